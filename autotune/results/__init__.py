@@ -1,0 +1,1 @@
+"""What a sweep leaves behind: its folder, and the mirror in MLflow."""

@@ -1,0 +1,1 @@
+"""What is legal, written once for the search and the trainers."""

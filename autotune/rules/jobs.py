@@ -1,0 +1,18 @@
+"""Which jobs a model can run, whatever the recipe."""
+
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+
+
+def check_job(problem: Problem) -> None:
+    model, seq_len = problem.model, problem.job.seq_len
+    if model.learned_positions and seq_len > model.learned_positions:
+        raise BadInput(
+            f"job.seq_len={seq_len} is longer than the model's {model.learned_positions} learned positions. "
+            f"Shorten it, or set model.learned_positions={seq_len}."
+        )
+    if model.sliding_window and seq_len > model.sliding_window:
+        raise BadInput(
+            f"job.seq_len={seq_len} is longer than model.sliding_window={model.sliding_window}, and the trainer "
+            "runs only full attention. Shorten it, or set model.sliding_window=null to tune for full attention."
+        )

@@ -1,0 +1,112 @@
+"""What a trial was expected to give, and what it gave."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+from autotune.schema.run import Event, Failure, Run, Started, Step
+from autotune.schema.units import GIB, format_bytes, format_seconds
+
+Status = Literal["ok", "oom", "rejected", "timeout", "failed"]
+Evidence = Literal["predicted", "traced", "projected", "measured"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    step_time_s: float
+    tokens_per_s_per_device: float
+    peak_bytes: int
+    fit_probability: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    step_time_s: float  # the median
+    step_time_spread_s: float | None  # the interquartile range; one timed step has none
+    tokens_per_s_per_device: float
+    mfu: float
+    peak_bytes: int
+    time_evidence: Evidence = "measured"
+    memory_evidence: Evidence = "measured"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tokens_per_s_per_device:,.0f} tokens/s/device, step {format_seconds(self.step_time_s)}, "
+            f"MFU {self.mfu:.1%}, peak {format_bytes(self.peak_bytes)}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: Status
+    figures: Figures | None = None  # there if, and only if, the status is ok
+    steps: tuple[Step, ...] = ()
+    device_name: str | None = None
+    message: str = ""
+    traceback: str = ""
+
+    @classmethod
+    def from_events(cls, run: Run, events: Sequence[Event]) -> "Outcome":
+        """Sum up a trainer's events. The first failure among them decides the status."""
+        started = next((event for event in events if isinstance(event, Started)), None)
+        failure = next((event for event in events if isinstance(event, Failure)), None)
+        steps = tuple(event for event in events if isinstance(event, Step))
+        if failure is None and started is not None and len(steps) == run.steps:
+            return cls(status="ok", figures=_figures(run, started, steps), steps=steps, device_name=started.device_name)
+        failure = failure or Failure(status="failed", message=f"The trainer ended after {len(steps)} steps.")
+        return cls(**asdict(failure), steps=steps, device_name=started.device_name if started else None)
+
+
+def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
+    times_s = [step.time_s for step in steps if not step.warmup]
+    spread_s = None
+    if len(times_s) > 1:
+        lower_s, _, upper_s = statistics.quantiles(times_s, method="inclusive")
+        spread_s = upper_s - lower_s
+    step_time_s = statistics.median(times_s)
+    speed = run.problem.tokens_per_s_per_device(step_time_s)
+    return Figures(
+        step_time_s=step_time_s,
+        step_time_spread_s=spread_s,
+        tokens_per_s_per_device=speed,
+        mfu=speed * run.problem.model.flops_per_token(run.problem.job.seq_len) / started.peak_flops_per_s,
+        peak_bytes=max(step.peak_bytes for step in steps),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    number: int
+    recipe: Recipe
+    prediction: Prediction
+    outcome: Outcome
+    started_at_s: float  # Unix time
+    finished_at_s: float
+
+
+def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, Any]:
+    """The public `entry` document. A trial that did not finish has null for its figures."""
+    figures = outcome.figures
+    return {
+        "recipe": asdict(recipe),
+        "dp": problem.dp(recipe),
+        "accumulation_steps": problem.accumulation_steps(recipe),
+        "status": outcome.status,
+        "message": outcome.message,
+        "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,
+        "step_time_s": figures and figures.step_time_s,
+        "step_time_spread_s": figures and figures.step_time_spread_s,
+        "mfu": figures and figures.mfu,
+        "peak_gib": figures and figures.peak_bytes / GIB,
+        "time_evidence": figures and figures.time_evidence,
+        "memory_evidence": figures and figures.memory_evidence,
+        "device_name": outcome.device_name,
+    }
+
+
+def run_json(run: Run, outcome: Outcome) -> dict[str, Any]:
+    """What training one recipe prints with --json: its entry, and every step."""
+    return {**entry_json(run.problem, run.recipe, outcome), "steps": [asdict(step) for step in outcome.steps]}

@@ -1,0 +1,68 @@
+"""Everything that a command was asked to do, once it has passed the door."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Axes
+from autotune.schema.run import check_steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framework:
+    name: Literal["native"] = "native"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    trials: int  # the most distinct recipes to try in all, the baseline included
+    min_fit_probability: float
+    concurrency: int | None = None  # the most trials at once; None means as many as there are devices for
+
+    def __post_init__(self) -> None:
+        require_positive("search", trials=self.trials, concurrency=self.concurrency)
+        if not 0 <= self.min_fit_probability < 1:
+            raise BadInput(f"search.min_fit_probability={self.min_fit_probability} must be at least 0 and below 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings:
+    entry: str  # the dotted name of a Trainer, imported inside workers only
+    steps: int
+    warmup_steps: int
+    timeout_s: float | None = None  # None derives a deadline from the predicted time
+    emulate: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("trainer", timeout_s=self.timeout_s)
+        check_steps(self.steps, self.warmup_steps)
+        if "." not in self.entry or not all(part.isidentifier() for part in self.entry.split(".")):
+            raise BadInput(f"trainer.entry={self.entry} must be a dotted name, such as my_package.my_module.run.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaySettings:
+    address: str | None = None  # None starts an instance of our own, on loopback
+    start_timeout_s: float = 300
+
+    def __post_init__(self) -> None:
+        require_positive("ray", start_timeout_s=self.start_timeout_s)
+        if self.address and "://" in self.address:
+            raise BadInput(
+                f"ray.address={self.address} is not a head's host:port. Ray Client cannot stream a trial's steps, "
+                "so run autotune on a node of the cluster, with ray.address=auto or ray.address=HOST:6379."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    problem: Problem
+    axes: Axes
+    framework: Framework
+    search: SearchSettings
+    trainer: TrainerSettings
+    ray: RaySettings
+    out: str | None = None
+    text: str = field(repr=False)  # the content of job.data
+    notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read

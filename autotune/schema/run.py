@@ -1,0 +1,128 @@
+"""The contract between a trainer and whoever starts it: a run and a rank in, a stream of events out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+from autotune.schema.text import read_training_text
+from autotune.schema.units import format_seconds
+
+RUN_FILE_FORMAT = 1
+
+
+def check_steps(steps: int, warmup_steps: int) -> None:
+    if warmup_steps < 2:
+        raise BadInput(
+            f"trainer.warmup_steps={warmup_steps} must be at least 2: memory is read during warm-up, "
+            "and the optimizer's state is there only from the second step."
+        )
+    if steps <= warmup_steps:
+        raise BadInput(
+            f"trainer.steps={steps} leaves no step to time after trainer.warmup_steps={warmup_steps}. "
+            f"Use at least {warmup_steps + 1}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """One recipe to train for some steps."""
+
+    problem: Problem
+    recipe: Recipe
+    steps: int  # warm-up included
+    warmup_steps: int
+    text: str = field(repr=False)
+
+    def __post_init__(self) -> None:
+        check_steps(self.steps, self.warmup_steps)
+
+    def to_json(self) -> dict[str, Any]:
+        """The run file that torchrun's ranks read. It names the text and does not hold it."""
+        return {
+            "format": RUN_FILE_FORMAT,
+            **asdict(self.problem),
+            "recipe": asdict(self.recipe),
+            "steps": self.steps,
+            "warmup_steps": self.warmup_steps,
+        }
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Run":
+        if document["format"] != RUN_FILE_FORMAT:
+            raise BadInput(f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}.")
+        cluster = Cluster(**{**document["cluster"], "formats": tuple(document["cluster"]["formats"])})
+        job = Job(**document["job"])
+        return cls(
+            problem=Problem(model=Model(**document["model"]), job=job, cluster=cluster),
+            recipe=Recipe(**document["recipe"]),
+            steps=document["steps"],
+            warmup_steps=document["warmup_steps"],
+            text=read_training_text(job.data),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRendezvous:
+    """Ranks on one node meet in a file, which opens no port."""
+
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SocketRendezvous:
+    """Ranks on several nodes meet at a socket that rank 0 has already bound."""
+
+    host: str
+    port: int
+    listen_fd: int  # meaningful in rank 0's process only
+
+
+Rendezvous = FileRendezvous | SocketRendezvous
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    """One process's place in a run. Consecutive ranks share a node."""
+
+    index: int
+    device_index: int = 0  # among the GPUs that this process sees
+    rendezvous: Rendezvous | None = None  # None reads torchrun's environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    device_name: str
+    peak_flops_per_s: float  # what MFU is a share of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """One optimizer step of the whole job. Every rank reports the same figures."""
+
+    number: int  # from 1
+    loss: float
+    grad_norm: float  # before clipping
+    time_s: float  # of the slowest rank
+    warmup: bool
+    peak_bytes: int  # so far, on the fullest rank
+
+    def __str__(self) -> str:
+        time = "warm-up" if self.warmup else format_seconds(self.time_s)
+        return f"step {self.number:>4}  loss {self.loss:7.4f}  grad norm {self.grad_norm:7.3f}  {time:>9}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    status: Literal["oom", "rejected", "timeout", "failed"]
+    message: str
+    traceback: str = ""
+
+
+Event = Started | Step | Failure
+Trainer = Callable[[Run, Rank], Iterator[Event]]

@@ -1,0 +1,16 @@
+"""Sizes and durations as people read them."""
+
+MIB = 2**20
+GIB = 2**30
+
+
+def format_bytes(size_bytes: float) -> str:
+    return f"{size_bytes / GIB:.2f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.1f} MiB"
+
+
+def format_seconds(duration_s: float) -> str:
+    return f"{duration_s:.2f} s" if duration_s >= 1 else f"{duration_s * 1e3:.1f} ms"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

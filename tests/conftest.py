@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+from support.ranks import Ranks
+
+# Set before anything imports Ray or MLflow, and inherited by every process that a test starts.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="disabled",
+)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("heavy") and not item.config.getoption("--heavy"):
+        pytest.skip("run with --heavy")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks(4)
+    yield pool
+    pool.close()

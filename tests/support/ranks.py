@@ -1,0 +1,53 @@
+"""Warm gloo ranks in plain processes, so that the trainer's tests need nothing but torch."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+from autotune.schema.outcome import Outcome
+from autotune.schema.run import FileRendezvous, Rank
+
+
+def _warm_up():
+    import gc
+
+    import autotune.trainers.full  # noqa: F401
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    gc.freeze()
+
+
+def _train(run, rank):
+    from autotune.trainers.full import train
+
+    return list(train(run, rank))
+
+
+class Ranks:
+    def __init__(self, count):
+        context = multiprocessing.get_context("spawn")
+        self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(count)]
+
+    def events(self, run):
+        """Each rank's events."""
+        with tempfile.TemporaryDirectory() as folder:
+            rendezvous = FileRendezvous(path=f"{folder}/store")
+            futures = [
+                process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous))
+                for index, process in enumerate(self._processes[: run.problem.cluster.devices])
+            ]
+            return [future.result(timeout=300) for future in futures]
+
+    def train(self, run):
+        return Outcome.from_events(run, self.events(run)[0])
+
+    def call(self, function):
+        """Run a function in rank 0's process."""
+        return self._processes[0].submit(function).result(timeout=60)
+
+    def close(self):
+        for executor in self._processes:
+            for process in list(executor._processes.values()):
+                process.kill()  # a hung rank would block a polite shutdown
+            executor.shutdown()

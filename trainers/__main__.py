@@ -1,0 +1,72 @@
+"""Train one recipe under plain torchrun, with nothing installed but torch."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.outcome import Outcome, run_json
+from autotune.schema.run import Failure, Rank, Run, Step
+from autotune.schema.text import decode
+
+from .full import train
+
+
+def _read_run(path: Path, steps: int | None) -> Run:
+    try:
+        run = Run.from_json(json.loads(decode(path.read_bytes())))
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BadInput(
+            f"{path} is not a run file ({type(error).__name__}: {error}). "
+            "Use a sweep's best.json, or write one with `autotune train --write FILE`."
+        ) from error
+    return run if steps is None else replace(run, steps=steps)
+
+
+def _torchrun_rank(run: Run) -> Rank:
+    devices = run.problem.cluster.devices
+    if os.environ.get("WORLD_SIZE") != str(devices):
+        raise BadInput(
+            f"The run has cluster.devices={devices}, but WORLD_SIZE is {os.environ.get('WORLD_SIZE', 'not set')}. "
+            f"Start it with torchrun and {devices} processes in all."
+        )
+    if int(os.environ.get("LOCAL_WORLD_SIZE", devices)) % run.recipe.tp:
+        raise BadInput(f"--nproc-per-node must be a multiple of recipe.tp={run.recipe.tp}, so that no group spans nodes.")
+    return Rank(index=int(os.environ["RANK"]), device_index=int(os.environ["LOCAL_RANK"]))
+
+
+def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
+    events = []
+    for event in train(run, rank):
+        events.append(event)
+        if isinstance(event, Step) and rank.index == 0:
+            print(event, file=sys.stderr)
+        if isinstance(event, Failure):
+            print(f"{event.traceback}rank {rank.index}: {event.status}: {event.message}", file=sys.stderr)
+    outcome = Outcome.from_events(run, events)
+    if rank.index == 0 and as_json:
+        print(json.dumps(run_json(run, outcome), indent=2))
+    elif rank.index == 0 and outcome.figures:
+        print(f"{run.recipe.label}: {outcome.figures} (measured)")
+    return {"ok": 0, "oom": NothingFits.exit_status}.get(outcome.status, AutotuneError.exit_status)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node N -m autotune.trainers", description=__doc__)
+    parser.add_argument("run_file", type=Path, help="a sweep's best.json, or what `autotune train --write` wrote")
+    parser.add_argument("--steps", type=int, help="optimizer steps, warm-up included")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
+    arguments = parser.parse_args()
+    try:
+        run = _read_run(arguments.run_file, arguments.steps)
+        return _train_and_print(run, _torchrun_rank(run), as_json=arguments.json)
+    except AutotuneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

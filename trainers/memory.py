@@ -1,0 +1,103 @@
+"""Peak memory, and the limit on it."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+from unittest import mock
+
+import torch
+
+from autotune.schema.units import format_bytes
+
+from .internals import TorchDispatchMode, active_fake_mode, is_traceable_wrapper_subclass, tree_leaves
+
+
+class MemoryMeter(Protocol):
+    """Going over the limit raises torch.OutOfMemoryError."""
+
+    @property
+    def peak_bytes(self) -> int: ...
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Work that is sure to be counted. It may run slower, so it is never timed."""
+
+
+def memory_meter(device: torch.device, limit_bytes: int) -> MemoryMeter:
+    return ReservedBytes(device, limit_bytes) if device.type == "cuda" else LiveTensorBytes(limit_bytes)
+
+
+class ReservedBytes:
+    """On a GPU the caching allocator keeps the count and the limit, on every step and at no cost."""
+
+    def __init__(self, device: torch.device, limit_bytes: int) -> None:
+        self._device = device
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.empty_cache()  # what the last run reserved is not this one's
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total_bytes), device)
+        torch.cuda.reset_peak_memory_stats(device)
+
+    @property
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved(self._device)
+
+    def watching(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class LiveTensorBytes(TorchDispatchMode):
+    """On a CPU, count each storage from the operator that returns it until it is freed.
+
+    Scratch memory inside a kernel is not seen.
+    """
+
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self._limit_bytes = limit_bytes
+        self._live_bytes = 0
+        self._bytes_by_storage: dict[int, int] = {}
+        self._lock = threading.RLock()  # gloo's threads free tensors too
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        resize = torch.UntypedStorage.resize_
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            resized = resize(storage, size)
+            self._count(storage)
+            return resized
+
+        # FSDP frees and restores gathered weights by resizing their storage, which is not an operator.
+        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
+            yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a DTensor unwraps itself, and its local operators come back here
+        result = func(*args, **(kwargs or {}))
+        if active_fake_mode() is None:  # DTensor infers shapes on fake tensors of the global size
+            for leaf in tree_leaves(result):
+                if isinstance(leaf, torch.Tensor) and leaf.is_cpu and not is_traceable_wrapper_subclass(leaf):
+                    self._count(leaf.untyped_storage())
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        key, size_bytes = id(storage), storage.nbytes()
+        with self._lock:
+            if key not in self._bytes_by_storage:
+                weakref.finalize(storage, self._forget, key)
+            growth_bytes = size_bytes - self._bytes_by_storage.get(key, 0)
+            self._bytes_by_storage[key] = size_bytes
+            self._live_bytes += growth_bytes
+            live_bytes = self._live_bytes
+        self.peak_bytes = max(self.peak_bytes, live_bytes)
+        if growth_bytes > 0 and live_bytes > self._limit_bytes:
+            raise torch.OutOfMemoryError(
+                f"Tensors reached {format_bytes(live_bytes)}, over the limit of {format_bytes(self._limit_bytes)}."
+            )
+
+    def _forget(self, key: int) -> None:
+        with self._lock:
+            self._live_bytes -= self._bytes_by_storage.pop(key)

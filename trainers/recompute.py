@@ -1,0 +1,58 @@
+"""Trade time for memory: drop a layer's activations in forward, and compute them again in backward."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    SelectiveCheckpointContext,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
+
+from autotune.schema.recipe import Recipe
+
+from .model import Decoder, Rotation
+
+aten = torch.ops.aten
+MATMULS = {aten.mm.default, aten.addmm.default}
+ATTENTION_KERNELS = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+    aten._scaled_dot_product_flash_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+}
+
+
+def _selective_contexts() -> Any:
+    """Keep attention's output and every other matmul's, as torchtitan's per-operator policy does."""
+    matmuls_seen: Counter[bool] = Counter()
+
+    def policy(context: SelectiveCheckpointContext, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        matmuls_seen[context.is_recompute] += op in MATMULS
+        keep = op in ATTENTION_KERNELS or (op in MATMULS and matmuls_seen[context.is_recompute] % 2 == 1)
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, layer: nn.Module, *, selective: bool) -> None:
+        super().__init__()
+        self.layer = layer
+        self.contexts = _selective_contexts if selective else noop_context_fn
+
+    def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
+        out_BSD: Tensor = checkpoint(
+            self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False, context_fn=self.contexts
+        )
+        return out_BSD
+
+
+def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
+    if recipe.recompute != "none":
+        for index, layer in enumerate(decoder.layers):
+            decoder.layers[index] = Recomputed(layer, selective=recipe.recompute == "selective")
