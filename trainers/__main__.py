@@ -34,7 +34,9 @@ def _torchrun_rank(run: Run) -> Rank:
             f"Start it with torchrun and {devices} processes in all."
         )
     if int(os.environ.get("LOCAL_WORLD_SIZE", devices)) % run.recipe.tp:
-        raise BadInput(f"--nproc-per-node must be a multiple of recipe.tp={run.recipe.tp}, so that no group spans nodes.")
+        raise BadInput(
+            f"--nproc-per-node must be a multiple of recipe.tp={run.recipe.tp}, so that no group spans nodes."
+        )
     return Rank(index=int(os.environ["RANK"]), device_index=int(os.environ["LOCAL_RANK"]))
 
 

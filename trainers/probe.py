@@ -13,7 +13,12 @@ def describe_gpus() -> list[dict[str, Any]]:
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count() if platform else 0)]
     # BF16 came with compute capability 8; torch takes every ROCm GPU to have it.
     return [
-        {"name": gpu.name, "platform": platform, "memory_bytes": gpu.total_memory, "bf16": platform == "rocm" or gpu.major >= 8}
+        {
+            "name": gpu.name,
+            "platform": platform,
+            "memory_bytes": gpu.total_memory,
+            "bf16": platform == "rocm" or gpu.major >= 8,
+        }
         for gpu in gpus
     ]
 

@@ -1,12 +1,12 @@
 """Everything that a command was asked to do, once it has passed the door."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes
-from autotune.schema.run import check_steps
+from autotune.schema.recipe import Axes, Recipe
+from autotune.schema.run import Run, check_steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +66,15 @@ class Request:
     out: str | None = None
     text: str = field(repr=False)  # the content of job.data
     notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
+
+    def run(self, recipe: Recipe) -> Run:
+        return Run(
+            problem=self.problem,
+            recipe=recipe,
+            steps=self.trainer.steps,
+            warmup_steps=self.trainer.warmup_steps,
+            text=self.text,
+        )
+
+    def pinned_to(self, recipe: Recipe) -> "Request":
+        return replace(self, axes={name: (value,) for name, value in asdict(recipe).items()}, out=None)

@@ -1,0 +1,35 @@
+"""Open the sweeps' runs in the MLflow UI."""
+
+from collections.abc import Callable
+
+from autotune.results.tracking import EMBEDDED_STORE, EXPERIMENT, Tracking, without_credentials
+from autotune.results.ui_server import HOST, choose_port, ui_server
+from autotune.schema.errors import AutotuneError, BadInput
+
+
+def ui(port: int | None, on_link: Callable[[str], None]) -> None:
+    """Serve the UI until interrupted. A tracking server has a UI of its own, so for one there is only the link."""
+    tracking = Tracking.from_environment()
+    runs_table = _runs_table_path(tracking)
+    if tracking.is_server:
+        on_link(without_credentials(tracking.uri).rstrip("/") + runs_table)
+        return
+    port = choose_port(port)
+    with ui_server(tracking, port) as server:
+        on_link(f"http://{HOST}:{port}{runs_table}")
+        if server.wait() != 0:
+            raise AutotuneError(f"The MLflow UI stopped with status {server.returncode}.")
+
+
+def _runs_table_path(tracking: Tracking) -> str:
+    if tracking.embedded and not EMBEDDED_STORE.exists():
+        raise BadInput(f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it.")
+    shown_uri = without_credentials(tracking.uri)
+    try:
+        experiment = tracking.client().get_experiment_by_name(EXPERIMENT)
+    except Exception as error:  # whatever the store, its driver or the network raises
+        raise AutotuneError(f"MLflow at {shown_uri} cannot be read: {without_credentials(str(error))}") from error
+    if experiment is None:
+        raise BadInput(f"MLflow at {shown_uri} has no sweeps yet. Run `autotune sweep` first.")
+    # Without the workflow type, MLflow opens its GenAI overview.
+    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"

@@ -1,0 +1,33 @@
+"""Print the composed config, with every setting's final value.
+
+examples:
+  autotune config
+  autotune config model=llama3-8b cluster=h100 > mine.yaml     then: autotune sweep mine.yaml
+"""
+
+import argparse
+import json
+import sys
+
+from autotune.cli.arguments import add_json, add_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from omegaconf import OmegaConf
+
+    from autotune.inputs.request import load_request, to_config
+
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+    for note in request.notes:
+        print(f"note: {note}", file=sys.stderr)
+    config = to_config(request)
+    if arguments.json:
+        print(json.dumps(config, indent=2))
+    else:
+        print(f"# {request.problem.model.parameters:,} parameters\n{OmegaConf.to_yaml(config)}", end="")
+    return 0

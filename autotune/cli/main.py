@@ -1,0 +1,60 @@
+"""The `autotune` command: choose a subcommand, and turn its ending into an exit status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from autotune import __version__
+from autotune.cli import config, presets, sweep, train, ui
+from autotune.cli.arguments import INTERRUPTED
+from autotune.schema.errors import AutotuneError, BadInput, suggest
+
+COMMANDS = {"sweep": sweep, "train": train, "ui": ui, "config": config, "presets": presets}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except AutotuneError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return AutotuneError.exit_status
+
+
+def _dispatch(words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="autotune",
+        description="Find the fastest way to train a model on a cluster, with a few short real trials.",
+        epilog="Start with `autotune sweep`. `autotune COMMAND --help` has examples.",
+    )
+    parser.add_argument("--version", action="version", version=f"autotune {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        summary, _, details = (command.__doc__ or "").partition("\n\n")
+        command.add_arguments(
+            subparsers.add_parser(
+                name,
+                help=summary,
+                description=summary,
+                epilog=details,
+                formatter_class=argparse.RawDescriptionHelpFormatter,
+            )
+        )
+    if not words or words[0].startswith("-"):
+        parser.parse_args(words)
+        parser.print_help(sys.stderr)
+        return BadInput.exit_status
+    if words[0] not in COMMANDS:
+        raise BadInput(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
+    # Asking the subcommand's own parser lets flags stand between overrides.
+    status: int = COMMANDS[words[0]].run(subparsers.choices[words[0]].parse_intermixed_args(words[1:]))
+    return status

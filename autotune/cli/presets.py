@@ -1,0 +1,37 @@
+"""List the presets of each config group.
+
+examples:
+  autotune presets
+  autotune presets model --config-dir my-conf
+"""
+
+import argparse
+import json
+
+from autotune.cli.arguments import add_config_dir, add_json
+from autotune.inputs.presets import find_presets
+from autotune.schema.errors import BadInput, suggest
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("group", nargs="?", help="list this group alone")
+    add_config_dir(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    presets = find_presets(arguments.config_dir)
+    if arguments.group and arguments.group not in presets:
+        raise BadInput(f"{arguments.group} is not a config group. {suggest(arguments.group, presets)}")
+    listing = {
+        group: {name: preset.description for name, preset in presets[group].items()}
+        for group in ([arguments.group] if arguments.group else presets)
+    }
+    if arguments.json:
+        print(json.dumps(listing, indent=2))
+        return 0
+    for group, descriptions in listing.items():
+        print(f"{group}=")
+        for name, description in descriptions.items():
+            print(f"  {name:<14} {description}".rstrip())
+    return 0

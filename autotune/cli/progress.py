@@ -1,0 +1,86 @@
+"""Progress on stderr: a line for each event, and on a terminal a live bar for each running trial."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+
+from autotune.api.observer import Observer
+from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.problem import Problem
+from autotune.schema.run import Run, Step
+from autotune.schema.units import counted, format_bytes
+
+
+def plain_console(*, stderr: bool) -> Console:
+    """Names and paths are the user's, so nothing in them is markup, and a long command stays on one line."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def describe(problem: Problem) -> str:
+    model, job, cluster = problem.model, problem.job, problem.cluster
+    devices = (
+        counted(cluster.devices, "CPU rank") if cluster.platform == "cpu" else f"{cluster.devices} x {cluster.device}"
+    )
+    return (
+        f"{model.name} ({model.parameters:,} parameters), {job.global_batch} x {job.seq_len} tokens a step, "
+        f"on {devices} with {format_bytes(cluster.memory_bytes)} each"
+    )
+
+
+class ConsoleObserver(Observer):
+    def __init__(self, *, every_step: bool) -> None:
+        self._every_step = every_step
+        self._console = plain_console(stderr=True)
+        self._tasks: dict[int, TaskID] = {}
+        self.bars = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[latest]}", markup=False),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,  # the driver shares the cores with the ranks that are being timed
+        )
+
+    def note(self, message: str) -> None:
+        self._console.print(f"note: {message}", style="yellow")
+
+    def status(self, message: str) -> None:
+        self._console.print(message)
+
+    def trial_started(self, number: int, run: Run, prediction: Prediction) -> None:
+        self._console.print(
+            f"trial {number}: {run.recipe.label}, predicted {prediction.tokens_per_s_per_device:,.0f} tokens/s/device "
+            f"and peak {format_bytes(prediction.peak_bytes)}",
+            style="dim",
+        )
+        self._tasks[number] = self.bars.add_task(f"trial {number}", total=run.steps, latest="building the model")
+
+    def step_finished(self, number: int, step: Step) -> None:
+        self.bars.update(self._tasks[number], completed=step.number, latest=f"step {step.number}, loss {step.loss:.3f}")
+        if self._every_step:
+            self._console.print(str(step))
+
+    def trial_finished(self, number: int, outcome: Outcome) -> None:
+        self.bars.remove_task(self._tasks.pop(number))
+        if outcome.figures:
+            self._console.print(f"trial {number}: ok, {outcome.figures.time_evidence} {outcome.figures}")
+        else:
+            self._console.print(f"trial {number}: {outcome.status}, {first_line(outcome.message)}", style="red")
+
+
+def first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:300]
+
+
+@contextmanager
+def console_observer(problem: Problem, *, every_step: bool = False) -> Iterator[Observer]:
+    observer = ConsoleObserver(every_step=every_step)
+    observer.status(f"{describe(problem)}.")
+    # Ray prints its notices to stdout, which is for results alone.
+    with redirect_stdout(sys.stderr), observer.bars if sys.stderr.isatty() else nullcontext():
+        yield observer

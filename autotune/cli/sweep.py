@@ -1,0 +1,58 @@
+"""Search for the fastest recipe with real trials, log them to MLflow, and name the winner.
+
+A list of values is an axis to search, and one value pins it. The same command again resumes.
+
+examples:
+  autotune sweep                                  a small model on two CPU ranks
+  autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 cluster.memory=2GiB
+  autotune sweep model=./config.json recipe.tp=1,2 search.trials=20 out=sweeps/mine
+  autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
+"""
+
+import argparse
+import json
+
+from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
+from autotune.schema.errors import AutotuneError, NothingFits
+from autotune.schema.result import SweepResult
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from autotune.inputs.request import load_request
+
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+
+    from autotune.api.sweep import sweep
+    from autotune.cli.progress import console_observer
+    from autotune.cli.summary import print_summary
+
+    with console_observer(request.problem) as observer:
+        result = sweep(request, observer)
+    if arguments.json:
+        print(json.dumps(result.to_json(), indent=2))
+    else:
+        print_summary(result)
+    if result.stop_reason == "interrupted":
+        return INTERRUPTED
+    if result.best is None:
+        raise _no_winner(result)
+    return 0
+
+
+def _no_winner(result: SweepResult) -> AutotuneError:
+    others = [trial for trial in result.trials if trial.outcome.status != "oom"]
+    if not others:
+        return NothingFits(
+            "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "
+            "such as recipe.zero=3 recipe.recompute=full."
+        )
+    outcome = others[0].outcome
+    return AutotuneError(
+        f"No trial finished. Trial {others[0].number} ended as {outcome.status}: {outcome.message}\n"
+        f"These recipes count as tried. To try them again, choose another out= or remove {result.out}."
+    )

@@ -1,0 +1,1 @@
+"""The door: overrides, Hydra configs and Hugging Face configs in; typed objects or a clear error out."""

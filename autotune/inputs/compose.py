@@ -1,0 +1,161 @@
+"""Compose groups, files and overrides into one plain config. Hydra stops here."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from autotune.inputs.files import read_mapping
+from autotune.inputs.huggingface import import_model
+from autotune.inputs.overrides import VERBATIM_KEYS, Overrides
+from autotune.inputs.presets import CONF_MODULE, Presets
+from autotune.inputs.typed import unknown_key
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.recipe import Recipe
+from autotune.schema.request import Framework, RaySettings, SearchSettings, TrainerSettings
+
+Config = dict[str, Any]
+
+SECTIONS = {
+    "model": Model,
+    "job": Job,
+    "cluster": Cluster,
+    "framework": Framework,
+    "recipe": Recipe,
+    "search": SearchSettings,
+    "trainer": TrainerSettings,
+    "ray": RaySettings,
+}
+# A size is typed with its unit, so its key has none.
+KEYS = (
+    "out",
+    *(f"{name}.{field.name.removesuffix('_bytes')}" for name, kind in SECTIONS.items() for field in fields(kind)),
+)
+BUILT_IN_GROUPS = (
+    "model",
+    "cluster",
+    "framework",
+    "precision",
+    "parallelism",
+    "memory",
+    "search",
+    "trainer",
+    "experiment",
+)
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    notes: list[str]
+
+
+def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
+    """Later layers win: the groups, a saved config, a model or cluster from outside, and single keys."""
+    groups, notes = dict(overrides.groups), []
+    if overrides.saved is None and not groups.keys() & {"model", "cluster", "experiment"}:
+        groups["experiment"] = "demo"
+    if overrides.saved and groups:
+        group = next(iter(groups))
+        raise BadInput(
+            f"{group}={groups[group]} cannot be added to {overrides.saved}, which has already chosen its groups. "
+            "Override single keys, such as recipe.zero=3 or job.seq_len=512."
+        )
+
+    replacements: Config = read_mapping(Path(overrides.saved)) if overrides.saved else {}
+    for group, choice in list(groups.items()):
+        if choice in presets[group] or (group, choice) == ("experiment", "null"):
+            continue
+        del groups[group]
+        if group == "model" and ("/" in choice or choice.endswith(".json") or Path(choice).exists()):
+            replacements["model"], notes = import_model(choice)
+        elif group == "cluster" and ("/" in choice or choice.endswith((".yaml", ".yml"))):
+            replacements["cluster"] = read_mapping(Path(choice).expanduser())
+        else:
+            raise _unknown_preset(group, choice, presets)
+
+    config = _compose_groups(groups, config_dir)
+    for name, section in replacements.items():
+        # Two models' shapes, or two clusters' rates, must never blend.
+        blends = name not in ("model", "cluster") and isinstance(config.get(name), dict) and isinstance(section, dict)
+        config[name] = {**config[name], **section} if blends else section
+    _check_keys(config, presets)
+    return Composed(_with_values(config, overrides.values, presets), notes)
+
+
+def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
+    if "," in choice:
+        return BadInput(f"{group}={choice} names several presets. Name one; only recipe.* fields take lists.")
+    also = {
+        "model": " Or name a config.json, its folder, or a hub id such as openai-community/gpt2.",
+        "cluster": " Or name a YAML file.",
+    }
+    return BadInput(f"{group}={choice} is not a preset. {suggest(choice, presets[group])}{also.get(group, '')}")
+
+
+def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Config:
+    words = [
+        f"{'' if group in BUILT_IN_GROUPS else '+'}{group}={_quoted(choice)}"
+        for group, choice in groups.items()
+        if choice != "null"
+    ]
+    if config_dir is not None:
+        words.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]")
+    try:
+        with initialize_config_module(CONF_MODULE, version_base="1.3"):
+            config = OmegaConf.to_container(compose("config", words))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        reason = str(error.__cause__ or error).split("Config search path")[0]
+        raise BadInput(f"The presets cannot be composed: {' '.join(reason.split())}") from error
+    assert isinstance(config, dict)
+    return {str(name): section for name, section in config.items()}
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"
+
+
+def _check_keys(config: Config, presets: Presets) -> None:
+    for name, section in config.items():
+        if name == "out":
+            continue
+        if name not in SECTIONS:
+            hint = " A preset of recipe fields starts with the line `# @package recipe`." if name in presets else ""
+            raise BadInput(f"The config has no section called {name}. {suggest(name, SECTIONS)}{hint}")
+        if not isinstance(section, dict):
+            raise BadInput(f"{name} must hold keys and their values, not {section}.")
+        for key in section:
+            if f"{name}.{key}" not in KEYS:
+                raise unknown_key(f"{name}.{key}", KEYS)
+
+
+def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
+    for key, value in values.items():
+        if key not in KEYS:
+            raise unknown_key(key, [*KEYS, *presets])
+        if isinstance(value, list) and not key.startswith("recipe.") and key != "cluster.formats":
+            raise BadInput(
+                f"{key} takes one value, not the list {','.join(map(str, value))}: only recipe.* fields are "
+                "searched. Write a number without commas."
+            )
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = escaped(value) if key in VERBATIM_KEYS else value
+    try:
+        resolved = OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise BadInput(f"{error.full_key} cannot be resolved: {str(error).splitlines()[0]}.") from error
+    assert isinstance(resolved, dict)
+    return {str(name): section for name, section in resolved.items()}
+
+
+def escaped(value: Any) -> Any:
+    """Keep OmegaConf from reading ${...} in a path or a name."""
+    return value.replace("${", "\\${") if isinstance(value, str) else value

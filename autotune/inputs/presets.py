@@ -1,0 +1,37 @@
+"""The config groups and their presets: ours, and the user's in --config-dir."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from autotune.schema.errors import BadInput
+
+CONF_MODULE = "autotune.conf"
+
+
+@dataclass(frozen=True)
+class Preset:
+    path: Path
+
+    @property
+    def description(self) -> str:
+        """The file's first comment."""
+        lines = self.path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        return next((line[1:].strip() for line in lines if line.startswith("#") and "@package" not in line), "")
+
+
+Presets = dict[str, dict[str, Preset]]
+"""By group, then by name."""
+
+
+def find_presets(config_dir: Path | None = None) -> Presets:
+    if config_dir is not None and not config_dir.is_dir():
+        raise BadInput(f"--config-dir {config_dir} is not a folder.")
+    presets: Presets = {}
+    for root in filter(None, [Path(str(files(CONF_MODULE))), config_dir]):
+        for path in sorted(root.glob("*/*.yaml")):
+            group = presets.setdefault(path.parent.name, {})
+            if path.stem in group and not path.samefile(group[path.stem].path):
+                raise BadInput(f"{path} has the name of a built-in preset, which would hide it. Rename the file.")
+            group[path.stem] = Preset(path)
+    return presets

@@ -1,0 +1,1 @@
+"""Memory and time predicted from physical inputs, for all recipes at once."""

@@ -1,0 +1,54 @@
+"""What makes two sweeps the same sweep: everything that changes what a trial measures, or which recipes there are."""
+
+import hashlib
+import json
+from dataclasses import fields
+from typing import Any
+
+from autotune.schema.request import Request
+
+Identity = dict[str, Any]
+
+
+def identity_of(request: Request) -> Identity:
+    """Dotted keys and their values. Defaults are left out, so that a new field does not orphan old sweeps."""
+    problem, cluster, trainer = request.problem, request.problem.cluster, request.trainer
+    identity: Identity = {
+        f"{name}.{field.name}": getattr(section, field.name)
+        for name, section in (("model", problem.model), ("job", problem.job))
+        for field in fields(section)
+        if getattr(section, field.name) != field.default and field.name != "name"
+    }
+    if problem.job.data is not None:
+        identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
+    return identity | {
+        "cluster.device": cluster.device,
+        "cluster.platform": cluster.platform,
+        "cluster.devices": cluster.devices,
+        "cluster.devices_per_node": cluster.devices_on_a_node,
+        "cluster.memory": f"{cluster.memory_bytes}B",
+        **{f"recipe.{field}": list(values) if values else "auto" for field, values in request.axes.items()},
+        "trainer.entry": trainer.entry,
+        "trainer.steps": trainer.steps,
+        "trainer.warmup_steps": trainer.warmup_steps,
+    }
+
+
+def fingerprint(identity: Identity) -> str:
+    return _digest(json.dumps(identity, sort_keys=True))[:8]
+
+
+def differences(stored: Identity, asked: Identity) -> list[str]:
+    def shown(identity: Identity, key: str) -> str:
+        return json.dumps(identity[key]).strip('"') if key in identity else "the default"
+
+    keys = sorted(stored.keys() | asked.keys())
+    return [
+        f"{key} is {shown(stored, key)} there and {shown(asked, key)} here"
+        for key in keys
+        if shown(stored, key) != shown(asked, key)
+    ]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,195 @@
+"""Mirror a sweep into MLflow: a parent run for the sweep, and a child run for each trial.
+
+The study is the record. The mirror may fail at any moment, and fills in what is missing when it next can.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from autotune.inputs.request import to_config
+from autotune.results.folder import Folder
+from autotune.results.tracking import EXPERIMENT, Tracking, without_credentials
+from autotune.schema.outcome import Trial
+from autotune.schema.request import Request
+from autotune.schema.result import SweepResult
+from autotune.schema.units import GIB
+
+SWEEP_TAG = "autotune.sweep_id"
+TRIAL_TAG = "autotune.trial"
+RUN_STATUS = {"ok": "FINISHED", "timeout": "KILLED"}
+
+
+class Mirror:
+    def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
+        self._request, self._folder, self._warn = request, folder, warn
+        self._tracking = Tracking.from_environment()
+        self._runs: SweepRuns | None = None
+        self.failed = False
+
+    def log_trials(self, trials: Sequence[Trial]) -> None:
+        """Log those that are not there yet. After a failure, nothing is tried until the result."""
+        if not self.failed:
+            with self._tolerating_failure():
+                self._open().log_trials(trials)
+
+    def log_result(self, result: SweepResult) -> None:
+        with self._tolerating_failure():
+            runs = self._open()
+            runs.log_trials(result.trials)
+            runs.log_result(result)
+            self.failed = False
+
+    def _open(self) -> "SweepRuns":
+        self._runs = self._runs or SweepRuns(self._tracking, self._request, self._folder)
+        return self._runs
+
+    @contextmanager
+    def _tolerating_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever the store, its driver or the network raises
+            if not self.failed:
+                reason = without_credentials(f"at {self._tracking.uri} failed: {' '.join(str(error).split())}")
+                self._warn(
+                    f"MLflow {reason[:300]}\nThe sweep goes on. The same command again fills in the missing runs."
+                )
+            self.failed, self._runs = True, None
+
+
+class SweepRuns:
+    """One sweep's runs in the store. They are found by their tags, so none is ever logged twice."""
+
+    def __init__(self, tracking: Tracking, request: Request, folder: Folder) -> None:
+        self._request, self._folder = request, folder
+        self._client = tracking.client()
+        if experiment := self._client.get_experiment_by_name(EXPERIMENT):
+            self._experiment_id = experiment.experiment_id
+        else:
+            artifacts = tracking.artifact_folder
+            self._experiment_id = self._client.create_experiment(EXPERIMENT, artifacts.as_uri() if artifacts else None)
+
+        self._run_ids: dict[str | None, str] = {}  # by trial number; the parent has none
+        self._logged: set[str | None] = set()
+        for run in self._stored_runs():
+            self._run_ids[run.data.tags.get(TRIAL_TAG)] = run.info.run_id
+            if run.info.status != "RUNNING":
+                self._logged.add(run.data.tags.get(TRIAL_TAG))
+        if None not in self._run_ids:
+            self._create(None, folder.path.resolve().name, time.time(), {})
+        self._parent_id = self._run_ids[None]
+        self._client.update_run(self._parent_id, "RUNNING")
+
+    def log_trials(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            if str(trial.number) not in self._logged:
+                self._log_trial(trial)
+                self._logged.add(str(trial.number))
+
+    def log_result(self, result: SweepResult) -> None:
+        config = to_config(self._request)
+        # MLflow refuses to change a param, and a resumed sweep may differ in a label or a path.
+        stored = self._client.get_run(self._parent_id).data.params
+        params = {
+            f"{section}.{key}": value
+            for section in ("model", "job", "cluster", "recipe")
+            for key, value in config[section].items()
+            if f"{section}.{key}" not in stored
+        }
+        tags: dict[str, str] = {"stop_reason": result.stop_reason}
+        metrics = {"trials": float(len(result.trials))}
+        if result.best and result.baseline and result.speedup:
+            tags |= {"best": result.best.recipe.label, "baseline": result.baseline.recipe.label}
+            metrics |= {**_measured(result.best), "speedup": result.speedup}
+        self._log(
+            self._parent_id,
+            params,
+            tags,
+            [(key, value, len(result.trials)) for key, value in metrics.items()],
+            time.time(),
+        )
+        for path in self._folder.result_files:
+            self._client.log_artifact(self._parent_id, str(path))
+        status = "KILLED" if result.stop_reason == "interrupted" else "FINISHED" if result.best else "FAILED"
+        self._client.set_terminated(self._parent_id, status)
+
+    def _log_trial(self, trial: Trial) -> None:
+        problem, recipe, outcome, prediction = self._request.problem, trial.recipe, trial.outcome, trial.prediction
+        if str(trial.number) not in self._run_ids:
+            name = f"{trial.number:02} {recipe.label}"
+            self._create(str(trial.number), name, trial.started_at_s, {"mlflow.parentRunId": self._parent_id})
+        run_id = self._run_ids[str(trial.number)]
+        params = {**asdict(recipe), "dp": problem.dp(recipe), "accumulation_steps": problem.accumulation_steps(recipe)}
+        tags = {
+            "status": outcome.status,
+            "device_name": outcome.device_name,
+            "time_evidence": outcome.figures and outcome.figures.time_evidence,
+            "memory_evidence": outcome.figures and outcome.figures.memory_evidence,
+            "mlflow.note.content": outcome.message[:2000],
+        }
+        figures = {
+            "predicted_tokens_per_s_per_device": prediction.tokens_per_s_per_device,
+            "predicted_step_time_s": prediction.step_time_s,
+            "predicted_peak_gib": prediction.peak_bytes / GIB,
+            "fit_probability": prediction.fit_probability,
+            **_measured(trial),
+        }
+        metrics = [(key, value, 0) for key, value in figures.items()]
+        for step in outcome.steps:
+            metrics += [("loss", step.loss, step.number), ("grad_norm", step.grad_norm, step.number)]
+            metrics += [("warmup_time_s" if step.warmup else "time_s", step.time_s, step.number)]
+        self._log(run_id, params, tags, metrics, trial.finished_at_s)
+        if outcome.traceback:
+            self._client.log_text(run_id, outcome.traceback, "traceback.txt")
+        self._client.set_terminated(run_id, RUN_STATUS.get(outcome.status, "FAILED"), _ms(trial.finished_at_s))
+
+    def _stored_runs(self) -> Iterator[Any]:
+        query, token = f"tags.`{SWEEP_TAG}` = '{self._folder.sweep_id}'", None
+        while True:
+            page = self._client.search_runs([self._experiment_id], query, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _create(self, trial: str | None, name: str, started_at_s: float, tags: dict[str, str]) -> None:
+        tags = tags | {SWEEP_TAG: self._folder.sweep_id} | ({TRIAL_TAG: trial} if trial else {})
+        self._run_ids[trial] = self._client.create_run(self._experiment_id, _ms(started_at_s), tags, name).info.run_id
+
+    def _log(
+        self,
+        run_id: str,
+        params: Mapping[str, Any],
+        tags: Mapping[str, Any],
+        metrics: Sequence[tuple[str, float, int]],
+        at_s: float,
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        self._client.log_batch(
+            run_id,
+            metrics=[Metric(key, value, _ms(at_s), step) for key, value, step in metrics],
+            params=[
+                Param(key, str(value).lower() if isinstance(value, bool) else str(value))
+                for key, value in params.items()
+            ],
+            tags=[RunTag(key, value) for key, value in tags.items() if value],
+        )
+
+
+def _measured(trial: Trial) -> dict[str, float]:
+    if (figures := trial.outcome.figures) is None:
+        return {}
+    spread = {} if figures.step_time_spread_s is None else {"step_time_spread_s": figures.step_time_spread_s}
+    return {
+        "tokens_per_s_per_device": figures.tokens_per_s_per_device,
+        "step_time_s": figures.step_time_s,
+        "mfu": figures.mfu,
+        "peak_gib": figures.peak_bytes / GIB,
+        **spread,
+    }
+
+
+def _ms(time_s: float) -> int:
+    return round(time_s * 1000)

@@ -1,0 +1,62 @@
+"""A sweep as a run table: one run a row, with its model, job, cluster and recipe."""
+
+import csv
+import io
+from dataclasses import asdict
+from typing import Any
+
+from autotune.schema.outcome import Trial
+from autotune.schema.result import SweepResult
+from autotune.schema.units import GIB
+
+MODEL_COLUMNS = (
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "ffn_hidden",
+    "gated_mlp",
+    "vocab",
+    "tied_embeddings",
+)
+
+
+def run_table(result: SweepResult) -> str:
+    rows = [_row(result, trial) for trial in result.trials]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(
+        {key: str(cell).lower() if isinstance(cell, bool) else cell for key, cell in row.items()} for row in rows
+    )
+    return text.getvalue()
+
+
+def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
+    problem, figures = result.problem, trial.outcome.figures
+    model, cluster = problem.model, problem.cluster
+    return {
+        "source": "autotune",
+        "group": result.out.resolve().name,
+        "framework": "native",
+        "model": model.name,
+        **{column: getattr(model, column) for column in MODEL_COLUMNS},
+        "seq_len": problem.job.seq_len,
+        "global_batch": problem.job.global_batch,
+        "device": cluster.device,
+        "devices": cluster.devices,
+        "devices_per_node": cluster.devices_on_a_node,
+        "device_memory_gib": cluster.memory_bytes / GIB,
+        "nic_gbps_per_node": cluster.nic_gbps_per_node,
+        "dp": problem.dp(trial.recipe),
+        **asdict(trial.recipe),
+        "status": trial.outcome.status,
+        "step_time_s": figures and figures.step_time_s,
+        "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,
+        "peak_reserved_gib": figures and figures.peak_bytes / GIB,
+        "memory_rank": figures and "max",
+        "time_evidence": figures and figures.time_evidence,
+        "memory_evidence": figures and figures.memory_evidence,
+        "notes": f"trial={trial.number}",
+    }

@@ -1,0 +1,1 @@
+"""The recipe space, the order in which it is tried, and the Optuna study that records it."""

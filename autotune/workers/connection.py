@@ -1,0 +1,108 @@
+"""Start a Ray instance that stays on this machine, or join the user's cluster."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from typing import Any
+from unittest import mock
+
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import AutotuneError
+from autotune.schema.units import MIB
+
+LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
+
+
+def prepare_environment(address: str | None) -> None:
+    """Ray reads these when it is imported, so call this first."""
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # or, under `uv run`, Ray builds the workers an environment of their own
+    )
+    if address is None:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on every system, this is what keeps Ray on loopback
+            RAY_AUTH_MODE="token",
+            RAY_worker_niceness="0",  # at Ray's default of 15, any other program distorts the timings
+            GLOO_SOCKET_IFNAME=loopback,
+            NCCL_SOCKET_IFNAME=loopback,
+        )
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        # Ray refuses ROCR_VISIBLE_DEVICES alone. HIP counts within it, so listing them all changes nothing.
+        if rocr := os.environ.get("ROCR_VISIBLE_DEVICES"):
+            os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(len(rocr.split(","))))))
+
+
+@contextmanager
+def connected(address: str | None, cluster: Cluster, gangs: int) -> Iterator[None]:
+    """An instance of our own gets the devices of so many gangs. A program that has started Ray keeps its own."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch:
+        try:
+            # Ray puts the current folder first on its workers' path, where a user's files would hide our modules.
+            with chdir(scratch), _sigterm_handler_kept():
+                if address is None:
+                    _start(scratch, cluster, gangs * cluster.devices)
+                else:
+                    _join(address)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+
+
+def _start(scratch: str, cluster: Cluster, devices: int) -> None:
+    from ray._private import ray_constants
+    from ray._private.node import Node
+
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
+    try:
+        # The API server probes the clouds' metadata addresses, and no setting stops it. We do not need it.
+        with mock.patch.object(Node, "start_api_server"):
+            _init(
+                address="local",
+                num_cpus=devices,
+                num_gpus=0 if cluster.platform == "cpu" else devices,
+                resources={"TPU": 0},  # counting TPUs asks a metadata server too
+                include_dashboard=False,
+                object_store_memory=128 * MIB,
+                _temp_dir=scratch,
+            )
+    except Exception as error:  # Ray raises a bare Exception when it times out
+        raise AutotuneError(f"Ray did not start: {error}\nRun the same command again to go on.") from error
+
+
+def _join(address: str) -> None:
+    try:
+        _init(address=address)
+    except Exception as error:
+        raise AutotuneError(f"ray.address={address} cannot be joined: {error}") from error
+
+
+@contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """Ray installs a handler that exits on the spot, before the results are written."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

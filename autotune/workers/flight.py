@@ -1,0 +1,67 @@
+"""A trial in flight: its ranks' events and its deadline, until they add up to an outcome."""
+
+import time
+
+import ray
+from ray.exceptions import RayError
+
+from autotune.schema.outcome import Outcome
+from autotune.schema.run import Event, Failure, Run, Step
+from autotune.workers.gang import Gang, Stream
+
+FAILURE_GRACE_S = 3  # for the other ranks to report and leave; those that wait in a collective never will
+TEARDOWN_GRACE_S = 30
+
+
+class Flight:
+    def __init__(self, gang: Gang, run: Run, timeout_s: float) -> None:
+        self.gang = gang
+        self.streams = {stream: rank for rank, stream in enumerate(gang.start(run))}
+        self._run, self._timeout_s = run, timeout_s
+        self._deadline_s = time.monotonic() + timeout_s
+        self._progress: list[Event] = []
+        self._failures: list[Failure] = []
+        self._deaths: list[Failure] = []
+        self._complete = False
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() > self._deadline_s
+
+    def receive(self, stream: Stream) -> Event | None:
+        """Take the next event of a stream that is ready."""
+        try:
+            event: Event = ray.get(next(stream))
+        except StopIteration:
+            del self.streams[stream]
+            return None
+        except RayError as error:
+            message = f"Rank {self.streams.pop(stream)} was lost ({type(error).__name__})."
+            self._deaths.append(Failure(status="failed", message=message, traceback=str(error)))
+            self._end_within(FAILURE_GRACE_S)
+            return None
+        if isinstance(event, Failure):
+            self._failures.append(event)
+            self._end_within(FAILURE_GRACE_S)
+        else:
+            self._progress.append(event)
+        if isinstance(event, Step) and event.number == self._run.steps:
+            self._complete = True
+            self._end_within(TEARDOWN_GRACE_S)
+        return event
+
+    def land(self) -> Outcome:
+        """The outcome. A gang that may be in a bad state is killed, and gets new actors for its next trial."""
+        crashed = any(failure.status == "failed" for failure in self._failures)
+        if self.streams or self._deaths or crashed:
+            self.gang.kill()
+        return Outcome.from_events(self._run, self._progress + ([] if self._complete else self._causes()))
+
+    def _causes(self) -> list[Failure]:
+        """The likeliest root cause first: when one rank goes, its peers fail with errors about their connections."""
+        diagnosed = [failure for failure in self._failures if failure.status != "failed"]
+        late = Failure(status="timeout", message=f"Not finished after {self._timeout_s:.0f} s (trainer.timeout_s).")
+        return [*diagnosed, *self._deaths, *self._failures, *([late] if self.streams else [])]
+
+    def _end_within(self, grace_s: float) -> None:
+        self._deadline_s = min(self._deadline_s, time.monotonic() + grace_s)

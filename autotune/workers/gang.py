@@ -1,0 +1,109 @@
+"""A gang: one actor for each of a job's devices, reserved together."""
+
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import AutotuneError
+from autotune.schema.run import Rank, Run
+from autotune.workers.rank import Place, RankActor
+
+Stream = Any  # Ray's generator of references to one rank's events
+
+
+def device_resource(cluster: Cluster) -> str:
+    return "CPU" if cluster.platform == "cpu" else "GPU"
+
+
+class Gang:
+    """Each of `spawn`, `load` and `wait_until_warm` can be begun on many gangs before the next, to overlap them."""
+
+    def __init__(self, cluster: Cluster, entry: str, start_timeout_s: float) -> None:
+        self._cluster, self._entry, self._start_timeout_s = cluster, entry, start_timeout_s
+        # A bundle is never split over nodes, and tp divides its size: so no tensor-parallel group is either.
+        bundle = dict.fromkeys(("CPU", device_resource(cluster)), float(cluster.devices_on_a_node))
+        self._group = placement_group([bundle] * cluster.nodes, strategy="PACK")
+        self._actors: list[Any] = []
+        self._places: list[Place] = []
+        self._loading: list[Any] = []
+
+    def is_placed(self, timeout_s: float) -> bool:
+        return bool(self._group.wait(timeout_s))
+
+    def spawn(self) -> None:
+        actor_class: Any = ray.remote(RankActor)
+        self._actors = [
+            actor_class.options(
+                num_cpus=1,
+                num_gpus=int(self._cluster.platform != "cpu"),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    self._group, rank // self._cluster.devices_on_a_node
+                ),
+            ).remote()
+            for rank in range(self._cluster.devices)
+        ]
+
+    def load(self) -> None:
+        self._places = self._get([actor.place.remote() for actor in self._actors])
+        self._loading = [
+            actor.load.remote(self._entry, self._cluster.platform, self._gpus_beside(place))
+            for actor, place in zip(self._actors, self._places, strict=True)
+        ]
+
+    def wait_until_warm(self) -> None:
+        self._get(self._loading)
+
+    def start(self, run: Run) -> list[Stream]:
+        """Begin a run on every rank, with new actors if the last ones were killed or have died since."""
+        if not self._is_alive():
+            self.kill()
+            self.spawn()
+            self.load()
+            self.wait_until_warm()
+        one_node = len({place.node_id for place in self._places}) == 1
+        [rendezvous] = self._get([self._actors[0].rendezvous.remote(one_node)])
+        shared_run = ray.put(run)
+        streams = []
+        for index, (actor, place) in enumerate(zip(self._actors, self._places, strict=True)):
+            device_index = 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
+            rank = Rank(index=index, device_index=device_index, rendezvous=rendezvous)
+            streams.append(actor.train.remote(shared_run, rank))
+        return streams
+
+    def kill(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors = []
+
+    def release(self) -> None:
+        self.kill()
+        remove_placement_group(self._group)
+
+    def _gpus_beside(self, place: Place) -> list[str]:
+        return sorted(
+            other.gpu_id for other in self._places if other.node_id == place.node_id and other.gpu_id is not None
+        )
+
+    def _is_alive(self) -> bool:
+        try:
+            return bool(ray.get([actor.place.remote() for actor in self._actors], timeout=self._start_timeout_s))
+        except RayError:
+            return False
+
+    def _get(self, references: list[Any]) -> list[Any]:
+        try:
+            return ray.get(references, timeout=self._start_timeout_s)
+        except GetTimeoutError as error:
+            raise AutotuneError(
+                f"The workers did not start in ray.start_timeout_s={self._start_timeout_s:g}."
+            ) from error
+        except RayError as error:
+            reason = repr(error.cause) if isinstance(error, RayTaskError) else str(error).strip().splitlines()[-1]
+            raise AutotuneError(
+                f"A worker could not load trainer.entry={self._entry}: {reason}\n"
+                "Every node needs autotune, torch and the trainer's module installed."
+            ) from error

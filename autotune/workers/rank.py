@@ -1,0 +1,57 @@
+"""The actor that is one rank of a gang. It stays warm from trial to trial."""
+
+import gc
+import os
+import socket
+import tempfile
+import traceback
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+
+import ray
+
+from autotune.schema.cluster import Platform
+from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Rendezvous, Run, SocketRendezvous, Trainer
+
+
+@dataclass(frozen=True)
+class Place:
+    node_id: str
+    gpu_id: str | None
+
+
+class RankActor:
+    _trainer: Trainer
+
+    def place(self) -> Place:
+        gpu_ids = ray.get_gpu_ids()
+        return Place(ray.get_runtime_context().get_node_id(), str(gpu_ids[0]) if gpu_ids else None)
+
+    def load(self, entry: str, platform: Platform, visible_gpu_ids: list[str]) -> None:
+        """Import the trainer. The GPUs are made visible first, because the driver library reads the list only once."""
+        # Ray shows an actor its own GPU alone, but NCCL needs to see its peers on the node to reach them directly.
+        os.environ["HIP_VISIBLE_DEVICES" if platform == "rocm" else "CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpu_ids)
+        if platform == "rocm":
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # HIP reads this one too, and the two must not disagree
+        self._trainer = resolve_name(entry)
+        gc.freeze()  # so that a collection between trials need not walk all of torch
+
+    def rendezvous(self, one_node: bool) -> Rendezvous:
+        """A fresh meeting point. Called on rank 0."""
+        if one_node:
+            return FileRendezvous(path=str(Path(tempfile.gettempdir()) / f"autotune-{uuid.uuid4().hex}"))
+        host = ray.util.get_node_ip_address()
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return SocketRendezvous(host=host, port=listener.getsockname()[1], listen_fd=listener.detach())
+
+    def train(self, run: Run, rank: Rank) -> Iterator[Event]:
+        """Every rank has the same figures, so only rank 0 sends them."""
+        try:
+            for event in self._trainer(run, rank):
+                if rank.index == 0 or isinstance(event, Failure):
+                    yield event
+        except Exception as error:
+            yield Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())

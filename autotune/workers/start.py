@@ -1,0 +1,23 @@
+"""The way into this package. Importing it does not import Ray, which must first find its environment set."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from autotune.schema.request import Request
+from autotune.workers.connection import connected, prepare_environment
+
+if TYPE_CHECKING:
+    from autotune.workers.pool import Pool
+
+
+@contextmanager
+def warm_pool(request: Request, gangs: int) -> Iterator["Pool"]:
+    """A pool of at least one gang and at most so many, ready to train."""
+    prepare_environment(request.ray.address)
+    from autotune.workers.pool import Pool
+
+    cluster = request.problem.cluster
+    with connected(request.ray.address, cluster, gangs), closing(Pool()) as pool:
+        pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)
+        yield pool

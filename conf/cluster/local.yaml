@@ -1,0 +1,2 @@
+# This machine: its GPUs if torch sees any, else its CPU.
+device: local

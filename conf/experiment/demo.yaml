@@ -1,0 +1,8 @@
+# @package _global_
+# A small model on two CPU ranks, with too little memory for the largest micro-batches.
+defaults:
+  - override /model: tiny
+  - override /cluster: cpu
+
+cluster:
+  memory: 112MiB

@@ -1,0 +1,2 @@
+# The trainer that ships with autotune.
+name: native

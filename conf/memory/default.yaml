@@ -1,0 +1,3 @@
+# @package recipe
+# No, selective and full recompute.
+recompute: [none, selective, full]

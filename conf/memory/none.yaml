@@ -1,0 +1,3 @@
+# @package recipe
+# No recompute.
+recompute: none

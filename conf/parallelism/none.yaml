@@ -1,0 +1,3 @@
+# @package recipe
+# Replicated weights; only the micro-batch varies.
+micro_batch: auto

@@ -1,0 +1,3 @@
+# @package recipe
+# fp32 alone.
+precision: fp32

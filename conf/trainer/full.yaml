@@ -1,0 +1,6 @@
+# The whole job for a few steps, on all its devices.
+entry: autotune.trainers.full.train
+steps: 8
+warmup_steps: 2
+timeout_s: null
+emulate: false
