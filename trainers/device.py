@@ -10,6 +10,7 @@ from autotune.schema.errors import AutotuneError
 from autotune.schema.recipe import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+MATMUL_PROBE_S = 0.5  # long enough to catch a moment when nothing else has the device
 
 
 def gpu_platform() -> Platform | None:
@@ -45,8 +46,8 @@ def matmul_flops_per_s(device: torch.device, precision: Precision) -> float:
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
     product = torch.empty_like(matrix)
-    best_s = float("inf")
-    for _ in range(12):
+    best_s, until_s = float("inf"), time.perf_counter() + MATMUL_PROBE_S
+    while time.perf_counter() < until_s:
         synchronize(device)
         start_s = time.perf_counter()
         torch.mm(matrix, matrix.T, out=product)

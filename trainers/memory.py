@@ -53,7 +53,7 @@ class LiveTensorBytes(TorchDispatchMode):
     """
 
     def __init__(self, limit_bytes: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0
         self._limit_bytes = limit_bytes
         self._live_bytes = 0

@@ -3,6 +3,7 @@
 Suffixes give shapes: B batch, S sequence, D hidden, H heads, K head size, V vocabulary.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,7 +12,12 @@ from torch import Tensor, nn
 
 from autotune.schema.model import Model
 
-ACTIVATIONS = {"silu": nn.SiLU, "gelu": nn.GELU, "gelu_tanh": partial(nn.GELU, "tanh"), "relu": nn.ReLU}
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "gelu_tanh": partial(nn.GELU, "tanh"),
+    "relu": nn.ReLU,
+}
 
 Rotation = tuple[Tensor, Tensor]
 

@@ -60,7 +60,8 @@ class Composed:
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
     """Later layers win: the groups, a saved config, a model or cluster from outside, and single keys."""
-    groups, notes = dict(overrides.groups), []
+    groups = dict(overrides.groups)
+    notes: list[str] = []
     if overrides.saved is None and not groups.keys() & {"model", "cluster", "experiment"}:
         groups["experiment"] = "demo"
     if overrides.saved and groups:

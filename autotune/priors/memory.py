@@ -11,8 +11,6 @@ from autotune.schema.problem import Problem
 from autotune.schema.units import GIB
 
 ADAM_BYTES = 8  # two fp32 moments
-# The loss's backward holds the log-probabilities, their gradient and the logits' gradient, all in fp32.
-LOSS_BYTES_PER_LOGIT = 3 * FP32_BYTES
 
 # Standard deviations of log(measured / predicted). The GPU figures are assumed: they have not been measured.
 CPU_LOG_ERROR = 0.04
@@ -22,48 +20,69 @@ GPU_CONTEXT_BYTES = 2 * GIB  # CUDA and NCCL, outside torch's allocator
 
 
 def peak_bytes(problem: Problem, layouts: Layouts) -> Column:
-    model, tokens, compute_bytes = problem.model, layouts.tokens, layouts.compute_bytes
-    layer, table = layouts.layer_parameters, layouts.table_parameters
-    accumulates, sharded, resharded = layouts.micro_batches > 1, layouts.zero >= 2, layouts.zero == 3
-    shards = np.where(sharded, layouts.dp, 1)
-
-    state = FP32_BYTES * layouts.parameters / shards + ADAM_BYTES * _optimized_parameters(layouts)
-    grads = FP32_BYTES * layouts.parameters / shards
-    earlier_grads = grads * accumulates
-    # The compute copy: all of it, or with ZeRO-3 the table that the head uses and a window of layers.
-    copy_bytes = compute_bytes * layouts.copies_weights
-    copy = copy_bytes * np.where(resharded, table, layouts.parameters)
-    window = copy_bytes * resharded * layer
-
-    whole_layer = tokens * _layer_activation_bytes(problem, layouts)
-    kept_layer = tokens * _kept_activation_bytes(problem, layouts)
-    kept = model.layers * kept_layer
-    final_norm = tokens * model.hidden * (_norm_bytes(problem, layouts) / layouts.sequence_shards + compute_bytes)
-    logits = tokens * model.vocab / layouts.tp
-    wide_grads = 2 * compute_bytes * tokens * model.ffn_hidden / layouts.tp
-    table_grad = compute_bytes * table
-    # Reducing a unit's gradients takes an fp32 copy of them all, and a buffer for this rank's share of the sum.
-    reduce_bytes = FP32_BYTES * layouts.copies_weights
-    table_reduce = reduce_bytes * table * (1 + 1 / shards)
-
-    after_forward = state + earlier_grads + copy + kept
-    in_loss = after_forward + final_norm + window + LOSS_BYTES_PER_LOGIT * logits
-    in_head = after_forward + final_norm + window + compute_bytes * logits + table_grad
-    # A tied table's gradient waits for the embedding's; a head of its own is reduced, and its copy freed, at once.
-    waiting = table_grad if model.tied_embeddings else FP32_BYTES * table / shards * ~accumulates
-    in_layer = whole_layer - kept_layer + wide_grads + 2 * window + (compute_bytes + reduce_bytes) * layer
-    in_last_layer = after_forward + waiting + in_layer
-
-    # Before the last micro-batch, ZeRO 0 to 2 hold on to the whole copy.
-    held_copy = np.where(accumulates & ~resharded, copy, copy_bytes * table)
-    before_embedding = state + grads - FP32_BYTES * table / shards * ~accumulates + held_copy
-    in_first_layer = before_embedding + kept_layer + in_layer + (table_grad if model.tied_embeddings else waiting)
-    # Under tensor parallelism the embedding's gradient is built for the whole vocabulary, then cut.
-    embedding_grads = table_grad * (layouts.tp + (layouts.tp > 1) + 2 * model.tied_embeddings)
-    in_embedding = before_embedding + np.maximum(embedding_grads, table_reduce)
-
-    live: Column = np.max([in_loss, in_head, in_last_layer, in_first_layer, in_embedding], axis=0)
+    held = Held(problem, layouts)
+    live: Column = np.max([*held.as_backward_begins(), *held.as_backward_ends()], axis=0)
     return live if problem.cluster.platform == "cpu" else live * GPU_RESERVED_PER_LIVE_BYTE
+
+
+class Held:
+    """The bytes that a rank holds. Activations fill it as backward begins, and gradients as backward ends."""
+
+    def __init__(self, problem: Problem, layouts: Layouts) -> None:
+        self._problem, self._layouts = problem, layouts
+        model, compute_bytes = problem.model, layouts.compute_bytes
+        layer, table = layouts.layer_parameters, layouts.table_parameters
+        sharded, resharded, accumulates = layouts.zero >= 2, layouts.zero == 3, layouts.micro_batches > 1
+        shards = np.where(sharded, layouts.dp, 1)
+
+        self.grads = FP32_BYTES * layouts.parameters / shards
+        self.earlier_grads = self.grads * accumulates
+        self.state = self.grads + ADAM_BYTES * _optimized_parameters(layouts)  # weights are as large as gradients
+
+        # The compute copy: all of it, or with ZeRO-3 the head's table and a window of layers.
+        copy_bytes = compute_bytes * layouts.copies_weights
+        self.table_copy = copy_bytes * table
+        self.copy = np.where(resharded, self.table_copy, copy_bytes * layouts.parameters)
+        self.window = copy_bytes * resharded * layer
+        self.keeps_copy = accumulates & ~resharded  # for the next micro-batch
+
+        # Reducing a unit takes an fp32 copy of its gradients, and a buffer for this rank's share of the sum.
+        # A reduce-scatter also holds on to the gradient itself, and gloo's makes one more copy.
+        reduce_bytes = FP32_BYTES * layouts.copies_weights
+        scatter_bytes = sharded * (compute_bytes + FP32_BYTES * (problem.cluster.platform == "cpu"))
+        self.table_grad = compute_bytes * table
+        self.table_reduce = table * (reduce_bytes * (1 + 1 / shards) + scatter_bytes)
+        self.new_table_grad = FP32_BYTES * table / shards * ~accumulates
+        # A tied table's gradient waits for the embedding's. A head of its own is reduced at once.
+        self.head_grad = self.table_grad if model.tied_embeddings else self.new_table_grad
+
+        self.kept_layer = layouts.tokens * _kept_activation_bytes(problem, layouts)
+        recomputed = layouts.tokens * _layer_activation_bytes(problem, layouts) - self.kept_layer
+        wide_grads = 2 * compute_bytes * layouts.tokens * model.ffn_hidden / layouts.tp
+        self.layer_backward = recomputed + wide_grads + 2 * self.window + (compute_bytes + reduce_bytes) * layer
+
+    def as_backward_begins(self) -> list[Column]:
+        model, layouts = self._problem.model, self._layouts
+        below_head = self.state + self.earlier_grads + self.copy + model.layers * self.kept_layer
+        final_norm_bytes = _norm_bytes(self._problem, layouts) / layouts.sequence_shards + layouts.compute_bytes
+        whole = below_head + self.window + layouts.tokens * model.hidden * final_norm_bytes
+        logits = layouts.tokens * model.vocab / layouts.tp
+        # The log-probabilities, their gradient and the logits' gradient, in fp32. The parallel loss has a fourth.
+        in_loss = whole + logits * FP32_BYTES * (3 + (layouts.tp > 1))
+        in_head = whole + logits * layouts.compute_bytes + self.table_grad
+        in_last_layer = below_head + self.head_grad + self.layer_backward
+        if model.tied_embeddings:
+            return [in_loss, in_head, in_last_layer]
+        return [in_loss, in_head, in_last_layer, whole - self.table_copy * ~self.keeps_copy + self.table_reduce]
+
+    def as_backward_ends(self) -> list[Column]:
+        tied, tp = self._problem.model.tied_embeddings, self._layouts.tp
+        above_embedding = self.state + self.grads - self.new_table_grad + self.copy * self.keeps_copy
+        table_copy = self.table_copy * ~self.keeps_copy
+        in_first_layer = above_embedding + table_copy + self.table_grad * tied + self.kept_layer + self.layer_backward
+        # Under tensor parallelism the embedding's gradient is built for the whole vocabulary, then cut.
+        in_embedding = above_embedding + table_copy + self.table_grad * (tp + (tp > 1) + 2 * tied)
+        return [in_first_layer, in_embedding, above_embedding + self.table_reduce]
 
 
 def _optimized_parameters(layouts: Layouts) -> Column:

@@ -24,18 +24,18 @@ def achieved_rates(cluster: Cluster) -> Rates:
 
 
 def _cpu_rates(cluster: Cluster) -> Rates:
-    """Rounded from one core of an AMD EPYC with AVX-512, and gloo on loopback."""
+    """Round figures for one core of an AMD EPYC with AVX-512, and gloo on loopback. Page faults slow its memory."""
     typical_bf16_flops_per_s = 330e9 if "bf16" in cluster.formats else 10e9
     return Rates(
         fp32_flops_per_s=80e9,
         bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or typical_bf16_flops_per_s,
         half_rate_tokens=16,
         attention_share=0.6,
-        memory_bytes_per_s=(cluster.memory_gb_per_s or 15) * 1e9,
-        operator_s=15e-6,
+        memory_bytes_per_s=(cluster.memory_gb_per_s or 8) * 1e9,
+        operator_s=30e-6,
         link_bytes_per_s=(cluster.link_gb_per_s or 1) * 1e9,
         network_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8,
-        collective_s=500e-6,
+        collective_s=1e-3,
         asynchronous=False,
     )
 

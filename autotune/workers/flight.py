@@ -55,7 +55,7 @@ class Flight:
         crashed = any(failure.status == "failed" for failure in self._failures)
         if self.streams or self._deaths or crashed:
             self.gang.kill()
-        return Outcome.from_events(self._run, self._progress + ([] if self._complete else self._causes()))
+        return Outcome.from_events(self._run, self._progress if self._complete else [*self._progress, *self._causes()])
 
     def _causes(self) -> list[Failure]:
         """The likeliest root cause first: when one rank goes, its peers fail with errors about their connections."""
