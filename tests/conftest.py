@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,8 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled",
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Workers import the trainers in support/ by their dotted names.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
 
 def pytest_addoption(parser):
@@ -29,3 +32,12 @@ def ranks():
     pool = Ranks(4)
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty current folder, with a name that trips careless quoting."""
+    folder = tmp_path / "my runs é (1)%20?"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    return folder

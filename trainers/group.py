@@ -38,7 +38,7 @@ def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator
     try:
         yield
     finally:
-        clear_dtensor_caches()  # they would hand the next run results that name this run's groups
+        clear_dtensor_caches()
         gc.collect()
         dist.destroy_process_group()
         del world

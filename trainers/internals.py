@@ -1,9 +1,10 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
+import torch
 import torch.distributed as dist
 from torch._guards import active_fake_mode
 from torch.distributed._composable.replicate_with_fsdp import replicate
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_dtensor_caches
+from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -19,3 +20,14 @@ __all__ = [
     "replicate",
     "tree_leaves",
 ]
+
+
+def clear_dtensor_caches() -> None:
+    """Each of these keeps a mesh, and so its process groups, alive; the first two hand stale groups to the next run."""
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.propagate_op_sharding.cache_clear()
+    torch._C._clear_DTensor_sharding_propagator_cache()
+    propagator._propagate_tensor_meta_cached.cache_clear()
+    _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()

@@ -29,9 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.cli.progress import console_observer
     from autotune.inputs.request import load_request
     from autotune.results.files import write_json
-    from autotune.results.folder import BEST_CONFIG
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, file_in_folder=BEST_CONFIG)
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True)
     with console_observer(request.problem, every_step=True) as observer:
         if arguments.write:
             chosen, _ = choose_run(request, observer)

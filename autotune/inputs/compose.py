@@ -71,7 +71,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
             "Override single keys, such as recipe.zero=3 or job.seq_len=512."
         )
 
-    replacements: Config = read_mapping(Path(overrides.saved)) if overrides.saved else {}
+    replacements: Config = read_mapping(overrides.saved) if overrides.saved else {}
     for group, choice in list(groups.items()):
         if choice in presets[group] or (group, choice) == ("experiment", "null"):
             continue
@@ -84,6 +84,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
             raise _unknown_preset(group, choice, presets)
 
     config = _compose_groups(groups, config_dir)
+    if "model" in groups and isinstance(config.get("model"), dict):
+        config["model"].setdefault("name", groups["model"])
     for name, section in replacements.items():
         # Two models' shapes, or two clusters' rates, must never blend.
         blends = name not in ("model", "cluster") and isinstance(config.get(name), dict) and isinstance(section, dict)
@@ -142,6 +144,8 @@ def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Co
     for key, value in values.items():
         if key not in KEYS:
             raise unknown_key(key, [*KEYS, *presets])
+        if key == "cluster.device":  # alone, it would put one device's name on another's figures
+            raise BadInput(f"cluster.device cannot be overridden. Use cluster={value}, or a cluster's YAML file.")
         if isinstance(value, list) and not key.startswith("recipe.") and key != "cluster.formats":
             raise BadInput(
                 f"{key} takes one value, not the list {','.join(map(str, value))}: only recipe.* fields are "

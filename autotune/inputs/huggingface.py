@@ -17,6 +17,7 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+GPT2_DROPOUTS = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1}
 REQUIRED: Any = object()
 
 
@@ -144,7 +145,8 @@ def import_model(source: str) -> tuple[dict[str, Any], list[str]]:
             f"model={source} is a {model_type}, which is not supported. Supported: {', '.join(ARCHITECTURES)}."
         )
     notes = []
-    if any(config.get(key, float, 0) for key in ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")):
+    dropouts = GPT2_DROPOUTS if model_type == "gpt2" else {"attention_dropout": 0.0}
+    if any(config.get(key, float, default) for key, default in dropouts.items()):
         notes.append(f"{name} is configured with dropout. Trials run without it.")
     if config.get("quantization_config", dict, None):
         notes.append(f"{name} is a quantised checkpoint. Trials train its architecture unquantised.")

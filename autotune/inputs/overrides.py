@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -18,12 +19,12 @@ MAX_AXIS_VALUES = 10_000
 
 @dataclass
 class Overrides:
-    saved: str | None = None  # a config file, or a sweep's folder, to start from
+    saved: Path | None = None  # a config file to start from
     groups: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
 
 
-def parse_overrides(words: Sequence[str], groups: Collection[str], saved: str | None = None) -> Overrides:
+def parse_overrides(words: Sequence[str], groups: Collection[str], saved: Path | None = None) -> Overrides:
     overrides = Overrides(saved=saved)
     for word in words:
         key, equals, text = word.partition("=")
@@ -48,7 +49,7 @@ def _value(key: str, text: str) -> Any:
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
-            return override.get_value_element_as_str() if "${" in text else _plain(override.value())
+            return _plain(override.value())
         values = [_plain(value) for value in islice(override.sweep_iterator(Transformer.identity), MAX_AXIS_VALUES + 1)]
     except (HydraException, ValueError, TypeError, AssertionError) as error:
         raise BadInput(

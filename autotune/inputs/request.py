@@ -20,23 +20,30 @@ from autotune.schema.problem import Problem
 from autotune.schema.request import Framework, RaySettings, Request, SearchSettings, TrainerSettings
 from autotune.schema.text import read_training_text
 
+CONFIG = "config.yaml"  # in a sweep's folder
+BEST_CONFIG = "best.yaml"
+
 AUTO_SEQ_LEN_ON_CPU = 128
 AUTO_SEQ_LEN_ON_GPU = 4096
 AUTO_SEQUENCES_PER_DEVICE = 8
 
 
-def load_request(
-    words: Sequence[str], *, config_dir: Path | None = None, file_in_folder: str = "config.yaml"
-) -> Request:
-    """The first word may be a saved config, or a sweep's folder, which stands for its `file_in_folder`."""
+def load_request(words: Sequence[str], *, config_dir: Path | None = None, one_recipe: bool = False) -> Request:
+    """The first word may be a saved config or a sweep's folder.
+
+    With `one_recipe`, a folder stands for its winner, and a list of values is refused.
+    """
     saved = None
     if words and _exists(words[0]):
-        path, words = Path(words[0]), words[1:]
-        saved = str(path / file_in_folder if path.is_dir() else path)
-        if path.is_dir():
-            words = [f"out={path}", *words]
+        saved, words = Path(words[0]), words[1:]
+        if saved.is_dir():
+            saved, words = saved / (BEST_CONFIG if one_recipe else CONFIG), [f"out={saved}", *words]
     presets = find_presets(config_dir)
-    composed = compose_config(parse_overrides(words, presets, saved), presets, config_dir)
+    overrides = parse_overrides(words, presets, saved)
+    for key, value in overrides.values.items():
+        if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
+            raise BadInput(f"{key} has several values, and this command runs one recipe. `autotune sweep` searches.")
+    composed = compose_config(overrides, presets, config_dir)
     config = composed.config
 
     require_keys("search", config["search"], ["trials", "min_fit_probability"])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.inputs.files import read_mapping
-from autotune.inputs.request import to_config
+from autotune.inputs.request import BEST_CONFIG, CONFIG, to_config
 from autotune.results.files import write_json, write_text, write_yaml
 from autotune.results.identity import Identity, differences, fingerprint, identity_of
 from autotune.results.run_table import run_table
@@ -22,10 +22,8 @@ SWEEPS = Path("sweeps")
 
 MANIFEST = "sweep.json"
 STUDY = "study.db"
-CONFIG = "config.yaml"
 RESULT = "result.json"
 RUN_TABLE = "runs.csv"
-BEST_CONFIG = "best.yaml"
 BEST_RUN = "best.json"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
 

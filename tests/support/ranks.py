@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 from autotune.schema.outcome import Outcome
@@ -24,6 +25,31 @@ def _train(run, rank):
     return list(train(run, rank))
 
 
+def burden_next_run():
+    """For the four steps of one run, end each step with a sleep and a large tensor."""
+    import torch
+
+    from autotune.trainers.training import Training
+
+    real_step, steps = Training.step, []
+
+    def step(self, batch):
+        steps.append(real_step(self, batch))
+        torch.empty(10**7, dtype=torch.uint8)
+        time.sleep(0.3)
+        if len(steps) == 4:
+            Training.step = real_step
+        return steps[-1]
+
+    Training.step = step
+
+
+def open_files_and_threads():
+    import psutil
+
+    return psutil.Process().num_fds() + psutil.Process().num_threads()
+
+
 class Ranks:
     def __init__(self, count):
         context = multiprocessing.get_context("spawn")
@@ -42,9 +68,9 @@ class Ranks:
     def train(self, run):
         return Outcome.from_events(run, self.events(run)[0])
 
-    def call(self, function):
-        """Run a function in rank 0's process."""
-        return self._processes[0].submit(function).result(timeout=60)
+    def call(self, function, rank=0):
+        """Run a function in one rank's process."""
+        return self._processes[rank].submit(function).result(timeout=60)
 
     def close(self):
         for executor in self._processes:

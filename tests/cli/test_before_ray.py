@@ -1,0 +1,95 @@
+"""Commands that must end before Ray starts."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from autotune.api.observer import Observer
+from autotune.api.preflight import price_space
+from autotune.inputs.request import load_request
+from autotune.schema.errors import NothingFits
+from support.commands import BIN, autotune
+
+
+def imports_of(*words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", BIN / "autotune", *words], capture_output=True, text=True
+    )
+    lines = done.stderr.splitlines()
+    modules = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines if line.startswith("import time:")}
+    assert "autotune" in modules
+    return done.returncode, "\n".join(line for line in lines if not line.startswith("import time:")), modules
+
+
+@pytest.mark.parametrize("words", [["--help"], ["sweep", "--help"], ["presets"], ["config"]], ids=" ".join)
+def test_help_and_listings_import_nothing_heavy(words):
+    status, _, modules = imports_of(*words)
+    assert status == 0
+    assert not modules & {"torch", "ray", "optuna", "mlflow"}
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ("swep", 2, "Did you mean sweep?"),
+        ("sweep job.seqlen=64", 2, "Did you mean job.seq_len?"),
+        ("sweep model=gpt-2", 2, "Did you mean gpt2?"),
+        ("sweep recipe.tp=3", 2, "Legal values: 1,2."),
+        ("train recipe.tp=1 recipe.micro_batch=3", 2, "Legal values: 1,2,4,8."),
+        ("train recipe.zero=1,3", 2, "one recipe"),
+        ("sweep cluster=mi300x cluster.devices=4096", 2, "ray.address="),
+        ("sweep cluster.memory=10MiB", 3, "the smallest memory that would do"),
+        ("train cluster.memory=10MiB", 3, "the smallest memory that would do"),
+        ("ui", 2, "Run `autotune sweep` first"),
+    ],
+)
+def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
+    found_status, stderr, modules = imports_of(*words.split())
+    assert found_status == status
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert not modules & {"torch", "ray", "mlflow"}
+    assert not list(here.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "kinds"),
+    [
+        ("cluster.memory=20MiB", ["cluster.memory", "cluster.devices"]),
+        ("model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1", ["cluster.memory", "recipe"]),
+        ("model=llama3-8b cluster=h100 job.seq_len=1048576", ["cluster.memory", "job.seq_len"]),
+        ("model=llama3-70b cluster=h100", ["cluster.memory", "cluster.devices"]),
+    ],
+)
+def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
+    with pytest.raises(NothingFits) as raised:
+        price_space(load_request(words.split()), Observer())
+    remedies = re.findall(r"^  (.*?), ", str(raised.value), re.MULTILINE)
+    assert len(remedies) == len(kinds)
+    for remedy, kind in zip(remedies, kinds, strict=True):
+        assert remedy.startswith(kind)
+        predictions = price_space(load_request(f"{words} {remedy}".split()), Observer())
+        assert max(prediction.fit_probability for prediction in predictions.values()) >= 0.9
+
+
+def test_config_prints_what_it_can_read_back(here):
+    (here / "mine.yaml").write_text(autotune("config", "model=gpt2", "recipe.tp=1,2").stdout)
+    config = json.loads(autotune("config", "mine.yaml", "--json", "job.seq_len=32").stdout)
+    assert (config["model"]["vocab"], config["recipe"]["tp"], config["job"]["seq_len"]) == (50257, [1, 2], 32)
+
+
+def test_presets_lists_the_users_too(here):
+    (here / "conf/model").mkdir(parents=True)
+    (here / "conf/model/mine.yaml").write_text("# Our own.\nlayers: 1\n")
+    listing = autotune("presets", "model", "--config-dir", "conf").stdout
+    assert re.search(r"mine +Our own\.", listing)
+    assert "llama3-8b" in listing
+
+
+def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
+    autotune("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json")
+    recipe = json.loads((here / "run.json").read_text())["recipe"]
+    assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (1, 1, 1, "none")

@@ -1,0 +1,162 @@
+"""The main job, from the command line, with every real part."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from support.commands import BIN, SMALL, autotune, running, still_running
+
+SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32"]
+ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """A folder with one finished sweep. The user's own files in it have the names of modules that workers import."""
+    folder = tmp_path_factory.mktemp("my runs é")
+    for name in ("conf", "trainers", "autotune"):
+        (folder / name).mkdir()
+        (folder / name / "__init__.py").write_text("raise RuntimeError('not ours')")
+    return folder, autotune(*SWEEP, "search.trials=3", cwd=folder)
+
+
+def result_in(folder):
+    [path] = folder.glob("sweeps/tiny-*/result.json")
+    return json.loads(path.read_text())
+
+
+def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
+    folder, done = swept
+    result = result_in(folder)
+    assert [trial["status"] for trial in result["trials"]] == ["ok"] * 3
+    assert done.stderr.count("ok, measured") == 3
+    ranked = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
+    rows = [line.split() for line in done.stdout.splitlines() if line.endswith("measured")]
+    assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]
+    assert result["best"] == ranked[0]
+    assert result["baseline"] == result["trials"][0]
+    assert (
+        f"Speed-up: {ranked[0]['tokens_per_s_per_device'] / result['baseline']['tokens_per_s_per_device']:.2f}x"
+        in done.stdout
+    )
+    assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
+
+
+def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept):
+    folder, _ = swept
+    before = result_in(folder)
+    done = autotune(*SWEEP, "--json", "search.trials=3", cwd=folder)
+    assert "Starting the workers" not in done.stderr
+    assert json.loads(done.stdout) == before
+    assert before["best"].keys() >= ENTRY_KEYS
+    assert all(trial.keys() >= ENTRY_KEYS | {"number", "status"} for trial in before["trials"])
+
+
+def test_the_commands_to_type_next_work(swept, here):
+    folder, done = swept
+    shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
+    commands = [
+        shlex.split(line) for line in done.stdout.partition("Next:")[2].splitlines() if line.strip()[:1] not in "#"
+    ]
+    _, search_further, train, torchrun = ([BIN / Path(program).name, *words] for program, *words in commands)
+
+    def output_of(command):
+        return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600).stdout)
+
+    through_ray, plain = output_of(train), output_of(torchrun)
+    assert through_ray["recipe"] == plain["recipe"] == result_in(folder)["best"]["recipe"]
+    assert [step["loss"] for step in through_ray["steps"]] == [step["loss"] for step in plain["steps"]]
+    assert len(plain["steps"]) == 100
+    assert plain["steps"][-1]["loss"] < plain["steps"][0]["loss"] - 0.5
+
+    trials = output_of(search_further)["trials"]
+    assert trials[:3] == result_in(folder)["trials"]
+    assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
+
+
+def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
+    with running("ui", cwd=swept[0]) as ui:
+        server, _, page = ui.stdout.readline().strip().partition("/#/")
+        assert server.startswith("http://127.0.0.1:")
+        query = json.dumps({"experiment_ids": [page.split("/")[1]]}).encode()
+        request = Request(f"{server}/api/2.0/mlflow/runs/search", query, {"Content-Type": "application/json"})
+        assert len(json.load(build_opener(ProxyHandler({})).open(request))["runs"]) == 1 + 3
+        started = ui.children(recursive=True)
+        ui.terminate()
+        assert ui.wait(60) == 130
+        assert still_running(started) == []
+
+
+@pytest.mark.heavy
+def test_the_link_opens_the_runs_table_in_a_browser(swept, tmp_path):
+    with running("ui", cwd=swept[0]) as ui:
+        flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+        flags += (
+            " --disable-component-update --disable-sync --window-size=1800,900 --virtual-time-budget=20000 --dump-dom"
+        )
+        flags += " --no-sandbox" if os.geteuid() == 0 else ""
+        command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        command += [f"--user-data-dir={tmp_path}", ui.stdout.readline().strip()]
+        page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=180).stdout
+    assert "Run Name" in page
+    assert Path(result_in(swept[0])["out"]).name in page
+
+
+def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
+    pinned = ["parallelism=none", "memory=none", "recipe.micro_batch=2,4", "search.min_fit_probability=0"]
+    done = autotune(*SWEEP, *pinned, "cluster.memory=2MiB", "--json", status=3)
+    result = json.loads(done.stdout)
+    assert [trial["status"] for trial in result["trials"]] == ["oom", "oom"]
+    assert result["best"] is None
+    assert "Every trial ran out of memory" in done.stderr
+
+
+STAND_IN_SWEEP = [
+    "sweep",
+    *SMALL,
+    "cluster.devices=1",
+    "parallelism=none",
+    "memory=none",
+    "search.concurrency=1",
+    "--json",
+]
+
+
+def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
+    result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
+    statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
+    assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
+    assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop):
+    (here / "wait").touch()
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
+    environment = {**os.environ, "WAIT_FILE": str(here / "wait")}
+    with running(*words, env=environment) as sweep:
+        assert any(line.startswith("trial 1:") for line in sweep.stderr)
+        started = sweep.children(recursive=True)
+        workers = [process for process in started if "RankActor" in process.name()]
+        sweep.send_signal(stop)
+        if stop == signal.SIGKILL:
+            assert workers
+            assert still_running(workers) == []
+            for process in filter(lambda process: process.is_running(), started):
+                process.kill()  # Ray's agents would take a minute to notice
+        else:
+            assert sweep.wait(60) == 130
+            assert json.load(sweep.stdout)["best"]["number"] == 0
+            assert still_running(started) == []
+
+    (here / "wait").unlink()
+    trials = json.loads(autotune(*words, env=environment).stdout)["trials"]
+    assert sorted(trial["recipe"]["micro_batch"] for trial in trials) == [1, 2, 4, 8]
+    assert [trial["number"] for trial in trials] == [0, 2, 3, 4]

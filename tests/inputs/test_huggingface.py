@@ -1,0 +1,63 @@
+"""Reading config.json. trainers/test_model.py checks the shapes against transformers itself."""
+
+import json
+
+import pytest
+
+from autotune.inputs.request import load_request
+from autotune.schema.errors import BadInput
+from support.huggingface import CONFIGS
+
+
+def load(source, *words):
+    return load_request([f"model={source}", "cluster=cpu", *words])
+
+
+def test_a_file_and_its_folder_give_the_same_model_and_take_overrides(here):
+    (here / "a=b, c").mkdir()
+    (here / "a=b, c/config.json").write_text(json.dumps(CONFIGS["qwen2"]), encoding="utf-8-sig")
+    model = load("a=b, c").problem.model
+    assert model == load("./a=b, c/config.json").problem.model
+    assert (model.name, model.qkv_bias, model.out_bias) == ("a=b, c", True, False)
+    assert load("a=b, c", "model.layers=9").problem.model.layers == 9
+
+
+def test_dropout_is_not_dropped_silently(here):
+    (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))  # it is on unless the config turns it off
+    assert "dropout" in load("config.json").notes[0]
+    (here / "config.json").write_text(json.dumps(CONFIGS["llama"]))
+    assert load("config.json").notes == ()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps(CONFIGS["llama"] | {"model_type": "mixtral"}), "is a mixtral, which is not supported"),
+        (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "does not state hidden_size"),
+        (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size=wide is not valid"),
+        (json.dumps(CONFIGS["llama"] | {"hidden_act": "relu2"}), "hidden_act=relu2 is not supported"),
+        (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": -1}), "greater than 0"),
+        ('{\n"model_type": }', "line 2"),
+        ("[1]", "must hold keys"),
+        ("[" * 100_000, "not a valid config"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_bad_config_is_explained(here, text, message):
+    (here / "config.json").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        load("config.json")
+
+
+@pytest.mark.parametrize("source", ["./missing", "missing.json", "a/b/c", "models/config.json"])
+def test_a_missing_path_is_not_sent_to_the_hub(here, source):
+    with pytest.raises(BadInput, match="does not exist"):
+        load(source)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("hub_id", "preset"), [("HuggingFaceTB/SmolLM2-135M", "smollm2-135m"), ("openai-community/gpt2", "gpt2")]
+)
+def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
+    assert load(hub_id, f"model.name={preset}").problem.model == load(preset).problem.model

@@ -1,0 +1,198 @@
+import pytest
+from omegaconf import OmegaConf
+
+from autotune.inputs.presets import find_presets
+from autotune.inputs.request import load_request, to_config
+from autotune.schema.errors import BadInput
+from autotune.schema.units import GIB, MIB
+
+
+def load(words="", **options):
+    return load_request(words.split(), **options)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def test_the_demo_applies_only_when_neither_model_nor_cluster_is_named():
+    demo = load("search.trials=3").problem.cluster
+    assert (demo.platform, demo.devices, demo.memory_bytes) == ("cpu", 2, 112 * MIB)
+    assert load("model=tiny").problem.cluster.memory_bytes > demo.memory_bytes
+    assert load("cluster=h100").problem.cluster.memory_bytes > 79 * GIB
+
+
+@pytest.mark.parametrize(
+    ("word", "values"),
+    [
+        ("recipe.micro_batch=4", (4,)),
+        ("recipe.micro_batch=4,1,4", (1, 4)),
+        ("recipe.micro_batch=[1,2]", (1, 2)),
+        ("recipe.micro_batch=choice(1,8)", (1, 8)),
+        ("recipe.micro_batch=range(2,7,2)", (2, 4, 6)),
+        ("recipe.micro_batch=auto", None),
+        ("+recipe.zero=3", (3,)),
+        ("recipe.sequence_parallel=true", (True,)),
+        ("recipe.recompute=none,'full'", ("full", "none")),
+    ],
+)
+def test_the_sweep_grammar_sets_an_axis_whichever_groups_are_chosen(word, values):
+    field = word.partition("=")[0].partition(".")[2]
+    assert load(f"parallelism=none memory=none {word}").axes[field] == values
+
+
+def test_groups_choose_axes():
+    assert load().axes["zero"] == (0, 1, 2, 3)
+    assert load("parallelism=none").axes["zero"] == (0,)
+    assert load("cluster=h100").axes["precision"] == ("bf16",)
+    assert load("cluster=h100 precision=all").axes["precision"] == ("bf16", "fp32")
+
+
+def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
+    request = load("cluster.formats=fp32 precision=bf16")
+    assert request.axes["precision"] == ("fp32",)
+    assert "bf16 is left out" in request.notes[0]
+    assert load("cluster.formats=fp32 precision=bf16 trainer.emulate=true").axes["precision"] == ("bf16", "fp32")
+    assert load("cluster.formats=fp32 recipe.precision=bf16").axes["precision"] == ("bf16",)
+
+
+@pytest.mark.parametrize(("size", "size_bytes"), [("2GiB", 2 * GIB), ("1.5 gib", 3 * GIB // 2), ("80GB", 80 * 10**9)])
+def test_sizes(size, size_bytes):
+    assert load_request(["cluster=h100", f"cluster.memory={size}"]).problem.cluster.memory_bytes == size_bytes
+
+
+def test_derived_values_follow_overrides():
+    problem = load("model=gpt2 cluster=h100 model.heads=6 job.seq_len=${model.hidden}").problem
+    assert (problem.model.kv_heads, problem.model.head_dim, problem.job.seq_len, problem.job.global_batch) == (
+        6,
+        128,
+        768,
+        64,
+    )
+    assert load("model=gpt2 cluster=h100").problem.job.seq_len == 1024
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("job.seqlen=8", "Did you mean job.seq_len?"),
+        ("+job.seqlen=8", "Did you mean job.seq_len?"),
+        ("seq_len=8", "Did you mean job.seq_len?"),
+        ("job.micro_batch=2", "Did you mean recipe.micro_batch?"),
+        ("serch.trials=2", "Did you mean search.trials?"),
+        ("modle=gpt2", "Did you mean model?"),
+        ("model=lama3-8b", "Did you mean llama3-8b?"),
+        ("cluster=h10", "Did you mean h100?"),
+        ("cluster.device=h100", "Use cluster=h100"),
+        ("precision=bf61", "Did you mean bf16?"),
+        ("precision=bf16,fp32", "only recipe.* fields take lists"),
+        ("job.seq_len=8,192", "not the list 8,192"),
+        ("job.seq_len=abc", "job.seq_len=abc is not valid"),
+        ("job.seq_len=true", "must be a number"),
+        ("job.seq_len=1.5", "job.seq_len=1.5 is not valid"),
+        ("job.seq_len=0", "must be greater than 0"),
+        ("job.seq_len=null", "job.seq_len=null is not valid"),
+        ("job.seq_len=", "is not KEY=VALUE"),
+        ("job.seq_len=${job.nope}", "job.seq_len cannot be resolved"),
+        ("job.learning_rate=nan", "must be greater than 0"),
+        ("job.global_batch=1e15", "over the limit"),
+        ("job.data=missing.txt", "cannot be read"),
+        ("model.heads=7", "must divide model.hidden=256"),
+        ("model.heads=0", "must be greater than 0"),
+        ("model.kv_heads=3", "must divide model.heads=8"),
+        ("model.layers=null", "model.layers must be set"),
+        ("cluster.memory=80", "with its unit"),
+        ("cluster.memory=-1GiB", "greater than 0"),
+        ("cluster.devices=0", "greater than 0"),
+        ("cluster=h100 cluster.devices=12", "whole nodes"),
+        ("recipe.tp=range(8,1)", "has no values"),
+        ("recipe.tp=range(1,8,0)", "cannot be read"),
+        ("recipe.tp=range(1,99999999999)", "more than 10,000 values"),
+        ("recipe.tp=interval(1,8)", "cannot be read"),
+        ("recipe.recompute=some", "'none', 'selective' or 'full'"),
+        ("trainer.steps=2", "Use at least 3"),
+        ("trainer.warmup_steps=1", "at least 2"),
+        ("ray.address=ray://head:10001", "Ray Client"),
+        ("sweeps/missing", "is not KEY=VALUE"),
+    ],
+)
+def test_bad_input_is_explained(words, message):
+    with pytest.raises(BadInput) as raised:
+        load(words)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_reads_the_same_however_it_was_saved(here, encoding):
+    (here / "a=b ${c}, d.txt").write_bytes("café\r\nau lait".encode(encoding))
+    assert load_request(["job.data=a=b ${c}, d.txt"]).text == "café\nau lait"
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "is empty"), (b"a\0b", "binary"), (b"caf\xe9 au", "not UTF-8")])
+def test_a_file_that_is_not_text_is_refused(here, content, message):
+    (here / "data").write_bytes(content)
+    with pytest.raises(BadInput, match=message):
+        load("job.data=data")
+
+
+def test_a_saved_config_gives_the_same_request_and_takes_overrides(here):
+    (here / "${text}.txt").write_text("some words")
+    request = load(
+        "model=gpt2 cluster=h100 cluster.memory=1.3GiB recipe.zero=1,3 job.grad_clip=null job.data=${text}.txt"
+    )
+    (here / "saved.yaml").write_text(OmegaConf.to_yaml(to_config(request)))
+    assert load("saved.yaml") == request
+    assert load("saved.yaml search.trials=99").search.trials == 99
+    with pytest.raises(BadInput, match="already chosen its groups"):
+        load("saved.yaml model=tiny")
+
+
+def test_every_preset_loads_and_describes_itself():
+    for group, presets in find_presets().items():
+        for name, preset in presets.items():
+            assert preset.description
+            assert load(f"{group}={name}").problem.model.parameters > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("gpt2", 124_439_808),
+        ("smollm2-135m", 134_515_008),
+        ("qwen2.5-1.5b", 1_543_714_304),
+        ("llama2-7b", 6_738_415_616),
+        ("mistral-7b", 7_241_732_096),
+        ("llama3-8b", 8_030_261_248),
+        ("qwen3-8b", 8_190_735_360),
+        ("llama3-70b", 70_553_706_496),
+    ],
+)
+def test_presets_have_their_published_parameter_counts(name, parameters):
+    assert load(f"model={name}").problem.model.parameters == parameters
+
+
+def test_a_config_dir_adds_presets_and_groups(here):
+    write(here / "it's/model/mine.yaml", "layers: 3\nhidden: 64\nheads: 4\nffn_hidden: 96\nvocab: 500\n")
+    write(here / "it's/parallelism/fsdp.yaml", "# @package recipe\nzero: [2, 3]\n")
+    write(here / "it's/budget/short.yaml", "# @package _global_\nsearch:\n  trials: 2\n")
+    request = load("model=mine parallelism=fsdp budget=short", config_dir=here / "it's")
+    assert (request.problem.model.layers, request.axes["zero"], request.search.trials) == (3, (2, 3), 2)
+    assert request.problem.model.name == "mine"
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "message"),
+    [
+        ("model/mine.yaml", "layers: 3\nhiden: 64\n", "Did you mean model.hidden?"),
+        ("model/mine.yaml", "_target_: os.system\n", "model._target_ is not a setting"),
+        ("model/mine.yaml", "layers: [3\n", "mine.yaml"),
+        ("model/tiny.yaml", "layers: 3\n", "name of a built-in preset"),
+        ("memory/mine.yaml", "recompute: full\n", "# @package recipe"),
+    ],
+)
+def test_a_bad_preset_is_explained(here, path, text, message):
+    write(here / "conf" / path, text)
+    with pytest.raises(BadInput) as raised:
+        load(path.removesuffix(".yaml").replace("/", "="), config_dir=here / "conf")
+    assert message in str(raised.value)

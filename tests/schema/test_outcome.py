@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+
+from autotune.schema.outcome import Outcome
+from autotune.schema.result import SweepResult
+from autotune.schema.run import Started
+from support.outcomes import make_trial, measured
+from support.problems import make_problem, make_run
+
+
+def test_figures_drop_warm_up_and_resist_an_outlier():
+    figures = measured(1.0, 2.0, 3.0, 4.0, 100.0).figures
+    assert (figures.step_time_s, figures.step_time_spread_s) == (3.0, 2.0)
+    assert figures.tokens_per_s_per_device == pytest.approx(16 * 8 / 3.0 / 2)
+    # Matmul weights: 2 layers of 32 x (32 + 16 + 16 + 32 + 3 x 64), and a head of 301 x 32.
+    flops_per_token = 6 * (2 * 9216 + 9632) + 12 * 2 * 32 * 16
+    assert figures.mfu == pytest.approx(figures.tokens_per_s_per_device * flops_per_token / 1e9)
+
+
+def test_one_timed_step_has_no_spread():
+    assert measured(1.0).figures.step_time_spread_s is None
+
+
+def test_a_trainer_that_stops_early_has_failed():
+    outcome = Outcome.from_events(make_run(), [Started(device_name="CPU", peak_flops_per_s=1), *measured(1.0).steps])
+    assert (outcome.status, outcome.figures) == ("failed", None)
+
+
+def test_winner_baseline_and_close_calls():
+    trials = (
+        make_trial(0, Outcome(status="oom"), precision="bf16"),
+        make_trial(1, measured(3.0, 3.0, 3.0), precision="bf16", zero=1),
+        make_trial(2, measured(1.8, 2.0, 2.2), precision="bf16", zero=3, micro_batch=4),
+        make_trial(3, measured(1.9, 2.1, 2.3), precision="bf16", tp=2),
+        make_trial(4, measured(9.0, 9.0, 9.0), precision="fp32"),
+    )
+    result = SweepResult(out=Path("out"), problem=make_problem(), trials=trials, stop_reason="trials")
+    assert (result.best.number, result.baseline.number, result.speedup) == (2, 1, 1.5)
+    assert [trial.number for trial in result.too_close_to_call] == [3]
+    assert result.to_json()["trials"][0]["tokens_per_s_per_device"] is None

@@ -1,0 +1,46 @@
+"""The installed command, as a user runs it."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+SMALL = [
+    "model=tiny",
+    "cluster=cpu",
+    "model.layers=2",
+    "model.hidden=64",
+    "model.ffn_hidden=128",
+    "model.vocab=512",
+    "job.seq_len=64",
+    "job.global_batch=8",
+    "trainer.steps=4",
+]
+
+
+def autotune(*words, status=0, **options):
+    done = subprocess.run([BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@contextmanager
+def running(*words, **options):
+    with psutil.Popen(
+        [BIN / "autotune", *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for started in [*process.children(recursive=True), process]:
+                    started.kill()
+
+
+def still_running(processes, timeout_s=20):
+    _, alive = psutil.wait_procs(processes, timeout=timeout_s)
+    return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]

@@ -1,0 +1,28 @@
+"""Outcomes with chosen figures, for the parts that only keep and order them."""
+
+from autotune.schema.outcome import Outcome, Prediction, Trial
+from autotune.schema.recipe import Recipe
+from autotune.schema.run import Started, Step
+from support.problems import make_run
+
+PREDICTION = Prediction(step_time_s=0.5, tokens_per_s_per_device=128.0, peak_bytes=2**29, fit_probability=0.9)
+
+
+def measured(*times_s, peak_bytes=2**28):
+    """Two slow warm-up steps, then these."""
+    steps = [
+        Step(number=number, loss=9.0 - number, grad_norm=1.0, time_s=time_s, warmup=number <= 2, peak_bytes=peak_bytes)
+        for number, time_s in enumerate([60.0, 50.0, *times_s], start=1)
+    ]
+    return Outcome.from_events(make_run(steps=len(steps)), [Started(device_name="CPU", peak_flops_per_s=1e9), *steps])
+
+
+def make_trial(number, outcome, **recipe):
+    return Trial(
+        number=number,
+        recipe=Recipe(**recipe),
+        prediction=PREDICTION,
+        outcome=outcome,
+        started_at_s=1.7e9,
+        finished_at_s=1.7e9 + 5,
+    )

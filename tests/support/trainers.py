@@ -1,0 +1,82 @@
+"""Trainers that misbehave on purpose, and a stand-in that needs no torch."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from autotune.schema.run import Started, Step
+
+RAISES, DIES, HANGS, OOM_ALONE, HANGS_IN_TEARDOWN = 101, 102, 103, 104, 105  # values of job.seed
+
+
+def faulty(run, rank):
+    """The real trainer, but for one fault on rank 1 in the middle of the run."""
+    import torch
+
+    from autotune.trainers.full import train
+    from autotune.trainers.training import Training
+
+    fault, real_step, calls = run.problem.job.seed, Training.step, []
+
+    def step(self, batch):
+        calls.append(batch)
+        if rank.index == 1 and len(calls) == 2:
+            if fault == RAISES:
+                raise ValueError("a planted bug")
+            if fault == DIES:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == HANGS:
+                time.sleep(3600)
+            if fault == OOM_ALONE:
+                torch.empty(run.problem.cluster.memory_bytes, dtype=torch.uint8)
+        return real_step(self, batch)
+
+    Training.step = step
+    try:
+        yield from train(run, rank)
+    finally:
+        Training.step = real_step
+    if fault == HANGS_IN_TEARDOWN:
+        time.sleep(3600)
+
+
+def _made_up_steps(run):
+    yield Started(device_name="stand-in", peak_flops_per_s=1e12)
+    for number in range(1, run.steps + 1):
+        time_s = 1 / run.recipe.micro_batch
+        yield Step(number=number, loss=1.0, grad_norm=1.0, time_s=time_s, warmup=number <= 2, peak_bytes=2**20)
+
+
+def reports_its_place(run, rank):
+    """Write where this rank is into the folder named by the run's text, then wait until job.seed ranks have."""
+    import ray
+
+    folder = Path(run.text)
+    place = {
+        "pid": os.getpid(),
+        "rank": rank.index,
+        "node": ray.get_runtime_context().get_node_id(),
+        "assigned": [str(gpu) for gpu in ray.get_gpu_ids()],
+        "device_index": rank.device_index,
+        "cuda": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "rocm": os.environ.get("HIP_VISIBLE_DEVICES"),
+    }
+    (folder / f"{os.getpid()}.json").write_text(json.dumps(place))
+    while len(list(folder.iterdir())) < run.problem.job.seed:
+        time.sleep(0.05)
+    yield from _made_up_steps(run)
+
+
+def crashes_at_micro_batch_2(run, rank):
+    if run.recipe.micro_batch == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    yield from _made_up_steps(run)
+
+
+def waits_while_told(run, rank):
+    """All but micro_batch=1 wait for as long as the file named in WAIT_FILE exists."""
+    while run.recipe.micro_batch > 1 and Path(os.environ["WAIT_FILE"]).exists():
+        time.sleep(0.05)
+    yield from _made_up_steps(run)

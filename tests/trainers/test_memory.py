@@ -1,0 +1,69 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from autotune.trainers.memory import LiveTensorBytes
+from support.problems import LLAMA, make_problem, make_run
+
+WIDE = replace(LLAMA, layers=4, hidden=128, head_dim=16, ffn_hidden=512)
+
+
+def test_a_storage_counts_once_and_until_it_is_freed():
+    meter = LiveTensorBytes(limit_bytes=10_000)
+    with meter.watching():
+        first = torch.zeros(1000)
+        views = first.view(10, 100), first[:10]
+        torch.zeros(10**9, device="meta")
+        assert meter.peak_bytes == 4000
+        del first, views
+        torch.zeros(1500)
+    assert meter.peak_bytes == 6000
+
+
+def test_resizing_a_storage_counts():
+    meter = LiveTensorBytes(limit_bytes=4000)
+    with meter.watching():
+        gathered = torch.zeros(1000)
+        gathered.untyped_storage().resize_(0)
+        other = torch.zeros(1000)
+        with pytest.raises(torch.OutOfMemoryError):
+            gathered.untyped_storage().resize_(4)
+    assert meter.peak_bytes == other.nbytes + 4
+
+
+def test_the_limit_is_exact_and_the_process_trains_on_after_an_oom(ranks):
+    def train(memory_bytes):
+        return ranks.train(make_run(make_problem(devices=1, memory_bytes=memory_bytes), micro_batch=4))
+
+    peak_bytes = train(2**30).figures.peak_bytes
+    assert train(peak_bytes - 1).status == "oom"
+    assert train(peak_bytes).figures.peak_bytes == peak_bytes
+
+
+def test_one_process_holds_sixteen_bytes_a_parameter(ranks):
+    outcome = ranks.train(make_run(make_problem(WIDE, devices=1, seq_len=1, global_batch=1)))
+    assert outcome.figures.peak_bytes == pytest.approx(16 * WIDE.parameters, rel=0.01)
+
+
+def peaks(ranks, problem, recipes):
+    return [ranks.train(make_run(problem, steps=3, **recipe)).figures.peak_bytes for recipe in recipes]
+
+
+def test_each_zero_stage_saves_memory(ranks):
+    by_stage = peaks(ranks, make_problem(WIDE, seq_len=8), [{"zero": zero, "micro_batch": 2} for zero in range(4)])
+    assert all(leaner < 0.95 * fuller for fuller, leaner in pairwise(by_stage))
+
+
+def test_each_recompute_mode_saves_memory(ranks):
+    recipes = [{"recompute": mode, "micro_batch": 8} for mode in ("none", "selective", "full")]
+    none, selective, full = peaks(ranks, make_problem(WIDE, devices=1, seq_len=128), recipes)
+    assert full < 0.9 * selective < 0.81 * none
+
+
+def test_tensor_and_then_sequence_parallelism_save_memory(ranks):
+    [whole] = peaks(ranks, make_problem(WIDE, devices=1, seq_len=128), [{"micro_batch": 8}])
+    recipes = [{"micro_batch": 8, "tp": 2, "sequence_parallel": on} for on in (False, True)]
+    tensor, sequence = peaks(ranks, make_problem(WIDE, seq_len=128), recipes)
+    assert sequence < 0.95 * tensor < 0.7 * whole

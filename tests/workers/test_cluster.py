@@ -1,0 +1,93 @@
+"""Placement on a Ray cluster of two nodes, each with two CPUs and two logical GPUs."""
+
+import json
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from autotune.inputs.request import load_request
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.outcome import Outcome
+from autotune.schema.recipe import Recipe
+from autotune.workers.connection import prepare_environment
+from autotune.workers.start import warm_pool
+from support.problems import make_problem, make_run
+
+STAND_IN = "trainer.entry=support.trainers.reports_its_place"
+
+
+@pytest.fixture(scope="module")
+def address():
+    prepare_environment(None)
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    with mock.patch.object(Node, "start_api_server"):
+        cluster = Cluster()
+        for _ in range(2):
+            cluster.add_node(
+                num_cpus=2, num_gpus=2, resources={"TPU": 0}, include_dashboard=False, object_store_memory=2**27
+            )
+    yield cluster.address
+    cluster.shutdown()
+
+
+def request_on(address, words):
+    return load_request([f"ray.address={address}", "model=tiny", *words.split()])
+
+
+def finish(pool):
+    outcomes = []
+    while pool.busy:
+        outcomes += [update for _, update in pool.updates() if isinstance(update, Outcome)]
+    return outcomes
+
+
+def places(request, folder, gangs):
+    """Every rank waits for all the others, so the trials end only if they run at once."""
+    run = replace(request.run(Recipe()), text=str(folder))
+    with warm_pool(request, gangs=8) as pool:
+        for number in range(gangs):
+            pool.submit(number, run, timeout_s=60)
+        assert not pool.has_idle_gang
+        assert [outcome.status for outcome in finish(pool)] == ["ok"] * gangs
+    return sorted((json.loads(file.read_text()) for file in folder.iterdir()), key=lambda place: place["rank"])
+
+
+def test_trials_run_side_by_side_and_never_share_a_gpu(address, tmp_path):
+    found = places(request_on(address, f"cluster=h100 cluster.devices=1 job.seed=4 {STAND_IN}"), tmp_path, gangs=4)
+    assert len({(place["node"], place["cuda"]) for place in found}) == 4
+    assert all(place["assigned"] == [place["cuda"]] and place["device_index"] == 0 for place in found)
+
+
+@pytest.mark.parametrize(("device", "platform"), [("h100", "cuda"), ("mi300x", "rocm")])
+def test_consecutive_ranks_share_a_node_and_see_each_others_gpus(address, tmp_path, device, platform):
+    words = f"cluster={device} cluster.devices=4 cluster.devices_per_node=2 job.seed=4 {STAND_IN}"
+    found = places(request_on(address, words), tmp_path, gangs=1)
+    assert found[0]["node"] == found[1]["node"] != found[2]["node"] == found[3]["node"]
+    for place in found:
+        assert place[platform] == "0,1"
+        assert place["assigned"] == [str(place["device_index"])]
+
+
+def test_a_gang_on_two_nodes_trains_as_one_on_one_node(address, ranks):
+    run = make_run(make_problem(devices=4, devices_per_node=2), tp=2, zero=3, micro_batch=2)
+    with warm_pool(request_on(address, "cluster=cpu cluster.devices=4 cluster.devices_per_node=2"), gangs=1) as pool:
+        for _ in range(2):  # the second finds a socket of its own
+            pool.submit(0, run, timeout_s=120)
+            [outcome] = finish(pool)
+            assert outcome.status == "ok", outcome.traceback
+    assert [step.loss for step in outcome.steps] == [step.loss for step in ranks.train(run).steps]
+
+
+def test_a_gang_that_can_never_be_placed_is_an_error_and_not_a_wait(address):
+    request = request_on(address, "cluster=h100 cluster.devices=4")
+    with pytest.raises(BadInput, match=r"1 node with 4 GPUs each.*\[2, 2\]"), warm_pool(request, gangs=1):
+        pass
+
+
+def test_a_trainer_that_cannot_be_imported_is_named(address):
+    request = request_on(address, "cluster=cpu trainer.entry=no_such_module.train")
+    with pytest.raises(AutotuneError, match=r"ModuleNotFoundError.*no_such_module"), warm_pool(request, gangs=1):
+        pass

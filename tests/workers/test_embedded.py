@@ -1,0 +1,78 @@
+"""Real faults in the real trainer, on the embedded Ray instance."""
+
+import ipaddress
+
+import psutil
+import pytest
+
+from autotune.inputs.request import load_request
+from autotune.workers.start import warm_pool
+from support import trainers
+from support.problems import make_problem, make_run
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with warm_pool(load_request(["trainer.entry=support.trainers.faulty"]), gangs=1) as pool:
+        yield pool
+
+
+def train(pool, timeout_s=120, **problem):
+    pool.submit(7, make_run(make_problem(**problem), zero=3, micro_batch=2), timeout_s)
+    *steps, (number, outcome) = pool.updates()
+    assert number == 7
+    assert tuple(step for _, step in steps) == outcome.steps
+    return outcome
+
+
+def actor_pids():
+    children = psutil.Process().children(recursive=True)
+    return {child.pid for child in children if child.status() != psutil.STATUS_ZOMBIE and "RankActor" in child.name()}
+
+
+def test_actors_stay_warm_through_trials_and_ooms(pool):
+    first, pids = train(pool), actor_pids()
+    assert train(pool, memory_bytes=100_000).status == "oom"
+    second = train(pool)
+    assert [step.loss for step in first.steps] == [step.loss for step in second.steps] != []
+    assert len(pids) == 2
+    assert actor_pids() == pids
+
+
+def test_every_socket_is_on_loopback_and_the_metadata_prober_is_not_running(pool):
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    processes = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
+    listening = [
+        link.laddr.ip for process in processes for link in process.net_connections() if link.status == "LISTEN"
+    ]
+    assert len(listening) > 2
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+    assert not [process for process in processes if any(word.endswith("dashboard.py") for word in process.cmdline())]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        (trainers.OOM_ALONE, "oom", "over the limit of 1.00 GiB"),
+        (trainers.RAISES, "failed", "ValueError: a planted bug"),
+        (trainers.DIES, "failed", "Rank 1 was lost"),
+        (trainers.HANGS, "timeout", "Not finished after 3 s"),
+    ],
+)
+def test_a_fault_on_one_rank_is_that_trials_outcome_and_the_next_trial_runs(pool, fault, status, message):
+    outcome = train(pool, seed=fault, timeout_s=3 if fault == trainers.HANGS else 120)
+    assert (outcome.status, outcome.figures) == (status, None)
+    assert message in outcome.message
+    assert train(pool).status == "ok"
+    assert len(actor_pids()) == 2
+
+
+def test_a_hang_after_the_last_step_does_not_lose_the_trial(pool, monkeypatch):
+    monkeypatch.setattr("autotune.workers.flight.TEARDOWN_GRACE_S", 1)
+    assert train(pool, seed=trainers.HANGS_IN_TEARDOWN).status == "ok"
+    assert train(pool).status == "ok"
+
+
+def test_an_actor_that_died_while_idle_is_not_the_next_recipes_fault(pool):
+    psutil.Process(min(actor_pids())).kill()
+    assert train(pool).status == "ok"
