@@ -20,19 +20,23 @@ GPU_CONTEXT_BYTES = 2 * GIB  # CUDA and NCCL, outside torch's allocator
 
 
 def peak_bytes(problem: Problem, layouts: Layouts) -> Column:
-    held = Held(problem, layouts)
-    live: Column = np.max([*held.as_backward_begins(), *held.as_backward_ends()], axis=0)
+    last, before_last = (Held(problem, layouts, last=last).at_most() for last in (True, False))
+    live: Column = np.maximum(last, before_last * (layouts.micro_batches > 1))
     return live if problem.cluster.platform == "cpu" else live * GPU_RESERVED_PER_LIVE_BYTE
 
 
 class Held:
-    """The bytes that a rank holds. Activations fill it as backward begins, and gradients as backward ends."""
+    """The bytes that a rank holds in a step's last micro-batch, or in the one before.
 
-    def __init__(self, problem: Problem, layouts: Layouts) -> None:
+    Activations fill it as backward begins, and gradients as backward ends.
+    """
+
+    def __init__(self, problem: Problem, layouts: Layouts, *, last: bool) -> None:
         self._problem, self._layouts = problem, layouts
         model, compute_bytes = problem.model, layouts.compute_bytes
         layer, table = layouts.layer_parameters, layouts.table_parameters
-        sharded, resharded, accumulates = layouts.zero >= 2, layouts.zero == 3, layouts.micro_batches > 1
+        sharded, resharded = layouts.zero >= 2, layouts.zero == 3
+        accumulates = layouts.micro_batches > (1 if last else 2)  # onto an earlier micro-batch's gradients
         shards = np.where(sharded, layouts.dp, 1)
 
         self.grads = FP32_BYTES * layouts.parameters / shards
@@ -44,14 +48,18 @@ class Held:
         self.table_copy = copy_bytes * table
         self.copy = np.where(resharded, self.table_copy, copy_bytes * layouts.parameters)
         self.window = copy_bytes * resharded * layer
-        self.keeps_copy = accumulates & ~resharded  # for the next micro-batch
+        self.keeps_copy = ~resharded & (not last)  # for the next micro-batch
 
         # Reducing a unit takes an fp32 copy of its gradients, and a buffer for this rank's share of the sum.
         # A reduce-scatter also holds on to the gradient itself, and gloo's makes one more copy.
         reduce_bytes = FP32_BYTES * layouts.copies_weights
         scatter_bytes = sharded * (compute_bytes + FP32_BYTES * (problem.cluster.platform == "cpu"))
         self.table_grad = compute_bytes * table
-        self.table_reduce = table * (reduce_bytes * (1 + 1 / shards) + scatter_bytes)
+        # Replicas put that off until the last micro-batch, and only widen each gradient to add it up.
+        self.table_reduce = table * np.where(
+            sharded | last, reduce_bytes * (1 + 1 / shards) + scatter_bytes, compute_bytes + reduce_bytes * ~accumulates
+        )
+        self.layer_reduce = reduce_bytes * layer * (sharded | last)  # it lasts until the next unit's begins
         self.new_table_grad = FP32_BYTES * table / shards * ~accumulates
         # A tied table's gradient waits for the embedding's. A head of its own is reduced at once.
         self.head_grad = self.table_grad if model.tied_embeddings else self.new_table_grad
@@ -59,9 +67,13 @@ class Held:
         self.kept_layer = layouts.tokens * _kept_activation_bytes(problem, layouts)
         recomputed = layouts.tokens * _layer_activation_bytes(problem, layouts) - self.kept_layer
         wide_grads = 2 * compute_bytes * layouts.tokens * model.ffn_hidden / layouts.tp
-        self.layer_backward = recomputed + wide_grads + 2 * self.window + (compute_bytes + reduce_bytes) * layer
+        self.layer_backward = recomputed + wide_grads + 2 * self.window + compute_bytes * layer + self.layer_reduce
 
-    def as_backward_begins(self) -> list[Column]:
+    def at_most(self) -> Column:
+        fullest: Column = np.max([*self._as_backward_begins(), *self._as_backward_ends()], axis=0)
+        return fullest
+
+    def _as_backward_begins(self) -> list[Column]:
         model, layouts = self._problem.model, self._layouts
         below_head = self.state + self.earlier_grads + self.copy + model.layers * self.kept_layer
         final_norm_bytes = _norm_bytes(self._problem, layouts) / layouts.sequence_shards + layouts.compute_bytes
@@ -75,13 +87,13 @@ class Held:
             return [in_loss, in_head, in_last_layer]
         return [in_loss, in_head, in_last_layer, whole - self.table_copy * ~self.keeps_copy + self.table_reduce]
 
-    def as_backward_ends(self) -> list[Column]:
+    def _as_backward_ends(self) -> list[Column]:
         tied, tp = self._problem.model.tied_embeddings, self._layouts.tp
         above_embedding = self.state + self.grads - self.new_table_grad + self.copy * self.keeps_copy
         table_copy = self.table_copy * ~self.keeps_copy
         in_first_layer = above_embedding + table_copy + self.table_grad * tied + self.kept_layer + self.layer_backward
         # Under tensor parallelism the embedding's gradient is built for the whole vocabulary, then cut.
-        in_embedding = above_embedding + table_copy + self.table_grad * (tp + (tp > 1) + 2 * tied)
+        in_embedding = above_embedding + table_copy + self.layer_reduce + self.table_grad * (tp + (tp > 1) + 2 * tied)
         return [in_first_layer, in_embedding, above_embedding + self.table_reduce]
 
 
