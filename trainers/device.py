@@ -1,5 +1,7 @@
 """The device that a rank computes on. To torch, a ROCm GPU is a "cuda" device and RCCL is "nccl"."""
 
+import ctypes
+import platform as host
 import time
 from functools import cache
 
@@ -22,11 +24,25 @@ def gpu_platform() -> Platform | None:
 def claim_device(platform: Platform, index: int) -> torch.device:
     if platform == "cpu":
         torch.set_num_threads(1)  # a CPU device is one core
+        _keep_freed_memory()
         return torch.device("cpu")
     if gpu_platform() != platform:
         raise AutotuneError(f"cluster.platform={platform}, but torch {torch.__version__} sees no such GPU here.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as a GPU's caching allocator does, starting from an empty cache.
+
+    By default it unmaps them and faults them in again on every step, by a threshold that it learns over time. That
+    makes step times noisy, and a process's first run, which is the baseline, slower than its later ones.
+    """
+    if host.libc_ver()[0] == "glibc":
+        libc, m_trim_threshold, m_mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, -1)
+        libc.malloc_trim(0)
 
 
 def device_name(device: torch.device) -> str:

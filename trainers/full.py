@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from autotune.rules.recipes import check_recipe
+from autotune.schema.recipe import Precision
 from autotune.schema.run import Event, Failure, Rank, Run, Started, Step
 
 from .device import claim_device, device_name, matmul_flops_per_s, synchronize
@@ -34,7 +35,7 @@ def train(run: Run, rank: Rank) -> Iterator[Event]:
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
     cluster, precision = run.problem.cluster, run.recipe.precision
-    peak_flops_per_s = cluster.peak_flops_per_s(precision) or matmul_flops_per_s(device, precision)
+    peak_flops_per_s = cluster.peak_flops_per_s(precision) or _measured_peak_flops_per_s(device, precision)
     yield Started(device_name=device_name(device), peak_flops_per_s=peak_flops_per_s)
 
     training = Training(run, device)
@@ -66,6 +67,12 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
             yield Failure(status="rejected", message=message)
             return
         yield step
+
+
+def _measured_peak_flops_per_s(device: torch.device, precision: Precision) -> float:
+    """Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak."""
+    rate = matmul_flops_per_s(device, precision) if dist.get_rank() == 0 else 0.0
+    return _from_every_rank([rate], device).max().item()
 
 
 def _from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor:

@@ -28,7 +28,7 @@ CATALOGUE_NAMES = {
 
 DRIVER_BYTES = GIB  # this process and Ray's
 RANK_RUNTIME_BYTES = 512 * MIB  # Python and torch, before the first tensor
-TENSOR_SHARE = 0.7  # the rest is for malloc's slack, kernels' scratch memory and other programs
+TENSOR_SHARE = 0.5  # the rest is for malloc's slack, kernels' scratch memory and other programs
 
 
 @dataclass(frozen=True)
