@@ -4,5 +4,11 @@ defaults:
   - override /model: tiny
   - override /cluster: cpu
 
+job:
+  seq_len: 64
+
 cluster:
-  memory: 112MiB
+  memory: 96MiB
+
+trainer:
+  steps: 7

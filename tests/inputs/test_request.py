@@ -18,7 +18,7 @@ def write(path, text):
 
 def test_the_demo_applies_only_when_neither_model_nor_cluster_is_named():
     demo = load("search.trials=3").problem.cluster
-    assert (demo.platform, demo.devices, demo.memory_bytes) == ("cpu", 2, 112 * MIB)
+    assert (demo.platform, demo.devices, demo.memory_bytes) == ("cpu", 2, 96 * MIB)
     assert load("model=tiny").problem.cluster.memory_bytes > demo.memory_bytes
     assert load("cluster=h100").problem.cluster.memory_bytes > 79 * GIB
 
