@@ -19,15 +19,15 @@ job:
   adam_eps: 1.0e-8
   seed: 0
   data: null
+  adapter: none
+  lora_rank: 16
+  tokens: null
 
-# The plainest recipe. The precision, parallelism and memory groups widen its fields into axes.
-recipe:
-  micro_batch: 1
-  tp: 1
-  sequence_parallel: false
-  zero: 0
-  recompute: none
-  precision: auto
+# A field that is not named has the framework's usual value. The precision, parallelism and memory groups name axes.
+recipe: {}
+
+plan:
+  top: 10
 
 ray:
   address: null

@@ -39,7 +39,7 @@ def main() -> None:
     with warm_pool(next(iter(requests.values())), gangs=1) as pool:
         for name, request in requests.items():
             print(name)
-            legal = legal_space(request.problem, request.axes).recipes
+            legal = list(legal_space(request.problem, request.axes, for_trials=True).recipes)
             recipes = random.Random(arguments.seed).sample(legal, min(arguments.recipes, len(legal)))
             for recipe, prediction in predict(request.problem, recipes).items():
                 pool.submit(0, request.run(recipe), timeout_s=600)

@@ -61,7 +61,8 @@ def matmul_flops_per_s(device: torch.device, precision: Precision) -> float:
     """The best rate of a large matmul. It stands in for the peak where the cluster states none."""
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
-    product = torch.empty_like(matrix)
+    product = torch.mm(matrix, matrix.T)  # the first call also starts the library
+    synchronize(device)
     best_s, until_s = float("inf"), time.perf_counter() + MATMUL_PROBE_S
     while time.perf_counter() < until_s:
         synchronize(device)

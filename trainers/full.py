@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 
-from autotune.rules.recipes import check_recipe
+from autotune.rules.legality import check_recipe
 from autotune.schema.recipe import Precision
 from autotune.schema.run import Event, Failure, Rank, Run, Started, Step
 
@@ -22,7 +22,7 @@ from .training import Training
 
 def train(run: Run, rank: Rank) -> Iterator[Event]:
     """One rank of a run. Every rank of the gang must read this to its end."""
-    check_recipe(run.problem, run.recipe)
+    check_recipe(run.problem, run.recipe, for_trials=True)
     cluster = run.problem.cluster
     device = claim_device(cluster.platform, rank.device_index)
     with process_group(rank, cluster.devices, device):

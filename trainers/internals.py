@@ -17,9 +17,15 @@ __all__ = [
     "all_gather_single",
     "clear_dtensor_caches",
     "is_traceable_wrapper_subclass",
+    "release_cached_gpu_memory",
     "replicate",
     "tree_leaves",
 ]
+
+
+def release_cached_gpu_memory() -> None:
+    torch._C._cuda_clearCublasWorkspaces()  # each would pin the whole segment that it was cut from
+    torch.cuda.empty_cache()
 
 
 def clear_dtensor_caches() -> None:

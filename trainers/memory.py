@@ -11,7 +11,13 @@ import torch
 
 from autotune.schema.units import format_bytes
 
-from .internals import TorchDispatchMode, active_fake_mode, is_traceable_wrapper_subclass, tree_leaves
+from .internals import (
+    TorchDispatchMode,
+    active_fake_mode,
+    is_traceable_wrapper_subclass,
+    release_cached_gpu_memory,
+    tree_leaves,
+)
 
 
 class MemoryMeter(Protocol):
@@ -34,7 +40,7 @@ class ReservedBytes:
     def __init__(self, device: torch.device, limit_bytes: int) -> None:
         self._device = device
         total_bytes = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.empty_cache()  # what the last run reserved is not this one's
+        release_cached_gpu_memory()  # what the last run reserved is not this one's
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total_bytes), device)
         torch.cuda.reset_peak_memory_stats(device)
 

@@ -1,10 +1,13 @@
 """The main job: search with real trials, keep the record, and name the winner."""
 
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, deadline_s, gang_limit, price_space
 from autotune.results.folder import Folder, open_folder
 from autotune.results.mirror import Mirror
-from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.outcome import Outcome, Prediction, with_the_same_peak
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.result import StopReason, SweepResult
@@ -12,6 +15,9 @@ from autotune.schema.units import counted
 from autotune.search.sampler import PriorSampler
 from autotune.search.study import Study, open_study
 from autotune.workers.start import warm_pool
+
+if TYPE_CHECKING:
+    from autotune.workers.pool import Pool
 
 
 def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
@@ -27,15 +33,21 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
         if study.trials:
             observer.status(f"Resuming {folder.path}, which has {counted(len(study.trials), 'trial')}.")
         mirror = Mirror(request, folder, observer.note)
-        stop_reason: StopReason = "interrupted"
-        try:
-            if study.wants_a_trial:
-                _run_trials(request, predictions, study, mirror, min(gangs, study.trials_left), observer)
-            stop_reason = "exhausted" if study.trials_left else "trials"
-        except KeyboardInterrupt:
-            observer.status("Interrupted. Saving the trials so far.")
-        finally:
-            result = _save(request, folder, study, mirror, stop_reason)
+        stop_reason: StopReason = "error"
+        # Ray is stopped only after the results are saved: if it was signalled too, it may take this process with it.
+        with ExitStack() as workers:
+            try:
+                if study.wants_a_trial:
+                    observer.status("Starting the workers.")
+                    mirror.log_trials(study.trials)  # MLflow is slow to open, so do it before anything is being timed
+                    pool = workers.enter_context(warm_pool(request, min(gangs, study.trials_left)))
+                    _run_trials(request, predictions, study, mirror, pool, observer)
+                stop_reason = "exhausted" if study.trials_left else "trials"
+            except KeyboardInterrupt:
+                stop_reason = "interrupted"
+                observer.status("Interrupted. Saving the trials so far.")
+            finally:
+                result = _save(request, folder, study, mirror, stop_reason)
     return result
 
 
@@ -44,28 +56,27 @@ def _run_trials(
     predictions: dict[Recipe, Prediction],
     study: Study,
     mirror: Mirror,
-    gangs: int,
+    pool: "Pool",
     observer: Observer,
 ) -> None:
-    observer.status("Starting the workers.")
-    mirror.log_trials(study.trials)  # MLflow is slow to open, so do it before anything is being timed
-    running: dict[int, Prediction] = {}
-    with warm_pool(request, gangs) as pool:
-        while True:
-            while pool.has_idle_gang and study.wants_a_trial:
-                number, recipe = study.ask()
-                run, running[number] = request.run(recipe), predictions[recipe]
-                observer.trial_started(number, run, running[number])
-                pool.submit(number, run, deadline_s(request, running[number]))
-            if not pool.busy:
-                return
-            for number, update in pool.updates():
-                if isinstance(update, Outcome):
-                    study.tell(number, running.pop(number), update)
-                    observer.trial_finished(number, update)
-                    mirror.log_trials(study.trials)
-                else:
-                    observer.step_finished(number, update)
+    running: dict[int, Recipe] = {}
+    while True:
+        while pool.has_idle_gang and study.wants_a_trial:
+            number, recipe = study.ask()
+            run, running[number] = request.run(recipe), recipe
+            observer.trial_started(number, run, predictions[recipe])
+            pool.submit(number, run, deadline_s(request, predictions[recipe]))
+        if not pool.busy:
+            return
+        for number, update in pool.updates():
+            if isinstance(update, Outcome):
+                recipe = running.pop(number)
+                outcome = with_the_same_peak(update, recipe, study.trials)
+                study.tell(number, predictions[recipe], outcome)
+                observer.trial_finished(number, outcome)
+                mirror.log_trials(study.trials)
+            else:
+                observer.step_finished(number, update)
 
 
 def _save(request: Request, folder: Folder, study: Study, mirror: Mirror, stop_reason: StopReason) -> SweepResult:

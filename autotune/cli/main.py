@@ -7,11 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from autotune import __version__
-from autotune.cli import config, presets, sweep, train, ui
+from autotune.cli import config, explain, plan, predict, presets, shape, sweep, train, ui
 from autotune.cli.arguments import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
-COMMANDS = {"sweep": sweep, "train": train, "ui": ui, "config": config, "presets": presets}
+COMMANDS = {
+    "sweep": sweep,
+    "plan": plan,
+    "explain": explain,
+    "shape": shape,
+    "predict": predict,
+    "train": train,
+    "ui": ui,
+    "config": config,
+    "presets": presets,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

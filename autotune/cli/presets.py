@@ -33,5 +33,5 @@ def run(arguments: argparse.Namespace) -> int:
     for group, descriptions in listing.items():
         print(f"{group}=")
         for name, description in descriptions.items():
-            print(f"  {name:<14} {description}".rstrip())
+            print(f"  {name:<16} {description}".rstrip())
     return 0

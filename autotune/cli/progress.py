@@ -4,30 +4,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
 from autotune.api.observer import Observer
+from autotune.cli.console import describe, plain_console
 from autotune.schema.outcome import Outcome, Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.run import Run, Step
-from autotune.schema.units import counted, format_bytes
-
-
-def plain_console(*, stderr: bool) -> Console:
-    """Names and paths are the user's, so nothing in them is markup, and a long command stays on one line."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def describe(problem: Problem) -> str:
-    model, job, cluster = problem.model, problem.job, problem.cluster
-    devices = (
-        counted(cluster.devices, "CPU rank") if cluster.platform == "cpu" else f"{cluster.devices} x {cluster.device}"
-    )
-    return (
-        f"{model.name} ({model.parameters:,} parameters), {job.global_batch} x {job.seq_len} tokens a step, "
-        f"on {devices} with {format_bytes(cluster.memory_bytes)} each"
-    )
+from autotune.schema.units import format_bytes
 
 
 class ConsoleObserver(Observer):

@@ -1,16 +1,11 @@
 """A sweep's result for people: the ranked table, the winner, and what to type next."""
 
-import os
 import shlex
-import shutil
-import sys
-from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from autotune.cli.progress import plain_console
+from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table
 from autotune.results.folder import BEST_RUN
 from autotune.schema.outcome import Trial
 from autotune.schema.result import SweepResult, figures_of
@@ -20,18 +15,16 @@ STOP_REASONS = {
     "trials": "search.trials is reached",
     "exhausted": "no untried recipe is predicted to fit",
     "interrupted": "interrupted",
+    "error": "an error",
 }
 LONGER_RUN_STEPS = 100
 
 
 def print_summary(result: SweepResult) -> None:
     console = plain_console(stderr=False)
-    if not console.is_terminal:
-        console.width = 200  # a file has no edge to wrap at
     if result.trials:
-        console.print()
-        console.print(_table(result), soft_wrap=False)
-    console.print(f"\nStopped after {counted(len(result.trials), 'trial')}: {STOP_REASONS[result.stop_reason]}.")
+        print_table(console, _table(result))
+    console.print(f"Stopped after {counted(len(result.trials), 'trial')}: {STOP_REASONS[result.stop_reason]}.")
     _print_winner(console, result)
     console.print(f"Results:  {result.out}")
     console.print("\nNext:", style="bold")
@@ -41,12 +34,8 @@ def print_summary(result: SweepResult) -> None:
 
 
 def _table(result: SweepResult) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("trial", justify="right", no_wrap=True)
-    table.add_column("recipe", overflow="fold")
-    for header in ("tokens/s\n/device", "step", "spread", "MFU", "peak"):
-        table.add_column(header, justify="right", no_wrap=True)
-    table.add_column("evidence", no_wrap=True)
+    headers = "trial", "recipe", "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence"
+    table = new_table(*headers, text=["recipe"])
     best, baseline = result.best, result.baseline
     for trial in result.ranked:
         label = trial.recipe.label + (" (baseline)" if trial is baseline else "")
@@ -80,18 +69,23 @@ def _print_winner(console: Console, result: SweepResult) -> None:
         f"          {figures.tokens_per_s_per_device:,.0f} tokens/s/device, peak {format_bytes(figures.peak_bytes)} of "
         f"{format_bytes(result.problem.cluster.memory_bytes)}, {figures.time_evidence} on {best.outcome.device_name}"
     )
+    # A plainer recipe that failed for another reason than memory may well fit.
+    intricacy = result.problem.intricacy
+    plainer = (trial for trial in result.trials if intricacy(trial.recipe) < intricacy(baseline.recipe))
+    plainest = (
+        f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
+    )
     if best is baseline:
-        console.print("Speed-up: 1.00x; the baseline, the plainest recipe that fits, is the fastest")
+        console.print(f"Speed-up: 1.00x; the baseline, {plainest}, is the fastest")
     else:
-        console.print(f"Speed-up: {result.speedup:.2f}x over {baseline.recipe.label}, the plainest recipe that fits")
+        console.print(f"Speed-up: {result.speedup:.2f}x over {baseline.recipe.label}, {plainest}")
     if close := result.too_close_to_call:
         numbers = ", ".join(str(trial.number) for trial in close)
         console.print(f"Close:    trial{'s' * (len(close) > 1)} {numbers}, within the spread of the step times")
 
 
 def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
-    # scripts/run sets this, since its environment is not on the user's PATH.
-    autotune = os.environ.get("AUTOTUNE_COMMAND") or _executable("autotune")
+    autotune = autotune_command()
     out, cluster = shlex.quote(str(result.out)), result.problem.cluster
     commands = [("compare the trials in MLflow", f"{autotune} ui")]
     if result.stop_reason == "interrupted":
@@ -104,7 +98,7 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
             if cluster.nodes == 1
             else f"--nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29400"
         )
-        torchrun = f"{_executable('torchrun')} {nodes} --nproc-per-node {cluster.devices_on_a_node}"
+        torchrun = f"{executable('torchrun')} {nodes} --nproc-per-node {cluster.devices_on_a_node}"
         commands += [
             ("train the winner for longer", f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
             (
@@ -113,12 +107,3 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
             ),
         ]
     return commands
-
-
-def _executable(name: str) -> str:
-    """The bare name if that finds this environment's program, and otherwise its path."""
-    ours = Path(sys.executable).parent / name
-    found = shutil.which(name)
-    if not ours.exists() or (found and ours.samefile(found)):
-        return name
-    return shlex.quote(str(ours.relative_to(Path.cwd()) if ours.parent.parent.is_relative_to(Path.cwd()) else ours))

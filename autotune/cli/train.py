@@ -36,8 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
             chosen, _ = choose_run(request, observer)
             write_json(arguments.write, chosen.to_json())
             observer.status(f"Wrote {chosen.recipe.label} to {arguments.write}.")
-            return 0
-        chosen, outcome = train(request, observer)
+        else:
+            chosen, outcome = train(request, observer)
+    if arguments.write:
+        if arguments.json:
+            print(json.dumps(chosen.to_json(), indent=2))
+        return 0
     if arguments.json:
         print(json.dumps(run_json(chosen, outcome), indent=2))
     elif outcome.figures:

@@ -5,25 +5,32 @@ from typing import Any
 from autotune.inputs.typed import convert_fields
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order, normal_offload
 
 AUTO = "auto"
 
 
 def build_axes(section: dict[str, Any], cluster: Cluster, *, emulate: bool) -> tuple[Axes, list[str]]:
     """Returns notes for the user too."""
-    axes = {field: _axis(field, section[field], cluster) for field in RECIPE_FIELDS}
+    axes = {field: _axis(field, section.get(field), cluster) for field in RECIPE_FIELDS}
     formats = axes["precision"] or ()
     native = tuple(name for name in formats if name in ("fp32", *cluster.formats))
-    if emulate or not native:  # a format that is pinned is the rules' to allow or refuse
+    if emulate or native in ((), formats):  # a format that is pinned is the rules' to allow or refuse
         return axes, []
-    notes = [
-        f"{name} is left out: this {cluster.device} does not run it natively. "
-        + ("Add trainer.emulate=true to try it." if cluster.platform == "cpu" else "")
-        for name in formats
-        if name not in native
-    ]
-    return axes | {"precision": native}, notes
+    others = [str(name) for name in formats if name not in native]
+    note = f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively."
+    if cluster.platform == "cpu" and "bf16" in others:
+        note += " Add trainer.emulate=true to try bf16."
+    return axes | {"precision": native}, [note]
+
+
+def recipe_value(field: str, given: Any) -> Choice:
+    value: Choice = convert_fields(Recipe, "recipe", {field: given})[field]
+    if field == "offload":
+        return normal_offload(str(value))
+    alone: dict[str, Any] = {field: value}
+    Recipe(**alone)  # it refuses sizes that are not positive
+    return value
 
 
 def _axis(field: str, given: Any, cluster: Cluster) -> tuple[Choice, ...] | None:
@@ -31,7 +38,9 @@ def _axis(field: str, given: Any, cluster: Cluster) -> tuple[Choice, ...] | None
     if not values:
         raise BadInput(f"recipe.{field} has no values. A range leaves out its end: range(1,5) is 1,2,3,4.")
     if field == "precision":
-        values = [cluster.ordinary_precision if value == AUTO else value for value in values]
+        values = [cluster.ordinary_precision if value in (AUTO, None) else value for value in values]
     elif AUTO in values:
         return None
-    return tuple(sorted({convert_fields(Recipe, "recipe", {field: value})[field] for value in values}))
+    elif given is None:
+        return ()
+    return in_order({recipe_value(field, value) for value in values})

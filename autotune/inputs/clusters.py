@@ -36,6 +36,9 @@ def build_cluster(section: dict[str, Any], presets: Presets, *, here: bool) -> t
         values.setdefault("memory", exact_size(host_share_bytes))
     require_keys("cluster", values, ["memory"])
     values.setdefault("formats", ["fp32", "bf16"])
+    for key in ("host_memory", "disk"):
+        if key in values:
+            values[f"{key}_bytes"] = parse_bytes(f"cluster.{key}", values.pop(key))
     memory = values.pop("memory")
     memory_bytes = parse_bytes("cluster.memory", memory)
     if on_cpu and here and memory_bytes > host_share_bytes:
@@ -62,11 +65,13 @@ def _this_machine(presets: Presets) -> dict[str, Any]:
             f"cluster=local found GPUs of several kinds: {', '.join(gpu.name for gpu in gpus)}. "
             "Choose one kind with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
         )
-    return _catalogue(gpus[0].device, presets) | {
+    return {
+        "formats": ["fp32", "bf16"] if gpus[0].bf16 else ["fp32"],
+        **_catalogue(gpus[0].device, presets),
         "device": gpus[0].device,
         "platform": gpus[0].platform,
         "devices": len(gpus),
         "devices_per_node": len(gpus),
         "memory": exact_size(min(gpu.memory_bytes for gpu in gpus)),
-        "formats": ["fp32", "bf16"] if gpus[0].bf16 else ["fp32"],
+        "host_memory": exact_size(machine.host_memory_bytes()),
     }

@@ -10,19 +10,23 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from autotune.inputs.files import read_mapping
+from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.inputs.frameworks import profile_name
 from autotune.inputs.huggingface import import_model
 from autotune.inputs.overrides import VERBATIM_KEYS, Overrides
 from autotune.inputs.presets import CONF_MODULE, Presets
 from autotune.inputs.typed import unknown_key
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
+from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
-from autotune.schema.request import Framework, RaySettings, SearchSettings, TrainerSettings
+from autotune.schema.request import PlanSettings, RaySettings, SearchSettings, TrainerSettings
 
 Config = dict[str, Any]
+
+LISTS = ", and in `autotune plan` cluster= and cluster.devices="
 
 SECTIONS = {
     "model": Model,
@@ -30,6 +34,7 @@ SECTIONS = {
     "cluster": Cluster,
     "framework": Framework,
     "recipe": Recipe,
+    "plan": PlanSettings,
     "search": SearchSettings,
     "trainer": TrainerSettings,
     "ray": RaySettings,
@@ -72,23 +77,29 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
 
     replacements: Config = read_mapping(overrides.saved) if overrides.saved else {}
+    if "framework" in groups:
+        groups["framework"] = profile_name(groups["framework"], presets) or groups["framework"]
     for group, choice in list(groups.items()):
         if choice in presets[group] or (group, choice) == ("experiment", "null"):
             continue
         del groups[group]
-        if group == "model" and ("/" in choice or choice.endswith(".json") or Path(choice).exists()):
+        if group == "model" and ("/" in choice or choice.endswith(".json") or exists(Path(choice))):
             replacements["model"], notes = import_model(choice)
         elif group == "cluster" and ("/" in choice or choice.endswith((".yaml", ".yml"))):
-            replacements["cluster"] = read_mapping(Path(choice).expanduser())
+            replacements["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
         else:
             raise _unknown_preset(group, choice, presets)
 
     config = _compose_groups(groups, config_dir)
-    if "model" in groups and isinstance(config.get("model"), dict):
-        config["model"].setdefault("name", groups["model"])
+    if "model" in groups and isinstance(config.get("model"), dict):  # not the name of a preset that it builds on
+        config["model"]["name"] = read_mapping(presets["model"][groups["model"]].path).get("name", groups["model"])
     for name, section in replacements.items():
         # Two models' shapes, or two clusters' rates, must never blend.
-        blends = name not in ("model", "cluster") and isinstance(config.get(name), dict) and isinstance(section, dict)
+        blends = (
+            name not in ("model", "cluster", "framework")
+            and isinstance(config.get(name), dict)
+            and isinstance(section, dict)
+        )
         config[name] = {**config[name], **section} if blends else section
     _check_keys(config, presets)
     return Composed(_with_values(config, overrides.values, presets), notes)
@@ -96,10 +107,11 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
 
 def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
     if "," in choice:
-        return BadInput(f"{group}={choice} names several presets. Name one; only recipe.* fields take lists.")
+        return BadInput(f"{group}={choice} names several presets. Name one; only recipe.* fields take lists{LISTS}.")
     also = {
         "model": " Or name a config.json, its folder, or a hub id such as openai-community/gpt2.",
         "cluster": " Or name a YAML file.",
+        "framework": " Any other is priced as generic.",
     }
     return BadInput(f"{group}={choice} is not a preset. {suggest(choice, presets[group])}{also.get(group, '')}")
 
@@ -146,10 +158,14 @@ def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Co
             raise unknown_key(key, [*KEYS, *presets])
         if key == "cluster.device":  # alone, it would put one device's name on another's figures
             raise BadInput(f"cluster.device cannot be overridden. Use cluster={value}, or a cluster's YAML file.")
-        if isinstance(value, list) and not key.startswith("recipe.") and key != "cluster.formats":
+        if (
+            isinstance(value, list)
+            and not key.startswith("recipe.")
+            and key not in ("cluster.formats", "framework.aliases")
+        ):
             raise BadInput(
                 f"{key} takes one value, not the list {','.join(map(str, value))}: only recipe.* fields are "
-                "searched. Write a number without commas."
+                f"searched{LISTS}. Write a number without commas."
             )
         section, _, name = key.rpartition(".")
         (config[section] if section else config)[name] = escaped(value) if key in VERBATIM_KEYS else value

@@ -1,6 +1,7 @@
 """Read a user's JSON or YAML file as plain data. Nothing in a file is ever imported or called."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,16 @@ from autotune.schema.text import decode
 from autotune.schema.units import MIB
 
 MAX_CONFIG_BYTES = 4 * MIB
+
+
+def user_path(text: str) -> Path:
+    """Path's own expanduser raises for an unknown user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def exists(path: Path) -> bool:
+    """Path's own raises for a word that is longer than any file's name."""
+    return os.path.exists(path)  # noqa: PTH110
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -19,11 +19,15 @@ from autotune.schema.units import GIB, MIB
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 CATALOGUE_NAMES = {
+    r"V100-SXM2-32GB": "v100",
+    r"A100-SXM4-40GB": "a100-40gb",
     r"A100-SXM4-80GB": "a100-80gb",
     r"H100 (80GB HBM3|SXM)": "h100",
+    r"H100 PCIe": "h100-pcie",
     r"\bH200\b(?! NVL)": "h200",
-    r"\bB200\b": "b200",
-    r"MI300X": "mi300x",
+    **{rf"\b{name}\b": name.lower() for name in ("B200", "B300", "GB200", "GB300", "L40S")},
+    **{rf"RTX {number}$": f"rtx{number}" for number in (3090, 4090, 4060)},
+    **{name: name.lower() for name in ("MI250X", "MI300X", "MI325X", "MI355X")},
 }
 
 DRIVER_BYTES = GIB  # this process and Ray's
@@ -81,13 +85,17 @@ def cpu_cores() -> int:
     return max(1, allowed * (psutil.cpu_count(logical=False) or threads) // threads)
 
 
-def _rank_budget_bytes() -> int:
-    """From the total and not from what is free just now, so that the same command poses the same problem."""
+def host_memory_bytes() -> int:
+    """The total and not what is free just now, so that the same command poses the same problem."""
     limits = [psutil.virtual_memory().total]
     for path in CGROUP_MEMORY_LIMITS:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
-    return min(limits) - DRIVER_BYTES
+    return min(limits)
+
+
+def _rank_budget_bytes() -> int:
+    return host_memory_bytes() - DRIVER_BYTES
 
 
 def cpu_memory_per_rank_bytes(ranks: int) -> int:

@@ -1,23 +1,28 @@
 """From command-line words to a Request, and from a Request back to a config that gives the same one."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from autotune.inputs.axes import AUTO, build_axes
 from autotune.inputs.clusters import build_cluster
-from autotune.inputs.compose import Config, compose_config, escaped
-from autotune.inputs.overrides import parse_overrides
-from autotune.inputs.presets import find_presets
-from autotune.inputs.typed import build, convert, convert_fields, exact_size, require_keys
+from autotune.inputs.compose import Composed, Config, compose_config, escaped
+from autotune.inputs.files import exists, user_path
+from autotune.inputs.frameworks import build_framework
+from autotune.inputs.models import build_model
+from autotune.inputs.overrides import Overrides, parse_overrides
+from autotune.inputs.presets import Presets, find_presets
+from autotune.inputs.typed import build, convert, exact_size, require_keys
 from autotune.rules.jobs import check_job
 from autotune.schema.cluster import Cluster
-from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
-from autotune.schema.request import Framework, RaySettings, Request, SearchSettings, TrainerSettings
+from autotune.schema.recipe import Choice
+from autotune.schema.request import PlanSettings, RaySettings, Request, SearchSettings, TrainerSettings
 from autotune.schema.text import read_training_text
 
 CONFIG = "config.yaml"  # in a sweep's folder
@@ -25,7 +30,8 @@ BEST_CONFIG = "best.yaml"
 
 AUTO_SEQ_LEN_ON_CPU = 128
 AUTO_SEQ_LEN_ON_GPU = 4096
-AUTO_SEQUENCES_PER_DEVICE = 8
+AUTO_SEQUENCES_PER_DEVICE = (8, 4, 2)
+AUTO_MOST_TOKENS = 2**22  # of a step
 
 
 def load_request(words: Sequence[str], *, config_dir: Path | None = None, one_recipe: bool = False) -> Request:
@@ -33,87 +39,106 @@ def load_request(words: Sequence[str], *, config_dir: Path | None = None, one_re
 
     With `one_recipe`, a folder stands for its winner, and a list of values is refused.
     """
-    saved = None
-    if words and _exists(words[0]):
-        saved, words = Path(words[0]), words[1:]
-        if saved.is_dir():
-            saved, words = saved / (BEST_CONFIG if one_recipe else CONFIG), [f"out={saved}", *words]
     presets = find_presets(config_dir)
-    overrides = parse_overrides(words, presets, saved)
+    overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
     for key, value in overrides.values.items():
         if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
-            raise BadInput(f"{key} has several values, and this command runs one recipe. `autotune sweep` searches.")
-    composed = compose_config(overrides, presets, config_dir)
-    config = composed.config
+            raise BadInput(f"{key} has several values, and this command takes one recipe. `sweep` and `plan` search.")
+    return _build(compose_config(overrides, presets, config_dir), presets)
 
+
+def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> list[Request]:
+    """As `load_request`, but `cluster=` and `cluster.devices=` may be lists. Every request has the same job."""
+    presets = find_presets(config_dir)
+    overrides = _parse(words, presets, CONFIG)
+    sizes = overrides.values.pop("cluster.devices", AUTO)
+    if sizes == []:
+        raise BadInput("cluster.devices has no values.")
+    named = overrides.groups.get("cluster", "")
+    requests = []
+    for name in dict.fromkeys([named] if exists(user_path(named)) else named.split(",")):
+        groups = overrides.groups | ({"cluster": name.strip()} if named else {})
+        composed = compose_config(replace(overrides, groups=groups), presets, config_dir)
+        for size in sizes if isinstance(sizes, list) else [sizes]:
+            cluster = composed.config["cluster"] | ({} if size == AUTO else {"devices": size})
+            requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
+    job = max((request.problem.job for request in requests), key=lambda job: job.tokens_per_step)
+    return [replace(request, problem=replace(request.problem, job=job)) for request in requests]
+
+
+def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overrides:
+    saved = None
+    if words and words[0] and exists(Path(words[0])):
+        saved, words = Path(words[0]), words[1:]
+        if saved.is_dir():
+            if (saved / CONFIG).exists() and not (saved / file_in_folder).exists():
+                raise BadInput(f"The sweep in {saved} has no winner yet. `autotune sweep {saved}` resumes it.")
+            saved, words = saved / file_in_folder, [f"out={saved}", *words]
+    return parse_overrides(words, presets, saved)
+
+
+def _build(composed: Composed, presets: Presets) -> Request:
+    config = composed.config
     require_keys("search", config["search"], ["trials", "min_fit_probability"])
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
     trainer = build(TrainerSettings, "trainer", config["trainer"])
-    model = _build_model(config["model"])
+    model = build_model(config["model"])
     cluster, cluster_notes = build_cluster(config["cluster"], presets, here=ray.address is None)
-    problem = Problem(model=model, job=_build_job(config["job"], model, cluster), cluster=cluster)
+    job = _build_job(config["job"], model, cluster)
+    problem = Problem(model=model, job=job, cluster=cluster, framework=build_framework(config["framework"]))
     check_job(problem)
     axes, axis_notes = build_axes(config["recipe"], cluster, emulate=trainer.emulate)
+    model_notes = [f"{model.name} is approximate: {model.approximate}."] if model.approximate else []
     return Request(
         problem=problem,
         axes=axes,
-        framework=build(Framework, "framework", config["framework"]),
+        plan=build(PlanSettings, "plan", config["plan"]),
         search=build(SearchSettings, "search", config["search"]),
         trainer=trainer,
         ray=ray,
         out=convert("out", config["out"], str | None),
-        text=read_training_text(problem.job.data),
-        notes=(*composed.notes, *cluster_notes, *axis_notes),
+        text=read_training_text(job.data),
+        notes=(*composed.notes, *model_notes, *cluster_notes, *axis_notes),
     )
-
-
-def _exists(word: str) -> bool:
-    try:
-        return bool(word) and Path(word).exists()
-    except OSError:  # an override can be longer than any file's name
-        return False
-
-
-def _build_model(section: dict[str, Any]) -> Model:
-    require_keys("model", section, ["layers", "hidden", "heads", "ffn_hidden", "vocab"])
-    stated = {key: value for key, value in section.items() if value is not None or key not in ("kv_heads", "head_dim")}
-    values = convert_fields(Model, "model", stated)
-    hidden, heads = values["hidden"], values["heads"]
-    require_positive("model", hidden=hidden, heads=heads)
-    if "head_dim" not in values and hidden % heads:
-        raise BadInput(f"model.heads={heads} must divide model.hidden={hidden}, unless model.head_dim is set.")
-    return Model(**{"kv_heads": heads, "head_dim": hidden // heads, **values})
 
 
 def _build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> Job:
     values = dict(section)
     if values["seq_len"] == AUTO:
         usual = AUTO_SEQ_LEN_ON_CPU if cluster.platform == "cpu" else AUTO_SEQ_LEN_ON_GPU
-        values["seq_len"] = min(usual, model.learned_positions or usual, model.sliding_window or usual)
+        window = None if model.full_attention_layers else model.sliding_window
+        values["seq_len"] = min(usual, model.learned_positions or usual, window or usual)
     if values["global_batch"] == AUTO:
-        values["global_batch"] = AUTO_SEQUENCES_PER_DEVICE * cluster.devices
+        tokens = convert("job.seq_len", values["seq_len"], int) * cluster.devices
+        each = next((size for size in AUTO_SEQUENCES_PER_DEVICE if size * tokens <= AUTO_MOST_TOKENS), 1)
+        values["global_batch"] = each * cluster.devices
     if isinstance(values["data"], str):
-        values["data"] = str(Path(values["data"]).expanduser().absolute())
+        values["data"] = str(user_path(values["data"]).absolute())
     return build(Job, "job", values)
+
+
+def _as_written(axis: tuple[Choice, ...] | None) -> Any:
+    """A bare null would mean the framework's usual value."""
+    if axis is None:
+        return AUTO
+    return list(axis) if len(axis) > 1 or None in axis else next(iter(axis), None)
 
 
 def to_config(request: Request) -> Config:
     """Every setting with its final value. Nothing is left to detect or download."""
     problem = request.problem
-    cluster = {key.removesuffix("_bytes"): value for key, value in asdict(problem.cluster).items()}
     sections = {
         "model": asdict(problem.model),
         "job": asdict(problem.job),
-        "cluster": cluster | {"memory": exact_size(cluster["memory"]), "formats": list(cluster["formats"])},
-        "framework": asdict(request.framework),
-        "recipe": {
-            field: AUTO if values is None else list(values) if len(values) > 1 else values[0]
-            for field, values in request.axes.items()
+        "cluster": {
+            key.removesuffix("_bytes"): exact_size(value) if value and key.endswith("_bytes") else value
+            for key, value in asdict(problem.cluster).items()
         },
-        "search": asdict(request.search),
-        "trainer": asdict(request.trainer),
-        "ray": asdict(request.ray),
+        "framework": asdict(problem.framework),
+        "recipe": {field: _as_written(values) for field, values in request.axes.items()},
+        **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "ray")},
     }
     config = {name: {key: escaped(value) for key, value in section.items()} for name, section in sections.items()}
-    return {**config, "out": escaped(request.out)}
+    plain: Config = json.loads(json.dumps({**config, "out": escaped(request.out)}))  # tuples become lists
+    return plain

@@ -8,12 +8,12 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.schema.errors import BadInput, nearest
-from autotune.schema.units import GIB, MIB
+from autotune.schema.units import GIB, MIB, TIB
 
 Section = TypeVar("Section")
 
 BYTES_BY_UNIT = {
-    "TiB": 2**40,
+    "TiB": TIB,
     "GiB": GIB,
     "MiB": MIB,
     "KiB": 2**10,
@@ -46,12 +46,17 @@ def _field_types(kind: type) -> dict[str, Any]:
     return get_type_hints(kind)
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config={"coerce_numbers_to_str": True})
+
+
 def convert(key: str, value: Any, kind: Any) -> Any:
     # Pydantic would take true for 1.
     if isinstance(value, bool) and {kind, *get_args(kind)} & {int, float}:
         raise BadInput(f"{key}={str(value).lower()} must be a number.")
     try:
-        return TypeAdapter(kind, config={"coerce_numbers_to_str": True}).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].replace("Input should", "it should").split(", unable")[0]
         raise BadInput(f"{key}={'null' if value is None else value} is not valid: {reason}.") from error

@@ -1,39 +1,78 @@
-"""Recipes as columns, with the quantities that both models derive from them."""
+"""What follows from each recipe for one rank, as both the memory and the time model read it."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from autotune.priors.columns import Column, Indices, Recipes
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import offloaded
 
-Column = NDArray[np.float64]
 FP32_BYTES = 4
 
 
 class Layouts:
-    """Each attribute has one element a recipe. Counts are of one rank."""
+    def __init__(self, problem: Problem, recipes: Recipes) -> None:
+        self.problem, self.recipes = problem, recipes
+        model, job, cluster, framework = problem.model, problem.job, problem.cluster, problem.framework
 
-    def __init__(self, problem: Problem, recipes: Sequence[Recipe]) -> None:
-        model = problem.model
-        self.tp: Column = np.array([recipe.tp for recipe in recipes], dtype=float)
-        self.dp: Column = problem.cluster.devices / self.tp
-        self.zero = np.array([recipe.zero for recipe in recipes])
-        self.recompute = np.array([recipe.recompute for recipe in recipes])
-        self.bf16 = np.array([recipe.precision == "bf16" for recipe in recipes])
-        self.sequence_shards: Column = np.where([recipe.sequence_parallel for recipe in recipes], self.tp, 1.0)
+        self.tp, self.cp, self.pp, self.vpp, self.ep = map(recipes.number, ("tp", "cp", "pp", "vpp", "ep"))
+        self.equal_chunks = model.layers % (self.pp * self.vpp).astype(int) == 0
+        self.micro_batch = recipes.number("micro_batch")
+        self.tokens = self.micro_batch * job.seq_len / self.cp  # of one micro-batch
+        self.sequence_shards = np.where(recipes.have("sequence_parallel", True), self.tp, 1.0)
+        self.peers = cluster.devices / (self.tp * self.pp)  # dp x cp: the ranks with the same weights
+        self.micro_batches = job.global_batch * self.cp / (self.micro_batch * self.peers)
 
-        micro_batch = np.array([recipe.micro_batch for recipe in recipes], dtype=float)
-        self.tokens: Column = micro_batch * problem.job.seq_len  # of one micro-batch
-        self.micro_batches: Column = problem.job.global_batch / (micro_batch * self.dp)
-        self.compute_bytes: Column = np.where(self.bf16, 2.0, FP32_BYTES)  # of one weight or activation
-        # Only one fp32 device trains on the weights themselves. Everything else computes on FSDP's copy.
-        self.copies_weights = self.bf16 | (self.zero >= 2) | (problem.cluster.devices > 1)
+        # Expert parallelism takes over tp's ranks first, and what is left of tp splits each expert.
+        self.expert_tp = np.maximum(1, self.tp / self.ep)
+        self.expert_peers = self.peers * self.tp / (self.ep * self.expert_tp)
+        self.routed_tokens = self.tokens * self.expert_tp / self.tp * model.experts_per_token
 
-        self.parameters: Column = float(model.parameters) / self.tp
-        self.layer_parameters: Column = float(model.layer_parameters) / self.tp
-        self.table_parameters: Column = float(model.embedding_parameters) / self.tp
+        self.zero = recipes.number("zero")
+        self.shards = np.where(recipes.have("shard_group", None), self.peers, recipes.number("shard_group"))
+        self.expert_shards = np.maximum(1, self.shards * self.expert_peers / self.peers)
+        self.host_activations, self.host_optimizer, self.host_parameters, self.on_disk = (
+            recipes.map("offload", lambda value: part in offloaded(value))  # noqa: B023
+            for part in ("activations", "optimizer", "parameters", "disk")
+        )
+        # A pipeline gathers the weights once a step and keeps them, whatever the ZeRO stage.
+        self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1)
+        self.gathers_each_pass = ((self.zero == 3) & (self.pp == 1)) | self.host_parameters
 
-    def by_recompute(self, *, none: Column | float, selective: Column | float, full: Column | float) -> Column:
-        return np.where(self.recompute == "none", none, np.where(self.recompute == "selective", selective, full))
+        self.compute_bytes = np.where(recipes.have("precision", "fp32"), FP32_BYTES, 2.0)  # of a weight or activation
+        self.grad_bytes = np.where(recipes.have("grad_dtype", "fp32"), FP32_BYTES, 2.0)
+        self.master = recipes.have("master_weights", True)
+        self.casts = framework.casts_weights & ~self.host_optimizer
+        # FSDP computes on a copy, unless there is nothing to gather, to cast or to reduce.
+        self.copies = self.casts & (
+            (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > 1))
+        )
+
+        self.compiled = recipes.have("compile", True)
+        self.fused = self.compiled | framework.fused_elementwise
+        # LayerNorm is always one kernel, and torch's RMSNorm is none on a CPU.
+        fused_rmsnorm = recipes.have("fused_norm", True) & (cluster.platform != "cpu")
+        self.fused_norm = self.compiled | fused_rmsnorm | (model.norm == "layernorm")
+        self.fused_loss = recipes.have("fused_loss", True)
+        self.math_attention = recipes.have("attention_kernel", "math")
+
+        self.heads = model.heads / self.tp
+        self.query_width = self.heads * model.qk_head_dim
+        self.out_width = self.heads * model.head_dim
+        # Keys and values. Latent attention rebuilds them for every head.
+        kv_heads = self.heads if model.kv_lora_rank else np.maximum(1, model.kv_heads / self.tp)
+        self.key_width, self.value_width = kv_heads * model.qk_head_dim, kv_heads * model.head_dim
+        self.vocab = np.ceil(model.vocab / self.tp / framework.vocab_multiple) * framework.vocab_multiple
+
+    def distinct(self, fields: Sequence[str]) -> tuple["Layouts", Indices]:
+        """One layout for each mix of these fields, and for every recipe the number of its mix."""
+        rows, mixes = self.recipes.distinct(fields)
+        return Layouts(self.problem, self.recipes.take(rows)), mixes
+
+    def by_recompute(self, *, none: Column, attention: Column, selective: Column, full: Column) -> Column:
+        """The mean over the layers, of which only `recompute_share` are recomputed."""
+        mode: Column = np.where(self.recipes.have("recompute", "full"), full, none)
+        mode = np.where(self.recipes.have("recompute", "selective"), selective, mode)
+        mode = np.where(self.recipes.have("recompute", "attention"), attention, mode)
+        return none + self.recipes.number("recompute_share") * (mode - none)

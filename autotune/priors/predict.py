@@ -1,25 +1,90 @@
-"""Both models' answers for a list of recipes."""
+"""Both models' answers for many recipes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import reduce
 
+import numpy as np
+
+from autotune.priors.columns import Column, Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory import fit_probability, peak_bytes
-from autotune.priors.time import step_time_s
+from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.rates import overheads
+from autotune.priors.stages import telling_stages
+from autotune.priors.time.step import step_time, step_work
+from autotune.priors.uncertainty import HOST_MEMORY_ERROR, chance_of_fitting, memory_error
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
+CHUNK = 16_000  # recipes at a time: the arrays then stay in the processor's cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prices:
+    """One element a recipe. Memory is the maximum over ranks unless it is the first stage's."""
+
+    step_time_s: Column
+    allocated_bytes: Column
+    reserved_bytes: Column
+    first_stage_allocated_bytes: Column
+    first_stage_reserved_bytes: Column
+    memory_error: Column
+    fullness: Column  # what the fullest rank cannot do without, as a share of the room for it
+    host_bytes: Column  # of a node
+    disk_bytes: Column
+    fit_probability: Column
+
+    def prediction(self, problem: Problem, row: int) -> Prediction:
+        step_time_s = float(self.step_time_s[row])
+        return Prediction(
+            step_time_s=step_time_s,
+            tokens_per_s_per_device=problem.tokens_per_s_per_device(step_time_s),
+            peak_bytes=round(self.reserved_bytes[row]),
+            fit_probability=float(self.fit_probability[row]),
+        )
+
+
+def price(problem: Problem, recipes: Recipes) -> Prices:
+    # Recipes with as many stages go together, since the fewer stages there are, the less there is to work out.
+    order = np.argsort(np.broadcast_to(recipes.number("pp"), len(recipes)), kind="stable")
+    columns = {field.name: np.empty(len(recipes)) for field in fields(Prices)}
+    for rows in np.array_split(order, -(-len(recipes) // CHUNK)):
+        for name, column in vars(_price(problem, recipes.take(rows))).items():
+            columns[name][rows] = column
+    return Prices(**columns)
+
 
 def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Prediction]:
-    layouts = Layouts(problem, recipes)
-    peaks = peak_bytes(problem, layouts)
-    columns = step_time_s(problem, layouts), peaks, fit_probability(problem.cluster, peaks)
-    return {
-        recipe: Prediction(
-            step_time_s=time_s,
-            tokens_per_s_per_device=problem.tokens_per_s_per_device(time_s),
-            peak_bytes=round(peak),
-            fit_probability=fits,
-        )
-        for recipe, time_s, peak, fits in zip(recipes, *(column.tolist() for column in columns), strict=True)
-    }
+    prices = price(problem, Recipes.of(recipes))
+    return {recipe: prices.prediction(problem, row) for row, recipe in enumerate(recipes)}
+
+
+def _price(problem: Problem, recipes: Recipes) -> Prices:
+    cluster, layouts = problem.cluster, Layouts(problem, recipes)
+    stages, activations = telling_stages(layouts), Activations(layouts)
+    memories = [StageMemory(layouts, stage, activations) for stage in stages]
+
+    def most(name: str) -> Column:
+        return reduce(np.maximum, (getattr(memory, name) for memory in memories))
+
+    needed, room = most("needed_bytes"), room_bytes(layouts)
+    host, disk = most("host_bytes") * cluster.devices_on_a_node, most("disk_bytes") * cluster.devices_on_a_node
+    error = memory_error(problem, most("state_bytes") / needed)
+    fits = chance_of_fitting(needed, room, error)
+    for offloaded, limit in ((host, cluster.host_memory_bytes), (disk, cluster.disk_bytes)):
+        if limit and np.any(offloaded):
+            fits = fits * chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
+    return Prices(
+        step_time_s=step_time(step_work(layouts, stages), overheads(problem)).total,
+        allocated_bytes=most("allocated_bytes"),
+        reserved_bytes=most("reserved_bytes"),
+        first_stage_allocated_bytes=memories[0].allocated_bytes,
+        first_stage_reserved_bytes=memories[0].reserved_bytes,
+        memory_error=error,
+        fullness=needed / room,
+        host_bytes=host,
+        disk_bytes=disk,
+        fit_probability=fits,
+    )

@@ -1,57 +1,89 @@
-"""What a cluster's devices and links achieve, as opposed to their peaks."""
+"""What a cluster's devices and links achieve. What its config leaves out is assumed here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from autotune.schema.cluster import Cluster
+from autotune.schema.framework import Framework
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Precision
+
+MEMORY_EFFICIENCY = 0.8  # of a memory-bound kernel
+NIC_EFFICIENCY = 0.93
+HOST_LINK_EFFICIENCY = 0.72
+HOST_MEMORY_BYTES_PER_S = 100e9  # what a node's CPUs sustain in an optimizer step
+CPU_LAUNCH_US = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    fp32_flops_per_s: float  # of a large matmul
+    cluster: Cluster
+    fp32_flops_per_s: float  # peaks
     bf16_flops_per_s: float
-    half_rate_tokens: float  # a matmul over this few tokens runs at half that rate
-    attention_share: float  # of the matmul rate
+    gemm_efficiency: float
+    gemm_latency_s: float
+    attention_efficiency: float
     memory_bytes_per_s: float
-    operator_s: float  # the host's time to issue one operator
-    link_bytes_per_s: float  # inside a node
-    network_bytes_per_s: float  # a node's, over all its NICs
-    collective_s: float  # latency
-    asynchronous: bool  # the device computes while the host issues operators and the links carry weights
+    link_bytes_per_s: float  # the bus bandwidth of a large ring
+    link_latency_s: float  # of a ring of eight
+    nic_bytes_per_s: float  # one device's share
+    host_bytes_per_s: float
+    disk_bytes_per_s: float  # one device's share
+    asynchronous: bool  # the device computes while the host issues operators and the links carry tensors
+
+    def peak_flops_per_s(self, precision: Precision) -> float:
+        if precision == "fp32":
+            return self.fp32_flops_per_s
+        doublings = {"8": 2, "4": 4}.get(precision[-1], 1)
+        return self.cluster.peak_flops_per_s(precision) or doublings * self.bf16_flops_per_s
 
 
+@lru_cache(maxsize=64)
 def achieved_rates(cluster: Cluster) -> Rates:
     return _cpu_rates(cluster) if cluster.platform == "cpu" else _gpu_rates(cluster)
 
 
 def _cpu_rates(cluster: Cluster) -> Rates:
-    """Round figures for one core of an AMD EPYC with AVX-512, and gloo on loopback. Page faults slow its memory."""
-    typical_bf16_flops_per_s = 330e9 if "bf16" in cluster.formats else 10e9
+    """Round figures for one core of an AMD EPYC with AVX-512, and gloo on loopback."""
     return Rates(
+        cluster=cluster,
         fp32_flops_per_s=80e9,
-        bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or typical_bf16_flops_per_s,
-        half_rate_tokens=16,
-        attention_share=0.6,
+        bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or (330e9 if "bf16" in cluster.formats else 10e9),
+        gemm_efficiency=cluster.gemm_efficiency or 0.9,
+        gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
+        attention_efficiency=cluster.attention_efficiency or 0.6,
         memory_bytes_per_s=(cluster.memory_gb_per_s or 8) * 1e9,
-        operator_s=30e-6,
         link_bytes_per_s=(cluster.link_gb_per_s or 1) * 1e9,
-        network_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8,
-        collective_s=1e-3,
+        link_latency_s=(cluster.link_latency_us or 1500) * 1e-6,
+        nic_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8 / cluster.devices_per_node,
+        host_bytes_per_s=8e9,
+        disk_bytes_per_s=(cluster.disk_gb_per_s or 2) * 1e9 / cluster.devices_on_a_node,
         asynchronous=False,
     )
 
 
 def _gpu_rates(cluster: Cluster) -> Rates:
-    """Large matmuls reach 70-80% of the peak, and rings 75-80% of a link. An unknown GPU is taken for a PCIe card."""
+    """An unknown GPU is taken for a PCIe card, with the efficiencies that are typical of the measured ones."""
     peak_flops_per_s = cluster.peak_flops_per_s("bf16") or 150e12
     return Rates(
+        cluster=cluster,
         fp32_flops_per_s=peak_flops_per_s / 16,  # without tensor cores
-        bf16_flops_per_s=0.75 * peak_flops_per_s,
-        half_rate_tokens=300,
-        attention_share=0.6,
-        memory_bytes_per_s=0.8 * (cluster.memory_gb_per_s or 900) * 1e9,
-        operator_s=15e-6,
-        link_bytes_per_s=0.75 * (cluster.link_gb_per_s or 25) * 1e9,
-        network_bytes_per_s=0.75 * (cluster.nic_gbps_per_node or 100) * 1e9 / 8,
-        collective_s=20e-6,
+        bf16_flops_per_s=peak_flops_per_s,
+        gemm_efficiency=cluster.gemm_efficiency or 0.75,
+        gemm_latency_s=(cluster.gemm_latency_us or 3) * 1e-6,
+        attention_efficiency=cluster.attention_efficiency or 0.6,
+        memory_bytes_per_s=MEMORY_EFFICIENCY * (cluster.memory_gb_per_s or 900) * 1e9,
+        link_bytes_per_s=(cluster.link_efficiency or 0.75) * (cluster.link_gb_per_s or 25) * 1e9,
+        link_latency_s=(cluster.link_latency_us or 20) * 1e-6,
+        nic_bytes_per_s=NIC_EFFICIENCY * (cluster.nic_gbps_per_node or 100) * 1e9 / 8 / cluster.devices_per_node,
+        host_bytes_per_s=HOST_LINK_EFFICIENCY * (cluster.host_link_gb_per_s or 31) * 1e9,
+        disk_bytes_per_s=(cluster.disk_gb_per_s or 7) * 1e9 / cluster.devices_on_a_node,
         asynchronous=True,
     )
+
+
+def overheads(problem: Problem) -> Framework:
+    """The framework's were fitted on GPUs, and say nothing about a CPU."""
+    if problem.cluster.platform != "cpu":
+        return problem.framework
+    return replace(Framework(), launch_us=CPU_LAUNCH_US, exposed_share=1.0)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.inputs.files import read_mapping
+from autotune.inputs.files import read_mapping, user_path
 from autotune.inputs.request import BEST_CONFIG, CONFIG, to_config
 from autotune.results.files import write_json, write_text, write_yaml
 from autotune.results.identity import Identity, differences, fingerprint, identity_of
@@ -54,7 +54,7 @@ class Folder:
 def open_folder(request: Request) -> Iterator[Folder]:
     identity = identity_of(request)
     name = re.sub(r"[^\w.-]+", "-", request.problem.model.name.lower()).strip(".-")[:64] or "model"
-    path = Path(request.out).expanduser() if request.out else SWEEPS / f"{name}-{fingerprint(identity)}"
+    path = user_path(request.out) if request.out else SWEEPS / f"{name}-{fingerprint(identity)}"
     with _locked(path):
         folder = Folder(path, _resume(path, identity) if (path / MANIFEST).exists() else _claim(path, identity))
         write_yaml(path / CONFIG, {**to_config(request), "out": None})

@@ -9,6 +9,8 @@ from autotune.schema.request import Request
 
 Identity = dict[str, Any]
 
+LABELS = ("name", "approximate", "tokens")  # they change no trial
+
 
 def identity_of(request: Request) -> Identity:
     """Dotted keys and their values. Defaults are left out, so that a new field does not orphan old sweeps."""
@@ -17,7 +19,7 @@ def identity_of(request: Request) -> Identity:
         f"{name}.{field.name}": getattr(section, field.name)
         for name, section in (("model", problem.model), ("job", problem.job))
         for field in fields(section)
-        if getattr(section, field.name) != field.default and field.name != "name"
+        if getattr(section, field.name) != field.default and field.name not in LABELS
     }
     if problem.job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
@@ -27,7 +29,11 @@ def identity_of(request: Request) -> Identity:
         "cluster.devices": cluster.devices,
         "cluster.devices_per_node": cluster.devices_on_a_node,
         "cluster.memory": f"{cluster.memory_bytes}B",
-        **{f"recipe.{field}": list(values) if values else "auto" for field, values in request.axes.items()},
+        **{
+            f"recipe.{field}": list(values) if values else "auto"
+            for field, values in request.axes.items()
+            if values != ()
+        },
         "trainer.entry": trainer.entry,
         "trainer.steps": trainer.steps,
         "trainer.warmup_steps": trainer.warmup_steps,

@@ -5,21 +5,10 @@ import io
 from dataclasses import asdict
 from typing import Any
 
+from autotune.inputs.run_table import MODEL_COLUMNS
 from autotune.schema.outcome import Trial
 from autotune.schema.result import SweepResult
 from autotune.schema.units import GIB
-
-MODEL_COLUMNS = (
-    "layers",
-    "hidden",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "ffn_hidden",
-    "gated_mlp",
-    "vocab",
-    "tied_embeddings",
-)
 
 
 def run_table(result: SweepResult) -> str:

@@ -2,6 +2,9 @@
 
 import os
 import re
+import sqlite3
+import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 EXPERIMENT = "autotune"
 EMBEDDED_STORE = SWEEPS / "mlflow.db"
+ARTIFACTS = SWEEPS / "mlartifacts"
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Tracking:
     def from_environment(cls) -> "Tracking":
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             return cls(uri, embedded=False)
-        return cls(URL.create("sqlite", database=str(EMBEDDED_STORE.absolute())).render_as_string(), embedded=True)
+        return cls(_sqlite_uri(EMBEDDED_STORE), embedded=True)
 
     @property
     def is_server(self) -> bool:
@@ -35,7 +39,7 @@ class Tracking:
     @property
     def artifact_folder(self) -> Path | None:
         """A server chooses its own."""
-        return None if self.is_server else (SWEEPS / "mlartifacts").absolute()
+        return None if self.is_server else ARTIFACTS.absolute()
 
     def client(self) -> "MlflowClient":
         # MLflow reads these on import. A UI server inherits them.
@@ -47,9 +51,31 @@ class Tracking:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
         from mlflow import MlflowClient
 
-        if self.embedded:
+        if self.embedded and EMBEDDED_STORE.exists():
+            _follow_move()
+        elif self.embedded:
+            # Built aside and then renamed, since a store that is interrupted while it is built never opens again.
             SWEEPS.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=SWEEPS, prefix=".new-") as scratch:
+                MlflowClient(_sqlite_uri(Path(scratch, "mlflow.db"))).search_experiments()
+                if not EMBEDDED_STORE.exists():
+                    Path(scratch, "mlflow.db").rename(EMBEDDED_STORE)
         return MlflowClient(self.uri)
+
+
+def _sqlite_uri(path: Path) -> str:
+    return URL.create("sqlite", database=str(path.absolute())).render_as_string()
+
+
+def _follow_move() -> None:
+    """MLflow stores artifacts' absolute paths, so a copy of the folder would write into the original."""
+    here = ARTIFACTS.absolute().as_uri()
+    with closing(sqlite3.connect(EMBEDDED_STORE)) as store, store:
+        query = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
+        for experiment, there in store.execute(query, (EXPERIMENT, here)).fetchall():
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                store.execute(update, (there, here, experiment))
 
 
 def without_credentials(text: str) -> str:

@@ -11,8 +11,3 @@ def check_job(problem: Problem) -> None:
             f"job.seq_len={seq_len} is longer than the model's {model.learned_positions} learned positions. "
             f"Shorten it, or set model.learned_positions={seq_len}."
         )
-    if model.sliding_window and seq_len > model.sliding_window:
-        raise BadInput(
-            f"job.seq_len={seq_len} is longer than model.sliding_window={model.sliding_window}, and the trainer "
-            "runs only full attention. Shorten it, or set model.sliding_window=null to tune for full attention."
-        )

@@ -1,12 +1,12 @@
 """The hardware that one job runs on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
 from autotune.schema.recipe import Precision
 
-Platform = Literal["cpu", "cuda", "rocm"]
+Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,33 +14,53 @@ class Cluster:
     """Rates are the vendor's: dense, and in one direction. None means unknown."""
 
     device: str
+    name: str | None = None  # a label, such as a rental offer's
     platform: Platform
     devices: int  # a CPU device is one process on one core
     devices_per_node: int
     memory_bytes: int  # of each device
     formats: tuple[Precision, ...] = ("fp32",)  # those that the device runs natively
-    bf16_tflops: float | None = None
+    bf16_tflops: float | None = None  # and fp16
+    fp8_tflops: float | None = None  # and mxfp8
+    fp4_tflops: float | None = None
+    compute_units: int | None = None  # SMs or CUs
     memory_gb_per_s: float | None = None
-    link_gb_per_s: float | None = None  # from one device to the others of its node
+
+    link_gb_per_s: float | None = None  # from one device to all the others that it is linked to
+    topology: Literal["switch", "reducing_switch", "mesh", "pcie"] = "switch"
+    link_domain: int | None = None  # the devices that those links join, if more than a node's
     nic_gbps_per_node: float | None = None
 
+    host_link_gb_per_s: float | None = None
+    host_memory_bytes: int | None = None  # of each node
+    disk_bytes: int | None = None  # of each node, free for offload
+    disk_gb_per_s: float | None = None
+
+    power_w: float | None = None  # of each device, as rated
+    price_per_device_hour: float | None = None
+
+    # What kernels and collectives achieve alone. Efficiencies are shares of the rates above.
+    gemm_efficiency: float | None = None
+    gemm_latency_us: float | None = None
+    attention_efficiency: float | None = None
+    link_efficiency: float | None = None
+    link_latency_us: float | None = None
+    sustained_share: float = 1.0  # of a kernel's rate alone, once a whole step holds the device at its power limit
+    flash2_share: float = 1.0  # FlashAttention-2's rate, against that of the kernel written for this device
+
     def __post_init__(self) -> None:
-        require_positive(
-            "cluster",
-            devices=self.devices,
-            devices_per_node=self.devices_per_node,
-            memory=self.memory_bytes,
-            bf16_tflops=self.bf16_tflops,
-            memory_gb_per_s=self.memory_gb_per_s,
-            link_gb_per_s=self.link_gb_per_s,
-            nic_gbps_per_node=self.nic_gbps_per_node,
-        )
+        values = {field.name.removesuffix("_bytes"): getattr(self, field.name) for field in fields(self)}
+        require_positive("cluster", **{key: value for key, value in values.items() if isinstance(value, int | float)})
         require_at_most("cluster", 2**20, devices=self.devices)
         if self.devices % self.devices_on_a_node:
             raise BadInput(
                 f"cluster.devices={self.devices} must fill whole nodes of cluster.devices_per_node="
                 f"{self.devices_per_node}. Use a multiple of {self.devices_per_node}, or change the node size."
             )
+
+    @property
+    def label(self) -> str:
+        return f"{self.devices} x {self.device}" + (f" ({self.name})" if self.name else "")
 
     @property
     def devices_on_a_node(self) -> int:
@@ -52,8 +72,16 @@ class Cluster:
         return self.devices // self.devices_on_a_node
 
     @property
+    def linked_devices(self) -> int:
+        """The job's devices that reach each other without a NIC. It is spread evenly: 256 take 64 of each 72."""
+        most_nodes = max(1, (self.link_domain or 0) // self.devices_per_node)
+        nodes = next(nodes for nodes in range(min(most_nodes, self.nodes), 0, -1) if self.nodes % nodes == 0)
+        return nodes * self.devices_on_a_node
+
+    @property
     def ordinary_precision(self) -> Precision:
-        return "bf16" if "bf16" in self.formats else "fp32"
+        return "bf16" if "bf16" in self.formats else "fp16" if "fp16" in self.formats else "fp32"
 
     def peak_flops_per_s(self, precision: Precision) -> float | None:
-        return self.bf16_tflops * 1e12 if precision == "bf16" and self.bf16_tflops else None
+        by_bits = {"16": self.bf16_tflops, "8": self.fp8_tflops, "4": self.fp4_tflops}
+        return next((tflops * 1e12 for bits, tflops in by_bits.items() if tflops and precision.endswith(bits)), None)

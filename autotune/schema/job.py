@@ -1,6 +1,7 @@
 """What must stay the same training, whichever recipe runs it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
 
@@ -14,6 +15,9 @@ class Job:
     adam_eps: float = 1e-8
     seed: int = 0
     data: str | None = None  # a text file; None means the documentation that Python ships
+    adapter: Literal["none", "lora", "qlora", "dora"] = "none"  # on every linear of attention and of dense MLPs
+    lora_rank: int = 16
+    tokens: float | None = None  # of the whole training, for its duration and cost
 
     def __post_init__(self) -> None:
         require_positive(
@@ -23,6 +27,8 @@ class Job:
             grad_clip=self.grad_clip,
             learning_rate=self.learning_rate,
             adam_eps=self.adam_eps,
+            lora_rank=self.lora_rank,
+            tokens=self.tokens,
         )
         require_at_most("job", 2**24, seq_len=self.seq_len, global_batch=self.global_batch)
         if not 0 <= self.seed < 2**32:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from autotune.schema.problem import Problem
@@ -72,7 +72,7 @@ def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
         step_time_s=step_time_s,
         step_time_spread_s=spread_s,
         tokens_per_s_per_device=speed,
-        mfu=speed * run.problem.model.flops_per_token(run.problem.job.seq_len) / started.peak_flops_per_s,
+        mfu=speed * run.problem.flops_per_token / started.peak_flops_per_s,
         peak_bytes=max(step.peak_bytes for step in steps),
     )
 
@@ -85,6 +85,15 @@ class Trial:
     outcome: Outcome
     started_at_s: float  # Unix time
     finished_at_s: float
+
+
+def with_the_same_peak(outcome: Outcome, recipe: Recipe, earlier: Sequence[Trial]) -> Outcome:
+    """Each new worker measures the device's peak again. A sweep keeps to the first, so that its MFUs compare."""
+    alike = (trial.outcome.figures for trial in earlier if trial.recipe.precision == recipe.precision)
+    first, figures = next(filter(None, alike), None), outcome.figures
+    if first is None or figures is None:
+        return outcome
+    return replace(outcome, figures=replace(figures, mfu=first.mfu * first.step_time_s / figures.step_time_s))
 
 
 def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Everything that a command was asked to do, once it has passed the door."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.problem import Problem
@@ -10,8 +9,11 @@ from autotune.schema.run import Run, check_steps
 
 
 @dataclass(frozen=True, kw_only=True)
-class Framework:
-    name: Literal["native"] = "native"
+class PlanSettings:
+    top: int = 10  # recipes or shapes to list
+
+    def __post_init__(self) -> None:
+        require_positive("plan", top=self.top)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,8 @@ class RaySettings:
 
     def __post_init__(self) -> None:
         require_positive("ray", start_timeout_s=self.start_timeout_s)
+        if self.address == "local":  # to Ray, that is a new instance, but one that listens on every interface
+            raise BadInput("ray.address=local is not a cluster to join. Leave it out to run on this machine.")
         if self.address and "://" in self.address:
             raise BadInput(
                 f"ray.address={self.address} is not a head's host:port. Ray Client cannot stream a trial's steps, "
@@ -59,7 +63,7 @@ class RaySettings:
 class Request:
     problem: Problem
     axes: Axes
-    framework: Framework
+    plan: PlanSettings
     search: SearchSettings
     trainer: TrainerSettings
     ray: RaySettings

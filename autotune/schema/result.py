@@ -8,7 +8,7 @@ from autotune.schema.outcome import Figures, Trial, entry_json
 from autotune.schema.problem import Problem
 from autotune.schema.units import GIB
 
-StopReason = Literal["trials", "exhausted", "interrupted"]
+StopReason = Literal["trials", "exhausted", "interrupted", "error"]
 
 
 def figures_of(trial: Trial) -> Figures:

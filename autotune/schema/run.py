@@ -46,7 +46,7 @@ class Run:
         """The run file that torchrun's ranks read. It names the text and does not hold it."""
         return {
             "format": RUN_FILE_FORMAT,
-            **asdict(self.problem),
+            **{section: asdict(getattr(self.problem, section)) for section in ("model", "job", "cluster")},
             "recipe": asdict(self.recipe),
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,

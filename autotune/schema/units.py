@@ -2,9 +2,12 @@
 
 MIB = 2**20
 GIB = 2**30
+TIB = 2**40
 
 
 def format_bytes(size_bytes: float) -> str:
+    if size_bytes >= 1000 * GIB:
+        return f"{size_bytes / TIB:.2f} TiB"
     return f"{size_bytes / GIB:.2f} GiB" if size_bytes >= GIB else f"{size_bytes / MIB:.1f} MiB"
 
 

@@ -1,7 +1,7 @@
 """An Optuna sampler that follows the prior: the baseline first, then the fastest of what should fit."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution
@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe, in_order
 
 RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
 
@@ -19,10 +19,14 @@ RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
 class PriorSampler(BaseSampler):
     def __init__(self, problem: Problem, predictions: Mapping[Recipe, Prediction], min_fit_probability: float) -> None:
         self._problem, self._predictions, self._min_fit_probability = problem, predictions, min_fit_probability
+        # A field that is the same in every recipe is not a parameter of the study.
+        choices = {field: in_order({getattr(recipe, field) for recipe in predictions}) for field in RECIPE_FIELDS}
         self.distributions: dict[str, BaseDistribution] = {
-            field: CategoricalDistribution(sorted({getattr(recipe, field) for recipe in predictions}))
-            for field in RECIPE_FIELDS
+            field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1
         }
+
+    def recipe_of(self, params: Mapping[str, Any]) -> Recipe:
+        return replace(next(iter(self._predictions)), **params)
 
     def next_recipe(self, study: Study) -> Recipe | None:
         """None once every recipe that may fit has been tried or is running."""
@@ -44,9 +48,9 @@ class PriorSampler(BaseSampler):
         statuses = {}
         for trial in study.get_trials(deepcopy=False):
             if RECORD_KEY in trial.user_attrs:
-                statuses[Recipe(**trial.params)] = trial.user_attrs[RECORD_KEY]["outcome"]["status"]
+                statuses[self.recipe_of(trial.params)] = trial.user_attrs[RECORD_KEY]["outcome"]["status"]
             elif trial.state == TrialState.RUNNING and trial.params.keys() == self.distributions.keys():
-                statuses[Recipe(**trial.params)] = "running"
+                statuses[self.recipe_of(trial.params)] = "running"
         return statuses
 
     def _fit_probabilities(self, statuses: Mapping[Recipe, str]) -> dict[Recipe, float]:
@@ -68,7 +72,7 @@ class PriorSampler(BaseSampler):
     ) -> dict[str, Any]:
         recipe = self.next_recipe(study)
         assert recipe is not None, "ask only while next_recipe has one"
-        return asdict(recipe)
+        return {field: getattr(recipe, field) for field in search_space}
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution

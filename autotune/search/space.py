@@ -1,48 +1,65 @@
 """Every legal recipe on the axes."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from autotune.rules.recipes import RULES
+import numpy as np
+
+from autotune.priors.columns import Recipes
+from autotune.rules.legality import fields_read, legal_values, usual_value
+from autotune.rules.recipes import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed
+
+MOST_RECIPES = 5_000_000
 
 
 @dataclass(frozen=True)
 class Space:
-    recipes: tuple[Recipe, ...]
-    notes: tuple[str, ...]  # one for each value that was asked for and is in no legal recipe
+    recipes: Recipes
+    notes: tuple[str, ...]  # one for each field with a value that was asked for and is in no legal recipe
 
 
-def legal_space(problem: Problem, axes: Axes) -> Space:
+def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Space:
     """Grow the recipes field by field, so that an illegal one is never built. Raises BadInput if there is none."""
-    recipes, notes = [Recipe()], []
-    for field, rule in RULES.items():
-        asked = axes[field]
-        options = [(recipe, rule(problem, recipe)) for recipe in recipes]
-        recipes = [
-            _with(recipe, **{field: value})
-            for recipe, legal in options
-            for value in legal.values
-            if asked is None or value in asked
-        ]
-        reached = {getattr(recipe, field) for recipe in recipes}
-        # Of the rule's verdicts on the recipes so far, the most lenient is the one worth quoting.
-        widest = max((legal for _, legal in options), key=lambda legal: len(legal.values))
-        if not recipes:
-            raise BadInput(widest.refusal(field, *(asked or ["auto"])))
-        # With tp=1 alone, nobody needs telling that sequence parallelism was not tried.
-        if unreached := [value for value in asked or () if value not in reached and value is not True]:
-            notes.append(f"Left out: {widest.refusal(field, *unreached)}")
-    return Space(_without_twins(problem, recipes), tuple(notes))
+    recipes, verdicts = Recipes(1, {}, {}), {}
+    for field in RECIPE_FIELDS:
+        # A rule is asked once for each mix of the fields that it reads.
+        reads = fields_read(problem, field)
+        rows, mixes = recipes.distinct(reads)
+        rulings = [legal_values(problem, field, recipes.row(row, reads), for_trials=for_trials) for row in rows]
+        # The most lenient ruling is the one worth quoting.
+        verdicts[field] = max(rulings, key=lambda legal: len(legal.values))
+        options = [_chosen(problem, field, legal, axes[field]) for legal in rulings]
+        if not any(options):
+            raise BadInput(verdicts[field].refusal(field, *(axes[field] or ["auto"])))
+        counts = np.array([len(values) for values in options])
+        children = counts[mixes]
+        if children.sum() > MOST_RECIPES:
+            raise BadInput(f"The axes give over {MOST_RECIPES:,} recipes. Pin some fields, such as recipe.{field}.")
+        parents = np.repeat(np.arange(len(recipes)), children)
+        # A child's option is its mix's first, plus its place among its siblings.
+        offsets = (np.cumsum(counts) - counts)[mixes] - (np.cumsum(children) - children)
+        flat = [value for values in options for value in values]
+        recipes = recipes.take(parents).with_field(field, flat, offsets[parents] + np.arange(len(parents)))
+    notes = (_left_out(field, asked, recipes, verdicts[field]) for field, asked in axes.items() if asked)
+    return Space(recipes, tuple(filter(None, notes)))
 
 
-def _with(recipe: Recipe, **fields: Any) -> Recipe:
-    return replace(recipe, **fields)
+def _chosen(problem: Problem, field: str, legal: Legal, asked: tuple[Choice, ...] | None) -> list[Choice]:
+    if asked is None:
+        asked = legal.searched or legal.values
+    elif not asked:
+        asked = (usual_value(problem, field, legal),)
+    chosen = [value for value in asked if legal.allows(value)]
+    return chosen[:1] if legal.alike else chosen
 
 
-def _without_twins(problem: Problem, recipes: list[Recipe]) -> tuple[Recipe, ...]:
-    """One data-parallel rank has nothing to shard, so its ZeRO stages are all the same trial."""
-    lowest_zero = min(recipe.zero for recipe in recipes)
-    return tuple(recipe for recipe in recipes if problem.dp(recipe) > 1 or recipe.zero == lowest_zero)
+def _left_out(field: str, asked: tuple[Choice, ...], recipes: Recipes, legal: Legal) -> str | None:
+    reached = recipes.values_of(field)
+    unreached = [value for value in asked if value not in reached]
+    if illegal := [value for value in unreached if not legal.allows(value)]:
+        return f"Left out: {legal.refusal(field, *illegal)}"
+    if unreached and not legal.alike:
+        return f"Left out: recipe.{field}={as_typed(*unreached)} is in no legal recipe with the other axes."
+    return None

@@ -45,13 +45,13 @@ class Study:
     def ask(self) -> tuple[int, Recipe]:
         asked = self._study.ask(self._sampler.distributions)
         self._running[asked.number] = asked, time.time()
-        return asked.number, Recipe(**asked.params)
+        return asked.number, self._sampler.recipe_of(asked.params)
 
     def tell(self, number: int, prediction: Prediction, outcome: Outcome) -> Trial:
         asked, started_at_s = self._running.pop(number)
         trial = Trial(
             number=number,
-            recipe=Recipe(**asked.params),
+            recipe=self._sampler.recipe_of(asked.params),
             prediction=prediction,
             outcome=outcome,
             started_at_s=started_at_s,

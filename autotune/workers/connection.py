@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -12,14 +13,15 @@ from contextlib import chdir, contextmanager
 from typing import Any
 from unittest import mock
 
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import Cluster, Platform
 from autotune.schema.errors import AutotuneError
+from autotune.schema.request import RaySettings
 from autotune.schema.units import MIB
 
 LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
 
 
-def prepare_environment(address: str | None) -> None:
+def prepare_environment(address: str | None, platform: Platform = "cpu") -> None:
     """Ray reads these when it is imported, so call this first."""
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
@@ -36,29 +38,32 @@ def prepare_environment(address: str | None) -> None:
             NCCL_SOCKET_IFNAME=loopback,
         )
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        # On ROCm torch honours this variable too, but Ray reads only HIP's.
+        if platform == "rocm" and "CUDA_VISIBLE_DEVICES" in os.environ:
+            os.environ.setdefault("HIP_VISIBLE_DEVICES", os.environ["CUDA_VISIBLE_DEVICES"])
         # Ray refuses ROCR_VISIBLE_DEVICES alone. HIP counts within it, so listing them all changes nothing.
         if rocr := os.environ.get("ROCR_VISIBLE_DEVICES"):
             os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(len(rocr.split(","))))))
 
 
 @contextmanager
-def connected(address: str | None, cluster: Cluster, gangs: int) -> Iterator[None]:
-    """An instance of our own gets the devices of so many gangs. A program that has started Ray keeps its own."""
+def connected(settings: RaySettings, cluster: Cluster, gangs: int) -> Iterator[bool]:
+    """Yields whether the instance is our own, with the devices of so many gangs. A program that has one keeps it."""
     import ray
 
     if ray.is_initialized():
-        yield
+        yield False
         return
     parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch:
         try:
             # Ray puts the current folder first on its workers' path, where a user's files would hide our modules.
             with chdir(scratch), _sigterm_handler_kept():
-                if address is None:
+                if settings.address is None:
                     _start(scratch, cluster, gangs * cluster.devices)
                 else:
-                    _join(address)
-            yield
+                    _join(settings.address, settings.start_timeout_s)
+            yield settings.address is None
         finally:
             ray.shutdown()
 
@@ -90,8 +95,11 @@ def _start(scratch: str, cluster: Cluster, devices: int) -> None:
         raise AutotuneError(f"Ray did not start: {error}\nRun the same command again to go on.") from error
 
 
-def _join(address: str) -> None:
+def _join(address: str, timeout_s: float) -> None:
+    host, _, port = address.rpartition(":")
     try:
+        if port.isdigit():  # Ray itself would retry for many minutes, deaf to signals
+            socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
         _init(address=address)
     except Exception as error:
         raise AutotuneError(f"ray.address={address} cannot be joined: {error}") from error

@@ -28,6 +28,9 @@ class Flight:
     def overdue(self) -> bool:
         return time.monotonic() > self._deadline_s
 
+    def ready_streams(self) -> list[Stream]:
+        return ray.wait(list(self.streams), num_returns=len(self.streams), timeout=0)[0] if self.streams else []
+
     def receive(self, stream: Stream) -> Event | None:
         """Take the next event of a stream that is ready."""
         try:

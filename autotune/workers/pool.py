@@ -56,16 +56,14 @@ class Pool:
             yield from self._poll()
 
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
-        streams = [stream for flight in self._flights.values() for stream in flight.streams]
-        ray.wait(streams, timeout=POLL_S)
-        ready = set(ray.wait(streams, num_returns=len(streams), timeout=0)[0])
+        ray.wait([stream for flight in self._flights.values() for stream in flight.streams], timeout=POLL_S)
         for number, flight in list(self._flights.items()):
-            arrived = [stream for stream in flight.streams if stream in ready]
-            for stream in arrived:
-                if isinstance(event := flight.receive(stream), Step):
-                    yield number, event
-            # Events that were waiting for a busy driver do not make a trial late.
-            if not flight.streams or (flight.overdue and not arrived):
+            # Events that were waiting for a busy driver do not make a trial late, so they are all read first.
+            while arrived := flight.ready_streams():
+                for stream in arrived:
+                    if isinstance(event := flight.receive(stream), Step):
+                        yield number, event
+            if not flight.streams or flight.overdue:
                 outcome = flight.land()
                 self._idle.append(self._flights.pop(number).gang)
                 yield number, outcome

@@ -1,7 +1,7 @@
 """The way into this package. Importing it does not import Ray, which must first find its environment set."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from autotune.schema.request import Request
@@ -14,10 +14,15 @@ if TYPE_CHECKING:
 @contextmanager
 def warm_pool(request: Request, gangs: int) -> Iterator["Pool"]:
     """A pool of at least one gang and at most so many, ready to train."""
-    prepare_environment(request.ray.address)
+    prepare_environment(request.ray.address, request.problem.cluster.platform)
     from autotune.workers.pool import Pool
 
     cluster = request.problem.cluster
-    with connected(request.ray.address, cluster, gangs), closing(Pool()) as pool:
-        pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)
-        yield pool
+    with connected(request.ray, cluster, gangs) as ours:
+        pool = Pool()
+        try:
+            pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)
+            yield pool
+        finally:
+            if not ours:  # our own instance takes its actors with it, and may be too far gone to answer
+                pool.close()

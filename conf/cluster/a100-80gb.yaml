@@ -1,12 +1,22 @@
 # NVIDIA A100 SXM, 80 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; memory bandwidth and NICs from NVIDIA AIConfigurator.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (bandwidth, NICs).
 device: a100-80gb
 platform: cuda
 devices: 8
 devices_per_node: 8
-memory: 81920MiB
-formats: [fp32, bf16]
+memory: 80GiB
+formats: [fp32, bf16, fp16]
 bf16_tflops: 312
+compute_units: 108
 memory_gb_per_s: 2039
 link_gb_per_s: 300
+topology: switch
 nic_gbps_per_node: 1600
+host_link_gb_per_s: 31
+host_memory: 2TiB  # assumed
+power_w: 400
+gemm_efficiency: 0.799
+gemm_latency_us: 4.93
+attention_efficiency: 0.66
+link_efficiency: 0.703
+link_latency_us: 35.2

@@ -1,12 +1,27 @@
 # NVIDIA B200, 180 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; memory from public nvidia-smi output.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; public nvidia-smi output (memory).
+# Unverified: the host link.
 device: b200
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 183359MiB
-formats: [fp32, bf16]
+formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
 bf16_tflops: 2250
+fp8_tflops: 4500
+fp4_tflops: 9000
+compute_units: 148
 memory_gb_per_s: 8000
 link_gb_per_s: 900
+topology: reducing_switch
 nic_gbps_per_node: 3200
+host_link_gb_per_s: 63
+host_memory: 2TiB  # assumed
+power_w: 1000
+gemm_efficiency: 0.701
+gemm_latency_us: 2.34
+attention_efficiency: 0.445
+link_efficiency: 0.642
+link_latency_us: 24.4
+sustained_share: 0.85  # assumed
+flash2_share: 0.5  # assumed

@@ -1,12 +1,25 @@
 # NVIDIA H100 SXM, 80 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; memory from public nvidia-smi output.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; public nvidia-smi output (memory).
 device: h100
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 81559MiB
-formats: [fp32, bf16]
+formats: [fp32, bf16, fp16, fp8]
 bf16_tflops: 989
+fp8_tflops: 1979
+compute_units: 132
 memory_gb_per_s: 3350
 link_gb_per_s: 450
+topology: reducing_switch
 nic_gbps_per_node: 3200
+host_link_gb_per_s: 63
+host_memory: 2TiB  # assumed
+power_w: 700
+gemm_efficiency: 0.799
+gemm_latency_us: 2.53
+attention_efficiency: 0.652
+link_efficiency: 0.733
+link_latency_us: 17.9
+sustained_share: 0.85  # assumed
+flash2_share: 0.65  # assumed

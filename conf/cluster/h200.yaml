@@ -1,12 +1,25 @@
 # NVIDIA H200 SXM, 141 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; memory from public nvidia-smi output.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; public nvidia-smi output (memory).
 device: h200
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 143771MiB
-formats: [fp32, bf16]
+formats: [fp32, bf16, fp16, fp8]
 bf16_tflops: 989
+fp8_tflops: 1979
+compute_units: 132
 memory_gb_per_s: 4800
 link_gb_per_s: 450
+topology: reducing_switch
 nic_gbps_per_node: 3200
+host_link_gb_per_s: 63
+host_memory: 2TiB  # assumed
+power_w: 700
+gemm_efficiency: 0.804
+gemm_latency_us: 2.56
+attention_efficiency: 0.649
+link_efficiency: 0.761
+link_latency_us: 18.7
+sustained_share: 0.85  # assumed
+flash2_share: 0.65  # assumed

@@ -1,12 +1,24 @@
 # AMD Instinct MI300X, 192 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; memory from public driver output; NICs from AMD's ZAYA1 post.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; ROCm documentation (CUs); public driver output
+# (memory); AMD's ZAYA1 post (NICs).
+# Unverified: the host link.
 device: mi300x
 platform: rocm
 devices: 8
 devices_per_node: 8
 memory: 196592MiB
-formats: [fp32, bf16]
+formats: [fp32, bf16, fp16, fp8]
 bf16_tflops: 1307
+fp8_tflops: 2610
+compute_units: 304
 memory_gb_per_s: 5300
 link_gb_per_s: 448
+topology: mesh
 nic_gbps_per_node: 3200
+host_link_gb_per_s: 63
+host_memory: 2TiB  # assumed
+power_w: 750
+gemm_efficiency: 0.48  # just under its best published matmul
+attention_efficiency: 0.3  # assumed
+link_efficiency: 0.699
+link_latency_us: 21.1

@@ -1,2 +1,16 @@
-# The trainer that ships with autotune.
+# The trainer that ships with autotune: torch's FSDP2 and DTensor.
+# It has no GPU runs, so it takes the generic profile's time overheads.
 name: native
+tp_across_nodes: false
+casts_weights: true
+keeps_gathered_inputs: true
+activation_factor: 1.0
+memory_error: 0.12  # assumed: the tensors are known, but not what a GPU's allocator adds
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 1.07
+traffic_factor: 0.906
+launch_us: 35.3
+network_factor: 1.12
+exposed_share: 0.905
+time_error: 0.211

@@ -1,3 +1,4 @@
 # @package recipe
-# No, selective and full recompute.
-recompute: [none, selective, full]
+# Every recompute mode, and offload if nothing else fits.
+recompute: auto
+offload: auto

@@ -1,4 +1,5 @@
 # @package recipe
-# Every micro-batch and ZeRO stage, without tensor parallelism.
+# Data parallelism alone: every micro-batch and ZeRO stage.
 micro_batch: auto
-zero: [0, 1, 2, 3]
+zero: auto
+shard_group: auto

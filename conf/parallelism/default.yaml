@@ -1,6 +1,13 @@
 # @package recipe
-# Every micro-batch, ZeRO stage and tensor-parallel layout.
-micro_batch: auto
+# Every layout: tensor, context, pipeline, expert and data parallelism, the micro-batch and compile.
 tp: auto
-sequence_parallel: [false, true]
-zero: [0, 1, 2, 3]
+cp: auto
+pp: auto
+micro_batch: auto
+vpp: auto
+ep: auto
+sequence_parallel: auto
+tp_overlap: auto
+zero: auto
+shard_group: auto
+compile: auto

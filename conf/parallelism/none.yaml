@@ -1,3 +1,3 @@
 # @package recipe
-# Replicated weights; only the micro-batch varies.
+# The framework's usual layout; only the micro-batch varies.
 micro_batch: auto

@@ -1,3 +1,4 @@
 # @package recipe
 # Every format that the device runs natively.
-precision: [auto, bf16, fp32]
+precision: [auto, fp32, bf16, fp8, mxfp8, mxfp4, nvfp4]
+scaling: auto

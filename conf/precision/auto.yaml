@@ -1,3 +1,3 @@
 # @package recipe
-# The device's ordinary training format: BF16, or fp32 where BF16 is not native.
+# The device's ordinary training format: BF16, else FP16, else fp32.
 precision: auto

@@ -24,8 +24,10 @@ def imports_of(*words):
     return done.returncode, "\n".join(line for line in lines if not line.startswith("import time:")), modules
 
 
-@pytest.mark.parametrize("words", [["--help"], ["sweep", "--help"], ["presets"], ["config"]], ids=" ".join)
-def test_help_and_listings_import_nothing_heavy(words):
+@pytest.mark.parametrize(
+    "words", [["--help"], ["sweep", "--help"], ["presets"], ["config"], ["plan"], ["explain"]], ids=" ".join
+)
+def test_help_listings_and_plans_import_nothing_heavy(words):
     status, _, modules = imports_of(*words)
     assert status == 0
     assert not modules & {"torch", "ray", "optuna", "mlflow"}
@@ -43,6 +45,11 @@ def test_help_and_listings_import_nothing_heavy(words):
         ("sweep cluster=mi300x cluster.devices=4096", 2, "ray.address="),
         ("sweep cluster.memory=10MiB", 3, "the smallest memory that would do"),
         ("train cluster.memory=10MiB", 3, "the smallest memory that would do"),
+        ("sweep model=mixtral-8x7b", 2, "Trials cannot run model.experts=8"),
+        ("sweep framework=megatron", 2, "use `autotune plan`"),
+        ("plan model=llama3-8b cluster=l40s cluster.devices=2 recipe.offload=none", 3, "recipe.offload=optimizer"),
+        ("explain recipe.zero=1,3", 2, "one recipe"),
+        ("predict missing.csv", 2, "cannot be read"),
         ("ui", 2, "Run `autotune sweep` first"),
     ],
 )
@@ -90,6 +97,7 @@ def test_presets_lists_the_users_too(here):
 
 
 def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
-    autotune("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json")
-    recipe = json.loads((here / "run.json").read_text())["recipe"]
+    done = autotune("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json")
+    assert json.loads(done.stdout) == json.loads((here / "run.json").read_text())
+    recipe = json.loads(done.stdout)["recipe"]
     assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (1, 1, 1, "none")

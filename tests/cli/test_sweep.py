@@ -5,13 +5,16 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
 import pytest
 
-from support.commands import BIN, SMALL, autotune, running, still_running
+from support.commands import SMALL, autotune, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32"]
 ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
@@ -65,7 +68,7 @@ def test_the_commands_to_type_next_work(swept, here):
     commands = [
         shlex.split(line) for line in done.stdout.partition("Next:")[2].splitlines() if line.strip()[:1] not in "#"
     ]
-    _, search_further, train, torchrun = ([BIN / Path(program).name, *words] for program, *words in commands)
+    _, search_further, train, torchrun = ([program, *words] for program, *words in commands)
 
     def output_of(command):
         return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600).stdout)
@@ -129,6 +132,14 @@ STAND_IN_SWEEP = [
 ]
 
 
+def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = autotune(*STAND_IN_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1)
+    assert "cannot be joined" in done.stderr
+    assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "error"
+
+
 def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
     result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
     statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
@@ -136,8 +147,12 @@ def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
     assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
-def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop):
+@pytest.mark.parametrize(
+    ("stop", "everyone"),
+    [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGKILL, False)],
+    ids=["Ctrl-C", "a scheduler's SIGTERM to every process", "SIGKILL"],
+)
+def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
     (here / "wait").touch()
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
     environment = {**os.environ, "WAIT_FILE": str(here / "wait")}
@@ -145,7 +160,9 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop):
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
         started = sweep.children(recursive=True)
         workers = [process for process in started if "RankActor" in process.name()]
-        sweep.send_signal(stop)
+        for process in [sweep, *started * everyone]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(stop)
         if stop == signal.SIGKILL:
             assert workers
             assert still_running(workers) == []

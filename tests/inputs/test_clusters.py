@@ -48,9 +48,11 @@ def test_an_unknown_gpu_has_no_peak_and_its_own_formats(with_gpus):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        ("NVIDIA H100 PCIe", "nvidia-h100-pcie"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H100 NVL", "nvidia-h100-nvl"),
+        ("NVIDIA GeForce RTX 4060 Ti", "nvidia-geforce-rtx-4060-ti"),
         ("NVIDIA GH200 480GB", "nvidia-gh200-480gb"),
-        ("NVIDIA GB200", "nvidia-gb200"),
+        ("NVIDIA GB200", "gb200"),
         ("AMD Instinct MI300X", "mi300x"),
     ],
 )
@@ -84,6 +86,12 @@ def test_a_cpu_limit_beyond_the_machine_is_lowered_with_a_note():
     request = load("cluster=cpu cluster.memory=900TiB")
     assert request.problem.cluster.memory_bytes == machine.cpu_memory_per_rank_bytes(2)
     assert "more than this machine can give" in request.notes[0]
+
+
+def test_more_cpu_ranks_than_the_machine_can_hold_are_refused(monkeypatch):
+    monkeypatch.setattr(machine, "_rank_budget_bytes", lambda: 8 * GIB)
+    with pytest.raises(BadInput, match="has the memory for 16"):
+        gang_limit(load("cluster=cpu cluster.devices=128"))
 
 
 def test_cpu_trials_run_side_by_side_only_with_cores_and_memory_to_spare(monkeypatch):

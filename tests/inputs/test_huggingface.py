@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.inputs.request import load_request
 from autotune.schema.errors import BadInput
-from support.huggingface import CONFIGS
+from support.huggingface import CONFIGS, PRICED_ONLY
 
 
 def load(source, *words):
@@ -22,6 +24,24 @@ def test_a_file_and_its_folder_give_the_same_model_and_take_overrides(here):
     assert load("a=b, c", "model.layers=9").problem.model.layers == 9
 
 
+@pytest.mark.parametrize("name", PRICED_ONLY)
+def test_parameters_and_windows_equal_transformers(here, name):
+    (here / "config.json").write_text(json.dumps(PRICED_ONLY[name]))
+    model, config = load("config.json").problem.model, AutoConfig.from_pretrained(here)
+    with torch.device("meta"):
+        assert model.parameters == AutoModelForCausalLM.from_config(config).num_parameters()
+    windowed = (getattr(config, "layer_types", None) or []).count("sliding_attention")
+    assert model.attention_spans(10**6).get(model.sliding_window, 0) == windowed
+
+
+def test_a_nested_text_config_gives_the_language_model(here):
+    nested = {"model_type": "mistral3", "tie_word_embeddings": True, "text_config": CONFIGS["mistral"]}
+    (here / "nested.json").write_text(json.dumps(nested))
+    (here / "flat.json").write_text(json.dumps(CONFIGS["mistral"] | {"tie_word_embeddings": True}))
+    assert load("nested.json", "model.name=flat").problem.model == load("flat.json").problem.model
+    assert "more than a language model" in load("nested.json").notes[0]
+
+
 def test_dropout_is_not_dropped_silently(here):
     (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))  # it is on unless the config turns it off
     assert "dropout" in load("config.json").notes[0]
@@ -32,7 +52,12 @@ def test_dropout_is_not_dropped_silently(here):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(CONFIGS["llama"] | {"model_type": "mixtral"}), "is a mixtral, which is not supported"),
+        (json.dumps(CONFIGS["llama"] | {"model_type": "gemma2"}), "is a gemma2, .* nearest .* is gemma3_text"),
+        (json.dumps({"model_type": "jamba", "num_experts": 16}), "is a jamba, .* nearest .* is mixtral"),
+        (json.dumps({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}), "is a llama4_text"),
+        (json.dumps(PRICED_ONLY["qwen3_moe"] | {"decoder_sparse_step": 2}), "dense layers among"),
+        (json.dumps(PRICED_ONLY["deepseek_v3"] | {"v_head_dim": 4}), "v_head_dim"),
+        (json.dumps(CONFIGS["qwen3"] | {"layer_types": ["linear_attention"] * 2}), "with linear_attention"),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "does not state hidden_size"),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size=wide is not valid"),
         (json.dumps(CONFIGS["llama"] | {"hidden_act": "relu2"}), "hidden_act=relu2 is not supported"),

@@ -1,8 +1,10 @@
+import re
+
 import pytest
 from omegaconf import OmegaConf
 
 from autotune.inputs.presets import find_presets
-from autotune.inputs.request import load_request, to_config
+from autotune.inputs.request import load_request, load_requests, to_config
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB, MIB
 
@@ -43,16 +45,18 @@ def test_the_sweep_grammar_sets_an_axis_whichever_groups_are_chosen(word, values
 
 
 def test_groups_choose_axes():
-    assert load().axes["zero"] == (0, 1, 2, 3)
-    assert load("parallelism=none").axes["zero"] == (0,)
+    assert load().axes["zero"] is None
+    assert load("parallelism=none").axes["zero"] == ()
+    assert load("cluster=v100").axes["precision"] == ("fp16",)
+    assert load("cluster=b200 precision=mx").axes["precision"] == ("bf16", "mxfp4", "mxfp8")
     assert load("cluster=h100").axes["precision"] == ("bf16",)
-    assert load("cluster=h100 precision=all").axes["precision"] == ("bf16", "fp32")
+    assert load("cluster=h100 precision=all").axes["precision"] == ("bf16", "fp32", "fp8")
 
 
 def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
     request = load("cluster.formats=fp32 precision=bf16")
     assert request.axes["precision"] == ("fp32",)
-    assert "bf16 is left out" in request.notes[0]
+    assert "Left out: bf16" in request.notes[0]
     assert load("cluster.formats=fp32 precision=bf16 trainer.emulate=true").axes["precision"] == ("bf16", "fp32")
     assert load("cluster.formats=fp32 recipe.precision=bf16").axes["precision"] == ("bf16",)
 
@@ -110,7 +114,19 @@ def test_derived_values_follow_overrides():
         ("recipe.tp=range(1,8,0)", "cannot be read"),
         ("recipe.tp=range(1,99999999999)", "more than 10,000 values"),
         ("recipe.tp=interval(1,8)", "cannot be read"),
-        ("recipe.recompute=some", "'none', 'selective' or 'full'"),
+        ("recipe.recompute=some", "'none', 'attention', 'selective' or 'full'"),
+        ("recipe.pp=0", "must be greater than 0"),
+        ("recipe.recompute_share=1.5", "at most 1"),
+        ("recipe.offload=optimiser", "join any of activations"),
+        ("framework=megatorn", "Did you mean megatron?"),
+        ("framework.exposed_share=2", "from 0 to 1"),
+        ("cluster.price=2", "Did you mean cluster.price_per_device_hour?"),
+        ("cluster.host_memory=64", "with its unit"),
+        ("cluster=h100,b200", "in `autotune plan`"),
+        ("model.experts=8", "model.experts_per_token=0 must be greater than 0"),
+        ("job.data=~nobody-at-all/x", "cannot be read"),
+        (f"model={'x' * 300}", "is not a preset"),
+        ("ray.address=local", "Leave it out"),
         ("trainer.steps=2", "Use at least 3"),
         ("trainer.warmup_steps=1", "at least 2"),
         ("ray.address=ray://head:10001", "Ray Client"),
@@ -166,10 +182,54 @@ def test_every_preset_loads_and_describes_itself():
         ("llama3-8b", 8_030_261_248),
         ("qwen3-8b", 8_190_735_360),
         ("llama3-70b", 70_553_706_496),
+        ("llama3-405b", 405_853_388_800),
+        ("llama3.2-1b", 1_235_814_400),
+        ("gpt3-2.7b", 2_651_553_280),
+        ("gpt3-13b", 12_853_386_240),
+        ("gpt3-175b", 174_604_259_328),
+        ("qwen3-32b", 32_762_123_264),
+        ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3-235b-a22b", 235_093_634_560),
+        ("mixtral-8x7b", 46_702_792_704),
+        ("deepseek-v3", 671_026_404_352),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("instella-3b", 3_112_675_840),
+        ("olmoe-1b-7b", 6_919_161_856),
     ],
 )
 def test_presets_have_their_published_parameter_counts(name, parameters):
     assert load(f"model={name}").problem.model.parameters == parameters
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("zaya1-base", 8.84e9), ("glm-130b", 130e9)])
+def test_an_approximate_preset_says_so(name, parameters):
+    request = load(f"model={name}")
+    assert request.problem.model.parameters == pytest.approx(parameters, rel=0.015)
+    assert "is approximate" in request.notes[0]
+
+
+def test_every_catalogue_device_names_its_source():
+    for name, preset in find_presets()["cluster"].items():
+        assert name in ("cpu", "local") or re.search(r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(("alias", "name"), [("nemo", "megatron"), ("HF_Trainer", "transformers")])
+def test_a_framework_is_found_by_any_of_its_names(alias, name):
+    assert load(f"framework={alias}").problem.framework.name == name
+
+
+def test_lists_of_clusters_and_sizes_give_a_request_each_with_one_job(here):
+    write(here / "offer.yaml", "device: h200\nprice_per_device_hour: 3\n")
+    requests = load_requests(["model=gpt2", "cluster=mi300x,offer.yaml", "cluster.devices=8,16"])
+    labels = ["8 x mi300x", "16 x mi300x", "8 x h200 (offer)", "16 x h200 (offer)"]
+    assert [request.problem.cluster.label for request in requests] == labels
+    assert {request.problem.job.global_batch for request in requests} == {128}
+
+
+def test_a_preset_that_builds_on_another_has_its_own_name(here):
+    write(here / "conf/model/deep.yaml", "defaults: [gpt2]\nlayers: 24\n")
+    model = load("model=deep", config_dir=here / "conf").problem.model
+    assert (model.name, model.layers, model.hidden) == ("deep", 24, 768)
 
 
 def test_a_config_dir_adds_presets_and_groups(here):

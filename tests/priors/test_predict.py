@@ -1,14 +1,19 @@
-import math
+"""Both models together: against the real trainer, and over whole spaces."""
+
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from autotune.inputs.request import load_request
-from autotune.priors.predict import predict
-from autotune.schema.recipe import Recipe
-from autotune.schema.units import GIB
+from autotune.inputs.presets import find_presets
+from autotune.priors.account import account_of
+from autotune.priors.columns import Recipes
+from autotune.priors.predict import predict, price
+from autotune.rules.legality import legal_values
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.search.space import legal_space
 from support.problems import MODELS, make_problem, make_run
+from support.requests import problem_of, request_of
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -25,39 +30,52 @@ from support.problems import MODELS, make_problem, make_run
 )
 def test_predicted_memory_is_within_a_tenth_of_the_real_peak(ranks, model, recipe):
     shape = replace(MODELS[model], layers=4, hidden=128, head_dim=16, ffn_hidden=384, vocab=3001)
-    run = make_run(
-        make_problem(replace(shape, learned_positions=shape.learned_positions and 64), seq_len=64), steps=3, **recipe
-    )
+    problem = make_problem(replace(shape, learned_positions=shape.learned_positions and 64), seq_len=64)
+    run = make_run(replace(problem, framework=problem_of("").framework), steps=3, **recipe)
     prediction = predict(run.problem, [run.recipe])[run.recipe]
     assert prediction.peak_bytes == pytest.approx(ranks.train(run).figures.peak_bytes, rel=0.1)
 
 
-def llama_8b(*words, **recipe):
-    problem = load_request(["model=llama3-8b", "cluster=h100", "job.seq_len=8192", *words]).problem
-    [prediction] = predict(problem, [Recipe(precision="bf16", **recipe)]).values()
-    return prediction
+def random_recipe(problem, random):
+    """Any legal value of every field."""
+    values = {}
+    for field in RECIPE_FIELDS:
+        if not (legal := legal_values(problem, field, values).values):
+            return random_recipe(problem, random)
+        values[field] = legal[random.integers(len(legal))]
+    return Recipe(**values)
 
 
-def test_llama_8b_on_eight_h100s_is_near_the_published_run():
-    # torchao's training benchmarks: FSDP2 and per-operator recompute reserve 34 to 48 GiB, by device and release.
-    prediction = llama_8b(zero=3, recompute="selective")
-    assert 33 * GIB < prediction.peak_bytes < 48 * GIB
-    assert prediction.fit_probability > 0.99
-    assert llama_8b(zero=0, recompute="full").fit_probability < 0.01  # 16 bytes a parameter are 120 GiB
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model=deepseek-v3 cluster=gb200 cluster.devices=256 cluster.disk=8TB job.grad_clip=null",
+        "model=gpt-oss-20b cluster=mi355x cluster.devices=16 job.adapter=qlora framework=generic",
+        "model=gpt3-2.7b cluster=l40s cluster.devices=24 framework=megatron",
+        "model=llama3-8b cluster=h100 cluster.devices=32 framework=nanotron",
+        "model=tiny cluster=cpu cluster.devices=4 job.adapter=dora",
+    ],
+)
+def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(words):
+    problem, random = problem_of(words), np.random.default_rng(0)
+    recipes = [random_recipe(problem, random) for _ in range(25)]
+    # Near twins, since work is shared between recipes that differ only in what a part does not read.
+    for field in RECIPE_FIELDS:
+        legal = legal_values(problem, field, vars(recipes[0])).values
+        recipes += [replace(recipes[0], **{field: value}) for value in legal[:2] if field not in ("tp", "cp", "pp")]
+    with np.errstate(all="raise", under="ignore"):
+        together = price(problem, Recipes.of(recipes))
+    for row, recipe in enumerate(recipes):
+        account = account_of(problem, recipe)
+        assert sum(account.time_s.values()) == pytest.approx(together.step_time_s[row], rel=1e-9), recipe
+        assert account.fullest.peak_bytes == pytest.approx(together.reserved_bytes[row], rel=0.02), recipe
+        assert sum(stage.layers for stage in account.stages) == problem.model.layers
 
 
-def test_recompute_and_slow_links_cost_time():
-    none, selective, full = (llama_8b(zero=3, recompute=mode).step_time_s for mode in ("none", "selective", "full"))
-    assert none < selective < full < 1.4 * none
-    assert llama_8b("cluster.link_gb_per_s=5", zero=3).step_time_s > 2 * none
-    two_nodes = llama_8b("cluster.devices=16", zero=3).step_time_s
-    assert llama_8b("cluster.devices=16", "cluster.nic_gbps_per_node=25", zero=3).step_time_s > 2 * two_nodes
-
-
-@pytest.mark.parametrize("words", ["model=gpt2 cluster=cpu", "model=llama3-70b cluster=mi300x cluster.devices=512"])
-def test_every_legal_recipe_gets_finite_positive_figures(words):
-    request = load_request([*words.split(), "precision=all"])
-    for prediction in predict(request.problem, legal_space(request.problem, request.axes).recipes).values():
-        assert 0 < prediction.step_time_s < math.inf
-        assert prediction.peak_bytes > 0
-        assert 0 <= prediction.fit_probability <= 1
+@pytest.mark.parametrize("device", find_presets()["cluster"])
+def test_every_device_gives_finite_positive_figures(device):
+    request = request_of(f"model=llama3.2-1b cluster={device} precision=all parallelism=data")
+    prices = price(request.problem, legal_space(request.problem, request.axes).recipes)
+    assert np.all(np.isfinite(prices.step_time_s) & (prices.step_time_s > 0))
+    assert np.all((prices.allocated_bytes > 0) & (prices.allocated_bytes <= prices.reserved_bytes))
+    assert np.all((prices.fit_probability >= 0) & (prices.fit_probability <= 1))

@@ -26,7 +26,7 @@ def test_the_default_folder_follows_the_problem_and_not_the_budget(here):
     assert first.path.parent.name == "sweeps"
     assert first.path.name.startswith("tiny-")
     assert opened("search.trials=50 trainer.timeout_s=9") == first == opened(str(first.path))
-    others = ["job.seq_len=64", "model.layers=1", "cluster.memory=99MiB", "recipe.zero=3", "trainer.steps=20"]
+    others = ["job.seq_len=32", "model.layers=1", "cluster.memory=99MiB", "recipe.zero=3", "trainer.steps=20"]
     assert len({first.path, *(opened(words).path for words in others)}) == 1 + len(others)
 
 
@@ -38,8 +38,8 @@ def test_the_text_counts_by_its_content_and_not_its_name(here):
 
 def test_a_different_sweep_is_refused_with_the_difference_and_nothing_is_touched(here):
     before = contents(opened("out=mine").path)
-    with pytest.raises(BadInput, match=r"job.seq_len is 128 there and 64 here"):
-        opened("out=mine job.seq_len=64")
+    with pytest.raises(BadInput, match=r"job.seq_len is 64 there and 32 here"):
+        opened("out=mine job.seq_len=32")
     assert contents(here / "mine") == before
 
 

@@ -1,5 +1,6 @@
 """The mirror, against a real MLflow store and a real server."""
 
+import shutil
 import socket
 
 import pytest
@@ -84,3 +85,23 @@ def test_a_server_that_is_down_warns_once_and_is_filled_in_later(tmp_path, monke
 def test_a_port_that_is_taken_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BadInput, match="is not free"):
         choose_port(taken.getsockname()[1])
+
+
+def test_a_copied_folder_logs_its_artifacts_in_the_copy(here, monkeypatch):
+    mirror_sweep(TRIALS[:1])
+    shutil.copytree(here / "sweeps", here / "copy/sweeps")
+    monkeypatch.chdir(here / "copy")
+    assert mirror_sweep(TRIALS) == []
+    original, copy = (next(folder.glob("sweeps/mlartifacts/**/runs.csv")) for folder in (here, here / "copy"))
+    assert [len(table.read_text().splitlines()) for table in (original, copy)] == [2, 4]
+
+
+def test_a_store_that_is_interrupted_while_it_is_built_leaves_nothing_behind(here, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    Tracking("sqlite://", embedded=False).client()  # so that MLflow is imported with its settings
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("mlflow.store.db.utils._upgrade_db", interrupt)
+        Tracking.from_environment().client()
+    assert not list((here / "sweeps").iterdir())

@@ -2,10 +2,16 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.rules.recipes import check_recipe
+from autotune.rules.legality import adjusted, check_recipe, completed
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
 from support.problems import GPT2, LLAMA, make_problem
+from support.requests import problem_of
+
+
+def native(problem):
+    return replace(problem, framework=problem_of("").framework)
+
 
 NO_BF16_GPU = replace(make_problem(), cluster=replace(make_problem(platform="cuda").cluster, formats=("fp32",)))
 
@@ -14,19 +20,59 @@ NO_BF16_GPU = replace(make_problem(), cluster=replace(make_problem(platform="cud
     ("problem", "recipe", "message"),
     [
         (make_problem(devices=8), {"tp": 8}, r"recipe.tp=8 .*kv_heads=4.* Legal values: 1,2,4\."),
-        (make_problem(devices=4, devices_per_node=2), {"tp": 4}, r"2 devices of a node.* Legal values: 1,2\."),
+        (native(make_problem(devices=4, devices_per_node=2)), {"tp": 4}, r"2 devices of a node.* Legal values: 1,2\."),
         (make_problem(replace(LLAMA, ffn_hidden=65)), {"tp": 2}, r"ffn_hidden=65.* Legal values: 1\."),
-        (make_problem(global_batch=3), {}, r"recipe.tp=1 .*global_batch=3.* Legal values: 2\."),
+        (make_problem(global_batch=3), {}, r"micro_batch x dp must divide job.global_batch=3, and dp .* is 2"),
         (make_problem(devices=3), {}, "No value is legal"),
-        (make_problem(), {"micro_batch": 8}, r"dp is 2.* Legal values: 1,2,4\."),
+        (make_problem(), {"micro_batch": 8}, r"dp .* is 2.* Legal values: 1,2,4\."),
         (make_problem(), {"sequence_parallel": True}, "needs a tp above 1"),
         (make_problem(seq_len=15), {"tp": 2, "sequence_parallel": True}, "divides job.seq_len=15"),
         (make_problem(), {"zero": 4}, r"Legal values: 0,1,2,3\."),
         (NO_BF16_GPU, {"precision": "bf16"}, r"Legal values: fp32\."),
         (make_problem(GPT2, seq_len=20), {}, "19 learned positions"),
         (make_problem(replace(LLAMA, sliding_window=8)), {}, "sliding_window=8"),
+        (make_problem(), {"pp": 2}, r"trials cannot run it.* Legal values: 1\."),
+        (make_problem(), {"pp": 3}, r"pp must divide"),
+        (make_problem(replace(LLAMA, experts=4, experts_per_token=1, expert_ffn_hidden=8)), {}, "model.experts=4"),
+        (make_problem(adapter="lora"), {}, "job.adapter=lora"),
     ],
 )
 def test_a_refusal_gives_the_rule_and_the_legal_values(problem, recipe, message):
     with pytest.raises(BadInput, match=message):
-        check_recipe(problem, Recipe(**recipe))
+        check_recipe(problem, Recipe(**recipe), for_trials=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "recipe", "message"),
+    [
+        ("framework=transformers", {"tp": 2}, "transformers does not have it"),
+        ("framework=megatron", {"pp": 2, "zero": 3}, r"in megatron, pp=2 needs zero=0,1\. Legal values: 0,1\."),
+        ("framework=torchtitan", {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "needs compile=true"),
+        ("framework=torchtitan model.tied_embeddings=true", {"pp": 2}, "tied embeddings"),
+        ("framework=deepspeed model.layers=30", {"pp": 4}, r"equal stages\. Legal values: 1,2\."),
+        ("", {"precision": "mxfp8"}, "h100 lacks that format"),
+        ("", {"offload": "disk", "zero": 3}, "needs cluster.disk"),
+        ("", {"offload": "parameters"}, "needs zero=3"),
+        ("", {"micro_batch": 8, "optimizer_in_backward": True}, "job.grad_clip=null"),
+        ("job.global_batch=12", {"pp": 4, "vpp": 2}, "divides the 6 micro-batches"),
+    ],
+)
+def test_frameworks_and_hardware_narrow_what_is_legal(words, recipe, message):
+    with pytest.raises(BadInput, match=message):
+        check_recipe(problem_of(f"model=llama3-8b cluster=h100 {words}"), Recipe(**recipe))
+
+
+def test_what_is_not_stated_is_the_frameworks_usual_value_where_that_is_legal():
+    megatron = problem_of("model=llama3-8b cluster=h100 framework=megatron")
+    split = completed(megatron, {"tp": 2, "pp": 2, "vpp": 2, "precision": "fp8"})
+    assert (split.zero, split.sequence_parallel, split.pp_schedule, split.scaling) == (
+        1,
+        True,
+        "interleaved",
+        "tensorwise",
+    )
+    assert not completed(megatron, {}).sequence_parallel
+    assert not adjusted(megatron, split, {"tp": 1}).sequence_parallel
+    assert (
+        completed(problem_of("model=gpt2 cluster=v100 framework=deepspeed"), {"precision": "fp16"}).grad_dtype == "fp16"
+    )

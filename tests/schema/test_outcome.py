@@ -1,8 +1,10 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from autotune.schema.outcome import Outcome
+from autotune.schema.outcome import Outcome, with_the_same_peak
+from autotune.schema.recipe import Recipe
 from autotune.schema.result import SweepResult
 from autotune.schema.run import Started
 from support.outcomes import make_trial, measured
@@ -39,3 +41,12 @@ def test_winner_baseline_and_close_calls():
     assert (result.best.number, result.baseline.number, result.speedup) == (2, 1, 1.5)
     assert [trial.number for trial in result.too_close_to_call] == [3]
     assert result.to_json()["trials"][0]["tokens_per_s_per_device"] is None
+
+
+def test_a_sweeps_mfus_share_one_peak_for_each_precision():
+    first, twice_as_fast = make_trial(0, measured(2.0)), measured(1.0)
+    other_worker = replace(twice_as_fast, figures=replace(twice_as_fast.figures, mfu=0.9))
+    assert with_the_same_peak(other_worker, Recipe(), [first]).figures.mfu == pytest.approx(
+        2 * first.outcome.figures.mfu
+    )
+    assert with_the_same_peak(other_worker, Recipe(precision="bf16"), [first]) == other_worker

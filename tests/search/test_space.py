@@ -1,12 +1,27 @@
 import itertools
+from dataclasses import replace
 
-from autotune.rules.recipes import check_recipe
+import numpy as np
+import pytest
+
+from autotune.inputs.presets import find_presets
+from autotune.rules.legality import check_recipe
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.search.space import legal_space
-from support.problems import make_problem
+from support.problems import LLAMA, make_problem
+from support.requests import request_of
 
-EVERYTHING = dict.fromkeys(RECIPE_FIELDS)
+USUAL = dict.fromkeys(RECIPE_FIELDS, ())
+GRID = {
+    "tp": range(1, 6),
+    "cp": range(1, 4),
+    "pp": range(1, 4),
+    "micro_batch": range(1, 14),
+    "ep": range(1, 5),
+    "sequence_parallel": (False, True),
+    "zero": range(5),
+}
 
 
 def is_legal(problem, recipe):
@@ -18,28 +33,39 @@ def is_legal(problem, recipe):
 
 
 def test_the_space_is_the_legal_part_of_the_grid_without_twins():
-    problem = make_problem(devices=4, global_batch=12)
-    grid = itertools.product(
-        range(1, 14), range(1, 6), (False, True), range(5), ("none", "selective", "full"), ("fp32", "bf16")
-    )
-    legal = {
-        recipe
-        for values in grid
-        if is_legal(problem, recipe := Recipe(**dict(zip(RECIPE_FIELDS, values, strict=True))))
-    }
-    recipes = legal_space(problem, EVERYTHING).recipes
-    assert len(recipes) == len(set(recipes))
-    assert set(recipes) == {recipe for recipe in legal if recipe.tp < 4 or recipe.zero == 0}
+    model = replace(LLAMA, experts=4, experts_per_token=2, expert_ffn_hidden=16)
+    problem = make_problem(model, devices=4, global_batch=12)
+    grid = (Recipe(**dict(zip(GRID, values, strict=True))) for values in itertools.product(*GRID.values()))
+    legal = {recipe for recipe in grid if is_legal(problem, recipe)}
+    recipes = list(legal_space(problem, USUAL | {field: tuple(values) for field, values in GRID.items()}).recipes)
+    assert len(recipes) == len(set(recipes)) > 300
+    assert set(recipes) == {recipe for recipe in legal if recipe.tp * recipe.pp < 4 or recipe.zero == 0}
     for recipe in recipes:
         assert recipe.micro_batch * problem.dp(recipe) * problem.accumulation_steps(recipe) == 12
 
 
+@pytest.mark.parametrize("framework", find_presets()["framework"])
+def test_a_framework_is_offered_only_what_is_legal_there(framework):
+    request = request_of(f"model=olmoe-1b-7b cluster=b200 precision=mx framework={framework}")
+    recipes = legal_space(request.problem, request.axes).recipes
+    for row in np.random.default_rng(0).integers(len(recipes), size=200):
+        check_recipe(request.problem, recipes[row])
+
+
+def test_trials_get_only_what_the_trainer_runs():
+    request = request_of("model=llama3-8b cluster=h100 recipe.pp=1,2")
+    space = legal_space(request.problem, request.axes, for_trials=True)
+    assert space.recipes.values_of("tp") == {1, 2, 4, 8}
+    assert space.recipes.values_of("pp") == space.recipes.values_of("cp") == {1}
+    assert "recipe.pp=2 is illegal: trials cannot run it" in space.notes[0]
+
+
 def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():
-    space = legal_space(make_problem(), EVERYTHING | {"micro_batch": (2, 3, 8)})
+    space = legal_space(make_problem(), USUAL | {"tp": None, "micro_batch": (2, 3, 8)})
     assert {(recipe.tp, recipe.micro_batch) for recipe in space.recipes} == {(1, 2), (2, 2), (2, 8)}
     [note] = space.notes
     assert "recipe.micro_batch=3 is illegal" in note
 
 
 def test_a_pinned_zero_stage_is_kept_on_one_device():
-    assert {recipe.zero for recipe in legal_space(make_problem(devices=1), EVERYTHING | {"zero": (3,)}).recipes} == {3}
+    assert legal_space(make_problem(devices=1), USUAL | {"zero": (3,)}).recipes.values_of("zero") == {3}

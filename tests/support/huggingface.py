@@ -28,3 +28,39 @@ CONFIGS = {
     "gpt2": GPT2,
     "gpt2-untied": {**GPT2, "n_inner": 100, "tie_word_embeddings": False, "activation_function": "relu"},
 }
+
+DEEP = {**SHAPE, "num_hidden_layers": 7, "pad_token_id": 0}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    **DEEP,
+    "num_key_value_heads": 6,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+    "kv_lora_rank": 20,
+    "q_lora_rank": 28,
+    "qk_nope_head_dim": 10,
+    "v_head_dim": 10,
+    "qk_rope_head_dim": 4,
+    "first_k_dense_replace": 2,
+}
+PRICED_ONLY = {
+    "mixtral": {"model_type": "mixtral", **DEEP, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        **DEEP,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "mlp_only_layers": [0],
+    },
+    "qwen2-windowed": {"model_type": "qwen2", **DEEP, "use_sliding_window": True, "max_window_layers": 3},
+    "olmo2": {"model_type": "olmo2", **DEEP},
+    "olmoe": {"model_type": "olmoe", **DEEP, "num_experts": 8, "num_experts_per_tok": 2},
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v3-full-rank-queries": DEEPSEEK | {"q_lora_rank": None},
+    "gpt_oss": {"model_type": "gpt_oss", **DEEP, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma3": {"model_type": "gemma3_text", "num_hidden_layers": 7, "hidden_size": 48, "intermediate_size": 80},
+    "phi3": {"model_type": "phi3", **DEEP},
+}

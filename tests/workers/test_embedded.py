@@ -67,6 +67,12 @@ def test_a_fault_on_one_rank_is_that_trials_outcome_and_the_next_trial_runs(pool
     assert len(actor_pids()) == 2
 
 
+def test_a_trial_that_keeps_stepping_still_has_a_deadline(pool):
+    pool.submit(7, make_run(steps=100_000), timeout_s=3)
+    *_, (_, outcome) = pool.updates()
+    assert outcome.status == "timeout"
+
+
 def test_a_hang_after_the_last_step_does_not_lose_the_trial(pool, monkeypatch):
     monkeypatch.setattr("autotune.workers.flight.TEARDOWN_GRACE_S", 1)
     assert train(pool, seed=trainers.HANGS_IN_TEARDOWN).status == "ok"

@@ -1,0 +1,90 @@
+"""What holds the best recipe back, and what giving up some fidelity would add."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autotune.api.estimate import Estimate
+from autotune.api.ranking import Ranking
+from autotune.priors.account import account_of
+from autotune.priors.predict import price
+from autotune.rules.legality import adjusted
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import as_typed
+from autotune.schema.units import format_bytes
+
+SMALLEST_LIMIT = 0.1  # of the step; under it, the arithmetic itself is the limit
+MORE_MEMORY = 2  # times the device's. With no limit at all, memory would always be what binds
+WAITS = {
+    "network": (("tp", "cp", "ep", "pp", "dp"), "waits for collectives"),
+    "pipeline": (("bubble",), "is the pipeline filling and draining"),
+    "host": (("launch",), "waits for the host to issue kernels"),
+    "offload": (("offload",), "waits for offloaded tensors and the host's optimizer step"),
+}
+LOSSY_CHOICES: tuple[dict[str, Any], ...] = (
+    *({"precision": name} for name in ("fp8", "mxfp8", "mxfp4", "nvfp4")),
+    {"optimizer": "adamw8bit"},
+    {"master_weights": False},
+)
+MOST_RECIPES_RETRIED = 4000
+SMALLEST_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str  # compute, memory, or one of WAITS
+    message: str
+
+
+@dataclass(frozen=True)
+class LossyChoice:
+    setting: str
+    gain: float
+    estimate: Estimate
+
+
+def binding_limit(ranking: Ranking, best: Estimate) -> Limit:
+    """Whichever would shorten the step most if it were lifted."""
+    step_s, prices = best.prediction.step_time_s, ranking.prices
+    time_s = account_of(best.problem, best.recipe).time_s
+    limits = {
+        (share := sum(time_s[part] for part in parts) / step_s): Limit(name, f"{share:.0%} of the step {words}")
+        for name, (parts, words) in WAITS.items()
+    }
+    within_reach = prices.fullness <= max(MORE_MEMORY, prices.fullness.min())
+    fastest = np.flatnonzero(within_reach & (prices.step_time_s <= 1.02 * prices.step_time_s[within_reach].min()))
+    roomy = Estimate.of(ranking, int(fastest[np.argmin(prices.reserved_bytes[fastest])]))
+    limits[1 - roomy.prediction.step_time_s / step_s] = Limit(
+        "memory",
+        f"{roomy.label} would be {step_s / roomy.prediction.step_time_s - 1:.0%} faster, but peaks at "
+        f"{format_bytes(roomy.prediction.peak_bytes)}",
+    )
+    if max(limits) >= SMALLEST_LIMIT:
+        return limits[max(limits)]
+    busy = 1 - sum(time_s[part] for parts, _ in WAITS.values() for part in parts) / step_s
+    return Limit("compute", f"the devices compute for {busy:.0%} of the step")
+
+
+def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) -> list[LossyChoice]:
+    """Each choice is tried on the recipes near the best and on the leanest of the faster ones, which it may let fit."""
+    prices, step_s = ranking.prices, best.prediction.step_time_s
+    near = ranking.fastest_first(min_fit_probability)[: MOST_RECIPES_RETRIED // 4]
+    faster = np.flatnonzero(prices.step_time_s < step_s)
+    faster = faster[np.argsort(prices.reserved_bytes[faster])[:MOST_RECIPES_RETRIED]]
+    candidates, gains = ranking.recipes.take(np.concatenate([near, faster])), []
+    for choice in LOSSY_CHOICES:
+        try:
+            changes = adjusted(best.problem, best.recipe, choice).changes_from(best.recipe)
+        except BadInput:
+            continue
+        recipes = candidates
+        for field, value in changes.items():
+            recipes = recipes.with_field(field, [value], np.zeros(len(recipes), np.intp))
+        retried = Ranking(best.problem, recipes, price(best.problem, recipes))
+        for row in retried.fastest_first(min_fit_probability)[:1]:
+            estimate = Estimate.of(retried, row)
+            if (gain := step_s / estimate.prediction.step_time_s - 1) >= SMALLEST_GAIN:
+                [(field, value)] = choice.items()
+                gains.append(LossyChoice(f"recipe.{field}={as_typed(value)}", gain, estimate))
+    return sorted(gains, key=lambda each: -each.gain)

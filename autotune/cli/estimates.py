@@ -1,0 +1,88 @@
+"""What `plan`, `explain` and `shape` all print."""
+
+import math
+from collections.abc import Iterable, Sequence
+from textwrap import TextWrapper
+
+from rich.console import Console
+
+from autotune.api.estimate import Estimate
+from autotune.cli.console import describe, plain_console
+from autotune.priors.findings import Finding
+from autotune.priors.uncertainty import INTERVAL
+from autotune.schema.problem import Problem
+from autotune.schema.units import format_bytes
+
+LABEL_WIDTH = 11
+WIDEST_TEXT = 120
+SPEED_HEADER = f"tokens/s/device\n({INTERVAL:.0%} interval)"
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        plain_console(stderr=True).print(f"note: {note}", style="yellow")
+
+
+def print_problem(console: Console, problem: Problem) -> None:
+    console.print(f"{describe(problem)}, in {problem.framework.name}.")
+
+
+def print_line(console: Console, label: str, text: str, style: str | None = None) -> None:
+    lead = f"{label}:" * bool(label)
+    width = min(console.width, WIDEST_TEXT)
+    wrapper = TextWrapper(
+        width, lead.ljust(LABEL_WIDTH), " " * LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
+    )
+    console.print(wrapper.fill(text), style=style)
+
+
+def rounded(figure: float) -> str:
+    """Three significant digits, which is already more than a prediction has."""
+    return f"{float(f'{figure:.3g}'):,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+def speed_cell(estimate: Estimate) -> str:
+    low, high = estimate.speed_interval
+    flag = "*" * bool(estimate.doubt.unlike)
+    return f"{rounded(estimate.prediction.tokens_per_s_per_device)} ({rounded(low)}-{rounded(high)}){flag}"
+
+
+def fit_cell(estimate: Estimate) -> str:
+    return f"{estimate.fit} {min(99, max(1, math.floor(100 * estimate.prediction.fit_probability)))}%"
+
+
+def training_figures(estimate: Estimate) -> dict[str, str]:
+    """Those that the job's tokens and the cluster's price and power allow."""
+    figures = {"days": estimate.days, "cost": estimate.cost, "kWh": estimate.energy_kwh}
+    if not estimate.cost:
+        figures["cost/Gtoken"] = estimate.cost_per_billion_tokens
+    return {name: rounded(figure) for name, figure in figures.items() if figure}
+
+
+def print_training(console: Console, estimate: Estimate) -> None:
+    figures, tokens = training_figures(estimate), estimate.problem.job.tokens
+    words = {"days": "{} days", "cost": "a cost of {}", "kWh": "{} kWh at the devices' rated power"}
+    parts = [words.get(name, "a cost of {} a billion tokens").format(figure) for name, figure in figures.items()]
+    if parts:
+        print_line(console, "Training", (f"{tokens:.3g} tokens take " if tokens else "") + ", ".join(parts))
+
+
+def print_offload(console: Console, estimate: Estimate) -> None:
+    cluster = estimate.problem.cluster
+    for name, need, room in (
+        ("host_memory", estimate.host_bytes, cluster.host_memory_bytes),
+        ("disk", estimate.disk_bytes, cluster.disk_bytes),
+    ):
+        if need:
+            limit = f"of cluster.{name}={format_bytes(room)}" if room else f"(set cluster.{name} to check it)"
+            print_line(console, "Offload", f"each node holds {format_bytes(need)} {limit}")
+
+
+def print_findings(console: Console, findings: Sequence[Finding]) -> None:
+    for index, finding in enumerate(findings):
+        print_line(console, "" if index else "Findings", f"{finding.message} [{finding.rule}]")
+
+
+def print_doubts(console: Console, estimates: Iterable[Estimate]) -> None:
+    if unlike := dict.fromkeys(reason for estimate in estimates for reason in estimate.doubt.unlike):
+        print_line(console, "* Unsure", f"no run behind the model has {', or '.join(unlike)}, so the interval is wider")

@@ -1,0 +1,34 @@
+"""Show where one recipe's memory and time go, and which sizing rules it breaks.
+
+A recipe field that is not named has the framework's usual value.
+
+examples:
+  autotune explain model=llama3-8b cluster=h100 cluster.devices=8 recipe.zero=3 recipe.micro_batch=2
+  autotune explain sweeps/mine                     that sweep's winner
+"""
+
+import argparse
+import json
+
+from autotune.cli.arguments import add_json, add_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from autotune.api.explain import explain
+    from autotune.cli.estimates import print_notes
+    from autotune.cli.explain_summary import print_explanation
+    from autotune.inputs.request import load_request
+
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True)
+    explanation = explain(request)
+    print_notes(request.notes)
+    if arguments.json:
+        print(json.dumps(explanation.to_json(), indent=2))
+    else:
+        print_explanation(explanation)
+    return 0

@@ -1,0 +1,35 @@
+"""Rank recipes by the prior alone. It needs no hardware, and takes about a second.
+
+Lists of clusters or sizes compare them. With job.tokens and a price, it gives days, cost and energy.
+
+examples:
+  autotune plan model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 framework=megatron
+  autotune plan model=llama3-8b cluster=h100,mi300x cluster.devices=8,16,32,64 job.tokens=1e12
+  autotune plan model=qwen3-8b cluster=offer-a.yaml,offer-b.yaml job.tokens=2e10 job.adapter=lora
+"""
+
+import argparse
+import json
+
+from autotune.cli.arguments import add_json, add_overrides
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_overrides(parser)
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from autotune.api.plan import plan
+    from autotune.cli.estimates import print_notes
+    from autotune.cli.plan_summary import print_plan
+    from autotune.inputs.request import load_requests
+
+    result = plan(load_requests(arguments.overrides, config_dir=arguments.config_dir))
+    print_notes(result.notes)
+    if arguments.json:
+        print(json.dumps(result.to_json(), indent=2))
+    else:
+        config_dir = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
+        print_plan(result, [*arguments.overrides, *config_dir])
+    return 0

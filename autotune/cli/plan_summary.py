@@ -1,0 +1,126 @@
+"""A plan for people: one cluster's ranked recipes, or several clusters side by side."""
+
+import shlex
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from autotune.api.estimate import Estimate
+from autotune.api.plan import ClusterPlan, Plan, Verdict
+from autotune.cli.console import autotune_command, describe_job, new_table, plain_console, print_table
+from autotune.cli.estimates import (
+    SPEED_HEADER,
+    fit_cell,
+    print_doubts,
+    print_findings,
+    print_line,
+    print_offload,
+    print_problem,
+    print_training,
+    rounded,
+    speed_cell,
+    training_figures,
+)
+from autotune.rules.legality import completed
+from autotune.rules.trainer import beyond_the_trainer
+from autotune.schema.recipe import Choice, as_typed
+from autotune.schema.units import counted, format_bytes, format_seconds
+
+
+def print_plan(plan: Plan, words: Sequence[str]) -> None:
+    """`words` are the command's own arguments, for the command to type next."""
+    console = plain_console(stderr=False)
+    if len(plan.clusters) == 1:
+        _print_recipes(console, plan, words)
+    else:
+        _print_clusters(console, plan)
+
+
+def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
+    [cluster] = plan.clusters
+    best = cluster.ranked[0]
+    print_problem(console, best.problem)
+    console.print(
+        f"{counted(cluster.recipes_scored, 'legal recipe')}, of which {cluster.recipes_fitting:,} should fit. "
+        "Every figure is predicted."
+    )
+    table = new_table("#", "recipe", "dp", SPEED_HEADER, "step", "MFU", "peak", "fit", text=["recipe", "fit"])
+    for place, each in enumerate(cluster.ranked, start=1):
+        cells = each.label, str(each.problem.dp(each.recipe)), *_figures(each)
+        table.add_row(str(place), *cells, style="bold green" if each is best else None)
+    print_table(console, table)
+
+    print_line(console, "Fastest", best.label, "bold green")
+    if close := plan.fastest.too_close_to_call:
+        print_line(console, "Close", f"the first {len(close) + 1} are too close to call: only trials can order them")
+    _print_advice(console, cluster)
+    if best.problem.framework.name == "native" and (fields := beyond_the_trainer(best.recipe)):
+        print_line(console, "Trials", f"`autotune sweep` cannot run this recipe's {', '.join(fields)}")
+    print_doubts(console, cluster.ranked)
+    kept = [word for word in words if not word.lstrip("+").startswith("recipe.")]
+    console.print("\nNext:", style="bold")
+    console.print(f"  {autotune_command()} explain {shlex.join([*kept, *_overrides(best)])}")
+
+
+def _print_advice(console: Console, cluster: ClusterPlan) -> None:
+    best, safest = cluster.ranked[0], cluster.safest
+    if safest and safest != best:
+        loss = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
+        print_line(console, "Safer", f"{safest.label} is {loss:.1%} slower, and not borderline")
+    print_offload(console, best)
+    print_training(console, best)
+    if cluster.limit:
+        print_line(console, "Limit", f"{cluster.limit.name}: {cluster.limit.message}")
+    if cluster.lossy:
+        gains = ", ".join(f"{each.setting} {each.gain:+.0%}" for each in cluster.lossy)
+        print_line(console, "Lossy", f"{gains}. Each changes what is learned")
+    print_findings(console, cluster.findings)
+
+
+def _figures(estimate: Estimate) -> list[str]:
+    prediction = estimate.prediction
+    step, peak = format_seconds(prediction.step_time_s), format_bytes(prediction.peak_bytes)
+    return [speed_cell(estimate), step, f"{estimate.mfu:.1%}", peak, fit_cell(estimate)]
+
+
+def _overrides(estimate: Estimate) -> list[str]:
+    """The fewest that give this recipe again."""
+    stated: dict[str, Choice] = {"precision": estimate.problem.cluster.ordinary_precision}
+    while changes := estimate.recipe.changes_from(completed(estimate.problem, stated)):
+        stated |= dict([next(iter(changes.items()))])
+    return [f"recipe.{field}={as_typed(value)}" for field, value in stated.items()]
+
+
+def _print_clusters(console: Console, plan: Plan) -> None:
+    answers = plan.answers
+    console.print(f"{describe_job(answers[0].problem)}, in {answers[0].problem.framework.name}.")
+    scored = sum(each.recipes_scored for each in plan.clusters)
+    console.print(f"{counted(scored, 'legal recipe')} on {len(plan.clusters)} clusters. Every figure is predicted.")
+    extras = list(dict.fromkeys(name for each in answers for name in training_figures(each)))
+    headers = "cluster", "best recipe", "tokens/s", SPEED_HEADER, "step", "MFU", "peak", "fit", "limit", *extras
+    table = new_table(*headers, text=["cluster", "best recipe", "fit", "limit"])
+    limits = {each.cluster: each.limit.name for each in plan.clusters if each.limit}
+    for each in answers:
+        cluster, training = each.problem.cluster, training_figures(each)
+        cells = (
+            rounded(each.tokens_per_s),
+            *_figures(each),
+            limits[cluster],
+            *(training.get(name, "-") for name in extras),
+        )
+        table.add_row(cluster.label, each.label, *cells)
+    print_table(console, table)
+
+    _print_verdict(console, "Fastest", plan.fastest)
+    if plan.cheapest:
+        _print_verdict(console, "Cheapest", plan.cheapest)
+    for index, failed in enumerate(each for each in plan.clusters if each.problem):
+        print_line(console, "" if index else "No recipe", f"{failed.cluster.label}: {failed.problem}")
+    print_doubts(console, answers)
+
+
+def _print_verdict(console: Console, label: str, verdict: Verdict) -> None:
+    close = ", ".join(each.problem.cluster.label for each in verdict.too_close_to_call)
+    print_line(
+        console, label, verdict.winner.problem.cluster.label + f", but too close to call against {close}" * bool(close)
+    )

@@ -1,0 +1,168 @@
+"""A run table's rows as problems, recipes and measurements. No label is ever read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from autotune.inputs.axes import recipe_value
+from autotune.inputs.clusters import build_cluster
+from autotune.inputs.files import read_mapping
+from autotune.inputs.frameworks import build_framework, profile_name
+from autotune.inputs.models import build_model
+from autotune.inputs.presets import Presets
+from autotune.inputs.tables import Table, read_table
+from autotune.inputs.typed import build, convert, require_keys
+from autotune.rules.arithmetic import check_arithmetic
+from autotune.rules.legality import completed
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.framework import Framework
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
+from autotune.schema.units import GIB
+
+MODEL_COLUMNS = tuple(field.name for field in fields(Model) if field.name not in ("name", "approximate"))
+JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank")
+CLUSTER_COLUMNS = ("device", "devices", "devices_per_node", "device_memory_gib", "nic_gbps_per_node")
+OUTCOME_COLUMNS = ("status", "step_time_s", "tokens_per_s_per_device", "peak_allocated_gib", "peak_reserved_gib")
+COLUMNS = ("framework", *MODEL_COLUMNS, *JOB_COLUMNS, *CLUSTER_COLUMNS, "dp", *RECIPE_FIELDS, *OUTCOME_COLUMNS)
+NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "-")
+
+Cells = tuple[tuple[str, str], ...]  # the stated ones, as (column, text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    problem: Problem
+    recipe: Recipe
+    stated: frozenset[str]  # the columns that are not empty
+    status: str
+    first_stage_only: bool  # the memory figures are of the first pipeline stage
+    # What was measured. A figure with any other evidence is None.
+    tokens_per_s_per_device: float | None
+    allocated_bytes: float | None
+    reserved_bytes: float | None
+
+
+def read_run_table(path: Path, presets: Presets) -> tuple[Table, list[Row | BadInput]]:
+    """Each row, or what is wrong with it."""
+    table, reader = read_table(path, COLUMNS), _Reader(presets)
+    rows: list[Row | BadInput] = []
+    for cells in table.rows:
+        texts = zip(table.columns, (cell.strip().lower() for cell in cells), strict=True)
+        try:
+            rows.append(reader.row({column: text for column, text in texts if text not in NOT_STATED}))
+        except BadInput as error:
+            rows.append(error)
+    return table, rows
+
+
+class _Reader:
+    """Rows repeat their model, cluster and framework, so each is built once."""
+
+    def __init__(self, presets: Presets) -> None:
+        self._presets = presets
+        self._cluster = cache(self._build_cluster)
+        self._framework = cache(self._build_framework)
+
+    def row(self, stated: dict[str, str]) -> Row:
+        def cells(columns: tuple[str, ...]) -> Cells:
+            return tuple((column, stated[column]) for column in columns if column in stated)
+
+        recipe_fields = {field: _recipe_value(field, text) for field, text in cells(RECIPE_FIELDS)}
+        dp = _number("dp", stated)
+        if dp and "devices" not in stated:
+            split = math.prod(int(recipe_fields.get(field) or 1) for field in ("tp", "cp", "pp"))
+            stated = stated | {"devices": f"{dp * split:.0f}"}
+        job = _job(cells(JOB_COLUMNS))
+        problem = Problem(
+            model=_model(cells(MODEL_COLUMNS), job.seq_len),
+            job=job,
+            cluster=self._cluster(cells(CLUSTER_COLUMNS)),
+            framework=self._framework(stated.get("framework", "generic")),
+        )
+        recipe_fields.setdefault("precision", problem.cluster.ordinary_precision)
+        if recipe_fields.get("pp_schedule") == "interleaved":
+            recipe_fields.setdefault("vpp", 2)
+        recipe = completed(problem, recipe_fields)
+        check_arithmetic(problem, recipe, dp)
+
+        def measured(column: str, evidence: str, unit: Callable[[float], float]) -> float | None:
+            figure = _number(column, stated)
+            return unit(figure) if figure and stated.get(evidence, "measured") == "measured" else None
+
+        return Row(
+            problem=problem,
+            recipe=recipe,
+            stated=frozenset(stated),
+            status=stated.get("status", "ok"),
+            first_stage_only=stated.get("memory_rank") in ("0", "0.0"),
+            tokens_per_s_per_device=measured("tokens_per_s_per_device", "time_evidence", float)
+            or measured("step_time_s", "time_evidence", problem.tokens_per_s_per_device),
+            allocated_bytes=measured("peak_allocated_gib", "memory_evidence", lambda gib: gib * GIB),
+            reserved_bytes=measured("peak_reserved_gib", "memory_evidence", lambda gib: gib * GIB),
+        )
+
+    def _build_cluster(self, cells: Cells) -> Cluster:
+        section: dict[str, Any] = dict(cells)
+        require_keys("cluster", section, ["device", "devices"])
+        catalogue = [name for name in self._presets["cluster"] if name != "local"]
+        if section["device"] not in catalogue:
+            raise BadInput(
+                f"device={section['device']} is not in the catalogue. {suggest(section['device'], catalogue)}"
+            )
+        if gib := _number("device_memory_gib", section):
+            section["memory"] = f"{gib * GIB:.0f}B"
+        section.pop("device_memory_gib", None)
+        return build_cluster(section, self._presets, here=False)[0]
+
+    def _build_framework(self, name: str) -> Framework:
+        profile = self._presets["framework"][profile_name(name, self._presets) or "generic"]
+        return build_framework({key: value for key, value in read_mapping(profile.path).items() if key != "defaults"})
+
+
+@cache
+def _recipe_value(field: str, text: str) -> Any:
+    return recipe_value(field, _without_zero_decimal(text))
+
+
+@cache
+def _model(cells: Cells, seq_len: int) -> Model:
+    section: dict[str, Any] = {column: _without_zero_decimal(text) for column, text in cells}
+    # Published tables do not state the norm or the positions. A model with a plain MLP is taken to have GPT's.
+    if "norm" not in section and not convert("gated_mlp", section.get("gated_mlp", True), bool):
+        section = {"norm": "layernorm", "learned_positions": seq_len} | section
+    # A spreadsheet may hold 0 for what a dense model does not have.
+    for column in ("experts", "dense_layers", "kv_lora_rank", "q_lora_rank"):
+        if section.get(column) == "0":
+            del section[column]
+    return build_model(section)
+
+
+@cache
+def _job(cells: Cells) -> Job:
+    section = {column: text for column, text in cells if (column, text) != ("lora_rank", "0")}
+    require_keys("job", section, ["seq_len", "global_batch"])
+    return build(Job, "job", section)
+
+
+def _without_zero_decimal(text: str) -> str:
+    """Data frames write a column with gaps as floats, so 1.0 may be a count or a truth value."""
+    return text.removesuffix(".0")
+
+
+def _number(column: str, stated: dict[str, str]) -> float | None:
+    if column not in stated:
+        return None
+    try:
+        number = float(stated[column])
+    except ValueError:
+        raise BadInput(f"{column}={stated[column]} is not a number. Use a decimal point, and no separators.") from None
+    if not 0 < number < 2**53:
+        raise BadInput(f"{column}={stated[column]} must be a number greater than 0.")
+    return number

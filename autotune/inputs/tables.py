@@ -1,0 +1,70 @@
+"""A CSV file as people and spreadsheets save it."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.schema.errors import BadInput
+from autotune.schema.text import decode
+
+DELIMITERS = ",;\t|"
+HEADER_SEARCH_LINES = 20  # titles may stand above the header
+FEWEST_KNOWN_COLUMNS = 3
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]  # as written
+    columns: list[str]  # the same, in lower case with underscores
+    rows: list[list[str]]  # each at least as long as the header
+    lines: list[int]  # where each row ends in the file
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """`-` is standard input. The header is the first line with a few of the known columns."""
+    lines = io.StringIO(_read_text(path)).readlines()
+    start, delimiter = _find_header(path, lines, known)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header = next(reader)
+        numbered = [(row, start + reader.line_num) for row in reader if any(cell.strip() for cell in row)]
+    except csv.Error as error:
+        raise BadInput(f"{path}, line {start + reader.line_num}, is not valid CSV: {error}.") from error
+    columns = [_column_name(cell) for cell in header]
+    if twice := [name for name in known if columns.count(name) > 1]:
+        raise BadInput(f"{path} has the column {twice[0]} twice. Keep one.")
+    for row, line in numbered:
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise BadInput(f"{path}, line {line}, has {len(row)} cells, and the header has {len(header)}.")
+    rows = [(row + [""] * len(header))[: len(header)] for row, _ in numbered]
+    return Table(header, columns, rows, [line for _, line in numbered])
+
+
+def _read_text(path: Path) -> str:
+    try:
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    try:
+        text = decode(content)
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")  # Excel's; only labels have letters beyond ASCII
+    if "\0" in text:
+        raise BadInput(f"{path} is not a text file. Save it as CSV.")
+    return text
+
+
+def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
+        for delimiter in DELIMITERS:
+            if sum(_column_name(cell) in known for cell in line.split(delimiter)) >= FEWEST_KNOWN_COLUMNS:
+                return index, delimiter
+    raise BadInput(f"{path} has no header line with a run table's columns, such as layers, hidden, seq_len and device.")
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())

@@ -1,0 +1,65 @@
+"""One recipe's memory and time, category by category."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.priors.columns import Recipes, Tally
+from autotune.priors.layouts import Layouts
+from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.rates import achieved_rates, overheads
+from autotune.priors.stages import Stage, telling_stages
+from autotune.priors.time.step import step_time, step_work
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+
+MEMORY_CATEGORIES = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buffers", "reserve")
+TIME_CATEGORIES = (
+    *("matmul", "attention", "memory_bound", "quantisation", "recompute", "launch"),
+    *("tp", "cp", "ep", "pp", "bubble", "dp", "optimizer", "offload"),
+)
+
+
+@dataclass(frozen=True)
+class StageAccount:
+    layers: int
+    micro_batches_in_flight: float
+    memory_bytes: dict[str, float]  # at its peak
+
+    @property
+    def peak_bytes(self) -> float:
+        return sum(self.memory_bytes.values())
+
+
+@dataclass(frozen=True)
+class Account:
+    stages: list[StageAccount]
+    context_bytes: float  # beside the peak
+    time_s: dict[str, float]
+
+    @property
+    def fullest(self) -> StageAccount:
+        return max(self.stages, key=lambda stage: stage.peak_bytes)
+
+
+def account_of(problem: Problem, recipe: Recipe) -> Account:
+    layouts = Layouts(problem, Recipes.of([recipe]))
+    activations, stages = Activations(layouts), []
+    for index in range(recipe.pp):
+        stage = Stage(layouts, index)
+        memory = _plain(StageMemory(layouts, stage, activations).at_peak(), MEMORY_CATEGORIES)
+        stages.append(StageAccount(int(stage.layers), float(stage.in_flight), memory))
+    seconds = step_time(step_work(layouts, telling_stages(layouts)), overheads(problem))
+    return Account(stages, problem.cluster.memory_bytes - float(room_bytes(layouts)), _plain(seconds, TIME_CATEGORIES))
+
+
+def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:
+    """The step if every device did nothing but the model's FLOPs, at its dense peak in the recipe's format."""
+    peak_flops_per_s = achieved_rates(problem.cluster).peak_flops_per_s(recipe.precision)
+    return problem.flops_per_token * problem.job.tokens_per_step / (peak_flops_per_s * problem.cluster.devices)
+
+
+def _plain(tally: Tally, categories: tuple[str, ...]) -> dict[str, float]:
+    assert tally.keys() <= set(categories)
+    return {name: max(0.0, float(np.squeeze(tally.get(name, 0.0)))) for name in categories}

@@ -1,0 +1,92 @@
+"""Many recipes at once: one array a field, and sums of named arrays."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe
+
+Column: TypeAlias = Any
+"""An array with one element a recipe, or one NumPy scalar that holds for them all."""
+
+Indices = NDArray[np.intp]
+
+
+class Recipes:
+    """Each field is stored as its distinct values, and for each recipe the index of one. A constant has no indices."""
+
+    def __init__(self, count: int, values: Mapping[str, Sequence[Choice]], codes: Mapping[str, NDArray[Any]]) -> None:
+        self._count, self._values, self._codes = count, values, codes
+
+    @classmethod
+    def of(cls, recipes: Sequence[Recipe]) -> "Recipes":
+        table = cls(len(recipes), {}, {})
+        for field in RECIPE_FIELDS:
+            table = table.with_field(field, [getattr(recipe, field) for recipe in recipes], np.arange(len(recipes)))
+        return table
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, row: int) -> Recipe:
+        return Recipe(**self.row(row, RECIPE_FIELDS))
+
+    def __iter__(self) -> Iterator[Recipe]:
+        return (self[row] for row in range(self._count))
+
+    def row(self, row: int, fields: Sequence[str]) -> dict[str, Any]:
+        return {field: self._values[field][self._codes[field][row] if field in self._codes else 0] for field in fields}
+
+    def with_field(self, field: str, options: Sequence[Choice], picks: Indices) -> "Recipes":
+        """Give each recipe the option that `picks` names for it."""
+        code_of = {value: code for code, value in enumerate(dict.fromkeys(options))}
+        codes = {name: column for name, column in self._codes.items() if name != field}
+        if len(code_of) > 1:
+            codes[field] = np.array([code_of[value] for value in options], np.min_scalar_type(len(code_of)))[picks]
+        return Recipes(self._count, {**self._values, field: tuple(code_of)}, codes)
+
+    def take(self, rows: Indices) -> "Recipes":
+        return Recipes(len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()})
+
+    def map(self, field: str, convert: Callable[[Any], Any]) -> Column:
+        converted = np.array([convert(value) for value in self._values[field]])
+        return converted.take(self._codes[field]) if field in self._codes else converted[0]
+
+    def number(self, field: str) -> Column:
+        """Null counts as 0."""
+        return self.map(field, lambda value: float(value or 0))
+
+    def have(self, field: str, *values: Choice) -> Column:
+        return self.map(field, lambda value: value in values)
+
+    def values_of(self, field: str) -> set[Choice]:
+        return {self._values[field][code] for code in np.flatnonzero(np.bincount(self._codes.get(field, [0]))).tolist()}
+
+    def distinct(self, fields: Sequence[str]) -> tuple[Indices, Indices]:
+        """One row for each mix of these fields that occurs, and for every row the number of its mix."""
+        key = np.zeros(self._count, np.int64)
+        for field in filter(self._codes.__contains__, fields):
+            key = key * len(self._values[field]) + self._codes[field]
+        _, rows, mixes = np.unique(key, return_index=True, return_inverse=True)
+        return rows, mixes
+
+
+class Tally(dict[str, Column]):
+    """Seconds or bytes by category."""
+
+    @property
+    def total(self) -> Column:
+        return reduce(operator.add, self.values())
+
+    def __add__(self, other: Mapping[str, Column]) -> "Tally":
+        return Tally(self, **{name: self[name] + part if name in self else part for name, part in other.items()})
+
+    def __mul__(self, factor: Column) -> "Tally":
+        return Tally({name: part * factor for name, part in self.items()})
+
+    def take(self, rows: Indices) -> "Tally":
+        return Tally({name: part.take(rows) if np.ndim(part) else part for name, part in self.items()})

@@ -1,0 +1,1 @@
+"""The memory of a rank, by pipeline stage and by category."""

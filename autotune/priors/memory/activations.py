@@ -1,0 +1,93 @@
+"""What a micro-batch leaves behind for backward, tensor by tensor."""
+
+from functools import cached_property
+
+import numpy as np
+
+from autotune.priors.columns import Column
+from autotune.priors.layouts import FP32_BYTES, Layouts
+from autotune.priors.rates import overheads
+from autotune.priors.stages import Stage
+
+BYTES_PER_SCORE = 5  # unfused attention's softmax, dropout mask and result (Korthikanti et al., arXiv 2205.05198)
+
+
+class Activations:
+    """Bytes of one micro-batch on one rank."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        self._layouts, self._model = layouts, layouts.problem.model
+        model, problem = self._model, layouts.problem
+        self._tokens = layouts.tokens * overheads(problem).activation_factor
+        self._residual = model.hidden / layouts.sequence_shards
+        # A matmul's input is whole on every rank, unless the framework gathers it again in backward.
+        self._input = model.hidden if problem.framework.keeps_gathered_inputs else self._residual
+        # An unfused RMSNorm keeps its input in fp32 and its result, which a CPU leaves in fp32 too.
+        unfused_bytes = FP32_BYTES + (FP32_BYTES if problem.cluster.platform == "cpu" else layouts.compute_bytes)
+        self._norm_bytes = np.where(layouts.fused_norm, layouts.compute_bytes, unfused_bytes)
+
+        self._dense = self._layer(*self._mlp(model.ffn_hidden / layouts.tp))
+        self._sparse = self._layer(*self._experts()) if model.experts else self._dense
+        widest = max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden) / layouts.tp
+        kept, whole = self._sparse
+        # Backward rebuilds what one layer dropped, and has the gradients of its widest tensors in hand.
+        self.in_backward = whole - kept + self._tokens * (2 * layouts.compute_bytes * widest + 0.8 * self._scores())
+        self.of_final_norm = self._tokens * (self._residual * self._norm_bytes + self._input * layouts.compute_bytes)
+        self.logits = self._tokens * layouts.vocab  # elements
+
+    def kept_bytes(self, stage: Stage) -> Column:
+        return stage.dense_layers * self._dense[0] + stage.expert_layers * self._sparse[0]
+
+    @cached_property
+    def loss_bytes(self) -> Column:
+        """The most that the loss holds at once."""
+        layouts = self._layouts
+        if layouts.problem.framework.in_place_loss:
+            unfused = FP32_BYTES + layouts.compute_bytes
+        else:  # the log-probabilities, their gradient and the logits' gradient. DTensor's parallel loss has a fourth.
+            unfused = FP32_BYTES * (3 + layouts.casts * (layouts.tp > 1))
+        # A fused loss writes the logits' gradient over them.
+        return self.logits * np.where(layouts.fused_loss, layouts.compute_bytes, unfused)
+
+    def _scores(self) -> Column:
+        layouts = self._layouts
+        return layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
+
+    def _mlp(self, width: Column) -> tuple[Column, Column]:
+        """A token's elements: all that are saved, and those that per-operator recompute keeps."""
+        gated = self._model.gated_mlp
+        # Gate, up and their product, and the activation's output unless it is fused.
+        saved = width * (np.where(self._layouts.fused, 3, 4) if gated else 2)
+        return saved, width + self._residual * gated
+
+    def _experts(self) -> tuple[Column, Column]:
+        layouts, model = self._layouts, self._model
+        copies = layouts.routed_tokens / layouts.tokens
+        saved, selected = self._mlp(model.expert_ffn_hidden / layouts.expert_tp)
+        shared, _ = self._mlp(model.shared_expert_ffn_hidden / layouts.tp)
+        # Each copy of a token is kept as it arrives. Fused routing weighs it before the last matmul, not after.
+        routed = model.hidden * np.where(layouts.fused, 1, 2)
+        return copies * (saved + routed) + shared + 4 * model.experts / layouts.sequence_shards, copies * selected
+
+    def _layer(self, mlp: Column, selected_of_mlp: Column) -> tuple[Column, Column]:
+        """The bytes that last from forward to backward, and all that backward needs."""
+        layouts, model = self._layouts, self._model
+        latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
+        normed = model.layer_norms * self._residual + latents
+        normed = normed + (model.qk_norm != "none") * (layouts.query_width + layouts.key_width)
+        attention = layouts.query_width + layouts.key_width + layouts.value_width + layouts.out_width
+        # Values are a view of one projection's output, which keeps the queries and keys from before RoPE alive too.
+        one_projection = not (layouts.problem.framework.casts_weights or model.learned_positions)
+        unrotated = one_projection * ~layouts.fused * (layouts.query_width + layouts.key_width)
+        elements = 2 * self._input + latents + attention + unrotated + mlp
+        without_scores = normed * self._norm_bytes + elements * layouts.compute_bytes
+        whole = without_scores + self._scores()
+        # Per-operator recompute keeps attention's output and every other matmul's.
+        selected = self._residual + attention - layouts.key_width + selected_of_mlp
+        kept = layouts.by_recompute(
+            none=whole,
+            attention=without_scores,
+            selective=selected * layouts.compute_bytes,
+            full=self._residual * layouts.compute_bytes,
+        )
+        return self._tokens * kept, self._tokens * whole

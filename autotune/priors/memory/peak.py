@@ -1,0 +1,133 @@
+"""A stage's peak: the fullest of a few moments in a step."""
+
+from functools import reduce
+
+import numpy as np
+
+from autotune.priors.columns import Column, Tally
+from autotune.priors.layouts import FP32_BYTES, Layouts
+from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.state import State
+from autotune.priors.stages import Stage
+from autotune.schema.units import GIB
+
+# What a GPU's caching allocator reserves beyond the live tensors: little for those that last, more for the rest.
+LASTING_RESERVE = 0.02
+PASSING_RESERVE = 0.10
+PINNED_SHARE = 0.4  # of that reserve. When memory runs short it gives back the rest; assumed
+
+
+class StageMemory:
+    """Activations fill a rank as backward begins, and gradients as it ends."""
+
+    def __init__(self, layouts: Layouts, stage: Stage, activations: Activations) -> None:
+        self._layouts, self._stage, self._activations = layouts, stage, activations
+        self._state = state = State(layouts, stage)
+        self._lasting = Tally(weights=state.weights, optimizer=state.optimizer)
+
+        kept = activations.kept_bytes(stage)
+        self._kept_layer = kept / np.maximum(1, stage.layers)
+        offloaded = layouts.host_activations * np.maximum(0, kept * stage.in_flight - 2 * self._kept_layer)
+        self._kept = kept * stage.in_flight - offloaded
+        self._kept_of_others = kept * np.maximum(0, stage.in_flight - 1) * ~layouts.host_activations
+        self.host_bytes, self.disk_bytes = state.host + offloaded, state.disk
+
+        # The copy that computes: all of it, or with ZeRO-3 the head's table and a window of layers.
+        gathers = layouts.copies | layouts.host_parameters | (layouts.zero == 3) & (layouts.shards > 1)
+        self._table_copy = gathers * layouts.compute_bytes * stage.table * (stage.first | stage.last)
+        whole_copy = gathers * stage.weight_bytes * stage.parameters.whole
+        self._copy = np.where(layouts.gathers_each_pass, self._table_copy, whole_copy)
+        self._window = (gathers & layouts.gathers_each_pass) * stage.weight_bytes * stage.layer
+
+        in_optimizer = Tally(gradients=state.gradients, buffers=state.step_scratch)
+        self._moments = [*self._moments_of_micro_batch(last=True), in_optimizer]
+        self._totals = [moment.total for moment in self._moments]
+        # The last micro-batch reduces gradients, and the one before may have more copies and activations in hand.
+        if np.any(several := layouts.micro_batches > 1):
+            self._moments += (earlier := self._moments_of_micro_batch(last=False))
+            self._totals += [moment.total * several for moment in earlier]
+
+        lasting, passing = self._lasting.total, reduce(np.maximum, self._totals)
+        self.allocated_bytes = lasting + passing
+        reserve = LASTING_RESERVE * self.allocated_bytes + PASSING_RESERVE * np.maximum(0, passing - state.gradients)
+        reserve = reserve * (layouts.problem.cluster.platform != "cpu")
+        self.needed_bytes = self.allocated_bytes + PINNED_SHARE * reserve
+        self.reserved_bytes = np.clip(room_bytes(layouts), self.needed_bytes, self.allocated_bytes + reserve)
+        self.state_bytes = lasting + state.gradients
+
+    def at_peak(self) -> Tally:
+        """For one recipe. The categories add up to `reserved_bytes`."""
+        fullest = self._moments[np.argmax([np.max(total) for total in self._totals])]
+        return self._lasting + fullest + {"reserve": self.reserved_bytes - self.allocated_bytes}
+
+    def _moments_of_micro_batch(self, *, last: bool) -> list[Tally]:
+        layouts, stage, state, activations = self._layouts, self._stage, self._state, self._activations
+        compute_bytes, scatters = layouts.compute_bytes, layouts.reduces_each_micro_batch
+        trains = layouts.problem.job.adapter == "none"
+        table, layer = stage.table * trains, stage.layer * trains
+        shards = np.where(scatters, layouts.shards, 1)
+        accumulates = (layouts.micro_batches > (1 if last else 2)) | ~state.frees_gradients
+        earlier_grads = state.gradients * accumulates
+        keeps_copy = ~layouts.gathers_each_pass & (not last)  # for the next micro-batch
+
+        # Reducing a unit takes a copy of its gradients, and a buffer for this rank's share of the sum.
+        # A reduce-scatter also holds on to the gradient itself, and gloo's makes one more copy.
+        reduce_bytes = layouts.grad_bytes * (layouts.copies | scatters & (shards > 1))
+        scatter_bytes = scatters * (compute_bytes + FP32_BYTES * (layouts.problem.cluster.platform == "cpu"))
+        # Replicas put that off until the last micro-batch, and only widen each gradient to add it up.
+        table_reduce = table * np.where(
+            scatters | last,
+            reduce_bytes * (1 + 1 / shards) + scatter_bytes,
+            compute_bytes + reduce_bytes * ~accumulates,
+        )
+        layer_reduce = reduce_bytes * layer * (scatters | last)  # it lasts until the next unit's begins
+        table_grad = compute_bytes * table
+        new_table_grad = np.minimum(state.gradients, state.grad_bytes * table / shards) * ~accumulates
+        layer_buffers = compute_bytes * layer + layer_reduce
+
+        # As backward begins. A tied table's gradient waits for the embedding's; a head of its own is reduced at once.
+        moments = [
+            Tally(
+                gradients=earlier_grads + stage.last * np.where(stage.tied, table_grad, new_table_grad),
+                activations=self._kept + activations.in_backward,
+                gathered=self._copy + 2 * self._window,
+                buffers=layer_buffers,
+            )
+        ]
+        if np.any(stage.last):
+            in_hand = self._kept + stage.last * activations.of_final_norm
+            at_head = Tally(gradients=earlier_grads, activations=in_hand, gathered=self._copy + self._window)
+            logits_bytes, own_head = stage.last * activations.logits * compute_bytes, stage.last & ~stage.tied
+            moments += [
+                at_head + {"logits": stage.last * activations.loss_bytes},
+                at_head + {"logits": logits_bytes, "buffers": stage.last * table_grad},
+                at_head + {"buffers": own_head * table_reduce, "gathered": -self._table_copy * ~keeps_copy},
+            ]
+
+        # As it ends: in the first layer, in the embedding, and after it.
+        at_end = Tally(
+            gradients=state.gradients - stage.first * new_table_grad,
+            activations=0.0 if last else self._kept_of_others,
+            gathered=np.where(keeps_copy, self._copy, self._table_copy),
+        )
+        in_hand, buffers = self._kept_layer + activations.in_backward, layer_buffers + table_grad * stage.tied
+        moments.append(at_end + {"activations": in_hand, "gathered": 2 * self._window, "buffers": buffers})
+        if np.any(stage.first):
+            # Under FSDP's tensor parallelism the embedding's gradient is built whole, and then cut.
+            embedding_grads = np.where(layouts.casts, layouts.tp + (layouts.tp > 1) + 2 * stage.tied, 1)
+            moments += [
+                at_end + {"buffers": layer_reduce + stage.first * table_grad * embedding_grads},
+                Tally(at_end, gathered=self._copy * keeps_copy, buffers=stage.first * table_reduce),
+            ]
+        return moments
+
+
+def room_bytes(layouts: Layouts) -> Column:
+    """What torch's allocator can have, once the driver, the runtime and the collectives' buffers have theirs."""
+    cluster = layouts.problem.cluster
+    if cluster.platform == "cpu":
+        return float(cluster.memory_bytes)
+    groups = sum(degree > 1 for degree in (layouts.peers, layouts.tp, layouts.cp, layouts.pp, layouts.ep))
+    context_bytes = GIB * (0.5 + 0.6 * (cluster.devices > 1) + 0.4 * groups) + 0.006 * cluster.memory_bytes
+    # A limit of a few GiB is a cap on a larger card, whose context lies outside it.
+    return cluster.memory_bytes - np.minimum(context_bytes, 0.1 * cluster.memory_bytes)

@@ -1,0 +1,111 @@
+"""What the weights cost a rank: adding up gradients, data-parallel traffic, the optimizer and offload."""
+
+import numpy as np
+
+from autotune.priors.columns import Column
+from autotune.priors.layouts import FP32_BYTES, Layouts
+from autotune.priors.network import Group
+from autotune.priors.rates import HOST_MEMORY_BYTES_PER_S, achieved_rates
+from autotune.priors.stages import Share, Stage
+
+# The recipe fields that this module reads. It runs once for each mix of them.
+WEIGHT_FIELDS = (
+    *("tp", "cp", "pp", "vpp", "ep", "micro_batch", "offload", "zero", "shard_group", "secondary_shard_group"),
+    *("optimizer", "precision", "master_weights", "grad_dtype"),
+)
+
+FUSED_STEP_BYTES = 40  # for each parameter: the norm, the clip and AdamW, read and written
+UNFUSED_STEP_BYTES = 100
+HOST_STEP_BYTES = 28
+DISK_STEP_BYTES = 30  # 16 read and 14 written
+BUCKET_BYTES = 160e6  # of gradients, where they are not reduced layer by layer
+# Matmul FLOPs of a step, for each parameter and unit of the model's width.
+OPTIMIZER_FLOPS = {"muon": 24, "galore": 1, "galore8bit": 1}  # five Newton-Schulz steps; a projection there and back
+
+
+class Weights:
+    def __init__(self, layouts: Layouts, stage: Stage) -> None:
+        self._layouts, self._stage, self._rates = layouts, stage, achieved_rates(layouts.problem.cluster)
+        self._stepped = np.where(layouts.zero >= 1, stage.trained.sharded(layouts), stage.trained.whole)
+        self._gathers = np.where(layouts.gathers_each_pass, 2 * layouts.micro_batches, 1)
+        self._reductions = np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, 1)
+        self._groups = [(Group(self._rates, layouts.shards, layouts.tp), layouts.shards, layouts.peers)]
+        if layouts.problem.model.experts:
+            experts = Group(self._rates, layouts.expert_shards, layouts.ep * layouts.expert_tp)
+            self._groups.append((experts, layouts.expert_shards, layouts.expert_peers))
+
+    def traffic_s(self) -> Column:
+        """On the device, in a whole step: adding up gradients, and copying into and out of the collectives' buffers."""
+        layouts, stage = self._layouts, self._stage
+        # A fused matmul adds a gradient up as it computes it, mostly in the shadow of its arithmetic.
+        fused = layouts.problem.framework.fused_elementwise
+        adding = layouts.grad_bytes / 2 if fused else layouts.compute_bytes + 2 * layouts.grad_bytes
+        adding = adding * layouts.micro_batches * ~layouts.reduces_each_micro_batch
+        in_units = layouts.copies | (layouts.zero >= 2)
+        reducing = in_units * self._reductions * (layouts.compute_bytes + 2 * layouts.grad_bytes)
+        gathering = in_units * self._gathers * stage.weight_bytes * 2
+        moved_bytes = stage.trained.whole * (adding + reducing) + stage.parameters.whole * gathering
+        return moved_bytes / self._rates.memory_bytes_per_s
+
+    def optimizer_s(self) -> Column:
+        layouts, problem, rates = self._layouts, self._layouts.problem, self._rates
+        step_bytes = FUSED_STEP_BYTES if problem.framework.fused_optimizer else UNFUSED_STEP_BYTES
+        step_s = step_bytes * np.where(layouts.master, 1, 0.5) / rates.memory_bytes_per_s
+        flops = layouts.recipes.map("optimizer", lambda name: OPTIMIZER_FLOPS.get(name, 0) * problem.model.hidden)
+        matmul_s = flops / (rates.bf16_flops_per_s * rates.gemm_efficiency)
+        return self._stepped * (step_s * ~layouts.host_optimizer + matmul_s)
+
+    def dp_s(self) -> Column:
+        """All of a step's data-parallel collectives, before any overlap."""
+        layouts, stage, rates = self._layouts, self._stage, self._rates
+        layer_by_layer = layouts.copies | (layouts.zero >= 2)
+        calls = np.where(
+            layer_by_layer, stage.layers + 2, np.ceil(stage.trained.whole * layouts.grad_bytes / BUCKET_BYTES)
+        )
+        # Gloo has no reduce-scatter of its own, and FSDP's replicas have no use for one.
+        all_reduces = (layouts.zero == 0) | layouts.copies & (layouts.zero == 1) | (not rates.asynchronous)
+        total_s = self._gather_s(calls)
+        for (group, shards, peers), trained in zip(self._groups, stage.trained, strict=False):
+            size_bytes = trained * layouts.grad_bytes
+            reduce_s = np.where(all_reduces, group.all_reduce_s(size_bytes, calls), group.ring_s(size_bytes, calls))
+            total_s = total_s + self._reductions * reduce_s
+            if np.any(
+                (replicas := peers / shards) > 1
+            ):  # hybrid sharding: each shard is summed over its copies, once a step
+                across = Group(rates, np.maximum(1, replicas), layouts.problem.cluster.devices / layouts.pp / replicas)
+                total_s = total_s + across.all_reduce_s(size_bytes / shards, calls)
+        return total_s
+
+    def _gather_s(self, calls: Column) -> Column:
+        layouts, stage = self._layouts, self._stage
+        # ZeRO-3 gathers every weight, and the lower stages only those that were updated, in the dtype that was.
+        updated_bytes = np.where(
+            layouts.copies & (layouts.zero == 1) & layouts.master, FP32_BYTES, layouts.compute_bytes
+        )
+        sizes = Share(
+            *(
+                np.where(layouts.zero == 3, every * stage.weight_bytes, trained * updated_bytes)
+                for every, trained in zip(stage.parameters, stage.trained, strict=True)
+            )
+        )
+        once_s = sum(group.ring_s(size, calls) for (group, *_), size in zip(self._groups, sizes, strict=False))
+        total_s = (layouts.zero > 0) * self._gathers * once_s
+        if np.any(near := layouts.recipes.number("secondary_shard_group")):  # backward gathers from the second copy
+            near_s = Group(self._rates, np.maximum(1, near), layouts.tp).ring_s(sizes.whole, calls)
+            total_s = np.where((near > 0) & layouts.gathers_each_pass, self._gathers / 2 * (once_s + near_s), total_s)
+        return total_s
+
+    def host_step_s(self) -> Column:
+        """An offloaded optimizer: gradients go down, the host steps, and weights come back. The device waits."""
+        layouts, rates = self._layouts, self._rates
+        link_s = 2 * layouts.compute_bytes / rates.host_bytes_per_s
+        cpu_s = HOST_STEP_BYTES * layouts.problem.cluster.devices_on_a_node / HOST_MEMORY_BYTES_PER_S
+        disk_s = layouts.on_disk * DISK_STEP_BYTES / rates.disk_bytes_per_s
+        return layouts.host_optimizer * self._stepped * (link_s + np.maximum(cpu_s, disk_s))
+
+    def streaming_s(self) -> Column:
+        """Offloaded weights come up for each pass, beside the compute."""
+        layouts, stage, rates = self._layouts, self._stage, self._rates
+        bytes_per_s = np.minimum(rates.host_bytes_per_s, np.where(layouts.on_disk, rates.disk_bytes_per_s, np.inf))
+        size_bytes = stage.parameters.sharded(layouts) * stage.weight_bytes
+        return layouts.host_parameters * self._gathers * size_bytes / bytes_per_s

@@ -1,0 +1,27 @@
+"""The least that a recorded run must satisfy to be priced. It did run, so no framework's rules are held against it."""
+
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+
+
+def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None = None) -> None:
+    model, cluster, batch = problem.model, problem.cluster, problem.job.global_batch
+    dp, split = problem.dp(recipe), recipe.tp * recipe.cp * recipe.pp
+    if (stated_dp or dp) * split != cluster.devices:
+        raise BadInput(f"dp x tp x cp x pp must be devices={cluster.devices}, and tp x cp x pp is {split}.")
+    if batch % (recipe.micro_batch * dp):
+        raise BadInput(f"micro_batch x dp = {recipe.micro_batch} x {dp} must divide global_batch={batch}.")
+    if model.heads % recipe.tp:
+        raise BadInput(f"tp={recipe.tp} must divide heads={model.heads}.")
+    if recipe.pp * recipe.vpp > model.layers + 2:
+        raise BadInput(f"pp x vpp = {recipe.pp} x {recipe.vpp} is more than {model.layers} layers can fill.")
+    if max(1, model.experts) % recipe.ep or cluster.devices // recipe.pp % recipe.ep:
+        raise BadInput(f"ep={recipe.ep} must divide experts={model.experts} and devices / pp.")
+    for group in (recipe.shard_group, recipe.secondary_shard_group):
+        if group and dp * recipe.cp % group:
+            raise BadInput(f"A shard group of {group} must divide dp x cp = {dp * recipe.cp}.")
+    if recipe.zero not in range(4):
+        raise BadInput(f"zero={recipe.zero} must be from 0 to 3.")
+    if recipe.precision not in ("fp32", *cluster.formats) and cluster.platform != "cpu":
+        raise BadInput(f"{cluster.device} does not run precision={recipe.precision} natively.")

@@ -1,0 +1,87 @@
+"""The general rules, narrowed to what a framework has and, for trials, to what the built-in trainer runs."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from autotune.rules.jobs import check_job
+from autotune.rules.recipes import RULES, Legal
+from autotune.rules.trainer import TRAINER_RUNS, check_trainable
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import PLAIN, Choice, Recipe, as_typed
+
+RULE_READS = {field: tuple(inspect.signature(rule).parameters)[1:] for field, rule in RULES.items()}
+
+
+def fields_read(problem: Problem, field: str) -> tuple[str, ...]:
+    """The earlier fields that decide what is legal for this one."""
+    return (*RULE_READS[field], *(switch for switch, needs in problem.framework.needs.items() if field in needs))
+
+
+def legal_values(problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False) -> Legal:
+    framework = problem.framework
+    legal = RULES[field](problem, *(earlier[name] for name in RULE_READS[field]))
+    if legal.values == (getattr(PLAIN, field),):
+        return legal  # the technique does not apply, so nobody has a say
+    if field in framework.choices:
+        legal = _narrowed(legal, framework.choices[field], f"{framework.name} does not have it")
+    for switch, needs in framework.needs.items():
+        if field in needs and earlier[switch] != getattr(PLAIN, switch):
+            reason = (
+                f"in {framework.name}, {switch}={as_typed(earlier[switch])} needs {field}={as_typed(*needs[field])}"
+            )
+            legal = _narrowed(legal, needs[field], reason)
+    if for_trials and (runs := TRAINER_RUNS[field]) is not None:
+        legal = _narrowed(legal, runs, "trials cannot run it, though `autotune plan` can price it")
+    return legal
+
+
+def _narrowed(legal: Legal, allowed: tuple[Choice, ...], reason: str) -> Legal:
+    values = tuple(value for value in legal.values if value in allowed)
+    if values == legal.values:
+        return legal
+    return replace(legal, values=values, or_any=False, rule=reason, narrows=legal)
+
+
+def usual_value(problem: Problem, field: str, legal: Legal) -> Choice:
+    """What a field is where nothing is said: the framework's default if that is legal, and else the plainest."""
+    default = problem.framework.usual.get(field, getattr(PLAIN, field))
+    return default if legal.allows(default) or not legal.values else legal.values[0]
+
+
+def completed(problem: Problem, stated: Mapping[str, Choice]) -> Recipe:
+    """A recipe with its usual value in every field that is not stated. What is stated is not checked."""
+    values: dict[str, Any] = dict(stated)
+    for field in RULES:
+        if field not in values:
+            values[field] = usual_value(problem, field, legal_values(problem, field, values))
+    return Recipe(**values)
+
+
+def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) -> None:
+    """Raise BadInput with the first rule that the job or the recipe breaks."""
+    check_job(problem)
+    if for_trials:
+        check_trainable(problem)
+    values = asdict(recipe)
+    for field, value in values.items():
+        legal = legal_values(problem, field, values, for_trials=for_trials)
+        if not legal.allows(value):
+            raise BadInput(legal.refusal(field, value))
+
+
+def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) -> Recipe:
+    """The recipe with these changes, and the usual value in any later field that they make illegal.
+
+    Raises BadInput if a change is itself illegal, or leaves some field without a legal value.
+    """
+    values: dict[str, Any] = asdict(recipe) | dict(changes)
+    for field, value in values.items():
+        legal = legal_values(problem, field, values)
+        if not legal.allows(value):
+            if field in changes or not legal.values:
+                raise BadInput(legal.refusal(field, value))
+            values[field] = usual_value(problem, field, legal)
+    return Recipe(**values)

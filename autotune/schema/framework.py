@@ -1,0 +1,69 @@
+"""Who will run a recipe: what is legal there, how it holds its tensors, and its fitted overheads."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from autotune.schema.errors import BadInput, require_positive, suggest
+from autotune.schema.recipe import PLAIN, RECIPE_FIELDS, Choice, Recipe
+
+Choices = dict[str, tuple[Choice, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framework:
+    """The defaults describe a textbook implementation that can do everything."""
+
+    name: str = "generic"
+    aliases: tuple[str, ...] = ()
+
+    # What is legal, and what is meant where nothing is said.
+    choices: Choices = field(default_factory=dict, hash=False)  # for the fields that it narrows
+    needs: dict[str, Choices] = field(default_factory=dict, hash=False)  # of later fields, once a field is on
+    usual: dict[str, Choice] = field(default_factory=dict, hash=False)  # where that is not the plainest
+    stage_split: Literal["even", "layers", "blocks", "weights"] = "layers"  # see priors/stages.py
+    tied_pipelines: bool = True  # a tied embedding may lie on the first stage and the last
+    tp_across_nodes: bool = True
+    replicates_kv: bool = False  # so that tp may be above kv_heads
+
+    # How it works, from its source code.
+    vocab_multiple: int = 1  # it pads each rank's share of the vocabulary to this
+    casts_weights: bool = False  # as FSDP: the master weights are the parameters, and each step builds its own copy
+    keeps_16_bit_gradients: bool = False  # beside the fp32 ones
+    keeps_gathered_inputs: bool = False  # sequence parallelism saves a matmul's whole input, not this rank's shard
+    fused_elementwise: bool = False  # RoPE, the activation and casts, even without `compile`
+    vendor_attention: bool = False  # the kernel that was written for the device, not FlashAttention-2
+    in_place_loss: bool = False
+    fused_optimizer: bool = True
+
+    # Fitted by scripts/fit_priors.py.
+    kernel_factor: float = 1.0  # on the time of matmuls and attention, against the same kernels alone
+    traffic_factor: float = 1.0  # on the time of memory-bound work
+    launch_us: float = 25.0  # the host's time to issue one operator
+    network_factor: float = 1.0  # on the time of collectives
+    exposed_share: float = 0.5  # of a step's one gradient sum that could hide behind compute, and does not
+    activation_factor: float = 1.0  # on the bytes of activations and logits
+
+    # Standard deviations of log(measured / predicted), from the same script.
+    time_error: float = 0.2
+    memory_error: float = 0.15  # of a peak that is all activations; weights and optimizer state are surer
+
+    def __post_init__(self) -> None:
+        positive = (*(name for name in OVERHEADS if name != "exposed_share"), "time_error", "memory_error")
+        require_positive("framework", **{name: getattr(self, name) for name in (*positive, "vocab_multiple")})
+        if not 0 <= self.exposed_share <= 1:
+            raise BadInput(f"framework.exposed_share={self.exposed_share} must be from 0 to 1.")
+        needed = [(switch, name) for switch, names in self.needs.items() for name in names]
+        for name in (*self.choices, *self.usual, *self.needs, *(name for _, name in needed)):
+            if name not in RECIPE_FIELDS:
+                raise BadInput(f"framework={self.name}: {name} is not a recipe field. {suggest(name, RECIPE_FIELDS)}")
+        for switch, name in needed:
+            if RECIPE_FIELDS.index(name) <= RECIPE_FIELDS.index(switch):
+                raise BadInput(f"framework.needs: {switch} can need only later fields, and {name} is chosen before it.")
+
+    @property
+    def usual_recipe(self) -> Recipe:
+        usual: dict[str, Any] = self.usual
+        return replace(PLAIN, **usual)
+
+
+OVERHEADS = ("kernel_factor", "traffic_factor", "launch_us", "network_factor", "exposed_share", "activation_factor")

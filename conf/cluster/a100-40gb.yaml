@@ -1,0 +1,21 @@
+# NVIDIA A100 SXM, 40 GB.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (NICs); NeuSight (bandwidth).
+device: a100-40gb
+platform: cuda
+devices: 8
+devices_per_node: 8
+memory: 40GiB
+formats: [fp32, bf16, fp16]
+bf16_tflops: 312
+compute_units: 108
+memory_gb_per_s: 1555
+link_gb_per_s: 300
+topology: switch
+nic_gbps_per_node: 1600
+host_link_gb_per_s: 31
+host_memory: 1TiB  # assumed
+power_w: 400
+gemm_efficiency: 0.818
+attention_efficiency: 0.658
+link_efficiency: 0.703
+link_latency_us: 35.2

@@ -1,0 +1,27 @@
+# NVIDIA B300, 288 GB.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, host link). Some parts
+# have 152 SMs.
+device: b300
+platform: cuda
+devices: 8
+devices_per_node: 8
+memory: 275040MiB
+formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
+bf16_tflops: 2250
+fp8_tflops: 4500
+fp4_tflops: 12600
+compute_units: 148
+memory_gb_per_s: 8000
+link_gb_per_s: 900
+topology: reducing_switch
+nic_gbps_per_node: 6400
+host_link_gb_per_s: 121
+host_memory: 2TiB  # assumed
+power_w: 1000
+gemm_efficiency: 0.746
+gemm_latency_us: 2.11
+attention_efficiency: 0.567
+link_efficiency: 0.653
+link_latency_us: 22.8
+sustained_share: 0.85  # assumed
+flash2_share: 0.5  # assumed

@@ -1,0 +1,24 @@
+# NVIDIA H100 PCIe, 80 GB.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; llm.c (SMs); NVIDIA AIConfigurator (power);
+# mag-/gpu_benchmark (best matmul).
+# Unverified: the node size and the NIC, which vary.
+device: h100-pcie
+platform: cuda
+devices: 8
+devices_per_node: 8
+memory: 81559MiB
+formats: [fp32, bf16, fp16, fp8]
+bf16_tflops: 756
+fp8_tflops: 1513
+compute_units: 114
+memory_gb_per_s: 2000
+link_gb_per_s: 63
+topology: pcie
+nic_gbps_per_node: 400
+host_link_gb_per_s: 63
+host_memory: 1TiB  # assumed
+power_w: 350
+gemm_efficiency: 0.64  # just under its best published matmul
+attention_efficiency: 0.55  # assumed
+sustained_share: 0.85  # assumed
+flash2_share: 0.65  # assumed

@@ -1,0 +1,22 @@
+# NVIDIA L40S, 48 GB, on PCIe.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory).
+# Unverified: the node size and the NIC, which vary. PCIe servers can be far slower than this.
+device: l40s
+platform: cuda
+devices: 8
+devices_per_node: 8
+memory: 46068MiB
+formats: [fp32, bf16, fp16, fp8]
+bf16_tflops: 362
+fp8_tflops: 733
+compute_units: 142
+memory_gb_per_s: 864
+link_gb_per_s: 31
+topology: pcie
+nic_gbps_per_node: 200
+host_link_gb_per_s: 31
+host_memory: 1TiB  # assumed
+power_w: 350
+gemm_efficiency: 0.612
+gemm_latency_us: 0.366
+attention_efficiency: 0.638

@@ -1,0 +1,19 @@
+# NVIDIA GeForce RTX 3090, 24 GB. The peak is with fp32 accumulation.
+# Unverified: every figure.
+device: rtx3090
+platform: cuda
+devices: 1
+devices_per_node: 8
+memory: 24GiB
+formats: [fp32, bf16, fp16]
+bf16_tflops: 71
+compute_units: 82
+memory_gb_per_s: 936
+link_gb_per_s: 16
+topology: pcie
+nic_gbps_per_node: 10
+host_link_gb_per_s: 31
+host_memory: 64GiB  # assumed
+power_w: 350
+gemm_efficiency: 0.92  # assumed
+attention_efficiency: 0.8  # assumed

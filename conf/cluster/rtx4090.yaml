@@ -1,0 +1,21 @@
+# NVIDIA GeForce RTX 4090, 24 GB. The peak is with fp32 accumulation.
+# Source: llm.c (peaks, SMs); public nvidia-smi output and specifications; mag-/gpu_benchmark (best matmul).
+# Unverified: power, and the links: peers go through the host, at half of PCIe 4 x16.
+device: rtx4090
+platform: cuda
+devices: 1
+devices_per_node: 8
+memory: 24564MiB
+formats: [fp32, bf16, fp16, fp8]
+bf16_tflops: 165.2
+fp8_tflops: 330.3
+compute_units: 128
+memory_gb_per_s: 1008
+link_gb_per_s: 16
+topology: pcie
+nic_gbps_per_node: 10
+host_link_gb_per_s: 31
+host_memory: 64GiB  # assumed
+power_w: 450
+gemm_efficiency: 1.0  # cards run above the reference clock
+attention_efficiency: 0.85  # assumed

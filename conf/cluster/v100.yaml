@@ -1,0 +1,20 @@
+# NVIDIA V100 SXM2, 32 GB.
+# Source: llm.c (peak), NeuSight (SMs, bandwidth), Stas Bekman, Machine Learning Engineering Open Book.
+# Unverified: the exact memory, the topology, the NIC, the host link and power.
+device: v100
+platform: cuda
+devices: 8
+devices_per_node: 8
+memory: 32GiB
+formats: [fp32, fp16]
+bf16_tflops: 125
+compute_units: 80
+memory_gb_per_s: 900
+link_gb_per_s: 150
+topology: switch
+nic_gbps_per_node: 100
+host_link_gb_per_s: 16
+host_memory: 512GiB  # assumed
+power_w: 300
+gemm_efficiency: 0.674
+attention_efficiency: 0.3  # assumed: FlashAttention does not run on it

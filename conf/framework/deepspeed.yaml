@@ -1,0 +1,33 @@
+# DeepSpeed 0.20, with the model code of Megatron-DeepSpeed.
+name: deepspeed
+aliases: [megatron-deepspeed]
+choices:
+  vpp: [1]
+  pp_schedule: [1f1b]
+  sequence_parallel: [false]
+  shard_group: [null]
+  recompute: [none, full]
+  optimizer: [adamw, muon]
+  optimizer_in_backward: [false]
+  precision: [fp32, bf16, fp16]
+  master_weights: [true]
+  compile: [false]
+needs:
+  pp: {zero: [0, 1]}
+  offload: {zero: [1, 2, 3]}
+usual:
+  grad_dtype: bf16
+stage_split: even
+vocab_multiple: 128
+fused_elementwise: true
+in_place_loss: true
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 1.08
+traffic_factor: 0.999
+launch_us: 37.1
+network_factor: 0.922
+exposed_share: 0.885
+activation_factor: 1.0
+time_error: 0.16
+memory_error: 0.274

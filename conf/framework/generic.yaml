@@ -1,0 +1,17 @@
+# Any other framework: a textbook one, with the overheads that suit all the others at once.
+name: generic
+usual:
+  grad_dtype: bf16
+replicates_kv: true
+vocab_multiple: 64
+in_place_loss: true
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 1.07
+traffic_factor: 0.906
+launch_us: 35.3
+network_factor: 1.12
+exposed_share: 0.905
+activation_factor: 1.25
+time_error: 0.211
+memory_error: 0.274

@@ -1,0 +1,34 @@
+# Megatron-LM and Megatron-Core 0.21, and NeMo and Megatron Bridge on top of them.
+name: megatron
+aliases: [megatron-lm, megatron-core, megatron-bridge, nemo]
+choices:
+  pp_schedule: [1f1b, interleaved]
+  offload: [none, activations, optimizer, activations+optimizer]
+  secondary_shard_group: [null]
+  recompute: [none, attention, full]
+  optimizer: [adamw, muon]
+  optimizer_in_backward: [false]
+  precision: [fp32, bf16, fp16, fp8, mxfp8, nvfp4]
+  scaling: [tensorwise, blockwise]
+  master_weights: [true]
+  compile: [false]
+needs:
+  pp: {zero: [0, 1]}
+usual:
+  sequence_parallel: true
+  zero: 1
+replicates_kv: true
+vocab_multiple: 128
+fused_elementwise: true
+vendor_attention: true
+in_place_loss: true
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 1.02
+traffic_factor: 0.731
+launch_us: 37.3
+network_factor: 0.947
+exposed_share: 0.616
+activation_factor: 1.0
+time_error: 0.156
+memory_error: 0.274

@@ -1,0 +1,33 @@
+# Hugging Face's nanotron, as in the Ultra-Scale Playbook.
+name: nanotron
+choices:
+  cp: [1]
+  vpp: [1]
+  pp_schedule: [1f1b, gpipe]
+  tp_overlap: [false]
+  offload: [none]
+  zero: [0, 1]
+  shard_group: [null]
+  attention_kernel: [flash]
+  recompute: [none, full]
+  recompute_share: [1.0]
+  fused_loss: [false]
+  optimizer: [adamw]
+  optimizer_in_backward: [false]
+  precision: [fp32, bf16]
+  compile: [false]
+usual:
+  sequence_parallel: true
+stage_split: weights
+keeps_16_bit_gradients: true
+in_place_loss: true
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 0.974
+traffic_factor: 1.01
+launch_us: 33.1
+network_factor: 1.42
+exposed_share: 1.0
+activation_factor: 1.08
+time_error: 0.179
+memory_error: 0.239

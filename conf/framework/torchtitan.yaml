@@ -1,0 +1,34 @@
+# PyTorch's torchtitan, 0.3.
+name: torchtitan
+choices:
+  offload: [none, parameters, optimizer+parameters]
+  zero: [0, 2, 3]
+  secondary_shard_group: [null]
+  attention_kernel: [flash]
+  recompute: [none, selective, full]
+  recompute_share: [1.0]
+  fused_norm: [true]
+  optimizer: [adamw, muon]
+  optimizer_in_backward: [false]
+  precision: [fp32, bf16, fp8, mxfp8, nvfp4]
+  scaling: [tensorwise, rowwise]
+needs:
+  tp_overlap: {compile: [true]}
+usual:
+  sequence_parallel: true
+  zero: 3
+  recompute: selective
+stage_split: blocks
+tied_pipelines: false
+casts_weights: true
+keeps_gathered_inputs: true
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 1.31
+traffic_factor: 1.21
+launch_us: 37.5
+network_factor: 1.01
+exposed_share: 1.0
+activation_factor: 0.999
+time_error: 0.188
+memory_error: 0.264

@@ -1,0 +1,27 @@
+# The Hugging Face Trainer and TRL, under Accelerate.
+name: transformers
+aliases: [hf-trainer]
+choices:
+  tp: [1]
+  cp: [1]
+  pp: [1]
+  ep: [1]
+  secondary_shard_group: [null]
+  recompute: [none, full]
+  recompute_share: [1.0]
+  optimizer: [adamw, adamw8bit, galore, galore8bit]
+  precision: [fp32, bf16, fp16, fp8]
+usual:
+  fused_norm: false
+casts_weights: true
+fused_optimizer: false
+
+# Written by scripts/fit_priors.py.
+kernel_factor: 0.907
+traffic_factor: 1.44
+launch_us: 35.6
+network_factor: 1.38
+exposed_share: 0.905
+activation_factor: 1.23
+time_error: 0.161
+memory_error: 0.22

@@ -1,0 +1,1 @@
+"""What fit_priors.py and the accuracy benchmark share."""

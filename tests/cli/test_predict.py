@@ -1,0 +1,169 @@
+"""Run tables in, run tables out."""
+
+import csv
+import io
+
+import pytest
+
+from autotune.api.predict import predict_table
+from autotune.cli.main import main
+from autotune.priors.predict import predict
+from autotune.results.run_table import run_table
+from autotune.schema.errors import BadInput
+from autotune.schema.result import SweepResult
+from autotune.schema.units import GIB
+from support.outcomes import make_trial, measured
+from support.requests import explained, problem_of
+
+ROW = {
+    "model": "llama",
+    "framework": "nemo",
+    "layers": "32",
+    "hidden": "4096",
+    "heads": "32",
+    "kv_heads": "8",
+    "ffn_hidden": "14336",
+    "vocab": "128256",
+    "seq_len": "4096",
+    "global_batch": "64",
+    "device": "h100",
+    "devices": "8",
+    "tp": "2",
+    "pp": "2",
+    "sequence_parallel": "true",
+    "status": "ok",
+    "mine": "a, b",
+}
+WORDS = "model=llama3-8b cluster=h100 framework=megatron recipe.tp=2 recipe.pp=2"
+
+
+def as_csv(*rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+@pytest.fixture
+def predicted(here, capsys):
+    def run(content):
+        (here / "runs.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        assert main(["predict", "runs.csv"]) == 0
+        out, err = capsys.readouterr()
+        return list(csv.DictReader(io.StringIO(out))), err
+
+    return run
+
+
+def speed(row):
+    return float(row["predicted_tokens_per_s_per_device"])
+
+
+def test_rows_keep_their_order_and_cells_and_get_explains_figures(predicted):
+    rows, _ = predicted(as_csv(ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}))
+    assert [{key: row[key] for key in ROW} for row in rows] == [ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}]
+    expected = explained(WORDS).estimate.prediction
+    assert speed(rows[0]) == pytest.approx(expected.tokens_per_s_per_device, rel=1e-5)
+    assert float(rows[0]["predicted_reserved_gib"]) == pytest.approx(expected.peak_bytes / GIB, rel=1e-5)
+    assert float(rows[0]["predicted_allocated_gib"]) < float(rows[0]["predicted_reserved_gib"])
+    assert (rows[1]["fit_probability"], rows[0]["problem"]) == ("", "")
+    assert "Did you mean h100?" in rows[1]["problem"]
+    assert predicted(as_csv(*rows))[0] == rows  # its own output is a run table too
+
+
+def test_labels_and_measurements_change_no_prediction(predicted):
+    other = {"source": "x", "group": "y", "model": "gpt2", "notes": "tp=8", "status": "oom", "step_time_s": "9"}
+    plain, labelled = predicted(as_csv(ROW, ROW | other | {"peak_reserved_gib": "3"}))[0]
+    assert list(plain.values())[-5:] == list(labelled.values())[-5:]
+
+
+def test_an_unknown_framework_is_priced_as_generic(predicted):
+    known, unknown, generic = map(
+        speed, predicted(as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic"))))[0]
+    )
+    assert known != unknown == generic
+
+
+def test_memory_rank_0_is_the_first_stage(predicted):
+    row = ROW | {"recompute": "full", "micro_batch": "8"}  # the logits make the last stage the fullest
+    first, fullest = predicted(as_csv(row | {"memory_rank": "0"}, row | {"memory_rank": "max"}))[0]
+    stages = explained(f"{WORDS} recipe.recompute=full recipe.micro_batch=8").account.stages
+    figures = [float(row["predicted_reserved_gib"]) for row in (first, fullest)]
+    assert figures == pytest.approx([stage.peak_bytes / GIB for stage in stages], rel=1e-5)
+    assert first["fit_probability"] == fullest["fit_probability"]
+
+
+def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
+    expected = explained(WORDS).estimate.prediction
+    timed = ROW | {
+        "step_time_s": str(1.25 * expected.step_time_s),
+        "peak_reserved_gib": str(expected.peak_bytes / GIB / 1.1),
+    }
+    _, score = predicted(
+        as_csv(timed, timed | {"time_evidence": "predicted"}, ROW | {"status": "oom", "device_memory_gib": "8"})
+    )
+    assert "Throughput: median absolute error 25.0% over 1 run." in score
+    assert "Memory: median absolute error 10.0% over 2 runs." in score
+    assert "Called unfit: 1 of 1 run that ran out of memory." in score
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"dp": "4"}, "must be devices=8"),
+        ({"micro_batch": "3"}, "must divide global_batch=64"),
+        ({"layers": ""}, "model.layers must be set"),
+        ({"seq_len": "4,096"}, "seq_len=4,096 is not valid"),
+        ({"step_time_s": "1,5"}, "Use a decimal point"),
+        ({"precision": "nvfp4"}, "does not run precision=nvfp4"),
+        ({"recompute": "some"}, "recompute=some is not valid"),
+        ({"ep": "2"}, "must divide experts=0"),
+        ({"tp": "0"}, "greater than 0"),
+    ],
+)
+def test_a_row_that_cannot_be_priced_says_why(predicted, change, problem):
+    (good, bad), score = predicted(as_csv(ROW, ROW | change))
+    assert speed(good) > 0
+    assert problem in bad["problem"]
+    assert "Line 3" in score
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_csv(ROW, delimiter=";"),
+        as_csv(ROW, delimiter="\t").encode("utf-16"),
+        "\ufeffOur runs\n\n" + as_csv(ROW) + "\n,,,\n",
+        as_csv({f" {key.replace('_', ' ').title()}": f"{cell.upper()} " for key, cell in ROW.items()}),
+        as_csv(ROW | {"tp": "2.0", "layers": "32.0", "sequence_parallel": "1.0", "vpp": "NaN", "experts": "0"}),
+        as_csv(ROW | {"model": "modèle"}).encode("cp1252"),
+        as_csv(ROW | {"devices": "", "dp": "2"}),
+    ],
+    ids=["semicolons", "utf-16", "title", "capitals", "data frame", "excel", "dp for devices"],
+)
+def test_a_table_reads_the_same_however_it_was_saved(predicted, content):
+    [row], _ = predicted(content)
+    assert speed(row) == pytest.approx(explained(WORDS).estimate.prediction.tokens_per_s_per_device, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b,c\n1,2,3\n", "no header line"),
+        ("layers,hidden,heads,heads\n", "heads twice"),
+        ("layers,hidden,heads\n1,2,3,4\n", "line 2, has 4 cells"),
+        ('layers,hidden,heads\n1,"2,3\n', "not valid CSV"),
+        ("PK\0\0", "not a text file"),
+    ],
+)
+def test_a_file_that_is_no_run_table_is_refused(here, content, message):
+    (here / "runs.csv").write_text(content)
+    with pytest.raises(BadInput, match=message):
+        predict_table(here / "runs.csv")
+
+
+def test_a_sweeps_own_table_gets_the_sweeps_predictions(predicted, here):
+    problem, trial = problem_of("model=gpt2 cluster=cpu"), make_trial(0, measured(2.0), zero=3, micro_batch=2)
+    [row], _ = predicted(run_table(SweepResult(out=here, problem=problem, trials=(trial,), stop_reason="trials")))
+    assert speed(row) == pytest.approx(predict(problem, [trial.recipe])[trial.recipe].tokens_per_s_per_device, rel=1e-5)

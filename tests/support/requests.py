@@ -1,0 +1,29 @@
+"""Problems and explanations from command-line words. Not for trainer tests, which must run with torch alone."""
+
+from functools import cache
+
+from autotune.api.explain import explain
+from autotune.inputs.request import load_request
+
+
+@cache
+def request_of(words):
+    return load_request(words.split())
+
+
+def problem_of(words):
+    return request_of(words).problem
+
+
+@cache
+def explained(words):
+    return explain(request_of(words))
+
+
+def step_s(words):
+    return explained(words).estimate.prediction.step_time_s
+
+
+def memory_of(words):
+    """Bytes by category, on the fullest stage."""
+    return explained(words).account.fullest.memory_bytes
