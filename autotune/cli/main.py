@@ -53,7 +53,7 @@ def _dispatch(words: list[str]) -> int:
         command.add_arguments(
             subparsers.add_parser(
                 name,
-                help=summary,
+                help=summary.replace("%", "%%"),
                 description=summary,
                 epilog=details,
                 formatter_class=argparse.RawDescriptionHelpFormatter,

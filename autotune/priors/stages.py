@@ -58,12 +58,10 @@ class Stage:
 
 
 def telling_stages(layouts: Layouts) -> list[Stage]:
-    """The first, the second, the first that is past the dense layers, and the last. No other holds more."""
-    model, deepest = layouts.problem.model, int(np.max(layouts.pp))
-    indices = [0, 1, layouts.pp - 1][:deepest]
-    if model.experts and model.dense_layers and deepest > 3:
-        indices.insert(2, np.ceil((model.dense_layers * layouts.vpp + 1) / np.ceil((model.layers + 2) / layouts.pp)))
-    return [Stage(layouts, index) for index in indices]
+    """The first two, any that dense layers may lighten and the one after, and the last. No other holds more."""
+    model = layouts.problem.model
+    leading = max(2, model.dense_layers + 1 if model.experts else 0)
+    return [Stage(layouts, index) for index in [*range(leading), layouts.pp - 1][: int(np.max(layouts.pp))]]
 
 
 def _layers_before(layouts: Layouts, index: Column) -> Column:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 
 from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Recipe
 from autotune.schema.run import Run, check_steps
@@ -73,7 +74,7 @@ class Request:
 
     def run(self, recipe: Recipe) -> Run:
         return Run(
-            problem=self.problem,
+            problem=replace(self.problem, framework=Framework()),  # a trainer has no use for a profile
             recipe=recipe,
             steps=self.trainer.steps,
             warmup_steps=self.trainer.warmup_steps,

@@ -17,5 +17,5 @@ host_memory: 1TiB  # assumed
 power_w: 400
 gemm_efficiency: 0.818
 attention_efficiency: 0.658
-link_efficiency: 0.703
-link_latency_us: 35.2
+link_efficiency: 0.7
+link_latency_us: 31.4

@@ -18,5 +18,5 @@ power_w: 400
 gemm_efficiency: 0.799
 gemm_latency_us: 4.93
 attention_efficiency: 0.66
-link_efficiency: 0.703
-link_latency_us: 35.2
+link_efficiency: 0.7
+link_latency_us: 31.4

@@ -21,7 +21,7 @@ power_w: 1000
 gemm_efficiency: 0.701
 gemm_latency_us: 2.34
 attention_efficiency: 0.445
-link_efficiency: 0.642
-link_latency_us: 24.4
+link_efficiency: 0.643
+link_latency_us: 23.0
 sustained_share: 0.85  # assumed
 flash2_share: 0.5  # assumed

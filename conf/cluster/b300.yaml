@@ -21,7 +21,7 @@ power_w: 1000
 gemm_efficiency: 0.746
 gemm_latency_us: 2.11
 attention_efficiency: 0.567
-link_efficiency: 0.653
-link_latency_us: 22.8
+link_efficiency: 0.65
+link_latency_us: 21.1
 sustained_share: 0.85  # assumed
 flash2_share: 0.5  # assumed

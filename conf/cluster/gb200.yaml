@@ -22,7 +22,7 @@ power_w: 1200
 gemm_efficiency: 0.678
 gemm_latency_us: 2.27
 attention_efficiency: 0.413
-link_efficiency: 0.647
-link_latency_us: 25.4
+link_efficiency: 0.642
+link_latency_us: 23.6
 sustained_share: 0.85  # assumed
 flash2_share: 0.5  # assumed

@@ -23,6 +23,6 @@ gemm_efficiency: 0.773
 gemm_latency_us: 2.42
 attention_efficiency: 0.546
 link_efficiency: 0.658
-link_latency_us: 23.9
+link_latency_us: 22.7
 sustained_share: 0.85  # assumed
 flash2_share: 0.5  # assumed

@@ -19,7 +19,7 @@ power_w: 700
 gemm_efficiency: 0.799
 gemm_latency_us: 2.53
 attention_efficiency: 0.652
-link_efficiency: 0.733
-link_latency_us: 17.9
+link_efficiency: 0.734
+link_latency_us: 16.4
 sustained_share: 0.85  # assumed
 flash2_share: 0.65  # assumed

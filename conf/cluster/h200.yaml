@@ -20,6 +20,6 @@ gemm_efficiency: 0.804
 gemm_latency_us: 2.56
 attention_efficiency: 0.649
 link_efficiency: 0.761
-link_latency_us: 18.7
+link_latency_us: 17.0
 sustained_share: 0.85  # assumed
 flash2_share: 0.65  # assumed

@@ -21,4 +21,4 @@ power_w: 750
 gemm_efficiency: 0.48  # just under its best published matmul
 attention_efficiency: 0.3  # assumed
 link_efficiency: 0.699
-link_latency_us: 21.1
+link_latency_us: 14.1

@@ -24,10 +24,10 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.08
-traffic_factor: 0.999
+traffic_factor: 0.995
 launch_us: 37.1
-network_factor: 0.922
-exposed_share: 0.885
+network_factor: 0.901
+exposed_share: 0.896
 activation_factor: 1.0
 time_error: 0.16
 memory_error: 0.274

@@ -8,10 +8,10 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.07
-traffic_factor: 0.906
+traffic_factor: 0.905
 launch_us: 35.3
-network_factor: 1.12
-exposed_share: 0.905
+network_factor: 1.11
+exposed_share: 0.915
 activation_factor: 1.25
-time_error: 0.211
+time_error: 0.212
 memory_error: 0.274

@@ -27,8 +27,8 @@ in_place_loss: true
 kernel_factor: 1.02
 traffic_factor: 0.731
 launch_us: 37.3
-network_factor: 0.947
-exposed_share: 0.616
+network_factor: 0.94
+exposed_share: 0.624
 activation_factor: 1.0
 time_error: 0.156
 memory_error: 0.274

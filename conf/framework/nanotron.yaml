@@ -23,10 +23,10 @@ keeps_16_bit_gradients: true
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.974
-traffic_factor: 1.01
-launch_us: 33.1
-network_factor: 1.42
+kernel_factor: 0.975
+traffic_factor: 1.0
+launch_us: 33.2
+network_factor: 1.43
 exposed_share: 1.0
 activation_factor: 1.08
 time_error: 0.179

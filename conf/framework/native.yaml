@@ -9,8 +9,8 @@ memory_error: 0.12  # assumed: the tensors are known, but not what a GPU's alloc
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.07
-traffic_factor: 0.906
+traffic_factor: 0.905
 launch_us: 35.3
-network_factor: 1.12
-exposed_share: 0.905
-time_error: 0.211
+network_factor: 1.11
+exposed_share: 0.915
+time_error: 0.212

@@ -19,9 +19,9 @@ fused_optimizer: false
 # Written by scripts/fit_priors.py.
 kernel_factor: 0.907
 traffic_factor: 1.44
-launch_us: 35.6
-network_factor: 1.38
-exposed_share: 0.905
+launch_us: 35.5
+network_factor: 1.37
+exposed_share: 0.915
 activation_factor: 1.23
 time_error: 0.161
 memory_error: 0.22

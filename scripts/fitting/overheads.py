@@ -22,7 +22,7 @@ TIME_OVERHEADS = tuple(name for name in OVERHEADS if name != "activation_factor"
 NOISE = 0.05  # between days or releases; a residual beyond it counts in proportion, not squared
 INDEPENDENT_RUNS = 30  # a table's rows share one cluster and one release, so more than these add no weight
 # How far, in log space, an overhead is expected to be from where the fit starts.
-SPREADS = dict.fromkeys(OVERHEADS, 0.5) | {"kernel_factor": 0.2, "launch_us": 0.25, "activation_factor": 0.2}
+SPREADS = dict.fromkeys(OVERHEADS, 0.5) | {"kernel_factor": 0.2, "launch_us": 0.25, "activation_factor": 0.1}
 ACTIVATION_FACTORS = np.array([0.6, 1.0, 1.3, 2.0])
 
 

@@ -62,6 +62,7 @@ def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept)
     assert all(trial.keys() >= ENTRY_KEYS | {"number", "status"} for trial in before["trials"])
 
 
+@pytest.mark.heavy
 def test_the_commands_to_type_next_work(swept, here):
     folder, done = swept
     shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
@@ -140,6 +141,7 @@ def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "error"
 
 
+@pytest.mark.heavy
 def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
     result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
     statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
@@ -149,8 +151,11 @@ def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
 
 @pytest.mark.parametrize(
     ("stop", "everyone"),
-    [(signal.SIGINT, False), (signal.SIGTERM, True), (signal.SIGKILL, False)],
-    ids=["Ctrl-C", "a scheduler's SIGTERM to every process", "SIGKILL"],
+    [
+        pytest.param(signal.SIGINT, False, id="Ctrl-C"),
+        pytest.param(signal.SIGTERM, True, id="a scheduler's SIGTERM to every process", marks=pytest.mark.heavy),
+        pytest.param(signal.SIGKILL, False, id="SIGKILL", marks=pytest.mark.heavy),
+    ],
 )
 def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
     (here / "wait").touch()

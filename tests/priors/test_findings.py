@@ -83,6 +83,6 @@ def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order(tmp_path
 
 
 def test_a_pair_of_ranks_on_a_mesh_moves_down_the_order(tmp_path):
-    words = "cluster=mi300x recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
+    words = "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
     assert trials_after_the_baseline(tmp_path / "a", f"{words} cluster.topology=switch")[:2] == [(2, 16), (1, 16)]
-    assert trials_after_the_baseline(tmp_path / "b", words)[:2] == [(1, 16), (2, 16)]
+    assert trials_after_the_baseline(tmp_path / "b", f"{words} cluster.topology=mesh")[:2] == [(1, 16), (2, 16)]

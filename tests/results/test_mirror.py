@@ -92,8 +92,8 @@ def test_a_copied_folder_logs_its_artifacts_in_the_copy(here, monkeypatch):
     shutil.copytree(here / "sweeps", here / "copy/sweeps")
     monkeypatch.chdir(here / "copy")
     assert mirror_sweep(TRIALS) == []
-    original, copy = (next(folder.glob("sweeps/mlartifacts/**/runs.csv")) for folder in (here, here / "copy"))
-    assert [len(table.read_text().splitlines()) for table in (original, copy)] == [2, 4]
+    _, parent, children = stored_runs()
+    assert all(run.info.artifact_uri.startswith((here / "copy").as_uri()) for run in (parent, *children))
 
 
 def test_a_store_that_is_interrupted_while_it_is_built_leaves_nothing_behind(here, monkeypatch):

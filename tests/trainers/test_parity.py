@@ -49,7 +49,9 @@ def name(value):
     return ",".join(f"{field}={choice}" for field, choice in value.items()) if isinstance(value, dict) else None
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", ["llama", *(pytest.param(each, marks=pytest.mark.heavy) for each in ("qwen", "gpt2"))]
+)
 @pytest.mark.parametrize(("devices", "recipe"), list(layouts()), ids=name)
 def test_layout_equals_one_process(ranks, model, devices, recipe):
     losses, norms = curve(ranks, model, devices, **recipe)

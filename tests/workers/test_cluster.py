@@ -14,6 +14,8 @@ from autotune.workers.connection import prepare_environment
 from autotune.workers.start import warm_pool
 from support.problems import make_problem, make_run
 
+pytestmark = pytest.mark.heavy
+
 STAND_IN = "trainer.entry=support.trainers.reports_its_place"
 
 
