@@ -68,8 +68,8 @@ def binding_limit(ranking: Ranking, best: Estimate) -> Limit:
 
 def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) -> list[LossyChoice]:
     """Each choice is tried on the recipes near the best and on the leanest of the faster ones, which it may let fit."""
-    prices, step_s = ranking.prices, best.prediction.step_time_s
-    near = ranking.fastest_first(min_fit_probability)[: MOST_RECIPES_RETRIED // 4]
+    prices, near = ranking.prices, ranking.fastest_first(min_fit_probability)[: MOST_RECIPES_RETRIED // 4]
+    step_s = float(prices.step_time_s[near[0]])  # like with like: the fastest, whether or not it is borderline
     faster = np.flatnonzero(prices.step_time_s < step_s)
     faster = faster[np.argsort(prices.reserved_bytes[faster])[:MOST_RECIPES_RETRIED]]
     candidates, gains = ranking.recipes.take(np.concatenate([near, faster])), []

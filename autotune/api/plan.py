@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from autotune.api.estimate import Estimate
 from autotune.api.limits import Limit, LossyChoice, binding_limit, lossy_gains
 from autotune.api.ranking import rank
@@ -14,12 +16,15 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
 
+WORTH_A_RISK = 0.03  # of speed: the least lead for which a borderline recipe heads the list
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterPlan:
     cluster: Cluster
     recipes_scored: int = 0
     recipes_fitting: int = 0
+    passed_over: int = 0  # borderline recipes that lead a safe one by too little
     ranked: list[Estimate] = field(default_factory=list)  # fastest first; empty if `problem` says why
     safest: Estimate | None = None  # the fastest that is not borderline
     limit: Limit | None = None
@@ -32,6 +37,7 @@ class ClusterPlan:
             **{name: getattr(self.cluster, name) for name in ("device", "devices", "name")},
             "recipes_scored": self.recipes_scored,
             "recipes_fitting": self.recipes_fitting,
+            "passed_over": self.passed_over,
             "best": self.ranked[0].to_json() if self.ranked else None,
             "safest": self.safest and self.safest.to_json(),
             "limit": self.limit and asdict(self.limit),
@@ -116,14 +122,18 @@ def _plan_cluster(request: Request, notes: list[str]) -> ClusterPlan:
     order = ranking.fastest_first(likely)
     if not len(order):
         return ClusterPlan(cluster=problem.cluster, recipes_scored=len(ranking.recipes), problem="nothing fits")
-    ranked = [Estimate.of(ranking, row) for row in order[: request.plan.top]]
-    safe = ranking.fastest_first(max(likely, BORDERLINE[1]))
+    times_s = ranking.prices.step_time_s[order]
+    safe = np.flatnonzero(ranking.prices.fit_probability[order] >= BORDERLINE[1])
+    not_worth_it = len(safe) and len(order) > request.plan.top and times_s[safe[0]] < (1 + WORTH_A_RISK) * times_s[0]
+    passed_over = int(safe[0]) if not_worth_it else 0
+    ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
     return ClusterPlan(
         cluster=problem.cluster,
         recipes_scored=len(ranking.recipes),
         recipes_fitting=len(order),
+        passed_over=passed_over,
         ranked=ranked,
-        safest=Estimate.of(ranking, safe[0]) if len(safe) else None,
+        safest=Estimate.of(ranking, order[safe[0]]) if len(safe) else None,
         limit=binding_limit(ranking, ranked[0]),
         lossy=lossy_gains(ranking, ranked[0], likely),
         findings=findings_of(problem, ranked[0].recipe, model_only=True),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from autotune.api.estimate import Estimate
-from autotune.api.plan import ClusterPlan, Plan, Verdict
+from autotune.api.plan import WORTH_A_RISK, ClusterPlan, Plan, Verdict
 from autotune.cli.console import autotune_command, describe_job, new_table, plain_console, print_table
 from autotune.cli.estimates import (
     SPEED_HEADER,
@@ -50,7 +50,7 @@ def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
         table.add_row(str(place), *cells, style="bold green" if each is best else None)
     print_table(console, table)
 
-    print_line(console, "Fastest", best.label, "bold green")
+    print_line(console, "Best", best.label, "bold green")
     if close := plan.fastest.too_close_to_call:
         print_line(console, "Close", f"the first {len(close) + 1} are too close to call: only trials can order them")
     _print_advice(console, cluster)
@@ -67,6 +67,9 @@ def _print_advice(console: Console, cluster: ClusterPlan) -> None:
     if safest and safest != best:
         loss = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
         print_line(console, "Safer", f"{safest.label} is {loss:.1%} slower, and not borderline")
+    if cluster.passed_over:
+        skipped = counted(cluster.passed_over, "borderline recipe")
+        print_line(console, "Skipped", f"{skipped} that would gain under {WORTH_A_RISK:.0%}")
     print_offload(console, best)
     print_training(console, best)
     if cluster.limit:

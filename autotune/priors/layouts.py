@@ -44,6 +44,7 @@ class Layouts:
         self.grad_bytes = np.where(recipes.have("grad_dtype", "fp32"), FP32_BYTES, 2.0)
         self.master = recipes.have("master_weights", True)
         self.casts = framework.casts_weights & ~self.host_optimizer
+        self.stores_shards = self.zero >= np.where(self.casts, 2, 3)  # of the weights
         # FSDP computes on a copy, unless there is nothing to gather, to cast or to reduce.
         self.copies = self.casts & (
             (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > 1))

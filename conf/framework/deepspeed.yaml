@@ -30,4 +30,4 @@ network_factor: 0.901
 exposed_share: 0.896
 activation_factor: 1.0
 time_error: 0.16
-memory_error: 0.274
+memory_error: 0.277

@@ -12,6 +12,6 @@ traffic_factor: 0.905
 launch_us: 35.3
 network_factor: 1.11
 exposed_share: 0.915
-activation_factor: 1.25
+activation_factor: 1.24
 time_error: 0.212
-memory_error: 0.274
+memory_error: 0.277

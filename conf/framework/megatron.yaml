@@ -31,4 +31,4 @@ network_factor: 0.94
 exposed_share: 0.624
 activation_factor: 1.0
 time_error: 0.156
-memory_error: 0.274
+memory_error: 0.277

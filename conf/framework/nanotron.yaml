@@ -30,4 +30,4 @@ network_factor: 1.43
 exposed_share: 1.0
 activation_factor: 1.08
 time_error: 0.179
-memory_error: 0.239
+memory_error: 0.241

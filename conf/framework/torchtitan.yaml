@@ -31,4 +31,4 @@ network_factor: 1.01
 exposed_share: 1.0
 activation_factor: 0.999
 time_error: 0.188
-memory_error: 0.264
+memory_error: 0.266

@@ -22,6 +22,6 @@ traffic_factor: 1.44
 launch_us: 35.5
 network_factor: 1.37
 exposed_share: 0.915
-activation_factor: 1.23
+activation_factor: 1.21
 time_error: 0.161
-memory_error: 0.22
+memory_error: 0.223

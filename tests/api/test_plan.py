@@ -54,6 +54,17 @@ def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
     assert planned(f"{LLAMA} cluster=a100-80gb").clusters[0].lossy == []
 
 
+def test_a_borderline_recipe_heads_the_list_only_for_a_real_gain():
+    job = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 framework=megatron"
+    [barely_ahead] = planned(job).clusters
+    assert (barely_ahead.ranked[0].fit, barely_ahead.passed_over > 0) == ("fits", True)
+    words = (
+        "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 recipe.recompute=none,full"
+    )
+    [far_ahead] = planned(f"{words} plan.top=1").clusters
+    assert (far_ahead.ranked[0].fit, far_ahead.safest.recipe.recompute) == ("borderline", "full")
+
+
 def test_days_cost_and_energy_follow_from_the_speed():
     best = planned(f"{LLAMA} job.tokens=1e11 cluster.price_per_device_hour=2.5").answers[0]
     hours = 1e11 / (8 * best.prediction.tokens_per_s_per_device) / 3600

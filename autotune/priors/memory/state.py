@@ -20,7 +20,7 @@ class State:
 
         master_bytes = FP32_BYTES * (layouts.master & (layouts.compute_bytes < FP32_BYTES))
         stores_master = layouts.casts & (master_bytes > 0) & (not frozen)
-        stored = self._from(np.where(layouts.casts, 2, 3), stage.parameters)
+        stored = np.where(layouts.stores_shards, stage.parameters.sharded(layouts), stage.parameters.whole)
         weights = np.where(stores_master, FP32_BYTES, stage.weight_bytes) * stored
         if np.any(second := recipes.number("secondary_shard_group")):
             weights = weights + (second > 0) * stage.weight_bytes * stage.parameters.whole / np.maximum(1, second)
@@ -51,6 +51,6 @@ class State:
         self.disk = moved * layouts.on_disk
         self.host = HOST_STAGING * np.where(layouts.on_disk, np.minimum(moved, 4 * 16 * stage.layer), moved)
 
-    def _from(self, zero: Column, share: Share) -> Column:
+    def _from(self, zero: int, share: Share) -> Column:
         """The parameters that a rank holds of something that is sharded from this ZeRO stage on."""
         return np.where(self._layouts.zero >= zero, share.sharded(self._layouts), share.whole)

@@ -69,22 +69,21 @@ class Weights:
             size_bytes = trained * layouts.grad_bytes
             reduce_s = np.where(all_reduces, group.all_reduce_s(size_bytes, calls), group.ring_s(size_bytes, calls))
             total_s = total_s + self._reductions * reduce_s
-            if np.any(
-                (replicas := peers / shards) > 1
-            ):  # hybrid sharding: each shard is summed over its copies, once a step
+            # Under hybrid sharding, each shard is also summed over its copies, once a step.
+            if np.any((replicas := peers / shards) > 1):
                 across = Group(rates, np.maximum(1, replicas), layouts.problem.cluster.devices / layouts.pp / replicas)
                 total_s = total_s + across.all_reduce_s(size_bytes / shards, calls)
         return total_s
 
     def _gather_s(self, calls: Column) -> Column:
         layouts, stage = self._layouts, self._stage
-        # ZeRO-3 gathers every weight, and the lower stages only those that were updated, in the dtype that was.
+        # Weights that are stored in shards are all gathered. Otherwise only the updated ones are, as they are stored.
         updated_bytes = np.where(
             layouts.copies & (layouts.zero == 1) & layouts.master, FP32_BYTES, layouts.compute_bytes
         )
         sizes = Share(
             *(
-                np.where(layouts.zero == 3, every * stage.weight_bytes, trained * updated_bytes)
+                np.where(layouts.stores_shards, every * stage.weight_bytes, trained * updated_bytes)
                 for every, trained in zip(stage.parameters, stage.trained, strict=True)
             )
         )
