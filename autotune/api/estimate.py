@@ -92,6 +92,7 @@ class Estimate:
             "disk_gib_per_node": self.disk_bytes / GIB,
             "fit_probability": prediction.fit_probability,
             "fit": self.fit,
+            "lossy_choices": self.recipe.lossy_choices,
             "time_evidence": "predicted",
             "memory_evidence": "predicted",
             **{name: getattr(self, name) for name in ("days", "cost", "cost_per_billion_tokens", "energy_kwh")},

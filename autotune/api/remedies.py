@@ -57,8 +57,9 @@ class _Remedies:
         row = int(np.lexsort((prices.fullness, overflows))[0])
         leanest, account = Estimate.of(ranking, row), account_of(problem, ranking.recipes[row])
         parts = sorted(account.fullest.memory_bytes.items(), key=lambda part: -part[1])[:4]
+        context = f", of which the runtime takes {format_bytes(account.context_bytes)}" * bool(account.context_bytes)
         yield (
-            f"Nothing fits in {format_bytes(cluster.memory_bytes)} a device. The leanest recipe asked for, "
+            f"Nothing fits in {format_bytes(cluster.memory_bytes)} a device{context}. The leanest recipe asked for, "
             f"{leanest.label}, is predicted to peak at {format_bytes(leanest.prediction.peak_bytes)}: "
             f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}."
         )
@@ -67,7 +68,9 @@ class _Remedies:
             host, disk = format_bytes(leanest.host_bytes), format_bytes(leanest.disk_bytes)
             yield f"It also offloads {host} to a node's memory{f' and {disk} to its disk' * bool(leanest.disk_bytes)}."
         else:
-            remedies.insert(0, f"cluster.memory={self._enough_memory(leanest)}, the smallest memory that would do")
+            remedies.insert(
+                0, f"cluster.memory={self._enough_memory(leanest)}, the smallest memory that would do safely"
+            )
         yield from ["What would help:", *(f"  {remedy}" for remedy in remedies)] if remedies else []
         verb = "run" if self._for_trials else "rank"
         yield f"To {verb} recipes despite the prediction, add search.min_fit_probability=0."

@@ -11,6 +11,7 @@ from autotune.cli.console import describe, plain_console
 from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.units import format_bytes
 
 LABEL_WIDTH = 11
@@ -83,6 +84,10 @@ def print_findings(console: Console, findings: Sequence[Finding]) -> None:
         print_line(console, "" if index else "Findings", f"{finding.message} [{finding.rule}]")
 
 
-def print_doubts(console: Console, estimates: Iterable[Estimate]) -> None:
+def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:
+    if lossy := dict.fromkeys(choice for estimate in estimates for choice in estimate.recipe.lossy_choices):
+        low = any(estimate.recipe.precision in LOW_PRECISIONS for estimate in estimates)
+        peak = ". MFU is against each format's own peak" * low
+        print_line(console, "Caution", f"what is learned changes with {' or '.join(lossy)}{peak}")
     if unlike := dict.fromkeys(reason for estimate in estimates for reason in estimate.doubt.unlike):
         print_line(console, "* Unsure", f"no run behind the model has {', or '.join(unlike)}, so the interval is wider")

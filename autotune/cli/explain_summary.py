@@ -41,6 +41,8 @@ def print_explanation(explanation: Explanation) -> None:
     if recipe.pp > 1:
         _print_stages(console, account)
     print_offload(console, estimate)
+    if prediction.fit_probability < 0.5:
+        print_line(console, "Unfit", "`autotune plan` finds the recipes that fit")
 
     console.print()
     step = f"step {format_seconds(prediction.step_time_s)}, {speed_cell(estimate)} tokens/s/device"

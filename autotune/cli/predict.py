@@ -7,6 +7,7 @@ examples:
 
 import argparse
 import csv
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     table, results = predict_table(arguments.table, arguments.config_dir)
     kept = [index for index, column in enumerate(table.columns) if column not in ADDED_COLUMNS]  # of an earlier run
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([*(table.header[index] for index in kept), *ADDED_COLUMNS])
     for cells, result in zip(table.rows, results, strict=True):
@@ -74,5 +77,7 @@ def _print_score(priced: Sequence["PricedRow"]) -> None:
         ]
         if unfit:
             lines.append(f"Called unfit: {sum(unfit):,} of {counted(len(unfit), 'run')} {words}")
+    if unread := [each.row.unread[0] for each in priced if each.row.unread and each.row.status == "ok"]:
+        lines.append(f"Not scored: a measurement in {counted(len(unread), 'row')}. {unread[0].removesuffix('.')}")
     for line in lines:
         print(f"{line}.", file=sys.stderr)

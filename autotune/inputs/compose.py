@@ -111,7 +111,7 @@ def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
     also = {
         "model": " Or name a config.json, its folder, or a hub id such as openai-community/gpt2.",
         "cluster": " Or name a YAML file.",
-        "framework": " Any other is priced as generic.",
+        "framework": " For one without a profile, use framework=generic.",
     }
     return BadInput(f"{group}={choice} is not a preset. {suggest(choice, presets[group])}{also.get(group, '')}")
 

@@ -55,13 +55,20 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     if sizes == []:
         raise BadInput("cluster.devices has no values.")
     named = overrides.groups.get("cluster", "")
-    requests = []
+    requests, errors = [], {}
     for name in dict.fromkeys([named] if exists(user_path(named)) else named.split(",")):
         groups = overrides.groups | ({"cluster": name.strip()} if named else {})
         composed = compose_config(replace(overrides, groups=groups), presets, config_dir)
         for size in sizes if isinstance(sizes, list) else [sizes]:
             cluster = composed.config["cluster"] | ({} if size == AUTO else {"devices": size})
-            requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
+            try:
+                requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
+            except BadInput as error:
+                errors[f"{size} x {name or 'local'}" if size != AUTO else name] = error
+    if not requests:
+        raise next(iter(errors.values()))
+    left_out = tuple(f"Left out: {label}. {error}" for label, error in errors.items())
+    requests[0] = replace(requests[0], notes=requests[0].notes + left_out)
     job = max((request.problem.job for request in requests), key=lambda job: job.tokens_per_step)
     return [replace(request, problem=replace(request.problem, job=job)) for request in requests]
 

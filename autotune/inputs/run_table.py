@@ -47,6 +47,7 @@ class Row:
     tokens_per_s_per_device: float | None
     allocated_bytes: float | None
     reserved_bytes: float | None
+    unread: tuple[str, ...]  # what is wrong with each measurement that is not a figure
 
 
 def read_run_table(path: Path, presets: Presets) -> tuple[Table, list[Row | BadInput]]:
@@ -92,8 +93,14 @@ class _Reader:
         recipe = completed(problem, recipe_fields)
         check_arithmetic(problem, recipe, dp)
 
+        unread = []
+
         def measured(column: str, evidence: str, unit: Callable[[float], float]) -> float | None:
-            figure = _number(column, stated)
+            try:
+                figure = _number(column, stated)
+            except BadInput as error:  # a run that did not finish may have a 0 or a word here
+                unread.append(str(error))
+                return None
             return unit(figure) if figure and stated.get(evidence, "measured") == "measured" else None
 
         return Row(
@@ -106,6 +113,7 @@ class _Reader:
             or measured("step_time_s", "time_evidence", problem.tokens_per_s_per_device),
             allocated_bytes=measured("peak_allocated_gib", "memory_evidence", lambda gib: gib * GIB),
             reserved_bytes=measured("peak_reserved_gib", "memory_evidence", lambda gib: gib * GIB),
+            unread=tuple(unread),
         )
 
     def _build_cluster(self, cells: Cells) -> Cluster:

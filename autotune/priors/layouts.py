@@ -50,6 +50,10 @@ class Layouts:
             (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > 1))
         )
 
+        # Frozen weights are stored as they compute, so they need a copy only to be gathered.
+        gathered = self.stores_shards & (self.shards > 1) | self.host_parameters
+        self.copies_every_weight = gathered | self.copies & (job.adapter == "none")
+
         self.compiled = recipes.have("compile", True)
         self.fused = self.compiled | framework.fused_elementwise
         # LayerNorm is always one kernel, and torch's RMSNorm is none on a CPU.

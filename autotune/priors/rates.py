@@ -47,7 +47,7 @@ def _cpu_rates(cluster: Cluster) -> Rates:
     """Round figures for one core of an AMD EPYC with AVX-512, and gloo on loopback."""
     return Rates(
         cluster=cluster,
-        fp32_flops_per_s=80e9,
+        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or 80e9,
         bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or (330e9 if "bf16" in cluster.formats else 10e9),
         gemm_efficiency=cluster.gemm_efficiency or 0.9,
         gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
@@ -67,7 +67,7 @@ def _gpu_rates(cluster: Cluster) -> Rates:
     peak_flops_per_s = cluster.peak_flops_per_s("bf16") or 150e12
     return Rates(
         cluster=cluster,
-        fp32_flops_per_s=peak_flops_per_s / 16,  # without tensor cores
+        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or peak_flops_per_s / 8,
         bf16_flops_per_s=peak_flops_per_s,
         gemm_efficiency=cluster.gemm_efficiency or 0.75,
         gemm_latency_s=(cluster.gemm_latency_us or 3) * 1e-6,

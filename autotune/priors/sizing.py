@@ -150,8 +150,7 @@ def long_sequence(problem: Problem, recipe: Recipe) -> Proposals:
 @rule
 def pipeline_bubble(problem: Problem, recipe: Recipe) -> Proposals:
     if recipe.pp > 1:
-        micro_batches = problem.accumulation_steps(recipe)
-        fault = f"filling {recipe.pp} stages adds {(recipe.pp - 1) / (recipe.vpp * micro_batches):.0%} to the step"
+        fault = f"{recipe.pp} stages wait for each other over {problem.accumulation_steps(recipe)} micro-batches"
         yield from _each(fault, "vpp", (recipe.vpp * factor for factor in (2, 3, 4, 5)))
         yield from _each(fault, "micro_batch", divisors(recipe.micro_batch)[:-1])
         yield from _each(fault, "pp", divisors(recipe.pp)[:-1])

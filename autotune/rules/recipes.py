@@ -40,6 +40,8 @@ class Legal:
         return self.or_any or value in self.values
 
     def refusal(self, field: str, *refused: Choice) -> str:
+        if not refused:
+            return f"No value of recipe.{field} is legal: {self.rule}."
         broken = self
         while broken.narrows and not any(map(broken.narrows.allows, refused)):
             broken = broken.narrows
@@ -106,7 +108,8 @@ def _micro_batch(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
     dp, batch = problem.cluster.devices // (tp * cp * pp), problem.job.global_batch
     return Legal(
         () if batch % dp else divisors(batch // dp),
-        f"micro_batch x dp must divide job.global_batch={batch}, and dp = cluster.devices / (tp x cp x pp) is {dp}",
+        f"micro_batch x dp must divide job.global_batch={batch}, and dp = cluster.devices / (tp x cp x pp) is {dp}"
+        + f". Try job.global_batch={-(-batch // dp) * dp}" * bool(batch % dp),
     )
 
 
@@ -118,11 +121,12 @@ def _vpp(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal
         return Legal(divisors(layers // pp), f"pp x vpp must divide model.layers={layers}")
     # The embedding and the head may each fill a chunk.
     values = tuple(range(1, (layers + 2) // pp + 1))
-    neat = _where(values, lambda vpp: vpp in (1, 2, 4, 8) or 0 in (layers % (pp * vpp), (layers + 2) % (pp * vpp)))
+    few = values[1:MOST_SEARCHED_CHUNKS]
+    neat = _where(few, lambda vpp: 0 in (layers % (pp * vpp), (layers + 2) % (pp * vpp)))
     return Legal(
         values,
         f"pp x vpp must be at most model.layers={layers} plus 2",
-        searched=_where(neat, lambda vpp: vpp <= MOST_SEARCHED_CHUNKS),
+        searched=(1, *(neat or _where(few, lambda vpp: vpp in (2, 4, 8)))),  # equal chunks, if there are any
     )
 
 

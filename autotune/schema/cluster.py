@@ -20,6 +20,7 @@ class Cluster:
     devices_per_node: int
     memory_bytes: int  # of each device
     formats: tuple[Precision, ...] = ("fp32",)  # those that the device runs natively
+    fp32_tflops: float | None = None
     bf16_tflops: float | None = None  # and fp16
     fp8_tflops: float | None = None  # and mxfp8
     fp4_tflops: float | None = None
@@ -83,5 +84,5 @@ class Cluster:
         return "bf16" if "bf16" in self.formats else "fp16" if "fp16" in self.formats else "fp32"
 
     def peak_flops_per_s(self, precision: Precision) -> float | None:
-        by_bits = {"16": self.bf16_tflops, "8": self.fp8_tflops, "4": self.fp4_tflops}
+        by_bits = {"32": self.fp32_tflops, "16": self.bf16_tflops, "8": self.fp8_tflops, "4": self.fp4_tflops}
         return next((tflops * 1e12 for bits, tflops in by_bits.items() if tflops and precision.endswith(bits)), None)

@@ -87,6 +87,16 @@ class Recipe:
         }
         return " ".join(word for word, shown in words.items() if shown)
 
+    @property
+    def lossy_choices(self) -> list[str]:
+        """Those that change what is learned."""
+        lossy = {
+            "precision": self.precision in LOW_PRECISIONS,
+            "optimizer": self.optimizer != "adamw",
+            "master_weights": not self.master_weights,
+        }
+        return [f"{field}={as_typed(getattr(self, field))}" for field, chosen in lossy.items() if chosen]
+
     def changes_from(self, other: "Recipe") -> dict[str, Choice]:
         return {name: value for name, value in asdict(self).items() if value != getattr(other, name)}
 

@@ -32,7 +32,7 @@ def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Sp
         verdicts[field] = max(rulings, key=lambda legal: len(legal.values))
         options = [_chosen(problem, field, legal, axes[field]) for legal in rulings]
         if not any(options):
-            raise BadInput(verdicts[field].refusal(field, *(axes[field] or ["auto"])))
+            raise BadInput(verdicts[field].refusal(field, *(axes[field] or ())))
         counts = np.array([len(values) for values in options])
         children = counts[mixes]
         if children.sum() > MOST_RECIPES:

@@ -6,6 +6,7 @@ devices: 8
 devices_per_node: 8
 memory: 80GiB
 formats: [fp32, bf16, fp16]
+fp32_tflops: 19.5  # unverified
 bf16_tflops: 312
 compute_units: 108
 memory_gb_per_s: 2039

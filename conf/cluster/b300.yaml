@@ -7,6 +7,7 @@ devices: 8
 devices_per_node: 8
 memory: 275040MiB
 formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
+fp32_tflops: 75  # unverified
 bf16_tflops: 2250
 fp8_tflops: 4500
 fp4_tflops: 12600

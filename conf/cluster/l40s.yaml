@@ -7,6 +7,7 @@ devices: 8
 devices_per_node: 8
 memory: 46068MiB
 formats: [fp32, bf16, fp16, fp8]
+fp32_tflops: 91.6  # unverified
 bf16_tflops: 362
 fp8_tflops: 733
 compute_units: 142

@@ -7,6 +7,7 @@ devices: 1
 devices_per_node: 1
 memory: 144GiB
 formats: [fp32, bf16, fp16]
+fp32_tflops: 27.2  # unverified
 bf16_tflops: 27.2
 compute_units: 76
 memory_gb_per_s: 800

@@ -8,6 +8,7 @@ devices: 8
 devices_per_node: 8
 memory: 64GiB
 formats: [fp32, bf16, fp16]
+fp32_tflops: 47.9  # unverified
 bf16_tflops: 191.5
 compute_units: 110
 memory_gb_per_s: 1600

@@ -8,6 +8,7 @@ devices: 8
 devices_per_node: 8
 memory: 196592MiB
 formats: [fp32, bf16, fp16, fp8]
+fp32_tflops: 163  # unverified
 bf16_tflops: 1307
 fp8_tflops: 2610
 compute_units: 304

@@ -7,6 +7,7 @@ devices: 8
 devices_per_node: 8
 memory: 288GiB
 formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4]
+fp32_tflops: 157  # unverified
 bf16_tflops: 2517
 fp8_tflops: 5000
 fp4_tflops: 10100

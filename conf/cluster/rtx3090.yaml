@@ -6,6 +6,7 @@ devices: 1
 devices_per_node: 8
 memory: 24GiB
 formats: [fp32, bf16, fp16]
+fp32_tflops: 35.6  # unverified
 bf16_tflops: 71
 compute_units: 82
 memory_gb_per_s: 936

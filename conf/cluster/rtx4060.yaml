@@ -7,6 +7,7 @@ devices: 1
 devices_per_node: 2
 memory: 8188MiB
 formats: [fp32, bf16, fp16, fp8]
+fp32_tflops: 15.1  # unverified
 bf16_tflops: 30.2
 fp8_tflops: 60.5
 compute_units: 24

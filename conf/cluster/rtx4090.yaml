@@ -7,6 +7,7 @@ devices: 1
 devices_per_node: 8
 memory: 24564MiB
 formats: [fp32, bf16, fp16, fp8]
+fp32_tflops: 82.6  # unverified
 bf16_tflops: 165.2
 fp8_tflops: 330.3
 compute_units: 128

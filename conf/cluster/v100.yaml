@@ -7,6 +7,7 @@ devices: 8
 devices_per_node: 8
 memory: 32GiB
 formats: [fp32, fp16]
+fp32_tflops: 15.7  # unverified
 bf16_tflops: 125
 compute_units: 80
 memory_gb_per_s: 900

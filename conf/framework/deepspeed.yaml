@@ -24,10 +24,10 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.08
-traffic_factor: 0.995
+traffic_factor: 0.939
 launch_us: 37.1
-network_factor: 0.901
-exposed_share: 0.896
+network_factor: 0.888
+exposed_share: 0.94
 activation_factor: 1.0
-time_error: 0.16
+time_error: 0.158
 memory_error: 0.277

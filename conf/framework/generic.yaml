@@ -7,11 +7,11 @@ vocab_multiple: 64
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.07
-traffic_factor: 0.905
+kernel_factor: 1.1
+traffic_factor: 0.852
 launch_us: 35.3
-network_factor: 1.11
-exposed_share: 0.915
+network_factor: 1.06
+exposed_share: 0.961
 activation_factor: 1.24
-time_error: 0.212
+time_error: 0.209
 memory_error: 0.277

@@ -25,10 +25,10 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.02
-traffic_factor: 0.731
-launch_us: 37.3
-network_factor: 0.94
-exposed_share: 0.624
+traffic_factor: 0.711
+launch_us: 37.5
+network_factor: 0.92
+exposed_share: 0.643
 activation_factor: 1.0
-time_error: 0.156
+time_error: 0.155
 memory_error: 0.277

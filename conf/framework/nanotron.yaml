@@ -23,11 +23,11 @@ keeps_16_bit_gradients: true
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.975
-traffic_factor: 1.0
+kernel_factor: 0.993
+traffic_factor: 0.951
 launch_us: 33.2
-network_factor: 1.43
+network_factor: 1.42
 exposed_share: 1.0
 activation_factor: 1.08
-time_error: 0.179
+time_error: 0.178
 memory_error: 0.241

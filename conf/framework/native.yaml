@@ -5,12 +5,12 @@ tp_across_nodes: false
 casts_weights: true
 keeps_gathered_inputs: true
 activation_factor: 1.0
-memory_error: 0.12  # assumed: the tensors are known, but not what a GPU's allocator adds
+memory_error: 0.2  # assumed: the tensors are known, but not what a GPU's allocator adds
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.07
-traffic_factor: 0.905
+kernel_factor: 1.1
+traffic_factor: 0.852
 launch_us: 35.3
-network_factor: 1.11
-exposed_share: 0.915
-time_error: 0.212
+network_factor: 1.06
+exposed_share: 0.961
+time_error: 0.209

@@ -25,7 +25,7 @@ keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.31
-traffic_factor: 1.21
+traffic_factor: 1.17
 launch_us: 37.4
 network_factor: 1.01
 exposed_share: 1.0

@@ -17,11 +17,11 @@ casts_weights: true
 fused_optimizer: false
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.907
-traffic_factor: 1.44
+kernel_factor: 1.09
+traffic_factor: 0.805
 launch_us: 35.5
-network_factor: 1.37
-exposed_share: 0.915
+network_factor: 1.34
+exposed_share: 0.961
 activation_factor: 1.21
-time_error: 0.161
+time_error: 0.172
 memory_error: 0.223

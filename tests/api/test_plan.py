@@ -45,10 +45,11 @@ def test_it_names_the_limit_that_binds(words, limit):
 
 
 def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
-    [cluster] = planned(LLAMA).clusters
+    words = f"{LLAMA} search.min_fit_probability=0.9"
+    [cluster] = planned(words).clusters
     [fp8] = cluster.lossy
     assert (cluster.ranked[0].recipe.precision, fp8.setting) == ("bf16", "recipe.precision=fp8")
-    assert planned(f"{LLAMA} {fp8.setting}").answers[0].prediction.step_time_s == pytest.approx(
+    assert planned(f"{words} {fp8.setting}").answers[0].prediction.step_time_s == pytest.approx(
         cluster.ranked[0].prediction.step_time_s / (1 + fp8.gain), rel=0.01
     )
     assert planned(f"{LLAMA} cluster=a100-80gb").clusters[0].lossy == []
@@ -138,6 +139,7 @@ def test_explain_takes_the_usual_value_of_an_open_field_even_if_it_does_not_fit(
     ],
 )
 def test_proposed_shapes_are_of_the_same_size_and_really_plan_faster(words, changes):
+    words += " search.min_fit_probability=0.9"
     shapes = shape(request_of(words))
     for expected in changes:
         assert any(each.changes.keys() == expected for each in shapes.faster)

@@ -43,6 +43,22 @@ def test_a_comparison_has_a_row_a_cluster_and_flags_what_is_unsure(output):
     assert re.search(r"days +kWh", text)
 
 
+def test_a_lossy_winner_is_said_to_be_one(output):
+    words = "plan model=llama3-8b cluster=h100 framework=megatron parallelism=data"
+    assert "what is learned changes with precision=fp8" in output(f"{words} precision=fp8")
+    assert "Caution" not in output(words)
+
+
+def test_a_size_that_one_cluster_cannot_have_is_left_out_of_the_comparison(capsys):
+    assert (
+        main(["plan", "model=gpt2", "cluster=h100,gb200", "cluster.devices=12,16", "job.global_batch=48", "--json"])
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert len(json.loads(out)["ranked"]) == 3
+    assert "Left out: 12 x h100. cluster.devices=12 must fill whole nodes" in err
+
+
 def test_explain_draws_bars_in_proportion(output):
     text = output("explain model=gpt3-2.7b cluster=a100-80gb recipe.pp=2 recipe.zero=1")
     bars = re.findall(r"^  (\w+) .* (\d+)%(?:  (█*))?", text, re.MULTILINE)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 
 import pytest
 
@@ -12,6 +13,7 @@ from autotune.results.run_table import run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.result import SweepResult
 from autotune.schema.units import GIB
+from support.commands import autotune
 from support.outcomes import make_trial, measured
 from support.requests import explained, problem_of
 
@@ -78,6 +80,22 @@ def test_labels_and_measurements_change_no_prediction(predicted):
     assert list(plain.values())[-5:] == list(labelled.values())[-5:]
 
 
+def test_a_measurement_that_is_no_figure_is_not_scored_and_its_row_is_still_priced(predicted):
+    outcomes = [{"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"}, {"step_time_s": "1,5"}]
+    rows, score = predicted(as_csv(*(ROW | outcome for outcome in outcomes)))
+    assert speed(rows[0]) == speed(rows[1]) > 0
+    assert "Not scored: a measurement in 1 row. step_time_s=1,5 is not a number" in score
+    assert "Throughput" not in score
+
+
+def test_the_output_is_utf_8_in_any_locale(here):
+    (here / "runs.csv").write_text(as_csv(ROW | {"model": "模型"}), encoding="utf-8")
+    assert (
+        "模型"
+        in autotune("predict", "runs.csv", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, encoding="utf-8").stdout
+    )
+
+
 def test_an_unknown_framework_is_priced_as_generic(predicted):
     known, unknown, generic = map(
         speed, predicted(as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic"))))[0]
@@ -115,7 +133,6 @@ def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
         ({"micro_batch": "3"}, "must divide global_batch=64"),
         ({"layers": ""}, "model.layers must be set"),
         ({"seq_len": "4,096"}, "seq_len=4,096 is not valid"),
-        ({"step_time_s": "1,5"}, "Use a decimal point"),
         ({"precision": "nvfp4"}, "does not run precision=nvfp4"),
         ({"recompute": "some"}, "recompute=some is not valid"),
         ({"ep": "2"}, "must divide experts=0"),

@@ -92,6 +92,16 @@ def test_each_schedule_holds_its_own_number_of_micro_batches(recipe, in_flight):
     assert [stage.micro_batches_in_flight for stage in stages] == in_flight
 
 
+@pytest.mark.parametrize("framework", ["native", "transformers", "torchtitan"])
+@pytest.mark.parametrize(
+    "job", ["model=llama3-8b cluster=rtx4090 job.adapter=lora", "model=llama3-70b cluster=l40s job.adapter=qlora"]
+)
+def test_frozen_weights_on_one_card_are_held_once(job, framework):
+    words = f"{job} framework={framework} cluster.devices=1 job.seq_len=512 recipe.recompute=full"
+    assert memory_of(words)["gathered"] == 0
+    assert explained(words).estimate.prediction.fit_probability > 0.5
+
+
 def test_experts_are_split_by_ep_and_the_rest_is_not():
     model = problem_of("model=mixtral-8x7b cluster=h100").model
     routed = model.layers * model.routed_parameters

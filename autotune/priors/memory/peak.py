@@ -33,7 +33,7 @@ class StageMemory:
         self.host_bytes, self.disk_bytes = state.host + offloaded, state.disk
 
         # The copy that computes: all of it, or with ZeRO-3 the head's table and a window of layers.
-        gathers = layouts.copies | layouts.host_parameters | (layouts.zero == 3) & (layouts.shards > 1)
+        gathers = layouts.copies_every_weight
         self._table_copy = gathers * layouts.compute_bytes * stage.table * (stage.first | stage.last)
         whole_copy = gathers * stage.weight_bytes * stage.parameters.whole
         self._copy = np.where(layouts.gathers_each_pass, self._table_copy, whole_copy)

@@ -102,8 +102,8 @@ class Layer:
     def _mlp(self, width: int) -> Passes:
         if not width:
             return NOTHING
-        layouts = self._layouts
-        matmuls = self._linears.passes(self._model.mlp_linears(width), layouts.tokens, layouts.tp)
+        layouts, linears = self._layouts, self._model.mlp_linears(width)
+        matmuls = self._linears.passes(linears, layouts.tokens, layouts.tp, adapted=not self._model.experts)
         return matmuls.plus(self._activation_function(layouts.tokens * width / layouts.tp))
 
     def _experts(self) -> Passes:
@@ -112,10 +112,10 @@ class Layer:
         here, routed = model.experts / layouts.ep, layouts.routed_tokens
         linears = model.mlp_linears(model.expert_ffn_hidden)
         padded = routed / here + TILE / 2 * self._rates.asynchronous
-        passes = self._linears.passes(linears, padded, layouts.expert_tp, experts=here)
+        passes = self._linears.passes(linears, padded, layouts.expert_tp, experts=here, adapted=False)
         passes = passes.plus(self._activation_function(routed * model.expert_ffn_hidden / layouts.expert_tp))
         router = Linear(model.hidden, model.experts, "none")
-        passes = passes.plus(self._linears.passes([router], layouts.tokens / layouts.sequence_shards, 1))
+        passes = passes.plus(self._linears.passes([router], layouts.tokens / layouts.sequence_shards, 1, adapted=False))
         # Tokens are sorted by destination, and again by expert on arrival; and both are undone on the way back.
         routed_bytes = routed * model.hidden * layouts.compute_bytes
         passes = passes.plus(self._elementwise(np.where(layouts.ep > 1, 8, 4) * routed_bytes, 50))

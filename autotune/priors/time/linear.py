@@ -65,7 +65,9 @@ class Linears:
         of_others = recipes.map("precision", lambda precision: getattr(FORMATS.get(precision, NO_CAST), name))
         return np.where(recipes.have("precision", "fp8"), of_fp8, of_others)
 
-    def passes(self, linears: list[Linear], tokens: Column, tp: Column, *, experts: Column = 1) -> Passes:
+    def passes(
+        self, linears: list[Linear], tokens: Column, tp: Column, *, experts: Column = 1, adapted: bool = True
+    ) -> Passes:
         """With `experts`, each is a grouped matmul over so many matrices, with `tokens` for every one."""
         total = NOTHING
         for linear in linears:
@@ -75,8 +77,13 @@ class Linears:
             total = total.plus(self._matmuls(tokens, inputs, outputs, experts, low))
             if np.any(low):
                 total = total.plus(self._casts(tokens, inputs, outputs, experts), low)
-            if self._adapter != "none":
-                total = total.plus(self._adapters(tokens, inputs, outputs, experts))
+            if self._adapter == "qlora":  # each pass unpacks the weights
+                unpack = Tally(
+                    memory_bound=experts * inputs * outputs * (NF4_BYTES + 2) / self._rates.memory_bytes_per_s
+                )
+                total = total.plus(Passes(unpack, unpack))
+            if self._adapter != "none" and adapted:
+                total = total.plus(self._adapters(tokens, inputs, outputs))
         return total
 
     def head_passes(self) -> Passes:
@@ -111,12 +118,12 @@ class Linears:
             Tally(quantisation=tokens * outputs * element_s + fixed_s, operators=operators),
         )
 
-    def _adapters(self, tokens: Column, inputs: Column, outputs: Column, batch: Column) -> Passes:
+    def _adapters(self, tokens: Column, inputs: Column, outputs: Column) -> Passes:
         """Adapters are too thin to be anything but memory-bound: read the input; write, scale and add the output."""
-        layouts, weights = self._layouts, batch * inputs * outputs
-        moved_bytes = batch * tokens * (inputs + np.where(layouts.fused, 2, 6) * outputs) * layouts.compute_bytes
-        # Each pass unpacks QLoRA's weights, and DoRA's norm reads them and scales the output.
-        extra_bytes = {"qlora": weights * (NF4_BYTES + 2), "dora": 2 * weights + moved_bytes}.get(self._adapter, 0)
+        layouts = self._layouts
+        moved_bytes = tokens * (inputs + np.where(layouts.fused, 2, 6) * outputs) * layouts.compute_bytes
+        # DoRA's norm reads the weights, and scales the output.
+        extra_bytes = (self._adapter == "dora") * (2 * inputs * outputs + moved_bytes)
         bytes_per_s = self._rates.memory_bytes_per_s
         return Passes(
             Tally(memory_bound=(moved_bytes + extra_bytes) / bytes_per_s, operators=8),

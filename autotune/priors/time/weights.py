@@ -43,7 +43,7 @@ class Weights:
         adding = adding * layouts.micro_batches * ~layouts.reduces_each_micro_batch
         in_units = layouts.copies | (layouts.zero >= 2)
         reducing = in_units * self._reductions * (layouts.compute_bytes + 2 * layouts.grad_bytes)
-        gathering = in_units * self._gathers * stage.weight_bytes * 2
+        gathering = layouts.copies_every_weight * self._gathers * stage.weight_bytes * 2
         moved_bytes = stage.trained.whole * (adding + reducing) + stage.parameters.whole * gathering
         return moved_bytes / self._rates.memory_bytes_per_s
 
