@@ -26,6 +26,9 @@ job:
 # A field that is not named has the framework's usual value. The precision, parallelism and memory groups name axes.
 recipe: {}
 
+# Your own recipe, to compare the winner with.
+baseline: {}
+
 plan:
   top: 10
 

@@ -52,8 +52,7 @@ class Estimate:
 
     @property
     def cost_per_billion_tokens(self) -> float | None:
-        cluster = self.problem.cluster
-        return cluster.price_per_device_hour and cluster.price_per_device_hour * self._device_hours(1e9)
+        return self.problem.cluster.cost_per_billion_tokens(self.prediction.tokens_per_s_per_device)
 
     @property
     def days(self) -> float | None:

@@ -8,7 +8,6 @@ import numpy as np
 from autotune.api.estimate import Estimate
 from autotune.api.ranking import Ranking
 from autotune.priors.account import account_of
-from autotune.priors.predict import price
 from autotune.rules.legality import adjusted
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import as_typed
@@ -48,8 +47,9 @@ def binding_limit(ranking: Ranking, best: Estimate) -> Limit:
     """Whichever would shorten the step most if it were lifted."""
     step_s, prices = best.prediction.step_time_s, ranking.prices
     time_s = account_of(best.problem, best.recipe).time_s
+    total_s = sum(time_s.values())  # the step, before any history corrects it
     limits = {
-        (share := sum(time_s[part] for part in parts) / step_s): Limit(name, f"{share:.0%} of the step {words}")
+        (share := sum(time_s[part] for part in parts) / total_s): Limit(name, f"{share:.0%} of the step {words}")
         for name, (parts, words) in WAITS.items()
     }
     within_reach = prices.fullness <= max(MORE_MEMORY, prices.fullness.min())
@@ -62,7 +62,7 @@ def binding_limit(ranking: Ranking, best: Estimate) -> Limit:
     )
     if max(limits) >= SMALLEST_LIMIT:
         return limits[max(limits)]
-    busy = 1 - sum(time_s[part] for parts, _ in WAITS.values() for part in parts) / step_s
+    busy = 1 - sum(time_s[part] for parts, _ in WAITS.values() for part in parts) / total_s
     return Limit("compute", f"the devices compute for {busy:.0%} of the step")
 
 
@@ -81,7 +81,7 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
         recipes = candidates
         for field, value in changes.items():
             recipes = recipes.with_field(field, [value], np.zeros(len(recipes), np.intp))
-        retried = Ranking(best.problem, recipes, price(best.problem, recipes))
+        retried = Ranking(best.problem, recipes, ranking.pricing(best.problem, recipes))
         for row in retried.fastest_first(min_fit_probability)[:1]:
             estimate = Estimate.of(retried, row)
             if (gain := step_s / estimate.prediction.step_time_s - 1) >= SMALLEST_GAIN:

@@ -13,7 +13,8 @@ class Observer:
     def status(self, message: str) -> None:
         """What is being done now."""
 
-    def trial_started(self, number: int, run: Run, prediction: Prediction) -> None: ...
+    def trial_started(self, number: int, label: str, run: Run, prediction: Prediction | None) -> None:
+        """A finalist's repeat has its trial's number, and no prediction."""
 
     def step_finished(self, number: int, step: Step) -> None: ...
 

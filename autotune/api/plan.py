@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from autotune.api.estimate import Estimate
+from autotune.api.history import pricing
 from autotune.api.limits import Limit, LossyChoice, binding_limit, lossy_gains
 from autotune.api.ranking import rank
 from autotune.api.remedies import explain_nothing_fits
@@ -116,8 +117,8 @@ def plan(requests: Sequence[Request]) -> Plan:
 
 
 def _plan_cluster(request: Request, notes: list[str]) -> ClusterPlan:
-    problem, likely = request.problem, request.search.min_fit_probability
-    ranking = rank(problem, request.axes, likely)
+    problem, likely = request.problem, request.search.likely_to_fit
+    ranking = rank(problem, request.axes, likely, pricing=pricing(request, notes.append))
     notes += ranking.notes
     order = ranking.fastest_first(likely)
     if not len(order):

@@ -31,11 +31,11 @@ class PricedRow:
     def speed_ratio(self) -> float | None:
         """Predicted over measured, for a run that finished."""
         measured = self.row.tokens_per_s_per_device
-        return self.tokens_per_s_per_device / measured if measured and self.row.status == "ok" else None
+        return self.tokens_per_s_per_device / measured if measured and self.row.finished else None
 
     @property
     def memory_ratio(self) -> float | None:
-        if self.row.status != "ok":
+        if not self.row.finished:
             return None
         if self.row.reserved_bytes:
             return self.reserved_bytes / self.row.reserved_bytes

@@ -1,45 +1,91 @@
 """All that can be known before Ray starts: the legal recipes, whether any fits, and whether the devices are here."""
 
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
+
+from autotune.api.history import read_past
 from autotune.api.observer import Observer
 from autotune.api.ranking import rank
 from autotune.api.remedies import explain_nothing_fits
 from autotune.inputs import machine
+from autotune.inputs.baseline import baseline_error
+from autotune.priors.columns import Recipes
+from autotune.rules.jobs import check_job
+from autotune.rules.legality import check_recipe
 from autotune.rules.trainer import check_trainable
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.outcome import Prediction
+from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import counted
+from autotune.search.belief import Belief
+from autotune.search.candidates import Candidates
+from autotune.search.history import History
+from autotune.search.prior import Prior
 
 DEADLINE_BASE_S = 300  # for building the model and its process groups
 DEADLINE_PER_PREDICTED_S = 20
 
 
-def price_space(request: Request, observer: Observer) -> dict[Recipe, Prediction]:
-    """Every recipe that trials can run, with its prediction. Raises NothingFits if none is worth a trial."""
-    problem = request.problem
+def find_candidates(request: Request, observer: Observer, own_folder: Path | None = None) -> Candidates:
+    """Every recipe that trials can run, with what is expected of it. Raises NothingFits if none is worth a trial."""
+    problem, search = request.problem, request.search
     if problem.framework.name != "native":
         raise BadInput(
             f"Trials run in the built-in trainer, so they say nothing of framework={problem.framework.name}. "
             "Leave it out, or use `autotune plan`."
         )
-    check_trainable(problem)
     if request.axes["precision"] == ("fp16",) == (problem.cluster.ordinary_precision,):
         observer.note(f"Trials cannot run fp16, the ordinary format of {problem.cluster.device}, so they use fp32.")
         request = replace(request, axes=request.axes | {"precision": ("fp32",)})
-    ranking = rank(problem, request.axes, request.search.min_fit_probability, for_trials=True)
-    for note in (*request.notes, *ranking.notes):
-        observer.note(note)
-    predictions = {recipe: ranking.prices.prediction(problem, row) for row, recipe in enumerate(ranking.recipes)}
-    if not count_fitting(request, predictions):
+    spaces = _legal_spaces(request, observer)
+    if request.baseline is not None:
+        spaces[0] = problem, _with_baseline(problem, spaces[0][1], request.baseline)
+
+    prior = Prior.joined([Prior.of(each, recipes, request.model_axes) for each, recipes in spaces])
+    past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_folder=own_folder)
+    belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
+    candidates = Candidates(spaces, belief, request.baseline)
+    # The user knows better than the prior whether their own recipe fits.
+    if request.baseline is None and not count_fitting(request, candidates):
         raise NothingFits(explain_nothing_fits(request, for_trials=True))
-    return predictions
+    return candidates
 
 
-def count_fitting(request: Request, predictions: dict[Recipe, Prediction]) -> int:
-    return sum(each.fit_probability >= request.search.min_fit_probability for each in predictions.values())
+def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, Recipes]]:
+    """The first model is the baseline's, so only the others can be left out."""
+    spaces: list[tuple[Problem, Recipes]] = []
+    notes = list(request.notes)
+    for problem in request.problems:
+        try:
+            check_job(problem)
+            check_trainable(problem)
+            ranking = rank(problem, request.axes, request.search.likely_to_fit, for_trials=True)
+        except BadInput as error:
+            if not spaces:
+                raise
+            notes.append(f"Left out: {request.shape_label(problem.model)}. {error}")
+        else:
+            spaces.append((problem, ranking.recipes))
+            notes += ranking.notes
+    for note in dict.fromkeys(notes):
+        observer.note(note)
+    return spaces
+
+
+def _with_baseline(problem: Problem, recipes: Recipes, baseline: Recipe) -> Recipes:
+    try:
+        check_recipe(problem, baseline, for_trials=True)
+    except BadInput as error:
+        raise baseline_error(error) from error
+    return recipes if len(recipes.rows_with(vars(baseline))) else Recipes.joined([recipes, Recipes.of([baseline])])
+
+
+def count_fitting(request: Request, candidates: Candidates) -> int:
+    return int(np.sum(candidates.belief.forecast().fit_probability >= request.search.likely_to_fit))
 
 
 def gang_limit(request: Request) -> int:

@@ -1,5 +1,6 @@
 """Every legal recipe with its price."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes
 from autotune.search.space import legal_space
 
+Pricing = Callable[[Problem, Recipes], Prices]
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -17,6 +20,7 @@ class Ranking:
     recipes: Recipes
     prices: Prices
     notes: tuple[str, ...] = ()
+    pricing: Pricing = price  # what gave the prices
 
     def fastest_first(self, min_fit_probability: float) -> Indices:
         """The rows that are likely enough to fit. Of two as fast, the leaner comes first."""
@@ -24,12 +28,14 @@ class Ranking:
         return rows[np.lexsort((self.prices.fullness[rows], self.prices.step_time_s[rows].round(9)))]
 
 
-def rank(problem: Problem, axes: Axes, min_fit_probability: float, *, for_trials: bool = False) -> Ranking:
+def rank(
+    problem: Problem, axes: Axes, min_fit_probability: float, *, for_trials: bool = False, pricing: Pricing = price
+) -> Ranking:
     """`offload=auto` is a last resort: it is searched only if nothing fits without it."""
     attempts = [axes | {"offload": ("none",)}] if axes["offload"] is None else []
     for attempt in [*attempts, axes]:
         space = legal_space(problem, attempt, for_trials=for_trials)
-        ranking = Ranking(problem, space.recipes, price(problem, space.recipes), space.notes)
+        ranking = Ranking(problem, space.recipes, pricing(problem, space.recipes), space.notes, pricing)
         if np.any(ranking.prices.fit_probability >= min_fit_probability):
             break
     return ranking

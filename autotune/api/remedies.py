@@ -39,7 +39,7 @@ def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
 class _Remedies:
     def __init__(self, request: Request, for_trials: bool) -> None:
         self._problem, self._for_trials = request.problem, for_trials
-        self._confidence = max(CONFIDENCE, request.search.min_fit_probability)
+        self._confidence = max(CONFIDENCE, request.search.likely_to_fit)
         self._asked = request.axes
         self._axes = request.axes
         with suppress(BadInput):  # a pinned field may need one of the others

@@ -46,7 +46,7 @@ class Shapes:
 
 
 def shape(request: Request) -> Shapes:
-    problem, likely = request.problem, request.search.min_fit_probability
+    problem, likely = request.problem, request.search.likely_to_fit
     ranking = rank(problem, request.axes, likely)
     leading = ranking.fastest_first(likely)[:LEADING_RECIPES]
     if not len(leading):

@@ -1,18 +1,26 @@
 """The main job: search with real trials, keep the record, and name the winner."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from autotune.api.observer import Observer
-from autotune.api.preflight import count_fitting, deadline_s, gang_limit, price_space
-from autotune.results.folder import Folder, open_folder
+from autotune.api.preflight import count_fitting, deadline_s, find_candidates, gang_limit
+from autotune.results.folder import folder_path, open_folder
 from autotune.results.mirror import Mirror
-from autotune.schema.outcome import Outcome, Prediction, with_the_same_peak
-from autotune.schema.recipe import Recipe
+from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
 from autotune.schema.request import Request
-from autotune.schema.result import StopReason, SweepResult
+from autotune.schema.result import Repeat, StopReason, SweepResult, figures_of
+from autotune.schema.run import Checkpoint
 from autotune.schema.units import counted
-from autotune.search.sampler import PriorSampler
+from autotune.search.agenda import Next, next_up
+from autotune.search.alternatives import build_sampler
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.clock import Clock
+from autotune.search.finals import Finals
+from autotune.search.pruner import STEPS_TO_JUDGE
+from autotune.search.sampler import BeliefSampler
 from autotune.search.study import Study, open_study
 from autotune.workers.start import warm_pool
 
@@ -22,14 +30,14 @@ if TYPE_CHECKING:
 
 def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
     """Run a sweep, or resume it. An interrupt ends it early, with the trials so far."""
-    observer = observer or Observer()
-    predictions = price_space(request, observer)
-    fitting = count_fitting(request, predictions)
+    observer, clock = observer or Observer(), Clock(request)
+    candidates = find_candidates(request, observer, folder_path(request))
+    fitting = count_fitting(request, candidates)
     gangs = min(gang_limit(request), fitting)
-    observer.status(f"{counted(len(predictions), 'legal recipe')}, {fitting:,} worth a trial by predicted memory.")
+    observer.status(f"{counted(len(candidates), 'legal recipe')}, {fitting:,} predicted to fit.")
 
-    sampler = PriorSampler(request.problem, predictions, request.search.min_fit_probability)
-    with open_folder(request) as folder, open_study(folder.study_path, sampler, request.search.trials) as study:
+    sampler = build_sampler(candidates.belief, request.search)
+    with open_folder(request) as folder, open_study(folder.study_path, sampler, request) as study:
         if study.trials:
             observer.status(f"Resuming {folder.path}, which has {counted(len(study.trials), 'trial')}.")
         mirror = Mirror(request, folder, observer.note)
@@ -37,51 +45,132 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
         # Ray is stopped only after the results are saved: if it was signalled too, it may take this process with it.
         with ExitStack() as workers:
             try:
-                if study.wants_a_trial:
-                    observer.status("Starting the workers.")
-                    mirror.log_trials(study.trials)  # MLflow is slow to open, so do it before anything is being timed
-                    pool = workers.enter_context(warm_pool(request, min(gangs, study.trials_left)))
-                    _run_trials(request, predictions, study, mirror, pool, observer)
-                stop_reason = "exhausted" if study.trials_left else "trials"
+                driver = _Driver(request, candidates, sampler, study, clock, mirror, observer, workers, gangs)
+                reason = driver.run_trials()
+                driver.run_finals()
+                stop_reason = reason
             except KeyboardInterrupt:
                 stop_reason = "interrupted"
                 observer.status("Interrupted. Saving the trials so far.")
             finally:
-                result = _save(request, folder, study, mirror, stop_reason)
+                result = SweepResult(
+                    out=folder.path,
+                    request=request,
+                    trials=tuple(sorted(study.trials, key=lambda trial: trial.number)),
+                    stop_reason=stop_reason,
+                    verdict=Finals(request, study.trials, study.repeats).verdict(),
+                )
+                folder.write_result(result)
+                mirror.log_result(result)
     return result
 
 
-def _run_trials(
-    request: Request,
-    predictions: dict[Recipe, Prediction],
-    study: Study,
-    mirror: Mirror,
-    pool: "Pool",
-    observer: Observer,
-) -> None:
-    running: dict[int, Recipe] = {}
-    while True:
-        while pool.has_idle_gang and study.wants_a_trial:
-            number, recipe = study.ask()
-            run, running[number] = request.run(recipe), recipe
-            observer.trial_started(number, run, predictions[recipe])
-            pool.submit(number, run, deadline_s(request, predictions[recipe]))
-        if not pool.busy:
-            return
-        for number, update in pool.updates():
-            if isinstance(update, Outcome):
-                recipe = running.pop(number)
-                outcome = with_the_same_peak(update, recipe, study.trials)
-                study.tell(number, predictions[recipe], outcome)
-                observer.trial_finished(number, outcome)
-                mirror.log_trials(study.trials)
+@dataclass
+class _Driver:
+    request: Request
+    candidates: Candidates
+    sampler: BeliefSampler
+    study: Study
+    clock: Clock
+    mirror: Mirror
+    observer: Observer
+    workers: ExitStack
+    gangs: int
+
+    @cached_property
+    def pool(self) -> "Pool":
+        """Started at its first use, since a finished sweep needs none."""
+        self.observer.status("Starting the workers.")
+        self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
+        return self.workers.enter_context(warm_pool(self.request, max(1, min(self.gangs, self.study.trials_left))))
+
+    def run_trials(self) -> StopReason:
+        running: dict[int, Candidate] = {}
+        while True:
+            step = self._next()
+            if isinstance(step, Next) and self.pool.has_idle_gang:
+                running[self._start(step)] = step.candidate
+            elif running:
+                number, outcome = self._wait()
+                self._record(number, running.pop(number), outcome)
             else:
-                observer.step_finished(number, update)
+                assert not isinstance(step, Next)
+                return step
 
+    def run_finals(self) -> None:
+        """One run at a time and on one gang, so that all finalists meet the same conditions."""
+        announced: tuple[int, ...] = ()
+        while (finals := self._finals()) and (due := finals.rest_of_round()):
+            if not self.clock.has_room_for_round(due, self.study.trials):
+                self.observer.note("search.time_s leaves no time for the rest of the finals. Resuming runs them.")
+                return
+            pool = self.pool
+            if finals.numbers != announced:
+                announced = finals.numbers
+                self.observer.status(f"Measuring {counted(len(announced), 'finalist')} again.")
+            if not self._repeat(pool, due[0], finals.numbers):
+                return
 
-def _save(request: Request, folder: Folder, study: Study, mirror: Mirror, stop_reason: StopReason) -> SweepResult:
-    trials = tuple(sorted(study.trials, key=lambda trial: trial.number))
-    result = SweepResult(out=folder.path, problem=request.problem, trials=trials, stop_reason=stop_reason)
-    folder.write_result(request, result)
-    mirror.log_result(result)
-    return result
+    def _finals(self) -> Finals:
+        return Finals(self.request, self.study.trials, self.study.repeats)
+
+    def _next(self) -> Next | StopReason:
+        if not self.study.trials_left:
+            return "trials"
+        step = next_up(self.candidates, self.sampler, self.study.situation(), self.request.search)
+        if isinstance(step, Next) and self.request.search.time_s:
+            step_time_s = step.candidate.prediction.step_time_s
+            if not self.clock.has_room_for_trial(step_time_s, self.study.trials, self._finals().finalists):
+                return "time"
+        return step
+
+    def _start(self, step: Next) -> int:
+        request, candidate = self.request, step.candidate
+        number, model = self.study.ask(candidate), candidate.problem.model
+        run = request.run(candidate.recipe, model)
+        judged_at = run.warmup_steps + STEPS_TO_JUDGE
+        prunable = request.search.prunes and not step.is_baseline and judged_at < run.steps
+        checkpoint = Checkpoint(judged_at, partial(self.study.should_prune, number)) if prunable else None
+        self.observer.trial_started(number, request.label(model, run.recipe), run, candidate.prediction)
+        self.pool.submit(number, run, self._deadline_s(deadline_s(request, candidate.prediction)), checkpoint)
+        return number
+
+    def _record(self, number: int, candidate: Candidate, outcome: Outcome) -> None:
+        outcome = with_the_same_peak(outcome, candidate.problem, candidate.recipe, self.study.trials)
+        if self._ran_out_of_time(outcome):
+            self.study.drop(number)
+            outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
+        else:
+            self.study.tell(number, outcome)
+        self.observer.trial_finished(number, outcome)
+        self.mirror.log_trials(self.study.trials)
+
+    def _repeat(self, pool: "Pool", trial: Trial, finalists: tuple[int, ...]) -> bool:
+        """False if the time ran out."""
+        request, run = self.request, self.request.run(trial.recipe, trial.model)
+        step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)
+        timeout_s = deadline_s(request, replace(trial.prediction, step_time_s=step_time_s))
+        self.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
+        pool.submit(trial.number, run, self._deadline_s(timeout_s))
+        outcome = with_the_same_peak(self._wait()[1], run.problem, trial.recipe, self.study.trials)
+        self.observer.trial_finished(trial.number, outcome)
+        if self._ran_out_of_time(outcome):
+            return False
+        self.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
+        return True
+
+    def _wait(self) -> tuple[int, Outcome]:
+        for number, update in self.pool.updates():
+            if isinstance(update, Outcome):
+                return number, update
+            self.observer.step_finished(number, update)
+        raise AssertionError("a trial's updates end with its outcome")
+
+    def _deadline_s(self, timeout_s: float) -> float:
+        """The time budget cuts a run off only once there is an answer."""
+        has_answer = any(trial.outcome.status == "ok" for trial in self.study.trials)
+        return min(timeout_s, self.clock.left_s) if has_answer else timeout_s
+
+    def _ran_out_of_time(self, outcome: Outcome) -> bool:
+        has_answer = any(trial.outcome.status == "ok" for trial in self.study.trials)
+        return has_answer and outcome.status == "timeout" and self.clock.left_s <= 0

@@ -1,7 +1,11 @@
 """Train one recipe for as many steps as asked."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from autotune.api.observer import Observer
-from autotune.api.preflight import deadline_s, gang_limit, price_space
+from autotune.api.preflight import deadline_s, find_candidates, gang_limit
 from autotune.schema.outcome import Outcome, Prediction
 from autotune.schema.request import Request
 from autotune.schema.run import Run
@@ -10,12 +14,13 @@ from autotune.workers.start import warm_pool
 
 def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run, Prediction]:
     """The recipe to train. A field that the request leaves open takes its plainest value that should fit."""
-    predictions = price_space(request, observer or Observer())
-    likely = max(0.5, request.search.min_fit_probability)
-    recipe = min(
-        predictions, key=lambda each: (predictions[each].fit_probability < likely, request.problem.intricacy(each))
-    )
-    return request.run(recipe), predictions[recipe]
+    candidates = find_candidates(replace(request, baseline=None), observer or Observer())
+    forecast = candidates.belief.forecast()
+    likely = np.flatnonzero(forecast.fit_probability >= max(0.5, request.search.likely_to_fit))
+    row = candidates.plainest(likely if len(likely) else np.arange(len(candidates)))
+    assert row is not None
+    chosen = candidates.at(row, forecast)
+    return request.run(chosen.recipe), chosen.prediction
 
 
 def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outcome]:
@@ -24,7 +29,7 @@ def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outc
     gangs = min(1, gang_limit(request))
     observer.status("Starting the workers.")
     with warm_pool(request, gangs) as pool:
-        observer.trial_started(0, run, prediction)
+        observer.trial_started(0, run.recipe.label, run, prediction)
         pool.submit(0, run, deadline_s(request, prediction))
         for number, update in pool.updates():
             if isinstance(update, Outcome):

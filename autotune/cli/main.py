@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotune import __version__
-from autotune.cli import config, explain, plan, predict, presets, shape, sweep, train, ui
+from autotune.cli import config, explain, plan, predict, presets, replay, shape, sweep, train, ui
 from autotune.cli.arguments import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
@@ -17,6 +17,7 @@ COMMANDS = {
     "explain": explain,
     "shape": shape,
     "predict": predict,
+    "replay": replay,
     "train": train,
     "ui": ui,
     "config": config,

@@ -19,6 +19,7 @@ class ConsoleObserver(Observer):
         self._every_step = every_step
         self._console = plain_console(stderr=True)
         self._tasks: dict[int, TaskID] = {}
+        self._names: dict[int, str] = {}
         self.bars = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -36,13 +37,15 @@ class ConsoleObserver(Observer):
     def status(self, message: str) -> None:
         self._console.print(message)
 
-    def trial_started(self, number: int, run: Run, prediction: Prediction) -> None:
-        self._console.print(
-            f"trial {number}: {run.recipe.label}, predicted {prediction.tokens_per_s_per_device:,.0f} tokens/s/device "
-            f"and peak {format_bytes(prediction.peak_bytes)}",
-            style="dim",
-        )
-        self._tasks[number] = self.bars.add_task(f"trial {number}", total=run.steps, latest="building the model")
+    def trial_started(self, number: int, label: str, run: Run, prediction: Prediction | None) -> None:
+        self._names[number] = f"trial {number}" + " again" * (prediction is None)
+        if prediction is not None:
+            self._console.print(
+                f"trial {number}: {label}, predicted {prediction.tokens_per_s_per_device:,.0f} tokens/s/device "
+                f"and peak {format_bytes(prediction.peak_bytes)}",
+                style="dim",
+            )
+        self._tasks[number] = self.bars.add_task(self._names[number], total=run.steps, latest="building the model")
 
     def step_finished(self, number: int, step: Step) -> None:
         self.bars.update(self._tasks[number], completed=step.number, latest=f"step {step.number}, loss {step.loss:.3f}")
@@ -51,10 +54,11 @@ class ConsoleObserver(Observer):
 
     def trial_finished(self, number: int, outcome: Outcome) -> None:
         self.bars.remove_task(self._tasks.pop(number))
+        start = f"{self._names.pop(number)}: {outcome.status}"
         if outcome.figures:
-            self._console.print(f"trial {number}: ok, {outcome.figures.time_evidence} {outcome.figures}")
+            self._console.print(f"{start}, {outcome.figures.time_evidence} {outcome.figures}")
         else:
-            self._console.print(f"trial {number}: {outcome.status}, {first_line(outcome.message)}", style="red")
+            self._console.print(f"{start}, {first_line(outcome.message)}", style="red")
 
 
 def first_line(message: str) -> str:

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.cli.estimates import print_notes
     from autotune.inputs.request import load_request
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir, model_axes=False)
     shapes = shape(request)
     print_notes(request.notes)
     if arguments.json:

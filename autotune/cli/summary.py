@@ -1,19 +1,21 @@
-"""A sweep's result for people: the ranked table, the winner, and what to type next."""
+"""A sweep's result for people: the ranked table, the verdict, and what to type next."""
 
 import shlex
 
-from rich.console import Console
 from rich.table import Table
 
 from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table
+from autotune.cli.verdict import print_verdict
 from autotune.results.folder import BEST_RUN
 from autotune.schema.outcome import Trial
 from autotune.schema.result import SweepResult, figures_of
-from autotune.schema.units import counted, format_bytes, format_seconds
+from autotune.schema.units import counted, format_bytes, format_seconds, format_share
 
 STOP_REASONS = {
     "trials": "search.trials is reached",
-    "exhausted": "no untried recipe is predicted to fit",
+    "time": "search.time_s leaves no time for another",
+    "converged": "nothing untried is likely to gain more than {tolerance}",
+    "exhausted": "no untried recipe is likely to fit",
     "interrupted": "interrupted",
     "error": "an error",
 }
@@ -21,11 +23,13 @@ LONGER_RUN_STEPS = 100
 
 
 def print_summary(result: SweepResult) -> None:
-    console = plain_console(stderr=False)
+    console, verdict = plain_console(stderr=False), result.verdict
     if result.trials:
-        print_table(console, _table(result))
-    console.print(f"Stopped after {counted(len(result.trials), 'trial')}: {STOP_REASONS[result.stop_reason]}.")
-    _print_winner(console, result)
+        print_table(console, _trials_table(result))
+    reason = STOP_REASONS[result.stop_reason].format(tolerance=format_share(result.request.search.tolerance))
+    console.print(f"Stopped after {counted(len(result.trials), 'trial')}: {reason}.")
+    if verdict is not None:
+        print_verdict(console, result, verdict)
     console.print(f"Results:  {result.out}")
     console.print("\nNext:", style="bold")
     for purpose, command in _next_commands(result):
@@ -33,16 +37,21 @@ def print_summary(result: SweepResult) -> None:
         console.print(f"  {command}")
 
 
-def _table(result: SweepResult) -> Table:
-    headers = "trial", "recipe", "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence"
-    table = new_table(*headers, text=["recipe"])
-    best, baseline = result.best, result.baseline
+def _trials_table(result: SweepResult) -> Table:
+    headers = "trial", "recipe", "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence", ""
+    table = new_table(*headers, text=["recipe", ""])
+    baseline = result.baseline and result.baseline.number
     for trial in result.ranked:
-        label = trial.recipe.label + (" (baseline)" if trial is baseline else "")
-        table.add_row(str(trial.number), label, *_cells(trial), style="bold green" if trial is best else None)
+        remarks = {
+            "yours" if result.request.baseline else "baseline": trial.number == baseline,
+            "pruned": trial.outcome.status == "pruned",
+            "tight": not result.has_headroom(trial),
+        }
+        remark = ", ".join(word for word, holds in remarks.items() if holds)
+        table.add_row(str(trial.number), result.label(trial), *_cells(trial), remark)
     for trial in result.trials:
-        if trial.outcome.status != "ok":
-            table.add_row(str(trial.number), trial.recipe.label, trial.outcome.status, style="red")
+        if trial.outcome.figures is None:
+            table.add_row(str(trial.number), result.label(trial), trial.outcome.status, style="red")
     return table
 
 
@@ -59,39 +68,17 @@ def _cells(trial: Trial) -> list[str]:
     ]
 
 
-def _print_winner(console: Console, result: SweepResult) -> None:
-    best, baseline = result.best, result.baseline
-    if best is None or baseline is None:
-        return
-    figures = figures_of(best)
-    console.print(f"Winner:   {best.recipe.label} (trial {best.number})", style="bold green")
-    console.print(
-        f"          {figures.tokens_per_s_per_device:,.0f} tokens/s/device, peak {format_bytes(figures.peak_bytes)} of "
-        f"{format_bytes(result.problem.cluster.memory_bytes)}, {figures.time_evidence} on {best.outcome.device_name}"
-    )
-    # A plainer recipe that failed for another reason than memory may well fit.
-    intricacy = result.problem.intricacy
-    plainer = (trial for trial in result.trials if intricacy(trial.recipe) < intricacy(baseline.recipe))
-    plainest = (
-        f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
-    )
-    if best is baseline:
-        console.print(f"Speed-up: 1.00x; the baseline, {plainest}, is the fastest")
-    else:
-        console.print(f"Speed-up: {result.speedup:.2f}x over {baseline.recipe.label}, {plainest}")
-    if close := result.too_close_to_call:
-        numbers = ", ".join(str(trial.number) for trial in close)
-        console.print(f"Close:    trial{'s' * (len(close) > 1)} {numbers}, within the spread of the step times")
-
-
 def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
     autotune = autotune_command()
     out, cluster = shlex.quote(str(result.out)), result.problem.cluster
     commands = [("compare the trials in MLflow", f"{autotune} ui")]
-    if result.stop_reason == "interrupted":
+    if result.stop_reason in ("interrupted", "time"):
         commands.append(("resume", f"{autotune} sweep {out}"))
-    if result.stop_reason == "trials":
-        commands.append(("search further", f"{autotune} sweep {out} search.trials={2 * len(result.trials)}"))
+    if result.stop_reason in ("trials", "converged"):
+        further = (
+            f"search.trials={2 * len(result.trials)}" + " search.tolerance=0" * result.request.search.stops_by_itself
+        )
+        commands.append(("search further", f"{autotune} sweep {out} {further}"))
     if result.best is not None:
         nodes = (
             "--standalone"

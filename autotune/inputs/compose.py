@@ -10,6 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from autotune.inputs.baseline import read_baseline
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.frameworks import profile_name
 from autotune.inputs.huggingface import import_model
@@ -26,13 +27,15 @@ from autotune.schema.request import PlanSettings, RaySettings, SearchSettings, T
 
 Config = dict[str, Any]
 
-LISTS = ", and in `autotune plan` cluster= and cluster.devices="
+LISTS = ", as do model.* in `autotune sweep`, and cluster= and cluster.devices= in `autotune plan`"
+KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "search.objective")
 
 SECTIONS = {
     "model": Model,
     "job": Job,
     "cluster": Cluster,
     "framework": Framework,
+    "baseline": Recipe,
     "recipe": Recipe,
     "plan": PlanSettings,
     "search": SearchSettings,
@@ -42,6 +45,7 @@ SECTIONS = {
 # A size is typed with its unit, so its key has none.
 KEYS = (
     "out",
+    "baseline",
     *(f"{name}.{field.name.removesuffix('_bytes')}" for name, kind in SECTIONS.items() for field in fields(kind)),
 )
 BUILT_IN_GROUPS = (
@@ -153,21 +157,23 @@ def _check_keys(config: Config, presets: Presets) -> None:
 
 
 def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
+    values = dict(values)
+    if "baseline" in values:  # first, so that single fields override it
+        named = values.pop("baseline")
+        config["baseline"] = {} if named is None else {key: escaped(each) for key, each in read_baseline(named).items()}
     for key, value in values.items():
         if key not in KEYS:
             raise unknown_key(key, [*KEYS, *presets])
         if key == "cluster.device":  # alone, it would put one device's name on another's figures
             raise BadInput(f"cluster.device cannot be overridden. Use cluster={value}, or a cluster's YAML file.")
-        if (
-            isinstance(value, list)
-            and not key.startswith("recipe.")
-            and key not in ("cluster.formats", "framework.aliases")
-        ):
-            raise BadInput(
-                f"{key} takes one value, not the list {','.join(map(str, value))}: only recipe.* fields are "
-                f"searched{LISTS}. Write a number without commas."
-            )
         section, _, name = key.rpartition(".")
+        if isinstance(value, list) and section not in ("recipe", "model") and key not in KEYS_OF_LISTS:
+            raise BadInput(
+                f"{key} takes one value, not the list {','.join(map(str, value))}: only recipe.* fields take "
+                f"lists{LISTS}. Write a number without commas."
+            )
+        if isinstance(value, list) and section == "model":  # the first is the baseline's: the model's own, if listed
+            value = sorted(value, key=lambda each: each != config["model"].get(name))
         (config[section] if section else config)[name] = escaped(value) if key in VERBATIM_KEYS else value
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)
@@ -179,4 +185,6 @@ def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Co
 
 def escaped(value: Any) -> Any:
     """Keep OmegaConf from reading ${...} in a path or a name."""
+    if isinstance(value, tuple):
+        return tuple(map(escaped, value))
     return value.replace("${", "\\${") if isinstance(value, str) else value

@@ -1,12 +1,35 @@
 """The `model` section, with the sizes that follow from the others."""
 
+import math
+from itertools import product
 from typing import Any
 
 from autotune.inputs.typed import convert_fields, require_keys
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.model import Model
+from autotune.schema.recipe import as_typed
 
 DERIVED = ("kv_heads", "head_dim", "ffn_hidden")
+MOST_MODELS = 1000
+
+
+def build_models(section: dict[str, Any]) -> tuple[list[Model], list[str]]:
+    """One for each legal mix of the fields that have a list of values, and notes on the other mixes."""
+    axes = {name: values for name, values in section.items() if isinstance(values, list)}
+    if not 0 < math.prod(map(len, axes.values())) <= MOST_MODELS:
+        raise BadInput(
+            f"The lists in {', '.join(f'model.{name}' for name in axes)} must give 1 to {MOST_MODELS:,} models."
+        )
+    models, errors = [], {}
+    for values in product(*axes.values()):
+        shape = dict(zip(axes, values, strict=True))
+        try:
+            models.append(build_model(section | shape))
+        except BadInput as error:
+            errors[" ".join(f"{name}={as_typed(value)}" for name, value in shape.items())] = error
+    if not models:
+        raise next(iter(errors.values()))
+    return list(dict.fromkeys(models)), [f"Left out: {shape}. {error}" for shape, error in errors.items()]
 
 
 def build_model(section: dict[str, Any]) -> Model:

@@ -13,7 +13,10 @@ from hydra.errors import HydraException
 from autotune.schema.errors import BadInput
 
 # Taken as typed, since the grammar refuses much that a path may hold.
-VERBATIM_KEYS = ("job.data", "out", "ray.address", "model.name", "model.approximate", "cluster.name")
+VERBATIM_KEYS = (
+    *("job.data", "out", "ray.address", "search.history", "baseline"),
+    *("model.name", "model.approximate", "cluster.name"),
+)
 MAX_AXIS_VALUES = 10_000
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from autotune.inputs.axes import AUTO, build_axes
+from autotune.inputs.baseline import BEST_CONFIG, build_baseline
 from autotune.inputs.clusters import build_cluster
 from autotune.inputs.compose import Composed, Config, compose_config, escaped
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.frameworks import build_framework
-from autotune.inputs.models import build_model
+from autotune.inputs.models import DERIVED, build_models
 from autotune.inputs.overrides import Overrides, parse_overrides
 from autotune.inputs.presets import Presets, find_presets
+from autotune.inputs.search import build_search
 from autotune.inputs.typed import build, convert, exact_size, require_keys
 from autotune.rules.jobs import check_job
 from autotune.schema.cluster import Cluster
@@ -22,11 +24,10 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice
-from autotune.schema.request import PlanSettings, RaySettings, Request, SearchSettings, TrainerSettings
+from autotune.schema.request import PlanSettings, RaySettings, Request, TrainerSettings
 from autotune.schema.text import read_training_text
 
 CONFIG = "config.yaml"  # in a sweep's folder
-BEST_CONFIG = "best.yaml"
 
 AUTO_SEQ_LEN_ON_CPU = 128
 AUTO_SEQ_LEN_ON_GPU = 4096
@@ -34,7 +35,9 @@ AUTO_SEQUENCES_PER_DEVICE = (8, 4, 2)
 AUTO_MOST_TOKENS = 2**22  # of a step
 
 
-def load_request(words: Sequence[str], *, config_dir: Path | None = None, one_recipe: bool = False) -> Request:
+def load_request(
+    words: Sequence[str], *, config_dir: Path | None = None, one_recipe: bool = False, model_axes: bool = True
+) -> Request:
     """The first word may be a saved config or a sweep's folder.
 
     With `one_recipe`, a folder stands for its winner, and a list of values is refused.
@@ -44,7 +47,8 @@ def load_request(words: Sequence[str], *, config_dir: Path | None = None, one_re
     for key, value in overrides.values.items():
         if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
             raise BadInput(f"{key} has several values, and this command takes one recipe. `sweep` and `plan` search.")
-    return _build(compose_config(overrides, presets, config_dir), presets)
+    request = _build(compose_config(overrides, presets, config_dir), presets)
+    return request if model_axes and not one_recipe else _of_one_model(request)
 
 
 def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> list[Request]:
@@ -70,7 +74,16 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     left_out = tuple(f"Left out: {label}. {error}" for label, error in errors.items())
     requests[0] = replace(requests[0], notes=requests[0].notes + left_out)
     job = max((request.problem.job for request in requests), key=lambda job: job.tokens_per_step)
-    return [replace(request, problem=replace(request.problem, job=job)) for request in requests]
+    return [_of_one_model(replace(request, problem=replace(request.problem, job=job))) for request in requests]
+
+
+def _of_one_model(request: Request) -> Request:
+    if request.model_axes:
+        raise BadInput(
+            f"model.{request.model_axes[0]} has several values, and this command takes one model. "
+            "`autotune sweep` searches them with trials, and `autotune shape` proposes shapes by the prior."
+        )
+    return request
 
 
 def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overrides:
@@ -86,27 +99,35 @@ def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overr
 
 def _build(composed: Composed, presets: Presets) -> Request:
     config = composed.config
-    require_keys("search", config["search"], ["trials", "min_fit_probability"])
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
     trainer = build(TrainerSettings, "trainer", config["trainer"])
-    model = build_model(config["model"])
+    (model, *other_models), left_out = build_models(config["model"])
     cluster, cluster_notes = build_cluster(config["cluster"], presets, here=ray.address is None)
     job = _build_job(config["job"], model, cluster)
     problem = Problem(model=model, job=job, cluster=cluster, framework=build_framework(config["framework"]))
     check_job(problem)
     axes, axis_notes = build_axes(config["recipe"], cluster, emulate=trainer.emulate)
     model_notes = [f"{model.name} is approximate: {model.approximate}."] if model.approximate else []
+    search = build_search(config["search"])
+    if "cost" in search.objective and cluster.price_per_device_hour is None:
+        raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")
+    listed = (name for name, values in config["model"].items() if isinstance(values, list))
     return Request(
         problem=problem,
         axes=axes,
+        model_axes=tuple(
+            name for name in listed if any(vars(each)[name] != vars(model)[name] for each in other_models)
+        ),
+        other_models=tuple(other_models),
+        baseline=build_baseline(config["baseline"], problem, axes),
         plan=build(PlanSettings, "plan", config["plan"]),
-        search=build(SearchSettings, "search", config["search"]),
+        search=search,
         trainer=trainer,
         ray=ray,
         out=convert("out", config["out"], str | None),
         text=read_training_text(job.data),
-        notes=(*composed.notes, *model_notes, *cluster_notes, *axis_notes),
+        notes=(*composed.notes, *left_out, *model_notes, *cluster_notes, *axis_notes),
     )
 
 
@@ -132,11 +153,22 @@ def _as_written(axis: tuple[Choice, ...] | None) -> Any:
     return list(axis) if len(axis) > 1 or None in axis else next(iter(axis), None)
 
 
+def _model_section(request: Request) -> dict[str, Any]:
+    models, section = [problem.model for problem in request.problems], asdict(request.problem.model)
+    for name in section:
+        values = list(dict.fromkeys(getattr(model, name) for model in models))
+        if name in request.model_axes:
+            section[name] = values
+        elif name in DERIVED and len(values) > 1:
+            section[name] = None
+    return section
+
+
 def to_config(request: Request) -> Config:
     """Every setting with its final value. Nothing is left to detect or download."""
     problem = request.problem
     sections = {
-        "model": asdict(problem.model),
+        "model": _model_section(request),
         "job": asdict(problem.job),
         "cluster": {
             key.removesuffix("_bytes"): exact_size(value) if value and key.endswith("_bytes") else value
@@ -144,6 +176,7 @@ def to_config(request: Request) -> Config:
         },
         "framework": asdict(problem.framework),
         "recipe": {field: _as_written(values) for field, values in request.axes.items()},
+        "baseline": asdict(request.baseline) if request.baseline else {},
         **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "ray")},
     }
     config = {name: {key: escaped(value) for key, value in section.items()} for name, section in sections.items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from autotune.inputs.frameworks import build_framework, profile_name
 from autotune.inputs.models import build_model
 from autotune.inputs.presets import Presets
 from autotune.inputs.tables import Table, read_table
-from autotune.inputs.typed import build, convert, require_keys
+from autotune.inputs.typed import build, convert, convert_fields, require_keys
 from autotune.rules.arithmetic import check_arithmetic
 from autotune.rules.legality import completed
 from autotune.schema.cluster import Cluster
@@ -43,16 +43,30 @@ class Row:
     stated: frozenset[str]  # the columns that are not empty
     status: str
     first_stage_only: bool  # the memory figures are of the first pipeline stage
+    memory_is_measured: bool
     # What was measured. A figure with any other evidence is None.
     tokens_per_s_per_device: float | None
     allocated_bytes: float | None
     reserved_bytes: float | None
     unread: tuple[str, ...]  # what is wrong with each measurement that is not a figure
 
+    @property
+    def finished(self) -> bool:
+        """It ran far enough for its figures to count."""
+        return self.status in ("ok", "pruned")
 
-def read_run_table(path: Path, presets: Presets) -> tuple[Table, list[Row | BadInput]]:
-    """Each row, or what is wrong with it."""
-    table, reader = read_table(path, COLUMNS), _Reader(presets)
+    @property
+    def fitted(self) -> bool | None:
+        """None if the row does not show it."""
+        if self.status == "oom":
+            return False if self.memory_is_measured else None
+        measured = self.tokens_per_s_per_device or self.allocated_bytes or self.reserved_bytes
+        return True if self.finished and measured and self.memory_is_measured else None
+
+
+def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None) -> tuple[Table, list[Row | BadInput]]:
+    """Each row, or what is wrong with it. A row that names the device or the framework of `like` gets its figures."""
+    table, reader = read_table(path, COLUMNS), _Reader(presets, like)
     rows: list[Row | BadInput] = []
     for cells in table.rows:
         texts = zip(table.columns, (cell.strip().lower() for cell in cells), strict=True)
@@ -66,8 +80,8 @@ def read_run_table(path: Path, presets: Presets) -> tuple[Table, list[Row | BadI
 class _Reader:
     """Rows repeat their model, cluster and framework, so each is built once."""
 
-    def __init__(self, presets: Presets) -> None:
-        self._presets = presets
+    def __init__(self, presets: Presets, like: Problem | None) -> None:
+        self._presets, self._like = presets, like
         self._cluster = cache(self._build_cluster)
         self._framework = cache(self._build_framework)
 
@@ -109,6 +123,7 @@ class _Reader:
             stated=frozenset(stated),
             status=stated.get("status", "ok"),
             first_stage_only=stated.get("memory_rank") in ("0", "0.0"),
+            memory_is_measured=stated.get("memory_evidence", "measured") == "measured",
             tokens_per_s_per_device=measured("tokens_per_s_per_device", "time_evidence", float)
             or measured("step_time_s", "time_evidence", problem.tokens_per_s_per_device),
             allocated_bytes=measured("peak_allocated_gib", "memory_evidence", lambda gib: gib * GIB),
@@ -119,6 +134,8 @@ class _Reader:
     def _build_cluster(self, cells: Cells) -> Cluster:
         section: dict[str, Any] = dict(cells)
         require_keys("cluster", section, ["device", "devices"])
+        if self._like and section["device"] == self._like.cluster.device.lower():
+            return _resized(self._like.cluster, section)
         catalogue = [name for name in self._presets["cluster"] if name != "local"]
         if section["device"] not in catalogue:
             raise BadInput(
@@ -130,8 +147,22 @@ class _Reader:
         return build_cluster(section, self._presets, here=False)[0]
 
     def _build_framework(self, name: str) -> Framework:
-        profile = self._presets["framework"][profile_name(name, self._presets) or "generic"]
+        name = profile_name(name, self._presets) or name
+        if self._like and name == self._like.framework.name:
+            return self._like.framework
+        profile = self._presets["framework"].get(name, self._presets["framework"]["generic"])
         return build_framework({key: value for key, value in read_mapping(profile.path).items() if key != "defaults"})
+
+
+def _resized(cluster: Cluster, stated: dict[str, str]) -> Cluster:
+    sizes = {
+        name: _without_zero_decimal(text)
+        for name, text in stated.items()
+        if name not in ("device", "device_memory_gib")
+    }
+    gib = _number("device_memory_gib", stated)
+    memory_bytes = round(gib * GIB) if gib else cluster.memory_bytes
+    return replace(cluster, **convert_fields(Cluster, "cluster", sizes), memory_bytes=memory_bytes)
 
 
 @cache

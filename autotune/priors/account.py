@@ -10,15 +10,11 @@ from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.peak import StageMemory, room_bytes
 from autotune.priors.rates import achieved_rates, overheads
 from autotune.priors.stages import Stage, telling_stages
-from autotune.priors.time.step import step_time, step_work
+from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 MEMORY_CATEGORIES = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buffers", "reserve")
-TIME_CATEGORIES = (
-    *("matmul", "attention", "memory_bound", "quantisation", "recompute", "launch"),
-    *("tp", "cp", "ep", "pp", "bubble", "dp", "optimizer", "offload"),
-)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,41 +16,58 @@ Column: TypeAlias = Any
 Indices = NDArray[np.intp]
 
 
-class Recipes:
-    """Each field is stored as its distinct values, and for each recipe the index of one. A constant has no indices."""
+class Grid:
+    """Each field is stored as its distinct values, and for each row the index of one. A constant has no indices."""
 
     def __init__(self, count: int, values: Mapping[str, Sequence[Choice]], codes: Mapping[str, NDArray[Any]]) -> None:
         self._count, self._values, self._codes = count, values, codes
 
     @classmethod
-    def of(cls, recipes: Sequence[Recipe]) -> "Recipes":
-        table = cls(len(recipes), {}, {})
-        for field in RECIPE_FIELDS:
-            table = table.with_field(field, [getattr(recipe, field) for recipe in recipes], np.arange(len(recipes)))
-        return table
+    def of_rows(cls, rows: Sequence[Mapping[str, Choice]]) -> Self:
+        grid = cls(len(rows), {}, {})
+        for field in rows[0]:
+            grid = grid.with_field(field, [row[field] for row in rows], np.arange(len(rows)))
+        return grid
+
+    @classmethod
+    def joined(cls, parts: Sequence["Grid"]) -> Self:
+        """One after the other. They must have the same fields."""
+        grid = cls(sum(map(len, parts)), {}, {})
+        for field in parts[0].fields:
+            options: list[Choice] = []
+            picks = []
+            for part in parts:
+                picks.append(len(options) + part._codes.get(field, np.zeros(len(part))).astype(np.intp))
+                options += part._values[field]
+            grid = grid.with_field(field, options, np.concatenate(picks))
+        return grid
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, row: int) -> Recipe:
-        return Recipe(**self.row(row, RECIPE_FIELDS))
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(self._values)
 
-    def __iter__(self) -> Iterator[Recipe]:
-        return (self[row] for row in range(self._count))
+    def rows_with(self, values: Mapping[str, Choice]) -> Indices:
+        matches = np.full(self._count, values.keys() <= self._values.keys())
+        for field in values.keys() & self._values.keys():
+            matches &= self.have(field, values[field])
+        return np.flatnonzero(matches)
 
     def row(self, row: int, fields: Sequence[str]) -> dict[str, Any]:
         return {field: self._values[field][self._codes[field][row] if field in self._codes else 0] for field in fields}
 
-    def with_field(self, field: str, options: Sequence[Choice], picks: Indices) -> "Recipes":
-        """Give each recipe the option that `picks` names for it."""
+    def with_field(self, field: str, options: Sequence[Choice], picks: Indices) -> Self:
+        """Give each row the option that `picks` names for it."""
         code_of = {value: code for code, value in enumerate(dict.fromkeys(options))}
         codes = {name: column for name, column in self._codes.items() if name != field}
         if len(code_of) > 1:
             codes[field] = np.array([code_of[value] for value in options], np.min_scalar_type(len(code_of)))[picks]
-        return Recipes(self._count, {**self._values, field: tuple(code_of)}, codes)
+        return type(self)(self._count, {**self._values, field: tuple(code_of)}, codes)
 
-    def take(self, rows: Indices) -> "Recipes":
-        return Recipes(len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()})
+    def take(self, rows: Indices) -> Self:
+        return type(self)(len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()})
 
     def map(self, field: str, convert: Callable[[Any], Any]) -> Column:
         converted = np.array([convert(value) for value in self._values[field]])
@@ -73,6 +90,18 @@ class Recipes:
             key = key * len(self._values[field]) + self._codes[field]
         _, rows, mixes = np.unique(key, return_index=True, return_inverse=True)
         return rows, mixes
+
+
+class Recipes(Grid):
+    @classmethod
+    def of(cls, recipes: Sequence[Recipe]) -> Self:
+        return cls.of_rows([vars(recipe) for recipe in recipes])
+
+    def __getitem__(self, row: int) -> Recipe:
+        return Recipe(**self.row(row, RECIPE_FIELDS))
+
+    def __iter__(self) -> Iterator[Recipe]:
+        return (self[row] for row in range(self._count))
 
 
 class Tally(dict[str, Column]):

@@ -1,7 +1,7 @@
 """Both models' answers for many recipes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import reduce
 
 import numpy as np
@@ -12,7 +12,7 @@ from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.peak import StageMemory, room_bytes
 from autotune.priors.rates import overheads
 from autotune.priors.stages import telling_stages
-from autotune.priors.time.step import step_time, step_work
+from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, chance_of_fitting, memory_error
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
@@ -35,6 +35,10 @@ class Prices:
     host_bytes: Column  # of a node
     disk_bytes: Column
     fit_probability: Column
+    # Only if they were asked for.
+    offload_fit_probability: Column = None
+    state_share: Column = None  # of the peak: weights, gradients and optimizer state
+    time_shares: Column = None  # one column for each of TIME_CATEGORIES
 
     def prediction(self, problem: Problem, row: int) -> Prediction:
         step_time_s = float(self.step_time_s[row])
@@ -46,13 +50,16 @@ class Prices:
         )
 
 
-def price(problem: Problem, recipes: Recipes) -> Prices:
+def price(problem: Problem, recipes: Recipes, *, itemised: bool = False) -> Prices:
     # Recipes with as many stages go together, since the fewer stages there are, the less there is to work out.
     order = np.argsort(np.broadcast_to(recipes.number("pp"), len(recipes)), kind="stable")
-    columns = {field.name: np.empty(len(recipes)) for field in fields(Prices)}
+    columns = {field.name: np.empty(len(recipes)) for field in fields(Prices) if itemised or field.default is MISSING}
+    if itemised:
+        columns["time_shares"] = np.empty((len(recipes), len(TIME_CATEGORIES)), np.float32)
     for rows in np.array_split(order, -(-len(recipes) // CHUNK)):
-        for name, column in vars(_price(problem, recipes.take(rows))).items():
-            columns[name][rows] = column
+        prices = _price(problem, recipes.take(rows), itemised)
+        for name, column in columns.items():
+            column[rows] = getattr(prices, name)
     return Prices(**columns)
 
 
@@ -61,7 +68,7 @@ def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Predict
     return {recipe: prices.prediction(problem, row) for row, recipe in enumerate(recipes)}
 
 
-def _price(problem: Problem, recipes: Recipes) -> Prices:
+def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
     cluster, layouts = problem.cluster, Layouts(problem, recipes)
     stages, activations = telling_stages(layouts), Activations(layouts)
     memories = [StageMemory(layouts, stage, activations) for stage in stages]
@@ -71,13 +78,16 @@ def _price(problem: Problem, recipes: Recipes) -> Prices:
 
     needed, room = most("needed_bytes"), room_bytes(layouts)
     host, disk = most("host_bytes") * cluster.devices_on_a_node, most("disk_bytes") * cluster.devices_on_a_node
-    error = memory_error(problem, most("state_bytes") / needed)
-    fits = chance_of_fitting(needed, room, error)
+    state_share = most("state_bytes") / needed
+    error, offload_fits = memory_error(problem, state_share), 1.0
     for offloaded, limit in ((host, cluster.host_memory_bytes), (disk, cluster.disk_bytes)):
         if limit and np.any(offloaded):
-            fits = fits * chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
+            offload_fits *= chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
+    seconds = step_time(step_work(layouts, stages), overheads(problem))
+    step_time_s = seconds.total
+    shares = (np.broadcast_to(seconds.get(name, 0) / step_time_s, len(recipes)) for name in TIME_CATEGORIES)
     return Prices(
-        step_time_s=step_time(step_work(layouts, stages), overheads(problem)).total,
+        step_time_s=step_time_s,
         allocated_bytes=most("allocated_bytes"),
         reserved_bytes=most("reserved_bytes"),
         first_stage_allocated_bytes=memories[0].allocated_bytes,
@@ -86,5 +96,8 @@ def _price(problem: Problem, recipes: Recipes) -> Prices:
         fullness=needed / room,
         host_bytes=host,
         disk_bytes=disk,
-        fit_probability=fits,
+        fit_probability=chance_of_fitting(needed, room, error) * offload_fits,
+        offload_fit_probability=offload_fits,
+        state_share=state_share,
+        time_shares=np.stack(list(shares), axis=1) if itemised else None,
     )

@@ -45,9 +45,12 @@ def memory_error(problem: Problem, state_share: Column) -> Column:
     return problem.framework.memory_error * (1 - (1 - STATE_ERROR_SHARE) * state_share)
 
 
+def chance_above_zero(expected: Column, error: Column) -> Column:
+    return 0.5 + 0.5 * np.tanh(LOGISTIC_SLOPE / 2 * expected / error)
+
+
 def chance_of_fitting(need_bytes: Column, room_bytes: Column, error: Column) -> Column:
-    deviations = np.log(room_bytes / np.maximum(1, need_bytes)) / error
-    return 0.5 + 0.5 * np.tanh(LOGISTIC_SLOPE / 2 * deviations)
+    return chance_above_zero(np.log(room_bytes / np.maximum(1, need_bytes)), error)
 
 
 def room_to_fit(need_bytes: float, chance: float, error: float) -> float:

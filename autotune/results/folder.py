@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.inputs.baseline import BEST_CONFIG
 from autotune.inputs.files import read_mapping, user_path
-from autotune.inputs.request import BEST_CONFIG, CONFIG, to_config
+from autotune.inputs.history import RUN_TABLE
+from autotune.inputs.request import CONFIG, to_config
 from autotune.results.files import write_json, write_text, write_yaml
 from autotune.results.identity import Identity, differences, fingerprint, identity_of
 from autotune.results.run_table import run_table
@@ -23,7 +25,6 @@ SWEEPS = Path("sweeps")
 MANIFEST = "sweep.json"
 STUDY = "study.db"
 RESULT = "result.json"
-RUN_TABLE = "runs.csv"
 BEST_RUN = "best.json"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
 
@@ -41,20 +42,23 @@ class Folder:
     def result_files(self) -> list[Path]:
         return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
 
-    def write_result(self, request: Request, result: SweepResult) -> None:
+    def write_result(self, result: SweepResult) -> None:
         write_json(self.path / RESULT, result.to_json())
         if result.trials:
             write_text(self.path / RUN_TABLE, run_table(result))
-        if result.best is not None:
-            write_yaml(self.path / BEST_CONFIG, to_config(request.pinned_to(result.best.recipe)))
-            write_json(self.path / BEST_RUN, request.run(result.best.recipe).to_json())
+        if (best := result.best) is not None:
+            write_yaml(self.path / BEST_CONFIG, to_config(result.request.pinned_to(best.recipe, best.model)))
+            write_json(self.path / BEST_RUN, result.request.run(best.recipe, best.model).to_json())
+
+
+def folder_path(request: Request) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", request.problem.model.name.lower()).strip(".-")[:64] or "model"
+    return user_path(request.out) if request.out else SWEEPS / f"{name}-{fingerprint(identity_of(request))}"
 
 
 @contextmanager
 def open_folder(request: Request) -> Iterator[Folder]:
-    identity = identity_of(request)
-    name = re.sub(r"[^\w.-]+", "-", request.problem.model.name.lower()).strip(".-")[:64] or "model"
-    path = user_path(request.out) if request.out else SWEEPS / f"{name}-{fingerprint(identity)}"
+    path, identity = folder_path(request), identity_of(request)
     with _locked(path):
         folder = Folder(path, _resume(path, identity) if (path / MANIFEST).exists() else _claim(path, identity))
         write_yaml(path / CONFIG, {**to_config(request), "out": None})

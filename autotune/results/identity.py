@@ -1,11 +1,12 @@
-"""What makes two sweeps the same sweep: everything that changes what a trial measures, or which recipes there are."""
+"""What makes two sweeps the same sweep: everything that changes what a trial measures, or what is sought."""
 
 import hashlib
 import json
 from dataclasses import fields
 from typing import Any
 
-from autotune.schema.request import Request
+from autotune.schema.recipe import PLAIN
+from autotune.schema.request import Request, SearchSettings
 
 Identity = dict[str, Any]
 
@@ -23,6 +24,12 @@ def identity_of(request: Request) -> Identity:
     }
     if problem.job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
+    for name in request.model_axes:
+        identity[f"model.{name}"] = list(dict.fromkeys(getattr(each.model, name) for each in request.problems))
+    if request.baseline is not None:
+        identity["baseline"] = request.baseline.changes_from(PLAIN)
+    if request.search.objective != SearchSettings.objective:
+        identity["search.objective"] = list(request.search.objective)
     return identity | {
         "cluster.device": cluster.device,
         "cluster.platform": cluster.platform,

@@ -14,12 +14,13 @@ from autotune.results.folder import Folder
 from autotune.results.tracking import EXPERIMENT, Tracking, without_credentials
 from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
-from autotune.schema.result import SweepResult
+from autotune.schema.result import SweepResult, Verdict, figures_of
 from autotune.schema.units import GIB
 
 SWEEP_TAG = "autotune.sweep_id"
 TRIAL_TAG = "autotune.trial"
-RUN_STATUS = {"ok": "FINISHED", "timeout": "KILLED"}
+ROLE_TAG = "role"
+RUN_STATUS = {"ok": "FINISHED", "pruned": "KILLED", "timeout": "KILLED"}
 
 
 class Mirror:
@@ -73,7 +74,10 @@ class SweepRuns:
 
         self._run_ids: dict[str | None, str] = {}  # by trial number; the parent has none
         self._logged: set[str | None] = set()
+        self._with_a_role: set[str] = set()
         for run in self._stored_runs():
+            if ROLE_TAG in run.data.tags and TRIAL_TAG in run.data.tags:
+                self._with_a_role.add(run.data.tags[TRIAL_TAG])
             self._run_ids[run.data.tags.get(TRIAL_TAG)] = run.info.run_id
             if run.info.status != "RUNNING":
                 self._logged.add(run.data.tags.get(TRIAL_TAG))
@@ -94,15 +98,18 @@ class SweepRuns:
         stored = self._client.get_run(self._parent_id).data.params
         params = {
             f"{section}.{key}": value
-            for section in ("model", "job", "cluster", "recipe")
+            for section in ("model", "job", "cluster", "recipe", "baseline")
             for key, value in config[section].items()
             if f"{section}.{key}" not in stored
         }
         tags: dict[str, str] = {"stop_reason": result.stop_reason}
         metrics = {"trials": float(len(result.trials))}
-        if result.best and result.baseline and result.speedup:
-            tags |= {"best": result.best.recipe.label, "baseline": result.baseline.recipe.label}
-            metrics |= {**_measured(result.best), "speedup": result.speedup}
+        if result.verdict is not None:
+            self._log_finals(result.verdict, len(result.trials))
+            tags |= {"best": result.label(result.verdict.best.trial), "verdict": result.verdict.kind}
+            metrics |= _measured(result.verdict.best.trial)
+        if result.baseline and result.speedup:
+            tags["baseline"], metrics["speedup"] = result.label(result.baseline), result.speedup
         self._log(
             self._parent_id,
             params,
@@ -115,13 +122,27 @@ class SweepRuns:
         status = "KILLED" if result.stop_reason == "interrupted" else "FINISHED" if result.best else "FAILED"
         self._client.set_terminated(self._parent_id, status)
 
+    def _log_finals(self, verdict: Verdict, step: int) -> None:
+        """A resumed sweep may have other finalists, so a role that has passed is cleared."""
+        finalists = {str(each.trial.number): each for each in verdict.finalists}
+        for number in self._with_a_role - finalists.keys():
+            self._client.delete_tag(self._run_ids[number], ROLE_TAG)
+        self._with_a_role = set(finalists)
+        for number, each in finalists.items():
+            speed = figures_of(each.trial).tokens_per_s_per_device
+            names = "final_tokens_per_s_per_device", "final_interval_low", "final_interval_high"
+            figures = zip(names, (speed, *each.interval), strict=True) if each.interval else ()
+            tags = {ROLE_TAG: "winner" if each is verdict.best else "finalist"}
+            self._log(self._run_ids[number], {}, tags, [(key, value, step) for key, value in figures], time.time())
+
     def _log_trial(self, trial: Trial) -> None:
         problem, recipe, outcome, prediction = self._request.problem, trial.recipe, trial.outcome, trial.prediction
         if str(trial.number) not in self._run_ids:
-            name = f"{trial.number:02} {recipe.label}"
+            name = f"{trial.number:02} {self._request.label(trial.model, recipe)}"
             self._create(str(trial.number), name, trial.started_at_s, {"mlflow.parentRunId": self._parent_id})
         run_id = self._run_ids[str(trial.number)]
         params = {**asdict(recipe), "dp": problem.dp(recipe), "accumulation_steps": problem.accumulation_steps(recipe)}
+        params |= {f"model.{name}": value for name, value in self._request.shape_of(trial.model).items()}
         tags = {
             "status": outcome.status,
             "device_name": outcome.device_name,

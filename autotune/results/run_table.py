@@ -23,7 +23,7 @@ def run_table(result: SweepResult) -> str:
 
 
 def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
-    problem, figures = result.problem, trial.outcome.figures
+    problem, figures = result.problem_of(trial), trial.outcome.figures
     model, cluster = problem.model, problem.cluster
     return {
         "source": "autotune",

@@ -83,6 +83,9 @@ class Cluster:
     def ordinary_precision(self) -> Precision:
         return "bf16" if "bf16" in self.formats else "fp16" if "fp16" in self.formats else "fp32"
 
+    def cost_per_billion_tokens(self, tokens_per_s_per_device: float) -> float | None:
+        return self.price_per_device_hour and self.price_per_device_hour * 1e9 / tokens_per_s_per_device / 3600
+
     def peak_flops_per_s(self, precision: Precision) -> float | None:
         by_bits = {"32": self.fp32_tflops, "16": self.bf16_tflops, "8": self.fp8_tflops, "4": self.fp4_tflops}
         return next((tflops * 1e12 for bits, tflops in by_bits.items() if tflops and precision.endswith(bits)), None)

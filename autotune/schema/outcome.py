@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Event, Failure, Run, Started, Step
 from autotune.schema.units import GIB, format_bytes, format_seconds
 
-Status = Literal["ok", "oom", "rejected", "timeout", "failed"]
+Status = Literal["ok", "oom", "rejected", "pruned", "timeout", "failed"]
 Evidence = Literal["predicted", "traced", "projected", "measured"]
+
+SPREAD_IN_DEVIATIONS = 1.349  # the interquartile range of a normal distribution
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,11 @@ class Figures:
     time_evidence: Evidence = "measured"
     memory_evidence: Evidence = "measured"
 
+    @property
+    def noise(self) -> float:
+        """The steps' standard deviation as a share of their time, by a measure that a stray step does not move."""
+        return (self.step_time_spread_s or 0) / SPREAD_IN_DEVIATIONS / self.step_time_s
+
     def __str__(self) -> str:
         return (
             f"{self.tokens_per_s_per_device:,.0f} tokens/s/device, step {format_seconds(self.step_time_s)}, "
@@ -42,20 +50,26 @@ class Figures:
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     status: Status
-    figures: Figures | None = None  # there if, and only if, the status is ok
+    figures: Figures | None = None  # there if, and only if, the status is ok or pruned
     steps: tuple[Step, ...] = ()
     device_name: str | None = None
     message: str = ""
     traceback: str = ""
 
     @classmethod
-    def from_events(cls, run: Run, events: Sequence[Event]) -> "Outcome":
+    def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False) -> "Outcome":
         """Sum up a trainer's events. The first failure among them decides the status."""
         started = next((event for event in events if isinstance(event, Started)), None)
         failure = next((event for event in events if isinstance(event, Failure)), None)
         steps = tuple(event for event in events if isinstance(event, Step))
-        if failure is None and started is not None and len(steps) == run.steps:
-            return cls(status="ok", figures=_figures(run, started, steps), steps=steps, device_name=started.device_name)
+        if failure is None and started is not None and (pruned or len(steps) == run.steps):
+            return cls(
+                status="pruned" if pruned else "ok",
+                figures=_figures(run, started, steps),
+                steps=steps,
+                device_name=started.device_name,
+                message=f"Clearly slow, so cut short after {len(steps)} of {run.steps} steps." * pruned,
+            )
         failure = failure or Failure(status="failed", message=f"The trainer ended after {len(steps)} steps.")
         return cls(**asdict(failure), steps=steps, device_name=started.device_name if started else None)
 
@@ -80,24 +94,26 @@ def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     number: int
+    model: Model
     recipe: Recipe
-    prediction: Prediction
+    prediction: Prediction  # from the prior and all that was measured before it
     outcome: Outcome
     started_at_s: float  # Unix time
     finished_at_s: float
 
 
-def with_the_same_peak(outcome: Outcome, recipe: Recipe, earlier: Sequence[Trial]) -> Outcome:
+def with_the_same_peak(outcome: Outcome, problem: Problem, recipe: Recipe, earlier: Sequence[Trial]) -> Outcome:
     """Each new worker measures the device's peak again. A sweep keeps to the first, so that its MFUs compare."""
-    alike = (trial.outcome.figures for trial in earlier if trial.recipe.precision == recipe.precision)
-    first, figures = next(filter(None, alike), None), outcome.figures
-    if first is None or figures is None:
-        return outcome
-    return replace(outcome, figures=replace(figures, mfu=first.mfu * first.step_time_s / figures.step_time_s))
+    for trial in earlier:
+        if (first := trial.outcome.figures) and outcome.figures and trial.recipe.precision == recipe.precision:
+            work = problem.flops_per_token / replace(problem, model=trial.model).flops_per_token
+            mfu = first.mfu * work * first.step_time_s / outcome.figures.step_time_s
+            return replace(outcome, figures=replace(outcome.figures, mfu=mfu))
+    return outcome
 
 
 def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, Any]:
-    """The public `entry` document. A trial that did not finish has null for its figures."""
+    """The public `entry` document. A trial that was neither ok nor pruned has null for its figures."""
     figures = outcome.figures
     return {
         "recipe": asdict(recipe),
@@ -109,6 +125,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "step_time_s": figures and figures.step_time_s,
         "step_time_spread_s": figures and figures.step_time_spread_s,
         "mfu": figures and figures.mfu,
+        "cost_per_billion_tokens": figures and problem.cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device),
         "peak_gib": figures and figures.peak_bytes / GIB,
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": figures and figures.memory_evidence,

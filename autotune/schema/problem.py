@@ -1,7 +1,7 @@
 """A model, a job, a cluster and a framework: what a sweep or a plan solves."""
 
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Any, get_args
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
@@ -27,8 +27,12 @@ class Problem:
     def accumulation_steps(self, recipe: Recipe) -> int:
         return self.job.global_batch // (recipe.micro_batch * self.dp(recipe))
 
-    def tokens_per_s_per_device(self, step_time_s: float) -> float:
+    def tokens_per_s_per_device(self, step_time_s: Any) -> Any:
+        """Of a number or an array, as is the next."""
         return self.job.tokens_per_step / step_time_s / self.cluster.devices
+
+    def step_time_s(self, tokens_per_s_per_device: Any) -> Any:
+        return self.job.tokens_per_step / tokens_per_s_per_device / self.cluster.devices
 
     def label(self, recipe: Recipe) -> str:
         return recipe.label_beside(self.framework.usual_recipe)

@@ -1,6 +1,6 @@
 """One way to run a job."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
@@ -98,7 +98,7 @@ class Recipe:
         return [f"{field}={as_typed(getattr(self, field))}" for field, chosen in lossy.items() if chosen]
 
     def changes_from(self, other: "Recipe") -> dict[str, Choice]:
-        return {name: value for name, value in asdict(self).items() if value != getattr(other, name)}
+        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
 
 
 RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
@@ -128,4 +128,6 @@ def as_typed(*values: Choice) -> str:
 
 def in_order(values: set[Choice]) -> tuple[Choice, ...]:
     """One field's values, sorted, with null first."""
-    return (None,) * (None in values) + tuple(sorted(value for value in values if value is not None))
+    return tuple(
+        sorted(values, key=lambda value: (value is not None, isinstance(value, str), 0 if value is None else value))
+    )

@@ -1,12 +1,16 @@
 """Everything that a command was asked to do, once it has passed the door."""
 
 from dataclasses import asdict, dataclass, field, replace
+from typing import Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
+from autotune.schema.model import Model
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes, Recipe
+from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
 from autotune.schema.run import Run, check_steps
+
+Objective = Literal["throughput", "memory", "cost"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,14 +23,59 @@ class PlanSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    trials: int  # the most distinct recipes to try in all, the baseline included
-    min_fit_probability: float
+    sampler: Literal["belief", "tpe", "random", "grid"] = "belief"
+    objective: tuple[Objective, ...] = ("throughput",)  # several ask for a Pareto front
+    trials: int = 8  # the most distinct recipes to try in all, the baseline included
+    time_s: float | None = None  # of one command, the finals included
+    tolerance: float = 0.02  # a gain of this share or less does not matter
+    headroom: float = 0.05  # the share of memory that the winner leaves free
+    finalists: int = 3  # beside the user's baseline
+    repeats: int = 2  # of each finalist
+    prune: bool | None = None  # None means wherever a slow trial is of no use
+    history: tuple[str, ...] = ()  # run tables, and folders of sweeps
+    min_fit_probability: float | None = None  # None asks for an even chance, but lets a search run a promising risk
     concurrency: int | None = None  # the most trials at once; None means as many as there are devices for
+    seed: int = 0  # of tpe and random
 
     def __post_init__(self) -> None:
-        require_positive("search", trials=self.trials, concurrency=self.concurrency)
-        if not 0 <= self.min_fit_probability < 1:
-            raise BadInput(f"search.min_fit_probability={self.min_fit_probability} must be at least 0 and below 1.")
+        require_positive(
+            "search", trials=self.trials, time_s=self.time_s, finalists=self.finalists, concurrency=self.concurrency
+        )
+        for name in ("tolerance", "headroom", "min_fit_probability"):
+            if not 0 <= (share := getattr(self, name) or 0) < 1:
+                raise BadInput(f"search.{name}={share} must be at least 0 and below 1: 0.05 is 5%.")
+        for name in ("repeats", "seed"):
+            if getattr(self, name) < 0:
+                raise BadInput(f"search.{name}={getattr(self, name)} must not be negative.")
+        if not self.objective:
+            raise BadInput(f"search.objective has no value. Choose from: {', '.join(get_args(Objective))}.")
+        if self.prune and not self._only_the_fastest_matter:
+            raise BadInput("search.prune=true needs throughput or cost as the one objective. Leave it out.")
+
+    @property
+    def seeks_speed(self) -> bool:
+        """On one cluster, the cheapest token is the fastest."""
+        return self.objective != ("memory",)
+
+    @property
+    def seeks_memory(self) -> bool:
+        return "memory" in self.objective
+
+    @property
+    def likely_to_fit(self) -> float:
+        return 0.5 if self.min_fit_probability is None else self.min_fit_probability
+
+    @property
+    def stops_by_itself(self) -> bool:
+        return self.sampler == "belief" and self.tolerance > 0
+
+    @property
+    def prunes(self) -> bool:
+        return (self._only_the_fastest_matter and self.sampler != "grid") if self.prune is None else self.prune
+
+    @property
+    def _only_the_fastest_matter(self) -> bool:
+        return len(self.objective) == 1 and self.seeks_speed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +113,9 @@ class RaySettings:
 class Request:
     problem: Problem
     axes: Axes
+    model_axes: tuple[str, ...] = ()  # the model's fields that are searched
+    other_models: tuple[Model, ...] = ()  # on those axes, beside the problem's own
+    baseline: Recipe | None = None  # the user's own recipe
     plan: PlanSettings
     search: SearchSettings
     trainer: TrainerSettings
@@ -72,14 +124,42 @@ class Request:
     text: str = field(repr=False)  # the content of job.data
     notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
 
-    def run(self, recipe: Recipe) -> Run:
+    @property
+    def problems(self) -> list[Problem]:
+        return [self.problem, *(replace(self.problem, model=model) for model in self.other_models)]
+
+    @property
+    def most_peak_bytes(self) -> float:
+        """For a winner."""
+        return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
+
+    def shape_of(self, model: Model) -> dict[str, Choice]:
+        return {name: getattr(model, name) for name in self.model_axes}
+
+    def shape_label(self, model: Model) -> str:
+        return " ".join(f"{name}={as_typed(value)}" for name, value in self.shape_of(model).items())
+
+    def label(self, model: Model, recipe: Recipe) -> str:
+        return f"{self.shape_label(model)} {recipe.label}".strip()
+
+    def run(self, recipe: Recipe, model: Model | None = None) -> Run:
         return Run(
-            problem=replace(self.problem, framework=Framework()),  # a trainer has no use for a profile
+            # A trainer has no use for a profile.
+            problem=replace(self.problem, model=model or self.problem.model, framework=Framework()),
             recipe=recipe,
             steps=self.trainer.steps,
             warmup_steps=self.trainer.warmup_steps,
             text=self.text,
         )
 
-    def pinned_to(self, recipe: Recipe) -> "Request":
-        return replace(self, axes={name: (value,) for name, value in asdict(recipe).items()}, out=None)
+    def pinned_to(self, recipe: Recipe, model: Model | None = None) -> "Request":
+        return replace(
+            self,
+            problem=replace(self.problem, model=model or self.problem.model),
+            axes={name: (value,) for name, value in asdict(recipe).items()},
+            model_axes=(),
+            other_models=(),
+            baseline=None,
+            search=replace(self.search, history=()),
+            out=None,
+        )

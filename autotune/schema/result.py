@@ -1,41 +1,82 @@
 """What a sweep found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from autotune.schema.outcome import Figures, Trial, entry_json
+from autotune.schema.outcome import Figures, Outcome, Trial, entry_json
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import Choice
+from autotune.schema.request import Request
 from autotune.schema.units import GIB
 
-StopReason = Literal["trials", "exhausted", "interrupted", "error"]
+StopReason = Literal["trials", "time", "converged", "exhausted", "interrupted", "error"]
+CONFIDENCE = 0.9  # of a measured interval
 
 
 def figures_of(trial: Trial) -> Figures:
-    assert trial.outcome.figures is not None, "only for trials that are ok"
+    assert trial.outcome.figures is not None, "only for trials that are ok or pruned"
     return trial.outcome.figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeat:
+    """One more run of a finalist."""
+
+    number: int  # of its trial
+    finalists: tuple[int, ...]  # the trials that it was interleaved with
+    outcome: Outcome
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finalist:
+    trial: Trial  # with the figures of its repeats, if it has any
+    repeats: tuple[float, ...] = ()  # tokens/s/device, as is the interval
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    best: Finalist
+    baseline: Finalist | None
+    keep_yours: bool
+    finalists: tuple[Finalist, ...]  # fastest first
+    tied: tuple[int, ...]  # the other trials that cannot be told from the fastest
+    speedup_interval: tuple[float, float] | None
+    front: tuple[Trial, ...]  # with several objectives, fastest first
+    dropped: tuple[int, ...]  # trials that were ok, but not when run again
+
+    @property
+    def kind(self) -> Literal["keep_yours", "tie", "winner"]:
+        return "keep_yours" if self.keep_yours else "tie" if self.tied else "winner"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
     out: Path
-    problem: Problem
-    trials: tuple[Trial, ...]  # by number
+    request: Request
+    trials: tuple[Trial, ...]  # by number, each with the figures of its own run
     stop_reason: StopReason
+    verdict: Verdict | None  # None if no trial finished
+
+    @property
+    def problem(self) -> Problem:
+        return self.request.problem
 
     @property
     def ranked(self) -> list[Trial]:
-        """The trials that are ok, fastest first."""
-        finished = (trial for trial in self.trials if trial.outcome.status == "ok")
-        return sorted(finished, key=lambda trial: figures_of(trial).step_time_s)
+        """The trials that have figures, the best first run first."""
+        measured = (trial for trial in self.trials if trial.outcome.figures)
+        figure = "step_time_s" if self.request.search.seeks_speed else "peak_bytes"
+        return sorted(measured, key=lambda trial: getattr(figures_of(trial), figure))
 
     @property
     def best(self) -> Trial | None:
-        return next(iter(self.ranked), None)
+        return self.verdict.best.trial if self.verdict else None
 
     @property
     def baseline(self) -> Trial | None:
-        return min(self.ranked, key=lambda trial: self.problem.intricacy(trial.recipe), default=None)
+        return self.verdict.baseline.trial if self.verdict and self.verdict.baseline else None
 
     @property
     def speedup(self) -> float | None:
@@ -44,31 +85,66 @@ class SweepResult:
         return figures_of(self.baseline).step_time_s / figures_of(self.best).step_time_s
 
     @property
-    def too_close_to_call(self) -> list[Trial]:
-        """Trials that trail the winner by no more than the two trials' mean spread."""
-        ranked = [(trial, figures_of(trial)) for trial in self.ranked]
-        return [
-            trial
-            for _, best in ranked[:1]
-            for trial, other in ranked[1:]
-            if other.step_time_s - best.step_time_s
-            <= ((best.step_time_spread_s or 0) + (other.step_time_spread_s or 0)) / 2
-        ]
+    def changes(self) -> dict[str, tuple[Choice, Choice]]:
+        """Each setting in which the winner differs from the baseline: (the baseline's value, the winner's)."""
+        request, best = self.request, self.best
+        old = request.baseline or (self.baseline and self.baseline.recipe)
+        if best is None or old is None:
+            return {}
+        before = {**_dotted("model", request.shape_of(request.problem.model)), **_dotted("recipe", vars(old))}
+        after = {**_dotted("model", request.shape_of(best.model)), **_dotted("recipe", vars(best.recipe))}
+        return {key: (value, after[key]) for key, value in before.items() if value != after[key]}
+
+    def problem_of(self, trial: Trial) -> Problem:
+        return replace(self.problem, model=trial.model)
+
+    def label(self, trial: Trial) -> str:
+        return self.request.label(trial.model, trial.recipe)
+
+    def has_headroom(self, trial: Trial) -> bool:
+        return figures_of(trial).peak_bytes <= self.request.most_peak_bytes
 
     def to_json(self) -> dict[str, Any]:
+        verdict = self.verdict
         return {
             "out": str(self.out),
             "model": self.problem.model.name,
             "parameters": self.problem.model.parameters,
             "memory_limit_gib": self.problem.cluster.memory_bytes / GIB,
+            "objective": list(self.request.search.objective),
             "stop_reason": self.stop_reason,
-            "best": self.best and self._trial_json(self.best),
-            "baseline": self.baseline and self._trial_json(self.baseline),
+            "verdict": verdict and verdict.kind,
+            "best": verdict and self._finalist_json(verdict.best),
+            "baseline": verdict and verdict.baseline and self._finalist_json(verdict.baseline),
             "speedup": self.speedup,
+            "speedup_interval": verdict and verdict.speedup_interval and list(verdict.speedup_interval),
+            "changes": {key: {"from": old, "to": new} for key, (old, new) in self.changes.items()},
+            "tied": list(verdict.tied if verdict else ()),
+            "dropped": list(verdict.dropped if verdict else ()),
+            "finalists": [self._finalist_json(each) for each in (verdict.finalists if verdict else ())],
+            "pareto_front": [self._trial_json(trial) for trial in (verdict.front if verdict else ())],
             "trials": [self._trial_json(trial) for trial in self.trials],
+        }
+
+    def _finalist_json(self, finalist: Finalist) -> dict[str, Any]:
+        return {
+            **self._trial_json(finalist.trial),
+            "tokens_per_s_per_device_interval": finalist.interval and list(finalist.interval),
+            "tokens_per_s_per_device_repeats": list(finalist.repeats),
         }
 
     def _trial_json(self, trial: Trial) -> dict[str, Any]:
         predicted = asdict(trial.prediction)
         predicted["peak_gib"] = predicted.pop("peak_bytes") / GIB
-        return {"number": trial.number, **entry_json(self.problem, trial.recipe, trial.outcome), "predicted": predicted}
+        return {
+            "number": trial.number,
+            "model": self.request.shape_of(trial.model),
+            "parameters": trial.model.parameters,
+            **entry_json(self.problem_of(trial), trial.recipe, trial.outcome),
+            "has_headroom": trial.outcome.figures and self.has_headroom(trial),
+            "predicted": predicted,
+        }
+
+
+def _dotted(section: str, values: dict[str, Choice]) -> dict[str, Choice]:
+    return {f"{section}.{name}": value for name, value in values.items()}

@@ -1,6 +1,6 @@
 """The contract between a trainer and whoever starts it: a run and a rank in, a stream of events out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -122,6 +122,14 @@ class Failure:
     status: Literal["oom", "rejected", "timeout", "failed"]
     message: str
     traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """After this step the ranks wait, while the steps so far decide whether the run is cut short."""
+
+    step: int
+    should_stop: Callable[[Sequence[Step]], bool]
 
 
 Event = Started | Step | Failure

@@ -15,5 +15,9 @@ def format_seconds(duration_s: float) -> str:
     return f"{duration_s:.2f} s" if duration_s >= 1 else f"{duration_s * 1e3:.1f} ms"
 
 
+def format_share(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

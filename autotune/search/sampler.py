@@ -1,80 +1,192 @@
-"""An Optuna sampler that follows the prior: the baseline first, then the fastest of what should fit."""
+"""An Optuna sampler that starts from a prior and learns its errors. docs/search.md shows it in a study of your own."""
 
+import math
+import threading
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler
-from optuna.study import Study
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.schema.outcome import Prediction
-from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Recipe, in_order
+from autotune.priors.columns import Grid
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.recipe import in_order
+from autotune.search.belief import Belief, Forecast
+from autotune.search.choice import LIKELY, Aim, Outlook, best_row, outlook
+from autotune.search.gaps import RUN_NOISE, Observation
+from autotune.search.prior import Prior
+from autotune.search.regression import Array
 
-RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
+REPORT_KEY = "autotune"  # the user attribute that holds a report
 
 
-class PriorSampler(BaseSampler):
-    def __init__(self, problem: Problem, predictions: Mapping[Recipe, Prediction], min_fit_probability: float) -> None:
-        self._problem, self._predictions, self._min_fit_probability = problem, predictions, min_fit_probability
-        # A field that is the same in every recipe is not a parameter of the study.
-        choices = {field: in_order({getattr(recipe, field) for recipe in predictions}) for field in RECIPE_FIELDS}
-        self.distributions: dict[str, BaseDistribution] = {
-            field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1
-        }
+def report(
+    trial: optuna.Trial,
+    *,
+    peak_bytes: float | None = None,
+    oom: bool = False,
+    speed: float | None = None,
+    noise: float = RUN_NOISE,
+) -> None:
+    """Tell the sampler more than a trial's value. `speed` stands in for the value, and `noise` is a share of it."""
+    figures = {"peak_bytes": peak_bytes, "speed": speed, "noise": max(noise, RUN_NOISE)}
+    plain = {name: float(figure) for name, figure in figures.items() if figure and 0 < figure < math.inf}
+    trial.set_user_attr(REPORT_KEY, {**plain, "oom": bool(oom)})
 
-    def recipe_of(self, params: Mapping[str, Any]) -> Recipe:
-        return replace(next(iter(self._predictions)), **params)
 
-    def next_recipe(self, study: Study) -> Recipe | None:
-        """None once every recipe that may fit has been tried or is running."""
-        statuses = self._statuses(study)
-        chances = self._fit_probabilities(statuses)
-        untried = [r for r, chance in chances.items() if r not in statuses and chance >= self._min_fit_probability]
-        if not untried:
-            return None
-        # The baseline is the plainest recipe that fits, so when one does not, the next plainest is due.
-        contenders = [recipe for recipe in untried if chances[recipe] >= 0.5]
-        contenders += [recipe for recipe, status in statuses.items() if status in ("ok", "running")]
-        plainest = min(contenders, key=self._problem.intricacy, default=None)
-        if plainest is not None and plainest not in statuses:
-            return plainest
-        return max(untried, key=lambda recipe: chances[recipe] * self._predictions[recipe].tokens_per_s_per_device)
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """A study as the sampler sees it."""
 
-    def _statuses(self, study: Study) -> dict[Recipe, str]:
-        """A trial that was interrupted has no record, so its recipe counts as untried."""
-        statuses = {}
-        for trial in study.get_trials(deepcopy=False):
-            if RECORD_KEY in trial.user_attrs:
-                statuses[self.recipe_of(trial.params)] = trial.user_attrs[RECORD_KEY]["outcome"]["status"]
-            elif trial.state == TrialState.RUNNING and trial.params.keys() == self.distributions.keys():
-                statuses[self.recipe_of(trial.params)] = "running"
-        return statuses
+    observations: list[Observation]
+    running: list[int]
+    answers: list[int]  # the rows that finished with their headroom
+    forecast: Forecast
+    outlook: Outlook
+    untried: Array
+    eligible: Array  # those of them that are likely enough to fit
 
-    def _fit_probabilities(self, statuses: Mapping[Recipe, str]) -> dict[Recipe, float]:
-        """An OOM counts against every recipe that is predicted to need as much."""
-        too_much_bytes = min(
-            (self._predictions[recipe].peak_bytes for recipe, status in statuses.items() if status == "oom"),
-            default=float("inf"),
+    @property
+    def gain_probability(self) -> float:
+        """Of the untried candidate that is likeliest to gain more than the tolerance."""
+        return float(self.outlook.gain_probability[self.eligible].max(initial=0))
+
+    @property
+    def converged(self) -> bool:
+        return bool(self.answers) and self.gain_probability < LIKELY
+
+
+class BeliefSampler(BaseSampler):
+    """Each trial gets a candidate that no other has had. Once there is none left, `optimize` ends."""
+
+    def __init__(self, prior: Prior | Belief, aim: Aim | None = None, *, params: Grid | None = None) -> None:
+        """`params` are each candidate's parameters in the study, if those are not the prior's own."""
+        self.belief = prior if isinstance(prior, Belief) else Belief(prior)
+        self.aim = aim or Aim()
+        self._params = self.belief.prior.grid if params is None else params
+        self._rows: dict[int, int | None] = {}  # by trial number
+        self._next_row: int | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        """For `study.ask`. What is the same in every candidate is not a parameter."""
+        choices = {field: in_order(self._params.values_of(field)) for field in self._params.fields}
+        return {field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1}
+
+    def situation(self, study: optuna.Study) -> Situation:
+        observations, running = self._read(study)
+        forecast = self.belief.forecast(observations, running)
+        limits_bytes = (1 - self.aim.headroom) * forecast.limit_bytes
+        answers = [
+            each.row
+            for each in observations
+            if each.speed and (not self.aim.headroom or forecast.peak_bytes[each.row] <= limits_bytes[each.row])
+        ]
+        expected = [row for row in running if forecast.fit_probability[row] >= 0.5]
+        is_untried = np.ones(len(self._params), bool)
+        is_untried[[*(each.row for each in observations), *running]] = False
+        return Situation(
+            observations=observations,
+            running=running,
+            answers=answers,
+            forecast=forecast,
+            outlook=outlook(forecast, [*answers, *expected], self.aim),
+            untried=np.flatnonzero(is_untried),
+            eligible=np.flatnonzero(is_untried & (forecast.fit_probability >= self.aim.min_fit_probability)),
         )
-        return {
-            recipe: prediction.fit_probability if prediction.peak_bytes < too_much_bytes else 0.0
-            for recipe, prediction in self._predictions.items()
-        }
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self.distributions
+    def choose(self, situation: Situation, rows: Array) -> int:
+        return best_row(situation.forecast, situation.outlook, rows)
+
+    def ask(self, study: optuna.Study, row: int) -> optuna.Trial:
+        """A trial of this candidate."""
+        self._next_row = row
+        trial = study.ask(self.distributions)
+        self._rows[trial.number], self._next_row = row, None
+        return trial
+
+    def forget(self, number: int) -> None:
+        """This trial was cut off for no reason of its own, so its candidate counts as untried."""
+        self._rows[number] = None
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return {}  # the objective may suggest a parameter from any distribution that holds the candidates' values
 
     def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        recipe = self.next_recipe(study)
-        assert recipe is not None, "ask only while next_recipe has one"
-        return {field: getattr(recipe, field) for field in search_space}
+        return {}
 
     def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        raise AssertionError("a recipe's fields are only ever sampled together")
+        if param_name not in self._params.fields:
+            raise BadInput(f"The candidates have no {param_name}, only {', '.join(self._params.fields)}.")
+        with self._lock:
+            row = self._next_row if self._next_row is not None else self._rows.get(trial.number)
+            if row is None:
+                row = self._rows[trial.number] = self._pick(study, trial)
+        return self._params.row(row, [param_name])[param_name]
+
+    def after_trial(self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Any) -> None:
+        if trial.number + 1 >= len(self._params):
+            observations, running = self._read(study)
+            if len({*(each.row for each in observations), *running}) == len(self._params):
+                with suppress(RuntimeError):  # only `optimize` can be stopped
+                    study.stop()
+
+    def _pick(self, study: optuna.Study, trial: FrozenTrial) -> int:
+        situation = self.situation(study)
+        matching = self._params.rows_with(_fixed(trial))  # an enqueued trial may fix some of its parameters
+        for rows in (situation.eligible, situation.untried):
+            if len(rows := rows[np.isin(rows, matching, assume_unique=True)]):
+                return self.choose(situation, rows)
+        raise AutotuneError(f"No untried candidate is left{f' with {_fixed(trial)}' * bool(_fixed(trial))}.")
+
+    def _read(self, study: optuna.Study) -> tuple[list[Observation], list[int]]:
+        observations, running = [], []
+        for trial in study.get_trials(deepcopy=False):
+            if (row := self._row_of(trial)) is None:
+                continue
+            if trial.state.is_finished():
+                observations.append(self._observe(study, trial, row))
+            else:
+                running.append(row)
+        return observations, running
+
+    def _row_of(self, trial: FrozenTrial) -> int | None:
+        """None for a trial that has yet to choose, or whose parameters are no single candidate's."""
+        if trial.number not in self._rows and (trial.params or trial.state.is_finished()):
+            rows = self._params.rows_with(trial.params)
+            if len(rows) == 1 or trial.state.is_finished():
+                self._rows[trial.number] = int(rows[0]) if len(rows) == 1 else None
+        return self._rows.get(trial.number)
+
+    def _observe(self, study: optuna.Study, trial: FrozenTrial, row: int) -> Observation:
+        reported = trial.user_attrs.get(REPORT_KEY, {})
+        if reported.get("oom"):
+            return Observation(row=row, fitted=False)
+        if trial.state == TrialState.FAIL:
+            return Observation(row=row)
+        speed = reported.get("speed")
+        if speed is None and trial.state == TrialState.COMPLETE:
+            speed = _as_speed(trial.values[0], study.directions[0])
+        noise = reported.get("noise", RUN_NOISE)
+        return Observation(row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True)
+
+
+def _as_speed(value: float, direction: StudyDirection) -> float | None:
+    if not 0 < value < math.inf:
+        return None
+    return value if direction == StudyDirection.MAXIMIZE else 1 / value
+
+
+def _fixed(trial: FrozenTrial) -> Mapping[str, Any]:
+    return {**trial.system_attrs.get("fixed_params", {}), **trial.params}

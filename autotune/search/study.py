@@ -1,85 +1,138 @@
 """The sweep's record: an Optuna study on SQLite, driven by ask and tell."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import optuna
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 from pydantic import TypeAdapter
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
-from autotune.schema.outcome import Outcome, Prediction, Trial
-from autotune.schema.recipe import Recipe
-from autotune.search.sampler import RECORD_KEY, PriorSampler
+from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.request import Request
+from autotune.schema.result import Repeat, figures_of
+from autotune.schema.run import Step
+from autotune.schema.units import GIB
+from autotune.search.candidates import Candidate
+from autotune.search.pruner import SlowTrialPruner
+from autotune.search.sampler import BeliefSampler, Situation, report
 
 STUDY_NAME = "sweep"
-RECORD = TypeAdapter(Trial)
+RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
+REPEAT_KEY = "repeat {}"  # the study's, for each run of the finals
+RECORD, REPEAT = TypeAdapter(Trial), TypeAdapter(Repeat)
+DIRECTIONS = {"throughput": StudyDirection.MAXIMIZE, "memory": StudyDirection.MINIMIZE, "cost": StudyDirection.MINIMIZE}
 
 
 class Study:
-    def __init__(self, study: optuna.Study, sampler: PriorSampler, max_trials: int) -> None:
-        self._study, self._sampler, self._max_trials = study, sampler, max_trials
-        self._running: dict[int, tuple[optuna.Trial, float]] = {}
+    def __init__(self, storage: RDBStorage, sampler: BeliefSampler, request: Request) -> None:
+        self._request, self._sampler = request, sampler
+        self._study = optuna.create_study(
+            storage=storage,
+            sampler=sampler,
+            pruner=SlowTrialPruner(self._best_speed),
+            study_name=STUDY_NAME,
+            directions=[DIRECTIONS[objective] for objective in request.search.objective],
+            load_if_exists=True,
+        )
+        self._running: dict[int, tuple[optuna.Trial, Candidate, float]] = {}
         self.trials: list[Trial] = []
-        for stored in study.get_trials(deepcopy=False):
+        for stored in self._study.get_trials(deepcopy=False):
             trial = RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
-            if trial is not None:
+            if trial is None:
+                sampler.forget(stored.number)
+            else:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
+        self.repeats: list[Repeat] = []
+        attributes = self._study.user_attrs
+        while (key := REPEAT_KEY.format(len(self.repeats))) in attributes:
+            self.repeats.append(REPEAT.validate_python(attributes[key]))
 
     @property
     def trials_left(self) -> int:
-        return max(0, self._max_trials - len(self.trials) - len(self._running))
+        return max(0, self._request.search.trials - len(self.trials) - len(self._running))
 
-    @property
-    def wants_a_trial(self) -> bool:
-        return self.trials_left > 0 and self._sampler.next_recipe(self._study) is not None
+    def situation(self) -> Situation:
+        return self._sampler.situation(self._study)
 
-    def ask(self) -> tuple[int, Recipe]:
-        asked = self._study.ask(self._sampler.distributions)
-        self._running[asked.number] = asked, time.time()
-        return asked.number, self._sampler.recipe_of(asked.params)
+    def ask(self, candidate: Candidate) -> int:
+        asked = self._sampler.ask(self._study, candidate.row)
+        self._running[asked.number] = asked, candidate, time.time()
+        return asked.number
 
-    def tell(self, number: int, prediction: Prediction, outcome: Outcome) -> Trial:
-        asked, started_at_s = self._running.pop(number)
+    def should_prune(self, number: int, steps: Sequence[Step]) -> bool:
+        asked, candidate, _ = self._running[number]
+        for step in steps:
+            if not step.warmup:
+                asked.report(candidate.problem.tokens_per_s_per_device(step.time_s), step.number)
+        return asked.should_prune()
+
+    def tell(self, number: int, outcome: Outcome) -> None:
+        asked, candidate, started_at_s = self._running.pop(number)
         trial = Trial(
             number=number,
-            recipe=self._sampler.recipe_of(asked.params),
-            prediction=prediction,
+            model=candidate.problem.model,
+            recipe=candidate.recipe,
+            prediction=candidate.prediction,
             outcome=outcome,
             started_at_s=started_at_s,
             finished_at_s=time.time(),
         )
+        if figures := outcome.figures:
+            report(asked, speed=figures.tokens_per_s_per_device, noise=figures.noise, peak_bytes=figures.peak_bytes)
+            asked.set_constraint("headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB)
+        elif outcome.status == "oom":
+            report(asked, oom=True)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))
         self.trials.append(trial)
         self._close(number, trial)
-        return trial
+
+    def drop(self, number: int) -> None:
+        """The trial does not count, and its recipe may be tried again."""
+        del self._running[number]
+        self._sampler.forget(number)
+        self._close(number, None)
+
+    def add_repeat(self, repeat: Repeat) -> None:
+        self._study.set_user_attr(REPEAT_KEY.format(len(self.repeats)), REPEAT.dump_python(repeat, mode="json"))
+        self.repeats.append(repeat)
+
+    def _best_speed(self) -> float:
+        finished = (figures_of(trial) for trial in self.trials if trial.outcome.status == "ok")
+        clear = (figures for figures in finished if figures.peak_bytes <= self._request.most_peak_bytes)
+        return max((figures.tokens_per_s_per_device for figures in clear), default=0)
 
     def _close(self, number: int, trial: Trial | None) -> None:
-        if trial is not None and trial.outcome.figures is not None:
-            self._study.tell(number, trial.outcome.figures.tokens_per_s_per_device)
-        else:
+        if trial is None or trial.outcome.figures is None:
             self._study.tell(number, state=TrialState.FAIL)
+        elif trial.outcome.status == "pruned":
+            self._study.tell(number, state=TrialState.PRUNED)
+        else:
+            speed = trial.outcome.figures.tokens_per_s_per_device
+            values = {
+                "throughput": speed,
+                "memory": trial.outcome.figures.peak_bytes / GIB,
+                "cost": self._request.problem.cluster.cost_per_billion_tokens(speed) or 0,
+            }
+            self._study.tell(number, [values[objective] for objective in self._request.search.objective])
 
 
 @contextmanager
-def open_study(path: Path, sampler: PriorSampler, max_trials: int) -> Iterator[Study]:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+def open_study(path: Path, sampler: BeliefSampler, request: Request) -> Iterator[Study]:
     try:
         storage = RDBStorage(URL.create("sqlite", database=str(path.absolute())).render_as_string())
         try:
-            study = optuna.create_study(
-                storage=storage, sampler=sampler, study_name=STUDY_NAME, direction="maximize", load_if_exists=True
-            )
-            yield Study(study, sampler, max_trials)
+            yield Study(storage, sampler, request)
         finally:
             storage.engine.dispose()
     except (SQLAlchemyError, StorageInternalError) as error:

@@ -6,7 +6,7 @@ import ray
 from ray.exceptions import RayError
 
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import Event, Failure, Run, Step
+from autotune.schema.run import Checkpoint, Event, Failure, Run, Step
 from autotune.workers.gang import Gang, Stream
 
 FAILURE_GRACE_S = 3  # for the other ranks to report and leave; those that wait in a collective never will
@@ -14,15 +14,15 @@ TEARDOWN_GRACE_S = 30
 
 
 class Flight:
-    def __init__(self, gang: Gang, run: Run, timeout_s: float) -> None:
-        self.gang = gang
-        self.streams = {stream: rank for rank, stream in enumerate(gang.start(run))}
+    def __init__(self, gang: Gang, run: Run, timeout_s: float, checkpoint: Checkpoint | None) -> None:
+        self.gang, self._checkpoint = gang, checkpoint
+        self.streams = _by_rank(gang.start(run, checkpoint.step if checkpoint else None))
         self._run, self._timeout_s = run, timeout_s
         self._deadline_s = time.monotonic() + timeout_s
         self._progress: list[Event] = []
         self._failures: list[Failure] = []
         self._deaths: list[Failure] = []
-        self._complete = False
+        self._complete = self._pruned = False
 
     @property
     def overdue(self) -> bool:
@@ -53,12 +53,26 @@ class Flight:
             self._end_within(TEARDOWN_GRACE_S)
         return event
 
+    def pass_checkpoint(self) -> None:
+        """Once every rank waits there, let them go on or stop."""
+        steps, checkpoint = [event for event in self._progress if isinstance(event, Step)], self._checkpoint
+        if self.streams or checkpoint is None or len(steps) != checkpoint.step or self._failures or self._deaths:
+            return
+        self._checkpoint = None
+        self._complete = self._pruned = checkpoint.should_stop(steps)
+        self.streams = _by_rank(self.gang.go_on(stop=self._pruned))
+        if self._pruned:
+            self._end_within(TEARDOWN_GRACE_S)
+
     def land(self) -> Outcome:
         """The outcome. A gang that may be in a bad state is killed, and gets new actors for its next trial."""
         crashed = any(failure.status == "failed" for failure in self._failures)
-        if self.streams or self._deaths or crashed:
+        reached = sum(isinstance(event, Step) for event in self._progress)
+        paused = self._checkpoint is not None and reached >= self._checkpoint.step - 1  # some rank may be, at least
+        if self.streams or self._deaths or crashed or paused:
             self.gang.kill()
-        return Outcome.from_events(self._run, self._progress if self._complete else [*self._progress, *self._causes()])
+        events = self._progress if self._complete else [*self._progress, *self._causes()]
+        return Outcome.from_events(self._run, events, pruned=self._pruned)
 
     def _causes(self) -> list[Failure]:
         """The likeliest root cause first: when one rank goes, its peers fail with errors about their connections."""
@@ -68,3 +82,7 @@ class Flight:
 
     def _end_within(self, grace_s: float) -> None:
         self._deadline_s = min(self._deadline_s, time.monotonic() + grace_s)
+
+
+def _by_rank(streams: list[Stream]) -> dict[Stream, int]:
+    return {stream: rank for rank, stream in enumerate(streams)}

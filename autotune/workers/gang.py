@@ -57,7 +57,7 @@ class Gang:
     def wait_until_warm(self) -> None:
         self._get(self._loading)
 
-    def start(self, run: Run) -> list[Stream]:
+    def start(self, run: Run, pause_after_step: int | None) -> list[Stream]:
         """Begin a run on every rank, with new actors if the last ones were killed or have died since."""
         if not self._is_alive():
             self.kill()
@@ -71,8 +71,12 @@ class Gang:
         for index, (actor, place) in enumerate(zip(self._actors, self._places, strict=True)):
             device_index = 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
             rank = Rank(index=index, device_index=device_index, rendezvous=rendezvous)
-            streams.append(actor.train.remote(shared_run, rank))
+            streams.append(actor.train.remote(shared_run, rank, pause_after_step))
         return streams
+
+    def go_on(self, *, stop: bool) -> list[Stream]:
+        """After the pause: to the end of the run, or straight to its teardown."""
+        return [actor.go_on.remote(stop) for actor in self._actors]
 
     def kill(self) -> None:
         for actor in self._actors:

@@ -7,7 +7,7 @@ import ray
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import Run, Step
+from autotune.schema.run import Checkpoint, Run, Step
 from autotune.schema.units import counted
 from autotune.workers.flight import Flight
 from autotune.workers.gang import Gang, device_resource
@@ -45,8 +45,8 @@ class Pool:
             for gang in self._idle:
                 stage(gang)
 
-    def submit(self, number: int, run: Run, timeout_s: float) -> None:
-        self._flights[number] = Flight(self._idle[-1], run, timeout_s)
+    def submit(self, number: int, run: Run, timeout_s: float, checkpoint: Checkpoint | None = None) -> None:
+        self._flights[number] = Flight(self._idle[-1], run, timeout_s, checkpoint)
         self._idle.pop()
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
@@ -63,6 +63,7 @@ class Pool:
                 for stream in arrived:
                     if isinstance(event := flight.receive(stream), Step):
                         yield number, event
+            flight.pass_checkpoint()
             if not flight.streams or flight.overdue:
                 outcome = flight.land()
                 self._idle.append(self._flights.pop(number).gang)

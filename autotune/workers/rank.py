@@ -6,7 +6,7 @@ import socket
 import tempfile
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 import ray
 
 from autotune.schema.cluster import Platform
-from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Rendezvous, Run, SocketRendezvous, Trainer
+from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Rendezvous, Run, SocketRendezvous, Step, Trainer
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Place:
 
 class RankActor:
     _trainer: Trainer
+    _is_first: bool
+    _events: Generator[Event, None, None]
 
     def place(self) -> Place:
         gpu_ids = ray.get_gpu_ids()
@@ -47,11 +49,26 @@ class RankActor:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         return SocketRendezvous(host=host, port=listener.getsockname()[1], listen_fd=listener.detach())
 
-    def train(self, run: Run, rank: Rank) -> Iterator[Event]:
-        """Every rank has the same figures, so only rank 0 sends them."""
+    def train(self, run: Run, rank: Rank, pause_after_step: int | None) -> Iterator[Event]:
+        """All ranks pause at the same step, so that all can then stop and none is left waiting in a collective."""
+        self._events, self._is_first = self._all_events(run, rank), rank.index == 0
+        yield from self._worth_sending(pause_after_step)
+
+    def go_on(self, stop: bool) -> Iterator[Event]:
+        if stop:
+            self._events.close()
+        yield from self._worth_sending(None)
+
+    def _all_events(self, run: Run, rank: Rank) -> Generator[Event, None, None]:
         try:
-            for event in self._trainer(run, rank):
-                if rank.index == 0 or isinstance(event, Failure):
-                    yield event
+            yield from self._trainer(run, rank)
         except Exception as error:
             yield Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+
+    def _worth_sending(self, last_step: int | None) -> Iterator[Event]:
+        """Every rank has the same figures, so only rank 0 sends them."""
+        for event in self._events:
+            if self._is_first or isinstance(event, Failure):
+                yield event
+            if isinstance(event, Step) and event.number == last_step:
+                return

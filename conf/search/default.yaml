@@ -1,4 +1,14 @@
-# The baseline, then the recipes predicted to fit, fastest first.
+# Start from the prior, learn its errors, and stop when nothing untried is likely to win.
+sampler: belief
+objective: throughput
 trials: 8
-min_fit_probability: 0.5
+time_s: null
+tolerance: 0.02
+headroom: 0.05
+finalists: 3
+repeats: 2
+prune: null
+history: null
+min_fit_probability: null
 concurrency: null
+seed: 0

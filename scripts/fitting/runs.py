@@ -17,6 +17,7 @@ LABELS = ("source", "model", "notes", "group")
 @dataclass(frozen=True)
 class Run:
     table: str  # the file's name, for reports only
+    group: str  # its tuning problem
     framework: str  # its profile, or its own name if it has none
     ok: bool
     row: Row | None  # None if it cannot be priced
@@ -45,7 +46,8 @@ def read_runs(folder: Path) -> list[Run]:
         for record, row, as_generic in zip(records, rows, generic_rows, strict=True):
             has_profile = row is not None and row.problem.framework.name != "generic"
             framework = row.problem.framework.name if row and has_profile else record.get("framework", "")
-            runs.append(Run(path.stem, framework, record.get("status", "ok") == "ok", row, as_generic))
+            ok = record.get("status", "ok") == "ok"
+            runs.append(Run(path.stem, record.get("group", ""), framework, ok, row, as_generic))
     if not runs:
         raise SystemExit(f"{folder} has no run tables.")
     return runs

@@ -1,5 +1,6 @@
 """The installed command, as a user runs it."""
 
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -28,10 +29,20 @@ def autotune(*words, status=0, **options):
     return done
 
 
+def _heed_ctrl_c():
+    """Tests that a shell started in the background ignore it, and their children would too."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def running(*words, **options):
     with psutil.Popen(
-        [BIN / "autotune", *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+        [BIN / "autotune", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=_heed_ctrl_c,
+        **options,
     ) as process:
         try:
             yield process

@@ -21,6 +21,10 @@ OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls be
 PREFETCH_EXPOSED_SHARE = 0.2  # of traffic that is sent a layer ahead: it competes with the compute beside it
 HOST_SHARPNESS = 3  # kernels differ in length, so the host holds some back even when it keeps up on average
 
+TIME_CATEGORIES = (
+    *("matmul", "attention", "memory_bound", "quantisation", "recompute", "launch"),
+    *("tp", "cp", "ep", "pp", "bubble", "dp", "optimizer", "offload"),
+)
 COLLECTIVES = ("tp", "cp", "ep", "pp")
 KERNELS = ("matmul", "attention", "recompute")
 

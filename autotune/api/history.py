@@ -1,0 +1,77 @@
+"""`search.history`: read earlier measurements, and correct predictions with them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from autotune.api.measurements import observations_of, prior_of
+from autotune.api.predict import by_problem
+from autotune.api.ranking import Pricing
+from autotune.inputs.history import read_history
+from autotune.priors.columns import Recipes
+from autotune.priors.predict import Prices, price
+from autotune.schema.problem import Problem
+from autotune.schema.request import Request
+from autotune.schema.units import counted
+from autotune.search.history import History, Runs, is_related, is_same
+from autotune.search.prior import Prior
+
+CHUNK = 50_000  # recipes at a time
+
+
+def read_past(
+    problem: Problem,
+    paths: Sequence[str],
+    note: Callable[[str], None],
+    *,
+    model_axes: Sequence[str] = (),
+    own_folder: Path | None = None,
+) -> list[Runs]:
+    """The measured runs that say something about this problem."""
+    if not paths:
+        return []
+    rows, unreadable = read_history(paths, problem, own_folder)
+    measured = [row for row in rows if row.fitted is not None or (row.finished and row.tokens_per_s_per_device)]
+    related = [row for row in measured if is_related(row.problem, problem)]
+    left_out = {
+        "with no measurement": len(rows) - len(measured),
+        "of unrelated hardware and frameworks": len(measured) - len(related),
+        f"that cannot be priced ({unreadable[0].removesuffix('.') if unreadable else ''})": len(unreadable),
+    }
+    same = sum(is_same(row.problem, problem) for row in related)
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count)
+    note(
+        f"search.history corrects the prior for {problem.cluster.label} with {counted(len(related), 'run')}, "
+        f"{same:,} of this very problem." + f" Left out: {reasons}." * bool(reasons)
+    )
+    past = []
+    for its_problem, places in by_problem(related).items():
+        its = [related[place] for place in places]
+        prior = prior_of(its, model_axes)
+        past.append(Runs(its_problem, prior, observations_of(its, prior)))
+    return past
+
+
+def pricing(request: Request, note: Callable[[str], None]) -> Pricing:
+    """`price`, corrected by the request's history if it has one."""
+    past = read_past(request.problem, request.search.history, note)
+
+    def corrected(problem: Problem, recipes: Recipes) -> Prices:
+        prices, history = price(problem, recipes), History([problem], recipes, past)
+        chunks = np.array_split(np.arange(len(recipes)), -(-len(recipes) // CHUNK))
+        forecasts = [history.belief(Prior.of(problem, recipes.take(rows))).forecast() for rows in chunks]
+        speed, peak_bytes, fits = (
+            np.concatenate([getattr(each, name) for each in forecasts])
+            for name in ("speed", "peak_bytes", "fit_probability")
+        )
+        return replace(
+            prices,
+            step_time_s=problem.step_time_s(speed),
+            reserved_bytes=peak_bytes,
+            fullness=prices.fullness * peak_bytes / prices.reserved_bytes,
+            fit_probability=fits,
+        )
+
+    return corrected if past else price

@@ -1,0 +1,115 @@
+"""A sweep's verdict for people: the finalists, the winner, and what to change."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+from autotune.cli.console import new_table, print_table
+from autotune.schema.recipe import as_typed
+from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.units import format_bytes, format_share
+
+INTERVAL = f"{CONFIDENCE:.0%} interval"
+
+
+def print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> None:
+    if verdict.best.repeats:
+        print_table(console, _table(result, "finalist", verdict.finalists))
+    if verdict.front:
+        print_table(console, _table(result, "Pareto\nfront", [Finalist(trial=trial) for trial in verdict.front]))
+    best = verdict.best.trial
+    console.print(
+        f"Winner:   {'keep yours, ' * verdict.keep_yours}{result.label(best)} (trial {best.number})", style="bold green"
+    )
+    for heading, text in _lines(result, verdict):
+        console.print(f"{heading + ':' * bool(heading):<10}{text}")
+
+
+def _table(result: SweepResult, title: str, rows: Sequence[Finalist]) -> Table:
+    repeated = any(each.repeats for each in rows)
+    table = new_table(title, "recipe", "tokens/s\n/device", *[INTERVAL, "repeats"] * repeated, "peak", text=["recipe"])
+    for each in rows:
+        figures = figures_of(each.trial)
+        of_repeats = [_interval(each), " ".join(f"{speed:,.0f}" for speed in each.repeats)]
+        table.add_row(
+            str(each.trial.number),
+            result.label(each.trial),
+            f"{figures.tokens_per_s_per_device:,.0f}",
+            *of_repeats * repeated,
+            format_bytes(figures.peak_bytes),
+        )
+    return table
+
+
+def _interval(finalist: Finalist) -> str:
+    return "-".join(f"{speed:,.0f}" for speed in finalist.interval or ())
+
+
+def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
+    request, best, cluster = result.request, verdict.best.trial, result.problem.cluster
+    figures = figures_of(best)
+    yield (
+        "",
+        f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device ({_interval(verdict.best) or 'one run'}), "
+        f"peak {format_bytes(figures.peak_bytes)} of {format_bytes(cluster.memory_bytes)}, "
+        f"{figures.time_evidence} on {best.outcome.device_name}",
+    )
+    if cost := cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device):
+        yield "Cost", f"{cost:,.2f} for a billion tokens, at {cluster.price_per_device_hour:g} a device-hour"
+    if verdict.tied:
+        why = "yours needs no change" if verdict.keep_yours else "the winner leaves the most memory free"
+        tied = (figures_of(each.trial) for each in verdict.finalists if each.trial.number in verdict.tied)
+        if not verdict.keep_yours and any(each.peak_bytes < figures.peak_bytes for each in tied):
+            why += ", of those as fast as the baseline"
+        yield "Tie", f"with {_trials(verdict.tied)}, within the noise; {why}"
+    yield from _against_the_baseline(result, verdict)
+    if result.changes:
+        yield (
+            "Change",
+            ", ".join(f"{key} {as_typed(old)} -> {as_typed(new)}" for key, (old, new) in result.changes.items()),
+        )
+    if lossy := [*best.recipe.lossy_choices, *(key for key in result.changes if key.startswith("model."))]:
+        resized = f"; it has {best.model.parameters:,} parameters" * (best.model != result.problem.model)
+        yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}"
+    headroom = f"search.headroom={format_share(request.search.headroom)}"
+    tight = [trial for trial in result.ranked if trial.outcome.status == "ok" and not result.has_headroom(trial)]
+    if not result.has_headroom(best):
+        yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
+    elif faster := [trial.number for trial in tight if figures_of(trial).step_time_s < figures.step_time_s]:
+        yield "Tight", f"{_trials(faster)} ran faster, but with less than {headroom} free"
+    if verdict.dropped:
+        yield "Dropped", f"{_trials(verdict.dropped)}, which failed when run again"
+
+
+def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
+    request, best, baseline = result.request, verdict.best.trial, result.baseline
+    if baseline is None:
+        own = (
+            trial for trial in result.trials if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
+        )
+        status = next((trial.outcome.status for trial in own), "ok")
+        yield "Speed-up", "unknown: " + ("there is no baseline" if status == "ok" else f"yours ended as {status}")
+        return
+    name = "yours" if request.baseline else _plainest(result)
+    if verdict.keep_yours:
+        yield "Speed-up", f"no trial is clearly more than {format_share(request.search.tolerance)} better than yours"
+    elif baseline.number == best.number:
+        yield "Speed-up", f"1.00x; the winner is the baseline, {name}"
+    else:
+        interval = " ({:.2f}-{:.2f})".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
+        yield "Speed-up", f"{result.speedup:.2f}x{interval} over {result.label(baseline)}, {name}"
+        if request.search.seeks_memory:
+            yield "Memory", f"{figures_of(best).peak_bytes / figures_of(baseline).peak_bytes:.2f}x its peak"
+
+
+def _plainest(result: SweepResult) -> str:
+    """A plainer recipe that failed for another reason than memory may well fit."""
+    assert result.baseline is not None
+    intricacy = result.problem.intricacy
+    plainer = (trial for trial in result.trials if intricacy(trial.recipe) < intricacy(result.baseline.recipe))
+    return f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
+
+
+def _trials(numbers: Sequence[int]) -> str:
+    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -1,0 +1,56 @@
+"""`baseline=`: the user's own recipe, from a file or from fields."""
+
+from pathlib import Path
+from typing import Any
+
+from autotune.inputs.axes import recipe_value
+from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.rules.legality import check_recipe, completed
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Recipe
+
+BEST_CONFIG = "best.yaml"  # in a sweep's folder
+
+
+def read_baseline(text: str) -> dict[str, Any]:
+    """The fields in a file, a sweep's winner, or a list such as micro_batch=2,zero=3."""
+    path = user_path(text)
+    if not exists(path) and {"=", ":"} & set(text):
+        pairs = (pair.replace(":", "=", 1).partition("=") for pair in text.strip("{}").split(","))
+        return {name.strip(): None if value.strip() == "null" else value.strip() for name, _, value in pairs}
+    if not exists(path):
+        raise BadInput(f"baseline={text} is not a file. Name one, or give fields, such as baseline.micro_batch=2.")
+    return _fields_in(path / BEST_CONFIG if path.is_dir() else path)
+
+
+def _fields_in(path: Path) -> dict[str, Any]:
+    document = read_mapping(path)
+    match document:
+        case {"recipe": dict(fields)} | {"best": {"recipe": dict(fields)}} | {"baseline": dict(fields)}:
+            return fields
+    return document
+
+
+def build_baseline(section: dict[str, Any], problem: Problem, axes: Axes) -> Recipe | None:
+    """A field that is not stated takes the sweep's value if that is pinned, and else the framework's usual one."""
+    if not section:
+        return None
+    stated = {field: values[0] for field, values in axes.items() if values and len(values) == 1}
+    stated.setdefault("precision", problem.cluster.ordinary_precision)
+    try:
+        for field, value in section.items():
+            if field not in RECIPE_FIELDS:
+                raise BadInput(f"{field} is not a recipe field. {suggest(str(field), RECIPE_FIELDS)}")
+            [value] = value if isinstance(value, list) and len(value) == 1 else [value]
+            if value is not None:
+                stated[field] = recipe_value(field, value)
+        recipe = completed(problem, stated)
+        check_recipe(problem, recipe)
+    except BadInput as error:
+        raise baseline_error(error) from error
+    return recipe
+
+
+def baseline_error(error: BadInput) -> BadInput:
+    return BadInput(f"In the baseline: {error}".replace("recipe.", "baseline."))

@@ -1,0 +1,35 @@
+"""The run tables that `search.history` names: files, sweeps' folders, and folders of either."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotune.inputs.presets import find_presets
+from autotune.inputs.run_table import Row, read_run_table
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+
+RUN_TABLE = "runs.csv"  # in a sweep's folder
+
+
+def read_history(paths: Sequence[str], like: Problem, own_folder: Path | None) -> tuple[list[Row], list[str]]:
+    """The rows, and what is wrong with each of the others. A sweep's own trials are not its history."""
+    own = own_folder and (own_folder / RUN_TABLE).resolve()
+    tables = dict.fromkeys(table.resolve() for path in paths for table in _tables_in(Path(path)))
+    rows: list[Row] = []
+    unreadable: list[str] = []
+    for path in (table for table in tables if table != own):
+        table, its = read_run_table(path, find_presets(), like=like)
+        rows += [row for row in its if isinstance(row, Row)]
+        lines = zip(table.lines, its, strict=True)
+        unreadable += [f"{path.name}, line {line}: {row}" for line, row in lines if isinstance(row, BadInput)]
+    return rows, unreadable
+
+
+def _tables_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / RUN_TABLE).exists():
+        return [path / RUN_TABLE]
+    if tables := sorted([*path.glob("*.csv"), *path.glob(f"*/{RUN_TABLE}")]):
+        return tables
+    raise BadInput(f"search.history={path} holds no run table and no sweep with a trial.")

@@ -1,0 +1,45 @@
+"""The `search` section."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.inputs.compose import compose_config
+from autotune.inputs.files import exists, user_path
+from autotune.inputs.overrides import parse_overrides
+from autotune.inputs.presets import find_presets
+from autotune.inputs.typed import build
+from autotune.schema.errors import BadInput
+from autotune.schema.request import SearchSettings
+
+SHARES = ("tolerance", "headroom")
+OF_SWEEPS_ONLY = ("search.time_s", "search.prune", "search.finalists", "search.repeats", "search.concurrency")
+
+
+def build_search(section: dict[str, Any]) -> SearchSettings:
+    values = dict(section)
+    if "objective" in values:
+        named = values["objective"]
+        values["objective"] = list(dict.fromkeys(map(str, named))) if isinstance(named, list) else [named]
+    values["history"] = [str(user_path(str(path)).absolute()) for path in _paths(values.get("history"))]
+    for name in SHARES:
+        if str(values.get(name)).removesuffix("%").replace(".", "", 1).isdecimal() and "%" in str(values[name]):
+            values[name] = float(values[name].removesuffix("%")) / 100
+    return build(SearchSettings, "search", values)
+
+
+def _paths(named: Any) -> list[Any]:
+    if not isinstance(named, str):
+        return named if isinstance(named, list) else [named] * (named is not None)
+    return [named] if exists(user_path(named)) else [path.strip() for path in named.strip("[]").split(",") if path]
+
+
+def load_replay_settings(words: Sequence[str], config_dir: Path | None = None) -> SearchSettings:
+    """A replay names no winner, so it keeps no headroom unless it is asked to."""
+    presets = find_presets(config_dir)
+    overrides = parse_overrides(["search.headroom=0", *words], presets)
+    config = compose_config(overrides, presets, config_dir).config
+    for key in (*overrides.groups, *overrides.values):
+        if key.partition(".")[0] != "search" or key in OF_SWEEPS_ONLY:
+            raise BadInput(f"{key} means nothing to a replay, where the table holds the problems and every outcome.")
+    return build_search(config["search"])

@@ -1,0 +1,43 @@
+"""What a sweep does next: its baseline, the sampler's choice, or nothing more."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.schema.request import SearchSettings
+from autotune.schema.result import StopReason
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.choice import SAFE
+from autotune.search.sampler import BeliefSampler, Situation
+
+SAFE_TO_BEGIN = 0.98
+
+
+@dataclass(frozen=True)
+class Next:
+    candidate: Candidate
+    is_baseline: bool
+
+
+def next_up(
+    candidates: Candidates, sampler: BeliefSampler, situation: Situation, settings: SearchSettings
+) -> Next | StopReason:
+    if (row := _baseline_due(candidates, situation)) is not None:
+        return Next(candidates.at(row, situation.forecast), is_baseline=True)
+    if not len(situation.eligible):
+        return "exhausted"
+    if settings.stops_by_itself and situation.converged:
+        return "converged"
+    row = sampler.choose(situation, situation.eligible)
+    return Next(candidates.at(row, situation.forecast), is_baseline=False)
+
+
+def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:
+    """The user's own comes first. The plainest that fits comes first if it is safe, and else once memory is known."""
+    if candidates.users_row is not None:
+        return candidates.users_row if candidates.users_row in situation.untried else None
+    chances, eligible = situation.forecast.fit_probability, situation.eligible
+    finished = [each.row for each in situation.observations if each.speed]
+    fitting = eligible[chances[eligible] >= (SAFE if finished else 0.5)]
+    row = candidates.plainest(np.array([*fitting, *finished, *situation.running], np.intp))
+    return row if row is not None and row in fitting and (finished or chances[row] >= SAFE_TO_BEGIN) else None

@@ -1,0 +1,56 @@
+"""All that a sweep may try: each model's legal recipes, as the rows of one belief."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from autotune.priors.columns import Indices, Recipes
+from autotune.schema.outcome import Prediction
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+from autotune.search.belief import Belief, Forecast
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    row: int
+    problem: Problem
+    recipe: Recipe
+    prediction: Prediction
+
+
+class Candidates:
+    def __init__(self, spaces: Sequence[tuple[Problem, Recipes]], belief: Belief, baseline: Recipe | None) -> None:
+        """The first space is the baseline's."""
+        self.belief, self._spaces = belief, spaces
+        self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
+        self.users_row = None if baseline is None else int(spaces[0][1].rows_with(vars(baseline))[0])
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def at(self, row: int, forecast: Forecast) -> Candidate:
+        index = bisect_right(self._starts, row) - 1
+        problem, recipes = self._spaces[index]
+        speed = float(forecast.speed[row])
+        prediction = Prediction(
+            step_time_s=problem.step_time_s(speed),
+            tokens_per_s_per_device=speed,
+            peak_bytes=round(forecast.peak_bytes[row]),
+            fit_probability=float(forecast.fit_probability[row]),
+        )
+        return Candidate(row=row, problem=problem, recipe=recipes[row - self._starts[index]], prediction=prediction)
+
+    def plainest(self, rows: Indices) -> int | None:
+        """Of those that are of the first model."""
+        among = self._plainest_first[np.isin(self._plainest_first, rows)]
+        return int(among[0]) if len(among) else None
+
+    @cached_property
+    def _plainest_first(self) -> Indices:
+        problem, recipes = self._spaces[0]
+        return np.array(sorted(range(len(recipes)), key=lambda row: problem.intricacy(recipes[row])))
