@@ -38,6 +38,7 @@ class Layouts:
         )
         # A pipeline gathers the weights once a step and keeps them, whatever the ZeRO stage.
         self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1)
+        self.sums_late = (self.zero == 1) & problem.framework.late_zero1_sum
         self.gathers_each_pass = ((self.zero == 3) & (self.pp == 1)) | self.host_parameters
 
         self.compute_bytes = np.where(recipes.have("precision", "fp32"), FP32_BYTES, 2.0)  # of a weight or activation

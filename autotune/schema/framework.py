@@ -34,6 +34,7 @@ class Framework:
     vendor_attention: bool = False  # the kernel that was written for the device, not FlashAttention-2
     in_place_loss: bool = False
     fused_optimizer: bool = True
+    late_zero1_sum: bool = False  # ZeRO-1 all-reduces the whole gradient, and only once backward is over
 
     # Fitted by scripts/fit_priors.py.
     kernel_factor: float = 1.0  # on the time of matmuls and attention, against the same kernels alone

@@ -23,11 +23,11 @@ fused_elementwise: true
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.08
-traffic_factor: 0.939
-launch_us: 37.1
-network_factor: 0.888
-exposed_share: 0.94
+kernel_factor: 1.02
+traffic_factor: 0.764
+launch_us: 39.6
+network_factor: 0.996
+exposed_share: 0.877
 activation_factor: 1.0
-time_error: 0.158
+time_error: 0.164
 memory_error: 0.277

@@ -7,11 +7,11 @@ vocab_multiple: 64
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.1
-traffic_factor: 0.852
-launch_us: 35.3
-network_factor: 1.06
-exposed_share: 0.961
+kernel_factor: 1.09
+traffic_factor: 0.816
+launch_us: 38.9
+network_factor: 1.12
+exposed_share: 0.946
 activation_factor: 1.24
-time_error: 0.209
+time_error: 0.219
 memory_error: 0.277

@@ -25,10 +25,10 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.02
-traffic_factor: 0.711
-launch_us: 37.5
-network_factor: 0.92
-exposed_share: 0.643
+traffic_factor: 0.709
+launch_us: 41.7
+network_factor: 0.88
+exposed_share: 0.697
 activation_factor: 1.0
-time_error: 0.155
+time_error: 0.159
 memory_error: 0.277

@@ -21,13 +21,14 @@ usual:
 stage_split: weights
 keeps_16_bit_gradients: true
 in_place_loss: true
+late_zero1_sum: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.993
-traffic_factor: 0.951
-launch_us: 33.2
-network_factor: 1.42
+kernel_factor: 0.95
+traffic_factor: 0.87
+launch_us: 41.6
+network_factor: 1.32
 exposed_share: 1.0
 activation_factor: 1.08
-time_error: 0.178
+time_error: 0.169
 memory_error: 0.241

@@ -8,9 +8,9 @@ activation_factor: 1.0
 memory_error: 0.2  # assumed: the tensors are known, but not what a GPU's allocator adds
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.1
-traffic_factor: 0.852
-launch_us: 35.3
-network_factor: 1.06
-exposed_share: 0.961
-time_error: 0.209
+kernel_factor: 1.09
+traffic_factor: 0.816
+launch_us: 38.9
+network_factor: 1.12
+exposed_share: 0.946
+time_error: 0.219

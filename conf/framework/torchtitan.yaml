@@ -24,11 +24,11 @@ casts_weights: true
 keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.31
-traffic_factor: 1.17
-launch_us: 37.4
-network_factor: 1.01
+kernel_factor: 1.32
+traffic_factor: 1.14
+launch_us: 42.1
+network_factor: 1.03
 exposed_share: 1.0
 activation_factor: 0.999
-time_error: 0.188
+time_error: 0.193
 memory_error: 0.266

@@ -18,10 +18,10 @@ fused_optimizer: false
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.09
-traffic_factor: 0.805
-launch_us: 35.5
-network_factor: 1.34
-exposed_share: 0.961
+traffic_factor: 0.788
+launch_us: 39.3
+network_factor: 1.44
+exposed_share: 0.946
 activation_factor: 1.21
-time_error: 0.172
+time_error: 0.178
 memory_error: 0.223

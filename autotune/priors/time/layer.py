@@ -18,10 +18,10 @@ LAYER_FIELDS = (
 
 ATTENTION_IN_A_STEP = 0.9  # of the same kernel's rate alone
 FLASH1_SHARE = 0.5  # of FlashAttention-2's rate; assumed
-SOFTMAX_BYTES_PER_SCORE = 9  # unfused attention's softmax and dropout, read and written
+SOFTMAX_BYTES_PER_SCORE = 13  # unfused attention's mask, softmax and dropout, read and written
 BACKWARD_TRAFFIC = 1.7  # of memory-bound work, in forwards
 BACKWARD_OPERATORS = 1.5
-OPERATORS_PER_TP_RANK = 1.5
+OPERATORS_PER_TP_RANK = 0.5
 OPERATORS_PER_RING_STEP = 12
 DTENSOR_SLOWDOWN = 3  # of issuing operators under torch's tensor parallelism
 OVERLAP_HIDES = 0.75  # of tp's or cp's traffic, where there is as much compute beside it

@@ -83,7 +83,7 @@ def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
         micro_batches=layouts.micro_batches,
         bubble_share=np.where(layouts.recipes.have("pp_schedule", "zero_bubble"), ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
         dp_s=weights["dp"],
-        dp_window=np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, last_round),
+        dp_window=np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, last_round * ~layouts.sums_late),
         prefetches=layouts.reduces_each_micro_batch & rates.asynchronous,
         streaming_s=weights["streaming"],
         weight_traffic_s=weights["traffic"],

@@ -64,6 +64,7 @@ class Weights:
         )
         # Gloo has no reduce-scatter of its own, and FSDP's replicas have no use for one.
         all_reduces = (layouts.zero == 0) | layouts.copies & (layouts.zero == 1) | (not rates.asynchronous)
+        all_reduces = all_reduces | layouts.sums_late
         total_s = self._gather_s(calls)
         for (group, shards, peers), trained in zip(self._groups, stage.trained, strict=False):
             size_bytes = trained * layouts.grad_bytes
