@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from benchmark_accuracy import print_header, print_row
 
 from autotune.api.measurements import observations_of, prior_of
 from autotune.api.replay import Replay, search
@@ -20,7 +21,6 @@ from autotune.inputs.run_table import Row
 from autotune.schema.request import SearchSettings
 from autotune.schema.units import GIB
 from autotune.search.belief import Belief
-from benchmark_accuracy import print_header, print_row
 from fitting.generic import GenericFit
 from fitting.overheads import Evidence
 from fitting.runs import Run, read_runs, with_framework

@@ -10,6 +10,7 @@ from pathlib import Path
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from autotune.schema.problem import Problem
 from autotune.schema.units import counted, format_bytes
@@ -36,7 +37,10 @@ def new_table(*headers: str, text: Iterable[str] = ()) -> Table:
 
 def print_table(console: Console, table: Table) -> None:
     console.print()
-    console.print(table, soft_wrap=False)
+    for cells in console.render_lines(table, pad=False):
+        line = Text.assemble(*((cell.text, cell.style or "") for cell in cells))
+        line.rstrip()
+        console.print(line)
     console.print()
 
 

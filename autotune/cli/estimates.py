@@ -12,11 +12,17 @@ from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
+from autotune.schema.request import Request
 from autotune.schema.units import format_bytes
 
 LABEL_WIDTH = 11
 WIDEST_TEXT = 120
 SPEED_HEADER = f"tokens/s/device\n({INTERVAL:.0%} interval)"
+
+
+def notes_without_history(request: Request) -> list[str]:
+    unused = ["search.history is not used here: these figures are the prior's own. `plan` and `sweep` use it."]
+    return [*request.notes, *unused * bool(request.search.history)]
 
 
 def print_notes(notes: Iterable[str]) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
+from autotune.search.belief import SAFE
 from autotune.search.candidates import Candidate, Candidates
-from autotune.search.choice import SAFE
 from autotune.search.sampler import BeliefSampler, Situation
 
 SAFE_TO_BEGIN = 0.98

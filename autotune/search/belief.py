@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.uncertainty import chance_above_zero, chance_of_fitting
+from autotune.priors.uncertainty import BORDERLINE, chance_above_zero, chance_of_fitting
 from autotune.search.gaps import MemoryGap, Observation, SpeedGap
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Weights
 from autotune.search.traits import Traits
 
+SAFE = BORDERLINE[1]
 AFTER_AN_OOM = 0.1  # the most that is left of the chance of a candidate that is predicted to need as much
 
 
@@ -65,8 +66,9 @@ class Belief:
         fits = chance_above_zero(-np.log(prior.fullness) - fullness_gaps, memory_error)
         fits *= prior.offload_fit_probability
         fits[prior.fullness >= self._too_full(all_known)] *= AFTER_AN_OOM
-        for row in running:  # its answer is worth waiting for, before the same risk is taken again
-            fits[(prior.fullness >= prior.fullness[row]) & (np.arange(len(prior)) != row)] *= fits[row]
+        if risks := [prior.fullness[row] for row in running if fits[row] < SAFE]:
+            # Their answers are worth waiting for, before the same risk is taken again.
+            fits[(prior.fullness >= min(risks)) & ~np.isin(np.arange(len(prior)), running)] *= AFTER_AN_OOM
         return Forecast(
             speed=np.exp(log_speed),
             speed_error=np.sqrt(speed_variances),

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.uncertainty import BORDERLINE, LOGISTIC_SLOPE, chance_above_zero
-from autotune.search.belief import Forecast
+from autotune.priors.uncertainty import LOGISTIC_SLOPE, chance_above_zero
+from autotune.search.belief import SAFE, Forecast
 from autotune.search.regression import Array
 
 LIKELY = 0.1  # a gain with less chance than this is worth neither a trial nor a risk
-SAFE = BORDERLINE[1]
 CAUTION = 10  # until there is an answer, 1% of risk weighs as much as this many percent of the objective
 SPEED_BESIDE_MEMORY = 0.01  # of two as lean, the faster is better
 WORST_OF_FRONT = 2  # the front's area is counted up to this factor beyond its slowest and its fullest point

@@ -5,11 +5,10 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from scipy.special import stdtrit
-
 from autotune.schema.outcome import Figures, Trial
 from autotune.schema.request import Request
-from autotune.schema.result import CONFIDENCE, Finalist, Repeat, Verdict, figures_of
+from autotune.schema.result import Finalist, Repeat, Verdict, figures_of
+from autotune.search.noise import RunNoise
 
 REACH_IN_NOISES = 3  # how far a finalist's first run may trail the fastest, beyond the tolerance
 LEAST_NOISE = 0.01  # that the reach allows for
@@ -47,11 +46,11 @@ class Finals:
         baseline = by_number.get(self._baseline.number, Finalist(trial=self._baseline)) if self._baseline else None
 
         fastest, *others = (each for each in finalists if each.trial.number in self._contenders)
-        tied = [fastest, *(each for each in others if _lead(fastest, each) <= noise.margin(fastest, each))]
+        tied = [fastest, *(each for each in others if _lead(fastest, each) <= noise.of_lead(fastest, each))]
         best = self._break_tie(tied, baseline)
         speedup_interval = None
         if baseline is not None and baseline is not best and best.repeats:
-            lead, margin = _lead(best, baseline), noise.margin(best, baseline)
+            lead, margin = _lead(best, baseline), noise.of_lead(best, baseline)
             speedup_interval = math.exp(lead - margin), math.exp(lead + margin)
         standings = [by_number[trial.number].trial if trial.number in by_number else trial for trial in self._clear()]
         return Verdict(
@@ -118,15 +117,11 @@ class Finals:
     def _noise_within_runs(self) -> float:
         return statistics.median(figures_of(trial).noise for trial in self._finished)
 
-    def _noise(self) -> "_Noise":
-        """Pooled over all runs of all finalists."""
+    def _noise(self) -> RunNoise:
         runs = ([figures_of(trial), *self._repeats_of(trial)] for trial in self.finalists)
-        logs = [[math.log(figures.step_time_s) for figures in each] for each in runs]
-        if not (degrees := sum(len(each) - 1 for each in logs)):
-            return _Noise(self._noise_within_runs(), math.inf)
-        return _Noise(math.sqrt(sum(len(each) * statistics.pvariance(each) for each in logs) / degrees), degrees)
+        return RunNoise([[figures.step_time_s for figures in each] for each in runs], self._noise_within_runs())
 
-    def _standing(self, trial: Trial, noise: "_Noise") -> Finalist:
+    def _standing(self, trial: Trial, noise: RunNoise) -> Finalist:
         """The first run is left out of the figure: it made the trial a finalist, so it tends to be a lucky one."""
         if not (repeats := self._repeats_of(trial)):
             return Finalist(trial=trial)
@@ -145,19 +140,8 @@ class Finals:
             trial=replace(trial, outcome=replace(trial.outcome, figures=figures)),
             repeats=tuple(each.tokens_per_s_per_device for each in repeats),
         )
-        speed, factor = figures.tokens_per_s_per_device, math.exp(noise.margin(finalist))
+        speed, factor = figures.tokens_per_s_per_device, math.exp(noise.of_figure(finalist))
         return replace(finalist, interval=(speed / factor, speed * factor))
-
-
-class _Noise:
-    """Of log(step time), from one run of a recipe to the next."""
-
-    def __init__(self, deviation: float, degrees: float) -> None:
-        self._margin_of_one = deviation * float(stdtrit(degrees, 0.5 + CONFIDENCE / 2))
-
-    def margin(self, *finalists: Finalist) -> float:
-        """Half the interval of one finalist's figure, or of the difference of two."""
-        return self._margin_of_one * math.sqrt(sum(1 / max(1, len(each.repeats)) for each in finalists))
 
 
 def _step_s(trial: Trial) -> float:

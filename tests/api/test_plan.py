@@ -57,7 +57,7 @@ def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
 
 def test_a_borderline_recipe_heads_the_list_only_for_a_real_gain():
     job = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 framework=megatron"
-    [barely_ahead] = planned(job).clusters
+    [barely_ahead] = planned(f"{job} cluster.memory=76GiB").clusters
     assert (barely_ahead.ranked[0].fit, barely_ahead.passed_over > 0) == ("fits", True)
     words = (
         "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 recipe.recompute=none,full"

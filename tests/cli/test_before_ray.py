@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from autotune.api.observer import Observer
-from autotune.api.preflight import price_space
+from autotune.api.preflight import find_candidates
+from autotune.api.ranking import rank
 from autotune.inputs.request import load_request
 from autotune.schema.errors import NothingFits
 from support.commands import BIN, autotune
@@ -49,6 +50,14 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("sweep framework=megatron", 2, "use `autotune plan`"),
         ("plan model=llama3-8b cluster=l40s cluster.devices=2 recipe.offload=none", 3, "recipe.offload=optimizer"),
         ("explain recipe.zero=1,3", 2, "one recipe"),
+        ("sweep baseline.micro_batch=3", 2, "In the baseline"),
+        ("sweep baseline=mine.yaml", 2, "is not a file"),
+        ("sweep search.history=missing.csv", 2, "cannot be read"),
+        ("sweep search.objective=cost", 2, "cluster.price_per_device_hour"),
+        ("sweep search.headroom=5", 2, "0.05 is 5%"),
+        ("plan model.heads=4,8", 2, "this command takes one model"),
+        ("replay missing.csv", 2, "cannot be read"),
+        ("replay missing.csv model=gpt2", 2, "means nothing to a replay"),
         ("predict missing.csv", 2, "cannot be read"),
         ("ui", 2, "Run `autotune sweep` first"),
     ],
@@ -73,13 +82,14 @@ def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
 )
 def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
     with pytest.raises(NothingFits) as raised:
-        price_space(load_request(words.split()), Observer())
+        find_candidates(load_request(words.split()), Observer())
     remedies = re.findall(r"^  (.*?), ", str(raised.value), re.MULTILINE)
     assert len(remedies) == len(kinds)
     for remedy, kind in zip(remedies, kinds, strict=True):
         assert remedy.startswith(kind)
-        predictions = price_space(load_request(f"{words} {remedy}".split()), Observer())
-        assert max(prediction.fit_probability for prediction in predictions.values()) >= 0.9
+        request = load_request(f"{words} {remedy}".split())
+        assert len(find_candidates(request, Observer()))
+        assert rank(request.problem, request.axes, 0.5, for_trials=True).prices.fit_probability.max() >= 0.9
 
 
 def test_config_prints_what_it_can_read_back(here):

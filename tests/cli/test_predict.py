@@ -11,11 +11,11 @@ from autotune.cli.main import main
 from autotune.priors.predict import predict
 from autotune.results.run_table import run_table
 from autotune.schema.errors import BadInput
-from autotune.schema.result import SweepResult
 from autotune.schema.units import GIB
 from support.commands import autotune
-from support.outcomes import make_trial, measured
-from support.requests import explained, problem_of
+from support.outcomes import make_result, make_trial, measured
+from support.requests import explained, request_of
+from support.tables import as_csv
 
 ROW = {
     "model": "llama",
@@ -37,14 +37,6 @@ ROW = {
     "mine": "a, b",
 }
 WORDS = "model=llama3-8b cluster=h100 framework=megatron recipe.tp=2 recipe.pp=2"
-
-
-def as_csv(*rows, **dialect):
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), **dialect)
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
 
 
 @pytest.fixture
@@ -181,6 +173,7 @@ def test_a_file_that_is_no_run_table_is_refused(here, content, message):
 
 
 def test_a_sweeps_own_table_gets_the_sweeps_predictions(predicted, here):
-    problem, trial = problem_of("model=gpt2 cluster=cpu"), make_trial(0, measured(2.0), zero=3, micro_batch=2)
-    [row], _ = predicted(run_table(SweepResult(out=here, problem=problem, trials=(trial,), stop_reason="trials")))
-    assert speed(row) == pytest.approx(predict(problem, [trial.recipe])[trial.recipe].tokens_per_s_per_device, rel=1e-5)
+    request, trial = request_of("model=gpt2 cluster=cpu"), make_trial(0, measured(2.0), zero=3, micro_batch=2)
+    [row], _ = predicted(run_table(make_result(request, here, [trial])))
+    [prediction] = predict(request.problem, [trial.recipe]).values()
+    assert speed(row) == pytest.approx(prediction.tokens_per_s_per_device, rel=1e-5)

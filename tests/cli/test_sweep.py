@@ -9,6 +9,7 @@ import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
+from statistics import geometric_mean
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
@@ -16,7 +17,7 @@ import pytest
 
 from support.commands import SMALL, autotune, running, still_running
 
-SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32"]
+SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
 ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
 
 
@@ -39,16 +40,15 @@ def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
     folder, done = swept
     result = result_in(folder)
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 3
-    assert done.stderr.count("ok, measured") == 3
+    assert done.stderr.count("ok, measured") == 3 + 2 * len(result["finalists"])
     ranked = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
-    rows = [line.split() for line in done.stdout.splitlines() if line.endswith("measured")]
+    rows = [line.split() for line in done.stdout.splitlines() if "measured" in line.split()[-3:]]
     assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]
-    assert result["best"] == ranked[0]
-    assert result["baseline"] == result["trials"][0]
-    assert (
-        f"Speed-up: {ranked[0]['tokens_per_s_per_device'] / result['baseline']['tokens_per_s_per_device']:.2f}x"
-        in done.stdout
-    )
+    best, baseline = result["best"], result["baseline"]
+    assert best in result["finalists"]
+    assert best["tokens_per_s_per_device"] == pytest.approx(geometric_mean(best["tokens_per_s_per_device_repeats"]))
+    assert baseline["number"] == 0
+    assert f"Speed-up: {best['tokens_per_s_per_device'] / baseline['tokens_per_s_per_device']:.2f}x" in done.stdout
     assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
 
 
@@ -129,6 +129,7 @@ STAND_IN_SWEEP = [
     "parallelism=none",
     "memory=none",
     "search.concurrency=1",
+    "search.sampler=grid",
     "--json",
 ]
 
@@ -182,3 +183,39 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
     trials = json.loads(autotune(*words, env=environment).stdout)["trials"]
     assert sorted(trial["recipe"]["micro_batch"] for trial in trials) == [1, 2, 4, 8]
     assert [trial["number"] for trial in trials] == [0, 2, 3, 4]
+
+
+@pytest.mark.heavy
+def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the_next_ones_history(here):
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
+    (here / "mine.yaml").write_text("micro_batch: 8")
+    result = json.loads(autotune(*words, "baseline=mine.yaml", "search.prune=true", "out=first").stdout)
+    assert [(trial["recipe"]["micro_batch"], trial["status"]) for trial in result["trials"]] == [
+        (8, "ok"),
+        (1, "pruned"),
+        (2, "pruned"),
+        (4, "pruned"),
+    ]
+    assert (result["verdict"], result["changes"]) == ("keep_yours", {})
+
+    later = json.loads(autotune(*words, "search.history=first", "search.trials=1").stdout)
+    [trial] = later["trials"]
+    assert trial["predicted"]["step_time_s"] == pytest.approx(trial["step_time_s"], rel=0.1)
+
+
+@pytest.mark.heavy
+def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "recipe.micro_batch=1", "out=mine"]
+    done = autotune(*words, "model.heads=2,3,4", "model.kv_heads=2")
+    result = json.loads(done.stdout)
+    assert "Left out: heads=3" in done.stderr
+    assert [trial["model"] for trial in result["trials"]] == [{"heads": 2}, {"heads": 4}]
+    assert result["changes"] == {"model.heads": {"from": 2, "to": 4}}
+    assert json.loads((here / "mine/best.json").read_text())["problem"]["model"]["heads"] == 4
+
+
+@pytest.mark.heavy
+def test_a_spent_time_budget_still_gives_an_answer(here):
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
+    result = json.loads(autotune(*words, "search.time_s=0.001").stdout)
+    assert (result["stop_reason"], len(result["trials"]), result["best"]["number"]) == ("time", 1, 0)

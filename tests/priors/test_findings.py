@@ -1,12 +1,12 @@
 import re
 
+import optuna
 import pytest
 
 from autotune.api.observer import Observer
-from autotune.api.preflight import price_space
+from autotune.api.preflight import find_candidates
 from autotune.priors.sizing import SIZING_RULES
-from autotune.search.sampler import PriorSampler
-from autotune.search.study import open_study
+from autotune.search.sampler import BeliefSampler
 from support.requests import explained, request_of, step_s
 
 GPT = "model=gpt3-2.7b cluster=a100-80gb recipe.zero=1"
@@ -64,25 +64,21 @@ def test_a_fix_that_would_not_fit_is_not_offered():
     assert "needless_recompute" in rules("80GiB") - rules("36GiB")
 
 
-def trials_after_the_baseline(folder, words):
-    """As (tp, micro_batch), in the order in which the sampler asks for them."""
+def first_choice(words):
+    """The sampler's, as (tp, micro_batch)."""
     request = request_of(f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=1 {words}")
-    predictions = price_space(request, Observer())
-    folder.mkdir()
-    with open_study(folder / "study.db", PriorSampler(request.problem, predictions, 0.5), 9) as study:
-        recipes = []
-        while study.wants_a_trial:
-            recipes.append(study.ask()[1])
-    return [(recipe.tp, recipe.micro_batch) for recipe in recipes[1:]]
+    sampler = BeliefSampler(find_candidates(request, Observer()).belief)
+    params = optuna.create_study(sampler=sampler).ask(sampler.distributions).params
+    return params["tp"], params["micro_batch"]
 
 
-def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order(tmp_path):
+def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order():
     words = "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
-    assert trials_after_the_baseline(tmp_path / "a", f"{words} model.ffn_hidden=14336")[:2] == [(2, 16), (1, 16)]
-    assert trials_after_the_baseline(tmp_path / "b", f"{words} model.ffn_hidden=14344")[:2] == [(1, 16), (2, 16)]
+    assert first_choice(f"{words} model.ffn_hidden=14336") == (2, 16)
+    assert first_choice(f"{words} model.ffn_hidden=14344") == (1, 16)
 
 
-def test_a_pair_of_ranks_on_a_mesh_moves_down_the_order(tmp_path):
+def test_a_pair_of_ranks_on_a_mesh_moves_down_the_order():
     words = "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
-    assert trials_after_the_baseline(tmp_path / "a", f"{words} cluster.topology=switch")[:2] == [(2, 16), (1, 16)]
-    assert trials_after_the_baseline(tmp_path / "b", f"{words} cluster.topology=mesh")[:2] == [(1, 16), (2, 16)]
+    assert first_choice(f"{words} cluster.topology=switch") == (2, 16)
+    assert first_choice(f"{words} cluster.topology=mesh") == (1, 16)

@@ -7,9 +7,8 @@ from autotune.inputs.request import load_request
 from autotune.results.folder import open_folder
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
-from autotune.schema.result import SweepResult
 from autotune.schema.run import Run
-from support.outcomes import make_trial, measured
+from support.outcomes import make_result, make_trial, measured
 
 
 def opened(words=""):
@@ -27,6 +26,7 @@ def test_the_default_folder_follows_the_problem_and_not_the_budget(here):
     assert first.path.name.startswith("tiny-")
     assert opened("search.trials=50 trainer.timeout_s=9") == first == opened(str(first.path))
     others = ["job.seq_len=32", "model.layers=1", "cluster.memory=99MiB", "recipe.zero=3", "trainer.steps=20"]
+    others += ["model.heads=4,8", "baseline.zero=3", "search.objective=memory"]
     assert len({first.path, *(opened(words).path for words in others)}) == 1 + len(others)
 
 
@@ -72,9 +72,7 @@ def test_the_result_files_agree_and_the_winner_loads_again(here):
         make_trial(2, Outcome(status="oom"), tp=2),
     )
     with open_folder(request) as folder:
-        folder.write_result(
-            request, SweepResult(out=folder.path, problem=request.problem, trials=trials, stop_reason="trials")
-        )
+        folder.write_result(make_result(request, folder.path, trials))
 
     assert json.loads((folder.path / "result.json").read_text())["best"]["recipe"]["zero"] == 3
     assert load_request([str(folder.path / "best.yaml")]) == request.pinned_to(trials[1].recipe)

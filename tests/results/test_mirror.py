@@ -12,8 +12,7 @@ from autotune.results.tracking import Tracking
 from autotune.results.ui_server import choose_port, ui_server
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
-from autotune.schema.result import SweepResult
-from support.outcomes import make_trial, measured
+from support.outcomes import make_result, make_trial, measured
 
 TRIALS = (
     make_trial(0, measured(2.0, 4.0)),
@@ -25,11 +24,11 @@ TRIALS = (
 def mirror_sweep(trials):
     request, warnings = load_request([]), []
     with open_folder(request) as folder:
-        result = SweepResult(out=folder.path, problem=request.problem, trials=trials, stop_reason="trials")
-        folder.write_result(request, result)
+        result = make_result(request, folder.path, trials)
+        folder.write_result(result)
         mirror = Mirror(request, folder, warnings.append)
         for count in range(len(trials) + 1):
-            mirror.log_trials(trials[:count])
+            mirror.log_trials(result.trials[:count])
         mirror.log_result(result)
     return warnings
 

@@ -1,11 +1,9 @@
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from autotune.schema.outcome import Outcome, with_the_same_peak
 from autotune.schema.recipe import Recipe
-from autotune.schema.result import SweepResult
 from autotune.schema.run import Started
 from support.outcomes import make_trial, measured
 from support.problems import make_problem, make_run
@@ -29,24 +27,10 @@ def test_a_trainer_that_stops_early_has_failed():
     assert (outcome.status, outcome.figures) == ("failed", None)
 
 
-def test_winner_baseline_and_close_calls():
-    trials = (
-        make_trial(0, Outcome(status="oom"), precision="bf16"),
-        make_trial(1, measured(3.0, 3.0, 3.0), precision="bf16", zero=1),
-        make_trial(2, measured(1.8, 2.0, 2.2), precision="bf16", zero=3, micro_batch=4),
-        make_trial(3, measured(1.9, 2.1, 2.3), precision="bf16", tp=2),
-        make_trial(4, measured(9.0, 9.0, 9.0), precision="fp32"),
-    )
-    result = SweepResult(out=Path("out"), problem=make_problem(), trials=trials, stop_reason="trials")
-    assert (result.best.number, result.baseline.number, result.speedup) == (2, 1, 1.5)
-    assert [trial.number for trial in result.too_close_to_call] == [3]
-    assert result.to_json()["trials"][0]["tokens_per_s_per_device"] is None
-
-
 def test_a_sweeps_mfus_share_one_peak_for_each_precision():
     first, twice_as_fast = make_trial(0, measured(2.0)), measured(1.0)
     other_worker = replace(twice_as_fast, figures=replace(twice_as_fast.figures, mfu=0.9))
-    assert with_the_same_peak(other_worker, Recipe(), [first]).figures.mfu == pytest.approx(
+    assert with_the_same_peak(other_worker, make_problem(), Recipe(), [first]).figures.mfu == pytest.approx(
         2 * first.outcome.figures.mfu
     )
-    assert with_the_same_peak(other_worker, Recipe(precision="bf16"), [first]) == other_worker
+    assert with_the_same_peak(other_worker, make_problem(), Recipe(precision="bf16"), [first]) == other_worker

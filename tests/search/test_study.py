@@ -1,90 +1,140 @@
-"""The order of trials, through a real Optuna study on SQLite."""
+"""A sweep's order of trials and its record, through a real Optuna study on SQLite."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import optuna
 import pytest
 
+from autotune.api.observer import Observer
+from autotune.api.preflight import find_candidates
 from autotune.schema.errors import AutotuneError
-from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
-from autotune.search.sampler import PriorSampler
+from autotune.schema.result import Repeat
+from autotune.search.agenda import Next, next_up
+from autotune.search.alternatives import build_sampler
 from autotune.search.study import Study, open_study
 from support.outcomes import measured
-from support.problems import make_problem
+from support.requests import request_of
+
+SWEEP = "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=64 recipe.precision=fp32 search.tolerance=0"
 
 
-def predicted(speed, peak_bytes, fit_probability=1.0):
-    return Prediction(
-        step_time_s=1 / speed, tokens_per_s_per_device=speed, peak_bytes=peak_bytes, fit_probability=fit_probability
-    )
+@dataclass
+class Sweep:
+    """The driver's part, with each trial giving just what was predicted."""
+
+    study: Study
+    next_up: callable
+
+    def start(self):
+        candidate = self.next_up().candidate
+        return self.study.ask(candidate), candidate
+
+    def finish(self, number, candidate):
+        outcome = measured(1.0, peak_bytes=candidate.prediction.peak_bytes)
+        figures = replace(outcome.figures, tokens_per_s_per_device=candidate.prediction.tokens_per_s_per_device)
+        self.study.tell(number, replace(outcome, figures=figures))
+
+    def run(self, oom=lambda recipe: False):
+        while self.study.trials_left and isinstance(self.next_up(), Next):
+            number, candidate = self.start()
+            if oom(candidate.recipe):
+                self.study.tell(number, Outcome(status="oom"))
+            else:
+                self.finish(number, candidate)
+        return [trial.recipe for trial in self.study.trials]
 
 
-PREDICTIONS = {
-    Recipe(): predicted(50, 120, 0.1),
-    Recipe(zero=1): predicted(10, 80),
-    Recipe(zero=1, micro_batch=2): predicted(32, 95, 0.6),
-    Recipe(zero=2): predicted(5, 60),
-    Recipe(zero=2, micro_batch=2): predicted(30, 70),
-    Recipe(zero=3, micro_batch=4): predicted(20, 65),
-}
-ORDER = ["mb1 zero1 fp32", "mb2 zero2 fp32", "mb4 zero3 fp32", "mb2 zero1 fp32", "mb1 zero2 fp32"]
+@contextmanager
+def sweep_in(folder, words=""):
+    request = request_of(f"{SWEEP} {words}")
+    candidates = find_candidates(request, Observer())
+    sampler = build_sampler(candidates.belief, request.search)
+    with open_study(folder / "study.db", sampler, request) as study:
+        yield Sweep(study, lambda: next_up(candidates, sampler, study.situation(), request.search))
 
 
-def study_in(folder, trials=10, min_fit_probability=0.5):
-    return open_study(folder / "study.db", PriorSampler(make_problem(), PREDICTIONS, min_fit_probability), trials)
+def test_the_plainest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
+    with sweep_in(here, "search.trials=500") as sweep:
+        order = sweep.run()
+        assert sweep.next_up() == "exhausted"
+        assert len(sweep.study.situation().untried)
+    assert order[0] == Recipe()
+    assert len(set(order)) == len(order) > 50
+    assert min(trial.prediction.fit_probability for trial in sweep.study.trials) >= 0.1
 
 
-def run_to_the_end(study, oom=()):
-    while study.wants_a_trial:
-        number, recipe = study.ask()
-        study.tell(number, PREDICTIONS[recipe], Outcome(status="oom") if recipe in oom else measured(1.0, 2.0))
-    return [trial.recipe.label for trial in study.trials]
+def test_it_stops_by_itself_with_the_best_of_all(here, tmp_path):
+    def best_speed(study):
+        return max(trial.outcome.figures.tokens_per_s_per_device for trial in study.trials)
+
+    with sweep_in(here, "search.trials=500 search.tolerance=0.2 search.headroom=0") as early:
+        early.run()
+        assert early.next_up() == "converged"
+    with sweep_in(tmp_path, "search.trials=500 search.sampler=grid search.min_fit_probability=0.5") as whole:
+        whole.run()
+    assert len(early.study.trials) < len(whole.study.trials) / 4
+    assert best_speed(early.study) >= best_speed(whole.study) / 1.2
 
 
-def test_the_baseline_comes_first_then_speed_weighed_by_fit_and_never_what_does_not_fit(here):
-    with study_in(here) as study:
-        assert run_to_the_end(study) == ORDER
+def test_the_users_recipe_comes_first_even_off_the_axes_and_predicted_not_to_fit(here):
+    with sweep_in(here, "recipe.zero=3 baseline=micro_batch=8,zero=0 search.trials=2") as sweep:
+        first, second = sweep.run()
+    assert (first, second.zero) == (Recipe(micro_batch=8), 3)
+    assert sweep.study.trials[0].prediction.fit_probability < 0.5
 
 
-def test_what_does_not_fit_is_tried_only_when_asked(here):
-    with study_in(here, min_fit_probability=0) as study:
-        assert sorted(run_to_the_end(study)) == sorted([*ORDER, "mb1 fp32"])
-
-
-def test_after_an_oom_the_next_plainest_is_the_baseline_and_larger_recipes_are_dropped(here):
-    with study_in(here) as study:
-        order = run_to_the_end(study, oom=[Recipe(zero=1)])
-    assert order == ["mb1 zero1 fp32", "mb1 zero2 fp32", "mb2 zero2 fp32", "mb4 zero3 fp32"]
+def test_after_the_plainest_overflows_the_next_plainest_is_the_baseline(here):
+    with sweep_in(here, "search.trials=4") as sweep:
+        order = sweep.run(oom=lambda recipe: recipe.zero == 0 and recipe.tp == 1)
+    assert order[0] == Recipe()
+    assert Recipe(zero=1) in order
+    assert [trial.outcome.status for trial in sweep.study.trials] == ["oom", "ok", "ok", "ok"]
 
 
 def test_trials_in_flight_are_not_asked_again_and_count_against_the_budget(here):
-    with study_in(here, trials=3) as study:
-        assert [study.ask()[1].label for _ in range(3)] == ORDER[:3]
-        assert not study.wants_a_trial
+    with sweep_in(here, "search.trials=3") as sweep:
+        assert len({sweep.start()[1].recipe for _ in range(3)}) == 3
+        assert not sweep.study.trials_left
 
 
-def test_resuming_keeps_finished_trials_and_repeats_only_the_interrupted_one(here):
-    with study_in(here, trials=2) as study:
-        run_to_the_end(study)
-        finished = list(study.trials)
-    with study_in(here) as study:
-        assert study.trials == finished
-        study.ask()
-    with study_in(here) as study:
-        assert run_to_the_end(study) == ORDER
+def test_resuming_keeps_finished_trials_and_repeats_only_the_interrupted_one(here, tmp_path):
+    repeat = Repeat(number=1, finalists=(0, 1), outcome=measured(2.0))
+    with sweep_in(here, "search.trials=2") as first:
+        first.run()
+        first.study.add_repeat(repeat)
+    with sweep_in(here) as second:
+        assert (second.study.trials, second.study.repeats) == (first.study.trials, [repeat])
+        second.start()
+    with sweep_in(here) as resumed, sweep_in(tmp_path) as unbroken:
+        assert resumed.run() == unbroken.run()
 
 
 def test_a_trial_recorded_just_before_a_crash_is_kept_and_closed(tmp_path, monkeypatch):
-    with study_in(tmp_path, trials=1) as study, monkeypatch.context() as patch:
+    with sweep_in(tmp_path, "search.trials=1") as sweep, monkeypatch.context() as patch:
         patch.setattr(Study, "_close", lambda *_: None)
-        run_to_the_end(study)
-    with study_in(tmp_path, trials=1) as study:
-        assert not study.wants_a_trial
+        sweep.run()
+    with sweep_in(tmp_path, "search.trials=1") as sweep:
+        assert not sweep.study.trials_left
     stored = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/study.db")
-    assert stored.best_value == study.trials[0].outcome.figures.tokens_per_s_per_device
+    assert stored.best_value == sweep.study.trials[0].outcome.figures.tokens_per_s_per_device
+
+
+@pytest.mark.parametrize(
+    ("slower", "pruned"), [((2, 2), True), ((2,), False), ((1.2, 1.2), False), ((9, 1), False)], ids=str
+)
+def test_only_a_trial_whose_every_step_is_clearly_slow_is_pruned(here, slower, pruned):
+    with sweep_in(here) as sweep:
+        number, best = sweep.start()
+        sweep.finish(number, best)
+        steps = measured(*(factor * best.prediction.step_time_s for factor in slower)).steps
+        assert sweep.study.should_prune(sweep.start()[0], steps) == pruned
 
 
 def test_a_damaged_study_is_an_error_and_is_left_alone(here):
     (here / "study.db").write_text("not a database " * 100)
-    with pytest.raises(AutotuneError, match=r"study\.db cannot be used"), study_in(here):
+    with pytest.raises(AutotuneError, match=r"study\.db cannot be used"), sweep_in(here):
         pass
     assert (here / "study.db").read_text() == "not a database " * 100

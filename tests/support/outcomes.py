@@ -1,9 +1,13 @@
 """Outcomes with chosen figures, for the parts that only keep and order them."""
 
+from dataclasses import replace
+
 from autotune.schema.outcome import Outcome, Prediction, Trial
 from autotune.schema.recipe import Recipe
+from autotune.schema.result import SweepResult
 from autotune.schema.run import Started, Step
-from support.problems import make_run
+from autotune.search.finals import Finals
+from support.problems import LLAMA, make_run
 
 PREDICTION = Prediction(step_time_s=0.5, tokens_per_s_per_device=128.0, peak_bytes=2**29, fit_probability=0.9)
 
@@ -17,12 +21,19 @@ def measured(*times_s, peak_bytes=2**28):
     return Outcome.from_events(make_run(steps=len(steps)), [Started(device_name="CPU", peak_flops_per_s=1e9), *steps])
 
 
-def make_trial(number, outcome, **recipe):
+def make_trial(number, outcome, model=LLAMA, **recipe):
     return Trial(
         number=number,
+        model=model,
         recipe=Recipe(**recipe),
         prediction=PREDICTION,
         outcome=outcome,
         started_at_s=1.7e9,
         finished_at_s=1.7e9 + 5,
     )
+
+
+def make_result(request, out, trials, repeats=()):
+    trials = tuple(replace(trial, model=request.problem.model) for trial in trials)
+    verdict = Finals(request, trials, repeats).verdict()
+    return SweepResult(out=out, request=request, trials=trials, stop_reason="trials", verdict=verdict)

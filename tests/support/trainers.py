@@ -42,10 +42,10 @@ def faulty(run, rank):
         time.sleep(3600)
 
 
-def _made_up_steps(run):
+def made_up_steps(run, rank):
     yield Started(device_name="stand-in", peak_flops_per_s=1e12)
     for number in range(1, run.steps + 1):
-        time_s = 1 / run.recipe.micro_batch
+        time_s = 1 / run.recipe.micro_batch / run.problem.model.heads
         yield Step(number=number, loss=1.0, grad_norm=1.0, time_s=time_s, warmup=number <= 2, peak_bytes=2**20)
 
 
@@ -66,17 +66,17 @@ def reports_its_place(run, rank):
     (folder / f"{os.getpid()}.json").write_text(json.dumps(place))
     while len(list(folder.iterdir())) < run.problem.job.seed:
         time.sleep(0.05)
-    yield from _made_up_steps(run)
+    yield from made_up_steps(run, rank)
 
 
 def crashes_at_micro_batch_2(run, rank):
     if run.recipe.micro_batch == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    yield from _made_up_steps(run)
+    yield from made_up_steps(run, rank)
 
 
 def waits_while_told(run, rank):
     """All but micro_batch=1 wait for as long as the file named in WAIT_FILE exists."""
     while run.recipe.micro_batch > 1 and Path(os.environ["WAIT_FILE"]).exists():
         time.sleep(0.05)
-    yield from _made_up_steps(run)
+    yield from made_up_steps(run, rank)

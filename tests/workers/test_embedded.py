@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from autotune.inputs.request import load_request
+from autotune.schema.run import Checkpoint
 from autotune.workers.start import warm_pool
 from support import trainers
 from support.problems import make_problem, make_run
@@ -17,8 +18,8 @@ def pool():
         yield pool
 
 
-def train(pool, timeout_s=120, **problem):
-    pool.submit(7, make_run(make_problem(**problem), zero=3, micro_batch=2), timeout_s)
+def train(pool, timeout_s=120, checkpoint=None, **problem):
+    pool.submit(7, make_run(make_problem(**problem), zero=3, micro_batch=2), timeout_s, checkpoint)
     *steps, (number, outcome) = pool.updates()
     assert number == 7
     assert tuple(step for _, step in steps) == outcome.steps
@@ -36,6 +37,15 @@ def test_actors_stay_warm_through_trials_and_ooms(pool):
     second = train(pool)
     assert [step.loss for step in first.steps] == [step.loss for step in second.steps] != []
     assert len(pids) == 2
+    assert actor_pids() == pids
+
+
+def test_all_ranks_stop_or_go_on_at_a_checkpoint_and_stay_warm(pool):
+    whole, pids = train(pool), actor_pids()
+    pruned = train(pool, checkpoint=Checkpoint(3, lambda steps: len(steps) == 3))
+    spared = train(pool, checkpoint=Checkpoint(3, lambda steps: False))
+    assert (pruned.status, len(pruned.steps), spared.status) == ("pruned", 3, "ok")
+    assert [step.loss for step in spared.steps] == [step.loss for step in whole.steps]
     assert actor_pids() == pids
 
 

@@ -1,0 +1,60 @@
+"""Earlier measurements correct the prior."""
+
+import json
+
+import pytest
+
+from autotune.cli.main import main
+from support.tables import AXES, PROBLEM, as_csv, rows_of
+
+
+@pytest.fixture
+def planned(here, capsys):
+    def run(rows=None, words=""):
+        if rows is not None:
+            (here / "past.csv").write_text(as_csv(*rows))
+            words += " search.history=past.csv"
+        assert main(["plan", *f"{PROBLEM} {AXES} plan.top=999 {words} --json".split()]) == 0
+        return json.loads(capsys.readouterr().out)["ranked"]
+
+    return run
+
+
+def slow_links(recipe):
+    return 1.2 + 0.15 * recipe.tp
+
+
+def test_runs_of_this_very_problem_give_their_own_figures_back(planned):
+    rows = rows_of(slowdown=slow_links, bloat=1.2)
+    fastest = min((row for row in rows if row["status"] == "ok"), key=lambda row: row["step_time_s"])
+    ranked = planned(rows)
+    assert ranked[0]["step_time_s"] == pytest.approx(fastest["step_time_s"], rel=0.02)
+    assert ranked[0]["peak_gib"] == pytest.approx(fastest["peak_reserved_gib"], rel=0.01)
+    overflowed = [row for row in rows if row["status"] == "oom"]
+    assert not [each for each in ranked for row in overflowed if each["recipe"].items() <= row.items()]
+    assert len(ranked) < len(planned())
+
+
+def test_the_more_a_run_has_in_common_the_more_it_corrects(planned):
+    def slower(words):
+        return planned(rows_of(words, slowdown=lambda recipe: 1.5))[0]["step_time_s"] / planned()[0]["step_time_s"]
+
+    same, other_job, other_device = slower(""), slower("job.seq_len=2048"), slower("cluster=a100-80gb")
+    assert 1.55 > same > other_job > other_device > 1.02
+    assert other_job > 1.3
+    assert slower("cluster=a100-80gb framework=deepspeed") == 1
+
+
+@pytest.mark.parametrize("evidence", ["predicted", "projected"])
+def test_figures_that_were_not_measured_teach_nothing(planned, evidence):
+    rows = rows_of(slowdown=slow_links, bloat=1.2, time_evidence=evidence, memory_evidence=evidence)
+    assert planned(rows) == planned()
+
+
+def test_the_columns_that_predict_adds_teach_nothing(planned):
+    blank = {"status": "", "step_time_s": "", "peak_reserved_gib": ""}
+    assert planned(rows_of(**blank, predicted_tokens_per_s_per_device=1, predicted_reserved_gib=79)) == planned()
+
+
+def test_failed_runs_teach_nothing(planned):
+    assert planned(rows_of(status="failed", step_time_s="", peak_reserved_gib="")) == planned()

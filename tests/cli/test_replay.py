@@ -1,0 +1,70 @@
+"""The search against run tables."""
+
+import json
+import random
+
+import pytest
+
+from autotune.cli.main import main
+from support.tables import as_csv, rows_of
+
+
+@pytest.fixture
+def replayed(here, capsys):
+    def run(rows, *words):
+        (here / "runs.csv").write_text(as_csv(*rows))
+        assert main(["replay", "runs.csv", *words, "--json"]) == 0
+        return {each["group"]: each["order"] for each in json.loads(capsys.readouterr().out)["groups"]}
+
+    return run
+
+
+def slow_links(recipe):
+    return 1 + 0.15 * recipe.tp
+
+
+@pytest.mark.parametrize("sampler", ["belief", "tpe", "random", "grid"])
+def test_the_outcomes_of_rows_not_yet_picked_cannot_change_the_order(replayed, sampler):
+    rows, generator = rows_of(slowdown=slow_links, group="a"), random.Random(0)
+    order = replayed(rows, f"search.sampler={sampler}")["a"]
+    assert len(set(order)) == 8
+
+    def scrambled(row):
+        figures = {"step_time_s": generator.uniform(0.1, 30), "peak_reserved_gib": generator.uniform(1, 79)}
+        return row | figures | {"status": generator.choice(["ok", "oom"])}
+
+    for revealed in (0, 1, 3, 7):
+        changed = [row if number in order[:revealed] else scrambled(row) for number, row in enumerate(rows)]
+        assert replayed(changed, f"search.sampler={sampler}")["a"][: revealed + 1] == order[: revealed + 1]
+
+
+def test_the_outcomes_of_picked_rows_do_change_it(replayed):
+    assert replayed(rows_of(slowdown=slow_links, group="a")) != replayed(rows_of(group="a"))
+
+
+def test_groups_are_independent_and_rows_count_over_the_whole_table(replayed):
+    first, second = rows_of(slowdown=slow_links, bloat=1.3, group="a"), rows_of(group="b")
+    alone = replayed(second)["b"]
+    assert replayed([*first, *second])["b"] == [len(first) + row for row in alone]
+
+
+def test_it_goes_on_through_every_timed_and_oom_row_and_no_other(replayed):
+    rows = rows_of(group="a")
+    assert {row["status"] for row in rows} == {"ok", "oom"}
+    others = [rows[0] | {"status": "failed"}, rows[0] | {"status": "ok", "step_time_s": ""}, rows[0] | {"hidden": "?"}]
+    assert sorted(replayed([*rows, *others], "search.trials=999")["a"]) == list(range(len(rows)))
+
+
+@pytest.mark.parametrize("bloat", [0.75, 1, 1.33])
+def test_it_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replayed, bloat):
+    rows = rows_of("job.seq_len=8192", slowdown=slow_links, bloat=bloat, group="a")
+    tried = [rows[number] for number in replayed(rows)["a"]]
+    assert tried[0]["status"] == "ok"
+    assert sum(row["status"] == "oom" for row in tried) <= 1
+    assert min(row.get("step_time_s", 999) for row in tried) <= 1.02 * min(row.get("step_time_s", 999) for row in rows)
+
+
+def test_people_get_a_table(here, capsys):
+    (here / "runs.csv").write_text(as_csv(*rows_of(group="mine")))
+    assert main(["replay", "runs.csv"]) == 0
+    assert "1 of 1 group came within 2% of their best speed" in capsys.readouterr().out

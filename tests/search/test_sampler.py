@@ -1,0 +1,194 @@
+"""The sampler by itself, in plain Optuna studies."""
+
+import itertools
+
+import numpy as np
+import optuna
+import pytest
+from optuna.trial import TrialState
+
+from autotune.schema.errors import BadInput
+from autotune.schema.request import SearchSettings
+from autotune.search.alternatives import build_sampler
+from autotune.search.belief import Belief
+from autotune.search.choice import Aim
+from autotune.search.gaps import Observation
+from autotune.search.prior import Prior
+from autotune.search.sampler import BeliefSampler, report
+
+BATCHES, KERNELS = [1, 2, 4, 8, 16, 32], ["a", "b", "c"]
+CANDIDATES = [{"batch": batch, "kernel": kernel} for batch, kernel in itertools.product(BATCHES, KERNELS)]
+LIMIT = 100
+
+
+def expected_speed(batch, kernel):
+    return {"a": 100, "b": 97, "c": 94}[kernel] * batch / (batch + 1)
+
+
+def expected_peak(batch, kernel):
+    return 20 + 4 * batch + KERNELS.index(kernel)
+
+
+def make_prior(**options):
+    return Prior.from_estimates(
+        CANDIDATES,
+        [expected_speed(**each) for each in CANDIDATES],
+        peaks_bytes=[expected_peak(**each) for each in CANDIDATES],
+        **{"limit_bytes": LIMIT, **options},
+    )
+
+
+def optimize(speed=expected_speed, peak=expected_peak, trials=6, sampler=None, direction="maximize", **options):
+    def objective(trial):
+        params = trial.suggest_int("batch", 1, 32), trial.suggest_categorical("kernel", KERNELS)
+        if peak(*params) > LIMIT:
+            report(trial, oom=True)
+            raise MemoryError
+        report(trial, peak_bytes=peak(*params))
+        return speed(*params)
+
+    study = optuna.create_study(sampler=sampler or BeliefSampler(make_prior()), direction=direction)
+    study.optimize(objective, n_trials=trials, catch=MemoryError, **options)
+    return study
+
+
+def picks(study):
+    return [(trial.params["batch"], trial.params["kernel"]) for trial in study.trials]
+
+
+def ooms(study):
+    return sum(trial.state == TrialState.FAIL for trial in study.trials)
+
+
+def row_of(batch, kernel):
+    return CANDIDATES.index({"batch": batch, "kernel": kernel})
+
+
+def test_the_first_trial_is_safe_and_the_next_takes_the_room_that_it_found():
+    assert picks(optimize(trials=2)) == [(8, "a"), (16, "a")]
+
+
+def test_it_learns_which_choice_the_prior_misjudged():
+    def speed(batch, kernel):
+        return expected_speed(batch, kernel) * (1.25 if kernel == "c" else 1)
+
+    assert optimize(speed, trials=5).best_params == {"batch": 16, "kernel": "c"}
+
+
+def test_a_larger_batch_that_fits_does_not_rule_out_a_smaller():
+    def speed(batch, kernel):
+        return expected_speed(batch, kernel) * (0.8 if batch > 4 else 1)
+
+    assert optimize(speed, trials=8).best_params == {"batch": 4, "kernel": "a"}
+
+
+def test_a_value_to_minimize_is_a_time():
+    timed = optimize(lambda *params: 1 / expected_speed(*params), direction="minimize")
+    assert picks(timed) == picks(optimize())
+
+
+@pytest.mark.parametrize(("factor", "batch"), [(1.5, 8), (0.6, 32)], ids=["too bold", "too cautious"])
+def test_a_measured_peak_corrects_a_biased_prior_without_an_oom(factor, batch):
+    study = optimize(peak=lambda *params: factor * expected_peak(*params), trials=4)
+    assert (study.best_params["batch"], ooms(study)) == (batch, 0)
+
+
+def test_an_oom_counts_against_all_that_need_as_much_and_a_failure_against_none():
+    belief, row = Belief(make_prior()), row_of(16, "b")
+    before = belief.forecast().fit_probability
+    assert belief.forecast([Observation(row=row)]).fit_probability.tolist() == before.tolist()
+    after = belief.forecast([Observation(row=row, fitted=False)]).fit_probability
+    assert before[row_of(16, "c")] > 0.7
+    assert after[belief.prior.peak_bytes >= belief.prior.peak_bytes[row]].max() < 0.1
+    assert after[row_of(16, "a")] < 0.5 < 0.9 < after[row_of(4, "a")]
+
+
+def test_an_exception_that_is_not_reported_as_an_oom_teaches_nothing():
+    sampler = BeliefSampler(make_prior())
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    study.tell(sampler.ask(study, row_of(16, "a")), state=TrialState.FAIL)
+    situation = sampler.situation(study)
+    assert situation.forecast.fit_probability.tolist() == sampler.belief.forecast().fit_probability.tolist()
+    assert row_of(16, "a") not in situation.untried
+
+
+def test_one_wild_measurement_does_not_mislead_it_about_the_rest():
+    belief = Belief(make_prior())
+    sound = [Observation(row=row, speed=belief.prior.speed[row]) for row in range(9)]
+    wild = Observation(row=row_of(8, "a"), speed=expected_speed(8, "a") / 10)
+    assert belief.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(expected_speed(16, "a"), rel=0.05)
+
+
+def test_trials_in_flight_are_all_different_and_take_a_risk_only_once():
+    sampler = BeliefSampler(make_prior(limit_bytes=86))
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    for _ in range(6):
+        study.ask(sampler.distributions)
+    assert len(set(picks(study))) == 6
+    assert sum(batch >= 16 for batch, _ in picks(study)) <= 1
+
+
+@pytest.mark.parametrize("name", ["belief", "tpe", "random", "grid"])
+def test_every_sampler_tries_each_candidate_once_and_in_the_same_order_again(name):
+    def order():
+        return picks(optimize(trials=100, sampler=build_sampler(Belief(make_prior()), SearchSettings(sampler=name))))
+
+    assert sorted(order()) == sorted(itertools.product(BATCHES, KERNELS))
+    assert order() == order()
+    assert [batch for batch, _ in order()[-3:]] == [32] * 3
+
+
+def test_threads_do_not_pick_the_same_candidate():
+    assert len(set(picks(optimize(trials=12, n_jobs=4)))) == 12
+
+
+def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
+    def objective(trial):
+        return expected_speed(trial.suggest_int("batch", 1, 32), trial.suggest_categorical("kernel", KERNELS))
+
+    def resumed():
+        options = {"storage": f"sqlite:///{tmp_path}/study.db", "study_name": "mine", "load_if_exists": True}
+        return optuna.create_study(sampler=BeliefSampler(make_prior()), direction="maximize", **options)
+
+    resumed().optimize(objective, n_trials=3)
+    study = resumed()
+    study.enqueue_trial({"batch": 1})
+    study.optimize(objective, n_trials=3)
+    assert picks(study)[3][0] == 1
+    assert len(set(picks(study))) == 6
+
+
+def test_it_has_converged_sooner_for_a_wider_tolerance():
+    def trials_until_converged(tolerance):
+        sampler = BeliefSampler(make_prior(), Aim(tolerance=tolerance))
+        stop = [lambda study, _: sampler.situation(study).converged and study.stop()]
+        study = optimize(trials=100, sampler=sampler, callbacks=stop)
+        return len(study.trials), study.best_value / expected_speed(16, "a")
+
+    (few, roughly), (many, exactly) = trials_until_converged(0.5), trials_until_converged(0.02)
+    assert few == 1 < many < len(CANDIDATES) / 2
+    assert 1 / 1.5 < roughly < exactly == 1
+
+
+def test_the_aim_decides_where_it_looks():
+    def batches(trials, **aim):
+        return [batch for batch, _ in picks(optimize(trials=trials, sampler=BeliefSampler(make_prior(), Aim(**aim))))]
+
+    assert batches(1, speed=False, memory=True) == [1]
+    assert len(set(batches(4, memory=True))) == 4
+    assert max(batches(4, headroom=0.3)) == 8
+
+
+@pytest.mark.parametrize(
+    ("candidates", "speeds", "options", "message"),
+    [
+        ([], [], {}, "must be candidates"),
+        ([{"a": 1}, {"b": 1}], [1, 1], {}, "same parameters"),
+        ([{"a": 1}], [1, 2], {}, "for each of the 1"),
+        ([{"a": 1}], [np.nan], {}, "greater than 0"),
+        ([{"a": 1}], [1], {"limit_bytes": 5}, "go together"),
+    ],
+)
+def test_bad_estimates_are_refused(candidates, speeds, options, message):
+    with pytest.raises(BadInput, match=message):
+        Prior.from_estimates(candidates, speeds, **options)

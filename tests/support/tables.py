@@ -1,0 +1,43 @@
+"""Run tables."""
+
+import csv
+import io
+
+from autotune.priors.predict import predict
+from autotune.schema.units import GIB
+from autotune.search.space import legal_space
+from support.requests import request_of
+
+PROBLEM = "model=llama3-8b cluster=h100 cluster.devices=16 framework=megatron job.global_batch=64"
+AXES = "recipe.tp=1,2,4,8 recipe.pp=1,2 recipe.micro_batch=1,2,4 recipe.recompute=none,full parallelism=none"
+
+
+def as_csv(*rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def rows_of(words="", *, slowdown=lambda recipe: 1, bloat=1, **cells):
+    """Each legal recipe as if it had been run, and had been so much slower and larger than predicted."""
+    request = request_of(f"{PROBLEM} {AXES} {words}")
+    problem, rows = request.problem, []
+    for recipe, prediction in predict(problem, list(legal_space(problem, request.axes).recipes)).items():
+        peak_gib = bloat * prediction.peak_bytes / GIB
+        figures = {"step_time_s": slowdown(recipe) * prediction.step_time_s, "peak_reserved_gib": peak_gib}
+        rows.append(
+            {
+                "framework": problem.framework.name,
+                **vars(problem.model),
+                "seq_len": problem.job.seq_len,
+                "global_batch": problem.job.global_batch,
+                "device": problem.cluster.device,
+                "devices": problem.cluster.devices,
+                **vars(recipe),
+                **({"status": "ok", **figures} if peak_gib < 76 else {"status": "oom"}),
+                **cells,
+            }
+        )
+    return rows
