@@ -41,6 +41,10 @@ def is_timed(row: Row) -> bool:
     return row.finished and bool(row.tokens_per_s_per_device)
 
 
+def candidates_of(rows: Group) -> Group:
+    return [row for row in rows if is_timed(row) or row.status == "oom"]
+
+
 def groups_of(runs: Sequence[Run], row_of: Callable[[Run], Row]) -> list[Group]:
     groups: dict[str, Group] = {}
     for run in runs:
@@ -66,7 +70,7 @@ class Method:
 
     def replays(self, groups: Sequence[Group]) -> Iterator[Replay]:
         for group in groups:
-            rows = [row for row in group if is_timed(row) or row.status == "oom"]
+            rows = candidates_of(group)
             prior = prior_of(rows)
             outcomes = [
                 each if self.sees_peaks else replace(each, peak_bytes=None) for each in observations_of(rows, prior)
@@ -130,9 +134,9 @@ def tight_memory(name: str, groups: Sequence[Group]) -> None:
         "Bias",
         "Trials",
         "First is an OOM",
-        f"OOMs in {SWEEP_TRIALS}",
         "OOMs a sweep",
-        "Short of the best",
+        "Short of the best then",
+        f"OOMs in {SWEEP_TRIALS} trials",
     )
     for title, sampler, sees_peaks in (
         ("belief", "belief", True),
@@ -147,10 +151,15 @@ def tight_memory(name: str, groups: Sequence[Group]) -> None:
                 f"{bias:+.0%}",
                 trials_cell(replays),
                 f"{statistics.mean(replace(each, order=each.order[:1]).ooms for each in replays):.0%}",
-                f"{statistics.mean(replace(each, order=each.order[:SWEEP_TRIALS]).ooms for each in replays):.2f}",
                 f"{statistics.mean(each.ooms for each in sweeps):.2f}",
                 f"{statistics.mean(each.regrets()[-1] for each in sweeps):.1%}",
+                f"{statistics.mean(replace(each, order=each.order[:SWEEP_TRIALS]).ooms for each in replays):.2f}",
             )
+    forced = statistics.mean(
+        sum(row.status == "oom" for row in sorted(rows, key=lambda row: row.status == "oom")[:SWEEP_TRIALS])
+        for rows in map(candidates_of, tight)
+    )
+    print(f"\nFew rows fit, so any order has at least {forced:.2f} OOMs in {SWEEP_TRIALS} trials.")
 
 
 def plot(results: dict[str, dict[str, list[Replay]]], path: Path) -> None:

@@ -9,7 +9,7 @@ from autotune.search.belief import SAFE, Forecast
 from autotune.search.regression import Array
 
 LIKELY = 0.1  # a gain with less chance than this is worth neither a trial nor a risk
-CAUTION = 10  # until there is an answer, 1% of risk weighs as much as this many percent of the objective
+CAUTION = 5  # until there is an answer, 1% of risk weighs as much as this many percent of the objective
 SPEED_BESIDE_MEMORY = 0.01  # of two as lean, the faster is better
 WORST_OF_FRONT = 2  # the front's area is counted up to this factor beyond its slowest and its fullest point
 TINY = 1e-300

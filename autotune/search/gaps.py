@@ -5,20 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.priors.time.step import COLLECTIVES, TIME_CATEGORIES
 from autotune.priors.uncertainty import STATE_ERROR_SHARE
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Weights
 
 # How large each part of a gap may be, as a share of the prior's error.
 SPEED_LEVEL = 1.5  # common to all candidates
-SPEED_CATEGORY = 1.5  # on each category of the step's time
-SPEED_TRAIT = 0.25
-SPEED_OWN = 0.15  # of one candidate alone
+SPEED_CATEGORY = 1.0  # on each category of the step's time
+SPEED_TRANSFER = 2.0  # on one that moves data: links vary more than kernels do
+SPEED_TRAIT = 0.15
+SPEED_TRAIT_ALONE = 0.5  # where the time has no categories
+SPEED_OWN = 0.3  # of one candidate alone
+SPEED_OWN_TRANSFER = 1.3  # more, for a step that does nothing but move data
 MEMORY_LEVEL = 0.5
 MEMORY_TRAIT = 0.15
 MEMORY_OWN = 0.15
 MEMORY_ROOM = 0.15  # in what the device has free, which no measured peak shows
 
+TRANSFERS = (*COLLECTIVES, "dp", "offload")
 RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 
 
@@ -36,9 +41,13 @@ class Observation:
 class SpeedGap:
     def __init__(self, prior: Prior, traits: Array) -> None:
         self._log_speed = np.log(prior.speed)
-        self._own_variance = (SPEED_OWN * prior.time_error) ** 2
-        level = np.full((len(prior), 1), SPEED_LEVEL)
-        parts = [level, SPEED_CATEGORY * prior.time_shares, SPEED_TRAIT * traits]
+        shares, is_transfer = prior.time_shares, np.isin(TIME_CATEGORIES, TRANSFERS)
+        self._own_variance = (SPEED_OWN**2 + SPEED_OWN_TRANSFER**2 * (shares @ is_transfer)) * prior.time_error**2
+        parts = [
+            np.full((len(prior), 1), SPEED_LEVEL),
+            np.where(is_transfer, SPEED_TRANSFER, SPEED_CATEGORY) * shares,
+            (SPEED_TRAIT if shares.any() else SPEED_TRAIT_ALONE) * traits,
+        ]
         self.features = _scaled(parts, prior.time_error)
 
     def learn(self, weights: Weights, observations: Sequence[Observation]) -> Weights:

@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune.priors.columns import Grid, Indices, Recipes
 from autotune.priors.predict import price
+from autotune.priors.time.step import TIME_CATEGORIES
 from autotune.priors.uncertainty import doubt, memory_error
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.problem import Problem
@@ -77,7 +78,7 @@ class Prior:
         return cls(
             grid=Grid.of_rows(candidates),
             speed=_estimates("speeds", speeds, len(ones)),
-            time_shares=np.zeros((len(ones), 0)),
+            time_shares=np.zeros((len(ones), len(TIME_CATEGORIES)), np.float32),
             time_error=time_error * ones,
             peak_bytes=peaks,
             limit_bytes=limit * ones,
