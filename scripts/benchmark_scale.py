@@ -45,14 +45,15 @@ def time_choices(folder: Path) -> None:
     recipes = legal.take(generator.choice(len(legal), CANDIDATES, replace=False))
     prior = Prior.of(problem, recipes)
     candidates = Candidates([(problem, recipes)], Belief(prior), None)
-    sampler, times_s = build_sampler(candidates.belief, request.search), []
+    sampler, choosing_s, with_storing_s = build_sampler(candidates.belief, request.search), [], []
     with open_study(folder / "study.db", sampler, request) as study:
         while study.trials_left:
             start_s = time.perf_counter()
             step = next_up(candidates, sampler, study.situation(), request.search)
             assert isinstance(step, Next), step
+            choosing_s.append(time.perf_counter() - start_s)
             number = study.ask(step.candidate)
-            times_s.append(time.perf_counter() - start_s)
+            with_storing_s.append(time.perf_counter() - start_s)
             speed, peak_bytes = generator.lognormal(0, 0.05, 2) * [
                 prior.speed[step.candidate.row],
                 prior.peak_bytes[step.candidate.row],
@@ -67,8 +68,9 @@ def time_choices(folder: Path) -> None:
             fits = peak_bytes < problem.cluster.memory_bytes
             study.tell(number, Outcome(status="ok", figures=figures) if fits else Outcome(status="oom"))
     print(
-        f"Choosing and storing a trial, of {CANDIDATES:,} candidates after {FINISHED} trials: median "
-        f"{statistics.median(times_s[FINISHED:]):.3f} s, at most {max(times_s[FINISHED:]):.3f} s (target: under 0.1 s)"
+        f"Choosing a trial of {CANDIDATES:,} candidates after {FINISHED} trials: median "
+        f"{statistics.median(choosing_s[FINISHED:]):.3f} s, at most {max(choosing_s[FINISHED:]):.3f} s (target: under "
+        f"0.1 s). With Optuna's writes to SQLite, {statistics.median(with_storing_s[FINISHED:]):.3f} s."
     )
 
 

@@ -9,6 +9,9 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe, Recompute
 
+# The reverse of the order in which an engineer reaches for each technique.
+LAST_RESORTS_FIRST = ("precision", "offload", "cp", "pp", "tp", "sequence_parallel", "recompute", "zero", "micro_batch")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -38,16 +41,12 @@ class Problem:
         return recipe.label_beside(self.framework.usual_recipe)
 
     def intricacy(self, recipe: Recipe) -> tuple[int, ...]:
-        """Sorts the plainest recipe first, in the order in which an engineer reaches for each technique."""
-        return (
-            recipe.precision != self.cluster.ordinary_precision,
-            recipe.offload != "none",
-            recipe.cp,
-            recipe.pp,
-            recipe.tp,
-            recipe.sequence_parallel,
-            get_args(Recompute).index(recipe.recompute),
-            recipe.zero,
-            recipe.micro_batch,
-            len(recipe.changes_from(self.framework.usual_recipe)),
-        )
+        """Sorts the plainest recipe first."""
+        in_turn = (self.intricacy_of(field, getattr(recipe, field)) for field in LAST_RESORTS_FIRST)
+        return *in_turn, len(recipe.changes_from(self.framework.usual_recipe))
+
+    def intricacy_of(self, field: str, value: Any) -> int:
+        if field == "recompute":
+            return get_args(Recompute).index(value)
+        plain = {"precision": self.cluster.ordinary_precision, "offload": "none"}
+        return int(value != plain[field] if field in plain else value)

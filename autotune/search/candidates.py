@@ -3,14 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
 from autotune.schema.outcome import Prediction
-from autotune.schema.problem import Problem
+from autotune.schema.problem import LAST_RESORTS_FIRST, Problem
 from autotune.schema.recipe import Recipe
 from autotune.search.belief import Belief, Forecast
 
@@ -52,5 +52,8 @@ class Candidates:
 
     @cached_property
     def _plainest_first(self) -> Indices:
+        """By `Problem.intricacy`, for all recipes at once."""
         problem, recipes = self._spaces[0]
-        return np.array(sorted(range(len(recipes)), key=lambda row: problem.intricacy(recipes[row])))
+        keys = [recipes.map(field, partial(problem.intricacy_of, field)) for field in LAST_RESORTS_FIRST]
+        keys.append(sum(~recipes.have(field, usual) for field, usual in vars(problem.framework.usual_recipe).items()))
+        return np.lexsort([np.broadcast_to(key, len(recipes)) for key in reversed(keys)])

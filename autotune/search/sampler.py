@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class BeliefSampler(BaseSampler):
         self._next_row: int | None = None
         self._lock = threading.Lock()
 
-    @property
+    @cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
         """For `study.ask`. What is the same in every candidate is not a parameter."""
         choices = {field: in_order(self._params.values_of(field)) for field in self._params.fields}

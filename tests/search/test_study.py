@@ -138,3 +138,13 @@ def test_a_damaged_study_is_an_error_and_is_left_alone(here):
     with pytest.raises(AutotuneError, match=r"study\.db cannot be used"), sweep_in(here):
         pass
     assert (here / "study.db").read_text() == "not a database " * 100
+
+
+def test_the_plainest_candidate_is_the_least_intricate_recipe():
+    request = request_of(f"{SWEEP} recipe.precision=bf16,fp32")
+    candidates = find_candidates(request, Observer())
+    forecast, rows, order = candidates.belief.forecast(), list(range(len(candidates))), []
+    while rows:
+        rows.remove(row := candidates.plainest(rows))
+        order.append(candidates.at(row, forecast).recipe)
+    assert order == sorted(order, key=request.problem.intricacy)
