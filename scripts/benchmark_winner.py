@@ -20,7 +20,7 @@ from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.workers.start import warm_pool
 
-PROBLEM = "model=tiny cluster=cpu cluster.memory=96MiB precision=all job.seq_len=64 job.global_batch=16"
+PROBLEM = "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=32 job.global_batch=24"
 EXHAUSTIVE = "search.sampler=grid search.trials=1000 search.repeats=0"
 LEADERS = 5
 

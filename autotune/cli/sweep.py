@@ -6,6 +6,8 @@ examples:
   autotune sweep                                  a small model on two CPU ranks
   autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 cluster.memory=2GiB
   autotune sweep model=./config.json recipe.tp=1,2 search.trials=20 out=sweeps/mine
+  autotune sweep baseline=mine.yaml search.time_s=600 search.history=sweeps
+  autotune sweep search.objective=throughput,memory
   autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
 """
 

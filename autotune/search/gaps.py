@@ -123,6 +123,6 @@ class MemoryGap:
 
 
 def _scaled(parts: Sequence[Array], errors: Array) -> Array:
-    features = np.concatenate(parts, axis=1, dtype=np.float32)
+    features = np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32))
     features *= errors[:, None]
     return features
