@@ -32,13 +32,14 @@ def read_past(
     """The measured runs that say something about this problem."""
     if not paths:
         return []
-    rows, unreadable = read_history(paths, problem, own_folder)
+    rows, faults = read_history(paths, problem, own_folder)
+    if faults:
+        note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     measured = [row for row in rows if row.fitted is not None or (row.finished and row.tokens_per_s_per_device)]
     related = [row for row in measured if is_related(row.problem, problem)]
     left_out = {
         "with no measurement": len(rows) - len(measured),
         "of unrelated hardware and frameworks": len(measured) - len(related),
-        f"that cannot be priced ({unreadable[0].removesuffix('.') if unreadable else ''})": len(unreadable),
     }
     same = sum(is_same(row.problem, problem) for row in related)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count)

@@ -1,5 +1,6 @@
 """Run the search against a run table in place of hardware."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from autotune.api.history import read_past
 from autotune.api.measurements import observations_of, prior_of
 from autotune.api.observer import Observer
 from autotune.inputs.presets import find_presets
-from autotune.inputs.run_table import Row, read_run_table
+from autotune.inputs.run_table import Row, faults_of, read_run_table
 from autotune.priors.columns import Grid
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
@@ -109,16 +110,16 @@ def read_groups(path: Path, note: Callable[[str], None], config_dir: Path | None
     groups: dict[str, dict[int, Row]] = defaultdict(dict)
     unnamed: dict[object, str] = {}
     for number, (cells, row) in enumerate(zip(table.rows, rows, strict=True)):
-        name = "" if column is None else cells[column].strip()
+        name = "" if column is None else unicodedata.normalize("NFC", cells[column].strip())
         if not name and isinstance(row, Row):
             name = unnamed.setdefault(row.problem, f"problem of row {number}")
         if name:
             candidates = groups[name]
             if isinstance(row, Row) and (row.status == "oom" or (row.finished and row.tokens_per_s_per_device)):
                 candidates[number] = row
-    unpriced = [f"Line {line}: {row}" for line, row in zip(table.lines, rows, strict=True) if isinstance(row, BadInput)]
+    faults = faults_of(table, rows)
     if not any(groups.values()):
-        raise BadInput(f"{path} has no run to replay: none has a measured time or status=oom. {''.join(unpriced[:1])}")
-    if unpriced:
-        note(f"Left out: {counted(len(unpriced), 'row')} that cannot be priced. {unpriced[0]}")
+        raise BadInput(f"{path} has no run to replay: none has a measured time or status=oom. {''.join(faults[:1])}")
+    if faults:
+        note(f"Left out, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     return groups

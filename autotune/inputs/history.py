@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.inputs.presets import find_presets
-from autotune.inputs.run_table import Row, read_run_table
+from autotune.inputs.run_table import Row, faults_of, read_run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 
@@ -12,17 +12,16 @@ RUN_TABLE = "runs.csv"  # in a sweep's folder
 
 
 def read_history(paths: Sequence[str], like: Problem, own_folder: Path | None) -> tuple[list[Row], list[str]]:
-    """The rows, and what is wrong with each of the others. A sweep's own trials are not its history."""
+    """The rows, and what cannot be read. A sweep's own trials are not its history."""
     own = own_folder and (own_folder / RUN_TABLE).resolve()
     tables = dict.fromkeys(table.resolve() for path in paths for table in _tables_in(Path(path)))
     rows: list[Row] = []
-    unreadable: list[str] = []
+    faults: list[str] = []
     for path in (table for table in tables if table != own):
         table, its = read_run_table(path, find_presets(), like=like)
         rows += [row for row in its if isinstance(row, Row)]
-        lines = zip(table.lines, its, strict=True)
-        unreadable += [f"{path.name}, line {line}: {row}" for line, row in lines if isinstance(row, BadInput)]
-    return rows, unreadable
+        faults += [f"{path}: {fault}" for fault in faults_of(table, its)]
+    return rows, faults
 
 
 def _tables_in(path: Path) -> list[Path]:

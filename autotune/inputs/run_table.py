@@ -1,7 +1,7 @@
 """A run table's rows as problems, recipes and measurements. No label is ever read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
@@ -75,6 +75,15 @@ def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None)
         except BadInput as error:
             rows.append(error)
     return table, rows
+
+
+def faults_of(table: Table, rows: Sequence[Row | BadInput]) -> list[str]:
+    """One for each row that cannot be priced, or has a measurement that is not a figure."""
+    return [
+        f"Line {line}: {row if isinstance(row, BadInput) else row.unread[0]}"
+        for line, row in zip(table.lines, rows, strict=True)
+        if isinstance(row, BadInput) or row.unread
+    ]
 
 
 class _Reader:

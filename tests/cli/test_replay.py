@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -68,3 +69,11 @@ def test_people_get_a_table(here, capsys):
     (here / "runs.csv").write_text(as_csv(*rows_of(group="mine")))
     assert main(["replay", "runs.csv"]) == 0
     assert "1 of 1 group came within 2% of their best speed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", ["replay runs.csv", "plan cluster=h100 search.history=runs.csv"])
+def test_a_measurement_that_cannot_be_read_is_named(here, capsys, words):
+    first, *others = rows_of(group="mine")
+    (here / "runs.csv").write_text(as_csv(first | {"status": "ok", "step_time_s": "1,5"}, *others))
+    assert main(words.split()) == 0
+    assert re.search("1 row.*Line 2: step_time_s=1,5", capsys.readouterr().err)
