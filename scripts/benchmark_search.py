@@ -101,6 +101,11 @@ def trials_cell(replays: Sequence[Replay]) -> str:
     return f"{statistics.mean(counts):.2f} ({max(counts)})"
 
 
+def regret_cell(replays: Sequence[Replay]) -> str:
+    regrets = [each.regrets()[-1] for each in replays]
+    return f"{statistics.mean(regrets):.1%} ({max(regrets):.0%})"
+
+
 def as_swept(replay: Replay) -> Replay:
     """What a sweep with the default settings would have tried."""
     return replace(replay, order=replay.order[: min(SWEEP_TRIALS, replay.would_stop_after or SWEEP_TRIALS)])
@@ -115,12 +120,11 @@ def compare(sets: dict[str, list[Group]], methods: dict[str, Method]) -> dict[st
     for name, groups in sets.items():
         results[name] = {title: list(method.replays(groups)) for title, method in methods.items()}
         sweeps = [as_swept(each) for each in results[name]["belief"]]
-        regrets = [each.regrets()[-1] for each in sweeps]
         print_row(
             f"{name} ({len(groups)})",
             *map(trials_cell, results[name].values()),
             f"{statistics.mean(len(each.order) for each in sweeps):.1f}",
-            f"{statistics.mean(regrets):.1%} ({max(regrets):.1%})",
+            regret_cell(sweeps),
         )
     return results
 
@@ -152,7 +156,7 @@ def tight_memory(name: str, groups: Sequence[Group]) -> None:
                 trials_cell(replays),
                 f"{statistics.mean(replace(each, order=each.order[:1]).ooms for each in replays):.0%}",
                 f"{statistics.mean(each.ooms for each in sweeps):.2f}",
-                f"{statistics.mean(each.regrets()[-1] for each in sweeps):.1%}",
+                regret_cell(sweeps),
                 f"{statistics.mean(replace(each, order=each.order[:SWEEP_TRIALS]).ooms for each in replays):.2f}",
             )
     forced = statistics.mean(

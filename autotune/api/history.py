@@ -27,12 +27,12 @@ def read_past(
     note: Callable[[str], None],
     *,
     model_axes: Sequence[str] = (),
-    own_folder: Path | None = None,
+    own_table: Path | None = None,
 ) -> list[Runs]:
     """The measured runs that say something about this problem."""
     if not paths:
         return []
-    rows, faults = read_history(paths, problem, own_folder)
+    rows, faults = read_history(paths, problem, own_table)
     if faults:
         note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     measured = [row for row in rows if row.fitted is not None or (row.finished and row.tokens_per_s_per_device)]

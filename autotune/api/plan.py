@@ -106,6 +106,8 @@ def plan(requests: Sequence[Request]) -> Plan:
     roomiest = max(requests, key=lambda each: each.problem.cluster.devices * each.problem.cluster.memory_bytes)
     for request in requests:
         notes += request.notes
+        if request.baseline is not None:
+            notes.append("`plan` does not use a baseline. `explain` prices one recipe, and `sweep` measures it.")
         try:
             clusters.append(_plan_cluster(request, notes))
         except BadInput as error:

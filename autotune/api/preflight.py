@@ -30,7 +30,7 @@ DEADLINE_BASE_S = 300  # for building the model and its process groups
 DEADLINE_PER_PREDICTED_S = 20
 
 
-def find_candidates(request: Request, observer: Observer, own_folder: Path | None = None) -> Candidates:
+def find_candidates(request: Request, observer: Observer, own_table: Path | None = None) -> Candidates:
     """Every recipe that trials can run, with what is expected of it. Raises NothingFits if none is worth a trial."""
     problem, search = request.problem, request.search
     if problem.framework.name != "native":
@@ -46,7 +46,7 @@ def find_candidates(request: Request, observer: Observer, own_folder: Path | Non
         spaces[0] = problem, _with_baseline(problem, spaces[0][1], request.baseline)
 
     prior = Prior.joined([Prior.of(each, recipes, request.model_axes) for each, recipes in spaces])
-    past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_folder=own_folder)
+    past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_table=own_table)
     belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
     candidates = Candidates(spaces, belief, request.baseline)
     # The user knows better than the prior whether their own recipe fits.

@@ -33,6 +33,13 @@ LOSSY: Axes = {"optimizer": ("adamw8bit",), "master_weights": (False,)}
 
 
 def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
+    if request.search.history:
+        likely = request.search.likely_to_fit
+        if len(rank(request.problem, request.axes, likely, for_trials=for_trials).fastest_first(likely)):
+            return (
+                f"Nothing fits in {format_bytes(request.problem.cluster.memory_bytes)} a device, by the peaks and OOMs "
+                "in search.history. By the prior alone something would: leave search.history out to see what."
+            )
     return "\n".join(_Remedies(request, for_trials).lines())
 
 

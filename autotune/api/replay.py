@@ -73,7 +73,7 @@ def replay(
             replays.append(Replay(group=group, candidates={}, order=[], would_stop_after=None))
             continue
         prior, problem = prior_of(rows), rows[0].problem
-        past = read_past(problem, settings.history, observer.note)
+        past = read_past(problem, settings.history, observer.note, own_table=path)
         belief = History([problem], prior.grid, past).belief(prior) if past else Belief(prior)
         replays.append(replay_group(group, candidates, belief, observations_of(rows, prior), settings))
     return replays

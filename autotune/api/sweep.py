@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, deadline_s, find_candidates, gang_limit
+from autotune.inputs.history import RUN_TABLE
 from autotune.results.folder import folder_path, open_folder
 from autotune.results.mirror import Mirror
 from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
     """Run a sweep, or resume it. An interrupt ends it early, with the trials so far."""
     observer, clock = observer or Observer(), Clock(request)
-    candidates = find_candidates(request, observer, folder_path(request))
+    candidates = find_candidates(request, observer, folder_path(request) / RUN_TABLE)
     fitting = count_fitting(request, candidates)
     gangs = min(gang_limit(request), fitting)
     observer.status(f"{counted(len(candidates), 'legal recipe')}, {fitting:,} predicted to fit.")
@@ -102,7 +103,9 @@ class _Driver:
         announced: tuple[int, ...] = ()
         while (finals := self._finals()) and (due := finals.rest_of_round()):
             if not self.clock.has_room_for_round(due, self.study.trials):
-                self.observer.note("search.time_s leaves no time for the rest of the finals. Resuming runs them.")
+                self.observer.note(
+                    "search.time_s leaves no time for the rest of the finals. Resume with more to run them."
+                )
                 return
             pool = self.pool
             if finals.numbers != announced:

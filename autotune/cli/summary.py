@@ -72,8 +72,10 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
     autotune = autotune_command()
     out, cluster = shlex.quote(str(result.out)), result.problem.cluster
     commands = [("compare the trials in MLflow", f"{autotune} ui")]
-    if result.stop_reason in ("interrupted", "time"):
+    if result.stop_reason == "interrupted":
         commands.append(("resume", f"{autotune} sweep {out}"))
+    if result.stop_reason == "time":
+        commands.append(("go on without a time limit", f"{autotune} sweep {out} search.time_s=null"))
     if result.stop_reason in ("trials", "converged"):
         further = (
             f"search.trials={2 * len(result.trials)}" + " search.tolerance=0" * result.request.search.stops_by_itself

@@ -58,10 +58,10 @@ def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
     if cost := cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device):
         yield "Cost", f"{cost:,.2f} for a billion tokens, at {cluster.price_per_device_hour:g} a device-hour"
     if verdict.tied:
-        why = "yours needs no change" if verdict.keep_yours else "the winner leaves the most memory free"
+        why = "yours needs no change" if verdict.keep_yours else "the winner is the leanest finalist among them"
         tied = (figures_of(each.trial) for each in verdict.finalists if each.trial.number in verdict.tied)
         if not verdict.keep_yours and any(each.peak_bytes < figures.peak_bytes for each in tied):
-            why += ", of those as fast as the baseline"
+            why += " that is as fast as the baseline"
         yield "Tie", f"with {_trials(verdict.tied)}, within the noise; {why}"
     yield from _against_the_baseline(result, verdict)
     if result.changes:
@@ -73,7 +73,7 @@ def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
         resized = f"; it has {best.model.parameters:,} parameters" * (best.model != result.problem.model)
         yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}"
     headroom = f"search.headroom={format_share(request.search.headroom)}"
-    tight = [trial for trial in result.ranked if trial.outcome.status == "ok" and not result.has_headroom(trial)]
+    tight = [trial for trial in result.ranked if not result.has_headroom(trial)]
     if not result.has_headroom(best):
         yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
     elif faster := [trial.number for trial in tight if figures_of(trial).step_time_s < figures.step_time_s]:
@@ -88,12 +88,20 @@ def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tup
         own = (
             trial for trial in result.trials if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
         )
-        status = next((trial.outcome.status for trial in own), "ok")
-        yield "Speed-up", "unknown: " + ("there is no baseline" if status == "ok" else f"yours ended as {status}")
+        status = next((trial.outcome.status for trial in own), None)
+        reasons = {None: "there is no baseline", "ok": "yours failed when run again"}
+        yield "Speed-up", "unknown: " + reasons.get(status, f"yours ended as {status}")
         return
     name = "yours" if request.baseline else _plainest(result)
-    if verdict.keep_yours:
-        yield "Speed-up", f"no trial is clearly more than {format_share(request.search.tolerance)} better than yours"
+    lead = figures_of(best).step_time_s / figures_of(verdict.fastest.trial).step_time_s
+    if verdict.keep_yours and lead > 1 + request.search.tolerance:
+        yield (
+            "Speed-up",
+            f"unproven: trial {verdict.fastest.trial.number} ran {lead:.2f}x as fast as yours, but the noise is as "
+            "large. Resume with a higher search.repeats to tell",
+        )
+    elif verdict.keep_yours:
+        yield "Speed-up", f"no trial is more than {format_share(request.search.tolerance)} better than yours"
     elif baseline.number == best.number:
         yield "Speed-up", f"1.00x; the winner is the baseline, {name}"
     else:

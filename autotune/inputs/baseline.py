@@ -5,7 +5,7 @@ from typing import Any
 
 from autotune.inputs.axes import recipe_value
 from autotune.inputs.files import exists, read_mapping, user_path
-from autotune.rules.legality import check_recipe, completed
+from autotune.rules.legality import completed
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Recipe
@@ -21,7 +21,9 @@ def read_baseline(text: str) -> dict[str, Any]:
         return {name.strip(): None if value.strip() == "null" else value.strip() for name, _, value in pairs}
     if not exists(path):
         raise BadInput(f"baseline={text} is not a file. Name one, or give fields, such as baseline.micro_batch=2.")
-    return _fields_in(path / BEST_CONFIG if path.is_dir() else path)
+    if fields := _fields_in(path / BEST_CONFIG if path.is_dir() else path):
+        return fields
+    raise BadInput(f"baseline={text} has no recipe fields, such as micro_batch: 2.")
 
 
 def _fields_in(path: Path) -> dict[str, Any]:
@@ -45,11 +47,9 @@ def build_baseline(section: dict[str, Any], problem: Problem, axes: Axes) -> Rec
             [value] = value if isinstance(value, list) and len(value) == 1 else [value]
             if value is not None:
                 stated[field] = recipe_value(field, value)
-        recipe = completed(problem, stated)
-        check_recipe(problem, recipe)
+        return completed(problem, stated, checked=True)
     except BadInput as error:
         raise baseline_error(error) from error
-    return recipe
 
 
 def baseline_error(error: BadInput) -> BadInput:

@@ -11,13 +11,12 @@ from autotune.schema.problem import Problem
 RUN_TABLE = "runs.csv"  # in a sweep's folder
 
 
-def read_history(paths: Sequence[str], like: Problem, own_folder: Path | None) -> tuple[list[Row], list[str]]:
-    """The rows, and what cannot be read. A sweep's own trials are not its history."""
-    own = own_folder and (own_folder / RUN_TABLE).resolve()
+def read_history(paths: Sequence[str], like: Problem, own: Path | None) -> tuple[list[Row], list[str]]:
+    """The rows, and what cannot be read. `own` is the table being written or replayed: it is not its own history."""
     tables = dict.fromkeys(table.resolve() for path in paths for table in _tables_in(Path(path)))
     rows: list[Row] = []
     faults: list[str] = []
-    for path in (table for table in tables if table != own):
+    for path in (table for table in tables if own is None or table != own.resolve()):
         table, its = read_run_table(path, find_presets(), like=like)
         rows += [row for row in its if isinstance(row, Row)]
         faults += [f"{path}: {fault}" for fault in faults_of(table, its)]

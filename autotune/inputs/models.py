@@ -20,6 +20,9 @@ def build_models(section: dict[str, Any]) -> tuple[list[Model], list[str]]:
         raise BadInput(
             f"The lists in {', '.join(f'model.{name}' for name in axes)} must give 1 to {MOST_MODELS:,} models."
         )
+    for name in DERIVED:
+        if None in axes.get(name, ()):
+            raise BadInput(f"model.{name} has null in its list. Give numbers, or null alone to derive it.")
     models, errors = [], {}
     for values in product(*axes.values()):
         shape = dict(zip(axes, values, strict=True))

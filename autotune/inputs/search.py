@@ -13,7 +13,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
 
 SHARES = ("tolerance", "headroom")
-OF_SWEEPS_ONLY = ("search.time_s", "search.prune", "search.finalists", "search.repeats", "search.concurrency")
+OF_SWEEPS_ONLY = ("objective", "time_s", "prune", "finalists", "repeats", "concurrency")
 
 
 def build_search(section: dict[str, Any]) -> SearchSettings:
@@ -40,6 +40,7 @@ def load_replay_settings(words: Sequence[str], config_dir: Path | None = None) -
     overrides = parse_overrides(["search.headroom=0", *words], presets)
     config = compose_config(overrides, presets, config_dir).config
     for key in (*overrides.groups, *overrides.values):
-        if key.partition(".")[0] != "search" or key in OF_SWEEPS_ONLY:
-            raise BadInput(f"{key} means nothing to a replay, where the table holds the problems and every outcome.")
+        section, _, name = key.partition(".")
+        if section != "search" or name in OF_SWEEPS_ONLY:
+            raise BadInput(f"{key} means nothing to a replay, which seeks the fastest of the runs in a table.")
     return build_search(config["search"])

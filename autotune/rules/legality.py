@@ -51,12 +51,14 @@ def usual_value(problem: Problem, field: str, legal: Legal) -> Choice:
     return default if legal.allows(default) or not legal.values else legal.values[0]
 
 
-def completed(problem: Problem, stated: Mapping[str, Choice]) -> Recipe:
-    """A recipe with its usual value in every field that is not stated. What is stated is not checked."""
+def completed(problem: Problem, stated: Mapping[str, Choice], *, checked: bool = False) -> Recipe:
+    """A recipe with its usual value in every field that is not stated."""
     values: dict[str, Any] = dict(stated)
     for field in RULES:
         if field not in values:
             values[field] = usual_value(problem, field, legal_values(problem, field, values))
+        if checked and not (legal := legal_values(problem, field, values)).allows(values[field]):
+            raise BadInput(legal.refusal(field, values[field]))
     return Recipe(**values)
 
 

@@ -41,7 +41,8 @@ class Verdict:
     baseline: Finalist | None
     keep_yours: bool
     finalists: tuple[Finalist, ...]  # fastest first
-    tied: tuple[int, ...]  # the other trials that cannot be told from the fastest
+    fastest: Finalist  # of those that may win
+    tied: tuple[int, ...]  # the other trials that, like the winner, cannot be told from it
     speedup_interval: tuple[float, float] | None
     front: tuple[Trial, ...]  # with several objectives, fastest first
     dropped: tuple[int, ...]  # trials that were ok, but not when run again

@@ -59,6 +59,7 @@ class Belief:
         prior, all_known = self.prior, [*self._recalled, *observations]
         weights = self._speed.expecting(self._speed.learn(self._speed_weights, observations), running)
         log_speed, speed_variances = self._speed.predict(weights, observations)
+        speed_variances *= self._speed.surprise(self._speed_weights, observations)
         weights = self._memory.learn(self._memory_weights, observations)
         peak_gaps, fullness_gaps, memory_variances = self._memory.predict(weights, all_known)
 
@@ -66,6 +67,7 @@ class Belief:
         fits = chance_above_zero(-np.log(prior.fullness) - fullness_gaps, memory_error)
         fits *= prior.offload_fit_probability
         fits[prior.fullness >= self._too_full(all_known)] *= AFTER_AN_OOM
+        fits[[each.row for each in all_known if each.fitted is False]] = 0
         if risks := [prior.fullness[row] for row in running if fits[row] < SAFE]:
             # Their answers are worth waiting for, before the same risk is taken again.
             fits[(prior.fullness >= min(risks)) & ~np.isin(np.arange(len(prior)), running)] *= AFTER_AN_OOM

@@ -23,6 +23,9 @@ MEMORY_TRAIT = 0.15
 MEMORY_OWN = 0.15
 MEMORY_ROOM = 0.15  # in what the device has free, which no measured peak shows
 
+SCALES_WORTH = 4  # trials: once a sweep has had more, they say more about those scales
+MOST_SURPRISE = 9
+
 TRANSFERS = (*COLLECTIVES, "dp", "offload")
 RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 
@@ -53,6 +56,12 @@ class SpeedGap:
     def learn(self, weights: Weights, observations: Sequence[Observation]) -> Weights:
         rows, gaps, noises = self._readings(observations)
         return weights.given_readings_with_outliers(self.features[rows], gaps, self._own_variance[rows] + noises)
+
+    def surprise(self, weights: Weights, observations: Sequence[Observation]) -> float:
+        """By what factor the variances have proved too small. `weights` are from before the observations."""
+        rows, gaps, noises = self._readings(observations)
+        misfit = weights.misfit(self.features[rows], gaps, self._own_variance[rows] + noises)
+        return min(MOST_SURPRISE, max(1, (SCALES_WORTH + misfit) / (SCALES_WORTH + len(rows))))
 
     def recall(self, weights: Weights, observations: Sequence[Observation]) -> None:
         """Keep what earlier runs showed of single rows. `weights` must have learned the rest from them."""

@@ -20,7 +20,7 @@ OF_THE_PROBLEM = 0.2
 OF_THE_DAY = 0.02  # on top: what may have changed since
 DAY_NOISE = 0.02  # of one recipe's speed
 
-SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn_hidden", "vocab", "experts")
+SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "experts", "sliding_window", "parameters")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ def is_same(one: Problem, other: Problem) -> bool:
     def key(problem: Problem) -> tuple[object, ...]:
         job, cluster = problem.job, problem.cluster
         sizes = (getattr(problem.model, name) for name in SIZES)
-        return *_setting(problem), *sizes, job.seq_len, job.global_batch, job.adapter, cluster.devices, cluster.nodes
+        work = problem.flops_per_token, job.seq_len, job.global_batch, job.adapter != "none" and job.lora_rank
+        network = cluster.nodes > 1 and cluster.nic_gbps_per_node
+        return *_setting(problem), *sizes, *work, job.adapter, cluster.devices, cluster.nodes, network
 
     return key(one) == key(other)
 

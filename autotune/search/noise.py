@@ -25,8 +25,8 @@ class RunNoise:
     def of_figure(self, finalist: Finalist) -> float:
         return self._alone / math.sqrt(_runs(finalist))
 
-    def of_lead(self, one: Finalist, other: Finalist) -> float:
-        margin = self._side_by_side if one.repeats and other.repeats else self._alone
+    def of_lead(self, one: Finalist, other: Finalist, *, side_by_side: bool) -> float:
+        margin = self._side_by_side if side_by_side else self._alone
         return margin * math.sqrt(1 / _runs(one) + 1 / _runs(other))
 
 

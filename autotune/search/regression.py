@@ -85,6 +85,11 @@ class Weights:
             self.mean + direction * hazard / deviation, self.covariance - shrink * np.outer(direction, direction)
         )
 
+    def misfit(self, features: Array, readings: Array, variances: Array) -> float:
+        """Chi-squared: about the number of readings, if they are as expected."""
+        learned = self.given_readings(features, readings, variances)
+        return float((readings - features @ self.mean) / variances @ (readings - features @ learned.mean))
+
     def predict(self, features: Array) -> tuple[Array, Array]:
         """The mean and the variance for each row."""
         spread = features @ self.covariance.astype(features.dtype)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -25,6 +26,7 @@ from autotune.search.prior import Prior
 from autotune.search.regression import Array
 
 REPORT_KEY = "autotune"  # the user attribute that holds a report
+PICKING = threading.Lock()  # not in the sampler, which could then not be pickled
 
 
 def report(
@@ -71,9 +73,8 @@ class BeliefSampler(BaseSampler):
         self.belief = prior if isinstance(prior, Belief) else Belief(prior)
         self.aim = aim or Aim()
         self._params = self.belief.prior.grid if params is None else params
-        self._rows: dict[int, int | None] = {}  # by trial number
+        self._rows: dict[str, dict[int, int | None]] = defaultdict(dict)  # by study and trial number
         self._next_row: int | None = None
-        self._lock = threading.Lock()
 
     @cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
@@ -110,12 +111,12 @@ class BeliefSampler(BaseSampler):
         """A trial of this candidate."""
         self._next_row = row
         trial = study.ask(self.distributions)
-        self._rows[trial.number], self._next_row = row, None
+        self._rows[study.study_name][trial.number], self._next_row = row, None
         return trial
 
-    def forget(self, number: int) -> None:
+    def forget(self, study: optuna.Study, number: int) -> None:
         """This trial was cut off for no reason of its own, so its candidate counts as untried."""
-        self._rows[number] = None
+        self._rows[study.study_name][number] = None
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}  # the objective may suggest a parameter from any distribution that holds the candidates' values
@@ -130,11 +131,15 @@ class BeliefSampler(BaseSampler):
     ) -> Any:
         if param_name not in self._params.fields:
             raise BadInput(f"The candidates have no {param_name}, only {', '.join(self._params.fields)}.")
-        with self._lock:
-            row = self._next_row if self._next_row is not None else self._rows.get(trial.number)
+        with PICKING:
+            rows = self._rows[study.study_name]
+            row = self._next_row if self._next_row is not None else rows.get(trial.number)
             if row is None:
-                row = self._rows[trial.number] = self._pick(study, trial)
-        return self._params.row(row, [param_name])[param_name]
+                row = rows[trial.number] = self._pick(study, trial)
+        value, asked = self._params.row(row, [param_name])[param_name], param_distribution
+        if isinstance(asked, IntDistribution | FloatDistribution) and not asked.low <= value <= asked.high:
+            raise BadInput(f"A candidate has {param_name}={value}, and the trial asks for {asked.low} to {asked.high}.")
+        return value
 
     def after_trial(self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Any) -> None:
         if trial.number + 1 >= len(self._params):
@@ -149,12 +154,16 @@ class BeliefSampler(BaseSampler):
         for rows in (situation.eligible, situation.untried):
             if len(rows := rows[np.isin(rows, matching, assume_unique=True)]):
                 return self.choose(situation, rows)
+        if not len(situation.untried):  # other threads took the last ones
+            with suppress(RuntimeError):
+                study.stop()
+                raise optuna.TrialPruned
         raise AutotuneError(f"No untried candidate is left{f' with {_fixed(trial)}' * bool(_fixed(trial))}.")
 
     def _read(self, study: optuna.Study) -> tuple[list[Observation], list[int]]:
         observations, running = [], []
         for trial in study.get_trials(deepcopy=False):
-            if (row := self._row_of(trial)) is None:
+            if (row := self._row_of(trial, self._rows[study.study_name])) is None:
                 continue
             if trial.state.is_finished():
                 observations.append(self._observe(study, trial, row))
@@ -162,13 +171,13 @@ class BeliefSampler(BaseSampler):
                 running.append(row)
         return observations, running
 
-    def _row_of(self, trial: FrozenTrial) -> int | None:
+    def _row_of(self, trial: FrozenTrial, known: dict[int, int | None]) -> int | None:
         """None for a trial that has yet to choose, or whose parameters are no single candidate's."""
-        if trial.number not in self._rows and (trial.params or trial.state.is_finished()):
+        if trial.number not in known and (trial.params or trial.state.is_finished()):
             rows = self._params.rows_with(trial.params)
             if len(rows) == 1 or trial.state.is_finished():
-                self._rows[trial.number] = int(rows[0]) if len(rows) == 1 else None
-        return self._rows.get(trial.number)
+                known[trial.number] = int(rows[0]) if len(rows) == 1 else None
+        return known.get(trial.number)
 
     def _observe(self, study: optuna.Study, trial: FrozenTrial, row: int) -> Observation:
         reported = trial.user_attrs.get(REPORT_KEY, {})

@@ -47,7 +47,7 @@ class Study:
         for stored in self._study.get_trials(deepcopy=False):
             trial = RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
             if trial is None:
-                sampler.forget(stored.number)
+                sampler.forget(self._study, stored.number)
             else:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
@@ -100,7 +100,7 @@ class Study:
     def drop(self, number: int) -> None:
         """The trial does not count, and its recipe may be tried again."""
         del self._running[number]
-        self._sampler.forget(number)
+        self._sampler.forget(self._study, number)
         self._close(number, None)
 
     def add_repeat(self, repeat: Repeat) -> None:

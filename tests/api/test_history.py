@@ -58,3 +58,21 @@ def test_the_columns_that_predict_adds_teach_nothing(planned):
 
 def test_failed_runs_teach_nothing(planned):
     assert planned(rows_of(status="failed", step_time_s="", peak_reserved_gib="")) == planned()
+
+
+def test_another_shape_is_not_this_problem(planned):
+    ranked = planned(rows_of("model.head_dim=32 model.gated_mlp=false"))
+    assert ranked[0]["step_time_s"] == pytest.approx(planned()[0]["step_time_s"], rel=0.01)
+
+
+def test_a_recipe_that_overflowed_is_out_even_if_fuller_ones_fitted(planned):
+    lean = min(planned()[:5], key=lambda each: each["peak_gib"])["recipe"]
+    overflowed = {"status": "oom", "step_time_s": "", "peak_reserved_gib": ""}
+    rows = [row | overflowed if lean.items() <= row.items() else row for row in rows_of()]
+    assert lean not in [each["recipe"] for each in planned(rows)]
+
+
+def test_history_is_named_when_it_is_why_nothing_fits(here, capsys):
+    (here / "past.csv").write_text(as_csv(*rows_of(bloat=100)))
+    assert main(["plan", *f"{PROBLEM} {AXES} recipe.offload=none search.history=past.csv".split()]) == 3
+    assert "leave search.history out" in capsys.readouterr().err

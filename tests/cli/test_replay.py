@@ -77,3 +77,8 @@ def test_a_measurement_that_cannot_be_read_is_named(here, capsys, words):
     (here / "runs.csv").write_text(as_csv(first | {"status": "ok", "step_time_s": "1,5"}, *others))
     assert main(words.split()) == 0
     assert re.search("1 row.*Line 2: step_time_s=1,5", capsys.readouterr().err)
+
+
+def test_a_table_is_not_its_own_history(replayed):
+    rows = rows_of(slowdown=slow_links, group="a")
+    assert replayed(rows, "search.history=.") == replayed(rows)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -40,7 +41,10 @@ def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
     folder, done = swept
     result = result_in(folder)
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 3
-    assert done.stderr.count("ok, measured") == 3 + 2 * len(result["finalists"])
+    assert len(re.findall(r"trial \d: ok, measured", done.stderr)) == 3
+    for finalist in result["finalists"]:
+        repeats = finalist["tokens_per_s_per_device_repeats"]
+        assert done.stderr.count(f"trial {finalist['number']} again: ok") >= len(repeats) >= 2
     ranked = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
     rows = [line.split() for line in done.stdout.splitlines() if "measured" in line.split()[-3:]]
     assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]

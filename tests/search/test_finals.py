@@ -1,12 +1,16 @@
 """From trials and their repeats to a verdict."""
 
+import csv
 import math
+from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from autotune.inputs.request import load_request
+from autotune.results.run_table import run_table
 from autotune.schema.outcome import Outcome
 from autotune.schema.result import Repeat
 from autotune.schema.units import MIB
@@ -23,9 +27,9 @@ def run(step_s, peak_mib=50):
 
 
 def judge(runs, words="", peaks_mib=None):
-    """`runs` has the step times of each micro-batch, run after run. Returns the result and who ran again."""
+    """`runs` has the step times of each micro-batch, the last for ever. Returns the result and who ran again."""
     request, peaks_mib = request_of(f"{SWEEP} {words}"), peaks_mib or {}
-    left = {size: iter(times_s) for size, times_s in runs.items()}
+    left = {size: chain(times_s, repeat(times_s[-1])) for size, times_s in runs.items()}
 
     def next_run(size):
         return run(next(left[size]), peaks_mib.get(size, 50))
@@ -45,10 +49,9 @@ def winner(result):
 
 
 def test_close_trials_run_again_interleaved_and_a_lucky_first_run_does_not_win():
-    result, order = judge({1: [3.0], 2: [0.99, 1.10, 1.101], 4: [1.0, 1.0, 1.001], 8: ["oom"]}, "search.repeats=2")
-    assert order == [2, 4, 4, 2]
-    assert result.best.recipe.micro_batch == 4
-    assert result.speedup == pytest.approx(3.0 / 1.0005)
+    result, order = judge({1: [3.0], 2: [0.99, 1.1], 4: [1.0], 8: ["oom"]})
+    assert order == [2, 4, 4, 2] * 2  # the first two rounds cannot tell a lead of 10% from the noise
+    assert (*winner(result), result.speedup) == ("winner", 4, 3)
     low, high = result.verdict.best.interval
     assert low < result.best.outcome.figures.tokens_per_s_per_device < high
     assert result.to_json()["changes"] == {"recipe.micro_batch": {"from": 1, "to": 4}}
@@ -82,12 +85,51 @@ def test_the_intervals_hold_the_truth_nine_times_in_ten():
     assert (speed_held / 400, speedup_held / 400) == pytest.approx((0.9, 0.9), abs=0.04)
 
 
+def test_a_trial_that_the_finals_show_to_be_within_the_noise_gets_a_second_heat():
+    result, order = judge({1: [1.06], 2: [1.0, 1.2, 1.21]})
+    assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "tie", 1, 1)
+
+
+def test_equal_recipes_seldom_have_a_winner():
+    generator = np.random.default_rng(0)
+    kinds = [
+        judge({size: np.exp(generator.normal(0, 0.08, 5)) for size in (1, 2, 4, 8)})[0].verdict.kind for _ in range(300)
+    ]
+    assert kinds.count("winner") < 0.1 * len(kinds)
+
+
+def test_one_slow_first_run_does_not_hide_a_clear_gain():
+    assert winner(judge({4: [2.1, 1.4], 2: [1.0]}, "baseline.micro_batch=4")[0]) == ("winner", 2)
+
+
+def test_a_pruned_trial_wins_once_the_faster_one_is_out():
+    request = request_of(SWEEP)
+    outcomes = {1: run(3.0), 4: run(1.0), 2: replace(run(1.5), status="pruned")}
+    trials = [make_trial(size, outcome, micro_batch=size) for size, outcome in outcomes.items()]
+    repeats = [Repeat(number=4, finalists=(4,), outcome=run("oom"))]
+    repeats += [Repeat(number=2, finalists=(2,), outcome=run(1.5))] * 2
+    result = make_result(request, Path("out"), trials, repeats)
+    assert (result.best.number, result.best.outcome.status) == (2, "ok")
+    assert [row["status"] for row in csv.DictReader(run_table(result).splitlines())] == ["ok", "failed", "pruned"]
+
+
+@pytest.mark.parametrize(
+    ("objective", "other", "peak_mib", "verdict"),
+    [("memory", 3.0, 89, "keep_yours"), ("memory", 3.0, 80, "winner"), ("throughput,memory", 0.99, 30, "winner")],
+)
+def test_the_tolerance_holds_for_memory_too(objective, other, peak_mib, verdict):
+    words = f"baseline.micro_batch=4 search.objective={objective}"
+    assert judge({4: [1.0], 2: [other]}, words, peaks_mib={4: 90, 2: peak_mib})[0].verdict.kind == verdict
+
+
 def test_the_users_recipe_is_a_finalist_however_slow():
     result, order = judge({1: [3.0] * 3, 2: [1.0] * 3}, "baseline.micro_batch=1")
     assert (sorted(order), *winner(result)) == ([1, 1, 2, 2], "winner", 2)
 
 
-@pytest.mark.parametrize("theirs", [[0.9] * 3, [1.015] * 3, [1.0, 1.2, 0.95]], ids=["faster", "near", "in the noise"])
+@pytest.mark.parametrize(
+    "theirs", [[0.9] * 3, [1.015] * 3, [1.0, 1.2, 0.95, 1.15, 0.97]], ids=["faster", "near", "in the noise"]
+)
 def test_keep_yours(theirs):
     result, _ = judge({4: theirs, 2: [1.0] * 3}, "baseline.micro_batch=4", peaks_mib={4: 80})
     assert (*winner(result), result.changes, result.speedup) == ("keep_yours", 4, {}, 1)

@@ -1,6 +1,7 @@
 """The sampler by itself, in plain Optuna studies."""
 
 import itertools
+import pickle
 
 import numpy as np
 import optuna
@@ -139,7 +140,31 @@ def test_every_sampler_tries_each_candidate_once_and_in_the_same_order_again(nam
 
 
 def test_threads_do_not_pick_the_same_candidate():
-    assert len(set(picks(optimize(trials=12, n_jobs=4)))) == 12
+    for _ in range(5):
+        study = optimize(trials=100, n_jobs=4)
+        tried = [tuple(trial.params.values()) for trial in study.trials if trial.state != TrialState.PRUNED]
+        assert sorted(tried) == sorted(itertools.product(BATCHES, KERNELS))
+
+
+def test_a_sampler_can_be_pickled_and_used_for_another_study():
+    sampler = BeliefSampler(make_prior())
+    optimize(lambda batch, kernel: 1 / batch, sampler=sampler)
+    assert picks(optimize(sampler=pickle.loads(pickle.dumps(sampler)))) == picks(optimize())
+
+
+def test_a_range_that_does_not_hold_the_candidate_is_refused():
+    with pytest.raises(BadInput, match="batch=8, and the trial asks for 1 to 2"):
+        optuna.create_study(sampler=BeliefSampler(make_prior())).ask().suggest_int("batch", 1, 2)
+
+
+def test_a_surprise_widens_the_doubt_about_the_rest():
+    belief = Belief(make_prior())
+
+    def doubt(factor):
+        seen = [Observation(row=row, speed=belief.prior.speed[row] * factor ** (row == 0)) for row in range(6)]
+        return belief.forecast(seen).speed_error[-1]
+
+    assert doubt(0.5) > 1.5 * doubt(1)
 
 
 def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
