@@ -34,7 +34,7 @@ WIDE_SPACE = "model=llama3-70b cluster=h100 cluster.devices=512 framework=generi
 ENDLESS = "search.tolerance=0 search.trials={trials}"
 SMALL_TRIALS = (
     "model=tiny cluster=cpu model.layers=1 model.hidden=32 model.heads=4 model.kv_heads=4 model.vocab=300 "
-    "model.ffn_hidden=range(32,160,8) job.seq_len=16 job.global_batch=8 trainer.steps=3 search.concurrency=1"
+    "model.ffn_hidden=range(32,192,8) job.seq_len=16 job.global_batch=8 trainer.steps=3 search.concurrency=1"
 )
 
 

@@ -3,7 +3,7 @@
 .venv/bin/python scripts/benchmark_winner.py
 
 The fastest trial of an exhaustive sweep is partly the luckiest. So its leaders and the short sweeps' winners run
-again side by side, and only those runs are compared. It takes about 20 minutes, on a machine with nothing else to do.
+again side by side, and only those runs are compared. It takes about 25 minutes, on a machine with nothing else to do.
 """
 
 import argparse
@@ -61,7 +61,8 @@ def main() -> None:
     print(f"Two runs of one recipe differ by {math.sqrt(2) * noise:.1%} (a standard deviation).")
     for recipe, mean in sorted(means.items(), key=lambda item: -item[1]):
         roles = [f"number {leaders.index(recipe) + 1} of the exhaustive sweep"] if recipe in leaders else []
-        roles += [f"winner of {len(each.trials)} trials" for each in short if each.best and each.best.recipe == recipe]
+        won = (each for each in short if each.best and each.best.recipe == recipe)
+        roles += [f"won {len(each.trials)} trials{' in a tie' * bool(each.verdict.tied)}" for each in won]
         print(f"  {recipe.label:<40} {mean / max(means.values()) - 1:+6.1%}  {', '.join(roles)}")
 
 

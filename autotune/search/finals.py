@@ -11,6 +11,7 @@ from autotune.search.heat import Heat
 
 REACH_IN_NOISES = 3  # how far a finalist's first run may trail the fastest, beyond the tolerance
 LEAST_NOISE = 0.01  # that the reach allows for
+LEAST_NOISE_ON_A_CPU = 0.1  # its cores and caches are shared, so runs drift though their steps are steady
 CRASHES_TO_DROP = 2
 
 
@@ -64,7 +65,8 @@ class Finals:
 
     def _first_heat(self) -> Heat:
         contenders = list(self._contenders.values())
-        reach = 1 + self._settings.tolerance + REACH_IN_NOISES * max(LEAST_NOISE, self._noise_within_runs())
+        least_noise = LEAST_NOISE_ON_A_CPU if self._request.problem.cluster.platform == "cpu" else LEAST_NOISE
+        reach = 1 + self._settings.tolerance + REACH_IN_NOISES * max(least_noise, self._noise_within_runs())
         near = [trial for trial in contenders if _step_s(trial) <= reach * _step_s(contenders[0])]
         return self._heat(near[: self._settings.finalists], self._settings.repeats)
 

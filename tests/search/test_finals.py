@@ -19,7 +19,7 @@ from autotune.search.finals import Finals
 from support.outcomes import make_result, make_trial, measured
 from support.requests import request_of
 
-SWEEP = "model=tiny cluster=cpu cluster.memory=100MiB recipe.precision=fp32"
+SWEEP = "model=tiny cluster=h100 cluster.devices=2 job.global_batch=16 cluster.memory=100MiB recipe.precision=fp32"
 
 
 def run(step_s, peak_mib=50):
@@ -88,6 +88,11 @@ def test_the_intervals_hold_the_truth_nine_times_in_ten():
 def test_a_trial_that_the_finals_show_to_be_within_the_noise_gets_a_second_heat():
     result, order = judge({1: [1.06], 2: [1.0, 1.2, 1.21]})
     assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "tie", 1, 1)
+
+
+@pytest.mark.parametrize(("cluster", "finalists"), [("h100", {2}), ("cpu", {1, 2})])
+def test_on_a_cpu_a_trial_further_behind_is_still_a_finalist(cluster, finalists):
+    assert set(judge({1: [1.2], 2: [1.0]}, f"cluster={cluster}")[1]) == finalists
 
 
 def test_equal_recipes_seldom_have_a_winner():
