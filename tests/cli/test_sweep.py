@@ -215,7 +215,7 @@ def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
     assert "Left out: heads=3" in done.stderr
     assert [trial["model"] for trial in result["trials"]] == [{"heads": 2}, {"heads": 4}]
     assert result["changes"] == {"model.heads": {"from": 2, "to": 4}}
-    assert json.loads((here / "mine/best.json").read_text())["problem"]["model"]["heads"] == 4
+    assert json.loads((here / "mine/best.json").read_text())["model"]["heads"] == 4
 
 
 @pytest.mark.heavy
