@@ -1,7 +1,7 @@
 """What a long sweep costs the driver and its workers.
 
 choice  the time to choose a trial among 100,000 candidates, after 100 trials, in a study on SQLite
-memory  the resident memory of a real sweep of 1,000 small trials on two CPU ranks: about 15 minutes
+memory  the resident memory of a real sweep of 1,000 small trials on two CPU ranks: about 20 minutes
 
 .venv/bin/python scripts/benchmark_scale.py [choice|memory]
 """
