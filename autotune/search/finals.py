@@ -72,6 +72,8 @@ class Finals:
 
     def _second_heat(self, first: Heat) -> Heat | None:
         """With the trials that turn out to be within the noise; or with the same ones, if their tie may hide a gain."""
+        if len(first.trials) * self._settings.repeats > self._settings.trials:
+            return None  # the finals have already cost more than the search
         fastest, tied = self._tied(first)
         others = sorted((each for each in tied if each != fastest), key=lambda each: not self._is_baseline(each))
         chosen = [each.trial.number for each in [fastest, *others][: self._settings.finalists]]

@@ -103,6 +103,11 @@ def test_equal_recipes_seldom_have_a_winner():
     assert kinds.count("winner") < 0.1 * len(kinds)
 
 
+def test_a_small_budget_gets_no_second_heat():
+    result, order = judge({2: [0.99, 1.1], 4: [1.0]}, "search.trials=3")
+    assert (len(order), result.verdict.kind) == (4, "tie")
+
+
 def test_one_slow_first_run_does_not_hide_a_clear_gain():
     assert winner(judge({4: [2.1, 1.4], 2: [1.0]}, "baseline.micro_batch=4")[0]) == ("winner", 2)
 
