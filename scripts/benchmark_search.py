@@ -37,12 +37,8 @@ BIASES = (-0.25, 0, 0.25)
 Group = list[Row]
 
 
-def is_timed(row: Row) -> bool:
-    return row.finished and bool(row.tokens_per_s_per_device)
-
-
 def candidates_of(rows: Group) -> Group:
-    return [row for row in rows if is_timed(row) or row.status == "oom"]
+    return [row for row in rows if row.timed or row.status == "oom"]
 
 
 def groups_of(runs: Sequence[Run], row_of: Callable[[Run], Row]) -> list[Group]:
@@ -50,7 +46,7 @@ def groups_of(runs: Sequence[Run], row_of: Callable[[Run], Row]) -> list[Group]:
     for run in runs:
         if run.row:
             groups.setdefault(run.group, []).append(row_of(run))
-    return [rows for rows in groups.values() if sum(map(is_timed, rows)) >= FEWEST_TIMED]
+    return [rows for rows in groups.values() if sum(row.timed for row in rows) >= FEWEST_TIMED]
 
 
 def capped(rows: Group, cap_gib: float) -> Group:
@@ -131,7 +127,7 @@ def compare(sets: dict[str, list[Group]], methods: dict[str, Method]) -> dict[st
 
 def tight_memory(name: str, groups: Sequence[Group]) -> None:
     tight = [capped(rows, cap_gib) for rows in groups for cap_gib in CAPS_GIB]
-    tight = [rows for rows in tight if any(map(is_timed, rows)) and any(row.status == "oom" for row in rows)]
+    tight = [rows for rows in tight if any(row.timed for row in rows) and any(row.status == "oom" for row in rows)]
     print()
     print_header(
         f"{name}, capped ({len(tight)})",

@@ -35,7 +35,7 @@ def read_past(
     rows, faults = read_history(paths, problem, own_table)
     if faults:
         note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
-    measured = [row for row in rows if row.fitted is not None or (row.finished and row.tokens_per_s_per_device)]
+    measured = [row for row in rows if row.fitted is not None or row.timed]
     related = [row for row in measured if is_related(row.problem, problem)]
     left_out = {
         "with no measurement": len(rows) - len(measured),

@@ -115,7 +115,7 @@ def read_groups(path: Path, note: Callable[[str], None], config_dir: Path | None
             name = unnamed.setdefault(row.problem, f"problem of row {number}")
         if name:
             candidates = groups[name]
-            if isinstance(row, Row) and (row.status == "oom" or (row.finished and row.tokens_per_s_per_device)):
+            if isinstance(row, Row) and (row.status == "oom" or row.timed):
                 candidates[number] = row
     faults = faults_of(table, rows)
     if not any(groups.values()):

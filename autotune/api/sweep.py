@@ -171,9 +171,10 @@ class _Driver:
 
     def _deadline_s(self, timeout_s: float) -> float:
         """The time budget cuts a run off only once there is an answer."""
-        has_answer = any(trial.outcome.status == "ok" for trial in self.study.trials)
-        return min(timeout_s, self.clock.left_s) if has_answer else timeout_s
+        return min(timeout_s, self.clock.left_s) if self._has_answer() else timeout_s
 
     def _ran_out_of_time(self, outcome: Outcome) -> bool:
-        has_answer = any(trial.outcome.status == "ok" for trial in self.study.trials)
-        return has_answer and outcome.status == "timeout" and self.clock.left_s <= 0
+        return self._has_answer() and outcome.status == "timeout" and self.clock.left_s <= 0
+
+    def _has_answer(self) -> bool:
+        return any(trial.outcome.status == "ok" for trial in self.study.trials)

@@ -56,6 +56,10 @@ class Row:
         return self.status in ("ok", "pruned")
 
     @property
+    def timed(self) -> bool:
+        return self.finished and bool(self.tokens_per_s_per_device)
+
+    @property
     def fitted(self) -> bool | None:
         """None if the row does not show it."""
         if self.status == "oom":

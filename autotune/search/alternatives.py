@@ -2,16 +2,14 @@
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.study import StudyDirection
 
 from autotune.priors.columns import Grid
-from autotune.schema.recipe import in_order
 from autotune.schema.request import SearchSettings
 from autotune.search.belief import Belief
 from autotune.search.choice import Aim
 from autotune.search.regression import Array
-from autotune.search.sampler import BeliefSampler, Situation
+from autotune.search.sampler import BeliefSampler, Situation, distributions_of
 
 TPE_STARTUP_TRIALS = 4  # its own 10 would be random search for all of a short sweep
 
@@ -37,10 +35,7 @@ class TpeSampler(RandomSampler):
 
     def choose(self, situation: Situation, rows: Array) -> int:
         grid, generator = self.belief.prior.grid, self._generator(situation)
-        choices = {field: in_order(grid.values_of(field)) for field in grid.fields}
-        space: dict[str, BaseDistribution] = {
-            field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1
-        }
+        space = distributions_of(grid)
         tpe = optuna.samplers.TPESampler(n_startup_trials=TPE_STARTUP_TRIALS, seed=int(generator.integers(2**31)))
         directions = [StudyDirection.MAXIMIZE] * self.aim.speed + [StudyDirection.MINIMIZE] * self.aim.memory
         study = optuna.create_study(sampler=tpe, directions=directions)

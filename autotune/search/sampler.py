@@ -78,9 +78,8 @@ class BeliefSampler(BaseSampler):
 
     @cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
-        """For `study.ask`. What is the same in every candidate is not a parameter."""
-        choices = {field: in_order(self._params.values_of(field)) for field in self._params.fields}
-        return {field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1}
+        """For `study.ask`."""
+        return distributions_of(self._params)
 
     def situation(self, study: optuna.Study) -> Situation:
         observations, running = self._read(study)
@@ -190,6 +189,12 @@ class BeliefSampler(BaseSampler):
             speed = _as_speed(trial.values[0], study.directions[0])
         noise = reported.get("noise", RUN_NOISE)
         return Observation(row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True)
+
+
+def distributions_of(grid: Grid) -> dict[str, BaseDistribution]:
+    """What is the same in every row is not a parameter."""
+    choices = {field: in_order(grid.values_of(field)) for field in grid.fields}
+    return {field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1}
 
 
 def _as_speed(value: float, direction: StudyDirection) -> float | None:
