@@ -82,11 +82,11 @@ def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None)
 
 
 def faults_of(table: Table, rows: Sequence[Row | BadInput]) -> list[str]:
-    """One for each row that cannot be priced, or has a measurement that is not a figure."""
+    """One for each row that cannot be priced, or finished with a measurement that is not a figure."""
     return [
         f"Line {line}: {row if isinstance(row, BadInput) else row.unread[0]}"
         for line, row in zip(table.lines, rows, strict=True)
-        if isinstance(row, BadInput) or row.unread
+        if isinstance(row, BadInput) or (row.unread and row.finished)
     ]
 
 

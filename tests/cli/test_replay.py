@@ -82,3 +82,10 @@ def test_a_measurement_that_cannot_be_read_is_named(here, capsys, words):
 def test_a_table_is_not_its_own_history(replayed):
     rows = rows_of(slowdown=slow_links, group="a")
     assert replayed(rows, "search.history=.") == replayed(rows)
+
+
+def test_a_word_in_place_of_an_ooms_time_is_no_fault(here, capsys):
+    rows = [row | {"step_time_s": "OOM"} if row["status"] == "oom" else row for row in rows_of(group="mine")]
+    (here / "runs.csv").write_text(as_csv(*rows))
+    assert main(["replay", "runs.csv"]) == 0
+    assert capsys.readouterr().err == ""
