@@ -21,6 +21,7 @@ job:
   data: null
   adapter: none
   lora_rank: 16
+  expert_imbalance: 1.0
   tokens: null
 
 # A field that is not named has the framework's usual value. The precision, parallelism and memory groups name axes.

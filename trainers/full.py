@@ -15,7 +15,7 @@ from autotune.schema.run import Event, Failure, Rank, Run, Started, Step
 
 from .device import claim_device, device_name, matmul_flops_per_s, synchronize
 from .group import process_group
-from .internals import all_gather_single
+from .internals import all_gather_single, graphs_compiled
 from .memory import memory_meter
 from .training import Training
 
@@ -31,6 +31,9 @@ def train(run: Run, rank: Rank) -> Iterator[Event]:
         except Exception as error:
             # Reported before the group is torn down: that can hang, and it makes the other ranks fail too.
             yield _failure(error)
+        finally:
+            if run.recipe.compile:
+                torch.compiler.reset()  # compiled code holds this run's process groups
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
@@ -44,7 +47,7 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         training.materialize()
     for number in range(1, run.steps + 1):
         warmup = number <= run.warmup_steps
-        batch = training.batch(number)
+        batch, graphs = training.batch(number), graphs_compiled()
         dist.barrier()
         synchronize(device)
         start_s = time.perf_counter()
@@ -53,13 +56,14 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         synchronize(device)
         time_s = time.perf_counter() - start_s
 
-        losses, times_s, peaks_bytes = _from_every_rank([loss.item(), time_s, meter.peak_bytes], device)
+        figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
+        losses, times_s, peaks_bytes, new_graphs = _from_every_rank(figures, device)
         step = Step(
             number=number,
             loss=losses.mean().item(),
             grad_norm=grad_norm.item(),
             time_s=times_s.max().item(),
-            warmup=warmup,
+            warmup=warmup or bool(new_graphs.any()),  # a step that compiles is never timed
             peak_bytes=int(peaks_bytes.max()),
         )
         if not math.isfinite(step.loss + step.grad_norm):
@@ -86,6 +90,9 @@ def _from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor
 def _failure(error: Exception) -> Failure:
     # The CUDA libraries allocate outside torch's allocator, and say that they could not only in their messages.
     signs = ("CUDA error: out of memory", "HIP error: out of memory", "'out of memory'", "_STATUS_ALLOC_FAILED")
-    if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs):
-        return Failure(status="oom", message=str(error))
+    cause: BaseException | None = error
+    while cause is not None:  # a pipeline stage and the compiler each wrap what they catch
+        if isinstance(cause, torch.OutOfMemoryError) or any(sign in str(cause) for sign in signs):
+            return Failure(status="oom", message=str(cause))
+        cause = cause.__cause__ or cause.__context__
     return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())

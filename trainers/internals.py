@@ -1,9 +1,20 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._dynamo.utils import counters
 from torch._guards import active_fake_mode
+from torch.distributed import _functional_collectives, _symmetric_memory
 from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -15,12 +26,56 @@ __all__ = [
     "TorchDispatchMode",
     "active_fake_mode",
     "all_gather_single",
+    "all_to_all",
+    "async_tp_options",
     "clear_dtensor_caches",
+    "compiled_buffers_dispatched",
+    "graphs_compiled",
     "is_traceable_wrapper_subclass",
     "release_cached_gpu_memory",
     "replicate",
+    "resharding_to",
     "tree_leaves",
 ]
+
+
+def all_to_all(
+    rows: Tensor, mesh: DeviceMesh, sent: list[int] | None = None, received: list[int] | None = None
+) -> Tensor:
+    """So many rows to and from each rank, or equal parts. It has a gradient, and can be compiled."""
+    result: Tensor = _functional_collectives.all_to_all_single(rows, received, sent, mesh)
+    return result.trigger_wait() if isinstance(result, _functional_collectives.AsyncCollectiveTensor) else result  # type: ignore[no-any-return]
+
+
+@contextmanager
+def resharding_to(groups: DeviceMesh) -> Iterator[int]:
+    """Have `fully_shard` keep its second copy on this mesh, and yield the size to give as `reshard_after_forward`.
+
+    Left alone it makes new process groups for every layer, and hangs beside tp, whose ranks ask for different ones.
+    """
+    with mock.patch.object(_fsdp_init, "DeviceMesh", return_value=groups):
+        yield groups.size(1)
+
+
+def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
+    """The compiler's options that cut each gather or scatter, and the matmul beside it, into pieces that overlap."""
+    # This is deprecated as needless, but without it the compiler's pass silently changes nothing.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        _symmetric_memory.enable_symm_mem_for_group(tp_mesh.get_group().group_name)
+    return {"_micro_pipeline_tp": True}
+
+
+def graphs_compiled() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+def compiled_buffers_dispatched() -> AbstractContextManager[Any]:
+    """CPU code that is compiled in here allocates by an operator, which a dispatch mode sees, not by a shortcut."""
+
+    def allocate(size: list[int], stride: list[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(size, stride, dtype=dtype)
+
+    return mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", allocate)
 
 
 def release_cached_gpu_memory() -> None:

@@ -14,6 +14,7 @@ from autotune.schema.units import format_bytes
 from .internals import (
     TorchDispatchMode,
     active_fake_mode,
+    compiled_buffers_dispatched,
     is_traceable_wrapper_subclass,
     release_cached_gpu_memory,
     tree_leaves,
@@ -66,6 +67,11 @@ class LiveTensorBytes(TorchDispatchMode):
         self._bytes_by_storage: dict[int, int] = {}
         self._lock = threading.RLock()  # gloo's threads free tensors too
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Without this, torch.compile would step aside while memory is watched, and compile in a timed step."""
+        return True
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         resize = torch.UntypedStorage.resize_
@@ -76,7 +82,7 @@ class LiveTensorBytes(TorchDispatchMode):
             return resized
 
         # FSDP frees and restores gathered weights by resizing their storage, which is not an operator.
-        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
+        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), compiled_buffers_dispatched(), self:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -18,7 +18,7 @@ from autotune.schema.recipe import Recipe
 from .model import Decoder, Rotation
 
 aten = torch.ops.aten
-MATMULS = {aten.mm.default, aten.addmm.default}
+MATMULS = {aten.mm.default, aten.addmm.default, aten._grouped_mm.default}
 ATTENTION_KERNELS = {
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention.default,

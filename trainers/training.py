@@ -3,19 +3,23 @@
 from contextlib import nullcontext
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import loss_parallel
 
 from autotune.schema.run import Run
 
+from .blocks.experts import Experts
+from .compile import apply_compile
 from .data import local_batch, tokenize
-from .model import Decoder
 from .optimizer import Optimizer
+from .parallel.context import apply_cp
 from .parallel.data import apply_dp, prepare_micro_batch
+from .parallel.expert import apply_ep, routed_positions
+from .parallel.meshes import Meshes
+from .parallel.pipeline import Pipeline, build_chunks
 from .parallel.tensor import apply_tp
 from .recompute import apply_recompute
+from .routing import apply_routing
 from .weights import local, materialize
 
 
@@ -23,41 +27,62 @@ class Training:
     """One rank's share of a run. Build it inside a process group, then call `materialize`."""
 
     def __init__(self, run: Run, device: torch.device) -> None:
-        problem, recipe = run.problem, run.recipe
-        self._job, self._recipe, self._device = problem.job, recipe, device
+        problem, recipe, job = run.problem, run.recipe, run.problem.job
+        self._problem, self._recipe, self._device = problem, recipe, device
         self._tokens = tokenize(run.text, problem.model.vocab)
-        # tp is the inner dimension: its ranks are consecutive, and so share a node.
-        mesh = init_device_mesh(device.type, (problem.dp(recipe), recipe.tp), mesh_dim_names=("dp", "tp"))
-        self._dp_mesh = mesh["dp"]
+        self._meshes = meshes = Meshes(problem, recipe, device.type)
+        length = job.seq_len // recipe.cp
+        self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
+        routed_S = torch.tensor(routed_positions(self._positions, recipe, meshes.tp_rank), device=device)
 
-        with torch.device("meta"):
-            self.decoder = Decoder(problem.model)
-        apply_tp(self.decoder, recipe, mesh["tp"])
-        apply_recompute(self.decoder, recipe)
-        apply_dp(self.decoder, recipe, self._dp_mesh)
+        self.chunks = build_chunks(problem, recipe, meshes.stage)
+        self.decoder = self.chunks[0]  # without a pipeline, the whole model
+        for chunk in self.chunks:
+            apply_routing(chunk, job, recipe, routed_S)
+            apply_tp(chunk, recipe, meshes.tp)
+            apply_cp(chunk, meshes.cp, self._positions)
+            apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
+            apply_recompute(chunk, recipe)
+            apply_compile(chunk, recipe, meshes.tp)
+            apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.second_copy, meshes.experts)
+        self._pipeline = None if meshes.pp is None else Pipeline(self.chunks, problem, recipe, meshes.pp, device)
 
     def materialize(self) -> None:
-        materialize(self.decoder, self._device, self._job.seed)
-        self._optimizer = Optimizer(self.decoder.parameters(), self._job, self._recipe, self._dp_mesh)
+        job, meshes, chunks = self._problem.job, self._meshes, self.chunks
+        for chunk in chunks:
+            materialize(chunk, self._device, job.seed)
+        routed = [each for chunk in chunks for experts in chunk.each(Experts) for each in experts.parameters()]
+        self._optimizer = Optimizer(
+            (parameter for chunk in chunks for parameter in chunk.parameters()),
+            job,
+            self._recipe,
+            meshes.dense.optimizer_state,
+            experts=None if meshes.experts is None else (routed, meshes.experts.optimizer_state),
+            tied=None if self._pipeline is None else self._pipeline.tied_table(),
+        )
 
     def batch(self, step: int) -> Tensor:
-        rows = local_batch(self._tokens, self._job, step, self._dp_mesh.get_local_rank(), self._dp_mesh.size())
-        return rows.to(self._device)
+        """This rank's rows and stretch of them, with the token that follows it."""
+        rows = local_batch(self._tokens, self._problem.job, step, self._meshes.dp_rank, self._problem.dp(self._recipe))
+        return rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
 
     def step(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns this rank's mean loss and the whole gradient's norm, without waiting for the device."""
-        micro_batches = batch.split(self._recipe.micro_batch)
-        mean_loss = torch.zeros((), device=self._device)
-        for index, rows in enumerate(micro_batches, start=1):
-            prepare_micro_batch(self.decoder, self._recipe, last=index == len(micro_batches))
-            with loss_parallel() if self._recipe.tp > 1 else nullcontext():
-                loss = self._loss(rows) / len(micro_batches)
-                loss.backward()
-            mean_loss += local(loss)
-        return mean_loss, self._optimizer.step()
+        """Returns a loss whose mean over the ranks is the job's, and the gradient's norm. It waits for no device."""
+        tokens_BS, targets_BS = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
+        with loss_parallel() if self._recipe.tp > 1 else nullcontext():
+            if self._pipeline is None:
+                loss = self._forward_backward(tokens_BS, targets_BS)
+            else:
+                loss = self._recipe.pp * self._pipeline.forward_backward(tokens_BS, targets_BS)
+        return loss, self._optimizer.step()
 
-    def _loss(self, rows: Tensor) -> Tensor:
-        # Rebinding frees the 16-bit logits before the loss allocates its own.
-        logits = self.decoder(rows[:, :-1])
-        logits = logits.flatten(0, 1).float()
-        return F.cross_entropy(logits, rows[:, 1:].flatten())
+    def _forward_backward(self, tokens_BS: Tensor, targets_BS: Tensor) -> Tensor:
+        size = self._recipe.micro_batch
+        micro_batches = list(zip(tokens_BS.split(size), targets_BS.split(size), strict=True))
+        mean_loss = torch.zeros((), device=self._device)
+        for index, micro_batch in enumerate(micro_batches, start=1):
+            prepare_micro_batch(self.decoder, self._recipe, last=index == len(micro_batches))
+            loss = self.decoder(*micro_batch) / len(micro_batches)
+            loss.backward()
+            mean_loss += local(loss)
+        return mean_loss

@@ -10,7 +10,6 @@ Fields = dict[str, Any]
 
 
 def _llama_family(config: HubConfig, *, norm_eps: float = 1e-6, tied: bool = False) -> Fields:
-    rope = config.get("rope_parameters", dict, {})
     return {
         "layers": config.get("num_hidden_layers", int),
         "hidden": config.get("hidden_size", int),
@@ -22,8 +21,12 @@ def _llama_family(config: HubConfig, *, norm_eps: float = 1e-6, tied: bool = Fal
         "activation": config.activation("hidden_act", "silu"),
         "norm_eps": config.get("rms_norm_eps", float, norm_eps),
         "tied_embeddings": config.get("tie_word_embeddings", bool, tied),
-        "rope_theta": rope.get("rope_theta") or config.get("rope_theta", float, 10_000.0),
+        "rope_theta": _rope_theta(config, 10_000.0),
     }
+
+
+def _rope_theta(config: HubConfig, default: float) -> Any:
+    return config.get("rope_parameters", dict, {}).get("rope_theta") or config.get("rope_theta", float, default)
 
 
 def _attention_bias(config: HubConfig, default: bool = False) -> Fields:
@@ -62,6 +65,7 @@ def _mixtral(config: HubConfig) -> Fields:
     return {
         **_llama_family(config, norm_eps=1e-5),
         "kv_heads": config.nullable("num_key_value_heads", 8),
+        "rope_theta": _rope_theta(config, 1_000_000.0),
         **_window(config, config.get("sliding_window", int, None)),
         **_experts(config, ("num_local_experts", "num_experts"), "intermediate_size"),
     }
@@ -96,15 +100,24 @@ def _qwen3_moe(config: HubConfig) -> Fields:
         **_experts(config, ("num_experts", "num_local_experts"), "moe_intermediate_size"),
         "qk_norm": "per_head",
         "dense_layers": len(dense),
+        "normalized_routing": config.get("norm_topk_prob", bool, False),
     }
 
 
-def _olmo2(config: HubConfig) -> Fields:
+def _olmo_family(config: HubConfig) -> Fields:
     return _llama_family(config, norm_eps=1e-5) | _attention_bias(config) | {"qk_norm": "full_width"}
 
 
+def _olmo2(config: HubConfig) -> Fields:
+    return _olmo_family(config) | {"pre_norms": False, "post_norms": True}
+
+
 def _olmoe(config: HubConfig) -> Fields:
-    return _olmo2(config) | _experts(config, ("num_experts", "num_local_experts"), "intermediate_size")
+    return {
+        **_olmo_family(config),
+        **_experts(config, ("num_experts", "num_local_experts"), "intermediate_size"),
+        "normalized_routing": config.get("norm_topk_prob", bool, False),
+    }
 
 
 def _deepseek_v3(config: HubConfig) -> Fields:
@@ -124,6 +137,11 @@ def _deepseek_v3(config: HubConfig) -> Fields:
         "q_lora_rank": config.nullable("q_lora_rank", 1536),
         "shared_expert_ffn_hidden": config.get("n_shared_experts", int, 1) * experts["expert_ffn_hidden"],
         "dense_layers": config.get("first_k_dense_replace", int),
+        "router": "sigmoid",
+        "normalized_routing": config.get("norm_topk_prob", bool, True),
+        "routing_scale": config.get("routed_scaling_factor", float, 2.5),
+        "expert_groups": config.nullable("n_group", 8) or 1,
+        "expert_groups_per_token": config.nullable("topk_group", 4) or 1,
     }
 
 
@@ -135,6 +153,8 @@ def _gpt_oss(config: HubConfig) -> Fields:
         **_experts(config, ("num_local_experts",), "intermediate_size"),
         "kv_heads": config.nullable("num_key_value_heads", 8),
         "head_dim": config.get("head_dim", int, 64),
+        "activation": "clamped_swiglu",
+        "rope_theta": _rope_theta(config, 150_000.0),
         "mlp_bias": True,
         "attention_sinks": True,
     }
@@ -151,6 +171,7 @@ def _gemma3(config: HubConfig) -> Fields:
         "activation": config.activation("hidden_activation", "gelu_pytorch_tanh"),
         "qk_norm": "per_head",
         "post_norms": True,
+        "approximate": "its scales on embeddings and queries, and its second RoPE base, are left out, at no cost in time",
     }
 
 

@@ -24,6 +24,9 @@ def import_model(source: str) -> tuple[dict[str, Any], list[str]]:
     dropouts = GPT2_DROPOUTS if config.values["model_type"] == "gpt2" else {"attention_dropout": 0.0}
     if any(config.get(key, float, default) for key, default in dropouts.items()):
         notes.append(f"{name} is configured with dropout, which is left out.")
+    rope = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
+    if (scaling := rope.get("rope_type") or rope.get("type")) not in (None, "default"):
+        notes.append(f"{name} is configured with {scaling} RoPE scaling, which costs nothing and is left out.")
     if config.get("num_nextn_predict_layers", int, 0):
         notes.append(f"{name} has a multi-token prediction layer, which is left out.")
     if whole.get("quantization_config", dict, None):

@@ -11,3 +11,9 @@ def check_job(problem: Problem) -> None:
             f"job.seq_len={seq_len} is longer than the model's {model.learned_positions} learned positions. "
             f"Shorten it, or set model.learned_positions={seq_len}."
         )
+    imbalance = problem.job.expert_imbalance or 1
+    if model.experts and imbalance > (most := model.experts / model.experts_per_token):
+        raise BadInput(
+            f"job.expert_imbalance={imbalance:g} must be at most model.experts / model.experts_per_token = {most:g}, "
+            "at which the busiest expert has every token."
+        )

@@ -7,17 +7,20 @@ from typing import Any
 
 from autotune.rules.jobs import check_job
 from autotune.rules.recipes import RULES, Legal
-from autotune.rules.trainer import TRAINER_RUNS, check_trainable
+from autotune.rules.trainer import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import PLAIN, Choice, Recipe, as_typed
 
 RULE_READS = {field: tuple(inspect.signature(rule).parameters)[1:] for field, rule in RULES.items()}
+LIMIT_READS = {field: tuple(inspect.signature(limit).parameters)[1:] for field, limit in TRAINER_LIMITS.items()}
 
 
-def fields_read(problem: Problem, field: str) -> tuple[str, ...]:
+def fields_read(problem: Problem, field: str, *, for_trials: bool = False) -> tuple[str, ...]:
     """The earlier fields that decide what is legal for this one."""
-    return (*RULE_READS[field], *(switch for switch, needs in problem.framework.needs.items() if field in needs))
+    switches = (switch for switch, needs in problem.framework.needs.items() if field in needs)
+    limiting = LIMIT_READS.get(field, ()) if for_trials or problem.framework.built_in else ()
+    return tuple(dict.fromkeys((*RULE_READS[field], *switches, *limiting)))
 
 
 def legal_values(problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False) -> Legal:
@@ -33,6 +36,9 @@ def legal_values(problem: Problem, field: str, earlier: Mapping[str, Choice], *,
                 f"in {framework.name}, {switch}={as_typed(earlier[switch])} needs {field}={as_typed(*needs[field])}"
             )
             legal = _narrowed(legal, needs[field], reason)
+    if (for_trials or framework.built_in) and field in TRAINER_LIMITS:
+        limit = TRAINER_LIMITS[field](problem, *(earlier[name] for name in LIMIT_READS[field]))
+        legal = _narrowed(legal, limit.values, limit.rule) if limit else legal
     if for_trials and (runs := TRAINER_RUNS[field]) is not None:
         legal = _narrowed(legal, runs, "trials cannot run it, though `autotune plan` can price it")
     return legal

@@ -21,10 +21,12 @@ from autotune.schema.recipe import (
     as_typed,
     offloaded,
 )
+from autotune.schema.routing import EXPERT_TILE
 
 SHORTEST_CP_SHARD = 1024  # tokens; splitting a sequence finer is legal, and never pays
 LARGEST_SEARCHED_TP = 16
 MOST_SEARCHED_CHUNKS = 12
+FEWEST_ROUNDED_TOKENS = 2 * EXPERT_TILE  # SonicMoE, arXiv 2512.14080
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def _switch(possible: bool, rule: str) -> Legal:
     return Legal((False, True) if possible else (False,), rule)
 
 
-def _micro_batches(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> int:
+def micro_batches_of(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> int:
     return problem.job.global_batch * tp * cp * pp // (problem.cluster.devices * micro_batch)
 
 
@@ -114,7 +116,7 @@ def _micro_batch(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
 
 
 def _vpp(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
-    layers, micro_batches = problem.model.layers, _micro_batches(problem, tp, cp, pp, micro_batch)
+    layers, micro_batches = problem.model.layers, micro_batches_of(problem, tp, cp, pp, micro_batch)
     if pp == 1 or micro_batches % pp:
         return Legal((1,), f"interleaving needs a pp above 1 that divides the {micro_batches} micro-batches of a step")
     if problem.framework.stage_split == "even":
@@ -182,22 +184,29 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
     return Legal((0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=(0, 1, 3) if pp > 1 else None, alike=alone)
 
 
+def _link_levels(problem: Problem, tp: int, groups: tuple[int, ...]) -> tuple[int, ...]:
+    """The groups that end where the links get slower: a package's two dies, and a node."""
+    cluster = problem.cluster
+    return _where(groups, lambda ranks: ranks * tp in (cluster.twin_gb_per_s and 2, cluster.linked_devices))
+
+
 def _shard_group(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
     ranks = problem.cluster.devices // (tp * pp)
     groups = divisors(ranks)[1:] if zero else ()
-    linked = problem.cluster.linked_devices // tp
     return Legal(
         (None, *groups),
         f"a shard group needs zero above 0, and must divide dp x cp = {ranks}",
-        searched=(None, linked) if zero == 3 and linked < ranks and linked in groups else (None,),
+        searched=(None, *_link_levels(problem, tp, groups[:-1] if zero == 3 else ())),
     )
 
 
 def _secondary_shard_group(problem: Problem, tp: int, pp: int, zero: int, shard_group: int | None) -> Legal:
     ranks = shard_group or problem.cluster.devices // (tp * pp)
+    groups = divisors(ranks)[1:-1] if zero == 3 else ()
     return Legal(
-        (None, *(divisors(ranks)[1:-1] if zero == 3 else ())),
+        (None, *groups),
         f"a second copy needs zero=3, and a group that is a part of the {ranks} ranks that share the first",
+        searched=(None, *_link_levels(problem, tp, groups)),
     )
 
 
@@ -226,7 +235,7 @@ def _optimizer(problem: Problem) -> Legal:
 
 def _optimizer_in_backward(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
     return _switch(
-        problem.job.grad_clip is None and _micro_batches(problem, tp, cp, pp, micro_batch) == 1,
+        problem.job.grad_clip is None and micro_batches_of(problem, tp, cp, pp, micro_batch) == 1,
         "updating during backward needs job.grad_clip=null and one micro-batch a step",
     )
 
@@ -258,6 +267,18 @@ def _compile(problem: Problem) -> Legal:
     return Legal((False, True), searched=None if problem.cluster.platform in ("cuda", "rocm") else (False,))
 
 
+def _token_rounding(problem: Problem, tp: int, cp: int, micro_batch: int, ep: int) -> Legal:
+    model = problem.model
+    if not model.experts:
+        return Legal((False,), "the model has no experts")
+    each = micro_batch * problem.job.seq_len // (cp * min(tp, ep)) * model.experts_per_token // model.experts
+    return _switch(
+        each >= FEWEST_ROUNDED_TOKENS,
+        f"rounding harms learning unless a rank routes {FEWEST_ROUNDED_TOKENS} tokens of a micro-batch to the mean "
+        f"expert, and here it routes {each}",
+    )
+
+
 RULES: dict[str, Callable[..., Legal]] = {
     "tp": _tp,
     "cp": _cp,
@@ -284,4 +305,5 @@ RULES: dict[str, Callable[..., Legal]] = {
     "master_weights": _master_weights,
     "grad_dtype": _grad_dtype,
     "compile": _compile,
+    "token_rounding": _token_rounding,
 }

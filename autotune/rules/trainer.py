@@ -1,16 +1,74 @@
-"""What the built-in trainer runs. The prior prices more than this."""
+"""What the built-in trainer runs.
 
+`TRAINER_RUNS` lists the techniques that it has; the prior prices more. `TRAINER_LIMITS` are rules of its own, written
+as those of recipes.py are. They bind `framework=native` wherever it is planned, too.
+"""
+
+from collections.abc import Callable
+
+from autotune.rules.recipes import Legal, divisors, micro_batches_of
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import PLAIN, RECIPE_FIELDS, Choice, Recipe
 
-TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {field: (getattr(PLAIN, field),) for field in RECIPE_FIELDS} | {
-    "tp": None,  # every legal value
-    "micro_batch": None,
-    "sequence_parallel": None,
-    "zero": None,
+_WITH_EVERY_LEGAL_VALUE = (
+    *("tp", "cp", "pp", "micro_batch", "vpp", "pp_schedule", "ep", "sequence_parallel", "tp_overlap"),
+    *("zero", "shard_group", "secondary_shard_group", "compile", "token_rounding"),
+)
+TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
+    **{field: (getattr(PLAIN, field),) for field in RECIPE_FIELDS},
+    **dict.fromkeys(_WITH_EVERY_LEGAL_VALUE),
     "recompute": ("none", "selective", "full"),
     "precision": ("fp32", "bf16"),
+}
+
+
+def _cp(problem: Problem, tp: int) -> Legal:
+    heads = problem.model.heads // tp
+    return Legal(divisors(heads), f"the trainer's cp shares out the heads, so it must divide model.heads / tp = {heads}")
+
+
+def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
+    count = micro_batches_of(problem, tp, cp, pp, micro_batch)
+    runs = {"gpipe": True, "1f1b": count >= pp, "interleaved": True, "zero_bubble": count % pp == 0}
+    return Legal(
+        tuple(schedule for schedule in runs if runs[schedule]),
+        f"in torch, 1f1b needs at least pp={pp} micro-batches a step and zero_bubble a multiple, and there are {count}",
+    )
+
+
+def _tp_overlap(problem: Problem) -> Legal | None:
+    if problem.cluster.platform == "cuda" and problem.cluster.topology != "pcie":
+        return None
+    return Legal((False,), "torch's asynchronous tensor parallelism needs NVLink")
+
+
+def _secondary_shard_group(problem: Problem, pp: int) -> Legal | None:
+    return Legal((None,), "a pipeline keeps its gathered weights, and has no use for a second copy") if pp > 1 else None
+
+
+def _recompute(problem: Problem, pp_schedule: str) -> Legal | None:
+    if pp_schedule != "zero_bubble":
+        return None
+    return Legal(("none", "attention", "full"), "zero_bubble goes backward twice, which per-operator recompute cannot")
+
+
+def _compile(problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str) -> Legal | None:
+    if pp_schedule == "zero_bubble":
+        return Legal((False,) * (not tp_overlap), "zero_bubble cannot split a compiled backward")
+    if problem.model.experts and recompute == "selective":
+        rule = "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
+        return Legal((False,) * (not tp_overlap), rule)
+    return Legal((True,), "the compiler is what overlaps tensor parallelism") if tp_overlap else None
+
+
+TRAINER_LIMITS: dict[str, Callable[..., Legal | None]] = {
+    "cp": _cp,
+    "pp_schedule": _pp_schedule,
+    "tp_overlap": _tp_overlap,
+    "secondary_shard_group": _secondary_shard_group,
+    "recompute": _recompute,
+    "compile": _compile,
 }
 
 
@@ -20,20 +78,13 @@ def beyond_the_trainer(recipe: Recipe) -> list[str]:
 
 
 def check_trainable(problem: Problem) -> None:
-    model, job = problem.model, problem.job
-    if model.sliding_window and job.seq_len > model.sliding_window:
-        raise BadInput(
-            f"job.seq_len={job.seq_len} is longer than model.sliding_window={model.sliding_window}, and the trainer "
-            "runs only full attention. Shorten it, or set model.sliding_window=null to tune for full attention."
-        )
+    model, job, latent = problem.model, problem.job, bool(problem.model.kv_lora_rank)
     lacking = {
-        f"model.experts={model.experts}": model.experts,
-        f"model.kv_lora_rank={model.kv_lora_rank}": model.kv_lora_rank,
-        "model.qk_norm=full_width": model.qk_norm == "full_width",
-        "model.post_norms=true": model.post_norms,
-        "model.attention_sinks=true": model.attention_sinks,
         f"job.adapter={job.adapter}": job.adapter != "none",
         f"cluster.platform={problem.cluster.platform}": problem.cluster.platform in ("hpu", "mps"),
+        "latent attention with model.qk_norm": latent and model.qk_norm != "none",
+        "latent attention with model.qkv_bias": latent and model.qkv_bias,
+        f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
     }
     if settings := [setting for setting, needed in lacking.items() if needed]:
         raise BadInput(f"Trials cannot run {' or '.join(settings)}. `autotune plan` predicts such a job.")

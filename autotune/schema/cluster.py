@@ -28,6 +28,7 @@ class Cluster:
     memory_gb_per_s: float | None = None
 
     link_gb_per_s: float | None = None  # from one device to all the others that it is linked to
+    twin_gb_per_s: float | None = None  # between devices 0 and 1, 2 and 3 and so on, if they share a package
     topology: Literal["switch", "reducing_switch", "mesh", "pcie"] = "switch"
     link_domain: int | None = None  # the devices that those links join, if more than a node's
     nic_gbps_per_node: float | None = None

@@ -62,6 +62,11 @@ class Framework:
                 raise BadInput(f"framework.needs: {switch} can need only later fields, and {name} is chosen before it.")
 
     @property
+    def built_in(self) -> bool:
+        """It is the trainer that runs the trials, so its limits and its ways are known exactly."""
+        return self.name == "native"
+
+    @property
     def usual_recipe(self) -> Recipe:
         usual: dict[str, Any] = self.usual
         return replace(PLAIN, **usual)

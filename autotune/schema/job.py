@@ -17,6 +17,7 @@ class Job:
     data: str | None = None  # a text file; None means the documentation that Python ships
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"  # on every linear of attention and of dense MLPs
     lora_rank: int = 16
+    expert_imbalance: float | None = 1.0  # the busiest expert's load over the mean; None leaves it to the router
     tokens: float | None = None  # of the whole training, for its duration and cost
 
     def __post_init__(self) -> None:
@@ -31,6 +32,11 @@ class Job:
             tokens=self.tokens,
         )
         require_at_most("job", 2**24, seq_len=self.seq_len, global_batch=self.global_batch)
+        if self.expert_imbalance is not None and not self.expert_imbalance >= 1:
+            raise BadInput(
+                f"job.expert_imbalance={self.expert_imbalance} must be at least 1: it is the busiest expert's load "
+                "over the mean, so 1.2 is 20% more."
+            )
         if not 0 <= self.seed < 2**32:
             raise BadInput(f"job.seed={self.seed} must be from 0 to {2**32 - 1}.")
 

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+
+SINK_CHANNELS = 8  # that the trainer adds to a head to carry its sink; fused kernels take multiples of 8
 
 
 class Linear(NamedTuple):
@@ -36,7 +38,8 @@ class Model:
     activation: Activation = "silu"
     norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
     norm_eps: float = 1e-5
-    post_norms: bool = False  # a norm after attention and after the MLP too
+    pre_norms: bool = True  # a norm before attention and before the MLP
+    post_norms: bool = False  # and one after each
     qk_norm: Literal["none", "per_head", "full_width"] = "none"
     qkv_bias: bool = False
     out_bias: bool = False
@@ -53,6 +56,11 @@ class Model:
     expert_ffn_hidden: int = 0
     shared_expert_ffn_hidden: int = 0
     dense_layers: int = 0  # that lead a model with experts
+    router: Literal["softmax", "sigmoid"] = "softmax"
+    normalized_routing: bool = True  # the weights of a token's experts add up to 1, before the scale
+    routing_scale: float = 1.0
+    expert_groups: int = 1
+    expert_groups_per_token: int = 1  # a token's experts all come from its best groups
 
     kv_lora_rank: int | None = None  # set for multi-head latent attention
     q_lora_rank: int | None = None
@@ -61,6 +69,7 @@ class Model:
     def __post_init__(self) -> None:
         sizes = ["layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "norm_eps", "learned_positions"]
         sizes += ["rope_theta", "sliding_window", "kv_lora_rank", "q_lora_rank"]
+        sizes += ["routing_scale", "expert_groups", "expert_groups_per_token"]
         sizes += ["experts", "experts_per_token", "expert_ffn_hidden"] if self.experts else []
         sizes += ["ffn_hidden"] if self.dense_layers or not self.experts else []
         require_positive("model", **{name: getattr(self, name) for name in sizes})
@@ -86,6 +95,10 @@ class Model:
             raise BadInput(f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers for experts.")
         if (self.q_lora_rank or self.rope_head_dim) and not self.kv_lora_rank:
             raise BadInput("model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, for latent attention.")
+        if self.activation == "clamped_swiglu" and not self.gated_mlp:
+            raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
+        if not self.layer_norms:
+            raise BadInput("model.pre_norms=false needs model.post_norms=true, or the layers would have no norm.")
 
     @property
     def qk_head_dim(self) -> int:
@@ -107,6 +120,13 @@ class Model:
     @property
     def expert_layers(self) -> int:
         return self.layers - self.dense_layers if self.experts else 0
+
+    @property
+    def routes_by_group(self) -> bool:
+        """Groups are scored by their best two experts, and a model that was made smaller may have too few for that."""
+        size, spare = divmod(self.experts, self.expert_groups)
+        allowed = size * self.expert_groups_per_token
+        return not spare and size > 1 and self.experts_per_token <= allowed < self.experts
 
     @property
     def attention_linears(self) -> list[Linear]:
@@ -136,7 +156,7 @@ class Model:
 
     @property
     def layer_norms(self) -> int:
-        return 4 if self.post_norms else 2
+        return 2 * (self.pre_norms + self.post_norms)
 
     @property
     def dense_layer_parameters(self) -> int:
@@ -173,6 +193,14 @@ class Model:
         dense = weights_of(self.mlp_linears(self.ffn_hidden))
         mlps = self.expert_layers * sparse + (self.layers - self.expert_layers) * dense
         return self.layers * weights_of(self.attention_linears) + mlps + self.embedding_parameters
+
+    def window_of(self, layer: int) -> int | None:
+        """The layers with full attention come at even intervals, each after a run of those with the window."""
+        full = min(self.full_attention_layers, self.layers)
+        if not full:
+            return self.sliding_window
+        runs, rest = divmod(layer + 1, self.layers // full)
+        return self.sliding_window if rest or runs > full else None
 
     def attention_spans(self, seq_len: int) -> dict[int, int]:
         """How many layers look how many tokens back."""

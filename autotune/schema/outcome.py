@@ -62,7 +62,10 @@ class Outcome:
         started = next((event for event in events if isinstance(event, Started)), None)
         failure = next((event for event in events if isinstance(event, Failure)), None)
         steps = tuple(event for event in events if isinstance(event, Step))
-        if failure is None and started is not None and (pruned or len(steps) == run.steps):
+        complete = pruned or len(steps) == run.steps
+        if failure is None and complete and all(step.warmup for step in steps):
+            failure = Failure(status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps.")
+        if failure is None and started is not None and complete:
             return cls(
                 status="pruned" if pruned else "ok",
                 figures=_figures(run, started, steps),

@@ -49,6 +49,7 @@ class Recipe:
     master_weights: bool = True
     grad_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
+    token_rounding: bool = False  # each expert gets whole tiles of tokens, as in SonicMoE
 
     def __post_init__(self) -> None:
         require_positive("recipe", **{name: getattr(self, name) for name in SIZE_FIELDS})
@@ -68,6 +69,7 @@ class Recipe:
             f"pp{self.pp}" + f"x{self.vpp}" * (self.vpp > 1): self.pp > 1,
             self.pp_schedule: self.pp_schedule in ("gpipe", "zero_bubble"),
             f"ep{self.ep}": self.ep > 1,
+            "token-rounding": self.token_rounding,
             f"zero{self.zero}" + f"/{self.shard_group}" * bool(self.shard_group): self.zero > 0,
             f"hpz{self.secondary_shard_group}": bool(self.secondary_shard_group),
             f"recompute-{self.recompute}" + f"-{self.recompute_share:.0%}" * (self.recompute_share < 1): (
@@ -94,6 +96,7 @@ class Recipe:
             "precision": self.precision in LOW_PRECISIONS,
             "optimizer": self.optimizer != "adamw",
             "master_weights": not self.master_weights,
+            "token_rounding": self.token_rounding,
         }
         return [f"{field}={as_typed(getattr(self, field))}" for field, chosen in lossy.items() if chosen]
 

@@ -25,7 +25,7 @@ def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Sp
     recipes, verdicts = Recipes(1, {}, {}), {}
     for field in RECIPE_FIELDS:
         # A rule is asked once for each mix of the fields that it reads.
-        reads = fields_read(problem, field)
+        reads = fields_read(problem, field, for_trials=for_trials)
         rows, mixes = recipes.distinct(reads)
         rulings = [legal_values(problem, field, recipes.row(row, reads), for_trials=for_trials) for row in rows]
         # The most lenient ruling is the one worth quoting.

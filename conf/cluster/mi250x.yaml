@@ -13,6 +13,7 @@ bf16_tflops: 191.5
 compute_units: 110
 memory_gb_per_s: 1600
 link_gb_per_s: 100
+twin_gb_per_s: 200
 topology: switch
 nic_gbps_per_node: 800
 host_link_gb_per_s: 36

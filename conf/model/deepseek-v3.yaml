@@ -15,3 +15,7 @@ dense_layers: 3
 q_lora_rank: 1536
 kv_lora_rank: 512
 rope_head_dim: 64
+router: sigmoid
+routing_scale: 2.5
+expert_groups: 8
+expert_groups_per_token: 4

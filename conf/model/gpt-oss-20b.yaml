@@ -6,6 +6,7 @@ heads: 64
 kv_heads: 8
 head_dim: 64
 vocab: 201088
+activation: clamped_swiglu
 qkv_bias: true
 out_bias: true
 mlp_bias: true

@@ -8,3 +8,4 @@ qk_norm: full_width
 experts: 64
 experts_per_token: 8
 expert_ffn_hidden: 1024
+normalized_routing: false

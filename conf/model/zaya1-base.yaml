@@ -10,4 +10,5 @@ tied_embeddings: true
 experts: 16
 experts_per_token: 1
 expert_ffn_hidden: 2048
-approximate: its compressed convolutional attention is priced as grouped-query attention, and its MLP router as a linear one
+normalized_routing: false
+approximate: grouped-query attention stands in for its compressed convolutional attention, and a linear router for its MLP one

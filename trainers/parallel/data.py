@@ -1,10 +1,11 @@
 """Data parallelism and mixed precision, both through FSDP2's machinery.
 
 zero=0 and 1 replicate the weights (optimizer.py shards the state for 1). zero=2 shards them but keeps the gathered
-copy from forward to backward. zero=3 frees it and gathers it again.
+copy from forward to backward. zero=3 frees it and gathers it again, from a second and nearer copy if there is one.
 """
 
 import warnings
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,35 +14,57 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from autotune.schema.recipe import Recipe
 
+from ..blocks.experts import Experts
 from ..device import DTYPES
-from ..internals import replicate
+from ..internals import replicate, resharding_to
 from ..model import Decoder
+from .meshes import Peers
 
 
-def apply_dp(decoder: Decoder, recipe: Recipe, dp_mesh: DeviceMesh) -> None:
+def apply_dp(
+    decoder: Decoder,
+    recipe: Recipe,
+    dp_mesh: DeviceMesh,
+    second_copy: DeviceMesh | None = None,
+    expert_peers: Peers | None = None,
+) -> None:
     if dp_mesh.size() == recipe.tp == 1 and recipe.zero < 2 and recipe.precision == "fp32":
         return  # nothing to reduce, gather or cast
     # The warning is about in-place operators on a unit's output, and the decoder has none.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
-    # Weights, reduced gradients and optimizer state stay fp32; only the copy that computes is cast.
-    policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=torch.float32)
-
-    def make_unit(module: nn.Module, *, reshard: bool) -> None:
-        if recipe.zero < 2:
-            replicate(module, mesh=dp_mesh, mp_policy=policy)
-        else:
-            fully_shard(module, mesh=dp_mesh, mp_policy=policy, reshard_after_forward=reshard and recipe.zero == 3)
-
+    make_unit = partial(_make_unit, recipe, dp_mesh, second_copy)
+    if expert_peers is not None:
+        for experts in decoder.each(Experts):
+            _make_unit(recipe, expert_peers.weights, expert_peers.second_copy, experts, reshard=True)
     for layer in decoder.layers:
         make_unit(layer, reshard=True)
-    if not decoder.model.tied_embeddings:  # a tied table is used at both ends, so the root keeps it
-        make_unit(decoder.embedding, reshard=True)
-        make_unit(decoder.head, reshard=False)  # backward needs it first
+    if not decoder.shares_table:  # a table that is used at both ends stays with the root
+        if decoder.embedding is not None:
+            make_unit(decoder.embedding, reshard=True)
+        if decoder.head is not None:
+            make_unit(decoder.head, reshard=False)  # backward needs it first
     make_unit(decoder, reshard=False)
+
+
+def _make_unit(
+    recipe: Recipe, mesh: DeviceMesh, second_copy: DeviceMesh | None, module: nn.Module, *, reshard: bool
+) -> None:
+    # Weights, reduced gradients and optimizer state stay fp32; only the copy that computes is cast.
+    policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=torch.float32)
+    # A pipeline would gather the weights again for each micro-batch, so it keeps them.
+    reshard = reshard and recipe.zero == 3 and recipe.pp == 1
+    if recipe.zero < 2:
+        replicate(module, mesh=mesh, mp_policy=policy)
+    elif reshard and second_copy is not None:
+        with resharding_to(second_copy) as ranks:
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=ranks > 1 and ranks)
+    else:
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
 
 
 def prepare_micro_batch(decoder: Decoder, recipe: Recipe, *, last: bool) -> None:
     """Put off until a step's last micro-batch whatever the ZeRO stage has the memory to put off."""
     if isinstance(decoder, FSDPModule):
         decoder.set_requires_gradient_sync(last or recipe.zero >= 2)
+        decoder.set_requires_all_reduce(last)  # between the shard groups
         decoder.set_reshard_after_backward(last or recipe.zero == 3)

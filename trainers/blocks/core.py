@@ -1,0 +1,90 @@
+"""Attention between the projections. Windows, sinks and narrow values are all put in terms of torch's fused kernels.
+
+Those run on every device, forward and backward, and never hold the scores.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autotune.schema.model import SINK_CHANNELS
+
+
+class Core(nn.Module):
+    def __init__(self, window: int | None) -> None:
+        super().__init__()
+        self.window = window
+
+    def forward(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
+        scale, value_dim = q_BSHK.shape[-1] ** -0.5, v_BSHK.shape[-1]
+        sink_key_K = None
+        if sinks_H is not None:
+            # A sink is a key with no value. It alone reads a new channel, where each query holds its head's score.
+            scores_HK = F.pad(sinks_H[:, None] / scale, (SINK_CHANNELS - 1, 0))
+            q_BSHK = torch.cat([q_BSHK, scores_HK.expand(*q_BSHK.shape[:-1], -1)], -1)
+            sink_key_K = F.pad(q_BSHK.new_ones(1), (q_BSHK.shape[-1] - 1, 0))
+        k_BSHK, v_BSHK = (_widened(x, q_BSHK.shape[-1]) for x in (k_BSHK, v_BSHK))
+        if self.window and self.window < q_BSHK.shape[1]:
+            mixed_BSHK = _windowed(q_BSHK, k_BSHK, v_BSHK, scale, self.window, sink_key_K)
+        else:
+            mixed_BSHK = _causal(q_BSHK, k_BSHK, v_BSHK, scale, sink_key_K)
+        return mixed_BSHK if mixed_BSHK.shape[-1] == value_dim else mixed_BSHK[..., :value_dim]
+
+
+def _widened(x_BSHK: Tensor, channels: int) -> Tensor:
+    return x_BSHK if x_BSHK.shape[-1] == channels else F.pad(x_BSHK, (0, channels - x_BSHK.shape[-1]))
+
+
+def _causal(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, sink_key_K: Tensor | None) -> Tensor:
+    if sink_key_K is None:
+        return _fused(q_BSHK, k_BSHK, v_BSHK, scale)
+    k_BSHK = torch.cat([sink_key_K.expand_as(k_BSHK[:, :1]), k_BSHK], 1)
+    return _fused(_padded(q_BSHK, before=1), k_BSHK, _padded(v_BSHK, before=1), scale)[:, 1:]
+
+
+def _windowed(
+    q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int, sink_key_K: Tensor | None
+) -> Tensor:
+    """Each block of `window` queries attends to its own keys and the block before, so the cost is linear in length."""
+    batch, length = q_BSHK.shape[:2]
+    blocks, spare = -(-length // window), -length % window
+
+    def with_the_block_before(x_BSHK: Tensor, first_K: Tensor | None) -> Tensor:
+        x = _padded(x_BSHK, before=window, after=spare).unflatten(1, (-1, window))
+        # No query can see as far back as the first of those keys, which leaves its place to the sink.
+        first = x[:, :-1, :1] * 0 if first_K is None else first_K.expand_as(x[:, :-1, :1])
+        return torch.cat([first, x[:, :-1, 1:], x[:, 1:]], 2).flatten(0, 1)
+
+    key = torch.arange(-window, window, device=q_BSHK.device)
+    query, start = key[window:, None], window * torch.arange(blocks, device=key.device).view(-1, 1, 1, 1)
+    visible = (key <= query) & (key > query - window) & (start + key >= 0)
+    if sink_key_K is not None:
+        visible = visible | (key == -window)
+    mixed = _fused(
+        _padded(q_BSHK, after=spare).unflatten(1, (-1, window)).flatten(0, 1),
+        with_the_block_before(k_BSHK, sink_key_K),
+        with_the_block_before(v_BSHK, None),
+        scale,
+        visible.repeat(batch, 1, 1, 1),
+    )
+    return mixed.unflatten(0, (batch, blocks)).flatten(1, 2)[:, :length]
+
+
+def _padded(x_BSHK: Tensor, *, before: int = 0, after: int = 0) -> Tensor:
+    return F.pad(x_BSHK, (0, 0, 0, 0, before, after)) if before or after else x_BSHK
+
+
+def _fused(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
+    queries_per_key = q_BSHK.shape[2] // k_BSHK.shape[2]
+    if queries_per_key > 1 and q_BSHK.is_cuda and (q_BSHK.dtype == torch.float32 or visible is not None):
+        # A GPU's fused kernels for grouped queries are 16-bit and take no mask, and the fallback holds every score.
+        k_BSHK, v_BSHK = (x.repeat_interleave(queries_per_key, dim=2) for x in (k_BSHK, v_BSHK))
+    return F.scaled_dot_product_attention(
+        q_BSHK.transpose(1, 2),
+        k_BSHK.transpose(1, 2),
+        v_BSHK.transpose(1, 2),
+        attn_mask=visible,
+        is_causal=visible is None,
+        scale=scale,
+        enable_gqa=q_BSHK.shape[2] != k_BSHK.shape[2],
+    ).transpose(1, 2)

@@ -1,0 +1,33 @@
+"""torch.compile, layer by layer: like layers share their code, so a deep model compiles as fast as a shallow one."""
+
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from autotune.schema.recipe import Recipe
+
+from .blocks.experts import Experts, SparseMLP
+from .internals import async_tp_options
+from .model import Decoder, Layer
+
+
+def apply_compile(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> None:
+    if not recipe.compile:
+        return
+    options = async_tp_options(tp_mesh) if recipe.tp_overlap and tp_mesh is not None else {}
+
+    def compile_method(module: Any, name: str = "forward", *, dynamic: bool = False) -> None:
+        """A method and not the module, so that FSDP's hooks stay outside. A graph break is an error, not a slow run."""
+        setattr(module, name, torch.compile(getattr(module, name), fullgraph=True, dynamic=dynamic, options=options))
+
+    for maybe_recomputed, layer in zip(decoder.layers, decoder.each(Layer), strict=True):
+        if not isinstance(layer.mlp, SparseMLP):
+            compile_method(maybe_recomputed)
+            continue
+        # How many tokens an expert gets is known only as it runs, so routing stays eager.
+        compile_method(layer, "up_to_mlp")
+        if layer.mlp.shared is not None:
+            compile_method(layer.mlp.shared)
+    for experts in decoder.each(Experts):
+        compile_method(experts.activation, dynamic=True)

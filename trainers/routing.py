@@ -1,0 +1,41 @@
+"""Routing at the job's stated imbalance, and the recipe's token rounding.
+
+A few steps from random weights say nothing of how a real training's router spreads its tokens. So each position is
+dealt its experts, the same in every layout. The router still scores, weighs and learns.
+"""
+
+import torch
+from torch import Tensor
+
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.recipe import Recipe
+from autotune.schema.routing import EXPERT_TILE, expert_shares
+
+from .blocks.router import Router
+from .model import Decoder
+
+POSITION_BITS = 24
+
+
+def apply_routing(decoder: Decoder, job: Job, recipe: Recipe, positions_S: Tensor) -> None:
+    """`positions_S` are those of the tokens that this rank routes."""
+    if not decoder.model.experts:
+        return
+    imposed_Sk = None if job.expert_imbalance is None else dealt(decoder.model, job.expert_imbalance, positions_S)
+    for router in decoder.each(Router):
+        router.imposed_Sk = imposed_Sk
+        router.tile = EXPERT_TILE if recipe.token_rounding else None
+
+
+def dealt(model: Model, imbalance: float, positions_S: Tensor) -> Tensor:
+    """Systematic sampling: lay the experts' loads end to end, and take one point in each unit of that line.
+
+    No load is longer than a unit, so a token's experts differ. A position's offset is its bits reversed, which spreads
+    any run of positions evenly, and so gives each rank's tokens the stated shares too.
+    """
+    bits = torch.arange(POSITION_BITS, device=positions_S.device)
+    offsets_S = ((positions_S[:, None] >> bits & 1) * 0.5 ** (bits + 1).double()).sum(1) + 0.5 ** (POSITION_BITS + 1)
+    ends_E = model.experts_per_token * offsets_S.new_tensor(expert_shares(model.experts, imbalance)).cumsum(0)
+    points_Sk = offsets_S[:, None] + torch.arange(model.experts_per_token, device=positions_S.device)
+    return torch.searchsorted(ends_E, points_Sk)
