@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def ranks():
-    pool = Ranks(4)
+    pool = Ranks(8)
     yield pool
     pool.close()
 

@@ -64,3 +64,14 @@ PRICED_ONLY = {
     "gemma3": {"model_type": "gemma3_text", "num_hidden_layers": 7, "hidden_size": 48, "intermediate_size": 80},
     "phi3": {"model_type": "phi3", **DEEP},
 }
+
+# Windows are shorter than the test's sequences, and do not divide them.
+PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 150.0}}
+OF_OTHER_LAYERS = {
+    **{name: PRICED_ONLY[name] for name in ("mixtral", "qwen3_moe", "olmo2", "olmoe")},
+    "qwen3_moe-normalized": PRICED_ONLY["qwen3_moe"] | {"norm_topk_prob": True},
+    "mistral-windowed": {"model_type": "mistral", **SHAPE, "sliding_window": 7},
+    "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
+    "deepseek_v3-one-group": DEEPSEEK | {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "norm_topk_prob": False},
+    "gpt_oss": PRICED_ONLY["gpt_oss"] | PLAIN_ROPE | {"sliding_window": 5, "head_dim": 8},
+}

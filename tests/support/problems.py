@@ -29,6 +29,41 @@ GPT2 = replace(
 )
 MODELS = {"llama": LLAMA, "qwen": QWEN, "gpt2": GPT2}
 
+# Deep enough for any pipeline on four ranks. Between them they have every part that a layer can have.
+DEEPSEEK = replace(
+    LLAMA,
+    layers=4,
+    kv_heads=8,
+    kv_lora_rank=12,
+    q_lora_rank=20,
+    rope_head_dim=2,
+    experts=8,
+    experts_per_token=2,
+    expert_ffn_hidden=16,
+    shared_expert_ffn_hidden=24,
+    dense_layers=1,
+    router="sigmoid",
+    routing_scale=2.5,
+    expert_groups=4,
+    expert_groups_per_token=2,
+)
+GPT_OSS = replace(
+    QWEN,
+    layers=5,
+    ffn_hidden=0,
+    activation="clamped_swiglu",
+    out_bias=True,
+    mlp_bias=True,
+    attention_sinks=True,
+    sliding_window=5,
+    full_attention_layers=2,
+    experts=4,
+    experts_per_token=2,
+    expert_ffn_hidden=12,
+)
+OLMO = replace(LLAMA, layers=4, qk_norm="full_width", pre_norms=False, post_norms=True)
+DEEP_MODELS = {"deepseek": DEEPSEEK, "gpt-oss": GPT_OSS, "olmo": OLMO, "deep-gpt2": replace(GPT2, layers=3)}
+
 
 def make_problem(model=LLAMA, *, devices=2, devices_per_node=None, memory_bytes=GIB, platform="cpu", **job):
     cluster = Cluster(

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import FileRendezvous, Rank
+from autotune.schema.run import Failure, FileRendezvous, Rank
 
 
 def _warm_up():
@@ -52,8 +52,13 @@ def open_files_and_threads():
 
 class Ranks:
     def __init__(self, count):
+        """Each process starts at its first use."""
+        self._count = count
+        self._start()
+
+    def _start(self):
         context = multiprocessing.get_context("spawn")
-        self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(count)]
+        self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(self._count)]
 
     def events(self, run):
         """Each rank's events."""
@@ -63,10 +68,19 @@ class Ranks:
                 process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous))
                 for index, process in enumerate(self._processes[: run.problem.cluster.devices])
             ]
-            return [future.result(timeout=300) for future in futures]
+            try:
+                return [future.result(timeout=300) for future in futures]
+            except BaseException:  # or a hung rank would fail every later test too
+                self.close()
+                self._start()
+                raise
 
     def train(self, run):
-        return Outcome.from_events(run, self.events(run)[0])
+        """When one rank fails, the others fail for want of it, so its failure comes first."""
+        first, *others = self.events(run)
+        failures = [event for events in (first, *others) for event in events if isinstance(event, Failure)]
+        failures.sort(key=lambda failure: "gloo" in failure.message)
+        return Outcome.from_events(run, [*failures, *first])
 
     def call(self, function, rank=0):
         """Run a function in one rank's process."""

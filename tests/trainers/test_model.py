@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.inputs.request import load_request
 from autotune.trainers.model import Decoder
-from support.huggingface import CONFIGS
+from support.huggingface import CONFIGS, OF_OTHER_LAYERS
 
 LLAMA_NAMES = {
     "embedding": "embed_tokens",
@@ -24,6 +24,10 @@ LLAMA_NAMES = {
     "gate": "gate_proj",
     "up": "up_proj",
     "down": "down_proj",
+    "attention_post_norm": "post_attention_layernorm",
+    "mlp_post_norm": "post_feedforward_layernorm",
+    "shared": "shared_experts",
+    "key_value": "kv_b_proj",
 }
 GPT2_NAMES = {
     "embedding": "wte",
@@ -39,9 +43,49 @@ GPT2_NAMES = {
 }
 
 
+def their_routed_weight(mlp, name):
+    """Ours stack each expert's hidden x width matrix."""
+    if name.startswith("router"):
+        return (getattr(mlp, "router", None) or mlp.gate).get_parameter(name.rpartition(".")[2])
+    kind, _, bias = name.removeprefix("experts.").partition("_")
+    weight = mlp.experts.get_parameter(("down_proj" if kind == "down" else "gate_up_proj") + "_bias" * bool(bias))
+    if hasattr(mlp, "router"):  # gpt-oss's are transposed, with gate and up interleaved
+        weight = weight[..., int(kind == "up") :: 2] if kind != "down" else weight if bias else weight.mT
+    elif kind != "down":
+        weight = weight.chunk(2, 1)[kind == "up"].mT
+    return weight.flatten(0, -2)
+
+
+def their_latent_weight(attention, name):
+    """DeepSeek's RoPE pairs neighbouring channels, and one projection gives both its latent and its RoPE key."""
+
+    def in_halves(rows):
+        return torch.cat([rows[..., ::2, :], rows[..., 1::2, :]], -2)
+
+    latent, rope_key = attention.kv_a_proj_with_mqa.weight.split(attention.kv_lora_rank)
+    heads = (attention.q_b_proj or attention.q_proj).weight.unflatten(0, (attention.num_heads, -1))
+    plain, rope = heads.split(attention.qk_nope_head_dim, 1)
+    return {
+        "query_latent.0": lambda: attention.q_a_proj.weight,
+        "query_latent.1": lambda: attention.q_a_layernorm.weight,
+        "query": lambda: torch.cat([plain, in_halves(rope)], 1).flatten(0, 1),
+        "key_value_latent.0": lambda: latent,
+        "key_value_latent.1": lambda: attention.kv_a_layernorm.weight,
+        "rope_key": lambda: in_halves(rope_key),
+    }[name]()
+
+
 def their_weight(theirs, name):
-    if name == "head.weight":
-        return theirs.lm_head.weight
+    match name.split("."):
+        case ["head", "weight"]:
+            return theirs.lm_head.weight
+        case ["layers", index, "mlp", "routed", *rest]:
+            return their_routed_weight(theirs.model.layers[int(index)].mlp, ".".join(rest))
+        case ["layers", index, "attention", "sinks", _]:
+            return theirs.model.layers[int(index)].self_attn.sinks
+        case ["layers", index, "attention", part, *rest, _] if hasattr(theirs.config, "kv_lora_rank"):
+            if part not in ("out", "key_value"):
+                return their_latent_weight(theirs.model.layers[int(index)].self_attn, ".".join([part, *rest]))
     is_gpt2, parts = theirs.config.model_type == "gpt2", name.split(".")
     weight = theirs.base_model.get_parameter(
         ".".join((GPT2_NAMES if is_gpt2 else LLAMA_NAMES).get(p, p) for p in parts)
@@ -52,15 +96,17 @@ def their_weight(theirs, name):
     return weight
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", CONFIGS | OF_OTHER_LAYERS)
 @torch.no_grad()
 def test_decoder_equals_transformers(name, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    (tmp_path / "config.json").write_text(json.dumps((CONFIGS | OF_OTHER_LAYERS)[name]))
     model = load_request([f"model={tmp_path}", "cluster=cpu"]).problem.model
     torch.manual_seed(0)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).eval()
-    for parameter in theirs.parameters():
+    for weight_name, parameter in theirs.named_parameters():
         parameter.normal_(std=0.3)  # so that biases and norm weights matter
+        if weight_name.endswith("gate_up_proj_bias"):
+            parameter.normal_(std=5)  # and gpt-oss's clamps
     ours = Decoder(model)
     for weight_name, parameter in ours.named_parameters():
         parameter.copy_(their_weight(theirs, weight_name))

@@ -1,0 +1,45 @@
+"""A layout trains as one process does. Adam hides a wrong gradient scale, so the norms are compared too."""
+
+from dataclasses import asdict, replace
+from functools import cache
+
+import pytest
+
+from support.problems import make_problem, make_run
+
+# The clip is below every norm here, and the rate is high enough that a wrong update shows in the next loss.
+# With a large epsilon the update follows the gradient's size, and Adam does not blow up the rounding of tiny ones.
+JOB = {"grad_clip": 0.25, "learning_rate": 1e-2, "adam_eps": 1e-3}
+
+
+def parity_problem(model, devices, **job):
+    return make_problem(model, devices=devices, **{**JOB, "expert_imbalance": 1.5, **job})
+
+
+def curve(ranks, problem, **recipe):
+    outcome = ranks.train(make_run(problem, **recipe))
+    assert outcome.status == "ok", outcome.traceback or outcome.message
+    return [step.loss for step in outcome.steps], [step.grad_norm for step in outcome.steps]
+
+
+@cache
+def _one_process(ranks, problem, micro_batch, token_rounding):
+    losses, norms = curve(ranks, problem, micro_batch=micro_batch, token_rounding=token_rounding)
+    assert losses[-1] < losses[0] - 0.05
+    assert min(norms) > JOB["grad_clip"]
+    return losses, norms
+
+
+def assert_trains_as_one_process(ranks, problem, recipe):
+    losses, norms = curve(ranks, problem, **asdict(recipe))
+    alone = replace(problem, cluster=replace(problem.cluster, devices=1, devices_per_node=1))
+    # Rounding sees one micro-batch at a time.
+    micro_batch = recipe.micro_batch if recipe.token_rounding else problem.job.global_batch
+    expected_losses, expected_norms = _one_process(ranks, alone, micro_batch, recipe.token_rounding)
+    if recipe.precision == "fp32":
+        assert losses == pytest.approx(expected_losses, abs=1e-5)
+        assert norms == pytest.approx(expected_norms, rel=1e-4)
+    else:
+        assert losses != pytest.approx(expected_losses, abs=1e-5)
+        assert losses == pytest.approx(expected_losses, abs=1e-2)
+        assert norms == pytest.approx(expected_norms, rel=3e-2)

@@ -1,0 +1,127 @@
+"""Each technique, each legal pair, and recipes drawn from the whole legal space, against one process."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from autotune.rules.legality import check_recipe, completed, legal_values
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
+from support.parity import assert_trains_as_one_process, parity_problem
+from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS
+
+heavy = pytest.mark.heavy
+
+# The fewest ranks that each needs, and its fields.
+TECHNIQUES = {
+    "tp": (2, {"tp": 2}),
+    "sp": (2, {"tp": 2, "sequence_parallel": True}),
+    "cp": (2, {"cp": 2}),
+    "gpipe": (2, {"pp": 2, "pp_schedule": "gpipe"}),
+    "1f1b": (2, {"pp": 2, "pp_schedule": "1f1b"}),
+    "interleaved": (2, {"pp": 2, "vpp": 2, "pp_schedule": "interleaved"}),
+    "zero_bubble": (2, {"pp": 2, "pp_schedule": "zero_bubble"}),
+    "ep": (2, {"ep": 2}),
+    "zero1": (2, {"zero": 1}),
+    "zero2": (2, {"zero": 2}),
+    "zero3": (2, {"zero": 3}),
+    "hybrid_zero1": (4, {"zero": 1, "shard_group": 2}),
+    "hybrid_zero3": (4, {"zero": 3, "shard_group": 2}),
+    "hpz": (4, {"zero": 3, "secondary_shard_group": 2}),
+    "selective": (1, {"recompute": "selective"}),
+    "full": (1, {"recompute": "full"}),
+    "bf16": (1, {"precision": "bf16"}),
+    "compile": (1, {"compile": True}),
+}
+
+
+def legal_recipe(problem, fields):
+    recipe = completed(problem, {"micro_batch": 2, **fields})
+    check_recipe(problem, recipe, for_trials=True)
+    return recipe
+
+
+def singles():
+    for (model_name, model), (name, (devices, fields)) in itertools.product(DEEP_MODELS.items(), TECHNIQUES.items()):
+        if model.experts or name != "ep":
+            marks = [heavy] * (model is not DEEPSEEK or name == "compile")
+            yield pytest.param(model, devices, fields, id=f"{model_name}-{name}", marks=marks)
+
+
+def legal_pairs():
+    problem = parity_problem(DEEPSEEK, 4)
+    for (one, (_, first)), (other, (_, second)) in itertools.combinations(TECHNIQUES.items(), 2):
+        if not first.keys() & second.keys():
+            try:
+                yield pytest.param(legal_recipe(problem, first | second), id=f"{one}+{other}")
+            except BadInput:
+                continue
+
+
+def drawn_recipe(problem, generator):
+    """Field by field. Compiling takes half a minute, so the pairs cover it."""
+    while True:
+        values = {}
+        for field in RECIPE_FIELDS:
+            if not (legal := legal_values(problem, field, values, for_trials=True).values):
+                break
+            values[field] = legal[0] if field == "compile" else generator.choice(legal)
+        else:
+            return Recipe(**values)
+
+
+@pytest.mark.parametrize(("model", "devices", "fields"), list(singles()))
+def test_a_technique_equals_one_process(ranks, model, devices, fields):
+    problem = parity_problem(model, devices)
+    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
+
+
+@heavy
+@pytest.mark.parametrize("recipe", list(legal_pairs()))
+def test_a_pair_equals_one_process(ranks, recipe):
+    assert_trains_as_one_process(ranks, parity_problem(DEEPSEEK, 4), recipe)
+
+
+@heavy
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tp": 2, "sequence_parallel": True, "pp": 2, "vpp": 2, "zero": 3},
+        {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1},
+        {"tp": 2, "ep": 2, "zero": 3, "secondary_shard_group": 2},
+        {"ep": 2, "zero": 3, "shard_group": 4, "secondary_shard_group": 2},
+    ],
+    ids=str,
+)
+def test_a_mix_on_eight_ranks_equals_one_process(ranks, fields):
+    problem = parity_problem(GPT_OSS, 8)
+    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=heavy) for seed in range(6, 60))])
+def test_any_legal_recipe_equals_one_process(ranks, seed):
+    generator = random.Random(seed)
+    model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
+    problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
+    recipe = drawn_recipe(problem, generator)
+    print(model, problem.cluster.devices, recipe)
+    assert_trains_as_one_process(ranks, problem, recipe)
+
+
+@pytest.mark.parametrize("fields", [{"ep": 2}, {"tp": 2, "recompute": "full"}], ids=str)
+def test_a_router_left_to_itself_equals_one_process(ranks, fields):
+    problem = parity_problem(DEEPSEEK, 2, expert_imbalance=None)
+    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
+
+
+def test_a_rank_whose_experts_get_no_token_equals_one_process(ranks):
+    problem = parity_problem(replace(DEEPSEEK, experts_per_token=1), 2, expert_imbalance=8)
+    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"ep": 2}))
+
+
+@pytest.mark.parametrize("fields", [{"ep": 2}, {"pp": 2, "recompute": "selective"}], ids=str)
+def test_token_rounding_equals_one_process_that_rounds(ranks, fields):
+    problem = parity_problem(replace(GPT_OSS, layers=2), 2, seq_len=272, global_batch=4)
+    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"token_rounding": True, **fields}))
