@@ -30,6 +30,9 @@ recipe: {}
 # Your own recipe, to compare the winner with.
 baseline: {}
 
+# The very recipes for a sweep to try, in place of the axes.
+cases: {}
+
 plan:
   top: 10
 

@@ -51,7 +51,7 @@ def all_to_all(
 def resharding_to(groups: DeviceMesh) -> Iterator[int]:
     """Have `fully_shard` keep its second copy on this mesh, and yield the size to give as `reshard_after_forward`.
 
-    Left alone it makes new process groups for every layer, and hangs beside tp, whose ranks ask for different ones.
+    Left alone it makes new process groups for every layer, and hangs beside ep, whose ranks ask for different ones.
     """
     with mock.patch.object(_fsdp_init, "DeviceMesh", return_value=groups):
         yield groups.size(1)

@@ -54,7 +54,9 @@ class Optimizer:
         if self._recipe.zero != 1:
             return [torch.optim.AdamW(self._shards.values(), **options)]
         return [
-            ZeroRedundancyOptimizer([self._shards[each] for each in family], torch.optim.AdamW, mesh.get_group(), **options)
+            ZeroRedundancyOptimizer(
+                [self._shards[each] for each in family], torch.optim.AdamW, mesh.get_group(), **options
+            )
             for family, mesh in self._families
         ]
 

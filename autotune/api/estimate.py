@@ -80,6 +80,7 @@ class Estimate:
             "recipe": asdict(self.recipe),
             "dp": problem.dp(self.recipe),
             "accumulation_steps": problem.accumulation_steps(self.recipe),
+            **problem.routing_json,
             "cluster": {"device": cluster.device, "devices": cluster.devices, "name": cluster.name},
             "tokens_per_s_per_device": prediction.tokens_per_s_per_device,
             "tokens_per_s_per_device_interval": list(self.speed_interval),

@@ -18,7 +18,7 @@ from autotune.rules.trainer import check_trainable
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import PLAIN, Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.belief import Belief
@@ -27,6 +27,7 @@ from autotune.search.history import History
 from autotune.search.prior import Prior
 
 DEADLINE_BASE_S = 300  # for building the model and its process groups
+DEADLINE_TO_COMPILE_S = 300
 DEADLINE_PER_PREDICTED_S = 20
 
 
@@ -41,16 +42,18 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
     if request.axes["precision"] == ("fp16",) == (problem.cluster.ordinary_precision,):
         observer.note(f"Trials cannot run fp16, the ordinary format of {problem.cluster.device}, so they use fp32.")
         request = replace(request, axes=request.axes | {"precision": ("fp32",)})
-    spaces = _legal_spaces(request, observer)
+    spaces = _listed_spaces(request, observer) if request.cases else _legal_spaces(request, observer)
     if request.baseline is not None:
+        if spaces[0][0] != problem:
+            raise BadInput("baseline= needs a case of the sweep's own model, and every case has another.")
         spaces[0] = problem, _with_baseline(problem, spaces[0][1], request.baseline)
 
     prior = Prior.joined([Prior.of(each, recipes, request.model_axes) for each, recipes in spaces])
     past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_table=own_table)
     belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
     candidates = Candidates(spaces, belief, request.baseline)
-    # The user knows better than the prior whether their own recipe fits.
-    if request.baseline is None and not count_fitting(request, candidates):
+    # The user knows better than the prior whether their own recipes fit.
+    if request.baseline is None and not request.cases and not count_fitting(request, candidates):
         raise NothingFits(explain_nothing_fits(request, for_trials=True))
     return candidates
 
@@ -73,6 +76,22 @@ def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, R
             notes += ranking.notes
     for note in dict.fromkeys(notes):
         observer.note(note)
+    return spaces
+
+
+def _listed_spaces(request: Request, observer: Observer) -> list[tuple[Problem, Recipes]]:
+    for note in request.notes:
+        observer.note(note)
+    spaces = []
+    for problem in request.problems:
+        cases = [case for case in request.cases if case.model == problem.model]
+        for case in cases:
+            try:
+                check_recipe(problem, case.recipe, for_trials=True)
+            except BadInput as error:
+                raise BadInput(f"In cases.{case.name}: {error}") from error
+        if cases:
+            spaces.append((problem, Recipes.of(list(dict.fromkeys(case.recipe for case in cases)))))
     return spaces
 
 
@@ -115,6 +134,7 @@ def gang_limit(request: Request) -> int:
     return min(wanted, len(gpus) // cluster.devices)
 
 
-def deadline_s(request: Request, prediction: Prediction) -> float:
+def deadline_s(request: Request, prediction: Prediction, recipe: Recipe = PLAIN) -> float:
     predicted_s = request.trainer.steps * prediction.step_time_s
-    return request.trainer.timeout_s or DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * predicted_s
+    start_s = DEADLINE_BASE_S + DEADLINE_TO_COMPILE_S * recipe.compile * recipe.pp  # stages compile one after another
+    return request.trainer.timeout_s or start_s + DEADLINE_PER_PREDICTED_S * predicted_s

@@ -135,7 +135,8 @@ class _Driver:
         prunable = request.search.prunes and not step.is_baseline and judged_at < run.steps
         checkpoint = Checkpoint(judged_at, partial(self.study.should_prune, number)) if prunable else None
         self.observer.trial_started(number, request.label(model, run.recipe), run, candidate.prediction)
-        self.pool.submit(number, run, self._deadline_s(deadline_s(request, candidate.prediction)), checkpoint)
+        timeout_s = deadline_s(request, candidate.prediction, run.recipe)
+        self.pool.submit(number, run, self._deadline_s(timeout_s), checkpoint)
         return number
 
     def _record(self, number: int, candidate: Candidate, outcome: Outcome) -> None:
@@ -152,7 +153,7 @@ class _Driver:
         """False if the time ran out."""
         request, run = self.request, self.request.run(trial.recipe, trial.model)
         step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)
-        timeout_s = deadline_s(request, replace(trial.prediction, step_time_s=step_time_s))
+        timeout_s = deadline_s(request, replace(trial.prediction, step_time_s=step_time_s), trial.recipe)
         self.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
         pool.submit(trial.number, run, self._deadline_s(timeout_s))
         outcome = with_the_same_peak(self._wait()[1], run.problem, trial.recipe, self.study.trials)

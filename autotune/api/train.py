@@ -30,7 +30,7 @@ def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outc
     observer.status("Starting the workers.")
     with warm_pool(request, gangs) as pool:
         observer.trial_started(0, run.recipe.label, run, prediction)
-        pool.submit(0, run, deadline_s(request, prediction))
+        pool.submit(0, run, deadline_s(request, prediction, run.recipe))
         for number, update in pool.updates():
             if isinstance(update, Outcome):
                 observer.trial_finished(number, update)

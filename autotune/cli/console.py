@@ -68,3 +68,15 @@ def executable(name: str) -> str:
     if not ours.exists() or (found and ours.samefile(found)):
         return name
     return shlex.quote(str(ours.relative_to(Path.cwd()) if ours.parent.parent.is_relative_to(Path.cwd()) else ours))
+
+
+def routing_of(problem: Problem) -> str | None:
+    """What the figures of a model with experts assume."""
+    imbalance = problem.job.expert_imbalance
+    if not problem.model.experts:
+        return None
+    if imbalance is None:
+        return "left to the router (job.expert_imbalance=null): predicted as balanced, and a short run misses its drift"
+    if imbalance == 1:
+        return "held balanced (job.expert_imbalance=1). Real training drifts from that, so state your own, such as 1.3"
+    return f"the busiest expert is held at {imbalance:g} times the mean load (job.expert_imbalance)"

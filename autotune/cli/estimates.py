@@ -7,7 +7,7 @@ from textwrap import TextWrapper
 from rich.console import Console
 
 from autotune.api.estimate import Estimate
-from autotune.cli.console import describe, plain_console
+from autotune.cli.console import describe, plain_console, routing_of
 from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.problem import Problem
@@ -91,6 +91,8 @@ def print_findings(console: Console, findings: Sequence[Finding]) -> None:
 
 
 def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:
+    if routing := routing_of(estimates[0].problem):
+        print_line(console, "Routing", routing)
     if lossy := dict.fromkeys(choice for estimate in estimates for choice in estimate.recipe.lossy_choices):
         low = any(estimate.recipe.precision in LOW_PRECISIONS for estimate in estimates)
         peak = ". MFU is against each format's own peak" * low

@@ -4,7 +4,7 @@ import shlex
 
 from rich.table import Table
 
-from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table
+from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table, routing_of
 from autotune.cli.verdict import print_verdict
 from autotune.results.folder import BEST_RUN
 from autotune.schema.outcome import Trial
@@ -27,9 +27,16 @@ def print_summary(result: SweepResult) -> None:
     if result.trials:
         print_table(console, _trials_table(result))
     reason = STOP_REASONS[result.stop_reason].format(tolerance=format_share(result.request.search.tolerance))
-    console.print(f"Stopped after {counted(len(result.trials), 'trial')}: {reason}.")
-    if verdict is not None:
+    is_test, count = result.request.search.must_pass, len(result.trials)
+    if not is_test or result.stop_reason != "exhausted":
+        console.print(f"Stopped after {counted(count, 'trial')}: {reason}.")
+    if is_test:
+        passed = count - len(result.failed)
+        console.print(f"Passed:   {passed} of {counted(count, 'trial')}", style="red" if result.failed else "green")
+    elif verdict is not None:
         print_verdict(console, result, verdict)
+    if routing := next(filter(None, map(routing_of, result.request.problems)), None):
+        console.print(f"Routing:  {routing}")
     console.print(f"Results:  {result.out}")
     console.print("\nNext:", style="bold")
     for purpose, command in _next_commands(result):
@@ -41,17 +48,17 @@ def _trials_table(result: SweepResult) -> Table:
     headers = "trial", "recipe", "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence", ""
     table = new_table(*headers, text=["recipe", ""])
     baseline = result.baseline and result.baseline.number
-    for trial in result.ranked:
+    is_test = result.request.search.must_pass
+    for trial in sorted(result.ranked, key=lambda each: each.number if is_test else 0):
         remarks = {
-            "yours" if result.request.baseline else "baseline": trial.number == baseline,
+            "yours" if result.request.baseline else "baseline": trial.number == baseline and not is_test,
             "pruned": trial.outcome.status == "pruned",
             "tight": not result.has_headroom(trial),
         }
         remark = ", ".join(word for word, holds in remarks.items() if holds)
         table.add_row(str(trial.number), result.label(trial), *_cells(trial), remark)
-    for trial in result.trials:
-        if trial.outcome.figures is None:
-            table.add_row(str(trial.number), result.label(trial), trial.outcome.status, style="red")
+    for trial in result.failed:
+        table.add_row(str(trial.number), result.label(trial), trial.outcome.status, style="red")
     return table
 
 
@@ -81,7 +88,7 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
             f"search.trials={2 * len(result.trials)}" + " search.tolerance=0" * result.request.search.stops_by_itself
         )
         commands.append(("search further", f"{autotune} sweep {out} {further}"))
-    if result.best is not None:
+    if result.best is not None and not result.request.search.must_pass:
         nodes = (
             "--standalone"
             if cluster.nodes == 1

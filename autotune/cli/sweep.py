@@ -4,6 +4,8 @@ A list of values is an axis to search, and one value pins it. The same command a
 
 examples:
   autotune sweep                                  a small model on two CPU ranks
+  autotune sweep experiment=smoke                 every technique once, on the CPU
+  autotune sweep model=deepseek-v3 model.reduced=true job.expert_imbalance=1.5
   autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 cluster.memory=2GiB
   autotune sweep model=./config.json recipe.tp=1,2 search.trials=20 out=sweeps/mine
   autotune sweep baseline=mine.yaml search.time_s=600 search.history=sweeps
@@ -41,6 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
         print_summary(result)
     if result.stop_reason == "interrupted":
         return INTERRUPTED
+    if request.search.must_pass and (failed := result.failed):
+        lines = (
+            f"  trial {each.number}, {result.label(each)}: {each.outcome.status}. {each.outcome.message}"
+            for each in failed
+        )
+        raise AutotuneError("\n".join([f"{len(failed)} of {len(result.trials)} trials failed.", *lines]))
     if result.best is None:
         raise _no_winner(result)
     return 0

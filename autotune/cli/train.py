@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.api.train import choose_run, train
+    from autotune.cli.console import routing_of
     from autotune.cli.progress import console_observer
     from autotune.inputs.request import load_request
     from autotune.results.files import write_json
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(run_json(chosen, outcome), indent=2))
     elif outcome.figures:
         print(f"{chosen.recipe.label}: {outcome.figures} ({outcome.figures.time_evidence} on {outcome.device_name})")
+        if routing := routing_of(chosen.problem):
+            print(f"Routing: {routing}")
     if outcome.status == "oom":
         raise NothingFits(f"{chosen.recipe.label} ran out of memory. {outcome.message}")
     if outcome.status != "ok":

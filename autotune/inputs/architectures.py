@@ -171,7 +171,7 @@ def _gemma3(config: HubConfig) -> Fields:
         "activation": config.activation("hidden_activation", "gelu_pytorch_tanh"),
         "qk_norm": "per_head",
         "post_norms": True,
-        "approximate": "its scales on embeddings and queries, and its second RoPE base, are left out, at no cost in time",
+        "approximate": "its scales on embeddings and queries and its second RoPE base, which cost nothing, are absent",
     }
 
 

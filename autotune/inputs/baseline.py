@@ -35,21 +35,23 @@ def _fields_in(path: Path) -> dict[str, Any]:
 
 
 def build_baseline(section: dict[str, Any], problem: Problem, axes: Axes) -> Recipe | None:
-    """A field that is not stated takes the sweep's value if that is pinned, and else the framework's usual one."""
-    if not section:
-        return None
-    stated = {field: values[0] for field, values in axes.items() if values and len(values) == 1}
-    stated.setdefault("precision", problem.cluster.ordinary_precision)
     try:
-        for field, value in section.items():
-            if field not in RECIPE_FIELDS:
-                raise BadInput(f"{field} is not a recipe field. {suggest(str(field), RECIPE_FIELDS)}")
-            [value] = value if isinstance(value, list) and len(value) == 1 else [value]
-            if value is not None:
-                stated[field] = recipe_value(field, value)
-        return completed(problem, stated, checked=True)
+        return stated_recipe(section, problem, axes) if section else None
     except BadInput as error:
         raise baseline_error(error) from error
+
+
+def stated_recipe(section: dict[str, Any], problem: Problem, axes: Axes) -> Recipe:
+    """A field that is not stated takes the sweep's value if that is pinned, and else the framework's usual one."""
+    stated = {field: values[0] for field, values in axes.items() if values and len(values) == 1}
+    stated.setdefault("precision", problem.cluster.ordinary_precision)
+    for field, value in section.items():
+        if field not in RECIPE_FIELDS:
+            raise BadInput(f"{field} is not a recipe field. {suggest(str(field), RECIPE_FIELDS)}")
+        [value] = value if isinstance(value, list) and len(value) == 1 else [value]
+        if value is not None:
+            stated[field] = recipe_value(field, value)
+    return completed(problem, stated, checked=True)
 
 
 def baseline_error(error: BadInput) -> BadInput:

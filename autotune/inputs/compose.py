@@ -16,7 +16,8 @@ from autotune.inputs.frameworks import profile_name
 from autotune.inputs.huggingface import import_model
 from autotune.inputs.overrides import VERBATIM_KEYS, Overrides
 from autotune.inputs.presets import CONF_MODULE, Presets
-from autotune.inputs.typed import unknown_key
+from autotune.inputs.reduced import reduced
+from autotune.inputs.typed import convert, unknown_key
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
@@ -46,6 +47,7 @@ SECTIONS = {
 KEYS = (
     "out",
     "baseline",
+    "model.reduced",
     *(f"{name}.{field.name.removesuffix('_bytes')}" for name, kind in SECTIONS.items() for field in fields(kind)),
 )
 BUILT_IN_GROUPS = (
@@ -106,7 +108,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
         config[name] = {**config[name], **section} if blends else section
     _check_keys(config, presets)
-    return Composed(_with_values(config, overrides.values, presets), notes)
+    return Composed(with_values(config, overrides.values, presets), notes)
 
 
 def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
@@ -146,21 +148,24 @@ def _check_keys(config: Config, presets: Presets) -> None:
     for name, section in config.items():
         if name == "out":
             continue
-        if name not in SECTIONS:
+        if name not in (*SECTIONS, "cases"):
             hint = " A preset of recipe fields starts with the line `# @package recipe`." if name in presets else ""
             raise BadInput(f"The config has no section called {name}. {suggest(name, SECTIONS)}{hint}")
         if not isinstance(section, dict):
             raise BadInput(f"{name} must hold keys and their values, not {section}.")
-        for key in section:
+        for key in section if name in SECTIONS else ():
             if f"{name}.{key}" not in KEYS:
                 raise unknown_key(f"{name}.{key}", KEYS)
 
 
-def _with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
+def with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
     values = dict(values)
     if "baseline" in values:  # first, so that single fields override it
         named = values.pop("baseline")
         config["baseline"] = {} if named is None else {key: escaped(each) for key, each in read_baseline(named).items()}
+    stated = config["model"].pop("reduced", False)
+    if convert("model.reduced", values.pop("model.reduced", stated), bool):  # first too
+        config["model"] = reduced(config["model"])
     for key, value in values.items():
         if key not in KEYS:
             raise unknown_key(key, [*KEYS, *presets])

@@ -8,6 +8,7 @@ from typing import Any
 
 from autotune.inputs.axes import AUTO, build_axes
 from autotune.inputs.baseline import BEST_CONFIG, build_baseline
+from autotune.inputs.cases import build_cases
 from autotune.inputs.clusters import build_cluster
 from autotune.inputs.compose import Composed, Config, compose_config, escaped
 from autotune.inputs.files import exists, user_path
@@ -78,6 +79,8 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
 
 
 def _of_one_model(request: Request) -> Request:
+    if request.cases:
+        raise BadInput("This config lists cases, which only `autotune sweep` runs.")
     if request.model_axes:
         raise BadInput(
             f"model.{request.model_axes[0]} has several values, and this command takes one model. "
@@ -108,18 +111,22 @@ def _build(composed: Composed, presets: Presets) -> Request:
     problem = Problem(model=model, job=job, cluster=cluster, framework=build_framework(config["framework"]))
     check_job(problem)
     axes, axis_notes = build_axes(config["recipe"], cluster, emulate=trainer.emulate)
-    model_notes = [f"{model.name} is approximate: {model.approximate}."] if model.approximate else []
     search = build_search(config["search"])
     if "cost" in search.objective and cluster.price_per_device_hour is None:
         raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")
     listed = (name for name, values in config["model"].items() if isinstance(values, list))
+    model_axes = tuple(name for name in listed if any(vars(each)[name] != vars(model)[name] for each in other_models))
+    if config["cases"] and model_axes:
+        raise BadInput(f"model.{model_axes[0]} has several values, and the config lists cases. Make each value a case.")
+    cases, case_notes = build_cases(config, problem, axes, presets)
+    if cases and (other_models := [case.model for case in cases if case.model != model]):
+        model_axes = ("name",)  # a case's own model has the case's name
     return Request(
         problem=problem,
         axes=axes,
-        model_axes=tuple(
-            name for name in listed if any(vars(each)[name] != vars(model)[name] for each in other_models)
-        ),
+        model_axes=model_axes,
         other_models=tuple(other_models),
+        cases=tuple(cases),
         baseline=build_baseline(config["baseline"], problem, axes),
         plan=build(PlanSettings, "plan", config["plan"]),
         search=search,
@@ -127,8 +134,17 @@ def _build(composed: Composed, presets: Presets) -> Request:
         ray=ray,
         out=convert("out", config["out"], str | None),
         text=read_training_text(job.data),
-        notes=(*composed.notes, *left_out, *model_notes, *cluster_notes, *axis_notes),
+        notes=(*composed.notes, *left_out, *_model_notes(model), *cluster_notes, *axis_notes, *case_notes),
     )
+
+
+def _model_notes(model: Model) -> list[str]:
+    notes = [f"{model.name} is approximate: {model.approximate}."] if model.approximate else []
+    if model.experts and model.expert_groups > model.expert_groups_per_token and not model.routes_by_group:
+        notes.append(
+            f"{model.experts} experts do not fill model.expert_groups={model.expert_groups}, so any may be chosen."
+        )
+    return notes
 
 
 def _build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> Job:
@@ -155,7 +171,7 @@ def _as_written(axis: tuple[Choice, ...] | None) -> Any:
 
 def _model_section(request: Request) -> dict[str, Any]:
     models, section = [problem.model for problem in request.problems], asdict(request.problem.model)
-    for name in section:
+    for name in () if request.cases else section:
         values = list(dict.fromkeys(getattr(model, name) for model in models))
         if name in request.model_axes:
             section[name] = values
@@ -177,6 +193,7 @@ def to_config(request: Request) -> Config:
         "framework": asdict(problem.framework),
         "recipe": {field: _as_written(values) for field, values in request.axes.items()},
         "baseline": asdict(request.baseline) if request.baseline else {},
+        **({"cases": {case.name: case.overrides for case in request.cases}} if request.cases else {}),
         **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "ray")},
     }
     config = {name: {key: escaped(value) for key, value in section.items()} for name, section in sections.items()}

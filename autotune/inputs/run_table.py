@@ -27,7 +27,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
 
 MODEL_COLUMNS = tuple(field.name for field in fields(Model) if field.name not in ("name", "approximate"))
-JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank")
+JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank", "expert_imbalance")
 CLUSTER_COLUMNS = ("device", "devices", "devices_per_node", "device_memory_gib", "nic_gbps_per_node")
 OUTCOME_COLUMNS = ("status", "step_time_s", "tokens_per_s_per_device", "peak_allocated_gib", "peak_reserved_gib")
 COLUMNS = ("framework", *MODEL_COLUMNS, *JOB_COLUMNS, *CLUSTER_COLUMNS, "dp", *RECIPE_FIELDS, *OUTCOME_COLUMNS)

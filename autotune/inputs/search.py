@@ -13,7 +13,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
 
 SHARES = ("tolerance", "headroom")
-OF_SWEEPS_ONLY = ("objective", "time_s", "prune", "finalists", "repeats", "concurrency")
+OF_SWEEPS_ONLY = ("objective", "time_s", "prune", "finalists", "repeats", "concurrency", "must_pass")
 
 
 def build_search(section: dict[str, Any]) -> SearchSettings:

@@ -6,8 +6,8 @@ import numpy as np
 
 from autotune.priors.columns import Recipes, Tally
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.memory.trainer import activations_of
 from autotune.priors.rates import achieved_rates, overheads
 from autotune.priors.stages import Stage, telling_stages
 from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
@@ -41,7 +41,7 @@ class Account:
 
 def account_of(problem: Problem, recipe: Recipe) -> Account:
     layouts = Layouts(problem, Recipes.of([recipe]))
-    activations, stages = Activations(layouts), []
+    activations, stages = activations_of(layouts), []
     for index in range(recipe.pp):
         stage = Stage(layouts, index)
         memory = _plain(StageMemory(layouts, stage, activations).at_peak(), MEMORY_CATEGORIES)

@@ -1,14 +1,17 @@
 """What follows from each recipe for one rank, as both the memory and the time model read it."""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
 from autotune.priors.columns import Column, Indices, Recipes
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import offloaded
+from autotune.schema.routing import rank_imbalance
 
 FP32_BYTES = 4
+PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule")
 
 
 class Layouts:
@@ -17,6 +20,8 @@ class Layouts:
         model, job, cluster, framework = problem.model, problem.job, problem.cluster, problem.framework
 
         self.tp, self.cp, self.pp, self.vpp, self.ep = map(recipes.number, ("tp", "cp", "pp", "vpp", "ep"))
+        self.built_in = framework.built_in
+        self.zero_bubble = recipes.have("pp_schedule", "zero_bubble")
         self.equal_chunks = model.layers % (self.pp * self.vpp).astype(int) == 0
         self.micro_batch = recipes.number("micro_batch")
         self.tokens = self.micro_batch * job.seq_len / self.cp  # of one micro-batch
@@ -27,11 +32,16 @@ class Layouts:
         # Expert parallelism takes over tp's ranks first, and what is left of tp splits each expert.
         self.expert_tp = np.maximum(1, self.tp / self.ep)
         self.expert_peers = self.peers * self.tp / (self.ep * self.expert_tp)
-        self.routed_tokens = self.tokens * self.expert_tp / self.tp * model.experts_per_token
+        self.routing_tokens = self.tokens * self.expert_tp / self.tp  # that a rank's router sees
+        self.routed_tokens = self.routing_tokens * model.experts_per_token  # the copies of them that it sends
+        imbalance = job.expert_imbalance if model.experts else None
+        busiest = recipes.map("ep", partial(rank_imbalance, model.experts, imbalance))
+        self.expert_tokens = self.routed_tokens * busiest  # that the busiest rank's experts get
 
         self.zero = recipes.number("zero")
         self.shards = np.where(recipes.have("shard_group", None), self.peers, recipes.number("shard_group"))
-        self.expert_shards = np.maximum(1, self.shards * self.expert_peers / self.peers)
+        self.expert_shards = self.among_expert_peers(self.shards)
+        self.second_shards = recipes.number("secondary_shard_group")  # 0 without a second copy
         self.host_activations, self.host_optimizer, self.host_parameters, self.on_disk = (
             recipes.map("offload", lambda value: part in offloaded(value))  # noqa: B023
             for part in ("activations", "optimizer", "parameters", "disk")
@@ -48,7 +58,7 @@ class Layouts:
         self.stores_shards = self.zero >= np.where(self.casts, 2, 3)  # of the weights
         # FSDP computes on a copy, unless there is nothing to gather, to cast or to reduce.
         self.copies = self.casts & (
-            (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > 1))
+            (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > self.pp))
         )
 
         # Frozen weights are stored as they compute, so they need a copy only to be gathered.
@@ -68,8 +78,24 @@ class Layouts:
         self.out_width = self.heads * model.head_dim
         # Keys and values. Latent attention rebuilds them for every head.
         kv_heads = self.heads if model.kv_lora_rank else np.maximum(1, model.kv_heads / self.tp)
+        self.kv_heads = kv_heads
         self.key_width, self.value_width = kv_heads * model.qk_head_dim, kv_heads * model.head_dim
         self.vocab = np.ceil(model.vocab / self.tp / framework.vocab_multiple) * framework.vocab_multiple
+
+    def among_expert_peers(self, ranks: Column) -> Column:
+        """Of a group of so many peers, those that hold the same experts."""
+        if not self.problem.model.experts:
+            return ranks
+        return ranks / np.gcd(ranks.astype(int), (self.ep * self.expert_tp / self.tp).astype(int))
+
+    @cached_property
+    def kv_copies(self) -> Column:
+        """The built-in trainer's cp deals out the heads, and repeats keys and values if there are too few."""
+        return self.cp / np.gcd(self.kv_heads.astype(int), self.cp.astype(int))
+
+    @cached_property
+    def pipelines(self) -> tuple[Indices, Indices]:
+        return self.recipes.distinct(PIPELINE_FIELDS)
 
     def distinct(self, fields: Sequence[str]) -> tuple["Layouts", Indices]:
         """One layout for each mix of these fields, and for every recipe the number of its mix."""

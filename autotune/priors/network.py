@@ -24,6 +24,9 @@ class Group:
             share = np.minimum(1, 2 / np.minimum(self._linked * stride, cluster.devices_on_a_node))
         else:  # a small ring cannot keep every port of a switch busy
             share = np.minimum(1, 1.07 - 0.56 / self._linked) if rates.asynchronous else 1.0
+        if cluster.twin_gb_per_s and cluster.link_gb_per_s:
+            twins = (self._linked == 2) & (stride == 1)
+            share = np.where(twins, cluster.twin_gb_per_s / cluster.link_gb_per_s, share)
         self._link_bytes_per_s = rates.link_bytes_per_s * share
         self._linked_latency_s = rates.link_latency_s * (np.minimum(self._linked, 16) + 4) / 12
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.memory.trainer import activations_of
 from autotune.priors.rates import overheads
 from autotune.priors.stages import telling_stages
 from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
@@ -70,7 +70,7 @@ def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Predict
 
 def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
     cluster, layouts = problem.cluster, Layouts(problem, recipes)
-    stages, activations = telling_stages(layouts), Activations(layouts)
+    stages, activations = telling_stages(layouts), activations_of(layouts)
     memories = [StageMemory(layouts, stage, activations) for stage in stages]
 
     def most(name: str) -> Column:

@@ -26,6 +26,9 @@ def identity_of(request: Request) -> Identity:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
     for name in request.model_axes:
         identity[f"model.{name}"] = list(dict.fromkeys(getattr(each.model, name) for each in request.problems))
+    for case in request.cases:
+        own_model = {name: value for name, value in vars(case.model).items() if value != getattr(problem.model, name)}
+        identity[f"cases.{case.name}"] = own_model | case.recipe.changes_from(PLAIN)
     if request.baseline is not None:
         identity["baseline"] = request.baseline.changes_from(PLAIN)
     if request.search.objective != SearchSettings.objective:

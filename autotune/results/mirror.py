@@ -6,7 +6,7 @@ The study is the record. The mirror may fail at any moment, and fills in what is
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from autotune.inputs.request import to_config
@@ -142,6 +142,7 @@ class SweepRuns:
             self._create(str(trial.number), name, trial.started_at_s, {"mlflow.parentRunId": self._parent_id})
         run_id = self._run_ids[str(trial.number)]
         params = {**asdict(recipe), "dp": problem.dp(recipe), "accumulation_steps": problem.accumulation_steps(recipe)}
+        params |= replace(problem, model=trial.model).routing_json
         params |= {f"model.{name}": value for name, value in self._request.shape_of(trial.model).items()}
         tags = {
             "status": outcome.status,

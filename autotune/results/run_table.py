@@ -33,6 +33,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         **{column: getattr(model, column) for column in MODEL_COLUMNS},
         "seq_len": problem.job.seq_len,
         "global_batch": problem.job.global_batch,
+        "expert_imbalance": problem.routing_json.get("expert_imbalance"),
         "device": cluster.device,
         "devices": cluster.devices,
         "devices_per_node": cluster.devices_on_a_node,

@@ -25,7 +25,9 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
 
 def _cp(problem: Problem, tp: int) -> Legal:
     heads = problem.model.heads // tp
-    return Legal(divisors(heads), f"the trainer's cp shares out the heads, so it must divide model.heads / tp = {heads}")
+    return Legal(
+        divisors(heads), f"the trainer's cp shares out the heads, so it must divide model.heads / tp = {heads}"
+    )
 
 
 def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
@@ -43,7 +45,9 @@ def _tp_overlap(problem: Problem) -> Legal | None:
     return Legal((False,), "torch's asynchronous tensor parallelism needs NVLink")
 
 
-def _secondary_shard_group(problem: Problem, pp: int) -> Legal | None:
+def _secondary_shard_group(problem: Problem, tp: int, pp: int) -> Legal | None:
+    if tp > 1:
+        return Legal((None,), "torch's FSDP keeps no second copy of weights that tp has split")
     return Legal((None,), "a pipeline keeps its gathered weights, and has no use for a second copy") if pp > 1 else None
 
 

@@ -105,6 +105,11 @@ class Model:
         return self.head_dim + self.rope_head_dim
 
     @property
+    def padded_head_dim(self) -> int:
+        """Of queries, keys and values alike, in the built-in trainer's attention kernel."""
+        return self.qk_head_dim + SINK_CHANNELS * self.attention_sinks
+
+    @property
     def query_width(self) -> int:
         return self.heads * self.qk_head_dim
 

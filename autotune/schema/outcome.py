@@ -64,7 +64,9 @@ class Outcome:
         steps = tuple(event for event in events if isinstance(event, Step))
         complete = pruned or len(steps) == run.steps
         if failure is None and complete and all(step.warmup for step in steps):
-            failure = Failure(status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps.")
+            failure = Failure(
+                status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps."
+            )
         if failure is None and started is not None and complete:
             return cls(
                 status="pruned" if pruned else "ok",
@@ -122,6 +124,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "recipe": asdict(recipe),
         "dp": problem.dp(recipe),
         "accumulation_steps": problem.accumulation_steps(recipe),
+        **problem.routing_json,
         "status": outcome.status,
         "message": outcome.message,
         "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,

@@ -24,6 +24,10 @@ class Problem:
     def flops_per_token(self) -> int:
         return self.model.flops_per_token(self.job.seq_len, frozen=self.job.adapter != "none")
 
+    @property
+    def routing_json(self) -> dict[str, float | None]:
+        return {"expert_imbalance": self.job.expert_imbalance} if self.model.experts else {}
+
     def dp(self, recipe: Recipe) -> int:
         return self.cluster.devices // (recipe.tp * recipe.cp * recipe.pp)
 

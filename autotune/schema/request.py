@@ -36,6 +36,7 @@ class SearchSettings:
     min_fit_probability: float | None = None  # None asks for an even chance, but lets a search run a promising risk
     concurrency: int | None = None  # the most trials at once; None means as many as there are devices for
     seed: int = 0  # of tpe and random
+    must_pass: bool = False  # the sweep is a test, which fails if a trial does
 
     def __post_init__(self) -> None:
         require_positive(
@@ -110,11 +111,20 @@ class RaySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    overrides: str  # as they were written
+    model: Model
+    recipe: Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
 class Request:
     problem: Problem
     axes: Axes
     model_axes: tuple[str, ...] = ()  # the model's fields that are searched
     other_models: tuple[Model, ...] = ()  # on those axes, beside the problem's own
+    cases: tuple[Case, ...] = ()  # to try in place of the axes
     baseline: Recipe | None = None  # the user's own recipe
     plan: PlanSettings
     search: SearchSettings
@@ -137,6 +147,8 @@ class Request:
         return {name: getattr(model, name) for name in self.model_axes}
 
     def shape_label(self, model: Model) -> str:
+        if self.cases and self.model_axes:
+            return model.name
         return " ".join(f"{name}={as_typed(value)}" for name, value in self.shape_of(model).items())
 
     def label(self, model: Model, recipe: Recipe) -> str:
@@ -159,6 +171,7 @@ class Request:
             axes={name: (value,) for name, value in asdict(recipe).items()},
             model_axes=(),
             other_models=(),
+            cases=(),
             baseline=None,
             search=replace(self.search, history=()),
             out=None,

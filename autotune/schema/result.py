@@ -72,6 +72,10 @@ class SweepResult:
         return sorted(measured, key=lambda trial: getattr(figures_of(trial), figure))
 
     @property
+    def failed(self) -> list[Trial]:
+        return [trial for trial in self.trials if not trial.outcome.figures]
+
+    @property
     def best(self) -> Trial | None:
         return self.verdict.best.trial if self.verdict else None
 

@@ -55,14 +55,13 @@ SAMPLERS = {"belief": BeliefSampler, "tpe": TpeSampler, "random": RandomSampler,
 
 def build_sampler(belief: Belief, settings: SearchSettings, params: Grid | None = None) -> BeliefSampler:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    usual_chance = 0.0 if settings.must_pass else Aim.min_fit_probability  # a test skips nothing
     aim = Aim(
         speed=settings.seeks_speed,
         memory=settings.seeks_memory,
         tolerance=settings.tolerance,
         headroom=settings.headroom,
-        min_fit_probability=Aim.min_fit_probability
-        if settings.min_fit_probability is None
-        else settings.min_fit_probability,
+        min_fit_probability=usual_chance if settings.min_fit_probability is None else settings.min_fit_probability,
     )
     sampler = SAMPLERS[settings.sampler](belief, aim, params=params)
     if isinstance(sampler, RandomSampler):

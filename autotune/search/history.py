@@ -46,7 +46,8 @@ def is_same(one: Problem, other: Problem) -> bool:
         sizes = (getattr(problem.model, name) for name in SIZES)
         work = problem.flops_per_token, job.seq_len, job.global_batch, job.adapter != "none" and job.lora_rank
         network = cluster.nodes > 1 and cluster.nic_gbps_per_node
-        return *_setting(problem), *sizes, *work, job.adapter, cluster.devices, cluster.nodes, network
+        imbalance = problem.model.experts and (job.expert_imbalance or 1)
+        return *_setting(problem), *sizes, *work, imbalance, job.adapter, cluster.devices, cluster.nodes, network
 
     return key(one) == key(other)
 

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.priors.columns import Grid
 from autotune.schema.errors import AutotuneError, BadInput
-from autotune.schema.recipe import in_order
+from autotune.schema.recipe import Choice, in_order
 from autotune.search.belief import Belief, Forecast
 from autotune.search.choice import LIKELY, Aim, Outlook, best_row, outlook
 from autotune.search.gaps import RUN_NOISE, Observation
@@ -75,6 +75,7 @@ class BeliefSampler(BaseSampler):
         self._params = self.belief.prior.grid if params is None else params
         self._rows: dict[str, dict[int, int | None]] = defaultdict(dict)  # by study and trial number
         self._next_row: int | None = None
+        self._stored_distributions: dict[str, BaseDistribution] = {}
 
     @cached_property
     def distributions(self) -> dict[str, BaseDistribution]:
@@ -109,9 +110,18 @@ class BeliefSampler(BaseSampler):
     def ask(self, study: optuna.Study, row: int) -> optuna.Trial:
         """A trial of this candidate."""
         self._next_row = row
-        trial = study.ask(self.distributions)
+        trial = study.ask(self._distributions_for(row))
         self._rows[study.study_name][trial.number], self._next_row = row, None
         return trial
+
+    def recall(self, study: optuna.Study, trial: FrozenTrial, values: Mapping[str, Choice] | None) -> None:
+        """A stored trial, with all the values of its candidate, or None if it does not count.
+
+        There may have been fewer candidates when it ran, so its own parameters need not tell it from the others now.
+        """
+        self._stored_distributions |= trial.distributions
+        rows = self._params.rows_with({field: values[field] for field in self._params.fields}) if values else []
+        self._rows[study.study_name][trial.number] = int(rows[0]) if len(rows) else None
 
     def forget(self, study: optuna.Study, number: int) -> None:
         """This trial was cut off for no reason of its own, so its candidate counts as untried."""
@@ -146,6 +156,16 @@ class BeliefSampler(BaseSampler):
             if len({*(each.row for each in observations), *running}) == len(self._params):
                 with suppress(RuntimeError):  # only `optimize` can be stopped
                     study.stop()
+
+    def _distributions_for(self, row: int) -> dict[str, BaseDistribution]:
+        """Optuna refuses to widen a parameter's choices, so a value beyond the stored ones goes unnamed."""
+        distributions = {field: self._stored_distributions.get(field, new) for field, new in self.distributions.items()}
+        values = self._params.row(row, list(distributions))
+        return {
+            field: each
+            for field, each in distributions.items()
+            if not isinstance(each, CategoricalDistribution) or values[field] in each.choices
+        }
 
     def _pick(self, study: optuna.Study, trial: FrozenTrial) -> int:
         situation = self.situation(study)

@@ -16,11 +16,13 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
 from autotune.schema.run import Step
 from autotune.schema.units import GIB
 from autotune.search.candidates import Candidate
+from autotune.search.prior import MODEL_PREFIX
 from autotune.search.pruner import SlowTrialPruner
 from autotune.search.sampler import BeliefSampler, Situation, report
 
@@ -46,9 +48,8 @@ class Study:
         self.trials: list[Trial] = []
         for stored in self._study.get_trials(deepcopy=False):
             trial = RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
-            if trial is None:
-                sampler.forget(self._study, stored.number)
-            else:
+            sampler.recall(self._study, stored, trial and _values_of(trial))
+            if trial is not None:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
@@ -125,6 +126,10 @@ class Study:
                 "cost": self._request.problem.cluster.cost_per_billion_tokens(speed) or 0,
             }
             self._study.tell(number, [values[objective] for objective in self._request.search.objective])
+
+
+def _values_of(trial: Trial) -> dict[str, Choice]:
+    return vars(trial.recipe) | {MODEL_PREFIX + name: value for name, value in vars(trial.model).items()}
 
 
 @contextmanager

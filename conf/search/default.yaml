@@ -12,3 +12,4 @@ history: null
 min_fit_probability: null
 concurrency: null
 seed: 0
+must_pass: false

@@ -18,7 +18,7 @@ def parity_problem(model, devices, **job):
 
 def curve(ranks, problem, **recipe):
     outcome = ranks.train(make_run(problem, **recipe))
-    assert outcome.status == "ok", outcome.traceback or outcome.message
+    assert outcome.status == "ok", f"{problem}\n{recipe}\n{outcome.traceback or outcome.message}"
     return [step.loss for step in outcome.steps], [step.grad_norm for step in outcome.steps]
 
 
@@ -37,9 +37,9 @@ def assert_trains_as_one_process(ranks, problem, recipe):
     micro_batch = recipe.micro_batch if recipe.token_rounding else problem.job.global_batch
     expected_losses, expected_norms = _one_process(ranks, alone, micro_batch, recipe.token_rounding)
     if recipe.precision == "fp32":
-        assert losses == pytest.approx(expected_losses, abs=1e-5)
-        assert norms == pytest.approx(expected_norms, rel=1e-4)
+        assert losses == pytest.approx(expected_losses, abs=1e-5), recipe
+        assert norms == pytest.approx(expected_norms, rel=1e-4), recipe
     else:
         assert losses != pytest.approx(expected_losses, abs=1e-5)
-        assert losses == pytest.approx(expected_losses, abs=1e-2)
-        assert norms == pytest.approx(expected_norms, rel=3e-2)
+        assert losses == pytest.approx(expected_losses, abs=1e-2), recipe
+        assert norms == pytest.approx(expected_norms, rel=3e-2), recipe

@@ -90,13 +90,13 @@ def test_a_pair_equals_one_process(ranks, recipe):
     [
         {"tp": 2, "sequence_parallel": True, "pp": 2, "vpp": 2, "zero": 3},
         {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1},
-        {"tp": 2, "ep": 2, "zero": 3, "secondary_shard_group": 2},
+        {"cp": 2, "ep": 2, "zero": 3, "secondary_shard_group": 4},
         {"ep": 2, "zero": 3, "shard_group": 4, "secondary_shard_group": 2},
     ],
     ids=str,
 )
 def test_a_mix_on_eight_ranks_equals_one_process(ranks, fields):
-    problem = parity_problem(GPT_OSS, 8)
+    problem = parity_problem(GPT_OSS, 8, global_batch=16)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
@@ -106,7 +106,6 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
     problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
     recipe = drawn_recipe(problem, generator)
-    print(model, problem.cluster.devices, recipe)
     assert_trains_as_one_process(ranks, problem, recipe)
 
 

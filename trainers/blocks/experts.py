@@ -62,7 +62,9 @@ def _grouped(x_Ni: Tensor, weights_Eio: Tensor, biases_Eo: Tensor | None, counts
     if len(x_Ni) and all(size * x_Ni.itemsize % ROW_ALIGNMENT_BYTES == 0 for size in weights_Eio.shape[1:]):
         out_No = F.grouped_mm(x_Ni, weights_Eio, offs=counts_E.cumsum(0, dtype=torch.int32))
     else:
-        out_No = torch.cat([rows @ weight for rows, weight in zip(x_Ni.split(counts_E.tolist()), weights_Eio, strict=True)])
+        out_No = torch.cat(
+            [rows @ weight for rows, weight in zip(x_Ni.split(counts_E.tolist()), weights_Eio, strict=True)]
+        )
     return out_No if biases_Eo is None else out_No + biases_Eo.repeat_interleave(counts_E, 0, output_size=len(x_Ni))
 
 

@@ -6,9 +6,10 @@ copy from forward to backward. zero=3 frees it and gathers it again, from a seco
 
 import warnings
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
@@ -17,8 +18,23 @@ from autotune.schema.recipe import Recipe
 from ..blocks.experts import Experts
 from ..device import DTYPES
 from ..internals import replicate, resharding_to
-from ..model import Decoder
+from ..model import Decoder, Rotation
 from .meshes import Peers
+
+
+class ExpertsUnit(nn.Module):
+    """Owns a layer's experts, which have other peers than the rest of it, and gathers them around the whole layer.
+
+    Inside it, the gather would wait for the router, and per-operator recompute would trip over FSDP's own operators.
+    """
+
+    def __init__(self, layer: nn.Module, experts: Experts) -> None:
+        super().__init__()
+        self.layer, self.experts = layer, experts
+
+    def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
+        out_BSD: Tensor = self.layer(x_BSD, rotation)
+        return out_BSD
 
 
 def apply_dp(
@@ -33,11 +49,14 @@ def apply_dp(
     # The warning is about in-place operators on a unit's output, and the decoder has none.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
     make_unit = partial(_make_unit, recipe, dp_mesh, second_copy)
-    if expert_peers is not None:
-        for experts in decoder.each(Experts):
-            _make_unit(recipe, expert_peers.weights, expert_peers.second_copy, experts, reshard=True)
-    for layer in decoder.layers:
-        make_unit(layer, reshard=True)
+    for index, layer in enumerate(decoder.layers):
+        experts = next((module for module in layer.modules() if isinstance(module, Experts)), None)
+        if experts is None or expert_peers is None:
+            make_unit(layer, reshard=True)
+        else:
+            make_unit(layer, reshard=True, without=set(experts.parameters()))
+            decoder.layers[index] = unit = ExpertsUnit(layer, experts)
+            _make_unit(recipe, expert_peers.weights, expert_peers.second_copy, unit, reshard=True)
     if not decoder.shares_table:  # a table that is used at both ends stays with the root
         if decoder.embedding is not None:
             make_unit(decoder.embedding, reshard=True)
@@ -47,19 +66,26 @@ def apply_dp(
 
 
 def _make_unit(
-    recipe: Recipe, mesh: DeviceMesh, second_copy: DeviceMesh | None, module: nn.Module, *, reshard: bool
+    recipe: Recipe,
+    mesh: DeviceMesh,
+    second_copy: DeviceMesh | None,
+    module: nn.Module,
+    *,
+    reshard: bool,
+    without: set[nn.Parameter] | None = None,
 ) -> None:
     # Weights, reduced gradients and optimizer state stay fp32; only the copy that computes is cast.
     policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=torch.float32)
+    options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": without}
     # A pipeline would gather the weights again for each micro-batch, so it keeps them.
     reshard = reshard and recipe.zero == 3 and recipe.pp == 1
     if recipe.zero < 2:
-        replicate(module, mesh=mesh, mp_policy=policy)
+        replicate(module, **options)
     elif reshard and second_copy is not None:
-        with resharding_to(second_copy) as ranks:
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=ranks > 1 and ranks)
+        with resharding_to(second_copy) as ranks:  # a copy that one rank has to itself is the gathered one, kept
+            fully_shard(module, reshard_after_forward=ranks > 1 and ranks, **options)
     else:
-        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+        fully_shard(module, reshard_after_forward=reshard, **options)
 
 
 def prepare_micro_batch(decoder: Decoder, recipe: Recipe, *, last: bool) -> None:

@@ -60,7 +60,11 @@ def apply_tp(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> No
         layer_plan |= dict.fromkeys(["attention_post_norm", "mlp_post_norm"], SequenceParallel(use_local_output=True))
     # Preparing a block's input once lets its projections share one collective, in forward and in backward.
     gather = PrepareModuleInput(input_layouts=(residual,), desired_input_layouts=(Replicate(),))
-    mlp_plan: Plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel(output_layouts=residual)}
+    mlp_plan: Plan = {
+        "gate": ColwiseParallel(),
+        "up": ColwiseParallel(),
+        "down": RowwiseParallel(output_layouts=residual),
+    }
 
     _parallelize(decoder, tp_mesh, outer_plan)
     for layer in decoder.layers:

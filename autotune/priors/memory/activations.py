@@ -1,6 +1,7 @@
 """What a micro-batch leaves behind for backward, tensor by tensor."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
 
 BYTES_PER_SCORE = 5  # unfused attention's softmax, dropout mask and result (Korthikanti et al., arXiv 2205.05198)
+
+
+class LayerBytes(NamedTuple):
+    kept: Column  # from forward to backward
+    whole: Column  # all that backward needs
 
 
 class Activations:
@@ -26,17 +32,18 @@ class Activations:
         unfused_bytes = FP32_BYTES + (FP32_BYTES if problem.cluster.platform == "cpu" else layouts.compute_bytes)
         self._norm_bytes = np.where(layouts.fused_norm, layouts.compute_bytes, unfused_bytes)
 
-        self._dense = self._layer(*self._mlp(model.ffn_hidden / layouts.tp))
-        self._sparse = self._layer(*self._experts()) if model.experts else self._dense
-        widest = max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden) / layouts.tp
+        self._dense = self._dense_layer()
+        self._sparse = self._sparse_layer() if model.experts else self._dense
         kept, whole = self._sparse
         # Backward rebuilds what one layer dropped, and has the gradients of its widest tensors in hand.
-        self.in_backward = whole - kept + self._tokens * (2 * layouts.compute_bytes * widest + 0.8 * self._scores())
+        gradient_bytes = layouts.compute_bytes * self._gradient_widths() + 0.8 * self._scores()
+        self.in_backward = whole - kept + self._tokens * gradient_bytes
+        self.between_stages = layouts.tokens * self._residual * layouts.compute_bytes
         self.of_final_norm = self._tokens * (self._residual * self._norm_bytes + self._input * layouts.compute_bytes)
         self.logits = self._tokens * layouts.vocab  # elements
 
     def kept_bytes(self, stage: Stage) -> Column:
-        return stage.dense_layers * self._dense[0] + stage.expert_layers * self._sparse[0]
+        return stage.dense_layers * self._dense.kept + stage.expert_layers * self._sparse.kept
 
     @cached_property
     def loss_bytes(self) -> Column:
@@ -49,6 +56,13 @@ class Activations:
         # A fused loss writes the logits' gradient over them.
         return self.logits * np.where(layouts.fused_loss, layouts.compute_bytes, unfused)
 
+    def _gradient_widths(self) -> Column:
+        model = self._model
+        return 2 * max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden) / self._layouts.tp
+
+    def _dense_layer(self) -> LayerBytes:
+        return self._layer(*self._mlp(self._model.ffn_hidden / self._layouts.tp))
+
     def _scores(self) -> Column:
         layouts = self._layouts
         return layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
@@ -60,17 +74,17 @@ class Activations:
         saved = width * (np.where(self._layouts.fused, 3, 4) if gated else 2)
         return saved, width + self._residual * gated
 
-    def _experts(self) -> tuple[Column, Column]:
+    def _sparse_layer(self) -> LayerBytes:
         layouts, model = self._layouts, self._model
-        copies = layouts.routed_tokens / layouts.tokens
+        copies = layouts.expert_tokens / layouts.tokens
         saved, selected = self._mlp(model.expert_ffn_hidden / layouts.expert_tp)
         shared, _ = self._mlp(model.shared_expert_ffn_hidden / layouts.tp)
         # Each copy of a token is kept as it arrives. Fused routing weighs it before the last matmul, not after.
         routed = model.hidden * np.where(layouts.fused, 1, 2)
-        return copies * (saved + routed) + shared + 4 * model.experts / layouts.sequence_shards, copies * selected
+        scores = 4 * model.experts / layouts.sequence_shards
+        return self._layer(copies * (saved + routed) + shared + scores, copies * selected)
 
-    def _layer(self, mlp: Column, selected_of_mlp: Column) -> tuple[Column, Column]:
-        """The bytes that last from forward to backward, and all that backward needs."""
+    def _layer(self, mlp: Column, selected_of_mlp: Column) -> LayerBytes:
         layouts, model = self._layouts, self._model
         latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
         normed = model.layer_norms * self._residual + latents
@@ -81,13 +95,16 @@ class Activations:
         unrotated = one_projection * ~layouts.fused * (layouts.query_width + layouts.key_width)
         elements = 2 * self._input + latents + attention + unrotated + mlp
         without_scores = normed * self._norm_bytes + elements * layouts.compute_bytes
-        whole = without_scores + self._scores()
         # Per-operator recompute keeps attention's output and every other matmul's.
-        selected = self._residual + attention - layouts.key_width + selected_of_mlp
+        return self._by_recompute(without_scores, self._residual + attention - layouts.key_width + selected_of_mlp)
+
+    def _by_recompute(self, without_scores: Column, selected: Column) -> LayerBytes:
+        """From a token's bytes, and the elements of it that per-operator recompute keeps."""
+        layouts, whole = self._layouts, without_scores + self._scores()
         kept = layouts.by_recompute(
             none=whole,
             attention=without_scores,
             selective=selected * layouts.compute_bytes,
             full=self._residual * layouts.compute_bytes,
         )
-        return self._tokens * kept, self._tokens * whole
+        return LayerBytes(self._tokens * kept, self._tokens * whole)

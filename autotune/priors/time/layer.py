@@ -13,17 +13,19 @@ from autotune.schema.model import Linear
 # The recipe fields that this module reads. It runs once for each mix of them.
 LAYER_FIELDS = (
     *("tp", "cp", "ep", "micro_batch", "sequence_parallel", "tp_overlap", "compile", "precision", "scaling"),
-    *("attention_kernel", "recompute", "recompute_share", "fused_norm", "fused_loss"),
+    *("pp_schedule", "attention_kernel", "recompute", "recompute_share", "fused_norm", "fused_loss", "token_rounding"),
 )
 
 ATTENTION_IN_A_STEP = 0.9  # of the same kernel's rate alone
 FLASH1_SHARE = 0.5  # of FlashAttention-2's rate; assumed
 SOFTMAX_BYTES_PER_SCORE = 13  # unfused attention's mask, softmax and dropout, read and written
+SORT_BYTES = 100  # of traffic for each element: a radix sort makes four passes over a key and its index
 BACKWARD_TRAFFIC = 1.7  # of memory-bound work, in forwards
 BACKWARD_OPERATORS = 1.5
 OPERATORS_PER_TP_RANK = 0.5
 OPERATORS_PER_RING_STEP = 12
 DTENSOR_SLOWDOWN = 3  # of issuing operators under torch's tensor parallelism
+WEIGHTS_IN_A_LAYER = 9
 OVERLAP_HIDES = 0.75  # of tp's or cp's traffic, where there is as much compute beside it
 
 
@@ -42,8 +44,12 @@ class Layer:
         passes = passes.plus(self._mlp(model.ffn_hidden), 1 - sparse_share)
         if sparse_share:
             passes = passes.plus(self._experts(), sparse_share)
-        passes = passes.plus(self._tp_collectives(passes)).plus(self._cp_ring(attention))
-        cost = passes.forward + passes.backward + self._recomputed(passes.forward, attention.forward)
+        passes = passes.plus(self._tp_collectives(passes))
+        passes = passes.plus(self._cp_exchanges() if layouts.built_in else self._cp_ring(attention))
+        recomputed = self._recomputed(passes.forward, attention.forward)
+        if layouts.built_in:  # torch's zero-bubble goes backward once more for each weight, and recomputes each time
+            recomputed *= np.where(layouts.zero_bubble, 1 + WEIGHTS_IN_A_LAYER, 1)
+        cost = passes.forward + passes.backward + recomputed
         through_dtensor = layouts.problem.framework.casts_weights & (layouts.tp > 1) & ~layouts.compiled
         return Tally(cost, operators=cost["operators"] * np.where(through_dtensor, DTENSOR_SLOWDOWN, 1))
 
@@ -107,11 +113,12 @@ class Layer:
         return matmuls.plus(self._activation_function(layouts.tokens * width / layouts.tp))
 
     def _experts(self) -> Passes:
-        """Routing is taken to be balanced. Each expert's tokens are padded to a tile, by half of one on average."""
+        """On the busiest rank, which all wait for. Unless they are rounded, an expert's tokens waste half a tile."""
         layouts, model = self._layouts, self._model
-        here, routed = model.experts / layouts.ep, layouts.routed_tokens
+        here, routed = model.experts / layouts.ep, layouts.expert_tokens
         linears = model.mlp_linears(model.expert_ffn_hidden)
-        padded = routed / here + TILE / 2 * self._rates.asynchronous
+        rounds = layouts.recipes.have("token_rounding", True)
+        padded = routed / here + TILE / 2 * (self._rates.asynchronous & ~rounds)
         passes = self._linears.passes(linears, padded, layouts.expert_tp, experts=here, adapted=False)
         passes = passes.plus(self._activation_function(routed * model.expert_ffn_hidden / layouts.expert_tp))
         router = Linear(model.hidden, model.experts, "none")
@@ -119,20 +126,27 @@ class Layer:
         # Tokens are sorted by destination, and again by expert on arrival; and both are undone on the way back.
         routed_bytes = routed * model.hidden * layouts.compute_bytes
         passes = passes.plus(self._elementwise(np.where(layouts.ep > 1, 8, 4) * routed_bytes, 50))
+        if np.any(rounds):  # it sorts every expert's scores
+            sorting = Tally(memory_bound=layouts.routing_tokens * model.experts * SORT_BYTES, operators=20)
+            sorting["memory_bound"] /= self._rates.memory_bytes_per_s
+            passes = passes.plus(Passes(sorting, Tally()), rounds)
         exchange = Tally(ep=2 * Group(self._rates, layouts.ep, layouts.expert_tp).all_to_all_s(routed_bytes))
         return passes.plus(Passes(exchange, exchange)).plus(self._mlp(model.shared_expert_ffn_hidden))
 
     def _attention(self) -> Passes:
         layouts, model, seq_len = self._layouts, self._model, self._layouts.problem.job.seq_len
         portable = 1.0 if layouts.problem.framework.vendor_attention else layouts.problem.cluster.flash2_share
+        qk_dim, v_dim = model.qk_head_dim, model.head_dim
+        if layouts.built_in:  # it pads values to the keys' size, and goes over twice a window; see its blocks/core.py
+            qk_dim = v_dim = model.padded_head_dim
         flash_s = sum(
             flash_forward_s(
                 self._rates,
                 queries=layouts.tokens * layouts.heads,
-                keys=span - span**2 / (2 * seq_len),
-                span=np.minimum(span, seq_len / layouts.cp),
-                qk_dim=model.qk_head_dim,
-                v_dim=model.head_dim,
+                keys=2 * span if layouts.built_in and span < seq_len else span - span**2 / (2 * seq_len),
+                span=span if layouts.built_in else np.minimum(span, seq_len / layouts.cp),
+                qk_dim=qk_dim,
+                v_dim=v_dim,
                 flops_per_s=self._linears.wide_flops_per_s * ATTENTION_IN_A_STEP * portable,
             )
             * (layers / model.layers)
@@ -182,6 +196,15 @@ class Layer:
             Tally(cp=self._exposed_s(2 * seconds, attention.backward["attention"]), operators=operators),
         )
 
+    def _cp_exchanges(self) -> Passes:
+        """The built-in trainer trades stretches of the sequence for heads and back, with nothing running beside it."""
+        layouts = self._layouts
+        group, element_bytes = Group(self._rates, layouts.cp, layouts.tp), layouts.tokens * layouts.compute_bytes
+        keys, values = layouts.kv_copies * layouts.key_width, layouts.kv_copies * layouts.value_width
+        sizes = [element_bytes * width for width in (layouts.query_width, keys, values, layouts.out_width)]
+        exchanges = Tally(cp=sum(map(group.all_to_all_s, sizes)))
+        return Passes(exchanges, exchanges).plus(self._elementwise(3 * sum(sizes), 24), layouts.cp > 1)
+
     def _exposed_s(self, traffic_s: Column, beside_s: Column) -> Column:
         return traffic_s - OVERLAP_HIDES * self._rates.asynchronous * np.minimum(traffic_s, beside_s)
 
@@ -200,5 +223,5 @@ class Layer:
             * layouts.by_recompute(none=0, attention=0.3, selective=np.where(layouts.compiled, 1, 4), full=1),
             "tp": forward["tp"] * layouts.by_recompute(none=0, attention=0, selective=0.5, full=1),
         }
-        in_full = layouts.by_recompute(none=0, attention=0, selective=0, full=1)
+        in_full = layouts.by_recompute(none=0, attention=0, selective=float(layouts.built_in), full=1)
         return Tally(repeats, **{name: forward[name] * in_full for name in ("cp", "ep") if name in forward})

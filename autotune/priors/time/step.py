@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, Tally
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.trainer import activations_of
 from autotune.priors.network import Group
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Stage
@@ -68,7 +68,7 @@ def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
         send=_send_s(kinds),
     ).take(mixes)
     if np.any(layouts.host_activations):
-        kept_bytes = layouts.micro_batches * Activations(layouts).kept_bytes(stages[0])
+        kept_bytes = layouts.micro_batches * activations_of(layouts).kept_bytes(stages[0])
         weights += {"streaming": layouts.host_activations * 2 * kept_bytes / rates.host_bytes_per_s}
     # Interleaving ends the backward of the later chunks early.
     last_round = 1 + (layouts.pp - 1) * (1 - 1 / layouts.vpp)

@@ -5,6 +5,7 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.network import Group
+from autotune.priors.pipeline import GATHERED_CHUNKS
 from autotune.priors.rates import HOST_MEMORY_BYTES_PER_S, achieved_rates
 from autotune.priors.stages import Share, Stage
 
@@ -27,7 +28,10 @@ class Weights:
     def __init__(self, layouts: Layouts, stage: Stage) -> None:
         self._layouts, self._stage, self._rates = layouts, stage, achieved_rates(layouts.problem.cluster)
         self._stepped = np.where(layouts.zero >= 1, stage.trained.sharded(layouts), stage.trained.whole)
-        self._gathers = np.where(layouts.gathers_each_pass, 2 * layouts.micro_batches, 1)
+        # Torch keeps only a few chunks gathered, so each round of pp micro-batches gathers the others again.
+        regathered = layouts.built_in * np.maximum(0, 1 - GATHERED_CHUNKS / layouts.vpp) * layouts.stores_shards
+        once_a_step = 1 + regathered * (2 * layouts.micro_batches / layouts.pp - 1)
+        self._gathers = np.where(layouts.gathers_each_pass, 2 * layouts.micro_batches, once_a_step)
         self._reductions = np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, 1)
         self._groups = [(Group(self._rates, layouts.shards, layouts.tp), layouts.shards, layouts.peers)]
         if layouts.problem.model.experts:
@@ -90,8 +94,12 @@ class Weights:
         )
         once_s = sum(group.ring_s(size, calls) for (group, *_), size in zip(self._groups, sizes, strict=False))
         total_s = (layouts.zero > 0) * self._gathers * once_s
-        if np.any(near := layouts.recipes.number("secondary_shard_group")):  # backward gathers from the second copy
-            near_s = Group(self._rates, np.maximum(1, near), layouts.tp).ring_s(sizes.whole, calls)
+        if np.any(near := layouts.second_shards):  # backward gathers from the second copy
+            ranks = np.maximum(1, near)
+            experts = Group(self._rates, layouts.among_expert_peers(ranks), layouts.ep * layouts.expert_tp)
+            near_s = Group(self._rates, ranks, layouts.tp).ring_s(sizes.dense, calls) + experts.ring_s(
+                sizes.experts, calls
+            )
             total_s = np.where((near > 0) & layouts.gathers_each_pass, self._gathers / 2 * (once_s + near_s), total_s)
         return total_s
 

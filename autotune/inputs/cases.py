@@ -1,0 +1,51 @@
+"""The `cases` section: the very recipes to try, in place of axes. Each is a name and the overrides that make it."""
+
+from dataclasses import replace
+from typing import Any
+
+from autotune.inputs.baseline import stated_recipe
+from autotune.inputs.compose import with_values
+from autotune.inputs.files import read_mapping
+from autotune.inputs.models import build_model
+from autotune.inputs.overrides import parse_overrides
+from autotune.inputs.presets import Presets
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.model import Model
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Axes
+from autotune.schema.request import Case
+
+
+def build_cases(config: dict[str, Any], problem: Problem, axes: Axes, presets: Presets) -> tuple[list[Case], list[str]]:
+    """A case that is not legal on this cluster is left out, with a note. One that cannot be read is an error."""
+    cases, notes = [], []
+    for name, text in config["cases"].items():
+        try:
+            model, fields = _read(str(name), str(text or ""), config["model"], presets)
+        except BadInput as error:
+            raise BadInput(f"In cases.{name}: {error}") from error
+        its_problem = replace(problem, model=model or problem.model)
+        try:
+            recipe = stated_recipe(fields, its_problem, axes)
+        except BadInput as error:
+            notes.append(f"Left out: the case {name}. {error}")
+        else:
+            cases.append(Case(name=str(name), overrides=str(text or ""), model=its_problem.model, recipe=recipe))
+    if notes and not cases:
+        raise BadInput(f"No case is legal. {notes[0]}")
+    return cases, notes
+
+
+def _read(name: str, text: str, model_section: dict[str, Any], presets: Presets) -> tuple[Model | None, dict[str, Any]]:
+    """The case's own model, if it has one, and its recipe fields."""
+    overrides = parse_overrides(text.split(), ["model"])
+    for key, value in overrides.values.items():
+        if not key.startswith(("model.", "recipe.")) or isinstance(value, list):
+            raise BadInput(f"{key} cannot be set so. A case takes model=, and one value for model.* and recipe.* keys.")
+    if preset := overrides.groups.get("model"):
+        if preset not in presets["model"]:
+            raise BadInput(f"model={preset} is not a preset. {suggest(preset, presets['model'])}")
+        model_section = read_mapping(presets["model"][preset].path)
+    sections = with_values({"model": dict(model_section), "recipe": {}}, overrides.values, presets)
+    has_own_model = preset or any(key.startswith("model.") for key in overrides.values)
+    return build_model(sections["model"] | {"name": name}) if has_own_model else None, sections["recipe"]

@@ -1,0 +1,84 @@
+"""The built-in trainer's activations, whose every tensor is known. Widths are elements of one token on one rank."""
+
+import numpy as np
+
+from autotune.priors.columns import Column
+from autotune.priors.layouts import FP32_BYTES, Layouts
+from autotune.priors.memory.activations import Activations, LayerBytes
+
+INDEX_BYTES = 48  # for each routed copy of a token: where it came from, where it goes, and its weight
+
+
+class TrainerActivations(Activations):
+    def _dense_layer(self) -> LayerBytes:
+        saved, outputs = self._plain_mlp(self._model.ffn_hidden)
+        return self._with_mlp(saved * self._layouts.compute_bytes, outputs)
+
+    def _sparse_layer(self) -> LayerBytes:
+        layouts, model = self._layouts, self._model
+        seen, sent, served = (
+            count / layouts.tokens for count in (layouts.routing_tokens, layouts.routed_tokens, layouts.expert_tokens)
+        )
+        width = model.expert_ffn_hidden / layouts.expert_tp
+        shared, shared_outputs = self._plain_mlp(model.shared_expert_ffn_hidden)
+        # The router's input is the shared expert's too, unless sequence parallelism gathers each its own.
+        router_input = seen * model.hidden * ((layouts.sequence_shards > 1) | (not shared_outputs))
+        # A copy is kept as it reaches its expert, and again as it comes back to be weighed.
+        saved = router_input + served * (model.hidden + self._wide_tensors() * width) + sent * model.hidden + shared
+        saved_bytes = saved * layouts.compute_bytes + seen * model.experts * FP32_BYTES + sent * INDEX_BYTES
+        outputs = [seen * model.experts, *[served * width] * model.mlp_inputs, served * model.hidden, *shared_outputs]
+        return self._with_mlp(saved_bytes, outputs)
+
+    def _gradient_widths(self) -> Column:
+        layouts, model = self._layouts, self._model
+        served = layouts.expert_tokens / layouts.tokens
+        routed = served * (model.hidden + np.maximum(model.hidden, model.expert_ffn_hidden / layouts.expert_tp))
+        return np.maximum(2 * model.ffn_hidden / layouts.tp, routed)
+
+    def _wide_tensors(self) -> Column:
+        """Between an MLP's matmuls. The compiler keeps only what they give and take."""
+        model = self._model
+        eager = 7 if model.activation == "clamped_swiglu" else 2 * model.mlp_inputs
+        return np.where(self._layouts.compiled, model.mlp_inputs + 1, eager)
+
+    def _plain_mlp(self, width: int) -> tuple[Column, list[Column]]:
+        """What it saves, and its matmuls' outputs."""
+        if not width:
+            return 0.0, []
+        wide, model = width / self._layouts.tp, self._model
+        return model.hidden + self._wide_tensors() * wide, [*[wide] * model.mlp_inputs, model.hidden]
+
+    def _attention_outputs(self) -> list[Column]:
+        layouts, model = self._layouts, self._model
+        if not model.kv_lora_rank:
+            return [layouts.query_width, layouts.key_width, layouts.value_width, model.hidden]
+        in_turn = [model.q_lora_rank, layouts.query_width, model.kv_lora_rank, 2 * layouts.out_width]
+        return [width for width in (*in_turn, model.rope_head_dim or None, model.hidden) if width is not None]
+
+    def _core(self) -> tuple[Column, Column]:
+        """All that the fused kernel and the projection after it save, and the kernel's output alone."""
+        layouts, model, seq_len = self._layouts, self._model, self._layouts.problem.job.seq_len
+        output = layouts.heads * model.padded_head_dim
+        keys_and_values = 2 * layouts.kv_heads * layouts.kv_copies * model.padded_head_dim
+        saved = 2 * output + keys_and_values
+        saved = saved + layouts.out_width * ((layouts.cp > 1) | (model.padded_head_dim > model.head_dim))
+        # In a window each block of keys is there twice, with a mask. A GPU's kernel for masks also repeats them.
+        doubled = keys_and_values if layouts.problem.cluster.platform == "cpu" else 4 * output - keys_and_values
+        for span, layers in model.attention_spans(seq_len).items():
+            saved = saved + (span < seq_len) * layers / model.layers * (doubled + 2 * span * layouts.cp)
+        return saved, output
+
+    def _with_mlp(self, mlp_bytes: Column, mlp_outputs: list[Column]) -> LayerBytes:
+        layouts, model = self._layouts, self._model
+        latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
+        # A norm of the full width gathers every rank's heads.
+        normed_heads = {"none": 0, "per_head": 1, "full_width": layouts.tp}[model.qk_norm]
+        normed = model.layer_norms * self._residual + latents + normed_heads * (layouts.query_width + layouts.key_width)
+        core, core_output = self._core()
+        without_scores = normed * self._norm_bytes + (model.hidden + latents + core) * layouts.compute_bytes + mlp_bytes
+        every_other_matmul = sum([*self._attention_outputs(), *mlp_outputs][::2])
+        return self._by_recompute(without_scores, self._residual + core_output + every_other_matmul)
+
+
+def activations_of(layouts: Layouts) -> Activations:
+    return (TrainerActivations if layouts.built_in else Activations)(layouts)

@@ -1,0 +1,59 @@
+# @package _global_
+# Every technique and architecture once, on four CPU ranks. It fails if one of them does.
+defaults:
+  - override /model: tiny
+  - override /cluster: cpu
+
+model:
+  hidden: 128
+  ffn_hidden: 256
+  vocab: 1024
+
+job:
+  seq_len: 128
+  global_batch: 8
+  expert_imbalance: 1.5
+
+cluster:
+  devices: 4
+  memory: 256MiB
+
+trainer:
+  steps: 3
+
+search:
+  must_pass: true
+  sampler: grid
+  trials: 1000
+  repeats: 0
+
+# A folder of its own each time: a test that resumed would run nothing.
+out: sweeps/smoke-${now:%Y%m%d-%H%M%S}
+
+cases:
+  plain: ""
+  zero1: recipe.zero=1
+  zero2: recipe.zero=2
+  zero3: recipe.zero=3
+  hybrid-sharding: recipe.zero=3 recipe.shard_group=2
+  second-copy: recipe.zero=3 recipe.secondary_shard_group=2
+  tensor: recipe.tp=2
+  sequence: recipe.tp=2 recipe.sequence_parallel=true
+  tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
+  context: recipe.cp=2
+  gpipe: recipe.pp=2 recipe.pp_schedule=gpipe
+  1f1b: recipe.pp=2
+  interleaved: recipe.pp=2 recipe.vpp=2
+  zero-bubble: recipe.pp=2 recipe.pp_schedule=zero_bubble
+  selective-recompute: recipe.recompute=selective
+  full-recompute: recipe.recompute=full
+  bf16: recipe.precision=bf16
+  compile: recipe.compile=true
+  tied-embeddings: model.tied_embeddings=true recipe.pp=2
+  mixtral: model=mixtral-8x7b model.reduced=true recipe.tp=2
+  qwen3-moe: model=qwen3-30b-a3b model.reduced=true recipe.ep=4
+  olmoe: model=olmoe-1b-7b model.reduced=true recipe.ep=2 recipe.zero=3
+  deepseek-v3: model=deepseek-v3 model.reduced=true recipe.tp=2 recipe.cp=2 recipe.ep=4
+  gpt-oss: model=gpt-oss-20b model.reduced=true recipe.pp=2 recipe.ep=2
+  instella: model=instella-3b model.reduced=true recipe.tp=2
+  rounded-experts: model=mixtral-8x7b model.reduced=true model.experts=4 recipe.pp=2 recipe.micro_batch=4 recipe.token_rounding=true
