@@ -44,7 +44,7 @@ def all_to_all(
 ) -> Tensor:
     """So many rows to and from each rank, or equal parts. It has a gradient, and can be compiled."""
     result: Tensor = _functional_collectives.all_to_all_single(rows, received, sent, mesh)
-    return result.trigger_wait() if isinstance(result, _functional_collectives.AsyncCollectiveTensor) else result  # type: ignore[no-any-return]
+    return result.trigger_wait() if isinstance(result, _functional_collectives.AsyncCollectiveTensor) else result
 
 
 @contextmanager

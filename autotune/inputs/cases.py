@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from autotune.inputs.axes import recipe_value
 from autotune.inputs.baseline import stated_recipe
 from autotune.inputs.compose import with_values
 from autotune.inputs.files import read_mapping
@@ -21,7 +22,7 @@ def build_cases(config: dict[str, Any], problem: Problem, axes: Axes, presets: P
     cases, notes = [], []
     for name, text in config["cases"].items():
         try:
-            model, fields = _read(str(name), str(text or ""), config["model"], presets)
+            model, fields = _read(str(name), "" if text is None else text, config["model"], presets)
         except BadInput as error:
             raise BadInput(f"In cases.{name}: {error}") from error
         its_problem = replace(problem, model=model or problem.model)
@@ -30,14 +31,16 @@ def build_cases(config: dict[str, Any], problem: Problem, axes: Axes, presets: P
         except BadInput as error:
             notes.append(f"Left out: the case {name}. {error}")
         else:
-            cases.append(Case(name=str(name), overrides=str(text or ""), model=its_problem.model, recipe=recipe))
+            cases.append(Case(name=str(name), overrides=text or "", model=its_problem.model, recipe=recipe))
     if notes and not cases:
         raise BadInput(f"No case is legal. {notes[0]}")
     return cases, notes
 
 
-def _read(name: str, text: str, model_section: dict[str, Any], presets: Presets) -> tuple[Model | None, dict[str, Any]]:
+def _read(name: str, text: Any, model_section: dict[str, Any], presets: Presets) -> tuple[Model | None, dict[str, Any]]:
     """The case's own model, if it has one, and its recipe fields."""
+    if not isinstance(text, str):
+        raise BadInput(f"{text} is not a line of overrides, such as recipe.tp=2 recipe.zero=3.")
     overrides = parse_overrides(text.split(), ["model"])
     for key, value in overrides.values.items():
         if not key.startswith(("model.", "recipe.")) or isinstance(value, list):
@@ -47,5 +50,6 @@ def _read(name: str, text: str, model_section: dict[str, Any], presets: Presets)
             raise BadInput(f"model={preset} is not a preset. {suggest(preset, presets['model'])}")
         model_section = read_mapping(presets["model"][preset].path)
     sections = with_values({"model": dict(model_section), "recipe": {}}, overrides.values, presets)
+    fields = {field: recipe_value(field, value) for field, value in sections["recipe"].items() if value is not None}
     has_own_model = preset or any(key.startswith("model.") for key in overrides.values)
-    return build_model(sections["model"] | {"name": name}) if has_own_model else None, sections["recipe"]
+    return build_model(sections["model"] | {"name": name}) if has_own_model else None, fields

@@ -46,6 +46,7 @@ class Layouts:
             recipes.map("offload", lambda value: part in offloaded(value))  # noqa: B023
             for part in ("activations", "optimizer", "parameters", "disk")
         )
+        self.offloads = ~recipes.have("offload", "none")
         # A pipeline gathers the weights once a step and keeps them, whatever the ZeRO stage.
         self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1)
         self.sums_late = (self.zero == 1) & problem.framework.late_zero1_sum

@@ -120,8 +120,10 @@ class BeliefSampler(BaseSampler):
         There may have been fewer candidates when it ran, so its own parameters need not tell it from the others now.
         """
         self._stored_distributions |= trial.distributions
-        rows = self._params.rows_with({field: values[field] for field in self._params.fields}) if values else []
-        self._rows[study.study_name][trial.number] = int(rows[0]) if len(rows) else None
+        self.forget(study, trial.number)
+        if values is not None:
+            for row in self._params.rows_with({field: values[field] for field in self._params.fields})[:1]:
+                self._rows[study.study_name][trial.number] = int(row)
 
     def forget(self, study: optuna.Study, number: int) -> None:
         """This trial was cut off for no reason of its own, so its candidate counts as untried."""

@@ -48,7 +48,7 @@ class Study:
         self.trials: list[Trial] = []
         for stored in self._study.get_trials(deepcopy=False):
             trial = RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
-            sampler.recall(self._study, stored, trial and _values_of(trial))
+            sampler.recall(self._study, stored, None if trial is None else _values_of(trial))
             if trial is not None:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock

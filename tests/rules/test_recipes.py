@@ -5,7 +5,7 @@ import pytest
 from autotune.rules.legality import adjusted, check_recipe, completed
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
-from support.problems import GPT2, LLAMA, make_problem
+from support.problems import DEEPSEEK, GPT2, LLAMA, make_problem
 from support.requests import problem_of
 
 
@@ -30,10 +30,12 @@ NO_BF16_GPU = replace(make_problem(), cluster=replace(make_problem(platform="cud
         (make_problem(), {"zero": 4}, r"Legal values: 0,1,2,3\."),
         (NO_BF16_GPU, {"precision": "bf16"}, r"Legal values: fp32\."),
         (make_problem(GPT2, seq_len=20), {}, "19 learned positions"),
-        (make_problem(replace(LLAMA, sliding_window=8)), {}, "sliding_window=8"),
-        (make_problem(), {"pp": 2}, r"trials cannot run it.* Legal values: 1\."),
+        (make_problem(), {"fused_loss": True}, r"trials cannot run it.* Legal values: false\."),
+        (make_problem(replace(LLAMA, heads=3, kv_heads=3)), {"cp": 2}, r"model.heads / tp = 3\. Legal values: 1\."),
+        (make_problem(), {"pp": 2, "micro_batch": 8}, r"there are 1\. Legal values: gpipe\."),
         (make_problem(), {"pp": 3}, r"pp must divide"),
-        (make_problem(replace(LLAMA, experts=4, experts_per_token=1, expert_ffn_hidden=8)), {}, "model.experts=4"),
+        (make_problem(DEEPSEEK, expert_imbalance=4.5), {}, "expert_imbalance=4.5 must be at most .* = 4,"),
+        (make_problem(DEEPSEEK, seq_len=512), {"token_rounding": True}, "256 tokens .* routes 128"),
         (make_problem(adapter="lora"), {}, "job.adapter=lora"),
     ],
 )
@@ -50,6 +52,11 @@ def test_a_refusal_gives_the_rule_and_the_legal_values(problem, recipe, message)
         ("framework=torchtitan", {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "needs compile=true"),
         ("framework=torchtitan model.tied_embeddings=true", {"pp": 2}, "tied embeddings"),
         ("framework=deepspeed model.layers=30", {"pp": 4}, r"equal stages\. Legal values: 1,2\."),
+        ("", {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "the compiler is what overlaps"),
+        ("", {"pp": 2, "pp_schedule": "zero_bubble", "recompute": "selective"}, "goes backward twice"),
+        ("", {"pp": 2, "pp_schedule": "zero_bubble", "compile": True}, "cannot split a compiled backward"),
+        ("", {"tp": 2, "zero": 3, "secondary_shard_group": 2}, "that tp has split"),
+        ("", {"pp": 2, "zero": 3, "secondary_shard_group": 2}, "no use for a second copy"),
         ("", {"precision": "mxfp8"}, "h100 lacks that format"),
         ("", {"offload": "disk", "zero": 3}, "needs cluster.disk"),
         ("", {"offload": "parameters"}, "needs zero=3"),

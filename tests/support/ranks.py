@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Failure, FileRendezvous, Rank
@@ -42,6 +43,47 @@ def burden_next_run():
         return steps[-1]
 
     Training.step = step
+
+
+def compile_anew_in_step_4():
+    import torch
+
+    from autotune.trainers.training import Training
+
+    real_batch = Training.batch
+
+    def batch(self, step):
+        if step == 4:
+            Training.batch = real_batch
+            torch.compiler.reset()
+        return real_batch(self, step)
+
+    Training.batch = batch
+
+
+FUSED_COLLECTIVES = set()
+
+
+def pretend_nvlink():
+    """For good, in this process: tp_overlap is legal, and its GPU kernels have torch's plain versions on the CPU."""
+    import torch
+    from torch.distributed import _symmetric_memory
+
+    from autotune.rules import recipes, trainer
+
+    recipes.RULES["tp_overlap"] = lambda *_: recipes.Legal((False, True))
+    del trainer.TRAINER_LIMITS["tp_overlap"]
+
+    def kernel(name, *args, **kwargs):
+        FUSED_COLLECTIVES.add(name)
+        return getattr(_symmetric_memory, f"_{name}_fallback")(*args, **kwargs)
+
+    for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+        torch.library.impl(f"symm_mem::{name}", "cpu", partial(kernel, name))
+
+
+def fused_collectives_run():
+    return FUSED_COLLECTIVES
 
 
 def open_files_and_threads():

@@ -8,7 +8,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.run import Failure, FileRendezvous, Rank, Step
 from autotune.trainers.full import train
 from autotune.trainers.training import Training
-from support.problems import make_problem, make_run
+from support.problems import GPT_OSS, make_problem, make_run
 from support.ranks import burden_next_run, open_files_and_threads
 
 
@@ -66,9 +66,18 @@ def test_warm_ranks_leak_no_files_or_threads(ranks):
     def train_each_layout():
         for recipe in ({"tp": 2, "sequence_parallel": True}, {"zero": 3}, {"zero": 1}):
             assert ranks.train(make_run(steps=3, micro_batch=4, **recipe)).status == "ok"
+        for recipe in ({"pp": 2}, {"cp": 2, "ep": 2, "zero": 3}):
+            assert ranks.train(make_run(make_problem(GPT_OSS), steps=3, micro_batch=4, **recipe)).status == "ok"
         return ranks.call(open_files_and_threads)
 
     before = train_each_layout()
     for _ in range(3):
         after = train_each_layout()
     assert after <= before
+
+
+def test_a_pipeline_stage_that_runs_out_of_memory_reports_an_oom(ranks):
+    recipe = {"pp": 2, "pp_schedule": "gpipe", "micro_batch": 2}
+    peak_bytes = ranks.train(make_run(make_problem(seq_len=256), **recipe)).figures.peak_bytes
+    outcome = ranks.train(make_run(make_problem(seq_len=256, memory_bytes=peak_bytes // 4), **recipe))
+    assert outcome.status == "oom", outcome.traceback

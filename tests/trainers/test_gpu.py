@@ -1,20 +1,28 @@
 """The CUDA and ROCm path. These run wherever torch sees a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from autotune.schema.units import MIB
 from autotune.trainers.device import gpu_platform
-from support.problems import MODELS, make_problem, make_run
+from support.problems import DEEPSEEK, GPT_OSS, MODELS, make_problem, make_run
 
 pytestmark = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
+
+# Wide enough for the fused and grouped kernels.
+GPU_MODELS = {
+    "deepseek": replace(DEEPSEEK, hidden=64, head_dim=16, rope_head_dim=8, expert_ffn_hidden=32),
+    "gpt-oss": replace(GPT_OSS, hidden=64, head_dim=16, expert_ffn_hidden=32, sliding_window=8),
+}
 
 
 def train(ranks, model="qwen", devices=1, memory_bytes=2048 * MIB, seq_len=16, **recipe):
     if devices > torch.cuda.device_count():
         pytest.skip(f"needs {devices} GPUs")
     problem = make_problem(
-        MODELS[model],
+        (MODELS | GPU_MODELS)[model],
         devices=devices,
         platform=gpu_platform(),
         memory_bytes=memory_bytes,
@@ -42,6 +50,27 @@ def test_layout_equals_one_gpu(ranks, model, precision, tolerance, layout):
     assert outcome.status == "ok", outcome.traceback
     expected = train(ranks, model, micro_batch=8)
     assert [step.loss for step in outcome.steps] == pytest.approx([step.loss for step in expected.steps], abs=tolerance)
+
+
+@pytest.mark.parametrize("model", GPU_MODELS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-2)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"recompute": "selective"},
+        {"compile": True},
+        {"devices": 2, "ep": 2, "zero": 3},
+        {"devices": 2, "cp": 2},
+        {"devices": 2, "pp": 2},
+        {"devices": 2, "pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"},
+        {"devices": 2, "tp": 2, "sequence_parallel": True, "tp_overlap": True, "compile": True},
+    ],
+    ids=str,
+)
+def test_layout_with_experts_equals_one_gpu(ranks, model, precision, tolerance, layout):
+    if layout.get("tp_overlap") and gpu_platform() != "cuda":
+        pytest.skip("needs NVLink")
+    test_layout_equals_one_gpu(ranks, model, precision, tolerance, layout)
 
 
 def test_the_limit_is_enforced_and_the_next_run_starts_clean(ranks):

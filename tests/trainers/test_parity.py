@@ -1,29 +1,12 @@
-"""Every layout trains as one process does. Adam hides a wrong gradient scale, so the norms are compared too."""
+"""Data and tensor parallelism, recompute and BF16 on dense models. test_techniques.py has the rest, and the mixes."""
 
 import itertools
-from functools import cache
 
 import pytest
 
-from support.problems import MODELS, make_problem, make_run
-
-# The clip is below every norm here, and the rate is high enough that a wrong update shows in the next loss.
-# With a large epsilon the update follows the gradient's size, and Adam does not blow up the rounding of tiny ones.
-JOB = {"grad_clip": 0.25, "learning_rate": 1e-2, "adam_eps": 1e-3}
-
-
-def curve(ranks, model, devices, **recipe):
-    outcome = ranks.train(make_run(make_problem(MODELS[model], devices=devices, **JOB), **recipe))
-    assert outcome.status == "ok", outcome.traceback
-    return [step.loss for step in outcome.steps], [step.grad_norm for step in outcome.steps]
-
-
-@cache
-def one_process(ranks, model):
-    losses, norms = curve(ranks, model, 1, micro_batch=8)
-    assert losses[-1] < losses[0] - 0.05
-    assert min(norms) > JOB["grad_clip"]
-    return losses, norms
+from autotune.schema.recipe import Recipe
+from support.parity import assert_trains_as_one_process, parity_problem
+from support.problems import MODELS
 
 
 def layouts():
@@ -54,10 +37,7 @@ def name(value):
 )
 @pytest.mark.parametrize(("devices", "recipe"), list(layouts()), ids=name)
 def test_layout_equals_one_process(ranks, model, devices, recipe):
-    losses, norms = curve(ranks, model, devices, **recipe)
-    expected_losses, expected_norms = one_process(ranks, model)
-    assert losses == pytest.approx(expected_losses, abs=1e-5)
-    assert norms == pytest.approx(expected_norms, rel=1e-4)
+    assert_trains_as_one_process(ranks, parity_problem(MODELS[model], devices), Recipe(**recipe))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -73,8 +53,4 @@ def test_layout_equals_one_process(ranks, model, devices, recipe):
     ids=name,
 )
 def test_bf16_rounds_but_trains_alike(ranks, model, devices, recipe):
-    losses, norms = curve(ranks, model, devices, precision="bf16", **recipe)
-    expected_losses, expected_norms = one_process(ranks, model)
-    assert losses != pytest.approx(expected_losses, abs=1e-5)
-    assert losses == pytest.approx(expected_losses, abs=1e-2)
-    assert norms == pytest.approx(expected_norms, rel=3e-2)
+    assert_trains_as_one_process(ranks, parity_problem(MODELS[model], devices), Recipe(precision="bf16", **recipe))

@@ -67,7 +67,7 @@ def _windowed(
         scale,
         visible.repeat(batch, 1, 1, 1),
     )
-    return mixed.unflatten(0, (batch, blocks)).flatten(1, 2)[:, :length]
+    return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :length]
 
 
 def _padded(x_BSHK: Tensor, *, before: int = 0, after: int = 0) -> Tensor:

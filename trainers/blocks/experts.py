@@ -48,11 +48,9 @@ class Experts(nn.Module):
     def forward(self, x_ND: Tensor, counts_E: Tensor) -> Tensor:
         """With a part of the width, the result is that part's term of the sum."""
         assert self.up is not None and self.down is not None
-        hidden, down_bias = self.model.hidden, self.down_bias
-        shape = len(counts_E), hidden, -1
-        if down_bias is not None:
-            mine = self.holding.columns(hidden)
-            down_bias = F.pad(down_bias, (mine.start, hidden - mine.stop))
+        hidden = self.model.hidden
+        shape, mine = (len(counts_E), hidden, -1), self.holding.columns(hidden)
+        down_bias = None if self.down_bias is None else F.pad(self.down_bias, (mine.start, hidden - mine.stop))
         gate_NF = None if self.gate is None else _grouped(x_ND, self.gate.view(shape), self.gate_bias, counts_E)
         wide_NF = self.activation(gate_NF, _grouped(x_ND, self.up.view(shape), self.up_bias, counts_E))
         return _grouped(wide_NF, self.down.view(shape).transpose(1, 2), down_bias, counts_E)

@@ -16,6 +16,7 @@ BYTES_PER_SCORE = 5  # unfused attention's softmax, dropout mask and result (Kor
 class LayerBytes(NamedTuple):
     kept: Column  # from forward to backward
     whole: Column  # all that backward needs
+    put_off: Column = 0.0  # the gradients of the outputs of its matmuls and norms
 
 
 class Activations:
@@ -34,7 +35,7 @@ class Activations:
 
         self._dense = self._dense_layer()
         self._sparse = self._sparse_layer() if model.experts else self._dense
-        kept, whole = self._sparse
+        kept, whole, _ = self._sparse
         # Backward rebuilds what one layer dropped, and has the gradients of its widest tensors in hand.
         gradient_bytes = layouts.compute_bytes * self._gradient_widths() + 0.8 * self._scores()
         self.in_backward = whole - kept + self._tokens * gradient_bytes
@@ -44,6 +45,10 @@ class Activations:
 
     def kept_bytes(self, stage: Stage) -> Column:
         return stage.dense_layers * self._dense.kept + stage.expert_layers * self._sparse.kept
+
+    def output_gradient_bytes(self, stage: Stage) -> Column:
+        """What a backward for the inputs alone leaves for that of the weights."""
+        return stage.dense_layers * self._dense.put_off + stage.expert_layers * self._sparse.put_off
 
     @cached_property
     def loss_bytes(self) -> Column:

@@ -1,12 +1,13 @@
 """A stage's peak: the fullest of a few moments in a step."""
 
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from autotune.priors.columns import Column, Tally
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.schedules import pipeline_moments
 from autotune.priors.memory.state import State
 from autotune.priors.stages import Stage
 from autotune.schema.units import GIB
@@ -39,13 +40,19 @@ class StageMemory:
         self._copy = np.where(layouts.gathers_each_pass, self._table_copy, whole_copy)
         self._window = (gathers & layouts.gathers_each_pass) * stage.weight_bytes * stage.layer
 
-        in_optimizer = Tally(gradients=state.gradients, buffers=state.step_scratch)
-        self._moments = [*self._moments_of_micro_batch(last=True), in_optimizer]
-        self._totals = [moment.total for moment in self._moments]
-        # The last micro-batch reduces gradients, and the one before may have more copies and activations in hand.
-        if np.any(several := layouts.micro_batches > 1):
-            self._moments += (earlier := self._moments_of_micro_batch(last=False))
-            self._totals += [moment.total * several for moment in earlier]
+        self._moments = [Tally(gradients=state.gradients, buffers=state.step_scratch)]  # in the optimizer
+        self._totals = [self._moments[0].total]
+        scheduled = layouts.built_in & (layouts.pp > 1) & ~layouts.offloads
+        kinds = [
+            (scheduled, partial(pipeline_moments, layouts, stage, activations, state.gradients)),
+            # The last micro-batch reduces gradients, and the one before may have more copies and activations in hand.
+            (~scheduled, partial(self._moments_of_micro_batch, last=True)),
+            (~scheduled & (layouts.micro_batches > 1), partial(self._moments_of_micro_batch, last=False)),
+        ]
+        for occurs, moments_of in kinds:
+            for moment in moments_of() if np.any(occurs) else ():
+                self._moments.append(moment)
+                self._totals.append(moment.total * occurs)
 
         lasting, passing = self._lasting.total, reduce(np.maximum, self._totals)
         self.allocated_bytes = lasting + passing
@@ -85,18 +92,23 @@ class StageMemory:
         new_table_grad = np.minimum(state.gradients, state.grad_bytes * table / shards) * ~accumulates
         layer_buffers = compute_bytes * layer + layer_reduce
 
+        def gathered(layers: int) -> Column:
+            """A layer that has been gathered has given up its second copy."""
+            left = np.maximum(0, 1 - layers * stage.layer / stage.parameters.whole)
+            return self._copy + layers * self._window + left * state.second_copy
+
         # As backward begins. A tied table's gradient waits for the embedding's; a head of its own is reduced at once.
         moments = [
             Tally(
                 gradients=earlier_grads + stage.last * np.where(stage.tied, table_grad, new_table_grad),
                 activations=self._kept + activations.in_backward,
-                gathered=self._copy + 2 * self._window,
+                gathered=gathered(2),
                 buffers=layer_buffers,
             )
         ]
         if np.any(stage.last):
             in_hand = self._kept + stage.last * activations.of_final_norm
-            at_head = Tally(gradients=earlier_grads, activations=in_hand, gathered=self._copy + self._window)
+            at_head = Tally(gradients=earlier_grads, activations=in_hand, gathered=gathered(1))
             logits_bytes, own_head = stage.last * activations.logits * compute_bytes, stage.last & ~stage.tied
             moments += [
                 at_head + {"logits": stage.last * activations.loss_bytes},

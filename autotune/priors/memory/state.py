@@ -22,8 +22,15 @@ class State:
         stores_master = layouts.casts & (master_bytes > 0) & (not frozen)
         stored = np.where(layouts.stores_shards, stage.parameters.sharded(layouts), stage.parameters.whole)
         weights = np.where(stores_master, FP32_BYTES, stage.weight_bytes) * stored
-        if np.any(second := recipes.number("secondary_shard_group")):
-            weights = weights + (second > 0) * stage.weight_bytes * stage.parameters.whole / np.maximum(1, second)
+        self.second_copy = 0.0
+        if np.any(second := layouts.second_shards):
+            ranks, (dense, experts) = np.maximum(1, second), stage.parameters
+            second_copy = (
+                (second > 0) * stage.weight_bytes * (dense / ranks + experts / layouts.among_expert_peers(ranks))
+            )
+            # FSDP makes it in forward and uses it up in backward, and the head needs none. DeepSpeed's lasts.
+            self.second_copy = layouts.casts * second_copy * (1 - stage.table / stage.parameters.whole)
+            weights = weights + ~layouts.casts * second_copy
 
         stepped = self._from(1, stage.trained)
         if not frozen:  # beside FSDP, ZeRO-1 deals out whole tensors, so the rank with a table may have more
@@ -37,7 +44,10 @@ class State:
         beside = 2 * (problem.framework.keeps_16_bit_gradients & (self.grad_bytes == FP32_BYTES))
         # A pipeline adds up whole gradients until the end of the step.
         whole_too = (layouts.zero >= 2) & (layouts.pp > 1) & (layouts.shards > 1)
-        grads = (self.grad_bytes + beside) * (self._from(2, stage.trained) + whole_too * stage.trained.whole)
+        shards_too = ~whole_too | (not layouts.built_in)  # FSDP makes a unit's shard as it frees the whole
+        grads = (self.grad_bytes + beside) * (
+            shards_too * self._from(2, stage.trained) + whole_too * stage.trained.whole
+        )
         grads = grads * recipes.have("optimizer_in_backward", False)
 
         self.weights = weights * ~layouts.host_parameters

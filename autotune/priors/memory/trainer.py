@@ -76,8 +76,9 @@ class TrainerActivations(Activations):
         normed = model.layer_norms * self._residual + latents + normed_heads * (layouts.query_width + layouts.key_width)
         core, core_output = self._core()
         without_scores = normed * self._norm_bytes + (model.hidden + latents + core) * layouts.compute_bytes + mlp_bytes
-        every_other_matmul = sum([*self._attention_outputs(), *mlp_outputs][::2])
-        return self._by_recompute(without_scores, self._residual + core_output + every_other_matmul)
+        matmuls = [*self._attention_outputs(), *mlp_outputs]
+        layer = self._by_recompute(without_scores, self._residual + core_output + sum(matmuls[::2]))
+        return layer._replace(put_off=self._tokens * layouts.compute_bytes * (sum(matmuls) + normed))
 
 
 def activations_of(layouts: Layouts) -> Activations:

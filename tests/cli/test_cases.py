@@ -1,0 +1,99 @@
+"""`cases`, and the smoke test that is made of them."""
+
+import json
+
+import pytest
+
+from autotune.inputs.request import load_request
+from autotune.results.identity import identity_of
+from autotune.rules.trainer import TRAINER_RUNS
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import PLAIN
+from support.commands import SMALL, autotune
+
+CONFIG = """
+model: {layers: 2, hidden: 64, heads: 4, ffn_hidden: 128, vocab: 512}
+cluster: {device: cpu, platform: cpu, devices: 2, memory: 64MiB}
+trainer: {entry: support.trainers.crashes_at_micro_batch_2}
+search: {must_pass: true, sampler: grid, repeats: 0}
+cases:
+"""
+
+
+def write_cases(folder, *lines):
+    (folder / "cases.yaml").write_text(CONFIG + "".join(f"  {line}\n" for line in lines))
+    return "cases.yaml"
+
+
+def test_a_sweep_that_must_pass_runs_every_case_and_fails_if_one_does(here):
+    cases = (
+        "one: recipe.zero=3",
+        "two: recipe.micro_batch=2",
+        "three: model=gpt2 model.reduced=true",
+        "four: recipe.tp=3",
+    )
+    done = autotune("sweep", write_cases(here, *cases), "out=test", status=1)
+    assert "Left out: the case four. recipe.tp=3 is illegal" in done.stderr
+    assert "1 of 3 trials failed" in done.stderr
+    assert "Passed:   2 of 3 trials" in done.stdout
+    assert "Winner" not in done.stdout
+    assert "Starting the workers" not in autotune("sweep", "test", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a: job.seq_len=8", "In cases.a: job.seq_len cannot be set"),
+        ("a: recipe.tp=1,2", "In cases.a: recipe.tp cannot be set"),
+        ("a: recipe.tpp=2", "In cases.a: .*recipe.tp"),
+        ("a: recipe.tp=two", "In cases.a: recipe.tp=two"),
+        ("a: model=mixtral", "In cases.a: model=mixtral is not a preset"),
+        ("a: {tp: 2}", "In cases.a: .*overrides"),
+        ("a: recipe.tp=3", "No case is legal"),
+    ],
+)
+def test_a_case_that_cannot_be_read_is_refused(here, line, message):
+    with pytest.raises(BadInput, match=message):
+        load_request([write_cases(here, line)])
+
+
+def test_other_cases_are_another_sweep(here):
+    first = identity_of(load_request([write_cases(here, "a: recipe.zero=1")]))
+    assert first != identity_of(load_request([write_cases(here, "a: recipe.zero=2")]))
+
+
+def test_the_smoke_test_has_every_technique_that_trials_run():
+    request = load_request(["experiment=smoke"])
+    recipes = [case.recipe for case in request.cases]
+    for field, runs in TRAINER_RUNS.items():
+        tried = {getattr(recipe, field) for recipe in recipes}
+        assert tried >= set(runs) if runs else tried > {getattr(PLAIN, field)} or field == "tp_overlap", field
+    assert {recipe.pp_schedule for recipe in recipes} == {"gpipe", "1f1b", "interleaved", "zero_bubble"}
+    assert [note for note in request.notes if "Left out" in note] == [
+        "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: it needs sequence parallelism and a "
+        "GPU. Legal values: false."
+    ]
+
+
+@pytest.mark.heavy
+def test_the_smoke_test_passes_and_is_in_mlflow(here):
+    from mlflow import MlflowClient
+
+    result = json.loads(autotune("sweep", "experiment=smoke", "--json").stdout)
+    cases = load_request(["experiment=smoke"]).cases
+    assert [trial["status"] for trial in result["trials"]] == ["ok"] * len(cases)
+    client = MlflowClient(f"sqlite:///{(here / 'sweeps' / 'mlflow.db').relative_to(here)}")
+    runs = client.search_runs([each.experiment_id for each in client.search_experiments()], "tags.status = 'ok'")
+    assert len(runs) == len(cases)
+    assert {run.data.params.get("expert_imbalance") for run in runs} == {None, "1.5"}
+
+
+def test_a_sweep_of_a_model_with_experts_says_its_imbalance(here):
+    words = (
+        "model=olmoe-1b-7b model.reduced=true cluster=cpu job.expert_imbalance=1.25 search.trials=1 search.repeats=0"
+    )
+    done = autotune("sweep", *words.split(), *SMALL[-3:], "out=moe")
+    assert "Routing:  the busiest expert is held at 1.25 times the mean load" in done.stdout
+    assert json.loads((here / "moe" / "result.json").read_text())["best"]["expert_imbalance"] == 1.25
+    assert "1 of this very problem" in autotune("plan", "moe", "search.history=moe/runs.csv").stderr
+    assert "0 of this very" in autotune("plan", "moe", "search.history=moe/runs.csv", "job.expert_imbalance=2").stderr

@@ -1,0 +1,55 @@
+"""stored/format1 was written by a release whose trials had no pipeline or context parallelism. Never regenerate it."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from autotune.schema.run import Run
+from support.commands import SMALL, autotune
+
+STORED = Path(__file__).parent.parent / "stored" / "format1"
+AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old"]
+
+
+@pytest.fixture
+def old(here):
+    shutil.copytree(STORED, here / "old")
+    with closing(sqlite3.connect(here / "old" / "study.db")) as database:
+        database.executescript((STORED / "study.sql").read_text())
+    return json.loads((STORED / "result.json").read_text())
+
+
+def holds(new, stored):
+    """Every stored key has its stored value. There may be more keys."""
+    if isinstance(stored, dict):
+        return all(holds(new[key], value) for key, value in stored.items())
+    return new == stored
+
+
+@pytest.mark.parametrize("words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]])
+def test_it_opens_whole(old, words):
+    done = autotune("sweep", *words, "--json")
+    assert "Starting the workers" not in done.stderr
+    result = json.loads(done.stdout)
+    assert all(holds(new, stored) for new, stored in zip(result["trials"], old["trials"], strict=True))
+    assert holds(result["best"], old["best"])
+
+
+def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old):
+    words = ["old", "search.trials=12", "search.repeats=0", "search.sampler=random", "search.prune=false", "--json"]
+    trials = json.loads(autotune("sweep", *words).stdout)["trials"]
+    assert all(holds(new, stored) for new, stored in zip(trials, old["trials"], strict=False))
+    assert [trial["status"] for trial in trials] == ["ok"] * 12
+    assert len({json.dumps(trial["recipe"]) for trial in trials}) == 12
+    assert any(trial["recipe"]["pp"] > 1 for trial in trials)
+
+
+def test_its_winner_and_its_run_table_are_read(old):
+    recipe = Run.from_json(json.loads((STORED / "best.json").read_text())).recipe
+    assert holds(vars(recipe), old["best"]["recipe"])
+    assert holds(json.loads(autotune("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"])
+    assert "3 of this very problem" in autotune("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr

@@ -1,0 +1,160 @@
+model:
+  name: tiny
+  approximate: null
+  layers: 2
+  hidden: 64
+  heads: 8
+  kv_heads: 4
+  head_dim: 8
+  ffn_hidden: 128
+  vocab: 512
+  gated_mlp: true
+  activation: silu
+  norm: rmsnorm
+  norm_eps: 1.0e-05
+  post_norms: false
+  qk_norm: none
+  qkv_bias: false
+  out_bias: false
+  mlp_bias: false
+  tied_embeddings: false
+  learned_positions: null
+  rope_theta: 10000.0
+  attention_sinks: false
+  sliding_window: null
+  full_attention_layers: 0
+  experts: 0
+  experts_per_token: 0
+  expert_ffn_hidden: 0
+  shared_expert_ffn_hidden: 0
+  dense_layers: 0
+  kv_lora_rank: null
+  q_lora_rank: null
+  rope_head_dim: 0
+job:
+  seq_len: 64
+  global_batch: 8
+  grad_clip: 1.0
+  learning_rate: 0.0003
+  adam_eps: 1.0e-08
+  seed: 0
+  data: null
+  adapter: none
+  lora_rank: 16
+  tokens: null
+cluster:
+  device: cpu
+  name: null
+  platform: cpu
+  devices: 2
+  devices_per_node: 2
+  memory: 64MiB
+  formats:
+  - fp32
+  fp32_tflops: null
+  bf16_tflops: null
+  fp8_tflops: null
+  fp4_tflops: null
+  compute_units: null
+  memory_gb_per_s: null
+  link_gb_per_s: null
+  topology: switch
+  link_domain: null
+  nic_gbps_per_node: null
+  host_link_gb_per_s: null
+  host_memory: null
+  disk: null
+  disk_gb_per_s: null
+  power_w: null
+  price_per_device_hour: null
+  gemm_efficiency: null
+  gemm_latency_us: null
+  attention_efficiency: null
+  link_efficiency: null
+  link_latency_us: null
+  sustained_share: 1.0
+  flash2_share: 1.0
+framework:
+  name: native
+  aliases: []
+  choices: {}
+  needs: {}
+  usual: {}
+  stage_split: layers
+  tied_pipelines: true
+  tp_across_nodes: false
+  replicates_kv: false
+  vocab_multiple: 1
+  casts_weights: true
+  keeps_16_bit_gradients: false
+  keeps_gathered_inputs: true
+  fused_elementwise: false
+  vendor_attention: false
+  in_place_loss: false
+  fused_optimizer: true
+  late_zero1_sum: false
+  kernel_factor: 1.09
+  traffic_factor: 0.816
+  launch_us: 38.9
+  network_factor: 1.12
+  exposed_share: 0.946
+  activation_factor: 1.0
+  time_error: 0.219
+  memory_error: 0.2
+recipe:
+  tp: 1
+  cp: 1
+  pp: 1
+  micro_batch: 1
+  vpp: 1
+  pp_schedule: 1f1b
+  ep: 1
+  sequence_parallel: false
+  tp_overlap: false
+  offload: none
+  zero: 0
+  shard_group:
+  - null
+  secondary_shard_group:
+  - null
+  attention_kernel: flash
+  recompute: none
+  recompute_share: 1.0
+  fused_norm: true
+  fused_loss: false
+  optimizer: adamw
+  optimizer_in_backward: false
+  precision: fp32
+  scaling:
+  - null
+  master_weights: true
+  grad_dtype: fp32
+  compile: false
+baseline: {}
+plan:
+  top: 10
+search:
+  sampler: belief
+  objective:
+  - throughput
+  trials: 3
+  time_s: null
+  tolerance: 0.0
+  headroom: 0.05
+  finalists: 3
+  repeats: 1
+  prune: null
+  history: []
+  min_fit_probability: null
+  concurrency: null
+  seed: 0
+trainer:
+  entry: autotune.trainers.full.train
+  steps: 4
+  warmup_steps: 2
+  timeout_s: null
+  emulate: false
+ray:
+  address: null
+  start_timeout_s: 300.0
+out: null

@@ -1,0 +1,37 @@
+"""Parity is in test_techniques.py."""
+
+import pytest
+
+from autotune.schema.recipe import Recipe
+from support.parity import assert_trains_as_one_process, parity_problem
+from support.problems import LLAMA, make_problem, make_run
+from support.ranks import Ranks, compile_anew_in_step_4, fused_collectives_run, pretend_nvlink
+
+pytestmark = pytest.mark.heavy
+
+
+def test_compiling_ends_with_the_warm_up_and_its_memory_is_counted(ranks):
+    problem = make_problem(devices=1, seq_len=128)
+    eager, compiled = (ranks.train(make_run(problem, micro_batch=8, compile=flag)) for flag in (False, True))
+    assert [step.warmup for step in compiled.steps] == [True, True, False, False]
+    # The prior is held to these bytes by scripts/benchmark_memory.py. Were compiled buffers missed, half would be.
+    assert 0.8 * eager.figures.peak_bytes < compiled.figures.peak_bytes < eager.figures.peak_bytes
+
+
+def test_a_step_that_compiles_late_is_not_timed(ranks):
+    ranks.call(compile_anew_in_step_4, rank=1)
+    outcome = ranks.train(make_run(steps=5, compile=True))
+    assert [step.warmup for step in outcome.steps] == [True, True, False, True, False]
+
+
+def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls():
+    """The compiler's pass is the same on every device. Torch's plain versions of the fused kernels run here."""
+    ranks = Ranks(2)
+    try:
+        for rank in range(2):
+            ranks.call(pretend_nvlink, rank)
+        recipe = Recipe(tp=2, sequence_parallel=True, tp_overlap=True, compile=True, micro_batch=2)
+        assert_trains_as_one_process(ranks, parity_problem(LLAMA, 2), recipe)
+        assert ranks.call(fused_collectives_run) == {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
+    finally:
+        ranks.close()
