@@ -1,7 +1,7 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
@@ -15,6 +15,7 @@ from torch.distributed import _functional_collectives, _symmetric_memory
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_init
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
@@ -30,8 +31,10 @@ __all__ = [
     "async_tp_options",
     "clear_dtensor_caches",
     "compiled_buffers_dispatched",
+    "flash_with_window",
     "graphs_compiled",
     "is_traceable_wrapper_subclass",
+    "one_f_one_b",
     "release_cached_gpu_memory",
     "replicate",
     "resharding_to",
@@ -45,6 +48,28 @@ def all_to_all(
     """So many rows to and from each rank, or equal parts. It has a gradient, and can be compiled."""
     result: Tensor = _functional_collectives.all_to_all_single(rows, received, sent, mesh)
     return result.trigger_wait() if isinstance(result, _functional_collectives.AsyncCollectiveTensor) else result
+
+
+def flash_with_window(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int) -> Tensor:
+    """The CUDA kernel under scaled_dot_product_attention, with the window that the public function lacks."""
+    length = q_BSHK.shape[1]
+    outputs: list[Tensor] = torch.ops.aten._flash_attention_forward(
+        *(q_BSHK, k_BSHK, v_BSHK, None, None, length, length),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1,
+        window_size_right=0,
+    )
+    return outputs[0]
+
+
+def one_f_one_b(stage: PipelineStage, micro_batches: int, loss: Callable[..., Tensor]) -> Schedule1F1B:
+    """Torch's schedule runs fewer micro-batches than stages correctly, but its constructor refuses them."""
+    schedule = Schedule1F1B(stage, max(micro_batches, stage.num_stages), loss, scale_grads=False)
+    schedule._n_microbatches = micro_batches
+    return schedule
 
 
 @contextmanager

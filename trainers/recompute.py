@@ -20,6 +20,7 @@ from .model import Decoder, Rotation
 aten = torch.ops.aten
 MATMULS = {aten.mm.default, aten.addmm.default, aten._grouped_mm.default}
 ATTENTION_KERNELS = {
+    aten._flash_attention_forward.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,

@@ -17,6 +17,7 @@ class Contents(NamedTuple):
     layers: Column
     dense_layers: Column
     in_flight: Column  # the most between forward and backward, counted in passes through all of the stage's layers
+    in_flight_at_head: Column  # the same, as the stage's last chunk ends a forward
 
 
 def contents_of(layouts: Layouts, index: Column) -> Contents:
@@ -30,7 +31,8 @@ def contents_of(layouts: Layouts, index: Column) -> Contents:
     # Zero-bubble schedules put off the weights' gradients, which fills every stage as far as the first.
     later_stages = layouts.pp - 1 - index * ~layouts.zero_bubble
     warm_up = np.where(vpp > 1, 2 * later_stages + (vpp - 1) * layouts.pp, later_stages)
-    return Contents(layers, dense_layers, _in_flight(layouts, (warm_up + 1) / vpp))
+    in_flight = _in_flight(layouts, (warm_up + 1) / vpp)
+    return Contents(layers, dense_layers, in_flight, in_flight)
 
 
 def _in_flight(layouts: Layouts, in_steady_state: Column) -> Column:
@@ -46,8 +48,8 @@ def _as_the_trainer_deals(layouts: Layouts, index: Column) -> Contents:
         _one_stage(problem.model, problem.job.seq_len, int(indices[row]), **recipes.row(row, PIPELINE_FIELDS))
         for row in rows
     ]
-    layers, dense_layers, in_flight = np.array(kinds, float)[mixes if len(rows) > 1 else 0].T
-    return Contents(layers, dense_layers, _in_flight(layouts, in_flight))
+    layers, dense_layers, *in_flight = np.array(kinds, float)[mixes if len(rows) > 1 else 0].T
+    return Contents(layers, dense_layers, *(_in_flight(layouts, each) for each in in_flight))
 
 
 @lru_cache(maxsize=2**14)
@@ -58,11 +60,12 @@ def _one_stage(model: Model, seq_len: int, index: int, *, pp: int, vpp: int, pp_
     later_stages = pp - 1 if pp_schedule == "zero_bubble" else (pp - 1 - index) * (2 if vpp > 1 else 1)
     warm_up = later_stages + (vpp - 1) * pp
     if vpp == 1 or not sizes.any():
-        return Contents(sizes.sum(), dense_layers, (warm_up + 1) / vpp)
+        return Contents(sizes.sum(), dense_layers, (warm_up + 1) / vpp, (warm_up + 1) / vpp)
     # Forward goes up the chunks and backward down them, pp micro-batches at a time, so uneven chunks do not cancel.
     forward, backward = (np.cumsum(np.tile(np.repeat(order, pp), 4)) for order in (sizes, sizes[::-1]))
     held = forward[warm_up:] - np.append(0, backward)[: len(forward) - warm_up]
-    return Contents(sizes.sum(), dense_layers, held.max() / sizes.sum())
+    in_last_chunk = np.arange(warm_up, len(forward)) // pp % vpp == vpp - 1
+    return Contents(sizes.sum(), dense_layers, held.max() / sizes.sum(), held[in_last_chunk].max() / sizes.sum())
 
 
 def _layers_before(layouts: Layouts, index: Column) -> Column:

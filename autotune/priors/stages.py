@@ -31,7 +31,7 @@ class Stage:
         index = np.minimum(index, layouts.pp - 1)
         self.first, self.last = index == 0, index == layouts.pp - 1
         self.index = index
-        self.layers, self.dense_layers, self.in_flight = contents_of(layouts, index)
+        self.layers, self.dense_layers, self.in_flight, self.in_flight_at_head = contents_of(layouts, index)
         self.expert_layers = self.layers - self.dense_layers
 
         self.table = layouts.vocab * model.hidden
@@ -57,4 +57,6 @@ def telling_stages(layouts: Layouts) -> list[Stage]:
     """The first two, any that dense layers may lighten and the one after, and the last. No other holds more."""
     model = layouts.problem.model
     leading = max(2, model.dense_layers + 1 if model.experts else 0)
+    if layouts.built_in and np.any(layouts.zero_bubble):  # there, the later a stage is the more it puts off
+        leading = int(np.max(layouts.pp))
     return [Stage(layouts, index) for index in [*range(leading), layouts.pp - 1][: int(np.max(layouts.pp))]]

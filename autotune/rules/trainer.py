@@ -30,13 +30,10 @@ def _cp(problem: Problem, tp: int) -> Legal:
     )
 
 
-def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
-    count = micro_batches_of(problem, tp, cp, pp, micro_batch)
-    runs = {"gpipe": True, "1f1b": count >= pp, "interleaved": True, "zero_bubble": count % pp == 0}
-    return Legal(
-        tuple(schedule for schedule in runs if runs[schedule]),
-        f"in torch, 1f1b needs at least pp={pp} micro-batches a step and zero_bubble a multiple, and there are {count}",
-    )
+def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal | None:
+    if (count := micro_batches_of(problem, tp, cp, pp, micro_batch)) % pp == 0:
+        return None
+    return Legal(("1f1b", "gpipe"), f"zero_bubble needs pp={pp} to divide the {count} micro-batches of a step")
 
 
 def _tp_overlap(problem: Problem) -> Legal | None:
@@ -54,7 +51,7 @@ def _secondary_shard_group(problem: Problem, tp: int, pp: int) -> Legal | None:
 def _recompute(problem: Problem, pp_schedule: str) -> Legal | None:
     if pp_schedule != "zero_bubble":
         return None
-    return Legal(("none", "attention", "full"), "zero_bubble goes backward twice, which per-operator recompute cannot")
+    return Legal(("none",), "torch's zero_bubble would recompute a layer for each of its weights, and save no memory")
 
 
 def _compile(problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str) -> Legal | None:

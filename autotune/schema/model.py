@@ -110,6 +110,11 @@ class Model:
         return self.qk_head_dim + SINK_CHANNELS * self.attention_sinks
 
     @property
+    def suits_flash_window(self) -> bool:
+        """FlashAttention's own sliding window has no place for a sink, and takes only these heads."""
+        return not self.attention_sinks and self.qk_head_dim % 8 == 0 and self.qk_head_dim <= 256
+
+    @property
     def query_width(self) -> int:
         return self.heads * self.qk_head_dim
 

@@ -64,7 +64,7 @@ def test_explain_draws_bars_in_proportion(output):
     bars = re.findall(r"^  (\w+) .* (\d+)%(?:  (█*))?", text, re.MULTILINE)
     assert {"weights", "activations", "matmul", "bubble"} <= {name for name, _, _ in bars}
     assert all(abs(len(bar) - 0.4 * int(share)) <= 1.2 for _, share, bar in bars)
-    for words in ("speed of light", "stage 1: 16 layers", "pad to 50304"):
+    for words in ("speed of light", "stage 1: 15 layers", "pad to 50304"):
         assert words in text
 
 

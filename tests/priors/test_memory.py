@@ -65,7 +65,7 @@ def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(recipe, publish
 
 @pytest.mark.parametrize(
     ("framework", "layers"),
-    [("megatron", [7, 8, 8, 7]), ("torchtitan", [7, 8, 8, 7]), ("native", [7, 8, 8, 7]), ("nanotron", [9, 8, 8, 5])],
+    [("megatron", [7, 8, 8, 7]), ("torchtitan", [7, 8, 8, 7]), ("native", [8, 8, 8, 6]), ("nanotron", [9, 8, 8, 5])],
 )
 def test_thirty_layers_on_four_stages_are_all_priced(framework, layers):
     words = f"{LLAMA} framework={framework} recipe.pp=4"
@@ -83,7 +83,7 @@ def test_thirty_layers_on_four_stages_are_all_priced(framework, layers):
         ("", [4, 3, 2, 1]),
         ("recipe.pp_schedule=gpipe", [32] * 4),
         ("recipe.pp_schedule=zero_bubble", [4] * 4),
-        ("recipe.vpp=2", [4 * (1 + 3 / 8), 4.5, 3.5, 2.5]),
+        ("recipe.vpp=2 framework=megatron", [4 * (1 + 3 / 8), 4.5, 3.5, 2.5]),
         ("job.global_batch=4", [2, 2, 2, 1]),
     ],
 )

@@ -137,3 +137,31 @@ def test_the_interval_is_wider_and_flagged_where_there_are_no_runs_like_it(words
     usual, unusual = explained("model=llama3-8b cluster=h100").estimate.doubt, explained(words).estimate.doubt
     assert (usual.unlike, unusual.unlike) == ((), unlike)
     assert unusual.interval(1)[0] < usual.interval(1)[0] < 1 < usual.interval(1)[1] < unusual.interval(1)[1]
+
+
+def test_sharding_follows_the_links_of_a_frontier_node():
+    words = "model=llama3-8b cluster=mi250x cluster.devices=64 recipe.zero=3"
+    by_twins, by_twins_as_any_pair = (
+        explained(f"{words} recipe.secondary_shard_group=2 {twins}").account.time_s["dp"]
+        for twins in ("", "cluster.twin_gb_per_s=100")
+    )
+    by_node, by_all = (
+        explained(f"{words} recipe.secondary_shard_group={size}").account.time_s["dp"] for size in (8, "null")
+    )
+    assert by_twins < by_twins_as_any_pair
+    assert by_twins < by_node < by_all
+
+
+def test_an_imbalance_costs_time_and_memory_only_where_experts_are_on_different_ranks():
+    for ep, busiest in {1: 1.0, 8: 1.5}.items():
+        words = f"model=mixtral-8x7b cluster=h100 cluster.devices=32 recipe.zero=3 recipe.ep={ep}"
+        even, uneven = (explained(f"{words} job.expert_imbalance={imbalance}") for imbalance in (1, 1.5))
+        # Nine tenths of its matmuls are the experts'.
+        assert uneven.account.time_s["matmul"] / even.account.time_s["matmul"] == pytest.approx(busiest, rel=0.08)
+        assert (uneven.estimate.prediction.peak_bytes > even.estimate.prediction.peak_bytes) == (ep > 1)
+
+
+def test_token_rounding_saves_the_padding_of_half_a_tile():
+    words = "model=qwen3-30b-a3b cluster=h100 recipe.zero=3"  # 256 tokens an expert
+    plain, rounded = (explained(f"{words} recipe.token_rounding={flag}").account.time_s for flag in ("false", "true"))
+    assert 0.8 < rounded["matmul"] / plain["matmul"] < 0.97

@@ -1,5 +1,5 @@
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, combinations_with_replacement, pairwise
 
 import pytest
 
@@ -18,15 +18,15 @@ def test_every_layer_is_in_one_chunk_and_only_the_ends_may_have_none(layers, voc
         assert all(chunks[1:-1])
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "expected"),
-    [
-        ("llama3-70b", 4, [20, 20, 20, 20]),  # the head is worth a layer: moving one would only move the excess
-        ("llama3-8b", 4, [8, 9, 9, 6]),
-        ("llama3.2-1b", 2, [10, 6]),
-        ("llama3-405b", 16, [8] * 15 + [6]),
-    ],
-)
-def test_the_last_chunk_makes_room_for_the_head(name, count, expected):
-    chunks = chunk_layers(problem_of(f"model={name} cluster=h100").model, 8192, count)
-    assert [len(chunk) for chunk in chunks] == expected
+@pytest.mark.parametrize("name", ["llama3-8b", "llama3.2-1b", "smollm2-135m", "gpt2"])
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_no_other_split_has_a_quicker_slowest_chunk(name, count):
+    model = problem_of(f"model={name} cluster=h100").model
+    layer_flops = model.flops_per_token(1024) - replace(model, layers=model.layers - 1).flops_per_token(1024)
+
+    def slowest(sizes):
+        return max(max(sizes) * layer_flops, sizes[-1] * layer_flops + 6 * model.vocab * model.hidden)
+
+    cuts = combinations_with_replacement(range(model.layers + 1), count - 1)
+    best = min(slowest([end - start for start, end in pairwise([0, *each, model.layers])]) for each in cuts)
+    assert slowest([len(chunk) for chunk in chunk_layers(model, 1024, count)]) == best

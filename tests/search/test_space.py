@@ -53,11 +53,11 @@ def test_a_framework_is_offered_only_what_is_legal_there(framework):
 
 
 def test_trials_get_only_what_the_trainer_runs():
-    request = request_of("model=llama3-8b cluster=h100 recipe.pp=1,2")
+    request = request_of("model=llama3-8b cluster=h100 recipe.optimizer=adamw,muon")
     space = legal_space(request.problem, request.axes, for_trials=True)
     assert space.recipes.values_of("tp") == {1, 2, 4, 8}
-    assert space.recipes.values_of("pp") == space.recipes.values_of("cp") == {1}
-    assert "recipe.pp=2 is illegal: trials cannot run it" in space.notes[0]
+    assert space.recipes.values_of("optimizer") == {"adamw"}
+    assert "recipe.optimizer=muon is illegal: trials cannot run it" in space.notes[0]
 
 
 def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():
@@ -69,3 +69,19 @@ def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():
 
 def test_a_pinned_zero_stage_is_kept_on_one_device():
     assert legal_space(make_problem(devices=1), USUAL | {"zero": (3,)}).recipes.values_of("zero") == {3}
+
+
+@pytest.mark.parametrize("parallelism", ["default", "all"])
+def test_trials_run_every_layout_that_a_native_plan_can_recommend(parallelism):
+    request = request_of(f"model=qwen3-30b-a3b cluster=h100 cluster.devices=16 memory=none parallelism={parallelism}")
+    planned, tried = (legal_space(request.problem, request.axes, for_trials=flag).recipes for flag in (False, True))
+    assert list(planned) == list(tried)
+    assert len(tried.values_of("pp_schedule")) == (2 if parallelism == "default" else 4)
+
+
+def test_shard_groups_are_searched_where_the_links_get_slower():
+    words = "model=llama3-8b cluster.devices=32 recipe.tp=1 recipe.pp=1 recipe.zero=3 parallelism=all"
+    for device, groups in {"h100": {None, 8}, "mi250x": {None, 2, 8}}.items():
+        request = request_of(f"{words} cluster={device}")
+        recipes = legal_space(request.problem, request.axes).recipes
+        assert recipes.values_of("shard_group") == recipes.values_of("secondary_shard_group") == groups

@@ -88,7 +88,7 @@ def test_the_users_recipe_comes_first_even_off_the_axes_and_predicted_not_to_fit
 
 def test_after_the_plainest_overflows_the_next_plainest_is_the_baseline(here):
     with sweep_in(here, "search.trials=4") as sweep:
-        order = sweep.run(oom=lambda recipe: recipe.zero == 0 and recipe.tp == 1)
+        order = sweep.run(oom=lambda recipe: recipe.zero == 0 and recipe.tp == recipe.pp == 1)
     assert order[0] == Recipe()
     assert Recipe(zero=1) in order
     assert [trial.outcome.status for trial in sweep.study.trials] == ["oom", "ok", "ok", "ok"]

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
 
 # Wide enough for the fused and grouped kernels.
 GPU_MODELS = {
+    "mistral": replace(MODELS["qwen"], layers=4, head_dim=16, sliding_window=5),
     "deepseek": replace(DEEPSEEK, hidden=64, head_dim=16, rope_head_dim=8, expert_ffn_hidden=32),
     "gpt-oss": replace(GPT_OSS, hidden=64, head_dim=16, expert_ffn_hidden=32, sliding_window=8),
 }
@@ -67,7 +68,9 @@ def test_layout_equals_one_gpu(ranks, model, precision, tolerance, layout):
     ],
     ids=str,
 )
-def test_layout_with_experts_equals_one_gpu(ranks, model, precision, tolerance, layout):
+def test_layout_of_other_layers_equals_one_gpu(ranks, model, precision, tolerance, layout):
+    if layout.get("ep") and not GPU_MODELS[model].experts:
+        pytest.skip("needs experts")
     if layout.get("tp_overlap") and gpu_platform() != "cuda":
         pytest.skip("needs NVLink")
     test_layout_equals_one_gpu(ranks, model, precision, tolerance, layout)

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.inputs.request import load_request
+from autotune.trainers.internals import flash_with_window
 from autotune.trainers.model import Decoder
 from support.huggingface import CONFIGS, OF_OTHER_LAYERS
 
@@ -114,3 +115,14 @@ def test_decoder_equals_transformers(name, tmp_path):
     assert model.parameters == theirs.num_parameters() == sum(parameter.numel() for parameter in ours.parameters())
     tokens = torch.randint(model.vocab, (2, 24))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_the_cuda_kernel_gets_the_window_in_backward_too():
+    """The kernel needs a GPU, but its signature and its derivative do not."""
+    q, k, v = (
+        torch.empty(2, 64, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (8, 2, 2)
+    )
+    mixed = flash_with_window(q, k, v, 0.25, window=5)
+    assert (mixed.grad_fn._saved_window_size_left, mixed.grad_fn._saved_window_size_right) == (4, 0)
+    assert mixed.shape == q.shape
+    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), (q, k, v))] == [q.shape, k.shape, v.shape]

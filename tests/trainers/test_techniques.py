@@ -115,6 +115,12 @@ def test_a_router_left_to_itself_equals_one_process(ranks, fields):
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
+@pytest.mark.parametrize("micro_batch", [4, 8])
+def test_1f1b_with_fewer_micro_batches_than_stages_equals_one_process(ranks, micro_batch):
+    problem = parity_problem(GPT_OSS, 4)
+    assert_trains_as_one_process(ranks, problem, Recipe(pp=4, micro_batch=micro_batch))
+
+
 def test_a_rank_whose_experts_get_no_token_equals_one_process(ranks):
     problem = parity_problem(replace(DEEPSEEK, experts_per_token=1), 2, expert_imbalance=8)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"ep": 2}))

@@ -29,7 +29,7 @@ class _AnyAttention(nn.Module):
         super().__init__()
         self.head_dim = model.head_dim
         self.sinks = Sinks(model.heads) if model.attention_sinks else None
-        self.core: nn.Module = Core(window)
+        self.core: nn.Module = Core(model, window)
         self.out = nn.Linear(model.heads * model.head_dim, model.hidden, model.out_bias)
 
     def _attend(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor) -> Tensor:

@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autotune.schema.model import SINK_CHANNELS
+from autotune.schema.model import SINK_CHANNELS, Model
+
+from ..internals import flash_with_window
 
 
 class Core(nn.Module):
-    def __init__(self, window: int | None) -> None:
+    def __init__(self, model: Model, window: int | None) -> None:
         super().__init__()
         self.window = window
+        self.flash_takes_window = model.suits_flash_window and not torch.version.hip
 
     def forward(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
         scale, value_dim = q_BSHK.shape[-1] ** -0.5, v_BSHK.shape[-1]
@@ -24,10 +27,12 @@ class Core(nn.Module):
             q_BSHK = torch.cat([q_BSHK, scores_HK.expand(*q_BSHK.shape[:-1], -1)], -1)
             sink_key_K = F.pad(q_BSHK.new_ones(1), (q_BSHK.shape[-1] - 1, 0))
         k_BSHK, v_BSHK = (_widened(x, q_BSHK.shape[-1]) for x in (k_BSHK, v_BSHK))
-        if self.window and self.window < q_BSHK.shape[1]:
-            mixed_BSHK = _windowed(q_BSHK, k_BSHK, v_BSHK, scale, self.window, sink_key_K)
-        else:
+        if not self.window or self.window >= q_BSHK.shape[1]:
             mixed_BSHK = _causal(q_BSHK, k_BSHK, v_BSHK, scale, sink_key_K)
+        elif self.flash_takes_window and q_BSHK.is_cuda and q_BSHK.dtype != torch.float32:
+            mixed_BSHK = flash_with_window(q_BSHK, k_BSHK, v_BSHK, scale, self.window)
+        else:
+            mixed_BSHK = _windowed(q_BSHK, k_BSHK, v_BSHK, scale, self.window, sink_key_K)
         return mixed_BSHK if mixed_BSHK.shape[-1] == value_dim else mixed_BSHK[..., :value_dim]
 
 

@@ -1,6 +1,9 @@
 """Pipeline parallelism, on torch's stages and schedules."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,7 +11,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import (
     PipelineStage,
-    Schedule1F1B,
     ScheduleGPipe,
     ScheduleInterleaved1F1B,
     ScheduleInterleavedZeroBubble,
@@ -19,10 +21,14 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 from ..device import DTYPES
+from ..internals import one_f_one_b
 from ..model import Decoder
 from ..weights import local
 
-ONE_CHUNK_SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
+ONE_CHUNK_SCHEDULES: dict[str, Callable[..., Any]] = {
+    "gpipe": partial(ScheduleGPipe, scale_grads=False),
+    "1f1b": one_f_one_b,
+}
 LOOPED_SCHEDULES = {"interleaved": ScheduleInterleaved1F1B, "zero_bubble": ScheduleInterleavedZeroBubble}
 
 
@@ -74,13 +80,13 @@ class Pipeline:
         self._schedule = (
             LOOPED_SCHEDULES[name](list(stages), count, share_of, scale_grads=False)
             if name in LOOPED_SCHEDULES
-            else ONE_CHUNK_SCHEDULES[name](stages[0], count, share_of, scale_grads=False)
+            else ONE_CHUNK_SCHEDULES[name](stages[0], count, share_of)
         )
 
     def tied_table(self) -> nn.Parameter | None:
         """The first stage and the last each have a copy. They start equal, and get the same gradient."""
         end = self._chunks[0].embedding or self._chunks[-1].head
-        return end.weight if end is not None and self._chunks[0].model.tied_embeddings else None  # type: ignore[return-value]
+        return end.get_parameter("weight") if end and self._chunks[0].model.tied_embeddings else None
 
     def forward_backward(self, tokens_BS: Tensor, targets_BS: Tensor) -> Tensor:
         """Returns the mean loss on the last stage, and 0 on the others."""

@@ -94,7 +94,7 @@ class StageMemory:
 
         def gathered(layers: int) -> Column:
             """A layer that has been gathered has given up its second copy."""
-            left = np.maximum(0, 1 - layers * stage.layer / stage.parameters.whole)
+            left = np.maximum(0, 1 - layers * stage.layer / np.maximum(1, stage.parameters.whole))
             return self._copy + layers * self._window + left * state.second_copy
 
         # As backward begins. A tied table's gradient waits for the embedding's; a head of its own is reduced at once.

@@ -27,30 +27,28 @@ def pipeline_moments(layouts: Layouts, stage: Stage, activations: Activations, g
 
     # Zero-bubble holds a micro-batch, with the gradient of each matmul's output, until its weights' turn comes.
     put_off = layouts.zero_bubble * np.minimum(count, stage.index + 1) * ~(stage.first & (layouts.vpp == 1))
-    heads_held = stage.last * np.where(gpipe, count, np.maximum(1, np.minimum(put_off, layouts.pp)))
-    head = activations.of_final_norm + FP32_BYTES * activations.logits
-    one_pass = activations.kept_bytes(stage)
-    for_weights = put_off * activations.output_gradient_bytes(stage) / layouts.vpp
-    logit_gradient = stage.last * compute_bytes * activations.logits
+    one_pass, for_weights = activations.kept_bytes(stage), activations.output_gradient_bytes(stage) / layouts.vpp
+    # What waits in the head is the log-probabilities, or under zero-bubble the logits' gradient.
+    heads = stage.last * np.where(gpipe, count, np.maximum(1, put_off))
+    head = activations.of_final_norm + activations.logits * np.where(gpipe, FP32_BYTES, compute_bytes)
 
-    def backward(begun: Column, gradients: Column) -> list[Tally]:
-        """At the loss and in a layer, once so many micro-batches have left."""
-        others = np.maximum(0, heads_held - 1 - begun)
+    def backward(gone: Column, gradients: Column) -> list[Tally]:
+        """At the loss, at the head and in a layer, once so many micro-batches have left."""
         held = Tally(
             gradients=gradients,
-            activations=(stage.in_flight - begun) * one_pass + for_weights + others * head,
+            activations=np.maximum(0, put_off - 1) * for_weights - gone * one_pass,
+            logits=np.maximum(0, heads - 1 - gone) * head,
             gathered=gathered,
             buffers=received + sent,
-            logits=layouts.zero_bubble * others * logit_gradient,
         )
-        at_head = held + {"activations": stage.last * activations.of_final_norm}
-        in_layer = {"activations": activations.in_backward, "buffers": new_gradients}
-        kept_of_head = layouts.zero_bubble * stage.last * (head + logit_gradient)
-        return [
-            at_head + {"logits": stage.last * activations.loss_bytes},
-            at_head + {"logits": logit_gradient, "buffers": stage.last * compute_bytes * stage.table},
-            held + in_layer + {"logits": kept_of_head},
-        ]
+        at_head = held + {"activations": stage.in_flight_at_head * one_pass + stage.last * activations.of_final_norm}
+        in_layer = Tally(
+            activations=stage.in_flight * one_pass + activations.in_backward + (put_off > 0) * for_weights,
+            logits=stage.last * layouts.zero_bubble * (layouts.vpp == 1) * head,
+            buffers=new_gradients,
+        )
+        of_head = Tally(logits=activations.logits, buffers=stage.table) * (stage.last * compute_bytes)
+        return [at_head + {"logits": stage.last * activations.loss_bytes}, at_head + of_head, held + in_layer]
 
     # A 16-bit gradient waits for the rest of its layer to be added up.
     new_gradients = (compute_bytes < FP32_BYTES) * compute_bytes * stage.layer

@@ -29,7 +29,9 @@ class State:
                 (second > 0) * stage.weight_bytes * (dense / ranks + experts / layouts.among_expert_peers(ranks))
             )
             # FSDP makes it in forward and uses it up in backward, and the head needs none. DeepSpeed's lasts.
-            self.second_copy = layouts.casts * second_copy * (1 - stage.table / stage.parameters.whole)
+            self.second_copy = (
+                layouts.casts * second_copy * (1 - stage.table / np.maximum(stage.table, dense + experts))
+            )
             weights = weights + ~layouts.casts * second_copy
 
         stepped = self._from(1, stage.trained)

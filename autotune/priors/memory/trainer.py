@@ -62,10 +62,11 @@ class TrainerActivations(Activations):
         keys_and_values = 2 * layouts.kv_heads * layouts.kv_copies * model.padded_head_dim
         saved = 2 * output + keys_and_values
         saved = saved + layouts.out_width * ((layouts.cp > 1) | (model.padded_head_dim > model.head_dim))
-        # In a window each block of keys is there twice, with a mask. A GPU's kernel for masks also repeats them.
+        # In a masked window each block of keys is there twice, with a mask. A GPU's kernel for masks also repeats them.
         doubled = keys_and_values if layouts.problem.cluster.platform == "cpu" else 4 * output - keys_and_values
         for span, layers in model.attention_spans(seq_len).items():
-            saved = saved + (span < seq_len) * layers / model.layers * (doubled + 2 * span * layouts.cp)
+            masked = layouts.masks_windows & (span < seq_len)
+            saved = saved + masked * layers / model.layers * (doubled + 2 * span * layouts.cp)
         return saved, output
 
     def _with_mlp(self, mlp_bytes: Column, mlp_outputs: list[Column]) -> LayerBytes:

@@ -13,7 +13,7 @@ from autotune.schema.model import Linear
 # The recipe fields that this module reads. It runs once for each mix of them.
 LAYER_FIELDS = (
     *("tp", "cp", "ep", "micro_batch", "sequence_parallel", "tp_overlap", "compile", "precision", "scaling"),
-    *("pp_schedule", "attention_kernel", "recompute", "recompute_share", "fused_norm", "fused_loss", "token_rounding"),
+    *("attention_kernel", "recompute", "recompute_share", "fused_norm", "fused_loss", "token_rounding"),
 )
 
 ATTENTION_IN_A_STEP = 0.9  # of the same kernel's rate alone
@@ -25,7 +25,6 @@ BACKWARD_OPERATORS = 1.5
 OPERATORS_PER_TP_RANK = 0.5
 OPERATORS_PER_RING_STEP = 12
 DTENSOR_SLOWDOWN = 3  # of issuing operators under torch's tensor parallelism
-WEIGHTS_IN_A_LAYER = 9
 OVERLAP_HIDES = 0.75  # of tp's or cp's traffic, where there is as much compute beside it
 
 
@@ -46,10 +45,7 @@ class Layer:
             passes = passes.plus(self._experts(), sparse_share)
         passes = passes.plus(self._tp_collectives(passes))
         passes = passes.plus(self._cp_exchanges() if layouts.built_in else self._cp_ring(attention))
-        recomputed = self._recomputed(passes.forward, attention.forward)
-        if layouts.built_in:  # torch's zero-bubble goes backward once more for each weight, and recomputes each time
-            recomputed *= np.where(layouts.zero_bubble, 1 + WEIGHTS_IN_A_LAYER, 1)
-        cost = passes.forward + passes.backward + recomputed
+        cost = passes.forward + passes.backward + self._recomputed(passes.forward, attention.forward)
         through_dtensor = layouts.problem.framework.casts_weights & (layouts.tp > 1) & ~layouts.compiled
         return Tally(cost, operators=cost["operators"] * np.where(through_dtensor, DTENSOR_SLOWDOWN, 1))
 
@@ -137,13 +133,13 @@ class Layer:
         layouts, model, seq_len = self._layouts, self._model, self._layouts.problem.job.seq_len
         portable = 1.0 if layouts.problem.framework.vendor_attention else layouts.problem.cluster.flash2_share
         qk_dim, v_dim = model.qk_head_dim, model.head_dim
-        if layouts.built_in:  # it pads values to the keys' size, and goes over twice a window; see its blocks/core.py
+        if layouts.built_in:  # it pads values to the keys' size
             qk_dim = v_dim = model.padded_head_dim
         flash_s = sum(
             flash_forward_s(
                 self._rates,
                 queries=layouts.tokens * layouts.heads,
-                keys=2 * span if layouts.built_in and span < seq_len else span - span**2 / (2 * seq_len),
+                keys=np.where(layouts.masks_windows & (span < seq_len), 2 * span, span - span**2 / (2 * seq_len)),
                 span=span if layouts.built_in else np.minimum(span, seq_len / layouts.cp),
                 qk_dim=qk_dim,
                 v_dim=v_dim,
