@@ -35,6 +35,7 @@ SEEN_VALUES = {
     "precision": ("bf16", "fp16", "fp8", "mxfp8", "nvfp4"),
     "scaling": (None, "tensorwise", "rowwise"),
     "secondary_shard_group": (PLAIN.secondary_shard_group,),
+    "token_rounding": (False,),
 }
 
 

@@ -115,6 +115,7 @@ class SweepResult:
             "out": str(self.out),
             "model": self.problem.model.name,
             "parameters": self.problem.model.parameters,
+            "approximate": self.problem.model.approximate,
             "memory_limit_gib": self.problem.cluster.memory_bytes / GIB,
             "objective": list(self.request.search.objective),
             "stop_reason": self.stop_reason,

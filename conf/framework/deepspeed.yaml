@@ -12,6 +12,7 @@ choices:
   precision: [fp32, bf16, fp16]
   master_weights: [true]
   compile: [false]
+  token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}
   offload: {zero: [1, 2, 3]}

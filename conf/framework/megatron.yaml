@@ -12,6 +12,7 @@ choices:
   scaling: [tensorwise, blockwise]
   master_weights: [true]
   compile: [false]
+  token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}
 usual:

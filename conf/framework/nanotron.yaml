@@ -16,6 +16,7 @@ choices:
   optimizer_in_backward: [false]
   precision: [fp32, bf16]
   compile: [false]
+  token_rounding: [false]
 usual:
   sequence_parallel: true
 stage_split: weights

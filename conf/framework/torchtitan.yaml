@@ -12,6 +12,7 @@ choices:
   optimizer_in_backward: [false]
   precision: [fp32, bf16, fp8, mxfp8, nvfp4]
   scaling: [tensorwise, rowwise]
+  token_rounding: [false]
 needs:
   tp_overlap: {compile: [true]}
 usual:

@@ -11,6 +11,7 @@ choices:
   recompute_share: [1.0]
   optimizer: [adamw, adamw8bit, galore, galore8bit]
   precision: [fp32, bf16, fp16, fp8]
+  token_rounding: [false]
 usual:
   fused_norm: false
 casts_weights: true
