@@ -50,6 +50,7 @@ TECHNIQUES = {
     "full recompute": {"recompute": "full"},
     "BF16": {"precision": "bf16"},
     "compile": {"compile": True},
+    "compile + selective": {"compile": True, "recompute": "selective"},
 }
 
 

@@ -21,6 +21,9 @@ def apply_compile(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) 
         """A method and not the module, so that FSDP's hooks stay outside. A graph break is an error, not a slow run."""
         setattr(module, name, torch.compile(getattr(module, name), fullgraph=True, dynamic=dynamic, options=options))
 
+    if recipe.tp > 1 and decoder.embedding is not None:
+        # Its output is a collective in flight. Compiled code would wait for that, and silently lose its gradient.
+        decoder.embedding.register_forward_hook(lambda _, __, output: output.clone())
     for maybe_recomputed, layer in zip(decoder.layers, decoder.each(Layer), strict=True):
         if not isinstance(layer.mlp, SparseMLP):
             compile_method(maybe_recomputed)

@@ -59,6 +59,8 @@ class LiveTensorBytes(TorchDispatchMode):
     Scratch memory inside a kernel is not seen.
     """
 
+    supports_higher_order_operators = True  # compiled recompute calls one
+
     def __init__(self, limit_bytes: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.peak_bytes = 0

@@ -1,6 +1,7 @@
 """Trade time for memory: drop a layer's activations in forward, and compute them again in backward."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch.utils.checkpoint import (
     SelectiveCheckpointContext,
     checkpoint,
     create_selective_checkpoint_contexts,
-    noop_context_fn,
 )
 
 from autotune.schema.recipe import Recipe
@@ -44,12 +44,11 @@ class Recomputed(nn.Module):
     def __init__(self, layer: nn.Module, *, selective: bool) -> None:
         super().__init__()
         self.layer = layer
-        self.contexts = _selective_contexts if selective else noop_context_fn
+        self.selective = selective
 
     def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
-        out_BSD: Tensor = checkpoint(
-            self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False, context_fn=self.contexts
-        )
+        run = partial(checkpoint, self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False)
+        out_BSD: Tensor = run(context_fn=_selective_contexts) if self.selective else run()
         return out_BSD
 
 

@@ -73,6 +73,7 @@ def pretend_nvlink():
 
     recipes.RULES["tp_overlap"] = lambda *_: recipes.Legal((False, True))
     del trainer.TRAINER_LIMITS["tp_overlap"]
+    torch.distributed.is_nccl_available = lambda: True  # all that the compiler's pass asks
 
     def kernel(name, *args, **kwargs):
         FUSED_COLLECTIVES.add(name)

@@ -24,14 +24,17 @@ def test_a_step_that_compiles_late_is_not_timed(ranks):
     assert [step.warmup for step in outcome.steps] == [True, True, False, True, False]
 
 
-def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls():
+def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls(tmp_path, monkeypatch):
     """The compiler's pass is the same on every device. Torch's plain versions of the fused kernels run here."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     ranks = Ranks(2)
     try:
         for rank in range(2):
             ranks.call(pretend_nvlink, rank)
-        recipe = Recipe(tp=2, sequence_parallel=True, tp_overlap=True, compile=True, micro_batch=2)
-        assert_trains_as_one_process(ranks, parity_problem(LLAMA, 2), recipe)
-        assert ranks.call(fused_collectives_run) == {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
+        # The first leaves its code in the cache, which must not be taken for the second's.
+        for overlap, fused in {False: set(), True: {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}}.items():
+            recipe = Recipe(tp=2, sequence_parallel=True, tp_overlap=overlap, compile=True, micro_batch=2)
+            assert_trains_as_one_process(ranks, parity_problem(LLAMA, 2), recipe)
+            assert ranks.call(fused_collectives_run) == fused
     finally:
         ranks.close()

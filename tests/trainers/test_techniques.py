@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from autotune.rules.legality import check_recipe, completed, legal_values
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.parity import assert_trains_as_one_process, parity_problem
-from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS
+from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS, OLMO
 
 heavy = pytest.mark.heavy
 
@@ -51,13 +52,13 @@ def singles():
 
 
 def legal_pairs():
-    problem = parity_problem(DEEPSEEK, 4)
+    """On a model with experts, or on a dense one if the pair is legal only there."""
     for (one, (_, first)), (other, (_, second)) in itertools.combinations(TECHNIQUES.items(), 2):
-        if not first.keys() & second.keys():
-            try:
-                yield pytest.param(legal_recipe(problem, first | second), id=f"{one}+{other}")
-            except BadInput:
-                continue
+        for model in (DEEPSEEK, OLMO) if not first.keys() & second.keys() else ():
+            with suppress(BadInput):
+                problem = parity_problem(model, 4)
+                yield pytest.param(problem, legal_recipe(problem, first | second), id=f"{one}+{other}")
+                break
 
 
 def drawn_recipe(problem, generator):
@@ -79,9 +80,9 @@ def test_a_technique_equals_one_process(ranks, model, devices, fields):
 
 
 @heavy
-@pytest.mark.parametrize("recipe", list(legal_pairs()))
-def test_a_pair_equals_one_process(ranks, recipe):
-    assert_trains_as_one_process(ranks, parity_problem(DEEPSEEK, 4), recipe)
+@pytest.mark.parametrize(("problem", "recipe"), list(legal_pairs()))
+def test_a_pair_equals_one_process(ranks, problem, recipe):
+    assert_trains_as_one_process(ranks, problem, recipe)
 
 
 @heavy
@@ -90,6 +91,7 @@ def test_a_pair_equals_one_process(ranks, recipe):
     [
         {"tp": 2, "sequence_parallel": True, "pp": 2, "vpp": 2, "zero": 3},
         {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1},
+        {"tp": 2, "pp": 2, "ep": 2, "zero": 3, "recompute": "full", "compile": True},
         {"cp": 2, "ep": 2, "zero": 3, "secondary_shard_group": 4},
         {"ep": 2, "zero": 3, "shard_group": 4, "secondary_shard_group": 2},
     ],
