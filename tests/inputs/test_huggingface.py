@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.inputs.request import load_request
 from autotune.schema.errors import BadInput
-from support.huggingface import CONFIGS, PRICED_ONLY
+from support.huggingface import CONFIGS, DEEP_CONFIGS
 
 
 def load(source, *words):
@@ -24,9 +24,9 @@ def test_a_file_and_its_folder_give_the_same_model_and_take_overrides(here):
     assert load("a=b, c", "model.layers=9").problem.model.layers == 9
 
 
-@pytest.mark.parametrize("name", PRICED_ONLY)
+@pytest.mark.parametrize("name", DEEP_CONFIGS)
 def test_parameters_and_windows_equal_transformers(here, name):
-    (here / "config.json").write_text(json.dumps(PRICED_ONLY[name]))
+    (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
     model, config = load("config.json").problem.model, AutoConfig.from_pretrained(here)
     with torch.device("meta"):
         assert model.parameters == AutoModelForCausalLM.from_config(config).num_parameters()
@@ -55,8 +55,8 @@ def test_dropout_is_not_dropped_silently(here):
         (json.dumps(CONFIGS["llama"] | {"model_type": "gemma2"}), "is a gemma2, .* nearest .* is gemma3_text"),
         (json.dumps({"model_type": "jamba", "num_experts": 16}), "is a jamba, .* nearest .* is mixtral"),
         (json.dumps({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}), "is a llama4_text"),
-        (json.dumps(PRICED_ONLY["qwen3_moe"] | {"decoder_sparse_step": 2}), "dense layers among"),
-        (json.dumps(PRICED_ONLY["deepseek_v3"] | {"v_head_dim": 4}), "v_head_dim"),
+        (json.dumps(DEEP_CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 2}), "dense layers among"),
+        (json.dumps(DEEP_CONFIGS["deepseek_v3"] | {"v_head_dim": 4}), "v_head_dim"),
         (json.dumps(CONFIGS["qwen3"] | {"layer_types": ["linear_attention"] * 2}), "with linear_attention"),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "does not state hidden_size"),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size=wide is not valid"),

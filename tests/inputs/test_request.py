@@ -256,3 +256,24 @@ def test_a_bad_preset_is_explained(here, path, text, message):
     with pytest.raises(BadInput) as raised:
         load(path.removesuffix(".yaml").replace("/", "="), config_dir=here / "conf")
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("name", find_presets(None)["model"])
+def test_a_reduced_preset_is_small_and_has_every_part_of_the_whole(name):
+    whole, small = (load(f"model={name} cluster=cpu model.reduced={flag}").problem.model for flag in ("false", "true"))
+    assert small.parameters < 2_000_000
+    assert small.name == f"{name}-reduced"
+
+    def parts(model):
+        windows = {bool(model.window_of(layer)) for layer in range(model.layers)}
+        present = {key: bool(value) for key, value in vars(model).items()}
+        return present, windows, model.routes_by_group, model.kv_heads < model.heads
+
+    assert parts(small) == parts(whole)
+
+
+def test_single_keys_apply_after_the_reduction_wherever_they_are_typed():
+    request = load("model=deepseek-v3 cluster=cpu model.experts=6 model.reduced=true model.layers=9")
+    model = request.problem.model
+    assert (model.layers, model.hidden, model.experts) == (9, 128, 6)
+    assert "6 experts do not fill model.expert_groups=4" in request.notes[0]

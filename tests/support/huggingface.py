@@ -45,7 +45,7 @@ DEEPSEEK = {
     "qk_rope_head_dim": 4,
     "first_k_dense_replace": 2,
 }
-PRICED_ONLY = {
+DEEP_CONFIGS = {
     "mixtral": {"model_type": "mixtral", **DEEP, "num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {
         "model_type": "qwen3_moe",
@@ -68,10 +68,10 @@ PRICED_ONLY = {
 # Windows are shorter than the test's sequences, and do not divide them.
 PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 150.0}}
 OF_OTHER_LAYERS = {
-    **{name: PRICED_ONLY[name] for name in ("mixtral", "qwen3_moe", "olmo2", "olmoe")},
-    "qwen3_moe-normalized": PRICED_ONLY["qwen3_moe"] | {"norm_topk_prob": True},
+    **{name: DEEP_CONFIGS[name] for name in ("mixtral", "qwen3_moe", "olmo2", "olmoe")},
+    "qwen3_moe-normalized": DEEP_CONFIGS["qwen3_moe"] | {"norm_topk_prob": True},
     "mistral-windowed": {"model_type": "mistral", **SHAPE, "sliding_window": 7},
     "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
     "deepseek_v3-one-group": DEEPSEEK | {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "norm_topk_prob": False},
-    "gpt_oss": PRICED_ONLY["gpt_oss"] | PLAIN_ROPE | {"sliding_window": 5, "head_dim": 8},
+    "gpt_oss": DEEP_CONFIGS["gpt_oss"] | PLAIN_ROPE | {"sliding_window": 5, "head_dim": 8},
 }

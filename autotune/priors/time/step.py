@@ -75,7 +75,8 @@ def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
     return Work(
         layer=layer + {"operators": OPERATORS_PER_UNIT * (layouts.copies | (layouts.zero >= 2))},
         head=head,
-        send_s=weights["send"],
+        # Without sequence parallelism, each of the built-in trainer's tp ranks sends the whole.
+        send_s=weights["send"] * np.where(layouts.built_in, layouts.tp / layouts.sequence_shards, 1),
         send_operators=OPERATORS_PER_SEND * (layouts.pp > 1) * (layouts.vpp == 1),
         layers=problem.model.layers,
         most_layers=reduce(np.maximum, (stage.layers for stage in stages)),
