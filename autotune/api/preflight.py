@@ -34,7 +34,7 @@ DEADLINE_PER_PREDICTED_S = 20
 def find_candidates(request: Request, observer: Observer, own_table: Path | None = None) -> Candidates:
     """Every recipe that trials can run, with what is expected of it. Raises NothingFits if none is worth a trial."""
     problem, search = request.problem, request.search
-    if problem.framework.name != "native":
+    if not problem.framework.built_in:
         raise BadInput(
             f"Trials run in the built-in trainer, so they say nothing of framework={problem.framework.name}. "
             "Leave it out, or use `autotune plan`."

@@ -10,6 +10,8 @@ from autotune.api.estimate import Estimate
 from autotune.cli.console import describe, plain_console, routing_of
 from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
+from autotune.rules.legality import broken_limit
+from autotune.rules.trainer import beyond_the_trainer
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.request import Request
@@ -88,6 +90,13 @@ def print_offload(console: Console, estimate: Estimate) -> None:
 def print_findings(console: Console, findings: Sequence[Finding]) -> None:
     for index, finding in enumerate(findings):
         print_line(console, "" if index else "Findings", f"{finding.message} [{finding.rule}]")
+
+
+def print_trials(console: Console, estimate: Estimate) -> None:
+    if estimate.problem.framework.built_in and (fields := beyond_the_trainer(estimate.recipe)):
+        print_line(console, "Trials", f"`autotune sweep` cannot run this recipe's {', '.join(fields)}")
+    elif refusal := broken_limit(estimate.problem, estimate.recipe):
+        print_line(console, "Trials", f"`autotune sweep` cannot run this recipe. There, {refusal}")
 
 
 def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:

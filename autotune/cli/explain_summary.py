@@ -15,6 +15,7 @@ from autotune.cli.estimates import (
     print_offload,
     print_problem,
     print_training,
+    print_trials,
     speed_cell,
 )
 from autotune.priors.account import Account
@@ -51,6 +52,7 @@ def print_explanation(explanation: Explanation) -> None:
     light = f"{format_seconds(explanation.speed_of_light_s)}, the model's FLOPs at the dense {recipe.precision} peak"
     print_line(console, "Ideal", f"the speed of light is {light}. This takes {1 / estimate.mfu:.1f}x as long")
     print_training(console, estimate)
+    print_trials(console, estimate)
     print_doubts(console, [estimate])
 
     console.print()

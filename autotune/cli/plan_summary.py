@@ -17,12 +17,12 @@ from autotune.cli.estimates import (
     print_offload,
     print_problem,
     print_training,
+    print_trials,
     rounded,
     speed_cell,
     training_figures,
 )
 from autotune.rules.legality import completed
-from autotune.rules.trainer import beyond_the_trainer
 from autotune.schema.recipe import Choice, as_typed
 from autotune.schema.units import counted, format_bytes, format_seconds
 
@@ -54,8 +54,7 @@ def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
     if close := plan.fastest.too_close_to_call:
         print_line(console, "Close", f"the first {len(close) + 1} are too close to call: only trials can order them")
     _print_advice(console, cluster)
-    if best.problem.framework.name == "native" and (fields := beyond_the_trainer(best.recipe)):
-        print_line(console, "Trials", f"`autotune sweep` cannot run this recipe's {', '.join(fields)}")
+    print_trials(console, best)
     print_doubts(console, cluster.ranked)
     kept = [word for word in words if not word.lstrip("+").startswith("recipe.")]
     console.print("\nNext:", style="bold")

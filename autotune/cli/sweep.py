@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
             for each in failed
         )
         raise AutotuneError("\n".join([f"{len(failed)} of {len(result.trials)} trials failed.", *lines]))
+    if request.search.must_pass and len(result.trials) < len({(case.model, case.recipe) for case in request.cases}):
+        raise AutotuneError(f"Only {len(result.trials)} of the cases ran. Raise search.trials or search.time_s.")
     if result.best is None:
         raise _no_winner(result)
     return 0

@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.inputs.hub_config import HubConfig
 from autotune.schema.errors import BadInput
+from autotune.schema.model import evenly_spread
 
 Fields = dict[str, Any]
 
@@ -33,15 +34,22 @@ def _attention_bias(config: HubConfig, default: bool = False) -> Fields:
     return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", bool, default))
 
 
-def _window(config: HubConfig, size: int | None, usually_full: int = 0) -> Fields:
-    """`usually_full` counts the layers without the window where the config does not list them."""
-    kinds = config.get("layer_types", list[str], None)
+def _window(config: HubConfig, size: int | None, usually_full: range = range(0)) -> Fields:
+    """`usually_full` are the layers without the window where the config does not list them."""
+    kinds, layers = config.get("layer_types", list[str], None), config.get("num_hidden_layers", int)
     if kinds and (others := set(kinds) - {"full_attention", "sliding_attention"}):
         raise config.unsupported(f"layer_types with {', '.join(sorted(others))}")
-    full = kinds.count("full_attention") if kinds else usually_full
-    if size is None or full >= config.get("num_hidden_layers", int):
+    full = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"] if kinds else usually_full[:layers]
+    if size is None or len(full) >= layers:
         return {}
-    return {"sliding_window": size, "full_attention_layers": full}
+    fields: Fields = {"sliding_window": size, "full_attention_layers": len(full)}
+    if list(full) != list(evenly_spread(len(full), layers)):
+        fields["approximate"] = "its layers with full attention are spread evenly, and not where the config has them"
+    return fields
+
+
+def _every(interval: int, config: HubConfig) -> range:
+    return range(interval - 1, config.get("num_hidden_layers", int), max(1, interval))
 
 
 def _experts(config: HubConfig, count_keys: tuple[str, ...], width_key: str) -> Fields:
@@ -77,7 +85,7 @@ def _phi3(config: HubConfig) -> Fields:
 
 def _qwen_family(config: HubConfig, kv_heads: int = 32, full_layers: int = 28) -> Fields:
     size = config.nullable("sliding_window", 4096) if config.get("use_sliding_window", bool, False) else None
-    window = _window(config, size, full_layers and config.get("max_window_layers", int, full_layers))
+    window = _window(config, size, range(full_layers and config.get("max_window_layers", int, full_layers)))
     return _llama_family(config) | {"kv_heads": config.nullable("num_key_value_heads", kv_heads)} | window
 
 
@@ -140,8 +148,8 @@ def _deepseek_v3(config: HubConfig) -> Fields:
         "router": "sigmoid",
         "normalized_routing": config.get("norm_topk_prob", bool, True),
         "routing_scale": config.get("routed_scaling_factor", float, 2.5),
-        "expert_groups": config.nullable("n_group", 8) or 1,
-        "expert_groups_per_token": config.nullable("topk_group", 4) or 1,
+        "expert_groups": (groups := config.nullable("n_group", 8) or 1),
+        "expert_groups_per_token": min(groups, config.nullable("topk_group", 4) or 1),
     }
 
 
@@ -149,7 +157,7 @@ def _gpt_oss(config: HubConfig) -> Fields:
     return {
         **_llama_family(config, norm_eps=1e-5),
         **_attention_bias(config, default=True),
-        **_window(config, config.nullable("sliding_window", 128), config.get("num_hidden_layers", int) // 2),
+        **_window(config, config.nullable("sliding_window", 128), _every(2, config)),
         **_experts(config, ("num_local_experts",), "intermediate_size"),
         "kv_heads": config.nullable("num_key_value_heads", 8),
         "head_dim": config.get("head_dim", int, 64),
@@ -163,7 +171,7 @@ def _gpt_oss(config: HubConfig) -> Fields:
 def _gemma3(config: HubConfig) -> Fields:
     # Published configs leave out whatever is the default.
     config = config.with_defaults(vocab_size=262_208, num_attention_heads=8, num_key_value_heads=4, head_dim=256)
-    full_layers = config.get("num_hidden_layers", int) // config.get("sliding_window_pattern", int, 6)
+    full_layers = _every(config.get("sliding_window_pattern", int, 6), config)
     return {
         **_llama_family(config, tied=True),
         **_attention_bias(config),

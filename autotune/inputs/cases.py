@@ -10,6 +10,7 @@ from autotune.inputs.files import read_mapping
 from autotune.inputs.models import build_model
 from autotune.inputs.overrides import parse_overrides
 from autotune.inputs.presets import Presets
+from autotune.rules.legality import broken_limit
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -28,6 +29,8 @@ def build_cases(config: dict[str, Any], problem: Problem, axes: Axes, presets: P
         its_problem = replace(problem, model=model or problem.model)
         try:
             recipe = stated_recipe(fields, its_problem, axes)
+            if refusal := broken_limit(its_problem, recipe):
+                raise BadInput(refusal)
         except BadInput as error:
             notes.append(f"Left out: the case {name}. {error}")
         else:

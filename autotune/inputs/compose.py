@@ -1,11 +1,16 @@
 """Compose groups, files and overrides into one plain config. Hydra stops here."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -128,16 +133,28 @@ def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Config:
         for group, choice in groups.items()
         if choice != "null"
     ]
-    if config_dir is not None:
-        words.append(f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')}]")
     try:
-        with initialize_config_module(CONF_MODULE, version_base="1.3"):
+        with _search_path(config_dir) as more_words:
+            words += more_words
             config = OmegaConf.to_container(compose("config", words))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         reason = str(error.__cause__ or error).split("Config search path")[0]
         raise BadInput(f"The presets cannot be composed: {' '.join(reason.split())}") from error
     assert isinstance(config, dict)
     return {str(name): section for name, section in config.items()}
+
+
+@contextmanager
+def _search_path(config_dir: Path | None) -> Iterator[list[str]]:
+    """Hydra looks beside config.yaml first, so for the user's presets to come before ours that file must lie alone."""
+    if config_dir is None:
+        with initialize_config_module(CONF_MODULE, version_base="1.3"):
+            yield []
+        return
+    with TemporaryDirectory() as alone:
+        shutil.copy(str(files(CONF_MODULE) / "config.yaml"), alone)
+        with initialize_config_dir(alone, version_base="1.3"):
+            yield [f"hydra.searchpath=[{_quoted(f'file://{config_dir.resolve()}')},pkg://{CONF_MODULE}]"]
 
 
 def _quoted(text: str) -> str:

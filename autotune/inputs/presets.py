@@ -7,6 +7,8 @@ from pathlib import Path
 from autotune.schema.errors import BadInput
 
 CONF_MODULE = "autotune.conf"
+# A user's preset may be older than ours of the same name, and then it wins. List every preset that is added here.
+OPEN_NAMES = ("parallelism=all", "experiment=smoke")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ def find_presets(config_dir: Path | None = None) -> Presets:
     for root in filter(None, [Path(str(files(CONF_MODULE))), config_dir]):
         for path in sorted(root.glob("*/*.yaml")):
             group = presets.setdefault(path.parent.name, {})
-            if path.stem in group and not path.samefile(group[path.stem].path):
+            may_hide = f"{path.parent.name}={path.stem}" in OPEN_NAMES
+            if path.stem in group and not may_hide and not path.samefile(group[path.stem].path):
                 raise BadInput(f"{path} has the name of a built-in preset, which would hide it. Rename the file.")
             group[path.stem] = Preset(path)
     return presets

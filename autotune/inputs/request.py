@@ -1,7 +1,7 @@
 """From command-line words to a Request, and from a Request back to a config that gives the same one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -118,6 +118,9 @@ def _build(composed: Composed, presets: Presets) -> Request:
     model_axes = tuple(name for name in listed if any(vars(each)[name] != vars(model)[name] for each in other_models))
     if config["cases"] and model_axes:
         raise BadInput(f"model.{model_axes[0]} has several values, and the config lists cases. Make each value a case.")
+    for field, values in config["recipe"].items() if config["cases"] else ():
+        if isinstance(values, list) and len(axes[field] or ()) > 1:
+            raise BadInput(f"recipe.{field} has several values, and the config lists cases. Make each value a case.")
     cases, case_notes = build_cases(config, problem, axes, presets)
     if cases and (other_models := [case.model for case in cases if case.model != model]):
         model_axes = ("name",)  # a case's own model has the case's name
@@ -134,17 +137,26 @@ def _build(composed: Composed, presets: Presets) -> Request:
         ray=ray,
         out=convert("out", config["out"], str | None),
         text=read_training_text(job.data),
-        notes=(*composed.notes, *left_out, *_model_notes(model), *cluster_notes, *axis_notes, *case_notes),
+        notes=(
+            *composed.notes,
+            *left_out,
+            *_model_notes([model, *(case.model for case in cases)], job),
+            *cluster_notes,
+            *axis_notes,
+            *case_notes,
+        ),
     )
 
 
-def _model_notes(model: Model) -> list[str]:
-    notes = [f"{model.name} is approximate: {model.approximate}."] if model.approximate else []
-    if model.experts and model.expert_groups > model.expert_groups_per_token and not model.routes_by_group:
-        notes.append(
-            f"{model.experts} experts do not fill model.expert_groups={model.expert_groups}, so any may be chosen."
-        )
-    return notes
+def _model_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
+    for model in dict.fromkeys(models):
+        if model.approximate:
+            yield f"{model.name} is approximate: {model.approximate}."
+        if model.experts and model.expert_groups > model.expert_groups_per_token and not model.routes_by_group:
+            groups = f"model.expert_groups={model.expert_groups}"
+            yield f"{model.experts} experts do not fill {groups}, so any may be chosen."
+    if job.expert_imbalance != Job.expert_imbalance and not any(model.experts for model in models):
+        yield f"job.expert_imbalance changes nothing, since {models[0].name} has no experts."
 
 
 def _build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> Job:

@@ -73,7 +73,7 @@ class Layouts:
         self.fused_norm = self.compiled | fused_rmsnorm | (model.norm == "layernorm")
         self.fused_loss = recipes.have("fused_loss", True)
         self.math_attention = recipes.have("attention_kernel", "math")
-        # Where it has no kernel for a window, the built-in trainer masks blocks of twice as many keys.
+        # Where it has no kernel for a window, the built-in trainer masks blocks of keys.
         has_kernel = (cluster.platform == "cuda" and model.suits_flash_window) & (self.compute_bytes < FP32_BYTES)
         self.masks_windows = self.built_in & ~has_kernel
 

@@ -136,7 +136,7 @@ def tp_overlap(problem: Problem, recipe: Recipe) -> Proposals:
     if recipe.tp > 1 and not recipe.tp_overlap:
         fault, overlapped = "every layer waits for tp's collectives", {"sequence_parallel": True, "tp_overlap": True}
         yield Proposal(fault, recipe=overlapped)
-        if "tp_overlap" in problem.framework.needs:
+        if "tp_overlap" in problem.framework.needs or problem.framework.built_in:
             yield Proposal(fault, recipe=overlapped | {"compile": True})
 
 

@@ -16,14 +16,17 @@ RULE_READS = {field: tuple(inspect.signature(rule).parameters)[1:] for field, ru
 LIMIT_READS = {field: tuple(inspect.signature(limit).parameters)[1:] for field, limit in TRAINER_LIMITS.items()}
 
 
-def fields_read(problem: Problem, field: str, *, for_trials: bool = False) -> tuple[str, ...]:
+def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple[str, ...]:
     """The earlier fields that decide what is legal for this one."""
     switches = (switch for switch, needs in problem.framework.needs.items() if field in needs)
-    limiting = LIMIT_READS.get(field, ()) if for_trials or problem.framework.built_in else ()
+    limiting = LIMIT_READS.get(field, ()) if limited else ()
     return tuple(dict.fromkeys((*RULE_READS[field], *switches, *limiting)))
 
 
-def legal_values(problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False) -> Legal:
+def legal_values(
+    problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False, limited: bool = False
+) -> Legal:
+    """`limited` adds the trainer's own rules, and `for_trials` also leaves out the techniques that it lacks."""
     framework = problem.framework
     legal = RULES[field](problem, *(earlier[name] for name in RULE_READS[field]))
     if legal.values == (getattr(PLAIN, field),):
@@ -36,7 +39,7 @@ def legal_values(problem: Problem, field: str, earlier: Mapping[str, Choice], *,
                 f"in {framework.name}, {switch}={as_typed(earlier[switch])} needs {field}={as_typed(*needs[field])}"
             )
             legal = _narrowed(legal, needs[field], reason)
-    if (for_trials or framework.built_in) and field in TRAINER_LIMITS:
+    if (for_trials or limited) and field in TRAINER_LIMITS:
         limit = TRAINER_LIMITS[field](problem, *(earlier[name] for name in LIMIT_READS[field]))
         legal = _narrowed(legal, limit.values, limit.rule) if limit else legal
     if for_trials and (runs := TRAINER_RUNS[field]) is not None:
@@ -80,6 +83,15 @@ def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) 
             raise BadInput(legal.refusal(field, value))
 
 
+def broken_limit(problem: Problem, recipe: Recipe) -> str | None:
+    """The first of the trainer's own rules that a legal recipe breaks, if the trainer is who would run it."""
+    values = vars(recipe)
+    for field in TRAINER_LIMITS if problem.framework.built_in else ():
+        if not (legal := legal_values(problem, field, values, limited=True)).allows(values[field]):
+            return legal.refusal(field, values[field])
+    return None
+
+
 def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) -> Recipe:
     """The recipe with these changes, and the usual value in any later field that they make illegal.
 
@@ -92,4 +104,7 @@ def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) ->
             if field in changes or not legal.values:
                 raise BadInput(legal.refusal(field, value))
             values[field] = usual_value(problem, field, legal)
-    return Recipe(**values)
+    changed = Recipe(**values)
+    if (refusal := broken_limit(problem, changed)) and not broken_limit(problem, recipe):
+        raise BadInput(refusal)
+    return changed

@@ -1,7 +1,7 @@
 """What the built-in trainer runs.
 
 `TRAINER_RUNS` lists the techniques that it has; the prior prices more. `TRAINER_LIMITS` are rules of its own, written
-as those of recipes.py are. They bind `framework=native` wherever it is planned, too.
+as those of recipes.py are. Plans for `framework=native` keep to them too.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,8 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     "precision": ("fp32", "bf16"),
 }
 
+_IN_PARTS = "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
+
 
 def _cp(problem: Problem, tp: int) -> Legal:
     heads = problem.model.heads // tp
@@ -36,10 +38,11 @@ def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) 
     return Legal(("1f1b", "gpipe"), f"zero_bubble needs pp={pp} to divide the {count} micro-batches of a step")
 
 
-def _tp_overlap(problem: Problem) -> Legal | None:
-    if problem.cluster.platform == "cuda" and problem.cluster.topology != "pcie":
-        return None
-    return Legal((False,), "torch's asynchronous tensor parallelism needs NVLink")
+def _tp_overlap(problem: Problem, pp_schedule: str) -> Legal | None:
+    cluster = problem.cluster
+    if cluster.platform != "cuda" or cluster.topology == "pcie" or not cluster.link_gb_per_s:
+        return Legal((False,), "torch's overlap needs NVLink, which the cluster states by link_gb_per_s and topology")
+    return Legal((False,), "it needs compile, which zero_bubble rules out") if pp_schedule == "zero_bubble" else None
 
 
 def _secondary_shard_group(problem: Problem, tp: int, pp: int) -> Legal | None:
@@ -48,19 +51,27 @@ def _secondary_shard_group(problem: Problem, tp: int, pp: int) -> Legal | None:
     return Legal((None,), "a pipeline keeps its gathered weights, and has no use for a second copy") if pp > 1 else None
 
 
-def _recompute(problem: Problem, pp_schedule: str) -> Legal | None:
-    if pp_schedule != "zero_bubble":
-        return None
-    return Legal(("none",), "torch's zero_bubble would recompute a layer for each of its weights, and save no memory")
+def _recompute(problem: Problem, pp_schedule: str, tp_overlap: bool) -> Legal | None:
+    if pp_schedule == "zero_bubble":
+        return Legal(
+            ("none",), "torch's zero_bubble would recompute a layer for each of its weights, and save no memory"
+        )
+    if problem.model.experts and tp_overlap:
+        return Legal(("none", "attention", "full"), f"tp_overlap needs compile, and {_IN_PARTS}")
+    return None
 
 
 def _compile(problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str) -> Legal | None:
     if pp_schedule == "zero_bubble":
-        return Legal((False,) * (not tp_overlap), "zero_bubble cannot split a compiled backward")
+        return Legal((False,), "zero_bubble cannot split a compiled backward")
     if problem.model.experts and recompute == "selective":
-        rule = "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
-        return Legal((False,) * (not tp_overlap), rule)
+        return Legal((False,), _IN_PARTS)
     return Legal((True,), "the compiler is what overlaps tensor parallelism") if tp_overlap else None
+
+
+def _token_rounding(problem: Problem, tp: int, cp: int, ep: int) -> Legal | None:
+    rule = "a rank rounds the tokens that it routes, so a split sequence would train differently"
+    return Legal((False,), rule) if cp * min(tp, ep) > 1 else None
 
 
 TRAINER_LIMITS: dict[str, Callable[..., Legal | None]] = {
@@ -70,6 +81,7 @@ TRAINER_LIMITS: dict[str, Callable[..., Legal | None]] = {
     "secondary_shard_group": _secondary_shard_group,
     "recompute": _recompute,
     "compile": _compile,
+    "token_rounding": _token_rounding,
 }
 
 

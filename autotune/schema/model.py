@@ -21,6 +21,17 @@ def weights_of(linears: Iterable[Linear]) -> int:
     return sum(linear.inputs * linear.outputs for linear in linears)
 
 
+def window_block(window: int, seq_len: int) -> int:
+    """The queries that the built-in trainer masks a window for at a time: the window or more, in equal blocks."""
+    return -(-seq_len // max(1, seq_len // window))
+
+
+def evenly_spread(count: int, layers: int) -> range:
+    """So many of the layers, at even intervals, each after a run of the others."""
+    interval = layers // max(1, min(count, layers))
+    return range(interval - 1, layers, interval)[:count]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model:
     """A decoder-only transformer. The defaults are Llama's."""
@@ -95,6 +106,11 @@ class Model:
             raise BadInput(f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers for experts.")
         if (self.q_lora_rank or self.rope_head_dim) and not self.kv_lora_rank:
             raise BadInput("model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, for latent attention.")
+        if self.expert_groups_per_token > self.expert_groups:
+            raise BadInput(
+                f"model.expert_groups_per_token={self.expert_groups_per_token} is above "
+                f"model.expert_groups={self.expert_groups}."
+            )
         if self.activation == "clamped_swiglu" and not self.gated_mlp:
             raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
         if not self.layer_norms:
@@ -205,12 +221,7 @@ class Model:
         return self.layers * weights_of(self.attention_linears) + mlps + self.embedding_parameters
 
     def window_of(self, layer: int) -> int | None:
-        """The layers with full attention come at even intervals, each after a run of those with the window."""
-        full = min(self.full_attention_layers, self.layers)
-        if not full:
-            return self.sliding_window
-        runs, rest = divmod(layer + 1, self.layers // full)
-        return self.sliding_window if rest or runs > full else None
+        return None if layer in evenly_spread(self.full_attention_layers, self.layers) else self.sliding_window
 
     def attention_spans(self, seq_len: int) -> dict[int, int]:
         """How many layers look how many tokens back."""

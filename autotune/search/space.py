@@ -1,6 +1,8 @@
 """Every legal recipe on the axes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,13 +23,22 @@ class Space:
 
 
 def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Space:
-    """Grow the recipes field by field, so that an illegal one is never built. Raises BadInput if there is none."""
+    """Raises BadInput if it is empty. A native plan keeps to the trainer's own rules, unless that leaves none."""
+    if problem.framework.built_in and not for_trials:
+        with suppress(BadInput):
+            return _grown(problem, axes, for_trials=False, limited=True)
+    return _grown(problem, axes, for_trials=for_trials, limited=for_trials)
+
+
+def _grown(problem: Problem, axes: Axes, *, for_trials: bool, limited: bool) -> Space:
+    """Field by field, so that an illegal recipe is never built."""
+    ruling = partial(legal_values, problem, for_trials=for_trials, limited=limited)
     recipes, verdicts = Recipes(1, {}, {}), {}
     for field in RECIPE_FIELDS:
         # A rule is asked once for each mix of the fields that it reads.
-        reads = fields_read(problem, field, for_trials=for_trials)
+        reads = fields_read(problem, field, limited=limited)
         rows, mixes = recipes.distinct(reads)
-        rulings = [legal_values(problem, field, recipes.row(row, reads), for_trials=for_trials) for row in rows]
+        rulings = [ruling(field, recipes.row(row, reads)) for row in rows]
         # The most lenient ruling is the one worth quoting.
         verdicts[field] = max(rulings, key=lambda legal: len(legal.values))
         options = [_chosen(problem, field, legal, axes[field]) for legal in rulings]

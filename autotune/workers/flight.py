@@ -69,7 +69,8 @@ class Flight:
         crashed = any(failure.status == "failed" for failure in self._failures)
         reached = sum(isinstance(event, Step) for event in self._progress)
         paused = self._checkpoint is not None and reached >= self._checkpoint.step - 1  # some rank may be, at least
-        if self.streams or self._deaths or crashed or paused:
+        # Torch keeps an overlap's symmetric memory for good, under a group's name that the next trial would reuse.
+        if self.streams or self._deaths or crashed or paused or self._run.recipe.tp_overlap:
             self.gang.kill()
         events = self._progress if self._complete else [*self._progress, *self._causes()]
         return Outcome.from_events(self._run, events, pruned=self._pruned)

@@ -39,7 +39,7 @@ cases:
   second-copy: recipe.zero=3 recipe.secondary_shard_group=2
   tensor: recipe.tp=2
   sequence: recipe.tp=2 recipe.sequence_parallel=true
-  tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
+  tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true recipe.compile=true
   context: recipe.cp=2
   gpipe: recipe.pp=2 recipe.pp_schedule=gpipe
   1f1b: recipe.pp=2

@@ -57,6 +57,15 @@ def test_a_case_that_cannot_be_read_is_refused(here, line, message):
         load_request([write_cases(here, line)])
 
 
+def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here):
+    path = write_cases(here, "one: recipe.zero=3", "two: model=zaya1-base model.reduced=true")
+    done = autotune("sweep", path, "search.trials=1", status=1)
+    assert "Only 1 of the cases ran" in done.stderr
+    assert "two is approximate" in done.stderr
+    with pytest.raises(BadInput, match="Make each value a case"):
+        load_request([path, "recipe.micro_batch=1,2"])
+
+
 def test_other_cases_are_another_sweep(here):
     first = identity_of(load_request([write_cases(here, "a: recipe.zero=1")]))
     assert first != identity_of(load_request([write_cases(here, "a: recipe.zero=2")]))

@@ -86,3 +86,10 @@ def test_a_missing_path_is_not_sent_to_the_hub(here, source):
 )
 def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
     assert load(hub_id, f"model.name={preset}").problem.model == load(preset).problem.model
+
+
+@pytest.mark.parametrize(("name", "is_exact"), [("qwen2-windowed", False), ("gpt_oss", True)])
+def test_full_attention_in_other_layers_than_ours_is_called_approximate(here, name, is_exact):
+    (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
+    notes = load_request(["model=config.json", "cluster=cpu"]).notes
+    assert any("is approximate: its layers with full attention" in note for note in notes) != is_exact

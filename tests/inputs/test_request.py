@@ -277,3 +277,10 @@ def test_single_keys_apply_after_the_reduction_wherever_they_are_typed():
     model = request.problem.model
     assert (model.layers, model.hidden, model.experts) == (9, 128, 6)
     assert "6 experts do not fill model.expert_groups=4" in request.notes[0]
+
+
+def test_a_users_preset_that_may_be_older_than_ours_takes_its_place(tmp_path):
+    write(tmp_path / "parallelism" / "all.yaml", "# @package recipe\nzero: [2, 3]\n")
+    axes = load("parallelism=all", config_dir=tmp_path).axes
+    assert (axes["zero"], axes["pp_schedule"]) == ((2, 3), ())
+    assert load("parallelism=all").axes["pp_schedule"] is None

@@ -1,12 +1,13 @@
+import re
 from dataclasses import replace
 
 import pytest
 
-from autotune.rules.legality import adjusted, check_recipe, completed
+from autotune.rules.legality import adjusted, broken_limit, check_recipe, completed
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
 from support.problems import DEEPSEEK, GPT2, LLAMA, make_problem
-from support.requests import problem_of
+from support.requests import explained, problem_of
 
 
 def native(problem):
@@ -52,11 +53,6 @@ def test_a_refusal_gives_the_rule_and_the_legal_values(problem, recipe, message)
         ("framework=torchtitan", {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "needs compile=true"),
         ("framework=torchtitan model.tied_embeddings=true", {"pp": 2}, "tied embeddings"),
         ("framework=deepspeed model.layers=30", {"pp": 4}, r"equal stages\. Legal values: 1,2\."),
-        ("", {"tp": 2, "sequence_parallel": True, "tp_overlap": True}, "the compiler is what overlaps"),
-        ("", {"pp": 2, "pp_schedule": "zero_bubble", "recompute": "selective"}, "for each of its weights"),
-        ("", {"pp": 2, "pp_schedule": "zero_bubble", "compile": True}, "cannot split a compiled backward"),
-        ("", {"tp": 2, "zero": 3, "secondary_shard_group": 2}, "that tp has split"),
-        ("", {"pp": 2, "zero": 3, "secondary_shard_group": 2}, "no use for a second copy"),
         ("", {"precision": "mxfp8"}, "h100 lacks that format"),
         ("", {"offload": "disk", "zero": 3}, "needs cluster.disk"),
         ("", {"offload": "parameters"}, "needs zero=3"),
@@ -83,3 +79,35 @@ def test_what_is_not_stated_is_the_frameworks_usual_value_where_that_is_legal():
     assert (
         completed(problem_of("model=gpt2 cluster=v100 framework=deepspeed"), {"precision": "fp16"}).grad_dtype == "fp16"
     )
+
+
+OVERLAP = {"tp": 2, "sequence_parallel": True, "tp_overlap": True}
+
+
+@pytest.mark.parametrize(
+    ("words", "fields", "message"),
+    [
+        ("", OVERLAP | {"compile": False}, "the compiler is what overlaps"),
+        ("cluster=mi300x", OVERLAP | {"compile": True}, "needs NVLink"),
+        ("cluster=l40s cluster.devices=8", OVERLAP | {"compile": True}, "needs NVLink"),
+        ("", OVERLAP | {"pp": 2, "pp_schedule": "zero_bubble"}, "tp_overlap=true .* zero_bubble rules out"),
+        ("", {"pp": 2, "pp_schedule": "zero_bubble", "recompute": "full"}, "for each of its weights"),
+        ("", {"pp": 2, "pp_schedule": "zero_bubble", "compile": True}, "cannot split a compiled backward"),
+        ("", {"tp": 2, "zero": 3, "secondary_shard_group": 2}, "that tp has split"),
+        ("", {"pp": 2, "zero": 3, "secondary_shard_group": 2}, "no use for a second copy"),
+        ("model=smollm2-135m", {"cp": 2}, "must divide model.heads / tp = 9"),
+        ("model=mixtral-8x7b", {"cp": 2, "token_rounding": True}, "a split sequence"),
+    ],
+)
+def test_what_breaks_the_trainers_own_rules_is_refused_a_trial_and_still_priced(words, fields, message):
+    pinned = " ".join(f"recipe.{field}={value}" for field, value in fields.items())
+    estimate = explained(f"model=llama3-8b cluster=h100 {words} {pinned}").estimate
+    assert vars(estimate.recipe).items() >= fields.items()
+    assert re.search(message, broken_limit(estimate.problem, estimate.recipe))
+    with pytest.raises(BadInput, match=message):
+        check_recipe(estimate.problem, estimate.recipe, for_trials=True)
+
+
+def test_a_gpu_of_unknown_links_gets_no_overlap():
+    with pytest.raises(BadInput, match="needs NVLink"):
+        check_recipe(make_problem(platform="cuda"), Recipe(**OVERLAP, compile=True), for_trials=True)

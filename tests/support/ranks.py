@@ -114,8 +114,7 @@ class Ranks:
             try:
                 return [future.result(timeout=300) for future in futures]
             except BaseException:  # or a hung rank would fail every later test too
-                self.close()
-                self._start()
+                self.restart()
                 raise
 
     def train(self, run):
@@ -128,6 +127,10 @@ class Ranks:
     def call(self, function, rank=0):
         """Run a function in one rank's process."""
         return self._processes[rank].submit(function).result(timeout=60)
+
+    def restart(self):
+        self.close()
+        self._start()
 
     def close(self):
         for executor in self._processes:

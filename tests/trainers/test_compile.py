@@ -1,5 +1,7 @@
 """Parity is in test_techniques.py."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.schema.recipe import Recipe
@@ -8,6 +10,8 @@ from support.problems import LLAMA, make_problem, make_run
 from support.ranks import Ranks, compile_anew_in_step_4, fused_collectives_run, pretend_nvlink
 
 pytestmark = pytest.mark.heavy
+
+BIASED = replace(LLAMA, qkv_bias=True, out_bias=True, mlp_bias=True)
 
 
 def test_compiling_ends_with_the_warm_up_and_its_memory_is_counted(ranks):
@@ -34,7 +38,7 @@ def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls(tmp_path, monk
         # The first leaves its code in the cache, which must not be taken for the second's.
         for overlap, fused in {False: set(), True: {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}}.items():
             recipe = Recipe(tp=2, sequence_parallel=True, tp_overlap=overlap, compile=True, micro_batch=2)
-            assert_trains_as_one_process(ranks, parity_problem(LLAMA, 2), recipe)
+            assert_trains_as_one_process(ranks, parity_problem(BIASED, 2), recipe)
             assert ranks.call(fused_collectives_run) == fused
     finally:
         ranks.close()

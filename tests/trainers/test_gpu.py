@@ -30,7 +30,10 @@ def train(ranks, model="qwen", devices=1, memory_bytes=2048 * MIB, seq_len=16, *
         seq_len=seq_len,
         adam_eps=1e-3,
     )
-    return ranks.train(make_run(problem, **recipe))
+    outcome = ranks.train(make_run(problem, **recipe))
+    if recipe.get("tp_overlap"):  # as the workers do
+        ranks.restart()
+    return outcome
 
 
 @pytest.mark.parametrize("model", MODELS)

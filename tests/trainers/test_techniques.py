@@ -85,6 +85,14 @@ def test_a_pair_equals_one_process(ranks, problem, recipe):
     assert_trains_as_one_process(ranks, problem, recipe)
 
 
+def test_only_these_pairs_are_refused_on_four_ranks():
+    pairs = itertools.combinations(TECHNIQUES, 2)
+    mixable = {f"{one}+{other}" for one, other in pairs if not TECHNIQUES[one][1].keys() & TECHNIQUES[other][1].keys()}
+    too_few_ranks = {f"{split}+hpz" for split in ("tp", "sp", "gpipe", "1f1b", "interleaved", "zero_bubble")}
+    of_zero_bubble = {f"zero_bubble+{other}" for other in ("selective", "full", "compile")}
+    assert mixable - {pair.id for pair in legal_pairs()} == too_few_ranks | of_zero_bubble
+
+
 @heavy
 @pytest.mark.parametrize(
     "fields",
@@ -128,7 +136,7 @@ def test_a_rank_whose_experts_get_no_token_equals_one_process(ranks):
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"ep": 2}))
 
 
-@pytest.mark.parametrize("fields", [{"ep": 2}, {"pp": 2, "recompute": "selective"}], ids=str)
+@pytest.mark.parametrize("fields", [{"ep": 2, "zero": 3}, {"tp": 2}, {"pp": 2, "recompute": "selective"}], ids=str)
 def test_token_rounding_equals_one_process_that_rounds(ranks, fields):
     problem = parity_problem(replace(GPT_OSS, layers=2), 2, seq_len=272, global_batch=4)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"token_rounding": True, **fields}))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autotune.schema.model import SINK_CHANNELS, Model
+from autotune.schema.model import SINK_CHANNELS, Model, window_block
 
 from ..internals import flash_with_window
 
@@ -50,25 +50,26 @@ def _causal(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, sink_k
 def _windowed(
     q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int, sink_key_K: Tensor | None
 ) -> Tensor:
-    """Each block of `window` queries attends to its own keys and the block before, so the cost is linear in length."""
+    """Each block of queries attends to its own keys and the window before them, so the cost is linear in length."""
     batch, length = q_BSHK.shape[:2]
-    blocks, spare = -(-length // window), -length % window
+    size = window_block(window, length)
+    blocks, spare = -(-length // size), -length % size
 
-    def with_the_block_before(x_BSHK: Tensor, first_K: Tensor | None) -> Tensor:
-        x = _padded(x_BSHK, before=window, after=spare).unflatten(1, (-1, window))
+    def with_the_window_before(x_BSHK: Tensor, first_K: Tensor | None) -> Tensor:
+        x = _padded(x_BSHK, before=size, after=spare).unflatten(1, (-1, size))
         # No query can see as far back as the first of those keys, which leaves its place to the sink.
-        first = x[:, :-1, :1] * 0 if first_K is None else first_K.expand_as(x[:, :-1, :1])
-        return torch.cat([first, x[:, :-1, 1:], x[:, 1:]], 2).flatten(0, 1)
+        first = torch.zeros_like(x[:, 1:, :1]) if first_K is None else first_K.expand_as(x[:, 1:, :1])
+        return torch.cat([first, x[:, :-1, size - window + 1 :], x[:, 1:]], 2).flatten(0, 1)
 
-    key = torch.arange(-window, window, device=q_BSHK.device)
-    query, start = key[window:, None], window * torch.arange(blocks, device=key.device).view(-1, 1, 1, 1)
+    key = torch.arange(-window, size, device=q_BSHK.device)
+    query, start = key[window:, None], size * torch.arange(blocks, device=key.device).view(-1, 1, 1, 1)
     visible = (key <= query) & (key > query - window) & (start + key >= 0)
     if sink_key_K is not None:
         visible = visible | (key == -window)
     mixed = _fused(
-        _padded(q_BSHK, after=spare).unflatten(1, (-1, window)).flatten(0, 1),
-        with_the_block_before(k_BSHK, sink_key_K),
-        with_the_block_before(v_BSHK, None),
+        _padded(q_BSHK, after=spare).unflatten(1, (-1, size)).flatten(0, 1),
+        with_the_window_before(k_BSHK, sink_key_K),
+        with_the_window_before(v_BSHK, None),
         scale,
         visible.repeat(batch, 1, 1, 1),
     )

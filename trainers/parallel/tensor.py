@@ -3,9 +3,12 @@
 expert.py splits the routed experts.
 """
 
-from torch import nn
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -71,7 +74,19 @@ def apply_tp(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> No
         _parallelize(layer, tp_mesh, layer_plan)
     for mlp in decoder.each(MLP):
         _parallelize(mlp, tp_mesh, {"": gather, **mlp_plan})
+    for linear in decoder.each(nn.Linear) if recipe.tp_overlap else ():
+        if isinstance(linear.bias, DTensor):
+            linear.forward = partial(_with_bias_last, linear, residual)  # type: ignore[method-assign]
     decoder.tie_embeddings()
+
+
+def _with_bias_last(linear: nn.Linear, residual: Placement, x: DTensor) -> Tensor:
+    """The compiler overlaps a collective only with a bare matmul that is right beside it."""
+    product = F.linear(x, linear.weight)
+    assert isinstance(product, DTensor)
+    if product.placements[0].is_partial():
+        product = product.redistribute(placements=[residual])
+    return product + linear.bias
 
 
 def _attention_plan(model: Model, residual: Placement) -> Plan:

@@ -5,6 +5,7 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.memory.activations import Activations, LayerBytes
+from autotune.schema.model import window_block
 
 INDEX_BYTES = 48  # for each routed copy of a token: where it came from, where it goes, and its weight
 
@@ -62,11 +63,12 @@ class TrainerActivations(Activations):
         keys_and_values = 2 * layouts.kv_heads * layouts.kv_copies * model.padded_head_dim
         saved = 2 * output + keys_and_values
         saved = saved + layouts.out_width * ((layouts.cp > 1) | (model.padded_head_dim > model.head_dim))
-        # In a masked window each block of keys is there twice, with a mask. A GPU's kernel for masks also repeats them.
-        doubled = keys_and_values if layouts.problem.cluster.platform == "cpu" else 4 * output - keys_and_values
+        # Under a mask each block has its own copy of the window before it. A GPU's kernel also repeats the keys.
+        in_kernel = keys_and_values if layouts.problem.cluster.platform == "cpu" else 2 * output
         for span, layers in model.attention_spans(seq_len).items():
-            masked = layouts.masks_windows & (span < seq_len)
-            saved = saved + masked * layers / model.layers * (doubled + 2 * span * layouts.cp)
+            block = window_block(span, seq_len)
+            more = in_kernel * (1 + span / block) - keys_and_values + (span + block) * layouts.cp
+            saved = saved + (layouts.masks_windows & (span < seq_len)) * layers / model.layers * more
         return saved, output
 
     def _with_mlp(self, mlp_bytes: Column, mlp_outputs: list[Column]) -> LayerBytes:

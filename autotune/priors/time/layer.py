@@ -8,7 +8,7 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.network import Group
 from autotune.priors.rates import achieved_rates
 from autotune.priors.time.linear import NOTHING, Linears, Passes
-from autotune.schema.model import Linear
+from autotune.schema.model import Linear, window_block
 
 # The recipe fields that this module reads. It runs once for each mix of them.
 LAYER_FIELDS = (
@@ -139,7 +139,11 @@ class Layer:
             flash_forward_s(
                 self._rates,
                 queries=layouts.tokens * layouts.heads,
-                keys=np.where(layouts.masks_windows & (span < seq_len), 2 * span, span - span**2 / (2 * seq_len)),
+                keys=np.where(
+                    layouts.masks_windows & (span < seq_len),
+                    span + window_block(span, seq_len),
+                    span - span**2 / (2 * seq_len),
+                ),
                 span=span if layouts.built_in else np.minimum(span, seq_len / layouts.cp),
                 qk_dim=qk_dim,
                 v_dim=v_dim,
