@@ -14,7 +14,7 @@ from autotune.schema.units import format_bytes
 from autotune.search.space import legal_space
 from autotune.workers.start import warm_pool
 
-COMMON = "cluster=cpu precision=all trainer.steps=5"
+COMMON = "cluster=cpu precision=all parallelism=all trainer.steps=5"
 PROBLEMS = {
     "Llama-style": "model=tiny",
     "long sequences": "model=tiny job.seq_len=1024 job.global_batch=4",
@@ -24,6 +24,10 @@ PROBLEMS = {
     "Qwen3-style, weights dominate": (
         "model=qwen3-8b model.layers=6 model.hidden=384 model.heads=8 model.kv_heads=2 model.ffn_hidden=1024 "
         "model.vocab=8000 job.seq_len=32 job.global_batch=4"
+    ),
+    "experts, and a window that does not divide the sequence": (
+        "model=mixtral-8x7b model.reduced=true model.layers=5 model.expert_ffn_hidden=160 model.sliding_window=150 "
+        "job.seq_len=400 job.global_batch=4 job.expert_imbalance=2"
     ),
 }
 

@@ -20,7 +20,7 @@ from pathlib import Path
 TRIALS_TARGET = 5.0
 STEP_TARGET = 1.0
 SMALL_TRIAL = (
-    "model=tiny cluster=cpu model.layers=2 model.hidden=64 model.ffn_hidden=128 model.vocab=512 "
+    "model=tiny cluster=cpu model.layers=2 model.hidden=64 model.ffn_hidden=128 model.vocab=512 recipe.pp=1 "
     "job.seq_len=64 job.global_batch=8 trainer.steps=5 search.concurrency=1 "
     "search.tolerance=0 search.prune=false search.repeats=0"  # every recipe runs whole, and once
 )

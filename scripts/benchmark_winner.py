@@ -20,7 +20,7 @@ from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.workers.start import warm_pool
 
-PROBLEM = "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=32 job.global_batch=24"
+PROBLEM = "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=32 job.global_batch=24 recipe.pp=1"
 EXHAUSTIVE = "search.sampler=grid search.trials=1000 search.repeats=0"
 LEADERS = 5
 
