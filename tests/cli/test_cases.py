@@ -57,6 +57,7 @@ def test_a_case_that_cannot_be_read_is_refused(here, line, message):
         load_request([write_cases(here, line)])
 
 
+@pytest.mark.heavy
 def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here):
     path = write_cases(here, "one: recipe.zero=3", "two: model=zaya1-base model.reduced=true")
     done = autotune("sweep", path, "search.trials=1", status=1)
@@ -97,6 +98,7 @@ def test_the_smoke_test_passes_and_is_in_mlflow(here):
     assert {run.data.params.get("expert_imbalance") for run in runs} == {None, "1.5"}
 
 
+@pytest.mark.heavy
 def test_a_sweep_of_a_model_with_experts_says_its_imbalance(here):
     words = (
         "model=olmoe-1b-7b model.reduced=true cluster=cpu job.expert_imbalance=1.25 search.trials=1 search.repeats=0"

@@ -39,6 +39,7 @@ def test_it_opens_whole(old, words):
     assert holds(result["best"], old["best"])
 
 
+@pytest.mark.heavy
 def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old):
     words = ["old", "search.trials=12", "search.repeats=0", "search.sampler=random", "search.prune=false", "--json"]
     trials = json.loads(autotune("sweep", *words).stdout)["trials"]
