@@ -1,5 +1,6 @@
 """Start a Ray instance that stays on this machine, or join the user's cluster."""
 
+import atexit
 import logging
 import os
 import secrets
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import chdir, contextmanager
 from typing import Any
 from unittest import mock
@@ -17,8 +19,10 @@ from autotune.schema.cluster import Cluster, Platform
 from autotune.schema.errors import AutotuneError
 from autotune.schema.request import RaySettings
 from autotune.schema.units import MIB
+from autotune.workers.interrupts import in_background
 
 LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
+SHUTDOWN_S = 15
 
 
 def prepare_environment(address: str | None, platform: Platform = "cpu") -> None:
@@ -65,7 +69,21 @@ def connected(settings: RaySettings, cluster: Cluster, gangs: int) -> Iterator[b
                     _join(settings.address, settings.start_timeout_s)
             yield settings.address is None
         finally:
-            ray.shutdown()
+            _shut_down()
+
+
+def _shut_down() -> None:
+    """A driver says goodbye to Ray's head before it stops the servers, and a head that is dying may never answer."""
+    import ray
+    from ray._private import worker
+
+    node = worker._global_node
+    if wait([shutdown := in_background(ray.shutdown)], SHUTDOWN_S).done:
+        shutdown.result()
+        return
+    atexit.unregister(ray.shutdown)
+    if node is not None:  # on a cluster that was joined, it has no processes
+        node.kill_all_processes(check_alive=False)
 
 
 def _init(**options: Any) -> None:

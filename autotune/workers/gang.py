@@ -10,6 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError
 from autotune.schema.run import Rank, Run
+from autotune.workers.interrupts import interruptible
 from autotune.workers.rank import Place, RankActor
 
 Stream = Any  # Ray's generator of references to one rank's events
@@ -22,6 +23,7 @@ def device_resource(cluster: Cluster) -> str:
 class Gang:
     """Each of `spawn`, `load` and `wait_until_warm` can be begun on many gangs before the next, to overlap them."""
 
+    @interruptible
     def __init__(self, cluster: Cluster, entry: str, start_timeout_s: float) -> None:
         self._cluster, self._entry, self._start_timeout_s = cluster, entry, start_timeout_s
         # A bundle is never split over nodes, and tp divides its size: so no tensor-parallel group is either.
@@ -34,6 +36,7 @@ class Gang:
     def is_placed(self, timeout_s: float) -> bool:
         return bool(self._group.wait(timeout_s))
 
+    @interruptible
     def spawn(self) -> None:
         actor_class: Any = ray.remote(RankActor)
         self._actors = [
@@ -78,11 +81,13 @@ class Gang:
         """After the pause: to the end of the run, or straight to its teardown."""
         return [actor.go_on.remote(stop) for actor in self._actors]
 
+    @interruptible
     def kill(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []
 
+    @interruptible
     def release(self) -> None:
         self.kill()
         remove_placement_group(self._group)

@@ -11,8 +11,8 @@ from autotune.schema.run import Checkpoint, Run, Step
 from autotune.schema.units import counted
 from autotune.workers.flight import Flight
 from autotune.workers.gang import Gang, device_resource
+from autotune.workers.interrupts import POLL_S, interruptible, raise_if_interrupted
 
-POLL_S = 0.25  # how late a deadline or Ctrl-C may be noticed
 SPARE_GANG_WAIT_S = 2
 
 
@@ -57,6 +57,7 @@ class Pool:
 
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
         ray.wait([stream for flight in self._flights.values() for stream in flight.streams], timeout=POLL_S)
+        raise_if_interrupted()
         for number, flight in list(self._flights.items()):
             # Events that were waiting for a busy driver do not make a trial late, so they are all read first.
             while arrived := flight.ready_streams():
@@ -74,6 +75,7 @@ class Pool:
             gang.release()
 
 
+@interruptible
 def _gangs_with_room(cluster: Cluster) -> int:
     """How many gangs the nodes could hold if nothing else ran. Ray would wait for ever for one that cannot be."""
     resource = device_resource(cluster)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from autotune.schema.request import Request
 from autotune.workers.connection import connected, prepare_environment
+from autotune.workers.interrupts import remembering_interrupts
 
 if TYPE_CHECKING:
     from autotune.workers.pool import Pool
@@ -18,7 +19,7 @@ def warm_pool(request: Request, gangs: int) -> Iterator["Pool"]:
     from autotune.workers.pool import Pool
 
     cluster = request.problem.cluster
-    with connected(request.ray, cluster, gangs) as ours:
+    with connected(request.ray, cluster, gangs) as ours, remembering_interrupts():
         pool = Pool()
         try:
             pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import signal
+import time
 import socket
 import subprocess
 from contextlib import suppress
@@ -187,6 +188,23 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
     trials = json.loads(autotune(*words, env=environment).stdout)["trials"]
     assert sorted(trial["recipe"]["micro_batch"] for trial in trials) == [1, 2, 4, 8]
     assert [trial["number"] for trial in trials] == [0, 2, 3, 4]
+
+
+@pytest.mark.heavy
+def test_a_sweep_whose_ray_was_stopped_first_still_heeds_a_stop(here):
+    (here / "wait").touch()
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
+    with running(*words, env={**os.environ, "WAIT_FILE": str(here / "wait")}) as sweep:
+        assert any(line.startswith("trial 1:") for line in sweep.stderr)
+        started = sweep.children(recursive=True)
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        time.sleep(2)  # by now it asks a head that is gone for new workers
+        sweep.terminate()
+        assert sweep.wait(45) == 130
+        assert json.load(sweep.stdout)["best"]["number"] == 0
+        assert still_running(started) == []
 
 
 @pytest.mark.heavy
