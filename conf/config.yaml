@@ -36,6 +36,18 @@ cases: {}
 plan:
   top: 10
 
+# A choice that changes what is learned must pass this before it gets a trial.
+gate:
+  steps: 200
+  tokens: null
+  seeds: 3
+  run_time_s: 30
+  loss_spreads: 3
+  loss_tolerance: 0.005
+  max_angle_degrees: 30
+  min_snr_db: 6
+  entry: autotune.trainers.gate.learn
+
 ray:
   address: null
   start_timeout_s: 300

@@ -9,9 +9,11 @@ import torch
 
 from autotune.schema.cluster import Platform
 from autotune.schema.errors import AutotuneError
-from autotune.schema.recipe import Precision
+from autotune.schema.recipe import LOW_PRECISIONS, Precision
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Of activations, and of the weights that compute.
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES |= dict.fromkeys(LOW_PRECISIONS, torch.bfloat16)
 MATMUL_PROBE_S = 0.5  # long enough to catch a moment when nothing else has the device
 
 

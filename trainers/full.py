@@ -1,8 +1,6 @@
 """`trainer=full`: the whole job for a few steps, measured."""
 
-import math
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import nullcontext
 
@@ -10,13 +8,15 @@ import torch
 import torch.distributed as dist
 
 from autotune.rules.legality import check_recipe
-from autotune.schema.recipe import Precision
-from autotune.schema.run import Event, Failure, Rank, Run, Started, Step
+from autotune.schema.formats import bits_of, computing_format
+from autotune.schema.run import Event, Rank, Run, Started, Step
 
 from .device import claim_device, device_name, matmul_flops_per_s, synchronize
+from .failures import diverged, failure_of
 from .group import process_group
 from .internals import all_gather_single, graphs_compiled
 from .memory import memory_meter
+from .precision.widened import widened_if_lacking
 from .training import Training
 
 
@@ -25,29 +25,27 @@ def train(run: Run, rank: Rank) -> Iterator[Event]:
     check_recipe(run.problem, run.recipe, for_trials=True)
     cluster = run.problem.cluster
     device = claim_device(cluster.platform, rank.device_index)
-    with process_group(rank, cluster.devices, device):
+    with process_group(rank, cluster.devices, device), widened_if_lacking(run.recipe, cluster):
         try:
             yield from _measure(run, device)
         except Exception as error:
             # Reported before the group is torn down: that can hang, and it makes the other ranks fail too.
-            yield _failure(error)
+            yield failure_of(error)
         finally:
             if run.recipe.compile:
                 torch.compiler.reset()  # compiled code holds this run's process groups
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
-    cluster, precision = run.problem.cluster, run.recipe.precision
-    peak_flops_per_s = cluster.peak_flops_per_s(precision) or _measured_peak_flops_per_s(device, precision)
-    yield Started(device_name=device_name(device), peak_flops_per_s=peak_flops_per_s)
+    yield Started(device_name=device_name(device), peak_flops_per_s=_peak_flops_per_s(run, device))
 
     training = Training(run, device)
-    meter = memory_meter(device, cluster.memory_bytes)
+    meter = memory_meter(device, run.problem.cluster.memory_bytes)
     with meter.watching():
         training.materialize()
     for number in range(1, run.steps + 1):
         warmup = number <= run.warmup_steps
-        batch, graphs = training.batch(number), graphs_compiled()
+        batch, detours = training.batch(number), _detours(training)
         dist.barrier()
         synchronize(device)
         start_s = time.perf_counter()
@@ -56,27 +54,35 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         synchronize(device)
         time_s = time.perf_counter() - start_s
 
-        figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
-        losses, times_s, peaks_bytes, new_graphs = _from_every_rank(figures, device)
+        figures = [loss.item(), time_s, meter.peak_bytes, _detours(training) - detours]
+        losses, times_s, peaks_bytes, new_detours = _from_every_rank(figures, device)
         step = Step(
             number=number,
             loss=losses.mean().item(),
             grad_norm=grad_norm.item(),
             time_s=times_s.max().item(),
-            warmup=warmup or bool(new_graphs.any()),  # a step that compiles is never timed
+            warmup=warmup or bool(new_detours.any()),
             peak_bytes=int(peaks_bytes.max()),
         )
-        if not math.isfinite(step.loss + step.grad_norm):
-            message = f"At step {number} the loss is {step.loss:.4g} and the gradient norm {step.grad_norm:.4g}."
-            yield Failure(status="rejected", message=message)
+        if failure := diverged(step):
+            yield failure
             return
         yield step
 
 
-def _measured_peak_flops_per_s(device: torch.device, precision: Precision) -> float:
-    """Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak."""
-    rate = matmul_flops_per_s(device, precision) if dist.get_rank() == 0 else 0.0
-    return _from_every_rank([rate], device).max().item()
+def _detours(training: Training) -> int:
+    """A step that compiles, or that overflows fp16 and begins again, is never timed."""
+    return graphs_compiled() + training.loss_scale.overflows
+
+
+def _peak_flops_per_s(run: Run, device: torch.device) -> float:
+    precision = run.problem.multiplies_in(run.recipe)
+    if stated := run.problem.cluster.peak_flops_per_s(precision):
+        return stated
+    # Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak.
+    wide = computing_format(precision)
+    rate = matmul_flops_per_s(device, wide) if dist.get_rank() == 0 else 0.0
+    return _from_every_rank([rate], device).max().item() * bits_of(wide) / bits_of(precision)
 
 
 def _from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor:
@@ -85,14 +91,3 @@ def _from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor
     gathered = mine.new_empty(dist.get_world_size() * len(figures))
     all_gather_single(gathered, mine)
     return gathered.view(-1, len(figures)).T
-
-
-def _failure(error: Exception) -> Failure:
-    # The CUDA libraries allocate outside torch's allocator, and say that they could not only in their messages.
-    signs = ("CUDA error: out of memory", "HIP error: out of memory", "'out of memory'", "_STATUS_ALLOC_FAILED")
-    cause: BaseException | None = error
-    while cause is not None:  # a pipeline stage and the compiler each wrap what they catch
-        if isinstance(cause, torch.OutOfMemoryError) or any(sign in str(cause) for sign in signs):
-            return Failure(status="oom", message=str(cause))
-        cause = cause.__cause__ or cause.__context__
-    return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())

@@ -1,13 +1,15 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._guards import active_fake_mode
@@ -34,6 +36,8 @@ __all__ = [
     "flash_with_window",
     "graphs_compiled",
     "is_traceable_wrapper_subclass",
+    "kernels_wrapped",
+    "mx_matmul",
     "one_f_one_b",
     "release_cached_gpu_memory",
     "replicate",
@@ -65,6 +69,21 @@ def flash_with_window(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: flo
     return outputs[0]
 
 
+# An operator of our own, because the compiler's check of torch's counts two packed 4-bit values as one, and refuses.
+@torch.library.custom_op("autotune::mx_matmul", mutates_args=())
+def mx_matmul(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
+    """The calls that torchao makes. Only CUDA's MXFP4 needs the newer one, which sizes ROCm's scales wrongly."""
+    if torch.version.hip or a_MK.dtype != torch.float4_e2m1fn_x2:
+        return torch._scaled_mm(a_MK, b_NK.T, scales_a, scales_b, out_dtype=torch.bfloat16)
+    kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    return F.scaled_mm(a_MK, b_NK.T, scales_a, kind, scales_b, kind, swizzle, swizzle, output_dtype=torch.bfloat16)
+
+
+@mx_matmul.register_fake
+def _(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
+    return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0], dtype=torch.bfloat16)
+
+
 def one_f_one_b(stage: PipelineStage, micro_batches: int, loss: Callable[..., Tensor]) -> Schedule1F1B:
     """Torch's schedule runs fewer micro-batches than stages correctly, but its constructor refuses them."""
     schedule = Schedule1F1B(stage, max(micro_batches, stage.num_stages), loss, scale_grads=False)
@@ -88,6 +107,21 @@ def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         _symmetric_memory.enable_symm_mem_for_group(tp_mesh.get_group().group_name)
     return {"_micro_pipeline_tp": True}
+
+
+@contextmanager
+def kernels_wrapped(ops: Iterable[Any], device_key: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In here, on every thread, a device's kernel for each operator is `wrapper(op, its own kernel, *arguments)`."""
+
+    def wrapped(op: Any, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(op, partial(kernel.call_boxed, keys), *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a kernel is overridden
+            for op in ops:
+                kernel = torch.library.get_kernel(op, device_key)
+                library.impl(op, partial(wrapped, op, kernel), device_key, with_keyset=True)
+        yield
 
 
 def graphs_compiled() -> int:

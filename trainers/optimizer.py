@@ -2,9 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from autotune.schema.job import Job
 from autotune.schema.recipe import Recipe
 
+from .adamw import adamw_for, pieces
 from .weights import local
 
 
@@ -48,35 +48,55 @@ class Optimizer:
         return {parameter: local(parameter) for parameter in self._parameters}
 
     @cached_property
+    def _pieces(self) -> dict[nn.Parameter, list[Tensor]]:
+        return {parameter: list(pieces(shard, self._recipe)) for parameter, shard in self._shards.items()}
+
+    @cached_property
     def _adamws(self) -> list[torch.optim.Optimizer]:
-        job = self._job
-        options: dict[str, Any] = {"lr": job.learning_rate, "eps": job.adam_eps, "betas": (0.9, 0.95), "fused": True}
+        adamw, options = adamw_for(self._job, self._recipe)
         if self._recipe.zero != 1:
-            return [torch.optim.AdamW(self._shards.values(), **options)]
+            return [adamw(self._pieces_of(self._parameters), **options)]
         return [
-            ZeroRedundancyOptimizer(
-                [self._shards[each] for each in family], torch.optim.AdamW, mesh.get_group(), **options
-            )
+            ZeroRedundancyOptimizer(self._pieces_of(family), adamw, mesh.get_group(), **options)
             for family, mesh in self._families
         ]
 
-    @torch.no_grad()
+    def _pieces_of(self, parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+        return [piece for parameter in parameters for piece in self._pieces[parameter]]
+
     def step(self) -> Tensor:
         """Clip, update and drop the gradients. Returns their norm before clipping."""
+        grad_norm = self.step_if(lambda _: True)
+        assert grad_norm is not None
+        return grad_norm
+
+    @torch.no_grad()
+    def step_if(self, accepts: Callable[[Tensor], bool], loss_scale: float = 1.0) -> Tensor | None:
+        """As `step`, but with a norm that is not accepted the gradients are only dropped, and this returns None."""
         recipe = self._recipe
         for parameter, shard in self._shards.items():
             assert parameter.grad is not None
             shard.grad, parameter.grad = local(parameter.grad), None
-            if parameter in self._routed and recipe.ep > recipe.tp:
-                # FSDP took the mean over an expert's peers, and each of those served several data-parallel ranks.
-                shard.grad /= recipe.ep // recipe.tp
+            # FSDP took the mean over an expert's peers, and each of those served several data-parallel ranks.
+            served = max(1, recipe.ep // recipe.tp) if parameter in self._routed else 1
+            if served * loss_scale != 1:
+                shard.grad /= served * loss_scale
         grad_norm = self._grad_norm()
+        if accepted := accepts(grad_norm):
+            self._update(grad_norm)
+        for tensor in (*self._shards.values(), *self._pieces_of(self._parameters)):
+            tensor.grad = None
+        return grad_norm if accepted else None
+
+    def _update(self, grad_norm: Tensor) -> None:
         if self._job.grad_clip is not None:
             nn.utils.clip_grads_with_norm_(list(self._shards.values()), self._job.grad_clip, grad_norm)
+        for parameter, shard in self._shards.items():
+            assert shard.grad is not None
+            for piece, grad in zip(self._pieces[parameter], pieces(shard.grad, self._recipe), strict=True):
+                piece.grad = grad
         for adamw in self._adamws:
             adamw.step()
-            adamw.zero_grad()
-        return grad_norm
 
     def _grad_norm(self) -> Tensor:
         grads_by_copies: dict[int, list[Tensor]] = defaultdict(list)
@@ -84,8 +104,8 @@ class Optimizer:
             assert shard.grad is not None
             grads_by_copies[self._copies(parameter)].append(shard.grad)
         # Summing over all ranks counts a replicated element once for each copy.
-        squares = [nn.utils.get_total_norm(grads).square() / copies for copies, grads in grads_by_copies.items()]
-        total = torch.stack(squares).sum()
+        norms = {copies: nn.utils.get_total_norm(grads).float() for copies, grads in grads_by_copies.items()}
+        total = torch.stack([norm.square() / copies for copies, norm in norms.items()]).sum()
         dist.all_reduce(total)
         return total.sqrt()
 

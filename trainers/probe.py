@@ -18,6 +18,7 @@ def describe_gpus() -> list[dict[str, Any]]:
             "platform": platform,
             "memory_bytes": gpu.total_memory,
             "bf16": platform == "rocm" or gpu.major >= 8,
+            "capability": None if platform == "rocm" else [gpu.major, gpu.minor],
         }
         for gpu in gpus
     ]

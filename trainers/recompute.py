@@ -16,9 +16,13 @@ from torch.utils.checkpoint import (
 from autotune.schema.recipe import Recipe
 
 from .model import Decoder, Rotation
+from .precision.emulated import EMULATED_MATMUL
 
 aten = torch.ops.aten
-MATMULS = {aten.mm.default, aten.addmm.default, aten._grouped_mm.default}
+MATMULS = {
+    *(aten.mm.default, aten.addmm.default, aten._grouped_mm.default),
+    *(aten._scaled_mm.default, aten._scaled_mm_v2.default, torch.ops.autotune.mx_matmul.default, EMULATED_MATMUL),
+}
 ATTENTION_KERNELS = {
     aten._flash_attention_forward.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,

@@ -1,11 +1,14 @@
 """A model with a recipe applied, and its optimizer step."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
+from autotune.schema.quantised import passed_over
 from autotune.schema.run import Run
 
 from .blocks.experts import Experts
@@ -18,6 +21,8 @@ from .parallel.expert import apply_ep, routed_positions
 from .parallel.meshes import Meshes
 from .parallel.pipeline import Pipeline, build_chunks
 from .parallel.tensor import apply_tp
+from .precision.layers import apply_precision
+from .precision.loss_scale import LossScale
 from .recompute import apply_recompute
 from .routing import apply_routing
 from .weights import local, materialize
@@ -26,8 +31,11 @@ from .weights import local, materialize
 class Training:
     """One rank's share of a run. Build it inside a process group, then call `materialize`."""
 
-    def __init__(self, run: Run, device: torch.device) -> None:
+    def __init__(self, run: Run, device: torch.device, *, kept_in_bf16: Collection[str] | None = None) -> None:
         problem, recipe, job = run.problem, run.recipe, run.problem.job
+        if kept_in_bf16 is None:
+            kept_in_bf16 = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
+        self.loss_scale = LossScale(recipe)
         self._problem, self._recipe, self._device = problem, recipe, device
         self._tokens = tokenize(run.text, problem.model.vocab)
         self._meshes = meshes = Meshes(problem, recipe, device.type)
@@ -42,6 +50,7 @@ class Training:
             apply_tp(chunk, recipe, meshes.tp)
             apply_cp(chunk, meshes.cp, self._positions)
             apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
+            apply_precision(chunk, recipe, problem.cluster, kept_in_bf16)
             apply_recompute(chunk, recipe)
             apply_compile(chunk, recipe, meshes.tp)
             apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.second_copy, meshes.experts)
@@ -49,6 +58,7 @@ class Training:
 
     def materialize(self) -> None:
         job, meshes, chunks = self._problem.job, self._meshes, self.chunks
+        torch.manual_seed(job.seed + dist.get_rank())  # of stochastic rounding
         for chunk in chunks:
             materialize(chunk, self._device, job.seed)
         routed = [each for chunk in chunks for experts in chunk.each(Experts) for each in experts.parameters()]
@@ -67,22 +77,30 @@ class Training:
         return rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
 
     def step(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns a loss whose mean over the ranks is the job's, and the gradient's norm. It waits for no device."""
-        tokens_BS, targets_BS = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
+        """Returns a loss whose mean over the ranks is the job's, and the gradient's norm.
+
+        An fp16 step that overflows is not skipped but done again, so that it trains on the tokens that all others do.
+        """
+        while True:
+            loss = self.forward_backward(batch)
+            if (grad_norm := self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)) is not None:
+                return loss, grad_norm
+
+    def forward_backward(self, batch: Tensor) -> Tensor:
+        """The gradients that it leaves have the loss scale in them."""
+        tokens_BS, targets_BS, scale = batch[:, :-1].contiguous(), batch[:, 1:].contiguous(), self.loss_scale.value
         with loss_parallel() if self._recipe.tp > 1 else nullcontext():
             if self._pipeline is None:
-                loss = self._forward_backward(tokens_BS, targets_BS)
-            else:
-                loss = self._recipe.pp * self._pipeline.forward_backward(tokens_BS, targets_BS)
-        return loss, self._optimizer.step()
+                return self._accumulate(tokens_BS, targets_BS, scale) / scale
+            return self._recipe.pp * self._pipeline.forward_backward(tokens_BS, targets_BS, scale) / scale
 
-    def _forward_backward(self, tokens_BS: Tensor, targets_BS: Tensor) -> Tensor:
+    def _accumulate(self, tokens_BS: Tensor, targets_BS: Tensor, scale: float) -> Tensor:
         size = self._recipe.micro_batch
         micro_batches = list(zip(tokens_BS.split(size), targets_BS.split(size), strict=True))
         mean_loss = torch.zeros((), device=self._device)
         for index, micro_batch in enumerate(micro_batches, start=1):
             prepare_micro_batch(self.decoder, self._recipe, last=index == len(micro_batches))
-            loss = self.decoder(*micro_batch) / len(micro_batches)
+            loss = self.decoder(*micro_batch) / (len(micro_batches) / scale)
             loss.backward()
             mean_loss += local(loss)
         return mean_loss

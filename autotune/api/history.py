@@ -13,6 +13,7 @@ from autotune.inputs.history import read_history
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import Prices, price
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
@@ -37,10 +38,13 @@ def read_past(
         note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     measured = [row for row in rows if row.fitted is not None or row.timed]
     related = [row for row in measured if is_related(row.problem, problem)]
+    comparable = [row for row in related if _emulated(row.problem, row.recipe) == _emulated(problem, row.recipe)]
     left_out = {
         "with no measurement": len(rows) - len(measured),
         "of unrelated hardware and frameworks": len(measured) - len(related),
+        "of a format that only one of the two devices has": len(related) - len(comparable),
     }
+    related = comparable
     same = sum(is_same(row.problem, problem) for row in related)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items() if count)
     note(
@@ -53,6 +57,10 @@ def read_past(
         prior = prior_of(its, model_axes)
         past.append(Runs(its_problem, prior, observations_of(its, prior)))
     return past
+
+
+def _emulated(problem: Problem, recipe: Recipe) -> bool:
+    return problem.framework.built_in and problem.emulates(recipe)
 
 
 def pricing(request: Request, note: Callable[[str], None]) -> Pricing:

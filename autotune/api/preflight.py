@@ -1,24 +1,24 @@
 """All that can be known before Ray starts: the legal recipes, whether any fits, and whether the devices are here."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from autotune.api.history import read_past
 from autotune.api.observer import Observer
-from autotune.api.ranking import rank
+from autotune.api.ranking import Ranking, rank
 from autotune.api.remedies import explain_nothing_fits
 from autotune.inputs import machine
 from autotune.inputs.baseline import baseline_error
 from autotune.priors.columns import Recipes
 from autotune.rules.jobs import check_job
-from autotune.rules.legality import check_recipe
+from autotune.rules.legality import check_recipe, legal_values
 from autotune.rules.trainer import check_trainable
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import PLAIN, Recipe
+from autotune.schema.recipe import FP8_SCALINGS, PLAIN, Axes, Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.belief import Belief
@@ -39,9 +39,6 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
             f"Trials run in the built-in trainer, so they say nothing of framework={problem.framework.name}. "
             "Leave it out, or use `autotune plan`."
         )
-    if request.axes["precision"] == ("fp16",) == (problem.cluster.ordinary_precision,):
-        observer.note(f"Trials cannot run fp16, the ordinary format of {problem.cluster.device}, so they use fp32.")
-        request = replace(request, axes=request.axes | {"precision": ("fp32",)})
     spaces = _listed_spaces(request, observer) if request.cases else _legal_spaces(request, observer)
     if request.baseline is not None:
         if spaces[0][0] != problem:
@@ -73,10 +70,19 @@ def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, R
             notes.append(f"Left out: {request.shape_label(problem.model)}. {error}")
         else:
             spaces.append((problem, ranking.recipes))
-            notes += ranking.notes
+            notes += [*ranking.notes, *_scalings_left_out(ranking, request.axes)]
     for note in dict.fromkeys(notes):
         observer.note(note)
     return spaces
+
+
+def _scalings_left_out(ranking: Ranking, axes: Axes) -> Iterator[str]:
+    """`auto` passes over what is illegal in silence, but a user who asked for fp8 expects each of its scalings."""
+    recipes = ranking.recipes
+    missing = [scaling for scaling in FP8_SCALINGS if scaling not in recipes.values_of("scaling")]
+    for row in recipes.rows_with({"precision": "fp8"})[:1] if missing and axes["scaling"] is None else ():
+        legal = legal_values(ranking.problem, "scaling", vars(recipes[row]), for_trials=True)
+        yield f"Left out: {legal.refusal('scaling', *missing)}"
 
 
 def _listed_spaces(request: Request, observer: Observer) -> list[tuple[Problem, Recipes]]:
@@ -136,5 +142,6 @@ def gang_limit(request: Request) -> int:
 
 def deadline_s(request: Request, prediction: Prediction, recipe: Recipe = PLAIN) -> float:
     predicted_s = request.trainer.steps * prediction.step_time_s
-    start_s = DEADLINE_BASE_S + DEADLINE_TO_COMPILE_S * recipe.compile * recipe.pp  # stages compile one after another
+    compilations = recipe.compile * recipe.pp + (recipe.optimizer == "adamw8bit")  # stages compile one after another
+    start_s = DEADLINE_BASE_S + DEADLINE_TO_COMPILE_S * compilations
     return request.trainer.timeout_s or start_s + DEADLINE_PER_PREDICTED_S * predicted_s

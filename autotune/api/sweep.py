@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from autotune.api.gate import Gate
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, deadline_s, find_candidates, gang_limit
 from autotune.inputs.history import RUN_TABLE
@@ -13,7 +14,7 @@ from autotune.results.mirror import Mirror
 from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, StopReason, SweepResult, figures_of
-from autotune.schema.run import Checkpoint
+from autotune.schema.run import Checkpoint, Run
 from autotune.schema.units import counted
 from autotune.search.agenda import Next, next_up
 from autotune.search.alternatives import build_sampler
@@ -85,12 +86,23 @@ class _Driver:
         self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
         return self.workers.enter_context(warm_pool(self.request, max(1, min(self.gangs, self.study.trials_left))))
 
+    @cached_property
+    def gate(self) -> Gate:
+        return Gate(self.request, self.study.trials, self.observer)
+
     def run_trials(self) -> StopReason:
+        for trial in self.study.trials:
+            if trial.gate and trial.gate.faults:
+                self.sampler.rule_out(self.candidates.rows_that_learn_as(trial.model, trial.recipe))
         running: dict[int, Candidate] = {}
         while True:
             step = self._next()
-            if isinstance(step, Next) and self.pool.has_idle_gang:
-                running[self._start(step)] = step.candidate
+            # The gate keeps the driver busy, so it waits for the trials that need the driver.
+            if isinstance(step, Next) and self.pool.has_idle_gang and not (running and self._awaits_gate(step)):
+                if refusal := self._refusal(step):
+                    self._refuse(step.candidate, refusal)
+                else:
+                    running[self._start(step)] = step.candidate
             elif running:
                 number, outcome = self._wait()
                 self._record(number, running.pop(number), outcome)
@@ -125,16 +137,42 @@ class _Driver:
             step_time_s = step.candidate.prediction.step_time_s
             if not self.clock.has_room_for_trial(step_time_s, self.study.trials, self._finals().finalists):
                 return "time"
+            model, recipe = step.candidate.problem.model, step.candidate.recipe
+            if (
+                self._has_answer()
+                and self._awaits_gate(step)
+                and self.gate.expected_s(model, recipe) > self.clock.left_s
+            ):
+                return "time"
         return step
+
+    def _awaits_gate(self, step: Next) -> bool:
+        return self.gate.is_due(step.candidate.problem.model, step.candidate.recipe)
+
+    def _refusal(self, step: Next) -> Outcome | None:
+        model, recipe = step.candidate.problem.model, step.candidate.recipe
+        if self._awaits_gate(step) and (failure := self.gate.run(model, recipe, self.pool)):
+            return failure
+        result = self.gate.result_for(model, recipe)
+        return Outcome(status="rejected", message=result.reason) if result and result.faults else None
+
+    def _refuse(self, candidate: Candidate, outcome: Outcome) -> None:
+        """One trial stands in the record for every layout of the choice."""
+        self._record(self._ask(candidate)[0], candidate, outcome)
+        self.sampler.rule_out(self.candidates.rows_that_learn_as(candidate.problem.model, candidate.recipe))
+
+    def _ask(self, candidate: Candidate) -> tuple[int, Run]:
+        number, model = self.study.ask(candidate), candidate.problem.model
+        run = self.request.run(candidate.recipe, model)
+        self.observer.trial_started(number, self.request.label(model, run.recipe), run, candidate.prediction)
+        return number, run
 
     def _start(self, step: Next) -> int:
         request, candidate = self.request, step.candidate
-        number, model = self.study.ask(candidate), candidate.problem.model
-        run = request.run(candidate.recipe, model)
+        number, run = self._ask(candidate)
         judged_at = run.warmup_steps + STEPS_TO_JUDGE
-        prunable = request.search.prunes and not step.is_baseline and judged_at < run.steps
+        prunable = request.search.prunes and not (step.is_baseline or step.for_its_numerics) and judged_at < run.steps
         checkpoint = Checkpoint(judged_at, partial(self.study.should_prune, number)) if prunable else None
-        self.observer.trial_started(number, request.label(model, run.recipe), run, candidate.prediction)
         timeout_s = deadline_s(request, candidate.prediction, run.recipe)
         self.pool.submit(number, run, self._deadline_s(timeout_s), checkpoint)
         return number
@@ -145,7 +183,7 @@ class _Driver:
             self.study.drop(number)
             outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
         else:
-            self.study.tell(number, outcome)
+            self.study.tell(number, outcome, self.gate.result_for(candidate.problem.model, candidate.recipe))
         self.observer.trial_finished(number, outcome)
         self.mirror.log_trials(self.study.trials)
 

@@ -5,6 +5,7 @@ import shlex
 from rich.table import Table
 
 from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table, routing_of
+from autotune.cli.numerics import format_lines, print_gate
 from autotune.cli.verdict import print_verdict
 from autotune.results.folder import BEST_RUN
 from autotune.schema.outcome import Trial
@@ -27,14 +28,19 @@ def print_summary(result: SweepResult) -> None:
     if result.trials:
         print_table(console, _trials_table(result))
     reason = STOP_REASONS[result.stop_reason].format(tolerance=format_share(result.request.search.tolerance))
+    if result.stop_reason == "exhausted" and any(trial.gate and trial.gate.faults for trial in result.trials):
+        reason += " and to pass the quality gate"
     is_test, count = result.request.search.must_pass, len(result.trials)
     if not is_test or result.stop_reason != "exhausted":
         console.print(f"Stopped after {counted(count, 'trial')}: {reason}.")
+    print_gate(console, result)
     if is_test:
         passed = count - len(result.failed)
         console.print(f"Passed:   {passed} of {counted(count, 'trial')}", style="red" if result.failed else "green")
     elif verdict is not None:
         print_verdict(console, result, verdict)
+    for heading, text in format_lines(result):
+        console.print(f"{heading + ':':<10}{text}")
     if routing := next(filter(None, map(routing_of, result.request.problems)), None):
         console.print(f"Routing:  {routing}")
     console.print(f"Results:  {result.out}")
@@ -52,6 +58,7 @@ def _trials_table(result: SweepResult) -> Table:
     for trial in sorted(result.ranked, key=lambda each: each.number if is_test else 0):
         remarks = {
             "yours" if result.request.baseline else "baseline": trial.number == baseline and not is_test,
+            "emulated": result.problem.emulates(trial.recipe),
             "pruned": trial.outcome.status == "pruned",
             "tight": not result.has_headroom(trial),
         }

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from autotune.api.train import choose_run, train
     from autotune.cli.console import routing_of
+    from autotune.cli.numerics import EMULATED, kept_text
     from autotune.cli.progress import console_observer
     from autotune.inputs.request import load_request
     from autotune.results.files import write_json
@@ -47,6 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(run_json(chosen, outcome), indent=2))
     elif outcome.figures:
         print(f"{chosen.recipe.label}: {outcome.figures} ({outcome.figures.time_evidence} on {outcome.device_name})")
+        if kept := kept_text(chosen.problem, chosen.recipe):
+            print(f"In BF16: {kept}")
+        if chosen.problem.emulates(chosen.recipe):
+            print(f"Emulated: {EMULATED}")
         if routing := routing_of(chosen.problem):
             print(f"Routing: {routing}")
     if outcome.status == "oom":

@@ -71,7 +71,8 @@ def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
         )
     if lossy := [*best.recipe.lossy_choices, *(key for key in result.changes if key.startswith("model."))]:
         resized = f"; it has {best.model.parameters:,} parameters" * (best.model != result.problem.model)
-        yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}"
+        unchecked = "; the quality gate did not check it" * bool(best.recipe.lossy_choices and not best.gate)
+        yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}{unchecked}"
     if best.model.approximate:
         yield "Caution", f"the model is approximate: {best.model.approximate}"
     headroom = f"search.headroom={format_share(request.search.headroom)}"

@@ -18,9 +18,10 @@ def build_axes(section: dict[str, Any], cluster: Cluster, *, emulate: bool) -> t
     if emulate or native in ((), formats):  # a format that is pinned is the rules' to allow or refuse
         return axes, []
     others = [str(name) for name in formats if name not in native]
-    note = f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively."
-    if cluster.platform == "cpu" and "bf16" in others:
-        note += " Add trainer.emulate=true to try bf16."
+    note = (
+        f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively. "
+        "With trainer.emulate=true, trials have a format's numerics without its speed."
+    )
     return axes | {"precision": native}, [note]
 
 

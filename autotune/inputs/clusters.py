@@ -66,7 +66,8 @@ def _this_machine(presets: Presets) -> dict[str, Any]:
             "Choose one kind with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
         )
     return {
-        "formats": ["fp32", "bf16"] if gpus[0].bf16 else ["fp32"],
+        "formats": gpus[0].formats,
+        "blockwise_fp8": gpus[0].is_hopper,
         **_catalogue(gpus[0].device, presets),
         "device": gpus[0].device,
         "platform": gpus[0].platform,

@@ -26,6 +26,7 @@ from autotune.inputs.typed import convert, unknown_key
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
+from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
@@ -46,6 +47,7 @@ SECTIONS = {
     "plan": PlanSettings,
     "search": SearchSettings,
     "trainer": TrainerSettings,
+    "gate": GateSettings,
     "ray": RaySettings,
 }
 # A size is typed with its unit, so its key has none.

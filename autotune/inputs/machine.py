@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -29,6 +30,7 @@ CATALOGUE_NAMES = {
     **{rf"RTX {number}$": f"rtx{number}" for number in (3090, 4090, 4060)},
     **{name: name.lower() for name in ("MI250X", "MI300X", "MI325X", "MI355X")},
 }
+LEAST_CAPABILITIES = {"fp16": (7, 0), "fp8": (8, 9), "mxfp8": (10, 0), "mxfp4": (10, 0), "nvfp4": (10, 0)}
 
 DRIVER_BYTES = GIB  # this process and Ray's
 RANK_RUNTIME_BYTES = 512 * MIB  # Python and torch, before the first tensor
@@ -41,6 +43,21 @@ class Gpu:
     platform: Platform
     memory_bytes: int
     bf16: bool
+    capability: Sequence[int] | None = None  # CUDA's, as major and minor
+
+    @property
+    def formats(self) -> list[str]:
+        """Those that it is sure to run natively."""
+        capability = tuple(self.capability or ())
+        return [
+            "fp32",
+            *["bf16"] * self.bf16,
+            *(name for name, least in LEAST_CAPABILITIES.items() if capability >= least),
+        ]
+
+    @property
+    def is_hopper(self) -> bool:
+        return bool(self.capability and self.capability[0] == 9)
 
     @property
     def device(self) -> str:

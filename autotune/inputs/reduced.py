@@ -18,13 +18,15 @@ SIZES = {
     "q_lora_rank": 64,
     "rope_head_dim": 8,
 }
+COUNTS = ("layers", "heads", "sliding_window", "experts", "dense_layers")  # the other sizes are widths
 AT_MOST = {"experts_per_token": 2, "expert_groups": 4, "expert_groups_per_token": 2}
 
 
-def reduced(section: dict[str, Any]) -> dict[str, Any]:
+def reduced(section: dict[str, Any], widening: int = 1) -> dict[str, Any]:
     """A part that the model lacks stays absent, and a size that was derived stays derived."""
     stated = {name: value for name, value in section.items() if isinstance(value, int) and value > 0}
-    small = section | {name: size for name, size in SIZES.items() if name in stated}
+    sizes = {name: size * (1 if name in COUNTS else widening) for name, size in SIZES.items() if name in stated}
+    small = section | sizes
     small |= {name: min(most, stated[name]) for name, most in AT_MOST.items() if name in stated}
     if "kv_heads" in stated:
         small["kv_heads"] = SIZES["heads"] // (1 if stated["kv_heads"] == stated.get("heads") else 2)

@@ -21,6 +21,7 @@ from autotune.inputs.typed import build, convert, exact_size, require_keys
 from autotune.rules.jobs import check_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
+from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -108,7 +109,9 @@ def _build(composed: Composed, presets: Presets) -> Request:
     (model, *other_models), left_out = build_models(config["model"])
     cluster, cluster_notes = build_cluster(config["cluster"], presets, here=ray.address is None)
     job = _build_job(config["job"], model, cluster)
-    problem = Problem(model=model, job=job, cluster=cluster, framework=build_framework(config["framework"]))
+    framework = build_framework(config["framework"])
+    emulate = trainer.emulate and framework.built_in
+    problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
     check_job(problem)
     axes, axis_notes = build_axes(config["recipe"], cluster, emulate=trainer.emulate)
     search = build_search(config["search"])
@@ -134,6 +137,7 @@ def _build(composed: Composed, presets: Presets) -> Request:
         plan=build(PlanSettings, "plan", config["plan"]),
         search=search,
         trainer=trainer,
+        gate=build(GateSettings, "gate", config["gate"]),
         ray=ray,
         out=convert("out", config["out"], str | None),
         text=read_training_text(job.data),
@@ -206,7 +210,7 @@ def to_config(request: Request) -> Config:
         "recipe": {field: _as_written(values) for field, values in request.axes.items()},
         "baseline": asdict(request.baseline) if request.baseline else {},
         **({"cases": {case.name: case.overrides for case in request.cases}} if request.cases else {}),
-        **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "ray")},
+        **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "gate", "ray")},
     }
     config = {name: {key: escaped(value) for key, value in section.items()} for name, section in sections.items()}
     plain: Config = json.loads(json.dumps({**config, "out": escaped(request.out)}))  # tuples become lists

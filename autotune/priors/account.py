@@ -52,7 +52,8 @@ def account_of(problem: Problem, recipe: Recipe) -> Account:
 
 def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:
     """The step if every device did nothing but the model's FLOPs, at its dense peak in the recipe's format."""
-    peak_flops_per_s = achieved_rates(problem.cluster).peak_flops_per_s(recipe.precision)
+    precision = problem.multiplies_in(recipe) if problem.framework.built_in else recipe.precision
+    peak_flops_per_s = achieved_rates(problem.cluster).peak_flops_per_s(precision)
     return problem.flops_per_token * problem.job.tokens_per_step / (peak_flops_per_s * problem.cluster.devices)
 
 

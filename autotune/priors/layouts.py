@@ -55,6 +55,7 @@ class Layouts:
         self.compute_bytes = np.where(recipes.have("precision", "fp32"), FP32_BYTES, 2.0)  # of a weight or activation
         self.grad_bytes = np.where(recipes.have("grad_dtype", "fp32"), FP32_BYTES, 2.0)
         self.master = recipes.have("master_weights", True)
+        self.steps_8_bit_eagerly = self.built_in and cluster.platform == "cpu"
         self.casts = framework.casts_weights & ~self.host_optimizer
         self.stores_shards = self.zero >= np.where(self.casts, 2, 3)  # of the weights
         # FSDP computes on a copy, unless there is nothing to gather, to cast or to reduce.

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.priors.kernels import TILE
-from autotune.priors.time.linear import FORMATS
 from autotune.rules.recipes import divisors
+from autotune.schema.formats import format_of
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -218,7 +218,7 @@ def unfused_kernels(problem: Problem, recipe: Recipe) -> Proposals:
 
 @rule
 def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
-    if low := FORMATS.get(recipe.scaling or recipe.precision):
+    if low := format_of(recipe.precision, recipe.scaling):
         multiples = {"hidden": 1, "ffn_hidden": recipe.tp, "expert_ffn_hidden": max(1, recipe.tp // recipe.ep)}
         padded = {
             name: round_up(size, low.multiple * shards)
@@ -231,6 +231,6 @@ def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
 
 @rule
 def low_precision_overhead(problem: Problem, recipe: Recipe) -> Proposals:
-    if (recipe.scaling or recipe.precision) in FORMATS:
+    if format_of(recipe.precision, recipe.scaling):
         fault = f"these matmuls are too small for {recipe.precision} to win back its casts"
         yield Proposal(fault, recipe={"precision": problem.cluster.ordinary_precision})

@@ -18,7 +18,7 @@ def identity_of(request: Request) -> Identity:
     problem, cluster, trainer = request.problem, request.problem.cluster, request.trainer
     identity: Identity = {
         f"{name}.{field.name}": getattr(section, field.name)
-        for name, section in (("model", problem.model), ("job", problem.job))
+        for name, section in (("model", problem.model), ("job", problem.job), ("gate", request.gate))
         for field in fields(section)
         if getattr(section, field.name) != field.default and field.name not in LABELS
     }

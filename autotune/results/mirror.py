@@ -149,6 +149,8 @@ class SweepRuns:
             "device_name": outcome.device_name,
             "time_evidence": outcome.figures and outcome.figures.time_evidence,
             "memory_evidence": outcome.figures and outcome.figures.memory_evidence,
+            "emulated": str(problem.emulates(recipe)).lower(),
+            "gate": trial.gate and trial.gate.verdict,
             "mlflow.note.content": outcome.message[:2000],
         }
         figures = {
@@ -159,6 +161,10 @@ class SweepRuns:
             **_measured(trial),
         }
         metrics = [(key, value, 0) for key, value in figures.items()]
+        if gate := trial.gate:
+            metrics += [(f"gate_{key}", value, 0) for key, value in gate.numbers.items()]
+            for key, curve in (("gate_curve", gate.losses), ("gate_reference_curve", gate.reference_losses[0])):
+                metrics += [(key, loss, number) for number, loss in enumerate(curve, start=1)]
         for step in outcome.steps:
             metrics += [("loss", step.loss, step.number), ("grad_norm", step.grad_norm, step.number)]
             metrics += [("warmup_time_s" if step.warmup else "time_s", step.time_s, step.number)]

@@ -48,5 +48,6 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "memory_rank": figures and "max",
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": figures and figures.memory_evidence,
+        "emulated": problem.emulates(trial.recipe),
         "notes": f"trial={trial.number}",
     }

@@ -32,7 +32,8 @@ def legal_values(
     if legal.values == (getattr(PLAIN, field),):
         return legal  # the technique does not apply, so nobody has a say
     if field in framework.choices:
-        legal = _narrowed(legal, framework.choices[field], f"{framework.name} does not have it")
+        # Null is no technique, so a profile that lists fp8's scalings need not list it for the MX formats.
+        legal = _narrowed(legal, (None, *framework.choices[field]), f"{framework.name} does not have it")
     for switch, needs in framework.needs.items():
         if field in needs and earlier[switch] != getattr(PLAIN, switch):
             reason = (

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from functools import cache
 from typing import get_args
 
+from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
+    FP8_SCALINGS,
+    LOW_PRECISIONS,
     AttentionKernel,
     Choice,
     OffloadPart,
     Optimizer,
     Precision,
     Recompute,
-    Scaling,
     as_typed,
     offloaded,
 )
@@ -26,6 +28,7 @@ from autotune.schema.routing import EXPERT_TILE
 SHORTEST_CP_SHARD = 1024  # tokens; splitting a sequence finer is legal, and never pays
 LARGEST_SEARCHED_TP = 16
 MOST_SEARCHED_CHUNKS = 12
+SENSITIVE_LAYERS = 0.15  # the share at the end that `auto` tries in BF16
 FEWEST_ROUNDED_TOKENS = 2 * EXPERT_TILE  # SonicMoE, arXiv 2512.14080
 
 
@@ -242,23 +245,37 @@ def _optimizer_in_backward(problem: Problem, tp: int, cp: int, pp: int, micro_ba
 
 def _precision(problem: Problem) -> Legal:
     cluster = problem.cluster
-    # Torch has BF16 kernels for every CPU, however slow.
+    # Every CPU takes BF16, in hardware or not.
     runnable = {"fp32", *cluster.formats, *(["bf16"] if cluster.platform == "cpu" else [])}
-    return Legal(tuple(name for name in get_args(Precision) if name in runnable), f"{cluster.device} lacks that format")
+    return Legal(
+        tuple(name for name in get_args(Precision) if name in runnable or problem.emulate),
+        f"{cluster.device} lacks that format" + ", and trainer.emulate is off" * problem.framework.built_in,
+    )
 
 
 def _scaling(problem: Problem, precision: str) -> Legal:
-    return Legal(get_args(Scaling) if precision == "fp8" else (None,), "fp8, and only fp8, has a choice of scaling")
+    if precision in ("mxfp8", "mxfp4"):
+        return Legal((None, "floor"), "an MX format rounds its scales up, or down by OCP's rule", searched=(None,))
+    if precision == "fp8":
+        return Legal(FP8_SCALINGS, "fp8 scales by tensor, by row or by block")
+    return Legal((None,), "only fp8 and the MX formats have a choice of scaling")
+
+
+def _bf16_last_layers(problem: Problem, precision: str) -> Legal:
+    layers = problem.model.layers
+    if precision not in LOW_PRECISIONS:
+        return Legal((0,), "only a precision under 16 bits leaves layers in BF16")
+    few = min(layers - 1, math.ceil(SENSITIVE_LAYERS * layers))
+    return Legal(tuple(range(layers)), f"it must be below model.layers={layers}", searched=tuple({0, few}))
 
 
 def _master_weights(problem: Problem, precision: str) -> Legal:
     return Legal((True,) if precision == "fp32" else (True, False), "fp32 weights are their own master")
 
 
-def _grad_dtype(problem: Problem, precision: str, master_weights: bool) -> Legal:
-    computing = precision if precision in ("fp32", "fp16") else "bf16"
+def _grad_dtype(problem: Problem, precision: Precision, master_weights: bool) -> Legal:
     return Legal(
-        tuple(dict.fromkeys([computing, *["fp32"] * master_weights])),
+        tuple(dict.fromkeys([computing_format(precision), *["fp32"] * master_weights])),
         "gradients have the dtype of the weights that compute, or of the master weights",
     )
 
@@ -302,6 +319,7 @@ RULES: dict[str, Callable[..., Legal]] = {
     "optimizer_in_backward": _optimizer_in_backward,
     "precision": _precision,
     "scaling": _scaling,
+    "bf16_last_layers": _bf16_last_layers,
     "master_weights": _master_weights,
     "grad_dtype": _grad_dtype,
     "compile": _compile,

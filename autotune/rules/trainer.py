@@ -5,21 +5,25 @@ as those of recipes.py are. Plans for `framework=native` keep to them too.
 """
 
 from collections.abc import Callable
+from typing import get_args
 
 from autotune.rules.recipes import Legal, divisors, micro_batches_of
 from autotune.schema.errors import BadInput
+from autotune.schema.formats import FORMATS
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import PLAIN, RECIPE_FIELDS, Choice, Recipe
+from autotune.schema.quantised import matrices, passed_over
+from autotune.schema.recipe import LOW_PRECISIONS, PLAIN, RECIPE_FIELDS, Choice, Precision, Recipe, Scaling
 
 _WITH_EVERY_LEGAL_VALUE = (
     *("tp", "cp", "pp", "micro_batch", "vpp", "pp_schedule", "ep", "sequence_parallel", "tp_overlap"),
     *("zero", "shard_group", "secondary_shard_group", "compile", "token_rounding"),
+    *("precision", "scaling", "bf16_last_layers", "master_weights", "grad_dtype"),
 )
 TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     **{field: (getattr(PLAIN, field),) for field in RECIPE_FIELDS},
     **dict.fromkeys(_WITH_EVERY_LEGAL_VALUE),
     "recompute": ("none", "selective", "full"),
-    "precision": ("fp32", "bf16"),
+    "optimizer": ("adamw", "adamw8bit"),
 }
 
 _IN_PARTS = "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
@@ -61,6 +65,36 @@ def _recompute(problem: Problem, pp_schedule: str, tp_overlap: bool) -> Legal | 
     return None
 
 
+def _quantises(problem: Problem, tp: int, ep: int, precision: Precision, scaling: Scaling | None) -> bool:
+    return len(passed_over(problem, tp, ep, precision, scaling)) < len(matrices(problem.model))
+
+
+def _precision(problem: Problem, tp: int, ep: int, tp_overlap: bool) -> Legal:
+    wide = tuple(name for name in get_args(Precision) if name not in LOW_PRECISIONS)
+    if tp_overlap:
+        return Legal(wide, "tp_overlap needs a matmul right beside its collective, and a cast would stand between")
+    low = (name for name in LOW_PRECISIONS if _quantises(problem, tp, ep, name, None))
+    return Legal((*wide, *low), "every layer would stay in BF16, since a rank's sides are not multiples of its block")
+
+
+def _scaling(problem: Problem, tp: int, ep: int, precision: Precision) -> Legal | None:
+    if precision != "fp8":
+        return None
+    if problem.cluster.emulates("fp8", "blockwise") and not problem.emulate:
+        rule = "torch has blockwise kernels for Hopper alone (cluster.blockwise_fp8), and trainer.emulate is off"
+    elif not _quantises(problem, tp, ep, "fp8", "blockwise"):
+        rule = (
+            f"every layer would stay in BF16, since a rank's sides are not multiples of {FORMATS['blockwise'].multiple}"
+        )
+    else:
+        return None
+    return Legal(("tensorwise", "rowwise"), rule)
+
+
+def _master_weights(problem: Problem, precision: str) -> Legal | None:
+    return Legal((True,), "Adam's squared gradients would underflow in fp16") if precision == "fp16" else None
+
+
 def _compile(problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str) -> Legal | None:
     if pp_schedule == "zero_bubble":
         return Legal((False,), "zero_bubble cannot split a compiled backward")
@@ -80,6 +114,9 @@ TRAINER_LIMITS: dict[str, Callable[..., Legal | None]] = {
     "tp_overlap": _tp_overlap,
     "secondary_shard_group": _secondary_shard_group,
     "recompute": _recompute,
+    "precision": _precision,
+    "scaling": _scaling,
+    "master_weights": _master_weights,
     "compile": _compile,
     "token_rounding": _token_rounding,
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
-from autotune.schema.recipe import Precision
+from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 
@@ -20,6 +20,7 @@ class Cluster:
     devices_per_node: int
     memory_bytes: int  # of each device
     formats: tuple[Precision, ...] = ("fp32",)  # those that the device runs natively
+    blockwise_fp8: bool = False  # torch has kernels for that scaling on Hopper alone
     fp32_tflops: float | None = None
     bf16_tflops: float | None = None  # and fp16
     fp8_tflops: float | None = None  # and mxfp8
@@ -52,6 +53,7 @@ class Cluster:
 
     def __post_init__(self) -> None:
         values = {field.name.removesuffix("_bytes"): getattr(self, field.name) for field in fields(self)}
+        del values["blockwise_fp8"]
         require_positive("cluster", **{key: value for key, value in values.items() if isinstance(value, int | float)})
         require_at_most("cluster", 2**20, devices=self.devices)
         if self.devices % self.devices_on_a_node:
@@ -83,6 +85,12 @@ class Cluster:
     @property
     def ordinary_precision(self) -> Precision:
         return "bf16" if "bf16" in self.formats else "fp16" if "fp16" in self.formats else "fp32"
+
+    def emulates(self, precision: Precision, scaling: Scaling | None = None) -> bool:
+        """The built-in trainer has no kernels for it here, and would work its numerics out in fp32."""
+        if self.platform == "cpu" and precision in LOW_PRECISIONS:
+            return True
+        return precision not in ("fp32", *self.formats) or (scaling == "blockwise" and not self.blockwise_fp8)
 
     def cost_per_billion_tokens(self, tokens_per_s_per_device: float) -> float | None:
         return self.price_per_device_hour and self.price_per_device_hour * 1e9 / tokens_per_s_per_device / 3600

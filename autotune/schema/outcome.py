@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from autotune.schema.gate import GateResult
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
+from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe
-from autotune.schema.run import Event, Failure, Run, Started, Step
+from autotune.schema.run import Event, Failure, Probe, Run, Started, Step
 from autotune.schema.units import GIB, format_bytes, format_seconds
 
 Status = Literal["ok", "oom", "rejected", "pruned", "timeout", "failed"]
@@ -55,6 +57,7 @@ class Outcome:
     device_name: str | None = None
     message: str = ""
     traceback: str = ""
+    probes: tuple[Probe, ...] = ()
 
     @classmethod
     def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False) -> "Outcome":
@@ -62,6 +65,7 @@ class Outcome:
         started = next((event for event in events if isinstance(event, Started)), None)
         failure = next((event for event in events if isinstance(event, Failure)), None)
         steps = tuple(event for event in events if isinstance(event, Step))
+        probes = tuple(event for event in events if isinstance(event, Probe))
         complete = pruned or len(steps) == run.steps
         if failure is None and complete and all(step.warmup for step in steps):
             failure = Failure(
@@ -72,11 +76,12 @@ class Outcome:
                 status="pruned" if pruned else "ok",
                 figures=_figures(run, started, steps),
                 steps=steps,
+                probes=probes,
                 device_name=started.device_name,
                 message=f"Clearly slow, so cut short after {len(steps)} of {run.steps} steps." * pruned,
             )
         failure = failure or Failure(status="failed", message=f"The trainer ended after {len(steps)} steps.")
-        return cls(**asdict(failure), steps=steps, device_name=started.device_name if started else None)
+        return cls(**asdict(failure), steps=steps, probes=probes, device_name=started.device_name if started else None)
 
 
 def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
@@ -105,12 +110,14 @@ class Trial:
     outcome: Outcome
     started_at_s: float  # Unix time
     finished_at_s: float
+    gate: GateResult | None = None  # of its lossy choices
 
 
 def with_the_same_peak(outcome: Outcome, problem: Problem, recipe: Recipe, earlier: Sequence[Trial]) -> Outcome:
     """Each new worker measures the device's peak again. A sweep keeps to the first, so that its MFUs compare."""
     for trial in earlier:
-        if (first := trial.outcome.figures) and outcome.figures and trial.recipe.precision == recipe.precision:
+        alike = problem.multiplies_in(trial.recipe) == problem.multiplies_in(recipe)
+        if (first := trial.outcome.figures) and outcome.figures and alike:
             work = problem.flops_per_token / replace(problem, model=trial.model).flops_per_token
             mfu = first.mfu * work * first.step_time_s / outcome.figures.step_time_s
             return replace(outcome, figures=replace(outcome.figures, mfu=mfu))
@@ -135,6 +142,8 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "peak_gib": figures and figures.peak_bytes / GIB,
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": figures and figures.memory_evidence,
+        "emulated": problem.emulates(recipe),
+        "kept_in_bf16": kept_in_bf16(problem, recipe),
         "device_name": outcome.device_name,
     }
 

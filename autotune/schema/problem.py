@@ -7,7 +7,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
-from autotune.schema.recipe import Recipe, Recompute
+from autotune.schema.recipe import Precision, Recipe, Recompute
 
 # The reverse of the order in which an engineer reaches for each technique.
 LAST_RESORTS_FIRST = ("precision", "offload", "cp", "pp", "tp", "sequence_parallel", "recompute", "zero", "micro_batch")
@@ -19,6 +19,7 @@ class Problem:
     job: Job
     cluster: Cluster
     framework: Framework = field(default_factory=Framework)
+    emulate: bool = False  # formats that the device lacks are legal
 
     @property
     def flops_per_token(self) -> int:
@@ -40,6 +41,13 @@ class Problem:
 
     def step_time_s(self, tokens_per_s_per_device: Any) -> Any:
         return self.job.tokens_per_step / tokens_per_s_per_device / self.cluster.devices
+
+    def emulates(self, recipe: Recipe) -> bool:
+        return self.cluster.emulates(recipe.precision, recipe.scaling)
+
+    def multiplies_in(self, recipe: Recipe) -> Precision:
+        """In the built-in trainer. MFU is a share of this format's peak."""
+        return "fp32" if self.emulates(recipe) else recipe.precision
 
     def label(self, recipe: Recipe) -> str:
         return recipe.label_beside(self.framework.usual_recipe)

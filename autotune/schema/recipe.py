@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from autotune.schema.errors import BadInput, require_positive
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
-Scaling = Literal["tensorwise", "rowwise", "blockwise"]
+Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
 Recompute = Literal["none", "attention", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 AttentionKernel = Literal["flash", "flash1", "math"]
@@ -14,6 +14,8 @@ Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
 OffloadPart = Literal["activations", "optimizer", "parameters", "disk"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
+CPU_PIECE_8_BIT = 2**15  # values that the built-in trainer's 8-bit AdamW steps at a time on a CPU
 
 Choice = int | float | bool | str | None
 Axes = dict[str, tuple[Choice, ...] | None]
@@ -45,7 +47,8 @@ class Recipe:
     optimizer: Optimizer = "adamw"
     optimizer_in_backward: bool = False
     precision: Precision = "fp32"
-    scaling: Scaling | None = None  # of fp8
+    scaling: Scaling | None = None  # of fp8. An MX format rounds its scales up, unless this is floor
+    bf16_last_layers: int = 0  # that a precision under 16 bits leaves alone
     master_weights: bool = True
     grad_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
@@ -53,6 +56,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_positive("recipe", **{name: getattr(self, name) for name in SIZE_FIELDS})
+        if self.bf16_last_layers < 0:
+            raise BadInput(f"recipe.bf16_last_layers={self.bf16_last_layers} must not be negative.")
         if self.recompute_share > 1:
             raise BadInput(f"recipe.recompute_share={self.recompute_share} must be at most 1.")
 
@@ -85,9 +90,14 @@ class Recipe:
             f"{self.grad_dtype}-grads": self.master_weights
             and (self.grad_dtype == "fp32") != (usual.grad_dtype == "fp32"),
             "compile": self.compile,
-            self.precision + f"-{self.scaling}" * bool(self.scaling): True,
+            self.format_name: True,
+            f"last{self.bf16_last_layers}-bf16": self.bf16_last_layers > 0,
         }
         return " ".join(word for word, shown in words.items() if shown)
+
+    @property
+    def format_name(self) -> str:
+        return self.precision + f"-{self.scaling}" * bool(self.scaling)
 
     @property
     def lossy_choices(self) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
+from autotune.schema.gate import GateSettings
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
@@ -129,6 +130,7 @@ class Request:
     plan: PlanSettings
     search: SearchSettings
     trainer: TrainerSettings
+    gate: GateSettings = field(default_factory=GateSettings)
     ray: RaySettings
     out: str | None = None
     text: str = field(repr=False)  # the content of job.data

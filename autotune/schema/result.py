@@ -148,6 +148,7 @@ class SweepResult:
             "parameters": trial.model.parameters,
             **entry_json(self.problem_of(trial), trial.recipe, trial.outcome),
             "has_headroom": trial.outcome.figures and self.has_headroom(trial),
+            "gate": trial.gate and trial.gate.to_json(),
             "predicted": predicted,
         }
 

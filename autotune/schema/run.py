@@ -48,6 +48,7 @@ class Run:
             "format": RUN_FILE_FORMAT,
             **{section: asdict(getattr(self.problem, section)) for section in ("model", "job", "cluster")},
             "recipe": asdict(self.recipe),
+            "emulate": self.problem.emulate,
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
         }
@@ -57,9 +58,9 @@ class Run:
         if document["format"] != RUN_FILE_FORMAT:
             raise BadInput(f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}.")
         cluster = Cluster(**{**document["cluster"], "formats": tuple(document["cluster"]["formats"])})
-        job = Job(**document["job"])
+        job, emulate = Job(**document["job"]), document.get("emulate", False)
         return cls(
-            problem=Problem(model=Model(**document["model"]), job=job, cluster=cluster),
+            problem=Problem(model=Model(**document["model"]), job=job, cluster=cluster, emulate=emulate),
             recipe=Recipe(**document["recipe"]),
             steps=document["steps"],
             warmup_steps=document["warmup_steps"],
@@ -118,6 +119,16 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Probe:
+    """In a run of the quality gate: a lossy gradient against fp32's, at the same weights and on the same batch."""
+
+    step: int
+    angle_degrees: float
+    noise_to_signal: float  # the squared norm of their difference, over that of fp32's
+    clipped_share: float  # of the values that were cast, those beyond the format's largest
+
+
+@dataclass(frozen=True, kw_only=True)
 class Failure:
     status: Literal["oom", "rejected", "timeout", "failed"]
     message: str
@@ -132,5 +143,5 @@ class Checkpoint:
     should_stop: Callable[[Sequence[Step]], bool]
 
 
-Event = Started | Step | Failure
+Event = Started | Step | Probe | Failure
 Trainer = Callable[[Run, Rank], Iterator[Event]]

@@ -1,4 +1,4 @@
-"""What a sweep does next: its baseline, the sampler's choice, or nothing more."""
+"""What a sweep does next: its baseline, a format that is emulated, the sampler's choice, or nothing more."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ SAFE_TO_BEGIN = 0.98
 class Next:
     candidate: Candidate
     is_baseline: bool
+    for_its_numerics: bool = False
 
 
 def next_up(
@@ -26,6 +27,11 @@ def next_up(
         return Next(candidates.at(row, situation.forecast), is_baseline=True)
     if not len(situation.eligible):
         return "exhausted"
+    # The search would never choose one for its speed, and its numerics are what it was asked for.
+    for rows in candidates.emulated if settings.sampler == "belief" else ():
+        if np.isin(rows, situation.untried).all() and len(rows := np.intersect1d(rows, situation.eligible)):
+            row = sampler.choose(situation, rows)
+            return Next(candidates.at(row, situation.forecast), is_baseline=False, for_its_numerics=True)
     if settings.stops_by_itself and situation.converged:
         return "converged"
     row = sampler.choose(situation, situation.eligible)

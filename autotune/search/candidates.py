@@ -9,6 +9,8 @@ from itertools import accumulate
 import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
+from autotune.schema.gate import LEARNING_FIELDS
+from autotune.schema.model import Model
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import LAST_RESORTS_FIRST, Problem
 from autotune.schema.recipe import Recipe
@@ -44,6 +46,22 @@ class Candidates:
             fit_probability=float(forecast.fit_probability[row]),
         )
         return Candidate(row=row, problem=problem, recipe=recipes[row - self._starts[index]], prediction=prediction)
+
+    def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
+        choice = {field: getattr(recipe, field) for field in LEARNING_FIELDS}
+        found = (
+            start + recipes.rows_with(choice)
+            for start, (problem, recipes) in zip(self._starts, self._spaces, strict=False)
+            if problem.model == model
+        )
+        return np.concatenate([np.empty(0, np.intp), *found])
+
+    @cached_property
+    def emulated(self) -> list[Indices]:
+        """The first model's rows of each format that is emulated."""
+        problem, recipes = self._spaces[0]
+        rows, mixes = recipes.distinct(("precision", "scaling"))
+        return [np.flatnonzero(mixes == mix) for mix, row in enumerate(rows) if problem.emulates(recipes[row])]
 
     def plainest(self, rows: Indices) -> int | None:
         """Of those that are of the first model."""

@@ -53,7 +53,7 @@ class Situation:
     forecast: Forecast
     outlook: Outlook
     untried: Array
-    eligible: Array  # those of them that are likely enough to fit
+    eligible: Array  # those of them that are likely enough to fit, and not ruled out
 
     @property
     def gain_probability(self) -> float:
@@ -75,6 +75,7 @@ class BeliefSampler(BaseSampler):
         self._params = self.belief.prior.grid if params is None else params
         self._rows: dict[str, dict[int, int | None]] = defaultdict(dict)  # by study and trial number
         self._next_row: int | None = None
+        self._is_allowed = np.ones(len(self._params), bool)
         self._stored_distributions: dict[str, BaseDistribution] = {}
 
     @cached_property
@@ -94,6 +95,7 @@ class BeliefSampler(BaseSampler):
         expected = [row for row in running if forecast.fit_probability[row] >= 0.5]
         is_untried = np.ones(len(self._params), bool)
         is_untried[[*(each.row for each in observations), *running]] = False
+        may_fit = forecast.fit_probability >= self.aim.min_fit_probability
         return Situation(
             observations=observations,
             running=running,
@@ -101,8 +103,11 @@ class BeliefSampler(BaseSampler):
             forecast=forecast,
             outlook=outlook(forecast, [*answers, *expected], self.aim),
             untried=np.flatnonzero(is_untried),
-            eligible=np.flatnonzero(is_untried & (forecast.fit_probability >= self.aim.min_fit_probability)),
+            eligible=np.flatnonzero(is_untried & may_fit & self._is_allowed),
         )
+
+    def rule_out(self, rows: Array) -> None:
+        self._is_allowed[rows] = False
 
     def choose(self, situation: Situation, rows: Array) -> int:
         return best_row(situation.forecast, situation.outlook, rows)

@@ -15,6 +15,7 @@ from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
+from autotune.schema.gate import GateResult
 from autotune.schema.outcome import Outcome, Trial
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
@@ -77,7 +78,7 @@ class Study:
                 asked.report(candidate.problem.tokens_per_s_per_device(step.time_s), step.number)
         return asked.should_prune()
 
-    def tell(self, number: int, outcome: Outcome) -> None:
+    def tell(self, number: int, outcome: Outcome, gate: GateResult | None = None) -> None:
         asked, candidate, started_at_s = self._running.pop(number)
         trial = Trial(
             number=number,
@@ -87,6 +88,7 @@ class Study:
             outcome=outcome,
             started_at_s=started_at_s,
             finished_at_s=time.time(),
+            gate=gate,
         )
         if figures := outcome.figures:
             report(asked, speed=figures.tokens_per_s_per_device, noise=figures.noise, peak_bytes=figures.peak_bytes)

@@ -18,11 +18,14 @@ from unittest import mock
 from autotune.schema.cluster import Cluster, Platform
 from autotune.schema.errors import AutotuneError
 from autotune.schema.request import RaySettings
+from autotune.schema.text import MAX_TEXT_BYTES
 from autotune.schema.units import MIB
 from autotune.workers.interrupts import in_background
 
 LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
 SHUTDOWN_S = 15
+# A run travels in its call, since a driver that touches an object store which was just stopped exits on the spot.
+INLINE_BYTES = 2 * MAX_TEXT_BYTES
 
 
 def prepare_environment(address: str | None, platform: Platform = "cpu") -> None:
@@ -108,6 +111,10 @@ def _start(scratch: str, cluster: Cluster, devices: int) -> None:
                 include_dashboard=False,
                 object_store_memory=128 * MIB,
                 _temp_dir=scratch,
+                _system_config={
+                    "max_direct_call_object_size": INLINE_BYTES,
+                    "task_rpc_inlined_bytes_limit": INLINE_BYTES,
+                },
             )
     except Exception as error:  # Ray raises a bare Exception when it times out
         raise AutotuneError(f"Ray did not start: {error}\nRun the same command again to go on.") from error

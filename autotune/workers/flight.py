@@ -14,9 +14,12 @@ TEARDOWN_GRACE_S = 30
 
 
 class Flight:
-    def __init__(self, gang: Gang, run: Run, timeout_s: float, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, gang: Gang, run: Run, timeout_s: float, checkpoint: Checkpoint | None, stream: Stream | None = None
+    ) -> None:
+        """It starts the run on the whole gang, unless it is given the stream of one that has begun."""
         self.gang, self._checkpoint = gang, checkpoint
-        self.streams = _by_rank(gang.start(run, checkpoint.step if checkpoint else None))
+        self.streams = _by_rank([stream] if stream else gang.start(run, checkpoint.step if checkpoint else None))
         self._run, self._timeout_s = run, timeout_s
         self._deadline_s = time.monotonic() + timeout_s
         self._progress: list[Event] = []
@@ -27,6 +30,17 @@ class Flight:
     @property
     def overdue(self) -> bool:
         return time.monotonic() > self._deadline_s
+
+    @property
+    def is_over(self) -> bool:
+        return not self.streams or self.overdue
+
+    def receive_all(self) -> list[Step]:
+        """Events that were waiting for a busy driver do not make a trial late, so read them before the deadline."""
+        events: list[Event | None] = []
+        while arrived := self.ready_streams():
+            events += map(self.receive, arrived)
+        return [event for event in events if isinstance(event, Step)]
 
     def ready_streams(self) -> list[Stream]:
         return ray.wait(list(self.streams), num_returns=len(self.streams), timeout=0)[0] if self.streams else []

@@ -1,5 +1,6 @@
 """A gang: one actor for each of a job's devices, reserved together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -29,6 +30,7 @@ class Gang:
         # A bundle is never split over nodes, and tp divides its size: so no tensor-parallel group is either.
         bundle = dict.fromkeys(("CPU", device_resource(cluster)), float(cluster.devices_on_a_node))
         self._group = placement_group([bundle] * cluster.nodes, strategy="PACK")
+        self.size = cluster.devices
         self._actors: list[Any] = []
         self._places: list[Place] = []
         self._loading: list[Any] = []
@@ -61,21 +63,22 @@ class Gang:
         self._get(self._loading)
 
     def start(self, run: Run, pause_after_step: int | None) -> list[Stream]:
-        """Begin a run on every rank, with new actors if the last ones were killed or have died since."""
-        if not self._is_alive():
-            self.kill()
-            self.spawn()
-            self.load()
-            self.wait_until_warm()
+        """Begin a run on every rank."""
+        self._revive()
         one_node = len({place.node_id for place in self._places}) == 1
         [rendezvous] = self._get([self._actors[0].rendezvous.remote(one_node)])
-        shared_run = ray.put(run)
+        shared_run = run if one_node else ray.put(run)
         streams = []
         for index, (actor, place) in enumerate(zip(self._actors, self._places, strict=True)):
-            device_index = 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
-            rank = Rank(index=index, device_index=device_index, rendezvous=rendezvous)
+            rank = Rank(index=index, device_index=self._device_index(place), rendezvous=rendezvous)
             streams.append(actor.train.remote(shared_run, rank, pause_after_step))
         return streams
+
+    def start_alone(self, runs: Sequence[Run], entry: str) -> list[Stream]:
+        """Begin runs of one device, each on an actor of its own."""
+        self._revive()
+        seats = zip(runs, self._actors, self._places, strict=False)
+        return [actor.train_alone.remote(run, self._device_index(place), entry) for run, actor, place in seats]
 
     def go_on(self, *, stop: bool) -> list[Stream]:
         """After the pause: to the end of the run, or straight to its teardown."""
@@ -91,6 +94,17 @@ class Gang:
     def release(self) -> None:
         self.kill()
         remove_placement_group(self._group)
+
+    def _revive(self) -> None:
+        """New actors, if the last ones were killed or have died since."""
+        if not self._is_alive():
+            self.kill()
+            self.spawn()
+            self.load()
+            self.wait_until_warm()
+
+    def _device_index(self, place: Place) -> int:
+        return 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
 
     def _gpus_beside(self, place: Place) -> list[str]:
         return sorted(

@@ -9,7 +9,8 @@ from functools import wraps
 from types import FrameType
 from typing import ParamSpec, TypeVar
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 POLL_S = 0.25  # how late a deadline or Ctrl-C may be noticed
 GRACE_S = 2  # for a call that is healthy to end, before Ray is shut down under it

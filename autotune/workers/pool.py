@@ -1,6 +1,6 @@
 """Gangs on devices of their own, each running one trial at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import ray
 
@@ -55,17 +55,29 @@ class Pool:
         while in_flight and len(self._flights) == in_flight:
             yield from self._poll()
 
+    def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
+        """Runs of one device each, in another trainer, on all the idle devices."""
+        seats, outcomes = [gang for gang in self._idle for _ in range(gang.size)], list[Outcome]()
+        while wave := list(zip(runs[len(outcomes) :], seats, strict=False)):
+            flights = []
+            for gang in self._idle:
+                its = [run for run, seat in wave if seat is gang]
+                streams = gang.start_alone(its, entry) if its else []
+                flights += [Flight(gang, run, timeout_s, None, each) for run, each in zip(its, streams, strict=True)]
+            # One that crashed would take its gang down as it lands, so all land together.
+            while flying := [flight for flight in flights if not flight.is_over]:
+                _wait_for_events(flying)
+                for flight in flying:
+                    flight.receive_all()
+            outcomes += [flight.land() for flight in flights]
+        return outcomes
+
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
-        ray.wait([stream for flight in self._flights.values() for stream in flight.streams], timeout=POLL_S)
-        raise_if_interrupted()
+        _wait_for_events(self._flights.values())
         for number, flight in list(self._flights.items()):
-            # Events that were waiting for a busy driver do not make a trial late, so they are all read first.
-            while arrived := flight.ready_streams():
-                for stream in arrived:
-                    if isinstance(event := flight.receive(stream), Step):
-                        yield number, event
+            yield from ((number, step) for step in flight.receive_all())
             flight.pass_checkpoint()
-            if not flight.streams or flight.overdue:
+            if flight.is_over:
                 outcome = flight.land()
                 self._idle.append(self._flights.pop(number).gang)
                 yield number, outcome
@@ -73,6 +85,11 @@ class Pool:
     def close(self) -> None:
         for gang in [*self._idle, *(flight.gang for flight in self._flights.values())]:
             gang.release()
+
+
+def _wait_for_events(flights: Iterable[Flight]) -> None:
+    ray.wait([stream for flight in flights for stream in flight.streams], timeout=POLL_S)
+    raise_if_interrupted()
 
 
 @interruptible

@@ -51,19 +51,18 @@ class RankActor:
 
     def train(self, run: Run, rank: Rank, pause_after_step: int | None) -> Iterator[Event]:
         """All ranks pause at the same step, so that all can then stop and none is left waiting in a collective."""
-        self._events, self._is_first = self._all_events(run, rank), rank.index == 0
+        self._events, self._is_first = _all_events(self._trainer, run, rank), rank.index == 0
         yield from self._worth_sending(pause_after_step)
+
+    def train_alone(self, run: Run, device_index: int, entry: str) -> Iterator[Event]:
+        """A run of one device, in another trainer."""
+        rank = Rank(index=0, device_index=device_index, rendezvous=self.rendezvous(one_node=True))
+        yield from _all_events(lambda *arguments: resolve_name(entry)(*arguments), run, rank)
 
     def go_on(self, stop: bool) -> Iterator[Event]:
         if stop:
             self._events.close()
         yield from self._worth_sending(None)
-
-    def _all_events(self, run: Run, rank: Rank) -> Generator[Event, None, None]:
-        try:
-            yield from self._trainer(run, rank)
-        except Exception as error:
-            yield Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
 
     def _worth_sending(self, last_step: int | None) -> Iterator[Event]:
         """Every rank has the same figures, so only rank 0 sends them."""
@@ -72,3 +71,10 @@ class RankActor:
                 yield event
             if isinstance(event, Step) and event.number == last_step:
                 return
+
+
+def _all_events(trainer: Trainer, run: Run, rank: Rank) -> Generator[Event, None, None]:
+    try:
+        yield from trainer(run, rank)
+    except Exception as error:
+        yield Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())

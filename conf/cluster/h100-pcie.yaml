@@ -8,6 +8,7 @@ devices: 8
 devices_per_node: 8
 memory: 81559MiB
 formats: [fp32, bf16, fp16, fp8]
+blockwise_fp8: true
 fp32_tflops: 51  # unverified
 bf16_tflops: 756
 fp8_tflops: 1513

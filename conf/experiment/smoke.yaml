@@ -1,5 +1,5 @@
 # @package _global_
-# Every technique and architecture once, on four CPU ranks. It fails if one of them does.
+# Every technique, format and architecture once, on four CPU ranks. It fails if one of them does.
 defaults:
   - override /model: tiny
   - override /cluster: cpu
@@ -20,6 +20,16 @@ cluster:
 
 trainer:
   steps: 3
+  emulate: true
+
+# Enough to show that the gate runs, and too short to judge by.
+gate:
+  steps: 6
+  tokens: 128
+  seeds: 2
+  loss_tolerance: 0.05
+  max_angle_degrees: 60
+  min_snr_db: 0
 
 search:
   must_pass: true
@@ -48,6 +58,17 @@ cases:
   selective-recompute: recipe.recompute=selective
   full-recompute: recipe.recompute=full
   bf16: recipe.precision=bf16
+  fp16: recipe.precision=fp16 recipe.grad_dtype=fp16
+  bf16-gradients: recipe.precision=bf16 recipe.grad_dtype=bf16 recipe.zero=2
+  no-master-weights: recipe.precision=bf16 recipe.master_weights=false
+  8-bit-optimizer: recipe.optimizer=adamw8bit recipe.zero=3
+  fp8-tensorwise: recipe.precision=fp8 recipe.scaling=tensorwise recipe.tp=2
+  fp8-rowwise: recipe.precision=fp8 recipe.scaling=rowwise recipe.pp=2
+  fp8-blockwise: recipe.precision=fp8 recipe.scaling=blockwise
+  mxfp8: recipe.precision=mxfp8 recipe.zero=3
+  mxfp8-floor: recipe.precision=mxfp8 recipe.scaling=floor
+  mxfp4: recipe.precision=mxfp4 recipe.recompute=selective
+  nvfp4: recipe.precision=nvfp4 recipe.bf16_last_layers=1
   compile: recipe.compile=true
   tied-embeddings: model.tied_embeddings=true recipe.pp=2
   mixtral: model=mixtral-8x7b model.reduced=true recipe.tp=2

@@ -6,9 +6,9 @@ import re
 import shlex
 import shutil
 import signal
-import time
 import socket
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean

@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 
+from autotune.rules.legality import check_recipe, completed, legal_values
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.problems import make_problem, make_run
 
 # The clip is below every norm here, and the rate is high enough that a wrong update shows in the next loss.
@@ -14,6 +16,24 @@ JOB = {"grad_clip": 0.25, "learning_rate": 1e-2, "adam_eps": 1e-3}
 
 def parity_problem(model, devices, **job):
     return make_problem(model, devices=devices, **{**JOB, "expert_imbalance": 1.5, **job})
+
+
+def legal_recipe(problem, fields):
+    recipe = completed(problem, {"micro_batch": 2, **fields})
+    check_recipe(problem, recipe, for_trials=True)
+    return recipe
+
+
+def drawn_recipe(problem, generator, plain=("compile",)):
+    """Field by field, but for those that are to stay plain. Compiling takes half a minute, so the pairs cover it."""
+    while True:
+        values = {}
+        for field in RECIPE_FIELDS:
+            if not (legal := legal_values(problem, field, values, for_trials=True).values):
+                break
+            values[field] = legal[0] if field in plain else generator.choice(legal)
+        else:
+            return Recipe(**values)
 
 
 def curve(ranks, problem, **recipe):

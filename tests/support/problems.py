@@ -64,6 +64,23 @@ GPT_OSS = replace(
 OLMO = replace(LLAMA, layers=4, qk_norm="full_width", pre_norms=False, post_norms=True)
 DEEP_MODELS = {"deepseek": DEEPSEEK, "gpt-oss": GPT_OSS, "olmo": OLMO, "deep-gpt2": replace(GPT2, layers=3)}
 
+# Half of each side is still a multiple of every format's block.
+ALIGNED_MODELS = {
+    "gpt2": replace(GPT2, hidden=128, head_dim=32, ffn_hidden=256),
+    "deepseek": replace(
+        DEEPSEEK,
+        layers=3,
+        hidden=128,
+        head_dim=32,
+        rope_head_dim=32,
+        kv_lora_rank=128,
+        q_lora_rank=128,
+        ffn_hidden=256,
+        expert_ffn_hidden=128,
+        shared_expert_ffn_hidden=256,
+    ),
+}
+
 
 def make_problem(model=LLAMA, *, devices=2, devices_per_node=None, memory_bytes=GIB, platform="cpu", **job):
     cluster = Cluster(

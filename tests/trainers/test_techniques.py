@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.rules.legality import check_recipe, completed, legal_values
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import RECIPE_FIELDS, Recipe
-from support.parity import assert_trains_as_one_process, parity_problem
+from autotune.schema.recipe import Recipe
+from support.parity import assert_trains_as_one_process, drawn_recipe, legal_recipe, parity_problem
 from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS, OLMO
 
 heavy = pytest.mark.heavy
@@ -38,12 +37,6 @@ TECHNIQUES = {
 }
 
 
-def legal_recipe(problem, fields):
-    recipe = completed(problem, {"micro_batch": 2, **fields})
-    check_recipe(problem, recipe, for_trials=True)
-    return recipe
-
-
 def singles():
     for (model_name, model), (name, (devices, fields)) in itertools.product(DEEP_MODELS.items(), TECHNIQUES.items()):
         if model.experts or name != "ep":
@@ -59,18 +52,6 @@ def legal_pairs():
                 problem = parity_problem(model, 4)
                 yield pytest.param(problem, legal_recipe(problem, first | second), id=f"{one}+{other}")
                 break
-
-
-def drawn_recipe(problem, generator):
-    """Field by field. Compiling takes half a minute, so the pairs cover it."""
-    while True:
-        values = {}
-        for field in RECIPE_FIELDS:
-            if not (legal := legal_values(problem, field, values, for_trials=True).values):
-                break
-            values[field] = legal[0] if field == "compile" else generator.choice(legal)
-        else:
-            return Recipe(**values)
 
 
 @pytest.mark.parametrize(("model", "devices", "fields"), list(singles()))
@@ -115,7 +96,7 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
     problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
-    recipe = drawn_recipe(problem, generator)
+    recipe = drawn_recipe(problem, generator, plain=("compile", "optimizer", "master_weights"))  # those learn otherwise
     assert_trains_as_one_process(ranks, problem, recipe)
 
 

@@ -1,5 +1,7 @@
 """A mixture of experts: no token is dropped, and all the experts' matmuls are one grouped matmul."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -44,6 +46,7 @@ class Experts(nn.Module):
         self.up_bias = stacked(1, width, present=biased)
         self.down_bias = stacked(1, hidden, present=biased)
         self.activation = Activation(model)
+        self.linear: Callable[[Tensor, Tensor], Tensor] | None = None  # for each expert, in place of the grouped matmul
 
     def forward(self, x_ND: Tensor, counts_E: Tensor) -> Tensor:
         """With a part of the width, the result is that part's term of the sum."""
@@ -51,19 +54,25 @@ class Experts(nn.Module):
         hidden = self.model.hidden
         shape, mine = (len(counts_E), hidden, -1), self.holding.columns(hidden)
         down_bias = None if self.down_bias is None else F.pad(self.down_bias, (mine.start, hidden - mine.stop))
-        gate_NF = None if self.gate is None else _grouped(x_ND, self.gate.view(shape), self.gate_bias, counts_E)
-        wide_NF = self.activation(gate_NF, _grouped(x_ND, self.up.view(shape), self.up_bias, counts_E))
-        return _grouped(wide_NF, self.down.view(shape).transpose(1, 2), down_bias, counts_E)
+        grouped = partial(self._grouped, counts_E, self.linear and counts_E.tolist())
+        gate_NF = None if self.gate is None else grouped(x_ND, self.gate.view(shape), self.gate_bias)
+        wide_NF = self.activation(gate_NF, grouped(x_ND, self.up.view(shape), self.up_bias))
+        return grouped(wide_NF, self.down.view(shape).transpose(1, 2), down_bias)
 
-
-def _grouped(x_Ni: Tensor, weights_Eio: Tensor, biases_Eo: Tensor | None, counts_E: Tensor) -> Tensor:
-    if len(x_Ni) and all(size * x_Ni.itemsize % ROW_ALIGNMENT_BYTES == 0 for size in weights_Eio.shape[1:]):
-        out_No = F.grouped_mm(x_Ni, weights_Eio, offs=counts_E.cumsum(0, dtype=torch.int32))
-    else:
-        out_No = torch.cat(
-            [rows @ weight for rows, weight in zip(x_Ni.split(counts_E.tolist()), weights_Eio, strict=True)]
-        )
-    return out_No if biases_Eo is None else out_No + biases_Eo.repeat_interleave(counts_E, 0, output_size=len(x_Ni))
+    def _grouped(
+        self, counts_E: Tensor, counts: list[int] | None, x_Ni: Tensor, weights_Eio: Tensor, biases_Eo: Tensor | None
+    ) -> Tensor:
+        """`counts` are given if the host has already waited for them."""
+        aligned = all(size * x_Ni.itemsize % ROW_ALIGNMENT_BYTES == 0 for size in weights_Eio.shape[1:])
+        if len(x_Ni) and aligned and self.linear is None:
+            out_No = F.grouped_mm(x_Ni, weights_Eio, offs=counts_E.cumsum(0, dtype=torch.int32))
+        else:
+            linear, each = (
+                self.linear or F.linear,
+                zip(x_Ni.split(counts or counts_E.tolist()), weights_Eio, strict=True),
+            )
+            out_No = torch.cat([linear(rows, weight.T) if len(rows) else rows @ weight for rows, weight in each])
+        return out_No if biases_Eo is None else out_No + biases_Eo.repeat_interleave(counts_E, 0, output_size=len(x_Ni))
 
 
 class Routed(nn.Module):

@@ -8,7 +8,6 @@ import warnings
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -44,7 +43,11 @@ def apply_dp(
     second_copy: DeviceMesh | None = None,
     expert_peers: Peers | None = None,
 ) -> None:
-    if dp_mesh.size() == recipe.tp == 1 and recipe.zero < 2 and recipe.precision == "fp32":
+    if (
+        dp_mesh.size() == recipe.tp == 1
+        and recipe.zero < 2
+        and (recipe.precision == "fp32" or not recipe.master_weights)
+    ):
         return  # nothing to reduce, gather or cast
     # The warning is about in-place operators on a unit's output, and the decoder has none.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
@@ -74,8 +77,8 @@ def _make_unit(
     reshard: bool,
     without: set[nn.Parameter] | None = None,
 ) -> None:
-    # Weights, reduced gradients and optimizer state stay fp32; only the copy that computes is cast.
-    policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=torch.float32)
+    # Master weights stay fp32, as do their gradients once those are reduced. The copy that computes is cast.
+    policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=DTYPES[recipe.grad_dtype])
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": without}
     # A pipeline would gather the weights again for each micro-batch, so it keeps them.
     reshard = reshard and recipe.zero == 3 and recipe.pp == 1

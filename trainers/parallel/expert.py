@@ -41,7 +41,7 @@ def apply_ep(decoder: Decoder, recipe: Recipe, ep_mesh: DeviceMesh | None, exper
     residual = Shard(1) if recipe.sequence_parallel else Replicate()
     for routed in decoder.each(Routed):
         with torch.device("meta"):
-            experts = Experts(model, Holding(range(first, first + each), *part))
+            experts = Experts(model, Holding(range(first, first + each), *part)).to(routed.router.linear.weight)
         routed.experts = experts if ep_mesh is None else Dispatched(experts, ep_mesh)
         routed.register_forward_pre_hook(partial(_gather_input, expert_tp_mesh, residual))
         if expert_tp_mesh is not None:

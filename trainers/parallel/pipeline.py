@@ -36,9 +36,10 @@ def build_chunks(problem: Problem, recipe: Recipe, stage: int) -> list[Decoder]:
     """This stage's parts of the model, on the meta device. Without a pipeline there is one, and it is all."""
     count = recipe.pp * recipe.vpp
     layers = chunk_layers(problem.model, problem.job.seq_len, count)
+    stored = torch.float32 if recipe.master_weights else DTYPES[recipe.precision]
     with torch.device("meta"):
         return [
-            Decoder(problem.model, layers[index], first=index == 0, last=index == count - 1)
+            Decoder(problem.model, layers[index], first=index == 0, last=index == count - 1).to(stored)
             for index in range(stage, count, recipe.pp)
         ]
 
@@ -48,7 +49,7 @@ class Pipeline:
         self, chunks: list[Decoder], problem: Problem, recipe: Recipe, pp_mesh: DeviceMesh, device: torch.device
     ) -> None:
         logging.getLogger("torch.distributed.pipelining").setLevel(logging.CRITICAL)  # an OOM would log the schedule
-        self._chunks, self._device = chunks, device
+        self._chunks, self._device, self._loss_scale = chunks, device, 1.0
         self._ends_group = _group_of_both_ends(recipe.pp) if problem.model.tied_embeddings else None
 
         # With the shapes stated, torch need not run a micro-batch to learn them.
@@ -75,7 +76,7 @@ class Pipeline:
 
         def share_of(loss: Tensor, _: Tensor) -> Tensor:
             """The last chunk works out its own loss, so that the schedule never holds its logits."""
-            return loss / count
+            return loss * self._loss_scale / count
 
         self._schedule = (
             LOOPED_SCHEDULES[name](list(stages), count, share_of, scale_grads=False)
@@ -88,8 +89,9 @@ class Pipeline:
         end = self._chunks[0].embedding or self._chunks[-1].head
         return end.get_parameter("weight") if end and self._chunks[0].model.tied_embeddings else None
 
-    def forward_backward(self, tokens_BS: Tensor, targets_BS: Tensor) -> Tensor:
-        """Returns the mean loss on the last stage, and 0 on the others."""
+    def forward_backward(self, tokens_BS: Tensor, targets_BS: Tensor, loss_scale: float = 1.0) -> Tensor:
+        """Returns the mean loss, scaled, on the last stage, and 0 on the others."""
+        self._loss_scale = loss_scale
         inputs = () if self._chunks[0].embedding is None else (tokens_BS,)
         losses: list[Tensor] = []
         self._schedule.step(*inputs, targets_BS=targets_BS, target=targets_BS, losses=losses, return_outputs=False)

@@ -7,13 +7,14 @@ from autotune.priors.kernels import FLASH_BACKWARD_COST, TILE, alignment, flash_
 from autotune.priors.layouts import Layouts
 from autotune.priors.network import Group
 from autotune.priors.rates import achieved_rates
-from autotune.priors.time.linear import NOTHING, Linears, Passes
+from autotune.priors.time.linear import NOTHING, Linears, Part, Passes
 from autotune.schema.model import Linear, window_block
 
 # The recipe fields that this module reads. It runs once for each mix of them.
 LAYER_FIELDS = (
     *("tp", "cp", "ep", "micro_batch", "sequence_parallel", "tp_overlap", "compile", "precision", "scaling"),
     *("attention_kernel", "recompute", "recompute_share", "fused_norm", "fused_loss", "token_rounding"),
+    "bf16_last_layers",
 )
 
 ATTENTION_IN_A_STEP = 0.9  # of the same kernel's rate alone
@@ -101,11 +102,11 @@ class Layer:
         moved, operators = gated if self._model.gated_mlp else (2, 3)
         return self._elementwise(elements * moved * layouts.compute_bytes, operators)
 
-    def _mlp(self, width: int) -> Passes:
+    def _mlp(self, width: int, part: Part = "mlp") -> Passes:
         if not width:
             return NOTHING
         layouts, linears = self._layouts, self._model.mlp_linears(width)
-        matmuls = self._linears.passes(linears, layouts.tokens, layouts.tp, adapted=not self._model.experts)
+        matmuls = self._linears.passes(linears, layouts.tokens, layouts.tp, adapted=not self._model.experts, part=part)
         return matmuls.plus(self._activation_function(layouts.tokens * width / layouts.tp))
 
     def _experts(self) -> Passes:
@@ -115,10 +116,11 @@ class Layer:
         linears = model.mlp_linears(model.expert_ffn_hidden)
         rounds = layouts.recipes.have("token_rounding", True)
         padded = routed / here + TILE / 2 * (self._rates.asynchronous & ~rounds)
-        passes = self._linears.passes(linears, padded, layouts.expert_tp, experts=here, adapted=False)
+        passes = self._linears.passes(linears, padded, layouts.expert_tp, experts=here, adapted=False, part="experts")
         passes = passes.plus(self._activation_function(routed * model.expert_ffn_hidden / layouts.expert_tp))
         router = Linear(model.hidden, model.experts, "none")
-        passes = passes.plus(self._linears.passes([router], layouts.tokens / layouts.sequence_shards, 1, adapted=False))
+        seen = layouts.tokens / layouts.sequence_shards
+        passes = passes.plus(self._linears.passes([router], seen, 1, adapted=False, part="router"))
         # Tokens are sorted by destination, and again by expert on arrival; and both are undone on the way back.
         routed_bytes = routed * model.hidden * layouts.compute_bytes
         passes = passes.plus(self._elementwise(np.where(layouts.ep > 1, 8, 4) * routed_bytes, 50))
@@ -127,7 +129,7 @@ class Layer:
             sorting["memory_bound"] /= self._rates.memory_bytes_per_s
             passes = passes.plus(Passes(sorting, Tally()), rounds)
         exchange = Tally(ep=2 * Group(self._rates, layouts.ep, layouts.expert_tp).all_to_all_s(routed_bytes))
-        return passes.plus(Passes(exchange, exchange)).plus(self._mlp(model.shared_expert_ffn_hidden))
+        return passes.plus(Passes(exchange, exchange)).plus(self._mlp(model.shared_expert_ffn_hidden, "mlp.shared"))
 
     def _attention(self) -> Passes:
         layouts, model, seq_len = self._layouts, self._model, self._layouts.problem.job.seq_len

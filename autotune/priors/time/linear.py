@@ -1,6 +1,7 @@
 """A linear layer's three matmuls, in the recipe's format, with the casts that a low precision adds."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -9,29 +10,20 @@ from autotune.priors.kernels import alignment, gemm_s, power_of_two_in
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import NF4_BYTES
-from autotune.schema.model import Linear
-from autotune.schema.recipe import LOW_PRECISIONS
+from autotune.schema.formats import FORMATS, Format, bits_of, computing_format, format_of
+from autotune.schema.model import Linear, weights_of
+from autotune.schema.quantised import matrices, passed_over
+from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
+__all__ = ["FORMATS", "NOTHING", "Format", "Linears", "Passes"]
 
-class Format(NamedTuple):
-    multiple: int  # a layer whose sides are not multiples of this stays 16-bit
-    rate_share: float  # against a 16-bit matmul, each as a share of its own peak
-    cast_bytes: float  # of memory traffic, to find an element's scale and write it in both orientations
-
-
-# From the speed-ups that Transformer Engine and torchao publish. fp8 goes by its scaling.
-FORMATS = {
-    "tensorwise": Format(16, 0.92, 8),
-    "rowwise": Format(16, 0.75, 14),
-    "blockwise": Format(128, 0.82, 9),
-    "mxfp8": Format(32, 0.92, 9),
-    "mxfp4": Format(32, 0.87, 13),
-    "nvfp4": Format(32, 0.87, 13),
-}
 NO_CAST = Format(1, 1.0, 0)
 EAGER_CAST_COST = 3  # torchao's without `compile`: each step of a cast is a kernel of its own
 FUSED_CAST_COST = 0.5  # Transformer Engine's, inside the norm or the activation before the matmul
 OPERATORS_PER_CAST = 3
+EMULATED_CAST_BYTES = {8: 55, 4: 160}  # by the format's bits, from the built-in trainer's steps on a CPU
+
+Part = Literal["attention", "mlp", "mlp.shared", "experts", "router"]
 
 
 class Passes(NamedTuple):
@@ -47,34 +39,73 @@ class Passes(NamedTuple):
 NOTHING = Passes(Tally(), Tally())
 
 
+def _format(precision: Precision, scaling: Scaling | None) -> Format:
+    return format_of(precision, scaling) or NO_CAST
+
+
 class Linears:
     def __init__(self, layouts: Layouts) -> None:
         recipes = layouts.recipes
         self._layouts, self._adapter = layouts, layouts.problem.job.adapter
         self._rates = rates = achieved_rates(layouts.problem.cluster)
         sustained = layouts.problem.cluster.sustained_share
-        wide = np.where(recipes.have("precision", "fp32"), rates.fp32_flops_per_s, rates.bf16_flops_per_s)
-        self.wide_flops_per_s = sustained * wide  # for what is not quantised
-        self._flops_per_s = sustained * recipes.map("precision", rates.peak_flops_per_s)
         self._low = recipes.have("precision", *LOW_PRECISIONS)
-        self._multiple, self._rate_share, self._cast_bytes = map(self._format_column, Format._fields)
+        self._multiple, self._rate_share, self._cast_bytes = self._for_each_mix(("precision", "scaling"), _format)
+        self._emulated, in_fp32 = self._for_each_mix(("precision", "scaling"), self._emulation)
+        # For what is not quantised.
+        self.wide_flops_per_s = sustained * np.where(in_fp32, rates.fp32_flops_per_s, rates.bf16_flops_per_s)
+        native_flops_per_s = recipes.map("precision", rates.peak_flops_per_s) * self._rate_share
+        self._low_flops_per_s = sustained * np.where(self._emulated, rates.fp32_flops_per_s, native_flops_per_s)
+        self._low_layers = 1 - recipes.number("bf16_last_layers") / layouts.problem.model.layers
+        self._trainers_shares = {}
+        if layouts.built_in and np.any(self._low):
+            shares = self._for_each_mix(("tp", "ep", "precision", "scaling"), self._quantised_shares)
+            self._trainers_shares = dict(zip(get_args(Part), shares, strict=True))
 
-    def _format_column(self, name: str) -> Column:
+    def _for_each_mix(self, fields: Sequence[str], figures: Callable[..., Sequence[float]]) -> Column:
+        """One column for each of the figures."""
         recipes = self._layouts.recipes
-        of_fp8 = recipes.map("scaling", lambda scaling: getattr(FORMATS[scaling or "tensorwise"], name))
-        of_others = recipes.map("precision", lambda precision: getattr(FORMATS.get(precision, NO_CAST), name))
-        return np.where(recipes.have("precision", "fp8"), of_fp8, of_others)
+        rows, mixes = recipes.distinct(fields)
+        table = np.array([figures(**recipes.row(row, fields)) for row in rows])
+        return table[0] if len(table) == 1 else table[mixes].T
+
+    def _emulation(self, precision: Precision, scaling: Scaling | None) -> tuple[bool, bool]:
+        """Whether the format is emulated, and whether even the matmuls that are not quantised run in fp32."""
+        emulates, built_in = self._layouts.problem.cluster.emulates, self._layouts.built_in
+        widened = built_in and emulates(computing_format(precision))
+        return built_in and emulates(precision, scaling), widened or precision == "fp32"
+
+    def _quantised_shares(self, tp: int, ep: int, precision: Precision, scaling: Scaling | None) -> list[float]:
+        """Of each part's weights, in the built-in trainer."""
+        problem = self._layouts.problem
+        kept, shares = passed_over(problem, tp, ep, precision, scaling), []
+        for part in get_args(Part):
+            own = {name: each for name, each in matrices(problem.model).items() if name.rsplit(".", 1)[0] == part}
+            quantised = weights_of(each for name, each in own.items() if name not in kept)
+            shares.append(quantised / max(1, weights_of(own.values())))
+        return shares
 
     def passes(
-        self, linears: list[Linear], tokens: Column, tp: Column, *, experts: Column = 1, adapted: bool = True
+        self,
+        linears: list[Linear],
+        tokens: Column,
+        tp: Column,
+        *,
+        experts: Column = 1,
+        adapted: bool = True,
+        part: Part = "attention",
     ) -> Passes:
         """With `experts`, each is a grouped matmul over so many matrices, with `tokens` for every one."""
         total = NOTHING
         for linear in linears:
             inputs = linear.inputs / (tp if linear.split == "inputs" else 1)
             outputs = linear.outputs / (tp if linear.split == "outputs" else 1)
-            low = self._low & (power_of_two_in(inputs, outputs) >= self._multiple)
-            total = total.plus(self._matmuls(tokens, inputs, outputs, experts, low))
+            low: Column = 0  # the share of it that is quantised, over all layers
+            if np.any(self._low):
+                aligned = power_of_two_in(inputs, outputs) >= self._multiple
+                low = self._low * self._low_layers * self._trainers_shares.get(part, aligned)
+                total = total.plus(self._matmuls(tokens, inputs, outputs, experts, low=True), low)
+            total = total.plus(self._matmuls(tokens, inputs, outputs, experts, low=False), 1 - low)
             if np.any(low):
                 total = total.plus(self._casts(tokens, inputs, outputs, experts), low)
             if self._adapter == "qlora":  # each pass unpacks the weights
@@ -89,12 +120,13 @@ class Linears:
     def head_passes(self) -> Passes:
         """The head stays 16-bit in every format."""
         layouts = self._layouts
-        return self._matmuls(layouts.tokens, layouts.problem.model.hidden, layouts.vocab, 1, np.False_)
+        return self._matmuls(layouts.tokens, layouts.problem.model.hidden, layouts.vocab, 1, low=False)
 
-    def _matmuls(self, tokens: Column, inputs: Column, outputs: Column, batch: Column, low: Column) -> Passes:
-        flops_per_s = np.where(low, self._flops_per_s * self._rate_share, self.wide_flops_per_s)
-        flops_per_s = flops_per_s * alignment(self._rates, inputs, outputs)
-        element_bytes = np.where(low, 1.3, self._layouts.compute_bytes)  # the result is 16-bit
+    def _matmuls(self, tokens: Column, inputs: Column, outputs: Column, batch: Column, *, low: bool) -> Passes:
+        flops_per_s = (self._low_flops_per_s if low else self.wide_flops_per_s) * alignment(
+            self._rates, inputs, outputs
+        )
+        element_bytes = 1.3 if low else self._layouts.compute_bytes  # the result is 16-bit
 
         def seconds(m: Column, n: Column, k: Column) -> Column:
             return gemm_s(self._rates, m, n, k, flops_per_s=flops_per_s, element_bytes=element_bytes, batch=batch)
@@ -110,7 +142,11 @@ class Linears:
         framework = self._layouts.problem.framework
         eager = framework.casts_weights & ~self._layouts.compiled
         cost = FUSED_CAST_COST if framework.fused_elementwise else np.where(eager, EAGER_CAST_COST, 1)
-        element_s = batch * cost * self._cast_bytes / self._rates.memory_bytes_per_s
+        cast_bytes = cost * self._cast_bytes
+        if np.any(self._emulated):
+            emulating = self._layouts.recipes.map("precision", lambda name: EMULATED_CAST_BYTES.get(bits_of(name), 0))
+            cast_bytes = np.where(self._emulated, emulating, cast_bytes)
+        element_s = batch * cast_bytes / self._rates.memory_bytes_per_s
         operators = OPERATORS_PER_CAST * cost
         fixed_s = operators * self._rates.gemm_latency_s
         return Passes(

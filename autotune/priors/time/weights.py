@@ -17,6 +17,8 @@ WEIGHT_FIELDS = (
 
 FUSED_STEP_BYTES = 40  # for each parameter: the norm, the clip and AdamW, read and written
 UNFUSED_STEP_BYTES = 100
+SAVED_BY_8_BIT_STATE_BYTES = 12  # two moments, read and written, each in one byte and not four
+EAGER_8_BIT_STEP_BYTES = 1500  # on top: it searches a table for every moment; measured on a CPU
 HOST_STEP_BYTES = 28
 DISK_STEP_BYTES = 30  # 16 read and 14 written
 BUCKET_BYTES = 160e6  # of gradients, where they are not reduced layer by layer
@@ -54,6 +56,8 @@ class Weights:
     def optimizer_s(self) -> Column:
         layouts, problem, rates = self._layouts, self._layouts.problem, self._rates
         step_bytes = FUSED_STEP_BYTES if problem.framework.fused_optimizer else UNFUSED_STEP_BYTES
+        saved_bytes = -EAGER_8_BIT_STEP_BYTES if layouts.steps_8_bit_eagerly else SAVED_BY_8_BIT_STATE_BYTES
+        step_bytes = step_bytes - layouts.recipes.have("optimizer", "adamw8bit") * saved_bytes
         step_s = step_bytes * np.where(layouts.master, 1, 0.5) / rates.memory_bytes_per_s
         flops = layouts.recipes.map("optimizer", lambda name: OPTIMIZER_FLOPS.get(name, 0) * problem.model.hidden)
         matmul_s = flops / (rates.bf16_flops_per_s * rates.gemm_efficiency)

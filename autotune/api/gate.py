@@ -1,0 +1,138 @@
+"""The quality gate: before a lossy choice gets a trial, it trains beside fp32 on one device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from autotune.api.observer import Observer
+from autotune.inputs.models import build_model
+from autotune.inputs.reduced import reduced
+from autotune.priors.predict import predict
+from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
+from autotune.schema.gate import Curve, GateResult, GateSettings, choice_label, choice_of
+from autotune.schema.model import Model
+from autotune.schema.outcome import Outcome, Prediction, Trial
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import PLAIN, Recipe
+from autotune.schema.request import Request
+from autotune.schema.run import Run
+
+if TYPE_CHECKING:
+    from autotune.workers.pool import Pool
+
+TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 512, 4096  # of a step
+FEWEST_SEQUENCES = 4
+WIDENINGS = (8, 4, 2, 1)  # of the reduced model
+MEMORY_IN_PEAKS = 2  # a probe holds an fp32 twin beside the run
+DEADLINE_BASE_S = 600  # enough to compile an 8-bit optimizer's step
+DEADLINE_PER_PREDICTED_S = 20
+
+
+class Gate:
+    def __init__(self, request: Request, trials: Sequence[Trial], observer: Observer) -> None:
+        self._request, self._observer = request, observer
+        self._results = {(each.model, choice_of(each.recipe)): each.gate for each in trials if each.gate}
+        self._outcomes: dict[Run, Outcome] = {}  # so that all choices share the reference
+
+    def result_for(self, model: Model, recipe: Recipe) -> GateResult | None:
+        return self._results.get((model, choice_of(recipe)))
+
+    def is_due(self, model: Model, recipe: Recipe) -> bool:
+        return bool(self._request.gate.steps and recipe.lossy_choices) and self.result_for(model, recipe) is None
+
+    def expected_s(self, model: Model, recipe: Recipe) -> float:
+        runs = [run for run in gate_runs(self._request, model, recipe) if run not in self._outcomes]
+        return sum(map(_predicted_s, runs)) / min(max(1, len(runs)), self._request.problem.cluster.devices)
+
+    def run(self, model: Model, recipe: Recipe, pool: "Pool") -> Outcome | None:
+        """Returns what a trial would end as, if the gate itself could not be run."""
+        settings, label = self._request.gate, choice_label(recipe)
+        runs = gate_runs(self._request, model, recipe)
+        subject = runs[0].problem.model
+        if due := [run for run in runs if run not in self._outcomes]:
+            self._observer.status(f"Quality gate: {label} against fp32, for {settings.steps} steps of {subject.name}.")
+            timeout_s = DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * max(map(_predicted_s, due))
+            self._outcomes |= zip(due, pool.side_by_side(due, settings.entry, timeout_s), strict=True)
+        lossy, *references = (self._outcomes[run] for run in runs)
+        broken = [each for each in references if each.status != "ok"] + [lossy] * (
+            lossy.status not in ("ok", "rejected")
+        )
+        if broken:
+            self._outcomes = {run: outcome for run, outcome in self._outcomes.items() if outcome.status == "ok"}
+            who = "its own run" if broken[0] is lossy else "the fp32 reference"
+            message = (
+                f"The quality gate could not judge {label}: {who} ended as {broken[0].status}. {broken[0].message}"
+            )
+            return Outcome(status="failed", message=message, traceback=broken[0].traceback)
+        self._results[model, choice_of(recipe)] = result = GateResult(
+            settings=settings,
+            stand_in=None if subject == model else subject,
+            tokens_per_step=runs[0].problem.job.tokens_per_step,
+            losses=_curve(lossy),
+            reference_losses=tuple(map(_curve, references)),
+            probes=lossy.probes,
+            divergence=lossy.message,
+        )
+        self._observer.status(f"Quality gate: {label} {'passed' if result.verdict == 'passed' else 'is rejected'}.")
+        return None
+
+
+def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
+    """The lossy choice's run, and then the reference's from each seed."""
+    settings = request.gate
+    problem = _subject(replace(request.problem, model=model), settings, recipe.token_rounding)
+    job, last_layers = problem.job, recipe.bf16_last_layers * problem.model.layers / model.layers
+    choice = replace(choice_of(recipe), bf16_last_layers=min(int(last_layers + 0.5), problem.model.layers - 1))
+
+    def run(of: Recipe, seed: int) -> Run:
+        seeded = replace(problem, job=replace(job, seed=seed % 2**32))
+        whole = replace(of, micro_batch=job.global_batch)
+        return Run(problem=seeded, recipe=whole, steps=settings.steps, warmup_steps=2, text=request.text)
+
+    return [run(choice, job.seed), *(run(PLAIN, job.seed + index) for index in range(settings.seeds))]
+
+
+@lru_cache(maxsize=16)
+def _subject(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
+    """The model itself if one device can train it in time, or else the widest reduced one that it can."""
+    for model in _largest_first(problem.model):
+        alone = _on_one_device(replace(problem, model=model), settings, rounds_tokens)
+        prediction = _prediction(alone, replace(PLAIN, micro_batch=alone.job.global_batch))
+        fits = MEMORY_IN_PEAKS * prediction.peak_bytes <= problem.cluster.memory_bytes
+        if fits and settings.steps * prediction.step_time_s <= settings.run_time_s:
+            break
+    return alone
+
+
+def _largest_first(model: Model) -> Iterator[Model]:
+    yield model
+    for widening in WIDENINGS:
+        if (smaller := build_model(reduced(asdict(model), widening))).parameters < model.parameters:
+            yield smaller
+
+
+def _on_one_device(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
+    model, job, cluster = problem.model, problem.job, problem.cluster
+    tokens = settings.tokens or (TOKENS_ON_A_CPU if cluster.platform == "cpu" else TOKENS_ON_A_GPU)
+    if rounds_tokens:
+        tokens = max(tokens, -(-FEWEST_ROUNDED_TOKENS * model.experts // model.experts_per_token))
+    seq_len = min(job.seq_len, max(1, tokens // FEWEST_SEQUENCES))
+    return replace(
+        problem,
+        # The router is left to itself, since noise that misleads it is a part of a format's cost.
+        job=replace(job, seq_len=seq_len, global_batch=-(-tokens // seq_len), expert_imbalance=None),
+        cluster=replace(cluster, devices=1, devices_per_node=1),
+    )
+
+
+def _prediction(problem: Problem, recipe: Recipe) -> Prediction:
+    return predict(problem, [recipe])[recipe]
+
+
+def _predicted_s(run: Run) -> float:
+    return run.steps * _prediction(run.problem, run.recipe).step_time_s
+
+
+def _curve(outcome: Outcome) -> Curve:
+    return tuple(step.loss for step in outcome.steps)

@@ -1,0 +1,254 @@
+"""The formats' arithmetic, bit for bit against ml_dtypes and torchao."""
+
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8.config import ScalingGranularity
+from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+from torchao.float8.float8_training_tensor import LinearMMConfig
+from torchao.prototype.moe_training.mxfp8_linear import mx_mm
+from torchao.prototype.mx_formats import ScaleCalculationMode
+from torchao.prototype.mx_formats.config import MXFP8Dim0CastKernelChoice, MXFP8Dim1CastKernelChoice
+from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
+from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize, per_tensor_amax_to_scale
+from torchao.quantization.quantize_.common import KernelPreference
+
+from autotune.schema.formats import format_of
+from autotune.schema.recipe import FP8_SCALINGS, LOW_PRECISIONS, Recipe
+from autotune.trainers.precision.casts import E2M1, E4M3, E5M2, counting_clips, restored, rounded
+from autotune.trainers.precision.emulated import emulated_matmul
+from autotune.trainers.precision.layers import quantised_linear
+from autotune.trainers.precision.native import FNUZ, block_scales, mx_scales, native_matmul, packed
+from autotune.trainers.precision.schemes import SCHEMES, Product, hadamard
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def matrix(rows=128, columns=256):
+    """Heavy tails, and rows of very different sizes."""
+    return (
+        torch.randn(rows, columns) * torch.randn(rows, columns).exp() * torch.randn(rows, 1).mul(3).exp()
+    ).bfloat16()
+
+
+def same_bits(one, other):
+    return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+def error(got, exact):
+    return ((got.float() - exact.float()).norm() / exact.float().norm()).item()
+
+
+def three_matmuls(linear, x, weight, grad):
+    x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
+    out = linear(x, weight)
+    return [out, *torch.autograd.grad(out, [x, weight], grad)]
+
+
+def ours(name, matmul=emulated_matmul):
+    return partial(quantised_linear, partial(matmul, name))
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype"),
+    [
+        (E4M3, ml_dtypes.float8_e4m3fn),
+        (E5M2, ml_dtypes.float8_e5m2),
+        (E2M1, ml_dtypes.float4_e2m1fn),
+        (FNUZ[E4M3], ml_dtypes.float8_e4m3fnuz),
+        (FNUZ[E5M2], ml_dtypes.float8_e5m2fnuz),
+    ],
+)
+def test_every_bf16_value_and_its_neighbours_round_as_in_ml_dtypes(element, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).float()
+    x = torch.cat([every, every.nextafter(2 * every), every.nextafter(0 * every)])
+    x = x[x.isfinite()]
+    assert element.largest == ml_dtypes.finfo(dtype).max
+    expected = x.clamp(-element.largest, element.largest).numpy().astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(rounded(x, element).numpy(), expected)
+
+
+@pytest.mark.parametrize(("name", "kept", "clipped"), [("mxfp8", 512, 0), ("mxfp8-floor", 448, 1)])
+def test_the_floor_rule_clips_500_and_rounding_up_does_not(name, kept, clipped):
+    block = torch.tensor([[500.0, *[1.0] * 31]])
+    with counting_clips() as tally:
+        assert restored(block, SCHEMES[name].activation)[0, 0] == kept
+    assert (tally.clipped, tally.values) == (clipped, 32)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp8-floor", "mxfp4", "mxfp4-floor"])
+def test_mx_casts_equal_torchaos(name):
+    x, cast = matrix(), SCHEMES[name].activation
+    mode = ScaleCalculationMode.FLOOR if "floor" in name else ScaleCalculationMode.RCEIL
+    scales, codes = to_mx(x, cast.element.dtype, 32, mode, is_swizzled_scales=True)
+    operand = packed(x, cast)
+    assert same_bits(operand.codes_MK, codes)
+    assert same_bits(mx_scales(operand), scales.flatten())
+    expected = MXTensor.to_mx(x, cast.element.dtype, 32, mode).dequantize(torch.float32)
+    assert torch.equal(restored(x, cast), expected)
+    assert torch.equal(restored(x.T.contiguous().T, cast), expected)
+
+
+def test_nvfp4s_cast_equals_torchaos():
+    x, cast = matrix(), SCHEMES["nvfp4"].activation
+    tensor_scale, operand = per_tensor_amax_to_scale(x.abs().max()), packed(x, cast)
+    scales, codes = nvfp4_quantize(x, 16, tensor_scale)
+    assert same_bits(operand.codes_MK, codes)
+    assert torch.equal(operand.scales_RC, scales.float()) and operand.tensor_scale == tensor_scale
+    theirs = NVFP4Tensor.to_nvfp4(x, per_tensor_scale=tensor_scale, is_swizzled_scales=True)
+    assert same_bits(block_scales(operand, cast).tensors[0], theirs.scale.flatten())
+    assert torch.equal(restored(x, cast), theirs.dequantize(torch.float32))
+
+
+@pytest.mark.parametrize("role", ["activation", "weight", "gradient"])
+@pytest.mark.parametrize("scaling", FP8_SCALINGS)
+def test_fp8_casts_equal_torchaos(scaling, role):
+    x, cast = matrix(256), getattr(SCHEMES[f"fp8-{scaling}"], role)
+    rows, columns = cast.block[0] or len(x), cast.block[1] or x.shape[1]
+
+    def blocks_as_rows(whole):
+        return whole.view(len(x) // rows, rows, -1, columns).transpose(1, 2).reshape(-1, rows * columns)
+
+    theirs = hp_tensor_to_float8_dynamic(
+        blocks_as_rows(x),
+        torch.float8_e5m2 if (scaling, role) == ("tensorwise", "gradient") else torch.float8_e4m3fn,
+        LinearMMConfig(),
+        scaling_granularity=ScalingGranularity.AXISWISE,
+        axiswise_dim=-1,
+        round_scales_to_power_of_2=scaling == "rowwise",
+    )
+    operand = packed(x, cast)
+    assert same_bits(blocks_as_rows(operand.codes_MK), theirs._data)
+    assert torch.equal(operand.scales_RC.flatten(), theirs._scale.reciprocal().flatten())
+    assert torch.equal(blocks_as_rows(restored(x, cast)), theirs._data.float() * theirs._scale.reciprocal())
+
+
+@pytest.mark.parametrize("name", ["fp8-tensorwise", "fp8-rowwise", "mxfp8", "mxfp8-floor"])
+def test_all_three_matmuls_equal_those_of_torchaos_layer(name):
+    def theirs(x, weight):
+        if name.startswith("fp8"):
+            config = replace(Float8LinearConfig.from_recipe_name(name.removeprefix("fp8-")), emulate=True)
+            layer = convert_to_float8_training(nn.Linear(64, 96, bias=False), config=config)
+            return torch.func.functional_call(layer, {"weight": weight}, x)
+        mode = ScaleCalculationMode.FLOOR if "floor" in name else ScaleCalculationMode.RCEIL
+        kernels = KernelPreference.EMULATED, MXFP8Dim0CastKernelChoice.TORCH, MXFP8Dim1CastKernelChoice.TORCH
+        return mx_mm.apply(x, weight, *[E4M3.dtype] * 3, 32, *kernels, mode, False)
+
+    operands = matrix(128, 64).float(), matrix(96, 64).float(), matrix(128, 96).float()
+    exact = three_matmuls(nn.functional.linear, *operands)
+    for got, expected, unquantised in zip(
+        three_matmuls(ours(name), *operands), three_matmuls(theirs, *operands), exact, strict=True
+    ):
+        assert error(got, expected) < 1e-6
+        assert error(got, unquantised) > 1e-2
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_each_matmul_has_its_formats_error_whatever_the_number_of_tokens(name):
+    operands = [torch.randn(*shape).bfloat16() for shape in ((37, 128), (256, 128), (37, 256))]
+    exact = three_matmuls(nn.functional.linear, *(each.float() for each in operands))
+    low, high = (0.1, 0.35) if "fp4" in name else (0.02, 0.08)
+    for got, expected in zip(three_matmuls(ours(name), *operands), exact, strict=True):
+        assert got.dtype == torch.bfloat16 and low < error(got, expected) < high
+
+
+@pytest.mark.parametrize("name", ["fp8-tensorwise", "fp8-rowwise"])
+def test_the_native_kernels_that_a_cpu_has_agree_with_emulation(name):
+    operands = matrix(37, 64), matrix(96, 64), matrix(37, 96)
+    emulated = three_matmuls(ours(name), *operands)
+    for got, expected in zip(three_matmuls(ours(name, native_matmul), *operands), emulated, strict=True):
+        assert error(got, expected) < 2**-8
+
+
+@pytest.mark.parametrize("product", get_args(Product))
+@pytest.mark.parametrize("name", [name for name in SCHEMES if not name.startswith("mx")])
+def test_torchs_own_checks_of_a_gpu_kernels_arguments_pass(name, product):
+    """On the meta device, torch checks the layouts, dtypes and sizes that it would on CUDA."""
+    a, b = (torch.empty(640, rows, dtype=torch.bfloat16, device="meta").T for rows in (200, 384))
+    out = native_matmul(name, a, b, product)
+    assert (out.shape, out.dtype) == ((200, 384), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("mxfp8", "_scaled_mm"), ("mxfp4", "_scaled_mm_v2")])
+def test_an_mx_kernel_is_called_as_torchao_calls_it(name, kernel):
+    x, weight, dtype = matrix(96, 256), matrix(160, 256), SCHEMES[name].weight.element.dtype
+    theirs = (
+        MXTensor.to_mx(each, dtype, 32, ScaleCalculationMode.RCEIL, KernelPreference.AUTO) for each in (x, weight)
+    )
+    with mock.patch.object(torch, kernel, side_effect=lambda *_, **__: torch.zeros(96, 160).bfloat16()) as called:
+        native_matmul(name, x, weight, "output")
+        torch.mm(next(theirs), next(theirs).t())
+    got, expected = ([each for each in tree_leaves(tuple(call)) if each is not None] for call in called.call_args_list)
+    for one, other in zip(got, expected, strict=True):
+        if isinstance(one, torch.Tensor):
+            assert (one.dtype, one.shape, one.stride()) == (other.dtype, other.shape, other.stride())
+            assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+        else:
+            assert one == other
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "floor" not in name])
+def test_the_compiler_traces_the_native_path_whole(name):
+    x, weight, grad = (
+        torch.empty(*shape, dtype=torch.bfloat16, device="meta") for shape in ((200, 640), (384, 640), (200, 384))
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(ours(name, native_matmul), fullgraph=True, backend="aot_eager")
+    assert [each.shape for each in three_matmuls(compiled, x, weight, grad)] == [grad.shape, x.shape, weight.shape]
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_four_bit_gradients_are_right_on_average(name):
+    cast = SCHEMES[name].gradient
+    x = torch.rand(32, 32) * 12 - 6
+    x[:, ::16] = 6
+    mean = torch.stack([restored(x, cast) for _ in range(2000)]).mean(0)
+    assert error(mean, x) < 0.01 < 0.05 < error(restored(x, replace(cast, stochastic=False)), x)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_the_hadamard_transform_cancels_and_saves_what_an_outlier_would_flush(name):
+    mixing = hadamard(torch.device("cpu"))
+    assert torch.equal(mixing @ mixing.T, torch.eye(16)) and mixing.abs().unique().tolist() == [0.25]
+    scheme, a, b = SCHEMES[name], torch.randn(64, 128), torch.randn(32, 128)
+    a[:, ::16] *= 30
+    mixed_a, mixed_b = scheme.operands(a, b, "weight_gradient")
+    assert error(mixed_a @ mixed_b.T, a @ b.T) < 1e-6
+    flushed = [(restored(each, scheme.activation) == 0).float().mean() for each in (a, mixed_a)]
+    assert flushed[1] < flushed[0] / 10
+    assert torch.equal(scheme.operands(a, b, "output")[0], a)
+
+
+@pytest.mark.parametrize("name", ["fp8-blockwise", "nvfp4"])
+def test_square_blocks_give_backward_the_weights_that_forward_had(name):
+    weight, cast = matrix(256), SCHEMES[name].weight
+    assert torch.equal(restored(weight, cast), restored(weight.T, cast).T)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(name):
+    x, weight = torch.zeros(32, 128), torch.ones(128, 128)
+    assert not emulated_matmul(name, x, weight, "output").any()
+    for value in (torch.nan, torch.inf):
+        x[3, 5] = value
+        assert not emulated_matmul(name, x, weight, "output")[3].isfinite().any()
+
+
+def test_the_rules_and_the_trainer_know_the_same_formats():
+    scalings = {"fp8": FP8_SCALINGS, "mxfp8": (None, "floor"), "mxfp4": (None, "floor"), "nvfp4": (None,)}
+    recipes = [Recipe(precision=name, scaling=scaling) for name in LOW_PRECISIONS for scaling in scalings[name]]
+    multiples = {each.format_name: format_of(each.precision, each.scaling).multiple for each in recipes}
+    assert multiples == {name: scheme.multiple for name, scheme in SCHEMES.items()}

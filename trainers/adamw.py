@@ -1,0 +1,39 @@
+"""AdamW with its state in the weights' dtype, or in 8 bits."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotune.schema.job import Job
+from autotune.schema.recipe import CPU_PIECE_8_BIT, Recipe
+
+BLOCK_8_BIT = 256  # values to a scale. Torchao leaves a tensor's state unquantised unless it is made of whole blocks
+
+
+def adamw_for(job: Job, recipe: Recipe) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    """The class and its options."""
+    options: dict[str, Any] = {"lr": job.learning_rate, "eps": job.adam_eps, "betas": (0.9, 0.95)}
+    if recipe.optimizer == "adamw":
+        return torch.optim.AdamW, options | {"fused": True}
+    from torchao.optim import AdamW8bit
+
+    class EagerOnCpu(AdamW8bit):  # type: ignore[misc]
+        """Torchao compiles its step for each shape, which takes a CPU half a minute and a C++ compiler."""
+
+        def step(self, closure: None = None) -> None:
+            on_cpu = all(each.is_cpu for group in self.param_groups for each in group["params"])
+            with torch.compiler.set_stance("force_eager" if on_cpu else "default"):
+                super().step(closure)
+
+    return EagerOnCpu, options | {"lr": torch.tensor(job.learning_rate), "block_size": BLOCK_8_BIT}
+
+
+def pieces(tensor: Tensor, recipe: Recipe) -> Iterable[Tensor]:
+    """The views of a shard, or of its gradient, that are stepped. An eager step's scratch is many times a piece."""
+    if recipe.optimizer == "adamw" or not tensor.numel():
+        return [tensor]
+    blocks, rest = tensor.reshape(-1).tensor_split([tensor.numel() - tensor.numel() % BLOCK_8_BIT])
+    parts = blocks.split(CPU_PIECE_8_BIT) if tensor.is_cpu else [blocks]
+    return [part for part in (*parts, rest) if part.numel()]

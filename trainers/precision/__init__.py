@@ -1,0 +1,1 @@
+"""Number formats. A matmul is a_MK @ b_NK.T, so both operands are cast along K, which the product sums over."""

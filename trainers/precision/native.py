@@ -1,0 +1,94 @@
+"""A quantised matmul on the device's own kernels. It has the casts that emulation has, packed as torchao packs them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+from torchao.float8.config import e4m3_dtype
+from torchao.float8.float8_ops import addmm_float8_unwrapped
+from torchao.prototype.mx_formats.kernels import f32_to_f4_unpacked, pack_uint4
+from torchao.prototype.mx_formats.utils import to_blocked
+
+from ..internals import mx_matmul
+from .casts import E2M1, E4M3, E5M2, FP32_MANTISSA_BITS, Cast, Element, rounded, scaled
+from .schemes import SCHEMES, Product
+
+# An MI300 has FP8 types of its own, with one more negative exponent.
+FNUZ = {E4M3: Element(torch.float8_e4m3fnuz, 3, 2**-7, 240), E5M2: Element(torch.float8_e5m2fnuz, 2, 2**-15, 57344)}
+ON_THIS_DEVICE = FNUZ if e4m3_dtype == torch.float8_e4m3fnuz else {}
+BLOCK_SCALES_MULTIPLE = 4  # cuBLAS wants each row of a square block's scales to start on 16 bytes
+
+
+class Packed(NamedTuple):
+    codes_MK: Tensor
+    scales_RC: Tensor  # in fp32
+    tensor_scale: Tensor | None
+
+
+class Scales(NamedTuple):
+    """One operand's arguments to `scaled_mm`."""
+
+    tensors: list[Tensor]
+    kinds: list[ScalingType]
+    swizzles: list[SwizzleType]
+
+
+def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Tensor:
+    scheme = SCHEMES[format_name]
+    (a_padded, b_padded), (cast_a, cast_b) = scheme.operands(a_MK, b_NK, product), scheme.casts(product)
+    a, b = packed(a_padded, cast_a), packed(b_padded, cast_b)
+    if cast_a.block[1] is None:
+        # Torchao picks between cuBLAS and CUTLASS, and sums coarsely in forward alone. It takes the scales' inverses.
+        out_MN: Tensor = addmm_float8_unwrapped(
+            *(a.codes_MK, a.scales_RC.reciprocal(), b.codes_MK.T, b.scales_RC.reciprocal().view(1, -1)),
+            output_dtype=a_MK.dtype,
+            use_fast_accum=product == "output",
+        )
+    elif cast_a.rule in ("up", "floor"):
+        out_MN = mx_matmul(a.codes_MK, b.codes_MK, mx_scales(a), mx_scales(b))
+    else:
+        of_a, of_b = block_scales(a, cast_a), block_scales(b, cast_b)
+        out_MN = F.scaled_mm(
+            *(a.codes_MK, b.codes_MK.T, of_a.tensors, of_a.kinds, of_b.tensors, of_b.kinds),
+            swizzle_a=of_a.swizzles,
+            swizzle_b=of_b.swizzles,
+            output_dtype=a_MK.dtype,
+        )
+    return out_MN[: a_MK.shape[0], : b_NK.shape[0]].contiguous()
+
+
+def packed(x_MK: Tensor, cast: Cast) -> Packed:
+    element = ON_THIS_DEVICE.get(cast.element, cast.element)
+    values, scales, tensor_scale = scaled(x_MK, replace(cast, element=element))
+    values_MK = values.reshape(x_MK.shape)
+    if element == E2M1:
+        on_the_grid = rounded(values_MK, element, stochastic=cast.stochastic).contiguous()
+        codes_MK = pack_uint4(f32_to_f4_unpacked(on_the_grid)).view(element.dtype)
+    else:
+        codes_MK = values_MK.clamp(-element.largest, element.largest).to(element.dtype).contiguous()
+    return Packed(codes_MK, scales[:, 0, :, 0].contiguous(), tensor_scale)
+
+
+def mx_scales(operand: Packed) -> Tensor:
+    exponents = (operand.scales_RC.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
+    laid_out: Tensor = exponents if torch.version.hip else to_blocked(exponents)
+    return laid_out.view(torch.float8_e8m0fnu)
+
+
+def block_scales(operand: Packed, cast: Cast) -> Scales:
+    scales_RC, rows = operand.scales_RC, cast.block[0] or 1
+    if operand.tensor_scale is not None:
+        of_each_row = scales_RC.repeat_interleave(rows, 0).to(E4M3.dtype)
+        return Scales(
+            [to_blocked(of_each_row), operand.tensor_scale],
+            [ScalingType.BlockWise1x16, ScalingType.TensorWise],
+            [SwizzleType.SWIZZLE_32_4_4, SwizzleType.NO_SWIZZLE],
+        )
+    # Both kinds of blockwise scales are column-major.
+    if rows == 1:
+        return Scales([scales_RC.T.contiguous().T], [ScalingType.BlockWise1x128], [])
+    padded_RC = F.pad(scales_RC, (0, -scales_RC.shape[1] % BLOCK_SCALES_MULTIPLE), value=1)
+    return Scales([padded_RC.T], [ScalingType.BlockWise128x128], [])
