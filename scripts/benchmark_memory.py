@@ -1,9 +1,10 @@
 """The prior's peak memory against the trainer's, for each technique, on four CPU ranks. It fails beyond 10%.
 
-.venv/bin/python scripts/benchmark_memory.py [--only WORD]
+.venv/bin/python scripts/benchmark_memory.py [--only PATTERN]
 """
 
 import argparse
+import re
 import statistics
 import sys
 from collections.abc import Iterator
@@ -49,6 +50,15 @@ TECHNIQUES = {
     "selective recompute": {"recompute": "selective"},
     "full recompute": {"recompute": "full"},
     "BF16": {"precision": "bf16"},
+    "FP16": {"precision": "fp16"},
+    "MXFP8": {"precision": "mxfp8"},
+    "NVFP4 + selective": {"precision": "nvfp4", "recompute": "selective"},
+    "BF16 gradients": {"precision": "bf16", "grad_dtype": "bf16"},
+    "BF16 gradients + ZeRO-3": {"precision": "bf16", "grad_dtype": "bf16", "zero": 3},
+    "no master weights": {"precision": "bf16", "master_weights": False},
+    "no master weights + ZeRO-3": {"precision": "bf16", "master_weights": False, "zero": 3},
+    "8-bit AdamW": {"optimizer": "adamw8bit"},
+    "8-bit AdamW + ZeRO-1": {"optimizer": "adamw8bit", "zero": 1},
     "compile": {"compile": True},
     "compile + selective": {"compile": True, "recompute": "selective"},
 }
@@ -61,14 +71,16 @@ def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, 
                 recipe = stated_recipe({"micro_batch": 2, "precision": "fp32", **fields}, request.problem, {})
             except BadInput:
                 continue
-            if only in f"{technique} {name}":
+            if re.search(only, f"{technique} {name}"):
                 yield technique, name, recipe
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the techniques or problems with this in their name")
-    requests = {name: load_request(f"{COMMON} {words}".split()) for name, words in PROBLEMS.items()}
+    parser.add_argument("--only", default="", help="the techniques or problems whose names match this pattern")
+    requests = {
+        name: load_request(f"{COMMON} {words} trainer.emulate=true".split()) for name, words in PROBLEMS.items()
+    }
     errors: dict[str, dict[str, float]] = {}
     cases = list(legal_cases(requests, parser.parse_args().only))
     with warm_pool(next(iter(requests.values())), gangs=1) as pool:

@@ -75,7 +75,8 @@ class Layouts:
         self.fused_loss = recipes.have("fused_loss", True)
         self.math_attention = recipes.have("attention_kernel", "math")
         # Where it has no kernel for a window, the built-in trainer masks blocks of keys.
-        has_kernel = (cluster.platform == "cuda" and model.suits_flash_window) & (self.compute_bytes < FP32_BYTES)
+        has_flash = cluster.platform == "cuda" and "bf16" in cluster.formats  # both came with Ampere
+        has_kernel = (has_flash and model.suits_flash_window) & (self.compute_bytes < FP32_BYTES)
         self.masks_windows = self.built_in & ~has_kernel
 
         self.heads = model.heads / self.tp

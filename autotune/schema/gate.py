@@ -8,7 +8,7 @@ from typing import Any, Literal
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.model import Model
 from autotune.schema.recipe import PLAIN, Recipe
-from autotune.schema.run import Probe
+from autotune.schema.run import Probe, check_entry
 
 LEARNING_FIELDS = ("optimizer", "precision", "scaling", "bf16_last_layers", "master_weights", "token_rounding")
 FEWEST_STEPS = 4
@@ -31,6 +31,7 @@ class GateSettings:
 
     def __post_init__(self) -> None:
         require_positive("gate", tokens=self.tokens, run_time_s=self.run_time_s)
+        check_entry("gate", self.entry)
         if self.steps and self.steps < FEWEST_STEPS:
             raise BadInput(f"gate.steps={self.steps} must be at least {FEWEST_STEPS}, or 0 to turn the gate off.")
         if self.seeds < 2:

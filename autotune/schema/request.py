@@ -9,7 +9,7 @@ from autotune.schema.gate import GateSettings
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
-from autotune.schema.run import Run, check_steps
+from autotune.schema.run import Run, check_entry, check_steps
 
 Objective = Literal["throughput", "memory", "cost"]
 
@@ -91,8 +91,7 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         require_positive("trainer", timeout_s=self.timeout_s)
         check_steps(self.steps, self.warmup_steps)
-        if "." not in self.entry or not all(part.isidentifier() for part in self.entry.split(".")):
-            raise BadInput(f"trainer.entry={self.entry} must be a dotted name, such as my_package.my_module.run.")
+        check_entry("trainer", self.entry)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,11 @@ from autotune.schema.units import format_seconds
 RUN_FILE_FORMAT = 1
 
 
+def check_entry(section: str, entry: str) -> None:
+    if "." not in entry or not all(part.isidentifier() for part in entry.split(".")):
+        raise BadInput(f"{section}.entry={entry} must be a dotted name, such as my_package.my_module.run.")
+
+
 def check_steps(steps: int, warmup_steps: int) -> None:
     if warmup_steps < 2:
         raise BadInput(

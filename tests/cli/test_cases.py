@@ -1,6 +1,7 @@
 """`cases`, and the smoke test that is made of them."""
 
 import json
+from typing import get_args
 
 import pytest
 
@@ -8,7 +9,8 @@ from autotune.inputs.request import load_request
 from autotune.results.identity import identity_of
 from autotune.rules.trainer import TRAINER_RUNS
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import PLAIN
+from autotune.schema.recipe import PLAIN, Precision
+from autotune.trainers.precision.schemes import SCHEMES
 from support.commands import SMALL, autotune
 
 CONFIG = """
@@ -79,6 +81,7 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
         tried = {getattr(recipe, field) for recipe in recipes}
         assert tried >= set(runs) if runs else tried > {getattr(PLAIN, field)} or field == "tp_overlap", field
     assert {recipe.pp_schedule for recipe in recipes} == {"gpipe", "1f1b", "interleaved", "zero_bubble"}
+    assert {recipe.format_name for recipe in recipes} >= {*get_args(Precision), *SCHEMES} - {"fp8", "mxfp4-floor"}
     assert [note for note in request.notes if "Left out" in note] == [
         "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: it needs sequence parallelism and a "
         "GPU. Legal values: false."

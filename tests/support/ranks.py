@@ -6,9 +6,12 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pkgutil import resolve_name
 
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Failure, FileRendezvous, Rank
+
+FULL = "autotune.trainers.full.train"
 
 
 def _warm_up():
@@ -20,10 +23,8 @@ def _warm_up():
     gc.freeze()
 
 
-def _train(run, rank):
-    from autotune.trainers.full import train
-
-    return list(train(run, rank))
+def _train(run, rank, entry):
+    return list(resolve_name(entry)(run, rank))
 
 
 def burden_next_run():
@@ -103,12 +104,12 @@ class Ranks:
         context = multiprocessing.get_context("spawn")
         self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(self._count)]
 
-    def events(self, run):
+    def events(self, run, entry=FULL):
         """Each rank's events."""
         with tempfile.TemporaryDirectory() as folder:
             rendezvous = FileRendezvous(path=f"{folder}/store")
             futures = [
-                process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous))
+                process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous), entry)
                 for index, process in enumerate(self._processes[: run.problem.cluster.devices])
             ]
             try:
@@ -117,9 +118,9 @@ class Ranks:
                 self.restart()
                 raise
 
-    def train(self, run):
+    def train(self, run, entry=FULL):
         """When one rank fails, the others fail for want of it, so its failure comes first."""
-        first, *others = self.events(run)
+        first, *others = self.events(run, entry)
         failures = [event for events in (first, *others) for event in events if isinstance(event, Failure)]
         failures.sort(key=lambda failure: "gloo" in failure.message)
         return Outcome.from_events(run, [*failures, *first])

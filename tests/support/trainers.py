@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from autotune.schema.run import Started, Step
+from autotune.schema.formats import bits_of
+from autotune.schema.run import Failure, Probe, Started, Step
 
 RAISES, DIES, HANGS, OOM_ALONE, HANGS_IN_TEARDOWN = 101, 102, 103, 104, 105  # values of job.seed
 
@@ -80,3 +82,24 @@ def waits_while_told(run, rank):
     while run.recipe.micro_batch > 1 and Path(os.environ["WAIT_FILE"]).exists():
         time.sleep(0.05)
     yield from made_up_steps(run, rank)
+
+
+def fewer_bits_are_faster(run, rank):
+    for event in made_up_steps(run, rank):
+        yield replace(event, time_s=event.time_s * bits_of(run.recipe.precision)) if isinstance(event, Step) else event
+
+
+def made_up_gate(run, rank):
+    """mxfp4 learns badly, nvfp4 ends in NaN and fp16 crashes. Each run adds a line to the file named in GATE_LOG."""
+    precision = run.recipe.precision
+    with Path(os.environ["GATE_LOG"]).open("a") as log:
+        log.write(f"{precision} {run.problem.job.seed} {run.problem.cluster.devices}\n")
+    if precision == "fp16":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if precision == "nvfp4":
+        yield Failure(status="rejected", message="At step 1 the loss is nan and the gradient norm nan.")
+        return
+    yield Probe(step=1, angle_degrees=3, noise_to_signal=0.01, clipped_share=0)
+    for event in made_up_steps(run, rank):
+        loss = 1 + 0.01 * run.problem.job.seed + 0.5 * (precision == "mxfp4")
+        yield replace(event, loss=loss + 1 / event.number) if isinstance(event, Step) else event

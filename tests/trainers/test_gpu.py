@@ -1,13 +1,18 @@
 """The CUDA and ROCm path. These run wherever torch sees a GPU."""
 
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
+from autotune.schema.recipe import FP8_SCALINGS
 from autotune.schema.units import MIB
 from autotune.trainers.device import gpu_platform
-from support.problems import DEEPSEEK, GPT_OSS, MODELS, make_problem, make_run
+from autotune.trainers.precision.emulated import emulated_matmul
+from autotune.trainers.precision.schemes import SCHEMES, Product
+from support.parity import curve, legal_recipe, parity_problem
+from support.problems import ALIGNED_MODELS, DEEPSEEK, GPT_OSS, MODELS, make_problem, make_run
 
 pytestmark = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
 
@@ -77,6 +82,49 @@ def test_layout_of_other_layers_equals_one_gpu(ranks, model, precision, toleranc
     if layout.get("tp_overlap") and gpu_platform() != "cuda":
         pytest.skip("needs NVLink")
     test_layout_equals_one_gpu(ranks, model, precision, tolerance, layout)
+
+
+def this_gpu():
+    from autotune.inputs.request import load_request  # the other tests here need torch alone
+
+    return load_request(["cluster=local", "model=tiny"]).problem.cluster
+
+
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "floor" not in name])
+def test_a_native_matmul_agrees_with_emulation(name):
+    from autotune.trainers.precision.native import native_matmul
+
+    if this_gpu().emulates(*name.split("-")):
+        pytest.skip("needs that format")
+    a, b = (torch.randn(rows, 640, device="cuda").bfloat16() for rows in (200, 384))
+    for product in get_args(Product):
+        results = []
+        for matmul in (native_matmul, emulated_matmul):
+            torch.manual_seed(0)
+            results.append(matmul(name, a, b, product).float())
+        # An MI300's own FP8 types have other scales.
+        assert (results[0] - results[1]).norm() < (0.1 if torch.version.hip else 0.01) * results[1].norm()
+
+
+@pytest.mark.parametrize("model", ALIGNED_MODELS)
+@pytest.mark.parametrize("layout", [{}, {"recompute": "selective"}, {"compile": True}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *({"precision": "fp8", "scaling": scaling} for scaling in FP8_SCALINGS),
+        *({"precision": name} for name in ("fp16", "mxfp8", "mxfp4", "nvfp4")),
+        {"precision": "bf16", "master_weights": False},
+        {"precision": "bf16", "optimizer": "adamw8bit"},
+    ],
+    ids=str,
+)
+def test_a_format_trains_as_fp32_does_natively_or_emulated(ranks, model, layout, choice):
+    if (devices := layout.get("tp", 1)) > torch.cuda.device_count():
+        pytest.skip(f"needs {devices} GPUs")
+    cluster = replace(this_gpu(), devices=devices, devices_per_node=devices)
+    problem = replace(parity_problem(ALIGNED_MODELS[model], devices), cluster=cluster, emulate=True)
+    losses, expected = (curve(ranks, problem, **vars(legal_recipe(problem, each)))[0] for each in (choice | layout, {}))
+    assert losses == pytest.approx(expected, abs=0.15 if "fp4" in choice["precision"] else 0.03)
 
 
 def test_the_limit_is_enforced_and_the_next_run_starts_clean(ranks):

@@ -22,6 +22,7 @@ ABSENT = (
     "numpy",
     "psutil",
     "transformers",
+    "torchao",
 )
 
 
@@ -38,7 +39,8 @@ def python(*words, env):
 
 def test_torchrun_trains_as_the_warm_ranks_do(here, torch_alone, ranks):
     (here / "text.txt").write_text(text := "To be, or not to be, that is the question.\n" * 50)
-    run = replace(make_run(make_problem(data=str(here / "text.txt")), zero=1, micro_batch=2), text=text)
+    problem = replace(make_problem(data=str(here / "text.txt")), emulate=True)
+    run = replace(make_run(problem, zero=1, micro_batch=2, precision="mxfp4"), text=text)
     (here / "run.json").write_text(json.dumps(run.to_json()))
     launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     done = python(*launcher, "-m", "autotune.trainers", "run.json", "--steps", "5", "--json", env=torch_alone)

@@ -29,11 +29,16 @@ class Core(nn.Module):
         k_BSHK, v_BSHK = (_widened(x, q_BSHK.shape[-1]) for x in (k_BSHK, v_BSHK))
         if not self.window or self.window >= q_BSHK.shape[1]:
             mixed_BSHK = _causal(q_BSHK, k_BSHK, v_BSHK, scale, sink_key_K)
-        elif self.flash_takes_window and q_BSHK.is_cuda and q_BSHK.dtype != torch.float32:
+        elif self.flash_takes_window and _suits_gpu_flash(q_BSHK):
             mixed_BSHK = flash_with_window(q_BSHK, k_BSHK, v_BSHK, scale, self.window)
         else:
             mixed_BSHK = _windowed(q_BSHK, k_BSHK, v_BSHK, scale, self.window, sink_key_K)
         return mixed_BSHK if mixed_BSHK.shape[-1] == value_dim else mixed_BSHK[..., :value_dim]
+
+
+def _suits_gpu_flash(q_BSHK: Tensor) -> bool:
+    """It is 16-bit, and needs Ampere or later."""
+    return q_BSHK.is_cuda and q_BSHK.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8
 
 
 def _widened(x_BSHK: Tensor, channels: int) -> Tensor:
@@ -82,8 +87,8 @@ def _padded(x_BSHK: Tensor, *, before: int = 0, after: int = 0) -> Tensor:
 
 def _fused(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
     queries_per_key = q_BSHK.shape[2] // k_BSHK.shape[2]
-    if queries_per_key > 1 and q_BSHK.is_cuda and (q_BSHK.dtype == torch.float32 or visible is not None):
-        # A GPU's fused kernels for grouped queries are 16-bit and take no mask, and the fallback holds every score.
+    if queries_per_key > 1 and q_BSHK.is_cuda and (not _suits_gpu_flash(q_BSHK) or visible is not None):
+        # On a GPU only FlashAttention takes grouped queries, it takes no mask, and the fallback holds every score.
         k_BSHK, v_BSHK = (x.repeat_interleave(queries_per_key, dim=2) for x in (k_BSHK, v_BSHK))
     return F.scaled_dot_product_attention(
         q_BSHK.transpose(1, 2),

@@ -1,0 +1,88 @@
+"""What the gate trains, and that real runs of it tell formats apart."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.api.gate import Gate, gate_runs
+from autotune.api.observer import Observer
+from autotune.inputs.request import load_request
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import PLAIN, Recipe
+from support.requests import request_of
+
+MXFP8 = Recipe(precision="mxfp8")
+
+
+def runs_of(words, recipe=MXFP8):
+    request = request_of(words)
+    return gate_runs(request, request.problem.model, recipe)
+
+
+def test_the_choice_and_the_first_reference_differ_in_nothing_else():
+    lossy, *references = runs_of("model=gpt2 cluster=b200 job.seed=7", replace(MXFP8, tp=2, zero=3, compile=True))
+    assert lossy.problem.model == request_of("model=gpt2").problem.model
+    assert (lossy.problem.cluster.devices, lossy.problem.job.tokens_per_step, lossy.steps) == (1, 4096, 200)
+    assert lossy.recipe.changes_from(PLAIN) == {"micro_batch": 4, "precision": "mxfp8"}
+    assert references[0] == replace(lossy, recipe=replace(lossy.recipe, precision="fp32"))
+    assert [run.problem.job.seed for run in references] == [7, 8, 9]
+
+
+@pytest.mark.parametrize("model", ["llama3-70b", "deepseek-v3", "gpt-oss-20b"])
+def test_a_large_model_has_a_stand_in_of_its_architecture_as_wide_as_the_device_allows(model):
+    real = request_of(f"model={model} cluster=h100").problem.model
+    on_gpu, on_cpu = (runs_of(f"model={model} cluster={device}")[0].problem.model for device in ("h100", "cpu"))
+    assert on_cpu.parameters < on_gpu.parameters < real.parameters / 20
+    for stand_in in (on_gpu, on_cpu):
+        for field, value in vars(real).items():
+            assert field == "name" or bool(getattr(stand_in, field)) == bool(value), field
+
+
+def test_more_time_buys_the_model_itself_and_too_little_memory_does_not():
+    words = "model=tiny cluster=cpu gate.run_time_s=600"
+    assert runs_of("model=tiny cluster=cpu")[0].problem.model.name == "tiny-reduced"
+    assert runs_of(words)[0].problem.model.name == "tiny"
+    assert runs_of(f"{words} cluster.memory=96MiB")[0].problem.model.name == "tiny-reduced"
+
+
+@pytest.mark.parametrize(("of_32", "of_4"), [(0, 0), (3, 0), (5, 1), (16, 2), (31, 3)])
+def test_a_stand_in_keeps_the_same_share_of_layers_in_bf16(of_32, of_4):
+    lossy, *_ = runs_of("model=llama3-8b cluster=cpu", replace(MXFP8, bf16_last_layers=of_32))
+    assert lossy.recipe.bf16_last_layers == of_4
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["steps=2", "steps=-1", "seeds=1", "tokens=0", "loss_spreads=-1", "min_snr_db=nan", "entry=learn", "stpes=9"],
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(BadInput, match=f"gate.{setting.partition('=')[0]}"):
+        load_request([f"gate.{setting}"])
+
+
+class OnAWarmRank:
+    """In place of Ray's workers, which tests/cli/test_gate.py has."""
+
+    def __init__(self, ranks):
+        self._ranks = ranks
+
+    def side_by_side(self, runs, entry, timeout_s):
+        return [self._ranks.train(run, entry) for run in runs]
+
+
+@pytest.mark.parametrize("size", ["gate.steps=20 gate.tokens=128", pytest.param("", marks=pytest.mark.heavy)])
+def test_real_runs_pass_mxfp8_show_the_floors_clipping_and_reject_a_crude_format(size, ranks):
+    request = request_of(f"model=llama3-8b cluster=cpu trainer.emulate=true {size}")
+    crude = replace(request, gate=replace(request.gate, entry="benchmark_gate.learn_crudely"))
+    model, gate = request.problem.model, Gate(crude, [], Observer())
+
+    def judged(**fields):
+        assert gate.run(model, Recipe(**fields), OnAWarmRank(ranks)) is None
+        return gate.result_for(model, Recipe(**fields))
+
+    up, floor, bad = judged(precision="mxfp8"), judged(precision="mxfp8", scaling="floor"), judged(precision="mxfp4")
+    assert up.verdict == "passed" and up.losses != up.reference_losses[0] and up.losses[-1] < up.losses[0] - 0.3
+    assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
+    assert floor.figures.snr_db < up.figures.snr_db - 0.5 and floor.figures.angle_degrees > up.figures.angle_degrees
+    assert bad.verdict == "rejected" and "signal-to-noise" in bad.reason
+    assert size or bad.figures.loss_gap > bad.figures.allowed_gap
