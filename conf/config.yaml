@@ -39,9 +39,9 @@ plan:
 # A choice that changes what is learned must pass this before it gets a trial.
 gate:
   steps: 200
-  tokens: null
   seeds: 3
-  run_time_s: 30
+  tokens: null
+  run_time_s: null
   loss_spreads: 3
   loss_tolerance: 0.005
   max_angle_degrees: 30

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from autotune.workers.pool import Pool
 
 TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 512, 4096  # of a step
+RUN_ON_A_CPU_S, RUN_ON_A_GPU_S = 30, 120
 FEWEST_SEQUENCES = 4
 WIDENINGS = (8, 4, 2, 1)  # of the reduced model
 MEMORY_IN_PEAKS = 2  # a probe holds an fp32 twin beside the run
@@ -96,11 +97,12 @@ def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
 @lru_cache(maxsize=16)
 def _subject(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
     """The model itself if one device can train it in time, or else the widest reduced one that it can."""
+    run_time_s = settings.run_time_s or (RUN_ON_A_CPU_S if problem.cluster.platform == "cpu" else RUN_ON_A_GPU_S)
     for model in _largest_first(problem.model):
         alone = _on_one_device(replace(problem, model=model), settings, rounds_tokens)
         prediction = _prediction(alone, replace(PLAIN, micro_batch=alone.job.global_batch))
         fits = MEMORY_IN_PEAKS * prediction.peak_bytes <= problem.cluster.memory_bytes
-        if fits and settings.steps * prediction.step_time_s <= settings.run_time_s:
+        if fits and settings.steps * prediction.step_time_s <= run_time_s:
             break
     return alone
 

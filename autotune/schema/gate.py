@@ -20,9 +20,9 @@ Curve = tuple[float, ...]
 @dataclass(frozen=True, kw_only=True)
 class GateSettings:
     steps: int = 200  # 0 turns it off
-    tokens: int | None = None  # of a step; None goes by the device
     seeds: int = 3  # of the reference
-    run_time_s: float = 30  # a model whose reference is predicted to take longer has a stand-in
+    tokens: int | None = None  # of a step. None goes by the device, here and in the next
+    run_time_s: float | None = None  # a model whose reference is predicted to take longer has a stand-in
     loss_spreads: float = 3  # the loss may be worse by so many of the reference's standard deviations,
     loss_tolerance: float = 0.005  # or by this share, if that is more
     max_angle_degrees: float = 30

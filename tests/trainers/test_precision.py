@@ -51,7 +51,8 @@ STEPS = 4
 
 
 def emulating(model, devices):
-    return replace(parity_problem(model, devices), emulate=True)
+    """At the usual rate these wider models are chaotic: within four steps, one changed bit doubles a norm."""
+    return replace(parity_problem(model, devices, learning_rate=1e-3), emulate=True)
 
 
 @cache
