@@ -45,34 +45,29 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         training.materialize()
     for number in range(1, run.steps + 1):
         warmup = number <= run.warmup_steps
-        batch, detours = training.batch(number), _detours(training)
+        batch, graphs = training.batch(number), graphs_compiled()
         dist.barrier()
         synchronize(device)
         start_s = time.perf_counter()
         with meter.watching() if warmup else nullcontext():
             loss, grad_norm = training.step(batch)
         synchronize(device)
-        time_s = time.perf_counter() - start_s
+        time_s = time.perf_counter() - start_s - training.overflowed_s
 
-        figures = [loss.item(), time_s, meter.peak_bytes, _detours(training) - detours]
-        losses, times_s, peaks_bytes, new_detours = _from_every_rank(figures, device)
+        figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
+        losses, times_s, peaks_bytes, new_graphs = _from_every_rank(figures, device)
         step = Step(
             number=number,
             loss=losses.mean().item(),
             grad_norm=grad_norm.item(),
             time_s=times_s.max().item(),
-            warmup=warmup or bool(new_detours.any()),
+            warmup=warmup or bool(new_graphs.any()),  # a step that compiles is never timed
             peak_bytes=int(peaks_bytes.max()),
         )
         if failure := diverged(step):
             yield failure
             return
         yield step
-
-
-def _detours(training: Training) -> int:
-    """A step that compiles, or that overflows fp16 and begins again, is never timed."""
-    return graphs_compiled() + training.loss_scale.overflows
 
 
 def _peak_flops_per_s(run: Run, device: torch.device) -> float:

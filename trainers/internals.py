@@ -31,6 +31,7 @@ __all__ = [
     "all_gather_single",
     "all_to_all",
     "async_tp_options",
+    "block_scaled_matmul",
     "clear_dtensor_caches",
     "compiled_buffers_dispatched",
     "flash_with_window",
@@ -69,10 +70,17 @@ def flash_with_window(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: flo
     return outputs[0]
 
 
+def _typed(codes: Tensor) -> Tensor:
+    """The compiler cannot write code for packed 4-bit values, or for MX scales, so they come as plain bytes."""
+    return codes.view(torch.float4_e2m1fn_x2) if codes.dtype == torch.uint8 else codes
+
+
 # An operator of our own, because the compiler's check of torch's counts two packed 4-bit values as one, and refuses.
 @torch.library.custom_op("autotune::mx_matmul", mutates_args=())
 def mx_matmul(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
     """The calls that torchao makes. Only CUDA's MXFP4 needs the newer one, which sizes ROCm's scales wrongly."""
+    a_MK, b_NK = _typed(a_MK), _typed(b_NK)
+    scales_a, scales_b = scales_a.view(torch.float8_e8m0fnu), scales_b.view(torch.float8_e8m0fnu)
     if torch.version.hip or a_MK.dtype != torch.float4_e2m1fn_x2:
         return torch._scaled_mm(a_MK, b_NK.T, scales_a, scales_b, out_dtype=torch.bfloat16)
     kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
@@ -82,6 +90,22 @@ def mx_matmul(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) ->
 @mx_matmul.register_fake
 def _(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
     return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0], dtype=torch.bfloat16)
+
+
+def _block_scaled(a_MK: Tensor, b_NK: Tensor, scales: list[Tensor], kinds: list[int], swizzles: list[int]) -> Tensor:
+    """The first half of each list is for `a_MK`."""
+
+    def halves(values: list[Any]) -> tuple[list[Any], list[Any]]:
+        return values[: len(values) // 2], values[len(values) // 2 :]
+
+    (scales_a, scales_b), (kinds_a, kinds_b) = halves(scales), halves([F.ScalingType(kind) for kind in kinds])
+    swizzles_a, swizzles_b = halves([F.SwizzleType(swizzle) for swizzle in swizzles])
+    return F.scaled_mm(_typed(a_MK), _typed(b_NK).T, scales_a, kinds_a, scales_b, kinds_b, swizzles_a, swizzles_b)
+
+
+# Our own too: the compiler refuses swizzled scales, and hands blockwise ones to the older call in the wrong shape.
+block_scaled_matmul = torch.library.custom_op("autotune::block_scaled_matmul", _block_scaled, mutates_args=())
+block_scaled_matmul.register_fake(_block_scaled)
 
 
 def one_f_one_b(stage: PipelineStage, micro_batches: int, loss: Callable[..., Tensor]) -> Schedule1F1B:

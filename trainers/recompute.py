@@ -21,7 +21,12 @@ from .precision.emulated import EMULATED_MATMUL
 aten = torch.ops.aten
 MATMULS = {
     *(aten.mm.default, aten.addmm.default, aten._grouped_mm.default),
-    *(aten._scaled_mm.default, aten._scaled_mm_v2.default, torch.ops.autotune.mx_matmul.default, EMULATED_MATMUL),
+    *(
+        aten._scaled_mm.default,
+        EMULATED_MATMUL,
+        torch.ops.autotune.mx_matmul.default,
+        torch.ops.autotune.block_scaled_matmul.default,
+    ),
 }
 ATTENTION_KERNELS = {
     aten._flash_attention_forward.default,

@@ -1,5 +1,6 @@
 """A model with a recipe applied, and its optimizer step."""
 
+import time
 from collections.abc import Collection
 from contextlib import nullcontext
 
@@ -36,6 +37,7 @@ class Training:
         if kept_in_bf16 is None:
             kept_in_bf16 = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
         self.loss_scale = LossScale(recipe)
+        self.overflowed_s = 0.0  # of the last step, in attempts that were thrown away
         self._problem, self._recipe, self._device = problem, recipe, device
         self._tokens = tokenize(run.text, problem.model.vocab)
         self._meshes = meshes = Meshes(problem, recipe, device.type)
@@ -81,10 +83,12 @@ class Training:
 
         An fp16 step that overflows is not skipped but done again, so that it trains on the tokens that all others do.
         """
+        self.overflowed_s, start_s = 0.0, time.perf_counter()
         while True:
             loss = self.forward_backward(batch)
             if (grad_norm := self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)) is not None:
                 return loss, grad_norm
+            self.overflowed_s = time.perf_counter() - start_s
 
     def forward_backward(self, batch: Tensor) -> Tensor:
         """The gradients that it leaves have the loss scale in them."""

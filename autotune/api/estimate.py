@@ -73,6 +73,10 @@ class Estimate:
     def _device_hours(self, tokens: float) -> float:
         return tokens / self.prediction.tokens_per_s_per_device / 3600
 
+    @property
+    def emulated(self) -> bool:
+        return self.problem.framework.built_in and self.problem.emulates(self.recipe)
+
     def to_json(self) -> dict[str, Any]:
         """The public `entry` document, with what only a prediction has."""
         problem, prediction, cluster = self.problem, self.prediction, self.problem.cluster
@@ -93,6 +97,7 @@ class Estimate:
             "fit_probability": prediction.fit_probability,
             "fit": self.fit,
             "lossy_choices": self.recipe.lossy_choices,
+            "emulated": self.emulated,
             "time_evidence": "predicted",
             "memory_evidence": "predicted",
             **{name: getattr(self, name) for name in ("days", "cost", "cost_per_billion_tokens", "energy_kwh")},

@@ -1,5 +1,6 @@
 """The quality gate: before a lossy choice gets a trial, it trains beside fp32 on one device."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -21,7 +22,8 @@ from autotune.schema.run import Run
 if TYPE_CHECKING:
     from autotune.workers.pool import Pool
 
-TOKENS_ON_A_CPU, TOKENS_ON_A_GPU = 512, 4096  # of a step
+FEWEST_TOKENS, MOST_TOKENS_ON_A_GPU = 512, 4096  # of a step
+CHARACTERS_PER_TOKEN = 5
 RUN_ON_A_CPU_S, RUN_ON_A_GPU_S = 30, 120
 FEWEST_SEQUENCES = 4
 WIDENINGS = (8, 4, 2, 1)  # of the reduced model
@@ -46,14 +48,14 @@ class Gate:
         runs = [run for run in gate_runs(self._request, model, recipe) if run not in self._outcomes]
         return sum(map(_predicted_s, runs)) / min(max(1, len(runs)), self._request.problem.cluster.devices)
 
-    def run(self, model: Model, recipe: Recipe, pool: "Pool") -> Outcome | None:
+    def run(self, model: Model, recipe: Recipe, pool: "Pool", most_s: float = math.inf) -> Outcome | None:
         """Returns what a trial would end as, if the gate itself could not be run."""
         settings, label = self._request.gate, choice_label(recipe)
         runs = gate_runs(self._request, model, recipe)
         subject = runs[0].problem.model
         if due := [run for run in runs if run not in self._outcomes]:
             self._observer.status(f"Quality gate: {label} against fp32, for {settings.steps} steps of {subject.name}.")
-            timeout_s = DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * max(map(_predicted_s, due))
+            timeout_s = min(most_s, DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * sum(map(_predicted_s, due)))
             self._outcomes |= zip(due, pool.side_by_side(due, settings.entry, timeout_s), strict=True)
         lossy, *references = (self._outcomes[run] for run in runs)
         broken = [each for each in references if each.status != "ok"] + [lossy] * (
@@ -61,11 +63,7 @@ class Gate:
         )
         if broken:
             self._outcomes = {run: outcome for run, outcome in self._outcomes.items() if outcome.status == "ok"}
-            who = "its own run" if broken[0] is lossy else "the fp32 reference"
-            message = (
-                f"The quality gate could not judge {label}: {who} ended as {broken[0].status}. {broken[0].message}"
-            )
-            return Outcome(status="failed", message=message, traceback=broken[0].traceback)
+            return _failure(broken[0], f"The quality gate could not judge {label}", of_reference=broken[0] is not lossy)
         self._results[model, choice_of(recipe)] = result = GateResult(
             settings=settings,
             stand_in=None if subject == model else subject,
@@ -79,12 +77,21 @@ class Gate:
         return None
 
 
+def _failure(outcome: Outcome, start: str, *, of_reference: bool) -> Outcome:
+    who = "the fp32 reference" if of_reference else "its own run"
+    if outcome.status == "timeout":
+        return Outcome(status="timeout", message=f"{start}: {who} took too long. Lower gate.steps or gate.run_time_s.")
+    message = f"{start}: {who} ended as {outcome.status}. {outcome.message}"
+    return Outcome(status="failed", message=message, traceback=outcome.traceback)
+
+
 def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
     """The lossy choice's run, and then the reference's from each seed."""
-    settings = request.gate
+    settings = replace(request.gate, tokens=request.gate.tokens or _usual_tokens(request))
     problem = _subject(replace(request.problem, model=model), settings, recipe.token_rounding)
-    job, last_layers = problem.job, recipe.bf16_last_layers * problem.model.layers / model.layers
-    choice = replace(choice_of(recipe), bf16_last_layers=min(int(last_layers + 0.5), problem.model.layers - 1))
+    job = problem.job
+    # Rounded down, so that a stand-in is never let off more lightly than the model.
+    choice = replace(choice_of(recipe), bf16_last_layers=recipe.bf16_last_layers * problem.model.layers // model.layers)
 
     def run(of: Recipe, seed: int) -> Run:
         seeded = replace(problem, job=replace(job, seed=seed % 2**32))
@@ -92,6 +99,13 @@ def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
         return Run(problem=seeded, recipe=whole, steps=settings.steps, warmup_steps=2, text=request.text)
 
     return [run(choice, job.seed), *(run(PLAIN, job.seed + index) for index in range(settings.seeds))]
+
+
+def _usual_tokens(request: Request) -> int:
+    """A GPU takes more if the text lasts for them. Read many times over, it would be learned by heart."""
+    most = FEWEST_TOKENS if request.problem.cluster.platform == "cpu" else MOST_TOKENS_ON_A_GPU
+    in_one_pass = len(request.text) // (CHARACTERS_PER_TOKEN * request.gate.steps)
+    return min(most, max(1, in_one_pass // FEWEST_TOKENS) * FEWEST_TOKENS)
 
 
 @lru_cache(maxsize=16)
@@ -116,7 +130,7 @@ def _largest_first(model: Model) -> Iterator[Model]:
 
 def _on_one_device(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
     model, job, cluster = problem.model, problem.job, problem.cluster
-    tokens = settings.tokens or (TOKENS_ON_A_CPU if cluster.platform == "cpu" else TOKENS_ON_A_GPU)
+    tokens = settings.tokens or FEWEST_TOKENS
     if rounds_tokens:
         tokens = max(tokens, -(-FEWEST_ROUNDED_TOKENS * model.experts // model.experts_per_token))
     seq_len = min(job.seq_len, max(1, tokens // FEWEST_SEQUENCES))

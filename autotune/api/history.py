@@ -38,7 +38,7 @@ def read_past(
         note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     measured = [row for row in rows if row.fitted is not None or row.timed]
     related = [row for row in measured if is_related(row.problem, problem)]
-    comparable = [row for row in related if _emulated(row.problem, row.recipe) == _emulated(problem, row.recipe)]
+    comparable = [row for row in related if row.emulated == _emulated(problem, row.recipe)]
     left_out = {
         "with no measurement": len(rows) - len(measured),
         "of unrelated hardware and frameworks": len(measured) - len(related),
@@ -60,7 +60,7 @@ def read_past(
 
 
 def _emulated(problem: Problem, recipe: Recipe) -> bool:
-    return problem.framework.built_in and problem.emulates(recipe)
+    return problem.framework.built_in and problem.cluster.emulates(recipe.precision, recipe.scaling)
 
 
 def pricing(request: Request, note: Callable[[str], None]) -> Pricing:

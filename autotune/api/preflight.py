@@ -49,6 +49,10 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
     past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_table=own_table)
     belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
     candidates = Candidates(spaces, belief, request.baseline)
+    if search.sampler == "belief" and 2 * (formats := len(candidates.emulated)) > search.trials and formats > 1:
+        observer.note(
+            f"Each of {formats} emulated formats takes one of search.trials={search.trials}, leaving few for layouts."
+        )
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
         raise NothingFits(explain_nothing_fits(request, for_trials=True))

@@ -1,5 +1,6 @@
 """The main job: search with real trials, keep the record, and name the winner."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from autotune.api.preflight import count_fitting, deadline_s, find_candidates, g
 from autotune.inputs.history import RUN_TABLE
 from autotune.results.folder import folder_path, open_folder
 from autotune.results.mirror import Mirror
+from autotune.schema.gate import choice_label
 from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, StopReason, SweepResult, figures_of
@@ -133,25 +135,31 @@ class _Driver:
         if not self.study.trials_left:
             return "trials"
         step = next_up(self.candidates, self.sampler, self.study.situation(), self.request.search)
-        if isinstance(step, Next) and self.request.search.time_s:
-            step_time_s = step.candidate.prediction.step_time_s
-            if not self.clock.has_room_for_trial(step_time_s, self.study.trials, self._finals().finalists):
-                return "time"
-            model, recipe = step.candidate.problem.model, step.candidate.recipe
-            if (
-                self._has_answer()
-                and self._awaits_gate(step)
-                and self.gate.expected_s(model, recipe) > self.clock.left_s
-            ):
-                return "time"
-        return step
+        if not isinstance(step, Next) or not self.request.search.time_s:
+            return step
+        model, recipe = step.candidate.problem.model, step.candidate.recipe
+        has_room = partial(
+            self.clock.has_room_for_trial,
+            *(step.candidate.prediction.step_time_s, self.study.trials, self._finals().finalists),
+        )
+        if not has_room():
+            return "time"
+        if not self._awaits_gate(step) or has_room(after_s=self.gate.expected_s(model, recipe)):
+            return step
+        if step.is_baseline:
+            return "time"
+        self.observer.note(
+            f"Left out: {choice_label(recipe)}, since search.time_s leaves no time for its quality gate."
+        )
+        self.sampler.rule_out(self.candidates.rows_that_learn_as(model, recipe))
+        return self._next()
 
     def _awaits_gate(self, step: Next) -> bool:
         return self.gate.is_due(step.candidate.problem.model, step.candidate.recipe)
 
     def _refusal(self, step: Next) -> Outcome | None:
         model, recipe = step.candidate.problem.model, step.candidate.recipe
-        if self._awaits_gate(step) and (failure := self.gate.run(model, recipe, self.pool)):
+        if self._awaits_gate(step) and (failure := self.gate.run(model, recipe, self.pool, self._deadline_s(math.inf))):
             return failure
         result = self.gate.result_for(model, recipe)
         return Outcome(status="rejected", message=result.reason) if result and result.faults else None

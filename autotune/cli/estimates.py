@@ -8,6 +8,7 @@ from rich.console import Console
 
 from autotune.api.estimate import Estimate
 from autotune.cli.console import describe, plain_console, routing_of
+from autotune.cli.numerics import EMULATED
 from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
 from autotune.rules.legality import broken_limit
@@ -103,8 +104,10 @@ def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:
     if routing := routing_of(estimates[0].problem):
         print_line(console, "Routing", routing)
     if lossy := dict.fromkeys(choice for estimate in estimates for choice in estimate.recipe.lossy_choices):
-        low = any(estimate.recipe.precision in LOW_PRECISIONS for estimate in estimates)
+        low = any(each.recipe.precision in LOW_PRECISIONS and not each.emulated for each in estimates)
         peak = ". MFU is against each format's own peak" * low
         print_line(console, "Caution", f"what is learned changes with {' or '.join(lossy)}{peak}")
+    if emulated := dict.fromkeys(estimate.recipe.format_name for estimate in estimates if estimate.emulated):
+        print_line(console, "Emulated", f"{', '.join(emulated)}: {EMULATED}")
     if unlike := dict.fromkeys(reason for estimate in estimates for reason in estimate.doubt.unlike):
         print_line(console, "* Unsure", f"no run behind the model has {', or '.join(unlike)}, so the interval is wider")

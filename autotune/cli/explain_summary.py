@@ -49,7 +49,8 @@ def print_explanation(explanation: Explanation) -> None:
     step = f"step {format_seconds(prediction.step_time_s)}, {speed_cell(estimate)} tokens/s/device"
     print_line(console, "Time", f"{step}, MFU {estimate.mfu:.1%}", "bold")
     _print_bars(console, account.time_s, prediction.step_time_s, format_seconds)
-    light = f"{format_seconds(explanation.speed_of_light_s)}, the model's FLOPs at the dense {recipe.precision} peak"
+    precision = "fp32" if estimate.emulated else recipe.precision
+    light = f"{format_seconds(explanation.speed_of_light_s)}, the model's FLOPs at the dense {precision} peak"
     print_line(console, "Ideal", f"the speed of light is {light}. This takes {1 / estimate.mfu:.1f}x as long")
     print_training(console, estimate)
     print_trials(console, estimate)

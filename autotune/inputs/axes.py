@@ -10,7 +10,9 @@ from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order
 AUTO = "auto"
 
 
-def build_axes(section: dict[str, Any], cluster: Cluster, *, emulate: bool) -> tuple[Axes, list[str]]:
+def build_axes(
+    section: dict[str, Any], cluster: Cluster, *, emulate: bool, could_emulate: bool = True
+) -> tuple[Axes, list[str]]:
     """Returns notes for the user too."""
     axes = {field: _axis(field, section.get(field), cluster) for field in RECIPE_FIELDS}
     formats = axes["precision"] or ()
@@ -18,10 +20,8 @@ def build_axes(section: dict[str, Any], cluster: Cluster, *, emulate: bool) -> t
     if emulate or native in ((), formats):  # a format that is pinned is the rules' to allow or refuse
         return axes, []
     others = [str(name) for name in formats if name not in native]
-    note = (
-        f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively. "
-        "With trainer.emulate=true, trials have a format's numerics without its speed."
-    )
+    note = f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively."
+    note += " With trainer.emulate=true, trials have a format's numerics without its speed." * could_emulate
     return axes | {"precision": native}, [note]
 
 

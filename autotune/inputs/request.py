@@ -113,7 +113,7 @@ def _build(composed: Composed, presets: Presets) -> Request:
     emulate = trainer.emulate and framework.built_in
     problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
     check_job(problem)
-    axes, axis_notes = build_axes(config["recipe"], cluster, emulate=trainer.emulate)
+    axes, axis_notes = build_axes(config["recipe"], cluster, emulate=emulate, could_emulate=framework.built_in)
     search = build_search(config["search"])
     if "cost" in search.objective and cluster.price_per_device_hour is None:
         raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")

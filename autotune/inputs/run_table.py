@@ -30,7 +30,16 @@ MODEL_COLUMNS = tuple(field.name for field in fields(Model) if field.name not in
 JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank", "expert_imbalance")
 CLUSTER_COLUMNS = ("device", "devices", "devices_per_node", "device_memory_gib", "nic_gbps_per_node")
 OUTCOME_COLUMNS = ("status", "step_time_s", "tokens_per_s_per_device", "peak_allocated_gib", "peak_reserved_gib")
-COLUMNS = ("framework", *MODEL_COLUMNS, *JOB_COLUMNS, *CLUSTER_COLUMNS, "dp", *RECIPE_FIELDS, *OUTCOME_COLUMNS)
+COLUMNS = (
+    "framework",
+    *MODEL_COLUMNS,
+    *JOB_COLUMNS,
+    *CLUSTER_COLUMNS,
+    "dp",
+    *RECIPE_FIELDS,
+    *OUTCOME_COLUMNS,
+    "emulated",
+)
 NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 
 Cells = tuple[tuple[str, str], ...]  # the stated ones, as (column, text)
@@ -44,6 +53,7 @@ class Row:
     status: str
     first_stage_only: bool  # the memory figures are of the first pipeline stage
     memory_is_measured: bool
+    emulated: bool = False
     # What was measured. A figure with any other evidence is None.
     tokens_per_s_per_device: float | None
     allocated_bytes: float | None
@@ -108,11 +118,13 @@ class _Reader:
             split = math.prod(int(recipe_fields.get(field) or 1) for field in ("tp", "cp", "pp"))
             stated = stated | {"devices": f"{dp * split:.0f}"}
         job = _job(cells(JOB_COLUMNS))
+        emulated = convert("emulated", _without_zero_decimal(stated.get("emulated", "false")), bool)
         problem = Problem(
             model=_model(cells(MODEL_COLUMNS), job.seq_len),
             job=job,
             cluster=self._cluster(cells(CLUSTER_COLUMNS)),
             framework=self._framework(stated.get("framework", "generic")),
+            emulate=emulated,
         )
         recipe_fields.setdefault("precision", problem.cluster.ordinary_precision)
         if recipe_fields.get("pp_schedule") == "interleaved":
@@ -134,6 +146,7 @@ class _Reader:
             problem=problem,
             recipe=recipe,
             stated=frozenset(stated),
+            emulated=emulated if "emulated" in stated else problem.framework.built_in and problem.emulates(recipe),
             status=stated.get("status", "ok"),
             first_stage_only=stated.get("memory_rank") in ("0", "0.0"),
             memory_is_measured=stated.get("memory_evidence", "measured") == "measured",

@@ -59,9 +59,8 @@ class Layouts:
         self.casts = framework.casts_weights & ~self.host_optimizer
         self.stores_shards = self.zero >= np.where(self.casts, 2, 3)  # of the weights
         # FSDP computes on a copy, unless there is nothing to gather, to cast or to reduce.
-        self.copies = self.casts & (
-            (self.zero >= 2) | self.master & ((self.compute_bytes == 2) | (cluster.devices > self.pp))
-        )
+        reduces = (self.master | self.built_in) & (cluster.devices > self.pp)
+        self.copies = self.casts & ((self.zero >= 2) | self.master & (self.compute_bytes == 2) | reduces)
 
         # Frozen weights are stored as they compute, so they need a copy only to be gathered.
         gathered = self.stores_shards & (self.shards > 1) | self.host_parameters

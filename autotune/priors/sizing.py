@@ -187,7 +187,7 @@ def split_experts(problem: Problem, recipe: Recipe) -> Proposals:
 
 @rule
 def expert_tile_padding(problem: Problem, recipe: Recipe) -> Proposals:
-    if not (model := problem.model).experts:
+    if not (model := problem.model).experts or recipe.token_rounding:
         return
     sharing = recipe.cp * min(recipe.tp, recipe.ep)
     tokens = recipe.micro_batch * problem.job.seq_len / sharing * recipe.ep * model.experts_per_token / model.experts
@@ -231,6 +231,6 @@ def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
 
 @rule
 def low_precision_overhead(problem: Problem, recipe: Recipe) -> Proposals:
-    if format_of(recipe.precision, recipe.scaling):
+    if format_of(recipe.precision, recipe.scaling) and not problem.emulates(recipe):
         fault = f"these matmuls are too small for {recipe.precision} to win back its casts"
         yield Proposal(fault, recipe={"precision": problem.cluster.ordinary_precision})

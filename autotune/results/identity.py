@@ -10,7 +10,7 @@ from autotune.schema.request import Request, SearchSettings
 
 Identity = dict[str, Any]
 
-LABELS = ("name", "approximate", "tokens")  # they change no trial
+LABELS = ("model.name", "model.approximate", "job.tokens")  # they change no trial
 
 
 def identity_of(request: Request) -> Identity:
@@ -20,7 +20,7 @@ def identity_of(request: Request) -> Identity:
         f"{name}.{field.name}": getattr(section, field.name)
         for name, section in (("model", problem.model), ("job", problem.job), ("gate", request.gate))
         for field in fields(section)
-        if getattr(section, field.name) != field.default and field.name not in LABELS
+        if getattr(section, field.name) != field.default and f"{name}.{field.name}" not in LABELS
     }
     if problem.job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"

@@ -7,7 +7,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
-from autotune.schema.recipe import Precision, Recipe, Recompute
+from autotune.schema.recipe import Precision, Recipe, Recompute, Scaling
 
 # The reverse of the order in which an engineer reaches for each technique.
 LAST_RESORTS_FIRST = ("precision", "offload", "cp", "pp", "tp", "sequence_parallel", "recompute", "zero", "micro_batch")
@@ -43,7 +43,11 @@ class Problem:
         return self.job.tokens_per_step / tokens_per_s_per_device / self.cluster.devices
 
     def emulates(self, recipe: Recipe) -> bool:
-        return self.cluster.emulates(recipe.precision, recipe.scaling)
+        return self.emulates_format(recipe.precision, recipe.scaling)
+
+    def emulates_format(self, precision: Precision, scaling: Scaling | None = None) -> bool:
+        """A GPU emulates nothing unasked. What it lacks is then refused in trials, and priced as if it were there."""
+        return (self.emulate or self.cluster.platform == "cpu") and self.cluster.emulates(precision, scaling)
 
     def multiplies_in(self, recipe: Recipe) -> Precision:
         """In the built-in trainer. MFU is a share of this format's peak."""

@@ -21,14 +21,16 @@ class Clock:
     def left_s(self) -> float:
         return self._end_s - time.monotonic()
 
-    def has_room_for_trial(self, step_time_s: float, trials: Sequence[Trial], finalists: Sequence[Trial]) -> bool:
-        """The first trial always runs."""
+    def has_room_for_trial(
+        self, step_time_s: float, trials: Sequence[Trial], finalists: Sequence[Trial], *, after_s: float = 0
+    ) -> bool:
+        """The first trial always runs. `after_s` is what must be done before it."""
         if not finalists:
             return not trials or self.left_s > 0
         search = self._request.search
         in_finals = [figures_of(trial).step_time_s for trial in finalists]
         in_finals += [min(step_time_s, *in_finals)] * (len(finalists) < search.finalists + bool(self._request.baseline))
-        return SLACK * self._duration_s([step_time_s, *in_finals * search.repeats], trials) <= self.left_s
+        return SLACK * (after_s + self._duration_s([step_time_s, *in_finals * search.repeats], trials)) <= self.left_s
 
     def has_room_for_round(self, finalists: Sequence[Trial], trials: Sequence[Trial]) -> bool:
         return self._duration_s([figures_of(trial).step_time_s for trial in finalists], trials) <= self.left_s

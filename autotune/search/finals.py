@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+from autotune.schema.gate import choice_of
 from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import Finalist, Repeat, Verdict, figures_of
@@ -22,6 +23,11 @@ class Finals:
         self._request, self._settings, self._repeats = request, request.search, repeats
         self._tolerance = math.log1p(request.search.tolerance)
         measured = [trial for trial in trials if trial.outcome.figures]  # a pruned one leads if the faster ones are out
+        # A trial that was stored without a verdict is still bound by its choice's.
+        rejected = {(trial.model, choice_of(trial.recipe)) for trial in trials if trial.gate and trial.gate.faults}
+        measured = [
+            trial for trial in measured if not rejected or (trial.model, choice_of(trial.recipe)) not in rejected
+        ]
         self._dropped = tuple(trial.number for trial in measured if self._is_unreliable(trial))
         self._measured = sorted((trial for trial in measured if trial.number not in self._dropped), key=_step_s)
         self._baseline = self._find_baseline()

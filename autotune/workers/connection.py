@@ -10,7 +10,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import chdir, contextmanager
 from typing import Any
 from unittest import mock
@@ -20,10 +19,9 @@ from autotune.schema.errors import AutotuneError
 from autotune.schema.request import RaySettings
 from autotune.schema.text import MAX_TEXT_BYTES
 from autotune.schema.units import MIB
-from autotune.workers.interrupts import in_background
+from autotune.workers.interrupts import ends_in_time
 
 LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
-SHUTDOWN_S = 15
 # A run travels in its call, since a driver that touches an object store which was just stopped exits on the spot.
 INLINE_BYTES = 2 * MAX_TEXT_BYTES
 
@@ -76,13 +74,12 @@ def connected(settings: RaySettings, cluster: Cluster, gangs: int) -> Iterator[b
 
 
 def _shut_down() -> None:
-    """A driver says goodbye to Ray's head before it stops the servers, and a head that is dying may never answer."""
+    """A driver says goodbye to Ray's head before it stops the servers, so if that hangs they are stopped here."""
     import ray
     from ray._private import worker
 
     node = worker._global_node
-    if wait([shutdown := in_background(ray.shutdown)], SHUTDOWN_S).done:
-        shutdown.result()
+    if ends_in_time(ray.shutdown):
         return
     atexit.unregister(ray.shutdown)
     if node is not None:  # on a cluster that was joined, it has no processes

@@ -14,6 +14,7 @@ Result = TypeVar("Result")
 
 POLL_S = 0.25  # how late a deadline or Ctrl-C may be noticed
 GRACE_S = 2  # for a call that is healthy to end, before Ray is shut down under it
+TIDYING_S = 15
 
 _interrupted = threading.Event()
 
@@ -56,6 +57,13 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def ends_in_time(tidying: Callable[[], object]) -> bool:
+    """If not, it is left to itself: a head that is dying may never answer."""
+    if done := bool(wait([future := in_background(tidying)], TIDYING_S).done):
+        future.result()
+    return done
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

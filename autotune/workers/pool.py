@@ -1,5 +1,6 @@
 """Gangs on devices of their own, each running one trial at a time."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import ray
@@ -56,14 +57,15 @@ class Pool:
             yield from self._poll()
 
     def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
-        """Runs of one device each, in another trainer, on all the idle devices."""
+        """Runs of one device each, in another trainer, on all the idle devices. The time is for them all."""
+        end_s = time.monotonic() + timeout_s
         seats, outcomes = [gang for gang in self._idle for _ in range(gang.size)], list[Outcome]()
         while wave := list(zip(runs[len(outcomes) :], seats, strict=False)):
-            flights = []
+            flights, left_s = [], end_s - time.monotonic()
             for gang in self._idle:
                 its = [run for run, seat in wave if seat is gang]
                 streams = gang.start_alone(its, entry) if its else []
-                flights += [Flight(gang, run, timeout_s, None, each) for run, each in zip(its, streams, strict=True)]
+                flights += [Flight(gang, run, left_s, None, each) for run, each in zip(its, streams, strict=True)]
             # One that crashed would take its gang down as it lands, so all land together.
             while flying := [flight for flight in flights if not flight.is_over]:
                 _wait_for_events(flying)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from autotune.schema.request import Request
 from autotune.workers.connection import connected, prepare_environment
-from autotune.workers.interrupts import remembering_interrupts
+from autotune.workers.interrupts import ends_in_time, remembering_interrupts
 
 if TYPE_CHECKING:
     from autotune.workers.pool import Pool
@@ -19,11 +19,12 @@ def warm_pool(request: Request, gangs: int) -> Iterator["Pool"]:
     from autotune.workers.pool import Pool
 
     cluster = request.problem.cluster
-    with connected(request.ray, cluster, gangs) as ours, remembering_interrupts():
+    with connected(request.ray, cluster, gangs) as ours:
         pool = Pool()
         try:
-            pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)
-            yield pool
+            with remembering_interrupts():
+                pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)
+                yield pool
         finally:
             if not ours:  # our own instance takes its actors with it, and may be too far gone to answer
-                pool.close()
+                ends_in_time(pool.close)

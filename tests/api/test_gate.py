@@ -7,6 +7,7 @@ import pytest
 from autotune.api.gate import Gate, gate_runs
 from autotune.api.observer import Observer
 from autotune.inputs.request import load_request
+from autotune.results.identity import identity_of
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import PLAIN, Recipe
 from support.requests import request_of
@@ -22,7 +23,7 @@ def runs_of(words, recipe=MXFP8):
 def test_the_choice_and_the_first_reference_differ_in_nothing_else():
     lossy, *references = runs_of("model=gpt2 cluster=b200 job.seed=7", replace(MXFP8, tp=2, zero=3, compile=True))
     assert lossy.problem.model == request_of("model=gpt2").problem.model
-    assert (lossy.problem.cluster.devices, lossy.problem.job.tokens_per_step, lossy.steps) == (1, 4096, 200)
+    assert (lossy.problem.cluster.devices, lossy.problem.job.tokens_per_step, lossy.steps) == (1, 512, 200)
     assert lossy.recipe.changes_from(PLAIN) == {"micro_batch": 4, "precision": "mxfp8"}
     assert references[0] == replace(lossy, recipe=replace(lossy.recipe, precision="fp32"))
     assert [run.problem.job.seed for run in references] == [7, 8, 9]
@@ -38,6 +39,18 @@ def test_a_large_model_has_a_stand_in_of_its_architecture_as_wide_as_the_device_
             assert field == "name" or bool(getattr(stand_in, field)) == bool(value), field
 
 
+def test_a_gpu_takes_more_tokens_only_if_the_text_lasts(here):
+    (here / "long.txt").write_text("to be " * 400_000)
+    for device, tokens in (("h100", 2048), ("cpu", 512)):
+        lossy, *_ = runs_of(f"model=tiny cluster={device} job.data=long.txt")
+        assert lossy.problem.job.tokens_per_step == tokens
+
+
+@pytest.mark.parametrize("setting", ["tokens=8", "steps=0", "min_snr_db=9"])
+def test_another_gate_is_another_sweep(setting):
+    assert identity_of(load_request([f"gate.{setting}"])) != identity_of(load_request([]))
+
+
 def test_more_time_buys_the_model_itself_and_too_little_memory_does_not():
     words = "model=tiny cluster=cpu gate.run_time_s=600"
     assert runs_of("model=tiny cluster=cpu")[0].problem.model.name == "tiny-reduced"
@@ -45,7 +58,7 @@ def test_more_time_buys_the_model_itself_and_too_little_memory_does_not():
     assert runs_of(f"{words} cluster.memory=96MiB")[0].problem.model.name == "tiny-reduced"
 
 
-@pytest.mark.parametrize(("of_32", "of_4"), [(0, 0), (3, 0), (5, 1), (16, 2), (31, 3)])
+@pytest.mark.parametrize(("of_32", "of_4"), [(0, 0), (3, 0), (7, 0), (8, 1), (16, 2), (31, 3)])
 def test_a_stand_in_keeps_the_same_share_of_layers_in_bf16(of_32, of_4):
     lossy, *_ = runs_of("model=llama3-8b cluster=cpu", replace(MXFP8, bf16_last_layers=of_32))
     assert lossy.recipe.bf16_last_layers == of_4

@@ -84,3 +84,11 @@ def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_
     [run] = client.search_runs([client.get_experiment_by_name("autotune").experiment_id], "tags.gate = 'rejected'")
     assert run.data.metrics["gate_snr_db"] == pytest.approx(low["mxfp4"]["gate"]["snr_db"])
     assert len(client.get_metric_history(run.info.run_id, "gate_curve")) == 20
+
+
+@pytest.mark.heavy
+def test_a_choice_whose_gate_would_outlast_the_time_is_left_out_and_the_search_goes_on(gate_runs):
+    words = ["recipe.precision=fp32,mxfp8", "gate.steps=1000000", "search.time_s=300", "search.sampler=random"]
+    done = autotune(*MADE_UP, *words, "--json")
+    assert [trial["recipe"]["precision"] for trial in json.loads(done.stdout)["trials"]] == ["fp32"] * 3
+    assert "Left out: mxfp8, since search.time_s" in done.stderr and not gate_runs()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from autotune.api.history import read_past
 from autotune.api.observer import Observer
 from autotune.api.preflight import find_candidates
 from autotune.schema.errors import BadInput
@@ -94,6 +95,25 @@ def test_an_emulated_format_is_never_priced_as_a_native_one():
     assert step_s(f"{mxfp8} cluster=h100") > 5 * step_s(f"{LLAMA} cluster=h100")
     on_cpu = "model=tiny cluster=cpu cluster.formats=fp32 trainer.emulate=true recipe.precision="
     assert step_s(f"{on_cpu}fp32") < step_s(f"{on_cpu}mxfp8") < step_s(f"{on_cpu}nvfp4") < 6 * step_s(f"{on_cpu}fp32")
+
+
+def test_a_price_says_whether_it_is_of_emulation():
+    blockwise = f"{LLAMA} cluster=b200 recipe.precision=fp8 recipe.scaling=blockwise"
+    unasked, asked = (explained(f"{blockwise} trainer.emulate={flag}").estimate for flag in ("false", "true"))
+    assert (unasked.to_json()["emulated"], asked.to_json()["emulated"]) == (False, True)
+    assert unasked.prediction.step_time_s < step_s(f"{LLAMA} cluster=b200") < asked.prediction.step_time_s
+
+
+@pytest.mark.parametrize(
+    ("formats", "emulated", "counts"), [("fp32", "true", 1), ("fp32,bf16", "true", 0), ("fp32,bf16", "false", 1)]
+)
+def test_an_emulated_run_is_history_only_where_the_format_is_emulated(here, formats, emulated, counts):
+    (here / "runs.csv").write_text(
+        "framework,layers,hidden,heads,ffn_hidden,vocab,seq_len,global_batch,device,devices,precision,emulated,step_time_s\n"
+        f"native,4,256,8,704,2048,128,16,cpu,2,bf16,{emulated},1\n"
+    )
+    problem = request_of(f"model=tiny cluster=cpu cluster.formats={formats}").problem
+    assert len(read_past(problem, ["runs.csv"], print)) == counts
 
 
 def test_each_choice_beyond_the_matmuls_is_priced():

@@ -11,6 +11,7 @@ import pytest
 
 from autotune.inputs.request import load_request
 from autotune.results.run_table import run_table
+from autotune.schema.gate import GateResult
 from autotune.schema.outcome import Outcome
 from autotune.schema.result import Repeat
 from autotune.schema.units import MIB
@@ -190,3 +191,16 @@ def test_a_time_budget_keeps_room_for_the_finals(time_s, repeats, has_room):
     trials = [make_trial(0, run(100.0))]
     assert clock.has_room_for_trial(100.0, trials, trials) == has_room
     assert clock.has_room_for_trial(math.inf, [], [])
+
+
+def test_a_stored_trial_without_a_verdict_cannot_win_once_its_choice_is_rejected():
+    request = request_of(SWEEP)
+    rejected = GateResult(
+        settings=request.gate, stand_in=None, tokens_per_step=8, losses=(), reference_losses=(), probes=()
+    )
+    plain, stored, later = (
+        make_trial(number, run(outcome), request.problem.model, micro_batch=2**number, token_rounding=number > 0)
+        for number, outcome in enumerate([2, 1, "rejected"])
+    )
+    assert Finals(request, [plain, stored], []).verdict().best.trial == stored
+    assert Finals(request, [plain, stored, replace(later, gate=rejected)], []).verdict().best.trial == plain

@@ -210,6 +210,28 @@ def test_the_compiler_traces_the_native_path_whole(name):
     assert [each.shape for each in three_matmuls(compiled, x, weight, grad)] == [grad.shape, x.shape, weight.shape]
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("product", ["output", "weight_gradient"])
+@pytest.mark.parametrize("name", ["fp8-blockwise", "mxfp8", "mxfp4", "nvfp4"])
+def test_the_compiler_hands_a_block_kernel_what_eager_code_does(name, product):
+    """Inductor's own lowering would not. A CPU lacks the kernels, so a stand-in notes their arguments."""
+    calls = []
+
+    def kernel(*args, **kwargs):
+        leaves = tree_leaves((args, kwargs))
+        calls.append([(each.dtype, each.shape, each.stride()) if torch.is_tensor(each) else each for each in leaves])
+        return args[0].new_empty(256, 384, dtype=torch.bfloat16)
+
+    def matmul(a, b):
+        return native_matmul(name, a, b, product)
+
+    torch.compiler.reset()
+    with mock.patch.object(torch, "_scaled_mm", kernel), mock.patch.object(torch, "_scaled_mm_v2", kernel):
+        for run in (matmul, torch.compile(matmul, fullgraph=True)):
+            run(matrix(256, 640), matrix(384, 640))
+    assert len(calls) > 1 and calls[-1] == calls[0]
+
+
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 def test_four_bit_gradients_are_right_on_average(name):
     cast = SCHEMES[name].gradient

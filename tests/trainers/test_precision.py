@@ -165,6 +165,7 @@ def test_fp16_that_no_scale_can_save_is_rejected(ranks):
     assert outcome.status == "rejected" and "nan" in outcome.message
 
 
+@heavy
 def test_a_loss_scale_keeps_the_gradients_that_fp16_would_flush(ranks):
     """Each of many micro-batches has a small share of the loss, and so a small gradient."""
     model = replace(MODELS["llama"], vocab=4096)

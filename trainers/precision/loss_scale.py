@@ -14,14 +14,14 @@ class LossScale:
     def __init__(self, recipe: Recipe) -> None:
         self._is_dynamic = recipe.precision == "fp16"
         self.value = FIRST_SCALE if self._is_dynamic else 1.0
-        self.overflows = self._clean_steps = 0
+        self._clean_steps = 0
 
     def accepts(self, grad_norm: Tensor) -> bool:
         """If not, it has halved. A scale of 1 accepts anything, since then the training itself has diverged."""
         if not self._is_dynamic:
             return True
         if self.value > 1 and not grad_norm.isfinite():
-            self.value, self.overflows, self._clean_steps = self.value / 2, self.overflows + 1, 0
+            self.value, self._clean_steps = self.value / 2, 0
             return False
         self._clean_steps += 1
         if self._clean_steps % CLEAN_STEPS_TO_DOUBLE == 0:

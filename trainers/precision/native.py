@@ -12,7 +12,7 @@ from torchao.float8.float8_ops import addmm_float8_unwrapped
 from torchao.prototype.mx_formats.kernels import f32_to_f4_unpacked, pack_uint4
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from ..internals import mx_matmul
+from ..internals import block_scaled_matmul, mx_matmul
 from .casts import E2M1, E4M3, E5M2, FP32_MANTISSA_BITS, Cast, Element, rounded, scaled
 from .schemes import SCHEMES, Product
 
@@ -23,7 +23,7 @@ BLOCK_SCALES_MULTIPLE = 4  # cuBLAS wants each row of a square block's scales to
 
 
 class Packed(NamedTuple):
-    codes_MK: Tensor
+    codes_MK: Tensor  # in 4 bits, two to a byte
     scales_RC: Tensor  # in fp32
     tensor_scale: Tensor | None
 
@@ -32,8 +32,8 @@ class Scales(NamedTuple):
     """One operand's arguments to `scaled_mm`."""
 
     tensors: list[Tensor]
-    kinds: list[ScalingType]
-    swizzles: list[SwizzleType]
+    kinds: list[int]
+    swizzles: list[int]
 
 
 def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Tensor:
@@ -51,11 +51,8 @@ def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product
         out_MN = mx_matmul(a.codes_MK, b.codes_MK, mx_scales(a), mx_scales(b))
     else:
         of_a, of_b = block_scales(a, cast_a), block_scales(b, cast_b)
-        out_MN = F.scaled_mm(
-            *(a.codes_MK, b.codes_MK.T, of_a.tensors, of_a.kinds, of_b.tensors, of_b.kinds),
-            swizzle_a=of_a.swizzles,
-            swizzle_b=of_b.swizzles,
-            output_dtype=a_MK.dtype,
+        out_MN = block_scaled_matmul(
+            a.codes_MK, b.codes_MK, of_a.tensors + of_b.tensors, of_a.kinds + of_b.kinds, of_a.swizzles + of_b.swizzles
         )
     return out_MN[: a_MK.shape[0], : b_NK.shape[0]].contiguous()
 
@@ -66,7 +63,7 @@ def packed(x_MK: Tensor, cast: Cast) -> Packed:
     values_MK = values.reshape(x_MK.shape)
     if element == E2M1:
         on_the_grid = rounded(values_MK, element, stochastic=cast.stochastic).contiguous()
-        codes_MK = pack_uint4(f32_to_f4_unpacked(on_the_grid)).view(element.dtype)
+        codes_MK = pack_uint4(f32_to_f4_unpacked(on_the_grid))
     else:
         codes_MK = values_MK.clamp(-element.largest, element.largest).to(element.dtype).contiguous()
     return Packed(codes_MK, scales[:, 0, :, 0].contiguous(), tensor_scale)
@@ -75,7 +72,7 @@ def packed(x_MK: Tensor, cast: Cast) -> Packed:
 def mx_scales(operand: Packed) -> Tensor:
     exponents = (operand.scales_RC.view(torch.int32) >> FP32_MANTISSA_BITS).to(torch.uint8)
     laid_out: Tensor = exponents if torch.version.hip else to_blocked(exponents)
-    return laid_out.view(torch.float8_e8m0fnu)
+    return laid_out
 
 
 def block_scales(operand: Packed, cast: Cast) -> Scales:
@@ -84,11 +81,11 @@ def block_scales(operand: Packed, cast: Cast) -> Scales:
         of_each_row = scales_RC.repeat_interleave(rows, 0).to(E4M3.dtype)
         return Scales(
             [to_blocked(of_each_row), operand.tensor_scale],
-            [ScalingType.BlockWise1x16, ScalingType.TensorWise],
-            [SwizzleType.SWIZZLE_32_4_4, SwizzleType.NO_SWIZZLE],
+            [ScalingType.BlockWise1x16.value, ScalingType.TensorWise.value],
+            [SwizzleType.SWIZZLE_32_4_4.value, SwizzleType.NO_SWIZZLE.value],
         )
     # Both kinds of blockwise scales are column-major.
     if rows == 1:
-        return Scales([scales_RC.T.contiguous().T], [ScalingType.BlockWise1x128], [])
+        return Scales([scales_RC.T.contiguous().T], [ScalingType.BlockWise1x128.value], [])
     padded_RC = F.pad(scales_RC, (0, -scales_RC.shape[1] % BLOCK_SCALES_MULTIPLE), value=1)
-    return Scales([padded_RC.T], [ScalingType.BlockWise128x128], [])
+    return Scales([padded_RC.T], [ScalingType.BlockWise128x128.value], [])

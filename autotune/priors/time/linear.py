@@ -71,7 +71,7 @@ class Linears:
 
     def _emulation(self, precision: Precision, scaling: Scaling | None) -> tuple[bool, bool]:
         """Whether the format is emulated, and whether even the matmuls that are not quantised run in fp32."""
-        emulates, built_in = self._layouts.problem.cluster.emulates, self._layouts.built_in
+        emulates, built_in = self._layouts.problem.emulates_format, self._layouts.built_in
         widened = built_in and emulates(computing_format(precision))
         return built_in and emulates(precision, scaling), widened or precision == "fp32"
 
