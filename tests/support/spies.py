@@ -19,9 +19,9 @@ def count_quantised_matmuls():
     counts, operands = _seen.setdefault("counts", Counter()), Scheme.operands
     counts.clear()
 
-    def counting(scheme, a_MK, b_NK, product):
+    def counting(scheme, a_MK, b_NK, product, **options):
         counts[product] += a_MK.numel() * len(b_NK)
-        return operands(scheme, a_MK, b_NK, product)
+        return operands(scheme, a_MK, b_NK, product, **options)
 
     _patch(Scheme, "operands", counting)
 

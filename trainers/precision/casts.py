@@ -47,7 +47,8 @@ class Scaled(NamedTuple):
 
 def scaled(x_MK: Tensor, cast: Cast) -> Scaled:
     (rows, columns), largest = cast.block, cast.element.largest
-    x_RrCc = x_MK.unflatten(1, (-1, columns or x_MK.shape[1])).unflatten(0, (-1, rows or x_MK.shape[0])).float()
+    rows, columns = rows or x_MK.shape[0], columns or x_MK.shape[1]
+    x_RrCc = x_MK.view(x_MK.shape[0] // rows, rows, -1, columns).to(torch.float32, copy=True)
     amax_R1C1, tensor_scale = x_RrCc.abs().amax((1, 3), keepdim=True), None
     if cast.rule == "exact":  # the block's largest value becomes the format's
         multipliers = (largest / amax_R1C1.double().clamp(min=LEAST_AMAX)).float()
@@ -59,7 +60,7 @@ def scaled(x_MK: Tensor, cast: Cast) -> Scaled:
     else:
         scales = _power_of_two_scales(amax_R1C1, largest, cast.rule)
         multipliers = scales.reciprocal()
-    values_RrCc = x_RrCc * multipliers
+    values_RrCc = x_RrCc.mul_(multipliers)
     for tally in _tallies:
         tally.add(values_RrCc, largest)
     return Scaled(values_RrCc, scales, tensor_scale)
@@ -72,7 +73,7 @@ def _power_of_two_scales(amax: Tensor, largest: float, rule: Rule) -> Tensor:
         powers = ((ratio.view(torch.int32) + FP32_MANTISSA) & FP32_EXPONENT).view(torch.float32)
     else:
         powers = (_leading_power(amax) / 2 ** math.floor(math.log2(largest))).clamp(LEAST_POWER, MOST_POWER)
-    return powers + 0 * amax  # an infinity or a NaN must outlive a format that has none
+    return powers.add(amax, alpha=0)  # an infinity or a NaN must outlive a format that has none
 
 
 def _leading_power(x: Tensor) -> Tensor:

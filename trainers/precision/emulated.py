@@ -1,27 +1,25 @@
 """A quantised matmul on any device: the operands as the format holds them, multiplied and summed in fp32."""
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
 from .casts import restored
 from .schemes import SCHEMES, Product
 
-
 # One operator, as a native kernel is, so that recompute, the compiler and the memory count see only its result.
-@torch.library.custom_op("autotune::emulated_matmul", mutates_args=())
-def _emulated(a_MK: Tensor, b_NK: Tensor, format_name: str, product: str) -> Tensor:
-    scheme, kind = SCHEMES[format_name], cast(Product, product)
-    a, b = map(restored, scheme.operands(a_MK, b_NK, kind), scheme.casts(kind))
-    return (a[: len(a_MK)] @ b[: len(b_NK)].T).to(a_MK.dtype)
+# Not through `custom_op`, whose checks take as long as a small expert's matmul.
+NAME = "autotune::emulated_matmul"
+torch.library.define(NAME, "(Tensor a_MK, Tensor b_NK, str format_name, str product) -> Tensor")
 
 
-@_emulated.register_fake
-def _(a_MK: Tensor, b_NK: Tensor, format_name: str, product: str) -> Tensor:
-    return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0])
+def _emulated(a_MK: Tensor, b_NK: Tensor, format_name: str, product: Product) -> Tensor:
+    scheme = SCHEMES[format_name]
+    a, b = map(restored, scheme.operands(a_MK, b_NK, product, whole_rows=False), scheme.casts(product))
+    return torch.mm(a[: a_MK.shape[0]], b[: b_NK.shape[0]].T).to(a_MK.dtype)
 
 
+torch.library.impl(NAME, "default", _emulated)
+torch.library.register_fake(NAME, lambda a_MK, b_NK, *_: a_MK.new_empty(a_MK.shape[0], b_NK.shape[0]))
 EMULATED_MATMUL = torch.ops.autotune.emulated_matmul.default
 
 

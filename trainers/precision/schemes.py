@@ -28,17 +28,20 @@ class Scheme:
         first = self.activation if product == "output" else self.gradient
         return first, self.activation if product == "weight_gradient" else self.weight
 
-    def operands(self, a_MK: Tensor, b_NK: Tensor, product: Product) -> tuple[Tensor, Tensor]:
-        """Ready to be cast. Their product is the same, but for rows and columns of padding."""
-        a_MK, b_NK = _padded(a_MK, self.multiple), _padded(b_NK, self.multiple)
+    def operands(
+        self, a_MK: Tensor, b_NK: Tensor, product: Product, *, whole_rows: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """Ready to be cast. Their product is the same but for padding, which only a kernel needs in `whole_rows`."""
+        rows_a, rows_b = (self.multiple if whole_rows else cast.block[0] or 1 for cast in self.casts(product))
+        a_MK, b_NK = _padded(a_MK, rows_a, self.multiple), _padded(b_NK, rows_b, self.multiple)
         if not self.hadamard or product != "weight_gradient":
             return a_MK, b_NK
         mixing = hadamard(a_MK.device)
         return _mixed(a_MK, mixing), _mixed(b_NK, mixing)
 
 
-def _padded(x_MK: Tensor, multiple: int) -> Tensor:
-    rows, columns = (-size % multiple for size in x_MK.shape)
+def _padded(x_MK: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
+    rows, columns = -x_MK.shape[0] % row_multiple, -x_MK.shape[1] % column_multiple
     return F.pad(x_MK, (0, columns, 0, rows)) if rows or columns else x_MK
 
 
