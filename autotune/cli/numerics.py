@@ -45,7 +45,7 @@ def gate_cells(gate: GateResult) -> list[str]:
         f"{figures.reference_spread:.4f}",
         f"{figures.allowed_gap:.4f}",
         f"{figures.angle_degrees:.1f} deg",
-        f"{figures.snr_db:.1f} dB",
+        "exact" if figures.snr_db is None else f"{figures.snr_db:.1f} dB",
         f"{figures.clipped_share:.2%}",
     ]
 

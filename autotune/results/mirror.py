@@ -162,7 +162,7 @@ class SweepRuns:
         }
         metrics = [(key, value, 0) for key, value in figures.items()]
         if gate := trial.gate:
-            metrics += [(f"gate_{key}", value, 0) for key, value in gate.numbers.items()]
+            metrics += [(f"gate_{key}", value, 0) for key, value in gate.numbers.items() if value is not None]
             for key, curve in (("gate_curve", gate.losses), ("gate_reference_curve", gate.reference_losses[0])):
                 metrics += [(key, loss, number) for number, loss in enumerate(curve, start=1)]
         for step in outcome.steps:

@@ -62,7 +62,7 @@ class GateFigures:
     reference_spread: float  # the standard deviation over the seeds
     allowed_gap: float
     angle_degrees: float
-    snr_db: float
+    snr_db: float | None  # None without any noise
     clipped_share: float
 
     @property
@@ -93,7 +93,7 @@ class GateResult:
             reference_spread=spread,
             allowed_gap=max(settings.loss_spreads * spread, settings.loss_tolerance * references[0]),
             angle_degrees=statistics.fmean(probe.angle_degrees for probe in self.probes),
-            snr_db=-10 * math.log10(max(noise, 1e-15)),
+            snr_db=-10 * math.log10(noise) if noise else None,
             clipped_share=statistics.fmean(probe.clipped_share for probe in self.probes),
         )
 
@@ -102,6 +102,7 @@ class GateResult:
         if (figures := self.figures) is None:
             return [f"it diverged. {self.divergence or 'Its gradients are not finite.'}".removesuffix(".")]
         settings = self.settings
+        snr_db = math.inf if figures.snr_db is None else figures.snr_db
         worse = figures.loss_gap > figures.allowed_gap
         checks = {
             f"it diverged, from a loss of {self.losses[0]:.3f} to {self.losses[-1]:.3f}": (
@@ -112,8 +113,8 @@ class GateResult:
             f"its gradient is {figures.angle_degrees:.1f} degrees from fp32's, and "
             f"gate.max_angle_degrees={settings.max_angle_degrees:g}": figures.angle_degrees
             > settings.max_angle_degrees,
-            f"its gradient's signal-to-noise is {figures.snr_db:.1f} dB, and "
-            f"gate.min_snr_db={settings.min_snr_db:g}": figures.snr_db < settings.min_snr_db,
+            f"its gradient's signal-to-noise is {snr_db:.1f} dB, and gate.min_snr_db={settings.min_snr_db:g}": snr_db
+            < settings.min_snr_db,
         }
         return [fault for fault, found in checks.items() if found]
 
@@ -127,7 +128,7 @@ class GateResult:
         return f"The quality gate found that {'; '.join(self.faults)}."
 
     @property
-    def numbers(self) -> dict[str, float]:
+    def numbers(self) -> dict[str, float | None]:
         return {**asdict(figures), "loss_gap": figures.loss_gap} if (figures := self.figures) else {}
 
     def to_json(self) -> dict[str, Any]:

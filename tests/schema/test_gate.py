@@ -42,6 +42,7 @@ def test_the_figures_are_of_the_second_half():
     [
         (result(4.29, 4.29), []),
         (result(3, 3), []),
+        (result(probe=replace(PROBE, noise_to_signal=0)), []),
         (result(4.31, 4.31), ["0.3100 above fp32's 4.0000, and 0.3000 is allowed"]),
         (result(4.31, 4.31, loss_spreads=4), []),
         (result(4.019, 4.019, spread=0), []),

@@ -13,6 +13,7 @@ FP32_MANTISSA_BITS = 23
 FP32_MANTISSA, FP32_EXPONENT = 0x007FFFFF, 0x7F800000  # masks
 LEAST_AMAX = 1e-12  # so that a block of zeros has a scale; as in torchao
 LEAST_POWER, MOST_POWER = 2.0**-126, 2.0**126
+MOST_ROUNDED = 2.0**64  # far beyond every format, and far from overflow
 
 
 class Element(NamedTuple):
@@ -82,10 +83,14 @@ def _leading_power(x: Tensor) -> Tensor:
 
 def rounded(x: Tensor, element: Element, *, stochastic: bool = False) -> Tensor:
     """In place, in fp32. Ties go to even. A stochastic rounding picks either neighbour so that its mean is x."""
-    spacing = _leading_power(x).clamp_(min=element.least_normal).mul_(2.0**-element.mantissa_bits)
-    x.div_(spacing)
-    whole = x.add_(torch.rand_like(x)).floor_() if stochastic else x.round_()
-    return whole.mul_(spacing).clamp_(-element.largest, element.largest)
+    power = _leading_power(x).clamp_(element.least_normal, MOST_ROUNDED)
+    if stochastic:
+        spacing = power.mul_(2.0**-element.mantissa_bits)
+        x.div_(spacing).add_(torch.rand_like(x)).floor_().mul_(spacing)
+    else:  # beside a number this large, fp32's own last bit is the format's, so the addition does the rounding
+        large = 1.5 * 2.0 ** (FP32_MANTISSA_BITS - element.mantissa_bits)
+        x.add_(power, alpha=large).sub_(power, alpha=large)
+    return x.clamp_(-element.largest, element.largest)
 
 
 def restored(x_MK: Tensor, cast: Cast) -> Tensor:

@@ -62,8 +62,8 @@ def packed(x_MK: Tensor, cast: Cast) -> Packed:
     values, scales, tensor_scale = scaled(x_MK, replace(cast, element=element))
     values_MK = values.reshape(x_MK.shape)
     if element == E2M1:
-        on_the_grid = rounded(values_MK, element, stochastic=cast.stochastic).contiguous()
-        codes_MK = pack_uint4(f32_to_f4_unpacked(on_the_grid))
+        values_MK = rounded(values_MK, element, stochastic=True) if cast.stochastic else values_MK
+        codes_MK = pack_uint4(f32_to_f4_unpacked(values_MK.contiguous()))  # it rounds to the nearest, and saturates
     else:
         codes_MK = values_MK.clamp(-element.largest, element.largest).to(element.dtype).contiguous()
     return Packed(codes_MK, scales[:, 0, :, 0].contiguous(), tensor_scale)
