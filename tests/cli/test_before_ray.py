@@ -79,10 +79,7 @@ def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
     ("words", "kinds"),
     [
         ("cluster.memory=20MiB", ["cluster.memory", "cluster.devices"]),
-        (
-            "model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1",
-            ["cluster.memory", "recipe.zero", "recipe.master_weights"],
-        ),
+        ("model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1", ["cluster.memory", "recipe"]),
         ("model=llama3-8b cluster=h100 job.seq_len=1048576", ["cluster.memory", "cluster.devices", "job.seq_len"]),
         ("model=llama3-70b cluster=h100", ["cluster.memory", "cluster.devices", "recipe.master_weights"]),
     ],

@@ -72,15 +72,17 @@ def test_a_gate_that_crashes_costs_one_trial_and_one_that_is_off_is_named(gate_r
 
 
 @pytest.mark.heavy
-def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_the_curves(here):
+def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_the_curves(here, monkeypatch):
     from mlflow import MlflowClient
 
+    # MLflow keeps a store by its URI, so a relative one would open that of an earlier test.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{here.parent}/mlflow.db")
     words = [*EMULATING, "precision=mx", "gate.steps=20", "gate.tokens=128", "gate.min_snr_db=15", "search.trials=4"]
     result = json.loads(autotune(*words, "--json").stdout)
     low = {trial["recipe"]["precision"]: trial for trial in result["trials"] if trial["gate"]}
     assert {name: trial["status"] for name, trial in low.items()} == {"mxfp8": "ok", "mxfp4": "rejected"}
 
-    client = MlflowClient("sqlite:///sweeps/mlflow.db")
+    client = MlflowClient(uri)
     [run] = client.search_runs([client.get_experiment_by_name("autotune").experiment_id], "tags.gate = 'rejected'")
     assert run.data.metrics["gate_snr_db"] == pytest.approx(low["mxfp4"]["gate"]["snr_db"])
     assert len(client.get_metric_history(run.info.run_id, "gate_curve")) == 20
