@@ -27,6 +27,7 @@ def write_cases(folder, *lines):
     return "cases.yaml"
 
 
+@pytest.mark.heavy
 def test_a_sweep_that_must_pass_runs_every_case_and_fails_if_one_does(here):
     cases = (
         "one: recipe.zero=3",

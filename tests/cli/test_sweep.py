@@ -118,6 +118,7 @@ def test_the_link_opens_the_runs_table_in_a_browser(swept, tmp_path):
     assert Path(result_in(swept[0])["out"]).name in page
 
 
+@pytest.mark.heavy
 def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
     pinned = ["parallelism=none", "memory=none", "recipe.micro_batch=2,4", "search.min_fit_probability=0"]
     done = autotune(*SWEEP, *pinned, "cluster.memory=2MiB", "--json", status=3)

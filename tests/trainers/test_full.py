@@ -62,6 +62,7 @@ def test_an_illegal_recipe_is_refused_and_not_adjusted():
         next(train(make_run(micro_batch=3), Rank(index=0)))
 
 
+@pytest.mark.heavy
 def test_warm_ranks_leak_no_files_or_threads(ranks):
     def train_each_layout():
         for recipe in ({"tp": 2, "sequence_parallel": True}, {"zero": 3}, {"zero": 1}):
