@@ -83,23 +83,30 @@ class OnAWarmRank:
         return [self._ranks.train(run, entry) for run in runs]
 
 
-@pytest.mark.parametrize(
-    "size", ["gate.steps=20 gate.tokens=128 gate.run_time_s=0.1", pytest.param("", marks=pytest.mark.heavy)]
-)
-def test_real_runs_pass_mxfp8_show_the_floors_clipping_and_reject_a_crude_format(size, ranks):
-    request = request_of(f"model=llama3-8b cluster=cpu trainer.emulate=true {size}")
-    crude = replace(request, gate=replace(request.gate, entry="benchmark_gate.learn_crudely"))
-    model, gate = request.problem.model, Gate(crude, [], Observer())
+def judge(ranks, words, *recipes):
+    """Here mxfp4 stands for a crude format."""
+    request = request_of(
+        f"model=llama3-8b cluster=cpu trainer.emulate=true gate.entry=benchmark_gate.learn_crudely {words}"
+    )
+    model, gate = request.problem.model, Gate(request, [], Observer())
+    for recipe in recipes:
+        assert gate.run(model, recipe, OnAWarmRank(ranks)) is None
+    return [gate.result_for(model, recipe) for recipe in recipes]
 
-    def judged(**fields):
-        assert gate.run(model, Recipe(**fields), OnAWarmRank(ranks)) is None
-        return gate.result_for(model, Recipe(**fields))
 
-    up, floor, bad = judged(precision="mxfp8"), judged(precision="mxfp8", scaling="floor"), judged(precision="mxfp4")
+def test_even_a_few_real_steps_learn_and_show_the_floors_clipping(ranks):
+    up, floor = judge(
+        ranks, "gate.steps=20 gate.tokens=128 gate.run_time_s=0.1", MXFP8, replace(MXFP8, scaling="floor")
+    )
     assert up.verdict == "passed" and up.losses != up.reference_losses[0] and up.losses[-1] < up.losses[0] - 0.3
     assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
+
+
+@pytest.mark.heavy
+def test_the_usual_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_crude_format(ranks):
+    up, floor, bad = judge(ranks, "", MXFP8, replace(MXFP8, scaling="floor"), Recipe(precision="mxfp4"))
+    assert up.verdict == "passed" and up.losses != up.reference_losses[0] and up.losses[-1] < up.losses[0] - 0.3
+    assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
+    assert floor.figures.snr_db < up.figures.snr_db - 0.5 and floor.figures.angle_degrees > up.figures.angle_degrees
     assert bad.verdict == "rejected" and "signal-to-noise" in bad.reason
-    if not size:  # these take the gate's whole 200 steps to show
-        assert floor.figures.snr_db < up.figures.snr_db - 0.5
-        assert floor.figures.angle_degrees > up.figures.angle_degrees
-        assert bad.figures.loss_gap > bad.figures.allowed_gap
+    assert bad.figures.loss_gap > bad.figures.allowed_gap
