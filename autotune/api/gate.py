@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from autotune.api.observer import Observer
+from autotune.api.preflight import DEADLINE_PER_PREDICTED_S
 from autotune.inputs.models import build_model
 from autotune.inputs.reduced import reduced
 from autotune.priors.predict import predict
@@ -29,7 +30,6 @@ FEWEST_SEQUENCES = 4
 WIDENINGS = (8, 4, 2, 1)  # of the reduced model
 MEMORY_IN_PEAKS = 2  # a probe holds an fp32 twin beside the run
 DEADLINE_BASE_S = 600  # enough to compile an 8-bit optimizer's step
-DEADLINE_PER_PREDICTED_S = 20
 
 
 class Gate:
