@@ -10,7 +10,7 @@ from autotune.api.gate import Gate
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, deadline_s, find_candidates, gang_limit
 from autotune.inputs.history import RUN_TABLE
-from autotune.results.folder import folder_path, open_folder
+from autotune.results.folder import Folder, folder_path, open_folder
 from autotune.results.mirror import Mirror
 from autotune.schema.gate import choice_label
 from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
@@ -46,26 +46,34 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
             observer.status(f"Resuming {folder.path}, which has {counted(len(study.trials), 'trial')}.")
         mirror = Mirror(request, folder, observer.note)
         stop_reason: StopReason = "error"
-        # Ray is stopped only after the results are saved: if it was signalled too, it may take this process with it.
-        with ExitStack() as workers:
-            try:
-                driver = _Driver(request, candidates, sampler, study, clock, mirror, observer, workers, gangs)
-                reason = driver.run_trials()
-                driver.run_finals()
-                stop_reason = reason
-            except KeyboardInterrupt:
-                stop_reason = "interrupted"
-                observer.status("Interrupted. Saving the trials so far.")
-            finally:
-                result = SweepResult(
-                    out=folder.path,
-                    request=request,
-                    trials=tuple(sorted(study.trials, key=lambda trial: trial.number)),
-                    stop_reason=stop_reason,
-                    verdict=Finals(request, study.trials, study.repeats).verdict(),
-                )
-                folder.write_result(result)
-                mirror.log_result(result)
+        try:
+            # Ray is stopped only after the results are saved: if it was signalled too, it may end this process.
+            with ExitStack() as workers:
+                try:
+                    driver = _Driver(request, candidates, sampler, study, clock, mirror, observer, workers, gangs)
+                    reason = driver.run_trials()
+                    driver.run_finals()
+                    stop_reason = reason
+                except KeyboardInterrupt:
+                    stop_reason = "interrupted"
+                    observer.status("Interrupted. Saving the trials so far.")
+                finally:
+                    result = _saved(request, folder, study, stop_reason)
+                    mirror.log_result(result)
+        except KeyboardInterrupt:  # while saving or tidying up, perhaps after an error that the same stop had caused
+            result = _saved(request, folder, study, "interrupted")
+    return result
+
+
+def _saved(request: Request, folder: Folder, study: Study, stop_reason: StopReason) -> SweepResult:
+    result = SweepResult(
+        out=folder.path,
+        request=request,
+        trials=tuple(sorted(study.trials, key=lambda trial: trial.number)),
+        stop_reason=stop_reason,
+        verdict=Finals(request, study.trials, study.repeats).verdict(),
+    )
+    folder.write_result(result)
     return result
 
 

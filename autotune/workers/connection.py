@@ -78,12 +78,14 @@ def _shut_down() -> None:
     import ray
     from ray._private import worker
 
-    node = worker._global_node
-    if ends_in_time(ray.shutdown):
-        return
-    atexit.unregister(ray.shutdown)
-    if node is not None:  # on a cluster that was joined, it has no processes
-        node.kill_all_processes(check_alive=False)
+    node, ended = worker._global_node, False
+    try:
+        ended = ends_in_time(ray.shutdown)
+    finally:
+        if not ended:
+            atexit.unregister(ray.shutdown)
+            if node is not None:  # on a cluster that was joined, it has no processes
+                node.kill_all_processes(check_alive=False)
 
 
 def _init(**options: Any) -> None:

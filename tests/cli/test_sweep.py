@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -198,14 +199,42 @@ def test_a_sweep_whose_ray_was_stopped_first_still_heeds_a_stop(here):
     with running(*words, env={**os.environ, "WAIT_FILE": str(here / "wait")}) as sweep:
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
         started = sweep.children(recursive=True)
+        sweep.suspend()  # a head that is only half gone may still answer, with an error that ends the sweep
         for process in started:
             with suppress(psutil.NoSuchProcess):
-                process.terminate()
+                process.kill()
+        time.sleep(0.5)
+        sweep.resume()
         time.sleep(2)  # by now it asks a head that is gone for new workers
         sweep.terminate()
         assert sweep.wait(45) == 130
         assert json.load(sweep.stdout)["best"]["number"] == 0
         assert still_running(started) == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("moment", ["autotune.results.mirror.Mirror.log_result", "ray.shutdown"])
+def test_a_stop_that_comes_as_a_sweep_winds_up_still_gives_its_result(here, moment):
+    program = f"""
+import os, sys, time
+from unittest import mock
+from autotune.cli.main import main
+from autotune.workers.connection import prepare_environment
+
+def stopped(*_):
+    os.kill(os.getpid(), {signal.SIGTERM.value})
+    time.sleep(60)
+
+prepare_environment(None)
+with mock.patch("{moment}", stopped):
+    status = main()
+sys.exit(status)
+"""
+    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=1"]
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 130, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["stop_reason"], result["best"]["number"]) == ("interrupted", 0)
 
 
 @pytest.mark.heavy
