@@ -21,6 +21,9 @@ job:
   data: null
   adapter: none
   lora_rank: 16
+  lora_targets: null
+  lengths: null
+  packing: false
   expert_imbalance: 1.0
   tokens: null
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,14 @@ from autotune.schema.job import Job
 
 BYTE_TOKENS = 256
 WORD = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
+PADDING = -100  # a target that the loss leaves out, as torch's does by default
+
+
+class MicroBatch(NamedTuple):
+    tokens_BS: torch.Tensor
+    targets_BS: torch.Tensor
+    share: float  # of its mean loss in this rank's
+    documents: list[int] | None = None  # the lengths that its rows are packed from, one row after the other
 
 
 @lru_cache(maxsize=1)
@@ -28,3 +37,8 @@ def local_batch(tokens: torch.Tensor, job: Job, step: int, dp_rank: int, dp: int
     generator = torch.Generator().manual_seed(job.seed * 1_000_003 + step)
     starts = torch.randint(len(tokens), (job.global_batch,), generator=generator).chunk(dp)[dp_rank]
     return tokens[(starts[:, None] + torch.arange(job.seq_len + 1)) % len(tokens)]
+
+
+def micro_batches(rows: torch.Tensor, size: int) -> list[MicroBatch]:
+    pairs = zip(rows[:, :-1].contiguous().split(size), rows[:, 1:].contiguous().split(size), strict=True)
+    return [MicroBatch(*pair, share=size / len(rows)) for pair in pairs]

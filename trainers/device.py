@@ -9,12 +9,17 @@ import torch
 
 from autotune.schema.cluster import Platform
 from autotune.schema.errors import AutotuneError
-from autotune.schema.recipe import LOW_PRECISIONS, Precision
+from autotune.schema.recipe import LOW_PRECISIONS, Precision, Recipe
 
 # Of activations, and of the weights that compute.
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= dict.fromkeys(LOW_PRECISIONS, torch.bfloat16)
 MATMUL_PROBE_S = 0.5  # long enough to catch a moment when nothing else has the device
+
+
+def trained_dtype(recipe: Recipe) -> torch.dtype:
+    """That the model stores its trained weights in. They are the master weights, unless the host has those."""
+    return torch.float32 if recipe.master_weights and not recipe.steps_on_host else DTYPES[recipe.precision]
 
 
 def gpu_platform() -> Platform | None:

@@ -55,7 +55,8 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         time_s = time.perf_counter() - start_s - training.overflowed_s
 
         figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
-        losses, times_s, peaks_bytes, new_graphs = _from_every_rank(figures, device)
+        figures += [training.host.memory.peak_bytes, training.host.disk.peak_bytes]
+        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = _from_every_rank(figures, device)
         step = Step(
             number=number,
             loss=losses.mean().item(),
@@ -63,6 +64,8 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
             time_s=times_s.max().item(),
             warmup=warmup or bool(new_graphs.any()),  # a step that compiles is never timed
             peak_bytes=int(peaks_bytes.max()),
+            host_bytes=int(host_bytes.max()),
+            disk_bytes=int(disk_bytes.max()),
         )
         if failure := diverged(step):
             yield failure

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from autotune.schema.gate import choice_of, reference_of
 from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
 
 from .data import local_batch, tokenize
@@ -43,7 +44,8 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
     training.materialize()
     # Whatever its seed, a run reads the same batches, so that curves compare step by step.
     tokens, job = tokenize(run.text, run.problem.model.vocab), replace(run.problem.job, seed=0)
-    probed = {math.ceil(run.steps * (index + 1) / PROBES) for index in range(PROBES) if run.recipe.lossy_choices}
+    is_lossy = choice_of(run.recipe) != reference_of(run.recipe)
+    probed = {math.ceil(run.steps * (index + 1) / PROBES) for index in range(PROBES) if is_lossy}
     for number in range(1, run.steps + 1):
         batch = local_batch(tokens, job, number, 0, 1).to(device)
         if number in probed and (probe := _probe(training, batch, number)):

@@ -22,8 +22,9 @@ from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
-# Torch 2.13 deprecates the old name, and 2.11 lacks the new one.
+# Torch 2.13 deprecates the old names, and 2.11 lacks the new ones.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 __all__ = [
     "TorchDispatchMode",
@@ -34,12 +35,14 @@ __all__ = [
     "block_scaled_matmul",
     "clear_dtensor_caches",
     "compiled_buffers_dispatched",
+    "flash_by_document",
     "flash_with_window",
     "graphs_compiled",
     "is_traceable_wrapper_subclass",
     "kernels_wrapped",
     "mx_matmul",
     "one_f_one_b",
+    "reduce_scatter_single",
     "release_cached_gpu_memory",
     "replicate",
     "resharding_to",
@@ -65,6 +68,21 @@ def flash_with_window(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: flo
         return_debug_mask=False,
         scale=scale,
         window_size_left=window - 1,
+        window_size_right=0,
+    )
+    return outputs[0]
+
+
+def flash_by_document(
+    q_THK: Tensor, k_THK: Tensor, v_THK: Tensor, starts: Tensor, longest: int, window: int | None
+) -> Tensor:
+    """The same kernel on sequences that lie end to end. `starts` are int32, and close with the end of the last."""
+    outputs: list[Tensor] = torch.ops.aten._flash_attention_forward(
+        *(q_THK, k_THK, v_THK, starts, starts, longest, longest),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        window_size_left=window - 1 if window else -1,
         window_size_right=0,
     )
     return outputs[0]
@@ -164,6 +182,7 @@ def compiled_buffers_dispatched() -> AbstractContextManager[Any]:
 def release_cached_gpu_memory() -> None:
     torch._C._cuda_clearCublasWorkspaces()  # each would pin the whole segment that it was cut from
     torch.cuda.empty_cache()
+    torch._C._host_emptyCache()  # what offload had pinned
 
 
 def clear_dtensor_caches() -> None:

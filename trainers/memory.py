@@ -19,6 +19,7 @@ from .internals import (
     release_cached_gpu_memory,
     tree_leaves,
 )
+from .offload.host import is_offloaded
 
 
 class MemoryMeter(Protocol):
@@ -56,7 +57,7 @@ class ReservedBytes:
 class LiveTensorBytes(TorchDispatchMode):
     """On a CPU, count each storage from the operator that returns it until it is freed.
 
-    Scratch memory inside a kernel is not seen.
+    Scratch memory inside a kernel is not seen, and neither is what has been offloaded, or done on its threads.
     """
 
     supports_higher_order_operators = True  # compiled recompute calls one
@@ -98,6 +99,8 @@ class LiveTensorBytes(TorchDispatchMode):
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
+        if is_offloaded(storage):
+            return
         key, size_bytes = id(storage), storage.nbytes()
         with self._lock:
             if key not in self._bytes_by_storage:

@@ -54,6 +54,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Layer(model, each) for each in (range(model.layers) if layers is None else layers))
         self.norm = make_norm(model, model.hidden, present=last)
         self.head = nn.Linear(model.hidden, model.vocab, bias=False) if last else None
+        self.head_gives_loss = False  # it takes the targets, and keeps its logits to itself
         self.tie_embeddings()
 
     @property
@@ -82,6 +83,9 @@ class Decoder(nn.Module):
             x_BSD = layer(x_BSD, rotation)
         if self.head is None:
             return x_BSD
+        if self.head_gives_loss:
+            loss: Tensor = self.head(self.norm(x_BSD), targets_BS=targets_BS)
+            return loss
         logits: Tensor = self.head(self.norm(x_BSD))
         if targets_BS is None:
             return logits

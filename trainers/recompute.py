@@ -1,6 +1,7 @@
 """Trade time for memory: drop a layer's activations in forward, and compute them again in backward."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ from torch.utils.checkpoint import (
 )
 
 from autotune.schema.recipe import Recipe
+from autotune.schema.strategies import recomputed_layers
 
-from .model import Decoder, Rotation
+from .blocks.core import Core
+from .model import Decoder, Layer, Rotation
 from .precision.emulated import EMULATED_MATMUL
 
 aten = torch.ops.aten
@@ -62,6 +65,19 @@ class Recomputed(nn.Module):
 
 
 def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
-    if recipe.recompute != "none":
-        for index, layer in enumerate(decoder.layers):
+    """With a share, the first layers: by the time that backward reaches them, the others have freed their memory."""
+    if recipe.recompute == "none":
+        return
+    layers = list(decoder.each(Layer))
+    for index, layer in enumerate(layers[: recomputed_layers(recipe.recompute_share, len(layers))]):
+        if recipe.recompute in ("attention", "mlp"):
+            # In place, since a wrapper would rename its weights.
+            [part] = [layer.mlp] if recipe.recompute == "mlp" else [x for x in layer.modules() if isinstance(x, Core)]
+            part.forward = partial(_again, part.forward)  # type: ignore[method-assign]
+        else:
             decoder.layers[index] = Recomputed(layer, selective=recipe.recompute == "selective")
+
+
+def _again(forward: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    output: Tensor = checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return output

@@ -12,10 +12,19 @@ from torch.distributed.tensor.parallel import loss_parallel
 from autotune.schema.quantised import passed_over
 from autotune.schema.run import Run
 
+from .adapters.lora import apply_adapters
+from .blocks.core import Core
 from .blocks.experts import Experts
 from .compile import apply_compile
-from .data import local_batch, tokenize
-from .optimizer import Optimizer
+from .data import MicroBatch, local_batch, micro_batches, tokenize
+from .device import trained_dtype
+from .kernels import apply_kernels
+from .lengths import varied_micro_batches
+from .loss import apply_fused_loss
+from .offload.activations import apply_activation_offload
+from .offload.host import Host
+from .offload.optimizer import HostOptimizer
+from .optimizer import Optimizer, hidden_matrices
 from .parallel.context import apply_cp
 from .parallel.data import apply_dp, prepare_micro_batch
 from .parallel.expert import apply_ep, routed_positions
@@ -28,6 +37,9 @@ from .recompute import apply_recompute
 from .routing import apply_routing
 from .weights import local, materialize
 
+Batch = Tensor | list[MicroBatch]
+"""A rank's rows, or its micro-batches if their shapes differ."""
+
 
 class Training:
     """One rank's share of a run. Build it inside a process group, then call `materialize`."""
@@ -39,6 +51,7 @@ class Training:
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # of the last step, in attempts that were thrown away
         self._problem, self._recipe, self._device = problem, recipe, device
+        self.host, self._warmup_steps = Host(problem.cluster), run.warmup_steps
         self._tokens = tokenize(run.text, problem.model.vocab)
         self._meshes = meshes = Meshes(problem, recipe, device.type)
         length = job.seq_len // recipe.cp
@@ -49,36 +62,53 @@ class Training:
         self.decoder = self.chunks[0]  # without a pipeline, the whole model
         for chunk in self.chunks:
             apply_routing(chunk, job, recipe, routed_S)
+            apply_kernels(chunk, recipe)
+            apply_fused_loss(chunk, recipe)
             apply_tp(chunk, recipe, meshes.tp)
             apply_cp(chunk, meshes.cp, self._positions)
             apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
+            apply_adapters(chunk, job, trained_dtype(recipe), device)
             apply_precision(chunk, recipe, problem.cluster, kept_in_bf16)
             apply_recompute(chunk, recipe)
             apply_compile(chunk, recipe, meshes.tp)
+            apply_activation_offload(chunk, recipe, self.host, device)
             apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.second_copy, meshes.experts)
         self._pipeline = None if meshes.pp is None else Pipeline(self.chunks, problem, recipe, meshes.pp, device)
 
     def materialize(self) -> None:
+        torch.manual_seed(self._problem.job.seed + dist.get_rank())  # of stochastic rounding
+        self._optimizer = (
+            HostOptimizer(self.decoder, self._problem, self._recipe, self.host, self._device)
+            if self._recipe.steps_on_host
+            else self._materialize_on_device()
+        )
+
+    def _materialize_on_device(self) -> Optimizer:
         job, meshes, chunks = self._problem.job, self._meshes, self.chunks
-        torch.manual_seed(job.seed + dist.get_rank())  # of stochastic rounding
         for chunk in chunks:
             materialize(chunk, self._device, job.seed)
         routed = [each for chunk in chunks for experts in chunk.each(Experts) for each in experts.parameters()]
-        self._optimizer = Optimizer(
+        return Optimizer(
             (parameter for chunk in chunks for parameter in chunk.parameters()),
             job,
             self._recipe,
             meshes.dense.optimizer_state,
             experts=None if meshes.experts is None else (routed, meshes.experts.optimizer_state),
             tied=None if self._pipeline is None else self._pipeline.tied_table(),
+            matrices={matrix: stacked for chunk in chunks for matrix, stacked in hidden_matrices(chunk).items()},
         )
 
-    def batch(self, step: int) -> Tensor:
-        """This rank's rows and stretch of them, with the token that follows it."""
-        rows = local_batch(self._tokens, self._problem.job, step, self._meshes.dp_rank, self._problem.dp(self._recipe))
-        return rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
+    def batch(self, step: int) -> Batch:
+        """This rank's rows and stretch of them, with the token that follows it. Warm-up has the longest ones."""
+        job, recipe, dp_rank = self._problem.job, self._recipe, self._meshes.dp_rank
+        rows = local_batch(self._tokens, job, step, dp_rank, self._problem.dp(recipe))
+        rows = rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
+        if job.lengths is None:
+            return rows
+        longest = step <= self._warmup_steps
+        return varied_micro_batches(rows, job, recipe.micro_batch, step=step, dp_rank=dp_rank, longest=longest)
 
-    def step(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns a loss whose mean over the ranks is the job's, and the gradient's norm.
 
         An fp16 step that overflows is not skipped but done again, so that it trains on the tokens that all others do.
@@ -90,21 +120,24 @@ class Training:
                 return loss, grad_norm
             self.overflowed_s = time.perf_counter() - start_s
 
-    def forward_backward(self, batch: Tensor) -> Tensor:
+    def forward_backward(self, batch: Batch) -> Tensor:
         """The gradients that it leaves have the loss scale in them."""
-        tokens_BS, targets_BS, scale = batch[:, :-1].contiguous(), batch[:, 1:].contiguous(), self.loss_scale.value
-        with loss_parallel() if self._recipe.tp > 1 else nullcontext():
+        recipe, scale = self._recipe, self.loss_scale.value
+        with loss_parallel() if recipe.tp > 1 else nullcontext():
             if self._pipeline is None:
-                return self._accumulate(tokens_BS, targets_BS, scale) / scale
-            return self._recipe.pp * self._pipeline.forward_backward(tokens_BS, targets_BS, scale) / scale
+                parts = micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
+                return self._accumulate(parts, scale) / scale
+            assert isinstance(batch, Tensor)
+            [whole] = micro_batches(batch, len(batch))
+            return recipe.pp * self._pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale) / scale
 
-    def _accumulate(self, tokens_BS: Tensor, targets_BS: Tensor, scale: float) -> Tensor:
-        size = self._recipe.micro_batch
-        micro_batches = list(zip(tokens_BS.split(size), targets_BS.split(size), strict=True))
+    def _accumulate(self, parts: list[MicroBatch], scale: float) -> Tensor:
         mean_loss = torch.zeros((), device=self._device)
-        for index, micro_batch in enumerate(micro_batches, start=1):
-            prepare_micro_batch(self.decoder, self._recipe, last=index == len(micro_batches))
-            loss = self.decoder(*micro_batch) / (len(micro_batches) / scale)
+        for index, part in enumerate(parts, start=1):
+            prepare_micro_batch(self.decoder, self._recipe, last=index == len(parts))
+            for core in self.decoder.each(Core) if part.documents else ():
+                core.documents = part.documents
+            loss = self.decoder(part.tokens_BS, part.targets_BS) * (part.share * scale)
             loss.backward()
             mean_loss += local(loss)
         return mean_loss

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from autotune.api.estimate import Estimate
+from autotune.api.limits import steps_in_backward
 from autotune.api.ranking import Ranking
 from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
@@ -17,6 +18,7 @@ from autotune.search.space import legal_space
 
 # Where a stated field rules out the usual value of an earlier one, these are opened, one more at a time.
 FREED_IN_TURN = ("sequence_parallel", "vpp", "zero", "recompute", "micro_batch")
+SMALLEST_SAVING = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class Explanation:
     @property
     def speed_of_light_s(self) -> float:
         return speed_of_light_s(self.estimate.problem, self.estimate.recipe)
+
+    @property
+    def in_backward(self) -> Estimate | None:
+        """The recipe with its update in backward, if that would lower the peak by enough to mention."""
+        other = steps_in_backward(self.estimate)
+        helps = other and other.prediction.peak_bytes <= (1 - SMALLEST_SAVING) * self.estimate.prediction.peak_bytes
+        return other if helps else None
 
     def to_json(self) -> dict[str, Any]:
         problem, account = self.estimate.problem, self.account

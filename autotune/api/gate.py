@@ -12,7 +12,7 @@ from autotune.inputs.models import build_model
 from autotune.inputs.reduced import reduced
 from autotune.priors.predict import predict
 from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
-from autotune.schema.gate import Curve, GateResult, GateSettings, choice_label, choice_of
+from autotune.schema.gate import Curve, GateResult, GateSettings, choice_label, choice_of, reference_of
 from autotune.schema.model import Model
 from autotune.schema.outcome import Outcome, Prediction, Trial
 from autotune.schema.problem import Problem
@@ -42,7 +42,8 @@ class Gate:
         return self._results.get((model, choice_of(recipe)))
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
-        return bool(self._request.gate.steps and recipe.lossy_choices) and self.result_for(model, recipe) is None
+        rounds = choice_of(recipe) != reference_of(recipe)
+        return bool(self._request.gate.steps) and rounds and self.result_for(model, recipe) is None
 
     def expected_s(self, model: Model, recipe: Recipe) -> float:
         runs = [run for run in gate_runs(self._request, model, recipe) if run not in self._outcomes]
@@ -98,7 +99,7 @@ def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
         whole = replace(of, micro_batch=job.global_batch)
         return Run(problem=seeded, recipe=whole, steps=settings.steps, warmup_steps=2, text=request.text)
 
-    return [run(choice, job.seed), *(run(PLAIN, job.seed + index) for index in range(settings.seeds))]
+    return [run(choice, job.seed), *(run(reference_of(recipe), job.seed + index) for index in range(settings.seeds))]
 
 
 def _usual_tokens(request: Request) -> int:
@@ -129,7 +130,9 @@ def _largest_first(model: Model) -> Iterator[Model]:
 
 
 def _on_one_device(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
-    model, job, cluster = problem.model, problem.job, problem.cluster
+    model, cluster = problem.model, problem.cluster
+    # From random weights an adapter would learn too little to judge by.
+    job = replace(problem.job, adapter="none", lora_targets=(), lengths=None, packing=False)
     tokens = settings.tokens or FEWEST_TOKENS
     if rounds_tokens:
         tokens = max(tokens, -(-FEWEST_ROUNDED_TOKENS * model.experts // model.experts_per_token))

@@ -1,6 +1,6 @@
 """What holds the best recipe back, and what giving up some fidelity would add."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,10 @@ import numpy as np
 from autotune.api.estimate import Estimate
 from autotune.api.ranking import Ranking
 from autotune.priors.account import account_of
-from autotune.rules.legality import adjusted
+from autotune.priors.columns import Recipes
+from autotune.priors.layouts import Layouts
+from autotune.priors.predict import price
+from autotune.rules.legality import adjusted, broken_limit, check_recipe
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import as_typed
 from autotune.schema.units import format_bytes
@@ -27,6 +30,7 @@ LOSSY_CHOICES: tuple[dict[str, Any], ...] = (
     {"master_weights": False},
 )
 MOST_RECIPES_RETRIED = 4000
+MOST_RECIPES_CHECKED = 100
 SMALLEST_GAIN = 0.01
 
 
@@ -87,4 +91,33 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
             if (gain := step_s / estimate.prediction.step_time_s - 1) >= SMALLEST_GAIN:
                 [(field, value)] = choice.items()
                 gains.append(LossyChoice(f"recipe.{field}={as_typed(value)}", gain, estimate))
+    gains += _unclipped_gain(ranking, step_s, min_fit_probability)
     return sorted(gains, key=lambda each: -each.gain)
+
+
+def _unclipped_gain(ranking: Ranking, step_s: float, min_fit_probability: float) -> list[LossyChoice]:
+    """Without clipping, the recipes of one micro-batch can update in backward. A faster one may then fit."""
+    problem, layouts = ranking.problem, Layouts(ranking.problem, ranking.recipes)
+    promising = (layouts.micro_batches == 1) & ((ranking.prices.step_time_s < step_s) | layouts.host_optimizer)
+    if problem.job.grad_clip is None or not len(rows := np.flatnonzero(promising)):
+        return []
+    unclipped = replace(problem, job=replace(problem.job, grad_clip=None))
+    recipes = ranking.recipes.take(rows).with_field("optimizer_in_backward", [True], np.zeros(len(rows), np.intp))
+    retried = Ranking(unclipped, recipes, ranking.pricing(unclipped, recipes))
+    for row in retried.fastest_first(min_fit_probability)[:MOST_RECIPES_CHECKED]:
+        estimate = Estimate.of(retried, row)
+        if (gain := step_s / estimate.prediction.step_time_s - 1) >= SMALLEST_GAIN and steps_in_backward(estimate):
+            return [LossyChoice("job.grad_clip=null recipe.optimizer_in_backward=true", gain, estimate)]
+    return []
+
+
+def steps_in_backward(estimate: Estimate) -> Estimate | None:
+    """The same recipe with its update in backward and no clipping, if that is legal."""
+    problem = replace(estimate.problem, job=replace(estimate.problem.job, grad_clip=None))
+    recipe = replace(estimate.recipe, optimizer_in_backward=True)
+    try:
+        check_recipe(problem, recipe)
+    except BadInput:
+        return None
+    recipes = Recipes.of([recipe])
+    return None if broken_limit(problem, recipe) else Estimate.of(Ranking(problem, recipes, price(problem, recipes)), 0)

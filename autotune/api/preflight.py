@@ -146,6 +146,6 @@ def gang_limit(request: Request) -> int:
 
 def deadline_s(request: Request, prediction: Prediction, recipe: Recipe = PLAIN) -> float:
     predicted_s = request.trainer.steps * prediction.step_time_s
-    compilations = recipe.compile * recipe.pp + (recipe.optimizer == "adamw8bit")  # stages compile one after another
+    compilations = recipe.compile * recipe.pp + recipe.optimizer.endswith("8bit")  # stages compile one after another
     start_s = DEADLINE_BASE_S + DEADLINE_TO_COMPILE_S * compilations
     return request.trainer.timeout_s or start_s + DEADLINE_PER_PREDICTED_S * predicted_s

@@ -7,11 +7,14 @@ import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import Prices, price
+from autotune.priors.uncertainty import BORDERLINE
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes
 from autotune.search.space import legal_space
 
 Pricing = Callable[[Problem, Recipes], Prices]
+
+WHEN_MEMORY_IS_SHORT = ("fused_loss", "optimizer_in_backward")  # are searched beside offload, unless they are stated
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,15 @@ class Ranking:
 def rank(
     problem: Problem, axes: Axes, min_fit_probability: float, *, for_trials: bool = False, pricing: Pricing = price
 ) -> Ranking:
-    """`offload=auto` is a last resort: it is searched only if nothing fits without it."""
-    attempts = [axes | {"offload": ("none",)}] if axes["offload"] is None else []
-    for attempt in [*attempts, axes]:
+    """`offload=auto` is a last resort. It is searched only if nothing fits without it, and for trials, fits safely."""
+    attempts = [axes]
+    if axes["offload"] is None:
+        opened = {field: None for field in WHEN_MEMORY_IS_SHORT if axes[field] == ()}
+        attempts = [axes | {"offload": ("none",)}, axes | opened]
+    enough = max(min_fit_probability, BORDERLINE[1]) if for_trials and min_fit_probability else min_fit_probability
+    for attempt in attempts:
         space = legal_space(problem, attempt, for_trials=for_trials)
         ranking = Ranking(problem, space.recipes, pricing(problem, space.recipes), space.notes, pricing)
-        if np.any(ranking.prices.fit_probability >= min_fit_probability):
+        if np.any(ranking.prices.fit_probability >= enough):
             break
     return ranking

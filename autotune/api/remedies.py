@@ -1,15 +1,16 @@
-"""When nothing fits: why, the smallest memory that would do, and other changes that the prior says would."""
+"""When nothing fits: why, and the smallest changes that the prior says would, each with what it costs in speed."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from autotune.api.estimate import Estimate
-from autotune.api.ranking import rank
+from autotune.api.ranking import WHEN_MEMORY_IS_SHORT, rank
 from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import price
@@ -19,7 +20,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, as_typed
 from autotune.schema.request import Request
-from autotune.schema.units import GIB, MIB, format_bytes
+from autotune.schema.units import GIB, MIB, format_bytes, rounded
 from autotune.search.space import legal_space
 
 CONFIDENCE = 0.9  # that a change we suggest really fits
@@ -29,7 +30,19 @@ SHORTEST_SEQ_LEN = 64
 # For an open field that can only cost memory, the value that costs least. It keeps these searches short.
 LEANEST: Axes = {"micro_batch": (1,), "vpp": (1,), "tp_overlap": (False,), "shard_group": (None,)}
 LOSSLESS = ("zero", "recompute", "micro_batch", "tp", "pp", "cp", "ep", "fused_loss")
-LOSSY: Axes = {"optimizer": ("adamw8bit",), "master_weights": (False,)}
+IN_BACKWARD: Axes = {"optimizer_in_backward": (True,), "micro_batch": None}
+LOSSY: tuple[Axes, ...] = (
+    {"optimizer": ("adamw8bit",)},
+    {"master_weights": (False,)},
+    {"optimizer": ("adamw8bit",), "master_weights": (False,)},
+    {"optimizer": ("galore8bit",)},
+    {"optimizer": ("galore8bit",), "master_weights": (False,)},
+)
+NO_LIMIT_BYTES = 2**50
+MOST_COUNTS_TRIED = 8
+
+Remedy = tuple[str, Estimate]
+"""What to change, and the fastest recipe that then fits."""
 
 
 def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
@@ -59,7 +72,7 @@ class _Remedies:
         ranking = rank(problem, self._axes, np.inf, for_trials=self._for_trials)
         prices = ranking.prices
         # Recipes that overflow the host come last, since no device memory would help them.
-        overflows = HOST_HEADROOM * prices.host_bytes > (cluster.host_memory_bytes or np.inf)
+        overflows = HOST_HEADROOM * prices.host_bytes > (cluster.host_capacity_bytes or np.inf)
         overflows |= HOST_HEADROOM * prices.disk_bytes > (cluster.disk_bytes or 0)
         row = int(np.lexsort((prices.fullness, overflows))[0])
         leanest, account = Estimate.of(ranking, row), account_of(problem, ranking.recipes[row])
@@ -70,15 +83,21 @@ class _Remedies:
             f"{leanest.label}, is predicted to peak at {format_bytes(leanest.prediction.peak_bytes)}: "
             f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}."
         )
-        remedies = [*self._recipes(), *self._host(), *self._more_devices(), *self._changed_training()]
+        found = [*self._recipes(), *self._host(), *self._disk(), *self._more_devices(), *self._changed_training()]
         if overflows[row]:
             host, disk = format_bytes(leanest.host_bytes), format_bytes(leanest.disk_bytes)
             yield f"It also offloads {host} to a node's memory{f' and {disk} to its disk' * bool(leanest.disk_bytes)}."
         else:
-            remedies.insert(
-                0, f"cluster.memory={self._enough_memory(leanest)}, the smallest memory that would do safely"
-            )
-        yield from ["What would help:", *(f"  {remedy}" for remedy in remedies)] if remedies else []
+            memory = f"cluster.memory={self._enough_memory(leanest)}, the smallest memory that would do safely"
+            found.insert(0, (memory, leanest))
+        if found:
+            roomy = replace(problem, cluster=replace(cluster, memory_bytes=NO_LIMIT_BYTES))
+            unlimited = self._fastest(roomy, self._asked) or leanest
+            speed = unlimited.prediction.tokens_per_s_per_device
+            yield f"What would help, and its predicted speed against {rounded(speed)} tokens/s/device with no limit:"
+            for remedy, estimate in found:
+                its_speed = estimate.prediction.tokens_per_s_per_device
+                yield f"  {remedy}: {rounded(its_speed)} ({its_speed / speed - 1:+.0%})"
         verb = "run" if self._for_trials else "rank"
         yield f"To {verb} recipes despite the prediction, add search.min_fit_probability=0."
 
@@ -101,64 +120,104 @@ class _Remedies:
             return None
         return next((Estimate.of(ranking, row) for row in ranking.fastest_first(self._confidence)), None)
 
-    def _with_opened(self, *fields: str) -> str | None:
+    def _at_its_best(self, problem: Problem, changes: Axes | None = None) -> Estimate | None:
+        """The short search says whether anything fits, and only then the whole one how fast."""
+        lean = self._fastest(problem, self._axes | (changes or {}))
+        return lean and (self._fastest(problem, self._asked | (changes or {})) or lean)
+
+    def _with_opened(self, problem: Problem, *fields: str) -> Remedy | None:
         """The overrides that give the fastest recipe that fits, once these fields are open."""
-        opened: Axes = dict.fromkeys(fields)
-        if not (found := self._fastest(self._problem, self._axes | opened)):
+        if not (found := self._at_its_best(problem, dict.fromkeys(fields))):
             return None
-        usual = self._problem.framework.usual_recipe
-        return " ".join(
+        usual = problem.framework.usual_recipe
+        needed = (*fields, *(field for field in WHEN_MEMORY_IS_SHORT if "offload" in fields and field not in fields))
+        changes = (
             f"recipe.{field}={as_typed(value)}"
-            for field in fields
+            for field in needed
             if (value := getattr(found.recipe, field)) not in (self._asked[field] or [getattr(usual, field)])
         )
+        return " ".join(changes), found
 
-    def _recipes(self) -> Iterator[str]:
+    def _recipes(self) -> Iterator[Remedy]:
+        opened = partial(self._with_opened, self._problem)
         narrowed = [field for field in LOSSLESS if self._asked[field] is not None]
-        one_change = next(filter(None, map(self._with_opened, narrowed)), None)
-        if changes := one_change or (len(narrowed) > 1 and self._with_opened(*narrowed)):
-            yield f"{changes}, a leaner recipe"
+        one_change = max(filter(None, map(opened, narrowed)), key=lambda each: each[1].tokens_per_s, default=None)
+        if leaner := one_change or (len(narrowed) > 1 and opened(*narrowed)):
+            yield f"{leaner[0]}, a leaner recipe", leaner[1]
         if self._asked["offload"] is not None and (
-            changes := self._with_opened("offload") or (not changes and self._with_opened("offload", *narrowed))
+            offloads := opened("offload") or (not leaner and opened("offload", *narrowed))
         ):
-            yield f"{changes}, which offloads to the host's memory"
+            yield f"{offloads[0]}, which offloads to the host", offloads[1]
 
-    def _host(self) -> Iterator[str]:
+    def _host(self) -> Iterator[Remedy]:
         cluster = self._problem.cluster
         if cluster.host_memory_bytes and self._asked["offload"] not in ((), ("none",)):
-            roomy = replace(self._problem, cluster=replace(cluster, host_memory_bytes=None))
-            if (found := self._fastest(roomy, self._axes)) and found.host_bytes:
-                yield f"cluster.host_memory={_rounded_up(HOST_HEADROOM * found.host_bytes)}, to offload to"
+            roomy = replace(self._problem, cluster=replace(cluster, host_memory_bytes=None, host_tiers=()))
+            if (found := self._at_its_best(roomy)) and found.host_bytes:
+                yield f"cluster.host_memory={_rounded_up(HOST_HEADROOM * found.host_bytes)}, to offload to", found
 
-    def _more_devices(self) -> Iterator[str]:
-        problem = self._problem
-        cluster, job = problem.cluster, problem.job
-        devices = 2 * cluster.devices
-        while devices <= MOST_DEVICES:
-            # Fill whole nodes, and grow the batch only once it is too small to go round.
-            if devices > cluster.devices_per_node:
-                devices = math.ceil(devices / cluster.devices_per_node) * cluster.devices_per_node
-            for batch in dict.fromkeys([job.global_batch, math.ceil(job.global_batch / devices) * devices]):
-                larger = replace(cluster, devices=devices)
-                if self._fastest(replace(problem, cluster=larger, job=replace(job, global_batch=batch)), self._axes):
-                    yield f"cluster.devices={devices} job.global_batch={batch}, with as much memory each"
-                    return
-            devices *= 2
+    def _disk(self) -> Iterator[Remedy]:
+        asked = self._asked["offload"]
+        if asked is None or any("disk" in str(value) for value in asked):
+            roomy = replace(self._problem, cluster=replace(self._problem.cluster, disk_bytes=NO_LIMIT_BYTES))
+            if (found := self._at_its_best(roomy)) and found.disk_bytes:
+                yield f"cluster.disk={_rounded_up(HOST_HEADROOM * found.disk_bytes)}, to offload to", found
 
-    def _changed_training(self) -> Iterator[str]:
-        def fits(**job: Any) -> bool:
-            return bool(self._fastest(replace(self._problem, job=replace(self._problem.job, **job)), self._axes))
+    def _more_devices(self) -> Iterator[Remedy]:
+        """The fewest: by doubling, and then by trying the counts that it passed over."""
+        cluster, too_few = self._problem.cluster, self._problem.cluster.devices
+        node = cluster.devices_per_node
 
-        for field, values in LOSSY.items():
-            if values and self._fastest(self._problem, self._axes | {field: values}):
-                yield f"recipe.{field}={as_typed(*values)}, which changes the training"
-        if adapter := next((name for name in ("lora", "qlora") if fits(adapter=name)), None):
-            yield f"job.adapter={adapter}, which trains an adapter and not the model"
-        seq_len = self._problem.job.seq_len // 2
-        while seq_len >= SHORTEST_SEQ_LEN and not fits(seq_len=seq_len):
-            seq_len //= 2
-        if seq_len >= SHORTEST_SEQ_LEN:
-            yield f"job.seq_len={seq_len}, which changes the training"
+        def filling_nodes(devices: float) -> int:
+            return math.ceil(devices) if devices <= node else math.ceil(devices / node) * node
+
+        while (enough := filling_nodes(2 * too_few)) <= MOST_DEVICES:
+            if found := self._on(enough):
+                step = (enough - too_few) / MOST_COUNTS_TRIED
+                counts = {filling_nodes(too_few + step * index) for index in range(1, MOST_COUNTS_TRIED)} - {enough}
+                yield next(filter(None, map(self._on, sorted(counts))), found)
+                return
+            too_few = enough
+
+    def _on(self, devices: int) -> Remedy | None:
+        """The batch grows only if it does not go round."""
+        problem = replace(self._problem, cluster=replace(self._problem.cluster, devices=devices))
+        job = problem.job
+        for batch in dict.fromkeys([job.global_batch, math.ceil(job.global_batch / devices) * devices]):
+            if found := self._at_its_best(replace(problem, job=replace(job, global_batch=batch))):
+                return f"cluster.devices={devices} job.global_batch={batch}, with as much memory each", found
+        return None
+
+    def _changed_training(self) -> Iterator[Remedy]:
+        def with_job(changes: Axes | None = None, **job: Any) -> Estimate | None:
+            return self._at_its_best(replace(self._problem, job=replace(self._problem.job, **job)), changes)
+
+        def overrides(changes: Axes) -> str:
+            return " ".join(f"recipe.{field}={as_typed(*values)}" for field, values in changes.items() if values)
+
+        job, taken = self._problem.job, list[Axes]()
+        unclipped = "job.grad_clip=null " * (job.grad_clip is not None)
+        for changes in (*LOSSY, IN_BACKWARD, *(each | IN_BACKWARD for each in LOSSY)):
+            in_backward = "optimizer_in_backward" in changes
+            if any(earlier.keys() <= changes.keys() for earlier in taken):
+                continue  # a smaller change does it
+            if found := with_job(changes, grad_clip=None) if in_backward else with_job(changes):
+                taken.append(changes)
+                lossless = changes == IN_BACKWARD and not unclipped
+                reason = "which frees each gradient at once" if lossless else "which changes the training"
+                batch = (
+                    {"micro_batch": (found.recipe.micro_batch,)} if in_backward and self._asked["micro_batch"] else {}
+                )
+                yield f"{unclipped * in_backward}{overrides(changes | batch)}, {reason}", found
+        for adapter in ("lora", "qlora"):
+            if found := with_job(adapter=adapter):
+                yield f"job.adapter={adapter}, which trains an adapter and not the model", found
+                break
+        seq_len = job.seq_len
+        while (seq_len := seq_len // 2) >= SHORTEST_SEQ_LEN:
+            if found := with_job(seq_len=seq_len, lengths=job.lengths and job.lengths.cut_at(seq_len)):
+                yield f"job.seq_len={seq_len}, which changes the training", found
+                break
 
 
 def _rounded_up(size_bytes: float) -> str:

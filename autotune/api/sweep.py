@@ -38,6 +38,8 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
     candidates = find_candidates(request, observer, folder_path(request) / RUN_TABLE)
     fitting = count_fitting(request, candidates)
     gangs = min(gang_limit(request), fitting)
+    if candidates.offload and not request.search.concurrency:
+        gangs = min(1, gangs)  # each trial is promised the whole host
     observer.status(f"{counted(len(candidates), 'legal recipe')}, {fitting:,} predicted to fit.")
 
     sampler = build_sampler(candidates.belief, request.search)
@@ -194,7 +196,9 @@ class _Driver:
         return number
 
     def _record(self, number: int, candidate: Candidate, outcome: Outcome) -> None:
-        outcome = with_the_same_peak(outcome, candidate.problem, candidate.recipe, self.study.trials)
+        outcome = with_the_same_peak(
+            outcome, candidate.problem, candidate.recipe, self.study.trials, self.request.problem_of
+        )
         if self._ran_out_of_time(outcome):
             self.study.drop(number)
             outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
@@ -210,7 +214,7 @@ class _Driver:
         timeout_s = deadline_s(request, replace(trial.prediction, step_time_s=step_time_s), trial.recipe)
         self.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
         pool.submit(trial.number, run, self._deadline_s(timeout_s))
-        outcome = with_the_same_peak(self._wait()[1], run.problem, trial.recipe, self.study.trials)
+        outcome = with_the_same_peak(self._wait()[1], run.problem, trial.recipe, self.study.trials, request.problem_of)
         self.observer.trial_finished(trial.number, outcome)
         if self._ran_out_of_time(outcome):
             return False

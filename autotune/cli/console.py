@@ -47,7 +47,16 @@ def print_table(console: Console, table: Table) -> None:
 def describe_job(problem: Problem) -> str:
     model, job = problem.model, problem.job
     adapter = f", {job.adapter} of rank {job.lora_rank}" * (job.adapter != "none")
-    return f"{model.name} ({model.parameters:,} parameters){adapter}, {job.global_batch} x {job.seq_len} tokens a step"
+    adapter += f" on {', '.join(job.lora_targets)}" * bool(adapter and job.lora_targets)
+    step = f"{job.global_batch} x {job.seq_len} tokens a step"
+    if job.lengths:
+        spread = f"{job.lengths.mean:,.0f} tokens on average and {job.lengths.max:,} at most"
+        step = (
+            f"{step}, packed from sequences of {spread}"
+            if job.packing
+            else f"{job.global_batch} sequences a step of {spread}"
+        )
+    return f"{model.name} ({model.parameters:,} parameters){adapter}, {step}"
 
 
 def describe(problem: Problem) -> str:

@@ -16,7 +16,7 @@ from autotune.rules.trainer import beyond_the_trainer
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.request import Request
-from autotune.schema.units import format_bytes
+from autotune.schema.units import format_bytes, rounded
 
 LABEL_WIDTH = 11
 WIDEST_TEXT = 120
@@ -44,11 +44,6 @@ def print_line(console: Console, label: str, text: str, style: str | None = None
         width, lead.ljust(LABEL_WIDTH), " " * LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
     )
     console.print(wrapper.fill(text), style=style)
-
-
-def rounded(figure: float) -> str:
-    """Three significant digits, which is already more than a prediction has."""
-    return f"{float(f'{figure:.3g}'):,.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
 def speed_cell(estimate: Estimate) -> str:
@@ -85,6 +80,8 @@ def print_offload(console: Console, estimate: Estimate) -> None:
     ):
         if need:
             limit = f"of cluster.{name}={format_bytes(room)}" if room else f"(set cluster.{name} to check it)"
+            for tier in cluster.host_tiers if name == "host_memory" else ():
+                limit += f" and {tier.name}'s {format_bytes(tier.capacity_bytes)}"
             print_line(console, "Offload", f"each node holds {format_bytes(need)} {limit}")
 
 

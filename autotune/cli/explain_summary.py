@@ -42,6 +42,10 @@ def print_explanation(explanation: Explanation) -> None:
     if recipe.pp > 1:
         _print_stages(console, account)
     print_offload(console, estimate)
+    if leaner := explanation.in_backward:
+        unclipped = "job.grad_clip=null " * (estimate.problem.job.grad_clip is not None)
+        peak = format_bytes(leaner.prediction.peak_bytes)
+        print_line(console, "Leaner", f"{unclipped}recipe.optimizer_in_backward=true would peak at {peak}")
     if prediction.fit_probability < 0.5:
         print_line(console, "Unfit", "`autotune plan` finds the recipes that fit")
 

@@ -18,13 +18,12 @@ from autotune.cli.estimates import (
     print_problem,
     print_training,
     print_trials,
-    rounded,
     speed_cell,
     training_figures,
 )
 from autotune.rules.legality import completed
 from autotune.schema.recipe import Choice, as_typed
-from autotune.schema.units import counted, format_bytes, format_seconds
+from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 
 
 def print_plan(plan: Plan, words: Sequence[str]) -> None:

@@ -61,7 +61,7 @@ def _no_winner(result: SweepResult) -> AutotuneError:
     if not others:
         return NothingFits(
             "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "
-            "such as recipe.zero=3 recipe.recompute=full."
+            "such as recipe.zero=3 recipe.recompute=full recipe.offload=activations+parameters."
         )
     outcome = others[0].outcome
     return AutotuneError(

@@ -1,12 +1,13 @@
 """The `cluster` section, completed from the catalogue and from this machine."""
 
+from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs import machine
-from autotune.inputs.files import read_mapping
+from autotune.inputs.files import read_mapping, user_path
 from autotune.inputs.presets import Presets
 from autotune.inputs.typed import build, convert, exact_size, parse_bytes, require_keys
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput, require_positive, suggest
 from autotune.schema.units import format_bytes
 
@@ -47,7 +48,43 @@ def build_cluster(section: dict[str, Any], presets: Presets, *, here: bool) -> t
             f"cluster.memory={memory} is more than this machine can give each of {devices} CPU ranks. "
             f"The limit is {format_bytes(memory_bytes)}."
         )
+    if on_cpu and here:
+        values.setdefault("host_memory_bytes", machine.cpu_memory_to_offload_to_bytes(devices, memory_bytes))
+    if "disk_path" in values:
+        values["disk_path"] = str(user_path(str(values["disk_path"])).absolute())
+    values["host_tiers"] = _host_tiers(values.get("host_tiers", {}))
     return build(Cluster, "cluster", {**values, "memory_bytes": memory_bytes}), notes
+
+
+def cluster_section(cluster: Cluster) -> dict[str, Any]:
+    """What `build_cluster` reads back to the same cluster."""
+    section = {
+        key.removesuffix("_bytes"): exact_size(value) if value and key.endswith("_bytes") else value
+        for key, value in asdict(cluster).items()
+    }
+    tiers = {
+        tier.name: {"capacity": exact_size(tier.capacity_bytes), "gb_per_s": tier.gb_per_s}
+        for tier in cluster.host_tiers
+    }
+    return section | {"host_tiers": tiers}
+
+
+def _host_tiers(given: Any) -> list[HostTier]:
+    if not isinstance(given, dict) or not all(
+        isinstance(tier, dict) and tier.keys() == {"capacity", "gb_per_s"} for tier in given.values()
+    ):
+        raise BadInput(
+            "cluster.host_tiers must give each tier's capacity and gb_per_s under its name, such as "
+            "{cxl: {capacity: 512GiB, gb_per_s: 30}}."
+        )
+    return [
+        HostTier(
+            name=str(name),
+            capacity_bytes=parse_bytes(f"cluster.host_tiers.{name}.capacity", tier["capacity"]),
+            gb_per_s=convert(f"cluster.host_tiers.{name}.gb_per_s", tier["gb_per_s"], float),
+        )
+        for name, tier in given.items()
+    ]
 
 
 def _catalogue(device: str, presets: Presets) -> dict[str, Any]:

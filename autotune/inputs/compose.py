@@ -35,7 +35,7 @@ from autotune.schema.request import PlanSettings, RaySettings, SearchSettings, T
 Config = dict[str, Any]
 
 LISTS = ", as do model.* in `autotune sweep`, and cluster= and cluster.devices= in `autotune plan`"
-KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "search.objective")
+KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "job.lora_targets", "search.objective")
 
 SECTIONS = {
     "model": Model,

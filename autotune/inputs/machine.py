@@ -121,6 +121,13 @@ def cpu_memory_per_rank_bytes(ranks: int) -> int:
     return max(1, share_bytes // (256 * MIB)) * 256 * MIB
 
 
+def cpu_memory_to_offload_to_bytes(ranks: int, memory_bytes: int) -> int:
+    """Half of what so many ranks of this size leave."""
+    return max(
+        MIB, int((_rank_budget_bytes() - ranks * (RANK_RUNTIME_BYTES + memory_bytes)) * TENSOR_SHARE) // MIB * MIB
+    )
+
+
 def cpu_ranks_with_memory(memory_bytes: int) -> int:
     """How many ranks of this size the machine's memory can hold."""
     return int(_rank_budget_bytes() // (memory_bytes / TENSOR_SHARE + RANK_RUNTIME_BYTES))

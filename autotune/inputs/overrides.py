@@ -14,7 +14,7 @@ from autotune.schema.errors import BadInput
 
 # Taken as typed, since the grammar refuses much that a path may hold.
 VERBATIM_KEYS = (
-    *("job.data", "out", "ray.address", "search.history", "baseline"),
+    *("job.data", "job.lengths", "cluster.disk_path", "out", "ray.address", "search.history", "baseline"),
     *("model.name", "model.approximate", "cluster.name"),
 )
 MAX_AXIS_VALUES = 10_000
@@ -66,4 +66,6 @@ def _value(key: str, text: str) -> Any:
 def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     return getattr(value, "text", value)  # a quoted string

@@ -9,17 +9,17 @@ from typing import Any
 from autotune.inputs.axes import AUTO, build_axes
 from autotune.inputs.baseline import BEST_CONFIG, build_baseline
 from autotune.inputs.cases import build_cases
-from autotune.inputs.clusters import build_cluster
+from autotune.inputs.clusters import build_cluster, cluster_section
 from autotune.inputs.compose import Composed, Config, compose_config, escaped
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.frameworks import build_framework
+from autotune.inputs.jobs import build_job
 from autotune.inputs.models import DERIVED, build_models
 from autotune.inputs.overrides import Overrides, parse_overrides
 from autotune.inputs.presets import Presets, find_presets
 from autotune.inputs.search import build_search
-from autotune.inputs.typed import build, convert, exact_size, require_keys
+from autotune.inputs.typed import build, convert, require_keys
 from autotune.rules.jobs import check_job
-from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
@@ -30,11 +30,6 @@ from autotune.schema.request import PlanSettings, RaySettings, Request, TrainerS
 from autotune.schema.text import read_training_text
 
 CONFIG = "config.yaml"  # in a sweep's folder
-
-AUTO_SEQ_LEN_ON_CPU = 128
-AUTO_SEQ_LEN_ON_GPU = 4096
-AUTO_SEQUENCES_PER_DEVICE = (8, 4, 2)
-AUTO_MOST_TOKENS = 2**22  # of a step
 
 
 def load_request(
@@ -108,7 +103,7 @@ def _build(composed: Composed, presets: Presets) -> Request:
     trainer = build(TrainerSettings, "trainer", config["trainer"])
     (model, *other_models), left_out = build_models(config["model"])
     cluster, cluster_notes = build_cluster(config["cluster"], presets, here=ray.address is None)
-    job = _build_job(config["job"], model, cluster)
+    job, job_notes = build_job(config["job"], model, cluster)
     framework = build_framework(config["framework"])
     emulate = trainer.emulate and framework.built_in
     problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
@@ -125,6 +120,8 @@ def _build(composed: Composed, presets: Presets) -> Request:
         if isinstance(values, list) and len(axes[field] or ()) > 1:
             raise BadInput(f"recipe.{field} has several values, and the config lists cases. Make each value a case.")
     cases, case_notes = build_cases(config, problem, axes, presets)
+    if (own := next((case for case in cases if case.job), None)) and not search.must_pass:
+        raise BadInput(f"cases.{own.name} sets job.*, so its speed compares with no other. It needs search.must_pass.")
     if cases and (other_models := [case.model for case in cases if case.model != model]):
         model_axes = ("name",)  # a case's own model has the case's name
     return Request(
@@ -145,6 +142,7 @@ def _build(composed: Composed, presets: Presets) -> Request:
             *composed.notes,
             *left_out,
             *_model_notes([model, *(case.model for case in cases)], job),
+            *job_notes,
             *cluster_notes,
             *axis_notes,
             *case_notes,
@@ -161,21 +159,6 @@ def _model_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
             yield f"{model.experts} experts do not fill {groups}, so any may be chosen."
     if job.expert_imbalance != Job.expert_imbalance and not any(model.experts for model in models):
         yield f"job.expert_imbalance changes nothing, since {models[0].name} has no experts."
-
-
-def _build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> Job:
-    values = dict(section)
-    if values["seq_len"] == AUTO:
-        usual = AUTO_SEQ_LEN_ON_CPU if cluster.platform == "cpu" else AUTO_SEQ_LEN_ON_GPU
-        window = None if model.full_attention_layers else model.sliding_window
-        values["seq_len"] = min(usual, model.learned_positions or usual, window or usual)
-    if values["global_batch"] == AUTO:
-        tokens = convert("job.seq_len", values["seq_len"], int) * cluster.devices
-        each = next((size for size in AUTO_SEQUENCES_PER_DEVICE if size * tokens <= AUTO_MOST_TOKENS), 1)
-        values["global_batch"] = each * cluster.devices
-    if isinstance(values["data"], str):
-        values["data"] = str(user_path(values["data"]).absolute())
-    return build(Job, "job", values)
 
 
 def _as_written(axis: tuple[Choice, ...] | None) -> Any:
@@ -202,10 +185,7 @@ def to_config(request: Request) -> Config:
     sections = {
         "model": _model_section(request),
         "job": asdict(problem.job),
-        "cluster": {
-            key.removesuffix("_bytes"): exact_size(value) if value and key.endswith("_bytes") else value
-            for key, value in asdict(problem.cluster).items()
-        },
+        "cluster": cluster_section(problem.cluster),
         "framework": asdict(problem.framework),
         "recipe": {field: _as_written(values) for field, values in request.axes.items()},
         "baseline": asdict(request.baseline) if request.baseline else {},

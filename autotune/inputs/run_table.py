@@ -11,6 +11,8 @@ from autotune.inputs.axes import recipe_value
 from autotune.inputs.clusters import build_cluster
 from autotune.inputs.files import read_mapping
 from autotune.inputs.frameworks import build_framework, profile_name
+from autotune.inputs.jobs import targets
+from autotune.inputs.lengths import build_lengths
 from autotune.inputs.models import build_model
 from autotune.inputs.presets import Presets
 from autotune.inputs.tables import Table, read_table
@@ -27,7 +29,10 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
 
 MODEL_COLUMNS = tuple(field.name for field in fields(Model) if field.name not in ("name", "approximate"))
-JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank", "expert_imbalance")
+JOB_COLUMNS = (
+    *("seq_len", "global_batch", "adapter", "lora_rank", "lora_targets", "expert_imbalance"),
+    *("mean_length", "max_length", "packing"),
+)
 CLUSTER_COLUMNS = ("device", "devices", "devices_per_node", "device_memory_gib", "nic_gbps_per_node")
 OUTCOME_COLUMNS = ("status", "step_time_s", "tokens_per_s_per_device", "peak_allocated_gib", "peak_reserved_gib")
 COLUMNS = (
@@ -211,9 +216,13 @@ def _model(cells: Cells, seq_len: int) -> Model:
 
 @cache
 def _job(cells: Cells) -> Job:
-    section = {column: text for column, text in cells if (column, text) != ("lora_rank", "0")}
+    section: dict[str, Any] = {column: _without_zero_decimal(text) for column, text in cells}
     require_keys("job", section, ["seq_len", "global_batch"])
-    return build(Job, "job", section)
+    if section.get("lora_rank") == "0":
+        del section["lora_rank"]
+    mean, most = section.pop("mean_length", None), section.pop("max_length", section["seq_len"])
+    lengths = build_lengths(mean and [mean, most])
+    return build(Job, "job", section | {"lengths": lengths, "lora_targets": targets(section.get("lora_targets"))})
 
 
 def _without_zero_decimal(text: str) -> str:

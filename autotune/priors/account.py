@@ -41,12 +41,14 @@ class Account:
 
 def account_of(problem: Problem, recipe: Recipe) -> Account:
     layouts = Layouts(problem, Recipes.of([recipe]))
-    activations, stages = activations_of(layouts), []
+    activations, stages, host_bytes = activations_of(layouts), [], 0.0
     for index in range(recipe.pp):
         stage = Stage(layouts, index)
-        memory = _plain(StageMemory(layouts, stage, activations).at_peak(), MEMORY_CATEGORIES)
+        held = StageMemory(layouts, stage, activations)
+        memory = _plain(held.at_peak(), MEMORY_CATEGORIES)
+        host_bytes = np.maximum(host_bytes, held.host_bytes * problem.cluster.devices_on_a_node)
         stages.append(StageAccount(int(stage.layers), float(stage.in_flight), memory))
-    seconds = step_time(step_work(layouts, telling_stages(layouts)), overheads(problem))
+    seconds = step_time(step_work(layouts, telling_stages(layouts), host_bytes), overheads(problem))
     return Account(stages, problem.cluster.memory_bytes - float(room_bytes(layouts)), _plain(seconds, TIME_CATEGORIES))
 
 
@@ -54,7 +56,7 @@ def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:
     """The step if every device did nothing but the model's FLOPs, at its dense peak in the recipe's format."""
     precision = problem.multiplies_in(recipe) if problem.framework.built_in else recipe.precision
     peak_flops_per_s = achieved_rates(problem.cluster).peak_flops_per_s(precision)
-    return problem.flops_per_token * problem.job.tokens_per_step / (peak_flops_per_s * problem.cluster.devices)
+    return problem.flops_per_step / (peak_flops_per_s * problem.cluster.devices)
 
 
 def _plain(tally: Tally, categories: tuple[str, ...]) -> dict[str, float]:

@@ -9,14 +9,16 @@ from autotune.priors.columns import Column, Indices, Recipes
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import offloaded
 from autotune.schema.routing import rank_imbalance
+from autotune.schema.strategies import FEWEST_LOSS_CHUNKS, MOST_TOKENS_OF_A_LOSS_CHUNK, recomputed_layers
 
 FP32_BYTES = 4
 PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule")
 
 
 class Layouts:
-    def __init__(self, problem: Problem, recipes: Recipes) -> None:
-        self.problem, self.recipes = problem, recipes
+    def __init__(self, problem: Problem, recipes: Recipes, *, typical: bool = False) -> None:
+        """Where sequences differ in length, it is of the longest micro-batch unless it is `typical`."""
+        self.problem, self.recipes, self._typical = problem, recipes, typical
         model, job, cluster, framework = problem.model, problem.job, problem.cluster, problem.framework
 
         self.tp, self.cp, self.pp, self.vpp, self.ep = map(recipes.number, ("tp", "cp", "pp", "vpp", "ep"))
@@ -24,7 +26,9 @@ class Layouts:
         self.zero_bubble = recipes.have("pp_schedule", "zero_bubble")
         self.equal_chunks = model.layers % (self.pp * self.vpp).astype(int) == 0
         self.micro_batch = recipes.number("micro_batch")
-        self.tokens = self.micro_batch * job.seq_len / self.cp  # of one micro-batch
+        self.seq_len = recipes.map("micro_batch", job.padded.longest_of) if typical and job.padded else job.seq_len
+        self.attended_len = job.attended_len if typical and job.packing else self.seq_len
+        self.tokens = self.micro_batch * self.seq_len / self.cp  # of one micro-batch, with its padding
         self.sequence_shards = np.where(recipes.have("sequence_parallel", True), self.tp, 1.0)
         self.peers = cluster.devices / (self.tp * self.pp)  # dp x cp: the ranks with the same weights
         self.micro_batches = job.global_batch * self.cp / (self.micro_batch * self.peers)
@@ -48,7 +52,9 @@ class Layouts:
         )
         self.offloads = ~recipes.have("offload", "none")
         # A pipeline gathers the weights once a step and keeps them, whatever the ZeRO stage.
-        self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1)
+        self.trainer_offloads = self.built_in & self.host_optimizer & (self.pp == 1)  # in FSDP's place
+        self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1) | self.trainer_offloads
+        self.steps_in_backward = recipes.have("optimizer_in_backward", True)
         self.sums_late = (self.zero == 1) & problem.framework.late_zero1_sum
         self.gathers_each_pass = ((self.zero == 3) & (self.pp == 1)) | self.host_parameters
 
@@ -68,10 +74,10 @@ class Layouts:
 
         self.compiled = recipes.have("compile", True)
         self.fused = self.compiled | framework.fused_elementwise
-        # LayerNorm is always one kernel, and torch's RMSNorm is none on a CPU.
-        fused_rmsnorm = recipes.have("fused_norm", True) & (cluster.platform != "cpu")
-        self.fused_norm = self.compiled | fused_rmsnorm | (model.norm == "layernorm")
+        self.fused_norm = self.compiled | recipes.have("fused_norm", True) | (model.norm == "layernorm")
         self.fused_loss = recipes.have("fused_loss", True)
+        self.chunks_loss = self.fused_loss & self.built_in
+        self.loss_chunks = np.maximum(FEWEST_LOSS_CHUNKS, np.ceil(self.tokens / MOST_TOKENS_OF_A_LOSS_CHUNK))
         self.math_attention = recipes.have("attention_kernel", "math")
         # Where it has no kernel for a window, the built-in trainer masks blocks of keys.
         has_flash = cluster.platform == "cuda" and "bf16" in cluster.formats  # both came with Ampere
@@ -105,11 +111,29 @@ class Layouts:
     def distinct(self, fields: Sequence[str]) -> tuple["Layouts", Indices]:
         """One layout for each mix of these fields, and for every recipe the number of its mix."""
         rows, mixes = self.recipes.distinct(fields)
-        return Layouts(self.problem, self.recipes.take(rows)), mixes
+        return Layouts(self.problem, self.recipes.take(rows), typical=self._typical), mixes
 
-    def by_recompute(self, *, none: Column, attention: Column, selective: Column, full: Column) -> Column:
+    @cached_property
+    def recompute_share(self) -> Column:
+        """The built-in trainer recomputes whole layers of each chunk."""
+        if not self.built_in or np.all(self.recipes.have("recompute_share", 1)):
+            return self.recipes.number("recompute_share")
+        rows, mixes = self.recipes.distinct(("recompute_share", "pp", "vpp"))
+
+        def in_whole_layers(recompute_share: float, pp: int, vpp: int) -> float:
+            layers = max(1, self.problem.model.layers // (pp * vpp))
+            return recomputed_layers(recompute_share, layers) / layers
+
+        return np.array([in_whole_layers(**self.recipes.row(row, ("recompute_share", "pp", "vpp"))) for row in rows])[
+            mixes
+        ]
+
+    def by_recompute(
+        self, *, none: Column, attention: Column, selective: Column, full: Column, mlp: Column = None
+    ) -> Column:
         """The mean over the layers, of which only `recompute_share` are recomputed."""
         mode: Column = np.where(self.recipes.have("recompute", "full"), full, none)
         mode = np.where(self.recipes.have("recompute", "selective"), selective, mode)
         mode = np.where(self.recipes.have("recompute", "attention"), attention, mode)
-        return none + self.recipes.number("recompute_share") * (mode - none)
+        mode = np.where(self.recipes.have("recompute", "mlp"), none if mlp is None else mlp, mode)
+        return none + self.recompute_share * (mode - none)

@@ -80,10 +80,10 @@ def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
     host, disk = most("host_bytes") * cluster.devices_on_a_node, most("disk_bytes") * cluster.devices_on_a_node
     state_share = most("state_bytes") / needed
     error, offload_fits = memory_error(problem, state_share), 1.0
-    for offloaded, limit in ((host, cluster.host_memory_bytes), (disk, cluster.disk_bytes)):
+    for offloaded, limit in ((host, cluster.host_capacity_bytes), (disk, cluster.disk_bytes)):
         if limit and np.any(offloaded):
             offload_fits *= chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
-    seconds = step_time(step_work(layouts, stages), overheads(problem))
+    seconds = step_time(step_work(layouts, stages, host), overheads(problem))
     step_time_s = seconds.total
     shares = (np.broadcast_to(seconds.get(name, 0) / step_time_s, len(recipes)) for name in TIME_CATEGORIES)
     return Prices(

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
+
+from autotune.priors.columns import Column
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
@@ -28,6 +31,7 @@ class Rates:
     link_latency_s: float  # of a ring of eight
     nic_bytes_per_s: float  # one device's share
     host_bytes_per_s: float
+    host_step_bytes_per_s: float  # of a node
     disk_bytes_per_s: float  # one device's share
     asynchronous: bool  # the device computes while the host issues operators and the links carry tensors
 
@@ -36,6 +40,15 @@ class Rates:
             return self.fp32_flops_per_s
         doublings = {"8": 2, "4": 4}.get(precision[-1], 1)
         return self.cluster.peak_flops_per_s(precision) or doublings * self.bf16_flops_per_s
+
+    def slowdown_by_tiers(self, held_bytes: Column, bytes_per_s: float) -> Column:
+        """Of a pass at this rate over all that a node holds, since a part of it lies in slower memory."""
+        slowdown, start_bytes = 1.0, self.cluster.host_memory_bytes or 0
+        for tier in self.cluster.host_tiers:
+            share = np.clip(held_bytes - start_bytes, 0, tier.capacity_bytes) / np.maximum(1, held_bytes)
+            slowdown = slowdown + share * max(0, bytes_per_s / (tier.gb_per_s * 1e9) - 1)
+            start_bytes += tier.capacity_bytes
+        return slowdown
 
 
 @lru_cache(maxsize=64)
@@ -57,6 +70,7 @@ def _cpu_rates(cluster: Cluster) -> Rates:
         link_latency_s=(cluster.link_latency_us or 1500) * 1e-6,
         nic_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8 / cluster.devices_per_node,
         host_bytes_per_s=8e9,
+        host_step_bytes_per_s=(cluster.host_memory_gb_per_s or 8 * cluster.devices_on_a_node) * 1e9,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 2) * 1e9 / cluster.devices_on_a_node,
         asynchronous=False,
     )
@@ -77,6 +91,9 @@ def _gpu_rates(cluster: Cluster) -> Rates:
         link_latency_s=(cluster.link_latency_us or 20) * 1e-6,
         nic_bytes_per_s=NIC_EFFICIENCY * (cluster.nic_gbps_per_node or 100) * 1e9 / 8 / cluster.devices_per_node,
         host_bytes_per_s=HOST_LINK_EFFICIENCY * (cluster.host_link_gb_per_s or 31) * 1e9,
+        host_step_bytes_per_s=cluster.host_memory_gb_per_s * 1e9
+        if cluster.host_memory_gb_per_s
+        else HOST_MEMORY_BYTES_PER_S,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 7) * 1e9 / cluster.devices_on_a_node,
         asynchronous=True,
     )

@@ -1,5 +1,6 @@
 """What one pipeline stage holds. Without a pipeline, the only stage is both the first and the last."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.priors.layouts import Layouts
 from autotune.priors.pipeline import contents_of
+from autotune.schema.adapters import adapter_parameters
+from autotune.schema.model import Model, weights_of
+from autotune.schema.quantised import matrices
 
 NF4_BYTES = 4.127 / 8  # with the quantised scales (QLoRA, section 3)
 
@@ -44,13 +48,27 @@ class Stage:
         self.expert_matrix = (self.expert_layers > 0) * routed / (model.mlp_inputs + 1)
         self.layer = (body / layouts.tp + self.parameters.experts) / np.maximum(1, self.layers)  # the mean one
 
+        self.tables = tables + positions
+        # The largest one. A layer's experts are stacked in one.
+        dense = (weights_of([each]) for name, each in matrices(model).items() if name != "experts")
+        self.matrix = np.maximum(max(dense) / layouts.tp, self.expert_matrix)
+
         self.trained, self.weight_bytes = self.parameters, layouts.compute_bytes
+        self.layer_bytes = self.layer * (NF4_BYTES if job.adapter == "qlora" else layouts.compute_bytes)
         if job.adapter != "none":
-            linears = model.attention_linears + model.mlp_linears(model.ffn_hidden * (not model.experts))
-            adapters = job.lora_rank * sum(linear.inputs + linear.outputs for linear in linears)
-            self.trained = Share(self.layers * adapters / layouts.tp, 0.0)
+            self.trained = Share(self.layers * adapter_parameters(model, job) / layouts.tp, 0.0)
         if job.adapter == "qlora":  # the mean, since the tables stay 16-bit
             self.weight_bytes = NF4_BYTES + (layouts.compute_bytes - NF4_BYTES) * tables / self.parameters.whole
+
+
+@lru_cache(maxsize=256)
+def mean_matrix(model: Model) -> tuple[float, float]:
+    """Over the elements of a layer's matrices: the shorter side, and its ratio to the longer."""
+    stacked = {"experts": model.experts * (model.mlp_inputs + 1)}
+    sides = np.sort([each[:2] for each in matrices(model).values()]).astype(float)
+    elements = sides.prod(1) * [stacked.get(name, 1) for name in matrices(model)]
+    shorter, longer = sides.T
+    return float(np.average(shorter, weights=elements)), float(np.average(shorter / longer, weights=elements))
 
 
 def telling_stages(layouts: Layouts) -> list[Stage]:

@@ -89,6 +89,8 @@ def doubt(problem: Problem, recipe: Recipe) -> Doubt:
     ]
     if problem.job.adapter == "dora":
         techniques.append("adapter=dora")
+    if problem.job.lengths:
+        techniques.append("sequences that differ in length")
     if cluster.devices > MOST_DEVICES_SEEN:
         techniques.append(f"more than {MOST_DEVICES_SEEN:,} devices")
     errors = [UNSEEN_HARDWARE_ERROR] * len(hardware) + [UNSEEN_TECHNIQUE_ERROR] * len(techniques)

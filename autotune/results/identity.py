@@ -5,6 +5,7 @@ import json
 from dataclasses import fields
 from typing import Any
 
+from autotune.schema.lengths import Lengths
 from autotune.schema.recipe import PLAIN
 from autotune.schema.request import Request, SearchSettings
 
@@ -24,11 +25,18 @@ def identity_of(request: Request) -> Identity:
     }
     if problem.job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
+    if problem.job.lengths is not None:
+        identity["job.lengths"] = _of_lengths(problem.job.lengths)
     for name in request.model_axes:
         identity[f"model.{name}"] = list(dict.fromkeys(getattr(each.model, name) for each in request.problems))
     for case in request.cases:
         own_model = {name: value for name, value in vars(case.model).items() if value != getattr(problem.model, name)}
-        identity[f"cases.{case.name}"] = own_model | case.recipe.changes_from(PLAIN)
+        own_job = {
+            f"job.{name}": _of_lengths(value) if isinstance(value, Lengths) else value
+            for name, value in vars(case.job or problem.job).items()
+            if value != getattr(problem.job, name)
+        }
+        identity[f"cases.{case.name}"] = own_model | own_job | case.recipe.changes_from(PLAIN)
     if request.baseline is not None:
         identity["baseline"] = request.baseline.changes_from(PLAIN)
     if request.search.objective != SearchSettings.objective:
@@ -64,6 +72,10 @@ def differences(stored: Identity, asked: Identity) -> list[str]:
         for key in keys
         if shown(stored, key) != shown(asked, key)
     ]
+
+
+def _of_lengths(lengths: Lengths) -> str:
+    return f"a mean of {lengths.mean:.0f} up to {lengths.max}, with SHA-256 {_digest(repr(lengths.strata))[:16]}"
 
 
 def _digest(text: str) -> str:

@@ -24,15 +24,21 @@ def run_table(result: SweepResult) -> str:
 
 def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
     problem, figures = result.problem_of(trial), trial.outcome.figures
-    model, cluster = problem.model, problem.cluster
+    model, job, cluster = problem.model, problem.job, problem.cluster
     return {
         "source": "autotune",
         "group": result.out.resolve().name,
         "framework": "native",
         "model": model.name,
         **{column: getattr(model, column) for column in MODEL_COLUMNS},
-        "seq_len": problem.job.seq_len,
-        "global_batch": problem.job.global_batch,
+        "seq_len": job.seq_len,
+        "global_batch": job.global_batch,
+        "adapter": job.adapter,
+        "lora_rank": job.lora_rank if job.adapter != "none" else None,
+        "lora_targets": "+".join(job.lora_targets),
+        "mean_length": job.lengths and round(job.lengths.mean, 2),
+        "max_length": job.lengths and job.lengths.max,
+        "packing": job.packing,
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
         "device": cluster.device,
         "devices": cluster.devices,

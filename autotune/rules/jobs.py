@@ -1,5 +1,6 @@
 """Which jobs a model can run, whatever the recipe."""
 
+from autotune.schema.adapters import adaptable, target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 
@@ -11,6 +12,10 @@ def check_job(problem: Problem) -> None:
             f"job.seq_len={seq_len} is longer than the model's {model.learned_positions} learned positions. "
             f"Shorten it, or set model.learned_positions={seq_len}."
         )
+    known = list(dict.fromkeys(map(target_name, adaptable(model))))
+    for target in problem.job.lora_targets:
+        if target not in known:
+            raise BadInput(f"job.lora_targets={target} is no matrix that can be adapted here: {', '.join(known)}.")
     imbalance = problem.job.expert_imbalance or 1
     if model.experts and imbalance > (most := model.experts / model.experts_per_token):
         raise BadInput(

@@ -42,7 +42,8 @@ def legal_values(
             legal = _narrowed(legal, needs[field], reason)
     if (for_trials or limited) and field in TRAINER_LIMITS:
         limit = TRAINER_LIMITS[field](problem, *(earlier[name] for name in LIMIT_READS[field]))
-        legal = _narrowed(legal, limit.values, limit.rule) if limit else legal
+        for each in (limit.narrows, limit) if limit else ():
+            legal = _narrowed(legal, each.values, each.rule) if each else legal
     if for_trials and (runs := TRAINER_RUNS[field]) is not None:
         legal = _narrowed(legal, runs, "trials cannot run it, though `autotune plan` can price it")
     return legal

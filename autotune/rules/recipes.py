@@ -219,7 +219,8 @@ def _attention_kernel(problem: Problem) -> Legal:
 
 def _recompute(problem: Problem, attention_kernel: str) -> Legal:
     # A fused kernel keeps no scores, so recomputing attention alone saves nothing.
-    return Legal(get_args(Recompute), searched=None if attention_kernel == "math" else ("none", "selective", "full"))
+    attention = ("attention",) * (attention_kernel == "math")
+    return Legal(get_args(Recompute), searched=("none", *attention, "selective", "full"))
 
 
 def _recompute_share(problem: Problem, recompute: str) -> Legal:

@@ -10,6 +10,18 @@ Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class HostTier:
+    """More memory of a node, such as a CXL card's, which the system turns to once its own is full."""
+
+    name: str
+    capacity_bytes: int
+    gb_per_s: float
+
+    def __post_init__(self) -> None:
+        require_positive(f"cluster.host_tiers.{self.name}", capacity=self.capacity_bytes, gb_per_s=self.gb_per_s)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cluster:
     """Rates are the vendor's: dense, and in one direction. None means unknown."""
 
@@ -36,8 +48,11 @@ class Cluster:
 
     host_link_gb_per_s: float | None = None
     host_memory_bytes: int | None = None  # of each node
+    host_memory_gb_per_s: float | None = None  # that a node's CPUs sustain in an optimizer step
+    host_tiers: tuple[HostTier, ...] = ()  # in the order that they fill
     disk_bytes: int | None = None  # of each node, free for offload
     disk_gb_per_s: float | None = None
+    disk_path: str | None = None  # a folder on it; None means the system's temporary one
 
     power_w: float | None = None  # of each device, as rated
     price_per_device_hour: float | None = None
@@ -56,6 +71,8 @@ class Cluster:
         del values["blockwise_fp8"]
         require_positive("cluster", **{key: value for key, value in values.items() if isinstance(value, int | float)})
         require_at_most("cluster", 2**20, devices=self.devices)
+        if self.host_tiers and self.host_memory_bytes is None:
+            raise BadInput("cluster.host_tiers add to cluster.host_memory, so that must be set too.")
         if self.devices % self.devices_on_a_node:
             raise BadInput(
                 f"cluster.devices={self.devices} must fill whole nodes of cluster.devices_per_node="
@@ -74,6 +91,11 @@ class Cluster:
     @property
     def nodes(self) -> int:
         return self.devices // self.devices_on_a_node
+
+    @property
+    def host_capacity_bytes(self) -> int | None:
+        """Of a node's memory in all its tiers."""
+        return self.host_memory_bytes and self.host_memory_bytes + sum(tier.capacity_bytes for tier in self.host_tiers)
 
     @property
     def linked_devices(self) -> int:

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.model import Model
-from autotune.schema.recipe import PLAIN, Recipe
+from autotune.schema.recipe import PLAIN, Optimizer, Recipe
 from autotune.schema.run import Probe, check_entry
 
 LEARNING_FIELDS = ("optimizer", "precision", "scaling", "bf16_last_layers", "master_weights", "token_rounding")
+FULL_PRECISION: dict[Optimizer, Optimizer] = {"adamw8bit": "adamw", "galore8bit": "galore"}
 FEWEST_STEPS = 4
 CAVEAT = "A short run can reject a format, but cannot certify a long training"
 
@@ -47,6 +48,11 @@ def choice_of(recipe: Recipe) -> Recipe:
     """The recipe without its layout: all that decides what it learns."""
     choice = replace(PLAIN, **{field: getattr(recipe, field) for field in LEARNING_FIELDS})
     return choice if choice.master_weights else replace(choice, grad_dtype=recipe.grad_dtype)
+
+
+def reference_of(recipe: Recipe) -> Recipe:
+    """What the gate compares it with. GaLore and Muon want a learning rate of their own, so AdamW is no yardstick."""
+    return replace(PLAIN, optimizer=FULL_PRECISION.get(recipe.optimizer, recipe.optimizer))
 
 
 def choice_label(recipe: Recipe) -> str:

@@ -1,7 +1,7 @@
 """What a trial was expected to give, and what it gave."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -36,6 +36,8 @@ class Figures:
     peak_bytes: int
     time_evidence: Evidence = "measured"
     memory_evidence: Evidence = "measured"
+    host_bytes: int = 0  # that a node's ranks offload
+    disk_bytes: int = 0
 
     @property
     def noise(self) -> float:
@@ -46,6 +48,8 @@ class Figures:
         return (
             f"{self.tokens_per_s_per_device:,.0f} tokens/s/device, step {format_seconds(self.step_time_s)}, "
             f"MFU {self.mfu:.1%}, peak {format_bytes(self.peak_bytes)}"
+            + f", {format_bytes(self.host_bytes)} on the host" * bool(self.host_bytes)
+            + f", {format_bytes(self.disk_bytes)} on disk" * bool(self.disk_bytes)
         )
 
 
@@ -98,6 +102,8 @@ def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
         tokens_per_s_per_device=speed,
         mfu=speed * run.problem.flops_per_token / started.peak_flops_per_s,
         peak_bytes=max(step.peak_bytes for step in steps),
+        host_bytes=steps[-1].host_bytes * run.problem.cluster.devices_on_a_node,
+        disk_bytes=steps[-1].disk_bytes * run.problem.cluster.devices_on_a_node,
     )
 
 
@@ -113,12 +119,19 @@ class Trial:
     gate: GateResult | None = None  # of its lossy choices
 
 
-def with_the_same_peak(outcome: Outcome, problem: Problem, recipe: Recipe, earlier: Sequence[Trial]) -> Outcome:
+def with_the_same_peak(
+    outcome: Outcome,
+    problem: Problem,
+    recipe: Recipe,
+    earlier: Sequence[Trial],
+    problem_of: Callable[[Model], Problem] | None = None,
+) -> Outcome:
     """Each new worker measures the device's peak again. A sweep keeps to the first, so that its MFUs compare."""
     for trial in earlier:
         alike = problem.multiplies_in(trial.recipe) == problem.multiplies_in(recipe)
         if (first := trial.outcome.figures) and outcome.figures and alike:
-            work = problem.flops_per_token / replace(problem, model=trial.model).flops_per_token
+            its = problem_of(trial.model) if problem_of else replace(problem, model=trial.model)
+            work = problem.flops_per_step / its.flops_per_step
             mfu = first.mfu * work * first.step_time_s / outcome.figures.step_time_s
             return replace(outcome, figures=replace(outcome.figures, mfu=mfu))
     return outcome
@@ -140,6 +153,8 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "mfu": figures and figures.mfu,
         "cost_per_billion_tokens": figures and problem.cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device),
         "peak_gib": figures and figures.peak_bytes / GIB,
+        "host_gib_per_node": figures and figures.host_bytes / GIB,
+        "disk_gib_per_node": figures and figures.disk_bytes / GIB,
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": figures and figures.memory_evidence,
         "emulated": problem.emulates(recipe),

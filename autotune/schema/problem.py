@@ -23,7 +23,11 @@ class Problem:
 
     @property
     def flops_per_token(self) -> int:
-        return self.model.flops_per_token(self.job.seq_len, frozen=self.job.adapter != "none")
+        return self.model.flops_per_token(self.job.attended_len, frozen=self.job.adapter != "none")
+
+    @property
+    def flops_per_step(self) -> int:
+        return self.flops_per_token * self.job.tokens_per_step
 
     @property
     def routing_json(self) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ from autotune.schema.errors import BadInput, require_positive
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
-Recompute = Literal["none", "attention", "selective", "full"]
+Recompute = Literal["none", "attention", "mlp", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 AttentionKernel = Literal["flash", "flash1", "math"]
 Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
@@ -15,6 +15,7 @@ OffloadPart = Literal["activations", "optimizer", "parameters", "disk"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
+MATRIX_OPTIMIZERS: tuple[Optimizer, ...] = ("galore", "galore8bit", "muon")  # they step whole matrices
 CPU_PIECE_8_BIT = 2**15  # values that the built-in trainer's 8-bit AdamW steps at a time on a CPU
 
 Choice = int | float | bool | str | None
@@ -98,6 +99,10 @@ class Recipe:
     @property
     def format_name(self) -> str:
         return self.precision + f"-{self.scaling}" * bool(self.scaling)
+
+    @property
+    def steps_on_host(self) -> bool:
+        return "optimizer" in offloaded(self.offload)
 
     @property
     def lossy_choices(self) -> list[str]:

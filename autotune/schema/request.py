@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
+from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
@@ -116,6 +117,7 @@ class Case:
     overrides: str  # as they were written
     model: Model
     recipe: Recipe
+    job: Job | None = None  # if it has its own. Its model then has the case's name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +139,11 @@ class Request:
 
     @property
     def problems(self) -> list[Problem]:
-        return [self.problem, *(replace(self.problem, model=model) for model in self.other_models)]
+        return [self.problem, *map(self.problem_of, self.other_models)]
+
+    def problem_of(self, model: Model | None) -> Problem:
+        job = next((case.job for case in self.cases if case.job and case.model == model), self.problem.job)
+        return replace(self.problem, model=model or self.problem.model, job=job)
 
     @property
     def most_peak_bytes(self) -> float:
@@ -158,7 +164,7 @@ class Request:
     def run(self, recipe: Recipe, model: Model | None = None) -> Run:
         return Run(
             # A trainer has no use for a profile.
-            problem=replace(self.problem, model=model or self.problem.model, framework=Framework()),
+            problem=replace(self.problem_of(model), framework=Framework()),
             recipe=recipe,
             steps=self.trainer.steps,
             warmup_steps=self.trainer.warmup_steps,
@@ -168,7 +174,7 @@ class Request:
     def pinned_to(self, recipe: Recipe, model: Model | None = None) -> "Request":
         return replace(
             self,
-            problem=replace(self.problem, model=model or self.problem.model),
+            problem=self.problem_of(model),
             axes={name: (value,) for name, value in asdict(recipe).items()},
             model_axes=(),
             other_models=(),

@@ -1,6 +1,6 @@
 """What a sweep found."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -101,7 +101,7 @@ class SweepResult:
         return {key: (value, after[key]) for key, value in before.items() if value != after[key]}
 
     def problem_of(self, trial: Trial) -> Problem:
-        return replace(self.problem, model=trial.model)
+        return self.request.problem_of(trial.model)
 
     def label(self, trial: Trial) -> str:
         return self.request.label(trial.model, trial.recipe)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
+from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -62,8 +63,8 @@ class Run:
     def from_json(cls, document: dict[str, Any]) -> "Run":
         if document["format"] != RUN_FILE_FORMAT:
             raise BadInput(f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}.")
-        cluster = Cluster(**{**document["cluster"], "formats": tuple(document["cluster"]["formats"])})
-        job, emulate = Job(**document["job"]), document.get("emulate", False)
+        cluster, job = _cluster(**document["cluster"]), _job(**document["job"])
+        emulate = document.get("emulate", False)
         return cls(
             problem=Problem(model=Model(**document["model"]), job=job, cluster=cluster, emulate=emulate),
             recipe=Recipe(**document["recipe"]),
@@ -71,6 +72,15 @@ class Run:
             warmup_steps=document["warmup_steps"],
             text=read_training_text(job.data),
         )
+
+
+def _cluster(formats: Any, host_tiers: Any = (), **others: Any) -> Cluster:
+    return Cluster(formats=tuple(formats), host_tiers=tuple(HostTier(**tier) for tier in host_tiers), **others)
+
+
+def _job(lora_targets: Any = (), lengths: Any = None, **others: Any) -> Job:
+    lengths = lengths and Lengths(max=lengths["max"], strata=tuple(lengths["strata"]))
+    return Job(lora_targets=tuple(lora_targets), lengths=lengths, **others)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +127,8 @@ class Step:
     time_s: float  # of the slowest rank
     warmup: bool
     peak_bytes: int  # so far, on the fullest rank
+    host_bytes: int = 0  # the most that a rank has offloaded so far
+    disk_bytes: int = 0
 
     def __str__(self) -> str:
         time = "warm-up" if self.warmup else format_seconds(self.time_s)

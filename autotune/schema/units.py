@@ -19,5 +19,10 @@ def format_share(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
+def rounded(figure: float) -> str:
+    """Three significant digits, which is already more than a prediction has."""
+    return f"{float(f'{figure:.3g}'):,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -63,6 +63,11 @@ class Candidates:
         rows, mixes = recipes.distinct(("precision", "scaling"))
         return [np.flatnonzero(mixes == mix) for mix, row in enumerate(rows) if problem.emulates(recipes[row])]
 
+    @property
+    def offload(self) -> bool:
+        """Whether any of them does."""
+        return any(recipes.values_of("offload") != {"none"} for _, recipes in self._spaces)
+
     def plainest(self, rows: Indices) -> int | None:
         """Of those that are of the first model."""
         among = self._plainest_first[np.isin(self._plainest_first, rows)]

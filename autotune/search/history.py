@@ -44,7 +44,9 @@ def is_same(one: Problem, other: Problem) -> bool:
     def key(problem: Problem) -> tuple[object, ...]:
         job, cluster = problem.job, problem.cluster
         sizes = (getattr(problem.model, name) for name in SIZES)
-        work = problem.flops_per_token, job.seq_len, job.global_batch, job.adapter != "none" and job.lora_rank
+        adapters = job.adapter != "none" and (job.lora_rank, job.lora_targets)
+        lengths = job.lengths and (round(job.lengths.mean), job.packing)
+        work = problem.model.flops_per_token(job.seq_len), job.seq_len, job.global_batch, adapters, lengths
         network = cluster.nodes > 1 and cluster.nic_gbps_per_node
         imbalance = problem.model.experts and (job.expert_imbalance or 1)
         return *_setting(problem), *sizes, *work, imbalance, job.adapter, cluster.devices, cluster.nodes, network

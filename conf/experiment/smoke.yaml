@@ -17,6 +17,7 @@ job:
 cluster:
   devices: 4
   memory: 256MiB
+  disk: 256MiB
 
 trainer:
   steps: 3
@@ -57,6 +58,24 @@ cases:
   zero-bubble: recipe.pp=2 recipe.pp_schedule=zero_bubble
   selective-recompute: recipe.recompute=selective
   full-recompute: recipe.recompute=full
+  half-recompute: recipe.recompute=full recipe.recompute_share=0.5
+  mlp-recompute: recipe.recompute=mlp
+  attention-recompute: recipe.recompute=attention recipe.attention_kernel=math
+  chunked-loss: recipe.fused_loss=true
+  unfused-norms: recipe.fused_norm=false
+  step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2 recipe.zero=3
+  offload-activations: recipe.offload=activations
+  offload-optimizer: recipe.offload=optimizer recipe.zero=2
+  offload-parameters: recipe.offload=parameters
+  offload-to-disk: job.grad_clip=null recipe.offload=disk recipe.optimizer_in_backward=true recipe.micro_batch=2
+  galore: recipe.optimizer=galore recipe.zero=1
+  8-bit-galore: recipe.optimizer=galore8bit
+  muon: recipe.optimizer=muon recipe.zero=3
+  lora: job.adapter=lora job.lora_targets=query,value
+  qlora: job.adapter=qlora recipe.zero=3
+  dora: job.adapter=dora
+  varied-lengths: job.lengths=40,128 recipe.micro_batch=2
+  packing: job.lengths=40,128 job.packing=true
   bf16: recipe.precision=bf16
   fp16: recipe.precision=fp16 recipe.grad_dtype=fp16
   bf16-gradients: recipe.precision=bf16 recipe.grad_dtype=bf16 recipe.zero=2

@@ -1,4 +1,4 @@
 # @package recipe
-# Every recompute mode, and offload if nothing else fits.
+# The usual recompute modes. If nothing else fits, also offload, a fused loss and the update during backward.
 recompute: auto
 offload: auto

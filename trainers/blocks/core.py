@@ -3,13 +3,17 @@
 Those run on every device, forward and backward, and never hold the scores.
 """
 
+from contextlib import nullcontext
+from itertools import accumulate
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autotune.schema.model import SINK_CHANNELS, Model, window_block
 
-from ..internals import flash_with_window
+from ..internals import flash_by_document, flash_with_window
 
 
 class Core(nn.Module):
@@ -17,8 +21,27 @@ class Core(nn.Module):
         super().__init__()
         self.window = window
         self.flash_takes_window = model.suits_flash_window and not torch.version.hip
+        self.keeps_scores = False  # `attention_kernel=math`
+        self.documents: list[int] | None = None  # of packed rows. A token attends within its own
 
     def forward(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH) if self.keeps_scores else nullcontext():
+            if self.documents is None:
+                return self._attend(q_BSHK, k_BSHK, v_BSHK, sinks_H)
+            q_THK, k_THK, v_THK = (x.flatten(0, 1) for x in (q_BSHK, k_BSHK, v_BSHK))
+            if self._has_flash_for(q_BSHK) and v_THK.shape[-1] == q_THK.shape[-1]:
+                starts = torch.tensor([0, *accumulate(self.documents)], dtype=torch.int32)
+                starts = starts.to(q_THK.device, non_blocking=True)
+                mixed_THK = flash_by_document(q_THK, k_THK, v_THK, starts, max(self.documents), self.window)
+            else:
+                each = zip(*(x[None].split(self.documents, 1) for x in (q_THK, k_THK, v_THK)), strict=True)
+                mixed_THK = torch.cat([self._attend(q, k, v, sinks_H) for q, k, v in each], 1).squeeze(0)
+            return mixed_THK.view(*q_BSHK.shape[:3], -1)
+
+    def _has_flash_for(self, q_BSHK: Tensor) -> bool:
+        return self.flash_takes_window and not self.keeps_scores and _suits_gpu_flash(q_BSHK)
+
+    def _attend(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
         scale, value_dim = q_BSHK.shape[-1] ** -0.5, v_BSHK.shape[-1]
         sink_key_K = None
         if sinks_H is not None:
@@ -29,7 +52,7 @@ class Core(nn.Module):
         k_BSHK, v_BSHK = (_widened(x, q_BSHK.shape[-1]) for x in (k_BSHK, v_BSHK))
         if not self.window or self.window >= q_BSHK.shape[1]:
             mixed_BSHK = _causal(q_BSHK, k_BSHK, v_BSHK, scale, sink_key_K)
-        elif self.flash_takes_window and _suits_gpu_flash(q_BSHK):
+        elif self._has_flash_for(q_BSHK):
             mixed_BSHK = flash_with_window(q_BSHK, k_BSHK, v_BSHK, scale, self.window)
         else:
             mixed_BSHK = _windowed(q_BSHK, k_BSHK, v_BSHK, scale, self.window, sink_key_K)

@@ -83,7 +83,7 @@ class Routed(nn.Module):
 
     def forward(self, x_BSD: Tensor) -> Tensor:
         x_TD = x_BSD.flatten(0, 1)
-        tokens_N, weights_N, counts_E = self.router(x_TD)
+        tokens_N, weights_N, counts_E = self.router(x_TD, x_BSD.shape[1])
         out_ND = self.experts(x_TD.index_select(0, tokens_N), counts_E) * weights_N[:, None]
         return torch.zeros_like(x_TD).scatter_add_(0, tokens_N[:, None].expand_as(out_ND), out_ND).view_as(x_BSD)
 

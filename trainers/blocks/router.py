@@ -24,10 +24,11 @@ class Router(nn.Module):
         self.imposed_Sk: Tensor | None = None  # for each position, the experts that overrule the scores' choice
         self.tile: int | None = None  # each expert's count is rounded to a multiple of it
 
-    def forward(self, x_TD: Tensor) -> Routes:
+    def forward(self, x_TD: Tensor, length: int | None = None) -> Routes:
+        """`length` is that of the sequences, if they may be shorter than the job's longest."""
         model, logits_TE = self.model, self.linear(x_TD).float()
         scores_TE = logits_TE.sigmoid() if model.router == "sigmoid" else logits_TE.softmax(-1)
-        chosen_Tk = self._top_k(scores_TE.detach())
+        chosen_Tk = self._top_k(scores_TE.detach(), length)
         if self.tile:
             experts_N, tokens_N = _rounded(chosen_Tk, scores_TE.detach(), self.tile)
         else:
@@ -41,7 +42,7 @@ class Router(nn.Module):
         counts_E = experts_N.new_zeros(model.experts).scatter_add_(0, experts_N, torch.ones_like(experts_N))
         return Routes(tokens_N, (model.routing_scale * weights_N).to(x_TD.dtype), counts_E)
 
-    def _top_k(self, scores_TE: Tensor) -> Tensor:
+    def _top_k(self, scores_TE: Tensor, length: int | None) -> Tensor:
         """Scores lie between 0 and 1, so -1 rules an expert out and 2 rules it in."""
         model = self.model
         if model.routes_by_group:
@@ -50,7 +51,8 @@ class Router(nn.Module):
             worst_Tg = groups_TG_.topk(2).values.sum(-1).topk(ruled_out, largest=False).indices
             scores_TE = groups_TG_.scatter(1, worst_Tg[..., None].expand(-1, -1, groups_TG_.shape[2]), -1).flatten(1)
         if self.imposed_Sk is not None:
-            scores_TE = scores_TE.scatter(1, self.imposed_Sk.repeat(len(scores_TE) // len(self.imposed_Sk), 1), 2)
+            imposed_Sk = self.imposed_Sk[:length]
+            scores_TE = scores_TE.scatter(1, imposed_Sk.repeat(len(scores_TE) // len(imposed_Sk), 1), 2)
         return scores_TE.topk(model.experts_per_token, sorted=False).indices
 
 

@@ -49,6 +49,8 @@ def apply_dp(
         and (recipe.precision == "fp32" or not recipe.master_weights)
     ):
         return  # nothing to reduce, gather or cast
+    if recipe.steps_on_host:
+        return  # that optimizer does all three
     # The warning is about in-place operators on a unit's output, and the decoder has none.
     warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
     make_unit = partial(_make_unit, recipe, dp_mesh, second_copy)
@@ -79,10 +81,14 @@ def _make_unit(
 ) -> None:
     # Master weights stay fp32, as do their gradients once those are reduced. The copy that computes is cast.
     policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=DTYPES[recipe.grad_dtype])
+    if recipe.zero < 2 or mesh.size() == 1:  # frozen weights that nobody shares would only be copied
+        frozen = (each for each in module.parameters() if not each.requires_grad)
+        without = {*(without or ()), *frozen}
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": without}
     # A pipeline would gather the weights again for each micro-batch, so it keeps them.
     reshard = reshard and recipe.zero == 3 and recipe.pp == 1
-    if recipe.zero < 2:
+    # Replicas hold every gradient until backward ends, even on one rank, so an update in backward would save nothing.
+    if recipe.zero < 2 and not recipe.optimizer_in_backward:
         replicate(module, **options)
     elif reshard and second_copy is not None:
         with resharding_to(second_copy) as ranks:  # a copy that one rank has to itself is the gathered one, kept

@@ -20,7 +20,7 @@ from autotune.rules.stages import chunk_layers
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
-from ..device import DTYPES
+from ..device import DTYPES, trained_dtype
 from ..internals import one_f_one_b
 from ..model import Decoder
 from ..weights import local
@@ -36,7 +36,7 @@ def build_chunks(problem: Problem, recipe: Recipe, stage: int) -> list[Decoder]:
     """This stage's parts of the model, on the meta device. Without a pipeline there is one, and it is all."""
     count = recipe.pp * recipe.vpp
     layers = chunk_layers(problem.model, problem.job.seq_len, count)
-    stored = torch.float32 if recipe.master_weights else DTYPES[recipe.precision]
+    stored = trained_dtype(recipe) if problem.job.adapter == "none" else DTYPES[recipe.precision]
     with torch.device("meta"):
         return [
             Decoder(problem.model, layers[index], first=index == 0, last=index == count - 1).to(stored)

@@ -51,8 +51,9 @@ def apply_tp(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> No
     model = decoder.model
     residual = Shard(1) if recipe.sequence_parallel else Replicate()
     lookup = RowwiseParallel(input_layouts=Replicate(), output_layouts=residual)
-    # The logits stay a DTensor, split by vocabulary, for loss_parallel.
-    head = ColwiseParallel(input_layouts=residual, output_layouts=Shard(-1), use_local_output=False)
+    # The logits stay a DTensor, split by vocabulary, for loss_parallel. A fused loss comes out in their place.
+    of_head = Replicate() if recipe.fused_loss else Shard(-1)
+    head = ColwiseParallel(input_layouts=residual, output_layouts=of_head, use_local_output=False)
     outer_plan: Plan = {"embedding": lookup, "positions": lookup, "head": head}
     layer_plan = _attention_plan(model, residual)
     # A rank's router sees its own tokens, or its own part of the experts' output, so the gradient is a sum over ranks.

@@ -45,8 +45,9 @@ def _matmul_for(recipe: Recipe, cluster: Cluster) -> Matmul:
 
 def quantised_linear(matmul: Matmul, x_Ti: Tensor, weight_oi: Tensor) -> Tensor:
     """Each gradient has a node of its own, so a backward for one of them, as in zero_bubble, does only its work."""
-    out_To: Tensor = _Output.apply(x_Ti, weight_oi.detach(), matmul)  # type: ignore[no-untyped-call]
+    # Backward takes them in reverse, and so is done with the weight before an update in backward can change it.
     zeros_To: Tensor = _WeightGradient.apply(x_Ti.detach(), weight_oi, matmul)  # type: ignore[no-untyped-call]
+    out_To: Tensor = _Output.apply(x_Ti, weight_oi.detach(), matmul)  # type: ignore[no-untyped-call]
     return out_To + zeros_To
 
 

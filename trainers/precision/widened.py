@@ -19,7 +19,7 @@ from ..internals import kernels_wrapped
 
 aten = torch.ops.aten
 NARROW = (torch.bfloat16, torch.float16)
-MATMULS = [aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm.out, aten.bmm.default]
+MATMULS = [aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm.out, aten.bmm.default, aten.baddbmm.out]
 CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 

@@ -29,19 +29,25 @@ class Activations:
         self._residual = model.hidden / layouts.sequence_shards
         # A matmul's input is whole on every rank, unless the framework gathers it again in backward.
         self._input = model.hidden if problem.framework.keeps_gathered_inputs else self._residual
-        # An unfused RMSNorm keeps its input in fp32 and its result, which a CPU leaves in fp32 too.
-        unfused_bytes = FP32_BYTES + (FP32_BYTES if problem.cluster.platform == "cpu" else layouts.compute_bytes)
+        # An unfused RMSNorm keeps its input in fp32, and its result.
+        unfused_bytes = FP32_BYTES + layouts.compute_bytes
         self._norm_bytes = np.where(layouts.fused_norm, layouts.compute_bytes, unfused_bytes)
 
         self._dense = self._dense_layer()
         self._sparse = self._sparse_layer() if model.experts else self._dense
         kept, whole, _ = self._sparse
         # Backward rebuilds what one layer dropped, and has the gradients of its widest tensors in hand.
-        gradient_bytes = layouts.compute_bytes * self._gradient_widths() + 0.8 * self._scores()
+        gradient_bytes = layouts.compute_bytes * self._gradient_widths() + self._score_gradients()
         self.in_backward = whole - kept + self._tokens * gradient_bytes
+        # The built-in trainer recomputes the first layers, so with a share it begins with one that needs no rebuilding.
+        self.in_first_backward = self.in_backward - (whole - kept) * (layouts.built_in & (layouts.recompute_share < 1))
+        self.unpacked_bytes: Column = 0.0  # a 4-bit matrix, while it is in use
         self.between_stages = layouts.tokens * self._residual * layouts.compute_bytes
         self.of_final_norm = self._tokens * (self._residual * self._norm_bytes + self._input * layouts.compute_bytes)
         self.logits = self._tokens * layouts.vocab  # elements
+        self.logit_gradient_bytes = (
+            self.logits * layouts.compute_bytes / np.where(layouts.chunks_loss, layouts.loss_chunks, 1)
+        )
 
     def kept_bytes(self, stage: Stage) -> Column:
         return stage.dense_layers * self._dense.kept + stage.expert_layers * self._sparse.kept
@@ -58,8 +64,10 @@ class Activations:
             unfused = FP32_BYTES + layouts.compute_bytes
         else:  # the log-probabilities, their gradient and the logits' gradient. DTensor's parallel loss has a fourth.
             unfused = FP32_BYTES * (3 + layouts.casts * (layouts.tp > 1))
-        # A fused loss writes the logits' gradient over them.
-        return self.logits * np.where(layouts.fused_loss, layouts.compute_bytes, unfused)
+        # A fused loss writes the logits' gradient over them. The built-in trainer's has a chunk of them, widened too.
+        chunked = (FP32_BYTES + layouts.compute_bytes % FP32_BYTES) / layouts.loss_chunks
+        fused = np.where(layouts.chunks_loss, chunked, layouts.compute_bytes)
+        return self.logits * np.where(layouts.fused_loss, fused, unfused)
 
     def _gradient_widths(self) -> Column:
         model = self._model
@@ -71,6 +79,9 @@ class Activations:
     def _scores(self) -> Column:
         layouts = self._layouts
         return layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
+
+    def _score_gradients(self) -> Column:
+        return 0.8 * self._scores()
 
     def _mlp(self, width: Column) -> tuple[Column, Column]:
         """A token's elements: all that are saved, and those that per-operator recompute keeps."""
@@ -101,14 +112,16 @@ class Activations:
         elements = 2 * self._input + latents + attention + unrotated + mlp
         without_scores = normed * self._norm_bytes + elements * layouts.compute_bytes
         # Per-operator recompute keeps attention's output and every other matmul's.
-        return self._by_recompute(without_scores, self._residual + attention - layouts.key_width + selected_of_mlp)
+        selected = self._residual + attention - layouts.key_width + selected_of_mlp
+        return self._by_recompute(without_scores, selected, mlp * layouts.compute_bytes)
 
-    def _by_recompute(self, without_scores: Column, selected: Column) -> LayerBytes:
-        """From a token's bytes, and the elements of it that per-operator recompute keeps."""
+    def _by_recompute(self, without_scores: Column, selected: Column, within_mlp: Column) -> LayerBytes:
+        """From a token's bytes, the elements of it that per-operator recompute keeps, and the bytes inside the MLP."""
         layouts, whole = self._layouts, without_scores + self._scores()
         kept = layouts.by_recompute(
             none=whole,
             attention=without_scores,
+            mlp=whole - within_mlp,
             selective=selected * layouts.compute_bytes,
             full=self._residual * layouts.compute_bytes,
         )

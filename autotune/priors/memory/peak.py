@@ -7,8 +7,9 @@ import numpy as np
 from autotune.priors.columns import Column, Tally
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.offloaded import offloaded_moments
 from autotune.priors.memory.schedules import pipeline_moments
-from autotune.priors.memory.state import State
+from autotune.priors.memory.state import HOST_STAGING, State
 from autotune.priors.stages import Stage
 from autotune.schema.units import GIB
 
@@ -30,24 +31,32 @@ class StageMemory:
         self._kept_layer = kept / np.maximum(1, stage.layers)
         offloaded = layouts.host_activations * np.maximum(0, kept * stage.in_flight - 2 * self._kept_layer)
         self._kept = kept * stage.in_flight - offloaded
+        # At the head, the built-in trainer has only the last layer's: the one before comes back in its backward.
+        self._kept_at_head = np.where(layouts.built_in & (offloaded > 0), self._kept_layer, self._kept)
         self._kept_of_others = kept * np.maximum(0, stage.in_flight - 1) * ~layouts.host_activations
-        self.host_bytes, self.disk_bytes = state.host + offloaded, state.disk
+        self.host_bytes = state.host + HOST_STAGING * (kept * stage.in_flight - self._kept_at_head)
+        self.disk_bytes = state.disk
 
         # The copy that computes: all of it, or with ZeRO-3 the head's table and a window of layers.
         gathers = layouts.copies_every_weight
         self._table_copy = gathers * layouts.compute_bytes * stage.table * (stage.first | stage.last)
         whole_copy = gathers * stage.weight_bytes * stage.parameters.whole
         self._copy = np.where(layouts.gathers_each_pass, self._table_copy, whole_copy)
-        self._window = (gathers & layouts.gathers_each_pass) * stage.weight_bytes * stage.layer
+        self._window = (gathers & layouts.gathers_each_pass) * stage.layer_bytes
 
-        self._moments = [Tally(gradients=state.gradients, buffers=state.step_scratch)]  # in the optimizer
+        self._moments = [
+            Tally(gradients=state.gradients, buffers=state.step_scratch + state.matrix_scratch)
+        ]  # in the optimizer
         self._totals = [self._moments[0].total]
         scheduled = layouts.built_in & (layouts.pp > 1) & ~layouts.offloads
+        in_turn = ~scheduled & ~layouts.trainer_offloads
+        on_device = Tally(head=self._kept_at_head, layer=self._kept + activations.in_first_backward)
         kinds = [
+            (layouts.trainer_offloads, partial(offloaded_moments, layouts, stage, activations, on_device)),
             (scheduled, partial(pipeline_moments, layouts, stage, activations, state.gradients)),
             # The last micro-batch reduces gradients, and the one before may have more copies and activations in hand.
-            (~scheduled, partial(self._moments_of_micro_batch, last=True)),
-            (~scheduled & (layouts.micro_batches > 1), partial(self._moments_of_micro_batch, last=False)),
+            (in_turn, partial(self._moments_of_micro_batch, last=True)),
+            (in_turn & (layouts.micro_batches > 1), partial(self._moments_of_micro_batch, last=False)),
         ]
         for occurs, moments_of in kinds:
             for moment in moments_of() if np.any(occurs) else ():
@@ -90,7 +99,11 @@ class StageMemory:
         layer_reduce = reduce_bytes * layer * (scatters | last)  # it lasts until the next unit's begins
         table_grad = compute_bytes * table
         new_table_grad = np.minimum(state.gradients, state.grad_bytes * table / shards) * ~accumulates
-        layer_buffers = compute_bytes * layer + layer_reduce
+        # Without FSDP's units, each matrix's gradient is in its place, or used up, before the next is made.
+        one_by_one = layouts.built_in & ~layouts.copies & ~layouts.compiled
+        matrix = trains * stage.matrix * (accumulates | layouts.steps_in_backward)
+        layer_buffers = compute_bytes * np.where(one_by_one, matrix, layer) + layer_reduce
+        layer_buffers = layer_buffers + layouts.steps_in_backward * state.matrix_scratch + activations.unpacked_bytes
 
         def gathered(layers: int) -> Column:
             """A layer that has been gathered has given up its second copy."""
@@ -101,15 +114,15 @@ class StageMemory:
         moments = [
             Tally(
                 gradients=earlier_grads + stage.last * np.where(stage.tied, table_grad, new_table_grad),
-                activations=self._kept + activations.in_backward,
+                activations=self._kept + activations.in_first_backward,
                 gathered=gathered(2),
                 buffers=layer_buffers,
             )
         ]
         if np.any(stage.last):
-            in_hand = self._kept + stage.last * activations.of_final_norm
+            in_hand = self._kept_at_head + stage.last * activations.of_final_norm
             at_head = Tally(gradients=earlier_grads, activations=in_hand, gathered=gathered(1))
-            logits_bytes, own_head = stage.last * activations.logits * compute_bytes, stage.last & ~stage.tied
+            logits_bytes, own_head = stage.last * activations.logit_gradient_bytes, stage.last & ~stage.tied
             moments += [
                 at_head + {"logits": stage.last * activations.loss_bytes},
                 at_head + {"logits": logits_bytes, "buffers": stage.last * table_grad},
@@ -124,6 +137,8 @@ class StageMemory:
         )
         in_hand, buffers = self._kept_layer + activations.in_backward, layer_buffers + table_grad * stage.tied
         moments.append(at_end + {"activations": in_hand, "gathered": 2 * self._window, "buffers": buffers})
+        if layouts.built_in and not trains:  # as the weights are drawn, in fp32
+            moments.append(Tally(buffers=FP32_BYTES * np.maximum(stage.table, 2.3 * stage.matrix)))
         if np.any(stage.first):
             # Under FSDP's tensor parallelism the embedding's gradient is built whole, and then cut.
             embedding_grads = np.where(layouts.casts, layouts.tp + (layouts.tp > 1) + 2 * stage.tied, 1)

@@ -30,7 +30,9 @@ def pipeline_moments(layouts: Layouts, stage: Stage, activations: Activations, g
     one_pass, for_weights = activations.kept_bytes(stage), activations.output_gradient_bytes(stage) / layouts.vpp
     # What waits in the head is the log-probabilities, or under zero-bubble the logits' gradient.
     heads = stage.last * np.where(gpipe, count, np.maximum(1, put_off))
-    head = activations.of_final_norm + activations.logits * np.where(gpipe, FP32_BYTES, compute_bytes)
+    head = activations.of_final_norm + ~layouts.fused_loss * activations.logits * np.where(
+        gpipe, FP32_BYTES, compute_bytes
+    )
 
     def backward(gone: Column, gradients: Column) -> list[Tally]:
         """At the loss, at the head and in a layer, once so many micro-batches have left."""
@@ -43,11 +45,11 @@ def pipeline_moments(layouts: Layouts, stage: Stage, activations: Activations, g
         )
         at_head = held + {"activations": stage.in_flight_at_head * one_pass + stage.last * activations.of_final_norm}
         in_layer = Tally(
-            activations=stage.in_flight * one_pass + activations.in_backward + (put_off > 0) * for_weights,
+            activations=stage.in_flight * one_pass + activations.in_first_backward + (put_off > 0) * for_weights,
             logits=stage.last * layouts.zero_bubble * (layouts.vpp == 1) * head,
             buffers=new_gradients,
         )
-        of_head = Tally(logits=activations.logits, buffers=stage.table) * (stage.last * compute_bytes)
+        of_head = Tally(logits=activations.logit_gradient_bytes, buffers=stage.table * compute_bytes) * stage.last
         return [at_head + {"logits": stage.last * activations.loss_bytes}, at_head + of_head, held + in_layer]
 
     # A 16-bit gradient waits for the rest of its layer to be added up.

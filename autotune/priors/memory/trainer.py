@@ -5,15 +5,53 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.memory.activations import Activations, LayerBytes
+from autotune.schema.adapters import adapted
 from autotune.schema.model import window_block
+from autotune.schema.quantised import matrices
 
 INDEX_BYTES = 48  # for each routed copy of a token: where it came from, where it goes, and its weight
 
 
 class TrainerActivations(Activations):
+    def __init__(self, layouts: Layouts) -> None:
+        model, job = layouts.problem.model, layouts.problem.job
+        self._frozen, self._adapted = job.adapter != "none", adapted(model, job)
+        super().__init__(layouts)
+        self.of_final_norm = self.of_final_norm - self._frozen * self._tokens * model.hidden * layouts.compute_bytes
+        if job.adapter == "qlora":  # with an index of four bytes for every two values
+            largest = max(each.inputs * each.outputs for each in matrices(model).values())
+            self.unpacked_bytes = largest * (layouts.compute_bytes + 2)
+
+    def _keeps_input_of(self, *paths: str) -> bool:
+        """A frozen matrix has no use for it, but an adapter has."""
+        return not self._frozen or any(path in self._adapted for path in paths)
+
+    def _of_adapters(self, part: str) -> float:
+        """Each keeps what lies between its two matrices, and DoRA the output that it scales."""
+        job = self._layouts.problem.job
+        linears = [each for path, each in self._adapted.items() if path.startswith(part)]
+        return sum(job.lora_rank + (job.adapter == "dora") * each.outputs for each in linears)
+
     def _dense_layer(self) -> LayerBytes:
         saved, outputs = self._plain_mlp(self._model.ffn_hidden)
-        return self._with_mlp(saved * self._layouts.compute_bytes, outputs)
+        return self._with_mlp((saved + self._of_adapters("mlp")) * self._layouts.compute_bytes, outputs)
+
+    def _scores(self) -> Column:
+        """Torch's unfused attention works in fp32, on copies that have keys and values for every head."""
+        layouts, model = self._layouts, self._model
+        copies = 3 * layouts.heads * model.padded_head_dim * FP32_BYTES
+        fused = (layouts.heads + 2 * layouts.kv_heads) * model.padded_head_dim * layouts.compute_bytes
+        repeated = np.where(layouts.recipes.have("recompute", "attention"), 0, fused)
+        return layouts.math_attention * (self._softmax_bytes() + copies - repeated)
+
+    def _softmax_bytes(self) -> Column:
+        model, seq_len = self._model, self._layouts.problem.job.seq_len
+        spans = model.attention_spans(seq_len).items()
+        keys = sum(layers * (span + (span < seq_len) * window_block(span, seq_len)) for span, layers in spans)
+        return self._layouts.heads * (FP32_BYTES * keys / model.layers)
+
+    def _score_gradients(self) -> Column:
+        return 2 * self._layouts.math_attention * self._softmax_bytes()
 
     def _sparse_layer(self) -> LayerBytes:
         layouts, model = self._layouts, self._model
@@ -25,7 +63,9 @@ class TrainerActivations(Activations):
         # The router's input is the shared expert's too, unless sequence parallelism gathers each its own.
         router_input = seen * model.hidden * ((layouts.sequence_shards > 1) | (not shared_outputs))
         # A copy is kept as it reaches its expert, and again as it comes back to be weighed.
-        saved = router_input + served * (model.hidden + self._wide_tensors() * width) + sent * model.hidden + shared
+        trains = not self._frozen
+        routed = served * (trains * model.hidden + (self._wide_tensors() - self._frozen) * width) + sent * model.hidden
+        saved = trains * router_input + routed + shared
         saved_bytes = saved * layouts.compute_bytes + seen * model.experts * FP32_BYTES + sent * INDEX_BYTES
         outputs = [seen * model.experts, *[served * width] * model.mlp_inputs, served * model.hidden, *shared_outputs]
         return self._with_mlp(saved_bytes, outputs)
@@ -47,7 +87,11 @@ class TrainerActivations(Activations):
         if not width:
             return 0.0, []
         wide, model = width / self._layouts.tp, self._model
-        return model.hidden + self._wide_tensors() * wide, [*[wide] * model.mlp_inputs, model.hidden]
+        tensors = self._wide_tensors() - (not self._keeps_input_of("mlp.down"))
+        return model.hidden * self._keeps_input_of("mlp.gate", "mlp.up") + tensors * wide, [
+            *[wide] * model.mlp_inputs,
+            model.hidden,
+        ]
 
     def _attention_outputs(self) -> list[Column]:
         layouts, model = self._layouts, self._model
@@ -62,7 +106,9 @@ class TrainerActivations(Activations):
         output = layouts.heads * model.padded_head_dim
         keys_and_values = 2 * layouts.kv_heads * layouts.kv_copies * model.padded_head_dim
         saved = 2 * output + keys_and_values
-        saved = saved + layouts.out_width * ((layouts.cp > 1) | (model.padded_head_dim > model.head_dim))
+        # Packed sequences that go through the kernel one by one are joined again afterwards.
+        joined = layouts.problem.job.packing & layouts.masks_windows
+        saved = saved + layouts.out_width * ((layouts.cp > 1) | joined | (model.padded_head_dim > model.head_dim))
         # Under a mask each block has its own copy of the window before it. A GPU's kernel also repeats the keys.
         in_kernel = keys_and_values if layouts.problem.cluster.platform == "cpu" else 2 * output
         for span, layers in model.attention_spans(seq_len).items():
@@ -78,9 +124,14 @@ class TrainerActivations(Activations):
         normed_heads = {"none": 0, "per_head": 1, "full_width": layouts.tp}[model.qk_norm]
         normed = model.layer_norms * self._residual + latents + normed_heads * (layouts.query_width + layouts.key_width)
         core, core_output = self._core()
-        without_scores = normed * self._norm_bytes + (model.hidden + latents + core) * layouts.compute_bytes + mlp_bytes
+        projections = (path for path in self._adapted if path.startswith("attention") and path != "attention.out")
+        attention = (
+            (model.hidden + latents) * self._keeps_input_of(*projections) + core + self._of_adapters("attention")
+        )
+        without_scores = normed * self._norm_bytes + attention * layouts.compute_bytes + mlp_bytes
         matmuls = [*self._attention_outputs(), *mlp_outputs]
-        layer = self._by_recompute(without_scores, self._residual + core_output + sum(matmuls[::2]))
+        selected = self._residual + core_output + sum(matmuls[::2])
+        layer = self._by_recompute(without_scores, selected, mlp_bytes - model.hidden * layouts.compute_bytes)
         return layer._replace(put_off=self._tokens * layouts.compute_bytes * (sum(matmuls) + normed))
 
 

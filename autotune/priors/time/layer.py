@@ -17,6 +17,7 @@ LAYER_FIELDS = (
     "bf16_last_layers",
 )
 
+ON_THE_DEVICE = ("matmul", "attention", "memory_bound", "quantisation")
 ATTENTION_IN_A_STEP = 0.9  # of the same kernel's rate alone
 FLASH1_SHARE = 0.5  # of FlashAttention-2's rate; assumed
 SOFTMAX_BYTES_PER_SCORE = 13  # unfused attention's mask, softmax and dropout, read and written
@@ -41,12 +42,13 @@ class Layer:
         attention = self._attention()
         passes = self._linears.passes(model.attention_linears, layouts.tokens, layouts.tp)
         passes = passes.plus(attention).plus(self._norms()).plus(self._rope())
-        passes = passes.plus(self._mlp(model.ffn_hidden), 1 - sparse_share)
+        mlp = NOTHING.plus(self._mlp(model.ffn_hidden), 1 - sparse_share)
         if sparse_share:
-            passes = passes.plus(self._experts(), sparse_share)
+            mlp = mlp.plus(self._experts(), sparse_share)
+        passes = passes.plus(mlp)
         passes = passes.plus(self._tp_collectives(passes))
         passes = passes.plus(self._cp_exchanges() if layouts.built_in else self._cp_ring(attention))
-        cost = passes.forward + passes.backward + self._recomputed(passes.forward, attention.forward)
+        cost = passes.forward + passes.backward + self._recomputed(passes.forward, attention.forward, mlp.forward)
         through_dtensor = layouts.problem.framework.casts_weights & (layouts.tp > 1) & ~layouts.compiled
         return Tally(cost, operators=cost["operators"] * np.where(through_dtensor, DTENSOR_SLOWDOWN, 1))
 
@@ -54,13 +56,23 @@ class Layer:
         """With the loss, and the embedding's collective."""
         layouts, passes = self._layouts, self._linears.head_passes()
         unfused_bytes = 32 if layouts.problem.framework.in_place_loss else 44  # casts, softmax and their gradients
-        logit_bytes = np.where(layouts.fused_loss, 12, unfused_bytes)
+        logit_bytes = np.where(layouts.fused_loss & ~layouts.chunks_loss, 12, unfused_bytes)
         loss = Tally(
             memory_bound=layouts.tokens * layouts.vocab * logit_bytes / self._rates.memory_bytes_per_s,
             tp=2 * self._tp.all_reduce_s(self._activation_bytes()),
             operators=60.0,
         )
-        return passes.forward + passes.backward + loss
+        cost = passes.forward + passes.backward + loss
+        if not np.any(layouts.chunks_loss):
+            return cost
+        # Backward works out the logits again. Each chunk reads the table three times, and adds to its gradient.
+        table_bytes = layouts.vocab * self._model.hidden * layouts.compute_bytes
+        again = Tally(
+            recompute=passes.forward["matmul"],
+            memory_bound=2 * layouts.loss_chunks * table_bytes / self._rates.memory_bytes_per_s,
+            operators=20 * layouts.loss_chunks,
+        )
+        return Tally(cost + again * layouts.chunks_loss)
 
     def _activation_bytes(self) -> Column:
         return self._layouts.tokens * self._model.hidden * self._layouts.compute_bytes
@@ -133,6 +145,7 @@ class Layer:
 
     def _attention(self) -> Passes:
         layouts, model, seq_len = self._layouts, self._model, self._layouts.problem.job.seq_len
+        length = layouts.attended_len  # less than seq_len, where sequences differ
         portable = 1.0 if layouts.problem.framework.vendor_attention else layouts.problem.cluster.flash2_share
         qk_dim, v_dim = model.qk_head_dim, model.head_dim
         if layouts.built_in:  # it pads values to the keys' size
@@ -142,11 +155,11 @@ class Layer:
                 self._rates,
                 queries=layouts.tokens * layouts.heads,
                 keys=np.where(
-                    layouts.masks_windows & (span < seq_len),
+                    layouts.masks_windows & (span < length),
                     span + window_block(span, seq_len),
-                    span - span**2 / (2 * seq_len),
+                    np.minimum(span, length) - np.minimum(span, length) ** 2 / (2 * length),
                 ),
-                span=span if layouts.built_in else np.minimum(span, seq_len / layouts.cp),
+                span=np.minimum(span, length if layouts.built_in else length / layouts.cp),
                 qk_dim=qk_dim,
                 v_dim=v_dim,
                 flops_per_s=self._linears.wide_flops_per_s * ATTENTION_IN_A_STEP * portable,
@@ -162,8 +175,8 @@ class Layer:
     def _math_attention(self) -> Passes:
         """Two batched matmuls over the whole square of scores, which all go through memory."""
         layouts, model, rates = self._layouts, self._model, self._rates
-        keys = layouts.problem.job.seq_len
-        queries, batch = keys / layouts.cp, layouts.micro_batch * layouts.heads
+        keys = layouts.attended_len
+        queries, batch = keys / layouts.cp, layouts.micro_batch * layouts.heads * layouts.seq_len / keys
         flops_per_s = self._linears.wide_flops_per_s * alignment(rates, model.head_dim)
         scores_s, values_s = (
             gemm_s(rates, queries, n, k, flops_per_s=flops_per_s, element_bytes=layouts.compute_bytes, batch=batch)
@@ -210,7 +223,7 @@ class Layer:
     def _exposed_s(self, traffic_s: Column, beside_s: Column) -> Column:
         return traffic_s - OVERLAP_HIDES * self._rates.asynchronous * np.minimum(traffic_s, beside_s)
 
-    def _recomputed(self, forward: Tally, attention: Tally) -> Tally:
+    def _recomputed(self, forward: Tally, attention: Tally, mlp: Tally) -> Tally:
         layouts = self._layouts
         repeats = {
             # Per-operator recompute keeps attention, every other matmul and the reduce-scatters.
@@ -218,12 +231,14 @@ class Layer:
                 none=0.0,
                 attention=attention["attention"],
                 selective=0.4 * forward["matmul"] + forward["memory_bound"] + forward.get("quantisation", 0),
-                full=sum(forward.get(name, 0) for name in ("matmul", "attention", "memory_bound", "quantisation")),
+                mlp=sum(mlp.get(name, 0) for name in ON_THE_DEVICE),
+                full=sum(forward.get(name, 0) for name in ON_THE_DEVICE),
             ),
             # It also asks a Python policy about every operator, in forward and again in backward.
             "operators": forward["operators"]
-            * layouts.by_recompute(none=0, attention=0.3, selective=np.where(layouts.compiled, 1, 4), full=1),
+            * layouts.by_recompute(none=0, attention=0.3, mlp=0.4, selective=np.where(layouts.compiled, 1, 4), full=1),
             "tp": forward["tp"] * layouts.by_recompute(none=0, attention=0, selective=0.5, full=1),
         }
         in_full = layouts.by_recompute(none=0, attention=0, selective=float(layouts.built_in), full=1)
-        return Tally(repeats, **{name: forward[name] * in_full for name in ("cp", "ep") if name in forward})
+        again = {"cp": in_full, "ep": in_full + layouts.by_recompute(none=0, attention=0, selective=0, mlp=1, full=0)}
+        return Tally(repeats, **{name: forward[name] * times for name, times in again.items() if name in forward})

@@ -10,6 +10,7 @@ from autotune.priors.kernels import alignment, gemm_s, power_of_two_in
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import NF4_BYTES
+from autotune.schema.adapters import adapted
 from autotune.schema.formats import FORMATS, Format, bits_of, computing_format, format_of
 from autotune.schema.model import Linear, weights_of
 from autotune.schema.quantised import matrices, passed_over
@@ -114,8 +115,14 @@ class Linears:
                 )
                 total = total.plus(Passes(unpack, unpack))
             if self._adapter != "none" and adapted:
-                total = total.plus(self._adapters(tokens, inputs, outputs))
+                total = total.plus(self._adapters(tokens, inputs, outputs), self._adapted_share(part))
         return total
+
+    def _adapted_share(self, part: Part) -> float:
+        """Of a part's matrices, those that `job.lora_targets` names."""
+        model, job = self._layouts.problem.model, self._layouts.problem.job
+        paths = [path for path in matrices(model) if path.startswith(part)]
+        return sum(path in adapted(model, job) for path in paths) / max(1, len(paths))
 
     def head_passes(self) -> Passes:
         """The head stays 16-bit in every format."""

@@ -19,6 +19,7 @@ ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
 OPERATORS_PER_UNIT = 30  # FSDP's hooks, for each layer and micro-batch
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
 PREFETCH_EXPOSED_SHARE = 0.2  # of traffic that is sent a layer ahead: it competes with the compute beside it
+BACKWARD_SHARE = 2 / 3  # of a micro-batch
 HOST_SHARPNESS = 3  # kernels differ in length, so the host holds some back even when it keeps up on average
 
 TIME_CATEGORIES = (
@@ -49,11 +50,18 @@ class Work:
     weight_traffic_s: Column
     optimizer_s: Column
     host_step_s: Column
+    host_step_window: Column  # the share of a micro-batch that it can run beside
+    straggling: Column  # the share by which the rank with the longest sequences is behind the mean one
     asynchronous: Column
 
 
-def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
+def step_work(layouts: Layouts, stages: list[Stage], host_bytes: Column = 0) -> Work:
+    """`host_bytes` is what a node offloads to its memory, and so decides which of its tiers are in use."""
     problem, rates = layouts.problem, achieved_rates(layouts.problem.cluster)
+    if problem.job.lengths:
+        layouts = Layouts(problem, layouts.recipes, typical=True)
+    node_link_bytes_per_s = rates.host_bytes_per_s * problem.cluster.devices_on_a_node
+    streaming_slowdown = rates.slowdown_by_tiers(host_bytes, node_link_bytes_per_s)
     # Many recipes differ only in what these parts do not read.
     kinds, mixes = layouts.distinct(LAYER_FIELDS)
     layer, head = Layer(kinds).cost().take(mixes), Layer(kinds).head_cost().take(mixes)
@@ -64,6 +72,7 @@ def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
         streaming=first.streaming_s(),
         traffic=first.traffic_s(),
         optimizer=first.optimizer_s(),
+        host_link=first.host_link_s(),
         host_step=first.host_step_s(),
         send=_send_s(kinds),
     ).take(mixes)
@@ -84,14 +93,27 @@ def step_work(layouts: Layouts, stages: list[Stage]) -> Work:
         micro_batches=layouts.micro_batches,
         bubble_share=np.where(layouts.recipes.have("pp_schedule", "zero_bubble"), ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
         dp_s=weights["dp"],
-        dp_window=np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, last_round * ~layouts.sums_late),
+        dp_window=np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, last_round * ~layouts.sums_late)
+        * ~layouts.trainer_offloads,
         prefetches=layouts.reduces_each_micro_batch & rates.asynchronous,
-        streaming_s=weights["streaming"],
+        streaming_s=weights["streaming"] * streaming_slowdown,
         weight_traffic_s=weights["traffic"],
         optimizer_s=weights["optimizer"],
-        host_step_s=weights["host_step"],
+        host_step_s=weights["host_link"]
+        + weights["host_step"] * rates.slowdown_by_tiers(host_bytes, rates.host_step_bytes_per_s),
+        host_step_window=BACKWARD_SHARE * (layouts.steps_in_backward & rates.asynchronous),
+        straggling=_straggling(layouts),
         asynchronous=rates.asynchronous,
     )
+
+
+def _straggling(layouts: Layouts) -> Column:
+    """Ranks that meet in every micro-batch wait for the longest of them all. Over several, luck evens out."""
+    if not (lengths := layouts.problem.job.padded):
+        return 0.0
+    sequences, mixes = np.unique(layouts.micro_batch * layouts.peers / layouts.cp, return_inverse=True)
+    longest = np.array([lengths.longest_of(count) for count in sequences])[mixes]
+    return (longest / layouts.seq_len - 1) / np.where(layouts.reduces_each_micro_batch, 1, layouts.micro_batches**0.5)
 
 
 def _send_s(layouts: Layouts) -> Column:
@@ -135,8 +157,10 @@ def step_time(work: Work, overheads: Framework) -> Tally:
     dp_share = np.where(work.prefetches, PREFETCH_EXPOSED_SHARE, overheads.exposed_share)
     once_a_step = Tally(
         memory_bound=work.weight_traffic_s * overheads.traffic_factor,
-        dp=exposed_s(work.dp_s * overheads.network_factor, work.dp_window, dp_share),
+        dp=exposed_s(work.dp_s * overheads.network_factor, work.dp_window, dp_share)
+        + work.straggling * work.micro_batches * slowest_s,
         optimizer=work.optimizer_s * overheads.traffic_factor,
-        offload=work.host_step_s + exposed_s(work.streaming_s, work.micro_batches, PREFETCH_EXPOSED_SHARE),
+        offload=exposed_s(work.host_step_s, work.host_step_window, PREFETCH_EXPOSED_SHARE)
+        + exposed_s(work.streaming_s, work.micro_batches * work.asynchronous, PREFETCH_EXPOSED_SHARE),
     )
     return Tally(seconds + once_a_step)

@@ -6,24 +6,28 @@ from autotune.priors.columns import Column
 from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.network import Group
 from autotune.priors.pipeline import GATHERED_CHUNKS
-from autotune.priors.rates import HOST_MEMORY_BYTES_PER_S, achieved_rates
-from autotune.priors.stages import Share, Stage
+from autotune.priors.rates import achieved_rates
+from autotune.priors.stages import Share, Stage, mean_matrix
+from autotune.schema.quantised import matrices
+from autotune.schema.recipe import MATRIX_OPTIMIZERS
+from autotune.schema.strategies import GALORE_RANK_SHARE, GALORE_STEPS_PER_BASIS
 
 # The recipe fields that this module reads. It runs once for each mix of them.
 WEIGHT_FIELDS = (
     *("tp", "cp", "pp", "vpp", "ep", "micro_batch", "offload", "zero", "shard_group", "secondary_shard_group"),
-    *("optimizer", "precision", "master_weights", "grad_dtype"),
+    *("optimizer", "optimizer_in_backward", "precision", "master_weights", "grad_dtype"),
 )
 
 FUSED_STEP_BYTES = 40  # for each parameter: the norm, the clip and AdamW, read and written
 UNFUSED_STEP_BYTES = 100
 SAVED_BY_8_BIT_STATE_BYTES = 12  # two moments, read and written, each in one byte and not four
 EAGER_8_BIT_STEP_BYTES = 1500  # on top: it searches a table for every moment; measured on a CPU
+SHARE_IN_8_BITS = {"adamw8bit": 1, "galore8bit": GALORE_RANK_SHARE}  # of the elements, those stepped so
 HOST_STEP_BYTES = 28
 DISK_STEP_BYTES = 30  # 16 read and 14 written
 BUCKET_BYTES = 160e6  # of gradients, where they are not reduced layer by layer
-# Matmul FLOPs of a step, for each parameter and unit of the model's width.
-OPTIMIZER_FLOPS = {"muon": 24, "galore": 1, "galore8bit": 1}  # five Newton-Schulz steps; a projection there and back
+NEWTON_SCHULZ_STEPS = 5
+EIGH_FLOPS = 500  # for each m^3, at a matmul's rate: the 10 that it takes, at a fiftieth of that. Assumed
 
 
 class Weights:
@@ -57,11 +61,29 @@ class Weights:
         layouts, problem, rates = self._layouts, self._layouts.problem, self._rates
         step_bytes = FUSED_STEP_BYTES if problem.framework.fused_optimizer else UNFUSED_STEP_BYTES
         saved_bytes = -EAGER_8_BIT_STEP_BYTES if layouts.steps_8_bit_eagerly else SAVED_BY_8_BIT_STATE_BYTES
-        step_bytes = step_bytes - layouts.recipes.have("optimizer", "adamw8bit") * saved_bytes
-        step_s = step_bytes * np.where(layouts.master, 1, 0.5) / rates.memory_bytes_per_s
-        flops = layouts.recipes.map("optimizer", lambda name: OPTIMIZER_FLOPS.get(name, 0) * problem.model.hidden)
-        matmul_s = flops / (rates.bf16_flops_per_s * rates.gemm_efficiency)
-        return self._stepped * (step_s * ~layouts.host_optimizer + matmul_s)
+        in_8_bits = layouts.recipes.map("optimizer", lambda name: SHARE_IN_8_BITS.get(name, 0))
+        step_s = (step_bytes - in_8_bits * saved_bytes) * np.where(layouts.master, 1, 0.5) / rates.memory_bytes_per_s
+        return self._stepped * step_s * ~layouts.host_optimizer + self._matrices_s()
+
+    def _matrices_s(self) -> Column:
+        """Muon's and GaLore's matmuls. Only ZeRO-1 deals out whole matrices: of shards, each rank steps the whole."""
+        layouts, stage, rates = self._layouts, self._stage, self._rates
+        model, muon = layouts.problem.model, layouts.recipes.have("optimizer", "muon")
+        if not np.any(chosen := layouts.recipes.have("optimizer", *MATRIX_OPTIMIZERS)):
+            return 0.0
+        # For each element of a matrix whose shorter side is m and whose longer is n.
+        m, m_over_n = mean_matrix(model)
+        orthogonalising = NEWTON_SCHULZ_STEPS * m * (4 + 2 * m_over_n)
+        projecting = m * (4 * GALORE_RANK_SHARE + (2 + EIGH_FLOPS * m_over_n) / GALORE_STEPS_PER_BASIS)
+        in_bf16 = rates.asynchronous and "bf16" in layouts.problem.cluster.formats
+        in_fp32 = np.where(muon, not in_bf16, layouts.master & layouts.built_in | (not in_bf16))
+        flops_per_s = rates.gemm_efficiency * np.where(in_fp32, rates.fp32_flops_per_s, rates.bf16_flops_per_s)
+        elements = np.where(layouts.zero == 1, self._stepped, stage.trained.whole)
+        elements = elements * (1 - stage.tables / stage.parameters.whole)
+        gather_s = (
+            muon * (layouts.zero >= 2) * self._groups[0][0].ring_s(2 * elements, stage.layers * len(matrices(model)))
+        )
+        return chosen * elements * np.where(muon, orthogonalising, projecting) / flops_per_s + gather_s
 
     def dp_s(self) -> Column:
         """All of a step's data-parallel collectives, before any overlap."""
@@ -107,17 +129,36 @@ class Weights:
             total_s = np.where((near > 0) & layouts.gathers_each_pass, self._gathers / 2 * (once_s + near_s), total_s)
         return total_s
 
+    def host_link_s(self) -> Column:
+        """Under an offloaded optimizer, gradients go down and weights come back, while the device waits."""
+        layouts = self._layouts
+        # The built-in trainer sends gradients beside backward, and streamed weights come back as they are needed.
+        ways = np.where(layouts.trainer_offloads, 1 * ~layouts.host_parameters, 2)
+        return layouts.host_optimizer * self._stepped * ways * layouts.compute_bytes / self._rates.host_bytes_per_s
+
     def host_step_s(self) -> Column:
-        """An offloaded optimizer: gradients go down, the host steps, and weights come back. The device waits."""
         layouts, rates = self._layouts, self._rates
-        link_s = 2 * layouts.compute_bytes / rates.host_bytes_per_s
-        cpu_s = HOST_STEP_BYTES * layouts.problem.cluster.devices_on_a_node / HOST_MEMORY_BYTES_PER_S
-        disk_s = layouts.on_disk * DISK_STEP_BYTES / rates.disk_bytes_per_s
-        return layouts.host_optimizer * self._stepped * (link_s + np.maximum(cpu_s, disk_s))
+        # It also reads the gradient for its norm, and writes the weights that compute.
+        step_bytes = HOST_STEP_BYTES + layouts.trainer_offloads * (layouts.grad_bytes + 4 + layouts.compute_bytes)
+        cpu_s = step_bytes * layouts.problem.cluster.devices_on_a_node / rates.host_step_bytes_per_s
+        disk_bytes = DISK_STEP_BYTES - layouts.steps_in_backward * layouts.grad_bytes
+        return (
+            layouts.host_optimizer
+            * self._stepped
+            * np.maximum(cpu_s, layouts.on_disk * disk_bytes / rates.disk_bytes_per_s)
+        )
 
     def streaming_s(self) -> Column:
-        """Offloaded weights come up for each pass, beside the compute."""
+        """What runs beside the compute: offloaded weights come up for each pass."""
         layouts, stage, rates = self._layouts, self._stage, self._rates
         bytes_per_s = np.minimum(rates.host_bytes_per_s, np.where(layouts.on_disk, rates.disk_bytes_per_s, np.inf))
         size_bytes = stage.parameters.sharded(layouts) * stage.weight_bytes
-        return layouts.host_parameters * self._gathers * size_bytes / bytes_per_s
+        # In the built-in trainer every micro-batch's gradients go down too, and the host adds them up.
+        grad_bytes = np.where(layouts.peers > 1, layouts.grad_bytes, layouts.compute_bytes)
+        adding_s = 3 * layouts.grad_bytes * layouts.problem.cluster.devices_on_a_node / rates.host_step_bytes_per_s
+        adding_s = np.maximum(adding_s, layouts.on_disk * layouts.grad_bytes / rates.disk_bytes_per_s)
+        gradients_s = self._stepped * np.maximum(
+            grad_bytes / rates.host_bytes_per_s, adding_s * ~layouts.steps_in_backward
+        )
+        weights_s = layouts.host_parameters * self._gathers * size_bytes / bytes_per_s
+        return weights_s + layouts.trainer_offloads * layouts.micro_batches * gradients_s

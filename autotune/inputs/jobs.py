@@ -1,0 +1,65 @@
+"""The `job` section, with what it leaves to `auto`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from autotune.inputs.axes import AUTO
+from autotune.inputs.files import user_path
+from autotune.inputs.lengths import build_lengths
+from autotune.inputs.typed import build, convert
+from autotune.schema.adapters import TARGET_ALIASES
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import require_positive
+from autotune.schema.job import Job
+from autotune.schema.lengths import Lengths
+from autotune.schema.model import Model
+
+AUTO_SEQ_LEN_ON_CPU = 128
+AUTO_SEQ_LEN_ON_GPU = 4096
+AUTO_SEQUENCES_PER_DEVICE = (8, 4, 2)
+AUTO_MOST_TOKENS = 2**22  # of a step
+ALL_TARGETS = ("all", "all-linear")
+
+
+def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> tuple[Job, list[str]]:
+    """Returns notes for the user too."""
+    values, lengths = dict(section), build_lengths(section.get("lengths"))
+    if values["seq_len"] == AUTO:
+        values["seq_len"] = _usual_seq_len(model, cluster, lengths)
+    values["seq_len"] = asked_len = convert("job.seq_len", values["seq_len"], int)
+    require_positive("job", seq_len=asked_len)
+    if lengths and not convert("job.packing", values.get("packing", False), bool):
+        values["seq_len"] = min(asked_len, lengths.max)
+    if values["global_batch"] == AUTO:
+        tokens = values["seq_len"] * cluster.devices
+        each = next((size for size in AUTO_SEQUENCES_PER_DEVICE if size * tokens <= AUTO_MOST_TOKENS), 1)
+        values["global_batch"] = each * cluster.devices
+    if isinstance(values["data"], str):
+        values["data"] = str(user_path(values["data"]).absolute())
+    values |= {"lengths": lengths and lengths.cut_at(asked_len), "lora_targets": targets(values.get("lora_targets"))}
+    job = build(Job, "job", values)
+    return job, list(_notes(job, lengths, asked_len))
+
+
+def targets(given: Any) -> tuple[str, ...]:
+    """The one spelling of `job.lora_targets`."""
+    words = given if isinstance(given, list) else str(given or "").replace("+", ",").split(",")
+    names = {str(word).strip() for word in words} - {""}
+    return () if names & {*ALL_TARGETS} else tuple(sorted({TARGET_ALIASES.get(name, name) for name in names}))
+
+
+def _usual_seq_len(model: Model, cluster: Cluster, lengths: Lengths | None) -> int:
+    if lengths:
+        return min(lengths.max, model.learned_positions or lengths.max)
+    usual = AUTO_SEQ_LEN_ON_CPU if cluster.platform == "cpu" else AUTO_SEQ_LEN_ON_GPU
+    window = None if model.full_attention_layers else model.sliding_window
+    return min(usual, model.learned_positions or usual, window or usual)
+
+
+def _notes(job: Job, lengths: Lengths | None, asked_len: int) -> Iterator[str]:
+    if lengths and lengths.max > job.seq_len:
+        yield f"job.lengths reaches {lengths.max:,} tokens. Longer sequences are cut to job.seq_len={job.seq_len}."
+    if job.seq_len < asked_len:
+        yield f"No sequence reaches job.seq_len={asked_len}, so memory is judged on the longest, of {job.seq_len:,}."
+    if job.lora_targets and job.adapter == "none":
+        yield "job.lora_targets changes nothing without job.adapter."

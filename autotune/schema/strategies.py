@@ -1,0 +1,15 @@
+"""The sizes that the built-in trainer's memory strategies work with. The prior prices the same ones."""
+
+GALORE_RANK_SHARE = 0.25  # of a matrix's shorter side
+GALORE_STEPS_PER_BASIS = 200
+FEWEST_LOSS_CHUNKS = 8
+MOST_TOKENS_OF_A_LOSS_CHUNK = 1024
+
+
+def recomputed_layers(share: float, layers: int) -> int:
+    """Of a run of layers, how many of the first are recomputed."""
+    return min(layers, max(1, int(share * layers + 0.5)))
+
+
+def galore_rank(rows: int, columns: int) -> int:
+    return max(1, int(GALORE_RANK_SHARE * min(rows, columns)))
