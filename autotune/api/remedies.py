@@ -4,17 +4,18 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from autotune.api.estimate import Estimate
-from autotune.api.ranking import WHEN_MEMORY_IS_SHORT, rank
+from autotune.api.ranking import rank
+from autotune.inputs.typed import parse_bytes
 from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import price
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, room_to_fit
+from autotune.rules.recipes import RULES
 from autotune.rules.trainer import check_trainable
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -83,13 +84,18 @@ class _Remedies:
             f"{leanest.label}, is predicted to peak at {format_bytes(leanest.prediction.peak_bytes)}: "
             f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}."
         )
+        on_device = np.flatnonzero((prices.fullness < 1) & overflows)
+        if len(on_device):
+            frugal = Estimate.of(ranking, int(on_device[np.argmin(prices.host_bytes[on_device])]))
+            yield f"{frugal.label} would fit the device, but offloads {_offloads(frugal)}."
+        elif overflows[row]:
+            yield f"It also offloads {_offloads(leanest)}."
         found = [*self._recipes(), *self._host(), *self._disk(), *self._more_devices(), *self._changed_training()]
-        if overflows[row]:
-            host, disk = format_bytes(leanest.host_bytes), format_bytes(leanest.disk_bytes)
-            yield f"It also offloads {host} to a node's memory{f' and {disk} to its disk' * bool(leanest.disk_bytes)}."
-        else:
-            memory = f"cluster.memory={self._enough_memory(leanest)}, the smallest memory that would do safely"
-            found.insert(0, (memory, leanest))
+        if not overflows[row]:
+            size = self._enough_memory(leanest)
+            larger = replace(problem, cluster=replace(cluster, memory_bytes=parse_bytes("cluster.memory", size)))
+            memory = f"cluster.memory={size}, the smallest memory that would do safely"
+            found.insert(0, (memory, self._fastest(larger, self._asked) or leanest))
         if found:
             roomy = replace(problem, cluster=replace(cluster, memory_bytes=NO_LIMIT_BYTES))
             unlimited = self._fastest(roomy, self._asked) or leanest
@@ -125,29 +131,29 @@ class _Remedies:
         lean = self._fastest(problem, self._axes | (changes or {}))
         return lean and (self._fastest(problem, self._asked | (changes or {})) or lean)
 
-    def _with_opened(self, problem: Problem, *fields: str) -> Remedy | None:
-        """The overrides that give the fastest recipe that fits, once these fields are open."""
-        if not (found := self._at_its_best(problem, dict.fromkeys(fields))):
+    def _with(self, changes: Axes) -> Remedy | None:
+        """The overrides that give the fastest recipe that fits, with these axes in place of those asked for."""
+        if not (found := self._at_its_best(self._problem, changes)):
             return None
-        usual = problem.framework.usual_recipe
-        needed = (*fields, *(field for field in WHEN_MEMORY_IS_SHORT if "offload" in fields and field not in fields))
-        changes = (
+        usual = self._problem.framework.usual_recipe
+        overrides = (
             f"recipe.{field}={as_typed(value)}"
-            for field in needed
+            for field in changes
             if (value := getattr(found.recipe, field)) not in (self._asked[field] or [getattr(usual, field)])
         )
-        return " ".join(changes), found
+        return " ".join(overrides), found
 
     def _recipes(self) -> Iterator[Remedy]:
-        opened = partial(self._with_opened, self._problem)
-        narrowed = [field for field in LOSSLESS if self._asked[field] is not None]
-        one_change = max(filter(None, map(opened, narrowed)), key=lambda each: each[1].tokens_per_s, default=None)
-        if leaner := one_change or (len(narrowed) > 1 and opened(*narrowed)):
+        narrowed: Axes = {field: None for field in LOSSLESS if self._asked[field] is not None}
+        one_change = filter(None, (self._with({field: None}) for field in narrowed))
+        leaner = max(one_change, key=lambda each: each[1].tokens_per_s, default=None)
+        if leaner := leaner or (self._with(narrowed) if len(narrowed) > 1 else None):
             yield f"{leaner[0]}, a leaner recipe", leaner[1]
-        if self._asked["offload"] is not None and (
-            offloads := opened("offload") or (not leaner and opened("offload", *narrowed))
-        ):
-            yield f"{offloads[0]}, which offloads to the host", offloads[1]
+        if self._asked["offload"] is not None:
+            least_first = RULES["offload"](self._problem).searched or ()
+            tries = (beside | {"offload": (each,)} for beside in ({}, narrowed) for each in least_first[1:])
+            if offloads := next(filter(None, map(self._with, tries)), None):
+                yield f"{offloads[0]}, which offloads to the host", offloads[1]
 
     def _host(self) -> Iterator[Remedy]:
         cluster = self._problem.cluster
@@ -218,6 +224,19 @@ class _Remedies:
             if found := with_job(seq_len=seq_len, lengths=job.lengths and job.lengths.cut_at(seq_len)):
                 yield f"job.seq_len={seq_len}, which changes the training", found
                 break
+
+
+def _offloads(estimate: Estimate) -> str:
+    cluster = estimate.problem.cluster
+    tiers = {
+        "memory": (estimate.host_bytes, cluster.host_capacity_bytes),
+        "disk": (estimate.disk_bytes, cluster.disk_bytes),
+    }
+    return " and ".join(
+        f"{format_bytes(need)} to a node's {name}" + (f" of {format_bytes(room)}" if room else "")
+        for name, (need, room) in tiers.items()
+        if need
+    )
 
 
 def _rounded_up(size_bytes: float) -> str:

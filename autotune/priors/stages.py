@@ -48,7 +48,7 @@ class Stage:
         self.expert_matrix = (self.expert_layers > 0) * routed / (model.mlp_inputs + 1)
         self.layer = (body / layouts.tp + self.parameters.experts) / np.maximum(1, self.layers)  # the mean one
 
-        self.tables = tables + positions
+        self.share_in_layers = 1 - (tables + positions) / np.maximum(1, self.parameters.whole)
         # The largest one. A layer's experts are stacked in one.
         dense = (weights_of([each]) for name, each in matrices(model).items() if name != "experts")
         self.matrix = np.maximum(max(dense) / layouts.tp, self.expert_matrix)

@@ -46,7 +46,7 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("sweep cluster=mi300x cluster.devices=4096", 2, "ray.address="),
         ("sweep cluster.memory=10MiB", 3, "the smallest memory that would do"),
         ("train cluster.memory=10MiB", 3, "the smallest memory that would do"),
-        ("sweep job.adapter=lora", 2, "Trials cannot run job.adapter=lora"),
+        ("sweep model=mixtral-8x7b job.adapter=qlora", 2, "Trials cannot run job.adapter=qlora"),
         ("sweep job.expert_imbalance=0.2", 2, "1.2 is 20% more"),
         ("plan experiment=smoke", 2, "only `autotune sweep` runs"),
         ("sweep framework=megatron", 2, "use `autotune plan`"),

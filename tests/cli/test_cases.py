@@ -9,7 +9,7 @@ from autotune.inputs.request import load_request
 from autotune.results.identity import identity_of
 from autotune.rules.trainer import TRAINER_RUNS
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import PLAIN, Precision
+from autotune.schema.recipe import PLAIN, OffloadPart, Optimizer, Precision, Recompute
 from autotune.trainers.precision.schemes import SCHEMES
 from support.commands import SMALL, autotune
 
@@ -70,6 +70,20 @@ def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here):
         load_request([path, "recipe.micro_batch=1,2"])
 
 
+def test_a_case_of_a_test_may_have_a_job_of_its_own(here):
+    path = write_cases(here, "plain: ''", "adapted: job.adapter=lora job.lora_targets=q_proj,v_proj job.lengths=20,64")
+    request = load_request([path])
+    jobs = [request.run(case.recipe, case.model).problem.job for case in request.cases]
+    assert [(job.adapter, job.lora_targets, job.seq_len) for job in jobs] == [
+        ("none", (), 128),
+        ("lora", ("query", "value"), 64),
+    ]
+    with pytest.raises(BadInput, match=r"cases\.adapted sets job\.\*.*search\.must_pass"):
+        load_request([path, "search.must_pass=false"])
+    other = load_request([write_cases(here, "plain: ''", "adapted: job.adapter=dora")])
+    assert identity_of(other) != identity_of(request)
+
+
 def test_other_cases_are_another_sweep(here):
     first = identity_of(load_request([write_cases(here, "a: recipe.zero=1")]))
     assert first != identity_of(load_request([write_cases(here, "a: recipe.zero=2")]))
@@ -81,6 +95,12 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
     for field, runs in TRAINER_RUNS.items():
         tried = {getattr(recipe, field) for recipe in recipes}
         assert tried >= set(runs) if runs else tried > {getattr(PLAIN, field)} or field == "tp_overlap", field
+    assert {recipe.optimizer for recipe in recipes} == {*get_args(Optimizer)}
+    assert {recipe.recompute for recipe in recipes} == {*get_args(Recompute)}
+    assert {recipe.offload for recipe in recipes} == {"none", *get_args(OffloadPart)}
+    jobs = [problem.job for problem in request.problems]
+    assert {job.adapter for job in jobs} == {"none", "lora", "qlora", "dora"}
+    assert {job.packing for job in jobs if job.lengths} == {False, True}
     assert {recipe.pp_schedule for recipe in recipes} == {"gpipe", "1f1b", "interleaved", "zero_bubble"}
     assert {recipe.format_name for recipe in recipes} >= {*get_args(Precision), *SCHEMES} - {"fp8", "mxfp4-floor"}
     assert [note for note in request.notes if "Left out" in note] == [

@@ -114,7 +114,7 @@ def test_derived_values_follow_overrides():
         ("recipe.tp=range(1,8,0)", "cannot be read"),
         ("recipe.tp=range(1,99999999999)", "more than 10,000 values"),
         ("recipe.tp=interval(1,8)", "cannot be read"),
-        ("recipe.recompute=some", "'none', 'attention', 'selective' or 'full'"),
+        ("recipe.recompute=some", "'none', 'attention', 'mlp', 'selective' or 'full'"),
         ("recipe.pp=0", "must be greater than 0"),
         ("recipe.recompute_share=1.5", "at most 1"),
         ("recipe.offload=optimiser", "join any of activations"),

@@ -53,11 +53,11 @@ def test_a_framework_is_offered_only_what_is_legal_there(framework):
 
 
 def test_trials_get_only_what_the_trainer_runs():
-    request = request_of("model=llama3-8b cluster=h100 recipe.optimizer=adamw,muon")
+    request = request_of("model=llama3-8b cluster=h100 recipe.attention_kernel=flash,flash1")
     space = legal_space(request.problem, request.axes, for_trials=True)
     assert space.recipes.values_of("tp") == {1, 2, 4, 8}
-    assert space.recipes.values_of("optimizer") == {"adamw"}
-    assert "recipe.optimizer=muon is illegal: trials cannot run it" in space.notes[0]
+    assert space.recipes.values_of("attention_kernel") == {"flash"}
+    assert "recipe.attention_kernel=flash1 is illegal: trials cannot run it" in space.notes[0]
 
 
 def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():

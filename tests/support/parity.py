@@ -13,9 +13,31 @@ from support.problems import make_problem, make_run
 # With a large epsilon the update follows the gradient's size, and Adam does not blow up the rounding of tiny ones.
 JOB = {"grad_clip": 0.25, "learning_rate": 1e-2, "adam_eps": 1e-3}
 
+# The memory strategies that leave the training as it is.
+LOSSLESS = {
+    "share": {"recompute": "full", "recompute_share": 0.5},
+    "mlp": {"recompute": "mlp"},
+    "attention": {"recompute": "attention", "attention_kernel": "math"},
+    "fused_loss": {"fused_loss": True},
+    "unfused_norm": {"fused_norm": False},
+    "in_backward": {"optimizer_in_backward": True, "zero": 3},
+    "activations": {"offload": "activations"},
+    "optimizer": {"offload": "optimizer"},
+    "parameters": {"offload": "parameters"},
+    "disk": {"offload": "disk"},
+    "disk_in_backward": {"offload": "disk", "optimizer_in_backward": True},
+    "state_on_disk": {"offload": "optimizer+disk"},
+    "everything": {"offload": "activations+parameters", "recompute": "full", "fused_loss": True},
+}
+
 
 def parity_problem(model, devices, **job):
-    return make_problem(model, devices=devices, **{**JOB, "expert_imbalance": 1.5, **job})
+    problem = make_problem(model, devices=devices, **{**JOB, "expert_imbalance": 1.5, **job})
+    return with_cluster(problem, disk_bytes=2**30)
+
+
+def with_cluster(problem, **changes):
+    return replace(problem, cluster=replace(problem.cluster, **changes))
 
 
 def legal_recipe(problem, fields):
@@ -43,10 +65,10 @@ def curve(ranks, problem, **recipe):
 
 
 @cache
-def _one_process(ranks, problem, micro_batch, token_rounding):
-    losses, norms = curve(ranks, problem, micro_batch=micro_batch, token_rounding=token_rounding)
+def _one_process(ranks, problem, micro_batch, token_rounding, optimizer):
+    losses, norms = curve(ranks, problem, micro_batch=micro_batch, token_rounding=token_rounding, optimizer=optimizer)
     assert losses[-1] < losses[0] - 0.05
-    assert min(norms) > JOB["grad_clip"]
+    assert min(norms) > (problem.job.grad_clip or 0)
     return losses, norms
 
 
@@ -55,7 +77,7 @@ def assert_trains_as_one_process(ranks, problem, recipe):
     alone = replace(problem, cluster=replace(problem.cluster, devices=1, devices_per_node=1))
     # Rounding sees one micro-batch at a time.
     micro_batch = recipe.micro_batch if recipe.token_rounding else problem.job.global_batch
-    expected_losses, expected_norms = _one_process(ranks, alone, micro_batch, recipe.token_rounding)
+    expected_losses, expected_norms = _one_process(ranks, alone, micro_batch, recipe.token_rounding, recipe.optimizer)
     if recipe.precision == "fp32":
         assert losses == pytest.approx(expected_losses, abs=1e-5), recipe
         assert norms == pytest.approx(expected_norms, rel=1e-4), recipe

@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 from autotune.schema.outcome import Outcome
@@ -92,6 +93,16 @@ def open_files_and_threads():
     import psutil
 
     return psutil.Process().num_fds() + psutil.Process().num_threads()
+
+
+def mapped_files():
+    return Path("/proc/self/maps").read_text().splitlines()
+
+
+def offloaded_bytes():
+    from autotune.trainers.offload.host import _OFFLOADED
+
+    return sum(storage.nbytes() for storage in _OFFLOADED)
 
 
 class Ranks:

@@ -6,12 +6,13 @@ from typing import get_args
 import pytest
 import torch
 
+from autotune.schema.lengths import Lengths
 from autotune.schema.recipe import FP8_SCALINGS
 from autotune.schema.units import MIB
 from autotune.trainers.device import gpu_platform
 from autotune.trainers.precision.emulated import emulated_matmul
 from autotune.trainers.precision.schemes import SCHEMES, Product
-from support.parity import curve, legal_recipe, parity_problem
+from support.parity import LOSSLESS, curve, legal_recipe, parity_problem, with_cluster
 from support.problems import ALIGNED_MODELS, DEEPSEEK, GPT_OSS, MODELS, make_problem, make_run
 
 pytestmark = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
@@ -132,3 +133,25 @@ def test_the_limit_is_enforced_and_the_next_run_starts_clean(ranks):
     peak_bytes = train(ranks, **large).figures.peak_bytes
     assert train(ranks, memory_bytes=peak_bytes // 2, **large).status == "oom"
     assert train(ranks, micro_batch=1).figures.peak_bytes < peak_bytes / 2
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-2)])
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("fields", [*LOSSLESS.values(), {"optimizer": "muon"}, {"optimizer": "galore"}], ids=str)
+def test_a_memory_strategy_equals_one_gpu(ranks, devices, precision, tolerance, fields):
+    if devices > torch.cuda.device_count():
+        pytest.skip(f"needs {devices} GPUs")
+    problem = parity_problem(GPU_MODELS["mistral"], devices, platform=gpu_platform(), grad_clip=None)
+    recipe = legal_recipe(problem, {"precision": precision, "micro_batch": 8 // devices, **fields})
+    expected, _ = curve(ranks, with_cluster(problem, devices=1), micro_batch=8, optimizer=recipe.optimizer)
+    tolerance = tolerance if recipe.optimizer == "adamw" else 1e-2  # Muon iterates in BF16
+    assert curve(ranks, problem, **vars(recipe))[0] == pytest.approx(expected, abs=tolerance)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("adapter", ["none", "lora", "qlora", "dora"])
+def test_fine_tuning_in_bf16_follows_fp32(ranks, adapter, packing):
+    job = {"adapter": adapter, "lengths": Lengths.assumed(7, 16), "packing": packing}
+    problem = parity_problem(GPU_MODELS["mistral"], 1, platform=gpu_platform(), **job)
+    losses, _ = curve(ranks, problem, micro_batch=2, precision="bf16")
+    assert losses == pytest.approx(curve(ranks, problem, micro_batch=8)[0], abs=1e-2)

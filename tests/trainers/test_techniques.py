@@ -96,6 +96,7 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
     problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
+    problem = replace(problem, job=replace(problem.job, grad_clip=generator.choice([None, problem.job.grad_clip])))
     recipe = drawn_recipe(problem, generator, plain=("compile", "optimizer", "master_weights"))  # those learn otherwise
     assert_trains_as_one_process(ranks, problem, recipe)
 

@@ -42,6 +42,9 @@ class StageMemory:
         self._table_copy = gathers * layouts.compute_bytes * stage.table * (stage.first | stage.last)
         whole_copy = gathers * stage.weight_bytes * stage.parameters.whole
         self._copy = np.where(layouts.gathers_each_pass, self._table_copy, whole_copy)
+        self._copy = (
+            self._copy + layouts.built_in * (layouts.copies & ~gathers) * layouts.compute_bytes * stage.trained.whole
+        )
         self._window = (gathers & layouts.gathers_each_pass) * stage.layer_bytes
 
         self._moments = [
@@ -110,12 +113,16 @@ class StageMemory:
             left = np.maximum(0, 1 - layers * stage.layer / np.maximum(1, stage.parameters.whole))
             return self._copy + layers * self._window + left * state.second_copy
 
+        # The built-in trainer's ZeRO-3 has a table of one end's own only for that end.
+        streams = layouts.built_in & layouts.gathers_each_pass
+        absent_table = self._table_copy * (streams & ~stage.tied)
+
         # As backward begins. A tied table's gradient waits for the embedding's; a head of its own is reduced at once.
         moments = [
             Tally(
                 gradients=earlier_grads + stage.last * np.where(stage.tied, table_grad, new_table_grad),
                 activations=self._kept + activations.in_first_backward,
-                gathered=gathered(2),
+                gathered=gathered(2) - absent_table,
                 buffers=layer_buffers,
             )
         ]
@@ -136,7 +143,10 @@ class StageMemory:
             gathered=np.where(keeps_copy, self._copy, self._table_copy),
         )
         in_hand, buffers = self._kept_layer + activations.in_backward, layer_buffers + table_grad * stage.tied
-        moments.append(at_end + {"activations": in_hand, "gathered": 2 * self._window, "buffers": buffers})
+        in_layer = Tally(activations=in_hand, gathered=2 * self._window - absent_table, buffers=buffers)
+        # While two layers are gathered, neither has its gradient's shard yet.
+        to_come = np.minimum(at_end["gradients"], 2 * state.grad_bytes * layer / shards) * (streams & ~accumulates)
+        moments.append(at_end + in_layer + {"gradients": -to_come})
         if layouts.built_in and not trains:  # as the weights are drawn, in fp32
             moments.append(Tally(buffers=FP32_BYTES * np.maximum(stage.table, 2.3 * stage.matrix)))
         if np.any(stage.first):

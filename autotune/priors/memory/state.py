@@ -39,7 +39,7 @@ class State:
             weights = weights + ~layouts.casts * second_copy
 
         stepped = self._from(1, stage.trained)
-        of_matrices = recipes.have("optimizer", *MATRIX_OPTIMIZERS) * (1 - stage.tables / stage.parameters.whole)
+        of_matrices = recipes.have("optimizer", *MATRIX_OPTIMIZERS) * stage.share_in_layers
         in_matrices, others = stepped * of_matrices, stepped * (1 - of_matrices)
         if not frozen:  # beside FSDP, ZeRO-1 deals out whole tensors, so the rank with a table may have more
             others = np.maximum(

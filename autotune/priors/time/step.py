@@ -63,7 +63,10 @@ def step_work(layouts: Layouts, stages: list[Stage], host_bytes: Column = 0) -> 
     node_link_bytes_per_s = rates.host_bytes_per_s * problem.cluster.devices_on_a_node
     streaming_slowdown = rates.slowdown_by_tiers(host_bytes, node_link_bytes_per_s)
     # Many recipes differ only in what these parts do not read.
-    kinds, mixes = layouts.distinct(LAYER_FIELDS)
+    # A share is rounded to the whole layers of a chunk.
+    kinds, mixes = layouts.distinct(
+        LAYER_FIELDS + ("pp", "vpp") * (layouts.recipes.values_of("recompute_share") != {1})
+    )
     layer, head = Layer(kinds).cost().take(mixes), Layer(kinds).head_cost().take(mixes)
     kinds, mixes = layouts.distinct(WEIGHT_FIELDS)
     first = Weights(kinds, Stage(kinds, 0))  # it ends its backward last, so its gradients are the ones waited for

@@ -79,7 +79,7 @@ class Weights:
         in_fp32 = np.where(muon, not in_bf16, layouts.master & layouts.built_in | (not in_bf16))
         flops_per_s = rates.gemm_efficiency * np.where(in_fp32, rates.fp32_flops_per_s, rates.bf16_flops_per_s)
         elements = np.where(layouts.zero == 1, self._stepped, stage.trained.whole)
-        elements = elements * (1 - stage.tables / stage.parameters.whole)
+        elements = elements * stage.share_in_layers
         gather_s = (
             muon * (layouts.zero >= 2) * self._groups[0][0].ring_s(2 * elements, stage.layers * len(matrices(model)))
         )

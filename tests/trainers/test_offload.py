@@ -1,0 +1,111 @@
+"""Offloaded tensors leave the capped pool, keep to the host's limits, and leave nothing behind."""
+
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from autotune.schema.cluster import HostTier
+from autotune.schema.units import MIB
+from autotune.trainers.offload import host
+from support.parity import curve, parity_problem, with_cluster
+from support.problems import LLAMA, make_problem, make_run
+from support.ranks import mapped_files, offloaded_bytes
+
+WIDE = replace(LLAMA, layers=8, hidden=128, head_dim=16, ffn_hidden=384)
+STATE_BYTES = 16 * WIDE.parameters
+
+
+def train(ranks, *, cluster=None, **recipe):
+    problem = with_cluster(make_problem(WIDE, devices=1), **{"disk_bytes": 2**30, **(cluster or {})})
+    return ranks.train(make_run(problem, steps=3, **recipe))
+
+
+def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
+    plain, optimizer, parameters, disk = (
+        train(ranks, offload=offload).figures for offload in ("none", "optimizer", "parameters", "disk")
+    )
+    assert (plain.host_bytes, plain.disk_bytes, parameters.disk_bytes) == (0, 0, 0)
+    assert plain.peak_bytes > STATE_BYTES
+    assert STATE_BYTES / 4 < optimizer.peak_bytes < STATE_BYTES / 3
+    assert disk.peak_bytes == parameters.peak_bytes < STATE_BYTES / 8
+    assert STATE_BYTES < parameters.host_bytes < 1.05 * STATE_BYTES
+    assert disk.disk_bytes == STATE_BYTES
+    assert disk.host_bytes < 0.05 * STATE_BYTES
+
+
+def test_offloaded_activations_leave_the_device_but_for_two_layers(ranks):
+    plain, lean = (
+        train(ranks, offload=offload, micro_batch=8).figures for offload in ("optimizer", "activations+optimizer")
+    )
+    moved_bytes = lean.host_bytes - STATE_BYTES
+    assert plain.peak_bytes - lean.peak_bytes == pytest.approx(6 / 7 * moved_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize(("offload", "limit"), [("parameters", "host_memory"), ("disk", "disk")])
+def test_a_full_tier_is_out_of_memory_and_is_emptied(ranks, tmp_path, offload, limit):
+    outcome = train(ranks, offload=offload, cluster={f"{limit}_bytes": STATE_BYTES // 2, "disk_path": str(tmp_path)})
+    assert outcome.status == "oom"
+    assert f"cluster.{limit}" in outcome.message
+    assert ranks.call(offloaded_bytes) == 0
+
+
+def test_a_further_tier_adds_its_room(ranks):
+    tiers = (HostTier(name="cxl", capacity_bytes=STATE_BYTES, gb_per_s=30),)
+    outcome = train(ranks, offload="parameters", cluster={"host_memory_bytes": STATE_BYTES // 2, "host_tiers": tiers})
+    assert outcome.status == "ok"
+
+
+def test_a_machine_with_less_than_its_config_says_is_not_exhausted(monkeypatch):
+    monkeypatch.setattr(host, "_available_bytes", lambda: host.SPARE_BYTES + 10 * MIB)
+    memory = host.Host(make_problem(devices=1).cluster)
+    memory.in_memory(MIB, torch.float32)
+    with pytest.raises(torch.OutOfMemoryError, match="This machine has only"):
+        memory.in_memory(4 * MIB, torch.float32)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_disk_tier_is_real_files_and_they_go_with_the_run(ranks, tmp_path):
+    problem = with_cluster(make_problem(devices=1), disk_bytes=MIB, disk_path=str(tmp_path))
+    tensor = host.Host(problem.cluster).on_disk(1000, torch.float32)
+    assert sum(str(tmp_path) in path for path in mapped_files()) == 1
+    assert not tensor.any()
+    del tensor
+    assert train(ranks, offload="activations+disk", cluster={"disk_path": str(tmp_path)}).status == "ok"
+    assert not [path for path in [*mapped_files(), *ranks.call(mapped_files)] if str(tmp_path) in path]
+    assert ranks.call(offloaded_bytes) == 0
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.heavy
+def test_a_killed_rank_leaves_no_file(tmp_path):
+    program = f"""
+import os, torch
+from autotune.trainers.offload.host import Host
+from support.parity import with_cluster
+from support.problems import make_problem
+cluster = with_cluster(make_problem(), disk_bytes=2**30, disk_path={str(tmp_path)!r}).cluster
+held = Host(cluster).on_disk(10**6, torch.float32).fill_(1)
+os.kill(os.getpid(), {signal.SIGKILL.value})
+"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_disk_path_that_is_no_folder_is_named(ranks, tmp_path):
+    outcome = train(ranks, offload="disk", cluster={"disk_path": str(tmp_path / "missing")})
+    assert "cluster.disk_path=" in outcome.message
+
+
+@pytest.mark.heavy
+def test_an_fp16_step_that_overflows_is_done_again_on_the_host_too(ranks):
+    problem = replace(parity_problem(LLAMA, 2, seq_len=2, global_batch=2), emulate=True)
+    fields = {"precision": "fp16", "grad_dtype": "fp16", "zero": 3}
+    losses, norms = curve(ranks, problem, offload="parameters", **fields)
+    expected_losses, expected_norms = curve(ranks, problem, **fields)
+    assert losses == pytest.approx(expected_losses, abs=5e-3)
+    assert norms == pytest.approx(expected_norms, rel=1e-2)
