@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from autotune.inputs.baseline import stated_recipe
 from autotune.inputs.request import load_request
 from autotune.priors.predict import predict
+from autotune.rules.legality import broken_limit
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
@@ -71,7 +72,7 @@ def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, 
                 recipe = stated_recipe({"micro_batch": 2, "precision": "fp32", **fields}, request.problem, {})
             except BadInput:
                 continue
-            if re.search(only, f"{technique} {name}"):
+            if re.search(only, f"{technique} {name}") and not broken_limit(request.problem, recipe):
                 yield technique, name, recipe
 
 

@@ -128,7 +128,7 @@ def main() -> int:
         with warm_pool(load_request(words_of("long", devices).split()), gangs=1) as pool:
             found += rows(pool, devices, only)
 
-    headers = "Peak without, MiB", "With, MiB", "Prior's peak", "Prior's saving", "Time a token", "Prior's time"
+    headers = "Peak without, MiB", "With, MiB", "Error in peak", "Error in saving", "Time a token", "Predicted"
     print(f"| Strategy | Problem | {' | '.join(headers)} |\n|---|---{'|---:' * len(headers)}|")
     for *_, line in sorted(found, key=lambda row: list(STRATEGIES).index(row[0])):
         print(line)

@@ -7,6 +7,8 @@ import torch
 
 from autotune.schema.run import Failure, Step
 
+from .offload.host import HostIsFull
+
 
 def diverged(step: Step) -> Failure | None:
     if math.isfinite(step.loss + step.grad_norm):
@@ -21,6 +23,6 @@ def failure_of(error: Exception) -> Failure:
     cause: BaseException | None = error
     while cause is not None:  # a pipeline stage and the compiler each wrap what they catch
         if isinstance(cause, torch.OutOfMemoryError) or any(sign in str(cause) for sign in signs):
-            return Failure(status="oom", message=str(cause))
+            return Failure(status="oom", message=str(cause), of_host=isinstance(cause, HostIsFull))
         cause = cause.__cause__ or cause.__context__
     return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())

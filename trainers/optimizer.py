@@ -21,7 +21,7 @@ from .blocks.router import Router
 from .galore import GaLore
 from .model import Decoder
 from .muon import Muon
-from .weights import local
+from .weights import local, on_gradient
 
 
 class Optimizer:
@@ -64,7 +64,7 @@ class Optimizer:
             )
         for parameter in self._parameters if recipe.optimizer_in_backward else ():
             self._alone.setdefault(parameter, AdamWOfOne(job, recipe))
-            parameter.register_post_accumulate_grad_hook(self._step_in_backward)
+            on_gradient(parameter, self._step_in_backward)
 
     @cached_property
     def _shards(self) -> dict[nn.Parameter, Tensor]:

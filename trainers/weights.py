@@ -1,8 +1,10 @@
 """Initial weights that depend on the seed and not on the layout."""
 
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,12 @@ INIT_STD = 0.02
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor, sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def on_gradient(parameter: nn.Parameter, method: Callable[[Any], None]) -> None:
+    """The method's object is held weakly. Python cannot collect a cycle through this hook, and a worker lives on."""
+    weak = weakref.WeakMethod(method)
+    parameter.register_post_accumulate_grad_hook(lambda its: alive(its) if (alive := weak()) else None)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """All that can be known before Ray starts: the legal recipes, whether any fits, and whether the devices are here."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -123,6 +124,8 @@ def gang_limit(request: Request) -> int:
     if request.ray.address is not None:
         return wanted  # the pool takes what that cluster has free
     cluster = request.problem.cluster
+    if (folder := cluster.disk_path) and not (Path(folder).is_dir() and os.access(folder, os.W_OK)):
+        raise BadInput(f"cluster.disk_path={folder} is not a folder that can be written. Name one, or leave it out.")
     if cluster.platform == "cpu":
         if cluster.devices > (most := machine.cpu_ranks_with_memory(0)):
             raise BadInput(

@@ -1,6 +1,7 @@
 """Every legal recipe with its price."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +9,15 @@ import numpy as np
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import Prices, price
 from autotune.priors.uncertainty import BORDERLINE
+from autotune.rules.recipes import RULES
+from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes
+from autotune.schema.recipe import Axes, Recipe, offloaded
 from autotune.search.space import legal_space
 
 Pricing = Callable[[Problem, Recipes], Prices]
 
-WHEN_MEMORY_IS_SHORT = ("fused_loss", "optimizer_in_backward")  # are searched beside offload, unless they are stated
+WHEN_MEMORY_IS_SHORT = ("fused_loss", "optimizer_in_backward")  # are searched too, unless they are stated
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,37 @@ class Ranking:
         rows = np.flatnonzero(self.prices.fit_probability >= min_fit_probability)
         return rows[np.lexsort((self.prices.fullness[rows], self.prices.step_time_s[rows].round(9)))]
 
+    def best(self, min_fit_probability: float) -> Recipe | None:
+        rows = np.flatnonzero(self.prices.fit_probability >= min_fit_probability)
+        return self.recipes[rows[np.argmin(self.prices.step_time_s[rows])]] if len(rows) else None
+
 
 def rank(
     problem: Problem, axes: Axes, min_fit_probability: float, *, for_trials: bool = False, pricing: Pricing = price
 ) -> Ranking:
     """`offload=auto` is a last resort. It is searched only if nothing fits without it, and for trials, fits safely."""
-    attempts = [axes]
-    if axes["offload"] is None:
-        opened = {field: None for field in WHEN_MEMORY_IS_SHORT if axes[field] == ()}
-        attempts = [axes | {"offload": ("none",)}, axes | opened]
     enough = max(min_fit_probability, BORDERLINE[1]) if for_trials and min_fit_probability else min_fit_probability
-    for attempt in attempts:
-        space = legal_space(problem, attempt, for_trials=for_trials)
-        ranking = Ranking(problem, space.recipes, pricing(problem, space.recipes), space.notes, pricing)
-        if np.any(ranking.prices.fit_probability >= enough):
-            break
+
+    def ranked(changes: Axes) -> Ranking:
+        space = legal_space(problem, axes | changes, for_trials=for_trials)
+        return Ranking(problem, space.recipes, pricing(problem, space.recipes), space.notes, pricing)
+
+    if axes["offload"] is not None:
+        return ranked({})
+    opened: Axes = {field: None for field in WHEN_MEMORY_IS_SHORT if axes[field] == ()}
+    ranking = ranked({"offload": ("none",)})
+    if best := ranking.best(enough):
+        # The built-in trainer's leaner loss or update may spare it the recompute.
+        cramped = problem.framework.built_in and opened and axes["recompute"] is None and best.recompute != "none"
+        return ranked({"offload": ("none",), **opened}) if cramped else ranking
+    ranking = ranked(opened)
+    if not (for_trials or ranking.best(enough) or _steps_on_host(ranking.recipes)):
+        # What is pinned keeps the built-in trainer from offloading. A plan prices it all the same, and says so.
+        values = tuple(each for each in RULES["offload"](problem).searched or () if "optimizer" in offloaded(str(each)))
+        with suppress(BadInput):
+            return beyond if (beyond := ranked({"offload": values})).best(enough) else ranking
     return ranking
+
+
+def _steps_on_host(recipes: Recipes) -> bool:
+    return any("optimizer" in offloaded(str(value)) for value in recipes.values_of("offload"))

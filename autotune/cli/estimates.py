@@ -12,7 +12,7 @@ from autotune.cli.numerics import EMULATED
 from autotune.priors.findings import Finding
 from autotune.priors.uncertainty import INTERVAL
 from autotune.rules.legality import broken_limit
-from autotune.rules.trainer import beyond_the_trainer
+from autotune.rules.trainer import beyond_the_trainer, untrainable
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.request import Request
@@ -91,7 +91,9 @@ def print_findings(console: Console, findings: Sequence[Finding]) -> None:
 
 
 def print_trials(console: Console, estimate: Estimate) -> None:
-    if estimate.problem.framework.built_in and (fields := beyond_the_trainer(estimate.recipe)):
+    if estimate.problem.framework.built_in and (settings := untrainable(estimate.problem)):
+        print_line(console, "Trials", f"`autotune sweep` cannot run {' or '.join(settings)}")
+    elif estimate.problem.framework.built_in and (fields := beyond_the_trainer(estimate.recipe)):
         print_line(console, "Trials", f"`autotune sweep` cannot run this recipe's {', '.join(fields)}")
     elif refusal := broken_limit(estimate.problem, estimate.recipe):
         print_line(console, "Trials", f"`autotune sweep` cannot run this recipe. There, {refusal}")

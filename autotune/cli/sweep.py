@@ -58,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _no_winner(result: SweepResult) -> AutotuneError:
     others = [trial for trial in result.trials if trial.outcome.status != "oom"]
+    if not others and all(trial.outcome.of_host for trial in result.trials) and result.trials:
+        return NothingFits(f"Every trial ran out of room to offload to. {result.trials[0].outcome.message}")
     if not others:
         return NothingFits(
             "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "

@@ -45,7 +45,7 @@ def targets(given: Any) -> tuple[str, ...]:
     """The one spelling of `job.lora_targets`."""
     words = given if isinstance(given, list) else str(given or "").replace("+", ",").split(",")
     names = {str(word).strip() for word in words} - {""}
-    return () if names & {*ALL_TARGETS} else tuple(sorted({TARGET_ALIASES.get(name, name) for name in names}))
+    return () if names <= {*ALL_TARGETS} else tuple(sorted({TARGET_ALIASES.get(name, name) for name in names}))
 
 
 def _usual_seq_len(model: Model, cluster: Cluster, lengths: Lengths | None) -> int:

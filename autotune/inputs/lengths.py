@@ -16,6 +16,8 @@ from autotune.schema.units import MIB
 MOST_FILE_BYTES = 256 * MIB
 LONGEST = 2**24
 FORMS = "Give a file with one length a line, or a mean and a maximum, such as job.lengths=600,4096."
+HEADINGS = ("^length$", "(?<![a-z])(seq)?len(gths?)?(?![a-z])", "tokens")  # of a table's column, the surest first
+COUNT = re.compile(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?")  # as NumPy and spreadsheets write one too
 NUMBER = r"\s*(-?[\d.]+)\s*"
 PAIR = re.compile(rf"[\[{{(]?\s*(?:mean\s*[:=])?{NUMBER},\s*(?:max\s*[:=])?{NUMBER}[\]}})]?")
 
@@ -46,7 +48,7 @@ def _read(path: Path) -> Lengths:
         raise BadInput(f"job.lengths={path} is not UTF-8 text (see byte {error.start}). {FORMS}") from error
     lengths = []
     for line, cell in _cells(path, text):
-        if not re.fullmatch(r"[0-9]{1,9}(\.0*)?", cell) or float(cell) > LONGEST:
+        if not (COUNT.fullmatch(cell) and float(cell).is_integer() and float(cell) <= LONGEST):
             raise BadInput(f"job.lengths={path}, line {line}: {cell[:40]!r} is not a count of tokens. {FORMS}")
         lengths.append(int(float(cell)))
     if not any(lengths):
@@ -57,9 +59,9 @@ def _read(path: Path) -> Lengths:
 def _cells(path: Path, text: str) -> Iterator[tuple[int, str]]:
     """With their lines: those of a JSON list, of one column or one row, or of a table's column of lengths."""
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
-    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    lines = [(number, line) for number, line in lines if line.strip(",;") and not line.startswith("#")]
     if len(lines) <= 1 or lines[0][1].startswith("["):
-        yield from ((number, cell) for number, line in lines for cell in re.findall(r"[^\s,;\[\]]+", line))
+        yield from ((number, cell) for number, line in lines for cell in re.findall(r'[^\s,;"\[\]]+', line))
         return
     delimiter = next((mark for mark in ",;\t" if mark in lines[0][1]), ",")
     try:
@@ -67,10 +69,13 @@ def _cells(path: Path, text: str) -> Iterator[tuple[int, str]]:
     except csv.Error as error:
         raise BadInput(f"job.lengths={path} is not a table: {error}. {FORMS}") from error
     header = rows[0][1]
-    named = [column for column, name in enumerate(header) if re.search("len|tokens", name, re.IGNORECASE)]
+    by_pattern = ([at for at, name in enumerate(header) if re.search(each, name.strip().lower())] for each in HEADINGS)
+    named = next(filter(None, by_pattern), [])
     if len(header) > 1 and len(named) != 1:
         raise BadInput(f"job.lengths={path} has several columns, so exactly one must be headed `length`.")
     for number, cells in rows[bool(named) :]:
         if len(cells) != len(header):
             raise BadInput(f"job.lengths={path}, line {number}, has {len(cells)} cells and not {len(header)}.")
+        if (number, cells) == rows[-1] and {cell.strip().lower() for cell in cells} & {"total", "sum"}:
+            raise BadInput(f"job.lengths={path}, line {number}, is a total and not a sequence. Remove it.")
         yield number, cells[named[0] if named else 0].strip()

@@ -18,6 +18,7 @@ from autotune.inputs.presets import Presets
 from autotune.inputs.tables import Table, read_table
 from autotune.inputs.typed import build, convert, convert_fields, require_keys
 from autotune.rules.arithmetic import check_arithmetic
+from autotune.rules.jobs import check_targets
 from autotune.rules.legality import completed
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
@@ -135,6 +136,7 @@ class _Reader:
         if recipe_fields.get("pp_schedule") == "interleaved":
             recipe_fields.setdefault("vpp", 2)
         recipe = completed(problem, recipe_fields)
+        check_targets(problem)
         check_arithmetic(problem, recipe, dp)
 
         unread = []
@@ -220,6 +222,8 @@ def _job(cells: Cells) -> Job:
     require_keys("job", section, ["seq_len", "global_batch"])
     if section.get("lora_rank") == "0":
         del section["lora_rank"]
+    if "max_length" in section and "mean_length" not in section:
+        raise BadInput("max_length needs mean_length.")
     mean, most = section.pop("mean_length", None), section.pop("max_length", section["seq_len"])
     lengths = build_lengths(mean and [mean, most])
     return build(Job, "job", section | {"lengths": lengths, "lora_targets": targets(section.get("lora_targets"))})

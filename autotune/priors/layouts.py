@@ -56,7 +56,8 @@ class Layouts:
         self.reduces_each_micro_batch = (self.zero >= 2) & (self.pp == 1) | self.trainer_offloads
         self.steps_in_backward = recipes.have("optimizer_in_backward", True)
         self.sums_late = (self.zero == 1) & problem.framework.late_zero1_sum
-        self.gathers_each_pass = ((self.zero == 3) & (self.pp == 1)) | self.host_parameters
+        casts_again = self.built_in & self.steps_in_backward & (self.peers == 1)
+        self.gathers_each_pass = ((self.zero == 3) | casts_again) & (self.pp == 1) | self.host_parameters
 
         self.compute_bytes = np.where(recipes.have("precision", "fp32"), FP32_BYTES, 2.0)  # of a weight or activation
         self.grad_bytes = np.where(recipes.have("grad_dtype", "fp32"), FP32_BYTES, 2.0)

@@ -31,7 +31,7 @@ class Rates:
     link_latency_s: float  # of a ring of eight
     nic_bytes_per_s: float  # one device's share
     host_bytes_per_s: float
-    host_step_bytes_per_s: float  # of a node
+    host_step_bytes_per_s: float = HOST_MEMORY_BYTES_PER_S  # of a node
     disk_bytes_per_s: float  # one device's share
     asynchronous: bool  # the device computes while the host issues operators and the links carry tensors
 

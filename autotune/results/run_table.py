@@ -25,6 +25,7 @@ def run_table(result: SweepResult) -> str:
 def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
     problem, figures = result.problem_of(trial), trial.outcome.figures
     model, job, cluster = problem.model, problem.job, problem.cluster
+    dropped = result.verdict and trial.number in result.verdict.dropped
     return {
         "source": "autotune",
         "group": result.out.resolve().name,
@@ -47,7 +48,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "nic_gbps_per_node": cluster.nic_gbps_per_node,
         "dp": problem.dp(trial.recipe),
         **asdict(trial.recipe),
-        "status": "failed" if result.verdict and trial.number in result.verdict.dropped else trial.outcome.status,
+        "status": "failed" if dropped or trial.outcome.of_host else trial.outcome.status,
         "step_time_s": figures and figures.step_time_s,
         "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,
         "peak_reserved_gib": figures and figures.peak_bytes / GIB,

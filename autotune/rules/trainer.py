@@ -215,7 +215,8 @@ def beyond_the_trainer(recipe: Recipe) -> list[str]:
     return [field for field, runs in TRAINER_RUNS.items() if runs is not None and getattr(recipe, field) not in runs]
 
 
-def check_trainable(problem: Problem) -> None:
+def untrainable(problem: Problem) -> list[str]:
+    """The problem's settings that trials cannot run."""
     model, job, latent = problem.model, problem.job, bool(problem.model.kv_lora_rank)
     lacking = {
         "job.adapter=qlora on a model with experts": job.adapter == "qlora" and model.experts,
@@ -224,5 +225,9 @@ def check_trainable(problem: Problem) -> None:
         "latent attention with model.qkv_bias": latent and model.qkv_bias,
         f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
     }
-    if settings := [setting for setting, needed in lacking.items() if needed]:
+    return [setting for setting, needed in lacking.items() if needed]
+
+
+def check_trainable(problem: Problem) -> None:
+    if settings := untrainable(problem):
         raise BadInput(f"Trials cannot run {' or '.join(settings)}. `autotune plan` predicts such a job.")

@@ -62,6 +62,7 @@ class Outcome:
     message: str = ""
     traceback: str = ""
     probes: tuple[Probe, ...] = ()
+    of_host: bool = False  # as in Failure
 
     @classmethod
     def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False) -> "Outcome":

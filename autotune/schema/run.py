@@ -150,6 +150,7 @@ class Failure:
     status: Literal["oom", "rejected", "timeout", "failed"]
     message: str
     traceback: str = ""
+    of_host: bool = False  # it ran out of room to offload to, which says nothing of the device's memory
 
 
 @dataclass(frozen=True)

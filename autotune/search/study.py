@@ -93,7 +93,7 @@ class Study:
         if figures := outcome.figures:
             report(asked, speed=figures.tokens_per_s_per_device, noise=figures.noise, peak_bytes=figures.peak_bytes)
             asked.set_constraint("headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB)
-        elif outcome.status == "oom":
+        elif outcome.status == "oom" and not outcome.of_host:
             report(asked, oom=True)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))

@@ -1,4 +1,4 @@
 # @package recipe
-# The usual recompute modes. If nothing else fits, also offload, a fused loss and the update during backward.
+# The usual recompute modes. As memory runs short, also a fused loss, the update during backward, and offload.
 recompute: auto
 offload: auto

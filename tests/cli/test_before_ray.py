@@ -53,6 +53,7 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("plan model=llama3-8b cluster=l40s cluster.devices=2 recipe.offload=none", 3, "recipe.offload=optimizer"),
         ("explain recipe.zero=1,3", 2, "one recipe"),
         ("sweep baseline.micro_batch=3", 2, "In the baseline"),
+        ("sweep cluster.disk=1GiB cluster.disk_path=missing", 2, "is not a folder that can be written"),
         ("sweep baseline.tp=4", 2, "In the baseline"),
         ("sweep model.kv_heads=null,2", 2, "null alone"),
         ("sweep baseline=mine.yaml", 2, "is not a file"),

@@ -11,6 +11,7 @@ from autotune.inputs.request import load_requests
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.stages import Stage
+from autotune.rules.legality import broken_limit
 from autotune.schema.errors import NothingFits
 from support.requests import explained, memory_of, request_of, step_s
 
@@ -22,6 +23,7 @@ GPT_10B = f"{GPT} model.layers=50 model.hidden=4096 model.heads=32 model.kv_head
 GPT_3B = f"{GPT} model.layers=26 model.hidden=3072 model.heads=24 model.kv_heads=24 model.ffn_hidden=12288"
 GPT_175B = f"model=gpt3-175b cluster=rtx4090 {ALONE} job.seq_len=1024 job.grad_clip=null cluster.host_memory=256GiB"
 QWEN = f"model=qwen2.5-1.5b cluster=rtx4060 {ALONE} job.seq_len=2048 recipe.offload=none"
+BF16_3B = f"{GPT_3B} cluster=a100-80gb"  # fp16 cannot update in backward
 LLAMA = "model=llama3-8b cluster=h100 recipe.zero=3"
 
 
@@ -61,7 +63,7 @@ def test_plan_agrees_with_a_published_result(fits, does_not):
         (f"{GPT_10B} recipe.offload=none", "recipe.offload=optimizer"),
         pytest.param(GPT_175B, "cluster.disk=", marks=pytest.mark.heavy),
         (f"{QWEN} job.adapter=qlora job.seq_len=4096", "recipe.fused_loss=true"),
-        (f"{GPT_3B} recipe.offload=none cluster.memory=48GiB", "job.grad_clip=null recipe.optimizer_in_backward=true"),
+        (f"{BF16_3B} recipe.offload=none cluster.memory=48GiB", "job.grad_clip=null recipe.optimizer_in_backward=true"),
     ],
 )
 def test_each_remedy_fits_at_the_speed_that_it_names(words, expected):
@@ -72,11 +74,31 @@ def test_each_remedy_fits_at_the_speed_that_it_names(words, expected):
         assert safest.prediction.tokens_per_s_per_device == pytest.approx(speed, rel=0.01), overrides
 
 
+def test_the_advice_is_the_least_that_would_do_and_what_the_trainer_runs():
+    words = "model=llama3-8b cluster=rtx4060 job.adapter=dora cluster.host_memory=8GiB"
+    [size] = re.findall(r"cluster.host_memory=([\d.]+)GiB", " ".join(advice(words)))
+    with pytest.raises(NothingFits):
+        planned(f"{words} cluster.host_memory={0.75 * float(size)}GiB")
+    assert "offload" not in " ".join(advice(f"{GALORE} recipe.optimizer=galore8bit"))
+
+
+def test_a_fused_loss_is_searched_unasked_where_it_spares_the_recompute():
+    words = QWEN.replace("recipe.offload=none", "job.adapter=qlora")
+    best, pinned = (planned(each).ranked[0].recipe for each in (words, f"{words} recipe.fused_loss=false"))
+    assert (best.fused_loss, best.recompute, pinned.recompute) == (True, "none", "full")
+    assert not planned(f"{words} cluster.memory=80GiB").ranked[0].recipe.fused_loss
+
+
+def test_a_plan_prices_offload_beside_a_pinned_tp_and_knows_that_trials_cannot_run_it():
+    best = planned("model=llama3-70b cluster=h100 cluster.devices=8 recipe.tp=8").ranked[0]
+    assert "not beside tp or pp" in broken_limit(best.problem, best.recipe)
+
+
 def test_it_says_when_giving_up_the_clip_would_help():
-    words = f"{GPT_3B} cluster.memory=48GiB"
+    words = f"{BF16_3B} cluster.memory=48GiB"
     [choice] = [each for each in planned(words).lossy if "job.grad_clip=null" in each.setting]
     assert choice.gain > 0.5
-    assert not [each for each in planned(f"{GPT_3B} cluster.memory=80GiB").lossy if "grad_clip" in each.setting]
+    assert not [each for each in planned(BF16_3B).lossy if "grad_clip" in each.setting]
     leaner = explained(words).in_backward
     assert leaner.prediction.peak_bytes < 0.95 * explained(words).estimate.prediction.peak_bytes
     assert explained(f"{words} job.global_batch=2").in_backward is None
@@ -124,7 +146,9 @@ def test_a_slower_tier_gives_room_and_costs_time_only_once_it_is_used():
     assert step_s(f"{words} {cxl}") == step_s(words)
     small = f"{words} recipe.recompute=full cluster.host_memory=64GiB"
     assert [explained(each).estimate.fit for each in (small, f"{small} {cxl}")] == ["does not fit", "fits"]
-    assert step_s(f"{small} {cxl}") > 2 * step_s(small)
+    # Nearly two thirds of the state is then at a quarter of the rate. The copies to the device are not slowed.
+    slow_s, quick_s = (explained(each).account.time_s["offload"] for each in (f"{small} {cxl}", small))
+    assert 2 < slow_s / quick_s < 1 / 3 + 4 * 2 / 3
 
 
 def test_memory_goes_by_the_longest_batch_and_speed_by_real_tokens():

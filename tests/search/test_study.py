@@ -56,6 +56,16 @@ def sweep_in(folder, words=""):
         yield Sweep(study, lambda: next_up(candidates, sampler, study.situation(), request.search))
 
 
+@pytest.mark.parametrize("of_host", [False, True])
+def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host):
+    with sweep_in(here) as sweep:
+        before = sweep.study.situation().forecast.fit_probability
+        number, candidate = sweep.start()
+        sweep.study.tell(number, Outcome(status="oom", of_host=of_host))
+        assert (sweep.study.situation().forecast.fit_probability.sum() == pytest.approx(before.sum())) == of_host
+        assert sweep.next_up().candidate.recipe != candidate.recipe
+
+
 def test_the_plainest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()

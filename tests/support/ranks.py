@@ -99,6 +99,15 @@ def mapped_files():
     return Path("/proc/self/maps").read_text().splitlines()
 
 
+def live_parameters():
+    import gc
+
+    import torch
+
+    gc.collect()
+    return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
+
+
 def offloaded_bytes():
     from autotune.trainers.offload.host import _OFFLOADED
 

@@ -14,7 +14,7 @@ from autotune.schema.units import MIB
 from autotune.trainers.offload import host
 from support.parity import curve, parity_problem, with_cluster
 from support.problems import LLAMA, make_problem, make_run
-from support.ranks import mapped_files, offloaded_bytes
+from support.ranks import live_parameters, mapped_files, offloaded_bytes
 
 WIDE = replace(LLAMA, layers=8, hidden=128, head_dim=16, ffn_hidden=384)
 STATE_BYTES = 16 * WIDE.parameters
@@ -49,9 +49,24 @@ def test_offloaded_activations_leave_the_device_but_for_two_layers(ranks):
 @pytest.mark.parametrize(("offload", "limit"), [("parameters", "host_memory"), ("disk", "disk")])
 def test_a_full_tier_is_out_of_memory_and_is_emptied(ranks, tmp_path, offload, limit):
     outcome = train(ranks, offload=offload, cluster={f"{limit}_bytes": STATE_BYTES // 2, "disk_path": str(tmp_path)})
-    assert outcome.status == "oom"
+    assert (outcome.status, outcome.of_host) == ("oom", True)
     assert f"cluster.{limit}" in outcome.message
     assert ranks.call(offloaded_bytes) == 0
+
+
+@pytest.mark.parametrize("offload", ["none", "activations+optimizer"])
+def test_a_warm_worker_keeps_nothing_of_a_run_that_hooked_its_gradients(ranks, offload):
+    problem = make_problem(devices=1, grad_clip=None)
+    before = ranks.call(live_parameters)
+    assert ranks.train(make_run(problem, micro_batch=8, optimizer_in_backward=True, offload=offload)).status == "ok"
+    assert ranks.call(live_parameters) <= before
+
+
+def test_pinned_pieces_waste_little_when_each_is_rounded_to_a_power_of_two():
+    for size_bytes in (1024, 8960 * 4096, 2**20 + 1, 2**20 - 1):
+        sizes = [len(piece) for piece in host.Host(make_problem().cluster).in_pieces(size_bytes)]
+        assert sum(sizes) == size_bytes
+        assert sum(1 << (size - 1).bit_length() for size in sizes) <= 1.125 * size_bytes
 
 
 def test_a_further_tier_adds_its_room(ranks):

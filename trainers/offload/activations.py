@@ -1,5 +1,6 @@
 """What a layer saves for backward goes to the host while the next one runs, and comes back a layer ahead of its use."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ class Stash:
     def __init__(self, host: Host, device: torch.device, down: Link, up: Link) -> None:
         self._host, self._device, self._down, self._up = host, device, down, up
         self._found: dict[UntypedStorage, _Bytes] = {}
-        self._away: list[_Bytes] = []
+        self._away: dict[_Bytes, list[Tensor]] = {}
         self._transfer: Transfer | None = None
 
     def collecting(self, staying: list[Tensor]) -> saved_tensors_hooks:
@@ -63,23 +64,26 @@ class Stash:
         return _Saved(self._found[storage], tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     def send(self) -> None:
-        self._away, self._found, self._staying = list(self._found.values()), {}, set()
-        self._move(
-            self._down, [self._host.in_memory(len(each.tensor), torch.uint8, pinned=True) for each in self._away]
-        )
+        self._away = {each: self._host.in_pieces(len(each.tensor)) for each in self._found.values()}
+        self._found, self._staying = {}, set()
+        self._transfer = self._down.start([(on_host, on_device) for on_device, on_host in self._pieces()])
+        for each in self._away:
+            each.tensor = each.tensor.new_empty(0)
 
     def fetch(self) -> None:
-        self._move(self._up, [torch.empty_like(each.tensor, device=self._device) for each in self._away])
-        self._away = []  # from here on, backward frees each as it is done with it
+        for each, pieces in self._away.items():
+            each.tensor = each.tensor.new_empty(sum(map(len, pieces)))
+        self._transfer = self._up.start(list(self._pieces()))
+        self._away = {}  # from here on, backward frees each as it is done with it
 
     def wait(self) -> None:
         if self._transfer is not None:
             self._transfer.wait()
 
-    def _move(self, link: Link, targets: list[Tensor]) -> None:
-        self._transfer = link.start([(target, each.tensor) for target, each in zip(targets, self._away, strict=True)])
-        for target, each in zip(targets, self._away, strict=True):
-            each.tensor = target
+    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each as it is on the device and on the host."""
+        for each, pieces in self._away.items():
+            yield from zip(each.tensor.split([len(piece) for piece in pieces]), pieces, strict=True)
 
 
 class _Relay:

@@ -1,5 +1,6 @@
 """The host's memory and its disk: room that is counted, so that a run is out of memory before the machine is."""
 
+import mmap
 import os
 import re
 import tempfile
@@ -19,6 +20,10 @@ from autotune.schema.units import MIB, format_bytes
 SPARE_BYTES = 256 * MIB  # of the machine's memory, whatever the cluster's config allows
 
 _OFFLOADED: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+
+class HostIsFull(torch.OutOfMemoryError):
+    """Its memory or its disk, and not the device's memory."""
 
 
 def is_offloaded(storage: UntypedStorage) -> bool:
@@ -41,7 +46,7 @@ class Room:
 
     def check(self, size_bytes: int) -> None:
         if self._limit_bytes is not None and self._live_bytes + size_bytes > self._limit_bytes:
-            raise torch.OutOfMemoryError(
+            raise HostIsFull(
                 f"Offloaded tensors reached {format_bytes(self._live_bytes + size_bytes)}, over this rank's share of "
                 f"{self._setting}, {format_bytes(self._limit_bytes)}."
             )
@@ -65,18 +70,41 @@ class Host:
 
     def in_memory(self, count: int, dtype: torch.dtype, *, pinned: bool = False) -> Tensor:
         """Uninitialised. A GPU copies at its link's full rate only from and to what is `pinned`."""
-        size_bytes, pinned = count * dtype.itemsize, pinned and self._cluster.platform != "cpu"
-        taken_bytes = 1 << (size_bytes - 1).bit_length() if pinned else size_bytes  # torch's cache rounds up
-        self.memory.check(taken_bytes)
-        if self.memory.peak_bytes > self._most_bytes or taken_bytes > SPARE_BYTES:  # else it reuses what was freed
-            self._most_bytes = self.memory.peak_bytes
-            _check_the_machine(taken_bytes * self._cluster.devices_on_a_node)
-        if pinned:
+        size_bytes = count * dtype.itemsize
+        if pinned and self._cluster.platform != "cpu":
+            taken_bytes = 1 << (size_bytes - 1).bit_length()  # torch's cache rounds up
+            self._check(taken_bytes)
             storage = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True).untyped_storage()
         else:
+            self._check(taken_bytes := size_bytes)
             storage = UntypedStorage(size_bytes)
         self.memory.hold(storage, taken_bytes)
         return as_tensor(storage, dtype)
+
+    def in_pieces(self, size_bytes: int) -> list[Tensor]:
+        """Pinned bytes that torch's cache rounds up by an eighth at most: three powers of two, and the rest."""
+        sizes: list[int] = []
+        while rest := size_bytes - sum(sizes):
+            sizes.append(1 << (rest.bit_length() - 1) if len(sizes) < 3 else rest)
+        return [self.in_memory(size, torch.uint8, pinned=True) for size in sizes]
+
+    def locked(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Pinned at its exact size. That is slow, so it is for what lasts."""
+        if self._cluster.platform == "cpu":
+            return self.in_memory(count, dtype)
+        self._check(size_bytes := count * dtype.itemsize)
+        pages = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+        storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), size_bytes, 0))
+        weakref.finalize(storage, _unlock, storage.data_ptr(), pages)
+        self.memory.hold(storage, size_bytes)
+        return as_tensor(storage, dtype)
+
+    def _check(self, size_bytes: int) -> None:
+        self.memory.check(size_bytes)
+        if self.memory.peak_bytes > self._most_bytes or size_bytes > SPARE_BYTES:  # else it reuses what was freed
+            self._most_bytes = self.memory.peak_bytes
+            _check_the_machine(size_bytes * self._cluster.devices_on_a_node)
 
     def on_disk(self, count: int, dtype: torch.dtype) -> Tensor:
         """A mapped file, of zeros. It loses its name at once, so the system frees it however this process ends."""
@@ -89,16 +117,21 @@ class Host:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, size_bytes)
             except OSError as error:
-                raise torch.OutOfMemoryError(f"{folder} has no room for offloaded state: {error.strerror}.") from error
+                raise HostIsFull(f"{folder} has no room for offloaded state: {error.strerror}.") from error
             storage = cast(UntypedStorage, UntypedStorage.from_file(file.name, True, size_bytes))
         self.disk.hold(storage, size_bytes)
         _check_the_machine(0)  # the folder may itself lie in memory
         return as_tensor(storage, dtype)
 
 
+def _unlock(address: int, pages: mmap.mmap) -> None:
+    """It is given the pages so that they outlive their registration."""
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
 def _check_the_machine(size_bytes: int) -> None:
     if (free_bytes := _available_bytes()) is not None and size_bytes + SPARE_BYTES > free_bytes:
-        raise torch.OutOfMemoryError(
+        raise HostIsFull(
             f"This machine has only {format_bytes(free_bytes)} of memory left to offload to. "
             "Set cluster.host_memory to what it really has."
         )

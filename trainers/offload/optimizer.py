@@ -23,7 +23,7 @@ from ..adamw import adamw_for
 from ..device import DTYPES
 from ..internals import reduce_scatter_single
 from ..model import Decoder
-from ..weights import initial_values
+from ..weights import initial_values, on_gradient
 from .host import Host
 from .link import Link, Transfer
 from .weights import Weight, Window
@@ -40,6 +40,13 @@ class _State:
         self.has_grad, self.squared_norm = False, 0.0
 
 
+def _prepare_thread(device: torch.device, ranks_on_node: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # torch's optimizers ask the current GPU, and would open a context on the first
+        # A worker is started with one thread, and the node's other cores have nothing else to do.
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks_on_node))
+
+
 class HostOptimizer:
     """It gives a decoder on the meta device its weights, one at a time, since the device may hold only a few."""
 
@@ -48,15 +55,12 @@ class HostOptimizer:
         self._parts, self._ranks = offloaded(recipe.offload), dist.get_world_size()
         self._group = dist.group.WORLD if recipe.zero and self._ranks > 1 else None
         self._down, self._up = Link(device), Link(device)
-        # A worker is started with one thread, and a GPU's rank has its share of the node's cores to step with.
-        cores = len(os.sched_getaffinity(0)) if device.type == "cuda" else 1
-        threads = max(1, cores // problem.cluster.devices_on_a_node)
-        self._thread = ThreadPoolExecutor(1, "host-step", torch.set_num_threads, (threads,))
+        self._thread = ThreadPoolExecutor(1, "host-step", _prepare_thread, (device, problem.cluster.devices_on_a_node))
         self._leaving: Transfer | None = None
         self._waiting: deque[Future[None]] = deque()
 
         self._weights: dict[nn.Parameter, Weight] = {}
-        self._states: list[_State] = []
+        self._states: dict[nn.Parameter, _State] = {}
         for parameter, draw in initial_values(decoder, device, problem.job.seed):
             if parameter not in self._weights:  # a tied table comes twice
                 self._weights[parameter] = self._placed(parameter, draw)
@@ -73,7 +77,7 @@ class HostOptimizer:
     def _zeros(self, count: int, dtype: torch.dtype, *, pinned: bool = False) -> Tensor:
         if "disk" in self._parts:
             return self._host.on_disk(count, dtype)
-        return self._host.in_memory(count, dtype, pinned=pinned).zero_()
+        return (self._host.locked if pinned else self._host.in_memory)(count, dtype).zero_()
 
     def _placed(self, parameter: nn.Parameter, draw: Callable[[], Tensor]) -> Weight:
         recipe, weight = self._recipe, Weight(parameter, self._device, self._group)
@@ -96,14 +100,14 @@ class HostOptimizer:
         moments = {name: self._zeros(weight.count, dtype) for name in ("exp_avg", "exp_avg_sq")}
         adamw.state[master] = {"step": torch.zeros(()), **moments}
         grad = None if recipe.optimizer_in_backward else self._zeros(weight.count, DTYPES[recipe.grad_dtype])
-        self._states.append(state := _State(weight, master, adamw, grad))
-        parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, state))
+        self._states[parameter] = _State(weight, master, adamw, grad)
+        on_gradient(parameter, self._take_gradient)
         return weight
 
     @torch.no_grad()
-    def _take_gradient(self, state: _State, parameter: Tensor) -> None:
+    def _take_gradient(self, parameter: nn.Parameter) -> None:
         assert parameter.grad is not None
-        grad, parameter.grad = parameter.grad.flatten(), None
+        state, grad, parameter.grad = self._states[parameter], parameter.grad.flatten(), None
         self._let_go()
         while len(self._waiting) >= MOST_WAITING:
             self._waiting.popleft().result()
@@ -157,20 +161,23 @@ class HostOptimizer:
         self._let_go()
         self._for_each_gradient(self._measure)
         copies = 1 if self._group else self._ranks
-        total = torch.tensor(math.fsum(state.squared_norm for state in self._states) / copies, dtype=torch.float64)
+        total = torch.tensor(
+            math.fsum(state.squared_norm for state in self._states.values()) / copies, dtype=torch.float64
+        )
         dist.all_reduce(total := total.to(self._device))
         grad_norm = (total.sqrt() / loss_scale).float()
         if accepted := accepts(grad_norm):
             clipping = min(1.0, (self._job.grad_clip or math.inf) / (grad_norm.item() + CLIP_EPS))
             self._for_each_gradient(partial(self._update, factor=clipping / loss_scale))
             self._share_out()
-        for state in self._states:
+        for state in self._states.values():
             state.has_grad = False
         return grad_norm if accepted else None
 
     def _for_each_gradient(self, work: Callable[[_State, Tensor], None]) -> None:
         """Of those that are kept. It returns once the host's thread has nothing left to do."""
-        self._waiting += (self._thread.submit(work, each, each.grad) for each in self._states if each.grad is not None)
+        states = self._states.values()
+        self._waiting += (self._thread.submit(work, each, each.grad) for each in states if each.grad is not None)
         while self._waiting:
             self._waiting.popleft().result()
 

@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -86,7 +87,9 @@ def _make_unit(
         without = {*(without or ()), *frozen}
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": without}
     # A pipeline would gather the weights again for each micro-batch, so it keeps them.
-    reshard = reshard and recipe.zero == 3 and recipe.pp == 1
+    # Alone, a rank that updates in backward casts them again: their copy would undo half of the saving.
+    alone = recipe.optimizer_in_backward and recipe.tp == dist.get_world_size()
+    reshard = reshard and (recipe.zero == 3 or alone) and recipe.pp == 1
     # Replicas hold every gradient until backward ends, even on one rank, so an update in backward would save nothing.
     if recipe.zero < 2 and not recipe.optimizer_in_backward:
         replicate(module, **options)

@@ -78,7 +78,9 @@ class State:
         beside_moments = own_copy + self.grad_bytes * ~layouts.steps_in_backward
         moved = weights - self.weights + layouts.host_optimizer * (optimizer + beside_moments * stepped)
         self.disk = moved * layouts.on_disk
-        self.host = HOST_STAGING * np.where(layouts.on_disk, np.minimum(moved, 4 * 16 * stage.layer), moved)
+        # On its way to the disk: four layers' state, or in the built-in trainer a few gradients of the largest tensor.
+        passing = np.where(layouts.trainer_offloads, 16 * np.maximum(stage.table, stage.matrix), 4 * 16 * stage.layer)
+        self.host = HOST_STAGING * np.where(layouts.on_disk, np.minimum(moved, passing), moved)
 
     def _from(self, zero: int, share: Share) -> Column:
         """The parameters that a rank holds of something that is sharded from this ZeRO stage on."""

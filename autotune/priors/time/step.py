@@ -50,8 +50,8 @@ class Work:
     weight_traffic_s: Column
     optimizer_s: Column
     host_step_s: Column
-    host_step_window: Column  # the share of a micro-batch that it can run beside
-    straggling: Column  # the share by which the rank with the longest sequences is behind the mean one
+    host_step_window: Column = 0.0  # the share of a micro-batch that it can run beside
+    straggling: Column = 0.0  # the share by which the rank with the longest sequences is behind the mean one
     asynchronous: Column
 
 
