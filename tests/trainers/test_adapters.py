@@ -121,6 +121,7 @@ def test_frozen_experts_and_compiled_adapters_equal_one_process(ranks, model, ad
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_it_lowers_the_loss_on_real_text_in_far_less_memory(ranks, adapter):
     problem = make_problem(replace(LLAMA, hidden=128, ffn_hidden=512), devices=1, learning_rate=1e-2, lora_rank=RANK)

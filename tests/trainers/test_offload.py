@@ -25,6 +25,7 @@ def train(ranks, *, cluster=None, **recipe):
     return ranks.train(make_run(problem, steps=3, **recipe))
 
 
+@pytest.mark.heavy
 def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
     plain, optimizer, parameters, disk = (
         train(ranks, offload=offload).figures for offload in ("none", "optimizer", "parameters", "disk")

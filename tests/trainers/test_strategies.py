@@ -20,6 +20,7 @@ from support.problems import ALIGNED_MODELS, DEEP_MODELS, DEEPSEEK, LLAMA, QWEN
 
 heavy = pytest.mark.heavy
 
+QUICK = ("in_backward", "disk_in_backward", "everything")
 BESIDE = {
     **{f"zero{zero}": {"zero": zero} for zero in range(4)},
     "bf16": {"precision": "bf16"},
@@ -44,7 +45,7 @@ def pairs():
             yield pytest.param(*problem_and_recipe(DEEPSEEK, 2, first | second), id=f"{one}+{other}")
 
 
-@pytest.mark.parametrize("strategy", LOSSLESS)
+@pytest.mark.parametrize("strategy", [pytest.param(name, marks=[heavy] * (name not in QUICK)) for name in LOSSLESS])
 @pytest.mark.parametrize(
     ("model", "devices"),
     [(QWEN, 2), *(pytest.param(model, 1, marks=heavy, id=name) for name, model in DEEP_MODELS.items())],

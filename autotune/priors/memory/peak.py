@@ -117,15 +117,21 @@ class StageMemory:
         streams = layouts.built_in & layouts.gathers_each_pass
         absent_table = self._table_copy * (streams & ~stage.tied)
 
+        # A unit's gradients are whole only once its activations are gone, and those of the unit that is being reduced.
+        gone = activations.in_first_backward + self._kept_layer * (2 - layouts.host_activations)
+        not_together = (layouts.built_in & layouts.copies) * np.minimum(compute_bytes * layer, gone)
+
         # As backward begins. A tied table's gradient waits for the embedding's; a head of its own is reduced at once.
         moments = [
             Tally(
                 gradients=earlier_grads + stage.last * np.where(stage.tied, table_grad, new_table_grad),
                 activations=self._kept + activations.in_first_backward,
                 gathered=gathered(2) - absent_table,
-                buffers=layer_buffers,
+                buffers=layer_buffers - not_together,
             )
         ]
+        if layouts.built_in and not trains:  # in forward a layer is copied out of its gather beside the last one's
+            moments.append(Tally(activations=self._kept - self._kept_layer, gathered=gathered(3) - absent_table))
         if np.any(stage.last):
             in_hand = self._kept_at_head + stage.last * activations.of_final_norm
             at_head = Tally(gradients=earlier_grads, activations=in_hand, gathered=gathered(1))
