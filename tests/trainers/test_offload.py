@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock, call
 
 import pytest
 import torch
@@ -68,6 +69,17 @@ def test_pinned_pieces_waste_little_when_each_is_rounded_to_a_power_of_two():
         sizes = [len(piece) for piece in host.Host(make_problem().cluster).in_pieces(size_bytes)]
         assert sum(sizes) == size_bytes
         assert sum(1 << (size - 1).bit_length() for size in sizes) <= 1.125 * size_bytes
+
+
+def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeypatch):
+    runtime = Mock()
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", Mock())
+    view = host.Host(make_problem(platform="cuda").cluster).locked(3000, torch.bfloat16).fill_(1)[:10]
+    address = view.data_ptr()
+    assert runtime.mock_calls == [call.cudaHostRegister(address, 6000, 0)]
+    del view
+    assert runtime.mock_calls[1:] == [call.cudaHostUnregister(address)]
 
 
 def test_a_further_tier_adds_its_room(ranks):
