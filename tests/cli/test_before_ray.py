@@ -79,13 +79,23 @@ def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
 @pytest.mark.parametrize(
     ("words", "kinds"),
     [
-        ("cluster.memory=20MiB", ["cluster.memory", "cluster.devices"]),
-        ("model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1", ["cluster.memory", "recipe"]),
-        ("model=llama3-8b cluster=h100 job.seq_len=1048576", ["cluster.memory", "cluster.devices", "job.seq_len"]),
-        ("model=llama3-70b cluster=h100", ["cluster.memory", "cluster.devices", "recipe.master_weights"]),
+        ("cluster.memory=20MiB", "cluster.memory recipe.offload cluster.devices job.adapter"),
+        (
+            "model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1",
+            "cluster.memory recipe.zero recipe.offload recipe.optimizer job.adapter",
+        ),
+        (
+            "model=llama3-8b cluster=h100 job.seq_len=1048576",
+            "cluster.memory recipe.fused_loss cluster.devices job.seq_len",
+        ),
+        (
+            "model=llama3-70b cluster=h100",
+            "cluster.memory recipe.offload cluster.devices recipe.master_weights job.adapter",
+        ),
     ],
 )
 def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
+    words, kinds = f"{words} recipe.offload=none", kinds.split()
     with pytest.raises(NothingFits) as raised:
         find_candidates(load_request(words.split()), Observer())
     remedies = re.findall(r"^  (.*?), ", str(raised.value), re.MULTILINE)
