@@ -82,8 +82,9 @@ def assert_composes(ranks, problem, recipe):
     counted = sum((ranks.call(spies.quantised_multiplications, rank) for rank in devices), Counter())
     each = multiplications(problem, recipe) if recipe.precision in LOW_PRECISIONS else 0
     assert (counted["input_gradient"], counted["weight_gradient"]) == (each, each), recipe
-    assert each <= counted["output"] <= each * (1 if recipe.recompute == "none" else 2), recipe
-    assert recipe.recompute == "none" or not each or counted["output"] > each
+    repeats = recipe.recompute not in ("none", "attention")  # which runs no projection again
+    assert each <= counted["output"] <= each * (1 + repeats), recipe
+    assert not repeats or not each or counted["output"] > each, recipe
 
     expected_losses, expected_norms = on_one_process(ranks, problem.model, choice_of(recipe))
     assert expected_losses[-1] < expected_losses[0] - 0.05
