@@ -19,6 +19,10 @@ cluster:
   memory: 256MiB
   disk: 256MiB
 
+# Whether or not this CPU has BF16, which has cases of its own.
+recipe:
+  precision: fp32
+
 trainer:
   steps: 3
   emulate: true

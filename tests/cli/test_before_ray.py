@@ -44,8 +44,8 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("train recipe.tp=1 recipe.pp=1 recipe.micro_batch=3", 2, "Legal values: 1,2,4,8."),
         ("train recipe.zero=1,3", 2, "one recipe"),
         ("sweep cluster=mi300x cluster.devices=4096", 2, "ray.address="),
-        ("sweep cluster.memory=10MiB", 3, "the smallest memory that would do"),
-        ("train cluster.memory=10MiB", 3, "the smallest memory that would do"),
+        ("sweep cluster.memory=10MiB cluster.formats=fp32", 3, "the smallest memory that would do"),
+        ("train cluster.memory=10MiB cluster.formats=fp32", 3, "the smallest memory that would do"),
         ("sweep model=mixtral-8x7b job.adapter=qlora", 2, "Trials cannot run job.adapter=qlora"),
         ("sweep job.expert_imbalance=0.2", 2, "1.2 is 20% more"),
         ("plan experiment=smoke", 2, "only `autotune sweep` runs"),
@@ -79,7 +79,7 @@ def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
 @pytest.mark.parametrize(
     ("words", "kinds"),
     [
-        ("cluster.memory=20MiB", "cluster.memory recipe.offload cluster.devices job.adapter"),
+        ("cluster.memory=20MiB cluster.formats=fp32", "cluster.memory recipe.offload cluster.devices job.adapter"),
         (
             "model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1",
             "cluster.memory recipe.zero recipe.offload recipe.optimizer job.adapter",
