@@ -9,7 +9,9 @@ import torch
 
 from autotune.schema.cluster import Platform
 from autotune.schema.errors import AutotuneError
+from autotune.schema.formats import bits_of, computing_format
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Recipe
+from autotune.schema.run import Run
 
 # Of activations, and of the weights that compute.
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -61,6 +63,14 @@ def device_name(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def peak_flops_per_s(run: Run, device: torch.device) -> float:
+    """What MFU is a share of."""
+    precision = run.problem.multiplies_in(run.recipe)
+    wide = computing_format(precision)
+    stated = run.problem.cluster.peak_flops_per_s(precision)
+    return stated or matmul_flops_per_s(device, wide) * bits_of(wide) / bits_of(precision)
 
 
 @cache

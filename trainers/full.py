@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 
 from autotune.rules.legality import check_recipe
-from autotune.schema.formats import bits_of, computing_format
 from autotune.schema.run import Event, Rank, Run, Started, Step
 
-from .device import claim_device, device_name, matmul_flops_per_s, synchronize
+from .device import claim_device, device_name, peak_flops_per_s, synchronize
 from .failures import diverged, failure_of
-from .group import process_group
-from .internals import all_gather_single, graphs_compiled
+from .group import from_every_rank, process_group
+from .internals import graphs_compiled
 from .memory import memory_meter
 from .precision.widened import widened_if_lacking
 from .training import Training
@@ -56,7 +55,7 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
 
         figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
         figures += [training.host.memory.peak_bytes, training.host.disk.peak_bytes]
-        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = _from_every_rank(figures, device)
+        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = from_every_rank(figures, device)
         step = Step(
             number=number,
             loss=losses.mean().item(),
@@ -74,18 +73,6 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
 
 
 def _peak_flops_per_s(run: Run, device: torch.device) -> float:
-    precision = run.problem.multiplies_in(run.recipe)
-    if stated := run.problem.cluster.peak_flops_per_s(precision):
-        return stated
-    # Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak.
-    wide = computing_format(precision)
-    rate = matmul_flops_per_s(device, wide) if dist.get_rank() == 0 else 0.0
-    return _from_every_rank([rate], device).max().item() * bits_of(wide) / bits_of(precision)
-
-
-def _from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor:
-    """One row a figure, one column a rank."""
-    mine = torch.tensor(figures, dtype=torch.float64, device=device)
-    gathered = mine.new_empty(dist.get_world_size() * len(figures))
-    all_gather_single(gathered, mine)
-    return gathered.view(-1, len(figures)).T
+    """Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak."""
+    rate = peak_flops_per_s(run, device) if dist.get_rank() == 0 else 0.0
+    return from_every_rank([rate], device).max().item()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from autotune.schema.run import FileRendezvous, Rank, SocketRendezvous
 
-from .internals import clear_dtensor_caches
+from .internals import all_gather_single, clear_dtensor_caches
 
 
 def _store(rank: Rank, world_size: int) -> dist.Store | None:
@@ -32,6 +32,20 @@ def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator
         world_size=world_size,
         device_id=device if on_gpu else None,
     )
+    with _left_cleanly():
+        yield
+
+
+@contextmanager
+def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
+    """One rank of any number, without the others. Its collectives return at once."""
+    dist.init_process_group("fake", rank=rank, world_size=world_size)
+    with _left_cleanly():
+        yield
+
+
+@contextmanager
+def _left_cleanly() -> Iterator[None]:
     # If a model frees the last reference to a gloo group, it joins gloo's threads while it holds the GIL, and the
     # rank hangs for good. So hold one here, and collect the model before the group goes.
     world = dist.group.WORLD
@@ -42,3 +56,11 @@ def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator
         gc.collect()
         dist.destroy_process_group()
         del world
+
+
+def from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor:
+    """One row a figure, one column a rank."""
+    mine = torch.tensor(figures, dtype=torch.float64, device=device)
+    gathered = mine.new_empty(dist.get_world_size() * len(figures))
+    all_gather_single(gathered, mine)
+    return gathered.view(-1, len(figures)).T

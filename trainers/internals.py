@@ -1,10 +1,10 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import torch
@@ -13,31 +13,42 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed import _functional_collectives, _symmetric_memory
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.fsdp._fully_shard import _fsdp_init
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.distributed.tensor import DTensor, _collective_utils, _redistribute
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, schedules
+from torch.distributed.tensor import DTensor, _collective_utils, _redistribute, _sharding_prop
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
+
+from autotune.schema.readings import CollectiveKind
 
 # Torch 2.13 deprecates the old names, and 2.11 lacks the new ones.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 __all__ = [
+    "Call",
     "TorchDispatchMode",
+    "STAGE_PASSES",
+    "WAIT",
+    "WRITING_COLLECTIVES",
     "active_fake_mode",
     "all_gather_single",
     "all_to_all",
     "async_tp_options",
     "block_scaled_matmul",
     "clear_dtensor_caches",
+    "collective_call",
     "compiled_buffers_dispatched",
+    "fake_tensors",
     "flash_by_document",
     "flash_with_window",
     "graphs_compiled",
+    "is_fake",
     "is_traceable_wrapper_subclass",
     "kernels_wrapped",
     "mx_matmul",
@@ -47,6 +58,8 @@ __all__ = [
     "replicate",
     "resharding_to",
     "tree_leaves",
+    "trust_stated_shapes",
+    "unset_fake_temporarily",
 ]
 
 
@@ -152,18 +165,88 @@ def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
 
 
 @contextmanager
-def kernels_wrapped(ops: Iterable[Any], device_key: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def kernels_wrapped(ops: Sequence[Any], device_key: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """In here, on every thread, a device's kernel for each operator is `wrapper(op, its own kernel, *arguments)`."""
 
     def wrapped(op: Any, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(op, partial(kernel.call_boxed, keys), *args, **kwargs)
 
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with torch.library._scoped_library(ops[0].namespace, "IMPL") as library:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a kernel is overridden
             for op in ops:
                 kernel = torch.library.get_kernel(op, device_key)
                 library.impl(op, partial(wrapped, op, kernel), device_key, with_keyset=True)
         yield
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """In here, new tensors have a shape and no memory. Meshes and parallel plans must be made before."""
+    # DTensor would infer its shapes in our mode, and its tensors of the global size would count as the rank's.
+    with mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None):
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def trust_stated_shapes(schedule: Any) -> None:
+    """Torch 2.13's stages vote on that through `recv`, and without peers they would allocate by an unwritten size."""
+
+    def without_a_vote(stages: list[Any], *_: Any, **__: Any) -> None:
+        for stage in stages:
+            stage._inference_mode = schedules.InferenceMode.STATIC  # type: ignore[attr-defined]
+
+    schedule._warmup_p2p = without_a_vote
+
+
+class Call(NamedTuple):
+    """Of a collective."""
+
+    kind: CollectiveKind
+    inputs: list[Tensor]
+    outputs: list[Tensor]  # those that it was given to write to
+    group: dist.ProcessGroup
+
+
+# Each operator's kind, and the arguments that are its input and its output.
+COLLECTIVES: dict[str, tuple[CollectiveKind, int, int | None]] = {
+    "c10d::_allgather_base_": ("all_gather", 1, 0),
+    "c10d::_reduce_scatter_base_": ("reduce_scatter", 1, 0),
+    "c10d::allreduce_": ("all_reduce", 0, None),
+    "c10d::alltoall_base_": ("all_to_all", 1, 0),
+    "c10d::broadcast_": ("broadcast", 0, None),
+    "c10d::send": ("send", 0, None),
+    "_c10d_functional::all_gather_into_tensor": ("all_gather", 0, None),
+    "_c10d_functional::reduce_scatter_tensor": ("reduce_scatter", 0, None),
+    "_c10d_functional::all_gather_into_tensor_out": ("all_gather", 0, None),
+    "_c10d_functional::all_reduce": ("all_reduce", 0, None),
+    "_c10d_functional::all_reduce_": ("all_reduce", 0, None),
+    "_c10d_functional::all_to_all_single": ("all_to_all", 0, None),
+}
+# What a schedule calls on a stage. Each takes the micro-batch's number first.
+STAGE_PASSES: dict[str, Literal["forward", "backward"]] = {
+    "forward_one_chunk": "forward",
+    "backward_one_chunk": "backward",
+    "backward_weight_one_chunk": "backward",
+}
+WAIT = torch.ops._c10d_functional.wait_tensor.default
+WRITING_COLLECTIVES = [
+    getattr(torch.ops.c10d, name).default for name in ("_reduce_scatter_base_", "alltoall_base_")
+]
+
+
+def collective_call(op: Any, args: Sequence[Any]) -> Call | None:
+    if (known := COLLECTIVES.get(op.name())) is None:
+        return None
+    kind, source, target = known
+    if op.namespace == "c10d":
+        group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+    else:
+        group = _resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]  # type: ignore[arg-type]
+    return Call(kind, tree_leaves(args[source]), [] if target is None else [args[target]], group)
 
 
 def graphs_compiled() -> int:

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from unittest import mock
 
 import torch
@@ -21,12 +21,18 @@ from .internals import (
 )
 from .offload.host import is_offloaded
 
+Cause = Literal["returned", "resized", "freed"]
+
 
 class MemoryMeter(Protocol):
     """Going over the limit raises torch.OutOfMemoryError."""
 
     @property
     def peak_bytes(self) -> int: ...
+
+    @property
+    def allocated_bytes(self) -> int:
+        """The most that live tensors took."""
 
     def watching(self) -> AbstractContextManager[None]:
         """Work that is sure to be counted. It may run slower, so it is never timed."""
@@ -50,25 +56,34 @@ class ReservedBytes:
     def peak_bytes(self) -> int:
         return torch.cuda.max_memory_reserved(self._device)
 
+    @property
+    def allocated_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self._device)
+
     def watching(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 
-class LiveTensorBytes(TorchDispatchMode):
-    """On a CPU, count each storage from the operator that returns it until it is freed.
+class StorageWatcher(TorchDispatchMode):
+    """Follows each CPU storage from the operator that returns it until it is freed.
 
     Scratch memory inside a kernel is not seen, and neither is what has been offloaded, or done on its threads.
     """
 
     supports_higher_order_operators = True  # compiled recompute calls one
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak_bytes = 0
-        self._limit_bytes = limit_bytes
-        self._live_bytes = 0
+        self._fake_mode = active_fake_mode()
         self._bytes_by_storage: dict[int, int] = {}
         self._lock = threading.RLock()  # gloo's threads free tensors too
+
+    def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
+        """Of the storage with this id."""
+        raise NotImplementedError
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -81,7 +96,7 @@ class LiveTensorBytes(TorchDispatchMode):
 
         def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
             resized = resize(storage, size)
-            self._count(storage)
+            self._count(storage, "resized")
             return resized
 
         # FSDP frees and restores gathered weights by resizing their storage, which is not an operator.
@@ -91,14 +106,15 @@ class LiveTensorBytes(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a DTensor unwraps itself, and its local operators come back here
-        result = func(*args, **(kwargs or {}))
-        if active_fake_mode() is None:  # DTensor infers shapes on fake tensors of the global size
-            for leaf in tree_leaves(result):
-                if isinstance(leaf, torch.Tensor) and leaf.is_cpu and not is_traceable_wrapper_subclass(leaf):
-                    self._count(leaf.untyped_storage())
+        if active_fake_mode() is not self._fake_mode:  # DTensor infers shapes on fake tensors of the global size
+            return func(*args, **(kwargs or {}))
+        result = self.call(func, args, kwargs or {})
+        for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu" and not is_traceable_wrapper_subclass(leaf):
+                self._count(leaf.untyped_storage(), "returned")
         return result
 
-    def _count(self, storage: torch.UntypedStorage) -> None:
+    def _count(self, storage: torch.UntypedStorage, cause: Cause) -> None:
         if is_offloaded(storage):
             return
         key, size_bytes = id(storage), storage.nbytes()
@@ -107,14 +123,32 @@ class LiveTensorBytes(TorchDispatchMode):
                 weakref.finalize(storage, self._forget, key)
             growth_bytes = size_bytes - self._bytes_by_storage.get(key, 0)
             self._bytes_by_storage[key] = size_bytes
-            self._live_bytes += growth_bytes
-            live_bytes = self._live_bytes
+            if growth_bytes:
+                self.changed(key, growth_bytes, cause)
+
+    def _forget(self, key: int) -> None:
+        with self._lock:
+            self.changed(key, -self._bytes_by_storage.pop(key), "freed")
+
+
+class LiveTensorBytes(StorageWatcher):
+    """On a CPU, the peak is that of the live tensors."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self._limit_bytes = limit_bytes
+        self._live_bytes = 0
+
+    @property
+    def allocated_bytes(self) -> int:
+        return self.peak_bytes
+
+    def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
+        self._live_bytes += growth_bytes
+        live_bytes = self._live_bytes
         self.peak_bytes = max(self.peak_bytes, live_bytes)
         if growth_bytes > 0 and live_bytes > self._limit_bytes:
             raise torch.OutOfMemoryError(
                 f"Tensors reached {format_bytes(live_bytes)}, over the limit of {format_bytes(self._limit_bytes)}."
             )
-
-    def _forget(self, key: int) -> None:
-        with self._lock:
-            self._live_bytes -= self._bytes_by_storage.pop(key)

@@ -1,6 +1,6 @@
 """A plain decoder that knows nothing of parallelism. blocks/ has its parts, and the key to the shape suffixes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 import torch
@@ -44,14 +44,24 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     """All of a model, or a run of its layers with or without its ends."""
 
-    def __init__(self, model: Model, layers: range | None = None, *, first: bool = True, last: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        layers: range | None = None,
+        *,
+        first: bool = True,
+        last: bool = True,
+        only: Collection[int] | None = None,
+    ) -> None:
+        """With `only`, it has just those of its layers, which stand in for the others."""
         super().__init__()
         self.model = model
+        self.span = range(model.layers) if layers is None else layers
         self.first_position = 0  # of the tokens that it is given, in their sequence
         self.embedding = nn.Embedding(model.vocab, model.hidden) if first else None
         rows = model.learned_positions
         self.positions = nn.Embedding(rows, model.hidden) if first and rows else None
-        self.layers = nn.ModuleList(Layer(model, each) for each in (range(model.layers) if layers is None else layers))
+        self.layers = nn.ModuleList(Layer(model, each) for each in self.span if only is None or each in only)
         self.norm = make_norm(model, model.hidden, present=last)
         self.head = nn.Linear(model.hidden, model.vocab, bias=False) if last else None
         self.head_gives_loss = False  # it takes the targets, and keeps its logits to itself

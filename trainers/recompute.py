@@ -68,8 +68,8 @@ def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
     """With a share, the first layers: by the time that backward reaches them, the others have freed their memory."""
     if recipe.recompute == "none":
         return
-    layers = list(decoder.each(Layer))
-    for index, layer in enumerate(layers[: recomputed_layers(recipe.recompute_share, len(layers))]):
+    numbers = decoder.span[: recomputed_layers(recipe.recompute_share, len(decoder.span))]
+    for index, layer in enumerate(each for each in decoder.each(Layer) if each.number in numbers):
         if recipe.recompute in ("attention", "mlp"):
             # In place, since a wrapper would rename its weights.
             [part] = [layer.mlp] if recipe.recompute == "mlp" else [x for x in layer.modules() if isinstance(x, Core)]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -44,21 +45,32 @@ Batch = Tensor | list[MicroBatch]
 class Training:
     """One rank's share of a run. Build it inside a process group, then call `materialize`."""
 
-    def __init__(self, run: Run, device: torch.device, *, kept_in_bf16: Collection[str] | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        device: torch.device,
+        *,
+        kept_in_bf16: Collection[str] | None = None,
+        layers: Collection[int] | None = None,
+        uncut: bool = False,
+        host: Host | None = None,
+    ) -> None:
+        """A proxy builds only some `layers`. `uncut` gives it both ends of the model and no pipeline, whatever pp is."""
         problem, recipe, job = run.problem, run.recipe, run.problem.job
         if kept_in_bf16 is None:
             kept_in_bf16 = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # of the last step, in attempts that were thrown away
         self._problem, self._recipe, self._device = problem, recipe, device
-        self.host, self._warmup_steps = Host(problem.cluster), run.warmup_steps
+        self.host, self._warmup_steps = host or Host(problem.cluster), run.warmup_steps
         self._tokens = tokenize(run.text, problem.model.vocab)
-        self._meshes = meshes = Meshes(problem, recipe, device.type)
+        self.meshes = meshes = Meshes(problem, recipe, device.type)
         length = job.seq_len // recipe.cp
         self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
         routed_S = torch.tensor(routed_positions(self._positions, recipe, meshes.tp_rank), device=device)
 
-        self.chunks = build_chunks(problem, recipe, meshes.stage)
+        cut = replace(recipe, pp=1, vpp=1) if uncut else recipe
+        self.chunks = build_chunks(problem, cut, meshes.stage, layers)
         self.decoder = self.chunks[0]  # without a pipeline, the whole model
         for chunk in self.chunks:
             apply_routing(chunk, job, recipe, routed_S)
@@ -73,7 +85,9 @@ class Training:
             apply_compile(chunk, recipe, meshes.tp)
             apply_activation_offload(chunk, recipe, self.host, device)
             apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.second_copy, meshes.experts)
-        self._pipeline = None if meshes.pp is None else Pipeline(self.chunks, problem, recipe, meshes.pp, device)
+        self.pipeline = None
+        if meshes.pp is not None and not uncut:
+            self.pipeline = Pipeline(self.chunks, problem, recipe, meshes.pp, device)
 
     def materialize(self) -> None:
         torch.manual_seed(self._problem.job.seed + dist.get_rank())  # of stochastic rounding
@@ -84,7 +98,7 @@ class Training:
         )
 
     def _materialize_on_device(self) -> Optimizer:
-        job, meshes, chunks = self._problem.job, self._meshes, self.chunks
+        job, meshes, chunks = self._problem.job, self.meshes, self.chunks
         for chunk in chunks:
             materialize(chunk, self._device, job.seed)
         routed = [each for chunk in chunks for experts in chunk.each(Experts) for each in experts.parameters()]
@@ -94,13 +108,13 @@ class Training:
             self._recipe,
             meshes.dense.optimizer_state,
             experts=None if meshes.experts is None else (routed, meshes.experts.optimizer_state),
-            tied=None if self._pipeline is None else self._pipeline.tied_table(),
+            tied=None if self.pipeline is None else self.pipeline.tied_table(),
             matrices={matrix: stacked for chunk in chunks for matrix, stacked in hidden_matrices(chunk).items()},
         )
 
     def batch(self, step: int) -> Batch:
         """This rank's rows and stretch of them, with the token that follows it. Warm-up has the longest ones."""
-        job, recipe, dp_rank = self._problem.job, self._recipe, self._meshes.dp_rank
+        job, recipe, dp_rank = self._problem.job, self._recipe, self.meshes.dp_rank
         rows = local_batch(self._tokens, job, step, dp_rank, self._problem.dp(recipe))
         rows = rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
         if job.lengths is None:
@@ -124,12 +138,12 @@ class Training:
         """The gradients that it leaves have the loss scale in them."""
         recipe, scale = self._recipe, self.loss_scale.value
         with loss_parallel() if recipe.tp > 1 else nullcontext():
-            if self._pipeline is None:
+            if self.pipeline is None:
                 parts = micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
                 return self._accumulate(parts, scale) / scale
             assert isinstance(batch, Tensor)
             [whole] = micro_batches(batch, len(batch))
-            return recipe.pp * self._pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale) / scale
+            return recipe.pp * self.pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale) / scale
 
     def _accumulate(self, parts: list[MicroBatch], scale: float) -> Tensor:
         mean_loss = torch.zeros((), device=self._device)

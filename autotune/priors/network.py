@@ -41,6 +41,10 @@ class Group:
         latency_s = self._steps_s(steps) + self._linked_latency_s / 2  # its two phases are fused, but not free
         return self._ring_s(size_bytes * np.where(reduces, 2 / SWITCH_REDUCTION_GAIN, 2), calls, latency_s)
 
+    def broadcast_s(self, size_bytes: Column) -> Column:
+        """All of it passes along the ring, and not all but one shard."""
+        return self.ring_s(size_bytes * self._ranks / np.maximum(1, self._ranks - 1))
+
     def all_to_all_s(self, size_bytes: Column) -> Column:
         """Each rank sends so many bytes, in equal parts to all."""
         near_s = size_bytes * (self._linked - 1) / self._link_bytes_per_s

@@ -69,7 +69,7 @@ def _cpu_rates(cluster: Cluster) -> Rates:
         link_bytes_per_s=(cluster.link_gb_per_s or 1) * 1e9,
         link_latency_s=(cluster.link_latency_us or 1500) * 1e-6,
         nic_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8 / cluster.devices_per_node,
-        host_bytes_per_s=8e9,
+        host_bytes_per_s=(cluster.host_link_gb_per_s or 8) * 1e9,
         host_step_bytes_per_s=(cluster.host_memory_gb_per_s or 8 * cluster.devices_on_a_node) * 1e9,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 2) * 1e9 / cluster.devices_on_a_node,
         asynchronous=False,
@@ -103,4 +103,4 @@ def overheads(problem: Problem) -> Framework:
     """The framework's were fitted on GPUs, and say nothing about a CPU."""
     if problem.cluster.platform != "cpu":
         return problem.framework
-    return replace(Framework(), launch_us=CPU_LAUNCH_US, exposed_share=1.0)
+    return replace(Framework(), launch_us=problem.cluster.launch_us or CPU_LAUNCH_US, exposed_share=1.0)

@@ -61,6 +61,7 @@ class Cluster:
     gemm_efficiency: float | None = None
     gemm_latency_us: float | None = None
     attention_efficiency: float | None = None
+    launch_us: float | None = None  # to issue an operator on a CPU. On a GPU, that is the framework's
     link_efficiency: float | None = None
     link_latency_us: float | None = None
     sustained_share: float = 1.0  # of a kernel's rate alone, once a whole step holds the device at its power limit

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from autotune.schema.calibration import Calibration
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
+from autotune.schema.readings import Slice, Trace
 from autotune.schema.recipe import Recipe
 from autotune.schema.text import read_training_text
 from autotune.schema.units import format_seconds
@@ -161,5 +163,5 @@ class Checkpoint:
     should_stop: Callable[[Sequence[Step]], bool]
 
 
-Event = Started | Step | Probe | Failure
+Event = Started | Step | Probe | Failure | Trace | Slice | Calibration
 Trainer = Callable[[Run, Rank], Iterator[Event]]

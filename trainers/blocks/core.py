@@ -15,6 +15,8 @@ from autotune.schema.model import SINK_CHANNELS, Model, window_block
 
 from ..internals import flash_by_document, flash_with_window
 
+AMPERE = 8
+
 
 class Core(nn.Module):
     def __init__(self, model: Model, window: int | None) -> None:
@@ -59,9 +61,14 @@ class Core(nn.Module):
         return mixed_BSHK if mixed_BSHK.shape[-1] == value_dim else mixed_BSHK[..., :value_dim]
 
 
+def gpu_generation(x: Tensor) -> int:
+    """Of the device that it is on, or 0 on a CPU. A trace answers for the device that it stands in for."""
+    return torch.cuda.get_device_capability()[0] if x.is_cuda else 0
+
+
 def _suits_gpu_flash(q_BSHK: Tensor) -> bool:
     """It is 16-bit, and needs Ampere or later."""
-    return q_BSHK.is_cuda and q_BSHK.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8
+    return q_BSHK.dtype != torch.float32 and gpu_generation(q_BSHK) >= AMPERE
 
 
 def _widened(x_BSHK: Tensor, channels: int) -> Tensor:
@@ -110,7 +117,7 @@ def _padded(x_BSHK: Tensor, *, before: int = 0, after: int = 0) -> Tensor:
 
 def _fused(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
     queries_per_key = q_BSHK.shape[2] // k_BSHK.shape[2]
-    if queries_per_key > 1 and q_BSHK.is_cuda and (not _suits_gpu_flash(q_BSHK) or visible is not None):
+    if queries_per_key > 1 and gpu_generation(q_BSHK) and (not _suits_gpu_flash(q_BSHK) or visible is not None):
         # On a GPU only FlashAttention takes grouped queries, it takes no mask, and the fallback holds every score.
         k_BSHK, v_BSHK = (x.repeat_interleave(queries_per_key, dim=2) for x in (k_BSHK, v_BSHK))
     return F.scaled_dot_product_attention(

@@ -10,7 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from autotune.schema.recipe import Recipe, offloaded
 
-from ..internals import tree_leaves
+from ..internals import is_traceable_wrapper_subclass, tree_leaves
 from ..model import Decoder, Rotation
 from .host import Host, as_tensor
 from .link import Link, Transfer
@@ -54,7 +54,7 @@ class Stash:
         return saved_tensors_hooks(self._pack, _unpack)
 
     def _pack(self, tensor: Tensor) -> _Saved | Tensor:
-        if type(tensor) is not Tensor or tensor.device != self._device:
+        if is_traceable_wrapper_subclass(tensor) or isinstance(tensor, nn.Parameter) or tensor.device != self._device:
             return tensor.detach()
         storage = tensor.untyped_storage()
         if storage in self._staying or storage.nbytes() < SMALLEST_BYTES:
@@ -90,7 +90,7 @@ class _Relay:
     """What the layers share: the links, and the stash that each hands to the next."""
 
     def __init__(self, host: Host, device: torch.device) -> None:
-        self.new_stash = partial(Stash, host, device, Link(device), Link(device))
+        self.new_stash = partial(Stash, host, device, Link(host, device), Link(host, device))
         self.last_stash: Stash | None = None
 
 

@@ -6,6 +6,8 @@ import re
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -33,7 +35,8 @@ def is_offloaded(storage: UntypedStorage) -> bool:
 
 def as_tensor(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     """Flat, and with a version of its own: autograd does not see what is written through it."""
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+    device = "cpu" if storage.device.type == "meta" else storage.device  # that is a fake tensor's
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
 class Room:
@@ -67,6 +70,10 @@ class Host:
         self.memory = Room("cluster.host_memory", cluster.host_capacity_bytes, cluster.devices_on_a_node)
         self.disk = Room("cluster.disk", cluster.disk_bytes, cluster.devices_on_a_node)
         self._cluster, self._most_bytes = cluster, 0
+
+    def thread(self, name: str, prepare: Callable[[], None] | None = None) -> Executor:
+        """For work that runs beside the device's."""
+        return ThreadPoolExecutor(1, name, prepare)
 
     def in_memory(self, count: int, dtype: torch.dtype, *, pinned: bool = False) -> Tensor:
         """Uninitialised. A GPU copies at its link's full rate only from and to what is `pinned`."""

@@ -1,10 +1,12 @@
 """Copies between the device and the host that run beside the compute."""
 
 from collections.abc import Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 
 import torch
 from torch import Tensor
+
+from .host import Host
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 """Each is a target and its source."""
@@ -38,8 +40,8 @@ class Transfer:
 class Link:
     """One direction. It has a thread beside its stream, because a copy from a file blocks whoever issues it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._thread = ThreadPoolExecutor(1, "offload")
+    def __init__(self, host: Host, device: torch.device) -> None:
+        self._thread = host.thread("offload")
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start(self, pairs: Pairs) -> Transfer:

@@ -8,7 +8,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 import torch
@@ -54,8 +54,8 @@ class HostOptimizer:
         self._job, self._recipe, self._host, self._device = problem.job, recipe, host, device
         self._parts, self._ranks = offloaded(recipe.offload), dist.get_world_size()
         self._group = dist.group.WORLD if recipe.zero and self._ranks > 1 else None
-        self._down, self._up = Link(device), Link(device)
-        self._thread = ThreadPoolExecutor(1, "host-step", _prepare_thread, (device, problem.cluster.devices_on_a_node))
+        self._down, self._up = Link(host, device), Link(host, device)
+        self._thread = host.thread("host-step", partial(_prepare_thread, device, problem.cluster.devices_on_a_node))
         self._leaving: Transfer | None = None
         self._waiting: deque[Future[None]] = deque()
 

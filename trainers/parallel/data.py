@@ -103,6 +103,7 @@ def _make_unit(
 def prepare_micro_batch(decoder: Decoder, recipe: Recipe, *, last: bool) -> None:
     """Put off until a step's last micro-batch whatever the ZeRO stage has the memory to put off."""
     if isinstance(decoder, FSDPModule):
-        decoder.set_requires_gradient_sync(last or recipe.zero >= 2)
+        zero = recipe.zero if recipe.pp == 1 else 0  # a pipeline's schedule puts off everything, and so its slice does
+        decoder.set_requires_gradient_sync(last or zero >= 2)
         decoder.set_requires_all_reduce(last)  # between the shard groups
-        decoder.set_reshard_after_backward(last or recipe.zero == 3)
+        decoder.set_reshard_after_backward(last or zero == 3)

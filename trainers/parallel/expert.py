@@ -21,9 +21,12 @@ class Dispatched(nn.Module):
         super().__init__()
         self.experts, self.mesh = experts, ep_mesh
 
+    def counts_coming(self, going_Re: Tensor) -> Tensor:
+        return all_to_all(going_Re, self.mesh)
+
     def forward(self, x_ND: Tensor, counts_E: Tensor) -> Tensor:
         going_Re = counts_E.view(self.mesh.size(), -1)  # by rank, and by expert there
-        coming_Re = all_to_all(going_Re, self.mesh)
+        coming_Re = self.counts_coming(going_Re)
         sent, received = torch.stack([going_Re, coming_Re]).sum(2).tolist()
         # They arrive by sender, and a grouped matmul needs them by expert.
         experts_Re = torch.arange(coming_Re.shape[1], device=x_ND.device).expand_as(coming_Re)

@@ -1,7 +1,7 @@
 """Pipeline parallelism, on torch's stages and schedules."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -32,14 +32,14 @@ ONE_CHUNK_SCHEDULES: dict[str, Callable[..., Any]] = {
 LOOPED_SCHEDULES = {"interleaved": ScheduleInterleaved1F1B, "zero_bubble": ScheduleInterleavedZeroBubble}
 
 
-def build_chunks(problem: Problem, recipe: Recipe, stage: int) -> list[Decoder]:
+def build_chunks(problem: Problem, recipe: Recipe, stage: int, only: Collection[int] | None = None) -> list[Decoder]:
     """This stage's parts of the model, on the meta device. Without a pipeline there is one, and it is all."""
     count = recipe.pp * recipe.vpp
     layers = chunk_layers(problem.model, problem.job.seq_len, count)
     stored = trained_dtype(recipe) if problem.job.adapter == "none" else DTYPES[recipe.precision]
     with torch.device("meta"):
         return [
-            Decoder(problem.model, layers[index], first=index == 0, last=index == count - 1).to(stored)
+            Decoder(problem.model, layers[index], first=index == 0, last=index == count - 1, only=only).to(stored)
             for index in range(stage, count, recipe.pp)
         ]
 
@@ -59,7 +59,7 @@ class Pipeline:
             tokens = torch.empty(recipe.micro_batch, length, dtype=torch.int64)
             hidden = torch.empty(shape, dtype=DTYPES[recipe.precision], requires_grad=True)
             loss = torch.empty((), requires_grad=True)
-        stages = [
+        self.stages = stages = [
             PipelineStage(
                 chunk,
                 pp_mesh.get_local_rank() + index * recipe.pp,
@@ -78,7 +78,7 @@ class Pipeline:
             """The last chunk works out its own loss, so that the schedule never holds its logits."""
             return loss * self._loss_scale / count
 
-        self._schedule = (
+        self.schedule = (
             LOOPED_SCHEDULES[name](list(stages), count, share_of, scale_grads=False)
             if name in LOOPED_SCHEDULES
             else ONE_CHUNK_SCHEDULES[name](stages[0], count, share_of)
@@ -94,7 +94,7 @@ class Pipeline:
         self._loss_scale = loss_scale
         inputs = () if self._chunks[0].embedding is None else (tokens_BS,)
         losses: list[Tensor] = []
-        self._schedule.step(*inputs, targets_BS=targets_BS, target=targets_BS, losses=losses, return_outputs=False)
+        self.schedule.step(*inputs, targets_BS=targets_BS, target=targets_BS, losses=losses, return_outputs=False)
         if (table := self.tied_table()) is not None:
             assert table.grad is not None
             dist.all_reduce(local(table.grad), group=self._ends_group)

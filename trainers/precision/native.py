@@ -1,6 +1,8 @@
 """A quantised matmul on the device's own kernels. It has the casts that emulation has, packed as torchao packs them."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,24 +39,27 @@ class Scales(NamedTuple):
 
 
 def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Tensor:
+    return cast_for_matmul(format_name, a_MK, b_NK, product)()[: a_MK.shape[0], : b_NK.shape[0]].contiguous()
+
+
+def cast_for_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Callable[[], Tensor]:
+    """The kernel's call, on operands that are padded and cast."""
     scheme = SCHEMES[format_name]
     (a_padded, b_padded), (cast_a, cast_b) = scheme.operands(a_MK, b_NK, product), scheme.casts(product)
     a, b = packed(a_padded, cast_a), packed(b_padded, cast_b)
     if cast_a.block[1] is None:
         # Torchao picks between cuBLAS and CUTLASS, and sums coarsely in forward alone. It takes the scales' inverses.
-        out_MN: Tensor = addmm_float8_unwrapped(
+        return partial(
+            addmm_float8_unwrapped,
             *(a.codes_MK, a.scales_RC.reciprocal(), b.codes_MK.T, b.scales_RC.reciprocal().view(1, -1)),
             output_dtype=a_MK.dtype,
             use_fast_accum=product == "output",
         )
-    elif cast_a.rule in ("up", "floor"):
-        out_MN = mx_matmul(a.codes_MK, b.codes_MK, mx_scales(a), mx_scales(b))
-    else:
-        of_a, of_b = block_scales(a, cast_a), block_scales(b, cast_b)
-        out_MN = block_scaled_matmul(
-            a.codes_MK, b.codes_MK, of_a.tensors + of_b.tensors, of_a.kinds + of_b.kinds, of_a.swizzles + of_b.swizzles
-        )
-    return out_MN[: a_MK.shape[0], : b_NK.shape[0]].contiguous()
+    if cast_a.rule in ("up", "floor"):
+        return partial(mx_matmul, a.codes_MK, b.codes_MK, mx_scales(a), mx_scales(b))
+    of_a, of_b = block_scales(a, cast_a), block_scales(b, cast_b)
+    scales = of_a.tensors + of_b.tensors, of_a.kinds + of_b.kinds, of_a.swizzles + of_b.swizzles
+    return partial(block_scaled_matmul, a.codes_MK, b.codes_MK, *scales)
 
 
 def packed(x_MK: Tensor, cast: Cast) -> Packed:

@@ -11,6 +11,7 @@ from autotune.priors.memory.offloaded import offloaded_moments
 from autotune.priors.memory.schedules import pipeline_moments
 from autotune.priors.memory.state import HOST_STAGING, State
 from autotune.priors.stages import Stage
+from autotune.schema.cluster import Cluster
 from autotune.schema.units import GIB
 
 # What a GPU's caching allocator reserves beyond the live tensors: little for those that last, more for the rest.
@@ -68,8 +69,7 @@ class StageMemory:
 
         lasting, passing = self._lasting.total, reduce(np.maximum, self._totals)
         self.allocated_bytes = lasting + passing
-        reserve = LASTING_RESERVE * self.allocated_bytes + PASSING_RESERVE * np.maximum(0, passing - state.gradients)
-        reserve = reserve * (layouts.problem.cluster.platform != "cpu")
+        reserve = reserve_bytes(layouts.problem.cluster, self.allocated_bytes, np.maximum(0, passing - state.gradients))
         self.needed_bytes = self.allocated_bytes + PINNED_SHARE * reserve
         self.reserved_bytes = np.clip(room_bytes(layouts), self.needed_bytes, self.allocated_bytes + reserve)
         self.state_bytes = lasting + state.gradients
@@ -163,6 +163,10 @@ class StageMemory:
                 Tally(at_end, gathered=self._copy * keeps_copy, buffers=stage.first * table_reduce),
             ]
         return moments
+
+
+def reserve_bytes(cluster: Cluster, allocated_bytes: Column, passing_bytes: Column) -> Column:
+    return (LASTING_RESERVE * allocated_bytes + PASSING_RESERVE * passing_bytes) * (cluster.platform != "cpu")
 
 
 def room_bytes(layouts: Layouts) -> Column:

@@ -154,16 +154,22 @@ def step_time(work: Work, overheads: Framework) -> Tally:
     other_stages = np.maximum(0, stage_s(work.layers, 1) - slowest_s)
     seconds["bubble"] = work.bubble_share * other_stages * (1 + seconds["pp"] / (work.micro_batches * slowest_s))
 
-    def exposed_s(traffic_s: Column, micro_batches: Column, share: Column) -> Column:
-        return traffic_s - (1 - share) * np.minimum(traffic_s, micro_batches * slowest_s)
-
-    dp_share = np.where(work.prefetches, PREFETCH_EXPOSED_SHARE, overheads.exposed_share)
     once_a_step = Tally(
         memory_bound=work.weight_traffic_s * overheads.traffic_factor,
-        dp=exposed_s(work.dp_s * overheads.network_factor, work.dp_window, dp_share)
-        + work.straggling * work.micro_batches * slowest_s,
+        dp=exposed_dp_s(work, overheads, work.dp_s, slowest_s),
         optimizer=work.optimizer_s * overheads.traffic_factor,
-        offload=exposed_s(work.host_step_s, work.host_step_window, PREFETCH_EXPOSED_SHARE)
-        + exposed_s(work.streaming_s, work.micro_batches * work.asynchronous, PREFETCH_EXPOSED_SHARE),
+        offload=_exposed_s(work.host_step_s, work.host_step_window * slowest_s)
+        + _exposed_s(work.streaming_s, work.micro_batches * work.asynchronous * slowest_s),
     )
     return Tally(seconds + once_a_step)
+
+
+def exposed_dp_s(work: Work, overheads: Framework, traffic_s: Column, micro_batch_s: Column) -> Column:
+    """What a step waits for of its data-parallel traffic, and for its slowest rank."""
+    share = np.where(work.prefetches, PREFETCH_EXPOSED_SHARE, overheads.exposed_share)
+    waiting_s = work.straggling * work.micro_batches * micro_batch_s
+    return _exposed_s(traffic_s * overheads.network_factor, work.dp_window * micro_batch_s, share) + waiting_s
+
+
+def _exposed_s(traffic_s: Column, beside_s: Column, share: Column = PREFETCH_EXPOSED_SHARE) -> Column:
+    return traffic_s - (1 - share) * np.minimum(traffic_s, beside_s)

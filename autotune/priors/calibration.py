@@ -1,0 +1,164 @@
+"""The cluster's settings under which the prior's own formulas best give a calibration's times."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from autotune.priors.columns import Recipes
+from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forward_s, gemm_s
+from autotune.priors.layouts import Layouts
+from autotune.priors.projection import collective_s
+from autotune.priors.rates import HOST_LINK_EFFICIENCY, MEMORY_EFFICIENCY, NIC_EFFICIENCY, achieved_rates, overheads
+from autotune.priors.time.layer import Layer
+from autotune.schema.calibration import TRIFLE, TRIFLE_TOKENS, Calibration, CollectiveTiming, Timing, Work
+from autotune.schema.cluster import Cluster
+from autotune.schema.formats import bits_of
+from autotune.schema.job import Job
+from autotune.schema.problem import Problem
+from autotune.schema.readings import Collective
+from autotune.schema.recipe import PLAIN, Precision
+
+Settings = dict[str, float]
+
+PEAK_KEYS = {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}
+OUTLIER = 0.1  # a timing that is further off than this share counts for less
+MOST_FACTOR = 100  # by which a fit moves a setting
+
+
+def calibrated(cluster: Cluster, calibration: Calibration) -> Settings:
+    """A vendor's peaks stay as they are, since MFU is a share of them."""
+    settings: Settings = {}
+    for fit in (_transfers, _gemms, _other_formats, _attention, _launch, _links, _nics):
+        settings |= fit(_with(cluster, settings), calibration)
+    return {key: float(f"{value:.3g}") for key, value in settings.items()}
+
+
+def expected_s(cluster: Cluster, timing: Timing) -> float:
+    rates = achieved_rates(cluster)
+    flops_per_s = rates.peak_flops_per_s(timing.precision)
+    if timing.work == "gemm":
+        m, n, k = timing.shape
+        flops_per_s *= alignment(rates, n, k)
+        return float(gemm_s(rates, m, n, k, flops_per_s=flops_per_s, element_bytes=bits_of(timing.precision) / 8))
+    if timing.work == "attention":
+        heads, length, size = timing.shape
+        flops_per_s *= cluster.flash2_share
+        forward_s = flash_forward_s(
+            rates, queries=heads * length, keys=length / 2, span=length, qk_dim=size, v_dim=size, flops_per_s=flops_per_s
+        )
+        return float((1 + FLASH_BACKWARD_COST) * forward_s)
+    if timing.work == "launch":
+        problem = Problem(model=TRIFLE, job=Job(seq_len=TRIFLE_TOKENS, global_batch=cluster.devices), cluster=cluster)
+        operators = Layer(Layouts(problem, Recipes.of([PLAIN]))).cost()["operators"]
+        return float(TRIFLE.layers * np.squeeze(operators) * overheads(problem).launch_us * 1e-6)
+    bytes_per_s = {
+        "memory": rates.memory_bytes_per_s,
+        "host_link": rates.host_bytes_per_s,
+        "host_step": rates.host_step_bytes_per_s / cluster.devices_on_a_node,
+        "disk": rates.disk_bytes_per_s,
+    }
+    return timing.amount / bytes_per_s[timing.work]
+
+
+def leaves_the_links(cluster: Cluster, collective: Collective) -> bool:
+    return collective.ranks * collective.stride > cluster.linked_devices
+
+
+def _transfers(cluster: Cluster, calibration: Calibration) -> Settings:
+    on_cpu, node = cluster.platform == "cpu", cluster.devices_on_a_node
+    # Each setting, and its ratio to what one rank achieves.
+    keys: dict[Work, tuple[str, float]] = {
+        "memory": ("memory_gb_per_s", 1 if on_cpu else 1 / MEMORY_EFFICIENCY),
+        "host_link": ("host_link_gb_per_s", 1 if on_cpu else 1 / HOST_LINK_EFFICIENCY),
+        "host_step": ("host_memory_gb_per_s", node),
+        "disk": ("disk_gb_per_s", node),
+    }
+    return {
+        key: ratio * statistics.geometric_mean(each.amount / each.time_s for each in timings) / 1e9
+        for work, (key, ratio) in keys.items()
+        if (timings := calibration.of(work))
+    }
+
+
+def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
+    timings = calibration.of("gemm", precision := cluster.ordinary_precision)
+    peak = {} if cluster.peak_flops_per_s(precision) else {_peak_key(precision): _best_tflops(timings)}
+    start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
+    return peak | _fit_timings(_with(cluster, peak), start, timings)
+
+
+def _other_formats(cluster: Cluster, calibration: Calibration) -> Settings:
+    settings: Settings = {}
+    for precision in dict.fromkeys(each.precision for each in calibration.of("gemm")):
+        if not _with(cluster, settings).peak_flops_per_s(precision):
+            timings = calibration.of("gemm", precision)
+            settings |= _fit_timings(cluster, {_peak_key(precision): _best_tflops(timings)}, timings)
+    return settings
+
+
+def _attention(cluster: Cluster, calibration: Calibration) -> Settings:
+    """It is torch's kernel that was timed. Where the vendor has a faster one, that one's efficiency stays."""
+    key = "attention_efficiency" if cluster.flash2_share == 1 else "flash2_share"
+    return _fit_timings(cluster, {key: 0.6}, calibration.of("attention"))
+
+
+def _launch(cluster: Cluster, calibration: Calibration) -> Settings:
+    """On a GPU that cost is the framework's."""
+    return _fit_timings(cluster, {"launch_us": 10.0}, calibration.of("launch")) if cluster.platform == "cpu" else {}
+
+
+def _links(cluster: Cluster, calibration: Calibration) -> Settings:
+    timings = [each for each in calibration.collectives if not leaves_the_links(cluster, each.collective)]
+    rates = achieved_rates(cluster)
+    is_rated = cluster.platform != "cpu" and cluster.link_gb_per_s
+    rate = {"link_efficiency": 0.75} if is_rated else {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
+    return _fit_collectives(cluster, rate | {"link_latency_us": rates.link_latency_s * 1e6}, timings)
+
+
+def _nics(cluster: Cluster, calibration: Calibration) -> Settings:
+    timings = [each for each in calibration.collectives if leaves_the_links(cluster, each.collective)]
+    gbps = achieved_rates(cluster).nic_bytes_per_s * cluster.devices_per_node * 8e-9 / NIC_EFFICIENCY
+    start = {"nic_gbps_per_node": gbps}
+    if cluster.linked_devices == 1:  # there was no link to find it on
+        start["link_latency_us"] = achieved_rates(cluster).link_latency_s * 1e6
+    return _fit_collectives(cluster, start, timings)
+
+
+def _fit_timings(cluster: Cluster, start: Settings, timings: Sequence[Timing]) -> Settings:
+    return _fit(cluster, start, lambda tried: [expected_s(tried, each) / each.time_s for each in timings])
+
+
+def _fit_collectives(cluster: Cluster, start: Settings, timings: Sequence[CollectiveTiming]) -> Settings:
+    def ratios(tried: Cluster) -> list[float]:
+        return [collective_s(achieved_rates(tried), each.collective) / each.time_s for each in timings]
+
+    return _fit(cluster, start, ratios) if timings else {}
+
+
+def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[float]]) -> Settings:
+    def moved(logs: Sequence[float]) -> Settings:
+        return {key: value * float(np.exp(log)) for (key, value), log in zip(start.items(), logs, strict=True)}
+
+    found = least_squares(
+        lambda logs: np.log(ratios(_with(cluster, moved(logs)))),
+        np.zeros(len(start)),
+        bounds=(-np.log(MOST_FACTOR), np.log(MOST_FACTOR)),
+        loss="soft_l1",
+        f_scale=OUTLIER,
+    )
+    return moved(found.x)
+
+
+def _with(cluster: Cluster, settings: Settings) -> Cluster:
+    return replace(cluster, **settings)  # type: ignore[arg-type]
+
+
+def _peak_key(precision: Precision) -> str:
+    return PEAK_KEYS[bits_of(precision)]
+
+
+def _best_tflops(timings: Sequence[Timing]) -> float:
+    return max(each.amount / min(each.times_s) for each in timings) / 1e12

@@ -1,0 +1,1 @@
+"""`autotune calibrate`: kernels, transfers and collectives, each timed alone."""

@@ -1,0 +1,100 @@
+"""The work of one device. Each call is made only when its turn comes, so that one has the memory at a time."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from autotune.schema.calibration import TRIFLE, TRIFLE_TOKENS, Timing
+from autotune.schema.cluster import Cluster
+from autotune.schema.recipe import LOW_PRECISIONS, Precision
+from autotune.schema.units import MIB
+
+from ..device import DTYPES
+from ..model import Decoder
+from .timing import Call
+
+# A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
+CPU_GEMMS = ((32, 32, 32), (256, 256, 256), (512, 1024, 256), (512, 256, 1024), (1024, 1024, 1024), (128, 2048, 512))
+GPU_GEMMS = ((256, 256, 256), (2048, 2048, 2048), (8192, 4096, 1024), (4096, 14336, 4096), (4096, 4096, 14336))
+CPU_ATTENTION = ((8, 256, 64), (4, 1024, 64))
+GPU_ATTENTION = ((64, 2048, 128), (32, 8192, 128), (64, 4096, 64))
+CPU_TENSOR_BYTES, GPU_TENSOR_BYTES = (4 * MIB, 32 * MIB), (64 * MIB, 256 * MIB)
+HOST_BYTES = 64 * MIB
+ADAMW_BYTES = 28  # that its step moves for each element
+
+Maker = Callable[[], AbstractContextManager[Call]]
+
+
+def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[tuple[Timing, Maker]]:
+    on_cpu, ordinary = device.type == "cpu", cluster.ordinary_precision
+    for precision in dict.fromkeys(["fp32", ordinary] if quick else ["fp32", *cluster.formats]):
+        for shape in () if cluster.emulates(precision) else CPU_GEMMS if on_cpu else GPU_GEMMS:
+            yield Timing(work="gemm", shape=shape, precision=precision), partial(_gemm, shape, precision, device)
+    for shape in CPU_ATTENTION if on_cpu else GPU_ATTENTION:
+        yield Timing(work="attention", shape=shape, precision=ordinary), partial(_attention, shape, ordinary, device)
+    for size_bytes in CPU_TENSOR_BYTES if on_cpu else GPU_TENSOR_BYTES:
+        yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
+    yield Timing(work="launch", shape=()), partial(_trifle, device)
+    yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
+    yield Timing(work="host_step", shape=(HOST_BYTES // 4 * ADAMW_BYTES,)), _host_step
+    if not quick:
+        yield Timing(work="disk", shape=(2 * HOST_BYTES,)), partial(_written_and_read, cluster.disk_path)
+
+
+def _gemm(shape: tuple[int, int, int], precision: Precision, device: torch.device) -> AbstractContextManager[Call]:
+    m, n, k = shape
+    a_MK, b_NK = (torch.randn(rows, k, device=device, dtype=DTYPES[precision]) for rows in (m, n))
+    if precision not in LOW_PRECISIONS:
+        return nullcontext(partial(F.linear, a_MK, b_NK))
+    from ..precision.native import cast_for_matmul  # nothing else here needs torchao
+
+    return nullcontext(cast_for_matmul("fp8_tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output"))
+
+
+def _attention(shape: tuple[int, int, int], precision: Precision, device: torch.device) -> AbstractContextManager[Call]:
+    q, k, v = (torch.randn(1, *shape, device=device, dtype=DTYPES[precision], requires_grad=True) for _ in "qkv")
+    grad = torch.randn_like(q)
+    return nullcontext(
+        lambda: torch.autograd.grad(F.scaled_dot_product_attention(q, k, v, is_causal=True), (q, k, v), grad)
+    )
+
+
+def _sum(size_bytes: int, device: torch.device) -> AbstractContextManager[Call]:
+    return nullcontext(partial(torch.add, *(torch.ones(size_bytes // 4, device=device) for _ in "ab")))
+
+
+def _trifle(device: torch.device) -> AbstractContextManager[Call]:
+    layers = Decoder(TRIFLE, first=False, last=False).to(device)
+    x_BSD = torch.ones(1, TRIFLE_TOKENS, TRIFLE.hidden, device=device, requires_grad=True)
+    return nullcontext(lambda: layers(x_BSD).sum().backward())
+
+
+def _there_and_back(device: torch.device) -> AbstractContextManager[Call]:
+    on_device = torch.ones(HOST_BYTES, dtype=torch.uint8, device=device)
+    on_host = torch.ones(HOST_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return nullcontext(lambda: on_device.copy_(on_host.copy_(on_device)))
+
+
+def _host_step() -> AbstractContextManager[Call]:
+    weights = torch.ones(HOST_BYTES // 4)
+    weights.grad = torch.ones_like(weights)
+    return nullcontext(torch.optim.AdamW([weights], fused=True).step)
+
+
+@contextmanager
+def _written_and_read(folder: str | None) -> Iterator[Call]:
+    def call() -> None:
+        os.pwrite(file.fileno(), content, 0)
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):  # or it would be read from memory
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        os.preadv(file.fileno(), [content], 0)
+
+    content = bytearray(os.urandom(HOST_BYTES))  # a file system may compress
+    with tempfile.TemporaryFile(dir=folder) as file:
+        yield call
