@@ -8,7 +8,7 @@ defaults:
   - parallelism: default
   - memory: default
   - search: default
-  - trainer: full
+  - trainer: auto
   - experiment: null
 
 job:

@@ -7,6 +7,7 @@ from support.ranks import Ranks
 
 # Set before anything imports Ray or MLflow, and inherited by every process that a test starts.
 os.environ.update(
+    AUTOTUNE_CACHE_DIR="",  # no test reads or writes the user's cache
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

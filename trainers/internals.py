@@ -1,7 +1,7 @@
 """Every private or version-dependent torch API that the trainers use. Tests pin each one's behaviour."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
 from torch._dynamo.utils import counters
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed import _functional_collectives, _symmetric_memory
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, schedules
 from torch.distributed.tensor import DTensor, _collective_utils, _redistribute, _sharding_prop
@@ -31,11 +31,11 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 __all__ = [
-    "Call",
-    "TorchDispatchMode",
     "STAGE_PASSES",
     "WAIT",
     "WRITING_COLLECTIVES",
+    "Call",
+    "TorchDispatchMode",
     "active_fake_mode",
     "all_gather_single",
     "all_to_all",
@@ -183,9 +183,9 @@ def kernels_wrapped(ops: Sequence[Any], device_key: str, wrapper: Callable[..., 
 def fake_tensors() -> Iterator[None]:
     """In here, new tensors have a shape and no memory. Meshes and parallel plans must be made before."""
     # DTensor would infer its shapes in our mode, and its tensors of the global size would count as the rank's.
-    with mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None):
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield
+    own_mode = mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None)
+    with own_mode, FakeTensorMode(allow_non_fake_inputs=True):
+        yield
 
 
 def is_fake(tensor: Tensor) -> bool:
@@ -233,9 +233,7 @@ STAGE_PASSES: dict[str, Literal["forward", "backward"]] = {
     "backward_weight_one_chunk": "backward",
 }
 WAIT = torch.ops._c10d_functional.wait_tensor.default
-WRITING_COLLECTIVES = [
-    getattr(torch.ops.c10d, name).default for name in ("_reduce_scatter_base_", "alltoall_base_")
-]
+WRITING_COLLECTIVES = [getattr(torch.ops.c10d, name).default for name in ("_reduce_scatter_base_", "alltoall_base_")]
 
 
 def collective_call(op: Any, args: Sequence[Any]) -> Call | None:

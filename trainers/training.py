@@ -55,7 +55,7 @@ class Training:
         uncut: bool = False,
         host: Host | None = None,
     ) -> None:
-        """A proxy builds only some `layers`. `uncut` gives it both ends of the model and no pipeline, whatever pp is."""
+        """A proxy builds only some `layers`. `uncut` gives it both ends of the model and no pipeline."""
         problem, recipe, job = run.problem, run.recipe, run.problem.job
         if kept_in_bf16 is None:
             kept_in_bf16 = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)

@@ -37,13 +37,20 @@ class Gate:
         self._request, self._observer = request, observer
         self._results = {(each.model, choice_of(each.recipe)): each.gate for each in trials if each.gate}
         self._outcomes: dict[Run, Outcome] = {}  # so that all choices share the reference
+        self._unbilled_device_s = 0.0
 
     def result_for(self, model: Model, recipe: Recipe) -> GateResult | None:
         return self._results.get((model, choice_of(recipe)))
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
         rounds = choice_of(recipe) != reference_of(recipe)
-        return bool(self._request.gate.steps) and rounds and self.result_for(model, recipe) is None
+        can_run = self._request.gate.steps and self._request.trainer.kind != "trace"
+        return bool(can_run) and rounds and self.result_for(model, recipe) is None
+
+    def bill(self, outcome: Outcome) -> Outcome:
+        """With the device-seconds that the gate has taken since it last billed one."""
+        device_s, self._unbilled_device_s = self._unbilled_device_s, 0
+        return replace(outcome, device_s=(outcome.device_s or 0) + device_s)
 
     def expected_s(self, model: Model, recipe: Recipe) -> float:
         runs = [run for run in gate_runs(self._request, model, recipe) if run not in self._outcomes]
@@ -58,6 +65,7 @@ class Gate:
             self._observer.status(f"Quality gate: {label} against fp32, for {settings.steps} steps of {subject.name}.")
             timeout_s = min(most_s, DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * sum(map(_predicted_s, due)))
             self._outcomes |= zip(due, pool.side_by_side(due, settings.entry, timeout_s), strict=True)
+            self._unbilled_device_s += sum(self._outcomes[run].device_s or 0 for run in due)
         lossy, *references = (self._outcomes[run] for run in runs)
         broken = [each for each in references if each.status != "ok"] + [lossy] * (
             lossy.status not in ("ok", "rejected")
@@ -141,7 +149,7 @@ def _on_one_device(problem: Problem, settings: GateSettings, rounds_tokens: bool
         problem,
         # The router is left to itself, since noise that misleads it is a part of a format's cost.
         job=replace(job, seq_len=seq_len, global_batch=-(-tokens // seq_len), expert_imbalance=None),
-        cluster=replace(cluster, devices=1, devices_per_node=1),
+        cluster=cluster.one_device,
     )
 
 

@@ -21,7 +21,6 @@ from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import FP8_SCALINGS, PLAIN, Axes, Recipe
 from autotune.schema.request import Request
-from autotune.schema.units import counted
 from autotune.search.belief import Belief
 from autotune.search.candidates import Candidates
 from autotune.search.history import History
@@ -118,14 +117,19 @@ def count_fitting(request: Request, candidates: Candidates) -> int:
     return int(np.sum(candidates.belief.forecast().fit_probability >= request.search.likely_to_fit))
 
 
+def check_disk(request: Request) -> None:
+    folder = request.problem.cluster.disk_path
+    if folder and request.ray.address is None and not (Path(folder).is_dir() and os.access(folder, os.W_OK)):
+        raise BadInput(f"cluster.disk_path={folder} is not a folder that can be written. Name one, or leave it out.")
+
+
 def gang_limit(request: Request) -> int:
     """The most trials that may run at once. Raises BadInput if this machine cannot run even one."""
     wanted = request.search.concurrency or request.search.trials
     if request.ray.address is not None:
         return wanted  # the pool takes what that cluster has free
     cluster = request.problem.cluster
-    if (folder := cluster.disk_path) and not (Path(folder).is_dir() and os.access(folder, os.W_OK)):
-        raise BadInput(f"cluster.disk_path={folder} is not a folder that can be written. Name one, or leave it out.")
+    check_disk(request)
     if cluster.platform == "cpu":
         if cluster.devices > (most := machine.cpu_ranks_with_memory(0)):
             raise BadInput(
@@ -139,10 +143,10 @@ def gang_limit(request: Request) -> int:
     if len(gpus) < cluster.devices or any(
         (gpu.device, gpu.platform) != (cluster.device, cluster.platform) for gpu in gpus
     ):
-        found = f"{counted(len(gpus), 'GPU')} ({gpus[0].device})" if gpus else "no GPU"
         raise BadInput(
-            f"Trials need cluster.devices={cluster.devices} of cluster.device={cluster.device}, and torch sees {found} "
-            "here. Use cluster=local for this machine, or ray.address= for a Ray cluster that has them."
+            f"This needs cluster.devices={cluster.devices} of cluster.device={cluster.device}, and torch sees "
+            f"{machine.gpus_in_words()} here. Use cluster=local for this machine, or ray.address= for a Ray cluster "
+            "that has them. A sweep can do with fewer: trainer=slice needs one, and trainer=trace none."
         )
     return min(wanted, len(gpus) // cluster.devices)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.api.observer import Observer
 from autotune.api.preflight import deadline_s, find_candidates, gang_limit
+from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome, Prediction
 from autotune.schema.request import Request
 from autotune.schema.run import Run
@@ -14,6 +15,10 @@ from autotune.workers.start import warm_pool
 
 def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run, Prediction]:
     """The recipe to train. A field that the request leaves open takes its plainest value that should fit."""
+    if request.trainer.is_proxy:
+        raise BadInput(
+            f"trainer={request.trainer.kind} trains nothing. `autotune sweep` takes it, also for one recipe."
+        )
     candidates = find_candidates(replace(request, baseline=None), observer or Observer())
     forecast = candidates.belief.forecast()
     likely = np.flatnonzero(forecast.fit_probability >= max(0.5, request.search.likely_to_fit))

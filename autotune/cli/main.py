@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotune import __version__
-from autotune.cli import config, explain, plan, predict, presets, replay, shape, sweep, train, ui
+from autotune.cli import calibrate, config, explain, plan, predict, presets, replay, shape, sweep, train, ui
 from autotune.cli.arguments import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
@@ -16,6 +16,7 @@ COMMANDS = {
     "plan": plan,
     "explain": explain,
     "shape": shape,
+    "calibrate": calibrate,
     "predict": predict,
     "replay": replay,
     "train": train,

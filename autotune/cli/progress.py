@@ -56,7 +56,7 @@ class ConsoleObserver(Observer):
         self.bars.remove_task(self._tasks.pop(number))
         start = f"{self._names.pop(number)}: {outcome.status}"
         if outcome.figures:
-            self._console.print(f"{start}, {outcome.figures.time_evidence} {outcome.figures}")
+            self._console.print(f"{start}, {outcome.figures.evidence} {outcome.figures}")
         else:
             self._console.print(f"{start}, {first_line(outcome.message)}", style="red")
 

@@ -5,10 +5,11 @@ import shlex
 from rich.table import Table
 
 from autotune.cli.console import autotune_command, executable, new_table, plain_console, print_table, routing_of
+from autotune.cli.evidence import evidence_lines
 from autotune.cli.numerics import format_lines, print_gate
 from autotune.cli.verdict import print_verdict
 from autotune.results.folder import BEST_RUN
-from autotune.schema.outcome import Trial
+from autotune.schema.outcome import Trial, standing
 from autotune.schema.result import SweepResult, figures_of
 from autotune.schema.units import counted, format_bytes, format_seconds, format_share
 
@@ -30,7 +31,7 @@ def print_summary(result: SweepResult) -> None:
     reason = STOP_REASONS[result.stop_reason].format(tolerance=format_share(result.request.search.tolerance))
     if result.stop_reason == "exhausted" and any(trial.gate and trial.gate.faults for trial in result.trials):
         reason += " and to pass the quality gate"
-    is_test, count = result.request.search.must_pass, len(result.trials)
+    is_test, count = result.request.search.must_pass, len(standing(result.trials))
     if not is_test or result.stop_reason != "exhausted":
         console.print(f"Stopped after {counted(count, 'trial')}: {reason}.")
     print_gate(console, result)
@@ -39,8 +40,8 @@ def print_summary(result: SweepResult) -> None:
         console.print(f"Passed:   {passed} of {counted(count, 'trial')}", style="red" if result.failed else "green")
     elif verdict is not None:
         print_verdict(console, result, verdict)
-    for heading, text in format_lines(result):
-        console.print(f"{heading + ':':<10}{text}")
+    for heading, text in (*format_lines(result), *evidence_lines(result)):
+        console.print(f"{heading + ':' * bool(heading):<10}{text}")
     if routing := next(filter(None, map(routing_of, result.request.problems)), None):
         console.print(f"Routing:  {routing}")
     console.print(f"Results:  {result.out}")
@@ -65,7 +66,11 @@ def _trials_table(result: SweepResult) -> Table:
         remark = ", ".join(word for word, holds in remarks.items() if holds)
         table.add_row(str(trial.number), result.label(trial), *_cells(trial), remark)
     for trial in result.failed:
-        table.add_row(str(trial.number), result.label(trial), trial.outcome.status, style="red")
+        outcome = trial.outcome
+        needed = [*[""] * 3, format_bytes(outcome.needed_bytes)] if outcome.needed_bytes else [""] * 4
+        table.add_row(
+            str(trial.number), result.label(trial), outcome.status, *needed, outcome.memory_evidence, style="red"
+        )
     return table
 
 
@@ -78,8 +83,14 @@ def _cells(trial: Trial) -> list[str]:
         "-" if spread_s is None else f"{spread_s / figures.step_time_s:.1%}",
         f"{figures.mfu:.1%}",
         format_bytes(figures.peak_bytes),
-        "/".join(dict.fromkeys([figures.time_evidence, figures.memory_evidence])),
+        figures.evidence,
     ]
+
+
+def _train_purpose(best: Trial) -> str:
+    return (
+        "train the winner for longer" if best.outcome.trainer == "full" else "measure the winner, on the whole cluster"
+    )
 
 
 def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
@@ -92,7 +103,8 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
         commands.append(("go on without a time limit", f"{autotune} sweep {out} search.time_s=null"))
     if result.stop_reason in ("trials", "converged"):
         further = (
-            f"search.trials={2 * len(result.trials)}" + " search.tolerance=0" * result.request.search.stops_by_itself
+            f"search.trials={2 * len(standing(result.trials))}"
+            + " search.tolerance=0" * result.request.search.stops_by_itself
         )
         commands.append(("search further", f"{autotune} sweep {out} {further}"))
     if result.best is not None and not result.request.search.must_pass:
@@ -103,7 +115,7 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
         )
         torchrun = f"{executable('torchrun')} {nodes} --nproc-per-node {cluster.devices_on_a_node}"
         commands += [
-            ("train the winner for longer", f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
+            (_train_purpose(result.best), f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
             (
                 "or without Ray" + (", on every node" if cluster.nodes > 1 else ""),
                 f"{torchrun} -m autotune.trainers {shlex.quote(str(result.out / BEST_RUN))} --steps {LONGER_RUN_STEPS}",

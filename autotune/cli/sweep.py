@@ -11,6 +11,8 @@ examples:
   autotune sweep baseline=mine.yaml search.time_s=600 search.history=sweeps
   autotune sweep search.objective=throughput,memory
   autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
+  autotune sweep model=llama3-70b cluster=h100 cluster.devices=512          on one H100: slices
+  autotune sweep model=llama3-70b cluster=h100 cluster.devices=64 trainer=trace    on any CPU
 """
 
 import argparse
@@ -18,6 +20,7 @@ import json
 
 from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
 from autotune.schema.errors import AutotuneError, NothingFits
+from autotune.schema.outcome import standing
 from autotune.schema.result import SweepResult
 
 
@@ -57,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _no_winner(result: SweepResult) -> AutotuneError:
-    others = [trial for trial in result.trials if trial.outcome.status != "oom"]
+    others = [trial for trial in standing(result.trials) if trial.outcome.status != "oom"]
     if not others and all(trial.outcome.of_host for trial in result.trials) and result.trials:
         return NothingFits(f"Every trial ran out of room to offload to. {result.trials[0].outcome.message}")
     if not others:

@@ -6,6 +6,8 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.cli.console import new_table, print_table
+from autotune.cli.evidence import evidence_of
+from autotune.schema.outcome import standing
 from autotune.schema.recipe import as_typed
 from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
 from autotune.schema.units import format_bytes, format_share
@@ -49,11 +51,11 @@ def _interval(finalist: Finalist) -> str:
 def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
     request, best, cluster = result.request, verdict.best.trial, result.problem.cluster
     figures = figures_of(best)
+    runs = f" ({_interval(verdict.best) or 'one run'})" * (figures.time_evidence != "predicted")
     yield (
         "",
-        f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device ({_interval(verdict.best) or 'one run'}), "
-        f"peak {format_bytes(figures.peak_bytes)} of {format_bytes(cluster.memory_bytes)}, "
-        f"{figures.time_evidence} on {best.outcome.device_name}",
+        f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device{runs}, "
+        f"peak {format_bytes(figures.peak_bytes)} of {format_bytes(cluster.memory_bytes)}, " + evidence_of(best),
     )
     if cost := cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device):
         yield "Cost", f"{cost:,.2f} for a billion tokens, at {cluster.price_per_device_hour:g} a device-hour"
@@ -89,10 +91,16 @@ def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tup
     request, best, baseline = result.request, verdict.best.trial, result.baseline
     if baseline is None:
         own = (
-            trial for trial in result.trials if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
+            trial.outcome.status if trial.number in verdict.dropped or not trial.outcome.figures else "unlike"
+            for trial in standing(result.trials)
+            if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
         )
-        status = next((trial.outcome.status for trial in own), None)
-        reasons = {None: "there is no baseline", "ok": "yours failed when run again"}
+        status = next(own, None)
+        reasons = {
+            None: "there is no baseline",
+            "ok": "yours failed when run again",
+            "unlike": f"the time of yours is not {figures_of(best).time_evidence}",
+        }
         yield "Speed-up", "unknown: " + reasons.get(status, f"yours ended as {status}")
         return
     name = "yours" if request.baseline else _plainest(result)
@@ -118,7 +126,9 @@ def _plainest(result: SweepResult) -> str:
     """A plainer recipe that failed for another reason than memory may well fit."""
     assert result.baseline is not None
     intricacy = result.problem.intricacy
-    plainer = (trial for trial in result.trials if intricacy(trial.recipe) < intricacy(result.baseline.recipe))
+    plainer = (
+        trial for trial in standing(result.trials) if intricacy(trial.recipe) < intricacy(result.baseline.recipe)
+    )
     return f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
 
 

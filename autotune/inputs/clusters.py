@@ -12,8 +12,10 @@ from autotune.schema.errors import BadInput, require_positive, suggest
 from autotune.schema.units import format_bytes
 
 
-def build_cluster(section: dict[str, Any], presets: Presets, *, here: bool) -> tuple[Cluster, list[str]]:
-    """`here` says that trials will run on this machine. Returns notes for the user too."""
+def build_cluster(
+    section: dict[str, Any], presets: Presets, *, here: bool, one_rank: bool = False
+) -> tuple[Cluster, list[str]]:
+    """`here` says that trials will run on this machine, perhaps `one_rank` of each. Returns notes for the user too."""
     stated = {key: value for key, value in section.items() if value is not None}
     require_keys("cluster", stated, ["device"])
     device = convert("cluster.device", stated.pop("device"), str).lower()
@@ -31,10 +33,11 @@ def build_cluster(section: dict[str, Any], presets: Presets, *, here: bool) -> t
         values["formats"] = [values["formats"]]
 
     on_cpu, notes = values["platform"] == "cpu", []
-    host_share_bytes = machine.cpu_memory_per_rank_bytes(devices)
+    ranks_here = 1 if one_rank else devices
+    host_share_bytes = machine.cpu_memory_per_rank_bytes(ranks_here)
     if on_cpu:
         values.setdefault("formats", ["fp32", "bf16"] if machine.cpu_has_bf16() else ["fp32"])
-        values.setdefault("memory", exact_size(host_share_bytes))
+        values.setdefault("memory", exact_size(machine.cpu_memory_per_rank_bytes(devices)))
     require_keys("cluster", values, ["memory"])
     values.setdefault("formats", ["fp32", "bf16"])
     for key in ("host_memory", "disk"):
@@ -44,8 +47,9 @@ def build_cluster(section: dict[str, Any], presets: Presets, *, here: bool) -> t
     memory_bytes = parse_bytes("cluster.memory", memory)
     if on_cpu and here and memory_bytes > host_share_bytes:
         memory_bytes = host_share_bytes
+        ranks = "a slice" if one_rank else f"each of {devices} CPU ranks"
         notes.append(
-            f"cluster.memory={memory} is more than this machine can give each of {devices} CPU ranks. "
+            f"cluster.memory={memory} is more than this machine can give {ranks}. "
             f"The limit is {format_bytes(memory_bytes)}."
         )
     if on_cpu and here:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import psutil
 
 from autotune.schema.cluster import Platform
 from autotune.schema.errors import AutotuneError
-from autotune.schema.units import GIB, MIB
+from autotune.schema.units import GIB, MIB, counted
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -61,9 +62,13 @@ class Gpu:
 
     @property
     def device(self) -> str:
-        """Its name in the catalogue, or else its own in the same style."""
-        known = (device for pattern, device in CATALOGUE_NAMES.items() if re.search(pattern, self.name))
-        return next(known, "-".join(re.findall(r"[a-z0-9]+", self.name.lower())))
+        return device_called(self.name)
+
+
+def device_called(name: str) -> str:
+    """A GPU's name in the catalogue, or else its own in the same style."""
+    known = (device for pattern, device in CATALOGUE_NAMES.items() if re.search(pattern, name))
+    return next(known, "-".join(re.findall(r"[a-z0-9]+", name.lower())))
 
 
 @cache
@@ -72,6 +77,11 @@ def gpus() -> tuple[Gpu, ...]:
     if not any(Path(driver).exists() for driver in GPU_DRIVER_FILES):
         return ()
     return probe_gpus()
+
+
+def gpus_in_words() -> str:
+    kinds = ", ".join(dict.fromkeys(gpu.device for gpu in gpus()))
+    return f"{counted(len(gpus()), 'GPU')} ({kinds})" if kinds else "no GPU"
 
 
 def probe_gpus() -> tuple[Gpu, ...]:
@@ -90,6 +100,13 @@ def cpu_has_bf16() -> bool:
     with suppress(OSError):
         return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()))
     return False
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor()
 
 
 def cpu_cores() -> int:

@@ -17,6 +17,7 @@ from autotune.inputs.jobs import build_job
 from autotune.inputs.models import DERIVED, build_models
 from autotune.inputs.overrides import Overrides, parse_overrides
 from autotune.inputs.presets import Presets, find_presets
+from autotune.inputs.rate_cache import is_unrated_local, read_cached_rates
 from autotune.inputs.search import build_search
 from autotune.inputs.typed import build, convert, require_keys
 from autotune.rules.jobs import check_job
@@ -33,18 +34,24 @@ CONFIG = "config.yaml"  # in a sweep's folder
 
 
 def load_request(
-    words: Sequence[str], *, config_dir: Path | None = None, one_recipe: bool = False, model_axes: bool = True
+    words: Sequence[str],
+    *,
+    config_dir: Path | None = None,
+    one_recipe: bool = False,
+    model_axes: bool = True,
+    cached_rates: bool = True,
 ) -> Request:
     """The first word may be a saved config or a sweep's folder.
 
-    With `one_recipe`, a folder stands for its winner, and a list of values is refused.
+    With `one_recipe`, a folder stands for its winner, and a list of values is refused. Without `cached_rates`,
+    cluster=local has the catalogue's.
     """
     presets = find_presets(config_dir)
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
     for key, value in overrides.values.items():
         if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
             raise BadInput(f"{key} has several values, and this command takes one recipe. `sweep` and `plan` search.")
-    request = _build(compose_config(overrides, presets, config_dir), presets)
+    request = _build(compose_config(overrides, presets, config_dir), presets, cached_rates)
     return request if model_axes and not one_recipe else _of_one_model(request)
 
 
@@ -96,19 +103,27 @@ def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overr
     return parse_overrides(words, presets, saved)
 
 
-def _build(composed: Composed, presets: Presets) -> Request:
+def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> Request:
     config = composed.config
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
     trainer = build(TrainerSettings, "trainer", config["trainer"])
     (model, *other_models), left_out = build_models(config["model"])
-    cluster, cluster_notes = build_cluster(config["cluster"], presets, here=ray.address is None)
+    here = ray.address is None and trainer.kind != "trace"
+    cluster, cluster_notes = build_cluster(config["cluster"], presets, here=here, one_rank=trainer.kind == "slice")
+    unrated = ray.address is None and is_unrated_local(config["cluster"])
+    if rates := unrated and cached_rates and read_cached_rates(cluster):
+        cluster = cluster.with_rates(rates)
     job, job_notes = build_job(config["job"], model, cluster)
     framework = build_framework(config["framework"])
     emulate = trainer.emulate and framework.built_in
     problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
     check_job(problem)
     axes, axis_notes = build_axes(config["recipe"], cluster, emulate=emulate, could_emulate=framework.built_in)
+    if trainer.kind == "trace" and axes["compile"] is None:
+        axes |= {"compile": (False,)}
+        if cluster.platform != "cpu":  # where a trial would not compile either
+            axis_notes.append("Left out: compile, which a trace cannot follow. recipe.compile=false,true keeps it in.")
     search = build_search(config["search"])
     if "cost" in search.objective and cluster.price_per_device_hour is None:
         raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")
@@ -147,6 +162,7 @@ def _build(composed: Composed, presets: Presets) -> Request:
             *axis_notes,
             *case_notes,
         ),
+        awaits_calibration=unrated and not rates,
     )
 
 

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -32,7 +31,7 @@ def calibrated(cluster: Cluster, calibration: Calibration) -> Settings:
     """A vendor's peaks stay as they are, since MFU is a share of them."""
     settings: Settings = {}
     for fit in (_transfers, _gemms, _other_formats, _attention, _launch, _links, _nics):
-        settings |= fit(_with(cluster, settings), calibration)
+        settings |= fit(cluster.with_rates(settings), calibration)
     return {key: float(f"{value:.3g}") for key, value in settings.items()}
 
 
@@ -47,7 +46,13 @@ def expected_s(cluster: Cluster, timing: Timing) -> float:
         heads, length, size = timing.shape
         flops_per_s *= cluster.flash2_share
         forward_s = flash_forward_s(
-            rates, queries=heads * length, keys=length / 2, span=length, qk_dim=size, v_dim=size, flops_per_s=flops_per_s
+            rates,
+            queries=heads * length,
+            keys=length / 2,
+            span=length,
+            qk_dim=size,
+            v_dim=size,
+            flops_per_s=flops_per_s,
         )
         return float((1 + FLASH_BACKWARD_COST) * forward_s)
     if timing.work == "launch":
@@ -87,13 +92,13 @@ def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
     timings = calibration.of("gemm", precision := cluster.ordinary_precision)
     peak = {} if cluster.peak_flops_per_s(precision) else {_peak_key(precision): _best_tflops(timings)}
     start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
-    return peak | _fit_timings(_with(cluster, peak), start, timings)
+    return peak | _fit_timings(cluster.with_rates(peak), start, timings)
 
 
 def _other_formats(cluster: Cluster, calibration: Calibration) -> Settings:
     settings: Settings = {}
     for precision in dict.fromkeys(each.precision for each in calibration.of("gemm")):
-        if not _with(cluster, settings).peak_flops_per_s(precision):
+        if not cluster.with_rates(settings).peak_flops_per_s(precision):
             timings = calibration.of("gemm", precision)
             settings |= _fit_timings(cluster, {_peak_key(precision): _best_tflops(timings)}, timings)
     return settings
@@ -113,8 +118,8 @@ def _launch(cluster: Cluster, calibration: Calibration) -> Settings:
 def _links(cluster: Cluster, calibration: Calibration) -> Settings:
     timings = [each for each in calibration.collectives if not leaves_the_links(cluster, each.collective)]
     rates = achieved_rates(cluster)
-    is_rated = cluster.platform != "cpu" and cluster.link_gb_per_s
-    rate = {"link_efficiency": 0.75} if is_rated else {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
+    # A GPU's link_gb_per_s is the vendor's, and having one says that it has NVLink.
+    rate = {"link_gb_per_s": rates.link_bytes_per_s / 1e9} if cluster.platform == "cpu" else {"link_efficiency": 0.75}
     return _fit_collectives(cluster, rate | {"link_latency_us": rates.link_latency_s * 1e6}, timings)
 
 
@@ -143,17 +148,13 @@ def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[flo
         return {key: value * float(np.exp(log)) for (key, value), log in zip(start.items(), logs, strict=True)}
 
     found = least_squares(
-        lambda logs: np.log(ratios(_with(cluster, moved(logs)))),
+        lambda logs: np.log(ratios(cluster.with_rates(moved(logs)))),
         np.zeros(len(start)),
         bounds=(-np.log(MOST_FACTOR), np.log(MOST_FACTOR)),
         loss="soft_l1",
         f_scale=OUTLIER,
     )
     return moved(found.x)
-
-
-def _with(cluster: Cluster, settings: Settings) -> Cluster:
-    return replace(cluster, **settings)  # type: ignore[arg-type]
 
 
 def _peak_key(precision: Precision) -> str:

@@ -48,8 +48,7 @@ def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> Memory:
 
 def projected_memory(problem: Problem, recipe: Recipe, of_slice: Recipe, measured: Slice) -> Memory:
     """Where there is no trace: the prediction, off by as much as that of the slice proved to be."""
-    layouts, built = Layouts(problem, Recipes.of([recipe])), slice_layers(problem, of_slice)
-    alone = replace(of_slice, pp=1, bf16_last_layers=0)
+    built, alone = slice_layers(problem, of_slice), replace(of_slice, pp=1, bf16_last_layers=0)
     cluster = replace(problem.cluster, devices=problem.cluster.devices // recipe.pp, devices_per_node=1)
     model = replace(
         problem.model,
@@ -58,9 +57,16 @@ def projected_memory(problem: Problem, recipe: Recipe, of_slice: Recipe, measure
         full_attention_layers=min(problem.model.full_attention_layers, len(built)),
     )
     left_out = max(0, problem.accumulation_steps(recipe) - PROXY_MICRO_BATCHES)
-    job = replace(problem.job, global_batch=problem.job.global_batch - left_out * recipe.micro_batch * problem.dp(recipe))
+    job = replace(
+        problem.job, global_batch=problem.job.global_batch - left_out * recipe.micro_batch * problem.dp(recipe)
+    )
     predicted = price(replace(problem, model=model, job=job, cluster=cluster), Recipes.of([alone]))
-    ratio, activations = measured.allocated_bytes / float(predicted.allocated_bytes[0]), activations_of(layouts)
+    return predicted_memory(problem, recipe, measured.allocated_bytes / float(predicted.allocated_bytes[0]))
+
+
+def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Memory:
+    layouts = Layouts(problem, Recipes.of([recipe]))
+    activations = activations_of(layouts)
 
     def of_stage(stage: Stage) -> tuple[float, float]:
         held = StageMemory(layouts, stage, activations)
@@ -89,7 +95,7 @@ def collective_s(rates: Rates, collective: Collective) -> float:
         "broadcast": group.broadcast_s,
         "send": group.send_s,
     }
-    return _plain(prices[collective.kind](collective.size_bytes))  # type: ignore[operator]
+    return _plain(prices[collective.kind](collective.size_bytes))
 
 
 def projected_step_s(problem: Problem, recipe: Recipe, slices: Sequence[Slice]) -> float:
@@ -111,11 +117,15 @@ def _stage_cost(problem: Problem, recipe: Recipe, slices: Sequence[Slice], stage
     rates, factor, first = achieved_rates(problem.cluster), overheads(problem).network_factor, slices[0]
 
     def network_s(cost: Cost, *purposes: str) -> float:
-        return factor * sum(each.calls * collective_s(rates, each) for each in cost.collectives if each.purpose in purposes)
+        return factor * sum(
+            each.calls * collective_s(rates, each) for each in cost.collectives if each.purpose in purposes
+        )
 
     def of_pass(cost: Cost) -> Tally:
         hidden_s = recipe.tp_overlap * OVERLAP_HIDES * min(network_s(cost, "tp"), OVERLAP_WINDOW * cost.time_s)
-        return Tally(passes=cost.time_s + network_s(cost, "tp", "cp", "ep") - hidden_s, dp=network_s(cost, "dp") / factor)
+        return Tally(
+            passes=cost.time_s + network_s(cost, "tp", "cp", "ep") - hidden_s, dp=network_s(cost, "dp") / factor
+        )
 
     def of_part(part: Part) -> Tally:
         """The micro-batches that were left out are as the second."""
@@ -124,7 +134,10 @@ def _stage_cost(problem: Problem, recipe: Recipe, slices: Sequence[Slice], stage
             total += of_pass(cost) * (1 + left_out * (number == 1))
         return total
 
-    kinds, chunks = layer_kinds(problem, recipe), chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)
+    kinds, chunks = (
+        layer_kinds(problem, recipe),
+        chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp),
+    )
     layers = {kind: of_part(part) for each in slices for kind, part in each.layers.items()}
     total = of_part(first.embedding) * (stage == 0) + of_part(first.head) * (stage == recipe.pp - 1)
     for number in (number for chunk in chunks[stage :: recipe.pp] for number in chunk):

@@ -42,6 +42,9 @@ class Folder:
     def result_files(self) -> list[Path]:
         return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
 
+    def write_config(self, request: Request) -> None:
+        write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
+
     def write_result(self, result: SweepResult) -> None:
         write_json(self.path / RESULT, result.to_json())
         if result.trials:
@@ -61,7 +64,7 @@ def open_folder(request: Request) -> Iterator[Folder]:
     path, identity = folder_path(request), identity_of(request)
     with _locked(path):
         folder = Folder(path, _resume(path, identity) if (path / MANIFEST).exists() else _claim(path, identity))
-        write_yaml(path / CONFIG, {**to_config(request), "out": None})
+        folder.write_config(request)
         yield folder
 
 

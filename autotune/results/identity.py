@@ -52,6 +52,7 @@ def identity_of(request: Request) -> Identity:
             for field, values in request.axes.items()
             if values != ()
         },
+        **({"trainer.kind": trainer.kind} if trainer.is_proxy else {}),  # auto and full share their trials
         "trainer.entry": trainer.entry,
         "trainer.steps": trainer.steps,
         "trainer.warmup_steps": trainer.warmup_steps,

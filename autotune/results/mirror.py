@@ -12,7 +12,7 @@ from typing import Any
 from autotune.inputs.request import to_config
 from autotune.results.folder import Folder
 from autotune.results.tracking import EXPERIMENT, Tracking, without_credentials
-from autotune.schema.outcome import Trial
+from autotune.schema.outcome import Outcome, Trial
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult, Verdict, figures_of
 from autotune.schema.units import GIB
@@ -103,7 +103,7 @@ class SweepRuns:
             if f"{section}.{key}" not in stored
         }
         tags: dict[str, str] = {"stop_reason": result.stop_reason}
-        metrics = {"trials": float(len(result.trials))}
+        metrics = {"trials": float(len(result.trials)), "device_s": sum(result.device_s.values())}
         if result.verdict is not None:
             self._log_finals(result.verdict, len(result.trials))
             tags |= {"best": result.label(result.verdict.best.trial), "verdict": result.verdict.kind}
@@ -148,7 +148,8 @@ class SweepRuns:
             "status": outcome.status,
             "device_name": outcome.device_name,
             "time_evidence": outcome.figures and outcome.figures.time_evidence,
-            "memory_evidence": outcome.figures and outcome.figures.memory_evidence,
+            "memory_evidence": outcome.memory_evidence,
+            "trainer": outcome.trainer,
             "emulated": str(problem.emulates(recipe)).lower(),
             "gate": trial.gate and trial.gate.verdict,
             "mlflow.note.content": outcome.message[:2000],
@@ -159,6 +160,8 @@ class SweepRuns:
             "predicted_peak_gib": prediction.peak_bytes / GIB,
             "fit_probability": prediction.fit_probability,
             **_measured(trial),
+            **_of_proxies(outcome),
+            **({} if outcome.device_s is None else {"device_s": outcome.device_s}),
         }
         metrics = [(key, value, 0) for key, value in figures.items()]
         if gate := trial.gate:
@@ -217,6 +220,12 @@ def _measured(trial: Trial) -> dict[str, float]:
         "peak_gib": figures.peak_bytes / GIB,
         **spread,
     }
+
+
+def _of_proxies(outcome: Outcome) -> dict[str, float]:
+    traced_bytes = outcome.trace.fullest.memory_bytes if outcome.trace else {}
+    sizes_bytes = {"needed": outcome.needed_bytes, **{f"traced_{name}": size for name, size in traced_bytes.items()}}
+    return {f"{name}_gib": size / GIB for name, size in sizes_bytes.items() if size}
 
 
 def _ms(time_s: float) -> int:

@@ -54,7 +54,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "peak_reserved_gib": figures and figures.peak_bytes / GIB,
         "memory_rank": figures and "max",
         "time_evidence": figures and figures.time_evidence,
-        "memory_evidence": figures and figures.memory_evidence,
+        "memory_evidence": trial.outcome.memory_evidence,
         "emulated": problem.emulates(trial.recipe),
         "notes": f"trial={trial.number}",
     }

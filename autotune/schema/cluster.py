@@ -1,12 +1,15 @@
 """The hardware that one job runs on."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
+
+RATE_ENDINGS = ("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us", "_share")  # of the settings' names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +95,17 @@ class Cluster:
     @property
     def nodes(self) -> int:
         return self.devices // self.devices_on_a_node
+
+    @property
+    def one_device(self) -> "Cluster":
+        return replace(self, devices=1, devices_per_node=1)
+
+    def with_rates(self, rates: Mapping[str, float]) -> "Cluster":
+        return replace(self, **rates)  # type: ignore[arg-type]
+
+    def copies_in(self, nodes: Iterable[int]) -> int:
+        """How many such jobs can run at once, on nodes of so many devices."""
+        return sum(devices // self.devices_on_a_node for devices in nodes) // self.nodes
 
     @property
     def host_capacity_bytes(self) -> int | None:

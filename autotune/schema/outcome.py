@@ -9,12 +9,14 @@ from autotune.schema.gate import GateResult
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
+from autotune.schema.readings import Trace
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Event, Failure, Probe, Run, Started, Step
 from autotune.schema.units import GIB, format_bytes, format_seconds
 
 Status = Literal["ok", "oom", "rejected", "pruned", "timeout", "failed"]
 Evidence = Literal["predicted", "traced", "projected", "measured"]
+Rung = Literal["trace", "slice", "full"]  # the cheapest first
 
 SPREAD_IN_DEVIATIONS = 1.349  # the interquartile range of a normal distribution
 
@@ -44,6 +46,11 @@ class Figures:
         """The steps' standard deviation as a share of their time, by a measure that a stray step does not move."""
         return (self.step_time_spread_s or 0) / SPREAD_IN_DEVIATIONS / self.step_time_s
 
+    @property
+    def evidence(self) -> str:
+        """Of the time, and then of the memory if that is another."""
+        return "/".join(dict.fromkeys([self.time_evidence, self.memory_evidence]))
+
     def __str__(self) -> str:
         return (
             f"{self.tokens_per_s_per_device:,.0f} tokens/s/device, step {format_seconds(self.step_time_s)}, "
@@ -63,6 +70,15 @@ class Outcome:
     traceback: str = ""
     probes: tuple[Probe, ...] = ()
     of_host: bool = False  # as in Failure
+    trainer: Rung = "full"
+    trace: Trace | None = None
+    needed_bytes: int | None = None  # where a proxy finds that the job would run out of memory
+    needed_evidence: Evidence | None = None
+    device_s: float | None = None  # summed over the devices, with that of a quality gate which it had to wait for
+
+    @property
+    def memory_evidence(self) -> Evidence | None:
+        return self.figures.memory_evidence if self.figures else self.needed_evidence
 
     @classmethod
     def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False) -> "Outcome":
@@ -89,17 +105,20 @@ class Outcome:
         return cls(**asdict(failure), steps=steps, probes=probes, device_name=started.device_name if started else None)
 
 
+def spread_of(times_s: Sequence[float]) -> float | None:
+    if len(times_s) < 2:
+        return None
+    lower_s, _, upper_s = statistics.quantiles(times_s, method="inclusive")
+    return upper_s - lower_s
+
+
 def _figures(run: Run, started: Started, steps: Sequence[Step]) -> Figures:
     times_s = [step.time_s for step in steps if not step.warmup]
-    spread_s = None
-    if len(times_s) > 1:
-        lower_s, _, upper_s = statistics.quantiles(times_s, method="inclusive")
-        spread_s = upper_s - lower_s
     step_time_s = statistics.median(times_s)
     speed = run.problem.tokens_per_s_per_device(step_time_s)
     return Figures(
         step_time_s=step_time_s,
-        step_time_spread_s=spread_s,
+        step_time_spread_s=spread_of(times_s),
         tokens_per_s_per_device=speed,
         mfu=speed * run.problem.flops_per_token / started.peak_flops_per_s,
         peak_bytes=max(step.peak_bytes for step in steps),
@@ -118,6 +137,12 @@ class Trial:
     started_at_s: float  # Unix time
     finished_at_s: float
     gate: GateResult | None = None  # of its lossy choices
+
+
+def standing(trials: Sequence[Trial]) -> list[Trial]:
+    """Without the proxies of recipes that have since had a full trial."""
+    in_full = {(trial.model, trial.recipe) for trial in trials if trial.outcome.trainer == "full"}
+    return [each for each in trials if each.outcome.trainer == "full" or (each.model, each.recipe) not in in_full]
 
 
 def with_the_same_peak(
@@ -157,7 +182,11 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "host_gib_per_node": figures and figures.host_bytes / GIB,
         "disk_gib_per_node": figures and figures.disk_bytes / GIB,
         "time_evidence": figures and figures.time_evidence,
-        "memory_evidence": figures and figures.memory_evidence,
+        "memory_evidence": outcome.memory_evidence,
+        "trainer": outcome.trainer,
+        "device_s": outcome.device_s,
+        "needed_gib": outcome.needed_bytes and outcome.needed_bytes / GIB,
+        "trace": outcome.trace and outcome.trace.to_json(),
         "emulated": problem.emulates(recipe),
         "kept_in_bf16": kept_in_bf16(problem, recipe),
         "device_name": outcome.device_name,

@@ -1,7 +1,9 @@
 """What a trace or a slice reports. `priors/projection.py` turns them into figures of the whole job."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, NamedTuple
+
+from autotune.schema.units import GIB
 
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send"]
 Purpose = Literal["tp", "cp", "ep", "pp", "dp"]
@@ -39,6 +41,16 @@ class Trace:
     @property
     def fullest(self) -> StageTrace:
         return max(self.stages, key=lambda stage: stage.peak_bytes)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "stage": stage.stage,
+                "memory_gib": {name: size_bytes / GIB for name, size_bytes in stage.memory_bytes.items()},
+                "collectives": [asdict(collective) for collective in stage.collectives],
+            }
+            for stage in self.stages
+        ]
 
 
 class LayerKind(NamedTuple):

@@ -8,11 +8,14 @@ from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.model import Model
+from autotune.schema.outcome import Rung
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
 from autotune.schema.run import Run, check_entry, check_steps
 
 Objective = Literal["throughput", "memory", "cost"]
+
+FULL_ENTRY = "autotune.trainers.full.train"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +86,11 @@ class SearchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
+    kind: Literal["auto", Rung] = "full"
+    screen: bool | None = None  # with the whole cluster at hand. None means wherever it saves much
     entry: str  # the dotted name of a Trainer, imported inside workers only
+    slice_entry: str = "autotune.trainers.proxies.slice.time_slice"
+    trace_entry: str = "autotune.trainers.proxies.trace.trace"
     steps: int
     warmup_steps: int
     timeout_s: float | None = None  # None derives a deadline from the predicted time
@@ -92,7 +99,24 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         require_positive("trainer", timeout_s=self.timeout_s)
         check_steps(self.steps, self.warmup_steps)
-        check_entry("trainer", self.entry)
+        for key in ("entry", "slice_entry", "trace_entry"):
+            check_entry("trainer", getattr(self, key), key)
+        if self.screen is not None and self.kind != "auto":
+            raise BadInput(f"trainer.screen means nothing to trainer={self.kind}. Leave it out, or use trainer=auto.")
+        if not self.has_proxies and (self.is_proxy or self.screen):
+            raise BadInput(
+                f"Traces and slices are of the built-in trainer, so they say nothing of trainer.entry={self.entry}. "
+                "Use trainer=full."
+            )
+
+    @property
+    def is_proxy(self) -> bool:
+        """The whole job is never run."""
+        return self.kind in ("slice", "trace")
+
+    @property
+    def has_proxies(self) -> bool:
+        return self.entry == FULL_ENTRY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +160,7 @@ class Request:
     out: str | None = None
     text: str = field(repr=False)  # the content of job.data
     notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
+    awaits_calibration: bool = False  # the cluster is this machine, and its rates are neither stated nor cached
 
     @property
     def problems(self) -> list[Problem]:
@@ -181,5 +206,6 @@ class Request:
             cases=(),
             baseline=None,
             search=replace(self.search, history=()),
+            trainer=replace(self.trainer, kind="full", screen=None),
             out=None,
         )

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from autotune.schema.outcome import Figures, Outcome, Trial, entry_json
+from autotune.schema.outcome import Figures, Outcome, Rung, Trial, entry_json, standing
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
@@ -59,6 +59,7 @@ class SweepResult:
     trials: tuple[Trial, ...]  # by number, each with the figures of its own run
     stop_reason: StopReason
     verdict: Verdict | None  # None if no trial finished
+    repeats: tuple[Repeat, ...] = ()
 
     @property
     def problem(self) -> Problem:
@@ -66,14 +67,28 @@ class SweepResult:
 
     @property
     def ranked(self) -> list[Trial]:
-        """The trials that have figures, the best first run first."""
-        measured = (trial for trial in self.trials if trial.outcome.figures)
+        """The trials that have figures, the best first run first. A full trial takes the place of its proxy."""
+        measured = (trial for trial in standing(self.trials) if trial.outcome.figures)
         figure = "step_time_s" if self.request.search.seeks_speed else "peak_bytes"
         return sorted(measured, key=lambda trial: getattr(figures_of(trial), figure))
 
     @property
     def failed(self) -> list[Trial]:
-        return [trial for trial in self.trials if not trial.outcome.figures]
+        return [trial for trial in standing(self.trials) if not trial.outcome.figures]
+
+    @property
+    def device_s(self) -> dict[Rung, float]:
+        """What the trials and the finals took. Of a run whose time was not stored, only the steps count."""
+        spent = dict.fromkeys(get_args(Rung), 0.0)
+        for outcome in [*(trial.outcome for trial in self.trials), *(repeat.outcome for repeat in self.repeats)]:
+            in_steps_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
+            spent[outcome.trainer] += in_steps_s if outcome.device_s is None else outcome.device_s
+        return spent
+
+    def proxy_of(self, trial: Trial) -> Trial | None:
+        """The trial that screened its recipe, which may be itself."""
+        alike = (each for each in self.trials if (each.model, each.recipe) == (trial.model, trial.recipe))
+        return next((each for each in alike if each.outcome.trainer != "full"), None)
 
     @property
     def best(self) -> Trial | None:
@@ -119,6 +134,8 @@ class SweepResult:
             "memory_limit_gib": self.problem.cluster.memory_bytes / GIB,
             "objective": list(self.request.search.objective),
             "stop_reason": self.stop_reason,
+            "device_s": sum(self.device_s.values()),
+            "device_s_by_trainer": self.device_s,
             "verdict": verdict and verdict.kind,
             "best": verdict and self._finalist_json(verdict.best),
             "baseline": verdict and verdict.baseline and self._finalist_json(verdict.baseline),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from autotune.schema.calibration import Calibration
 from autotune.schema.cluster import Cluster, HostTier
@@ -19,9 +19,9 @@ from autotune.schema.units import format_seconds
 RUN_FILE_FORMAT = 1
 
 
-def check_entry(section: str, entry: str) -> None:
+def check_entry(section: str, entry: str, key: str = "entry") -> None:
     if "." not in entry or not all(part.isidentifier() for part in entry.split(".")):
-        raise BadInput(f"{section}.entry={entry} must be a dotted name, such as my_package.my_module.run.")
+        raise BadInput(f"{section}.{key}={entry} must be a dotted name, such as my_package.my_module.run.")
 
 
 def check_steps(steps: int, warmup_steps: int) -> None:
@@ -163,5 +163,23 @@ class Checkpoint:
     should_stop: Callable[[Sequence[Step]], bool]
 
 
-Event = Started | Step | Probe | Failure | Trace | Slice | Calibration
+Reading = Trace | Slice | Calibration  # the one and last result of a trainer that reports no steps
+Event = Started | Step | Probe | Failure | Reading
 Trainer = Callable[[Run, Rank], Iterator[Event]]
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A run's events. Of several failures, the likeliest root cause is the first."""
+
+    events: tuple[Event, ...]
+    device_s: float  # for which it held its devices, summed over them
+
+    def first(self, kind: type[Kind]) -> Kind | None:
+        return next((event for event in self.events if isinstance(event, kind)), None)
+
+    @property
+    def failure(self) -> Failure:
+        """Of one that lacks its reading."""
+        return self.first(Failure) or Failure(status="failed", message="The trainer ended without a result.")

@@ -12,6 +12,7 @@ from autotune.search.regression import Array
 from autotune.search.sampler import BeliefSampler, Situation, distributions_of
 
 TPE_STARTUP_TRIALS = 4  # its own 10 would be random search for all of a short sweep
+CAUTION_WITH_TRACES = 0.2  # they are there to settle what is in doubt, and an OOM costs no device
 
 
 class GridSampler(BeliefSampler):
@@ -53,7 +54,9 @@ class TpeSampler(RandomSampler):
 SAMPLERS = {"belief": BeliefSampler, "tpe": TpeSampler, "random": RandomSampler, "grid": GridSampler}
 
 
-def build_sampler(belief: Belief, settings: SearchSettings, params: Grid | None = None) -> BeliefSampler:
+def build_sampler(
+    belief: Belief, settings: SearchSettings, params: Grid | None = None, *, only_traces: bool = False
+) -> BeliefSampler:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     usual_chance = 0.0 if settings.must_pass else Aim.min_fit_probability  # a test skips nothing
     aim = Aim(
@@ -62,6 +65,7 @@ def build_sampler(belief: Belief, settings: SearchSettings, params: Grid | None 
         tolerance=settings.tolerance,
         headroom=settings.headroom,
         min_fit_probability=usual_chance if settings.min_fit_probability is None else settings.min_fit_probability,
+        caution=CAUTION_WITH_TRACES if only_traces else Aim.caution,
     )
     sampler = SAMPLERS[settings.sampler](belief, aim, params=params)
     if isinstance(sampler, RandomSampler):

@@ -1,7 +1,7 @@
 """All that a sweep may try: each model's legal recipes, as the rows of one belief."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -13,7 +13,7 @@ from autotune.schema.gate import LEARNING_FIELDS
 from autotune.schema.model import Model
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import LAST_RESORTS_FIRST, Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import Choice, Recipe
 from autotune.search.belief import Belief, Forecast
 
 
@@ -48,9 +48,11 @@ class Candidates:
         return Candidate(row=row, problem=problem, recipe=recipes[row - self._starts[index]], prediction=prediction)
 
     def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
-        choice = {field: getattr(recipe, field) for field in LEARNING_FIELDS}
+        return self.rows_with(model, {field: getattr(recipe, field) for field in LEARNING_FIELDS})
+
+    def rows_with(self, model: Model, values: Mapping[str, Choice]) -> Indices:
         found = (
-            start + recipes.rows_with(choice)
+            start + recipes.rows_with(values)
             for start, (problem, recipes) in zip(self._starts, self._spaces, strict=False)
             if problem.model == model
         )

@@ -22,6 +22,7 @@ class Aim:
     tolerance: float = 0.02  # a gain of this share or less does not matter
     headroom: float = 0.0  # the share of memory that an answer leaves free
     min_fit_probability: float = LIKELY
+    caution: float = CAUTION
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
     if not aim.speed:
         merit, error = SPEED_BESIDE_MEMORY * log_speed - log_peak, forecast.memory_error
     if not answers:
-        return Outlook(worth=merit + CAUTION * log_chance, gain_probability=chance)
+        return Outlook(worth=merit + aim.caution * log_chance, gain_probability=chance)
 
     margin = np.log1p(aim.tolerance)
     if aim.speed and aim.memory:

@@ -3,9 +3,10 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from autotune.schema.gate import choice_of
-from autotune.schema.outcome import Trial
+from autotune.schema.outcome import Trial, standing
 from autotune.schema.request import Request
 from autotune.schema.result import Finalist, Repeat, Verdict, figures_of
 from autotune.search.heat import Heat
@@ -22,14 +23,18 @@ class Finals:
     def __init__(self, request: Request, trials: Sequence[Trial], repeats: Sequence[Repeat]) -> None:
         self._request, self._settings, self._repeats = request, request.search, repeats
         self._tolerance = math.log1p(request.search.tolerance)
-        measured = [trial for trial in trials if trial.outcome.figures]  # a pruned one leads if the faster ones are out
+        # A pruned one leads if the faster ones are out.
+        measured = [trial for trial in standing(trials) if trial.outcome.figures]
         # A trial that was stored without a verdict is still bound by its choice's.
         rejected = {(trial.model, choice_of(trial.recipe)) for trial in trials if trial.gate and trial.gate.faults}
         measured = [
             trial for trial in measured if not rejected or (trial.model, choice_of(trial.recipe)) not in rejected
         ]
         self._dropped = tuple(trial.number for trial in measured if self._is_unreliable(trial))
-        self._measured = sorted((trial for trial in measured if trial.number not in self._dropped), key=_step_s)
+        reliable = [trial for trial in measured if trial.number not in self._dropped]
+        self._measured = sorted(_of_the_best_evidence(reliable), key=_step_s)
+        if any(figures_of(trial).time_evidence == "predicted" for trial in self._measured):
+            self._settings = replace(request.search, repeats=0)  # they would give the same again
         self._baseline = self._find_baseline()
         self._contenders = self._find_contenders()
         self._heats: list[Heat] = []
@@ -151,6 +156,12 @@ class Finals:
 
     def _noise_within_runs(self) -> float:
         return statistics.median(figures_of(trial).noise for trial in self._measured)
+
+
+def _of_the_best_evidence(trials: Sequence[Trial]) -> list[Trial]:
+    """Times compare only if they were obtained in the same way."""
+    alike = ([each for each in trials if figures_of(each).time_evidence == kind] for kind in ("measured", "projected"))
+    return next(filter(None, alike), list(trials))
 
 
 def _step_s(trial: Trial) -> float:

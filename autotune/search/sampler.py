@@ -36,11 +36,15 @@ def report(
     oom: bool = False,
     speed: float | None = None,
     noise: float = RUN_NOISE,
+    timed: bool = True,
 ) -> None:
-    """Tell the sampler more than a trial's value. `speed` stands in for the value, and `noise` is a share of it."""
+    """Tell the sampler more than a trial's value. `speed` stands in for the value, and `noise` is a share of it.
+
+    The value of a trial that was not `timed` teaches it nothing.
+    """
     figures = {"peak_bytes": peak_bytes, "speed": speed, "noise": max(noise, RUN_NOISE)}
     plain = {name: float(figure) for name, figure in figures.items() if figure and 0 < figure < math.inf}
-    trial.set_user_attr(REPORT_KEY, {**plain, "oom": bool(oom)})
+    trial.set_user_attr(REPORT_KEY, {**plain, "oom": bool(oom), **({} if timed else {"timed": False})})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,11 +212,13 @@ class BeliefSampler(BaseSampler):
     def _observe(self, study: optuna.Study, trial: FrozenTrial, row: int) -> Observation:
         reported = trial.user_attrs.get(REPORT_KEY, {})
         if reported.get("oom"):
-            return Observation(row=row, fitted=False)
+            return Observation(row=row, peak_bytes=reported.get("peak_bytes"), fitted=False)
         if trial.state == TrialState.FAIL:
             return Observation(row=row)
         speed = reported.get("speed")
-        if speed is None and trial.state == TrialState.COMPLETE:
+        if not reported.get("timed", True):
+            speed = None
+        elif speed is None and trial.state == TrialState.COMPLETE:
             speed = _as_speed(trial.values[0], study.directions[0])
         noise = reported.get("noise", RUN_NOISE)
         return Observation(row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True)

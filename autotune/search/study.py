@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome, Trial, standing
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
@@ -31,6 +31,7 @@ STUDY_NAME = "sweep"
 RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
 REPEAT_KEY = "repeat {}"  # the study's, for each run of the finals
 RECORD, REPEAT = TypeAdapter(Trial), TypeAdapter(Repeat)
+PROJECTION_NOISE = 0.05  # what is wrong with one projection, beyond what is wrong with them all
 DIRECTIONS = {"throughput": StudyDirection.MAXIMIZE, "memory": StudyDirection.MINIMIZE, "cost": StudyDirection.MINIMIZE}
 
 
@@ -54,6 +55,7 @@ class Study:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
+        self._forget_superseded()
         self.repeats: list[Repeat] = []
         attributes = self._study.user_attrs
         while (key := REPEAT_KEY.format(len(self.repeats))) in attributes:
@@ -61,7 +63,7 @@ class Study:
 
     @property
     def trials_left(self) -> int:
-        return max(0, self._request.search.trials - len(self.trials) - len(self._running))
+        return max(0, self._request.search.trials - len(standing(self.trials)) - len(self._running))
 
     def situation(self) -> Situation:
         return self._sampler.situation(self._study)
@@ -91,14 +93,21 @@ class Study:
             gate=gate,
         )
         if figures := outcome.figures:
-            report(asked, speed=figures.tokens_per_s_per_device, noise=figures.noise, peak_bytes=figures.peak_bytes)
+            report(
+                asked,
+                speed=figures.tokens_per_s_per_device,
+                noise=max(figures.noise, PROJECTION_NOISE * (figures.time_evidence == "projected")),
+                timed=figures.time_evidence != "predicted",
+                peak_bytes=figures.peak_bytes if figures.memory_evidence != "predicted" else None,
+            )
             asked.set_constraint("headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB)
         elif outcome.status == "oom" and not outcome.of_host:
-            report(asked, oom=True)
+            report(asked, oom=True, peak_bytes=outcome.needed_bytes if outcome.needed_evidence != "predicted" else None)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))
         self.trials.append(trial)
         self._close(number, trial)
+        self._forget_superseded()
 
     def drop(self, number: int) -> None:
         """The trial does not count, and its recipe may be tried again."""
@@ -110,8 +119,14 @@ class Study:
         self._study.set_user_attr(REPEAT_KEY.format(len(self.repeats)), REPEAT.dump_python(repeat, mode="json"))
         self.repeats.append(repeat)
 
+    def _forget_superseded(self) -> None:
+        """The belief has one observation of a candidate, and a full trial's is the better."""
+        for number in {trial.number for trial in self.trials} - {trial.number for trial in standing(self.trials)}:
+            self._sampler.forget(self._study, number)
+
     def _best_speed(self) -> float:
-        finished = (figures_of(trial) for trial in self.trials if trial.outcome.status == "ok")
+        in_full = (trial for trial in self.trials if trial.outcome.trainer == "full")
+        finished = (figures_of(trial) for trial in in_full if trial.outcome.status == "ok")
         clear = (figures for figures in finished if figures.peak_bytes <= self._request.most_peak_bytes)
         return max((figures.tokens_per_s_per_device for figures in clear), default=0)
 

@@ -1,12 +1,13 @@
 """A trial in flight: its ranks' events and its deadline, until they add up to an outcome."""
 
 import time
+from dataclasses import replace
 
 import ray
 from ray.exceptions import RayError
 
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import Checkpoint, Event, Failure, Run, Step
+from autotune.schema.run import Checkpoint, Event, Failure, Reading, Report, Run, Step
 from autotune.workers.gang import Gang, Stream
 
 FAILURE_GRACE_S = 3  # for the other ranks to report and leave; those that wait in a collective never will
@@ -21,7 +22,8 @@ class Flight:
         self.gang, self._checkpoint = gang, checkpoint
         self.streams = _by_rank([stream] if stream else gang.start(run, checkpoint.step if checkpoint else None))
         self._run, self._timeout_s = run, timeout_s
-        self._deadline_s = time.monotonic() + timeout_s
+        self._devices, self._start_s = 1 if stream else gang.size, time.monotonic()
+        self._end_s, self._deadline_s = self._start_s, self._start_s + timeout_s
         self._progress: list[Event] = []
         self._failures: list[Failure] = []
         self._deaths: list[Failure] = []
@@ -47,6 +49,7 @@ class Flight:
 
     def receive(self, stream: Stream) -> Event | None:
         """Take the next event of a stream that is ready."""
+        self._end_s = time.monotonic()
         try:
             event: Event = ray.get(next(stream))
         except StopIteration:
@@ -62,7 +65,7 @@ class Flight:
             self._end_within(FAILURE_GRACE_S)
         else:
             self._progress.append(event)
-        if isinstance(event, Step) and event.number == self._run.steps:
+        if isinstance(event, Reading) or (isinstance(event, Step) and event.number == self._run.steps):
             self._complete = True
             self._end_within(TEARDOWN_GRACE_S)
         return event
@@ -79,7 +82,11 @@ class Flight:
             self._end_within(TEARDOWN_GRACE_S)
 
     def land(self) -> Outcome:
-        """The outcome. A gang that may be in a bad state is killed, and gets new actors for its next trial."""
+        report = self.report()
+        return replace(Outcome.from_events(self._run, report.events, pruned=self._pruned), device_s=report.device_s)
+
+    def report(self) -> Report:
+        """It ends the flight. A gang that may be in a bad state is killed, and gets new actors for its next trial."""
         crashed = any(failure.status == "failed" for failure in self._failures)
         reached = sum(isinstance(event, Step) for event in self._progress)
         paused = self._checkpoint is not None and reached >= self._checkpoint.step - 1  # some rank may be, at least
@@ -87,7 +94,8 @@ class Flight:
         if self.streams or self._deaths or crashed or paused or self._run.recipe.tp_overlap:
             self.gang.kill()
         events = self._progress if self._complete else [*self._progress, *self._causes()]
-        return Outcome.from_events(self._run, events, pruned=self._pruned)
+        end_s = time.monotonic() if self.streams else self._end_s
+        return Report(events=tuple(events), device_s=self._devices * (end_s - self._start_s))
 
     def _causes(self) -> list[Failure]:
         """The likeliest root cause first: when one rank goes, its peers fail with errors about their connections."""

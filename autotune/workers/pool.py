@@ -8,7 +8,7 @@ import ray
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import Checkpoint, Run, Step
+from autotune.schema.run import Checkpoint, Report, Run, Step
 from autotune.schema.units import counted
 from autotune.workers.flight import Flight
 from autotune.workers.gang import Gang, device_resource
@@ -29,6 +29,10 @@ class Pool:
     @property
     def busy(self) -> bool:
         return bool(self._flights)
+
+    @property
+    def idle_devices(self) -> int:
+        return sum(gang.size for gang in self._idle)
 
     def grow(self, cluster: Cluster, entry: str, gangs: int, start_timeout_s: float) -> None:
         """Reserve and warm up one gang, and up to so many where devices are free."""
@@ -58,21 +62,28 @@ class Pool:
 
     def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
         """Runs of one device each, in another trainer, on all the idle devices. The time is for them all."""
-        end_s = time.monotonic() + timeout_s
-        seats, outcomes = [gang for gang in self._idle for _ in range(gang.size)], list[Outcome]()
-        while wave := list(zip(runs[len(outcomes) :], seats, strict=False)):
+        return [flight.land() for flight in self._flown_alone(runs, entry, timeout_s)]
+
+    def reports_side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Report]:
+        """The same, for a trainer that reports no steps."""
+        return [flight.report() for flight in self._flown_alone(runs, entry, timeout_s)]
+
+    def report(self, run: Run, timeout_s: float) -> Report:
+        """Of one such run on a whole gang."""
+        _fly([flight := Flight(self._idle[-1], run, timeout_s, None)])
+        return flight.report()
+
+    def _flown_alone(self, runs: Sequence[Run], entry: str, timeout_s: float) -> Iterator[Flight]:
+        end_s, seats = time.monotonic() + timeout_s, [gang for gang in self._idle for _ in range(gang.size)]
+        while wave := list(zip(runs, seats, strict=False)):
             flights, left_s = [], end_s - time.monotonic()
             for gang in self._idle:
                 its = [run for run, seat in wave if seat is gang]
                 streams = gang.start_alone(its, entry) if its else []
                 flights += [Flight(gang, run, left_s, None, each) for run, each in zip(its, streams, strict=True)]
-            # One that crashed would take its gang down as it lands, so all land together.
-            while flying := [flight for flight in flights if not flight.is_over]:
-                _wait_for_events(flying)
-                for flight in flying:
-                    flight.receive_all()
-            outcomes += [flight.land() for flight in flights]
-        return outcomes
+            _fly(flights)  # one that crashed would take its gang down as it lands, so all land together
+            yield from flights
+            runs = runs[len(wave) :]
 
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
         _wait_for_events(self._flights.values())
@@ -89,19 +100,29 @@ class Pool:
             gang.release()
 
 
+def _fly(flights: Sequence[Flight]) -> None:
+    while flying := [flight for flight in flights if not flight.is_over]:
+        _wait_for_events(flying)
+        for flight in flying:
+            flight.receive_all()
+
+
 def _wait_for_events(flights: Iterable[Flight]) -> None:
     ray.wait([stream for flight in flights for stream in flight.streams], timeout=POLL_S)
     raise_if_interrupted()
 
 
 @interruptible
-def _gangs_with_room(cluster: Cluster) -> int:
-    """How many gangs the nodes could hold if nothing else ran. Ray would wait for ever for one that cannot be."""
-    resource = device_resource(cluster)
+def usable_devices(cluster: Cluster) -> list[int]:
+    """Of each node, if nothing else ran."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    usable = [int(min(node.get(resource, 0), node.get("CPU", 0))) for node in nodes]
-    gangs = sum(devices // cluster.devices_on_a_node for devices in usable) // cluster.nodes
-    if not gangs:
+    return [int(min(node.get(device_resource(cluster), 0), node.get("CPU", 0))) for node in nodes]
+
+
+def _gangs_with_room(cluster: Cluster) -> int:
+    """Ray would wait for ever for a gang that cannot be."""
+    resource, usable = device_resource(cluster), usable_devices(cluster)
+    if not (gangs := cluster.copies_in(usable)):
         raise BadInput(
             f"cluster.devices={cluster.devices} needs {counted(cluster.nodes, 'node')} with "
             f"{counted(cluster.devices_on_a_node, resource)} each, but the Ray cluster's nodes have {usable}. "

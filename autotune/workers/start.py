@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from autotune.schema.cluster import Cluster
 from autotune.schema.request import Request
 from autotune.workers.connection import connected, prepare_environment
 from autotune.workers.interrupts import ends_in_time, remembering_interrupts
@@ -13,12 +14,23 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def warm_pool(request: Request, gangs: int) -> Iterator["Pool"]:
-    """A pool of at least one gang and at most so many, ready to train."""
-    prepare_environment(request.ray.address, request.problem.cluster.platform)
+def joined(request: Request) -> Iterator[list[int]]:
+    """Join the request's Ray cluster. Yields each node's devices."""
+    cluster = request.problem.cluster
+    prepare_environment(request.ray.address, cluster.platform)
+    from autotune.workers.pool import usable_devices
+
+    with connected(request.ray, cluster, 1):
+        yield usable_devices(cluster)
+
+
+@contextmanager
+def warm_pool(request: Request, gangs: int, of: Cluster | None = None) -> Iterator["Pool"]:
+    """A pool of at least one gang and at most so many, ready to train. `of` is a gang's devices, if not the job's."""
+    cluster = of or request.problem.cluster
+    prepare_environment(request.ray.address, cluster.platform)
     from autotune.workers.pool import Pool
 
-    cluster = request.problem.cluster
     with connected(request.ray, cluster, gangs) as ours:
         pool = Pool()
         try:

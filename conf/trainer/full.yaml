@@ -1,4 +1,5 @@
 # The whole job for a few steps, on all its devices.
+kind: full
 entry: autotune.trainers.full.train
 steps: 8
 warmup_steps: 2

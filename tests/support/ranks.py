@@ -124,13 +124,13 @@ class Ranks:
         context = multiprocessing.get_context("spawn")
         self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(self._count)]
 
-    def events(self, run, entry=FULL):
+    def events(self, run, entry=FULL, processes=None):
         """Each rank's events."""
         with tempfile.TemporaryDirectory() as folder:
             rendezvous = FileRendezvous(path=f"{folder}/store")
             futures = [
                 process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous), entry)
-                for index, process in enumerate(self._processes[: run.problem.cluster.devices])
+                for index, process in enumerate(self._processes[: processes or run.problem.cluster.devices])
             ]
             try:
                 return [future.result(timeout=300) for future in futures]

@@ -9,32 +9,10 @@ import pytest
 
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
-from support.parity import assert_trains_as_one_process, drawn_recipe, legal_recipe, parity_problem
+from support.parity import TECHNIQUES, assert_trains_as_one_process, drawn_recipe, legal_recipe, parity_problem
 from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS, OLMO
 
 heavy = pytest.mark.heavy
-
-# The fewest ranks that each needs, and its fields.
-TECHNIQUES = {
-    "tp": (2, {"tp": 2}),
-    "sp": (2, {"tp": 2, "sequence_parallel": True}),
-    "cp": (2, {"cp": 2}),
-    "gpipe": (2, {"pp": 2, "pp_schedule": "gpipe"}),
-    "1f1b": (2, {"pp": 2, "pp_schedule": "1f1b"}),
-    "interleaved": (2, {"pp": 2, "vpp": 2, "pp_schedule": "interleaved"}),
-    "zero_bubble": (2, {"pp": 2, "pp_schedule": "zero_bubble"}),
-    "ep": (2, {"ep": 2}),
-    "zero1": (2, {"zero": 1}),
-    "zero2": (2, {"zero": 2}),
-    "zero3": (2, {"zero": 3}),
-    "hybrid_zero1": (4, {"zero": 1, "shard_group": 2}),
-    "hybrid_zero3": (4, {"zero": 3, "shard_group": 2}),
-    "hpz": (4, {"zero": 3, "secondary_shard_group": 2}),
-    "selective": (1, {"recompute": "selective"}),
-    "full": (1, {"recompute": "full"}),
-    "bf16": (1, {"precision": "bf16"}),
-    "compile": (1, {"compile": True}),
-}
 
 
 def singles():

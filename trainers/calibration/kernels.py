@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -16,6 +17,7 @@ from autotune.schema.units import MIB
 
 from ..device import DTYPES
 from ..model import Decoder
+from ..offload.optimizer import prepare_thread
 from .timing import Call
 
 # A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
@@ -41,7 +43,7 @@ def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[
         yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
     yield Timing(work="launch", shape=()), partial(_trifle, device)
     yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
-    yield Timing(work="host_step", shape=(HOST_BYTES // 4 * ADAMW_BYTES,)), _host_step
+    yield Timing(work="host_step", shape=(HOST_BYTES // 4 * ADAMW_BYTES,)), partial(_host_step, cluster, device)
     if not quick:
         yield Timing(work="disk", shape=(2 * HOST_BYTES,)), partial(_written_and_read, cluster.disk_path)
 
@@ -53,7 +55,7 @@ def _gemm(shape: tuple[int, int, int], precision: Precision, device: torch.devic
         return nullcontext(partial(F.linear, a_MK, b_NK))
     from ..precision.native import cast_for_matmul  # nothing else here needs torchao
 
-    return nullcontext(cast_for_matmul("fp8_tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output"))
+    return nullcontext(cast_for_matmul("fp8-tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output"))
 
 
 def _attention(shape: tuple[int, int, int], precision: Precision, device: torch.device) -> AbstractContextManager[Call]:
@@ -80,10 +82,13 @@ def _there_and_back(device: torch.device) -> AbstractContextManager[Call]:
     return nullcontext(lambda: on_device.copy_(on_host.copy_(on_device)))
 
 
-def _host_step() -> AbstractContextManager[Call]:
+@contextmanager
+def _host_step(cluster: Cluster, device: torch.device) -> Iterator[Call]:
     weights = torch.ones(HOST_BYTES // 4)
     weights.grad = torch.ones_like(weights)
-    return nullcontext(torch.optim.AdamW([weights], fused=True).step)
+    optimizer = torch.optim.AdamW([weights], fused=True)
+    with ThreadPoolExecutor(1, initializer=partial(prepare_thread, device, cluster.devices_on_a_node)) as thread:
+        yield lambda: thread.submit(optimizer.step).result()
 
 
 @contextmanager

@@ -49,7 +49,11 @@ def collectives(cluster: Cluster, device: torch.device, rounds: int) -> Iterator
 
 def links(cluster: Cluster, device: torch.device, rounds: int) -> Iterator[LinkTiming]:
     """From each rank to the next on its node, and to its like on the next node. No rank is in two at once."""
-    rank, node, sent = dist.get_rank(), cluster.devices_on_a_node, torch.zeros(_sizes_bytes(device)[-1] // 4, device=device)
+    rank, node, sent = (
+        dist.get_rank(),
+        cluster.devices_on_a_node,
+        torch.zeros(_sizes_bytes(device)[-1] // 4, device=device),
+    )
     inside = [(each, each + 1) for each in range(cluster.devices) if (each + 1) % node]
     across = [(each, each + node) for each in range(cluster.devices - node)]
     waves = [[pair for pair in inside if pair[0] % node % 2 == odd] for odd in (0, 1)]

@@ -40,7 +40,7 @@ class _State:
         self.has_grad, self.squared_norm = False, 0.0
 
 
-def _prepare_thread(device: torch.device, ranks_on_node: int) -> None:
+def prepare_thread(device: torch.device, ranks_on_node: int) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # torch's optimizers ask the current GPU, and would open a context on the first
         # A worker is started with one thread, and the node's other cores have nothing else to do.
@@ -55,7 +55,7 @@ class HostOptimizer:
         self._parts, self._ranks = offloaded(recipe.offload), dist.get_world_size()
         self._group = dist.group.WORLD if recipe.zero and self._ranks > 1 else None
         self._down, self._up = Link(host, device), Link(host, device)
-        self._thread = host.thread("host-step", partial(_prepare_thread, device, problem.cluster.devices_on_a_node))
+        self._thread = host.thread("host-step", partial(prepare_thread, device, problem.cluster.devices_on_a_node))
         self._leaving: Transfer | None = None
         self._waiting: deque[Future[None]] = deque()
 

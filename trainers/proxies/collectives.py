@@ -1,7 +1,7 @@
 """A call to a collective, as its size, its group and what it is for."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch.distributed as dist
@@ -18,7 +18,7 @@ def described(call: Call, result: object, meshes: Meshes) -> Collective | None:
     first, *others = dist.get_process_group_ranks(call.group)
     if not others:
         return None
-    written = call.outputs or [result] * isinstance(result, Tensor)
+    written: Sequence[object] = call.outputs or [result]
     sizes_bytes = (sum(each.nbytes for each in side if isinstance(each, Tensor)) for side in (call.inputs, written))
     return Collective(
         purpose=_purpose(call, meshes),

@@ -110,7 +110,9 @@ def _slice(
     def cost(laps: Sequence[Lap]) -> Cost:
         """Of the mean one."""
         time_s = statistics.median(statistics.mean(step[lap] for lap in laps) for step in timed)
-        return Cost(time_s=time_s, collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps))
+        return Cost(
+            time_s=time_s, collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps)
+        )
 
     def part(*places: Place) -> Part:
         passes = tuple(cost([(number, place) for place in places]) for number in range(passes_run))
@@ -126,7 +128,7 @@ def _slice(
         layers={kind: part(*its) for kind, its in numbers.items()},
         head=part("head"),
         optimizer=cost([OPTIMIZER]),
-        trained=sum(map(shares.elements, ["embedding", "head", *built])),
+        trained=shares.elements("embedding") + shares.elements("head") + sum(map(shares.elements, built)),
         stepped_share=shares.stepped_share(built, busiest=False),
         stepped_share_at_depth=shares.stepped_share(range(len(kinds)), busiest=True),
         step_times_s=tuple(sum(step.values()) for step in timed),

@@ -47,7 +47,7 @@ class Stopwatch:
         """The seconds of each lap of the step that has just ended."""
         self._laps.note(end := self._now())
         if not isinstance(end, float):
-            end.synchronize()  # type: ignore[no-untyped-call]
+            end.synchronize()
         times_s: dict[Lap, float] = defaultdict(float)
         for (lap, start), (_, stop) in pairwise(self._laps.notes):
             times_s[lap] += _seconds(start, stop)
@@ -56,7 +56,7 @@ class Stopwatch:
     def _now(self) -> float | torch.cuda.Event:
         if self._stream is None:
             return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
 

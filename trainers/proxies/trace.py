@@ -48,7 +48,7 @@ def trace(run: Run, rank: Rank) -> Iterator[Event]:
 
 
 def _distinct_stages(run: Run) -> dict[int, Sequence[range]]:
-    """Of stages with like chunks, the earliest has the most in flight. Under zero_bubble the latest puts off the most."""
+    """Of like stages, the earliest has the most in flight. Under zero_bubble the latest puts off the most."""
     problem, recipe = run.problem, run.recipe
     kinds = layer_kinds(problem, recipe)
     chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)

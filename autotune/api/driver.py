@@ -1,0 +1,254 @@
+"""A sweep's loop: screen or try recipes, give the best of the screened a full trial, and run the finals."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from autotune.api.gate import Gate
+from autotune.api.ladder import Ladder, choose_ladder
+from autotune.api.observer import Observer
+from autotune.api.preflight import count_fitting, deadline_s
+from autotune.api.screening import Screening
+from autotune.results.mirror import Mirror
+from autotune.schema.gate import choice_label
+from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
+from autotune.schema.request import Request
+from autotune.schema.result import Repeat, StopReason, figures_of
+from autotune.schema.run import Checkpoint, Run
+from autotune.schema.units import counted
+from autotune.search.agenda import Next, next_up
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.clock import Clock
+from autotune.search.finals import Finals
+from autotune.search.promotion import next_promotion
+from autotune.search.pruner import STEPS_TO_JUDGE
+from autotune.search.sampler import BeliefSampler
+from autotune.search.study import Study
+from autotune.workers.start import joined, warm_pool
+
+if TYPE_CHECKING:
+    from autotune.workers.pool import Pool
+
+
+@dataclass
+class Driver:
+    request: Request
+    candidates: Candidates
+    sampler: BeliefSampler
+    study: Study
+    clock: Clock
+    mirror: Mirror
+    observer: Observer
+    workers: ExitStack
+
+    @cached_property
+    def ladder(self) -> Ladder:
+        """A Ray cluster shows what it has only once it is joined."""
+        request = self.request
+        asks_ray = request.ray.address is not None and request.trainer.kind == "auto"
+        return choose_ladder(
+            request, self.candidates, self.workers.enter_context(joined(request)) if asks_ray else None
+        )
+
+    @cached_property
+    def pool(self) -> "Pool":
+        """Started at its first use, since a finished sweep needs none."""
+        request, ladder = self.request, self.ladder
+        gangs = min(ladder.gangs, count_fitting(request, self.candidates), self.study.trials_left)
+        if self.candidates.offload and ladder.first == "full" and not request.search.concurrency:
+            gangs = 1  # each trial is promised the whole host
+        if ladder.reason:
+            self.observer.status(ladder.reason)
+        self.observer.status("Starting the workers.")
+        self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
+        return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang))
+
+    @cached_property
+    def screening(self) -> Screening:
+        return Screening(self.request, self.ladder, self.pool, self.observer)
+
+    @cached_property
+    def gate(self) -> Gate:
+        return Gate(self.request, self.study.trials, self.observer)
+
+    def search(self) -> StopReason:
+        """What full trials teach may make another recipe worth screening."""
+        for trial in self.study.trials:
+            if trial.gate and trial.gate.faults:
+                self.sampler.rule_out(self.candidates.rows_that_learn_as(trial.model, trial.recipe))
+        while True:
+            reason = self._run_trials()
+            if not self._promote():
+                return reason
+
+    def _run_trials(self) -> StopReason:
+        running: dict[int, Candidate] = {}
+        while True:
+            step = self._next()
+            # The gate keeps the driver busy, so it waits for the trials that need the driver.
+            if isinstance(step, Next) and self._has_idle_gang() and not (running and self._awaits_gate(step)):
+                if refusal := self._refusal(step):
+                    self._refuse(step.candidate, refusal)
+                else:
+                    running[self._start(step)] = step.candidate
+            elif running:
+                number, outcome = self._wait() if self.ladder.first == "full" else self.screening.next_outcome()
+                self._record(number, running.pop(number), outcome)
+            else:
+                assert not isinstance(step, Next)
+                return step
+
+    def _has_idle_gang(self) -> bool:
+        return (self.pool if self.ladder.first == "full" else self.screening).has_idle_gang
+
+    def _promote(self) -> bool:
+        """Whether any recipe got a full trial."""
+        before, passed_over = len(self.study.trials), list[Trial]()
+        while not self.request.trainer.is_proxy and (
+            trial := next_promotion(self.request, [each for each in self.study.trials if each not in passed_over])
+        ):
+            rows = self.candidates.rows_with(trial.model, vars(trial.recipe))
+            if not len(rows) or self.gate.is_due(trial.model, trial.recipe):  # no longer legal, or never judged
+                passed_over.append(trial)
+                continue
+            if not self.ladder.whole:
+                break
+            candidate = self.candidates.at(int(rows[0]), self.study.situation().forecast)
+            if not self.clock.has_room_in_full(candidate.prediction.step_time_s, self.study.trials):
+                self.observer.note("search.time_s leaves no time for the full trials that are due. Resume with more.")
+                break
+            pool = self.pool
+            self.observer.status(f"The recipe of trial {trial.number} gets a full trial.")
+            number, run = self._ask(candidate)
+            pool.submit(number, run, self._deadline_s(deadline_s(self.request, candidate.prediction, run.recipe)))
+            self._record(number, candidate, self._wait()[1])
+        return len(self.study.trials) > before
+
+    def run_finals(self) -> None:
+        """One run at a time and on one gang, so that all finalists meet the same conditions."""
+        announced: tuple[int, ...] = ()
+        while (finals := self._finals()) and (due := finals.rest_of_round()):
+            if not self.clock.has_room_for_round(due, self.study.trials):
+                self.observer.note(
+                    "search.time_s leaves no time for the rest of the finals. Resume with more to run them."
+                )
+                return
+            if (due[0].outcome.trainer == "full") != self.ladder.whole:  # they would have to run on other devices
+                return
+            pool = self.pool
+            if finals.numbers != announced:
+                announced = finals.numbers
+                self.observer.status(f"Measuring {counted(len(announced), 'finalist')} again.")
+            if not self._repeat(pool, due[0], finals.numbers):
+                return
+
+    def _finals(self) -> Finals:
+        return Finals(self.request, self.study.trials, self.study.repeats)
+
+    def _next(self) -> Next | StopReason:
+        if not self.study.trials_left:
+            return "trials"
+        step = next_up(self.candidates, self.sampler, self.study.situation(), self.request.search)
+        if not isinstance(step, Next) or not self.request.search.time_s:
+            return step
+        model, recipe = step.candidate.problem.model, step.candidate.recipe
+        has_room = partial(self.clock.has_room_for_proxy, self.study.trials, then_in_full=self.ladder.whole)
+        if self.ladder.first == "full":
+            step_time_s, finalists = step.candidate.prediction.step_time_s, self._finals().finalists
+            has_room = partial(self.clock.has_room_for_trial, step_time_s, self.study.trials, finalists)
+        if not has_room():
+            return "time"
+        if not self._awaits_gate(step) or has_room(after_s=self.gate.expected_s(model, recipe)):
+            return step
+        if step.is_baseline:
+            return "time"
+        self.observer.note(
+            f"Left out: {choice_label(recipe)}, since search.time_s leaves no time for its quality gate."
+        )
+        self.sampler.rule_out(self.candidates.rows_that_learn_as(model, recipe))
+        return self._next()
+
+    def _awaits_gate(self, step: Next) -> bool:
+        return self.gate.is_due(step.candidate.problem.model, step.candidate.recipe)
+
+    def _refusal(self, step: Next) -> Outcome | None:
+        model, recipe = step.candidate.problem.model, step.candidate.recipe
+        if self._awaits_gate(step) and (failure := self.gate.run(model, recipe, self.pool, self._deadline_s(math.inf))):
+            return failure
+        result = self.gate.result_for(model, recipe)
+        return Outcome(status="rejected", message=result.reason) if result and result.faults else None
+
+    def _refuse(self, candidate: Candidate, outcome: Outcome) -> None:
+        """One trial stands in the record for every layout of the choice."""
+        self._record(self._ask(candidate)[0], candidate, replace(outcome, trainer=self.ladder.first))
+        self.sampler.rule_out(self.candidates.rows_that_learn_as(candidate.problem.model, candidate.recipe))
+
+    def _ask(self, candidate: Candidate) -> tuple[int, Run]:
+        number, model = self.study.ask(candidate), candidate.problem.model
+        run = self.request.run(candidate.recipe, model)
+        self.observer.trial_started(number, self.request.label(model, run.recipe), run, candidate.prediction)
+        return number, run
+
+    def _start(self, step: Next) -> int:
+        request, candidate = self.request, step.candidate
+        number, run = self._ask(candidate)
+        timeout_s = self._deadline_s(deadline_s(request, candidate.prediction, run.recipe))
+        if self.ladder.first != "full":
+            self.screening.submit(number, run, candidate.prediction, timeout_s)
+            return number
+        judged_at = run.warmup_steps + STEPS_TO_JUDGE
+        prunable = request.search.prunes and not (step.is_baseline or step.for_its_numerics) and judged_at < run.steps
+        checkpoint = Checkpoint(judged_at, partial(self.study.should_prune, number)) if prunable else None
+        self.pool.submit(number, run, timeout_s, checkpoint)
+        return number
+
+    def _record(self, number: int, candidate: Candidate, outcome: Outcome) -> None:
+        outcome = with_the_same_peak(
+            self.gate.bill(outcome), candidate.problem, candidate.recipe, self.study.trials, self.request.problem_of
+        )
+        if self._ran_out_of_time(outcome):
+            self.study.drop(number)
+            outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
+        else:
+            self.study.tell(number, outcome, self.gate.result_for(candidate.problem.model, candidate.recipe))
+        self.observer.trial_finished(number, outcome)
+        self.mirror.log_trials(self.study.trials)
+
+    def _repeat(self, pool: "Pool", trial: Trial, finalists: tuple[int, ...]) -> bool:
+        """False if the time ran out."""
+        request, run = self.request, self.request.run(trial.recipe, trial.model)
+        step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)
+        timeout_s = self._deadline_s(
+            deadline_s(request, replace(trial.prediction, step_time_s=step_time_s), run.recipe)
+        )
+        self.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
+        if trial.outcome.trainer == "full":
+            pool.submit(trial.number, run, timeout_s)
+            outcome = self._wait()[1]
+        else:
+            outcome = self.screening.again(run, trial.outcome, trial.prediction, timeout_s)
+        outcome = with_the_same_peak(outcome, run.problem, trial.recipe, self.study.trials, request.problem_of)
+        self.observer.trial_finished(trial.number, outcome)
+        if self._ran_out_of_time(outcome):
+            return False
+        self.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
+        return True
+
+    def _wait(self) -> tuple[int, Outcome]:
+        for number, update in self.pool.updates():
+            if isinstance(update, Outcome):
+                return number, update
+            self.observer.step_finished(number, update)
+        raise AssertionError("a trial's updates end with its outcome")
+
+    def _deadline_s(self, timeout_s: float) -> float:
+        """The time budget cuts a run off only once there is an answer."""
+        return min(timeout_s, self.clock.left_s) if self._has_answer() else timeout_s
+
+    def _ran_out_of_time(self, outcome: Outcome) -> bool:
+        return self._has_answer() and outcome.status == "timeout" and self.clock.left_s <= 0
+
+    def _has_answer(self) -> bool:
+        return any(trial.outcome.status == "ok" for trial in self.study.trials)

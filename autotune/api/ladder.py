@@ -1,0 +1,114 @@
+"""Which trainer a sweep's trials get: by what was asked for, what is at hand, and what a full trial would cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.api.preflight import check_disk, gang_limit
+from autotune.inputs import machine
+from autotune.rules.proxies import SLICE_LAYERS
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput
+from autotune.schema.outcome import Rung
+from autotune.schema.request import Request
+from autotune.schema.units import GIB, counted
+from autotune.search.candidates import Candidates
+
+PROXY_OVERHEAD_S = 5  # a trace, and building the slice
+WORTH_SCREENING = 4  # a full trial's device-seconds, in a proxy's
+TRACE_BYTES = GIB // 2  # of a worker, beyond torch itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ladder:
+    first: Rung  # what each new recipe gets
+    whole: bool  # all the job's devices are at hand
+    gang: Cluster  # the devices of one
+    gangs: int  # the most
+    reason: str = ""  # for the user, if there was a choice
+
+
+def choose_ladder(request: Request, candidates: Candidates, nodes: Sequence[int] | None = None) -> Ladder:
+    """`nodes` are the devices of the user's Ray cluster, once they are known. Raises BadInput if nothing can run."""
+    trainer, search, cluster = request.trainer, request.search, request.problem.cluster
+    if trainer.kind == "trace":
+        return _traces(request)
+    if trainer.kind == "slice":
+        return _slices(request, _devices_for_slices(request))
+    # Proxies stand in for the built-in trainer, and pass no test in its place.
+    if trainer.kind == "full" or not trainer.has_proxies or search.must_pass:
+        return Ladder(first="full", whole=True, gang=cluster, gangs=gang_limit(request))
+    if devices := _too_few_devices(request, nodes):
+        found = f"{counted(devices, 'device')} of the job's {cluster.devices:,}"
+        reason = f"trainer=auto found {found}, so trials are slices: time is projected, and memory is traced."
+        return replace(_slices(request, devices), reason=reason)
+    ladder = Ladder(first="full", whole=True, gang=cluster, gangs=gang_limit(request))
+    if trainer.screen or (trainer.screen is None and _is_worth_screening(request, candidates)):
+        reason = "trainer=auto found the whole cluster. Traces and slices screen, and the finalists get full trials."
+        return replace(ladder, first="slice", reason=reason)
+    return replace(ladder, reason="trainer=auto found the whole cluster, and gives each recipe a full trial.")
+
+
+def _traces(request: Request) -> Ladder:
+    cpu = Cluster(device="cpu", platform="cpu", devices=1, devices_per_node=1, memory_bytes=TRACE_BYTES)
+    # Each trace corrects the belief for the next, so the last round must have something to go by.
+    wanted = request.search.concurrency or max(1, request.search.trials // 4)
+    here = min(machine.cpu_cores(), machine.cpu_ranks_with_memory(TRACE_BYTES))
+    return Ladder(
+        first="trace", whole=False, gang=cpu, gangs=wanted if request.ray.address else max(1, min(wanted, here))
+    )
+
+
+def _slices(request: Request, devices: int) -> Ladder:
+    check_disk(request)
+    gangs = min(devices, request.search.concurrency or request.search.trials)
+    return Ladder(first="slice", whole=False, gang=request.problem.cluster.one_device, gangs=gangs)
+
+
+def _devices_for_slices(request: Request) -> int:
+    cluster = request.problem.cluster
+    if request.ray.address is not None:
+        return request.search.concurrency or request.search.trials  # the pool takes what that cluster has free
+    if cluster.platform == "cpu":
+        return max(1, min(machine.cpu_cores(), machine.cpu_ranks_with_memory(cluster.memory_bytes)))
+    gpus = machine.gpus()
+    if gpus and all((gpu.device, gpu.platform) == (cluster.device, cluster.platform) for gpu in gpus):
+        return len(gpus)
+    raise other_kind_of_device(cluster, f"torch sees {machine.gpus_in_words()} here")
+
+
+def other_kind_of_device(cluster: Cluster, found: str) -> BadInput:
+    return BadInput(
+        f"Trials need at least one cluster.device={cluster.device}, and {found}. One kind of device says nothing of "
+        "another's speed. What can be done here:\n"
+        "  trainer=trace   ranks recipes by their predicted time, and traces their memory, on any CPU\n"
+        "  autotune plan   ranks them by the prior alone, in about a second\n"
+        "  ray.address=    runs the trials on a Ray cluster that has such a device\n"
+        "  cluster=local   tunes for this machine"
+    )
+
+
+def _too_few_devices(request: Request, nodes: Sequence[int] | None) -> int:
+    """Those that slices can use, or 0 if the whole job can run."""
+    cluster = request.problem.cluster
+    if request.ray.address is not None:
+        return 0 if nodes is None or cluster.copies_in(nodes) else sum(nodes)
+    devices = _devices_for_slices(request)
+    most = machine.cpu_ranks_with_memory(0) if cluster.platform == "cpu" else devices
+    return devices if cluster.devices > most else 0
+
+
+def _is_worth_screening(request: Request, candidates: Candidates) -> bool:
+    """Listed cases are all to be run, and a Pareto front is all finalists."""
+    if (
+        request.cases
+        or request.search.seeks_memory
+        or min(request.search.trials, len(candidates)) <= request.search.finalists
+    ):
+        return False
+    problem, forecast = request.problem, candidates.belief.forecast()
+    likely = forecast.fit_probability >= min(request.search.likely_to_fit, forecast.fit_probability.max())
+    steps_s = request.trainer.steps * float(problem.step_time_s(np.max(forecast.speed[likely])))
+    slice_s = steps_s * min(1, (SLICE_LAYERS + 1) / problem.model.layers)
+    return problem.cluster.devices * steps_s > WORTH_SCREENING * (PROXY_OVERHEAD_S + slice_s)

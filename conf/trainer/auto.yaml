@@ -1,0 +1,6 @@
+# What is at hand: slices on a part of the cluster; on all of it, full trials, after screening if they are dear.
+defaults:
+  - full@_here_
+  - _self_
+
+kind: auto

@@ -1,0 +1,144 @@
+"""A trace against the real ranks of the same run."""
+
+import random
+from collections import Counter
+from dataclasses import asdict, replace
+
+import pytest
+
+from autotune.rules.proxies import untraceable
+from autotune.schema.errors import BadInput
+from support.parity import LOSSLESS, TECHNIQUES, drawn_recipe, legal_recipe, parity_problem
+from support.problems import ALIGNED_MODELS, DEEP_MODELS, DEEPSEEK, GPT2, GPT_OSS, LLAMA, make_run
+from support.proxies import collectives_of_first_rank, trace_of
+
+heavy = pytest.mark.heavy
+
+# Deep enough that most layers are extrapolated, and wide enough that a stray scalar is not a percent.
+WIDE = {"hidden": 64, "head_dim": 8}
+DEEP = {
+    "llama": replace(LLAMA, layers=18, ffn_hidden=128, **WIDE),
+    "gpt2": replace(GPT2, layers=9, learned_positions=64, **WIDE),
+    "deepseek": replace(DEEPSEEK, layers=10, **WIDE),
+    "gpt-oss": replace(GPT_OSS, layers=6, full_attention_layers=3, **WIDE),
+}
+OTHERS = {
+    "fp16": {"precision": "fp16"},
+    "no_master_weights": {"precision": "bf16", "master_weights": False},
+    "muon": {"optimizer": "muon"},
+    "galore": {"optimizer": "galore"},
+}
+CASES = {name: each for name, each in TECHNIQUES.items() if name != "compile"}
+CASES |= {name: (2, fields) for name, fields in (LOSSLESS | OTHERS).items()}
+LIGHT = {("llama", "zero3"), ("llama", "1f1b"), ("gpt2", "sp"), ("deepseek", "ep"), ("gpt2", "everything")}
+
+
+def assert_traces_the_real_peak(ranks, problem, recipe):
+    run = make_run(problem, steps=3, **asdict(recipe))
+    outcome = ranks.train(run)
+    assert outcome.status == "ok", outcome.traceback or outcome.message
+    assert trace_of(ranks, run).fullest.peak_bytes == pytest.approx(outcome.figures.peak_bytes, rel=0.01), recipe
+
+
+def deep_problem(model, devices, **job):
+    return replace(parity_problem(model, devices, **{"seq_len": 32, "global_batch": 16, **job}), emulate=True)
+
+
+def techniques():
+    for model_name, model in DEEP.items():
+        for name, (devices, fields) in CASES.items():
+            # The two others have all of theirs in the drawn recipes.
+            wanted = model_name in ("llama", "deepseek") or (model_name, name) in LIGHT
+            if wanted and (model.experts or name != "ep"):
+                marks = [heavy] * ((model_name, name) not in LIGHT)
+                yield pytest.param(model, devices, fields, id=f"{model_name}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("model", "devices", "fields"), list(techniques()))
+def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
+    problem = deep_problem(model, devices)
+    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, fields))
+
+
+@heavy
+@pytest.mark.parametrize("seed", range(16))
+def test_so_it_is_for_any_legal_recipe(ranks, seed):
+    problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4), random.Random(seed)
+    problem = replace(problem, emulate=False)
+    while untraceable(problem, recipe := drawn_recipe(problem, generator)):
+        pass
+    assert_traces_the_real_peak(ranks, problem, recipe)
+
+
+@heavy
+@pytest.mark.parametrize(
+    "job",
+    [{"adapter": "lora"}, {"adapter": "qlora"}, {"expert_imbalance": 3.0}],
+    ids=lambda job: "=".join(map(str, *job.items())),
+)
+def test_and_for_other_jobs(ranks, job):
+    problem = deep_problem(DEEP["llama" if "adapter" in job else "deepseek"], 2, **job)
+    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"ep": 2} if problem.model.experts else {}))
+
+
+@heavy
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
+def test_and_for_low_precisions(ranks, precision):
+    problem = deep_problem(replace(ALIGNED_MODELS["gpt2"], learned_positions=64), 2)
+    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"precision": precision}))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"zero": 3, "ep": 2}, {"tp": 2, "sequence_parallel": True}, pytest.param({"cp": 2}, marks=heavy)],
+    ids=str,
+)
+def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
+    problem = deep_problem(DEEP["deepseek" if "ep" in fields else "llama"], 2, expert_imbalance=1.0, global_batch=20)
+    run = make_run(problem, **asdict(legal_recipe(problem, fields)))
+    traced = Counter()
+    for each in trace_of(ranks, run).stages[0].collectives:
+        traced[each.kind] += each.calls
+    assert traced == collectives_of_first_rank(ranks, run)
+
+
+def test_the_categories_of_a_plain_run_are_its_state_and_activations(ranks):
+    problem = deep_problem(DEEP["llama"], 1, global_batch=16)
+    [stage] = trace_of(ranks, make_run(problem, micro_batch=8)).stages
+    weight_bytes = 4 * problem.model.parameters
+    assert stage.memory_bytes["weights"] == pytest.approx(weight_bytes, rel=0.01)
+    assert stage.memory_bytes["optimizer"] == pytest.approx(2 * weight_bytes, rel=0.01)
+    assert stage.memory_bytes["gradients"] == pytest.approx(weight_bytes, rel=0.01)
+    [smaller] = trace_of(ranks, make_run(problem, micro_batch=4)).stages
+    assert stage.memory_bytes["activations"] == pytest.approx(2 * smaller.memory_bytes["activations"], rel=0.02)
+    assert not stage.collectives
+
+
+@pytest.mark.parametrize(
+    ("platform", "fields"),
+    [
+        ("cuda", {"tp": 4, "pp": 2, "zero": 1, "precision": "bf16"}),
+        pytest.param("cuda", {"zero": 3, "precision": "fp8", "scaling": "rowwise"}, marks=heavy),
+        pytest.param("rocm", {"zero": 3, "precision": "bf16", "offload": "activations"}, marks=heavy),
+    ],
+    ids=str,
+)
+def test_a_job_for_many_gpus_is_traced_without_one(ranks, platform, fields):
+    model = replace(LLAMA, layers=40, hidden=8192, heads=64, kv_heads=8, head_dim=128, ffn_hidden=28672, vocab=128256)
+    problem = parity_problem(model, 512, seq_len=4096, global_batch=1024, platform=platform, devices_per_node=8)
+    problem = replace(problem, cluster=replace(problem.cluster, formats=("fp32", "bf16", "fp8")))
+    recipe = legal_recipe(problem, fields)
+    stages = trace_of(ranks, make_run(problem, **asdict(recipe))).stages
+    sharing = 512 // recipe.pp if recipe.zero == 3 else recipe.tp
+    assert sum(each.memory_bytes["weights"] for each in stages) == pytest.approx(
+        4 * model.parameters / sharing, rel=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "job", "named"),
+    [({"compile": True}, {}, "compile=true"), ({}, {"expert_imbalance": None}, "job.expert_imbalance=null")],
+)
+def test_what_cannot_be_traced_is_named(ranks, fields, job, named):
+    with pytest.raises(BadInput, match=named):
+        trace_of(ranks, make_run(parity_problem(DEEP_MODELS["deepseek"], 1, **job), **fields))
