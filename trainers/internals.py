@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 from unittest import mock
 
@@ -44,6 +45,7 @@ __all__ = [
     "clear_dtensor_caches",
     "collective_call",
     "compiled_buffers_dispatched",
+    "fake_results_uncached",
     "fake_tensors",
     "flash_by_document",
     "flash_with_window",
@@ -57,6 +59,7 @@ __all__ = [
     "release_cached_gpu_memory",
     "replicate",
     "resharding_to",
+    "sends_held",
     "tree_leaves",
     "trust_stated_shapes",
     "unset_fake_temporarily",
@@ -188,6 +191,10 @@ def fake_tensors() -> Iterator[None]:
         yield
 
 
+def fake_results_uncached() -> AbstractContextManager[Any]:
+    return mock.patch.object(active_fake_mode(), "cache_enabled", False)
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
@@ -200,6 +207,16 @@ def trust_stated_shapes(schedule: Any) -> None:
             stage._inference_mode = schedules.InferenceMode.STATIC  # type: ignore[attr-defined]
 
     schedule._warmup_p2p = without_a_vote
+
+
+def sends_held() -> AbstractContextManager[Any]:
+    """A real send keeps its tensor for as long as the schedule keeps its handle, which may be the whole step."""
+    start = schedules._batch_p2p
+
+    def holding(ops: list[dist.P2POp], *args: Any, **kwargs: Any) -> list[Any]:
+        return [SimpleNamespace(wait=work.wait, ops=ops) for work in start(ops, *args, **kwargs)]
+
+    return mock.patch.object(schedules, "_batch_p2p", holding)
 
 
 class Call(NamedTuple):

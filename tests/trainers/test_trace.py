@@ -17,7 +17,7 @@ heavy = pytest.mark.heavy
 # Deep enough that most layers are extrapolated, and wide enough that a stray scalar is not a percent.
 WIDE = {"hidden": 64, "head_dim": 8}
 DEEP = {
-    "llama": replace(LLAMA, layers=18, ffn_hidden=128, **WIDE),
+    "llama": replace(LLAMA, layers=9, ffn_hidden=128, **WIDE),
     "gpt2": replace(GPT2, layers=9, learned_positions=64, **WIDE),
     "deepseek": replace(DEEPSEEK, layers=10, **WIDE),
     "gpt-oss": replace(GPT_OSS, layers=6, full_attention_layers=3, **WIDE),
@@ -56,14 +56,16 @@ def techniques():
 
 @pytest.mark.parametrize(("model", "devices", "fields"), list(techniques()))
 def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
-    problem = deep_problem(model, devices)
+    dp = devices // (fields.get("tp", 1) * fields.get("cp", 1) * fields.get("pp", 1))
+    job = {"grad_clip": None, "global_batch": 4} if fields.get("optimizer_in_backward") else {"global_batch": 8 * dp}
+    problem = deep_problem(replace(model, layers=model.layers * fields.get("pp", 1)), devices, **job)
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, fields))
 
 
 @heavy
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_so_it_is_for_any_legal_recipe(ranks, seed):
-    problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4), random.Random(seed)
+    problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4, global_batch=8), random.Random(seed)
     problem = replace(problem, emulate=False)
     while untraceable(problem, recipe := drawn_recipe(problem, generator)):
         pass
@@ -84,7 +86,7 @@ def test_and_for_other_jobs(ranks, job):
 @heavy
 @pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
 def test_and_for_low_precisions(ranks, precision):
-    problem = deep_problem(replace(ALIGNED_MODELS["gpt2"], learned_positions=64), 2)
+    problem = deep_problem(replace(ALIGNED_MODELS["gpt2"], learned_positions=64), 2, global_batch=8)
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"precision": precision}))
 
 

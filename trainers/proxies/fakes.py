@@ -15,7 +15,7 @@ from autotune.schema.cluster import Cluster
 
 from ..blocks import core
 from ..blocks.router import Router, Routes
-from ..internals import WAIT, WRITING_COLLECTIVES, is_fake, kernels_wrapped, tree_leaves, unset_fake_temporarily
+from ..internals import WAIT, WRITING_COLLECTIVES, fake_results_uncached, is_fake, kernels_wrapped, tree_leaves, unset_fake_temporarily
 from ..model import Decoder
 from ..offload.host import Host, Room, as_tensor
 
@@ -40,6 +40,9 @@ def on_fake_tensors(op: Any, args: Any, kwargs: Any) -> Any:
     tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
     if tensors and all(not is_fake(each) and each.is_cpu and not each.is_floating_point() for each in tensors):
         with unset_fake_temporarily():
+            return op(*args, **kwargs)
+    if any(isinstance(each, torch.UntypedStorage) for each in args):
+        with fake_results_uncached():  # the cache's key would keep the storage for good
             return op(*args, **kwargs)
     if op is WAIT:  # its fake kernel makes a copy
         return args[0]

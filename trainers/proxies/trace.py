@@ -17,7 +17,7 @@ from autotune.schema.run import Event, Rank, Run
 from ..data import micro_batches
 from ..failures import failure_of
 from ..group import fake_process_group
-from ..internals import fake_tensors
+from ..internals import fake_tensors, sends_held
 from ..training import Batch
 from .collectives import summed
 from .depth import depths_for
@@ -96,7 +96,7 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _S
     for chunk in training.chunks:
         state_expert_counts(chunk, run.recipe.micro_batch)
     batch: Batch = training.batch(1)
-    with attention_as_on(cluster, training.chunks), fake_tensors():
+    with attention_as_on(cluster, training.chunks), fake_tensors(), sends_held():
         ledger = Ledger(training.meshes)
         with ledger.watching():
             training.materialize()
