@@ -8,6 +8,7 @@ from autotune.schema.readings import StageTrace
 from autotune.schema.result import SweepResult, figures_of
 from autotune.schema.units import format_bytes, rounded
 
+WORTH_NAMING = 0.001  # of the total
 SPENT_ON = {"trace": "traces", "slice": "traces and slices", "full": "full trials"}
 
 
@@ -41,18 +42,20 @@ def evidence_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
         yield "Spent", "no device-seconds"
 
 
+def _largest(sizes: Counter[str]) -> list[tuple[str, int]]:
+    return [(name, size) for name, size in sizes.most_common() if size >= WORTH_NAMING * sizes.total()]
+
+
 def _of_trace(trial: Trial, stage: StageTrace) -> Iterator[tuple[str, str]]:
     sizes, figures = Counter(stage.memory_bytes), trial.outcome.figures
     if figures and figures.peak_bytes > stage.peak_bytes:
         sizes["the allocator's reserve (predicted)"] = figures.peak_bytes - stage.peak_bytes
     where = f"on stage {stage.stage}, " * (trial.recipe.pp > 1)
-    yield "Traced", where + ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.most_common())
+    yield "Traced", where + ", ".join(f"{name} {format_bytes(size)}" for name, size in _largest(sizes))
     calls, sent = Counter[str](), Counter[str]()
     for each in stage.collectives:
         calls[f"{each.purpose} {each.kind}"] += round(each.calls)
         sent[f"{each.purpose} {each.kind}"] += round(each.calls * each.size_bytes)
     if calls:
-        listed = ", ".join(
-            f"{calls[name]:,} {name} of {format_bytes(size)} in all" for name, size in sent.most_common()
-        )
+        listed = ", ".join(f"{calls[name]:,} {name} of {format_bytes(size)} in all" for name, size in _largest(sent))
         yield "", f"each step, {listed}"

@@ -117,7 +117,8 @@ def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tup
         yield "Speed-up", f"1.00x; the winner is the baseline, {name}"
     else:
         interval = " ({:.2f}-{:.2f})".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
-        yield "Speed-up", f"{result.speedup:.2f}x{interval} over {result.label(baseline)}, {name}"
+        evidence = f" ({figures_of(best).time_evidence})" * (best.outcome.trainer != "full")
+        yield "Speed-up", f"{result.speedup:.2f}x{interval} over {result.label(baseline)}, {name}{evidence}"
         if request.search.seeks_memory:
             yield "Memory", f"{figures_of(best).peak_bytes / figures_of(baseline).peak_bytes:.2f}x its peak"
 

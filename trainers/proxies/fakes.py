@@ -15,7 +15,15 @@ from autotune.schema.cluster import Cluster
 
 from ..blocks import core
 from ..blocks.router import Router, Routes
-from ..internals import WAIT, WRITING_COLLECTIVES, fake_results_uncached, is_fake, kernels_wrapped, tree_leaves, unset_fake_temporarily
+from ..internals import (
+    WAIT,
+    WRITING_COLLECTIVES,
+    fake_results_uncached,
+    is_fake,
+    kernels_wrapped,
+    tree_leaves,
+    unset_fake_temporarily,
+)
 from ..model import Decoder
 from ..offload.host import Host, Room, as_tensor
 

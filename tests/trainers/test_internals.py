@@ -1,0 +1,82 @@
+"""What the proxies rely on in torch's private APIs."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.pipelining import PipelineStage, schedules
+
+from autotune.trainers import internals
+from autotune.trainers.group import fake_process_group
+from autotune.trainers.proxies.fakes import filled_first, on_fake_tensors, outputs_written
+
+
+class Spy(internals.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += filter(None, [internals.collective_call(func, args)])
+        return func(*args, **(kwargs or {}))
+
+
+WHOLE, PART = 8, 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "elements", "call"),
+    [
+        ("all_gather", PART, lambda whole, part: internals.all_gather_single(whole, part)),
+        ("reduce_scatter", WHOLE, lambda whole, part: internals.reduce_scatter_single(part, whole)),
+        ("all_reduce", WHOLE, lambda whole, _: dist.all_reduce(whole)),
+        ("all_to_all", WHOLE, lambda whole, _: dist.all_to_all_single(whole.clone(), whole)),
+        ("broadcast", WHOLE, lambda whole, _: dist.broadcast(whole, 0)),
+        ("send", PART, lambda _, part: dist.send(part, 1)),
+        ("all_reduce", WHOLE, lambda whole, _: functional.all_reduce(whole, "sum", dist.group.WORLD).wait()),
+    ],
+)
+def test_each_collective_is_recognised_with_its_input_and_group(kind, elements, call):
+    with fake_process_group(0, 4), Spy() as spy:
+        call(torch.ones(WHOLE), torch.ones(PART))
+        assert [(each.kind, each.inputs[0].numel(), each.group.size()) for each in spy.calls] == [(kind, elements, 4)]
+
+
+def test_every_operator_and_method_that_is_named_exists():
+    for namespace, name in (each.split("::") for each in internals.COLLECTIVES):
+        assert hasattr(getattr(torch.ops, namespace), name)
+    assert all(hasattr(PipelineStage, name) for name in internals.STAGE_PASSES)
+    assert hasattr(schedules, "_batch_p2p")
+
+
+def test_a_fake_collective_leaves_no_output_unwritten():
+    with fake_process_group(0, 4):
+        for written in (
+            outputs_written(torch.device("cpu")),
+            internals.kernels_wrapped(internals.WRITING_COLLECTIVES, "CPU", filled_first),  # as older releases need
+        ):
+            with written:
+                internals.reduce_scatter_single(part := torch.full((PART,), torch.nan), torch.ones(WHOLE))
+                dist.all_to_all_single(whole := torch.full((WHOLE,), torch.nan), torch.ones(WHOLE))
+            assert part.isfinite().all()
+            assert whole.isfinite().all()
+
+
+def test_fake_tensors_have_a_size_and_no_memory():
+    with internals.fake_tensors():
+        vast = torch.empty(2**40)
+    assert internals.is_fake(vast)
+    assert vast.untyped_storage().nbytes() == 2**42
+
+
+def test_a_fake_storage_is_freed_once_no_tensor_is_set_to_it():
+    with internals.fake_tensors():
+        storage = torch.empty(16).untyped_storage()
+        on_fake_tensors(torch.ops.aten.set_.source_Storage, (torch.empty(0), storage), {})
+        alive = weakref.ref(storage)
+        del storage
+        gc.collect()
+        assert alive() is None
