@@ -185,9 +185,16 @@ def kernels_wrapped(ops: Sequence[Any], device_key: str, wrapper: Callable[..., 
 @contextmanager
 def fake_tensors() -> Iterator[None]:
     """In here, new tensors have a shape and no memory. Meshes and parallel plans must be made before."""
+    mode, swap = FakeTensorMode(allow_non_fake_inputs=True), torch.utils.swap_tensors
+
+    def forget_and_swap(one: Tensor, other: Tensor) -> None:
+        """The mode remembers new tensors by weak references, and a tensor that has one cannot be swapped."""
+        mode.fake_tensor_converter.tensor_memo.clear()
+        swap(one, other)  # type: ignore[no-untyped-call]
+
     # DTensor would infer its shapes in our mode, and its tensors of the global size would count as the rank's.
     own_mode = mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None)
-    with own_mode, FakeTensorMode(allow_non_fake_inputs=True):
+    with own_mode, mock.patch.object(torch.utils, "swap_tensors", forget_and_swap), mode:
         yield
 
 
