@@ -71,7 +71,9 @@ def main() -> int:
 
 def run_round(request: Request, pool: "Pool", recipes: list[Recipe], proxies: Runs, full: Runs) -> None:
     cluster, predictions = request.problem.cluster, predict(request.problem, recipes)
-    screening = Screening(request, Ladder(first="slice", whole=True, gang=cluster, gangs=1), pool, Observer())
+    screening = Screening(
+        request, Ladder(first="slice", whole=True, gang=cluster, gangs=1, wave=cluster.devices), pool, Observer()
+    )
     for start in range(0, len(recipes), cluster.devices):
         some = recipes[start : start + cluster.devices]
         for recipe in some:

@@ -32,6 +32,7 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 __all__ = [
+    "ALL_GATHER",
     "STAGE_PASSES",
     "WAIT",
     "WRITING_COLLECTIVES",
@@ -257,7 +258,11 @@ STAGE_PASSES: dict[str, Literal["forward", "backward"]] = {
     "backward_weight_one_chunk": "backward",
 }
 WAIT = torch.ops._c10d_functional.wait_tensor.default
-WRITING_COLLECTIVES = [getattr(torch.ops.c10d, name).default for name in ("_reduce_scatter_base_", "alltoall_base_")]
+ALL_GATHER = torch.ops.c10d._allgather_base_.default
+WRITING_COLLECTIVES = [
+    getattr(torch.ops.c10d, name).default
+    for name in ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "alltoall_base_")
+]
 
 
 def collective_call(op: Any, args: Sequence[Any]) -> Call | None:

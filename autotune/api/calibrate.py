@@ -58,6 +58,8 @@ def calibrate(request: Request, observer: Observer | None = None, *, quick: bool
     if cluster.platform != "cpu" and (found := device_called(device_name)) != cluster.device:
         observer.note(f"The workers have {found}, and the file will call it cluster.device={cluster.device}.")
     section = cluster_section(cluster.with_rates(rates))
+    if cluster.devices_per_node == cluster.devices == 1:  # left to the catalogue, for a job that has more
+        del section["devices_per_node"]
     stated = {key: escaped(value) for key, value in section.items() if value not in (None, {})}
     write_text(out, f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}")
     if request.awaits_calibration:

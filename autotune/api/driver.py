@@ -67,7 +67,7 @@ class Driver:
 
     @cached_property
     def screening(self) -> Screening:
-        return Screening(self.request, self.ladder, self.pool, self.observer)
+        return Screening(self.request, self.ladder, self.pool, self.observer, self._deadline_s)
 
     @cached_property
     def gate(self) -> Gate:

@@ -26,6 +26,7 @@ class Ladder:
     whole: bool  # all the job's devices are at hand
     gang: Cluster  # the devices of one
     gangs: int  # the most
+    wave: int = 1  # the most proxies at once
     reason: str = ""  # for the user, if there was a choice
 
 
@@ -40,38 +41,43 @@ def choose_ladder(request: Request, candidates: Candidates, nodes: Sequence[int]
     if trainer.kind == "full" or not trainer.has_proxies or search.must_pass:
         return Ladder(first="full", whole=True, gang=cluster, gangs=gang_limit(request))
     if devices := _too_few_devices(request, nodes):
-        found = f"{counted(devices, 'device')} of the job's {cluster.devices:,}"
-        reason = f"trainer=auto found {found}, so trials are slices: time is projected, and memory is traced."
+        reason = (
+            f"trainer=auto found {counted(devices, 'device')} to use, so trials are slices. Their time is projected "
+            f"onto {counted(cluster.nodes, 'node')} of {cluster.devices_on_a_node}, and memory is traced."
+        )
         return replace(_slices(request, devices), reason=reason)
     ladder = Ladder(first="full", whole=True, gang=cluster, gangs=gang_limit(request))
     if trainer.screen or (trainer.screen is None and _is_worth_screening(request, candidates)):
         reason = "trainer=auto found the whole cluster. Traces and slices screen, and the finalists get full trials."
-        return replace(ladder, first="slice", reason=reason)
+        return replace(ladder, first="slice", wave=_wave(request, cluster), reason=reason)
     return replace(ladder, reason="trainer=auto found the whole cluster, and gives each recipe a full trial.")
 
 
 def _traces(request: Request) -> Ladder:
     cpu = Cluster(device="cpu", platform="cpu", devices=1, devices_per_node=1, memory_bytes=TRACE_BYTES)
-    # Each trace corrects the belief for the next, so the last round must have something to go by.
-    wanted = request.search.concurrency or max(1, request.search.trials // 4)
-    here = min(machine.cpu_cores(), machine.cpu_ranks_with_memory(TRACE_BYTES))
-    return Ladder(
-        first="trace", whole=False, gang=cpu, gangs=wanted if request.ray.address else max(1, min(wanted, here))
-    )
+    wave = _wave(request, cpu)
+    return Ladder(first="trace", whole=False, gang=cpu, gangs=wave, wave=wave)
 
 
 def _slices(request: Request, devices: int) -> Ladder:
     check_disk(request)
-    gangs = min(devices, request.search.concurrency or request.search.trials)
-    return Ladder(first="slice", whole=False, gang=request.problem.cluster.one_device, gangs=gangs)
+    gang = request.problem.cluster.one_device
+    wave = min(devices, _wave(request, gang))
+    return Ladder(first="slice", whole=False, gang=gang, gangs=wave, wave=wave)
+
+
+def _wave(request: Request, cluster: Cluster) -> int:
+    """Half of the trials at most, so that the others are chosen by what those have shown."""
+    wanted = request.search.concurrency or -(-request.search.trials // 2)
+    if request.ray.address is None and cluster.platform == "cpu":
+        return max(1, min(wanted, machine.cpu_cores(), machine.cpu_ranks_with_memory(cluster.memory_bytes)))
+    return wanted
 
 
 def _devices_for_slices(request: Request) -> int:
     cluster = request.problem.cluster
-    if request.ray.address is not None:
-        return request.search.concurrency or request.search.trials  # the pool takes what that cluster has free
-    if cluster.platform == "cpu":
-        return max(1, min(machine.cpu_cores(), machine.cpu_ranks_with_memory(cluster.memory_bytes)))
+    if request.ray.address is not None or cluster.platform == "cpu":
+        return _wave(request, cluster)  # the pool takes what a Ray cluster has free
     gpus = machine.gpus()
     if gpus and all((gpu.device, gpu.platform) == (cluster.device, cluster.platform) for gpu in gpus):
         return len(gpus)
@@ -93,6 +99,8 @@ def _too_few_devices(request: Request, nodes: Sequence[int] | None) -> int:
     """Those that slices can use, or 0 if the whole job can run."""
     cluster = request.problem.cluster
     if request.ray.address is not None:
+        if nodes is not None and not any(nodes):
+            raise other_kind_of_device(cluster, "the Ray cluster has none")
         return 0 if nodes is None or cluster.copies_in(nodes) else sum(nodes)
     devices = _devices_for_slices(request)
     most = machine.cpu_ranks_with_memory(0) if cluster.platform == "cpu" else devices

@@ -1,7 +1,7 @@
 """Trials that are traces and slices. It takes the pool's place, with one trial for each device."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -31,8 +31,11 @@ class _Pending:
 
 
 class Screening:
-    def __init__(self, request: Request, ladder: Ladder, pool: "Pool", observer: Observer) -> None:
-        self._request, self._ladder, self._pool, self._observer = request, ladder, pool, observer
+    def __init__(
+        self, request: Request, ladder: Ladder, pool: "Pool", observer: Observer, cut: Callable[[float], float] = float
+    ) -> None:
+        """`cut` shortens a timeout to the time that the sweep has left."""
+        self._request, self._ladder, self._pool, self._observer, self._cut = request, ladder, pool, observer, cut
         self._waiting: list[_Pending] = []
         self._finished: deque[tuple[int, Outcome]] = deque()
         self._slices: dict[Run, Report] = {}
@@ -40,8 +43,7 @@ class Screening:
 
     @property
     def has_idle_gang(self) -> bool:
-        most = min(self._pool.idle_devices, self._request.search.concurrency or self._pool.idle_devices)
-        return not self._finished and len(self._waiting) < most
+        return not self._finished and len(self._waiting) < min(self._pool.idle_devices, self._ladder.wave)
 
     def submit(self, number: int, run: Run, prediction: Prediction, timeout_s: float) -> None:
         known = Proxied(problem=self._request.problem_of(run.problem.model), recipe=run.recipe, prediction=prediction)
@@ -77,7 +79,7 @@ class Screening:
         for each, report in zip(due, reports, strict=True):
             each.device_s += report.device_s * (self._ladder.first != "trace")  # there, the workers hold no device
             each.known = replace(each.known, trace=report.first(Trace))
-            if each.known.trace is None and report.failure.status == "timeout":
+            if each.known.trace is None and (report.failure.status == "timeout" or self._request.search.must_pass):
                 each.failure = report.failure
             elif each.known.trace is None:
                 self._remark(each, f"The trace of {each.run.recipe.label} failed: {report.failure.message}")
@@ -99,14 +101,16 @@ class Screening:
         if failure is None:
             slices = [each for report in reports if (each := report.first(Slice))]
             trial.known = replace(trial.known, slices=slices, started=reports[0].first(Started))
-        elif failure.status == "oom" and trial.run.recipe.pp > 1:  # no stage holds both the embedding and the head
+        elif failure.status == "oom" and (trial.known.trace or trial.run.recipe.pp > 1 or len(reports) > 1):
+            # It may hold more than the job does: both ends of the model, or more layers that are not recomputed.
             self._remark(trial, f"The slice of {trial.run.recipe.label} did not fit, so its time is predicted.")
         else:
             trial.failure = failure
 
     def _reports(self, runs: Sequence[Run], entry: str, trials: Sequence[_Pending]) -> list[Report]:
         waves = -(-len(runs) // self._pool.idle_devices)
-        return self._pool.reports_side_by_side(runs, entry, waves * max((each.timeout_s for each in trials), default=0))
+        timeout_s = waves * max((each.timeout_s for each in trials), default=0)
+        return self._pool.reports_side_by_side(runs, entry, self._cut(timeout_s))
 
     def _check_device(self, started: Started | None) -> None:
         """Where the whole job runs too, its devices are the cluster's by any name."""

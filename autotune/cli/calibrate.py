@@ -68,6 +68,7 @@ def _print(result: "Calibrated") -> None:
         print_line(console, "" if index else "Slow", part, style="red")
     if not result.slow and result.catalogue.devices > 1:
         print_line(console, "Slow", "no device or link lags behind its peers")
-    print_line(console, "Wrote", str(result.out))
+    nodes = f", with cluster.devices_per_node={result.catalogue.devices_per_node}" * (result.catalogue.devices > 1)
+    print_line(console, "Wrote", f"{result.out}{nodes}")
     console.print("\nNext:", style="bold")
     console.print(f"  {autotune_command()} plan model=tiny {shlex.quote(f'cluster={result.out}')}")

@@ -97,7 +97,7 @@ def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tup
         )
         status = next(own, None)
         reasons = {
-            None: "there is no baseline",
+            None: f"there is no baseline whose time is {figures_of(best).time_evidence}",
             "ok": "yours failed when run again",
             "unlike": f"the time of yours is not {figures_of(best).time_evidence}",
         }

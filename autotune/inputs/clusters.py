@@ -13,9 +13,9 @@ from autotune.schema.units import format_bytes
 
 
 def build_cluster(
-    section: dict[str, Any], presets: Presets, *, here: bool, one_rank: bool = False
+    section: dict[str, Any], presets: Presets, *, here: bool, trainer: str = "full"
 ) -> tuple[Cluster, list[str]]:
-    """`here` says that trials will run on this machine, perhaps `one_rank` of each. Returns notes for the user too."""
+    """`here` says that trials of that `trainer` will run on this machine. Returns notes for the user too."""
     stated = {key: value for key, value in section.items() if value is not None}
     require_keys("cluster", stated, ["device"])
     device = convert("cluster.device", stated.pop("device"), str).lower()
@@ -33,8 +33,8 @@ def build_cluster(
         values["formats"] = [values["formats"]]
 
     on_cpu, notes = values["platform"] == "cpu", []
-    ranks_here = 1 if one_rank else devices
-    host_share_bytes = machine.cpu_memory_per_rank_bytes(ranks_here)
+    one_rank = trainer == "slice" or (trainer == "auto" and devices > machine.cpu_ranks_with_memory(0))
+    host_share_bytes = machine.cpu_memory_per_rank_bytes(1 if one_rank else devices)
     if on_cpu:
         values.setdefault("formats", ["fp32", "bf16"] if machine.cpu_has_bf16() else ["fp32"])
         values.setdefault("memory", exact_size(machine.cpu_memory_per_rank_bytes(devices)))

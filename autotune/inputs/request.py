@@ -110,7 +110,7 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
     trainer = build(TrainerSettings, "trainer", config["trainer"])
     (model, *other_models), left_out = build_models(config["model"])
     here = ray.address is None and trainer.kind != "trace"
-    cluster, cluster_notes = build_cluster(config["cluster"], presets, here=here, one_rank=trainer.kind == "slice")
+    cluster, cluster_notes = build_cluster(config["cluster"], presets, here=here, trainer=trainer.kind)
     unrated = ray.address is None and is_unrated_local(config["cluster"])
     if rates := unrated and cached_rates and read_cached_rates(cluster):
         cluster = cluster.with_rates(rates)

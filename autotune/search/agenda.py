@@ -43,7 +43,7 @@ def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:
     if candidates.users_row is not None:
         return candidates.users_row if candidates.users_row in situation.untried else None
     chances, eligible = situation.forecast.fit_probability, situation.eligible
-    finished = [each.row for each in situation.observations if each.fitted]
+    finished = [each.row for each in situation.observations if each.speed or each.untimed]
     fitting = eligible[chances[eligible] >= (SAFE if finished else 0.5)]
     row = candidates.plainest(np.array([*fitting, *finished, *situation.running], np.intp))
     return row if row is not None and row in fitting and (finished or chances[row] >= SAFE_TO_BEGIN) else None

@@ -35,7 +35,7 @@ class Finals:
         self._measured = sorted(_of_the_best_evidence(reliable), key=_step_s)
         if any(figures_of(trial).time_evidence == "predicted" for trial in self._measured):
             self._settings = replace(request.search, repeats=0)  # they would give the same again
-        self._baseline = self._find_baseline()
+        self._baseline = self._find_baseline(reliable)
         self._contenders = self._find_contenders()
         self._heats: list[Heat] = []
         if self._contenders:
@@ -135,11 +135,13 @@ class Finals:
         again = (each.outcome.figures for each in self._repeats if each.number == trial.number)
         return max(figures.peak_bytes for figures in [figures_of(trial), *again] if figures)
 
-    def _find_baseline(self) -> Trial | None:
+    def _find_baseline(self, trials: Sequence[Trial]) -> Trial | None:
+        """None, too, if its time does not compare with the winner's."""
         problem, users = self._request.problem, self._request.baseline
-        whole = (trial for trial in self._measured if trial.outcome.status == "ok")
+        whole = (trial for trial in sorted(trials, key=_step_s) if trial.outcome.status == "ok")
         alike = [trial for trial in whole if trial.model == problem.model and users in (None, trial.recipe)]
-        return min(alike, key=lambda trial: problem.intricacy(trial.recipe), default=None)
+        plainest = min(alike, key=lambda trial: problem.intricacy(trial.recipe), default=None)
+        return plainest if plainest in self._measured else None
 
     def _clear(self) -> list[Trial]:
         """Those that leave the headroom, or else the one that comes nearest."""

@@ -39,6 +39,7 @@ class Observation:
     noise: float = RUN_NOISE  # of log(speed)
     peak_bytes: float | None = None
     fitted: bool | None = None
+    untimed: bool = False  # it finished, but with a time that is only predicted
 
 
 class SpeedGap:

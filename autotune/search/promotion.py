@@ -11,31 +11,55 @@ REACH = 0.2  # by which a finalist's projection may trail the best: twice a proj
 
 
 def next_promotion(request: Request, trials: Sequence[Trial]) -> Trial | None:
-    """The fastest goes first, so that a sweep which is cut short has measured its winner. Then goes the baseline."""
+    """The best goes first, so that a sweep which is cut short has measured its winner. Then goes the baseline."""
     screened = [trial for trial in standing(trials) if trial.outcome.trainer != "full"]
-    measured = [each for each in trials if each.outcome.trainer == "full" and _is_clear(request, each)]
-    fastest = min((trial for trial in screened if _is_clear(request, trial)), key=_step_s, default=None)
-    if fastest is not None and not measured:
-        return fastest
+    in_full = [trial for trial in trials if trial.outcome.trainer == "full" and trial.outcome.figures]
+    contender = (_leanest if request.search.seeks_memory else _fastest)(request, trials)
+    if contender is not None and not any(_is_clear(request, trial) for trial in in_full):
+        return contender
     if (baseline := _baseline(request, trials)) in screened:
         return baseline
-    if fastest is not None:
-        has_place = len(measured) < request.search.finalists
-        to_beat_s = min(map(_step_s, measured)) * (1 + (REACH if has_place else -request.search.tolerance))
-        if _correction(trials) * _step_s(fastest) <= to_beat_s:
-            return fastest
     # What broke a slice need not break the job. Without an answer, one that is tight will have to do.
     unjudged = [trial for trial in screened if trial.outcome.status in ("failed", "timeout")]
-    has_answer = any(trial.outcome.trainer == "full" and trial.outcome.figures for trial in trials)
-    tight = [trial for trial in screened if trial.outcome.figures and not has_answer]
-    return next(iter(unjudged + sorted(tight, key=lambda trial: figures_of(trial).peak_bytes)), None)
+    tight = [trial for trial in screened if trial.outcome.figures and not in_full]
+    return contender or next(iter(unjudged + sorted(tight, key=_peak_bytes)), None)
+
+
+def _fastest(request: Request, trials: Sequence[Trial]) -> Trial | None:
+    clear = [trial for trial in standing(trials) if _is_clear(request, trial)]
+    fastest = min((trial for trial in clear if trial.outcome.trainer != "full"), key=_step_s, default=None)
+    measured_s = [_step_s(trial) for trial in clear if trial.outcome.trainer == "full"]
+    if fastest is None or not measured_s:
+        return fastest
+    best_s = min(measured_s)
+    has_place = sum(step_s <= best_s * (1 + REACH) for step_s in measured_s) < request.search.finalists
+    to_beat_s = best_s * (1 + (REACH if has_place else -request.search.tolerance))
+    return fastest if _correction(trials) * _step_s(fastest) <= to_beat_s else None
+
+
+def _leanest(request: Request, trials: Sequence[Trial]) -> Trial | None:
+    """Of those on the Pareto front, if speed counts too."""
+    correction = _correction(trials)
+
+    def expected(trial: Trial) -> tuple[int, float]:
+        return _peak_bytes(trial), _step_s(trial) * (1 if trial.outcome.trainer == "full" else correction)
+
+    front: list[Trial] = []
+    for trial in sorted((each for each in standing(trials) if _is_clear(request, each)), key=expected):
+        may_win = not front or _peak_bytes(trial) <= (1 + request.search.tolerance) * _peak_bytes(front[0])
+        if (may_win or request.search.seeks_speed) and (not front or expected(trial)[1] < expected(front[-1])[1]):
+            front.append(trial)
+    return next((trial for trial in front if trial.outcome.trainer != "full"), None)
 
 
 def _baseline(request: Request, trials: Sequence[Trial]) -> Trial | None:
+    """The user knows better than a proxy whether their own recipe fits."""
     problem = request.problem
-    finished = (trial for trial in standing(trials) if trial.outcome.figures and trial.model == problem.model)
-    alike = [trial for trial in finished if request.baseline in (None, trial.recipe)]
-    return min(alike, key=lambda trial: problem.intricacy(trial.recipe), default=None)
+    alike = [each for each in standing(trials) if each.model == problem.model and each.outcome.status != "rejected"]
+    if request.baseline is not None:
+        return next((trial for trial in alike if trial.recipe == request.baseline), None)
+    finished = (trial for trial in alike if trial.outcome.figures)
+    return min(finished, key=lambda trial: problem.intricacy(trial.recipe), default=None)
 
 
 def _correction(trials: Sequence[Trial]) -> float:
@@ -59,3 +83,7 @@ def _is_clear(request: Request, trial: Trial) -> bool:
 
 def _step_s(trial: Trial) -> float:
     return figures_of(trial).step_time_s
+
+
+def _peak_bytes(trial: Trial) -> int:
+    return figures_of(trial).peak_bytes

@@ -217,8 +217,9 @@ class BeliefSampler(BaseSampler):
             return Observation(row=row)
         speed = reported.get("speed")
         if not reported.get("timed", True):
-            speed = None
-        elif speed is None and trial.state == TrialState.COMPLETE:
+            peak_bytes = reported.get("peak_bytes")
+            return Observation(row=row, peak_bytes=peak_bytes, fitted=bool(peak_bytes) or None, untimed=True)
+        if speed is None and trial.state == TrialState.COMPLETE:
             speed = _as_speed(trial.values[0], study.directions[0])
         noise = reported.get("noise", RUN_NOISE)
         return Observation(row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True)

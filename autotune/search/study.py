@@ -101,8 +101,8 @@ class Study:
                 peak_bytes=figures.peak_bytes if figures.memory_evidence != "predicted" else None,
             )
             asked.set_constraint("headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB)
-        elif outcome.status == "oom" and not outcome.of_host:
-            report(asked, oom=True, peak_bytes=outcome.needed_bytes if outcome.needed_evidence != "predicted" else None)
+        elif outcome.status == "oom" and not outcome.of_host and outcome.needed_evidence != "predicted":
+            report(asked, oom=True, peak_bytes=outcome.needed_bytes)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))
         self.trials.append(trial)

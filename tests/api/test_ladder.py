@@ -33,7 +33,8 @@ def ladder_on(monkeypatch):
         (8, "cluster.devices=8", "slice", True, 8, 1),
         (8, "cluster.devices=8 trainer.screen=false", "full", True, 8, 1),
         (8, "cluster.devices=8 trainer=full", "full", True, 8, 1),
-        (8, "cluster.devices=8 trainer=slice", "slice", False, 1, 8),
+        (8, "cluster.devices=8 trainer=slice", "slice", False, 1, 4),
+        (8, "cluster.devices=8 trainer=slice search.trials=20", "slice", False, 1, 8),
         (8, "cluster.devices=8 search.trials=3", "full", True, 8, 1),
         (8, "cluster.devices=8 search.objective=throughput,memory", "full", True, 8, 1),
         (8, "cluster.devices=8 trainer.entry=mine.train", "full", True, 8, 1),
@@ -50,6 +51,8 @@ def test_it_uses_what_is_at_hand(ladder_on, gpus, words, first, whole, gang, gan
 def test_a_ray_cluster_that_is_too_small_gives_slices(ladder_on):
     assert not ladder_on([], "cluster.devices=16 ray.address=auto", [8, 4]).whole
     assert ladder_on([], "cluster.devices=16 ray.address=auto", [8, 8]).whole
+    with pytest.raises(BadInput, match="the Ray cluster has none"):
+        ladder_on([], "cluster.devices=16 ray.address=auto", [0, 0])
 
 
 @pytest.mark.parametrize("words", ["", "trainer=slice"])

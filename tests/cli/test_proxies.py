@@ -78,6 +78,16 @@ def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
 
 
 @pytest.mark.heavy
+def test_a_slice_that_is_larger_than_its_job_does_not_overrule_the_trace(here):
+    words = [*DEEP, "model.layers=4", "trainer=slice", "recipe.micro_batch=4", "job.seq_len=256"]
+    words += ["recipe.recompute=full", "recipe.recompute_share=0.75", "search.min_fit_probability=0"]
+    peak_gib = json.loads(autotune("explain", *words, "--json").stdout)["peak_gib"]
+    result, stderr = sweep(*words, f"cluster.memory={1.1 * 1024 * peak_gib:.1f}MiB")
+    assert evidence(result["best"]) == ("slice", "predicted", "traced")
+    assert "did not fit, so its time is predicted" in stderr
+
+
+@pytest.mark.heavy
 def test_a_trace_or_a_slice_that_breaks_loses_no_recipe(here):
     words = [*DEEP, "trainer.screen=true", "recipe.micro_batch=2,4"]
     broken = "support.trainers.crashes_at_micro_batch_2"  # and for the others, it sends no reading

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 from autotune.schema.outcome import Outcome
+from autotune.schema.recipe import Recipe
 from autotune.search.finals import Finals
 from autotune.search.promotion import next_promotion
 from support.outcomes import make_trial, measured
@@ -40,13 +41,34 @@ def test_the_fastest_goes_first_then_the_baseline_and_none_that_is_far_behind():
 def test_beyond_the_finalists_only_one_that_should_win_is_promoted():
     screened = {1: projected(3.0), 2: projected(1.03), 4: projected(1.02), 8: projected(1.0), 16: projected(1.01)}
     as_projected = {size: measured(outcome.figures.step_time_s) for size, outcome in screened.items()}
-    assert promoted(screened, as_projected) == [8, 1, 16]
-    assert promoted(screened, as_projected | {8: measured(2.0), 16: measured(2.0), 1: measured(1.9)})[:4] == [
-        8,
-        1,
-        16,
-        4,
-    ]
+    assert promoted(screened, as_projected) == [8, 1, 16, 4]
+    one = replace(REQUEST, search=replace(REQUEST.search, finalists=1))
+    assert promoted(screened, as_projected, one) == [8, 1]
+    assert promoted(screened, as_projected | {8: measured(2.0)}, one) == [8, 1, 16]
+
+
+def test_with_memory_as_an_objective_the_leanest_or_the_front_is_promoted():
+    points = {1: (3.0, 90), 2: (2.5, 60), 4: (2.0, 70), 8: (2.2, 80), 16: (1.0, 99)}
+    screened, in_full = (
+        {size: kind(step_s, peak_bytes=peak) for size, (step_s, peak) in points.items()}
+        for kind in (projected, measured)
+    )
+    for objective, sizes in ((("memory",), [2, 1]), (("throughput", "memory"), [2, 1, 4, 16])):
+        assert (
+            promoted(screened, in_full, replace(REQUEST, search=replace(REQUEST.search, objective=objective))) == sizes
+        )
+
+
+def test_the_users_baseline_is_run_though_a_proxy_says_that_it_overflows():
+    request = replace(REQUEST, baseline=Recipe(micro_batch=8))
+    screened = {8: replace(OOM, trainer="slice"), 4: projected(1.0)}
+    assert promoted(screened, {8: measured(0.9), 4: measured(1.0)}, request) == [4, 8]
+
+
+def test_there_is_no_speed_up_until_the_baseline_is_measured_too():
+    trials = trials_of((1, projected(2.0)), (4, projected(1.0)), (4, measured(1.0)), (1, measured(2.0)))
+    assert Finals(REQUEST, trials[:3], []).verdict().baseline is None
+    assert Finals(REQUEST, trials, []).verdict().baseline.trial.number == 3
 
 
 def test_the_next_takes_the_place_of_one_that_runs_out_of_memory():

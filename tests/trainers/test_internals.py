@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, schedules
 
 from autotune.trainers import internals
 from autotune.trainers.group import fake_process_group
-from autotune.trainers.proxies.fakes import filled_first, on_fake_tensors, outputs_written
+from autotune.trainers.proxies.fakes import filled_first, gathers_in_one_copy, on_fake_tensors, outputs_written
 
 
 class Spy(internals.TorchDispatchMode):
@@ -61,8 +61,19 @@ def test_a_fake_collective_leaves_no_output_unwritten():
             with written:
                 internals.reduce_scatter_single(part := torch.full((PART,), torch.nan), torch.ones(WHOLE))
                 dist.all_to_all_single(whole := torch.full((WHOLE,), torch.nan), torch.ones(WHOLE))
+                scattered = functional.reduce_scatter_tensor(torch.ones(WHOLE), "sum", 0, dist.group.WORLD).wait()
+            assert scattered.tolist() == [1] * PART
             assert part.isfinite().all()
             assert whole.isfinite().all()
+
+
+def test_a_gather_from_512_ranks_is_a_few_copies():
+    whole = torch.zeros(512, PART)
+    whole[0] = 7
+    with fake_process_group(0, 512), gathers_in_one_copy(torch.device("cpu")), torch.profiler.profile() as profile:
+        internals.all_gather_single(whole.view(-1), whole[0], async_op=True).wait()
+    assert (whole == 7).all()
+    assert sum(event.name == "aten::copy_" for event in profile.events()) < 8
 
 
 def test_fake_tensors_have_a_size_and_no_memory():

@@ -16,6 +16,7 @@ from autotune.schema.cluster import Cluster
 from ..blocks import core
 from ..blocks.router import Router, Routes
 from ..internals import (
+    ALL_GATHER,
     WAIT,
     WRITING_COLLECTIVES,
     fake_results_uncached,
@@ -37,10 +38,25 @@ def outputs_written(device: torch.device) -> AbstractContextManager[None]:
     return nullcontext() if received.any() else kernels_wrapped(WRITING_COLLECTIVES, device.type.upper(), filled_first)
 
 
-def filled_first(_: Any, kernel: Callable[..., Any], output: Tensor, source: Tensor, *others: Any) -> Any:
-    target, common = output.detach().view(-1), min(output.numel(), source.numel())
-    target[:common], target[common:] = source.detach().reshape(-1)[:common], 0
-    return kernel(output, source, *others)
+def filled_first(_: Any, kernel: Callable[..., Any], outputs: Any, sources: Any, *others: Any) -> Any:
+    for output, source in zip(tree_leaves(outputs), tree_leaves(sources), strict=True):
+        target, common = output.detach().view(-1), min(output.numel(), source.numel())
+        target[:common], target[common:] = source.detach().reshape(-1)[:common], 0
+    return kernel(outputs, sources, *others)
+
+
+def gathers_in_one_copy(device: torch.device) -> AbstractContextManager[None]:
+    """A fake gather makes one copy for each rank, and hundreds of those would be timed as compute."""
+    alone = dist.new_group([dist.get_rank()]).boxed()
+
+    def gather(_: Any, kernel: Callable[..., Any], output: Tensor, source: Tensor, __: Any, *others: Any) -> Any:
+        if source.numel():
+            output.detach().view(-1, source.numel()).copy_(
+                source.detach().flatten().clone()
+            )  # it may lie in the output
+        return output, kernel(source.new_empty(1), source.new_empty(1), alone, *others)[1]
+
+    return kernels_wrapped([ALL_GATHER], device.type.upper(), gather)
 
 
 def on_fake_tensors(op: Any, args: Any, kwargs: Any) -> Any:

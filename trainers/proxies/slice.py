@@ -23,7 +23,7 @@ from ..parallel.meshes import Meshes
 from ..precision.widened import widened_if_lacking
 from ..training import Batch
 from .collectives import described, summed
-from .fakes import outputs_written
+from .fakes import gathers_in_one_copy, outputs_written
 from .segments import Mark, MarkedTraining, Place
 from .shares import Shares
 from .stopwatch import OPTIMIZER, Lap, Laps, Stopwatch
@@ -33,7 +33,12 @@ def time_slice(run: Run, rank: Rank) -> Iterator[Event]:
     """The run's recipe is one of `slices_of` a legal one. Its cluster is the whole job's."""
     cluster = run.problem.cluster
     device = claim_device(cluster.platform, rank.device_index)
-    with fake_process_group(0, cluster.devices), outputs_written(device), widened_if_lacking(run.recipe, cluster):
+    with (
+        fake_process_group(0, cluster.devices),
+        outputs_written(device),
+        gathers_in_one_copy(device),
+        widened_if_lacking(run.recipe, cluster),
+    ):
         try:
             yield Started(device_name=device_name(device), peak_flops_per_s=peak_flops_per_s(run, device))
             yield _measure(run, device)
@@ -109,7 +114,7 @@ def _slice(
 ) -> Slice:
     def cost(laps: Sequence[Lap]) -> Cost:
         """Of the mean one."""
-        time_s = statistics.median(statistics.mean(step[lap] for lap in laps) for step in timed)
+        time_s = typical(statistics.mean(step[lap] for lap in laps) for step in timed)
         return Cost(
             time_s=time_s, collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps)
         )
@@ -118,6 +123,8 @@ def _slice(
         passes = tuple(cost([(number, place) for place in places]) for number in range(passes_run))
         return Part(passes=passes, trained=shares.elements(places[0]))
 
+    # Lengths are skewed and dealt anew for each step, so the micro-batches' medians would add up to too little.
+    typical = statistics.median if run.problem.job.lengths is None else statistics.mean
     passes_run = 1 + max(number for number, _ in timed[0])
     kinds, built = layer_kinds(run.problem, run.recipe), slice_layers(run.problem, run.recipe)
     numbers: dict[LayerKind, list[int]] = defaultdict(list)

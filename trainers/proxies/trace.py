@@ -41,6 +41,8 @@ def trace(run: Run, rank: Rank) -> Iterator[Event]:
     check_recipe(run.problem, run.recipe, for_trials=True)
     if reason := untraceable(run.problem, run.recipe):
         raise BadInput(f"A trace cannot follow {reason}.")
+    if torch.cuda.is_available():  # torch's optimizers ask the current GPU, and would open a context on the first
+        torch.cuda.set_device(rank.device_index)
     try:
         yield Trace(stages=tuple(_trace_stage(run, *each) for each in _distinct_stages(run).items()))
     except Exception as error:
