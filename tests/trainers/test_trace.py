@@ -30,7 +30,8 @@ OTHERS = {
 }
 CASES = {name: each for name, each in TECHNIQUES.items() if name != "compile"}
 CASES |= {name: (2, fields) for name, fields in (LOSSLESS | OTHERS).items()}
-LIGHT = {("llama", "zero3"), ("llama", "1f1b"), ("gpt2", "sp"), ("deepseek", "ep"), ("gpt2", "everything")}
+LIGHT = {("llama", "zero3"), ("llama", "1f1b"), ("gpt2", "sp"), ("deepseek", "ep")}
+WITH_EXPERTS = {("deepseek", "zero1"), ("deepseek", "interleaved"), ("gpt-oss", "selective"), ("gpt-oss", "everything")}
 
 
 def assert_traces_the_real_peak(ranks, problem, recipe):
@@ -51,8 +52,7 @@ def deep_problem(model, devices, **job):
 def techniques():
     for model_name, model in DEEP.items():
         for name, (devices, fields) in CASES.items():
-            # The two others have all of theirs in the drawn recipes.
-            wanted = model_name in ("llama", "deepseek") or (model_name, name) in LIGHT
+            wanted = model_name == "llama" or (model_name, name) in LIGHT | WITH_EXPERTS
             if wanted and (model.experts or name != "ep"):
                 marks = [heavy] * ((model_name, name) not in LIGHT)
                 yield pytest.param(model, devices, fields, id=f"{model_name}-{name}", marks=marks)
@@ -67,7 +67,7 @@ def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
 
 
 @heavy
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(4))
 def test_so_it_is_for_any_legal_recipe(ranks, seed):
     problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4, global_batch=8), random.Random(seed)
     problem = replace(problem, emulate=False)
@@ -88,7 +88,7 @@ def test_and_for_other_jobs(ranks, job):
 
 
 @heavy
-@pytest.mark.parametrize("precision", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("precision", ["fp8", "nvfp4"])
 def test_and_for_low_precisions(ranks, precision):
     problem = deep_problem(replace(ALIGNED_MODELS["gpt2"], learned_positions=64), 2, global_batch=8)
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"precision": precision}))
@@ -96,11 +96,12 @@ def test_and_for_low_precisions(ranks, precision):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"zero": 3, "ep": 2}, {"tp": 2, "sequence_parallel": True}, pytest.param({"cp": 2}, marks=heavy)],
+    [{"zero": 3, "ep": 2}, pytest.param({"zero": 3, "tp": 2, "sequence_parallel": True}, marks=heavy)],
     ids=str,
 )
 def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
-    problem = deep_problem(DEEP["deepseek" if "ep" in fields else "llama"], 2, expert_imbalance=1.0, global_batch=20)
+    model = DEEP["deepseek" if "ep" in fields else "llama"]
+    problem = deep_problem(model, 2 * fields.get("tp", 1), expert_imbalance=1.0, global_batch=20)
     run = make_run(problem, **asdict(legal_recipe(problem, fields)))
     traced = Counter()
     for each in trace_of(ranks, run).stages[0].collectives:

@@ -43,7 +43,7 @@ class MarkedTraining(Training):
         for chunk in self.chunks:
             _mark_parts(chunk, mark)
             for each in chunk.each(Dispatched):
-                each.counts_coming = partial(_as_ours, each.mesh.get_local_rank())  # type: ignore[method-assign]
+                each.counts_coming = partial(_as_ours, each.mesh.get_local_rank(), each.counts_coming)  # type: ignore[method-assign]
 
     def forward_backward(self, batch: Batch) -> Tensor:
         loss = super().forward_backward(batch)
@@ -55,8 +55,9 @@ def number_of(maybe_wrapped: nn.Module) -> int:
     return next(each.number for each in maybe_wrapped.modules() if isinstance(each, Layer))
 
 
-def _as_ours(rank: int, going_Re: Tensor) -> Tensor:
+def _as_ours(rank: int, exchange: Callable[[Tensor], Tensor], going_Re: Tensor) -> Tensor:
     """Every peer sends this rank's experts as many tokens as it does itself."""
+    exchange(going_Re)  # for the record
     return going_Re[rank].expand_as(going_Re)
 
 
