@@ -1,6 +1,7 @@
 """Peak memory, and the limit on it."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,7 @@ from .internals import (
 from .offload.host import is_offloaded
 
 Cause = Literal["returned", "resized", "freed"]
+GLOO_TURN_S = 5e-4
 
 
 class MemoryMeter(Protocol):
@@ -139,10 +141,22 @@ class LiveTensorBytes(StorageWatcher):
         self.peak_bytes = 0
         self._limit_bytes = limit_bytes
         self._live_bytes = 0
+        self._after_collective = False
 
     @property
     def allocated_bytes(self) -> int:
         return self.peak_bytes
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Gloo's thread lets go of a collective's tensors only when it next has a core, so it is given one."""
+        if "c10d" in func.namespace:
+            self._after_collective = True
+        elif (
+            self._after_collective and not getattr(func, "is_view", False) and func is not torch.ops.aten.copy_.default
+        ):
+            self._after_collective = False  # views and copies may still be a part of it
+            time.sleep(GLOO_TURN_S)
+        return func(*args, **kwargs)
 
     def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
         self._live_bytes += growth_bytes
