@@ -10,15 +10,21 @@ from autotune.priors.columns import Recipes
 from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forward_s, gemm_s
 from autotune.priors.layouts import Layouts
 from autotune.priors.projection import collective_s
-from autotune.priors.rates import HOST_LINK_EFFICIENCY, MEMORY_EFFICIENCY, NIC_EFFICIENCY, achieved_rates, overheads
+from autotune.priors.rates import (
+    CPU_LAUNCH_US,
+    HOST_LINK_EFFICIENCY,
+    MEMORY_EFFICIENCY,
+    NIC_EFFICIENCY,
+    achieved_rates,
+    overheads,
+)
 from autotune.priors.time.layer import Layer
-from autotune.schema.calibration import TRIFLE, TRIFLE_TOKENS, Calibration, CollectiveTiming, Timing, Work
+from autotune.priors.time.step import OPERATORS_PER_UNIT
+from autotune.schema.calibration import Calibration, CollectiveTiming, Timing, Work, small_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.formats import bits_of
-from autotune.schema.job import Job
-from autotune.schema.problem import Problem
 from autotune.schema.readings import Collective
-from autotune.schema.recipe import PLAIN, Precision
+from autotune.schema.recipe import Precision
 
 Settings = dict[str, float]
 
@@ -53,12 +59,14 @@ def expected_s(cluster: Cluster, timing: Timing) -> float:
             qk_dim=size,
             v_dim=size,
             flops_per_s=flops_per_s,
+            element_bytes=bits_of(timing.precision) / 8,
         )
         return float((1 + FLASH_BACKWARD_COST) * forward_s)
     if timing.work == "launch":
-        problem = Problem(model=TRIFLE, job=Job(seq_len=TRIFLE_TOKENS, global_batch=cluster.devices), cluster=cluster)
-        operators = Layer(Layouts(problem, Recipes.of([PLAIN]))).cost()["operators"]
-        return float(TRIFLE.layers * np.squeeze(operators) * overheads(problem).launch_us * 1e-6)
+        problem, recipe = small_job(cluster)
+        layer = Layer(Layouts(problem, Recipes.of([recipe])))
+        cost = (layer.cost() + {"operators": OPERATORS_PER_UNIT}) * problem.model.layers + layer.head_cost()
+        return float(np.squeeze(cost.pop("operators") * overheads(problem).launch_us * 1e-6 + cost.total))
     bytes_per_s = {
         "memory": rates.memory_bytes_per_s,
         "host_link": rates.host_bytes_per_s,
@@ -111,8 +119,9 @@ def _attention(cluster: Cluster, calibration: Calibration) -> Settings:
 
 
 def _launch(cluster: Cluster, calibration: Calibration) -> Settings:
-    """On a GPU that cost is the framework's."""
-    return _fit_timings(cluster, {"launch_us": 10.0}, calibration.of("launch")) if cluster.platform == "cpu" else {}
+    """What the kernels leave unexplained of a small job. On a GPU that cost is the framework's."""
+    timings = calibration.of("launch")
+    return _fit_timings(cluster, {"launch_us": CPU_LAUNCH_US}, timings) if timings else {}
 
 
 def _links(cluster: Cluster, calibration: Calibration) -> Settings:

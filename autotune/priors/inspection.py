@@ -19,7 +19,7 @@ WORK_NAMES: dict[Work, str] = {
     "gemm": "matmul",
     "attention": "attention",
     "memory": "memory",
-    "launch": "tiny layers",
+    "launch": "a small model",
     "host_link": "host transfer",
     "host_step": "AdamW on the host",
     "disk": "disk",

@@ -20,6 +20,9 @@ ALIGNMENT = {
 
 HALF_RATE_SPAN = 900  # fused attention over so few keys runs at half its best rate
 FLASH_BACKWARD_COST = 3.0  # in forwards: 2.5 times the FLOPs, at 0.83 of the rate
+CPU_KEY_BLOCK = 512  # torch's CPU kernel skips masked keys only in blocks of so many
+CPU_CALLS_PER_BLOCK = 1.2  # its two matmuls in 16 bits, each with 0.6 of the latency of one from Python; measured
+CPU_SOFTMAX_DIMS = 36  # a score's softmax takes as long as this much more of its two matmuls; measured
 
 
 def gemm_s(
@@ -52,12 +55,20 @@ def alignment(rates: Rates, *widths: Column) -> Column:
 
 
 def flash_forward_s(
-    rates: Rates, *, queries: Column, keys: Column, span: Column, qk_dim: int, v_dim: int, flops_per_s: Column
+    rates: Rates,
+    *,
+    queries: Column,
+    keys: Column,
+    span: Column,
+    qk_dim: int,
+    v_dim: int,
+    flops_per_s: Column,
+    element_bytes: Column = 2,
 ) -> Column:
     """`queries` counts tokens times heads. Each meets `keys` on average, in kernel calls over at most `span`."""
+    if not rates.asynchronous:
+        return _cpu_flash_forward_s(rates, queries, keys, span, qk_dim + v_dim, element_bytes)
     flops = 2 * queries * keys * (qk_dim + v_dim)
-    if not rates.asynchronous:  # a CPU's kernel gains nothing from BF16
-        return flops / (rates.attention_efficiency * rates.fp32_flops_per_s)
     # Kernels pad a head to a multiple of 32, and a small head spends more of its time in the softmax.
     padded = -(-qk_dim // 32) * 32
     head_share = qk_dim / padded * min(1.0, padded / 128) ** 0.4
@@ -65,3 +76,14 @@ def flash_forward_s(
     occupancy = queries / (queries + TILE * (rates.cluster.compute_units or 0) / 2)
     rate = flops_per_s * rates.attention_efficiency * head_share * occupancy * span / (span + HALF_RATE_SPAN)
     return rates.gemm_latency_s + flops / rate
+
+
+def _cpu_flash_forward_s(
+    rates: Rates, queries: Column, keys: Column, span: Column, dims: int, element_bytes: Column
+) -> Column:
+    """Its blocks are too small to gain much from 16 bits, so its efficiency is against the fp32 peak."""
+    keys = np.minimum(keys + CPU_KEY_BLOCK / 2, np.maximum(keys, span))
+    query_block = np.select([span >= 768, span >= 192], [256, 64], 32)
+    calls = CPU_CALLS_PER_BLOCK * queries / query_block * np.maximum(1, keys / CPU_KEY_BLOCK) * (element_bytes < 4)
+    flops = 2 * queries * keys * (dims + CPU_SOFTMAX_DIMS)
+    return calls * rates.gemm_latency_s + flops / (rates.attention_efficiency * rates.fp32_flops_per_s)

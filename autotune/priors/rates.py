@@ -64,7 +64,7 @@ def _cpu_rates(cluster: Cluster) -> Rates:
         bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or (330e9 if "bf16" in cluster.formats else 10e9),
         gemm_efficiency=cluster.gemm_efficiency or 0.9,
         gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
-        attention_efficiency=cluster.attention_efficiency or 0.6,
+        attention_efficiency=cluster.attention_efficiency or 0.9,
         memory_bytes_per_s=(cluster.memory_gb_per_s or 8) * 1e9,
         link_bytes_per_s=(cluster.link_gb_per_s or 1) * 1e9,
         link_latency_s=(cluster.link_latency_us or 1500) * 1e-6,

@@ -5,15 +5,21 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.schema.cluster import Cluster
+from autotune.schema.job import Job
 from autotune.schema.model import Model
+from autotune.schema.problem import Problem
 from autotune.schema.readings import Collective
-from autotune.schema.recipe import Precision
-
-# So small that its time is all in issuing operators.
-TRIFLE = Model(layers=4, hidden=16, heads=2, kv_heads=2, head_dim=8, ffn_hidden=16, vocab=16)
-TRIFLE_TOKENS = 8
+from autotune.schema.recipe import Precision, Recipe
 
 Work = Literal["gemm", "attention", "memory", "launch", "host_link", "host_step", "disk"]
+
+
+def small_job(cluster: Cluster) -> tuple[Problem, Recipe]:
+    """Half its time goes to issuing operators. Any smaller, and the interpreter would stay in the core's cache."""
+    model = Model(layers=4, hidden=192, heads=3, kv_heads=3, head_dim=64, ffn_hidden=512, vocab=256)
+    job = Job(seq_len=64, global_batch=cluster.devices)
+    return Problem(model=model, job=job, cluster=cluster), Recipe(precision=cluster.ordinary_precision)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The work of one device. Each call is made only when its turn comes, so that one has the memory at a time."""
 
 import os
+import string
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,14 +11,16 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from autotune.schema.calibration import TRIFLE, TRIFLE_TOKENS, Timing
+from autotune.schema.calibration import Timing, small_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.recipe import LOW_PRECISIONS, Precision
+from autotune.schema.run import Run
 from autotune.schema.units import MIB
 
 from ..device import DTYPES
-from ..model import Decoder
 from ..offload.optimizer import prepare_thread
+from ..parallel.data import prepare_micro_batch
+from ..training import Training
 from .timing import Call
 
 # A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
@@ -25,7 +28,9 @@ CPU_GEMMS = ((32, 32, 32), (256, 256, 256), (512, 1024, 256), (512, 256, 1024), 
 GPU_GEMMS = ((256, 256, 256), (2048, 2048, 2048), (8192, 4096, 1024), (4096, 14336, 4096), (4096, 4096, 14336))
 CPU_ATTENTION = ((8, 256, 64), (4, 1024, 64))
 GPU_ATTENTION = ((64, 2048, 128), (32, 8192, 128), (64, 4096, 64))
-CPU_TENSOR_BYTES, GPU_TENSOR_BYTES = (4 * MIB, 32 * MIB), (64 * MIB, 256 * MIB)
+CPU_TENSOR_BYTES, GPU_TENSOR_BYTES = (32 * MIB,), (64 * MIB, 256 * MIB)
+ACTIVATION_BYTES = 2 * MIB
+GATED_TENSORS = 14  # that a gated activation reads and writes, in forward and backward
 HOST_BYTES = 64 * MIB
 ADAMW_BYTES = 28  # that its step moves for each element
 
@@ -41,7 +46,10 @@ def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[
         yield Timing(work="attention", shape=shape, precision=ordinary), partial(_attention, shape, ordinary, device)
     for size_bytes in CPU_TENSOR_BYTES if on_cpu else GPU_TENSOR_BYTES:
         yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
-    yield Timing(work="launch", shape=()), partial(_trifle, device)
+    if on_cpu:  # whose elementwise kernels are bound by arithmetic too
+        gated = Timing(work="memory", shape=(GATED_TENSORS * ACTIVATION_BYTES,), precision=ordinary)
+        yield gated, partial(_gated_activation, DTYPES[ordinary])
+        yield Timing(work="launch", shape=()), partial(_small_micro_batch, cluster, device)
     yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
     yield Timing(work="host_step", shape=(HOST_BYTES // 4 * ADAMW_BYTES,)), partial(_host_step, cluster, device)
     if not quick:
@@ -70,10 +78,19 @@ def _sum(size_bytes: int, device: torch.device) -> AbstractContextManager[Call]:
     return nullcontext(partial(torch.add, *(torch.ones(size_bytes // 4, device=device) for _ in "ab")))
 
 
-def _trifle(device: torch.device) -> AbstractContextManager[Call]:
-    layers = Decoder(TRIFLE, first=False, last=False).to(device)
-    x_BSD = torch.ones(1, TRIFLE_TOKENS, TRIFLE.hidden, device=device, requires_grad=True)
-    return nullcontext(lambda: layers(x_BSD).sum().backward())
+def _gated_activation(dtype: torch.dtype) -> AbstractContextManager[Call]:
+    gate, up, grad = (torch.randn(ACTIVATION_BYTES // dtype.itemsize, dtype=dtype, requires_grad=True) for _ in "gud")
+    return nullcontext(lambda: torch.autograd.grad(F.silu(gate) * up, (gate, up), grad))
+
+
+def _small_micro_batch(cluster: Cluster, device: torch.device) -> AbstractContextManager[Call]:
+    """Of the real trainer. It is never a step's last, and so waits for no other rank."""
+    problem, recipe = small_job(cluster)
+    training = Training(Run(problem=problem, recipe=recipe, steps=3, warmup_steps=2, text=string.printable), device)
+    training.materialize()
+    prepare_micro_batch(training.decoder, recipe, last=False)
+    tokens_BS = torch.arange(problem.job.seq_len)[None]
+    return nullcontext(lambda: training.decoder(tokens_BS, tokens_BS).backward())
 
 
 def _there_and_back(device: torch.device) -> AbstractContextManager[Call]:

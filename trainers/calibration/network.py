@@ -21,6 +21,7 @@ KINDS: tuple[CollectiveKind, ...] = ("all_reduce", "all_gather", "reduce_scatter
 CPU_SIZES_BYTES = (MIB // 64, MIB // 4, 2 * MIB, 16 * MIB)
 GPU_SIZES_BYTES = (MIB // 16, MIB, 16 * MIB, 256 * MIB)
 FEWEST_CALLS, MOST_CALLS = 2, 20
+BUSY_SIZE = 512  # a matmul of a few milliseconds
 
 
 def group_layouts(cluster: Cluster) -> list[tuple[int, int]]:
@@ -86,5 +87,14 @@ def _times_s(call: Call, count: int, rounds: int, device: torch.device) -> list[
     times_s = []
     for _ in range(rounds):
         dist.barrier()
-        times_s.append(mean_s(call, count, device))
+        times_s.append(_amid_work_s(call, count) if device.type == "cpu" else mean_s(call, count, device))
     return from_every_rank([statistics.median(times_s)], device)[0].tolist()
+
+
+def _amid_work_s(call: Call, count: int) -> float:
+    """Gloo's threads share the cores with the matmuls, and after one of those they take twice as long to get a turn."""
+    matrix, times_s = torch.ones(BUSY_SIZE, BUSY_SIZE), []
+    for _ in range(count):
+        torch.mm(matrix, matrix)
+        times_s.append(mean_s(call, 1, matrix.device))
+    return statistics.mean(times_s)

@@ -163,6 +163,7 @@ class Layer:
                 qk_dim=qk_dim,
                 v_dim=v_dim,
                 flops_per_s=self._linears.wide_flops_per_s * ATTENTION_IN_A_STEP * portable,
+                element_bytes=layouts.compute_bytes,
             )
             * (layers / model.layers)
             for span, layers in model.attention_spans(seq_len).items()

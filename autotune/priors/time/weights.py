@@ -92,6 +92,9 @@ class Weights:
         calls = np.where(
             layer_by_layer, stage.layers + 2, np.ceil(stage.trained.whole * layouts.grad_bytes / BUCKET_BYTES)
         )
+        if np.any(layouts.trainer_offloads):  # it sends each tensor by itself
+            model = layouts.problem.model
+            calls = np.where(layouts.trainer_offloads, stage.layers * (len(matrices(model)) + model.layer_norms), calls)
         # Gloo has no reduce-scatter of its own, and FSDP's replicas have no use for one.
         all_reduces = (layouts.zero == 0) | layouts.copies & (layouts.zero == 1) | (not rates.asynchronous)
         all_reduces = all_reduces | layouts.sums_late
