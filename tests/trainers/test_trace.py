@@ -67,6 +67,16 @@ def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
 
 
 @heavy
+@pytest.mark.parametrize(
+    "fields", [{"pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"}, {"zero": 1, "offload": "optimizer"}], ids=str
+)
+def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
+    problem = deep_problem(replace(DEEP["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6)
+    recipe = legal_recipe(problem, fields | {"precision": "bf16", "micro_batch": 1})
+    assert_traces_the_real_peak(ranks, problem, recipe)
+
+
+@heavy
 @pytest.mark.parametrize("seed", range(4))
 def test_so_it_is_for_any_legal_recipe(ranks, seed):
     problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4, global_batch=8), random.Random(seed)

@@ -55,8 +55,9 @@ Entry = NewPass | Mark | Change | Collective
 class Ledger(StorageWatcher):
     """Make it inside the fake mode."""
 
-    def __init__(self, meshes: Meshes) -> None:
+    def __init__(self, meshes: Meshes, *, on_gloo: bool) -> None:
         super().__init__()
+        self._on_gloo = on_gloo
         self.entries: list[Entry] = []
         self._meshes, self._held = meshes, dict[int, Held]()
         self._mark, self._pass = Mark("build"), 0
@@ -87,6 +88,9 @@ class Ledger(StorageWatcher):
             tensors, use = used.get(call.kind, ([], None))
             for held in filter(None, (self._held.get(id(each.untyped_storage())) for each in tensors)):
                 held.use = use
+            if self._on_gloo and call.kind == "reduce_scatter" and call.outputs:  # it sums a copy of the whole
+                copy = Held(self._mark, self._pass, use="buffers")
+                self.entries += [Change(copy, collective.size_bytes), Change(copy, -collective.size_bytes)]
         return result
 
 

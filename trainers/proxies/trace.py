@@ -99,12 +99,12 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _S
         state_expert_counts(chunk, run.recipe.micro_batch)
     batch: Batch = training.batch(1)
     with attention_as_on(cluster, training.chunks), fake_tensors(), sends_held():
-        ledger = Ledger(training.meshes)
+        ledger = Ledger(training.meshes, on_gloo=cluster.platform == "cpu")
         with ledger.watching():
             training.materialize()
             ledger.mark(Mark("between"), new_pass=True)
             if training.pipeline is not None:
-                replay_later_micro_batches(training.pipeline, ledger)
+                replay_later_micro_batches(training.pipeline, ledger, run.recipe)
             else:
                 parts = micro_batches(batch, run.recipe.micro_batch) if isinstance(batch, Tensor) else batch
                 batch = parts[:PROXY_MICRO_BATCHES]
