@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autotune import __version__
-from autotune.cli import calibrate, config, explain, plan, predict, presets, replay, shape, sweep, train, ui
+from autotune.cli import calibrate, config, explain, export, plan, predict, presets, replay, shape, sweep, train, ui
 from autotune.cli.arguments import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": predict,
     "replay": replay,
     "train": train,
+    "export": export,
     "ui": ui,
     "config": config,
     "presets": presets,

@@ -17,6 +17,11 @@ def profile_name(name: str, presets: Presets) -> str | None:
     return next((key for key, preset in profiles.items() if name in read_mapping(preset.path).get("aliases", ())), None)
 
 
+def named_framework(name: str, presets: Presets) -> Framework | None:
+    profile = profile_name(name, presets)
+    return build_framework(read_mapping(presets["framework"][profile].path)) if profile else None
+
+
 def build_framework(section: dict[str, Any]) -> Framework:
     framework = build(Framework, "framework", section)
     for field, value in framework.usual.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.rules.jobs import check_job
 from autotune.rules.recipes import RULES, Legal
+from autotune.rules.targets import limits_of
 from autotune.rules.trainer import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -19,14 +20,15 @@ LIMIT_READS = {field: tuple(inspect.signature(limit).parameters)[1:] for field, 
 def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple[str, ...]:
     """The earlier fields that decide what is legal for this one."""
     switches = (switch for switch, needs in problem.framework.needs.items() if field in needs)
-    limiting = LIMIT_READS.get(field, ()) if limited else ()
+    of_target = (name for limit in limits_of(problem.framework.name, field) for name in limit.reads)
+    limiting = (*LIMIT_READS.get(field, ()), *of_target) if limited else ()
     return tuple(dict.fromkeys((*RULE_READS[field], *switches, *limiting)))
 
 
 def legal_values(
     problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False, limited: bool = False
 ) -> Legal:
-    """`limited` adds the trainer's own rules, and `for_trials` also leaves out the techniques that it lacks."""
+    """`limited` adds the rules of the trainer or the export, and `for_trials` leaves out what the trainer lacks."""
     framework = problem.framework
     legal = RULES[field](problem, *(earlier[name] for name in RULE_READS[field]))
     if legal.values == (getattr(PLAIN, field),):
@@ -40,7 +42,10 @@ def legal_values(
                 f"in {framework.name}, {switch}={as_typed(earlier[switch])} needs {field}={as_typed(*needs[field])}"
             )
             legal = _narrowed(legal, needs[field], reason)
-    if (for_trials or limited) and field in TRAINER_LIMITS:
+    for of_target in limits_of(framework.name, field) if limited else ():
+        allowed = tuple(value for value in legal.values if of_target.allows(problem, earlier, value))
+        legal = _narrowed(legal, allowed, f"in {framework.name}, {of_target.rule}")
+    if (for_trials or (limited and framework.built_in)) and field in TRAINER_LIMITS:
         limit = TRAINER_LIMITS[field](problem, *(earlier[name] for name in LIMIT_READS[field]))
         for each in (limit.narrows, limit) if limit else ():
             legal = _narrowed(legal, each.values, each.rule) if each else legal
@@ -82,6 +87,15 @@ def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) 
     for field, value in values.items():
         legal = legal_values(problem, field, values, for_trials=for_trials)
         if not legal.allows(value):
+            raise BadInput(legal.refusal(field, value))
+
+
+def check_exportable(problem: Problem, recipe: Recipe) -> None:
+    """Raise BadInput unless the framework can be told to run just this."""
+    check_recipe(problem, recipe, for_trials=problem.framework.built_in)
+    values = vars(recipe)
+    for field, value in values.items():
+        if not (legal := legal_values(problem, field, values, limited=True)).allows(value):
             raise BadInput(legal.refusal(field, value))
 
 

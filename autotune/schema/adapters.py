@@ -4,6 +4,7 @@ from autotune.schema.job import Job
 from autotune.schema.model import Linear, Model
 from autotune.schema.quantised import matrices
 
+LORA_SCALE = 2.0  # alpha over the rank
 # Hugging Face's names for them.
 TARGET_ALIASES = {
     "q_proj": "query",

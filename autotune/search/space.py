@@ -23,8 +23,8 @@ class Space:
 
 
 def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Space:
-    """Raises BadInput if it is empty. A native plan keeps to the trainer's own rules, unless that leaves none."""
-    if problem.framework.built_in and not for_trials:
+    """Raises BadInput if it is empty. A plan keeps to what can be launched, unless that leaves none."""
+    if not for_trials:
         with suppress(BadInput):
             return _grown(problem, axes, for_trials=False, limited=True)
     return _grown(problem, axes, for_trials=for_trials, limited=for_trials)

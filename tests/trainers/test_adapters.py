@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autotune.schema.adapters import adapter_parameters
+from autotune.schema.adapters import LORA_SCALE, adapter_parameters
 from autotune.schema.job import Job
 from autotune.trainers.adapters import nf4
-from autotune.trainers.adapters.lora import SCALE, Adapted, apply_adapters, row_norms
+from autotune.trainers.adapters.lora import Adapted, apply_adapters, row_norms
 from autotune.trainers.memory import LiveTensorBytes
 from autotune.trainers.model import Decoder
 from autotune.trainers.weights import materialize
@@ -40,7 +40,9 @@ def test_it_trains_as_peft_does(model, adapter):
     adapted = {path: module for path, module in ours.named_modules() if isinstance(module, Adapted)}
     for path, module in adapted.items() if adapter == "qlora" else ():
         theirs.get_submodule(path).weight.data = unpacked(module.weight, module.shape)
-    config = peft.LoraConfig(r=RANK, lora_alpha=SCALE * RANK, target_modules=list(targets), use_dora=adapter == "dora")
+    config = peft.LoraConfig(
+        r=RANK, lora_alpha=LORA_SCALE * RANK, target_modules=list(targets), use_dora=adapter == "dora"
+    )
     peft.inject_adapter_in_model(config, theirs)
     for path, module in adapted.items():
         if module.lora_a is not None:
@@ -87,7 +89,7 @@ def test_doras_norm_is_that_of_the_sum_which_it_never_forms():
     weight, a, b = torch.randn(300, 500), torch.randn(RANK, 500), torch.randn(300, RANK)
     with (meter := LiveTensorBytes(2**30)).watching():
         norms = row_norms(weight, a, b)
-    torch.testing.assert_close(norms, (weight + SCALE * b @ a).norm(dim=1))
+    torch.testing.assert_close(norms, (weight + LORA_SCALE * b @ a).norm(dim=1))
     assert meter.peak_bytes < weight.nbytes / 10
 
 

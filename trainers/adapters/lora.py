@@ -6,13 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autotune.schema.adapters import adaptable, adapted
+from autotune.schema.adapters import LORA_SCALE, adaptable, adapted
 from autotune.schema.job import Job
 
 from ..model import Decoder, Layer
 from .nf4 import NF4Linear, pack, packed_bytes, pair_table
-
-SCALE = 2.0  # alpha over the rank
 
 
 class Adapted(nn.Module):
@@ -47,7 +45,7 @@ class Adapted(nn.Module):
         else:
             out = NF4Linear.apply(x, self.weight, self.shape, self.table)  # type: ignore[no-untyped-call]
         if self.lora_a is not None and self.lora_b is not None:
-            out = out + F.linear(SCALE * F.linear(x, self.lora_a), self.lora_b)
+            out = out + F.linear(LORA_SCALE * F.linear(x, self.lora_a), self.lora_b)
             if self.magnitude is not None:
                 out = out * (self.magnitude / row_norms(self.weight, self.lora_a, self.lora_b)).to(out.dtype)
         return out if self.bias is None else out + self.bias
@@ -59,7 +57,7 @@ def row_norms(weight_oi: Tensor, a_ri: Tensor, b_or: Tensor) -> Tensor:
 
     As in DoRA's section 4.3, no gradient flows through them.
     """
-    across_or, a_ri, b_or = (weight_oi @ a_ri.T).float(), a_ri.float(), SCALE * b_or.float()
+    across_or, a_ri, b_or = (weight_oi @ a_ri.T).float(), a_ri.float(), LORA_SCALE * b_or.float()
     base_o: Tensor = torch.linalg.vector_norm(weight_oi, dim=1, dtype=torch.float32)
     return (base_o.square() + (b_or * (2 * across_or + b_or @ (a_ri @ a_ri.T))).sum(1)).sqrt()
 

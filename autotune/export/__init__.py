@@ -1,0 +1,1 @@
+"""A recipe as the config and the launch command of the framework that will train it."""

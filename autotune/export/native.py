@@ -1,0 +1,14 @@
+"""The built-in trainer, under plain torchrun."""
+
+from autotune.export.launch import Launch, as_json, beside_the_script, torchrun
+from autotune.schema.run import Run
+
+RUN_FILE = "run.json"
+
+
+def export(run: Run) -> Launch:
+    return Launch(
+        command=[*torchrun(run.problem.cluster), ["-m", "autotune.trainers", beside_the_script(RUN_FILE)]],
+        example="--steps 100",
+        files={RUN_FILE: as_json(run.to_json())},
+    )

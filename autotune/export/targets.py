@@ -1,0 +1,38 @@
+"""The frameworks that a recipe can be exported to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autotune import __version__
+from autotune.export import deepspeed, megatron, native, torchtitan, transformers
+from autotune.export.launch import Launch
+from autotune.schema.run import Run
+
+
+@dataclass(frozen=True)
+class Target:
+    export: Callable[[Run], Launch]
+    release: str  # whose parser the tests use
+    checkpoints: str  # what a change of layout means for one
+    needs_gpus: bool = True
+
+
+TARGETS = {
+    "native": Target(native.export, f"autotune {__version__}", "", needs_gpus=False),
+    "megatron": Target(
+        megatron.export,
+        "Megatron Core 0.21.0",
+        "Only its torch_dist format is resharded, the optimizer's state not always, and FSDP has a format of its own",
+    ),
+    "torchtitan": Target(
+        torchtitan.export, "torchtitan 0.3.0", "It reshards the weights, but the data loader's state is for one dp"
+    ),
+    "deepspeed": Target(
+        deepspeed.export, "DeepSpeed 0.20.3", "Convert it to a universal checkpoint first", needs_gpus=False
+    ),
+    "transformers": Target(
+        transformers.export,
+        "transformers 5.27 and Accelerate 1.16",
+        "FSDP and DDP store the optimizer's state differently",
+    ),
+}

@@ -1,0 +1,143 @@
+"""Each target's own parser, on a CPU. It runs in a process of its own: python -m support.parsers TARGET IN OUT."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import traceback
+import typing
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import typing_extensions
+from torch.distributed.run import get_args_parser
+
+
+def without_a_gpu():
+    for name in ("torch._inductor.compile_fx", "torchao"):  # they must see that there is no Triton
+        importlib.import_module(name)
+    for name in ("triton", "triton.language", "torch.utils.tensorboard"):
+        sys.modules.setdefault(name, mock.MagicMock(__version__="3.5.0"))
+    typing.override = typing_extensions.override  # Megatron is written for Python 3.12
+
+
+def under_torchrun(launch):
+    """The count of ranks, and the script's arguments."""
+    given = get_args_parser().parse_args(launch["argv"][1:])
+    return int(given.nnodes.split(":")[0]) * int(given.nproc_per_node), given.training_script_args
+
+
+def megatron(launch):
+    without_a_gpu()
+    from megatron.training import arguments
+    from megatron.training.argument_utils import core_transformer_config_from_args
+
+    ranks, words = under_torchrun(launch)
+    os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
+    with (
+        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
+        mock.patch.object(arguments, "get_device_arch_version", return_value=9),
+        mock.patch.object(arguments, "is_te_min_version", return_value=True),
+        mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True),
+        mock.patch("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb"),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+    ):
+        args = arguments.validate_args(arguments.parse_args())
+        config = core_transformer_config_from_args(args)
+    layout = config.pipeline_model_parallel_layout
+    layers = layout and [[sum(each.name == "decoder" for each in chunk) for chunk in stage] for stage in layout.layout]
+    return vars(args) | vars(config) | {"layout": layers, "activation": config.activation_func.__name__}
+
+
+def torchtitan(launch):
+    without_a_gpu()
+    from torch.distributed.pipelining.schedules import get_schedule_class
+    from torchtitan.components.quantization import float8, mx, nvfp4
+    from torchtitan.config import ConfigManager
+    from torchtitan.distributed import ParallelDims
+    from torchtitan.models.common import Linear, RMSNorm
+
+    ranks, words = under_torchrun(launch)
+    sys.modules.pop("tuned_recipe", None)
+    for module in (float8, mx, nvfp4):
+        module.has_cuda_capability = lambda *_: True
+    with mock.patch.object(sys, "path", [launch["env"]["PYTHONPATH"], *sys.path]):
+        config = ConfigManager().parse_args(words)
+    dims, model = ParallelDims.from_config(config.parallelism, ranks), config.model_spec.model
+    linears = {name: type(each).__qualname__ for name, each, *_ in model.traverse(Linear.Config)}
+    model.update_from_config(config=config)
+    parameters = None
+    if set(linears.values()) == {"Linear.Config"}:
+        with torch.device("meta"):
+            parameters = sum(each.numel() for each in model.build().parameters())
+    return {
+        **{key: value for key, value in config.to_dict().items() if key != "model_spec"},
+        "dims": {name: getattr(dims, name) for name in ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")},
+        "schedule": get_schedule_class(config.parallelism.pipeline_parallel_schedule).__name__,
+        "recompute": type(config.activation_checkpoint).__qualname__,
+        "loss": type(config.loss).__qualname__,
+        "linears": linears,
+        "parameters": parameters,
+        "norm_eps": list({each.eps for _, each, *_ in model.traverse(RMSNorm.Config)}),
+        "rope_theta": model.layers[-1].attention.rope.theta,
+    }
+
+
+def deepspeed(launch):
+    import deepspeed
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would start a C++ build
+    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(under_torchrun(launch)[1])
+    dist.init_process_group("fake", rank=0, world_size=launch["dp"])
+    try:
+        deepspeed.comm.init_distributed("gloo", dist_init_required=False)
+        config = DeepSpeedConfig(given.deepspeed_config)
+    finally:
+        dist.destroy_process_group()
+    return vars(config) | {
+        "zero": config.zero_config.model_dump(mode="json"),
+        "bf16": config.bfloat16_config.enabled,
+        "fp16": config.float16_config.enabled,
+        "cpu_checkpointing": config.activation_checkpointing_config.cpu_checkpointing,
+    }
+
+
+def transformers(launch):
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+    from accelerate.utils import launch as launching
+    from peft import LoraConfig
+    from transformers import BitsAndBytesConfig, HfArgumentParser, TrainingArguments
+    from trl import ModelConfig, SFTConfig, TrlParser
+
+    given, *_ = _validate_launch_command(launch_command_parser().parse_args(launch["argv"][2:]))
+    with mock.patch.object(launching, "is_port_in_use", return_value=False):
+        environment = launching.prepare_multi_gpu_env(given)
+    folder, words = Path(launch["folder"]), [*given.training_script_args, "--use_cpu"]
+    [training] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(words)
+    model, sft = TrlParser((ModelConfig, SFTConfig)).parse_args_and_config([*words, "--config", f"{folder}/trl.yaml"])
+    found = {"launcher": vars(given), "env": environment, "training": training.to_dict()}
+    found |= {"trl": vars(model) | sft.to_dict(), "model": json.loads((folder / "model.json").read_text())}
+    for name, kind in {"peft": LoraConfig, "nf4": BitsAndBytesConfig}.items():
+        if (path := folder / f"{name}.json").exists():
+            found[name] = kind(**json.loads(path.read_text())).to_dict()
+    return found
+
+
+def outcome_of(parse, launch):
+    with mock.patch.dict(os.environ, {key: value for key, value in launch["env"].items() if key != "PATH"}):
+        try:
+            return parse(launch)
+        except (Exception, SystemExit):
+            return {"error": traceback.format_exc(limit=-2)}
+
+
+if __name__ == "__main__":
+    target, launches, out = sys.argv[1:]
+    found = [outcome_of(globals()[target], launch) for launch in json.loads(Path(launches).read_text())]
+    Path(out).write_text(
+        json.dumps(found, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+    )
