@@ -120,6 +120,6 @@ def _next_commands(result: SweepResult) -> list[tuple[str, str]]:
                 "or without Ray" + (", on every node" if cluster.nodes > 1 else ""),
                 f"{torchrun} -m autotune.trainers {shlex.quote(str(result.out / BEST_RUN))} --steps {LONGER_RUN_STEPS}",
             ),
-            ("launch it in torchtitan, megatron, deepspeed or transformers", f"{autotune} export {out} --to deepspeed"),
+            ("write its launch; --to torchtitan, megatron, deepspeed or transformers", f"{autotune} export {out}"),
         ]
     return commands

@@ -1,6 +1,6 @@
 """Torchtitan's recipe: a Python module that builds the model from its Llama 3 or Qwen 3 layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from textwrap import indent
 
 from autotune.export.launch import Launch, Shell, batches, refuse_any, slug, steps_of, torchrun
@@ -116,7 +116,7 @@ def _call(name: str, **arguments: object) -> Code:
 def _model(model: Model, family: str, seq_len: int) -> Code:
     as_qwen, hidden = family == "qwen3", model.hidden
     rope = "CosSinRoPE.Config" if as_qwen else "ComplexRoPE.Config"
-    mlp: Mapping[str, object] = {"hidden_dim": model.ffn_hidden}
+    mlp: dict[str, object] = {"hidden_dim": model.ffn_hidden}
     if model.experts:
         mlp = {"moe_hidden_dim": model.expert_ffn_hidden, "num_experts": model.experts}
         mlp |= {"top_k": model.experts_per_token, "moe_comm_backend": "standard"}

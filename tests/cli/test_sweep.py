@@ -75,7 +75,7 @@ def test_the_commands_to_type_next_work(swept, here):
     commands = [
         shlex.split(line) for line in done.stdout.partition("Next:")[2].splitlines() if line.strip()[:1] not in "#"
     ]
-    _, search_further, train, torchrun = ([program, *words] for program, *words in commands)
+    _, search_further, train, torchrun, export = ([program, *words] for program, *words in commands)
 
     def output_of(command):
         return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600).stdout)
@@ -83,6 +83,7 @@ def test_the_commands_to_type_next_work(swept, here):
     through_ray, plain = output_of(train), output_of(torchrun)
     assert through_ray["recipe"] == plain["recipe"] == result_in(folder)["best"]["recipe"]
     assert [step["loss"] for step in through_ray["steps"]] == [step["loss"] for step in plain["steps"]]
+    assert output_of(export)["recipe"] == plain["recipe"]
     assert len(plain["steps"]) == 100
     assert plain["steps"][-1]["loss"] < plain["steps"][0]["loss"] - 0.5
 
