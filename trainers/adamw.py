@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autotune.schema.job import Job
 from autotune.schema.recipe import CPU_PIECE_8_BIT, Recipe
+from autotune.schema.strategies import ADAM_BETAS
 
 BLOCK_8_BIT = 256  # values to a scale. Torchao leaves a tensor's state unquantised unless it is made of whole blocks
 WEIGHT_DECAY = 0.01  # torch's default
@@ -15,7 +16,7 @@ WEIGHT_DECAY = 0.01  # torch's default
 
 def adamw_for(job: Job, recipe: Recipe) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     """The class and its options."""
-    options: dict[str, Any] = {"lr": job.learning_rate, "eps": job.adam_eps, "betas": (0.9, 0.95)}
+    options: dict[str, Any] = {"lr": job.learning_rate, "eps": job.adam_eps, "betas": ADAM_BETAS}
     options["weight_decay"] = WEIGHT_DECAY
     if not recipe.optimizer.endswith("8bit"):
         return torch.optim.AdamW, options | {"fused": True}

@@ -66,7 +66,7 @@ def export(request: Request, to: str | None = None) -> Exported:
         release=target.release,
         launch=launch,
         files=launch.files | {LAUNCH: launch_script(launch, title), SLURM: slurm_script(request.problem, out)},
-        warnings=list(_warnings(request, estimate)),
+        warnings=[*launch.warnings, *_warnings(request, estimate)],
         notes=notes,
     )
     write_export(out, exported.files, exported.to_json())
@@ -105,8 +105,8 @@ def _out(request: Request) -> Path:
 
 def _warnings(request: Request, estimate: Estimate) -> Iterator[str]:
     cluster, name, recipe = request.problem.cluster, request.problem.framework.name, estimate.recipe
-    if cluster.platform == "cpu" and TARGETS[name].needs_gpus:
-        yield "This launch needs GPUs, and the recipe was chosen for CPUs. Add cluster= and let `plan` choose anew."
+    if cluster.platform not in ("cuda", "rocm") and TARGETS[name].needs_gpus:
+        yield f"This launch needs CUDA or ROCm GPUs, and the recipe was chosen for cluster={cluster.device}."
     elif estimate.fit != "fits":
         peak, limit = format_bytes(estimate.prediction.peak_bytes), format_bytes(cluster.memory_bytes)
         yield f"In {name} it may not fit: its peak is predicted at {peak} of {limit}."

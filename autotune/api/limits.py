@@ -11,7 +11,7 @@ from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.predict import price
-from autotune.rules.legality import adjusted, broken_limit, check_recipe
+from autotune.rules.legality import adjusted, check_recipe, unlaunchable
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import as_typed
 from autotune.schema.units import format_bytes
@@ -92,6 +92,8 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
                 [(field, value)] = choice.items()
                 gains.append(LossyChoice(f"recipe.{field}={as_typed(value)}", gain, estimate))
     gains += _unclipped_gain(ranking, step_s, min_fit_probability)
+    if not unlaunchable(best.problem, best.recipe):
+        gains = [each for each in gains if not unlaunchable(each.estimate.problem, each.estimate.recipe)]
     return sorted(gains, key=lambda each: -each.gain)
 
 
@@ -120,4 +122,4 @@ def steps_in_backward(estimate: Estimate) -> Estimate | None:
     except BadInput:
         return None
     recipes = Recipes.of([recipe])
-    return None if broken_limit(problem, recipe) else Estimate.of(Ranking(problem, recipes, price(problem, recipes)), 0)
+    return None if unlaunchable(problem, recipe) else Estimate.of(Ranking(problem, recipes, price(problem, recipes)), 0)

@@ -11,6 +11,7 @@ from autotune.api.history import pricing
 from autotune.api.limits import Limit, LossyChoice, binding_limit, lossy_gains
 from autotune.api.ranking import rank
 from autotune.api.remedies import explain_nothing_fits
+from autotune.export.targets import why_not_exported
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import BORDERLINE
 from autotune.schema.cluster import Cluster
@@ -130,6 +131,8 @@ def _plan_cluster(request: Request, notes: list[str]) -> ClusterPlan:
     not_worth_it = len(safe) and len(order) > request.plan.top and times_s[safe[0]] < (1 + WORTH_A_RISK) * times_s[0]
     passed_over = int(safe[0]) if not_worth_it else 0
     ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
+    if reason := why_not_exported(request, ranked[0].recipe):
+        notes.append(f"The best recipe has no export. {reason}")
     return ClusterPlan(
         cluster=problem.cluster,
         recipes_scored=len(ranking.recipes),

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.export.launch import SCRIPT, Launch, as_json, batches, beside_the_script, torchrun
+from autotune.export.launch import SCRIPT, YOURS, Launch, as_json, batches, beside_the_script, steps_of, torchrun
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, offloaded
 from autotune.schema.run import Run
+from autotune.schema.strategies import ADAM_BETAS
 
 CONFIG = "ds_config.json"
 # The script's own settings, and Megatron-DeepSpeed's flags for them.
@@ -30,8 +31,8 @@ def export(run: Run) -> Launch:
 
 
 def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    job, muon = problem.job, recipe.optimizer == "muon"
-    stepping: dict[str, Any] = {"lr": job.learning_rate, "eps": job.adam_eps}
+    job = problem.job
+    stepping: dict[str, Any] = {"lr": job.learning_rate, "betas": ADAM_BETAS, "eps": job.adam_eps}
     if problem.cluster.platform == "cpu":  # its own AdamW would be compiled first
         stepping["torch_adam"] = True
     config = {
@@ -39,7 +40,7 @@ def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": recipe.micro_batch,
         "gradient_accumulation_steps": problem.accumulation_steps(recipe),
         "gradient_clipping": job.grad_clip or 0.0,
-        "optimizer": {"type": "Muon" if muon else "AdamW", "params": stepping},
+        "optimizer": {"type": "AdamW", "params": stepping},
         "bf16": {"enabled": recipe.precision == "bf16"},
         "fp16": {"enabled": recipe.precision == "fp16"},
         "data_types": {"grad_accum_dtype": recipe.grad_dtype},
@@ -67,11 +68,18 @@ def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 
 def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
     job = problem.job
+    yield YOURS
     yield "Parse the flags with deepspeed.add_config_arguments, and give deepspeed.initialize them and no optimizer."
     yield f"Feed it {batches(problem)}, {recipe.micro_batch} at a time."
+    if steps := steps_of(problem):
+        yield f"Train for {steps} steps."
+    if job.seed:
+        yield f"Seed it with {job.seed}."
     for field, flag in LAYOUT_FLAGS.items():
         if (degree := getattr(recipe, field)) > 1:
             yield f"Build the model with {field}={degree}. In Megatron-DeepSpeed that is {flag} {degree}."
+    if recipe.tp * recipe.cp > 1:
+        yield "Give deepspeed.initialize your process groups as mpu, or it takes every rank for a data-parallel one."
     if recipe.zero == 3:
         yield "Build the model inside deepspeed.zero.Init, so that no rank ever holds all of it."
     if recipe.recompute == "full":

@@ -13,6 +13,7 @@ from autotune.schema.problem import Problem
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 DEFAULT_PORT = 29500
+YOURS = "Set your data, tokenizer, learning-rate schedule, weight decay and checkpoints."
 
 
 class Shell(str):
@@ -35,6 +36,7 @@ class Launch:
     files: dict[str, str] = field(default_factory=dict)  # by name
     environment: dict[str, str] = field(default_factory=dict)
     changes: list[str] = field(default_factory=list)  # that the user must make in their script
+    warnings: list[str] = field(default_factory=list)
 
 
 def beside_the_script(name: str) -> Shell:
@@ -81,7 +83,7 @@ def batches(problem: Problem) -> str:
 def refuse_any(target: str, lacking: Mapping[str, object]) -> None:
     """Of the model's or the job's settings, those that the target cannot be told."""
     if found := [setting for setting, holds in lacking.items() if holds]:
-        raise BadInput(f"An export to {target} cannot express {', or '.join(found)}. Choose another --to.")
+        raise BadInput(f"An export to {target} cannot express {', or '.join(found)}. Choose another framework.")
 
 
 def launch_script(launch: Launch, title: str) -> str:

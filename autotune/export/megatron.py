@@ -1,13 +1,14 @@
 """Megatron-LM's flags, for pretrain_gpt.py."""
 
-from autotune.export.launch import SCRIPT, Launch, batches, flags, refuse_any, steps_of, torchrun
+from autotune.export.launch import SCRIPT, YOURS, Launch, batches, flags, refuse_any, steps_of, torchrun
 from autotune.rules.stages import block_layers
+from autotune.rules.targets import needs_whole_sequences
 from autotune.schema.formats import computing_format
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, offloaded
 from autotune.schema.run import Run
-from autotune.schema.strategies import recomputed_layers
+from autotune.schema.strategies import ADAM_BETAS, recomputed_layers
 
 Flags = dict[str, object]
 
@@ -18,6 +19,8 @@ FORMATS: dict[str, Flags] = {
     "mxfp8": {"fp8-format": "e4m3", "fp8-recipe": "mxfp8"},
     "nvfp4": {"fp4-format": "e2m1", "fp4-recipe": "nvfp4"},
 }
+# As in the built-in trainer, where one learning rate serves Muon and AdamW.
+MUON: Flags = {"optimizer": "muon", "muon-extra-scale-factor": 0.2, "muon-momentum": 0.95, "muon-nesterov": True}
 DEFAULT_CONNECTIONS = "8"  # CUDA's. FSDP refuses 1, which tp and cp otherwise need
 
 
@@ -26,7 +29,9 @@ def export(run: Run) -> Launch:
     _refuse_what_it_lacks(problem)
     values = _model(model, problem.job.seq_len) | _attention(model) | _experts(model) | _job(problem)
     values |= _layout(problem, recipe) | _sharding(problem, recipe) | _memory(model, recipe) | _precision(recipe)
-    changes = ["Add the flags for your data, tokenizer, learning-rate schedule and checkpoints."]
+    changes = [YOURS]
+    if recipe.optimizer == "muon":
+        changes.append("Install emerging-optimizers.")
     if problem.job.lengths:
         changes.append(f"Feed it {batches(problem)}.")
     if not model.learned_positions:
@@ -135,6 +140,7 @@ def _job(problem: Problem) -> Flags:
         "global-batch-size": job.global_batch,
         "train-iters": steps_of(problem),
         "lr": job.learning_rate,
+        "adam-beta2": ADAM_BETAS[1],
         "adam-eps": job.adam_eps,
         "clip-grad": job.grad_clip or 0.0,
         "seed": job.seed or None,  # it refuses 0
@@ -148,6 +154,7 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
         "sequence-parallel": recipe.sequence_parallel,
         "tp-comm-overlap": recipe.tp_overlap,
         "context-parallel-size": recipe.cp,
+        "cp-comm-type": "a2a" if recipe.cp > 1 and needs_whole_sequences(problem.model) else None,
         "pipeline-model-parallel-size": recipe.pp,
     }
     if problem.model.layers % (chunks := recipe.pp * recipe.vpp):
@@ -164,7 +171,7 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
 def _sharding(problem: Problem, recipe: Recipe) -> Flags:
     copies = recipe.shard_group and problem.dp(recipe) * recipe.cp // recipe.shard_group
     values: Flags = {
-        "optimizer": "muon" if recipe.optimizer == "muon" else "adam",
+        **(MUON if recipe.optimizer == "muon" else {"optimizer": "adam"}),
         "overlap-grad-reduce": True,
         "use-distributed-optimizer": recipe.zero > 0,
         "overlap-param-gather": recipe.zero > 0,
@@ -189,6 +196,7 @@ def _memory(model: Model, recipe: Recipe) -> Flags:
     }
     if recipe.steps_on_host:
         values |= {"optimizer-cpu-offload": True, "optimizer-offload-fraction": 1.0}
+        values["use-precision-aware-optimizer"] = True
     if recipe.recompute == "attention":
         values |= {"recompute-granularity": "selective", "recompute-modules": "core_attn"}
     if recipe.recompute == "full":

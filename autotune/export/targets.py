@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from autotune import __version__
 from autotune.export import deepspeed, megatron, native, torchtitan, transformers
 from autotune.export.launch import Launch
+from autotune.rules.legality import check_exportable
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import Recipe
+from autotune.schema.request import Request
 from autotune.schema.run import Run
 
 
@@ -36,3 +40,15 @@ TARGETS = {
         "FSDP and DDP store the optimizer's state differently",
     ),
 }
+
+
+def why_not_exported(request: Request, recipe: Recipe) -> str | None:
+    """None too for a framework that has no export at all."""
+    framework = request.problem.framework
+    if framework.name in TARGETS and not framework.built_in:
+        try:
+            check_exportable(request.problem, recipe)
+            TARGETS[framework.name].export(request.run(recipe))
+        except BadInput as error:
+            return str(error)
+    return None

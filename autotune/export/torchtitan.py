@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from autotune.export.launch import Launch, Shell, batches, refuse_any, slug, steps_of, torchrun
+from autotune.export.launch import YOURS, Launch, Shell, batches, refuse_any, slug, steps_of, torchrun
 from autotune.rules.stages import block_layers
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 from autotune.schema.run import Run
+from autotune.schema.strategies import ADAM_BETAS
 
 MODULE = "tuned_recipe"
 SCHEDULES = {
@@ -67,9 +68,11 @@ def export(run: Run) -> Launch:
         trainer=indent(_trainer(problem, recipe), "    ").lstrip(),
     )
     changes = [
-        "Add the flags for your tokenizer, data, learning-rate schedule and checkpoints.",
+        YOURS,
         f"If your checkpoint scales RoPE, set that in {MODULE}.py.",
     ]
+    if model.experts:
+        changes.append("It balances the experts with a bias, by load_balance_coeff=0.001. Set your own.")
     if problem.job.padded:
         changes.append(f"Its loader packs sequences. Give it one that yields {batches(problem)}.")
     return Launch(
@@ -86,7 +89,7 @@ def export(run: Run) -> Launch:
 
 def _refuse_what_it_lacks(problem: Problem) -> None:
     model, as_qwen = problem.model, problem.model.qk_norm == "per_head"
-    routes_plainly = model.router == "softmax" and model.normalized_routing and model.routing_scale == 1
+    routes_plainly = as_qwen and model.router == "softmax" and model.normalized_routing and model.routing_scale == 1
     lacking = {
         f"job.adapter={problem.job.adapter}": problem.job.adapter != "none",
         "an MLP other than SwiGLU": not model.gated_mlp or model.activation != "silu",
@@ -100,7 +103,6 @@ def _refuse_what_it_lacks(problem: Problem) -> None:
         "a model.head_dim other than hidden / heads": not as_qwen and model.head_dim * model.heads != model.hidden,
         "experts other than Qwen 3's": model.experts
         and (model.shared_expert_ffn_hidden or model.dense_layers or model.routes_by_group or not routes_plainly),
-        "experts without model.qk_norm=per_head": model.experts and not as_qwen,
     }
     refuse_any("torchtitan", lacking)
 
@@ -182,7 +184,7 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
         "Trainer.Config",
         model_spec=Code("model_spec()"),
         dataloader=_call("HuggingFaceTextDataLoader.Config", dataset="c4_test"),
-        optimizer=_call("default_adamw", lr=job.learning_rate, eps=job.adam_eps),
+        optimizer=_call("default_adamw", lr=job.learning_rate, betas=ADAM_BETAS, eps=job.adam_eps),
         loss=_call("ChunkedLossWrapper.Config", loss_fn=loss) if recipe.fused_loss else loss,
         training=training,
         parallelism=_parallelism(problem, recipe),

@@ -10,6 +10,7 @@ from autotune.export.launch import (
     MASTER_PORT,
     NODE_RANK,
     SCRIPT,
+    YOURS,
     Launch,
     Line,
     as_json,
@@ -24,7 +25,7 @@ from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
-from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
+from autotune.schema.strategies import ADAM_BETAS, GALORE_STEPS_PER_BASIS, galore_rank
 
 ACCELERATE, MODEL, PEFT, QUANTISATION, TRL = "accelerate.yaml", "model.json", "peft.json", "nf4.json", "trl.yaml"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -57,6 +58,7 @@ def export(run: Run) -> Launch:
         files[PEFT] = as_json(_peft(problem))
         changes.append(f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}.")
     changes.append(f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}.")
+    changes.append(YOURS)
     packages = {
         "liger-kernel": bool(liger),
         "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
@@ -71,6 +73,8 @@ def export(run: Run) -> Launch:
         example="train.py --output_dir runs/first",
         files=files,
         changes=changes,
+        warnings=["Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."]
+        * bool(recipe.zero and _mixed_precision(recipe) != "no"),
     )
 
 
@@ -104,7 +108,7 @@ def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
             "fsdp_reshard_after_forward": recipe.zero == 3,
             "fsdp_offload_params": recipe.steps_on_host,
             "fsdp_activation_checkpointing": recipe.recompute == "full",
-            "fsdp_cpu_ram_efficient_loading": problem.job.adapter != "qlora",
+            "fsdp_cpu_ram_efficient_loading": problem.job.adapter != "qlora" and recipe.precision != "fp8",
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
     if recipe.shard_group and recipe.shard_group < cluster.devices:
@@ -123,6 +127,7 @@ def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
         "gradient_accumulation_steps": problem.accumulation_steps(recipe),
         "max_steps": steps_of(problem),
         "learning_rate": job.learning_rate,
+        "adam_beta2": ADAM_BETAS[1],
         "adam_epsilon": job.adam_eps,
         "max_grad_norm": job.grad_clip or 0.0,
         "seed": job.seed,

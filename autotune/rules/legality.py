@@ -93,19 +93,23 @@ def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) 
 def check_exportable(problem: Problem, recipe: Recipe) -> None:
     """Raise BadInput unless the framework can be told to run just this."""
     check_recipe(problem, recipe, for_trials=problem.framework.built_in)
-    values = vars(recipe)
-    for field, value in values.items():
-        if not (legal := legal_values(problem, field, values, limited=True)).allows(value):
-            raise BadInput(legal.refusal(field, value))
+    if refusal := unlaunchable(problem, recipe):
+        raise BadInput(refusal)
 
 
-def broken_limit(problem: Problem, recipe: Recipe) -> str | None:
-    """The first of the trainer's own rules that a legal recipe breaks, if the trainer is who would run it."""
-    values = vars(recipe)
-    for field in TRAINER_LIMITS if problem.framework.built_in else ():
+def unlaunchable(problem: Problem, recipe: Recipe) -> str | None:
+    """The first rule of the trainer's or of the export's that a legal recipe breaks."""
+    values, framework = vars(recipe), problem.framework
+    of_target = (field for field in RULES if limits_of(framework.name, field))
+    for field in TRAINER_LIMITS if framework.built_in else of_target:
         if not (legal := legal_values(problem, field, values, limited=True)).allows(values[field]):
             return legal.refusal(field, values[field])
     return None
+
+
+def broken_limit(problem: Problem, recipe: Recipe) -> str | None:
+    """The same, if the trainer is who would run it."""
+    return unlaunchable(problem, recipe) if problem.framework.built_in else None
 
 
 def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) -> Recipe:
@@ -121,6 +125,6 @@ def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) ->
                 raise BadInput(legal.refusal(field, value))
             values[field] = usual_value(problem, field, legal)
     changed = Recipe(**values)
-    if (refusal := broken_limit(problem, changed)) and not broken_limit(problem, recipe):
+    if (refusal := unlaunchable(problem, changed)) and not unlaunchable(problem, recipe):
         raise BadInput(refusal)
     return changed

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 
 from autotune.rules.recipes import micro_batches_of
+from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Choice, offloaded
 
@@ -23,6 +24,11 @@ class Limit:
         return bool(self._test(problem, *(earlier[name] for name in self.reads), value))
 
 
+def needs_whole_sequences(model: Model) -> bool:
+    """A ring of keys and values has no place for these."""
+    return bool(model.sliding_window) or model.attention_sinks
+
+
 NO_FLASH_1 = Limit("FlashAttention-1 is gone", lambda _, attention_kernel: attention_kernel != "flash1")
 STREAMS_UNDER_ZERO_3 = Limit(
     "streaming from the host or the disk needs zero=3",
@@ -30,6 +36,12 @@ STREAMS_UNDER_ZERO_3 = Limit(
 )
 
 MEGATRON = (
+    Limit(
+        "with a window or sinks, cp deals out the heads, so tp x cp must divide model.kv_heads",
+        lambda problem, tp, cp: (
+            cp == 1 or not needs_whole_sequences(problem.model) or problem.model.kv_heads % (tp * cp) == 0
+        ),
+    ),
     Limit(
         "experts with biases cannot be split by tp, so ep must be at least tp",
         lambda problem, tp, ep: ep >= tp or not (problem.model.experts and problem.model.mlp_bias),
@@ -110,6 +122,11 @@ DEEPSPEED = (
     Limit(
         "only the activations that recompute=full keeps can be offloaded",
         lambda _, offload, recompute: recompute == "full" or "activations" not in offload,
+    ),
+    Limit("Muon scales its steps otherwise, and needs another learning rate", lambda _, optimizer: optimizer != "muon"),
+    Limit(
+        "under zero=0, gradients have the dtype that computes",
+        lambda _, zero, precision, grad_dtype: zero or grad_dtype == precision,
     ),
 )
 

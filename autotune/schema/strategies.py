@@ -1,5 +1,6 @@
-"""The sizes that the built-in trainer's memory strategies work with. The prior prices the same ones."""
+"""The constants of the built-in trainer's optimizers and memory strategies. The prior and the exports share them."""
 
+ADAM_BETAS = 0.9, 0.95
 GALORE_RANK_SHARE = 0.25  # of a matrix's shorter side
 GALORE_STEPS_PER_BASIS = 200
 FEWEST_LOSS_CHUNKS = 8

@@ -51,10 +51,15 @@ def test_several_nodes_need_an_address_and_a_script_needs_a_name(tmp_path):
 @pytest.mark.parametrize("job", [NODES, "model=llama3-8b cluster=rtx4090 cluster.devices=2 job.global_batch=4"])
 def test_a_plan_proposes_only_what_can_be_exported(target, job):
     request = request_of(f"{job} framework={target} memory=all precision=all plan.top=300 cluster.host_memory=512GiB")
-    answers = plan([request]).answers
-    assert answers
-    for each in answers:
-        check_exportable(request.problem, each.recipe)
+    planned = plan([request])
+    assert planned.answers
+    for each in [*planned.answers, *(choice.estimate for choice in planned.clusters[0].lossy)]:
+        check_exportable(each.problem, each.recipe)
+
+
+@pytest.mark.parametrize("words", ["model.qkv_bias=true", "recipe.optimizer=muon"])
+def test_or_says_that_it_cannot_be(words):
+    assert "has no export" in plan([request_of(f"{NODES} framework=torchtitan {words}")]).notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.heavy
 
 H100, B200 = "cluster=h100 cluster.devices=16", "cluster=b200 cluster.devices=32"
 JOB = "job.seq_len=1024 job.global_batch=64 job.learning_rate=1e-4 job.adam_eps=1e-7 job.grad_clip=0.5"
+EXAMPLE = "pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --train-iters 20"
 
 
 def assert_has(found, expected, recipe):
@@ -26,7 +27,7 @@ def test_megatron(tmp_path):
         "deepseek-v3 model.layers=6",
     )
     jobs = [f"model={model} {(H100, B200)[index % 2]} {JOB}" for index, model in enumerate(models)]
-    for problem, recipe, found in parsed("megatron", jobs, tmp_path, "pretrain_gpt.py", each=10):
+    for problem, recipe, found in parsed("megatron", jobs, tmp_path, *EXAMPLE.split(), each=10):
         model, wide = problem.model, "bf16" if recipe.precision in LOW_PRECISIONS else recipe.precision
         expected = {
             "num_layers": model.layers,
@@ -44,6 +45,8 @@ def test_megatron(tmp_path):
             "num_moe_experts": model.experts or None,
             "multi_latent_attention": bool(model.kv_lora_rank),
             "hidden_dropout": 0,
+            "adam_beta2": 0.95,
+            "cp_comm_type": "a2a" if recipe.cp > 1 and model.sliding_window else "p2p",
             "seq_length": 1024,
             "global_batch_size": 64,
             "lr": 1e-4,
@@ -139,7 +142,7 @@ def test_deepspeed(tmp_path):
         expected = {
             "train_batch_size": 64,
             "gradient_clipping": 0.5,
-            "optimizer_params": {"lr": 1e-4, "eps": 1e-7},
+            "optimizer_params": {"lr": 1e-4, "betas": [0.9, 0.95], "eps": 1e-7},
             "train_micro_batch_size_per_gpu": recipe.micro_batch,
             "gradient_accumulation_steps": problem.accumulation_steps(recipe),
             "optimizer_name": recipe.optimizer,
@@ -172,10 +175,12 @@ def test_transformers(tmp_path):
             switches = {"RESHARD_AFTER_FORWARD": recipe.zero == 3, "OFFLOAD_PARAMS": recipe.steps_on_host}
             switches["ACTIVATION_CHECKPOINTING"] = recipe.recompute == "full"
             assert_has(environment, {f"FSDP_{key}": str(value).lower() for key, value in switches.items()}, recipe)
+            assert recipe.precision != "fp8" or environment["FSDP_CPU_RAM_EFFICIENT_LOADING"] == "false"
             shards = environment.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", cluster.devices)
             assert int(shards) == (recipe.shard_group or cluster.devices)
         expected = {
             "learning_rate": 1e-4,
+            "adam_beta2": 0.95,
             "adam_epsilon": 1e-7,
             "max_grad_norm": 0.5,
             "per_device_train_batch_size": recipe.micro_batch,

@@ -30,10 +30,14 @@ def under_torchrun(launch):
     return int(given.nnodes.split(":")[0]) * int(given.nproc_per_node), given.training_script_args
 
 
+def fused_adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad):
+    """Megatron looks for these in the signature of Transformer Engine's."""
+
+
 def megatron(launch):
     without_a_gpu()
     from megatron.training import arguments
-    from megatron.training.argument_utils import core_transformer_config_from_args
+    from megatron.training.argument_utils import core_transformer_config_from_args, pretrain_cfg_container_from_args
 
     ranks, words = under_torchrun(launch)
     os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
@@ -47,6 +51,8 @@ def megatron(launch):
     ):
         args = arguments.validate_args(arguments.parse_args())
         config = core_transformer_config_from_args(args)
+        with mock.patch.dict(sys.modules, {"transformer_engine.pytorch.optimizers": mock.Mock(FusedAdam=fused_adam)}):
+            pretrain_cfg_container_from_args(args).validate()
     layout = config.pipeline_model_parallel_layout
     layers = layout and [[sum(each.name == "decoder" for each in chunk) for chunk in stage] for stage in layout.layout]
     return vars(args) | vars(config) | {"layout": layers, "activation": config.activation_func.__name__}
@@ -92,10 +98,21 @@ def deepspeed(launch):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would start a C++ build
     given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(under_torchrun(launch)[1])
+    os.environ["LOCAL_RANK"] = "0"
     dist.init_process_group("fake", rank=0, world_size=launch["dp"])
     try:
         deepspeed.comm.init_distributed("gloo", dist_init_required=False)
         config = DeepSpeedConfig(given.deepspeed_config)
+        document = json.loads(Path(given.deepspeed_config).read_text())
+        if (
+            not config.zero_config.offload_optimizer and not config.float16_config.enabled
+        ):  # those need a build or a GPU
+            document["optimizer"]["params"]["torch_adam"] = True
+            document["zero_optimization"] |= {"overlap_comm": False, "reduce_bucket_size": 1024}
+            document["zero_optimization"].pop("zero_hpz_partition_size", None)
+            model = torch.nn.Linear(64, 64)
+            deepspeed.utils.groups._WORLD_GROUP = None  # it would be the last case's
+            deepspeed.initialize(model=model, model_parameters=model.parameters(), config=document)
     finally:
         dist.destroy_process_group()
     return vars(config) | {
