@@ -12,7 +12,7 @@ from autotune.inputs.models import build_model
 from autotune.inputs.reduced import reduced
 from autotune.priors.predict import predict
 from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
-from autotune.schema.gate import Curve, GateResult, GateSettings, choice_label, choice_of, reference_of
+from autotune.schema.gate import Curve, GateResult, GateSettings, choice_label, choice_of, needs_the_gate, reference_of
 from autotune.schema.model import Model
 from autotune.schema.outcome import Outcome, Prediction, Trial
 from autotune.schema.problem import Problem
@@ -43,9 +43,8 @@ class Gate:
         return self._results.get((model, choice_of(recipe)))
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
-        rounds = choice_of(recipe) != reference_of(recipe)
         can_run = self._request.gate.steps and self._request.trainer.kind != "trace"
-        return bool(can_run) and rounds and self.result_for(model, recipe) is None
+        return bool(can_run) and needs_the_gate(recipe) and self.result_for(model, recipe) is None
 
     def bill(self, outcome: Outcome) -> Outcome:
         """With the device-seconds that the gate has taken since it last billed one."""

@@ -55,6 +55,11 @@ def reference_of(recipe: Recipe) -> Recipe:
     return replace(PLAIN, optimizer=FULL_PRECISION.get(recipe.optimizer, recipe.optimizer))
 
 
+def needs_the_gate(recipe: Recipe) -> bool:
+    """16 bits with master weights are ordinary training, and GaLore and Muon are their own reference."""
+    return recipe.optimizer in FULL_PRECISION or bool(replace(recipe, optimizer="adamw").lossy_choices)
+
+
 def choice_label(recipe: Recipe) -> str:
     return choice_of(recipe).label.partition(" ")[2]  # without the micro-batch
 

@@ -110,3 +110,19 @@ def test_the_usual_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_cr
     assert floor.figures.snr_db < up.figures.snr_db - 0.5 and floor.figures.angle_degrees > up.figures.angle_degrees
     assert bad.verdict == "rejected" and "signal-to-noise" in bad.reason
     assert bad.figures.loss_gap > bad.figures.allowed_gap
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_due"),
+    [
+        ({"precision": "bf16"}, False),
+        ({"precision": "fp16", "grad_dtype": "fp16"}, False),
+        ({"precision": "bf16", "optimizer": "muon"}, False),
+        ({"precision": "bf16", "optimizer": "galore8bit"}, True),
+        ({"precision": "bf16", "master_weights": False}, True),
+        ({"precision": "mxfp8", "optimizer": "muon"}, True),
+    ],
+)
+def test_ordinary_16_bit_training_is_not_gated(fields, is_due):
+    request = request_of("model=tiny cluster=cpu")
+    assert Gate(request, [], Observer()).is_due(request.problem.model, Recipe(**fields)) == is_due

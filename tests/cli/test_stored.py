@@ -12,7 +12,7 @@ from autotune.schema.run import Run
 from support.commands import SMALL, autotune
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
-AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old"]
+AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old", "cluster.formats=fp32"]  # as on the machine that ran it
 
 
 @pytest.fixture
