@@ -80,7 +80,7 @@ def _stated_recipe(request: Request) -> Recipe:
         if freed:
             axes[freed] = request.axes[freed] or None
         try:
-            return min(legal_space(problem, axes).recipes, key=problem.intricacy)
+            return min(legal_space(problem, axes, for_export=False).recipes, key=problem.intricacy)
         except BadInput as error:
             errors.append(error)
     raise errors[0]

@@ -22,9 +22,9 @@ class Space:
     notes: tuple[str, ...]  # one for each field with a value that was asked for and is in no legal recipe
 
 
-def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False) -> Space:
+def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False, for_export: bool = True) -> Space:
     """Raises BadInput if it is empty. A plan keeps to what can be launched, unless that leaves none."""
-    if not for_trials:
+    if not for_trials and (for_export or problem.framework.built_in):
         with suppress(BadInput):
             return _grown(problem, axes, for_trials=False, limited=True)
     return _grown(problem, axes, for_trials=for_trials, limited=for_trials)
