@@ -16,6 +16,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.mark.heavy
 def test_it_writes_a_cluster_that_commands_take_and_renews_the_cache(here, cache):
     result = json.loads(autotune("calibrate", "out=ours.yaml", "--json").stdout)
     works = {each["work"].partition(",")[0] for each in result["measurements"]}

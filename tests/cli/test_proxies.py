@@ -57,6 +57,7 @@ def test_a_job_with_more_ranks_than_this_machine_holds_is_sliced_and_slices_are_
     assert result["device_s"] == result["device_s_by_trainer"]["slice"] > 0
 
 
+@pytest.mark.heavy
 def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
     words = [*DEEP, "trainer.screen=true", "recipe.zero=0,3", "search.trials=6", "search.tolerance=0"]
     result, stderr = sweep(*words, "search.finalists=1")
