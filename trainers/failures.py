@@ -11,7 +11,7 @@ from .offload.host import HostIsFull
 
 
 def diverged(step: Step) -> Failure | None:
-    if math.isfinite(step.loss + step.grad_norm):
+    if math.isfinite((step.loss or 0) + (step.grad_norm or 0)):
         return None
     message = f"At step {step.number} the loss is {step.loss:.4g} and the gradient norm {step.grad_norm:.4g}."
     return Failure(status="rejected", message=message)

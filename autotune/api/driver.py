@@ -1,9 +1,10 @@
 """A sweep's loop: screen or try recipes, give the best of the screened a full trial, and run the finals."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.api.gate import Gate
@@ -11,9 +12,12 @@ from autotune.api.ladder import Ladder, choose_ladder
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, deadline_s
 from autotune.api.screening import Screening
+from autotune.priors.stand_in import carried_over
 from autotune.results.mirror import Mirror
 from autotune.schema.gate import choice_label
+from autotune.schema.model import Model
 from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
+from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, StopReason, figures_of
 from autotune.schema.run import Checkpoint, Run
@@ -26,6 +30,7 @@ from autotune.search.promotion import next_promotion
 from autotune.search.pruner import STEPS_TO_JUDGE
 from autotune.search.sampler import BeliefSampler
 from autotune.search.study import Study
+from autotune.workers.command.pool import CommandPool
 from autotune.workers.start import joined, warm_pool
 
 if TYPE_CHECKING:
@@ -42,6 +47,7 @@ class Driver:
     mirror: Mirror
     observer: Observer
     workers: ExitStack
+    out: Path
 
     @cached_property
     def ladder(self) -> Ladder:
@@ -64,6 +70,13 @@ class Driver:
         self.observer.status("Starting the workers.")
         self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
         return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang))
+
+    @cached_property
+    def full_trials(self) -> "Pool | CommandPool":
+        if not self.request.trainer.is_command:
+            return self.pool
+        self.mirror.log_trials(self.study.trials)
+        return self.workers.enter_context(closing(CommandPool(self.request, self.out)))
 
     @cached_property
     def screening(self) -> Screening:
@@ -101,7 +114,7 @@ class Driver:
                 return step
 
     def _has_idle_gang(self) -> bool:
-        return (self.pool if self.ladder.first == "full" else self.screening).has_idle_gang
+        return (self.full_trials if self.ladder.first == "full" else self.screening).has_idle_gang
 
     def _promote(self) -> bool:
         """Whether any recipe got a full trial."""
@@ -109,7 +122,7 @@ class Driver:
         while not self.request.trainer.is_proxy and (
             trial := next_promotion(self.request, [each for each in self.study.trials if each not in passed_over])
         ):
-            rows = self.candidates.rows_with(trial.model, vars(trial.recipe))
+            rows = self.candidates.rows_with(trial.model, trial.recipe.values)
             if not len(rows) or self.gate.is_due(trial.model, trial.recipe):  # no longer legal, or never judged
                 passed_over.append(trial)
                 continue
@@ -137,7 +150,7 @@ class Driver:
                 return
             if (due[0].outcome.trainer == "full") != self.ladder.whole:  # they would have to run on other devices
                 return
-            pool = self.pool
+            pool = self.full_trials
             if finals.numbers != announced:
                 announced = finals.numbers
                 self.observer.status(f"Measuring {counted(len(announced), 'finalist')} again.")
@@ -199,15 +212,15 @@ class Driver:
             self.screening.submit(number, run, candidate.prediction, timeout_s)
             return number
         judged_at = run.warmup_steps + STEPS_TO_JUDGE
-        prunable = request.search.prunes and not (step.is_baseline or step.for_its_numerics) and judged_at < run.steps
+        # A stand-in's steps do not compare with the best, which has been carried over.
+        is_spared = step.is_baseline or step.for_its_numerics or request.stand_in
+        prunable = request.search.prunes and not is_spared and judged_at < run.steps
         checkpoint = Checkpoint(judged_at, partial(self.study.should_prune, number)) if prunable else None
-        self.pool.submit(number, run, timeout_s, checkpoint)
+        self.full_trials.submit(number, run, timeout_s, checkpoint)
         return number
 
     def _record(self, number: int, candidate: Candidate, outcome: Outcome) -> None:
-        outcome = with_the_same_peak(
-            self.gate.bill(outcome), candidate.problem, candidate.recipe, self.study.trials, self.request.problem_of
-        )
+        outcome = self._comparable(self.gate.bill(outcome), candidate.problem.model, candidate.recipe)
         if self._ran_out_of_time(outcome):
             self.study.drop(number)
             outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
@@ -216,7 +229,7 @@ class Driver:
         self.observer.trial_finished(number, outcome)
         self.mirror.log_trials(self.study.trials)
 
-    def _repeat(self, pool: "Pool", trial: Trial, finalists: tuple[int, ...]) -> bool:
+    def _repeat(self, pool: "Pool | CommandPool", trial: Trial, finalists: tuple[int, ...]) -> bool:
         """False if the time ran out."""
         request, run = self.request, self.request.run(trial.recipe, trial.model)
         step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)
@@ -229,15 +242,21 @@ class Driver:
             outcome = self._wait()[1]
         else:
             outcome = self.screening.again(run, trial.outcome, trial.prediction, timeout_s)
-        outcome = with_the_same_peak(outcome, run.problem, trial.recipe, self.study.trials, request.problem_of)
+        outcome = self._comparable(outcome, trial.model, trial.recipe)
         self.observer.trial_finished(trial.number, outcome)
         if self._ran_out_of_time(outcome):
             return False
         self.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
         return True
 
+    def _comparable(self, outcome: Outcome, model: Model, recipe: Recipe) -> Outcome:
+        request, problem = self.request, self.request.problem_of(model)
+        if request.stand_in:
+            outcome = carried_over(outcome, problem, recipe, request.stand_in)
+        return with_the_same_peak(outcome, problem, recipe, self.study.trials, request.problem_of)
+
     def _wait(self) -> tuple[int, Outcome]:
-        for number, update in self.pool.updates():
+        for number, update in self.full_trials.updates():
             if isinstance(update, Outcome):
                 return number, update
             self.observer.step_finished(number, update)

@@ -1,6 +1,6 @@
 """One recipe's predicted figures, as `plan`, `explain` and `shape` report them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from autotune.api.ranking import Ranking
@@ -81,7 +81,7 @@ class Estimate:
         """The public `entry` document, with what only a prediction has."""
         problem, prediction, cluster = self.problem, self.prediction, self.problem.cluster
         return {
-            "recipe": asdict(self.recipe),
+            "recipe": self.recipe.to_json(),
             "dp": problem.dp(self.recipe),
             "accumulation_steps": problem.accumulation_steps(self.recipe),
             **problem.routing_json,

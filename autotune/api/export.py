@@ -128,7 +128,7 @@ def _warnings(request: Request, estimate: Estimate) -> Iterator[str]:
 def _baseline(request: Request) -> dict[str, Choice]:
     """The user's own recipe. A sweep's winner is stored without it."""
     if request.baseline:
-        return vars(request.baseline)
+        return request.baseline.values
     sweep = _sweep(request)
     stored = read_mapping(sweep / CONFIG).get("baseline") if sweep and (sweep / CONFIG).is_file() else None
     return stored if isinstance(stored, dict) else {}

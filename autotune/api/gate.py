@@ -43,7 +43,7 @@ class Gate:
         return self._results.get((model, choice_of(recipe)))
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
-        can_run = self._request.gate.steps and self._request.trainer.kind != "trace"
+        can_run = self._request.gate.steps and self._request.trainer.kind not in ("trace", "command")
         return bool(can_run) and needs_the_gate(recipe) and self.result_for(model, recipe) is None
 
     def bill(self, outcome: Outcome) -> Outcome:
@@ -161,4 +161,4 @@ def _predicted_s(run: Run) -> float:
 
 
 def _curve(outcome: Outcome) -> Curve:
-    return tuple(step.loss for step in outcome.steps)
+    return tuple(step.loss for step in outcome.steps if step.loss is not None)

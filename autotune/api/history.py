@@ -1,6 +1,6 @@
 """`search.history`: read earlier measurements, and correct predictions with them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from autotune.api.measurements import observations_of, prior_of
 from autotune.api.predict import by_problem
 from autotune.api.ranking import Pricing
 from autotune.inputs.history import read_history
+from autotune.inputs.run_table import Row
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import Prices, price
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe, as_typed
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
@@ -29,6 +30,7 @@ def read_past(
     *,
     model_axes: Sequence[str] = (),
     own_table: Path | None = None,
+    extra_axes: Mapping[str, Sequence[Choice]] | None = None,
 ) -> list[Runs]:
     """The measured runs that say something about this problem."""
     if not paths:
@@ -53,10 +55,20 @@ def read_past(
     )
     past = []
     for its_problem, places in by_problem(related).items():
-        its = [related[place] for place in places]
+        its = [_with_switches(related[place], extra_axes or {}) for place in places]
         prior = prior_of(its, model_axes)
         past.append(Runs(its_problem, prior, observations_of(its, prior)))
     return past
+
+
+def _with_switches(row: Row, extra_axes: Mapping[str, Sequence[Choice]]) -> Row:
+    """Null for one that the row does not state, or has at a value that is not searched now."""
+    stated = dict(row.switches)
+    extra = tuple(
+        (name, {as_typed(value).lower(): value for value in values}.get(stated.get(EXTRA_PREFIX + name.lower(), "")))
+        for name, values in extra_axes.items()
+    )
+    return replace(row, recipe=replace(row.recipe, extra=extra))
 
 
 def _emulated(problem: Problem, recipe: Recipe) -> bool:

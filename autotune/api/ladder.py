@@ -33,6 +33,8 @@ class Ladder:
 def choose_ladder(request: Request, candidates: Candidates, nodes: Sequence[int] | None = None) -> Ladder:
     """`nodes` are the devices of the user's Ray cluster, once they are known. Raises BadInput if nothing can run."""
     trainer, search, cluster = request.trainer, request.search, request.problem.cluster
+    if trainer.is_command:  # its launcher finds the devices
+        return Ladder(first="full", whole=True, gang=cluster, gangs=search.concurrency or 1)
     if trainer.kind == "trace":
         return _traces(request)
     if trainer.kind == "slice":

@@ -25,8 +25,10 @@ from autotune.search.belief import Belief
 from autotune.search.candidates import Candidates
 from autotune.search.history import History
 from autotune.search.prior import Prior
+from autotune.search.space import MOST_RECIPES
 
 DEADLINE_BASE_S = 300  # for building the model and its process groups
+DEADLINE_BASE_OF_A_COMMAND_S = 1200  # it may also build its kernels and index its data
 DEADLINE_TO_COMPILE_S = 300
 DEADLINE_PER_PREDICTED_S = 20
 
@@ -34,19 +36,26 @@ DEADLINE_PER_PREDICTED_S = 20
 def find_candidates(request: Request, observer: Observer, own_table: Path | None = None) -> Candidates:
     """Every recipe that trials can run, with what is expected of it. Raises NothingFits if none is worth a trial."""
     problem, search = request.problem, request.search
-    if not problem.framework.built_in:
-        raise BadInput(
-            f"Trials run in the built-in trainer, so they say nothing of framework={problem.framework.name}. "
-            "Leave it out, or use `autotune plan`."
+    if request.stand_in:
+        observer.note(
+            f"The built-in trainer stands in for {problem.framework.name}, so only what both can run is searched, and "
+            f"the figures are projected. trainer=command measures {problem.framework.name} itself."
         )
     spaces = _listed_spaces(request, observer) if request.cases else _legal_spaces(request, observer)
     if request.baseline is not None:
         if spaces[0][0] != problem:
             raise BadInput("baseline= needs a case of the sweep's own model, and every case has another.")
-        spaces[0] = problem, _with_baseline(problem, spaces[0][1], request.baseline)
+        spaces[0] = problem, _with_baseline(request, spaces[0][1], request.baseline)
 
     prior = Prior.joined([Prior.of(each, recipes, request.model_axes) for each, recipes in spaces])
-    past = read_past(problem, search.history, observer.note, model_axes=request.model_axes, own_table=own_table)
+    past = read_past(
+        problem,
+        search.history,
+        observer.note,
+        model_axes=request.model_axes,
+        own_table=own_table,
+        extra_axes=request.extra_axes,
+    )
     belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
     candidates = Candidates(spaces, belief, request.baseline)
     if search.sampler == "belief" and 2 * (formats := len(candidates.emulated)) > search.trials and formats > 1:
@@ -55,26 +64,29 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
         )
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
-        raise NothingFits(explain_nothing_fits(request, for_trials=True))
+        raise NothingFits(explain_nothing_fits(request, for_trials=not request.trainer.is_command))
     return candidates
 
 
 def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, Recipes]]:
     """The first model is the baseline's, so only the others can be left out."""
     spaces: list[tuple[Problem, Recipes]] = []
-    notes = list(request.notes)
+    notes, built_in = list(request.notes), not request.trainer.is_command
     for problem in request.problems:
         try:
             check_job(problem)
-            check_trainable(problem)
-            ranking = rank(problem, request.axes, request.search.likely_to_fit, for_trials=True)
+            if built_in:
+                check_trainable(problem)
+            ranking = rank(problem, request.axes, request.search.likely_to_fit, for_trials=built_in)
         except BadInput as error:
             if not spaces:
                 raise
             notes.append(f"Left out: {request.shape_label(problem.model)}. {error}")
         else:
-            spaces.append((problem, ranking.recipes))
-            notes += [*ranking.notes, *_scalings_left_out(ranking, request.axes)]
+            if len(ranking.recipes) * len(extras := request.extras) > MOST_RECIPES:
+                raise BadInput(f"With recipe.extra, the axes give over {MOST_RECIPES:,} recipes. Pin some fields.")
+            spaces.append((problem, ranking.recipes.times(extras)))
+            notes += [*ranking.notes, *(_scalings_left_out(ranking, request.axes) if request.is_native else ())]
     for note in dict.fromkeys(notes):
         observer.note(note)
     return spaces
@@ -85,7 +97,7 @@ def _scalings_left_out(ranking: Ranking, axes: Axes) -> Iterator[str]:
     recipes = ranking.recipes
     missing = [scaling for scaling in FP8_SCALINGS if scaling not in recipes.values_of("scaling")]
     for row in recipes.rows_with({"precision": "fp8"})[:1] if missing and axes["scaling"] is None else ():
-        legal = legal_values(ranking.problem, "scaling", vars(recipes[row]), for_trials=True)
+        legal = legal_values(ranking.problem, "scaling", recipes[row].values, for_trials=True)
         yield f"Left out: {legal.refusal('scaling', *missing)}"
 
 
@@ -105,12 +117,12 @@ def _listed_spaces(request: Request, observer: Observer) -> list[tuple[Problem, 
     return spaces
 
 
-def _with_baseline(problem: Problem, recipes: Recipes, baseline: Recipe) -> Recipes:
+def _with_baseline(request: Request, recipes: Recipes, baseline: Recipe) -> Recipes:
     try:
-        check_recipe(problem, baseline, for_trials=True)
+        check_recipe(request.problem, baseline, for_trials=not request.trainer.is_command)
     except BadInput as error:
         raise baseline_error(error) from error
-    return recipes if len(recipes.rows_with(vars(baseline))) else Recipes.joined([recipes, Recipes.of([baseline])])
+    return recipes if len(recipes.rows_with(baseline.values)) else Recipes.joined([recipes, Recipes.of([baseline])])
 
 
 def count_fitting(request: Request, candidates: Candidates) -> int:
@@ -154,5 +166,6 @@ def gang_limit(request: Request) -> int:
 def deadline_s(request: Request, prediction: Prediction, recipe: Recipe = PLAIN) -> float:
     predicted_s = request.trainer.steps * prediction.step_time_s
     compilations = recipe.compile * recipe.pp + recipe.optimizer.endswith("8bit")  # stages compile one after another
-    start_s = DEADLINE_BASE_S + DEADLINE_TO_COMPILE_S * compilations
+    base_s = DEADLINE_BASE_OF_A_COMMAND_S if request.trainer.is_command else DEADLINE_BASE_S
+    start_s = base_s + DEADLINE_TO_COMPILE_S * compilations
     return request.trainer.timeout_s or start_s + DEADLINE_PER_PREDICTED_S * predicted_s

@@ -46,7 +46,9 @@ class Screening:
         return not self._finished and len(self._waiting) < min(self._pool.idle_devices, self._ladder.wave)
 
     def submit(self, number: int, run: Run, prediction: Prediction, timeout_s: float) -> None:
-        known = Proxied(problem=self._request.problem_of(run.problem.model), recipe=run.recipe, prediction=prediction)
+        problem = self._request.problem_of(run.problem.model)
+        problem = replace(problem, framework=self._request.stand_in or problem.framework)
+        known = Proxied(problem=problem, recipe=run.recipe, prediction=prediction)
         self._waiting.append(_Pending(number, run, known, timeout_s))
 
     def next_outcome(self) -> tuple[int, Outcome]:

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from autotune.api.calibrate import with_quick_calibration
 from autotune.api.driver import Driver
+from autotune.api.dry_run import first_commands
 from autotune.api.ladder import choose_ladder
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, find_candidates
@@ -26,8 +27,12 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
     observer, clock, own_table = observer or Observer(), Clock(request), folder_path(request) / RUN_TABLE
     candidates = find_candidates(request, observer, own_table)
     ladder = choose_ladder(request, candidates)  # what cannot run here is refused before anything is written
+    if request.trainer.is_command:
+        observer.status(f"Searching {', '.join(candidates.varied) or 'nothing: there is one recipe'}.")
+        first_commands(request, candidates)
     with open_folder(request) as folder:
-        if ladder.whole and not folder.study_path.exists() and (rated := with_quick_calibration(request, observer)):
+        may_calibrate = ladder.whole and not request.trainer.is_command and not folder.study_path.exists()
+        if may_calibrate and (rated := with_quick_calibration(request, observer)):
             request, candidates = rated, find_candidates(rated, Observer(), own_table)
             folder.write_config(request)
         fitting = count_fitting(request, candidates)
@@ -46,7 +51,7 @@ def _search(request: Request, candidates: Candidates, folder: Folder, clock: Clo
             # Ray is stopped only after the results are saved: if it was signalled too, it may end this process.
             with ExitStack() as workers:
                 try:
-                    driver = Driver(request, candidates, sampler, study, clock, mirror, observer, workers)
+                    driver = Driver(request, candidates, sampler, study, clock, mirror, observer, workers, folder.path)
                     reason = driver.search()
                     driver.run_finals()
                     stop_reason = reason

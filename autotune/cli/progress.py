@@ -45,10 +45,11 @@ class ConsoleObserver(Observer):
                 f"and peak {format_bytes(prediction.peak_bytes)}",
                 style="dim",
             )
-        self._tasks[number] = self.bars.add_task(self._names[number], total=run.steps, latest="building the model")
+        self._tasks[number] = self.bars.add_task(self._names[number], total=run.steps, latest="starting")
 
     def step_finished(self, number: int, step: Step) -> None:
-        self.bars.update(self._tasks[number], completed=step.number, latest=f"step {step.number}, loss {step.loss:.3f}")
+        latest = f"step {step.number}" + ("" if step.loss is None else f", loss {step.loss:.3f}")
+        self.bars.update(self._tasks[number], completed=step.number, latest=latest)
         if self._every_step:
             self._console.print(str(step))
 

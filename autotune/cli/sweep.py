@@ -13,6 +13,7 @@ examples:
   autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=512          on one H100: slices
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=64 trainer=trace    on any CPU
+  autotune sweep model=gpt2 trainer.command='torchrun train.py --batch {micro_batch}' --dry-run
 """
 
 import argparse
@@ -27,12 +28,19 @@ from autotune.schema.result import SweepResult
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     add_json(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the first trials and the minutes; run nothing")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.inputs.request import load_request
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+
+    if arguments.dry_run:
+        from autotune.cli.dry_run import print_dry_run
+
+        print_dry_run(request, as_json=arguments.json)
+        return 0
 
     from autotune.api.sweep import sweep
     from autotune.cli.progress import console_observer
@@ -71,5 +79,6 @@ def _no_winner(result: SweepResult) -> AutotuneError:
     outcome = others[0].outcome
     return AutotuneError(
         f"No trial finished. Trial {others[0].number} ended as {outcome.status}: {outcome.message}\n"
-        f"These recipes count as tried. To try them again, choose another out= or remove {result.out}."
+        + (f"Its log is {result.out / outcome.launched.log}.\n" if outcome.launched else "")
+        + f"These recipes count as tried. To try them again, choose another out= or remove {result.out}."
     )

@@ -126,7 +126,7 @@ def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tup
 def _plainest(result: SweepResult) -> str:
     """A plainer recipe that failed for another reason than memory may well fit."""
     assert result.baseline is not None
-    intricacy = result.problem.intricacy
+    intricacy = result.request.intricacy
     plainer = (
         trial for trial in standing(result.trials) if intricacy(trial.recipe) < intricacy(result.baseline.recipe)
     )

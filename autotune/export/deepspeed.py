@@ -1,6 +1,8 @@
 """DeepSpeed's JSON. The model is the script's, so all that changes it is listed for the user."""
 
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from autotune.export.launch import SCRIPT, YOURS, Launch, as_json, batches, beside_the_script, steps_of, torchrun
@@ -25,9 +27,16 @@ def export(run: Run) -> Launch:
         command=[*torchrun(problem.cluster), [SCRIPT, "--deepspeed", "--deepspeed_config", beside_the_script(CONFIG)]],
         example="train.py",
         files={CONFIG: as_json(_config(problem, recipe))},
+        config=CONFIG,
         environment={"DS_ACCELERATOR": "cpu"} if problem.cluster.platform == "cpu" else {},
         changes=list(_changes(problem, recipe)),
     )
+
+
+def logging_every_step(launch: Launch) -> Launch:
+    """It needs both settings."""
+    config = json.loads(launch.files[CONFIG]) | {"steps_per_print": 1, "log_level": "INFO"}
+    return replace(launch, files={CONFIG: as_json(config)})
 
 
 def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.schema.cluster import Cluster
@@ -35,8 +35,20 @@ class Launch:
     example: str  # of the arguments that the user adds
     files: dict[str, str] = field(default_factory=dict)  # by name
     environment: dict[str, str] = field(default_factory=dict)
+    config: str | None = None  # the one of the files that the framework is pointed at
+    is_imported: bool = False  # its folder must be on Python's path
     changes: list[str] = field(default_factory=list)  # that the user must make in their script
     warnings: list[str] = field(default_factory=list)
+
+    def arguments(self, folder: Path) -> list[str]:
+        """What the script or the module is given, with the files in that folder."""
+        words = [word for line in self.command for word in line]
+        start = words.index(SCRIPT) + 1 if SCRIPT in words else words.index("-m") + 2
+        paths = {beside_the_script(name): str(folder / name) for name in self.files}
+        return [paths[word] if isinstance(word, Shell) else word for word in words[start:]]
+
+    def with_flags(self, values: Mapping[str, object]) -> "Launch":
+        return replace(self, command=[*self.command, *flags(values)])
 
 
 def beside_the_script(name: str) -> Shell:
@@ -96,6 +108,7 @@ def launch_script(launch: Launch, title: str) -> str:
         'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)',
         *["script=${1:?name your training script first}", "shift"] * takes_script,
         *(f"export {name}={_quoted(value)}" for name, value in launch.environment.items()),
+        *['export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"'] * launch.is_imported,
         "",
         "exec " + " \\\n  ".join([*(" ".join(map(_quoted, line)) for line in launch.command), '"$@"']),
     ]

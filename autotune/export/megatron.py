@@ -47,6 +47,10 @@ def export(run: Run) -> Launch:
     )
 
 
+def logging_every_step(launch: Launch) -> Launch:
+    return launch.with_flags({"log-interval": 1, "log-memory-interval": 1})
+
+
 def _refuse_what_it_lacks(problem: Problem) -> None:
     model = problem.model
     gated = model.activation in ("silu", "clamped_swiglu")

@@ -11,4 +11,5 @@ def export(run: Run) -> Launch:
         command=[*torchrun(run.problem.cluster), ["-m", "autotune.trainers", beside_the_script(RUN_FILE)]],
         example="--steps 100",
         files={RUN_FILE: as_json(run.to_json())},
+        config=RUN_FILE,
     )

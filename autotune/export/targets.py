@@ -19,6 +19,7 @@ class Target:
     release: str  # whose parser the tests use
     checkpoints: str  # what a change of layout means for one
     needs_gpus: bool = True
+    logging_every_step: Callable[[Launch], Launch] | None = None  # if its own log has the step time
 
 
 TARGETS = {
@@ -27,12 +28,20 @@ TARGETS = {
         megatron.export,
         "Megatron Core 0.21.0",
         "Only its torch_dist format is resharded, the optimizer's state not always, and FSDP has a format of its own",
+        logging_every_step=megatron.logging_every_step,
     ),
     "torchtitan": Target(
-        torchtitan.export, "torchtitan 0.3.0", "It reshards the weights, but the data loader's state is for one dp"
+        torchtitan.export,
+        "torchtitan 0.3.0",
+        "It reshards the weights, but the data loader's state is for one dp",
+        logging_every_step=torchtitan.logging_every_step,
     ),
     "deepspeed": Target(
-        deepspeed.export, "DeepSpeed 0.20.3", "Convert it to a universal checkpoint first", needs_gpus=False
+        deepspeed.export,
+        "DeepSpeed 0.20.3",
+        "Convert it to a universal checkpoint first",
+        needs_gpus=False,
+        logging_every_step=deepspeed.logging_every_step,
     ),
     "transformers": Target(
         transformers.export,

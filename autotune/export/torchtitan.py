@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from autotune.export.launch import YOURS, Launch, Shell, batches, refuse_any, slug, steps_of, torchrun
+from autotune.export.launch import YOURS, Launch, batches, refuse_any, slug, steps_of, torchrun
 from autotune.rules.stages import block_layers
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -79,12 +79,15 @@ def export(run: Run) -> Launch:
         command=[*torchrun(problem.cluster), ["-m", "torchtitan.train", "--module", MODULE, "--config", "tuned"]],
         example="--hf-assets-path TOKENIZER_FOLDER --dataloader.dataset c4 --training.steps 20",
         files={f"{MODULE}.py": module},
-        environment={
-            "PYTHONPATH": Shell('"$here${PYTHONPATH:+:$PYTHONPATH}"'),
-            "PYTORCH_ALLOC_CONF": "expandable_segments:True",
-        },
+        config=f"{MODULE}.py",
+        is_imported=True,
+        environment={"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
         changes=changes,
     )
+
+
+def logging_every_step(launch: Launch) -> Launch:
+    return launch.with_flags({"metrics.log-freq": 1})
 
 
 def _refuse_what_it_lacks(problem: Problem) -> None:

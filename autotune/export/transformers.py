@@ -72,6 +72,7 @@ def export(run: Run) -> Launch:
         command=[*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))],
         example="train.py --output_dir runs/first",
         files=files,
+        config=ACCELERATE,
         changes=changes,
         warnings=["Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."]
         * bool(recipe.zero and _mixed_precision(recipe) != "no"),

@@ -1,5 +1,7 @@
 """The `recipe` section as the axes of a search."""
 
+import math
+import re
 from typing import Any
 
 from autotune.inputs.typed import convert_fields
@@ -8,6 +10,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order, normal_offload
 
 AUTO = "auto"
+MOST_MIXES = 10_000  # of the user's switches
 
 
 def build_axes(
@@ -23,6 +26,27 @@ def build_axes(
     note = f"Left out: {', '.join(others)}, which this {cluster.device} does not run natively."
     note += " With trainer.emulate=true, trials have a format's numerics without its speed." * could_emulate
     return axes | {"precision": native}, [note]
+
+
+def build_extra_axes(section: Any) -> dict[str, tuple[Choice, ...]]:
+    """The values keep their order, since the first is the baseline's."""
+    if not isinstance(section, dict):
+        raise BadInput("recipe.extra must hold names and their values, such as recipe.extra.workers=2,8.")
+    axes = {name: _extra_axis(name, given if isinstance(given, list) else [given]) for name, given in section.items()}
+    if math.prod(map(len, axes.values())) > MOST_MIXES:
+        raise BadInput(f"recipe.extra has over {MOST_MIXES:,} mixes of values. Search fewer at a time.")
+    return dict(sorted(axes.items()))
+
+
+def _extra_axis(name: Any, values: list[Any]) -> tuple[Choice, ...]:
+    if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+        raise BadInput(f"recipe.extra.{name} needs a name of letters, digits and underscores.")
+    if not values:
+        raise BadInput(f"recipe.extra.{name} has no values.")
+    for value in values:
+        if isinstance(value, list | dict) or (isinstance(value, float) and not math.isfinite(value)):
+            raise BadInput(f"recipe.extra.{name}={value} must be a word, a number, true or false. Put it in quotes.")
+    return tuple(dict.fromkeys(values))
 
 
 def recipe_value(field: str, given: Any) -> Choice:

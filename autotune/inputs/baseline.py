@@ -1,42 +1,59 @@
 """`baseline=`: the user's own recipe, from a file or from fields."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.axes import recipe_value
+from autotune.inputs.axes import build_extra_axes, recipe_value
 from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.inputs.foreign import DEEPSPEED_KEYS, Imported, from_deepspeed, from_megatron, megatron_arguments
 from autotune.rules.legality import completed
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe
 
 BEST_CONFIG = "best.yaml"  # in a sweep's folder
 
 
-def read_baseline(text: str) -> dict[str, Any]:
+def read_baseline(text: str) -> Imported:
     """The fields in a file, a sweep's winner, or a list such as micro_batch=2,zero=3."""
     path = user_path(text)
     if not exists(path) and {"=", ":"} & set(text):
         pairs = (pair.replace(":", "=", 1).partition("=") for pair in text.strip("{}").split(","))
-        return {name.strip(): None if value.strip() == "null" else value.strip() for name, _, value in pairs}
+        return {name.strip(): None if value.strip() == "null" else value.strip() for name, _, value in pairs}, {}
     if not exists(path):
         raise BadInput(f"baseline={text} is not a file. Name one, or give fields, such as baseline.micro_batch=2.")
-    if fields := _fields_in(path / BEST_CONFIG if path.is_dir() else path):
-        return fields
+    fields, job = _read_file(path / BEST_CONFIG if path.is_dir() else path)
+    if fields:
+        return fields, job
     raise BadInput(f"baseline={text} has no recipe fields, such as micro_batch: 2.")
 
 
-def _fields_in(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> Imported:
+    if arguments := megatron_arguments(path):
+        return from_megatron(path, arguments)
     document = read_mapping(path)
+    if not DEEPSPEED_KEYS.isdisjoint(document):
+        return from_deepspeed(path, document)
     match document:
         case {"recipe": dict(fields)} | {"best": {"recipe": dict(fields)}} | {"baseline": dict(fields)}:
-            return fields
-    return document
+            return fields, {}
+    return document, {}
 
 
-def build_baseline(section: dict[str, Any], problem: Problem, axes: Axes) -> Recipe | None:
+def build_baseline(
+    section: dict[str, Any], problem: Problem, axes: Axes, extra_axes: dict[str, tuple[Choice, ...]]
+) -> Recipe | None:
+    if not section:
+        return None
     try:
-        return stated_recipe(section, problem, axes) if section else None
+        own = build_extra_axes(section.get("extra", {}))
+        for name, values in own.items():
+            if name not in extra_axes or len(values) > 1:
+                raise BadInput(f"extra.{name} must be one value, of a switch that the sweep has too.")
+        extra = tuple((name, values[0]) for name, values in (extra_axes | own).items())
+        fields = {field: value for field, value in section.items() if field != "extra"}
+        return replace(stated_recipe(fields, problem, axes), extra=extra)
     except BadInput as error:
         raise baseline_error(error) from error
 

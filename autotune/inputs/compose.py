@@ -1,5 +1,6 @@
 """Compose groups, files and overrides into one plain config. Hydra stops here."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from autotune.inputs.axes import AUTO
 from autotune.inputs.baseline import read_baseline
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.frameworks import profile_name
@@ -74,13 +76,18 @@ BUILT_IN_GROUPS = (
 class Composed:
     config: Config
     notes: list[str]
+    typed: frozenset[str] = frozenset()  # the keys on the command line
 
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
     """Later layers win: the groups, a saved config, a model or cluster from outside, and single keys."""
     groups = dict(overrides.groups)
     notes: list[str] = []
-    if overrides.saved is None and not groups.keys() & {"model", "cluster", "experiment"}:
+    if overrides.saved is None and overrides.values.get("trainer.command"):
+        groups.setdefault("trainer", "command")
+    if not (
+        overrides.saved or groups.keys() & {"model", "cluster", "experiment"} or groups.get("trainer") == "command"
+    ):
         groups["experiment"] = "demo"
     if overrides.saved and groups:
         group = next(iter(groups))
@@ -115,7 +122,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
         config[name] = {**config[name], **section} if blends else section
     _check_keys(config, presets)
-    return Composed(with_values(config, overrides.values, presets), notes)
+    return Composed(with_values(config, overrides.values, presets), notes, frozenset(overrides.values))
 
 
 def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
@@ -180,12 +187,18 @@ def _check_keys(config: Config, presets: Presets) -> None:
 def with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
     values = dict(values)
     if "baseline" in values:  # first, so that single fields override it
-        named = values.pop("baseline")
-        config["baseline"] = {} if named is None else {key: escaped(each) for key, each in read_baseline(named).items()}
+        fields, job = ({}, {}) if (named := values.pop("baseline")) is None else read_baseline(named)
+        config["baseline"] = escaped(fields)
+        config["job"] |= {key: value for key, value in job.items() if config["job"].get(key) == AUTO}
     stated = config["model"].pop("reduced", False)
     if convert("model.reduced", values.pop("model.reduced", stated), bool):  # first too
         config["model"] = reduced(config["model"])
     for key, value in values.items():
+        if key.startswith(("recipe.extra.", "baseline.extra.")):
+            section, _, name = key.split(".", 2)
+            stated = config[section].get("extra")
+            config[section]["extra"] = (stated if isinstance(stated, dict) else {}) | {name: escaped(value)}
+            continue
         if key not in KEYS:
             raise unknown_key(key, [*KEYS, *presets])
         if key == "cluster.device":  # alone, it would put one device's name on another's figures
@@ -209,6 +222,9 @@ def with_values(config: Config, values: dict[str, Any], presets: Presets) -> Con
 
 def escaped(value: Any) -> Any:
     """Keep OmegaConf from reading ${...} in a path or a name."""
-    if isinstance(value, tuple):
-        return tuple(map(escaped, value))
-    return value.replace("${", "\\${") if isinstance(value, str) else value
+    if isinstance(value, tuple | list):
+        return type(value)(map(escaped, value))
+    if isinstance(value, dict):
+        return {key: escaped(each) for key, each in value.items()}
+    # Backslashes are themselves read only just before it.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

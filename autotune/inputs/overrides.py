@@ -15,7 +15,7 @@ from autotune.schema.errors import BadInput
 # Taken as typed, since the grammar refuses much that a path may hold.
 VERBATIM_KEYS = (
     *("job.data", "job.lengths", "cluster.disk_path", "out", "ray.address", "search.history", "baseline"),
-    *("model.name", "model.approximate", "cluster.name"),
+    *("model.name", "model.approximate", "cluster.name", "trainer.command", "trainer.pattern"),
 )
 MAX_AXIS_VALUES = 10_000
 
@@ -36,6 +36,8 @@ def parse_overrides(words: Sequence[str], groups: Collection[str], saved: Path |
             raise BadInput(f"'{word}' is not KEY=VALUE, such as job.seq_len=512, nor a saved config that exists.")
         if key in groups:
             overrides.groups[key] = _unquoted(text)
+        elif key == "trainer.command":  # its quotes are its own
+            overrides.values[key] = None if text == "null" else _unquoted_whole(text)
         elif key in VERBATIM_KEYS:
             overrides.values[key] = None if text == "null" else _unquoted(text)
         else:
@@ -45,6 +47,10 @@ def parse_overrides(words: Sequence[str], groups: Collection[str], saved: Path |
 
 def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _unquoted_whole(text: str) -> str:
+    return text if text[0] in text[1:-1] else _unquoted(text)
 
 
 def _value(key: str, text: str) -> Any:

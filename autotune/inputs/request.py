@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.axes import AUTO, build_axes
+from autotune.inputs.axes import AUTO, build_axes, build_extra_axes
 from autotune.inputs.baseline import BEST_CONFIG, build_baseline
 from autotune.inputs.cases import build_cases
 from autotune.inputs.clusters import build_cluster, cluster_section
+from autotune.inputs.command import narrowed, passed_on
 from autotune.inputs.compose import Composed, Config, compose_config, escaped
 from autotune.inputs.files import exists, user_path
-from autotune.inputs.frameworks import build_framework
+from autotune.inputs.frameworks import build_framework, named_framework
 from autotune.inputs.jobs import build_job
 from autotune.inputs.models import DERIVED, build_models
 from autotune.inputs.overrides import Overrides, parse_overrides
@@ -26,8 +27,9 @@ from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Choice
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Choice
 from autotune.schema.request import PlanSettings, RaySettings, Request, TrainerSettings
+from autotune.schema.template import Template
 from autotune.schema.text import read_training_text
 
 CONFIG = "config.yaml"  # in a sweep's folder
@@ -124,15 +126,28 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
         axes |= {"compile": (False,)}
         if cluster.platform != "cpu":  # where a trial would not compile either
             axis_notes.append("Left out: compile, which a trace cannot follow. recipe.compile=false,true keeps it in.")
+    extra_axes = build_extra_axes(config["recipe"].get("extra", {}))
+    baseline = build_baseline(config["baseline"], problem, axes, extra_axes)
+    if trainer.command:
+        passed = passed_on(Template(trainer.command), problem, extra_axes)
+        switches = {EXTRA_PREFIX + name: values for name, values in extra_axes.items()}
+        kept, unsearched = narrowed(axes | switches, passed, problem, baseline, composed.typed)
+        axes, axis_notes = {field: kept[field] for field in RECIPE_FIELDS}, [*axis_notes, *unsearched]
+    elif extra_axes:
+        raise BadInput(f"recipe.extra.{min(extra_axes)} is a switch of your own script, so it needs trainer=command.")
+    if trainer.is_command and (config["cases"] or ray.address or _lists_in(config["model"])):
+        raise BadInput(
+            "trainer=command runs your launcher on one model: it takes no cases, model lists or ray.address."
+        )
     search = build_search(config["search"])
     if "cost" in search.objective and cluster.price_per_device_hour is None:
         raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")
-    listed = (name for name, values in config["model"].items() if isinstance(values, list))
+    listed = _lists_in(config["model"])
     model_axes = tuple(name for name in listed if any(vars(each)[name] != vars(model)[name] for each in other_models))
     if config["cases"] and model_axes:
         raise BadInput(f"model.{model_axes[0]} has several values, and the config lists cases. Make each value a case.")
     for field, values in config["recipe"].items() if config["cases"] else ():
-        if isinstance(values, list) and len(axes[field] or ()) > 1:
+        if isinstance(values, list) and len(axes.get(field) or ()) > 1:
             raise BadInput(f"recipe.{field} has several values, and the config lists cases. Make each value a case.")
     cases, case_notes = build_cases(config, problem, axes, presets)
     if (own := next((case for case in cases if case.job), None)) and not search.must_pass:
@@ -142,10 +157,11 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
     return Request(
         problem=problem,
         axes=axes,
+        extra_axes=extra_axes,
         model_axes=model_axes,
         other_models=tuple(other_models),
         cases=tuple(cases),
-        baseline=build_baseline(config["baseline"], problem, axes),
+        baseline=baseline,
         plan=build(PlanSettings, "plan", config["plan"]),
         search=search,
         trainer=trainer,
@@ -163,7 +179,12 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
             *case_notes,
         ),
         awaits_calibration=unrated and not rates,
+        stand_in=None if framework.built_in or trainer.is_command else named_framework("native", presets),
     )
+
+
+def _lists_in(section: Config) -> list[str]:
+    return [name for name, values in section.items() if isinstance(values, list)]
 
 
 def _model_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
@@ -203,11 +224,11 @@ def to_config(request: Request) -> Config:
         "job": asdict(problem.job),
         "cluster": cluster_section(problem.cluster),
         "framework": asdict(problem.framework),
-        "recipe": {field: _as_written(values) for field, values in request.axes.items()},
-        "baseline": asdict(request.baseline) if request.baseline else {},
+        "recipe": {field: _as_written(values) for field, values in request.axes.items()}
+        | ({"extra": request.extra_axes} if request.extra_axes else {}),
+        "baseline": request.baseline.to_json() if request.baseline else {},
         **({"cases": {case.name: case.overrides for case in request.cases}} if request.cases else {}),
         **{name: asdict(getattr(request, name)) for name in ("plan", "search", "trainer", "gate", "ray")},
     }
-    config = {name: {key: escaped(value) for key, value in section.items()} for name, section in sections.items()}
-    plain: Config = json.loads(json.dumps({**config, "out": escaped(request.out)}))  # tuples become lists
+    plain: Config = json.loads(json.dumps(escaped({**sections, "out": request.out})))  # tuples become lists
     return plain

@@ -15,7 +15,7 @@ from autotune.inputs.jobs import targets
 from autotune.inputs.lengths import build_lengths
 from autotune.inputs.models import build_model
 from autotune.inputs.presets import Presets
-from autotune.inputs.tables import Table, read_table
+from autotune.inputs.tables import Table, from_text, read_table
 from autotune.inputs.typed import build, convert, convert_fields, require_keys
 from autotune.rules.arithmetic import check_arithmetic
 from autotune.rules.jobs import check_targets
@@ -26,7 +26,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Recipe
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
 
 MODEL_COLUMNS = tuple(field.name for field in fields(Model) if field.name not in ("name", "approximate"))
@@ -60,6 +60,7 @@ class Row:
     first_stage_only: bool  # the memory figures are of the first pipeline stage
     memory_is_measured: bool
     emulated: bool = False
+    switches: Cells = ()  # of the user's script
     # What was measured. A figure with any other evidence is None.
     tokens_per_s_per_device: float | None
     allocated_bytes: float | None
@@ -89,7 +90,7 @@ def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None)
     table, reader = read_table(path, COLUMNS), _Reader(presets, like)
     rows: list[Row | BadInput] = []
     for cells in table.rows:
-        texts = zip(table.columns, (cell.strip().lower() for cell in cells), strict=True)
+        texts = zip(table.columns, (from_text(cell).strip().lower() for cell in cells), strict=True)
         try:
             rows.append(reader.row({column: text for column, text in texts if text not in NOT_STATED}))
         except BadInput as error:
@@ -154,6 +155,7 @@ class _Reader:
             recipe=recipe,
             stated=frozenset(stated),
             emulated=emulated if "emulated" in stated else problem.framework.built_in and problem.emulates(recipe),
+            switches=tuple((column, text) for column, text in stated.items() if column.startswith(EXTRA_PREFIX)),
             status=stated.get("status", "ok"),
             first_stage_only=stated.get("memory_rank") in ("0", "0.0"),
             memory_is_measured=stated.get("memory_evidence", "measured") == "measured",

@@ -14,6 +14,7 @@ from autotune.schema.text import decode
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20  # titles may stand above the header
 FEWEST_KNOWN_COLUMNS = 3
+FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")  # the start of one, to a spreadsheet; or of a text that guards one
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ def read_table(path: Path, known: Collection[str]) -> Table:
             raise BadInput(f"{path}, line {line}, has {len(row)} cells, and the header has {len(header)}.")
     rows = [(row + [""] * len(header))[: len(header)] for row, _ in numbered]
     return Table(header, columns, rows, [line for _, line in numbered])
+
+
+def as_text(cell: str) -> str:
+    """Behind an apostrophe, if a spreadsheet would take it for a formula."""
+    return f"'{cell}" if FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
 def _read_text(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Choice, Extra, Recipe
 
 Column: TypeAlias = Any
 """An array with one element a recipe, or one NumPy scalar that holds for them all."""
@@ -48,6 +48,10 @@ class Grid:
     @property
     def fields(self) -> tuple[str, ...]:
         return tuple(self._values)
+
+    @property
+    def extra_fields(self) -> list[str]:
+        return [field for field in self._values if field.startswith(EXTRA_PREFIX)]
 
     def rows_with(self, values: Mapping[str, Choice]) -> Indices:
         matches = np.full(self._count, values.keys() <= self._values.keys())
@@ -95,10 +99,19 @@ class Grid:
 class Recipes(Grid):
     @classmethod
     def of(cls, recipes: Sequence[Recipe]) -> Self:
-        return cls.of_rows([vars(recipe) for recipe in recipes])
+        return cls.of_rows([recipe.values for recipe in recipes])
+
+    def times(self, extras: Sequence[Extra]) -> Self:
+        """Each recipe with each mix of switches, in the order of those."""
+        if not any(extras):
+            return self
+        grid, picks = self.take(np.tile(np.arange(len(self)), len(extras))), np.arange(len(extras)).repeat(len(self))
+        for name, _ in extras[0]:
+            grid = grid.with_field(EXTRA_PREFIX + name, [dict(extra)[name] for extra in extras], picks)
+        return grid
 
     def __getitem__(self, row: int) -> Recipe:
-        return Recipe(**self.row(row, RECIPE_FIELDS))
+        return Recipe.of(self.row(row, (*RECIPE_FIELDS, *self.extra_fields)))
 
     def __iter__(self) -> Iterator[Recipe]:
         return (self[row] for row in range(self._count))

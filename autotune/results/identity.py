@@ -39,6 +39,10 @@ def identity_of(request: Request) -> Identity:
         identity[f"cases.{case.name}"] = own_model | own_job | case.recipe.changes_from(PLAIN)
     if request.baseline is not None:
         identity["baseline"] = request.baseline.changes_from(PLAIN)
+    if not problem.framework.built_in:
+        identity["framework"] = problem.framework.name
+    identity |= {f"recipe.extra.{name}": list(values) for name, values in request.extra_axes.items()}
+    identity |= {f"trainer.{key}": value for key in ("command", "pattern") if (value := getattr(trainer, key))}
     if request.search.objective != SearchSettings.objective:
         identity["search.objective"] = list(request.search.objective)
     return identity | {

@@ -6,7 +6,7 @@ The study is the record. The mirror may fail at any moment, and fills in what is
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.inputs.request import to_config
@@ -141,7 +141,7 @@ class SweepRuns:
             name = f"{trial.number:02} {self._request.label(trial.model, recipe)}"
             self._create(str(trial.number), name, trial.started_at_s, {"mlflow.parentRunId": self._parent_id})
         run_id = self._run_ids[str(trial.number)]
-        params = {**asdict(recipe), "dp": problem.dp(recipe), "accumulation_steps": problem.accumulation_steps(recipe)}
+        params = {**recipe.values, "dp": problem.dp(recipe), "accumulation_steps": problem.accumulation_steps(recipe)}
         params |= replace(problem, model=trial.model).routing_json
         params |= {f"model.{name}": value for name, value in self._request.shape_of(trial.model).items()}
         tags = {
@@ -149,7 +149,7 @@ class SweepRuns:
             "device_name": outcome.device_name,
             "time_evidence": outcome.figures and outcome.figures.time_evidence,
             "memory_evidence": outcome.memory_evidence,
-            "trainer": outcome.trainer,
+            "trainer": outcome.trainer_name,
             "emulated": str(problem.emulates(recipe)).lower(),
             "gate": trial.gate and trial.gate.verdict,
             "mlflow.note.content": outcome.message[:2000],
@@ -169,9 +169,12 @@ class SweepRuns:
             for key, curve in (("gate_curve", gate.losses), ("gate_reference_curve", gate.reference_losses[0])):
                 metrics += [(key, loss, number) for number, loss in enumerate(curve, start=1)]
         for step in outcome.steps:
-            metrics += [("loss", step.loss, step.number), ("grad_norm", step.grad_norm, step.number)]
-            metrics += [("warmup_time_s" if step.warmup else "time_s", step.time_s, step.number)]
+            timed = "warmup_time_s" if step.warmup else "time_s"
+            of_step = {"loss": step.loss, "grad_norm": step.grad_norm, timed: step.time_s}
+            metrics += [(key, value, step.number) for key, value in of_step.items() if value is not None]
         self._log(run_id, params, tags, metrics, trial.finished_at_s)
+        if outcome.launched and (log := self._folder.path / outcome.launched.log).is_file():
+            self._client.log_artifact(run_id, str(log))
         if outcome.traceback:
             self._client.log_text(run_id, outcome.traceback, "traceback.txt")
         self._client.set_terminated(run_id, RUN_STATUS.get(outcome.status, "FAILED"), _ms(trial.finished_at_s))

@@ -2,10 +2,10 @@
 
 import csv
 import io
-from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs.run_table import MODEL_COLUMNS
+from autotune.inputs.tables import as_text
 from autotune.schema.outcome import Trial
 from autotune.schema.result import SweepResult
 from autotune.schema.units import GIB
@@ -16,10 +16,14 @@ def run_table(result: SweepResult) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(
-        {key: str(cell).lower() if isinstance(cell, bool) else cell for key, cell in row.items()} for row in rows
-    )
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return as_text(value) if isinstance(value, str) else value
 
 
 def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
@@ -29,7 +33,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
     return {
         "source": "autotune",
         "group": result.out.resolve().name,
-        "framework": "native",
+        "framework": problem.framework.name,
         "model": model.name,
         **{column: getattr(model, column) for column in MODEL_COLUMNS},
         "seq_len": job.seq_len,
@@ -47,7 +51,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "device_memory_gib": cluster.memory_bytes / GIB,
         "nic_gbps_per_node": cluster.nic_gbps_per_node,
         "dp": problem.dp(trial.recipe),
-        **asdict(trial.recipe),
+        **trial.recipe.values,
         "status": "failed" if dropped or trial.outcome.of_host else trial.outcome.status,
         "step_time_s": figures and figures.step_time_s,
         "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,

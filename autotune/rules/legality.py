@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from autotune.rules.jobs import check_job
@@ -10,9 +10,11 @@ from autotune.rules.recipes import RULES, Legal
 from autotune.rules.targets import limits_of
 from autotune.rules.trainer import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.schema.errors import BadInput
+from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import PLAIN, Choice, Recipe, as_typed
 
+TEXTBOOK = Framework()  # whose rules the built-in trainer keeps to, whichever framework it stands in for
 RULE_READS = {field: tuple(inspect.signature(rule).parameters)[1:] for field, rule in RULES.items()}
 LIMIT_READS = {field: tuple(inspect.signature(limit).parameters)[1:] for field, limit in TRAINER_LIMITS.items()}
 
@@ -45,6 +47,10 @@ def legal_values(
     for of_target in limits_of(framework.name, field) if limited else ():
         allowed = tuple(value for value in legal.values if of_target.allows(problem, earlier, value))
         legal = _narrowed(legal, allowed, f"in {framework.name}, {of_target.rule}")
+    if for_trials and not framework.built_in:
+        textbook = RULES[field](replace(problem, framework=TEXTBOOK), *(earlier[name] for name in RULE_READS[field]))
+        if not textbook.or_any:
+            legal = _narrowed(legal, textbook.values, f"in trials, {textbook.rule}")
     if (for_trials or (limited and framework.built_in)) and field in TRAINER_LIMITS:
         limit = TRAINER_LIMITS[field](problem, *(earlier[name] for name in LIMIT_READS[field]))
         for each in (limit.narrows, limit) if limit else ():
@@ -83,11 +89,11 @@ def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) 
     check_job(problem)
     if for_trials:
         check_trainable(problem)
-    values = asdict(recipe)
-    for field, value in values.items():
+    values = recipe.values
+    for field in RULES:
         legal = legal_values(problem, field, values, for_trials=for_trials)
-        if not legal.allows(value):
-            raise BadInput(legal.refusal(field, value))
+        if not legal.allows(values[field]):
+            raise BadInput(legal.refusal(field, values[field]))
 
 
 def check_exportable(problem: Problem, recipe: Recipe) -> None:
@@ -99,7 +105,7 @@ def check_exportable(problem: Problem, recipe: Recipe) -> None:
 
 def unlaunchable(problem: Problem, recipe: Recipe) -> str | None:
     """The first rule of the trainer's or of the export's that a legal recipe breaks."""
-    values, framework = vars(recipe), problem.framework
+    values, framework = recipe.values, problem.framework
     of_target = (field for field in RULES if limits_of(framework.name, field))
     for field in TRAINER_LIMITS if framework.built_in else of_target:
         if not (legal := legal_values(problem, field, values, limited=True)).allows(values[field]):
@@ -117,14 +123,14 @@ def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) ->
 
     Raises BadInput if a change is itself illegal, or leaves some field without a legal value.
     """
-    values: dict[str, Any] = asdict(recipe) | dict(changes)
+    values: dict[str, Any] = replace(recipe, extra=()).values | dict(changes)
     for field, value in values.items():
         legal = legal_values(problem, field, values)
         if not legal.allows(value):
             if field in changes or not legal.values:
                 raise BadInput(legal.refusal(field, value))
             values[field] = usual_value(problem, field, legal)
-    changed = Recipe(**values)
+    changed = Recipe(**values, extra=recipe.extra)
     if (refusal := unlaunchable(problem, changed)) and not unlaunchable(problem, recipe):
         raise BadInput(refusal)
     return changed

@@ -165,6 +165,19 @@ TRANSFORMERS = (
 LIMITS = {"megatron": MEGATRON, "torchtitan": TORCHTITAN, "deepspeed": DEEPSPEED, "transformers": TRANSFORMERS}
 
 
+# The fields that each export's config and flags cannot carry: the user's script has to set them.
+LEFT_TO_THE_SCRIPT = {
+    "native": (),
+    "megatron": (),
+    "torchtitan": (),
+    "deepspeed": (
+        *("tp", "cp", "pp", "ep", "tp_overlap", "recompute", "recompute_share"),
+        *("attention_kernel", "fused_norm", "fused_loss"),
+    ),
+    "transformers": ("attention_kernel", "fused_norm", "fused_loss"),
+}
+
+
 @cache
 def limits_of(framework: str, field: str) -> tuple[Limit, ...]:
     return tuple(limit for limit in LIMITS.get(framework, ()) if limit.field == field)

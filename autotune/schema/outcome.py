@@ -61,6 +61,14 @@ class Figures:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Launched:
+    """A run of the user's own command."""
+
+    command: str  # quoted for a shell
+    log: str  # its path within the sweep's folder
+
+
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     status: Status
     figures: Figures | None = None  # there if, and only if, the status is ok or pruned
@@ -75,19 +83,25 @@ class Outcome:
     needed_bytes: int | None = None  # where a proxy finds that the job would run out of memory
     needed_evidence: Evidence | None = None
     device_s: float | None = None  # summed over the devices, with that of a quality gate which it had to wait for
+    launched: Launched | None = None
+
+    @property
+    def trainer_name(self) -> str:
+        """As in `trainer=`. The user's command stands on the same rung as a full trial."""
+        return "command" if self.launched else self.trainer
 
     @property
     def memory_evidence(self) -> Evidence | None:
         return self.figures.memory_evidence if self.figures else self.needed_evidence
 
     @classmethod
-    def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False) -> "Outcome":
-        """Sum up a trainer's events. The first failure among them decides the status."""
+    def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False, enough: bool = False) -> "Outcome":
+        """Sum up a trainer's events. The first failure decides the status. With `enough`, steps may be missing."""
         started = next((event for event in events if isinstance(event, Started)), None)
         failure = next((event for event in events if isinstance(event, Failure)), None)
         steps = tuple(event for event in events if isinstance(event, Step))
         probes = tuple(event for event in events if isinstance(event, Probe))
-        complete = pruned or len(steps) == run.steps
+        complete = pruned or enough or len(steps) == run.steps
         if failure is None and complete and all(step.warmup for step in steps):
             failure = Failure(
                 status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps."
@@ -99,7 +113,7 @@ class Outcome:
                 steps=steps,
                 probes=probes,
                 device_name=started.device_name,
-                message=f"Clearly slow, so cut short after {len(steps)} of {run.steps} steps." * pruned,
+                message=f"Clearly slow, so cut short after {steps[-1].number} of {run.steps} steps." * pruned,
             )
         failure = failure or Failure(status="failed", message=f"The trainer ended after {len(steps)} steps.")
         return cls(**asdict(failure), steps=steps, probes=probes, device_name=started.device_name if started else None)
@@ -167,7 +181,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
     """The public `entry` document. A trial that was neither ok nor pruned has null for its figures."""
     figures = outcome.figures
     return {
-        "recipe": asdict(recipe),
+        "recipe": recipe.to_json(),
         "dp": problem.dp(recipe),
         "accumulation_steps": problem.accumulation_steps(recipe),
         **problem.routing_json,
@@ -183,7 +197,8 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "disk_gib_per_node": figures and figures.disk_bytes / GIB,
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": outcome.memory_evidence,
-        "trainer": outcome.trainer,
+        "trainer": outcome.trainer_name,
+        **(asdict(outcome.launched) if outcome.launched else {}),
         "device_s": outcome.device_s,
         "needed_gib": outcome.needed_bytes and outcome.needed_bytes / GIB,
         "trace": outcome.trace and outcome.trace.to_json(),

@@ -1,6 +1,6 @@
 """A model, a job, a cluster and a framework: what a sweep or a plan solves."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from autotune.schema.cluster import Cluster
@@ -63,7 +63,7 @@ class Problem:
     def intricacy(self, recipe: Recipe) -> tuple[int, ...]:
         """Sorts the plainest recipe first."""
         in_turn = (self.intricacy_of(field, getattr(recipe, field)) for field in LAST_RESORTS_FIRST)
-        return *in_turn, len(recipe.changes_from(self.framework.usual_recipe))
+        return *in_turn, len(replace(recipe, extra=()).changes_from(self.framework.usual_recipe))
 
     def intricacy_of(self, field: str, value: Any) -> int:
         if field == "recompute":

@@ -1,7 +1,8 @@
 """One way to run a job."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 
@@ -21,6 +22,9 @@ CPU_PIECE_8_BIT = 2**15  # values that the built-in trainer's 8-bit AdamW steps 
 Choice = int | float | bool | str | None
 Axes = dict[str, tuple[Choice, ...] | None]
 """The values to search for each recipe field. None means all that are worth it, and () the framework's usual one."""
+Extra = tuple[tuple[str, Choice], ...]
+"""Switches of the user's own script, as names and values. No rule and no price reads them."""
+EXTRA_PREFIX = "extra."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +58,14 @@ class Recipe:
     grad_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: bool = False
     token_rounding: bool = False  # each expert gets whole tiles of tokens, as in SonicMoE
+    extra: Extra = ()
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Recipe":
+        """The reverse of `values`."""
+        own = {name: value for name, value in values.items() if not name.startswith(EXTRA_PREFIX)}
+        extra = ((name.removeprefix(EXTRA_PREFIX), value) for name, value in values.items() if name not in own)
+        return cls(**own, extra=tuple(sorted(extra)))
 
     def __post_init__(self) -> None:
         require_positive("recipe", **{name: getattr(self, name) for name in SIZE_FIELDS})
@@ -61,6 +73,18 @@ class Recipe:
             raise BadInput(f"recipe.bf16_last_layers={self.bf16_last_layers} must not be negative.")
         if self.recompute_share > 1:
             raise BadInput(f"recipe.recompute_share={self.recompute_share} must be at most 1.")
+
+    @property
+    def values(self) -> dict[str, Choice]:
+        """Each field, and each switch as `extra.NAME`."""
+        return {name: getattr(self, name) for name in RECIPE_FIELDS} | {
+            EXTRA_PREFIX + name: value for name, value in self.extra
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RECIPE_FIELDS} | (
+            {"extra": dict(self.extra)} if self.extra else {}
+        )
 
     @property
     def label(self) -> str:
@@ -93,6 +117,7 @@ class Recipe:
             "compile": self.compile,
             self.format_name: True,
             f"last{self.bf16_last_layers}-bf16": self.bf16_last_layers > 0,
+            **{f"{name}={as_typed(value)}": True for name, value in self.extra},
         }
         return " ".join(word for word, shown in words.items() if shown)
 
@@ -116,10 +141,11 @@ class Recipe:
         return [f"{field}={as_typed(getattr(self, field))}" for field, chosen in lossy.items() if chosen]
 
     def changes_from(self, other: "Recipe") -> dict[str, Choice]:
-        return {name: value for name, value in vars(self).items() if value != getattr(other, name)}
+        theirs = other.values
+        return {name: value for name, value in self.values.items() if value != theirs.get(name)}
 
 
-RECIPE_FIELDS = tuple(field.name for field in fields(Recipe))
+RECIPE_FIELDS = tuple(field.name for field in fields(Recipe) if field.name != "extra")
 SIZE_FIELDS = ("tp", "cp", "pp", "micro_batch", "vpp", "ep", "shard_group", "secondary_shard_group", "recompute_share")
 PLAIN = Recipe()
 
@@ -141,7 +167,8 @@ def normal_offload(offload: str) -> str:
 
 
 def as_typed(*values: Choice) -> str:
-    return ",".join("null" if value is None else str(value).lower() for value in values)
+    words = {"None": "null", "True": "true", "False": "false"}
+    return ",".join(value if isinstance(value, str) else words.get(str(value), str(value)) for value in values)
 
 
 def in_order(values: set[Choice]) -> tuple[Choice, ...]:

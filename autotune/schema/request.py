@@ -1,16 +1,18 @@
 """Everything that a command was asked to do, once it has passed the door."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
+from autotune.schema.logs import compiled
 from autotune.schema.model import Model
 from autotune.schema.outcome import Rung
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes, Choice, Recipe, as_typed
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
 from autotune.schema.run import Run, check_entry, check_steps
 
 Objective = Literal["throughput", "memory", "cost"]
@@ -86,7 +88,7 @@ class SearchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    kind: Literal["auto", Rung] = "full"
+    kind: Literal["auto", "command", Rung] = "full"
     screen: bool | None = None  # with the whole cluster at hand. None means wherever it saves much
     entry: str  # the dotted name of a Trainer, imported inside workers only
     slice_entry: str = "autotune.trainers.proxies.slice.time_slice"
@@ -95,6 +97,8 @@ class TrainerSettings:
     warmup_steps: int
     timeout_s: float | None = None  # None derives a deadline from the predicted time
     emulate: bool = False
+    command: str | None = None  # the template of the user's launcher
+    pattern: str | None = None  # finds the steps in its log; None reads the formats that are known
 
     def __post_init__(self) -> None:
         require_positive("trainer", timeout_s=self.timeout_s)
@@ -103,11 +107,23 @@ class TrainerSettings:
             check_entry("trainer", getattr(self, key), key)
         if self.screen is not None and self.kind != "auto":
             raise BadInput(f"trainer.screen means nothing to trainer={self.kind}. Leave it out, or use trainer=auto.")
+        if self.is_command and not (self.command or "").strip():
+            raise BadInput(
+                "trainer=command needs trainer.command, such as 'torchrun train.py --micro-batch {micro_batch}'."
+            )
+        if not self.is_command and (self.command or self.pattern):
+            raise BadInput(f"trainer.command and trainer.pattern need trainer=command, not trainer={self.kind}.")
+        if self.pattern is not None:
+            compiled(self.pattern)
         if not self.has_proxies and (self.is_proxy or self.screen):
             raise BadInput(
                 f"Traces and slices are of the built-in trainer, so they say nothing of trainer.entry={self.entry}. "
                 "Use trainer=full."
             )
+
+    @property
+    def is_command(self) -> bool:
+        return self.kind == "command"
 
     @property
     def is_proxy(self) -> bool:
@@ -148,6 +164,7 @@ class Case:
 class Request:
     problem: Problem
     axes: Axes
+    extra_axes: dict[str, tuple[Choice, ...]] = field(default_factory=dict)  # each starts with the baseline's value
     model_axes: tuple[str, ...] = ()  # the model's fields that are searched
     other_models: tuple[Model, ...] = ()  # on those axes, beside the problem's own
     cases: tuple[Case, ...] = ()  # to try in place of the axes
@@ -161,6 +178,17 @@ class Request:
     text: str = field(repr=False)  # the content of job.data
     notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
     awaits_calibration: bool = False  # the cluster is this machine, and its rates are neither stated nor cached
+    stand_in: Framework | None = None  # the built-in trainer's profile, if it runs the trials for another framework
+
+    @property
+    def extras(self) -> list[Extra]:
+        """Every mix of the user's switches. The first is the baseline's."""
+        return list(product(*([(name, value) for value in self.extra_axes[name]] for name in sorted(self.extra_axes))))
+
+    @property
+    def is_native(self) -> bool:
+        """The built-in trainer runs the trials, and is what they are for."""
+        return self.problem.framework.built_in and not self.trainer.is_command
 
     @property
     def problems(self) -> list[Problem]:
@@ -174,6 +202,11 @@ class Request:
     def most_peak_bytes(self) -> float:
         """For a winner."""
         return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
+
+    def intricacy(self, recipe: Recipe) -> tuple[int, ...]:
+        """The problem's, and then how many switches are not the baseline's."""
+        switched = sum(value != self.extra_axes[name][0] for name, value in recipe.extra)
+        return *self.problem.intricacy(recipe), switched
 
     def shape_of(self, model: Model) -> dict[str, Choice]:
         return {name: getattr(model, name) for name in self.model_axes}
@@ -200,12 +233,13 @@ class Request:
         return replace(
             self,
             problem=self.problem_of(model),
-            axes={name: (value,) for name, value in asdict(recipe).items()},
+            axes={name: (getattr(recipe, name),) for name in RECIPE_FIELDS},
+            extra_axes={name: (value,) for name, value in recipe.extra},
             model_axes=(),
             other_models=(),
             cases=(),
             baseline=None,
             search=replace(self.search, history=()),
-            trainer=replace(self.trainer, kind="full", screen=None),
+            trainer=replace(self.trainer, kind="command" if self.trainer.is_command else "full", screen=None),
             out=None,
         )

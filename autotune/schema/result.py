@@ -108,11 +108,11 @@ class SweepResult:
     def changes(self) -> dict[str, tuple[Choice, Choice]]:
         """Each setting in which the winner differs from the baseline: (the baseline's value, the winner's)."""
         request, best = self.request, self.best
-        old = request.baseline or (self.baseline and self.baseline.recipe)
+        old = request.baseline or (self.baseline.recipe if self.baseline else None)
         if best is None or old is None:
             return {}
-        before = {**_dotted("model", request.shape_of(request.problem.model)), **_dotted("recipe", vars(old))}
-        after = {**_dotted("model", request.shape_of(best.model)), **_dotted("recipe", vars(best.recipe))}
+        before = {**_dotted("model", request.shape_of(request.problem.model)), **_dotted("recipe", old.values)}
+        after = {**_dotted("model", request.shape_of(best.model)), **_dotted("recipe", best.recipe.values)}
         return {key: (value, after[key]) for key, value in before.items() if value != after[key]}
 
     def problem_of(self, trial: Trial) -> Problem:

@@ -55,7 +55,7 @@ class Run:
         return {
             "format": RUN_FILE_FORMAT,
             **{section: asdict(getattr(self.problem, section)) for section in ("model", "job", "cluster")},
-            "recipe": asdict(self.recipe),
+            "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
@@ -124,8 +124,8 @@ class Step:
     """One optimizer step of the whole job. Every rank reports the same figures."""
 
     number: int  # from 1
-    loss: float
-    grad_norm: float  # before clipping
+    loss: float | None  # the user's log may lack it, as it may the next
+    grad_norm: float | None  # before clipping
     time_s: float  # of the slowest rank
     warmup: bool
     peak_bytes: int  # so far, on the fullest rank
@@ -134,7 +134,9 @@ class Step:
 
     def __str__(self) -> str:
         time = "warm-up" if self.warmup else format_seconds(self.time_s)
-        return f"step {self.number:>4}  loss {self.loss:7.4f}  grad norm {self.grad_norm:7.3f}  {time:>9}"
+        loss = "" if self.loss is None else f"  loss {self.loss:7.4f}"
+        grad_norm = "" if self.grad_norm is None else f"  grad norm {self.grad_norm:7.3f}"
+        return f"step {self.number:>4}{loss}{grad_norm}  {time:>9}"
 
 
 @dataclass(frozen=True, kw_only=True)

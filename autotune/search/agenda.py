@@ -1,4 +1,4 @@
-"""What a sweep does next: its baseline, a format that is emulated, the sampler's choice, or nothing more."""
+"""What a sweep does next: its baseline, a choice that the prior cannot judge, the sampler's choice, or nothing more."""
 
 from dataclasses import dataclass
 
@@ -27,11 +27,12 @@ def next_up(
         return Next(candidates.at(row, situation.forecast), is_baseline=True)
     if not len(situation.eligible):
         return "exhausted"
-    # The search would never choose one for its speed, and its numerics are what it was asked for.
-    for rows in candidates.emulated if settings.sampler == "belief" else ():
-        if np.isin(rows, situation.untried).all() and len(rows := np.intersect1d(rows, situation.eligible)):
-            row = sampler.choose(situation, rows)
-            return Next(candidates.at(row, situation.forecast), is_baseline=False, for_its_numerics=True)
+    # An emulated format was asked for because of its numerics, and only a trial shows what a switch of the user's does.
+    for choices in (candidates.emulated, candidates.unpriced) if settings.sampler == "belief" else ():
+        for rows in choices:
+            if np.isin(rows, situation.untried).all() and len(rows := np.intersect1d(rows, situation.eligible)):
+                candidate = candidates.at(sampler.choose(situation, rows), situation.forecast)
+                return Next(candidate, is_baseline=False, for_its_numerics=choices is candidates.emulated)
     if settings.stops_by_itself and situation.converged:
         return "converged"
     row = sampler.choose(situation, situation.eligible)

@@ -13,7 +13,7 @@ from autotune.schema.gate import LEARNING_FIELDS
 from autotune.schema.model import Model
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import LAST_RESORTS_FIRST, Problem
-from autotune.schema.recipe import Choice, Recipe
+from autotune.schema.recipe import Choice, Recipe, in_order
 from autotune.search.belief import Belief, Forecast
 
 
@@ -30,7 +30,7 @@ class Candidates:
         """The first space is the baseline's."""
         self.belief, self._spaces = belief, spaces
         self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
-        self.users_row = None if baseline is None else int(spaces[0][1].rows_with(vars(baseline))[0])
+        self.users_row = None if baseline is None else int(spaces[0][1].rows_with(baseline.values)[0])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -65,6 +65,19 @@ class Candidates:
         rows, mixes = recipes.distinct(("precision", "scaling"))
         return [np.flatnonzero(mixes == mix) for mix, row in enumerate(rows) if problem.emulates(recipes[row])]
 
+    @cached_property
+    def unpriced(self) -> list[Indices]:
+        """The first model's rows with each value of each of the user's switches."""
+        recipes = self._spaces[0][1]
+        switches = ((field, value) for field in recipes.extra_fields for value in in_order(recipes.values_of(field)))
+        return [recipes.rows_with({field: value}) for field, value in switches]
+
+    @property
+    def varied(self) -> list[str]:
+        """The fields in which they differ."""
+        grid = self.belief.prior.grid
+        return [field for field in grid.fields if len(grid.values_of(field)) > 1]
+
     @property
     def offload(self) -> bool:
         """Whether any of them does."""
@@ -77,8 +90,9 @@ class Candidates:
 
     @cached_property
     def _plainest_first(self) -> Indices:
-        """By `Problem.intricacy`, for all recipes at once."""
+        """By `Problem.intricacy`, for all recipes at once. The sort is stable, so the baseline's switches lead."""
         problem, recipes = self._spaces[0]
         keys = [recipes.map(field, partial(problem.intricacy_of, field)) for field in LAST_RESORTS_FIRST]
-        keys.append(sum(~recipes.have(field, usual) for field, usual in vars(problem.framework.usual_recipe).items()))
+        usual = problem.framework.usual_recipe.values
+        keys.append(sum(~recipes.have(field, value) for field, value in usual.items()))
         return np.lexsort([np.broadcast_to(key, len(recipes)) for key in reversed(keys)])

@@ -140,7 +140,7 @@ class Finals:
         problem, users = self._request.problem, self._request.baseline
         whole = (trial for trial in sorted(trials, key=_step_s) if trial.outcome.status == "ok")
         alike = [trial for trial in whole if trial.model == problem.model and users in (None, trial.recipe)]
-        plainest = min(alike, key=lambda trial: problem.intricacy(trial.recipe), default=None)
+        plainest = min(alike, key=lambda trial: self._request.intricacy(trial.recipe), default=None)
         return plainest if plainest in self._measured else None
 
     def _clear(self) -> list[Trial]:
@@ -162,8 +162,8 @@ class Finals:
 
 def _of_the_best_evidence(trials: Sequence[Trial]) -> list[Trial]:
     """Times compare only if they were obtained in the same way."""
-    alike = ([each for each in trials if figures_of(each).time_evidence == kind] for kind in ("measured", "projected"))
-    return next(filter(None, alike), list(trials))
+    in_full = [each for each in trials if each.outcome.trainer == "full"]
+    return in_full or [each for each in trials if figures_of(each).time_evidence == "projected"] or list(trials)
 
 
 def _step_s(trial: Trial) -> float:

@@ -63,16 +63,16 @@ def _baseline(request: Request, trials: Sequence[Trial]) -> Trial | None:
 
 
 def _correction(trials: Sequence[Trial]) -> float:
-    """Measured over projected time, where both are known."""
+    """A full trial's time over its slice's, where both are known."""
     times_s = {
-        (trial.model, trial.recipe, figures.time_evidence): figures.step_time_s
+        (trial.model, trial.recipe, trial.outcome.trainer): figures.step_time_s
         for trial in trials
-        if (figures := trial.outcome.figures)
+        if (figures := trial.outcome.figures) and figures.time_evidence != "predicted"
     }
     ratios = [
-        time_s / times_s[model, recipe, "projected"]
-        for (model, recipe, evidence), time_s in times_s.items()
-        if evidence == "measured" and (model, recipe, "projected") in times_s
+        time_s / times_s[model, recipe, "slice"]
+        for (model, recipe, rung), time_s in times_s.items()
+        if rung == "full" and (model, recipe, "slice") in times_s
     ]
     return statistics.geometric_mean(ratios or [1])
 

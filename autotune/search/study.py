@@ -146,7 +146,7 @@ class Study:
 
 
 def _values_of(trial: Trial) -> dict[str, Choice]:
-    return vars(trial.recipe) | {MODEL_PREFIX + name: value for name, value in vars(trial.model).items()}
+    return trial.recipe.values | {MODEL_PREFIX + name: value for name, value in vars(trial.model).items()}
 
 
 @contextmanager

@@ -11,12 +11,13 @@ from autotune.schema.recipe import Choice, in_order
 from autotune.search.regression import Array
 
 MOST_STEPS = 8  # along one parameter
+UNPRICED = 5  # the weight of a switch of the user's: all of its effect is left to learn, not just the prior's error
 
 Trait = Callable[[Choice], float]
 
 
 class Traits:
-    """Each lies between -1/2 and 1/2. A size has one for each doubling, so near sizes share most of theirs."""
+    """Each spans 1, around 0. A size has one for each doubling, so near sizes share most of theirs."""
 
     def __init__(self, grids: Sequence[Grid]) -> None:
         self._traits = [
@@ -28,7 +29,7 @@ class Traits:
     def of(self, grid: Grid) -> Array:
         matrix = np.empty((len(grid), len(self._traits)), np.float32, order="F")
         for column, (field, trait) in enumerate(self._traits):
-            matrix[:, column] = grid.map(field, trait) - 0.5
+            matrix[:, column] = (grid.map(field, trait) - 0.5) * (UNPRICED if field in grid.extra_fields else 1)
         return matrix
 
 

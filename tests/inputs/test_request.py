@@ -168,7 +168,8 @@ def test_every_preset_loads_and_describes_itself():
     for group, presets in find_presets().items():
         for name, preset in presets.items():
             assert preset.description
-            assert load(f"{group}={name}").problem.model.parameters > 0
+            needed = "trainer.command=true" * ((group, name) == ("trainer", "command"))
+            assert load(f"{group}={name} {needed}").problem.model.parameters > 0
 
 
 @pytest.mark.parametrize(

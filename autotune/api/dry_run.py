@@ -1,0 +1,96 @@
+"""What a sweep would begin with, and how long it should take. Nothing is run or written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import optuna
+
+from autotune.api.observer import Observer
+from autotune.api.preflight import find_candidates
+from autotune.export.command import trial_command
+from autotune.inputs.history import RUN_TABLE
+from autotune.results.folder import folder_path
+from autotune.schema.request import Request
+from autotune.schema.template import Command
+from autotune.schema.units import GIB
+from autotune.search.agenda import Next, next_up
+from autotune.search.alternatives import build_sampler
+from autotune.search.candidates import Candidate, Candidates
+from autotune.workers.command.pool import check_program, new_folder
+
+FIRST_TRIALS = 3
+START_S, START_ON_A_CPU_S = 60, 10  # of a run, beside its steps. Assumed
+
+
+@dataclass(frozen=True, kw_only=True)
+class DryRun:
+    first: list[tuple[Candidate, Command | None]]  # all but the first may change with what the trials show
+    searched: list[str]
+    recipes: int
+    trials: int  # at most
+    repeats: int  # in the finals
+    start_s: float
+    minutes: float
+
+    def to_json(self) -> dict[str, Any]:
+        first = [
+            {
+                "recipe": candidate.recipe.to_json(),
+                "command": command and str(command),
+                "tokens_per_s_per_device": candidate.prediction.tokens_per_s_per_device,
+                "step_time_s": candidate.prediction.step_time_s,
+                "peak_gib": candidate.prediction.peak_bytes / GIB,
+                "time_evidence": "predicted",
+                "memory_evidence": "predicted",
+            }
+            for candidate, command in self.first
+        ]
+        return vars(self) | {"first": first}
+
+
+def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
+    """The minutes are of full trials, one at a time, in a sweep that has not begun."""
+    candidates = find_candidates(request, observer or Observer(), folder_path(request) / RUN_TABLE)
+    first, search = first_commands(request, candidates, here=False), request.search
+    trials = min(search.trials, len(candidates))
+    repeats = search.repeats * min(trials, search.finalists + bool(request.baseline))
+    start_s = START_ON_A_CPU_S if request.problem.cluster.platform == "cpu" else START_S
+    runs_s = [start_s + request.trainer.steps * candidate.prediction.step_time_s for candidate, _ in first]
+    total_s = sum(runs_s) + (trials - len(runs_s) + repeats) * runs_s[-1]
+    return DryRun(
+        first=first,
+        searched=candidates.varied,
+        recipes=len(candidates),
+        trials=trials,
+        repeats=repeats,
+        start_s=start_s,
+        minutes=min(total_s, search.time_s or total_s) / 60,
+    )
+
+
+def first_commands(
+    request: Request, candidates: Candidates, *, here: bool = True
+) -> list[tuple[Candidate, Command | None]]:
+    """Raises BadInput if one cannot be made or, `here`, started."""
+    first: list[tuple[Candidate, Command | None]] = []
+    for number, candidate in enumerate(
+        islice(_unanswered(request, candidates), min(FIRST_TRIALS, request.search.trials))
+    ):
+        command = None
+        if request.trainer.is_command:
+            command, _ = trial_command(request, candidate.recipe, folder := new_folder(folder_path(request), number))
+            if here and not command.words[0].startswith(str(folder.absolute())):  # that one is yet to be written
+                check_program(command)
+        first.append((candidate, command))
+    return first
+
+
+def _unanswered(request: Request, candidates: Candidates) -> Iterator[Candidate]:
+    """The sweep's own choices, while each trial is still expected to go as predicted."""
+    sampler = build_sampler(candidates.belief, request.search)
+    study = optuna.create_study(sampler=sampler, direction="maximize")
+    while isinstance(step := next_up(candidates, sampler, sampler.situation(study), request.search), Next):
+        yield step.candidate
+        sampler.ask(study, step.candidate.row)

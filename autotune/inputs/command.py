@@ -1,0 +1,58 @@
+"""`trainer=command`: only what reaches the user's script is searched, or a trial would bear a false label."""
+
+from collections.abc import Collection
+
+from autotune.rules.targets import LEFT_TO_THE_SCRIPT
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe, as_typed
+from autotune.schema.template import OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL, Template
+
+
+def passed_on(template: Template, problem: Problem, switches: Collection[str]) -> set[str]:
+    """The recipe's fields and switches that the script is told."""
+    of_the_recipe = [*RECIPE_FIELDS, *(EXTRA_PREFIX + name for name in switches)]
+    known = [*of_the_recipe, *OF_THE_JOB, *OF_THE_TRIAL, *OF_THE_EXPORT]
+    for name in sorted(template.fields - {*known}):
+        if name.startswith(EXTRA_PREFIX):
+            raise BadInput(f"trainer.command has {{{name}}}, which has no values. Add some, as recipe.{name}=a,b.")
+        raise BadInput(f"trainer.command has {{{name}}}, which is not a field. {suggest(name, known)}")
+    passed = {name for name in of_the_recipe if name in template.fields or "recipe" in template.fields}
+    if not template.uses_the_export:
+        return passed
+    if (framework := problem.framework.name) not in LEFT_TO_THE_SCRIPT:
+        field = min(template.fields & {*OF_THE_EXPORT})
+        raise BadInput(
+            f"{{{field}}} in trainer.command is a part of an export, and framework={framework} has none. "
+            f"Add framework= with one of {', '.join(LEFT_TO_THE_SCRIPT)}, or use {{recipe}}."
+        )
+    return passed | {*RECIPE_FIELDS} - {*LEFT_TO_THE_SCRIPT[framework]}
+
+
+def narrowed(
+    axes: Axes, passed: Collection[str], problem: Problem, baseline: Recipe | None, typed: Collection[str]
+) -> tuple[Axes, list[str]]:
+    """The script is taken to run any other field as it is pinned, as the baseline has it, or as is usual.
+
+    `axes` holds the switches too, and `typed` the keys of the command line. Returns notes for the user too.
+    """
+    kept, left_out = dict(axes), []
+    for field, values in axes.items():
+        if field in passed:
+            continue
+        is_searched = values is None or len(values) > 1
+        if field.startswith(EXTRA_PREFIX) or (is_searched and f"recipe.{field}" in typed):
+            raise BadInput(
+                f"recipe.{field} does not reach the script. Put {{{field}}} or {{recipe}} in trainer.command."
+            )
+        if baseline:
+            kept[field] = own = (baseline.values[field],)
+            if values and not is_searched and values != own:
+                raise BadInput(
+                    f"recipe.{field}={as_typed(*values)} and baseline.{field}={as_typed(*own)} would run alike. "
+                    f"Put {{{field}}} in trainer.command, or make them the same."
+                )
+        elif is_searched:
+            kept[field] = (problem.cluster.ordinary_precision,) if field == "precision" else ()
+        left_out += [field] * is_searched
+    return kept, [f"Not searched, since trainer.command does not pass them on: {', '.join(left_out)}."] * bool(left_out)

@@ -1,0 +1,73 @@
+"""`trainer.command`: the user's launcher, with {fields} where a trial's values go. No shell ever sees it."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import Choice, as_typed
+
+# {name}, or {name:text} for a text that is there only if the value is on. {{name}} and JSON's braces are text.
+FIELD = re.compile(r"\{(?P<escaped>\{[A-Za-z_][^{}]*\})\}|\{(?P<name>[A-Za-z_][\w.]*)(?::(?P<when_on>[^{}]+))?\}")
+VARIABLE = re.compile(r"[A-Za-z_]\w*=")
+SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|<|\d?>>?(&\d)?|&>")
+OFF = (None, False, "none")
+
+OF_THE_JOB = ("dp", "accumulation_steps", "global_batch", "seq_len", "devices", "devices_per_node", "nodes", "steps")
+OF_THE_TRIAL = ("recipe", "scratch", "port", "python")
+OF_THE_EXPORT = ("config", "flags", "launch")
+FLAGS = "{flags}"  # a word that becomes several
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    environment: Mapping[str, str]  # beside the user's own
+
+    def __str__(self) -> str:
+        variables = (f"{name}={shlex.quote(value)}" for name, value in self.environment.items())
+        return " ".join([*variables, shlex.join(self.words)])
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        try:
+            words = shlex.split(text.replace("\\\n", " "))
+        except ValueError as error:
+            raise BadInput(f"trainer.command cannot be split into words: {str(error).lower()}.") from error
+        if operator := next(filter(SHELL_OPERATOR.fullmatch, words), None):
+            raise BadInput(
+                f"trainer.command has '{operator}', but it runs without a shell, and its output is kept for you. "
+                "Put anything more in a script, and name that."
+            )
+        if any(FLAGS in word and word != FLAGS for word in words):
+            raise BadInput(f"In trainer.command, {FLAGS} becomes several words, so it must stand alone.")
+        start = next((index for index, word in enumerate(words) if not VARIABLE.match(word)), None)
+        if start is None:
+            raise BadInput("trainer.command names no program.")
+        self._variables, self._words = [word.partition("=") for word in words[:start]], words[start:]
+        found = (each for word in words for each in FIELD.finditer(word) if not each["escaped"])
+        self.fields = frozenset(each["name"] for each in found)
+
+    @property
+    def uses_the_export(self) -> bool:
+        return not self.fields.isdisjoint(OF_THE_EXPORT)
+
+    def filled(self, values: Mapping[str, Choice], flags: Sequence[str] = ()) -> Command:
+        """A value is never split or read again. A word that its fields leave empty is dropped."""
+
+        def text_of(found: re.Match[str]) -> str:
+            if found["escaped"]:
+                return found["escaped"]
+            value, when_on = values[found["name"]], found["when_on"]
+            return as_typed(value) if when_on is None else when_on * (value not in OFF)
+
+        words: list[str] = []
+        for word in self._words:
+            if word == FLAGS:
+                words += flags
+            elif (text := FIELD.sub(text_of, word)) or not word:
+                words.append(text)
+        environment = {name: FIELD.sub(text_of, value) for name, _, value in self._variables}
+        return Command(tuple(words), environment)

@@ -1,0 +1,1 @@
+"""Trials that are the user's own launcher. They need no Ray."""

@@ -1,0 +1,136 @@
+"""The steps in a training log: torchtitan's, Megatron's, DeepSpeed's, JSON lines, or the user's own pattern."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from autotune.schema.logs import BYTES_BY_ALLOCATED, BYTES_BY_PEAK, NAMES, compiled
+from autotune.schema.run import Run, Step
+
+JSON_LINE = re.compile(r'\{\s*"autotune"\s*:\s*(\{[^{}]*\})')
+NUMBER = r"(?:[\d.,]+(?:[eE][+-]?\d+)?|nan|NAN|-?inf|-?INF)"
+
+Reading = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Format:
+    pattern: re.Pattern[str]
+    unlogged_steps: int = 0  # before its first line
+
+    def readings(self, line: str) -> list[Reading]:
+        """Ranks that print at once may share a line."""
+        if self.pattern is not JSON_LINE:
+            return [_numbers(found.groupdict()) for found in self.pattern.finditer(line)]
+        with suppress(ValueError):
+            return [_numbers(json.loads(text)) for text in JSON_LINE.findall(line)]
+        return []
+
+
+TORCHTITAN = (
+    rf"step:\s*(?P<step>\d+)\s+loss:\s*(?P<loss>-?{NUMBER})(?:\s+grad_norm:\s*(?P<grad_norm>{NUMBER}))?"
+    r".*?memory:\s*(?P<peak_gib>[\d.]+)GiB.*?tps:\s*(?P<tokens_per_s_per_device>[\d,]+)"
+)
+MEGATRON = (
+    r"iteration\s+(?P<step>\d+)/\s*\d+ \|.*?elapsed time per iteration \(ms\): (?P<step_time_ms>[\d.]+)"
+    rf"(?:.*?global batch size:\s*(?P<global_batch>\d+))?(?:.*?lm loss: (?P<loss>{NUMBER}))?"
+    rf"(?:.*?grad norm: (?P<grad_norm>{NUMBER}))?"
+    r"|\(after \d+ iterations\) memory \(MB\).*?max reserved: (?P<peak_mib>[\d.]+)"
+)
+DEEPSPEED = (  # its GB are GiB
+    rf"global_step=(?P<step>\d+),.*?CurrSamplesPerSec=(?P<samples_per_s>{NUMBER}),"
+    r".*?MaxMemAllocated=(?P<allocated_gib>[\d.]+)GB"
+)
+FORMATS = (
+    Format(JSON_LINE),
+    Format(re.compile(TORCHTITAN)),
+    Format(re.compile(MEGATRON)),
+    Format(re.compile(DEEPSPEED), unlogged_steps=2),
+)
+
+
+class LoggedSteps:
+    """The first format that gives a time is the log's. Of ranks that print the same step, the slowest counts."""
+
+    def __init__(self, run: Run, pattern: str | None) -> None:
+        self._run = run
+        self._formats = (Format(compiled(pattern)),) if pattern else FORMATS
+        self._by_number: dict[float, Reading] = {}
+        self.reserved_bytes = self.allocated_bytes = 0
+        self.global_batch: int | None = None
+
+    def read(self, line: str) -> bool:
+        """Whether it said anything."""
+        found = [(each, reading) for each in self._formats for reading in each.readings(line)]
+        for each, reading in found:
+            self.reserved_bytes = max(self.reserved_bytes, _bytes(reading, BYTES_BY_PEAK))
+            self.allocated_bytes = max(self.allocated_bytes, _bytes(reading, BYTES_BY_ALLOCATED))
+            if _is_positive(batch := reading.get("global_batch", 0)):
+                self.global_batch = round(batch)
+            if (time_s := self._time_s(reading)) and each in self._formats:
+                self._formats = (each,)
+                self._add(reading | {"step_time_s": time_s})
+        return bool(found)
+
+    def _add(self, reading: Reading) -> None:
+        number = reading.get("step", len(self._by_number))
+        earlier = self._by_number.get(number, reading)
+        slowest_s = max(earlier["step_time_s"], reading["step_time_s"])
+        self._by_number[number] = reading | earlier | {"step_time_s": slowest_s}
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those that the run asks for. They count from 1, even if the script resumed a checkpoint."""
+        run, first = self._run, self._formats[0].unlogged_steps + 1
+        return [
+            Step(
+                number=number,
+                loss=_finite(reading.get("loss")),
+                grad_norm=_finite(reading.get("grad_norm")),
+                time_s=reading["step_time_s"],
+                warmup=number <= run.warmup_steps,
+                peak_bytes=self.reserved_bytes or self.allocated_bytes,
+            )
+            for number, reading in zip(range(first, run.steps + 1), self._by_number.values(), strict=False)
+        ]
+
+    @property
+    def diverged(self) -> bool:
+        """An fp16 run may overflow in its first steps, so only the last counts."""
+        readings = list(self._by_number.values())[: len(self.steps)]
+        return bool(readings) and not math.isfinite(readings[-1].get("loss", 0))
+
+    def _time_s(self, reading: Reading) -> float | None:
+        job, devices = self._run.problem.job, self._run.problem.cluster.devices
+        work = {
+            "tokens_per_s": job.tokens_per_step,
+            "tokens_per_s_per_device": job.tokens_per_step / devices,
+            "samples_per_s": job.global_batch,
+        }
+        times_s = [reading.get("step_time_s", 0), reading.get("step_time_ms", 0) / 1000]
+        times_s += [amount / reading[rate] for rate, amount in work.items() if reading.get(rate)]
+        return next(filter(_is_positive, times_s), None)
+
+
+def _numbers(texts: Mapping[str, object]) -> Reading:
+    reading = {}
+    for name in texts.keys() & {*NAMES}:
+        with suppress(ValueError):
+            reading[name] = float(re.sub(r",(?=\d{3}\b)", "", str(texts[name])))  # 6,512, but not 0,5
+    return reading
+
+
+def _bytes(reading: Reading, bytes_by_name: Mapping[str, int]) -> int:
+    sizes = (reading.get(name, 0) * unit for name, unit in bytes_by_name.items())
+    return round(max(filter(_is_positive, sizes), default=0))
+
+
+def _is_positive(figure: float) -> bool:
+    return 0 < figure < 2**53
+
+
+def _finite(figure: float | None) -> float | None:
+    return figure if figure is not None and math.isfinite(figure) else None
