@@ -13,9 +13,9 @@ from unittest import mock
 
 from autotune.api.gate import Gate
 from autotune.api.observer import Observer
-from autotune.cli.numerics import gate_cells
 from autotune.inputs.baseline import stated_recipe
 from autotune.inputs.request import load_request
+from autotune.prose.numerics import gate_cells
 from autotune.schema.errors import BadInput
 from autotune.schema.gate import GateResult, choice_label
 from autotune.schema.run import Event, Rank, Run

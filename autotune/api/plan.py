@@ -28,6 +28,7 @@ class ClusterPlan:
     recipes_fitting: int = 0
     passed_over: int = 0  # borderline recipes that lead a safe one by too little
     ranked: list[Estimate] = field(default_factory=list)  # fastest first; empty if `problem` says why
+    front: list[Estimate] = field(default_factory=list)  # of speed against memory, if it was asked for
     safest: Estimate | None = None  # the fastest that is not borderline
     limit: Limit | None = None
     lossy: list[LossyChoice] = field(default_factory=list)
@@ -100,7 +101,7 @@ def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -
     return Verdict(winner, [other for other in others if other.doubt.interval(cost(other))[0] <= at_worst])
 
 
-def plan(requests: Sequence[Request]) -> Plan:
+def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     """Raises NothingFits or BadInput only if no cluster has an answer, and then for the one with the most memory."""
     notes: list[str] = []
     clusters, errors = [], {}
@@ -110,7 +111,7 @@ def plan(requests: Sequence[Request]) -> Plan:
         if request.baseline is not None:
             notes.append("`plan` does not use a baseline. `explain` prices one recipe, and `sweep` measures it.")
         try:
-            clusters.append(_plan_cluster(request, notes))
+            clusters.append(_plan_cluster(request, notes, with_front))
         except BadInput as error:
             errors[id(request)] = error
             clusters.append(ClusterPlan(cluster=request.problem.cluster, problem=str(error)))
@@ -119,7 +120,7 @@ def plan(requests: Sequence[Request]) -> Plan:
     return Plan(clusters=clusters, notes=list(dict.fromkeys(notes)))
 
 
-def _plan_cluster(request: Request, notes: list[str]) -> ClusterPlan:
+def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> ClusterPlan:
     problem, likely = request.problem, request.search.likely_to_fit
     ranking = rank(problem, request.axes, likely, pricing=pricing(request, notes.append))
     notes += ranking.notes
@@ -139,6 +140,7 @@ def _plan_cluster(request: Request, notes: list[str]) -> ClusterPlan:
         recipes_fitting=len(order),
         passed_over=passed_over,
         ranked=ranked,
+        front=[Estimate.of(ranking, row) for row in ranking.front(likely)] if with_front else [],
         safest=Estimate.of(ranking, order[safe[0]]) if len(safe) else None,
         limit=binding_limit(ranking, ranked[0]),
         lossy=lossy_gains(ranking, ranked[0], likely),

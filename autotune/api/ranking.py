@@ -33,6 +33,12 @@ class Ranking:
         rows = np.flatnonzero(self.prices.fit_probability >= min_fit_probability)
         return rows[np.lexsort((self.prices.fullness[rows], self.prices.step_time_s[rows].round(9)))]
 
+    def front(self, min_fit_probability: float) -> Indices:
+        """Of those rows, each that is leaner than all the faster ones."""
+        rows = self.fastest_first(min_fit_probability)
+        leanest_bytes = np.minimum.accumulate(self.prices.reserved_bytes[rows])
+        return rows[np.diff(leanest_bytes, prepend=np.inf) < 0]
+
     def best(self, min_fit_probability: float) -> Recipe | None:
         rows = np.flatnonzero(self.prices.fit_probability >= min_fit_probability)
         return self.recipes[rows[np.argmin(self.prices.step_time_s[rows])]] if len(rows) else None

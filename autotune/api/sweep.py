@@ -9,8 +9,9 @@ from autotune.api.ladder import choose_ladder
 from autotune.api.observer import Observer
 from autotune.api.preflight import count_fitting, find_candidates
 from autotune.inputs.history import RUN_TABLE
-from autotune.results.folder import Folder, folder_path, open_folder
+from autotune.results.folder import REPORT, Folder, folder_path, open_folder
 from autotune.results.mirror import Mirror
+from autotune.results.report.sweep import sweep_page
 from autotune.schema.outcome import standing
 from autotune.schema.request import Request
 from autotune.schema.result import StopReason, SweepResult
@@ -60,6 +61,7 @@ def _search(request: Request, candidates: Candidates, folder: Folder, clock: Clo
                     observer.status("Interrupted. Saving the trials so far.")
                 finally:
                     result = _saved(request, folder, study, stop_reason)
+                    _write_report(result, observer)
                     mirror.log_result(result)
         except KeyboardInterrupt:  # while saving or tidying up, perhaps after an error that the same stop had caused
             result = _saved(request, folder, study, "interrupted")
@@ -77,3 +79,11 @@ def _saved(request: Request, folder: Folder, study: Study, stop_reason: StopReas
     )
     folder.write_result(result)
     return result
+
+
+def _write_report(result: SweepResult, observer: Observer) -> None:
+    try:
+        if result.trials:
+            sweep_page(result).write(result.out / REPORT)
+    except Exception as error:  # whatever the cause, the verdict must still reach the user
+        observer.note(f"The report was not written: {error}")

@@ -1,16 +1,22 @@
 """Open the sweeps' runs in the MLflow UI."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from autotune.results.folder import read_manifest
 from autotune.results.tracking import EMBEDDED_STORE, EXPERIMENT, Tracking, without_credentials
 from autotune.results.ui_server import HOST, choose_port, ui_server
+from autotune.results.view import save_view
 from autotune.schema.errors import AutotuneError, BadInput
 
 
-def ui(port: int | None, on_link: Callable[[str], None]) -> None:
-    """Serve the UI until interrupted. A tracking server has a UI of its own, so for one there is only the link."""
+def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
+    """Serve the UI until interrupted. A tracking server has a UI of its own, so for one there is only the link.
+
+    The link opens that sweep's trials, or else the latest sweep's.
+    """
     tracking = Tracking.from_environment()
-    runs_table = _runs_table_path(tracking)
+    runs_table = _runs_table_path(tracking, sweep)
     if tracking.is_server:
         on_link(without_credentials(tracking.uri).rstrip("/") + runs_table)
         return
@@ -21,15 +27,23 @@ def ui(port: int | None, on_link: Callable[[str], None]) -> None:
             raise AutotuneError(f"The MLflow UI stopped with status {server.returncode}.")
 
 
-def _runs_table_path(tracking: Tracking) -> str:
+def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
+    sweep_id = read_manifest(sweep, way_out="Name a sweep's folder.")[0] if sweep else None
     if tracking.embedded and not EMBEDDED_STORE.exists():
         raise BadInput(f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it.")
     shown_uri = without_credentials(tracking.uri)
     try:
-        experiment = tracking.client().get_experiment_by_name(EXPERIMENT)
+        experiment = (client := tracking.client()).get_experiment_by_name(EXPERIMENT)
     except Exception as error:  # whatever the store, its driver or the network raises
         raise AutotuneError(f"MLflow at {shown_uri} cannot be read: {without_credentials(str(error))}") from error
     if experiment is None:
         raise BadInput(f"MLflow at {shown_uri} has no sweeps yet. Run `autotune sweep` first.")
     # Without the workflow type, MLflow opens its GenAI overview.
-    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+    path = f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+    try:
+        view = save_view(client, experiment.experiment_id, sweep_id)
+    except Exception:  # one who may only read the store still gets the plain table
+        return path
+    if sweep and not view:
+        raise BadInput(f"MLflow at {shown_uri} has no trial of {sweep}. `autotune sweep {sweep}` fills them in.")
+    return path + f"&viewStateShareKey={view}" * bool(view)

@@ -1,26 +1,25 @@
 """What `plan`, `explain` and `shape` all print."""
 
-import math
 from collections.abc import Iterable, Sequence
 from textwrap import TextWrapper
 
 from rich.console import Console
 
+from autotune.api.captions import SPEED_HEADER as SPEED_HEADER
+from autotune.api.captions import doubt_lines
+from autotune.api.captions import fit_cell as fit_cell
+from autotune.api.captions import speed_cell as speed_cell
 from autotune.api.estimate import Estimate
-from autotune.cli.console import describe, plain_console, routing_of
-from autotune.cli.numerics import EMULATED
+from autotune.cli.console import describe, plain_console
 from autotune.priors.findings import Finding
-from autotune.priors.uncertainty import INTERVAL
 from autotune.rules.legality import broken_limit
 from autotune.rules.trainer import beyond_the_trainer, untrainable
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes, rounded
 
 LABEL_WIDTH = 11
 WIDEST_TEXT = 120
-SPEED_HEADER = f"tokens/s/device\n({INTERVAL:.0%} interval)"
 
 
 def notes_without_history(request: Request) -> list[str]:
@@ -44,16 +43,6 @@ def print_line(console: Console, label: str, text: str, style: str | None = None
         width, lead.ljust(LABEL_WIDTH), " " * LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
     )
     console.print(wrapper.fill(text), style=style)
-
-
-def speed_cell(estimate: Estimate) -> str:
-    low, high = estimate.speed_interval
-    flag = "*" * bool(estimate.doubt.unlike)
-    return f"{rounded(estimate.prediction.tokens_per_s_per_device)} ({rounded(low)}-{rounded(high)}){flag}"
-
-
-def fit_cell(estimate: Estimate) -> str:
-    return f"{estimate.fit} {min(99, max(1, math.floor(100 * estimate.prediction.fit_probability)))}%"
 
 
 def training_figures(estimate: Estimate) -> dict[str, str]:
@@ -100,13 +89,5 @@ def print_trials(console: Console, estimate: Estimate) -> None:
 
 
 def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:
-    if routing := routing_of(estimates[0].problem):
-        print_line(console, "Routing", routing)
-    if lossy := dict.fromkeys(choice for estimate in estimates for choice in estimate.recipe.lossy_choices):
-        low = any(each.recipe.precision in LOW_PRECISIONS and not each.emulated for each in estimates)
-        peak = ". MFU is against each format's own peak" * low
-        print_line(console, "Caution", f"what is learned changes with {' or '.join(lossy)}{peak}")
-    if emulated := dict.fromkeys(estimate.recipe.format_name for estimate in estimates if estimate.emulated):
-        print_line(console, "Emulated", f"{', '.join(emulated)}: {EMULATED}")
-    if unlike := dict.fromkeys(reason for estimate in estimates for reason in estimate.doubt.unlike):
-        print_line(console, "* Unsure", f"no run behind the model has {', or '.join(unlike)}, so the interval is wider")
+    for label, text in doubt_lines(estimates):
+        print_line(console, label, text)

@@ -7,7 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from autotune import __version__
-from autotune.cli import calibrate, config, explain, export, plan, predict, presets, replay, shape, sweep, train, ui
+from autotune.cli import (
+    calibrate,
+    config,
+    explain,
+    export,
+    plan,
+    predict,
+    presets,
+    replay,
+    report,
+    shape,
+    sweep,
+    train,
+    ui,
+)
 from autotune.cli.arguments import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
@@ -21,6 +35,7 @@ COMMANDS = {
     "replay": replay,
     "train": train,
     "export": export,
+    "report": report,
     "ui": ui,
     "config": config,
     "presets": presets,

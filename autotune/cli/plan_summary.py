@@ -1,16 +1,14 @@
 """A plan for people: one cluster's ranked recipes, or several clusters side by side."""
 
-import shlex
 from collections.abc import Sequence
 
 from rich.console import Console
 
-from autotune.api.estimate import Estimate
-from autotune.api.plan import WORTH_A_RISK, ClusterPlan, Plan, Verdict
+from autotune.api.captions import figure_cells, limit_lines, pinned, risk_lines
+from autotune.api.plan import ClusterPlan, Plan, Verdict
 from autotune.cli.console import autotune_command, describe_job, new_table, plain_console, print_table
 from autotune.cli.estimates import (
     SPEED_HEADER,
-    fit_cell,
     print_doubts,
     print_findings,
     print_line,
@@ -18,12 +16,9 @@ from autotune.cli.estimates import (
     print_problem,
     print_training,
     print_trials,
-    speed_cell,
     training_figures,
 )
-from autotune.rules.legality import completed
-from autotune.schema.recipe import Choice, as_typed
-from autotune.schema.units import counted, format_bytes, format_seconds, rounded
+from autotune.schema.units import counted, rounded
 
 
 def print_plan(plan: Plan, words: Sequence[str]) -> None:
@@ -45,7 +40,7 @@ def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
     )
     table = new_table("#", "recipe", "dp", SPEED_HEADER, "step", "MFU", "peak", "fit", text=["recipe", "fit"])
     for place, each in enumerate(cluster.ranked, start=1):
-        cells = each.label, str(each.problem.dp(each.recipe)), *_figures(each)
+        cells = each.label, str(each.problem.dp(each.recipe)), *figure_cells(each)
         table.add_row(str(place), *cells, style="bold green" if each is best else None)
     print_table(console, table)
 
@@ -55,41 +50,18 @@ def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
     _print_advice(console, cluster)
     print_trials(console, best)
     print_doubts(console, cluster.ranked)
-    kept = [word for word in words if not word.lstrip("+").startswith("recipe.")]
     console.print("\nNext:", style="bold")
-    console.print(f"  {autotune_command()} explain {shlex.join([*kept, *_overrides(best)])}")
+    console.print(f"  {autotune_command()} explain {pinned(words, best)}")
 
 
 def _print_advice(console: Console, cluster: ClusterPlan) -> None:
-    best, safest = cluster.ranked[0], cluster.safest
-    if safest and safest != best:
-        loss = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
-        print_line(console, "Safer", f"{safest.label} is {loss:.1%} slower, and not borderline")
-    if cluster.passed_over:
-        skipped = counted(cluster.passed_over, "borderline recipe")
-        print_line(console, "Skipped", f"{skipped} that would gain under {WORTH_A_RISK:.0%}")
-    print_offload(console, best)
-    print_training(console, best)
-    if cluster.limit:
-        print_line(console, "Limit", f"{cluster.limit.name}: {cluster.limit.message}")
-    if cluster.lossy:
-        gains = ", ".join(f"{each.setting} {each.gain:+.0%}" for each in cluster.lossy)
-        print_line(console, "Lossy", f"{gains}. Each changes what is learned")
+    for label, text in risk_lines(cluster):
+        print_line(console, label, text)
+    print_offload(console, cluster.ranked[0])
+    print_training(console, cluster.ranked[0])
+    for label, text in limit_lines(cluster):
+        print_line(console, label, text)
     print_findings(console, cluster.findings)
-
-
-def _figures(estimate: Estimate) -> list[str]:
-    prediction = estimate.prediction
-    step, peak = format_seconds(prediction.step_time_s), format_bytes(prediction.peak_bytes)
-    return [speed_cell(estimate), step, f"{estimate.mfu:.1%}", peak, fit_cell(estimate)]
-
-
-def _overrides(estimate: Estimate) -> list[str]:
-    """The fewest that give this recipe again."""
-    stated: dict[str, Choice] = {"precision": estimate.problem.cluster.ordinary_precision}
-    while changes := estimate.recipe.changes_from(completed(estimate.problem, stated)):
-        stated |= dict([next(iter(changes.items()))])
-    return [f"recipe.{field}={as_typed(value)}" for field, value in stated.items()]
 
 
 def _print_clusters(console: Console, plan: Plan) -> None:
@@ -105,7 +77,7 @@ def _print_clusters(console: Console, plan: Plan) -> None:
         cluster, training = each.problem.cluster, training_figures(each)
         cells = (
             rounded(each.tokens_per_s),
-            *_figures(each),
+            *figure_cells(each),
             limits[cluster],
             *(training.get(name, "-") for name in extras),
         )

@@ -26,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.api.train import choose_run, train
-    from autotune.cli.console import routing_of
-    from autotune.cli.numerics import EMULATED, kept_text
     from autotune.cli.progress import console_observer
     from autotune.inputs.request import load_request
+    from autotune.prose.numerics import EMULATED, kept_text
+    from autotune.prose.problem import routing_of
     from autotune.results.files import write_json
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True)

@@ -1,13 +1,15 @@
-"""Start the MLflow UI on the sweeps here, and print the link to their runs.
+"""Start the MLflow UI on the sweeps here, and print the link to the latest one's trials.
 
 It reads sweeps/mlflow.db, or MLFLOW_TRACKING_URI, and listens on 127.0.0.1 only. Ctrl-C stops it.
 """
 
 import argparse
 import sys
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sweep", nargs="?", type=Path, metavar="FOLDER", help="open this sweep's trials instead")
     parser.add_argument("--port", type=int, help="by default 5000, or any free port if that one is taken")
 
 
@@ -15,5 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.api.ui import ui
 
     print("Opening MLflow. The link follows when it is ready.", file=sys.stderr)
-    ui(arguments.port, on_link=lambda link: print(link, flush=True))
+    ui(arguments.port, on_link=lambda link: print(link, flush=True), sweep=arguments.sweep)
     return 0

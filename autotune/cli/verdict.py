@@ -1,18 +1,15 @@
-"""A sweep's verdict for people: the finalists, the winner, and what to change."""
+"""A sweep's verdict on the terminal: the quality gate, the finalists and the winner."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.table import Table
 
 from autotune.cli.console import new_table, print_table
-from autotune.cli.evidence import evidence_of
-from autotune.schema.outcome import standing
-from autotune.schema.recipe import as_typed
-from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
-from autotune.schema.units import format_bytes, format_share
-
-INTERVAL = f"{CONFIDENCE:.0%} interval"
+from autotune.prose.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.prose.verdict import INTERVAL, interval_of, verdict_lines, winner_of
+from autotune.schema.result import Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.units import format_bytes
 
 
 def print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> None:
@@ -20,11 +17,21 @@ def print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> No
         print_table(console, _table(result, "finalist", verdict.finalists))
     if verdict.front:
         print_table(console, _table(result, "Pareto\nfront", [Finalist(trial=trial) for trial in verdict.front]))
-    best = verdict.best.trial
-    console.print(
-        f"Winner:   {'keep yours, ' * verdict.keep_yours}{result.label(best)} (trial {best.number})", style="bold green"
-    )
-    for heading, text in _lines(result, verdict):
+    console.print(f"Winner:   {winner_of(result, verdict)}", style="bold green")
+    print_lines(console, verdict_lines(result, verdict))
+
+
+def print_gate(console: Console, result: SweepResult) -> None:
+    if gates := gates_of(result):
+        table = new_table("quality gate", *GATE_HEADERS, "", text=["quality gate", ""])
+        for label, gate in gates.items():
+            table.add_row(label, *gate_cells(gate), gate.verdict, style="red" if gate.faults else None)
+        print_table(console, table)
+        print_lines(console, gate_lines(gates.values()))
+
+
+def print_lines(console: Console, lines: Iterable[tuple[str, str]]) -> None:
+    for heading, text in lines:
         console.print(f"{heading + ':' * bool(heading):<10}{text}")
 
 
@@ -33,7 +40,7 @@ def _table(result: SweepResult, title: str, rows: Sequence[Finalist]) -> Table:
     table = new_table(title, "recipe", "tokens/s\n/device", *[INTERVAL, "repeats"] * repeated, "peak", text=["recipe"])
     for each in rows:
         figures = figures_of(each.trial)
-        of_repeats = [_interval(each), " ".join(f"{speed:,.0f}" for speed in each.repeats)]
+        of_repeats = [interval_of(each), " ".join(f"{speed:,.0f}" for speed in each.repeats)]
         table.add_row(
             str(each.trial.number),
             result.label(each.trial),
@@ -42,96 +49,3 @@ def _table(result: SweepResult, title: str, rows: Sequence[Finalist]) -> Table:
             format_bytes(figures.peak_bytes),
         )
     return table
-
-
-def _interval(finalist: Finalist) -> str:
-    return "-".join(f"{speed:,.0f}" for speed in finalist.interval or ())
-
-
-def _lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
-    request, best, cluster = result.request, verdict.best.trial, result.problem.cluster
-    figures = figures_of(best)
-    runs = f" ({_interval(verdict.best) or 'one run'})" * (figures.time_evidence != "predicted")
-    yield (
-        "",
-        f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device{runs}, "
-        f"peak {format_bytes(figures.peak_bytes)} of {format_bytes(cluster.memory_bytes)}, " + evidence_of(best),
-    )
-    if cost := cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device):
-        yield "Cost", f"{cost:,.2f} for a billion tokens, at {cluster.price_per_device_hour:g} a device-hour"
-    if verdict.tied:
-        why = "yours needs no change" if verdict.keep_yours else "the winner is the leanest finalist among them"
-        tied = (figures_of(each.trial) for each in verdict.finalists if each.trial.number in verdict.tied)
-        if not verdict.keep_yours and any(each.peak_bytes < figures.peak_bytes for each in tied):
-            why += " that is as fast as the baseline"
-        yield "Tie", f"with {_trials(verdict.tied)}, within the noise; {why}"
-    yield from _against_the_baseline(result, verdict)
-    if result.changes:
-        yield (
-            "Change",
-            ", ".join(f"{key} {as_typed(old)} -> {as_typed(new)}" for key, (old, new) in result.changes.items()),
-        )
-    if lossy := [*best.recipe.lossy_choices, *(key for key in result.changes if key.startswith("model."))]:
-        resized = f"; it has {best.model.parameters:,} parameters" * (best.model != result.problem.model)
-        unchecked = "; the quality gate did not check it" * bool(best.recipe.lossy_choices and not best.gate)
-        yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}{unchecked}"
-    if best.model.approximate:
-        yield "Caution", f"the model is approximate: {best.model.approximate}"
-    headroom = f"search.headroom={format_share(request.search.headroom)}"
-    tight = [trial for trial in result.ranked if not result.has_headroom(trial)]
-    if not result.has_headroom(best):
-        yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
-    elif faster := [trial.number for trial in tight if figures_of(trial).step_time_s < figures.step_time_s]:
-        yield "Tight", f"{_trials(faster)} ran faster, but with less than {headroom} free"
-    if verdict.dropped:
-        yield "Dropped", f"{_trials(verdict.dropped)}, which failed when run again"
-
-
-def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
-    request, best, baseline = result.request, verdict.best.trial, result.baseline
-    if baseline is None:
-        own = (
-            trial.outcome.status if trial.number in verdict.dropped or not trial.outcome.figures else "unlike"
-            for trial in standing(result.trials)
-            if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
-        )
-        status = next(own, None)
-        reasons = {
-            None: f"there is no baseline whose time is {figures_of(best).time_evidence}",
-            "ok": "yours failed when run again",
-            "unlike": f"the time of yours is not {figures_of(best).time_evidence}",
-        }
-        yield "Speed-up", "unknown: " + reasons.get(status, f"yours ended as {status}")
-        return
-    name = "yours" if request.baseline else _plainest(result)
-    lead = figures_of(best).step_time_s / figures_of(verdict.fastest.trial).step_time_s
-    if verdict.keep_yours and lead > 1 + request.search.tolerance:
-        yield (
-            "Speed-up",
-            f"unproven: trial {verdict.fastest.trial.number} ran {lead:.2f}x as fast as yours, but the noise is as "
-            "large. Resume with a higher search.repeats to tell",
-        )
-    elif verdict.keep_yours:
-        yield "Speed-up", f"no trial is more than {format_share(request.search.tolerance)} better than yours"
-    elif baseline.number == best.number:
-        yield "Speed-up", f"1.00x; the winner is the baseline, {name}"
-    else:
-        interval = " ({:.2f}-{:.2f})".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
-        evidence = f" ({figures_of(best).time_evidence})" * (best.outcome.trainer != "full")
-        yield "Speed-up", f"{result.speedup:.2f}x{interval} over {result.label(baseline)}, {name}{evidence}"
-        if request.search.seeks_memory:
-            yield "Memory", f"{figures_of(best).peak_bytes / figures_of(baseline).peak_bytes:.2f}x its peak"
-
-
-def _plainest(result: SweepResult) -> str:
-    """A plainer recipe that failed for another reason than memory may well fit."""
-    assert result.baseline is not None
-    intricacy = result.request.intricacy
-    plainer = (
-        trial for trial in standing(result.trials) if intricacy(trial.recipe) < intricacy(result.baseline.recipe)
-    )
-    return f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
-
-
-def _trials(numbers: Sequence[int]) -> str:
-    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

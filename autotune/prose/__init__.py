@@ -1,1 +1,1 @@
-"""The sentences that the terminal and the report share."""
+"""Results in words, for the terminal and the report alike."""

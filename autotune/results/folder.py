@@ -17,7 +17,7 @@ from autotune.results.identity import Identity, differences, fingerprint, identi
 from autotune.results.run_table import run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
-from autotune.schema.result import SweepResult
+from autotune.schema.result import BEST_RUN, SweepResult
 
 FORMAT = 1
 SWEEPS = Path("sweeps")
@@ -25,7 +25,7 @@ SWEEPS = Path("sweeps")
 MANIFEST = "sweep.json"
 STUDY = "study.db"
 RESULT = "result.json"
-BEST_RUN = "best.json"
+REPORT = "report.html"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
 
 
@@ -40,7 +40,7 @@ class Folder:
 
     @property
     def result_files(self) -> list[Path]:
-        return [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
+        return [self.path / name for name in (*RESULT_FILES, REPORT) if (self.path / name).exists()]
 
     def write_config(self, request: Request) -> None:
         write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
@@ -51,7 +51,8 @@ class Folder:
             write_text(self.path / RUN_TABLE, run_table(result))
         if (best := result.best) is not None:
             write_yaml(self.path / BEST_CONFIG, to_config(result.request.pinned_to(best.recipe, best.model)))
-            write_json(self.path / BEST_RUN, result.request.run(best.recipe, best.model).to_json())
+            if result.request.is_native:
+                write_json(self.path / BEST_RUN, result.request.run(best.recipe, best.model).to_json())
 
 
 def folder_path(request: Request) -> Path:
@@ -96,11 +97,17 @@ def _claim(path: Path, identity: Identity) -> str:
 
 
 def _resume(path: Path, identity: Identity) -> str:
+    sweep_id, stored = read_manifest(path, way_out="Choose another out=.")
+    if changes := differences(stored, identity):
+        raise BadInput(f"{path} holds a different sweep: {'; '.join(changes)}. Choose another out=.")
+    return sweep_id
+
+
+def read_manifest(path: Path, *, way_out: str) -> tuple[str, Identity]:
+    """The id and the identity of the sweep in a folder."""
     match read_mapping(path / MANIFEST):
         case {"format": int(found)} if found > FORMAT:
             raise BadInput(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade autotune.")
         case {"id": str(sweep_id), "identity": dict(stored)}:
-            if changes := differences(stored, identity):
-                raise BadInput(f"{path} holds a different sweep: {'; '.join(changes)}. Choose another out=.")
-            return sweep_id
-    raise BadInput(f"{path / MANIFEST} is not a sweep's manifest. Choose another out=.")
+            return sweep_id, stored
+    raise BadInput(f"{path / MANIFEST} is not a sweep's manifest. {way_out}")

@@ -102,7 +102,7 @@ class SweepRuns:
             for key, value in config[section].items()
             if f"{section}.{key}" not in stored
         }
-        tags: dict[str, str] = {"stop_reason": result.stop_reason}
+        tags: dict[str, str] = {"stop_reason": result.stop_reason, ROLE_TAG: "sweep"}
         metrics = {"trials": float(len(result.trials)), "device_s": sum(result.device_s.values())}
         if result.verdict is not None:
             self._log_finals(result.verdict, len(result.trials))

@@ -9,8 +9,8 @@ import optuna
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
-from pydantic import TypeAdapter
+from optuna.trial import FrozenTrial, TrialState
+from pydantic import TypeAdapter, ValidationError
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -49,17 +49,14 @@ class Study:
         self._running: dict[int, tuple[optuna.Trial, Candidate, float]] = {}
         self.trials: list[Trial] = []
         for stored in self._study.get_trials(deepcopy=False):
-            trial = RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
+            trial = _record_in(stored)
             sampler.recall(self._study, stored, None if trial is None else _values_of(trial))
             if trial is not None:
                 self.trials.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
         self._forget_superseded()
-        self.repeats: list[Repeat] = []
-        attributes = self._study.user_attrs
-        while (key := REPEAT_KEY.format(len(self.repeats))) in attributes:
-            self.repeats.append(REPEAT.validate_python(attributes[key]))
+        self.repeats = _repeats_in(self._study)
 
     @property
     def trials_left(self) -> int:
@@ -149,12 +146,40 @@ def _values_of(trial: Trial) -> dict[str, Choice]:
     return trial.recipe.values | {MODEL_PREFIX + name: value for name, value in vars(trial.model).items()}
 
 
+def _record_in(stored: FrozenTrial) -> Trial | None:
+    return RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
+
+
+def _repeats_in(study: optuna.Study) -> list[Repeat]:
+    attributes, repeats = study.user_attrs, list[Repeat]()
+    while (key := REPEAT_KEY.format(len(repeats))) in attributes:
+        repeats.append(REPEAT.validate_python(attributes[key]))
+    return repeats
+
+
 @contextmanager
 def open_study(path: Path, sampler: BeliefSampler, request: Request) -> Iterator[Study]:
-    try:
-        storage = RDBStorage(URL.create("sqlite", database=str(path.absolute())).render_as_string())
+    with _storage(path) as storage:
+        yield Study(storage, sampler, request)
+
+
+def read_study(path: Path) -> tuple[list[Trial], list[Repeat]]:
+    """It changes nothing, so the sweep may still be running."""
+    with _storage(path, skip_table_creation=True) as storage:
         try:
-            yield Study(storage, sampler, request)
+            study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
+            return list(filter(None, map(_record_in, study.get_trials(deepcopy=False)))), _repeats_in(study)
+        except (KeyError, ValidationError) as error:
+            raise AutotuneError(f"{path} is not a sweep's study.") from error
+
+
+@contextmanager
+def _storage(path: Path, *, skip_table_creation: bool = False) -> Iterator[RDBStorage]:
+    url = URL.create("sqlite", database=str(path.absolute())).render_as_string()
+    try:
+        storage = RDBStorage(url, skip_table_creation=skip_table_creation)
+        try:
+            yield storage
         finally:
             storage.engine.dispose()
     except (SQLAlchemyError, StorageInternalError) as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from autotune.schema.run import Run
+from support.browser import Dom
 from support.commands import SMALL, autotune
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
@@ -54,3 +55,29 @@ def test_its_winner_and_its_run_table_are_read(old):
     assert holds(vars(recipe), old["best"]["recipe"])
     assert holds(json.loads(autotune("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"])
     assert "3 of this very problem" in autotune("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
+
+
+def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):
+    before = {path: path.read_bytes() for path in (here / "old").iterdir()}
+    assert json.loads(autotune("report", "old", "--json").stdout) == {"out": "old/report.html"}
+    texts = Dom((here / "old/report.html").read_text()).texts
+    assert f"{old['best']['tokens_per_s_per_device']:,.0f}" in texts
+    assert "Stopped after 3 trials: search.trials is reached." in texts
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize(
+    ("words", "damaged", "status", "message"),
+    [
+        (["old", "search.trials=9"], None, 2, "Only out= can"),
+        (["old", "out=old/runs.csv"], None, 2, "would be overwritten"),
+        (["."], None, 2, "has no sweep.json"),
+        ([], None, 2, "There is no sweep"),
+        (["old"], b"not a database", 1, "study.db cannot be used"),
+        (["old"], b"", 1, "study.db"),
+    ],
+)
+def test_a_report_that_cannot_be_written_says_why(old, here, words, damaged, status, message):
+    if damaged is not None:
+        (here / "old/study.db").write_bytes(damaged)
+    assert message in autotune("report", *words, status=status).stderr

@@ -13,11 +13,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
+from urllib.parse import quote
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 import pytest
 
+from support.browser import opened
 from support.commands import SMALL, autotune, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
@@ -106,18 +108,40 @@ def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
 
 
 @pytest.mark.heavy
-def test_the_link_opens_the_runs_table_in_a_browser(swept, tmp_path):
-    with running("ui", cwd=swept[0]) as ui:
-        flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-        flags += (
-            " --disable-component-update --disable-sync --window-size=1800,900 --virtual-time-budget=20000 --dump-dom"
-        )
-        flags += " --no-sandbox" if os.geteuid() == 0 else ""
-        command = ["chromium", *flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        command += [f"--user-data-dir={tmp_path}", ui.stdout.readline().strip()]
-        page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=180).stdout
-    assert "Run Name" in page
-    assert Path(result_in(swept[0])["out"]).name in page
+def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_filtered_and_compared(swept):
+    result = result_in(swept[0])
+    fastest_first = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
+
+    def names(url):
+        return [text for text in opened(url)[0].texts if re.match(r"\d\d mb", text)]
+
+    with running("ui", result["out"], cwd=swept[0]) as ui:
+        link = ui.stdout.readline().strip()
+        page, _ = opened(link)
+        listed = [text for text in page.texts if re.match(r"\d\d mb", text)]
+        assert [int(name[:2]) for name in listed] == [trial["number"] for trial in fastest_first]
+        assert {Path(result["out"]).name, "tokens_per_s_per_device", "peak_gib", "status", "winner"} <= {*page.texts}
+
+        plain = link.partition("&")[0] + "&orderByKey=metrics.%60peak_gib%60&searchFilter="
+        assert sorted(names(plain + quote("tags.status = 'ok'"))) == sorted(listed)
+        assert names(plain + quote("tags.status = 'oom'")) == []
+
+        links = (attributes.get("href", "") for _, attributes in page.tags)
+        runs = list(dict.fromkeys(found[1] for each in links if (found := re.search(r"/runs/(\w{32})", each))))
+        server, _, path = link.partition("/#/")
+        query = f"runs={quote(json.dumps(runs))}&experiments={quote(json.dumps([path.split('/')[1]]))}"
+        assert {*listed, "micro_batch", "tokens_per_s_per_device"} <= {
+            *opened(f"{server}/#/compare-runs?{query}")[0].texts
+        }
+
+
+def test_its_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, tmp_path):
+    folder, done = swept
+    report = Path(result_in(folder)["out"], "report.html")
+    assert f"Report:   {report}" in done.stdout
+    [logged] = folder.glob("sweeps/mlartifacts/**/report.html")
+    assert autotune("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(tmp_path / "report.html")
+    assert len({path.read_bytes() for path in (folder / report, logged, tmp_path / "report.html")}) == 1
 
 
 @pytest.mark.heavy

@@ -26,6 +26,7 @@ def autotune(*words, status=0, **options):
     done = subprocess.run([BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
+    assert "The report was not written" not in done.stderr, done.stderr
     return done
 
 

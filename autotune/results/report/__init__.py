@@ -1,1 +1,1 @@
-"""One HTML page for a sweep or a plan, which needs no network."""
+"""The report: one HTML page that needs no network."""

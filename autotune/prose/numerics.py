@@ -1,12 +1,8 @@
-"""A sweep's formats for people: the quality gate's table, what stayed in BF16, and what was emulated."""
+"""A sweep's formats: the quality gate, what stayed in BF16, and what was emulated."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from rich.console import Console
-from rich.table import Table
-
-from autotune.cli.console import new_table, print_table
 from autotune.schema.gate import CAVEAT, GateResult, choice_label
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
@@ -14,26 +10,20 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.result import SweepResult
 
 EMULATED = "real numerics, but the time says nothing of a device that has the format"
+GATE_HEADERS = "loss", "over\nfp32", "fp32's\nspread", "allowed", "gradient\nangle", "SNR", "clipped"
 
 
-def print_gate(console: Console, result: SweepResult) -> None:
-    gates = {
+def gates_of(result: SweepResult) -> dict[str, GateResult]:
+    """By the choice that each judged."""
+    return {
         f"{result.request.shape_label(trial.model)} {choice_label(trial.recipe)}".strip(): trial.gate
         for trial in result.trials
         if trial.gate
     }
-    if gates:
-        print_table(console, _table(gates))
-        for heading, text in [*(("Gate:", each) for each in dict.fromkeys(map(_method, gates.values()))), ("", CAVEAT)]:
-            console.print(f"{heading:<10}{text}")
 
 
-def _table(gates: dict[str, GateResult]) -> Table:
-    headers = "quality gate", "loss", "over\nfp32", "fp32's\nspread", "allowed", "gradient\nangle", "SNR", "clipped", ""
-    table = new_table(*headers, text=["quality gate", ""])
-    for label, gate in gates.items():
-        table.add_row(label, *gate_cells(gate), gate.verdict, style="red" if gate.faults else None)
-    return table
+def gate_lines(gates: Iterable[GateResult]) -> list[tuple[str, str]]:
+    return [*(("Gate", each) for each in dict.fromkeys(map(_method, gates))), ("", CAVEAT)]
 
 
 def gate_cells(gate: GateResult) -> list[str]:

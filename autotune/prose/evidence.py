@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from autotune.schema.outcome import Trial
 from autotune.schema.readings import StageTrace
+from autotune.schema.request import Request
 from autotune.schema.result import SweepResult, figures_of
 from autotune.schema.units import format_bytes, rounded
 
@@ -12,11 +13,15 @@ WORTH_NAMING = 0.001  # of the total
 SPENT_ON = {"trace": "traces", "slice": "traces and slices", "full": "full trials"}
 
 
-def evidence_of(trial: Trial) -> str:
-    figures = figures_of(trial)
-    time = {"projected": "projected from a slice"}.get(figures.time_evidence, figures.time_evidence)
-    time += f" on {trial.outcome.device_name}" * (figures.time_evidence != "predicted")
-    return time if trial.outcome.trainer == "full" else f"time {time}, memory {figures.memory_evidence}"
+def evidence_of(request: Request, trial: Trial) -> str:
+    figures, outcome = figures_of(trial), trial.outcome
+    time: str = figures.time_evidence
+    if time == "projected":
+        source = "a slice of the built-in trainer" if request.stand_in else "a slice"
+        time += f" from {'the built-in trainer' if outcome.trainer == 'full' else source}"
+    time += f" on {outcome.device_name}" * (figures.time_evidence != "predicted")
+    alike = outcome.trainer == "full" and figures.time_evidence == figures.memory_evidence
+    return time if alike else f"time {time}, memory {figures.memory_evidence}"
 
 
 def evidence_lines(result: SweepResult) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,71 @@
+"""`autotune.plan` and `autotune.sweep`. They take the command line's settings, and print nothing."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from autotune.api import plan as planning
+from autotune.api.observer import Observer
+from autotune.api.plan import Plan
+from autotune.inputs.overrides import VERBATIM_KEYS
+from autotune.inputs.request import load_request, load_requests
+from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.result import SweepResult
+
+__all__ = ["AutotuneError", "BadInput", "NothingFits", "Observer", "Plan", "SweepResult", "plan", "sweep"]
+
+Settings = str | os.PathLike[str] | Mapping[str, object]
+"""One word of the command line, or values by their keys."""
+
+
+def plan(*settings: Settings, config_dir: str | Path | None = None, **named: object) -> Plan:
+    """Rank recipes by the prior alone. Raises BadInput or NothingFits.
+
+    >>> plan("cluster.devices=8", {"recipe.zero": [2, 3]}, model="llama3-8b", cluster="h100").answers[0].recipe
+    """
+    return planning.plan(load_requests(_words(*settings, named), config_dir=_path(config_dir)))
+
+
+def sweep(
+    *settings: Settings, config_dir: str | Path | None = None, observer: Observer | None = None, **named: object
+) -> SweepResult:
+    """Search with real trials, or resume. Ctrl-C returns the trials so far, and `best` is None if none finished.
+
+    Raises BadInput or NothingFits before any trial.
+    """
+    from autotune.api.sweep import sweep  # a plan has no use for Optuna's storage
+
+    return sweep(load_request(_words(*settings, named), config_dir=_path(config_dir)), observer)
+
+
+def _path(folder: str | Path | None) -> Path | None:
+    return None if folder is None else Path(folder)
+
+
+def _words(*settings: Settings) -> list[str]:
+    words: list[str] = []
+    for each in settings:
+        if not isinstance(each, str | os.PathLike | Mapping):
+            raise BadInput(f"{each!r} is not a setting. Give 'KEY=VALUE', a path, or a dict of values by their keys.")
+        words += _overrides(each) if isinstance(each, Mapping) else [os.fspath(each)]
+    return words
+
+
+def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from _overrides(value, f"{key}.")
+        elif isinstance(value, list | tuple | range):
+            is_verbatim = key in VERBATIM_KEYS or "." not in key
+            yield f"{key}=" + ",".join(_text(each, quoted=not is_verbatim) for each in value)
+        else:
+            yield f"{key}={_text(value, quoted=key.startswith('recipe.extra.'))}"
+
+
+def _text(value: object, *, quoted: bool) -> str:
+    """Unless it is quoted, a string is read as on the command line."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return "'" + value.replace("'", "\\'") + "'" if quoted and isinstance(value, str) else str(value)
