@@ -11,7 +11,8 @@ from autotune.schema.recipe import Choice, as_typed
 # {name}, or {name:text} for a text that is there only if the value is on. {{name}} and JSON's braces are text.
 FIELD = re.compile(r"\{(?P<escaped>\{[A-Za-z_][^{}]*\})\}|\{(?P<name>[A-Za-z_][\w.]*)(?::(?P<when_on>[^{}]+))?\}")
 VARIABLE = re.compile(r"[A-Za-z_]\w*=")
-SHELL_OPERATOR = re.compile(r"\|\|?|&&?|;|<|\d?>>?(&\d)?|&>")
+QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+SHELL_OPERATOR = re.compile(r"[|;]\|?|&&|(?<!\S)(?:[\d&]?>>?(?:&\d)?|[<&])")
 OFF = (None, False, "none")
 
 OF_THE_JOB = ("dp", "accumulation_steps", "global_batch", "seq_len", "devices", "devices_per_node", "nodes", "steps")
@@ -32,19 +33,21 @@ class Command:
 
 class Template:
     def __init__(self, text: str) -> None:
+        if "\0" in text:
+            raise BadInput("trainer.command has a NUL character, which no program can be given.")
         try:
-            words = shlex.split(text.replace("\\\n", " "))
+            words = shlex.split(text := text.replace("\\\n", " "))
         except ValueError as error:
             raise BadInput(f"trainer.command cannot be split into words: {str(error).lower()}.") from error
-        if operator := next(filter(SHELL_OPERATOR.fullmatch, words), None):
+        if operator := SHELL_OPERATOR.search(QUOTED.sub("_", text)):
             raise BadInput(
-                f"trainer.command has '{operator}', but it runs without a shell, and its output is kept for you. "
+                f"trainer.command has '{operator[0]}', but it runs without a shell, and its output is kept for you. "
                 "Put anything more in a script, and name that."
             )
         if any(FLAGS in word and word != FLAGS for word in words):
             raise BadInput(f"In trainer.command, {FLAGS} becomes several words, so it must stand alone.")
         start = next((index for index, word in enumerate(words) if not VARIABLE.match(word)), None)
-        if start is None:
+        if start is None or words[start] == FLAGS or any(each["when_on"] for each in FIELD.finditer(words[start])):
             raise BadInput("trainer.command names no program.")
         self._variables, self._words = [word.partition("=") for word in words[:start]], words[start:]
         found = (each for word in words for each in FIELD.finditer(word) if not each["escaped"])

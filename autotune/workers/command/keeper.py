@@ -18,6 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 POLL_S = 0.05
 GRACE_S = 10  # for a launcher to stop its ranks, on other nodes too
 CANNOT_START = 127
+STOPPING = "\nautotune is stopping this run. What follows is its answer to SIGTERM, and no failure.\n"
 
 
 def main(words: list[str]) -> None:
@@ -31,6 +32,9 @@ def main(words: list[str]) -> None:
     else:
         while (status := command.poll()) is None and not select.select([sys.stdin], [], [], POLL_S)[0]:
             pass
+        if status is None:
+            sys.stderr.write(STOPPING)
+            sys.stderr.flush()
         _end_all()
     with suppress(BrokenPipeError):
         os.write(sys.stdout.fileno(), b"" if status is None else str(status).encode())

@@ -31,7 +31,7 @@ class Format:
 
 
 TORCHTITAN = (
-    rf"step:\s*(?P<step>\d+)\s+loss:\s*(?P<loss>-?{NUMBER})(?:\s+grad_norm:\s*(?P<grad_norm>{NUMBER}))?"
+    rf"(?<!validate )step:\s*(?P<step>\d+)\s+loss:\s*(?P<loss>-?{NUMBER})(?:\s+grad_norm:\s*(?P<grad_norm>{NUMBER}))?"
     r".*?memory:\s*(?P<peak_gib>[\d.]+)GiB.*?tps:\s*(?P<tokens_per_s_per_device>[\d,]+)"
 )
 MEGATRON = (
@@ -44,11 +44,13 @@ DEEPSPEED = (  # its GB are GiB
     rf"global_step=(?P<step>\d+),.*?CurrSamplesPerSec=(?P<samples_per_s>{NUMBER}),"
     r".*?MaxMemAllocated=(?P<allocated_gib>[\d.]+)GB"
 )
+DEEPSPEED_PIPELINE = rf"steps: (?P<step>\d+) loss: (?P<loss>{NUMBER}) .*?iter time \(s\): (?P<step_time_s>[\d.]+)"
 FORMATS = (
     Format(JSON_LINE),
     Format(re.compile(TORCHTITAN)),
     Format(re.compile(MEGATRON)),
     Format(re.compile(DEEPSPEED), unlogged_steps=2),
+    Format(re.compile(DEEPSPEED_PIPELINE)),
 )
 
 
