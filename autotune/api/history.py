@@ -10,6 +10,7 @@ from autotune.api.measurements import observations_of, prior_of
 from autotune.api.predict import by_problem
 from autotune.api.ranking import Pricing
 from autotune.inputs.history import read_history
+from autotune.inputs.machine import RANK_RUNTIME_BYTES
 from autotune.inputs.run_table import Row
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import Prices, price
@@ -57,7 +58,10 @@ def read_past(
     for its_problem, places in by_problem(related).items():
         its = [_with_switches(related[place], extra_axes or {}) for place in places]
         prior = prior_of(its, model_axes)
-        past.append(Runs(its_problem, prior, observations_of(its, prior)))
+        observations = observations_of(its, prior)
+        if its_problem.cluster.platform == "cpu" and not its_problem.framework.built_in:  # a command's whole processes
+            prior = prior.with_overhead(RANK_RUNTIME_BYTES)
+        past.append(Runs(its_problem, prior, observations))
     return past
 
 

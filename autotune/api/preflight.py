@@ -21,6 +21,7 @@ from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import FP8_SCALINGS, PLAIN, Axes, Recipe
 from autotune.schema.request import Request
+from autotune.schema.units import format_bytes
 from autotune.search.belief import Belief
 from autotune.search.candidates import Candidates
 from autotune.search.history import History
@@ -48,6 +49,8 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
         spaces[0] = problem, _with_baseline(request, spaces[0][1], request.baseline)
 
     prior = Prior.joined([Prior.of(each, recipes, request.model_axes) for each, recipes in spaces])
+    if whole_processes := request.trainer.is_command and problem.cluster.platform == "cpu":
+        prior = prior.with_overhead(machine.RANK_RUNTIME_BYTES)
     past = read_past(
         problem,
         search.history,
@@ -64,6 +67,12 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
         )
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
+        if whole_processes:
+            raise NothingFits(
+                f"No recipe is predicted to fit in {format_bytes(problem.cluster.memory_bytes)}. On a CPU, a command's "
+                f"peak is its whole process, with about {format_bytes(machine.RANK_RUNTIME_BYTES)} for Python and "
+                "torch. Raise cluster.memory."
+            )
         raise NothingFits(explain_nothing_fits(request, for_trials=not request.trainer.is_command))
     return candidates
 

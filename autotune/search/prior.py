@@ -93,6 +93,16 @@ class Prior:
         columns: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS}
         return cls(grid=Grid.joined([part.grid for part in parts]), **columns)
 
+    def with_overhead(self, overhead_bytes: int) -> "Prior":
+        """The search learns ratios, so it could not learn a constant that dwarfs the tensors."""
+        peak_bytes = self.peak_bytes + overhead_bytes
+        return replace(
+            self,
+            peak_bytes=peak_bytes,
+            fullness=self.fullness + overhead_bytes / self.limit_bytes,
+            state_share=self.state_share * self.peak_bytes / peak_bytes,
+        )
+
     def take(self, rows: Indices) -> "Prior":
         return Prior(grid=self.grid.take(rows), **{name: getattr(self, name)[rows] for name in ARRAYS})
 
