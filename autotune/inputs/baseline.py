@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.axes import build_extra_axes, recipe_value
+from autotune.inputs.axes import AUTO, build_extra_axes, recipe_value
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.foreign import DEEPSPEED_KEYS, Imported, from_deepspeed, from_megatron, megatron_arguments
 from autotune.rules.legality import completed
@@ -34,7 +34,7 @@ def _read_file(path: Path) -> Imported:
         return from_megatron(path, arguments)
     document = read_mapping(path)
     if not DEEPSPEED_KEYS.isdisjoint(document):
-        return from_deepspeed(path, document)
+        return from_deepspeed(document)
     match document:
         case {"recipe": dict(fields)} | {"best": {"recipe": dict(fields)}} | {"baseline": dict(fields)}:
             return fields, {}
@@ -53,6 +53,8 @@ def build_baseline(
                 raise BadInput(f"extra.{name} must be one value, of a switch that the sweep has too.")
         extra = tuple((name, values[0]) for name, values in (extra_axes | own).items())
         fields = {field: value for field, value in section.items() if field != "extra"}
+        if left_open := next((field for field, value in fields.items() if value == AUTO), None):
+            raise BadInput(f"{left_open} is auto or missing. Add the value that you train with: recipe.{left_open}=.")
         return replace(stated_recipe(fields, problem, axes), extra=extra)
     except BadInput as error:
         raise baseline_error(error) from error

@@ -83,12 +83,6 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     """Later layers win: the groups, a saved config, a model or cluster from outside, and single keys."""
     groups = dict(overrides.groups)
     notes: list[str] = []
-    if overrides.saved is None and overrides.values.get("trainer.command"):
-        groups.setdefault("trainer", "command")
-    if not (
-        overrides.saved or groups.keys() & {"model", "cluster", "experiment"} or groups.get("trainer") == "command"
-    ):
-        groups["experiment"] = "demo"
     if overrides.saved and groups:
         group = next(iter(groups))
         raise BadInput(
@@ -97,6 +91,18 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
 
     replacements: Config = read_mapping(overrides.saved) if overrides.saved else {}
+    # A file may name a preset in place of a section, as in `framework: deepspeed`.
+    groups |= {name: replacements.pop(name) for name in BUILT_IN_GROUPS if isinstance(replacements.get(name), str)}
+    values = overrides.values
+    if isinstance(replacements.get("baseline"), str):
+        values = {"baseline": replacements.pop("baseline"), **values}
+    trainer = replacements.get("trainer")
+    if overrides.values.get("trainer.command") or (isinstance(trainer, dict) and trainer.get("command")):
+        groups.setdefault("trainer", "command")
+    if not (
+        overrides.saved or groups.keys() & {"model", "cluster", "experiment"} or groups.get("trainer") == "command"
+    ):
+        groups["experiment"] = "demo"
     if "framework" in groups:
         groups["framework"] = profile_name(groups["framework"], presets) or groups["framework"]
     for group, choice in list(groups.items()):
@@ -122,7 +128,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
         config[name] = {**config[name], **section} if blends else section
     _check_keys(config, presets)
-    return Composed(with_values(config, overrides.values, presets), notes, frozenset(overrides.values))
+    return Composed(with_values(config, values, presets), notes, frozenset(overrides.values))
 
 
 def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from autotune.inputs.axes import AUTO
 from autotune.schema.errors import BadInput
 from autotune.schema.text import decode
 from autotune.schema.units import MIB
@@ -44,23 +45,29 @@ def megatron_arguments(path: Path) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    return int(text) if text.isdecimal() else LITERALS.get(text, text)
+    return int(text) if re.fullmatch(r"\d{1,18}", text) else LITERALS.get(text, text)
 
 
 def from_megatron(path: Path, arguments: dict[str, Any]) -> Imported:
+    if arguments.get("deepspeed") is True:
+        raise BadInput(
+            f"{path} is of a run under DeepSpeed, whose JSON has the ZeRO stage and the offload. Name that file, and "
+            "add the layout, such as baseline.tp=2."
+        )
     try:
         fields = {field: arguments.get(name) for field, name in MEGATRON_FIELDS.items()}
         fields |= _sharding(arguments) | _recompute(arguments) | _precision(arguments)
-        fields["pp_schedule"] = "interleaved" if (fields["vpp"] or 1) > 1 else "1f1b"
+        fields["vpp"] = fields["vpp"] or 1
+        fields["pp_schedule"] = "interleaved" if fields["vpp"] > 1 else "1f1b"
         activations = arguments.get("cpu_offloading_num_layers") or arguments.get("fine_grained_activation_offloading")
         fields["offload"] = _joined(activations=activations, optimizer=arguments.get("optimizer_cpu_offload"))
         fields["attention_kernel"] = "math" if "unfused" in str(arguments.get("attention_backend")) else "flash"
         fields["optimizer"] = {"adam": "adamw", "dist_muon": "muon"}.get(arguments["optimizer"], arguments["optimizer"])
         return fields, {"seq_len": arguments["seq_length"], "global_batch": arguments["global_batch_size"]}
-    except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise BadInput(
-            f"{path} has a part of Megatron's arguments, but not all ({error}). Give the whole dump."
-        ) from error
+    except KeyError as error:
+        raise BadInput(f"{path} has some of Megatron's arguments, but lacks {error}. Give the whole dump.") from error
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise BadInput(f"{path} has Megatron's arguments, but with a value that it would not print.") from error
 
 
 def _sharding(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -103,7 +110,7 @@ def _precision(arguments: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def from_deepspeed(path: Path, document: dict[str, Any]) -> Imported:
+def from_deepspeed(document: dict[str, Any]) -> Imported:
     def setting(key: str) -> Any:
         """None for "auto" too, which the Hugging Face Trainer fills in."""
         value: Any = document
@@ -111,18 +118,17 @@ def from_deepspeed(path: Path, document: dict[str, Any]) -> Imported:
             value = value.get(name) if isinstance(value, dict) else None
         return None if value == "auto" else value
 
-    if "train_micro_batch_size_per_gpu" not in document:
-        raise BadInput(f"{path} does not state train_micro_batch_size_per_gpu. Add it.")
+    micro_batch = setting("train_micro_batch_size_per_gpu")
     homes = {part: setting(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")}
     secondary = setting("zero_optimization.zero_hpz_partition_size")
     in_16_bits = [name for name in ("bf16", "fp16") if setting(f"{name}.enabled")]
     in_16_bits += ["bf16"] * bool(setting("bfloat16.enabled"))
     fields = {
-        "micro_batch": setting("train_micro_batch_size_per_gpu"),
+        "micro_batch": AUTO if micro_batch is None else micro_batch,
         "tp": setting("tensor_parallel.autotp_size") or None,
         "cp": setting("sequence_parallel_size"),
         "zero": setting("zero_optimization.stage") or int(document.get("zero_optimization") is True),
-        "secondary_shard_group": None if secondary == 1 else secondary,
+        "secondary_shard_group": None if secondary in (0, 1) else secondary,
         "offload": _joined(
             activations=setting("activation_checkpointing.cpu_checkpointing"),
             optimizer=homes["optimizer"] in ("cpu", "nvme") and homes["param"] not in ("cpu", "nvme"),

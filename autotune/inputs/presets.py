@@ -8,7 +8,10 @@ from autotune.schema.errors import BadInput
 
 CONF_MODULE = "autotune.conf"
 # A user's preset may be older than ours of the same name, and then it wins. List every preset that is added here.
-OPEN_NAMES = ("parallelism=all", "experiment=smoke", "trainer=auto", "trainer=slice", "trainer=trace")
+OPEN_NAMES = (
+    *("parallelism=all", "experiment=smoke"),
+    *("trainer=auto", "trainer=slice", "trainer=trace", "trainer=command"),
+)
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,8 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
     baseline = build_baseline(config["baseline"], problem, axes, extra_axes)
     if trainer.command:
         passed = passed_on(Template(trainer.command), problem, extra_axes)
+        if "precision" not in passed and config["recipe"].get("precision") in (AUTO, None):
+            axes |= {"precision": None}  # the user has not pinned it, so the baseline's holds
         switches = {EXTRA_PREFIX + name: values for name, values in extra_axes.items()}
         kept, unsearched = narrowed(axes | switches, passed, problem, baseline, composed.typed)
         axes, axis_notes = {field: kept[field] for field in RECIPE_FIELDS}, [*axis_notes, *unsearched]
