@@ -21,7 +21,9 @@ from autotune.search.candidates import Candidate, Candidates
 from autotune.workers.command.pool import check_program, new_folder
 
 FIRST_TRIALS = 3
-START_S, START_ON_A_CPU_S = 60, 10  # of a run, beside its steps. Assumed
+# Of a run, beside its steps. Assumed. A command starts its processes anew, and the built-in trainer's stay warm.
+START_S, START_ON_A_CPU_S = 60, 15
+WARM_START_S, WARM_START_ON_A_CPU_S = 20, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +58,7 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     first, search = first_commands(request, candidates, here=False), request.search
     trials = min(search.trials, len(candidates))
     repeats = search.repeats * min(trials, search.finalists + bool(request.baseline))
-    start_s = START_ON_A_CPU_S if request.problem.cluster.platform == "cpu" else START_S
+    start_s = _start_s(request)
     runs_s = [start_s + request.trainer.steps * candidate.prediction.step_time_s for candidate, _ in first]
     total_s = sum(runs_s) + (trials - len(runs_s) + repeats) * runs_s[-1]
     return DryRun(
@@ -68,6 +70,13 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
         start_s=start_s,
         minutes=min(total_s, search.time_s or total_s) / 60,
     )
+
+
+def _start_s(request: Request) -> float:
+    on_a_cpu = request.problem.cluster.platform == "cpu"
+    if request.trainer.is_command:
+        return START_ON_A_CPU_S if on_a_cpu else START_S
+    return WARM_START_ON_A_CPU_S if on_a_cpu else WARM_START_S
 
 
 def first_commands(

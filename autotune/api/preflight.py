@@ -61,6 +61,8 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
     )
     belief = History([each for each, _ in spaces], prior.grid, past).belief(prior) if past else Belief(prior)
     candidates = Candidates(spaces, belief, request.baseline)
+    if request.trainer.is_command and (lossy := _lossy_choices(spaces[0][1])):
+        observer.note(f"No quality gate runs on your script, so check what it learns with: {', '.join(lossy)}.")
     if search.sampler == "belief" and 2 * (formats := len(candidates.emulated)) > search.trials and formats > 1:
         observer.note(
             f"Each of {formats} emulated formats takes one of search.trials={search.trials}, leaving few for layouts."
@@ -75,6 +77,11 @@ def find_candidates(request: Request, observer: Observer, own_table: Path | None
             )
         raise NothingFits(explain_nothing_fits(request, for_trials=not request.trainer.is_command))
     return candidates
+
+
+def _lossy_choices(recipes: Recipes) -> list[str]:
+    rows, _ = recipes.distinct(("precision", "optimizer", "master_weights", "token_rounding"))
+    return sorted({choice for row in rows for choice in recipes[row].lossy_choices})
 
 
 def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, Recipes]]:

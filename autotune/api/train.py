@@ -19,8 +19,13 @@ def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run,
         raise BadInput(
             f"trainer={request.trainer.kind} trains nothing. `autotune sweep` takes it, also for one recipe."
         )
+    if request.trainer.is_command:
+        raise BadInput(
+            "`autotune train` runs the built-in trainer, not trainer=command. Each trial's own command is in the "
+            "sweep's folder, as trials/NN/command.txt."
+        )
     if not request.is_native:
-        what = "trainer=command" if request.trainer.is_command else f"framework={request.problem.framework.name}"
+        what = f"framework={request.problem.framework.name}"
         raise BadInput(f"`autotune train` runs the built-in trainer, not {what}. `autotune export` writes a launch.")
     candidates = find_candidates(replace(request, baseline=None), observer or Observer())
     forecast = candidates.belief.forecast()

@@ -1,13 +1,14 @@
 """`autotune sweep --dry-run`."""
 
 import json
+import math
 
 from autotune.api.dry_run import dry_run
 from autotune.cli.console import plain_console
 from autotune.cli.estimates import print_line
 from autotune.cli.progress import console_observer
 from autotune.schema.request import Request
-from autotune.schema.units import counted, format_bytes, format_seconds, rounded
+from autotune.schema.units import counted, format_bytes, format_seconds
 
 
 def print_dry_run(request: Request, *, as_json: bool) -> None:
@@ -30,7 +31,7 @@ def print_dry_run(request: Request, *, as_json: bool) -> None:
     print_line(
         console,
         "Time",
-        f"about {rounded(result.minutes)} minutes for {counted(result.trials, 'full trial')} and "
+        f"about {counted(math.ceil(result.minutes), 'minute')} for {counted(result.trials, 'full trial')} and "
         f"{counted(result.repeats, 'repeat')}, if each run takes {result.start_s} s to start",
     )
     print_line(console, "", "nothing was run. Each result steers the trials after it, and the search may stop sooner")

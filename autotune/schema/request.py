@@ -217,7 +217,8 @@ class Request:
         return " ".join(f"{name}={as_typed(value)}" for name, value in self.shape_of(model).items())
 
     def label(self, model: Model, recipe: Recipe) -> str:
-        return f"{self.shape_label(model)} {recipe.label}".strip()
+        label = recipe.label if self.problem.framework.built_in else self.problem.label(recipe)
+        return f"{self.shape_label(model)} {label}".strip()
 
     def run(self, recipe: Recipe, model: Model | None = None) -> Run:
         return Run(

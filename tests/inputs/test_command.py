@@ -30,6 +30,19 @@ def test_only_what_reaches_the_script_is_searched(template, words, searched):
     assert set(find_candidates(request_for(template, words), Observer()).varied) == searched
 
 
+@pytest.mark.parametrize(("formats", "warned"), [("bf16,fp8", ["precision=fp8."]), ("bf16,fp16", [])])
+def test_a_lossy_choice_is_said_to_have_no_gate(formats, warned):
+    notes, observer = [], Observer()
+    observer.note = notes.append
+    find_candidates(request_for("run {precision}", f"recipe.precision={formats}"), observer)
+    assert [note.rpartition(" ")[2] for note in notes if "No quality gate" in note] == warned
+
+
+def test_a_label_leaves_out_what_is_usual_in_the_framework():
+    request = request_for("run {micro_batch}", "baseline.micro_batch=2")
+    assert request.label(request.problem.model, request.baseline) == "mb2 bf16"
+
+
 def test_the_rest_is_as_the_baseline_has_it():
     request = request_for("run {micro_batch}", "baseline.zero=3 baseline.tp=2 baseline.precision=fp16")
     assert (request.axes["zero"], request.axes["tp"], request.axes["precision"]) == ((3,), (2,), ("fp16",))

@@ -1,0 +1,48 @@
+"""A DeepSpeed script, on CPU ranks. Tuning adds nothing to it: it reads its config, and DeepSpeed logs the steps."""
+
+import argparse
+
+import deepspeed
+import torch
+from torch import nn
+
+LAYERS, HIDDEN, HEADS, VOCAB, SEQ_LEN = 4, 128, 4, 1024, 64  # as in sweep.yaml
+
+
+class GPT(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(VOCAB, HIDDEN), nn.Embedding(SEQ_LEN, HIDDEN)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(HIDDEN, HEADS, 4 * HIDDEN, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(LAYERS)
+        )
+        self.norm, self.head = nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, VOCAB, bias=False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The loss of predicting each next token."""
+        hidden = self.tokens(tokens[:, :-1]) + self.positions(torch.arange(SEQ_LEN))
+        mask = nn.Transformer.generate_square_subsequent_mask(SEQ_LEN)
+        for layer in self.layers:
+            hidden = layer(hidden, mask, is_causal=True)
+        return nn.functional.cross_entropy(self.head(self.norm(hidden)).flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def main() -> None:
+    parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+    parser.add_argument("--steps", type=int, default=1000)
+    args = parser.parse_args()
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU it would start a C++ build
+    deepspeed.init_distributed("gloo")
+    model = GPT()
+    engine, *_ = deepspeed.initialize(args, model, model_parameters=model.parameters())
+    torch.manual_seed(engine.global_rank)
+    while engine.global_steps < args.steps:
+        tokens = torch.randint(VOCAB, (engine.train_micro_batch_size_per_gpu(), SEQ_LEN + 1))
+        engine.backward(engine(tokens))
+        engine.step()
+
+
+if __name__ == "__main__":
+    main()
