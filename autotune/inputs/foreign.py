@@ -57,8 +57,8 @@ def from_megatron(path: Path, arguments: dict[str, Any]) -> Imported:
     try:
         fields = {field: arguments.get(name) for field, name in MEGATRON_FIELDS.items()}
         fields |= _sharding(arguments) | _recompute(arguments) | _precision(arguments)
-        fields["vpp"] = fields["vpp"] or 1
-        fields["pp_schedule"] = "interleaved" if fields["vpp"] > 1 else "1f1b"
+        vpp = fields["vpp"] or 1
+        fields |= {"vpp": vpp, "pp_schedule": "interleaved" if vpp > 1 else "1f1b"}
         activations = arguments.get("cpu_offloading_num_layers") or arguments.get("fine_grained_activation_offloading")
         fields["offload"] = _joined(activations=activations, optimizer=arguments.get("optimizer_cpu_offload"))
         fields["attention_kernel"] = "math" if "unfused" in str(arguments.get("attention_backend")) else "flash"
