@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from autotune.api.estimate import Estimate
-from autotune.api.plan import WORTH_A_RISK, ClusterPlan
+from autotune.api.plan import WORTH_A_RISK, ClusterPlan, Verdict
 from autotune.priors.uncertainty import INTERVAL
 from autotune.prose.numerics import EMULATED
 from autotune.prose.problem import routing_of
@@ -70,3 +70,16 @@ def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[tuple[str, str]]:
         yield "Emulated", f"{', '.join(emulated)}: {EMULATED}"
     if unlike := dict.fromkeys(reason for estimate in estimates for reason in estimate.doubt.unlike):
         yield "* Unsure", f"no run behind the model has {', or '.join(unlike)}, so the interval is wider"
+
+
+def training_figures(estimate: Estimate) -> dict[str, str]:
+    """Those that the job's tokens and the cluster's price and power allow."""
+    figures = {"days": estimate.days, "cost": estimate.cost, "kWh": estimate.energy_kwh}
+    if not estimate.cost:
+        figures["cost/Gtoken"] = estimate.cost_per_billion_tokens
+    return {name: rounded(figure) for name, figure in figures.items() if figure}
+
+
+def cluster_verdict(verdict: Verdict) -> str:
+    close = ", ".join(each.problem.cluster.label for each in verdict.too_close_to_call)
+    return verdict.winner.problem.cluster.label + f", but too close to call against {close}" * bool(close)

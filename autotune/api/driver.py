@@ -22,7 +22,7 @@ from autotune.schema.request import Request
 from autotune.schema.result import Repeat, StopReason, figures_of
 from autotune.schema.run import Checkpoint, Run
 from autotune.schema.units import counted
-from autotune.search.agenda import Next, next_up
+from autotune.search.agenda import Next, fail_alike, next_up
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.clock import Clock
 from autotune.search.finals import Finals
@@ -31,6 +31,7 @@ from autotune.search.pruner import STEPS_TO_JUDGE
 from autotune.search.sampler import BeliefSampler
 from autotune.search.study import Study
 from autotune.workers.command.pool import CommandPool
+from autotune.workers.retries import Retrying
 from autotune.workers.start import joined, warm_pool
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ class Driver:
     observer: Observer
     workers: ExitStack
     out: Path
+
+    def __post_init__(self) -> None:
+        self._trials_before = len(self.study.trials)
 
     @cached_property
     def ladder(self) -> Ladder:
@@ -69,14 +73,15 @@ class Driver:
             self.observer.status(ladder.reason)
         self.observer.status("Starting the workers.")
         self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
-        return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang))
+        return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang, self.observer.note))
 
     @cached_property
-    def full_trials(self) -> "Pool | CommandPool":
+    def full_trials(self) -> Retrying:
         if not self.request.trainer.is_command:
-            return self.pool
+            return Retrying(self.pool, self._deadline_s, self.observer.note)
         self.mirror.log_trials(self.study.trials)
-        return self.workers.enter_context(closing(CommandPool(self.request, self.out)))
+        commands = self.workers.enter_context(closing(CommandPool(self.request, self.out)))
+        return Retrying(commands, self._deadline_s, self.observer.note)
 
     @cached_property
     def screening(self) -> Screening:
@@ -132,7 +137,7 @@ class Driver:
             if not self.clock.has_room_in_full(candidate.prediction.step_time_s, self.study.trials):
                 self.observer.note("search.time_s leaves no time for the full trials that are due. Resume with more.")
                 break
-            pool = self.pool
+            pool = self.full_trials
             self.observer.status(f"The recipe of trial {trial.number} gets a full trial.")
             number, run = self._ask(candidate)
             pool.submit(number, run, self._deadline_s(deadline_s(self.request, candidate.prediction, run.recipe)))
@@ -163,6 +168,8 @@ class Driver:
     def _next(self) -> Next | StopReason:
         if not self.study.trials_left:
             return "trials"
+        if not self.request.search.must_pass and fail_alike(self.study.trials, self._trials_before):
+            return "failing"
         step = next_up(self.candidates, self.sampler, self.study.situation(), self.request.search)
         if not isinstance(step, Next) or not self.request.search.time_s:
             return step
@@ -229,7 +236,7 @@ class Driver:
         self.observer.trial_finished(number, outcome)
         self.mirror.log_trials(self.study.trials)
 
-    def _repeat(self, pool: "Pool | CommandPool", trial: Trial, finalists: tuple[int, ...]) -> bool:
+    def _repeat(self, pool: Retrying, trial: Trial, finalists: tuple[int, ...]) -> bool:
         """False if the time ran out."""
         request, run = self.request, self.request.run(trial.recipe, trial.model)
         step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)

@@ -11,7 +11,7 @@ from autotune.api.observer import Observer
 from autotune.api.preflight import find_candidates
 from autotune.export.command import trial_command
 from autotune.inputs.history import RUN_TABLE
-from autotune.results.folder import folder_path
+from autotune.results.folder import STUDY, folder_path
 from autotune.schema.request import Request
 from autotune.schema.template import Command
 from autotune.schema.units import GIB
@@ -34,7 +34,7 @@ class DryRun:
     trials: int  # at most
     repeats: int  # in the finals
     start_s: float
-    minutes: float
+    minutes: float | None  # of proxies it is not known
 
     def to_json(self) -> dict[str, Any]:
         first = [
@@ -54,10 +54,15 @@ class DryRun:
 
 def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     """The minutes are of full trials, one at a time, in a sweep that has not begun."""
-    candidates = find_candidates(request, observer or Observer(), folder_path(request) / RUN_TABLE)
+    observer, folder = observer or Observer(), folder_path(request)
+    candidates = find_candidates(request, observer, folder / RUN_TABLE)
+    if (folder / STUDY).exists():
+        observer.note(f"{folder} has begun, and would resume without repeating a trial. This shows it from the start.")
     first, search = first_commands(request, candidates, here=False), request.search
     trials = min(search.trials, len(candidates))
-    repeats = search.repeats * min(trials, search.finalists + bool(request.baseline))
+    repeats = (
+        search.repeats * min(trials, search.finalists + bool(request.baseline)) * (request.trainer.kind != "trace")
+    )
     start_s = _start_s(request)
     runs_s = [start_s + request.trainer.steps * candidate.prediction.step_time_s for candidate, _ in first]
     total_s = sum(runs_s) + (trials - len(runs_s) + repeats) * runs_s[-1]
@@ -68,7 +73,7 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
         trials=trials,
         repeats=repeats,
         start_s=start_s,
-        minutes=min(total_s, search.time_s or total_s) / 60,
+        minutes=None if request.trainer.is_proxy else min(total_s, search.time_s or total_s) / 60,
     )
 
 

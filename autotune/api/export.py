@@ -110,6 +110,8 @@ def _warnings(request: Request, estimate: Estimate) -> Iterator[str]:
     elif estimate.fit != "fits":
         peak, limit = format_bytes(estimate.prediction.peak_bytes), format_bytes(cluster.memory_bytes)
         yield f"In {name} it may not fit: its peak is predicted at {peak} of {limit}."
+    if switches := " ".join(f"{key}={as_typed(*values)}" for key, values in request.extra_axes.items()):
+        yield f"No export carries your script's own switches. Set them yourself: {switches}."
     if recipe.lossy_choices:
         yield f"It changes what is learned: {', '.join(recipe.lossy_choices)}."
     if advice := TARGETS[name].checkpoints:

@@ -2,8 +2,11 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from autotune.api import plan as planning
 from autotune.api.observer import Observer
@@ -57,6 +60,8 @@ def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
             yield from _overrides(value, f"{key}.")
+        elif key == "trainer.command" and isinstance(value, list | tuple):
+            yield f"{key}={shlex.join(map(str, value))}"
         elif isinstance(value, list | tuple | range):
             is_verbatim = key in VERBATIM_KEYS or "." not in key
             yield f"{key}=" + ",".join(_text(each, quoted=not is_verbatim) for each in value)
@@ -68,4 +73,4 @@ def _text(value: object, *, quoted: bool) -> str:
     """Unless it is quoted, a string is read as on the command line."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
-    return "'" + value.replace("'", "\\'") + "'" if quoted and isinstance(value, str) else str(value)
+    return QuotedString(value, Quote.single).with_quotes() if quoted and isinstance(value, str) else str(value)

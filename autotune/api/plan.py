@@ -18,6 +18,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
 
+NO_EXPORT = "The best recipe has no export."
 WORTH_A_RISK = 0.03  # of speed: the least lead for which a borderline recipe heads the list
 
 
@@ -133,7 +134,7 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
     passed_over = int(safe[0]) if not_worth_it else 0
     ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
     if reason := why_not_exported(request, ranked[0].recipe):
-        notes.append(f"The best recipe has no export. {reason}")
+        notes.append(f"{NO_EXPORT} {reason}")
     return ClusterPlan(
         cluster=problem.cluster,
         recipes_scored=len(ranking.recipes),

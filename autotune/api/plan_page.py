@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 
-from autotune.api.captions import SPEED_HEADER, doubt_lines, figure_cells, fit_cell, limit_lines, pinned, risk_lines
+from autotune.api.captions import (
+    SPEED_HEADER,
+    cluster_verdict,
+    doubt_lines,
+    figure_cells,
+    fit_cell,
+    limit_lines,
+    pinned,
+    risk_lines,
+    training_figures,
+)
 from autotune.api.estimate import Estimate
-from autotune.api.plan import ClusterPlan, Plan
+from autotune.api.plan import NO_EXPORT, ClusterPlan, Plan
 from autotune.export.targets import TARGETS
 from autotune.priors.uncertainty import INTERVAL
 from autotune.prose.problem import describe
@@ -24,7 +34,7 @@ def plan_page(plan: Plan, words: Sequence[str]) -> Page:
         ("Ranked", f"{counted(own.recipes_scored, 'legal recipe')}, of which {own.recipes_fitting:,} should fit"),
         *[("Close", f"too close to call against {close}: only trials can order them")]
         * bool(plan.fastest.too_close_to_call),
-        *([("Cheapest", plan.cheapest.winner.problem.cluster.label)] if plan.cheapest and not of_one_cluster else []),
+        *([("Cheapest", cluster_verdict(plan.cheapest))] if plan.cheapest and not of_one_cluster else []),
         *risk_lines(own),
         *limit_lines(own),
         *doubt_lines(plan.answers),
@@ -32,6 +42,7 @@ def plan_page(plan: Plan, words: Sequence[str]) -> Page:
         *(("Note", note) for note in plan.notes),
     ]
     launch = [("write its launch", f"autotune export {pinned(words, best)}")]
+    has_export = problem.framework.name in TARGETS and not any(note.startswith(NO_EXPORT) for note in plan.notes)
     low, high = map(rounded, best.speed_interval)
     return Page(
         subject=f"{describe(problem)}, in {problem.framework.name}.",
@@ -57,7 +68,7 @@ def plan_page(plan: Plan, words: Sequence[str]) -> Page:
         ],
         sections={
             "Why it leads": [Lines(reasons)],
-            "Launch it": [Commands(launch)] if of_one_cluster and problem.framework.name in TARGETS else [],
+            "Launch it": [Commands(launch)] if of_one_cluster and has_export else [],
             "The best recipes": [*([_chart(own)] if of_one_cluster else []), _table(plan.answers)],
             "Where time and memory go": breakdown({"best": (problem, best.recipe)}),
             "Sizing findings": findings(problem, best.recipe),
@@ -78,11 +89,13 @@ def _chart(plan: ClusterPlan) -> Chart:
 
 
 def _table(ranked: Sequence[Estimate]) -> Table:
-    rows = []
+    rows, extras = [], list(dict.fromkeys(name for each in ranked for name in training_figures(each)))
     for place, each in enumerate(ranked, start=1):
         known = each.prediction
         orders = known.tokens_per_s_per_device, known.step_time_s, each.mfu, known.peak_bytes, known.fit_probability
         names = Cell(str(place), place), Cell(each.problem.cluster.label), Cell(each.label)
-        rows.append(Row([*names, *map(Cell, figure_cells(each), orders)], "winner" * (place == 1)))
-    headers = ["#", "cluster", "recipe", SPEED_HEADER, "step", "MFU", "peak", "fit"]
+        totals = rounded(each.tokens_per_s), *(training_figures(each).get(name) for name in extras)
+        cells = [Cell(text, float(text.replace(",", ""))) if text else Cell("-") for text in totals]
+        rows.append(Row([*names, *map(Cell, figure_cells(each), orders), *cells], "winner" * (place == 1)))
+    headers = ["#", "cluster", "recipe", SPEED_HEADER, "step", "MFU", "peak", "fit", "tokens/s", *extras]
     return Table(headers, rows, "Every figure is predicted. Click a heading to sort.")

@@ -40,7 +40,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
     if missing := [name for name in (MANIFEST, STUDY) if not (folder / name).is_file()]:
         raise BadInput(f"{folder} has no {missing[0]}. Name the folder of a sweep that has run.")
     read_manifest(folder, way_out="Name a sweep's folder.")
-    request = load_request([str(folder)], config_dir=config_dir)
+    request = load_request([str(folder)], config_dir=config_dir, reads_text=False)
     trials, repeats = read_study(folder / STUDY)
     return SweepResult(
         out=folder,

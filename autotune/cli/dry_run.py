@@ -28,10 +28,11 @@ def print_dry_run(request: Request, *, as_json: bool) -> None:
     print_line(
         console, "Searched", f"{', '.join(result.searched) or 'nothing'}: {counted(result.recipes, 'legal recipe')}"
     )
-    print_line(
-        console,
-        "Time",
-        f"about {counted(math.ceil(result.minutes), 'minute')} for {counted(result.trials, 'full trial')} and "
-        f"{counted(result.repeats, 'repeat')}, if each run takes {result.start_s} s to start",
-    )
+    if result.minutes is not None:
+        print_line(
+            console,
+            "Time",
+            f"about {counted(math.ceil(result.minutes), 'minute')} for {counted(result.trials, 'full trial')} and "
+            f"{counted(result.repeats, 'repeat')}, if each run takes {result.start_s} s to start",
+        )
     print_line(console, "", "nothing was run. Each result steers the trials after it, and the search may stop sooner")

@@ -6,7 +6,7 @@ from textwrap import TextWrapper
 from rich.console import Console
 
 from autotune.api.captions import SPEED_HEADER as SPEED_HEADER
-from autotune.api.captions import doubt_lines
+from autotune.api.captions import doubt_lines, training_figures
 from autotune.api.captions import fit_cell as fit_cell
 from autotune.api.captions import speed_cell as speed_cell
 from autotune.api.estimate import Estimate
@@ -16,7 +16,7 @@ from autotune.rules.legality import broken_limit
 from autotune.rules.trainer import beyond_the_trainer, untrainable
 from autotune.schema.problem import Problem
 from autotune.schema.request import Request
-from autotune.schema.units import format_bytes, rounded
+from autotune.schema.units import format_bytes
 
 LABEL_WIDTH = 11
 WIDEST_TEXT = 120
@@ -43,14 +43,6 @@ def print_line(console: Console, label: str, text: str, style: str | None = None
         width, lead.ljust(LABEL_WIDTH), " " * LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
     )
     console.print(wrapper.fill(text), style=style)
-
-
-def training_figures(estimate: Estimate) -> dict[str, str]:
-    """Those that the job's tokens and the cluster's price and power allow."""
-    figures = {"days": estimate.days, "cost": estimate.cost, "kWh": estimate.energy_kwh}
-    if not estimate.cost:
-        figures["cost/Gtoken"] = estimate.cost_per_billion_tokens
-    return {name: rounded(figure) for name, figure in figures.items() if figure}
 
 
 def print_training(console: Console, estimate: Estimate) -> None:

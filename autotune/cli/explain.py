@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.cli.explain_summary import print_explanation
     from autotune.inputs.request import load_request
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True)
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False)
     explanation = explain(request)
     print_notes(notes_without_history(request))
     if arguments.json:

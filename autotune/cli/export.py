@@ -36,7 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.cli.estimates import print_notes
     from autotune.inputs.request import load_request
 
-    exported = export(load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True), arguments.to)
+    exported = export(
+        load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False),
+        arguments.to,
+    )
     print_notes(exported.notes)
     if arguments.json:
         print(json.dumps(exported.to_json(), indent=2))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from autotune.api.captions import figure_cells, limit_lines, pinned, risk_lines
-from autotune.api.plan import ClusterPlan, Plan, Verdict
+from autotune.api.captions import cluster_verdict, figure_cells, limit_lines, pinned, risk_lines, training_figures
+from autotune.api.plan import ClusterPlan, Plan
 from autotune.cli.console import autotune_command, describe_job, new_table, plain_console, print_table
 from autotune.cli.estimates import (
     SPEED_HEADER,
@@ -16,7 +16,6 @@ from autotune.cli.estimates import (
     print_problem,
     print_training,
     print_trials,
-    training_figures,
 )
 from autotune.schema.units import counted, rounded
 
@@ -84,16 +83,9 @@ def _print_clusters(console: Console, plan: Plan) -> None:
         table.add_row(cluster.label, each.label, *cells)
     print_table(console, table)
 
-    _print_verdict(console, "Fastest", plan.fastest)
+    print_line(console, "Fastest", cluster_verdict(plan.fastest))
     if plan.cheapest:
-        _print_verdict(console, "Cheapest", plan.cheapest)
+        print_line(console, "Cheapest", cluster_verdict(plan.cheapest))
     for index, failed in enumerate(each for each in plan.clusters if each.problem):
         print_line(console, "" if index else "No recipe", f"{failed.cluster.label}: {failed.problem}")
     print_doubts(console, answers)
-
-
-def _print_verdict(console: Console, label: str, verdict: Verdict) -> None:
-    close = ", ".join(each.problem.cluster.label for each in verdict.too_close_to_call)
-    print_line(
-        console, label, verdict.winner.problem.cluster.label + f", but too close to call against {close}" * bool(close)
-    )

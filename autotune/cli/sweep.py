@@ -13,11 +13,12 @@ examples:
   autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=512          on one H100: slices
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=64 trainer=trace    on any CPU
-  autotune sweep model=gpt2 trainer.command='torchrun train.py --batch {micro_batch}' --dry-run
+  autotune sweep model=gpt2 trainer.command='python train.py -b {micro_batch} -a {accumulation_steps}' --dry-run
 """
 
 import argparse
 import json
+import re
 
 from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
 from autotune.schema.errors import AutotuneError, NothingFits
@@ -75,10 +76,14 @@ def _no_winner(result: SweepResult) -> AutotuneError:
         return NothingFits(
             "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "
             "such as recipe.zero=3 recipe.recompute=full recipe.offload=activations+parameters."
+            + " trainer.command must pass those fields on."
+            * result.request.trainer.is_command
         )
-    outcome = others[0].outcome
+    trial = others[-1 if result.stop_reason == "failing" else 0]
+    outcome, frames = trial.outcome, re.findall(r'File "(.+)", line (\d+)', trial.outcome.traceback)
     return AutotuneError(
-        f"No trial finished. Trial {others[0].number} ended as {outcome.status}: {outcome.message}\n"
+        f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}\n"
+        + (f"It was raised at {':'.join(frames[-1])}.\n" if frames and not outcome.launched else "")
         + (f"Its log is {result.out / outcome.launched.log}.\n" if outcome.launched else "")
         + f"These recipes count as tried. To try them again, choose another out= or remove {result.out}."
     )

@@ -1,5 +1,6 @@
 """`baseline=`: the user's own recipe, from a file or from fields."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from autotune.inputs.axes import AUTO, build_extra_axes, recipe_value
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.foreign import DEEPSPEED_KEYS, Imported, from_deepspeed, from_megatron, megatron_arguments
+from autotune.inputs.typed import convert
 from autotune.rules.legality import completed
-from autotune.schema.errors import BadInput, suggest
+from autotune.schema.errors import BadInput, require_positive, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe
 
@@ -39,6 +41,23 @@ def _read_file(path: Path) -> Imported:
         case {"recipe": dict(fields)} | {"best": {"recipe": dict(fields)}} | {"baseline": dict(fields)}:
             return fields, {}
     return document, {}
+
+
+def with_its_batch(
+    baseline: dict[str, Any], job: dict[str, Any], devices: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The two sections, where a file gave the accumulation steps and left the global batch to follow from them."""
+    fields = dict(baseline)
+    steps = fields.pop("accumulation_steps", None)
+    if steps is None or job["global_batch"] != AUTO or fields.get("micro_batch") in (AUTO, None):
+        return fields, job
+    steps = convert("baseline.accumulation_steps", steps, int)
+    sizes = {
+        name: convert(f"baseline.{name}", fields.get(name) or 1, int) for name in ("micro_batch", "tp", "cp", "pp")
+    }
+    require_positive("baseline", accumulation_steps=steps, **sizes)
+    sequences = steps * sizes.pop("micro_batch")
+    return fields, job | {"global_batch": sequences * max(1, devices // math.prod(sizes.values()))}
 
 
 def build_baseline(

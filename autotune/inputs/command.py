@@ -1,12 +1,12 @@
 """`trainer=command`: only what reaches the user's script is searched, or a trial would bear a false label."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from autotune.rules.targets import LEFT_TO_THE_SCRIPT
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe, as_typed
-from autotune.schema.template import OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL, Template
+from autotune.schema.recipe import EXTRA_PREFIX, PLAIN, RECIPE_FIELDS, Axes, Recipe, as_typed
+from autotune.schema.template import OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL, OFF, Template
 
 
 def passed_on(template: Template, problem: Problem, switches: Collection[str]) -> set[str]:
@@ -56,3 +56,29 @@ def narrowed(
             kept[field] = (problem.cluster.ordinary_precision,) if field == "precision" else ()
         left_out += [field] * is_searched
     return kept, [f"Not searched, since trainer.command does not pass them on: {', '.join(left_out)}."] * bool(left_out)
+
+
+def check_told_apart(template: Template, axes: Axes, baseline: Recipe | None) -> None:
+    """{zero:--fsdp} is the same word for stages 1, 2 and 3."""
+    if "recipe" in template.fields:
+        return
+    for field in sorted(template.on_or_off & axes.keys()):
+        values = {*(axes[field] or ()), *([baseline.values[field]] if baseline else [])}
+        is_open = axes[field] is None and not isinstance(PLAIN.values[field], bool)
+        if is_open or len(values - {*OFF}) > 1:
+            raise BadInput(
+                f"In trainer.command, {{{field}:...}} is only on or off, so several values of recipe.{field} would run "
+                "alike. List the value for off and the one that it stands for, as in recipe.zero=0,3."
+            )
+
+
+def cautions(template: Template, switches: Axes) -> Iterator[str]:
+    keeps_the_batch = template.fields & {"accumulation_steps", "global_batch", "recipe", *OF_THE_EXPORT}
+    if "micro_batch" in template.fields and not keeps_the_batch:
+        yield (
+            "trainer.command has {micro_batch} without {accumulation_steps} or {global_batch}. Unless the script "
+            "itself accumulates to job.global_batch, its steps differ in size and every speed will be wrong."
+        )
+    if switches:
+        listed = " ".join(f"{name}={as_typed(*values or ())}" for name, values in switches.items())
+        yield f"No prediction includes your switches: {listed}."

@@ -22,7 +22,7 @@ from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.frameworks import profile_name
 from autotune.inputs.huggingface import import_model
 from autotune.inputs.overrides import VERBATIM_KEYS, Overrides
-from autotune.inputs.presets import CONF_MODULE, Presets
+from autotune.inputs.presets import CONF_MODULE, Presets, preset_called
 from autotune.inputs.reduced import reduced
 from autotune.inputs.typed import convert, unknown_key
 from autotune.schema.cluster import Cluster
@@ -113,10 +113,14 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
             replacements["model"], notes = import_model(choice)
         elif group == "cluster" and ("/" in choice or choice.endswith((".yaml", ".yml"))):
             replacements["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
+        elif name := preset_called(choice, presets[group]):
+            groups[group] = name
         else:
             raise _unknown_preset(group, choice, presets)
 
     config = _compose_groups(groups, config_dir)
+    if config_dir and groups.keys() & {"model", "cluster"}:
+        _check_no_code_is_named(config, groups, config_dir)
     if "model" in groups and isinstance(config.get("model"), dict):  # not the name of a preset that it builds on
         config["model"]["name"] = read_mapping(presets["model"][groups["model"]].path).get("name", groups["model"])
     for name, section in replacements.items():
@@ -128,7 +132,19 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         )
         config[name] = {**config[name], **section} if blends else section
     _check_keys(config, presets)
+    if missing := [name for name in SECTIONS if name not in config]:
+        raise BadInput(f"The chosen presets leave the config without a {missing[0]} section.")
     return Composed(with_values(config, values, presets), notes, frozenset(overrides.values))
+
+
+def _check_no_code_is_named(config: Config, groups: dict[str, str], config_dir: Path) -> None:
+    """A preset can write to any section. Those of models and clusters get passed around, and must be safe to use."""
+    others = {group: choice for group, choice in groups.items() if group not in ("model", "cluster")}
+    without = _compose_groups(others, config_dir)
+    for name in ("trainer", "gate"):
+        for key, value in config[name].items() if isinstance(config.get(name), dict) else ():
+            if str(key).endswith(("entry", "command")) and value != without[name].get(key):
+                raise BadInput(f"A model or cluster preset in {config_dir} sets {name}.{key}, which would run code.")
 
 
 def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:

@@ -2,6 +2,9 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,8 @@ from autotune.schema.text import decode
 from autotune.schema.units import MIB
 
 MAX_CONFIG_BYTES = 4 * MIB
+MAX_DEPTH = 32
+MAX_ALIASED_VALUES = 100_000
 
 
 def user_path(text: str) -> Path:
@@ -28,21 +33,79 @@ def exists(path: Path) -> bool:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise BadInput(f"{path} is over {MAX_CONFIG_BYTES // MIB} MiB, so it is not a config file.")
-        text = decode(path.read_bytes())
+        text = _read_text(path)
+        is_json = path.suffix.lower() == ".json"
+        if not is_json:
+            _check_aliases(path, text)
         # OmegaConf's YAML reads 3e-4 as a number and refuses a repeated key; PyYAML's own does neither.
-        document = (
-            json.loads(text) if path.suffix.lower() == ".json" else OmegaConf.to_container(OmegaConf.create(text))
-        )
+        document = json.loads(text) if is_json else OmegaConf.to_container(OmegaConf.create(text))
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from error
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
     except UnicodeDecodeError as error:
         raise BadInput(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
+    except RecursionError as error:
+        raise _too_deep(path) from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        raise BadInput(f"{path}{line} is not a valid config: {error.problem}.") from error
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
         raise BadInput(f"{path} is not a valid config: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict) or not document:
         raise BadInput(f"{path} must hold keys and their values.")
+    _check_extent(path, document, MAX_CONFIG_BYTES)
     return {str(key): value for key, value in document.items()}
+
+
+def check_aliases(path: Path) -> None:
+    """For a file that Hydra will read, and will find any other fault in."""
+    with suppress(OSError, ValueError, yaml.YAMLError, RecursionError):
+        _check_aliases(path, _read_text(path))
+
+
+def line_of(path: Path, keys: list[str]) -> int | None:
+    """Where a YAML file that has been read states that key."""
+    node, line = yaml.compose(_read_text(path), yaml.SafeLoader), None
+    for key in keys:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        line, node = next(((name.start_mark.line + 1, its) for name, its in pairs if name.value == key), (None, None))
+    return line
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise BadInput(f"{path} is over {MAX_CONFIG_BYTES // MIB} MiB, so it is not a config file.")
+    return decode(content)
+
+
+def _check_aliases(path: Path, text: str) -> None:
+    """OmegaConf copies what an alias names, so a few lines can hold billions of values."""
+    if "&" in text and "*" in text:
+        _check_extent(path, yaml.compose(text, yaml.SafeLoader), MAX_ALIASED_VALUES)
+
+
+def _check_extent(path: Path, root: Any, most_values: int) -> None:
+    level, values = [root], 0
+    for _ in range(MAX_DEPTH + 1):
+        level = list(islice((child for parent in level for child in _children(parent)), most_values + 1))
+        if (values := values + len(level)) > most_values:
+            raise BadInput(f"{path} has over {most_values:,} values, with its aliases written out.")
+    if level:
+        raise _too_deep(path)
+
+
+def _children(parent: Any) -> Iterator[Any]:
+    match parent:
+        case dict():
+            yield from parent.values()
+        case list(items) | yaml.SequenceNode(value=items):
+            yield from items
+        case yaml.MappingNode(value=pairs):
+            yield from (value for _, value in pairs)
+
+
+def _too_deep(path: Path) -> BadInput:
+    return BadInput(f"{path} is nested more than {MAX_DEPTH} deep, so it is not a config file.")

@@ -138,7 +138,11 @@ def from_deepspeed(document: dict[str, Any]) -> Imported:
         "precision": next(iter(in_16_bits), None if _leaves_the_precision_open(document) else "fp32"),
         "grad_dtype": setting("data_types.grad_accum_dtype") or next(iter(in_16_bits), None),
     }
-    return fields, {"global_batch": batch} if (batch := setting("train_batch_size")) else {}
+    if batch := setting("train_batch_size"):
+        return fields, {"global_batch": batch}
+    if (steps := document.get("gradient_accumulation_steps", 1)) != "auto" and "train_batch_size" not in document:
+        fields["accumulation_steps"] = steps
+    return fields, {}
 
 
 def _leaves_the_precision_open(document: dict[str, Any]) -> bool:

@@ -1,9 +1,12 @@
 """The config groups and their presets: ours, and the user's in --config-dir."""
 
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from autotune.inputs.files import check_aliases
+from autotune.inputs.spelling import squashed
 from autotune.schema.errors import BadInput
 
 CONF_MODULE = "autotune.conf"
@@ -39,5 +42,19 @@ def find_presets(config_dir: Path | None = None) -> Presets:
             may_hide = f"{path.parent.name}={path.stem}" in OPEN_NAMES
             if path.stem in group and not may_hide and not path.samefile(group[path.stem].path):
                 raise BadInput(f"{path} has the name of a built-in preset, which would hide it. Rename the file.")
+            if root is config_dir:
+                check_aliases(path)
             group[path.stem] = Preset(path)
     return presets
+
+
+def preset_called(typed: str, group: dict[str, Preset]) -> str | None:
+    """By its name in any spelling, or by the name in a hub id that its description gives."""
+    if typed in group:
+        return typed
+    by_hub_name = {
+        squashed(found[1]): name
+        for name, preset in group.items()
+        if (found := re.search(r"\([\w.-]+/([\w.-]+)\)", preset.description))
+    }
+    return (by_hub_name | {squashed(name): name for name in group}).get(squashed(typed))

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from autotune.inputs.axes import AUTO, build_axes, build_extra_axes
-from autotune.inputs.baseline import BEST_CONFIG, build_baseline
+from autotune.inputs.baseline import BEST_CONFIG, build_baseline, with_its_batch
 from autotune.inputs.cases import build_cases
 from autotune.inputs.clusters import build_cluster, cluster_section
-from autotune.inputs.command import narrowed, passed_on
+from autotune.inputs.command import cautions, check_told_apart, narrowed, passed_on
 from autotune.inputs.compose import Composed, Config, compose_config, escaped
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.frameworks import build_framework, named_framework
 from autotune.inputs.jobs import build_job
 from autotune.inputs.models import DERIVED, build_models
+from autotune.inputs.origins import naming_files
 from autotune.inputs.overrides import Overrides, parse_overrides
 from autotune.inputs.presets import Presets, find_presets
 from autotune.inputs.rate_cache import is_unrated_local, read_cached_rates
@@ -42,18 +43,20 @@ def load_request(
     one_recipe: bool = False,
     model_axes: bool = True,
     cached_rates: bool = True,
+    reads_text: bool = True,
 ) -> Request:
     """The first word may be a saved config or a sweep's folder.
 
     With `one_recipe`, a folder stands for its winner, and a list of values is refused. Without `cached_rates`,
-    cluster=local has the catalogue's.
+    cluster=local has the catalogue's. Without `reads_text`, job.data need not exist, and nothing can be trained.
     """
     presets = find_presets(config_dir)
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
     for key, value in overrides.values.items():
         if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
             raise BadInput(f"{key} has several values, and this command takes one recipe. `sweep` and `plan` search.")
-    request = _build(compose_config(overrides, presets, config_dir), presets, cached_rates)
+    with naming_files(overrides):
+        request = _build(compose_config(overrides, presets, config_dir), presets, cached_rates, reads_text)
     return request if model_axes and not one_recipe else _of_one_model(request)
 
 
@@ -68,11 +71,13 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     requests, errors = [], {}
     for name in dict.fromkeys([named] if exists(user_path(named)) else named.split(",")):
         groups = overrides.groups | ({"cluster": name.strip()} if named else {})
-        composed = compose_config(replace(overrides, groups=groups), presets, config_dir)
+        with naming_files(its := replace(overrides, groups=groups)):
+            composed = compose_config(its, presets, config_dir)
         for size in sizes if isinstance(sizes, list) else [sizes]:
             cluster = composed.config["cluster"] | ({} if size == AUTO else {"devices": size})
             try:
-                requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
+                with naming_files(its if size == AUTO else replace(its, values=its.values | {"cluster.devices": size})):
+                    requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
             except BadInput as error:
                 errors[f"{size} x {name or 'local'}" if size != AUTO else name] = error
     if not requests:
@@ -105,7 +110,7 @@ def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overr
     return parse_overrides(words, presets, saved)
 
 
-def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> Request:
+def _build(composed: Composed, presets: Presets, cached_rates: bool = True, reads_text: bool = True) -> Request:
     config = composed.config
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
@@ -116,7 +121,8 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
     unrated = ray.address is None and is_unrated_local(config["cluster"])
     if rates := unrated and cached_rates and read_cached_rates(cluster):
         cluster = cluster.with_rates(rates)
-    job, job_notes = build_job(config["job"], model, cluster)
+    baseline_section, job_section = with_its_batch(config["baseline"], config["job"], cluster.devices)
+    job, job_notes = build_job(job_section, model, cluster)
     framework = build_framework(config["framework"])
     emulate = trainer.emulate and framework.built_in
     problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
@@ -127,14 +133,16 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
         if cluster.platform != "cpu":  # where a trial would not compile either
             axis_notes.append("Left out: compile, which a trace cannot follow. recipe.compile=false,true keeps it in.")
     extra_axes = build_extra_axes(config["recipe"].get("extra", {}))
-    baseline = build_baseline(config["baseline"], problem, axes, extra_axes)
+    baseline = build_baseline(baseline_section, problem, axes, extra_axes)
     if trainer.command:
-        passed = passed_on(Template(trainer.command), problem, extra_axes)
+        passed = passed_on(template := Template(trainer.command), problem, extra_axes)
         if "precision" not in passed and config["recipe"].get("precision") in (AUTO, None):
             axes |= {"precision": None}  # the user has not pinned it, so the baseline's holds
         switches = {EXTRA_PREFIX + name: values for name, values in extra_axes.items()}
         kept, unsearched = narrowed(axes | switches, passed, problem, baseline, composed.typed)
-        axes, axis_notes = {field: kept[field] for field in RECIPE_FIELDS}, [*axis_notes, *unsearched]
+        check_told_apart(template, kept, baseline)
+        axes = {field: kept[field] for field in RECIPE_FIELDS}
+        axis_notes += [*unsearched, *cautions(template, dict(switches))]
     elif extra_axes:
         raise BadInput(f"recipe.extra.{min(extra_axes)} is a switch of your own script, so it needs trainer=command.")
     if trainer.is_command and (config["cases"] or ray.address or _lists_in(config["model"])):
@@ -170,7 +178,7 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True) -> R
         gate=build(GateSettings, "gate", config["gate"]),
         ray=ray,
         out=convert("out", config["out"], str | None),
-        text=read_training_text(job.data),
+        text=read_training_text(job.data) if reads_text else "",
         notes=(
             *composed.notes,
             *left_out,

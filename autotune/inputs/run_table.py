@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from autotune.inputs.axes import recipe_value
 from autotune.inputs.clusters import build_cluster
+from autotune.inputs.figures import write_plainly
 from autotune.inputs.files import read_mapping
 from autotune.inputs.frameworks import build_framework, profile_name
 from autotune.inputs.jobs import targets
 from autotune.inputs.lengths import build_lengths
 from autotune.inputs.models import build_model
-from autotune.inputs.presets import Presets
+from autotune.inputs.presets import Presets, preset_called
 from autotune.inputs.tables import Table, from_text, read_table
 from autotune.inputs.typed import build, convert, convert_fields, require_keys
 from autotune.rules.arithmetic import check_arithmetic
@@ -47,6 +48,16 @@ COLUMNS = (
     "emulated",
 )
 NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "-")
+TYPES = {
+    name: {hint, *get_args(hint)}
+    for kind in (Model, Job, Cluster, Recipe)
+    for name, hint in get_type_hints(kind).items()
+}
+IS_COUNT = {  # of each numeric column
+    **{column: float not in TYPES[column] for column in COLUMNS if TYPES.get(column, set()) & {int, float, bool}},
+    **dict.fromkeys(("dp", "max_length", "memory_rank"), True),
+    **dict.fromkeys(("mean_length", "device_memory_gib", *OUTCOME_COLUMNS[1:]), False),
+}
 
 Cells = tuple[tuple[str, str], ...]  # the stated ones, as (column, text)
 
@@ -88,6 +99,7 @@ class Row:
 def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None) -> tuple[Table, list[Row | BadInput]]:
     """Each row, or what is wrong with it. A row that names the device or the framework of `like` gets its figures."""
     table, reader = read_table(path, COLUMNS), _Reader(presets, like)
+    write_plainly(path, table, IS_COUNT)
     rows: list[Row | BadInput] = []
     for cells in table.rows:
         texts = zip(table.columns, (from_text(cell).strip().lower() for cell in cells), strict=True)
@@ -171,6 +183,7 @@ class _Reader:
         require_keys("cluster", section, ["device", "devices"])
         if self._like and section["device"] == self._like.cluster.device.lower():
             return _resized(self._like.cluster, section)
+        section["device"] = preset_called(section["device"], self._presets["cluster"]) or section["device"]
         catalogue = [name for name in self._presets["cluster"] if name != "local"]
         if section["device"] not in catalogue:
             raise BadInput(
@@ -242,7 +255,8 @@ def _number(column: str, stated: dict[str, str]) -> float | None:
     try:
         number = float(stated[column])
     except ValueError:
-        raise BadInput(f"{column}={stated[column]} is not a number. Use a decimal point, and no separators.") from None
+        reason = "is not a number, or could be two. Use a decimal point, and no separators"
+        raise BadInput(f"{column}={stated[column]} {reason}.") from None
     if not 0 < number < 2**53:
         raise BadInput(f"{column}={stated[column]} must be a number greater than 0.")
     return number

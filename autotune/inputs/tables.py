@@ -5,12 +5,15 @@ import io
 import re
 import sys
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.schema.errors import BadInput
 from autotune.schema.text import decode
+from autotune.schema.units import MIB
 
+MAX_TABLE_BYTES = 256 * MIB
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20  # titles may stand above the header
 FEWEST_KNOWN_COLUMNS = 3
@@ -23,6 +26,7 @@ class Table:
     columns: list[str]  # the same, in lower case with underscores
     rows: list[list[str]]  # each at least as long as the header
     lines: list[int]  # where each row ends in the file
+    delimiter: str = ","
 
 
 def read_table(path: Path, known: Collection[str]) -> Table:
@@ -42,7 +46,7 @@ def read_table(path: Path, known: Collection[str]) -> Table:
         if any(cell.strip() for cell in row[len(header) :]):
             raise BadInput(f"{path}, line {line}, has {len(row)} cells, and the header has {len(header)}.")
     rows = [(row + [""] * len(header))[: len(header)] for row, _ in numbered]
-    return Table(header, columns, rows, [line for _, line in numbered])
+    return Table(header, columns, rows, [line for _, line in numbered], delimiter)
 
 
 def as_text(cell: str) -> str:
@@ -56,9 +60,12 @@ def from_text(cell: str) -> str:
 
 def _read_text(path: Path) -> str:
     try:
-        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            content = file.read(MAX_TABLE_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
+    if len(content) > MAX_TABLE_BYTES:
+        raise BadInput(f"{path} is over {MAX_TABLE_BYTES // MIB} MiB. Split it.")
     try:
         text = decode(content)
     except UnicodeDecodeError:

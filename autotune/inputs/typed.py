@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from autotune.inputs.spelling import respelled
 from autotune.schema.errors import BadInput, nearest
 from autotune.schema.units import GIB, MIB, TIB
 
@@ -58,6 +60,8 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     try:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
+        with suppress(ValidationError):
+            return _adapter(kind).validate_python(respelled(key, value))
         reason = error.errors()[0]["msg"].replace("Input should", "it should").split(", unable")[0]
         raise BadInput(f"{key}={'null' if value is None else value} is not valid: {reason}.") from error
 
@@ -77,6 +81,7 @@ def build(kind: type[Section], section: str, values: Mapping[str, Any]) -> Secti
 
 def parse_bytes(key: str, value: Any) -> int:
     units = {unit.lower(): size for unit, size in BYTES_BY_UNIT.items()}
+    units |= {unit[:2]: size for unit, size in units.items() if "i" in unit}  # Kubernetes writes 80Gi
     match = re.fullmatch(r"\s*(-?\d{1,18}(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
     if not match or match[2] not in units:
         raise BadInput(f"{key}={value} must be a size with its unit, such as 80GiB, 512MiB or 24GB.")

@@ -5,8 +5,10 @@ import shlex
 from autotune.export.targets import TARGETS
 from autotune.schema.outcome import Trial
 from autotune.schema.result import BEST_RUN, SweepResult
+from autotune.schema.template import Template
 
 LONGER_RUN_STEPS = 100
+OF_A_TRIAL = {"steps": "number of steps", "scratch": "scratch folder"}
 
 
 def launch_commands(
@@ -16,7 +18,10 @@ def launch_commands(
     out, cluster, framework = shlex.quote(str(result.out)), result.problem.cluster, result.problem.framework.name
     if not result.request.is_native:
         launched = best.outcome.launched
-        own = [(f"the winner, as trial {best.number} ran it", launched.command)] if launched else []
+        fields = Template(result.request.trainer.command).fields if result.request.trainer.command else set()
+        of_a_trial = " and ".join(name for field, name in OF_A_TRIAL.items() if field in fields)
+        purpose = f"the winner, as trial {best.number} ran it" + f"; change its {of_a_trial} first" * bool(of_a_trial)
+        own = [(purpose, launched.command)] if launched else []
         if framework in TARGETS:
             return [*own, (f"write its launch for {framework}", f"{autotune} export {out}")]
         return own or [("show each of its settings", f"{autotune} explain {out} --json")]

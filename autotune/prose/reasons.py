@@ -1,13 +1,14 @@
 """Why the winner wins: where its time is saved, and what each of its choices is worth."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from autotune.priors.account import account_of
 from autotune.priors.predict import predict
 from autotune.rules.legality import adjusted
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import Evidence, Trial
+from autotune.schema.outcome import Status, Trial
 from autotune.schema.recipe import RECIPE_FIELDS, Choice, as_typed
 from autotune.schema.result import SweepResult, figures_of
 from autotune.schema.units import format_seconds
@@ -58,9 +59,10 @@ class Effect:
     other: str
     speed_gain: float
     peak_gain: float
-    evidence: Evidence
+    evidence: str
     trial: int | None  # that ran it
     fastest_with_it: tuple[int, float] | None  # a trial that may differ in other ways too, and its gain in speed
+    failure: Status | None = None  # of that trial, which overrules the gains
 
 
 def effects(result: SweepResult) -> list[Effect]:
@@ -85,21 +87,28 @@ def _choices(result: SweepResult, trial: Trial) -> dict[str, Choice]:
 def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> Iterator[Effect]:
     """From first runs, since only finalists have any other. Nothing, if it is illegal or neither tried nor priced."""
     own, problem, figures = _choices(result, best), result.problem_of(best), figures_of(best)
-    wanted, recipe = own | {setting: value}, None
+    wanted, changed = own | {setting: value}, None
     if setting in RECIPE_FIELDS:
         try:
             recipe = adjusted(problem, best.recipe, {setting: value})
         except BadInput:
             return
-        wanted |= recipe.values
+        wanted, changed = wanted | recipe.values, (problem, recipe)
+    elif setting.startswith("model."):
+        shape = {key.removeprefix("model."): each for key, each in wanted.items() if key.startswith("model.")}
+        shaped = (each for each in result.request.problems if result.request.shape_of(each.model) == shape)
+        for its in shaped:
+            with suppress(BadInput):
+                changed = its, adjusted(its, best.recipe, {})
     alike = [each for each in result.ranked if figures_of(each).evidence == figures.evidence]
-    evidence: Evidence = "predicted"
+    evidence = "predicted"
     if trial := next((each for each in alike if _choices(result, each) == wanted), None):
         then = figures_of(trial)
         faster, fuller = figures.step_time_s / then.step_time_s, then.peak_bytes / max(1, figures.peak_bytes)
-        evidence = then.time_evidence
-    elif recipe:
-        now, other = (predict(problem, [each])[each] for each in (best.recipe, recipe))
+        evidence = then.evidence
+    elif changed:
+        now, other = (predict(its, [each])[each] for its, each in ((problem, best.recipe), changed))
+        trial = next((each for each in result.failed if _choices(result, each) == wanted), None)
         faster, fuller = now.step_time_s / other.step_time_s, other.peak_bytes / now.peak_bytes
     else:
         return
@@ -118,4 +127,5 @@ def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> It
         evidence=evidence,
         trial=trial.number if trial else None,
         fastest_with_it=max(with_it, key=lambda pair: pair[1], default=None),
+        failure=trial.outcome.status if trial and not trial.outcome.figures else None,
     )

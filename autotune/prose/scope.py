@@ -27,14 +27,15 @@ def untested_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
     request, best = result.request, result.best
     if request.trainer.is_command:
         yield "Saving, evaluation", "tested only if your script did them in a trial's steps. Each can raise the peak"
+    elif request.trainer.kind == "trace":
+        yield "Training", "a trace computes nothing, so no step, saving, evaluation or data loading has run"
     else:
         yield "Saving", "no checkpoint was saved or loaded. Saving takes time, and gathering one can raise the peak"
         yield "Evaluation", "none was run. It can raise the peak, with its logits or a larger batch"
         yield "Data loading", "batches came from memory, so a slow loader or tokenizer is not in these figures"
-    yield (
-        "A long run",
-        f"a trial has {request.trainer.steps} steps: too few to show convergence, fragmentation or throttling",
-    )
+    if request.trainer.kind != "trace":
+        steps = request.trainer.steps
+        yield "A long run", f"a trial has {steps} steps: too few to show convergence, fragmentation or throttling"
     if request.stand_in:
         name = result.problem.framework.name
         yield name, "it did not run: the built-in trainer stood in for it. trainer=command measures it"

@@ -13,7 +13,8 @@ STOP_REASONS = {
     "trials": "search.trials is reached",
     "time": "search.time_s leaves no time for another",
     "converged": "nothing untried is likely to gain more than {tolerance}",
-    "exhausted": "no untried recipe is likely to fit",
+    "exhausted": "it has tried every recipe that is likely to fit",
+    "failing": "they all fail with the same error",
     "interrupted": "interrupted",
     "error": "an error",
 }
@@ -63,6 +64,8 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, 
         resized = f"; it has {best.model.parameters:,} parameters" * (best.model != result.problem.model)
         unchecked = "; the quality gate did not check it" * bool(best.recipe.lossy_choices and not best.gate)
         yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}{unchecked}"
+    if best.outcome.launched and cluster.platform != "cpu" and figures.mfu > 1:
+        yield "Caution", f"an MFU of {figures.mfu:.0%} cannot be: a step of the script is less than the job describes"
     if best.model.approximate:
         yield "Caution", f"the model is approximate: {best.model.approximate}"
     headroom = f"search.headroom={format_share(request.search.headroom)}"

@@ -37,6 +37,8 @@ class Mirror:
                 self._open().log_trials(trials)
 
     def log_result(self, result: SweepResult) -> None:
+        if self.failed and result.stop_reason == "interrupted":  # a server that never answers must not delay a stop
+            return
         with self._tolerating_failure():
             runs = self._open()
             runs.log_trials(result.trials)
@@ -53,7 +55,7 @@ class Mirror:
             yield
         except Exception as error:  # whatever the store, its driver or the network raises
             if not self.failed:
-                reason = without_credentials(f"at {self._tracking.uri} failed: {' '.join(str(error).split())}")
+                reason = " ".join(without_credentials(f"at {self._tracking.uri} failed: {error}").split())
                 self._warn(
                     f"MLflow {reason[:300]}\nThe sweep goes on. The same command again fills in the missing runs."
                 )

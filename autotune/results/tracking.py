@@ -8,6 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+from unittest import mock
+from urllib.parse import unquote
 
 from sqlalchemy import URL
 
@@ -60,7 +62,8 @@ class Tracking:
                 MlflowClient(_sqlite_uri(Path(scratch, "mlflow.db"))).search_experiments()
                 if not EMBEDDED_STORE.exists():
                     Path(scratch, "mlflow.db").rename(EMBEDDED_STORE)
-        return MlflowClient(self.uri)
+        with mock.patch("mlflow.store.db.utils.MAX_RETRY_COUNT", 1):  # or a database that is down costs minutes
+            return MlflowClient(self.uri)
 
 
 def _sqlite_uri(path: Path) -> str:
@@ -79,4 +82,15 @@ def _follow_move() -> None:
 
 
 def without_credentials(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    """An error may quote the tracking URI whole or in part, and a password in it may not have been escaped."""
+    user, _, place = os.environ.get("MLFLOW_TRACKING_URI", "").partition("://")[2].rpartition("@")
+    query = place.partition("?")[2]
+    for part in filter(None, [user and f"{user}@", query and f"?{query}"]):
+        text = text.replace(part, "")
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    password = user.partition(":")[2] or user  # a token stands alone
+    secrets = [password, *re.split(r"[/?#@]", password), *re.findall(r"(?i)(?:password|token)=([^&]+)", query)]
+    for secret in secrets:
+        for form in filter(None, (secret, unquote(secret))):
+            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
+    return text

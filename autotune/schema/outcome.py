@@ -78,6 +78,7 @@ class Outcome:
     traceback: str = ""
     probes: tuple[Probe, ...] = ()
     of_host: bool = False  # as in Failure
+    of_machine: bool = False
     trainer: Rung = "full"
     trace: Trace | None = None
     needed_bytes: int | None = None  # where a proxy finds that the job would run out of memory

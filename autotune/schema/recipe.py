@@ -160,7 +160,7 @@ def offloaded(offload: str) -> frozenset[str]:
 
 def normal_offload(offload: str) -> str:
     """The one spelling of an `offload` value."""
-    parts, known = offload.replace(" ", "").split("+"), get_args(OffloadPart)
+    parts, known = offload.lower().replace(" ", "").split("+"), get_args(OffloadPart)
     if parts != ["none"] and not set(parts) <= set(known):
         raise BadInput(f"recipe.offload={offload} is not valid. Use none, or join any of {', '.join(known)} with +.")
     return "+".join(part for part in known if part in parts) or "none"

@@ -109,7 +109,7 @@ class TrainerSettings:
             raise BadInput(f"trainer.screen means nothing to trainer={self.kind}. Leave it out, or use trainer=auto.")
         if self.is_command and not (self.command or "").strip():
             raise BadInput(
-                "trainer=command needs trainer.command, such as 'torchrun train.py --micro-batch {micro_batch}'."
+                "trainer=command needs trainer.command, such as 'bash train.sh {micro_batch} {accumulation_steps}'."
             )
         if not self.is_command and (self.command or self.pattern):
             raise BadInput(f"trainer.command and trainer.pattern need trainer=command, not trainer={self.kind}.")

@@ -10,7 +10,7 @@ from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.units import GIB
 
-StopReason = Literal["trials", "time", "converged", "exhausted", "interrupted", "error"]
+StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
 BEST_RUN = "best.json"  # in a sweep's folder
 CONFIDENCE = 0.9  # of a measured interval
 

@@ -155,6 +155,7 @@ class Failure:
     message: str
     traceback: str = ""
     of_host: bool = False  # it ran out of room to offload to, which says nothing of the device's memory
+    of_machine: bool = False  # a lost rank, a hang or a broken link, which another run may not meet
 
 
 @dataclass(frozen=True)

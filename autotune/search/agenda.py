@@ -1,9 +1,12 @@
 """What a sweep does next: its baseline, a choice that the prior cannot judge, the sampler's choice, or nothing more."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.schema.outcome import Trial
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.search.belief import SAFE
@@ -11,6 +14,7 @@ from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler, Situation
 
 SAFE_TO_BEGIN = 0.98
+FAILURES_ALIKE = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ def next_up(
         return "converged"
     row = sampler.choose(situation, situation.eligible)
     return Next(candidates.at(row, situation.forecast), is_baseline=False)
+
+
+def fail_alike(trials: Sequence[Trial], since: int) -> bool:
+    """Nothing has worked, and the latest trials had one error. Those from before a resume may have been mended."""
+    latest = [trial.outcome for trial in trials[since:][-FAILURES_ALIKE:]]
+    # Ranks, ports, sizes and process ids differ from run to run.
+    errors = [re.sub(r"0x[\da-f]+|\d+", "", each.message) for each in latest if each.status in ("failed", "timeout")]
+    return len(errors) == FAILURES_ALIKE and len({*errors}) == 1 and not any(each.outcome.figures for each in trials)
 
 
 def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:

@@ -159,8 +159,20 @@ def _repeats_in(study: optuna.Study) -> list[Repeat]:
 
 @contextmanager
 def open_study(path: Path, sampler: BeliefSampler, request: Request) -> Iterator[Study]:
+    if not path.exists():
+        _create(path)
     with _storage(path) as storage:
         yield Study(storage, sampler, request)
+
+
+def _create(path: Path) -> None:
+    """Built aside and then renamed, since Optuna makes its tables one by one and may be killed between them."""
+    draft = path.with_name(f".{path.name}.partial")
+    for left_over in path.parent.glob(f"{draft.name}*"):
+        left_over.unlink()
+    with _storage(draft):
+        pass
+    draft.rename(path)
 
 
 def read_study(path: Path) -> tuple[list[Trial], list[Repeat]]:

@@ -19,6 +19,7 @@ from autotune.schema.errors import AutotuneError
 from autotune.schema.request import RaySettings
 from autotune.schema.text import MAX_TEXT_BYTES
 from autotune.schema.units import MIB
+from autotune.workers import janitor
 from autotune.workers.interrupts import ends_in_time
 
 LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
@@ -60,7 +61,10 @@ def connected(settings: RaySettings, cluster: Cluster, gangs: int) -> Iterator[b
         yield False
         return
     parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch,
+        janitor.watching(scratch),
+    ):
         try:
             # Ray puts the current folder first on its workers' path, where a user's files would hide our modules.
             with chdir(scratch), _sigterm_handler_kept():
@@ -101,7 +105,7 @@ def _start(scratch: str, cluster: Cluster, devices: int) -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
     try:
         # The API server probes the clouds' metadata addresses, and no setting stops it. We do not need it.
-        with mock.patch.object(Node, "start_api_server"):
+        with mock.patch.object(Node, "start_api_server"), janitor.marking(scratch):
             _init(
                 address="local",
                 num_cpus=devices,

@@ -9,6 +9,7 @@ from ray.exceptions import RayError
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Checkpoint, Event, Failure, Reading, Report, Run, Step
 from autotune.workers.gang import Gang, Stream
+from autotune.workers.retries import MACHINE_TROUBLE, has_stalled
 
 FAILURE_GRACE_S = 3  # for the other ranks to report and leave; those that wait in a collective never will
 TEARDOWN_GRACE_S = 30
@@ -57,11 +58,12 @@ class Flight:
             return None
         except RayError as error:
             message = f"Rank {self.streams.pop(stream)} was lost ({type(error).__name__})."
-            self._deaths.append(Failure(status="failed", message=message, traceback=str(error)))
+            self._deaths.append(Failure(status="failed", message=message, traceback=str(error), of_machine=True))
             self._end_within(FAILURE_GRACE_S)
             return None
         if isinstance(event, Failure):
-            self._failures.append(event)
+            is_trouble = event.status == "failed" and bool(MACHINE_TROUBLE.search(event.message))
+            self._failures.append(replace(event, of_machine=event.of_machine or is_trouble))
             self._end_within(FAILURE_GRACE_S)
         else:
             self._progress.append(event)
@@ -100,8 +102,14 @@ class Flight:
     def _causes(self) -> list[Failure]:
         """The likeliest root cause first: when one rank goes, its peers fail with errors about their connections."""
         diagnosed = [failure for failure in self._failures if failure.status != "failed"]
-        late = Failure(status="timeout", message=f"Not finished after {self._timeout_s:.0f} s (trainer.timeout_s).")
-        return [*diagnosed, *self._deaths, *self._failures, *([late] if self.streams else [])]
+        raised = sorted(self._failures, key=lambda failure: failure.of_machine)
+        steps = [event for event in self._progress if isinstance(event, Step)]
+        late = Failure(
+            status="timeout",
+            message=f"Not finished after {self._timeout_s:.0f} s (trainer.timeout_s).",
+            of_machine=has_stalled(steps, time.monotonic() - self._end_s),
+        )
+        return [*diagnosed, *self._deaths, *raised, *([late] if self.streams else [])]
 
     def _end_within(self, grace_s: float) -> None:
         self._deadline_s = min(self._deadline_s, time.monotonic() + grace_s)

@@ -1,5 +1,6 @@
 """A gang: one actor for each of a job's devices, reserved together."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,13 @@ from autotune.workers.interrupts import interruptible
 from autotune.workers.rank import Place, RankActor
 
 Stream = Any  # Ray's generator of references to one rank's events
+
+ANSWER_S = 30  # for an idle actor, which may have been stopped
+PLACEMENT_S = 2
+
+
+class WorkerLost(AutotuneError):
+    """It died between runs."""
 
 
 def device_resource(cluster: Cluster) -> str:
@@ -35,6 +43,7 @@ class Gang:
         self._places: list[Place] = []
         self._loading: list[Any] = []
 
+    @interruptible
     def is_placed(self, timeout_s: float) -> bool:
         return bool(self._group.wait(timeout_s))
 
@@ -64,7 +73,6 @@ class Gang:
 
     def start(self, run: Run, pause_after_step: int | None) -> list[Stream]:
         """Begin a run on every rank."""
-        self._revive()
         one_node = len({place.node_id for place in self._places}) == 1
         [rendezvous] = self._get([self._actors[0].rendezvous.remote(one_node)])
         shared_run = run if one_node else ray.put(run)
@@ -76,7 +84,6 @@ class Gang:
 
     def start_alone(self, runs: Sequence[Run], entry: str) -> list[Stream]:
         """Begin runs of one device, each on an actor of its own."""
-        self._revive()
         seats = zip(runs, self._actors, self._places, strict=False)
         return [actor.train_alone.remote(run, self._device_index(place), entry) for run, actor, place in seats]
 
@@ -95,13 +102,28 @@ class Gang:
         self.kill()
         remove_placement_group(self._group)
 
-    def _revive(self) -> None:
-        """New actors, if the last ones were killed or have died since."""
+    def revive(self, *, patient: bool) -> None:
+        """New actors, if the last ones were killed or have died since. If patient, it waits for a node that left."""
         if not self._is_alive():
             self.kill()
             self.spawn()
+            self._wait_for_nodes(time.monotonic() + self._start_timeout_s, patient=patient)
             self.load()
             self.wait_until_warm()
+
+    def _wait_for_nodes(self, end_s: float, *, patient: bool) -> None:
+        """Ray takes seconds to see that a node has left, and then moves its bundle if another has room."""
+        answers = [actor.place.remote() for actor in self._actors]
+        while ray.wait(answers, num_returns=len(answers), timeout=PLACEMENT_S)[1]:
+            is_late = time.monotonic() > end_s
+            if (is_late or not patient) and not self.is_placed(PLACEMENT_S):
+                waited = f" within ray.start_timeout_s={self._start_timeout_s:g}" * patient
+                raise AutotuneError(f"A node has left the Ray cluster, and no other had room{waited}.")
+            if is_late:
+                raise self._too_slow()
+
+    def _too_slow(self) -> AutotuneError:
+        return AutotuneError(f"The workers did not start in ray.start_timeout_s={self._start_timeout_s:g}.")
 
     def _device_index(self, place: Place) -> int:
         return 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
@@ -113,7 +135,7 @@ class Gang:
 
     def _is_alive(self) -> bool:
         try:
-            return bool(ray.get([actor.place.remote() for actor in self._actors], timeout=self._start_timeout_s))
+            return bool(ray.get([actor.place.remote() for actor in self._actors], timeout=ANSWER_S))
         except RayError:
             return False
 
@@ -121,12 +143,10 @@ class Gang:
         try:
             return ray.get(references, timeout=self._start_timeout_s)
         except GetTimeoutError as error:
-            raise AutotuneError(
-                f"The workers did not start in ray.start_timeout_s={self._start_timeout_s:g}."
-            ) from error
+            raise self._too_slow() from error
         except RayError as error:
             reason = repr(error.cause) if isinstance(error, RayTaskError) else str(error).strip().splitlines()[-1]
-            raise AutotuneError(
+            raise (AutotuneError if isinstance(error, RayTaskError) else WorkerLost)(
                 f"A worker could not load trainer.entry={self._entry}: {reason}\n"
                 "Every node needs autotune, torch and the trainer's module installed."
             ) from error

@@ -1,7 +1,9 @@
 """Gangs on devices of their own, each running one trial at a time."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import ray
 
@@ -11,24 +13,26 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.run import Checkpoint, Report, Run, Step
 from autotune.schema.units import counted
 from autotune.workers.flight import Flight
-from autotune.workers.gang import Gang, device_resource
+from autotune.workers.gang import Gang, WorkerLost, device_resource
 from autotune.workers.interrupts import POLL_S, interruptible, raise_if_interrupted
 
 SPARE_GANG_WAIT_S = 2
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None] | None = None) -> None:
+        self._note = note
         self._idle: list[Gang] = []
         self._flights: dict[int, Flight] = {}
+        self._queue: deque[tuple[int, Run, float, Checkpoint | None]] = deque()  # trials whose gang was given up
 
     @property
     def has_idle_gang(self) -> bool:
-        return bool(self._idle)
+        return len(self._idle) > len(self._queue)
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights)
+        return bool(self._flights or self._queue)
 
     @property
     def idle_devices(self) -> int:
@@ -46,43 +50,90 @@ class Pool:
                 f"The Ray cluster did not have {counted(cluster.devices, 'device')} free within "
                 f"ray.start_timeout_s={start_timeout_s:g}. Other jobs hold them."
             )
-        for stage in (Gang.spawn, Gang.load, Gang.wait_until_warm):
+        try:
+            for stage in (Gang.spawn, Gang.load, Gang.wait_until_warm):
+                for gang in self._idle:
+                    stage(gang)
+        except WorkerLost:  # each gets new actors for its first run
             for gang in self._idle:
-                stage(gang)
+                gang.kill()
 
     def submit(self, number: int, run: Run, timeout_s: float, checkpoint: Checkpoint | None = None) -> None:
-        self._flights[number] = Flight(self._idle[-1], run, timeout_s, checkpoint)
-        self._idle.pop()
+        self._queue.append((number, run, timeout_s, checkpoint))
+        self._start_queued()
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
         """What happens to each trial, by its number, until one ends and its gang is free."""
+        self._start_queued()
         in_flight = len(self._flights)
         while in_flight and len(self._flights) == in_flight:
             yield from self._poll()
 
     def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
         """Runs of one device each, in another trainer, on all the idle devices. The time is for them all."""
-        return [flight.land() for flight in self._flown_alone(runs, entry, timeout_s)]
+        reports = zip(runs, self.reports_side_by_side(runs, entry, timeout_s), strict=True)
+        return [replace(Outcome.from_events(run, each.events), device_s=each.device_s) for run, each in reports]
 
     def reports_side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Report]:
         """The same, for a trainer that reports no steps."""
-        return [flight.report() for flight in self._flown_alone(runs, entry, timeout_s)]
+        end_s = time.monotonic() + timeout_s
+        reports = list(self._flown_alone(runs, entry, end_s))
+        spoilt = [index for index, each in enumerate(reports) if each.failure.of_machine and time.monotonic() < end_s]
+        for index, again in zip(spoilt, self._flown_alone([runs[each] for each in spoilt], entry, end_s), strict=True):
+            reports[index] = replace(again, device_s=reports[index].device_s + again.device_s)
+        return reports
 
     def report(self, run: Run, timeout_s: float) -> Report:
         """Of one such run on a whole gang."""
+        self._revive_idle()
         _fly([flight := Flight(self._idle[-1], run, timeout_s, None)])
         return flight.report()
 
-    def _flown_alone(self, runs: Sequence[Run], entry: str, timeout_s: float) -> Iterator[Flight]:
-        end_s, seats = time.monotonic() + timeout_s, [gang for gang in self._idle for _ in range(gang.size)]
-        while wave := list(zip(runs, seats, strict=False)):
+    def _start_queued(self) -> None:
+        while self._queue and self._idle:
+            if self._keeps(gang := self._idle[-1]):
+                number, run, timeout_s, checkpoint = self._queue[0]
+                try:
+                    self._flights[number] = Flight(gang, run, timeout_s, checkpoint)
+                except WorkerLost:  # in the moment since it answered
+                    continue
+                self._queue.popleft()
+                self._idle.pop()
+
+    def _revive_idle(self) -> None:
+        for gang in list(self._idle):
+            self._keeps(gang)
+
+    def _keeps(self, gang: Gang) -> bool:
+        """An idle gang that cannot be revived is given up, unless it is the last."""
+        others = len(self._idle) + len(self._flights) - 1
+        try:
+            try:
+                gang.revive(patient=not others)
+            except WorkerLost:
+                gang.revive(patient=not others)
+        except AutotuneError as error:
+            if not others:
+                raise AutotuneError(f"{error}\nRun the same command again to go on.") from error
+            self._idle.remove(gang)
+            gang.release()
+            if self._note:
+                self._note(f"{error} Going on with {counted(others, 'gang')}.")
+            return False
+        return True
+
+    def _flown_alone(self, runs: Sequence[Run], entry: str, end_s: float) -> Iterator[Report]:
+        while runs:
+            self._revive_idle()
+            wave = list(zip(runs, (gang for gang in self._idle for _ in range(gang.size)), strict=False))
+            assert wave, "no gang is idle"
             flights, left_s = [], end_s - time.monotonic()
             for gang in self._idle:
                 its = [run for run, seat in wave if seat is gang]
                 streams = gang.start_alone(its, entry) if its else []
                 flights += [Flight(gang, run, left_s, None, each) for run, each in zip(its, streams, strict=True)]
             _fly(flights)  # one that crashed would take its gang down as it lands, so all land together
-            yield from flights
+            yield from (flight.report() for flight in flights)
             runs = runs[len(wave) :]
 
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:

@@ -1,6 +1,6 @@
 """The way into this package. Importing it does not import Ray, which must first find its environment set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -25,14 +25,16 @@ def joined(request: Request) -> Iterator[list[int]]:
 
 
 @contextmanager
-def warm_pool(request: Request, gangs: int, of: Cluster | None = None) -> Iterator["Pool"]:
+def warm_pool(
+    request: Request, gangs: int, of: Cluster | None = None, note: Callable[[str], None] | None = None
+) -> Iterator["Pool"]:
     """A pool of at least one gang and at most so many, ready to train. `of` is a gang's devices, if not the job's."""
     cluster = of or request.problem.cluster
     prepare_environment(request.ray.address, cluster.platform)
     from autotune.workers.pool import Pool
 
     with connected(request.ray, cluster, gangs) as ours:
-        pool = Pool()
+        pool = Pool(note)
         try:
             with remembering_interrupts():
                 pool.grow(cluster, request.trainer.entry, gangs, request.ray.start_timeout_s)

@@ -142,3 +142,13 @@ def test_the_deepspeed_example(here):
         log = (here / trial["log"]).read_text()
         assert f"micro_step={4 * trial['accumulation_steps']}/global_step=4" in log
         assert ("ZeRO stage 3" in log) == (trial["recipe"]["zero"] == 3)
+
+
+def test_a_sweep_is_reported_and_exported_without_its_text_and_with_its_switches(here):
+    (here / "text.txt").write_text("some words")
+    words = [*JOB, SCRIPT, "recipe.micro_batch=8", "recipe.extra.mode=slow,fast", "job.data=text.txt"]
+    swept(*words, "search.repeats=0", "out=out")
+    (here / "text.txt").unlink()
+    autotune("report", "out")
+    exported = json.loads(autotune("export", "out", "--to", "deepspeed", "--json").stdout)
+    assert any("mode=fast" in warning for warning in exported["warnings"])

@@ -73,10 +73,10 @@ def test_labels_and_measurements_change_no_prediction(predicted):
 
 
 def test_a_measurement_that_is_no_figure_is_not_scored_and_its_row_is_still_priced(predicted):
-    outcomes = [{"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"}, {"step_time_s": "1,5"}]
+    outcomes = [{"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"}, {"step_time_s": "1,500"}]
     rows, score = predicted(as_csv(*(ROW | outcome for outcome in outcomes)))
     assert speed(rows[0]) == speed(rows[1]) > 0
-    assert "Not scored: a measurement in 1 row. step_time_s=1,5 is not a number" in score
+    assert "Not scored: a measurement in 1 row. step_time_s=1,500 is not a number" in score
     assert "Throughput" not in score
 
 
@@ -124,7 +124,7 @@ def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
         ({"dp": "4"}, "must be devices=8"),
         ({"micro_batch": "3"}, "must divide global_batch=64"),
         ({"layers": ""}, "model.layers must be set"),
-        ({"seq_len": "4,096"}, "seq_len=4,096 is not valid"),
+        ({"seq_len": "40,96"}, "seq_len=40,96 is not valid"),
         ({"precision": "nvfp4"}, "does not run precision=nvfp4"),
         ({"recompute": "some"}, "recompute=some is not valid"),
         ({"ep": "2"}, "must divide experts=0"),

@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from support.browser import opened
-from support.commands import SMALL, autotune, running, still_running
+from support.commands import SMALL, STAND_IN_SWEEP, autotune, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
 ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
@@ -154,18 +154,6 @@ def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
     assert "Every trial ran out of memory" in done.stderr
 
 
-STAND_IN_SWEEP = [
-    "sweep",
-    *SMALL,
-    "cluster.devices=1",
-    "parallelism=none",
-    "memory=none",
-    "search.concurrency=1",
-    "search.sampler=grid",
-    "--json",
-]
-
-
 def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -203,13 +191,10 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
                 process.send_signal(stop)
         if stop == signal.SIGKILL:
             assert workers
-            assert still_running(workers) == []
-            for process in filter(lambda process: process.is_running(), started):
-                process.kill()  # Ray's agents would take a minute to notice
         else:
             assert sweep.wait(60) == 130
             assert json.load(sweep.stdout)["best"]["number"] == 0
-            assert still_running(started) == []
+        assert still_running(started) == []
 
     (here / "wait").unlink()
     trials = json.loads(autotune(*words, env=environment).stdout)["trials"]

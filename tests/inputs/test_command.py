@@ -23,6 +23,7 @@ def request_for(template, words=""):
         ("run {zero} {extra.n}", "recipe.extra.n=8,2", {"zero", "extra.n"}),
         ("run {config}", "framework=deepspeed recipe.offload=none", {"micro_batch", "zero"}),
         ("run {config} {recompute}", "framework=deepspeed recipe.offload=none", {"micro_batch", "zero", "recompute"}),
+        ("MAX_TOKENS=8 run {zero:--fsdp} {compile:-c}", "recipe.zero=0,3", {"zero", "compile"}),
         ("run", "", set()),
     ],
 )
@@ -65,6 +66,10 @@ def test_the_rest_is_as_the_baseline_has_it():
         ("run {recipe}", "ray.address=auto", "takes no"),
         ("run {recipe}", "model.layers=2,4", "takes no"),
         ("run {recipe}", "trainer=full", "need trainer=command"),
+        ("run {zero:--fsdp}", "", "several values of recipe.zero would run alike"),
+        ("run {zero:--fsdp}", "recipe.zero=0,3 baseline.zero=2", "would run alike"),
+        ("run {extra.n:--many}", "recipe.extra.n=1,2", "would run alike"),
+        ("HF_TOKEN=abc run", "", "sets HF_TOKEN"),
         ("null", "recipe.extra.n=1,2", "needs trainer=command"),
     ],
 )
@@ -112,3 +117,17 @@ def test_a_formula_is_guarded_and_read_back(text):
 @pytest.mark.parametrize("text", ["gpt2", "a=b", "'tis", ""])
 def test_other_text_is_left_alone(text):
     assert as_text(text) == from_text(text) == text
+
+
+@pytest.mark.parametrize(("more", "warned"), [("", True), ("{accumulation_steps}", False), ("{recipe}", False)])
+def test_a_micro_batch_that_may_change_the_global_batch_is_warned_of(more, warned):
+    assert (
+        any("every speed will be wrong" in note for note in request_for(f"run {{micro_batch}} {more}").notes) == warned
+    )
+
+
+@pytest.mark.parametrize(("words", "global_batch"), [("", 48), ("baseline.tp=2", 24), ("job.global_batch=16", 16)])
+def test_deepspeeds_global_batch_follows_from_its_accumulation(here, words, global_batch):
+    (here / "ds.json").write_text('{"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}')
+    request = request_for("run {recipe}", f"cluster.devices=8 baseline=ds.json {words}")
+    assert (request.problem.job.global_batch, request.baseline.micro_batch) == (global_batch, 2)

@@ -64,7 +64,7 @@ def test_dropout_is_not_dropped_silently(here):
         (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": -1}), "greater than 0"),
         ('{\n"model_type": }', "line 2"),
         ("[1]", "must hold keys"),
-        ("[" * 100_000, "not a valid config"),
+        ("[" * 100_000, "nested more than 32 deep"),
     ],
     ids=lambda value: value[-30:],
 )

@@ -1,8 +1,10 @@
 """The mirror, against a real MLflow store and a real server."""
 
+import select
 import shutil
 import socket
 
+import psutil
 import pytest
 
 from autotune.inputs.request import load_request
@@ -12,6 +14,7 @@ from autotune.results.tracking import Tracking
 from autotune.results.ui_server import choose_port, ui_server
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
+from support.commands import still_running
 from support.outcomes import make_result, make_trial, measured
 
 TRIALS = (
@@ -79,6 +82,62 @@ def test_a_server_that_is_down_warns_once_and_is_filled_in_later(tmp_path, monke
         assert mirror_sweep(TRIALS) == []
         assert len(stored_runs()[2]) == len(TRIALS)
     assert not (tmp_path / "sweeps/mlflow.db").exists()
+
+
+@pytest.mark.heavy
+def test_a_server_that_dies_midway_warns_once_and_is_filled_in_when_it_is_back(here, monkeypatch):
+    port, store = choose_port(0), Tracking(f"sqlite:///{here}/server.db", embedded=False)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    request, warnings = load_request([]), []
+    with open_folder(request) as folder:
+        result, mirror = make_result(request, folder.path, TRIALS), Mirror(request, folder, warnings.append)
+        with ui_server(store, port) as server:
+            mirror.log_trials(result.trials[:1])
+            assert len(stored_runs()[2]) == 1
+            processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+            for process in processes:
+                process.kill()
+            assert still_running(processes) == []
+        mirror.log_trials(result.trials[:2])
+        mirror.log_trials(result.trials)
+        assert len(warnings) == 1
+        with ui_server(store, port):
+            mirror.log_result(result)
+            assert [run.info.run_name[:2] for run in stored_runs()[2]] == ["00", "01", "02"]
+    assert len(warnings) == 1
+
+
+def test_a_server_that_never_answers_is_asked_twice_in_a_whole_sweep(here, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        [warning] = mirror_sweep(TRIALS)
+        assert "timed out" in warning or "timeout" in warning
+        calls = 0
+        while select.select([silent], [], [], 0)[0]:
+            silent.accept()[0].close()
+            calls += 1
+    assert calls == 2
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "http://me:hunter2@127.0.0.1:{port}",
+        "http://hunter2@127.0.0.1:{port}",
+        "http://me:hunter2%2Fx@127.0.0.1:{port}",
+        "http://127.0.0.1:hunter2/x y@127.0.0.1:{port}",
+        "http://127.0.0.1:{port}?token=hunter2",
+        "postgresql://me:hunter2@127.0.0.1:{port}/runs",
+        "unknown://me:hunter2/x@127.0.0.1:{port}",
+    ],
+)
+def test_credentials_reach_no_message_and_no_file(here, monkeypatch, capfd, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri.format(port=choose_port(0)))
+    [warning] = mirror_sweep(TRIALS)
+    assert "127.0.0.1" in warning
+    assert "hunter2" not in warning + "".join(capfd.readouterr())
+    assert not [path for path in here.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
 def test_a_port_that_is_taken_is_refused():

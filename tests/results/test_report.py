@@ -94,6 +94,35 @@ def test_a_choice_is_measured_by_the_trial_that_differs_in_it_alone_and_otherwis
     assert priced.speed_gain == pytest.approx(now_s / then_s - 1)
 
 
+def test_a_recipe_that_ran_out_of_memory_is_not_recommended():
+    words = "model=gpt2 cluster=h100 cluster.devices=2 job.global_batch=16 search.repeats=0"
+    trials = [make_trial(0, timed(1, 50), precision="bf16")]
+    assert "a larger one fits" in sweep_page(result_of(trials, words)).html()
+    trials.append(make_trial(1, Outcome(status="oom"), precision="bf16", micro_batch=4))
+    texts = Dom(sweep_page(result_of(trials, words)).html()).texts
+    assert not [text for text in texts if "a larger one fits" in text]
+    assert "oom, trial 1" in texts
+
+
+def test_a_choices_peak_has_its_own_evidence():
+    unlogged = [
+        replace(each, outcome=replace(each.outcome, figures=replace(each.outcome.figures, memory_evidence="predicted")))
+        for each in (TRIALS[0], TRIALS[3])
+    ]
+    assert [effect.evidence for effect in effects(result_of(unlogged))] == ["measured/predicted"]
+
+
+def test_a_sweep_that_is_a_test_has_no_winner_anywhere():
+    texts = Dom(sweep_page(result_of(words=f"{WORDS} search.must_pass=true")).html()).texts
+    assert {"Failed", "5 of 6 trials finished"} <= {*texts}
+    assert "winner" not in texts
+
+
+def test_a_winner_by_memory_is_said_to_be_one():
+    result = result_of(words=f"{WORDS} search.objective=memory baseline.micro_batch=4")
+    assert {"Objective", "0.25x", "the speed of your recipe"} <= {*Dom(sweep_page(result).html()).texts}
+
+
 def test_the_prior_is_not_credited_with_a_lead_that_it_did_not_expect():
     assert "saves" in why_it_wins(result_of())
     surprise = [TRIALS[0], make_trial(1, timed(1, 40), recompute="full")]

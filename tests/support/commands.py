@@ -20,6 +20,16 @@ SMALL = [
     "job.global_batch=8",
     "trainer.steps=4",
 ]
+STAND_IN_SWEEP = [
+    "sweep",
+    *SMALL,
+    "cluster.devices=1",
+    "parallelism=none",
+    "memory=none",
+    "search.concurrency=1",
+    "search.sampler=grid",
+    "--json",
+]
 
 
 def autotune(*words, status=0, **options):

@@ -103,3 +103,20 @@ def made_up_gate(run, rank):
     for event in made_up_steps(run, rank):
         loss = 1 + 0.01 * run.problem.job.seed + 0.5 * (precision == "mxfp4")
         yield replace(event, loss=loss + 1 / event.number) if isinstance(event, Step) else event
+
+
+def troubled_once(run, rank):
+    """Each run leaves a file in the folder named by TROUBLE or its text. The first at micro_batch=2, 4 and 8 fails."""
+    folder, size = Path(os.environ.get("TROUBLE") or run.text), run.recipe.micro_batch
+    earlier = len(list(folder.glob(f"{size}-*")))
+    (folder / f"{size}-{earlier}").write_text(str(os.getpid()))
+    if size == 8 and not earlier:
+        raise RuntimeError("Connection closed by peer [127.0.0.1]:1234")
+    if size in (2, 4) and not earlier:
+        os.kill(os.getpid(), signal.SIGKILL if size == 2 else signal.SIGSTOP)
+    yield from made_up_steps(run, rank)
+
+
+def has_a_bug(run, rank):
+    raise ValueError(f"no tokenizer in process {os.getpid()}")
+    yield

@@ -1,6 +1,8 @@
 """Placement on a Ray cluster of two nodes, each with two CPUs and two logical GPUs."""
 
 import json
+import time
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -11,6 +13,7 @@ from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.workers.connection import prepare_environment
+from autotune.workers.retries import Retrying
 from autotune.workers.start import warm_pool
 from support.problems import make_problem, make_run
 
@@ -19,8 +22,8 @@ pytestmark = pytest.mark.heavy
 STAND_IN = "trainer.entry=support.trainers.reports_its_place"
 
 
-@pytest.fixture(scope="module")
-def address():
+@contextmanager
+def two_nodes():
     prepare_environment(None)
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
@@ -31,8 +34,16 @@ def address():
             cluster.add_node(
                 num_cpus=2, num_gpus=2, resources={"TPU": 0}, include_dashboard=False, object_store_memory=2**27
             )
-    yield cluster.address
-    cluster.shutdown()
+    try:
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def address():
+    with two_nodes() as cluster:
+        yield cluster.address
 
 
 def request_on(address, words):
@@ -93,3 +104,40 @@ def test_a_trainer_that_cannot_be_imported_is_named(address):
     request = request_on(address, "cluster=cpu trainer.entry=no_such_module.train")
     with pytest.raises(AutotuneError, match=r"ModuleNotFoundError.*no_such_module"), warm_pool(request, gangs=1):
         pass
+
+
+def wait_for_ranks(folder, ranks):
+    end_s = time.monotonic() + 120
+    while len(list(folder.iterdir())) < ranks:
+        assert time.monotonic() < end_s
+        time.sleep(0.1)
+
+
+def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
+    notes = []
+    with two_nodes() as cluster:
+        request = request_on(cluster.address, f"cluster=h100 cluster.devices=2 job.seed=5 {STAND_IN}")
+        with warm_pool(request, gangs=2, note=notes.append) as pool:
+            trials = Retrying(pool, float, notes.append)
+            for number in range(2):
+                trials.submit(number, replace(request.run(Recipe()), text=str(tmp_path)), timeout_s=300)
+            wait_for_ranks(tmp_path, 4)
+            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+            (tmp_path / "go on").touch()
+            outcomes = dict(list(trials.updates())[-1] for _ in range(2))
+            assert (pool.busy, pool.idle_devices) == (False, 2)
+    assert {number: outcome.status for number, outcome in outcomes.items()} == {0: "ok", 1: "ok"}
+    assert ["runs again" in notes[0], "Going on with 1 gang." in notes[1]] == [True, True]
+
+
+def test_a_gang_that_loses_a_node_with_no_other_to_take_its_place_is_an_error_and_no_outcome(tmp_path):
+    with two_nodes() as cluster:
+        words = f"cluster=h100 cluster.devices=4 cluster.devices_per_node=2 job.seed=5 {STAND_IN}"
+        request = request_on(cluster.address, f"{words} ray.start_timeout_s=45")
+        with warm_pool(request, gangs=1) as pool:
+            trials = Retrying(pool, float, print)
+            trials.submit(0, replace(request.run(Recipe()), text=str(tmp_path)), timeout_s=300)
+            wait_for_ranks(tmp_path, 4)
+            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+            with pytest.raises(AutotuneError, match="A node has left the Ray cluster"):
+                list(trials.updates())

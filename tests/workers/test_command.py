@@ -160,6 +160,8 @@ def test_noise_in_a_log_is_passed_over(here):
         ("steps(1, 2)", "failed", "Let it run trainer.steps steps"),
         ("steps(1, 2, 3)", "ok", ""),
         ("steps(1, 2, 3, 4, 5); sys.exit('no room for the checkpoint')", "ok", ""),
+        ("print('OutOfMemoryError: out of resource: triton_mm'); sys.exit(3)", "failed", "status 3"),
+        ("steps(1, 2, 3, loss=1); steps(3, loss=float('nan'))", "rejected", "not finite"),
         ("steps(1, 2, 3, 4, 5, loss=float('nan'))", "rejected", "not finite"),
     ],
 )
@@ -271,3 +273,20 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer(here):
     outcome = outcome_of(here, code, "cluster=cpu", launcher="HF_HUB_OFFLINE=1 {python}", arguments="{scratch}")
     assert (outcome.status, len(outcome.steps), outcome.figures.evidence) == ("ok", 5, "measured")
     assert (here / outcome.launched.log).read_text().partition('"step": 2,')[0].count("a forward pass") == 6
+
+
+@pytest.mark.parametrize(
+    ("code", "of_machine"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", True),
+        ("sys.exit('torch.distributed.DistBackendError: NCCL error: remote process exited')", True),
+        ("sys.exit('srun: error: Node failure on n7')", True),
+        ("steps(1, 2, step_time_s=0.01); time.sleep(600)", True),
+        ("steps(1, 2, step_time_s=100); time.sleep(600)", False),
+        ("time.sleep(600)", False),
+        ("sys.exit('ValueError: no tokenizer\\nRuntimeError: Connection closed by peer')", False),
+        (f"print({OOM!r}); os.kill(os.getpid(), signal.SIGKILL)", False),
+    ],
+)
+def test_which_endings_may_be_the_machines_fault(here, code, of_machine):
+    assert outcome_of(here, code, timeout_s=3 if "sleep" in code else 120).of_machine == of_machine

@@ -1,6 +1,7 @@
 """Real faults in the real trainer, on the embedded Ray instance."""
 
 import ipaddress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -73,6 +74,8 @@ def test_a_fault_on_one_rank_is_that_trials_outcome_and_the_next_trial_runs(pool
     outcome = train(pool, seed=fault, timeout_s=3 if fault == trainers.HANGS else 120)
     assert (outcome.status, outcome.figures) == (status, None)
     assert message in outcome.message
+    if fault != trainers.HANGS:  # whether that looks like a stall depends on how long the first step took
+        assert outcome.of_machine == (fault == trainers.DIES)
     assert train(pool).status == "ok"
     assert len(actor_pids()) == 2
 
@@ -87,6 +90,13 @@ def test_a_hang_after_the_last_step_does_not_lose_the_trial(pool, monkeypatch):
     monkeypatch.setattr("autotune.workers.flight.TEARDOWN_GRACE_S", 1)
     assert train(pool, seed=trainers.HANGS_IN_TEARDOWN).status == "ok"
     assert train(pool).status == "ok"
+
+
+def test_a_run_of_one_device_whose_rank_is_lost_runs_again(pool, tmp_path):
+    runs = [replace(make_run(make_problem(devices=1), micro_batch=size), text=str(tmp_path)) for size in (1, 2)]
+    outcomes = pool.side_by_side(runs, "support.trainers.troubled_once", timeout_s=300)
+    assert [outcome.status for outcome in outcomes] == ["ok", "ok"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["1-0", "2-0", "2-1"]
 
 
 def test_an_actor_that_died_while_idle_is_not_the_next_recipes_fault(pool):

@@ -48,10 +48,11 @@ def speed_against_memory(
     name, unit = size_unit(limit_bytes)
     limit, peaks = limit_bytes / unit, [point.x / unit for point in points]
     whole_height = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    low, high = 0.85 * min(limit, *peaks), 1.06 * max(limit, *peaks)
     steps = _line([(point.x / unit, point.y) for point in front], "Pareto front", shape="hv")
     return _figure(
         [steps, *_markers(points, x_unit=unit)],
-        {"title": f"peak memory, {name}", "range": [0.85 * min(limit, *peaks), 1.06 * max(limit, *peaks)]},
+        {"title": f"peak memory, {name}", "range": [low - 0.03 * (high - low), high]},
         _speed_axis(points),
         shapes=[
             {"type": "rect", "x0": most_bytes / unit, "x1": limit, "fillcolor": "#fbe9e7", "line": {"width": 0}}

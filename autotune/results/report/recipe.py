@@ -1,14 +1,15 @@
 """What the prior says of one recipe, on the page of a sweep or of a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from autotune.priors.account import account_of
-from autotune.priors.findings import findings_of
+from autotune.priors.findings import Finding, findings_of
 from autotune.prose.reasons import TIME_NAMES
 from autotune.results.report import charts
 from autotune.results.report.page import Block, Chart, Lines
+from autotune.schema.outcome import Trial
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import Recipe, as_typed
 from autotune.schema.units import format_bytes, format_seconds
 
 
@@ -36,8 +37,17 @@ def breakdown(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Block]:
     ]
 
 
-def findings(problem: Problem, recipe: Recipe) -> list[Block]:
-    lines = [(finding.rule, finding.message) for finding in findings_of(problem, recipe)]
+def findings(problem: Problem, recipe: Recipe, trials: Sequence[Trial] = ()) -> list[Block]:
+    alike = [trial for trial in trials if trial.model == problem.model]
+    found = (each for each in findings_of(problem, recipe) if not any(_overrules(one, each, recipe) for one in alike))
+    lines = [(finding.rule, finding.message) for finding in found]
     if not lines:
-        return [Lines([("None", "no sizing rule has a fix that is predicted to gain and to fit")])]
+        return [Lines([("None", "no sizing rule has an untried fix that is predicted to gain and to fit")])]
     return [Lines([*lines, ("", "Each gain is predicted, and for that fix alone. A trial overrules it.")])]
+
+
+def _overrules(trial: Trial, finding: Finding, recipe: Recipe) -> bool:
+    """It ran that fix, or ran out of memory with other values of the same fields."""
+    changes = {f"recipe.{field}": as_typed(value) for field, value in trial.recipe.changes_from(recipe).items()}
+    fix = dict(each.split("=", 1) for each in finding.fix)
+    return changes == fix or (trial.outcome.status == "oom" and changes.keys() == fix.keys())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from autotune.export.launch import LAUNCH, launch_script
 from autotune.export.targets import TARGETS, why_not_exported
@@ -16,6 +17,7 @@ from autotune.results.report.page import Block, Cell, Commands, Lines, Page, Row
 from autotune.results.report.recipe import breakdown, findings
 from autotune.results.report.trials import finalists_table, prediction_charts, search_charts, trials_table
 from autotune.schema.outcome import Trial, standing
+from autotune.schema.request import SearchSettings
 from autotune.schema.result import CONFIDENCE, SweepResult, Verdict, figures_of
 from autotune.schema.units import counted, format_bytes, format_seconds
 
@@ -24,14 +26,17 @@ KICKERS = {"winner": "Winner", "tie": "Winner, in a tie", "keep_yours": "Keep yo
 
 def sweep_page(result: SweepResult) -> Page:
     """A sweep that is a test has no winner to show."""
-    verdict = None if result.request.search.must_pass else result.verdict
-    best, finished = verdict and verdict.best.trial, counted(len(result.ranked), "trial")
+    is_test = result.request.search.must_pass
+    result = replace(result, verdict=None) if is_test else result
+    verdict, best, count = result.verdict, result.best, counted(len(standing(result.trials)), "trial")
+    no_winner = ("Failed" if result.failed else "Passed so far") if is_test else "No winner"
+    no_winner = no_winner.removesuffix(" so far") if result.stop_reason == "exhausted" else no_winner
     recipes = {"winner": best, "baseline": result.baseline if best and result.baseline != best else None}
     shown = {kind: (result.problem_of(trial), trial.recipe) for kind, trial in recipes.items() if trial}
     return Page(
-        subject=f"{describe(result.problem)}, in {result.problem.framework.name}.",
-        kicker=f"{KICKERS[verdict.kind]}: trial {verdict.best.trial.number}" if verdict else "No winner",
-        headline=result.label(best) if best else f"{finished} of {len(standing(result.trials))} finished",
+        subject=f"{describe(result.problem_of(best) if best else result.problem)}, in {result.problem.framework.name}.",
+        kicker=f"{KICKERS[verdict.kind]}: trial {verdict.best.trial.number}" if verdict else no_winner,
+        headline=result.label(best) if best else f"{len(result.ranked)} of {count} finished",
         tiles=list(_tiles(result, verdict)) if verdict else [],
         sections={
             "Why it wins" if verdict else "What happened": [Lines(list(_reasons(result, verdict)))],
@@ -40,7 +45,7 @@ def sweep_page(result: SweepResult) -> Page:
             "Which choices mattered": _choices(result) if best else [],
             "Where time and memory go": breakdown(shown) if best else [],
             "Predicted against measured": prediction_charts(result),
-            "Sizing findings": findings(result.problem_of(best), best.recipe) if best else [],
+            "Sizing findings": findings(result.problem_of(best), best.recipe, result.trials) if best else [],
             "Precision gate": _gate(result),
             "Not searched or tested": [Lines([*unsearched_lines(result), *untested_lines(result)])],
             "Finals": [finalists_table(result, verdict)] if verdict and verdict.best.repeats else [],
@@ -56,9 +61,8 @@ def _tiles(result: SweepResult, verdict: Verdict) -> Iterator[Tile]:
     if result.speedup and result.baseline and result.baseline != result.best:
         bounds = verdict.speedup_interval
         detail = figures.time_evidence + (f", {bounds[0]:.2f}-{bounds[1]:.2f} at {CONFIDENCE:.0%}" if bounds else "")
-        yield Tile(
-            f"{result.speedup:.2f}x", f"over {'your recipe' if result.request.baseline else 'the baseline'}", detail
-        )
+        whose = "your recipe" if result.request.baseline else "the baseline"
+        yield Tile(f"{result.speedup:.2f}x", f"{'over' if result.speedup >= 1 else 'the speed of'} {whose}", detail)
     yield Tile(
         format_bytes(figures.peak_bytes), f"peak, of {format_bytes(cluster.memory_bytes)}", figures.memory_evidence
     )
@@ -72,7 +76,10 @@ def _reasons(result: SweepResult, verdict: Verdict | None) -> Iterator[tuple[str
         yield from others
         if why := why_it_wins(result):
             yield "Why", why
-    yield "Search", stop_line(result)
+    if (objective := result.request.search.objective) != SearchSettings.objective:
+        yield "Objective", ", then ".join(objective)
+    so_far = f"Not finished: {counted(len(standing(result.trials)), 'trial')} so far."  # it may still be running
+    yield "Search", so_far if result.stop_reason == "interrupted" else stop_line(result)
     yield from closing_lines(result)
 
 
@@ -94,9 +101,11 @@ def _choices(result: SweepResult) -> list[Block]:
                 Cell(each.setting),
                 Cell(each.value),
                 Cell(each.other),
-                Cell(f"{each.speed_gain:+.1%}", each.speed_gain),
-                Cell(f"{each.peak_gain:+.1%}", each.peak_gain),
-                Cell(each.evidence + f", trial {each.trial}" * (each.trial is not None)),
+                *(
+                    Cell("") if each.failure else Cell(f"{gain:+.1%}", gain)
+                    for gain in (each.speed_gain, each.peak_gain)
+                ),
+                Cell((each.failure or each.evidence) + f", trial {each.trial}" * (each.trial is not None)),
                 Cell("trial {}, {:+.1%}".format(*best), best[1])
                 if (best := each.fastest_with_it)
                 else Cell("none finished"),

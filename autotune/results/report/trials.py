@@ -38,7 +38,9 @@ def search_charts(result: SweepResult) -> list[Block]:
         ),
         Chart(
             "Best so far",
-            "The line follows the fastest first run that leaves that much free. The finals settle close ones.",
+            "The line follows the fastest first run that leaves that much free."
+            + " The finals settle close ones." * bool(result.repeats)
+            + " The winner is chosen by memory, and not by speed." * request.search.seeks_memory,
             charts.best_so_far(
                 [_point(result, each, each.number, _speed(each)) for each in trials],
                 [*best, *((last, speed) for _, speed in best[-1:])],
@@ -103,7 +105,8 @@ def _row(result: SweepResult, trial: Trial) -> Row:
     else:
         texts[0] = ""  # its status, which has a column of its own here
     is_winner = result.best is not None and result.best.number == trial.number
-    remarks = ", ".join(filter(None, ["winner" * is_winner, remarks_on(result, trial)]))
+    cases = (each.name for each in result.request.cases if (each.model, each.recipe) == (trial.model, trial.recipe))
+    remarks = ", ".join(filter(None, [*cases, "winner" * is_winner, remarks_on(result, trial)]))
     log = f"Log: {outcome.launched.log}" if outcome.launched and not figures else ""
     cells = [
         Cell(str(trial.number), trial.number),

@@ -17,6 +17,7 @@ from autotune.schema.template import Command
 from autotune.workers.command import keeper
 from autotune.workers.command.endings import Ending
 from autotune.workers.command.steps import LoggedSteps
+from autotune.workers.retries import has_stalled
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 LONGEST_LINE = 2**14  # bytes; a longer one is read in parts
@@ -40,6 +41,7 @@ class Job:
         self._unfinished_line = b""
         self._pruned = self._stopped = False
         self._start_s = self._quiet_s = time.monotonic()  # the second is the last time without an OOM in view
+        self._stepped_s = self._start_s
         with log.open("ab") as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", keeper.__file__, *command.words],
@@ -105,7 +107,8 @@ class Job:
         has_a_time = any(not step.warmup for step in self._steps)
         if self._has_all_steps or self._pruned or (exit_status == 0 and has_a_time and not self._ending.oom):
             return None
-        return self._ending.failure(exit_status, self._timeout_s, len(self._steps))
+        stalled = has_stalled(self._steps, self._start_s + self._timeout_s - self._stepped_s)
+        return self._ending.failure(exit_status, self._timeout_s, len(self._steps), stalled=stalled)
 
     def _with_the_peak(self, outcome: Outcome, problem: Problem) -> Outcome:
         """The peak is reserved memory. What the log lacks of it is the prior's."""
@@ -140,7 +143,7 @@ class Job:
         if self._logged.read(line):
             self._steps = self._logged.steps
         if len(self._steps) > known:
-            self._ending = self._new_ending()
+            self._ending, self._stepped_s = self._new_ending(), time.monotonic()
         self._ending.read(line)
 
     def _new_ending(self) -> Ending:

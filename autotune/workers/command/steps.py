@@ -81,7 +81,8 @@ class LoggedSteps:
         number = reading.get("step", len(self._by_number))
         earlier = self._by_number.get(number, reading)
         slowest_s = max(earlier["step_time_s"], reading["step_time_s"])
-        self._by_number[number] = reading | earlier | {"step_time_s": slowest_s}
+        diverged = {"loss": loss} if not math.isfinite(loss := reading.get("loss", 0)) else {}
+        self._by_number[number] = reading | earlier | diverged | {"step_time_s": slowest_s}
 
     @property
     def steps(self) -> list[Step]:

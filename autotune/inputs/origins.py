@@ -1,0 +1,36 @@
+"""Say which file a refused setting came from."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import yaml
+
+from autotune.inputs.files import line_of, user_path
+from autotune.inputs.overrides import Overrides
+from autotune.schema.errors import BadInput
+
+
+@contextmanager
+def naming_files(overrides: Overrides) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        setting = re.match(r"(\w+)\.(\w+)[ =]", str(error))
+        if setting and ".".join(setting.groups()) not in overrides.values:
+            with suppress(OSError, ValueError, yaml.YAMLError):
+                if origin := _origin(overrides, setting[1], setting[2]):
+                    raise BadInput(f"{origin}: {error}") from error
+        raise
+
+
+def _origin(overrides: Overrides, section: str, key: str) -> str | None:
+    if overrides.saved:
+        line = line_of(overrides.saved, [section, key])
+        return f"{overrides.saved}, line {line}" if line else None
+    named = overrides.groups.get(section, "")
+    if section == "model" and ("/" in named or named.endswith(".json")):
+        return named  # under another name, so the line is not known
+    if section == "cluster" and (path := user_path(named)).is_file() and (line := line_of(path, [key])):
+        return f"{named}, line {line}"
+    return None

@@ -1,0 +1,61 @@
+"""How busy the driver keeps 64 workers, whose trials sleep: the share of their time that they spend in a trial.
+
+It counts from when the last worker begins its first trial until the last trial begins. Ray, the search, the study
+and MLflow are all real.
+
+.venv/bin/python scripts/benchmark_workers.py [--workers 64] [--trial-s 60] [--waves 3]
+"""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from autotune.schema.run import Event, Rank, Run, Started, Step
+
+SWEEP = (
+    "model=tiny cluster=cpu cluster.devices=1 cluster.memory=1GiB memory=all model.ffn_hidden=range(32,288,32) "
+    "trainer=full trainer.entry=benchmark_workers.sleeps search.tolerance=0 search.repeats=0 search.prune=false"
+)
+
+
+def sleeps(run: Run, rank: Rank) -> Iterator[Event]:
+    start_s, time_s = time.time(), float(os.environ["TRIAL_S"]) / run.steps
+    yield Started(device_name="stand-in", peak_flops_per_s=1e12)
+    for number in range(1, run.steps + 1):
+        time.sleep(time_s)
+        if number == run.steps:
+            Path(os.environ["SPANS"], uuid.uuid4().hex).write_text(f"{start_s} {time.time()}")
+        yield Step(number=number, loss=1, grad_norm=1, time_s=time_s, warmup=number == 1, peak_bytes=2**20)
+
+
+def main() -> None:
+    import autotune  # the workers import this file too, and need none of the driver
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workers", type=int, default=64)
+    parser.add_argument("--trial-s", type=float, default=60)
+    parser.add_argument("--waves", type=int, default=3)
+    arguments = parser.parse_args()
+    workers, trials = arguments.workers, arguments.workers * arguments.waves
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        (spans := Path(folder, "spans")).mkdir()
+        os.environ.update(TRIAL_S=str(arguments.trial_s), SPANS=str(spans), PYTHONPATH=str(Path(__file__).parent))
+        autotune.sweep(*SWEEP.split(), f"search.concurrency={workers}", f"search.trials={trials}")
+        spans_s = sorted(tuple(map(float, file.read_text().split())) for file in spans.iterdir())
+    assert len(spans_s) == trials, len(spans_s)
+    first_s, last_s = spans_s[workers - 1][0], spans_s[-1][0]
+    busy_s = sum(max(0, min(end_s, last_s) - max(start_s, first_s)) for start_s, end_s in spans_s)
+    print(
+        f"{workers} workers, {trials} trials of {arguments.trial_s:g} s: "
+        f"busy {busy_s / workers / (last_s - first_s):.1%} of the time. "
+        f"The first {workers} were handed out in {first_s - spans_s[0][0]:.1f} s."
+    )
+
+
+if __name__ == "__main__":
+    main()

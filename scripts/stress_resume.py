@@ -1,0 +1,105 @@
+"""Kill a real sweep's driver at random moments, and check that the same command loses and repeats nothing.
+
+.venv/bin/python scripts/stress_resume.py [--kills 20] [--seed 0]
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from autotune.results.mirror import TRIAL_TAG
+from autotune.results.tracking import EXPERIMENT, Tracking
+from autotune.search.study import read_study
+
+SWEEP = (
+    "sweep model=tiny cluster=cpu model.layers=2 model.hidden=32 model.heads=4 model.kv_heads=4 model.vocab=300 "
+    "model.ffn_hidden=64 job.seq_len=16 job.global_batch=8 trainer.steps=4 search.concurrency=1 search.tolerance=0 "
+    "recipe.compile=false out=out"
+)
+OUT, MARK = Path("out"), "AUTOTUNE_STRESS"
+FINISHED = re.compile(r"^trial (\d+): (?:ok|pruned)", re.MULTILINE)
+START_LINES = 4  # that a sweep prints before its first trial
+LEAVING_S = 10
+
+
+def check(holds: object, promise: str) -> None:
+    if not holds:
+        sys.exit(f"Broken: {promise}")
+
+
+def killed(command: list[str], chance: random.Random) -> str:
+    """A random while after a random line, so that start-up and trials are both hit on any machine. Returns its log."""
+    lines = chance.randrange(3 * START_LINES)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as driver:
+        assert driver.stderr
+        log = "".join(driver.stderr.readline() for _ in range(lines))
+        time.sleep(chance.uniform(0, 6 if lines <= START_LINES else 1))
+        driver.kill()
+        log += driver.stderr.read()
+    check(driver.returncode in (0, -9), f"the sweep resumes.\n{log}")
+    return log
+
+
+def wait_until_none_is_left() -> float:
+    start_s = time.monotonic()
+    while left := [
+        process.info["name"]
+        for process in psutil.process_iter(["environ", "name"])
+        if (process.info["environ"] or {}).get(MARK) == os.environ[MARK]
+    ]:
+        check(time.monotonic() < start_s + LEAVING_S, f"no process is left. There are {left}.")
+        time.sleep(0.1)
+    return time.monotonic() - start_s
+
+
+def check_the_records(announced: list[int], trials: int) -> None:
+    stored = read_study(OUT / "study.db")[0]
+    numbers = [trial.number for trial in stored]
+    check(len(set(announced)) == len(announced) and {*announced} <= {*numbers}, "no finished trial is lost.")
+    check(len({trial.recipe for trial in stored}) == len(stored) == trials, "each recipe is in the study once.")
+    check(all(trial.outcome.figures for trial in stored), "no kill is blamed on a recipe.")
+    listed = json.loads((OUT / "result.json").read_text())["trials"]
+    check([trial["number"] for trial in listed] == numbers, "result.json has each trial once.")
+    check(len(list(csv.DictReader((OUT / "runs.csv").read_text().splitlines()))) == trials, "runs.csv has each once.")
+    client = Tracking.from_environment().client()
+    runs = client.search_runs([each.experiment_id for each in client.search_experiments() if each.name == EXPERIMENT])
+    mirrored = sorted(int(run.data.tags.get(TRIAL_TAG, -1)) for run in runs)
+    check(mirrored == [-1, *numbers], "MLflow has one parent, and each trial once.")
+    check(all(run.info.status != "RUNNING" for run in runs), "every run in MLflow has ended.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    trials, chance, log, slowest_s = 2 * arguments.kills, random.Random(arguments.seed), "", 0.0
+    command = [sys.executable, "-m", "autotune", *SWEEP.split(), f"search.trials={trials}"]
+    os.environ[MARK] = uuid.uuid4().hex
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for kill in range(1, arguments.kills + 1):
+            log += killed(command, chance)
+            slowest_s = max(slowest_s, wait_until_none_is_left())
+            print(f"kill {kill}: {len(FINISHED.findall(log))} trials so far", flush=True)
+        last = subprocess.run(command, capture_output=True, text=True, check=False)
+        check(last.returncode == 0, f"the sweep resumes.\n{last.stderr}")
+        wait_until_none_is_left()
+        check_the_records([int(number) for number in FINISHED.findall(log + last.stderr)], trials)
+    print(f"All {trials} trials are in the study, the files and MLflow once. Processes left in {slowest_s:.1f} s.")
+
+
+if __name__ == "__main__":
+    main()
