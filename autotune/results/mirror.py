@@ -55,7 +55,7 @@ class Mirror:
             yield
         except Exception as error:  # whatever the store, its driver or the network raises
             if not self.failed:
-                reason = " ".join(without_credentials(f"at {self._tracking.uri} failed: {error}").split())
+                reason = " ".join(without_credentials(f"at {self._tracking.uri} failed: {_first_cause(error)}").split())
                 self._warn(
                     f"MLflow {reason[:300]}\nThe sweep goes on. The same command again fills in the missing runs."
                 )
@@ -212,6 +212,12 @@ class SweepRuns:
             ],
             tags=[RunTag(key, value) for key, value in tags.items() if value],
         )
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """MLflow wraps "timed out" in several hundred characters."""
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return _first_cause(cause) if cause else error
 
 
 def _measured(trial: Trial) -> dict[str, float]:

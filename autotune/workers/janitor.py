@@ -25,7 +25,7 @@ def watching(folder: str) -> Iterator[None]:
 @contextmanager
 def marking(folder: str) -> Iterator[None]:
     """The processes that start meanwhile, and their children, belong to the instance."""
-    os.environ[MARK] = folder
+    os.environ.update({MARK: folder, "SPT_NOENV": "1"})  # or Ray's agents write their titles over their environment
     try:
         yield
     finally:

@@ -112,7 +112,7 @@ def test_a_server_that_never_answers_is_asked_twice_in_a_whole_sweep(here, monke
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
         [warning] = mirror_sweep(TRIALS)
-        assert "timed out" in warning or "timeout" in warning
+        assert "timed out" in warning
         calls = 0
         while select.select([silent], [], [], 0)[0]:
             silent.accept()[0].close()

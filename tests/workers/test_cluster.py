@@ -119,14 +119,18 @@ def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
         request = request_on(cluster.address, f"cluster=h100 cluster.devices=2 job.seed=5 {STAND_IN}")
         with warm_pool(request, gangs=2, note=notes.append) as pool:
             trials = Retrying(pool, float, notes.append)
-            for number in range(2):
-                trials.submit(number, replace(request.run(Recipe()), text=str(tmp_path)), timeout_s=300)
+            run = replace(request.run(Recipe()), text=str(tmp_path))
+            for number in (0, 1):
+                trials.submit(number, run, timeout_s=300)
             wait_for_ranks(tmp_path, 4)
             cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
             (tmp_path / "go on").touch()
             outcomes = dict(list(trials.updates())[-1] for _ in range(2))
+            for number in (2, 3):  # one of them meets the stranded gang, if none has yet
+                trials.submit(number, run, timeout_s=300)
+            outcomes |= dict(list(trials.updates())[-1] for _ in range(2))
             assert (pool.busy, pool.idle_devices) == (False, 2)
-    assert {number: outcome.status for number, outcome in outcomes.items()} == {0: "ok", 1: "ok"}
+    assert {number: outcome.status for number, outcome in outcomes.items()} == dict.fromkeys(range(4), "ok")
     assert ["runs again" in notes[0], "Going on with 1 gang." in notes[1]] == [True, True]
 
 
