@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import csv
+import ctypes
 import json
 import os
 import random
@@ -14,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from pathlib import Path
 
 import psutil
@@ -28,7 +28,8 @@ SWEEP = (
     "model.ffn_hidden=64 job.seq_len=16 job.global_batch=8 trainer.steps=4 search.concurrency=1 search.tolerance=0 "
     "recipe.compile=false out=out"
 )
-OUT, MARK = Path("out"), "AUTOTUNE_STRESS"
+OUT = Path("out")
+PR_SET_CHILD_SUBREAPER = 36
 FINISHED = re.compile(r"^trial (\d+): (?:ok|pruned)", re.MULTILINE)
 START_LINES = 4  # that a sweep prints before its first trial
 LEAVING_S = 10
@@ -39,28 +40,28 @@ def check(holds: object, promise: str) -> None:
         sys.exit(f"Broken: {promise}")
 
 
-def killed(command: list[str], chance: random.Random) -> str:
-    """A random while after a random line, so that start-up and trials are both hit on any machine. Returns its log."""
+def killed(command: list[str], chance: random.Random) -> tuple[str, float]:
+    """A random while after a random line, so that start-up and trials are both hit on any machine.
+
+    Returns its log, and how long its processes took to leave.
+    """
     lines = chance.randrange(3 * START_LINES)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as driver:
         assert driver.stderr
         log = "".join(driver.stderr.readline() for _ in range(lines))
         time.sleep(chance.uniform(0, 6 if lines <= START_LINES else 1))
         driver.kill()
+        driver.wait()
+        leaving_s = wait_until_none_is_left()
         log += driver.stderr.read()
-    check(driver.returncode in (0, -9), f"the sweep resumes.\n{log}")
-    return log
+    check(driver.returncode == -9, f"the sweep runs until it is killed.\n{log}")
+    return log, leaving_s
 
 
 def wait_until_none_is_left() -> float:
     start_s = time.monotonic()
-    while left := [
-        process.info["name"]
-        for process in psutil.process_iter(["environ", "name"])
-        if (process.info["environ"] or {}).get(MARK) == os.environ[MARK]
-    ]:
+    while left := psutil.wait_procs(psutil.Process().children(), timeout=0.1)[1] or psutil.Process().children():
         check(time.monotonic() < start_s + LEAVING_S, f"no process is left. There are {left}.")
-        time.sleep(0.1)
     return time.monotonic() - start_s
 
 
@@ -85,14 +86,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    trials, chance, log, slowest_s = 2 * arguments.kills, random.Random(arguments.seed), "", 0.0
+    trials, chance, log, slowest_s = 4 * arguments.kills, random.Random(arguments.seed), "", 0.0
     command = [sys.executable, "-m", "autotune", *SWEEP.split(), f"search.trials={trials}"]
-    os.environ[MARK] = uuid.uuid4().hex
+    check(ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1) == 0, "orphans become children of this process.")
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for kill in range(1, arguments.kills + 1):
-            log += killed(command, chance)
-            slowest_s = max(slowest_s, wait_until_none_is_left())
+            its_log, leaving_s = killed(command, chance)
+            log, slowest_s = log + its_log, max(slowest_s, leaving_s)
             print(f"kill {kill}: {len(FINISHED.findall(log))} trials so far", flush=True)
         last = subprocess.run(command, capture_output=True, text=True, check=False)
         check(last.returncode == 0, f"the sweep resumes.\n{last.stderr}")

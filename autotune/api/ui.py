@@ -18,7 +18,7 @@ def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = No
     tracking = Tracking.from_environment()
     runs_table = _runs_table_path(tracking, sweep)
     if tracking.is_server:
-        on_link(without_credentials(tracking.uri).rstrip("/") + runs_table)
+        on_link(tracking.address + runs_table)
         return
     port = choose_port(port)
     with ui_server(tracking, port) as server:

@@ -44,7 +44,7 @@ def _read_file(path: Path) -> Imported:
 
 
 def with_its_batch(
-    baseline: dict[str, Any], job: dict[str, Any], devices: int
+    baseline: dict[str, Any], job: dict[str, Any], recipe: dict[str, Any], devices: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The two sections, where a file gave the accumulation steps and left the global batch to follow from them."""
     fields = dict(baseline)
@@ -53,11 +53,17 @@ def with_its_batch(
         return fields, job
     steps = convert("baseline.accumulation_steps", steps, int)
     sizes = {
-        name: convert(f"baseline.{name}", fields.get(name) or 1, int) for name in ("micro_batch", "tp", "cp", "pp")
+        name: convert(f"baseline.{name}", fields.get(name) or _pinned(recipe.get(name)) or 1, int)
+        for name in ("micro_batch", "tp", "cp", "pp")
     }
     require_positive("baseline", accumulation_steps=steps, **sizes)
     sequences = steps * sizes.pop("micro_batch")
     return fields, job | {"global_batch": sequences * max(1, devices // math.prod(sizes.values()))}
+
+
+def _pinned(axis: Any) -> Any:
+    values = axis if isinstance(axis, list) else [axis]
+    return values[0] if len(values) == 1 and values[0] != AUTO else None
 
 
 def build_baseline(

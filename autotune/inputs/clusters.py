@@ -5,7 +5,8 @@ from typing import Any
 
 from autotune.inputs import machine
 from autotune.inputs.files import read_mapping, user_path
-from autotune.inputs.presets import Presets
+from autotune.inputs.presets import Presets, preset_called
+from autotune.inputs.spelling import respelled
 from autotune.inputs.typed import build, convert, exact_size, parse_bytes, require_keys
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput, require_positive, suggest
@@ -19,6 +20,7 @@ def build_cluster(
     stated = {key: value for key, value in section.items() if value is not None}
     require_keys("cluster", stated, ["device"])
     device = convert("cluster.device", stated.pop("device"), str).lower()
+    device = preset_called(device, presets["cluster"]) or device
     known = _this_machine(presets) if device == "local" else _catalogue(device, presets)
     values = {"device": device, **known, **stated}
     if missing := [f"cluster.{key}" for key in ("platform", "devices") if key not in values]:
@@ -32,7 +34,7 @@ def build_cluster(
     if isinstance(values.get("formats"), str):
         values["formats"] = [values["formats"]]
 
-    on_cpu, notes = values["platform"] == "cpu", []
+    on_cpu, notes = respelled("cluster.platform", values["platform"]) == "cpu", []
     one_rank = trainer == "slice" or (trainer == "auto" and devices > machine.cpu_ranks_with_memory(0))
     host_share_bytes = machine.cpu_memory_per_rank_bytes(1 if one_rank else devices)
     if on_cpu:

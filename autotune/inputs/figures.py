@@ -50,9 +50,12 @@ def _decimal_mark(cell: str, shown: set[str], delimiter: str, is_count: bool) ->
     """For a cell with two readings, given the marks that other cells show."""
     if shown == {","}:  # between commas, that may be one slip in a table of decimal points
         return "," if delimiter != "," or "," in cell else None
-    if shown == {"."} or (delimiter == "," and ("." in cell or is_count)):
-        return "."
-    return "." if not shown and "." in cell and not is_count else None
+    has_point = "." in cell
+    if shown == {"."}:  # between semicolons, the points may be in cells that a spreadsheet kept as text
+        return "." if delimiter != ";" or has_point or is_count else None
+    if delimiter == ",":
+        return "." if has_point != is_count else None
+    return "." if not shown and delimiter != ";" and has_point and not is_count else None
 
 
 @lru_cache(maxsize=2**12)

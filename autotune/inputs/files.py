@@ -18,7 +18,8 @@ from autotune.schema.units import MIB
 
 MAX_CONFIG_BYTES = 4 * MIB
 MAX_DEPTH = 32
-MAX_ALIASED_VALUES = 100_000
+MAX_YAML_VALUES = 100_000
+FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def user_path(text: str) -> Path:
@@ -36,7 +37,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         text = _read_text(path)
         is_json = path.suffix.lower() == ".json"
         if not is_json:
-            _check_aliases(path, text)
+            _check_yaml(path, text)
         # OmegaConf's YAML reads 3e-4 as a number and refuses a repeated key; PyYAML's own does neither.
         document = json.loads(text) if is_json else OmegaConf.to_container(OmegaConf.create(text))
     except OSError as error:
@@ -58,10 +59,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in document.items()}
 
 
-def check_aliases(path: Path) -> None:
+def check_limits(path: Path) -> None:
     """For a file that Hydra will read, and will find any other fault in."""
     with suppress(OSError, ValueError, yaml.YAMLError, RecursionError):
-        _check_aliases(path, _read_text(path))
+        _check_yaml(path, _read_text(path))
 
 
 def line_of(path: Path, keys: list[str]) -> int | None:
@@ -81,10 +82,18 @@ def _read_text(path: Path) -> str:
     return decode(content)
 
 
-def _check_aliases(path: Path, text: str) -> None:
-    """OmegaConf copies what an alias names, so a few lines can hold billions of values."""
+def _check_yaml(path: Path, text: str) -> None:
+    """OmegaConf is slow, and copies what an alias names, so that a few lines can hold billions of values."""
+    depth = 0
+    with suppress(yaml.YAMLError):  # OmegaConf's parser says more about it
+        for count, event in enumerate(yaml.parse(text, FAST_LOADER)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH + 1:
+                raise _too_deep(path)
+            if count > MAX_YAML_VALUES:
+                raise BadInput(f"{path} has over {MAX_YAML_VALUES:,} values, so it is not a config file.")
     if "&" in text and "*" in text:
-        _check_extent(path, yaml.compose(text, yaml.SafeLoader), MAX_ALIASED_VALUES)
+        _check_extent(path, yaml.compose(text, yaml.SafeLoader), MAX_YAML_VALUES)
 
 
 def _check_extent(path: Path, root: Any, most_values: int) -> None:

@@ -4,17 +4,20 @@ from typing import Any
 
 from autotune.inputs.axes import recipe_value
 from autotune.inputs.files import read_mapping
-from autotune.inputs.presets import Presets
+from autotune.inputs.presets import Presets, preset_called
+from autotune.inputs.spelling import squashed
 from autotune.inputs.typed import build
 from autotune.schema.framework import Framework
 
 
 def profile_name(name: str, presets: Presets) -> str | None:
     """The preset that has this name or alias."""
-    name, profiles = name.lower().replace("_", "-"), presets["framework"]
-    if name in profiles:
-        return name
-    return next((key for key, preset in profiles.items() if name in read_mapping(preset.path).get("aliases", ())), None)
+    if profile := preset_called(name, presets["framework"]):
+        return profile
+    for profile, preset in presets["framework"].items():
+        if squashed(name) in (squashed(str(alias)) for alias in read_mapping(preset.path).get("aliases", ())):
+            return profile
+    return None
 
 
 def named_framework(name: str, presets: Presets) -> Framework | None:

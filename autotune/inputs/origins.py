@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import yaml
 
-from autotune.inputs.files import line_of, user_path
+from autotune.inputs.files import line_of, read_mapping, user_path
 from autotune.inputs.overrides import Overrides
 from autotune.schema.errors import BadInput
 
@@ -25,10 +25,11 @@ def naming_files(overrides: Overrides) -> Iterator[None]:
 
 
 def _origin(overrides: Overrides, section: str, key: str) -> str | None:
-    if overrides.saved:
-        line = line_of(overrides.saved, [section, key])
-        return f"{overrides.saved}, line {line}" if line else None
-    named = overrides.groups.get(section, "")
+    if overrides.saved and (line := line_of(overrides.saved, [section, key])):
+        return f"{overrides.saved}, line {line}"
+    named = (read_mapping(overrides.saved) if overrides.saved else overrides.groups).get(section)
+    if not isinstance(named, str):
+        return None
     if section == "model" and ("/" in named or named.endswith(".json")):
         return named  # under another name, so the line is not known
     if section == "cluster" and (path := user_path(named)).is_file() and (line := line_of(path, [key])):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from autotune.inputs.files import check_aliases
+from autotune.inputs.files import check_limits
 from autotune.inputs.spelling import squashed
 from autotune.schema.errors import BadInput
 
@@ -43,7 +43,7 @@ def find_presets(config_dir: Path | None = None) -> Presets:
             if path.stem in group and not may_hide and not path.samefile(group[path.stem].path):
                 raise BadInput(f"{path} has the name of a built-in preset, which would hide it. Rename the file.")
             if root is config_dir:
-                check_aliases(path)
+                check_limits(path)
             group[path.stem] = Preset(path)
     return presets
 

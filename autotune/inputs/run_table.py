@@ -16,6 +16,7 @@ from autotune.inputs.jobs import targets
 from autotune.inputs.lengths import build_lengths
 from autotune.inputs.models import build_model
 from autotune.inputs.presets import Presets, preset_called
+from autotune.inputs.spelling import squashed
 from autotune.inputs.tables import Table, from_text, read_table
 from autotune.inputs.typed import build, convert, convert_fields, require_keys
 from autotune.rules.arithmetic import check_arithmetic
@@ -181,9 +182,9 @@ class _Reader:
     def _build_cluster(self, cells: Cells) -> Cluster:
         section: dict[str, Any] = dict(cells)
         require_keys("cluster", section, ["device", "devices"])
-        if self._like and section["device"] == self._like.cluster.device.lower():
-            return _resized(self._like.cluster, section)
         section["device"] = preset_called(section["device"], self._presets["cluster"]) or section["device"]
+        if self._like and squashed(section["device"]) == squashed(self._like.cluster.device):
+            return _resized(self._like.cluster, section)
         catalogue = [name for name in self._presets["cluster"] if name != "local"]
         if section["device"] not in catalogue:
             raise BadInput(

@@ -16,8 +16,9 @@ SYNONYMS = {
 # A context of 8k is 8,192 tokens, and a training of 1T is 10^12. A vocabulary of 32k may be either, so it has none.
 BINARY, DECIMAL = {"k": 2**10, "m": 2**20}, {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 MULTIPLES_BY_KEY = {
-    **dict.fromkeys(["job.seq_len", "job.global_batch", "model.hidden", "model.sliding_window"], BINARY),
+    **dict.fromkeys(["job.seq_len", "model.hidden", "model.sliding_window"], BINARY),
     **dict.fromkeys(["model.learned_positions", "cluster.devices"], BINARY),
+    "job.global_batch": {"k": BINARY["k"]},  # a batch of 4M is of tokens, and this one is of sequences
     "job.tokens": DECIMAL,
 }
 
@@ -36,5 +37,6 @@ def respelled(key: str, value: Any) -> Any:
 
 
 def squashed(name: str) -> str:
-    """What all spellings of a preset's name have in common."""
-    return re.sub(r"^(nvidia|amd)|[\s_-]", "", SYNONYMS.get(name.lower(), name.lower()))
+    """What all spellings of a preset's name have in common. Two numbers stay apart: Llama-27B is not Llama-2-7B."""
+    words = re.sub(r"^(nvidia|amd)", "", SYNONYMS.get(name.lower(), name.lower()))
+    return re.sub(r"(?<!\d)-|-(?!\d)", "", re.sub(r"[\s_-]+", "-", words))

@@ -39,7 +39,7 @@ def read_table(path: Path, known: Collection[str]) -> Table:
         numbered = [(row, start + reader.line_num) for row in reader if any(cell.strip() for cell in row)]
     except csv.Error as error:
         raise BadInput(f"{path}, line {start + reader.line_num}, is not valid CSV: {error}.") from error
-    columns = [_column_name(cell) for cell in header]
+    columns = _columns(header, known)
     if twice := [name for name in known if columns.count(name) > 1]:
         raise BadInput(f"{path} has the column {twice[0]} twice. Keep one.")
     for row, line in numbered:
@@ -78,10 +78,12 @@ def _read_text(path: Path) -> str:
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
     for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
         for delimiter in DELIMITERS:
-            if sum(_column_name(cell) in known for cell in line.split(delimiter)) >= FEWEST_KNOWN_COLUMNS:
+            if sum(name in known for name in _columns(line.split(delimiter), known)) >= FEWEST_KNOWN_COLUMNS:
                 return index, delimiter
     raise BadInput(f"{path} has no header line with a run table's columns, such as layers, hidden, seq_len and device.")
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+def _columns(header: list[str], known: Collection[str]) -> list[str]:
+    run_together = {name.replace("_", ""): name for name in known}
+    names = (re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in header)
+    return [run_together.get(name.replace("_", ""), name) for name in names]

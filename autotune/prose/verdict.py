@@ -14,7 +14,7 @@ STOP_REASONS = {
     "time": "search.time_s leaves no time for another",
     "converged": "nothing untried is likely to gain more than {tolerance}",
     "exhausted": "it has tried every recipe that is likely to fit",
-    "failing": "they all fail with the same error",
+    "failing": "trial after trial fails with the same error",
     "interrupted": "interrupted",
     "error": "an error",
 }

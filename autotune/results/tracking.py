@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL
 
@@ -37,6 +37,12 @@ class Tracking:
     @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http://", "https://", "databricks"))
+
+    @property
+    def address(self) -> str:
+        """Of a server that has answered, so its URI is well formed. It has no credentials."""
+        parts = urlsplit(self.uri)
+        return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")
 
     @property
     def artifact_folder(self) -> Path | None:

@@ -11,7 +11,10 @@ from autotune.schema.recipe import Choice, as_typed
 # {name}, or {name:text} for a text that is there only if the value is on. {{name}} and JSON's braces are text.
 FIELD = re.compile(r"\{(?P<escaped>\{[A-Za-z_][^{}]*\})\}|\{(?P<name>[A-Za-z_][\w.]*)(?::(?P<when_on>[^{}]+))?\}")
 VARIABLE = re.compile(r"[A-Za-z_]\w*=")
-SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$")
+SECRET = re.compile(
+    r"^(?!(?:\w*_)?(?:BOS|EOS|PAD|UNK|MASK)_TOKEN=)(?P<variable>\w*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS)_KEY))=[^{]*$"
+    r"|://[^/\s:@]*:[^/\s]+@"
+)
 QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 SHELL_OPERATOR = re.compile(r"[|;]\|?|&&|(?<!\S)(?:[\d&]?>>?(?:&\d)?|[<&])")
 OFF = (None, False, "none")
@@ -54,11 +57,10 @@ class Template:
         found = [each for word in words for each in FIELD.finditer(word) if not each["escaped"]]
         self.fields = frozenset(each["name"] for each in found)
         self.on_or_off = self.fields - {each["name"] for each in found if each["when_on"] is None}
-        if secret := next(
-            (name for name, _, value in self._variables if SECRET.search(name) and "{" not in value), None
-        ):
+        if secret := next(filter(None, map(SECRET.search, words)), None):
+            what = secret["variable"] or "a URI's password"
             raise BadInput(
-                f"trainer.command sets {secret}, and the command is stored, logged and shown in the report. "
+                f"trainer.command sets {what}, and the command is stored, logged and shown in the report. "
                 "Export a secret in your shell: trials inherit it."
             )
 

@@ -44,11 +44,12 @@ def next_up(
 
 
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:
-    """Nothing has worked, and the latest trials had one error. Those from before a resume may have been mended."""
+    """The latest trials had one error, and it is the machines' or nothing has worked. A resume starts afresh."""
     latest = [trial.outcome for trial in trials[since:][-FAILURES_ALIKE:]]
     # Ranks, ports, sizes and process ids differ from run to run.
     errors = [re.sub(r"0x[\da-f]+|\d+", "", each.message) for each in latest if each.status in ("failed", "timeout")]
-    return len(errors) == FAILURES_ALIKE and len({*errors}) == 1 and not any(each.outcome.figures for each in trials)
+    spares_none = all(each.of_machine for each in latest) or not any(each.outcome.figures for each in trials[since:])
+    return len(errors) == FAILURES_ALIKE and len({*errors}) == 1 and spares_none
 
 
 def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:

@@ -1,7 +1,7 @@
 """Gangs on devices of their own, each running one trial at a time."""
 
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -17,6 +17,7 @@ from autotune.workers.gang import Gang, WorkerLost, device_resource
 from autotune.workers.interrupts import POLL_S, interruptible, raise_if_interrupted
 
 SPARE_GANG_WAIT_S = 2
+MOST_SPOILT_IN_A_ROW = 3
 
 
 class Pool:
@@ -24,7 +25,9 @@ class Pool:
         self._note = note
         self._idle: list[Gang] = []
         self._flights: dict[int, Flight] = {}
-        self._queue: deque[tuple[int, Run, float, Checkpoint | None]] = deque()  # trials whose gang was given up
+        self._queue: dict[int, tuple[Run, float, Checkpoint | None]] = {}  # trials that wait for a sound gang
+        self._spoilt_by: dict[int, Gang] = {}
+        self._spoilt_in_a_row: Counter[Gang] = Counter()
 
     @property
     def has_idle_gang(self) -> bool:
@@ -59,7 +62,7 @@ class Pool:
                 gang.kill()
 
     def submit(self, number: int, run: Run, timeout_s: float, checkpoint: Checkpoint | None = None) -> None:
-        self._queue.append((number, run, timeout_s, checkpoint))
+        self._queue[number] = run, timeout_s, checkpoint
         self._start_queued()
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
@@ -90,15 +93,23 @@ class Pool:
         return flight.report()
 
     def _start_queued(self) -> None:
-        while self._queue and self._idle:
-            if self._keeps(gang := self._idle[-1]):
-                number, run, timeout_s, checkpoint = self._queue[0]
+        while seat := next(self._seats(), None):
+            number, gang = seat
+            if self._keeps(gang):
                 try:
-                    self._flights[number] = Flight(gang, run, timeout_s, checkpoint)
+                    self._flights[number] = Flight(gang, *self._queue[number])
                 except WorkerLost:  # in the moment since it answered
                     continue
-                self._queue.popleft()
-                self._idle.pop()
+                del self._queue[number]
+                self._idle.remove(gang)
+
+    def _seats(self) -> Iterator[tuple[int, Gang]]:
+        """A bad device would spoil a trial's second run too, so that waits for another gang, if there is one."""
+        is_alone = len(self._idle) + len(self._flights) == 1
+        for number in self._queue:
+            for gang in reversed(self._idle):
+                if is_alone or gang is not self._spoilt_by.get(number):
+                    yield number, gang
 
     def _revive_idle(self) -> None:
         for gang in list(self._idle):
@@ -115,12 +126,27 @@ class Pool:
         except AutotuneError as error:
             if not others:
                 raise AutotuneError(f"{error}\nRun the same command again to go on.") from error
-            self._idle.remove(gang)
-            gang.release()
-            if self._note:
-                self._note(f"{error} Going on with {counted(others, 'gang')}.")
+            self._give_up(gang, str(error))
             return False
         return True
+
+    def _give_up(self, gang: Gang, reason: str) -> None:
+        self._idle.remove(gang)
+        gang.release()
+        if self._note:
+            self._note(f"{reason} Going on with {counted(len(self._idle) + len(self._flights), 'gang')}.")
+
+    def _land(self, number: int) -> Outcome:
+        outcome = self._flights[number].land()
+        self._idle.append(gang := self._flights.pop(number).gang)
+        if not outcome.of_machine:
+            del self._spoilt_in_a_row[gang]
+            return outcome
+        self._spoilt_by[number] = gang
+        self._spoilt_in_a_row[gang] += 1
+        if self._spoilt_in_a_row[gang] >= MOST_SPOILT_IN_A_ROW and len(self._idle) + len(self._flights) > 1:
+            self._give_up(gang, f"One gang's devices spoilt {MOST_SPOILT_IN_A_ROW} trials in a row.")
+        return outcome
 
     def _flown_alone(self, runs: Sequence[Run], entry: str, end_s: float) -> Iterator[Report]:
         while runs:
@@ -142,9 +168,7 @@ class Pool:
             yield from ((number, step) for step in flight.receive_all())
             flight.pass_checkpoint()
             if flight.is_over:
-                outcome = flight.land()
-                self._idle.append(self._flights.pop(number).gang)
-                yield number, outcome
+                yield number, self._land(number)
 
     def close(self) -> None:
         for gang in [*self._idle, *(flight.gang for flight in self._flights.values())]:

@@ -17,7 +17,8 @@ STALLED_STEPS = 5
 
 def has_stalled(steps: Sequence[Step], silent_s: float) -> bool:
     """Of a run at its deadline. One that was still stepping is just slow."""
-    return silent_s > STALLED_STEPS * max((step.time_s for step in steps), default=0)
+    usual = [step for step in steps if not step.warmup] or steps  # a warm-up step may compile for minutes
+    return silent_s > STALLED_STEPS * max((step.time_s for step in usual), default=0)
 
 
 class Runner(Protocol):

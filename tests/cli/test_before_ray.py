@@ -39,7 +39,7 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
     [
         ("swep", 2, "Did you mean sweep?"),
         ("sweep job.seqlen=64", 2, "Did you mean job.seq_len?"),
-        ("sweep model=gpt-2", 2, "Did you mean gpt2?"),
+        ("sweep model=gtp2", 2, "Did you mean gpt2?"),
         ("sweep recipe.tp=3", 2, "Legal values: 1,2."),
         ("train recipe.tp=1 recipe.pp=1 recipe.micro_batch=3", 2, "Legal values: 1,2,4,8."),
         ("train recipe.zero=1,3", 2, "one recipe"),

@@ -126,7 +126,9 @@ def test_a_micro_batch_that_may_change_the_global_batch_is_warned_of(more, warne
     )
 
 
-@pytest.mark.parametrize(("words", "global_batch"), [("", 48), ("baseline.tp=2", 24), ("job.global_batch=16", 16)])
+@pytest.mark.parametrize(
+    ("words", "global_batch"), [("", 48), ("baseline.tp=2", 24), ("recipe.tp=2", 24), ("job.global_batch=16", 16)]
+)
 def test_deepspeeds_global_batch_follows_from_its_accumulation(here, words, global_batch):
     (here / "ds.json").write_text('{"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}')
     request = request_for("run {recipe}", f"cluster.devices=8 baseline=ds.json {words}")

@@ -73,6 +73,8 @@ def test_a_spreadsheets_row_is_the_clean_row(here, cells, delimiter):
     ("cells", "delimiter", "message"),
     [
         ({"recompute_share": "1", "vocab": "32.000"}, ";", "line 2: vocab=32.000 may be 32.000 or 32000"),
+        ({"recompute_share": "1"}, ";", "line 2: peak_reserved_gib=61.125 may be 61.125 or 61125"),
+        ({"recompute_share": "1", "vocab": "32.000"}, ",", "line 2: vocab=32.000 may be 32.000 or 32000"),
         ({"recompute_share": "0,5"}, ",", "line 2: peak_reserved_gib=61.125 may be 61.125 or 61125"),
     ],
 )
@@ -81,10 +83,31 @@ def test_a_point_that_could_be_either_is_refused(here, cells, delimiter, message
         read(ROW | cells, delimiter=delimiter)
 
 
-def test_a_comma_that_could_be_either_is_not_read(here):
-    table, rows = read(ROW | {"recompute_share": "1", "tokens_per_s_per_device": "3,125"}, delimiter=";")
+@pytest.mark.parametrize("share", ["1", "1.0", "0.5"])
+def test_a_comma_that_could_be_either_is_not_read(here, share):
+    cells = {"recompute_share": share, "tokens_per_s_per_device": "3,125", "peak_reserved_gib": "61"}
+    table, rows = read(ROW | cells, delimiter=";")
     assert rows[0].tokens_per_s_per_device is None
     assert faults_of(table, rows)[0].startswith("Line 2: tokens_per_s_per_device=3,125 is not a number")
+
+
+def test_spacing_in_a_header_or_a_frameworks_name_does_not_matter(here):
+    [row] = read(ROW | {"MicroBatch": "4", "Frame work": "Deep Speed"})[1]
+    assert (row.recipe.micro_batch, row.problem.framework.name) == (4, "deepspeed")
+
+
+def test_a_device_is_the_same_in_any_spelling(here):
+    (here / "c.yaml").write_text(CLUSTER.replace("h100", "NVIDIA A100 80GB"))
+    like = load_request(["model=gpt2", "cluster=c.yaml"]).problem
+    assert (like.cluster.device, like.cluster.memory_bytes) == ("a100-80gb", 70 * 2**30)
+    read(ROW | {"device": "NVIDIA A100 80GB"})
+    [row] = read_run_table(Path("runs.csv"), find_presets(), like=like)[1]
+    assert row.problem.cluster.memory_bytes == 70 * 2**30
+
+
+def test_a_cpu_in_capitals_is_still_held_to_this_machines_memory(here):
+    (here / "c.yaml").write_text("device: ours\nplatform: CPU\ndevices: 1\nmemory: 500TiB")
+    assert "more than this machine can give" in " ".join(load_request(["model=tiny", "cluster=c.yaml"]).notes)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +131,7 @@ def test_a_comma_that_could_be_either_is_not_read(here):
         ("recipe.offload=Optimizer", "recipe.offload=optimizer"),
         ("job.adapter=LoRA", "job.adapter=lora"),
         ("model=Llama-3.1-70B", "model=llama3-70b"),
+        ("model=GPT-2", "model=gpt2"),
         ("model=Llama-2-7B", "model=llama2-7b"),
     ],
 )
@@ -123,6 +147,7 @@ def test_a_value_as_people_type_it(typed, clean):
         *("job.seq_len=8T", "job.tokens=-1", "job.tokens=inf", "job.tokens=nan", "model.vocab=32k", "model.layers=1e9"),
         *("cluster.devices=0", "cluster.devices=1.5", "cluster.memory=0GiB", "cluster.memory=80", "cluster.memory=80G"),
         *("recipe.tp=range(8,1)", "recipe.tp=0", "recipe.micro_batch=0.5", "search.trials=0", "model=Llama-3.1-9B"),
+        *("model=Llama-27B", "job.global_batch=4M"),
     ],
 )
 def test_a_size_that_cannot_be_meant_is_refused_by_name(word):
@@ -163,6 +188,13 @@ def test_a_fault_names_its_file_and_line(here, load, word, content, message):
         load([word])
 
 
+def test_a_fault_names_the_cluster_file_that_a_config_names(here):
+    (here / "c.yaml").write_text(CLUSTER.replace("16", "-1"))
+    (here / "sweep.yaml").write_text("model: gpt2\ncluster: c.yaml")
+    with pytest.raises(BadInput, match=r"^c.yaml, line 2: cluster.devices=-1"):
+        load_request(["sweep.yaml"])
+
+
 def test_a_key_on_the_command_line_is_not_blamed_on_a_file(here):
     (here / "c.yaml").write_text(CLUSTER)
     with pytest.raises(BadInput, match=r"^cluster.devices=-1"):
@@ -176,13 +208,14 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}']
     ("name", "content", "message"),
     [
         ("c.yaml", ALIASES, "over 100,000 values"),
+        ("c.yaml", "a:\n" + "- 1\n" * 900_000, "over 100,000 values"),
         ("c.yaml", "a: &a [*a]", "nested more than 32"),
         ("c.yaml", "a: " + "[" * 5000 + "]" * 5000, "nested more than 32"),
         ("c.json", '{"a": ' + "[" * 40 + "]" * 40 + "}", "nested more than 32"),
         ("c.json", '{"a": ' + "9" * 5000 + "}", "not a valid config"),
         ("c.json", " " * (2**22 + 1), "over 4 MiB"),
     ],
-    ids=["aliases", "a loop", "deep YAML", "deep JSON", "a long number", "large"],
+    ids=["aliases", "a long list", "a loop", "deep YAML", "deep JSON", "a long number", "large"],
 )
 def test_a_file_past_a_limit_is_refused(here, name, content, message):
     (here / name).write_text(content)
@@ -194,6 +227,9 @@ def test_a_preset_and_a_table_have_limits_too(here, monkeypatch):
     (here / "model").mkdir()
     (here / "model/ours.yaml").write_text(ALIASES)
     with pytest.raises(BadInput, match="over 100,000 values"):
+        load_request(["model=ours"], config_dir=here)
+    (here / "model/ours.yaml").write_text("a: " + "[" * 500 + "]" * 500)
+    with pytest.raises(BadInput, match="nested more than 32"):
         load_request(["model=ours"], config_dir=here)
     monkeypatch.setattr("autotune.inputs.tables.MAX_TABLE_BYTES", 100)
     with pytest.raises(BadInput, match="Split it"):
@@ -207,20 +243,38 @@ def test_a_preset_and_a_table_have_limits_too(here, monkeypatch):
         "_target_: os.mkdir\npath: ran",
         "name: !!python/object/apply:os.mkdir [ran]",
         "# @package _global_\nhydra: {callbacks: {ours: {_target_: os.mkdir, path: ran}}}\nmodel: {_target_: os.mkdir}",
-        "# @package _global_\ntrainer: {entry: os.mkdir}",
-        "# @package _global_\ntrainer: {kind: command, command: 'mkdir ran {micro_batch}'}",
-        "# @package gate\nentry: os.mkdir",
-        "defaults: [/experiment: runs]",
     ],
 )
-def test_a_model_or_cluster_file_never_runs_code(here, words, content):
-    for group in ("cluster", "model", "experiment"):
-        (here / group).mkdir()
-    (here / words.partition("=")[0] / "ours.yaml").write_text(content)
-    (here / "experiment/runs.yaml").write_text("# @package _global_\ntrainer: {entry: os.mkdir}")
+def test_a_model_or_cluster_file_builds_no_object(here, words, content):
+    (folder := here / words.partition("=")[0]).mkdir()
+    (folder / "ours.yaml").write_text(content)
     with pytest.raises(BadInput):
         load_request([words], config_dir=here)
     assert not (here / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("group", "valid"),
+    [("cluster", "{device: h100}"), ("model", "{layers: 2, hidden: 64, heads: 4, ffn_hidden: 128, vocab: 512}")],
+)
+@pytest.mark.parametrize(
+    "more",
+    [
+        "trainer: {entry: os.mkdir}",
+        "trainer: {kind: command, command: 'mkdir ran {micro_batch}'}",
+        "gate: {entry: os.mkdir}",
+        "defaults: [/ours: runs, _self_]",
+    ],
+)
+def test_a_model_or_cluster_preset_names_no_code(here, group, valid, more):
+    for folder in (group, "ours"):
+        (here / folder).mkdir()
+    (here / "ours/runs.yaml").write_text("# @package _global_\ntrainer: {entry: os.mkdir}")
+    (preset := here / group / "ours.yaml").write_text(f"# @package _global_\n{group}: {valid}\n")
+    assert load_request([f"{group}=ours"], config_dir=here).trainer.entry != "os.mkdir"
+    preset.write_text(preset.read_text() + more)
+    with pytest.raises(BadInput, match="would run code"):
+        load_request([f"{group}=ours"], config_dir=here)
 
 
 def test_a_models_remote_code_is_never_imported(here):

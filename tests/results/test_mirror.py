@@ -163,3 +163,15 @@ def test_a_store_that_is_interrupted_while_it_is_built_leaves_nothing_behind(her
         patch.setattr("mlflow.store.db.utils._upgrade_db", interrupt)
         Tracking.from_environment().client()
     assert not list((here / "sweeps").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("uri", "address"),
+    [
+        ("http://admin:mlflow@mlflow.example:5000/", "http://mlflow.example:5000"),
+        ("https://hub.example/user/me@corp.example/mlflow", "https://hub.example/user/me@corp.example/mlflow"),
+        ("http://hub.example?token=abc@def", "http://hub.example"),
+    ],
+)
+def test_a_servers_link_keeps_its_host_and_loses_its_credentials(uri, address):
+    assert Tracking(uri, embedded=False).address == address

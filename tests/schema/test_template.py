@@ -51,6 +51,10 @@ def test_leading_variables_are_the_environment():
         ("A=1", "names no program"),
         ("{compile:python} train.py", "names no program"),
         ("run a\0b", "NUL"),
+        ("HF_TOKEN=abc run", "sets HF_TOKEN"),
+        ("env WANDB_API_KEY=abc run", "sets WANDB_API_KEY"),
+        ("MLFLOW_TRACKING_URI=http://me:abc@127.0.0.1:1 run", "a URI's password"),
+        ("run --store postgresql://me:abc@127.0.0.1/runs", "a URI's password"),
     ],
 )
 def test_bad_templates(text, message):
@@ -70,3 +74,7 @@ def test_a_quoted_operator_is_the_programs_own():
 def test_bad_patterns(pattern, message):
     with pytest.raises(BadInput, match=message):
         compiled(pattern)
+
+
+def test_a_tokenizers_token_is_no_secret():
+    assert Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES).environment == {"EOS_TOKEN": "end"}

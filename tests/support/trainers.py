@@ -120,3 +120,9 @@ def troubled_once(run, rank):
 def has_a_bug(run, rank):
     raise ValueError(f"no tokenizer in process {os.getpid()}")
     yield
+
+
+def has_one_bad_gpu(run, rank):
+    if os.environ["CUDA_VISIBLE_DEVICES"] == "0":
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    yield from made_up_steps(run, rank)

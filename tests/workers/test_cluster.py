@@ -106,6 +106,21 @@ def test_a_trainer_that_cannot_be_imported_is_named(address):
         pass
 
 
+def test_a_bad_gpu_costs_no_trial_and_is_given_up(address):
+    request = request_on(address, "cluster=h100 cluster.devices=1 trainer.entry=support.trainers.has_one_bad_gpu")
+    notes, statuses = [], []
+    with warm_pool(request, gangs=4, note=notes.append) as pool:  # each node has a GPU 0
+        trials = Retrying(pool, float, notes.append)
+        for _ in range(4):
+            numbers = range(len(statuses), len(statuses) + pool.idle_devices)
+            for number in numbers:
+                trials.submit(number, request.run(Recipe()), timeout_s=120)
+            statuses += [list(trials.updates())[-1][1].status for _ in numbers]
+        assert pool.idle_devices == 2
+    assert set(statuses) == {"ok"}
+    assert sum("spoilt 3 trials in a row" in note for note in notes) == 2
+
+
 def wait_for_ranks(folder, ranks):
     end_s = time.monotonic() + 120
     while len(list(folder.iterdir())) < ranks:
