@@ -260,7 +260,6 @@ def test_a_model_or_cluster_file_builds_no_object(here, words, content):
 @pytest.mark.parametrize(
     "more",
     [
-        "trainer: {entry: os.mkdir}",
         "trainer: {kind: command, command: 'mkdir ran {micro_batch}'}",
         "gate: {entry: os.mkdir}",
         "defaults: [/ours: runs, _self_]",
@@ -269,12 +268,18 @@ def test_a_model_or_cluster_file_builds_no_object(here, words, content):
 def test_a_model_or_cluster_preset_names_no_code(here, group, valid, more):
     for folder in (group, "ours"):
         (here / folder).mkdir()
-    (here / "ours/runs.yaml").write_text("# @package _global_\ntrainer: {entry: os.mkdir}")
+    (here / "ours/runs.yaml").write_text("# @package _global_\ngate: {entry: os.mkdir}")
     (preset := here / group / "ours.yaml").write_text(f"# @package _global_\n{group}: {valid}\n")
-    assert load_request([f"{group}=ours"], config_dir=here).trainer.entry != "os.mkdir"
+    assert load_request([f"{group}=ours"], config_dir=here).gate.entry != "os.mkdir"
     preset.write_text(preset.read_text() + more)
     with pytest.raises(BadInput, match="would run code"):
         load_request([f"{group}=ours"], config_dir=here)
+
+
+def test_a_clusters_preset_cannot_replace_the_trainer(here):
+    (here / "cluster").mkdir()
+    (here / "cluster/ours.yaml").write_text("# @package _global_\ncluster: {device: h100}\ntrainer: {entry: os.mkdir}")
+    assert load_request(["cluster=ours"], config_dir=here).trainer.entry == "autotune.trainers.full.train"
 
 
 def test_a_models_remote_code_is_never_imported(here):
