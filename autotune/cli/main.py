@@ -1,6 +1,7 @@
 """The `autotune` command: choose a subcommand, and turn its ending into an exit status."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

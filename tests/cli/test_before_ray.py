@@ -137,3 +137,9 @@ def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
     assert json.loads(done.stdout) == json.loads((here / "run.json").read_text())
     recipe = json.loads(done.stdout)["recipe"]
     assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (1, 1, 1, "none")
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = subprocess.run([BIN / "autotune", "config", "model.name='modèle'"], capture_output=True, check=True)
+    assert rb"mod\xe8le" in done.stdout

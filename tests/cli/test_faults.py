@@ -62,7 +62,7 @@ def test_the_stress_script_finds_nothing_lost():
     command = [sys.executable, ROOT / "scripts/stress_resume.py", "--kills", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    assert "All 6 trials" in done.stdout
+    assert "All 12 trials" in done.stdout
 
 
 def on_a_small_disk(folder, script):

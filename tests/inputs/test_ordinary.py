@@ -178,6 +178,11 @@ def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding)
         ("cluster=c.yaml", CLUSTER + "devices: 8", "c.yaml, line 4, is not a valid config: found duplicate key"),
         ("c.yaml", "model: gpt2\njob:\n  seq_len: long", "c.yaml, line 3: job.seq_len=long is not valid"),
         ("model=c.json", json.dumps(LLAMA | {"num_key_value_heads": 3}), "c.json: model.kv_heads=3 must divide"),
+        (
+            "baseline=c.json",
+            '{"train_micro_batch_size_per_gpu": 0, "gradient_accumulation_steps": 2}',
+            "c.json: In the",
+        ),
         ("model=c.json", '{\n"a": 1,\n}', "c.json, line 3, is not valid JSON"),
     ],
 )
