@@ -74,9 +74,9 @@ def test_people_get_a_table(here, capsys):
 @pytest.mark.parametrize("words", ["replay runs.csv", "plan cluster=h100 search.history=runs.csv"])
 def test_a_measurement_that_cannot_be_read_is_named(here, capsys, words):
     first, *others = rows_of(group="mine")
-    (here / "runs.csv").write_text(as_csv(first | {"status": "ok", "step_time_s": "1,5"}, *others))
+    (here / "runs.csv").write_text(as_csv(first | {"status": "ok", "step_time_s": "1.5.2"}, *others))
     assert main(words.split()) == 0
-    assert re.search("1 row.*Line 2: step_time_s=1,5", capsys.readouterr().err)
+    assert re.search("1 row.*Line 2: step_time_s=1.5.2", capsys.readouterr().err)
 
 
 def test_a_table_is_not_its_own_history(replayed):
