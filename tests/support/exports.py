@@ -5,7 +5,7 @@ import os
 import random
 import subprocess
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.api.export import export
@@ -21,7 +21,7 @@ NODE = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}
 def exported(words, out, recipe=None):
     request = request_of(words)
     if recipe:
-        request = replace(request, axes={field: (value,) for field, value in asdict(recipe).items()})
+        request = replace(request, axes={field: (value,) for field, value in recipe.values.items()})
     return export(replace(request, out=str(out)))
 
 
