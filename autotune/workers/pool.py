@@ -26,7 +26,7 @@ class Pool:
         self._idle: list[Gang] = []
         self._flights: dict[int, Flight] = {}
         self._queue: dict[int, tuple[Run, float, Checkpoint | None]] = {}  # trials that wait for a sound gang
-        self._spoilt_by: dict[int, Gang] = {}
+        self._spoilt_trials: set[int] = set()
         self._spoilt_in_a_row: Counter[Gang] = Counter()
 
     @property
@@ -40,6 +40,10 @@ class Pool:
     @property
     def idle_devices(self) -> int:
         return sum(gang.size for gang in self._idle)
+
+    @property
+    def _gangs(self) -> list[Gang]:
+        return [*self._idle, *(flight.gang for flight in self._flights.values())]
 
     def grow(self, cluster: Cluster, entry: str, gangs: int, start_timeout_s: float) -> None:
         """Reserve and warm up one gang, and up to so many where devices are free."""
@@ -104,11 +108,11 @@ class Pool:
                 self._idle.remove(gang)
 
     def _seats(self) -> Iterator[tuple[int, Gang]]:
-        """A bad device would spoil a trial's second run too, so that waits for another gang, if there is one."""
-        is_alone = len(self._idle) + len(self._flights) == 1
+        """A bad device would spoil a trial's second run too, so that waits for a gang with the best record."""
+        fewest = min(self._spoilt_in_a_row[gang] for gang in self._gangs)
         for number in self._queue:
             for gang in reversed(self._idle):
-                if is_alone or gang is not self._spoilt_by.get(number):
+                if number not in self._spoilt_trials or self._spoilt_in_a_row[gang] == fewest:
                     yield number, gang
 
     def _revive_idle(self) -> None:
@@ -117,7 +121,7 @@ class Pool:
 
     def _keeps(self, gang: Gang) -> bool:
         """An idle gang that cannot be revived is given up, unless it is the last."""
-        others = len(self._idle) + len(self._flights) - 1
+        others = len(self._gangs) - 1
         try:
             try:
                 gang.revive(patient=not others)
@@ -134,7 +138,7 @@ class Pool:
         self._idle.remove(gang)
         gang.release()
         if self._note:
-            self._note(f"{reason} Going on with {counted(len(self._idle) + len(self._flights), 'gang')}.")
+            self._note(f"{reason} Going on with {counted(len(self._gangs), 'gang')}.")
 
     def _land(self, number: int) -> Outcome:
         outcome = self._flights[number].land()
@@ -142,9 +146,9 @@ class Pool:
         if not outcome.of_machine:
             del self._spoilt_in_a_row[gang]
             return outcome
-        self._spoilt_by[number] = gang
+        self._spoilt_trials.add(number)
         self._spoilt_in_a_row[gang] += 1
-        if self._spoilt_in_a_row[gang] >= MOST_SPOILT_IN_A_ROW and len(self._idle) + len(self._flights) > 1:
+        if self._spoilt_in_a_row[gang] >= MOST_SPOILT_IN_A_ROW and len(self._gangs) > 1:
             self._give_up(gang, f"One gang's devices spoilt {MOST_SPOILT_IN_A_ROW} trials in a row.")
         return outcome
 
@@ -171,7 +175,7 @@ class Pool:
                 yield number, self._land(number)
 
     def close(self) -> None:
-        for gang in [*self._idle, *(flight.gang for flight in self._flights.values())]:
+        for gang in self._gangs:
             gang.release()
 
 

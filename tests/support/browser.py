@@ -18,7 +18,8 @@ def opened(url):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         command = ["chromium", *FLAGS, f"--user-data-dir={profile}", "--enable-logging=stderr", "--dump-dom", url]
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
-    return Dom(done.stdout), [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    return Dom(done.stdout), [line for line in console if "source: chrome://" not in line]  # the browser's own pages
 
 
 class Dom(HTMLParser):

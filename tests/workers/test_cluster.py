@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+import psutil
 import pytest
 
 from autotune.inputs.request import load_request
@@ -15,6 +16,7 @@ from autotune.schema.recipe import Recipe
 from autotune.workers.connection import prepare_environment
 from autotune.workers.retries import Retrying
 from autotune.workers.start import warm_pool
+from support.commands import still_running
 from support.problems import make_problem, make_run
 
 pytestmark = pytest.mark.heavy
@@ -123,7 +125,7 @@ def test_a_bad_gpu_costs_no_trial_and_is_given_up(address):
 
 def wait_for_ranks(folder, ranks):
     end_s = time.monotonic() + 120
-    while len(list(folder.iterdir())) < ranks:
+    while sum(file.stat().st_size > 0 for file in folder.iterdir()) < ranks:
         assert time.monotonic() < end_s
         time.sleep(0.1)
 
@@ -138,7 +140,11 @@ def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
             for number in (0, 1):
                 trials.submit(number, run, timeout_s=300)
             wait_for_ranks(tmp_path, 4)
-            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+            [node] = cluster.worker_nodes
+            found = [json.loads(file.read_text()) for file in tmp_path.iterdir()]
+            its_ranks = [psutil.Process(place["pid"]) for place in found if place["node"] == node.node_id]
+            cluster.remove_node(node, allow_graceful=False)
+            assert (len(its_ranks), still_running(its_ranks)) == (2, [])  # they outlive their node by a moment
             (tmp_path / "go on").touch()
             outcomes = dict(list(trials.updates())[-1] for _ in range(2))
             for number in (2, 3):  # one of them meets the stranded gang, if none has yet
