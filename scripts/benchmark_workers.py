@@ -14,6 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 from autotune.schema.run import Event, Rank, Run, Started, Step
 
@@ -33,6 +34,26 @@ def sleeps(run: Run, rank: Rank) -> Iterator[Event]:
         yield Step(number=number, loss=1, grad_norm=1, time_s=time_s, warmup=number == 1, peak_bytes=2**20)
 
 
+@contextlib.contextmanager
+def ray_cluster(cpus: int) -> Iterator[str]:
+    """Its address. A sweep's own instance has only as many workers as the machine has cores."""
+    from autotune.workers.connection import prepare_environment
+
+    prepare_environment(None)
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    with mock.patch.object(Node, "start_api_server"):
+        cluster = Cluster()
+        cluster.add_node(
+            num_cpus=cpus, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, object_store_memory=2**28
+        )
+    try:
+        yield cluster.address
+    finally:
+        cluster.shutdown()
+
+
 def main() -> None:
     import autotune  # the workers import this file too, and need none of the driver
 
@@ -45,7 +66,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         (spans := Path(folder, "spans")).mkdir()
         os.environ.update(TRIAL_S=str(arguments.trial_s), SPANS=str(spans), PYTHONPATH=str(Path(__file__).parent))
-        autotune.sweep(*SWEEP.split(), f"search.concurrency={workers}", f"search.trials={trials}")
+        with ray_cluster(workers) as address:
+            size = [f"search.concurrency={workers}", f"search.trials={trials}"]
+            autotune.sweep(*SWEEP.split(), *size, f"ray.address={address}")
         spans_s = sorted(tuple(map(float, file.read_text().split())) for file in spans.iterdir())
     assert len(spans_s) == trials, len(spans_s)
     first_s, last_s = spans_s[workers - 1][0], spans_s[-1][0]
