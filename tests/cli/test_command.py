@@ -30,6 +30,7 @@ def rows_in(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.heavy
 def test_switches_are_searched_resumed_stored_and_remembered(here):
     formula = "=1+1 ${x}"
     words = [*JOB, SCRIPT, "recipe.micro_batch=1,8", r"recipe.extra.mode=slow,fast,'=1+1 ${x}'", "model.name=@mine"]

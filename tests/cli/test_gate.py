@@ -27,6 +27,7 @@ def gate_runs(here, monkeypatch):
     return lambda: Counter((here / "gate.log").read_text().splitlines())
 
 
+@pytest.mark.heavy
 def test_the_fastest_format_cannot_win_if_it_is_rejected_and_each_is_judged_once(gate_runs):
     words = [*MADE_UP, "recipe.precision=fp32,mxfp8,mxfp4,nvfp4"]
     first = json.loads(autotune(*words, "search.trials=5", "--json").stdout)

@@ -20,6 +20,7 @@ def evidence(trial):
     return trial["trainer"], trial["time_evidence"], trial["memory_evidence"]
 
 
+@pytest.mark.heavy
 def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
     job = ["model=llama3-70b", "cluster=h100", "cluster.devices=64", "trainer=trace", "parallelism=none", "memory=none"]
     job += ["recipe.zero=3", "recipe.micro_batch=1", "recipe.recompute=none,full", "recipe.compile=false,true"]
@@ -47,6 +48,7 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
     assert "no device-seconds" in again.stdout
 
 
+@pytest.mark.heavy
 def test_a_job_with_more_ranks_than_this_machine_holds_is_sliced_and_slices_are_shared(here):
     job = ["cluster.devices=4096", "job.global_batch=8192", "recipe.micro_batch=1", "recipe.pp=2"]
     result, stderr = sweep(*DEEP, *job, "recipe.pp_schedule=1f1b,gpipe", "search.tolerance=0", "search.concurrency=1")

@@ -94,6 +94,7 @@ def test_the_commands_to_type_next_work(swept, here):
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
 
 
+@pytest.mark.heavy
 def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
     with running("ui", cwd=swept[0]) as ui:
         server, _, page = ui.stdout.readline().strip().partition("/#/")
