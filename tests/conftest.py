@@ -1,12 +1,14 @@
+import gc
 import os
-from collections import defaultdict
+import shutil
+from collections import Counter
+from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from support.ranks import Ranks
-
-LARGE_GRID, STRIDE = 15, 5
 
 # Set before anything imports Ray or MLflow, and inherited by every process that a test starts.
 os.environ.update(
@@ -18,6 +20,12 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled",
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# The processes outnumber the cores, so an idle thread that spins takes another test's time.
+os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
+# Otherwise each process that compiles first tries each of the CPU's instruction sets in a new Python.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+# Hundreds of processes import the same modules. Where this is set, each would compile them all again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Workers import the trainers in support/ by their dotted names.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
@@ -28,15 +36,20 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """In full these grids take two cores over an hour. The stride is prime, so that it meets every model."""
-    grids = defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("heavy") and item.path.parent.name == "trainers":
-            grids[item.path, item.originalname].append(item)
-    for cases in () if config.getoption("--exhaustive") else grids.values():
-        for index, item in enumerate(cases):
-            if len(cases) > LARGE_GRID and index % STRIDE:
-                item.add_marker(pytest.mark.skip(reason="run with --heavy --exhaustive"))
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    # Each of xdist's workers takes a whole file at a time. With the trainer's slow files before its quick
+    # ones, both end at about the same time.
+    heavy_tests = Counter(item.path for item in items if item.get_closest_marker("heavy"))
+    items.sort(key=lambda item: (_is_of_the_trainer(item), -heavy_tests[item.path]))
+    # The collected tests and their imports live to the end, so no collection of garbage need walk them.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def _is_of_the_trainer(item):
+    return item.path.parent.name == "trainers"
 
 
 def pytest_runtest_setup(item):
@@ -58,3 +71,40 @@ def here(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_store(tmp_path_factory):
+    from autotune.results.tracking import EMBEDDED_STORE, Tracking
+
+    with chdir(tmp_path_factory.mktemp("mlflow")):
+        Tracking.from_environment().client()
+        return EMBEDDED_STORE.absolute()
+
+
+@pytest.fixture
+def quick_mlflow(empty_mlflow_store, monkeypatch):
+    """MLflow is real, but a new embedded store is a copy of an empty one, which saves seconds of migrations."""
+    from autotune.results.tracking import EMBEDDED_STORE, Tracking
+
+    real_client = Tracking.client
+
+    def client(tracking):
+        if tracking.embedded and not EMBEDDED_STORE.exists():
+            EMBEDDED_STORE.parent.mkdir(exist_ok=True)
+            shutil.copy(empty_mlflow_store, EMBEDDED_STORE)
+        return real_client(tracking)
+
+    monkeypatch.setattr(Tracking, "client", client)
+
+
+@pytest.fixture
+def fake_ray(quick_mlflow, monkeypatch):
+    """Sweeps that this process runs get their ranks from support/fake_ray.py, and start no Ray instance."""
+    from support.fake_ray import FakeRay
+
+    cluster = FakeRay()
+    cluster.install(monkeypatch)
+    with mock.patch.dict(os.environ):  # a sweep sets Ray's variables
+        yield cluster
+    cluster.close()

@@ -21,8 +21,10 @@ from autotune.priors.stages import Stage
 from autotune.rules.legality import check_recipe
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.search.space import legal_space
+from support.pairwise import seeds
 
-SEEDS = range(int(os.environ.get("AUTOTUNE_SEEDS", "20")))
+SEED_COUNT = os.environ.get("AUTOTUNE_SEEDS")
+SEEDS = range(int(SEED_COUNT)) if SEED_COUNT else seeds(quick=3, heavy=20, exhaustive=20)
 PRESETS = find_presets()
 ODD_VALUES = ["0", "-1", "1", "3", "0.5", "1000003", "1e-9", "1e15", "1e300", "nan", "null", "true", "many", "[]"]
 
@@ -48,6 +50,12 @@ def drawn(chance):
         *(f"cluster.devices_per_node={math.gcd(devices, 8)}", f"framework={pick(sorted(PRESETS['framework']))}"),
         f"precision={pick(['auto', 'all'])}",
     ]
+
+
+@pytest.fixture(scope="module", params=SEEDS)
+def space(request):
+    """Listing a problem's recipes takes seconds, so the tests of one seed share them."""
+    return space_of(request.param)
 
 
 def space_of(seed):
@@ -80,9 +88,8 @@ def test_any_problem_gives_a_plan_or_a_clear_error(seed):
             assert 0 < estimate.prediction.peak_bytes < math.inf, each
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_every_legal_recipes_prediction_is_finite_and_positive(seed):
-    _, problem, recipes = space_of(seed)
+def test_every_legal_recipes_prediction_is_finite_and_positive(space):
+    _, problem, recipes = space
     prices = price(problem, recipes)
     for figures in (prices.step_time_s, prices.allocated_bytes, prices.reserved_bytes):
         assert np.all(np.isfinite(figures) & (figures > 0))
@@ -101,9 +108,8 @@ def kept_bytes(problem, recipes):
         yield float(np.squeeze(activations_of(layouts).kept_bytes(stage) * stage.in_flight))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_kept_activations_never_grow_with_recompute_nor_shrink_with_the_micro_batch(seed):
-    chance, problem, recipes = space_of(seed)
+def test_kept_activations_never_grow_with_recompute_nor_shrink_with_the_micro_batch(space):
+    chance, problem, recipes = space
     for row in chance.choices(range(len(recipes)), k=3):
         recipe = replace(recipes[row], recompute_share=1.0)
         for partly in ("attention", "mlp", "selective"):

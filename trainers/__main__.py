@@ -7,12 +7,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.schema.environment import allocator_default
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.outcome import Outcome, run_json
 from autotune.schema.run import Failure, Rank, Run, Step
 from autotune.schema.text import decode
-
-from .full import train
 
 
 def _read_run(path: Path, steps: int | None) -> Run:
@@ -41,6 +40,9 @@ def _torchrun_rank(run: Run) -> Rank:
 
 
 def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
+    os.environ.update(allocator_default(run.problem.cluster.platform, os.environ))
+    from .full import train  # only now, because torch reads its allocator's settings as it loads
+
     events = []
     for event in train(run, rank):
         events.append(event)

@@ -12,6 +12,7 @@ from autotune.schema.errors import AutotuneError
 from autotune.schema.formats import bits_of, computing_format
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Recipe
 from autotune.schema.run import Run
+from autotune.schema.units import MIB
 
 # Of activations, and of the weights that compute.
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -55,9 +56,14 @@ def _keep_freed_memory() -> None:
 
 
 def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
+    if device.type != "cuda":
+        return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    if not torch.version.hip:
         return torch.cuda.get_device_name(device)
-    return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
+    # ROCm's name is often just "AMD Radeon Graphics", so inputs/gpus.py reads the rest too.
+    gpu = torch.cuda.get_device_properties(device)
+    architecture = gpu.gcnArchName.partition(":")[0]
+    return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} CUs, {gpu.total_memory // MIB} MiB)"
 
 
 def synchronize(device: torch.device) -> None:

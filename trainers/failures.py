@@ -2,16 +2,14 @@
 
 import math
 import traceback
-from contextlib import suppress
 
 import torch
 
 from autotune.schema.run import Failure, Step
-from autotune.schema.units import format_bytes
+from autotune.schema.signs import is_out_of_memory
 
+from .occupancy import Shortage, shortage_during_run
 from .offload.host import HostIsFull
-
-LEAST_ROOM = 0.75  # of the limit. A rank's own context and NCCL's buffers take less than the rest
 
 
 def diverged(step: Step) -> Failure | None:
@@ -21,27 +19,24 @@ def diverged(step: Step) -> Failure | None:
     return Failure(status="rejected", message=message)
 
 
-def failure_of(error: Exception) -> Failure:
-    # The CUDA libraries allocate outside torch's allocator, and say that they could not only in their messages.
-    signs = ("CUDA error: out of memory", "HIP error: out of memory", "'out of memory'", "_STATUS_ALLOC_FAILED")
+def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> Failure:
+    """An OOM counts against the recipe only if the run had all the memory that its limit allows."""
+    cause = out_of_memory_cause(error)
+    if cause is None:
+        return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+    if isinstance(cause, HostIsFull):
+        return Failure(status="oom", message=str(cause), of_host=True)
+    shortage = shortage_during_run() or shortage_at_start
+    if shortage is not None:
+        return shortage.failure("and the rest was too little")
+    return Failure(status="oom", message=str(cause))
+
+
+def out_of_memory_cause(error: BaseException) -> BaseException | None:
+    """Return the OOM that is the error or lies behind it. A pipeline stage and the compiler wrap what they catch."""
     cause: BaseException | None = error
-    while cause is not None:  # a pipeline stage and the compiler each wrap what they catch
-        if isinstance(cause, torch.OutOfMemoryError) or any(sign in str(cause) for sign in signs):
-            if isinstance(cause, HostIsFull):
-                return Failure(status="oom", message=str(cause), of_host=True)
-            return _crowded_out() or Failure(status="oom", message=str(cause))
+    while cause is not None:
+        if isinstance(cause, torch.OutOfMemoryError) or is_out_of_memory(str(cause)):
+            return cause
         cause = cause.__cause__ or cause.__context__
-    return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
-
-
-def _crowded_out() -> Failure | None:
-    """An OOM on a GPU that something else fills says nothing of the recipe."""
-    if not torch.cuda.is_initialized():
-        return None
-    with suppress(RuntimeError):  # after a library's OOM, the device may not answer
-        free_bytes, total_bytes = torch.cuda.mem_get_info()
-        room_bytes = free_bytes + torch.cuda.memory_reserved()
-        if room_bytes < LEAST_ROOM * total_bytes * torch.cuda.get_per_process_memory_fraction():
-            message = f"{format_bytes(total_bytes - room_bytes)} of the GPU is held outside this run. Is it in use?"
-            return Failure(status="failed", message=message, of_machine=True)
     return None

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -10,29 +11,19 @@ import torch.distributed as dist
 from autotune.rules.legality import check_recipe
 from autotune.schema.run import Event, Rank, Run, Started, Step
 
-from .device import claim_device, device_name, peak_flops_per_s, synchronize
-from .failures import diverged, failure_of
+from .device import device_name, peak_flops_per_s, synchronize
+from .failures import diverged
 from .group import from_every_rank, process_group
 from .internals import graphs_compiled
+from .lifecycle import run_on_device
 from .memory import memory_meter
-from .precision.widened import widened_if_lacking
 from .training import Training
 
 
 def train(run: Run, rank: Rank) -> Iterator[Event]:
     """One rank of a run. Every rank of the gang must read this to its end."""
     check_recipe(run.problem, run.recipe, for_trials=True)
-    cluster = run.problem.cluster
-    device = claim_device(cluster.platform, rank.device_index)
-    with process_group(rank, cluster.devices, device), widened_if_lacking(run.recipe, cluster):
-        try:
-            yield from _measure(run, device)
-        except Exception as error:
-            # Reported before the group is torn down: that can hang, and it makes the other ranks fail too.
-            yield failure_of(error)
-        finally:
-            if run.recipe.compile:
-                torch.compiler.reset()  # compiled code holds this run's process groups
+    yield from run_on_device(run, rank, partial(process_group, rank, run.problem.cluster.devices), _measure)
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from autotune.schema.gate import choice_of, reference_of
 from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
 
 from .data import local_batch, tokenize
-from .device import claim_device, device_name
-from .failures import diverged, failure_of
+from .device import device_name
+from .failures import diverged
 from .group import process_group
+from .lifecycle import run_on_device
 from .memory import memory_meter
 from .model import Decoder
 from .precision.casts import counting_clips
-from .precision.widened import widened_if_lacking
 from .training import Training
 from .weights import local
 
@@ -28,18 +29,12 @@ NO_LIMIT_BYTES = 2**62
 
 def learn(run: Run, rank: Rank) -> Iterator[Event]:
     """A Trainer. Every matrix that a layout could quantise is quantised, so the verdict holds for them all."""
-    cluster = run.problem.cluster
-    device = claim_device(cluster.platform, rank.device_index)
-    with process_group(rank, 1, device), widened_if_lacking(run.recipe, cluster):
-        try:
-            yield from _learn(run, device)
-        except Exception as error:
-            yield failure_of(error)
+    return run_on_device(run, rank, partial(process_group, rank, 1), _learn)
 
 
 def _learn(run: Run, device: torch.device) -> Iterator[Event]:
     yield Started(device_name=device_name(device), peak_flops_per_s=math.inf)
-    meter = memory_meter(device, NO_LIMIT_BYTES)  # or the last trial's limit would still hold
+    meter = memory_meter(device, NO_LIMIT_BYTES)
     training = Training(run, device, kept_in_bf16=())
     training.materialize()
     # Whatever its seed, a run reads the same batches, so that curves compare step by step.

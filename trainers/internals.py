@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._distributed_c10d import _resolve_process_group
 from torch._dynamo.utils import counters
+from torch._functorch import partitioners
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed import _functional_collectives, _symmetric_memory
@@ -44,6 +45,7 @@ __all__ = [
     "async_tp_options",
     "block_scaled_matmul",
     "clear_dtensor_caches",
+    "clear_dtensor_caches_of_backward",
     "collective_call",
     "compiled_buffers_dispatched",
     "fake_results_uncached",
@@ -51,11 +53,13 @@ __all__ = [
     "flash_by_document",
     "flash_with_window",
     "graphs_compiled",
+    "integer_weights_shardable",
     "is_fake",
     "is_traceable_wrapper_subclass",
     "kernels_wrapped",
     "mx_matmul",
     "one_f_one_b",
+    "random_state_not_replayed",
     "reduce_scatter_single",
     "release_cached_gpu_memory",
     "replicate",
@@ -110,9 +114,7 @@ def _typed(codes: Tensor) -> Tensor:
     return codes.view(torch.float4_e2m1fn_x2) if codes.dtype == torch.uint8 else codes
 
 
-# An operator of our own, because the compiler's check of torch's counts two packed 4-bit values as one, and refuses.
-@torch.library.custom_op("autotune::mx_matmul", mutates_args=())
-def mx_matmul(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
+def _mx(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
     """The calls that torchao makes. Only CUDA's MXFP4 needs the newer one, which sizes ROCm's scales wrongly."""
     a_MK, b_NK = _typed(a_MK), _typed(b_NK)
     scales_a, scales_b = scales_a.view(torch.float8_e8m0fnu), scales_b.view(torch.float8_e8m0fnu)
@@ -122,9 +124,15 @@ def mx_matmul(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) ->
     return F.scaled_mm(a_MK, b_NK.T, scales_a, kind, scales_b, kind, swizzle, swizzle, output_dtype=torch.bfloat16)
 
 
+# An operator of our own, because the compiler's check of torch's counts two packed 4-bit values as one, and refuses.
+mx_matmul = torch.library.custom_op("autotune::mx_matmul", _mx, mutates_args=())
+
+
 @mx_matmul.register_fake
 def _(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
-    return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0], dtype=torch.bfloat16)
+    if a_MK.dtype == torch.uint8 and not torch.version.hip:  # the one call that torch checks wrongly
+        return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0], dtype=torch.bfloat16)
+    return _mx(a_MK, b_NK, scales_a, scales_b)
 
 
 def _block_scaled(a_MK: Tensor, b_NK: Tensor, scales: list[Tensor], kinds: list[int], swizzles: list[int]) -> Tensor:
@@ -158,6 +166,11 @@ def resharding_to(groups: DeviceMesh) -> Iterator[int]:
     """
     with mock.patch.object(_fsdp_init, "DeviceMesh", return_value=groups):
         yield groups.size(1)
+
+
+def integer_weights_shardable() -> AbstractContextManager[Any]:
+    """Torch 2.11's `fully_shard` makes each shard trainable before it freezes it, which QLoRA's bytes cannot be."""
+    return mock.patch.object(torch.nn.Parameter.__new__, "__defaults__", (None, False))  # data, requires_grad
 
 
 def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
@@ -280,6 +293,15 @@ def graphs_compiled() -> int:
     return int(counters["stats"]["unique_graphs"])
 
 
+def random_state_not_replayed() -> AbstractContextManager[Any]:
+    """Code that is compiled in here recomputes as `preserve_rng_state=False` asks, which the compiler ignores.
+
+    It takes attention to be random, even without dropout, and saves the generator's state for it.
+    Beside tensor parallelism, torch 2.13 then mixes that state up with the saved mesh, and fails.
+    """
+    return mock.patch.object(partitioners, "has_recomputable_rng_ops", lambda _: False)
+
+
 def compiled_buffers_dispatched() -> AbstractContextManager[Any]:
     """CPU code that is compiled in here allocates by an operator, which a dispatch mode sees, not by a shortcut."""
 
@@ -304,3 +326,10 @@ def clear_dtensor_caches() -> None:
     _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
+
+
+def clear_dtensor_caches_of_backward(device: torch.device) -> None:
+    """Each thread has its own sharding caches, and a GPU's backward runs on a thread that outlives the run."""
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    nothing.register_hook(lambda _: clear_dtensor_caches())
+    nothing.backward(torch.empty_like(nothing))

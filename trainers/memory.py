@@ -50,7 +50,7 @@ class ReservedBytes:
     def __init__(self, device: torch.device, limit_bytes: int) -> None:
         self._device = device
         total_bytes = torch.cuda.get_device_properties(device).total_memory
-        release_cached_gpu_memory()  # what the last run reserved is not this one's
+        release_cached_gpu_memory()  # what the matmul probe reserved is not the recipe's
         torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total_bytes), device)
         torch.cuda.reset_peak_memory_stats(device)
 

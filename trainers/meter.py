@@ -27,8 +27,9 @@ class Meter:
             "step": self._steps,
             "step_time_s": end_s - self._start_s,
             "peak_bytes": _most_reserved_bytes() if on_a_gpu else _most_resident_bytes(),
-            "loss": None if loss is None else float(loss.detach() if isinstance(loss, torch.Tensor) else loss),
         }
+        if loss is not None:
+            figures["loss"] = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
         sys.stdout.write(json.dumps({"autotune": figures}) + "\n")  # in one write, so that ranks do not mix theirs
         sys.stdout.flush()
         self._start_s = end_s

@@ -1,7 +1,6 @@
 """Trade time for memory: drop a layer's activations in forward, and compute them again in backward."""
 
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,11 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import recomputed_layers
 
 from .blocks.core import Core
+from .blocks.experts import SparseMLP
+from .blocks.mlp import MLP
 from .model import Decoder, Layer, Rotation
 from .precision.emulated import EMULATED_MATMUL
+from .subclassing import change_class
 
 aten = torch.ops.aten
 MATMULS = {
@@ -64,20 +66,37 @@ class Recomputed(nn.Module):
         return out_BSD
 
 
+class _RecomputedPart(nn.Module):
+    """Checkpoints the `forward` of the base class that follows it. A wrapper would rename the part's weights."""
+
+    def forward(self, *inputs: Any) -> Tensor:
+        output: Tensor = checkpoint(super().forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return output
+
+
+class RecomputedCore(_RecomputedPart, Core):
+    """`recompute=attention`."""
+
+
+class RecomputedMLP(_RecomputedPart, MLP):
+    """`recompute=mlp` in a dense layer."""
+
+
+class RecomputedSparseMLP(_RecomputedPart, SparseMLP):
+    """`recompute=mlp` in a layer with experts."""
+
+
 def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
     """With a share, the first layers: by the time that backward reaches them, the others have freed their memory."""
     if recipe.recompute == "none":
         return
     numbers = decoder.span[: recomputed_layers(recipe.recompute_share, len(decoder.span))]
     for index, layer in enumerate(each for each in decoder.each(Layer) if each.number in numbers):
-        if recipe.recompute in ("attention", "mlp"):
-            # In place, since a wrapper would rename its weights.
-            [part] = [layer.mlp] if recipe.recompute == "mlp" else [x for x in layer.modules() if isinstance(x, Core)]
-            part.forward = partial(_again, part.forward)  # type: ignore[method-assign]
+        if recipe.recompute == "attention":
+            [core] = [module for module in layer.modules() if isinstance(module, Core)]
+            change_class(core, RecomputedCore)
+        elif recipe.recompute == "mlp":
+            is_sparse = isinstance(layer.mlp, SparseMLP)
+            change_class(layer.mlp, RecomputedSparseMLP if is_sparse else RecomputedMLP)
         else:
             decoder.layers[index] = Recomputed(layer, selective=recipe.recompute == "selective")
-
-
-def _again(forward: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    output: Tensor = checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return output

@@ -19,6 +19,7 @@ from .blocks.experts import Experts
 from .compile import apply_compile
 from .data import MicroBatch, local_batch, micro_batches, tokenize
 from .device import trained_dtype
+from .internals import random_state_not_replayed
 from .kernels import apply_kernels
 from .lengths import varied_micro_batches
 from .loss import apply_fused_loss
@@ -137,7 +138,10 @@ class Training:
     def forward_backward(self, batch: Batch) -> Tensor:
         """The gradients that it leaves have the loss scale in them."""
         recipe, scale = self._recipe, self.loss_scale.value
-        with loss_parallel() if recipe.tp > 1 else nullcontext():
+        with (
+            loss_parallel() if recipe.tp > 1 else nullcontext(),
+            random_state_not_replayed() if recipe.compile else nullcontext(),
+        ):
             if self.pipeline is None:
                 parts = micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
                 return self._accumulate(parts, scale) / scale

@@ -1,6 +1,6 @@
 """Measure a cluster's kernels and links, and fit its settings to them."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ from autotune.api.preflight import gang_limit
 from autotune.inputs.clusters import cluster_section
 from autotune.inputs.compose import escaped
 from autotune.inputs.files import user_path
-from autotune.inputs.machine import device_called
+from autotune.inputs.gpus import gpu_called
 from autotune.inputs.rate_cache import rates_path
 from autotune.priors.calibration import calibrated
-from autotune.priors.inspection import Comparison, comparisons, slow_parts
+from autotune.priors.inspection import Comparison, comparisons, failed_work, slow_parts
 from autotune.results.files import write_json, write_text
 from autotune.schema.calibration import Calibration
 from autotune.schema.cluster import Cluster
@@ -37,6 +37,7 @@ class Calibrated:
     device_name: str
     comparisons: list[Comparison]
     slow: list[str]
+    failed: list[str] = field(default_factory=list)  # work that could not be timed, with the error
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -45,6 +46,7 @@ class Calibrated:
             "settings": self.rates,
             "measurements": [asdict(each) for each in self.comparisons],
             "slow": self.slow,
+            "failed": self.failed,
         }
 
 
@@ -55,8 +57,9 @@ def calibrate(request: Request, observer: Observer | None = None, *, quick: bool
     observer.status(f"Timing the kernels and links of {cluster.label}.")
     device_name, calibration = _measure(request, QUICK if quick else THOROUGH)
     rates, slow = calibrated(cluster, calibration), slow_parts(cluster, calibration)
-    if cluster.platform != "cpu" and (found := device_called(device_name)) != cluster.device:
-        observer.note(f"The workers have {found}, and the file will call it cluster.device={cluster.device}.")
+    gpu = gpu_called(device_name)
+    if cluster.platform != "cpu" and not gpu.is_device(cluster.device):
+        observer.note(f"The workers have {gpu.device}, and the file will call it cluster.device={cluster.device}.")
     section = cluster_section(cluster.with_rates(rates))
     if cluster.devices_per_node == cluster.devices == 1:  # left to the catalogue, for a job that has more
         del section["devices_per_node"]
@@ -64,9 +67,14 @@ def calibrate(request: Request, observer: Observer | None = None, *, quick: bool
     write_text(out, f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}")
     if request.awaits_calibration:
         _cache(cluster, rates, observer)
-    found_rates = comparisons(cluster, calibration)
     return Calibrated(
-        out=out, catalogue=cluster, rates=rates, device_name=device_name, comparisons=found_rates, slow=slow
+        out=out,
+        catalogue=cluster,
+        rates=rates,
+        device_name=device_name,
+        comparisons=comparisons(cluster, calibration),
+        slow=slow,
+        failed=failed_work(calibration),
     )
 
 
@@ -85,6 +93,8 @@ def with_quick_calibration(request: Request, observer: Observer) -> Request | No
     _cache(cluster, rates := calibrated(cluster, calibration), observer)
     for part in slow_parts(cluster, calibration):
         observer.note(f"Slow: {part}.")
+    for line in failed_work(calibration):
+        observer.note(f"Not timed: {line}")
     return replace(
         request, problem=replace(request.problem, cluster=cluster.with_rates(rates)), awaits_calibration=False
     )

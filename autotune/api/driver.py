@@ -14,9 +14,10 @@ from autotune.api.preflight import count_fitting, deadline_s
 from autotune.api.screening import Screening
 from autotune.priors.stand_in import carried_over
 from autotune.results.mirror import Mirror
+from autotune.results.provenance import Provenance
 from autotune.schema.gate import choice_label
 from autotune.schema.model import Model
-from autotune.schema.outcome import Outcome, Trial, with_the_same_peak
+from autotune.schema.outcome import Outcome, Trial, standing, with_the_same_peak
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, StopReason, figures_of
@@ -28,6 +29,7 @@ from autotune.search.clock import Clock
 from autotune.search.finals import Finals
 from autotune.search.promotion import next_promotion
 from autotune.search.pruner import STEPS_TO_JUDGE
+from autotune.search.resume import retries_on_resume, with_a_hidden_nan
 from autotune.search.sampler import BeliefSampler
 from autotune.search.study import Study
 from autotune.workers.command.pool import CommandPool
@@ -49,9 +51,11 @@ class Driver:
     observer: Observer
     workers: ExitStack
     out: Path
+    provenance: Provenance
 
     def __post_init__(self) -> None:
-        self._trials_before = len(self.study.trials)
+        self._attempts_before = len(self.study.attempts)
+        self._retries = retries_on_resume(self.study.trials, self.study.repeats, self.request.trainer.timeout_s)
 
     @cached_property
     def ladder(self) -> Ladder:
@@ -73,14 +77,15 @@ class Driver:
             self.observer.status(ladder.reason)
         self.observer.status("Starting the workers.")
         self.mirror.log_trials(self.study.trials)  # MLflow is slow to open, so do it before anything is being timed
-        return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang, self.observer.note))
+        return self.workers.enter_context(warm_pool(request, max(1, gangs), ladder.gang, self.observer.note, self.out))
 
     @cached_property
     def full_trials(self) -> Retrying:
         if not self.request.trainer.is_command:
             return Retrying(self.pool, self._deadline_s, self.observer.note)
         self.mirror.log_trials(self.study.trials)
-        commands = self.workers.enter_context(closing(CommandPool(self.request, self.out)))
+        earlier = [trial.outcome for trial in self.study.trials]
+        commands = self.workers.enter_context(closing(CommandPool(self.request, self.out, self.observer.note, earlier)))
         return Retrying(commands, self._deadline_s, self.observer.note)
 
     @cached_property
@@ -96,10 +101,41 @@ class Driver:
         for trial in self.study.trials:
             if trial.gate and trial.gate.faults:
                 self.sampler.rule_out(self.candidates.rows_that_learn_as(trial.model, trial.recipe))
+        self._retry(self._retries.first)
+        # Retries that fail again must not keep new recipes from running.
+        self._attempts_before = len(self.study.attempts)
         while True:
             reason = self._run_trials()
-            if not self._promote():
+            if self._promote():
+                continue
+            if reason == "failing" or not self._retry(self._retries.last or with_a_hidden_nan(self.study.trials)):
                 return reason
+
+    def _retry(self, due: list[Trial]) -> bool:
+        """Run stored trials again, outside search.trials, and return whether any ran. They are taken off the list."""
+        before = len(self.study.attempts)
+        while due and not self._is_failing():
+            trial = due.pop(0)
+            rows = self.candidates.rows_with(trial.model, trial.recipe.values)
+            in_full = trial.outcome.trainer == "full" or self.ladder.first == "full"
+            if not len(rows) or trial not in standing(self.study.trials) or (in_full and not self.ladder.whole):
+                continue
+            if self._has_answer() and self.clock.left_s <= 0:
+                break
+            candidate = self.candidates.at(int(rows[0]), self.study.situation().forecast)
+            step = Next(candidate, is_baseline=trial.recipe == self.request.baseline)
+            self.observer.status(f"The recipe of trial {trial.number} runs again.")
+            if refusal := self._refusal(step):
+                self._refuse(candidate, refusal)
+            elif in_full:
+                self._run_in_full(candidate)
+            else:
+                number = self._start(step)
+                self._record(number, candidate, self.screening.next_outcome()[1])
+        return len(self.study.attempts) > before
+
+    def _is_failing(self) -> bool:
+        return not self.request.search.must_pass and fail_alike(self.study.attempts, self._attempts_before)
 
     def _run_trials(self) -> StopReason:
         running: dict[int, Candidate] = {}
@@ -123,7 +159,7 @@ class Driver:
 
     def _promote(self) -> bool:
         """Whether any recipe got a full trial."""
-        before, passed_over = len(self.study.trials), list[Trial]()
+        before, passed_over = len(self.study.attempts), list[Trial]()
         while not self.request.trainer.is_proxy and (
             trial := next_promotion(self.request, [each for each in self.study.trials if each not in passed_over])
         ):
@@ -137,12 +173,15 @@ class Driver:
             if not self.clock.has_room_in_full(candidate.prediction.step_time_s, self.study.trials):
                 self.observer.note("search.time_s leaves no time for the full trials that are due. Resume with more.")
                 break
-            pool = self.full_trials
             self.observer.status(f"The recipe of trial {trial.number} gets a full trial.")
-            number, run = self._ask(candidate)
-            pool.submit(number, run, self._deadline_s(deadline_s(self.request, candidate.prediction, run.recipe)))
-            self._record(number, candidate, self._wait()[1])
-        return len(self.study.trials) > before
+            self._run_in_full(candidate)
+        return len(self.study.attempts) > before
+
+    def _run_in_full(self, candidate: Candidate) -> None:
+        pool = self.full_trials  # the workers start before the trial's clock does
+        number, run = self._ask(candidate)
+        pool.submit(number, run, self._deadline_s(deadline_s(self.request, candidate.prediction, run.recipe)))
+        self._record(number, candidate, self._wait()[1])
 
     def run_finals(self) -> None:
         """One run at a time and on one gang, so that all finalists meet the same conditions."""
@@ -168,7 +207,7 @@ class Driver:
     def _next(self) -> Next | StopReason:
         if not self.study.trials_left:
             return "trials"
-        if not self.request.search.must_pass and fail_alike(self.study.trials, self._trials_before):
+        if self._is_failing():
             return "failing"
         step = next_up(self.candidates, self.sampler, self.study.situation(), self.request.search)
         if not isinstance(step, Next) or not self.request.search.time_s:
@@ -232,6 +271,7 @@ class Driver:
             self.study.drop(number)
             outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
         else:
+            self.provenance.record(candidate.recipe, outcome)
             self.study.tell(number, outcome, self.gate.result_for(candidate.problem.model, candidate.recipe))
         self.observer.trial_finished(number, outcome)
         self.mirror.log_trials(self.study.trials)
@@ -253,6 +293,7 @@ class Driver:
         self.observer.trial_finished(trial.number, outcome)
         if self._ran_out_of_time(outcome):
             return False
+        self.provenance.record(trial.recipe, outcome)
         self.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
         return True
 

@@ -18,7 +18,8 @@ from autotune.schema.units import GIB
 from autotune.search.agenda import Next, next_up
 from autotune.search.alternatives import build_sampler
 from autotune.search.candidates import Candidate, Candidates
-from autotune.workers.command.pool import check_program, new_folder
+from autotune.workers.command.pool import check_program
+from autotune.workers.trial_folders import new_folder
 
 FIRST_TRIALS = 3
 # Of a run, beside its steps. Assumed. A command starts its processes anew, and the built-in trainer's stay warm.
@@ -57,7 +58,10 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     observer, folder = observer or Observer(), folder_path(request)
     candidates = find_candidates(request, observer, folder / RUN_TABLE)
     if (folder / STUDY).exists():
-        observer.note(f"{folder} has begun, and would resume without repeating a trial. This shows it from the start.")
+        observer.note(
+            f"{folder} has begun, and would resume unless something that its trials rest on has changed. "
+            "This shows it from the start."
+        )
     first, search = first_commands(request, candidates, here=False), request.search
     trials = min(search.trials, len(candidates))
     repeats = (
@@ -88,15 +92,16 @@ def first_commands(
     request: Request, candidates: Candidates, *, here: bool = True
 ) -> list[tuple[Candidate, Command | None]]:
     """Raises BadInput if one cannot be made or, `here`, started."""
+    chosen = islice(_unanswered(request, candidates), min(FIRST_TRIALS, request.search.trials))
+    if not request.trainer.is_command:
+        return [(candidate, None) for candidate in chosen]
+    sweep_folder = folder_path(request)
     first: list[tuple[Candidate, Command | None]] = []
-    for number, candidate in enumerate(
-        islice(_unanswered(request, candidates), min(FIRST_TRIALS, request.search.trials))
-    ):
-        command = None
-        if request.trainer.is_command:
-            command, _ = trial_command(request, candidate.recipe, folder := new_folder(folder_path(request), number))
-            if here and not command.words[0].startswith(str(folder.absolute())):  # that one is yet to be written
-                check_program(command)
+    for number, candidate in enumerate(chosen):
+        folder = new_folder(sweep_folder, number)
+        command, _ = trial_command(request, candidate.recipe, folder)
+        if here and not command.words[0].startswith(str(folder.absolute())):  # that one is yet to be written
+            check_program(command)
         first.append((candidate, command))
     return first
 

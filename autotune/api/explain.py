@@ -76,11 +76,12 @@ def explain(request: Request) -> Explanation:
 def _stated_recipe(request: Request) -> Recipe:
     problem, errors = request.problem, []
     axes: Axes = {field: values or () for field, values in request.axes.items()}
+    for_export = not request.trainer.is_command  # the user's own command needs none
     for freed in (None, *FREED_IN_TURN):
         if freed:
             axes[freed] = request.axes[freed] or None
         try:
-            return min(legal_space(problem, axes, for_export=False).recipes, key=problem.intricacy)
+            return min(legal_space(problem, axes, for_export=for_export).recipes, key=problem.intricacy)
         except BadInput as error:
             errors.append(error)
     raise errors[0]

@@ -15,7 +15,7 @@ from autotune.inputs.frameworks import named_framework
 from autotune.inputs.presets import find_presets
 from autotune.inputs.request import CONFIG
 from autotune.results.exports import write_export
-from autotune.results.folder import MANIFEST
+from autotune.results.manifest import MANIFEST
 from autotune.rules.legality import check_exportable
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.recipe import Choice, as_typed
@@ -92,15 +92,16 @@ def _chosen(request: Request) -> tuple[Estimate, list[str]]:
     return planned.answers[0], planned.notes
 
 
-def _sweep(request: Request) -> Path | None:
+def stored_sweep(request: Request) -> Path | None:
+    """Return the folder of the sweep that the request was read from, if it was."""
     folder = user_path(request.out) if request.out else None
     return folder if folder and (folder / MANIFEST).is_file() else None
 
 
 def _out(request: Request) -> Path:
-    if request.out and not _sweep(request):
+    if request.out and not stored_sweep(request):
         return user_path(request.out)
-    return (_sweep(request) or Path()) / EXPORTS / request.problem.framework.name
+    return (stored_sweep(request) or Path()) / EXPORTS / request.problem.framework.name
 
 
 def _warnings(request: Request, estimate: Estimate) -> Iterator[str]:
@@ -131,6 +132,6 @@ def _baseline(request: Request) -> dict[str, Choice]:
     """The user's own recipe. A sweep's winner is stored without it."""
     if request.baseline:
         return request.baseline.values
-    sweep = _sweep(request)
+    sweep = stored_sweep(request)
     stored = read_mapping(sweep / CONFIG).get("baseline") if sweep and (sweep / CONFIG).is_file() else None
     return stored if isinstance(stored, dict) else {}

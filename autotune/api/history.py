@@ -36,7 +36,7 @@ def read_past(
     """The measured runs that say something about this problem."""
     if not paths:
         return []
-    rows, faults = read_history(paths, problem, own_table)
+    rows, faults = read_history(paths, problem, own_table, note)
     if faults:
         note(f"Left out of search.history, in whole or in part: {counted(len(faults), 'row')}. {faults[0]}")
     measured = [row for row in rows if row.fitted is not None or row.timed]

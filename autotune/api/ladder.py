@@ -80,9 +80,8 @@ def _devices_for_slices(request: Request) -> int:
     cluster = request.problem.cluster
     if request.ray.address is not None or cluster.platform == "cpu":
         return _wave(request, cluster)  # the pool takes what a Ray cluster has free
-    gpus = machine.gpus()
-    if gpus and all((gpu.device, gpu.platform) == (cluster.device, cluster.platform) for gpu in gpus):
-        return len(gpus)
+    if gpus := machine.gpus_of_kind(cluster):
+        return gpus
     raise other_kind_of_device(cluster, f"torch sees {machine.gpus_in_words()} here")
 
 

@@ -38,8 +38,11 @@ def sweep(
     Raises BadInput or NothingFits before any trial.
     """
     from autotune.api.sweep import sweep  # a plan has no use for Optuna's storage
+    from autotune.workers.discovery import ray_gpu_node
 
-    return sweep(load_request(_words(*settings, named), config_dir=_path(config_dir)), observer)
+    words = _words(*settings, named)
+    request = load_request(words, config_dir=_path(config_dir), for_sweep=True, find_ray_node=ray_gpu_node)
+    return sweep(request, observer)
 
 
 def _path(folder: str | Path | None) -> Path | None:
@@ -64,7 +67,9 @@ def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
             yield f"{key}={shlex.join(map(str, value))}"
         elif isinstance(value, list | tuple | range):
             is_verbatim = key in VERBATIM_KEYS or "." not in key
-            yield f"{key}=" + ",".join(_text(each, quoted=not is_verbatim) for each in value)
+            items = ",".join(_text(item, quoted=not is_verbatim) for item in value)
+            # In brackets, [16, 384] cannot be taken for 16,384. A list of one is its value.
+            yield f"{key}={items}" if is_verbatim or len(value) < 2 else f"{key}=[{items}]"
         else:
             yield f"{key}={_text(value, quoted=key.startswith('recipe.extra.'))}"
 

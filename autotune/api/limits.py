@@ -11,7 +11,7 @@ from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.predict import price
-from autotune.rules.legality import adjusted, check_recipe, unlaunchable
+from autotune.rules.legality import adjusted, check_recipe, may_be_advised, unlaunchable
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import as_typed
 from autotune.schema.units import format_bytes
@@ -86,14 +86,16 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
         for field, value in changes.items():
             recipes = recipes.with_field(field, [value], np.zeros(len(recipes), np.intp))
         retried = Ranking(best.problem, recipes, ranking.pricing(best.problem, recipes))
-        for row in retried.fastest_first(min_fit_probability)[:1]:
+        for row in retried.fastest_first(min_fit_probability)[:MOST_RECIPES_CHECKED]:
             estimate = Estimate.of(retried, row)
-            if (gain := step_s / estimate.prediction.step_time_s - 1) >= SMALLEST_GAIN:
+            gain = step_s / estimate.prediction.step_time_s - 1
+            if gain < SMALLEST_GAIN:
+                break
+            if may_be_advised(best.problem, estimate.recipe, instead_of=(best.problem, best.recipe)):
                 [(field, value)] = choice.items()
                 gains.append(LossyChoice(f"recipe.{field}={as_typed(value)}", gain, estimate))
+                break
     gains += _unclipped_gain(ranking, step_s, min_fit_probability)
-    if not unlaunchable(best.problem, best.recipe):
-        gains = [each for each in gains if not unlaunchable(each.estimate.problem, each.estimate.recipe)]
     return sorted(gains, key=lambda each: -each.gain)
 
 

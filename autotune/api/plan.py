@@ -123,7 +123,9 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
 
 def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> ClusterPlan:
     problem, likely = request.problem, request.search.likely_to_fit
-    ranking = rank(problem, request.axes, likely, pricing=pricing(request, notes.append))
+    ranking = rank(
+        problem, request.axes, likely, own_command=request.trainer.is_command, pricing=pricing(request, notes.append)
+    )
     notes += ranking.notes
     order = ranking.fastest_first(likely)
     if not len(order):

@@ -93,7 +93,9 @@ def _legal_spaces(request: Request, observer: Observer) -> list[tuple[Problem, R
             check_job(problem)
             if built_in:
                 check_trainable(problem)
-            ranking = rank(problem, request.axes, request.search.likely_to_fit, for_trials=built_in)
+            ranking = rank(
+                problem, request.axes, request.search.likely_to_fit, for_trials=built_in, own_command=not built_in
+            )
         except BadInput as error:
             if not spaces:
                 raise
@@ -167,16 +169,14 @@ def gang_limit(request: Request) -> int:
         # One gang always runs, on shared cores if need be.
         ranks = min(machine.cpu_cores(), machine.cpu_ranks_with_memory(cluster.memory_bytes))
         return min(wanted, max(1, ranks // cluster.devices))
-    gpus = machine.gpus()
-    if len(gpus) < cluster.devices or any(
-        (gpu.device, gpu.platform) != (cluster.device, cluster.platform) for gpu in gpus
-    ):
+    gpus = machine.gpus_of_kind(cluster)
+    if gpus < cluster.devices:
         raise BadInput(
             f"This needs cluster.devices={cluster.devices} of cluster.device={cluster.device}, and torch sees "
             f"{machine.gpus_in_words()} here. Use cluster=local for this machine, or ray.address= for a Ray cluster "
             "that has them. A sweep can do with fewer: trainer=slice needs one, and trainer=trace none."
         )
-    return min(wanted, len(gpus) // cluster.devices)
+    return min(wanted, gpus // cluster.devices)
 
 
 def deadline_s(request: Request, prediction: Prediction, recipe: Recipe = PLAIN) -> float:

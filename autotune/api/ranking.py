@@ -45,13 +45,19 @@ class Ranking:
 
 
 def rank(
-    problem: Problem, axes: Axes, min_fit_probability: float, *, for_trials: bool = False, pricing: Pricing = price
+    problem: Problem,
+    axes: Axes,
+    min_fit_probability: float,
+    *,
+    for_trials: bool = False,
+    own_command: bool = False,
+    pricing: Pricing = price,
 ) -> Ranking:
     """`offload=auto` is a last resort. It is searched only if nothing fits without it, and for trials, fits safely."""
     enough = max(min_fit_probability, BORDERLINE[1]) if for_trials and min_fit_probability else min_fit_probability
 
     def ranked(changes: Axes) -> Ranking:
-        space = legal_space(problem, axes | changes, for_trials=for_trials)
+        space = legal_space(problem, axes | changes, for_trials=for_trials, own_command=own_command)
         return Ranking(problem, space.recipes, pricing(problem, space.recipes), space.notes, pricing)
 
     if axes["offload"] is not None:

@@ -7,7 +7,9 @@ import numpy as np
 from autotune.api.estimate import Estimate
 from autotune.api.ranking import rank
 from autotune.api.ways_out import HOST_HEADROOM, WaysOut
+from autotune.export.targets import why_not_exported
 from autotune.priors.account import account_of
+from autotune.rules.legality import broken_limit
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes, rounded
 
@@ -15,7 +17,10 @@ from autotune.schema.units import format_bytes, rounded
 def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
     if request.search.history:
         likely = request.search.likely_to_fit
-        if len(rank(request.problem, request.axes, likely, for_trials=for_trials).fastest_first(likely)):
+        ranking = rank(
+            request.problem, request.axes, likely, for_trials=for_trials, own_command=request.trainer.is_command
+        )
+        if len(ranking.fastest_first(likely)):
             return (
                 f"Nothing fits in {format_bytes(request.problem.cluster.memory_bytes)} a device, by the peaks and OOMs "
                 "in search.history. By the prior alone something would: leave search.history out to see what."
@@ -25,7 +30,7 @@ def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
 
 def _lines(request: Request, for_trials: bool) -> Iterator[str]:
     problem, cluster, ways_out = request.problem, request.problem.cluster, WaysOut(request, for_trials)
-    ranking = rank(problem, ways_out.lean_axes, np.inf, for_trials=for_trials)
+    ranking = rank(problem, ways_out.lean_axes, np.inf, for_trials=for_trials, own_command=request.trainer.is_command)
     prices = ranking.prices
     # Recipes that overflow the host come last, since no device memory would help them.
     overflows = HOST_HEADROOM * prices.host_bytes > (cluster.host_capacity_bytes or np.inf)
@@ -51,6 +56,8 @@ def _lines(request: Request, for_trials: bool) -> Iterator[str]:
         for remedy, estimate in remedies:
             its_speed = estimate.prediction.tokens_per_s_per_device
             yield f"  {remedy}: {rounded(its_speed)} ({its_speed / speed - 1:+.0%})"
+    if reason := broken_limit(problem, leanest.recipe) or why_not_exported(request, leanest.recipe):
+        yield f"Even if it fitted, what you asked for would have no export. {reason}"
     yield f"To {'run' if for_trials else 'rank'} recipes despite the prediction, add search.min_fit_probability=0."
 
 

@@ -106,6 +106,8 @@ def search(
 def read_groups(path: Path, note: Callable[[str], None], config_dir: Path | None = None) -> dict[str, dict[int, Row]]:
     """Each group's timed and `oom` rows. Rows that name no group are grouped by their problem."""
     table, rows = read_run_table(path, find_presets(config_dir))
+    for text in table.notes:
+        note(text)
     column = table.columns.index("group") if "group" in table.columns else None
     groups: dict[str, dict[int, Row]] = defaultdict(dict)
     unnamed: dict[object, str] = {}

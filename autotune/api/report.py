@@ -10,9 +10,12 @@ from autotune.api.plan_page import plan_page
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.overrides import parse_overrides
 from autotune.inputs.request import load_request, load_requests
-from autotune.results.folder import MANIFEST, REPORT, RESULT, STUDY, SWEEPS, read_manifest
+from autotune.results.folder import REPORT, STUDY
+from autotune.results.location import SWEEPS
+from autotune.results.manifest import MANIFEST, RESULT, read_manifest
 from autotune.results.report.sweep import sweep_page
 from autotune.schema.errors import BadInput
+from autotune.schema.outcome import latest_attempts
 from autotune.schema.result import StopReason, SweepResult
 from autotune.search.finals import Finals
 from autotune.search.study import read_study
@@ -41,7 +44,8 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         raise BadInput(f"{folder} has no {missing[0]}. Name the folder of a sweep that has run.")
     read_manifest(folder, way_out="Name a sweep's folder.")
     request = load_request([str(folder)], config_dir=config_dir, reads_text=False)
-    trials, repeats = read_study(folder / STUDY)
+    attempts, repeats = read_study(folder / STUDY)
+    trials = latest_attempts(attempts)
     return SweepResult(
         out=folder,
         request=request,
@@ -49,6 +53,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         stop_reason=_stop_reason(folder, len(trials)),
         verdict=Finals(request, trials, repeats).verdict(),
         repeats=tuple(repeats),
+        retried=tuple(trial for trial in attempts if trial not in trials),
     )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from autotune.api.ladder import Ladder, other_kind_of_device
 from autotune.api.observer import Observer
-from autotune.inputs.machine import device_called
+from autotune.inputs.gpus import gpu_called
 from autotune.priors.proxied import Proxied
 from autotune.rules.proxies import slices_of, untraceable
 from autotune.schema.outcome import Outcome, Prediction
@@ -117,9 +117,11 @@ class Screening:
     def _check_device(self, started: Started | None) -> None:
         """Where the whole job runs too, its devices are the cluster's by any name."""
         cluster = self._request.problem.cluster
-        found = device_called(started.device_name) if started and cluster.platform != "cpu" else cluster.device
-        if found != cluster.device and not self._ladder.whole:
-            raise other_kind_of_device(cluster, f"a worker has {found}")
+        if started is None or cluster.platform == "cpu" or self._ladder.whole:
+            return
+        gpu = gpu_called(started.device_name)
+        if not gpu.is_device(cluster.device):
+            raise other_kind_of_device(cluster, f"a worker has {gpu.device}")
 
     def _remark(self, trial: _Pending, remark: str) -> None:
         trial.remarks.append(remark)

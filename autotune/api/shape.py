@@ -7,6 +7,7 @@ from autotune.api.estimate import Estimate
 from autotune.api.ranking import rank
 from autotune.api.remedies import explain_nothing_fits
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
+from autotune.rules.legality import may_be_advised
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.model import Model
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, in_order
@@ -47,7 +48,7 @@ class Shapes:
 
 def shape(request: Request) -> Shapes:
     problem, likely = request.problem, request.search.likely_to_fit
-    ranking = rank(problem, request.axes, likely)
+    ranking = rank(problem, request.axes, likely, own_command=request.trainer.is_command)
     leading = ranking.fastest_first(likely)[:LEADING_RECIPES]
     if not len(leading):
         raise NothingFits(explain_nothing_fits(request))
@@ -57,18 +58,21 @@ def shape(request: Request) -> Shapes:
         axes["vpp"] = None  # another depth splits into other chunks
 
     models = similar_shapes(problem.model)
-    shapes = sorted(filter(None, (_priced(model, best, axes, likely) for model in models)), key=lambda each: -each.gain)
+    priced = (_priced(model, best, axes, likely, request.trainer.is_command) for model in models)
+    shapes = sorted(filter(None, priced), key=lambda each: -each.gain)
     return Shapes(Shape({}, best, 0.0, 0.0), _worth_their_changes(shapes, request.plan.top), len(models))
 
 
-def _priced(model: Model, best: Estimate, axes: Axes, likely: float) -> Shape | None:
+def _priced(model: Model, best: Estimate, axes: Axes, likely: float, own_command: bool) -> Shape | None:
     original = best.problem.model
     try:
-        ranking = rank(replace(best.problem, model=model), axes, likely)
+        ranking = rank(replace(best.problem, model=model), axes, likely, own_command=own_command)
     except BadInput:
         return None
     for row in ranking.fastest_first(likely)[:1]:
         estimate = Estimate.of(ranking, row)
+        if not may_be_advised(estimate.problem, estimate.recipe, instead_of=(best.problem, best.recipe)):
+            return None
         gain = best.prediction.step_time_s / estimate.prediction.step_time_s - 1
         parameter_change = model.parameters / original.parameters - 1
         if gain + min(0, parameter_change) >= SMALLEST_GAIN:  # being smaller is not a gain

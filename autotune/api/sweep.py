@@ -11,6 +11,7 @@ from autotune.api.preflight import count_fitting, find_candidates
 from autotune.inputs.history import RUN_TABLE
 from autotune.results.folder import REPORT, Folder, folder_path, open_folder
 from autotune.results.mirror import Mirror
+from autotune.results.provenance import Provenance
 from autotune.results.report.sweep import sweep_page
 from autotune.schema.outcome import standing
 from autotune.schema.request import Request
@@ -32,6 +33,8 @@ def sweep(request: Request, observer: Observer | None = None) -> SweepResult:
         observer.status(f"Searching {', '.join(candidates.varied) or 'nothing: there is one recipe'}.")
         first_commands(request, candidates)
     with open_folder(request) as folder:
+        for note in folder.notes:
+            observer.note(note)
         may_calibrate = ladder.whole and not request.trainer.is_command and not folder.study_path.exists()
         if may_calibrate and (rated := with_quick_calibration(request, observer)):
             request, candidates = rated, find_candidates(rated, Observer(), own_table)
@@ -47,15 +50,20 @@ def _search(request: Request, candidates: Candidates, folder: Folder, clock: Clo
         if study.trials:
             observer.status(f"Resuming {folder.path}, which has {counted(len(standing(study.trials)), 'trial')}.")
         mirror = Mirror(request, folder, observer.note)
+        provenance = Provenance(folder.path, request, study.trials)
         stop_reason: StopReason = "error"
         try:
             # Ray is stopped only after the results are saved: if it was signalled too, it may end this process.
             with ExitStack() as workers:
                 try:
-                    driver = Driver(request, candidates, sampler, study, clock, mirror, observer, workers, folder.path)
+                    driver = Driver(
+                        request, candidates, sampler, study, clock, mirror, observer, workers, folder.path, provenance
+                    )
                     reason = driver.search()
                     driver.run_finals()
                     stop_reason = reason
+                    for caution in provenance.cautions():
+                        observer.note(caution)
                 except KeyboardInterrupt:
                     stop_reason = "interrupted"
                     observer.status("Interrupted. Saving the trials so far.")
@@ -76,6 +84,7 @@ def _saved(request: Request, folder: Folder, study: Study, stop_reason: StopReas
         stop_reason=stop_reason,
         verdict=Finals(request, study.trials, study.repeats).verdict(),
         repeats=tuple(study.repeats),
+        retried=tuple(trial for trial in study.attempts if trial not in study.trials),
     )
     folder.write_result(result)
     return result

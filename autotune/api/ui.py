@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from autotune.results.folder import read_manifest
+from autotune.results.manifest import read_manifest
 from autotune.results.tracking import EMBEDDED_STORE, EXPERIMENT, Tracking, without_credentials
 from autotune.results.ui_server import HOST, choose_port, ui_server
 from autotune.results.view import save_view
 from autotune.schema.errors import AutotuneError, BadInput
+from autotune.workers.command import keeper
 
 
 def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
@@ -21,14 +22,16 @@ def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = No
         on_link(tracking.address + runs_table)
         return
     port = choose_port(port)
-    with ui_server(tracking, port) as server:
+    with ui_server(tracking, port, keeper.supervised) as server:
         on_link(f"http://{HOST}:{port}{runs_table}")
-        if server.wait() != 0:
-            raise AutotuneError(f"The MLflow UI stopped with status {server.returncode}.")
+        assert server.stdout is not None
+        status = int(server.stdout.read() or server.wait())  # the supervisor prints the server's
+        if status != 0:
+            raise AutotuneError(f"The MLflow UI stopped with status {status}.")
 
 
 def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
-    sweep_id = read_manifest(sweep, way_out="Name a sweep's folder.")[0] if sweep else None
+    sweep_id = read_manifest(sweep, way_out="Name a sweep's folder.").id if sweep else None
     if tracking.embedded and not EMBEDDED_STORE.exists():
         raise BadInput(f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it.")
     shown_uri = without_credentials(tracking.uri)

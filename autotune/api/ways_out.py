@@ -12,6 +12,7 @@ from autotune.inputs.typed import parse_bytes
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import price
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, room_to_fit
+from autotune.rules.legality import stays_expressible
 from autotune.rules.recipes import RULES
 from autotune.rules.trainer import check_trainable
 from autotune.schema.errors import BadInput
@@ -47,11 +48,12 @@ Remedy = tuple[str, Estimate]
 class WaysOut:
     def __init__(self, request: Request, for_trials: bool) -> None:
         self._problem, self._asked = request.problem, request.axes
+        self._own_command = request.trainer.is_command
         self._confidence = max(CONFIDENCE, request.search.likely_to_fit)
         self.lean_axes = request.axes
         with suppress(BadInput):  # a pinned field may need one of the others
             lean = request.axes | {field: values for field, values in LEANEST.items() if request.axes[field] is None}
-            legal_space(request.problem, lean, for_trials=for_trials)
+            legal_space(request.problem, lean, for_trials=for_trials, own_command=self._own_command)
             self.lean_axes = lean
         self._for_trials = for_trials
         with suppress(BadInput):  # if the trainer can run what was asked for, it must run what is advised too
@@ -85,10 +87,12 @@ class WaysOut:
 
     def _fitting(self, problem: Problem, axes: Axes) -> tuple[Ranking, Indices] | None:
         """Its rows are the fastest first."""
+        if not stays_expressible(problem, self._problem):
+            return None
         with suppress(BadInput):
             if self._for_trials:
                 check_trainable(problem)
-            ranking = rank(problem, axes, self._confidence, for_trials=self._for_trials)
+            ranking = rank(problem, axes, self._confidence, for_trials=self._for_trials, own_command=self._own_command)
             if len(rows := ranking.fastest_first(self._confidence)):
                 return ranking, rows
         return None

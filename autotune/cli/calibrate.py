@@ -30,11 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.inputs.request import load_request
+    from autotune.workers.discovery import ray_gpu_node
 
     words = arguments.overrides
     if all("=" in word and not word.startswith("cluster=") for word in words):
         words = ["cluster=local", *words]  # and not the demo's
-    request = load_request(words, config_dir=arguments.config_dir, cached_rates=False)
+    request = load_request(words, config_dir=arguments.config_dir, cached_rates=False, find_ray_node=ray_gpu_node)
 
     from autotune.api.calibrate import calibrate
     from autotune.cli.progress import ConsoleObserver
@@ -68,6 +69,10 @@ def _print(result: "Calibrated") -> None:
         print_line(console, "" if index else "Slow", part, style="red")
     if not result.slow and result.catalogue.devices > 1:
         print_line(console, "Slow", "no device or link lags behind its peers")
+    for index, line in enumerate(result.failed):
+        print_line(console, "" if index else "Not timed", line, style="red")
+    if result.failed:
+        print_line(console, "", "Such work keeps the catalogue's rate. To rule a format out, take it off `formats`.")
     nodes = f", with cluster.devices_per_node={result.catalogue.devices_per_node}" * (result.catalogue.devices > 1)
     print_line(console, "Wrote", f"{result.out}{nodes}")
     console.print("\nNext:", style="bold")

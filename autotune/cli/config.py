@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from autotune.inputs.request import load_request, to_config
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+    request = load_request(arguments.overrides, config_dir=arguments.config_dir, for_sweep=True)
     for note in request.notes:
         print(f"note: {note}", file=sys.stderr)
     config = to_config(request)

@@ -11,6 +11,7 @@ from autotune.api.captions import fit_cell as fit_cell
 from autotune.api.captions import speed_cell as speed_cell
 from autotune.api.estimate import Estimate
 from autotune.cli.console import describe, plain_console
+from autotune.export.targets import why_not_exported
 from autotune.priors.findings import Finding
 from autotune.rules.legality import broken_limit
 from autotune.rules.trainer import beyond_the_trainer, untrainable
@@ -25,6 +26,11 @@ WIDEST_TEXT = 120
 def notes_without_history(request: Request) -> list[str]:
     unused = ["search.history is not used here: these figures are the prior's own. `plan` and `sweep` use it."]
     return [*request.notes, *unused * bool(request.search.history)]
+
+
+def notes_on_export(request: Request, estimate: Estimate) -> list[str]:
+    reason = why_not_exported(request, estimate.recipe)
+    return [f"This recipe has no export. {reason}"] if reason else []
 
 
 def print_notes(notes: Iterable[str]) -> None:

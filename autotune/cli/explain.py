@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.api.explain import explain
-    from autotune.cli.estimates import notes_without_history, print_notes
+    from autotune.cli.estimates import notes_on_export, notes_without_history, print_notes
     from autotune.cli.explain_summary import print_explanation
     from autotune.inputs.request import load_request
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False)
     explanation = explain(request)
-    print_notes(notes_without_history(request))
+    print_notes([*notes_without_history(request), *notes_on_export(request, explanation.estimate)])
     if arguments.json:
         print(json.dumps(explanation.to_json(), indent=2))
     else:

@@ -4,8 +4,10 @@ import argparse
 import io
 import os
 import signal
+import stat
 import sys
 from collections.abc import Sequence
+from types import FrameType
 
 from autotune import __version__
 from autotune.cli import (
@@ -45,6 +47,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _stop_on_hangup)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
     try:
@@ -59,6 +63,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return AutotuneError.exit_status
+
+
+def _stop_on_hangup(number: int, frame: FrameType | None) -> None:
+    """Stop as for Ctrl-C. The terminal is gone, and an error in writing to it must not cut the saving short."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the kernel and the shell each send one
+    for descriptor in (1, 2):
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _dispatch(words: list[str]) -> int:

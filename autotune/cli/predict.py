@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
     problems = [
         (line, result) for line, result in zip(table.lines, results, strict=True) if isinstance(result, BadInput)
     ]
+    for note in table.notes:
+        print(f"note: {note}", file=sys.stderr)
     print(f"Priced {len(results) - len(problems):,} of {counted(len(results), 'row')}.", file=sys.stderr)
     if problems:
         print(f"The problem column says why not the others. Line {problems[0][0]}: {problems[0][1]}", file=sys.stderr)

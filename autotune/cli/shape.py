@@ -22,12 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.api.shape import shape
-    from autotune.cli.estimates import notes_without_history, print_notes
+    from autotune.cli.estimates import notes_on_export, notes_without_history, print_notes
     from autotune.inputs.request import load_request
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, model_axes=False)
     shapes = shape(request)
-    print_notes(notes_without_history(request))
+    print_notes([*notes_without_history(request), *notes_on_export(request, shapes.original.estimate)])
     if arguments.json:
         print(json.dumps(shapes.to_json(), indent=2))
     else:

@@ -3,7 +3,8 @@
 A list of values is an axis to search, and one value pins it. The same command again resumes.
 
 examples:
-  autotune sweep                                  a small model on two CPU ranks
+  autotune sweep                                  a model that suits this machine's GPUs, or the CPU demo
+  autotune sweep cluster=cpu                      the CPU demo: a small model on two ranks
   autotune sweep experiment=smoke                 every technique once, on the CPU
   autotune sweep model=deepseek-v3 model.reduced=true job.expert_imbalance=1.5
   autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 cluster.memory=2GiB
@@ -34,8 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from autotune.inputs.request import load_request
+    from autotune.workers.discovery import ray_gpu_node
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir)
+    request = load_request(
+        arguments.overrides, config_dir=arguments.config_dir, for_sweep=True, find_ray_node=ray_gpu_node
+    )
 
     if arguments.dry_run:
         from autotune.cli.dry_run import print_dry_run
@@ -81,9 +85,11 @@ def _no_winner(result: SweepResult) -> AutotuneError:
         )
     trial = others[-1 if result.stop_reason == "failing" else 0]
     outcome, frames = trial.outcome, re.findall(r'File "(.+)", line (\d+)', trial.outcome.traceback)
-    return AutotuneError(
-        f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}\n"
-        + (f"It was raised at {':'.join(frames[-1])}.\n" if frames and not outcome.launched else "")
-        + (f"Its log is {result.out / outcome.launched.log}.\n" if outcome.launched else "")
-        + f"These recipes count as tried. To try them again, choose another out= or remove {result.out}."
-    )
+    lines = [f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}"]
+    if frames and not outcome.launched:
+        lines.append(f"It was raised at {':'.join(frames[-1])}.")
+    if outcome.log:
+        lines.append(f"Its log is {result.out / outcome.log}.")
+    if outcome.status in ("failed", "timeout"):
+        lines.append("Once the cause is mended, the same command tries them again.")
+    return AutotuneError("\n".join(lines))

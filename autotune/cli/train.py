@@ -31,8 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.prose.numerics import EMULATED, kept_text
     from autotune.prose.problem import routing_of
     from autotune.results.files import write_json
+    from autotune.workers.discovery import ray_gpu_node
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True)
+    request = load_request(
+        arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, find_ray_node=ray_gpu_node
+    )
     with console_observer(request.problem, every_step=True) as observer:
         if arguments.write:
             chosen, _ = choose_run(request, observer)

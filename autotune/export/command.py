@@ -9,6 +9,7 @@ from pathlib import Path
 from autotune.export.launch import LAUNCH, Launch, as_json, launch_script
 from autotune.export.targets import TARGETS
 from autotune.rules.legality import check_exportable
+from autotune.schema.environment import ALLOCATOR_VARIABLE, has_allocator_settings
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
@@ -35,6 +36,8 @@ def trial_command(request: Request, recipe: Recipe, folder: Path) -> tuple[Comma
         raise BadInput(f"{request.problem.framework.name} has no config file. In trainer.command, use {{flags}}.")
     values |= {"config": launch.config and str(folder / launch.config), "launch": str(folder / LAUNCH)}
     command, environment = template.filled(values, launch.arguments(folder)), dict(launch.environment)
+    if has_allocator_settings({**os.environ, **command.environment}):
+        environment.pop(ALLOCATOR_VARIABLE, None)
     if launch.is_imported:
         theirs = command.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), theirs]))}

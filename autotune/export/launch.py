@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autotune.schema.cluster import Cluster
-from autotune.schema.errors import BadInput
+from autotune.schema.environment import ALLOCATOR_VARIABLE, ALLOCATOR_VARIABLES
 from autotune.schema.problem import Problem
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
@@ -92,12 +92,6 @@ def batches(problem: Problem) -> str:
     return f"sequences packed into rows of {job.seq_len} tokens" if job.packing else "sequences padded to the longest"
 
 
-def refuse_any(target: str, lacking: Mapping[str, object]) -> None:
-    """Of the model's or the job's settings, those that the target cannot be told."""
-    if found := [setting for setting, holds in lacking.items() if holds]:
-        raise BadInput(f"An export to {target} cannot express {', or '.join(found)}. Choose another framework.")
-
-
 def launch_script(launch: Launch, title: str) -> str:
     takes_script = any(SCRIPT in line for line in launch.command)
     lines = [
@@ -107,12 +101,21 @@ def launch_script(launch: Launch, title: str) -> str:
         "set -euo pipefail",
         'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)',
         *["script=${1:?name your training script first}", "shift"] * takes_script,
-        *(f"export {name}={_quoted(value)}" for name, value in launch.environment.items()),
+        *(_export_line(name, value) for name, value in launch.environment.items()),
         *['export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"'] * launch.is_imported,
         "",
         "exec " + " \\\n  ".join([*(" ".join(map(_quoted, line)) for line in launch.command), '"$@"']),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _export_line(name: str, value: str) -> str:
+    line = f"export {name}={_quoted(value)}"
+    if name != ALLOCATOR_VARIABLE:
+        return line
+    # As in a trial, the user's own allocator settings win.
+    own_settings = "".join(f"${{{variable}:-}}" for variable in ALLOCATOR_VARIABLES)
+    return f'[ -n "{own_settings}" ] || {line}'
 
 
 def slurm_script(problem: Problem, folder: Path) -> str:

@@ -1,6 +1,7 @@
 """Megatron-LM's flags, for pretrain_gpt.py."""
 
-from autotune.export.launch import SCRIPT, YOURS, Launch, batches, flags, refuse_any, steps_of, torchrun
+from autotune.export.launch import SCRIPT, YOURS, Launch, batches, flags, steps_of, torchrun
+from autotune.rules.expressible import check_expressible
 from autotune.rules.stages import block_layers
 from autotune.rules.targets import needs_whole_sequences
 from autotune.schema.formats import computing_format
@@ -26,7 +27,7 @@ DEFAULT_CONNECTIONS = "8"  # CUDA's. FSDP refuses 1, which tp and cp otherwise n
 
 def export(run: Run) -> Launch:
     problem, recipe, model = run.problem, run.recipe, run.problem.model
-    _refuse_what_it_lacks(problem)
+    check_expressible(problem, "megatron")
     values = _model(model, problem.job.seq_len) | _attention(model) | _experts(model) | _job(problem)
     values |= _layout(problem, recipe) | _sharding(problem, recipe) | _memory(model, recipe) | _precision(recipe)
     changes = [YOURS]
@@ -49,23 +50,6 @@ def export(run: Run) -> Launch:
 
 def logging_every_step(launch: Launch) -> Launch:
     return launch.with_flags({"log-interval": 1, "log-memory-interval": 1})
-
-
-def _refuse_what_it_lacks(problem: Problem) -> None:
-    model = problem.model
-    gated = model.activation in ("silu", "clamped_swiglu")
-    # Only the kernel that also adds the bias has the tanh form.
-    plain = model.activation == "gelu" or (model.activation == "gelu_tanh" and model.mlp_bias)
-    lacking = {
-        f"job.adapter={problem.job.adapter}": problem.job.adapter != "none",
-        f"model.activation={model.activation} in this MLP": not (gated if model.gated_mlp else plain),
-        "model.post_norms": model.post_norms,
-        "model.qk_norm=full_width": model.qk_norm == "full_width",
-        "model.qk_norm with latent attention": model.kv_lora_rank and model.qk_norm != "none",
-        "this mix of biases": model.out_bias != model.mlp_bias or (model.mlp_bias and not model.qkv_bias),
-        "a sigmoid router without model.normalized_routing": model.router == "sigmoid" and not model.normalized_routing,
-    }
-    refuse_any("megatron", lacking)
 
 
 def _model(model: Model, seq_len: int) -> Flags:

@@ -1,6 +1,7 @@
 """The built-in trainer, under plain torchrun."""
 
 from autotune.export.launch import Launch, as_json, beside_the_script, torchrun
+from autotune.schema.environment import allocator_default
 from autotune.schema.run import Run
 
 RUN_FILE = "run.json"
@@ -12,4 +13,5 @@ def export(run: Run) -> Launch:
         example="--steps 100",
         files={RUN_FILE: as_json(run.to_json())},
         config=RUN_FILE,
+        environment=allocator_default(run.problem.cluster.platform, {}),
     )

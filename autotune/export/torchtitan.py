@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from textwrap import indent
 
-from autotune.export.launch import YOURS, Launch, batches, refuse_any, slug, steps_of, torchrun
+from autotune.export.launch import YOURS, Launch, batches, slug, steps_of, torchrun
+from autotune.rules.expressible import check_expressible
 from autotune.rules.stages import block_layers
+from autotune.schema.environment import ALLOCATOR_VARIABLE, EXPANDABLE_SEGMENTS
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
@@ -56,7 +58,7 @@ class Code(str):
 
 def export(run: Run) -> Launch:
     problem, recipe, model = run.problem, run.recipe, run.problem.model
-    _refuse_what_it_lacks(problem)
+    check_expressible(problem, "torchtitan")
     family = "qwen3" if model.qk_norm == "per_head" else "llama3"
     conversions = (f"spec.model = {each}.build().convert(spec.model)\n" for each in _converters(model, recipe))
     module = TEMPLATE.format(
@@ -81,33 +83,13 @@ def export(run: Run) -> Launch:
         files={f"{MODULE}.py": module},
         config=f"{MODULE}.py",
         is_imported=True,
-        environment={"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
+        environment={ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS},
         changes=changes,
     )
 
 
 def logging_every_step(launch: Launch) -> Launch:
     return launch.with_flags({"metrics.log-freq": 1})
-
-
-def _refuse_what_it_lacks(problem: Problem) -> None:
-    model, as_qwen = problem.model, problem.model.qk_norm == "per_head"
-    routes_plainly = as_qwen and model.router == "softmax" and model.normalized_routing and model.routing_scale == 1
-    lacking = {
-        f"job.adapter={problem.job.adapter}": problem.job.adapter != "none",
-        "an MLP other than SwiGLU": not model.gated_mlp or model.activation != "silu",
-        "norms other than an RMSNorm before each block": model.norm != "rmsnorm" or model.post_norms,
-        "biases": model.qkv_bias or model.out_bias or model.mlp_bias,
-        "model.learned_positions": model.learned_positions,
-        "model.sliding_window": model.sliding_window and model.sliding_window < problem.job.seq_len,
-        "model.attention_sinks": model.attention_sinks,
-        "latent attention": model.kv_lora_rank,
-        "model.qk_norm=full_width": model.qk_norm == "full_width",
-        "a model.head_dim other than hidden / heads": not as_qwen and model.head_dim * model.heads != model.hidden,
-        "experts other than Qwen 3's": model.experts
-        and (model.shared_expert_ffn_hidden or model.dense_layers or model.routes_by_group or not routes_plainly),
-    }
-    refuse_any("torchtitan", lacking)
 
 
 def _call(name: str, **arguments: object) -> Code:

@@ -17,9 +17,9 @@ from autotune.export.launch import (
     batches,
     beside_the_script,
     flags,
-    refuse_any,
     steps_of,
 )
+from autotune.rules.expressible import check_expressible
 from autotune.schema.adapters import LORA_SCALE, TARGET_ALIASES, adapted, target_name
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
@@ -40,6 +40,7 @@ MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
 
 def export(run: Run) -> Launch:
     problem, recipe, adapter = run.problem, run.recipe, run.problem.job.adapter
+    check_expressible(problem, "transformers")
     files = {
         ACCELERATE: yaml.safe_dump(_accelerate(problem, recipe), sort_keys=False),
         MODEL: as_json(_model(problem, recipe)),
@@ -179,8 +180,6 @@ def _peft(problem: Problem) -> dict[str, Any]:
     model, job = problem.model, problem.job
     names = list(dict.fromkeys(map(target_name, adapted(model, job))))
     everything = not job.lora_targets and not model.experts
-    unnamed = [name for name in names if name not in MODULES or model.learned_positions]
-    refuse_any("transformers", {f"adapters on this model's {', '.join(unnamed)}": unnamed and not everything})
     return {
         "task_type": "CAUSAL_LM",
         "r": job.lora_rank,

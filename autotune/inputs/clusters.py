@@ -4,9 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs import machine
+from autotune.inputs.cluster_checks import SHARES
 from autotune.inputs.files import read_mapping, user_path
+from autotune.inputs.machine import Node
 from autotune.inputs.presets import Presets, preset_called
-from autotune.inputs.spelling import respelled
+from autotune.inputs.spelling import from_percent, respelled
 from autotune.inputs.typed import build, convert, exact_size, parse_bytes, require_keys
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput, require_positive, suggest
@@ -14,14 +16,17 @@ from autotune.schema.units import format_bytes
 
 
 def build_cluster(
-    section: dict[str, Any], presets: Presets, *, here: bool, trainer: str = "full"
+    section: dict[str, Any], presets: Presets, *, here: bool, trainer: str = "full", node: Node | None = None
 ) -> tuple[Cluster, list[str]]:
-    """`here` says that trials of that `trainer` will run on this machine. Returns notes for the user too."""
+    """`here` says that trials of that `trainer` will run on this machine. Returns notes for the user too.
+
+    `node` is what cluster=local stands for, if not this machine.
+    """
     stated = {key: value for key, value in section.items() if value is not None}
     require_keys("cluster", stated, ["device"])
     device = convert("cluster.device", stated.pop("device"), str).lower()
     device = preset_called(device, presets["cluster"]) or device
-    known = _this_machine(presets) if device == "local" else _catalogue(device, presets)
+    known = _of_node(node or machine.this_node(), presets) if device == "local" else _catalogue(device, presets)
     values = {"device": device, **known, **stated}
     if missing := [f"cluster.{key}" for key in ("platform", "devices") if key not in values]:
         raise BadInput(
@@ -58,8 +63,22 @@ def build_cluster(
         values.setdefault("host_memory_bytes", machine.cpu_memory_to_offload_to_bytes(devices, memory_bytes))
     if "disk_path" in values:
         values["disk_path"] = str(user_path(str(values["disk_path"])).absolute())
+    for key in SHARES:
+        if key in values:
+            values[key] = from_percent(values[key])
     values["host_tiers"] = _host_tiers(values.get("host_tiers", {}))
     return build(Cluster, "cluster", {**values, "memory_bytes": memory_bytes}), notes
+
+
+def is_local(section: dict[str, Any]) -> bool:
+    return str(section.get("device")).lower() == "local"
+
+
+def stated_keys(section: dict[str, Any], cluster: Cluster, presets: Presets) -> set[str]:
+    """The keys that the section or the catalogue has for this device. One that says null counts, but for formats."""
+    values = _catalogue(cluster.device, presets)
+    keys = {*values, *section}
+    return keys if values.get("formats") or section.get("formats") else keys - {"formats"}
 
 
 def cluster_section(cluster: Cluster) -> dict[str, Any]:
@@ -99,23 +118,26 @@ def _catalogue(device: str, presets: Presets) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if key != "defaults"}
 
 
-def _this_machine(presets: Presets) -> dict[str, Any]:
-    gpus = machine.gpus()
+def _of_node(node: Node, presets: Presets) -> dict[str, Any]:
+    gpus = node.gpus
     if not gpus:
         return _catalogue("cpu", presets)
-    if len({gpu.name for gpu in gpus}) > 1:
+    if len({gpu.device for gpu in gpus}) > 1:
         raise BadInput(
-            f"cluster=local found GPUs of several kinds: {', '.join(gpu.name for gpu in gpus)}. "
+            f"cluster=local found GPUs of several kinds: {', '.join(gpu.device for gpu in gpus)}. "
             "Choose one kind with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
         )
+    entry = _catalogue(gpus[0].device, presets)
+    # The catalogue says what the hardware has. This build of torch may have kernels for less.
+    formats = [name for name in entry.get("formats", gpus[0].formats) if name in gpus[0].formats]
     return {
-        "formats": gpus[0].formats,
-        "blockwise_fp8": gpus[0].is_hopper,
-        **_catalogue(gpus[0].device, presets),
+        **entry,
+        "formats": formats,
+        "blockwise_fp8": gpus[0].has_blockwise_fp8,
         "device": gpus[0].device,
         "platform": gpus[0].platform,
         "devices": len(gpus),
         "devices_per_node": len(gpus),
         "memory": exact_size(min(gpu.memory_bytes for gpu in gpus)),
-        "host_memory": exact_size(machine.host_memory_bytes()),
+        "host_memory": exact_size(node.host_memory_bytes),
     }

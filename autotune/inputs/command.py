@@ -1,5 +1,6 @@
 """`trainer=command`: only what reaches the user's script is searched, or a trial would bear a false label."""
 
+import re
 from collections.abc import Collection, Iterator
 
 from autotune.rules.targets import LEFT_TO_THE_SCRIPT
@@ -79,6 +80,9 @@ def cautions(template: Template, switches: Axes) -> Iterator[str]:
             "trainer.command has {micro_batch} without {accumulation_steps} or {global_batch}. Unless the script "
             "itself accumulates to job.global_batch, its steps differ in size and every speed will be wrong."
         )
+    for word in template.words:
+        if variable := re.fullmatch(r"(?:[\w.+-]+=)?(\$[A-Za-z_]\w*)(?:/\S*)?", word):
+            yield f"trainer.command runs without a shell, so the script gets {variable[1]} as those very letters."
     if switches:
         listed = " ".join(f"{name}={as_typed(*values or ())}" for name, values in switches.items())
         yield f"No prediction includes your switches: {listed}."

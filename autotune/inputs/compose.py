@@ -4,7 +4,9 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, fields
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +24,7 @@ from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.frameworks import profile_name
 from autotune.inputs.huggingface import import_model
 from autotune.inputs.overrides import VERBATIM_KEYS, Overrides
-from autotune.inputs.presets import CONF_MODULE, Presets, preset_called
+from autotune.inputs.presets import CONF_MODULE, Presets, cycle_error, preset_called
 from autotune.inputs.reduced import reduced
 from autotune.inputs.typed import convert, unknown_key
 from autotune.schema.cluster import Cluster
@@ -36,6 +38,7 @@ from autotune.schema.request import PlanSettings, RaySettings, SearchSettings, T
 
 Config = dict[str, Any]
 
+SWEEP_MANIFEST = "sweep.json"
 LISTS = ", as do model.* in `autotune sweep`, and cluster= and cluster.devices= in `autotune plan`"
 KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "job.lora_targets", "search.objective")
 
@@ -77,6 +80,7 @@ class Composed:
     config: Config
     notes: list[str]
     typed: frozenset[str] = frozenset()  # the keys on the command line
+    is_stored: bool = False  # it is a sweep's own config, which must open whatever it holds
 
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
@@ -99,10 +103,6 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     trainer = replacements.get("trainer")
     if overrides.values.get("trainer.command") or (isinstance(trainer, dict) and trainer.get("command")):
         groups.setdefault("trainer", "command")
-    if not (
-        overrides.saved or groups.keys() & {"model", "cluster", "experiment"} or groups.get("trainer") == "command"
-    ):
-        groups["experiment"] = "demo"
     if "framework" in groups:
         groups["framework"] = profile_name(groups["framework"], presets) or groups["framework"]
     for group, choice in list(groups.items()):
@@ -118,7 +118,10 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         else:
             raise _unknown_preset(group, choice, presets)
 
-    config = _compose_groups(groups, config_dir)
+    try:
+        config = _compose_groups(groups, config_dir)
+    except RecursionError as error:
+        raise cycle_error(presets) from error
     if config_dir and groups.keys() & {"model", "cluster"}:
         _check_no_code_is_named(config, groups, config_dir)
     if "model" in groups and isinstance(config.get("model"), dict):  # not the name of a preset that it builds on
@@ -134,7 +137,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     _check_keys(config, presets)
     if missing := [name for name in SECTIONS if name not in config]:
         raise BadInput(f"The chosen presets leave the config without a {missing[0]} section.")
-    return Composed(with_values(config, values, presets), notes, frozenset(overrides.values))
+    is_stored = overrides.saved is not None and exists(overrides.saved.with_name(SWEEP_MANIFEST))
+    return Composed(with_values(config, values, presets), notes, frozenset(overrides.values), is_stored)
 
 
 def _check_no_code_is_named(config: Config, groups: dict[str, str], config_dir: Path) -> None:
@@ -164,10 +168,21 @@ def _compose_groups(groups: dict[str, str], config_dir: Path | None) -> Config:
         for group, choice in groups.items()
         if choice != "null"
     ]
+    if config_dir is None:
+        return deepcopy(_compose_packaged_presets(*words))
+    return _compose_with_hydra(words, config_dir)
+
+
+@cache
+def _compose_packaged_presets(*words: str) -> Config:
+    """Hydra is slow to compose. Unlike the user's presets, ours cannot change while a program runs."""
+    return _compose_with_hydra(list(words), config_dir=None)
+
+
+def _compose_with_hydra(words: list[str], config_dir: Path | None) -> Config:
     try:
         with _search_path(config_dir) as more_words:
-            words += more_words
-            config = OmegaConf.to_container(compose("config", words))
+            config = OmegaConf.to_container(compose("config", [*words, *more_words]))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         reason = str(error.__cause__ or error).split("Config search path")[0]
         raise BadInput(f"The presets cannot be composed: {' '.join(reason.split())}") from error

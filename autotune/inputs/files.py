@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -49,6 +50,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except RecursionError as error:
         raise _too_deep(path) from error
     except yaml.MarkedYAMLError as error:
+        _check_spaces(path, text)
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise BadInput(f"{path}{line} is not a valid config: {error.problem}.") from error
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
@@ -57,6 +59,13 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} must hold keys and their values.")
     _check_extent(path, document, MAX_CONFIG_BYTES)
     return {str(key): value for key, value in document.items()}
+
+
+def _check_spaces(path: Path, text: str) -> None:
+    """Text from a web page has no-break spaces, which look like any other. YAML's parser blames a later line."""
+    for number, line in enumerate(text.splitlines(), start=1):
+        if re.match(r"[^#:]*:?\N{NO-BREAK SPACE}", line):
+            raise BadInput(f"{path}, line {number}, has a no-break space (U+00A0). Type an ordinary space there.")
 
 
 def check_limits(path: Path) -> None:

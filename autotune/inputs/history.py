@@ -1,6 +1,6 @@
 """The run tables that `search.history` names: files, sweeps' folders, and folders of either."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from autotune.inputs.presets import find_presets
@@ -11,13 +11,17 @@ from autotune.schema.problem import Problem
 RUN_TABLE = "runs.csv"  # in a sweep's folder
 
 
-def read_history(paths: Sequence[str], like: Problem, own: Path | None) -> tuple[list[Row], list[str]]:
+def read_history(
+    paths: Sequence[str], like: Problem, own: Path | None, note: Callable[[str], None] = lambda _: None
+) -> tuple[list[Row], list[str]]:
     """The rows, and what cannot be read. `own` is the table being written or replayed: it is not its own history."""
     tables = dict.fromkeys(table.resolve() for path in paths for table in _tables_in(Path(path)))
     rows: list[Row] = []
     faults: list[str] = []
     for path in (table for table in tables if own is None or table != own.resolve()):
         table, its = read_run_table(path, find_presets(), like=like)
+        for text in table.notes:
+            note(f"{path}: {text}")
         rows += [row for row in its if isinstance(row, Row)]
         faults += [f"{path}: {fault}" for fault in faults_of(table, its)]
     return rows, faults

@@ -27,6 +27,8 @@ def build_lengths(given: Any) -> Lengths | None:
         case None:
             return None
         case str(text) if (pair := PAIR.fullmatch(text)) and not exists(user_path(text)):
+            if re.fullmatch(r"\d{1,3},0\d\d", text):  # 4,096 is no mean of 4 with a maximum of 96
+                raise BadInput(f"job.lengths={text} looks like one number with a thousands separator. {FORMS}")
             return build_lengths(list(pair.groups()))
         case str(text):
             return _read(user_path(text))

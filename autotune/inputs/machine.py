@@ -1,12 +1,9 @@
 """What this machine has, found without importing torch."""
 
-import json
 import os
 import platform
 import re
-import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,86 +11,56 @@ from pathlib import Path
 
 import psutil
 
-from autotune.schema.cluster import Platform
-from autotune.schema.errors import AutotuneError
+from autotune.inputs.drivers import UnusableGpu, ask_torch, driver_gpus, why_unusable
+from autotune.inputs.gpus import Gpu as Gpu
+from autotune.schema.cgroups import cpu_quota_cores
+from autotune.schema.cluster import Cluster
 from autotune.schema.units import GIB, MIB, counted
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-CATALOGUE_NAMES = {
-    r"V100-SXM2-32GB": "v100",
-    r"A100-SXM4-40GB": "a100-40gb",
-    r"A100-SXM4-80GB": "a100-80gb",
-    r"H100 (80GB HBM3|SXM)": "h100",
-    r"H100 PCIe": "h100-pcie",
-    r"\bH200\b(?! NVL)": "h200",
-    **{rf"\b{name}\b": name.lower() for name in ("B200", "B300", "GB200", "GB300", "L40S")},
-    **{rf"RTX {number}$": f"rtx{number}" for number in (3090, 4090, 4060)},
-    **{name: name.lower() for name in ("MI250X", "MI300X", "MI325X", "MI355X")},
-}
-LEAST_CAPABILITIES = {"fp16": (7, 0), "fp8": (8, 9), "mxfp8": (10, 0), "mxfp4": (10, 0), "nvfp4": (10, 0)}
 
 DRIVER_BYTES = GIB  # this process and Ray's
 RANK_RUNTIME_BYTES = 512 * MIB  # Python and torch, before the first tensor
 TENSOR_SHARE = 0.5  # the rest is for malloc's slack, kernels' scratch memory and other programs
 
 
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    platform: Platform
-    memory_bytes: int
-    bf16: bool
-    capability: Sequence[int] | None = None  # CUDA's, as major and minor
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One machine's GPUs and memory. It is what cluster=local describes."""
 
-    @property
-    def formats(self) -> list[str]:
-        """Those that it is sure to run natively."""
-        capability = tuple(self.capability or ())
-        return [
-            "fp32",
-            *["bf16"] * self.bf16,
-            *(name for name, least in LEAST_CAPABILITIES.items() if capability >= least),
-        ]
-
-    @property
-    def is_hopper(self) -> bool:
-        return bool(self.capability and self.capability[0] == 9)
-
-    @property
-    def device(self) -> str:
-        return device_called(self.name)
+    gpus: tuple[Gpu, ...]
+    host_memory_bytes: int
 
 
-def device_called(name: str) -> str:
-    """A GPU's name in the catalogue, or else its own in the same style."""
-    known = (device for pattern, device in CATALOGUE_NAMES.items() if re.search(pattern, name))
-    return next(known, "-".join(re.findall(r"[a-z0-9]+", name.lower())))
+def this_node() -> Node:
+    return Node(gpus=gpus(), host_memory_bytes=host_memory_bytes())
 
 
 @cache
 def gpus() -> tuple[Gpu, ...]:
-    """The GPUs as torch sees them, which honours CUDA_VISIBLE_DEVICES and leaves out those of a CPU-only build."""
-    if not any(Path(driver).exists() for driver in GPU_DRIVER_FILES):
-        return ()
-    return probe_gpus()
+    """The GPUs as torch sees them, which honours CUDA_VISIBLE_DEVICES. See `probe_gpus` for what it raises."""
+    has_a_driver = any(Path(driver).exists() for driver in GPU_DRIVER_FILES)
+    return probe_gpus() if has_a_driver or driver_gpus() else ()  # importing torch takes seconds
+
+
+def probe_gpus() -> tuple[Gpu, ...]:
+    """Ask torch, in another process. Raises UnusableGpu if the driver shows a GPU that torch cannot use."""
+    torch = ask_torch([sys.executable, "-P", "-m", "autotune.trainers.probe"])
+    if not torch.uses_gpus and (shown := driver_gpus()):
+        raise UnusableGpu(f"{why_unusable(shown, torch)}\nOr use cluster=cpu to do without the GPU.")
+    return tuple(Gpu(**gpu) for gpu in torch.gpus)
+
+
+def gpus_of_kind(cluster: Cluster) -> int:
+    """How many GPUs this machine has, if they are all the cluster's device, and otherwise 0."""
+    all_match = all(gpu.platform == cluster.platform and gpu.is_device(cluster.device) for gpu in gpus())
+    return len(gpus()) if all_match else 0
 
 
 def gpus_in_words() -> str:
     kinds = ", ".join(dict.fromkeys(gpu.device for gpu in gpus()))
     return f"{counted(len(gpus()), 'GPU')} ({kinds})" if kinds else "no GPU"
-
-
-def probe_gpus() -> tuple[Gpu, ...]:
-    command = [sys.executable, "-P", "-m", "autotune.trainers.probe"]
-    try:
-        report = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    except subprocess.SubprocessError as error:
-        reason = "".join(str(getattr(error, "stderr", None) or error).strip().splitlines()[-1:])
-        raise AutotuneError(
-            f"Torch could not list this machine's GPUs: {reason}\nUse cluster=cpu to do without."
-        ) from error
-    return tuple(Gpu(**gpu) for gpu in json.loads(report.splitlines()[-1]))
 
 
 def cpu_has_bf16() -> bool:
@@ -113,9 +80,8 @@ def cpu_cores() -> int:
     """Physical cores that this process may use: two ranks on one core's hyperthreads would slow each other."""
     threads = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else threads
-    with suppress(OSError, ValueError):
-        quota_us, period_us = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        allowed = min(allowed, int(quota_us) // int(period_us))
+    if (quota := cpu_quota_cores()) is not None:
+        allowed = min(allowed, int(quota))
     return max(1, allowed * (psutil.cpu_count(logical=False) or threads) // threads)
 
 

@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 
+from autotune.inputs.thousands import check_not_one_number
 from autotune.schema.errors import BadInput
 
 # Taken as typed, since the grammar refuses much that a path may hold.
@@ -41,6 +42,7 @@ def parse_overrides(words: Sequence[str], groups: Collection[str], saved: Path |
         elif key in VERBATIM_KEYS:
             overrides.values[key] = None if text == "null" else _unquoted(text)
         else:
+            check_not_one_number(key, text)
             overrides.values[key] = _value(key, text)
     return overrides
 

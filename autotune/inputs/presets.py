@@ -1,18 +1,20 @@
 """The config groups and their presets: ours, and the user's in --config-dir."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from importlib.resources import files
 from pathlib import Path
 
-from autotune.inputs.files import check_limits
+from autotune.inputs.files import check_limits, read_mapping
 from autotune.inputs.spelling import squashed
 from autotune.schema.errors import BadInput
 
 CONF_MODULE = "autotune.conf"
 # A user's preset may be older than ours of the same name, and then it wins. List every preset that is added here.
 OPEN_NAMES = (
-    *("parallelism=all", "experiment=smoke"),
+    *("parallelism=all", "experiment=smoke", "experiment=gpu-demo", "model=qwen3-0.6b"),
     *("trainer=auto", "trainer=slice", "trainer=trace", "trainer=command"),
 )
 
@@ -58,3 +60,36 @@ def preset_called(typed: str, group: dict[str, Preset]) -> str | None:
         if (found := re.search(r"\([\w.-]+/([\w.-]+)\)", preset.description))
     }
     return (by_hub_name | {squashed(name): name for name in group}).get(squashed(typed))
+
+
+def cycle_error(presets: Presets) -> BadInput:
+    """The error for presets that Hydra followed without end. It names those whose `defaults` lead back to them."""
+    builds_on = {
+        preset.path: list(_built_on(group, preset, presets)) for group in presets for preset in presets[group].values()
+    }
+    try:
+        TopologicalSorter(builds_on).prepare()
+    except CycleError as error:
+        paths = [str(path) for path in reversed(error.args[1])]
+        return BadInput(
+            f"The defaults of {paths[0]} lead back to it: {' -> '.join(paths)}. A preset cannot build on itself, "
+            "so remove one of those entries."
+        )
+    return BadInput("The presets' defaults lead back to one of them. A preset cannot build on itself.")
+
+
+def _built_on(group: str, preset: Preset, presets: Presets) -> Iterator[Path]:
+    """The presets in its `defaults`, which Hydra writes as `name`, `name@package`, `/group/name` or `/group: name`."""
+    try:
+        defaults = read_mapping(preset.path).get("defaults")
+    except BadInput:  # another preset's fault, which matters only to those who choose it
+        return
+    for entry in defaults if isinstance(defaults, list) else []:
+        if isinstance(entry, dict):
+            paths = [f"{str(key).split()[-1].partition('@')[0]}/{name}" for key, name in entry.items()]
+        else:
+            paths = [str(entry).partition("@")[0]]
+        for path in paths:
+            folder, _, name = path.removesuffix(".yaml").rpartition("/")
+            if listed := presets.get(folder.strip("./") or group, {}).get(name):
+                yield listed.path

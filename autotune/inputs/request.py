@@ -9,12 +9,15 @@ from typing import Any
 from autotune.inputs.axes import AUTO, build_axes, build_extra_axes
 from autotune.inputs.baseline import BEST_CONFIG, build_baseline, with_its_batch
 from autotune.inputs.cases import build_cases
-from autotune.inputs.clusters import build_cluster, cluster_section
+from autotune.inputs.cluster_checks import assumed_rates_note, check_described, check_ranges
+from autotune.inputs.clusters import build_cluster, cluster_section, is_local, stated_keys
 from autotune.inputs.command import cautions, check_told_apart, narrowed, passed_on
-from autotune.inputs.compose import Composed, Config, compose_config, escaped
+from autotune.inputs.compose import Composed, Config, escaped
+from autotune.inputs.demo import compose_with_demo
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.frameworks import build_framework, named_framework
 from autotune.inputs.jobs import build_job
+from autotune.inputs.local import FindRayNode, Local
 from autotune.inputs.models import DERIVED, build_models
 from autotune.inputs.origins import naming_files
 from autotune.inputs.overrides import Overrides, parse_overrides
@@ -23,6 +26,7 @@ from autotune.inputs.rate_cache import is_unrated_local, read_cached_rates
 from autotune.inputs.search import build_search
 from autotune.inputs.typed import build, convert, require_keys
 from autotune.rules.jobs import check_job
+from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
@@ -44,19 +48,25 @@ def load_request(
     model_axes: bool = True,
     cached_rates: bool = True,
     reads_text: bool = True,
+    for_sweep: bool = False,
+    find_ray_node: FindRayNode | None = None,
 ) -> Request:
     """The first word may be a saved config or a sweep's folder.
 
     With `one_recipe`, a folder stands for its winner, and a list of values is refused. Without `cached_rates`,
-    cluster=local has the catalogue's. Without `reads_text`, job.data need not exist, and nothing can be trained.
+    the rates are about to be measured: cluster=local has the catalogue's, and another device need state none.
+    Without `reads_text`, job.data need not exist, and nothing can be trained. `for_sweep` makes cluster=cpu alone
+    the CPU demo. `find_ray_node` lets cluster=local stand for a node of the Ray cluster, if this machine has no GPU.
     """
     presets = find_presets(config_dir)
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
     for key, value in overrides.values.items():
         if one_recipe and key.startswith("recipe.") and isinstance(value, list) and len(value) > 1:
             raise BadInput(f"{key} has several values, and this command takes one recipe. `sweep` and `plan` search.")
+    local = Local(find_ray_node)
     with naming_files(overrides):
-        request = _build(compose_config(overrides, presets, config_dir), presets, cached_rates, reads_text)
+        composed = compose_with_demo(overrides, presets, config_dir, local, for_sweep=for_sweep)
+        request = _build(composed, presets, local, cached_rates, reads_text)
     return request if model_axes and not one_recipe else _of_one_model(request)
 
 
@@ -68,16 +78,17 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     if sizes == []:
         raise BadInput("cluster.devices has no values.")
     named = overrides.groups.get("cluster", "")
-    requests, errors = [], {}
+    requests, errors, local = [], {}, Local()
     for name in dict.fromkeys([named] if exists(user_path(named)) else named.split(",")):
         groups = overrides.groups | ({"cluster": name.strip()} if named else {})
         with naming_files(its := replace(overrides, groups=groups)):
-            composed = compose_config(its, presets, config_dir)
+            composed = compose_with_demo(its, presets, config_dir, local)
         for size in sizes if isinstance(sizes, list) else [sizes]:
             cluster = composed.config["cluster"] | ({} if size == AUTO else {"devices": size})
             try:
                 with naming_files(its if size == AUTO else replace(its, values=its.values | {"cluster.devices": size})):
-                    requests.append(_build(replace(composed, config=composed.config | {"cluster": cluster}), presets))
+                    sized = replace(composed, config=composed.config | {"cluster": cluster})
+                    requests.append(_build(sized, presets, local))
             except BadInput as error:
                 errors[f"{size} x {name or 'local'}" if size != AUTO else name] = error
     if not requests:
@@ -110,17 +121,19 @@ def _parse(words: Sequence[str], presets: Presets, file_in_folder: str) -> Overr
     return parse_overrides(words, presets, saved)
 
 
-def _build(composed: Composed, presets: Presets, cached_rates: bool = True, reads_text: bool = True) -> Request:
+def _build(
+    composed: Composed, presets: Presets, local: Local, cached_rates: bool = True, reads_text: bool = True
+) -> Request:
     config = composed.config
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
     trainer = build(TrainerSettings, "trainer", config["trainer"])
+    if trainer.is_command and (config["cases"] or ray.address or _lists_in(config["model"])):
+        raise BadInput(
+            "trainer=command runs your launcher on one model: it takes no cases, model lists or ray.address."
+        )
     (model, *other_models), left_out = build_models(config["model"])
-    here = ray.address is None and trainer.kind != "trace"
-    cluster, cluster_notes = build_cluster(config["cluster"], presets, here=here, trainer=trainer.kind)
-    unrated = ray.address is None and is_unrated_local(config["cluster"])
-    if rates := unrated and cached_rates and read_cached_rates(cluster):
-        cluster = cluster.with_rates(rates)
+    cluster, cluster_notes, awaits_calibration = _cluster(composed, presets, local, ray, trainer, cached_rates)
     baseline_section, job_section = with_its_batch(config["baseline"], config["job"], config["recipe"], cluster.devices)
     job, job_notes = build_job(job_section, model, cluster)
     framework = build_framework(config["framework"])
@@ -145,10 +158,6 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True, read
         axis_notes += [*unsearched, *cautions(template, dict(switches))]
     elif extra_axes:
         raise BadInput(f"recipe.extra.{min(extra_axes)} is a switch of your own script, so it needs trainer=command.")
-    if trainer.is_command and (config["cases"] or ray.address or _lists_in(config["model"])):
-        raise BadInput(
-            "trainer=command runs your launcher on one model: it takes no cases, model lists or ray.address."
-        )
     search = build_search(config["search"])
     if "cost" in search.objective and cluster.price_per_device_hour is None:
         raise BadInput("search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5.")
@@ -188,9 +197,30 @@ def _build(composed: Composed, presets: Presets, cached_rates: bool = True, read
             *axis_notes,
             *case_notes,
         ),
-        awaits_calibration=unrated and not rates,
+        awaits_calibration=awaits_calibration,
         stand_in=None if framework.built_in or trainer.is_command else named_framework("native", presets),
     )
+
+
+def _cluster(
+    composed: Composed, presets: Presets, local: Local, ray: RaySettings, trainer: TrainerSettings, cached_rates: bool
+) -> tuple[Cluster, list[str], bool]:
+    """The cluster, notes for the user, and whether it is this machine with no rates yet."""
+    section = composed.config["cluster"]
+    node = local.node(ray) if is_local(section) else None
+    here = ray.address is None and trainer.kind != "trace"
+    cluster, notes = build_cluster(section, presets, here=here, trainer=trainer.kind, node=node)
+    notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
+    if node:
+        notes += local.notes
+    else:
+        check_described(cluster, stated_keys(section, cluster, presets), needs_rates=cached_rates)
+    unrated = ray.address is None and is_unrated_local(section)
+    rates = read_cached_rates(cluster) if unrated and cached_rates else {}
+    cluster = cluster.with_rates(rates)
+    if cached_rates and (note := assumed_rates_note(cluster)):
+        notes.append(note)
+    return cluster, notes, unrated and not rates
 
 
 def _lists_in(section: Config) -> list[str]:

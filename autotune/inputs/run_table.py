@@ -1,14 +1,17 @@
 """A run table's rows as problems, recipes and measurements. No label is ever read."""
 
 import math
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from autotune.inputs.axes import recipe_value
 from autotune.inputs.clusters import build_cluster
+from autotune.inputs.column_names import is_misspelling, other_names, with_our_names
 from autotune.inputs.figures import write_plainly
 from autotune.inputs.files import read_mapping
 from autotune.inputs.frameworks import build_framework, profile_name
@@ -27,6 +30,7 @@ from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
+from autotune.schema.outcome import Evidence, Status
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
@@ -47,7 +51,28 @@ COLUMNS = (
     *RECIPE_FIELDS,
     *OUTCOME_COLUMNS,
     "emulated",
+    *("memory_rank", "time_evidence", "memory_evidence"),
 )
+# The columns that say what a run showed. They change no prediction.
+RESULT_COLUMNS = (*OUTCOME_COLUMNS, "memory_rank", "time_evidence", "memory_evidence")
+# For the columns that hold one of a few words: those words, and then other words for them.
+RESULT_WORDS = {
+    "status": get_args(Status),
+    "time_evidence": get_args(Evidence),
+    "memory_evidence": get_args(Evidence),
+    "memory_rank": ("0", "max"),
+}
+OTHER_WORDS = {
+    "status": {
+        **dict.fromkeys(("success", "succeeded", "finished", "completed", "done"), "ok"),
+        **dict.fromkeys(("out of memory", "out_of_memory", "out-of-memory", "cuda oom"), "oom"),
+        **dict.fromkeys(("fail", "failure", "error", "crashed"), "failed"),
+    },
+    "memory_rank": {"0.0": "0", "first": "0"},
+    # Hugging Face's gradient_checkpointing is a switch.
+    "recompute": {"true": "full", "yes": "full", "false": "none", "no": "none"},
+}
+MOST_WORDS_QUOTED = 5
 NOT_STATED = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 TYPES = {
     name: {hint, *get_args(hint)}
@@ -99,16 +124,38 @@ class Row:
 
 def read_run_table(path: Path, presets: Presets, *, like: Problem | None = None) -> tuple[Table, list[Row | BadInput]]:
     """Each row, or what is wrong with it. A row that names the device or the framework of `like` gets its figures."""
-    table, reader = read_table(path, COLUMNS), _Reader(presets, like)
+    as_written, reader = read_table(path, [*COLUMNS, *other_names(COLUMNS)]), _Reader(presets, like)
+    table = with_our_names(path, as_written, COLUMNS, partial(_may_be_a_setting, presets))
     write_plainly(path, table, IS_COUNT)
+    # Joined tables may have a column under two names. Where a row fills both, the one with our name counts.
+    ours_last = sorted(range(len(table.columns)), key=lambda index: as_written.columns[index] in COLUMNS)
     rows: list[Row | BadInput] = []
     for cells in table.rows:
-        texts = zip(table.columns, (from_text(cell).strip().lower() for cell in cells), strict=True)
+        stated = {}
+        for index in ours_last:
+            column = table.columns[index]
+            text = unicodedata.normalize("NFKC", from_text(cells[index])).strip().lower()
+            if text not in NOT_STATED:
+                stated[column] = OTHER_WORDS.get(column, {}).get(text, text)
         try:
-            rows.append(reader.row({column: text for column, text in texts if text not in NOT_STATED}))
+            rows.append(reader.row(stated))
         except BadInput as error:
             rows.append(error)
-    return table, rows
+    return replace(table, notes=(*table.notes, *reader.notes())), rows
+
+
+def _may_be_a_setting(presets: Presets, column: str, text: str) -> bool:
+    """Return whether a cell could be a value of that column, and so change a prediction."""
+    if column in RESULT_COLUMNS or text in NOT_STATED:
+        return False
+    if column == "framework":
+        return profile_name(text, presets) is not None
+    if text in ("true", "false", "yes", "no"):
+        return True
+    if column in IS_COUNT:
+        return text[0].isdigit()
+    words = {word for word in TYPES.get(column, ()) if isinstance(word, str)}
+    return not words or text in words
 
 
 def faults_of(table: Table, rows: Sequence[Row | BadInput]) -> list[str]:
@@ -127,8 +174,26 @@ class _Reader:
         self._presets, self._like = presets, like
         self._cluster = cache(self._build_cluster)
         self._framework = cache(self._build_framework)
+        self._unknown_words: dict[str, set[str]] = defaultdict(set)  # by column
+
+    def notes(self) -> Iterator[str]:
+        """Yield what was made of the unknown words in the rows so far."""
+        for column, words in self._unknown_words.items():
+            setting = f"{column}={','.join(sorted(words)[:MOST_WORDS_QUOTED])}"
+            if column == "framework":
+                profiles = ", ".join(self._presets["framework"])
+                yield f"{setting} has no profile, and is priced as generic. The profiles are: {profiles}."
+            elif column == "memory_rank":
+                yield f"{setting} is neither 0 nor max, and is taken as max."
+            else:
+                known = ", ".join(RESULT_WORDS[column])
+                yield f"{setting} is unknown, so those runs' figures are not used. Choose from: {known}."
 
     def row(self, stated: dict[str, str]) -> Row:
+        for column, words in RESULT_WORDS.items():
+            if column in stated and stated[column] not in words:
+                self._unknown_words[column].add(stated[column])
+
         def cells(columns: tuple[str, ...]) -> Cells:
             return tuple((column, stated[column]) for column in columns if column in stated)
 
@@ -170,7 +235,7 @@ class _Reader:
             emulated=emulated if "emulated" in stated else problem.framework.built_in and problem.emulates(recipe),
             switches=tuple((column, text) for column, text in stated.items() if column.startswith(EXTRA_PREFIX)),
             status=stated.get("status", "ok"),
-            first_stage_only=stated.get("memory_rank") in ("0", "0.0"),
+            first_stage_only=stated.get("memory_rank") == "0",
             memory_is_measured=stated.get("memory_evidence", "measured") == "measured",
             tokens_per_s_per_device=measured("tokens_per_s_per_device", "time_evidence", float)
             or measured("step_time_s", "time_evidence", problem.tokens_per_s_per_device),
@@ -199,8 +264,20 @@ class _Reader:
         name = profile_name(name, self._presets) or name
         if self._like and name == self._like.framework.name:
             return self._like.framework
-        profile = self._presets["framework"].get(name, self._presets["framework"]["generic"])
-        return build_framework({key: value for key, value in read_mapping(profile.path).items() if key != "defaults"})
+        if name not in self._presets["framework"]:
+            self._refuse_misspelt_framework(name)
+            self._unknown_words["framework"].add(name)
+            name = "generic"
+        section = read_mapping(self._presets["framework"][name].path)
+        return build_framework({key: value for key, value in section.items() if key != "defaults"})
+
+    def _refuse_misspelt_framework(self, name: str) -> None:
+        for profile, preset in self._presets["framework"].items():
+            for spelling in (profile, *read_mapping(preset.path).get("aliases", ())):
+                if is_misspelling(name, str(spelling)):
+                    raise BadInput(
+                        f"framework={name} has no profile. Did you mean {spelling}? For another framework, use generic."
+                    )
 
 
 def _resized(cluster: Cluster, stated: dict[str, str]) -> Cluster:

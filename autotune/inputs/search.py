@@ -8,6 +8,7 @@ from autotune.inputs.compose import compose_config
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.overrides import parse_overrides
 from autotune.inputs.presets import find_presets
+from autotune.inputs.spelling import from_percent
 from autotune.inputs.typed import build
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
@@ -23,8 +24,8 @@ def build_search(section: dict[str, Any]) -> SearchSettings:
         values["objective"] = list(dict.fromkeys(map(str, named))) if isinstance(named, list) else [named]
     values["history"] = [str(user_path(str(path)).absolute()) for path in _paths(values.get("history"))]
     for name in SHARES:
-        if str(values.get(name)).removesuffix("%").replace(".", "", 1).isdecimal() and "%" in str(values[name]):
-            values[name] = float(values[name].removesuffix("%")) / 100
+        if name in values:
+            values[name] = from_percent(values[name])
     return build(SearchSettings, "search", values)
 
 

@@ -36,6 +36,12 @@ def respelled(key: str, value: Any) -> Any:
     return SYNONYMS.get(word, word)
 
 
+def from_percent(value: Any) -> Any:
+    """A share that was written as 5% becomes 0.05. Anything else stays as it is."""
+    percent = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?%", str(value))
+    return float(percent[1]) / 100 if percent else value
+
+
 def squashed(name: str) -> str:
     """What all spellings of a preset's name have in common. Two numbers stay apart: Llama-27B is not Llama-2-7B."""
     words = re.sub(r"^(nvidia|amd)", "", SYNONYMS.get(name.lower(), name.lower()))

@@ -17,6 +17,7 @@ MAX_TABLE_BYTES = 256 * MIB
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20  # titles may stand above the header
 FEWEST_KNOWN_COLUMNS = 3
+PUNCTUATION = re.compile(r"[\W_]+")
 FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")  # the start of one, to a spreadsheet; or of a text that guards one
 
 
@@ -27,6 +28,7 @@ class Table:
     rows: list[list[str]]  # each at least as long as the header
     lines: list[int]  # where each row ends in the file
     delimiter: str = ","
+    notes: tuple[str, ...] = ()  # for the user: what was read under another name, assumed or not used
 
 
 def read_table(path: Path, known: Collection[str]) -> Table:
@@ -84,6 +86,6 @@ def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[
 
 
 def _columns(header: list[str], known: Collection[str]) -> list[str]:
-    run_together = {name.replace("_", ""): name for name in known}
+    run_together = {PUNCTUATION.sub("", name): name for name in known}
     names = (re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in header)
-    return [run_together.get(name.replace("_", ""), name) for name in names]
+    return [run_together.get(PUNCTUATION.sub("", name), name) for name in names]

@@ -98,6 +98,8 @@ def _transfers(cluster: Cluster, calibration: Calibration) -> Settings:
 
 def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
     timings = calibration.of("gemm", precision := cluster.ordinary_precision)
+    if not timings:
+        return {}
     peak = {} if cluster.peak_flops_per_s(precision) else {_peak_key(precision): _best_tflops(timings)}
     start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
     return peak | _fit_timings(cluster.with_rates(peak), start, timings)
@@ -115,7 +117,8 @@ def _other_formats(cluster: Cluster, calibration: Calibration) -> Settings:
 def _attention(cluster: Cluster, calibration: Calibration) -> Settings:
     """It is torch's kernel that was timed. Where the vendor has a faster one, that one's efficiency stays."""
     key = "attention_efficiency" if cluster.flash2_share == 1 else "flash2_share"
-    return _fit_timings(cluster, {key: 0.6}, calibration.of("attention"))
+    timings = calibration.of("attention")
+    return _fit_timings(cluster, {key: 0.6}, timings) if timings else {}
 
 
 def _launch(cluster: Cluster, calibration: Calibration) -> Settings:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -73,7 +74,18 @@ class Grid:
     def take(self, rows: Indices) -> Self:
         return type(self)(len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()})
 
+    def without_unused_values(self) -> Self:
+        """Return the same rows, without the values that `take` has left in no row."""
+        grid = self
+        for field, codes in self._codes.items():
+            is_used = np.bincount(codes, minlength=len(self._values[field])) > 0
+            if not is_used.all():
+                used = list(compress(self._values[field], is_used))
+                grid = grid.with_field(field, used, (np.cumsum(is_used) - 1)[codes])
+        return grid
+
     def map(self, field: str, convert: Callable[[Any], Any]) -> Column:
+        """Convert each row's value. `convert` also sees values that are in no row: see `without_unused_values`."""
         converted = np.array([convert(value) for value in self._values[field]])
         return converted.take(self._codes[field]) if field in self._codes else converted[0]
 

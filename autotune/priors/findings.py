@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from autotune.priors.predict import predict
 from autotune.priors.sizing import SIZING_RULES, Proposal
-from autotune.rules.legality import adjusted
+from autotune.rules.legality import adjusted, may_be_advised
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
@@ -39,7 +39,7 @@ def _priced(rule: str, proposal: Proposal, problem: Problem, recipe: Recipe, now
         fixed = adjusted(fixed_problem, recipe, proposal.recipe)
     except BadInput:
         return None
-    if (fixed_problem, fixed) == (problem, recipe):
+    if (fixed_problem, fixed) == (problem, recipe) or not may_be_advised(fixed_problem, fixed, (problem, recipe)):
         return None
     then = predict(fixed_problem, [fixed])[fixed]
     gain = now.step_time_s / then.step_time_s - 1

@@ -69,6 +69,19 @@ def _of_collective(cluster: Cluster, timing: CollectiveTiming) -> Comparison:
     )
 
 
+def failed_work(calibration: Calibration) -> list[str]:
+    """Return a line for each kind of work that could not be timed, with its first error."""
+    lines: dict[str, str] = {}
+    for failure in calibration.failed:
+        timing = failure.timing
+        name, precision = WORK_NAMES[timing.work], None
+        if timing.work in ("gemm", "attention"):
+            name, precision = f"{name} in {timing.precision}", timing.precision
+        sizes = "at some sizes" if calibration.of(timing.work, precision) else "at every size"
+        lines.setdefault(name, f"{name} failed {sizes}: {failure.error}")
+    return list(lines.values())
+
+
 def slow_parts(cluster: Cluster, calibration: Calibration) -> list[str]:
     return [
         *_slow_devices(cluster, calibration),

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.prose.evidence import evidence_of
-from autotune.schema.outcome import standing
+from autotune.schema.outcome import Trial, standing
 from autotune.schema.recipe import as_typed
 from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
 from autotune.schema.units import counted, format_bytes, format_share
 
 INTERVAL = f"{CONFIDENCE:.0%} interval"
+MOST_UNMEASURED = 3  # that get a line each
 STOP_REASONS = {
     "trials": "search.trials is reached",
     "time": "search.time_s leaves no time for another",
@@ -76,6 +77,20 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, 
         yield "Tight", f"{_trials(faster)} ran faster, but with less than {headroom} free"
     if verdict.dropped:
         yield "Dropped", f"{_trials(verdict.dropped)}, which failed when run again"
+    for trial in result.unmeasured[:MOST_UNMEASURED]:
+        yield "Caution", _never_measured(result, trial)
+    if others := result.unmeasured[MOST_UNMEASURED:]:
+        yield "Caution", f"{_trials([trial.number for trial in others])} gave no figures either"
+
+
+def _never_measured(result: SweepResult, trial: Trial) -> str:
+    text = (
+        f"{result.label(trial)} might win, but was never measured: trial {trial.number} ended as "
+        f"{trial.outcome.status}. It was predicted at {trial.prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
+    )
+    if trial.outcome.status == "timeout" and not trial.outcome.of_machine:
+        return f"{text}. Resume with a longer trainer.timeout_s to run it again"
+    return f"{text}. Mend the cause, and resume to run it again"
 
 
 def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:

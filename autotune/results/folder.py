@@ -1,38 +1,51 @@
 """A sweep's folder. One driver holds it at a time, and only the sweep that made it may write to it."""
 
 import fcntl
-import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from autotune.export.launch import slug
 from autotune.inputs.baseline import BEST_CONFIG
-from autotune.inputs.files import read_mapping, user_path
 from autotune.inputs.history import RUN_TABLE
 from autotune.inputs.request import CONFIG, to_config
+from autotune.inputs.source_files import CODE_SUFFIXES
+from autotune.results.conditions import conditions_of
 from autotune.results.files import write_json, write_text, write_yaml
-from autotune.results.identity import Identity, differences, fingerprint, identity_of
+from autotune.results.identity import identity_of
+from autotune.results.location import differing_settings, listed, locate
+from autotune.results.manifest import (
+    MANIFEST,
+    RESULT,
+    Manifest,
+    changes_since,
+    read_manifest,
+    stored_conditions,
+    write_manifest,
+)
 from autotune.results.run_table import run_table
-from autotune.schema.errors import BadInput
+from autotune.results.widening import declined_axes, opened_axes
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.request import Request
-from autotune.schema.result import BEST_RUN, SweepResult
+from autotune.schema.result import BEST_RUN, TRIALS, SweepResult
+from autotune.schema.secrets import secret_in
 
-FORMAT = 1
-SWEEPS = Path("sweeps")
-
-MANIFEST = "sweep.json"
 STUDY = "study.db"
-RESULT = "result.json"
 REPORT = "report.html"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
+EARLIER = "earlier"  # holds the sweeps whose conditions no longer hold
+ANOTHER_OUT = "Choose another out=."
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
     sweep_id: str  # ties the folder to its runs in MLflow, wherever it is moved
+    notes: tuple[str, ...] = field(default=(), compare=False)  # on the stored trials, for the user
 
     @property
     def study_path(self) -> Path:
@@ -56,15 +69,24 @@ class Folder:
 
 
 def folder_path(request: Request) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", request.problem.model.name.lower()).strip(".-")[:64] or "model"
-    return user_path(request.out) if request.out else SWEEPS / f"{name}-{fingerprint(identity_of(request))}"
+    """Return the folder that the sweep would use. Raises BadInput if a new sweep would store a secret there."""
+    path = locate(request).path
+    if not (path / MANIFEST).exists():
+        _refuse_secrets(request)
+    return path
 
 
 @contextmanager
 def open_folder(request: Request) -> Iterator[Folder]:
-    path, identity = folder_path(request), identity_of(request)
+    """Hold the sweep's folder. Whatever trials it then has were run under today's conditions."""
+    location = locate(request)
+    path, notes = location.path, [location.note] if location.note else []
     with _locked(path):
-        folder = Folder(path, _resume(path, identity) if (path / MANIFEST).exists() else _claim(path, identity))
+        if (path / MANIFEST).exists():
+            notes += _resume(path, request)
+        else:
+            _claim(path, request)
+        folder = Folder(path, read_manifest(path, way_out=ANOTHER_OUT).id, tuple(notes))
         folder.write_config(request)
         yield folder
 
@@ -88,26 +110,85 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _claim(path: Path, identity: Identity) -> str:
+def _claim(path: Path, request: Request) -> None:
+    _refuse_secrets(request)
     if taken := [name for name in (*RESULT_FILES, STUDY) if (path / name).exists()]:
         raise BadInput(f"out={path} is not a sweep's folder, and its {taken[0]} would be overwritten. Choose another.")
-    sweep_id = uuid.uuid4().hex
-    write_json(path / MANIFEST, {"format": FORMAT, "id": sweep_id, "identity": identity})
-    return sweep_id
+    write_manifest(path, _new_manifest(request))
 
 
-def _resume(path: Path, identity: Identity) -> str:
-    sweep_id, stored = read_manifest(path, way_out="Choose another out=.")
-    if changes := differences(stored, identity):
-        raise BadInput(f"{path} holds a different sweep: {'; '.join(changes)}. Choose another out=.")
-    return sweep_id
+def _new_manifest(request: Request) -> Manifest:
+    return Manifest(
+        id=uuid.uuid4().hex,
+        identity=identity_of(request),
+        declined_axes=declined_axes(request),
+        recipe_fields=list(RECIPE_FIELDS),
+        conditions={},
+    )
 
 
-def read_manifest(path: Path, *, way_out: str) -> tuple[str, Identity]:
-    """The id and the identity of the sweep in a folder."""
-    match read_mapping(path / MANIFEST):
-        case {"format": int(found)} if found > FORMAT:
-            raise BadInput(f"{path} has format {found}, and this release reads up to {FORMAT}. Upgrade autotune.")
-        case {"id": str(sweep_id), "identity": dict(stored)}:
-            return sweep_id, stored
-    raise BadInput(f"{path / MANIFEST} is not a sweep's manifest. {way_out}")
+def _refuse_secrets(request: Request) -> None:
+    """This is not checked as a config is read, so that a sweep which was stored with a secret still opens."""
+    settings = {"trainer.command": request.trainer.command or ""}
+    for name, values in request.extra_axes.items():
+        settings[f"recipe.extra.{name}"] = " ".join(f"{name}={value}" for value in values)
+    for key, text in settings.items():
+        if secret := secret_in(text):
+            raise BadInput(
+                f"{key} sets {secret}, and a sweep stores it, logs it and shows it in the report. "
+                "Export a secret in your shell, such as HF_TOKEN: trials inherit it."
+            )
+
+
+def _resume(path: Path, request: Request) -> list[str]:
+    """Make the folder fit for this request, and return notes on what that took."""
+    stored = read_manifest(path, way_out=ANOTHER_OUT)
+    opened = opened_axes(stored, request)
+    if settings := differing_settings(stored, request, opened):
+        raise BadInput(f"{path} holds a different sweep: {'; '.join(settings)}. {ANOTHER_OUT}")
+    scripts = [file for file in stored.files if file.endswith(CODE_SUFFIXES)]
+    if scripts and not any(Path(script).exists() for script in scripts):
+        raise BadInput(
+            f"The sweep in {path} ran {scripts[0]}, which is not here. Resume it from the folder "
+            "where it ran. `autotune report` shows it from anywhere."
+        )
+    if changes := changes_since(path, stored, conditions_of(request)):
+        earlier = _set_aside(path, stored)
+        write_manifest(path, _new_manifest(request))
+        return [f"The stored trials are not reused, since {listed(changes)}. They are kept in {earlier}."]
+
+    notes = []
+    if opened:
+        notes.append(f"The stored sweep goes on in a wider space, with {', '.join(opened)} open.")
+    if stored.conditions is None and request.trainer.is_command:
+        notes.append(
+            "This sweep was stored without its files and package versions, which are taken to be as they were. "
+            "If they have changed, choose another out=."
+        )
+    current = _new_manifest(request)
+    renewed = replace(
+        stored,
+        identity=current.identity,
+        declined_axes=current.declined_axes,
+        recipe_fields=current.recipe_fields,
+        conditions=stored_conditions(path, stored),
+    )
+    if renewed != stored:
+        write_manifest(path, renewed)
+    return notes
+
+
+def _set_aside(path: Path, stored: Manifest) -> Path:
+    """Move the sweep into a folder of its own. The manifest stays, so a move that is cut off can go on."""
+    earlier = path / EARLIER / slug(stored.id)[:8]
+    try:
+        earlier.mkdir(parents=True, exist_ok=True)
+        for name in (MANIFEST, CONFIG):
+            if (path / name).exists():
+                shutil.copyfile(path / name, earlier / name)
+        for name in (*RESULT_FILES, REPORT, TRIALS, f"{STUDY}-journal", STUDY):
+            if name != CONFIG and (path / name).exists():
+                (path / name).rename(earlier / name)
+    except OSError as error:
+        raise AutotuneError(f"The stored trials cannot be moved to {earlier}: {error.strerror}.") from error
+    return earlier

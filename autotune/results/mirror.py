@@ -7,20 +7,24 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from autotune.inputs.request import to_config
 from autotune.results.folder import Folder
 from autotune.results.tracking import EXPERIMENT, Tracking, without_credentials
+from autotune.schema.excerpts import excerpt_of
 from autotune.schema.outcome import Outcome, Trial
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult, Verdict, figures_of
-from autotune.schema.units import GIB
+from autotune.schema.units import GIB, MIB
 
 SWEEP_TAG = "autotune.sweep_id"
 TRIAL_TAG = "autotune.trial"
 ROLE_TAG = "role"
 RUN_STATUS = {"ok": "FINISHED", "pruned": "KILLED", "timeout": "KILLED"}
+MOST_LOG_FILES = 8
+MOST_LOG_BYTES = MIB
 
 
 class Mirror:
@@ -41,7 +45,7 @@ class Mirror:
             return
         with self._tolerating_failure():
             runs = self._open()
-            runs.log_trials(result.trials)
+            runs.log_trials([*result.retried, *result.trials])
             runs.log_result(result)
             self.failed = False
 
@@ -175,11 +179,18 @@ class SweepRuns:
             of_step = {"loss": step.loss, "grad_norm": step.grad_norm, timed: step.time_s}
             metrics += [(key, value, step.number) for key, value in of_step.items() if value is not None]
         self._log(run_id, params, tags, metrics, trial.finished_at_s)
-        if outcome.launched and (log := self._folder.path / outcome.launched.log).is_file():
-            self._client.log_artifact(run_id, str(log))
+        if outcome.log:
+            self._log_output(run_id, self._folder.path / outcome.log)
         if outcome.traceback:
             self._client.log_text(run_id, outcome.traceback, "traceback.txt")
         self._client.set_terminated(run_id, RUN_STATUS.get(outcome.status, "FAILED"), _ms(trial.finished_at_s))
+
+    def _log_output(self, run_id: str, log: Path) -> None:
+        """Log a command's log file, or the first of the ranks' files in a folder. The sweep's folder has them whole."""
+        files = sorted(log.iterdir())[:MOST_LOG_FILES] if log.is_dir() else [log]
+        for file in files:
+            if file.is_file():
+                self._client.log_text(run_id, excerpt_of(file, MOST_LOG_BYTES), file.name)
 
     def _stored_runs(self) -> Iterator[Any]:
         query, token = f"tags.`{SWEEP_TAG}` = '{self._folder.sweep_id}'", None

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import URL
 
-from autotune.results.folder import SWEEPS
+from autotune.results.location import SWEEPS
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

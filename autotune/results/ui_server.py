@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from autotune.results.tracking import Tracking, without_credentials
@@ -28,7 +28,10 @@ def choose_port(asked: int | None) -> int:
 
 
 @contextmanager
-def ui_server(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
+def ui_server(
+    tracking: Tracking, port: int, supervised: Callable[[list[str]], list[str]] = list
+) -> Iterator[subprocess.Popen[bytes]]:
+    """`supervised` puts the command under a process that ends it once standard input closes, even if we are killed."""
     # MLflow's default workers and job runner take six times the memory.
     command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={HOST}", f"--port={port}", "--workers=1"]
     environment = os.environ | {
@@ -38,7 +41,9 @@ def ui_server(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]
     }
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+        subprocess.Popen(
+            supervised(command), env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+        ) as server,
     ):
         try:
             deadline_s = time.monotonic() + START_TIMEOUT_S

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from autotune.rules.expressible import inexpressible
 from autotune.rules.jobs import check_job
 from autotune.rules.recipes import RULES, Legal
 from autotune.rules.targets import limits_of
@@ -28,9 +29,18 @@ def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple
 
 
 def legal_values(
-    problem: Problem, field: str, earlier: Mapping[str, Choice], *, for_trials: bool = False, limited: bool = False
+    problem: Problem,
+    field: str,
+    earlier: Mapping[str, Choice],
+    *,
+    for_trials: bool = False,
+    limited: bool = False,
+    unexportable: bool = False,
 ) -> Legal:
-    """`limited` adds the rules of the trainer or the export, and `for_trials` leaves out what the trainer lacks."""
+    """`limited` adds the rules of the trainer or the export, and `for_trials` leaves out what the trainer lacks.
+
+    `unexportable` lets through what the framework can run and only our export cannot write.
+    """
     framework = problem.framework
     legal = RULES[field](problem, *(earlier[name] for name in RULE_READS[field]))
     if legal.values == (getattr(PLAIN, field),):
@@ -45,6 +55,8 @@ def legal_values(
             )
             legal = _narrowed(legal, needs[field], reason)
     for of_target in limits_of(framework.name, field) if limited else ():
+        if of_target.export_only and unexportable:
+            continue
         allowed = tuple(value for value in legal.values if of_target.allows(problem, earlier, value))
         legal = _narrowed(legal, allowed, f"in {framework.name}, {of_target.rule}")
     if for_trials and not framework.built_in:
@@ -116,6 +128,23 @@ def unlaunchable(problem: Problem, recipe: Recipe) -> str | None:
 def broken_limit(problem: Problem, recipe: Recipe) -> str | None:
     """The same, if the trainer is who would run it."""
     return unlaunchable(problem, recipe) if problem.framework.built_in else None
+
+
+def may_be_advised(problem: Problem, recipe: Recipe, instead_of: tuple[Problem, Recipe]) -> bool:
+    """Return whether a changed problem or recipe is legal, and can be exported if the one that it replaces can."""
+    try:
+        check_recipe(problem, recipe)
+    except BadInput:
+        return False
+    if unlaunchable(problem, recipe) and not unlaunchable(*instead_of):
+        return False
+    return stays_expressible(problem, instead_of[0])
+
+
+def stays_expressible(problem: Problem, original: Problem) -> bool:
+    """Return whether a changed model or job gives the export no new reason to refuse it."""
+    target = problem.framework.name
+    return set(inexpressible(problem, target)) <= set(inexpressible(original, target))
 
 
 def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) -> Recipe:

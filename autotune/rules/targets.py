@@ -16,8 +16,9 @@ from autotune.schema.recipe import LOW_PRECISIONS, Choice, offloaded
 class Limit:
     """Of the field that is the test's last parameter. Those between it and the problem name earlier fields."""
 
-    def __init__(self, rule: str, test: Callable[..., object]) -> None:
-        self.rule, self._test = rule, test
+    def __init__(self, rule: str, test: Callable[..., object], *, export_only: bool = False) -> None:
+        """`export_only` says that the framework can run it, and only our export cannot write it."""
+        self.rule, self._test, self.export_only = rule, test, export_only
         _, *self.reads, self.field = inspect.signature(test).parameters
 
     def allows(self, problem: Problem, earlier: Mapping[str, Choice], value: Choice) -> bool:
@@ -100,7 +101,7 @@ TORCHTITAN = (
         "a shard group must hold whole groups of cp and of ep",
         lambda _, tp, cp, ep, shard_group: not shard_group or (shard_group % cp == 0 and shard_group * tp % ep == 0),
     ),
-    Limit("the export has no layout for Muon's matrices", lambda _, optimizer: optimizer == "adamw"),
+    Limit("the export has no layout for Muon's matrices", lambda _, optimizer: optimizer == "adamw", export_only=True),
     Limit("experts have no NVFP4", lambda problem, precision: precision != "nvfp4" or not problem.model.experts),
     Limit("fp8 is scaled by row", lambda _, scaling: scaling != "tensorwise"),
     Limit(
@@ -123,7 +124,11 @@ DEEPSPEED = (
         "only the activations that recompute=full keeps can be offloaded",
         lambda _, offload, recompute: recompute == "full" or "activations" not in offload,
     ),
-    Limit("Muon scales its steps otherwise, and needs another learning rate", lambda _, optimizer: optimizer != "muon"),
+    Limit(
+        "Muon scales its steps otherwise, and needs another learning rate",
+        lambda _, optimizer: optimizer != "muon",
+        export_only=True,
+    ),
     Limit(
         "under zero=0, gradients have the dtype that computes",
         lambda _, zero, precision, grad_dtype: zero or grad_dtype == precision,

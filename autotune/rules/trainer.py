@@ -9,7 +9,7 @@ from typing import get_args
 
 from autotune.rules.recipes import Legal, divisors, micro_batches_of
 from autotune.schema.errors import BadInput
-from autotune.schema.formats import FORMATS
+from autotune.schema.formats import FORMATS, computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import (
@@ -37,6 +37,7 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
 }
 
 _IN_PARTS = "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
+_NO_COMPILED_BF16 = "torch does not compile BF16 for a GPU that lacks it"
 _VARYING = "job.lengths gives each micro-batch a shape of its own"
 _NOT_PER_OPERATOR = tuple(name for name in get_args(Recompute) if name != "selective")
 
@@ -136,10 +137,16 @@ def _quantises(problem: Problem, tp: int, ep: int, precision: Precision, scaling
     return len(passed_over(problem, tp, ep, precision, scaling)) < len(matrices(problem.model))
 
 
+def _cannot_compile_bf16(problem: Problem) -> bool:
+    return problem.cluster.platform == "cuda" and problem.cluster.emulates("bf16")
+
+
 def _formats(problem: Problem, tp: int, ep: int, tp_overlap: bool) -> Legal:
     wide = tuple(name for name in get_args(Precision) if name not in LOW_PRECISIONS)
     if problem.job.adapter != "none":
         return Legal(wide, "the trainer's adapted layers compute in 16 bits or more")
+    if tp_overlap and _cannot_compile_bf16(problem):
+        return Legal(("fp32", "fp16"), f"tp_overlap needs compile, and {_NO_COMPILED_BF16}")
     if tp_overlap:
         return Legal(wide, "tp_overlap needs a matmul right beside its collective, and a cast would stand between")
     low = (name for name in LOW_PRECISIONS if _quantises(problem, tp, ep, name, None))
@@ -172,7 +179,11 @@ def _master_weights(problem: Problem, precision: str) -> Legal | None:
     return Legal((True,), "Adam's squared gradients would underflow in fp16") if precision == "fp16" else None
 
 
-def _compile(problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str) -> Legal | None:
+def _compile(
+    problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str, precision: Precision
+) -> Legal | None:
+    if computing_format(precision) == "bf16" and _cannot_compile_bf16(problem):
+        return Legal((False,), _NO_COMPILED_BF16)
     if pp_schedule == "zero_bubble":
         return Legal((False,), "zero_bubble cannot split a compiled backward")
     if problem.job.lengths:

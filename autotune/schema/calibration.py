@@ -44,6 +44,14 @@ class Timing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FailedTiming:
+    """Work that raised an error on some rank, and so has no times."""
+
+    timing: Timing
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class CollectiveTiming:
     """All the groups of that layout run at once."""
 
@@ -65,6 +73,7 @@ class Calibration:
     collectives: tuple[CollectiveTiming, ...]
     links: tuple[LinkTiming, ...]
     places: tuple[str, ...]  # of each rank: its host and device
+    failed: tuple[FailedTiming, ...] = ()
 
     def of(self, work: Work, precision: Precision | None = None) -> list[Timing]:
         return [each for each in self.timings if each.work == work and precision in (None, each.precision)]

@@ -40,6 +40,10 @@ class GateSettings:
         for name in ("loss_spreads", "loss_tolerance", "max_angle_degrees"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise BadInput(f"gate.{name}={getattr(self, name)} must be a number of at least 0.")
+        if self.loss_tolerance > 1:
+            raise BadInput(f"gate.loss_tolerance={self.loss_tolerance:g} must be at most 1: 0.005 is 0.5%.")
+        if self.max_angle_degrees > 180:
+            raise BadInput(f"gate.max_angle_degrees={self.max_angle_degrees:g} must be at most 180, as any angle is.")
         if not math.isfinite(self.min_snr_db):
             raise BadInput(f"gate.min_snr_db={self.min_snr_db} must be a number.")
 

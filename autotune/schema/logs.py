@@ -8,7 +8,8 @@ from autotune.schema.units import GIB, MIB
 TIMES = ("step_time_s", "step_time_ms", "tokens_per_s", "tokens_per_s_per_device", "samples_per_s")
 BYTES_BY_PEAK = {"peak_gib": GIB, "peak_mib": MIB, "peak_bytes": 1}
 BYTES_BY_ALLOCATED = {"allocated_gib": GIB, "allocated_mib": MIB, "allocated_bytes": 1}
-NAMES = ("step", *TIMES, *BYTES_BY_PEAK, *BYTES_BY_ALLOCATED, "loss", "grad_norm", "global_batch")
+CHECKED_FIGURES = ("loss", "grad_norm")  # a run is rejected if one is not finite
+NAMES = ("step", *TIMES, *BYTES_BY_PEAK, *BYTES_BY_ALLOCATED, *CHECKED_FIGURES, "global_batch")
 
 
 def compiled(pattern: str) -> re.Pattern[str]:

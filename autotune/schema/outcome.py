@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from autotune.schema.gate import GateResult
+from autotune.schema.logs import CHECKED_FIGURES
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
@@ -66,6 +67,7 @@ class Launched:
 
     command: str  # quoted for a shell
     log: str  # its path within the sweep's folder
+    null_figures: tuple[str, ...] = ()  # that its last step gave as null, which may or may not stand for NaN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,17 @@ class Outcome:
     needed_evidence: Evidence | None = None
     device_s: float | None = None  # summed over the devices, with that of a quality gate which it had to wait for
     launched: Launched | None = None
+    rank_logs: str | None = None  # the folder of what the Ray ranks printed, within the sweep's
+
+    @property
+    def log(self) -> str | None:
+        """Where its output is, within the sweep's folder."""
+        return self.launched.log if self.launched else self.rank_logs
+
+    @property
+    def logged_figures(self) -> set[str]:
+        """Which of the loss and the gradient norm its steps gave as numbers."""
+        return {name for step in self.steps for name in CHECKED_FIGURES if getattr(step, name) is not None}
 
     @property
     def trainer_name(self) -> str:
@@ -152,6 +165,18 @@ class Trial:
     started_at_s: float  # Unix time
     finished_at_s: float
     gate: GateResult | None = None  # of its lossy choices
+    timeout_s: float | None = None  # trainer.timeout_s, as it was when the trial ran
+
+    @property
+    def subject(self) -> tuple[Model, Recipe, Rung]:
+        """What it ran. A later trial of the same subject is a retry."""
+        return self.model, self.recipe, self.outcome.trainer
+
+
+def latest_attempts(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials without those that a retry has replaced."""
+    latest = {trial.subject: trial.number for trial in sorted(trials, key=lambda trial: trial.number)}
+    return [trial for trial in trials if latest[trial.subject] == trial.number]
 
 
 def standing(trials: Sequence[Trial]) -> list[Trial]:
@@ -199,7 +224,8 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "time_evidence": figures and figures.time_evidence,
         "memory_evidence": outcome.memory_evidence,
         "trainer": outcome.trainer_name,
-        **(asdict(outcome.launched) if outcome.launched else {}),
+        **({"command": outcome.launched.command} if outcome.launched else {}),
+        **({"log": outcome.log} if outcome.log else {}),
         "device_s": outcome.device_s,
         "needed_gib": outcome.needed_bytes and outcome.needed_bytes / GIB,
         "trace": outcome.trace and outcome.trace.to_json(),

@@ -96,12 +96,13 @@ class TrainerSettings:
     steps: int
     warmup_steps: int
     timeout_s: float | None = None  # None derives a deadline from the predicted time
+    hang_s: float = 30  # the least silence between two steps that counts as a hang
     emulate: bool = False
     command: str | None = None  # the template of the user's launcher
     pattern: str | None = None  # finds the steps in its log; None reads the formats that are known
 
     def __post_init__(self) -> None:
-        require_positive("trainer", timeout_s=self.timeout_s)
+        require_positive("trainer", timeout_s=self.timeout_s, hang_s=self.hang_s)
         check_steps(self.steps, self.warmup_steps)
         for key in ("entry", "slice_entry", "trace_entry"):
             check_entry("trainer", getattr(self, key), key)

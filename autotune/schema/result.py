@@ -12,6 +12,7 @@ from autotune.schema.units import GIB
 
 StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
 BEST_RUN = "best.json"  # in a sweep's folder
+TRIALS = "trials"  # there too, with a folder for each run
 CONFIDENCE = 0.9  # of a measured interval
 
 
@@ -61,6 +62,7 @@ class SweepResult:
     stop_reason: StopReason
     verdict: Verdict | None  # None if no trial finished
     repeats: tuple[Repeat, ...] = ()
+    retried: tuple[Trial, ...] = ()  # failed trials that a resume has run again, under new numbers
 
     @property
     def problem(self) -> Problem:
@@ -78,10 +80,17 @@ class SweepResult:
         return [trial for trial in standing(self.trials) if not trial.outcome.figures]
 
     @property
+    def unmeasured(self) -> list[Trial]:
+        """The trials that crashed or timed out, and so might have won. The fastest by its prediction is first."""
+        trials = (trial for trial in self.failed if trial.outcome.status in ("failed", "timeout"))
+        return sorted(trials, key=lambda trial: trial.prediction.step_time_s)
+
+    @property
     def device_s(self) -> dict[Rung, float]:
         """What the trials and the finals took. Of a run whose time was not stored, only the steps count."""
         spent = dict.fromkeys(get_args(Rung), 0.0)
-        for outcome in [*(trial.outcome for trial in self.trials), *(repeat.outcome for repeat in self.repeats)]:
+        outcomes = [trial.outcome for trial in (*self.trials, *self.retried)]
+        for outcome in [*outcomes, *(repeat.outcome for repeat in self.repeats)]:
             in_steps_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
             spent[outcome.trainer] += in_steps_s if outcome.device_s is None else outcome.device_s
         return spent
@@ -145,9 +154,11 @@ class SweepResult:
             "changes": {key: {"from": old, "to": new} for key, (old, new) in self.changes.items()},
             "tied": list(verdict.tied if verdict else ()),
             "dropped": list(verdict.dropped if verdict else ()),
+            "unmeasured": [trial.number for trial in self.unmeasured],
             "finalists": [self._finalist_json(each) for each in (verdict.finalists if verdict else ())],
             "pareto_front": [self._trial_json(trial) for trial in (verdict.front if verdict else ())],
             "trials": [self._trial_json(trial) for trial in self.trials],
+            "retried": [self._trial_json(trial) for trial in self.retried],
         }
 
     def _finalist_json(self, finalist: Finalist) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`trainer.command`: the user's launcher, with {fields} where a trial's values go. No shell ever sees it."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ SECRET = re.compile(
 )
 QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 SHELL_OPERATOR = re.compile(r"[|;]\|?|&&|(?<!\S)(?:[\d&]?>>?(?:&\d)?|[<&])")
+# A shell would expand these at the start of a path: ~, ~user and $NAME.
+PATH_START = re.compile(r"^~$|^(?P<option>[\w.+-]+=)?(?P<start>~[\w.-]*|\$[A-Za-z_]\w*)(?=/)")
 OFF = (None, False, "none")
 
 OF_THE_JOB = ("dp", "accumulation_steps", "global_batch", "seq_len", "devices", "devices_per_node", "nodes", "steps")
@@ -33,6 +36,15 @@ class Command:
     def __str__(self) -> str:
         variables = (f"{name}={shlex.quote(value)}" for name, value in self.environment.items())
         return " ".join([*variables, shlex.join(self.words)])
+
+
+def _with_paths_expanded(word: str) -> str:
+    """Without a shell, a script that is given ~/checkpoints would make a folder named ~."""
+    found = PATH_START.match(word)
+    if not found or ("$" in found[0] and " " in word):  # the second is a script for the shell that it is given to
+        return word
+    start = os.path.expandvars(os.path.expanduser(found["start"] or "~"))  # noqa: PTH111
+    return (found["option"] or "") + start + word[found.end() :]
 
 
 class Template:
@@ -53,7 +65,10 @@ class Template:
         start = next((index for index, word in enumerate(words) if not VARIABLE.match(word)), None)
         if start is None or words[start] == FLAGS or any(each["when_on"] for each in FIELD.finditer(words[start])):
             raise BadInput("trainer.command names no program.")
-        self._variables, self._words = [word.partition("=") for word in words[:start]], words[start:]
+        expanded = [_with_paths_expanded(word) for word in words]
+        self.variables = dict(word.split("=", 1) for word in expanded[:start])
+        self.words = expanded[start:]
+        self.expanded_paths = [new for old, new in zip(words, expanded, strict=True) if new != old]
         found = [each for word in words for each in FIELD.finditer(word) if not each["escaped"]]
         self.fields = frozenset(each["name"] for each in found)
         self.on_or_off = self.fields - {each["name"] for each in found if each["when_on"] is None}
@@ -78,10 +93,10 @@ class Template:
             return as_typed(value) if when_on is None else when_on * (value not in OFF)
 
         words: list[str] = []
-        for word in self._words:
+        for word in self.words:
             if word == FLAGS:
                 words += flags
             elif (text := FIELD.sub(text_of, word)) or not word:
                 words.append(text)
-        environment = {name: FIELD.sub(text_of, value) for name, _, value in self._variables}
+        environment = {name: FIELD.sub(text_of, value) for name, value in self.variables.items()}
         return Command(tuple(words), environment)

@@ -1,6 +1,5 @@
 """What a sweep does next: its baseline, a choice that the prior cannot judge, the sampler's choice, or nothing more."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.search.belief import SAFE
 from autotune.search.candidates import Candidate, Candidates
+from autotune.search.resume import error_kind
 from autotune.search.sampler import BeliefSampler, Situation
 
 SAFE_TO_BEGIN = 0.98
@@ -46,8 +46,7 @@ def next_up(
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:
     """The latest trials had one error, and it is the machines' or nothing has worked. A resume starts afresh."""
     latest = [trial.outcome for trial in trials[since:][-FAILURES_ALIKE:]]
-    # Ranks, ports, sizes and process ids differ from run to run.
-    errors = [re.sub(r"0x[\da-f]+|\d+", "", each.message) for each in latest if each.status in ("failed", "timeout")]
+    errors = [error_kind(outcome) for outcome in latest if outcome.status in ("failed", "timeout")]
     spares_none = all(each.of_machine for each in latest) or not any(each.outcome.figures for each in trials[since:])
     return len(errors) == FAILURES_ALIKE and len({*errors}) == 1 and spares_none
 

@@ -22,17 +22,39 @@ class Space:
     notes: tuple[str, ...]  # one for each field with a value that was asked for and is in no legal recipe
 
 
-def legal_space(problem: Problem, axes: Axes, *, for_trials: bool = False, for_export: bool = True) -> Space:
-    """Raises BadInput if it is empty. A plan keeps to what can be launched, unless that leaves none."""
-    if not for_trials and (for_export or problem.framework.built_in):
+def legal_space(
+    problem: Problem, axes: Axes, *, for_trials: bool = False, for_export: bool = True, own_command: bool = False
+) -> Space:
+    """Return the recipes that can be exported or, if the axes leave none, those that the framework can run.
+
+    Raises BadInput if there are none of those either. Without `for_export`, all that the framework's profile allows is
+    legal. That is also the last resort for the built-in trainer, and for the user's `own_command`, which may run
+    another release.
+    """
+    if for_trials:
+        return _grown(problem, axes, for_trials=True, limited=True)
+    built_in = problem.framework.built_in
+    if for_export or built_in:
         with suppress(BadInput):
-            return _grown(problem, axes, for_trials=False, limited=True)
-    return _grown(problem, axes, for_trials=for_trials, limited=for_trials)
+            return _grown(problem, axes, limited=True)
+    unlimited = _grown(problem, axes, limited=False)
+    if not for_export or built_in:
+        return unlimited
+    try:
+        return _grown(problem, axes, limited=True, unexportable=True)
+    except BadInput as error:
+        if own_command:
+            note = f"{error} Your command may run another release, so this is kept, but has no export."
+            return Space(unlimited.recipes, (*unlimited.notes, note))
+        hint = "For another release of it, add framework.name=ours, which drops this release's limits."
+        raise BadInput(f"{error} {hint}") from error
 
 
-def _grown(problem: Problem, axes: Axes, *, for_trials: bool, limited: bool) -> Space:
+def _grown(
+    problem: Problem, axes: Axes, *, limited: bool, for_trials: bool = False, unexportable: bool = False
+) -> Space:
     """Field by field, so that an illegal recipe is never built."""
-    ruling = partial(legal_values, problem, for_trials=for_trials, limited=limited)
+    ruling = partial(legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable)
     recipes, verdicts = Recipes(1, {}, {}), {}
     for field in RECIPE_FIELDS:
         # A rule is asked once for each mix of the fields that it reads.

@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome, Trial, standing
+from autotune.schema.outcome import Outcome, Trial, latest_attempts, standing
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
@@ -47,12 +47,13 @@ class Study:
             load_if_exists=True,
         )
         self._running: dict[int, tuple[optuna.Trial, Candidate, float]] = {}
-        self.trials: list[Trial] = []
+        self.attempts: list[Trial] = []  # every finished trial
+        self.trials: list[Trial] = []  # without those that a retry has replaced
         for stored in self._study.get_trials(deepcopy=False):
             trial = _record_in(stored)
             sampler.recall(self._study, stored, None if trial is None else _values_of(trial))
             if trial is not None:
-                self.trials.append(trial)
+                self.attempts.append(trial)
             if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
         self._forget_superseded()
@@ -88,6 +89,7 @@ class Study:
             started_at_s=started_at_s,
             finished_at_s=time.time(),
             gate=gate,
+            timeout_s=self._request.trainer.timeout_s,
         )
         if figures := outcome.figures:
             report(
@@ -102,7 +104,7 @@ class Study:
             report(asked, oom=True, peak_bytes=outcome.needed_bytes)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))
-        self.trials.append(trial)
+        self.attempts.append(trial)
         self._close(number, trial)
         self._forget_superseded()
 
@@ -117,8 +119,9 @@ class Study:
         self.repeats.append(repeat)
 
     def _forget_superseded(self) -> None:
-        """The belief has one observation of a candidate, and a full trial's is the better."""
-        for number in {trial.number for trial in self.trials} - {trial.number for trial in standing(self.trials)}:
+        """The belief has one observation of a candidate, and a retry's or a full trial's is the better."""
+        self.trials = latest_attempts(self.attempts)
+        for number in {trial.number for trial in self.attempts} - {trial.number for trial in standing(self.trials)}:
             self._sampler.forget(self._study, number)
 
     def _best_speed(self) -> float:

@@ -27,6 +27,8 @@ class Traits:
         ]
 
     def of(self, grid: Grid) -> Array:
+        # A trait is defined only on values that some row has: a logarithmic one cannot take a leftover 0 or null.
+        grid = grid.without_unused_values()
         matrix = np.empty((len(grid), len(self._traits)), np.float32, order="F")
         for column, (field, trait) in enumerate(self._traits):
             matrix[:, column] = (grid.map(field, trait) - 0.5) * (UNPRICED if field in grid.extra_fields else 1)

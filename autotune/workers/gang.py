@@ -1,7 +1,7 @@
 """A gang: one actor for each of a job's devices, reserved together."""
 
 import time
-from collections.abc import Sequence
+import uuid
 from typing import Any
 
 import ray
@@ -13,7 +13,8 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError
 from autotune.schema.run import Rank, Run
 from autotune.workers.interrupts import interruptible
-from autotune.workers.rank import Place, RankActor
+from autotune.workers.rank import Place, RankActor, RankEnvironment
+from autotune.workers.rank_logs import RankLog
 
 Stream = Any  # Ray's generator of references to one rank's events
 
@@ -33,8 +34,9 @@ class Gang:
     """Each of `spawn`, `load` and `wait_until_warm` can be begun on many gangs before the next, to overlap them."""
 
     @interruptible
-    def __init__(self, cluster: Cluster, entry: str, start_timeout_s: float) -> None:
+    def __init__(self, cluster: Cluster, entry: str, start_timeout_s: float, environment: RankEnvironment) -> None:
         self._cluster, self._entry, self._start_timeout_s = cluster, entry, start_timeout_s
+        self._environment = environment
         # A bundle is never split over nodes, and tp divides its size: so no tensor-parallel group is either.
         bundle = dict.fromkeys(("CPU", device_resource(cluster)), float(cluster.devices_on_a_node))
         self._group = placement_group([bundle] * cluster.nodes, strategy="PACK")
@@ -64,12 +66,19 @@ class Gang:
     def load(self) -> None:
         self._places = self._get([actor.place.remote() for actor in self._actors])
         self._loading = [
-            actor.load.remote(self._entry, self._cluster.platform, self._gpus_beside(place))
+            actor.load.remote(self._entry, self._cluster.platform, self._gpus_beside(place), self._environment)
             for actor, place in zip(self._actors, self._places, strict=True)
         ]
 
     def wait_until_warm(self) -> None:
         self._get(self._loading)
+
+    def new_log(self, index: int) -> RankLog:
+        """Have one actor print to a new file from now on."""
+        place = self._places[index]
+        log = RankLog(place.node_id, place.host, f"{place.scratch}/autotune-{uuid.uuid4().hex}.log")
+        self._actors[index].print_to.remote(log.path)
+        return log
 
     def start(self, run: Run, pause_after_step: int | None) -> list[Stream]:
         """Begin a run on every rank."""
@@ -82,10 +91,9 @@ class Gang:
             streams.append(actor.train.remote(shared_run, rank, pause_after_step))
         return streams
 
-    def start_alone(self, runs: Sequence[Run], entry: str) -> list[Stream]:
-        """Begin runs of one device, each on an actor of its own."""
-        seats = zip(runs, self._actors, self._places, strict=False)
-        return [actor.train_alone.remote(run, self._device_index(place), entry) for run, actor, place in seats]
+    def start_alone(self, run: Run, entry: str, index: int) -> Stream:
+        """Begin a run of one device, on that actor alone."""
+        return self._actors[index].train_alone.remote(run, self._device_index(self._places[index]), entry)
 
     def go_on(self, *, stop: bool) -> list[Stream]:
         """After the pause: to the end of the run, or straight to its teardown."""

@@ -4,25 +4,36 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import ray
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
+from autotune.schema.request import TrainerSettings
 from autotune.schema.run import Checkpoint, Report, Run, Step
 from autotune.schema.units import counted
-from autotune.workers.flight import Flight
+from autotune.workers import rank_logs
+from autotune.workers.flight import Alone, Flight
 from autotune.workers.gang import Gang, WorkerLost, device_resource
 from autotune.workers.interrupts import POLL_S, interruptible, raise_if_interrupted
+from autotune.workers.rank import RankEnvironment
+from autotune.workers.trial_folders import new_folder
 
 SPARE_GANG_WAIT_S = 2
 MOST_SPOILT_IN_A_ROW = 3
 
 
 class Pool:
-    def __init__(self, note: Callable[[str], None] | None = None) -> None:
-        self._note = note
+    def __init__(
+        self,
+        note: Callable[[str], None] | None = None,
+        sweep: Path | None = None,
+        hang_s: float = TrainerSettings.hang_s,
+    ) -> None:
+        """The ranks' logs are kept in the folder `sweep`, if there is one."""
+        self._note, self._sweep, self._hang_s = note, sweep, hang_s
         self._idle: list[Gang] = []
         self._flights: dict[int, Flight] = {}
         self._queue: dict[int, tuple[Run, float, Checkpoint | None]] = {}  # trials that wait for a sound gang
@@ -45,10 +56,12 @@ class Pool:
     def _gangs(self) -> list[Gang]:
         return [*self._idle, *(flight.gang for flight in self._flights.values())]
 
-    def grow(self, cluster: Cluster, entry: str, gangs: int, start_timeout_s: float) -> None:
+    def grow(
+        self, cluster: Cluster, entry: str, gangs: int, start_timeout_s: float, environment: RankEnvironment
+    ) -> None:
         """Reserve and warm up one gang, and up to so many where devices are free."""
         for index in range(min(gangs, _gangs_with_room(cluster))):
-            self._idle.append(Gang(cluster, entry, start_timeout_s))
+            self._idle.append(Gang(cluster, entry, start_timeout_s, environment))
             if not self._idle[-1].is_placed(SPARE_GANG_WAIT_S if index else start_timeout_s):
                 self._idle.pop().release()
                 break
@@ -93,7 +106,7 @@ class Pool:
     def report(self, run: Run, timeout_s: float) -> Report:
         """Of one such run on a whole gang."""
         self._revive_idle()
-        _fly([flight := Flight(self._idle[-1], run, timeout_s, None)])
+        _fly([flight := Flight(self._idle[-1], run, timeout_s, None, self._hang_s)])
         return flight.report()
 
     def _start_queued(self) -> None:
@@ -101,7 +114,7 @@ class Pool:
             number, gang = seat
             if self._keeps(gang):
                 try:
-                    self._flights[number] = Flight(gang, *self._queue[number])
+                    self._flights[number] = Flight(gang, *self._queue[number], self._hang_s)
                 except WorkerLost:  # in the moment since it answered
                     continue
                 del self._queue[number]
@@ -142,6 +155,7 @@ class Pool:
 
     def _land(self, number: int) -> Outcome:
         outcome = self._flights[number].land()
+        outcome = replace(outcome, rank_logs=self._keep_logs(self._flights[number], number))
         self._idle.append(gang := self._flights.pop(number).gang)
         if not outcome.of_machine:
             del self._spoilt_in_a_row[gang]
@@ -152,6 +166,19 @@ class Pool:
             self._give_up(gang, f"One gang's devices spoilt {MOST_SPOILT_IN_A_ROW} trials in a row.")
         return outcome
 
+    def _keep_logs(self, flight: Flight, name: int | str) -> str | None:
+        """Save what the ranks printed, and return the folder's path within the sweep's."""
+        if self._sweep is None or not flight.printed:
+            return None
+        folder = new_folder(self._sweep, name)
+        try:
+            rank_logs.save(flight.printed, folder)
+        except OSError as error:  # the trial's figures matter more than its log
+            if self._note:
+                self._note(f"The ranks' logs cannot be kept in {folder}: {error.strerror}.")
+            return None
+        return str(folder.relative_to(self._sweep))
+
     def _flown_alone(self, runs: Sequence[Run], entry: str, end_s: float) -> Iterator[Report]:
         while runs:
             self._revive_idle()
@@ -160,10 +187,13 @@ class Pool:
             flights, left_s = [], end_s - time.monotonic()
             for gang in self._idle:
                 its = [run for run, seat in wave if seat is gang]
-                streams = gang.start_alone(its, entry) if its else []
-                flights += [Flight(gang, run, left_s, None, each) for run, each in zip(its, streams, strict=True)]
+                for worker, run in enumerate(its):
+                    flights.append(Flight(gang, run, left_s, None, self._hang_s, Alone(entry, worker)))
             _fly(flights)  # one that crashed would take its gang down as it lands, so all land together
-            yield from (flight.report() for flight in flights)
+            for flight in flights:
+                report = flight.report()
+                self._keep_logs(flight, entry.rpartition(".")[2])
+                yield report
             runs = runs[len(wave) :]
 
     def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:

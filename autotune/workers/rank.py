@@ -6,7 +6,7 @@ import socket
 import tempfile
 import traceback
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,13 +14,25 @@ from pkgutil import resolve_name
 import ray
 
 from autotune.schema.cluster import Platform
+from autotune.schema.environment import allocator_default
 from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Rendezvous, Run, SocketRendezvous, Step, Trainer
+from autotune.workers import janitor, rank_logs
 
 
 @dataclass(frozen=True)
 class Place:
     node_id: str
     gpu_id: str | None
+    host: str
+    scratch: str  # a folder on that host
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankEnvironment:
+    """What a rank needs in its environment before it imports torch."""
+
+    variables: Mapping[str, str]  # the driver's settings of torch and the network
+    expandable_segments: bool
 
 
 class RankActor:
@@ -30,16 +42,27 @@ class RankActor:
 
     def place(self) -> Place:
         gpu_ids = ray.get_gpu_ids()
-        return Place(ray.get_runtime_context().get_node_id(), str(gpu_ids[0]) if gpu_ids else None)
+        return Place(
+            node_id=ray.get_runtime_context().get_node_id(),
+            gpu_id=str(gpu_ids[0]) if gpu_ids else None,
+            host=socket.gethostname(),
+            scratch=os.environ.get(janitor.MARK) or tempfile.gettempdir(),  # our own instance's is always removed
+        )
 
-    def load(self, entry: str, platform: Platform, visible_gpu_ids: list[str]) -> None:
-        """Import the trainer. The GPUs are made visible first, because the driver library reads the list only once."""
+    def load(self, entry: str, platform: Platform, visible_gpu_ids: list[str], environment: RankEnvironment) -> None:
+        """Import the trainer. The environment is set first, because torch and the GPU's driver read it only once."""
+        os.environ.update(environment.variables)
+        if environment.expandable_segments:
+            os.environ.update(allocator_default(platform, os.environ))
         # Ray shows an actor its own GPU alone, but NCCL needs to see its peers on the node to reach them directly.
         os.environ["HIP_VISIBLE_DEVICES" if platform == "rocm" else "CUDA_VISIBLE_DEVICES"] = ",".join(visible_gpu_ids)
         if platform == "rocm":
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # HIP reads this one too, and the two must not disagree
         self._trainer = resolve_name(entry)
         gc.freeze()  # so that a collection between trials need not walk all of torch
+
+    def print_to(self, path: str) -> None:
+        rank_logs.print_to(path)
 
     def rendezvous(self, one_node: bool) -> Rendezvous:
         """A fresh meeting point. Called on rank 0."""

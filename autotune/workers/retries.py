@@ -1,24 +1,11 @@
 """A run that the machines spoilt says nothing of its recipe, so it runs once more."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Checkpoint, Run, Step
-
-MACHINE_TROUBLE = re.compile(
-    r"Dist(Backend|Network|Store)Error|Connection (closed|reset) by peer|Timed out waiting|uncorrectable (ECC|NVLink)"
-    r"|busy or unavailable|DefaultCPUAllocator"
-)
-STALLED_STEPS = 5
-
-
-def has_stalled(steps: Sequence[Step], silent_s: float) -> bool:
-    """Of a run at its deadline. One that was still stepping is just slow."""
-    usual = [step for step in steps if not step.warmup] or steps  # a warm-up step may compile for minutes
-    return silent_s > STALLED_STEPS * max((step.time_s for step in usual), default=0)
 
 
 class Runner(Protocol):

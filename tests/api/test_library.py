@@ -12,7 +12,7 @@ from support import commands
 
 def test_words_dicts_and_keywords_give_the_plan_of_the_command_line():
     words = ["model=llama3-8b", "cluster=h100", "cluster.devices=8", "recipe.zero=2,3", "job.grad_clip=null"]
-    expected = json.loads(commands.autotune("plan", *words, "recipe.compile=false", "--json").stdout)
+    expected = json.loads(commands.in_process("plan", *words, "recipe.compile=false", "--json").stdout)
     planned = autotune.plan(
         {"cluster.devices": 8, "job": {"grad_clip": None}},
         model="llama3-8b",

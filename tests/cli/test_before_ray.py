@@ -1,9 +1,11 @@
 """Commands that must end before Ray starts."""
 
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -12,7 +14,7 @@ from autotune.api.preflight import find_candidates
 from autotune.api.ranking import rank
 from autotune.inputs.request import load_request
 from autotune.schema.errors import NothingFits
-from support.commands import BIN, autotune
+from support.commands import BIN, in_process, in_process_with_imports
 
 
 def imports_of(*words):
@@ -22,14 +24,21 @@ def imports_of(*words):
     lines = done.stderr.splitlines()
     modules = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines if line.startswith("import time:")}
     assert "autotune" in modules
-    return done.returncode, "\n".join(line for line in lines if not line.startswith("import time:")), modules
+    return done.returncode, modules
+
+
+@pytest.fixture(scope="module")
+def bare_process():
+    """A process that has imported no heavy library. Once a command imports one, the later cases fail too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
 
 
 @pytest.mark.parametrize(
     "words", [["--help"], ["sweep", "--help"], ["presets"], ["config"], ["plan"], ["explain"]], ids=" ".join
 )
 def test_help_listings_and_plans_import_nothing_heavy(words):
-    status, _, modules = imports_of(*words)
+    status, modules = imports_of(*words)
     assert status == 0
     assert not modules & {"torch", "ray", "optuna", "mlflow"}
 
@@ -78,11 +87,10 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("ui", 2, "Run `autotune sweep` first"),
     ],
 )
-def test_bad_input_ends_early_and_leaves_nothing(here, words, status, message):
-    found_status, stderr, modules = imports_of(*words.split())
-    assert found_status == status
-    assert message in stderr
-    assert "Traceback" not in stderr
+def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, status, message):
+    done, modules = bare_process.submit(in_process_with_imports, *words.split(), status=status, cwd=here).result()
+    assert message in done.stderr
+    assert "autotune" in modules
     assert not modules & {"torch", "ray", "mlflow"}
     assert not list(here.iterdir())
 
@@ -119,21 +127,21 @@ def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
 
 
 def test_config_prints_what_it_can_read_back(here):
-    (here / "mine.yaml").write_text(autotune("config", "model=gpt2", "recipe.tp=1,2").stdout)
-    config = json.loads(autotune("config", "mine.yaml", "--json", "job.seq_len=32").stdout)
+    (here / "mine.yaml").write_text(in_process("config", "model=gpt2", "recipe.tp=1,2").stdout)
+    config = json.loads(in_process("config", "mine.yaml", "--json", "job.seq_len=32").stdout)
     assert (config["model"]["vocab"], config["recipe"]["tp"], config["job"]["seq_len"]) == (50257, [1, 2], 32)
 
 
 def test_presets_lists_the_users_too(here):
     (here / "conf/model").mkdir(parents=True)
     (here / "conf/model/mine.yaml").write_text("# Our own.\nlayers: 1\n")
-    listing = autotune("presets", "model", "--config-dir", "conf").stdout
+    listing = in_process("presets", "model", "--config-dir", "conf").stdout
     assert re.search(r"mine +Our own\.", listing)
     assert "llama3-8b" in listing
 
 
 def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
-    done = autotune("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json")
+    done = in_process("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json")
     assert json.loads(done.stdout) == json.loads((here / "run.json").read_text())
     recipe = json.loads(done.stdout)["recipe"]
     assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (1, 1, 1, "none")

@@ -1,6 +1,7 @@
 """`cases`, and the smoke test that is made of them."""
 
 import json
+import re
 from typing import get_args
 
 import pytest
@@ -11,7 +12,7 @@ from autotune.rules.trainer import TRAINER_RUNS
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import PLAIN, OffloadPart, Optimizer, Precision, Recompute
 from autotune.trainers.precision.schemes import SCHEMES
-from support.commands import SMALL, autotune
+from support.commands import SMALL, autotune, in_process
 
 CONFIG = """
 model: {layers: 2, hidden: 64, heads: 4, ffn_hidden: 128, vocab: 512}
@@ -27,20 +28,21 @@ def write_cases(folder, *lines):
     return "cases.yaml"
 
 
-@pytest.mark.heavy
-def test_a_sweep_that_must_pass_runs_every_case_and_fails_if_one_does(here):
+def test_a_sweep_that_must_pass_runs_every_case_and_fails_if_one_does(here, fake_ray):
     cases = (
         "one: recipe.zero=3",
         "two: recipe.micro_batch=2",
         "three: model=gpt2 model.reduced=true",
         "four: recipe.tp=3",
     )
-    done = autotune("sweep", write_cases(here, *cases), "out=test", status=1)
+    done = in_process("sweep", write_cases(here, *cases), "out=test", status=1)
     assert "Left out: the case four. recipe.tp=3 is illegal" in done.stderr
     assert "1 of 3 trials failed" in done.stderr
     assert "Passed:   2 of 3 trials" in done.stdout
     assert "Winner" not in done.stdout
-    assert "Starting the workers" not in autotune("sweep", "test", status=1).stderr
+    again = in_process("sweep", "test", status=1).stderr  # a lost rank is not its recipe's fault, so that case reruns
+    assert re.findall(r"^trial \d+: (ok|failed)", again, re.MULTILINE) == ["failed"]
+    assert "1 of 3 trials failed" in again
 
 
 @pytest.mark.parametrize(
@@ -60,10 +62,9 @@ def test_a_case_that_cannot_be_read_is_refused(here, line, message):
         load_request([write_cases(here, line)])
 
 
-@pytest.mark.heavy
-def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here):
+def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here, fake_ray):
     path = write_cases(here, "one: recipe.zero=3", "two: model=zaya1-base model.reduced=true")
-    done = autotune("sweep", path, "search.trials=1", status=1)
+    done = in_process("sweep", path, "search.trials=1", status=1)
     assert "Only 1 of the cases ran" in done.stderr
     assert "two is approximate" in done.stderr
     with pytest.raises(BadInput, match="Make each value a case"):
@@ -123,12 +124,12 @@ def test_the_smoke_test_passes_and_is_in_mlflow(here):
 
 
 @pytest.mark.heavy
-def test_a_sweep_of_a_model_with_experts_says_its_imbalance(here):
+def test_a_sweep_of_a_model_with_experts_says_its_imbalance(here, fake_ray):
     words = (
         "model=olmoe-1b-7b model.reduced=true cluster=cpu job.expert_imbalance=1.25 search.trials=1 search.repeats=0"
     )
-    done = autotune("sweep", *words.split(), *SMALL[-3:], "out=moe")
+    done = in_process("sweep", *words.split(), *SMALL[-3:], "out=moe")
     assert "Routing:  the busiest expert is held at 1.25 times the mean load" in done.stdout
     assert json.loads((here / "moe" / "result.json").read_text())["best"]["expert_imbalance"] == 1.25
-    assert "1 of this very problem" in autotune("plan", "moe", "search.history=moe/runs.csv").stderr
-    assert "0 of this very" in autotune("plan", "moe", "search.history=moe/runs.csv", "job.expert_imbalance=2").stderr
+    assert "1 of this very problem" in in_process("plan", "moe", "search.history=moe/runs.csv").stderr
+    assert "0 of this very" in in_process("plan", "moe", "search.history=moe/runs.csv", "job.expert_imbalance=2").stderr

@@ -1,4 +1,4 @@
-"""Sweeps of the user's own command, as the user runs them."""
+"""Sweeps of the user's own command."""
 
 import csv
 import json
@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.commands import SMALL, autotune, running, still_running
-from support.exports import TARGETS
+from support.commands import SMALL, in_process, running, still_running
+from support.exports import TARGETS, install_targets
+
+pytestmark = pytest.mark.usefixtures("quick_mlflow")
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = f"trainer.command={{python}} {shlex.quote(str(ROOT / 'tests/support/script.py'))} {{recipe}}"
@@ -22,7 +24,7 @@ JOB = ["model=gpt2", "cluster=h100", "cluster.devices=2", "job.global_batch=16",
 
 
 def swept(*words, **options):
-    return json.loads(autotune("sweep", *words, "--json", **options).stdout)
+    return json.loads(in_process("sweep", *words, "--json", **options).stdout)
 
 
 def rows_in(folder):
@@ -53,7 +55,7 @@ def test_switches_are_searched_resumed_stored_and_remembered(here):
     again = swept(*words, "search.history=first", "--dry-run")["first"]
     [fast] = [each for each in again if each["recipe"] == best["recipe"]]
     assert fast["step_time_s"] == pytest.approx(best["step_time_s"], rel=0.1)
-    assert "recipe.extra.mode" in autotune("sweep", "first", "recipe.extra.mode=other", status=2).stderr
+    assert "recipe.extra.mode" in in_process("sweep", "first", "recipe.extra.mode=other", status=2).stderr
 
 
 @pytest.mark.heavy
@@ -68,14 +70,14 @@ def test_an_oom_a_crash_and_a_timeout_are_told_apart(here):
 
 @pytest.mark.heavy
 def test_a_script_that_always_crashes_is_an_error_that_names_its_log(here):
-    done = autotune("sweep", *JOB, f"{SCRIPT} crash", "search.trials=2", "out=out", status=1)
+    done = in_process("sweep", *JOB, f"{SCRIPT} crash", "search.trials=2", "out=out", status=1)
     assert "no such tokenizer" in done.stderr
     assert "out/trials/00/log.txt" in done.stderr
 
 
 def test_a_dry_run_prints_commands_that_a_shell_reads_and_writes_nothing(here):
     words = [*JOB, "trainer.command=srun train.py --batch {micro_batch} --out {scratch}", "recipe.micro_batch=1,2,4,8"]
-    result, lines = swept(*words, "out=out", "--dry-run"), autotune("sweep", *words, "out=out", "--dry-run").stdout
+    result, lines = swept(*words, "out=out", "--dry-run"), in_process("sweep", *words, "out=out", "--dry-run").stdout
     commands = [each["command"] for each in result["first"]]
     assert shlex.split(commands[0]) == ["srun", "train.py", "--batch", "1", "--out", f"{here}/out/trials/00/scratch"]
     assert len(commands) == 3
@@ -103,14 +105,14 @@ def test_a_trial_does_not_outlive_the_driver(here, stop, status):
 
 def test_a_stand_in_proposes_only_what_both_can_run(here):
     words = [*SMALL, "search.trials=500", "--dry-run"]
-    own, done = swept(*words), autotune("sweep", *words, "framework=deepspeed", "--json")
+    own, done = swept(*words), in_process("sweep", *words, "framework=deepspeed", "--json")
     theirs = json.loads(done.stdout)
     assert {"vpp", "sequence_parallel"} <= {*own["searched"]} - {*theirs["searched"]}
     assert "stands in for deepspeed" in done.stderr
 
 
 @pytest.mark.heavy
-def test_a_stand_ins_figures_are_projected(here):
+def test_a_stand_ins_figures_are_projected(here, fake_ray):
     result = swept(*SMALL, "framework=megatron", "search.trials=2", "search.repeats=1", "out=out")
     entries = [*result["trials"], *rows_in(here / "out")]
     assert {(each["time_evidence"], each["memory_evidence"]) for each in entries} == {("projected", "projected")}
@@ -119,7 +121,8 @@ def test_a_stand_ins_figures_are_projected(here):
 
 def example(name, out, *words, **environment):
     words = (f"examples/{name}/sweep.yaml", f"out={out}", "search.repeats=0", "search.prune=false", *words)
-    result = swept(*words, cwd=ROOT, env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"})
+    (out.parent / "examples").symlink_to(ROOT / "examples")  # so that MLflow's store is not written in the checkout
+    result = swept(*words, cwd=out.parent, env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"})
     assert {(trial["status"], trial["time_evidence"]) for trial in result["trials"]} == {("ok", "measured")}
     counting = "import runpy; print(sum(p.numel() for p in runpy.run_path('train.py')['GPT']().parameters()))"
     options = {"cwd": ROOT / "examples" / name, "env": os.environ | environment | {"DS_ACCELERATOR": "cpu"}}
@@ -135,7 +138,7 @@ def test_the_pytorch_example(here):
 
 @pytest.mark.heavy
 def test_the_deepspeed_example(here):
-    subprocess.run([ROOT / "scripts/setup-targets", TARGETS], check=True)
+    install_targets()
     trials = example("deepspeed", here, "search.trials=2", "trainer.steps=4", PYTHONPATH=str(TARGETS))
     assert [trial["recipe"]["zero"] == 3 for trial in trials] == [True, False]
     assert [trial["recipe"]["micro_batch"] for trial in trials] == [1, 8]
@@ -150,6 +153,6 @@ def test_a_sweep_is_reported_and_exported_without_its_text_and_with_its_switches
     words = [*JOB, SCRIPT, "recipe.micro_batch=8", "recipe.extra.mode=slow,fast", "job.data=text.txt"]
     swept(*words, "search.repeats=0", "out=out")
     (here / "text.txt").unlink()
-    autotune("report", "out")
-    exported = json.loads(autotune("export", "out", "--to", "deepspeed", "--json").stdout)
+    in_process("report", "out")
+    exported = json.loads(in_process("export", "out", "--to", "deepspeed", "--json").stdout)
     assert any("mode=fast" in warning for warning in exported["warnings"])

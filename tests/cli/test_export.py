@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import BIN, autotune
+from support.commands import BIN, in_process
 
 STORED = Path(__file__).parents[1] / "stored/format1"
 JOB = ["model=llama3-8b", "cluster=h100", "cluster.devices=8"]
 
 
 def test_without_a_sweep_it_is_the_plans_choice(here):
-    planned = json.loads(autotune("plan", *JOB, "framework=megatron", "--json").stdout)["ranked"][0]
-    written = json.loads(autotune("export", *JOB, "--to", "Megatron-LM", "--json").stdout)
+    planned = json.loads(in_process("plan", *JOB, "framework=megatron", "--json").stdout)["ranked"][0]
+    written = json.loads(in_process("export", *JOB, "--to", "Megatron-LM", "--json").stdout)
     assert written["recipe"] == planned["recipe"]
     assert {path.name for path in (here / "export/megatron").iterdir()} == {*written["files"], "export.json"}
 
@@ -22,7 +22,7 @@ def test_without_a_sweep_it_is_the_plans_choice(here):
 def test_a_stored_sweep_is_exported_into_its_folder(here):
     shutil.copytree(STORED, here / "mine")
     best = json.loads((here / "mine/result.json").read_text())["best"]["recipe"]
-    printed = autotune("export", "mine", "--to", "deepspeed").stdout
+    printed = in_process("export", "mine", "--to", "deepspeed").stdout
     config = json.loads((here / "mine/export/deepspeed/ds_config.json").read_text())
     assert (config["train_micro_batch_size_per_gpu"], config["zero_optimization"]["stage"]) == (
         best["micro_batch"],
@@ -32,12 +32,12 @@ def test_a_stored_sweep_is_exported_into_its_folder(here):
 
 
 def test_an_unknown_target_is_named(here):
-    assert "megatron" in autotune("export", *JOB, "--to", "megatorn", status=2).stderr
+    assert "megatron" in in_process("export", *JOB, "--to", "megatorn", status=2).stderr
 
 
 @pytest.mark.heavy
 def test_the_native_launch_trains(here):
-    autotune("export", "model=tiny", "cluster=cpu", "job.seq_len=64", "job.global_batch=4", "out=mine")
+    in_process("export", "model=tiny", "cluster=cpu", "job.seq_len=64", "job.global_batch=4", "out=mine")
     environment = os.environ | {"PATH": f"{BIN}:{os.defpath}", "GLOO_SOCKET_IFNAME": "lo"}
     command = [here / "mine/launch.sh", "--steps", "4", "--json"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=True)

@@ -1,61 +1,27 @@
 """Real faults in whole sweeps: of ranks, of the driver and of the disk."""
 
 import json
-import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from autotune.search.study import read_study
-from support.commands import BIN, STAND_IN_SWEEP, autotune, running, still_running
+from support.commands import STAND_IN_SWEEP, autotune
 
 pytestmark = pytest.mark.heavy
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_trial(here):
-    (runs := here / "runs").mkdir()
-    words = ["trainer.entry=support.trainers.troubled_once", "trainer.timeout_s=10", "search.repeats=0"]
-    done = autotune(*STAND_IN_SWEEP, *words, env=os.environ | {"TROUBLE": str(runs)})
-    trials = {trial["recipe"]["micro_batch"]: trial for trial in json.loads(done.stdout)["trials"]}
-    assert {size: trial["status"] for size, trial in trials.items()} == dict.fromkeys([1, 2, 4, 8], "ok")
-    assert sorted(file.name for file in runs.iterdir()) == ["1-0", "2-0", "2-1", "4-0", "4-1", "8-0", "8-1"]
-    assert done.stderr.count("runs again") == 3
-    assert trials[4]["device_s"] > 10  # the hang is paid for
-    assert not psutil.pid_exists(int((runs / "4-0").read_text()))
-
-
-def test_trials_that_fail_alike_stop_the_sweep_with_their_error_and_a_resume_goes_on(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.has_a_bug", "job.global_batch=16"]
-    done = autotune(*words, status=1)
-    result = json.loads(done.stdout)
-    assert (result["stop_reason"], len(result["trials"])) == ("failing", 3)
-    assert "ValueError: no tokenizer" in done.stderr.partition("error: ")[2]
-    assert "support/trainers.py:" in done.stderr
-    assert "runs again" not in done.stderr
-    assert len(json.loads(autotune(*words, status=1).stdout)["trials"]) == 5
-
-
-def test_a_killed_driver_leaves_no_process_and_no_folder_not_even_of_a_stopped_rank(here):
-    (here / "wait").touch()
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
-    with running(*words, env=os.environ | {"WAIT_FILE": str(here / "wait")}) as sweep:
-        assert any(line.startswith("trial 1:") for line in sweep.stderr)
-        started = sweep.children(recursive=True)
-        [rank] = [process for process in started if "RankActor" in process.name()]
-        folder = Path(rank.environ()["AUTOTUNE_RAY_FOLDER"])
-        assert folder.is_dir()
-        rank.send_signal(signal.SIGSTOP)
-        sweep.kill()
-        assert still_running(started) == []
-    assert not folder.exists()
+def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
+    result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
+    statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
+    assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
+    assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
 
 
 def test_the_stress_script_finds_nothing_lost():
@@ -69,7 +35,8 @@ def on_a_small_disk(folder, script):
     """`disk` is a file system of 16 MiB that only the script sees. It is copied to `after` at the end."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("mounting needs a user namespace")
-    sweep = shlex.join([str(BIN / "autotune"), *STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"])
+    program = [sys.executable, "-m", "support.on_fake_ray"]
+    sweep = shlex.join([*program, *STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"])
     script = f"""
         mkdir disk && mount -t tmpfs -o size=16m none disk || exit 1
         sweep() {{ WAIT_FILE=$PWD/wait {sweep} out=disk/out "$@" >/dev/null; echo "status $?"; }}

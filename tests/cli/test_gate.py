@@ -1,4 +1,4 @@
-"""Formats and the quality gate in a sweep, through Ray and into MLflow."""
+"""Formats and the quality gate in a sweep, and in MLflow."""
 
 import csv
 import json
@@ -7,7 +7,9 @@ from collections import Counter
 
 import pytest
 
-from support.commands import SMALL, autotune
+from support.commands import SMALL, in_process
+
+pytestmark = pytest.mark.usefixtures("fake_ray")
 
 EMULATING = ["sweep", *SMALL, "trainer.emulate=true", "memory=none", "search.repeats=0"]
 MADE_UP = [
@@ -27,12 +29,11 @@ def gate_runs(here, monkeypatch):
     return lambda: Counter((here / "gate.log").read_text().splitlines())
 
 
-@pytest.mark.heavy
 def test_the_fastest_format_cannot_win_if_it_is_rejected_and_each_is_judged_once(gate_runs):
     words = [*MADE_UP, "recipe.precision=fp32,mxfp8,mxfp4,nvfp4"]
-    first = json.loads(autotune(*words, "search.trials=5", "--json").stdout)
+    first = json.loads(in_process(*words, "search.trials=5", "--json").stdout)
     assert "mxfp4" in [trial["recipe"]["precision"] for trial in first["trials"]]
-    result = json.loads(autotune(*words, "--json").stdout)
+    result = json.loads(in_process(*words, "--json").stdout)
 
     statuses = Counter((trial["recipe"]["precision"], trial["status"]) for trial in result["trials"])
     assert statuses == {("fp32", "ok"): 3, ("mxfp8", "ok"): 3, ("mxfp4", "rejected"): 1, ("nvfp4", "rejected"): 1}
@@ -49,7 +50,7 @@ def test_the_fastest_format_cannot_win_if_it_is_rejected_and_each_is_judged_once
             (False, "true"),
         }
 
-    summary = autotune(*words).stdout
+    summary = in_process(*words).stdout
     for words in (
         "cannot certify a long training",
         "the model itself",
@@ -59,16 +60,15 @@ def test_the_fastest_format_cannot_win_if_it_is_rejected_and_each_is_judged_once
         assert words in summary
 
 
-@pytest.mark.heavy
 def test_a_gate_that_crashes_costs_one_trial_and_one_that_is_off_is_named(gate_runs):
     words = [*MADE_UP, "recipe.precision=fp16,mxfp4", "recipe.optimizer=adamw8bit"]
-    done = autotune(*words, "--json", status=1)
+    done = in_process(*words, "--json", status=1)
     crashed, rejected = json.loads(done.stdout)["trials"]
     assert (crashed["status"], crashed["gate"], rejected["status"]) == ("failed", None, "rejected")
     assert "could not judge adamw8bit fp16" in crashed["message"] and "No trial finished" in done.stderr
 
     before = gate_runs()
-    assert "the quality gate did not check it" in autotune(*words, "gate.steps=0").stdout
+    assert "the quality gate did not check it" in in_process(*words, "gate.steps=0").stdout
     assert gate_runs() == before
 
 
@@ -79,7 +79,7 @@ def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_
     # MLflow keeps a store by its URI, so a relative one would open that of an earlier test.
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{here.parent}/mlflow.db")
     words = [*EMULATING, "precision=mx", "gate.steps=20", "gate.tokens=128", "gate.min_snr_db=15", "search.trials=4"]
-    result = json.loads(autotune(*words, "--json").stdout)
+    result = json.loads(in_process(*words, "--json").stdout)
     low = {trial["recipe"]["precision"]: trial for trial in result["trials"] if trial["gate"]}
     assert {name: trial["status"] for name, trial in low.items()} == {"mxfp8": "ok", "mxfp4": "rejected"}
 
@@ -89,9 +89,8 @@ def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_
     assert len(client.get_metric_history(run.info.run_id, "gate_curve")) == 20
 
 
-@pytest.mark.heavy
 def test_a_choice_whose_gate_would_outlast_the_time_is_left_out_and_the_search_goes_on(gate_runs):
     words = ["recipe.precision=fp32,mxfp8", "gate.steps=1000000", "search.time_s=300", "search.sampler=random"]
-    done = autotune(*MADE_UP, *words, "--json")
+    done = in_process(*MADE_UP, *words, "--json")
     assert [trial["recipe"]["precision"] for trial in json.loads(done.stdout)["trials"]] == ["fp32"] * 3
     assert "Left out: mxfp8, since search.time_s" in done.stderr and not gate_runs()

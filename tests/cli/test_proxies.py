@@ -6,13 +6,15 @@ import json
 import pytest
 import yaml
 
-from support.commands import SMALL, autotune
+from support.commands import SMALL, in_process
+
+pytestmark = pytest.mark.usefixtures("fake_ray")
 
 DEEP = [*SMALL, "model.layers=6", "recipe.precision=fp32", "parallelism=none", "memory=none", "search.repeats=1"]
 
 
 def sweep(*words, **options):
-    done = autotune("sweep", *words, "out=mine", "--json", **options)
+    done = in_process("sweep", *words, "out=mine", "--json", **options)
     return json.loads(done.stdout), done.stderr
 
 
@@ -42,7 +44,7 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
     rows = csv.DictReader((here / "mine/runs.csv").read_text().splitlines())
     assert all(row["memory_evidence"] in ("traced", "predicted") for row in rows)
     assert yaml.safe_load((here / "mine/best.yaml").read_text())["trainer"]["kind"] == "full"
-    again = autotune("sweep", "mine")
+    again = in_process("sweep", "mine")
     assert "Starting the workers" not in again.stderr
     assert "predicted/traced" in again.stdout
     assert "no device-seconds" in again.stdout
@@ -75,7 +77,7 @@ def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
         assert trial["predicted"]["peak_gib"] == pytest.approx(proxy["peak_gib"])  # the trace corrected the belief
     assert all(result["device_s_by_trainer"][kind] > 0 for kind in ("slice", "full"))
 
-    again = autotune("sweep", "mine")
+    again = in_process("sweep", "mine")
     assert "Starting the workers" not in again.stderr
     assert all(word in again.stdout for word in ("Stopped after 6 trials", "Screened:", "Traced:", "in full trials"))
 
@@ -84,7 +86,7 @@ def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
 def test_a_slice_that_is_larger_than_its_job_does_not_overrule_the_trace(here):
     words = [*DEEP, "model.layers=4", "trainer=slice", "recipe.micro_batch=4", "job.seq_len=256"]
     words += ["recipe.recompute=full", "recipe.recompute_share=0.75", "search.min_fit_probability=0"]
-    peak_gib = json.loads(autotune("explain", *words, "--json").stdout)["peak_gib"]
+    peak_gib = json.loads(in_process("explain", *words, "--json").stdout)["peak_gib"]
     result, stderr = sweep(*words, f"cluster.memory={1.1 * 1024 * peak_gib:.1f}MiB")
     assert evidence(result["best"]) == ("slice", "predicted", "traced")
     assert "did not fit, so its time is predicted" in stderr

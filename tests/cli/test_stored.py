@@ -10,7 +10,7 @@ import pytest
 
 from autotune.schema.run import Run
 from support.browser import Dom
-from support.commands import SMALL, autotune
+from support.commands import SMALL, in_process
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
 AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old", "cluster.formats=fp32"]  # as on the machine that ran it
@@ -32,8 +32,8 @@ def holds(new, stored):
 
 
 @pytest.mark.parametrize("words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]])
-def test_it_opens_whole(old, words):
-    done = autotune("sweep", *words, "--json")
+def test_it_opens_whole(old, words, quick_mlflow):
+    done = in_process("sweep", *words, "--json")
     assert "Starting the workers" not in done.stderr
     result = json.loads(done.stdout)
     assert all(holds(new, stored) for new, stored in zip(result["trials"], old["trials"], strict=True))
@@ -41,9 +41,9 @@ def test_it_opens_whole(old, words):
 
 
 @pytest.mark.heavy
-def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old):
+def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
     words = ["old", "search.trials=12", "search.repeats=0", "search.sampler=random", "search.prune=false", "--json"]
-    trials = json.loads(autotune("sweep", *words).stdout)["trials"]
+    trials = json.loads(in_process("sweep", *words).stdout)["trials"]
     assert all(holds(new, stored) for new, stored in zip(trials, old["trials"], strict=False))
     assert [trial["status"] for trial in trials] == ["ok"] * 12
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == 12
@@ -53,13 +53,13 @@ def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old):
 def test_its_winner_and_its_run_table_are_read(old):
     recipe = Run.from_json(json.loads((STORED / "best.json").read_text())).recipe
     assert holds(vars(recipe), old["best"]["recipe"])
-    assert holds(json.loads(autotune("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"])
-    assert "3 of this very problem" in autotune("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
+    assert holds(json.loads(in_process("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"])
+    assert "3 of this very problem" in in_process("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
 
 
 def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):
     before = {path: path.read_bytes() for path in (here / "old").iterdir()}
-    assert json.loads(autotune("report", "old", "--json").stdout) == {"out": "old/report.html"}
+    assert json.loads(in_process("report", "old", "--json").stdout) == {"out": "old/report.html"}
     texts = Dom((here / "old/report.html").read_text()).texts
     assert f"{old['best']['tokens_per_s_per_device']:,.0f}" in texts
     assert "Stopped after 3 trials: search.trials is reached." in texts
@@ -80,4 +80,4 @@ def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):
 def test_a_report_that_cannot_be_written_says_why(old, here, words, damaged, status, message):
     if damaged is not None:
         (here / "old/study.db").write_bytes(damaged)
-    assert message in autotune("report", *words, status=status).stderr
+    assert message in in_process("report", *words, status=status).stderr

@@ -1,4 +1,4 @@
-"""The main job, from the command line, with every real part."""
+"""The main job, from the command line, with every real part. test_sweep_logic.py has what needs no real Ray."""
 
 import json
 import os
@@ -20,7 +20,7 @@ import psutil
 import pytest
 
 from support.browser import opened
-from support.commands import SMALL, STAND_IN_SWEEP, autotune, running, still_running
+from support.commands import SMALL, STAND_IN_SWEEP, autotune, in_process, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
 ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
@@ -71,7 +71,7 @@ def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept)
 
 
 @pytest.mark.heavy
-def test_the_commands_to_type_next_work(swept, here):
+def test_the_commands_to_type_next_work(swept, here, fake_ray):
     folder, done = swept
     shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
     commands = [
@@ -82,14 +82,18 @@ def test_the_commands_to_type_next_work(swept, here):
     def output_of(command):
         return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600).stdout)
 
-    through_ray, plain = output_of(train), output_of(torchrun)
+    def output_in_process(command):
+        assert command[0] == export[0]  # the program, which `export` runs for real
+        return json.loads(in_process(*command[1:], "--json").stdout)
+
+    through_ray, plain = output_in_process(train), output_of(torchrun)
     assert through_ray["recipe"] == plain["recipe"] == result_in(folder)["best"]["recipe"]
     assert [step["loss"] for step in through_ray["steps"]] == [step["loss"] for step in plain["steps"]]
     assert output_of(export)["recipe"] == plain["recipe"]
     assert len(plain["steps"]) == 100
     assert plain["steps"][-1]["loss"] < plain["steps"][0]["loss"] - 0.5
 
-    trials = output_of(search_further)["trials"]
+    trials = output_in_process(search_further)["trials"]
     assert trials[:3] == result_in(folder)["trials"]
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
 
@@ -135,26 +139,22 @@ def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_
             *opened(f"{server}/#/compare-runs?{query}")[0].texts
         }
 
+        started = ui.children(recursive=True)
+        ui.kill()  # even so it leaves no server behind
+        assert started
+        assert still_running(started) == []
+
 
 def test_its_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, tmp_path):
     folder, done = swept
     report = Path(result_in(folder)["out"], "report.html")
     assert f"Report:   {report}" in done.stdout
     [logged] = folder.glob("sweeps/mlartifacts/**/report.html")
-    assert autotune("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(tmp_path / "report.html")
+    assert in_process("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(tmp_path / "report.html")
     assert len({path.read_bytes() for path in (folder / report, logged, tmp_path / "report.html")}) == 1
 
 
 @pytest.mark.heavy
-def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
-    pinned = ["parallelism=none", "memory=none", "recipe.micro_batch=2,4", "search.min_fit_probability=0"]
-    done = autotune(*SWEEP, *pinned, "cluster.memory=2MiB", "--json", status=3)
-    result = json.loads(done.stdout)
-    assert [trial["status"] for trial in result["trials"]] == ["oom", "oom"]
-    assert result["best"] is None
-    assert "Every trial ran out of memory" in done.stderr
-
-
 def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -163,42 +163,39 @@ def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "error"
 
 
-@pytest.mark.heavy
-def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
-    result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
-    statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
-    assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
-    assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
-
-
 @pytest.mark.parametrize(
     ("stop", "everyone"),
     [
         pytest.param(signal.SIGINT, False, id="Ctrl-C"),
         pytest.param(signal.SIGTERM, True, id="a scheduler's SIGTERM to every process", marks=pytest.mark.heavy),
+        pytest.param(signal.SIGHUP, False, id="a closed terminal", marks=pytest.mark.heavy),
         pytest.param(signal.SIGKILL, False, id="SIGKILL", marks=pytest.mark.heavy),
     ],
 )
-def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, stop, everyone):
+def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, everyone):
     (here / "wait").touch()
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
     environment = {**os.environ, "WAIT_FILE": str(here / "wait")}
     with running(*words, env=environment) as sweep:
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
         started = sweep.children(recursive=True)
-        workers = [process for process in started if "RankActor" in process.name()]
+        [rank] = [process for process in started if "RankActor" in process.name()]
+        ray_folder = Path(rank.environ()["AUTOTUNE_RAY_FOLDER"])
+        assert ray_folder.is_dir()
+        if stop == signal.SIGKILL:
+            rank.send_signal(signal.SIGSTOP)  # such a rank cannot notice that its driver is gone
         for process in [sweep, *started * everyone]:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(stop)
-        if stop == signal.SIGKILL:
-            assert workers
-        else:
+        if stop != signal.SIGKILL:
             assert sweep.wait(60) == 130
             assert json.load(sweep.stdout)["best"]["number"] == 0
+            assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "interrupted"
         assert still_running(started) == []
+    assert not ray_folder.exists()
 
     (here / "wait").unlink()
-    trials = json.loads(autotune(*words, env=environment).stdout)["trials"]
+    trials = json.loads(in_process(*words, env=environment).stdout)["trials"]
     assert sorted(trial["recipe"]["micro_batch"] for trial in trials) == [1, 2, 4, 8]
     assert [trial["number"] for trial in trials] == [0, 2, 3, 4]
 
@@ -224,8 +221,7 @@ def test_a_sweep_whose_ray_was_stopped_first_still_heeds_a_stop(here):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("moment", ["autotune.results.mirror.Mirror.log_result", "ray.shutdown"])
-def test_a_stop_that_comes_as_a_sweep_winds_up_still_gives_its_result(here, moment):
+def test_a_stop_that_comes_as_ray_shuts_down_still_gives_the_result(here):
     program = f"""
 import os, sys, time
 from unittest import mock
@@ -237,7 +233,7 @@ def stopped(*_):
     time.sleep(60)
 
 prepare_environment(None)
-with mock.patch("{moment}", stopped):
+with mock.patch("ray.shutdown", stopped):
     status = main()
 sys.exit(status)
 """
@@ -246,39 +242,3 @@ sys.exit(status)
     assert done.returncode == 130, done.stderr
     result = json.loads(done.stdout)
     assert (result["stop_reason"], result["best"]["number"]) == ("interrupted", 0)
-
-
-@pytest.mark.heavy
-def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the_next_ones_history(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
-    (here / "mine.yaml").write_text("micro_batch: 8")
-    result = json.loads(autotune(*words, "baseline=mine.yaml", "search.prune=true", "out=first").stdout)
-    assert [(trial["recipe"]["micro_batch"], trial["status"]) for trial in result["trials"]] == [
-        (8, "ok"),
-        (1, "pruned"),
-        (2, "pruned"),
-        (4, "pruned"),
-    ]
-    assert (result["verdict"], result["changes"]) == ("keep_yours", {})
-
-    later = json.loads(autotune(*words, "search.history=first", "search.trials=1").stdout)
-    [trial] = later["trials"]
-    assert trial["predicted"]["step_time_s"] == pytest.approx(trial["step_time_s"], rel=0.1)
-
-
-@pytest.mark.heavy
-def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "recipe.micro_batch=1", "out=mine"]
-    done = autotune(*words, "model.heads=2,3,4", "model.kv_heads=2")
-    result = json.loads(done.stdout)
-    assert "Left out: heads=3" in done.stderr
-    assert [trial["model"] for trial in result["trials"]] == [{"heads": 2}, {"heads": 4}]
-    assert result["changes"] == {"model.heads": {"from": 2, "to": 4}}
-    assert json.loads((here / "mine/best.json").read_text())["model"]["heads"] == 4
-
-
-@pytest.mark.heavy
-def test_a_spent_time_budget_still_gives_an_answer(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
-    result = json.loads(autotune(*words, "search.time_s=0.001").stdout)
-    assert (result["stop_reason"], len(result["trials"]), result["best"]["number"]) == ("time", 1, 0)

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +12,7 @@ from autotune.export.command import trial_command
 from autotune.inputs.request import load_request
 from autotune.rules.legality import completed
 from autotune.schema.errors import BadInput
-from support.exports import TARGETS, drawn
+from support.exports import TARGETS, drawn, install_targets
 
 JOB = "cluster=h100 cluster.devices=16 job.seq_len=1024 job.global_batch=64"
 TORCHRUN = "torchrun --nnodes {nodes} --nproc-per-node {devices_per_node}"
@@ -55,7 +54,7 @@ def parsed(target, trials, folder):
     """What the parser found in each command, and all that it printed."""
     launches = [{"argv": command.words, "env": command.environment} for command, _ in trials]
     (folder / "launches.json").write_text(json.dumps(launches))
-    subprocess.run([Path(__file__).parents[2] / "scripts/setup-targets", TARGETS], check=True)
+    install_targets()
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}"}
     words = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
     done = subprocess.run(words, env=environment, cwd=folder, capture_output=True, text=True, timeout=600)

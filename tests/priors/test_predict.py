@@ -15,8 +15,10 @@ from autotune.search.space import legal_space
 from support.problems import MODELS, make_problem, make_run
 from support.requests import problem_of, request_of
 
+heavy = pytest.mark.heavy
 
-@pytest.mark.parametrize("model", MODELS)
+
+@pytest.mark.parametrize("model", ["llama", pytest.param("qwen", marks=heavy), pytest.param("gpt2", marks=heavy)])
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -33,7 +35,7 @@ def test_predicted_memory_is_within_a_tenth_of_the_real_peak(ranks, model, recip
     problem = make_problem(replace(shape, learned_positions=shape.learned_positions and 64), seq_len=64)
     run = make_run(replace(problem, framework=problem_of("").framework), steps=3, **recipe)
     prediction = predict(run.problem, [run.recipe])[run.recipe]
-    assert prediction.peak_bytes == pytest.approx(ranks.train(run).figures.peak_bytes, rel=0.1)
+    assert prediction.peak_bytes == pytest.approx(ranks.last_warm_up_step(run).peak_bytes, rel=0.1)
 
 
 def random_recipe(problem, random):

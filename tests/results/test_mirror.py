@@ -70,6 +70,7 @@ def test_a_resumed_sweep_has_one_parent_and_one_child_a_trial(here):
     assert [path.name for path in here.iterdir()] == ["sweeps"]
 
 
+@pytest.mark.heavy
 def test_a_server_that_is_down_warns_once_and_is_filled_in_later(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = choose_port(0)

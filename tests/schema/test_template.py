@@ -18,12 +18,24 @@ VALUES = {"tp": 2, "compile": True, "fused_loss": False, "recompute": "none", "s
         ("run '' 'two words' \"{tp} ranks\"", ["run", "", "two words", "2 ranks"]),
         ("""run {{tp}} '{"tp": {tp}}' {}""", ["run", "{tp}", '{"tp": 2}', "{}"]),
         ("run \\\n  --tp {tp}\n", ["run", "--tp", "2"]),
-        ("run $HOME ~ *.py $(date) a>b", ["run", "$HOME", "~", "*.py", "$(date)", "a>b"]),
+        ("run $HOME a~ ~key *.py $(date) a>b", ["run", "$HOME", "a~", "~key", "*.py", "$(date)", "a>b"]),
+        (
+            "bash -c 'run --out=$HOME/x' '$HOME/run --now' x=~",
+            ["bash", "-c", "run --out=$HOME/x", "$HOME/run --now", "x=~"],
+        ),
         ("run {flags} last", ["run", "--a", "b c", "last"]),
     ],
 )
 def test_filled(text, words):
     assert list(Template(text).filled(VALUES, ["--a", "b c"]).words) == words
+
+
+def test_a_path_starts_as_it_would_in_a_shell(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/my name")
+    monkeypatch.setenv("DATA", "/data")
+    command = Template("CACHE=~/cache run ~ ~/ckpt --out=~/out $DATA/text {tp}").filled(VALUES | {"tp": "~/x"})
+    assert command.environment == {"CACHE": "/home/my name/cache"}
+    assert command.words[1:] == ("/home/my name", "/home/my name/ckpt", "--out=/home/my name/out", "/data/text", "~/x")
 
 
 def test_a_value_stays_one_word_and_is_not_read_again():

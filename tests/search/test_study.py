@@ -76,6 +76,7 @@ def test_the_plainest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(he
     assert min(trial.prediction.fit_probability for trial in sweep.study.trials) >= 0.1
 
 
+@pytest.mark.heavy
 def test_it_stops_by_itself_with_the_best_of_all(here, tmp_path):
     def best_speed(study):
         return max(trial.outcome.figures.tokens_per_s_per_device for trial in study.trials)

@@ -1,12 +1,17 @@
-"""The installed command, as a user runs it."""
+"""The `autotune` command: installed, as a user runs it, or called in the test's own process."""
 
+import io
+import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import psutil
+
+from autotune.cli.main import main
 
 BIN = Path(sys.executable).parent
 SMALL = [
@@ -34,15 +39,43 @@ STAND_IN_SWEEP = [
 
 def autotune(*words, status=0, **options):
     done = subprocess.run([BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    return _checked(done, status)
+
+
+def in_process(*words, status=0, cwd=".", env=None):
+    """Like `autotune`, without the seconds that a new process takes. To run trials, also use the `fake_ray` fixture."""
+    words = [str(word) for word in words]
+    stdout, stderr = io.StringIO(), io.StringIO()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    environment = mock.patch.dict(os.environ, env or {}, clear=env is not None)
+    with chdir(cwd), environment, redirect_stdout(stdout), redirect_stderr(stderr):
+        try:
+            returned = main(words)
+        except SystemExit as stop:  # argparse's way to end
+            returned = stop.code
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    return _checked(subprocess.CompletedProcess(words, returned, stdout.getvalue(), stderr.getvalue()), status)
+
+
+def in_process_with_imports(*words, **options):
+    """Also return the top-level packages that this process has imported so far."""
+    done = in_process(*words, **options)
+    return done, {name.partition(".")[0] for name in sys.modules}
+
+
+def _checked(done, status):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     assert "The report was not written" not in done.stderr, done.stderr
     return done
 
 
-def _heed_ctrl_c():
-    """Tests that a shell started in the background ignore it, and their children would too."""
+def _heed_signals():
+    """Tests that were started in the background or by nohup ignore these, and their children would too."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @contextmanager
@@ -52,7 +85,7 @@ def running(*words, **options):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=_heed_ctrl_c,
+        preexec_fn=_heed_signals,
         **options,
     ) as process:
         try:

@@ -1,5 +1,6 @@
 """What an export's launch script starts, and what the target's own parser makes of that."""
 
+import fcntl
 import json
 import os
 import random
@@ -14,8 +15,15 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.requests import request_of
 
 TARGETS = Path(sys.prefix) / "targets"
-SPY = f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps({{'argv': sys.argv, 'env': dict(os.environ)}}))\n"
+SPY = f"#!{sys.executable} -S\nimport json, os, sys\nprint(json.dumps({{'argv': sys.argv, 'env': dict(os.environ)}}))\n"
 NODE = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}
+
+
+def install_targets():
+    """Install the targets unless they are there. The lock keeps two of pytest's workers from doing it at once."""
+    with (Path(sys.prefix) / "targets.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([Path(__file__).parents[2] / "scripts/setup-targets", TARGETS], check=True)
 
 
 def exported(words, out, recipe=None):
@@ -62,7 +70,7 @@ def parsed(target, jobs, folder, *arguments, each=6):
             launch = started_by(result.out / "launch.sh", *arguments, **NODE)
             launches.append(launch | {"folder": str(result.out), "dp": problem.dp(result.estimate.recipe)})
     (folder / "launches.json").write_text(json.dumps(launches))
-    subprocess.run([Path(__file__).parents[2] / "scripts/setup-targets", TARGETS], check=True)
+    install_targets()
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
     environment["PYTHONPATH"] = f"{TARGETS}:{environment['PYTHONPATH']}"
     command = [sys.executable, "-m", "support.parsers", target, folder / "launches.json", folder / "parsed.json"]

@@ -1,6 +1,7 @@
 """Small problems. Odd vocabularies and position tables make every sharding uneven."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.job import Job
@@ -8,10 +9,11 @@ from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
-from autotune.schema.text import read_training_text
 from autotune.schema.units import GIB
 
-TEXT = read_training_text(None)[:20_000]
+# The default text differs with Python's release, and so would the rounding errors that the tests bound. This is its
+# start in Python 3.11.7: the language reference, copyright 2001-2023 Python Software Foundation, under the PSF License.
+TEXT = Path(__file__).with_name("python_reference.txt").read_text(encoding="utf-8")
 
 LLAMA = Model(layers=2, hidden=32, heads=8, kv_heads=4, head_dim=4, ffn_hidden=64, vocab=301)
 QWEN = replace(LLAMA, head_dim=8, qk_norm="per_head", qkv_bias=True, tied_embeddings=True)

@@ -41,7 +41,8 @@ def counts_collectives(run, rank):
         training.step(training.batch(1))
         with torch.profiler.profile() as profile:
             training.step(training.batch(2))
-        names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+        events = profile.profiler.kineto_results.events()  # profile.events() would take seconds to build a tree
+        names = [event.name() for event in events if event.name().startswith("c10d::")]
         return Counter(next(kind for part, kind in kinds.items() if part in name) for name in names)
 
     with process_group(rank, run.problem.cluster.devices, torch.device("cpu")):

@@ -5,27 +5,46 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Failure, FileRendezvous, Rank
+from support.processes import FORK_SERVER
 
 FULL = "autotune.trainers.full.train"
+MOST_UNFROZEN_OBJECTS = 30_000
 
 
-def _warm_up():
+def _warm_up(environment):
+    os.environ.update(environment)  # a forked process has that of the server
+
     import gc
 
     import autotune.trainers.full  # noqa: F401
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     gc.freeze()
+    gc.set_threshold(100_000)  # the trainer collects at the end of each run
 
 
 def _train(run, rank, entry):
+    import gc
+
+    # That collection would otherwise walk all that earlier runs imported or cached, such as the whole compiler.
+    if len(gc.get_objects()) > MOST_UNFROZEN_OBJECTS:
+        gc.collect()
+        gc.freeze()
     return list(resolve_name(entry)(run, rank))
+
+
+def warm_up_only(run, rank):
+    """The full trainer, cut short as pruning would cut it."""
+    with closing(resolve_name(FULL)(run, rank)) as events:
+        yield from islice(events, 1 + run.warmup_steps)  # the first says that it has started
 
 
 def burden_next_run():
@@ -104,6 +123,7 @@ def live_parameters():
 
     import torch
 
+    gc.unfreeze()
     gc.collect()
     return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
 
@@ -121,8 +141,9 @@ class Ranks:
         self._start()
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
-        self._processes = [ProcessPoolExecutor(1, context, _warm_up) for _ in range(self._count)]
+        # Forked ranks share a hash seed. Rank 1 has its own, so code that depends on a set's order still fails.
+        contexts = [multiprocessing.get_context("spawn") if rank == 1 else FORK_SERVER for rank in range(self._count)]
+        self._processes = [ProcessPoolExecutor(1, context, _warm_up, (dict(os.environ),)) for context in contexts]
 
     def events(self, run, entry=FULL, processes=None):
         """Each rank's events."""
@@ -144,6 +165,13 @@ class Ranks:
         failures = [event for events in (first, *others) for event in events if isinstance(event, Failure)]
         failures.sort(key=lambda failure: "gloo" in failure.message)
         return Outcome.from_events(run, [*failures, *first])
+
+    def last_warm_up_step(self, run):
+        """On a CPU it has the peaks of the whole run, since memory is watched only during warm-up."""
+        events = self.events(run, "support.ranks.warm_up_only")
+        failures = [event for of_rank in events for event in of_rank if isinstance(event, Failure)]
+        assert not failures, "\n".join(failure.traceback or failure.message for failure in failures)
+        return events[0][-1]
 
     def call(self, function, rank=0):
         """Run a function in one rank's process."""

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import get_args
 from unittest import mock
 
 import ml_dtypes
@@ -28,7 +27,7 @@ from autotune.trainers.precision.casts import E2M1, E4M3, E5M2, counting_clips, 
 from autotune.trainers.precision.emulated import emulated_matmul
 from autotune.trainers.precision.layers import quantised_linear
 from autotune.trainers.precision.native import FNUZ, block_scales, mx_scales, native_matmul, packed
-from autotune.trainers.precision.schemes import SCHEMES, Product, hadamard
+from autotune.trainers.precision.schemes import SCHEMES, hadamard
 
 
 @pytest.fixture(autouse=True)
@@ -172,13 +171,43 @@ def test_the_native_kernels_that_a_cpu_has_agree_with_emulation(name):
         assert error(got, expected) < 2**-8
 
 
-@pytest.mark.parametrize("product", get_args(Product))
-@pytest.mark.parametrize("name", [name for name in SCHEMES if not name.startswith("mx")])
-def test_torchs_own_checks_of_a_gpu_kernels_arguments_pass(name, product):
-    """On the meta device, torch checks the layouts, dtypes and sizes that it would on CUDA."""
-    a, b = (torch.empty(640, rows, dtype=torch.bfloat16, device="meta").T for rows in (200, 384))
-    out = native_matmul(name, a, b, product)
-    assert (out.shape, out.dtype) == ((200, 384), torch.bfloat16)
+def assert_the_three_matmuls_pass_torchs_checks(name, tokens, hidden):
+    """On the meta device, torch checks the layouts, dtypes and sizes that it would on a GPU."""
+    shapes = (tokens, hidden), (384, hidden), (tokens, 384)
+    x, weight, grad = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+    results = three_matmuls(ours(name, native_matmul), x, weight, grad)
+    assert [(result.shape, result.dtype) for result in results] == [
+        (like.shape, torch.bfloat16) for like in (grad, x, weight)
+    ]
+
+
+# An expert can get any number of tokens.
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 128), (200, 640), (1031, 2880)])
+@pytest.mark.parametrize("name", [name for name in SCHEMES if "floor" not in name])
+def test_torchs_own_checks_of_a_gpu_kernels_arguments_pass(name, tokens, hidden):
+    assert_the_three_matmuls_pass_torchs_checks(name, tokens, hidden)
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 96), (200, 2880)])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4-floor"])
+def test_torchs_own_checks_pass_on_rocm_whose_scales_are_not_swizzled(monkeypatch, name, tokens, hidden):
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    assert_the_three_matmuls_pass_torchs_checks(name, tokens, hidden)
+
+
+def test_rocms_padding_leaves_each_scale_beside_its_block(monkeypatch):
+    def plain_kernel(a_MK, b_KN, scales_a, scales_b, out_dtype):
+        """It reads the scales as ROCm does: row by row, one for every 32 values."""
+        a, b = (
+            codes.float() * scales.view(len(codes), -1).float().repeat_interleave(32, 1)
+            for codes, scales in ((a_MK, scales_a), (b_KN.T, scales_b))
+        )
+        return (a @ b.T).to(out_dtype)
+
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    monkeypatch.setattr(torch, "_scaled_mm", plain_kernel)
+    x, weight = matrix(200, 96), matrix(160, 96)
+    assert error(native_matmul("mxfp8", x, weight, "output"), emulated_matmul("mxfp8", x, weight, "output")) < 2**-8
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("mxfp8", "_scaled_mm"), ("mxfp4", "_scaled_mm_v2")])

@@ -91,3 +91,9 @@ def test_a_fake_storage_is_freed_once_no_tensor_is_set_to_it():
         del storage
         gc.collect()
         assert alive() is None
+
+
+def test_parameters_are_trainable_again_once_integer_weights_are_sharded():
+    with internals.integer_weights_shardable():
+        assert not torch.nn.Parameter(torch.zeros(1, dtype=torch.uint8)).requires_grad
+    assert torch.nn.Parameter(torch.zeros(1)).requires_grad

@@ -48,7 +48,7 @@ def test_one_process_holds_sixteen_bytes_a_parameter(ranks):
 
 
 def peaks(ranks, problem, recipes):
-    return [ranks.train(make_run(problem, steps=3, **recipe)).figures.peak_bytes for recipe in recipes]
+    return [ranks.last_warm_up_step(make_run(problem, **recipe)).peak_bytes for recipe in recipes]
 
 
 def test_each_zero_stage_saves_memory(ranks):
@@ -62,6 +62,7 @@ def test_each_recompute_mode_saves_memory(ranks):
     assert full < 0.9 * selective < 0.81 * none
 
 
+@pytest.mark.heavy
 def test_tensor_and_then_sequence_parallelism_save_memory(ranks):
     [whole] = peaks(ranks, make_problem(WIDE, devices=1, seq_len=128), [{"micro_batch": 8}])
     recipes = [{"micro_batch": 8, "tp": 2, "sequence_parallel": on} for on in (False, True)]

@@ -82,6 +82,7 @@ def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeyp
     assert runtime.mock_calls[1:] == [call.cudaHostUnregister(address)]
 
 
+@pytest.mark.heavy
 def test_a_further_tier_adds_its_room(ranks):
     tiers = (HostTier(name="cxl", capacity_bytes=STATE_BYTES, gb_per_s=30),)
     outcome = train(ranks, offload="parameters", cluster={"host_memory_bytes": STATE_BYTES // 2, "host_tiers": tiers})

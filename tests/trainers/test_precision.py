@@ -16,43 +16,14 @@ from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 from autotune.trainers.model import Layer
 from autotune.trainers.precision.widened import widened_if_lacking
 from support import spies
-from support.parity import curve, drawn_recipe, legal_recipe, parity_problem
+from support.grids import FORMATS, emulating
+from support.pairwise import seeds
+from support.parity import curve, drawn_recipe, legal_recipe
 from support.problems import ALIGNED_MODELS, DEEP_MODELS, MODELS, make_problem, make_run
 
 heavy = pytest.mark.heavy
 
-FORMATS = {
-    **{f"fp8-{name}": {"precision": "fp8", "scaling": name} for name in ("tensorwise", "rowwise", "blockwise")},
-    "mxfp8": {"precision": "mxfp8"},
-    "mxfp8-floor": {"precision": "mxfp8", "scaling": "floor"},
-    "mxfp4": {"precision": "mxfp4"},
-    "nvfp4": {"precision": "nvfp4"},
-}
-BEYOND_THE_MATMULS = {
-    "fp16": {"precision": "fp16"},
-    "fp16-grads": {"precision": "fp16", "grad_dtype": "fp16"},
-    "bf16-grads": {"precision": "bf16", "grad_dtype": "bf16"},
-    "no-master": {"precision": "bf16", "master_weights": False},
-    "adamw8bit": {"optimizer": "adamw8bit"},
-}
-LAYOUTS = {
-    "zero1": {"zero": 1},
-    "zero3": {"zero": 3},
-    "tp": {"tp": 2},
-    "sp": {"tp": 2, "sequence_parallel": True},
-    "cp": {"cp": 2},
-    "1f1b": {"pp": 2},
-    "zero_bubble": {"pp": 2, "pp_schedule": "zero_bubble"},
-    "ep": {"ep": 2},
-    "selective": {"recompute": "selective"},
-    "full": {"recompute": "full", "zero": 3},
-}
 STEPS = 4
-
-
-def emulating(model, devices):
-    """At the usual rate these wider models are chaotic: within four steps, one changed bit doubles a norm."""
-    return replace(parity_problem(model, devices, learning_rate=1e-3), emulate=True)
 
 
 @cache
@@ -94,18 +65,9 @@ def assert_composes(ranks, problem, recipe):
     assert norms == pytest.approx(expected_norms, rel=norm_error), recipe
 
 
-def every_choice_in_every_layout():
-    for row, (name, choice) in enumerate((FORMATS | BEYOND_THE_MATMULS).items()):
-        for column, (layout, fields) in enumerate(LAYOUTS.items()):
-            model = "deepseek" if layout == "ep" or (row + column) % 2 else "gpt2"
-            marks = [heavy] * (row % len(LAYOUTS) != column)
-            yield pytest.param(ALIGNED_MODELS[model], choice | fields, id=f"{name}-{layout}-{model}", marks=marks)
-
-
-@pytest.mark.parametrize(("model", "fields"), list(every_choice_in_every_layout()))
-def test_a_choice_composes_with_a_layout(ranks, model, fields):
-    problem = emulating(model, 2)
-    assert_composes(ranks, problem, legal_recipe(problem, fields))
+@pytest.mark.parametrize("case", FORMATS.params())
+def test_a_choice_composes_with_a_layout(ranks, case):
+    assert_composes(ranks, *FORMATS.run_of(case))
 
 
 @heavy
@@ -122,8 +84,7 @@ def test_a_format_composes_with_compile(ranks, model, fields):
     assert_composes(ranks, problem, legal_recipe(problem, {"compile": True, **fields}))
 
 
-@heavy
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(quick=0, heavy=6, exhaustive=30))
 def test_any_legal_recipe_of_any_format_composes(ranks, seed):
     generator = random.Random(seed)
     problem = emulating(generator.choice(list(ALIGNED_MODELS.values())), 4)
@@ -148,7 +109,7 @@ def test_the_rules_name_every_matrix_of_the_trainers_layers(model):
     assert found == {name: each[:2] for name, each in matrices(model).items() if name != "experts"}
 
 
-@pytest.mark.parametrize("layout", [{"zero": 3}, {"pp": 2}], ids=str)
+@pytest.mark.parametrize("layout", [{"zero": 3}, pytest.param({"pp": 2}, marks=heavy)], ids=str)
 def test_fp16_halves_its_scale_until_nothing_overflows_and_loses_no_step(ranks, layout):
     problem = emulating(MODELS["llama"], 2)
     for rank in (0, 1):
@@ -188,6 +149,7 @@ def test_16_bit_gradients_are_reduced_in_16_bits(ranks):
         assert ranks.call(spies.reduced_dtypes) == {expected}
 
 
+@heavy
 @pytest.mark.parametrize(
     ("fields", "saved_bytes"), [({"optimizer": "adamw8bit"}, 6), ({"master_weights": False}, 8)], ids=str
 )
@@ -195,7 +157,7 @@ def test_leaner_state_saves_its_bytes_of_each_parameter(ranks, fields, saved_byt
     model = replace(MODELS["llama"], layers=8, hidden=256, head_dim=32, ffn_hidden=512)
     problem = make_problem(model, devices=1, global_batch=1)
     recipes = (completed(problem, {"precision": "bf16", **each}) for each in ({}, fields))
-    plain, lean = (ranks.train(make_run(problem, steps=3, **vars(each))).figures.peak_bytes for each in recipes)
+    plain, lean = (ranks.last_warm_up_step(make_run(problem, **vars(each))).peak_bytes for each in recipes)
     assert (plain - lean) / model.parameters == pytest.approx(saved_bytes, abs=0.7)
 
 

@@ -67,6 +67,7 @@ def test_windowed_and_full_layers_are_timed_apart(ranks):
     assert {kind.windowed for kind in measured.layers} == {False, True}
 
 
+@heavy
 def test_without_a_trace_the_slice_corrects_the_predicted_peak(ranks):
     problem = parity_problem(replace(DEEP, hidden=64, head_dim=8), 2, seq_len=64)
     recipe = legal_recipe(problem, {"zero": 2})

@@ -1,79 +1,35 @@
-"""The strategies that only save memory give the plain run's losses, alone and beside the other techniques."""
+"""The strategies that only save memory. test_techniques.py has their losses beside the other techniques."""
 
 import itertools
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
 from autotune.trainers.blocks.norm import RMSNorm
 from autotune.trainers.data import PADDING
 from autotune.trainers.loss import apply_fused_loss
 from autotune.trainers.memory import LiveTensorBytes
 from autotune.trainers.model import Decoder
-from support.parity import LOSSLESS, assert_trains_as_one_process, curve, legal_recipe, parity_problem
-from support.problems import ALIGNED_MODELS, DEEP_MODELS, DEEPSEEK, LLAMA, QWEN
+from support.grids import BESIDE_A_STRATEGY, PARITY
+from support.pairwise import Case
+from support.parity import LOSSLESS, curve, parity_problem
+from support.problems import ALIGNED_MODELS, LLAMA
 
 heavy = pytest.mark.heavy
-
-QUICK = ("in_backward", "disk_in_backward", "everything")
-BESIDE = {
-    **{f"zero{zero}": {"zero": zero} for zero in range(4)},
-    "bf16": {"precision": "bf16"},
-    "cp": {"cp": 2},
-    "sp": {"tp": 2, "sequence_parallel": True},
-    "pp": {"pp": 2},
-    "ep": {"ep": 2},
-}
-
-
-def problem_and_recipe(model, devices, fields):
-    """An update in backward needs one micro-batch and no clip."""
-    in_backward = fields.get("optimizer_in_backward")
-    problem = parity_problem(model, devices, **({"grad_clip": None} if in_backward else {}))
-    dp = devices // (fields.get("tp", 1) * fields.get("cp", 1) * fields.get("pp", 1))
-    return problem, legal_recipe(problem, {"micro_batch": 8 // dp if in_backward else 2, **fields})
-
-
-def pairs():
-    for (one, first), (other, second) in itertools.product(LOSSLESS.items(), BESIDE.items()):
-        with suppress(BadInput):
-            yield pytest.param(*problem_and_recipe(DEEPSEEK, 2, first | second), id=f"{one}+{other}")
-
-
-@pytest.mark.parametrize("strategy", [pytest.param(name, marks=[heavy] * (name not in QUICK)) for name in LOSSLESS])
-@pytest.mark.parametrize(
-    ("model", "devices"),
-    [(QWEN, 2), *(pytest.param(model, 1, marks=heavy, id=name) for name, model in DEEP_MODELS.items())],
-)
-def test_a_strategy_equals_the_plain_run(ranks, model, devices, strategy):
-    assert_trains_as_one_process(ranks, *problem_and_recipe(model, devices, LOSSLESS[strategy]))
-
-
-@heavy
-@pytest.mark.parametrize(("problem", "recipe"), list(pairs()))
-def test_a_strategy_beside_a_technique_equals_the_plain_run(ranks, problem, recipe):
-    assert_trains_as_one_process(ranks, problem, recipe)
 
 
 def test_only_these_pairs_are_refused():
     streams = ("parameters", "disk", "disk_in_backward", "everything")
     steps_on_host = ("optimizer", "state_on_disk", *streams)
-    assert {"+".join(pair) for pair in itertools.product(LOSSLESS, BESIDE)} - {pair.id for pair in pairs()} == {
+    pairs = itertools.product(LOSSLESS, BESIDE_A_STRATEGY)
+    assert {"+".join(pair) for pair in pairs if Case("deepseek", 2, pair) not in PARITY.full} == {
         *(f"{one}+zero{zero}" for one in streams for zero in range(3)),
-        *(f"{one}+{other}" for one in steps_on_host for other in ("sp", "pp", "ep")),
-        *("activations+sp", "activations+pp", "in_backward+zero0", "in_backward+zero1", "in_backward+pp"),
+        *(f"{one}+{other}" for one in steps_on_host for other in ("sp", "1f1b", "ep")),
+        *("activations+sp", "activations+1f1b", "in_backward+zero0", "in_backward+zero1", "in_backward+1f1b"),
     }
-
-
-@heavy
-@pytest.mark.parametrize("strategy", ["mlp", "everything"])
-def test_a_compiled_strategy_equals_the_plain_run(ranks, strategy):
-    assert_trains_as_one_process(ranks, *problem_and_recipe(QWEN, 2, LOSSLESS[strategy] | {"compile": True}))
 
 
 @heavy

@@ -1,55 +1,29 @@
-"""Each technique, each legal pair, and recipes drawn from the whole legal space, against one process."""
+"""Techniques and memory strategies, alone, in pairs and drawn from the whole legal space, against one process."""
 
-import itertools
 import random
-from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
-from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
-from support.parity import TECHNIQUES, assert_trains_as_one_process, drawn_recipe, legal_recipe, parity_problem
-from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS, OLMO
+from support.grids import PARITY, mixable_techniques, technique_pair_case
+from support.pairwise import seeds
+from support.parity import assert_trains_as_one_process, drawn_recipe, legal_recipe, parity_problem
+from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS
 
 heavy = pytest.mark.heavy
 
 
-def singles():
-    for (model_name, model), (name, (devices, fields)) in itertools.product(DEEP_MODELS.items(), TECHNIQUES.items()):
-        if model.experts or name != "ep":
-            marks = [heavy] * (model is not DEEPSEEK or name == "compile")
-            yield pytest.param(model, devices, fields, id=f"{model_name}-{name}", marks=marks)
-
-
-def legal_pairs():
-    """On a model with experts, or on a dense one if the pair is legal only there."""
-    for (one, (_, first)), (other, (_, second)) in itertools.combinations(TECHNIQUES.items(), 2):
-        for model in (DEEPSEEK, OLMO) if not first.keys() & second.keys() else ():
-            with suppress(BadInput):
-                problem = parity_problem(model, 4)
-                yield pytest.param(problem, legal_recipe(problem, first | second), id=f"{one}+{other}")
-                break
-
-
-@pytest.mark.parametrize(("model", "devices", "fields"), list(singles()))
-def test_a_technique_equals_one_process(ranks, model, devices, fields):
-    problem = parity_problem(model, devices)
-    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
-
-
-@heavy
-@pytest.mark.parametrize(("problem", "recipe"), list(legal_pairs()))
-def test_a_pair_equals_one_process(ranks, problem, recipe):
-    assert_trains_as_one_process(ranks, problem, recipe)
+@pytest.mark.parametrize("case", PARITY.params())
+def test_a_mix_equals_one_process(ranks, case):
+    assert_trains_as_one_process(ranks, *PARITY.run_of(case))
 
 
 def test_only_these_pairs_are_refused_on_four_ranks():
-    pairs = itertools.combinations(TECHNIQUES, 2)
-    mixable = {f"{one}+{other}" for one, other in pairs if not TECHNIQUES[one][1].keys() & TECHNIQUES[other][1].keys()}
+    refused = {"+".join(pair) for pair in mixable_techniques() if technique_pair_case(pair) not in PARITY.full}
     too_few_ranks = {f"{split}+hpz" for split in ("tp", "sp", "gpipe", "1f1b", "interleaved", "zero_bubble")}
     of_zero_bubble = {f"zero_bubble+{other}" for other in ("selective", "full", "compile")}
-    assert mixable - {pair.id for pair in legal_pairs()} == too_few_ranks | of_zero_bubble
+    assert refused == too_few_ranks | of_zero_bubble
 
 
 @heavy
@@ -69,7 +43,7 @@ def test_a_mix_on_eight_ranks_equals_one_process(ranks, fields):
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=heavy) for seed in range(6, 60))])
+@pytest.mark.parametrize("seed", seeds(quick=0, heavy=17, exhaustive=60))
 def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
@@ -79,7 +53,7 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     assert_trains_as_one_process(ranks, problem, recipe)
 
 
-@pytest.mark.parametrize("fields", [{"ep": 2}, {"tp": 2, "recompute": "full"}], ids=str)
+@pytest.mark.parametrize("fields", [{"ep": 2}, pytest.param({"tp": 2, "recompute": "full"}, marks=heavy)], ids=str)
 def test_a_router_left_to_itself_equals_one_process(ranks, fields):
     problem = parity_problem(DEEPSEEK, 2, expert_imbalance=None)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))

@@ -37,6 +37,7 @@ def python(*words, env):
     return subprocess.run([sys.executable, "-m", *words], env=env, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.heavy
 def test_torchrun_trains_as_the_warm_ranks_do(here, torch_alone, ranks):
     (here / "text.txt").write_text(text := "To be, or not to be, that is the question.\n" * 50)
     problem = replace(make_problem(data=str(here / "text.txt")), emulate=True)

@@ -8,30 +8,12 @@ import pytest
 
 from autotune.rules.proxies import untraceable
 from autotune.schema.errors import BadInput
-from support.parity import LOSSLESS, TECHNIQUES, drawn_recipe, legal_recipe, parity_problem
-from support.problems import ALIGNED_MODELS, DEEP_MODELS, DEEPSEEK, GPT2, GPT_OSS, LLAMA, make_run
+from support.grids import TRACED_MODELS, TRACES, deep_problem
+from support.parity import drawn_recipe, legal_recipe, parity_problem
+from support.problems import ALIGNED_MODELS, DEEP_MODELS, LLAMA, make_run
 from support.proxies import collectives_of_first_rank, trace_of
 
 heavy = pytest.mark.heavy
-
-# Deep enough that most layers are extrapolated, and wide enough that a stray scalar is not a percent.
-WIDE = {"hidden": 64, "head_dim": 8}
-DEEP = {
-    "llama": replace(LLAMA, layers=9, ffn_hidden=128, **WIDE),
-    "gpt2": replace(GPT2, layers=9, learned_positions=64, **WIDE),
-    "deepseek": replace(DEEPSEEK, layers=10, **WIDE),
-    "gpt-oss": replace(GPT_OSS, layers=6, full_attention_layers=3, **WIDE),
-}
-OTHERS = {
-    "fp16": {"precision": "fp16"},
-    "no_master_weights": {"precision": "bf16", "master_weights": False},
-    "muon": {"optimizer": "muon"},
-    "galore": {"optimizer": "galore"},
-}
-CASES = {name: each for name, each in TECHNIQUES.items() if name != "compile"}
-CASES |= {name: (2, fields) for name, fields in (LOSSLESS | OTHERS).items()}
-LIGHT = {("llama", "zero3"), ("llama", "1f1b"), ("gpt2", "sp"), ("deepseek", "ep")}
-WITH_EXPERTS = {("deepseek", "zero1"), ("deepseek", "interleaved"), ("gpt-oss", "selective"), ("gpt-oss", "everything")}
 
 
 def assert_traces_the_real_peak(ranks, problem, recipe):
@@ -39,31 +21,13 @@ def assert_traces_the_real_peak(ranks, problem, recipe):
     traced_bytes, real_bytes = trace_of(ranks, run).fullest.peak_bytes, []
     # A thread of gloo's that lets go of a tensor late adds it to that one run's peak.
     while not real_bytes or (len(real_bytes) < 3 and min(real_bytes) > 1.01 * traced_bytes):
-        outcome = ranks.train(run)
-        assert outcome.status == "ok", outcome.traceback or outcome.message
-        real_bytes.append(outcome.figures.peak_bytes)
+        real_bytes.append(ranks.last_warm_up_step(run).peak_bytes)
     assert traced_bytes == pytest.approx(min(real_bytes), rel=0.01), recipe
 
 
-def deep_problem(model, devices, **job):
-    return replace(parity_problem(model, devices, **{"seq_len": 32, "global_batch": 16, **job}), emulate=True)
-
-
-def techniques():
-    for model_name, model in DEEP.items():
-        for name, (devices, fields) in CASES.items():
-            wanted = model_name == "llama" or (model_name, name) in LIGHT | WITH_EXPERTS
-            if wanted and (model.experts or name != "ep"):
-                marks = [heavy] * ((model_name, name) not in LIGHT)
-                yield pytest.param(model, devices, fields, id=f"{model_name}-{name}", marks=marks)
-
-
-@pytest.mark.parametrize(("model", "devices", "fields"), list(techniques()))
-def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
-    dp = devices // (fields.get("tp", 1) * fields.get("cp", 1) * fields.get("pp", 1))
-    job = {"grad_clip": None, "global_batch": 4} if fields.get("optimizer_in_backward") else {"global_batch": 8 * dp}
-    problem = deep_problem(replace(model, layers=model.layers * fields.get("pp", 1)), devices, **job)
-    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, fields))
+@pytest.mark.parametrize("case", TRACES.params())
+def test_the_traced_peak_is_the_real_one(ranks, case):
+    assert_traces_the_real_peak(ranks, *TRACES.run_of(case))
 
 
 @heavy
@@ -71,7 +35,7 @@ def test_the_traced_peak_is_the_real_one(ranks, model, devices, fields):
     "fields", [{"pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"}, {"zero": 1, "offload": "optimizer"}], ids=str
 )
 def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
-    problem = deep_problem(replace(DEEP["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6)
+    problem = deep_problem(replace(TRACED_MODELS["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6)
     recipe = legal_recipe(problem, fields | {"precision": "bf16", "micro_batch": 1})
     assert_traces_the_real_peak(ranks, problem, recipe)
 
@@ -79,7 +43,10 @@ def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
 @heavy
 @pytest.mark.parametrize("seed", range(4))
 def test_so_it_is_for_any_legal_recipe(ranks, seed):
-    problem, generator = deep_problem(DEEP[list(DEEP)[seed % 4]], 4, global_batch=8), random.Random(seed)
+    problem, generator = (
+        deep_problem(TRACED_MODELS[list(TRACED_MODELS)[seed % 4]], 4, global_batch=8),
+        random.Random(seed),
+    )
     problem = replace(problem, emulate=False)
     while untraceable(problem, recipe := drawn_recipe(problem, generator)):
         pass
@@ -93,7 +60,7 @@ def test_so_it_is_for_any_legal_recipe(ranks, seed):
     ids=lambda job: "=".join(map(str, *job.items())),
 )
 def test_and_for_other_jobs(ranks, job):
-    problem = deep_problem(DEEP["llama" if "adapter" in job else "deepseek"], 2, **job)
+    problem = deep_problem(TRACED_MODELS["llama" if "adapter" in job else "deepseek"], 2, **job)
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"ep": 2} if problem.model.experts else {}))
 
 
@@ -104,13 +71,10 @@ def test_and_for_low_precisions(ranks, precision):
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"precision": precision}))
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [{"zero": 3, "ep": 2}, pytest.param({"zero": 3, "tp": 2, "sequence_parallel": True}, marks=heavy)],
-    ids=str,
-)
+@heavy
+@pytest.mark.parametrize("fields", [{"zero": 3, "ep": 2}, {"zero": 3, "tp": 2, "sequence_parallel": True}], ids=str)
 def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
-    model = DEEP["deepseek" if "ep" in fields else "llama"]
+    model = TRACED_MODELS["deepseek" if "ep" in fields else "llama"]
     problem = deep_problem(model, 2 * fields.get("tp", 1), expert_imbalance=1.0, global_batch=20)
     run = make_run(problem, **asdict(legal_recipe(problem, fields)))
     traced = Counter()
@@ -120,7 +84,7 @@ def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
 
 
 def test_the_categories_of_a_plain_run_are_its_state_and_activations(ranks):
-    problem = deep_problem(DEEP["llama"], 1, global_batch=16)
+    problem = deep_problem(TRACED_MODELS["llama"], 1, global_batch=16)
     [stage] = trace_of(ranks, make_run(problem, micro_batch=8)).stages
     weight_bytes = 4 * problem.model.parameters
     assert stage.memory_bytes["weights"] == pytest.approx(weight_bytes, rel=0.01)

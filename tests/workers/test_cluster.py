@@ -1,6 +1,7 @@
 """Placement on a Ray cluster of two nodes, each with two CPUs and two logical GPUs."""
 
 import json
+import os
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -68,6 +69,28 @@ def places(request, folder, gangs):
         assert not pool.has_idle_gang
         assert [outcome.status for outcome in finish(pool)] == ["ok"] * gangs
     return sorted((json.loads(file.read_text()) for file in folder.iterdir()), key=lambda place: place["rank"])
+
+
+@pytest.mark.parametrize(
+    ("own", "allocator"),
+    [
+        ({}, "PYTORCH_ALLOC_CONF=expandable_segments:True"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "x:1"}, "PYTORCH_CUDA_ALLOC_CONF=x:1"),
+    ],
+)
+def test_the_drivers_settings_reach_every_node_and_the_logs_come_back(address, tmp_path, own, allocator):
+    words = "cluster=h100 cluster.devices=2 cluster.devices_per_node=1 trainer.entry=support.flaky.prints_its_settings"
+    request = request_on(address, words)
+    with (
+        mock.patch.dict(os.environ, {"NCCL_IB_HCA": "mlx5_3", **own}),
+        mock.patch("autotune.workers.rank_logs.gethostname", return_value="another host"),
+        warm_pool(request, gangs=1, sweep=tmp_path) as pool,
+    ):
+        pool.submit(3, request.run(Recipe()), timeout_s=60)
+        [outcome] = finish(pool)
+    for rank in range(2):
+        printed = (tmp_path / outcome.log / f"rank-{rank}.log").read_text()
+        assert sorted(printed.split()) == ["NCCL_IB_HCA=mlx5_3", allocator]
 
 
 def test_trials_run_side_by_side_and_never_share_a_gpu(address, tmp_path):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from autotune.inputs.request import load_request
+from autotune.schema.excerpts import excerpt_of
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Checkpoint
@@ -258,19 +259,27 @@ def test_the_helper(here):
 
 
 @pytest.mark.heavy
-def test_the_callback_logs_optimizer_steps_of_the_real_trainer(here):
+@pytest.mark.parametrize("factor", ["1", "nan"])
+def test_the_callback_logs_optimizer_steps_of_the_real_trainer_and_shows_a_nan(here, factor):
     code = """
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
         from autotune.trainers.callback import LogSteps
         model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32))
         model.register_forward_hook(lambda *_: print("a forward pass"))
+        weight = model.lm_head.weight
+        weight.register_hook(lambda grad: grad * float(sys.argv[2]))
         data = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 64
         settings = TrainingArguments(
             sys.argv[1], max_steps=10**6, gradient_accumulation_steps=3, use_cpu=True, report_to="none"
         )
         Trainer(model, settings, train_dataset=data, callbacks=[LogSteps()]).train()
     """
-    outcome = outcome_of(here, code, "cluster=cpu", launcher="HF_HUB_OFFLINE=1 {python}", arguments="{scratch}")
+    outcome = outcome_of(
+        here, code, "cluster=cpu", launcher="HF_HUB_OFFLINE=1 {python}", arguments="{scratch} " + factor
+    )
+    if factor == "nan":
+        assert (outcome.status, outcome.message) == ("rejected", "The loss is not finite.")
+        return
     assert (outcome.status, len(outcome.steps), outcome.figures.evidence) == ("ok", 5, "measured")
     assert (here / outcome.launched.log).read_text().partition('"step": 2,')[0].count("a forward pass") == 6
 
@@ -290,3 +299,83 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer(here):
 )
 def test_which_endings_may_be_the_machines_fault(here, code, of_machine):
     assert outcome_of(here, code, timeout_s=3 if "sleep" in code else 120).of_machine == of_machine
+
+
+@pytest.mark.parametrize("whom", ["os.getpid()", "os.getppid()"], ids=["the script", "its supervisor"])
+def test_a_sigterm_is_no_fault_of_the_recipe_and_leaves_no_process(here, whom):
+    outcome = outcome_of(here, f"print(os.getpid()); os.kill({whom}, signal.SIGTERM); time.sleep(600)")
+    assert (outcome.status, outcome.of_machine) == ("failed", True)
+    pid = int((here / outcome.log).read_text().split()[0])
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("then", ["os.kill(os.getpid(), signal.SIGSTOP)", "while True: print(); time.sleep(0.05)"])
+def test_a_hang_is_noticed_from_the_step_times(here, then):
+    outcome = outcome_of(here, f"steps(1, 2, 3, step_time_s=0.01)\n{then}", "trainer.hang_s=0.3", timeout_s=3600)
+    assert (outcome.status, outcome.of_machine) == ("timeout", True)
+    assert outcome.message.startswith("It hung: step 3 took 10.0 ms")
+
+
+def test_a_pause_of_a_few_steps_is_no_hang(here):
+    assert outcome_of(here, "steps(1, 2, 3); time.sleep(1); steps(4, 5)", "trainer.hang_s=0.1").status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("steps(1, 2, 3, 4, 5, loss=1, grad_norm=float('nan'))", "The gradient norm is not finite."),
+        ("steps(1, 2, 3, 4, 5, grad_norm='inf')", "The gradient norm is not finite."),
+        ("steps(1, 2, loss=1); steps(3, 4, 5, loss=None)", "The loss is not finite."),
+        ("steps(1, 2, 3, 4, 5, loss=None)", ""),  # as a script that has no loss to give
+        ("for step in range(1, 6): steps(step, loss=1); steps(step, loss=None)", ""),  # a stage without the loss
+        ("steps(1, grad_norm=float('inf')); steps(2, 3, 4, 5, grad_norm=1)", ""),
+    ],
+)
+def test_a_run_that_diverges_is_rejected(here, code, message):
+    outcome = outcome_of(here, code)
+    assert (outcome.status, outcome.message) == ("rejected" if message else "ok", message)
+
+
+def test_a_null_loss_is_a_nan_if_the_scripts_other_runs_have_one(here):
+    (here / "train.py").write_text(PRELUDE + "steps(1, 2, 3, 4, 5, loss=1 if sys.argv[1] == '1' else None)")
+    request, statuses = load_request([*JOB, "trainer.command={python} train.py {micro_batch}"]), []
+    with closing(CommandPool(request, here)) as pool:
+        for size in (1, 2):
+            pool.submit(size, request.run(Recipe(precision="bf16", micro_batch=size)), 120)
+            *_, (_, outcome) = pool.updates()
+            statuses.append(outcome.status)
+    assert statuses == ["ok", "rejected"]
+
+
+def test_a_flood_of_output_hides_neither_a_step_nor_the_cause(here):
+    flood = "print('a line of debugging output\\n' * 400_000, end='')"
+    outcome = outcome_of(here, f"{flood}; steps(1, 2); {flood}; steps(3); {flood}; sys.exit({OOM!r})")
+    assert (outcome.status, len(outcome.steps)) == ("oom", 3)
+    excerpt = excerpt_of(here / outcome.log, MIB)
+    assert len(excerpt) < 1.01 * MIB
+    assert excerpt.startswith("a line") and excerpt.strip().endswith(OOM)
+
+
+@pytest.mark.parametrize(
+    ("words", "visible", "status"),
+    [([], "0,1", "failed"), ([], "2,0", "oom"), (["cluster.memory=50GiB"], "0,1", "oom")],
+    ids=["in use", "another GPU is", "shared on purpose"],
+)
+def test_an_oom_on_a_gpu_that_another_process_holds_is_not_the_recipes(here, monkeypatch, words, visible, status):
+    listing = "0, GPU-a, 3, 81559\\n1, GPU-b, 20480, 81559\\n2, GPU-c, 3, 81559\\n"
+    (here / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'")
+    (here / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(here))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    outcome = outcome_of(here, f"sys.exit({OOM!r})", *words)
+    assert (outcome.status, outcome.of_machine) == (status, status == "failed")
+    assert ("Another process holds 20.00 GiB of GPU 1" in outcome.message) == (status == "failed")
+
+
+@pytest.mark.parametrize(("own_gib", "status"), [(58.5, "failed"), (78.5, "oom")])
+def test_torchs_own_account_shows_that_of_a_gpu_on_another_node(here, own_gib, status):
+    account = (
+        f"{OOM}. GPU 0 has a total capacity of 79.11 GiB of which 512.00 MiB is free. "
+        f"Including non-PyTorch memory, this process has {own_gib} GiB memory in use."
+    )
+    assert outcome_of(here, f"sys.exit({account!r})").status == status

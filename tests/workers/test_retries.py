@@ -1,5 +1,5 @@
 from autotune.schema.run import Step
-from autotune.workers.retries import has_stalled
+from autotune.workers.hangs import has_stalled
 
 
 def test_a_long_compile_does_not_hide_a_hang():

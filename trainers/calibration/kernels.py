@@ -21,6 +21,7 @@ from ..device import DTYPES
 from ..offload.optimizer import prepare_thread
 from ..parallel.data import prepare_micro_batch
 from ..training import Training
+from .sizes import device_tensor_bytes, host_tensor_bytes
 from .timing import Call
 
 # A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
@@ -28,30 +29,31 @@ CPU_GEMMS = ((32, 32, 32), (256, 256, 256), (512, 1024, 256), (512, 256, 1024), 
 GPU_GEMMS = ((256, 256, 256), (2048, 2048, 2048), (8192, 4096, 1024), (4096, 14336, 4096), (4096, 4096, 14336))
 CPU_ATTENTION = ((8, 256, 64), (4, 1024, 64))
 GPU_ATTENTION = ((64, 2048, 128), (32, 8192, 128), (64, 4096, 64))
-CPU_TENSOR_BYTES, GPU_TENSOR_BYTES = (32 * MIB,), (64 * MIB, 256 * MIB)
 ACTIVATION_BYTES = 2 * MIB
 GATED_TENSORS = 14  # that a gated activation reads and writes, in forward and backward
 HOST_BYTES = 64 * MIB
 ADAMW_BYTES = 28  # that its step moves for each element
 
 Maker = Callable[[], AbstractContextManager[Call]]
+Kernel = tuple[Timing, Maker]
 
 
-def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[tuple[Timing, Maker]]:
+def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Kernel]:
     on_cpu, ordinary = device.type == "cpu", cluster.ordinary_precision
     for precision in dict.fromkeys(["fp32", ordinary] if quick else ["fp32", *cluster.formats]):
         for shape in () if cluster.emulates(precision) else CPU_GEMMS if on_cpu else GPU_GEMMS:
             yield Timing(work="gemm", shape=shape, precision=precision), partial(_gemm, shape, precision, device)
     for shape in CPU_ATTENTION if on_cpu else GPU_ATTENTION:
         yield Timing(work="attention", shape=shape, precision=ordinary), partial(_attention, shape, ordinary, device)
-    for size_bytes in CPU_TENSOR_BYTES if on_cpu else GPU_TENSOR_BYTES:
+    for size_bytes in device_tensor_bytes(device):
         yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
     if on_cpu:  # whose elementwise kernels are bound by arithmetic too
         gated = Timing(work="memory", shape=(GATED_TENSORS * ACTIVATION_BYTES,), precision=ordinary)
         yield gated, partial(_gated_activation, DTYPES[ordinary])
         yield Timing(work="launch", shape=()), partial(_small_micro_batch, cluster, device)
     yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
-    yield Timing(work="host_step", shape=(HOST_BYTES // 4 * ADAMW_BYTES,)), partial(_host_step, cluster, device)
+    elements = host_tensor_bytes(device, cluster.devices_on_a_node) // 4
+    yield Timing(work="host_step", shape=(elements * ADAMW_BYTES,)), partial(_host_step, elements, cluster, device)
     if not quick:
         yield Timing(work="disk", shape=(2 * HOST_BYTES,)), partial(_written_and_read, cluster.disk_path)
 
@@ -100,8 +102,8 @@ def _there_and_back(device: torch.device) -> AbstractContextManager[Call]:
 
 
 @contextmanager
-def _host_step(cluster: Cluster, device: torch.device) -> Iterator[Call]:
-    weights = torch.ones(HOST_BYTES // 4)
+def _host_step(elements: int, cluster: Cluster, device: torch.device) -> Iterator[Call]:
+    weights = torch.ones(elements)
     weights.grad = torch.ones_like(weights)
     optimizer = torch.optim.AdamW([weights], fused=True)
     with ThreadPoolExecutor(1, initializer=partial(prepare_thread, device, cluster.devices_on_a_node)) as thread:

@@ -15,6 +15,7 @@ from typing import cast
 import torch
 from torch import Tensor, UntypedStorage
 
+from autotune.schema.cgroups import memory_left_bytes
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.units import MIB, format_bytes
@@ -149,8 +150,7 @@ def _available_bytes() -> int | None:
     figures = []
     with suppress(OSError, IndexError):
         figures.append(1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]))
-    with suppress(OSError, ValueError):
-        group = Path("/sys/fs/cgroup")
-        held = re.findall(r"^(?:anon|shmem) (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
-        figures.append(int((group / "memory.max").read_text()) - sum(map(int, held)))
+    left_bytes = memory_left_bytes()
+    if left_bytes is not None:
+        figures.append(int(left_bytes))
     return min(figures, default=None)

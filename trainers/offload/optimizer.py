@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autotune.schema.cgroups import cpu_quota_cores
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, offloaded
 
@@ -40,11 +41,17 @@ class _State:
         self.has_grad, self.squared_norm = False, 0.0
 
 
+def threads_per_rank(ranks_on_node: int) -> int:
+    """A pod sees all of its node's cores, but threads beyond its CPU quota only get it throttled."""
+    cores = min(len(os.sched_getaffinity(0)), cpu_quota_cores() or math.inf)
+    return max(1, int(cores / ranks_on_node))
+
+
 def prepare_thread(device: torch.device, ranks_on_node: int) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)  # torch's optimizers ask the current GPU, and would open a context on the first
         # A worker is started with one thread, and the node's other cores have nothing else to do.
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks_on_node))
+        torch.set_num_threads(threads_per_rank(ranks_on_node))
 
 
 class HostOptimizer:

@@ -17,7 +17,7 @@ from autotune.schema.recipe import Recipe
 
 from ..blocks.experts import Experts
 from ..device import DTYPES
-from ..internals import replicate, resharding_to
+from ..internals import integer_weights_shardable, replicate, resharding_to
 from ..model import Decoder, Rotation
 from .meshes import Peers
 
@@ -94,10 +94,12 @@ def _make_unit(
     if recipe.zero < 2 and not recipe.optimizer_in_backward:
         replicate(module, **options)
     elif reshard and second_copy is not None:
-        with resharding_to(second_copy) as ranks:  # a copy that one rank has to itself is the gathered one, kept
+        with resharding_to(second_copy) as ranks, integer_weights_shardable():
+            # A copy that one rank has to itself is the gathered one, kept.
             fully_shard(module, reshard_after_forward=ranks > 1 and ranks, **options)
     else:
-        fully_shard(module, reshard_after_forward=reshard, **options)
+        with integer_weights_shardable():
+            fully_shard(module, reshard_after_forward=reshard, **options)
 
 
 def prepare_micro_batch(decoder: Decoder, recipe: Recipe, *, last: bool) -> None:

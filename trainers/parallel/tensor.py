@@ -3,8 +3,6 @@
 expert.py splits the routed experts.
 """
 
-from functools import partial
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,6 +22,7 @@ from autotune.schema.recipe import Recipe
 
 from ..blocks.mlp import MLP
 from ..model import Decoder
+from ..subclassing import change_class
 
 Plan = dict[str, ParallelStyle]
 
@@ -75,19 +74,24 @@ def apply_tp(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> No
         _parallelize(layer, tp_mesh, layer_plan)
     for mlp in decoder.each(MLP):
         _parallelize(mlp, tp_mesh, {"": gather, **mlp_plan})
-    for linear in decoder.each(nn.Linear) if recipe.tp_overlap else ():
-        if isinstance(linear.bias, DTensor):
-            linear.forward = partial(_with_bias_last, linear, residual)  # type: ignore[method-assign]
+    if recipe.tp_overlap:
+        for linear in decoder.each(nn.Linear):
+            if isinstance(linear.bias, DTensor):
+                change_class(linear, BiasLastLinear).residual = residual
     decoder.tie_embeddings()
 
 
-def _with_bias_last(linear: nn.Linear, residual: Placement, x: DTensor) -> Tensor:
-    """The compiler overlaps a collective only with a bare matmul that is right beside it."""
-    product = F.linear(x, linear.weight)
-    assert isinstance(product, DTensor)
-    if product.placements[0].is_partial():
-        product = product.redistribute(placements=[residual])
-    return product + linear.bias
+class BiasLastLinear(nn.Linear):
+    """Adds its bias after the collective, since the compiler overlaps one only with a bare matmul beside it."""
+
+    residual: Placement
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = F.linear(x, self.weight)
+        assert isinstance(product, DTensor)
+        if product.placements[0].is_partial():
+            product = product.redistribute(placements=[self.residual])
+        return product + self.bias
 
 
 def _attention_plan(model: Model, residual: Placement) -> Plan:

@@ -14,6 +14,7 @@ from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 
 from ..blocks.experts import Experts
 from ..model import Decoder, Layer
+from ..subclassing import change_class
 from .emulated import emulated_matmul
 from .schemes import Product
 
@@ -32,7 +33,7 @@ def apply_precision(decoder: Decoder, recipe: Recipe, cluster: Cluster, kept: Co
             if isinstance(module, Experts) and "experts" in quantised:
                 module.linear = partial(quantised_linear, matmul)
             elif isinstance(module, nn.Linear) and path.removesuffix(".0") in quantised:  # a latent's comes first in it
-                module.forward = partial(_forward, module, matmul)  # type: ignore[method-assign]
+                change_class(module, QuantisedLinear).matmul = matmul
 
 
 def _matmul_for(recipe: Recipe, cluster: Cluster) -> Matmul:
@@ -77,10 +78,18 @@ class _WeightGradient(torch.autograd.Function):
         return None, ctx.matmul(grad_To.T, x_Ti.T, "weight_gradient"), None
 
 
-def _forward(linear: nn.Linear, matmul: Matmul, x: Tensor) -> Tensor:
-    weight, bias = linear.weight, linear.bias
-    if not isinstance(weight, DTensor):
-        return _local_forward(matmul, x, weight, bias)
+class QuantisedLinear(nn.Linear):
+    """A linear layer whose three matmuls take their operands in a narrow format."""
+
+    matmul: Matmul
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.weight, DTensor):
+            return _tensor_parallel_forward(self.matmul, x, self.weight, self.bias)
+        return _local_forward(self.matmul, x, self.weight, self.bias)
+
+
+def _tensor_parallel_forward(matmul: Matmul, x: Tensor, weight: DTensor, bias: Tensor | None) -> Tensor:
     assert isinstance(x, DTensor) and (bias is None or isinstance(bias, DTensor))
     mesh, split = weight.device_mesh, weight.placements[0]
     placement: Placement = Shard(x.ndim - 1) if split.is_shard(0) else Partial() if split.is_shard(1) else Replicate()

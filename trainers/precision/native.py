@@ -22,6 +22,9 @@ from .schemes import SCHEMES, Product
 FNUZ = {E4M3: Element(torch.float8_e4m3fnuz, 3, 2**-7, 240), E5M2: Element(torch.float8_e5m2fnuz, 2, 2**-15, 57344)}
 ON_THIS_DEVICE = FNUZ if e4m3_dtype == torch.float8_e4m3fnuz else {}
 BLOCK_SCALES_MULTIPLE = 4  # cuBLAS wants each row of a square block's scales to start on 16 bytes
+# Torch wants MX scales in whole tiles of 128 rows by 4 blocks. On CUDA the swizzle pads them. ROCm
+# reads them as plain rows, where padding would shift them, so there the operands are padded.
+ROCM_MX_MULTIPLE = 128
 
 
 class Packed(NamedTuple):
@@ -45,6 +48,8 @@ def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product
 def cast_for_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Callable[[], Tensor]:
     """The kernel's call, on operands that are padded and cast."""
     scheme = SCHEMES[format_name]
+    if torch.version.hip and format_name.startswith("mx"):
+        scheme = replace(scheme, multiple=ROCM_MX_MULTIPLE)
     (a_padded, b_padded), (cast_a, cast_b) = scheme.operands(a_MK, b_NK, product), scheme.casts(product)
     a, b = packed(a_padded, cast_a), packed(b_padded, cast_b)
     if cast_a.block[1] is None:

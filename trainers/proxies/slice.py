@@ -3,7 +3,8 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,12 @@ from autotune.schema.readings import Collective, Cost, LayerKind, Part, Slice
 from autotune.schema.run import Event, Failure, Rank, Run, Started
 
 from ..data import micro_batches
-from ..device import claim_device, device_name, peak_flops_per_s, synchronize
-from ..failures import failure_of
+from ..device import device_name, peak_flops_per_s, synchronize
 from ..group import fake_process_group
 from ..internals import TorchDispatchMode, collective_call, graphs_compiled
+from ..lifecycle import run_on_device
 from ..memory import memory_meter
 from ..parallel.meshes import Meshes
-from ..precision.widened import widened_if_lacking
 from ..training import Batch
 from .collectives import described, summed
 from .fakes import gathers_in_one_copy, outputs_written
@@ -31,22 +31,18 @@ from .stopwatch import OPTIMIZER, Lap, Laps, Stopwatch
 
 def time_slice(run: Run, rank: Rank) -> Iterator[Event]:
     """The run's recipe is one of `slices_of` a legal one. Its cluster is the whole job's."""
-    cluster = run.problem.cluster
-    device = claim_device(cluster.platform, rank.device_index)
-    with (
-        fake_process_group(0, cluster.devices),
-        outputs_written(device),
-        gathers_in_one_copy(device),
-        widened_if_lacking(run.recipe, cluster),
-    ):
-        try:
-            yield Started(device_name=device_name(device), peak_flops_per_s=peak_flops_per_s(run, device))
-            yield _measure(run, device)
-        except Exception as error:
-            yield failure_of(error)
-        finally:
-            if run.recipe.compile:
-                torch.compiler.reset()
+    return run_on_device(run, rank, partial(_without_peers, run.problem.cluster.devices), _events)
+
+
+@contextmanager
+def _without_peers(world_size: int, device: torch.device) -> Iterator[None]:
+    with fake_process_group(0, world_size), outputs_written(device), gathers_in_one_copy(device):
+        yield
+
+
+def _events(run: Run, device: torch.device) -> Iterator[Event]:
+    yield Started(device_name=device_name(device), peak_flops_per_s=peak_flops_per_s(run, device))
+    yield _measure(run, device)
 
 
 class _Listener(TorchDispatchMode):

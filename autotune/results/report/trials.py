@@ -107,7 +107,7 @@ def _row(result: SweepResult, trial: Trial) -> Row:
     is_winner = result.best is not None and result.best.number == trial.number
     cases = (each.name for each in result.request.cases if (each.model, each.recipe) == (trial.model, trial.recipe))
     remarks = ", ".join(filter(None, [*cases, "winner" * is_winner, remarks_on(result, trial)]))
-    log = f"Log: {outcome.launched.log}" if outcome.launched and not figures else ""
+    log = f"Log: {outcome.log}" if outcome.log and not figures else ""
     cells = [
         Cell(str(trial.number), trial.number),
         Cell(result.label(trial)),

@@ -1,10 +1,9 @@
 """The user's command while it runs: its log and its deadline, until they add up to an outcome."""
 
 import os
-import re
 import subprocess
-import sys
 import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,15 +13,15 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.run import Checkpoint, Event, Failure, Run, Started, Step
 from autotune.schema.template import Command
-from autotune.workers.command import keeper
-from autotune.workers.command.endings import Ending
+from autotune.workers.command import endings, keeper
+from autotune.workers.command.log_file import LogFile
 from autotune.workers.command.steps import LoggedSteps
-from autotune.workers.retries import has_stalled
+from autotune.workers.hangs import hang_after, has_stalled, longest_silence_s
+from autotune.workers.output import Output
 
-COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-LONGEST_LINE = 2**14  # bytes; a longer one is read in parts
-MOST_LINES_AT_ONCE = 10_000  # so that a command which prints without end still meets its deadline
 OOM_GRACE_S = 60  # for the script to recover or to exit; ranks that wait in a collective never will
+PAUSE_IN_INTERVALS = 3  # a script may log only every so many steps, or do more between them than it times
+PRINTING_PATIENCE = 5  # one that still prints may be evaluating or saving, and gets so many times as long
 
 
 class Job:
@@ -31,47 +30,54 @@ class Job:
         command: Command,
         log: Path,
         run: Run,
-        pattern: str | None,
+        logged: LoggedSteps,
         timeout_s: float,
+        hang_s: float,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self._run, self._timeout_s, self._checkpoint = run, timeout_s, checkpoint
-        self._logged, self._ending = LoggedSteps(run, pattern), self._new_ending()
+        self._run, self._logged, self._checkpoint = run, logged, checkpoint
+        self._timeout_s, self._hang_s = timeout_s, hang_s
+        self._output = Output()  # since the last step: an error that the script has trained on from was not its end
         self._steps: list[Step] = []
-        self._unfinished_line = b""
         self._pruned = self._stopped = False
-        self._start_s = self._quiet_s = time.monotonic()  # the second is the last time without an OOM in view
-        self._stepped_s = self._start_s
+        self._hang: Failure | None = None
+        self._start_s = time.monotonic()
+        self._stepped_s = self._printed_s = self._start_s
+        self._without_oom_s = self._start_s  # the last time without an OOM in view
+        self._interval_s = 0.0  # between its last two steps, by our clock
         with log.open("ab") as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__, *command.words],
+                keeper.supervised(command.words),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
                 env={"PYTHONUNBUFFERED": "1", **os.environ, **command.environment},
                 start_new_session=True,  # Ctrl-C is the driver's to handle
             )
-        self._log = log.open("rb")
+        self._log = LogFile(log)
 
     @property
     def is_over(self) -> bool:
-        now_s = time.monotonic()
-        late = now_s > min(self._start_s + self._timeout_s, self._quiet_s + OOM_GRACE_S)
-        return self._has_all_steps or self._pruned or late or self._keeper.poll() is not None
+        late = time.monotonic() > min(self._start_s + self._timeout_s, self._without_oom_s + OOM_GRACE_S)
+        return self._has_all_steps or self._pruned or late or bool(self._hang) or self._keeper.poll() is not None
 
     @property
     def _has_all_steps(self) -> bool:
         return bool(self._steps) and self._steps[-1].number == self._run.steps
 
+    @property
+    def _oom(self) -> Failure | None:
+        return endings.out_of_memory(self._output, on_a_cpu=self._run.problem.cluster.platform == "cpu")
+
     def receive(self) -> list[Step]:
-        """The steps that are new."""
+        """Return the steps that are new."""
         known = len(self._steps)
-        self._read_lines()
-        if not self._ending.oom:
-            self._quiet_s = time.monotonic()
-        if (checkpoint := self._checkpoint) and sum(not step.warmup for step in self._steps) >= (
-            checkpoint.step - self._run.warmup_steps
-        ):
+        self._read(self._log.read())
+        if not self._oom:
+            self._without_oom_s = time.monotonic()
+        self._notice_a_hang()
+        checkpoint = self._checkpoint
+        if checkpoint and sum(not step.warmup for step in self._steps) >= checkpoint.step - self._run.warmup_steps:
             self._checkpoint, self._pruned = None, not self._has_all_steps and checkpoint.should_stop(self._steps)
         return self._steps[known:]
 
@@ -86,10 +92,10 @@ class Job:
     def land(self, problem: Problem) -> Outcome:
         """`problem` has the framework's profile, which the run lacks."""
         exit_status, cluster, recipe = self.stop(), problem.cluster, self._run.recipe
-        with self._log:
-            while self._read_lines():
-                pass
-            self._read(self._unfinished_line)
+        with closing(self._log):
+            self._read(self._log.read(is_complete=True))
+            while self._log.has_more:
+                self._read(self._log.read(is_complete=True))
         peak_flops_per_s = achieved_rates(cluster).peak_flops_per_s(recipe.precision)
         events: list[Event] = [Started(device_name=cluster.device, peak_flops_per_s=peak_flops_per_s), *self._steps]
         events += filter(None, [self._failure(exit_status)])
@@ -97,18 +103,33 @@ class Job:
         outcome = replace(outcome, device_s=cluster.devices * (time.monotonic() - self._start_s))
         return self._with_the_peak(outcome, problem)
 
+    def _notice_a_hang(self) -> None:
+        least_s = max(self._hang_s, PAUSE_IN_INTERVALS * self._interval_s)
+        limit_s = longest_silence_s(self._run, self._steps, least_s)
+        now_s = time.monotonic()
+        if now_s > min(self._printed_s + limit_s, self._stepped_s + PRINTING_PATIENCE * limit_s):
+            self._hang = hang_after(self._steps, now_s - self._stepped_s)
+
     def _failure(self, exit_status: int | None) -> Failure | None:
+        """No exit status means that we stopped it."""
         job, logged = self._run.problem.job, self._logged
         if logged.global_batch not in (None, job.global_batch):
             message = f"Its log has a global batch of {logged.global_batch}, and job.global_batch={job.global_batch}."
             return Failure(status="failed", message=message)
-        if logged.diverged:
-            return Failure(status="rejected", message="The loss is not finite.")
-        has_a_time = any(not step.warmup for step in self._steps)
-        if self._has_all_steps or self._pruned or (exit_status == 0 and has_a_time and not self._ending.oom):
+        if logged.divergence:
+            return Failure(status="rejected", message=logged.divergence)
+        if self._has_all_steps or self._pruned:
             return None
+        if self._oom:
+            return self._oom
+        if exit_status == 0 and any(not step.warmup for step in self._steps):
+            return None
+        if exit_status is not None:
+            return endings.exited(self._output, exit_status, len(self._steps))
+        if self._hang:
+            return replace(self._hang, traceback=self._output.tail)
         stalled = has_stalled(self._steps, self._start_s + self._timeout_s - self._stepped_s)
-        return self._ending.failure(exit_status, self._timeout_s, len(self._steps), stalled=stalled)
+        return endings.past_the_deadline(self._output, self._timeout_s, len(self._steps), stalled=stalled)
 
     def _with_the_peak(self, outcome: Outcome, problem: Problem) -> Outcome:
         """The peak is reserved memory. What the log lacks of it is the prior's."""
@@ -123,28 +144,14 @@ class Job:
             outcome, figures=replace(figures, peak_bytes=round(stage.peak_bytes), memory_evidence="predicted")
         )
 
-    def _read_lines(self) -> bool:
-        """Whether there may be more."""
-        for _ in range(MOST_LINES_AT_ONCE):
-            line = self._unfinished_line + self._log.readline(LONGEST_LINE)
-            # A progress bar ends its lines with a carriage return.
-            *lines, self._unfinished_line = re.split(rb"\r\n?|\n", line)
-            for each in lines:
-                self._read(each)
-            if len(self._unfinished_line) >= LONGEST_LINE:
-                self._read(self._unfinished_line)
-                self._unfinished_line = b""
-            elif not lines:
-                return False
-        return True
-
-    def _read(self, raw: bytes) -> None:
-        line, known = COLOUR.sub("", raw.decode(errors="replace")), len(self._steps)
-        if self._logged.read(line):
-            self._steps = self._logged.steps
-        if len(self._steps) > known:
-            self._ending, self._stepped_s = self._new_ending(), time.monotonic()
-        self._ending.read(line)
-
-    def _new_ending(self) -> Ending:
-        return Ending(on_a_cpu=self._run.problem.cluster.platform == "cpu")
+    def _read(self, text: str) -> None:
+        if not text:
+            return
+        self._printed_s = time.monotonic()
+        after_last_step = self._logged.read(text)
+        self._steps = self._logged.steps
+        if after_last_step is not None:
+            self._interval_s = self._printed_s - self._stepped_s
+            self._stepped_s = self._printed_s
+            self._output, text = Output(), after_last_step
+        self._output.read(text)

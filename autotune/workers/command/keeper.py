@@ -7,9 +7,11 @@ to standard error, and its exit status to standard output.
 import ctypes
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -21,7 +23,15 @@ CANNOT_START = 127
 STOPPING = "\nautotune is stopping this run. What follows is its answer to SIGTERM, and no failure.\n"
 
 
+def supervised(words: Sequence[str]) -> list[str]:
+    """Return the command that runs these words under this supervisor."""
+    return [sys.executable, "-P", __file__, *words]
+
+
 def main(words: list[str]) -> None:
+    signals: list[int] = []  # a scheduler signals every process, and the command must not outlive this one
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: signals.append(received))
     if sys.platform == "linux":  # orphans then become its children: torchrun starts each rank in a session of its own
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
@@ -31,7 +41,9 @@ def main(words: list[str]) -> None:
         status: int | None = CANNOT_START
     else:
         while (status := command.poll()) is None and not select.select([sys.stdin], [], [], POLL_S)[0]:
-            pass
+            if signals:
+                status = -signals[0]
+                break
         if status is None:
             sys.stderr.write(STOPPING)
             sys.stderr.flush()

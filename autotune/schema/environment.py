@@ -1,0 +1,37 @@
+"""The environment variables that change a run's speed or memory, so that a trial and its export can agree on them."""
+
+import re
+from collections.abc import Mapping
+
+from autotune.schema.cluster import Platform
+
+ALLOCATOR_VARIABLE = "PYTORCH_ALLOC_CONF"
+ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+EXPANDABLE_SEGMENTS = "expandable_segments:True"
+# The frameworks whose exports turn expandable segments on.
+EXPANDABLE_IN = ("native", "torchtitan")
+
+# Of torch, the collective libraries and the network plug-ins beneath them.
+TUNING_VARIABLE = re.compile(r"(?:PYTORCH|TORCH_NCCL|NCCL|RCCL|NVTE|FI|UCX)_|CUDA_DEVICE_MAX_CONNECTIONS$")
+ONE_HOSTS_VARIABLES = ("NCCL_HOSTID", "NCCL_COMM_ID")
+LOOPBACK_INTERFACES = ("lo", "lo0")
+
+
+def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that tune torch and the network, without those that hold for one host only."""
+    return {
+        name: value
+        for name, value in sorted(environment.items())
+        if TUNING_VARIABLE.match(name) and name not in ONE_HOSTS_VARIABLES and value not in LOOPBACK_INTERFACES
+    }
+
+
+def has_allocator_settings(environment: Mapping[str, str]) -> bool:
+    return any(environment.get(name) for name in ALLOCATOR_VARIABLES)
+
+
+def allocator_default(platform: Platform, environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that turns expandable segments on for a GPU, unless the user has set the allocator."""
+    if platform not in ("cuda", "rocm") or has_allocator_settings(environment):
+        return {}
+    return {ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS}

@@ -1,0 +1,14 @@
+# @package _global_
+# A short sweep of this machine's GPUs. It applies when nothing else is named, with a model that suits them.
+job:
+  seq_len: 2048
+
+search:
+  trials: 6
+  finalists: 2
+
+trainer:
+  steps: 7
+
+gate:
+  run_time_s: 15
