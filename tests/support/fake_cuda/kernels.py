@@ -1,0 +1,71 @@
+"""Stand-ins for the parts of a CUDA build that choose or generate kernels."""
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+aten = torch.ops.aten
+MOST_FLASH_HEAD_SIZE = 256
+
+
+def registered_kernels():
+    """Return a library whose kernels last as long as it does."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
+    # If this has a CUDA kernel, autograd takes the fused backward, as on a GPU.
+    library.impl("_fused_rms_norm", _never_called, "CUDA")
+    return library
+
+
+def _never_called(*_, **__):
+    raise AssertionError("A fake tensor reached a real kernel.")
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """Choose a kernel by torch's rules. Falling back to the one that holds every score is an error here."""
+    if not torch.backends.cuda.flash_sdp_enabled():
+        return aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    if attn_mask is None and query.dtype != torch.float32 and query.shape[-1] <= MOST_FLASH_HEAD_SIZE:
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    assert query.shape[1] == key.shape[1], "Only FlashAttention takes grouped queries."
+    bias = None
+    if attn_mask is not None:
+        bias = torch.zeros_like(attn_mask, dtype=query.dtype).expand(-1, query.shape[1], -1, -1)
+    return aten._scaled_dot_product_efficient_attention(
+        query, key, value, bias, True, dropout_p, is_causal, scale=scale
+    )[0]
+
+
+def tracing_backend(note_operator):
+    """Return a backend that traces and partitions forward and backward as Inductor does, but writes no Triton."""
+
+    def compile_graph(module, _):
+        for node in module.graph.nodes:
+            note_operator(str(node.target))
+        _only_allocate_outputs(module)
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(
+        fw_compiler=compile_graph,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+
+
+def _only_allocate_outputs(module):
+    """Tracing has checked every operator. To run them again in each layer would take most of a test's time."""
+    graph, output = module.graph, module.graph.output_node()
+    for node in output.all_input_nodes:
+        value = node.meta.get("val")
+        if node.op == "placeholder" or not isinstance(value, torch.Tensor):
+            continue
+        if all(isinstance(size, int) for size in (*value.shape, *value.stride())):
+            with graph.inserting_before(output):
+                options = {"dtype": value.dtype, "device": value.device}
+                empty = graph.call_function(torch.empty_strided, (tuple(value.shape), value.stride()), options)
+            output.replace_input_with(node, empty)
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    module.recompile()
