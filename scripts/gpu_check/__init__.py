@@ -1,0 +1,5 @@
+"""The parts of check_gpu.py. None may import Ray, Hydra or pydantic, and only the worker's may import torch."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
