@@ -11,8 +11,6 @@ examples:
 import argparse
 import json
 import shlex
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 from autotune.cli.arguments import add_json, add_overrides
@@ -40,8 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.api.calibrate import calibrate
     from autotune.cli.progress import ConsoleObserver
 
-    with redirect_stdout(sys.stderr):  # where Ray prints its notices
-        result = calibrate(request, ConsoleObserver(every_step=False), quick=arguments.quick)
+    result = calibrate(request, ConsoleObserver(every_step=False), quick=arguments.quick)
     if arguments.json:
         print(json.dumps(result.to_json(), indent=2))
     else:

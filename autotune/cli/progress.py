@@ -70,6 +70,6 @@ def first_line(message: str) -> str:
 def console_observer(problem: Problem, *, every_step: bool = False) -> Iterator[Observer]:
     observer = ConsoleObserver(every_step=every_step)
     observer.status(f"{describe(problem)}.")
-    # Ray prints its notices to stdout, which is for results alone.
+    # Standard output is for results alone, whatever a library prints during the trials.
     with redirect_stdout(sys.stderr), observer.bars if sys.stderr.isatty() else nullcontext():
         yield observer

@@ -62,6 +62,7 @@ def connected(settings: RaySettings, cluster: Cluster, gangs: int) -> Iterator[b
         return
     parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
     with (
+        _notices_on_stderr(),
         tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch,
         janitor.watching(scratch),
     ):
@@ -131,6 +132,26 @@ def _join(address: str, timeout_s: float) -> None:
         _init(address=address)
     except Exception as error:
         raise AutotuneError(f"ray.address={address} cannot be joined: {error}") from error
+
+
+@contextmanager
+def _notices_on_stderr() -> Iterator[None]:
+    """Keep Ray's notices, such as that of a node's death, off standard output, which is for results alone."""
+    import ray
+    from ray._private import worker
+
+    print_logs = worker.print_worker_logs
+
+    def print_to_stderr(data: dict[str, str], print_file: Any, ignore_prefix: bool = False) -> None:
+        print_logs(data, sys.stderr, ignore_prefix)
+
+    worker.print_worker_logs = print_to_stderr
+    try:
+        yield
+    finally:
+        # After a shutdown that was cut short, Ray's threads live on and can print at any time.
+        if not ray.is_initialized():
+            worker.print_worker_logs = print_logs
 
 
 @contextmanager

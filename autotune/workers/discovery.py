@@ -1,8 +1,6 @@
 """Ask a Ray cluster which GPUs it has, for a driver whose own machine has none."""
 
-import sys
 from collections import Counter
-from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +20,7 @@ ANY_CLUSTER = Cluster(device="cpu", platform="cpu", devices=1, devices_per_node=
 def ray_gpu_node(settings: RaySettings) -> tuple[Node, int] | None:
     """A GPU node of the commonest size and how many have that size, or None if the Ray cluster has no GPU."""
     prepare_environment(settings.address)
-    with redirect_stdout(sys.stderr), connected(settings, ANY_CLUSTER, 1):  # Ray prints its notices to stdout
+    with connected(settings, ANY_CLUSTER, 1):
         nodes = _gpu_nodes()
         if not nodes:
             return None

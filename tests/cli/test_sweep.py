@@ -229,6 +229,12 @@ from autotune.cli.main import main
 from autotune.workers.connection import prepare_environment
 
 def stopped(*_):
+    from ray._private import utils, worker
+
+    for _ in range(2):  # Ray holds a repeated notice back until its shutdown ends, which is after the result here
+        utils.publish_error_to_driver("node_removed", "A node is gone.", worker.global_worker.gcs_client)
+    while not any(notice.count for notice in worker.stdout_deduplicator.recent.values()):
+        time.sleep(0.05)
     os.kill(os.getpid(), {signal.SIGTERM.value})
     time.sleep(60)
 
@@ -242,3 +248,4 @@ sys.exit(status)
     assert done.returncode == 130, done.stderr
     result = json.loads(done.stdout)
     assert (result["stop_reason"], result["best"]["number"]) == ("interrupted", 0)
+    assert "A node is gone." in done.stderr
