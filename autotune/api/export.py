@@ -13,13 +13,12 @@ from autotune.export.targets import TARGETS
 from autotune.inputs.files import read_mapping, user_path
 from autotune.inputs.frameworks import named_framework
 from autotune.inputs.presets import find_presets
-from autotune.inputs.request import CONFIG
 from autotune.results.exports import write_export
-from autotune.results.manifest import MANIFEST
 from autotune.rules.legality import check_exportable
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.recipe import Choice, as_typed
 from autotune.schema.request import Request
+from autotune.schema.result import CONFIG, MANIFEST
 from autotune.schema.units import format_bytes
 
 EXPORTS = "export"

@@ -12,11 +12,11 @@ from autotune.inputs.overrides import parse_overrides
 from autotune.inputs.request import load_request, load_requests
 from autotune.results.folder import REPORT, STUDY
 from autotune.results.location import SWEEPS
-from autotune.results.manifest import MANIFEST, RESULT, read_manifest
+from autotune.results.manifest import RESULT, read_manifest
 from autotune.results.report.sweep import sweep_page
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import latest_attempts
-from autotune.schema.result import StopReason, SweepResult
+from autotune.schema.result import MANIFEST, StopReason, SweepResult
 from autotune.search.finals import Finals
 from autotune.search.study import read_study
 

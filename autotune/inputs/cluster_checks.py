@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
-from autotune.schema.formats import bits_of
-from autotune.schema.recipe import Precision
+from autotune.schema.formats import peak_key
 
 SHARES = ("gemm_efficiency", "attention_efficiency", "link_efficiency", "sustained_share", "flash2_share")
 # A calibration may fit a share above 1: a card boosts past its rated peak, and NVLink may be taken for PCIe.
@@ -78,7 +77,7 @@ def check_described(cluster: Cluster, stated: Collection[str], *, needs_rates: b
         return
     examples = {"formats": "the precisions that it runs natively, such as [fp32, fp16] or [fp32, bf16, fp16, fp8]"}
     if needs_rates:
-        peak = _peak_key(cluster.ordinary_precision)
+        peak = peak_key(cluster.ordinary_precision)
         examples[peak] = f"its dense peak in {'fp32' if peak == 'fp32_tflops' else 'BF16, or else in FP16'}"
         examples["memory_gb_per_s"] = "its memory's bandwidth"
     missing = [f"  cluster.{key}: {example}" for key, example in examples.items() if key not in stated]
@@ -98,7 +97,7 @@ def assumed_rates_note(cluster: Cluster) -> str | None:
     """Name the rates that matter to this cluster and are not known."""
     if cluster.platform == "cpu":
         return None
-    matter = [_peak_key(name) for name in cluster.formats if name != "fp32" or cluster.ordinary_precision == "fp32"]
+    matter = [peak_key(name) for name in cluster.formats if name != "fp32" or cluster.ordinary_precision == "fp32"]
     matter.append("memory_gb_per_s")
     if cluster.devices_on_a_node > 1 and cluster.link_efficiency is None:
         matter.append("link_gb_per_s")
@@ -111,7 +110,3 @@ def assumed_rates_note(cluster: Cluster) -> str | None:
         f"Not known for {cluster.device}: {', '.join(unknown)}. Predictions assume a modest PCIe card's, until they "
         "are set or calibrated."
     )
-
-
-def _peak_key(precision: Precision) -> str:
-    return {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}[bits_of(precision)]

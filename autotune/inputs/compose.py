@@ -35,10 +35,10 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import PlanSettings, RaySettings, SearchSettings, TrainerSettings
+from autotune.schema.result import MANIFEST
 
 Config = dict[str, Any]
 
-SWEEP_MANIFEST = "sweep.json"
 LISTS = ", as do model.* in `autotune sweep`, and cluster= and cluster.devices= in `autotune plan`"
 KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "job.lora_targets", "search.objective")
 
@@ -137,7 +137,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     _check_keys(config, presets)
     if missing := [name for name in SECTIONS if name not in config]:
         raise BadInput(f"The chosen presets leave the config without a {missing[0]} section.")
-    is_stored = overrides.saved is not None and exists(overrides.saved.with_name(SWEEP_MANIFEST))
+    is_stored = overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST))
     return Composed(with_values(config, values, presets), notes, frozenset(overrides.values), is_stored)
 
 

@@ -15,6 +15,7 @@ from autotune.inputs.typed import build
 from autotune.schema.cluster import Cluster
 from autotune.schema.model import Model
 from autotune.schema.request import RaySettings
+from autotune.schema.result import CONFIG
 from autotune.schema.units import GIB
 
 CPU_DEMO, GPU_DEMO = "demo", "gpu-demo"
@@ -92,7 +93,7 @@ def _asks_for_the_cpu_demo(overrides: Overrides, presets: Presets) -> bool:
     if _sets_any(overrides, "model.", "job.", "cluster.", "recipe.", "baseline"):
         return False
     # An earlier release began this command's sweep with all the machine's memory, and that sweep must resume.
-    stored = user_path(str(overrides.values.get("out"))) / "config.yaml"
+    stored = user_path(str(overrides.values.get("out"))) / CONFIG
     if exists(stored):
         demo = read_mapping(presets["experiment"][CPU_DEMO].path)
         cluster = read_mapping(stored).get("cluster")

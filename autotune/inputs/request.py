@@ -34,10 +34,9 @@ from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Choice
 from autotune.schema.request import PlanSettings, RaySettings, Request, TrainerSettings
+from autotune.schema.result import CONFIG
 from autotune.schema.template import Template
 from autotune.schema.text import read_training_text
-
-CONFIG = "config.yaml"  # in a sweep's folder
 
 
 def load_request(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from autotune.inputs.files import exists, user_path
 from autotune.schema.request import Request
+from autotune.schema.result import MANIFEST
 from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_TRIAL, Template
 from autotune.schema.units import MIB
 
@@ -163,7 +164,7 @@ def _yaml_files_in(folder: Path) -> list[Path]:
         return []
     patterns = ["**/*.y*ml"] if folder.name in CONFIG_FOLDERS else ["*.y*ml", "*/*.y*ml"]
     files = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
-    return [file for file in files if not file.with_name("sweep.json").exists()]  # a sweep rewrites its own
+    return [file for file in files if not file.with_name(MANIFEST).exists()]  # a sweep rewrites its own
 
 
 def _module_files(dotted_name: str, roots: Sequence[Path]) -> list[Path]:

@@ -22,13 +22,11 @@ from autotune.priors.time.layer import Layer
 from autotune.priors.time.step import OPERATORS_PER_UNIT
 from autotune.schema.calibration import Calibration, CollectiveTiming, Timing, Work, small_job
 from autotune.schema.cluster import Cluster
-from autotune.schema.formats import bits_of
+from autotune.schema.formats import bits_of, peak_key
 from autotune.schema.readings import Collective
-from autotune.schema.recipe import Precision
 
 Settings = dict[str, float]
 
-PEAK_KEYS = {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}
 OUTLIER = 0.1  # a timing that is further off than this share counts for less
 MOST_FACTOR = 100  # by which a fit moves a setting
 
@@ -100,7 +98,7 @@ def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
     timings = calibration.of("gemm", precision := cluster.ordinary_precision)
     if not timings:
         return {}
-    peak = {} if cluster.peak_flops_per_s(precision) else {_peak_key(precision): _best_tflops(timings)}
+    peak = {} if cluster.peak_flops_per_s(precision) else {peak_key(precision): _best_tflops(timings)}
     start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
     return peak | _fit_timings(cluster.with_rates(peak), start, timings)
 
@@ -110,7 +108,7 @@ def _other_formats(cluster: Cluster, calibration: Calibration) -> Settings:
     for precision in dict.fromkeys(each.precision for each in calibration.of("gemm")):
         if not cluster.with_rates(settings).peak_flops_per_s(precision):
             timings = calibration.of("gemm", precision)
-            settings |= _fit_timings(cluster, {_peak_key(precision): _best_tflops(timings)}, timings)
+            settings |= _fit_timings(cluster, {peak_key(precision): _best_tflops(timings)}, timings)
     return settings
 
 
@@ -167,10 +165,6 @@ def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[flo
         f_scale=OUTLIER,
     )
     return moved(found.x)
-
-
-def _peak_key(precision: Precision) -> str:
-    return PEAK_KEYS[bits_of(precision)]
 
 
 def _best_tflops(timings: Sequence[Timing]) -> float:

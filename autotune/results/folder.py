@@ -11,14 +11,13 @@ from pathlib import Path
 from autotune.export.launch import slug
 from autotune.inputs.baseline import BEST_CONFIG
 from autotune.inputs.history import RUN_TABLE
-from autotune.inputs.request import CONFIG, to_config
+from autotune.inputs.request import to_config
 from autotune.inputs.source_files import CODE_SUFFIXES
 from autotune.results.conditions import conditions_of
 from autotune.results.files import write_json, write_text, write_yaml
 from autotune.results.identity import identity_of
 from autotune.results.location import differing_settings, listed, locate
 from autotune.results.manifest import (
-    MANIFEST,
     RESULT,
     Manifest,
     changes_since,
@@ -31,7 +30,7 @@ from autotune.results.widening import declined_axes, opened_axes
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.request import Request
-from autotune.schema.result import BEST_RUN, TRIALS, SweepResult
+from autotune.schema.result import BEST_RUN, CONFIG, MANIFEST, TRIALS, SweepResult
 from autotune.schema.secrets import secret_in
 
 STUDY = "study.db"

@@ -9,10 +9,11 @@ from pathlib import Path
 from autotune.inputs.files import user_path
 from autotune.results.conditions import conditions_of
 from autotune.results.identity import differences, fingerprint, identity_of
-from autotune.results.manifest import MANIFEST, Manifest, changes_since, read_manifest
+from autotune.results.manifest import Manifest, changes_since, read_manifest
 from autotune.results.widening import opened_by_a_release
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
+from autotune.schema.result import MANIFEST
 
 SWEEPS = Path("sweeps")
 MOST_LISTED = 5

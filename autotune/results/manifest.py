@@ -7,15 +7,14 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.inputs.files import read_mapping
-from autotune.inputs.request import CONFIG
 from autotune.inputs.source_files import MISSING, digest_of
 from autotune.results.conditions import Conditions, changed_conditions, estimate_inputs, settings_in
 from autotune.results.files import write_json
 from autotune.results.identity import Identity
 from autotune.schema.errors import BadInput
+from autotune.schema.result import CONFIG, MANIFEST
 
 FORMAT = 1
-MANIFEST = "sweep.json"
 RESULT = "result.json"
 
 

@@ -31,6 +31,11 @@ def bits_of(precision: str) -> int:
     return int(precision.partition("f")[2].removeprefix("p"))
 
 
+def peak_key(precision: Precision) -> str:
+    """Return the name of the cluster's setting that holds its peak rate in this precision."""
+    return {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}[bits_of(precision)]
+
+
 def computing_format(precision: Precision) -> Precision:
     """Of activations and of the weights that compute. A low precision is for the matmuls' inputs alone."""
     return precision if precision in ("fp32", "fp16") else "bf16"

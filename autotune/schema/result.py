@@ -11,8 +11,12 @@ from autotune.schema.request import Request
 from autotune.schema.units import GIB
 
 StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
-BEST_RUN = "best.json"  # in a sweep's folder
-TRIALS = "trials"  # there too, with a folder for each run
+# In a sweep's folder.
+MANIFEST = "sweep.json"
+CONFIG = "config.yaml"
+BEST_RUN = "best.json"
+TRIALS = "trials"  # with a folder for each run
+
 CONFIDENCE = 0.9  # of a measured interval
 
 
