@@ -3,19 +3,37 @@
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["AutotuneError", "BadInput", "NothingFits", "Observer", "Plan", "SweepResult", "plan", "sweep"]
+__all__ = [
+    "AutotuneError",
+    "BadInput",
+    "NothingFits",
+    "Observer",
+    "Plan",
+    "SweepResult",
+    "plan",
+    "sweep",
+]
 
 if TYPE_CHECKING:
-    from autotune.api.library import AutotuneError, BadInput, NothingFits, Observer, Plan, SweepResult, plan, sweep
+    from autotune.api import (
+        AutotuneError,
+        BadInput,
+        NothingFits,
+        Observer,
+        Plan,
+        SweepResult,
+        plan,
+        sweep,
+    )
 else:
 
     def __getattr__(name: str) -> Any:
         """A trainer imports this package too, and may have nothing but torch."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from autotune.api import library
+        import autotune.api
 
-        return getattr(library, name)
+        return getattr(autotune.api, name)
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

@@ -9,16 +9,16 @@ import sys
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from autotune.inputs.baseline import stated_recipe
-from autotune.inputs.request import load_request
+from autotune.inputs.config.baseline import stated_recipe
+from autotune.inputs.config.request import load_request
 from autotune.schema.formats import bits_of
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import FP8_SCALINGS, Recipe
 from autotune.schema.request import Request
-from autotune.workers.start import warm_pool
+from autotune.tuning.runners.ray.start import warm_pool
 
 if TYPE_CHECKING:  # Ray must not be imported before its environment is set
-    from autotune.workers.pool import Pool
+    from autotune.tuning.runners.ray.pool import Pool
 
 TARGETS = {16: 2, 8: 3, 4: 6}  # by bits
 COMMON = "cluster=cpu cluster.devices=1 cluster.formats=fp32 trainer.emulate=true trainer.steps=5 job.seq_len=128"
@@ -43,16 +43,23 @@ def step_s(pool: "Pool", request: Request, recipe: Recipe) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs, fp32 and then the format")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="pairs of runs, fp32 and then the format"
+    )
     requests = [load_request(f"{COMMON} {words}".split()) for words in PROBLEMS.values()]
     ratios: dict[tuple[str, int], list[float]] = defaultdict(list)
     rounds = parser.parse_args().rounds
-    with warm_pool(requests[0], gangs=1) as pool:
+    with warm_pool(requests[0], worker_groups=1) as pool:
         for request in requests:
             whole = {"micro_batch": request.problem.job.global_batch}
-            plain, *recipes = (stated_recipe(whole | fields, request.problem, {}) for fields in [{}, *FORMATS])
+            plain, *recipes = (
+                stated_recipe(whole | fields, request.problem, {}) for fields in [{}, *FORMATS]
+            )
             for recipe in recipes:
-                pairs = [(step_s(pool, request, plain), step_s(pool, request, recipe)) for _ in range(rounds)]
+                pairs = [
+                    (step_s(pool, request, plain), step_s(pool, request, recipe))
+                    for _ in range(rounds)
+                ]
                 ratio = statistics.median(emulated_s / plain_s for plain_s, emulated_s in pairs)
                 ratios[recipe.format_name, TARGETS[bits_of(recipe.precision)]].append(ratio)
 

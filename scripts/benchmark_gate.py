@@ -11,20 +11,27 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from autotune.api.gate import Gate
-from autotune.api.observer import Observer
-from autotune.inputs.baseline import stated_recipe
-from autotune.inputs.request import load_request
-from autotune.prose.numerics import gate_cells
+from autotune.display.text.numerics import gate_cells
+from autotune.inputs.config.baseline import stated_recipe
+from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.gate import GateResult, choice_label
+from autotune.schema.observer import Observer
 from autotune.schema.run import Event, Rank, Run
-from autotune.workers.start import warm_pool
+from autotune.tuning.quality_gate import Gate
+from autotune.tuning.runners.ray.start import warm_pool
 
 DEFAULTS = "model=llama3-8b cluster=cpu job.seq_len=1024 trainer.emulate=true"
 CHOICES = [
-    *({"precision": "fp8", "scaling": scaling} for scaling in ("tensorwise", "rowwise", "blockwise")),
-    *({"precision": name, "scaling": scaling} for name in ("mxfp8", "mxfp4") for scaling in (None, "floor")),
+    *(
+        {"precision": "fp8", "scaling": scaling}
+        for scaling in ("tensorwise", "rowwise", "blockwise")
+    ),
+    *(
+        {"precision": name, "scaling": scaling}
+        for name in ("mxfp8", "mxfp4")
+        for scaling in (None, "floor")
+    ),
     {"precision": "nvfp4"},
     {"precision": "nvfp4", "bf16_last_layers": 8},
     {"precision": "bf16", "master_weights": False},
@@ -54,27 +61,45 @@ def main() -> int:
     request = load_request([f"{key}={value}" for key, value in words.items()])
     crude = replace(request, gate=replace(request.gate, entry="benchmark_gate.learn_crudely"))
     os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute())  # for the workers to find that
-    model, gate, results = request.problem.model, Gate(request, [], Observer()), dict[str, GateResult]()
-    runs = [*((gate, fields) for fields in CHOICES), (Gate(crude, [], Observer()), {"precision": "mxfp4"})]
+    model, gate, results = (
+        request.problem.model,
+        Gate(request, [], Observer()),
+        dict[str, GateResult](),
+    )
+    runs = [
+        *((gate, fields) for fields in CHOICES),
+        (Gate(crude, [], Observer()), {"precision": "mxfp4"}),
+    ]
 
-    print("| Choice | Loss | Over fp32 | fp32's spread | Allowed | Gradient angle | SNR | Clipped | Verdict |")
+    print(
+        "| Choice | Loss | Over fp32 | fp32's spread | Allowed | Gradient angle | SNR | Clipped | Verdict |"
+    )
     print(f"|---{'|---:' * 7}|---|")
-    with warm_pool(request, gangs=1) as pool:
+    with warm_pool(request, worker_groups=1) as pool:
         for its_gate, fields in runs:
             try:
                 recipe = stated_recipe(fields, request.problem, {})
             except BadInput:
                 continue
             if arguments.only in (label := choice_label(recipe) if its_gate is gate else CRUDE):
-                failure, result = its_gate.run(model, recipe, pool), its_gate.result_for(model, recipe)
+                failure, result = (
+                    its_gate.run(model, recipe, pool),
+                    its_gate.result_for(model, recipe),
+                )
                 assert result is not None, failure
                 results[label] = result
-                print(f"| {label} | {' | '.join(gate_cells(result))} | {result.verdict} |", flush=True)
+                print(
+                    f"| {label} | {' | '.join(gate_cells(result))} | {result.verdict} |", flush=True
+                )
     if arguments.only:
         return 0
     up, floor = results["mxfp8"].numbers, results["mxfp8-floor"].numbers
     shows = floor["clipped_share"] > up["clipped_share"] and floor["snr_db"] < up["snr_db"]
-    return int(not (results["mxfp8"].verdict == "passed" and results[CRUDE].verdict == "rejected" and shows))
+    return int(
+        not (
+            results["mxfp8"].verdict == "passed" and results[CRUDE].verdict == "rejected" and shows
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -9,15 +9,15 @@ import statistics
 import sys
 from collections.abc import Iterator
 
-from autotune.inputs.baseline import stated_recipe
-from autotune.inputs.request import load_request
+from autotune.frameworks.legality import broken_limit
+from autotune.inputs.config.baseline import stated_recipe
+from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
-from autotune.rules.legality import broken_limit
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
-from autotune.workers.start import warm_pool
+from autotune.tuning.runners.ray.start import warm_pool
 
 TARGET = 0.10
 COMMON = "cluster=cpu cluster.devices=4 cluster.memory=1GiB trainer.steps=3 job.global_batch=16 model.reduced=true"
@@ -69,7 +69,9 @@ def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, 
     for technique, fields in TECHNIQUES.items():
         for name, request in requests.items():
             try:
-                recipe = stated_recipe({"micro_batch": 2, "precision": "fp32", **fields}, request.problem, {})
+                recipe = stated_recipe(
+                    {"micro_batch": 2, "precision": "fp32", **fields}, request.problem, {}
+                )
             except BadInput:
                 continue
             if re.search(only, f"{technique} {name}") and not broken_limit(request.problem, recipe):
@@ -78,13 +80,16 @@ def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the techniques or problems whose names match this pattern")
+    parser.add_argument(
+        "--only", default="", help="the techniques or problems whose names match this pattern"
+    )
     requests = {
-        name: load_request(f"{COMMON} {words} trainer.emulate=true".split()) for name, words in PROBLEMS.items()
+        name: load_request(f"{COMMON} {words} trainer.emulate=true".split())
+        for name, words in PROBLEMS.items()
     }
     errors: dict[str, dict[str, float]] = {}
     cases = list(legal_cases(requests, parser.parse_args().only))
-    with warm_pool(next(iter(requests.values())), gangs=1) as pool:
+    with warm_pool(next(iter(requests.values())), worker_groups=1) as pool:
         for technique, name, recipe in cases:
             pool.submit(0, requests[name].run(recipe), timeout_s=900)
             *_, (_, outcome) = pool.updates()
@@ -92,13 +97,19 @@ def main() -> int:
             measured = outcome.figures.peak_bytes
             error = predict(requests[name].problem, [recipe])[recipe].peak_bytes / measured - 1
             errors.setdefault(technique, {})[name] = error
-            print(f"{technique}, {name}: {measured:,} bytes, predicted {error:+.1%}", file=sys.stderr)
+            print(
+                f"{technique}, {name}: {measured:,} bytes, predicted {error:+.1%}", file=sys.stderr
+            )
 
     print(f"| Technique | {' | '.join(PROBLEMS)} |\n|---{'|---:' * len(PROBLEMS)}|")
     for technique, row in errors.items():
-        print(f"| {technique} | {' | '.join(f'{row[name]:+.1%}' if name in row else '' for name in PROBLEMS)} |")
+        print(
+            f"| {technique} | {' | '.join(f'{row[name]:+.1%}' if name in row else '' for name in PROBLEMS)} |"
+        )
     sizes = [abs(error) for row in errors.values() for error in row.values()]
-    print(f"\n{len(sizes)} trials: median absolute error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}")
+    print(
+        f"\n{len(sizes)} trials: median absolute error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}"
+    )
     return int(max(sizes) > TARGET)
 
 

@@ -16,8 +16,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from autotune.inputs.request import load_request
-from autotune.priors.predict import price
+from autotune.inputs.config.request import load_request
+from autotune.priors.predict import estimate_recipes
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.search.space import legal_space
@@ -36,15 +36,23 @@ def score_with_llm_analysis(problem: Problem, recipe: Recipe) -> None:
     from llm_analysis.config import ModelConfig, ParallelismConfig, get_gpu_config_by_name
 
     model = problem.model
-    shape = ModelConfig("model", model.layers, model.heads, model.hidden, model.vocab, problem.job.seq_len)
+    shape = ModelConfig(
+        "model", model.layers, model.heads, model.hidden, model.vocab, problem.job.seq_len
+    )
     shape.num_key_value_heads, shape.ffn_embed_dim = model.kv_heads, model.ffn_hidden
     layout = ParallelismConfig(tp_size=recipe.tp, pp_size=recipe.pp, dp_size=problem.dp(recipe))
-    with suppress(AssertionError):  # that is how it says that a recipe does not fit, and it counts as scored
-        LLMAnalysis(shape, get_gpu_config_by_name("h100-sxm-80gb"), parallelism_config=layout).training(
+    with suppress(
+        AssertionError
+    ):  # that is how it says that a recipe does not fit, and it counts as scored
+        LLMAnalysis(
+            shape, get_gpu_config_by_name("h100-sxm-80gb"), parallelism_config=layout
+        ).training(
             batch_size_per_gpu=recipe.micro_batch,
             global_batch_size=problem.job.global_batch,
             seq_len=problem.job.seq_len,
-            activation_recomputation=ActivationRecomputation["NONE" if recipe.recompute == "none" else "FULL"],
+            activation_recomputation=ActivationRecomputation[
+                "NONE" if recipe.recompute == "none" else "FULL"
+            ],
             ds_zero=DSZeRO(recipe.zero),
         )
 
@@ -53,14 +61,19 @@ def compare() -> float:
     """Ours lists the legal recipes and prices them all. Theirs gets a sample of those that it can express."""
     logging.disable()
     request = load_request(LLAMA.split())
-    problem, recipes = request.problem, legal_space(request.problem, request.axes | {"offload": ()}).recipes
+    problem, recipes = (
+        request.problem,
+        legal_space(request.problem, request.axes | {"offload": ()}).recipes,
+    )
     expressible = np.flatnonzero(recipes.have("cp", 1) & recipes.have("vpp", 1))
-    sample = [recipes[row] for row in np.random.default_rng(0).choice(expressible, 1000, replace=False)]
+    sample = [
+        recipes[row] for row in np.random.default_rng(0).choice(expressible, 1000, replace=False)
+    ]
     score_with_llm_analysis(problem, sample[0])  # its imports are not timed
     ours, theirs = [], []
     for _ in range(ROUNDS):
         start_s = time.process_time()
-        price(problem, legal_space(problem, request.axes | {"offload": ()}).recipes)
+        estimate_recipes(problem, legal_space(problem, request.axes | {"offload": ()}).recipes)
         ours.append(len(recipes) / (time.process_time() - start_s))
         start_s = time.process_time()
         for recipe in sample:

@@ -7,12 +7,12 @@ import argparse
 import random
 import statistics
 
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
 from autotune.schema.outcome import Outcome
 from autotune.schema.units import format_bytes
 from autotune.search.space import legal_space
-from autotune.workers.start import warm_pool
+from autotune.tuning.runners.ray.start import warm_pool
 
 COMMON = "cluster=cpu precision=all parallelism=all trainer.steps=5"
 PROBLEMS = {
@@ -40,11 +40,13 @@ def main() -> None:
 
     requests = {name: load_request(f"{COMMON} {words}".split()) for name, words in PROBLEMS.items()}
     memory_errors, time_errors = [], []
-    with warm_pool(next(iter(requests.values())), gangs=1) as pool:
+    with warm_pool(next(iter(requests.values())), worker_groups=1) as pool:
         for name, request in requests.items():
             print(name)
             legal = list(legal_space(request.problem, request.axes, for_trials=True).recipes)
-            recipes = random.Random(arguments.seed).sample(legal, min(arguments.recipes, len(legal)))
+            recipes = random.Random(arguments.seed).sample(
+                legal, min(arguments.recipes, len(legal))
+            )
             for recipe, prediction in predict(request.problem, recipes).items():
                 pool.submit(0, request.run(recipe), timeout_s=600)
                 *_, (_, outcome) = pool.updates()
@@ -58,7 +60,9 @@ def main() -> None:
                 )
     for name, errors in (("peak memory", memory_errors), ("step time", time_errors)):
         median = statistics.median(map(abs, errors))
-        print(f"{name}: median absolute error {median:.1%}, from {min(errors):+.1%} to {max(errors):+.1%}")
+        print(
+            f"{name}: median absolute error {median:.1%}, from {min(errors):+.1%} to {max(errors):+.1%}"
+        )
 
 
 if __name__ == "__main__":

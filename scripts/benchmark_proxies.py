@@ -17,20 +17,20 @@ from typing import TYPE_CHECKING
 
 from scipy.stats import spearmanr
 
-from autotune.api.calibrate import calibrate
-from autotune.api.ladder import Ladder
-from autotune.api.observer import Observer
-from autotune.api.screening import Screening
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
+from autotune.schema.observer import Observer
 from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.search.space import legal_space
-from autotune.workers.start import warm_pool
+from autotune.tuning.calibrate import calibrate
+from autotune.tuning.fidelity import FidelityPlan
+from autotune.tuning.runners.ray.start import warm_pool
+from autotune.tuning.runners.screening import Screening
 
 if TYPE_CHECKING:
-    from autotune.workers.pool import Pool
+    from autotune.tuning.runners.ray.pool import Pool
 
 PROBLEM = (
     "model=tiny model.layers=16 cluster=cpu cluster.memory=4GiB job.seq_len=128 job.global_batch=16 "
@@ -50,16 +50,20 @@ def main() -> int:
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        request = load_request([*PROBLEM.split(), *arguments.overrides, f"out={folder}/cluster.yaml"])
+        request = load_request(
+            [*PROBLEM.split(), *arguments.overrides, f"out={folder}/cluster.yaml"]
+        )
         catalogue, rates = request.problem, calibrate(request).rates
-    request = replace(request, problem=replace(catalogue, cluster=catalogue.cluster.with_rates(rates)))
+    request = replace(
+        request, problem=replace(catalogue, cluster=catalogue.cluster.with_rates(rates))
+    )
     legal = list(legal_space(request.problem, request.axes, for_trials=True).recipes)
     recipes = random.Random(arguments.seed).sample(legal, arguments.recipes)
     print(f"{len(recipes)} of {len(legal)} legal recipes; calibrated to {rates}", flush=True)
 
     proxies: Runs = defaultdict(list)
     full: Runs = defaultdict(list)
-    with warm_pool(request, gangs=1) as pool:
+    with warm_pool(request, worker_groups=1) as pool:
         for number in range(arguments.rounds):
             run_round(request, pool, recipes[:: (-1) ** number], proxies, full)
     priors = {
@@ -69,10 +73,17 @@ def main() -> int:
     return 0 if report(proxies, full, priors) else 1
 
 
-def run_round(request: Request, pool: "Pool", recipes: list[Recipe], proxies: Runs, full: Runs) -> None:
+def run_round(
+    request: Request, pool: "Pool", recipes: list[Recipe], proxies: Runs, full: Runs
+) -> None:
     cluster, predictions = request.problem.cluster, predict(request.problem, recipes)
     screening = Screening(
-        request, Ladder(first="slice", whole=True, gang=cluster, gangs=1, wave=cluster.devices), pool, Observer()
+        request,
+        FidelityPlan(
+            first="slice", whole=True, worker_group=cluster, worker_groups=1, wave=cluster.devices
+        ),
+        pool,
+        Observer(),
     )
     for start in range(0, len(recipes), cluster.devices):
         some = recipes[start : start + cluster.devices]
@@ -85,7 +96,11 @@ def run_round(request: Request, pool: "Pool", recipes: list[Recipe], proxies: Ru
             *_, (_, outcome) = pool.updates()
             assert isinstance(outcome, Outcome)
             full[recipe].append(outcome)
-            proxy, real, prior_s = figures(proxies[recipe][-1]), figures(outcome), predictions[recipe].step_time_s
+            proxy, real, prior_s = (
+                figures(proxies[recipe][-1]),
+                figures(outcome),
+                predictions[recipe].step_time_s,
+            )
             print(
                 f"{recipe.label:<52} step {real.step_time_s:5.2f} s, projected "
                 f"{proxy.step_time_s / real.step_time_s - 1:+4.0%}, prior {prior_s / real.step_time_s - 1:+4.0%}; "
@@ -108,15 +123,24 @@ def report(proxies: Runs, full: Runs, priors: dict[str, dict[Recipe, float]]) ->
 
     real_s = [step_s(runs) for runs in full.values()]
     error, correlation = against_full([step_s(proxies[recipe]) for recipe in full], real_s)
-    of_priors = {name: against_full([times_s[recipe] for recipe in full], real_s) for name, times_s in priors.items()}
-    memory = max(abs(figures(proxies[each][0]).peak_bytes / figures(full[each][0]).peak_bytes - 1) for each in full)
+    of_priors = {
+        name: against_full([times_s[recipe] for recipe in full], real_s)
+        for name, times_s in priors.items()
+    }
+    memory = max(
+        abs(figures(proxies[each][0]).peak_bytes / figures(full[each][0]).peak_bytes - 1)
+        for each in full
+    )
     cost = device_s(proxies) / device_s(full)
     targets = {
         f"projected step time: median error {error:.1%} (10%)": error <= 0.1,
         f"projected step time: rank correlation {correlation:.3f} (0.9)": correlation >= 0.9,
         f"device-seconds, traces included: {cost:.2f} of the full runs' (0.25)": cost <= 0.25,
         f"peak memory: worst error {memory:.2%} (3%)": memory <= 0.03,
-        f"calibrated prior: median error {of_priors['calibrated'][0]:.1%} (20%)": of_priors["calibrated"][0] <= 0.2,
+        f"calibrated prior: median error {of_priors['calibrated'][0]:.1%} (20%)": of_priors[
+            "calibrated"
+        ][0]
+        <= 0.2,
     }
     for line, is_met in targets.items():
         print(line + ": MISSED" * (not is_met))

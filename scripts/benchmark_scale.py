@@ -16,21 +16,23 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from autotune.api.observer import Observer
-from autotune.api.ranking import rank
-from autotune.api.sweep import sweep
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.planning.ranking import rank
+from autotune.schema.observer import Observer
 from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.units import MIB
-from autotune.search.agenda import Next, next_up
 from autotune.search.alternatives import build_sampler
-from autotune.search.belief import Belief
 from autotune.search.candidates import Candidates
 from autotune.search.prior import Prior
 from autotune.search.study import open_study
+from autotune.search.surrogate import Surrogate
+from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.sweep import sweep
 
 CANDIDATES, FINISHED, TIMED = 100_000, 100, 20
-WIDE_SPACE = "model=llama3-70b cluster=h100 cluster.devices=512 framework=generic memory=all precision=all"
+WIDE_SPACE = (
+    "model=llama3-70b cluster=h100 cluster.devices=512 framework=generic memory=all precision=all"
+)
 ENDLESS = "search.tolerance=0 search.trials={trials}"
 SMALL_TRIALS = (
     "model=tiny cluster=cpu model.layers=1 model.hidden=32 model.heads=4 model.kv_heads=4 model.vocab=300 "
@@ -44,7 +46,7 @@ def time_choices(folder: Path) -> None:
     legal = rank(problem, request.axes, 0.5).recipes
     recipes = legal.take(generator.choice(len(legal), CANDIDATES, replace=False))
     prior = Prior.of(problem, recipes)
-    candidates = Candidates([(problem, recipes)], Belief(prior), None)
+    candidates = Candidates([(problem, recipes)], Surrogate(prior), None)
     sampler, choosing_s, with_storing_s = build_sampler(candidates.belief, request.search), [], []
     with open_study(folder / "study.db", sampler, request) as study:
         while study.trials_left:
@@ -66,7 +68,9 @@ def time_choices(folder: Path) -> None:
                 peak_bytes=round(peak_bytes),
             )
             fits = peak_bytes < problem.cluster.memory_bytes
-            study.tell(number, Outcome(status="ok", figures=figures) if fits else Outcome(status="oom"))
+            study.tell(
+                number, Outcome(status="ok", figures=figures) if fits else Outcome(status="oom")
+            )
     print(
         f"Choosing a trial of {CANDIDATES:,} candidates after {FINISHED} trials: median "
         f"{statistics.median(choosing_s[FINISHED:]):.3f} s, at most {max(choosing_s[FINISHED:]):.3f} s (target: under "
@@ -83,7 +87,9 @@ class MemoryWatch(Observer):
         self._finished += 1
         if self._finished % self._every == 0:
             driver = psutil.Process()
-            ranks = [child for child in driver.children(recursive=True) if "RankActor" in child.name()]
+            ranks = [
+                child for child in driver.children(recursive=True) if "RankActor" in child.name()
+            ]
             print(
                 f"after {self._finished:,} trials and {time.perf_counter() - self._start_s:.0f} s: "
                 f"driver {driver.memory_info().rss / MIB:.0f} MiB, "
@@ -93,7 +99,9 @@ class MemoryWatch(Observer):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("only", nargs="?", choices=["choice", "memory"])
     parser.add_argument("--trials", type=int, default=1000)
     arguments = parser.parse_args()

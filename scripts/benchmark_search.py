@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 from benchmark_accuracy import print_header, print_row
 
-from autotune.api.measurements import observations_of, prior_of
-from autotune.api.replay import Replay, search
-from autotune.inputs.run_table import Row
+from autotune.inputs.tables.run_table import RunRow
+from autotune.planning.measurements import observations_of, prior_of
+from autotune.planning.replay import Replay, search
 from autotune.schema.request import SearchSettings
 from autotune.schema.units import GIB
-from autotune.search.belief import Belief
+from autotune.search.surrogate import Surrogate
 from fitting.generic import GenericFit
 from fitting.overheads import Evidence
 from fitting.runs import Run, read_runs, with_framework
@@ -34,14 +34,14 @@ SEEDS = 5
 CAPS_GIB = (60, 40, 24)
 BIASES = (-0.25, 0, 0.25)
 
-Group = list[Row]
+Group = list[RunRow]
 
 
 def candidates_of(rows: Group) -> Group:
     return [row for row in rows if row.timed or row.status == "oom"]
 
 
-def groups_of(runs: Sequence[Run], row_of: Callable[[Run], Row]) -> list[Group]:
+def groups_of(runs: Sequence[Run], row_of: Callable[[Run], RunRow]) -> list[Group]:
     groups: dict[str, Group] = {}
     for run in runs:
         if run.row:
@@ -50,8 +50,10 @@ def groups_of(runs: Sequence[Run], row_of: Callable[[Run], Row]) -> list[Group]:
 
 
 def capped(rows: Group, cap_gib: float) -> Group:
-    def one(row: Row) -> Row:
-        problem = replace(row.problem, cluster=replace(row.problem.cluster, memory_bytes=round(cap_gib * GIB)))
+    def one(row: RunRow) -> RunRow:
+        problem = replace(
+            row.problem, cluster=replace(row.problem.cluster, memory_bytes=round(cap_gib * GIB))
+        )
         overflows = row.finished and (row.reserved_bytes or 0) > cap_gib * GIB
         return replace(row, problem=problem, status="oom" if overflows else row.status)
 
@@ -69,20 +71,31 @@ class Method:
             rows = candidates_of(group)
             prior = prior_of(rows)
             outcomes = [
-                each if self.sees_peaks else replace(each, peak_bytes=None) for each in observations_of(rows, prior)
+                each if self.sees_peaks else replace(each, peak_bytes=None)
+                for each in observations_of(rows, prior)
             ]
             scale = 1 + self.memory_bias
-            belief = Belief(replace(prior, peak_bytes=scale * prior.peak_bytes, fullness=scale * prior.fullness))
-            start = Replay(group="", candidates=dict(enumerate(rows)), order=[], would_stop_after=None)
+            belief = Surrogate(
+                replace(prior, peak_bytes=scale * prior.peak_bytes, fullness=scale * prior.fullness)
+            )
+            start = Replay(
+                group="", candidates=dict(enumerate(rows)), order=[], would_stop_after=None
+            )
             if self.sampler is None:
-                yield replace(start, order=np.lexsort((-prior.speed, belief.prior.fullness > 1)).tolist())
+                yield replace(
+                    start, order=np.lexsort((-prior.speed, belief.prior.fullness > 1)).tolist()
+                )
                 continue
             for seed in range(1 if self.sampler == "belief" else SEEDS):
                 settings = SearchSettings(sampler=self.sampler, headroom=0, seed=seed)
-                yield _until_all_is_known(start, search(belief, outcomes.__getitem__, settings), settings)
+                yield _until_all_is_known(
+                    start, search(belief, outcomes.__getitem__, settings), settings
+                )
 
 
-def _until_all_is_known(replay: Replay, picks: Iterator[tuple[int, bool]], settings: SearchSettings) -> Replay:
+def _until_all_is_known(
+    replay: Replay, picks: Iterator[tuple[int, bool]], settings: SearchSettings
+) -> Replay:
     for row, converged in picks:
         if converged and replay.would_stop_after is None:
             replay = replace(replay, would_stop_after=len(replay.order))
@@ -104,13 +117,22 @@ def regret_cell(replays: Sequence[Replay]) -> str:
 
 def as_swept(replay: Replay) -> Replay:
     """What a sweep with the default settings would have tried."""
-    return replace(replay, order=replay.order[: min(SWEEP_TRIALS, replay.would_stop_after or SWEEP_TRIALS)])
+    return replace(
+        replay, order=replay.order[: min(SWEEP_TRIALS, replay.would_stop_after or SWEEP_TRIALS)]
+    )
 
 
-METHODS = {"belief": Method("belief"), "prior alone": Method(None), "TPE": Method("tpe"), "random": Method("random")}
+METHODS = {
+    "belief": Method("belief"),
+    "prior alone": Method(None),
+    "TPE": Method("tpe"),
+    "random": Method("random"),
+}
 
 
-def compare(sets: dict[str, list[Group]], methods: dict[str, Method]) -> dict[str, dict[str, list[Replay]]]:
+def compare(
+    sets: dict[str, list[Group]], methods: dict[str, Method]
+) -> dict[str, dict[str, list[Replay]]]:
     print_header("Table (groups)", *methods, "A sweep stops after", "Short of the best then")
     results = {}
     for name, groups in sets.items():
@@ -127,7 +149,11 @@ def compare(sets: dict[str, list[Group]], methods: dict[str, Method]) -> dict[st
 
 def tight_memory(name: str, groups: Sequence[Group]) -> None:
     tight = [capped(rows, cap_gib) for rows in groups for cap_gib in CAPS_GIB]
-    tight = [rows for rows in tight if any(row.timed for row in rows) and any(row.status == "oom" for row in rows)]
+    tight = [
+        rows
+        for rows in tight
+        if any(row.timed for row in rows) and any(row.status == "oom" for row in rows)
+    ]
     print()
     print_header(
         f"{name}, capped ({len(tight)})",
@@ -156,7 +182,10 @@ def tight_memory(name: str, groups: Sequence[Group]) -> None:
                 f"{statistics.mean(replace(each, order=each.order[:SWEEP_TRIALS]).ooms for each in replays):.2f}",
             )
     forced = statistics.mean(
-        sum(row.status == "oom" for row in sorted(rows, key=lambda row: row.status == "oom")[:SWEEP_TRIALS])
+        sum(
+            row.status == "oom"
+            for row in sorted(rows, key=lambda row: row.status == "oom")[:SWEEP_TRIALS]
+        )
         for rows in map(candidates_of, tight)
     )
     print(f"\nFew rows fit, so any order has at least {forced:.2f} OOMs in {SWEEP_TRIALS} trials.")
@@ -171,10 +200,16 @@ def plot(results: dict[str, dict[str, list[Replay]]], path: Path) -> None:
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
         for title, replays in by_method.items():
-            curves = [(regrets := each.regrets()) + regrets[-1:] * PLOTTED_TRIALS for each in replays]
+            curves = [
+                (regrets := each.regrets()) + regrets[-1:] * PLOTTED_TRIALS for each in replays
+            ]
             means = np.mean([curve[:PLOTTED_TRIALS] for curve in curves], axis=0)
             axes.plot(
-                range(1, PLOTTED_TRIALS + 1), means, marker=".", label=title, zorder=3 if title == "belief" else 2
+                range(1, PLOTTED_TRIALS + 1),
+                means,
+                marker=".",
+                label=title,
+                zorder=3 if title == "belief" else 2,
             )
         axes.set_yscale("symlog", linthresh=0.01)
         axes.set(title=name, xlabel="trials", ylabel="short of the best speed, mean", ylim=(0, 1))
@@ -185,7 +220,9 @@ def plot(results: dict[str, dict[str, list[Replay]]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("runs", type=Path)
     parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -193,7 +230,9 @@ def main() -> None:
     generic, shipped, unseen = GenericFit(Evidence(runs, as_generic=True)), {}, {}
     for table in dict.fromkeys(run.table for run in runs):
         its = [run for run in runs if run.table == table]
-        if len(groups := groups_of(its, lambda run: run.row)) >= FEWEST_GROUPS and any(run.is_stated for run in its):
+        if len(groups := groups_of(its, lambda run: run.row)) >= FEWEST_GROUPS and any(
+            run.is_stated for run in its
+        ):
             shipped[table], profile = groups, generic.without(*{run.framework for run in its})
             unseen[f"{table}, unseen"] = groups_of(
                 its, lambda run, profile=profile: with_framework(run.as_generic, profile)

@@ -39,13 +39,17 @@ def seconds(work: Callable[[], object]) -> float:
 def compare_trials(count: int) -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        environment = {key: value for key, value in os.environ.items() if key != "MLFLOW_TRACKING_URI"}
+        environment = {
+            key: value for key, value in os.environ.items() if key != "MLFLOW_TRACKING_URI"
+        }
 
         def python(words: str) -> None:
             command = [sys.executable, "-m", *words.split()]
             subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
 
-        sweep_s = seconds(lambda: python(f"autotune sweep {SMALL_TRIAL} search.trials={count} out=out"))
+        sweep_s = seconds(
+            lambda: python(f"autotune sweep {SMALL_TRIAL} search.trials={count} out=out")
+        )
         trials = json.loads((folder / "out/result.json").read_text())["trials"]
         assert [trial["status"] for trial in trials] == ["ok"] * count
         run, torchrun_s = json.loads((folder / "out/best.json").read_text()), 0.0
@@ -64,7 +68,7 @@ def compare_step(name: str, words: str, pairs: int) -> bool:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from autotune.inputs.request import load_request
+    from autotune.inputs.config.request import load_request
     from autotune.schema.recipe import Recipe
     from autotune.schema.run import FileRendezvous, Rank
     from autotune.trainers.device import claim_device
@@ -104,7 +108,9 @@ def compare_step(name: str, words: str, pairs: int) -> bool:
         batch = training.batch(1)
         steps = {"ours": lambda: training.step(batch), "theirs": lambda: llama_step(batch)}
         ratios = []
-        for pair in range(2 + pairs):  # two of warm-up; the order alternates, so that drift favours neither
+        for pair in range(
+            2 + pairs
+        ):  # two of warm-up; the order alternates, so that drift favours neither
             times_s = {side: seconds(steps[side]) for side in sorted(steps, reverse=pair % 2 == 1)}
             ratios.append(times_s["theirs"] / times_s["ours"])
     lower, median, upper = statistics.quantiles(ratios[2:])
@@ -116,7 +122,9 @@ def compare_step(name: str, words: str, pairs: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("only", nargs="?", choices=["trials", "step"])
     parser.add_argument("--trials", type=int, default=40)
     parser.add_argument("--pairs", type=int, default=30)

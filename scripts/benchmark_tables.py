@@ -32,15 +32,21 @@ def cost(rows: int) -> tuple[float, float]:
         with (path := Path(folder, "runs.csv")).open("w", newline="") as file:
             writer = csv.writer(file)
             writer.writerow([*SHAPE, *CHOICES])
-            writer.writerows([*SHAPE.values(), *map(chance.choice, CHOICES.values())] for _ in range(rows))
-        process = subprocess.Popen([sys.executable, "-m", "autotune", "predict", path], stdout=subprocess.DEVNULL)
+            writer.writerows(
+                [*SHAPE.values(), *map(chance.choice, CHOICES.values())] for _ in range(rows)
+            )
+        process = subprocess.Popen(
+            [sys.executable, "-m", "autotune", "predict", path], stdout=subprocess.DEVNULL
+        )
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, status
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rows", type=int, default=100_000)
     rows = parser.parse_args().rows
     (few_s, few_kib), (many_s, many_kib) = cost(rows // 10), cost(rows)

@@ -31,13 +31,15 @@ def sleeps(run: Run, rank: Rank) -> Iterator[Event]:
         time.sleep(time_s)
         if number == run.steps:
             Path(os.environ["SPANS"], uuid.uuid4().hex).write_text(f"{start_s} {time.time()}")
-        yield Step(number=number, loss=1, grad_norm=1, time_s=time_s, warmup=number == 1, peak_bytes=2**20)
+        yield Step(
+            number=number, loss=1, grad_norm=1, time_s=time_s, warmup=number == 1, peak_bytes=2**20
+        )
 
 
 @contextlib.contextmanager
 def ray_cluster(cpus: int) -> Iterator[str]:
     """Its address. A sweep's own instance has only as many workers as the machine has cores."""
-    from autotune.workers.connection import prepare_environment
+    from autotune.tuning.runners.ray.connection import prepare_environment
 
     prepare_environment(None)
     from ray._private.node import Node
@@ -46,7 +48,11 @@ def ray_cluster(cpus: int) -> Iterator[str]:
     with mock.patch.object(Node, "start_api_server"):
         cluster = Cluster()
         cluster.add_node(
-            num_cpus=cpus, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, object_store_memory=2**28
+            num_cpus=cpus,
+            num_gpus=0,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            object_store_memory=2**28,
         )
     try:
         yield cluster.address
@@ -57,7 +63,9 @@ def ray_cluster(cpus: int) -> Iterator[str]:
 def main() -> None:
     import autotune  # the workers import this file too, and need none of the driver
 
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--workers", type=int, default=64)
     parser.add_argument("--trial-s", type=float, default=60)
     parser.add_argument("--waves", type=int, default=3)
@@ -65,7 +73,9 @@ def main() -> None:
     workers, trials = arguments.workers, arguments.workers * arguments.waves
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         (spans := Path(folder, "spans")).mkdir()
-        os.environ.update(TRIAL_S=str(arguments.trial_s), SPANS=str(spans), PYTHONPATH=str(Path(__file__).parent))
+        os.environ.update(
+            TRIAL_S=str(arguments.trial_s), SPANS=str(spans), PYTHONPATH=str(Path(__file__).parent)
+        )
         with ray_cluster(workers) as address:
             size = [f"search.concurrency={workers}", f"search.trials={trials}"]
             autotune.sweep(*SWEEP.split(), *size, f"ray.address={address}")

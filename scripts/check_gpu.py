@@ -16,17 +16,37 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-REQUIRED_PACKAGES = {"torch": "torch", "numpy": "numpy", "scipy": "scipy", "psutil": "psutil", "yaml": "PyYAML"}
+REQUIRED_PACKAGES = {
+    "torch": "torch",
+    "numpy": "numpy",
+    "scipy": "scipy",
+    "psutil": "psutil",
+    "yaml": "PyYAML",
+}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     default_out = Path(time.strftime("sweeps/gpu-check-%Y%m%d-%H%M%S"))
-    parser.add_argument("--out", type=Path, default=default_out, help="the folder for the run table and the log")
-    parser.add_argument("--only", type=lambda text: text.split(","), metavar="CASE,CASE", help="run only these")
-    parser.add_argument("--minutes", type=float, default=10, help="for all cases together (default: 10)")
-    parser.add_argument("--timeout-s", type=float, default=120, help="for one case; twice that if it compiles")
-    parser.add_argument("--memory-gib", type=float, help="use only so much of a GPU that is shared or drives a display")
+    parser.add_argument(
+        "--out", type=Path, default=default_out, help="the folder for the run table and the log"
+    )
+    parser.add_argument(
+        "--only", type=lambda text: text.split(","), metavar="CASE,CASE", help="run only these"
+    )
+    parser.add_argument(
+        "--minutes", type=float, default=10, help="for all cases together (default: 10)"
+    )
+    parser.add_argument(
+        "--timeout-s", type=float, default=120, help="for one case; twice that if it compiles"
+    )
+    parser.add_argument(
+        "--memory-gib",
+        type=float,
+        help="use only so much of a GPU that is shared or drives a display",
+    )
     rehearsal = parser.add_argument_group("rehearsal")
     rehearsal.add_argument("--cpu", action="store_true", help="use the CPU and a tiny model")
     rehearsal.add_argument("--hang", metavar="CASE", help="make this case hang")
@@ -38,16 +58,25 @@ def parse_arguments() -> argparse.Namespace:
 def use_this_checkout() -> None:
     """Make the checkout importable as an install would, with trainers/ as autotune.trainers."""
     sys.path.insert(0, str(ROOT))
-    spec = importlib.util.spec_from_file_location("autotune.trainers", ROOT / "trainers" / "__init__.py")
+    spec = importlib.util.spec_from_file_location(
+        "autotune.trainers", ROOT / "trainers" / "__init__.py"
+    )
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
 def main() -> int:
     arguments = parse_arguments()
-    missing = [package for module, package in REQUIRED_PACKAGES.items() if not importlib.util.find_spec(module)]
+    missing = [
+        package
+        for module, package in REQUIRED_PACKAGES.items()
+        if not importlib.util.find_spec(module)
+    ]
     if missing:
-        print(f"error: {sys.executable} lacks packages. Run: pip install {' '.join(missing)}", file=sys.stderr)
+        print(
+            f"error: {sys.executable} lacks packages. Run: pip install {' '.join(missing)}",
+            file=sys.stderr,
+        )
         return 2
     use_this_checkout()
     if arguments.worker_fd is not None:

@@ -48,7 +48,9 @@ def packed(grid: Grid, case: Case, kept: Pair, missing: set[Pair], chance: rando
 
     def merit(candidate: Case) -> tuple[int, float, int]:
         gained = grid.pairs_of(candidate) & missing
-        if "compile" in candidate.settings:  # each further setting means more kernels, so it gets only what it needs
+        if (
+            "compile" in candidate.settings
+        ):  # each further setting means more kernels, so it gets only what it needs
             gained = {pair for pair in gained if "compile=True" in pair}
         return len(gained), -cost_s(grid, candidate), -len(candidate.settings)
 
@@ -61,15 +63,28 @@ def packed(grid: Grid, case: Case, kept: Pair, missing: set[Pair], chance: rando
         case = best
 
 
-def filled(grid: Grid, cover: list[Case], cheapest_case: dict[Pair, Case], chance: random.Random) -> list[Case]:
+def filled(
+    grid: Grid, cover: list[Case], cheapest_case: dict[Pair, Case], chance: random.Random
+) -> list[Case]:
     """Add cases until no pair is missing. Dear pairs tend to come first, since their cases have room for others."""
     missing = cheapest_case.keys() - grid.pairs_in(cover)
     added = []
-    for pair in sorted(sorted(missing), key=lambda pair: -cost_s(grid, cheapest_case[pair]) * chance.uniform(1, 3)):
+    for pair in sorted(
+        sorted(missing), key=lambda pair: -cost_s(grid, cheapest_case[pair]) * chance.uniform(1, 3)
+    ):
         if pair in missing:
             starts = [cheapest_case[pair]._replace(ranks=ranks) for ranks in RANKS]
-            options = [packed(grid, start, pair, missing, chance) for start in starts if pair in grid.pairs_of(start)]
-            added.append(max(options, key=lambda case: len(grid.pairs_of(case) & missing) / cost_s(grid, case)))
+            options = [
+                packed(grid, start, pair, missing, chance)
+                for start in starts
+                if pair in grid.pairs_of(start)
+            ]
+            added.append(
+                max(
+                    options,
+                    key=lambda case: len(grid.pairs_of(case) & missing) / cost_s(grid, case),
+                )
+            )
             missing -= grid.pairs_of(added[-1])
     return cover + added
 
@@ -85,24 +100,36 @@ def covering_set(grid: Grid, rounds: int) -> list[Case]:
     for _ in range(rounds):
         name = chance.choice(list(grid.settings))
         alike = [case for case in cover if name in case.settings]
-        dropped = [*chance.sample(alike, min(len(alike), chance.randint(1, 4))), chance.choice(cover)]
+        dropped = [
+            *chance.sample(alike, min(len(alike), chance.randint(1, 4))),
+            chance.choice(cover),
+        ]
         other = filled(grid, [case for case in cover if case not in dropped], cheapest_case, chance)
         cover = min(other, cover, key=lambda cases: sum(cost_s(grid, case) for case in cases))
     return sorted(cover, key=lambda case: cost_s(grid, case))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("grids", nargs="*", help="their names; all of them by default")
     parser.add_argument("--rounds", type=int, default=600, help="more find a cheaper cover")
     arguments = parser.parse_args()
     for grid in GRIDS:
         if not arguments.grids or grid.name in arguments.grids:
             cover = covering_set(grid, arguments.rounds)
-            lines = [" ".join([case.model, str(case.ranks), *case.settings]) + "\n" for case in cover]
+            lines = [
+                " ".join([case.model, str(case.ranks), *case.settings]) + "\n" for case in cover
+            ]
             grid.path.write_text(HEADER + "".join(lines))
-            pairs, total_s = len(grid.pairs_in(grid.full)), sum(cost_s(grid, case) for case in cover)
-            print(f"{grid.name}: {pairs} pairs of {len(grid.full)} cases in {len(cover)}, about {total_s:.0f} CPU s.")
+            pairs, total_s = (
+                len(grid.pairs_in(grid.full)),
+                sum(cost_s(grid, case) for case in cover),
+            )
+            print(
+                f"{grid.name}: {pairs} pairs of {len(grid.full)} cases in {len(cover)}, about {total_s:.0f} CPU s."
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.inputs.presets import find_presets
+from autotune.inputs.config.presets import find_presets
 from autotune.schema.framework import OVERHEADS, Framework
 from fitting.generic import GenericFit
 from fitting.hardware import fit_devices
@@ -33,7 +33,11 @@ def write(group: str, name: str, values: dict[str, float]) -> None:
 
 
 def fit_profile(name: str, evidence: Evidence, generic: Framework) -> Framework:
-    start = replace(profile(name), activation_factor=1.0, **{key: getattr(generic, key) for key in TIME_OVERHEADS})
+    start = replace(
+        profile(name),
+        activation_factor=1.0,
+        **{key: getattr(generic, key) for key in TIME_OVERHEADS},
+    )
     fitted = evidence.fit(start, lambda run: run.framework == name)
     errors = {}
     for key, runs, errors_of in (
@@ -42,12 +46,18 @@ def fit_profile(name: str, evidence: Evidence, generic: Framework) -> Framework:
     ):
         weight, unseen = weights(runs, lambda run: run.framework == name), getattr(generic, key)
         # The user's cluster and release are not those of the fit, so half the variance is that of an unseen framework.
-        errors[key] = math.hypot(spread(errors_of(fitted), weight), unseen) / math.sqrt(2) if weight.any() else unseen
+        errors[key] = (
+            math.hypot(spread(errors_of(fitted), weight), unseen) / math.sqrt(2)
+            if weight.any()
+            else unseen
+        )
     return replace(fitted, **errors)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("runs", type=Path)
     parser.add_argument("--kernels", type=Path)
     arguments = parser.parse_args()
@@ -59,9 +69,14 @@ def main() -> None:
             write("cluster", device, values)
 
     runs = read_runs(arguments.runs)
-    generic, evidence = GenericFit(Evidence(runs, as_generic=True)).without(), Evidence(runs, as_generic=False)
+    generic, evidence = (
+        GenericFit(Evidence(runs, as_generic=True)).without(),
+        Evidence(runs, as_generic=False),
+    )
     names = set(find_presets()["framework"]) - {"generic", "native"}
-    fits = {"generic": generic} | {name: fit_profile(name, evidence, generic) for name in sorted(names)}
+    fits = {"generic": generic} | {
+        name: fit_profile(name, evidence, generic) for name in sorted(names)
+    }
     # The native trainer has no GPU runs. Its memory is modelled on its own tensors, and needs no factor.
     fits["native"] = replace(
         profile("native"), **{key: getattr(generic, key) for key in (*TIME_OVERHEADS, "time_error")}

@@ -50,7 +50,9 @@ def differences(before: Any, after: Any, place: str) -> Iterator[Difference]:
         return
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
-            yield from differences(before.get(key, "(absent)"), after.get(key, "(absent)"), f"{place}/{key}")
+            yield from differences(
+                before.get(key, "(absent)"), after.get(key, "(absent)"), f"{place}/{key}"
+            )
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         for index, pair in enumerate(zip(before, after, strict=True)):
             yield from differences(*pair, f"{place}/{index}")
@@ -70,19 +72,29 @@ def check(section: str, before: Any, after: Any, arguments: argparse.Namespace) 
     """Print how a section differs from its record, and return whether only wording does."""
     found = list(differences(before, after, section))
     changed = [difference for difference in found if not difference.is_wording]
-    print(f"{section}: {len(after):,} cases, {len(changed):,} changed, {len(found) - len(changed):,} reworded")
+    print(
+        f"{section}: {len(after):,} cases, {len(changed):,} changed, {len(found) - len(changed):,} reworded"
+    )
     for difference in (found if arguments.wording else changed)[: arguments.show]:
-        print(f"  {difference.place}\n    - {difference.before!s:.400}\n    + {difference.after!s:.400}")
+        print(
+            f"  {difference.place}\n    - {difference.before!s:.400}\n    + {difference.after!s:.400}"
+        )
     return not changed
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("action", choices=["write", "check"])
     parser.add_argument("folder", type=Path, help="where the records are kept")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--tables", nargs="+", type=Path, default=[], help="run tables to predict and replay")
-    parser.add_argument("--wording", action="store_true", help="also list the prose that has changed")
+    parser.add_argument(
+        "--tables", nargs="+", type=Path, default=[], help="run tables to predict and replay"
+    )
+    parser.add_argument(
+        "--wording", action="store_true", help="also list the prose that has changed"
+    )
     parser.add_argument("--show", type=int, default=10, help="differences to list for each section")
     arguments = parser.parse_args()
     os.environ.update(AUTOTUNE_CACHE_DIR="", COLUMNS="400")  # no cached rates, and no wrapped lines

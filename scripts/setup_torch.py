@@ -21,13 +21,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from autotune.inputs import drivers  # noqa: E402
-from autotune.inputs.drivers import DriverGpu, TorchReport  # noqa: E402
+from autotune.inputs.machine import drivers  # noqa: E402
+from autotune.inputs.machine.drivers import DriverGpu, TorchReport  # noqa: E402
 
 BACKEND_VARIABLE = "AUTOTUNE_TORCH_BACKEND"
 SITE_PACKAGES = Path(sysconfig.get_path("purelib"))
 BORROWED = SITE_PACKAGES / "borrowed-torch.pth"
-RECORD = Path(sys.prefix) / ".torch.json"  # while it exists, scripts/setup leaves the release of torch alone
+RECORD = (
+    Path(sys.prefix) / ".torch.json"
+)  # while it exists, scripts/setup leaves the release of torch alone
 PIP = (sys.executable, "-m", "pip", "--quiet")
 PINNED_TORCH = ("--constraint", "constraints.txt", "torch")
 PARTS_OF_A_BUILD = re.compile(r"torch|(pytorch-)?triton(-.+)?|nvidia-.+-cu\d+")
@@ -67,7 +69,11 @@ def reuse(chosen_python: str) -> bool:
     remove_torch()
     # Unlike a venv's --system-site-packages, this also works when the chosen Python is in a venv itself.
     folders = output_of(chosen_python, "import sys; print(*sys.path, sep='\\n')").splitlines()
-    lines = [f"import site; site.addsitedir({folder!a})\n" for folder in folders if folder.endswith("-packages")]
+    lines = [
+        f"import site; site.addsitedir({folder!a})\n"
+        for folder in folders
+        if folder.endswith("-packages")
+    ]
     BORROWED.write_text("".join(lines))
     say(f"Reusing {torch.label} from {chosen_python}. It sees {names_of(torch)}.")
     return True
@@ -83,7 +89,9 @@ def install(backend: str | None, gpus: Sequence[DriverGpu]) -> None:
         run(*PIP, "install", *PINNED_TORCH)
     else:
         is_rocm = backend == "auto" and bool(gpus) and gpus[0].platform == "rocm"
-        say(f"Installing the {'ROCm' if is_rocm else backend} build of torch{purpose}. It takes a few minutes.")
+        say(
+            f"Installing the {'ROCm' if is_rocm else backend} build of torch{purpose}. It takes a few minutes."
+        )
         if is_rocm:  # uv would look for a tool of ROCm's, and without it take the CPU's build
             os.environ.setdefault("UV_AMD_GPU_ARCHITECTURE", gpus[0].name)
         run(*PIP, "install", "--upgrade", "uv")
@@ -97,16 +105,22 @@ def report_installed(gpus: Sequence[DriverGpu]) -> None:
     try:
         torch = probe(sys.executable)
     except drivers.UnusableGpu as error:
-        sys.exit(f"error: {str(error).splitlines()[0]}\nSet {BACKEND_VARIABLE} to install another build.")
+        sys.exit(
+            f"error: {str(error).splitlines()[0]}\nSet {BACKEND_VARIABLE} to install another build."
+        )
     say(f"Installed {torch.label}. It sees {names_of(torch)}.")
     if gpus and not torch.uses_gpus:
-        say(f"warning: {drivers.why_unusable(gpus, torch)}\nTo choose a build yourself, set {BACKEND_VARIABLE}.")
+        say(
+            f"warning: {drivers.why_unusable(gpus, torch)}\nTo choose a build yourself, set {BACKEND_VARIABLE}."
+        )
 
 
 def remove_torch() -> None:
     """Take out the build that is there. Pip takes any build of a release for the same, and their libraries clash."""
     BORROWED.unlink(missing_ok=True)
-    installed = [package.name for package in importlib.metadata.distributions(path=[str(SITE_PACKAGES)])]
+    installed = [
+        package.name for package in importlib.metadata.distributions(path=[str(SITE_PACKAGES)])
+    ]
     if parts := [name for name in installed if PARTS_OF_A_BUILD.fullmatch(name)]:
         run(*PIP, "uninstall", "--yes", *parts)
 

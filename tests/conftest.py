@@ -32,12 +32,18 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)
 
 def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run the tests marked heavy")
-    parser.addoption("--exhaustive", action="store_true", help="with --heavy, every case of the trainer's large grids")
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="with --heavy, every case of the trainer's large grids",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        config.hook.pytest_deselected(
+            items=[item for item in items if item.get_closest_marker("exhaustive")]
+        )
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     # Each of xdist's workers takes a whole file at a time. With the trainer's slow files before its quick
     # ones, both end at about the same time.
@@ -75,7 +81,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def empty_mlflow_store(tmp_path_factory):
-    from autotune.results.tracking import EMBEDDED_STORE, Tracking
+    from autotune.storage.mlflow.tracking import EMBEDDED_STORE, Tracking
 
     with chdir(tmp_path_factory.mktemp("mlflow")):
         Tracking.from_environment().client()
@@ -85,7 +91,7 @@ def empty_mlflow_store(tmp_path_factory):
 @pytest.fixture
 def quick_mlflow(empty_mlflow_store, monkeypatch):
     """MLflow is real, but a new embedded store is a copy of an empty one, which saves seconds of migrations."""
-    from autotune.results.tracking import EMBEDDED_STORE, Tracking
+    from autotune.storage.mlflow.tracking import EMBEDDED_STORE, Tracking
 
     real_client = Tracking.client
 

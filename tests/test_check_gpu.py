@@ -12,24 +12,37 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from autotune.api.history import read_past
-from autotune.api.predict import predict_table
-from autotune.inputs.gpus import Gpu
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.inputs.machine.gpus import Gpu
+from autotune.planning.history import read_past
+from autotune.planning.predict import predict_table
 from autotune.schema.units import GIB
 from gpu_check import cases, hardware, output, sizing
 from gpu_check.check import what_is_unexpected
 from gpu_check.records import Result
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "check_gpu.py"
-ABSENT = ("autotune", "ray", "hydra", "omegaconf", "pydantic", "optuna", "mlflow", "rich", "torchao", "transformers")
+ABSENT = (
+    "autotune",
+    "ray",
+    "hydra",
+    "omegaconf",
+    "pydantic",
+    "optuna",
+    "mlflow",
+    "rich",
+    "torchao",
+    "transformers",
+)
 GPUS = {
     "h100": Gpu("NVIDIA H100 80GB HBM3", "cuda", 79 * GIB, True, (9, 0)),
     "b200": Gpu("NVIDIA B200", "cuda", 178 * GIB, True, (10, 0)),
     "mi300x": Gpu("AMD Radeon Graphics", "rocm", 192 * GIB, True, architecture="gfx942"),
     "rtx4060": Gpu("NVIDIA GeForce RTX 4060", "cuda", 8 * GIB, True, (8, 9)),
     "nvidia-t1000": Gpu("NVIDIA T1000", "cuda", 4 * GIB, False, (7, 5)),
-    "amd-radeon-rx-7900-xtx": Gpu("AMD Radeon RX 7900 XTX", "rocm", 24 * GIB, True, architecture="gfx1100"),
+    "amd-radeon-rx-7900-xtx": Gpu(
+        "AMD Radeon RX 7900 XTX", "rocm", 24 * GIB, True, architecture="gfx1100"
+    ),
 }
 
 
@@ -38,7 +51,9 @@ def cases_of(monkeypatch):
     """The cases for a GPU, on a host with 32 GiB and every optional package."""
     monkeypatch.setattr(hardware, "host_memory_bytes", lambda: 32 * GIB)
     monkeypatch.setattr(cases, "find_spec", lambda package: package)
-    return lambda device: {case.name: case for case in cases.all_cases(hardware.gpu_cluster(GPUS[device]))}
+    return lambda device: {
+        case.name: case for case in cases.all_cases(hardware.gpu_cluster(GPUS[device]))
+    }
 
 
 def bare_python(folder, packages):
@@ -52,7 +67,9 @@ def bare_python(folder, packages):
             if not (site_packages / top).exists():
                 (site_packages / top).symlink_to(package.locate_file(top))
         for required in map(Requirement, package.requires or ()):
-            if required.name not in wanted and (not required.marker or required.marker.evaluate({"extra": ""})):
+            if required.name not in wanted and (
+                not required.marker or required.marker.evaluate({"extra": ""})
+            ):
                 wanted.append(required.name)
     return folder / "bin" / "python"
 
@@ -63,7 +80,9 @@ def assert_read_with_the_same_predictions(table, config_dir=None):
     read, priced = predict_table(table, config_dir)
     assert read.notes == ()
     for row, its_price in zip(rows, priced, strict=True):
-        assert float(row["predicted_tokens_per_s_per_device"]) == pytest.approx(its_price.tokens_per_s_per_device)
+        assert float(row["predicted_tokens_per_s_per_device"]) == pytest.approx(
+            its_price.tokens_per_s_per_device
+        )
         assert float(row["predicted_reserved_gib"]) * GIB == pytest.approx(its_price.reserved_bytes)
     return {row["notes"]: its_price.row for row, its_price in zip(rows, priced, strict=True)}
 
@@ -85,7 +104,9 @@ def test_a_rehearsal_from_a_bare_checkout_outlives_a_hang_and_a_death(here, tmp_
     assert done.returncode == 1, done.stderr
     assert "Unexpected: low-memory, offload-optimizer." in done.stdout, log
     assert re.search(r"^calibration +ok", done.stdout, re.MULTILINE)
-    assert re.search(r"^transformers +skipped +transformers is not installed", done.stdout, re.MULTILINE)
+    assert re.search(
+        r"^transformers +skipped +transformers is not installed", done.stdout, re.MULTILINE
+    )
     assert "Not reached" not in done.stdout
     assert "in run_case" in log  # the stack of the one that hung
     process_of = dict(re.findall(r"^== (\S+):.* in process (\d+)$", log, re.MULTILINE))
@@ -98,17 +119,27 @@ def test_a_rehearsal_from_a_bare_checkout_outlives_a_hang_and_a_death(here, tmp_
     assert statuses == {"oom": "oom", "low-memory": "timeout", "offload-optimizer": "failed"}
     timed = {name for name, row in rows.items() if row.timed and row.reserved_bytes}
     assert timed == {"plain", "after-oom", "offload-all", "experts", "windows", "qlora"}
-    assert rows["slice"].fitted is rows["trace"].fitted is None  # neither is taken for a measurement
+    assert (
+        rows["slice"].fitted is rows["trace"].fitted is None
+    )  # neither is taken for a measurement
     past = read_past(rows["plain"].problem, ["all"], print)
     assert sum(len(runs.observations) for runs in past) == len(timed) + 1  # and the OOM
 
-    assert subprocess.run([*command, "--out", "one", "--only", "plain"], capture_output=True).returncode == 0
+    assert (
+        subprocess.run(
+            [*command, "--out", "one", "--only", "plain"], capture_output=True
+        ).returncode
+        == 0
+    )
 
 
 def test_a_missing_package_is_named(tmp_path):
     python = bare_python(tmp_path / "bare", ["psutil"])
     done = subprocess.run([python, SCRIPT], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.partition("Run: ")[2]) == (2, "pip install torch numpy scipy PyYAML\n")
+    assert (done.returncode, done.stderr.partition("Run: ")[2]) == (
+        2,
+        "pip install torch numpy scipy PyYAML\n",
+    )
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -117,21 +148,35 @@ def test_the_cases_suit_the_gpu_and_their_table_is_read(cases_of, here, device):
     plain, cluster = by_name["plain"].run, by_name["plain"].run.problem.cluster
     assert cluster.device == device
     assert plain.problem.model.layers >= 10
-    assert 0.2 < sizing.prediction_of(plain).peak_bytes / cluster.memory_bytes <= sizing.MOST_MEMORY_SHARE
+    assert (
+        0.2
+        < sizing.prediction_of(plain).peak_bytes / cluster.memory_bytes
+        <= sizing.MOST_MEMORY_SHARE
+    )
     assert sizing.prediction_of(by_name["oom"].run).fit_probability < 0.01
-    assert all("kernels" in case.skipped_because for case in by_name.values() if case.skipped_because)
+    assert all(
+        "kernels" in case.skipped_because for case in by_name.values() if case.skipped_because
+    )
     assert bool(by_name["fp8-compile"].skipped_because) == ("fp8" not in GPUS[device].formats)
 
     result = Result(status="ok", step_time_s=1.0, peak_bytes=GIB)
-    output.write_run_table(here, [(case, result) for case in by_name.values() if not case.skipped_because])
+    output.write_run_table(
+        here, [(case, result) for case in by_name.values() if not case.skipped_because]
+    )
     if hardware.is_in_catalogue(device):
         assert_read_with_the_same_predictions(here / output.RUN_TABLE)
         return
     output.write_cluster_file(here, cluster, {})
     assert_read_with_the_same_predictions(here / output.RUN_TABLE, here / output.CONFIG_DIR)
     output.write_cluster_file(here, cluster, {"bf16_tflops": 40.0, "memory_gb_per_s": 300.0})
-    read = load_request([f"cluster={device}", "model=tiny"], config_dir=here / output.CONFIG_DIR).problem.cluster
-    assert (read.memory_bytes, read.formats, read.bf16_tflops) == (cluster.memory_bytes, cluster.formats, 40)
+    read = load_request(
+        [f"cluster={device}", "model=tiny"], config_dir=here / output.CONFIG_DIR
+    ).problem.cluster
+    assert (read.memory_bytes, read.formats, read.bf16_tflops) == (
+        cluster.memory_bytes,
+        cluster.formats,
+        40,
+    )
 
 
 def test_a_repeat_must_match_and_an_oom_must_happen(cases_of):

@@ -19,9 +19,16 @@ PLANTED = {"kernel_factor": 1.25, "network_factor": 1.6, "activation_factor": 1.
 
 
 def write_table(path, framework, **overheads):
-    request = request_of("model=llama3-8b cluster=h100 cluster.devices=32 cluster.memory=1TiB framework=generic")
-    neutral = {key: getattr(Framework, key) for key in ("traffic_factor", "launch_us", "exposed_share", *PLANTED)}
-    problem = replace(request.problem, framework=replace(request.problem.framework, **neutral | overheads))
+    request = request_of(
+        "model=llama3-8b cluster=h100 cluster.devices=32 cluster.memory=1TiB framework=generic"
+    )
+    neutral = {
+        key: getattr(Framework, key)
+        for key in ("traffic_factor", "launch_us", "exposed_share", *PLANTED)
+    }
+    problem = replace(
+        request.problem, framework=replace(request.problem.framework, **neutral | overheads)
+    )
     legal = legal_space(problem, request.axes | {"offload": ()}).recipes
     recipes = [legal[row] for row in np.random.default_rng(0).integers(len(legal), size=40)]
     rows = [

@@ -9,12 +9,26 @@ from pathlib import Path
 
 import pytest
 
-from support.machines import H100, MI300X, V100, write_nvidia_smi, write_rocminfo, write_tool, write_torch
+from support.machines import (
+    H100,
+    MI300X,
+    V100,
+    write_nvidia_smi,
+    write_rocminfo,
+    write_tool,
+    write_torch,
+)
 
 ROOT = Path(__file__).parent.parent
 NEEDED = [
-    *("scripts/setup", "scripts/setup_torch.py", "trainers/probe.py", "pyproject.toml", "constraints.txt"),
-    *("autotune/__init__.py", "autotune/inputs/drivers.py", "autotune/schema/errors.py"),
+    *(
+        "scripts/setup",
+        "scripts/setup_torch.py",
+        "trainers/probe.py",
+        "pyproject.toml",
+        "constraints.txt",
+    ),
+    *("autotune/__init__.py", "autotune/inputs/machine/drivers.py", "autotune/schema/errors.py"),
 ]
 # Asked for torch, it installs the one that the test has laid out in `offered`, and fails if there is none.
 INSTALLER = """
@@ -55,9 +69,14 @@ class Machine:
     def setup(self, *extras, status=0, **variables):
         """Returns what it said, and keeps the installers' calls."""
         (self.home / "calls").write_text("")
-        environment = {"PATH": f"{self.tools}:{os.defpath}", "PYTHON": str(self.home / "chosen/bin/python")}
+        environment = {
+            "PATH": f"{self.tools}:{os.defpath}",
+            "PYTHON": str(self.home / "chosen/bin/python"),
+        }
         command = [self.home / "clone/scripts/setup", *extras]
-        done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            command, env=environment | variables, capture_output=True, text=True, timeout=120
+        )
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
         self.calls = [line.strip() for line in (self.home / "calls").read_text().splitlines()]
         return done.stderr
@@ -68,7 +87,12 @@ class Machine:
 
     @property
     def torch_in_use(self):
-        command = [self.home / "clone/.venv/bin/python", "-P", "-c", "import torch; print(torch.__version__)"]
+        command = [
+            self.home / "clone/.venv/bin/python",
+            "-P",
+            "-c",
+            "import torch; print(torch.__version__)",
+        ]
         return subprocess.run(command, env={}, capture_output=True, text=True).stdout.strip()
 
 
@@ -99,7 +123,9 @@ def test_the_chosen_pythons_torch_is_reused_and_never_replaced(h100):
     write_torch(h100.chosen, "2.12.1+cu126", cuda="12.6", gpus=[H100, H100])
     write_torch(h100.own, "2.13.0+cpu")
     said = h100.setup()
-    assert "Reusing torch 2.12.1+cu126 (a build for CUDA 12.6)" in said and "2 x NVIDIA H100" in said
+    assert (
+        "Reusing torch 2.12.1+cu126 (a build for CUDA 12.6)" in said and "2 x NVIDIA H100" in said
+    )
     assert (h100.torch_in_use, h100.torch_installs) == ("2.12.1+cu126", [])
     assert (h100.setup(), h100.calls) == ("", [])
     h100.setup("test", CUDA_VISIBLE_DEVICES="")
@@ -117,7 +143,9 @@ def test_a_torch_that_is_too_old_is_not_reused(h100):
     write_torch(h100.offered, "2.13.0+cu126", cuda="12.6", gpus=[H100])
     said = h100.setup()
     assert "older than autotune needs" in said and "Installed torch 2.13.0+cu126" in said
-    assert h100.torch_installs[0].endswith("--torch-backend=cu126 --constraint constraints.txt torch")
+    assert h100.torch_installs[0].endswith(
+        "--torch-backend=cu126 --constraint constraints.txt torch"
+    )
 
 
 def test_a_build_without_kernels_for_the_gpu_is_replaced(machine):
@@ -125,13 +153,18 @@ def test_a_build_without_kernels_for_the_gpu_is_replaced(machine):
     write_torch(machine.own, "2.13.0", cuda="13.0", gpus=[V100])
     write_torch(machine.offered, "2.13.0+cu126", cuda="12.6", gpus=[V100])
     assert "warning" not in machine.setup()
-    assert "--torch-backend=cu126" in machine.torch_installs[0] and machine.torch_in_use == "2.13.0+cu126"
+    assert (
+        "--torch-backend=cu126" in machine.torch_installs[0]
+        and machine.torch_in_use == "2.13.0+cu126"
+    )
 
 
 def test_a_new_driver_needs_only_pip(machine):
     write_nvidia_smi(machine.tools, H100["name"], "580.65.06", "9.0")
     write_torch(machine.offered, "2.13.0", cuda="13.0", gpus=[H100])
-    assert "Installed torch 2.13.0 (a build for CUDA 13.0). It sees 1 x NVIDIA H100" in machine.setup()
+    assert (
+        "Installed torch 2.13.0 (a build for CUDA 13.0). It sees 1 x NVIDIA H100" in machine.setup()
+    )
     assert machine.torch_installs == ["pip --quiet install --constraint constraints.txt torch"]
 
 
@@ -153,7 +186,9 @@ def test_the_users_choice_of_build_holds_in_later_runs(h100):
 
 
 def test_a_driver_that_is_too_old_is_named_and_its_update_is_noticed(machine):
-    write_nvidia_smi(machine.tools, V100["name"], "470.82.01", 'Field \\"compute_cap\\" is not a valid field')
+    write_nvidia_smi(
+        machine.tools, V100["name"], "470.82.01", 'Field \\"compute_cap\\" is not a valid field'
+    )
     write_torch(machine.offered, "2.13.0", cuda="13.0")
     assert "Update NVIDIA's driver to 525 or later" in machine.setup()
     write_nvidia_smi(machine.tools, V100["name"], "550.90.07", "7.0")

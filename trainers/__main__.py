@@ -49,7 +49,10 @@ def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
         if isinstance(event, Step) and rank.index == 0:
             print(event, file=sys.stderr)
         if isinstance(event, Failure):
-            print(f"{event.traceback}rank {rank.index}: {event.status}: {event.message}", file=sys.stderr)
+            print(
+                f"{event.traceback}rank {rank.index}: {event.status}: {event.message}",
+                file=sys.stderr,
+            )
     outcome = Outcome.from_events(run, events)
     if rank.index == 0 and as_json:
         print(json.dumps(run_json(run, outcome), indent=2))
@@ -59,8 +62,12 @@ def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="torchrun --nproc-per-node N -m autotune.trainers", description=__doc__)
-    parser.add_argument("run_file", type=Path, help="a sweep's best.json, or what `autotune train --write` wrote")
+    parser = argparse.ArgumentParser(
+        prog="torchrun --nproc-per-node N -m autotune.trainers", description=__doc__
+    )
+    parser.add_argument(
+        "run_file", type=Path, help="a sweep's best.json, or what `autotune train --write` wrote"
+    )
     parser.add_argument("--steps", type=int, help="optimizer steps, warm-up included")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
     arguments = parser.parse_args()

@@ -19,7 +19,11 @@ def apply_compile(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) 
 
     def compile_method(module: Any, name: str = "forward", *, dynamic: bool = False) -> None:
         """A method and not the module, so that FSDP's hooks stay outside. A graph break is an error, not a slow run."""
-        setattr(module, name, torch.compile(getattr(module, name), fullgraph=True, dynamic=dynamic, options=options))
+        setattr(
+            module,
+            name,
+            torch.compile(getattr(module, name), fullgraph=True, dynamic=dynamic, options=options),
+        )
 
     if recipe.tp > 1 and decoder.embedding is not None:
         # Its output is a collective in flight. Compiled code would wait for that, and silently lose its gradient.

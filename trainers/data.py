@@ -18,7 +18,9 @@ class MicroBatch(NamedTuple):
     tokens_BS: torch.Tensor
     targets_BS: torch.Tensor
     share: float  # of its mean loss in this rank's
-    documents: list[int] | None = None  # the lengths that its rows are packed from, one row after the other
+    documents: list[int] | None = (
+        None  # the lengths that its rows are packed from, one row after the other
+    )
 
 
 @lru_cache(maxsize=1)
@@ -27,7 +29,9 @@ def tokenize(text: str, vocab: int) -> torch.Tensor:
     words = WORD.findall(text)
     common = Counter(words).most_common(max(0, vocab - BYTE_TOKENS))
     word_tokens = {word: [BYTE_TOKENS + index] for index, (word, _) in enumerate(common)}
-    tokens = torch.tensor([token for word in words for token in word_tokens.get(word) or word.encode()])
+    tokens = torch.tensor(
+        [token for word in words for token in word_tokens.get(word) or word.encode()]
+    )
     # Spread the ids over the whole vocabulary, so that every shard of the embedding gets its share of look-ups.
     return torch.randperm(vocab, generator=torch.Generator().manual_seed(0))[tokens % vocab]
 
@@ -40,5 +44,7 @@ def local_batch(tokens: torch.Tensor, job: Job, step: int, dp_rank: int, dp: int
 
 
 def micro_batches(rows: torch.Tensor, size: int) -> list[MicroBatch]:
-    pairs = zip(rows[:, :-1].contiguous().split(size), rows[:, 1:].contiguous().split(size), strict=True)
+    pairs = zip(
+        rows[:, :-1].contiguous().split(size), rows[:, 1:].contiguous().split(size), strict=True
+    )
     return [MicroBatch(*pair, share=size / len(rows)) for pair in pairs]

@@ -15,14 +15,22 @@ from autotune.schema.run import Run
 from autotune.schema.units import MIB
 
 # Of activations, and of the weights that compute.
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
 DTYPES |= dict.fromkeys(LOW_PRECISIONS, torch.bfloat16)
 MATMUL_PROBE_S = 0.5  # long enough to catch a moment when nothing else has the device
 
 
 def trained_dtype(recipe: Recipe) -> torch.dtype:
     """That the model stores its trained weights in. They are the master weights, unless the host has those."""
-    return torch.float32 if recipe.master_weights and not recipe.steps_on_host else DTYPES[recipe.precision]
+    return (
+        torch.float32
+        if recipe.master_weights and not recipe.steps_on_host
+        else DTYPES[recipe.precision]
+    )
 
 
 def gpu_platform() -> Platform | None:
@@ -37,7 +45,9 @@ def claim_device(platform: Platform, index: int) -> torch.device:
         _keep_freed_memory()
         return torch.device("cpu")
     if gpu_platform() != platform:
-        raise AutotuneError(f"cluster.platform={platform}, but torch {torch.__version__} sees no such GPU here.")
+        raise AutotuneError(
+            f"cluster.platform={platform}, but torch {torch.__version__} sees no such GPU here."
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -60,7 +70,7 @@ def device_name(device: torch.device) -> str:
         return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
     if not torch.version.hip:
         return torch.cuda.get_device_name(device)
-    # ROCm's name is often just "AMD Radeon Graphics", so inputs/gpus.py reads the rest too.
+    # ROCm's name is often just "AMD Radeon Graphics", so inputs/machine/gpus.py reads the rest too.
     gpu = torch.cuda.get_device_properties(device)
     architecture = gpu.gcnArchName.partition(":")[0]
     return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} CUs, {gpu.total_memory // MIB} MiB)"

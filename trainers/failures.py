@@ -23,7 +23,11 @@ def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> F
     """An OOM counts against the recipe only if the run had all the memory that its limit allows."""
     cause = out_of_memory_cause(error)
     if cause is None:
-        return Failure(status="failed", message=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+        return Failure(
+            status="failed",
+            message=f"{type(error).__name__}: {error}",
+            traceback=traceback.format_exc(),
+        )
     if isinstance(cause, HostIsFull):
         return Failure(status="oom", message=str(cause), of_host=True)
     shortage = shortage_during_run() or shortage_at_start

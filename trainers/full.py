@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from autotune.rules.legality import check_recipe
+from autotune.frameworks.legality import check_recipe
 from autotune.schema.run import Event, Rank, Run, Started, Step
 
 from .device import device_name, peak_flops_per_s, synchronize
@@ -23,7 +23,9 @@ from .training import Training
 def train(run: Run, rank: Rank) -> Iterator[Event]:
     """One rank of a run. Every rank of the gang must read this to its end."""
     check_recipe(run.problem, run.recipe, for_trials=True)
-    yield from run_on_device(run, rank, partial(process_group, rank, run.problem.cluster.devices), _measure)
+    yield from run_on_device(
+        run, rank, partial(process_group, rank, run.problem.cluster.devices), _measure
+    )
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
@@ -46,7 +48,9 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
 
         figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
         figures += [training.host.memory.peak_bytes, training.host.disk.peak_bytes]
-        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = from_every_rank(figures, device)
+        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = from_every_rank(
+            figures, device
+        )
         step = Step(
             number=number,
             loss=losses.mean().item(),

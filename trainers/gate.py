@@ -49,7 +49,12 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
         loss, grad_norm = (figure.item() for figure in training.step(batch))
         time_s = time.perf_counter() - start_s
         step = Step(
-            number=number, loss=loss, grad_norm=grad_norm, time_s=time_s, warmup=False, peak_bytes=meter.peak_bytes
+            number=number,
+            loss=loss,
+            grad_norm=grad_norm,
+            time_s=time_s,
+            warmup=False,
+            peak_bytes=meter.peak_bytes,
         )
         if failure := diverged(step):
             yield failure
@@ -89,4 +94,8 @@ def _probe(training: Training, batch: Tensor, step: int) -> Probe | None:
 
 def _matrix_gradients(decoder: Decoder) -> list[Tensor]:
     """Of the layers alone. The embedding's and the head's are large, and would hide the error."""
-    return [local(each.grad) for each in decoder.layers.parameters() if each.ndim == 2 and each.grad is not None]
+    return [
+        local(each.grad)
+        for each in decoder.layers.parameters()
+        if each.ndim == 2 and each.grad is not None
+    ]

@@ -18,7 +18,9 @@ def _store(rank: Rank, world_size: int) -> dist.Store | None:
             return dist.FileStore(path, world_size)
         case SocketRendezvous(host=host, port=port, listen_fd=listen_fd):
             is_master = rank.index == 0
-            return dist.TCPStore(host, port, world_size, is_master, master_listen_fd=listen_fd if is_master else None)
+            return dist.TCPStore(
+                host, port, world_size, is_master, master_listen_fd=listen_fd if is_master else None
+            )
     return None
 
 

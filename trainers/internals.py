@@ -76,10 +76,16 @@ def all_to_all(
 ) -> Tensor:
     """So many rows to and from each rank, or equal parts. It has a gradient, and can be compiled."""
     result: Tensor = _functional_collectives.all_to_all_single(rows, received, sent, mesh)
-    return result.trigger_wait() if isinstance(result, _functional_collectives.AsyncCollectiveTensor) else result
+    return (
+        result.trigger_wait()
+        if isinstance(result, _functional_collectives.AsyncCollectiveTensor)
+        else result
+    )
 
 
-def flash_with_window(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int) -> Tensor:
+def flash_with_window(
+    q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int
+) -> Tensor:
     """The CUDA kernel under scaled_dot_product_attention, with the window that the public function lacks."""
     length = q_BSHK.shape[1]
     outputs: list[Tensor] = torch.ops.aten._flash_attention_forward(
@@ -121,7 +127,9 @@ def _mx(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tenso
     if torch.version.hip or a_MK.dtype != torch.float4_e2m1fn_x2:
         return torch._scaled_mm(a_MK, b_NK.T, scales_a, scales_b, out_dtype=torch.bfloat16)
     kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
-    return F.scaled_mm(a_MK, b_NK.T, scales_a, kind, scales_b, kind, swizzle, swizzle, output_dtype=torch.bfloat16)
+    return F.scaled_mm(
+        a_MK, b_NK.T, scales_a, kind, scales_b, kind, swizzle, swizzle, output_dtype=torch.bfloat16
+    )
 
 
 # An operator of our own, because the compiler's check of torch's counts two packed 4-bit values as one, and refuses.
@@ -130,28 +138,41 @@ mx_matmul = torch.library.custom_op("autotune::mx_matmul", _mx, mutates_args=())
 
 @mx_matmul.register_fake
 def _(a_MK: Tensor, b_NK: Tensor, scales_a: Tensor, scales_b: Tensor) -> Tensor:
-    if a_MK.dtype == torch.uint8 and not torch.version.hip:  # the one call that torch checks wrongly
+    if (
+        a_MK.dtype == torch.uint8 and not torch.version.hip
+    ):  # the one call that torch checks wrongly
         return a_MK.new_empty(a_MK.shape[0], b_NK.shape[0], dtype=torch.bfloat16)
     return _mx(a_MK, b_NK, scales_a, scales_b)
 
 
-def _block_scaled(a_MK: Tensor, b_NK: Tensor, scales: list[Tensor], kinds: list[int], swizzles: list[int]) -> Tensor:
+def _block_scaled(
+    a_MK: Tensor, b_NK: Tensor, scales: list[Tensor], kinds: list[int], swizzles: list[int]
+) -> Tensor:
     """The first half of each list is for `a_MK`."""
 
     def halves(values: list[Any]) -> tuple[list[Any], list[Any]]:
         return values[: len(values) // 2], values[len(values) // 2 :]
 
-    (scales_a, scales_b), (kinds_a, kinds_b) = halves(scales), halves([F.ScalingType(kind) for kind in kinds])
+    (scales_a, scales_b), (kinds_a, kinds_b) = (
+        halves(scales),
+        halves([F.ScalingType(kind) for kind in kinds]),
+    )
     swizzles_a, swizzles_b = halves([F.SwizzleType(swizzle) for swizzle in swizzles])
-    return F.scaled_mm(_typed(a_MK), _typed(b_NK).T, scales_a, kinds_a, scales_b, kinds_b, swizzles_a, swizzles_b)
+    return F.scaled_mm(
+        _typed(a_MK), _typed(b_NK).T, scales_a, kinds_a, scales_b, kinds_b, swizzles_a, swizzles_b
+    )
 
 
 # Our own too: the compiler refuses swizzled scales, and hands blockwise ones to the older call in the wrong shape.
-block_scaled_matmul = torch.library.custom_op("autotune::block_scaled_matmul", _block_scaled, mutates_args=())
+block_scaled_matmul = torch.library.custom_op(
+    "autotune::block_scaled_matmul", _block_scaled, mutates_args=()
+)
 block_scaled_matmul.register_fake(_block_scaled)
 
 
-def one_f_one_b(stage: PipelineStage, micro_batches: int, loss: Callable[..., Tensor]) -> Schedule1F1B:
+def one_f_one_b(
+    stage: PipelineStage, micro_batches: int, loss: Callable[..., Tensor]
+) -> Schedule1F1B:
     """Torch's schedule runs fewer micro-batches than stages correctly, but its constructor refuses them."""
     schedule = Schedule1F1B(stage, max(micro_batches, stage.num_stages), loss, scale_grads=False)
     schedule._n_microbatches = micro_batches
@@ -170,7 +191,9 @@ def resharding_to(groups: DeviceMesh) -> Iterator[int]:
 
 def integer_weights_shardable() -> AbstractContextManager[Any]:
     """Torch 2.11's `fully_shard` makes each shard trainable before it freezes it, which QLoRA's bytes cannot be."""
-    return mock.patch.object(torch.nn.Parameter.__new__, "__defaults__", (None, False))  # data, requires_grad
+    return mock.patch.object(
+        torch.nn.Parameter.__new__, "__defaults__", (None, False)
+    )  # data, requires_grad
 
 
 def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
@@ -182,14 +205,18 @@ def async_tp_options(tp_mesh: DeviceMesh) -> dict[str, Any]:
 
 
 @contextmanager
-def kernels_wrapped(ops: Sequence[Any], device_key: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def kernels_wrapped(
+    ops: Sequence[Any], device_key: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
     """In here, on every thread, a device's kernel for each operator is `wrapper(op, its own kernel, *arguments)`."""
 
     def wrapped(op: Any, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(op, partial(kernel.call_boxed, keys), *args, **kwargs)
 
     with torch.library._scoped_library(ops[0].namespace, "IMPL") as library:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a kernel is overridden
+        with warnings.catch_warnings(
+            action="ignore", category=UserWarning
+        ):  # that a kernel is overridden
             for op in ops:
                 kernel = torch.library.get_kernel(op, device_key)
                 library.impl(op, partial(wrapped, op, kernel), device_key, with_keyset=True)
@@ -283,7 +310,9 @@ def collective_call(op: Any, args: Sequence[Any]) -> Call | None:
         return None
     kind, source, target = known
     if op.namespace == "c10d":
-        group = dist.ProcessGroup.unbox(next(each for each in args if isinstance(each, torch.ScriptObject)))
+        group = dist.ProcessGroup.unbox(
+            next(each for each in args if isinstance(each, torch.ScriptObject))
+        )
     else:
         group = _resolve_process_group(args[-1]) if isinstance(args[-1], str) else args[-1]  # type: ignore[arg-type]
     return Call(kind, tree_leaves(args[source]), [] if target is None else [args[target]], group)

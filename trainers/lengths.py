@@ -20,10 +20,16 @@ def varied_micro_batches(
     full, generator = micro_batches(rows, size), random.Random(job.seed * 1_000_003 + step)
     mine = range(dp_rank * len(rows), (dp_rank + 1) * len(rows), size)
     if job.packing:
-        lengths = Lengths(max=job.lengths.max, strata=(job.lengths.max,)) if longest else job.lengths
-        by_row = [list(_filling_a_row(lengths, job.seq_len, generator)) for _ in range(job.global_batch)]
+        lengths = (
+            Lengths(max=job.lengths.max, strata=(job.lengths.max,)) if longest else job.lengths
+        )
+        by_row = [
+            list(_filling_a_row(lengths, job.seq_len, generator)) for _ in range(job.global_batch)
+        ]
         return [
-            each._replace(documents=[length for row in by_row[first : first + size] for length in row])
+            each._replace(
+                documents=[length for row in by_row[first : first + size] for length in row]
+            )
             for each, first in zip(full, mine, strict=True)
         ]
     if longest:
@@ -32,7 +38,8 @@ def varied_micro_batches(
     everyones = generator.sample(typical_batch(job.lengths, job.global_batch), job.global_batch)
     a_ranks_tokens = sum(everyones) * len(rows) / job.global_batch
     return [
-        _padded(each, everyones[first : first + size], a_ranks_tokens) for each, first in zip(full, mine, strict=True)
+        _padded(each, everyones[first : first + size], a_ranks_tokens)
+        for each, first in zip(full, mine, strict=True)
     ]
 
 

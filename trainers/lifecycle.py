@@ -35,7 +35,9 @@ def run_on_device(
             if out_of_memory_cause(error) is None:
                 raise
             # The recipe has allocated nothing yet, so it is not to blame.
-            message = f"The GPU was full before the run began. Stop the process that holds it. {error}"
+            message = (
+                f"The GPU was full before the run began. Stop the process that holds it. {error}"
+            )
             yield Failure(status="failed", message=message, of_machine=True)
             return
 
@@ -58,7 +60,9 @@ def _caches_emptied(device: torch.device) -> Iterator[None]:
         yield
         return
     release_cached_gpu_memory()
-    torch.cuda.set_per_process_memory_fraction(1.0, device)  # the last run's limit is not this one's
+    torch.cuda.set_per_process_memory_fraction(
+        1.0, device
+    )  # the last run's limit is not this one's
     try:
         yield
     finally:

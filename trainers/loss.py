@@ -52,7 +52,12 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x_TD: Tensor, table_VD: Tensor, rows_T: Tensor, shares_T: Tensor, group: dist.ProcessGroup | None
+        ctx: Any,
+        x_TD: Tensor,
+        table_VD: Tensor,
+        rows_T: Tensor,
+        shares_T: Tensor,
+        group: dist.ProcessGroup | None,
     ) -> Tensor:
         rows_T1 = rows_T.clamp(0, len(table_VD) - 1)[:, None]
         here_T1 = (rows_T1 == rows_T[:, None]).float()
@@ -60,13 +65,19 @@ class _ChunkedLoss(torch.autograd.Function):
         def sums_and_picks(x_CD: Tensor, rows_C1: Tensor) -> Tensor:
             logits_CV = (x_CD @ table_VD.T).float()
             picked_C1, most_C1 = logits_CV.gather(1, rows_C1), logits_CV.amax(1, keepdim=True)
-            return torch.cat([most_C1 + logits_CV.sub_(most_C1).exp_().sum(1, keepdim=True).log(), picked_C1], 1)
+            return torch.cat(
+                [most_C1 + logits_CV.sub_(most_C1).exp_().sum(1, keepdim=True).log(), picked_C1], 1
+            )
 
-        log_sums_T1, picked_T1 = torch.cat([sums_and_picks(*chunk) for chunk in _chunks(x_TD, rows_T1)]).split(1, 1)
+        log_sums_T1, picked_T1 = torch.cat(
+            [sums_and_picks(*chunk) for chunk in _chunks(x_TD, rows_T1)]
+        ).split(1, 1)
         picked_T1 = picked_T1 * here_T1
         if group is not None:
             all_gather_single(
-                everyones := picked_T1.new_empty(group.size() * len(x_TD), 1), log_sums_T1.contiguous(), group
+                everyones := picked_T1.new_empty(group.size() * len(x_TD), 1),
+                log_sums_T1.contiguous(),
+                group,
             )
             log_sums_T1 = everyones.view(group.size(), -1, 1).logsumexp(0)
             dist.all_reduce(picked_T1, group=group)
@@ -78,8 +89,16 @@ class _ChunkedLoss(torch.autograd.Function):
         x_TD, table_VD, *by_token = ctx.saved_tensors
         grad_TD = torch.empty_like(x_TD, memory_format=torch.contiguous_format)
         grad_VD = torch.zeros_like(table_VD) if ctx.needs_input_grad[1] else None
-        for x_CD, grad_CD, rows_C1, here_C1, log_sums_C1, shares_C1 in _chunks(x_TD, grad_TD, *by_token):
-            grad_CV = (x_CD @ table_VD.T).float().sub_(log_sums_C1).exp_().scatter_add_(1, rows_C1, -here_C1)
+        for x_CD, grad_CD, rows_C1, here_C1, log_sums_C1, shares_C1 in _chunks(
+            x_TD, grad_TD, *by_token
+        ):
+            grad_CV = (
+                (x_CD @ table_VD.T)
+                .float()
+                .sub_(log_sums_C1)
+                .exp_()
+                .scatter_add_(1, rows_C1, -here_C1)
+            )
             grad_CV = grad_CV.mul_(grad * shares_C1).to(x_TD.dtype)
             torch.mm(grad_CV, table_VD, out=grad_CD)
             if grad_VD is not None:

@@ -41,7 +41,11 @@ class MemoryMeter(Protocol):
 
 
 def memory_meter(device: torch.device, limit_bytes: int) -> MemoryMeter:
-    return ReservedBytes(device, limit_bytes) if device.type == "cuda" else LiveTensorBytes(limit_bytes)
+    return (
+        ReservedBytes(device, limit_bytes)
+        if device.type == "cuda"
+        else LiveTensorBytes(limit_bytes)
+    )
 
 
 class ReservedBytes:
@@ -102,17 +106,29 @@ class StorageWatcher(TorchDispatchMode):
             return resized
 
         # FSDP frees and restores gathered weights by resizing their storage, which is not an operator.
-        with mock.patch.object(torch.UntypedStorage, "resize_", counted_resize), compiled_buffers_dispatched(), self:
+        with (
+            mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            compiled_buffers_dispatched(),
+            self,
+        ):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # a DTensor unwraps itself, and its local operators come back here
-        if active_fake_mode() is not self._fake_mode:  # DTensor infers shapes on fake tensors of the global size
+            return (
+                NotImplemented  # a DTensor unwraps itself, and its local operators come back here
+            )
+        if (
+            active_fake_mode() is not self._fake_mode
+        ):  # DTensor infers shapes on fake tensors of the global size
             return func(*args, **(kwargs or {}))
         result = self.call(func, args, kwargs or {})
         for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu" and not is_traceable_wrapper_subclass(leaf):
+            if (
+                isinstance(leaf, torch.Tensor)
+                and leaf.device.type == "cpu"
+                and not is_traceable_wrapper_subclass(leaf)
+            ):
                 self._count(leaf.untyped_storage(), "returned")
         return result
 
@@ -152,7 +168,9 @@ class LiveTensorBytes(StorageWatcher):
         if "c10d" in func.namespace:
             self._after_collective = True
         elif (
-            self._after_collective and not getattr(func, "is_view", False) and func is not torch.ops.aten.copy_.default
+            self._after_collective
+            and not getattr(func, "is_view", False)
+            and func is not torch.ops.aten.copy_.default
         ):
             self._after_collective = False  # views and copies may still be a part of it
             time.sleep(GLOO_TURN_S)

@@ -30,7 +30,9 @@ class Meter:
         }
         if loss is not None:
             figures["loss"] = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
-        sys.stdout.write(json.dumps({"autotune": figures}) + "\n")  # in one write, so that ranks do not mix theirs
+        sys.stdout.write(
+            json.dumps({"autotune": figures}) + "\n"
+        )  # in one write, so that ranks do not mix theirs
         sys.stdout.flush()
         self._start_s = end_s
 
@@ -41,7 +43,9 @@ def _most_reserved_bytes() -> int:
 
 
 def _most_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 log_step = Meter().log_step

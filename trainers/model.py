@@ -15,7 +15,17 @@ from .blocks.mlp import ACTIVATIONS, MLP
 from .blocks.norm import make_norm
 from .blocks.rope import Rotation, rope_rotation, rotate
 
-__all__ = ["ACTIVATIONS", "MLP", "Attention", "Decoder", "Layer", "Rotation", "make_norm", "rope_rotation", "rotate"]
+__all__ = [
+    "ACTIVATIONS",
+    "MLP",
+    "Attention",
+    "Decoder",
+    "Layer",
+    "Rotation",
+    "make_norm",
+    "rope_rotation",
+    "rotate",
+]
 
 Part = TypeVar("Part", bound=nn.Module)
 
@@ -25,10 +35,14 @@ class Layer(nn.Module):
         super().__init__()
         self.number = number
         self.attention_norm = make_norm(model, model.hidden, present=model.pre_norms)
-        self.attention = (LatentAttention if model.kv_lora_rank else Attention)(model, model.window_of(number))
+        self.attention = (LatentAttention if model.kv_lora_rank else Attention)(
+            model, model.window_of(number)
+        )
         self.attention_post_norm = make_norm(model, model.hidden, present=model.post_norms)
         self.mlp_norm = make_norm(model, model.hidden, present=model.pre_norms)
-        self.mlp = SparseMLP(model) if model.experts and number >= model.dense_layers else MLP(model)
+        self.mlp = (
+            SparseMLP(model) if model.experts and number >= model.dense_layers else MLP(model)
+        )
         self.mlp_post_norm = make_norm(model, model.hidden, present=model.post_norms)
 
     def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
@@ -37,7 +51,9 @@ class Layer(nn.Module):
         return out_BSD
 
     def up_to_mlp(self, x_BSD: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
-        x_BSD = x_BSD + self.attention_post_norm(self.attention(self.attention_norm(x_BSD), rotation))
+        x_BSD = x_BSD + self.attention_post_norm(
+            self.attention(self.attention_norm(x_BSD), rotation)
+        )
         return x_BSD, self.mlp_norm(x_BSD)
 
 
@@ -61,7 +77,9 @@ class Decoder(nn.Module):
         self.embedding = nn.Embedding(model.vocab, model.hidden) if first else None
         rows = model.learned_positions
         self.positions = nn.Embedding(rows, model.hidden) if first and rows else None
-        self.layers = nn.ModuleList(Layer(model, each) for each in self.span if only is None or each in only)
+        self.layers = nn.ModuleList(
+            Layer(model, each) for each in self.span if only is None or each in only
+        )
         self.norm = make_norm(model, model.hidden, present=last)
         self.head = nn.Linear(model.hidden, model.vocab, bias=False) if last else None
         self.head_gives_loss = False  # it takes the targets, and keeps its logits to itself
@@ -84,11 +102,17 @@ class Decoder(nn.Module):
     def forward(self, tokens_BS: Tensor, targets_BS: Tensor | None = None) -> Tensor:
         """The logits, or given targets the mean loss. Without an end, hidden states go in or come out instead."""
         length = (tokens_BS if targets_BS is None else targets_BS).shape[1]
-        positions_S = torch.arange(self.first_position, self.first_position + length, device=tokens_BS.device)
+        positions_S = torch.arange(
+            self.first_position, self.first_position + length, device=tokens_BS.device
+        )
         x_BSD: Tensor = tokens_BS if self.embedding is None else self.embedding(tokens_BS)
         if self.positions is not None:
             x_BSD = x_BSD + self.positions(positions_S[None])
-        rotation = None if self.model.learned_positions else rope_rotation(self.model, positions_S, x_BSD.dtype)
+        rotation = (
+            None
+            if self.model.learned_positions
+            else rope_rotation(self.model, positions_S, x_BSD.dtype)
+        )
         for layer in self.layers:
             x_BSD = layer(x_BSD, rotation)
         if self.head is None:

@@ -12,7 +12,9 @@ from .adamw import WEIGHT_DECAY
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = 5 * [(3.4445, -4.7750, 2.0315)]
-ADAMW_RMS = 0.2  # the update is scaled to AdamW's, so that one learning rate serves both (arXiv 2502.16982)
+ADAMW_RMS = (
+    0.2  # the update is scaled to AdamW's, so that one learning rate serves both (arXiv 2502.16982)
+)
 EPS = 1e-7
 
 
@@ -31,11 +33,15 @@ class Muon:
             self._momentum = torch.zeros_like(weight)
         has_bf16 = weight.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         self._momentum.lerp_(grad, 1 - MOMENTUM)
-        update = grad.lerp_(self._momentum, MOMENTUM).to(torch.bfloat16 if has_bf16 else torch.float32)
+        update = grad.lerp_(self._momentum, MOMENTUM).to(
+            torch.bfloat16 if has_bf16 else torch.float32
+        )
         rows, columns = self._parameter.shape
         if isinstance(parameter := self._parameter, DTensor):
             layout = parameter.device_mesh, parameter.placements
-            update = DTensor.from_local(update, *layout, shape=parameter.shape, stride=(columns, 1)).full_tensor()
+            update = DTensor.from_local(
+                update, *layout, shape=parameter.shape, stride=(columns, 1)
+            ).full_tensor()
         update = orthogonalised(update.view(self._stacked, -1, columns)).reshape(rows, columns)
         if isinstance(parameter, DTensor):
             update = distribute_tensor(update, *layout, src_data_rank=None).to_local()

@@ -35,7 +35,10 @@ class Shortage:
         return self.available_bytes < (1 - TOLERATED_SHORTAGE) * self.expected_bytes
 
     def failure(self, consequence: str) -> Failure:
-        held, total = format_bytes(self.total_bytes - self.available_bytes), format_bytes(self.total_bytes)
+        held, total = (
+            format_bytes(self.total_bytes - self.available_bytes),
+            format_bytes(self.total_bytes),
+        )
         safe_mib = int((1 - TOLERATED_SHORTAGE) * self.available_bytes / MIB)
         message = (
             f"{held} of the GPU's {total} is held outside this run, {consequence}. Stop the other "
@@ -49,7 +52,9 @@ def shortage_before_run(device: torch.device, limit_bytes: int) -> Shortage | No
     if device.type != "cuda":
         return None
     free_bytes, total_bytes = torch.cuda.mem_get_info()
-    return _shortage(free_bytes, total_bytes, limit_bytes, CONTEXT_BYTES + CONTEXT_SHARE * total_bytes)
+    return _shortage(
+        free_bytes, total_bytes, limit_bytes, CONTEXT_BYTES + CONTEXT_SHARE * total_bytes
+    )
 
 
 def shortage_during_run() -> Shortage | None:
@@ -59,13 +64,24 @@ def shortage_during_run() -> Shortage | None:
     with suppress(RuntimeError):  # after a library's OOM, the device may not answer
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         limit_bytes = total_bytes * torch.cuda.get_per_process_memory_fraction()
-        return _shortage(free_bytes, total_bytes, limit_bytes, max(LEAST_RUNTIME_BYTES, RUNTIME_SHARE * total_bytes))
+        return _shortage(
+            free_bytes,
+            total_bytes,
+            limit_bytes,
+            max(LEAST_RUNTIME_BYTES, RUNTIME_SHARE * total_bytes),
+        )
     return None
 
 
-def _shortage(free_bytes: int, total_bytes: int, limit_bytes: float, own_bytes: float) -> Shortage | None:
+def _shortage(
+    free_bytes: int, total_bytes: int, limit_bytes: float, own_bytes: float
+) -> Shortage | None:
     if torch.cuda.get_device_properties().is_integrated:
         return None  # it shares the host's memory, where cached files count as held
     available_bytes = free_bytes + torch.cuda.memory_reserved()
     expected_bytes = min(limit_bytes, total_bytes - own_bytes)
-    return Shortage(available_bytes, expected_bytes, total_bytes) if available_bytes < expected_bytes else None
+    return (
+        Shortage(available_bytes, expected_bytes, total_bytes)
+        if available_bytes < expected_bytes
+        else None
+    )

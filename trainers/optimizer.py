@@ -75,7 +75,11 @@ class Optimizer:
     def _pieces(self) -> dict[nn.Parameter, list[Tensor]]:
         """Of those that AdamW steps together."""
         shards = self._shards.items()
-        return {each: list(pieces(shard, self._recipe)) for each, shard in shards if each not in self._alone}
+        return {
+            each: list(pieces(shard, self._recipe))
+            for each, shard in shards
+            if each not in self._alone
+        }
 
     @cached_property
     def _adamws(self) -> list[torch.optim.Optimizer]:
@@ -131,7 +135,9 @@ class Optimizer:
 
     def _update(self, grad_norm: Tensor) -> None:
         if self._job.grad_clip is not None:
-            nn.utils.clip_grads_with_norm_(list(self._shards.values()), self._job.grad_clip, grad_norm)
+            nn.utils.clip_grads_with_norm_(
+                list(self._shards.values()), self._job.grad_clip, grad_norm
+            )
         for parameter, its_pieces in self._pieces.items():
             grad = self._shards[parameter].grad
             assert grad is not None

@@ -19,7 +19,11 @@ def describe_gpus() -> list[dict[str, Any]]:
 
 
 def _describe(gpu: Any) -> dict[str, Any]:
-    common = {"name": gpu.name, "memory_bytes": gpu.total_memory, "compute_units": gpu.multi_processor_count}
+    common = {
+        "name": gpu.name,
+        "memory_bytes": gpu.total_memory,
+        "compute_units": gpu.multi_processor_count,
+    }
     if torch.version.hip:
         # Torch takes every ROCm GPU to have BF16. The architecture comes with flags, as in gfx942:sramecc+:xnack-.
         return common | {
@@ -45,7 +49,10 @@ def has_kernels(gpu: dict[str, Any], compiled_for: list[str]) -> bool:
     if not compiled_for:
         return True
     if gpu["platform"] == "rocm":
-        return any(target.split(":")[0] == gpu["architecture"] or "generic" in target for target in compiled_for)
+        return any(
+            target.split(":")[0] == gpu["architecture"] or "generic" in target
+            for target in compiled_for
+        )
     major, minor = gpu["capability"]
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(compiled_for)):
         target = divmod(int(number), 10)

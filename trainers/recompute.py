@@ -46,9 +46,13 @@ def _selective_contexts() -> Any:
     """Keep attention's output and every other matmul's, as torchtitan's per-operator policy does."""
     matmuls_seen: Counter[bool] = Counter()
 
-    def policy(context: SelectiveCheckpointContext, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    def policy(
+        context: SelectiveCheckpointContext, op: Any, *args: Any, **kwargs: Any
+    ) -> CheckpointPolicy:
         matmuls_seen[context.is_recompute] += op in MATMULS
-        keep = op in ATTENTION_KERNELS or (op in MATMULS and matmuls_seen[context.is_recompute] % 2 == 1)
+        keep = op in ATTENTION_KERNELS or (
+            op in MATMULS and matmuls_seen[context.is_recompute] % 2 == 1
+        )
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)
@@ -61,7 +65,9 @@ class Recomputed(nn.Module):
         self.selective = selective
 
     def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
-        run = partial(checkpoint, self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False)
+        run = partial(
+            checkpoint, self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False
+        )
         out_BSD: Tensor = run(context_fn=_selective_contexts) if self.selective else run()
         return out_BSD
 
@@ -70,7 +76,9 @@ class _RecomputedPart(nn.Module):
     """Checkpoints the `forward` of the base class that follows it. A wrapper would rename the part's weights."""
 
     def forward(self, *inputs: Any) -> Tensor:
-        output: Tensor = checkpoint(super().forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+        output: Tensor = checkpoint(
+            super().forward, *inputs, use_reentrant=False, preserve_rng_state=False
+        )
         return output
 
 

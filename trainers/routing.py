@@ -22,7 +22,11 @@ def apply_routing(decoder: Decoder, job: Job, recipe: Recipe, positions_S: Tenso
     """`positions_S` are those of the tokens that this rank routes."""
     if not decoder.model.experts:
         return
-    imposed_Sk = None if job.expert_imbalance is None else dealt(decoder.model, job.expert_imbalance, positions_S)
+    imposed_Sk = (
+        None
+        if job.expert_imbalance is None
+        else dealt(decoder.model, job.expert_imbalance, positions_S)
+    )
     for router in decoder.each(Router):
         router.imposed_Sk = imposed_Sk
         router.tile = EXPERT_TILE if recipe.token_rounding else None
@@ -35,7 +39,13 @@ def dealt(model: Model, imbalance: float, positions_S: Tensor) -> Tensor:
     any run of positions evenly, and so gives each rank's tokens the stated shares too.
     """
     bits = torch.arange(POSITION_BITS, device=positions_S.device)
-    offsets_S = ((positions_S[:, None] >> bits & 1) * 0.5 ** (bits + 1).double()).sum(1) + 0.5 ** (POSITION_BITS + 1)
-    ends_E = model.experts_per_token * offsets_S.new_tensor(expert_shares(model.experts, imbalance)).cumsum(0)
-    points_Sk = offsets_S[:, None] + torch.arange(model.experts_per_token, device=positions_S.device)
+    offsets_S = ((positions_S[:, None] >> bits & 1) * 0.5 ** (bits + 1).double()).sum(1) + 0.5 ** (
+        POSITION_BITS + 1
+    )
+    ends_E = model.experts_per_token * offsets_S.new_tensor(
+        expert_shares(model.experts, imbalance)
+    ).cumsum(0)
+    points_Sk = offsets_S[:, None] + torch.arange(
+        model.experts_per_token, device=positions_S.device
+    )
     return torch.searchsorted(ends_E, points_Sk)

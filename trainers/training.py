@@ -59,7 +59,9 @@ class Training:
         """A proxy builds only some `layers`. `uncut` gives it both ends of the model and no pipeline."""
         problem, recipe, job = run.problem, run.recipe, run.problem.job
         if kept_in_bf16 is None:
-            kept_in_bf16 = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
+            kept_in_bf16 = passed_over(
+                problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling
+            )
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # of the last step, in attempts that were thrown away
         self._problem, self._recipe, self._device = problem, recipe, device
@@ -68,7 +70,9 @@ class Training:
         self.meshes = meshes = Meshes(problem, recipe, device.type)
         length = job.seq_len // recipe.cp
         self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
-        routed_S = torch.tensor(routed_positions(self._positions, recipe, meshes.tp_rank), device=device)
+        routed_S = torch.tensor(
+            routed_positions(self._positions, recipe, meshes.tp_rank), device=device
+        )
 
         cut = replace(recipe, pp=1, vpp=1) if uncut else recipe
         self.chunks = build_chunks(problem, cut, meshes.stage, layers)
@@ -102,7 +106,12 @@ class Training:
         job, meshes, chunks = self._problem.job, self.meshes, self.chunks
         for chunk in chunks:
             materialize(chunk, self._device, job.seed)
-        routed = [each for chunk in chunks for experts in chunk.each(Experts) for each in experts.parameters()]
+        routed = [
+            each
+            for chunk in chunks
+            for experts in chunk.each(Experts)
+            for each in experts.parameters()
+        ]
         return Optimizer(
             (parameter for chunk in chunks for parameter in chunk.parameters()),
             job,
@@ -110,7 +119,11 @@ class Training:
             meshes.dense.optimizer_state,
             experts=None if meshes.experts is None else (routed, meshes.experts.optimizer_state),
             tied=None if self.pipeline is None else self.pipeline.tied_table(),
-            matrices={matrix: stacked for chunk in chunks for matrix, stacked in hidden_matrices(chunk).items()},
+            matrices={
+                matrix: stacked
+                for chunk in chunks
+                for matrix, stacked in hidden_matrices(chunk).items()
+            },
         )
 
     def batch(self, step: int) -> Batch:
@@ -121,7 +134,9 @@ class Training:
         if job.lengths is None:
             return rows
         longest = step <= self._warmup_steps
-        return varied_micro_batches(rows, job, recipe.micro_batch, step=step, dp_rank=dp_rank, longest=longest)
+        return varied_micro_batches(
+            rows, job, recipe.micro_batch, step=step, dp_rank=dp_rank, longest=longest
+        )
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns a loss whose mean over the ranks is the job's, and the gradient's norm.
@@ -131,7 +146,9 @@ class Training:
         self.overflowed_s, start_s = 0.0, time.perf_counter()
         while True:
             loss = self.forward_backward(batch)
-            if (grad_norm := self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)) is not None:
+            if (
+                grad_norm := self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)
+            ) is not None:
                 return loss, grad_norm
             self.overflowed_s = time.perf_counter() - start_s
 
@@ -143,11 +160,17 @@ class Training:
             random_state_not_replayed() if recipe.compile else nullcontext(),
         ):
             if self.pipeline is None:
-                parts = micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
+                parts = (
+                    micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
+                )
                 return self._accumulate(parts, scale) / scale
             assert isinstance(batch, Tensor)
             [whole] = micro_batches(batch, len(batch))
-            return recipe.pp * self.pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale) / scale
+            return (
+                recipe.pp
+                * self.pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale)
+                / scale
+            )
 
     def _accumulate(self, parts: list[MicroBatch], scale: float) -> Tensor:
         mean_loss = torch.zeros((), device=self._device)

@@ -25,7 +25,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def on_gradient(parameter: nn.Parameter, method: Callable[[Any], None]) -> None:
     """The method's object is held weakly. Python cannot collect a cycle through this hook, and a worker lives on."""
     weak = weakref.WeakMethod(method)
-    parameter.register_post_accumulate_grad_hook(lambda its: alive(its) if (alive := weak()) else None)
+    parameter.register_post_accumulate_grad_hook(
+        lambda its: alive(its) if (alive := weak()) else None
+    )
 
 
 @torch.no_grad()
@@ -36,7 +38,9 @@ def materialize(decoder: Decoder, device: torch.device, seed: int) -> None:
     for parameter, draw in initial_values(decoder, device, seed):
         value = draw()
         if isinstance(parameter, DTensor):
-            value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            value = distribute_tensor(
+                value, parameter.device_mesh, parameter.placements, src_data_rank=None
+            )
         local(parameter).copy_(local(value))
         del value
 
@@ -49,8 +53,16 @@ def initial_values(
     It goes by names that hold nothing of the wrappers that techniques add, or of where a pipeline was cut.
     """
     head = "embedding" if decoder.model.tied_embeddings else "head"
-    ends = [("embedding", decoder.embedding), ("positions", decoder.positions), ("norm", decoder.norm)]
-    for prefix, part in [*ends, (head, decoder.head), *((str(each.number), each) for each in decoder.each(Layer))]:
+    ends = [
+        ("embedding", decoder.embedding),
+        ("positions", decoder.positions),
+        ("norm", decoder.norm),
+    ]
+    for prefix, part in [
+        *ends,
+        (head, decoder.head),
+        *((str(each.number), each) for each in decoder.each(Layer)),
+    ]:
         for path, module in part.named_modules(prefix=prefix) if part is not None else ():
             drawn = partial(_drawn, device, seed, prefix if isinstance(module, Experts) else path)
             for name, parameter in module.named_parameters(recurse=False):
@@ -63,7 +75,11 @@ def _drawn(device: torch.device, seed: int, path: str, name: str, *shape: int) -
 
 
 def _initial(
-    module: nn.Module, name: str, shape: torch.Size, drawn: Callable[..., Tensor], device: torch.device
+    module: nn.Module,
+    name: str,
+    shape: torch.Size,
+    drawn: Callable[..., Tensor],
+    device: torch.device,
 ) -> Tensor:
     if isinstance(module, Adapted) and (special := module.initial(name, drawn)) is not None:
         return special

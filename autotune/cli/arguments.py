@@ -7,7 +7,9 @@ INTERRUPTED = 130
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config-dir", type=Path, metavar="DIR", help="your own presets, as DIR/GROUP/NAME.yaml")
+    parser.add_argument(
+        "--config-dir", type=Path, metavar="DIR", help="your own presets, as DIR/GROUP/NAME.yaml"
+    )
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

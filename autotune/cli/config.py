@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from omegaconf import OmegaConf
 
-    from autotune.inputs.request import load_request, to_config
+    from autotune.inputs.config.request import load_request, to_config
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, for_sweep=True)
     for note in request.notes:
@@ -29,5 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(config, indent=2))
     else:
-        print(f"# {request.problem.model.parameters:,} parameters\n{OmegaConf.to_yaml(config)}", end="")
+        print(
+            f"# {request.problem.model.parameters:,} parameters\n{OmegaConf.to_yaml(config)}",
+            end="",
+        )
     return 0

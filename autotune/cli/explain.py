@@ -19,12 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.explain import explain
-    from autotune.cli.estimates import notes_on_export, notes_without_history, print_notes
-    from autotune.cli.explain_summary import print_explanation
-    from autotune.inputs.request import load_request
+    from autotune.display.terminal.estimates import (
+        notes_on_export,
+        notes_without_history,
+        print_notes,
+    )
+    from autotune.display.terminal.explain import print_explanation
+    from autotune.inputs.config.request import load_request
+    from autotune.planning.explain import explain
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False)
+    request = load_request(
+        arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False
+    )
     explanation = explain(request)
     print_notes([*notes_without_history(request), *notes_on_export(request, explanation.estimate)])
     if arguments.json:

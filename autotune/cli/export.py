@@ -18,7 +18,7 @@ from autotune.cli.arguments import add_json, add_overrides
 from autotune.schema.units import format_bytes, rounded
 
 if TYPE_CHECKING:
-    from autotune.api.export import Exported
+    from autotune.planning.export import Exported
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.export import export
-    from autotune.cli.estimates import print_notes
-    from autotune.inputs.request import load_request
+    from autotune.display.terminal.estimates import print_notes
+    from autotune.inputs.config.request import load_request
+    from autotune.planning.export import export
 
     exported = export(
-        load_request(arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False),
+        load_request(
+            arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False
+        ),
         arguments.to,
     )
     print_notes(exported.notes)
@@ -49,20 +51,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print(exported: "Exported") -> None:
-    from autotune.cli.console import describe, plain_console
-    from autotune.cli.estimates import print_line
-    from autotune.export.launch import LAUNCH, SLURM
+    from autotune.display.terminal.console import describe, plain_console
+    from autotune.display.terminal.estimates import print_line
+    from autotune.frameworks.launch import LAUNCH, SLURM
 
     console, estimate = plain_console(stderr=False), exported.estimate
     problem, prediction = estimate.problem, estimate.prediction
     console.print(f"{describe(problem)}.\n")
     print_line(console, "Recipe", f"{estimate.label}, for {exported.release}", "bold green")
-    figures = (
-        f"{rounded(prediction.tokens_per_s_per_device)} tokens/s/device, peak {format_bytes(prediction.peak_bytes)}"
-    )
+    figures = f"{rounded(prediction.tokens_per_s_per_device)} tokens/s/device, peak {format_bytes(prediction.peak_bytes)}"
     print_line(console, "Predicted", f"{figures}, in {problem.framework.name}")
     print_line(console, "Wrote", f"{exported.out}: {', '.join(exported.files)}")
-    for heading, lines, style in (("To do", exported.launch.changes, None), ("Warning", exported.warnings, "yellow")):
+    for heading, lines, style in (
+        ("To do", exported.launch.changes, None),
+        ("Warning", exported.warnings, "yellow"),
+    ):
         for index, line in enumerate(lines):
             print_line(console, "" if index else heading, line, style)
     launch, slurm = (shlex.quote(str(exported.out / name)) for name in (LAUNCH, SLURM))
@@ -70,6 +73,8 @@ def _print(exported: "Exported") -> None:
     console.print("\nNext:", style="bold")
     if nodes > 1:
         console.print(f"  # on each of the {nodes} nodes, with its own NODE_RANK", style="dim")
-    console.print(f"  {'MASTER_ADDR=HOST NODE_RANK=0 ' * (nodes > 1)}bash {launch} {exported.launch.example}")
+    console.print(
+        f"  {'MASTER_ADDR=HOST NODE_RANK=0 ' * (nodes > 1)}bash {launch} {exported.launch.example}"
+    )
     console.print("  # or under Slurm", style="dim")
     console.print(f"  sbatch {slurm} {exported.launch.example}")

@@ -46,11 +46,15 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is as orderly as Ctrl-C
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # a scheduler's stop is as orderly as Ctrl-C
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, _stop_on_hangup)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may have letters that the locale lacks
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a name may have letters that the locale lacks
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -100,5 +104,7 @@ def _dispatch(words: list[str]) -> int:
     if words[0] not in COMMANDS:
         raise BadInput(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
     # Asking the subcommand's own parser lets flags stand between overrides.
-    status: int = COMMANDS[words[0]].run(subparsers.choices[words[0]].parse_intermixed_args(words[1:]))
+    status: int = COMMANDS[words[0]].run(
+        subparsers.choices[words[0]].parse_intermixed_args(words[1:])
+    )
     return status

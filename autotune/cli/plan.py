@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.plan import plan
-    from autotune.cli.estimates import print_notes
-    from autotune.cli.plan_summary import print_plan
-    from autotune.inputs.request import load_requests
+    from autotune.display.terminal.estimates import print_notes
+    from autotune.display.terminal.plan import print_plan
+    from autotune.inputs.config.request import load_requests
+    from autotune.planning.plan import plan
 
     result = plan(load_requests(arguments.overrides, config_dir=arguments.config_dir))
     print_notes(result.notes)

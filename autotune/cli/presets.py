@@ -9,7 +9,7 @@ import argparse
 import json
 
 from autotune.cli.arguments import add_config_dir, add_json
-from autotune.inputs.presets import find_presets
+from autotune.inputs.config.presets import find_presets
 from autotune.schema.errors import BadInput, suggest
 
 
@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     presets = find_presets(arguments.config_dir)
     if arguments.group and arguments.group not in presets:
-        raise BadInput(f"{arguments.group} is not a config group. {suggest(arguments.group, presets)}")
+        raise BadInput(
+            f"{arguments.group} is not a config group. {suggest(arguments.group, presets)}"
+        )
     listing = {
         group: {name: preset.description for name, preset in presets[group].items()}
         for group in ([arguments.group] if arguments.group else presets)

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.report import report
+    from autotune.display.report.write import report
 
     path = report(arguments.overrides, config_dir=arguments.config_dir)
     print(json.dumps({"out": str(path)}, indent=2) if arguments.json else path)

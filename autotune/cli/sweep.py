@@ -23,36 +23,42 @@ import re
 
 from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
 from autotune.schema.errors import AutotuneError, NothingFits
-from autotune.schema.outcome import standing
+from autotune.schema.outcome import current_trials
 from autotune.schema.result import SweepResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     add_json(parser)
-    parser.add_argument("--dry-run", action="store_true", help="print the first trials and the minutes; run nothing")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the first trials and the minutes; run nothing"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.inputs.request import load_request
-    from autotune.workers.discovery import ray_gpu_node
+    from autotune.inputs.config.request import load_request
+    from autotune.tuning.runners.ray.discovery import ray_gpu_node
 
     request = load_request(
-        arguments.overrides, config_dir=arguments.config_dir, for_sweep=True, find_ray_node=ray_gpu_node
+        arguments.overrides,
+        config_dir=arguments.config_dir,
+        for_sweep=True,
+        find_ray_node=ray_gpu_node,
     )
 
     if arguments.dry_run:
-        from autotune.cli.dry_run import print_dry_run
+        from autotune.display.terminal.dry_run import print_dry_run
 
         print_dry_run(request, as_json=arguments.json)
         return 0
 
-    from autotune.api.sweep import sweep
-    from autotune.cli.progress import console_observer
-    from autotune.cli.summary import print_summary
+    from autotune.display.report.sweep import write_sweep_report
+    from autotune.display.terminal.progress import console_observer
+    from autotune.display.terminal.sweep import print_summary
+    from autotune.tuning.sweep import sweep
 
     with console_observer(request.problem) as observer:
-        result = sweep(request, observer)
+        result = sweep(request, observer, write_sweep_report)
     if arguments.json:
         print(json.dumps(result.to_json(), indent=2))
     else:
@@ -64,18 +70,26 @@ def run(arguments: argparse.Namespace) -> int:
             f"  trial {each.number}, {result.label(each)}: {each.outcome.status}. {each.outcome.message}"
             for each in failed
         )
-        raise AutotuneError("\n".join([f"{len(failed)} of {len(result.trials)} trials failed.", *lines]))
-    if request.search.must_pass and len(result.trials) < len({(case.model, case.recipe) for case in request.cases}):
-        raise AutotuneError(f"Only {len(result.trials)} of the cases ran. Raise search.trials or search.time_s.")
+        raise AutotuneError(
+            "\n".join([f"{len(failed)} of {len(result.trials)} trials failed.", *lines])
+        )
+    if request.search.must_pass and len(result.trials) < len(
+        {(case.model, case.recipe) for case in request.cases}
+    ):
+        raise AutotuneError(
+            f"Only {len(result.trials)} of the cases ran. Raise search.trials or search.time_s."
+        )
     if result.best is None:
         raise _no_winner(result)
     return 0
 
 
 def _no_winner(result: SweepResult) -> AutotuneError:
-    others = [trial for trial in standing(result.trials) if trial.outcome.status != "oom"]
+    others = [trial for trial in current_trials(result.trials) if trial.outcome.status != "oom"]
     if not others and all(trial.outcome.of_host for trial in result.trials) and result.trials:
-        return NothingFits(f"Every trial ran out of room to offload to. {result.trials[0].outcome.message}")
+        return NothingFits(
+            f"Every trial ran out of room to offload to. {result.trials[0].outcome.message}"
+        )
     if not others:
         return NothingFits(
             "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "
@@ -85,7 +99,9 @@ def _no_winner(result: SweepResult) -> AutotuneError:
         )
     trial = others[-1 if result.stop_reason == "failing" else 0]
     outcome, frames = trial.outcome, re.findall(r'File "(.+)", line (\d+)', trial.outcome.traceback)
-    lines = [f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}"]
+    lines = [
+        f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}"
+    ]
     if frames and not outcome.launched:
         lines.append(f"It was raised at {':'.join(frames[-1])}.")
     if outcome.log:

@@ -21,20 +21,25 @@ from autotune.schema.outcome import run_json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     add_json(parser)
-    parser.add_argument("--write", type=Path, metavar="FILE", help="do not train; write the run file for torchrun")
+    parser.add_argument(
+        "--write", type=Path, metavar="FILE", help="do not train; write the run file for torchrun"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.train import choose_run, train
-    from autotune.cli.progress import console_observer
-    from autotune.inputs.request import load_request
-    from autotune.prose.numerics import EMULATED, kept_text
-    from autotune.prose.problem import routing_of
-    from autotune.results.files import write_json
-    from autotune.workers.discovery import ray_gpu_node
+    from autotune.display.terminal.progress import console_observer
+    from autotune.display.text.numerics import EMULATED, kept_text
+    from autotune.display.text.problem import routing_of
+    from autotune.inputs.config.request import load_request
+    from autotune.storage.files import write_json
+    from autotune.tuning.runners.ray.discovery import ray_gpu_node
+    from autotune.tuning.train import choose_run, train
 
     request = load_request(
-        arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, find_ray_node=ray_gpu_node
+        arguments.overrides,
+        config_dir=arguments.config_dir,
+        one_recipe=True,
+        find_ray_node=ray_gpu_node,
     )
     with console_observer(request.problem, every_step=True) as observer:
         if arguments.write:
@@ -50,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(run_json(chosen, outcome), indent=2))
     elif outcome.figures:
-        print(f"{chosen.recipe.label}: {outcome.figures} ({outcome.figures.time_evidence} on {outcome.device_name})")
+        print(
+            f"{chosen.recipe.label}: {outcome.figures} ({outcome.figures.time_evidence} on {outcome.device_name})"
+        )
         if kept := kept_text(chosen.problem, chosen.recipe):
             print(f"In BF16: {kept}")
         if chosen.problem.emulates(chosen.recipe):

@@ -9,12 +9,16 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sweep", nargs="?", type=Path, metavar="FOLDER", help="open this sweep's trials instead")
-    parser.add_argument("--port", type=int, help="by default 5000, or any free port if that one is taken")
+    parser.add_argument(
+        "sweep", nargs="?", type=Path, metavar="FOLDER", help="open this sweep's trials instead"
+    )
+    parser.add_argument(
+        "--port", type=int, help="by default 5000, or any free port if that one is taken"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.api.ui import ui
+    from autotune.display.mlflow_ui import ui
 
     print("Opening MLflow. The link follows when it is ready.", file=sys.stderr)
     ui(arguments.port, on_link=lambda link: print(link, flush=True), sweep=arguments.sweep)

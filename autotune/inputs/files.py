@@ -46,7 +46,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
     except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+        raise BadInput(
+            f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
+        ) from error
     except RecursionError as error:
         raise _too_deep(path) from error
     except yaml.MarkedYAMLError as error:
@@ -65,7 +67,9 @@ def _check_spaces(path: Path, text: str) -> None:
     """Text from a web page has no-break spaces, which look like any other. YAML's parser blames a later line."""
     for number, line in enumerate(text.splitlines(), start=1):
         if re.match(r"[^#:]*:?\N{NO-BREAK SPACE}", line):
-            raise BadInput(f"{path}, line {number}, has a no-break space (U+00A0). Type an ordinary space there.")
+            raise BadInput(
+                f"{path}, line {number}, has a no-break space (U+00A0). Type an ordinary space there."
+            )
 
 
 def check_limits(path: Path) -> None:
@@ -79,7 +83,10 @@ def line_of(path: Path, keys: list[str]) -> int | None:
     node, line = yaml.compose(_read_text(path), yaml.SafeLoader), None
     for key in keys:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        line, node = next(((name.start_mark.line + 1, its) for name, its in pairs if name.value == key), (None, None))
+        line, node = next(
+            ((name.start_mark.line + 1, its) for name, its in pairs if name.value == key),
+            (None, None),
+        )
     return line
 
 
@@ -96,11 +103,15 @@ def _check_yaml(path: Path, text: str) -> None:
     depth = 0
     with suppress(yaml.YAMLError):  # OmegaConf's parser says more about it
         for count, event in enumerate(yaml.parse(text, FAST_LOADER)):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
+                event, yaml.CollectionEndEvent
+            )
             if depth > MAX_DEPTH + 1:
                 raise _too_deep(path)
             if count > MAX_YAML_VALUES:
-                raise BadInput(f"{path} has over {MAX_YAML_VALUES:,} values, so it is not a config file.")
+                raise BadInput(
+                    f"{path} has over {MAX_YAML_VALUES:,} values, so it is not a config file."
+                )
     if "&" in text and "*" in text:
         _check_extent(path, yaml.compose(text, yaml.SafeLoader), MAX_YAML_VALUES)
 
@@ -108,7 +119,9 @@ def _check_yaml(path: Path, text: str) -> None:
 def _check_extent(path: Path, root: Any, most_values: int) -> None:
     level, values = [root], 0
     for _ in range(MAX_DEPTH + 1):
-        level = list(islice((child for parent in level for child in _children(parent)), most_values + 1))
+        level = list(
+            islice((child for parent in level for child in _children(parent)), most_values + 1)
+        )
         if (values := values + len(level)) > most_values:
             raise BadInput(f"{path} has over {most_values:,} values, with its aliases written out.")
     if level:

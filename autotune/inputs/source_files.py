@@ -17,14 +17,29 @@ from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_TRIAL, Templat
 from autotune.schema.units import MIB
 
 CODE_SUFFIXES = (".py", ".sh", ".bash", ".sbatch", ".slurm")
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin", ".env")
+CONFIG_SUFFIXES = (
+    ".yaml",
+    ".yml",
+    ".json",
+    ".jsonnet",
+    ".toml",
+    ".ini",
+    ".cfg",
+    ".conf",
+    ".gin",
+    ".env",
+)
 MOST_FILES = 2000
-MOST_READ_BYTES = 2 * MIB  # of one file. A larger one is data, and counts by its size and modification time
+MOST_READ_BYTES = (
+    2 * MIB
+)  # of one file. A larger one is data, and counts by its size and modification time
 MISSING = "missing"
 CONFIG_FOLDERS = ("conf", "config", "configs")
 
 PATH_LIKE = re.compile(r"[\w./~+-]+")
-NEW_FOLDER = re.compile(r"""(?<![\w-])(?:cd|pushd|--chdir|--directory|-C|-D)[ =]+["']?([\w./~+-]+)""")
+NEW_FOLDER = re.compile(
+    r"""(?<![\w-])(?:cd|pushd|--chdir|--directory|-C|-D)[ =]+["']?([\w./~+-]+)"""
+)
 MODULE = re.compile(r"(?<!\S)(?:-m|--module)\s+([\w.]+)")
 COMMENT = re.compile(r"(?<!\S)#.*")
 
@@ -36,9 +51,18 @@ def source_files(request: Request) -> list[Path]:
         search = _Search(sys.path)
         return search.with_what_they_name(_module_files(trainer.entry, search.import_roots))
     template = Template(trainer.command)
-    search = _Search(template.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep))
-    words = [FIELD.sub(_as_wildcard, word) for word in (*template.words, *template.variables.values())]
-    words += [value for values in request.extra_axes.values() for value in values if isinstance(value, str)]
+    search = _Search(
+        template.variables.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+    )
+    words = [
+        FIELD.sub(_as_wildcard, word) for word in (*template.words, *template.variables.values())
+    ]
+    words += [
+        value
+        for values in request.extra_axes.values()
+        for value in values
+        if isinstance(value, str)
+    ]
     return search.with_what_they_name(search.named_by_command(words))
 
 
@@ -64,7 +88,9 @@ class _Search:
     """A walk from file to file. It runs nothing, so it finds only what is written out."""
 
     def __init__(self, python_path: Iterable[str]) -> None:
-        self._folders = [Path()]  # that the command works in, and that its relative paths start from
+        self._folders = [
+            Path()
+        ]  # that the command works in, and that its relative paths start from
         # Installed packages and Python's own count by their versions instead.
         self.import_roots = [
             root
@@ -77,7 +103,9 @@ class _Search:
         for word in words:
             # A path may be a whole word, follow an equals sign, or stand inside the text that `bash -c` runs.
             for text in (word, word.partition("=")[2], *PATH_LIKE.findall(word)):
-                files += [file for folder in self._folders for file in _files_at(folder / user_path(text))]
+                files += [
+                    file for folder in self._folders for file in _files_at(folder / user_path(text))
+                ]
         self._add_roots_of(files)
         return files
 
@@ -102,7 +130,11 @@ class _Search:
         self._folders = list(dict.fromkeys([*entered, *self._folders]))
         self.import_roots = list(dict.fromkeys([*entered, *self.import_roots]))
         modules = MODULE.findall(text)
-        return [file for module in modules for file in _module_files(f"{module}.__main__", self.import_roots)]
+        return [
+            file
+            for module in modules
+            for file in _module_files(f"{module}.__main__", self.import_roots)
+        ]
 
     def _add_roots_of(self, files: Iterable[Path]) -> None:
         """Python puts a script's own folder on its path."""
@@ -127,13 +159,21 @@ class _Search:
                 for alias in node.names:
                     yield from _module_files(alias.name, self.import_roots)
             elif isinstance(node, ast.ImportFrom):
-                roots = [path.parent.joinpath(*[".."] * (node.level - 1))] if node.level else self.import_roots
+                roots = (
+                    [path.parent.joinpath(*[".."] * (node.level - 1))]
+                    if node.level
+                    else self.import_roots
+                )
                 for alias in node.names:
                     parts = [part for part in (node.module, alias.name) if part and part != "*"]
                     yield from _module_files(".".join(parts), roots)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 yield from self._code_or_config(node.value, path)
-            elif isinstance(node, ast.keyword) and node.arg == "config_path" and isinstance(node.value, ast.Constant):
+            elif (
+                isinstance(node, ast.keyword)
+                and node.arg == "config_path"
+                and isinstance(node.value, ast.Constant)
+            ):
                 yield from _yaml_files_in(path.parent / str(node.value.value))  # as in @hydra.main
 
     def _code_or_config(self, text: str, named_in: Path) -> list[Path]:
@@ -143,7 +183,11 @@ class _Search:
         # What is left of "$ROOT/train.py" is "ROOT/train.py", and of "$(dirname $0)/train.py" it is "/train.py".
         after_variable = text.partition("/")[2]
         for name in (user_path(text), Path(after_variable)):
-            if files := [folder / name for folder in (*self._folders, named_in.parent) if _is_file(folder / name)]:
+            if files := [
+                folder / name
+                for folder in (*self._folders, named_in.parent)
+                if _is_file(folder / name)
+            ]:
                 return files
         return []
 
@@ -164,7 +208,9 @@ def _yaml_files_in(folder: Path) -> list[Path]:
         return []
     patterns = ["**/*.y*ml"] if folder.name in CONFIG_FOLDERS else ["*.y*ml", "*/*.y*ml"]
     files = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
-    return [file for file in files if not file.with_name(MANIFEST).exists()]  # a sweep rewrites its own
+    return [
+        file for file in files if not file.with_name(MANIFEST).exists()
+    ]  # a sweep rewrites its own
 
 
 def _module_files(dotted_name: str, roots: Sequence[Path]) -> list[Path]:
@@ -174,7 +220,12 @@ def _module_files(dotted_name: str, roots: Sequence[Path]) -> list[Path]:
         return []
     for root in roots:
         stems = [root.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)]
-        files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")) if _is_file(file)]
+        files = [
+            file
+            for stem in stems
+            for file in (stem / "__init__.py", stem.with_suffix(".py"))
+            if _is_file(file)
+        ]
         if files:
             return files
     return []
@@ -187,6 +238,10 @@ def _is_file(path: Path) -> bool:
 
 def _text_of(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig", errors="replace") if path.stat().st_size <= MOST_READ_BYTES else ""
+        return (
+            path.read_text("utf-8-sig", errors="replace")
+            if path.stat().st_size <= MOST_READ_BYTES
+            else ""
+        )
     except OSError:
         return ""

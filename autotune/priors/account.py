@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune.priors.columns import Recipes, Tally
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.memory.peak import StageMemory, capacity_bytes
 from autotune.priors.memory.trainer import activations_of
 from autotune.priors.rates import achieved_rates, overheads
 from autotune.priors.stages import Stage, telling_stages
@@ -14,7 +14,16 @@ from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
-MEMORY_CATEGORIES = ("weights", "gradients", "optimizer", "activations", "logits", "gathered", "buffers", "reserve")
+MEMORY_CATEGORIES = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "logits",
+    "gathered",
+    "buffers",
+    "reserve",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,11 @@ def account_of(problem: Problem, recipe: Recipe) -> Account:
         host_bytes = np.maximum(host_bytes, held.host_bytes * problem.cluster.devices_on_a_node)
         stages.append(StageAccount(int(stage.layers), float(stage.in_flight), memory))
     seconds = step_time(step_work(layouts, telling_stages(layouts), host_bytes), overheads(problem))
-    return Account(stages, problem.cluster.memory_bytes - float(room_bytes(layouts)), _plain(seconds, TIME_CATEGORIES))
+    return Account(
+        stages,
+        problem.cluster.memory_bytes - float(capacity_bytes(layouts)),
+        _plain(seconds, TIME_CATEGORIES),
+    )
 
 
 def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:

@@ -45,7 +45,11 @@ def expected_s(cluster: Cluster, timing: Timing) -> float:
     if timing.work == "gemm":
         m, n, k = timing.shape
         flops_per_s *= alignment(rates, n, k)
-        return float(gemm_s(rates, m, n, k, flops_per_s=flops_per_s, element_bytes=bits_of(timing.precision) / 8))
+        return float(
+            gemm_s(
+                rates, m, n, k, flops_per_s=flops_per_s, element_bytes=bits_of(timing.precision) / 8
+            )
+        )
     if timing.work == "attention":
         heads, length, size = timing.shape
         flops_per_s *= cluster.flash2_share
@@ -63,8 +67,12 @@ def expected_s(cluster: Cluster, timing: Timing) -> float:
     if timing.work == "launch":
         problem, recipe = small_job(cluster)
         layer = Layer(Layouts(problem, Recipes.of([recipe])))
-        cost = (layer.cost() + {"operators": OPERATORS_PER_UNIT}) * problem.model.layers + layer.head_cost()
-        return float(np.squeeze(cost.pop("operators") * overheads(problem).launch_us * 1e-6 + cost.total))
+        cost = (
+            layer.cost() + {"operators": OPERATORS_PER_UNIT}
+        ) * problem.model.layers + layer.head_cost()
+        return float(
+            np.squeeze(cost.pop("operators") * overheads(problem).launch_us * 1e-6 + cost.total)
+        )
     bytes_per_s = {
         "memory": rates.memory_bytes_per_s,
         "host_link": rates.host_bytes_per_s,
@@ -95,10 +103,12 @@ def _transfers(cluster: Cluster, calibration: Calibration) -> Settings:
 
 
 def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
-    timings = calibration.of("gemm", precision := cluster.ordinary_precision)
+    timings = calibration.of("gemm", precision := cluster.default_precision)
     if not timings:
         return {}
-    peak = {} if cluster.peak_flops_per_s(precision) else {peak_key(precision): _best_tflops(timings)}
+    peak = (
+        {} if cluster.peak_flops_per_s(precision) else {peak_key(precision): _best_tflops(timings)}
+    )
     start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
     return peak | _fit_timings(cluster.with_rates(peak), start, timings)
 
@@ -126,16 +136,28 @@ def _launch(cluster: Cluster, calibration: Calibration) -> Settings:
 
 
 def _links(cluster: Cluster, calibration: Calibration) -> Settings:
-    timings = [each for each in calibration.collectives if not leaves_the_links(cluster, each.collective)]
+    timings = [
+        each for each in calibration.collectives if not leaves_the_links(cluster, each.collective)
+    ]
     rates = achieved_rates(cluster)
     # A GPU's link_gb_per_s is the vendor's, and having one says that it has NVLink.
-    rate = {"link_gb_per_s": rates.link_bytes_per_s / 1e9} if cluster.platform == "cpu" else {"link_efficiency": 0.75}
-    return _fit_collectives(cluster, rate | {"link_latency_us": rates.link_latency_s * 1e6}, timings)
+    rate = (
+        {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
+        if cluster.platform == "cpu"
+        else {"link_efficiency": 0.75}
+    )
+    return _fit_collectives(
+        cluster, rate | {"link_latency_us": rates.link_latency_s * 1e6}, timings
+    )
 
 
 def _nics(cluster: Cluster, calibration: Calibration) -> Settings:
-    timings = [each for each in calibration.collectives if leaves_the_links(cluster, each.collective)]
-    gbps = achieved_rates(cluster).nic_bytes_per_s * cluster.devices_per_node * 8e-9 / NIC_EFFICIENCY
+    timings = [
+        each for each in calibration.collectives if leaves_the_links(cluster, each.collective)
+    ]
+    gbps = (
+        achieved_rates(cluster).nic_bytes_per_s * cluster.devices_per_node * 8e-9 / NIC_EFFICIENCY
+    )
     start = {"nic_gbps_per_node": gbps}
     if cluster.linked_devices == 1:  # there was no link to find it on
         start["link_latency_us"] = achieved_rates(cluster).link_latency_s * 1e6
@@ -143,19 +165,28 @@ def _nics(cluster: Cluster, calibration: Calibration) -> Settings:
 
 
 def _fit_timings(cluster: Cluster, start: Settings, timings: Sequence[Timing]) -> Settings:
-    return _fit(cluster, start, lambda tried: [expected_s(tried, each) / each.time_s for each in timings])
+    return _fit(
+        cluster, start, lambda tried: [expected_s(tried, each) / each.time_s for each in timings]
+    )
 
 
-def _fit_collectives(cluster: Cluster, start: Settings, timings: Sequence[CollectiveTiming]) -> Settings:
+def _fit_collectives(
+    cluster: Cluster, start: Settings, timings: Sequence[CollectiveTiming]
+) -> Settings:
     def ratios(tried: Cluster) -> list[float]:
-        return [collective_s(achieved_rates(tried), each.collective) / each.time_s for each in timings]
+        return [
+            collective_s(achieved_rates(tried), each.collective) / each.time_s for each in timings
+        ]
 
     return _fit(cluster, start, ratios) if timings else {}
 
 
 def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[float]]) -> Settings:
     def moved(logs: Sequence[float]) -> Settings:
-        return {key: value * float(np.exp(log)) for (key, value), log in zip(start.items(), logs, strict=True)}
+        return {
+            key: value * float(np.exp(log))
+            for (key, value), log in zip(start.items(), logs, strict=True)
+        }
 
     found = least_squares(
         lambda logs: np.log(ratios(cluster.with_rates(moved(logs)))),

@@ -20,7 +20,9 @@ Indices = NDArray[np.intp]
 class Grid:
     """Each field is stored as its distinct values, and for each row the index of one. A constant has no indices."""
 
-    def __init__(self, count: int, values: Mapping[str, Sequence[Choice]], codes: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(
+        self, count: int, values: Mapping[str, Sequence[Choice]], codes: Mapping[str, NDArray[Any]]
+    ) -> None:
         self._count, self._values, self._codes = count, values, codes
 
     @classmethod
@@ -38,7 +40,9 @@ class Grid:
             options: list[Choice] = []
             picks = []
             for part in parts:
-                picks.append(len(options) + part._codes.get(field, np.zeros(len(part))).astype(np.intp))
+                picks.append(
+                    len(options) + part._codes.get(field, np.zeros(len(part))).astype(np.intp)
+                )
                 options += part._values[field]
             grid = grid.with_field(field, options, np.concatenate(picks))
         return grid
@@ -61,18 +65,25 @@ class Grid:
         return np.flatnonzero(matches)
 
     def row(self, row: int, fields: Sequence[str]) -> dict[str, Any]:
-        return {field: self._values[field][self._codes[field][row] if field in self._codes else 0] for field in fields}
+        return {
+            field: self._values[field][self._codes[field][row] if field in self._codes else 0]
+            for field in fields
+        }
 
     def with_field(self, field: str, options: Sequence[Choice], picks: Indices) -> Self:
         """Give each row the option that `picks` names for it."""
         code_of = {value: code for code, value in enumerate(dict.fromkeys(options))}
         codes = {name: column for name, column in self._codes.items() if name != field}
         if len(code_of) > 1:
-            codes[field] = np.array([code_of[value] for value in options], np.min_scalar_type(len(code_of)))[picks]
+            codes[field] = np.array(
+                [code_of[value] for value in options], np.min_scalar_type(len(code_of))
+            )[picks]
         return type(self)(self._count, {**self._values, field: tuple(code_of)}, codes)
 
     def take(self, rows: Indices) -> Self:
-        return type(self)(len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()})
+        return type(self)(
+            len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()}
+        )
 
     def without_unused_values(self) -> Self:
         """Return the same rows, without the values that `take` has left in no row."""
@@ -97,7 +108,10 @@ class Grid:
         return self.map(field, lambda value: value in values)
 
     def values_of(self, field: str) -> set[Choice]:
-        return {self._values[field][code] for code in np.flatnonzero(np.bincount(self._codes.get(field, [0]))).tolist()}
+        return {
+            self._values[field][code]
+            for code in np.flatnonzero(np.bincount(self._codes.get(field, [0]))).tolist()
+        }
 
     def distinct(self, fields: Sequence[str]) -> tuple[Indices, Indices]:
         """One row for each mix of these fields that occurs, and for every row the number of its mix."""
@@ -117,9 +131,14 @@ class Recipes(Grid):
         """Each recipe with each mix of switches, in the order of those."""
         if not any(extras):
             return self
-        grid, picks = self.take(np.tile(np.arange(len(self)), len(extras))), np.arange(len(extras)).repeat(len(self))
+        grid, picks = (
+            self.take(np.tile(np.arange(len(self)), len(extras))),
+            np.arange(len(extras)).repeat(len(self)),
+        )
         for name, _ in extras[0]:
-            grid = grid.with_field(EXTRA_PREFIX + name, [dict(extra)[name] for extra in extras], picks)
+            grid = grid.with_field(
+                EXTRA_PREFIX + name, [dict(extra)[name] for extra in extras], picks
+            )
         return grid
 
     def __getitem__(self, row: int) -> Recipe:
@@ -137,10 +156,15 @@ class Tally(dict[str, Column]):
         return reduce(operator.add, self.values())
 
     def __add__(self, other: Mapping[str, Column]) -> "Tally":
-        return Tally(self, **{name: self[name] + part if name in self else part for name, part in other.items()})
+        return Tally(
+            self,
+            **{name: self[name] + part if name in self else part for name, part in other.items()},
+        )
 
     def __mul__(self, factor: Column) -> "Tally":
         return Tally({name: part * factor for name, part in self.items()})
 
     def take(self, rows: Indices) -> "Tally":
-        return Tally({name: part.take(rows) if np.ndim(part) else part for name, part in self.items()})
+        return Tally(
+            {name: part.take(rows) if np.ndim(part) else part for name, part in self.items()}
+        )

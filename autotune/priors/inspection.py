@@ -45,19 +45,36 @@ def comparisons(cluster: Cluster, calibration: Calibration) -> list[Comparison]:
 
 
 def _of_timing(cluster: Cluster, timing: Timing) -> Comparison:
-    work, case, unit, amount = WORK_NAMES[timing.work], format_bytes(timing.amount), "GB/s", timing.amount / 1e9
+    work, case, unit, amount = (
+        WORK_NAMES[timing.work],
+        format_bytes(timing.amount),
+        "GB/s",
+        timing.amount / 1e9,
+    )
     if timing.work in ("gemm", "attention"):
         work, case = f"{work}, {timing.precision}", " x ".join(map(str, timing.shape))
-        unit, amount = ("GFLOP/s", amount) if cluster.platform == "cpu" else ("TFLOP/s", amount / 1e3)
+        unit, amount = (
+            ("GFLOP/s", amount) if cluster.platform == "cpu" else ("TFLOP/s", amount / 1e3)
+        )
     elif timing.work == "launch":
         case, unit, amount = "", "passes/s", 1
     catalogue_s = expected_s(cluster, timing)
-    return Comparison(work=work, case=case, unit=unit, measured=amount / timing.time_s, catalogue=amount / catalogue_s)
+    return Comparison(
+        work=work,
+        case=case,
+        unit=unit,
+        measured=amount / timing.time_s,
+        catalogue=amount / catalogue_s,
+    )
 
 
 def _of_collective(cluster: Cluster, timing: CollectiveTiming) -> Comparison:
     collective = timing.collective
-    where = "between nodes" if collective.ranks * collective.stride > cluster.devices_on_a_node else "inside a node"
+    where = (
+        "between nodes"
+        if collective.ranks * collective.stride > cluster.devices_on_a_node
+        else "inside a node"
+    )
     return Comparison(
         work=f"{collective.kind}, {collective.ranks} ranks {where}",
         case=format_bytes(collective.size_bytes)
@@ -86,14 +103,20 @@ def slow_parts(cluster: Cluster, calibration: Calibration) -> list[str]:
     return [
         *_slow_devices(cluster, calibration),
         *_slow_links(cluster, calibration),
-        *(_below_the_catalogue(cluster, calibration) if cluster.bf16_tflops and cluster.platform != "cpu" else ()),
+        *(
+            _below_the_catalogue(cluster, calibration)
+            if cluster.bf16_tflops and cluster.platform != "cpu"
+            else ()
+        ),
     ]
 
 
 def _slow_devices(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
     for work in OF_A_DEVICE:
         by_rank = zip(*(each.times_s for each in calibration.of(work)), strict=True)
-        rates = {rank: 1 / statistics.geometric_mean(times_s) for rank, times_s in enumerate(by_rank)}
+        rates = {
+            rank: 1 / statistics.geometric_mean(times_s) for rank, times_s in enumerate(by_rank)
+        }
         for rank, share in _laggards(rates, SLOW_CPU if cluster.platform == "cpu" else SLOW_GPU):
             yield f"rank {rank} ({calibration.places[rank]}) has {share:.0%} of its peers' rate in {WORK_NAMES[work]}"
 
@@ -104,7 +127,9 @@ def _slow_links(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
     for link in calibration.links:
         source, target = link.ranks
         sizes = 2 if cluster.twin_gb_per_s else 1, cluster.devices_on_a_node, cluster.linked_devices
-        kinds.setdefault(tuple(source // size == target // size for size in sizes), {})[link.ranks] = link.bytes_per_s
+        kinds.setdefault(tuple(source // size == target // size for size in sizes), {})[
+            link.ranks
+        ] = link.bytes_per_s
     for rates in kinds.values():
         for ranks, share in _laggards(rates, SLOW_LINK):
             ends = " to ".join(f"rank {rank} ({calibration.places[rank]})" for rank in ranks)

@@ -21,17 +21,32 @@ ALIGNMENT = {
 HALF_RATE_SPAN = 900  # fused attention over so few keys runs at half its best rate
 FLASH_BACKWARD_COST = 3.0  # in forwards: 2.5 times the FLOPs, at 0.83 of the rate
 CPU_KEY_BLOCK = 512  # torch's CPU kernel skips masked keys only in blocks of so many
-CPU_CALLS_PER_BLOCK = 1.2  # its two matmuls in 16 bits, each with 0.6 of the latency of one from Python; measured
-CPU_SOFTMAX_DIMS = 36  # a score's softmax takes as long as this much more of its two matmuls; measured
+CPU_CALLS_PER_BLOCK = (
+    1.2  # its two matmuls in 16 bits, each with 0.6 of the latency of one from Python; measured
+)
+CPU_SOFTMAX_DIMS = (
+    36  # a score's softmax takes as long as this much more of its two matmuls; measured
+)
 
 
 def gemm_s(
-    rates: Rates, m: Column, n: Column, k: Column, *, flops_per_s: Column, element_bytes: Column, batch: Column = 1
+    rates: Rates,
+    m: Column,
+    n: Column,
+    k: Column,
+    *,
+    flops_per_s: Column,
+    element_bytes: Column,
+    batch: Column = 1,
 ) -> Column:
     """`batch` products C[m,n] = A[m,k] B[k,n]. `flops_per_s` is the format's peak, times any loss to alignment."""
     traffic_s = batch * element_bytes * (m * k + k * n + m * n) / rates.memory_bytes_per_s
     if not rates.asynchronous:
-        return rates.gemm_latency_s + traffic_s + 2 * batch * m * n * k / (flops_per_s * rates.gemm_efficiency)
+        return (
+            rates.gemm_latency_s
+            + traffic_s
+            + 2 * batch * m * n * k / (flops_per_s * rates.gemm_efficiency)
+        )
     outputs = batch * m * n
     if units := rates.cluster.compute_units:
         waves = np.ceil(batch * np.ceil(m / TILE) * np.ceil(n / TILE) / units)
@@ -74,7 +89,14 @@ def flash_forward_s(
     head_share = qk_dim / padded * min(1.0, padded / 128) ** 0.4
     # Too few blocks of queries leave some of the device idle.
     occupancy = queries / (queries + TILE * (rates.cluster.compute_units or 0) / 2)
-    rate = flops_per_s * rates.attention_efficiency * head_share * occupancy * span / (span + HALF_RATE_SPAN)
+    rate = (
+        flops_per_s
+        * rates.attention_efficiency
+        * head_share
+        * occupancy
+        * span
+        / (span + HALF_RATE_SPAN)
+    )
     return rates.gemm_latency_s + flops / rate
 
 
@@ -84,6 +106,14 @@ def _cpu_flash_forward_s(
     """Its blocks are too small to gain much from 16 bits, so its efficiency is against the fp32 peak."""
     keys = np.minimum(keys + CPU_KEY_BLOCK / 2, np.maximum(keys, span))
     query_block = np.select([span >= 768, span >= 192], [256, 64], 32)
-    calls = CPU_CALLS_PER_BLOCK * queries / query_block * np.maximum(1, keys / CPU_KEY_BLOCK) * (element_bytes < 4)
+    calls = (
+        CPU_CALLS_PER_BLOCK
+        * queries
+        / query_block
+        * np.maximum(1, keys / CPU_KEY_BLOCK)
+        * (element_bytes < 4)
+    )
     flops = 2 * queries * keys * (dims + CPU_SOFTMAX_DIMS)
-    return calls * rates.gemm_latency_s + flops / (rates.attention_efficiency * rates.fp32_flops_per_s)
+    return calls * rates.gemm_latency_s + flops / (
+        rates.attention_efficiency * rates.fp32_flops_per_s
+    )

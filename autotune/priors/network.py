@@ -16,7 +16,9 @@ class Group:
     def __init__(self, rates: Rates, ranks: Column, stride: Column = 1.0) -> None:
         cluster = rates.cluster
         self._rates, self._ranks = rates, ranks
-        self._linked = np.clip(np.floor(cluster.linked_devices / stride), 1, ranks)  # of the ranks, in one domain
+        self._linked = np.clip(
+            np.floor(cluster.linked_devices / stride), 1, ranks
+        )  # of the ranks, in one domain
         self._crosses = self._linked < ranks
         if cluster.topology == "mesh":  # one link to each peer
             share = np.clip((self._linked - 1) / max(1, cluster.devices_per_node - 1), 1e-9, 1)
@@ -35,11 +37,19 @@ class Group:
         return self._ring_s(size_bytes, calls, self._steps_s(self._ranks))
 
     def all_reduce_s(self, size_bytes: Column, calls: Column = 1) -> Column:
-        reduces = (self._rates.cluster.topology == "reducing_switch") & (self._ranks >= 6) & ~self._crosses
+        reduces = (
+            (self._rates.cluster.topology == "reducing_switch")
+            & (self._ranks >= 6)
+            & ~self._crosses
+        )
         # Across nodes a tree takes over from the ring when that is quicker.
         steps = np.minimum(2 * self._ranks, 64 + 16 * np.log2(self._ranks))
-        latency_s = self._steps_s(steps) + self._linked_latency_s / 2  # its two phases are fused, but not free
-        return self._ring_s(size_bytes * np.where(reduces, 2 / SWITCH_REDUCTION_GAIN, 2), calls, latency_s)
+        latency_s = (
+            self._steps_s(steps) + self._linked_latency_s / 2
+        )  # its two phases are fused, but not free
+        return self._ring_s(
+            size_bytes * np.where(reduces, 2 / SWITCH_REDUCTION_GAIN, 2), calls, latency_s
+        )
 
     def broadcast_s(self, size_bytes: Column) -> Column:
         """All of it passes along the ring, and not all but one shard."""
@@ -58,8 +68,13 @@ class Group:
         link_bytes_per_s = rates.link_bytes_per_s / (
             max(1, cluster.devices_per_node - 1) if cluster.topology == "mesh" else 1
         )
-        far_s, near_s = size_bytes / rates.nic_bytes_per_s + NIC_SEND_S, size_bytes / link_bytes_per_s
-        return (np.where(self._crosses, far_s, near_s) + rates.link_latency_s / 2) * (self._ranks > 1)
+        far_s, near_s = (
+            size_bytes / rates.nic_bytes_per_s + NIC_SEND_S,
+            size_bytes / link_bytes_per_s,
+        )
+        return (np.where(self._crosses, far_s, near_s) + rates.link_latency_s / 2) * (
+            self._ranks > 1
+        )
 
     def _ring_s(self, size_bytes: Column, calls: Column, latency_s: Column) -> Column:
         # Rings leave the domain through the NICs of all its ranks at once.
@@ -67,10 +82,14 @@ class Group:
             np.where(self._linked > 1, self._link_bytes_per_s, np.inf),
             np.where(self._crosses, self._linked * self._rates.nic_bytes_per_s, np.inf),
         )
-        return _with_latency((1 - 1 / self._ranks) * size_bytes / bytes_per_s, calls * latency_s) * (self._ranks > 1)
+        return _with_latency(
+            (1 - 1 / self._ranks) * size_bytes / bytes_per_s, calls * latency_s
+        ) * (self._ranks > 1)
 
     def _steps_s(self, steps: Column) -> Column:
-        return self._linked_latency_s + self._crosses * NIC_STEP_S * np.minimum(steps, 64 * np.log2(2 * steps))
+        return self._linked_latency_s + self._crosses * NIC_STEP_S * np.minimum(
+            steps, 64 * np.log2(2 * steps)
+        )
 
 
 def _with_latency(wire_s: Column, latency_s: Column) -> Column:

@@ -45,7 +45,12 @@ def _as_the_trainer_deals(layouts: Layouts, index: Column) -> Contents:
     rows, mixes = layouts.pipelines
     indices = np.broadcast_to(index, len(recipes))
     kinds = [
-        _one_stage(problem.model, problem.job.seq_len, int(indices[row]), **recipes.row(row, PIPELINE_FIELDS))
+        _one_stage(
+            problem.model,
+            problem.job.seq_len,
+            int(indices[row]),
+            **recipes.row(row, PIPELINE_FIELDS),
+        )
         for row in rows
     ]
     layers, dense_layers, *in_flight = np.array(kinds, float)[mixes if len(rows) > 1 else 0].T
@@ -53,19 +58,29 @@ def _as_the_trainer_deals(layouts: Layouts, index: Column) -> Contents:
 
 
 @lru_cache(maxsize=2**14)
-def _one_stage(model: Model, seq_len: int, index: int, *, pp: int, vpp: int, pp_schedule: str) -> Contents:
+def _one_stage(
+    model: Model, seq_len: int, index: int, *, pp: int, vpp: int, pp_schedule: str
+) -> Contents:
     chunks = chunk_layers(model, seq_len, pp * vpp)[index::pp]
     sizes = np.array([len(chunk) for chunk in chunks])
-    dense_layers = sum(number < model.layers - model.expert_layers for chunk in chunks for number in chunk)
-    later_stages = pp - 1 if pp_schedule == "zero_bubble" else (pp - 1 - index) * (2 if vpp > 1 else 1)
+    dense_layers = sum(
+        number < model.layers - model.expert_layers for chunk in chunks for number in chunk
+    )
+    later_stages = (
+        pp - 1 if pp_schedule == "zero_bubble" else (pp - 1 - index) * (2 if vpp > 1 else 1)
+    )
     warm_up = later_stages + (vpp - 1) * pp
     if vpp == 1 or not sizes.any():
         return Contents(sizes.sum(), dense_layers, (warm_up + 1) / vpp, (warm_up + 1) / vpp)
     # Forward goes up the chunks and backward down them, pp micro-batches at a time, so uneven chunks do not cancel.
-    forward, backward = (np.cumsum(np.tile(np.repeat(order, pp), 4)) for order in (sizes, sizes[::-1]))
+    forward, backward = (
+        np.cumsum(np.tile(np.repeat(order, pp), 4)) for order in (sizes, sizes[::-1])
+    )
     held = forward[warm_up:] - np.append(0, backward)[: len(forward) - warm_up]
     in_last_chunk = np.arange(warm_up, len(forward)) // pp % vpp == vpp - 1
-    return Contents(sizes.sum(), dense_layers, held.max() / sizes.sum(), held[in_last_chunk].max() / sizes.sum())
+    return Contents(
+        sizes.sum(), dense_layers, held.max() / sizes.sum(), held[in_last_chunk].max() / sizes.sum()
+    )
 
 
 def _layers_before(layouts: Layouts, index: Column) -> Column:
@@ -77,7 +92,11 @@ def _layers_before(layouts: Layouts, index: Column) -> Column:
     """
     model, split, pp = layouts.problem.model, layouts.problem.framework.stage_split, layouts.pp
     if split == "weights":
-        head = model.embedding_parameters * model.layers / (model.active_weights - model.embedding_parameters)
+        head = (
+            model.embedding_parameters
+            * model.layers
+            / (model.active_weights - model.embedding_parameters)
+        )
         before = np.maximum(index, np.floor(index * (model.layers + head) / pp) + 1)
     else:
         each = np.floor((model.layers + 2) / pp)

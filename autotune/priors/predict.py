@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.peak import StageMemory, room_bytes
+from autotune.priors.memory.peak import StageMemory, capacity_bytes
 from autotune.priors.memory.trainer import activations_of
 from autotune.priors.rates import overheads
 from autotune.priors.stages import telling_stages
@@ -22,7 +22,7 @@ CHUNK = 16_000  # recipes at a time: the arrays then stay in the processor's cac
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prices:
+class PriorEstimates:
     """One element a recipe. Memory is the maximum over ranks unless it is the first stage's."""
 
     step_time_s: Column
@@ -50,25 +50,31 @@ class Prices:
         )
 
 
-def price(problem: Problem, recipes: Recipes, *, itemised: bool = False) -> Prices:
+def estimate_recipes(
+    problem: Problem, recipes: Recipes, *, itemised: bool = False
+) -> PriorEstimates:
     # Recipes with as many stages go together, since the fewer stages there are, the less there is to work out.
     order = np.argsort(np.broadcast_to(recipes.number("pp"), len(recipes)), kind="stable")
-    columns = {field.name: np.empty(len(recipes)) for field in fields(Prices) if itemised or field.default is MISSING}
+    columns = {
+        field.name: np.empty(len(recipes))
+        for field in fields(PriorEstimates)
+        if itemised or field.default is MISSING
+    }
     if itemised:
         columns["time_shares"] = np.empty((len(recipes), len(TIME_CATEGORIES)), np.float32)
     for rows in np.array_split(order, -(-len(recipes) // CHUNK)):
-        prices = _price(problem, recipes.take(rows), itemised)
+        estimates = _price(problem, recipes.take(rows), itemised)
         for name, column in columns.items():
-            column[rows] = getattr(prices, name)
-    return Prices(**columns)
+            column[rows] = getattr(estimates, name)
+    return PriorEstimates(**columns)
 
 
 def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Prediction]:
-    prices = price(problem, Recipes.of(recipes))
-    return {recipe: prices.prediction(problem, row) for row, recipe in enumerate(recipes)}
+    estimates = estimate_recipes(problem, Recipes.of(recipes))
+    return {recipe: estimates.prediction(problem, row) for row, recipe in enumerate(recipes)}
 
 
-def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
+def _price(problem: Problem, recipes: Recipes, itemised: bool) -> PriorEstimates:
     cluster, layouts = problem.cluster, Layouts(problem, recipes)
     stages, activations = telling_stages(layouts), activations_of(layouts)
     memories = [StageMemory(layouts, stage, activations) for stage in stages]
@@ -76,8 +82,11 @@ def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
     def most(name: str) -> Column:
         return reduce(np.maximum, (getattr(memory, name) for memory in memories))
 
-    needed, room = most("needed_bytes"), room_bytes(layouts)
-    host, disk = most("host_bytes") * cluster.devices_on_a_node, most("disk_bytes") * cluster.devices_on_a_node
+    needed, room = most("needed_bytes"), capacity_bytes(layouts)
+    host, disk = (
+        most("host_bytes") * cluster.devices_on_a_node,
+        most("disk_bytes") * cluster.devices_on_a_node,
+    )
     state_share = most("state_bytes") / needed
     error, offload_fits = memory_error(problem, state_share), 1.0
     for offloaded, limit in ((host, cluster.host_capacity_bytes), (disk, cluster.disk_bytes)):
@@ -85,8 +94,11 @@ def _price(problem: Problem, recipes: Recipes, itemised: bool) -> Prices:
             offload_fits *= chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
     seconds = step_time(step_work(layouts, stages, host), overheads(problem))
     step_time_s = seconds.total
-    shares = (np.broadcast_to(seconds.get(name, 0) / step_time_s, len(recipes)) for name in TIME_CATEGORIES)
-    return Prices(
+    shares = (
+        np.broadcast_to(seconds.get(name, 0) / step_time_s, len(recipes))
+        for name in TIME_CATEGORIES
+    )
+    return PriorEstimates(
         step_time_s=step_time_s,
         allocated_bytes=most("allocated_bytes"),
         reserved_bytes=most("reserved_bytes"),

@@ -7,10 +7,10 @@ import numpy as np
 
 from autotune.priors.columns import Recipes, Tally
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.peak import PINNED_SHARE, StageMemory, reserve_bytes, room_bytes
+from autotune.priors.memory.peak import PINNED_SHARE, StageMemory, capacity_bytes, reserve_bytes
 from autotune.priors.memory.trainer import activations_of
 from autotune.priors.network import Group
-from autotune.priors.predict import price
+from autotune.priors.predict import estimate_recipes
 from autotune.priors.rates import Rates, achieved_rates, overheads
 from autotune.priors.stages import Stage, telling_stages
 from autotune.priors.time.layer import OVERLAP_HIDES
@@ -31,17 +31,21 @@ class Memory:
 
     peak_bytes: int  # with what the allocator reserves
     needed_bytes: int  # once it has given back all that it can
-    room_bytes: int
+    capacity_bytes: int
 
     @property
     def fits(self) -> bool:
-        return self.needed_bytes <= self.room_bytes
+        return self.needed_bytes <= self.capacity_bytes
 
 
 def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> Memory:
     def of_stage(stage: StageTrace) -> tuple[float, float]:
-        state_bytes = sum(stage.memory_bytes.get(name, 0) for name in ("weights", "gradients", "optimizer"))
-        return stage.peak_bytes, reserve_bytes(problem.cluster, stage.peak_bytes, stage.peak_bytes - state_bytes)
+        state_bytes = sum(
+            stage.memory_bytes.get(name, 0) for name in ("weights", "gradients", "optimizer")
+        )
+        return stage.peak_bytes, reserve_bytes(
+            problem.cluster, stage.peak_bytes, stage.peak_bytes - state_bytes
+        )
 
     return _memory(Layouts(problem, Recipes.of([recipe])), map(of_stage, trace.stages))
 
@@ -49,7 +53,9 @@ def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> Memory:
 def projected_memory(problem: Problem, recipe: Recipe, of_slice: Recipe, measured: Slice) -> Memory:
     """Where there is no trace: the prediction, off by as much as that of the slice proved to be."""
     built, alone = slice_layers(problem, of_slice), replace(of_slice, pp=1, bf16_last_layers=0)
-    cluster = replace(problem.cluster, devices=problem.cluster.devices // recipe.pp, devices_per_node=1)
+    cluster = replace(
+        problem.cluster, devices=problem.cluster.devices // recipe.pp, devices_per_node=1
+    )
     model = replace(
         problem.model,
         layers=len(built),
@@ -58,10 +64,15 @@ def projected_memory(problem: Problem, recipe: Recipe, of_slice: Recipe, measure
     )
     left_out = max(0, problem.accumulation_steps(recipe) - PROXY_MICRO_BATCHES)
     job = replace(
-        problem.job, global_batch=problem.job.global_batch - left_out * recipe.micro_batch * problem.dp(recipe)
+        problem.job,
+        global_batch=problem.job.global_batch - left_out * recipe.micro_batch * problem.dp(recipe),
     )
-    predicted = price(replace(problem, model=model, job=job, cluster=cluster), Recipes.of([alone]))
-    return predicted_memory(problem, recipe, measured.allocated_bytes / float(predicted.allocated_bytes[0]))
+    predicted = estimate_recipes(
+        replace(problem, model=model, job=job, cluster=cluster), Recipes.of([alone])
+    )
+    return predicted_memory(
+        problem, recipe, measured.allocated_bytes / float(predicted.allocated_bytes[0])
+    )
 
 
 def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Memory:
@@ -71,7 +82,10 @@ def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Memo
     def of_stage(stage: Stage) -> tuple[float, float]:
         held = StageMemory(layouts, stage, activations)
         passing_bytes = np.maximum(0, held.allocated_bytes - held.state_bytes)
-        sizes = held.allocated_bytes, reserve_bytes(problem.cluster, held.allocated_bytes, passing_bytes)
+        sizes = (
+            held.allocated_bytes,
+            reserve_bytes(problem.cluster, held.allocated_bytes, passing_bytes),
+        )
         return ratio * _plain(sizes[0]), ratio * _plain(sizes[1])
 
     return _memory(layouts, map(of_stage, telling_stages(layouts)))
@@ -79,23 +93,31 @@ def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Memo
 
 def _memory(layouts: Layouts, stages: Iterable[tuple[float, float]]) -> Memory:
     """From each stage's live tensors and reserve."""
-    room = _plain(room_bytes(layouts))
-    needed, wanted = np.max([(live + PINNED_SHARE * reserve, live + reserve) for live, reserve in stages], axis=0)
-    return Memory(peak_bytes=round(np.clip(room, needed, wanted)), needed_bytes=round(needed), room_bytes=round(room))
+    room = _plain(capacity_bytes(layouts))
+    needed, wanted = np.max(
+        [(live + PINNED_SHARE * reserve, live + reserve) for live, reserve in stages], axis=0
+    )
+    return Memory(
+        peak_bytes=round(np.clip(room, needed, wanted)),
+        needed_bytes=round(needed),
+        capacity_bytes=round(room),
+    )
 
 
 def collective_s(rates: Rates, collective: Collective) -> float:
     """Of one call."""
     group = Group(rates, collective.ranks, collective.stride)
-    prices = {
+    estimates = {
         "all_gather": group.ring_s,
-        "reduce_scatter": group.ring_s if rates.asynchronous else group.all_reduce_s,  # gloo has none of its own
+        "reduce_scatter": group.ring_s
+        if rates.asynchronous
+        else group.all_reduce_s,  # gloo has none of its own
         "all_reduce": group.all_reduce_s,
         "all_to_all": group.all_to_all_s,
         "broadcast": group.broadcast_s,
         "send": group.send_s,
     }
-    return _plain(prices[collective.kind](collective.size_bytes))
+    return _plain(estimates[collective.kind](collective.size_bytes))
 
 
 def projected_step_s(problem: Problem, recipe: Recipe, slices: Sequence[Slice]) -> float:
@@ -108,28 +130,45 @@ def projected_step_s(problem: Problem, recipe: Recipe, slices: Sequence[Slice]) 
     sends_s = sends_s + count * work.send_operators * framework.launch_us * 1e-6
     # While the pipeline fills and drains, the slowest stage waits for one micro-batch's way through the others.
     bubble_s = work.bubble_share * (sum(passes_s) - slowest_s) / count * (1 + sends_s / slowest_s)
-    ends_s = (exposed_dp_s(work, framework, cost["dp"], slowest_s / count) + cost["optimizer"] for cost in costs)
+    ends_s = (
+        exposed_dp_s(work, framework, cost["dp"], slowest_s / count) + cost["optimizer"]
+        for cost in costs
+    )
     return _plain(slowest_s + sends_s + bubble_s) + max(map(_plain, ends_s))
 
 
 def _stage_cost(problem: Problem, recipe: Recipe, slices: Sequence[Slice], stage: int) -> Tally:
     """The seconds of a step in its passes with the collectives that they wait for, in dp's, and in the optimizer."""
-    rates, factor, first = achieved_rates(problem.cluster), overheads(problem).network_factor, slices[0]
+    rates, factor, first = (
+        achieved_rates(problem.cluster),
+        overheads(problem).network_factor,
+        slices[0],
+    )
 
     def network_s(cost: Cost, *purposes: str) -> float:
         return factor * sum(
-            each.calls * collective_s(rates, each) for each in cost.collectives if each.purpose in purposes
+            each.calls * collective_s(rates, each)
+            for each in cost.collectives
+            if each.purpose in purposes
         )
 
     def of_pass(cost: Cost) -> Tally:
-        hidden_s = recipe.tp_overlap * OVERLAP_HIDES * min(network_s(cost, "tp"), OVERLAP_WINDOW * cost.time_s)
+        hidden_s = (
+            recipe.tp_overlap
+            * OVERLAP_HIDES
+            * min(network_s(cost, "tp"), OVERLAP_WINDOW * cost.time_s)
+        )
         return Tally(
-            passes=cost.time_s + network_s(cost, "tp", "cp", "ep") - hidden_s, dp=network_s(cost, "dp") / factor
+            passes=cost.time_s + network_s(cost, "tp", "cp", "ep") - hidden_s,
+            dp=network_s(cost, "dp") / factor,
         )
 
     def of_part(part: Part) -> Tally:
         """The micro-batches that were left out are as the second."""
-        total, left_out = Tally(trained=part.trained), problem.accumulation_steps(recipe) - len(part.passes)
+        total, left_out = (
+            Tally(trained=part.trained),
+            problem.accumulation_steps(recipe) - len(part.passes),
+        )
         for number, cost in enumerate(part.passes):
             total += of_pass(cost) * (1 + left_out * (number == 1))
         return total
@@ -142,15 +181,24 @@ def _stage_cost(problem: Problem, recipe: Recipe, slices: Sequence[Slice], stage
     total = of_part(first.embedding) * (stage == 0) + of_part(first.head) * (stage == recipe.pp - 1)
     for number in (number for chunk in chunks[stage :: recipe.pp] for number in chunk):
         total += layers[kinds[number]]
-    if problem.model.tied_embeddings and recipe.pp > 1 and stage in (0, recipe.pp - 1):  # each end has the table
+    if (
+        problem.model.tied_embeddings and recipe.pp > 1 and stage in (0, recipe.pp - 1)
+    ):  # each end has the table
         table_bytes = first.embedding.trained * (4 if recipe.master_weights else 2)
         ends = Group(rates, 2, problem.cluster.devices - problem.cluster.devices // recipe.pp)
-        total += {"trained": first.embedding.trained * (stage > 0), "optimizer": _plain(ends.all_reduce_s(table_bytes))}
+        total += {
+            "trained": first.embedding.trained * (stage > 0),
+            "optimizer": _plain(ends.all_reduce_s(table_bytes)),
+        }
 
     def per_element(stepped_share: float) -> float:
         return CLIPPING_SHARE + (1 - CLIPPING_SHARE) * stepped_share if recipe.zero == 1 else 1
 
-    step_s = first.optimizer.time_s * per_element(first.stepped_share_at_depth) / per_element(first.stepped_share)
+    step_s = (
+        first.optimizer.time_s
+        * per_element(first.stepped_share_at_depth)
+        / per_element(first.stepped_share)
+    )
     step_s += network_s(first.optimizer, "tp", "dp")
     return Tally(total + {"optimizer": step_s * total["trained"] / first.trained})
 

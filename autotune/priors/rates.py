@@ -33,7 +33,9 @@ class Rates:
     host_bytes_per_s: float
     host_step_bytes_per_s: float = HOST_MEMORY_BYTES_PER_S  # of a node
     disk_bytes_per_s: float  # one device's share
-    asynchronous: bool  # the device computes while the host issues operators and the links carry tensors
+    asynchronous: (
+        bool  # the device computes while the host issues operators and the links carry tensors
+    )
 
     def peak_flops_per_s(self, precision: Precision) -> float:
         if precision == "fp32":
@@ -45,7 +47,9 @@ class Rates:
         """Of a pass at this rate over all that a node holds, since a part of it lies in slower memory."""
         slowdown, start_bytes = 1.0, self.cluster.host_memory_bytes or 0
         for tier in self.cluster.host_tiers:
-            share = np.clip(held_bytes - start_bytes, 0, tier.capacity_bytes) / np.maximum(1, held_bytes)
+            share = np.clip(held_bytes - start_bytes, 0, tier.capacity_bytes) / np.maximum(
+                1, held_bytes
+            )
             slowdown = slowdown + share * max(0, bytes_per_s / (tier.gb_per_s * 1e9) - 1)
             start_bytes += tier.capacity_bytes
         return slowdown
@@ -61,7 +65,8 @@ def _cpu_rates(cluster: Cluster) -> Rates:
     return Rates(
         cluster=cluster,
         fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or 80e9,
-        bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or (330e9 if "bf16" in cluster.formats else 10e9),
+        bf16_flops_per_s=cluster.peak_flops_per_s("bf16")
+        or (330e9 if "bf16" in cluster.formats else 10e9),
         gemm_efficiency=cluster.gemm_efficiency or 0.9,
         gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
         attention_efficiency=cluster.attention_efficiency or 0.9,
@@ -89,7 +94,11 @@ def _gpu_rates(cluster: Cluster) -> Rates:
         memory_bytes_per_s=MEMORY_EFFICIENCY * (cluster.memory_gb_per_s or 900) * 1e9,
         link_bytes_per_s=(cluster.link_efficiency or 0.75) * (cluster.link_gb_per_s or 25) * 1e9,
         link_latency_s=(cluster.link_latency_us or 20) * 1e-6,
-        nic_bytes_per_s=NIC_EFFICIENCY * (cluster.nic_gbps_per_node or 100) * 1e9 / 8 / cluster.devices_per_node,
+        nic_bytes_per_s=NIC_EFFICIENCY
+        * (cluster.nic_gbps_per_node or 100)
+        * 1e9
+        / 8
+        / cluster.devices_per_node,
         host_bytes_per_s=HOST_LINK_EFFICIENCY * (cluster.host_link_gb_per_s or 31) * 1e9,
         host_step_bytes_per_s=cluster.host_memory_gb_per_s * 1e9
         if cluster.host_memory_gb_per_s
@@ -103,4 +112,6 @@ def overheads(problem: Problem) -> Framework:
     """The framework's were fitted on GPUs, and say nothing about a CPU."""
     if problem.cluster.platform != "cpu":
         return problem.framework
-    return replace(Framework(), launch_us=problem.cluster.launch_us or CPU_LAUNCH_US, exposed_share=1.0)
+    return replace(
+        Framework(), launch_us=problem.cluster.launch_us or CPU_LAUNCH_US, exposed_share=1.0
+    )

@@ -9,7 +9,10 @@ from autotune.schema.errors import BadInput
 from autotune.schema.model import Model
 
 PARAMETER_TOLERANCE = 0.03
-WIDTH_RANGE = (0.85, 1.25)  # of the hidden size: further out, depth against width begins to matter to the loss
+WIDTH_RANGE = (
+    0.85,
+    1.25,
+)  # of the hidden size: further out, depth against width begins to matter to the loss
 MOST_WIDTHS = 8
 SHAPE_FIELDS = (
     *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "vocab"),
@@ -20,12 +23,19 @@ SHAPE_FIELDS = (
 def similar_shapes(model: Model) -> list[Model]:
     """Each kind of change alone, and together with the padded vocabulary and the other heads."""
     shapes: list[Model] = []
-    for headed in [model, *(shape for heads in other_heads(model) for shape in _with(model, **heads))]:
+    for headed in [
+        model,
+        *(shape for heads in other_heads(model) for shape in _with(model, **heads)),
+    ]:
         padded = replace(headed, vocab=round_up(model.vocab, 2 * ALIGNED))
         shapes += [headed, padded, *_aligned_mlps(padded, model), *_wider_experts(padded)]
         if headed.head_dim in FAST_HEAD_SIZES or headed is model:
             shapes += _other_widths(padded, model)
-    near = (shape for shape in shapes if abs(shape.parameters / model.parameters - 1) <= PARAMETER_TOLERANCE)
+    near = (
+        shape
+        for shape in shapes
+        if abs(shape.parameters / model.parameters - 1) <= PARAMETER_TOLERANCE
+    )
     return [shape for shape in dict.fromkeys(near) if shape != model]
 
 
@@ -46,7 +56,9 @@ def _aligned_mlps(shape: Model, original: Model) -> Iterator[Model]:
     field = _mlp_field(shape)
     width = getattr(shape, field)
     for wider in _with(shape, **{field: width + 1}):
-        exact = width + (original.parameters - shape.parameters) / (wider.parameters - shape.parameters)
+        exact = width + (original.parameters - shape.parameters) / (
+            wider.parameters - shape.parameters
+        )
         for multiple in (ALIGNED, 4 * ALIGNED, 16 * ALIGNED):
             yield from _with(shape, **{field: round(exact / multiple) * multiple})
 
@@ -70,9 +82,16 @@ def _other_widths(shape: Model, original: Model) -> Iterator[Model]:
             continue
         heads = shape.heads * hidden // shape.hidden
         kv_heads = heads if shape.kv_heads == shape.heads else shape.kv_heads
-        sizes = {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, field: round(getattr(shape, field) * scale)}
+        sizes = {
+            "hidden": hidden,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            field: round(getattr(shape, field) * scale),
+        }
         for scaled in _with(shape, **sizes):
             for deeper in _with(scaled, layers=scaled.layers + 1):
-                more = (original.parameters - scaled.parameters) / (deeper.parameters - scaled.parameters)
+                more = (original.parameters - scaled.parameters) / (
+                    deeper.parameters - scaled.parameters
+                )
                 for resized in _with(scaled, layers=scaled.layers + round(more)):
                     yield from _aligned_mlps(resized, original)

@@ -44,7 +44,10 @@ def round_up(size: float, multiple: int) -> int:
 
 def _padding(name: str, size: int, shards: int) -> Proposals:
     if size % (ALIGNED * shards):
-        padded, split = round_up(size, ALIGNED * shards), f" x tp = {ALIGNED * shards}" * (shards > 1)
+        padded, split = (
+            round_up(size, ALIGNED * shards),
+            f" x tp = {ALIGNED * shards}" * (shards > 1),
+        )
         fault = "odd" if size % 2 else f"not a multiple of {ALIGNED}{split}"
         yield Proposal(f"{name} {size} is {fault}", f"pad to {padded}", model={name: padded})
 
@@ -55,7 +58,9 @@ def _each(fault: str, name: str, values: Iterable[Any]) -> Proposals:
 
 def _larger_micro_batches(problem: Problem, recipe: Recipe) -> tuple[int, ...]:
     return tuple(
-        size for size in divisors(problem.job.global_batch // problem.dp(recipe)) if size > recipe.micro_batch
+        size
+        for size in divisors(problem.job.global_batch // problem.dp(recipe))
+        if size > recipe.micro_batch
     )[:4]
 
 
@@ -67,7 +72,9 @@ def vocab_alignment(problem: Problem, recipe: Recipe) -> Proposals:
 @rule
 def ffn_alignment(problem: Problem, recipe: Recipe) -> Proposals:
     yield from _padding("ffn_hidden", problem.model.ffn_hidden, recipe.tp)
-    yield from _padding("expert_ffn_hidden", problem.model.expert_ffn_hidden, max(1, recipe.tp // recipe.ep))
+    yield from _padding(
+        "expert_ffn_hidden", problem.model.expert_ffn_hidden, max(1, recipe.tp // recipe.ep)
+    )
 
 
 @rule
@@ -79,7 +86,11 @@ def other_heads(model: Model) -> Iterator[dict[str, int]]:
     """The same widths of queries, keys and values, in heads of a size that kernels are built for."""
     for size in FAST_HEAD_SIZES:
         if size != model.head_dim and model.kv_width % size == 0 and not model.kv_lora_rank:
-            yield {"heads": model.query_width // size, "kv_heads": model.kv_width // size, "head_dim": size}
+            yield {
+                "heads": model.query_width // size,
+                "kv_heads": model.kv_width // size,
+                "head_dim": size,
+            }
 
 
 @rule
@@ -120,7 +131,9 @@ def tp_across_nodes(problem: Problem, recipe: Recipe) -> Proposals:
 @rule
 def tp_too_large(problem: Problem, recipe: Recipe) -> Proposals:
     if recipe.tp <= problem.cluster.linked_devices:
-        yield from _each(f"tp={recipe.tp} is more than memory needs", "tp", divisors(recipe.tp)[:-1])
+        yield from _each(
+            f"tp={recipe.tp} is more than memory needs", "tp", divisors(recipe.tp)[:-1]
+        )
 
 
 @rule
@@ -128,13 +141,20 @@ def partial_mesh(problem: Problem, recipe: Recipe) -> Proposals:
     node = problem.cluster.devices_per_node
     for name in ("tp", "ep", "shard_group"):
         if problem.cluster.topology == "mesh" and 1 < (ranks := getattr(recipe, name) or 1) < node:
-            yield from _each(f"{name}={ranks} uses {ranks - 1} of each device's {node - 1} links", name, (1, node))
+            yield from _each(
+                f"{name}={ranks} uses {ranks - 1} of each device's {node - 1} links",
+                name,
+                (1, node),
+            )
 
 
 @rule
 def tp_overlap(problem: Problem, recipe: Recipe) -> Proposals:
     if recipe.tp > 1 and not recipe.tp_overlap:
-        fault, overlapped = "every layer waits for tp's collectives", {"sequence_parallel": True, "tp_overlap": True}
+        fault, overlapped = (
+            "every layer waits for tp's collectives",
+            {"sequence_parallel": True, "tp_overlap": True},
+        )
         yield Proposal(fault, recipe=overlapped)
         if "tp_overlap" in problem.framework.needs or problem.framework.built_in:
             yield Proposal(fault, recipe=overlapped | {"compile": True})
@@ -168,7 +188,9 @@ def needless_sharding(problem: Problem, recipe: Recipe) -> Proposals:
     if recipe.zero >= 2:
         fault = f"zero={recipe.zero} sends the model on every micro-batch, and less sharding fits"
         yield from _each(fault, "zero", tuple(range(recipe.zero)))
-        yield from _each(fault, "shard_group", (max(2, problem.cluster.linked_devices // recipe.tp),))
+        yield from _each(
+            fault, "shard_group", (max(2, problem.cluster.linked_devices // recipe.tp),)
+        )
 
 
 @rule
@@ -182,7 +204,9 @@ def ep_across_nodes(problem: Problem, recipe: Recipe) -> Proposals:
 @rule
 def split_experts(problem: Problem, recipe: Recipe) -> Proposals:
     if problem.model.experts and recipe.tp > recipe.ep:
-        yield Proposal(f"tp={recipe.tp} cuts each expert into narrow matmuls", recipe={"ep": recipe.tp})
+        yield Proposal(
+            f"tp={recipe.tp} cuts each expert into narrow matmuls", recipe={"ep": recipe.tp}
+        )
 
 
 @rule
@@ -190,7 +214,14 @@ def expert_tile_padding(problem: Problem, recipe: Recipe) -> Proposals:
     if not (model := problem.model).experts or recipe.token_rounding:
         return
     sharing = recipe.cp * min(recipe.tp, recipe.ep)
-    tokens = recipe.micro_batch * problem.job.seq_len / sharing * recipe.ep * model.experts_per_token / model.experts
+    tokens = (
+        recipe.micro_batch
+        * problem.job.seq_len
+        / sharing
+        * recipe.ep
+        * model.experts_per_token
+        / model.experts
+    )
     if tokens < 8 * TILE:
         fault = f"each expert gets {tokens:.0f} tokens, so padding to {TILE} wastes {TILE / (2 * tokens + TILE):.0%}"
         yield from _each(fault, "micro_batch", _larger_micro_batches(problem, recipe))
@@ -207,7 +238,11 @@ def needless_recompute(problem: Problem, recipe: Recipe) -> Proposals:
 
 @rule
 def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
-    return _each(f"attention_kernel={recipe.attention_kernel} is not the fastest", "attention_kernel", ("flash",))
+    return _each(
+        f"attention_kernel={recipe.attention_kernel} is not the fastest",
+        "attention_kernel",
+        ("flash",),
+    )
 
 
 @rule
@@ -219,7 +254,11 @@ def unfused_kernels(problem: Problem, recipe: Recipe) -> Proposals:
 @rule
 def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
     if low := format_of(recipe.precision, recipe.scaling):
-        multiples = {"hidden": 1, "ffn_hidden": recipe.tp, "expert_ffn_hidden": max(1, recipe.tp // recipe.ep)}
+        multiples = {
+            "hidden": 1,
+            "ffn_hidden": recipe.tp,
+            "expert_ffn_hidden": max(1, recipe.tp // recipe.ep),
+        }
         padded = {
             name: round_up(size, low.multiple * shards)
             for name, shards in multiples.items()
@@ -233,4 +272,4 @@ def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
 def low_precision_overhead(problem: Problem, recipe: Recipe) -> Proposals:
     if format_of(recipe.precision, recipe.scaling) and not problem.emulates(recipe):
         fault = f"these matmuls are too small for {recipe.precision} to win back its casts"
-        yield Proposal(fault, recipe={"precision": problem.cluster.ordinary_precision})
+        yield Proposal(fault, recipe={"precision": problem.cluster.default_precision})

@@ -35,18 +35,25 @@ class Stage:
         index = np.minimum(index, layouts.pp - 1)
         self.first, self.last = index == 0, index == layouts.pp - 1
         self.index = index
-        self.layers, self.dense_layers, self.in_flight, self.in_flight_at_head = contents_of(layouts, index)
+        self.layers, self.dense_layers, self.in_flight, self.in_flight_at_head = contents_of(
+            layouts, index
+        )
         self.expert_layers = self.layers - self.dense_layers
 
         self.table = layouts.vocab * model.hidden
         self.tied = self.first & self.last & model.tied_embeddings  # one table serves both ends
         tables = self.table * (1.0 * self.first + self.last - self.tied)
-        body = self.dense_layers * model.dense_layer_parameters + self.expert_layers * model.expert_layer_parameters
+        body = (
+            self.dense_layers * model.dense_layer_parameters
+            + self.expert_layers * model.expert_layer_parameters
+        )
         positions = self.first * ((model.learned_positions or 0) * model.hidden)
         routed = model.routed_parameters / (layouts.ep * layouts.expert_tp)
         self.parameters = Share(body / layouts.tp + tables + positions, self.expert_layers * routed)
         self.expert_matrix = (self.expert_layers > 0) * routed / (model.mlp_inputs + 1)
-        self.layer = (body / layouts.tp + self.parameters.experts) / np.maximum(1, self.layers)  # the mean one
+        self.layer = (body / layouts.tp + self.parameters.experts) / np.maximum(
+            1, self.layers
+        )  # the mean one
 
         self.share_in_layers = 1 - (tables + positions) / np.maximum(1, self.parameters.whole)
         # The largest one. A layer's experts are stacked in one.
@@ -54,11 +61,15 @@ class Stage:
         self.matrix = np.maximum(max(dense) / layouts.tp, self.expert_matrix)
 
         self.trained, self.weight_bytes = self.parameters, layouts.compute_bytes
-        self.layer_bytes = self.layer * (NF4_BYTES if job.adapter == "qlora" else layouts.compute_bytes)
+        self.layer_bytes = self.layer * (
+            NF4_BYTES if job.adapter == "qlora" else layouts.compute_bytes
+        )
         if job.adapter != "none":
             self.trained = Share(self.layers * adapter_parameters(model, job) / layouts.tp, 0.0)
         if job.adapter == "qlora":  # the mean, since the tables stay 16-bit
-            self.weight_bytes = NF4_BYTES + (layouts.compute_bytes - NF4_BYTES) * tables / self.parameters.whole
+            self.weight_bytes = (
+                NF4_BYTES + (layouts.compute_bytes - NF4_BYTES) * tables / self.parameters.whole
+            )
 
 
 @lru_cache(maxsize=256)
@@ -68,13 +79,20 @@ def mean_matrix(model: Model) -> tuple[float, float]:
     sides = np.sort([each[:2] for each in matrices(model).values()]).astype(float)
     elements = sides.prod(1) * [stacked.get(name, 1) for name in matrices(model)]
     shorter, longer = sides.T
-    return float(np.average(shorter, weights=elements)), float(np.average(shorter / longer, weights=elements))
+    return float(np.average(shorter, weights=elements)), float(
+        np.average(shorter / longer, weights=elements)
+    )
 
 
 def telling_stages(layouts: Layouts) -> list[Stage]:
     """The first two, any that dense layers may lighten and the one after, and the last. No other holds more."""
     model = layouts.problem.model
     leading = max(2, model.dense_layers + 1 if model.experts else 0)
-    if layouts.built_in and np.any(layouts.zero_bubble):  # there, the later a stage is the more it puts off
+    if layouts.built_in and np.any(
+        layouts.zero_bubble
+    ):  # there, the later a stage is the more it puts off
         leading = int(np.max(layouts.pp))
-    return [Stage(layouts, index) for index in [*range(leading), layouts.pp - 1][: int(np.max(layouts.pp))]]
+    return [
+        Stage(layouts, index)
+        for index in [*range(leading), layouts.pp - 1][: int(np.max(layouts.pp))]
+    ]

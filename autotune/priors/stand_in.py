@@ -9,13 +9,21 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 
-def carried_over(outcome: Outcome, problem: Problem, recipe: Recipe, stand_in: Framework) -> Outcome:
+def carried_over(
+    outcome: Outcome, problem: Problem, recipe: Recipe, stand_in: Framework
+) -> Outcome:
     """Each is scaled by the prior's ratio of the two frameworks. One that is predicted is the framework's already."""
     if outcome.status == "oom" and not outcome.of_host and outcome.needed_evidence != "predicted":
-        return replace(outcome, needed_evidence="projected", message=f"In the built-in trainer: {outcome.message}")
+        return replace(
+            outcome,
+            needed_evidence="projected",
+            message=f"In the built-in trainer: {outcome.message}",
+        )
     if (figures := outcome.figures) is None:
         return outcome
-    theirs, ours = (predict(each, [recipe])[recipe] for each in (problem, replace(problem, framework=stand_in)))
+    theirs, ours = (
+        predict(each, [recipe])[recipe] for each in (problem, replace(problem, framework=stand_in))
+    )
     if figures.time_evidence != "predicted":
         slower = theirs.step_time_s / ours.step_time_s
         figures = replace(

@@ -9,13 +9,19 @@ def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None =
     model, cluster, batch = problem.model, problem.cluster, problem.job.global_batch
     dp, split = problem.dp(recipe), recipe.tp * recipe.cp * recipe.pp
     if (stated_dp or dp) * split != cluster.devices:
-        raise BadInput(f"dp x tp x cp x pp must be devices={cluster.devices}, and tp x cp x pp is {split}.")
+        raise BadInput(
+            f"dp x tp x cp x pp must be devices={cluster.devices}, and tp x cp x pp is {split}."
+        )
     if batch % (recipe.micro_batch * dp):
-        raise BadInput(f"micro_batch x dp = {recipe.micro_batch} x {dp} must divide global_batch={batch}.")
+        raise BadInput(
+            f"micro_batch x dp = {recipe.micro_batch} x {dp} must divide global_batch={batch}."
+        )
     if model.heads % recipe.tp:
         raise BadInput(f"tp={recipe.tp} must divide heads={model.heads}.")
     if recipe.pp * recipe.vpp > model.layers + 2:
-        raise BadInput(f"pp x vpp = {recipe.pp} x {recipe.vpp} is more than {model.layers} layers can fill.")
+        raise BadInput(
+            f"pp x vpp = {recipe.pp} x {recipe.vpp} is more than {model.layers} layers can fill."
+        )
     if max(1, model.experts) % recipe.ep or cluster.devices // recipe.pp % recipe.ep:
         raise BadInput(f"ep={recipe.ep} must divide experts={model.experts} and devices / pp.")
     for group in (recipe.shard_group, recipe.secondary_shard_group):

@@ -25,4 +25,6 @@ def check_targets(problem: Problem) -> None:
     known = list(dict.fromkeys(map(target_name, adaptable(problem.model))))
     for target in problem.job.lora_targets:
         if target not in known:
-            raise BadInput(f"job.lora_targets={target} is no matrix that can be adapted here: {', '.join(known)}.")
+            raise BadInput(
+                f"job.lora_targets={target} is no matrix that can be adapted here: {', '.join(known)}."
+            )

@@ -16,7 +16,9 @@ def untraceable(problem: Problem, recipe: Recipe) -> str | None:
     """The setting that a trace cannot follow, and why."""
     reasons = {
         "compile=true, since the compiler plans its own buffers": recipe.compile,
-        f"optimizer={recipe.optimizer}, whose step torchao compiles": recipe.optimizer.endswith("8bit"),
+        f"optimizer={recipe.optimizer}, whose step torchao compiles": recipe.optimizer.endswith(
+            "8bit"
+        ),
         f"optimizer={recipe.optimizer} with zero=1, which deals its matrices out unevenly": (
             recipe.optimizer in MATRIX_OPTIMIZERS and recipe.zero == 1
         ),
@@ -35,7 +37,8 @@ def layer_kinds(problem: Problem, recipe: Recipe) -> list[LayerKind]:
         LayerKind(
             sparse=bool(model.experts) and number >= model.dense_layers,
             windowed=(model.window_of(number) or seq_len) < seq_len,
-            quantised=recipe.precision in LOW_PRECISIONS and number < model.layers - recipe.bf16_last_layers,
+            quantised=recipe.precision in LOW_PRECISIONS
+            and number < model.layers - recipe.bf16_last_layers,
             recomputed=recipe.recompute != "none"
             and number in chunk[: recomputed_layers(recipe.recompute_share, len(chunk))],
         )
@@ -56,5 +59,7 @@ def slice_layers(problem: Problem, recipe: Recipe) -> list[int]:
     kinds = layer_kinds(problem, recipe)
     chosen = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
     commonest = max(dict.fromkeys(kinds), key=kinds.count)
-    more = [number for number, kind in enumerate(kinds) if kind == commonest and number not in chosen]
+    more = [
+        number for number, kind in enumerate(kinds) if kind == commonest and number not in chosen
+    ]
     return sorted(chosen + more[: max(0, SLICE_LAYERS - len(chosen))])

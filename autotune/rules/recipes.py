@@ -50,7 +50,9 @@ class Legal:
         broken = self
         while broken.narrows and not any(map(broken.narrows.allows, refused)):
             broken = broken.narrows
-        way_out = f"Legal values: {as_typed(*self.values)}." if self.values else "No value is legal."
+        way_out = (
+            f"Legal values: {as_typed(*self.values)}." if self.values else "No value is legal."
+        )
         return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {way_out}"
 
 
@@ -84,7 +86,9 @@ def _tp(problem: Problem) -> Legal:
         values,
         f"tp must divide {', '.join(widths)} and the {devices} devices of "
         + ("the cluster" if framework.tp_across_nodes else "a node"),
-        searched=_where(values, lambda tp: tp <= LARGEST_SEARCHED_TP and cluster.linked_devices % tp == 0),
+        searched=_where(
+            values, lambda tp: tp <= LARGEST_SEARCHED_TP and cluster.linked_devices % tp == 0
+        ),
     )
 
 
@@ -99,14 +103,21 @@ def _cp(problem: Problem, tp: int) -> Legal:
 
 
 def _pp(problem: Problem, tp: int, cp: int) -> Legal:
-    model, framework, devices = problem.model, problem.framework, problem.cluster.devices // (tp * cp)
+    model, framework, devices = (
+        problem.model,
+        problem.framework,
+        problem.cluster.devices // (tp * cp),
+    )
     if model.tied_embeddings and not framework.tied_pipelines:
         return Legal((1,), f"{framework.name} cannot pipeline a model with tied embeddings")
     rule = f"pp must divide cluster.devices / (tp x cp) = {devices}, and "
     if framework.stage_split == "even":
         rule += f"model.layers={model.layers}, since {framework.name} needs equal stages"
         return Legal(divisors(math.gcd(devices, model.layers)), rule)
-    return Legal(_where(divisors(devices), lambda pp: pp <= model.layers), rule + f"be at most {model.layers} layers")
+    return Legal(
+        _where(divisors(devices), lambda pp: pp <= model.layers),
+        rule + f"be at most {model.layers} layers",
+    )
 
 
 def _micro_batch(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
@@ -121,7 +132,10 @@ def _micro_batch(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
 def _vpp(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
     layers, micro_batches = problem.model.layers, micro_batches_of(problem, tp, cp, pp, micro_batch)
     if pp == 1 or micro_batches % pp:
-        return Legal((1,), f"interleaving needs a pp above 1 that divides the {micro_batches} micro-batches of a step")
+        return Legal(
+            (1,),
+            f"interleaving needs a pp above 1 that divides the {micro_batches} micro-batches of a step",
+        )
     if problem.framework.stage_split == "even":
         return Legal(divisors(layers // pp), f"pp x vpp must divide model.layers={layers}")
     # The embedding and the head may each fill a chunk.
@@ -131,7 +145,10 @@ def _vpp(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal
     return Legal(
         values,
         f"pp x vpp must be at most model.layers={layers} plus 2",
-        searched=(1, *(neat or _where(few, lambda vpp: vpp in (2, 4, 8)))),  # equal chunks, if there are any
+        searched=(
+            1,
+            *(neat or _where(few, lambda vpp: vpp in (2, 4, 8))),
+        ),  # equal chunks, if there are any
     )
 
 
@@ -156,12 +173,20 @@ def _sequence_parallel(problem: Problem, tp: int, cp: int, ep: int) -> Legal:
     seq_len = problem.job.seq_len
     possible = tp > 1 and seq_len % (tp * cp) == 0
     if tp > 1 and ep > 1:
-        return Legal((True,) * possible, f"tp with ep needs sequence parallelism, and tp x cp to divide {seq_len}")
-    return _switch(possible, f"sequence parallelism needs a tp above 1 that divides job.seq_len={seq_len} / cp")
+        return Legal(
+            (True,) * possible,
+            f"tp with ep needs sequence parallelism, and tp x cp to divide {seq_len}",
+        )
+    return _switch(
+        possible, f"sequence parallelism needs a tp above 1 that divides job.seq_len={seq_len} / cp"
+    )
 
 
 def _tp_overlap(problem: Problem, sequence_parallel: bool) -> Legal:
-    return _switch(sequence_parallel and problem.cluster.platform != "cpu", "it needs sequence parallelism and a GPU")
+    return _switch(
+        sequence_parallel and problem.cluster.platform != "cpu",
+        "it needs sequence parallelism and a GPU",
+    )
 
 
 def _offload(problem: Problem) -> Legal:
@@ -170,7 +195,9 @@ def _offload(problem: Problem) -> Legal:
         return Legal(("none",), f"{cluster.device} shares one memory with its host")
     combinations: list[tuple[str, ...]] = [()]
     for part in get_args(OffloadPart):
-        combinations += [(*parts, part) for parts in combinations if part != "disk" or cluster.disk_bytes]
+        combinations += [
+            (*parts, part) for parts in combinations if part != "disk" or cluster.disk_bytes
+        ]
     states = ("optimizer", "parameters", "disk")
     return Legal(
         tuple("+".join(parts) or "none" for parts in combinations),
@@ -184,13 +211,17 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
     if "parameters" in offloaded(offload) and not alone:
         return Legal((3,), "streaming parameters needs zero=3")
     # A pipeline keeps its gathered weights, which makes stages 2 and 3 the same.
-    return Legal((0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=(0, 1, 3) if pp > 1 else None, alike=alone)
+    return Legal(
+        (0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=(0, 1, 3) if pp > 1 else None, alike=alone
+    )
 
 
 def _link_levels(problem: Problem, tp: int, groups: tuple[int, ...]) -> tuple[int, ...]:
     """The groups that end where the links get slower: a package's two dies, and a node."""
     cluster = problem.cluster
-    return _where(groups, lambda ranks: ranks * tp in (cluster.twin_gb_per_s and 2, cluster.linked_devices))
+    return _where(
+        groups, lambda ranks: ranks * tp in (cluster.twin_gb_per_s and 2, cluster.linked_devices)
+    )
 
 
 def _shard_group(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
@@ -203,7 +234,9 @@ def _shard_group(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
     )
 
 
-def _secondary_shard_group(problem: Problem, tp: int, pp: int, zero: int, shard_group: int | None) -> Legal:
+def _secondary_shard_group(
+    problem: Problem, tp: int, pp: int, zero: int, shard_group: int | None
+) -> Legal:
     ranks = shard_group or problem.cluster.devices // (tp * pp)
     groups = divisors(ranks)[1:-1] if zero == 3 else ()
     return Legal(
@@ -250,13 +283,18 @@ def _precision(problem: Problem) -> Legal:
     runnable = {"fp32", *cluster.formats, *(["bf16"] if cluster.platform == "cpu" else [])}
     return Legal(
         tuple(name for name in get_args(Precision) if name in runnable or problem.emulate),
-        f"{cluster.device} lacks that format" + ", and trainer.emulate is off" * problem.framework.built_in,
+        f"{cluster.device} lacks that format"
+        + ", and trainer.emulate is off" * problem.framework.built_in,
     )
 
 
 def _scaling(problem: Problem, precision: str) -> Legal:
     if precision in ("mxfp8", "mxfp4"):
-        return Legal((None, "floor"), "an MX format rounds its scales up, or down by OCP's rule", searched=(None,))
+        return Legal(
+            (None, "floor"),
+            "an MX format rounds its scales up, or down by OCP's rule",
+            searched=(None,),
+        )
     if precision == "fp8":
         return Legal(FP8_SCALINGS, "fp8 scales by tensor, by row or by block")
     return Legal((None,), "only fp8 and the MX formats have a choice of scaling")
@@ -267,11 +305,15 @@ def _bf16_last_layers(problem: Problem, precision: str) -> Legal:
     if precision not in LOW_PRECISIONS:
         return Legal((0,), "only a precision under 16 bits leaves layers in BF16")
     few = min(layers - 1, math.ceil(SENSITIVE_LAYERS * layers))
-    return Legal(tuple(range(layers)), f"it must be below model.layers={layers}", searched=tuple({0, few}))
+    return Legal(
+        tuple(range(layers)), f"it must be below model.layers={layers}", searched=tuple({0, few})
+    )
 
 
 def _master_weights(problem: Problem, precision: str) -> Legal:
-    return Legal((True,) if precision == "fp32" else (True, False), "fp32 weights are their own master")
+    return Legal(
+        (True,) if precision == "fp32" else (True, False), "fp32 weights are their own master"
+    )
 
 
 def _grad_dtype(problem: Problem, precision: Precision, master_weights: bool) -> Legal:
@@ -282,14 +324,22 @@ def _grad_dtype(problem: Problem, precision: Precision, master_weights: bool) ->
 
 
 def _compile(problem: Problem) -> Legal:
-    return Legal((False, True), searched=None if problem.cluster.platform in ("cuda", "rocm") else (False,))
+    return Legal(
+        (False, True), searched=None if problem.cluster.platform in ("cuda", "rocm") else (False,)
+    )
 
 
 def _token_rounding(problem: Problem, tp: int, cp: int, micro_batch: int, ep: int) -> Legal:
     model = problem.model
     if not model.experts:
         return Legal((False,), "the model has no experts")
-    each = micro_batch * problem.job.seq_len // (cp * min(tp, ep)) * model.experts_per_token // model.experts
+    each = (
+        micro_batch
+        * problem.job.seq_len
+        // (cp * min(tp, ep))
+        * model.experts_per_token
+        // model.experts
+    )
     return _switch(
         each >= FEWEST_ROUNDED_TOKENS,
         f"rounding harms learning unless a rank routes {FEWEST_ROUNDED_TOKENS} tokens of a micro-batch to the mean "

@@ -31,5 +31,7 @@ def chunk_layers(model: Model, seq_len: int, chunks: int) -> tuple[range, ...]:
 def block_layers(layers: int, chunks: int) -> list[range]:
     """As other frameworks deal them: the embedding and the head count as a layer each, and the first take the rest."""
     each, left_over = divmod(layers + 2, chunks)
-    ends = [min(layers, (index + 1) * each + min(index + 1, left_over) - 1) for index in range(chunks)]
+    ends = [
+        min(layers, (index + 1) * each + min(index + 1, left_over) - 1) for index in range(chunks)
+    ]
     return [range(*bounds) for bounds in pairwise([0, *ends])]

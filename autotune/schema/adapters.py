@@ -19,7 +19,11 @@ TARGET_ALIASES = {
 
 def adaptable(model: Model) -> dict[str, Linear]:
     """By their path in the trainer's layer. A model with experts is adapted in attention alone."""
-    return {path: each for path, each in matrices(model).items() if path.startswith("attention.") or not model.experts}
+    return {
+        path: each
+        for path, each in matrices(model).items()
+        if path.startswith("attention.") or not model.experts
+    }
 
 
 def target_name(path: str) -> str:
@@ -30,12 +34,17 @@ def adapted(model: Model, job: Job) -> dict[str, Linear]:
     if job.adapter == "none":
         return {}
     targets = job.lora_targets
-    return {path: each for path, each in adaptable(model).items() if not targets or target_name(path) in targets}
+    return {
+        path: each
+        for path, each in adaptable(model).items()
+        if not targets or target_name(path) in targets
+    }
 
 
 def adapter_parameters(model: Model, job: Job) -> int:
     """Of one layer. DoRA adds a magnitude for each output."""
     linears = adapted(model, job).values()
     return sum(
-        job.lora_rank * (each.inputs + each.outputs) + (job.adapter == "dora") * each.outputs for each in linears
+        job.lora_rank * (each.inputs + each.outputs) + (job.adapter == "dora") * each.outputs
+        for each in linears
     )

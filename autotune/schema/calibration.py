@@ -19,7 +19,9 @@ def small_job(cluster: Cluster) -> tuple[Problem, Recipe]:
     """Half its time goes to issuing operators. Any smaller, and the interpreter would stay in the core's cache."""
     model = Model(layers=4, hidden=192, heads=3, kv_heads=3, head_dim=64, ffn_hidden=512, vocab=256)
     job = Job(seq_len=64, global_batch=cluster.devices)
-    return Problem(model=model, job=job, cluster=cluster), Recipe(precision=cluster.ordinary_precision)
+    return Problem(model=model, job=job, cluster=cluster), Recipe(
+        precision=cluster.default_precision
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,9 @@ class Timing:
     """All ranks do the work at once, as in training."""
 
     work: Work
-    shape: tuple[int, ...]  # a gemm's m, n and k; attention's heads, length and head size; else the bytes moved
+    shape: tuple[
+        int, ...
+    ]  # a gemm's m, n and k; attention's heads, length and head size; else the bytes moved
     precision: Precision = "fp32"
     times_s: tuple[float, ...] = ()  # of each rank
 
@@ -76,4 +80,8 @@ class Calibration:
     failed: tuple[FailedTiming, ...] = ()
 
     def of(self, work: Work, precision: Precision | None = None) -> list[Timing]:
-        return [each for each in self.timings if each.work == work and precision in (None, each.precision)]
+        return [
+            each
+            for each in self.timings
+            if each.work == work and precision in (None, each.precision)
+        ]

@@ -12,7 +12,9 @@ EXPANDABLE_SEGMENTS = "expandable_segments:True"
 EXPANDABLE_IN = ("native", "torchtitan")
 
 # Of torch, the collective libraries and the network plug-ins beneath them.
-TUNING_VARIABLE = re.compile(r"(?:PYTORCH|TORCH_NCCL|NCCL|RCCL|NVTE|FI|UCX)_|CUDA_DEVICE_MAX_CONNECTIONS$")
+TUNING_VARIABLE = re.compile(
+    r"(?:PYTORCH|TORCH_NCCL|NCCL|RCCL|NVTE|FI|UCX)_|CUDA_DEVICE_MAX_CONNECTIONS$"
+)
 ONE_HOSTS_VARIABLES = ("NCCL_HOSTID", "NCCL_COMM_ID")
 LOOPBACK_INTERFACES = ("lo", "lo0")
 
@@ -22,7 +24,9 @@ def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(environment.items())
-        if TUNING_VARIABLE.match(name) and name not in ONE_HOSTS_VARIABLES and value not in LOOPBACK_INTERFACES
+        if TUNING_VARIABLE.match(name)
+        and name not in ONE_HOSTS_VARIABLES
+        and value not in LOOPBACK_INTERFACES
     }
 
 

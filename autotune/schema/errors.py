@@ -35,7 +35,9 @@ def nearest(word: str, options: Iterable[str]) -> str | None:
     """The option that `word` is most likely a typo of."""
     by_lower_case = {option.lower(): option for option in options}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    matches = matches or [option for option in by_lower_case if len(word) > 3 and option.startswith(word.lower())]
+    matches = matches or [
+        option for option in by_lower_case if len(word) > 3 and option.startswith(word.lower())
+    ]
     return by_lower_case[matches[0]] if matches else None
 
 

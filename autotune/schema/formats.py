@@ -8,7 +8,9 @@ from autotune.schema.recipe import Precision
 class Format(NamedTuple):
     multiple: int  # a layer whose sides are not multiples of this stays 16-bit
     rate_share: float  # against a 16-bit matmul, each as a share of its own peak
-    cast_bytes: float  # of memory traffic, to find an element's scale and write it in both orientations
+    cast_bytes: (
+        float  # of memory traffic, to find an element's scale and write it in both orientations
+    )
 
 
 # From the speed-ups that Transformer Engine and torchao publish. fp8 goes by its scaling.
@@ -33,7 +35,9 @@ def bits_of(precision: str) -> int:
 
 def peak_key(precision: Precision) -> str:
     """Return the name of the cluster's setting that holds its peak rate in this precision."""
-    return {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}[bits_of(precision)]
+    return {32: "fp32_tflops", 16: "bf16_tflops", 8: "fp8_tflops", 4: "fp4_tflops"}[
+        bits_of(precision)
+    ]
 
 
 def computing_format(precision: Precision) -> Precision:

@@ -19,9 +19,13 @@ class Job:
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"
     lora_rank: int = 16
     lora_targets: tuple[str, ...] = ()  # the matrices that carry it; none named means all
-    lengths: Lengths | None = None  # of the sequences, if they differ. seq_len is then the longest row
+    lengths: Lengths | None = (
+        None  # of the sequences, if they differ. seq_len is then the longest row
+    )
     packing: bool = False  # they are laid end to end in full rows, and not padded
-    expert_imbalance: float | None = 1.0  # the busiest expert's load over the mean; None leaves it to the router
+    expert_imbalance: float | None = (
+        1.0  # the busiest expert's load over the mean; None leaves it to the router
+    )
     tokens: float | None = None  # of the whole training, for its duration and cost
 
     def __post_init__(self) -> None:
@@ -42,9 +46,13 @@ class Job:
                 "over the mean, so 1.2 is 20% more."
             )
         if self.packing and self.lengths is None:
-            raise BadInput("job.packing=true needs job.lengths: without it every sequence already fills its row.")
+            raise BadInput(
+                "job.packing=true needs job.lengths: without it every sequence already fills its row."
+            )
         if self.lengths and self.lengths.max > self.seq_len:
-            raise BadInput(f"job.lengths reaches {self.lengths.max}, which is more than job.seq_len={self.seq_len}.")
+            raise BadInput(
+                f"job.lengths reaches {self.lengths.max}, which is more than job.seq_len={self.seq_len}."
+            )
         if not 0 <= self.seed < 2**32:
             raise BadInput(f"job.seed={self.seed} must be from 0 to {2**32 - 1}.")
 

@@ -17,11 +17,19 @@ SAMPLED_SEQUENCES = 2**14
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
     max: int
-    strata: tuple[float, ...]  # the sequences in equal parts, shortest first, and each part's mean length
+    strata: tuple[
+        float, ...
+    ]  # the sequences in equal parts, shortest first, and each part's mean length
 
     def __post_init__(self) -> None:
-        if not self.strata or list(self.strata) != sorted(self.strata) or not 1 <= self.mean <= self.max:
-            raise BadInput(f"job.lengths.strata must be lengths in rising order, from 1 to max={self.max}.")
+        if (
+            not self.strata
+            or list(self.strata) != sorted(self.strata)
+            or not 1 <= self.mean <= self.max
+        ):
+            raise BadInput(
+                f"job.lengths.strata must be lengths in rising order, from 1 to max={self.max}."
+            )
 
     @classmethod
     def of_sample(cls, lengths: Sequence[int]) -> "Lengths":
@@ -31,25 +39,41 @@ class Lengths:
             """In 1/STRATA of a sequence, so that one on a border counts partly for each side."""
             start, end = stratum * count, (stratum + 1) * count
             places = range(start // STRATA, -(-end // STRATA))
-            return sum(ordered[at] * (min(end, (at + 1) * STRATA) - max(start, at * STRATA)) for at in places) / count
+            return (
+                sum(
+                    ordered[at] * (min(end, (at + 1) * STRATA) - max(start, at * STRATA))
+                    for at in places
+                )
+                / count
+            )
 
-        return cls(max=ordered[-1], strata=tuple(round(mean_of(stratum), 2) for stratum in range(STRATA)))
+        return cls(
+            max=ordered[-1], strata=tuple(round(mean_of(stratum), 2) for stratum in range(STRATA))
+        )
 
     @classmethod
     def assumed(cls, mean: float, most: int) -> "Lengths":
         """Log-normal, cut off at the maximum."""
         if not 1 <= mean <= most:
-            raise BadInput(f"job.lengths has a mean of {mean:g}, which must be from 1 to its maximum of {most}.")
+            raise BadInput(
+                f"job.lengths has a mean of {mean:g}, which must be from 1 to its maximum of {most}."
+            )
         normal = statistics.NormalDist(sigma=ASSUMED_SPREAD)
         shape = [math.exp(normal.inv_cdf((stratum + 0.5) / STRATA)) for stratum in range(STRATA)]
         low, high = 0.0, most / shape[0]
         for _ in range(50):
             strata = [min(most, max(1, (low + high) / 2 * each)) for each in shape]
-            low, high = ((low + high) / 2, high) if statistics.fmean(strata) < mean else (low, (low + high) / 2)
+            low, high = (
+                ((low + high) / 2, high)
+                if statistics.fmean(strata) < mean
+                else (low, (low + high) / 2)
+            )
         return cls(max=most, strata=tuple(round(float(each), 2) for each in strata))
 
     def cut_at(self, most: int) -> "Lengths":
-        return Lengths(max=min(self.max, most), strata=tuple(min(each, float(most)) for each in self.strata))
+        return Lengths(
+            max=min(self.max, most), strata=tuple(min(each, float(most)) for each in self.strata)
+        )
 
     @property
     def mean(self) -> float:
@@ -64,7 +88,10 @@ class Lengths:
         """Expected, of so many sequences: what a micro-batch is padded to."""
         parts = len(self.strata)
         return float(
-            sum(each * (((at + 1) / parts) ** count - (at / parts) ** count) for at, each in enumerate(self.strata))
+            sum(
+                each * (((at + 1) / parts) ** count - (at / parts) ** count)
+                for at, each in enumerate(self.strata)
+            )
         )
 
 

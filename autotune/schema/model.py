@@ -8,7 +8,9 @@ from autotune.schema.errors import BadInput, require_at_most, require_positive
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
 
-SINK_CHANNELS = 8  # that the trainer adds to a head to carry its sink; fused kernels take multiples of 8
+SINK_CHANNELS = (
+    8  # that the trainer adds to a head to carry its sink; fused kernels take multiples of 8
+)
 
 
 class Linear(NamedTuple):
@@ -68,7 +70,9 @@ class Model:
     shared_expert_ffn_hidden: int = 0
     dense_layers: int = 0  # that lead a model with experts
     router: Literal["softmax", "sigmoid"] = "softmax"
-    normalized_routing: bool = True  # the weights of a token's experts add up to 1, before the scale
+    normalized_routing: bool = (
+        True  # the weights of a token's experts add up to 1, before the scale
+    )
     routing_scale: float = 1.0
     expert_groups: int = 1
     expert_groups_per_token: int = 1  # a token's experts all come from its best groups
@@ -78,7 +82,16 @@ class Model:
     rope_head_dim: int = 0  # what latent attention adds to the head_dim of queries and keys
 
     def __post_init__(self) -> None:
-        sizes = ["layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "norm_eps", "learned_positions"]
+        sizes = [
+            "layers",
+            "hidden",
+            "heads",
+            "kv_heads",
+            "head_dim",
+            "vocab",
+            "norm_eps",
+            "learned_positions",
+        ]
         sizes += ["rope_theta", "sliding_window", "kv_lora_rank", "q_lora_rank"]
         sizes += ["routing_scale", "expert_groups", "expert_groups_per_token"]
         sizes += ["experts", "experts_per_token", "expert_ffn_hidden"] if self.experts else []
@@ -93,19 +106,33 @@ class Model:
         ):
             if getattr(self, name) < 0:
                 raise BadInput(f"model.{name}={getattr(self, name)} must not be negative.")
-        require_at_most("model", 2**14, layers=self.layers, heads=self.heads, head_dim=self.head_dim)
-        require_at_most("model", 2**24, hidden=self.hidden, ffn_hidden=self.ffn_hidden, vocab=self.vocab)
-        require_at_most("model", 2**24, experts=self.experts, expert_ffn_hidden=self.expert_ffn_hidden)
+        require_at_most(
+            "model", 2**14, layers=self.layers, heads=self.heads, head_dim=self.head_dim
+        )
+        require_at_most(
+            "model", 2**24, hidden=self.hidden, ffn_hidden=self.ffn_hidden, vocab=self.vocab
+        )
+        require_at_most(
+            "model", 2**24, experts=self.experts, expert_ffn_hidden=self.expert_ffn_hidden
+        )
         if self.heads % self.kv_heads:
             raise BadInput(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
         if self.learned_positions is None and self.head_dim % 2:
-            raise BadInput(f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs.")
+            raise BadInput(
+                f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs."
+            )
         if self.experts_per_token > self.experts:
-            raise BadInput(f"model.experts_per_token={self.experts_per_token} is above model.experts={self.experts}.")
+            raise BadInput(
+                f"model.experts_per_token={self.experts_per_token} is above model.experts={self.experts}."
+            )
         if self.experts and self.dense_layers >= self.layers:
-            raise BadInput(f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers for experts.")
+            raise BadInput(
+                f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers for experts."
+            )
         if (self.q_lora_rank or self.rope_head_dim) and not self.kv_lora_rank:
-            raise BadInput("model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, for latent attention.")
+            raise BadInput(
+                "model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, for latent attention."
+            )
         if self.expert_groups_per_token > self.expert_groups:
             raise BadInput(
                 f"model.expert_groups_per_token={self.expert_groups_per_token} is above "
@@ -114,7 +141,9 @@ class Model:
         if self.activation == "clamped_swiglu" and not self.gated_mlp:
             raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
         if not self.layer_norms:
-            raise BadInput("model.pre_norms=false needs model.post_norms=true, or the layers would have no norm.")
+            raise BadInput(
+                "model.pre_norms=false needs model.post_norms=true, or the layers would have no norm."
+            )
 
     @property
     def qk_head_dim(self) -> int:
@@ -159,12 +188,22 @@ class Model:
         out = Linear(self.heads * self.head_dim, self.hidden, "inputs")
         if not self.kv_lora_rank:
             return [Linear(self.hidden, self.query_width + 2 * self.kv_width, "outputs"), out]
-        latents = Linear(self.hidden, (self.q_lora_rank or 0) + self.kv_lora_rank + self.rope_head_dim, "none")
+        latents = Linear(
+            self.hidden, (self.q_lora_rank or 0) + self.kv_lora_rank + self.rope_head_dim, "none"
+        )
         queries = Linear(self.q_lora_rank or self.hidden, self.query_width, "outputs")
-        return [latents, queries, Linear(self.kv_lora_rank, 2 * self.heads * self.head_dim, "outputs"), out]
+        return [
+            latents,
+            queries,
+            Linear(self.kv_lora_rank, 2 * self.heads * self.head_dim, "outputs"),
+            out,
+        ]
 
     def mlp_linears(self, width: int) -> list[Linear]:
-        up, down = Linear(self.hidden, self.mlp_inputs * width, "outputs"), Linear(width, self.hidden, "inputs")
+        up, down = (
+            Linear(self.hidden, self.mlp_inputs * width, "outputs"),
+            Linear(width, self.hidden, "inputs"),
+        )
         return [up, down] if width else []
 
     def mlp_parameters(self, width: int) -> int:
@@ -174,11 +213,21 @@ class Model:
     @property
     def attention_parameters(self) -> int:
         """With the layer's norms."""
-        biases = self.qkv_bias * (self.query_width + 2 * self.kv_width) + self.out_bias * self.hidden
-        qk_norms = {"none": 0, "per_head": 2 * self.head_dim, "full_width": self.query_width + self.kv_width}
+        biases = (
+            self.qkv_bias * (self.query_width + 2 * self.kv_width) + self.out_bias * self.hidden
+        )
+        qk_norms = {
+            "none": 0,
+            "per_head": 2 * self.head_dim,
+            "full_width": self.query_width + self.kv_width,
+        }
         latent_norms = (self.q_lora_rank or 0) + (self.kv_lora_rank or 0)
-        norms = self._norm_parameters(self.layer_norms * self.hidden + qk_norms[self.qk_norm] + latent_norms)
-        return weights_of(self.attention_linears) + biases + norms + self.attention_sinks * self.heads
+        norms = self._norm_parameters(
+            self.layer_norms * self.hidden + qk_norms[self.qk_norm] + latent_norms
+        )
+        return (
+            weights_of(self.attention_linears) + biases + norms + self.attention_sinks * self.heads
+        )
 
     @property
     def layer_norms(self) -> int:
@@ -192,7 +241,9 @@ class Model:
     def expert_layer_parameters(self) -> int:
         """Of a layer with experts, all but the routed experts themselves."""
         router = self.experts * (self.hidden + self.mlp_bias)
-        return self.attention_parameters + router + self.mlp_parameters(self.shared_expert_ffn_hidden)
+        return (
+            self.attention_parameters + router + self.mlp_parameters(self.shared_expert_ffn_hidden)
+        )
 
     @property
     def routed_parameters(self) -> int:
@@ -214,14 +265,20 @@ class Model:
     @property
     def active_weights(self) -> int:
         """Those that a token is multiplied by."""
-        sparse_width = self.experts_per_token * self.expert_ffn_hidden + self.shared_expert_ffn_hidden
+        sparse_width = (
+            self.experts_per_token * self.expert_ffn_hidden + self.shared_expert_ffn_hidden
+        )
         sparse = weights_of(self.mlp_linears(sparse_width)) + self.experts * self.hidden
         dense = weights_of(self.mlp_linears(self.ffn_hidden))
         mlps = self.expert_layers * sparse + (self.layers - self.expert_layers) * dense
         return self.layers * weights_of(self.attention_linears) + mlps + self.embedding_parameters
 
     def window_of(self, layer: int) -> int | None:
-        return None if layer in evenly_spread(self.full_attention_layers, self.layers) else self.sliding_window
+        return (
+            None
+            if layer in evenly_spread(self.full_attention_layers, self.layers)
+            else self.sliding_window
+        )
 
     def attention_spans(self, seq_len: int) -> dict[int, int]:
         """How many layers look how many tokens back."""
@@ -233,7 +290,9 @@ class Model:
     def flops_per_token(self, seq_len: int, *, frozen: bool = False) -> int:
         """Model FLOPs of forward and backward, as in the PaLM paper's MFU: no recompute, no discount for the mask."""
         keys = sum(span * layers for span, layers in self.attention_spans(seq_len).items())
-        return (4 if frozen else 6) * self.active_weights + 6 * keys * self.heads * (self.qk_head_dim + self.head_dim)
+        return (4 if frozen else 6) * self.active_weights + 6 * keys * self.heads * (
+            self.qk_head_dim + self.head_dim
+        )
 
     def _norm_parameters(self, width: int) -> int:
         return 2 * width if self.norm == "layernorm" else width

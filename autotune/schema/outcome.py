@@ -17,7 +17,7 @@ from autotune.schema.units import GIB, format_bytes, format_seconds
 
 Status = Literal["ok", "oom", "rejected", "pruned", "timeout", "failed"]
 Evidence = Literal["predicted", "traced", "projected", "measured"]
-Rung = Literal["trace", "slice", "full"]  # the cheapest first
+Fidelity = Literal["trace", "slice", "full"]  # the cheapest first
 
 SPREAD_IN_DEVIATIONS = 1.349  # the interquartile range of a normal distribution
 
@@ -67,7 +67,9 @@ class Launched:
 
     command: str  # quoted for a shell
     log: str  # its path within the sweep's folder
-    null_figures: tuple[str, ...] = ()  # that its last step gave as null, which may or may not stand for NaN
+    null_figures: tuple[
+        str, ...
+    ] = ()  # that its last step gave as null, which may or may not stand for NaN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +83,13 @@ class Outcome:
     probes: tuple[Probe, ...] = ()
     of_host: bool = False  # as in Failure
     of_machine: bool = False
-    trainer: Rung = "full"
+    trainer: Fidelity = "full"
     trace: Trace | None = None
     needed_bytes: int | None = None  # where a proxy finds that the job would run out of memory
     needed_evidence: Evidence | None = None
-    device_s: float | None = None  # summed over the devices, with that of a quality gate which it had to wait for
+    device_s: float | None = (
+        None  # summed over the devices, with that of a quality gate which it had to wait for
+    )
     launched: Launched | None = None
     rank_logs: str | None = None  # the folder of what the Ray ranks printed, within the sweep's
 
@@ -97,7 +101,12 @@ class Outcome:
     @property
     def logged_figures(self) -> set[str]:
         """Which of the loss and the gradient norm its steps gave as numbers."""
-        return {name for step in self.steps for name in CHECKED_FIGURES if getattr(step, name) is not None}
+        return {
+            name
+            for step in self.steps
+            for name in CHECKED_FIGURES
+            if getattr(step, name) is not None
+        }
 
     @property
     def trainer_name(self) -> str:
@@ -109,7 +118,9 @@ class Outcome:
         return self.figures.memory_evidence if self.figures else self.needed_evidence
 
     @classmethod
-    def from_events(cls, run: Run, events: Sequence[Event], *, pruned: bool = False, enough: bool = False) -> "Outcome":
+    def from_events(
+        cls, run: Run, events: Sequence[Event], *, pruned: bool = False, enough: bool = False
+    ) -> "Outcome":
         """Sum up a trainer's events. The first failure decides the status. With `enough`, steps may be missing."""
         started = next((event for event in events if isinstance(event, Started)), None)
         failure = next((event for event in events if isinstance(event, Failure)), None)
@@ -118,7 +129,8 @@ class Outcome:
         complete = pruned or enough or len(steps) == run.steps
         if failure is None and complete and all(step.warmup for step in steps):
             failure = Failure(
-                status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps."
+                status="failed",
+                message="Every step compiled code, so none was timed. Raise trainer.steps.",
             )
         if failure is None and started is not None and complete:
             return cls(
@@ -127,10 +139,18 @@ class Outcome:
                 steps=steps,
                 probes=probes,
                 device_name=started.device_name,
-                message=f"Clearly slow, so cut short after {steps[-1].number} of {run.steps} steps." * pruned,
+                message=f"Clearly slow, so cut short after {steps[-1].number} of {run.steps} steps."
+                * pruned,
             )
-        failure = failure or Failure(status="failed", message=f"The trainer ended after {len(steps)} steps.")
-        return cls(**asdict(failure), steps=steps, probes=probes, device_name=started.device_name if started else None)
+        failure = failure or Failure(
+            status="failed", message=f"The trainer ended after {len(steps)} steps."
+        )
+        return cls(
+            **asdict(failure),
+            steps=steps,
+            probes=probes,
+            device_name=started.device_name if started else None,
+        )
 
 
 def spread_of(times_s: Sequence[float]) -> float | None:
@@ -168,24 +188,30 @@ class Trial:
     timeout_s: float | None = None  # trainer.timeout_s, as it was when the trial ran
 
     @property
-    def subject(self) -> tuple[Model, Recipe, Rung]:
+    def subject(self) -> tuple[Model, Recipe, Fidelity]:
         """What it ran. A later trial of the same subject is a retry."""
         return self.model, self.recipe, self.outcome.trainer
 
 
 def latest_attempts(trials: Sequence[Trial]) -> list[Trial]:
     """Return the trials without those that a retry has replaced."""
-    latest = {trial.subject: trial.number for trial in sorted(trials, key=lambda trial: trial.number)}
+    latest = {
+        trial.subject: trial.number for trial in sorted(trials, key=lambda trial: trial.number)
+    }
     return [trial for trial in trials if latest[trial.subject] == trial.number]
 
 
-def standing(trials: Sequence[Trial]) -> list[Trial]:
+def current_trials(trials: Sequence[Trial]) -> list[Trial]:
     """Without the proxies of recipes that have since had a full trial."""
     in_full = {(trial.model, trial.recipe) for trial in trials if trial.outcome.trainer == "full"}
-    return [each for each in trials if each.outcome.trainer == "full" or (each.model, each.recipe) not in in_full]
+    return [
+        each
+        for each in trials
+        if each.outcome.trainer == "full" or (each.model, each.recipe) not in in_full
+    ]
 
 
-def with_the_same_peak(
+def with_the_same_peak_flops(
     outcome: Outcome,
     problem: Problem,
     recipe: Recipe,
@@ -217,7 +243,8 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "step_time_s": figures and figures.step_time_s,
         "step_time_spread_s": figures and figures.step_time_spread_s,
         "mfu": figures and figures.mfu,
-        "cost_per_billion_tokens": figures and problem.cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device),
+        "cost_per_billion_tokens": figures
+        and problem.cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device),
         "peak_gib": figures and figures.peak_bytes / GIB,
         "host_gib_per_node": figures and figures.host_bytes / GIB,
         "disk_gib_per_node": figures and figures.disk_bytes / GIB,
@@ -237,4 +264,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
 
 def run_json(run: Run, outcome: Outcome) -> dict[str, Any]:
     """What training one recipe prints with --json: its entry, and every step."""
-    return {**entry_json(run.problem, run.recipe, outcome), "steps": [asdict(step) for step in outcome.steps]}
+    return {
+        **entry_json(run.problem, run.recipe, outcome),
+        "steps": [asdict(step) for step in outcome.steps],
+    }

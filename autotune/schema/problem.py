@@ -7,10 +7,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
-from autotune.schema.recipe import Precision, Recipe, Recompute, Scaling
-
-# The reverse of the order in which an engineer reaches for each technique.
-LAST_RESORTS_FIRST = ("precision", "offload", "cp", "pp", "tp", "sequence_parallel", "recompute", "zero", "micro_batch")
+from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,22 +48,26 @@ class Problem:
 
     def emulates_format(self, precision: Precision, scaling: Scaling | None = None) -> bool:
         """A GPU emulates nothing unasked. What it lacks is then refused in trials, and priced as if it were there."""
-        return (self.emulate or self.cluster.platform == "cpu") and self.cluster.emulates(precision, scaling)
+        return (self.emulate or self.cluster.platform == "cpu") and self.cluster.emulates(
+            precision, scaling
+        )
 
     def multiplies_in(self, recipe: Recipe) -> Precision:
         """In the built-in trainer. MFU is a share of this format's peak."""
         return "fp32" if self.emulates(recipe) else recipe.precision
 
     def label(self, recipe: Recipe) -> str:
-        return recipe.label_beside(self.framework.usual_recipe)
+        return recipe.label_beside(self.framework.default_recipe)
 
-    def intricacy(self, recipe: Recipe) -> tuple[int, ...]:
+    def complexity(self, recipe: Recipe) -> tuple[int, ...]:
         """Sorts the plainest recipe first."""
-        in_turn = (self.intricacy_of(field, getattr(recipe, field)) for field in LAST_RESORTS_FIRST)
-        return *in_turn, len(replace(recipe, extra=()).changes_from(self.framework.usual_recipe))
+        in_turn = (
+            self.complexity_of(field, getattr(recipe, field)) for field in LAST_RESORTS_FIRST
+        )
+        return *in_turn, len(replace(recipe, extra=()).changes_from(self.framework.default_recipe))
 
-    def intricacy_of(self, field: str, value: Any) -> int:
+    def complexity_of(self, field: str, value: Any) -> int:
         if field == "recompute":
             return get_args(Recompute).index(value)
-        plain = {"precision": self.cluster.ordinary_precision, "offload": "none"}
+        plain = {"precision": self.cluster.default_precision, "offload": "none"}
         return int(value != plain[field] if field in plain else value)

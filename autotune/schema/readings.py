@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from autotune.schema.units import GIB
 
-CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send"]
+CollectiveKind = Literal[
+    "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send"
+]
 Purpose = Literal["tp", "cp", "ep", "pp", "dp"]
 
 
@@ -46,7 +48,9 @@ class Trace:
         return [
             {
                 "stage": stage.stage,
-                "memory_gib": {name: size_bytes / GIB for name, size_bytes in stage.memory_bytes.items()},
+                "memory_gib": {
+                    name: size_bytes / GIB for name, size_bytes in stage.memory_bytes.items()
+                },
                 "collectives": [asdict(collective) for collective in stage.collectives],
             }
             for stage in self.stages

@@ -1,10 +1,12 @@
 """One way to run a job."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.recipe_fields import Choice as Choice
+from autotune.schema.recipe_fields import Cost, Declaration, Label, recipe_field
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
@@ -16,55 +18,240 @@ OffloadPart = Literal["activations", "optimizer", "parameters", "disk"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
-MATRIX_OPTIMIZERS: tuple[Optimizer, ...] = ("galore", "galore8bit", "muon")  # they step whole matrices
-CPU_PIECE_8_BIT = 2**15  # values that the built-in trainer's 8-bit AdamW steps at a time on a CPU
+# These step whole matrices.
+MATRIX_OPTIMIZERS: tuple[Optimizer, ...] = ("galore", "galore8bit", "muon")
+# The built-in trainer's 8-bit AdamW steps this many values at a time on a CPU.
+CPU_PIECE_8_BIT = 2**15
 
-Choice = int | float | bool | str | None
 Axes = dict[str, tuple[Choice, ...] | None]
-"""The values to search for each recipe field. None means all that are worth it, and () the framework's usual one."""
+"""The values to search for each recipe field.
+
+None means all that are worth searching, and () means the framework's default.
+"""
 Extra = tuple[tuple[str, Choice], ...]
-"""Switches of the user's own script, as names and values. No rule and no price reads them."""
+"""Switches of the user's own script, as names and values. No rule or estimate reads them."""
 EXTRA_PREFIX = "extra."
+
+
+def _has_other_gradients(recipe: "Recipe", default: "Recipe") -> bool:
+    """Return whether one of the two keeps fp32 gradients and the other 16-bit ones."""
+    return recipe.master_weights and (recipe.grad_dtype == "fp32") != (default.grad_dtype == "fp32")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are the plainest choices. What is legal for a field depends only on the fields above it."""
+    """One way to run a job.
 
-    tp: int = 1
-    cp: int = 1
-    pp: int = 1
-    micro_batch: int = 1
-    vpp: int = 1  # chunks of layers on each pipeline stage
-    pp_schedule: Schedule = "1f1b"
-    ep: int = 1  # folded onto the devices of tp, cp and dp
-    sequence_parallel: bool = False
-    tp_overlap: bool = False
-    offload: str = "none"  # or OffloadParts joined by +
-    zero: int = 0  # what data-parallel ranks shard: 1 optimizer state, 2 gradients too, 3 gathered weights too
-    shard_group: int | None = None  # ranks that share one copy of that; None means all of dp x cp
-    secondary_shard_group: int | None = None  # ranks that share a second copy of the weights, for backward
-    attention_kernel: AttentionKernel = "flash"
-    recompute: Recompute = "none"
-    recompute_share: float = 1.0  # of the layers
-    fused_norm: bool = True
-    fused_loss: bool = False
-    optimizer: Optimizer = "adamw"
-    optimizer_in_backward: bool = False
-    precision: Precision = "fp32"
-    scaling: Scaling | None = None  # of fp8. An MX format rounds its scales up, unless this is floor
-    bf16_last_layers: int = 0  # that a precision under 16 bits leaves alone
-    master_weights: bool = True
-    grad_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: bool = False
-    token_rounding: bool = False  # each expert gets whole tiles of tokens, as in SonicMoE
+    The defaults are the simplest choices. What is legal for a field depends only on the fields
+    above it.
+    """
+
+    tp: int = recipe_field(
+        1,
+        Label("tp{}", 20),
+        positive=True,
+        last_resort=4,
+        saves_memory=True,
+        changes_checkpoints=True,
+    )
+    """Tensor parallelism: the ranks that split each matrix."""
+
+    cp: int = recipe_field(
+        1,
+        Label("cp{}", 30),
+        positive=True,
+        last_resort=2,
+        saves_memory=True,
+        changes_checkpoints=True,
+    )
+    """Context parallelism: the ranks that split each sequence."""
+
+    pp: int = recipe_field(
+        1,
+        Label("pp{}", 40),
+        positive=True,
+        costs=("weights",),
+        last_resort=3,
+        saves_memory=True,
+        changes_checkpoints=True,
+    )
+    """Pipeline parallelism: the stages that the layers are dealt out to."""
+
+    micro_batch: int = recipe_field(
+        1, Label("mb{}", 10, "always"), positive=True, last_resort=8, saves_memory=True
+    )
+    """The sequences that a rank runs at once. Gradient accumulation makes up the global batch."""
+
+    vpp: int = recipe_field(
+        1, Label("x{}"), refines="pp", positive=True, costs=("weights",), changes_checkpoints=True
+    )
+    """Virtual pipeline stages: the chunks of layers on each stage."""
+
+    pp_schedule: Schedule = recipe_field(
+        "1f1b",
+        Label({"gpipe": "gpipe", "zero_bubble": "zero_bubble"}, 50),
+        costs=(),
+        in_published_runs=("1f1b", "interleaved"),
+    )
+    """The order in which a pipeline runs its forward and backward passes."""
+
+    ep: int = recipe_field(
+        1, Label("ep{}", 60), positive=True, saves_memory=True, changes_checkpoints=True
+    )
+    """Expert parallelism: the ranks that share out the experts, taken from those of tp, cp and dp."""
+
+    sequence_parallel: bool = recipe_field(
+        False, Label("+sp"), refines="tp", costs=("layer",), last_resort=5
+    )
+    """The tp ranks also split the sequence in the norms and the residual stream."""
+
+    tp_overlap: bool = recipe_field(False, Label("+overlap"), refines="tp", costs=("layer",))
+    """The collectives of tp run beside its matmuls."""
+
+    offload: str = recipe_field(
+        "none",
+        Label("offload-{}", 110),
+        costs=("weights",),
+        last_resort=1,
+        changes_checkpoints=True,
+        in_published_runs=("none", "activations"),
+    )
+    """What leaves the device: none, or any of activations, optimizer, parameters and disk joined by +."""
+
+    zero: int = recipe_field(
+        0,
+        Label("zero{}", 80),
+        costs=("weights",),
+        last_resort=7,
+        saves_memory=True,
+        changes_checkpoints=True,
+    )
+    """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, and 3 (FSDP) weights too."""
+
+    shard_group: int | None = recipe_field(
+        None,
+        Label("/{}"),
+        refines="zero",
+        positive=True,
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """Hybrid sharding (HSDP): the ranks that share one sharded copy. Null means all of dp x cp."""
+
+    secondary_shard_group: int | None = recipe_field(
+        None, Label("hpz{}", 90), positive=True, costs=("weights",), in_published_runs=(None,)
+    )
+    """The ranks that share a second copy of the weights for backward, as in ZeRO++'s hpZ."""
+
+    attention_kernel: AttentionKernel = recipe_field(
+        "flash",
+        Label("{}-attention", 120, "when_not_default"),
+        costs=("layer",),
+        in_published_runs=("flash", "math"),
+    )
+    """FlashAttention, its first version, or unfused attention that keeps its scores."""
+
+    recompute: Recompute = recipe_field(
+        "none", Label("recompute-{}", 100), costs=("layer",), last_resort=6, saves_memory=True
+    )
+    """Activation (gradient) checkpointing: the part of a layer that backward works out again."""
+
+    recompute_share: float = recipe_field(
+        1.0, Label("-{:.0%}"), refines="recompute", positive=True, costs=("layer",)
+    )
+    """The share of the layers that are recomputed."""
+
+    fused_norm: bool = recipe_field(
+        True,
+        Label({True: "fused-norm", False: "unfused-norm"}, 130, "when_not_default"),
+        costs=("layer",),
+    )
+    """Each RMSNorm is one kernel."""
+
+    fused_loss: bool = recipe_field(
+        False,
+        Label({True: "fused-loss", False: "unfused-loss"}, 140, "when_not_default"),
+        costs=("layer",),
+        saves_memory=True,
+        searched_when_memory_is_short=True,
+    )
+    """The cross-entropy never holds all logits in fp32, as with Liger's kernel or a chunked loss."""
+
+    optimizer: Optimizer = recipe_field(
+        "adamw",
+        Label("{}", 150),
+        lossy=("adamw8bit", *MATRIX_OPTIMIZERS),
+        costs=("weights",),
+        changes_checkpoints=True,
+        in_published_runs=("adamw", "adamw8bit", "muon"),
+    )
+    """The optimizer. All but AdamW keep less state, and change what is learned."""
+
+    optimizer_in_backward: bool = recipe_field(
+        False,
+        Label("step-in-backward", 160),
+        costs=("weights",),
+        searched_when_memory_is_short=True,
+    )
+    """Each weight is stepped as soon as its gradient is ready, and the gradient is then freed."""
+
+    precision: Precision = recipe_field(
+        "fp32",
+        Label("{}", 200, "always"),
+        lossy=LOW_PRECISIONS,
+        last_resort=0,
+        in_published_runs=("bf16", "fp16", "fp8", "mxfp8", "nvfp4"),
+    )
+    """The format of the matmuls' inputs. Under 16 bits, all else computes in BF16."""
+
+    scaling: Scaling | None = recipe_field(
+        None,
+        Label("-{}"),
+        refines="precision",
+        costs=("layer",),
+        in_published_runs=(None, "tensorwise", "rowwise"),
+    )
+    """What shares one FP8 scale. An MX format rounds its scales up, unless this is floor."""
+
+    bf16_last_layers: int = recipe_field(
+        0, Label(" last{}-bf16"), refines="precision", costs=("layer",)
+    )
+    """The layers at the end that a precision under 16 bits leaves in BF16."""
+
+    master_weights: bool = recipe_field(
+        True, Label("no-master", 170), lossy=(False,), costs=("weights",), changes_checkpoints=True
+    )
+    """The optimizer steps an fp32 copy of the weights."""
+
+    grad_dtype: Literal["fp32", "bf16", "fp16"] = recipe_field(
+        "fp32", Label("{}-grads", 180, _has_other_gradients), costs=("weights",)
+    )
+    """The format in which gradients are added up and reduced."""
+
+    compile: bool = recipe_field(False, Label("compile", 190), costs=("layer",))
+    """Each layer is compiled with torch.compile."""
+
+    token_rounding: bool = recipe_field(
+        False,
+        Label("token-rounding", 70),
+        lossy=(True,),
+        costs=("layer",),
+        in_published_runs=(False,),
+    )
+    """Each expert gets whole tiles of tokens, as in SonicMoE."""
+
     extra: Extra = ()
+    """Switches of your own script, as recipe.extra.NAME. They are searched, but not estimated."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Recipe":
-        """The reverse of `values`."""
+        """Return the recipe whose `values` are these."""
         own = {name: value for name, value in values.items() if not name.startswith(EXTRA_PREFIX)}
-        extra = ((name.removeprefix(EXTRA_PREFIX), value) for name, value in values.items() if name not in own)
+        extra = [
+            (name.removeprefix(EXTRA_PREFIX), value)
+            for name, value in values.items()
+            if name not in own
+        ]
         return cls(**own, extra=tuple(sorted(extra)))
 
     def __post_init__(self) -> None:
@@ -76,82 +263,111 @@ class Recipe:
 
     @property
     def values(self) -> dict[str, Choice]:
-        """Each field, and each switch as `extra.NAME`."""
-        return {name: getattr(self, name) for name in RECIPE_FIELDS} | {
-            EXTRA_PREFIX + name: value for name, value in self.extra
-        }
+        """The value of each field, and of each switch under the name `extra.NAME`."""
+        switches = {EXTRA_PREFIX + name: value for name, value in self.extra}
+        return {name: getattr(self, name) for name in RECIPE_FIELDS} | switches
 
     def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in RECIPE_FIELDS} | (
-            {"extra": dict(self.extra)} if self.extra else {}
-        )
+        """Return the recipe as --json prints it."""
+        document = {name: getattr(self, name) for name in RECIPE_FIELDS}
+        if self.extra:
+            document["extra"] = dict(self.extra)
+        return document
 
     @property
     def label(self) -> str:
-        return self.label_beside(PLAIN)
+        """The recipe's short name, beside the simplest recipe."""
+        return self.label_beside(SIMPLEST)
 
-    def label_beside(self, usual: "Recipe") -> str:
-        """A short name, such as "mb4 zero3 recompute-full bf16". Techniques that are off or usual are left out."""
-        words = {
-            f"mb{self.micro_batch}": True,
-            f"tp{self.tp}{'+sp' * self.sequence_parallel}{'+overlap' * self.tp_overlap}": self.tp > 1,
-            f"cp{self.cp}": self.cp > 1,
-            f"pp{self.pp}" + f"x{self.vpp}" * (self.vpp > 1): self.pp > 1,
-            self.pp_schedule: self.pp_schedule in ("gpipe", "zero_bubble"),
-            f"ep{self.ep}": self.ep > 1,
-            "token-rounding": self.token_rounding,
-            f"zero{self.zero}" + f"/{self.shard_group}" * bool(self.shard_group): self.zero > 0,
-            f"hpz{self.secondary_shard_group}": bool(self.secondary_shard_group),
-            f"recompute-{self.recompute}" + f"-{self.recompute_share:.0%}" * (self.recompute_share < 1): (
-                self.recompute != "none"
-            ),
-            f"offload-{self.offload}": self.offload != "none",
-            f"{self.attention_kernel}-attention": self.attention_kernel != usual.attention_kernel,
-            f"{'un' * (not self.fused_norm)}fused-norm": self.fused_norm != usual.fused_norm,
-            f"{'un' * (not self.fused_loss)}fused-loss": self.fused_loss != usual.fused_loss,
-            self.optimizer: self.optimizer != "adamw",
-            "step-in-backward": self.optimizer_in_backward,
-            "no-master": not self.master_weights,
-            f"{self.grad_dtype}-grads": self.master_weights
-            and (self.grad_dtype == "fp32") != (usual.grad_dtype == "fp32"),
-            "compile": self.compile,
-            self.format_name: True,
-            f"last{self.bf16_last_layers}-bf16": self.bf16_last_layers > 0,
-            **{f"{name}={as_typed(value)}": True for name, value in self.extra},
-        }
-        return " ".join(word for word, shown in words.items() if shown)
+    def label_beside(self, default: "Recipe") -> str:
+        """Return a short name, such as "mb4 zero3 recompute-full bf16".
+
+        It leaves out the techniques that are off, and the kernels that `default` has too.
+        """
+        words: dict[str, str] = {}
+        for name, declared in DECLARATIONS.items():
+            if not self._shows(name, default):
+                continue
+            word = declared.label.word(getattr(self, name))
+            if declared.refines is None:
+                words[name] = word
+            elif declared.refines in words:
+                words[declared.refines] += word
+        in_place = [
+            words[name] for name in sorted(words, key=lambda name: DECLARATIONS[name].label.place)
+        ]
+        switches = [f"{name}={as_typed(value)}" for name, value in self.extra]
+        return " ".join(filter(None, in_place + switches))
+
+    def _shows(self, name: str, default: "Recipe") -> bool:
+        shown = DECLARATIONS[name].label.shown
+        if callable(shown):
+            return shown(self, default)
+        unremarkable = default if shown == "when_not_default" else SIMPLEST
+        return shown == "always" or bool(getattr(self, name) != getattr(unremarkable, name))
 
     @property
     def format_name(self) -> str:
-        return self.precision + f"-{self.scaling}" * bool(self.scaling)
+        """The precision with its scaling, such as "fp8-rowwise"."""
+        return f"{self.precision}-{self.scaling}" if self.scaling else self.precision
 
     @property
     def steps_on_host(self) -> bool:
+        """Whether the optimizer runs on the host's CPUs."""
         return "optimizer" in offloaded(self.offload)
 
     @property
     def lossy_choices(self) -> list[str]:
-        """Those that change what is learned."""
-        lossy = {
-            "precision": self.precision in LOW_PRECISIONS,
-            "optimizer": self.optimizer != "adamw",
-            "master_weights": not self.master_weights,
-            "token_rounding": self.token_rounding,
-        }
-        return [f"{field}={as_typed(getattr(self, field))}" for field, chosen in lossy.items() if chosen]
+        """The settings that change what is learned, each as it is typed."""
+        chosen = (name for name in LOSSY_FIELDS if getattr(self, name) in DECLARATIONS[name].lossy)
+        return [f"{name}={as_typed(getattr(self, name))}" for name in chosen]
 
     def changes_from(self, other: "Recipe") -> dict[str, Choice]:
+        """Return this recipe's value of each setting in which the other differs."""
         theirs = other.values
         return {name: value for name, value in self.values.items() if value != theirs.get(name)}
 
 
-RECIPE_FIELDS = tuple(field.name for field in fields(Recipe) if field.name != "extra")
-SIZE_FIELDS = ("tp", "cp", "pp", "micro_batch", "vpp", "ep", "shard_group", "secondary_shard_group", "recompute_share")
-PLAIN = Recipe()
+DECLARATIONS: dict[str, Declaration] = {
+    field.name: field.metadata["declaration"] for field in fields(Recipe) if field.metadata
+}
+
+
+def fields_that(test: Callable[[Declaration], object]) -> tuple[str, ...]:
+    """Return the names of the fields whose declaration passes the test, in their order."""
+    return tuple(name for name, declared in DECLARATIONS.items() if test(declared))
+
+
+def fields_read_by(cost: Cost) -> tuple[str, ...]:
+    """Return the names of the fields that a part of the time model reads."""
+    return fields_that(lambda declared: cost in declared.costs)
+
+
+def _last_resorts_first(names: Iterable[str]) -> tuple[str, ...]:
+    def rank(name: str) -> int:
+        declared_rank = DECLARATIONS[name].last_resort
+        return len(DECLARATIONS) if declared_rank is None else declared_rank
+
+    return tuple(sorted(names, key=rank))
+
+
+RECIPE_FIELDS = tuple(DECLARATIONS)
+SIZE_FIELDS = fields_that(lambda declared: declared.positive)
+LOSSY_FIELDS = _last_resorts_first(fields_that(lambda declared: declared.lossy))
+# All that decides what a recipe learns: the lossy fields, and those that refine one.
+LEARNING_FIELDS = fields_that(lambda declared: declared.lossy or declared.refines in LOSSY_FIELDS)
+# The reverse of the order in which an engineer reaches for each technique.
+LAST_RESORTS_FIRST = _last_resorts_first(
+    fields_that(lambda declared: declared.last_resort is not None)
+)
+SIMPLEST = Recipe()
 
 
 def offloaded(offload: str) -> frozenset[str]:
-    """What an `offload` value moves. Streamed parameters take their optimizer along, and `disk` alone takes both."""
+    """Return the parts that an `offload` value moves.
+
+    Streamed parameters take their optimizer along, and `disk` alone takes both.
+    """
     parts = set(offload.split("+")) - {"none"}
     if "disk" in parts and "optimizer" not in parts:
         parts.add("parameters")
@@ -159,20 +375,32 @@ def offloaded(offload: str) -> frozenset[str]:
 
 
 def normal_offload(offload: str) -> str:
-    """The one spelling of an `offload` value."""
+    """Return the one spelling of an `offload` value."""
     parts, known = offload.lower().replace(" ", "").split("+"), get_args(OffloadPart)
     if parts != ["none"] and not set(parts) <= set(known):
-        raise BadInput(f"recipe.offload={offload} is not valid. Use none, or join any of {', '.join(known)} with +.")
+        raise BadInput(
+            f"recipe.offload={offload} is not valid. Use none, or join any of {', '.join(known)} with +."
+        )
     return "+".join(part for part in known if part in parts) or "none"
 
 
 def as_typed(*values: Choice) -> str:
+    """Return the values as they are typed on the command line."""
     words = {"None": "null", "True": "true", "False": "false"}
-    return ",".join(value if isinstance(value, str) else words.get(str(value), str(value)) for value in values)
+    return ",".join(
+        value if isinstance(value, str) else words.get(str(value), str(value)) for value in values
+    )
 
 
 def in_order(values: set[Choice]) -> tuple[Choice, ...]:
-    """One field's values, sorted, with null first."""
+    """Return one field's values, sorted, with null first."""
     return tuple(
-        sorted(values, key=lambda value: (value is not None, isinstance(value, str), 0 if value is None else value))
+        sorted(
+            values,
+            key=lambda value: (
+                value is not None,
+                isinstance(value, str),
+                0 if value is None else value,
+            ),
+        )
     )

@@ -8,16 +8,13 @@ from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
-from autotune.schema.logs import compiled
 from autotune.schema.model import Model
-from autotune.schema.outcome import Rung
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
-from autotune.schema.run import Run, check_entry, check_steps
+from autotune.schema.run import Run
+from autotune.schema.trainer import TrainerSettings
 
 Objective = Literal["throughput", "memory", "cost"]
-
-FULL_ENTRY = "autotune.trainers.full.train"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +37,22 @@ class SearchSettings:
     repeats: int = 2  # of each finalist
     prune: bool | None = None  # None means wherever a slow trial is of no use
     history: tuple[str, ...] = ()  # run tables, and folders of sweeps
-    min_fit_probability: float | None = None  # None asks for an even chance, but lets a search run a promising risk
-    concurrency: int | None = None  # the most trials at once; None means as many as there are devices for
+    min_fit_probability: float | None = (
+        None  # None asks for an even chance, but lets a search run a promising risk
+    )
+    concurrency: int | None = (
+        None  # the most trials at once; None means as many as there are devices for
+    )
     seed: int = 0  # of tpe and random
     must_pass: bool = False  # the sweep is a test, which fails if a trial does
 
     def __post_init__(self) -> None:
         require_positive(
-            "search", trials=self.trials, time_s=self.time_s, finalists=self.finalists, concurrency=self.concurrency
+            "search",
+            trials=self.trials,
+            time_s=self.time_s,
+            finalists=self.finalists,
+            concurrency=self.concurrency,
         )
         for name in ("tolerance", "headroom", "min_fit_probability"):
             if not 0 <= (share := getattr(self, name) or 0) < 1:
@@ -56,9 +61,13 @@ class SearchSettings:
             if getattr(self, name) < 0:
                 raise BadInput(f"search.{name}={getattr(self, name)} must not be negative.")
         if not self.objective:
-            raise BadInput(f"search.objective has no value. Choose from: {', '.join(get_args(Objective))}.")
+            raise BadInput(
+                f"search.objective has no value. Choose from: {', '.join(get_args(Objective))}."
+            )
         if self.prune and not self._only_the_fastest_matter:
-            raise BadInput("search.prune=true needs throughput or cost as the one objective. Leave it out.")
+            raise BadInput(
+                "search.prune=true needs throughput or cost as the one objective. Leave it out."
+            )
 
     @property
     def seeks_speed(self) -> bool:
@@ -79,61 +88,15 @@ class SearchSettings:
 
     @property
     def prunes(self) -> bool:
-        return (self._only_the_fastest_matter and self.sampler != "grid") if self.prune is None else self.prune
+        return (
+            (self._only_the_fastest_matter and self.sampler != "grid")
+            if self.prune is None
+            else self.prune
+        )
 
     @property
     def _only_the_fastest_matter(self) -> bool:
         return len(self.objective) == 1 and self.seeks_speed
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainerSettings:
-    kind: Literal["auto", "command", Rung] = "full"
-    screen: bool | None = None  # with the whole cluster at hand. None means wherever it saves much
-    entry: str  # the dotted name of a Trainer, imported inside workers only
-    slice_entry: str = "autotune.trainers.proxies.slice.time_slice"
-    trace_entry: str = "autotune.trainers.proxies.trace.trace"
-    steps: int
-    warmup_steps: int
-    timeout_s: float | None = None  # None derives a deadline from the predicted time
-    hang_s: float = 30  # the least silence between two steps that counts as a hang
-    emulate: bool = False
-    command: str | None = None  # the template of the user's launcher
-    pattern: str | None = None  # finds the steps in its log; None reads the formats that are known
-
-    def __post_init__(self) -> None:
-        require_positive("trainer", timeout_s=self.timeout_s, hang_s=self.hang_s)
-        check_steps(self.steps, self.warmup_steps)
-        for key in ("entry", "slice_entry", "trace_entry"):
-            check_entry("trainer", getattr(self, key), key)
-        if self.screen is not None and self.kind != "auto":
-            raise BadInput(f"trainer.screen means nothing to trainer={self.kind}. Leave it out, or use trainer=auto.")
-        if self.is_command and not (self.command or "").strip():
-            raise BadInput(
-                "trainer=command needs trainer.command, such as 'bash train.sh {micro_batch} {accumulation_steps}'."
-            )
-        if not self.is_command and (self.command or self.pattern):
-            raise BadInput(f"trainer.command and trainer.pattern need trainer=command, not trainer={self.kind}.")
-        if self.pattern is not None:
-            compiled(self.pattern)
-        if not self.has_proxies and (self.is_proxy or self.screen):
-            raise BadInput(
-                f"Traces and slices are of the built-in trainer, so they say nothing of trainer.entry={self.entry}. "
-                "Use trainer=full."
-            )
-
-    @property
-    def is_command(self) -> bool:
-        return self.kind == "command"
-
-    @property
-    def is_proxy(self) -> bool:
-        """The whole job is never run."""
-        return self.kind in ("slice", "trace")
-
-    @property
-    def has_proxies(self) -> bool:
-        return self.entry == FULL_ENTRY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,8 +106,12 @@ class RaySettings:
 
     def __post_init__(self) -> None:
         require_positive("ray", start_timeout_s=self.start_timeout_s)
-        if self.address == "local":  # to Ray, that is a new instance, but one that listens on every interface
-            raise BadInput("ray.address=local is not a cluster to join. Leave it out to run on this machine.")
+        if (
+            self.address == "local"
+        ):  # to Ray, that is a new instance, but one that listens on every interface
+            raise BadInput(
+                "ray.address=local is not a cluster to join. Leave it out to run on this machine."
+            )
         if self.address and "://" in self.address:
             raise BadInput(
                 f"ray.address={self.address} is not a head's host:port. Ray Client cannot stream a trial's steps, "
@@ -165,7 +132,9 @@ class Case:
 class Request:
     problem: Problem
     axes: Axes
-    extra_axes: dict[str, tuple[Choice, ...]] = field(default_factory=dict)  # each starts with the baseline's value
+    extra_axes: dict[str, tuple[Choice, ...]] = field(
+        default_factory=dict
+    )  # each starts with the baseline's value
     model_axes: tuple[str, ...] = ()  # the model's fields that are searched
     other_models: tuple[Model, ...] = ()  # on those axes, beside the problem's own
     cases: tuple[Case, ...] = ()  # to try in place of the axes
@@ -178,13 +147,24 @@ class Request:
     out: str | None = None
     text: str = field(repr=False)  # the content of job.data
     notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
-    awaits_calibration: bool = False  # the cluster is this machine, and its rates are neither stated nor cached
-    stand_in: Framework | None = None  # the built-in trainer's profile, if it runs the trials for another framework
+    awaits_calibration: bool = (
+        False  # the cluster is this machine, and its rates are neither stated nor cached
+    )
+    stand_in: Framework | None = (
+        None  # the built-in trainer's profile, if it runs the trials for another framework
+    )
 
     @property
     def extras(self) -> list[Extra]:
         """Every mix of the user's switches. The first is the baseline's."""
-        return list(product(*([(name, value) for value in self.extra_axes[name]] for name in sorted(self.extra_axes))))
+        return list(
+            product(
+                *(
+                    [(name, value) for value in self.extra_axes[name]]
+                    for name in sorted(self.extra_axes)
+                )
+            )
+        )
 
     @property
     def is_native(self) -> bool:
@@ -196,7 +176,9 @@ class Request:
         return [self.problem, *map(self.problem_of, self.other_models)]
 
     def problem_of(self, model: Model | None) -> Problem:
-        job = next((case.job for case in self.cases if case.job and case.model == model), self.problem.job)
+        job = next(
+            (case.job for case in self.cases if case.job and case.model == model), self.problem.job
+        )
         return replace(self.problem, model=model or self.problem.model, job=job)
 
     @property
@@ -204,10 +186,10 @@ class Request:
         """For a winner."""
         return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
 
-    def intricacy(self, recipe: Recipe) -> tuple[int, ...]:
+    def complexity(self, recipe: Recipe) -> tuple[int, ...]:
         """The problem's, and then how many switches are not the baseline's."""
         switched = sum(value != self.extra_axes[name][0] for name, value in recipe.extra)
-        return *self.problem.intricacy(recipe), switched
+        return *self.problem.complexity(recipe), switched
 
     def shape_of(self, model: Model) -> dict[str, Choice]:
         return {name: getattr(model, name) for name in self.model_axes}
@@ -242,6 +224,8 @@ class Request:
             cases=(),
             baseline=None,
             search=replace(self.search, history=()),
-            trainer=replace(self.trainer, kind="command" if self.trainer.is_command else "full", screen=None),
+            trainer=replace(
+                self.trainer, kind="command" if self.trainer.is_command else "full", screen=None
+            ),
             out=None,
         )

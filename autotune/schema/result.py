@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from autotune.schema.outcome import Figures, Outcome, Rung, Trial, entry_json, standing
+from autotune.schema.outcome import Fidelity, Figures, Outcome, Trial, current_trials, entry_json
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
@@ -75,13 +75,13 @@ class SweepResult:
     @property
     def ranked(self) -> list[Trial]:
         """The trials that have figures, the best first run first. A full trial takes the place of its proxy."""
-        measured = (trial for trial in standing(self.trials) if trial.outcome.figures)
+        measured = (trial for trial in current_trials(self.trials) if trial.outcome.figures)
         figure = "step_time_s" if self.request.search.seeks_speed else "peak_bytes"
         return sorted(measured, key=lambda trial: getattr(figures_of(trial), figure))
 
     @property
     def failed(self) -> list[Trial]:
-        return [trial for trial in standing(self.trials) if not trial.outcome.figures]
+        return [trial for trial in current_trials(self.trials) if not trial.outcome.figures]
 
     @property
     def unmeasured(self) -> list[Trial]:
@@ -90,9 +90,9 @@ class SweepResult:
         return sorted(trials, key=lambda trial: trial.prediction.step_time_s)
 
     @property
-    def device_s(self) -> dict[Rung, float]:
+    def device_s(self) -> dict[Fidelity, float]:
         """What the trials and the finals took. Of a run whose time was not stored, only the steps count."""
-        spent = dict.fromkeys(get_args(Rung), 0.0)
+        spent = dict.fromkeys(get_args(Fidelity), 0.0)
         outcomes = [trial.outcome for trial in (*self.trials, *self.retried)]
         for outcome in [*outcomes, *(repeat.outcome for repeat in self.repeats)]:
             in_steps_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
@@ -101,7 +101,9 @@ class SweepResult:
 
     def proxy_of(self, trial: Trial) -> Trial | None:
         """The trial that screened its recipe, which may be itself."""
-        alike = (each for each in self.trials if (each.model, each.recipe) == (trial.model, trial.recipe))
+        alike = (
+            each for each in self.trials if (each.model, each.recipe) == (trial.model, trial.recipe)
+        )
         return next((each for each in alike if each.outcome.trainer != "full"), None)
 
     @property
@@ -125,8 +127,14 @@ class SweepResult:
         old = request.baseline or (self.baseline.recipe if self.baseline else None)
         if best is None or old is None:
             return {}
-        before = {**_dotted("model", request.shape_of(request.problem.model)), **_dotted("recipe", old.values)}
-        after = {**_dotted("model", request.shape_of(best.model)), **_dotted("recipe", best.recipe.values)}
+        before = {
+            **_dotted("model", request.shape_of(request.problem.model)),
+            **_dotted("recipe", old.values),
+        }
+        after = {
+            **_dotted("model", request.shape_of(best.model)),
+            **_dotted("recipe", best.recipe.values),
+        }
         return {key: (value, after[key]) for key, value in before.items() if value != after[key]}
 
     def problem_of(self, trial: Trial) -> Problem:
@@ -154,13 +162,19 @@ class SweepResult:
             "best": verdict and self._finalist_json(verdict.best),
             "baseline": verdict and verdict.baseline and self._finalist_json(verdict.baseline),
             "speedup": self.speedup,
-            "speedup_interval": verdict and verdict.speedup_interval and list(verdict.speedup_interval),
+            "speedup_interval": verdict
+            and verdict.speedup_interval
+            and list(verdict.speedup_interval),
             "changes": {key: {"from": old, "to": new} for key, (old, new) in self.changes.items()},
             "tied": list(verdict.tied if verdict else ()),
             "dropped": list(verdict.dropped if verdict else ()),
             "unmeasured": [trial.number for trial in self.unmeasured],
-            "finalists": [self._finalist_json(each) for each in (verdict.finalists if verdict else ())],
-            "pareto_front": [self._trial_json(trial) for trial in (verdict.front if verdict else ())],
+            "finalists": [
+                self._finalist_json(each) for each in (verdict.finalists if verdict else ())
+            ],
+            "pareto_front": [
+                self._trial_json(trial) for trial in (verdict.front if verdict else ())
+            ],
             "trials": [self._trial_json(trial) for trial in self.trials],
             "retried": [self._trial_json(trial) for trial in self.retried],
         }

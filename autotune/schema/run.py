@@ -21,7 +21,9 @@ RUN_FILE_FORMAT = 1
 
 def check_entry(section: str, entry: str, key: str = "entry") -> None:
     if "." not in entry or not all(part.isidentifier() for part in entry.split(".")):
-        raise BadInput(f"{section}.{key}={entry} must be a dotted name, such as my_package.my_module.run.")
+        raise BadInput(
+            f"{section}.{key}={entry} must be a dotted name, such as my_package.my_module.run."
+        )
 
 
 def check_steps(steps: int, warmup_steps: int) -> None:
@@ -54,7 +56,10 @@ class Run:
         """The run file that torchrun's ranks read. It names the text and does not hold it."""
         return {
             "format": RUN_FILE_FORMAT,
-            **{section: asdict(getattr(self.problem, section)) for section in ("model", "job", "cluster")},
+            **{
+                section: asdict(getattr(self.problem, section))
+                for section in ("model", "job", "cluster")
+            },
             "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,
             "steps": self.steps,
@@ -64,11 +69,15 @@ class Run:
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Run":
         if document["format"] != RUN_FILE_FORMAT:
-            raise BadInput(f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}.")
+            raise BadInput(
+                f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}."
+            )
         cluster, job = _cluster(**document["cluster"]), _job(**document["job"])
         emulate = document.get("emulate", False)
         return cls(
-            problem=Problem(model=Model(**document["model"]), job=job, cluster=cluster, emulate=emulate),
+            problem=Problem(
+                model=Model(**document["model"]), job=job, cluster=cluster, emulate=emulate
+            ),
             recipe=Recipe(**document["recipe"]),
             steps=document["steps"],
             warmup_steps=document["warmup_steps"],
@@ -77,7 +86,9 @@ class Run:
 
 
 def _cluster(formats: Any, host_tiers: Any = (), **others: Any) -> Cluster:
-    return Cluster(formats=tuple(formats), host_tiers=tuple(HostTier(**tier) for tier in host_tiers), **others)
+    return Cluster(
+        formats=tuple(formats), host_tiers=tuple(HostTier(**tier) for tier in host_tiers), **others
+    )
 
 
 def _job(lora_targets: Any = (), lengths: Any = None, **others: Any) -> Job:
@@ -154,17 +165,21 @@ class Failure:
     status: Literal["oom", "rejected", "timeout", "failed"]
     message: str
     traceback: str = ""
-    of_host: bool = False  # it ran out of room to offload to, which says nothing of the device's memory
+    of_host: bool = (
+        False  # it ran out of room to offload to, which says nothing of the device's memory
+    )
     of_machine: bool = False  # a lost rank, a hang or a broken link, which another run may not meet
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PruningPoint:
     """After this step the ranks wait, while the steps so far decide whether the run is cut short."""
 
     step: int
     should_stop: Callable[[Sequence[Step]], bool]
 
+
+Checkpoint = PruningPoint  # its released name
 
 Reading = Trace | Slice | Calibration  # the one and last result of a trainer that reports no steps
 Event = Started | Step | Probe | Failure | Reading
@@ -185,4 +200,6 @@ class Report:
     @property
     def failure(self) -> Failure:
         """Of one that lacks its reading."""
-        return self.first(Failure) or Failure(status="failed", message="The trainer ended without a result.")
+        return self.first(Failure) or Failure(
+            status="failed", message="The trainer ended without a result."
+        )

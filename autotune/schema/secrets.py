@@ -18,7 +18,9 @@ SECRET_OPTION = re.compile(
     re.IGNORECASE,
 )
 # Hugging Face's, GitHub's, OpenAI's and AWS's credentials show what they are.
-KNOWN_CREDENTIAL = re.compile(r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pos]_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})\b")
+KNOWN_CREDENTIAL = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30,}|gh[pos]_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})\b"
+)
 
 
 def secret_in(text: str) -> str | None:

@@ -10,7 +10,9 @@ from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Choice, as_typed
 
 # {name}, or {name:text} for a text that is there only if the value is on. {{name}} and JSON's braces are text.
-FIELD = re.compile(r"\{(?P<escaped>\{[A-Za-z_][^{}]*\})\}|\{(?P<name>[A-Za-z_][\w.]*)(?::(?P<when_on>[^{}]+))?\}")
+FIELD = re.compile(
+    r"\{(?P<escaped>\{[A-Za-z_][^{}]*\})\}|\{(?P<name>[A-Za-z_][\w.]*)(?::(?P<when_on>[^{}]+))?\}"
+)
 VARIABLE = re.compile(r"[A-Za-z_]\w*=")
 SECRET = re.compile(
     r"^(?!(?:\w*_)?(?:BOS|EOS|PAD|UNK|MASK)_TOKEN=)(?P<variable>\w*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS)_KEY))=[^{]*$"
@@ -22,7 +24,16 @@ SHELL_OPERATOR = re.compile(r"[|;]\|?|&&|(?<!\S)(?:[\d&]?>>?(?:&\d)?|[<&])")
 PATH_START = re.compile(r"^~$|^(?P<option>[\w.+-]+=)?(?P<start>~[\w.-]*|\$[A-Za-z_]\w*)(?=/)")
 OFF = (None, False, "none")
 
-OF_THE_JOB = ("dp", "accumulation_steps", "global_batch", "seq_len", "devices", "devices_per_node", "nodes", "steps")
+OF_THE_JOB = (
+    "dp",
+    "accumulation_steps",
+    "global_batch",
+    "seq_len",
+    "devices",
+    "devices_per_node",
+    "nodes",
+    "steps",
+)
 OF_THE_TRIAL = ("recipe", "scratch", "port", "python")
 OF_THE_EXPORT = ("config", "flags", "launch")
 FLAGS = "{flags}"  # a word that becomes several
@@ -41,7 +52,9 @@ class Command:
 def _with_paths_expanded(word: str) -> str:
     """Without a shell, a script that is given ~/checkpoints would make a folder named ~."""
     found = PATH_START.match(word)
-    if not found or ("$" in found[0] and " " in word):  # the second is a script for the shell that it is given to
+    if not found or (
+        "$" in found[0] and " " in word
+    ):  # the second is a script for the shell that it is given to
         return word
     start = os.path.expandvars(os.path.expanduser(found["start"] or "~"))  # noqa: PTH111
     return (found["option"] or "") + start + word[found.end() :]
@@ -54,16 +67,24 @@ class Template:
         try:
             words = shlex.split(text := text.replace("\\\n", " "))
         except ValueError as error:
-            raise BadInput(f"trainer.command cannot be split into words: {str(error).lower()}.") from error
+            raise BadInput(
+                f"trainer.command cannot be split into words: {str(error).lower()}."
+            ) from error
         if operator := SHELL_OPERATOR.search(QUOTED.sub("_", text)):
             raise BadInput(
                 f"trainer.command has '{operator[0]}', but it runs without a shell, and its output is kept for you. "
                 "Put anything more in a script, and name that."
             )
         if any(FLAGS in word and word != FLAGS for word in words):
-            raise BadInput(f"In trainer.command, {FLAGS} becomes several words, so it must stand alone.")
+            raise BadInput(
+                f"In trainer.command, {FLAGS} becomes several words, so it must stand alone."
+            )
         start = next((index for index, word in enumerate(words) if not VARIABLE.match(word)), None)
-        if start is None or words[start] == FLAGS or any(each["when_on"] for each in FIELD.finditer(words[start])):
+        if (
+            start is None
+            or words[start] == FLAGS
+            or any(each["when_on"] for each in FIELD.finditer(words[start]))
+        ):
             raise BadInput("trainer.command names no program.")
         expanded = [_with_paths_expanded(word) for word in words]
         self.variables = dict(word.split("=", 1) for word in expanded[:start])

@@ -11,7 +11,9 @@ MAX_TEXT_BYTES = 16 * MIB
 
 def decode(content: bytes, *, complete: bool = True) -> str:
     """Decode UTF-8, or UTF-16 with its byte-order mark, with any line ends. A cut last character may be allowed."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = (
+        "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
     text = codecs.getincrementaldecoder(encoding)().decode(content, final=complete)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -26,9 +28,13 @@ def read_training_text(data: str | None) -> str:
             content = file.read(MAX_TEXT_BYTES)
         text = decode(content, complete=len(content) < MAX_TEXT_BYTES)
     except OSError as error:
-        raise BadInput(f"job.data={data} cannot be read: {error.strerror}. Name a text file.") from error
+        raise BadInput(
+            f"job.data={data} cannot be read: {error.strerror}. Name a text file."
+        ) from error
     except UnicodeDecodeError as error:
-        raise BadInput(f"job.data={data} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+        raise BadInput(
+            f"job.data={data} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
+        ) from error
     if "\0" in text:
         raise BadInput(f"job.data={data} is a binary file. Name a text file.")
     if not text.strip():

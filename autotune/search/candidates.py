@@ -9,12 +9,11 @@ from itertools import accumulate
 import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
-from autotune.schema.gate import LEARNING_FIELDS
 from autotune.schema.model import Model
 from autotune.schema.outcome import Prediction
-from autotune.schema.problem import LAST_RESORTS_FIRST, Problem
-from autotune.schema.recipe import Choice, Recipe, in_order
-from autotune.search.belief import Belief, Forecast
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import LAST_RESORTS_FIRST, LEARNING_FIELDS, Choice, Recipe, in_order
+from autotune.search.surrogate import Forecast, Surrogate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +25,15 @@ class Candidate:
 
 
 class Candidates:
-    def __init__(self, spaces: Sequence[tuple[Problem, Recipes]], belief: Belief, baseline: Recipe | None) -> None:
+    def __init__(
+        self, spaces: Sequence[tuple[Problem, Recipes]], belief: Surrogate, baseline: Recipe | None
+    ) -> None:
         """The first space is the baseline's."""
         self.belief, self._spaces = belief, spaces
         self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
-        self.users_row = None if baseline is None else int(spaces[0][1].rows_with(baseline.values)[0])
+        self.users_row = (
+            None if baseline is None else int(spaces[0][1].rows_with(baseline.values)[0])
+        )
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -45,7 +48,12 @@ class Candidates:
             peak_bytes=round(forecast.peak_bytes[row]),
             fit_probability=float(forecast.fit_probability[row]),
         )
-        return Candidate(row=row, problem=problem, recipe=recipes[row - self._starts[index]], prediction=prediction)
+        return Candidate(
+            row=row,
+            problem=problem,
+            recipe=recipes[row - self._starts[index]],
+            prediction=prediction,
+        )
 
     def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
         return self.rows_with(model, {field: getattr(recipe, field) for field in LEARNING_FIELDS})
@@ -63,13 +71,21 @@ class Candidates:
         """The first model's rows of each format that is emulated."""
         problem, recipes = self._spaces[0]
         rows, mixes = recipes.distinct(("precision", "scaling"))
-        return [np.flatnonzero(mixes == mix) for mix, row in enumerate(rows) if problem.emulates(recipes[row])]
+        return [
+            np.flatnonzero(mixes == mix)
+            for mix, row in enumerate(rows)
+            if problem.emulates(recipes[row])
+        ]
 
     @cached_property
     def unpriced(self) -> list[Indices]:
         """The first model's rows with each value of each of the user's switches."""
         recipes = self._spaces[0][1]
-        switches = ((field, value) for field in recipes.extra_fields for value in in_order(recipes.values_of(field)))
+        switches = (
+            (field, value)
+            for field in recipes.extra_fields
+            for value in in_order(recipes.values_of(field))
+        )
         return [recipes.rows_with({field: value}) for field, value in switches]
 
     @property
@@ -92,7 +108,10 @@ class Candidates:
     def _plainest_first(self) -> Indices:
         """By `Problem.intricacy`, for all recipes at once. The sort is stable, so the baseline's switches lead."""
         problem, recipes = self._spaces[0]
-        keys = [recipes.map(field, partial(problem.intricacy_of, field)) for field in LAST_RESORTS_FIRST]
-        usual = problem.framework.usual_recipe.values
+        keys = [
+            recipes.map(field, partial(problem.complexity_of, field))
+            for field in LAST_RESORTS_FIRST
+        ]
+        usual = problem.framework.default_recipe.values
         keys.append(sum(~recipes.have(field, value) for field, value in usual.items()))
         return np.lexsort([np.broadcast_to(key, len(recipes)) for key in reversed(keys)])

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.priors.uncertainty import LOGISTIC_SLOPE, chance_above_zero
-from autotune.search.belief import SAFE, Forecast
 from autotune.search.regression import Array
+from autotune.search.surrogate import SAFE, Forecast
 
 LIKELY = 0.1  # a gain with less chance than this is worth neither a trial nor a risk
-CAUTION = 5  # until there is an answer, 1% of risk weighs as much as this many percent of the objective
+CAUTION = (
+    5  # until there is an answer, 1% of risk weighs as much as this many percent of the objective
+)
 SPEED_BESIDE_MEMORY = 0.01  # of two as lean, the faster is better
-WORST_OF_FRONT = 2  # the front's area is counted up to this factor beyond its slowest and its fullest point
+WORST_OF_FRONT = (
+    2  # the front's area is counted up to this factor beyond its slowest and its fullest point
+)
 TINY = 1e-300
 
 
@@ -36,7 +40,11 @@ class Outlook:
 def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
     """`answers` are the rows that have finished with their headroom, or are expected to."""
     chance = forecast.chance_of_headroom(aim.headroom)
-    log_chance, log_speed, log_peak = np.log(chance + TINY), np.log(forecast.speed), np.log(forecast.peak_bytes)
+    log_chance, log_speed, log_peak = (
+        np.log(chance + TINY),
+        np.log(forecast.speed),
+        np.log(forecast.peak_bytes),
+    )
     merit, error = log_speed, forecast.speed_error
     if not aim.speed:
         merit, error = SPEED_BESIDE_MEMORY * log_speed - log_peak, forecast.memory_error
@@ -57,10 +65,14 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
 
 def best_row(forecast: Forecast, view: Outlook, rows: Array) -> int:
     """A risk is taken only for a gain that is likely, or when no safe row is left."""
-    sensible = rows[(forecast.fit_probability[rows] >= SAFE) | (view.gain_probability[rows] >= LIKELY)]
+    sensible = rows[
+        (forecast.fit_probability[rows] >= SAFE) | (view.gain_probability[rows] >= LIKELY)
+    ]
     if len(sensible):
         return int(sensible[np.argmax(view.worth[sensible])])
-    return int(rows[np.argmax(view.worth[rows] + CAUTION * np.log(forecast.fit_probability[rows] + TINY))])
+    return int(
+        rows[np.argmax(view.worth[rows] + CAUTION * np.log(forecast.fit_probability[rows] + TINY))]
+    )
 
 
 def _expected_gain(lead: Array, error: Array) -> Array:
@@ -84,5 +96,7 @@ def _gain_in_area(
     speeds = np.array([log_speed[front[0]] - beyond, *log_speed[front]])
     gain = np.zeros(len(log_speed))
     for left, right, speed in zip(edges, edges[1:], speeds, strict=False):
-        gain += np.maximum(0, right - np.maximum(left, log_peak)) * _expected_gain(log_speed - speed, error)
+        gain += np.maximum(0, right - np.maximum(left, log_peak)) * _expected_gain(
+            log_speed - speed, error
+        )
     return gain, speeds[np.searchsorted(edges[1:-1], log_peak + margin)]

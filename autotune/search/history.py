@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from autotune.priors.columns import Grid
 from autotune.schema.problem import Problem
-from autotune.search.belief import Belief, Experience
-from autotune.search.gaps import MemoryGap, Observation, SpeedGap
+from autotune.search.features import Features
 from autotune.search.prior import Prior
-from autotune.search.regression import Evidence, Weights
-from autotune.search.traits import Traits
+from autotune.search.regression import Coefficients, Readings
+from autotune.search.residuals import MemoryResiduals, Observation, SpeedResiduals
+from autotune.search.surrogate import Experience, Surrogate
 
 # Where the variance of the prior's errors comes from. Assumed.
 OF_RELATED_SETTINGS = 0.15  # those with the same device or the same framework
@@ -20,7 +20,17 @@ OF_THE_PROBLEM = 0.2
 OF_THE_DAY = 0.02  # on top: what may have changed since
 DAY_NOISE = 0.02  # of one recipe's speed
 
-SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "experts", "sliding_window", "parameters")
+SIZES = (
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "vocab",
+    "experts",
+    "sliding_window",
+    "parameters",
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +56,25 @@ def is_same(one: Problem, other: Problem) -> bool:
         sizes = (getattr(problem.model, name) for name in SIZES)
         adapters = job.adapter != "none" and (job.lora_rank, job.lora_targets)
         lengths = job.lengths and (round(job.lengths.mean), job.packing)
-        work = problem.model.flops_per_token(job.seq_len), job.seq_len, job.global_batch, adapters, lengths
+        work = (
+            problem.model.flops_per_token(job.seq_len),
+            job.seq_len,
+            job.global_batch,
+            adapters,
+            lengths,
+        )
         network = cluster.nodes > 1 and cluster.nic_gbps_per_node
         imbalance = problem.model.experts and (job.expert_imbalance or 1)
-        return *_setting(problem), *sizes, *work, imbalance, job.adapter, cluster.devices, cluster.nodes, network
+        return (
+            *_setting(problem),
+            *sizes,
+            *work,
+            imbalance,
+            job.adapter,
+            cluster.devices,
+            cluster.nodes,
+            network,
+        )
 
     return key(one) == key(other)
 
@@ -61,7 +86,7 @@ def _setting(problem: Problem) -> tuple[str, str]:
 class History:
     def __init__(self, problems: Sequence[Problem], candidates: Grid, past: Sequence[Runs]) -> None:
         """`problems` differ only in their model. Every one of `past` is related to them."""
-        traits = Traits([candidates, *(runs.prior.grid for runs in past)])
+        traits = Features([candidates, *(runs.prior.grid for runs in past)])
         self._same: list[Runs] = []
         others: dict[tuple[str, str], list[Runs]] = defaultdict(list)
         for runs in past:
@@ -69,34 +94,47 @@ class History:
             (self._same if same else others[_setting(runs.problem)]).append(runs)
         siblings = others.pop(_setting(problems[0]), [])
 
-        def learned(kind: type[SpeedGap | MemoryGap]) -> Weights:
-            def gap(runs: Runs) -> SpeedGap | MemoryGap:
+        def learned(kind: type[SpeedResiduals | MemoryResiduals]) -> Coefficients:
+            def gap(runs: Runs) -> SpeedResiduals | MemoryResiduals:
                 return kind(runs.prior, traits.of(runs.prior.grid))
 
-            def about_their_setting(problems_runs: Iterable[Runs]) -> Evidence:
-                alone = (gap(runs).learn(Weights.unknown(size), runs.observations) for runs in problems_runs)
-                return sum((each.evidence().blurred(OF_THE_PROBLEM) for each in alone), Evidence.none(size))
+            def about_their_setting(problems_runs: Iterable[Runs]) -> Readings:
+                alone = (
+                    gap(runs).learn(Coefficients.unknown(size), runs.observations)
+                    for runs in problems_runs
+                )
+                return sum(
+                    (each.evidence().blurred(OF_THE_PROBLEM) for each in alone), Readings.none(size)
+                )
 
             size = gap(past[0]).features.shape[1]
-            weights = Weights.unknown(size, OF_RELATED_SETTINGS)
+            weights = Coefficients.unknown(size, OF_RELATED_SETTINGS)
             for related in others.values():
                 weights = weights.given(about_their_setting(related).blurred(OF_THE_SETTING))
-            weights = weights.widened(OF_THE_SETTING).given(about_their_setting(siblings)).widened(OF_THE_PROBLEM)
+            weights = (
+                weights.widened(OF_THE_SETTING)
+                .given(about_their_setting(siblings))
+                .widened(OF_THE_PROBLEM)
+            )
             for runs in self._same:
                 weights = gap(runs).learn(weights, runs.observations)
             return weights.widened(OF_THE_DAY * bool(self._same))
 
-        self._experience = Experience(traits=traits, speed=learned(SpeedGap), memory=learned(MemoryGap))
+        self._experience = Experience(
+            traits=traits, speed=learned(SpeedResiduals), memory=learned(MemoryResiduals)
+        )
 
-    def belief(self, prior: Prior) -> Belief:
-        return Belief(prior, replace(self._experience, recalled=self._recalled(prior)))
+    def belief(self, prior: Prior) -> Surrogate:
+        return Surrogate(prior, replace(self._experience, recalled=self._recalled(prior)))
 
     def _recalled(self, prior: Prior) -> list[Observation]:
         """One observation for each candidate that has been run before."""
         by_row = defaultdict(list)
         for runs in self._same:
             for each in runs.observations:
-                for row in prior.grid.rows_with(runs.prior.grid.row(each.row, prior.grid.fields)).tolist():
+                for row in prior.grid.rows_with(
+                    runs.prior.grid.row(each.row, prior.grid.fields)
+                ).tolist():
                     same_limit = runs.prior.limit_bytes[each.row] == prior.limit_bytes[row]
                     by_row[row].append(each if same_limit else replace(each, fitted=None))
         return [

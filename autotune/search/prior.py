@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from autotune.priors.columns import Grid, Indices, Recipes
-from autotune.priors.predict import price
+from autotune.priors.predict import estimate_recipes
 from autotune.priors.time.step import TIME_CATEGORIES
-from autotune.priors.uncertainty import doubt, memory_error
+from autotune.priors.uncertainty import memory_error, uncertainty_of
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import PLAIN, Choice
+from autotune.schema.recipe import SIMPLEST, Choice
 from autotune.search.regression import Array
 
 MODEL_PREFIX = "model."
@@ -38,21 +38,21 @@ class Prior:
 
     @classmethod
     def of(cls, problem: Problem, recipes: Recipes, model_axes: Sequence[str] = ()) -> "Prior":
-        prices, ones = price(problem, recipes, itemised=True), np.ones(len(recipes))
+        estimates, ones = estimate_recipes(problem, recipes, itemised=True), np.ones(len(recipes))
         for name in model_axes:
             only = np.zeros(len(recipes), np.intp)
             recipes = recipes.with_field(MODEL_PREFIX + name, [getattr(problem.model, name)], only)
         return cls(
             grid=recipes,
-            speed=problem.tokens_per_s_per_device(prices.step_time_s),
-            time_shares=prices.time_shares,
-            time_error=ones * doubt(problem, replace(PLAIN, precision="bf16")).error,
-            peak_bytes=prices.reserved_bytes,
+            speed=problem.tokens_per_s_per_device(estimates.step_time_s),
+            time_shares=estimates.time_shares,
+            time_error=ones * uncertainty_of(problem, replace(SIMPLEST, precision="bf16")).error,
+            peak_bytes=estimates.reserved_bytes,
             limit_bytes=ones * problem.cluster.memory_bytes,
-            fullness=prices.fullness,
-            state_share=prices.state_share,
+            fullness=estimates.fullness,
+            state_share=estimates.state_share,
             memory_error=ones * memory_error(problem, state_share=0),
-            offload_fit_probability=prices.offload_fit_probability,
+            offload_fit_probability=estimates.offload_fit_probability,
         )
 
     @classmethod
@@ -74,7 +74,9 @@ class Prior:
         ones = np.ones(len(candidates))
         peaks = ones if peaks_bytes is None else _estimates("peaks_bytes", peaks_bytes, len(ones))
         limit = 2.0**53 if limit_bytes is None else limit_bytes
-        require_positive("prior", limit_bytes=limit, time_error=time_error, memory_error=memory_error)
+        require_positive(
+            "prior", limit_bytes=limit, time_error=time_error, memory_error=memory_error
+        )
         return cls(
             grid=Grid.of_rows(candidates),
             speed=_estimates("speeds", speeds, len(ones)),
@@ -90,7 +92,9 @@ class Prior:
 
     @classmethod
     def joined(cls, parts: Sequence["Prior"]) -> "Prior":
-        columns: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS}
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS
+        }
         return cls(grid=Grid.joined([part.grid for part in parts]), **columns)
 
     def with_overhead(self, overhead_bytes: int) -> "Prior":
@@ -104,7 +108,9 @@ class Prior:
         )
 
     def take(self, rows: Indices) -> "Prior":
-        return Prior(grid=self.grid.take(rows), **{name: getattr(self, name)[rows] for name in ARRAYS})
+        return Prior(
+            grid=self.grid.take(rows), **{name: getattr(self, name)[rows] for name in ARRAYS}
+        )
 
 
 ARRAYS = tuple(field.name for field in fields(Prior) if field.name != "grid")
@@ -113,5 +119,7 @@ ARRAYS = tuple(field.name for field in fields(Prior) if field.name != "grid")
 def _estimates(name: str, values: Sequence[float], count: int) -> Array:
     array = np.array(values, float)
     if array.shape != (count,) or not np.all(np.isfinite(array) & (array > 0)):
-        raise BadInput(f"{name} must hold a number greater than 0 for each of the {count:,} candidates.")
+        raise BadInput(
+            f"{name} must hold a number greater than 0 for each of the {count:,} candidates."
+        )
     return array

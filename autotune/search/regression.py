@@ -15,54 +15,62 @@ FAR_TAIL = -20.0  # below this many deviations the normal's tail is its asymptot
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Readings:
     """What some readings say about the weights, in the form that adds up."""
 
     precision: Array
     pull: Array
 
     @classmethod
-    def none(cls, size: int) -> "Evidence":
+    def none(cls, size: int) -> "Readings":
         return cls(np.zeros((size, size)), np.zeros(size))
 
-    def __add__(self, other: "Evidence") -> "Evidence":
-        return Evidence(self.precision + other.precision, self.pull + other.pull)
+    def __add__(self, other: "Readings") -> "Readings":
+        return Readings(self.precision + other.precision, self.pull + other.pull)
 
-    def blurred(self, variance: float) -> "Evidence":
+    def blurred(self, variance: float) -> "Readings":
         """What they say about other weights, which differ from these by so much."""
         damping = np.eye(len(self.pull)) + variance * self.precision
-        return Evidence(np.linalg.solve(damping, self.precision), np.linalg.solve(damping, self.pull))
+        return Readings(
+            np.linalg.solve(damping, self.precision), np.linalg.solve(damping, self.pull)
+        )
 
 
 @dataclass(frozen=True)
-class Weights:
+class Coefficients:
     """A normal distribution. Features are scaled so that, before any reading, it is the standard one."""
 
     mean: Array
     covariance: Array
 
     @classmethod
-    def unknown(cls, size: int, variance: float = 1.0) -> "Weights":
+    def unknown(cls, size: int, variance: float = 1.0) -> "Coefficients":
         return cls(np.zeros(size), variance * np.eye(size))
 
-    def widened(self, variance: float) -> "Weights":
-        return Weights(self.mean, self.covariance + variance * np.eye(len(self.mean)))
+    def widened(self, variance: float) -> "Coefficients":
+        return Coefficients(self.mean, self.covariance + variance * np.eye(len(self.mean)))
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> Readings:
         """All that was learned since `unknown`."""
         precision = np.linalg.inv(self.covariance)
-        return Evidence(precision - np.eye(len(self.mean)), precision @ self.mean)
+        return Readings(precision - np.eye(len(self.mean)), precision @ self.mean)
 
-    def given(self, evidence: Evidence) -> "Weights":
-        covariance = np.linalg.solve(np.eye(len(self.mean)) + self.covariance @ evidence.precision, self.covariance)
+    def given(self, evidence: Readings) -> "Coefficients":
+        covariance = np.linalg.solve(
+            np.eye(len(self.mean)) + self.covariance @ evidence.precision, self.covariance
+        )
         mean = self.mean + covariance @ (evidence.pull - evidence.precision @ self.mean)
-        return Weights(mean, (covariance + covariance.T) / 2)
+        return Coefficients(mean, (covariance + covariance.T) / 2)
 
-    def given_readings(self, features: Array, readings: Array, variances: Array | float) -> "Weights":
+    def given_readings(
+        self, features: Array, readings: Array, variances: Array | float
+    ) -> "Coefficients":
         weighted = features.T.astype(float) / variances
-        return self.given(Evidence(weighted @ features, weighted @ readings))
+        return self.given(Readings(weighted @ features, weighted @ readings))
 
-    def given_readings_with_outliers(self, features: Array, readings: Array, variances: Array) -> "Weights":
+    def given_readings_with_outliers(
+        self, features: Array, readings: Array, variances: Array
+    ) -> "Coefficients":
         """A reading that the others and the prior cannot explain counts for less."""
         weights = self.given_readings(features, readings, variances)
         for _ in range(REWEIGHTINGS):
@@ -71,7 +79,7 @@ class Weights:
             weights = self.given_readings(features, readings, inflated)
         return weights
 
-    def given_above(self, feature: Array, bound: float, variance: float) -> "Weights":
+    def given_above(self, feature: Array, bound: float, variance: float) -> "Coefficients":
         """The normal that is nearest to this one, cut to where a reading is above the bound."""
         direction = self.covariance @ feature
         deviation = math.sqrt(feature @ direction + variance)
@@ -79,16 +87,23 @@ class Weights:
         if margin < FAR_TAIL:
             hazard = -margin - 1 / margin
         else:
-            hazard = math.sqrt(2 / math.pi) * math.exp(-(margin**2) / 2) / math.erfc(-margin / math.sqrt(2))
+            hazard = (
+                math.sqrt(2 / math.pi)
+                * math.exp(-(margin**2) / 2)
+                / math.erfc(-margin / math.sqrt(2))
+            )
         shrink = min(1.0, hazard * (hazard + margin)) / deviation**2
-        return Weights(
-            self.mean + direction * hazard / deviation, self.covariance - shrink * np.outer(direction, direction)
+        return Coefficients(
+            self.mean + direction * hazard / deviation,
+            self.covariance - shrink * np.outer(direction, direction),
         )
 
     def misfit(self, features: Array, readings: Array, variances: Array) -> float:
         """Chi-squared: about the number of readings, if they are as expected."""
         learned = self.given_readings(features, readings, variances)
-        return float((readings - features @ self.mean) / variances @ (readings - features @ learned.mean))
+        return float(
+            (readings - features @ self.mean) / variances @ (readings - features @ learned.mean)
+        )
 
     def predict(self, features: Array) -> tuple[Array, Array]:
         """The mean and the variance for each row."""

@@ -11,7 +11,12 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 from optuna.samplers import BaseSampler
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -19,11 +24,11 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.priors.columns import Grid
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import Choice, in_order
-from autotune.search.belief import Belief, Forecast
 from autotune.search.choice import LIKELY, Aim, Outlook, best_row, outlook
-from autotune.search.gaps import RUN_NOISE, Observation
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
+from autotune.search.residuals import RUN_NOISE, Observation
+from autotune.search.surrogate import Forecast, Surrogate
 
 REPORT_KEY = "autotune"  # the user attribute that holds a report
 PICKING = threading.Lock()  # not in the sampler, which could then not be pickled
@@ -43,8 +48,12 @@ def report(
     The value of a trial that was not `timed` teaches it nothing.
     """
     figures = {"peak_bytes": peak_bytes, "speed": speed, "noise": max(noise, RUN_NOISE)}
-    plain = {name: float(figure) for name, figure in figures.items() if figure and 0 < figure < math.inf}
-    trial.set_user_attr(REPORT_KEY, {**plain, "oom": bool(oom), **({} if timed else {"timed": False})})
+    plain = {
+        name: float(figure) for name, figure in figures.items() if figure and 0 < figure < math.inf
+    }
+    trial.set_user_attr(
+        REPORT_KEY, {**plain, "oom": bool(oom), **({} if timed else {"timed": False})}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,12 +81,16 @@ class Situation:
 class BeliefSampler(BaseSampler):
     """Each trial gets a candidate that no other has had. Once there is none left, `optimize` ends."""
 
-    def __init__(self, prior: Prior | Belief, aim: Aim | None = None, *, params: Grid | None = None) -> None:
+    def __init__(
+        self, prior: Prior | Surrogate, aim: Aim | None = None, *, params: Grid | None = None
+    ) -> None:
         """`params` are each candidate's parameters in the study, if those are not the prior's own."""
-        self.belief = prior if isinstance(prior, Belief) else Belief(prior)
+        self.belief = prior if isinstance(prior, Surrogate) else Surrogate(prior)
         self.aim = aim or Aim()
         self._params = self.belief.prior.grid if params is None else params
-        self._rows: dict[str, dict[int, int | None]] = defaultdict(dict)  # by study and trial number
+        self._rows: dict[str, dict[int, int | None]] = defaultdict(
+            dict
+        )  # by study and trial number
         self._next_row: int | None = None
         self._is_allowed = np.ones(len(self._params), bool)
         self._stored_distributions: dict[str, BaseDistribution] = {}
@@ -94,7 +107,8 @@ class BeliefSampler(BaseSampler):
         answers = [
             each.row
             for each in observations
-            if each.speed and (not self.aim.headroom or forecast.peak_bytes[each.row] <= limits_bytes[each.row])
+            if each.speed
+            and (not self.aim.headroom or forecast.peak_bytes[each.row] <= limits_bytes[each.row])
         ]
         expected = [row for row in running if forecast.fit_probability[row] >= 0.5]
         is_untried = np.ones(len(self._params), bool)
@@ -123,7 +137,9 @@ class BeliefSampler(BaseSampler):
         self._rows[study.study_name][trial.number], self._next_row = row, None
         return trial
 
-    def recall(self, study: optuna.Study, trial: FrozenTrial, values: Mapping[str, Choice] | None) -> None:
+    def recall(
+        self, study: optuna.Study, trial: FrozenTrial, values: Mapping[str, Choice] | None
+    ) -> None:
         """A stored trial, with all the values of its candidate, or None if it does not count.
 
         There may have been fewer candidates when it ran, so its own parameters need not tell it from the others now.
@@ -131,14 +147,18 @@ class BeliefSampler(BaseSampler):
         self._stored_distributions |= trial.distributions
         self.forget(study, trial.number)
         if values is not None:
-            for row in self._params.rows_with({field: values[field] for field in self._params.fields})[:1]:
+            for row in self._params.rows_with(
+                {field: values[field] for field in self._params.fields}
+            )[:1]:
                 self._rows[study.study_name][trial.number] = int(row)
 
     def forget(self, study: optuna.Study, number: int) -> None:
         """This trial was cut off for no reason of its own, so its candidate counts as untried."""
         self._rows[study.study_name][number] = None
 
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
         return {}  # the objective may suggest a parameter from any distribution that holds the candidates' values
 
     def sample_relative(
@@ -147,21 +167,34 @@ class BeliefSampler(BaseSampler):
         return {}
 
     def sample_independent(
-        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
     ) -> Any:
         if param_name not in self._params.fields:
-            raise BadInput(f"The candidates have no {param_name}, only {', '.join(self._params.fields)}.")
+            raise BadInput(
+                f"The candidates have no {param_name}, only {', '.join(self._params.fields)}."
+            )
         with PICKING:
             rows = self._rows[study.study_name]
             row = self._next_row if self._next_row is not None else rows.get(trial.number)
             if row is None:
                 row = rows[trial.number] = self._pick(study, trial)
         value, asked = self._params.row(row, [param_name])[param_name], param_distribution
-        if isinstance(asked, IntDistribution | FloatDistribution) and not asked.low <= value <= asked.high:
-            raise BadInput(f"A candidate has {param_name}={value}, and the trial asks for {asked.low} to {asked.high}.")
+        if (
+            isinstance(asked, IntDistribution | FloatDistribution)
+            and not asked.low <= value <= asked.high
+        ):
+            raise BadInput(
+                f"A candidate has {param_name}={value}, and the trial asks for {asked.low} to {asked.high}."
+            )
         return value
 
-    def after_trial(self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Any) -> None:
+    def after_trial(
+        self, study: optuna.Study, trial: FrozenTrial, state: TrialState, values: Any
+    ) -> None:
         if trial.number + 1 >= len(self._params):
             observations, running = self._read(study)
             if len({*(each.row for each in observations), *running}) == len(self._params):
@@ -170,7 +203,10 @@ class BeliefSampler(BaseSampler):
 
     def _distributions_for(self, row: int) -> dict[str, BaseDistribution]:
         """Optuna refuses to widen a parameter's choices, so a value beyond the stored ones goes unnamed."""
-        distributions = {field: self._stored_distributions.get(field, new) for field, new in self.distributions.items()}
+        distributions = {
+            field: self._stored_distributions.get(field, new)
+            for field, new in self.distributions.items()
+        }
         values = self._params.row(row, list(distributions))
         return {
             field: each
@@ -180,7 +216,9 @@ class BeliefSampler(BaseSampler):
 
     def _pick(self, study: optuna.Study, trial: FrozenTrial) -> int:
         situation = self.situation(study)
-        matching = self._params.rows_with(_fixed(trial))  # an enqueued trial may fix some of its parameters
+        matching = self._params.rows_with(
+            _fixed(trial)
+        )  # an enqueued trial may fix some of its parameters
         for rows in (situation.eligible, situation.untried):
             if len(rows := rows[np.isin(rows, matching, assume_unique=True)]):
                 return self.choose(situation, rows)
@@ -188,7 +226,9 @@ class BeliefSampler(BaseSampler):
             with suppress(RuntimeError):
                 study.stop()
                 raise optuna.TrialPruned
-        raise AutotuneError(f"No untried candidate is left{f' with {_fixed(trial)}' * bool(_fixed(trial))}.")
+        raise AutotuneError(
+            f"No untried candidate is left{f' with {_fixed(trial)}' * bool(_fixed(trial))}."
+        )
 
     def _read(self, study: optuna.Study) -> tuple[list[Observation], list[int]]:
         observations, running = [], []
@@ -218,17 +258,25 @@ class BeliefSampler(BaseSampler):
         speed = reported.get("speed")
         if not reported.get("timed", True):
             peak_bytes = reported.get("peak_bytes")
-            return Observation(row=row, peak_bytes=peak_bytes, fitted=bool(peak_bytes) or None, untimed=True)
+            return Observation(
+                row=row, peak_bytes=peak_bytes, fitted=bool(peak_bytes) or None, untimed=True
+            )
         if speed is None and trial.state == TrialState.COMPLETE:
             speed = _as_speed(trial.values[0], study.directions[0])
         noise = reported.get("noise", RUN_NOISE)
-        return Observation(row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True)
+        return Observation(
+            row=row, speed=speed, noise=noise, peak_bytes=reported.get("peak_bytes"), fitted=True
+        )
 
 
 def distributions_of(grid: Grid) -> dict[str, BaseDistribution]:
     """What is the same in every row is not a parameter."""
     choices = {field: in_order(grid.values_of(field)) for field in grid.fields}
-    return {field: CategoricalDistribution(values) for field, values in choices.items() if len(values) > 1}
+    return {
+        field: CategoricalDistribution(values)
+        for field, values in choices.items()
+        if len(values) > 1
+    }
 
 
 def _as_speed(value: float, direction: StudyDirection) -> float | None:

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from autotune.frameworks.legality import default_value, fields_read, legal_values
 from autotune.priors.columns import Recipes
-from autotune.rules.legality import fields_read, legal_values, usual_value
 from autotune.rules.recipes import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -19,11 +19,18 @@ MOST_RECIPES = 5_000_000
 @dataclass(frozen=True)
 class Space:
     recipes: Recipes
-    notes: tuple[str, ...]  # one for each field with a value that was asked for and is in no legal recipe
+    notes: tuple[
+        str, ...
+    ]  # one for each field with a value that was asked for and is in no legal recipe
 
 
 def legal_space(
-    problem: Problem, axes: Axes, *, for_trials: bool = False, for_export: bool = True, own_command: bool = False
+    problem: Problem,
+    axes: Axes,
+    *,
+    for_trials: bool = False,
+    for_export: bool = True,
+    own_command: bool = False,
 ) -> Space:
     """Return the recipes that can be exported or, if the axes leave none, those that the framework can run.
 
@@ -44,17 +51,28 @@ def legal_space(
         return _grown(problem, axes, limited=True, unexportable=True)
     except BadInput as error:
         if own_command:
-            note = f"{error} Your command may run another release, so this is kept, but has no export."
+            note = (
+                f"{error} Your command may run another release, so this is kept, but has no export."
+            )
             return Space(unlimited.recipes, (*unlimited.notes, note))
-        hint = "For another release of it, add framework.name=ours, which drops this release's limits."
+        hint = (
+            "For another release of it, add framework.name=ours, which drops this release's limits."
+        )
         raise BadInput(f"{error} {hint}") from error
 
 
 def _grown(
-    problem: Problem, axes: Axes, *, limited: bool, for_trials: bool = False, unexportable: bool = False
+    problem: Problem,
+    axes: Axes,
+    *,
+    limited: bool,
+    for_trials: bool = False,
+    unexportable: bool = False,
 ) -> Space:
     """Field by field, so that an illegal recipe is never built."""
-    ruling = partial(legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable)
+    ruling = partial(
+        legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable
+    )
     recipes, verdicts = Recipes(1, {}, {}), {}
     for field in RECIPE_FIELDS:
         # A rule is asked once for each mix of the fields that it reads.
@@ -69,21 +87,29 @@ def _grown(
         counts = np.array([len(values) for values in options])
         children = counts[mixes]
         if children.sum() > MOST_RECIPES:
-            raise BadInput(f"The axes give over {MOST_RECIPES:,} recipes. Pin some fields, such as recipe.{field}.")
+            raise BadInput(
+                f"The axes give over {MOST_RECIPES:,} recipes. Pin some fields, such as recipe.{field}."
+            )
         parents = np.repeat(np.arange(len(recipes)), children)
         # A child's option is its mix's first, plus its place among its siblings.
         offsets = (np.cumsum(counts) - counts)[mixes] - (np.cumsum(children) - children)
         flat = [value for values in options for value in values]
-        recipes = recipes.take(parents).with_field(field, flat, offsets[parents] + np.arange(len(parents)))
-    notes = (_left_out(field, asked, recipes, verdicts[field]) for field, asked in axes.items() if asked)
+        recipes = recipes.take(parents).with_field(
+            field, flat, offsets[parents] + np.arange(len(parents))
+        )
+    notes = (
+        _left_out(field, asked, recipes, verdicts[field]) for field, asked in axes.items() if asked
+    )
     return Space(recipes, tuple(filter(None, notes)))
 
 
-def _chosen(problem: Problem, field: str, legal: Legal, asked: tuple[Choice, ...] | None) -> list[Choice]:
+def _chosen(
+    problem: Problem, field: str, legal: Legal, asked: tuple[Choice, ...] | None
+) -> list[Choice]:
     if asked is None:
         asked = legal.searched or legal.values
     elif not asked:
-        asked = (usual_value(problem, field, legal),)
+        asked = (default_value(problem, field, legal),)
     chosen = [value for value in asked if legal.allows(value)]
     return chosen[:1] if legal.alike else chosen
 

@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome, Trial, latest_attempts, standing
+from autotune.schema.outcome import Outcome, Trial, current_trials, latest_attempts
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
@@ -32,7 +32,11 @@ RECORD_KEY = "record"  # the user attribute that holds a finished trial, whole
 REPEAT_KEY = "repeat {}"  # the study's, for each run of the finals
 RECORD, REPEAT = TypeAdapter(Trial), TypeAdapter(Repeat)
 PROJECTION_NOISE = 0.05  # what is wrong with one projection, beyond what is wrong with them all
-DIRECTIONS = {"throughput": StudyDirection.MAXIMIZE, "memory": StudyDirection.MINIMIZE, "cost": StudyDirection.MINIMIZE}
+DIRECTIONS = {
+    "throughput": StudyDirection.MAXIMIZE,
+    "memory": StudyDirection.MINIMIZE,
+    "cost": StudyDirection.MINIMIZE,
+}
 
 
 class Study:
@@ -54,14 +58,18 @@ class Study:
             sampler.recall(self._study, stored, None if trial is None else _values_of(trial))
             if trial is not None:
                 self.attempts.append(trial)
-            if stored.state == TrialState.RUNNING:  # its driver is gone, since we hold the folder's lock
+            if (
+                stored.state == TrialState.RUNNING
+            ):  # its driver is gone, since we hold the folder's lock
                 self._close(stored.number, trial)
         self._forget_superseded()
         self.repeats = _repeats_in(self._study)
 
     @property
     def trials_left(self) -> int:
-        return max(0, self._request.search.trials - len(standing(self.trials)) - len(self._running))
+        return max(
+            0, self._request.search.trials - len(current_trials(self.trials)) - len(self._running)
+        )
 
     def situation(self) -> Situation:
         return self._sampler.situation(self._study)
@@ -99,8 +107,14 @@ class Study:
                 timed=figures.time_evidence != "predicted",
                 peak_bytes=figures.peak_bytes if figures.memory_evidence != "predicted" else None,
             )
-            asked.set_constraint("headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB)
-        elif outcome.status == "oom" and not outcome.of_host and outcome.needed_evidence != "predicted":
+            asked.set_constraint(
+                "headroom_gib", (figures.peak_bytes - self._request.most_peak_bytes) / GIB
+            )
+        elif (
+            outcome.status == "oom"
+            and not outcome.of_host
+            and outcome.needed_evidence != "predicted"
+        ):
             report(asked, oom=True, peak_bytes=outcome.needed_bytes)
         # This one write is what makes the trial count. If the driver dies after it, the next one closes the trial.
         asked.set_user_attr(RECORD_KEY, RECORD.dump_python(trial, mode="json"))
@@ -115,19 +129,25 @@ class Study:
         self._close(number, None)
 
     def add_repeat(self, repeat: Repeat) -> None:
-        self._study.set_user_attr(REPEAT_KEY.format(len(self.repeats)), REPEAT.dump_python(repeat, mode="json"))
+        self._study.set_user_attr(
+            REPEAT_KEY.format(len(self.repeats)), REPEAT.dump_python(repeat, mode="json")
+        )
         self.repeats.append(repeat)
 
     def _forget_superseded(self) -> None:
         """The belief has one observation of a candidate, and a retry's or a full trial's is the better."""
         self.trials = latest_attempts(self.attempts)
-        for number in {trial.number for trial in self.attempts} - {trial.number for trial in standing(self.trials)}:
+        for number in {trial.number for trial in self.attempts} - {
+            trial.number for trial in current_trials(self.trials)
+        }:
             self._sampler.forget(self._study, number)
 
     def _best_speed(self) -> float:
         in_full = (trial for trial in self.trials if trial.outcome.trainer == "full")
         finished = (figures_of(trial) for trial in in_full if trial.outcome.status == "ok")
-        clear = (figures for figures in finished if figures.peak_bytes <= self._request.most_peak_bytes)
+        clear = (
+            figures for figures in finished if figures.peak_bytes <= self._request.most_peak_bytes
+        )
         return max((figures.tokens_per_s_per_device for figures in clear), default=0)
 
     def _close(self, number: int, trial: Trial | None) -> None:
@@ -142,15 +162,23 @@ class Study:
                 "memory": trial.outcome.figures.peak_bytes / GIB,
                 "cost": self._request.problem.cluster.cost_per_billion_tokens(speed) or 0,
             }
-            self._study.tell(number, [values[objective] for objective in self._request.search.objective])
+            self._study.tell(
+                number, [values[objective] for objective in self._request.search.objective]
+            )
 
 
 def _values_of(trial: Trial) -> dict[str, Choice]:
-    return trial.recipe.values | {MODEL_PREFIX + name: value for name, value in vars(trial.model).items()}
+    return trial.recipe.values | {
+        MODEL_PREFIX + name: value for name, value in vars(trial.model).items()
+    }
 
 
 def _record_in(stored: FrozenTrial) -> Trial | None:
-    return RECORD.validate_python(stored.user_attrs[RECORD_KEY]) if RECORD_KEY in stored.user_attrs else None
+    return (
+        RECORD.validate_python(stored.user_attrs[RECORD_KEY])
+        if RECORD_KEY in stored.user_attrs
+        else None
+    )
 
 
 def _repeats_in(study: optuna.Study) -> list[Repeat]:
@@ -183,7 +211,9 @@ def read_study(path: Path) -> tuple[list[Trial], list[Repeat]]:
     with _storage(path, skip_table_creation=True) as storage:
         try:
             study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
-            return list(filter(None, map(_record_in, study.get_trials(deepcopy=False)))), _repeats_in(study)
+            return list(
+                filter(None, map(_record_in, study.get_trials(deepcopy=False)))
+            ), _repeats_in(study)
         except (KeyError, ValidationError) as error:
             raise AutotuneError(f"{path} is not a sweep's study.") from error
 
@@ -198,4 +228,6 @@ def _storage(path: Path, *, skip_table_creation: bool = False) -> Iterator[RDBSt
         finally:
             storage.engine.dispose()
     except (SQLAlchemyError, StorageInternalError) as error:
-        raise AutotuneError(f"{path} cannot be used: {str(error.__cause__ or error).splitlines()[0]}") from error
+        raise AutotuneError(
+            f"{path} cannot be used: {str(error.__cause__ or error).splitlines()[0]}"
+        ) from error

@@ -1,5 +1,6 @@
 # DeepSpeed 0.20, with the model code of Megatron-DeepSpeed.
 name: deepspeed
+target: deepspeed
 aliases: [megatron-deepspeed]
 choices:
   vpp: [1]

@@ -1,5 +1,6 @@
 # Megatron-LM and Megatron-Core 0.21, and NeMo and Megatron Bridge on top of them.
 name: megatron
+target: megatron
 aliases: [megatron-lm, megatron-core, megatron-bridge, nemo]
 choices:
   pp_schedule: [1f1b, interleaved]

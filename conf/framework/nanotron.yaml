@@ -1,5 +1,6 @@
 # Hugging Face's nanotron, as in the Ultra-Scale Playbook.
 name: nanotron
+target: null
 choices:
   cp: [1]
   vpp: [1]

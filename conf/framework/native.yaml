@@ -1,6 +1,14 @@
 # The trainer that ships with autotune: torch's FSDP2 and DTensor.
 # It has no GPU runs, so it takes the generic profile's time overheads.
 name: native
+target: native
+model_code: native
+sharding: fsdp2
+pipeline_runtime: torch
+context_parallel: all_to_all
+loss_kernel: chunked
+offload_runtime: per_tensor
+stage_split: flops
 tp_across_nodes: false
 casts_weights: true
 keeps_gathered_inputs: true

@@ -1,5 +1,6 @@
 # PyTorch's torchtitan, 0.3.
 name: torchtitan
+target: torchtitan
 choices:
   offload: [none, parameters, optimizer+parameters]
   zero: [0, 2, 3]

@@ -1,5 +1,6 @@
 # The Hugging Face Trainer and TRL, under Accelerate.
 name: transformers
+target: transformers
 aliases: [hf-trainer]
 choices:
   tp: [1]

@@ -18,7 +18,9 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCAB, HIDDEN), nn.Embedding(SEQ_LEN, HIDDEN)
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(HIDDEN, HEADS, 4 * HIDDEN, 0.0, "gelu", batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(
+                HIDDEN, HEADS, 4 * HIDDEN, 0.0, "gelu", batch_first=True, norm_first=True
+            )
             for _ in range(LAYERS)
         )
         self.norm, self.head = nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, VOCAB, bias=False)
@@ -29,7 +31,9 @@ class GPT(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(SEQ_LEN)
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(self.norm(hidden)).flatten(0, 1), tokens[:, 1:].flatten())
+        return nn.functional.cross_entropy(
+            self.head(self.norm(hidden)).flatten(0, 1), tokens[:, 1:].flatten()
+        )
 
 
 def main() -> None:

@@ -13,7 +13,9 @@ class GenericFit:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         # Start from the physics alone, and not from the last fit, which has seen everything.
-        self._start = replace(profile("generic"), **{name: getattr(Framework, name) for name in OVERHEADS})
+        self._start = replace(
+            profile("generic"), **{name: getattr(Framework, name) for name in OVERHEADS}
+        )
         self._fits: dict[frozenset[str], Framework] = {}
         self.frameworks = sorted({run.framework for run in evidence.timed})
 

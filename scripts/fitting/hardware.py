@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from autotune.inputs.clusters import build_cluster
-from autotune.inputs.presets import find_presets
+from autotune.inputs.config.clusters import build_cluster
+from autotune.inputs.config.presets import find_presets
 from autotune.priors.columns import Column
 from autotune.priors.kernels import alignment, flash_forward_s, gemm_s
 from autotune.priors.network import Group
@@ -34,7 +34,11 @@ def fit_devices(folder: Path) -> Iterator[tuple[str, str, dict[str, float], floa
     tables = {
         "gemm": (_usable_gemm, _gemm_s, {"gemm_efficiency": 0.7, "gemm_latency_us": 5}),
         "attention": (_usable_attention, _attention_s, {"attention_efficiency": 0.6}),
-        "collectives": (_usable_collective, _collective_s, {"link_efficiency": 0.75, "link_latency_us": 20}),
+        "collectives": (
+            _usable_collective,
+            _collective_s,
+            {"link_efficiency": 0.75, "link_latency_us": 20},
+        ),
     }
     clusters: dict[str, Cluster] = {}
     for table, (usable, predict, start) in tables.items():
@@ -47,7 +51,9 @@ def fit_devices(folder: Path) -> Iterator[tuple[str, str, dict[str, float], floa
         for device, records in by_device.items():
             if device not in presets["cluster"] or len(records) < FEWEST_ROWS:
                 continue
-            cluster = clusters.get(device) or build_cluster({"device": device}, presets, here=False)[0]
+            cluster = (
+                clusters.get(device) or build_cluster({"device": device}, presets, here=False)[0]
+            )
             if table == "collectives" and cluster.topology == "pcie":
                 continue  # such figures describe one server's wiring
             values, error = _fit(cluster, records, predict, start)
@@ -58,16 +64,25 @@ def fit_devices(folder: Path) -> Iterator[tuple[str, str, dict[str, float], floa
 
 
 def _fit(
-    cluster: Cluster, records: Records, predict: Callable[[Rates, dict[str, Column]], Column], start: dict[str, float]
+    cluster: Cluster,
+    records: Records,
+    predict: Callable[[Rates, dict[str, Column]], Column],
+    start: dict[str, float],
 ) -> tuple[dict[str, float], float]:
     columns = {name: np.array([record[name] for record in records]) for name in records[0]}
-    columns |= {name: column.astype(float) for name, column in columns.items() if column[0][0].isdigit()}
+    columns |= {
+        name: column.astype(float) for name, column in columns.items() if column[0][0].isdigit()
+    }
 
     def at(logs: Column) -> dict[str, float]:
         return dict(zip(start, np.exp(logs).tolist(), strict=True))
 
     def errors(logs: Column) -> Column:
-        return np.log(predict(achieved_rates(replace(cluster, **at(logs))), columns) * 1e6 / columns["time_us"])
+        return np.log(
+            predict(achieved_rates(replace(cluster, **at(logs))), columns)
+            * 1e6
+            / columns["time_us"]
+        )
 
     result = least_squares(errors, np.log(list(start.values())), loss="soft_l1", f_scale=0.05)
     return at(result.x), float(np.median(np.abs(np.expm1(result.fun))))
@@ -75,19 +90,27 @@ def _fit(
 
 def _usable_gemm(record: dict[str, str]) -> bool:
     """Batched products are unfused attention's. Some logs kept the slowest call of many."""
-    plain = record["dtype"] in ("bf16", "fp16") and record["batch"] == "1" and "max" not in record["source"]
+    plain = (
+        record["dtype"] in ("bf16", "fp16")
+        and record["batch"] == "1"
+        and "max" not in record["source"]
+    )
     return plain and int(record["m"]) >= FEWEST_TOKENS
 
 
 def _gemm_s(rates: Rates, columns: dict[str, Column]) -> Column:
     m, n, k = columns["m"], columns["n"], columns["k"]
-    return gemm_s(rates, m, n, k, flops_per_s=rates.bf16_flops_per_s * alignment(rates, n, k), element_bytes=2)
+    return gemm_s(
+        rates, m, n, k, flops_per_s=rates.bf16_flops_per_s * alignment(rates, n, k), element_bytes=2
+    )
 
 
 def _usable_attention(record: dict[str, str]) -> bool:
-    plain = (record["dtype"], record["pass"], record["causal"]) == ("bf16", "fwd", "1") and "mla" not in record[
-        "source"
-    ]
+    plain = (record["dtype"], record["pass"], record["causal"]) == (
+        "bf16",
+        "fwd",
+        "1",
+    ) and "mla" not in record["source"]
     seq_len = int(record["seq_len"])
     return (
         plain

@@ -8,8 +8,8 @@ from statistics import NormalDist
 import numpy as np
 from scipy.optimize import minimize
 
-from autotune.api.predict import PricedRow, by_problem, price_rows
-from autotune.inputs.run_table import Row
+from autotune.inputs.tables.run_table import RunRow
+from autotune.planning.predict import PredictedRow, by_problem, predict_rows
 from autotune.priors.columns import Column, Recipes, Tally
 from autotune.priors.layouts import Layouts
 from autotune.priors.stages import telling_stages
@@ -20,9 +20,15 @@ from fitting.runs import Run, with_framework
 
 TIME_OVERHEADS = tuple(name for name in OVERHEADS if name != "activation_factor")
 NOISE = 0.05  # between days or releases; a residual beyond it counts in proportion, not squared
-INDEPENDENT_RUNS = 30  # a table's rows share one cluster and one release, so more than these add no weight
+INDEPENDENT_RUNS = (
+    30  # a table's rows share one cluster and one release, so more than these add no weight
+)
 # How far, in log space, an overhead is expected to be from where the fit starts.
-SPREADS = dict.fromkeys(OVERHEADS, 0.5) | {"kernel_factor": 0.2, "launch_us": 0.25, "activation_factor": 0.1}
+SPREADS = dict.fromkeys(OVERHEADS, 0.5) | {
+    "kernel_factor": 0.2,
+    "launch_us": 0.25,
+    "activation_factor": 0.1,
+}
 ACTIVATION_FACTORS = np.array([0.6, 1.0, 1.3, 2.0])
 
 
@@ -30,23 +36,30 @@ class Evidence:
     """Runs with their physics worked out once, so that any overheads are quick to try."""
 
     def __init__(self, runs: Sequence[Run], *, as_generic: bool) -> None:
-        def rows(some: Sequence[Run]) -> list[Row]:
+        def rows(some: Sequence[Run]) -> list[RunRow]:
             return [run.as_generic if as_generic else run.row for run in some]
 
         stated = [run for run in runs if run.is_stated]
         self.timed = [run for run in stated if run.row.tokens_per_s_per_device]
         self._work = _stacked_work(rows(self.timed))
         self._step_time_s = np.array(
-            [row.problem.tokens_per_s_per_device(row.tokens_per_s_per_device) for row in rows(self.timed)]
+            [
+                row.problem.tokens_per_s_per_device(row.tokens_per_s_per_device)
+                for row in rows(self.timed)
+            ]
         )
 
         self.sized = [run for run in stated if run.row.reserved_bytes or run.row.allocated_bytes]
         grid = [_priced_at(factor, rows(self.sized)) for factor in ACTIVATION_FACTORS]
         self._memory_ratios = np.array([[each.memory_ratio for each in priced] for priced in grid])
-        self._doubt = np.array([each.memory_error / each.row.problem.framework.memory_error for each in grid[1]])
+        self._doubt = np.array(
+            [each.memory_error / each.row.problem.framework.memory_error for each in grid[1]]
+        )
 
         # A run that reports no memory still says that it fitted.
-        self._unsized = [run for run in stated if not (run.row.reserved_bytes or run.row.allocated_bytes)]
+        self._unsized = [
+            run for run in stated if not (run.row.reserved_bytes or run.row.allocated_bytes)
+        ]
         grid = [_priced_at(factor, rows(self._unsized)) for factor in ACTIVATION_FACTORS]
         self._fullness = np.array([[each.fullness for each in priced] for priced in grid])
 
@@ -67,7 +80,12 @@ class Evidence:
             overflows = np.maximum(0, _log_between(self._fullness, framework))
             return np.concatenate([_log_between(self._memory_ratios, framework), overflows])
 
-        return _fit(fitted, ("activation_factor",), memory_errors, weights([*self.sized, *self._unsized], keep))
+        return _fit(
+            fitted,
+            ("activation_factor",),
+            memory_errors,
+            weights([*self.sized, *self._unsized], keep),
+        )
 
 
 def weights(runs: Sequence[Run], keep: Callable[[Run], bool]) -> Column:
@@ -81,10 +99,15 @@ def spread(errors: Column, weight: Column) -> float:
     return float(size / NormalDist().inv_cdf(0.5 + INTERVAL / 2))
 
 
-def _fit(start: Framework, names: Sequence[str], errors: Callable[[Framework], Column], weight: Column) -> Framework:
+def _fit(
+    start: Framework, names: Sequence[str], errors: Callable[[Framework], Column], weight: Column
+) -> Framework:
     if not weight.any():
         return start
-    origin, spreads = np.log([getattr(start, name) for name in names]), np.array([SPREADS[name] for name in names])
+    origin, spreads = (
+        np.log([getattr(start, name) for name in names]),
+        np.array([SPREADS[name] for name in names]),
+    )
 
     def at(logs: Column) -> Framework:
         return replace(start, **dict(zip(names, np.exp(logs).tolist(), strict=True)))
@@ -97,19 +120,30 @@ def _fit(start: Framework, names: Sequence[str], errors: Callable[[Framework], C
     return at(minimize(loss, origin, method="L-BFGS-B", bounds=bounds).x)
 
 
-def _priced_at(factor: float, rows: Sequence[Row]) -> list[PricedRow]:
-    scaled = {each: replace(each, activation_factor=factor) for each in {row.problem.framework for row in rows}}
-    return price_rows([with_framework(row, scaled[row.problem.framework]) for row in rows])
+def _priced_at(factor: float, rows: Sequence[RunRow]) -> list[PredictedRow]:
+    scaled = {
+        each: replace(each, activation_factor=factor)
+        for each in {row.problem.framework for row in rows}
+    }
+    return predict_rows([with_framework(row, scaled[row.problem.framework]) for row in rows])
 
 
 def _log_between(grid: Column, framework: Framework) -> Column:
     """Memory is linear in the activation factor, but for where the fullest moment changes or room runs short."""
     units = np.eye(len(ACTIVATION_FACTORS))
-    return np.log(np.array([np.interp(framework.activation_factor, ACTIVATION_FACTORS, unit) for unit in units]) @ grid)
+    return np.log(
+        np.array(
+            [np.interp(framework.activation_factor, ACTIVATION_FACTORS, unit) for unit in units]
+        )
+        @ grid
+    )
 
 
-def _stacked_work(rows: Sequence[Row]) -> Work:
-    stacked = {field.name: Tally() if field.type is Tally else np.zeros(len(rows)) for field in fields(Work)}
+def _stacked_work(rows: Sequence[RunRow]) -> Work:
+    stacked = {
+        field.name: Tally() if field.type is Tally else np.zeros(len(rows))
+        for field in fields(Work)
+    }
     for problem, places in by_problem(rows).items():
         layouts = Layouts(problem, Recipes.of([rows[place].recipe for place in places]))
         for name, value in vars(step_work(layouts, telling_stages(layouts))).items():

@@ -4,15 +4,23 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from autotune.inputs.presets import find_presets
-from autotune.inputs.request import load_request
-from autotune.rules.legality import legal_values
+from autotune.frameworks.legality import legal_values
+from autotune.inputs.config.presets import find_presets
+from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe
 from autotune.schema.request import Request
 
-FRAMEWORKS = ("native", "megatron", "torchtitan", "deepspeed", "transformers", "nanotron", "generic")
+FRAMEWORKS = (
+    "native",
+    "megatron",
+    "torchtitan",
+    "deepspeed",
+    "transformers",
+    "nanotron",
+    "generic",
+)
 # The lengths of these lists have no common factor, so cycling through them mixes all with all.
 CLUSTERS = (
     "cluster=h100",

@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 
 from autotune.cli.main import main
-from autotune.export.launch import launch_script
-from autotune.export.targets import TARGETS
-from autotune.inputs.request import load_request
+from autotune.frameworks.launch import launch_script
+from autotune.frameworks.legality import check_exportable
+from autotune.frameworks.targets import TARGETS
+from autotune.inputs.config.request import load_request
 from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
-from autotune.priors.predict import price
-from autotune.results.identity import fingerprint, identity_of
-from autotune.rules.legality import check_exportable
+from autotune.priors.predict import estimate_recipes
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.search.space import legal_space
+from autotune.storage.identity import fingerprint, identity_of
 from golden.problems import FRAMEWORKS, drawn_recipes, requests
 
 Cases = Iterator[tuple[str, Any]]
@@ -62,17 +62,28 @@ def predictions(_: list[Path]) -> Cases:
             recipes += drawn_recipes(problem, 120, for_trials=True)
         if not recipes:
             continue
-        columns = astuple(price(problem, Recipes.of(recipes), itemised=True))
+        columns = astuple(estimate_recipes(problem, Recipes.of(recipes), itemised=True))
         accounts = [astuple(account_of(problem, recipe)) for recipe in recipes[::40]]
         counts = [problem.model.parameters, problem.flops_per_token]
-        yield name, {"columns": [np.asarray(c).tolist() for c in columns], "accounts": accounts, "counts": counts}
+        yield (
+            name,
+            {
+                "columns": [np.asarray(c).tolist() for c in columns],
+                "accounts": accounts,
+                "counts": counts,
+            },
+        )
 
 
 def legal_sets(_: list[Path]) -> Cases:
     """Yield a digest of the legal recipes, in their order, with the labels of a few."""
     for name, request in requests():
         axes = request.axes | {"offload": ("none", "optimizer"), "fused_loss": None, "cp": (1, 2)}
-        for use, options in {"plan": {}, "trials": {"for_trials": True}, "any": {"for_export": False}}.items():
+        for use, options in {
+            "plan": {},
+            "trials": {"for_trials": True},
+            "any": {"for_export": False},
+        }.items():
             try:
                 space = legal_space(request.problem, axes, **options)
             except BadInput as error:
@@ -81,7 +92,9 @@ def legal_sets(_: list[Path]) -> Cases:
             digest = hashlib.sha256()
             for field in RECIPE_FIELDS:
                 digest.update(
-                    np.broadcast_to(space.recipes.map(field, str), len(space.recipes)).astype("S24").tobytes()
+                    np.broadcast_to(space.recipes.map(field, str), len(space.recipes))
+                    .astype("S24")
+                    .tobytes()
                 )
             yield f"{name} for {use}", [len(space.recipes), digest.hexdigest(), space.notes]
         described = [
@@ -89,7 +102,7 @@ def legal_sets(_: list[Path]) -> Cases:
                 request.problem.label(recipe).split(),
                 recipe.label.split(),
                 recipe.lossy_choices,
-                request.intricacy(recipe),
+                request.complexity(recipe),
             ]
             for recipe in drawn_recipes(request.problem, 10)
         ]
@@ -124,7 +137,9 @@ def commands(_: list[Path]) -> Cases:
 
 def fingerprints(_: list[Path]) -> Cases:
     """Yield the identity by which a sweep finds its stored trials."""
-    sweeps = [(words, load_request([w.replace("+", " ") for w in words.split()])) for words in SWEEPS]
+    sweeps = [
+        (words, load_request([w.replace("+", " ") for w in words.split()])) for words in SWEEPS
+    ]
     for name, request in [*requests(), *sweeps]:
         identity = identity_of(request)
         yield name, [fingerprint(identity), identity]
@@ -135,7 +150,10 @@ def tables(paths: list[Path]) -> Cases:
     for path in paths:
         _, output, _ = _run("predict", str(path))
         rows = csv.DictReader(io.StringIO(output))
-        yield f"predict {path.name}", [[v for k, v in row.items() if k.startswith("predicted")] for row in rows]
+        yield (
+            f"predict {path.name}",
+            [[v for k, v in row.items() if k.startswith("predicted")] for row in rows],
+        )
         for sampler in ("belief", "tpe"):
             status, output, _ = _run("replay", str(path), f"search.sampler={sampler}", "--json")
             yield f"replay {path.name} {sampler}", [status, json.loads(output or "null")]
@@ -149,13 +167,17 @@ def losses(_: list[Path]) -> Cases:
 
 
 SECTIONS: dict[str, Callable[[list[Path]], Cases]] = {
-    section.__name__: section for section in (predictions, legal_sets, exports, commands, fingerprints, tables, losses)
+    section.__name__: section
+    for section in (predictions, legal_sets, exports, commands, fingerprints, tables, losses)
 }
 
 
 def _words_by_line(text: str) -> list[str | list[str]]:
     """Split each line into words, so that it must match exactly. A comment stays prose."""
-    return [line if line.lstrip().startswith(("#", '"""')) else line.split() for line in text.splitlines()]
+    return [
+        line if line.lstrip().startswith(("#", '"""')) else line.split()
+        for line in text.splitlines()
+    ]
 
 
 def _run(*words: str) -> tuple[int, str, str]:

@@ -21,4 +21,7 @@ def loss_curves() -> Iterator[tuple[str, list[str]]]:
                     continue
                 outcome = ranks.train(make_run(problem, **asdict(recipe)))
                 assert outcome.status == "ok", outcome.message
-                yield str(case), [f"{step.loss.hex()}/{step.grad_norm.hex()}" for step in outcome.steps]
+                yield (
+                    str(case),
+                    [f"{step.loss.hex()}/{step.grad_norm.hex()}" for step in outcome.steps],
+                )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from autotune.rules.legality import check_recipe
+from autotune.frameworks.legality import check_recipe
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import LOW_PRECISIONS
@@ -24,7 +24,11 @@ def all_cases(cluster: Cluster) -> list[Case]:
         return Case(name=name, work="trial", run=sizing.with_recipe(plain, **fields))
 
     def offloading(name: str, **fields: Any) -> Case:
-        return Case(name=name, work="trial", run=sizing.largest_run(cluster, sizing.dense_models(cluster), **fields))
+        return Case(
+            name=name,
+            work="trial",
+            run=sizing.largest_run(cluster, sizing.dense_models(cluster), **fields),
+        )
 
     cases = [
         trial("plain"),
@@ -40,11 +44,21 @@ def all_cases(cluster: Cluster) -> list[Case]:
         trial("low-memory", zero=3, recompute="selective", fused_loss=True),
         offloading("offload-optimizer", offload="optimizer"),
         offloading("offload-all", offload="activations+parameters", recompute="full"),
-        Case(name="experts", work="trial", run=sizing.largest_run(cluster, sizing.expert_models(cluster))),
-        Case(name="windows", work="trial", run=sizing.largest_run(cluster, sizing.windowed_models(cluster))),
+        Case(
+            name="experts",
+            work="trial",
+            run=sizing.largest_run(cluster, sizing.expert_models(cluster)),
+        ),
+        Case(
+            name="windows",
+            work="trial",
+            run=sizing.largest_run(cluster, sizing.windowed_models(cluster)),
+        ),
         Case(name="qlora", work="trial", run=sizing.with_job(plain, adapter="qlora")),
         Case(name="sharded-slice", work="slice", run=sharded),
-        Case(name="transformers", work="transformers", run=sizing.in_framework(plain, "transformers")),
+        Case(
+            name="transformers", work="transformers", run=sizing.in_framework(plain, "transformers")
+        ),
         trial("fp8-rowwise", precision="fp8", scaling="rowwise"),
         trial("fp8-blockwise", precision="fp8", scaling="blockwise"),
         trial("mxfp8-compile", precision="mxfp8", compile=True),
@@ -57,7 +71,9 @@ def _why_skipped(case: Case) -> str | None:
     problem, recipe, cluster = case.run.problem, case.run.recipe, case.run.problem.cluster
     if cluster.emulates(recipe.precision, recipe.scaling):
         return f"torch has no {recipe.format_name} kernels for {cluster.device}"
-    if cluster.platform == "cpu" and (recipe.compile or case.work in ("trial_on_full_cache", "kernels")):
+    if cluster.platform == "cpu" and (
+        recipe.compile or case.work in ("trial_on_full_cache", "kernels")
+    ):
         return "it is for a GPU"
     if case.work == "kernels" and not set(LOW_PRECISIONS) & set(cluster.formats):
         return f"torch has no kernels under 16 bits for {cluster.device}"
@@ -84,5 +100,7 @@ def _lack_of_room(case: Case) -> str | None:
     if not sizing.host_has_room(case.run):
         return "the host has too little memory to offload to"
     if case.expected == "ok" and sizing.prediction_of(case.run).fit_probability < 0.5:
-        return f"it is predicted not to fit in {format_bytes(case.run.problem.cluster.memory_bytes)}"
+        return (
+            f"it is predicted not to fit in {format_bytes(case.run.problem.cluster.memory_bytes)}"
+        )
     return None

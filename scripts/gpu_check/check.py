@@ -36,9 +36,15 @@ def check(arguments: Namespace) -> bool:
         if value is not None and not value > 0:
             raise BadInput(f"{flag} {value:g} must be greater than 0.")
     torch = hardware.probe_torch()
-    cluster = hardware.rehearsal_cluster() if arguments.cpu else hardware.gpu_cluster(hardware.first_gpu(torch))
+    cluster = (
+        hardware.rehearsal_cluster()
+        if arguments.cpu
+        else hardware.gpu_cluster(hardware.first_gpu(torch))
+    )
     if arguments.memory_gib:
-        cluster = replace(cluster, memory_bytes=round(min(cluster.memory_bytes, arguments.memory_gib * GIB)))
+        cluster = replace(
+            cluster, memory_bytes=round(min(cluster.memory_bytes, arguments.memory_gib * GIB))
+        )
     cases = _chosen(all_cases(cluster), arguments)
     # Workers are in sessions of their own, so only this process can end them.
     for ending in (signal.SIGTERM, signal.SIGHUP):
@@ -48,7 +54,9 @@ def check(arguments: Namespace) -> bool:
     with _open_log(arguments.out) as log, closing(Supervisor(log, deadline_s)) as supervisor:
         print(torch, file=log)
         progress = Progress(arguments.out, log, cluster)
-        progress.say(f"Checking {cluster.device} with {format_bytes(cluster.memory_bytes)}, in {torch.label}.")
+        progress.say(
+            f"Checking {cluster.device} with {format_bytes(cluster.memory_bytes)}, in {torch.label}."
+        )
         if not hardware.is_in_catalogue(cluster.device):
             progress.say("The catalogue lacks this GPU, so the predictions rest on assumed rates.")
         try:
@@ -76,7 +84,9 @@ class Progress:
         print(line, file=self._log)
 
     def add(self, case: Case, result: Result) -> None:
-        surprise = what_is_unexpected(case, result, {done.name: its_result for done, its_result in self._finished})
+        surprise = what_is_unexpected(
+            case, result, {done.name: its_result for done, its_result in self._finished}
+        )
         self._finished.append((case, result))
         output.write_run_table(self._folder, self._finished)
         if result.rates:
@@ -84,7 +94,9 @@ class Progress:
         if surprise:
             self._unexpected.append(case.name)
             print(surprise, file=self._log)
-            self.say(f"{case.name:18} {'UNEXPECTED':10} {' '.join(surprise.split())[:LONGEST_MESSAGE]}")
+            self.say(
+                f"{case.name:18} {'UNEXPECTED':10} {' '.join(surprise.split())[:LONGEST_MESSAGE]}"
+            )
         else:
             self.say(f"{case.name:18} {'ok':10} {_in_words(case, result)}".rstrip())
 
@@ -93,7 +105,9 @@ class Progress:
         ran = [case.name for case, _ in self._finished]
         skipped = [case.name for case in cases if case.skipped_because]
         not_reached = [case.name for case in cases if case.name not in ran + skipped]
-        self.say(f"\n{len(ran) - len(self._unexpected)} of {len(cases)} as expected, {len(skipped)} skipped.")
+        self.say(
+            f"\n{len(ran) - len(self._unexpected)} of {len(cases)} as expected, {len(skipped)} skipped."
+        )
         if self._unexpected:
             self.say(f"Unexpected: {', '.join(self._unexpected)}.")
         if not_reached:
@@ -102,7 +116,9 @@ class Progress:
         table, config_dir = self._folder / output.RUN_TABLE, self._folder / output.CONFIG_DIR
         if table.exists():
             flag = f" --config-dir {config_dir}" if config_dir.exists() else ""
-            self.say(f"Where autotune is installed, score the predictions with: autotune predict {table}{flag}")
+            self.say(
+                f"Where autotune is installed, score the predictions with: autotune predict {table}{flag}"
+            )
         return bool(ran) and not self._unexpected and not not_reached
 
     def _write_cluster_file(self, rates: Mapping[str, float]) -> None:
@@ -169,4 +185,6 @@ def _open_log(folder: Path) -> TextIO:
         folder.mkdir(parents=True, exist_ok=True)
         return (folder / LOG).open("a", buffering=1, encoding="utf-8")  # workers append to it too
     except OSError as error:
-        raise BadInput(f"--out {folder} cannot be written: {error.strerror}. Name another folder.") from error
+        raise BadInput(
+            f"--out {folder} cannot be written: {error.strerror}. Name another folder."
+        ) from error

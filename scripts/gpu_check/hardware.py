@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from autotune.inputs.drivers import TorchReport, ask_torch, driver_gpus, why_unusable
-from autotune.inputs.gpus import Gpu
-from autotune.inputs.machine import host_memory_bytes
+from autotune.inputs.machine.drivers import TorchReport, ask_torch, driver_gpus, why_unusable
+from autotune.inputs.machine.gpus import Gpu
+from autotune.inputs.machine.host import host_memory_bytes
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
@@ -25,7 +25,9 @@ def probe_torch() -> TorchReport:
     """Ask torch, in a process of its own, what it is and which GPUs it sees."""
     torch = ask_torch([sys.executable, "-P", str(ROOT / "trainers" / "probe.py")])
     if tuple(map(int, re.findall(r"\d+", torch.version)[:2])) < OLDEST_TORCH:
-        raise BadInput(f"This is {torch.label}. Install torch {'.'.join(map(str, OLDEST_TORCH))} or later.")
+        raise BadInput(
+            f"This is {torch.label}. Install torch {'.'.join(map(str, OLDEST_TORCH))} or later."
+        )
     return torch
 
 
@@ -34,7 +36,9 @@ def first_gpu(torch: TorchReport) -> Gpu:
         return Gpu(**torch.gpus[0])
     if known_to_the_driver := driver_gpus():
         raise BadInput(why_unusable(known_to_the_driver, torch))
-    raise BadInput(f"{torch.label} sees no GPU that it can use. To rehearse without one, add --cpu.")
+    raise BadInput(
+        f"{torch.label} sees no GPU that it can use. To rehearse without one, add --cpu."
+    )
 
 
 def gpu_cluster(gpu: Gpu) -> Cluster:
@@ -55,7 +59,13 @@ def gpu_cluster(gpu: Gpu) -> Cluster:
 
 
 def rehearsal_cluster() -> Cluster:
-    return Cluster(device="cpu", platform="cpu", devices=1, devices_per_node=1, memory_bytes=REHEARSAL_MEMORY_BYTES)
+    return Cluster(
+        device="cpu",
+        platform="cpu",
+        devices=1,
+        devices_per_node=1,
+        memory_bytes=REHEARSAL_MEMORY_BYTES,
+    )
 
 
 def is_in_catalogue(device: str) -> bool:
@@ -65,14 +75,20 @@ def is_in_catalogue(device: str) -> bool:
 def model_preset(name: str, **changes: int) -> Model:
     values: dict[str, Any] = _preset("model", name) | changes
     heads = values["heads"]
-    derived: dict[str, Any] = {"kv_heads": heads, "head_dim": values["hidden"] // heads, "ffn_hidden": 0}
+    derived: dict[str, Any] = {
+        "kv_heads": heads,
+        "head_dim": values["hidden"] // heads,
+        "ffn_hidden": 0,
+    }
     return Model(**derived | values)
 
 
 def framework_preset(name: str) -> Framework:
     values = _preset("framework", name)
     values["aliases"] = tuple(values.get("aliases", ()))
-    values["choices"] = {field: tuple(choices) for field, choices in values.get("choices", {}).items()}
+    values["choices"] = {
+        field: tuple(choices) for field, choices in values.get("choices", {}).items()
+    }
     return Framework(**values)
 
 

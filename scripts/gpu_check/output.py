@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from autotune.priors.columns import Recipes
-from autotune.priors.predict import price
+from autotune.priors.predict import estimate_recipes
 from autotune.schema.cluster import Cluster
 from autotune.schema.units import GIB
 from gpu_check.records import Case, Result
@@ -18,7 +18,11 @@ RUN_TABLE, CONFIG_DIR = "runs.csv", "conf"
 
 
 def write_run_table(folder: Path, finished: Sequence[tuple[Case, Result]]) -> None:
-    rows = [_settings(case) | _figures(case, result) | _predictions(case) for case, result in finished if case.has_row]
+    rows = [
+        _settings(case) | _figures(case, result) | _predictions(case)
+        for case, result in finished
+        if case.has_row
+    ]
     if not rows:
         return
     with (folder / RUN_TABLE).open("w", newline="", encoding="utf-8") as file:
@@ -40,19 +44,28 @@ def write_cluster_file(folder: Path, cluster: Cluster, rates: Mapping[str, float
     }
     path = folder / CONFIG_DIR / "cluster" / f"{cluster.device}.yaml"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"# As scripts/check_gpu.py found it.\n{yaml.safe_dump(values, sort_keys=False)}", encoding="utf-8")
+    path.write_text(
+        f"# As scripts/check_gpu.py found it.\n{yaml.safe_dump(values, sort_keys=False)}",
+        encoding="utf-8",
+    )
 
 
 def _settings(case: Case) -> dict[str, Any]:
     problem, job, cluster = case.run.problem, case.run.problem.job, case.run.problem.cluster
-    shape = {name: value for name, value in asdict(problem.model).items() if name not in ("name", "approximate")}
+    shape = {
+        name: value
+        for name, value in asdict(problem.model).items()
+        if name not in ("name", "approximate")
+    }
     return {
         "source": "check_gpu",
         "notes": case.name,
         "framework": problem.framework.name,
         "model": problem.model.name,
         **shape,
-        **{name: getattr(job, name) for name in ("seq_len", "global_batch", "adapter", "lora_rank")},
+        **{
+            name: getattr(job, name) for name in ("seq_len", "global_batch", "adapter", "lora_rank")
+        },
         **{name: getattr(cluster, name) for name in ("device", "devices", "devices_per_node")},
         "device_memory_gib": cluster.memory_bytes / GIB,
         **case.run.recipe.values,
@@ -64,7 +77,8 @@ def _figures(case: Case, result: Result) -> dict[str, Any]:
     return {
         "status": result.status,
         "step_time_s": step_time_s,
-        "tokens_per_s_per_device": step_time_s and case.run.problem.tokens_per_s_per_device(step_time_s),
+        "tokens_per_s_per_device": step_time_s
+        and case.run.problem.tokens_per_s_per_device(step_time_s),
         "peak_reserved_gib": peak_bytes and peak_bytes / GIB,
         "time_evidence": result.time_evidence if step_time_s else None,
         "memory_evidence": _memory_evidence(case, result),
@@ -80,10 +94,12 @@ def _memory_evidence(case: Case, result: Result) -> str | None:
 def _predictions(case: Case) -> dict[str, float]:
     """Return the columns that `autotune predict` adds."""
     problem = case.run.problem
-    prices = price(problem, Recipes.of([case.run.recipe]))
+    estimates = estimate_recipes(problem, Recipes.of([case.run.recipe]))
     return {
-        "predicted_tokens_per_s_per_device": float(problem.tokens_per_s_per_device(prices.step_time_s[0])),
-        "predicted_allocated_gib": float(prices.allocated_bytes[0]) / GIB,
-        "predicted_reserved_gib": float(prices.reserved_bytes[0]) / GIB,
-        "fit_probability": float(prices.fit_probability[0]),
+        "predicted_tokens_per_s_per_device": float(
+            problem.tokens_per_s_per_device(estimates.step_time_s[0])
+        ),
+        "predicted_allocated_gib": float(estimates.allocated_bytes[0]) / GIB,
+        "predicted_reserved_gib": float(estimates.reserved_bytes[0]) / GIB,
+        "fit_probability": float(estimates.fit_probability[0]),
     }

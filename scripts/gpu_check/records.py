@@ -6,7 +6,9 @@ from typing import Literal
 from autotune.schema.outcome import Evidence, Status
 from autotune.schema.run import Run
 
-Work = Literal["trial", "trial_on_full_cache", "slice", "trace", "calibration", "kernels", "transformers"]
+Work = Literal[
+    "trial", "trial_on_full_cache", "slice", "trace", "calibration", "kernels", "transformers"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

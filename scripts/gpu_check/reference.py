@@ -30,7 +30,9 @@ def _median_step_s(run: Run, device: torch.device) -> float:
     problem, recipe = run.problem, run.recipe
     with device:
         model = _llama(run)
-    tokens_BS = torch.randint(problem.model.vocab, (recipe.micro_batch, problem.job.seq_len), device=device)
+    tokens_BS = torch.randint(
+        problem.model.vocab, (recipe.micro_batch, problem.job.seq_len), device=device
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=problem.job.learning_rate, fused=True)
     scaler = torch.GradScaler(device.type, enabled=recipe.precision == "fp16")
     times_s = []
@@ -38,7 +40,9 @@ def _median_step_s(run: Run, device: torch.device) -> float:
         synchronize(device)
         start_s = time.perf_counter()
         for _ in range(problem.accumulation_steps(recipe)):
-            with torch.autocast(device.type, DTYPES[recipe.precision], enabled=recipe.precision != "fp32"):
+            with torch.autocast(
+                device.type, DTYPES[recipe.precision], enabled=recipe.precision != "fp32"
+            ):
                 loss = model(tokens_BS, labels=tokens_BS).loss
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

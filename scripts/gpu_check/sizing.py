@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from autotune.frameworks.legality import completed
 from autotune.priors.columns import Recipes
-from autotune.priors.predict import predict, price
-from autotune.rules.legality import completed
+from autotune.priors.predict import estimate_recipes, predict
 from autotune.schema.cluster import Cluster
 from autotune.schema.job import Job
 from autotune.schema.model import Model
@@ -16,7 +16,9 @@ from autotune.schema.run import Run
 from autotune.schema.text import read_training_text
 from gpu_check.hardware import framework_preset, model_preset
 
-MOST_MEMORY_SHARE = 0.6  # the prior may be wrong, which is one thing that the check is there to find
+MOST_MEMORY_SHARE = (
+    0.6  # the prior may be wrong, which is one thing that the check is there to find
+)
 MOST_HOST_SHARE = 0.4
 LONGEST_STEP_S = 1.5
 OVERFLOW = 2  # times the memory, for the trial that must not fit
@@ -39,10 +41,22 @@ def dense_models(cluster: Cluster) -> list[Model]:
 
 def expert_models(cluster: Cluster) -> list[Model]:
     if cluster.platform == "cpu":
-        return [model_preset("tiny", layers=1, vocab=512, experts=4, experts_per_token=2, expert_ffn_hidden=64)]
+        return [
+            model_preset(
+                "tiny", layers=1, vocab=512, experts=4, experts_per_token=2, expert_ffn_hidden=64
+            )
+        ]
     return [
         model_preset("olmoe-1b-7b", layers=2),
-        model_preset("olmoe-1b-7b", layers=2, hidden=1024, heads=8, vocab=8192, experts=8, experts_per_token=2),
+        model_preset(
+            "olmoe-1b-7b",
+            layers=2,
+            hidden=1024,
+            heads=8,
+            vocab=8192,
+            experts=8,
+            experts_per_token=2,
+        ),
     ]
 
 
@@ -50,10 +64,23 @@ def windowed_models(cluster: Cluster) -> list[Model]:
     """Return models with attention sinks, a windowed layer and a full one."""
     two_layers = {"layers": 2, "full_attention_layers": 1}
     if cluster.platform == "cpu":
-        return [replace(model_preset("tiny", **two_layers, vocab=512, sliding_window=4), attention_sinks=True)]
+        return [
+            replace(
+                model_preset("tiny", **two_layers, vocab=512, sliding_window=4),
+                attention_sinks=True,
+            )
+        ]
     return [
         model_preset("gpt-oss-20b", **two_layers, vocab=32_000, experts=8),
-        model_preset("gpt-oss-20b", **two_layers, hidden=1024, heads=16, vocab=8192, experts=8, expert_ffn_hidden=512),
+        model_preset(
+            "gpt-oss-20b",
+            **two_layers,
+            hidden=1024,
+            heads=16,
+            vocab=8192,
+            experts=8,
+            expert_ffn_hidden=512,
+        ),
     ]
 
 
@@ -62,7 +89,9 @@ def largest_run(cluster: Cluster, models: Sequence[Model], **fields: Any) -> Run
     runs = [with_recipe(run, **fields) for run in _runs(cluster, models)]
     for run in runs:
         predicted = prediction_of(run)
-        has_room = predicted.peak_bytes <= MOST_MEMORY_SHARE * cluster.memory_bytes and host_has_room(run)
+        has_room = (
+            predicted.peak_bytes <= MOST_MEMORY_SHARE * cluster.memory_bytes and host_has_room(run)
+        )
         if has_room and predicted.step_time_s <= LONGEST_STEP_S:
             return run
     return runs[-1]
@@ -70,7 +99,7 @@ def largest_run(cluster: Cluster, models: Sequence[Model], **fields: Any) -> Run
 
 def host_has_room(run: Run) -> bool:
     host_bytes = run.problem.cluster.host_memory_bytes
-    offloaded_bytes = float(price(run.problem, Recipes.of([run.recipe])).host_bytes[0])
+    offloaded_bytes = float(estimate_recipes(run.problem, Recipes.of([run.recipe])).host_bytes[0])
     return host_bytes is None or offloaded_bytes <= MOST_HOST_SHARE * host_bytes
 
 
@@ -108,11 +137,17 @@ def prediction_of(run: Run) -> Prediction:
 
 
 def _runs(cluster: Cluster, models: Sequence[Model]) -> Iterator[Run]:
-    seq_lens, steps = (CPU_SEQ_LENS, CPU_STEPS) if cluster.platform == "cpu" else (GPU_SEQ_LENS, GPU_STEPS)
+    seq_lens, steps = (
+        (CPU_SEQ_LENS, CPU_STEPS) if cluster.platform == "cpu" else (GPU_SEQ_LENS, GPU_STEPS)
+    )
     framework, text = framework_preset("native"), read_training_text(None)
     for model in models:
         for seq_len in seq_lens:
             job = Job(seq_len=seq_len, global_batch=GLOBAL_BATCH)
             problem = Problem(model=model, job=job, cluster=cluster, framework=framework)
-            recipe = completed(problem, {"micro_batch": MICRO_BATCH, "precision": cluster.ordinary_precision})
-            yield Run(problem=problem, recipe=recipe, steps=steps, warmup_steps=WARMUP_STEPS, text=text)
+            recipe = completed(
+                problem, {"micro_batch": MICRO_BATCH, "precision": cluster.default_precision}
+            )
+            yield Run(
+                problem=problem, recipe=recipe, steps=steps, warmup_steps=WARMUP_STEPS, text=text
+            )

@@ -38,7 +38,12 @@ class Worker:
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, str(ROOT / "scripts" / "check_gpu.py"), "--worker-fd", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    str(ROOT / "scripts" / "check_gpu.py"),
+                    "--worker-fd",
+                    str(theirs.fileno()),
+                ],
                 env=os.environ | WORKER_ENVIRONMENT | allocator_default(platform, os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -62,7 +67,9 @@ class Worker:
         time.sleep(STACK_DUMP_S)
 
     def wait(self) -> None:
-        with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the GPU's driver cannot be killed
+        with suppress(
+            subprocess.TimeoutExpired
+        ):  # a process that is stuck in the GPU's driver cannot be killed
             self.process.wait(EXIT_TIMEOUT_S)
 
     def stop(self) -> None:
@@ -85,7 +92,10 @@ class Supervisor:
     def run(self, case: Case, timeout_s: float) -> Result:
         is_new, start_s = self._worker is None, time.monotonic()
         worker = self._worker = self._worker or Worker(case.run.problem.cluster.platform, self._log)
-        print(f"\n== {case.name}: {case.run.recipe.label}, in process {worker.process.pid}", file=self._log)
+        print(
+            f"\n== {case.name}: {case.run.recipe.label}, in process {worker.process.pid}",
+            file=self._log,
+        )
         try:
             if is_new:
                 worker.receive(min(START_TIMEOUT_S, self.time_left_s))
@@ -98,7 +108,10 @@ class Supervisor:
             result = Result(status="timeout", message=message)
         except (EOFError, ConnectionError):
             worker.wait()
-            result = Result(status="failed", message=f"Its process died, with {_ending(worker.process.returncode)}.")
+            result = Result(
+                status="failed",
+                message=f"Its process died, with {_ending(worker.process.returncode)}.",
+            )
         # An error on a GPU may spoil every later call in its process. An OOM must not, and the next case checks that.
         if result.status not in ("ok", "oom"):
             self.close()

@@ -41,7 +41,9 @@ ROCM_KERNEL_TOLERANCE = 0.1  # an MI300's own FP8 types have other scales than t
 def serve(connection_fd: int) -> None:
     """Answer each case with its result, until the supervisor hangs up. All that is printed goes to the log."""
     faulthandler.register(signal.SIGUSR1)
-    os.set_inheritable(connection_fd, False)  # a child that held it open would hide this process's death
+    os.set_inheritable(
+        connection_fd, False
+    )  # a child that held it open would hide this process's death
     with Connection(connection_fd) as connection, suppress(EOFError):
         connection.send("ready")
         while True:
@@ -60,7 +62,9 @@ def run_case(case: Case) -> Result:
         return _failed(failure_of(error))
     if torch.cuda.is_initialized():
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        print(f"Left for the next case: {format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved.")
+        print(
+            f"Left for the next case: {format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved."
+        )
     return result
 
 
@@ -93,7 +97,10 @@ def _trial(run: Run) -> Result:
     figures = outcome.figures
     print(figures)
     return Result(
-        status="ok", step_time_s=figures.step_time_s, peak_bytes=figures.peak_bytes, loss=outcome.steps[-1].loss
+        status="ok",
+        step_time_s=figures.step_time_s,
+        peak_bytes=figures.peak_bytes,
+        loss=outcome.steps[-1].loss,
     )
 
 
@@ -102,9 +109,9 @@ def _trial_on_full_cache(run: Run) -> Result:
     held = []
     for block_bytes in (GIB, 16 * MIB):
         # Under WSL the driver raises no error, and would go on into the host's memory.
-        room_bytes = run.problem.cluster.memory_bytes - torch.cuda.memory_allocated()
+        capacity_bytes = run.problem.cluster.memory_bytes - torch.cuda.memory_allocated()
         with suppress(torch.OutOfMemoryError):
-            for _ in range(room_bytes // block_bytes):
+            for _ in range(capacity_bytes // block_bytes):
                 held.append(torch.empty(block_bytes, dtype=torch.uint8, device="cuda"))
     held.clear()
     return _trial(run)
@@ -118,7 +125,11 @@ def _slice(run: Run) -> Result:
         if measured is None:
             return _failed(report.failure)
         slices.append(measured)
-    return Result(status="ok", step_time_s=projected_step_s(run.problem, run.recipe, slices), time_evidence="projected")
+    return Result(
+        status="ok",
+        step_time_s=projected_step_s(run.problem, run.recipe, slices),
+        time_evidence="projected",
+    )
 
 
 def _trace(run: Run) -> Result:
@@ -136,7 +147,9 @@ def _calibration(run: Run) -> Result:
     if calibration is None:
         return _failed(report.failure)
     for row in comparisons(cluster, calibration):
-        print(f"{row.work} {row.case}: {row.measured:,.1f} {row.unit} measured, {row.catalogue:,.1f} predicted")
+        print(
+            f"{row.work} {row.case}: {row.measured:,.1f} {row.unit} measured, {row.catalogue:,.1f} predicted"
+        )
     if failures := failed_work(calibration):
         return Result(status="failed", message="; ".join(failures))
     rates = calibrated(cluster, calibration)
@@ -155,7 +168,9 @@ def _kernels(run: Run) -> Result:
             continue
         # 200 rows test the padding. But padded rows would shift the draws of a format that rounds at random.
         tokens = 256 if "fp4" in format_name else 200
-        a_MK, b_NK = (torch.randn(rows, 640, device="cuda", dtype=torch.bfloat16) for rows in (tokens, 384))
+        a_MK, b_NK = (
+            torch.randn(rows, 640, device="cuda", dtype=torch.bfloat16) for rows in (tokens, 384)
+        )
         for product in get_args(Product):
             torch.manual_seed(0)  # the 4-bit formats round at random
             native_MN = native_matmul(format_name, a_MK, b_NK, product).float()

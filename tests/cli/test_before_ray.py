@@ -9,20 +9,26 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from autotune.api.observer import Observer
-from autotune.api.preflight import find_candidates
-from autotune.api.ranking import rank
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.planning.ranking import rank
 from autotune.schema.errors import NothingFits
+from autotune.schema.observer import Observer
+from autotune.tuning.preflight import find_candidates
 from support.commands import BIN, in_process, in_process_with_imports
 
 
 def imports_of(*words):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", BIN / "autotune", *words], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", BIN / "autotune", *words],
+        capture_output=True,
+        text=True,
     )
     lines = done.stderr.splitlines()
-    modules = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines if line.startswith("import time:")}
+    modules = {
+        line.rpartition("|")[2].strip().partition(".")[0]
+        for line in lines
+        if line.startswith("import time:")
+    }
     assert "autotune" in modules
     return done.returncode, modules
 
@@ -35,7 +41,9 @@ def bare_process():
 
 
 @pytest.mark.parametrize(
-    "words", [["--help"], ["sweep", "--help"], ["presets"], ["config"], ["plan"], ["explain"]], ids=" ".join
+    "words",
+    [["--help"], ["sweep", "--help"], ["presets"], ["config"], ["plan"], ["explain"]],
+    ids=" ".join,
 )
 def test_help_listings_and_plans_import_nothing_heavy(words):
     status, modules = imports_of(*words)
@@ -53,7 +61,11 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("train recipe.tp=1 recipe.pp=1 recipe.micro_batch=3", 2, "Legal values: 1,2,4,8."),
         ("train recipe.zero=1,3", 2, "one recipe"),
         ("sweep cluster=mi300x cluster.devices=4096", 2, "ray.address="),
-        ("sweep model=llama3-70b cluster=h100 cluster.devices=512 trainer=full", 2, "trainer=trace none"),
+        (
+            "sweep model=llama3-70b cluster=h100 cluster.devices=512 trainer=full",
+            2,
+            "trainer=trace none",
+        ),
         ("sweep cluster=mi355x trainer=slice", 2, "What can be done here"),
         ("sweep trainer=slice trainer.entry=mine.train", 2, "Use trainer=full"),
         ("sweep trainer=trace trainer.screen=true", 2, "means nothing"),
@@ -69,11 +81,23 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("train framework=megatron", 2, "not framework=megatron"),
         ("sweep trainer=command", 2, "needs trainer.command"),
         ("sweep trainer.command=no-such-launcher", 2, "is not a program here"),
-        ("sweep trainer.command={python} cluster=cpu cluster.memory=256MiB", 3, "its whole process"),
-        ("plan model=llama3-8b cluster=l40s cluster.devices=2 recipe.offload=none", 3, "recipe.offload=optimizer"),
+        (
+            "sweep trainer.command={python} cluster=cpu cluster.memory=256MiB",
+            3,
+            "its whole process",
+        ),
+        (
+            "plan model=llama3-8b cluster=l40s cluster.devices=2 recipe.offload=none",
+            3,
+            "recipe.offload=optimizer",
+        ),
         ("explain recipe.zero=1,3", 2, "one recipe"),
         ("sweep baseline.micro_batch=3", 2, "In the baseline"),
-        ("sweep cluster.disk=1GiB cluster.disk_path=missing", 2, "is not a folder that can be written"),
+        (
+            "sweep cluster.disk=1GiB cluster.disk_path=missing",
+            2,
+            "is not a folder that can be written",
+        ),
         ("sweep baseline.tp=4", 2, "In the baseline"),
         ("sweep model.kv_heads=null,2", 2, "null alone"),
         ("sweep baseline=mine.yaml", 2, "is not a file"),
@@ -88,7 +112,9 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
     ],
 )
 def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, status, message):
-    done, modules = bare_process.submit(in_process_with_imports, *words.split(), status=status, cwd=here).result()
+    done, modules = bare_process.submit(
+        in_process_with_imports, *words.split(), status=status, cwd=here
+    ).result()
     assert message in done.stderr
     assert "autotune" in modules
     assert not modules & {"torch", "ray", "mlflow"}
@@ -98,7 +124,10 @@ def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, stat
 @pytest.mark.parametrize(
     ("words", "kinds"),
     [
-        ("cluster.memory=20MiB cluster.formats=fp32", "cluster.memory recipe.offload cluster.devices job.adapter"),
+        (
+            "cluster.memory=20MiB cluster.formats=fp32",
+            "cluster.memory recipe.offload cluster.devices job.adapter",
+        ),
         (
             "model=llama3-8b cluster=h100 recipe.zero=0 recipe.tp=1 recipe.pp=1",
             "cluster.memory recipe.zero recipe.offload recipe.optimizer job.adapter",
@@ -123,13 +152,22 @@ def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
         assert remedy.startswith(kind)
         request = load_request(f"{words} {remedy}".split())
         assert len(find_candidates(request, Observer()))
-        assert rank(request.problem, request.axes, 0.5, for_trials=True).prices.fit_probability.max() >= 0.9
+        assert (
+            rank(
+                request.problem, request.axes, 0.5, for_trials=True
+            ).estimates.fit_probability.max()
+            >= 0.9
+        )
 
 
 def test_config_prints_what_it_can_read_back(here):
     (here / "mine.yaml").write_text(in_process("config", "model=gpt2", "recipe.tp=1,2").stdout)
     config = json.loads(in_process("config", "mine.yaml", "--json", "job.seq_len=32").stdout)
-    assert (config["model"]["vocab"], config["recipe"]["tp"], config["job"]["seq_len"]) == (50257, [1, 2], 32)
+    assert (config["model"]["vocab"], config["recipe"]["tp"], config["job"]["seq_len"]) == (
+        50257,
+        [1, 2],
+        32,
+    )
 
 
 def test_presets_lists_the_users_too(here):
@@ -141,13 +179,22 @@ def test_presets_lists_the_users_too(here):
 
 
 def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
-    done = in_process("train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json")
+    done = in_process(
+        "train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json"
+    )
     assert json.loads(done.stdout) == json.loads((here / "run.json").read_text())
     recipe = json.loads(done.stdout)["recipe"]
-    assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (1, 1, 1, "none")
+    assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (
+        1,
+        1,
+        1,
+        "none",
+    )
 
 
 def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    done = subprocess.run([BIN / "autotune", "config", "model.name='modèle'"], capture_output=True, check=True)
+    done = subprocess.run(
+        [BIN / "autotune", "config", "model.name='modèle'"], capture_output=True, check=True
+    )
     assert rb"mod\xe8le" in done.stdout

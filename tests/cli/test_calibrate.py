@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from autotune.inputs.rate_cache import rates_path
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.inputs.machine.rate_cache import rates_path
 from support.commands import in_process
 
 LOCAL = ["model=tiny", "cluster=local"]
@@ -20,25 +20,47 @@ def cache(tmp_path, monkeypatch):
 def test_it_writes_a_cluster_that_commands_take_and_renews_the_cache(here, cache, fake_ray):
     result = json.loads(in_process("calibrate", "out=ours.yaml", "--json").stdout)
     works = {each["work"].partition(",")[0] for each in result["measurements"]}
-    assert works >= {"matmul", "attention", "memory", "host transfer", "disk", "all_reduce", "all_to_all"}
+    assert works >= {
+        "matmul",
+        "attention",
+        "memory",
+        "host transfer",
+        "disk",
+        "all_reduce",
+        "all_to_all",
+    }
     assert all(each["measured"] > 0 and each["catalogue"] > 0 for each in result["measurements"])
     assert result["settings"].items() <= yaml.safe_load((here / "ours.yaml").read_text()).items()
 
     for words in (["model=tiny", "cluster=ours.yaml"], LOCAL):
         assert result["settings"].items() <= vars(load_request(words).problem.cluster).items()
-    assert json.loads(in_process("plan", "model=tiny", "cluster=ours.yaml", "--json").stdout)["ranked"]
+    assert json.loads(in_process("plan", "model=tiny", "cluster=ours.yaml", "--json").stdout)[
+        "ranked"
+    ]
 
 
 @pytest.mark.heavy
 def test_links_between_nodes_are_measured_apart(here, fake_ray):
-    done = in_process("calibrate", "cluster=cpu", "cluster.devices=4", "cluster.devices_per_node=2", "--quick")
-    assert all(words in done.stdout for words in ("2 ranks inside a node", "4 ranks between nodes", "catalogue"))
+    done = in_process(
+        "calibrate", "cluster=cpu", "cluster.devices=4", "cluster.devices_per_node=2", "--quick"
+    )
+    assert all(
+        words in done.stdout
+        for words in ("2 ranks inside a node", "4 ranks between nodes", "catalogue")
+    )
     assert yaml.safe_load((here / "cpu-x4.yaml").read_text())["nic_gbps_per_node"] > 0
 
 
 @pytest.mark.heavy
 def test_the_first_sweep_of_this_machine_calibrates_it(here, cache, fake_ray):
-    words = ["sweep", *LOCAL, "job.seq_len=32", "recipe.precision=fp32", "search.trials=1", "search.repeats=0"]
+    words = [
+        "sweep",
+        *LOCAL,
+        "job.seq_len=32",
+        "recipe.precision=fp32",
+        "search.trials=1",
+        "search.repeats=0",
+    ]
     assert "Timing this machine" in in_process(*words, "out=first").stderr
     assert yaml.safe_load((here / "first/config.yaml").read_text())["cluster"]["gemm_efficiency"]
     assert "Timing this machine" not in in_process(*words, "out=second").stderr
@@ -50,7 +72,9 @@ def test_a_file_of_the_users_is_not_overwritten(here):
     assert (here / "ours.yaml").read_text() == "device: h100\n"
 
 
-@pytest.mark.parametrize("content", ["", "[1]", '{"gemm_efficiency": -1}', '{"devices": 7}', '{"new_us": 1}', "\0"])
+@pytest.mark.parametrize(
+    "content", ["", "[1]", '{"gemm_efficiency": -1}', '{"devices": 7}', '{"new_us": 1}', "\0"]
+)
 def test_a_damaged_cache_counts_as_none(cache, content):
     before = load_request(LOCAL)
     cache.mkdir()

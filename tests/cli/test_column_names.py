@@ -6,8 +6,8 @@ import io
 import pytest
 
 from autotune.cli.main import main
-from autotune.inputs.column_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
-from autotune.inputs.run_table import COLUMNS
+from autotune.inputs.tables.column_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
+from autotune.inputs.tables.run_table import COLUMNS
 from support.tables import as_csv
 
 ROW = {
@@ -31,7 +31,9 @@ ROW = {
     "status": "ok",
     "step_time_s": 1.5,
 }
-PLAN = "plan model=gpt2 cluster=a100-80gb framework=megatron parallelism=none search.history=runs.csv"
+PLAN = (
+    "plan model=gpt2 cluster=a100-80gb framework=megatron parallelism=none search.history=runs.csv"
+)
 
 
 @pytest.fixture
@@ -81,7 +83,9 @@ def test_a_synonym_is_read_as_its_column(run, column, name):
 
 def test_a_switch_for_checkpointing_is_full_recompute_or_none(run):
     expected = predictions(run(ROW, ROW | {"recompute": "none"})[1])
-    rows = (renamed("recompute", "gradient_checkpointing", recompute=word) for word in ("True", "False"))
+    rows = (
+        renamed("recompute", "gradient_checkpointing", recompute=word) for word in ("True", "False")
+    )
     assert predictions(run(*rows)[1]) == expected
 
 
@@ -137,7 +141,9 @@ def test_unrelated_columns_pass_without_a_word(run):
 def test_a_faint_resemblance_is_named_and_the_table_is_still_priced(run, column, name, cell):
     status, _, err = run(renamed(column, name, **{column: cell}))
     assert status == 0
-    assert f"The column {name} is not read. To have it used, give it as {column}." in " ".join(err.split())
+    assert f"The column {name} is not read. To have it used, give it as {column}." in " ".join(
+        err.split()
+    )
 
 
 def test_a_measurement_in_other_units_is_named_and_not_scored(run):
@@ -148,7 +154,8 @@ def test_a_measurement_in_other_units_is_named_and_not_scored(run):
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [("megatorn", "megatron"), ("DeepSped", "deepspeed"), ("hf-trainr", "hf-trainer")]
+    ("typed", "meant"),
+    [("megatorn", "megatron"), ("DeepSped", "deepspeed"), ("hf-trainr", "hf-trainer")],
 )
 def test_a_misspelt_framework_is_not_priced(run, typed, meant):
     [cells] = predictions(run(ROW | {"framework": typed})[1])
@@ -159,7 +166,12 @@ def test_a_misspelt_framework_is_not_priced(run, typed, meant):
 @pytest.mark.parametrize("command", ["predict runs.csv", "replay runs.csv", PLAN])
 @pytest.mark.parametrize(
     ("column", "word"),
-    [("framework", "torchtune"), ("status", "okk"), ("time_evidence", "mesured"), ("memory_rank", "mean")],
+    [
+        ("framework", "torchtune"),
+        ("status", "okk"),
+        ("time_evidence", "mesured"),
+        ("memory_rank", "mean"),
+    ],
 )
 def test_an_unknown_word_is_named(run, command, column, word):
     status, _, err = run(ROW, ROW | {column: word}, command=command)

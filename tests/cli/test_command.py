@@ -19,8 +19,17 @@ from support.exports import TARGETS, install_targets
 pytestmark = pytest.mark.usefixtures("quick_mlflow")
 
 ROOT = Path(__file__).parents[2]
-SCRIPT = f"trainer.command={{python}} {shlex.quote(str(ROOT / 'tests/support/script.py'))} {{recipe}}"
-JOB = ["model=gpt2", "cluster=h100", "cluster.devices=2", "job.global_batch=16", "parallelism=none", "memory=none"]
+SCRIPT = (
+    f"trainer.command={{python}} {shlex.quote(str(ROOT / 'tests/support/script.py'))} {{recipe}}"
+)
+JOB = [
+    "model=gpt2",
+    "cluster=h100",
+    "cluster.devices=2",
+    "job.global_batch=16",
+    "parallelism=none",
+    "memory=none",
+]
 
 
 def swept(*words, **options):
@@ -35,19 +44,31 @@ def rows_in(folder):
 @pytest.mark.heavy
 def test_switches_are_searched_resumed_stored_and_remembered(here):
     formula = "=1+1 ${x}"
-    words = [*JOB, SCRIPT, "recipe.micro_batch=1,8", r"recipe.extra.mode=slow,fast,'=1+1 ${x}'", "model.name=@mine"]
+    words = [
+        *JOB,
+        SCRIPT,
+        "recipe.micro_batch=1,8",
+        r"recipe.extra.mode=slow,fast,'=1+1 ${x}'",
+        "model.name=@mine",
+    ]
     first = swept(*words, "search.trials=2", "search.repeats=0", "out=first")
     assert first["trials"][0]["recipe"]["extra"] == {"mode": "slow"}
 
-    result = swept("first", "search.trials=6", "search.tolerance=0", "search.repeats=1", "search.finalists=2")
+    result = swept(
+        "first", "search.trials=6", "search.tolerance=0", "search.repeats=1", "search.finalists=2"
+    )
     trials, best = result["trials"], result["best"]
-    assert [trial["command"] for trial in trials[:2]] == [trial["command"] for trial in first["trials"]]
+    assert [trial["command"] for trial in trials[:2]] == [
+        trial["command"] for trial in first["trials"]
+    ]
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
     assert (best["recipe"]["micro_batch"], best["recipe"]["extra"]) == (8, {"mode": "fast"})
     assert (best["step_time_s"], best["peak_gib"], best["trainer"]) == (0.28125, 4, "command")
     assert result["changes"]["recipe.extra.mode"] == {"from": "slow", "to": "fast"}
     assert (here / f"first/trials/{best['number']:02}-2/log.txt").exists()
-    assert formula in {json.loads(path.read_text())["extra"]["mode"] for path in here.glob("first/*/*/recipe.json")}
+    assert formula in {
+        json.loads(path.read_text())["extra"]["mode"] for path in here.glob("first/*/*/recipe.json")
+    }
     rows = rows_in(here / "first")
     assert {row["extra.mode"] for row in rows} == {"slow", "fast", f"'{formula}"}
     assert {(row["model"], row["framework"]) for row in rows} == {("'@mine", "generic")}
@@ -55,15 +76,25 @@ def test_switches_are_searched_resumed_stored_and_remembered(here):
     again = swept(*words, "search.history=first", "--dry-run")["first"]
     [fast] = [each for each in again if each["recipe"] == best["recipe"]]
     assert fast["step_time_s"] == pytest.approx(best["step_time_s"], rel=0.1)
-    assert "recipe.extra.mode" in in_process("sweep", "first", "recipe.extra.mode=other", status=2).stderr
+    assert (
+        "recipe.extra.mode"
+        in in_process("sweep", "first", "recipe.extra.mode=other", status=2).stderr
+    )
 
 
 @pytest.mark.heavy
 def test_an_oom_a_crash_and_a_timeout_are_told_apart(here):
     words = [*JOB, f"{SCRIPT} by-micro-batch", "recipe.micro_batch=1,2,4,8", "trainer.timeout_s=4"]
-    result = swept(*words, "search.sampler=grid", "search.repeats=0", "search.concurrency=4", "out=out")
+    result = swept(
+        *words, "search.sampler=grid", "search.repeats=0", "search.concurrency=4", "out=out"
+    )
     trials = {trial["recipe"]["micro_batch"]: trial for trial in result["trials"]}
-    assert {size: trial["status"] for size, trial in trials.items()} == {1: "ok", 2: "failed", 4: "timeout", 8: "oom"}
+    assert {size: trial["status"] for size, trial in trials.items()} == {
+        1: "ok",
+        2: "failed",
+        4: "timeout",
+        8: "oom",
+    }
     assert "ValueError: no such tokenizer" in trials[2]["message"]
     assert "Tried to allocate" in (here / "out" / trials[8]["log"]).read_text()
 
@@ -76,10 +107,24 @@ def test_a_script_that_always_crashes_is_an_error_that_names_its_log(here):
 
 
 def test_a_dry_run_prints_commands_that_a_shell_reads_and_writes_nothing(here):
-    words = [*JOB, "trainer.command=srun train.py --batch {micro_batch} --out {scratch}", "recipe.micro_batch=1,2,4,8"]
-    result, lines = swept(*words, "out=out", "--dry-run"), in_process("sweep", *words, "out=out", "--dry-run").stdout
+    words = [
+        *JOB,
+        "trainer.command=srun train.py --batch {micro_batch} --out {scratch}",
+        "recipe.micro_batch=1,2,4,8",
+    ]
+    result, lines = (
+        swept(*words, "out=out", "--dry-run"),
+        in_process("sweep", *words, "out=out", "--dry-run").stdout,
+    )
     commands = [each["command"] for each in result["first"]]
-    assert shlex.split(commands[0]) == ["srun", "train.py", "--batch", "1", "--out", f"{here}/out/trials/00/scratch"]
+    assert shlex.split(commands[0]) == [
+        "srun",
+        "train.py",
+        "--batch",
+        "1",
+        "--out",
+        f"{here}/out/trials/00/scratch",
+    ]
     assert len(commands) == 3
     assert set(commands) <= set(lines.splitlines())
     assert (result["searched"], result["trials"], result["repeats"]) == (["micro_batch"], 4, 6)
@@ -89,7 +134,9 @@ def test_a_dry_run_prints_commands_that_a_shell_reads_and_writes_nothing(here):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
 def test_a_trial_does_not_outlive_the_driver(here, stop, status):
     log = here / "out/trials/00/log.txt"
     with running("sweep", *JOB, f"{SCRIPT} hang", "out=out") as driver:
@@ -115,18 +162,38 @@ def test_a_stand_in_proposes_only_what_both_can_run(here):
 def test_a_stand_ins_figures_are_projected(here, fake_ray):
     result = swept(*SMALL, "framework=megatron", "search.trials=2", "search.repeats=1", "out=out")
     entries = [*result["trials"], *rows_in(here / "out")]
-    assert {(each["time_evidence"], each["memory_evidence"]) for each in entries} == {("projected", "projected")}
+    assert {(each["time_evidence"], each["memory_evidence"]) for each in entries} == {
+        ("projected", "projected")
+    }
     assert {row["framework"] for row in rows_in(here / "out")} == {"megatron"}
 
 
 def example(name, out, *words, **environment):
-    words = (f"examples/{name}/sweep.yaml", f"out={out}", "search.repeats=0", "search.prune=false", *words)
-    (out.parent / "examples").symlink_to(ROOT / "examples")  # so that MLflow's store is not written in the checkout
-    result = swept(*words, cwd=out.parent, env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert {(trial["status"], trial["time_evidence"]) for trial in result["trials"]} == {("ok", "measured")}
+    words = (
+        f"examples/{name}/sweep.yaml",
+        f"out={out}",
+        "search.repeats=0",
+        "search.prune=false",
+        *words,
+    )
+    (out.parent / "examples").symlink_to(
+        ROOT / "examples"
+    )  # so that MLflow's store is not written in the checkout
+    result = swept(
+        *words, cwd=out.parent, env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert {(trial["status"], trial["time_evidence"]) for trial in result["trials"]} == {
+        ("ok", "measured")
+    }
     counting = "import runpy; print(sum(p.numel() for p in runpy.run_path('train.py')['GPT']().parameters()))"
-    options = {"cwd": ROOT / "examples" / name, "env": os.environ | environment | {"DS_ACCELERATOR": "cpu"}}
-    assert int(subprocess.check_output([sys.executable, "-c", counting], **options).split()[-1]) == result["parameters"]
+    options = {
+        "cwd": ROOT / "examples" / name,
+        "env": os.environ | environment | {"DS_ACCELERATOR": "cpu"},
+    }
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", counting], **options).split()[-1])
+        == result["parameters"]
+    )
     return result["trials"]
 
 
@@ -139,7 +206,9 @@ def test_the_pytorch_example(here):
 @pytest.mark.heavy
 def test_the_deepspeed_example(here):
     install_targets()
-    trials = example("deepspeed", here, "search.trials=2", "trainer.steps=4", PYTHONPATH=str(TARGETS))
+    trials = example(
+        "deepspeed", here, "search.trials=2", "trainer.steps=4", PYTHONPATH=str(TARGETS)
+    )
     assert [trial["recipe"]["zero"] == 3 for trial in trials] == [True, False]
     assert [trial["recipe"]["micro_batch"] for trial in trials] == [1, 8]
     for trial in trials:
@@ -150,7 +219,13 @@ def test_the_deepspeed_example(here):
 
 def test_a_sweep_is_reported_and_exported_without_its_text_and_with_its_switches(here):
     (here / "text.txt").write_text("some words")
-    words = [*JOB, SCRIPT, "recipe.micro_batch=8", "recipe.extra.mode=slow,fast", "job.data=text.txt"]
+    words = [
+        *JOB,
+        SCRIPT,
+        "recipe.micro_batch=8",
+        "recipe.extra.mode=slow,fast",
+        "job.data=text.txt",
+    ]
     swept(*words, "search.repeats=0", "out=out")
     (here / "text.txt").unlink()
     in_process("report", "out")

@@ -13,10 +13,15 @@ JOB = ["model=llama3-8b", "cluster=h100", "cluster.devices=8"]
 
 
 def test_without_a_sweep_it_is_the_plans_choice(here):
-    planned = json.loads(in_process("plan", *JOB, "framework=megatron", "--json").stdout)["ranked"][0]
+    planned = json.loads(in_process("plan", *JOB, "framework=megatron", "--json").stdout)["ranked"][
+        0
+    ]
     written = json.loads(in_process("export", *JOB, "--to", "Megatron-LM", "--json").stdout)
     assert written["recipe"] == planned["recipe"]
-    assert {path.name for path in (here / "export/megatron").iterdir()} == {*written["files"], "export.json"}
+    assert {path.name for path in (here / "export/megatron").iterdir()} == {
+        *written["files"],
+        "export.json",
+    }
 
 
 def test_a_stored_sweep_is_exported_into_its_folder(here):
@@ -37,8 +42,15 @@ def test_an_unknown_target_is_named(here):
 
 @pytest.mark.heavy
 def test_the_native_launch_trains(here):
-    in_process("export", "model=tiny", "cluster=cpu", "job.seq_len=64", "job.global_batch=4", "out=mine")
+    in_process(
+        "export", "model=tiny", "cluster=cpu", "job.seq_len=64", "job.global_batch=4", "out=mine"
+    )
     environment = os.environ | {"PATH": f"{BIN}:{os.defpath}", "GLOO_SOCKET_IFNAME": "lo"}
     command = [here / "mine/launch.sh", "--steps", "4", "--json"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=True)
-    assert json.loads(done.stdout)["recipe"] == json.loads((here / "mine/export.json").read_text())["recipe"]
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, check=True
+    )
+    assert (
+        json.loads(done.stdout)["recipe"]
+        == json.loads((here / "mine/export.json").read_text())["recipe"]
+    )

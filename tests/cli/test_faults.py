@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
-    result = json.loads(autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout)
+    result = json.loads(
+        autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout
+    )
     statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
     assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
     assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
@@ -36,14 +38,18 @@ def on_a_small_disk(folder, script):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("mounting needs a user namespace")
     program = [sys.executable, "-m", "support.on_fake_ray"]
-    sweep = shlex.join([*program, *STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"])
+    sweep = shlex.join(
+        [*program, *STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
+    )
     script = f"""
         mkdir disk && mount -t tmpfs -o size=16m none disk || exit 1
         sweep() {{ WAIT_FILE=$PWD/wait {sweep} out=disk/out "$@" >/dev/null; echo "status $?"; }}
         {script}
         cp -r disk/out after
     """
-    done = subprocess.run(["unshare", "-rm", "bash", "-c", script], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        ["unshare", "-rm", "bash", "-c", script], cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
     return done
@@ -61,12 +67,23 @@ def test_a_disk_that_fills_during_a_trial_is_a_clear_error_and_leaves_every_file
         """,
     )
     assert done.stdout.split()[1::2] == ["0", "1", "0"]
-    [error] = [line for line in (here / "log").read_text().splitlines() if line.startswith(("error", "Traceback"))]
-    assert error.startswith("error: disk/out/") and ("No space left" in error or "disk is full" in error)
+    [error] = [
+        line
+        for line in (here / "log").read_text().splitlines()
+        if line.startswith(("error", "Traceback"))
+    ]
+    assert error.startswith("error: disk/out/") and (
+        "No space left" in error or "disk is full" in error
+    )
     for name in ("result.json", "runs.csv", "best.yaml", "sweep.json", "report.html"):
         assert (here / "full" / name).read_bytes() == (here / "before" / name).read_bytes()
     assert not list((here / "full").glob("*.partial"))
-    assert sorted(trial.recipe.micro_batch for trial in read_study(here / "after/study.db")[0]) == [1, 2, 4, 8]
+    assert sorted(trial.recipe.micro_batch for trial in read_study(here / "after/study.db")[0]) == [
+        1,
+        2,
+        4,
+        8,
+    ]
 
 
 def test_a_folder_that_is_read_only_is_a_clear_error(here):

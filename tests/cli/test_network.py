@@ -14,16 +14,32 @@ pytestmark = pytest.mark.heavy
 
 
 def addresses_named(folder, *command):
-    if not all(map(shutil.which, ["strace", "ip", "unshare"])) or subprocess.run(["unshare", "-rn", "true"]).returncode:
+    if (
+        not all(map(shutil.which, ["strace", "ip", "unshare"]))
+        or subprocess.run(["unshare", "-rn", "true"]).returncode
+    ):
         pytest.skip("it needs strace, ip and a user namespace")
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    traced = ["strace", "-f", "--seccomp-bpf", "-o", folder / "calls", "-e", "trace=connect,sendto,sendmsg,sendmmsg"]
-    done = subprocess.run([*isolated, *traced, *command], capture_output=True, text=True, timeout=900)
+    traced = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-o",
+        folder / "calls",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+    ]
+    done = subprocess.run(
+        [*isolated, *traced, *command], capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr
     calls = (folder / "calls").read_text(errors="replace")
     # A resolver on loopback passes a name on, so a lookup counts as a contact.
     lookups = {"a name server"} if "port=htons(53)" in calls else set()
-    return lookups | {each.removeprefix("::ffff:") for each in re.findall(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', calls)}
+    return lookups | {
+        each.removeprefix("::ffff:")
+        for each in re.findall(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', calls)
+    }
 
 
 def test_the_trace_shows_an_address_that_a_child_asks_for(here):
@@ -34,5 +50,7 @@ def test_the_trace_shows_an_address_that_a_child_asks_for(here):
 def test_a_default_sweep_contacts_nothing_beyond_loopback(here):
     addresses = addresses_named(here, BIN / "autotune", "sweep")
     assert "127.0.0.1" in addresses
-    assert all(each[0] != "a" and ipaddress.ip_address(each).is_loopback for each in addresses), addresses
+    assert all(each[0] != "a" and ipaddress.ip_address(each).is_loopback for each in addresses), (
+        addresses
+    )
     assert (here / "sweeps/mlflow.db").exists()

@@ -9,7 +9,14 @@ import pytest
 from autotune.cli.main import main
 
 JOB = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128"
-ENTRY = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
+ENTRY = {
+    "recipe",
+    "tokens_per_s_per_device",
+    "step_time_s",
+    "peak_gib",
+    "time_evidence",
+    "memory_evidence",
+}
 
 
 @pytest.fixture
@@ -25,19 +32,32 @@ def output(capsys):
 def test_the_command_to_type_next_explains_the_fastest_recipe(output, framework):
     words = f"plan {JOB} framework={framework} recipe.tp=4,8"
     best = json.loads(output(f"{words} --json"))["ranked"][0]
-    explanation = json.loads(output([*shlex.split(output(words).partition("Next:")[2])[1:], "--json"]))
+    explanation = json.loads(
+        output([*shlex.split(output(words).partition("Next:")[2])[1:], "--json"])
+    )
     assert best.keys() >= ENTRY | {"fit_probability"}
-    assert explanation.keys() >= ENTRY | {"parameters", "fit_probability", "mfu", "memory_gib", "time_s", "findings"}
+    assert explanation.keys() >= ENTRY | {
+        "parameters",
+        "fit_probability",
+        "mfu",
+        "memory_gib",
+        "time_s",
+        "findings",
+    }
     assert explanation["recipe"] == best["recipe"]
     assert sum(explanation["time_s"].values()) == pytest.approx(best["step_time_s"])
     assert sum(explanation["memory_gib"].values()) == pytest.approx(best["peak_gib"])
 
 
 def test_a_comparison_has_a_row_a_cluster_and_flags_what_is_unsure(output):
-    text = output("plan model=mixtral-8x7b cluster=h200,mi300x cluster.devices=8,16 job.tokens=1e11 parallelism=data")
+    text = output(
+        "plan model=mixtral-8x7b cluster=h200,mi300x cluster.devices=8,16 job.tokens=1e11 parallelism=data"
+    )
     rows = {match[1]: match[0] for match in re.finditer(r"^(\d+ x \w+) .*", text, re.MULTILINE)}
     assert {name: "*" in row for name, row in rows.items()} == {
-        f"{devices} x {device}": device == "mi300x" for devices in (8, 16) for device in ("h200", "mi300x")
+        f"{devices} x {device}": device == "mi300x"
+        for devices in (8, 16)
+        for device in ("h200", "mi300x")
     }
     assert "experts on mi300x" in text
     assert re.search(r"days +kWh", text)
@@ -51,7 +71,16 @@ def test_a_lossy_winner_is_said_to_be_one(output):
 
 def test_a_size_that_one_cluster_cannot_have_is_left_out_of_the_comparison(capsys):
     assert (
-        main(["plan", "model=gpt2", "cluster=h100,gb200", "cluster.devices=12,16", "job.global_batch=48", "--json"])
+        main(
+            [
+                "plan",
+                "model=gpt2",
+                "cluster=h100,gb200",
+                "cluster.devices=12,16",
+                "job.global_batch=48",
+                "--json",
+            ]
+        )
         == 0
     )
     out, err = capsys.readouterr()

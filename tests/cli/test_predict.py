@@ -6,12 +6,12 @@ import os
 
 import pytest
 
-from autotune.api.predict import predict_table
 from autotune.cli.main import main
+from autotune.planning.predict import predict_table
 from autotune.priors.predict import predict
-from autotune.results.run_table import run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB
+from autotune.storage.run_table import run_table
 from support.commands import autotune
 from support.outcomes import make_result, make_trial, measured
 from support.requests import explained, request_of
@@ -56,10 +56,16 @@ def speed(row):
 
 def test_rows_keep_their_order_and_cells_and_get_explains_figures(predicted):
     rows, _ = predicted(as_csv(ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}))
-    assert [{key: row[key] for key in ROW} for row in rows] == [ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}]
+    assert [{key: row[key] for key in ROW} for row in rows] == [
+        ROW,
+        ROW | {"device": "h1000"},
+        ROW | {"pp": "1"},
+    ]
     expected = explained(WORDS).estimate.prediction
     assert speed(rows[0]) == pytest.approx(expected.tokens_per_s_per_device, rel=1e-5)
-    assert float(rows[0]["predicted_reserved_gib"]) == pytest.approx(expected.peak_bytes / GIB, rel=1e-5)
+    assert float(rows[0]["predicted_reserved_gib"]) == pytest.approx(
+        expected.peak_bytes / GIB, rel=1e-5
+    )
     assert float(rows[0]["predicted_allocated_gib"]) < float(rows[0]["predicted_reserved_gib"])
     assert (rows[1]["fit_probability"], rows[0]["problem"]) == ("", "")
     assert "Did you mean h100?" in rows[1]["problem"]
@@ -67,13 +73,23 @@ def test_rows_keep_their_order_and_cells_and_get_explains_figures(predicted):
 
 
 def test_labels_and_measurements_change_no_prediction(predicted):
-    other = {"source": "x", "group": "y", "model": "gpt2", "notes": "tp=8", "status": "oom", "step_time_s": "9"}
+    other = {
+        "source": "x",
+        "group": "y",
+        "model": "gpt2",
+        "notes": "tp=8",
+        "status": "oom",
+        "step_time_s": "9",
+    }
     plain, labelled = predicted(as_csv(ROW, ROW | other | {"peak_reserved_gib": "3"}))[0]
     assert list(plain.values())[-5:] == list(labelled.values())[-5:]
 
 
 def test_a_measurement_that_is_no_figure_is_not_scored_and_its_row_is_still_priced(predicted):
-    outcomes = [{"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"}, {"step_time_s": "1,500"}]
+    outcomes = [
+        {"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"},
+        {"step_time_s": "1,500"},
+    ]
     rows, score = predicted(as_csv(*(ROW | outcome for outcome in outcomes)))
     assert speed(rows[0]) == speed(rows[1]) > 0
     assert "Not scored: a measurement in 1 row. step_time_s=1,500 is not a number" in score
@@ -84,19 +100,25 @@ def test_the_output_is_utf_8_in_any_locale(here):
     (here / "runs.csv").write_text(as_csv(ROW | {"model": "模型"}), encoding="utf-8")
     assert (
         "模型"
-        in autotune("predict", "runs.csv", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, encoding="utf-8").stdout
+        in autotune(
+            "predict", "runs.csv", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, encoding="utf-8"
+        ).stdout
     )
 
 
 def test_an_unknown_framework_is_priced_as_generic(predicted):
     known, unknown, generic = map(
-        speed, predicted(as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic"))))[0]
+        speed,
+        predicted(as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic"))))[0],
     )
     assert known != unknown == generic
 
 
 def test_memory_rank_0_is_the_first_stage(predicted):
-    row = ROW | {"recompute": "full", "micro_batch": "8"}  # the logits make the last stage the fullest
+    row = ROW | {
+        "recompute": "full",
+        "micro_batch": "8",
+    }  # the logits make the last stage the fullest
     first, fullest = predicted(as_csv(row | {"memory_rank": "0"}, row | {"memory_rank": "max"}))[0]
     stages = explained(f"{WORDS} recipe.recompute=full recipe.micro_batch=8").account.stages
     figures = [float(row["predicted_reserved_gib"]) for row in (first, fullest)]
@@ -111,7 +133,11 @@ def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
         "peak_reserved_gib": str(expected.peak_bytes / GIB / 1.1),
     }
     _, score = predicted(
-        as_csv(timed, timed | {"time_evidence": "predicted"}, ROW | {"status": "oom", "device_memory_gib": "8"})
+        as_csv(
+            timed,
+            timed | {"time_evidence": "predicted"},
+            ROW | {"status": "oom", "device_memory_gib": "8"},
+        )
     )
     assert "Throughput: median absolute error 25.0% over 1 run." in score
     assert "Memory: median absolute error 10.0% over 2 runs." in score
@@ -144,8 +170,19 @@ def test_a_row_that_cannot_be_priced_says_why(predicted, change, problem):
         as_csv(ROW, delimiter=";"),
         as_csv(ROW, delimiter="\t").encode("utf-16"),
         "\ufeffOur runs\n\n" + as_csv(ROW) + "\n,,,\n",
-        as_csv({f" {key.replace('_', ' ').title()}": f"{cell.upper()} " for key, cell in ROW.items()}),
-        as_csv(ROW | {"tp": "2.0", "layers": "32.0", "sequence_parallel": "1.0", "vpp": "NaN", "experts": "0"}),
+        as_csv(
+            {f" {key.replace('_', ' ').title()}": f"{cell.upper()} " for key, cell in ROW.items()}
+        ),
+        as_csv(
+            ROW
+            | {
+                "tp": "2.0",
+                "layers": "32.0",
+                "sequence_parallel": "1.0",
+                "vpp": "NaN",
+                "experts": "0",
+            }
+        ),
         as_csv(ROW | {"model": "modèle"}).encode("cp1252"),
         as_csv(ROW | {"devices": "", "dp": "2"}),
     ],
@@ -153,7 +190,9 @@ def test_a_row_that_cannot_be_priced_says_why(predicted, change, problem):
 )
 def test_a_table_reads_the_same_however_it_was_saved(predicted, content):
     [row], _ = predicted(content)
-    assert speed(row) == pytest.approx(explained(WORDS).estimate.prediction.tokens_per_s_per_device, rel=1e-5)
+    assert speed(row) == pytest.approx(
+        explained(WORDS).estimate.prediction.tokens_per_s_per_device, rel=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,7 +212,10 @@ def test_a_file_that_is_no_run_table_is_refused(here, content, message):
 
 
 def test_a_sweeps_own_table_gets_the_sweeps_predictions(predicted, here):
-    request, trial = request_of("model=gpt2 cluster=cpu"), make_trial(0, measured(2.0), zero=3, micro_batch=2)
+    request, trial = (
+        request_of("model=gpt2 cluster=cpu"),
+        make_trial(0, measured(2.0), zero=3, micro_batch=2),
+    )
     [row], _ = predicted(run_table(make_result(request, here, [trial])))
     [prediction] = predict(request.problem, [trial.recipe]).values()
     assert speed(row) == pytest.approx(prediction.tokens_per_s_per_device, rel=1e-5)

@@ -10,7 +10,14 @@ from support.commands import SMALL, in_process
 
 pytestmark = pytest.mark.usefixtures("fake_ray")
 
-DEEP = [*SMALL, "model.layers=6", "recipe.precision=fp32", "parallelism=none", "memory=none", "search.repeats=1"]
+DEEP = [
+    *SMALL,
+    "model.layers=6",
+    "recipe.precision=fp32",
+    "parallelism=none",
+    "memory=none",
+    "search.repeats=1",
+]
 
 
 def sweep(*words, **options):
@@ -24,15 +31,34 @@ def evidence(trial):
 
 @pytest.mark.heavy
 def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
-    job = ["model=llama3-70b", "cluster=h100", "cluster.devices=64", "trainer=trace", "parallelism=none", "memory=none"]
-    job += ["recipe.zero=3", "recipe.micro_batch=1", "recipe.recompute=none,full", "recipe.compile=false,true"]
+    job = [
+        "model=llama3-70b",
+        "cluster=h100",
+        "cluster.devices=64",
+        "trainer=trace",
+        "parallelism=none",
+        "memory=none",
+    ]
+    job += [
+        "recipe.zero=3",
+        "recipe.micro_batch=1",
+        "recipe.recompute=none,full",
+        "recipe.compile=false,true",
+    ]
     result, stderr = sweep(*job, "search.min_fit_probability=0")
-    trials = {(each["recipe"]["recompute"], each["recipe"]["compile"]): each for each in result["trials"]}
+    trials = {
+        (each["recipe"]["recompute"], each["recipe"]["compile"]): each for each in result["trials"]
+    }
 
     fits, overflows, compiled = trials["full", False], trials["none", False], trials["full", True]
     assert evidence(fits) == ("trace", "predicted", "traced")
-    assert fits["trace"][0]["memory_gib"]["optimizer"] == pytest.approx(8 * 70.55e9 / 64 / 2**30, rel=0.01)
-    assert {each["kind"] for each in fits["trace"][0]["collectives"]} >= {"all_gather", "reduce_scatter"}
+    assert fits["trace"][0]["memory_gib"]["optimizer"] == pytest.approx(
+        8 * 70.55e9 / 64 / 2**30, rel=0.01
+    )
+    assert {each["kind"] for each in fits["trace"][0]["collectives"]} >= {
+        "all_gather",
+        "reduce_scatter",
+    }
     assert (overflows["status"], overflows["memory_evidence"]) == ("oom", "traced")
     assert overflows["needed_gib"] > 80
     assert (evidence(compiled), compiled["trace"]) == (("trace", "predicted", "predicted"), None)
@@ -53,39 +79,66 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
 @pytest.mark.heavy
 def test_a_job_with_more_ranks_than_this_machine_holds_is_sliced_and_slices_are_shared(here):
     job = ["cluster.devices=4096", "job.global_batch=8192", "recipe.micro_batch=1", "recipe.pp=2"]
-    result, stderr = sweep(*DEEP, *job, "recipe.pp_schedule=1f1b,gpipe", "search.tolerance=0", "search.concurrency=1")
+    result, stderr = sweep(
+        *DEEP, *job, "recipe.pp_schedule=1f1b,gpipe", "search.tolerance=0", "search.concurrency=1"
+    )
     assert "so trials are slices" in stderr
     assert [evidence(each) for each in result["trials"]] == [("slice", "projected", "traced")] * 2
-    assert len({each["step_time_spread_s"] / each["step_time_s"] // 1e-9 for each in result["trials"]}) == 1
+    assert (
+        len({each["step_time_spread_s"] / each["step_time_s"] // 1e-9 for each in result["trials"]})
+        == 1
+    )
     assert result["best"]["tokens_per_s_per_device_repeats"]
     assert result["device_s"] == result["device_s_by_trainer"]["slice"] > 0
 
 
 @pytest.mark.heavy
 def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
-    words = [*DEEP, "trainer.screen=true", "recipe.zero=0,3", "search.trials=6", "search.tolerance=0"]
+    words = [
+        *DEEP,
+        "trainer.screen=true",
+        "recipe.zero=0,3",
+        "search.trials=6",
+        "search.tolerance=0",
+    ]
     result, stderr = sweep(*words, "search.finalists=1")
     assert "the finalists get full trials" in stderr
-    screened, full = ([each for each in result["trials"] if each["trainer"] == kind] for kind in ("slice", "full"))
+    screened, full = (
+        [each for each in result["trials"] if each["trainer"] == kind] for kind in ("slice", "full")
+    )
     assert len(screened) == 6
     assert 1 <= len(full) < 6
-    assert full[0]["recipe"] == max(screened, key=lambda each: each["tokens_per_s_per_device"])["recipe"]
-    assert evidence(result["best"]) == evidence(result["baseline"]) == ("full", "measured", "measured")
+    assert (
+        full[0]["recipe"]
+        == max(screened, key=lambda each: each["tokens_per_s_per_device"])["recipe"]
+    )
+    assert (
+        evidence(result["best"]) == evidence(result["baseline"]) == ("full", "measured", "measured")
+    )
     for trial in full:
         [proxy] = (each for each in screened if each["recipe"] == trial["recipe"])
         assert proxy["peak_gib"] == pytest.approx(trial["peak_gib"], rel=0.01)
-        assert trial["predicted"]["peak_gib"] == pytest.approx(proxy["peak_gib"])  # the trace corrected the belief
+        assert trial["predicted"]["peak_gib"] == pytest.approx(
+            proxy["peak_gib"]
+        )  # the trace corrected the belief
     assert all(result["device_s_by_trainer"][kind] > 0 for kind in ("slice", "full"))
 
     again = in_process("sweep", "mine")
     assert "Starting the workers" not in again.stderr
-    assert all(word in again.stdout for word in ("Stopped after 6 trials", "Screened:", "Traced:", "in full trials"))
+    assert all(
+        word in again.stdout
+        for word in ("Stopped after 6 trials", "Screened:", "Traced:", "in full trials")
+    )
 
 
 @pytest.mark.heavy
 def test_a_slice_that_is_larger_than_its_job_does_not_overrule_the_trace(here):
     words = [*DEEP, "model.layers=4", "trainer=slice", "recipe.micro_batch=4", "job.seq_len=256"]
-    words += ["recipe.recompute=full", "recipe.recompute_share=0.75", "search.min_fit_probability=0"]
+    words += [
+        "recipe.recompute=full",
+        "recipe.recompute_share=0.75",
+        "search.min_fit_probability=0",
+    ]
     peak_gib = json.loads(in_process("explain", *words, "--json").stdout)["peak_gib"]
     result, stderr = sweep(*words, f"cluster.memory={1.1 * 1024 * peak_gib:.1f}MiB")
     assert evidence(result["best"]) == ("slice", "predicted", "traced")

@@ -15,7 +15,9 @@ def replayed(here, capsys):
     def run(rows, *words):
         (here / "runs.csv").write_text(as_csv(*rows))
         assert main(["replay", "runs.csv", *words, "--json"]) == 0
-        return {each["group"]: each["order"] for each in json.loads(capsys.readouterr().out)["groups"]}
+        return {
+            each["group"]: each["order"] for each in json.loads(capsys.readouterr().out)["groups"]
+        }
 
     return run
 
@@ -31,12 +33,20 @@ def test_the_outcomes_of_rows_not_yet_picked_cannot_change_the_order(replayed, s
     assert len(set(order)) == 8
 
     def scrambled(row):
-        figures = {"step_time_s": generator.uniform(0.1, 30), "peak_reserved_gib": generator.uniform(1, 79)}
+        figures = {
+            "step_time_s": generator.uniform(0.1, 30),
+            "peak_reserved_gib": generator.uniform(1, 79),
+        }
         return row | figures | {"status": generator.choice(["ok", "oom"])}
 
     for revealed in (0, 1, 3, 7):
-        changed = [row if number in order[:revealed] else scrambled(row) for number, row in enumerate(rows)]
-        assert replayed(changed, f"search.sampler={sampler}")["a"][: revealed + 1] == order[: revealed + 1]
+        changed = [
+            row if number in order[:revealed] else scrambled(row) for number, row in enumerate(rows)
+        ]
+        assert (
+            replayed(changed, f"search.sampler={sampler}")["a"][: revealed + 1]
+            == order[: revealed + 1]
+        )
 
 
 def test_the_outcomes_of_picked_rows_do_change_it(replayed):
@@ -52,7 +62,11 @@ def test_groups_are_independent_and_rows_count_over_the_whole_table(replayed):
 def test_it_goes_on_through_every_timed_and_oom_row_and_no_other(replayed):
     rows = rows_of(group="a")
     assert {row["status"] for row in rows} == {"ok", "oom"}
-    others = [rows[0] | {"status": "failed"}, rows[0] | {"status": "ok", "step_time_s": ""}, rows[0] | {"hidden": "?"}]
+    others = [
+        rows[0] | {"status": "failed"},
+        rows[0] | {"status": "ok", "step_time_s": ""},
+        rows[0] | {"hidden": "?"},
+    ]
     assert sorted(replayed([*rows, *others], "search.trials=999")["a"]) == list(range(len(rows)))
 
 
@@ -62,7 +76,9 @@ def test_it_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replaye
     tried = [rows[number] for number in replayed(rows)["a"]]
     assert tried[0]["status"] == "ok"
     assert sum(row["status"] == "oom" for row in tried) <= 1
-    assert min(row.get("step_time_s", 999) for row in tried) <= 1.02 * min(row.get("step_time_s", 999) for row in rows)
+    assert min(row.get("step_time_s", 999) for row in tried) <= 1.02 * min(
+        row.get("step_time_s", 999) for row in rows
+    )
 
 
 def test_people_get_a_table(here, capsys):
@@ -74,7 +90,9 @@ def test_people_get_a_table(here, capsys):
 @pytest.mark.parametrize("words", ["replay runs.csv", "plan cluster=h100 search.history=runs.csv"])
 def test_a_measurement_that_cannot_be_read_is_named(here, capsys, words):
     first, *others = rows_of(group="mine")
-    (here / "runs.csv").write_text(as_csv(first | {"status": "ok", "step_time_s": "1.5.2"}, *others))
+    (here / "runs.csv").write_text(
+        as_csv(first | {"status": "ok", "step_time_s": "1.5.2"}, *others)
+    )
     assert main(words.split()) == 0
     assert re.search("1 row.*Line 2: step_time_s=1.5.2", capsys.readouterr().err)
 
@@ -85,7 +103,10 @@ def test_a_table_is_not_its_own_history(replayed):
 
 
 def test_a_word_in_place_of_an_ooms_time_is_no_fault(here, capsys):
-    rows = [row | {"step_time_s": "OOM"} if row["status"] == "oom" else row for row in rows_of(group="mine")]
+    rows = [
+        row | {"step_time_s": "OOM"} if row["status"] == "oom" else row
+        for row in rows_of(group="mine")
+    ]
     (here / "runs.csv").write_text(as_csv(*rows))
     assert main(["replay", "runs.csv"]) == 0
     assert capsys.readouterr().err == ""

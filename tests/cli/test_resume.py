@@ -45,7 +45,10 @@ def test_the_summary_and_the_report_caution_against_the_winner(sweep, here):
     environment = os.environ | {"RUNS": "runs", "FAULT": "bug", "FAULT_AT": "8"}
     summary = in_process(*(word for word in SWEEP if word != "--json"), env=environment).stdout
     for text in (" ".join(summary.split()), (here / "out/report.html").read_text()):
-        assert "mb8 fp32 might win, but was never measured: trial 4 ended as failed" in text.replace("bf16", "fp32")
+        assert (
+            "mb8 fp32 might win, but was never measured: trial 4 ended as failed"
+            in text.replace("bf16", "fp32")
+        )
 
 
 def test_a_crash_runs_again_and_an_oom_does_not(sweep):
@@ -77,7 +80,9 @@ def test_a_finalist_that_the_machines_dropped_gets_back_in(sweep):
 
 
 def test_a_frozen_rank_is_noticed_long_before_the_deadline(sweep):
-    result, runs = sweep("recipe.micro_batch=4,8", "trainer.hang_s=1", "trainer.timeout_s=3600", fault="freezes")
+    result, runs = sweep(
+        "recipe.micro_batch=4,8", "trainer.hang_s=1", "trainer.timeout_s=3600", fault="freezes"
+    )
     frozen = result["trials"][1]
     assert (frozen["status"], runs) == ("timeout", [4, 8, 8])
     assert frozen["message"].startswith("It hung: step 3 took")
@@ -85,7 +90,10 @@ def test_a_frozen_rank_is_noticed_long_before_the_deadline(sweep):
 
 @pytest.mark.parametrize(
     ("words", "status"),
-    [("the license server said no", "failed"), ("NCCL WARN Failed to CUDA calloc 6291456 bytes", "oom")],
+    [
+        ("the license server said no", "failed"),
+        ("NCCL WARN Failed to CUDA calloc 6291456 bytes", "oom"),
+    ],
 )
 def test_what_a_dying_rank_printed_is_kept_and_quoted(sweep, here, words, status):
     trial = sweep("recipe.micro_batch=4,8", fault=f"prints {words}")[0]["trials"][1]

@@ -21,7 +21,12 @@ COMMAND = [
     *("sweep", "model=gpt2", "cluster=h100", "search.trials=1", "search.repeats=0", "--json"),
     "trainer.command={python} -B train.py config.json --batch {micro_batch} {accumulation_steps}",
 ]
-MADE_UP = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=2", "search.repeats=0"]
+MADE_UP = [
+    *STAND_IN_SWEEP,
+    "trainer.entry=support.trainers.made_up_steps",
+    "search.trials=2",
+    "search.repeats=0",
+]
 
 
 def swept(*words, **options):
@@ -38,7 +43,12 @@ def forget_conditions(result):
 
 @pytest.fixture
 def project(here, quick_mlflow):
-    files = {"train.py": SCRIPT, "settings.py": "STEP_S = 1", "config.json": '{"slowdown": 1}', "metrics.json": ""}
+    files = {
+        "train.py": SCRIPT,
+        "settings.py": "STEP_S = 1",
+        "config.json": '{"slowdown": 1}',
+        "metrics.json": "",
+    }
     for name, text in files.items():
         (here / name).write_text(text)
     return here
@@ -115,7 +125,10 @@ def test_a_first_trial_whose_null_loss_turns_out_to_be_a_nan_does_not_win(projec
 
 def test_a_resume_from_another_folder_moves_nothing(project):
     swept(*COMMAND, "out=out")
-    assert "ran train.py, which is not here" in in_process("sweep", ".", cwd=project / "out", status=2).stderr
+    assert (
+        "ran train.py, which is not here"
+        in in_process("sweep", ".", cwd=project / "out", status=2).stderr
+    )
     assert not (project / "out/earlier").exists()
 
 
@@ -134,7 +147,7 @@ def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noti
 
 def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypatch):
     first, _ = swept(*MADE_UP)
-    monkeypatch.setattr("autotune.inputs.versions.version", lambda name: "99.0")
+    monkeypatch.setattr("autotune.inputs.machine.versions.version", lambda name: "99.0")
     second, said = swept(*MADE_UP)
     assert "the version of torch was" in said
     assert second["out"] == f"{first['out']}-2"
@@ -142,7 +155,14 @@ def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypa
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["today's manifest", "the first release's"])
 def test_a_projection_rests_on_the_links(here, fake_ray, recorded):
-    words = ["sweep", *SMALL, "cluster=h100", "cluster.devices=16", "job.global_batch=16", "parallelism=none"]
+    words = [
+        "sweep",
+        *SMALL,
+        "cluster=h100",
+        "cluster.devices=16",
+        "job.global_batch=16",
+        "parallelism=none",
+    ]
     words += ["memory=none", "recipe.micro_batch=1", "trainer=trace", "--json"]
     first, _ = swept(*words)
     if not recorded:
@@ -164,7 +184,7 @@ def test_an_axis_that_a_later_release_opens_orphans_no_sweep(here, fake_ray, mon
     assert swept(*opened)[0]["out"] != first["out"]  # typed by the user, it is another sweep
     shutil.rmtree(swept(*opened)[0]["out"])
 
-    monkeypatch.setattr("autotune.results.widening.default_axes", lambda: ["fused_loss"])
+    monkeypatch.setattr("autotune.storage.widening.default_axes", lambda: ["fused_loss"])
     later, said = swept(*opened, "search.trials=3")
     assert (later["out"], later["trials"][:2]) == (first["out"], first["trials"])
     assert "goes on in a wider space, with fused_loss open" in said

@@ -13,7 +13,12 @@ from support.browser import Dom
 from support.commands import SMALL, in_process
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
-AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old", "cluster.formats=fp32"]  # as on the machine that ran it
+AS_FIRST_TYPED = [
+    *SMALL,
+    "cluster.memory=64MiB",
+    "out=old",
+    "cluster.formats=fp32",
+]  # as on the machine that ran it
 
 
 @pytest.fixture
@@ -31,18 +36,29 @@ def holds(new, stored):
     return new == stored
 
 
-@pytest.mark.parametrize("words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]])
+@pytest.mark.parametrize(
+    "words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]]
+)
 def test_it_opens_whole(old, words, quick_mlflow):
     done = in_process("sweep", *words, "--json")
     assert "Starting the workers" not in done.stderr
     result = json.loads(done.stdout)
-    assert all(holds(new, stored) for new, stored in zip(result["trials"], old["trials"], strict=True))
+    assert all(
+        holds(new, stored) for new, stored in zip(result["trials"], old["trials"], strict=True)
+    )
     assert holds(result["best"], old["best"])
 
 
 @pytest.mark.heavy
 def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
-    words = ["old", "search.trials=12", "search.repeats=0", "search.sampler=random", "search.prune=false", "--json"]
+    words = [
+        "old",
+        "search.trials=12",
+        "search.repeats=0",
+        "search.sampler=random",
+        "search.prune=false",
+        "--json",
+    ]
     trials = json.loads(in_process("sweep", *words).stdout)["trials"]
     assert all(holds(new, stored) for new, stored in zip(trials, old["trials"], strict=False))
     assert [trial["status"] for trial in trials] == ["ok"] * 12
@@ -53,8 +69,13 @@ def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
 def test_its_winner_and_its_run_table_are_read(old):
     recipe = Run.from_json(json.loads((STORED / "best.json").read_text())).recipe
     assert holds(vars(recipe), old["best"]["recipe"])
-    assert holds(json.loads(in_process("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"])
-    assert "3 of this very problem" in in_process("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
+    assert holds(
+        json.loads(in_process("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"]
+    )
+    assert (
+        "3 of this very problem"
+        in in_process("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
+    )
 
 
 def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):

@@ -23,7 +23,14 @@ from support.browser import opened
 from support.commands import SMALL, STAND_IN_SWEEP, autotune, in_process, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
-ENTRY_KEYS = {"recipe", "tokens_per_s_per_device", "step_time_s", "peak_gib", "time_evidence", "memory_evidence"}
+ENTRY_KEYS = {
+    "recipe",
+    "tokens_per_s_per_device",
+    "step_time_s",
+    "peak_gib",
+    "time_evidence",
+    "memory_evidence",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +61,14 @@ def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
     assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]
     best, baseline = result["best"], result["baseline"]
     assert best in result["finalists"]
-    assert best["tokens_per_s_per_device"] == pytest.approx(geometric_mean(best["tokens_per_s_per_device_repeats"]))
+    assert best["tokens_per_s_per_device"] == pytest.approx(
+        geometric_mean(best["tokens_per_s_per_device_repeats"])
+    )
     assert baseline["number"] == 0
-    assert f"Speed-up: {best['tokens_per_s_per_device'] / baseline['tokens_per_s_per_device']:.2f}x" in done.stdout
+    assert (
+        f"Speed-up: {best['tokens_per_s_per_device'] / baseline['tokens_per_s_per_device']:.2f}x"
+        in done.stdout
+    )
     assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
 
 
@@ -75,12 +87,18 @@ def test_the_commands_to_type_next_work(swept, here, fake_ray):
     folder, done = swept
     shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
     commands = [
-        shlex.split(line) for line in done.stdout.partition("Next:")[2].splitlines() if line.strip()[:1] not in "#"
+        shlex.split(line)
+        for line in done.stdout.partition("Next:")[2].splitlines()
+        if line.strip()[:1] not in "#"
     ]
     _, search_further, train, torchrun, export = ([program, *words] for program, *words in commands)
 
     def output_of(command):
-        return json.loads(subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600).stdout)
+        return json.loads(
+            subprocess.run(
+                [*command, "--json"], capture_output=True, check=True, timeout=600
+            ).stdout
+        )
 
     def output_in_process(command):
         assert command[0] == export[0]  # the program, which `export` runs for real
@@ -88,7 +106,9 @@ def test_the_commands_to_type_next_work(swept, here, fake_ray):
 
     through_ray, plain = output_in_process(train), output_of(torchrun)
     assert through_ray["recipe"] == plain["recipe"] == result_in(folder)["best"]["recipe"]
-    assert [step["loss"] for step in through_ray["steps"]] == [step["loss"] for step in plain["steps"]]
+    assert [step["loss"] for step in through_ray["steps"]] == [
+        step["loss"] for step in plain["steps"]
+    ]
     assert output_of(export)["recipe"] == plain["recipe"]
     assert len(plain["steps"]) == 100
     assert plain["steps"][-1]["loss"] < plain["steps"][0]["loss"] - 0.5
@@ -104,7 +124,9 @@ def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
         server, _, page = ui.stdout.readline().strip().partition("/#/")
         assert server.startswith("http://127.0.0.1:")
         query = json.dumps({"experiment_ids": [page.split("/")[1]]}).encode()
-        request = Request(f"{server}/api/2.0/mlflow/runs/search", query, {"Content-Type": "application/json"})
+        request = Request(
+            f"{server}/api/2.0/mlflow/runs/search", query, {"Content-Type": "application/json"}
+        )
         assert len(json.load(build_opener(ProxyHandler({})).open(request))["runs"]) == 1 + 3
         started = ui.children(recursive=True)
         ui.terminate()
@@ -113,7 +135,9 @@ def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
 
 
 @pytest.mark.heavy
-def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_filtered_and_compared(swept):
+def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_filtered_and_compared(
+    swept,
+):
     result = result_in(swept[0])
     fastest_first = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
 
@@ -125,16 +149,28 @@ def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_
         page, _ = opened(link)
         listed = [text for text in page.texts if re.match(r"\d\d mb", text)]
         assert [int(name[:2]) for name in listed] == [trial["number"] for trial in fastest_first]
-        assert {Path(result["out"]).name, "tokens_per_s_per_device", "peak_gib", "status", "winner"} <= {*page.texts}
+        assert {
+            Path(result["out"]).name,
+            "tokens_per_s_per_device",
+            "peak_gib",
+            "status",
+            "winner",
+        } <= {*page.texts}
 
         plain = link.partition("&")[0] + "&orderByKey=metrics.%60peak_gib%60&searchFilter="
         assert sorted(names(plain + quote("tags.status = 'ok'"))) == sorted(listed)
         assert names(plain + quote("tags.status = 'oom'")) == []
 
         links = (attributes.get("href", "") for _, attributes in page.tags)
-        runs = list(dict.fromkeys(found[1] for each in links if (found := re.search(r"/runs/(\w{32})", each))))
+        runs = list(
+            dict.fromkeys(
+                found[1] for each in links if (found := re.search(r"/runs/(\w{32})", each))
+            )
+        )
         server, _, path = link.partition("/#/")
-        query = f"runs={quote(json.dumps(runs))}&experiments={quote(json.dumps([path.split('/')[1]]))}"
+        query = (
+            f"runs={quote(json.dumps(runs))}&experiments={quote(json.dumps([path.split('/')[1]]))}"
+        )
         assert {*listed, "micro_batch", "tokens_per_s_per_device"} <= {
             *opened(f"{server}/#/compare-runs?{query}")[0].texts
         }
@@ -150,15 +186,22 @@ def test_its_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, t
     report = Path(result_in(folder)["out"], "report.html")
     assert f"Report:   {report}" in done.stdout
     [logged] = folder.glob("sweeps/mlartifacts/**/report.html")
-    assert in_process("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(tmp_path / "report.html")
-    assert len({path.read_bytes() for path in (folder / report, logged, tmp_path / "report.html")}) == 1
+    assert in_process("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(
+        tmp_path / "report.html"
+    )
+    assert (
+        len({path.read_bytes() for path in (folder / report, logged, tmp_path / "report.html")})
+        == 1
+    )
 
 
 @pytest.mark.heavy
 def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        done = autotune(*STAND_IN_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1)
+        done = autotune(
+            *STAND_IN_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1
+        )
     assert "cannot be joined" in done.stderr
     assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "error"
 
@@ -167,7 +210,12 @@ def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     ("stop", "everyone"),
     [
         pytest.param(signal.SIGINT, False, id="Ctrl-C"),
-        pytest.param(signal.SIGTERM, True, id="a scheduler's SIGTERM to every process", marks=pytest.mark.heavy),
+        pytest.param(
+            signal.SIGTERM,
+            True,
+            id="a scheduler's SIGTERM to every process",
+            marks=pytest.mark.heavy,
+        ),
         pytest.param(signal.SIGHUP, False, id="a closed terminal", marks=pytest.mark.heavy),
         pytest.param(signal.SIGKILL, False, id="SIGKILL", marks=pytest.mark.heavy),
     ],
@@ -190,7 +238,10 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, ever
         if stop != signal.SIGKILL:
             assert sweep.wait(60) == 130
             assert json.load(sweep.stdout)["best"]["number"] == 0
-            assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "interrupted"
+            assert (
+                json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"]
+                == "interrupted"
+            )
         assert still_running(started) == []
     assert not ray_folder.exists()
 
@@ -226,7 +277,7 @@ def test_a_stop_that_comes_as_ray_shuts_down_still_gives_the_result(here):
 import os, sys, time
 from unittest import mock
 from autotune.cli.main import main
-from autotune.workers.connection import prepare_environment
+from autotune.tuning.runners.ray.connection import prepare_environment
 
 def stopped(*_):
     from ray._private import utils, worker
@@ -244,7 +295,9 @@ with mock.patch("ray.shutdown", stopped):
 sys.exit(status)
 """
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=1"]
-    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        [sys.executable, "-c", program, *words], capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 130, done.stderr
     result = json.loads(done.stdout)
     assert (result["stop_reason"], result["best"]["number"]) == ("interrupted", 0)

@@ -16,7 +16,12 @@ SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "searc
 
 
 def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
-    pinned = ["parallelism=none", "memory=none", "recipe.micro_batch=2,4", "search.min_fit_probability=0"]
+    pinned = [
+        "parallelism=none",
+        "memory=none",
+        "recipe.micro_batch=2,4",
+        "search.min_fit_probability=0",
+    ]
     done = in_process(*SWEEP, *pinned, "cluster.memory=2MiB", "--json", status=3)
     result = json.loads(done.stdout)
     assert [trial["status"] for trial in result["trials"]] == ["oom", "oom"]
@@ -24,10 +29,14 @@ def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
     assert "Every trial ran out of memory" in done.stderr
 
 
-def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the_next_ones_history(here):
+def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the_next_ones_history(
+    here,
+):
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
     (here / "mine.yaml").write_text("micro_batch: 8")
-    result = json.loads(in_process(*words, "baseline=mine.yaml", "search.prune=true", "out=first").stdout)
+    result = json.loads(
+        in_process(*words, "baseline=mine.yaml", "search.prune=true", "out=first").stdout
+    )
     assert [(trial["recipe"]["micro_batch"], trial["status"]) for trial in result["trials"]] == [
         (8, "ok"),
         (1, "pruned"),
@@ -42,7 +51,12 @@ def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the
 
 
 def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "recipe.micro_batch=1", "out=mine"]
+    words = [
+        *STAND_IN_SWEEP,
+        "trainer.entry=support.trainers.made_up_steps",
+        "recipe.micro_batch=1",
+        "out=mine",
+    ]
     done = in_process(*words, "model.heads=2,3,4", "model.kv_heads=2")
     result = json.loads(done.stdout)
     assert "Left out: heads=3" in done.stderr
@@ -54,17 +68,35 @@ def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
 def test_a_spent_time_budget_still_gives_an_answer(here):
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
     result = json.loads(in_process(*words, "search.time_s=0.001").stdout)
-    assert (result["stop_reason"], len(result["trials"]), result["best"]["number"]) == ("time", 1, 0)
+    assert (result["stop_reason"], len(result["trials"]), result["best"]["number"]) == (
+        "time",
+        1,
+        0,
+    )
 
 
 @pytest.mark.heavy
 def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_trial(here):
     (runs := here / "runs").mkdir()
-    words = ["trainer.entry=support.trainers.troubled_once", "trainer.timeout_s=10", "search.repeats=0"]
+    words = [
+        "trainer.entry=support.trainers.troubled_once",
+        "trainer.timeout_s=10",
+        "search.repeats=0",
+    ]
     done = in_process(*STAND_IN_SWEEP, *words, env=os.environ | {"TROUBLE": str(runs)})
     trials = {trial["recipe"]["micro_batch"]: trial for trial in json.loads(done.stdout)["trials"]}
-    assert {size: trial["status"] for size, trial in trials.items()} == dict.fromkeys([1, 2, 4, 8], "ok")
-    assert sorted(file.name for file in runs.iterdir()) == ["1-0", "2-0", "2-1", "4-0", "4-1", "8-0", "8-1"]
+    assert {size: trial["status"] for size, trial in trials.items()} == dict.fromkeys(
+        [1, 2, 4, 8], "ok"
+    )
+    assert sorted(file.name for file in runs.iterdir()) == [
+        "1-0",
+        "2-0",
+        "2-1",
+        "4-0",
+        "4-1",
+        "8-0",
+        "8-1",
+    ]
     assert done.stderr.count("runs again") == 3
     assert trials[4]["device_s"] > 10  # the hang is paid for
     assert not psutil.pid_exists(int((runs / "4-0").read_text()))
@@ -86,7 +118,12 @@ def test_a_stop_that_comes_as_the_result_is_mirrored_still_gives_the_result(here
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(60)
 
-    monkeypatch.setattr("autotune.results.mirror.Mirror.log_result", stopped)
-    done = in_process(*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=1", status=130)
+    monkeypatch.setattr("autotune.storage.mlflow.mirror.Mirror.log_result", stopped)
+    done = in_process(
+        *STAND_IN_SWEEP,
+        "trainer.entry=support.trainers.made_up_steps",
+        "search.trials=1",
+        status=130,
+    )
     result = json.loads(done.stdout)
     assert (result["stop_reason"], result["best"]["number"]) == ("interrupted", 0)

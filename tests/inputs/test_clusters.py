@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from autotune.api.preflight import gang_limit
-from autotune.inputs import machine
-from autotune.inputs.machine import Gpu
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.inputs.machine import host
+from autotune.inputs.machine.host import Gpu
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB
+from autotune.tuning.preflight import worker_group_limit
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", "cuda", 79 * GIB, bf16=True)
 T4 = Gpu("Tesla T4", "cuda", 15 * GIB, bf16=False)
@@ -14,7 +14,7 @@ T4 = Gpu("Tesla T4", "cuda", 15 * GIB, bf16=False)
 
 @pytest.fixture
 def with_gpus(monkeypatch):
-    return lambda *gpus: monkeypatch.setattr(machine, "gpus", lambda: gpus)
+    return lambda *gpus: monkeypatch.setattr(host, "gpus", lambda: gpus)
 
 
 def load(words):
@@ -22,7 +22,7 @@ def load(words):
 
 
 def test_the_probe_sees_what_torch_sees():
-    assert len(machine.probe_gpus()) == torch.cuda.device_count()
+    assert len(host.probe_gpus()) == torch.cuda.device_count()
 
 
 def test_without_a_gpu_local_is_the_cpu(with_gpus):
@@ -33,16 +33,25 @@ def test_without_a_gpu_local_is_the_cpu(with_gpus):
 def test_a_known_gpu_gets_the_catalogue_rates_and_its_own_memory(with_gpus):
     with_gpus(H100, H100, H100, H100)
     cluster = load("cluster=local").problem.cluster
-    assert (cluster.device, cluster.devices, cluster.memory_bytes, cluster.bf16_tflops) == ("h100", 4, 79 * GIB, 989)
-    assert gang_limit(load("cluster.devices=2")) == 2
-    assert gang_limit(load("cluster.devices=1 search.concurrency=3")) == 3
+    assert (cluster.device, cluster.devices, cluster.memory_bytes, cluster.bf16_tflops) == (
+        "h100",
+        4,
+        79 * GIB,
+        989,
+    )
+    assert worker_group_limit(load("cluster.devices=2")) == 2
+    assert worker_group_limit(load("cluster.devices=1 search.concurrency=3")) == 3
 
 
 def test_an_unknown_gpu_has_no_peak_and_its_own_formats(with_gpus):
     with_gpus(T4)
     request = load("cluster=local")
     cluster = request.problem.cluster
-    assert (cluster.device, cluster.bf16_tflops, request.axes["precision"]) == ("tesla-t4", None, ("fp32",))
+    assert (cluster.device, cluster.bf16_tflops, request.axes["precision"]) == (
+        "tesla-t4",
+        None,
+        ("fp32",),
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,7 +79,7 @@ def test_mixed_gpus_are_refused(with_gpus):
 def test_trials_never_run_on_other_devices_than_those_named(with_gpus, gpus):
     with_gpus(*gpus)
     with pytest.raises(BadInput, match=r"cluster.devices=2 of cluster.device=h100"):
-        gang_limit(load("cluster=h100 cluster.devices=2"))
+        worker_group_limit(load("cluster=h100 cluster.devices=2"))
 
 
 def test_a_cluster_file_is_completed_from_the_catalogue(here):
@@ -84,18 +93,18 @@ def test_a_cluster_file_is_completed_from_the_catalogue(here):
 
 def test_a_cpu_limit_beyond_the_machine_is_lowered_with_a_note():
     request = load("cluster=cpu cluster.memory=900TiB")
-    assert request.problem.cluster.memory_bytes == machine.cpu_memory_per_rank_bytes(2)
+    assert request.problem.cluster.memory_bytes == host.cpu_memory_per_rank_bytes(2)
     assert "more than this machine can give" in request.notes[0]
 
 
 def test_more_cpu_ranks_than_the_machine_can_hold_are_refused(monkeypatch):
-    monkeypatch.setattr(machine, "_rank_budget_bytes", lambda: 8 * GIB)
+    monkeypatch.setattr(host, "_rank_budget_bytes", lambda: 8 * GIB)
     with pytest.raises(BadInput, match="has the memory for 16"):
-        gang_limit(load("cluster=cpu cluster.devices=128"))
+        worker_group_limit(load("cluster=cpu cluster.devices=128"))
 
 
 def test_cpu_trials_run_side_by_side_only_with_cores_and_memory_to_spare(monkeypatch):
-    monkeypatch.setattr(machine, "cpu_cores", lambda: 7)
-    monkeypatch.setattr(machine, "_rank_budget_bytes", lambda: 32 * GIB)
-    assert gang_limit(load("cluster=cpu cluster.memory=1GiB")) == 3
-    assert gang_limit(load("cluster=cpu")) == 1
+    monkeypatch.setattr(host, "cpu_cores", lambda: 7)
+    monkeypatch.setattr(host, "_rank_budget_bytes", lambda: 32 * GIB)
+    assert worker_group_limit(load("cluster=cpu cluster.memory=1GiB")) == 3
+    assert worker_group_limit(load("cluster=cpu")) == 1

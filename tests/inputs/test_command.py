@@ -3,17 +3,19 @@
 import pytest
 import yaml
 
-from autotune.api.observer import Observer
-from autotune.api.preflight import find_candidates
-from autotune.inputs.request import load_request, to_config
-from autotune.inputs.tables import as_text, from_text
+from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.tables.csv_file import as_text, from_text
 from autotune.schema.errors import BadInput
+from autotune.schema.observer import Observer
 from autotune.schema.units import MIB
-from autotune.search.gaps import Observation
+from autotune.search.residuals import Observation
+from autotune.tuning.preflight import find_candidates
 
 
 def request_for(template, words=""):
-    return load_request(["model=gpt2", "cluster=h100", f"trainer.command={template}", *words.split()])
+    return load_request(
+        ["model=gpt2", "cluster=h100", f"trainer.command={template}", *words.split()]
+    )
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,11 @@ def request_for(template, words=""):
         ("run {micro_batch} {dp}", "", {"micro_batch"}),
         ("run {zero} {extra.n}", "recipe.extra.n=8,2", {"zero", "extra.n"}),
         ("run {config}", "framework=deepspeed recipe.offload=none", {"micro_batch", "zero"}),
-        ("run {config} {recompute}", "framework=deepspeed recipe.offload=none", {"micro_batch", "zero", "recompute"}),
+        (
+            "run {config} {recompute}",
+            "framework=deepspeed recipe.offload=none",
+            {"micro_batch", "zero", "recompute"},
+        ),
         ("MAX_TOKENS=8 run {zero:--fsdp} {compile:-c}", "recipe.zero=0,3", {"zero", "compile"}),
         ("run", "", set()),
     ],
@@ -31,7 +37,9 @@ def test_only_what_reaches_the_script_is_searched(template, words, searched):
     assert set(find_candidates(request_for(template, words), Observer()).varied) == searched
 
 
-@pytest.mark.parametrize(("formats", "warned"), [("bf16,fp8", ["precision=fp8."]), ("bf16,fp16", [])])
+@pytest.mark.parametrize(
+    ("formats", "warned"), [("bf16,fp8", ["precision=fp8."]), ("bf16,fp16", [])]
+)
 def test_a_lossy_choice_is_said_to_have_no_gate(formats, warned):
     notes, observer = [], Observer()
     observer.note = notes.append
@@ -45,8 +53,14 @@ def test_a_label_leaves_out_what_is_usual_in_the_framework():
 
 
 def test_the_rest_is_as_the_baseline_has_it():
-    request = request_for("run {micro_batch}", "baseline.zero=3 baseline.tp=2 baseline.precision=fp16")
-    assert (request.axes["zero"], request.axes["tp"], request.axes["precision"]) == ((3,), (2,), ("fp16",))
+    request = request_for(
+        "run {micro_batch}", "baseline.zero=3 baseline.tp=2 baseline.precision=fp16"
+    )
+    assert (request.axes["zero"], request.axes["tp"], request.axes["precision"]) == (
+        (3,),
+        (2,),
+        ("fp16",),
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,14 +115,23 @@ def test_a_file_may_name_presets_and_its_command_chooses_the_trainer(here):
 
 
 def test_on_a_cpu_the_runtime_in_a_peak_does_not_rule_out_larger_batches():
-    words = ["cluster=cpu", "cluster.memory=1GiB", "job.seq_len=64", "trainer.command=run {micro_batch}"]
+    words = [
+        "cluster=cpu",
+        "cluster.memory=1GiB",
+        "job.seq_len=64",
+        "trainer.command=run {micro_batch}",
+    ]
     belief = find_candidates(load_request(words), Observer()).belief
     [row] = belief.prior.grid.rows_with({"micro_batch": 1})
-    forecast = belief.forecast([Observation(row=int(row), speed=1000, peak_bytes=700 * MIB, fitted=True)])
+    forecast = belief.forecast(
+        [Observation(row=int(row), speed=1000, peak_bytes=700 * MIB, fitted=True)]
+    )
     assert forecast.fit_probability[belief.prior.grid.rows_with({"micro_batch": 8})] > 0.5
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\tx", "\rx", "'=1", "''@a"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\tx", "\rx", "'=1", "''@a"]
+)
 def test_a_formula_is_guarded_and_read_back(text):
     assert as_text(text) == f"'{text}"
     assert from_text(as_text(text)) == text
@@ -119,17 +142,26 @@ def test_other_text_is_left_alone(text):
     assert as_text(text) == from_text(text) == text
 
 
-@pytest.mark.parametrize(("more", "warned"), [("", True), ("{accumulation_steps}", False), ("{recipe}", False)])
+@pytest.mark.parametrize(
+    ("more", "warned"), [("", True), ("{accumulation_steps}", False), ("{recipe}", False)]
+)
 def test_a_micro_batch_that_may_change_the_global_batch_is_warned_of(more, warned):
     assert (
-        any("every speed will be wrong" in note for note in request_for(f"run {{micro_batch}} {more}").notes) == warned
+        any(
+            "every speed will be wrong" in note
+            for note in request_for(f"run {{micro_batch}} {more}").notes
+        )
+        == warned
     )
 
 
 @pytest.mark.parametrize(
-    ("words", "global_batch"), [("", 48), ("baseline.tp=2", 24), ("recipe.tp=2", 24), ("job.global_batch=16", 16)]
+    ("words", "global_batch"),
+    [("", 48), ("baseline.tp=2", 24), ("recipe.tp=2", 24), ("job.global_batch=16", 16)],
 )
 def test_deepspeeds_global_batch_follows_from_its_accumulation(here, words, global_batch):
-    (here / "ds.json").write_text('{"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}')
+    (here / "ds.json").write_text(
+        '{"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}'
+    )
     request = request_for("run {recipe}", f"cluster.devices=8 baseline=ds.json {words}")
     assert (request.problem.job.global_batch, request.baseline.micro_batch) == (global_batch, 2)

@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 
 import autotune
-from autotune.api.dry_run import dry_run
-from autotune.inputs import machine
-from autotune.inputs.gpus import Gpu
-from autotune.inputs.machine import Node
-from autotune.inputs.request import load_request, to_config
-from autotune.results.files import write_yaml
+from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.machine import host
+from autotune.inputs.machine.gpus import Gpu
+from autotune.inputs.machine.host import Node
 from autotune.schema.units import GIB, MIB
-from autotune.workers.connection import prepare_environment
+from autotune.storage.files import write_yaml
+from autotune.tuning.dry_run import dry_run
+from autotune.tuning.runners.ray.connection import prepare_environment
 from support.commands import in_process
 from support.machines import H100 as H100_PROPERTIES
 from support.machines import write_nvidia_smi, write_torch
@@ -28,7 +28,7 @@ MI355X = Gpu("AMD Radeon Graphics", "rocm", 288 * GIB, True, architecture="gfx95
 
 @pytest.fixture
 def with_gpus(monkeypatch):
-    return lambda *gpus: monkeypatch.setattr(machine, "gpus", lambda: gpus)
+    return lambda *gpus: monkeypatch.setattr(host, "gpus", lambda: gpus)
 
 
 def load(words="", **options):
@@ -47,35 +47,49 @@ def load(words="", **options):
         ([MI355X], "llama3-8b"),
     ],
 )
-def test_a_bare_sweep_gives_the_gpus_a_model_with_real_choices_and_short_trials(here, with_gpus, gpus, model):
+def test_a_bare_sweep_gives_the_gpus_a_model_with_real_choices_and_short_trials(
+    here, with_gpus, gpus, model
+):
     with_gpus(*gpus)
     request = load()
     assert (request.problem.model.name, request.problem.cluster.devices) == (model, len(gpus))
     assert f"model={model}" in request.notes[0]
     expected = dry_run(request)
     assert expected.recipes >= 24 and expected.minutes < 8
-    assert all(candidate.prediction.peak_bytes < gpus[0].memory_bytes for candidate, _ in expected.first)
+    assert all(
+        candidate.prediction.peak_bytes < gpus[0].memory_bytes for candidate, _ in expected.first
+    )
 
 
 def test_other_settings_apply_to_it(with_gpus):
     with_gpus(*[H100] * 8)
     assert load("precision=fp8").axes["precision"] == ("bf16", "fp8")
     request = load("cluster.devices=1 cluster.memory=20GiB job.seq_len=512 search.trials=3")
-    assert (request.problem.model.name, request.problem.job.seq_len, request.search.trials) == ("qwen3-0.6b", 512, 3)
+    assert (request.problem.model.name, request.problem.job.seq_len, request.search.trials) == (
+        "qwen3-0.6b",
+        512,
+        3,
+    )
     assert load("model.layers=2").problem.model.name == "tiny"
 
 
 def test_calibrated_rates_do_not_change_the_model(here, with_gpus, monkeypatch):
     with_gpus(T4)
     before = load()
-    monkeypatch.setattr("autotune.inputs.request.read_cached_rates", lambda _: {"bf16_tflops": 900})
+    monkeypatch.setattr(
+        "autotune.inputs.config.request.read_cached_rates", lambda _: {"bf16_tflops": 900}
+    )
     assert load().problem.model == before.problem.model and before.awaits_calibration
 
 
 def test_cluster_cpu_is_the_demo_that_a_machine_without_a_gpu_gets(with_gpus):
     with_gpus()
     demo = load("search.trials=3")
-    assert (demo.problem.cluster.memory_bytes, demo.problem.job.seq_len, demo.notes) == (96 * MIB, 64, ())
+    assert (demo.problem.cluster.memory_bytes, demo.problem.job.seq_len, demo.notes) == (
+        96 * MIB,
+        64,
+        (),
+    )
     with_gpus(H100)
     assert load("cluster=cpu search.trials=3") == demo
     for own in ("job.seq_len=4096", "recipe.micro_batch=8"):
@@ -93,7 +107,7 @@ def test_a_sweep_of_cluster_cpu_resumes_as_it_began(here, began_as):
 def test_python_and_the_command_line_pose_the_same_problem(here, with_gpus):
     with_gpus(H100, H100)
     for words in ([], ["cluster=cpu"]):
-        with mock.patch("autotune.api.sweep.sweep", lambda request, observer: request):
+        with mock.patch("autotune.tuning.sweep.sweep", lambda request, *_: request):
             request = autotune.sweep(*words)
         assert to_config(request) == json.loads(in_process("config", *words, "--json").stdout)
 
@@ -105,7 +119,12 @@ def test_a_head_without_a_gpu_takes_a_node_of_its_ray_cluster(with_gpus):
     cluster = request.problem.cluster
     assert (request.problem.model.name, cluster.label) == ("llama3-8b", "8 x h100")
     assert (cluster.host_memory_bytes, find.call_count) == (900 * GIB, 1)
-    assert load("ray.address=auto model=gpt2 cluster.devices=16", find_ray_node=find).problem.cluster.nodes == 2
+    assert (
+        load(
+            "ray.address=auto model=gpt2 cluster.devices=16", find_ray_node=find
+        ).problem.cluster.nodes
+        == 2
+    )
     assert load("ray.address=auto cluster=cpu", find_ray_node=None).notes == ()
     assert "has no GPU" in load("ray.address=auto", find_ray_node=lambda _: None).notes[0]
     assert "only sweep, train and calibrate ask Ray" in load("ray.address=auto").notes[0]

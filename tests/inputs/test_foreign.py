@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 
 JOB = ["model=llama3-8b", "cluster=h100", "cluster.devices=16"]
@@ -40,8 +40,12 @@ CONFIG = {
 
 
 def from_log(here, arguments, *words, prefix="", encoding="utf-8"):
-    lines = (f"{prefix}  {name} {'.' * (48 - len(name))} {value}" for name, value in arguments.items())
-    (here / "slurm-1.out").write_text("\r\n".join(["Loading: {é", *lines, "training ..."]), encoding)
+    lines = (
+        f"{prefix}  {name} {'.' * (48 - len(name))} {value}" for name, value in arguments.items()
+    )
+    (here / "slurm-1.out").write_text(
+        "\r\n".join(["Loading: {é", *lines, "training ..."]), encoding
+    )
     return load_request([*JOB, "framework=megatron", "baseline=slurm-1.out", *words])
 
 
@@ -50,7 +54,9 @@ def from_json(here, config, *words):
     return load_request([*JOB, "framework=deepspeed", "baseline=ds.json", *words])
 
 
-@pytest.mark.parametrize(("prefix", "encoding"), [("", "utf-8"), ("[default0]:", "utf-16"), (" 0: ", "latin-1")])
+@pytest.mark.parametrize(
+    ("prefix", "encoding"), [("", "utf-8"), ("[default0]:", "utf-16"), (" 0: ", "latin-1")]
+)
 def test_a_megatron_log_gives_the_recipe_and_the_job(here, prefix, encoding):
     request = from_log(here, ARGUMENTS, prefix=prefix, encoding=encoding)
     assert request.baseline.label == "mb2 tp2+sp pp2 zero1 bf16"
@@ -64,19 +70,34 @@ def test_a_megatron_log_gives_the_recipe_and_the_job(here, prefix, encoding):
         ({"fp8": "hybrid"}, {"precision": "fp8", "scaling": "tensorwise"}),
         ({"recompute_granularity": "selective"}, {"recompute": "attention"}),
         (
-            {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 4},
+            {
+                "recompute_granularity": "full",
+                "recompute_method": "block",
+                "recompute_num_layers": 4,
+            },
             {"recompute": "full", "recompute_share": 0.25},
         ),
         ({"num_distributed_optimizer_instances": 2}, {"shard_group": 2}),
     ],
 )
 def test_megatrons_techniques(here, changes, expected):
-    assert from_log(here, ARGUMENTS | changes).baseline.changes_from(from_log(here, ARGUMENTS).baseline) == expected
+    assert (
+        from_log(here, ARGUMENTS | changes).baseline.changes_from(
+            from_log(here, ARGUMENTS).baseline
+        )
+        == expected
+    )
 
 
 def test_the_command_line_wins_and_a_pinned_axis_does_not(here):
-    request = from_log(here, ARGUMENTS, "job.seq_len=1024", "baseline.micro_batch=1", "recipe.vpp=2")
-    assert (request.problem.job.seq_len, request.baseline.micro_batch, request.baseline.vpp) == (1024, 1, 1)
+    request = from_log(
+        here, ARGUMENTS, "job.seq_len=1024", "baseline.micro_batch=1", "recipe.vpp=2"
+    )
+    assert (request.problem.job.seq_len, request.baseline.micro_batch, request.baseline.vpp) == (
+        1024,
+        1,
+        1,
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,10 +124,22 @@ def test_bad_megatron_logs(here, arguments, message):
         ({"bf16": {"enabled": False}}, {"precision": "fp32"}),
         ({"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}, {"precision": "bf16"}),
         ({"bf16": {}, "fp16": {"enabled": True}}, {"precision": "fp16"}),
-        ({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, {"offload": "optimizer"}),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}, {"offload": "parameters"}),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "none"}}}, {"offload": "none"}),
-        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}}, {"secondary_shard_group": 8}),
+        (
+            {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}},
+            {"offload": "optimizer"},
+        ),
+        (
+            {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}},
+            {"offload": "parameters"},
+        ),
+        (
+            {"zero_optimization": {"stage": 3, "offload_param": {"device": "none"}}},
+            {"offload": "none"},
+        ),
+        (
+            {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}},
+            {"secondary_shard_group": 8},
+        ),
     ],
 )
 def test_a_deepspeed_config(here, changes, expected):
@@ -115,7 +148,9 @@ def test_a_deepspeed_config(here, changes, expected):
     assert request.problem.job.global_batch == 64
 
 
-@pytest.mark.parametrize("stated", [{}, {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}])
+@pytest.mark.parametrize(
+    "stated", [{}, {"train_micro_batch_size_per_gpu": "auto", "train_batch_size": "auto"}]
+)
 def test_a_micro_batch_is_not_guessed(here, stated):
     config = {"zero_optimization": {"stage": 3}, **stated}
     with pytest.raises(BadInput, match=r"baseline\.micro_batch="):
@@ -140,5 +175,7 @@ def test_bad_deepspeed_configs(here, changes, message):
 
 def test_a_config_file_may_name_the_baselines_file(here):
     (here / "ds.json").write_text(json.dumps(CONFIG))
-    (here / "sweep.yaml").write_text("model: gpt2\ncluster: h100\nframework: deepspeed\nbaseline: ds.json\n")
+    (here / "sweep.yaml").write_text(
+        "model: gpt2\ncluster: h100\nframework: deepspeed\nbaseline: ds.json\n"
+    )
     assert load_request(["sweep.yaml"]).baseline.zero == 2

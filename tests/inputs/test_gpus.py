@@ -4,16 +4,24 @@ import os
 
 import pytest
 
-from autotune.api.preflight import gang_limit
-from autotune.inputs import drivers, machine
-from autotune.inputs.drivers import DriverGpu, UnusableGpu
-from autotune.inputs.gpus import AMD_PARTS, Gpu, gpu_called
-from autotune.inputs.presets import find_presets
-from autotune.inputs.request import load_request
+from autotune.inputs.config.presets import find_presets
+from autotune.inputs.config.request import load_request
+from autotune.inputs.machine import drivers, host
+from autotune.inputs.machine.drivers import DriverGpu, UnusableGpu
+from autotune.inputs.machine.gpus import AMD_PARTS, Gpu, gpu_called
 from autotune.schema import cgroups
 from autotune.schema.units import GIB, MIB
 from autotune.trainers.probe import has_kernels
-from support.machines import H100, MI300X, V100, write_nvidia_smi, write_rocminfo, write_tool, write_torch
+from autotune.tuning.preflight import worker_group_limit
+from support.machines import (
+    H100,
+    MI300X,
+    V100,
+    write_nvidia_smi,
+    write_rocminfo,
+    write_tool,
+    write_torch,
+)
 
 
 def cluster_of(words):
@@ -31,9 +39,9 @@ def fake(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     write_tool(tmp_path, "nvidia-smi", "echo No devices were found; exit 6")
     write_tool(tmp_path, "rocminfo", "exit 1")
-    machine.gpus.cache_clear()
+    host.gpus.cache_clear()
     yield tmp_path
-    machine.gpus.cache_clear()
+    host.gpus.cache_clear()
 
 
 def test_an_mi300x_without_its_name_has_the_catalogues_rates_and_fp8(fake):
@@ -52,16 +60,22 @@ def test_an_mi300x_without_its_name_has_the_catalogues_rates_and_fp8(fake):
         ({"cuda": "13.0", "gpus": [V100]}, V100, "580.65.06", "no kernels for Tesla V100", "cu126"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_is_an_error_with_the_cure(fake, torch, gpu, driver, cause, backend):
+def test_a_gpu_that_torch_cannot_use_is_an_error_with_the_cure(
+    fake, torch, gpu, driver, cause, backend
+):
     write_nvidia_smi(fake, gpu["name"], driver, f"{gpu['major']}.{gpu['minor']}")
     write_torch(fake, **torch)
-    with pytest.raises(UnusableGpu, match=rf"(?s){gpu['name']}.*{cause}.*--torch-backend={backend}.*cluster=cpu"):
+    with pytest.raises(
+        UnusableGpu, match=rf"(?s){gpu['name']}.*{cause}.*--torch-backend={backend}.*cluster=cpu"
+    ):
         load_request([])
     assert cluster_of("cluster=cpu").platform == "cpu"
     assert cluster_of("cluster=b200").device == "b200"
 
 
-@pytest.mark.parametrize(("torch", "cure"), [({"cuda": "13.0"}, "scripts/setup"), ({"hip": "7.2.1"}, "groups render")])
+@pytest.mark.parametrize(
+    ("torch", "cure"), [({"cuda": "13.0"}, "scripts/setup"), ({"hip": "7.2.1"}, "groups render")]
+)
 def test_so_is_an_amd_gpu(fake, torch, cure):
     write_rocminfo(fake, "gfx90a")
     write_torch(fake, **torch)
@@ -70,7 +84,11 @@ def test_so_is_an_amd_gpu(fake, torch, cure):
 
 
 def test_a_driver_that_awaits_a_restart_is_named(fake):
-    write_tool(fake, "nvidia-smi", "echo Failed to initialize NVML: Driver/library version mismatch; exit 18")
+    write_tool(
+        fake,
+        "nvidia-smi",
+        "echo Failed to initialize NVML: Driver/library version mismatch; exit 18",
+    )
     write_torch(fake, cuda="13.0")
     with pytest.raises(UnusableGpu, match="Restart"):
         cluster_of("cluster=local")
@@ -95,34 +113,54 @@ def test_naming_a_gpu_that_is_not_there_is_no_way_to_hide_them(fake, monkeypatch
 def test_the_kernel_lists_amd_gpus_but_for_a_processors_own_graphics(fake):
     for index, version in enumerate([0, 90010, 100306, 110000]):
         (fake / f"nodes/{index}").mkdir(parents=True)
-        (fake / f"nodes/{index}/properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
+        (fake / f"nodes/{index}/properties").write_text(
+            f"simd_count 4\ngfx_target_version {version}\n"
+        )
     assert drivers.driver_gpus() == []  # a container that was given no GPU
     (fake / "kfd").touch()
     assert [gpu.name for gpu in drivers.driver_gpus()] == ["gfx90a", "gfx1100"]
 
 
-@pytest.mark.parametrize("capability", [(6, 0), (7, 0), (7, 5), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)])
+@pytest.mark.parametrize(
+    "capability", [(6, 0), (7, 0), (7, 5), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0)]
+)
 @pytest.mark.parametrize("driver", [535, 570, 575, 580])
 def test_the_chosen_build_has_kernels_for_the_gpu_by_torchs_own_table(capability, driver):
     import torch
 
-    backend = drivers.suited_backend([DriverGpu(platform="cuda", name="", driver=driver, capability=capability)])
+    backend = drivers.suited_backend(
+        [DriverGpu(platform="cuda", name="", driver=driver, capability=capability)]
+    )
     cuda = {"default": "13.0", "cu129": "12.9", "cu126": "12.6"}[backend]
-    compiled_for = [f"sm_{number}" for number in torch.cuda.PYTORCH_RELEASES_CODE_CC[cuda]["x86_64"]]
+    compiled_for = [
+        f"sm_{number}" for number in torch.cuda.PYTORCH_RELEASES_CODE_CC[cuda]["x86_64"]
+    ]
     assert has_kernels({"platform": "cuda", "capability": capability}, compiled_for)
     assert driver >= 580 or cuda != "13.0"
 
 
 def test_every_amd_gpu_of_the_catalogue_is_known_by_its_properties():
-    catalogue = [cluster_of(f"cluster={name}") for name in find_presets()["cluster"] if name.startswith("mi")]
+    catalogue = [
+        cluster_of(f"cluster={name}") for name in find_presets()["cluster"] if name.startswith("mi")
+    ]
     assert {cluster.device for cluster in catalogue} == AMD_PARTS.keys()
     for cluster in catalogue:
         architecture, units = AMD_PARTS[cluster.device][0], cluster.compute_units
         memory_bytes = cluster.memory_bytes - 320 * MIB
-        gpu = Gpu("AMD Radeon Graphics", "rocm", memory_bytes, True, architecture=architecture, compute_units=units)
+        gpu = Gpu(
+            "AMD Radeon Graphics",
+            "rocm",
+            memory_bytes,
+            True,
+            architecture=architecture,
+            compute_units=units,
+        )
         assert (gpu.device, tuple(gpu.formats)) == (cluster.device, cluster.formats)
         assert (
-            gpu_called(f"{gpu.name} ({architecture}, {units} CUs, {memory_bytes // MIB} MiB)").device == cluster.device
+            gpu_called(
+                f"{gpu.name} ({architecture}, {units} CUs, {memory_bytes // MIB} MiB)"
+            ).device
+            == cluster.device
         )
 
 
@@ -137,7 +175,9 @@ def test_every_amd_gpu_of_the_catalogue_is_known_by_its_properties():
         ("Radeon RX 7900 XTX", "gfx1100", 48, 24, "radeon-rx-7900-xtx", "fp16"),
     ],
 )
-def test_another_amd_part_has_its_architectures_formats(name, architecture, units, gib, device, last_format):
+def test_another_amd_part_has_its_architectures_formats(
+    name, architecture, units, gib, device, last_format
+):
     gpu = Gpu(name, "rocm", gib * GIB, True, architecture=architecture, compute_units=units)
     assert (gpu.device, gpu.formats[-1]) == (device, last_format)
 
@@ -160,22 +200,34 @@ def test_formats_follow_the_compute_capability(capability, formats):
 
 def test_a_catalogue_gpu_is_offered_only_what_this_build_of_torch_has(monkeypatch):
     def local(gpu):
-        monkeypatch.setattr(machine, "gpus", lambda: (gpu,))
+        monkeypatch.setattr(host, "gpus", lambda: (gpu,))
         return cluster_of("cluster=local")
 
-    assert not local(Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(12, 6))).blockwise_fp8
+    assert not local(
+        Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(12, 6))
+    ).blockwise_fp8
     assert local(Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(13, 0))).blockwise_fp8
-    assert "mxfp8" not in local(Gpu("", "rocm", 288 * GIB, True, architecture="gfx950", toolkit=(6, 4))).formats
-    assert local(Gpu(f"{H100['name']} MIG 1g.10gb", "cuda", 10 * GIB, True, (9, 0))).bf16_tflops is None
+    assert (
+        "mxfp8"
+        not in local(
+            Gpu("", "rocm", 288 * GIB, True, architecture="gfx950", toolkit=(6, 4))
+        ).formats
+    )
+    assert (
+        local(Gpu(f"{H100['name']} MIG 1g.10gb", "cuda", 10 * GIB, True, (9, 0))).bf16_tflops
+        is None
+    )
 
 
 def test_a_sweep_that_stored_the_gpus_own_name_still_finds_it(here, monkeypatch):
-    monkeypatch.setattr(machine, "gpus", lambda: (Gpu(MI300X["name"], "rocm", 192 * GIB, True, architecture="gfx942"),))
+    monkeypatch.setattr(
+        host, "gpus", lambda: (Gpu(MI300X["name"], "rocm", 192 * GIB, True, architecture="gfx942"),)
+    )
     (here / "old.yaml").write_text(
         "device: amd-radeon-graphics\nplatform: rocm\ndevices: 1\nmemory: 192GiB\nformats: [fp32, bf16]\n"
         "bf16_tflops: null\nmemory_gb_per_s: null\n"
     )
-    assert gang_limit(load_request(["cluster=old.yaml"])) == 1
+    assert worker_group_limit(load_request(["cluster=old.yaml"])) == 1
 
 
 def test_a_cgroup_v1_quota_limits_the_cores(tmp_path, monkeypatch):
@@ -184,7 +236,7 @@ def test_a_cgroup_v1_quota_limits_the_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 64)
     for quota_us, cores in [(650_000, 6), (50_000, 1), (-1, 64)]:
         (tmp_path / "cpu/cpu.cfs_quota_us").write_text(f"{quota_us}\n")
-        assert machine.cpu_cores() == cores
+        assert host.cpu_cores() == cores

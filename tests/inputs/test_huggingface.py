@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from support.huggingface import CONFIGS, DEEP_CONFIGS
 
@@ -35,7 +35,11 @@ def test_parameters_and_windows_equal_transformers(here, name):
 
 
 def test_a_nested_text_config_gives_the_language_model(here):
-    nested = {"model_type": "mistral3", "tie_word_embeddings": True, "text_config": CONFIGS["mistral"]}
+    nested = {
+        "model_type": "mistral3",
+        "tie_word_embeddings": True,
+        "text_config": CONFIGS["mistral"],
+    }
     (here / "nested.json").write_text(json.dumps(nested))
     (here / "flat.json").write_text(json.dumps(CONFIGS["mistral"] | {"tie_word_embeddings": True}))
     assert load("nested.json", "model.name=flat").problem.model == load("flat.json").problem.model
@@ -43,7 +47,9 @@ def test_a_nested_text_config_gives_the_language_model(here):
 
 
 def test_dropout_is_not_dropped_silently(here):
-    (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))  # it is on unless the config turns it off
+    (here / "config.json").write_text(
+        json.dumps(CONFIGS["gpt2"])
+    )  # it is on unless the config turns it off
     assert "dropout" in load("config.json").notes[0]
     (here / "config.json").write_text(json.dumps(CONFIGS["llama"]))
     assert load("config.json").notes == ()
@@ -52,15 +58,30 @@ def test_dropout_is_not_dropped_silently(here):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(CONFIGS["llama"] | {"model_type": "gemma2"}), "is a gemma2, .* nearest .* is gemma3_text"),
-        (json.dumps({"model_type": "jamba", "num_experts": 16}), "is a jamba, .* nearest .* is mixtral"),
-        (json.dumps({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}), "is a llama4_text"),
+        (
+            json.dumps(CONFIGS["llama"] | {"model_type": "gemma2"}),
+            "is a gemma2, .* nearest .* is gemma3_text",
+        ),
+        (
+            json.dumps({"model_type": "jamba", "num_experts": 16}),
+            "is a jamba, .* nearest .* is mixtral",
+        ),
+        (
+            json.dumps({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}),
+            "is a llama4_text",
+        ),
         (json.dumps(DEEP_CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 2}), "dense layers among"),
         (json.dumps(DEEP_CONFIGS["deepseek_v3"] | {"v_head_dim": 4}), "v_head_dim"),
-        (json.dumps(CONFIGS["qwen3"] | {"layer_types": ["linear_attention"] * 2}), "with linear_attention"),
+        (
+            json.dumps(CONFIGS["qwen3"] | {"layer_types": ["linear_attention"] * 2}),
+            "with linear_attention",
+        ),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "does not state hidden_size"),
         (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size=wide is not valid"),
-        (json.dumps(CONFIGS["llama"] | {"hidden_act": "relu2"}), "hidden_act=relu2 is not supported"),
+        (
+            json.dumps(CONFIGS["llama"] | {"hidden_act": "relu2"}),
+            "hidden_act=relu2 is not supported",
+        ),
         (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": -1}), "greater than 0"),
         ('{\n"model_type": }', "line 2"),
         ("[1]", "must hold keys"),
@@ -82,7 +103,8 @@ def test_a_missing_path_is_not_sent_to_the_hub(here, source):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("hub_id", "preset"), [("HuggingFaceTB/SmolLM2-135M", "smollm2-135m"), ("openai-community/gpt2", "gpt2")]
+    ("hub_id", "preset"),
+    [("HuggingFaceTB/SmolLM2-135M", "smollm2-135m"), ("openai-community/gpt2", "gpt2")],
 )
 def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
     assert load(hub_id, f"model.name={preset}").problem.model == load(preset).problem.model
@@ -92,4 +114,6 @@ def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
 def test_full_attention_in_other_layers_than_ours_is_called_approximate(here, name, is_exact):
     (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
     notes = load_request(["model=config.json", "cluster=cpu"]).notes
-    assert any("is approximate: its layers with full attention" in note for note in notes) != is_exact
+    assert (
+        any("is approximate: its layers with full attention" in note for note in notes) != is_exact
+    )

@@ -3,13 +3,13 @@
 import pytest
 
 import autotune
-from autotune.inputs import machine
-from autotune.inputs.gpus import Gpu
-from autotune.inputs.overrides import parse_overrides
-from autotune.inputs.request import load_request, load_requests, to_config
-from autotune.results.files import write_yaml
+from autotune.inputs.config.overrides import parse_overrides
+from autotune.inputs.config.request import load_request, load_requests, to_config
+from autotune.inputs.machine import host
+from autotune.inputs.machine.gpus import Gpu
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB
+from autotune.storage.files import write_yaml
 
 CARD = "device: p40\nplatform: cuda\ndevices: 1\nmemory: 22GiB\n"
 
@@ -71,9 +71,22 @@ def test_what_a_calibration_or_a_sweep_saved_still_opens(here):
 @pytest.mark.parametrize(
     "word",
     [
-        *(f"cluster.devices={text}" for text in ("16,384", "1,024", "24,576", "1,536", "2,500", "100,000")),
-        *("cluster.devices=512,1,024", "cluster.devices=8,192,16,384", "model.hidden=12,288", "model.vocab=128,256"),
-        *("model.ffn_hidden=14,336", "job.seq_len=131,072", "model.rope_theta=500,000.0", "recipe.extra.buffer=1,000"),
+        *(
+            f"cluster.devices={text}"
+            for text in ("16,384", "1,024", "24,576", "1,536", "2,500", "100,000")
+        ),
+        *(
+            "cluster.devices=512,1,024",
+            "cluster.devices=8,192,16,384",
+            "model.hidden=12,288",
+            "model.vocab=128,256",
+        ),
+        *(
+            "model.ffn_hidden=14,336",
+            "job.seq_len=131,072",
+            "model.rope_theta=500,000.0",
+            "recipe.extra.buffer=1,000",
+        ),
     ],
 )
 def test_a_number_with_thousands_separators_is_ambiguous(word):
@@ -82,7 +95,19 @@ def test_a_number_with_thousands_separators_is_ambiguous(word):
 
 
 @pytest.mark.parametrize(
-    "text", ["8,16", "64,128", "128,256", "8,512", "96,192", "256,128", "100,200", "8,16,384", "64,128,256", "512,1024"]
+    "text",
+    [
+        "8,16",
+        "64,128",
+        "128,256",
+        "8,512",
+        "96,192",
+        "256,128",
+        "100,200",
+        "8,16,384",
+        "64,128,256",
+        "512,1024",
+    ],
 )
 def test_a_real_list_is_a_list(text):
     assert value_of(f"cluster.devices={text}") == [int(number) for number in text.split(",")]
@@ -91,14 +116,17 @@ def test_a_real_list_is_a_list(text):
 def test_brackets_and_pythons_lists_always_mean_a_list():
     requests = load_requests(["cluster=h100", "cluster.devices=[16,384]"])
     assert [request.problem.cluster.devices for request in requests] == [16, 384]
-    plan = autotune.plan({"cluster.devices": [8, 192]}, model="gpt2", cluster="h100", parallelism="none")
+    plan = autotune.plan(
+        {"cluster.devices": [8, 192]}, model="gpt2", cluster="h100", parallelism="none"
+    )
     assert len(plan.clusters) == 2
     with pytest.raises(BadInput, match="thousands separator"):
         load("cluster=h100 job.lengths=4,096")
 
 
 @pytest.mark.parametrize(
-    ("devices", "seq_len", "batch"), [(8, 8192, 64), (2048, 8192, 2048), (12288, 8192, 2048), (1024, 2**20, 16)]
+    ("devices", "seq_len", "batch"),
+    [(8, 8192, 64), (2048, 8192, 2048), (12288, 8192, 2048), (1024, 2**20, 16)],
 )
 def test_the_default_batch_stays_within_16m_tokens(devices, seq_len, batch):
     request = load(f"model=llama3-70b cluster=h100 cluster.devices={devices} job.seq_len={seq_len}")
@@ -115,7 +143,11 @@ def test_a_batch_is_asked_for_when_no_usual_one_divides_the_devices():
     "files",
     [
         {"parallelism/mine": "[mine]"},
-        {"parallelism/mine": "[other@_here_, _self_]", "parallelism/other": "[third]", "parallelism/third": "[mine]"},
+        {
+            "parallelism/mine": "[other@_here_, _self_]",
+            "parallelism/other": "[third]",
+            "parallelism/third": "[mine]",
+        },
         {"parallelism/mine": "[{/memory@_here_: other}]", "memory/other": "[/parallelism/mine]"},
     ],
 )
@@ -131,7 +163,9 @@ def test_presets_that_build_on_themselves_are_named(here, files):
 
 def test_a_gpu_outside_the_catalogue_is_asked_for_its_formats_and_rates(here):
     (here / "card.yaml").write_text(CARD)
-    with pytest.raises(BadInput, match=r"(?s)cluster.formats.*cluster.bf16_tflops.*cluster.memory_gb_per_s"):
+    with pytest.raises(
+        BadInput, match=r"(?s)cluster.formats.*cluster.bf16_tflops.*cluster.memory_gb_per_s"
+    ):
         load("cluster=card.yaml")
     with pytest.raises(BadInput, match=r"cluster.fp32_tflops"):
         load("cluster=card.yaml cluster.formats=fp32")
@@ -146,8 +180,10 @@ def test_a_calibration_needs_only_its_formats(here):
     assert load("cluster=card.yaml", cached_rates=False).notes == ()
 
 
-def test_such_a_gpu_in_this_machine_awaits_calibration_and_its_saved_config_opens(here, monkeypatch):
-    monkeypatch.setattr(machine, "gpus", lambda: (Gpu("Tesla T4", "cuda", 15 * GIB, False, (7, 5)),))
+def test_such_a_gpu_in_this_machine_awaits_calibration_and_its_saved_config_opens(
+    here, monkeypatch
+):
+    monkeypatch.setattr(host, "gpus", lambda: (Gpu("Tesla T4", "cuda", 15 * GIB, False, (7, 5)),))
     request = load("cluster=local")
     assert request.awaits_calibration and request.problem.cluster.formats == ("fp32", "fp16")
     write_yaml(here / "saved.yaml", to_config(request))
@@ -155,6 +191,8 @@ def test_such_a_gpu_in_this_machine_awaits_calibration_and_its_saved_config_open
 
 
 def test_a_no_break_space_is_named_on_its_own_line(here):
-    (here / "ours.yaml").write_text("# Pasted\u00a0in\ndevice:\u00a0h100\ndevices: 16\n", encoding="utf-8")
+    (here / "ours.yaml").write_text(
+        "# Pasted\u00a0in\ndevice:\u00a0h100\ndevices: 16\n", encoding="utf-8"
+    )
     with pytest.raises(BadInput, match="line 2, has a no-break space"):
         load("cluster=ours.yaml")

@@ -7,12 +7,12 @@ import statistics
 import pytest
 import yaml
 
-from autotune.inputs.request import load_request, to_config
-from autotune.results.identity import identity_of
+from autotune.inputs.config.request import load_request, to_config
 from autotune.schema.errors import BadInput
 from autotune.schema.lengths import Lengths, typical_batch
-from autotune.schema.recipe import PLAIN
+from autotune.schema.recipe import SIMPLEST
 from autotune.schema.run import Run
+from autotune.storage.identity import identity_of
 
 LLAMA = ["model=llama3-8b", "cluster=h100"]
 
@@ -60,10 +60,16 @@ def test_a_bad_file_is_refused_with_its_line(here, content, message):
         job_of("job.lengths=lengths.txt")
 
 
-@pytest.mark.parametrize("typed", ["600,4096", "[600,4096]", "{mean:600,max:4096}", "mean=600,max=4096"])
+@pytest.mark.parametrize(
+    "typed", ["600,4096", "[600,4096]", "{mean:600,max:4096}", "mean=600,max=4096"]
+)
 def test_a_mean_and_a_maximum_are_kept(typed):
     job = job_of(f"job.lengths={typed}")
-    assert (job.lengths.mean, job.lengths.max, job.seq_len) == (pytest.approx(600, abs=0.1), 4096, 4096)
+    assert (job.lengths.mean, job.lengths.max, job.seq_len) == (
+        pytest.approx(600, abs=0.1),
+        4096,
+        4096,
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,7 +109,8 @@ def test_a_typical_batch_has_the_mean_and_the_padding_of_real_ones():
     assert statistics.fmean(batch) == pytest.approx(statistics.fmean(sample), rel=0.002)
     for size in (2, 8):
         real, typical = (
-            statistics.fmean(max(generator.sample(each, size)) for _ in range(5000)) for each in (sample, batch)
+            statistics.fmean(max(generator.sample(each, size)) for _ in range(5000))
+            for each in (sample, batch)
         )
         assert typical == pytest.approx(real, rel=0.04)
         assert lengths.longest_of(size) == pytest.approx(real, rel=0.04)
@@ -111,14 +118,16 @@ def test_a_typical_batch_has_the_mean_and_the_padding_of_real_ones():
 
 def test_what_is_stored_gives_the_same_problem_without_the_file(here):
     (lengths := here / "lengths.txt").write_text("100\n300\n1100\n")
-    words = (
-        "job.lengths=lengths.txt job.adapter=dora job.lora_targets=v_proj,query cluster.disk=1TB cluster.disk_path=."
+    words = "job.lengths=lengths.txt job.adapter=dora job.lora_targets=v_proj,query cluster.disk=1TB cluster.disk_path=."
+    request = load_request(
+        [*LLAMA, *words.split(), "cluster.host_tiers={cxl:{capacity:1TiB,gb_per_s:30}}"]
     )
-    request = load_request([*LLAMA, *words.split(), "cluster.host_tiers={cxl:{capacity:1TiB,gb_per_s:30}}"])
     lengths.write_text("100\n500\n900\n1100\n")
     assert identity_of(load_request([*LLAMA, *words.split()])) != identity_of(request)
     lengths.unlink()
     (here / "config.yaml").write_text(yaml.safe_dump(to_config(request)))
     again = load_request(["config.yaml"])
     assert (again.problem, identity_of(again)) == (request.problem, identity_of(request))
-    assert Run.from_json(json.loads(json.dumps(request.run(PLAIN).to_json()))) == request.run(PLAIN)
+    assert Run.from_json(json.loads(json.dumps(request.run(SIMPLEST).to_json()))) == request.run(
+        SIMPLEST
+    )

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from autotune.inputs.config.presets import find_presets
+from autotune.inputs.config.request import load_request, load_requests
 from autotune.inputs.files import read_mapping
-from autotune.inputs.presets import find_presets
-from autotune.inputs.request import load_request, load_requests
-from autotune.inputs.run_table import faults_of, read_run_table
+from autotune.inputs.tables.run_table import faults_of, read_run_table
 from autotune.schema.errors import BadInput
 from support.tables import as_csv
 
@@ -42,7 +42,11 @@ def read(*rows, **dialect):
 
 
 def grouped(separator):
-    return {column: f"{int(cell):,}".replace(",", separator) for column, cell in ROW.items() if cell.isdigit()}
+    return {
+        column: f"{int(cell):,}".replace(",", separator)
+        for column, cell in ROW.items()
+        if cell.isdigit()
+    }
 
 
 @pytest.mark.parametrize(
@@ -56,7 +60,15 @@ def grouped(separator):
         (grouped(","), "\t"),
         (grouped("'"), ";"),
         ({"tokens_per_s_per_device": "3,125.00", "vocab": "32000.000"}, ","),
-        ({"device": "NVIDIA A100 80GB", "precision": "BFloat16", "fused_loss": "Yes", "seq_len": "2K"}, ","),
+        (
+            {
+                "device": "NVIDIA A100 80GB",
+                "precision": "BFloat16",
+                "fused_loss": "Yes",
+                "seq_len": "2K",
+            },
+            ",",
+        ),
     ],
 )
 def test_a_spreadsheets_row_is_the_clean_row(here, cells, delimiter):
@@ -72,10 +84,22 @@ def test_a_spreadsheets_row_is_the_clean_row(here, cells, delimiter):
 @pytest.mark.parametrize(
     ("cells", "delimiter", "message"),
     [
-        ({"recompute_share": "1", "vocab": "32.000"}, ";", "line 2: vocab=32.000 may be 32.000 or 32000"),
+        (
+            {"recompute_share": "1", "vocab": "32.000"},
+            ";",
+            "line 2: vocab=32.000 may be 32.000 or 32000",
+        ),
         ({"recompute_share": "1"}, ";", "line 2: peak_reserved_gib=61.125 may be 61.125 or 61125"),
-        ({"recompute_share": "1", "vocab": "32.000"}, ",", "line 2: vocab=32.000 may be 32.000 or 32000"),
-        ({"recompute_share": "0,5"}, ",", "line 2: peak_reserved_gib=61.125 may be 61.125 or 61125"),
+        (
+            {"recompute_share": "1", "vocab": "32.000"},
+            ",",
+            "line 2: vocab=32.000 may be 32.000 or 32000",
+        ),
+        (
+            {"recompute_share": "0,5"},
+            ",",
+            "line 2: peak_reserved_gib=61.125 may be 61.125 or 61125",
+        ),
     ],
 )
 def test_a_point_that_could_be_either_is_refused(here, cells, delimiter, message):
@@ -85,10 +109,16 @@ def test_a_point_that_could_be_either_is_refused(here, cells, delimiter, message
 
 @pytest.mark.parametrize("share", ["1", "1.0", "0.5"])
 def test_a_comma_that_could_be_either_is_not_read(here, share):
-    cells = {"recompute_share": share, "tokens_per_s_per_device": "3,125", "peak_reserved_gib": "61"}
+    cells = {
+        "recompute_share": share,
+        "tokens_per_s_per_device": "3,125",
+        "peak_reserved_gib": "61",
+    }
     table, rows = read(ROW | cells, delimiter=";")
     assert rows[0].tokens_per_s_per_device is None
-    assert faults_of(table, rows)[0].startswith("Line 2: tokens_per_s_per_device=3,125 is not a number")
+    assert faults_of(table, rows)[0].startswith(
+        "Line 2: tokens_per_s_per_device=3,125 is not a number"
+    )
 
 
 def test_spacing_in_a_header_or_a_frameworks_name_does_not_matter(here):
@@ -107,7 +137,9 @@ def test_a_device_is_the_same_in_any_spelling(here):
 
 def test_a_cpu_in_capitals_is_still_held_to_this_machines_memory(here):
     (here / "c.yaml").write_text("device: ours\nplatform: CPU\ndevices: 1\nmemory: 500TiB")
-    assert "more than this machine can give" in " ".join(load_request(["model=tiny", "cluster=c.yaml"]).notes)
+    assert "more than this machine can give" in " ".join(
+        load_request(["model=tiny", "cluster=c.yaml"]).notes
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,10 +175,35 @@ def test_a_value_as_people_type_it(typed, clean):
 @pytest.mark.parametrize(
     "word",
     [
-        *("job.seq_len=0", "job.seq_len=-8", "job.seq_len=2.5", "job.seq_len=0.0001k", "job.seq_len=1e30"),
-        *("job.seq_len=8T", "job.tokens=-1", "job.tokens=inf", "job.tokens=nan", "model.vocab=32k", "model.layers=1e9"),
-        *("cluster.devices=0", "cluster.devices=1.5", "cluster.memory=0GiB", "cluster.memory=80", "cluster.memory=80G"),
-        *("recipe.tp=range(8,1)", "recipe.tp=0", "recipe.micro_batch=0.5", "search.trials=0", "model=Llama-3.1-9B"),
+        *(
+            "job.seq_len=0",
+            "job.seq_len=-8",
+            "job.seq_len=2.5",
+            "job.seq_len=0.0001k",
+            "job.seq_len=1e30",
+        ),
+        *(
+            "job.seq_len=8T",
+            "job.tokens=-1",
+            "job.tokens=inf",
+            "job.tokens=nan",
+            "model.vocab=32k",
+            "model.layers=1e9",
+        ),
+        *(
+            "cluster.devices=0",
+            "cluster.devices=1.5",
+            "cluster.memory=0GiB",
+            "cluster.memory=80",
+            "cluster.memory=80G",
+        ),
+        *(
+            "recipe.tp=range(8,1)",
+            "recipe.tp=0",
+            "recipe.micro_batch=0.5",
+            "search.trials=0",
+            "model=Llama-3.1-9B",
+        ),
         *("model=Llama-27B", "job.global_batch=4M"),
     ],
 )
@@ -160,11 +217,14 @@ def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding)
     (folder := here / "mes modèles=2 (b)").mkdir()
     untidy = LLAMA | {"num_key_value_heads": None, "rope_scaling": None, "our_own_key": [1]}
     (folder / "config.json").write_text(json.dumps(untidy, indent=2), encoding, newline="\r\n")
-    (folder / "ours.yaml").write_text(CLUSTER + "nic_gbps_per_node: null\n", encoding, newline="\r\n")
+    (folder / "ours.yaml").write_text(
+        CLUSTER + "nic_gbps_per_node: null\n", encoding, newline="\r\n"
+    )
     (here / "config.json").write_text(json.dumps(LLAMA))
     (here / "ours.yaml").write_text(CLUSTER)
     found, clean = (
-        load_request([f"model={at}/config.json", f"cluster={at}/ours.yaml"]).problem for at in (folder, here)
+        load_request([f"model={at}/config.json", f"cluster={at}/ours.yaml"]).problem
+        for at in (folder, here)
     )
     assert replace(found, model=replace(found.model, name=clean.model.name)) == clean
 
@@ -172,12 +232,32 @@ def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding)
 @pytest.mark.parametrize(
     ("word", "content", "message"),
     [
-        ("cluster=c.yaml", CLUSTER + "devices_pr_node: 4", "c.yaml, line 4: cluster.devices_pr_node is not a setting"),
-        ("cluster=c.yaml", CLUSTER.replace("16", "-1"), "c.yaml, line 2: cluster.devices=-1 must be greater"),
+        (
+            "cluster=c.yaml",
+            CLUSTER + "devices_pr_node: 4",
+            "c.yaml, line 4: cluster.devices_pr_node is not a setting",
+        ),
+        (
+            "cluster=c.yaml",
+            CLUSTER.replace("16", "-1"),
+            "c.yaml, line 2: cluster.devices=-1 must be greater",
+        ),
         ("cluster=c.yaml", CLUSTER + "\tname: x", "c.yaml, line 4, is not a valid config"),
-        ("cluster=c.yaml", CLUSTER + "devices: 8", "c.yaml, line 4, is not a valid config: found duplicate key"),
-        ("c.yaml", "model: gpt2\njob:\n  seq_len: long", "c.yaml, line 3: job.seq_len=long is not valid"),
-        ("model=c.json", json.dumps(LLAMA | {"num_key_value_heads": 3}), "c.json: model.kv_heads=3 must divide"),
+        (
+            "cluster=c.yaml",
+            CLUSTER + "devices: 8",
+            "c.yaml, line 4, is not a valid config: found duplicate key",
+        ),
+        (
+            "c.yaml",
+            "model: gpt2\njob:\n  seq_len: long",
+            "c.yaml, line 3: job.seq_len=long is not valid",
+        ),
+        (
+            "model=c.json",
+            json.dumps(LLAMA | {"num_key_value_heads": 3}),
+            "c.json: model.kv_heads=3 must divide",
+        ),
         (
             "baseline=c.json",
             '{"train_micro_batch_size_per_gpu": 0, "gradient_accumulation_steps": 2}',
@@ -206,7 +286,9 @@ def test_a_key_on_the_command_line_is_not_blamed_on_a_file(here):
         load_requests(["cluster=c.yaml", "cluster.devices=-1"])
 
 
-ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12))
+ALIASES = "a0: &a0 [1]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(12)
+)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +318,7 @@ def test_a_preset_and_a_table_have_limits_too(here, monkeypatch):
     (here / "model/ours.yaml").write_text("a: " + "[" * 500 + "]" * 500)
     with pytest.raises(BadInput, match="nested more than 32"):
         load_request(["model=ours"], config_dir=here)
-    monkeypatch.setattr("autotune.inputs.tables.MAX_TABLE_BYTES", 100)
+    monkeypatch.setattr("autotune.inputs.tables.csv_file.MAX_TABLE_BYTES", 100)
     with pytest.raises(BadInput, match="Split it"):
         read(ROW)
 
@@ -260,7 +342,10 @@ def test_a_model_or_cluster_file_builds_no_object(here, words, content):
 
 @pytest.mark.parametrize(
     ("group", "valid"),
-    [("cluster", "{device: h100}"), ("model", "{layers: 2, hidden: 64, heads: 4, ffn_hidden: 128, vocab: 512}")],
+    [
+        ("cluster", "{device: h100}"),
+        ("model", "{layers: 2, hidden: 64, heads: 4, ffn_hidden: 128, vocab: 512}"),
+    ],
 )
 @pytest.mark.parametrize(
     "more",
@@ -283,13 +368,22 @@ def test_a_model_or_cluster_preset_names_no_code(here, group, valid, more):
 
 def test_a_clusters_preset_cannot_replace_the_trainer(here):
     (here / "cluster").mkdir()
-    (here / "cluster/ours.yaml").write_text("# @package _global_\ncluster: {device: h100}\ntrainer: {entry: os.mkdir}")
-    assert load_request(["cluster=ours"], config_dir=here).trainer.entry == "autotune.trainers.full.train"
+    (here / "cluster/ours.yaml").write_text(
+        "# @package _global_\ncluster: {device: h100}\ntrainer: {entry: os.mkdir}"
+    )
+    assert (
+        load_request(["cluster=ours"], config_dir=here).trainer.entry
+        == "autotune.trainers.full.train"
+    )
 
 
 def test_a_models_remote_code_is_never_imported(here):
     (here / "ours.py").write_text("open('ran', 'w')")
-    remote = {"auto_map": {"AutoConfig": "ours.Config"}, "_target_": "ours.Config", "trust_remote_code": True}
+    remote = {
+        "auto_map": {"AutoConfig": "ours.Config"},
+        "_target_": "ours.Config",
+        "trust_remote_code": True,
+    }
     (here / "config.json").write_text(json.dumps(LLAMA | remote))
     assert load_request([f"model={here}"]).problem.model.hidden == 64
     assert not (here / "ran").exists()

@@ -3,8 +3,8 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
-from autotune.inputs.presets import find_presets
-from autotune.inputs.request import load_request, load_requests, to_config
+from autotune.inputs.config.presets import find_presets
+from autotune.inputs.config.request import load_request, load_requests, to_config
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB, MIB
 
@@ -57,18 +57,31 @@ def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
     request = load("cluster.formats=fp32 precision=bf16")
     assert request.axes["precision"] == ("fp32",)
     assert "Left out: bf16" in request.notes[0]
-    assert load("cluster.formats=fp32 precision=bf16 trainer.emulate=true").axes["precision"] == ("bf16", "fp32")
+    assert load("cluster.formats=fp32 precision=bf16 trainer.emulate=true").axes["precision"] == (
+        "bf16",
+        "fp32",
+    )
     assert load("cluster.formats=fp32 recipe.precision=bf16").axes["precision"] == ("bf16",)
 
 
-@pytest.mark.parametrize(("size", "size_bytes"), [("2GiB", 2 * GIB), ("1.5 gib", 3 * GIB // 2), ("80GB", 80 * 10**9)])
+@pytest.mark.parametrize(
+    ("size", "size_bytes"), [("2GiB", 2 * GIB), ("1.5 gib", 3 * GIB // 2), ("80GB", 80 * 10**9)]
+)
 def test_sizes(size, size_bytes):
-    assert load_request(["cluster=h100", f"cluster.memory={size}"]).problem.cluster.memory_bytes == size_bytes
+    assert (
+        load_request(["cluster=h100", f"cluster.memory={size}"]).problem.cluster.memory_bytes
+        == size_bytes
+    )
 
 
 def test_derived_values_follow_overrides():
     problem = load("model=gpt2 cluster=h100 model.heads=6 job.seq_len=${model.hidden}").problem
-    assert (problem.model.kv_heads, problem.model.head_dim, problem.job.seq_len, problem.job.global_batch) == (
+    assert (
+        problem.model.kv_heads,
+        problem.model.head_dim,
+        problem.job.seq_len,
+        problem.job.global_batch,
+    ) == (
         6,
         128,
         768,
@@ -145,7 +158,9 @@ def test_a_text_file_reads_the_same_however_it_was_saved(here, encoding):
     assert load_request(["job.data=a=b ${c}, d.txt"]).text == "café\nau lait"
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"", "is empty"), (b"a\0b", "binary"), (b"caf\xe9 au", "not UTF-8")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"", "is empty"), (b"a\0b", "binary"), (b"caf\xe9 au", "not UTF-8")]
+)
 def test_a_file_that_is_not_text_is_refused(here, content, message):
     (here / "data").write_bytes(content)
     with pytest.raises(BadInput, match=message):
@@ -211,7 +226,9 @@ def test_an_approximate_preset_says_so(name, parameters):
 
 def test_every_catalogue_device_names_its_source():
     for name, preset in find_presets()["cluster"].items():
-        assert name in ("cpu", "local") or re.search(r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE)
+        assert name in ("cpu", "local") or re.search(
+            r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE
+        )
 
 
 @pytest.mark.parametrize(("alias", "name"), [("nemo", "megatron"), ("HF_Trainer", "transformers")])
@@ -234,11 +251,18 @@ def test_a_preset_that_builds_on_another_has_its_own_name(here):
 
 
 def test_a_config_dir_adds_presets_and_groups(here):
-    write(here / "it's/model/mine.yaml", "layers: 3\nhidden: 64\nheads: 4\nffn_hidden: 96\nvocab: 500\n")
+    write(
+        here / "it's/model/mine.yaml",
+        "layers: 3\nhidden: 64\nheads: 4\nffn_hidden: 96\nvocab: 500\n",
+    )
     write(here / "it's/parallelism/fsdp.yaml", "# @package recipe\nzero: [2, 3]\n")
     write(here / "it's/budget/short.yaml", "# @package _global_\nsearch:\n  trials: 2\n")
     request = load("model=mine parallelism=fsdp budget=short", config_dir=here / "it's")
-    assert (request.problem.model.layers, request.axes["zero"], request.search.trials) == (3, (2, 3), 2)
+    assert (request.problem.model.layers, request.axes["zero"], request.search.trials) == (
+        3,
+        (2, 3),
+        2,
+    )
     assert request.problem.model.name == "mine"
 
 
@@ -261,7 +285,10 @@ def test_a_bad_preset_is_explained(here, path, text, message):
 
 @pytest.mark.parametrize("name", find_presets(None)["model"])
 def test_a_reduced_preset_is_small_and_has_every_part_of_the_whole(name):
-    whole, small = (load(f"model={name} cluster=cpu model.reduced={flag}").problem.model for flag in ("false", "true"))
+    whole, small = (
+        load(f"model={name} cluster=cpu model.reduced={flag}").problem.model
+        for flag in ("false", "true")
+    )
     assert small.parameters < 2_000_000
     assert small.name == f"{name}-reduced"
 
@@ -274,7 +301,9 @@ def test_a_reduced_preset_is_small_and_has_every_part_of_the_whole(name):
 
 
 def test_single_keys_apply_after_the_reduction_wherever_they_are_typed():
-    request = load("model=deepseek-v3 cluster=cpu model.experts=6 model.reduced=true model.layers=9")
+    request = load(
+        "model=deepseek-v3 cluster=cpu model.experts=6 model.reduced=true model.layers=9"
+    )
     model = request.problem.model
     assert (model.layers, model.hidden, model.experts) == (9, 128, 6)
     assert "6 experts do not fill model.expert_groups=4" in request.notes[0]

@@ -1,8 +1,8 @@
 import pytest
 
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.inputs.machine.versions import package_versions
 from autotune.inputs.source_files import source_files
-from autotune.inputs.versions import package_versions
 
 FILES = {
     "run.sh": '# not unused.py\npython "$ROOT/code/train.py" --config=recipe.yaml',
@@ -19,11 +19,15 @@ FILES = {
     "data.txt": "unused.py",
     "unused.py": "",
 }
-OF_THE_SCRIPT = "code/train.py code/helper.py package/__init__.py package/model.py package/layers.py extra.toml"
+OF_THE_SCRIPT = (
+    "code/train.py code/helper.py package/__init__.py package/model.py package/layers.py extra.toml"
+)
 
 
 def request_for(command):
-    return load_request(["model=gpt2", "cluster=h100", "recipe.zero=0", f"trainer.command={command}"])
+    return load_request(
+        ["model=gpt2", "cluster=h100", "recipe.zero=0", f"trainer.command={command}"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,9 +37,15 @@ def request_for(command):
         ("bash -c 'python code/train.py'", OF_THE_SCRIPT),
         ("srun --chdir code python helper.py", "code/helper.py"),
         ("bash -c 'cd code && python -m helper'", "code/helper.py"),
-        ("tool --config=ze{zero}.json {scratch}/extra.toml {compile:extra.toml}", "zero.json extra.toml"),
+        (
+            "tool --config=ze{zero}.json {scratch}/extra.toml {compile:extra.toml}",
+            "zero.json extra.toml",
+        ),
         ("tool --data=data.txt missing.py", "data.txt"),
-        ("python -m package", "package/__init__.py package/__main__.py package/conf/model/small.yaml"),
+        (
+            "python -m package",
+            "package/__init__.py package/__main__.py package/conf/model/small.yaml",
+        ),
     ],
 )
 def test_the_files_that_a_command_rests_on(here, command, expected):

@@ -19,7 +19,10 @@ def calibration_of(cluster):
     timings = [
         *(Timing(work="gemm", shape=(size,) * 3, precision="bf16") for size in (256, 2048, 8192)),
         Timing(work="attention", shape=(32, 8192, 128), precision="bf16"),
-        *(Timing(work=work, shape=(2**28,)) for work in ("memory", "host_link", "host_step", "disk")),
+        *(
+            Timing(work=work, shape=(2**28,))
+            for work in ("memory", "host_link", "host_step", "disk")
+        ),
     ]
     collectives = [
         Collective(purpose="dp", kind=kind, size_bytes=2**power, ranks=ranks, stride=stride)
@@ -30,7 +33,10 @@ def calibration_of(cluster):
     rates = achieved_rates(cluster)
     return Calibration(
         timings=tuple(replace(each, times_s=(expected_s(cluster, each),) * 16) for each in timings),
-        collectives=tuple(CollectiveTiming(collective=each, time_s=collective_s(rates, each)) for each in collectives),
+        collectives=tuple(
+            CollectiveTiming(collective=each, time_s=collective_s(rates, each))
+            for each in collectives
+        ),
         links=(
             *(LinkTiming(ranks=(rank, rank + 1), bytes_per_s=300e9) for rank in range(7)),
             *(LinkTiming(ranks=(rank, rank + 8), bytes_per_s=40e9) for rank in range(8)),
@@ -62,7 +68,12 @@ def test_a_sound_cluster_has_no_slow_part():
 def test_a_slow_device_is_named():
     sound = calibration_of(H100)
     timings = [
-        replace(each, times_s=tuple(time_s * (1.25 if rank == 11 else 1) for rank, time_s in enumerate(each.times_s)))
+        replace(
+            each,
+            times_s=tuple(
+                time_s * (1.25 if rank == 11 else 1) for rank, time_s in enumerate(each.times_s)
+            ),
+        )
         for each in sound.of("gemm")
     ]
     [part] = slow_parts(H100, replace(sound, timings=(*timings, *sound.timings[len(timings) :])))
@@ -71,9 +82,14 @@ def test_a_slow_device_is_named():
 
 def test_a_slow_link_is_named_by_its_own_kind():
     sound = calibration_of(H100)
-    links = [replace(each, bytes_per_s=10e9) if each.ranks == (2, 10) else each for each in sound.links]
+    links = [
+        replace(each, bytes_per_s=10e9) if each.ranks == (2, 10) else each for each in sound.links
+    ]
     [part] = slow_parts(H100, replace(sound, links=tuple(links)))
-    assert part == "the link from rank 2 (node0, cuda:2) to rank 10 (node1, cuda:2) has 25% of its peers' rate"
+    assert (
+        part
+        == "the link from rank 2 (node0, cuda:2) to rank 10 (node1, cuda:2) has 25% of its peers' rate"
+    )
 
 
 def test_a_network_that_is_slow_everywhere_is_held_against_the_catalogue():

@@ -3,10 +3,10 @@ import re
 import optuna
 import pytest
 
-from autotune.api.observer import Observer
-from autotune.api.preflight import find_candidates
 from autotune.priors.sizing import SIZING_RULES
+from autotune.schema.observer import Observer
 from autotune.search.sampler import BeliefSampler
+from autotune.tuning.preflight import find_candidates
 from support.requests import explained, request_of, step_s
 
 GPT = "model=gpt3-2.7b cluster=a100-80gb recipe.zero=1"
@@ -42,23 +42,27 @@ BROKEN = {
 def test_a_rules_cost_is_the_time_models_difference_once_its_fix_is_typed(rule):
     words = BROKEN[rule]
     [finding] = (finding for finding in explained(words).findings if finding.rule == rule)
-    assert step_s(words) / step_s(f"{words} {' '.join(finding.fix)}") - 1 == pytest.approx(finding.gain)
+    assert step_s(words) / step_s(f"{words} {' '.join(finding.fix)}") - 1 == pytest.approx(
+        finding.gain
+    )
     assert finding.gain > 0
 
 
 def test_an_odd_vocabulary_is_named_with_its_fix_and_a_padded_one_is_not():
     assert any(
-        re.fullmatch(r"vocab 50257 is odd: pad to 50304, \+[4-9]%", each.message) for each in explained(GPT).findings
+        re.fullmatch(r"vocab 50257 is odd: pad to 50304, \+[4-9]%", each.message)
+        for each in explained(GPT).findings
     )
-    for words in (f"{GPT} model.vocab=50304", f"{GPT} framework=megatron"):  # Megatron pads it itself
+    for words in (
+        f"{GPT} model.vocab=50304",
+        f"{GPT} framework=megatron",
+    ):  # Megatron pads it itself
         assert "vocab_alignment" not in {finding.rule for finding in explained(words).findings}
 
 
 def test_a_fix_that_would_not_fit_is_not_offered():
     def rules(memory):
-        words = (
-            f"model=llama3-8b cluster=h100 recipe.zero=3 recipe.recompute=full job.seq_len=8192 cluster.memory={memory}"
-        )
+        words = f"model=llama3-8b cluster=h100 recipe.zero=3 recipe.recompute=full job.seq_len=8192 cluster.memory={memory}"
         return {finding.rule for finding in explained(words).findings}
 
     assert "needless_recompute" in rules("80GiB") - rules("36GiB")
@@ -66,7 +70,9 @@ def test_a_fix_that_would_not_fit_is_not_offered():
 
 def first_choice(words):
     """The sampler's, as (tp, micro_batch)."""
-    request = request_of(f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=1 {words}")
+    request = request_of(
+        f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=1 {words}"
+    )
     sampler = BeliefSampler(find_candidates(request, Observer()).belief)
     params = optuna.create_study(sampler=sampler).ask(sampler.distributions).params
     return params["tp"], params["micro_batch"]

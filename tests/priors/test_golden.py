@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotune.inputs.request import load_request
+from autotune.frameworks.legality import completed
+from autotune.inputs.config.request import load_request
 from autotune.priors.columns import Recipes
-from autotune.priors.predict import price
-from autotune.rules.legality import completed
+from autotune.priors.predict import estimate_recipes
 from autotune.schema.units import GIB
 
 GOLDEN_FILE = Path(__file__).with_name("golden.yaml")
@@ -23,11 +23,11 @@ PROBLEMS = yaml.safe_load(GOLDEN_FILE.read_text())
 def figures_by_recipe(settings, recipes):
     problem = load_request(settings.split()).problem
     whole_recipes = [completed(problem, stated_fields(recipe), checked=True) for recipe in recipes]
-    prices = price(problem, Recipes.of(whole_recipes))
+    estimates = estimate_recipes(problem, Recipes.of(whole_recipes))
     return {
         recipe: {
-            "step_s": float(prices.step_time_s[row]),
-            "peak_gib": float(prices.reserved_bytes[row] / GIB),
+            "step_s": float(estimates.step_time_s[row]),
+            "peak_gib": float(estimates.reserved_bytes[row] / GIB),
         }
         for row, recipe in enumerate(recipes)
     }

@@ -36,7 +36,9 @@ def state_bytes(words):
     ],
 )
 def test_weights_gradients_and_optimizer_take_the_published_bytes(words, bytes_per_parameter):
-    assert state_bytes(f"{LLAMA} {words}") / PARAMETERS == pytest.approx(bytes_per_parameter, rel=0.01)
+    assert state_bytes(f"{LLAMA} {words}") / PARAMETERS == pytest.approx(
+        bytes_per_parameter, rel=0.01
+    )
 
 
 def test_qlora_weights_take_four_bits_but_for_the_tables():
@@ -55,23 +57,35 @@ def test_qlora_weights_take_four_bits_but_for_the_tables():
         ("recipe.tp=8 recipe.sequence_parallel=false recipe.recompute=full", 50_331_648, None),
     ],
 )
-def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(recipe, published_bytes, tensor_shards):
+def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(
+    recipe, published_bytes, tensor_shards
+):
     words = f"model=gpt3-175b cluster=a100-80gb framework=megatron framework.activation_factor=1 {recipe}"
     estimate = explained(f"{words} recipe.attention_kernel=math").estimate
     layouts = Layouts(estimate.problem, Recipes.of([estimate.recipe]))
     dropout_masks = 2 * 2048 * 12288 / tensor_shards if tensor_shards else 0  # which we leave out
-    assert Activations(layouts).kept_bytes(Stage(layouts, 0)) / 96 == published_bytes - dropout_masks
+    assert (
+        Activations(layouts).kept_bytes(Stage(layouts, 0)) / 96 == published_bytes - dropout_masks
+    )
 
 
 @pytest.mark.parametrize(
     ("framework", "layers"),
-    [("megatron", [7, 8, 8, 7]), ("torchtitan", [7, 8, 8, 7]), ("native", [8, 8, 8, 6]), ("nanotron", [9, 8, 8, 5])],
+    [
+        ("megatron", [7, 8, 8, 7]),
+        ("torchtitan", [7, 8, 8, 7]),
+        ("native", [8, 8, 8, 6]),
+        ("nanotron", [9, 8, 8, 5]),
+    ],
 )
 def test_thirty_layers_on_four_stages_are_all_priced(framework, layers):
     words = f"{LLAMA} framework={framework} recipe.pp=4"
     uneven, fewer = explained(f"{words} model.layers=30"), explained(f"{words} model.layers=28")
     assert [stage.layers for stage in uneven.account.stages] == layers
-    weights = [sum(stage.memory_bytes["weights"] for stage in each.account.stages) for each in (uneven, fewer)]
+    weights = [
+        sum(stage.memory_bytes["weights"] for stage in each.account.stages)
+        for each in (uneven, fewer)
+    ]
     parameters = [each.estimate.problem.model.parameters for each in (uneven, fewer)]
     assert weights[0] / weights[1] == pytest.approx(parameters[0] / parameters[1], rel=1e-4)
     assert uneven.estimate.prediction.step_time_s > fewer.estimate.prediction.step_time_s
@@ -94,7 +108,11 @@ def test_each_schedule_holds_its_own_number_of_micro_batches(recipe, in_flight):
 
 @pytest.mark.parametrize("framework", ["native", "transformers", "torchtitan"])
 @pytest.mark.parametrize(
-    "job", ["model=llama3-8b cluster=rtx4090 job.adapter=lora", "model=llama3-70b cluster=l40s job.adapter=qlora"]
+    "job",
+    [
+        "model=llama3-8b cluster=rtx4090 job.adapter=lora",
+        "model=llama3-70b cluster=l40s job.adapter=qlora",
+    ],
 )
 def test_frozen_weights_on_one_card_are_held_once(job, framework):
     words = f"{job} framework={framework} cluster.devices=1 job.seq_len=512 recipe.recompute=full"
@@ -124,13 +142,17 @@ def test_experts_are_split_by_ep_and_the_rest_is_not():
     ],
 )
 def test_each_technique_lowers_the_peak(technique):
-    plain, lean = (explained(f"{LLAMA} recipe.zero=3 {words}").estimate for words in ("", technique))
+    plain, lean = (
+        explained(f"{LLAMA} recipe.zero=3 {words}").estimate for words in ("", technique)
+    )
     assert lean.prediction.peak_bytes < 0.97 * plain.prediction.peak_bytes
 
 
 def test_llama_8b_on_eight_h100s_is_near_the_published_run():
     # torchao's training benchmarks: FSDP2 and per-operator recompute reserve 34 to 48 GiB, by device and release.
-    prediction = explained(f"{LLAMA} job.seq_len=8192 recipe.zero=3 recipe.recompute=selective").estimate.prediction
+    prediction = explained(
+        f"{LLAMA} job.seq_len=8192 recipe.zero=3 recipe.recompute=selective"
+    ).estimate.prediction
     assert 33 * GIB < prediction.peak_bytes < 48 * GIB
     assert prediction.fit_probability > 0.99
 
@@ -141,8 +163,16 @@ def test_near_the_limit_it_is_borderline_and_more_widely_so_for_an_unknown_frame
         peak_bytes = explained(f"{words} cluster.memory=1TiB").estimate.prediction.peak_bytes
         return explained(f"{words} cluster.memory={peak_bytes * share:.0f}B").estimate
 
-    assert [estimate("native", share).fit for share in (0.6, 1, 1.25)] == ["does not fit", "borderline", "fits"]
-    assert [estimate("generic", share).fit for share in (0.6, 1.25, 2)] == ["does not fit", "borderline", "fits"]
+    assert [estimate("native", share).fit for share in (0.6, 1, 1.25)] == [
+        "does not fit",
+        "borderline",
+        "fits",
+    ]
+    assert [estimate("generic", share).fit for share in (0.6, 1.25, 2)] == [
+        "does not fit",
+        "borderline",
+        "fits",
+    ]
 
 
 def test_the_hosts_memory_and_disk_are_limits_too():

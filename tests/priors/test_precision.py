@@ -2,11 +2,11 @@
 
 import pytest
 
-from autotune.api.history import read_past
-from autotune.api.observer import Observer
-from autotune.api.preflight import find_candidates
+from autotune.planning.history import read_past
 from autotune.schema.errors import BadInput
+from autotune.schema.observer import Observer
 from autotune.schema.quantised import kept_in_bf16
+from autotune.tuning.preflight import find_candidates
 from support.requests import explained, memory_of, request_of, step_s
 
 LLAMA = "model=llama3-8b job.seq_len=8192 recipe.zero=3 recipe.compile=true recipe.tp=1 recipe.pp=1 recipe.cp=1"
@@ -18,23 +18,37 @@ def searched(words):
     observer.note = notes.append
     grid = find_candidates(request_of(words), observer).belief.prior.grid
     rows, _ = grid.distinct(["precision", "scaling"])
-    return {"-".join(filter(None, grid.row(row, ["precision", "scaling"]).values())) for row in rows}, notes
+    return {
+        "-".join(filter(None, grid.row(row, ["precision", "scaling"]).values())) for row in rows
+    }, notes
 
 
 def kept(words):
     estimate = explained(words).estimate
-    return {name: reason for reason, names in kept_in_bf16(estimate.problem, estimate.recipe).items() for name in names}
+    return {
+        name: reason
+        for reason, names in kept_in_bf16(estimate.problem, estimate.recipe).items()
+        for name in names
+    }
 
 
 @pytest.mark.parametrize(
     ("words", "formats", "left_out"),
     [
         ("cluster=v100", "fp16", []),
-        ("cluster=a100-80gb precision=fp8", "bf16", ["fp8, which this a100-80gb does not run natively"]),
+        (
+            "cluster=a100-80gb precision=fp8",
+            "bf16",
+            ["fp8, which this a100-80gb does not run natively"],
+        ),
         ("cluster=h100 precision=fp8", "bf16 fp8-tensorwise fp8-rowwise fp8-blockwise", []),
         ("cluster=h100 precision=mx", "bf16", ["mxfp4, mxfp8, which this h100 does not"]),
         ("cluster=h100 precision=mx trainer.emulate=true", "bf16 mxfp8 mxfp4", []),
-        ("cluster=b200 precision=all", "fp32 bf16 fp8-tensorwise fp8-rowwise mxfp8 mxfp4 nvfp4", ["for Hopper alone"]),
+        (
+            "cluster=b200 precision=all",
+            "fp32 bf16 fp8-tensorwise fp8-rowwise mxfp8 mxfp4 nvfp4",
+            ["for Hopper alone"],
+        ),
         ("cluster=b200 recipe.precision=mxfp8 recipe.scaling=null,floor", "mxfp8 mxfp8-floor", []),
     ],
 )
@@ -74,9 +88,14 @@ def test_small_misaligned_and_last_layers_stay_in_bf16():
         "head": None,
         **dict.fromkeys(["attention.key", "attention.value"], "too small to win back their casts"),
     }
-    assert "multiples of 128" in kept(f"{FP8} recipe.scaling=blockwise model.ffn_hidden=14400")["mlp.down"]
+    assert (
+        "multiples of 128"
+        in kept(f"{FP8} recipe.scaling=blockwise model.ffn_hidden=14400")["mlp.down"]
+    )
     assert list(kept(f"{FP8} recipe.bf16_last_layers=2")) == ["head", "layer 30", "layer 31"]
-    assert list(kept("model=tiny cluster=h100 recipe.precision=fp8")) == ["head"]  # none would gain, so all run
+    assert list(kept("model=tiny cluster=h100 recipe.precision=fp8")) == [
+        "head"
+    ]  # none would gain, so all run
     assert kept(f"{LLAMA} cluster=h100") == {}
 
 
@@ -94,20 +113,34 @@ def test_an_emulated_format_is_never_priced_as_a_native_one():
     assert step_s(f"{mxfp8} cluster=b200") < step_s(f"{LLAMA} cluster=b200")
     assert step_s(f"{mxfp8} cluster=h100") > 5 * step_s(f"{LLAMA} cluster=h100")
     on_cpu = "model=tiny cluster=cpu cluster.formats=fp32 trainer.emulate=true recipe.precision="
-    assert step_s(f"{on_cpu}fp32") < step_s(f"{on_cpu}mxfp8") < step_s(f"{on_cpu}nvfp4") < 6 * step_s(f"{on_cpu}fp32")
+    assert (
+        step_s(f"{on_cpu}fp32")
+        < step_s(f"{on_cpu}mxfp8")
+        < step_s(f"{on_cpu}nvfp4")
+        < 6 * step_s(f"{on_cpu}fp32")
+    )
 
 
 def test_a_price_says_whether_it_is_of_emulation():
     blockwise = f"{LLAMA} cluster=b200 recipe.precision=fp8 recipe.scaling=blockwise"
-    unasked, asked = (explained(f"{blockwise} trainer.emulate={flag}").estimate for flag in ("false", "true"))
+    unasked, asked = (
+        explained(f"{blockwise} trainer.emulate={flag}").estimate for flag in ("false", "true")
+    )
     assert (unasked.to_json()["emulated"], asked.to_json()["emulated"]) == (False, True)
-    assert unasked.prediction.step_time_s < step_s(f"{LLAMA} cluster=b200") < asked.prediction.step_time_s
+    assert (
+        unasked.prediction.step_time_s
+        < step_s(f"{LLAMA} cluster=b200")
+        < asked.prediction.step_time_s
+    )
 
 
 @pytest.mark.parametrize(
-    ("formats", "emulated", "counts"), [("fp32", "true", 1), ("fp32,bf16", "true", 0), ("fp32,bf16", "false", 1)]
+    ("formats", "emulated", "counts"),
+    [("fp32", "true", 1), ("fp32,bf16", "true", 0), ("fp32,bf16", "false", 1)],
 )
-def test_an_emulated_run_is_history_only_where_the_format_is_emulated(here, formats, emulated, counts):
+def test_an_emulated_run_is_history_only_where_the_format_is_emulated(
+    here, formats, emulated, counts
+):
     (here / "runs.csv").write_text(
         "framework,layers,hidden,heads,ffn_hidden,vocab,seq_len,global_batch,device,devices,precision,emulated,step_time_s\n"
         f"native,4,256,8,704,2048,128,16,cpu,2,bf16,{emulated},1\n"
@@ -119,7 +152,9 @@ def test_an_emulated_run_is_history_only_where_the_format_is_emulated(here, form
 def test_each_choice_beyond_the_matmuls_is_priced():
     plain = f"{LLAMA} cluster=h100 cluster.devices=16 cluster.nic_gbps_per_node=100"
     state, lean = memory_of(plain), memory_of(f"{plain} recipe.master_weights=false")
-    assert (lean["weights"], lean["optimizer"]) == pytest.approx((state["weights"] / 2, state["optimizer"] / 2))
+    assert (lean["weights"], lean["optimizer"]) == pytest.approx(
+        (state["weights"] / 2, state["optimizer"] / 2)
+    )
     assert memory_of(f"{plain} recipe.optimizer=adamw8bit")["optimizer"] == pytest.approx(
         state["optimizer"] / 4, rel=0.02
     )

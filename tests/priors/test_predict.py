@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.inputs.presets import find_presets
+from autotune.frameworks.legality import legal_values
+from autotune.inputs.config.presets import find_presets
 from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
-from autotune.priors.predict import predict, price
-from autotune.rules.legality import legal_values
+from autotune.priors.predict import estimate_recipes, predict
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.search.space import legal_space
 from support.problems import MODELS, make_problem, make_run
@@ -18,7 +18,9 @@ from support.requests import problem_of, request_of
 heavy = pytest.mark.heavy
 
 
-@pytest.mark.parametrize("model", ["llama", pytest.param("qwen", marks=heavy), pytest.param("gpt2", marks=heavy)])
+@pytest.mark.parametrize(
+    "model", ["llama", pytest.param("qwen", marks=heavy), pytest.param("gpt2", marks=heavy)]
+)
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -32,7 +34,9 @@ heavy = pytest.mark.heavy
 )
 def test_predicted_memory_is_within_a_tenth_of_the_real_peak(ranks, model, recipe):
     shape = replace(MODELS[model], layers=4, hidden=128, head_dim=16, ffn_hidden=384, vocab=3001)
-    problem = make_problem(replace(shape, learned_positions=shape.learned_positions and 64), seq_len=64)
+    problem = make_problem(
+        replace(shape, learned_positions=shape.learned_positions and 64), seq_len=64
+    )
     run = make_run(replace(problem, framework=problem_of("").framework), steps=3, **recipe)
     prediction = predict(run.problem, [run.recipe])[run.recipe]
     assert prediction.peak_bytes == pytest.approx(ranks.last_warm_up_step(run).peak_bytes, rel=0.1)
@@ -64,20 +68,32 @@ def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(w
     # Near twins, since work is shared between recipes that differ only in what a part does not read.
     for field in RECIPE_FIELDS:
         legal = legal_values(problem, field, vars(recipes[0])).values
-        recipes += [replace(recipes[0], **{field: value}) for value in legal[:2] if field not in ("tp", "cp", "pp")]
+        recipes += [
+            replace(recipes[0], **{field: value})
+            for value in legal[:2]
+            if field not in ("tp", "cp", "pp")
+        ]
     with np.errstate(all="raise", under="ignore"):
-        together = price(problem, Recipes.of(recipes))
+        together = estimate_recipes(problem, Recipes.of(recipes))
     for row, recipe in enumerate(recipes):
         account = account_of(problem, recipe)
-        assert sum(account.time_s.values()) == pytest.approx(together.step_time_s[row], rel=1e-9), recipe
-        assert account.fullest.peak_bytes == pytest.approx(together.reserved_bytes[row], rel=0.02), recipe
+        assert sum(account.time_s.values()) == pytest.approx(together.step_time_s[row], rel=1e-9), (
+            recipe
+        )
+        assert account.fullest.peak_bytes == pytest.approx(
+            together.reserved_bytes[row], rel=0.02
+        ), recipe
         assert sum(stage.layers for stage in account.stages) == problem.model.layers
 
 
 @pytest.mark.parametrize("device", find_presets()["cluster"])
 def test_every_device_gives_finite_positive_figures(device):
     request = request_of(f"model=llama3.2-1b cluster={device} precision=all parallelism=data")
-    prices = price(request.problem, legal_space(request.problem, request.axes).recipes)
-    assert np.all(np.isfinite(prices.step_time_s) & (prices.step_time_s > 0))
-    assert np.all((prices.allocated_bytes > 0) & (prices.allocated_bytes <= prices.reserved_bytes))
-    assert np.all((prices.fit_probability >= 0) & (prices.fit_probability <= 1))
+    estimates = estimate_recipes(
+        request.problem, legal_space(request.problem, request.axes).recipes
+    )
+    assert np.all(np.isfinite(estimates.step_time_s) & (estimates.step_time_s > 0))
+    assert np.all(
+        (estimates.allocated_bytes > 0) & (estimates.allocated_bytes <= estimates.reserved_bytes)
+    )
+    assert np.all((estimates.fit_probability >= 0) & (estimates.fit_probability <= 1))

@@ -34,11 +34,15 @@ def made_up(problem, recipe, layer_s=100.0, ends_s=0.0, optimizer_s=0.0, collect
 
 
 def step_s(recipe, problem=PROBLEM, **times):
-    return projected_step_s(problem, recipe, [made_up(problem, each, **times) for each in slices_of(problem, recipe)])
+    return projected_step_s(
+        problem, recipe, [made_up(problem, each, **times) for each in slices_of(problem, recipe)]
+    )
 
 
 def test_layers_count_by_depth_and_micro_batches_and_the_optimizer_by_parameters():
-    assert step_s(Recipe(), ends_s=7, optimizer_s=5) == pytest.approx(8 * (16 * 100 + 2 * 7) + 18, rel=1e-4)
+    assert step_s(Recipe(), ends_s=7, optimizer_s=5) == pytest.approx(
+        8 * (16 * 100 + 2 * 7) + 18, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(("vpp", "schedule"), [(1, "1f1b"), (2, "interleaved")])
@@ -50,13 +54,20 @@ def test_a_pipeline_adds_its_bubble(vpp, schedule):
 def test_a_share_of_recompute_is_put_together_from_two_slices():
     recipe = Recipe(recompute="full", recompute_share=0.25)
     slices = [
-        made_up(PROBLEM, each, layer_s=130 if each.recompute == "full" else 100) for each in slices_of(PROBLEM, recipe)
+        made_up(PROBLEM, each, layer_s=130 if each.recompute == "full" else 100)
+        for each in slices_of(PROBLEM, recipe)
     ]
-    assert projected_step_s(PROBLEM, recipe, slices) == pytest.approx(8 * (4 * 130 + 12 * 100), rel=1e-4)
+    assert projected_step_s(PROBLEM, recipe, slices) == pytest.approx(
+        8 * (4 * 130 + 12 * 100), rel=1e-4
+    )
 
 
 def test_schedules_share_one_slice():
-    recipes = [Recipe(pp=2), Recipe(pp=2, pp_schedule="gpipe"), Recipe(pp=2, vpp=2, pp_schedule="interleaved")]
+    recipes = [
+        Recipe(pp=2),
+        Recipe(pp=2, pp_schedule="gpipe"),
+        Recipe(pp=2, vpp=2, pp_schedule="interleaved"),
+    ]
     assert len({tuple(slices_of(PROBLEM, recipe)) for recipe in recipes}) == 1
 
 
@@ -78,6 +89,8 @@ def test_recorded_collectives_are_priced_on_the_target_clusters_links():
 def test_a_gpu_needs_room_beside_the_traced_tensors(live_gib, fits):
     memory_bytes = {"weights": 20 * GIB, "activations": (live_gib - 20) * GIB}
     trace = Trace(stages=(StageTrace(stage=0, memory_bytes=memory_bytes, collectives=()),))
-    memory = traced_memory(problem_of("model=llama3-8b cluster=h100"), Recipe(zero=3, precision="bf16"), trace)
+    memory = traced_memory(
+        problem_of("model=llama3-8b cluster=h100"), Recipe(zero=3, precision="bf16"), trace
+    )
     assert memory.fits == fits
     assert memory.peak_bytes > live_gib * GIB

@@ -5,13 +5,13 @@ import re
 import pytest
 from benchmark_strategies import RUNS_BY_DEVICES, STRATEGIES, words_of
 
-from autotune.api.explain import explain
-from autotune.api.plan import plan
-from autotune.inputs.request import load_requests
+from autotune.frameworks.legality import broken_limit
+from autotune.inputs.config.request import load_requests
+from autotune.planning.explain import explain
+from autotune.planning.plan import plan
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.stages import Stage
-from autotune.rules.legality import broken_limit
 from autotune.schema.errors import NothingFits
 from support.requests import explained, memory_of, request_of, step_s
 
@@ -42,7 +42,10 @@ def advice(words):
 @pytest.mark.parametrize(
     ("fits", "does_not"),
     [
-        (f"{GALORE} recipe.optimizer=galore8bit recipe.optimizer_in_backward=true", f"{GALORE} memory=all"),
+        (
+            f"{GALORE} recipe.optimizer=galore8bit recipe.optimizer_in_backward=true",
+            f"{GALORE} memory=all",
+        ),
         (f"{GPT_10B} recipe.offload=optimizer", f"{GPT_3B} recipe.offload=none"),
         (f"{GPT_175B} cluster.disk=8TB", GPT_175B),
         (f"{QWEN} job.adapter=qlora", f"{QWEN} memory=all"),
@@ -63,7 +66,10 @@ def test_plan_agrees_with_a_published_result(fits, does_not):
         (f"{GPT_10B} recipe.offload=none", "recipe.offload=optimizer"),
         pytest.param(GPT_175B, "cluster.disk=", marks=pytest.mark.heavy),
         (f"{QWEN} job.adapter=qlora job.seq_len=4096", "recipe.fused_loss=true"),
-        (f"{BF16_3B} recipe.offload=none cluster.memory=48GiB", "job.grad_clip=null recipe.optimizer_in_backward=true"),
+        (
+            f"{BF16_3B} recipe.offload=none cluster.memory=48GiB",
+            "job.grad_clip=null recipe.optimizer_in_backward=true",
+        ),
     ],
 )
 def test_each_remedy_fits_at_the_speed_that_it_names(words, expected):
@@ -71,7 +77,9 @@ def test_each_remedy_fits_at_the_speed_that_it_names(words, expected):
     assert any(overrides.startswith(expected) for overrides in remedies), remedies
     for overrides, speed in remedies.items():
         safest = planned(f"{words} {overrides}").safest
-        assert safest.prediction.tokens_per_s_per_device == pytest.approx(speed, rel=0.01), overrides
+        assert safest.prediction.tokens_per_s_per_device == pytest.approx(speed, rel=0.01), (
+            overrides
+        )
 
 
 def test_the_advice_is_the_least_that_would_do_and_what_the_trainer_runs():
@@ -84,7 +92,9 @@ def test_the_advice_is_the_least_that_would_do_and_what_the_trainer_runs():
 
 def test_a_fused_loss_is_searched_unasked_where_it_spares_the_recompute():
     words = QWEN.replace("recipe.offload=none", "job.adapter=qlora")
-    best, pinned = (planned(each).ranked[0].recipe for each in (words, f"{words} recipe.fused_loss=false"))
+    best, pinned = (
+        planned(each).ranked[0].recipe for each in (words, f"{words} recipe.fused_loss=false")
+    )
     assert (best.fused_loss, best.recompute, pinned.recompute) == (True, "none", "full")
     assert not planned(f"{words} cluster.memory=80GiB").ranked[0].recipe.fused_loss
 
@@ -116,7 +126,9 @@ def test_a_strategys_peak_is_within_a_tenth_of_the_prediction(ranks, name):
     words, (problem, *_), beside, devices = STRATEGIES[name]
     request = request_of(words_of(problem, devices, beside, words, "trainer.steps=3"))
     estimate = explain(request).estimate
-    runs = (ranks.train(request.run(estimate.recipe)).figures for _ in range(RUNS_BY_DEVICES[devices]))
+    runs = (
+        ranks.train(request.run(estimate.recipe)).figures for _ in range(RUNS_BY_DEVICES[devices])
+    )
     figures = min(runs, key=lambda each: each.peak_bytes)
     assert estimate.prediction.peak_bytes == pytest.approx(figures.peak_bytes, rel=0.1)
     assert estimate.disk_bytes == pytest.approx(figures.disk_bytes, rel=0.01)
@@ -128,7 +140,10 @@ def test_lora_of_queries_and_values_has_the_published_count():
     estimate = explained(
         "model=llama2-7b cluster=h100 job.adapter=lora job.lora_rank=8 job.lora_targets=q_proj,v_proj"
     ).estimate
-    assert Stage(Layouts(estimate.problem, Recipes.of([estimate.recipe])), 0).trained.whole == 4_194_304
+    assert (
+        Stage(Layouts(estimate.problem, Recipes.of([estimate.recipe])), 0).trained.whole
+        == 4_194_304
+    )
 
 
 def test_muon_nearly_halves_the_moments_and_only_zero_1_shares_out_its_work():
@@ -136,28 +151,45 @@ def test_muon_nearly_halves_the_moments_and_only_zero_1_shares_out_its_work():
         0.565 * memory_of(LLAMA)["optimizer"], rel=0.01
     )
     replicated, dealt, sharded = (
-        explained(f"{LLAMA} recipe.optimizer=muon recipe.zero={zero}").account.time_s["optimizer"] for zero in (0, 1, 3)
+        explained(f"{LLAMA} recipe.optimizer=muon recipe.zero={zero}").account.time_s["optimizer"]
+        for zero in (0, 1, 3)
     )
     assert dealt == pytest.approx(replicated / 8)
     assert sharded > 6 * dealt
 
 
 def test_a_slower_tier_gives_room_and_costs_time_only_once_it_is_used():
-    words, cxl = f"{GPT_10B} recipe.offload=optimizer", "cluster.host_tiers={cxl:{capacity:256GiB,gb_per_s:25}}"
+    words, cxl = (
+        f"{GPT_10B} recipe.offload=optimizer",
+        "cluster.host_tiers={cxl:{capacity:256GiB,gb_per_s:25}}",
+    )
     assert step_s(f"{words} {cxl}") == step_s(words)
     small = f"{words} recipe.recompute=full cluster.host_memory=64GiB"
-    assert [explained(each).estimate.fit for each in (small, f"{small} {cxl}")] == ["does not fit", "fits"]
+    assert [explained(each).estimate.fit for each in (small, f"{small} {cxl}")] == [
+        "does not fit",
+        "fits",
+    ]
     # Nearly two thirds of the state is then at a quarter of the rate. The copies to the device are not slowed.
-    slow_s, quick_s = (explained(each).account.time_s["offload"] for each in (f"{small} {cxl}", small))
+    slow_s, quick_s = (
+        explained(each).account.time_s["offload"] for each in (f"{small} {cxl}", small)
+    )
     assert 2 < slow_s / quick_s < 1 / 3 + 4 * 2 / 3
 
 
 def test_memory_goes_by_the_longest_batch_and_speed_by_real_tokens():
     def prediction(words):
-        return explained(f"{LLAMA} job.seq_len=4096 recipe.micro_batch=4 {words}").estimate.prediction
+        return explained(
+            f"{LLAMA} job.seq_len=4096 recipe.micro_batch=4 {words}"
+        ).estimate.prediction
 
-    full, padded, packed = map(prediction, ("", "job.lengths=600,4096", "job.lengths=600,4096 job.packing=true"))
+    full, padded, packed = map(
+        prediction, ("", "job.lengths=600,4096", "job.lengths=600,4096 job.packing=true")
+    )
     assert padded.peak_bytes == packed.peak_bytes == full.peak_bytes
     assert padded.step_time_s < 0.7 * full.step_time_s
     assert padded.tokens_per_s_per_device * padded.step_time_s == pytest.approx(8 * 600, rel=1e-3)
-    assert 2 * padded.tokens_per_s_per_device < full.tokens_per_s_per_device < packed.tokens_per_s_per_device
+    assert (
+        2 * padded.tokens_per_s_per_device
+        < full.tokens_per_s_per_device
+        < packed.tokens_per_s_per_device
+    )

@@ -8,35 +8,64 @@ from unittest import mock
 
 import pytest
 
-from autotune.api.explain import explain
-from autotune.api.export import export
-from autotune.api.observer import Observer
-from autotune.api.plan import plan
-from autotune.api.preflight import find_candidates
-from autotune.api.shape import shape
 from autotune.cli.main import main
-from autotune.export.targets import TARGETS
-from autotune.inputs.request import load_request
-from autotune.rules.legality import check_exportable
+from autotune.frameworks.legality import check_exportable
+from autotune.frameworks.targets import TARGETS
+from autotune.inputs.config.request import load_request
+from autotune.planning.explain import explain
+from autotune.planning.export import export
+from autotune.planning.plan import plan
+from autotune.planning.shape import shape
 from autotune.schema.errors import BadInput, NothingFits
+from autotune.schema.observer import Observer
+from autotune.tuning.preflight import find_candidates
 from support.tables import as_csv
 
 SEEDS = range(int(os.environ.get("AUTOTUNE_SEEDS", "8")))
 FRAMEWORKS = ("megatron", "torchtitan", "deepspeed", "transformers")
 PINS = (
-    *("tp=2", "cp=2", "cp=4", "pp=2", "ep=2", "zero=0", "zero=1", "zero=3", "micro_batch=2", "recompute=full"),
-    *("offload=activations", "offload=optimizer", "offload=parameters", "optimizer=muon", "optimizer=adamw8bit"),
-    *("attention_kernel=math", "fused_norm=false", "master_weights=false", "precision=fp8", "grad_dtype=fp32"),
+    *(
+        "tp=2",
+        "cp=2",
+        "cp=4",
+        "pp=2",
+        "ep=2",
+        "zero=0",
+        "zero=1",
+        "zero=3",
+        "micro_batch=2",
+        "recompute=full",
+    ),
+    *(
+        "offload=activations",
+        "offload=optimizer",
+        "offload=parameters",
+        "optimizer=muon",
+        "optimizer=adamw8bit",
+    ),
+    *(
+        "attention_kernel=math",
+        "fused_norm=false",
+        "master_weights=false",
+        "precision=fp8",
+        "grad_dtype=fp32",
+    ),
 )
 # DeepSpeed's context parallelism deals out the heads of keys and values, and 4 ranks cannot share 2.
-TOO_FEW_HEADS = "model=qwen2.5-1.5b cluster=h100 cluster.devices=4 framework=deepspeed recipe.cp=4 recipe.tp=1"
+TOO_FEW_HEADS = (
+    "model=qwen2.5-1.5b cluster=h100 cluster.devices=4 framework=deepspeed recipe.cp=4 recipe.tp=1"
+)
 OWN_SCRIPT = ["trainer=command", "trainer.command=python train.py {micro_batch}"]
 
 
 def drawn(chance, framework):
     """Return the settings of a problem whose model and job the framework's export can describe."""
     devices = chance.choice([1, 2, 4, 8])
-    dense = ["model=llama3.2-1b", "model=llama3.2-1b model.ffn_hidden=8190 model.vocab=32001", "model=llama3-8b"]
+    dense = [
+        "model=llama3.2-1b",
+        "model=llama3.2-1b model.ffn_hidden=8190 model.vocab=32001",
+        "model=llama3-8b",
+    ]
     return [
         *chance.choice([*dense, "model=qwen3-30b-a3b"]).split(),
         f"model.layers={chance.choice([2, 4])}",
@@ -73,7 +102,9 @@ def accepted(chance, framework, command, more=()):
     raise AssertionError("Every drawn problem was refused.")
 
 
-@pytest.mark.parametrize("seed", [*SEEDS[:4], *(pytest.param(seed, marks=pytest.mark.heavy) for seed in SEEDS[4:])])
+@pytest.mark.parametrize(
+    "seed", [*SEEDS[:4], *(pytest.param(seed, marks=pytest.mark.heavy) for seed in SEEDS[4:])]
+)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_what_explain_accepts_and_advises_is_exported(framework, seed):
     words, request, explanation = accepted(random.Random(seed), framework, explain)
@@ -90,7 +121,11 @@ def test_what_plan_and_shape_list_is_exported(framework, seed):
     _, request, planned = accepted(random.Random(seed), framework, lambda request: plan([request]))
     [cluster] = planned.clusters
     lossy = [choice.estimate for choice in cluster.lossy]
-    for estimate in [*cluster.ranked, *lossy, *(faster.estimate for faster in shape(request).faster)]:
+    for estimate in [
+        *cluster.ranked,
+        *lossy,
+        *(faster.estimate for faster in shape(request).faster),
+    ]:
         assert_exports(request, estimate.problem, estimate.recipe)
 
 
@@ -120,14 +155,20 @@ def advice_of(request):
     except NothingFits as error:
         if "would have no export" in str(error):
             raise BadInput("The settings themselves cannot be exported.") from error
-        return [re.findall(r"[\w.]+=[^\s,]+", line) for line in str(error).splitlines() if line.startswith("  ")]
+        return [
+            re.findall(r"[\w.]+=[^\s,]+", line)
+            for line in str(error).splitlines()
+            if line.startswith("  ")
+        ]
     raise BadInput("It fits.")
 
 
 @pytest.mark.parametrize("seed", SEEDS[::8])
 @pytest.mark.parametrize("framework", [*FRAMEWORKS, "native"])
 def test_what_nothing_fits_advises_is_exported(here, framework, seed):
-    cramped = ["cluster.memory=2GiB"] if seed % 16 else ["cluster.memory=6GiB", "recipe.offload=none"]
+    cramped = (
+        ["cluster.memory=2GiB"] if seed % 16 else ["cluster.memory=6GiB", "recipe.offload=none"]
+    )
     words, _, advice = accepted(random.Random(seed), framework, advice_of, cramped)
     assert advice
     for changes in advice:
@@ -136,32 +177,57 @@ def test_what_nothing_fits_advises_is_exported(here, framework, seed):
 
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan"])
 def test_no_adapter_is_advised_where_the_export_has_none(framework):
-    words = ["model=llama3-8b", "cluster=a100-40gb", "cluster.devices=1", "recipe.offload=none", "parallelism=none"]
+    words = [
+        "model=llama3-8b",
+        "cluster=a100-40gb",
+        "cluster.devices=1",
+        "recipe.offload=none",
+        "parallelism=none",
+    ]
     assert ["job.adapter=lora"] in advice_of(request_with(words, ["framework=transformers"]))
     assert "job.adapter" not in str(advice_of(request_with(words, [f"framework={framework}"])))
 
 
-@pytest.mark.parametrize("words", ["framework=megatron job.adapter=lora", "recipe.tp=2 recipe.optimizer=muon"])
+@pytest.mark.parametrize(
+    "words", ["framework=megatron job.adapter=lora", "recipe.tp=2 recipe.optimizer=muon"]
+)
 def test_nothing_fits_says_when_no_advice_can_lead_to_an_export(words):
     cramped = "model=llama3.2-1b cluster=h100 cluster.devices=2 cluster.memory=1GiB job.global_batch=2 parallelism=none"
     with pytest.raises(NothingFits, match="would have no export"):
         plan([request_with(f"{cramped} recipe.offload=none {words}".split())])
 
 
-@pytest.mark.parametrize("command", ["explain", "plan", "shape", "export", "sweep --dry-run trainer=trace"])
+@pytest.mark.parametrize(
+    "command", ["explain", "plan", "shape", "export", "sweep --dry-run trainer=trace"]
+)
 def test_every_command_refuses_with_the_same_rule(here, capsys, command):
     assert main([*command.split(), *TOO_FEW_HEADS.split()]) == 2
-    assert "recipe.cp=4 is illegal: in deepspeed, cp deals out the heads" in " ".join(capsys.readouterr().err.split())
+    assert "recipe.cp=4 is illegal: in deepspeed, cp deals out the heads" in " ".join(
+        capsys.readouterr().err.split()
+    )
 
 
 @pytest.mark.parametrize("command", ["explain", "plan", "shape"])
 def test_a_model_that_the_export_cannot_describe_is_priced_with_a_note(here, capsys, command):
-    assert main([command, "model=gpt2", "cluster=h100", "framework=torchtitan", "parallelism=none"]) == 0
-    assert "has no export. An export to torchtitan cannot express" in " ".join(capsys.readouterr().err.split())
+    assert (
+        main([command, "model=gpt2", "cluster=h100", "framework=torchtitan", "parallelism=none"])
+        == 0
+    )
+    assert "has no export. An export to torchtitan cannot express" in " ".join(
+        capsys.readouterr().err.split()
+    )
 
 
-def test_so_is_a_recipe_that_only_the_export_lacks_but_the_frameworks_own_rules_still_hold(here, capsys):
-    words = ["explain", "model=llama3.2-1b", "cluster=h100", "framework=torchtitan", "recipe.optimizer=muon"]
+def test_so_is_a_recipe_that_only_the_export_lacks_but_the_frameworks_own_rules_still_hold(
+    here, capsys
+):
+    words = [
+        "explain",
+        "model=llama3.2-1b",
+        "cluster=h100",
+        "framework=torchtitan",
+        "recipe.optimizer=muon",
+    ]
     assert main(words) == 0
     assert "has no export" in capsys.readouterr().err
     assert main([*words, "recipe.grad_dtype=bf16"]) == 2
@@ -176,7 +242,14 @@ def test_what_has_run_or_the_users_own_command_runs_is_still_priced(here, capsys
         candidates_within_the_limits(request)
 
     job = {"seq_len": request.problem.job.seq_len, "global_batch": request.problem.job.global_batch}
-    row = {"framework": "deepspeed", **vars(request.problem.model), **job, "device": "h100", "devices": 4, "cp": 4}
+    row = {
+        "framework": "deepspeed",
+        **vars(request.problem.model),
+        **job,
+        "device": "h100",
+        "devices": 4,
+        "cp": 4,
+    }
     (here / "runs.csv").write_text(as_csv(row))
     assert main(["predict", "runs.csv"]) == 0
     assert f"{estimate.prediction.tokens_per_s_per_device:.6g}" in capsys.readouterr().out

@@ -22,11 +22,17 @@ def test_every_layer_is_in_one_chunk_and_only_the_ends_may_have_none(layers, voc
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_no_other_split_has_a_quicker_slowest_chunk(name, count):
     model = problem_of(f"model={name} cluster=h100").model
-    layer_flops = model.flops_per_token(1024) - replace(model, layers=model.layers - 1).flops_per_token(1024)
+    layer_flops = model.flops_per_token(1024) - replace(
+        model, layers=model.layers - 1
+    ).flops_per_token(1024)
 
     def slowest(sizes):
-        return max(max(sizes) * layer_flops, sizes[-1] * layer_flops + 6 * model.vocab * model.hidden)
+        return max(
+            max(sizes) * layer_flops, sizes[-1] * layer_flops + 6 * model.vocab * model.hidden
+        )
 
     cuts = combinations_with_replacement(range(model.layers + 1), count - 1)
-    best = min(slowest([end - start for start, end in pairwise([0, *each, model.layers])]) for each in cuts)
+    best = min(
+        slowest([end - start for start, end in pairwise([0, *each, model.layers])]) for each in cuts
+    )
     assert slowest([len(chunk) for chunk in chunk_layers(model, 1024, count)]) == best

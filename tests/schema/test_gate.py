@@ -49,9 +49,15 @@ def test_the_figures_are_of_the_second_half():
         (result(4.021, 4.021, spread=0), ["0.0200 is allowed"]),
         (result(4.021, 4.021, spread=0, loss_tolerance=0.01), []),
         (result(5, 9), ["diverged, from a loss of 7.000 to 9.000", "above fp32's"]),
-        (result(max_angle_degrees=3.9), ["4.0 degrees from fp32's, and gate.max_angle_degrees=3.9"]),
+        (
+            result(max_angle_degrees=3.9),
+            ["4.0 degrees from fp32's, and gate.max_angle_degrees=3.9"],
+        ),
         (result(min_snr_db=17.5), ["17.0 dB, and gate.min_snr_db=17.5"]),
-        (replace(result(), divergence="At step 3 the loss is nan."), ["diverged. At step 3 the loss is nan"]),
+        (
+            replace(result(), divergence="At step 3 the loss is nan."),
+            ["diverged. At step 3 the loss is nan"],
+        ),
         (replace(result(), probes=()), ["not finite"]),
     ],
 )
@@ -62,5 +68,8 @@ def test_each_threshold_rejects_by_itself(judged, faults):
 
 def test_a_choice_is_the_same_in_every_layout():
     lossy = Recipe(precision="fp8", scaling="rowwise", bf16_last_layers=2, optimizer="adamw8bit")
-    assert choice_of(replace(lossy, tp=2, zero=3, micro_batch=4, compile=True, grad_dtype="bf16")) == lossy
+    assert (
+        choice_of(replace(lossy, tp=2, zero=3, micro_batch=4, compile=True, grad_dtype="bf16"))
+        == lossy
+    )
     assert choice_label(lossy) == "adamw8bit fp8-rowwise last2-bf16"

@@ -6,7 +6,14 @@ from autotune.schema.errors import BadInput
 from autotune.schema.logs import compiled
 from autotune.schema.template import Template
 
-VALUES = {"tp": 2, "compile": True, "fused_loss": False, "recompute": "none", "scaling": None, "zero": 0}
+VALUES = {
+    "tp": 2,
+    "compile": True,
+    "fused_loss": False,
+    "recompute": "none",
+    "scaling": None,
+    "zero": 0,
+}
 
 
 @pytest.mark.parametrize(
@@ -14,11 +21,17 @@ VALUES = {"tp": 2, "compile": True, "fused_loss": False, "recompute": "none", "s
     [
         ("run --tp {tp} --tp={tp}x{tp}", ["run", "--tp", "2", "--tp=2x2"]),
         ("run {compile} {fused_loss} {scaling}", ["run", "true", "false", "null"]),
-        ("run {compile:--compile} {fused_loss:--fused} {recompute:--recompute} {zero:--shard}", ["run", "--compile"]),
+        (
+            "run {compile:--compile} {fused_loss:--fused} {recompute:--recompute} {zero:--shard}",
+            ["run", "--compile"],
+        ),
         ("run '' 'two words' \"{tp} ranks\"", ["run", "", "two words", "2 ranks"]),
         ("""run {{tp}} '{"tp": {tp}}' {}""", ["run", "{tp}", '{"tp": 2}', "{}"]),
         ("run \\\n  --tp {tp}\n", ["run", "--tp", "2"]),
-        ("run $HOME a~ ~key *.py $(date) a>b", ["run", "$HOME", "a~", "~key", "*.py", "$(date)", "a>b"]),
+        (
+            "run $HOME a~ ~key *.py $(date) a>b",
+            ["run", "$HOME", "a~", "~key", "*.py", "$(date)", "a>b"],
+        ),
         (
             "bash -c 'run --out=$HOME/x' '$HOME/run --now' x=~",
             ["bash", "-c", "run --out=$HOME/x", "$HOME/run --now", "x=~"],
@@ -33,9 +46,17 @@ def test_filled(text, words):
 def test_a_path_starts_as_it_would_in_a_shell(monkeypatch):
     monkeypatch.setenv("HOME", "/home/my name")
     monkeypatch.setenv("DATA", "/data")
-    command = Template("CACHE=~/cache run ~ ~/ckpt --out=~/out $DATA/text {tp}").filled(VALUES | {"tp": "~/x"})
+    command = Template("CACHE=~/cache run ~ ~/ckpt --out=~/out $DATA/text {tp}").filled(
+        VALUES | {"tp": "~/x"}
+    )
     assert command.environment == {"CACHE": "/home/my name/cache"}
-    assert command.words[1:] == ("/home/my name", "/home/my name/ckpt", "--out=/home/my name/out", "/data/text", "~/x")
+    assert command.words[1:] == (
+        "/home/my name",
+        "/home/my name/ckpt",
+        "--out=/home/my name/out",
+        "/data/text",
+        "~/x",
+    )
 
 
 def test_a_value_stays_one_word_and_is_not_read_again():
@@ -48,14 +69,21 @@ def test_a_value_stays_one_word_and_is_not_read_again():
 def test_leading_variables_are_the_environment():
     template = Template("A=1 B='{tp} x' run C=3")
     command = template.filled(VALUES)
-    assert (command.environment, command.words, template.fields) == ({"A": "1", "B": "2 x"}, ("run", "C=3"), {"tp"})
+    assert (command.environment, command.words, template.fields) == (
+        {"A": "1", "B": "2 x"},
+        ("run", "C=3"),
+        {"tp"},
+    )
     assert str(command) == "A=1 B='2 x' run C=3"
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        *((f"run {operator} other", "without a shell") for operator in ("|", "&&", ";", ">", ">>", "2>&1", "<", "&")),
+        *(
+            (f"run {operator} other", "without a shell")
+            for operator in ("|", "&&", ";", ">", ">>", "2>&1", "<", "&")
+        ),
         ("cd there; run", "without a shell"),
         ("run >log.txt", "without a shell"),
         ("run 'open", "no closing quotation"),
@@ -81,7 +109,11 @@ def test_a_quoted_operator_is_the_programs_own():
 
 @pytest.mark.parametrize(
     ("pattern", "message"),
-    [("(", "not a regular expression"), (r"(\d+)", "needs a group"), (r"(?P<step_time>\d+)", "mean step_time_s")],
+    [
+        ("(", "not a regular expression"),
+        (r"(\d+)", "needs a group"),
+        (r"(?P<step_time>\d+)", "mean step_time_s"),
+    ],
 )
 def test_bad_patterns(pattern, message):
     with pytest.raises(BadInput, match=message):
@@ -89,4 +121,6 @@ def test_bad_patterns(pattern, message):
 
 
 def test_a_tokenizers_token_is_no_secret():
-    assert Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES).environment == {"EOS_TOKEN": "end"}
+    assert Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES).environment == {
+        "EOS_TOKEN": "end"
+    }

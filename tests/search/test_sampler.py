@@ -11,14 +11,16 @@ from optuna.trial import TrialState
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
 from autotune.search.alternatives import build_sampler
-from autotune.search.belief import Belief
 from autotune.search.choice import Aim
-from autotune.search.gaps import Observation
 from autotune.search.prior import Prior
+from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, report
+from autotune.search.surrogate import Surrogate
 
 BATCHES, KERNELS = [1, 2, 4, 8, 16, 32], ["a", "b", "c"]
-CANDIDATES = [{"batch": batch, "kernel": kernel} for batch, kernel in itertools.product(BATCHES, KERNELS)]
+CANDIDATES = [
+    {"batch": batch, "kernel": kernel} for batch, kernel in itertools.product(BATCHES, KERNELS)
+]
 LIMIT = 100
 
 
@@ -39,7 +41,14 @@ def make_prior(**options):
     )
 
 
-def optimize(speed=expected_speed, peak=expected_peak, trials=6, sampler=None, direction="maximize", **options):
+def optimize(
+    speed=expected_speed,
+    peak=expected_peak,
+    trials=6,
+    sampler=None,
+    direction="maximize",
+    **options,
+):
     def objective(trial):
         params = trial.suggest_int("batch", 1, 32), trial.suggest_categorical("kernel", KERNELS)
         if peak(*params) > LIMIT:
@@ -88,14 +97,16 @@ def test_a_value_to_minimize_is_a_time():
     assert picks(timed) == picks(optimize())
 
 
-@pytest.mark.parametrize(("factor", "batch"), [(1.5, 8), (0.6, 32)], ids=["too bold", "too cautious"])
+@pytest.mark.parametrize(
+    ("factor", "batch"), [(1.5, 8), (0.6, 32)], ids=["too bold", "too cautious"]
+)
 def test_a_measured_peak_corrects_a_biased_prior_without_an_oom(factor, batch):
     study = optimize(peak=lambda *params: factor * expected_peak(*params), trials=4)
     assert (study.best_params["batch"], ooms(study)) == (batch, 0)
 
 
 def test_an_oom_counts_against_all_that_need_as_much_and_a_failure_against_none():
-    belief, row = Belief(make_prior()), row_of(16, "b")
+    belief, row = Surrogate(make_prior()), row_of(16, "b")
     before = belief.forecast().fit_probability
     assert belief.forecast([Observation(row=row)]).fit_probability.tolist() == before.tolist()
     after = belief.forecast([Observation(row=row, fitted=False)]).fit_probability
@@ -109,15 +120,20 @@ def test_an_exception_that_is_not_reported_as_an_oom_teaches_nothing():
     study = optuna.create_study(sampler=sampler, direction="maximize")
     study.tell(sampler.ask(study, row_of(16, "a")), state=TrialState.FAIL)
     situation = sampler.situation(study)
-    assert situation.forecast.fit_probability.tolist() == sampler.belief.forecast().fit_probability.tolist()
+    assert (
+        situation.forecast.fit_probability.tolist()
+        == sampler.belief.forecast().fit_probability.tolist()
+    )
     assert row_of(16, "a") not in situation.untried
 
 
 def test_one_wild_measurement_does_not_mislead_it_about_the_rest():
-    belief = Belief(make_prior())
+    belief = Surrogate(make_prior())
     sound = [Observation(row=row, speed=belief.prior.speed[row]) for row in range(9)]
     wild = Observation(row=row_of(8, "a"), speed=expected_speed(8, "a") / 10)
-    assert belief.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(expected_speed(16, "a"), rel=0.05)
+    assert belief.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(
+        expected_speed(16, "a"), rel=0.05
+    )
 
 
 def test_trials_in_flight_are_all_different_and_take_a_risk_only_once():
@@ -132,7 +148,12 @@ def test_trials_in_flight_are_all_different_and_take_a_risk_only_once():
 @pytest.mark.parametrize("name", ["belief", "tpe", "random", "grid"])
 def test_every_sampler_tries_each_candidate_once_and_in_the_same_order_again(name):
     def order():
-        return picks(optimize(trials=100, sampler=build_sampler(Belief(make_prior()), SearchSettings(sampler=name))))
+        return picks(
+            optimize(
+                trials=100,
+                sampler=build_sampler(Surrogate(make_prior()), SearchSettings(sampler=name)),
+            )
+        )
 
     assert sorted(order()) == sorted(itertools.product(BATCHES, KERNELS))
     assert order() == order()
@@ -142,7 +163,11 @@ def test_every_sampler_tries_each_candidate_once_and_in_the_same_order_again(nam
 def test_threads_do_not_pick_the_same_candidate():
     for _ in range(5):
         study = optimize(trials=100, n_jobs=4)
-        tried = [tuple(trial.params.values()) for trial in study.trials if trial.state != TrialState.PRUNED]
+        tried = [
+            tuple(trial.params.values())
+            for trial in study.trials
+            if trial.state != TrialState.PRUNED
+        ]
         assert sorted(tried) == sorted(itertools.product(BATCHES, KERNELS))
 
 
@@ -158,10 +183,13 @@ def test_a_range_that_does_not_hold_the_candidate_is_refused():
 
 
 def test_a_surprise_widens_the_doubt_about_the_rest():
-    belief = Belief(make_prior())
+    belief = Surrogate(make_prior())
 
     def doubt(factor):
-        seen = [Observation(row=row, speed=belief.prior.speed[row] * factor ** (row == 0)) for row in range(6)]
+        seen = [
+            Observation(row=row, speed=belief.prior.speed[row] * factor ** (row == 0))
+            for row in range(6)
+        ]
         return belief.forecast(seen).speed_error[-1]
 
     assert doubt(0.5) > 1.5 * doubt(1)
@@ -169,11 +197,19 @@ def test_a_surprise_widens_the_doubt_about_the_rest():
 
 def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
     def objective(trial):
-        return expected_speed(trial.suggest_int("batch", 1, 32), trial.suggest_categorical("kernel", KERNELS))
+        return expected_speed(
+            trial.suggest_int("batch", 1, 32), trial.suggest_categorical("kernel", KERNELS)
+        )
 
     def resumed():
-        options = {"storage": f"sqlite:///{tmp_path}/study.db", "study_name": "mine", "load_if_exists": True}
-        return optuna.create_study(sampler=BeliefSampler(make_prior()), direction="maximize", **options)
+        options = {
+            "storage": f"sqlite:///{tmp_path}/study.db",
+            "study_name": "mine",
+            "load_if_exists": True,
+        }
+        return optuna.create_study(
+            sampler=BeliefSampler(make_prior()), direction="maximize", **options
+        )
 
     resumed().optimize(objective, n_trials=3)
     study = resumed()
@@ -197,7 +233,12 @@ def test_it_has_converged_sooner_for_a_wider_tolerance():
 
 def test_the_aim_decides_where_it_looks():
     def batches(trials, **aim):
-        return [batch for batch, _ in picks(optimize(trials=trials, sampler=BeliefSampler(make_prior(), Aim(**aim))))]
+        return [
+            batch
+            for batch, _ in picks(
+                optimize(trials=trials, sampler=BeliefSampler(make_prior(), Aim(**aim)))
+            )
+        ]
 
     assert batches(1, speed=False, memory=True) == [1]
     assert len(set(batches(4, memory=True))) == 4

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autotune.inputs.presets import find_presets
-from autotune.rules.legality import check_recipe
+from autotune.frameworks.legality import check_recipe
+from autotune.inputs.config.presets import find_presets
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.search.space import legal_space
@@ -35,11 +35,20 @@ def is_legal(problem, recipe):
 def test_the_space_is_the_legal_part_of_the_grid_without_twins():
     model = replace(LLAMA, experts=4, experts_per_token=2, expert_ffn_hidden=16)
     problem = make_problem(model, devices=4, global_batch=12)
-    grid = (Recipe(**dict(zip(GRID, values, strict=True))) for values in itertools.product(*GRID.values()))
+    grid = (
+        Recipe(**dict(zip(GRID, values, strict=True)))
+        for values in itertools.product(*GRID.values())
+    )
     legal = {recipe for recipe in grid if is_legal(problem, recipe)}
-    recipes = list(legal_space(problem, USUAL | {field: tuple(values) for field, values in GRID.items()}).recipes)
+    recipes = list(
+        legal_space(
+            problem, USUAL | {field: tuple(values) for field, values in GRID.items()}
+        ).recipes
+    )
     assert len(recipes) == len(set(recipes)) > 300
-    assert set(recipes) == {recipe for recipe in legal if recipe.tp * recipe.pp < 4 or recipe.zero == 0}
+    assert set(recipes) == {
+        recipe for recipe in legal if recipe.tp * recipe.pp < 4 or recipe.zero == 0
+    }
     for recipe in recipes:
         assert recipe.micro_batch * problem.dp(recipe) * problem.accumulation_steps(recipe) == 12
 
@@ -68,20 +77,31 @@ def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():
 
 
 def test_a_pinned_zero_stage_is_kept_on_one_device():
-    assert legal_space(make_problem(devices=1), USUAL | {"zero": (3,)}).recipes.values_of("zero") == {3}
+    assert legal_space(make_problem(devices=1), USUAL | {"zero": (3,)}).recipes.values_of(
+        "zero"
+    ) == {3}
 
 
 @pytest.mark.parametrize("parallelism", ["default", "all"])
 def test_trials_run_every_layout_that_a_native_plan_can_recommend(parallelism):
-    request = request_of(f"model=qwen3-30b-a3b cluster=h100 cluster.devices=16 memory=none parallelism={parallelism}")
-    planned, tried = (legal_space(request.problem, request.axes, for_trials=flag).recipes for flag in (False, True))
+    request = request_of(
+        f"model=qwen3-30b-a3b cluster=h100 cluster.devices=16 memory=none parallelism={parallelism}"
+    )
+    planned, tried = (
+        legal_space(request.problem, request.axes, for_trials=flag).recipes
+        for flag in (False, True)
+    )
     assert list(planned) == list(tried)
     assert len(tried.values_of("pp_schedule")) == (2 if parallelism == "default" else 4)
 
 
 def test_shard_groups_are_searched_where_the_links_get_slower():
-    words = "model=llama3-8b cluster.devices=32 recipe.tp=1 recipe.pp=1 recipe.zero=3 parallelism=all"
+    words = (
+        "model=llama3-8b cluster.devices=32 recipe.tp=1 recipe.pp=1 recipe.zero=3 parallelism=all"
+    )
     for device, groups in {"h100": {None, 8}, "mi250x": {None, 2, 8}}.items():
         request = request_of(f"{words} cluster={device}")
         recipes = legal_space(request.problem, request.axes).recipes
-        assert recipes.values_of("shard_group") == recipes.values_of("secondary_shard_group") == groups
+        assert (
+            recipes.values_of("shard_group") == recipes.values_of("secondary_shard_group") == groups
+        )

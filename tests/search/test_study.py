@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import optuna
 import pytest
 
-from autotune.api.observer import Observer
-from autotune.api.preflight import find_candidates
 from autotune.schema.errors import AutotuneError
+from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.result import Repeat
-from autotune.search.agenda import Next, next_up
 from autotune.search.alternatives import build_sampler
 from autotune.search.study import Study, open_study
+from autotune.tuning.preflight import find_candidates
+from autotune.tuning.scheduler import Next, next_up
 from support.outcomes import measured
 from support.requests import request_of
 
@@ -34,7 +34,9 @@ class Sweep:
 
     def finish(self, number, candidate):
         outcome = measured(1.0, peak_bytes=candidate.prediction.peak_bytes)
-        figures = replace(outcome.figures, tokens_per_s_per_device=candidate.prediction.tokens_per_s_per_device)
+        figures = replace(
+            outcome.figures, tokens_per_s_per_device=candidate.prediction.tokens_per_s_per_device
+        )
         self.study.tell(number, replace(outcome, figures=figures))
 
     def run(self, oom=lambda recipe: False):
@@ -62,7 +64,9 @@ def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host
         before = sweep.study.situation().forecast.fit_probability
         number, candidate = sweep.start()
         sweep.study.tell(number, Outcome(status="oom", of_host=of_host))
-        assert (sweep.study.situation().forecast.fit_probability.sum() == pytest.approx(before.sum())) == of_host
+        assert (
+            sweep.study.situation().forecast.fit_probability.sum() == pytest.approx(before.sum())
+        ) == of_host
         assert sweep.next_up().candidate.recipe != candidate.recipe
 
 
@@ -84,7 +88,9 @@ def test_it_stops_by_itself_with_the_best_of_all(here, tmp_path):
     with sweep_in(here, "search.trials=500 search.tolerance=0.2 search.headroom=0") as early:
         early.run()
         assert early.next_up() == "converged"
-    with sweep_in(tmp_path, "search.trials=500 search.sampler=grid search.min_fit_probability=0.5") as whole:
+    with sweep_in(
+        tmp_path, "search.trials=500 search.sampler=grid search.min_fit_probability=0.5"
+    ) as whole:
         whole.run()
     assert len(early.study.trials) < len(whole.study.trials) / 4
     assert best_speed(early.study) >= best_speed(whole.study) / 1.2
@@ -134,7 +140,9 @@ def test_a_trial_recorded_just_before_a_crash_is_kept_and_closed(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("slower", "pruned"), [((2, 2), True), ((2,), False), ((1.2, 1.2), False), ((9, 1), False)], ids=str
+    ("slower", "pruned"),
+    [((2, 2), True), ((2,), False), ((1.2, 1.2), False), ((9, 1), False)],
+    ids=str,
 )
 def test_only_a_trial_whose_every_step_is_clearly_slow_is_pruned(here, slower, pruned):
     with sweep_in(here) as sweep:
@@ -158,4 +166,4 @@ def test_the_plainest_candidate_is_the_least_intricate_recipe():
     while rows:
         rows.remove(row := candidates.plainest(rows))
         order.append(candidates.at(row, forecast).recipe)
-    assert order == sorted(order, key=request.problem.intricacy)
+    assert order == sorted(order, key=request.problem.complexity)

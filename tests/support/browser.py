@@ -6,8 +6,19 @@ import tempfile
 from html.parser import HTMLParser
 
 FLAGS = [
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--window-size=1800,900", "--virtual-time-budget=20000"),
+    *(
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+    ),
+    *(
+        "--disable-component-update",
+        "--disable-sync",
+        "--window-size=1800,900",
+        "--virtual-time-budget=20000",
+    ),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     *["--no-sandbox"] * (os.geteuid() == 0),
 ]
@@ -16,10 +27,19 @@ FLAGS = [
 def opened(url):
     """The page once its scripts have run, and what they wrote to the console."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-        command = ["chromium", *FLAGS, f"--user-data-dir={profile}", "--enable-logging=stderr", "--dump-dom", url]
+        command = [
+            "chromium",
+            *FLAGS,
+            f"--user-data-dir={profile}",
+            "--enable-logging=stderr",
+            "--dump-dom",
+            url,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
     console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
-    return Dom(done.stdout), [line for line in console if "source: chrome://" not in line]  # the browser's own pages
+    return Dom(done.stdout), [
+        line for line in console if "source: chrome://" not in line
+    ]  # the browser's own pages
 
 
 class Dom(HTMLParser):

@@ -38,7 +38,9 @@ STAND_IN_SWEEP = [
 
 
 def autotune(*words, status=0, **options):
-    done = subprocess.run([BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    done = subprocess.run(
+        [BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options
+    )
     return _checked(done, status)
 
 
@@ -56,7 +58,9 @@ def in_process(*words, status=0, cwd=".", env=None):
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-    return _checked(subprocess.CompletedProcess(words, returned, stdout.getvalue(), stderr.getvalue()), status)
+    return _checked(
+        subprocess.CompletedProcess(words, returned, stdout.getvalue(), stderr.getvalue()), status
+    )
 
 
 def in_process_with_imports(*words, **options):

@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.api.export import export
-from autotune.rules.legality import legal_values
+from autotune.frameworks.legality import legal_values
+from autotune.planning.export import export
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.requests import request_of
 
@@ -41,7 +41,9 @@ def started_by(script, *arguments, programs=None, **environment):
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
     environment["PATH"] = f"{folder}:{os.defpath}"
-    done = subprocess.run([script, *arguments], env=environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [script, *arguments], env=environment, capture_output=True, text=True, check=True
+    )
     return json.loads(done.stdout)
 
 
@@ -53,7 +55,9 @@ def drawn(words, count):
         for field in RECIPE_FIELDS:
             if not (legal := legal_values(problem, field, values, limited=True).values):
                 break
-            values[field] = generator.choice(legal[:4] if field in ("tp", "cp", "pp", "vpp") else legal)
+            values[field] = generator.choice(
+                legal[:4] if field in ("tp", "cp", "pp", "vpp") else legal
+            )
         else:
             found.append(Recipe(**values))
     return found
@@ -68,16 +72,32 @@ def parsed(target, jobs, folder, *arguments, each=6):
             problem = result.estimate.problem
             cases.append((problem, result.estimate.recipe))
             launch = started_by(result.out / "launch.sh", *arguments, **NODE)
-            launches.append(launch | {"folder": str(result.out), "dp": problem.dp(result.estimate.recipe)})
+            launches.append(
+                launch | {"folder": str(result.out), "dp": problem.dp(result.estimate.recipe)}
+            )
     (folder / "launches.json").write_text(json.dumps(launches))
     install_targets()
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "DS_ACCELERATOR": "cpu",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     environment["PYTHONPATH"] = f"{TARGETS}:{environment['PYTHONPATH']}"
-    command = [sys.executable, "-m", "support.parsers", target, folder / "launches.json", folder / "parsed.json"]
-    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900)
+    command = [
+        sys.executable,
+        "-m",
+        "support.parsers",
+        target,
+        folder / "launches.json",
+        folder / "parsed.json",
+    ]
+    done = subprocess.run(
+        command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     results = [
-        (*case, found) for case, found in zip(cases, json.loads((folder / "parsed.json").read_text()), strict=True)
+        (*case, found)
+        for case, found in zip(cases, json.loads((folder / "parsed.json").read_text()), strict=True)
     ]
     refused = [
         f"{problem.model.name} {recipe.label}: {found['error']}"

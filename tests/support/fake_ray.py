@@ -1,4 +1,4 @@
-"""The few Ray calls that autotune.workers makes, served by forked processes with no Ray instance behind them.
+"""The few Ray calls that the Ray runner makes, served by forked processes with no Ray instance behind them.
 
 Everything of ours stays real: the pool, its retries and deadlines, and the class that runs in each rank. An actor is a
 process, so any trainer can run in it, on several ranks, and it can be killed or stopped.
@@ -109,7 +109,9 @@ class Actor:
                     if kind == "end":
                         self._pending.popleft().is_over = True
                     else:
-                        self._pending[0].results.append(RayTaskError(*content) if kind == "raised" else content)
+                        self._pending[0].results.append(
+                            RayTaskError(*content) if kind == "raised" else content
+                        )
                     _changed.notify_all()
         with _changed:
             self._is_dead = True
@@ -141,7 +143,9 @@ class FakeRay:
     def install(self, monkeypatch):
         replacements = {
             "is_initialized": lambda: True,  # autotune uses the instance of a program that has one
-            "nodes": lambda: [{"Alive": True, "Resources": {"CPU": self.devices, "GPU": self.devices}}],
+            "nodes": lambda: [
+                {"Alive": True, "Resources": {"CPU": self.devices, "GPU": self.devices}}
+            ],
             "remote": self._remote,
             "get": get,
             "wait": wait,
@@ -149,8 +153,12 @@ class FakeRay:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(ray, name, replacement)
-        monkeypatch.setattr("autotune.workers.gang.placement_group", self._placement_group)
-        monkeypatch.setattr("autotune.workers.gang.remove_placement_group", self._groups.remove)
+        monkeypatch.setattr(
+            "autotune.tuning.runners.ray.worker_group.placement_group", self._placement_group
+        )
+        monkeypatch.setattr(
+            "autotune.tuning.runners.ray.worker_group.remove_placement_group", self._groups.remove
+        )
 
     def close(self):
         for actor in self.actors:
@@ -160,7 +168,9 @@ class FakeRay:
         wanted = int(sum(bundle["CPU"] for bundle in bundles))
         taken = {device for group in self._groups for device in group.devices}
         free = [device for device in range(self.devices) if device not in taken]
-        group = SimpleNamespace(devices=deque(free[:wanted]), wait=lambda timeout_s: len(free) >= wanted)
+        group = SimpleNamespace(
+            devices=deque(free[:wanted]), wait=lambda timeout_s: len(free) >= wanted
+        )
         self._groups.append(group)
         return group
 
@@ -169,7 +179,9 @@ class FakeRay:
             devices = scheduling_strategy.placement_group.devices
             gpu_ids = [devices[0]] if num_gpus else []
             devices.rotate(-1)  # the group's next actor gets its next device
-            return SimpleNamespace(remote=lambda *arguments: self._start(actor_class, arguments, gpu_ids))
+            return SimpleNamespace(
+                remote=lambda *arguments: self._start(actor_class, arguments, gpu_ids)
+            )
 
         return SimpleNamespace(options=options)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from autotune.rules.legality import completed
+from autotune.frameworks.legality import completed
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.recipe import FP8_SCALINGS
@@ -65,7 +65,14 @@ def _layouts(models, layouts):
             if "ep" in layout and not model.experts:
                 continue
             for precision, tolerance in LOSS_TOLERANCES.items():
-                yield Case(name, model, {"precision": precision, **layout}, tolerance, devices, {"adam_eps": 1e-3})
+                yield Case(
+                    name,
+                    model,
+                    {"precision": precision, **layout},
+                    tolerance,
+                    devices,
+                    {"adam_eps": 1e-3},
+                )
 
 
 def _formats():
@@ -79,7 +86,14 @@ def _formats():
         for layout in ({}, {"recompute": "selective"}, {"compile": True}, {"tp": 2}):
             for choice in choices:
                 tolerance = 0.15 if "fp4" in choice["precision"] else 0.03
-                yield Case(f"aligned {name}", model, choice | layout, tolerance, layout.get("tp", 1), PARITY_JOB)
+                yield Case(
+                    f"aligned {name}",
+                    model,
+                    choice | layout,
+                    tolerance,
+                    layout.get("tp", 1),
+                    PARITY_JOB,
+                )
 
 
 def _memory_strategies():
@@ -96,9 +110,16 @@ def _memory_strategies():
 def _fine_tuning():
     for adapter in ("none", "lora", "qlora", "dora"):
         for packing in (False, True):
-            job = {**PARITY_JOB, "adapter": adapter, "lengths": Lengths.assumed(7, 16), "packing": packing}
+            job = {
+                **PARITY_JOB,
+                "adapter": adapter,
+                "lengths": Lengths.assumed(7, 16),
+                "packing": packing,
+            }
             name = f"mistral adapter={adapter} packing={packing}"
-            yield Case(name, GPU_MODELS["mistral"], {"precision": "bf16"}, LOSS_TOLERANCES["bf16"], 1, job)
+            yield Case(
+                name, GPU_MODELS["mistral"], {"precision": "bf16"}, LOSS_TOLERANCES["bf16"], 1, job
+            )
 
 
 DENSE_LAYOUTS = [
@@ -125,5 +146,7 @@ CASES = [
     *_fine_tuning(),
 ]
 # For the test of the memory limit.
-LARGE = Case("qwen", MODELS["qwen"], {"micro_batch": 8, "precision": "bf16"}, 0, job={"seq_len": 8192})
+LARGE = Case(
+    "qwen", MODELS["qwen"], {"micro_batch": 8, "precision": "bf16"}, 0, job={"seq_len": 8192}
+)
 SMALL = Case("qwen", MODELS["qwen"], {"micro_batch": 1, "precision": "fp32"}, 0)

@@ -35,7 +35,9 @@ def parity_run(model, ranks, fields):
         micro_batch = problem.job.global_batch // max(1, data_parallel_ranks(ranks, fields))
         return problem, legal_recipe(problem, {"micro_batch": micro_batch, **fields})
     problem = parity_problem(model, ranks)
-    if "precision" in fields:  # at a micro-batch of 4, BF16's rounding alone moves one of OLMo's norms by 3.4%
+    if (
+        "precision" in fields
+    ):  # at a micro-batch of 4, BF16's rounding alone moves one of OLMo's norms by 3.4%
         return problem, legal_recipe(problem, fields)
     return problem, with_few_micro_batches(problem, fields)
 
@@ -119,7 +121,10 @@ DENSE = Grid(
 # Each format in each layout.
 
 FORMAT_CHOICES = {
-    **{f"fp8-{name}": {"precision": "fp8", "scaling": name} for name in ("tensorwise", "rowwise", "blockwise")},
+    **{
+        f"fp8-{name}": {"precision": "fp8", "scaling": name}
+        for name in ("tensorwise", "rowwise", "blockwise")
+    },
     "mxfp8": {"precision": "mxfp8"},
     "mxfp8-floor": {"precision": "mxfp8", "scaling": "floor"},
     "mxfp4": {"precision": "mxfp4"},
@@ -147,7 +152,9 @@ def _format_run(model, ranks, fields):
 
 
 def _format_cases():
-    for (row, choice), (column, layout) in itertools.product(enumerate(FORMAT_CHOICES), enumerate(FORMAT_LAYOUTS)):
+    for (row, choice), (column, layout) in itertools.product(
+        enumerate(FORMAT_CHOICES), enumerate(FORMAT_LAYOUTS)
+    ):
         model = "deepseek" if layout == "ep" or (row + column) % 2 else "gpt2"
         yield Case(model, 2, (choice, layout))
 
@@ -189,7 +196,9 @@ _TRACED_BY_MODEL = {
 
 
 def deep_problem(model, ranks, **job):
-    return replace(parity_problem(model, ranks, **{"seq_len": 32, "global_batch": 16, **job}), emulate=True)
+    return replace(
+        parity_problem(model, ranks, **{"seq_len": 32, "global_batch": 16, **job}), emulate=True
+    )
 
 
 def _traced_run(model, ranks, fields):

@@ -4,8 +4,20 @@ import shutil
 
 from autotune.schema.units import GIB
 
-H100 = {"name": "NVIDIA H100 80GB HBM3", "total_memory": 79 * GIB, "major": 9, "minor": 0, "multi_processor_count": 132}
-V100 = {"name": "Tesla V100-SXM2-32GB", "total_memory": 32 * GIB, "major": 7, "minor": 0, "multi_processor_count": 80}
+H100 = {
+    "name": "NVIDIA H100 80GB HBM3",
+    "total_memory": 79 * GIB,
+    "major": 9,
+    "minor": 0,
+    "multi_processor_count": 132,
+}
+V100 = {
+    "name": "Tesla V100-SXM2-32GB",
+    "total_memory": 32 * GIB,
+    "major": 7,
+    "minor": 0,
+    "multi_processor_count": 80,
+}
 MI300X = {
     "name": "AMD Radeon Graphics",
     "total_memory": 196592 * 2**20,
@@ -37,9 +49,14 @@ def write_torch(folder, release="2.13.0", *, cuda=None, hip=None, gpus=()):
     """Install a torch that sees these GPUs in the folder, in place of any other."""
     for old in folder.glob("torch*"):
         shutil.rmtree(old)
-    source = TORCH.format(release=release, cuda=cuda, hip=hip, gpus=list(gpus), compiled_for=COMPILED_FOR[cuda])
+    source = TORCH.format(
+        release=release, cuda=cuda, hip=hip, gpus=list(gpus), compiled_for=COMPILED_FOR[cuda]
+    )
     metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {release}\n"
-    for path, text in [("torch/__init__.py", source), (f"torch-{release}.dist-info/METADATA", metadata)]:
+    for path, text in [
+        ("torch/__init__.py", source),
+        (f"torch-{release}.dist-info/METADATA", metadata),
+    ]:
         (folder / path).parent.mkdir(parents=True)
         (folder / path).write_text(text)
 
@@ -51,7 +68,9 @@ def write_tool(folder, name, script):
 
 
 def write_nvidia_smi(folder, name, driver, capability):
-    script = f'case "$1" in *compute_cap*) echo "{capability}" ;; *) echo "{name}, {driver}" ;; esac'
+    script = (
+        f'case "$1" in *compute_cap*) echo "{capability}" ;; *) echo "{name}, {driver}" ;; esac'
+    )
     write_tool(folder, "nvidia-smi", script)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import PLAIN
+from autotune.schema.recipe import SIMPLEST
 
 COVERS = Path(__file__).with_name("covers")
 
@@ -48,7 +48,7 @@ def levels_of(model_name, problem, recipe, factors):
     """Return each factor's level in a run."""
     levels = {"model": model_name}
     for factor, fields in factors.items():
-        changed = [name for name in fields if getattr(recipe, name) != getattr(PLAIN, name)]
+        changed = [name for name in fields if getattr(recipe, name) != getattr(SIMPLEST, name)]
         if changed:
             levels[factor] = ",".join(f"{name}={getattr(recipe, name)}" for name in changed)
     stage_ranks = problem.cluster.devices // recipe.pp
@@ -69,7 +69,9 @@ class Grid:
     settings: dict  # recipe fields, by name
     build: Callable  # from a model, the ranks and recipe fields to a problem and a recipe; raises BadInput
     listed: Callable  # yields the full grid's cases, illegal ones too
-    focus: tuple[str, ...] = ()  # where a case has levels of these factors, only the pairs with one of them count
+    focus: tuple[
+        str, ...
+    ] = ()  # where a case has levels of these factors, only the pairs with one of them count
     factors: dict = field(default_factory=lambda: FACTORS)
     quick: int = 0  # how many of the covering set's cases run without --heavy
 
@@ -104,14 +106,20 @@ class Grid:
 
     @property
     def cover(self):
-        rows = [line.split() for line in self.path.read_text().splitlines() if not line.startswith("#")]
+        rows = [
+            line.split() for line in self.path.read_text().splitlines() if not line.startswith("#")
+        ]
         return [Case(model, int(ranks), tuple(settings)) for model, ranks, *settings in rows]
 
     def params(self):
         """Return pytest's parameters: the covering set, and the rest of the full grid for --exhaustive."""
         marks = {case: [pytest.mark.heavy] for case in self.cover}
         marks |= {case: [] for case in self._quick_cases()}
-        marks |= {case: [pytest.mark.heavy, pytest.mark.exhaustive] for case in self.full if case not in marks}
+        marks |= {
+            case: [pytest.mark.heavy, pytest.mark.exhaustive]
+            for case in self.full
+            if case not in marks
+        }
         return [pytest.param(case, id=str(case), marks=marks[case]) for case in marks]
 
     def _quick_cases(self):
@@ -129,5 +137,8 @@ def seeds(*, quick, heavy, exhaustive):
     return [
         *range(quick),
         *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(quick, heavy)),
-        *(pytest.param(seed, marks=[pytest.mark.heavy, pytest.mark.exhaustive]) for seed in range(heavy, exhaustive)),
+        *(
+            pytest.param(seed, marks=[pytest.mark.heavy, pytest.mark.exhaustive])
+            for seed in range(heavy, exhaustive)
+        ),
     ]

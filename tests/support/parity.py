@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from autotune.rules.legality import check_recipe, completed, legal_values
+from autotune.frameworks.legality import check_recipe, completed, legal_values
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.run import Run
 from support.problems import make_problem, make_run
@@ -96,7 +96,9 @@ def curve(ranks, problem, **recipe):
 
 @cache
 def _one_process(ranks, problem, micro_batch, token_rounding, optimizer):
-    losses, norms = curve(ranks, problem, micro_batch=micro_batch, token_rounding=token_rounding, optimizer=optimizer)
+    losses, norms = curve(
+        ranks, problem, micro_batch=micro_batch, token_rounding=token_rounding, optimizer=optimizer
+    )
     assert losses[-1] < losses[0] - 0.05
     assert min(norms) > (problem.job.grad_clip or 0)
     return losses, norms
@@ -107,7 +109,9 @@ def assert_trains_as_one_process(ranks, problem, recipe):
     alone = replace(problem, cluster=replace(problem.cluster, devices=1, devices_per_node=1))
     # Rounding sees one micro-batch at a time.
     micro_batch = recipe.micro_batch if recipe.token_rounding else problem.job.global_batch
-    expected_losses, expected_norms = _one_process(ranks, alone, micro_batch, recipe.token_rounding, recipe.optimizer)
+    expected_losses, expected_norms = _one_process(
+        ranks, alone, micro_batch, recipe.token_rounding, recipe.optimizer
+    )
     if recipe.precision == "fp32":
         assert losses == pytest.approx(expected_losses, abs=1e-5), recipe
         assert norms == pytest.approx(expected_norms, rel=1e-4), recipe

@@ -37,7 +37,10 @@ def fused_adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupl
 def megatron(launch):
     without_a_gpu()
     from megatron.training import arguments
-    from megatron.training.argument_utils import core_transformer_config_from_args, pretrain_cfg_container_from_args
+    from megatron.training.argument_utils import (
+        core_transformer_config_from_args,
+        pretrain_cfg_container_from_args,
+    )
 
     ranks, words = under_torchrun(launch)
     os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
@@ -45,17 +48,28 @@ def megatron(launch):
         mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
         mock.patch.object(arguments, "get_device_arch_version", return_value=9),
         mock.patch.object(arguments, "is_te_min_version", return_value=True),
-        mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True),
+        mock.patch(
+            "megatron.core.transformer.transformer_config.is_te_min_version", return_value=True
+        ),
         mock.patch("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb"),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
     ):
         args = arguments.validate_args(arguments.parse_args())
         config = core_transformer_config_from_args(args)
-        with mock.patch.dict(sys.modules, {"transformer_engine.pytorch.optimizers": mock.Mock(FusedAdam=fused_adam)}):
+        with mock.patch.dict(
+            sys.modules, {"transformer_engine.pytorch.optimizers": mock.Mock(FusedAdam=fused_adam)}
+        ):
             pretrain_cfg_container_from_args(args).validate()
     layout = config.pipeline_model_parallel_layout
-    layers = layout and [[sum(each.name == "decoder" for each in chunk) for chunk in stage] for stage in layout.layout]
-    return vars(args) | vars(config) | {"layout": layers, "activation": config.activation_func.__name__}
+    layers = layout and [
+        [sum(each.name == "decoder" for each in chunk) for chunk in stage]
+        for stage in layout.layout
+    ]
+    return (
+        vars(args)
+        | vars(config)
+        | {"layout": layers, "activation": config.activation_func.__name__}
+    )
 
 
 def torchtitan(launch):
@@ -81,7 +95,10 @@ def torchtitan(launch):
             parameters = sum(each.numel() for each in model.build().parameters())
     return {
         **{key: value for key, value in config.to_dict().items() if key != "model_spec"},
-        "dims": {name: getattr(dims, name) for name in ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")},
+        "dims": {
+            name: getattr(dims, name)
+            for name in ("dp_replicate", "dp_shard", "tp", "cp", "pp", "ep")
+        },
         "schedule": get_schedule_class(config.parallelism.pipeline_parallel_schedule).__name__,
         "recompute": type(config.activation_checkpoint).__qualname__,
         "loss": type(config.loss).__qualname__,
@@ -97,7 +114,9 @@ def deepspeed(launch):
     from deepspeed.runtime.config import DeepSpeedConfig
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would start a C++ build
-    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(under_torchrun(launch)[1])
+    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(
+        under_torchrun(launch)[1]
+    )
     os.environ["LOCAL_RANK"] = "0"
     dist.init_process_group("fake", rank=0, world_size=launch["dp"])
     try:
@@ -135,9 +154,14 @@ def transformers(launch):
         environment = launching.prepare_multi_gpu_env(given)
     folder, words = Path(launch["folder"]), [*given.training_script_args, "--use_cpu"]
     [training] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(words)
-    model, sft = TrlParser((ModelConfig, SFTConfig)).parse_args_and_config([*words, "--config", f"{folder}/trl.yaml"])
+    model, sft = TrlParser((ModelConfig, SFTConfig)).parse_args_and_config(
+        [*words, "--config", f"{folder}/trl.yaml"]
+    )
     found = {"launcher": vars(given), "env": environment, "training": training.to_dict()}
-    found |= {"trl": vars(model) | sft.to_dict(), "model": json.loads((folder / "model.json").read_text())}
+    found |= {
+        "trl": vars(model) | sft.to_dict(),
+        "model": json.loads((folder / "model.json").read_text()),
+    }
     for name, kind in {"peft": LoraConfig, "nf4": BitsAndBytesConfig}.items():
         if (path := folder / f"{name}.json").exists():
             found[name] = kind(**json.loads(path.read_text())).to_dict()
@@ -145,7 +169,9 @@ def transformers(launch):
 
 
 def outcome_of(parse, launch):
-    with mock.patch.dict(os.environ, {key: value for key, value in launch["env"].items() if key != "PATH"}):
+    with mock.patch.dict(
+        os.environ, {key: value for key, value in launch["env"].items() if key != "PATH"}
+    ):
         try:
             return parse(launch)
         except (Exception, SystemExit):
@@ -154,7 +180,11 @@ def outcome_of(parse, launch):
 
 if __name__ == "__main__":
     target, launches, out = sys.argv[1:]
-    found = [outcome_of(globals()[target], launch) for launch in json.loads(Path(launches).read_text())]
+    found = [
+        outcome_of(globals()[target], launch) for launch in json.loads(Path(launches).read_text())
+    ]
     Path(out).write_text(
-        json.dumps(found, default=lambda value: sorted(value) if isinstance(value, set) else str(value))
+        json.dumps(
+            found, default=lambda value: sorted(value) if isinstance(value, set) else str(value)
+        )
     )

@@ -64,7 +64,12 @@ GPT_OSS = replace(
     expert_ffn_hidden=12,
 )
 OLMO = replace(LLAMA, layers=4, qk_norm="full_width", pre_norms=False, post_norms=True)
-DEEP_MODELS = {"deepseek": DEEPSEEK, "gpt-oss": GPT_OSS, "olmo": OLMO, "deep-gpt2": replace(GPT2, layers=3)}
+DEEP_MODELS = {
+    "deepseek": DEEPSEEK,
+    "gpt-oss": GPT_OSS,
+    "olmo": OLMO,
+    "deep-gpt2": replace(GPT2, layers=3),
+}
 
 # Half of each side is still a multiple of every format's block.
 ALIGNED_MODELS = {
@@ -84,7 +89,9 @@ ALIGNED_MODELS = {
 }
 
 
-def make_problem(model=LLAMA, *, devices=2, devices_per_node=None, memory_bytes=GIB, platform="cpu", **job):
+def make_problem(
+    model=LLAMA, *, devices=2, devices_per_node=None, memory_bytes=GIB, platform="cpu", **job
+):
     cluster = Cluster(
         device=platform,
         platform=platform,
@@ -93,8 +100,16 @@ def make_problem(model=LLAMA, *, devices=2, devices_per_node=None, memory_bytes=
         memory_bytes=memory_bytes,
         formats=("fp32", "bf16"),
     )
-    return Problem(model=model, job=Job(**{"seq_len": 16, "global_batch": 8, **job}), cluster=cluster)
+    return Problem(
+        model=model, job=Job(**{"seq_len": 16, "global_batch": 8, **job}), cluster=cluster
+    )
 
 
 def make_run(problem=None, *, steps=4, **recipe):
-    return Run(problem=problem or make_problem(), recipe=Recipe(**recipe), steps=steps, warmup_steps=2, text=TEXT)
+    return Run(
+        problem=problem or make_problem(),
+        recipe=Recipe(**recipe),
+        steps=steps,
+        warmup_steps=2,
+        text=TEXT,
+    )

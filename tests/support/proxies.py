@@ -32,7 +32,11 @@ def counts_collectives(run, rank):
     from autotune.trainers.group import process_group
     from autotune.trainers.training import Training
 
-    kinds = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
+    kinds = {
+        "allgather": "all_gather",
+        "reduce_scatter": "reduce_scatter",
+        "allreduce": "all_reduce",
+    }
     kinds |= {"alltoall": "all_to_all", "broadcast": "broadcast"}
 
     def count():
@@ -41,7 +45,9 @@ def counts_collectives(run, rank):
         training.step(training.batch(1))
         with torch.profiler.profile() as profile:
             training.step(training.batch(2))
-        events = profile.profiler.kineto_results.events()  # profile.events() would take seconds to build a tree
+        events = (
+            profile.profiler.kineto_results.events()
+        )  # profile.events() would take seconds to build a tree
         names = [event.name() for event in events if event.name().startswith("c10d::")]
         return Counter(next(kind for part, kind in kinds.items() if part in name) for name in names)
 

@@ -90,10 +90,11 @@ def pretend_nvlink():
     import torch
     from torch.distributed import _symmetric_memory
 
-    from autotune.rules import recipes, trainer
+    from autotune.frameworks.native import limits
+    from autotune.rules import recipes
 
     recipes.RULES["tp_overlap"] = lambda *_: recipes.Legal((False, True))
-    del trainer.TRAINER_LIMITS["tp_overlap"]
+    del limits.TRAINER_LIMITS["tp_overlap"]
     torch.distributed.is_nccl_available = lambda: True  # all that the compiler's pass asks
 
     def kernel(name, *args, **kwargs):
@@ -142,16 +143,25 @@ class Ranks:
 
     def _start(self):
         # Forked ranks share a hash seed. Rank 1 has its own, so code that depends on a set's order still fails.
-        contexts = [multiprocessing.get_context("spawn") if rank == 1 else FORK_SERVER for rank in range(self._count)]
-        self._processes = [ProcessPoolExecutor(1, context, _warm_up, (dict(os.environ),)) for context in contexts]
+        contexts = [
+            multiprocessing.get_context("spawn") if rank == 1 else FORK_SERVER
+            for rank in range(self._count)
+        ]
+        self._processes = [
+            ProcessPoolExecutor(1, context, _warm_up, (dict(os.environ),)) for context in contexts
+        ]
 
     def events(self, run, entry=FULL, processes=None):
         """Each rank's events."""
         with tempfile.TemporaryDirectory() as folder:
             rendezvous = FileRendezvous(path=f"{folder}/store")
             futures = [
-                process.submit(_train, run, Rank(index=index, device_index=index, rendezvous=rendezvous), entry)
-                for index, process in enumerate(self._processes[: processes or run.problem.cluster.devices])
+                process.submit(
+                    _train, run, Rank(index=index, device_index=index, rendezvous=rendezvous), entry
+                )
+                for index, process in enumerate(
+                    self._processes[: processes or run.problem.cluster.devices]
+                )
             ]
             try:
                 return [future.result(timeout=300) for future in futures]
@@ -162,7 +172,9 @@ class Ranks:
     def train(self, run, entry=FULL):
         """When one rank fails, the others fail for want of it, so its failure comes first."""
         first, *others = self.events(run, entry)
-        failures = [event for events in (first, *others) for event in events if isinstance(event, Failure)]
+        failures = [
+            event for events in (first, *others) for event in events if isinstance(event, Failure)
+        ]
         failures.sort(key=lambda failure: "gloo" in failure.message)
         return Outcome.from_events(run, [*failures, *first])
 

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from autotune.api.explain import explain
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
+from autotune.planning.explain import explain
 
 
 @cache

@@ -21,7 +21,9 @@ if fault == "crash":
     raise ValueError("no such tokenizer")
 if fault == "hang":
     time.sleep(600)
-step_time_s = (0.5 + 0.5 / micro_batch) / (2 if recipe.get("extra", {}).get("mode") == "fast" else 1)
+step_time_s = (0.5 + 0.5 / micro_batch) / (
+    2 if recipe.get("extra", {}).get("mode") == "fast" else 1
+)
 for step in count(1):
     figures = {"step": step, "step_time_s": step_time_s, "peak_gib": 2 + micro_batch / 4}
     sys.stdout.write(json.dumps({"autotune": figures}) + "\n")

@@ -14,7 +14,9 @@ AXES = "recipe.tp=1,2,4,8 recipe.pp=1,2 recipe.micro_batch=1,2,4 recipe.recomput
 
 def as_csv(*rows, **dialect):
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), **dialect)
+    writer = csv.DictWriter(
+        text, list(dict.fromkeys(key for row in rows for key in row)), **dialect
+    )
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -24,9 +26,14 @@ def rows_of(words="", *, slowdown=lambda recipe: 1, bloat=1, **cells):
     """Each legal recipe as if it had been run, and had been so much slower and larger than predicted."""
     request = request_of(f"{PROBLEM} {AXES} {words}")
     problem, rows = request.problem, []
-    for recipe, prediction in predict(problem, list(legal_space(problem, request.axes).recipes)).items():
+    for recipe, prediction in predict(
+        problem, list(legal_space(problem, request.axes).recipes)
+    ).items():
         peak_gib = bloat * prediction.peak_bytes / GIB
-        figures = {"step_time_s": slowdown(recipe) * prediction.step_time_s, "peak_reserved_gib": peak_gib}
+        figures = {
+            "step_time_s": slowdown(recipe) * prediction.step_time_s,
+            "peak_reserved_gib": peak_gib,
+        }
         rows.append(
             {
                 "framework": problem.framework.name,

@@ -48,7 +48,14 @@ def made_up_steps(run, rank):
     yield Started(device_name="stand-in", peak_flops_per_s=1e12)
     for number in range(1, run.steps + 1):
         time_s = 1 / run.recipe.micro_batch / run.problem.model.heads
-        yield Step(number=number, loss=1.0, grad_norm=1.0, time_s=time_s, warmup=number <= 2, peak_bytes=2**20)
+        yield Step(
+            number=number,
+            loss=1.0,
+            grad_norm=1.0,
+            time_s=time_s,
+            warmup=number <= 2,
+            peak_bytes=2**20,
+        )
 
 
 def reports_its_place(run, rank):
@@ -86,7 +93,11 @@ def waits_while_told(run, rank):
 
 def fewer_bits_are_faster(run, rank):
     for event in made_up_steps(run, rank):
-        yield replace(event, time_s=event.time_s * bits_of(run.recipe.precision)) if isinstance(event, Step) else event
+        yield (
+            replace(event, time_s=event.time_s * bits_of(run.recipe.precision))
+            if isinstance(event, Step)
+            else event
+        )
 
 
 def made_up_gate(run, rank):
@@ -97,7 +108,9 @@ def made_up_gate(run, rank):
     if precision == "fp16":
         os.kill(os.getpid(), signal.SIGKILL)
     if precision == "nvfp4":
-        yield Failure(status="rejected", message="At step 1 the loss is nan and the gradient norm nan.")
+        yield Failure(
+            status="rejected", message="At step 1 the loss is nan and the gradient norm nan."
+        )
         return
     yield Probe(step=1, angle_degrees=3, noise_to_signal=0.01, clipped_share=0)
     for event in made_up_steps(run, rank):

@@ -22,7 +22,9 @@ ADAPTERS = ["lora", "qlora", "dora"]
 def built(model, **job):
     with torch.device("meta"):
         decoder = Decoder(model)
-    apply_adapters(decoder, Job(seq_len=16, global_batch=1, lora_rank=RANK, **job), torch.float32, CPU)
+    apply_adapters(
+        decoder, Job(seq_len=16, global_batch=1, lora_rank=RANK, **job), torch.float32, CPU
+    )
     materialize(decoder, CPU, seed=0)
     return decoder
 
@@ -41,12 +43,17 @@ def test_it_trains_as_peft_does(model, adapter):
     for path, module in adapted.items() if adapter == "qlora" else ():
         theirs.get_submodule(path).weight.data = unpacked(module.weight, module.shape)
     config = peft.LoraConfig(
-        r=RANK, lora_alpha=LORA_SCALE * RANK, target_modules=list(targets), use_dora=adapter == "dora"
+        r=RANK,
+        lora_alpha=LORA_SCALE * RANK,
+        target_modules=list(targets),
+        use_dora=adapter == "dora",
     )
     peft.inject_adapter_in_model(config, theirs)
     for path, module in adapted.items():
         if module.lora_a is not None:
-            theirs.get_submodule(path).lora_A["default"].weight.data = module.lora_a.detach().clone()
+            theirs.get_submodule(path).lora_A[
+                "default"
+            ].weight.data = module.lora_a.detach().clone()
 
     def losses(decoder):
         trained = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
@@ -126,9 +133,15 @@ def test_frozen_experts_and_compiled_adapters_equal_one_process(ranks, model, ad
 @pytest.mark.heavy
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_it_lowers_the_loss_on_real_text_in_far_less_memory(ranks, adapter):
-    problem = make_problem(replace(LLAMA, hidden=128, ffn_hidden=512), devices=1, learning_rate=1e-2, lora_rank=RANK)
+    problem = make_problem(
+        replace(LLAMA, hidden=128, ffn_hidden=512), devices=1, learning_rate=1e-2, lora_rank=RANK
+    )
     full = ranks.train(make_run(problem, steps=3))
-    outcome = ranks.train(make_run(replace(problem, job=replace(problem.job, adapter=adapter)), steps=12))
-    assert outcome.steps[0].loss == pytest.approx(full.steps[0].loss, abs=0.02 if adapter == "qlora" else 1e-5)
+    outcome = ranks.train(
+        make_run(replace(problem, job=replace(problem.job, adapter=adapter)), steps=12)
+    )
+    assert outcome.steps[0].loss == pytest.approx(
+        full.steps[0].loss, abs=0.02 if adapter == "qlora" else 1e-5
+    )
     assert outcome.steps[-1].loss < outcome.steps[0].loss - 0.3
     assert outcome.figures.peak_bytes < 0.5 * full.figures.peak_bytes

@@ -18,7 +18,11 @@ from torchao.prototype.moe_training.mxfp8_linear import mx_mm
 from torchao.prototype.mx_formats import ScaleCalculationMode
 from torchao.prototype.mx_formats.config import MXFP8Dim0CastKernelChoice, MXFP8Dim1CastKernelChoice
 from torchao.prototype.mx_formats.mx_tensor import MXTensor, to_mx
-from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, nvfp4_quantize, per_tensor_amax_to_scale
+from torchao.prototype.mx_formats.nvfp4_tensor import (
+    NVFP4Tensor,
+    nvfp4_quantize,
+    per_tensor_amax_to_scale,
+)
 from torchao.quantization.quantize_.common import KernelPreference
 
 from autotune.schema.formats import format_of
@@ -38,7 +42,9 @@ def seeded():
 def matrix(rows=128, columns=256):
     """Heavy tails, and rows of very different sizes."""
     return (
-        torch.randn(rows, columns) * torch.randn(rows, columns).exp() * torch.randn(rows, 1).mul(3).exp()
+        torch.randn(rows, columns)
+        * torch.randn(rows, columns).exp()
+        * torch.randn(rows, 1).mul(3).exp()
     ).bfloat16()
 
 
@@ -118,7 +124,11 @@ def test_fp8_casts_equal_torchaos(scaling, role):
     rows, columns = cast.block[0] or len(x), cast.block[1] or x.shape[1]
 
     def blocks_as_rows(whole):
-        return whole.view(len(x) // rows, rows, -1, columns).transpose(1, 2).reshape(-1, rows * columns)
+        return (
+            whole.view(len(x) // rows, rows, -1, columns)
+            .transpose(1, 2)
+            .reshape(-1, rows * columns)
+        )
 
     theirs = hp_tensor_to_float8_dynamic(
         blocks_as_rows(x),
@@ -131,18 +141,26 @@ def test_fp8_casts_equal_torchaos(scaling, role):
     operand = packed(x, cast)
     assert same_bits(blocks_as_rows(operand.codes_MK), theirs._data)
     assert torch.equal(operand.scales_RC.flatten(), theirs._scale.reciprocal().flatten())
-    assert torch.equal(blocks_as_rows(restored(x, cast)), theirs._data.float() * theirs._scale.reciprocal())
+    assert torch.equal(
+        blocks_as_rows(restored(x, cast)), theirs._data.float() * theirs._scale.reciprocal()
+    )
 
 
 @pytest.mark.parametrize("name", ["fp8-tensorwise", "fp8-rowwise", "mxfp8", "mxfp8-floor"])
 def test_all_three_matmuls_equal_those_of_torchaos_layer(name):
     def theirs(x, weight):
         if name.startswith("fp8"):
-            config = replace(Float8LinearConfig.from_recipe_name(name.removeprefix("fp8-")), emulate=True)
+            config = replace(
+                Float8LinearConfig.from_recipe_name(name.removeprefix("fp8-")), emulate=True
+            )
             layer = convert_to_float8_training(nn.Linear(64, 96, bias=False), config=config)
             return torch.func.functional_call(layer, {"weight": weight}, x)
         mode = ScaleCalculationMode.FLOOR if "floor" in name else ScaleCalculationMode.RCEIL
-        kernels = KernelPreference.EMULATED, MXFP8Dim0CastKernelChoice.TORCH, MXFP8Dim1CastKernelChoice.TORCH
+        kernels = (
+            KernelPreference.EMULATED,
+            MXFP8Dim0CastKernelChoice.TORCH,
+            MXFP8Dim1CastKernelChoice.TORCH,
+        )
         return mx_mm.apply(x, weight, *[E4M3.dtype] * 3, 32, *kernels, mode, False)
 
     operands = matrix(128, 64).float(), matrix(96, 64).float(), matrix(128, 96).float()
@@ -167,7 +185,9 @@ def test_each_matmul_has_its_formats_error_whatever_the_number_of_tokens(name):
 def test_the_native_kernels_that_a_cpu_has_agree_with_emulation(name):
     operands = matrix(37, 64), matrix(96, 64), matrix(37, 96)
     emulated = three_matmuls(ours(name), *operands)
-    for got, expected in zip(three_matmuls(ours(name, native_matmul), *operands), emulated, strict=True):
+    for got, expected in zip(
+        three_matmuls(ours(name, native_matmul), *operands), emulated, strict=True
+    ):
         assert error(got, expected) < 2**-8
 
 
@@ -190,7 +210,9 @@ def test_torchs_own_checks_of_a_gpu_kernels_arguments_pass(name, tokens, hidden)
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 96), (200, 2880)])
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4-floor"])
-def test_torchs_own_checks_pass_on_rocm_whose_scales_are_not_swizzled(monkeypatch, name, tokens, hidden):
+def test_torchs_own_checks_pass_on_rocm_whose_scales_are_not_swizzled(
+    monkeypatch, name, tokens, hidden
+):
     monkeypatch.setattr(torch.version, "hip", "7.1.0")
     assert_the_three_matmuls_pass_torchs_checks(name, tokens, hidden)
 
@@ -207,22 +229,38 @@ def test_rocms_padding_leaves_each_scale_beside_its_block(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.1.0")
     monkeypatch.setattr(torch, "_scaled_mm", plain_kernel)
     x, weight = matrix(200, 96), matrix(160, 96)
-    assert error(native_matmul("mxfp8", x, weight, "output"), emulated_matmul("mxfp8", x, weight, "output")) < 2**-8
+    assert (
+        error(
+            native_matmul("mxfp8", x, weight, "output"),
+            emulated_matmul("mxfp8", x, weight, "output"),
+        )
+        < 2**-8
+    )
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("mxfp8", "_scaled_mm"), ("mxfp4", "_scaled_mm_v2")])
 def test_an_mx_kernel_is_called_as_torchao_calls_it(name, kernel):
     x, weight, dtype = matrix(96, 256), matrix(160, 256), SCHEMES[name].weight.element.dtype
     theirs = (
-        MXTensor.to_mx(each, dtype, 32, ScaleCalculationMode.RCEIL, KernelPreference.AUTO) for each in (x, weight)
+        MXTensor.to_mx(each, dtype, 32, ScaleCalculationMode.RCEIL, KernelPreference.AUTO)
+        for each in (x, weight)
     )
-    with mock.patch.object(torch, kernel, side_effect=lambda *_, **__: torch.zeros(96, 160).bfloat16()) as called:
+    with mock.patch.object(
+        torch, kernel, side_effect=lambda *_, **__: torch.zeros(96, 160).bfloat16()
+    ) as called:
         native_matmul(name, x, weight, "output")
         torch.mm(next(theirs), next(theirs).t())
-    got, expected = ([each for each in tree_leaves(tuple(call)) if each is not None] for call in called.call_args_list)
+    got, expected = (
+        [each for each in tree_leaves(tuple(call)) if each is not None]
+        for call in called.call_args_list
+    )
     for one, other in zip(got, expected, strict=True):
         if isinstance(one, torch.Tensor):
-            assert (one.dtype, one.shape, one.stride()) == (other.dtype, other.shape, other.stride())
+            assert (one.dtype, one.shape, one.stride()) == (
+                other.dtype,
+                other.shape,
+                other.stride(),
+            )
             assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
         else:
             assert one == other
@@ -232,11 +270,16 @@ def test_an_mx_kernel_is_called_as_torchao_calls_it(name, kernel):
 @pytest.mark.parametrize("name", [name for name in SCHEMES if "floor" not in name])
 def test_the_compiler_traces_the_native_path_whole(name):
     x, weight, grad = (
-        torch.empty(*shape, dtype=torch.bfloat16, device="meta") for shape in ((200, 640), (384, 640), (200, 384))
+        torch.empty(*shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((200, 640), (384, 640), (200, 384))
     )
     torch.compiler.reset()
     compiled = torch.compile(ours(name, native_matmul), fullgraph=True, backend="aot_eager")
-    assert [each.shape for each in three_matmuls(compiled, x, weight, grad)] == [grad.shape, x.shape, weight.shape]
+    assert [each.shape for each in three_matmuls(compiled, x, weight, grad)] == [
+        grad.shape,
+        x.shape,
+        weight.shape,
+    ]
 
 
 @pytest.mark.heavy
@@ -248,14 +291,22 @@ def test_the_compiler_hands_a_block_kernel_what_eager_code_does(name, product):
 
     def kernel(*args, **kwargs):
         leaves = tree_leaves((args, kwargs))
-        calls.append([(each.dtype, each.shape, each.stride()) if torch.is_tensor(each) else each for each in leaves])
+        calls.append(
+            [
+                (each.dtype, each.shape, each.stride()) if torch.is_tensor(each) else each
+                for each in leaves
+            ]
+        )
         return args[0].new_empty(256, 384, dtype=torch.bfloat16)
 
     def matmul(a, b):
         return native_matmul(name, a, b, product)
 
     torch.compiler.reset()
-    with mock.patch.object(torch, "_scaled_mm", kernel), mock.patch.object(torch, "_scaled_mm_v2", kernel):
+    with (
+        mock.patch.object(torch, "_scaled_mm", kernel),
+        mock.patch.object(torch, "_scaled_mm_v2", kernel),
+    ):
         for run in (matmul, torch.compile(matmul, fullgraph=True)):
             run(matrix(256, 640), matrix(384, 640))
     assert len(calls) > 1 and calls[-1] == calls[0]
@@ -273,7 +324,9 @@ def test_four_bit_gradients_are_right_on_average(name):
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 def test_the_hadamard_transform_cancels_and_saves_what_an_outlier_would_flush(name):
     mixing = hadamard(torch.device("cpu"))
-    assert torch.equal(mixing @ mixing.T, torch.eye(16)) and mixing.abs().unique().tolist() == [0.25]
+    assert torch.equal(mixing @ mixing.T, torch.eye(16)) and mixing.abs().unique().tolist() == [
+        0.25
+    ]
     scheme, a, b = SCHEMES[name], torch.randn(64, 128), torch.randn(32, 128)
     a[:, ::16] *= 30
     mixed_a, mixed_b = scheme.operands(a, b, "weight_gradient")
@@ -299,7 +352,18 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(name):
 
 
 def test_the_rules_and_the_trainer_know_the_same_formats():
-    scalings = {"fp8": FP8_SCALINGS, "mxfp8": (None, "floor"), "mxfp4": (None, "floor"), "nvfp4": (None,)}
-    recipes = [Recipe(precision=name, scaling=scaling) for name in LOW_PRECISIONS for scaling in scalings[name]]
-    multiples = {each.format_name: format_of(each.precision, each.scaling).multiple for each in recipes}
+    scalings = {
+        "fp8": FP8_SCALINGS,
+        "mxfp8": (None, "floor"),
+        "mxfp4": (None, "floor"),
+        "nvfp4": (None,),
+    }
+    recipes = [
+        Recipe(precision=name, scaling=scaling)
+        for name in LOW_PRECISIONS
+        for scaling in scalings[name]
+    ]
+    multiples = {
+        each.format_name: format_of(each.precision, each.scaling).multiple for each in recipes
+    }
     assert multiples == {name: scheme.multiple for name, scheme in SCHEMES.items()}

@@ -16,7 +16,9 @@ BIASED = replace(LLAMA, qkv_bias=True, out_bias=True, mlp_bias=True)
 
 def test_compiling_ends_with_the_warm_up_and_its_memory_is_counted(ranks):
     problem = make_problem(devices=1, seq_len=128)
-    eager, compiled = (ranks.train(make_run(problem, micro_batch=8, compile=flag)) for flag in (False, True))
+    eager, compiled = (
+        ranks.train(make_run(problem, micro_batch=8, compile=flag)) for flag in (False, True)
+    )
     assert [step.warmup for step in compiled.steps] == [True, True, False, False]
     # The prior is held to these bytes by scripts/benchmark_memory.py. Were compiled buffers missed, half would be.
     assert 0.8 * eager.figures.peak_bytes < compiled.figures.peak_bytes < eager.figures.peak_bytes
@@ -36,8 +38,13 @@ def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls(tmp_path, monk
         for rank in range(2):
             ranks.call(pretend_nvlink, rank)
         # The first leaves its code in the cache, which must not be taken for the second's.
-        for overlap, fused in {False: set(), True: {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}}.items():
-            recipe = Recipe(tp=2, sequence_parallel=True, tp_overlap=overlap, compile=True, micro_batch=2)
+        for overlap, fused in {
+            False: set(),
+            True: {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"},
+        }.items():
+            recipe = Recipe(
+                tp=2, sequence_parallel=True, tp_overlap=overlap, compile=True, micro_batch=2
+            )
             assert_trains_as_one_process(ranks, parity_problem(BIASED, 2), recipe)
             assert ranks.call(fused_collectives_run) == fused
     finally:

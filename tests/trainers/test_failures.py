@@ -12,11 +12,21 @@ from autotune.trainers.occupancy import shortage_before_run
 
 @pytest.mark.parametrize(
     ("free_gib", "reserved_gib", "fraction", "status"),
-    [(1, 72, 1, "oom"), (1, 30, 1, "failed"), (58, 20, 0.25, "oom"), (5, 20, 0.25, "oom"), (1, 9, 0.25, "failed")],
+    [
+        (1, 72, 1, "oom"),
+        (1, 30, 1, "failed"),
+        (58, 20, 0.25, "oom"),
+        (5, 20, 0.25, "oom"),
+        (1, 9, 0.25, "failed"),
+    ],
 )
-def test_an_oom_is_the_recipes_only_if_it_had_the_gpu_to_itself(monkeypatch, free_gib, reserved_gib, fraction, status):
+def test_an_oom_is_the_recipes_only_if_it_had_the_gpu_to_itself(
+    monkeypatch, free_gib, reserved_gib, fraction, status
+):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(is_integrated=False))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda: SimpleNamespace(is_integrated=False)
+    )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_gib * GIB, 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved_gib * GIB)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda: fraction)
@@ -59,7 +69,9 @@ def test_what_others_hold_is_told_from_the_ranks_own_context(
     monkeypatch, total_gib, limit_gib, own_gib, others_gib, verdict
 ):
     free_bytes = int((total_gib - own_gib - others_gib) * GIB)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(is_integrated=0))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda: SimpleNamespace(is_integrated=0)
+    )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free_bytes, total_gib * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
     shortage = shortage_before_run(torch.device("cuda", 0), limit_gib * GIB)

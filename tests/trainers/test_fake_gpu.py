@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from autotune.rules.legality import completed
+from autotune.frameworks.legality import completed
 from autotune.rules.proxies import layer_kinds
 from autotune.rules.stages import chunk_layers
 from autotune.schema.calibration import Calibration
@@ -52,7 +52,9 @@ def request_of(words):
 
 
 def small_run(gpu="h100", model=SMALL, devices=2, job=None, **fields):
-    problem = request_of(f"model=tiny cluster={gpu} cluster.devices={devices} cluster.disk=1GiB").problem
+    problem = request_of(
+        f"model=tiny cluster={gpu} cluster.devices={devices} cluster.disk=1GiB"
+    ).problem
     job = replace(problem.job, **{"seq_len": 200, "global_batch": devices, **(job or {})})
     problem = replace(problem, model=model, job=job)
     return make_run(problem, steps=3, **vars(completed(problem, {"precision": "bf16", **fields})))
@@ -72,7 +74,10 @@ def assert_caches_were_emptied_around_the_communicator(record, backend="nccl"):
 
 # Each job's settings, and the kernel that its layers must reach.
 PLANNED_JOBS = {
-    "h100 bf16": ("model=llama3-8b cluster=h100 precision=bf16", "_scaled_dot_product_flash_attention"),
+    "h100 bf16": (
+        "model=llama3-8b cluster=h100 precision=bf16",
+        "_scaled_dot_product_flash_attention",
+    ),
     "h100 fp8": ("model=llama3-8b cluster=h100 precision=fp8", "scaled_m"),
     "mi300x fp8": ("model=llama3-8b cluster=mi300x precision=fp8", "_scaled_mm"),
     "b200 mxfp8": ("model=llama3-8b cluster=b200 recipe.precision=mxfp8", "mx_matmul"),
@@ -82,7 +87,7 @@ PLANNED_JOBS = {
 
 @cache
 def ten_best_recipes(words):
-    from autotune.api.plan import plan
+    from autotune.planning.plan import plan
 
     return [estimate.recipe for estimate in plan([request_of(f"{words} plan.top=10")]).answers]
 
@@ -99,7 +104,9 @@ def expected_graphs(problem, recipe, stage):
     """A dense layer is one graph. Of a layer with experts, attention is one and their activation another."""
     if not recipe.compile:
         return 0
-    chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)[stage :: recipe.pp]
+    chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)[
+        stage :: recipe.pp
+    ]
     all_kinds = layer_kinds(problem, recipe)
     kinds = {all_kinds[number] for chunk in chunks for number in chunk}
     if not problem.model.experts:
@@ -120,7 +127,9 @@ def test_the_ten_recipes_that_plan_ranks_first_take_a_step(gpu_called, name, pla
     # The first rank and the last take turns, so that both ends of a pipeline run.
     rank, stage = (problem.cluster.devices - 1, recipe.pp - 1) if place % 2 else (0, 0)
 
-    record = gpu_called(problem.cluster.device).run(make_run(problem, **vars(recipe)), rank=rank, steps=1)
+    record = gpu_called(problem.cluster.device).run(
+        make_run(problem, **vars(recipe)), rank=rank, steps=1
+    )
 
     assert_ran_on_its_gpu(record)
     assert len(record.steps) == 1
@@ -167,11 +176,21 @@ def test_a_warm_worker_does_not_reuse_the_last_runs_process_groups_in_backward(h
 # What the best recipes leave out. An expert's tokens are no multiple of any tile, and nor is a hidden size of 96.
 LENGTHS = {"lengths": Lengths.assumed(70, 200)}
 OTHER_RUNS = {
-    "experts, blockwise": ("h100", SPARSE, {}, {"ep": 2, "precision": "fp8", "scaling": "blockwise"}),
+    "experts, blockwise": (
+        "h100",
+        SPARSE,
+        {},
+        {"ep": 2, "precision": "fp8", "scaling": "blockwise"},
+    ),
     "experts, rowwise": ("mi300x", SPARSE, {}, {"precision": "fp8", "scaling": "rowwise"}),
     "experts, mxfp8": ("mi355x", replace(SPARSE, hidden=96), {}, {"precision": "mxfp8"}),
     "experts, nvfp4": ("b200", SPARSE, {}, {"precision": "nvfp4"}),
-    "token rounding": ("h100", SPARSE, {"seq_len": 2048}, {"token_rounding": True, "precision": "fp16"}),
+    "token rounding": (
+        "h100",
+        SPARSE,
+        {"seq_len": 2048},
+        {"token_rounding": True, "precision": "fp16"},
+    ),
     "window": ("h100", replace(SMALL, sliding_window=64), {}, {"compile": True}),
     "window on rocm": ("mi300x", replace(SMALL, sliding_window=64, attention_sinks=True), {}, {}),
     "zero bubble": ("h100", SMALL, {}, {"pp": 2, "pp_schedule": "zero_bubble"}),
@@ -192,7 +211,9 @@ OTHER_RUNS = {
 @pytest.mark.parametrize("name", OTHER_RUNS)
 def test_other_techniques_take_a_step(gpu_called, name):
     gpu, model, job, fields = OTHER_RUNS[name]
-    record = gpu_called(gpu).run(small_run(gpu, model, job=job, **fields), rank=1, device_index=1, steps=1)
+    record = gpu_called(gpu).run(
+        small_run(gpu, model, job=job, **fields), rank=1, device_index=1, steps=1
+    )
     assert_ran_on_its_gpu(record)
     assert len(record.steps) == 1
     assert_caches_were_emptied_around_the_communicator(record)
@@ -201,7 +222,10 @@ def test_other_techniques_take_a_step(gpu_called, name):
 @heavy
 @pytest.mark.parametrize(
     ("entry", "devices", "backend"),
-    [("autotune.trainers.gate.learn", 1, "nccl"), ("autotune.trainers.proxies.slice.time_slice", 2, "fake")],
+    [
+        ("autotune.trainers.gate.learn", 1, "nccl"),
+        ("autotune.trainers.proxies.slice.time_slice", 2, "fake"),
+    ],
 )
 def test_the_gate_and_a_slice_start_and_end_clean(h100, entry, devices, backend):
     record = h100.run(small_run(devices=devices, master_weights=False), entry)
@@ -222,7 +246,9 @@ def test_a_calibration_reports_a_format_that_fails_and_keeps_the_others(gpu_call
     [calibration] = [event for event in record.events if isinstance(event, Calibration)]
     timed_formats = {timing.precision for timing in calibration.of("gemm")}
     assert timed_formats == set(run.problem.cluster.formats) - {"mxfp4"}
-    assert failed_work(calibration) == ["matmul in mxfp4 failed at every size: NotImplementedError: No such kernel."]
+    assert failed_work(calibration) == [
+        "matmul in mxfp4 failed at every size: NotImplementedError: No such kernel."
+    ]
     assert "gemm_efficiency" in calibrated(run.problem.cluster, calibration)
 
 
@@ -230,7 +256,9 @@ def test_a_calibration_reports_a_format_that_fails_and_keeps_the_others(gpu_call
     "entry", ["full.train", "gate.learn", "proxies.slice.time_slice", "calibration.measure.quickly"]
 )
 def test_nothing_starts_on_a_gpu_of_which_another_process_holds_a_quarter(h100, entry):
-    record = h100.run(small_run(), f"autotune.trainers.{entry}", held_bytes=GPUS["h100"].total_memory // 4)
+    record = h100.run(
+        small_run(), f"autotune.trainers.{entry}", held_bytes=GPUS["h100"].total_memory // 4
+    )
     [failure] = record.events
     assert (failure.status, failure.of_machine) == ("failed", True)
     assert "held outside this run" in failure.message
@@ -245,7 +273,9 @@ def test_nothing_starts_on_a_gpu_of_which_another_process_holds_a_quarter(h100, 
         ("communicator_runs_out_of_memory", 0, "failed"),
     ],
 )
-def test_an_oom_counts_against_the_recipe_only_if_it_had_the_gpu_to_itself(h100, fault, held_gib, status):
+def test_an_oom_counts_against_the_recipe_only_if_it_had_the_gpu_to_itself(
+    h100, fault, held_gib, status
+):
     record = h100.run(small_run(), held_bytes=held_gib * GIB, fault=fault)
     assert (record.failure.status, record.failure.of_machine) == (status, status == "failed")
     assert record.calls[-3:] == EMPTYING
@@ -285,4 +315,7 @@ def test_the_check_of_the_devices_can_fail(h100, fault, complaint):
 
 @heavy
 def test_copies_from_memory_that_is_not_pinned_are_counted(h100):
-    assert h100.run(small_run(offload="activations"), steps=1, fault="nothing_pinned").pageable_copies > 0
+    assert (
+        h100.run(small_run(offload="activations"), steps=1, fault="nothing_pinned").pageable_copies
+        > 0
+    )

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import torch
 
-from autotune.rules.legality import check_recipe
+from autotune.frameworks.legality import check_recipe
 from autotune.schema.errors import BadInput
 from autotune.trainers.device import gpu_platform
 from autotune.trainers.precision.emulated import emulated_matmul
@@ -18,7 +18,9 @@ needs_gpu = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
 
 
 def node_called(name):
-    from support.requests import problem_of  # only here, so that torch alone can collect this folder
+    from support.requests import (
+        problem_of,  # only here, so that torch alone can collect this folder
+    )
 
     return problem_of(f"model=tiny cluster={name}").cluster
 
@@ -70,7 +72,9 @@ def test_a_native_matmul_agrees_with_emulation(name):
 
     if this_node().emulates(*name.split("-")):
         pytest.skip("needs that format")
-    tokens = 256 if "fp4" in name else 200  # padded rows would shift the draws of stochastic rounding
+    tokens = (
+        256 if "fp4" in name else 200
+    )  # padded rows would shift the draws of stochastic rounding
     a, b = (torch.randn(rows, 640, device="cuda").bfloat16() for rows in (tokens, 384))
     for product in get_args(Product):
         results = []
@@ -78,7 +82,9 @@ def test_a_native_matmul_agrees_with_emulation(name):
             torch.manual_seed(0)
             results.append(matmul(name, a, b, product).float())
         # An MI300's own FP8 types have other scales.
-        assert (results[0] - results[1]).norm() < (0.1 if torch.version.hip else 0.01) * results[1].norm()
+        assert (results[0] - results[1]).norm() < (0.1 if torch.version.hip else 0.01) * results[
+            1
+        ].norm()
 
 
 @needs_gpu

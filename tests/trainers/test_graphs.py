@@ -78,7 +78,13 @@ CASES = {
         replace(WINDOWED, layers=32, full_attention_layers=16),
         2,
         {},
-        {"pp": 2, "vpp": 4, "pp_schedule": "interleaved", "recompute": "mlp", "recompute_share": 0.5}
+        {
+            "pp": 2,
+            "vpp": 4,
+            "pp_schedule": "interleaved",
+            "recompute": "mlp",
+            "recompute_share": 0.5,
+        }
         | FP8
         | {"bf16_last_layers": 16},
         8,

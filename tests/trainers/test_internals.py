@@ -11,7 +11,12 @@ from torch.distributed.pipelining import PipelineStage, schedules
 
 from autotune.trainers import internals
 from autotune.trainers.group import fake_process_group
-from autotune.trainers.proxies.fakes import filled_first, gathers_in_one_copy, on_fake_tensors, outputs_written
+from autotune.trainers.proxies.fakes import (
+    filled_first,
+    gathers_in_one_copy,
+    on_fake_tensors,
+    outputs_written,
+)
 
 
 class Spy(internals.TorchDispatchMode):
@@ -36,13 +41,19 @@ WHOLE, PART = 8, 2
         ("all_to_all", WHOLE, lambda whole, _: dist.all_to_all_single(whole.clone(), whole)),
         ("broadcast", WHOLE, lambda whole, _: dist.broadcast(whole, 0)),
         ("send", PART, lambda _, part: dist.send(part, 1)),
-        ("all_reduce", WHOLE, lambda whole, _: functional.all_reduce(whole, "sum", dist.group.WORLD).wait()),
+        (
+            "all_reduce",
+            WHOLE,
+            lambda whole, _: functional.all_reduce(whole, "sum", dist.group.WORLD).wait(),
+        ),
     ],
 )
 def test_each_collective_is_recognised_with_its_input_and_group(kind, elements, call):
     with fake_process_group(0, 4), Spy() as spy:
         call(torch.ones(WHOLE), torch.ones(PART))
-        assert [(each.kind, each.inputs[0].numel(), each.group.size()) for each in spy.calls] == [(kind, elements, 4)]
+        assert [(each.kind, each.inputs[0].numel(), each.group.size()) for each in spy.calls] == [
+            (kind, elements, 4)
+        ]
 
 
 def test_every_operator_and_method_that_is_named_exists():
@@ -56,12 +67,18 @@ def test_a_fake_collective_leaves_no_output_unwritten():
     with fake_process_group(0, 4):
         for written in (
             outputs_written(torch.device("cpu")),
-            internals.kernels_wrapped(internals.WRITING_COLLECTIVES, "CPU", filled_first),  # as older releases need
+            internals.kernels_wrapped(
+                internals.WRITING_COLLECTIVES, "CPU", filled_first
+            ),  # as older releases need
         ):
             with written:
-                internals.reduce_scatter_single(part := torch.full((PART,), torch.nan), torch.ones(WHOLE))
+                internals.reduce_scatter_single(
+                    part := torch.full((PART,), torch.nan), torch.ones(WHOLE)
+                )
                 dist.all_to_all_single(whole := torch.full((WHOLE,), torch.nan), torch.ones(WHOLE))
-                scattered = functional.reduce_scatter_tensor(torch.ones(WHOLE), "sum", 0, dist.group.WORLD).wait()
+                scattered = functional.reduce_scatter_tensor(
+                    torch.ones(WHOLE), "sum", 0, dist.group.WORLD
+                ).wait()
             assert scattered.tolist() == [1] * PART
             assert part.isfinite().all()
             assert whole.isfinite().all()
@@ -70,7 +87,11 @@ def test_a_fake_collective_leaves_no_output_unwritten():
 def test_a_gather_from_512_ranks_is_a_few_copies():
     whole = torch.zeros(512, PART)
     whole[0] = 7
-    with fake_process_group(0, 512), gathers_in_one_copy(torch.device("cpu")), torch.profiler.profile() as profile:
+    with (
+        fake_process_group(0, 512),
+        gathers_in_one_copy(torch.device("cpu")),
+        torch.profiler.profile() as profile,
+    ):
         internals.all_gather_single(whole.view(-1), whole[0], async_op=True).wait()
     assert (whole == 7).all()
     assert sum(event.name == "aten::copy_" for event in profile.events()) < 8

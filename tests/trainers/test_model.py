@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from autotune.inputs.request import load_request
+from autotune.inputs.config.request import load_request
 from autotune.trainers.internals import flash_with_window
 from autotune.trainers.model import Decoder
 from support.huggingface import CONFIGS, OF_OTHER_LAYERS
@@ -49,9 +49,13 @@ def their_routed_weight(mlp, name):
     if name.startswith("router"):
         return (getattr(mlp, "router", None) or mlp.gate).get_parameter(name.rpartition(".")[2])
     kind, _, bias = name.removeprefix("experts.").partition("_")
-    weight = mlp.experts.get_parameter(("down_proj" if kind == "down" else "gate_up_proj") + "_bias" * bool(bias))
+    weight = mlp.experts.get_parameter(
+        ("down_proj" if kind == "down" else "gate_up_proj") + "_bias" * bool(bias)
+    )
     if hasattr(mlp, "router"):  # gpt-oss's are transposed, with gate and up interleaved
-        weight = weight[..., int(kind == "up") :: 2] if kind != "down" else weight if bias else weight.mT
+        weight = (
+            weight[..., int(kind == "up") :: 2] if kind != "down" else weight if bias else weight.mT
+        )
     elif kind != "down":
         weight = weight.chunk(2, 1)[kind == "up"].mT
     return weight.flatten(0, -2)
@@ -84,14 +88,20 @@ def their_weight(theirs, name):
             return their_routed_weight(theirs.model.layers[int(index)].mlp, ".".join(rest))
         case ["layers", index, "attention", "sinks", _]:
             return theirs.model.layers[int(index)].self_attn.sinks
-        case ["layers", index, "attention", part, *rest, _] if hasattr(theirs.config, "kv_lora_rank"):
+        case ["layers", index, "attention", part, *rest, _] if hasattr(
+            theirs.config, "kv_lora_rank"
+        ):
             if part not in ("out", "key_value"):
-                return their_latent_weight(theirs.model.layers[int(index)].self_attn, ".".join([part, *rest]))
+                return their_latent_weight(
+                    theirs.model.layers[int(index)].self_attn, ".".join([part, *rest])
+                )
     is_gpt2, parts = theirs.config.model_type == "gpt2", name.split(".")
     weight = theirs.base_model.get_parameter(
         ".".join((GPT2_NAMES if is_gpt2 else LLAMA_NAMES).get(p, p) for p in parts)
     )
-    if is_gpt2 and parts[0] == "layers":  # GPT-2 stores its matrices transposed, and q, k and v as one
+    if (
+        is_gpt2 and parts[0] == "layers"
+    ):  # GPT-2 stores its matrices transposed, and q, k and v as one
         weight, fused = weight.t(), ["query", "key", "value"]
         return weight.chunk(3)[fused.index(parts[-2])] if parts[-2] in fused else weight
     return weight
@@ -112,7 +122,11 @@ def test_decoder_equals_transformers(name, tmp_path):
     for weight_name, parameter in ours.named_parameters():
         parameter.copy_(their_weight(theirs, weight_name))
 
-    assert model.parameters == theirs.num_parameters() == sum(parameter.numel() for parameter in ours.parameters())
+    assert (
+        model.parameters
+        == theirs.num_parameters()
+        == sum(parameter.numel() for parameter in ours.parameters())
+    )
     tokens = torch.randint(model.vocab, (2, 24))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
 
@@ -120,9 +134,14 @@ def test_decoder_equals_transformers(name, tmp_path):
 def test_the_cuda_kernel_gets_the_window_in_backward_too():
     """The kernel needs a GPU, but its signature and its derivative do not."""
     q, k, v = (
-        torch.empty(2, 64, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True) for heads in (8, 2, 2)
+        torch.empty(2, 64, heads, 16, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        for heads in (8, 2, 2)
     )
     mixed = flash_with_window(q, k, v, 0.25, window=5)
     assert (mixed.grad_fn._saved_window_size_left, mixed.grad_fn._saved_window_size_right) == (4, 0)
     assert mixed.shape == q.shape
-    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), (q, k, v))] == [q.shape, k.shape, v.shape]
+    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), (q, k, v))] == [
+        q.shape,
+        k.shape,
+        v.shape,
+    ]

@@ -22,14 +22,17 @@ STATE_BYTES = 16 * WIDE.parameters
 
 
 def train(ranks, *, cluster=None, **recipe):
-    problem = with_cluster(make_problem(WIDE, devices=1), **{"disk_bytes": 2**30, **(cluster or {})})
+    problem = with_cluster(
+        make_problem(WIDE, devices=1), **{"disk_bytes": 2**30, **(cluster or {})}
+    )
     return ranks.train(make_run(problem, steps=3, **recipe))
 
 
 @pytest.mark.heavy
 def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
     plain, optimizer, parameters, disk = (
-        train(ranks, offload=offload).figures for offload in ("none", "optimizer", "parameters", "disk")
+        train(ranks, offload=offload).figures
+        for offload in ("none", "optimizer", "parameters", "disk")
     )
     assert (plain.host_bytes, plain.disk_bytes, parameters.disk_bytes) == (0, 0, 0)
     assert plain.peak_bytes > STATE_BYTES
@@ -42,7 +45,8 @@ def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
 
 def test_offloaded_activations_leave_the_device_but_for_two_layers(ranks):
     plain, lean = (
-        train(ranks, offload=offload, micro_batch=8).figures for offload in ("optimizer", "activations+optimizer")
+        train(ranks, offload=offload, micro_batch=8).figures
+        for offload in ("optimizer", "activations+optimizer")
     )
     moved_bytes = lean.host_bytes - STATE_BYTES
     assert plain.peak_bytes - lean.peak_bytes == pytest.approx(6 / 7 * moved_bytes, rel=0.1)
@@ -50,7 +54,11 @@ def test_offloaded_activations_leave_the_device_but_for_two_layers(ranks):
 
 @pytest.mark.parametrize(("offload", "limit"), [("parameters", "host_memory"), ("disk", "disk")])
 def test_a_full_tier_is_out_of_memory_and_is_emptied(ranks, tmp_path, offload, limit):
-    outcome = train(ranks, offload=offload, cluster={f"{limit}_bytes": STATE_BYTES // 2, "disk_path": str(tmp_path)})
+    outcome = train(
+        ranks,
+        offload=offload,
+        cluster={f"{limit}_bytes": STATE_BYTES // 2, "disk_path": str(tmp_path)},
+    )
     assert (outcome.status, outcome.of_host) == ("oom", True)
     assert f"cluster.{limit}" in outcome.message
     assert ranks.call(offloaded_bytes) == 0
@@ -60,7 +68,12 @@ def test_a_full_tier_is_out_of_memory_and_is_emptied(ranks, tmp_path, offload, l
 def test_a_warm_worker_keeps_nothing_of_a_run_that_hooked_its_gradients(ranks, offload):
     problem = make_problem(devices=1, grad_clip=None)
     before = ranks.call(live_parameters)
-    assert ranks.train(make_run(problem, micro_batch=8, optimizer_in_backward=True, offload=offload)).status == "ok"
+    assert (
+        ranks.train(
+            make_run(problem, micro_batch=8, optimizer_in_backward=True, offload=offload)
+        ).status
+        == "ok"
+    )
     assert ranks.call(live_parameters) <= before
 
 
@@ -75,7 +88,9 @@ def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeyp
     runtime = Mock()
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "check_error", Mock())
-    view = host.Host(make_problem(platform="cuda").cluster).locked(3000, torch.bfloat16).fill_(1)[:10]
+    view = (
+        host.Host(make_problem(platform="cuda").cluster).locked(3000, torch.bfloat16).fill_(1)[:10]
+    )
     address = view.data_ptr()
     assert runtime.mock_calls == [call.cudaHostRegister(address, 6000, 0)]
     del view
@@ -85,7 +100,11 @@ def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeyp
 @pytest.mark.heavy
 def test_a_further_tier_adds_its_room(ranks):
     tiers = (HostTier(name="cxl", capacity_bytes=STATE_BYTES, gb_per_s=30),)
-    outcome = train(ranks, offload="parameters", cluster={"host_memory_bytes": STATE_BYTES // 2, "host_tiers": tiers})
+    outcome = train(
+        ranks,
+        offload="parameters",
+        cluster={"host_memory_bytes": STATE_BYTES // 2, "host_tiers": tiers},
+    )
     assert outcome.status == "ok"
 
 
@@ -104,8 +123,13 @@ def test_the_disk_tier_is_real_files_and_they_go_with_the_run(ranks, tmp_path):
     assert sum(str(tmp_path) in path for path in mapped_files()) == 1
     assert not tensor.any()
     del tensor
-    assert train(ranks, offload="activations+disk", cluster={"disk_path": str(tmp_path)}).status == "ok"
-    assert not [path for path in [*mapped_files(), *ranks.call(mapped_files)] if str(tmp_path) in path]
+    assert (
+        train(ranks, offload="activations+disk", cluster={"disk_path": str(tmp_path)}).status
+        == "ok"
+    )
+    assert not [
+        path for path in [*mapped_files(), *ranks.call(mapped_files)] if str(tmp_path) in path
+    ]
     assert ranks.call(offloaded_bytes) == 0
     assert not list(tmp_path.iterdir())
 
@@ -121,7 +145,10 @@ cluster = with_cluster(make_problem(), disk_bytes=2**30, disk_path={str(tmp_path
 held = Host(cluster).on_disk(10**6, torch.float32).fill_(1)
 os.kill(os.getpid(), {signal.SIGKILL.value})
 """
-    assert subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent).returncode
+        == -signal.SIGKILL
+    )
     assert not list(tmp_path.iterdir())
 
 

@@ -56,7 +56,9 @@ def moved_by_the_papers_galore(start, grads):
         low = basis.T @ grad
         mean, square = 0.9 * mean + 0.1 * low, 0.95 * square + 0.05 * low**2
         update = mean / (1 - 0.9**step) / ((square / (1 - 0.95**step)).sqrt() + JOB.adam_eps)
-        weight = weight * (1 - JOB.learning_rate * WEIGHT_DECAY) - JOB.learning_rate * basis @ update
+        weight = (
+            weight * (1 - JOB.learning_rate * WEIGHT_DECAY) - JOB.learning_rate * basis @ update
+        )
     return flip(weight).float() - start
 
 
@@ -67,20 +69,33 @@ def moved_by_the_papers_galore(start, grads):
 def test_galore_is_the_papers(optimizer, shape, tolerance):
     start, grads = start_and_gradients(shape)
     ours = moved_by(galore.GaLore(JOB, Recipe(optimizer=optimizer), 1), start, grads)
-    assert tolerance / 1000 < distance(ours, moved_by_the_papers_galore(start, grads)) + 1e-6 < tolerance
+    assert (
+        tolerance / 1000
+        < distance(ours, moved_by_the_papers_galore(start, grads)) + 1e-6
+        < tolerance
+    )
 
 
 def test_galores_matrices_take_turns_to_renew_their_basis(monkeypatch):
     steps, leading = [], galore._leading_directions
-    monkeypatch.setattr(galore, "_leading_directions", lambda grad: steps.append(step) or leading(grad))
-    optimizer, weight = galore.GaLore(JOB, Recipe(optimizer="galore"), 1, phase=0.75), torch.zeros(4, 8)
+    monkeypatch.setattr(
+        galore, "_leading_directions", lambda grad: steps.append(step) or leading(grad)
+    )
+    optimizer, weight = (
+        galore.GaLore(JOB, Recipe(optimizer="galore"), 1, phase=0.75),
+        torch.zeros(4, 8),
+    )
     for step in range(GALORE_STEPS_PER_BASIS + 60):  # noqa: B007
         optimizer(weight, torch.randn(4, 8))
     assert steps == [0, 50, 250]
 
 
 @pytest.mark.parametrize(
-    "make", [lambda start, count: Muon(JOB, start, count), lambda _, count: galore.GaLore(JOB, Recipe(), count)]
+    "make",
+    [
+        lambda start, count: Muon(JOB, start, count),
+        lambda _, count: galore.GaLore(JOB, Recipe(), count),
+    ],
 )
 def test_stacked_experts_are_each_a_matrix_of_their_own(make):
     start, grads = start_and_gradients((3 * 16, 40))
@@ -97,7 +112,9 @@ def test_8_bit_adamw_of_one_tensor_is_torchaos():
     start, grads = start_and_gradients((256, 256))
     with torch.compiler.set_stance("force_eager"):
         theirs = moved_by_torch(AdamW8bit, start, grads, betas=(0.9, 0.95))
-    assert torch.equal(moved_by(AdamWOfOne(JOB, Recipe(optimizer="adamw8bit")), start, grads), theirs)
+    assert torch.equal(
+        moved_by(AdamWOfOne(JOB, Recipe(optimizer="adamw8bit")), start, grads), theirs
+    )
 
 
 @pytest.mark.heavy
@@ -115,16 +132,25 @@ def test_8_bit_adamw_of_one_tensor_is_torchaos():
 )
 @pytest.mark.parametrize("model", [QWEN, DEEPSEEK], ids=["dense", "experts"])
 def test_a_layout_equals_one_process(ranks, model, optimizer, fields):
-    problem = parity_problem(model, 2, **({"grad_clip": None} if "optimizer_in_backward" in fields else {}))
+    problem = parity_problem(
+        model, 2, **({"grad_clip": None} if "optimizer_in_backward" in fields else {})
+    )
     fields = {"optimizer": optimizer, **fields, "ep": fields.get("ep", 1) if model.experts else 1}
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
-@pytest.mark.parametrize("optimizer", ["galore", pytest.param("galore8bit", marks=pytest.mark.heavy), "muon"])
+@pytest.mark.parametrize(
+    "optimizer", ["galore", pytest.param("galore8bit", marks=pytest.mark.heavy), "muon"]
+)
 def test_it_learns_real_text_and_not_as_adamw_does(ranks, optimizer):
     problem = make_problem(devices=1, learning_rate=1e-2)
     ours, adamws = (
-        [step.loss for step in ranks.train(make_run(problem, steps=20, micro_batch=8, optimizer=name)).steps]
+        [
+            step.loss
+            for step in ranks.train(
+                make_run(problem, steps=20, micro_batch=8, optimizer=name)
+            ).steps
+        ]
         for name in (optimizer, "adamw")
     )
     assert ours[-1] < ours[0] - 1

@@ -17,7 +17,11 @@ def llama_layouts():
 
 
 def name(value):
-    return ",".join(f"{field}={choice}" for field, choice in value.items()) if isinstance(value, dict) else None
+    return (
+        ",".join(f"{field}={choice}" for field, choice in value.items())
+        if isinstance(value, dict)
+        else None
+    )
 
 
 @pytest.mark.parametrize(("devices", "recipe"), list(llama_layouts()), ids=name)
@@ -30,7 +34,9 @@ def test_layout_of_a_model_with_tied_embeddings_equals_one_process(ranks, case):
     assert_trains_as_one_process(ranks, *DENSE.run_of(case))
 
 
-@pytest.mark.parametrize("model", ["llama", pytest.param("qwen", marks=heavy), pytest.param("gpt2", marks=heavy)])
+@pytest.mark.parametrize(
+    "model", ["llama", pytest.param("qwen", marks=heavy), pytest.param("gpt2", marks=heavy)]
+)
 @pytest.mark.parametrize(
     ("devices", "recipe"),
     [
@@ -43,4 +49,6 @@ def test_layout_of_a_model_with_tied_embeddings_equals_one_process(ranks, case):
     ids=name,
 )
 def test_bf16_rounds_but_trains_alike(ranks, model, devices, recipe):
-    assert_trains_as_one_process(ranks, parity_problem(MODELS[model], devices), Recipe(precision="bf16", **recipe))
+    assert_trains_as_one_process(
+        ranks, parity_problem(MODELS[model], devices), Recipe(precision="bf16", **recipe)
+    )

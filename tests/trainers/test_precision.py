@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from autotune.rules.legality import completed
+from autotune.frameworks.legality import completed
 from autotune.schema.gate import choice_of
 from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
@@ -40,7 +40,9 @@ def multiplications(problem, recipe):
         for name, (inputs, outputs, split) in matrices(model).items():
             of_sparse_layers = name.startswith(("experts", "mlp.shared"))
             if name not in kept and (name.startswith("attention") or of_sparse_layers == is_sparse):
-                copies = model.experts_per_token * (model.mlp_inputs + 1) if name == "experts" else 1
+                copies = (
+                    model.experts_per_token * (model.mlp_inputs + 1) if name == "experts" else 1
+                )
                 total += inputs * outputs * copies * (recipe.tp if split == "none" else 1)
     return total * problem.job.tokens_per_step * STEPS
 
@@ -50,7 +52,9 @@ def assert_composes(ranks, problem, recipe):
     for rank in devices:
         ranks.call(spies.count_quantised_matmuls, rank)
     losses, norms = curve(ranks, problem, **vars(recipe))
-    counted = sum((ranks.call(spies.quantised_multiplications, rank) for rank in devices), Counter())
+    counted = sum(
+        (ranks.call(spies.quantised_multiplications, rank) for rank in devices), Counter()
+    )
     each = multiplications(problem, recipe) if recipe.precision in LOW_PRECISIONS else 0
     assert (counted["input_gradient"], counted["weight_gradient"]) == (each, each), recipe
     repeats = recipe.recompute not in ("none", "attention")  # which runs no projection again
@@ -74,7 +78,10 @@ def test_a_choice_composes_with_a_layout(ranks, case):
 @pytest.mark.parametrize(
     ("model", "fields"),
     [
-        ("gpt2", {"precision": "mxfp8", "tp": 2, "sequence_parallel": True, "recompute": "selective"}),
+        (
+            "gpt2",
+            {"precision": "mxfp8", "tp": 2, "sequence_parallel": True, "recompute": "selective"},
+        ),
         ("deepseek", {"precision": "nvfp4", "zero": 3}),
     ],
     ids=str,
@@ -118,7 +125,9 @@ def test_fp16_halves_its_scale_until_nothing_overflows_and_loses_no_step(ranks, 
     scales = {ranks.call(spies.last_loss_scale, rank) for rank in (0, 1)}
     assert len(scales) == 1 and 2**10 < scales.pop() < 2**24
     expected_losses, expected_norms = on_one_process(ranks, problem.model, Recipe())
-    assert losses == pytest.approx(expected_losses, abs=2e-3) and norms == pytest.approx(expected_norms, rel=5e-3)
+    assert losses == pytest.approx(expected_losses, abs=2e-3) and norms == pytest.approx(
+        expected_norms, rel=5e-3
+    )
 
 
 def test_fp16_that_no_scale_can_save_is_rejected(ranks):
@@ -134,7 +143,11 @@ def test_a_loss_scale_keeps_the_gradients_that_fp16_would_flush(ranks):
     problem = replace(make_problem(model, devices=1, seq_len=512, global_batch=32), emulate=True)
 
     def first_norm(precision):
-        return ranks.train(make_run(problem, steps=3, precision=precision, micro_batch=8)).steps[0].grad_norm
+        return (
+            ranks.train(make_run(problem, steps=3, precision=precision, micro_batch=8))
+            .steps[0]
+            .grad_norm
+        )
 
     exact, scaled = first_norm("fp32"), first_norm("fp16")
     ranks.call(spies.begin_next_run_with_no_loss_scale)
@@ -151,31 +164,47 @@ def test_16_bit_gradients_are_reduced_in_16_bits(ranks):
 
 @heavy
 @pytest.mark.parametrize(
-    ("fields", "saved_bytes"), [({"optimizer": "adamw8bit"}, 6), ({"master_weights": False}, 8)], ids=str
+    ("fields", "saved_bytes"),
+    [({"optimizer": "adamw8bit"}, 6), ({"master_weights": False}, 8)],
+    ids=str,
 )
 def test_leaner_state_saves_its_bytes_of_each_parameter(ranks, fields, saved_bytes):
     model = replace(MODELS["llama"], layers=8, hidden=256, head_dim=32, ffn_hidden=512)
     problem = make_problem(model, devices=1, global_batch=1)
     recipes = (completed(problem, {"precision": "bf16", **each}) for each in ({}, fields))
-    plain, lean = (ranks.last_warm_up_step(make_run(problem, **vars(each))).peak_bytes for each in recipes)
+    plain, lean = (
+        ranks.last_warm_up_step(make_run(problem, **vars(each))).peak_bytes for each in recipes
+    )
     assert (plain - lean) / model.parameters == pytest.approx(saved_bytes, abs=0.7)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_cpu_without_16_bits_rounds_an_fp32_result_once(precision):
-    dtype, cluster = getattr(torch, {"bf16": "bfloat16", "fp16": "float16"}[precision]), make_problem().cluster
-    x, weight, bias = torch.randn(2, 2, 64, 32).to(dtype), torch.randn(48, 32).to(dtype), torch.randn(48).to(dtype)
+    dtype, cluster = (
+        getattr(torch, {"bf16": "bfloat16", "fp16": "float16"}[precision]),
+        make_problem().cluster,
+    )
+    x, weight, bias = (
+        torch.randn(2, 2, 64, 32).to(dtype),
+        torch.randn(48, 32).to(dtype),
+        torch.randn(48).to(dtype),
+    )
     ends = torch.tensor([100, 256], dtype=torch.int32)
     operations = [
         lambda x, weight, bias: x @ weight.T,
         nn.functional.linear,
         lambda x, *_: x @ x.mT,
-        lambda x, weight, _: nn.functional.grouped_mm(x.flatten(0, 2), weight.T.expand(2, -1, -1).clone(), offs=ends),
+        lambda x, weight, _: nn.functional.grouped_mm(
+            x.flatten(0, 2), weight.T.expand(2, -1, -1).clone(), offs=ends
+        ),
         lambda x, *_: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True),
     ]
     torchs_own = operations[-1](x)
     with widened_if_lacking(Recipe(precision=precision), replace(cluster, formats=("fp32",))):
         for operation in operations:
-            assert torch.equal(operation(x, weight, bias), operation(x.float(), weight.float(), bias.float()).to(dtype))
+            assert torch.equal(
+                operation(x, weight, bias),
+                operation(x.float(), weight.float(), bias.float()).to(dtype),
+            )
         assert not torch.equal(operations[-1](x), torchs_own)
     assert torch.equal(operations[-1](x), torchs_own)

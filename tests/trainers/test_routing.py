@@ -20,9 +20,13 @@ def test_any_stretch_of_positions_has_the_stated_imbalance(experts, each, imbala
     assert (chosen.diff() > 0).all()
     loads = chosen.flatten().bincount(minlength=experts).double()
     assert loads.max() / loads.mean() == pytest.approx(imbalance, rel=0.02)
-    assert (loads / loads.sum()).tolist() == pytest.approx(expert_shares(experts, imbalance), abs=0.003)
+    assert (loads / loads.sum()).tolist() == pytest.approx(
+        expert_shares(experts, imbalance), abs=0.003
+    )
     by_rank = loads.view(2, -1).sum(1)
-    assert by_rank.max() / by_rank.mean() == pytest.approx(rank_imbalance(experts, imbalance, 2), rel=0.02)
+    assert by_rank.max() / by_rank.mean() == pytest.approx(
+        rank_imbalance(experts, imbalance, 2), rel=0.02
+    )
 
 
 def test_imposed_experts_overrule_the_scores_and_the_groups_and_the_router_still_learns():
@@ -32,7 +36,10 @@ def test_imposed_experts_overrule_the_scores_and_the_groups_and_the_router_still
         torch.nn.init.normal_(parameter)
     routed.router.imposed_Sk = imposed
     x = torch.randn(3, 32, DEEPSEEK.hidden)
-    assert routed.router(x.flatten(0, 1)).counts_E.tolist() == (3 * imposed.flatten().bincount()).tolist()
+    assert (
+        routed.router(x.flatten(0, 1)).counts_E.tolist()
+        == (3 * imposed.flatten().bincount()).tolist()
+    )
     routed(x).sum().backward()
     assert routed.router.linear.weight.grad.abs().min() > 0
 
@@ -44,14 +51,22 @@ def test_rounding_moves_each_expert_to_the_nearest_tile_by_its_worst_or_next_bes
     scores, plain = router.linear(x).sigmoid(), router(x)
     router.tile = EXPERT_TILE
     rounded = router(x)
-    assert rounded.counts_E.tolist() == [EXPERT_TILE * round(count / EXPERT_TILE) for count in plain.counts_E.tolist()]
+    assert rounded.counts_E.tolist() == [
+        EXPERT_TILE * round(count / EXPERT_TILE) for count in plain.counts_E.tolist()
+    ]
     assert set((rounded.counts_E - plain.counts_E).sign().tolist()) >= {-1, 1}
     before, after = (routes.tokens_N.split(routes.counts_E.tolist()) for routes in (plain, rounded))
     for expert, (old, new) in enumerate(zip(before, after, strict=True)):
-        old, new, score = set(old.tolist()), set(new.tolist()), scores[:, expert].tolist().__getitem__
+        old, new, score = (
+            set(old.tolist()),
+            set(new.tolist()),
+            scores[:, expert].tolist().__getitem__,
+        )
         if len(new) < len(old):
             assert new == set(sorted(old, key=score, reverse=True)[: len(new)])
         else:
-            assert new == old | set(sorted(set(range(len(x))) - old, key=score, reverse=True)[: len(new) - len(old)])
+            assert new == old | set(
+                sorted(set(range(len(x))) - old, key=score, reverse=True)[: len(new) - len(old)]
+            )
     totals = torch.zeros(len(x)).index_add(0, rounded.tokens_N, rounded.weights_N)[rounded.tokens_N]
     torch.testing.assert_close(totals, torch.full_like(totals, DEEPSEEK.routing_scale))

@@ -28,7 +28,11 @@ def cgroup_root(tmp_path, monkeypatch):
 
 
 def v1_quota(quota_us):
-    return {"own": "3:cpu,cpuacct:/pod\n", "cpu/cpu.cfs_quota_us": quota_us, "cpu/cpu.cfs_period_us": "100000"}
+    return {
+        "own": "3:cpu,cpuacct:/pod\n",
+        "cpu/cpu.cfs_quota_us": quota_us,
+        "cpu/cpu.cfs_period_us": "100000",
+    }
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,14 @@ def v1_quota(quota_us):
         ({"cpu.max": "1250000 100000"}, 3),
         ({"cpu.max": "50000 100000"}, 1),
         ({"cpu.max": "20000000 100000"}, 24),
-        ({"own": "0::/job/step\n", "job/cpu.max": "800000 100000", "job/step/cpu.max": "max 100000"}, 2),
+        (
+            {
+                "own": "0::/job/step\n",
+                "job/cpu.max": "800000 100000",
+                "job/step/cpu.max": "max 100000",
+            },
+            2,
+        ),
         (v1_quota("2000000"), 5),
         (v1_quota("-1"), 24),
     ],
@@ -79,7 +90,9 @@ def test_cached_files_do_not_count_against_the_memory_limit(cgroup_root, files, 
         ("7.1.0", 2, 4, [256, 512]),
     ],
 )
-def test_a_bandwidth_test_outgrows_the_gpus_cache_and_fits_its_memory(monkeypatch, hip, l2_mib, memory_gib, sizes_mib):
+def test_a_bandwidth_test_outgrows_the_gpus_cache_and_fits_its_memory(
+    monkeypatch, hip, l2_mib, memory_gib, sizes_mib
+):
     properties = SimpleNamespace(L2_cache_size=l2_mib * MIB, total_memory=memory_gib * GIB)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
@@ -88,6 +101,8 @@ def test_a_bandwidth_test_outgrows_the_gpus_cache_and_fits_its_memory(monkeypatc
 
 def test_the_hosts_step_outgrows_its_caches(tmp_path, monkeypatch):
     for core, sharers in enumerate(["0-1", "0-1", "2-3", "2-3"]):
-        write_files(tmp_path / f"cpu{core}/cache/index3", {"size": "196608K\n", "shared_cpu_list": sharers})
+        write_files(
+            tmp_path / f"cpu{core}/cache/index3", {"size": "196608K\n", "shared_cpu_list": sharers}
+        )
     monkeypatch.setattr(sizes, "CPUS_FOLDER", tmp_path)
     assert [sizes.host_tensor_bytes(GPU, ranks) / MIB for ranks in (1, 2, 8)] == [384, 192, 64]

@@ -28,7 +28,13 @@ def test_only_these_pairs_are_refused():
     assert {"+".join(pair) for pair in pairs if Case("deepseek", 2, pair) not in PARITY.full} == {
         *(f"{one}+zero{zero}" for one in streams for zero in range(3)),
         *(f"{one}+{other}" for one in steps_on_host for other in ("sp", "1f1b", "ep")),
-        *("activations+sp", "activations+1f1b", "in_backward+zero0", "in_backward+zero1", "in_backward+1f1b"),
+        *(
+            "activations+sp",
+            "activations+1f1b",
+            "in_backward+zero0",
+            "in_backward+zero1",
+            "in_backward+1f1b",
+        ),
     }
 
 
@@ -37,7 +43,13 @@ def test_only_these_pairs_are_refused():
 def test_a_quantised_layer_is_done_with_its_weight_before_backward_updates_it(ranks, offload):
     problem = parity_problem(ALIGNED_MODELS["gpt2"], 1, grad_clip=None)
     problem = replace(problem, emulate=True)
-    fields = {"precision": "mxfp8", "master_weights": False, "grad_dtype": "bf16", "micro_batch": 8, "offload": offload}
+    fields = {
+        "precision": "mxfp8",
+        "master_weights": False,
+        "grad_dtype": "bf16",
+        "micro_batch": 8,
+        "offload": offload,
+    }
     losses, _ = curve(ranks, problem, optimizer_in_backward=True, **fields)
     assert losses == curve(ranks, problem, **fields)[0]
 
@@ -49,11 +61,15 @@ def test_the_fused_norm_is_torchs_and_keeps_only_its_input(dtype):
     norm, saved = RMSNorm(32, 1e-5, dtype=dtype), []
     torch.nn.init.normal_(norm.weight)
     inputs = x.requires_grad_(), norm.weight
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.nbytes) or each, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(each.nbytes) or each, lambda each: each
+    ):
         ours = norm(x)
     theirs = F.rms_norm(x.float(), (32,), norm.weight.float(), 1e-5).to(dtype)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(theirs, inputs, grad))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(theirs, inputs, grad)
+    )
     assert x.nbytes < sum(saved) < 1.1 * x.nbytes
 
 

@@ -20,8 +20,14 @@ def test_a_mix_equals_one_process(ranks, case):
 
 
 def test_only_these_pairs_are_refused_on_four_ranks():
-    refused = {"+".join(pair) for pair in mixable_techniques() if technique_pair_case(pair) not in PARITY.full}
-    too_few_ranks = {f"{split}+hpz" for split in ("tp", "sp", "gpipe", "1f1b", "interleaved", "zero_bubble")}
+    refused = {
+        "+".join(pair)
+        for pair in mixable_techniques()
+        if technique_pair_case(pair) not in PARITY.full
+    }
+    too_few_ranks = {
+        f"{split}+hpz" for split in ("tp", "sp", "gpipe", "1f1b", "interleaved", "zero_bubble")
+    }
     of_zero_bubble = {f"zero_bubble+{other}" for other in ("selective", "full", "compile")}
     assert refused == too_few_ranks | of_zero_bubble
 
@@ -48,12 +54,18 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
     problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
-    problem = replace(problem, job=replace(problem.job, grad_clip=generator.choice([None, problem.job.grad_clip])))
-    recipe = drawn_recipe(problem, generator, plain=("compile", "optimizer", "master_weights"))  # those learn otherwise
+    problem = replace(
+        problem, job=replace(problem.job, grad_clip=generator.choice([None, problem.job.grad_clip]))
+    )
+    recipe = drawn_recipe(
+        problem, generator, plain=("compile", "optimizer", "master_weights")
+    )  # those learn otherwise
     assert_trains_as_one_process(ranks, problem, recipe)
 
 
-@pytest.mark.parametrize("fields", [{"ep": 2}, pytest.param({"tp": 2, "recompute": "full"}, marks=heavy)], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"ep": 2}, pytest.param({"tp": 2, "recompute": "full"}, marks=heavy)], ids=str
+)
 def test_a_router_left_to_itself_equals_one_process(ranks, fields):
     problem = parity_problem(DEEPSEEK, 2, expert_imbalance=None)
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
@@ -70,7 +82,11 @@ def test_a_rank_whose_experts_get_no_token_equals_one_process(ranks):
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"ep": 2}))
 
 
-@pytest.mark.parametrize("fields", [{"ep": 2, "zero": 3}, {"tp": 2}, {"pp": 2, "recompute": "selective"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"ep": 2, "zero": 3}, {"tp": 2}, {"pp": 2, "recompute": "selective"}], ids=str
+)
 def test_token_rounding_equals_one_process_that_rounds(ranks, fields):
     problem = parity_problem(replace(GPT_OSS, layers=2), 2, seq_len=272, global_batch=4)
-    assert_trains_as_one_process(ranks, problem, legal_recipe(problem, {"token_rounding": True, **fields}))
+    assert_trains_as_one_process(
+        ranks, problem, legal_recipe(problem, {"token_rounding": True, **fields})
+    )

@@ -29,12 +29,16 @@ ABSENT = (
 @pytest.fixture
 def torch_alone(tmp_path):
     for name in ABSENT:
-        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError('No module named {name}', name='{name}')")
+        (tmp_path / f"{name}.py").write_text(
+            f"raise ModuleNotFoundError('No module named {name}', name='{name}')"
+        )
     return {**os.environ, "PYTHONPATH": str(tmp_path)}
 
 
 def python(*words, env):
-    return subprocess.run([sys.executable, "-m", *words], env=env, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        [sys.executable, "-m", *words], env=env, capture_output=True, text=True, timeout=300
+    )
 
 
 @pytest.mark.heavy
@@ -43,15 +47,25 @@ def test_torchrun_trains_as_the_warm_ranks_do(here, torch_alone, ranks):
     problem = replace(make_problem(data=str(here / "text.txt")), emulate=True)
     run = replace(make_run(problem, zero=1, micro_batch=2, precision="mxfp4"), text=text)
     (here / "run.json").write_text(json.dumps(run.to_json()))
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = python(*launcher, "-m", "autotune.trainers", "run.json", "--steps", "5", "--json", env=torch_alone)
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = python(
+        *launcher, "-m", "autotune.trainers", "run.json", "--steps", "5", "--json", env=torch_alone
+    )
     assert done.returncode == 0, done.stderr
     expected = ranks.train(replace(run, steps=5))
-    assert [step["loss"] for step in json.loads(done.stdout)["steps"]] == [step.loss for step in expected.steps]
+    assert [step["loss"] for step in json.loads(done.stdout)["steps"]] == [
+        step.loss for step in expected.steps
+    ]
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(json.dumps(make_run().to_json()), "WORLD_SIZE is not set"), ("a: 1", "not a run file")]
+    ("content", "message"),
+    [(json.dumps(make_run().to_json()), "WORLD_SIZE is not set"), ("a: 1", "not a run file")],
 )
 def test_a_wrong_launch_is_explained(here, torch_alone, content, message):
     (here / "run.json").write_text(content)

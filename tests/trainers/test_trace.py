@@ -32,10 +32,14 @@ def test_the_traced_peak_is_the_real_one(ranks, case):
 
 @heavy
 @pytest.mark.parametrize(
-    "fields", [{"pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"}, {"zero": 1, "offload": "optimizer"}], ids=str
+    "fields",
+    [{"pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"}, {"zero": 1, "offload": "optimizer"}],
+    ids=str,
 )
 def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
-    problem = deep_problem(replace(TRACED_MODELS["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6)
+    problem = deep_problem(
+        replace(TRACED_MODELS["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6
+    )
     recipe = legal_recipe(problem, fields | {"precision": "bf16", "micro_batch": 1})
     assert_traces_the_real_peak(ranks, problem, recipe)
 
@@ -61,7 +65,9 @@ def test_so_it_is_for_any_legal_recipe(ranks, seed):
 )
 def test_and_for_other_jobs(ranks, job):
     problem = deep_problem(TRACED_MODELS["llama" if "adapter" in job else "deepseek"], 2, **job)
-    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"ep": 2} if problem.model.experts else {}))
+    assert_traces_the_real_peak(
+        ranks, problem, legal_recipe(problem, {"ep": 2} if problem.model.experts else {})
+    )
 
 
 @heavy
@@ -72,7 +78,9 @@ def test_and_for_low_precisions(ranks, precision):
 
 
 @heavy
-@pytest.mark.parametrize("fields", [{"zero": 3, "ep": 2}, {"zero": 3, "tp": 2, "sequence_parallel": True}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"zero": 3, "ep": 2}, {"zero": 3, "tp": 2, "sequence_parallel": True}], ids=str
+)
 def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
     model = TRACED_MODELS["deepseek" if "ep" in fields else "llama"]
     problem = deep_problem(model, 2 * fields.get("tp", 1), expert_imbalance=1.0, global_batch=20)
@@ -91,7 +99,9 @@ def test_the_categories_of_a_plain_run_are_its_state_and_activations(ranks):
     assert stage.memory_bytes["optimizer"] == pytest.approx(2 * weight_bytes, rel=0.01)
     assert stage.memory_bytes["gradients"] == pytest.approx(weight_bytes, rel=0.01)
     [smaller] = trace_of(ranks, make_run(problem, micro_batch=4)).stages
-    assert stage.memory_bytes["activations"] == pytest.approx(2 * smaller.memory_bytes["activations"], rel=0.02)
+    assert stage.memory_bytes["activations"] == pytest.approx(
+        2 * smaller.memory_bytes["activations"], rel=0.02
+    )
     assert not stage.collectives
 
 
@@ -100,13 +110,26 @@ def test_the_categories_of_a_plain_run_are_its_state_and_activations(ranks):
     [
         ("cuda", {"tp": 4, "pp": 2, "zero": 1, "precision": "bf16"}),
         pytest.param("cuda", {"zero": 3, "precision": "fp8", "scaling": "rowwise"}, marks=heavy),
-        pytest.param("rocm", {"zero": 3, "precision": "bf16", "offload": "activations"}, marks=heavy),
+        pytest.param(
+            "rocm", {"zero": 3, "precision": "bf16", "offload": "activations"}, marks=heavy
+        ),
     ],
     ids=str,
 )
 def test_a_job_for_many_gpus_is_traced_without_one(ranks, platform, fields):
-    model = replace(LLAMA, layers=40, hidden=8192, heads=64, kv_heads=8, head_dim=128, ffn_hidden=28672, vocab=128256)
-    problem = parity_problem(model, 512, seq_len=4096, global_batch=1024, platform=platform, devices_per_node=8)
+    model = replace(
+        LLAMA,
+        layers=40,
+        hidden=8192,
+        heads=64,
+        kv_heads=8,
+        head_dim=128,
+        ffn_hidden=28672,
+        vocab=128256,
+    )
+    problem = parity_problem(
+        model, 512, seq_len=4096, global_batch=1024, platform=platform, devices_per_node=8
+    )
     problem = replace(problem, cluster=replace(problem.cluster, formats=("fp32", "bf16", "fp8")))
     recipe = legal_recipe(problem, fields)
     stages = trace_of(ranks, make_run(problem, **asdict(recipe))).stages
@@ -118,7 +141,10 @@ def test_a_job_for_many_gpus_is_traced_without_one(ranks, platform, fields):
 
 @pytest.mark.parametrize(
     ("fields", "job", "named"),
-    [({"compile": True}, {}, "compile=true"), ({}, {"expert_imbalance": None}, "job.expert_imbalance=null")],
+    [
+        ({"compile": True}, {}, "compile=true"),
+        ({}, {"expert_imbalance": None}, "job.expert_imbalance=null"),
+    ],
 )
 def test_what_cannot_be_traced_is_named(ranks, fields, job, named):
     with pytest.raises(BadInput, match=named):

@@ -16,7 +16,9 @@ from .nf4 import NF4Linear, pack, packed_bytes, pair_table
 class Adapted(nn.Module):
     """A frozen linear layer. With a rank of 0 it has no adapter, and is here only to be kept in 4 bits."""
 
-    def __init__(self, linear: nn.Linear, kind: str, rank: int, trained: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, linear: nn.Linear, kind: str, rank: int, trained: torch.dtype, device: torch.device
+    ) -> None:
         super().__init__()
         outputs, inputs = self.shape = linear.out_features, linear.in_features
         self.weight, self.bias, self.stored = linear.weight, linear.bias, linear.weight.dtype
@@ -26,7 +28,11 @@ class Adapted(nn.Module):
             self.weight = nn.Parameter(packed, requires_grad=False)
 
         def new(*shape: int, present: bool = True) -> nn.Parameter | None:
-            return nn.Parameter(linear.weight.new_empty(shape, dtype=trained)) if rank and present else None
+            return (
+                nn.Parameter(linear.weight.new_empty(shape, dtype=trained))
+                if rank and present
+                else None
+            )
 
         self.lora_a, self.lora_b = new(rank, inputs), new(outputs, rank)
         self.magnitude = new(outputs, present=kind == "dora")
@@ -47,7 +53,9 @@ class Adapted(nn.Module):
         if self.lora_a is not None and self.lora_b is not None:
             out = out + F.linear(LORA_SCALE * F.linear(x, self.lora_a), self.lora_b)
             if self.magnitude is not None:
-                out = out * (self.magnitude / row_norms(self.weight, self.lora_a, self.lora_b)).to(out.dtype)
+                out = out * (self.magnitude / row_norms(self.weight, self.lora_a, self.lora_b)).to(
+                    out.dtype
+                )
         return out if self.bias is None else out + self.bias
 
 

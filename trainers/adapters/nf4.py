@@ -40,13 +40,18 @@ def pack(matrix: Tensor) -> Tensor:
     blocks = _in_rows(matrix, BLOCK)
     scales = torch.linalg.vector_norm(blocks, torch.inf, 1).clamp(min=TINY)
     levels = matrix.new_tensor(LEVELS)
-    codes = torch.bucketize(blocks.div_(scales[:, None]), (levels[1:] + levels[:-1]) / 2, out_int32=True).byte()
+    codes = torch.bucketize(
+        blocks.div_(scales[:, None]), (levels[1:] + levels[:-1]) / 2, out_int32=True
+    ).byte()
     groups = _in_rows(scales - scales.mean(), GROUP)
     steps = groups.abs().amax(1).clamp(min=TINY) / 128
     counts = (groups / steps[:, None]).round().clamp(-128, 127).flatten()[: len(scales)].char()
     pairs = codes[:, ::2] << 4 | codes[:, 1::2]
     return torch.cat(
-        [each.flatten().view(torch.uint8) for each in (torch.cat([scales.mean()[None], steps]), counts, pairs)]
+        [
+            each.flatten().view(torch.uint8)
+            for each in (torch.cat([scales.mean()[None], steps]), counts, pairs)
+        ]
     )
 
 
@@ -62,7 +67,9 @@ def unpack(packed: Tensor, shape: tuple[int, int], table: Tensor) -> Tensor:
     # Before torch 2.13, FSDP casts bytes to the dtype that computes, which holds each exactly.
     floats, counts, pairs = packed.byte().split(_sections(count))
     mean, steps = floats.view(torch.float32).tensor_split([1])
-    scales = (_in_rows(counts.view(torch.int8), GROUP) * steps[:, None]).flatten()[: len(counts)] + mean
+    scales = (_in_rows(counts.view(torch.int8), GROUP) * steps[:, None]).flatten()[
+        : len(counts)
+    ] + mean
     blocks = table.index_select(0, pairs.int()).view(-1, BLOCK)
     return blocks.mul_(scales[:, None].to(table.dtype)).flatten()[:count].view(shape)
 
@@ -71,7 +78,9 @@ class NF4Linear(torch.autograd.Function):
     """Backward unpacks the weight again, so only its bytes are kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int], table: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int], table: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(packed, table)
         ctx.shape = shape
         return F.linear(x, unpack(packed, shape, table))

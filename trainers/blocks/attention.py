@@ -58,7 +58,9 @@ class Attention(_AnyAttention):
     def _heads(self, projected: Tensor, norm: nn.Module, rotation: Rotation | None) -> Tensor:
         heads = (-1, self.head_dim)
         x_BSHK: Tensor = (
-            norm(projected.unflatten(-1, heads)) if self.norms_each_head else norm(projected).unflatten(-1, heads)
+            norm(projected.unflatten(-1, heads))
+            if self.norms_each_head
+            else norm(projected).unflatten(-1, heads)
         )
         return x_BSHK if rotation is None else rotate(x_BSHK, rotation)
 
@@ -70,15 +72,27 @@ class LatentAttention(_AnyAttention):
         super().__init__(model, window)
         assert model.kv_lora_rank
         self.rope_head_dim = model.rope_head_dim
-        self.query_latent = _latent(model, model.q_lora_rank) if model.q_lora_rank else nn.Identity()
+        self.query_latent = (
+            _latent(model, model.q_lora_rank) if model.q_lora_rank else nn.Identity()
+        )
         self.query = nn.Linear(model.q_lora_rank or model.hidden, model.query_width, bias=False)
         self.key_value_latent = _latent(model, model.kv_lora_rank)
         self.key_value = nn.Linear(model.kv_lora_rank, 2 * model.heads * model.head_dim, bias=False)
-        self.rope_key = nn.Linear(model.hidden, model.rope_head_dim, bias=False) if model.rope_head_dim else None
+        self.rope_key = (
+            nn.Linear(model.hidden, model.rope_head_dim, bias=False)
+            if model.rope_head_dim
+            else None
+        )
 
     def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
-        q_BSHK = self.query(self.query_latent(x_BSD)).unflatten(-1, (-1, self.head_dim + self.rope_head_dim))
-        k_BSHK, v_BSHK = self.key_value(self.key_value_latent(x_BSD)).unflatten(-1, (-1, 2, self.head_dim)).unbind(-2)
+        q_BSHK = self.query(self.query_latent(x_BSD)).unflatten(
+            -1, (-1, self.head_dim + self.rope_head_dim)
+        )
+        k_BSHK, v_BSHK = (
+            self.key_value(self.key_value_latent(x_BSD))
+            .unflatten(-1, (-1, 2, self.head_dim))
+            .unbind(-2)
+        )
         if self.rope_key is not None:
             q_BSHK, rope_query = q_BSHK.split([self.head_dim, self.rope_head_dim], -1)
             rope_key = self.rope_key(x_BSD)[:, :, None]

@@ -26,7 +26,9 @@ class Core(nn.Module):
         self.keeps_scores = False  # `attention_kernel=math`
         self.documents: list[int] | None = None  # of packed rows. A token attends within its own
 
-    def forward(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
+    def forward(
+        self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None
+    ) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH) if self.keeps_scores else nullcontext():
             if self.documents is None:
                 return self._attend(q_BSHK, k_BSHK, v_BSHK, sinks_H)
@@ -34,16 +36,24 @@ class Core(nn.Module):
             if self._has_flash_for(q_BSHK) and v_THK.shape[-1] == q_THK.shape[-1]:
                 starts = torch.tensor([0, *accumulate(self.documents)], dtype=torch.int32)
                 starts = starts.to(q_THK.device, non_blocking=True)
-                mixed_THK = flash_by_document(q_THK, k_THK, v_THK, starts, max(self.documents), self.window)
+                mixed_THK = flash_by_document(
+                    q_THK, k_THK, v_THK, starts, max(self.documents), self.window
+                )
             else:
-                each = zip(*(x[None].split(self.documents, 1) for x in (q_THK, k_THK, v_THK)), strict=True)
-                mixed_THK = torch.cat([self._attend(q, k, v, sinks_H) for q, k, v in each], 1).squeeze(0)
+                each = zip(
+                    *(x[None].split(self.documents, 1) for x in (q_THK, k_THK, v_THK)), strict=True
+                )
+                mixed_THK = torch.cat(
+                    [self._attend(q, k, v, sinks_H) for q, k, v in each], 1
+                ).squeeze(0)
             return mixed_THK.view(*q_BSHK.shape[:3], -1)
 
     def _has_flash_for(self, q_BSHK: Tensor) -> bool:
         return self.flash_takes_window and not self.keeps_scores and _suits_gpu_flash(q_BSHK)
 
-    def _attend(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
+    def _attend(
+        self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None
+    ) -> Tensor:
         scale, value_dim = q_BSHK.shape[-1] ** -0.5, v_BSHK.shape[-1]
         sink_key_K = None
         if sinks_H is not None:
@@ -72,10 +82,14 @@ def _suits_gpu_flash(q_BSHK: Tensor) -> bool:
 
 
 def _widened(x_BSHK: Tensor, channels: int) -> Tensor:
-    return x_BSHK if x_BSHK.shape[-1] == channels else F.pad(x_BSHK, (0, channels - x_BSHK.shape[-1]))
+    return (
+        x_BSHK if x_BSHK.shape[-1] == channels else F.pad(x_BSHK, (0, channels - x_BSHK.shape[-1]))
+    )
 
 
-def _causal(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, sink_key_K: Tensor | None) -> Tensor:
+def _causal(
+    q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, sink_key_K: Tensor | None
+) -> Tensor:
     if sink_key_K is None:
         return _fused(q_BSHK, k_BSHK, v_BSHK, scale)
     k_BSHK = torch.cat([sink_key_K.expand_as(k_BSHK[:, :1]), k_BSHK], 1)
@@ -83,7 +97,12 @@ def _causal(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, sink_k
 
 
 def _windowed(
-    q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, window: int, sink_key_K: Tensor | None
+    q_BSHK: Tensor,
+    k_BSHK: Tensor,
+    v_BSHK: Tensor,
+    scale: float,
+    window: int,
+    sink_key_K: Tensor | None,
 ) -> Tensor:
     """Each block of queries attends to its own keys and the window before them, so the cost is linear in length."""
     batch, length = q_BSHK.shape[:2]
@@ -93,11 +112,16 @@ def _windowed(
     def with_the_window_before(x_BSHK: Tensor, first_K: Tensor | None) -> Tensor:
         x = _padded(x_BSHK, before=size, after=spare).unflatten(1, (-1, size))
         # No query can see as far back as the first of those keys, which leaves its place to the sink.
-        first = torch.zeros_like(x[:, 1:, :1]) if first_K is None else first_K.expand_as(x[:, 1:, :1])
+        first = (
+            torch.zeros_like(x[:, 1:, :1]) if first_K is None else first_K.expand_as(x[:, 1:, :1])
+        )
         return torch.cat([first, x[:, :-1, size - window + 1 :], x[:, 1:]], 2).flatten(0, 1)
 
     key = torch.arange(-window, size, device=q_BSHK.device)
-    query, start = key[window:, None], size * torch.arange(blocks, device=key.device).view(-1, 1, 1, 1)
+    query, start = (
+        key[window:, None],
+        size * torch.arange(blocks, device=key.device).view(-1, 1, 1, 1),
+    )
     visible = (key <= query) & (key > query - window) & (start + key >= 0)
     if sink_key_K is not None:
         visible = visible | (key == -window)
@@ -115,9 +139,15 @@ def _padded(x_BSHK: Tensor, *, before: int = 0, after: int = 0) -> Tensor:
     return F.pad(x_BSHK, (0, 0, 0, 0, before, after)) if before or after else x_BSHK
 
 
-def _fused(q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, visible: Tensor | None = None) -> Tensor:
+def _fused(
+    q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, scale: float, visible: Tensor | None = None
+) -> Tensor:
     queries_per_key = q_BSHK.shape[2] // k_BSHK.shape[2]
-    if queries_per_key > 1 and gpu_generation(q_BSHK) and (not _suits_gpu_flash(q_BSHK) or visible is not None):
+    if (
+        queries_per_key > 1
+        and gpu_generation(q_BSHK)
+        and (not _suits_gpu_flash(q_BSHK) or visible is not None)
+    ):
         # On a GPU only FlashAttention takes grouped queries, it takes no mask, and the fallback holds every score.
         k_BSHK, v_BSHK = (x.repeat_interleave(queries_per_key, dim=2) for x in (k_BSHK, v_BSHK))
     return F.scaled_dot_product_attention(

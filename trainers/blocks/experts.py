@@ -46,24 +46,39 @@ class Experts(nn.Module):
         self.up_bias = stacked(1, width, present=biased)
         self.down_bias = stacked(1, hidden, present=biased)
         self.activation = Activation(model)
-        self.linear: Callable[[Tensor, Tensor], Tensor] | None = None  # for each expert, in place of the grouped matmul
+        self.linear: Callable[[Tensor, Tensor], Tensor] | None = (
+            None  # for each expert, in place of the grouped matmul
+        )
 
     def forward(self, x_ND: Tensor, counts_E: Tensor) -> Tensor:
         """With a part of the width, the result is that part's term of the sum."""
         assert self.up is not None and self.down is not None
         hidden = self.model.hidden
         shape, mine = (len(counts_E), hidden, -1), self.holding.columns(hidden)
-        down_bias = None if self.down_bias is None else F.pad(self.down_bias, (mine.start, hidden - mine.stop))
+        down_bias = (
+            None
+            if self.down_bias is None
+            else F.pad(self.down_bias, (mine.start, hidden - mine.stop))
+        )
         grouped = partial(self._grouped, counts_E, self.linear and counts_E.tolist())
-        gate_NF = None if self.gate is None else grouped(x_ND, self.gate.view(shape), self.gate_bias)
+        gate_NF = (
+            None if self.gate is None else grouped(x_ND, self.gate.view(shape), self.gate_bias)
+        )
         wide_NF = self.activation(gate_NF, grouped(x_ND, self.up.view(shape), self.up_bias))
         return grouped(wide_NF, self.down.view(shape).transpose(1, 2), down_bias)
 
     def _grouped(
-        self, counts_E: Tensor, counts: list[int] | None, x_Ni: Tensor, weights_Eio: Tensor, biases_Eo: Tensor | None
+        self,
+        counts_E: Tensor,
+        counts: list[int] | None,
+        x_Ni: Tensor,
+        weights_Eio: Tensor,
+        biases_Eo: Tensor | None,
     ) -> Tensor:
         """`counts` are given if the host has already waited for them."""
-        aligned = all(size * x_Ni.itemsize % ROW_ALIGNMENT_BYTES == 0 for size in weights_Eio.shape[1:])
+        aligned = all(
+            size * x_Ni.itemsize % ROW_ALIGNMENT_BYTES == 0 for size in weights_Eio.shape[1:]
+        )
         if len(x_Ni) and aligned and self.linear is None:
             out_No = F.grouped_mm(x_Ni, weights_Eio, offs=counts_E.cumsum(0, dtype=torch.int32))
         else:
@@ -71,8 +86,14 @@ class Experts(nn.Module):
                 self.linear or F.linear,
                 zip(x_Ni.split(counts or counts_E.tolist()), weights_Eio, strict=True),
             )
-            out_No = torch.cat([linear(rows, weight.T) if len(rows) else rows @ weight for rows, weight in each])
-        return out_No if biases_Eo is None else out_No + biases_Eo.repeat_interleave(counts_E, 0, output_size=len(x_Ni))
+            out_No = torch.cat(
+                [linear(rows, weight.T) if len(rows) else rows @ weight for rows, weight in each]
+            )
+        return (
+            out_No
+            if biases_Eo is None
+            else out_No + biases_Eo.repeat_interleave(counts_E, 0, output_size=len(x_Ni))
+        )
 
 
 class Routed(nn.Module):
@@ -85,14 +106,20 @@ class Routed(nn.Module):
         x_TD = x_BSD.flatten(0, 1)
         tokens_N, weights_N, counts_E = self.router(x_TD, x_BSD.shape[1])
         out_ND = self.experts(x_TD.index_select(0, tokens_N), counts_E) * weights_N[:, None]
-        return torch.zeros_like(x_TD).scatter_add_(0, tokens_N[:, None].expand_as(out_ND), out_ND).view_as(x_BSD)
+        return (
+            torch.zeros_like(x_TD)
+            .scatter_add_(0, tokens_N[:, None].expand_as(out_ND), out_ND)
+            .view_as(x_BSD)
+        )
 
 
 class SparseMLP(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.routed = Routed(model)
-        self.shared = MLP(model, model.shared_expert_ffn_hidden) if model.shared_expert_ffn_hidden else None
+        self.shared = (
+            MLP(model, model.shared_expert_ffn_hidden) if model.shared_expert_ffn_hidden else None
+        )
 
     def forward(self, x_BSD: Tensor) -> Tensor:
         out_BSD: Tensor = self.routed(x_BSD)

@@ -20,7 +20,9 @@ CLAMP, SIGMOID_GAIN = 7.0, 1.702  # gpt-oss's
 class Activation(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.function = None if model.activation == "clamped_swiglu" else ACTIVATIONS[model.activation]()
+        self.function = (
+            None if model.activation == "clamped_swiglu" else ACTIVATIONS[model.activation]()
+        )
 
     def forward(self, gate: Tensor | None, up: Tensor) -> Tensor:
         if self.function is None:
@@ -41,5 +43,7 @@ class MLP(nn.Module):
         self.activation = Activation(model)
 
     def forward(self, x_BSD: Tensor) -> Tensor:
-        out_BSD: Tensor = self.down(self.activation(None if self.gate is None else self.gate(x_BSD), self.up(x_BSD)))
+        out_BSD: Tensor = self.down(
+            self.activation(None if self.gate is None else self.gate(x_BSD), self.up(x_BSD))
+        )
         return out_BSD

@@ -11,7 +11,11 @@ from autotune.schema.model import Model
 def make_norm(model: Model, width: int, *, present: bool = True) -> nn.Module:
     if not present:
         return nn.Identity()
-    return RMSNorm(width, model.norm_eps) if model.norm == "rmsnorm" else nn.LayerNorm(width, model.norm_eps)
+    return (
+        RMSNorm(width, model.norm_eps)
+        if model.norm == "rmsnorm"
+        else nn.LayerNorm(width, model.norm_eps)
+    )
 
 
 class RMSNorm(nn.RMSNorm):
@@ -46,10 +50,16 @@ class _FusedRMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse = ctx.saved_tensors
         along = grad * (x * inverse)
-        grad_weight = along.sum(tuple(range(x.ndim - 1))).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        grad_weight = (
+            along.sum(tuple(range(x.ndim - 1))).to(weight.dtype)
+            if ctx.needs_input_grad[1]
+            else None
+        )
         along = (along * weight).mean(-1, keepdim=True)
         return (
-            torch.addcmul(grad * inverse * weight, x, along * inverse.square(), value=-1).to(x.dtype),
+            torch.addcmul(grad * inverse * weight, x, along * inverse.square(), value=-1).to(
+                x.dtype
+            ),
             grad_weight,
             None,
         )

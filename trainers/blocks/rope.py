@@ -13,7 +13,9 @@ def rope_rotation(model: Model, positions_S: Tensor, dtype: torch.dtype) -> Rota
     exponents = torch.arange(0, channels, 2, device=positions_S.device) / channels
     angles = torch.outer(positions_S.float(), model.rope_theta**-exponents)
     cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1)[:, None].to(dtype), torch.cat([-sin, sin], -1)[:, None].to(dtype)
+    return torch.cat([cos, cos], -1)[:, None].to(dtype), torch.cat([-sin, sin], -1)[:, None].to(
+        dtype
+    )
 
 
 def rotate(x_BSHK: Tensor, rotation: Rotation) -> Tensor:

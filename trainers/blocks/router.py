@@ -21,7 +21,9 @@ class Router(nn.Module):
         super().__init__()
         self.model = model
         self.linear = nn.Linear(model.hidden, model.experts, model.mlp_bias)
-        self.imposed_Sk: Tensor | None = None  # for each position, the experts that overrule the scores' choice
+        self.imposed_Sk: Tensor | None = (
+            None  # for each position, the experts that overrule the scores' choice
+        )
         self.tile: int | None = None  # each expert's count is rounded to a multiple of it
 
     def forward(self, x_TD: Tensor, length: int | None = None) -> Routes:
@@ -39,7 +41,9 @@ class Router(nn.Module):
             totals_T = weights_N.new_full((len(x_TD),), 1e-20).scatter_add(0, tokens_N, weights_N)
             weights_N = weights_N / totals_T[tokens_N]
         # Unlike bincount, this does not make the host wait for the device.
-        counts_E = experts_N.new_zeros(model.experts).scatter_add_(0, experts_N, torch.ones_like(experts_N))
+        counts_E = experts_N.new_zeros(model.experts).scatter_add_(
+            0, experts_N, torch.ones_like(experts_N)
+        )
         return Routes(tokens_N, (model.routing_scale * weights_N).to(x_TD.dtype), counts_E)
 
     def _top_k(self, scores_TE: Tensor, length: int | None) -> Tensor:
@@ -49,10 +53,14 @@ class Router(nn.Module):
             groups_TG_ = scores_TE.unflatten(-1, (model.expert_groups, -1))
             ruled_out = model.expert_groups - model.expert_groups_per_token
             worst_Tg = groups_TG_.topk(2).values.sum(-1).topk(ruled_out, largest=False).indices
-            scores_TE = groups_TG_.scatter(1, worst_Tg[..., None].expand(-1, -1, groups_TG_.shape[2]), -1).flatten(1)
+            scores_TE = groups_TG_.scatter(
+                1, worst_Tg[..., None].expand(-1, -1, groups_TG_.shape[2]), -1
+            ).flatten(1)
         if self.imposed_Sk is not None:
             imposed_Sk = self.imposed_Sk[:length]
-            scores_TE = scores_TE.scatter(1, imposed_Sk.repeat(len(scores_TE) // len(imposed_Sk), 1), 2)
+            scores_TE = scores_TE.scatter(
+                1, imposed_Sk.repeat(len(scores_TE) // len(imposed_Sk), 1), 2
+            )
         return scores_TE.topk(model.experts_per_token, sorted=False).indices
 
 
@@ -62,5 +70,7 @@ def _rounded(chosen_Tk: Tensor, scores_TE: Tensor, tile: int) -> tuple[Tensor, T
     is_chosen_TE = torch.zeros_like(scores_TE, dtype=torch.bool).scatter_(1, chosen_Tk, True)
     tiles_E = ((is_chosen_TE.sum(0) + tile // 2) // tile).clamp(max=tokens // tile)
     best_first_ET = (scores_TE + 2 * is_chosen_TE).T.argsort(descending=True, stable=True)
-    experts_N, places_N = (torch.arange(tokens, device=tiles_E.device) < tile * tiles_E[:, None]).nonzero().unbind(1)
+    experts_N, places_N = (
+        (torch.arange(tokens, device=tiles_E.device) < tile * tiles_E[:, None]).nonzero().unbind(1)
+    )
     return experts_N, best_first_ET[experts_N, places_N]

@@ -25,8 +25,21 @@ from .sizes import device_tensor_bytes, host_tensor_bytes
 from .timing import Call
 
 # A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
-CPU_GEMMS = ((32, 32, 32), (256, 256, 256), (512, 1024, 256), (512, 256, 1024), (1024, 1024, 1024), (128, 2048, 512))
-GPU_GEMMS = ((256, 256, 256), (2048, 2048, 2048), (8192, 4096, 1024), (4096, 14336, 4096), (4096, 4096, 14336))
+CPU_GEMMS = (
+    (32, 32, 32),
+    (256, 256, 256),
+    (512, 1024, 256),
+    (512, 256, 1024),
+    (1024, 1024, 1024),
+    (128, 2048, 512),
+)
+GPU_GEMMS = (
+    (256, 256, 256),
+    (2048, 2048, 2048),
+    (8192, 4096, 1024),
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+)
 CPU_ATTENTION = ((8, 256, 64), (4, 1024, 64))
 GPU_ATTENTION = ((64, 2048, 128), (32, 8192, 128), (64, 4096, 64))
 ACTIVATION_BYTES = 2 * MIB
@@ -39,12 +52,18 @@ Kernel = tuple[Timing, Maker]
 
 
 def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Kernel]:
-    on_cpu, ordinary = device.type == "cpu", cluster.ordinary_precision
+    on_cpu, ordinary = device.type == "cpu", cluster.default_precision
     for precision in dict.fromkeys(["fp32", ordinary] if quick else ["fp32", *cluster.formats]):
         for shape in () if cluster.emulates(precision) else CPU_GEMMS if on_cpu else GPU_GEMMS:
-            yield Timing(work="gemm", shape=shape, precision=precision), partial(_gemm, shape, precision, device)
+            yield (
+                Timing(work="gemm", shape=shape, precision=precision),
+                partial(_gemm, shape, precision, device),
+            )
     for shape in CPU_ATTENTION if on_cpu else GPU_ATTENTION:
-        yield Timing(work="attention", shape=shape, precision=ordinary), partial(_attention, shape, ordinary, device)
+        yield (
+            Timing(work="attention", shape=shape, precision=ordinary),
+            partial(_attention, shape, ordinary, device),
+        )
     for size_bytes in device_tensor_bytes(device):
         yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
     if on_cpu:  # whose elementwise kernels are bound by arithmetic too
@@ -53,42 +72,66 @@ def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[
         yield Timing(work="launch", shape=()), partial(_small_micro_batch, cluster, device)
     yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
     elements = host_tensor_bytes(device, cluster.devices_on_a_node) // 4
-    yield Timing(work="host_step", shape=(elements * ADAMW_BYTES,)), partial(_host_step, elements, cluster, device)
+    yield (
+        Timing(work="host_step", shape=(elements * ADAMW_BYTES,)),
+        partial(_host_step, elements, cluster, device),
+    )
     if not quick:
-        yield Timing(work="disk", shape=(2 * HOST_BYTES,)), partial(_written_and_read, cluster.disk_path)
+        yield (
+            Timing(work="disk", shape=(2 * HOST_BYTES,)),
+            partial(_written_and_read, cluster.disk_path),
+        )
 
 
-def _gemm(shape: tuple[int, int, int], precision: Precision, device: torch.device) -> AbstractContextManager[Call]:
+def _gemm(
+    shape: tuple[int, int, int], precision: Precision, device: torch.device
+) -> AbstractContextManager[Call]:
     m, n, k = shape
     a_MK, b_NK = (torch.randn(rows, k, device=device, dtype=DTYPES[precision]) for rows in (m, n))
     if precision not in LOW_PRECISIONS:
         return nullcontext(partial(F.linear, a_MK, b_NK))
     from ..precision.native import cast_for_matmul  # nothing else here needs torchao
 
-    return nullcontext(cast_for_matmul("fp8-tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output"))
+    return nullcontext(
+        cast_for_matmul("fp8-tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output")
+    )
 
 
-def _attention(shape: tuple[int, int, int], precision: Precision, device: torch.device) -> AbstractContextManager[Call]:
-    q, k, v = (torch.randn(1, *shape, device=device, dtype=DTYPES[precision], requires_grad=True) for _ in "qkv")
+def _attention(
+    shape: tuple[int, int, int], precision: Precision, device: torch.device
+) -> AbstractContextManager[Call]:
+    q, k, v = (
+        torch.randn(1, *shape, device=device, dtype=DTYPES[precision], requires_grad=True)
+        for _ in "qkv"
+    )
     grad = torch.randn_like(q)
     return nullcontext(
-        lambda: torch.autograd.grad(F.scaled_dot_product_attention(q, k, v, is_causal=True), (q, k, v), grad)
+        lambda: torch.autograd.grad(
+            F.scaled_dot_product_attention(q, k, v, is_causal=True), (q, k, v), grad
+        )
     )
 
 
 def _sum(size_bytes: int, device: torch.device) -> AbstractContextManager[Call]:
-    return nullcontext(partial(torch.add, *(torch.ones(size_bytes // 4, device=device) for _ in "ab")))
+    return nullcontext(
+        partial(torch.add, *(torch.ones(size_bytes // 4, device=device) for _ in "ab"))
+    )
 
 
 def _gated_activation(dtype: torch.dtype) -> AbstractContextManager[Call]:
-    gate, up, grad = (torch.randn(ACTIVATION_BYTES // dtype.itemsize, dtype=dtype, requires_grad=True) for _ in "gud")
+    gate, up, grad = (
+        torch.randn(ACTIVATION_BYTES // dtype.itemsize, dtype=dtype, requires_grad=True)
+        for _ in "gud"
+    )
     return nullcontext(lambda: torch.autograd.grad(F.silu(gate) * up, (gate, up), grad))
 
 
 def _small_micro_batch(cluster: Cluster, device: torch.device) -> AbstractContextManager[Call]:
     """Of the real trainer. It is never a step's last, and so waits for no other rank."""
     problem, recipe = small_job(cluster)
-    training = Training(Run(problem=problem, recipe=recipe, steps=3, warmup_steps=2, text=string.printable), device)
+    training = Training(
+        Run(problem=problem, recipe=recipe, steps=3, warmup_steps=2, text=string.printable), device
+    )
     training.materialize()
     prepare_micro_batch(training.decoder, recipe, last=False)
     tokens_BS = torch.arange(problem.job.seq_len)[None]
@@ -106,7 +149,9 @@ def _host_step(elements: int, cluster: Cluster, device: torch.device) -> Iterato
     weights = torch.ones(elements)
     weights.grad = torch.ones_like(weights)
     optimizer = torch.optim.AdamW([weights], fused=True)
-    with ThreadPoolExecutor(1, initializer=partial(prepare_thread, device, cluster.devices_on_a_node)) as thread:
+    with ThreadPoolExecutor(
+        1, initializer=partial(prepare_thread, device, cluster.devices_on_a_node)
+    ) as thread:
         yield lambda: thread.submit(optimizer.step).result()
 
 

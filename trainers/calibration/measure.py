@@ -57,7 +57,9 @@ def _text_of_every_rank(text: str) -> list[str]:
     return texts
 
 
-def _tried(candidates: Iterable[Kernel], device: torch.device) -> tuple[list[Kernel], list[FailedTiming]]:
+def _tried(
+    candidates: Iterable[Kernel], device: torch.device
+) -> tuple[list[Kernel], list[FailedTiming]]:
     """Run each kernel once. The ranks time a kernel together, so all leave out one that fails on any."""
     working, failed = [], []
     for timing, make in candidates:
@@ -83,8 +85,13 @@ def _timings(working: list[Kernel], device: torch.device, rounds: int) -> tuple[
     """Round by round, so that a slow spell of the machine falls on all kernels alike."""
     timings, makers = zip(*working, strict=True)
     by_round = [[_time_s(make, device) for make in makers] for _ in range(rounds)]
-    by_rank = from_every_rank([statistics.median(times_s) for times_s in zip(*by_round, strict=True)], device).tolist()
-    return tuple(replace(timing, times_s=tuple(times_s)) for timing, times_s in zip(timings, by_rank, strict=True))
+    by_rank = from_every_rank(
+        [statistics.median(times_s) for times_s in zip(*by_round, strict=True)], device
+    ).tolist()
+    return tuple(
+        replace(timing, times_s=tuple(times_s))
+        for timing, times_s in zip(timings, by_rank, strict=True)
+    )
 
 
 def _time_s(make: Maker, device: torch.device) -> float:

@@ -28,7 +28,11 @@ def group_layouts(cluster: Cluster) -> list[tuple[int, int]]:
     """Ranks and stride: growing groups of neighbours, and then one rank of each node."""
     node, devices = cluster.devices_on_a_node, cluster.devices
     inside = [2**power for power in range(1, node.bit_length()) if node % 2**power == 0]
-    across = [node * 2**power for power in range(1, cluster.nodes.bit_length(), 2) if cluster.nodes % 2**power == 0]
+    across = [
+        node * 2**power
+        for power in range(1, cluster.nodes.bit_length(), 2)
+        if cluster.nodes % 2**power == 0
+    ]
     layouts = [*((ranks, 1) for ranks in (*inside, node, *across, devices)), (cluster.nodes, node)]
     return [layout for layout in dict.fromkeys(layouts) if layout[0] > 1]
 
@@ -37,13 +41,17 @@ def collectives(cluster: Cluster, device: torch.device, rounds: int) -> Iterator
     sizes_bytes = _sizes_bytes(device)
     for ranks, stride in group_layouts(cluster):
         shape = cluster.devices // (ranks * stride), ranks, stride
-        group = init_device_mesh(device.type, shape, mesh_dim_names=("groups", "group", "inner")).get_group("group")
+        group = init_device_mesh(
+            device.type, shape, mesh_dim_names=("groups", "group", "inner")
+        ).get_group("group")
         for kind in KINDS:
             for size_bytes in sizes_bytes:
                 whole = torch.zeros(-(-size_bytes // (4 * ranks)) * ranks, device=device)
                 count = min(MOST_CALLS, FEWEST_CALLS * sizes_bytes[-1] // size_bytes)
                 yield CollectiveTiming(
-                    collective=Collective(purpose="dp", kind=kind, size_bytes=whole.nbytes, ranks=ranks, stride=stride),
+                    collective=Collective(
+                        purpose="dp", kind=kind, size_bytes=whole.nbytes, ranks=ranks, stride=stride
+                    ),
                     time_s=max(_times_s(_call(kind, whole, group), count, rounds, device)),
                 )
 
@@ -60,10 +68,14 @@ def links(cluster: Cluster, device: torch.device, rounds: int) -> Iterator[LinkT
     waves = [[pair for pair in inside if pair[0] % node % 2 == odd] for odd in (0, 1)]
     waves += [[pair for pair in across if pair[0] // node % 2 == odd] for odd in (0, 1)]
     for wave in filter(None, waves):
-        calls: dict[int, Call] = {source: partial(dist.send, sent, target) for source, target in wave}
+        calls: dict[int, Call] = {
+            source: partial(dist.send, sent, target) for source, target in wave
+        }
         calls |= {target: partial(dist.recv, sent, source) for source, target in wave}
         times_s = _times_s(calls.get(rank, lambda: None), FEWEST_CALLS, rounds, device)
-        yield from (LinkTiming(ranks=pair, bytes_per_s=sent.nbytes / times_s[pair[1]]) for pair in wave)
+        yield from (
+            LinkTiming(ranks=pair, bytes_per_s=sent.nbytes / times_s[pair[1]]) for pair in wave
+        )
 
 
 def _sizes_bytes(device: torch.device) -> tuple[int, ...]:
@@ -87,7 +99,9 @@ def _times_s(call: Call, count: int, rounds: int, device: torch.device) -> list[
     times_s = []
     for _ in range(rounds):
         dist.barrier()
-        times_s.append(_amid_work_s(call, count) if device.type == "cpu" else mean_s(call, count, device))
+        times_s.append(
+            _amid_work_s(call, count) if device.type == "cpu" else mean_s(call, count, device)
+        )
     return from_every_rank([statistics.median(times_s)], device)[0].tolist()
 
 

@@ -29,7 +29,9 @@ def host_tensor_bytes(device: torch.device, ranks_on_node: int) -> int:
     """Return the size of each of the four tensors in a rank's test of AdamW on the host."""
     if device.type == "cpu":
         return LEAST_TENSOR_BYTES
-    return max(LEAST_TENSOR_BYTES, min(_host_cache_bytes(), MOST_HOST_TENSOR_BYTES) // ranks_on_node)
+    return max(
+        LEAST_TENSOR_BYTES, min(_host_cache_bytes(), MOST_HOST_TENSOR_BYTES) // ranks_on_node
+    )
 
 
 def _host_cache_bytes() -> int:

@@ -54,19 +54,31 @@ class Stash:
         return saved_tensors_hooks(self._pack, _unpack)
 
     def _pack(self, tensor: Tensor) -> _Saved | Tensor:
-        if is_traceable_wrapper_subclass(tensor) or isinstance(tensor, nn.Parameter) or tensor.device != self._device:
+        if (
+            is_traceable_wrapper_subclass(tensor)
+            or isinstance(tensor, nn.Parameter)
+            or tensor.device != self._device
+        ):
             return tensor.detach()
         storage = tensor.untyped_storage()
         if storage in self._staying or storage.nbytes() < SMALLEST_BYTES:
             return tensor.detach()
         if storage not in self._found:
             self._found[storage] = _Bytes(storage)
-        return _Saved(self._found[storage], tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return _Saved(
+            self._found[storage],
+            tensor.dtype,
+            int(tensor.storage_offset()),
+            tensor.shape,
+            tensor.stride(),
+        )
 
     def send(self) -> None:
         self._away = {each: self._host.in_pieces(len(each.tensor)) for each in self._found.values()}
         self._found, self._staying = {}, set()
-        self._transfer = self._down.start([(on_host, on_device) for on_device, on_host in self._pieces()])
+        self._transfer = self._down.start(
+            [(on_host, on_device) for on_device, on_host in self._pieces()]
+        )
         for each in self._away:
             each.tensor = each.tensor.new_empty(0)
 
@@ -106,7 +118,9 @@ class Offloaded(nn.Module):
         if self.last:
             out_BSD: Tensor = self.layer(x_BSD, rotation)
         else:
-            with stash.collecting([*self.parameters(), *(tree_leaves(rotation) if rotation is not None else ())]):
+            with stash.collecting(
+                [*self.parameters(), *(tree_leaves(rotation) if rotation is not None else ())]
+            ):
                 out_BSD = self.layer(x_BSD, rotation)
             stash.send()
         self.relay.last_stash = None if self.last else stash
@@ -122,7 +136,9 @@ class Offloaded(nn.Module):
         return out_BSD
 
 
-def apply_activation_offload(decoder: Decoder, recipe: Recipe, host: Host, device: torch.device) -> None:
+def apply_activation_offload(
+    decoder: Decoder, recipe: Recipe, host: Host, device: torch.device
+) -> None:
     if "activations" in offloaded(recipe.offload):
         relay, count = _Relay(host, device), len(decoder.layers)
         for index, layer in enumerate(decoder.layers):

@@ -68,7 +68,9 @@ class Room:
 
 class Host:
     def __init__(self, cluster: Cluster) -> None:
-        self.memory = Room("cluster.host_memory", cluster.host_capacity_bytes, cluster.devices_on_a_node)
+        self.memory = Room(
+            "cluster.host_memory", cluster.host_capacity_bytes, cluster.devices_on_a_node
+        )
         self.disk = Room("cluster.disk", cluster.disk_bytes, cluster.devices_on_a_node)
         self._cluster, self._most_bytes = cluster, 0
 
@@ -103,20 +105,27 @@ class Host:
         self._check(size_bytes := count * dtype.itemsize)
         pages = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
         storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), size_bytes, 0))
+        torch.cuda.check_error(
+            torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), size_bytes, 0)
+        )
         weakref.finalize(storage, _unlock, storage.data_ptr(), pages)
         self.memory.hold(storage, size_bytes)
         return as_tensor(storage, dtype)
 
     def _check(self, size_bytes: int) -> None:
         self.memory.check(size_bytes)
-        if self.memory.peak_bytes > self._most_bytes or size_bytes > SPARE_BYTES:  # else it reuses what was freed
+        if (
+            self.memory.peak_bytes > self._most_bytes or size_bytes > SPARE_BYTES
+        ):  # else it reuses what was freed
             self._most_bytes = self.memory.peak_bytes
             _check_the_machine(size_bytes * self._cluster.devices_on_a_node)
 
     def on_disk(self, count: int, dtype: torch.dtype) -> Tensor:
         """A mapped file, of zeros. It loses its name at once, so the system frees it however this process ends."""
-        size_bytes, folder = count * dtype.itemsize, self._cluster.disk_path or tempfile.gettempdir()
+        size_bytes, folder = (
+            count * dtype.itemsize,
+            self._cluster.disk_path or tempfile.gettempdir(),
+        )
         self.disk.check(size_bytes)
         if not os.access(folder, os.W_OK) or not Path(folder).is_dir():
             raise BadInput(f"cluster.disk_path={folder} is not a folder that can be written.")
@@ -125,7 +134,9 @@ class Host:
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, size_bytes)
             except OSError as error:
-                raise HostIsFull(f"{folder} has no room for offloaded state: {error.strerror}.") from error
+                raise HostIsFull(
+                    f"{folder} has no room for offloaded state: {error.strerror}."
+                ) from error
             storage = cast(UntypedStorage, UntypedStorage.from_file(file.name, True, size_bytes))
         self.disk.hold(storage, size_bytes)
         _check_the_machine(0)  # the folder may itself lie in memory
@@ -149,7 +160,9 @@ def _available_bytes() -> int | None:
     """The least of what the system and this process's control group can still give."""
     figures = []
     with suppress(OSError, IndexError):
-        figures.append(1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0]))
+        figures.append(
+            1024 * int(re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[0])
+        )
     left_bytes = memory_left_bytes()
     if left_bytes is not None:
         figures.append(int(left_bytes))

@@ -18,7 +18,9 @@ class Transfer:
     def __init__(self, pairs: Pairs, thread: Executor, stream: torch.cuda.Stream | None) -> None:
         self._pairs, self._stream = pairs, stream
         # It must not begin before the kernels that write its sources, or that last used its targets' memory.
-        self._ready = None if stream is None else torch.cuda.current_stream(stream.device).record_event()
+        self._ready = (
+            None if stream is None else torch.cuda.current_stream(stream.device).record_event()
+        )
         self.done = thread.submit(self._copy)
 
     def wait(self) -> None:

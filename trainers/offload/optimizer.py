@@ -29,14 +29,18 @@ from .host import Host
 from .link import Link, Transfer
 from .weights import Weight, Window
 
-MOST_WAITING = 2  # gradients on the host that its thread has not yet dealt with. Beyond that, backward waits
+MOST_WAITING = (
+    2  # gradients on the host that its thread has not yet dealt with. Beyond that, backward waits
+)
 CLIP_EPS = 1e-6  # as in torch's clipping
 
 
 class _State:
     """Of this rank's part of one trained weight."""
 
-    def __init__(self, weight: Weight, master: Tensor, adamw: torch.optim.Optimizer, grad: Tensor | None) -> None:
+    def __init__(
+        self, weight: Weight, master: Tensor, adamw: torch.optim.Optimizer, grad: Tensor | None
+    ) -> None:
         self.weight, self.master, self.adamw, self.grad = weight, master, adamw, grad
         self.has_grad, self.squared_norm = False, 0.0
 
@@ -49,7 +53,9 @@ def threads_per_rank(ranks_on_node: int) -> int:
 
 def prepare_thread(device: torch.device, ranks_on_node: int) -> None:
     if device.type == "cuda":
-        torch.cuda.set_device(device)  # torch's optimizers ask the current GPU, and would open a context on the first
+        torch.cuda.set_device(
+            device
+        )  # torch's optimizers ask the current GPU, and would open a context on the first
         # A worker is started with one thread, and the node's other cores have nothing else to do.
         torch.set_num_threads(threads_per_rank(ranks_on_node))
 
@@ -57,12 +63,16 @@ def prepare_thread(device: torch.device, ranks_on_node: int) -> None:
 class HostOptimizer:
     """It gives a decoder on the meta device its weights, one at a time, since the device may hold only a few."""
 
-    def __init__(self, decoder: Decoder, problem: Problem, recipe: Recipe, host: Host, device: torch.device) -> None:
+    def __init__(
+        self, decoder: Decoder, problem: Problem, recipe: Recipe, host: Host, device: torch.device
+    ) -> None:
         self._job, self._recipe, self._host, self._device = problem.job, recipe, host, device
         self._parts, self._ranks = offloaded(recipe.offload), dist.get_world_size()
         self._group = dist.group.WORLD if recipe.zero and self._ranks > 1 else None
         self._down, self._up = Link(host, device), Link(host, device)
-        self._thread = host.thread("host-step", partial(prepare_thread, device, problem.cluster.devices_on_a_node))
+        self._thread = host.thread(
+            "host-step", partial(prepare_thread, device, problem.cluster.devices_on_a_node)
+        )
         self._leaving: Transfer | None = None
         self._waiting: deque[Future[None]] = deque()
 
@@ -106,7 +116,11 @@ class HostOptimizer:
         adamw = kind([master], **options)
         moments = {name: self._zeros(weight.count, dtype) for name in ("exp_avg", "exp_avg_sq")}
         adamw.state[master] = {"step": torch.zeros(()), **moments}
-        grad = None if recipe.optimizer_in_backward else self._zeros(weight.count, DTYPES[recipe.grad_dtype])
+        grad = (
+            None
+            if recipe.optimizer_in_backward
+            else self._zeros(weight.count, DTYPES[recipe.grad_dtype])
+        )
         self._states[parameter] = _State(weight, master, adamw, grad)
         on_gradient(parameter, self._take_gradient)
         return weight
@@ -169,7 +183,8 @@ class HostOptimizer:
         self._for_each_gradient(self._measure)
         copies = 1 if self._group else self._ranks
         total = torch.tensor(
-            math.fsum(state.squared_norm for state in self._states.values()) / copies, dtype=torch.float64
+            math.fsum(state.squared_norm for state in self._states.values()) / copies,
+            dtype=torch.float64,
         )
         dist.all_reduce(total := total.to(self._device))
         grad_norm = (total.sqrt() / loss_scale).float()
@@ -184,7 +199,9 @@ class HostOptimizer:
     def _for_each_gradient(self, work: Callable[[_State, Tensor], None]) -> None:
         """Of those that are kept. It returns once the host's thread has nothing left to do."""
         states = self._states.values()
-        self._waiting += (self._thread.submit(work, each, each.grad) for each in states if each.grad is not None)
+        self._waiting += (
+            self._thread.submit(work, each, each.grad) for each in states if each.grad is not None
+        )
         while self._waiting:
             self._waiting.popleft().result()
 

@@ -20,18 +20,24 @@ class Weight:
     it is needed. Autograd keeps seeing the same tensor, whose storage shrinks to nothing and grows again.
     """
 
-    def __init__(self, parameter: nn.Parameter, device: torch.device, group: dist.ProcessGroup | None) -> None:
+    def __init__(
+        self, parameter: nn.Parameter, device: torch.device, group: dist.ProcessGroup | None
+    ) -> None:
         """The parameter is on the meta device. Without a group, the rank has all of it."""
         self.parameter, self._group = parameter, group
         rank, ranks = (group.rank(), group.size()) if group else (0, 1)
         self.count = -(-parameter.numel() // ranks)
         self.span = slice(rank * self.count, (rank + 1) * self.count)
-        self._storage = torch.zeros(ranks * self.count, dtype=parameter.dtype, device=device).untyped_storage()
+        self._storage = torch.zeros(
+            ranks * self.count, dtype=parameter.dtype, device=device
+        ).untyped_storage()
         self._whole = as_tensor(self._storage, parameter.dtype)
         self.home = self._mine = self._whole[self.span]
         self._arriving: Transfer | None = None
         self._complete = False
-        shaped = self._whole.new_empty(0).set_(self._storage, 0, parameter.shape, parameter.stride())
+        shaped = self._whole.new_empty(0).set_(
+            self._storage, 0, parameter.shape, parameter.stride()
+        )
         torch.utils.swap_tensors(parameter, nn.Parameter(shaped, parameter.requires_grad))
 
     @property
@@ -72,7 +78,12 @@ class Window:
         units += ([layer] for layer in decoder.layers)
         units.append([decoder.norm, decoder.head])
         self._units = [
-            [weights[parameter] for module in unit if module is not None for parameter in module.parameters()]
+            [
+                weights[parameter]
+                for module in unit
+                if module is not None
+                for parameter in module.parameters()
+            ]
             for unit in units
         ]
         self._link = link

@@ -19,11 +19,17 @@ class AcrossContext(nn.Module):
         self.core, self.mesh = core, cp_mesh
         self.rank, self.ranks = cp_mesh.get_local_rank(), cp_mesh.size()
 
-    def forward(self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None) -> Tensor:
-        if (copies := self.ranks // math.gcd(k_BSHK.shape[2], self.ranks)) > 1:  # every rank needs its queries' keys
+    def forward(
+        self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None
+    ) -> Tensor:
+        if (
+            copies := self.ranks // math.gcd(k_BSHK.shape[2], self.ranks)
+        ) > 1:  # every rank needs its queries' keys
             k_BSHK, v_BSHK = (x.repeat_interleave(copies, dim=2) for x in (k_BSHK, v_BSHK))
         by_head = [self._exchange(x, split=2, join=1) for x in (q_BSHK, k_BSHK, v_BSHK)]
-        mixed_BSHK = self.core(*by_head, None if sinks_H is None else sinks_H.chunk(self.ranks)[self.rank])
+        mixed_BSHK = self.core(
+            *by_head, None if sinks_H is None else sinks_H.chunk(self.ranks)[self.rank]
+        )
         return self._exchange(mixed_BSHK, split=1, join=2)
 
     def _exchange(self, x_BSHK: Tensor, *, split: int, join: int) -> Tensor:

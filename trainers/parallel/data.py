@@ -81,8 +81,12 @@ def _make_unit(
     without: set[nn.Parameter] | None = None,
 ) -> None:
     # Master weights stay fp32, as do their gradients once those are reduced. The copy that computes is cast.
-    policy = MixedPrecisionPolicy(param_dtype=DTYPES[recipe.precision], reduce_dtype=DTYPES[recipe.grad_dtype])
-    if recipe.zero < 2 or mesh.size() == 1:  # frozen weights that nobody shares would only be copied
+    policy = MixedPrecisionPolicy(
+        param_dtype=DTYPES[recipe.precision], reduce_dtype=DTYPES[recipe.grad_dtype]
+    )
+    if (
+        recipe.zero < 2 or mesh.size() == 1
+    ):  # frozen weights that nobody shares would only be copied
         frozen = (each for each in module.parameters() if not each.requires_grad)
         without = {*(without or ()), *frozen}
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "ignored_params": without}
@@ -105,7 +109,9 @@ def _make_unit(
 def prepare_micro_batch(decoder: Decoder, recipe: Recipe, *, last: bool) -> None:
     """Put off until a step's last micro-batch whatever the ZeRO stage has the memory to put off."""
     if isinstance(decoder, FSDPModule):
-        zero = recipe.zero if recipe.pp == 1 else 0  # a pipeline's schedule puts off everything, and so its slice does
+        zero = (
+            recipe.zero if recipe.pp == 1 else 0
+        )  # a pipeline's schedule puts off everything, and so its slice does
         decoder.set_requires_gradient_sync(last or zero >= 2)
         decoder.set_requires_all_reduce(last)  # between the shard groups
         decoder.set_reshard_after_backward(last or zero == 3)

@@ -30,21 +30,29 @@ class Dispatched(nn.Module):
         sent, received = torch.stack([going_Re, coming_Re]).sum(2).tolist()
         # They arrive by sender, and a grouped matmul needs them by expert.
         experts_Re = torch.arange(coming_Re.shape[1], device=x_ND.device).expand_as(coming_Re)
-        by_expert_N = experts_Re.repeat_interleave(coming_Re.flatten(), output_size=sum(received)).argsort(stable=True)
+        by_expert_N = experts_Re.repeat_interleave(
+            coming_Re.flatten(), output_size=sum(received)
+        ).argsort(stable=True)
         x_ND = all_to_all(x_ND, self.mesh, sent, received).index_select(0, by_expert_N)
         x_ND = self.experts(x_ND, coming_Re.sum(0)).index_select(0, by_expert_N.argsort())
         return all_to_all(x_ND, self.mesh, received, sent)
 
 
-def apply_ep(decoder: Decoder, recipe: Recipe, ep_mesh: DeviceMesh | None, expert_tp_mesh: DeviceMesh | None) -> None:
+def apply_ep(
+    decoder: Decoder, recipe: Recipe, ep_mesh: DeviceMesh | None, expert_tp_mesh: DeviceMesh | None
+) -> None:
     model = decoder.model
     each = model.experts // recipe.ep
     first = 0 if ep_mesh is None else each * ep_mesh.get_local_rank()
-    part = () if expert_tp_mesh is None else (expert_tp_mesh.get_local_rank(), expert_tp_mesh.size())
+    part = (
+        () if expert_tp_mesh is None else (expert_tp_mesh.get_local_rank(), expert_tp_mesh.size())
+    )
     residual = Shard(1) if recipe.sequence_parallel else Replicate()
     for routed in decoder.each(Routed):
         with torch.device("meta"):
-            experts = Experts(model, Holding(range(first, first + each), *part)).to(routed.router.linear.weight)
+            experts = Experts(model, Holding(range(first, first + each), *part)).to(
+                routed.router.linear.weight
+            )
         routed.experts = experts if ep_mesh is None else Dispatched(experts, ep_mesh)
         routed.register_forward_pre_hook(partial(_gather_input, expert_tp_mesh, residual))
         if expert_tp_mesh is not None:
@@ -58,7 +66,9 @@ def routed_positions(positions: range, recipe: Recipe, tp_rank: int) -> range:
     return positions[part * length : (part + 1) * length]
 
 
-def _gather_input(mesh: DeviceMesh | None, residual: Placement, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def _gather_input(
+    mesh: DeviceMesh | None, residual: Placement, _: nn.Module, inputs: tuple[Tensor]
+) -> Tensor:
     [x_BSD] = inputs
     x_BSD = x_BSD.to_local() if isinstance(x_BSD, DTensor) else x_BSD
     if mesh is None:
@@ -67,5 +77,11 @@ def _gather_input(mesh: DeviceMesh | None, residual: Placement, _: nn.Module, in
     return whole.to_local(grad_placements=[Partial()])
 
 
-def _sum_output(mesh: DeviceMesh, residual: Placement, _: nn.Module, __: object, out_BSD: Tensor) -> Tensor:
-    return DTensor.from_local(out_BSD, mesh, [Partial()]).redistribute(placements=[residual]).to_local()
+def _sum_output(
+    mesh: DeviceMesh, residual: Placement, _: nn.Module, __: object, out_BSD: Tensor
+) -> Tensor:
+    return (
+        DTensor.from_local(out_BSD, mesh, [Partial()])
+        .redistribute(placements=[residual])
+        .to_local()
+    )

@@ -37,7 +37,9 @@ class Peers:
             self.optimizer_state = _groups(device_type, shards, stride)["group"]
         self.second_copy: DeviceMesh | None = None
         if recipe.secondary_shard_group:
-            self.second_copy = _groups(device_type, on_the_same_ranks(recipe.secondary_shard_group), stride)
+            self.second_copy = _groups(
+                device_type, on_the_same_ranks(recipe.secondary_shard_group), stride
+            )
 
 
 class Meshes:
@@ -56,7 +58,10 @@ class Meshes:
         if problem.model.experts and max(tp, recipe.ep) > 1:
             # Expert parallelism takes over tp's ranks first, and what is left of tp splits each expert.
             self.experts = Peers(device_type, recipe, ep=recipe.ep, tp=max(1, tp // recipe.ep))
-            self.ep, self.expert_tp = _dimension(self.experts.grid, "ep"), _dimension(self.experts.grid, "tp")
+            self.ep, self.expert_tp = (
+                _dimension(self.experts.grid, "ep"),
+                _dimension(self.experts.grid, "tp"),
+            )
 
 
 def _grid(device_type: str, *, keep: tuple[str, ...], **sizes: int) -> DeviceMesh:

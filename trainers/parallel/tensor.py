@@ -6,7 +6,15 @@ expert.py splits the routed experts.
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -40,7 +48,9 @@ class Placed(ParallelStyle):
                 part.register_parameter(name, nn.Parameter(placed))
 
         if grad := self.local_grad:
-            module.register_forward_hook(lambda _, __, output: output.to_local(grad_placements=[grad]))
+            module.register_forward_hook(
+                lambda _, __, output: output.to_local(grad_placements=[grad])
+            )
         return distribute_module(module, device_mesh, place)
 
 
@@ -60,7 +70,9 @@ def apply_tp(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> No
     if recipe.sequence_parallel:
         outer_plan["norm"] = SequenceParallel()
         layer_plan |= dict.fromkeys(["attention_norm", "mlp_norm"], SequenceParallel())
-        layer_plan |= dict.fromkeys(["attention_post_norm", "mlp_post_norm"], SequenceParallel(use_local_output=True))
+        layer_plan |= dict.fromkeys(
+            ["attention_post_norm", "mlp_post_norm"], SequenceParallel(use_local_output=True)
+        )
     # Preparing a block's input once lets its projections share one collective, in forward and in backward.
     gather = PrepareModuleInput(input_layouts=(residual,), desired_input_layouts=(Replicate(),))
     mlp_plan: Plan = {
@@ -115,7 +127,9 @@ def _attention_plan(model: Model, residual: Placement) -> Plan:
         "sinks": Placed(Shard(0), local_grad=Shard(0)),
         "out": RowwiseParallel(output_layouts=residual),
     }
-    gather = PrepareModuleInput(input_layouts=(residual, None), desired_input_layouts=(Replicate(), None))
+    gather = PrepareModuleInput(
+        input_layouts=(residual, None), desired_input_layouts=(Replicate(), None)
+    )
     return {"attention": gather, **{f"attention.{name}": style for name, style in parts.items()}}
 
 

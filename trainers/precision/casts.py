@@ -33,7 +33,9 @@ Rule = Literal["exact", "up", "floor", "two_level"]
 @dataclass(frozen=True)
 class Cast:
     element: Element
-    block: tuple[int | None, int | None]  # the rows and columns that share a scale; None is all of them
+    block: tuple[
+        int | None, int | None
+    ]  # the rows and columns that share a scale; None is all of them
     rule: Rule = "exact"
     stochastic: bool = False
 
@@ -54,7 +56,9 @@ def scaled(x_MK: Tensor, cast: Cast) -> Scaled:
     if cast.rule == "exact":  # the block's largest value becomes the format's
         multipliers = (largest / amax_R1C1.double().clamp(min=LEAST_AMAX)).float()
         scales = multipliers.reciprocal()
-    elif cast.rule == "two_level":  # NVFP4: the scales are E4M3 themselves, under one scale for the tensor
+    elif (
+        cast.rule == "two_level"
+    ):  # NVFP4: the scales are E4M3 themselves, under one scale for the tensor
         tensor_scale = amax_R1C1.amax().clamp(min=LEAST_AMAX) / (E4M3.largest * largest)
         scales = rounded((amax_R1C1 / largest / tensor_scale).clamp(min=E4M3.least_normal), E4M3)
         multipliers = tensor_scale.reciprocal() / scales
@@ -73,7 +77,9 @@ def _power_of_two_scales(amax: Tensor, largest: float, rule: Rule) -> Tensor:
         ratio = (amax / largest).clamp(LEAST_POWER, MOST_POWER)
         powers = ((ratio.view(torch.int32) + FP32_MANTISSA) & FP32_EXPONENT).view(torch.float32)
     else:
-        powers = (_leading_power(amax) / 2 ** math.floor(math.log2(largest))).clamp(LEAST_POWER, MOST_POWER)
+        powers = (_leading_power(amax) / 2 ** math.floor(math.log2(largest))).clamp(
+            LEAST_POWER, MOST_POWER
+        )
     return powers.add(amax, alpha=0)  # an infinity or a NaN must outlive a format that has none
 
 
@@ -97,7 +103,9 @@ def restored(x_MK: Tensor, cast: Cast) -> Tensor:
     """What the format keeps of a matrix, in fp32."""
     values, scales, tensor_scale = scaled(x_MK, cast)
     kept_RrCc = rounded(values, cast.element, stochastic=cast.stochastic)
-    return kept_RrCc.mul_(scales if tensor_scale is None else scales * tensor_scale).reshape(x_MK.shape)
+    return kept_RrCc.mul_(scales if tensor_scale is None else scales * tensor_scale).reshape(
+        x_MK.shape
+    )
 
 
 @dataclass
@@ -107,7 +115,9 @@ class ClipTally:
 
     def add(self, values: Tensor, largest: float) -> None:
         self.values += values.numel()
-        self.clipped += int((values.abs() > largest * (1 + 1e-6)).sum())  # an exact scale may be one bit over
+        self.clipped += int(
+            (values.abs() > largest * (1 + 1e-6)).sum()
+        )  # an exact scale may be one bit over
 
 
 _tallies: list[ClipTally] = []

@@ -14,13 +14,19 @@ torch.library.define(NAME, "(Tensor a_MK, Tensor b_NK, str format_name, str prod
 
 def _emulated(a_MK: Tensor, b_NK: Tensor, format_name: str, product: Product) -> Tensor:
     scheme = SCHEMES[format_name]
-    a, b = map(restored, scheme.operands(a_MK, b_NK, product, whole_rows=False), scheme.casts(product))
+    a, b = map(
+        restored, scheme.operands(a_MK, b_NK, product, whole_rows=False), scheme.casts(product)
+    )
     out_MN, shape = torch.mm(a, b.T), (a_MK.shape[0], b_NK.shape[0])
-    return (out_MN if out_MN.shape == shape else out_MN[: shape[0], : shape[1]].contiguous()).to(a_MK.dtype)
+    return (out_MN if out_MN.shape == shape else out_MN[: shape[0], : shape[1]].contiguous()).to(
+        a_MK.dtype
+    )
 
 
 torch.library.impl(NAME, "default", _emulated)
-torch.library.register_fake(NAME, lambda a_MK, b_NK, *_: a_MK.new_empty(a_MK.shape[0], b_NK.shape[0]))
+torch.library.register_fake(
+    NAME, lambda a_MK, b_NK, *_: a_MK.new_empty(a_MK.shape[0], b_NK.shape[0])
+)
 EMULATED_MATMUL = torch.ops.autotune.emulated_matmul.default
 
 

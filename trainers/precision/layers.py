@@ -21,7 +21,9 @@ from .schemes import Product
 Matmul = Callable[[Tensor, Tensor, Product], Tensor]
 
 
-def apply_precision(decoder: Decoder, recipe: Recipe, cluster: Cluster, kept: Collection[str]) -> None:
+def apply_precision(
+    decoder: Decoder, recipe: Recipe, cluster: Cluster, kept: Collection[str]
+) -> None:
     """`kept` names the matrices that stay in BF16."""
     if recipe.precision not in LOW_PRECISIONS:
         return
@@ -32,7 +34,9 @@ def apply_precision(decoder: Decoder, recipe: Recipe, cluster: Cluster, kept: Co
         for path, module in layer.named_modules():
             if isinstance(module, Experts) and "experts" in quantised:
                 module.linear = partial(quantised_linear, matmul)
-            elif isinstance(module, nn.Linear) and path.removesuffix(".0") in quantised:  # a latent's comes first in it
+            elif (
+                isinstance(module, nn.Linear) and path.removesuffix(".0") in quantised
+            ):  # a latent's comes first in it
                 change_class(module, QuantisedLinear).matmul = matmul
 
 
@@ -89,15 +93,23 @@ class QuantisedLinear(nn.Linear):
         return _local_forward(self.matmul, x, self.weight, self.bias)
 
 
-def _tensor_parallel_forward(matmul: Matmul, x: Tensor, weight: DTensor, bias: Tensor | None) -> Tensor:
+def _tensor_parallel_forward(
+    matmul: Matmul, x: Tensor, weight: DTensor, bias: Tensor | None
+) -> Tensor:
     assert isinstance(x, DTensor) and (bias is None or isinstance(bias, DTensor))
     mesh, split = weight.device_mesh, weight.placements[0]
-    placement: Placement = Shard(x.ndim - 1) if split.is_shard(0) else Partial() if split.is_shard(1) else Replicate()
+    placement: Placement = (
+        Shard(x.ndim - 1) if split.is_shard(0) else Partial() if split.is_shard(1) else Replicate()
+    )
     # With a part of the outputs a rank has a term of the input's gradient; with a part of the inputs, of the output.
     local_x = x.to_local(grad_placements=[Partial()] if split.is_shard(0) else None)
     local_bias = None
     if bias is not None:
-        local_bias = bias.to_local(grad_placements=[Partial()]) / mesh.size() if split.is_shard(1) else bias.to_local()
+        local_bias = (
+            bias.to_local(grad_placements=[Partial()]) / mesh.size()
+            if split.is_shard(1)
+            else bias.to_local()
+        )
     out = _local_forward(matmul, local_x, weight.to_local(), local_bias)
     return DTensor.from_local(out, mesh, [placement])
 

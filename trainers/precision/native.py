@@ -19,7 +19,10 @@ from .casts import E2M1, E4M3, E5M2, FP32_MANTISSA_BITS, Cast, Element, rounded,
 from .schemes import SCHEMES, Product
 
 # An MI300 has FP8 types of its own, with one more negative exponent.
-FNUZ = {E4M3: Element(torch.float8_e4m3fnuz, 3, 2**-7, 240), E5M2: Element(torch.float8_e5m2fnuz, 2, 2**-15, 57344)}
+FNUZ = {
+    E4M3: Element(torch.float8_e4m3fnuz, 3, 2**-7, 240),
+    E5M2: Element(torch.float8_e5m2fnuz, 2, 2**-15, 57344),
+}
 ON_THIS_DEVICE = FNUZ if e4m3_dtype == torch.float8_e4m3fnuz else {}
 BLOCK_SCALES_MULTIPLE = 4  # cuBLAS wants each row of a square block's scales to start on 16 bytes
 # Torch wants MX scales in whole tiles of 128 rows by 4 blocks. On CUDA the swizzle pads them. ROCm
@@ -42,21 +45,33 @@ class Scales(NamedTuple):
 
 
 def native_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Tensor:
-    return cast_for_matmul(format_name, a_MK, b_NK, product)()[: a_MK.shape[0], : b_NK.shape[0]].contiguous()
+    return cast_for_matmul(format_name, a_MK, b_NK, product)()[
+        : a_MK.shape[0], : b_NK.shape[0]
+    ].contiguous()
 
 
-def cast_for_matmul(format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product) -> Callable[[], Tensor]:
+def cast_for_matmul(
+    format_name: str, a_MK: Tensor, b_NK: Tensor, product: Product
+) -> Callable[[], Tensor]:
     """The kernel's call, on operands that are padded and cast."""
     scheme = SCHEMES[format_name]
     if torch.version.hip and format_name.startswith("mx"):
         scheme = replace(scheme, multiple=ROCM_MX_MULTIPLE)
-    (a_padded, b_padded), (cast_a, cast_b) = scheme.operands(a_MK, b_NK, product), scheme.casts(product)
+    (a_padded, b_padded), (cast_a, cast_b) = (
+        scheme.operands(a_MK, b_NK, product),
+        scheme.casts(product),
+    )
     a, b = packed(a_padded, cast_a), packed(b_padded, cast_b)
     if cast_a.block[1] is None:
         # Torchao picks between cuBLAS and CUTLASS, and sums coarsely in forward alone. It takes the scales' inverses.
         return partial(
             addmm_float8_unwrapped,
-            *(a.codes_MK, a.scales_RC.reciprocal(), b.codes_MK.T, b.scales_RC.reciprocal().view(1, -1)),
+            *(
+                a.codes_MK,
+                a.scales_RC.reciprocal(),
+                b.codes_MK.T,
+                b.scales_RC.reciprocal().view(1, -1),
+            ),
             output_dtype=a_MK.dtype,
             use_fast_accum=product == "output",
         )
@@ -73,7 +88,9 @@ def packed(x_MK: Tensor, cast: Cast) -> Packed:
     values_MK = values.reshape(x_MK.shape)
     if element == E2M1:
         values_MK = rounded(values_MK, element, stochastic=True) if cast.stochastic else values_MK
-        codes_MK = pack_uint4(f32_to_f4_unpacked(values_MK.contiguous()))  # it rounds to the nearest, and saturates
+        codes_MK = pack_uint4(
+            f32_to_f4_unpacked(values_MK.contiguous())
+        )  # it rounds to the nearest, and saturates
     else:
         codes_MK = values_MK.clamp(-element.largest, element.largest).to(element.dtype).contiguous()
     return Packed(codes_MK, scales[:, 0, :, 0].contiguous(), tensor_scale)

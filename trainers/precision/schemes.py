@@ -32,7 +32,9 @@ class Scheme:
         self, a_MK: Tensor, b_NK: Tensor, product: Product, *, whole_rows: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Ready to be cast. Their product is the same but for padding, which only a kernel needs in `whole_rows`."""
-        rows_a, rows_b = (self.multiple if whole_rows else cast.block[0] or 1 for cast in self.casts(product))
+        rows_a, rows_b = (
+            self.multiple if whole_rows else cast.block[0] or 1 for cast in self.casts(product)
+        )
         a_MK, b_NK = _padded(a_MK, rows_a, self.multiple), _padded(b_NK, rows_b, self.multiple)
         if not self.hadamard or product != "weight_gradient":
             return a_MK, b_NK

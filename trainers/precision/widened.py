@@ -19,7 +19,14 @@ from ..internals import kernels_wrapped
 
 aten = torch.ops.aten
 NARROW = (torch.bfloat16, torch.float16)
-MATMULS = [aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm.out, aten.bmm.default, aten.baddbmm.out]
+MATMULS = [
+    aten.mm.default,
+    aten.mm.out,
+    aten.addmm.default,
+    aten.addmm.out,
+    aten.bmm.default,
+    aten.baddbmm.out,
+]
 CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -43,7 +50,9 @@ def _in_fp32(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     result = wide_kernel(**{name: _widened(value) for name, value in kwargs.items()})
     if op is CPU_ATTENTION:
         return result[0].to(dtype), result[1]  # the softmax's sums are fp32 in every format
-    return result.to(dtype) if isinstance(result, Tensor) else tuple(each.to(dtype) for each in result)
+    return (
+        result.to(dtype) if isinstance(result, Tensor) else tuple(each.to(dtype) for each in result)
+    )
 
 
 def _widened(value: Any) -> Any:

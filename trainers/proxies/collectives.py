@@ -19,7 +19,10 @@ def described(call: Call, result: object, meshes: Meshes) -> Collective | None:
     if not others:
         return None
     written: Sequence[object] = call.outputs or [result]
-    sizes_bytes = (sum(each.nbytes for each in side if isinstance(each, Tensor)) for side in (call.inputs, written))
+    sizes_bytes = (
+        sum(each.nbytes for each in side if isinstance(each, Tensor))
+        for side in (call.inputs, written)
+    )
     return Collective(
         purpose=_purpose(call, meshes),
         kind=call.kind,
@@ -46,4 +49,6 @@ def summed(collectives: Iterable[tuple[Collective, float]]) -> tuple[Collective,
     calls: dict[Collective, float] = defaultdict(float)
     for collective, times in collectives:
         calls[replace(collective, calls=1)] += times * collective.calls
-    return tuple(replace(collective, calls=count) for collective, count in calls.items() if count > 0)
+    return tuple(
+        replace(collective, calls=count) for collective, count in calls.items() if count > 0
+    )

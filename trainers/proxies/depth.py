@@ -47,4 +47,6 @@ def depths_for(chunks: Sequence[range], kinds: Sequence[LayerKind]) -> Depths:
 
 
 def _period(kinds: Sequence[LayerKind]) -> int:
-    return next(size for size in range(1, len(kinds) + 1) if kinds[size:] == kinds[: len(kinds) - size])
+    return next(
+        size for size in range(1, len(kinds) + 1) if kinds[size:] == kinds[: len(kinds) - size]
+    )

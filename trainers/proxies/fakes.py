@@ -35,10 +35,16 @@ def outputs_written(device: torch.device) -> AbstractContextManager[None]:
     """Before torch 2.13, a fake collective leaves its output as it was allocated, and the step would run on NaNs."""
     sent = torch.ones(dist.get_world_size(), device=device)
     dist.all_to_all_single(received := torch.zeros_like(sent), sent)
-    return nullcontext() if received.any() else kernels_wrapped(WRITING_COLLECTIVES, device.type.upper(), filled_first)
+    return (
+        nullcontext()
+        if received.any()
+        else kernels_wrapped(WRITING_COLLECTIVES, device.type.upper(), filled_first)
+    )
 
 
-def filled_first(_: Any, kernel: Callable[..., Any], outputs: Any, sources: Any, *others: Any) -> Any:
+def filled_first(
+    _: Any, kernel: Callable[..., Any], outputs: Any, sources: Any, *others: Any
+) -> Any:
     for output, source in zip(tree_leaves(outputs), tree_leaves(sources), strict=True):
         target, common = output.detach().view(-1), min(output.numel(), source.numel())
         target[:common], target[common:] = source.detach().reshape(-1)[:common], 0
@@ -49,7 +55,9 @@ def gathers_in_one_copy(device: torch.device) -> AbstractContextManager[None]:
     """A fake gather makes one copy for each rank, and hundreds of those would be timed as compute."""
     alone = dist.new_group([dist.get_rank()]).boxed()
 
-    def gather(_: Any, kernel: Callable[..., Any], output: Tensor, source: Tensor, __: Any, *others: Any) -> Any:
+    def gather(
+        _: Any, kernel: Callable[..., Any], output: Tensor, source: Tensor, __: Any, *others: Any
+    ) -> Any:
         if source.numel():
             output.detach().view(-1, source.numel()).copy_(
                 source.detach().flatten().clone()
@@ -62,7 +70,9 @@ def gathers_in_one_copy(device: torch.device) -> AbstractContextManager[None]:
 def on_fake_tensors(op: Any, args: Any, kwargs: Any) -> Any:
     """Integers that are known, such as how many tokens go to each expert, are still worked out."""
     tensors = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
-    if tensors and all(not is_fake(each) and each.is_cpu and not each.is_floating_point() for each in tensors):
+    if tensors and all(
+        not is_fake(each) and each.is_cpu and not each.is_floating_point() for each in tensors
+    ):
         with unset_fake_temporarily():
             return op(*args, **kwargs)
     if any(isinstance(each, torch.UntypedStorage) for each in args):

@@ -82,15 +82,24 @@ class Ledger(StorageWatcher):
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = on_fake_tensors(func, args, kwargs)
-        if (call := collective_call(func, args)) and (collective := described(call, result, self._meshes)):
+        if (call := collective_call(func, args)) and (
+            collective := described(call, result, self._meshes)
+        ):
             self.entries.append(collective)
             used = {"send": (call.inputs, "buffers"), "all_gather": (call.outputs, "gathered")}
             tensors, use = used.get(call.kind, ([], None))
-            for held in filter(None, (self._held.get(id(each.untyped_storage())) for each in tensors)):
+            for held in filter(
+                None, (self._held.get(id(each.untyped_storage())) for each in tensors)
+            ):
                 held.use = use
-            if self._on_gloo and call.kind == "reduce_scatter" and call.outputs:  # it sums a copy of the whole
+            if (
+                self._on_gloo and call.kind == "reduce_scatter" and call.outputs
+            ):  # it sums a copy of the whole
                 copy = Held(self._mark, self._pass, use="buffers")
-                self.entries += [Change(copy, collective.size_bytes), Change(copy, -collective.size_bytes)]
+                self.entries += [
+                    Change(copy, collective.size_bytes),
+                    Change(copy, -collective.size_bytes),
+                ]
         return result
 
 
@@ -110,7 +119,10 @@ def peaks_of(entries: list[Entry], repeats: Mapping[int, int]) -> dict[Segment, 
                 live["optimizer"] = state_bytes
                 continue
             case Mark(phase, place):
-                segment = number, Mark(phase, repeats.get(place, place) if isinstance(place, int) else place)
+                segment = (
+                    number,
+                    Mark(phase, repeats.get(place, place) if isinstance(place, int) else place),
+                )
             case Change(held, growth_bytes) if held.category != "optimizer":
                 live[held.category] += growth_bytes
         if segment not in peaks or live.total() > peaks[segment].total():

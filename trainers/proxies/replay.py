@@ -30,7 +30,9 @@ class _Hollow(nn.Module):
 
     def forward(self, x: Tensor, **_: Any) -> Tensor:
         if not x.is_floating_point():  # tokens
-            return torch.ones((), dtype=self._dtype, requires_grad=True) * x.new_ones(self._shape, dtype=self._dtype)
+            return torch.ones((), dtype=self._dtype, requires_grad=True) * x.new_ones(
+                self._shape, dtype=self._dtype
+            )
         return x * 2 if self._shape else (x * 2).sum(dtype=self._dtype)
 
 
@@ -38,7 +40,9 @@ def replay_later_micro_batches(pipeline: Pipeline, ledger: Ledger, recipe: Recip
     """Under zero_bubble what a backward does to the gradients depends on the one before it, so all are run."""
     trust_stated_shapes(pipeline.schedule)
     for stage in pipeline.stages:
-        replay = _Replay(stage, ledger, math.inf if recipe.pp_schedule == "zero_bubble" else TEMPLATE)
+        replay = _Replay(
+            stage, ledger, math.inf if recipe.pp_schedule == "zero_bubble" else TEMPLATE
+        )
         for name, phase in STAGE_PASSES.items():
             setattr(stage, name, partial(replay.run, phase, getattr(stage, name)))
 
@@ -49,7 +53,9 @@ class _Replay:
         self._templates: dict[Callable[..., Any], list[Entry]] = {}
         self._hollow: nn.Module | None = None
 
-    def run(self, phase: Phase, method: Callable[..., Any], micro_batch: int, *args: Any, **kwargs: Any) -> Any:
+    def run(
+        self, phase: Phase, method: Callable[..., Any], micro_batch: int, *args: Any, **kwargs: Any
+    ) -> Any:
         stage, entries, chunk = self._stage, self._ledger.entries, self._stage.submod
         self._ledger.mark(Mark(phase), new_pass=True)
         start, is_hollow = len(entries), micro_batch > self._last_run

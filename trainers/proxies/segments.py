@@ -43,7 +43,8 @@ class MarkedTraining(Training):
         for chunk in self.chunks:
             _mark_parts(chunk, mark)
             for each in chunk.each(Dispatched):
-                each.counts_coming = partial(_as_ours, each.mesh.get_local_rank(), each.counts_coming)  # type: ignore[method-assign]
+                counts = partial(_as_ours, each.mesh.get_local_rank(), each.counts_coming)
+                each.counts_coming = counts  # type: ignore[method-assign]
 
     def forward_backward(self, batch: Batch) -> Tensor:
         loss = super().forward_backward(batch)

@@ -62,7 +62,9 @@ class _Listener(TorchDispatchMode):
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a DTensor unwraps itself, and its collectives come back here
         result = func(*args, **(kwargs or {}))
-        if (call := collective_call(func, args)) and (collective := described(call, result, self._meshes)):
+        if (call := collective_call(func, args)) and (
+            collective := described(call, result, self._meshes)
+        ):
             self._calls.note(collective)
         return result
 
@@ -92,13 +94,20 @@ def _measure(run: Run, device: torch.device) -> Slice | Failure:
         if number > run.warmup_steps and graphs_compiled() == graphs:
             timed.append(times_s)
     if not timed:
-        return Failure(status="failed", message="Every step compiled code, so none was timed. Raise trainer.steps.")
+        return Failure(
+            status="failed",
+            message="Every step compiled code, so none was timed. Raise trainer.steps.",
+        )
     return _slice(run, Shares(training), timed, collectives, meter.allocated_bytes)
 
 
 def _few_micro_batches(run: Run, batch: Batch) -> Batch:
     """All of them, if their lengths differ."""
-    return micro_batches(batch, run.recipe.micro_batch)[:PROXY_MICRO_BATCHES] if isinstance(batch, Tensor) else batch
+    return (
+        micro_batches(batch, run.recipe.micro_batch)[:PROXY_MICRO_BATCHES]
+        if isinstance(batch, Tensor)
+        else batch
+    )
 
 
 def _slice(
@@ -112,7 +121,8 @@ def _slice(
         """Of the mean one."""
         time_s = typical(statistics.mean(step[lap] for lap in laps) for step in timed)
         return Cost(
-            time_s=time_s, collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps)
+            time_s=time_s,
+            collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps),
         )
 
     def part(*places: Place) -> Part:
@@ -131,7 +141,9 @@ def _slice(
         layers={kind: part(*its) for kind, its in numbers.items()},
         head=part("head"),
         optimizer=cost([OPTIMIZER]),
-        trained=shares.elements("embedding") + shares.elements("head") + sum(map(shares.elements, built)),
+        trained=shares.elements("embedding")
+        + shares.elements("head")
+        + sum(map(shares.elements, built)),
         stepped_share=shares.stepped_share(built, busiest=False),
         stepped_share_at_depth=shares.stepped_share(range(len(kinds)), busiest=True),
         step_times_s=tuple(sum(step.values()) for step in timed),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autotune.rules.legality import check_recipe
+from autotune.frameworks.legality import check_recipe
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, layer_kinds, untraceable
 from autotune.rules.stages import chunk_layers
 from autotune.schema.errors import BadInput
@@ -41,10 +41,14 @@ def trace(run: Run, rank: Rank) -> Iterator[Event]:
     check_recipe(run.problem, run.recipe, for_trials=True)
     if reason := untraceable(run.problem, run.recipe):
         raise BadInput(f"A trace cannot follow {reason}.")
-    if torch.cuda.is_available():  # torch's optimizers ask the current GPU, and would open a context on the first
+    if (
+        torch.cuda.is_available()
+    ):  # torch's optimizers ask the current GPU, and would open a context on the first
         torch.cuda.set_device(rank.device_index)
     try:
-        yield Trace(stages=tuple(_trace_stage(run, *each) for each in _distinct_stages(run).items()))
+        yield Trace(
+            stages=tuple(_trace_stage(run, *each) for each in _distinct_stages(run).items())
+        )
     except Exception as error:
         yield failure_of(error)
 
@@ -56,18 +60,27 @@ def _distinct_stages(run: Run) -> dict[int, Sequence[range]]:
     chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)
     alike: dict[object, list[int]] = {}
     for stage in range(recipe.pp):
-        contents = tuple(tuple(kinds[number] for number in chunk) for chunk in chunks[stage :: recipe.pp])
+        contents = tuple(
+            tuple(kinds[number] for number in chunk) for chunk in chunks[stage :: recipe.pp]
+        )
         alike.setdefault((stage == 0, stage == recipe.pp - 1, contents), []).append(stage)
-    telling = {each[end] for each in alike.values() for end in (0, -(recipe.pp_schedule == "zero_bubble"))}
+    telling = {
+        each[end] for each in alike.values() for end in (0, -(recipe.pp_schedule == "zero_bubble"))
+    }
     return {stage: chunks[stage :: recipe.pp] for stage in sorted(telling)}
 
 
 def _trace_stage(run: Run, stage: int, chunks: Sequence[range]) -> StageTrace:
     """With depth the peak moves, such as from the start of backward to its end. So each segment grows by itself."""
-    depths, devices = depths_for(chunks, layer_kinds(run.problem, run.recipe)), run.problem.cluster.devices
+    depths, devices = (
+        depths_for(chunks, layer_kinds(run.problem, run.recipe)),
+        run.problem.cluster.devices,
+    )
     with fake_process_group(stage * devices // run.recipe.pp, devices):
         base = _trace_step(run, depths.kept, {})
-        deeper = [(_trace_step(run, depths.kept, each.repeats), each.times) for each in depths.deeper]
+        deeper = [
+            (_trace_step(run, depths.kept, each.repeats), each.times) for each in depths.deeper
+        ]
     # What the shallow model has counts once, and each deeper one's difference from it so many times.
     terms = [(base, 1 - sum(times for _, times in deeper)), *deeper]
 
@@ -79,7 +92,9 @@ def _trace_stage(run: Run, stage: int, chunks: Sequence[range]) -> StageTrace:
             total["optimizer"] = dealt_state_bytes
         return total
 
-    dealt_state_bytes = ADAMW_MOMENTS * base.shares.most_dealt_bytes([number for chunk in chunks for number in chunk])
+    dealt_state_bytes = ADAMW_MOMENTS * base.shares.most_dealt_bytes(
+        [number for chunk in chunks for number in chunk]
+    )
     fullest = max(map(at_full_depth, base.peaks), key=Counter.total)
     return StageTrace(
         stage=stage,
@@ -94,7 +109,9 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _S
         ledger.mark(mark, new_pass=is_micro_batch or mark.phase == "optimizer")
 
     cluster = run.problem.cluster
-    training = MarkedTraining(run, torch.device("cpu"), {*kept, *repeats}, mark, host=FakeHost(cluster))
+    training = MarkedTraining(
+        run, torch.device("cpu"), {*kept, *repeats}, mark, host=FakeHost(cluster)
+    )
     for chunk in training.chunks:
         state_expert_counts(chunk, run.recipe.micro_batch)
     batch: Batch = training.batch(1)
@@ -106,11 +123,19 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _S
             if training.pipeline is not None:
                 replay_later_micro_batches(training.pipeline, ledger, run.recipe)
             else:
-                parts = micro_batches(batch, run.recipe.micro_batch) if isinstance(batch, Tensor) else batch
+                parts = (
+                    micro_batches(batch, run.recipe.micro_batch)
+                    if isinstance(batch, Tensor)
+                    else batch
+                )
                 batch = parts[:PROXY_MICRO_BATCHES]
             training.step(batch)
         entries, shares = ledger.close(), Shares(training)
-    untraced = 0 if run.recipe.pp > 1 else max(0, run.problem.accumulation_steps(run.recipe) - PROXY_MICRO_BATCHES)
+    untraced = (
+        0
+        if run.recipe.pp > 1
+        else max(0, run.problem.accumulation_steps(run.recipe) - PROXY_MICRO_BATCHES)
+    )
     return _Step(peaks_of(entries, repeats), _collectives(entries, untraced), shares)
 
 

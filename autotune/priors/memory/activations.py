@@ -10,7 +10,9 @@ from autotune.priors.layouts import FP32_BYTES, Layouts
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
 
-BYTES_PER_SCORE = 5  # unfused attention's softmax, dropout mask and result (Korthikanti et al., arXiv 2205.05198)
+BYTES_PER_SCORE = (
+    5  # unfused attention's softmax, dropout mask and result (Korthikanti et al., arXiv 2205.05198)
+)
 
 
 class LayerBytes(NamedTuple):
@@ -40,13 +42,19 @@ class Activations:
         gradient_bytes = layouts.compute_bytes * self._gradient_widths() + self._score_gradients()
         self.in_backward = whole - kept + self._tokens * gradient_bytes
         # The built-in trainer recomputes the first layers, so with a share it begins with one that needs no rebuilding.
-        self.in_first_backward = self.in_backward - (whole - kept) * (layouts.built_in & (layouts.recompute_share < 1))
+        self.in_first_backward = self.in_backward - (whole - kept) * (
+            layouts.built_in & (layouts.recompute_share < 1)
+        )
         self.unpacked_bytes: Column = 0.0  # a 4-bit matrix, while it is in use
         self.between_stages = layouts.tokens * self._residual * layouts.compute_bytes
-        self.of_final_norm = self._tokens * (self._residual * self._norm_bytes + self._input * layouts.compute_bytes)
+        self.of_final_norm = self._tokens * (
+            self._residual * self._norm_bytes + self._input * layouts.compute_bytes
+        )
         self.logits = self._tokens * layouts.vocab  # elements
         self.logit_gradient_bytes = (
-            self.logits * layouts.compute_bytes / np.where(layouts.chunks_loss, layouts.loss_chunks, 1)
+            self.logits
+            * layouts.compute_bytes
+            / np.where(layouts.chunks_loss, layouts.loss_chunks, 1)
         )
 
     def kept_bytes(self, stage: Stage) -> Column:
@@ -71,14 +79,20 @@ class Activations:
 
     def _gradient_widths(self) -> Column:
         model = self._model
-        return 2 * max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden) / self._layouts.tp
+        return (
+            2
+            * max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden)
+            / self._layouts.tp
+        )
 
     def _dense_layer(self) -> LayerBytes:
         return self._layer(*self._mlp(self._model.ffn_hidden / self._layouts.tp))
 
     def _scores(self) -> Column:
         layouts = self._layouts
-        return layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
+        return (
+            layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
+        )
 
     def _score_gradients(self) -> Column:
         return 0.8 * self._scores()
@@ -105,7 +119,9 @@ class Activations:
         latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
         normed = model.layer_norms * self._residual + latents
         normed = normed + (model.qk_norm != "none") * (layouts.query_width + layouts.key_width)
-        attention = layouts.query_width + layouts.key_width + layouts.value_width + layouts.out_width
+        attention = (
+            layouts.query_width + layouts.key_width + layouts.value_width + layouts.out_width
+        )
         # Values are a view of one projection's output, which keeps the queries and keys from before RoPE alive too.
         one_projection = not (layouts.problem.framework.casts_weights or model.learned_positions)
         unrotated = one_projection * ~layouts.fused * (layouts.query_width + layouts.key_width)
@@ -115,7 +131,9 @@ class Activations:
         selected = self._residual + attention - layouts.key_width + selected_of_mlp
         return self._by_recompute(without_scores, selected, mlp * layouts.compute_bytes)
 
-    def _by_recompute(self, without_scores: Column, selected: Column, within_mlp: Column) -> LayerBytes:
+    def _by_recompute(
+        self, without_scores: Column, selected: Column, within_mlp: Column
+    ) -> LayerBytes:
         """From a token's bytes, the elements of it that per-operator recompute keeps, and the bytes inside the MLP."""
         layouts, whole = self._layouts, without_scores + self._scores()
         kept = layouts.by_recompute(

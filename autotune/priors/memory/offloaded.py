@@ -11,12 +11,21 @@ from autotune.priors.memory.activations import Activations
 from autotune.priors.stages import Stage
 
 
-def offloaded_moments(layouts: Layouts, stage: Stage, activations: Activations, kept: Tally) -> list[Tally]:
+def offloaded_moments(
+    layouts: Layouts, stage: Stage, activations: Activations, kept: Tally
+) -> list[Tally]:
     """`kept` has the activations that are on the device at the head, and in the last layer's backward."""
-    compute_bytes, grad_bytes, reduces = layouts.compute_bytes, layouts.grad_bytes, layouts.peers > 1
+    compute_bytes, grad_bytes, reduces = (
+        layouts.compute_bytes,
+        layouts.grad_bytes,
+        layouts.peers > 1,
+    )
     trains = layouts.problem.job.adapter == "none"
     streams = layouts.host_parameters | (layouts.zero == 3) & reduces
-    layer_weights, table_weights = streams * stage.layer_bytes, streams * compute_bytes * stage.table
+    layer_weights, table_weights = (
+        streams * stage.layer_bytes,
+        streams * compute_bytes * stage.table,
+    )
 
     # Of one element. A gradient is widened to be reduced, a reduce-scatter makes a share of it, and gloo's a copy too.
     share = np.where(layouts.zero > 0, 1 / layouts.shards, 0)
@@ -29,9 +38,13 @@ def offloaded_moments(layouts: Layouts, stage: Stage, activations: Activations, 
     together: Column = trains * layouts.compiled * compute_bytes * (stage.layer - stage.matrix)
     of_matrices = np.maximum(arriving, trains * compute_bytes + leaving) * stage.matrix + together
 
-    at_head = Tally(activations=kept["head"] + activations.of_final_norm, gathered=table_weights + layer_weights)
+    at_head = Tally(
+        activations=kept["head"] + activations.of_final_norm, gathered=table_weights + layer_weights
+    )
     return [
-        Tally(buffers=FP32_BYTES * np.maximum(stage.table, stage.matrix)),  # as the weights are drawn
+        Tally(
+            buffers=FP32_BYTES * np.maximum(stage.table, stage.matrix)
+        ),  # as the weights are drawn
         at_head + {"logits": activations.loss_bytes},
         at_head + {"logits": activations.logit_gradient_bytes, "buffers": table_grad},
         at_head + {"buffers": ~stage.tied * arriving * stage.table},

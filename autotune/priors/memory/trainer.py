@@ -9,7 +9,9 @@ from autotune.schema.adapters import adapted
 from autotune.schema.model import window_block
 from autotune.schema.quantised import matrices
 
-INDEX_BYTES = 48  # for each routed copy of a token: where it came from, where it goes, and its weight
+INDEX_BYTES = (
+    48  # for each routed copy of a token: where it came from, where it goes, and its weight
+)
 
 
 class TrainerActivations(Activations):
@@ -17,7 +19,9 @@ class TrainerActivations(Activations):
         model, job = layouts.problem.model, layouts.problem.job
         self._frozen, self._adapted = job.adapter != "none", adapted(model, job)
         super().__init__(layouts)
-        self.of_final_norm = self.of_final_norm - self._frozen * self._tokens * model.hidden * layouts.compute_bytes
+        self.of_final_norm = (
+            self.of_final_norm - self._frozen * self._tokens * model.hidden * layouts.compute_bytes
+        )
         if job.adapter == "qlora":  # with an index of four bytes for every two values
             largest = max(each.inputs * each.outputs for each in matrices(model).values())
             self.unpacked_bytes = largest * (layouts.compute_bytes + 2)
@@ -34,20 +38,27 @@ class TrainerActivations(Activations):
 
     def _dense_layer(self) -> LayerBytes:
         saved, outputs = self._plain_mlp(self._model.ffn_hidden)
-        return self._with_mlp((saved + self._of_adapters("mlp")) * self._layouts.compute_bytes, outputs)
+        return self._with_mlp(
+            (saved + self._of_adapters("mlp")) * self._layouts.compute_bytes, outputs
+        )
 
     def _scores(self) -> Column:
         """Torch's unfused attention works in fp32, on copies that have keys and values for every head."""
         layouts, model = self._layouts, self._model
         copies = 3 * layouts.heads * model.padded_head_dim * FP32_BYTES
-        fused = (layouts.heads + 2 * layouts.kv_heads) * model.padded_head_dim * layouts.compute_bytes
+        fused = (
+            (layouts.heads + 2 * layouts.kv_heads) * model.padded_head_dim * layouts.compute_bytes
+        )
         repeated = np.where(layouts.recipes.have("recompute", "attention"), 0, fused)
         return layouts.math_attention * (self._softmax_bytes() + copies - repeated)
 
     def _softmax_bytes(self) -> Column:
         model, seq_len = self._model, self._layouts.problem.job.seq_len
         spans = model.attention_spans(seq_len).items()
-        keys = sum(layers * (span + (span < seq_len) * window_block(span, seq_len)) for span, layers in spans)
+        keys = sum(
+            layers * (span + (span < seq_len) * window_block(span, seq_len))
+            for span, layers in spans
+        )
         return self._layouts.heads * (FP32_BYTES * keys / model.layers)
 
     def _score_gradients(self) -> Column:
@@ -56,7 +67,8 @@ class TrainerActivations(Activations):
     def _sparse_layer(self) -> LayerBytes:
         layouts, model = self._layouts, self._model
         seen, sent, served = (
-            count / layouts.tokens for count in (layouts.routing_tokens, layouts.routed_tokens, layouts.expert_tokens)
+            count / layouts.tokens
+            for count in (layouts.routing_tokens, layouts.routed_tokens, layouts.expert_tokens)
         )
         width = model.expert_ffn_hidden / layouts.expert_tp
         shared, shared_outputs = self._plain_mlp(model.shared_expert_ffn_hidden)
@@ -64,16 +76,28 @@ class TrainerActivations(Activations):
         router_input = seen * model.hidden * ((layouts.sequence_shards > 1) | (not shared_outputs))
         # A copy is kept as it reaches its expert, and again as it comes back to be weighed.
         trains = not self._frozen
-        routed = served * (trains * model.hidden + (self._wide_tensors() - self._frozen) * width) + sent * model.hidden
+        routed = (
+            served * (trains * model.hidden + (self._wide_tensors() - self._frozen) * width)
+            + sent * model.hidden
+        )
         saved = trains * router_input + routed + shared
-        saved_bytes = saved * layouts.compute_bytes + seen * model.experts * FP32_BYTES + sent * INDEX_BYTES
-        outputs = [seen * model.experts, *[served * width] * model.mlp_inputs, served * model.hidden, *shared_outputs]
+        saved_bytes = (
+            saved * layouts.compute_bytes + seen * model.experts * FP32_BYTES + sent * INDEX_BYTES
+        )
+        outputs = [
+            seen * model.experts,
+            *[served * width] * model.mlp_inputs,
+            served * model.hidden,
+            *shared_outputs,
+        ]
         return self._with_mlp(saved_bytes, outputs)
 
     def _gradient_widths(self) -> Column:
         layouts, model = self._layouts, self._model
         served = layouts.expert_tokens / layouts.tokens
-        routed = served * (model.hidden + np.maximum(model.hidden, model.expert_ffn_hidden / layouts.expert_tp))
+        routed = served * (
+            model.hidden + np.maximum(model.hidden, model.expert_ffn_hidden / layouts.expert_tp)
+        )
         return np.maximum(2 * model.ffn_hidden / layouts.tp, routed)
 
     def _wide_tensors(self) -> Column:
@@ -97,8 +121,17 @@ class TrainerActivations(Activations):
         layouts, model = self._layouts, self._model
         if not model.kv_lora_rank:
             return [layouts.query_width, layouts.key_width, layouts.value_width, model.hidden]
-        in_turn = [model.q_lora_rank, layouts.query_width, model.kv_lora_rank, 2 * layouts.out_width]
-        return [width for width in (*in_turn, model.rope_head_dim or None, model.hidden) if width is not None]
+        in_turn = [
+            model.q_lora_rank,
+            layouts.query_width,
+            model.kv_lora_rank,
+            2 * layouts.out_width,
+        ]
+        return [
+            width
+            for width in (*in_turn, model.rope_head_dim or None, model.hidden)
+            if width is not None
+        ]
 
     def _core(self) -> tuple[Column, Column]:
         """All that the fused kernel and the projection after it save, and the kernel's output alone."""
@@ -108,13 +141,17 @@ class TrainerActivations(Activations):
         saved = 2 * output + keys_and_values
         # Packed sequences that go through the kernel one by one are joined again afterwards.
         joined = layouts.problem.job.packing & layouts.masks_windows
-        saved = saved + layouts.out_width * ((layouts.cp > 1) | joined | (model.padded_head_dim > model.head_dim))
+        saved = saved + layouts.out_width * (
+            (layouts.cp > 1) | joined | (model.padded_head_dim > model.head_dim)
+        )
         # Under a mask each block has its own copy of the window before it. A GPU's kernel also repeats the keys.
         in_kernel = keys_and_values if layouts.problem.cluster.platform == "cpu" else 2 * output
         for span, layers in model.attention_spans(seq_len).items():
             block = window_block(span, seq_len)
             more = in_kernel * (1 + span / block) - keys_and_values + (span + block) * layouts.cp
-            saved = saved + (layouts.masks_windows & (span < seq_len)) * layers / model.layers * more
+            saved = (
+                saved + (layouts.masks_windows & (span < seq_len)) * layers / model.layers * more
+            )
         return saved, output
 
     def _with_mlp(self, mlp_bytes: Column, mlp_outputs: list[Column]) -> LayerBytes:
@@ -122,17 +159,31 @@ class TrainerActivations(Activations):
         latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
         # A norm of the full width gathers every rank's heads.
         normed_heads = {"none": 0, "per_head": 1, "full_width": layouts.tp}[model.qk_norm]
-        normed = model.layer_norms * self._residual + latents + normed_heads * (layouts.query_width + layouts.key_width)
+        normed = (
+            model.layer_norms * self._residual
+            + latents
+            + normed_heads * (layouts.query_width + layouts.key_width)
+        )
         core, core_output = self._core()
-        projections = (path for path in self._adapted if path.startswith("attention") and path != "attention.out")
+        projections = (
+            path
+            for path in self._adapted
+            if path.startswith("attention") and path != "attention.out"
+        )
         attention = (
-            (model.hidden + latents) * self._keeps_input_of(*projections) + core + self._of_adapters("attention")
+            (model.hidden + latents) * self._keeps_input_of(*projections)
+            + core
+            + self._of_adapters("attention")
         )
         without_scores = normed * self._norm_bytes + attention * layouts.compute_bytes + mlp_bytes
         matmuls = [*self._attention_outputs(), *mlp_outputs]
         selected = self._residual + core_output + sum(matmuls[::2])
-        layer = self._by_recompute(without_scores, selected, mlp_bytes - model.hidden * layouts.compute_bytes)
-        return layer._replace(put_off=self._tokens * layouts.compute_bytes * (sum(matmuls) + normed))
+        layer = self._by_recompute(
+            without_scores, selected, mlp_bytes - model.hidden * layouts.compute_bytes
+        )
+        return layer._replace(
+            put_off=self._tokens * layouts.compute_bytes * (sum(matmuls) + normed)
+        )
 
 
 def activations_of(layouts: Layouts) -> Activations:

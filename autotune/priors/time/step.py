@@ -18,9 +18,13 @@ from autotune.schema.framework import Framework
 ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
 OPERATORS_PER_UNIT = 30  # FSDP's hooks, for each layer and micro-batch
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
-PREFETCH_EXPOSED_SHARE = 0.2  # of traffic that is sent a layer ahead: it competes with the compute beside it
+PREFETCH_EXPOSED_SHARE = (
+    0.2  # of traffic that is sent a layer ahead: it competes with the compute beside it
+)
 BACKWARD_SHARE = 2 / 3  # of a micro-batch
-HOST_SHARPNESS = 3  # kernels differ in length, so the host holds some back even when it keeps up on average
+HOST_SHARPNESS = (
+    3  # kernels differ in length, so the host holds some back even when it keeps up on average
+)
 
 TIME_CATEGORIES = (
     *("matmul", "attention", "memory_bound", "quantisation", "recompute", "launch"),
@@ -51,7 +55,9 @@ class Work:
     optimizer_s: Column
     host_step_s: Column
     host_step_window: Column = 0.0  # the share of a micro-batch that it can run beside
-    straggling: Column = 0.0  # the share by which the rank with the longest sequences is behind the mean one
+    straggling: Column = (
+        0.0  # the share by which the rank with the longest sequences is behind the mean one
+    )
     asynchronous: Column
 
 
@@ -69,7 +75,9 @@ def step_work(layouts: Layouts, stages: list[Stage], host_bytes: Column = 0) -> 
     )
     layer, head = Layer(kinds).cost().take(mixes), Layer(kinds).head_cost().take(mixes)
     kinds, mixes = layouts.distinct(WEIGHT_FIELDS)
-    first = Weights(kinds, Stage(kinds, 0))  # it ends its backward last, so its gradients are the ones waited for
+    first = Weights(
+        kinds, Stage(kinds, 0)
+    )  # it ends its backward last, so its gradients are the ones waited for
     weights = Tally(
         dp=first.dp_s(),
         streaming=first.streaming_s(),
@@ -88,15 +96,21 @@ def step_work(layouts: Layouts, stages: list[Stage], host_bytes: Column = 0) -> 
         layer=layer + {"operators": OPERATORS_PER_UNIT * (layouts.copies | (layouts.zero >= 2))},
         head=head,
         # Without sequence parallelism, each of the built-in trainer's tp ranks sends the whole.
-        send_s=weights["send"] * np.where(layouts.built_in, layouts.tp / layouts.sequence_shards, 1),
+        send_s=weights["send"]
+        * np.where(layouts.built_in, layouts.tp / layouts.sequence_shards, 1),
         send_operators=OPERATORS_PER_SEND * (layouts.pp > 1) * (layouts.vpp == 1),
         layers=problem.model.layers,
         most_layers=reduce(np.maximum, (stage.layers for stage in stages)),
         last_layers=stages[-1].layers,
         micro_batches=layouts.micro_batches,
-        bubble_share=np.where(layouts.recipes.have("pp_schedule", "zero_bubble"), ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
+        bubble_share=np.where(
+            layouts.recipes.have("pp_schedule", "zero_bubble"), ZERO_BUBBLE_SHARE, 1
+        )
+        / layouts.vpp,
         dp_s=weights["dp"],
-        dp_window=np.where(layouts.reduces_each_micro_batch, layouts.micro_batches, last_round * ~layouts.sums_late)
+        dp_window=np.where(
+            layouts.reduces_each_micro_batch, layouts.micro_batches, last_round * ~layouts.sums_late
+        )
         * ~layouts.trainer_offloads,
         prefetches=layouts.reduces_each_micro_batch & rates.asynchronous,
         streaming_s=weights["streaming"] * streaming_slowdown,
@@ -114,33 +128,51 @@ def _straggling(layouts: Layouts) -> Column:
     """Ranks that meet in every micro-batch wait for the longest of them all. Over several, luck evens out."""
     if not (lengths := layouts.problem.job.padded):
         return 0.0
-    sequences, mixes = np.unique(layouts.micro_batch * layouts.peers / layouts.cp, return_inverse=True)
+    sequences, mixes = np.unique(
+        layouts.micro_batch * layouts.peers / layouts.cp, return_inverse=True
+    )
     longest = np.array([lengths.longest_of(count) for count in sequences])[mixes]
-    return (longest / layouts.seq_len - 1) / np.where(layouts.reduces_each_micro_batch, 1, layouts.micro_batches**0.5)
+    return (longest / layouts.seq_len - 1) / np.where(
+        layouts.reduces_each_micro_batch, 1, layouts.micro_batches**0.5
+    )
 
 
 def _send_s(layouts: Layouts) -> Column:
     """Each chunk passes on an activation and a gradient. tp's ranks send a share each."""
     problem = layouts.problem
-    neighbours = Group(achieved_rates(problem.cluster), layouts.pp, problem.cluster.devices / layouts.pp)
-    one_s = neighbours.send_s(layouts.tokens * problem.model.hidden * layouts.compute_bytes / layouts.tp)
+    neighbours = Group(
+        achieved_rates(problem.cluster), layouts.pp, problem.cluster.devices / layouts.pp
+    )
+    one_s = neighbours.send_s(
+        layouts.tokens * problem.model.hidden * layouts.compute_bytes / layouts.tp
+    )
     # An interleaved stage has another chunk to work on meanwhile, which hides most of a send.
     return 2 * one_s * np.where(layouts.vpp > 1, layouts.vpp / 4, 1)
 
 
 def step_time(work: Work, overheads: Framework) -> Tally:
     """Where the slowest stage's time goes. The categories add up to the step."""
-    factors = dict.fromkeys(COLLECTIVES, overheads.network_factor) | dict.fromkeys(KERNELS, overheads.kernel_factor)
+    factors = dict.fromkeys(COLLECTIVES, overheads.network_factor) | dict.fromkeys(
+        KERNELS, overheads.kernel_factor
+    )
     factors["operators"] = overheads.launch_us * 1e-6
     layer, head = (
-        Tally({name: part * factors.get(name, overheads.traffic_factor) for name, part in cost.items()})
+        Tally(
+            {
+                name: part * factors.get(name, overheads.traffic_factor)
+                for name, part in cost.items()
+            }
+        )
         for cost in (work.layer, work.head)
     )
     layer_host_s, head_host_s = layer.pop("operators"), head.pop("operators")
     layer_s, head_s = layer.total, head.total
 
     def stage_s(layers: Column, heads: Column) -> Column:
-        device_s, host_s = layers * layer_s + heads * head_s, layers * layer_host_s + heads * head_host_s
+        device_s, host_s = (
+            layers * layer_s + heads * head_s,
+            layers * layer_host_s + heads * head_host_s,
+        )
         beside_s = (device_s**HOST_SHARPNESS + host_s**HOST_SHARPNESS) ** (1 / HOST_SHARPNESS)
         return np.where(work.asynchronous, beside_s, device_s + host_s)
 
@@ -148,11 +180,15 @@ def step_time(work: Work, overheads: Framework) -> Tally:
     slowest_s, is_last = np.maximum(fullest_s, last_s), last_s >= fullest_s
     seconds: Tally = layer * np.where(is_last, work.last_layers, work.most_layers) + head * is_last
     seconds["launch"] = slowest_s - seconds.total
-    seconds["pp"] = work.send_s * overheads.network_factor + work.send_operators * factors["operators"]
+    seconds["pp"] = (
+        work.send_s * overheads.network_factor + work.send_operators * factors["operators"]
+    )
     seconds *= work.micro_batches
     # While the pipeline fills and drains, the slowest stage waits for one micro-batch's way through the others.
     other_stages = np.maximum(0, stage_s(work.layers, 1) - slowest_s)
-    seconds["bubble"] = work.bubble_share * other_stages * (1 + seconds["pp"] / (work.micro_batches * slowest_s))
+    seconds["bubble"] = (
+        work.bubble_share * other_stages * (1 + seconds["pp"] / (work.micro_batches * slowest_s))
+    )
 
     once_a_step = Tally(
         memory_bound=work.weight_traffic_s * overheads.traffic_factor,
@@ -164,12 +200,19 @@ def step_time(work: Work, overheads: Framework) -> Tally:
     return Tally(seconds + once_a_step)
 
 
-def exposed_dp_s(work: Work, overheads: Framework, traffic_s: Column, micro_batch_s: Column) -> Column:
+def exposed_dp_s(
+    work: Work, overheads: Framework, traffic_s: Column, micro_batch_s: Column
+) -> Column:
     """What a step waits for of its data-parallel traffic, and for its slowest rank."""
     share = np.where(work.prefetches, PREFETCH_EXPOSED_SHARE, overheads.exposed_share)
     waiting_s = work.straggling * work.micro_batches * micro_batch_s
-    return _exposed_s(traffic_s * overheads.network_factor, work.dp_window * micro_batch_s, share) + waiting_s
+    return (
+        _exposed_s(traffic_s * overheads.network_factor, work.dp_window * micro_batch_s, share)
+        + waiting_s
+    )
 
 
-def _exposed_s(traffic_s: Column, beside_s: Column, share: Column = PREFETCH_EXPOSED_SHARE) -> Column:
+def _exposed_s(
+    traffic_s: Column, beside_s: Column, share: Column = PREFETCH_EXPOSED_SHARE
+) -> Column:
     return traffic_s - (1 - share) * np.minimum(traffic_s, beside_s)

@@ -44,8 +44,12 @@ class Properties:
 GPUS = {
     "h100": Properties("NVIDIA H100 80GB HBM3", 81090 * MIB, 9, 0, 132, 50 * MIB),
     "b200": Properties("NVIDIA B200", 182632 * MIB, 10, 0, 148, 126 * MIB),
-    "mi300x": Properties("AMD Radeon Graphics", 196592 * MIB, 9, 4, 304, 4 * MIB, "gfx942:sramecc+:xnack-"),
-    "mi355x": Properties("AMD Instinct MI355X", 294896 * MIB, 9, 5, 256, 4 * MIB, "gfx950:sramecc+:xnack-"),
+    "mi300x": Properties(
+        "AMD Radeon Graphics", 196592 * MIB, 9, 4, 304, 4 * MIB, "gfx942:sramecc+:xnack-"
+    ),
+    "mi355x": Properties(
+        "AMD Instinct MI355X", 294896 * MIB, 9, 5, 256, 4 * MIB, "gfx950:sramecc+:xnack-"
+    ),
 }
 
 
@@ -57,7 +61,9 @@ class Record:
     calls: list = field(default_factory=list)  # of the caches and the communicator, in their order
     graphs: int = 0
     operators: set = field(default_factory=set)  # that ran on the GPU, compiled or not
-    host_operators: set = field(default_factory=set)  # that made a floating-point matrix on the host
+    host_operators: set = field(
+        default_factory=set
+    )  # that made a floating-point matrix on the host
     pinned_copies: int = 0  # between the GPU and the host, that did not block
     pageable_copies: int = 0
     bytes_left: int = 0  # of tensors that were still on the GPU when its cache was last emptied
@@ -76,16 +82,25 @@ def built_guard():
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
     torch_folder = Path(find_spec("torch").origin).parent
-    if any(torch_folder.glob("lib/libtorch_cuda.*")) or any(torch_folder.glob("lib/libtorch_hip.*")):
+    if any(torch_folder.glob("lib/libtorch_cuda.*")) or any(
+        torch_folder.glob("lib/libtorch_hip.*")
+    ):
         pytest.skip("needs a CPU build of torch")
     key = hashlib.sha256(GUARD_SOURCE.read_bytes() + version("torch").encode()).hexdigest()[:16]
     library = GUARD_CACHE / f"guard-{key}.so"
     if not library.exists():
         GUARD_CACHE.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=GUARD_CACHE) as folder:  # another test may be building it too
+        with tempfile.TemporaryDirectory(
+            dir=GUARD_CACHE
+        ) as folder:  # another test may be building it too
             built = Path(folder) / library.name
             command = ["g++", "-std=c++20", "-shared", "-fPIC", GUARD_SOURCE, "-o", built]
-            command += [f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-lc10", "-ltorch_cpu"]
+            command += [
+                f"-I{torch_folder}/include",
+                f"-L{torch_folder}/lib",
+                "-lc10",
+                "-ltorch_cpu",
+            ]
             subprocess.run([*command, f"-Wl,-rpath,{torch_folder}/lib"], check=True)
             built.replace(library)
     return library
@@ -121,7 +136,9 @@ class FakeGpu:
         `fault` names a context manager in `support.fake_cuda.faults`.
         """
         place = Rank(index=rank, device_index=device_index)
-        return self._process.submit(_record, run, entry, place, steps, held_bytes, fault).result(TIMEOUT_S)
+        return self._process.submit(_record, run, entry, place, steps, held_bytes, fault).result(
+            TIMEOUT_S
+        )
 
     def close(self):
         for process in list(self._process._processes.values()):

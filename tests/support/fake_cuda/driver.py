@@ -84,7 +84,9 @@ def _set_fraction(fraction, *_):
 
 def _memory_info(properties, *_):
     _note("mem_get_info")
-    own_bytes = CONTEXT_BYTES + _reserved_bytes() + (COMMUNICATOR_BYTES if dist.is_initialized() else 0)
+    own_bytes = (
+        CONTEXT_BYTES + _reserved_bytes() + (COMMUNICATOR_BYTES if dist.is_initialized() else 0)
+    )
     return max(0, properties.total_memory - state.held_bytes - own_bytes), properties.total_memory
 
 
@@ -121,8 +123,13 @@ def _replace(module, name, replacement):
 def _install_cuda_module(guard, properties):
     runtime = SimpleNamespace(cudaHostRegister=_register_host_memory, cudaHostUnregister=nothing)
     replacements = {
-        **dict.fromkeys(["_lazy_init", "synchronize", "manual_seed_all", "set_rng_state", "check_error"], nothing),
-        **dict.fromkeys(["memory_reserved", "max_memory_reserved", "max_memory_allocated"], _reserved_bytes),
+        **dict.fromkeys(
+            ["_lazy_init", "synchronize", "manual_seed_all", "set_rng_state", "check_error"],
+            nothing,
+        ),
+        **dict.fromkeys(
+            ["memory_reserved", "max_memory_reserved", "max_memory_allocated"], _reserved_bytes
+        ),
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "device_count": lambda: DEVICES,
@@ -159,7 +166,9 @@ def _install_fake_tensors():
         real_swap(one, other)
 
     def device_of(storage):
-        return state.gpu.device if storage in state.gpu.storages else storage_device.__get__(storage)
+        return (
+            state.gpu.device if storage in state.gpu.storages else storage_device.__get__(storage)
+        )
 
     torch.utils.swap_tensors = swap
     torch.UntypedStorage.device = property(device_of)

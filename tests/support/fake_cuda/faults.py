@@ -27,7 +27,9 @@ def backward_thread_not_cleared():
 def model_kept_alive():
     from autotune.trainers.training import Training
 
-    return mock.patch.object(Training, "materialize", autospec=True, side_effect=Training.materialize)
+    return mock.patch.object(
+        Training, "materialize", autospec=True, side_effect=Training.materialize
+    )
 
 
 def _rotation_moved(move):
@@ -37,31 +39,41 @@ def _rotation_moved(move):
 
 
 def rotation_left_on_the_host():
-    return _rotation_moved(lambda rotation, model, positions, dtype: rotation(model, positions.cpu(), dtype))
+    return _rotation_moved(
+        lambda rotation, model, positions, dtype: rotation(model, positions.cpu(), dtype)
+    )
 
 
 def rotation_computed_on_the_host():
     def there_and_back(rotation, model, positions, dtype):
-        return tuple(table.to(positions.device) for table in rotation(model, positions.cpu(), dtype))
+        return tuple(
+            table.to(positions.device) for table in rotation(model, positions.cpu(), dtype)
+        )
 
     return _rotation_moved(there_and_back)
 
 
 def rotation_on_the_first_gpu():
-    return _rotation_moved(lambda rotation, model, positions, dtype: rotation(model, positions.to("cuda:0"), dtype))
+    return _rotation_moved(
+        lambda rotation, model, positions, dtype: rotation(model, positions.to("cuda:0"), dtype)
+    )
 
 
 def figures_gathered_on_the_host():
     from autotune.trainers.group import from_every_rank
 
-    return mock.patch(f"{TRAINERS}.full.from_every_rank", lambda figures, _: from_every_rank(figures, "cpu"))
+    return mock.patch(
+        f"{TRAINERS}.full.from_every_rank", lambda figures, _: from_every_rank(figures, "cpu")
+    )
 
 
 def nothing_pinned():
     from autotune.trainers.offload.host import Host
 
     in_memory = Host.in_memory
-    return mock.patch.object(Host, "in_memory", lambda host, count, dtype, **_: in_memory(host, count, dtype))
+    return mock.patch.object(
+        Host, "in_memory", lambda host, count, dtype, **_: in_memory(host, count, dtype)
+    )
 
 
 def step_runs_out_of_memory():
@@ -70,7 +82,9 @@ def step_runs_out_of_memory():
 
 
 def communicator_runs_out_of_memory():
-    error = RuntimeError("NCCL error: unhandled cuda error. Last error: Failed to CUDA calloc 10485760 bytes")
+    error = RuntimeError(
+        "NCCL error: unhandled cuda error. Last error: Failed to CUDA calloc 10485760 bytes"
+    )
     return mock.patch("torch.distributed.init_process_group", partial(_raise, error))
 
 

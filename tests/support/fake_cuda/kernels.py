@@ -22,14 +22,30 @@ def _never_called(*_, **__):
     raise AssertionError("A fake tensor reached a real kernel.")
 
 
-def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+def _attention(
+    query,
+    key,
+    value,
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    *,
+    scale=None,
+    enable_gqa=False,
+):
     """Choose a kernel by torch's rules. Falling back to the one that holds every score is an error here."""
     if not torch.backends.cuda.flash_sdp_enabled():
         return aten._scaled_dot_product_attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
-    if attn_mask is None and query.dtype != torch.float32 and query.shape[-1] <= MOST_FLASH_HEAD_SIZE:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if (
+        attn_mask is None
+        and query.dtype != torch.float32
+        and query.shape[-1] <= MOST_FLASH_HEAD_SIZE
+    ):
+        return aten._scaled_dot_product_flash_attention(
+            query, key, value, dropout_p, is_causal, scale=scale
+        )[0]
     assert query.shape[1] == key.shape[1], "Only FlashAttention takes grouped queries."
     bias = None
     if attn_mask is not None:
@@ -65,7 +81,9 @@ def _only_allocate_outputs(module):
         if all(isinstance(size, int) for size in (*value.shape, *value.stride())):
             with graph.inserting_before(output):
                 options = {"dtype": value.dtype, "device": value.device}
-                empty = graph.call_function(torch.empty_strided, (tuple(value.shape), value.stride()), options)
+                empty = graph.call_function(
+                    torch.empty_strided, (tuple(value.shape), value.stride()), options
+                )
             output.replace_input_with(node, empty)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
     module.recompile()

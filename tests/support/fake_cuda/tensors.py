@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 BARRIER = torch.ops.c10d.barrier.default  # its tensor only picks the backend
-FILLING = (aten.normal_.default, aten.copy_.default)  # their fake kernels are slow, and change nothing
+FILLING = (
+    aten.normal_.default,
+    aten.copy_.default,
+)  # their fake kernels are slow, and change nothing
 ALL_GATHER = torch.ops.c10d._allgather_base_.default
 KNOWN_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float64)
 MOST_KNOWN_VALUES = 2**22
@@ -68,12 +71,16 @@ class Gpu(TorchDispatchMode):
         # So that torch.tensor(..., device="cuda") copies by an operator. Each thread has its own setting.
         torch._C._set_only_lift_cpu_tensors(True)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # a DTensor unwraps itself, and its local operators come back here
+            return (
+                NotImplemented  # a DTensor unwraps itself, and its local operators come back here
+            )
         if torch._guards.active_fake_mode() is not None or func is torch.ops.prim.device.default:
             return func(*args, **kwargs)  # DTensor infers shapes in a fake mode of its own
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if "c10d" in func.namespace and func is not BARRIER and not all(map(is_on_gpu, tensors)):
-            raise RuntimeError(f"NCCL takes no tensor on the host's device, but {func} was given one.")
+            raise RuntimeError(
+                f"NCCL takes no tensor on the host's device, but {func} was given one."
+            )
         target = kwargs.get("device")
         if not any(map(is_on_gpu, tensors)) and (target is None or target.type != "cuda"):
             return self._on_host(func, args, kwargs)
@@ -88,7 +95,12 @@ class Gpu(TorchDispatchMode):
             weakref.finalize(pinned.untyped_storage(), self.pinned_addresses.discard, address)
             return pinned
         result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.is_cpu and result.is_floating_point() and result.ndim >= 2:
+        if (
+            isinstance(result, torch.Tensor)
+            and result.is_cpu
+            and result.is_floating_point()
+            and result.ndim >= 2
+        ):
             self.record.host_operators.add(str(func))
         return result
 
@@ -101,13 +113,19 @@ class Gpu(TorchDispatchMode):
         if func is aten.copy_.default and is_on_gpu(args[0]) != is_on_gpu(args[1]):
             return self._transfer(*args)
         if func in FILLING and args[0].is_floating_point() and all(map(is_on_gpu, tensors)):
-            torch.broadcast_shapes(*(tensor.shape for tensor in tensors))  # it raises if they disagree
+            torch.broadcast_shapes(
+                *(tensor.shape for tensor in tensors)
+            )  # it raises if they disagree
             return args[0]
         if func is aten.record_stream.default:
             return None
-        if func is aten._grouped_mm.default:  # its fake kernel takes BF16 alone, and the real one more
+        if (
+            func is aten._grouped_mm.default
+        ):  # its fake kernel takes BF16 alone, and the real one more
             with FAKE_MODE:
-                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(
+                    args[0].dtype
+                )
 
         # The cache of results would keep a storage that is an argument alive.
         FAKE_MODE.cache_enabled = not any(isinstance(arg, torch.UntypedStorage) for arg in args)
@@ -121,7 +139,9 @@ class Gpu(TorchDispatchMode):
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, FakeTensor)]
         for output in filter(is_on_gpu, outputs):
             if output.fake_device != self.device:
-                raise RuntimeError(f"{func} made a tensor on {output.fake_device}, another rank's device.")
+                raise RuntimeError(
+                    f"{func} made a tensor on {output.fake_device}, another rank's device."
+                )
             output.constant = None
             self.storages.add(output.untyped_storage())
         _keep_values(func, args, kwargs, tensors, outputs)
@@ -145,14 +165,18 @@ def _read(tensor):
 
 def _values_of(func, args, kwargs):
     args, kwargs = tree_map_only(FakeTensor, known_values, (args, kwargs))
-    return func(*args, **{**kwargs, "device": "cpu"}) if "device" in kwargs else func(*args, **kwargs)
+    return (
+        func(*args, **{**kwargs, "device": "cpu"}) if "device" in kwargs else func(*args, **kwargs)
+    )
 
 
 def _keep_values(func, args, kwargs, inputs, outputs):
     if func is aten.topk.default:
         outputs[1].known_values = _made_up_choices(outputs[1].shape, args[0].shape[-1])
         return
-    if not outputs or any(output.dtype not in KNOWN_DTYPES or output.numel() > MOST_KNOWN_VALUES for output in outputs):
+    if not outputs or any(
+        output.dtype not in KNOWN_DTYPES or output.numel() > MOST_KNOWN_VALUES for output in outputs
+    ):
         return
     # In a collective, every peer is taken to send what this rank does.
     if func is ALL_GATHER:

@@ -1,0 +1,1 @@
+"""Results in words and pictures: text, terminal summaries and the HTML report."""

@@ -1,0 +1,63 @@
+"""Open the sweeps' runs in the MLflow UI."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.storage.manifest import read_manifest
+from autotune.storage.mlflow.tracking import (
+    EMBEDDED_STORE,
+    EXPERIMENT,
+    Tracking,
+    without_credentials,
+)
+from autotune.storage.mlflow.ui_server import HOST, choose_port, ui_server
+from autotune.storage.mlflow.view import save_view
+from autotune.tuning.runners.command import supervisor
+
+
+def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
+    """Serve the UI until interrupted. A tracking server has a UI of its own, so for one there is only the link.
+
+    The link opens that sweep's trials, or else the latest sweep's.
+    """
+    tracking = Tracking.from_environment()
+    runs_table = _runs_table_path(tracking, sweep)
+    if tracking.is_server:
+        on_link(tracking.address + runs_table)
+        return
+    port = choose_port(port)
+    with ui_server(tracking, port, supervisor.supervised) as server:
+        on_link(f"http://{HOST}:{port}{runs_table}")
+        assert server.stdout is not None
+        status = int(server.stdout.read() or server.wait())  # the supervisor prints the server's
+        if status != 0:
+            raise AutotuneError(f"The MLflow UI stopped with status {status}.")
+
+
+def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
+    sweep_id = read_manifest(sweep, way_out="Name a sweep's folder.").id if sweep else None
+    if tracking.embedded and not EMBEDDED_STORE.exists():
+        raise BadInput(
+            f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it."
+        )
+    shown_uri = without_credentials(tracking.uri)
+    try:
+        experiment = (client := tracking.client()).get_experiment_by_name(EXPERIMENT)
+    except Exception as error:  # whatever the store, its driver or the network raises
+        raise AutotuneError(
+            f"MLflow at {shown_uri} cannot be read: {without_credentials(str(error))}"
+        ) from error
+    if experiment is None:
+        raise BadInput(f"MLflow at {shown_uri} has no sweeps yet. Run `autotune sweep` first.")
+    # Without the workflow type, MLflow opens its GenAI overview.
+    path = f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
+    try:
+        view = save_view(client, experiment.experiment_id, sweep_id)
+    except Exception:  # one who may only read the store still gets the plain table
+        return path
+    if sweep and not view:
+        raise BadInput(
+            f"MLflow at {shown_uri} has no trial of {sweep}. `autotune sweep {sweep}` fills them in."
+        )
+    return path + f"&viewStateShareKey={view}" * bool(view)

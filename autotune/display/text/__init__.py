@@ -1,0 +1,1 @@
+"""Sentences and table cells that the terminal and the report share."""

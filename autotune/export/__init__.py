@@ -1,1 +1,0 @@
-"""A recipe as the config and the launch command of the framework that will train it."""

@@ -1,0 +1,131 @@
+"""DeepSpeed's JSON. The model is the script's, so all that changes it is listed for the user."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from autotune.frameworks.launch import (
+    SCRIPT,
+    YOURS,
+    Launch,
+    as_json,
+    batches,
+    beside_the_script,
+    steps_of,
+    torchrun,
+)
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe, offloaded
+from autotune.schema.run import Run
+from autotune.schema.strategies import ADAM_BETAS
+
+CONFIG = "ds_config.json"
+# The script's own settings, and Megatron-DeepSpeed's flags for them.
+LAYOUT_FLAGS = {
+    "tp": "--tensor-model-parallel-size",
+    "pp": "--pipeline-model-parallel-size",
+    "cp": "--ds-sequence-parallel-size",
+    "ep": "--moe-expert-parallel-size",
+}
+
+
+def export(run: Run) -> Launch:
+    problem, recipe = run.problem, run.recipe
+    return Launch(
+        command=[
+            *torchrun(problem.cluster),
+            [SCRIPT, "--deepspeed", "--deepspeed_config", beside_the_script(CONFIG)],
+        ],
+        example="train.py",
+        files={CONFIG: as_json(_config(problem, recipe))},
+        config=CONFIG,
+        environment={"DS_ACCELERATOR": "cpu"} if problem.cluster.platform == "cpu" else {},
+        changes=list(_changes(problem, recipe)),
+    )
+
+
+def logging_every_step(launch: Launch) -> Launch:
+    """It needs both settings."""
+    config = json.loads(launch.files[CONFIG]) | {"steps_per_print": 1, "log_level": "INFO"}
+    return replace(launch, files={CONFIG: as_json(config)})
+
+
+def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    job = problem.job
+    stepping: dict[str, Any] = {"lr": job.learning_rate, "betas": ADAM_BETAS, "eps": job.adam_eps}
+    if problem.cluster.platform == "cpu":  # its own AdamW would be compiled first
+        stepping["torch_adam"] = True
+    config = {
+        "train_batch_size": job.global_batch,
+        "train_micro_batch_size_per_gpu": recipe.micro_batch,
+        "gradient_accumulation_steps": problem.accumulation_steps(recipe),
+        "gradient_clipping": job.grad_clip or 0.0,
+        "optimizer": {"type": "AdamW", "params": stepping},
+        "bf16": {"enabled": recipe.precision == "bf16"},
+        "fp16": {"enabled": recipe.precision == "fp16"},
+        "data_types": {"grad_accum_dtype": recipe.grad_dtype},
+        "communication_data_type": recipe.grad_dtype,
+        "zero_optimization": _zero(problem, recipe),
+    }
+    if "activations" in offloaded(recipe.offload):
+        config["activation_checkpointing"] = {
+            "partition_activations": True,
+            "cpu_checkpointing": True,
+        }
+    return config
+
+
+def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    parts = offloaded(recipe.offload)
+    zero: dict[str, Any] = {"stage": recipe.zero, "overlap_comm": problem.cluster.platform != "cpu"}
+    if recipe.secondary_shard_group:
+        zero["zero_hpz_partition_size"] = recipe.secondary_shard_group
+    home = (
+        {"device": "nvme", "nvme_path": problem.cluster.disk_path or "/tmp"}
+        if "disk" in parts
+        else {"device": "cpu"}
+    )
+    for part, key in (("optimizer", "offload_optimizer"), ("parameters", "offload_param")):
+        if part in parts:
+            zero[key] = home | {"pin_memory": True}
+    return zero
+
+
+def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
+    job = problem.job
+    yield YOURS
+    yield "Parse the flags with deepspeed.add_config_arguments, and give deepspeed.initialize them and no optimizer."
+    yield f"Feed it {batches(problem)}, {recipe.micro_batch} at a time."
+    if steps := steps_of(problem):
+        yield f"Train for {steps} steps."
+    if job.seed:
+        yield f"Seed it with {job.seed}."
+    for field, flag in LAYOUT_FLAGS.items():
+        if (degree := getattr(recipe, field)) > 1:
+            yield f"Build the model with {field}={degree}. In Megatron-DeepSpeed that is {flag} {degree}."
+    if recipe.tp * recipe.cp > 1:
+        yield "Give deepspeed.initialize your process groups as mpu, or it takes every rank for a data-parallel one."
+    if recipe.zero == 3:
+        yield "Build the model inside deepspeed.zero.Init, so that no rank ever holds all of it."
+    if recipe.recompute == "full":
+        layers = (
+            "every layer"
+            if recipe.recompute_share == 1
+            else f"{recipe.recompute_share:.0%} of the layers"
+        )
+        yield f"Run {layers} through deepspeed.checkpointing.checkpoint."
+    if "activations" in offloaded(recipe.offload):
+        yield "Call deepspeed.checkpointing.configure with the config, or it offloads no activations."
+    if "disk" in offloaded(recipe.offload) and not problem.cluster.disk_path:
+        yield f"Point nvme_path in {CONFIG} at the disk, or export with cluster.disk_path."
+    kernels = {
+        "attention": recipe.attention_kernel == "flash",
+        "norm": recipe.fused_norm,
+        "linear cross-entropy": recipe.fused_loss,
+    }
+    if fused := [name for name, is_fused in kernels.items() if is_fused]:
+        yield f"Use fused kernels for: {', '.join(fused)}."
+    if job.adapter != "none":
+        targets = ", ".join(job.lora_targets) or "all matrices"
+        yield f"Apply {job.adapter} of rank {job.lora_rank} to {targets}; `--to transformers` writes peft's settings."

@@ -1,0 +1,20 @@
+"""The built-in trainer, under plain torchrun."""
+
+from autotune.frameworks.launch import Launch, as_json, beside_the_script, torchrun
+from autotune.schema.environment import allocator_default
+from autotune.schema.run import Run
+
+RUN_FILE = "run.json"
+
+
+def export(run: Run) -> Launch:
+    return Launch(
+        command=[
+            *torchrun(run.problem.cluster),
+            ["-m", "autotune.trainers", beside_the_script(RUN_FILE)],
+        ],
+        example="--steps 100",
+        files={RUN_FILE: as_json(run.to_json())},
+        config=RUN_FILE,
+        environment=allocator_default(run.problem.cluster.platform, {}),
+    )

@@ -1,0 +1,1 @@
+"""The Hugging Face Trainer and TRL, under Accelerate."""

@@ -1,0 +1,238 @@
+"""The Hugging Face Trainer's flags and Accelerate's YAML, with the settings of peft, the model and TRL."""
+
+import json
+from typing import Any
+
+import yaml
+
+from autotune.frameworks.expressible import check_expressible
+from autotune.frameworks.launch import (
+    MASTER_ADDR,
+    MASTER_PORT,
+    NODE_RANK,
+    SCRIPT,
+    YOURS,
+    Launch,
+    Line,
+    as_json,
+    batches,
+    beside_the_script,
+    flags,
+    steps_of,
+)
+from autotune.schema.adapters import LORA_SCALE, TARGET_ALIASES, adapted, target_name
+from autotune.schema.formats import computing_format
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+from autotune.schema.run import Run
+from autotune.schema.strategies import ADAM_BETAS, GALORE_STEPS_PER_BASIS, galore_rank
+
+ACCELERATE, MODEL, PEFT, QUANTISATION, TRL = (
+    "accelerate.yaml",
+    "model.json",
+    "peft.json",
+    "nf4.json",
+    "trl.yaml",
+)
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+OPTIMIZERS = {
+    "adamw": "adamw_torch",
+    "adamw8bit": "adamw_torch_8bit",
+    "galore": "galore_adamw",
+    "galore8bit": "galore_adamw_8bit",
+}
+MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
+
+
+def export(run: Run) -> Launch:
+    problem, recipe, adapter = run.problem, run.recipe, run.problem.job.adapter
+    check_expressible(problem, "transformers")
+    files = {
+        ACCELERATE: yaml.safe_dump(_accelerate(problem, recipe), sort_keys=False),
+        MODEL: as_json(_model(problem, recipe)),
+        TRL: yaml.safe_dump(_trl(problem, recipe), sort_keys=False),
+    }
+    changes = [
+        "Parse the flags with HfArgumentParser(TrainingArguments).",
+        f"Give from_pretrained the keywords in {MODEL}, and feed it {batches(problem)}.",
+    ]
+    if liger := _liger(recipe):
+        changes.append(f"Set their liger_kernel_config, which takes no flag, to {liger}.")
+    if adapter == "qlora":
+        files[QUANTISATION] = as_json(_nf4(problem, recipe))
+        changes.append(
+            f"Also give it quantization_config=BitsAndBytesConfig, with the keywords in {QUANTISATION}."
+        )
+    if adapter != "none":
+        files[PEFT] = as_json(_peft(problem))
+        changes.append(
+            f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}."
+        )
+    changes.append(
+        f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}."
+    )
+    changes.append(YOURS)
+    packages = {
+        "liger-kernel": bool(liger),
+        "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
+        "galore-torch": recipe.optimizer.startswith("galore"),
+        "bitsandbytes": adapter == "qlora" or recipe.optimizer == "galore8bit",
+        "flash-attn": problem.job.packing and recipe.attention_kernel == "flash",
+    }
+    if needed := [name for name, is_needed in packages.items() if is_needed]:
+        changes.append(f"Install {', '.join(needed)}.")
+    return Launch(
+        command=[*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))],
+        example="train.py --output_dir runs/first",
+        files=files,
+        config=ACCELERATE,
+        changes=changes,
+        warnings=[
+            "Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."
+        ]
+        * bool(recipe.zero and _mixed_precision(recipe) != "no"),
+    )
+
+
+def _launcher(problem: Problem) -> list[Line]:
+    first = ["accelerate", "launch", "--config_file", beside_the_script(ACCELERATE)]
+    nodes = [
+        ["--machine_rank", NODE_RANK],
+        ["--main_process_ip", MASTER_ADDR],
+        ["--main_process_port", MASTER_PORT],
+    ]
+    return [first, *nodes * (problem.cluster.nodes > 1)]
+
+
+def _mixed_precision(recipe: Recipe) -> str:
+    """It computes in that on fp32 weights. Without those, the model is loaded in 16 bits and nothing is mixed."""
+    return recipe.precision if recipe.master_weights and recipe.precision != "fp32" else "no"
+
+
+def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    cluster = problem.cluster
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "FSDP" if recipe.zero else "MULTI_GPU" if cluster.devices > 1 else "NO",
+        "num_machines": cluster.nodes,
+        "num_processes": cluster.devices,
+        "same_network": True,
+        "mixed_precision": _mixed_precision(recipe),
+    }
+    if recipe.precision == "fp8":
+        config["fp8_config"] = {"backend": "AO"}
+    if recipe.zero:
+        config["fsdp_config"] = {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": recipe.zero == 3,
+            "fsdp_offload_params": recipe.steps_on_host,
+            "fsdp_activation_checkpointing": recipe.recompute == "full",
+            "fsdp_cpu_ram_efficient_loading": problem.job.adapter != "qlora"
+            and recipe.precision != "fp8",
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        }
+    if recipe.shard_group and recipe.shard_group < cluster.devices:
+        config["parallelism_config"] = {
+            "parallelism_config_dp_replicate_size": cluster.devices // recipe.shard_group,
+            "parallelism_config_dp_shard_size": recipe.shard_group,
+        }
+    return config
+
+
+def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
+    job, mixed = problem.job, _mixed_precision(recipe)
+    # TRL's defaults differ from the Trainer's, so a switch is stated even when it is off.
+    values: dict[str, object] = {
+        "per_device_train_batch_size": recipe.micro_batch,
+        "gradient_accumulation_steps": problem.accumulation_steps(recipe),
+        "max_steps": steps_of(problem),
+        "learning_rate": job.learning_rate,
+        "adam_beta2": ADAM_BETAS[1],
+        "adam_epsilon": job.adam_eps,
+        "max_grad_norm": job.grad_clip or 0.0,
+        "seed": job.seed,
+        "bf16": str(mixed == "bf16"),
+        "fp16": str(mixed == "fp16"),
+        "gradient_checkpointing": str(recipe.recompute == "full" and not recipe.zero),
+        "torch_compile": str(recipe.compile),
+        "use_liger_kernel": str(bool(_liger(recipe))),
+        "optim": OPTIMIZERS[recipe.optimizer] + "_layerwise" * recipe.optimizer_in_backward,
+    }
+    if recipe.zero:  # or it would keep whole gradients from one micro-batch to the next
+        values["accelerator_config"] = json.dumps(
+            {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        )
+    if recipe.optimizer.startswith("galore"):
+        rank = galore_rank(problem.model.hidden, problem.model.hidden)
+        values["optim_args"] = f"rank={rank},update_proj_gap={GALORE_STEPS_PER_BASIS}"
+        values["optim_target_modules"] = r".*\.(self_attn|attn|mlp)\..*"
+    return values
+
+
+def _liger(recipe: Recipe) -> dict[str, bool] | None:
+    """Left to itself it would fuse everything."""
+    kernels = {"rms_norm": recipe.fused_norm, "fused_linear_cross_entropy": recipe.fused_loss}
+    return (
+        kernels | {"rope": False, "swiglu": False, "cross_entropy": False}
+        if any(kernels.values())
+        else None
+    )
+
+
+def _model(problem: Problem, recipe: Recipe) -> dict[str, str]:
+    """Frozen weights need no master copy, and only FlashAttention keeps packed sequences apart without a mask."""
+    in_fp32 = recipe.master_weights and problem.job.adapter == "none"
+    fused = "flash_attention_2" if problem.job.packing else "sdpa"
+    return {
+        "dtype": DTYPES["fp32" if in_fp32 else computing_format(recipe.precision)],
+        "attn_implementation": fused if recipe.attention_kernel == "flash" else "eager",
+    }
+
+
+def _nf4(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    dtype = _model(problem, recipe)["dtype"]
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": dtype,
+        "bnb_4bit_quant_storage": dtype if recipe.zero else "uint8",  # FSDP shards only floats
+    }
+
+
+def _peft(problem: Problem) -> dict[str, Any]:
+    model, job = problem.model, problem.job
+    names = list(dict.fromkeys(map(target_name, adapted(model, job))))
+    everything = not job.lora_targets and not model.experts
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": job.lora_rank,
+        "lora_alpha": round(LORA_SCALE * job.lora_rank),
+        "lora_dropout": 0.0,
+        "use_dora": job.adapter == "dora",
+        "target_modules": "all-linear" if everything else [MODULES[name] for name in names],
+    }
+
+
+def _trl(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    job = problem.job
+    config = {**_model(problem, recipe), "max_length": job.seq_len, "packing": job.packing}
+    if liger := _liger(recipe):
+        config["liger_kernel_config"] = liger
+    if job.adapter != "none":
+        peft = _peft(problem)
+        config |= {
+            "use_peft": True,
+            "lora_r": peft["r"],
+            "lora_target_modules": peft["target_modules"],
+        }
+        config |= {key: peft[key] for key in ("lora_alpha", "lora_dropout", "use_dora")}
+    if job.adapter == "qlora":
+        nf4 = _nf4(problem, recipe)
+        config |= {
+            key: nf4[key]
+            for key in ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_quant_storage")
+        }
+        config["use_bnb_nested_quant"] = True
+    return config

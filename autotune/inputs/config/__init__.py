@@ -1,0 +1,1 @@
+"""Command-line settings and Hydra configs, read into a typed request."""

@@ -1,0 +1,1 @@
+"""A model's shape, read from a Hugging Face config.json."""

@@ -1,0 +1,1 @@
+"""What this machine has: its GPUs, drivers, memory and packages."""

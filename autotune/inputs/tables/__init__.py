@@ -1,0 +1,1 @@
+"""Run tables: CSV files of training runs and what they measured."""

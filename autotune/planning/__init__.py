@@ -1,0 +1,1 @@
+"""Answers from the prior alone: plan, explain, shape, predict, replay and export."""

@@ -1,1 +1,0 @@
-"""Results in words, for the terminal and the report alike."""

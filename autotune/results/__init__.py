@@ -1,1 +1,0 @@
-"""What a sweep leaves behind: its folder, and the mirror in MLflow."""

@@ -1,0 +1,61 @@
+"""What a recipe field says about itself. Every list of fields is derived from these declarations."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+Choice = int | float | bool | str | None
+"""A value of a recipe field."""
+
+Cost = Literal["layer", "weights"]
+"""A part of the time model: the work inside a layer, or the moving and stepping of its weights."""
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Label:
+    """How a field appears in a recipe's short name, such as "mb4 tp2+sp zero3 bf16"."""
+
+    text: str | Mapping[Choice, str]
+    """A format string for the value, or a word for each value that has one."""
+    place: int = 1000
+    """Words are sorted by this."""
+    shown: Literal["when_on", "always", "when_not_default"] | Callable[[Any, Any], bool] = "when_on"
+    """When the word appears. A function gets the recipe and the framework's default recipe."""
+
+    def word(self, value: Choice) -> str:
+        """Return the word for this value, which may be empty."""
+        if isinstance(self.text, str):
+            return self.text.format(value)
+        return self.text.get(value, "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    """All that the product knows of a recipe field, apart from its rule and its cost formula."""
+
+    label: Label
+    refines: str | None = None
+    """The field without which this one means nothing. Its word is joined to that field's."""
+    lossy: tuple[Choice, ...] = ()
+    """The values that change what is learned."""
+    positive: bool = False
+    """It is a size or a share, and must be above zero."""
+    costs: tuple[Cost, ...] = ("layer", "weights")
+    """The parts of the time model that read it. A part is worked out once for each mix of its fields."""
+    last_resort: int | None = None
+    """Its rank among the techniques that an engineer avoids, with 0 for the most avoided."""
+    saves_memory: bool = False
+    """Searching it may make a job fit, without changing what is learned."""
+    searched_when_memory_is_short: bool = False
+    """A plan searches it unasked if the default axes leave too little memory."""
+    changes_checkpoints: bool = False
+    """A checkpoint that was saved under another value may not load."""
+    in_published_runs: tuple[Choice, ...] | None = None
+    """The values in the runs that the prior was fitted to, if those runs do not cover them all."""
+
+
+def recipe_field(simplest: Value, label: Label, **declared: Any) -> Value:
+    """Declare a recipe field whose default is its simplest value. See `Declaration` for the rest."""
+    return field(default=simplest, metadata={"declaration": Declaration(label=label, **declared)})

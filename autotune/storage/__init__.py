@@ -1,0 +1,1 @@
+"""What a sweep stores: its folder, its records and the mirror in MLflow."""

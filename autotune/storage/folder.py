@@ -1,0 +1,208 @@
+"""A sweep's folder. One driver holds it at a time, and only the sweep that made it may write to it."""
+
+import fcntl
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from autotune.frameworks.launch import slug
+from autotune.inputs.config.baseline import BEST_CONFIG
+from autotune.inputs.config.request import to_config
+from autotune.inputs.source_files import CODE_SUFFIXES
+from autotune.inputs.tables.history import RUN_TABLE
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.recipe import RECIPE_FIELDS
+from autotune.schema.request import Request
+from autotune.schema.result import BEST_RUN, CONFIG, MANIFEST, TRIALS, SweepResult
+from autotune.schema.secrets import secret_in
+from autotune.storage.conditions import conditions_of
+from autotune.storage.files import write_json, write_text, write_yaml
+from autotune.storage.identity import identity_of
+from autotune.storage.location import differing_settings, listed, locate
+from autotune.storage.manifest import (
+    RESULT,
+    Manifest,
+    changes_since,
+    read_manifest,
+    stored_conditions,
+    write_manifest,
+)
+from autotune.storage.run_table import run_table
+from autotune.storage.widening import declined_axes, opened_axes
+
+STUDY = "study.db"
+REPORT = "report.html"
+RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
+EARLIER = "earlier"  # holds the sweeps whose conditions no longer hold
+ANOTHER_OUT = "Choose another out=."
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    sweep_id: str  # ties the folder to its runs in MLflow, wherever it is moved
+    notes: tuple[str, ...] = field(default=(), compare=False)  # on the stored trials, for the user
+
+    @property
+    def study_path(self) -> Path:
+        return self.path / STUDY
+
+    @property
+    def result_files(self) -> list[Path]:
+        return [self.path / name for name in (*RESULT_FILES, REPORT) if (self.path / name).exists()]
+
+    def write_config(self, request: Request) -> None:
+        write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
+
+    def write_result(self, result: SweepResult) -> None:
+        write_json(self.path / RESULT, result.to_json())
+        if result.trials:
+            write_text(self.path / RUN_TABLE, run_table(result))
+        if (best := result.best) is not None:
+            write_yaml(
+                self.path / BEST_CONFIG,
+                to_config(result.request.pinned_to(best.recipe, best.model)),
+            )
+            if result.request.is_native:
+                write_json(
+                    self.path / BEST_RUN, result.request.run(best.recipe, best.model).to_json()
+                )
+
+
+def folder_path(request: Request) -> Path:
+    """Return the folder that the sweep would use. Raises BadInput if a new sweep would store a secret there."""
+    path = locate(request).path
+    if not (path / MANIFEST).exists():
+        _refuse_secrets(request)
+    return path
+
+
+@contextmanager
+def open_folder(request: Request) -> Iterator[Folder]:
+    """Hold the sweep's folder. Whatever trials it then has were run under today's conditions."""
+    location = locate(request)
+    path, notes = location.path, [location.note] if location.note else []
+    with _locked(path):
+        if (path / MANIFEST).exists():
+            notes += _resume(path, request)
+        else:
+            _claim(path, request)
+        folder = Folder(path, read_manifest(path, way_out=ANOTHER_OUT).id, tuple(notes))
+        folder.write_config(request)
+        yield folder
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = (path / ".lock").open("w")
+    except OSError as error:
+        raise BadInput(
+            f"out={path} cannot be written: {error.strerror}. Choose another folder."
+        ) from error
+    with lock:  # the system lets go of it however this process ends
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(
+                f"Another sweep is running in {path}. Wait for it, or choose another out=."
+            ) from error
+        except OSError as error:
+            raise BadInput(
+                f"out={path} is on a file system without locks ({error.strerror}). Choose another."
+            ) from error
+        yield
+
+
+def _claim(path: Path, request: Request) -> None:
+    _refuse_secrets(request)
+    if taken := [name for name in (*RESULT_FILES, STUDY) if (path / name).exists()]:
+        raise BadInput(
+            f"out={path} is not a sweep's folder, and its {taken[0]} would be overwritten. Choose another."
+        )
+    write_manifest(path, _new_manifest(request))
+
+
+def _new_manifest(request: Request) -> Manifest:
+    return Manifest(
+        id=uuid.uuid4().hex,
+        identity=identity_of(request),
+        declined_axes=declined_axes(request),
+        recipe_fields=list(RECIPE_FIELDS),
+        conditions={},
+    )
+
+
+def _refuse_secrets(request: Request) -> None:
+    """This is not checked as a config is read, so that a sweep which was stored with a secret still opens."""
+    settings = {"trainer.command": request.trainer.command or ""}
+    for name, values in request.extra_axes.items():
+        settings[f"recipe.extra.{name}"] = " ".join(f"{name}={value}" for value in values)
+    for key, text in settings.items():
+        if secret := secret_in(text):
+            raise BadInput(
+                f"{key} sets {secret}, and a sweep stores it, logs it and shows it in the report. "
+                "Export a secret in your shell, such as HF_TOKEN: trials inherit it."
+            )
+
+
+def _resume(path: Path, request: Request) -> list[str]:
+    """Make the folder fit for this request, and return notes on what that took."""
+    stored = read_manifest(path, way_out=ANOTHER_OUT)
+    opened = opened_axes(stored, request)
+    if settings := differing_settings(stored, request, opened):
+        raise BadInput(f"{path} holds a different sweep: {'; '.join(settings)}. {ANOTHER_OUT}")
+    scripts = [file for file in stored.files if file.endswith(CODE_SUFFIXES)]
+    if scripts and not any(Path(script).exists() for script in scripts):
+        raise BadInput(
+            f"The sweep in {path} ran {scripts[0]}, which is not here. Resume it from the folder "
+            "where it ran. `autotune report` shows it from anywhere."
+        )
+    if changes := changes_since(path, stored, conditions_of(request)):
+        earlier = _set_aside(path, stored)
+        write_manifest(path, _new_manifest(request))
+        return [
+            f"The stored trials are not reused, since {listed(changes)}. They are kept in {earlier}."
+        ]
+
+    notes = []
+    if opened:
+        notes.append(f"The stored sweep goes on in a wider space, with {', '.join(opened)} open.")
+    if stored.conditions is None and request.trainer.is_command:
+        notes.append(
+            "This sweep was stored without its files and package versions, which are taken to be as they were. "
+            "If they have changed, choose another out=."
+        )
+    current = _new_manifest(request)
+    renewed = replace(
+        stored,
+        identity=current.identity,
+        declined_axes=current.declined_axes,
+        recipe_fields=current.recipe_fields,
+        conditions=stored_conditions(path, stored),
+    )
+    if renewed != stored:
+        write_manifest(path, renewed)
+    return notes
+
+
+def _set_aside(path: Path, stored: Manifest) -> Path:
+    """Move the sweep into a folder of its own. The manifest stays, so a move that is cut off can go on."""
+    earlier = path / EARLIER / slug(stored.id)[:8]
+    try:
+        earlier.mkdir(parents=True, exist_ok=True)
+        for name in (MANIFEST, CONFIG):
+            if (path / name).exists():
+                shutil.copyfile(path / name, earlier / name)
+        for name in (*RESULT_FILES, REPORT, TRIALS, f"{STUDY}-journal", STUDY):
+            if name != CONFIG and (path / name).exists():
+                (path / name).rename(earlier / name)
+    except OSError as error:
+        raise AutotuneError(
+            f"The stored trials cannot be moved to {earlier}: {error.strerror}."
+        ) from error
+    return earlier

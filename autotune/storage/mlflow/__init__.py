@@ -1,0 +1,1 @@
+"""The mirror of a sweep in MLflow, and the server that shows it."""

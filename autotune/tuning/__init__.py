@@ -1,0 +1,1 @@
+"""The sweep: its loop, its confirmation runs and the quality gate."""

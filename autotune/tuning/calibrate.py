@@ -1,0 +1,155 @@
+"""Measure a cluster's kernels and links, and fit its settings to them."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from autotune.inputs.config.clusters import cluster_section
+from autotune.inputs.config.compose import escaped
+from autotune.inputs.files import user_path
+from autotune.inputs.machine.gpus import gpu_called
+from autotune.inputs.machine.rate_cache import rates_path
+from autotune.priors.calibration import calibrated
+from autotune.priors.inspection import Comparison, comparisons, failed_work, slow_parts
+from autotune.schema.calibration import Calibration
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.observer import Observer
+from autotune.schema.recipe import Recipe
+from autotune.schema.request import Request
+from autotune.schema.run import Started
+from autotune.storage.files import write_json, write_text
+from autotune.tuning.preflight import worker_group_limit
+from autotune.tuning.runners.ray.start import warm_pool
+
+THOROUGH, QUICK = (
+    f"autotune.trainers.calibration.measure.{name}" for name in ("thoroughly", "quickly")
+)
+DEADLINE_S = 1800
+HEADER = "# Written by `autotune calibrate`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrated:
+    out: Path
+    catalogue: Cluster  # as it was described before
+    rates: dict[str, float]  # the settings that were fitted
+    device_name: str
+    comparisons: list[Comparison]
+    slow: list[str]
+    failed: list[str] = field(default_factory=list)  # work that could not be timed, with the error
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "out": str(self.out),
+            "device_name": self.device_name,
+            "settings": self.rates,
+            "measurements": [asdict(each) for each in self.comparisons],
+            "slow": self.slow,
+            "failed": self.failed,
+        }
+
+
+def calibrate(
+    request: Request, observer: Observer | None = None, *, quick: bool = False
+) -> Calibrated:
+    """It writes a file that `cluster=` takes. For cluster=local it also renews the cache."""
+    observer, cluster, out = observer or Observer(), request.problem.cluster, _out(request)
+    worker_group_limit(request)
+    observer.status(f"Timing the kernels and links of {cluster.label}.")
+    device_name, calibration = _measure(request, QUICK if quick else THOROUGH)
+    rates, slow = calibrated(cluster, calibration), slow_parts(cluster, calibration)
+    gpu = gpu_called(device_name)
+    if cluster.platform != "cpu" and not gpu.is_device(cluster.device):
+        observer.note(
+            f"The workers have {gpu.device}, and the file will call it cluster.device={cluster.device}."
+        )
+    section = cluster_section(cluster.with_rates(rates))
+    if (
+        cluster.devices_per_node == cluster.devices == 1
+    ):  # left to the catalogue, for a job that has more
+        del section["devices_per_node"]
+    stated = {key: escaped(value) for key, value in section.items() if value not in (None, {})}
+    write_text(out, f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}")
+    if request.awaits_calibration:
+        _cache(cluster, rates, observer)
+    return Calibrated(
+        out=out,
+        catalogue=cluster,
+        rates=rates,
+        device_name=device_name,
+        comparisons=comparisons(cluster, calibration),
+        slow=slow,
+        failed=failed_work(calibration),
+    )
+
+
+def with_quick_calibration(request: Request, observer: Observer) -> Request | None:
+    """None if it is not called for, or failed. A sweep does well enough without."""
+    cluster, search = request.problem.cluster, request.search
+    has_a_use = request.trainer.has_proxies and not (search.must_pass or search.time_s)
+    if not (request.awaits_calibration and has_a_use and rates_path(cluster)):
+        return None
+    observer.status("Timing this machine's kernels and links, for this sweep and later ones.")
+    try:
+        calibration = _measure(request, QUICK)[1]
+    except AutotuneError as error:
+        observer.note(f"{error} The sweep goes on with the catalogue's rates.")
+        return None
+    _cache(cluster, rates := calibrated(cluster, calibration), observer)
+    for part in slow_parts(cluster, calibration):
+        observer.note(f"Slow: {part}.")
+    for line in failed_work(calibration):
+        observer.note(f"Not timed: {line}")
+    return replace(
+        request,
+        problem=replace(request.problem, cluster=cluster.with_rates(rates)),
+        awaits_calibration=False,
+    )
+
+
+def _measure(request: Request, entry: str) -> tuple[str, Calibration]:
+    trainer = replace(request.trainer, kind="full", screen=None, entry=entry)
+    with warm_pool(replace(request, trainer=trainer), worker_groups=1) as pool:
+        run = request.run(Recipe(precision=request.problem.cluster.default_precision))
+        report = pool.report(run, trainer.timeout_s or DEADLINE_S)
+    started, calibration = report.first(Started), report.first(Calibration)
+    if started is None or calibration is None:
+        raise AutotuneError(
+            f"The calibration ended as {report.failure.status}: {report.failure.message}"
+        )
+    return started.device_name, calibration
+
+
+def _out(request: Request) -> Path:
+    cluster = request.problem.cluster
+    out = user_path(request.out or f"{cluster.device}-x{cluster.devices}.yaml")
+    if out.suffix not in (".yaml", ".yml"):
+        raise BadInput(
+            f"out={out} must name a YAML file, such as ours.yaml, for cluster= to take it."
+        )
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        is_anothers = out.exists() and not out.read_bytes().startswith(HEADER.encode())
+    except OSError as error:
+        raise BadInput(
+            f"out={out} cannot be written: {error.strerror}. Choose another file."
+        ) from error
+    if is_anothers:
+        raise BadInput(
+            f"out={out} is not a calibration's file, and would be overwritten. Choose another."
+        )
+    return out
+
+
+def _cache(cluster: Cluster, rates: dict[str, float], observer: Observer) -> None:
+    if path := rates_path(cluster):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, rates)
+        except (OSError, AutotuneError):
+            observer.note(
+                f"The rates cannot be kept in {path.parent}. AUTOTUNE_CACHE_DIR names another folder."
+            )

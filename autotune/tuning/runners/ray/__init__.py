@@ -1,0 +1,1 @@
+"""Trials on Ray: warm actors in worker groups, each run with a deadline."""

@@ -1,1 +1,0 @@
-"""Ray: warm actors, gangs and deadlines. Any ending of a trial becomes an outcome."""

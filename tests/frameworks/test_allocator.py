@@ -1,0 +1,29 @@
+"""A launch has the allocator setting that its trials had."""
+
+import os
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from autotune.frameworks.launch import launch_script
+from autotune.frameworks.native import export
+from autotune.inputs.config.request import load_request
+from autotune.schema.recipe import Recipe
+
+
+@pytest.mark.parametrize(
+    ("cluster", "own", "expected"),
+    [
+        ("h100", {}, ["PYTORCH_ALLOC_CONF=expandable_segments:True"]),
+        ("h100", {"PYTORCH_CUDA_ALLOC_CONF": "x:1"}, ["PYTORCH_CUDA_ALLOC_CONF=x:1"]),
+        ("cpu", {}, []),
+    ],
+)
+def test_expandable_segments_are_the_default_on_a_gpu(cluster, own, expected):
+    launch = export.export(load_request(["model=tiny", f"cluster={cluster}"]).run(Recipe()))
+    script = launch_script(replace(launch, command=[["env"]]), "title")
+    printed = subprocess.check_output(
+        ["bash", "-c", script, "launch.sh"], env={"PATH": os.environ["PATH"], **own}
+    )
+    assert [line for line in printed.decode().splitlines() if "ALLOC_CONF" in line] == expected

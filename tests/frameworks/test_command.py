@@ -1,0 +1,121 @@
+"""What a trial of `trainer=command` is given, and what the real parsers make of it."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from autotune.frameworks.legality import completed
+from autotune.inputs.config.request import load_request
+from autotune.schema.errors import BadInput
+from autotune.tuning.runners.command.trial_command import trial_command
+from support.exports import TARGETS, drawn, install_targets
+
+JOB = "cluster=h100 cluster.devices=16 job.seq_len=1024 job.global_batch=64"
+TORCHRUN = "torchrun --nnodes {nodes} --nproc-per-node {devices_per_node}"
+MEGATRON = f"{TORCHRUN} pretrain_gpt.py {{flags}} --mock-data --tokenizer-type NullTokenizer --train-iters {{steps}}"
+
+
+def trial(framework, template, folder, recipe=None, model="llama3-8b"):
+    request = load_request(
+        [f"model={model}", *JOB.split(), f"framework={framework}", f"trainer.command={template}"]
+    )
+    recipe = recipe or completed(
+        request.problem, {"precision": "bf16", "micro_batch": 2}, checked=True
+    )
+    return trial_command(request, recipe, folder)
+
+
+def test_deepspeed_gets_a_config_that_logs_every_step(here):
+    command, files = trial("deepspeed", "train.py {flags} --again {config}", here)
+    path, config = str(here / "ds_config.json"), json.loads(files["ds_config.json"])
+    assert command.words == ("train.py", "--deepspeed", "--deepspeed_config", path, "--again", path)
+    assert (
+        config["train_micro_batch_size_per_gpu"],
+        config["steps_per_print"],
+        config["log_level"],
+    ) == (2, 1, "INFO")
+    assert not list(here.iterdir())
+
+
+def test_torchtitans_module_is_on_the_path_before_the_users_own(here):
+    command, files = trial(
+        "torchtitan", "PYTHONPATH=/theirs torchrun -m torchtitan.train {flags}", here
+    )
+    assert command.environment["PYTHONPATH"] == f"{here}:/theirs"
+    assert f"{command.words[command.words.index('--module') + 1]}.py" in files
+
+
+def test_the_launch_script_has_the_log_flags_too(here):
+    command, files = trial("megatron", "srun bash {launch} pretrain_gpt.py", here)
+    assert command.words[2] == str(here / "launch.sh")
+    assert "--log-interval 1" in files["launch.sh"]
+
+
+def test_megatron_has_no_config_file(here):
+    with pytest.raises(BadInput, match=r"use \{flags\}"):
+        trial("megatron", "train.py {config}", here)
+
+
+def parsed(target, trials, folder):
+    """What the parser found in each command, and all that it printed."""
+    launches = [{"argv": command.words, "env": command.environment} for command, _ in trials]
+    (folder / "launches.json").write_text(json.dumps(launches))
+    install_targets()
+    environment = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}",
+    }
+    words = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
+    done = subprocess.run(
+        words, env=environment, cwd=folder, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads((folder / "parsed.json").read_text())
+    assert not [each["error"] for each in found if "error" in each]
+    return found, done.stdout
+
+
+@pytest.mark.heavy
+def test_torchtitan_takes_the_log_flag(tmp_path):
+    template = f"PYTHONPATH= {TORCHRUN} -m torchtitan.train {{flags}} --training.steps 9"
+    command, files = trial("torchtitan", template, tmp_path)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    [found], _ = parsed("torchtitan", [(command, files)], tmp_path)
+    assert (found["metrics"]["log_freq"], found["training"]["steps"]) == (1, 9)
+
+
+@pytest.mark.heavy
+def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_path):
+    models = ("llama3-8b", "qwen3-30b-a3b")
+    cases = [
+        (model, recipe)
+        for model in models
+        for recipe in drawn(f"model={model} {JOB} framework=megatron", 15)
+    ]
+    trials = [trial("megatron", MEGATRON, tmp_path, recipe, model) for model, recipe in cases]
+    found, printed = parsed("megatron", trials, tmp_path)
+    assert {(each["log_interval"], each["log_memory_interval"]) for each in found} == {(1, 1)}
+    misread = {}
+    for (model, recipe), dump in zip(cases, printed.split("end of arguments")[:-1], strict=True):
+        (log := tmp_path / "megatron.log").write_text(dump)
+        words = [
+            f"model={model}",
+            "cluster=h100",
+            "cluster.devices=16",
+            "framework=megatron",
+            f"baseline={log}",
+        ]
+        request = load_request(words)
+        assert (request.problem.job.seq_len, request.problem.job.global_batch) == (1024, 64)
+        if (
+            recipe.shard_group == request.problem.dp(recipe) * recipe.cp
+        ):  # another way to say all the ranks
+            recipe = replace(recipe, shard_group=None)
+        if changes := request.baseline.changes_from(recipe):
+            misread[recipe.label] = changes
+    assert misread == {}

@@ -1,0 +1,95 @@
+"""Earlier measurements correct the prior."""
+
+import json
+
+import pytest
+
+from autotune.cli.main import main
+from support.tables import AXES, PROBLEM, as_csv, rows_of
+
+
+@pytest.fixture
+def planned(here, capsys):
+    def run(rows=None, words=""):
+        if rows is not None:
+            (here / "past.csv").write_text(as_csv(*rows))
+            words += " search.history=past.csv"
+        assert main(["plan", *f"{PROBLEM} {AXES} plan.top=999 {words} --json".split()]) == 0
+        return json.loads(capsys.readouterr().out)["ranked"]
+
+    return run
+
+
+def slow_links(recipe):
+    return 1.2 + 0.15 * recipe.tp
+
+
+def test_runs_of_this_very_problem_give_their_own_figures_back(planned):
+    rows = rows_of(slowdown=slow_links, bloat=1.2)
+    fastest = min(
+        (row for row in rows if row["status"] == "ok"), key=lambda row: row["step_time_s"]
+    )
+    ranked = planned(rows)
+    assert ranked[0]["step_time_s"] == pytest.approx(fastest["step_time_s"], rel=0.02)
+    assert ranked[0]["peak_gib"] == pytest.approx(fastest["peak_reserved_gib"], rel=0.01)
+    overflowed = [row for row in rows if row["status"] == "oom"]
+    assert not [
+        each for each in ranked for row in overflowed if each["recipe"].items() <= row.items()
+    ]
+    assert len(ranked) < len(planned())
+
+
+def test_the_more_a_run_has_in_common_the_more_it_corrects(planned):
+    def slower(words):
+        return (
+            planned(rows_of(words, slowdown=lambda recipe: 1.5))[0]["step_time_s"]
+            / planned()[0]["step_time_s"]
+        )
+
+    same, other_job, other_device = (
+        slower(""),
+        slower("job.seq_len=2048"),
+        slower("cluster=a100-80gb"),
+    )
+    assert 1.55 > same > other_job > other_device > 1.02
+    assert other_job > 1.3
+    assert slower("cluster=a100-80gb framework=deepspeed") == 1
+
+
+@pytest.mark.parametrize("evidence", ["predicted", "projected"])
+def test_figures_that_were_not_measured_teach_nothing(planned, evidence):
+    rows = rows_of(slowdown=slow_links, bloat=1.2, time_evidence=evidence, memory_evidence=evidence)
+    assert planned(rows) == planned()
+
+
+def test_the_columns_that_predict_adds_teach_nothing(planned):
+    blank = {"status": "", "step_time_s": "", "peak_reserved_gib": ""}
+    assert (
+        planned(rows_of(**blank, predicted_tokens_per_s_per_device=1, predicted_reserved_gib=79))
+        == planned()
+    )
+
+
+def test_failed_runs_teach_nothing(planned):
+    assert planned(rows_of(status="failed", step_time_s="", peak_reserved_gib="")) == planned()
+
+
+def test_another_shape_is_not_this_problem(planned):
+    ranked = planned(rows_of("model.head_dim=32 model.gated_mlp=false"))
+    assert ranked[0]["step_time_s"] == pytest.approx(planned()[0]["step_time_s"], rel=0.01)
+
+
+def test_a_recipe_that_overflowed_is_out_even_if_fuller_ones_fitted(planned):
+    lean = min(planned()[:5], key=lambda each: each["peak_gib"])["recipe"]
+    overflowed = {"status": "oom", "step_time_s": "", "peak_reserved_gib": ""}
+    rows = [row | overflowed if lean.items() <= row.items() else row for row in rows_of()]
+    assert lean not in [each["recipe"] for each in planned(rows)]
+
+
+def test_history_is_named_when_it_is_why_nothing_fits(here, capsys):
+    (here / "past.csv").write_text(as_csv(*rows_of(bloat=100)))
+    assert (
+        main(["plan", *f"{PROBLEM} {AXES} recipe.offload=none search.history=past.csv".split()])
+        == 3
+    )
+    assert "leave search.history out" in capsys.readouterr().err

@@ -1,0 +1,176 @@
+import re
+
+import pytest
+
+from autotune.inputs.config.request import load_requests
+from autotune.planning.plan import plan
+from autotune.planning.shape import shape
+from autotune.schema.errors import BadInput, NothingFits
+from support.requests import explained, request_of, step_s
+
+LLAMA = "model=llama3-8b cluster=h100 framework=megatron"
+
+
+def planned(words):
+    return plan(load_requests(words.split()))
+
+
+def test_a_plan_lists_the_fastest_that_fit_and_explain_agrees():
+    result = planned(f"{LLAMA} plan.top=5").to_json()
+    times_s = [entry["step_time_s"] for entry in result["ranked"]]
+    assert times_s == sorted(times_s)
+    assert len(times_s) == 5 < result["clusters"][0]["recipes_fitting"] < result["recipes_scored"]
+    for entry in result["ranked"]:
+        assert entry["fit_probability"] >= 0.5
+        assert (entry["time_evidence"], entry["memory_evidence"]) == ("predicted", "predicted")
+        pins = " ".join(
+            f"recipe.{key}={value}" for key, value in entry["recipe"].items() if value is not None
+        )
+        assert step_s(f"{LLAMA} {pins}") == pytest.approx(entry["step_time_s"])
+
+
+@pytest.mark.parametrize(
+    ("words", "limit"),
+    [
+        ("model=llama3-8b cluster=b300 framework=megatron", "compute"),
+        (
+            "model=llama3-8b cluster=h100 cluster.memory=24GiB framework=torchtitan parallelism=data",
+            "memory",
+        ),
+        (
+            f"{LLAMA} cluster.devices=16 cluster.nic_gbps_per_node=10 parallelism=data recipe.zero=3",
+            "network",
+        ),
+        (f"{LLAMA} parallelism=none recipe.pp=8 job.global_batch=4", "pipeline"),
+        ("model=tiny cluster=h100 job.seq_len=128", "host"),
+    ],
+)
+def test_it_names_the_limit_that_binds(words, limit):
+    assert planned(words).clusters[0].limit.name == limit
+
+
+def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
+    words = f"{LLAMA} search.min_fit_probability=0.9"
+    [cluster] = planned(words).clusters
+    [fp8] = cluster.lossy
+    assert (cluster.ranked[0].recipe.precision, fp8.setting) == ("bf16", "recipe.precision=fp8")
+    assert planned(f"{words} {fp8.setting}").answers[0].prediction.step_time_s == pytest.approx(
+        cluster.ranked[0].prediction.step_time_s / (1 + fp8.gain), rel=0.01
+    )
+    assert planned(f"{LLAMA} cluster=a100-80gb").clusters[0].lossy == []
+
+
+def test_a_borderline_recipe_heads_the_list_only_for_a_real_gain():
+    job = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 framework=megatron"
+    [barely_ahead] = planned(f"{job} cluster.memory=76GiB").clusters
+    assert (barely_ahead.ranked[0].fit, barely_ahead.passed_over > 0) == ("fits", True)
+    words = "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 recipe.recompute=none,full"
+    [far_ahead] = planned(f"{words} plan.top=1").clusters
+    assert (far_ahead.ranked[0].fit, far_ahead.safest.recipe.recompute) == ("borderline", "full")
+
+
+def test_days_cost_and_energy_follow_from_the_speed():
+    best = planned(f"{LLAMA} job.tokens=1e11 cluster.price_per_device_hour=2.5").answers[0]
+    hours = 1e11 / (8 * best.prediction.tokens_per_s_per_device) / 3600
+    assert (best.days, best.cost, best.energy_kwh) == pytest.approx(
+        (hours / 24, hours * 8 * 2.5, hours * 8 * 0.7)
+    )
+
+
+def test_offers_are_compared_and_overlapping_ones_are_too_close_to_call(here):
+    offers = {
+        "dear": ("h100", 16, 4),
+        "twin": ("h200", 16, 9),
+        "cheap": ("a100-80gb", 8, 0.5),
+        "small": ("rtx4060", 1, 0.01),
+    }
+    for name, (device, devices, price) in offers.items():
+        (here / f"{name}.yaml").write_text(
+            f"device: {device}\ndevices: {devices}\nprice_per_device_hour: {price}\n"
+        )
+    result = planned(
+        f"model=llama3-8b framework=megatron cluster={','.join(f'{name}.yaml' for name in offers)}"
+    )
+
+    def names(verdict):
+        return [each.problem.cluster.name for each in (verdict.winner, *verdict.too_close_to_call)]
+
+    assert (names(result.fastest), names(result.cheapest)) == (["twin", "dear"], ["cheap"])
+    assert [each.problem for each in result.clusters] == [None, None, None, "nothing fits"]
+
+
+def test_a_size_without_a_legal_recipe_does_not_spoil_the_others():
+    assert [
+        bool(each.ranked) for each in planned(f"{LLAMA} cluster.devices=8,16 recipe.tp=16").clusters
+    ] == [
+        False,
+        True,
+    ]
+    with pytest.raises(BadInput, match=r"recipe\.tp=3 is illegal"):
+        planned(f"{LLAMA} cluster.devices=8,16 recipe.tp=3")
+
+
+def test_llama_8b_does_not_fit_two_48_gb_cards_but_would_with_offload_or_an_adapter():
+    words = "model=llama3-8b cluster=l40s cluster.devices=2"
+    with pytest.raises(NothingFits) as raised:
+        planned(f"{words} recipe.offload=none")
+    message = str(raised.value)
+    assert "optimizer 29.92 GiB, weights 14.96 GiB, gradients 14.96 GiB" in message
+    remedies = re.findall(r"^  (.*?), ", message, re.MULTILINE)
+    assert {"recipe.offload=optimizer", "job.adapter=lora"} <= set(remedies)
+    for remedy in remedies:
+        assert planned(f"{words} recipe.offload=none {remedy}").clusters[0].safest
+    assert (
+        planned(words).answers[0].recipe.offload == "optimizer"
+    )  # the last resort, unless it is ruled out
+    assert planned(LLAMA).answers[0].recipe.offload == "none"
+
+
+def test_when_the_host_is_too_small_to_offload_to_it_says_how_much_would_do():
+    words = "model=gpt3-13b cluster=rtx4090"
+    with pytest.raises(NothingFits) as raised:
+        planned(words)
+    [remedy] = re.findall(r"cluster.host_memory=\w+\.?\w+", str(raised.value))
+    assert planned(f"{words} {remedy}").clusters[0].safest
+
+
+def test_explain_takes_the_usual_value_of_an_open_field_even_if_it_does_not_fit():
+    estimate = explained("model=llama3-70b cluster=h100").estimate
+    assert (estimate.label, estimate.fit) == ("mb1 bf16", "does not fit")
+    assert explained(f"{LLAMA} recipe.pp=2 recipe.pp_schedule=interleaved").estimate.recipe.vpp == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "changes"),
+    [
+        ("model=gpt3-2.7b cluster=a100-80gb", [{"vocab"}, {"heads", "kv_heads", "head_dim"}]),
+        ("model=llama2-7b cluster=h100 model.ffn_hidden=10922", [{"ffn_hidden"}]),
+        (
+            "model=qwen3-30b-a3b cluster=h100 cluster.devices=32 framework=megatron",
+            [{"experts", "experts_per_token", "expert_ffn_hidden"}],
+        ),
+    ],
+)
+def test_proposed_shapes_are_of_the_same_size_and_really_plan_faster(words, changes):
+    words += " search.min_fit_probability=0.9"
+    shapes = shape(request_of(words))
+    for expected in changes:
+        assert any(each.changes.keys() == expected for each in shapes.faster)
+    for each in shapes.faster:
+        assert (
+            abs(
+                each.estimate.problem.model.parameters / request_of(words).problem.model.parameters
+                - 1
+            )
+            <= 0.03
+        )
+    best = shapes.faster[0]
+    assert any("layers" in each.changes for each in shapes.faster)
+    replanned = planned(
+        f"{words} {' '.join(f'model.{key}={size}' for key, size in best.changes.items())}"
+    ).answers[0]
+    assert (
+        replanned.prediction.step_time_s
+        <= best.estimate.prediction.step_time_s * 1.001
+        < planned(words).answers[0].prediction.step_time_s
+    )

@@ -1,0 +1,231 @@
+"""Placement on a Ray cluster of two nodes, each with two CPUs and two logical GPUs."""
+
+import json
+import os
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import psutil
+import pytest
+
+from autotune.inputs.config.request import load_request
+from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.outcome import Outcome
+from autotune.schema.recipe import Recipe
+from autotune.tuning.runners.ray.connection import prepare_environment
+from autotune.tuning.runners.ray.start import warm_pool
+from autotune.tuning.runners.retries import Retrying
+from support.commands import still_running
+from support.problems import make_problem, make_run
+
+pytestmark = pytest.mark.heavy
+
+STAND_IN = "trainer.entry=support.trainers.reports_its_place"
+
+
+@contextmanager
+def two_nodes():
+    prepare_environment(None)
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    with mock.patch.object(Node, "start_api_server"):
+        cluster = Cluster()
+        for _ in range(2):
+            cluster.add_node(
+                num_cpus=2,
+                num_gpus=2,
+                resources={"TPU": 0},
+                include_dashboard=False,
+                object_store_memory=2**27,
+            )
+    try:
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def address():
+    with two_nodes() as cluster:
+        yield cluster.address
+
+
+def request_on(address, words):
+    return load_request([f"ray.address={address}", "model=tiny", *words.split()])
+
+
+def finish(pool):
+    outcomes = []
+    while pool.busy:
+        outcomes += [update for _, update in pool.updates() if isinstance(update, Outcome)]
+    return outcomes
+
+
+def places(request, folder, worker_groups):
+    """Every rank waits for all the others, so the trials end only if they run at once."""
+    run = replace(request.run(Recipe()), text=str(folder))
+    with warm_pool(request, worker_groups=8) as pool:
+        for number in range(worker_groups):
+            pool.submit(number, run, timeout_s=60)
+        assert not pool.has_idle_workers
+        assert [outcome.status for outcome in finish(pool)] == ["ok"] * worker_groups
+    return sorted(
+        (json.loads(file.read_text()) for file in folder.iterdir()), key=lambda place: place["rank"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("own", "allocator"),
+    [
+        ({}, "PYTORCH_ALLOC_CONF=expandable_segments:True"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "x:1"}, "PYTORCH_CUDA_ALLOC_CONF=x:1"),
+    ],
+)
+def test_the_drivers_settings_reach_every_node_and_the_logs_come_back(
+    address, tmp_path, own, allocator
+):
+    words = "cluster=h100 cluster.devices=2 cluster.devices_per_node=1 trainer.entry=support.flaky.prints_its_settings"
+    request = request_on(address, words)
+    with (
+        mock.patch.dict(os.environ, {"NCCL_IB_HCA": "mlx5_3", **own}),
+        mock.patch(
+            "autotune.tuning.runners.ray.rank_logs.gethostname", return_value="another host"
+        ),
+        warm_pool(request, worker_groups=1, sweep=tmp_path) as pool,
+    ):
+        pool.submit(3, request.run(Recipe()), timeout_s=60)
+        [outcome] = finish(pool)
+    for rank in range(2):
+        printed = (tmp_path / outcome.log / f"rank-{rank}.log").read_text()
+        assert sorted(printed.split()) == ["NCCL_IB_HCA=mlx5_3", allocator]
+
+
+def test_trials_run_side_by_side_and_never_share_a_gpu(address, tmp_path):
+    found = places(
+        request_on(address, f"cluster=h100 cluster.devices=1 job.seed=4 {STAND_IN}"),
+        tmp_path,
+        worker_groups=4,
+    )
+    assert len({(place["node"], place["cuda"]) for place in found}) == 4
+    assert all(
+        place["assigned"] == [place["cuda"]] and place["device_index"] == 0 for place in found
+    )
+
+
+@pytest.mark.parametrize(("device", "platform"), [("h100", "cuda"), ("mi300x", "rocm")])
+def test_consecutive_ranks_share_a_node_and_see_each_others_gpus(
+    address, tmp_path, device, platform
+):
+    words = f"cluster={device} cluster.devices=4 cluster.devices_per_node=2 job.seed=4 {STAND_IN}"
+    found = places(request_on(address, words), tmp_path, worker_groups=1)
+    assert found[0]["node"] == found[1]["node"] != found[2]["node"] == found[3]["node"]
+    for place in found:
+        assert place[platform] == "0,1"
+        assert place["assigned"] == [str(place["device_index"])]
+
+
+def test_a_gang_on_two_nodes_trains_as_one_on_one_node(address, ranks):
+    run = make_run(make_problem(devices=4, devices_per_node=2), tp=2, zero=3, micro_batch=2)
+    with warm_pool(
+        request_on(address, "cluster=cpu cluster.devices=4 cluster.devices_per_node=2"),
+        worker_groups=1,
+    ) as pool:
+        for _ in range(2):  # the second finds a socket of its own
+            pool.submit(0, run, timeout_s=120)
+            [outcome] = finish(pool)
+            assert outcome.status == "ok", outcome.traceback
+    assert [step.loss for step in outcome.steps] == [step.loss for step in ranks.train(run).steps]
+
+
+def test_a_gang_that_can_never_be_placed_is_an_error_and_not_a_wait(address):
+    request = request_on(address, "cluster=h100 cluster.devices=4")
+    with (
+        pytest.raises(BadInput, match=r"1 node with 4 GPUs each.*\[2, 2\]"),
+        warm_pool(request, worker_groups=1),
+    ):
+        pass
+
+
+def test_a_trainer_that_cannot_be_imported_is_named(address):
+    request = request_on(address, "cluster=cpu trainer.entry=no_such_module.train")
+    with (
+        pytest.raises(AutotuneError, match=r"ModuleNotFoundError.*no_such_module"),
+        warm_pool(request, worker_groups=1),
+    ):
+        pass
+
+
+def test_a_bad_gpu_costs_no_trial_and_is_given_up(address):
+    request = request_on(
+        address, "cluster=h100 cluster.devices=1 trainer.entry=support.trainers.has_one_bad_gpu"
+    )
+    notes, statuses = [], []
+    with warm_pool(request, worker_groups=4, note=notes.append) as pool:  # each node has a GPU 0
+        trials = Retrying(pool, float, notes.append)
+        for _ in range(4):
+            numbers = range(len(statuses), len(statuses) + pool.idle_devices)
+            for number in numbers:
+                trials.submit(number, request.run(Recipe()), timeout_s=120)
+            statuses += [list(trials.updates())[-1][1].status for _ in numbers]
+        assert pool.idle_devices == 2
+    assert set(statuses) == {"ok"}
+    assert sum("spoilt 3 trials in a row" in note for note in notes) == 2
+
+
+def wait_for_ranks(folder, ranks):
+    end_s = time.monotonic() + 120
+    while sum(file.stat().st_size > 0 for file in folder.iterdir()) < ranks:
+        assert time.monotonic() < end_s
+        time.sleep(0.1)
+
+
+def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
+    notes = []
+    with two_nodes() as cluster:
+        request = request_on(
+            cluster.address, f"cluster=h100 cluster.devices=2 job.seed=5 {STAND_IN}"
+        )
+        with warm_pool(request, worker_groups=2, note=notes.append) as pool:
+            trials = Retrying(pool, float, notes.append)
+            run = replace(request.run(Recipe()), text=str(tmp_path))
+            for number in (0, 1):
+                trials.submit(number, run, timeout_s=300)
+            wait_for_ranks(tmp_path, 4)
+            [node] = cluster.worker_nodes
+            found = [json.loads(file.read_text()) for file in tmp_path.iterdir()]
+            its_ranks = [
+                psutil.Process(place["pid"]) for place in found if place["node"] == node.node_id
+            ]
+            cluster.remove_node(node, allow_graceful=False)
+            assert (len(its_ranks), still_running(its_ranks)) == (
+                2,
+                [],
+            )  # they outlive their node by a moment
+            (tmp_path / "go on").touch()
+            outcomes = dict(list(trials.updates())[-1] for _ in range(2))
+            for number in (2, 3):  # one of them meets the stranded gang, if none has yet
+                trials.submit(number, run, timeout_s=300)
+            outcomes |= dict(list(trials.updates())[-1] for _ in range(2))
+            assert (pool.busy, pool.idle_devices) == (False, 2)
+    assert {number: outcome.status for number, outcome in outcomes.items()} == dict.fromkeys(
+        range(4), "ok"
+    )
+    assert ["runs again" in notes[0], "Going on with 1 gang." in notes[1]] == [True, True]
+
+
+def test_a_gang_that_loses_a_node_with_no_other_to_take_its_place_is_an_error_and_no_outcome(
+    tmp_path,
+):
+    with two_nodes() as cluster:
+        words = f"cluster=h100 cluster.devices=4 cluster.devices_per_node=2 job.seed=5 {STAND_IN}"
+        request = request_on(cluster.address, f"{words} ray.start_timeout_s=45")
+        with warm_pool(request, worker_groups=1) as pool:
+            trials = Retrying(pool, float, print)
+            trials.submit(0, replace(request.run(Recipe()), text=str(tmp_path)), timeout_s=300)
+            wait_for_ranks(tmp_path, 4)
+            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+            with pytest.raises(AutotuneError, match="A node has left the Ray cluster"):
+                list(trials.updates())

@@ -1,0 +1,261 @@
+"""From trials and their repeats to a verdict."""
+
+import csv
+import math
+from dataclasses import replace
+from itertools import chain, repeat
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autotune.inputs.config.request import load_request
+from autotune.schema.gate import GateResult
+from autotune.schema.outcome import Outcome
+from autotune.schema.result import Repeat
+from autotune.schema.units import MIB
+from autotune.storage.run_table import run_table
+from autotune.tuning.confirmation.finalists import Confirmation
+from autotune.tuning.time_budget import TimeBudget
+from support.outcomes import make_result, make_trial, measured
+from support.requests import request_of
+
+SWEEP = "model=tiny cluster=h100 cluster.devices=2 job.global_batch=16 cluster.memory=100MiB recipe.precision=fp32"
+
+
+def run(step_s, peak_mib=50):
+    return (
+        Outcome(status=step_s)
+        if isinstance(step_s, str)
+        else measured(step_s, step_s, peak_bytes=peak_mib * MIB)
+    )
+
+
+def judge(runs, words="", peaks_mib=None):
+    """`runs` has the step times of each micro-batch, the last for ever. Returns the result and who ran again."""
+    request, peaks_mib = request_of(f"{SWEEP} {words}"), peaks_mib or {}
+    left = {size: chain(times_s, repeat(times_s[-1])) for size, times_s in runs.items()}
+
+    def next_run(size):
+        return run(next(left[size]), peaks_mib.get(size, 50))
+
+    trials = [
+        make_trial(number, next_run(size), request.problem.model, micro_batch=size)
+        for number, size in enumerate(runs)
+    ]
+    repeats, order = [], []
+    while due := (finals := Confirmation(request, trials, repeats)).rest_of_round():
+        order.append(due[0].recipe.micro_batch)
+        repeats.append(
+            Repeat(number=due[0].number, finalists=finals.numbers, outcome=next_run(order[-1]))
+        )
+    return make_result(request, Path("out"), trials, repeats), order
+
+
+def winner(result):
+    return result.verdict.kind, result.best.recipe.micro_batch
+
+
+def test_close_trials_run_again_interleaved_and_a_lucky_first_run_does_not_win():
+    result, order = judge({1: [3.0], 2: [0.99, 1.1], 4: [1.0], 8: ["oom"]})
+    assert (
+        order == [2, 4, 4, 2] * 2
+    )  # the first two rounds cannot tell a lead of 10% from the noise
+    assert (*winner(result), result.speedup) == ("winner", 4, 3)
+    low, high = result.verdict.best.interval
+    assert low < result.best.outcome.figures.tokens_per_s_per_device < high
+    assert result.to_json()["changes"] == {"recipe.micro_batch": {"from": 1, "to": 4}}
+    assert result.to_json()["trials"][3]["tokens_per_s_per_device"] is None
+
+
+def test_a_tie_is_called_one_and_the_leaner_recipe_wins_it():
+    runs = {1: [3.0], 2: [1.0, 1.02, 0.99], 4: [1.01, 0.98, 1.01]}
+    result, _ = judge(runs, peaks_mib={2: 40, 4: 60})
+    assert (*winner(result), result.verdict.tied) == ("tie", 2, (2,))
+    assert winner(judge(runs, peaks_mib={2: 60, 4: 40})[0]) == ("tie", 4)
+
+
+def test_drift_that_slows_a_whole_round_does_not_hide_a_steady_lead():
+    result, _ = judge({2: [1.04, 1.352, 1.145], 4: [1.0, 1.3, 1.1]}, peaks_mib={2: 40, 4: 60})
+    assert winner(result) == ("winner", 4)
+    low, high = result.verdict.best.interval
+    assert high / low > 1.2
+
+
+def test_the_intervals_hold_the_truth_nine_times_in_ten():
+    generator, words = np.random.default_rng(0), "baseline.micro_batch=1"
+    speed_held = speedup_held = 0
+    for _ in range(400):
+        noise = np.exp(generator.normal(0, 0.03, (2, 3)))
+        result, _ = judge({1: 2 * noise[0], 2: noise[1]}, words)
+        low, high = result.verdict.best.interval
+        speed_held += low < measured(1.0).figures.tokens_per_s_per_device < high
+        low, high = result.verdict.speedup_interval
+        speedup_held += low < 2 < high
+    assert (speed_held / 400, speedup_held / 400) == pytest.approx((0.9, 0.9), abs=0.04)
+
+
+def test_a_trial_that_the_finals_show_to_be_within_the_noise_gets_a_second_heat():
+    result, order = judge({1: [1.06], 2: [1.0, 1.2, 1.21]})
+    assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "tie", 1, 1)
+
+
+@pytest.mark.parametrize(("cluster", "finalists"), [("h100", {2}), ("cpu", {1, 2})])
+def test_on_a_cpu_a_trial_further_behind_is_still_a_finalist(cluster, finalists):
+    assert set(judge({1: [1.2], 2: [1.0]}, f"cluster={cluster}")[1]) == finalists
+
+
+def test_equal_recipes_seldom_have_a_winner():
+    generator = np.random.default_rng(0)
+    kinds = [
+        judge({size: np.exp(generator.normal(0, 0.08, 5)) for size in (1, 2, 4, 8)})[0].verdict.kind
+        for _ in range(300)
+    ]
+    assert kinds.count("winner") < 0.1 * len(kinds)
+
+
+def test_a_small_budget_gets_no_second_heat():
+    result, order = judge({2: [0.99, 1.1], 4: [1.0]}, "search.trials=3")
+    assert (len(order), result.verdict.kind) == (4, "tie")
+
+
+def test_one_slow_first_run_does_not_hide_a_clear_gain():
+    assert winner(judge({4: [2.1, 1.4], 2: [1.0]}, "baseline.micro_batch=4")[0]) == ("winner", 2)
+
+
+def test_a_pruned_trial_wins_once_the_faster_one_is_out():
+    request = request_of(SWEEP)
+    outcomes = {1: run(3.0), 4: run(1.0), 2: replace(run(1.5), status="pruned")}
+    trials = [make_trial(size, outcome, micro_batch=size) for size, outcome in outcomes.items()]
+    repeats = [Repeat(number=4, finalists=(4,), outcome=run("oom"))]
+    repeats += [Repeat(number=2, finalists=(2,), outcome=run(1.5))] * 2
+    result = make_result(request, Path("out"), trials, repeats)
+    assert (result.best.number, result.best.outcome.status) == (2, "ok")
+    assert [row["status"] for row in csv.DictReader(run_table(result).splitlines())] == [
+        "ok",
+        "failed",
+        "pruned",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("objective", "other", "peak_mib", "verdict"),
+    [
+        ("memory", 3.0, 89, "keep_yours"),
+        ("memory", 3.0, 80, "winner"),
+        ("throughput,memory", 0.99, 30, "winner"),
+    ],
+)
+def test_the_tolerance_holds_for_memory_too(objective, other, peak_mib, verdict):
+    words = f"baseline.micro_batch=4 search.objective={objective}"
+    assert (
+        judge({4: [1.0], 2: [other]}, words, peaks_mib={4: 90, 2: peak_mib})[0].verdict.kind
+        == verdict
+    )
+
+
+def test_the_users_recipe_is_a_finalist_however_slow():
+    result, order = judge({1: [3.0] * 3, 2: [1.0] * 3}, "baseline.micro_batch=1")
+    assert (sorted(order), *winner(result)) == ([1, 1, 2, 2], "winner", 2)
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [[0.9] * 3, [1.015] * 3, [1.0, 1.2, 0.95, 1.15, 0.97]],
+    ids=["faster", "near", "in the noise"],
+)
+def test_keep_yours(theirs):
+    result, _ = judge({4: theirs, 2: [1.0] * 3}, "baseline.micro_batch=4", peaks_mib={4: 80})
+    assert (*winner(result), result.changes, result.speedup) == ("keep_yours", 4, {}, 1)
+
+
+def test_a_baseline_that_overflows_still_says_what_to_change():
+    result, _ = judge({8: ["oom"], 2: [1.0] * 3}, "baseline.micro_batch=8")
+    assert (result.speedup, result.changes) == (None, {"recipe.micro_batch": (8, 2)})
+
+
+@pytest.mark.parametrize(
+    ("words", "best"), [("", 2), ("search.headroom=0", 4), ("search.headroom=60%", 1)]
+)
+def test_the_winner_leaves_the_headroom_or_comes_nearest(words, best):
+    result, _ = judge(
+        {1: [3.0] * 3, 2: [2.0] * 3, 4: [1.0] * 3}, words, peaks_mib={1: 50, 2: 94, 4: 96}
+    )
+    assert result.best.recipe.micro_batch == best
+
+
+@pytest.mark.parametrize("again", [["oom"], ["failed", "timeout"]])
+def test_a_finalist_that_fails_when_run_again_is_dropped(again):
+    result, _ = judge({1: [3.0] * 3, 2: [1.0, *again]})
+    assert (result.best.recipe.micro_batch, result.verdict.dropped) == (1, (1,))
+
+
+def test_one_crash_does_not_drop_a_finalist():
+    result, _ = judge({1: [1.04] * 3, 2: [1.0, "failed", 1.0]})
+    assert (*winner(result), len(result.verdict.best.repeats)) == ("winner", 2, 1)
+
+
+def test_objectives():
+    runs, peaks_mib = (
+        {1: [4.0] * 3, 2: [2.0] * 3, 4: [3.0] * 3, 8: [1.0] * 3},
+        {1: 20, 2: 30, 4: 40, 8: 50},
+    )
+
+    def result(words):
+        return judge(runs, words, peaks_mib)[0]
+
+    assert result("search.objective=memory").best.recipe.micro_batch == 1
+    assert [
+        trial.recipe.micro_batch
+        for trial in result("search.objective=throughput,memory").verdict.front
+    ] == [
+        8,
+        2,
+        1,
+    ]
+    best = result("search.objective=cost cluster.price_per_device_hour=3.6").to_json()["best"]
+    assert best["recipe"]["micro_batch"] == 8
+    assert best["cost_per_billion_tokens"] == pytest.approx(1e6 / best["tokens_per_s_per_device"])
+
+
+@pytest.mark.parametrize(
+    ("time_s", "repeats", "has_room"), [(1000, 0, True), (1000, 2, False), (6000, 2, True)]
+)
+def test_a_time_budget_keeps_room_for_the_finals(time_s, repeats, has_room):
+    clock = TimeBudget(
+        load_request(
+            f"{SWEEP} trainer.steps=8 search.time_s={time_s} search.repeats={repeats}".split()
+        )
+    )
+    trials = [make_trial(0, run(100.0))]
+    assert clock.has_room_for_trial(100.0, trials, trials) == has_room
+    assert clock.has_room_for_trial(math.inf, [], [])
+
+
+def test_a_stored_trial_without_a_verdict_cannot_win_once_its_choice_is_rejected():
+    request = request_of(SWEEP)
+    rejected = GateResult(
+        settings=request.gate,
+        stand_in=None,
+        tokens_per_step=8,
+        losses=(),
+        reference_losses=(),
+        probes=(),
+    )
+    plain, stored, later = (
+        make_trial(
+            number,
+            run(outcome),
+            request.problem.model,
+            micro_batch=2**number,
+            token_rounding=number > 0,
+        )
+        for number, outcome in enumerate([2, 1, "rejected"])
+    )
+    assert Confirmation(request, [plain, stored], []).verdict().best.trial == stored
+    assert (
+        Confirmation(request, [plain, stored, replace(later, gate=rejected)], [])
+        .verdict()
+        .best.trial
+        == plain
+    )
