@@ -1,6 +1,6 @@
 """Show where one recipe's memory and time go, and which sizing rules it breaks.
 
-A recipe field that is not named has the framework's usual value.
+A recipe field that is not named has the framework's default value.
 
 examples:
   autotune explain model=llama3-8b cluster=h100 cluster.devices=8 recipe.zero=3 recipe.micro_batch=2

@@ -1,7 +1,9 @@
-"""Price a run table: the same CSV comes out, with predictions added. Its own measurements score them on stderr.
+"""Add predicted throughput and memory to each row of a run table.
+
+The same CSV comes out, with more columns. If it has measurements, the errors go to stderr.
 
 examples:
-  autotune predict runs.csv > priced.csv
+  autotune predict runs.csv > predicted.csv
   autotune predict sweeps/mine/runs.csv
 """
 
@@ -58,12 +60,12 @@ def run(arguments: argparse.Namespace) -> int:
     for note in table.notes:
         print(f"note: {note}", file=sys.stderr)
     print(
-        f"Priced {len(results) - len(problems):,} of {counted(len(results), 'row')}.",
+        f"Estimated {len(results) - len(problems):,} of {counted(len(results), 'row')}.",
         file=sys.stderr,
     )
     if problems:
         print(
-            f"The problem column says why not the others. Line {problems[0][0]}: {problems[0][1]}",
+            f"For the others, the problem column says why. Line {problems[0][0]}: {problems[0][1]}",
             file=sys.stderr,
         )
     _print_score([result for result in results if not isinstance(result, BadInput)])
@@ -100,7 +102,9 @@ def _print_score(priced: Sequence["PredictedRow"]) -> None:
             if each.row.status == status and "status" in each.row.stated
         ]
         if unfit:
-            lines.append(f"Called unfit: {sum(unfit):,} of {counted(len(unfit), 'run')} {words}")
+            lines.append(
+                f"Predicted not to fit: {sum(unfit):,} of {counted(len(unfit), 'run')} {words}"
+            )
     if unread := [
         each.row.unread[0] for each in priced if each.row.unread and each.row.status == "ok"
     ]:

@@ -88,11 +88,11 @@ def _no_winner(result: SweepResult) -> AutotuneError:
     others = [trial for trial in current_trials(result.trials) if trial.outcome.status != "oom"]
     if not others and all(trial.outcome.of_host for trial in result.trials) and result.trials:
         return NothingFits(
-            f"Every trial ran out of room to offload to. {result.trials[0].outcome.message}"
+            f"Every trial ran out of host memory or disk to offload to. {result.trials[0].outcome.message}"
         )
     if not others:
         return NothingFits(
-            "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search leaner recipes, "
+            "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search low-memory recipes, "
             "such as recipe.zero=3 recipe.recompute=full recipe.offload=activations+parameters."
             + " trainer.command must pass those fields on."
             * result.request.trainer.is_command
@@ -107,5 +107,5 @@ def _no_winner(result: SweepResult) -> AutotuneError:
     if outcome.log:
         lines.append(f"Its log is {result.out / outcome.log}.")
     if outcome.status in ("failed", "timeout"):
-        lines.append("Once the cause is mended, the same command tries them again.")
+        lines.append("Once the cause is fixed, the same command tries them again.")
     return AutotuneError("\n".join(lines))

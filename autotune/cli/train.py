@@ -1,6 +1,6 @@
 """Train one recipe for as many steps as asked, and report its speed and memory.
 
-A recipe field that is left open takes its plainest value that is predicted to fit.
+A recipe field that is left open takes its simplest value that is predicted to fit.
 
 examples:
   autotune train sweeps/mine trainer.steps=100     that sweep's winner

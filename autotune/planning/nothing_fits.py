@@ -61,7 +61,7 @@ def _lines(request: Request, for_trials: bool) -> Iterator[str]:
         else "asked for"
     )
     yield (
-        f"Nothing fits in {format_bytes(cluster.memory_bytes)} a device{context}. The leanest recipe {which}, "
+        f"Nothing fits in {format_bytes(cluster.memory_bytes)} a device{context}. The lowest-memory recipe {which}, "
         f"{leanest.label}, is predicted to peak at {format_bytes(leanest.prediction.peak_bytes)}: "
         f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}."
     )

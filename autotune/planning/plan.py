@@ -127,7 +127,7 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
         notes += request.notes
         if request.baseline is not None:
             notes.append(
-                "`plan` does not use a baseline. `explain` prices one recipe, and `sweep` measures it."
+                "`plan` does not use a baseline. `explain` estimates one recipe, and `sweep` measures it."
             )
         try:
             clusters.append(_plan_cluster(request, notes, with_front))

@@ -150,7 +150,7 @@ class Suggestions:
         one_change = filter(None, (self._with({field: None}) for field in narrowed))
         leaner = max(one_change, key=lambda each: each[1].tokens_per_s, default=None)
         if leaner := leaner or (self._with(narrowed) if len(narrowed) > 1 else None):
-            yield f"{leaner[0]}, a leaner recipe", leaner[1]
+            yield f"{leaner[0]}, which needs less memory", leaner[1]
         if self._asked["optimizer"] and (plain := self._with({"optimizer": ("adamw",)})):
             yield f"{plain[0]}, whose state can be offloaded", plain[1]
         if self._asked["offload"] is not None:

@@ -141,7 +141,7 @@ def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
     )
     assert "Throughput: median absolute error 25.0% over 1 run." in score
     assert "Memory: median absolute error 10.0% over 2 runs." in score
-    assert "Called unfit: 1 of 1 run that ran out of memory." in score
+    assert "Predicted not to fit: 1 of 1 run that ran out of memory." in score
 
 
 @pytest.mark.parametrize(

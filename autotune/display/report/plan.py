@@ -102,7 +102,7 @@ def plan_page(plan: Plan, words: Sequence[str]) -> Page:
                     [
                         (
                             "Anything",
-                            "`autotune sweep` runs trials. Saving and evaluation are not priced",
+                            "`autotune sweep` runs trials. Saving and evaluation are not estimated",
                         )
                     ]
                 )

@@ -26,12 +26,12 @@ def breakdown(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Block]:
     return [
         Chart(
             "A step's time",
-            f"Predicted by the prior alone: {steps}. Traffic counts only where compute does not hide it.",
+            f"Predicted by the prior alone: {steps}. Communication counts only where compute does not hide it.",
             charts.parts(times_s, format_seconds),
         ),
         Chart(
             "Memory at the peak",
-            f"Predicted by the prior alone, on the fullest rank: {peaks}.",
+            f"Predicted by the prior alone, on the rank that uses most: {peaks}.",
             charts.parts(sizes_bytes, format_bytes),
         ),
     ]

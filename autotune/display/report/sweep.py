@@ -74,9 +74,9 @@ def sweep_page(result: SweepResult) -> Page:
             "Sizing findings": findings(result.problem_of(best), best.recipe, result.trials)
             if best
             else [],
-            "Precision gate": _gate(result),
+            "Quality gate": _gate(result),
             "Not searched or tested": [Lines([*unsearched_lines(result), *untested_lines(result)])],
-            "Finals": [finalists_table(result, verdict)]
+            "Confirmation runs": [finalists_table(result, verdict)]
             if verdict and verdict.best.repeats
             else [],
             "Every trial": [trials_table(result)] if result.trials else [],
@@ -167,7 +167,7 @@ def _choices(result: SweepResult) -> list[Block]:
     ]
     caption = (
         "What changing one of the winner's choices does to it. Where a trial ran that very recipe, the two first runs "
-        "are compared, noise and all. Otherwise the prior prices both. The last column's trial may differ in other "
+        "are compared, noise and all. Otherwise the prior estimates both. The last column's trial may differ in other "
         "choices too."
     )
     return (

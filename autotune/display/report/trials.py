@@ -56,7 +56,7 @@ def search_charts(result: SweepResult) -> list[Block]:
         Chart(
             "Best so far",
             "The line follows the fastest first run that leaves that much free."
-            + " The finals settle close ones." * bool(result.repeats)
+            + " Confirmation runs settle close ones." * bool(result.repeats)
             + " The winner is chosen by memory, and not by speed." * request.search.seeks_memory,
             charts.best_so_far(
                 [_point(result, each, each.number, _speed(each)) for each in trials],

@@ -50,10 +50,10 @@ def print_explanation(explanation: Explanation) -> None:
         unclipped = "job.grad_clip=null " * (estimate.problem.job.grad_clip is not None)
         peak = format_bytes(leaner.prediction.peak_bytes)
         print_line(
-            console, "Leaner", f"{unclipped}recipe.optimizer_in_backward=true would peak at {peak}"
+            console, "Tip", f"{unclipped}recipe.optimizer_in_backward=true would peak at {peak}"
         )
     if prediction.fit_probability < 0.5:
-        print_line(console, "Unfit", "`autotune plan` finds the recipes that fit")
+        print_line(console, "Too large", "`autotune plan` finds the recipes that fit")
 
     console.print()
     step = f"step {format_seconds(prediction.step_time_s)}, {speed_cell(estimate)} tokens/s/device"

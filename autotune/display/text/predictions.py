@@ -83,7 +83,7 @@ def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[tuple[str, str]]:
     ):
         yield (
             "* Unsure",
-            f"no run behind the model has {', or '.join(unlike)}, so the interval is wider",
+            f"no run that the prior was fitted to has {', or '.join(unlike)}, so the interval is wider",
         )
 
 

@@ -17,12 +17,12 @@ TIME_NAMES = {
     "matmul": "matmuls",
     "memory_bound": "memory-bound kernels",
     "launch": "kernel launches",
-    "tp": "tensor-parallel traffic",
-    "cp": "context-parallel traffic",
-    "ep": "expert traffic",
-    "pp": "pipeline traffic",
-    "bubble": "the pipeline's bubble",
-    "dp": "data-parallel traffic",
+    "tp": "tensor-parallel communication",
+    "cp": "context-parallel communication",
+    "ep": "expert-parallel communication",
+    "pp": "pipeline communication",
+    "bubble": "the pipeline bubble",
+    "dp": "data-parallel communication",
     "optimizer": "the optimizer",
 }
 WORTH_NAMING = 0.01  # of the baseline's step
@@ -41,7 +41,7 @@ def why_it_wins(result: SweepResult) -> str | None:
         sum(before_s.values()) / sum(after_s.values()),
         WORTH_NAMING * sum(before_s.values()),
     )
-    unpriced = "; your switches are not priced" * (best.recipe.extra != baseline.recipe.extra)
+    unpriced = "; your switches are not estimated" * (best.recipe.extra != baseline.recipe.extra)
 
     def largest(sign: int) -> str:
         changes_s = sorted(

@@ -60,7 +60,7 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, 
         why = (
             "yours needs no change"
             if verdict.keep_yours
-            else "the winner is the leanest finalist among them"
+            else "the winner is the lowest-memory finalist among them"
         )
         tied = (
             figures_of(each.trial)
@@ -120,7 +120,7 @@ def _never_measured(result: SweepResult, trial: Trial) -> str:
     )
     if trial.outcome.status == "timeout" and not trial.outcome.of_machine:
         return f"{text}. Resume with a longer trainer.timeout_s to run it again"
-    return f"{text}. Mend the cause, and resume to run it again"
+    return f"{text}. Fix the cause, and resume to run it again"
 
 
 def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
@@ -183,7 +183,7 @@ def _plainest(result: SweepResult) -> str:
         for trial in current_trials(result.trials)
         if complexity(trial.recipe) < complexity(result.baseline.recipe)
     )
-    return f"the plainest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
+    return f"the simplest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
 
 
 def _trials(numbers: Sequence[int]) -> str:
