@@ -1,1 +1,1 @@
-"""The project's words as frozen dataclasses. Only the standard library is imported here."""
+"""Settings, records and results as frozen dataclasses. Only the standard library is imported."""

@@ -1,4 +1,4 @@
-"""What a calibration timed. `priors/calibration.py` turns it into a cluster's rates."""
+"""A calibration holds timed kernels and links, which the prior turns into a cluster's rates."""
 
 import math
 import statistics
@@ -13,43 +13,52 @@ from autotune.schema.readings import Collective
 from autotune.schema.recipe import Precision, Recipe
 
 Work = Literal["gemm", "attention", "memory", "launch", "host_link", "host_step", "disk"]
+"""The kinds of work that a calibration times on each rank."""
 
 
 def small_job(cluster: Cluster) -> tuple[Problem, Recipe]:
-    """Half its time goes to issuing operators. Any smaller, and the interpreter would stay in the core's cache."""
+    """Return the job that measures the cost of issuing operators, which takes half of its time.
+
+    In a smaller job the interpreter would stay in the core's cache.
+    """
     model = Model(layers=4, hidden=192, heads=3, kv_heads=3, head_dim=64, ffn_hidden=512, vocab=256)
     job = Job(seq_len=64, global_batch=cluster.devices)
-    return Problem(model=model, job=job, cluster=cluster), Recipe(
-        precision=cluster.default_precision
-    )
+    problem = Problem(model=model, job=job, cluster=cluster)
+    return problem, Recipe(precision=cluster.default_precision)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """All ranks do the work at once, as in training."""
+    """A timing is of one piece of work, which all ranks do at once, as they do in training."""
 
     work: Work
-    shape: tuple[
-        int, ...
-    ]  # a gemm's m, n and k; attention's heads, length and head size; else the bytes moved
+    shape: tuple[int, ...]
+    """A GEMM's m, n and k; attention's heads, length and head size; or else the bytes moved."""
     precision: Precision = "fp32"
-    times_s: tuple[float, ...] = ()  # of each rank
+    times_s: tuple[float, ...] = ()
+    """The time of each rank."""
 
     @property
     def time_s(self) -> float:
+        """Return the median rank's time."""
         return statistics.median(self.times_s)
 
     @property
     def amount(self) -> float:
-        """FLOPs or bytes. Attention is causal, and backward does 2.5 times what forward does."""
+        """Return the size of the work: FLOPs for a GEMM or attention, and otherwise bytes."""
+        size = math.prod(self.shape)
+        if self.work == "gemm":
+            return 2 * size
         if self.work == "attention":
-            return 3.5 * 2 * math.prod(self.shape) * self.shape[1]
-        return math.prod(self.shape) * (2 if self.work == "gemm" else 1)
+            # Attention is causal, and backward does 2.5 times the work of forward.
+            length = self.shape[1]
+            return 3.5 * 2 * size * length
+        return size
 
 
 @dataclass(frozen=True, kw_only=True)
 class FailedTiming:
-    """Work that raised an error on some rank, and so has no times."""
+    """This work raised an error on some rank, and so has no times."""
 
     timing: Timing
     error: str
@@ -57,7 +66,7 @@ class FailedTiming:
 
 @dataclass(frozen=True, kw_only=True)
 class CollectiveTiming:
-    """All the groups of that layout run at once."""
+    """A collective is timed while all the process groups of its layout run it at once."""
 
     collective: Collective
     time_s: float
@@ -65,7 +74,7 @@ class CollectiveTiming:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkTiming:
-    """One rank sends to another."""
+    """A link is timed while one rank sends to another."""
 
     ranks: tuple[int, int]
     bytes_per_s: float
@@ -73,15 +82,19 @@ class LinkTiming:
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """A calibration is all that one run of `autotune calibrate` timed."""
+
     timings: tuple[Timing, ...]
     collectives: tuple[CollectiveTiming, ...]
     links: tuple[LinkTiming, ...]
-    places: tuple[str, ...]  # of each rank: its host and device
+    places: tuple[str, ...]
+    """The host and the device of each rank."""
     failed: tuple[FailedTiming, ...] = ()
 
     def of(self, work: Work, precision: Precision | None = None) -> list[Timing]:
+        """Return the timings of one kind of work, in one precision or in all of them."""
         return [
-            each
-            for each in self.timings
-            if each.work == work and precision in (None, each.precision)
+            timing
+            for timing in self.timings
+            if timing.work == work and precision in (None, timing.precision)
         ]

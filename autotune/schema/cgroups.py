@@ -1,4 +1,4 @@
-"""The limits that Linux control groups, v1 or v2, put on this process, as a pod or a Slurm job has them."""
+"""Read the limits that Linux control groups (v1 or v2) put on a pod or a Slurm job."""
 
 import re
 from collections.abc import Callable
@@ -20,6 +20,7 @@ def memory_left_bytes() -> float | None:
 
 
 def _tightest(controller: str, *readers: Callable[[Path], float]) -> float | None:
+    """Return the lowest limit that any reader finds in any of the process's groups."""
     limits = []
     for folder in _folders(controller):
         for read in readers:
@@ -30,14 +31,15 @@ def _tightest(controller: str, *readers: Callable[[Path], float]) -> float | Non
 
 
 def _folders(controller: str) -> list[Path]:
-    """Return the folders of the process's own group and of those above it, whose limits hold too."""
+    """Return the folders of the process's group and of its ancestors, whose limits also apply."""
     folders = [CGROUP_ROOT, CGROUP_ROOT / controller]
     with suppress(OSError):
         for line in OWN_GROUPS_FILE.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and controller not in controllers.split(","):
                 continue
-            mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT  # v2 names none
+            # A line of v2 names no controller.
+            mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
             group = Path(path.lstrip("/"))
             folders += [mount / folder for folder in (group, *group.parents)]
     return folders
@@ -65,6 +67,6 @@ def _v2_memory_left_bytes(folder: Path) -> int:
 
 
 def _held_bytes(folder: Path, counters: str) -> int:
-    """Cached files are left out, since the system gives their memory back when it is asked for."""
+    """Return the memory in use, without cached files, which the system frees on demand."""
     statistics = (folder / "memory.stat").read_text()
     return sum(map(int, re.findall(rf"^(?:{counters}) (\d+)", statistics, re.MULTILINE)))

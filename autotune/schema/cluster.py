@@ -1,4 +1,4 @@
-"""The hardware that one job runs on."""
+"""The `cluster` section describes the hardware that one job runs on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -9,23 +9,20 @@ from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 
-RATE_ENDINGS = (
-    "_tflops",
-    "_gb_per_s",
-    "_gbps_per_node",
-    "_efficiency",
-    "_us",
-    "_share",
-)  # of the settings' names
+RATE_ENDINGS = ("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us", "_share")
+"""A cluster's setting is a rate if its name ends in one of these."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class HostTier:
-    """More memory of a node, such as a CXL card's, which the system turns to once its own is full."""
+    """A tier is extra host memory, such as a CXL card, that a node uses once its own is full."""
 
     name: str
+    """The tier's key under `cluster.host_tiers`."""
     capacity_bytes: int
+    """The tier's size on each node, written with its unit, such as `512GiB`."""
     gb_per_s: float
+    """The tier's bandwidth, in GB/s."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -35,67 +32,102 @@ class HostTier:
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """Rates are the vendor's: dense, and in one direction. None means unknown."""
+    """A cluster is the devices of one job, with their links and their hosts.
+
+    Peak rates are the vendor's: dense, and in one direction. None means that a figure is unknown.
+    """
 
     device: str
-    name: str | None = None  # a label, such as a rental offer's
+    """The device's name. It is set by the preset or the file, and cannot be overridden."""
+    name: str | None = None
+    """A label, such as that of a rental offer. By default it is the YAML file's name."""
     platform: Platform
-    devices: int  # a CPU device is one process on one core
+    """The kind of device. Trials run on `cpu`, `cuda` and `rocm`; the rest are for planning."""
+    devices: int
+    """The number of devices in one job. A CPU device is one process on one core, and a CPU
+    cluster has 2 by default."""
     devices_per_node: int
-    memory_bytes: int  # of each device
-    formats: tuple[Precision, ...] = ("fp32",)  # those that the device runs natively
-    blockwise_fp8: bool = False  # torch has kernels for that scaling on Hopper alone
+    """The number of devices in a node. A job larger than one node must fill whole nodes."""
+    memory_bytes: int
+    """The memory of each device, written with its unit: `80GiB`, `512MiB` or `24GB` (10^9 bytes).
+    On a CPU the default, and the maximum, is a safe share of the machine's memory."""
+    formats: tuple[Precision, ...] = ("fp32",)
+    """The precisions that the device runs natively."""
+    blockwise_fp8: bool = False
+    """Whether torch has kernels for blockwise FP8 scaling on this device, as on Hopper."""
     fp32_tflops: float | None = None
-    bf16_tflops: float | None = None  # and fp16
-    fp8_tflops: float | None = None  # and mxfp8
+    """The device's dense peak in fp32, in TFLOP/s."""
+    bf16_tflops: float | None = None
+    """The device's dense peak in BF16 and FP16, in TFLOP/s."""
+    fp8_tflops: float | None = None
+    """The device's dense peak in FP8 and MXFP8, in TFLOP/s."""
     fp4_tflops: float | None = None
-    compute_units: int | None = None  # SMs or CUs
+    """The device's dense peak in MXFP4 and NVFP4, in TFLOP/s."""
+    compute_units: int | None = None
+    """The number of SMs or CUs in a device."""
     memory_gb_per_s: float | None = None
+    """The device's memory bandwidth, in GB/s."""
 
-    link_gb_per_s: float | None = None  # from one device to all the others that it is linked to
-    twin_gb_per_s: float | None = (
-        None  # between devices 0 and 1, 2 and 3 and so on, if they share a package
-    )
+    link_gb_per_s: float | None = None
+    """The bandwidth inside a node (NVLink, Infinity Fabric or PCIe) from one device to all those
+    that it is linked to, one way, in GB/s."""
+    twin_gb_per_s: float | None = None
+    """The bandwidth between the two devices of one package, as on an MI250X, in GB/s. The pairs
+    are devices 0 and 1, 2 and 3, and so on."""
     topology: Literal["switch", "reducing_switch", "mesh", "pcie"] = "switch"
-    link_domain: int | None = None  # the devices that those links join, if more than a node's
+    """How the devices of a node are linked. A `reducing_switch` is one with NVLink SHARP."""
+    link_domain: int | None = None
+    """The number of devices that those links join, if it is more than a node's: 72 for NVL72."""
     nic_gbps_per_node: float | None = None
+    """The bandwidth between nodes (InfiniBand or Ethernet), over all of a node's NICs, in Gb/s."""
 
     host_link_gb_per_s: float | None = None
-    host_memory_bytes: int | None = None  # of each node
-    host_memory_gb_per_s: float | None = None  # that a node's CPUs sustain in an optimizer step
-    host_tiers: tuple[HostTier, ...] = ()  # in the order that they fill
-    disk_bytes: int | None = None  # of each node, free for offload
+    """The bandwidth between a device and its host, in GB/s."""
+    host_memory_bytes: int | None = None
+    """The host memory of each node, written with its unit, such as `2TiB`. It limits offload."""
+    host_memory_gb_per_s: float | None = None
+    """The memory bandwidth that a node's CPUs sustain in an optimizer step, in GB/s."""
+    host_tiers: tuple[HostTier, ...] = ()
+    """A node's extra memory, by name and in the order that it fills, such as
+    `{cxl: {capacity: 512GiB, gb_per_s: 30}}`. It adds to `cluster.host_memory`."""
+    disk_bytes: int | None = None
+    """The disk space that each node has free for offload, written with its unit."""
     disk_gb_per_s: float | None = None
-    disk_path: str | None = None  # a folder on it; None means the system's temporary one
+    """The bandwidth of a node's disks, in GB/s."""
+    disk_path: str | None = None
+    """The folder for offloaded files. By default it is the system's temporary folder."""
 
-    power_w: float | None = None  # of each device, as rated
+    power_w: float | None = None
+    """The rated power of each device, in watts."""
     price_per_device_hour: float | None = None
+    """The price of one device for one hour, in any currency."""
 
-    # What kernels and collectives achieve alone. Efficiencies are shares of the rates above.
     gemm_efficiency: float | None = None
+    """The share of the peak FLOP/s that a large matrix multiplication reaches on its own."""
     gemm_latency_us: float | None = None
+    """The fixed cost of a kernel, in microseconds."""
     attention_efficiency: float | None = None
-    launch_us: float | None = (
-        None  # to issue an operator on a CPU. On a GPU, that is the framework's
-    )
+    """The share of the peak FLOP/s that a large attention kernel reaches on its own."""
+    launch_us: float | None = None
+    """The cost of issuing an operator on a CPU, in microseconds. On a GPU the framework's profile
+    gives that cost."""
     link_efficiency: float | None = None
+    """The share of the links' bandwidth that a large collective reaches on its own."""
     link_latency_us: float | None = None
-    sustained_share: float = (
-        1.0  # of a kernel's rate alone, once a whole step holds the device at its power limit
-    )
-    flash2_share: float = (
-        1.0  # FlashAttention-2's rate, against that of the kernel written for this device
-    )
+    """The fixed cost of a collective over a ring of eight devices, in microseconds."""
+    sustained_share: float = 1.0
+    """The share of its own rate that a kernel keeps when a whole step holds the device at its
+    power limit."""
+    flash2_share: float = 1.0
+    """FlashAttention-2's rate, as a share of that of the vendor's kernel for this device."""
 
     def __post_init__(self) -> None:
-        values = {
-            field.name.removesuffix("_bytes"): getattr(self, field.name) for field in fields(self)
-        }
-        del values["blockwise_fp8"]
-        require_positive(
-            "cluster",
-            **{key: value for key, value in values.items() if isinstance(value, int | float)},
-        )
+        numbers = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, int | float) and field.name != "blockwise_fp8":
+                numbers[field.name.removesuffix("_bytes")] = value
+        require_positive("cluster", **numbers)
         require_at_most("cluster", 2**20, devices=self.devices)
         if self.host_tiers and self.host_memory_bytes is None:
             raise BadInput(
@@ -103,80 +135,92 @@ class Cluster:
             )
         if self.devices % self.devices_on_a_node:
             raise BadInput(
-                f"cluster.devices={self.devices} must fill whole nodes of cluster.devices_per_node="
-                f"{self.devices_per_node}. Use a multiple of {self.devices_per_node}, or change the node size."
+                f"cluster.devices={self.devices} must fill whole nodes of "
+                f"cluster.devices_per_node={self.devices_per_node}. "
+                f"Use a multiple of {self.devices_per_node}, or change the node size."
             )
 
     @property
     def label(self) -> str:
-        return f"{self.devices} x {self.device}" + (f" ({self.name})" if self.name else "")
+        """Return a short description, such as "8 x H100 (my-offer)"."""
+        label = f"{self.devices} x {self.device}"
+        return f"{label} ({self.name})" if self.name else label
 
     @property
     def devices_on_a_node(self) -> int:
-        """The job's devices on each node: a small job leaves part of its one node unused."""
+        """Return the job's devices on each node. A small job leaves part of its one node unused."""
         return min(self.devices, self.devices_per_node)
 
     @property
     def nodes(self) -> int:
+        """Return the number of nodes that the job uses."""
         return self.devices // self.devices_on_a_node
 
     @property
     def one_device(self) -> "Cluster":
+        """Return a cluster of just one of these devices."""
         return replace(self, devices=1, devices_per_node=1)
-
-    def with_rates(self, rates: Mapping[str, float]) -> "Cluster":
-        return replace(self, **rates)  # type: ignore[arg-type]
-
-    def copies_in(self, nodes: Iterable[int]) -> int:
-        """How many such jobs can run at once, on nodes of so many devices."""
-        return sum(devices // self.devices_on_a_node for devices in nodes) // self.nodes
 
     @property
     def host_capacity_bytes(self) -> int | None:
-        """Of a node's memory in all its tiers."""
-        return self.host_memory_bytes and self.host_memory_bytes + sum(
-            tier.capacity_bytes for tier in self.host_tiers
-        )
+        """Return a node's host memory over all its tiers, or None if it is unknown."""
+        if self.host_memory_bytes is None:
+            return None
+        return self.host_memory_bytes + sum(tier.capacity_bytes for tier in self.host_tiers)
 
     @property
     def linked_devices(self) -> int:
-        """The job's devices that reach each other without a NIC. It is spread evenly: 256 take 64 of each 72."""
-        most_nodes = max(1, (self.link_domain or 0) // self.devices_per_node)
-        nodes = next(
-            nodes for nodes in range(min(most_nodes, self.nodes), 0, -1) if self.nodes % nodes == 0
-        )
-        return nodes * self.devices_on_a_node
+        """Return how many of the job's devices reach each other without a NIC.
+
+        A job is spread evenly over link domains: 256 devices take 64 of each domain of 72.
+        """
+        nodes_in_a_domain = max(1, (self.link_domain or 0) // self.devices_per_node)
+        linked_nodes = min(nodes_in_a_domain, self.nodes)
+        while self.nodes % linked_nodes:
+            linked_nodes -= 1
+        return linked_nodes * self.devices_on_a_node
 
     @property
     def default_precision(self) -> Precision:
-        return "bf16" if "bf16" in self.formats else "fp16" if "fp16" in self.formats else "fp32"
+        """Return BF16 where it is native, or else FP16, or else fp32."""
+        if "bf16" in self.formats:
+            return "bf16"
+        if "fp16" in self.formats:
+            return "fp16"
+        return "fp32"
+
+    def with_rates(self, rates: Mapping[str, float]) -> "Cluster":
+        """Return a copy with these rates, which are keyed by their settings' names."""
+        return replace(self, **rates)  # type: ignore[arg-type]
+
+    def copies_in(self, devices_by_node: Iterable[int]) -> int:
+        """Return how many such jobs can run at once on nodes with these numbers of devices."""
+        node_slots = sum(devices // self.devices_on_a_node for devices in devices_by_node)
+        return node_slots // self.nodes
 
     def emulates(self, precision: Precision, scaling: Scaling | None = None) -> bool:
-        """The built-in trainer has no kernels for it here, and would work its numerics out in fp32."""
+        """Return whether the built-in trainer has no kernels for a format, and so uses fp32."""
         if self.platform == "cpu" and precision in LOW_PRECISIONS:
             return True
-        return precision not in ("fp32", *self.formats) or (
-            scaling == "blockwise" and not self.blockwise_fp8
-        )
+        if scaling == "blockwise" and not self.blockwise_fp8:
+            return True
+        return precision not in ("fp32", *self.formats)
 
     def cost_per_billion_tokens(self, tokens_per_s_per_device: float) -> float | None:
-        return (
-            self.price_per_device_hour
-            and self.price_per_device_hour * 1e9 / tokens_per_s_per_device / 3600
-        )
+        """Return what a billion tokens cost at this speed, or None if the cluster has no price."""
+        if self.price_per_device_hour is None:
+            return None
+        return self.price_per_device_hour * 1e9 / tokens_per_s_per_device / 3600
 
     def peak_flops_per_s(self, precision: Precision) -> float | None:
-        by_bits = {
+        """Return one device's dense peak in this precision, or None if it is unknown."""
+        tflops_by_bits = {
             "32": self.fp32_tflops,
             "16": self.bf16_tflops,
             "8": self.fp8_tflops,
             "4": self.fp4_tflops,
         }
-        return next(
-            (
-                tflops * 1e12
-                for bits, tflops in by_bits.items()
-                if tflops and precision.endswith(bits)
-            ),
-            None,
-        )
+        for bits, tflops in tflops_by_bits.items():
+            if tflops and precision.endswith(bits):
+                return tflops * 1e12
+        return None

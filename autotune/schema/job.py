@@ -1,4 +1,4 @@
-"""What must stay the same training, whichever recipe runs it."""
+"""The `job` section describes the training, which stays the same whichever recipe runs it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,24 +9,42 @@ from autotune.schema.lengths import Lengths
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A job is the batch, the data and the hyperparameters that all recipes share."""
+
     seq_len: int
-    global_batch: int  # sequences in one optimizer step, over all devices
+    """The sequence length in tokens, or the longest row if lengths differ. `auto` is 128 on a CPU
+    and 4,096 on a GPU, or the longest of `job.lengths`, or the model's limit if that is lower."""
+    global_batch: int
+    """The sequences in one optimizer step, over all devices. `auto` is 8 a device, or fewer to stay
+    within 4M tokens; where one a device would pass 16M tokens, devices share sequences."""
     grad_clip: float | None = 1.0
+    """The largest gradient norm. `null` turns clipping off."""
     learning_rate: float = 3e-4
+    """The learning rate, which is constant."""
     adam_eps: float = 1e-8
+    """AdamW's epsilon. Its betas are 0.9 and 0.95, and its weight decay is 0.01."""
     seed: int = 0
-    data: str | None = None  # a text file; None means the documentation that Python ships
+    """The seed of the initial weights and of the batches."""
+    data: str | None = None
+    """A UTF-8 or UTF-16 text file to train on, of which the first 16 MiB are used. By default it
+    is the language reference that Python ships."""
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"
+    """The adapter to fine-tune over frozen weights. With `none`, all the weights are trained."""
     lora_rank: int = 16
-    lora_targets: tuple[str, ...] = ()  # the matrices that carry it; none named means all
-    lengths: Lengths | None = (
-        None  # of the sequences, if they differ. seq_len is then the longest row
-    )
-    packing: bool = False  # they are laid end to end in full rows, and not padded
-    expert_imbalance: float | None = (
-        1.0  # the busiest expert's load over the mean; None leaves it to the router
-    )
-    tokens: float | None = None  # of the whole training, for its duration and cost
+    """The rank of the adapter's matrices."""
+    lora_targets: tuple[str, ...] = ()
+    """The matrices that carry the adapter: any of `query`, `key`, `value`, `out`, `gate`, `up` and
+    `down`, or Hugging Face's `q_proj` and so on. By default all of them do."""
+    lengths: Lengths | None = None
+    """The sequences' lengths in tokens, if they differ: a file of lengths, or `MEAN,MAX`."""
+    packing: bool = False
+    """Whether sequences are packed end to end into full rows, and not padded. It needs
+    `job.lengths`."""
+    expert_imbalance: float | None = 1.0
+    """The busiest expert's load over the mean load, at which routing is held. `null` leaves the
+    load to the router."""
+    tokens: float | None = None
+    """The tokens of the whole training, such as `1T`, for its days, cost and energy."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -42,30 +60,34 @@ class Job:
         require_at_most("job", 2**24, seq_len=self.seq_len, global_batch=self.global_batch)
         if self.expert_imbalance is not None and not self.expert_imbalance >= 1:
             raise BadInput(
-                f"job.expert_imbalance={self.expert_imbalance} must be at least 1: it is the busiest expert's load "
-                "over the mean, so 1.2 is 20% more."
+                f"job.expert_imbalance={self.expert_imbalance} must be at least 1: "
+                "it is the busiest expert's load over the mean, so 1.2 is 20% more."
             )
         if self.packing and self.lengths is None:
             raise BadInput(
-                "job.packing=true needs job.lengths: without it every sequence already fills its row."
+                "job.packing=true needs job.lengths: "
+                "without it every sequence already fills its row."
             )
         if self.lengths and self.lengths.max > self.seq_len:
             raise BadInput(
-                f"job.lengths reaches {self.lengths.max}, which is more than job.seq_len={self.seq_len}."
+                f"job.lengths reaches {self.lengths.max}, "
+                f"which is more than job.seq_len={self.seq_len}."
             )
         if not 0 <= self.seed < 2**32:
             raise BadInput(f"job.seed={self.seed} must be from 0 to {2**32 - 1}.")
 
     @property
     def tokens_per_step(self) -> int:
-        """Padding does not count."""
-        return round((self.padded.mean if self.padded else self.seq_len) * self.global_batch)
+        """Return the tokens in one optimizer step, without any padding."""
+        tokens_per_row = self.padded.mean if self.padded else self.seq_len
+        return round(tokens_per_row * self.global_batch)
 
     @property
     def padded(self) -> Lengths | None:
-        """The lengths, if each sequence has a row to itself."""
+        """Return the lengths if each sequence is padded in a row of its own, or else None."""
         return None if self.packing else self.lengths
 
     @property
     def attended_len(self) -> int:
-        return round(self.lengths.around_a_token) if self.lengths else self.seq_len
+        """Return the sequence length that decides attention's cost for the mean token."""
+        return round(self.lengths.token_weighted_mean) if self.lengths else self.seq_len

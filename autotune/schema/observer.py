@@ -1,23 +1,26 @@
-"""How a use case tells its caller what is happening."""
+"""An observer is how a command reports its progress to its caller."""
 
-from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.outcome_types import Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.run import Run, Step
 
 
 class Observer:
-    """Ignores everything. Override what you want to hear of."""
+    """This base class ignores everything. Override the methods for the events that you want."""
 
     def note(self, message: str) -> None:
-        """Something that was changed or left out, or that went wrong without stopping the work."""
+        """Receive a note on something that was changed, was left out or went wrong harmlessly."""
 
     def status(self, message: str) -> None:
-        """What is being done now."""
+        """Receive a short description of the work in progress."""
 
     def trial_started(
         self, number: int, label: str, run: Run, prediction: Prediction | None
     ) -> None:
-        """A finalist's repeat has its trial's number, and no prediction."""
+        """Receive the start of a run. A repeat has its trial's number, and no prediction."""
 
-    def step_finished(self, number: int, step: Step) -> None: ...
+    def step_finished(self, number: int, step: Step) -> None:
+        """Receive one step of the trial with this number."""
 
-    def trial_finished(self, number: int, outcome: Outcome) -> None: ...
+    def trial_finished(self, number: int, outcome: Outcome) -> None:
+        """Receive the outcome of the trial with this number."""

@@ -1,4 +1,4 @@
-"""What a trace or a slice reports. `priors/projection.py` turns them into figures of the whole job."""
+"""Traces and slices are proxy runs, whose results the prior projects onto the whole job."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,52 +9,62 @@ CollectiveKind = Literal[
     "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send"
 ]
 Purpose = Literal["tp", "cp", "ep", "pp", "dp"]
+"""The kind of parallelism that a collective serves."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collective:
-    """So many calls alike."""
+    """A collective stands for one or more equal calls of a communication operation."""
 
     purpose: Purpose
     kind: CollectiveKind
-    size_bytes: int  # of the whole tensor, and not of a rank's part. For an all-to-all, of what a rank exchanges
+    size_bytes: int
+    """The size of the whole tensor, or for an all-to-all the size of what one rank exchanges."""
     ranks: int
-    stride: int  # between them
+    """The number of ranks in the process group."""
+    stride: int
+    """The distance between consecutive ranks of the group."""
     calls: float = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageTrace:
-    """The first rank of a pipeline stage, for one step at full depth."""
+    """This is what the first rank of a pipeline stage holds and sends in one step at full depth."""
 
     stage: int
-    memory_bytes: dict[str, int]  # live tensors at the peak, by category
+    memory_bytes: dict[str, int]
+    """The live tensors at the peak, by category."""
     collectives: tuple[Collective, ...]
 
     @property
     def peak_bytes(self) -> int:
+        """Return the size of all the live tensors at the peak."""
         return sum(self.memory_bytes.values())
+
+    def to_json(self) -> dict[str, Any]:
+        """Return one item of an entry's `trace` list."""
+        return {
+            "stage": self.stage,
+            "memory_gib": {name: size / GIB for name, size in self.memory_bytes.items()},
+            "collectives": [asdict(collective) for collective in self.collectives],
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trace:
-    stages: tuple[StageTrace, ...]  # no other holds more
+    """A trace runs a step on fake tensors, which shows its memory and collectives but no time."""
+
+    stages: tuple[StageTrace, ...]
+    """The stages that were traced. No other stage holds more memory than these."""
 
     @property
     def fullest(self) -> StageTrace:
+        """Return the stage with the highest peak."""
         return max(self.stages, key=lambda stage: stage.peak_bytes)
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "stage": stage.stage,
-                "memory_gib": {
-                    name: size_bytes / GIB for name, size_bytes in stage.memory_bytes.items()
-                },
-                "collectives": [asdict(collective) for collective in stage.collectives],
-            }
-            for stage in self.stages
-        ]
+        """Return the `trace` list of an entry."""
+        return [stage.to_json() for stage in self.stages]
 
 
 class LayerKind(NamedTuple):
@@ -68,28 +78,40 @@ class LayerKind(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
-    time_s: float  # on the device, without the network
+    """This is the measured time of one piece of a slice, and the communication that it needs."""
+
+    time_s: float
+    """The time on the device, without the network."""
     collectives: tuple[Collective, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """The embedding, the head, or one layer."""
+    """A part of a slice is its embedding, its head or one of its layers."""
 
-    passes: tuple[Cost, ...]  # forward and backward, of each micro-batch that ran
-    trained: int  # this rank's parameters
+    passes: tuple[Cost, ...]
+    """The cost of forward and backward together, for each micro-batch that ran."""
+    trained: int
+    """The number of the part's parameters that this rank trains."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """Times are medians over the steps."""
+    """A slice times one rank's share of a few layers, with the embedding and the head.
+
+    Its times are medians over the steps.
+    """
 
     embedding: Part
     layers: dict[LayerKind, Part]
     head: Part
     optimizer: Cost
-    trained: int  # in all that ran
-    stepped_share: float  # of those, if ZeRO-1 deals them out
-    stepped_share_at_depth: float  # on the busiest rank
+    trained: int
+    """The number of parameters that this rank trains, in all the parts that ran."""
+    stepped_share: float
+    """The share of those that this rank's optimizer updates, if ZeRO-1 shards them."""
+    stepped_share_at_depth: float
+    """The same share for the busiest rank of the whole model."""
     step_times_s: tuple[float, ...]
-    allocated_bytes: int  # at the peak
+    allocated_bytes: int
+    """The allocated memory at the peak."""

@@ -1,153 +1,192 @@
-"""What a sweep found."""
+"""A sweep's result holds its trials and the verdict on them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from autotune.schema.outcome import Fidelity, Figures, Outcome, Trial, current_trials, entry_json
+from autotune.schema.model import Model
+from autotune.schema.outcome_json import entry_json
+from autotune.schema.outcome_types import Fidelity, Outcome
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Choice
+from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
+from autotune.schema.sweep_files import BEST_RUN as BEST_RUN  # TEMPORARY
+from autotune.schema.sweep_files import CONFIG as CONFIG  # TEMPORARY
+from autotune.schema.sweep_files import MANIFEST as MANIFEST  # TEMPORARY
+from autotune.schema.sweep_files import TRIALS as TRIALS  # TEMPORARY
+from autotune.schema.trial import Trial, current_trials
+from autotune.schema.trial import figures_of as figures_of
 from autotune.schema.units import GIB
 
 StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
-# In a sweep's folder.
-MANIFEST = "sweep.json"
-CONFIG = "config.yaml"
-BEST_RUN = "best.json"
-TRIALS = "trials"  # with a folder for each run
 
-CONFIDENCE = 0.9  # of a measured interval
-
-
-def figures_of(trial: Trial) -> Figures:
-    assert trial.outcome.figures is not None, "only for trials that are ok or pruned"
-    return trial.outcome.figures
+CONFIDENCE = 0.9
+"""The confidence level of the interval around a measured speed or speedup."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Repeat:
-    """One more run of a finalist."""
+    """A repeat is one confirmation run of a finalist."""
 
-    number: int  # of its trial
-    finalists: tuple[int, ...]  # the trials that it was interleaved with
+    number: int
+    """The number of the trial that it repeats."""
+    finalists: tuple[int, ...]
+    """The numbers of the trials whose repeats were interleaved with it."""
     outcome: Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finalist:
-    trial: Trial  # with the figures of its repeats, if it has any
-    repeats: tuple[float, ...] = ()  # tokens/s/device, as is the interval
+    """A finalist is a leading trial, with what its confirmation runs measured."""
+
+    trial: Trial
+    """The trial, with the figures of its repeats if it has any."""
+    repeats: tuple[float, ...] = ()
+    """The speed of each repeat, in tokens/s/device."""
     interval: tuple[float, float] | None = None
+    """The confidence interval of its speed, in tokens/s/device."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """The verdict names a sweep's winner, and says how it compares with the other finalists."""
+
     best: Finalist
     baseline: Finalist | None
     keep_yours: bool
-    finalists: tuple[Finalist, ...]  # fastest first
-    fastest: Finalist  # of those that may win
-    tied: tuple[int, ...]  # the other trials that, like the winner, cannot be told from it
+    """Whether the advice is to keep the user's own recipe."""
+    finalists: tuple[Finalist, ...]
+    """All the finalists, the fastest first."""
+    fastest: Finalist
+    """The fastest of the finalists that are allowed to win."""
+    tied: tuple[int, ...]
+    """The numbers of the other trials that, like the winner, cannot be told from the fastest."""
     speedup_interval: tuple[float, float] | None
-    front: tuple[Trial, ...]  # with several objectives, fastest first
-    dropped: tuple[int, ...]  # trials that were ok, but not when run again
+    front: tuple[Trial, ...]
+    """The Pareto front, the fastest first, if there are several objectives."""
+    dropped: tuple[int, ...]
+    """The numbers of the trials that were ok at first, but not when they were run again."""
 
     @property
     def kind(self) -> Literal["keep_yours", "tie", "winner"]:
-        return "keep_yours" if self.keep_yours else "tie" if self.tied else "winner"
+        """Return the verdict as the one word that the JSON gives."""
+        if self.keep_yours:
+            return "keep_yours"
+        return "tie" if self.tied else "winner"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
+    """This is all that a sweep found, and what `autotune.sweep` returns."""
+
     out: Path
+    """The sweep's folder."""
     request: Request
-    trials: tuple[Trial, ...]  # by number, each with the figures of its own run
+    trials: tuple[Trial, ...]
+    """The trials in order of number, each with the figures of its own run and not of repeats."""
     stop_reason: StopReason
-    verdict: Verdict | None  # None if no trial finished
+    verdict: Verdict | None
+    """The verdict, or None if no trial finished."""
     repeats: tuple[Repeat, ...] = ()
-    retried: tuple[Trial, ...] = ()  # failed trials that a resume has run again, under new numbers
+    retried: tuple[Trial, ...] = ()
+    """The failed trials that a resumed sweep has run again, under new numbers."""
 
     @property
     def problem(self) -> Problem:
+        """Return the problem that the sweep was asked to solve."""
         return self.request.problem
 
     @property
-    def ranked(self) -> list[Trial]:
-        """The trials that have figures, the best first run first. A full trial takes the place of its proxy."""
-        measured = (trial for trial in current_trials(self.trials) if trial.outcome.figures)
-        figure = "step_time_s" if self.request.search.seeks_speed else "peak_bytes"
-        return sorted(measured, key=lambda trial: getattr(figures_of(trial), figure))
-
-    @property
-    def failed(self) -> list[Trial]:
-        return [trial for trial in current_trials(self.trials) if not trial.outcome.figures]
-
-    @property
-    def unmeasured(self) -> list[Trial]:
-        """The trials that crashed or timed out, and so might have won. The fastest by its prediction is first."""
-        trials = (trial for trial in self.failed if trial.outcome.status in ("failed", "timeout"))
-        return sorted(trials, key=lambda trial: trial.prediction.step_time_s)
-
-    @property
-    def device_s(self) -> dict[Fidelity, float]:
-        """What the trials and the finals took. Of a run whose time was not stored, only the steps count."""
-        spent = dict.fromkeys(get_args(Fidelity), 0.0)
-        outcomes = [trial.outcome for trial in (*self.trials, *self.retried)]
-        for outcome in [*outcomes, *(repeat.outcome for repeat in self.repeats)]:
-            in_steps_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
-            spent[outcome.trainer] += in_steps_s if outcome.device_s is None else outcome.device_s
-        return spent
-
-    def proxy_of(self, trial: Trial) -> Trial | None:
-        """The trial that screened its recipe, which may be itself."""
-        alike = (
-            each for each in self.trials if (each.model, each.recipe) == (trial.model, trial.recipe)
-        )
-        return next((each for each in alike if each.outcome.trainer != "full"), None)
-
-    @property
     def best(self) -> Trial | None:
+        """Return the winner, or None if no trial finished."""
         return self.verdict.best.trial if self.verdict else None
 
     @property
     def baseline(self) -> Trial | None:
-        return self.verdict.baseline.trial if self.verdict and self.verdict.baseline else None
+        """Return the trial that the winner is compared with, or None if there is none."""
+        if self.verdict is None or self.verdict.baseline is None:
+            return None
+        return self.verdict.baseline.trial
 
     @property
     def speedup(self) -> float | None:
+        """Return the baseline's step time over the winner's, or None if either is missing."""
         if self.best is None or self.baseline is None:
             return None
         return figures_of(self.baseline).step_time_s / figures_of(self.best).step_time_s
 
     @property
     def changes(self) -> dict[str, tuple[Choice, Choice]]:
-        """Each setting in which the winner differs from the baseline: (the baseline's value, the winner's)."""
-        request, best = self.request, self.best
-        old = request.baseline or (self.baseline.recipe if self.baseline else None)
-        if best is None or old is None:
+        """Return each setting that the winner changes, with the baseline's value and its own."""
+        baseline_recipe = self.request.baseline
+        if baseline_recipe is None and self.baseline:
+            baseline_recipe = self.baseline.recipe
+        if self.best is None or baseline_recipe is None:
             return {}
-        before = {
-            **_dotted("model", request.shape_of(request.problem.model)),
-            **_dotted("recipe", old.values),
-        }
-        after = {
-            **_dotted("model", request.shape_of(best.model)),
-            **_dotted("recipe", best.recipe.values),
-        }
+        before = self._settings_of(self.problem.model, baseline_recipe)
+        after = self._settings_of(self.best.model, self.best.recipe)
         return {key: (value, after[key]) for key, value in before.items() if value != after[key]}
 
+    @property
+    def ranked(self) -> list[Trial]:
+        """Return the trials that have figures, the best first, as judged by their first runs.
+
+        A full trial takes the place of its proxy.
+        """
+        measured = [trial for trial in current_trials(self.trials) if trial.outcome.figures]
+        if self.request.search.seeks_speed:
+            return sorted(measured, key=lambda trial: figures_of(trial).step_time_s)
+        return sorted(measured, key=lambda trial: figures_of(trial).peak_bytes)
+
+    @property
+    def failed(self) -> list[Trial]:
+        """Return the trials that have no figures, for whatever reason."""
+        return [trial for trial in current_trials(self.trials) if not trial.outcome.figures]
+
+    @property
+    def unmeasured(self) -> list[Trial]:
+        """Return the trials that crashed or timed out but might have won, likely fastest first."""
+        trials = [trial for trial in self.failed if trial.outcome.status in ("failed", "timeout")]
+        return sorted(trials, key=lambda trial: trial.prediction.step_time_s)
+
+    @property
+    def device_s(self) -> dict[Fidelity, float]:
+        """Return the device-seconds of all trials and confirmation runs, by fidelity level."""
+        outcomes = [trial.outcome for trial in (*self.trials, *self.retried)]
+        outcomes += [repeat.outcome for repeat in self.repeats]
+        spent_s = dict.fromkeys(get_args(Fidelity), 0.0)
+        for outcome in outcomes:
+            device_s = outcome.device_s
+            if device_s is None:  # Its time was not stored, so only its steps count.
+                device_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
+            spent_s[outcome.trainer] += device_s
+        return spent_s
+
+    def proxy_of(self, trial: Trial) -> Trial | None:
+        """Return the trace or slice that screened the trial's recipe, which may be the trial."""
+        for other in self.trials:
+            is_same_recipe = (other.model, other.recipe) == (trial.model, trial.recipe)
+            if is_same_recipe and other.outcome.trainer != "full":
+                return other
+        return None
+
     def problem_of(self, trial: Trial) -> Problem:
+        """Return the problem with the trial's own model, which differs if models are searched."""
         return self.request.problem_of(trial.model)
 
     def label(self, trial: Trial) -> str:
+        """Return the short name of the trial's recipe, and of its model if models are searched."""
         return self.request.label(trial.model, trial.recipe)
 
     def has_headroom(self, trial: Trial) -> bool:
+        """Return whether the trial left `search.headroom` of the memory free."""
         return figures_of(trial).peak_bytes <= self.request.most_peak_bytes
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `autotune sweep --json` prints."""
         verdict = self.verdict
+        finalists = verdict.finalists if verdict else ()
+        pareto_front = verdict.front if verdict else ()
         return {
             "out": str(self.out),
             "model": self.problem.model.name,
@@ -158,47 +197,51 @@ class SweepResult:
             "stop_reason": self.stop_reason,
             "device_s": sum(self.device_s.values()),
             "device_s_by_trainer": self.device_s,
-            "verdict": verdict and verdict.kind,
-            "best": verdict and self._finalist_json(verdict.best),
-            "baseline": verdict and verdict.baseline and self._finalist_json(verdict.baseline),
+            "verdict": verdict.kind if verdict else None,
+            "best": self._finalist_json(verdict.best) if verdict else None,
+            "baseline": self._finalist_json(verdict.baseline) if verdict else None,
             "speedup": self.speedup,
-            "speedup_interval": verdict
-            and verdict.speedup_interval
-            and list(verdict.speedup_interval),
+            "speedup_interval": _interval_json(verdict.speedup_interval) if verdict else None,
             "changes": {key: {"from": old, "to": new} for key, (old, new) in self.changes.items()},
-            "tied": list(verdict.tied if verdict else ()),
-            "dropped": list(verdict.dropped if verdict else ()),
+            "tied": list(verdict.tied) if verdict else [],
+            "dropped": list(verdict.dropped) if verdict else [],
             "unmeasured": [trial.number for trial in self.unmeasured],
-            "finalists": [
-                self._finalist_json(each) for each in (verdict.finalists if verdict else ())
-            ],
-            "pareto_front": [
-                self._trial_json(trial) for trial in (verdict.front if verdict else ())
-            ],
+            "finalists": [self._finalist_json(finalist) for finalist in finalists],
+            "pareto_front": [self._trial_json(trial) for trial in pareto_front],
             "trials": [self._trial_json(trial) for trial in self.trials],
             "retried": [self._trial_json(trial) for trial in self.retried],
         }
 
-    def _finalist_json(self, finalist: Finalist) -> dict[str, Any]:
+    def _finalist_json(self, finalist: Finalist | None) -> dict[str, Any] | None:
+        if finalist is None:
+            return None
         return {
             **self._trial_json(finalist.trial),
-            "tokens_per_s_per_device_interval": finalist.interval and list(finalist.interval),
+            "tokens_per_s_per_device_interval": _interval_json(finalist.interval),
             "tokens_per_s_per_device_repeats": list(finalist.repeats),
         }
 
     def _trial_json(self, trial: Trial) -> dict[str, Any]:
-        predicted = asdict(trial.prediction)
-        predicted["peak_gib"] = predicted.pop("peak_bytes") / GIB
         return {
             "number": trial.number,
             "model": self.request.shape_of(trial.model),
             "parameters": trial.model.parameters,
             **entry_json(self.problem_of(trial), trial.recipe, trial.outcome),
-            "has_headroom": trial.outcome.figures and self.has_headroom(trial),
-            "gate": trial.gate and trial.gate.to_json(),
-            "predicted": predicted,
+            "has_headroom": self.has_headroom(trial) if trial.outcome.figures else None,
+            "gate": trial.gate.to_json() if trial.gate else None,
+            "predicted": {
+                "step_time_s": trial.prediction.step_time_s,
+                "tokens_per_s_per_device": trial.prediction.tokens_per_s_per_device,
+                "fit_probability": trial.prediction.fit_probability,
+                "peak_gib": trial.prediction.peak_bytes / GIB,
+            },
         }
 
+    def _settings_of(self, model: Model, recipe: Recipe) -> dict[str, Choice]:
+        """Return the model's searched fields and all of the recipe's, by their dotted keys."""
+        settings = {f"model.{name}": value for name, value in self.request.shape_of(model).items()}
+        return settings | {f"recipe.{name}": value for name, value in recipe.values.items()}
 
-def _dotted(section: str, values: dict[str, Choice]) -> dict[str, Choice]:
-    return {f"{section}.{name}": value for name, value in values.items()}
+
+def _interval_json(interval: tuple[float, float] | None) -> list[float] | None:
+    return list(interval) if interval else None

@@ -1,4 +1,7 @@
-"""The contract between a trainer and whoever starts it: a run and a rank in, a stream of events out."""
+"""The trainer contract: a trainer is called with a run and a rank, and yields events.
+
+Users write trainers against this module, so its public names and fields must stay as they are.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -20,6 +23,7 @@ RUN_FILE_FORMAT = 1
 
 
 def check_entry(section: str, entry: str, key: str = "entry") -> None:
+    """Raise `BadInput` if the setting `section.key` is not a dotted name."""
     if "." not in entry or not all(part.isidentifier() for part in entry.split(".")):
         raise BadInput(
             f"{section}.{key}={entry} must be a dotted name, such as my_package.my_module.run."
@@ -27,39 +31,42 @@ def check_entry(section: str, entry: str, key: str = "entry") -> None:
 
 
 def check_steps(steps: int, warmup_steps: int) -> None:
+    """Raise `BadInput` if there are too few warm-up steps, or no step to time after them."""
     if warmup_steps < 2:
         raise BadInput(
-            f"trainer.warmup_steps={warmup_steps} must be at least 2: memory is read during warm-up, "
+            f"trainer.warmup_steps={warmup_steps} must be at least 2: "
+            "memory is read during warm-up, "
             "and the optimizer's state is there only from the second step."
         )
     if steps <= warmup_steps:
         raise BadInput(
-            f"trainer.steps={steps} leaves no step to time after trainer.warmup_steps={warmup_steps}. "
-            f"Use at least {warmup_steps + 1}."
+            f"trainer.steps={steps} leaves no step to time after "
+            f"trainer.warmup_steps={warmup_steps}. Use at least {warmup_steps + 1}."
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """One recipe to train for some steps."""
+    """A run trains one recipe for a number of steps."""
 
     problem: Problem
     recipe: Recipe
-    steps: int  # warm-up included
+    steps: int
+    """The number of optimizer steps, warm-up included."""
     warmup_steps: int
     text: str = field(repr=False)
+    """The text to train on."""
 
     def __post_init__(self) -> None:
         check_steps(self.steps, self.warmup_steps)
 
     def to_json(self) -> dict[str, Any]:
-        """The run file that torchrun's ranks read. It names the text and does not hold it."""
+        """Return the run file for torchrun's ranks. It names the text and does not hold it."""
         return {
             "format": RUN_FILE_FORMAT,
-            **{
-                section: asdict(getattr(self.problem, section))
-                for section in ("model", "job", "cluster")
-            },
+            "model": asdict(self.problem.model),
+            "job": asdict(self.problem.job),
+            "cluster": asdict(self.problem.cluster),
             "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,
             "steps": self.steps,
@@ -68,31 +75,35 @@ class Run:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Run":
+        """Return the run that a run file describes, with its text read from `job.data`."""
         if document["format"] != RUN_FILE_FORMAT:
             raise BadInput(
-                f"The run file has format {document['format']}; this release reads {RUN_FILE_FORMAT}."
+                f"The run file has format {document['format']}; "
+                f"this release reads {RUN_FILE_FORMAT}."
             )
-        cluster, job = _cluster(**document["cluster"]), _job(**document["job"])
-        emulate = document.get("emulate", False)
+        problem = Problem(
+            cluster=_cluster_from_json(**document["cluster"]),
+            job=_job_from_json(**document["job"]),
+            model=Model(**document["model"]),
+            emulate=document.get("emulate", False),
+        )
         return cls(
-            problem=Problem(
-                model=Model(**document["model"]), job=job, cluster=cluster, emulate=emulate
-            ),
+            problem=problem,
             recipe=Recipe(**document["recipe"]),
             steps=document["steps"],
             warmup_steps=document["warmup_steps"],
-            text=read_training_text(job.data),
+            text=read_training_text(problem.job.data),
         )
 
 
-def _cluster(formats: Any, host_tiers: Any = (), **others: Any) -> Cluster:
-    return Cluster(
-        formats=tuple(formats), host_tiers=tuple(HostTier(**tier) for tier in host_tiers), **others
-    )
+def _cluster_from_json(formats: Any, host_tiers: Any = (), **others: Any) -> Cluster:
+    tiers = tuple(HostTier(**tier) for tier in host_tiers)
+    return Cluster(formats=tuple(formats), host_tiers=tiers, **others)
 
 
-def _job(lora_targets: Any = (), lengths: Any = None, **others: Any) -> Job:
-    lengths = lengths and Lengths(max=lengths["max"], strata=tuple(lengths["strata"]))
+def _job_from_json(lora_targets: Any = (), lengths: Any = None, **others: Any) -> Job:
+    if lengths:
+        lengths = Lengths(max=lengths["max"], strata=tuple(lengths["strata"]))
     return Job(lora_targets=tuple(lora_targets), lengths=lengths, **others)
 
 
@@ -109,7 +120,8 @@ class SocketRendezvous:
 
     host: str
     port: int
-    listen_fd: int  # meaningful in rank 0's process only
+    listen_fd: int
+    """The socket's file descriptor, which is valid only in rank 0's process."""
 
 
 Rendezvous = FileRendezvous | SocketRendezvous
@@ -117,31 +129,44 @@ Rendezvous = FileRendezvous | SocketRendezvous
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """One process's place in a run. Consecutive ranks share a node."""
+    """A rank is one process's place in a run. Consecutive ranks share a node."""
 
     index: int
-    device_index: int = 0  # among the GPUs that this process sees
-    rendezvous: Rendezvous | None = None  # None reads torchrun's environment
+    device_index: int = 0
+    """The rank's GPU, counted among those that its process sees."""
+    rendezvous: Rendezvous | None = None
+    """Where the ranks meet. With None, torchrun's environment variables say where."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Started:
+    """A trainer yields this once it has its device, before any step."""
+
     device_name: str
-    peak_flops_per_s: float  # what MFU is a share of
+    peak_flops_per_s: float
+    """The device's peak, of which MFU is a share."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One optimizer step of the whole job. Every rank reports the same figures."""
+    """A step is one optimizer step of the whole job. Every rank reports the same figures."""
 
-    number: int  # from 1
-    loss: float | None  # the user's log may lack it, as it may the next
-    grad_norm: float | None  # before clipping
-    time_s: float  # of the slowest rank
+    number: int
+    """The step's number, counted from 1."""
+    loss: float | None
+    """The loss, or None if the user's log lacks it."""
+    grad_norm: float | None
+    """The gradient norm before clipping, or None if the user's log lacks it."""
+    time_s: float
+    """The time of the slowest rank."""
     warmup: bool
-    peak_bytes: int  # so far, on the fullest rank
-    host_bytes: int = 0  # the most that a rank has offloaded so far
+    """Whether the step is left out of the timing."""
+    peak_bytes: int
+    """The highest peak memory of any rank so far."""
+    host_bytes: int = 0
+    """The most that any rank has offloaded to its host so far."""
     disk_bytes: int = 0
+    """The most that any rank has offloaded to disk so far."""
 
     def __str__(self) -> str:
         time = "warm-up" if self.warmup else format_seconds(self.time_s)
@@ -152,54 +177,68 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    """In a run of the quality gate: a lossy gradient against fp32's, at the same weights and on the same batch."""
+    """The quality gate compares a lossy gradient with fp32's, at the same weights and batch."""
 
     step: int
     angle_degrees: float
-    noise_to_signal: float  # the squared norm of their difference, over that of fp32's
-    clipped_share: float  # of the values that were cast, those beyond the format's largest
+    noise_to_signal: float
+    """The squared norm of the gradients' difference, over that of fp32's gradient."""
+    clipped_share: float
+    """The share of the cast values that were beyond the format's largest."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
+    """A failure ends a run, and says why."""
+
     status: Literal["oom", "rejected", "timeout", "failed"]
     message: str
     traceback: str = ""
-    of_host: bool = (
-        False  # it ran out of room to offload to, which says nothing of the device's memory
-    )
-    of_machine: bool = False  # a lost rank, a hang or a broken link, which another run may not meet
+    of_host: bool = False
+    """Whether it was the host's memory or disk that ran out, which says nothing of the device's."""
+    of_machine: bool = False
+    """Whether it is an infrastructure failure, such as a lost rank, a hang or a broken link, which
+    another run of the recipe may not meet."""
 
 
 @dataclass(frozen=True)
 class PruningPoint:
-    """After this step the ranks wait, while the steps so far decide whether the run is cut short."""
+    """The ranks pause after this step, while the steps so far decide whether the run is pruned."""
 
     step: int
     should_stop: Callable[[Sequence[Step]], bool]
 
 
-Checkpoint = PruningPoint  # its released name
-
-Reading = Trace | Slice | Calibration  # the one and last result of a trainer that reports no steps
-Event = Started | Step | Probe | Failure | Reading
+FinalEvent = Trace | Slice | Calibration
+"""A trainer that reports no steps ends with one of these, as its only result."""
+Event = Started | Step | Probe | Failure | FinalEvent
 Trainer = Callable[[Run, Rank], Iterator[Event]]
+"""A trainer is a generator function, which is called on every rank."""
 Kind = TypeVar("Kind")
+"""One of the types of event."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
-    """A run's events. Of several failures, the likeliest root cause is the first."""
+class RunReport:
+    """A report holds a run's events. Of several failures, the likeliest root cause comes first."""
 
     events: tuple[Event, ...]
-    device_s: float  # for which it held its devices, summed over them
+    device_s: float
+    """The time for which the run held its devices, summed over them."""
 
     def first(self, kind: type[Kind]) -> Kind | None:
+        """Return the first event of this type, or None if there is none."""
         return next((event for event in self.events if isinstance(event, kind)), None)
 
     @property
     def failure(self) -> Failure:
-        """Of one that lacks its reading."""
+        """Return why the run has no result. Ask only of a run that lacks its final event."""
         return self.first(Failure) or Failure(
             status="failed", message="The trainer ended without a result."
         )
+
+
+# These aliases are part of the released interface.
+Checkpoint = PruningPoint
+Reading = FinalEvent
+Report = RunReport

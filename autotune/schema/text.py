@@ -1,4 +1,4 @@
-"""The text behind `job.data`. The driver reads it for its workers; under torchrun each rank reads it."""
+"""Read the text of `job.data`. The driver does so for its workers, as each torchrun rank does."""
 
 import codecs
 from pathlib import Path
@@ -10,15 +10,18 @@ MAX_TEXT_BYTES = 16 * MIB
 
 
 def decode(content: bytes, *, complete: bool = True) -> str:
-    """Decode UTF-8, or UTF-16 with its byte-order mark, with any line ends. A cut last character may be allowed."""
-    encoding = (
-        "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
+    """Return UTF-8, or UTF-16 with its byte-order mark, as text with Unix line ends.
+
+    Content that is not `complete` may end in the middle of a character.
+    """
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_utf16 else "utf-8-sig"
     text = codecs.getincrementaldecoder(encoding)().decode(content, final=complete)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_training_text(data: str | None) -> str:
+    """Return the start of the file `data`, or Python's language reference if it is None."""
     if data is None:
         from pydoc_data.topics import topics
 

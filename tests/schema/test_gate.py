@@ -3,7 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.schema.gate import GateResult, GateSettings, choice_label, choice_of
+from autotune.schema.gate import GateResult
+from autotune.schema.gate_settings import GateSettings
+from autotune.schema.lossy_choices import choice_label, choice_of
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Probe
 
@@ -68,8 +70,6 @@ def test_each_threshold_rejects_by_itself(judged, faults):
 
 def test_a_choice_is_the_same_in_every_layout():
     lossy = Recipe(precision="fp8", scaling="rowwise", bf16_last_layers=2, optimizer="adamw8bit")
-    assert (
-        choice_of(replace(lossy, tp=2, zero=3, micro_batch=4, compile=True, grad_dtype="bf16"))
-        == lossy
-    )
+    laid_out = replace(lossy, tp=2, zero=3, micro_batch=4, compile=True, grad_dtype="bf16")
+    assert choice_of(laid_out) == lossy
     assert choice_label(lossy) == "adamw8bit fp8-rowwise last2-bf16"

@@ -23,19 +23,16 @@ def test_one_timed_step_has_no_spread():
 
 
 def test_a_trainer_that_stops_early_has_failed():
-    outcome = Outcome.from_events(
-        make_run(), [Started(device_name="CPU", peak_flops_per_s=1), *measured(1.0).steps]
-    )
+    events = [Started(device_name="CPU", peak_flops_per_s=1), *measured(1.0).steps]
+    outcome = Outcome.from_events(make_run(), events)
     assert (outcome.status, outcome.figures) == ("failed", None)
 
 
 def test_a_sweeps_mfus_share_one_peak_for_each_precision():
     first, twice_as_fast = make_trial(0, measured(2.0)), measured(1.0)
     other_worker = replace(twice_as_fast, figures=replace(twice_as_fast.figures, mfu=0.9))
-    assert with_the_same_peak_flops(
-        other_worker, make_problem(), Recipe(), [first]
-    ).figures.mfu == pytest.approx(2 * first.outcome.figures.mfu)
-    assert (
-        with_the_same_peak_flops(other_worker, make_problem(), Recipe(precision="bf16"), [first])
-        == other_worker
-    )
+    problem = make_problem()
+    in_fp32 = with_the_same_peak_flops(other_worker, problem, Recipe(), [first])
+    assert in_fp32.figures.mfu == pytest.approx(2 * first.outcome.figures.mfu)
+    in_bf16 = with_the_same_peak_flops(other_worker, problem, Recipe(precision="bf16"), [first])
+    assert in_bf16 == other_worker

@@ -33,5 +33,5 @@ def test_a_secret_is_named_without_its_value(text, name):
         "bash -c 'run --hub_token \"$HF_TOKEN\"'",
     ],
 )
-def test_what_only_looks_like_one(text):
+def test_what_only_looks_like_a_secret_is_allowed(text):
     assert secret_in(text) is None

@@ -46,9 +46,8 @@ def test_filled(text, words):
 def test_a_path_starts_as_it_would_in_a_shell(monkeypatch):
     monkeypatch.setenv("HOME", "/home/my name")
     monkeypatch.setenv("DATA", "/data")
-    command = Template("CACHE=~/cache run ~ ~/ckpt --out=~/out $DATA/text {tp}").filled(
-        VALUES | {"tp": "~/x"}
-    )
+    template = Template("CACHE=~/cache run ~ ~/ckpt --out=~/out $DATA/text {tp}")
+    command = template.filled(VALUES | {"tp": "~/x"})
     assert command.environment == {"CACHE": "/home/my name/cache"}
     assert command.words[1:] == (
         "/home/my name",
@@ -69,11 +68,9 @@ def test_a_value_stays_one_word_and_is_not_read_again():
 def test_leading_variables_are_the_environment():
     template = Template("A=1 B='{tp} x' run C=3")
     command = template.filled(VALUES)
-    assert (command.environment, command.words, template.fields) == (
-        {"A": "1", "B": "2 x"},
-        ("run", "C=3"),
-        {"tp"},
-    )
+    assert command.environment == {"A": "1", "B": "2 x"}
+    assert command.words == ("run", "C=3")
+    assert template.fields == {"tp"}
     assert str(command) == "A=1 B='2 x' run C=3"
 
 
@@ -121,6 +118,5 @@ def test_bad_patterns(pattern, message):
 
 
 def test_a_tokenizers_token_is_no_secret():
-    assert Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES).environment == {
-        "EOS_TOKEN": "end"
-    }
+    command = Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES)
+    assert command.environment == {"EOS_TOKEN": "end"}

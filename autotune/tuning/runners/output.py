@@ -64,7 +64,7 @@ class Output:
         return bool(self._fault) or (self._signalled and not self._other_error)
 
     def _read_line(self, line: str) -> None:
-        if signs.SURVIVED.search(line):
+        if signs.HARMLESS_ERROR.search(line):
             return
         if not self.device_oom and signs.is_out_of_memory(line):
             self.device_oom = quoted(line)
@@ -81,7 +81,7 @@ class Output:
     def _read_error(self, line: str) -> None:
         if exception := EXCEPTION.search(line):
             self._exception = self._exception or exception[0]
-            if signs.STORAGE_OR_SERVICE_FAULT.search(line):
+            if signs.STORAGE_OR_SERVICE_ERROR.search(line):
                 self._has_outside_cause = True
         elif signs.is_infrastructure_fault(line):
             self._fault = self._fault or line

@@ -126,7 +126,10 @@ class RunningCommand:
         ]
         events += filter(None, [self._failure(exit_status)])
         outcome = Outcome.from_events(
-            self._run, events, pruned=self._pruned and not self._has_all_steps, enough=True
+            self._run,
+            events,
+            pruned=self._pruned and not self._has_all_steps,
+            allow_missing_steps=True,
         )
         outcome = replace(outcome, device_s=cluster.devices * (time.monotonic() - self._start_s))
         return self._with_the_peak(outcome, problem)
