@@ -1,4 +1,4 @@
-"""Everything that a command was asked to do, once it has passed the door."""
+"""A request holds everything that a command was asked to do, as checked and typed settings."""
 
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -19,7 +19,10 @@ Objective = Literal["throughput", "memory", "cost"]
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings:
-    top: int = 10  # recipes or shapes to list
+    """The `plan.*` settings say how much a plan lists."""
+
+    top: int = 10
+    """The number of recipes, or of model shapes, to list."""
 
     def __post_init__(self) -> None:
         require_positive("plan", top=self.top)
@@ -27,24 +30,41 @@ class PlanSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
+    """The `search.*` settings say what a sweep looks for, and what it may spend."""
+
     sampler: Literal["belief", "tpe", "random", "grid"] = "belief"
-    objective: tuple[Objective, ...] = ("throughput",)  # several ask for a Pareto front
-    trials: int = 8  # the most distinct recipes to try in all, the baseline included
-    time_s: float | None = None  # of one command, the finals included
-    tolerance: float = 0.02  # a gain of this share or less does not matter
-    headroom: float = 0.05  # the share of memory that the winner leaves free
-    finalists: int = 3  # beside the user's baseline
-    repeats: int = 2  # of each finalist
-    prune: bool | None = None  # None means wherever a slow trial is of no use
-    history: tuple[str, ...] = ()  # run tables, and folders of sweeps
-    min_fit_probability: float | None = (
-        None  # None asks for an even chance, but lets a search run a promising risk
-    )
-    concurrency: int | None = (
-        None  # the most trials at once; None means as many as there are devices for
-    )
-    seed: int = 0  # of tpe and random
-    must_pass: bool = False  # the sweep is a test, which fails if a trial does
+    """What chooses the next trial. `belief` is the surrogate: the cost model, corrected by every
+    result so far."""
+    objective: tuple[Objective, ...] = ("throughput",)
+    """What to optimise: `throughput`, `memory` or `cost`. Several ask for a Pareto front."""
+    trials: int = 8
+    """The most distinct recipes to try in all. The baseline counts, and repeats do not."""
+    time_s: float | None = None
+    """The time for one command, in seconds, with its start-up and its confirmation runs."""
+    tolerance: float = 0.02
+    """A gain of this share or less does not matter. It may be written as `2%`."""
+    headroom: float = 0.05
+    """The share of a device's memory that the winner leaves free. It may be written as `5%`."""
+    finalists: int = 3
+    """The most trials to measure again in the confirmation runs, beside your baseline."""
+    repeats: int = 2
+    """How often each finalist is measured again."""
+    prune: bool | None = None
+    """Whether slow trials are cut short. By default they are, except with the `grid` sampler, the
+    `memory` objective or a Pareto front."""
+    history: tuple[str, ...] = ()
+    """Earlier runs to learn from: run tables, and the folders of sweeps."""
+    min_fit_probability: float | None = None
+    """Recipes less likely than this to fit are not ranked or tried, and `0` takes any. By default
+    a plan and the start of a sweep need 0.5, and a trial needs 0.1."""
+    concurrency: int | None = None
+    """The most trials to run at once. By default it is as many as there are devices for, or one if
+    they may offload or run your own command."""
+    seed: int = 0
+    """The seed of the `tpe` and `random` samplers."""
+    must_pass: bool = False
+    """Whether the sweep is a test. It then tries even what may not fit, prints no winner, and exits
+    with 1 if a trial fails or a case is not reached."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -55,7 +75,8 @@ class SearchSettings:
             concurrency=self.concurrency,
         )
         for name in ("tolerance", "headroom", "min_fit_probability"):
-            if not 0 <= (share := getattr(self, name) or 0) < 1:
+            share = getattr(self, name)
+            if share is not None and not 0 <= share < 1:
                 raise BadInput(f"search.{name}={share} must be at least 0 and below 1: 0.05 is 5%.")
         for name in ("repeats", "seed"):
             if getattr(self, name) < 0:
@@ -64,148 +85,167 @@ class SearchSettings:
             raise BadInput(
                 f"search.objective has no value. Choose from: {', '.join(get_args(Objective))}."
             )
-        if self.prune and not self._only_the_fastest_matter:
+        if self.prune and not self._seeks_only_speed:
             raise BadInput(
                 "search.prune=true needs throughput or cost as the one objective. Leave it out."
             )
 
     @property
     def seeks_speed(self) -> bool:
-        """On one cluster, the cheapest token is the fastest."""
+        """Whether throughput or cost is an objective. On one cluster, the fastest is cheapest."""
         return self.objective != ("memory",)
 
     @property
     def seeks_memory(self) -> bool:
+        """Whether memory is an objective."""
         return "memory" in self.objective
 
     @property
     def likely_to_fit(self) -> float:
+        """The least probability of fitting at which a recipe counts as predicted to fit."""
         return 0.5 if self.min_fit_probability is None else self.min_fit_probability
 
     @property
     def stops_by_itself(self) -> bool:
+        """Whether the search ends once nothing untried is likely to win."""
         return self.sampler == "belief" and self.tolerance > 0
 
     @property
     def prunes(self) -> bool:
-        return (
-            (self._only_the_fastest_matter and self.sampler != "grid")
-            if self.prune is None
-            else self.prune
-        )
+        """Whether slow trials are cut short. By default they are wherever one is of no use."""
+        if self.prune is not None:
+            return self.prune
+        return self._seeks_only_speed and self.sampler != "grid"
 
     @property
-    def _only_the_fastest_matter(self) -> bool:
+    def _seeks_only_speed(self) -> bool:
         return len(self.objective) == 1 and self.seeks_speed
 
 
 @dataclass(frozen=True, kw_only=True)
 class RaySettings:
-    address: str | None = None  # None starts an instance of our own, on loopback
+    """The `ray.*` settings say which Ray cluster runs the trials."""
+
+    address: str | None = None
+    """A Ray cluster to join: `auto` or `HOST:PORT`. By default a private instance is started, which
+    listens on loopback only."""
     start_timeout_s: float = 300
+    """How many seconds to wait for free devices, and for the workers to start."""
 
     def __post_init__(self) -> None:
         require_positive("ray", start_timeout_s=self.start_timeout_s)
-        if (
-            self.address == "local"
-        ):  # to Ray, that is a new instance, but one that listens on every interface
+        # To Ray, `local` is a new instance, but one that listens on every interface.
+        if self.address == "local":
             raise BadInput(
                 "ray.address=local is not a cluster to join. Leave it out to run on this machine."
             )
         if self.address and "://" in self.address:
             raise BadInput(
-                f"ray.address={self.address} is not a head's host:port. Ray Client cannot stream a trial's steps, "
-                "so run autotune on a node of the cluster, with ray.address=auto or ray.address=HOST:6379."
+                f"ray.address={self.address} is not a head's host:port. Ray Client cannot stream "
+                "a trial's steps, so run autotune on a node of the cluster, with ray.address=auto "
+                "or ray.address=HOST:6379."
             )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """A case is one named recipe that a config lists for a sweep to try."""
+
     name: str
     overrides: str  # as they were written
     model: Model
     recipe: Recipe
-    job: Job | None = None  # if it has its own. Its model then has the case's name
+    job: Job | None = None  # if it has its own, in which case its model has the case's name
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """A request is the problem, the recipes to consider for it, and the settings of the work."""
+
     problem: Problem
+    """The model, the job, the cluster and the framework."""
     axes: Axes
-    extra_axes: dict[str, tuple[Choice, ...]] = field(
-        default_factory=dict
-    )  # each starts with the baseline's value
-    model_axes: tuple[str, ...] = ()  # the model's fields that are searched
-    other_models: tuple[Model, ...] = ()  # on those axes, beside the problem's own
-    cases: tuple[Case, ...] = ()  # to try in place of the axes
-    baseline: Recipe | None = None  # the user's own recipe
+    """The values to search for each recipe field."""
+    extra_axes: dict[str, tuple[Choice, ...]] = field(default_factory=dict)
+    """The values of each switch of the user's own script. The baseline's value is the first."""
+    model_axes: tuple[str, ...] = ()
+    """The model's fields that are searched."""
+    other_models: tuple[Model, ...] = ()
+    """The models on those axes, beside the problem's own."""
+    cases: tuple[Case, ...] = ()
+    """The very recipes for a sweep to try, in place of the axes. Each is a name with overrides."""
+    baseline: Recipe | None = None
+    """Your own recipe, to compare the winner with: a file, a sweep's folder, single fields, a
+    Megatron argument dump or a DeepSpeed JSON."""
     plan: PlanSettings
     search: SearchSettings
     trainer: TrainerSettings
     gate: GateSettings = field(default_factory=GateSettings)
     ray: RaySettings
     out: str | None = None
-    text: str = field(repr=False)  # the content of job.data
-    notes: tuple[str, ...] = ()  # what the door changed or left out, for the user to read
-    awaits_calibration: bool = (
-        False  # the cluster is this machine, and its rates are neither stated nor cached
-    )
-    stand_in: Framework | None = (
-        None  # the built-in trainer's profile, if it runs the trials for another framework
-    )
+    """The sweep's folder, or what `calibrate`, `export` or `report` writes."""
+    text: str = field(repr=False)
+    """The content of `job.data`."""
+    notes: tuple[str, ...] = ()
+    """What was changed or left out as the settings were read, for the user to see."""
+    awaits_calibration: bool = False
+    """Whether the cluster is this machine, and its rates are neither stated nor cached."""
+    stand_in: Framework | None = None
+    """The built-in trainer's profile, if it runs the trials for another framework."""
 
     @property
     def extras(self) -> list[Extra]:
-        """Every mix of the user's switches. The first is the baseline's."""
-        return list(
-            product(
-                *(
-                    [(name, value) for value in self.extra_axes[name]]
-                    for name in sorted(self.extra_axes)
-                )
-            )
-        )
+        """Every combination of the user's switches. The first is the baseline's."""
+        settings_by_switch = [
+            [(name, value) for value in values] for name, values in sorted(self.extra_axes.items())
+        ]
+        return list(product(*settings_by_switch))
 
     @property
     def is_native(self) -> bool:
-        """The built-in trainer runs the trials, and is what they are for."""
-        return self.problem.framework.built_in and not self.trainer.is_command
+        """Whether the built-in trainer both runs the trials and is the framework being tuned."""
+        return self.problem.framework.built_in and not self.trainer.capabilities.runs_own_command
 
     @property
     def problems(self) -> list[Problem]:
+        """The problem of each model that is searched. The first is the baseline's."""
         return [self.problem, *map(self.problem_of, self.other_models)]
 
     def problem_of(self, model: Model | None) -> Problem:
-        job = next(
-            (case.job for case in self.cases if case.job and case.model == model), self.problem.job
-        )
+        """Return the problem with that model, and with its case's job if the case has one."""
+        own_jobs = (case.job for case in self.cases if case.job and case.model == model)
+        job = next(own_jobs, self.problem.job)
         return replace(self.problem, model=model or self.problem.model, job=job)
 
     @property
     def most_peak_bytes(self) -> float:
-        """For a winner."""
+        """The highest peak memory that still leaves the headroom, as a winner should."""
         return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
 
     def complexity(self, recipe: Recipe) -> tuple[int, ...]:
-        """The problem's, and then how many switches are not the baseline's."""
-        switched = sum(value != self.extra_axes[name][0] for name, value in recipe.extra)
-        return *self.problem.complexity(recipe), switched
+        """Return a sort key that puts simpler recipes first. Changed switches break a tie."""
+        changed_switches = sum(value != self.extra_axes[name][0] for name, value in recipe.extra)
+        return *self.problem.complexity(recipe), changed_switches
 
     def shape_of(self, model: Model) -> dict[str, Choice]:
+        """Return the model's value on each of the model axes."""
         return {name: getattr(model, name) for name in self.model_axes}
 
     def shape_label(self, model: Model) -> str:
+        """Return the words that tell this model from the others. They are empty if it is alone."""
         if self.cases and self.model_axes:
             return model.name
         return " ".join(f"{name}={as_typed(value)}" for name, value in self.shape_of(model).items())
 
     def label(self, model: Model, recipe: Recipe) -> str:
+        """Return the short name of a trial of that model and recipe."""
         label = recipe.label if self.problem.framework.built_in else self.problem.label(recipe)
         return f"{self.shape_label(model)} {label}".strip()
 
     def run(self, recipe: Recipe, model: Model | None = None) -> Run:
+        """Return what a trainer is given for one trial of the recipe."""
         return Run(
-            # A trainer has no use for a profile.
+            # A trainer has no use for a framework's profile.
             problem=replace(self.problem_of(model), framework=Framework()),
             recipe=recipe,
             steps=self.trainer.steps,
@@ -214,6 +254,8 @@ class Request:
         )
 
     def pinned_to(self, recipe: Recipe, model: Model | None = None) -> "Request":
+        """Return the request that runs this one recipe in full, and searches nothing."""
+        kind = self.trainer.kind if self.trainer.capabilities.runs_own_command else "full"
         return replace(
             self,
             problem=self.problem_of(model),
@@ -224,8 +266,6 @@ class Request:
             cases=(),
             baseline=None,
             search=replace(self.search, history=()),
-            trainer=replace(
-                self.trainer, kind="command" if self.trainer.is_command else "full", screen=None
-            ),
+            trainer=replace(self.trainer, kind=kind, screen=None),
             out=None,
         )

@@ -1,19 +1,20 @@
-"""The `trainer` section: how trials are run."""
+"""The `trainer` section says how trials are run."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.logs import compiled
-from autotune.schema.outcome import Fidelity
 from autotune.schema.run import check_entry, check_steps
 
 FULL_ENTRY = "autotune.trainers.full.train"
 
+TrainerKind = Literal["auto", "command", "trace", "slice", "full"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What the trials of one kind of trainer do. Code outside the runners asks this, not the kind."""
+    """What one kind of trainer's trials do. Code outside the runners asks this, not the kind."""
 
     runs_own_command: bool = False
     """A trial runs the user's command, and not the built-in trainer."""
@@ -21,10 +22,17 @@ class Capabilities:
     """A trial may train the whole job on all its devices."""
     times_steps: bool = True
     """A trial's step time rests on a measurement."""
+    falls_back_to_proxies: bool = False
+    """Slices stand in for the whole job where it cannot run here, or would cost much more."""
+
+    @property
+    def runs_quality_gate(self) -> bool:
+        """Whether the built-in trainer has a real device on which to run the quality gate."""
+        return self.times_steps and not self.runs_own_command
 
 
-CAPABILITIES = {
-    "auto": Capabilities(),
+CAPABILITIES: dict[TrainerKind, Capabilities] = {
+    "auto": Capabilities(falls_back_to_proxies=True),
     "full": Capabilities(),
     "slice": Capabilities(runs_whole_job=False),
     "trace": Capabilities(runs_whole_job=False, times_steps=False),
@@ -34,43 +42,71 @@ CAPABILITIES = {
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    kind: Literal["auto", "command", Fidelity] = "full"
-    screen: bool | None = None  # with the whole cluster at hand. None means wherever it saves much
-    entry: str  # the dotted name of a Trainer, imported inside workers only
+    """The `trainer.*` settings say what runs a trial, for how many steps and for how long."""
+
+    kind: TrainerKind = "full"
+    """What runs a trial, as `trainer=` sets it: the whole job (`full`), a few layers on one device
+    (`slice`), one rank on fake tensors (`trace`), your own launcher (`command`), or what the
+    devices at hand allow (`auto`). It can also be given beside a saved config."""
+    screen: bool | None = None
+    """Whether traces and slices screen the recipes when `trainer=auto` finds the whole cluster.
+    By default they do if that saves much."""
+    entry: str
+    """The dotted name of the trainer function. It is imported inside the workers only."""
     slice_entry: str = "autotune.trainers.proxies.slice.time_slice"
+    """The dotted name of the function that times a slice."""
     trace_entry: str = "autotune.trainers.proxies.trace.trace"
+    """The dotted name of the function that takes a trace."""
     steps: int
+    """The optimizer steps of a trial, warm-up included."""
     warmup_steps: int
-    timeout_s: float | None = None  # None derives a deadline from the predicted time
-    hang_s: float = 30  # the least silence between two steps that counts as a hang
+    """The first steps of a trial, which are not timed. There must be at least 2."""
+    timeout_s: float | None = None
+    """A trial's deadline, in seconds. By default it is 300 s (1,200 s for a command) plus 20 times
+    the predicted duration, with 300 s more for an 8-bit optimizer and for each compiled stage."""
+    hang_s: float = 30
+    """A trial has hung once it is silent for ten of its own step times, and for at least this many
+    seconds. Raise it if your script pauses between steps."""
     emulate: bool = False
-    command: str | None = None  # the template of the user's launcher
-    pattern: str | None = None  # finds the steps in its log; None reads the formats that are known
+    """Whether to also try formats that the device lacks, for the sake of their numerics."""
+    command: str | None = None
+    """The template of your own launcher, which `trainer=command` runs once for each trial."""
+    pattern: str | None = None
+    """A regular expression that finds the steps in your launcher's log. By default the known log
+    formats are read."""
 
     def __post_init__(self) -> None:
         require_positive("trainer", timeout_s=self.timeout_s, hang_s=self.hang_s)
         check_steps(self.steps, self.warmup_steps)
         for key in ("entry", "slice_entry", "trace_entry"):
             check_entry("trainer", getattr(self, key), key)
-        if self.screen is not None and self.kind != "auto":
+        if self.screen is not None and not self.capabilities.falls_back_to_proxies:
             raise BadInput(
-                f"trainer.screen means nothing to trainer={self.kind}. Leave it out, or use trainer=auto."
+                f"trainer.screen means nothing to trainer={self.kind}. "
+                "Leave it out, or use trainer=auto."
             )
-        if self.is_command and not (self.command or "").strip():
+        self._check_command()
+        needs_proxies = self.screen or not self.capabilities.runs_whole_job
+        if needs_proxies and not self.has_built_in_entry:
             raise BadInput(
-                "trainer=command needs trainer.command, such as 'bash train.sh {micro_batch} {accumulation_steps}'."
+                "Traces and slices are of the built-in trainer, so they say nothing of "
+                f"trainer.entry={self.entry}. Use trainer=full."
             )
-        if not self.is_command and (self.command or self.pattern):
+
+    def _check_command(self) -> None:
+        if self.capabilities.runs_own_command:
+            if not (self.command or "").strip():
+                raise BadInput(
+                    f"trainer={self.kind} needs trainer.command, "
+                    "such as 'bash train.sh {micro_batch} {accumulation_steps}'."
+                )
+        elif self.command or self.pattern:
             raise BadInput(
-                f"trainer.command and trainer.pattern need trainer=command, not trainer={self.kind}."
+                "trainer.command and trainer.pattern need trainer=command, "
+                f"not trainer={self.kind}."
             )
         if self.pattern is not None:
             compiled(self.pattern)
-        if not self.has_proxies and (self.is_proxy or self.screen):
-            raise BadInput(
-                f"Traces and slices are of the built-in trainer, so they say nothing of trainer.entry={self.entry}. "
-                "Use trainer=full."
-            )
 
     @property
     def capabilities(self) -> Capabilities:
@@ -78,14 +114,14 @@ class TrainerSettings:
         return CAPABILITIES[self.kind]
 
     @property
-    def is_command(self) -> bool:
-        return self.kind == "command"
-
-    @property
-    def is_proxy(self) -> bool:
-        """The whole job is never run."""
-        return self.kind in ("slice", "trace")
-
-    @property
-    def has_proxies(self) -> bool:
+    def has_built_in_entry(self) -> bool:
+        """Whether `entry` names the built-in trainer, the only one with traces and slices."""
         return self.entry == FULL_ENTRY
+
+    @property
+    def is_command(self) -> bool:  # TEMPORARY
+        return self.capabilities.runs_own_command
+
+    @property
+    def is_proxy(self) -> bool:  # TEMPORARY
+        return not self.capabilities.runs_whole_job

@@ -89,7 +89,7 @@ def calibrate(
 def with_quick_calibration(request: Request, observer: Observer) -> Request | None:
     """None if it is not called for, or failed. A sweep does well enough without."""
     cluster, search = request.problem.cluster, request.search
-    has_a_use = request.trainer.has_proxies and not (search.must_pass or search.time_s)
+    has_a_use = request.trainer.has_built_in_entry and not (search.must_pass or search.time_s)
     if not (request.awaits_calibration and has_a_use and rates_path(cluster)):
         return None
     observer.status("Timing this machine's kernels and links, for this sweep and later ones.")

@@ -44,7 +44,7 @@ def choose_fidelity(
     if trainer.kind == "slice":
         return _slices(request, _devices_for_slices(request))
     # Proxies stand in for the built-in trainer, and pass no test in its place.
-    if trainer.kind == "full" or not trainer.has_proxies or search.must_pass:
+    if trainer.kind == "full" or not trainer.has_built_in_entry or search.must_pass:
         return FidelityPlan(
             first="full",
             whole=True,
