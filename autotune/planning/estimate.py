@@ -1,85 +1,125 @@
 """One recipe's predicted figures, as `plan`, `explain` and `shape` report them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from autotune.planning.ranking import Ranking
 from autotune.priors.account import speed_of_light_s
+from autotune.priors.columns import Recipes
+from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
 from autotune.schema.outcome import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB
 
+HOUR_S = 3600
+DAY_S = 24 * HOUR_S
+
 
 @dataclass(frozen=True)
 class Estimate:
+    """A recipe with its prediction, and the figures that follow from that.
+
+    `days`, `cost` and `energy_kwh` are for `job.tokens`, and None without it. They leave out
+    restarts, evaluation and checkpoints.
+    """
+
     problem: Problem
     recipe: Recipe
     prediction: Prediction
-    host_bytes: float  # of a node, for offload
-    disk_bytes: float
+    host_bytes: float  # offloaded to each node's memory
+    disk_bytes: float  # offloaded to each node's disk
 
     @classmethod
-    def of(cls, ranking: Ranking, row: int) -> "Estimate":
-        problem, estimates = ranking.problem, ranking.estimates
-        offloaded = float(estimates.host_bytes[row]), float(estimates.disk_bytes[row])
-        return cls(problem, ranking.recipes[row], estimates.prediction(problem, row), *offloaded)
+    def of(cls, ranking: Ranking, row: int) -> Self:
+        """Return the estimate in one row of a ranking."""
+        estimates = ranking.estimates
+        return cls(
+            problem=ranking.problem,
+            recipe=ranking.recipes[row],
+            prediction=estimates.prediction(ranking.problem, row),
+            host_bytes=float(estimates.host_bytes[row]),
+            disk_bytes=float(estimates.disk_bytes[row]),
+        )
+
+    @classmethod
+    def of_recipe(cls, problem: Problem, recipe: Recipe) -> Self:
+        """Return the prior's estimate of one recipe."""
+        recipes = Recipes.of([recipe])
+        return cls.of(Ranking(problem, recipes, estimate_recipes(problem, recipes)), 0)
 
     @property
     def label(self) -> str:
+        """The recipe's short name, such as "mb4 zero3 bf16"."""
         return self.problem.label(self.recipe)
 
     @property
     def mfu(self) -> float:
+        """The model FLOPs utilization, as a share of the devices' peak."""
         return speed_of_light_s(self.problem, self.recipe) / self.prediction.step_time_s
 
     @property
     def uncertainty(self) -> Uncertainty:
+        """How far the predicted speed can be trusted."""
         return uncertainty_of(self.problem, self.recipe)
 
     @property
     def speed_interval(self) -> tuple[float, float]:
+        """The prediction interval of the tokens/s/device."""
         return self.uncertainty.interval(self.prediction.tokens_per_s_per_device)
 
     @property
     def fit(self) -> str:
+        """The chance of fitting in words: "fits", "borderline" or "does not fit"."""
         return fit_verdict(self.prediction.fit_probability)
 
     @property
     def tokens_per_s(self) -> float:
+        """The throughput of the whole cluster."""
         return self.problem.job.tokens_per_step / self.prediction.step_time_s
 
     @property
     def cost_per_billion_tokens(self) -> float | None:
+        """The cost of a billion tokens, if the cluster has a price."""
         return self.problem.cluster.cost_per_billion_tokens(self.prediction.tokens_per_s_per_device)
 
     @property
     def days(self) -> float | None:
-        """For `job.tokens`, as are the next two. Restarts, evaluation and checkpoints are not in them."""
-        return self.problem.job.tokens and self.problem.job.tokens / self.tokens_per_s / 86_400
+        """How long the training takes."""
+        tokens = self.problem.job.tokens
+        return None if tokens is None else tokens / self.tokens_per_s / DAY_S
 
     @property
     def cost(self) -> float | None:
-        tokens, price = self.problem.job.tokens, self.problem.cluster.price_per_device_hour
-        return tokens and price and price * self._device_hours(tokens)
+        """The cost of the training, if the cluster has a price."""
+        tokens = self.problem.job.tokens
+        price = self.problem.cluster.price_per_device_hour
+        if tokens is None or price is None:
+            return None
+        return price * self._device_hours(tokens)
 
     @property
     def energy_kwh(self) -> float | None:
-        """Of the devices alone, at their rated power."""
-        tokens, power_w = self.problem.job.tokens, self.problem.cluster.power_w
-        return tokens and power_w and power_w / 1000 * self._device_hours(tokens)
+        """The energy that the devices alone use in the training, at their rated power."""
+        tokens = self.problem.job.tokens
+        power_w = self.problem.cluster.power_w
+        if tokens is None or power_w is None:
+            return None
+        return power_w / 1000 * self._device_hours(tokens)
 
     def _device_hours(self, tokens: float) -> float:
-        return tokens / self.prediction.tokens_per_s_per_device / 3600
+        return tokens / self.prediction.tokens_per_s_per_device / HOUR_S
 
     @property
     def emulated(self) -> bool:
+        """Whether the built-in trainer would emulate the recipe's number format."""
         return self.problem.framework.built_in and self.problem.emulates(self.recipe)
 
     def to_json(self) -> dict[str, Any]:
-        """The public `entry` document, with what only a prediction has."""
-        problem, prediction, cluster = self.problem, self.prediction, self.problem.cluster
+        """Return the public `entry` document, with the keys that only a prediction has."""
+        problem, prediction = self.problem, self.prediction
+        cluster = problem.cluster
         return {
             "recipe": self.recipe.to_json(),
             "dp": problem.dp(self.recipe),
@@ -100,8 +140,8 @@ class Estimate:
             "emulated": self.emulated,
             "time_evidence": "predicted",
             "memory_evidence": "predicted",
-            **{
-                name: getattr(self, name)
-                for name in ("days", "cost", "cost_per_billion_tokens", "energy_kwh")
-            },
+            "days": self.days,
+            "cost": self.cost,
+            "cost_per_billion_tokens": self.cost_per_billion_tokens,
+            "energy_kwh": self.energy_kwh,
         }

@@ -1,48 +1,47 @@
-"""One recipe: where its memory and time go, and which sizing rules it breaks."""
+"""Explain one recipe: where its memory and time go, and which sizing rules it breaks."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from autotune.planning.bottlenecks import steps_in_backward
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import Ranking
+from autotune.planning.lossy import with_step_in_backward
 from autotune.priors.account import Account, account_of, speed_of_light_s
-from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
-from autotune.priors.predict import estimate_recipes
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Axes, Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import GIB
 from autotune.search.space import legal_space
 
-# Where a stated field rules out the usual value of an earlier one, these are opened, one more at a time.
-FREED_IN_TURN = ("sequence_parallel", "vpp", "zero", "recompute", "micro_batch")
-SMALLEST_SAVING = 0.05
+# Where a stated field rules out the default of an earlier one, these are opened one by one.
+OPENED_IN_TURN = ("sequence_parallel", "vpp", "zero", "recompute", "micro_batch")
+SMALLEST_SAVING = 0.05  # of the peak
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A recipe's estimate, with its breakdown and its sizing findings."""
+
     estimate: Estimate
     account: Account
     findings: list[Finding]
 
     @property
     def speed_of_light_s(self) -> float:
+        """The step time if the model's FLOPs ran at the devices' peak rate."""
         return speed_of_light_s(self.estimate.problem, self.estimate.recipe)
 
     @property
     def in_backward(self) -> Estimate | None:
-        """The recipe with its update in backward, if that would lower the peak by enough to mention."""
-        other = steps_in_backward(self.estimate)
-        helps = (
-            other
-            and other.prediction.peak_bytes
-            <= (1 - SMALLEST_SAVING) * self.estimate.prediction.peak_bytes
-        )
-        return other if helps else None
+        """The recipe with its update in backward, if that lowers the peak by enough to mention."""
+        other = with_step_in_backward(self.estimate)
+        most_bytes = (1 - SMALLEST_SAVING) * self.estimate.prediction.peak_bytes
+        if other and other.prediction.peak_bytes <= most_bytes:
+            return other
+        return None
 
     def to_json(self) -> dict[str, Any]:
+        """Return the document that `explain --json` prints."""
         problem, account = self.estimate.problem, self.account
         return {
             **self.estimate.to_json(),
@@ -65,29 +64,37 @@ class Explanation:
         }
 
 
-def _in_gib(sizes_bytes: dict[str, float]) -> dict[str, float]:
-    return {name: size / GIB for name, size in sizes_bytes.items()}
-
-
 def explain(request: Request) -> Explanation:
-    """A field that the request leaves open has the framework's usual value, whether or not that fits."""
-    problem, recipe = request.problem, _stated_recipe(request)
-    recipes = Recipes.of([recipe])
-    estimate = Estimate.of(Ranking(problem, recipes, estimate_recipes(problem, recipes)), 0)
-    return Explanation(estimate, account_of(problem, recipe), findings_of(problem, recipe))
+    """Return the explanation of the recipe that the request states.
+
+    A field that it leaves open has the framework's default, whether or not that fits.
+    """
+    problem = request.problem
+    recipe = _stated_recipe(request)
+    return Explanation(
+        estimate=Estimate.of_recipe(problem, recipe),
+        account=account_of(problem, recipe),
+        findings=findings_of(problem, recipe),
+    )
 
 
 def _stated_recipe(request: Request) -> Recipe:
-    problem, errors = request.problem, []
+    """Return the simplest legal recipe with the stated values, or raise the first refusal."""
+    problem = request.problem
     axes: Axes = {field: values or () for field, values in request.axes.items()}
-    for_export = not request.trainer.is_command  # the user's own command needs none
-    for freed in (None, *FREED_IN_TURN):
-        if freed:
-            axes[freed] = request.axes[freed] or None
+    for_export = not request.trainer.capabilities.runs_own_command
+    errors = []
+    for opened in (None, *OPENED_IN_TURN):
+        if opened:
+            axes[opened] = request.axes[opened] or None
         try:
-            return min(
-                legal_space(problem, axes, for_export=for_export).recipes, key=problem.complexity
-            )
+            space = legal_space(problem, axes, for_export=for_export)
         except BadInput as error:
             errors.append(error)
+        else:
+            return min(space.recipes, key=problem.complexity)
     raise errors[0]
+
+
+def _in_gib(sizes_bytes: dict[str, float]) -> dict[str, float]:
+    return {name: size_bytes / GIB for name, size_bytes in sizes_bytes.items()}

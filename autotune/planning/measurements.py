@@ -1,4 +1,4 @@
-"""A run table's rows as the search takes them: a prior, and what each run showed."""
+"""Turn a run table's rows into what the search takes: a prior, and what each run showed."""
 
 from collections.abc import Sequence
 
@@ -12,25 +12,30 @@ from autotune.search.residuals import Observation
 
 
 def prior_of(rows: Sequence[RunRow], model_axes: Sequence[str] = ()) -> Prior:
-    """It reads no outcome."""
-    places = by_problem(rows)
-    parts = [
-        Prior.of(problem, Recipes.of([rows[i].recipe for i in its]), model_axes)
-        for problem, its in places.items()
-    ]
-    return Prior.joined(parts).take(np.argsort(np.concatenate(list(places.values()))))
+    """Return the prior of these rows, in their order. It reads none of their outcomes."""
+    parts = []
+    order = []
+    for problem, indices in by_problem(rows).items():
+        recipes = Recipes.of([rows[index].recipe for index in indices])
+        parts.append(Prior.of(problem, recipes, model_axes))
+        order += indices
+    return Prior.joined(parts).take(np.argsort(order))
 
 
 def observations_of(rows: Sequence[RunRow], prior: Prior) -> list[Observation]:
-    """A table may give another kind of peak than the prior's, so only its ratio to that kind's prediction is used."""
-    return [
-        Observation(
-            row=place,
-            speed=each.row.tokens_per_s_per_device if each.row.finished else None,
-            peak_bytes=float(prior.peak_bytes[place] / each.memory_ratio)
-            if each.memory_ratio
-            else None,
-            fitted=each.row.fitted,
+    """Return what each row measured.
+
+    A table may give another kind of peak than the prior does, such as the allocated bytes. So
+    only the peak's ratio to the prediction of its own kind is used.
+    """
+    observations = []
+    for index, predicted in enumerate(predict_rows(rows)):
+        row, ratio = predicted.row, predicted.memory_ratio
+        observation = Observation(
+            row=index,
+            speed=row.tokens_per_s_per_device if row.finished else None,
+            peak_bytes=float(prior.peak_bytes[index] / ratio) if ratio else None,
+            fitted=row.fitted,
         )
-        for place, each in enumerate(predict_rows(rows))
-    ]
+        observations.append(observation)
+    return observations

@@ -1,4 +1,4 @@
-"""When nothing fits: why, and what would, each with what it costs in speed."""
+"""Say why nothing fits, what would, and what each suggestion costs in speed."""
 
 from collections.abc import Iterator
 
@@ -7,88 +7,124 @@ import numpy as np
 from autotune.frameworks.legality import broken_limit
 from autotune.frameworks.targets import why_not_exported
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import rank
-from autotune.planning.suggestions import HOST_HEADROOM, Suggestions
+from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.suggestions import HOST_HEADROOM, Suggester
 from autotune.priors.account import account_of
+from autotune.priors.columns import Column
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes, rounded
 
+MOST_PARTS_NAMED = 4
 
-def explain_nothing_fits(request: Request, *, for_trials: bool = False) -> str:
-    if request.search.history:
-        likely = request.search.likely_to_fit
-        ranking = rank(
-            request.problem,
-            request.axes,
-            likely,
-            for_trials=for_trials,
-            own_command=request.trainer.is_command,
+
+def explain_nothing_fits(
+    request: Request,
+    ranker: Ranker | None = None,  # TEMPORARY: make it required
+    *,
+    for_trials: bool = False,  # TEMPORARY: pass the ranker
+) -> str:
+    """Return the message of the NothingFits error for this request."""
+    if ranker is None:  # TEMPORARY
+        ranker = Ranker.for_sweep(request) if for_trials else Ranker.for_plan(request)
+    if request.search.history and _fits_by_the_prior(request, ranker):
+        capacity = format_bytes(request.problem.cluster.memory_bytes)
+        return (
+            f"Nothing fits in {capacity} a device, by the peaks and OOMs in search.history. "
+            "By the prior alone something would: leave search.history out to see what."
         )
-        if len(ranking.fastest_first(likely)):
-            return (
-                f"Nothing fits in {format_bytes(request.problem.cluster.memory_bytes)} a device, by the peaks and OOMs "
-                "in search.history. By the prior alone something would: leave search.history out to see what."
-            )
-    return "\n".join(_lines(request, for_trials))
+    return "\n".join(_lines(request, ranker))
 
 
-def _lines(request: Request, for_trials: bool) -> Iterator[str]:
-    problem, cluster, ways_out = (
-        request.problem,
-        request.problem.cluster,
-        Suggestions(request, for_trials),
-    )
-    ranking = rank(
-        problem,
-        ways_out.lean_axes,
-        np.inf,
-        for_trials=for_trials,
-        own_command=request.trainer.is_command,
-    )
+def _fits_by_the_prior(request: Request, ranker: Ranker) -> bool:
+    likely = request.search.likely_to_fit
+    return ranker.rank(request.problem, request.axes, likely).best(likely) is not None
+
+
+def _lines(request: Request, ranker: Ranker) -> Iterator[str]:
+    suggester = Suggester(request, ranker)
+    # No recipe is infinitely likely to fit, so every last resort is ranked too.
+    ranking = ranker.rank(request.problem, suggester.low_memory_axes, np.inf)
     estimates = ranking.estimates
+
     # Recipes that overflow the host come last, since no device memory would help them.
-    overflows = HOST_HEADROOM * estimates.host_bytes > (cluster.host_capacity_bytes or np.inf)
-    overflows |= HOST_HEADROOM * estimates.disk_bytes > (cluster.disk_bytes or 0)
-    row = int(np.lexsort((estimates.fullness, overflows))[0])
-    leanest, account = Estimate.of(ranking, row), account_of(problem, ranking.recipes[row])
-    parts = sorted(account.fullest.memory_bytes.items(), key=lambda part: -part[1])[:4]
-    context = f", of which the runtime takes {format_bytes(account.context_bytes)}" * bool(
-        account.context_bytes
+    overflows_host = _overflows_host(ranking)
+    row = int(np.lexsort((estimates.fullness, overflows_host))[0])
+    smallest = Estimate.of(ranking, row)
+    host_rules_out_smaller = (
+        overflows_host[np.argmin(estimates.fullness)] and not overflows_host[row]
     )
-    which = (
-        "that the host has room for"
-        if overflows[np.argmin(estimates.fullness)] > overflows[row]
-        else "asked for"
+    yield _headline(
+        smallest, "that the host has room for" if host_rules_out_smaller else "asked for"
     )
-    yield (
-        f"Nothing fits in {format_bytes(cluster.memory_bytes)} a device{context}. The lowest-memory recipe {which}, "
-        f"{leanest.label}, is predicted to peak at {format_bytes(leanest.prediction.peak_bytes)}: "
-        f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}."
-    )
-    if len(on_device := np.flatnonzero((estimates.fullness < 1) & overflows)):
-        frugal = Estimate.of(ranking, int(on_device[np.argmin(estimates.host_bytes[on_device])]))
-        yield f"{frugal.label} would fit the device, but offloads {_offloads(frugal)}."
-    elif overflows[row]:
-        yield f"It also offloads {_offloads(leanest)}."
-    if remedies := [*([] if overflows[row] else [ways_out.more_memory(leanest)]), *ways_out.all()]:
-        speed = (ways_out.with_no_limit() or leanest).prediction.tokens_per_s_per_device
-        yield f"What would help, and its predicted speed against {rounded(speed)} tokens/s/device with no limit:"
-        for remedy, estimate in remedies:
-            its_speed = estimate.prediction.tokens_per_s_per_device
-            yield f"  {remedy}: {rounded(its_speed)} ({its_speed / speed - 1:+.0%})"
-    if reason := broken_limit(problem, leanest.recipe) or why_not_exported(request, leanest.recipe):
+
+    fit_device_only = np.flatnonzero((estimates.fullness < 1) & overflows_host)
+    if len(fit_device_only):
+        least_row = fit_device_only[np.argmin(estimates.host_bytes[fit_device_only])]
+        offloading = Estimate.of(ranking, int(least_row))
+        yield f"{offloading.label} would fit the device, but offloads {_offloads(offloading)}."
+    elif overflows_host[row]:
+        yield f"It also offloads {_offloads(smallest)}."
+
+    yield from _suggestion_lines(suggester, smallest, more_memory_helps=not overflows_host[row])
+    recipe = smallest.recipe
+    if reason := broken_limit(request.problem, recipe) or why_not_exported(request, recipe):
         yield f"Even if it fitted, what you asked for would have no export. {reason}"
-    yield f"To {'run' if for_trials else 'rank'} recipes despite the prediction, add search.min_fit_probability=0."
+    verb = "run" if ranker.for_trials else "rank"
+    yield f"To {verb} recipes despite the prediction, add search.min_fit_probability=0."
+
+
+def _overflows_host(ranking: Ranking) -> Column:
+    """Return whether each recipe offloads more than a node's memory or disk safely holds."""
+    cluster, estimates = ranking.problem.cluster, ranking.estimates
+    memory_is_full = HOST_HEADROOM * estimates.host_bytes > (cluster.host_capacity_bytes or np.inf)
+    disk_is_full = HOST_HEADROOM * estimates.disk_bytes > (cluster.disk_bytes or 0)
+    return memory_is_full | disk_is_full
+
+
+def _headline(smallest: Estimate, which: str) -> str:
+    account = account_of(smallest.problem, smallest.recipe)
+    capacity = f"{format_bytes(smallest.problem.cluster.memory_bytes)} a device"
+    if account.context_bytes:
+        capacity += f", of which the runtime takes {format_bytes(account.context_bytes)}"
+    largest_first = sorted(account.fullest.memory_bytes.items(), key=lambda part: -part[1])
+    parts = [
+        f"{name} {format_bytes(size_bytes)}"
+        for name, size_bytes in largest_first[:MOST_PARTS_NAMED]
+        if size_bytes
+    ]
+    return (
+        f"Nothing fits in {capacity}. The lowest-memory recipe {which}, {smallest.label}, is "
+        f"predicted to peak at {format_bytes(smallest.prediction.peak_bytes)}: {', '.join(parts)}."
+    )
+
+
+def _suggestion_lines(
+    suggester: Suggester, smallest: Estimate, *, more_memory_helps: bool
+) -> Iterator[str]:
+    suggestions = [suggester.more_memory(smallest)] if more_memory_helps else []
+    suggestions += suggester.other_changes()
+    if not suggestions:
+        return
+    unlimited = suggester.with_no_limit() or smallest
+    full_speed = unlimited.prediction.tokens_per_s_per_device
+    yield (
+        "What would help, and its predicted speed against "
+        f"{rounded(full_speed)} tokens/s/device with no limit:"
+    )
+    for overrides, remark, estimate in suggestions:
+        speed = estimate.prediction.tokens_per_s_per_device
+        yield f"  {overrides}, {remark}: {rounded(speed)} ({speed / full_speed - 1:+.0%})"
 
 
 def _offloads(estimate: Estimate) -> str:
+    """Return what a recipe offloads in words, such as "90 GiB to a node's memory of 64 GiB"."""
     cluster = estimate.problem.cluster
-    tiers = {
-        "memory": (estimate.host_bytes, cluster.host_capacity_bytes),
-        "disk": (estimate.disk_bytes, cluster.disk_bytes),
-    }
-    return " and ".join(
-        f"{format_bytes(need)} to a node's {name}" + (f" of {format_bytes(room)}" if room else "")
-        for name, (need, room) in tiers.items()
-        if need
-    )
+    parts = []
+    for name, needed_bytes, capacity_bytes in (
+        ("memory", estimate.host_bytes, cluster.host_capacity_bytes),
+        ("disk", estimate.disk_bytes, cluster.disk_bytes),
+    ):
+        if needed_bytes:
+            capacity = f" of {format_bytes(capacity_bytes)}" if capacity_bytes else ""
+            parts.append(f"{format_bytes(needed_bytes)} to a node's {name}{capacity}")
+    return " and ".join(parts)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from autotune.frameworks.targets import why_not_exported
-from autotune.planning.bottlenecks import Bottleneck, LossyChoice, bottleneck_of, lossy_gains
+from autotune.planning.bottlenecks import Bottleneck, bottleneck_of
 from autotune.planning.estimate import Estimate
-from autotune.planning.history import pricing
+from autotune.planning.history import estimator_for
+from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import rank
+from autotune.planning.ranking import Ranker
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import BORDERLINE
 from autotune.schema.cluster import Cluster
@@ -19,40 +20,50 @@ from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
 
 NO_EXPORT = "The best recipe has no export."
-WORTH_A_RISK = 0.03  # of speed: the least lead for which a borderline recipe heads the list
+UNUSED_BASELINE = (
+    "`plan` does not use a baseline. `explain` estimates one recipe, and `sweep` measures it."
+)
+# The least lead in speed for which a borderline recipe heads the list.
+WORTH_A_RISK = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterPlan:
+    """The best recipes on one cluster, with advice about the first."""
+
     cluster: Cluster
     recipes_scored: int = 0
     recipes_fitting: int = 0
-    passed_over: int = 0  # borderline recipes that lead a safe one by too little
-    ranked: list[Estimate] = field(
-        default_factory=list
-    )  # fastest first; empty if `problem` says why
-    front: list[Estimate] = field(
-        default_factory=list
-    )  # of speed against memory, if it was asked for
-    safest: Estimate | None = None  # the fastest that is not borderline
+    passed_over: int = 0
+    """The number of borderline recipes that are left out for leading a safe one by too little."""
+    ranked: list[Estimate] = field(default_factory=list)
+    """The best recipes, the fastest first. If it is empty, `problem` says why."""
+    front: list[Estimate] = field(default_factory=list)
+    """The Pareto front of speed against memory, if it was asked for."""
+    safest: Estimate | None = None
+    """The fastest recipe that is not borderline."""
     limit: Bottleneck | None = None
+    """What holds the best recipe back."""
     lossy: list[LossyChoice] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)  # about the model's shape
+    """The choices that would be faster, but change what is learned."""
+    findings: list[Finding] = field(default_factory=list)
+    """The sizing rules that the model's shape breaks."""
     problem: str | None = None
+    """Why this cluster has no recipe."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return one entry of `clusters` in the plan's document."""
         return {
-            **{name: getattr(self.cluster, name) for name in ("device", "devices", "name")},
+            "device": self.cluster.device,
+            "devices": self.cluster.devices,
+            "name": self.cluster.name,
             "recipes_scored": self.recipes_scored,
             "recipes_fitting": self.recipes_fitting,
             "passed_over": self.passed_over,
             "best": self.ranked[0].to_json() if self.ranked else None,
-            "safest": self.safest and self.safest.to_json(),
-            "limit": self.limit and asdict(self.limit),
-            "lossy": [
-                {"setting": each.setting, "gain": each.gain, **each.estimate.to_json()}
-                for each in self.lossy
-            ],
+            "safest": self.safest.to_json() if self.safest else None,
+            "limit": asdict(self.limit) if self.limit else None,
+            "lossy": [choice.to_json() for choice in self.lossy],
             "findings": [asdict(finding) for finding in self.findings],
             "problem": self.problem,
         }
@@ -60,120 +71,132 @@ class ClusterPlan:
 
 @dataclass(frozen=True)
 class ClusterVerdict:
+    """The best of a plan's answers by one measure, and those whose intervals overlap its own."""
+
     winner: Estimate
-    too_close_to_call: list[Estimate]  # their intervals overlap the winner's
+    too_close_to_call: list[Estimate]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The result of `autotune plan`: a ranking for each cluster that was asked about."""
+
     clusters: list[ClusterPlan]
     notes: list[str]
 
     @property
     def answers(self) -> list[Estimate]:
-        """One cluster's recipes, or the best recipe of each of several. Fastest first."""
+        """One cluster's recipes, or the best recipe of each of several. The fastest is first."""
         if len(self.clusters) == 1:
             return self.clusters[0].ranked
-        bests = (each.ranked[0] for each in self.clusters if each.ranked)
+        bests = [cluster.ranked[0] for cluster in self.clusters if cluster.ranked]
         return sorted(bests, key=lambda estimate: estimate.prediction.step_time_s)
 
     @property
+    def recipes_scored(self) -> int:
+        """The number of legal recipes on all the clusters together."""
+        return sum(cluster.recipes_scored for cluster in self.clusters)
+
+    @property
     def fastest(self) -> ClusterVerdict:
+        """The answer with the shortest step."""
         return _verdict(self.answers, lambda estimate: estimate.prediction.step_time_s)
 
     @property
     def cheapest(self) -> ClusterVerdict | None:
-        """Of those that have a price."""
+        """The answer with the cheapest token, among the clusters that have a price."""
         priced = [estimate for estimate in self.answers if estimate.cost_per_billion_tokens]
-        return (
-            _verdict(priced, lambda estimate: estimate.cost_per_billion_tokens or 0)
-            if priced
-            else None
-        )
+        if not priced:
+            return None
+        return _verdict(priced, lambda estimate: estimate.cost_per_billion_tokens or 0)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the document that `plan --json` prints."""
         answers = self.answers
 
-        def places(verdict: ClusterVerdict) -> dict[str, Any]:
-            close = [answers.index(each) for each in verdict.too_close_to_call]
+        def as_indices(verdict: ClusterVerdict) -> dict[str, Any]:
+            close = [answers.index(estimate) for estimate in verdict.too_close_to_call]
             return {"index": answers.index(verdict.winner), "too_close_to_call": close}
 
         return {
-            "recipes_scored": sum(each.recipes_scored for each in self.clusters),
+            "recipes_scored": self.recipes_scored,
             "ranked": [estimate.to_json() for estimate in answers],
-            "fastest": places(self.fastest),
-            "cheapest": self.cheapest and places(self.cheapest),
-            "clusters": [each.to_json() for each in self.clusters],
+            "fastest": as_indices(self.fastest),
+            "cheapest": as_indices(self.cheapest) if self.cheapest else None,
+            "clusters": [cluster.to_json() for cluster in self.clusters],
         }
 
 
-def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -> ClusterVerdict:
-    winner, *others = sorted(estimates, key=cost)
-    _, at_worst = winner.uncertainty.interval(cost(winner))
-    return ClusterVerdict(
-        winner,
-        [other for other in others if other.uncertainty.interval(cost(other))[0] <= at_worst],
-    )
-
-
 def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
-    """Raises NothingFits or BadInput only if no cluster has an answer, and then for the one with the most memory."""
+    """Return the plan for these requests, each of which has a cluster of its own.
+
+    Raise NothingFits or BadInput only if no cluster has an answer, and then for the cluster with
+    the most memory.
+    """
+    largest = max(requests, key=_total_memory_bytes)
+    error_of_largest = None
     notes: list[str] = []
-    clusters, errors = [], {}
-    roomiest = max(
-        requests, key=lambda each: each.problem.cluster.devices * each.problem.cluster.memory_bytes
-    )
+    clusters = []
     for request in requests:
         notes += request.notes
         if request.baseline is not None:
-            notes.append(
-                "`plan` does not use a baseline. `explain` estimates one recipe, and `sweep` measures it."
-            )
+            notes.append(UNUSED_BASELINE)
         try:
             clusters.append(_plan_cluster(request, notes, with_front))
         except BadInput as error:
-            errors[id(request)] = error
             clusters.append(ClusterPlan(cluster=request.problem.cluster, problem=str(error)))
-    if not any(each.ranked for each in clusters):
-        raise errors.get(id(roomiest)) or NothingFits(explain_nothing_fits(roomiest))
-    return Plan(clusters=clusters, notes=list(dict.fromkeys(notes)))
+            if request is largest:
+                error_of_largest = error
+    if any(cluster.ranked for cluster in clusters):
+        return Plan(clusters=clusters, notes=list(dict.fromkeys(notes)))
+    raise error_of_largest or NothingFits(explain_nothing_fits(largest, Ranker.for_plan(largest)))
 
 
 def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> ClusterPlan:
-    problem, likely = request.problem, request.search.likely_to_fit
-    ranking = rank(
-        problem,
-        request.axes,
-        likely,
-        own_command=request.trainer.is_command,
-        pricing=pricing(request, notes.append),
-    )
+    problem = request.problem
+    likely = request.search.likely_to_fit
+    estimator = estimator_for(request, notes.append)
+    ranking = Ranker.for_plan(request).rank(problem, request.axes, likely, estimator)
     notes += ranking.notes
     order = ranking.fastest_first(likely)
     if not len(order):
         return ClusterPlan(
             cluster=problem.cluster, recipes_scored=len(ranking.recipes), problem="nothing fits"
         )
-    times_s = ranking.estimates.step_time_s[order]
-    safe = np.flatnonzero(ranking.estimates.fit_probability[order] >= BORDERLINE[1])
-    not_worth_it = (
-        len(safe)
-        and len(order) > request.plan.top
-        and times_s[safe[0]] < (1 + WORTH_A_RISK) * times_s[0]
-    )
-    passed_over = int(safe[0]) if not_worth_it else 0
+
+    safe_places = np.flatnonzero(ranking.estimates.fit_probability[order] >= BORDERLINE[1])
+    safest = Estimate.of(ranking, order[safe_places[0]]) if len(safe_places) else None
+    passed_over = 0
+    if safest and len(order) > request.plan.top:
+        fastest_s = ranking.estimates.step_time_s[order[0]]
+        if safest.prediction.step_time_s < (1 + WORTH_A_RISK) * fastest_s:
+            passed_over = int(safe_places[0])
+
     ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
-    if reason := why_not_exported(request, ranked[0].recipe):
+    best = ranked[0]
+    if reason := why_not_exported(request, best.recipe):
         notes.append(f"{NO_EXPORT} {reason}")
+    front_rows = ranking.pareto_front(likely) if with_front else ()
     return ClusterPlan(
         cluster=problem.cluster,
         recipes_scored=len(ranking.recipes),
         recipes_fitting=len(order),
         passed_over=passed_over,
         ranked=ranked,
-        front=[Estimate.of(ranking, row) for row in ranking.front(likely)] if with_front else [],
-        safest=Estimate.of(ranking, order[safe[0]]) if len(safe) else None,
-        limit=bottleneck_of(ranking, ranked[0]),
-        lossy=lossy_gains(ranking, ranked[0], likely),
-        findings=findings_of(problem, ranked[0].recipe, model_only=True),
+        front=[Estimate.of(ranking, row) for row in front_rows],
+        safest=safest,
+        limit=bottleneck_of(ranking, best),
+        lossy=lossy_gains(ranking, best, likely),
+        findings=findings_of(problem, best.recipe, model_only=True),
     )
+
+
+def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -> ClusterVerdict:
+    winner, *others = sorted(estimates, key=cost)
+    _, at_worst = winner.uncertainty.interval(cost(winner))
+    close = [other for other in others if other.uncertainty.interval(cost(other))[0] <= at_worst]
+    return ClusterVerdict(winner, close)
+
+
+def _total_memory_bytes(request: Request) -> float:
+    return request.problem.cluster.devices * request.problem.cluster.memory_bytes

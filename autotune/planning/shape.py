@@ -1,4 +1,4 @@
-"""Shapes of the same size that train faster on this hardware."""
+"""Find model shapes of the same size that train faster on this hardware."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,25 +6,29 @@ from typing import Any
 from autotune.frameworks.legality import may_be_advised
 from autotune.planning.estimate import Estimate
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import rank
+from autotune.planning.ranking import Ranker
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.model import Model
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, in_order
 from autotune.schema.request import Request
 
-LEADING_RECIPES = 24  # each shape is searched over the values that these have
+# Each shape is searched over the values that so many of the original's best recipes have.
+LEADING_RECIPES = 24
 SMALLEST_GAIN = 0.005
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A model shape with its own best recipe, and how it differs from the original."""
+
     changes: dict[str, int]
-    estimate: Estimate  # with its own best recipe
-    gain: float  # in tokens a second
-    parameter_change: float
+    estimate: Estimate
+    gain: float  # in throughput, as a share
+    parameter_change: float  # as a share
 
     def to_json(self) -> dict[str, Any]:
+        """Return the shape as --json prints it."""
         model = self.estimate.problem.model
         return {
             "model": {name: getattr(model, name) for name in SHAPE_FIELDS},
@@ -37,74 +41,87 @@ class Shape:
 
 @dataclass(frozen=True)
 class Shapes:
+    """The result of `autotune shape`: the original shape, and the faster ones in order."""
+
     original: Shape
-    faster: list[Shape]  # fastest first
+    faster: list[Shape]
     shapes_scored: int
 
     def to_json(self) -> dict[str, Any]:
-        shapes = [each.to_json() for each in self.faster]
+        """Return the document that `shape --json` prints."""
         return {
             "shapes_scored": self.shapes_scored,
             "original": self.original.to_json(),
-            "shapes": shapes,
+            "shapes": [proposal.to_json() for proposal in self.faster],
         }
 
 
 def shape(request: Request) -> Shapes:
-    problem, likely = request.problem, request.search.likely_to_fit
-    ranking = rank(problem, request.axes, likely, own_command=request.trainer.is_command)
+    """Return the similar shapes that are faster. Raise NothingFits if the original does not fit."""
+    problem = request.problem
+    likely = request.search.likely_to_fit
+    ranker = Ranker.for_plan(request)
+    ranking = ranker.rank(problem, request.axes, likely)
     leading = ranking.fastest_first(likely)[:LEADING_RECIPES]
     if not len(leading):
-        raise NothingFits(explain_nothing_fits(request))
-    best, recipes = Estimate.of(ranking, leading[0]), ranking.recipes.take(leading)
+        raise NothingFits(explain_nothing_fits(request, ranker))
+    best = Estimate.of(ranking, leading[0])
+
+    recipes = ranking.recipes.take(leading)
     axes: Axes = {field: in_order(recipes.values_of(field)) for field in RECIPE_FIELDS}
     if request.axes["vpp"] is None:
         axes["vpp"] = None  # another depth splits into other chunks
 
+    def fastest_for(model: Model) -> Estimate | None:
+        try:
+            ranking = ranker.rank(replace(problem, model=model), axes, likely)
+        except BadInput:
+            return None
+        rows = ranking.fastest_first(likely)
+        return Estimate.of(ranking, rows[0]) if len(rows) else None
+
     models = similar_shapes(problem.model)
-    priced = (_priced(model, best, axes, likely, request.trainer.is_command) for model in models)
-    shapes = sorted(filter(None, priced), key=lambda each: -each.gain)
+    faster = []
+    for estimate in filter(None, map(fastest_for, models)):
+        if may_be_advised(estimate.problem, estimate.recipe, instead_of=(problem, best.recipe)):
+            proposal = _compared(estimate, best)
+            # Being smaller is not a gain.
+            if proposal.gain + min(0, proposal.parameter_change) >= SMALLEST_GAIN:
+                faster.append(proposal)
     return Shapes(
-        Shape({}, best, 0.0, 0.0), _worth_their_changes(shapes, request.plan.top), len(models)
+        original=_compared(best, best),
+        faster=_worth_their_changes(faster)[: request.plan.top],
+        shapes_scored=len(models),
     )
 
 
-def _priced(
-    model: Model, best: Estimate, axes: Axes, likely: float, own_command: bool
-) -> Shape | None:
-    original = best.problem.model
-    try:
-        ranking = rank(replace(best.problem, model=model), axes, likely, own_command=own_command)
-    except BadInput:
-        return None
-    for row in ranking.fastest_first(likely)[:1]:
-        estimate = Estimate.of(ranking, row)
-        if not may_be_advised(
-            estimate.problem, estimate.recipe, instead_of=(best.problem, best.recipe)
-        ):
-            return None
-        gain = best.prediction.step_time_s / estimate.prediction.step_time_s - 1
-        parameter_change = model.parameters / original.parameters - 1
-        if gain + min(0, parameter_change) >= SMALLEST_GAIN:  # being smaller is not a gain
-            changes = {
-                name: size
-                for name in SHAPE_FIELDS
-                if (size := getattr(model, name)) != getattr(original, name)
-            }
-            return Shape(changes, estimate, gain, parameter_change)
-    return None
+def _compared(estimate: Estimate, original: Estimate) -> Shape:
+    model, original_model = estimate.problem.model, original.problem.model
+    sizes = {name: getattr(model, name) for name in SHAPE_FIELDS}
+    return Shape(
+        changes={
+            name: size for name, size in sizes.items() if size != getattr(original_model, name)
+        },
+        estimate=estimate,
+        gain=original.prediction.step_time_s / estimate.prediction.step_time_s - 1,
+        parameter_change=model.parameters / original_model.parameters - 1,
+    )
 
 
-def _worth_their_changes(shapes: list[Shape], top: int) -> list[Shape]:
-    """The fastest for each set of changed fields, if it beats every shape that changes only some of them."""
-    fastest = {frozenset(each.changes): each for each in reversed(shapes)}
-    worthy = [
-        each
-        for fields, each in fastest.items()
-        if all(
-            each.gain >= other.gain + SMALLEST_GAIN
-            for fewer, other in fastest.items()
-            if fewer < fields
-        )
-    ]
-    return sorted(worthy, key=lambda each: -each.gain)[:top]
+def _worth_their_changes(shapes: list[Shape]) -> list[Shape]:
+    """Return the fastest shape for each set of changed fields, the fastest first.
+
+    A shape is left out unless it beats every one that changes only some of its fields.
+    """
+    slowest_first = reversed(_fastest_first(shapes))
+    fastest = {frozenset(proposal.changes): proposal for proposal in slowest_first}
+    worthwhile = []
+    for fields, proposal in fastest.items():
+        simpler = (other for fewer, other in fastest.items() if fewer < fields)
+        if all(proposal.gain >= other.gain + SMALLEST_GAIN for other in simpler):
+            worthwhile.append(proposal)
+    return _fastest_first(worthwhile)
+
+
+def _fastest_first(shapes: list[Shape]) -> list[Shape]:
+    return sorted(shapes, key=lambda proposal: -proposal.gain)

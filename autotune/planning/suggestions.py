@@ -1,16 +1,16 @@
-"""The smallest change of each kind after which, by the prior, something fits."""
+"""Find the smallest change of each kind after which, by the prior, something fits."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from autotune.frameworks.legality import stays_expressible
 from autotune.frameworks.native.limits import check_trainable
 from autotune.inputs.config.typed import parse_bytes
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import Ranking, rank
+from autotune.planning.ranking import Ranker, Ranking
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, capacity_to_fit
@@ -20,252 +20,319 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, as_typed, fields_that
 from autotune.schema.request import Request
 from autotune.schema.units import GIB, MIB
-from autotune.search.space import legal_space
 
-CONFIDENCE = 0.9  # that a change we suggest really fits
+SAFE_FIT_PROBABILITY = 0.9
+# A node's capacity over what is offloaded to it, to be very sure and fairly sure that it fits.
 HOST_HEADROOM = capacity_to_fit(1, 0.999, HOST_MEMORY_ERROR)
 LEAST_HOST_HEADROOM = capacity_to_fit(1, 0.95, HOST_MEMORY_ERROR)
+NO_LIMIT_BYTES = 2**50
 MOST_DEVICES = 2**15
+MOST_DEVICE_COUNTS_TRIED = 8
 SHORTEST_SEQ_LEN = 64
-# For an open field that can only cost memory, the value that costs least. It keeps these searches short.
-LEANEST: Axes = {"micro_batch": (1,), "vpp": (1,), "tp_overlap": (False,), "shard_group": (None,)}
-LOSSLESS = fields_that(lambda declared: declared.saves_memory)
-IN_BACKWARD: Axes = {"optimizer_in_backward": (True,), "micro_batch": None}
-LOSSY: tuple[Axes, ...] = (
+
+# For each field that can only cost memory, the value that costs least. It keeps searches short.
+LOWEST_MEMORY: Axes = {
+    "micro_batch": (1,),
+    "vpp": (1,),
+    "tp_overlap": (False,),
+    "shard_group": (None,),
+}
+MEMORY_SAVING_FIELDS = fields_that(lambda declared: declared.saves_memory)
+STEP_IN_BACKWARD: Axes = {"optimizer_in_backward": (True,), "micro_batch": None}
+SMALLER_OPTIMIZERS: tuple[Axes, ...] = (
     {"optimizer": ("adamw8bit",)},
     {"master_weights": (False,)},
     {"optimizer": ("adamw8bit",), "master_weights": (False,)},
     {"optimizer": ("galore8bit",)},
     {"optimizer": ("galore8bit",), "master_weights": (False,)},
 )
-NO_LIMIT_BYTES = 2**50
-MOST_COUNTS_TRIED = 8
+OPTIMIZER_CHANGES = (
+    *SMALLER_OPTIMIZERS,
+    STEP_IN_BACKWARD,
+    *(changes | STEP_IN_BACKWARD for changes in SMALLER_OPTIMIZERS),
+)
+CHANGES_THE_TRAINING = "which changes the training"
 
-Remedy = tuple[str, Estimate]
-"""What to change, and the fastest recipe that then fits."""
+
+class Suggestion(NamedTuple):
+    """A change of settings, and the fastest recipe that then fits."""
+
+    overrides: str
+    remark: str
+    estimate: Estimate
 
 
-class Suggestions:
-    def __init__(self, request: Request, for_trials: bool) -> None:
-        self._problem, self._asked = request.problem, request.axes
-        self._own_command = request.trainer.is_command
-        self._confidence = max(CONFIDENCE, request.search.likely_to_fit)
-        self.lean_axes = request.axes
-        with suppress(BadInput):  # a pinned field may need one of the others
-            lean = request.axes | {
-                field: values for field, values in LEANEST.items() if request.axes[field] is None
-            }
-            legal_space(request.problem, lean, for_trials=for_trials, own_command=self._own_command)
-            self.lean_axes = lean
-        self._for_trials = for_trials
-        with suppress(
-            BadInput
-        ):  # if the trainer can run what was asked for, it must run what is advised too
-            check_trainable(request.problem)
-            legal_space(request.problem, self.lean_axes, for_trials=True)
-            self._for_trials = for_trials or request.problem.framework.built_in
+class Suggester:
+    """Finds suggestions for a request in which nothing fits."""
 
-    def all(self) -> list[Remedy]:
-        return [
-            *self._recipes(),
-            *self._host(),
-            *self._disk(),
-            *self._more_devices(),
-            *self._changed_training(),
-        ]
+    def __init__(self, request: Request, ranker: Ranker) -> None:
+        self._problem = request.problem
+        self._axes = request.axes
+        self._min_fit_probability = max(SAFE_FIT_PROBABILITY, request.search.likely_to_fit)
+        self.low_memory_axes = _low_memory_axes(request, ranker)
+        self._ranker = ranker
+        # If the built-in trainer can run what was asked for, it must run what is suggested too.
+        if self._problem.framework.built_in and _is_trainable(self._problem, self.low_memory_axes):
+            self._ranker = replace(ranker, for_trials=True)
 
     def with_no_limit(self) -> Estimate | None:
-        return self._fastest(self._with_cluster(memory_bytes=NO_LIMIT_BYTES), self._asked)
+        """Return the fastest recipe on devices with unlimited memory."""
+        return self._fastest(self._with_cluster(memory_bytes=NO_LIMIT_BYTES), self._axes)
 
-    def more_memory(self, leanest: Estimate) -> Remedy:
-        size = self._enough_memory(leanest)
-        found = self._fastest(
-            self._with_cluster(memory_bytes=parse_bytes("cluster.memory", size)), self._asked
+    def more_memory(self, smallest: Estimate) -> Suggestion:
+        """Return the least device memory in which the lowest-memory recipe safely fits."""
+        size = _rounded_up(self._enough_memory_bytes(smallest))
+        problem = self._with_cluster(memory_bytes=parse_bytes("cluster.memory", size))
+        return Suggestion(
+            f"cluster.memory={size}",
+            "the smallest memory that would do safely",
+            self._fastest(problem, self._axes) or smallest,
         )
-        return f"cluster.memory={size}, the smallest memory that would do safely", found or leanest
+
+    def other_changes(self) -> list[Suggestion]:
+        """Return a suggestion of each other kind that helps. Those that change the job are last."""
+        suggestions = [
+            self._low_memory_recipe(),
+            self._offloadable_optimizer(),
+            self._offload(),
+            self._more_host_memory(),
+            self._more_disk(),
+            self._more_devices(),
+            *self._optimizer_changes(),
+            self._adapter(),
+            self._shorter_sequences(),
+        ]
+        return [suggestion for suggestion in suggestions if suggestion]
+
+    # Changes to the recipe.
+
+    def _low_memory_recipe(self) -> Suggestion | None:
+        """Open the one narrowed field that gives the fastest recipe, or else all of them."""
+        remark = "which needs less memory"
+        reopened = self._reopened_axes()
+        of_one_field = (self._with_axes({field: None}, remark) for field in reopened)
+        if found := list(filter(None, of_one_field)):
+            return max(found, key=lambda suggestion: suggestion.estimate.tokens_per_s)
+        return self._with_axes(reopened, remark) if len(reopened) > 1 else None
+
+    def _offloadable_optimizer(self) -> Suggestion | None:
+        if not self._axes["optimizer"]:
+            return None
+        return self._with_axes({"optimizer": ("adamw",)}, "whose state can be offloaded")
+
+    def _offload(self) -> Suggestion | None:
+        if self._axes["offload"] is None:
+            return None  # every offload has been searched
+        least_first = RULES["offload"](self._problem).searched or ()
+        for other_changes in ({}, self._reopened_axes()):
+            for offload in least_first[1:]:
+                changes = other_changes | {"offload": (offload,)}
+                if suggestion := self._with_axes(changes, "which offloads to the host"):
+                    return suggestion
+        return None
+
+    def _reopened_axes(self) -> Axes:
+        """Return open axes for the memory-saving fields that the request narrows."""
+        return {field: None for field in MEMORY_SAVING_FIELDS if self._axes[field] is not None}
+
+    def _with_axes(self, changes: Axes, remark: str) -> Suggestion | None:
+        """Suggest the fastest recipe that fits, with these axes in place of those asked for."""
+        found = self._best(self._problem, changes)
+        if not found:
+            return None
+        default = self._problem.framework.default_recipe
+        overrides = []
+        for field in changes:
+            value = getattr(found.recipe, field)
+            if value not in (self._axes[field] or [getattr(default, field)]):
+                overrides.append(f"recipe.{field}={as_typed(value)}")
+        return Suggestion(" ".join(overrides), remark, found)
+
+    # Changes to the cluster.
+
+    def _enough_memory_bytes(self, smallest: Estimate) -> float:
+        """Find the size by trying, since the runtime's share grows with the memory."""
+        recipes = Recipes.of([smallest.recipe])
+        peak_bytes = smallest.prediction.peak_bytes
+        safe = self._min_fit_probability
+        estimates = estimate_recipes(self._problem, recipes)
+        size_bytes = capacity_to_fit(peak_bytes, safe, estimates.memory_error[0])
+        while estimates.fit_probability[0] < safe and size_bytes < 4 * peak_bytes:
+            size_bytes *= 1.005
+            problem = self._with_cluster(memory_bytes=round(size_bytes))
+            estimates = estimate_recipes(problem, recipes)
+        return size_bytes
+
+    def _more_host_memory(self) -> Suggestion | None:
+        may_offload = self._axes["offload"] not in ((), ("none",))
+        if may_offload and self._problem.cluster.host_memory_bytes:
+            return self._least_capacity("host_memory", "host_bytes", host_tiers=())
+        return None
+
+    def _more_disk(self) -> Suggestion | None:
+        offloads = self._axes["offload"]
+        if offloads is None or any("disk" in str(offload) for offload in offloads):
+            return self._least_capacity("disk", "disk_bytes")
+        return None
+
+    def _least_capacity(self, setting: str, column: str, **changes: Any) -> Suggestion | None:
+        """Suggest the least `cluster.SETTING` that holds this column of the estimates."""
+        attribute = f"{setting}_bytes"
+        unlimited = self._with_cluster(**{attribute: NO_LIMIT_BYTES}, **changes)
+        fitting = self._fitting(unlimited, self.low_memory_axes)
+        if not fitting:
+            return None
+        ranking, rows = fitting
+        needed_bytes = max(1, getattr(ranking.estimates, column)[rows].min())
+        # A recipe that barely fits the device can take little risk on the host.
+        for headroom in (LEAST_HOST_HEADROOM, HOST_HEADROOM):
+            size = _rounded_up(headroom * needed_bytes)
+            if found := self._best(self._with_cluster(**{attribute: parse_bytes(setting, size)})):
+                return Suggestion(f"cluster.{setting}={size}", "to offload to", found)
+        return None
+
+    def _more_devices(self) -> Suggestion | None:
+        """Find the fewest devices by doubling, and then by trying counts that it passed over."""
+        too_few = self._problem.cluster.devices
+        while (devices := self._in_whole_nodes(2 * too_few)) <= MOST_DEVICES:
+            if enough := self._on_devices(devices):
+                return self._fewest_between(too_few, devices) or enough
+            too_few = devices
+        return None
+
+    def _fewest_between(self, too_few: int, enough: int) -> Suggestion | None:
+        stride = (enough - too_few) / MOST_DEVICE_COUNTS_TRIED
+        counts = {
+            self._in_whole_nodes(too_few + stride * index)
+            for index in range(1, MOST_DEVICE_COUNTS_TRIED)
+        }
+        for devices in sorted(counts - {enough}):
+            if suggestion := self._on_devices(devices):
+                return suggestion
+        return None
+
+    def _in_whole_nodes(self, devices: float) -> int:
+        """Round a number of devices up, to whole nodes if it is more than one node."""
+        per_node = self._problem.cluster.devices_per_node
+        if devices <= per_node:
+            return math.ceil(devices)
+        return math.ceil(devices / per_node) * per_node
+
+    def _on_devices(self, devices: int) -> Suggestion | None:
+        """Suggest so many devices. The global batch grows to a multiple only if it has to."""
+        problem = self._with_cluster(devices=devices)
+        job = problem.job
+        next_multiple = math.ceil(job.global_batch / devices) * devices
+        for batch in sorted({job.global_batch, next_multiple}):
+            if found := self._best(replace(problem, job=replace(job, global_batch=batch))):
+                overrides = f"cluster.devices={devices} job.global_batch={batch}"
+                return Suggestion(overrides, "with as much memory each", found)
+        return None
+
+    # Changes to the training.
+
+    def _optimizer_changes(self) -> Iterator[Suggestion]:
+        suggested: list[Axes] = []
+        for changes in OPTIMIZER_CHANGES:
+            if any(earlier.keys() <= changes.keys() for earlier in suggested):
+                continue  # a smaller change is enough
+            if suggestion := self._with_optimizer(changes):
+                suggested.append(changes)
+                yield suggestion
+
+    def _with_optimizer(self, changes: Axes) -> Suggestion | None:
+        if "optimizer_in_backward" not in changes:
+            found = self._best(self._problem, changes)
+            return Suggestion(_overrides(changes), CHANGES_THE_TRAINING, found) if found else None
+
+        found = self._best(self._with_job(grad_clip=None), changes)
+        if not found:
+            return None
+        overrides = _overrides(changes)
+        if self._axes["micro_batch"]:
+            overrides = _overrides(changes | {"micro_batch": (found.recipe.micro_batch,)})
+        if self._problem.job.grad_clip is not None:
+            return Suggestion(f"job.grad_clip=null {overrides}", CHANGES_THE_TRAINING, found)
+        if changes == STEP_IN_BACKWARD:
+            return Suggestion(overrides, "which frees each gradient at once", found)
+        return Suggestion(overrides, CHANGES_THE_TRAINING, found)
+
+    def _adapter(self) -> Suggestion | None:
+        for adapter in ("lora", "qlora"):
+            if found := self._best(self._with_job(adapter=adapter)):
+                remark = "which trains an adapter and not the model"
+                return Suggestion(f"job.adapter={adapter}", remark, found)
+        return None
+
+    def _shorter_sequences(self) -> Suggestion | None:
+        job = self._problem.job
+        seq_len = job.seq_len // 2
+        while seq_len >= SHORTEST_SEQ_LEN:
+            lengths = job.lengths.cut_at(seq_len) if job.lengths else None
+            if found := self._best(self._with_job(seq_len=seq_len, lengths=lengths)):
+                return Suggestion(f"job.seq_len={seq_len}", CHANGES_THE_TRAINING, found)
+            seq_len //= 2
+        return None
+
+    # Searching a changed problem.
 
     def _with_cluster(self, **changes: Any) -> Problem:
         return replace(self._problem, cluster=replace(self._problem.cluster, **changes))
 
-    def _enough_memory(self, leanest: Estimate) -> str:
-        """The runtime's share grows with the memory, so it is found by trying."""
-        problem, recipes = self._problem, Recipes.of([leanest.recipe])
-        estimates = estimate_recipes(problem, recipes)
-        size_bytes = capacity_to_fit(
-            leanest.prediction.peak_bytes, self._confidence, estimates.memory_error[0]
-        )
-        while (
-            estimates.fit_probability[0] < self._confidence
-            and size_bytes < 4 * leanest.prediction.peak_bytes
-        ):
-            size_bytes *= 1.005
-            estimates = estimate_recipes(
-                replace(problem, cluster=replace(problem.cluster, memory_bytes=round(size_bytes))),
-                recipes,
-            )
-        return _rounded_up(size_bytes)
+    def _with_job(self, **changes: Any) -> Problem:
+        return replace(self._problem, job=replace(self._problem.job, **changes))
 
-    def _fitting(self, problem: Problem, axes: Axes) -> tuple[Ranking, Indices] | None:
-        """Its rows are the fastest first."""
-        if not stays_expressible(problem, self._problem):
+    def _best(self, problem: Problem, changes: Axes | None = None) -> Estimate | None:
+        """Return the fastest recipe that fits. A short search first says whether any does."""
+        changes = changes or {}
+        low_memory = self._fastest(problem, self.low_memory_axes | changes)
+        if not low_memory:
             return None
-        with suppress(BadInput):
-            if self._for_trials:
-                check_trainable(problem)
-            ranking = rank(
-                problem,
-                axes,
-                self._confidence,
-                for_trials=self._for_trials,
-                own_command=self._own_command,
-            )
-            if len(rows := ranking.fastest_first(self._confidence)):
-                return ranking, rows
-        return None
+        return self._fastest(problem, self._axes | changes) or low_memory
 
     def _fastest(self, problem: Problem, axes: Axes) -> Estimate | None:
-        found = self._fitting(problem, axes)
-        return found and Estimate.of(found[0], found[1][0])
-
-    def _at_its_best(self, problem: Problem, changes: Axes | None = None) -> Estimate | None:
-        """The short search says whether anything fits, and only then the whole one how fast."""
-        lean = self._fastest(problem, self.lean_axes | (changes or {}))
-        return lean and (self._fastest(problem, self._asked | (changes or {})) or lean)
-
-    def _with(self, changes: Axes) -> Remedy | None:
-        """The overrides that give the fastest recipe that fits, with these axes in place of those asked for."""
-        if not (found := self._at_its_best(self._problem, changes)):
+        fitting = self._fitting(problem, axes)
+        if not fitting:
             return None
-        usual = self._problem.framework.default_recipe
-        overrides = (
-            f"recipe.{field}={as_typed(value)}"
-            for field in changes
-            if (value := getattr(found.recipe, field))
-            not in (self._asked[field] or [getattr(usual, field)])
-        )
-        return " ".join(overrides), found
+        ranking, rows = fitting
+        return Estimate.of(ranking, rows[0])
 
-    def _recipes(self) -> Iterator[Remedy]:
-        narrowed: Axes = {field: None for field in LOSSLESS if self._asked[field] is not None}
-        one_change = filter(None, (self._with({field: None}) for field in narrowed))
-        leaner = max(one_change, key=lambda each: each[1].tokens_per_s, default=None)
-        if leaner := leaner or (self._with(narrowed) if len(narrowed) > 1 else None):
-            yield f"{leaner[0]}, which needs less memory", leaner[1]
-        if self._asked["optimizer"] and (plain := self._with({"optimizer": ("adamw",)})):
-            yield f"{plain[0]}, whose state can be offloaded", plain[1]
-        if self._asked["offload"] is not None:
-            least_first = RULES["offload"](self._problem).searched or ()
-            tries = (
-                beside | {"offload": (each,)}
-                for beside in ({}, narrowed)
-                for each in least_first[1:]
-            )
-            if offloads := next(filter(None, map(self._with, tries)), None):
-                yield f"{offloads[0]}, which offloads to the host", offloads[1]
+    def _fitting(self, problem: Problem, axes: Axes) -> tuple[Ranking, Indices] | None:
+        """Return a ranking and its rows that safely fit, the fastest first. None if none does."""
+        if not stays_expressible(problem, self._problem):
+            return None
+        try:
+            if self._ranker.for_trials:
+                check_trainable(problem)
+            ranking = self._ranker.rank(problem, axes, self._min_fit_probability)
+        except BadInput:
+            return None
+        rows = ranking.fastest_first(self._min_fit_probability)
+        return (ranking, rows) if len(rows) else None
 
-    def _host(self) -> Iterator[Remedy]:
-        if self._problem.cluster.host_memory_bytes and self._asked["offload"] not in (
-            (),
-            ("none",),
-        ):
-            yield from self._least("host_memory", "host_bytes", host_tiers=())
 
-    def _disk(self) -> Iterator[Remedy]:
-        asked = self._asked["offload"]
-        if asked is None or any("disk" in str(value) for value in asked):
-            yield from self._least("disk", "disk_bytes")
+def _low_memory_axes(request: Request, ranker: Ranker) -> Axes:
+    """Return the request's axes, with each open field of LOWEST_MEMORY pinned if that is legal."""
+    pins = {field: values for field, values in LOWEST_MEMORY.items() if request.axes[field] is None}
+    try:
+        ranker.space(request.problem, request.axes | pins)
+    except BadInput:  # a field that the user pinned needs one of the other values
+        return request.axes
+    return request.axes | pins
 
-    def _least(self, setting: str, need: str, **others: Any) -> Iterator[Remedy]:
-        """Of a node's room to offload to."""
-        if found := self._fitting(
-            self._with_cluster(**{f"{setting}_bytes": NO_LIMIT_BYTES}, **others), self.lean_axes
-        ):
-            ranking, rows = found
-            for headroom in (
-                LEAST_HOST_HEADROOM,
-                HOST_HEADROOM,
-            ):  # the device may leave the host little to risk
-                size = _rounded_up(headroom * max(1, getattr(ranking.estimates, need)[rows].min()))
-                if fastest := self._at_its_best(
-                    self._with_cluster(**{f"{setting}_bytes": parse_bytes(setting, size)})
-                ):
-                    yield f"cluster.{setting}={size}, to offload to", fastest
-                    return
 
-    def _more_devices(self) -> Iterator[Remedy]:
-        """The fewest: by doubling, and then by trying the counts that it passed over."""
-        cluster, too_few = self._problem.cluster, self._problem.cluster.devices
-        node = cluster.devices_per_node
+def _is_trainable(problem: Problem, axes: Axes) -> bool:
+    with suppress(BadInput):
+        check_trainable(problem)
+        Ranker(for_trials=True).space(problem, axes)
+        return True
+    return False
 
-        def filling_nodes(devices: float) -> int:
-            return math.ceil(devices) if devices <= node else math.ceil(devices / node) * node
 
-        while (enough := filling_nodes(2 * too_few)) <= MOST_DEVICES:
-            if found := self._on(enough):
-                step = (enough - too_few) / MOST_COUNTS_TRIED
-                counts = {
-                    filling_nodes(too_few + step * index) for index in range(1, MOST_COUNTS_TRIED)
-                } - {enough}
-                yield next(filter(None, map(self._on, sorted(counts))), found)
-                return
-            too_few = enough
-
-    def _on(self, devices: int) -> Remedy | None:
-        """The batch grows only if it does not go round."""
-        problem = self._with_cluster(devices=devices)
-        job = problem.job
-        for batch in dict.fromkeys(
-            [job.global_batch, math.ceil(job.global_batch / devices) * devices]
-        ):
-            if found := self._at_its_best(replace(problem, job=replace(job, global_batch=batch))):
-                return (
-                    f"cluster.devices={devices} job.global_batch={batch}, with as much memory each",
-                    found,
-                )
-        return None
-
-    def _changed_training(self) -> Iterator[Remedy]:
-        def with_job(changes: Axes | None = None, **job: Any) -> Estimate | None:
-            return self._at_its_best(
-                replace(self._problem, job=replace(self._problem.job, **job)), changes
-            )
-
-        def overrides(changes: Axes) -> str:
-            return " ".join(
-                f"recipe.{field}={as_typed(*values)}" for field, values in changes.items() if values
-            )
-
-        job, taken = self._problem.job, list[Axes]()
-        unclipped = "job.grad_clip=null " * (job.grad_clip is not None)
-        for changes in (*LOSSY, IN_BACKWARD, *(each | IN_BACKWARD for each in LOSSY)):
-            in_backward = "optimizer_in_backward" in changes
-            if any(earlier.keys() <= changes.keys() for earlier in taken):
-                continue  # a smaller change does it
-            if found := with_job(changes, grad_clip=None) if in_backward else with_job(changes):
-                taken.append(changes)
-                lossless = changes == IN_BACKWARD and not unclipped
-                reason = (
-                    "which frees each gradient at once"
-                    if lossless
-                    else "which changes the training"
-                )
-                batch = (
-                    {"micro_batch": (found.recipe.micro_batch,)}
-                    if in_backward and self._asked["micro_batch"]
-                    else {}
-                )
-                yield f"{unclipped * in_backward}{overrides(changes | batch)}, {reason}", found
-        for adapter in ("lora", "qlora"):
-            if found := with_job(adapter=adapter):
-                yield f"job.adapter={adapter}, which trains an adapter and not the model", found
-                break
-        seq_len = job.seq_len
-        while (seq_len := seq_len // 2) >= SHORTEST_SEQ_LEN:
-            if found := with_job(
-                seq_len=seq_len, lengths=job.lengths and job.lengths.cut_at(seq_len)
-            ):
-                yield f"job.seq_len={seq_len}, which changes the training", found
-                break
+def _overrides(changes: Axes) -> str:
+    return " ".join(
+        f"recipe.{field}={as_typed(*values)}" for field, values in changes.items() if values
+    )
 
 
 def _rounded_up(size_bytes: float) -> str:
