@@ -1,4 +1,4 @@
-"""All that a sweep may try: each model's legal recipes, as the rows of one belief."""
+"""All that a sweep may try: each model's legal recipes, as the rows of one surrogate."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ from autotune.search.surrogate import Forecast, Surrogate
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """One recipe for one problem, with what it is expected to give."""
+
     row: int
     problem: Problem
     recipe: Recipe
@@ -25,20 +27,30 @@ class Candidate:
 
 
 class Candidates:
+    """The recipes of one or more problems, numbered as consecutive rows.
+
+    The first problem is the baseline's.
+    """
+
     def __init__(
-        self, spaces: Sequence[tuple[Problem, Recipes]], belief: Surrogate, baseline: Recipe | None
+        self,
+        spaces: Sequence[tuple[Problem, Recipes]],
+        surrogate: Surrogate,
+        baseline: Recipe | None,
     ) -> None:
-        """The first space is the baseline's."""
-        self.belief, self._spaces = belief, spaces
+        self.belief = surrogate
+        self._spaces = spaces
+        self._first_problem, self._first_recipes = spaces[0]
         self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
-        self.users_row = (
-            None if baseline is None else int(spaces[0][1].rows_with(baseline.values)[0])
-        )
+        self.users_row: int | None = None
+        if baseline is not None:
+            self.users_row = int(self._first_recipes.rows_with(baseline.values)[0])
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def at(self, row: int, forecast: Forecast) -> Candidate:
+        """Return the candidate in this row, with the forecast as its prediction."""
         index = bisect_right(self._starts, row) - 1
         problem, recipes = self._spaces[index]
         speed = float(forecast.speed[row])
@@ -56,62 +68,68 @@ class Candidates:
         )
 
     def rows_that_learn_as(self, model: Model, recipe: Recipe) -> Indices:
+        """Return the model's rows that share the recipe's lossy choices."""
         return self.rows_with(model, {field: getattr(recipe, field) for field in LEARNING_FIELDS})
 
     def rows_with(self, model: Model, values: Mapping[str, Choice]) -> Indices:
-        found = (
+        """Return the model's rows that have these values."""
+        found = [
             start + recipes.rows_with(values)
             for start, (problem, recipes) in zip(self._starts, self._spaces, strict=False)
             if problem.model == model
-        )
+        ]
         return np.concatenate([np.empty(0, np.intp), *found])
 
     @cached_property
     def emulated(self) -> list[Indices]:
-        """The first model's rows of each format that is emulated."""
-        problem, recipes = self._spaces[0]
-        rows, mixes = recipes.distinct(("precision", "scaling"))
+        """The first problem's rows in an emulated format, as one group for each format."""
+        recipes = self._first_recipes
+        examples, format_of_row = recipes.distinct(("precision", "scaling"))
         return [
-            np.flatnonzero(mixes == mix)
-            for mix, row in enumerate(rows)
-            if problem.emulates(recipes[row])
+            np.flatnonzero(format_of_row == index)
+            for index, row in enumerate(examples)
+            if self._first_problem.emulates(recipes[row])
         ]
 
     @cached_property
     def unpriced(self) -> list[Indices]:
-        """The first model's rows with each value of each of the user's switches."""
-        recipes = self._spaces[0][1]
-        switches = (
-            (field, value)
+        """The first problem's rows, as one group for each value of each of the user's switches."""
+        recipes = self._first_recipes
+        return [
+            recipes.rows_with({field: value})
             for field in recipes.extra_fields
             for value in in_order(recipes.values_of(field))
-        )
-        return [recipes.rows_with({field: value}) for field, value in switches]
+        ]
 
     @property
     def varied(self) -> list[str]:
-        """The fields in which they differ."""
+        """The fields in which the candidates differ."""
         grid = self.belief.prior.grid
         return [field for field in grid.fields if len(grid.values_of(field)) > 1]
 
     @property
     def offload(self) -> bool:
-        """Whether any of them does."""
+        """Whether any candidate offloads."""
         return any(recipes.values_of("offload") != {"none"} for _, recipes in self._spaces)
 
     def plainest(self, rows: Indices) -> int | None:
-        """Of those that are of the first model."""
-        among = self._plainest_first[np.isin(self._plainest_first, rows)]
-        return int(among[0]) if len(among) else None
+        """Return the simplest of the rows that are the first problem's, or None if none is."""
+        ordered = self._rows_by_complexity[np.isin(self._rows_by_complexity, rows)]
+        return int(ordered[0]) if len(ordered) else None
 
     @cached_property
-    def _plainest_first(self) -> Indices:
-        """By `Problem.intricacy`, for all recipes at once. The sort is stable, so the baseline's switches lead."""
-        problem, recipes = self._spaces[0]
+    def _rows_by_complexity(self) -> Indices:
+        """The first problem's rows, sorted as by `Problem.complexity`, but all at once.
+
+        The sort is stable, so the baseline's switches come first.
+        """
+        problem = self._first_problem
+        recipes = self._first_recipes
         keys = [
             recipes.map(field, partial(problem.complexity_of, field))
             for field in LAST_RESORTS_FIRST
         ]
-        usual = problem.framework.default_recipe.values
-        keys.append(sum(~recipes.have(field, value) for field, value in usual.items()))
+        defaults = problem.framework.default_recipe.values
+        changed_fields = sum(~recipes.have(field, value) for field, value in defaults.items())
+        keys.append(changed_fields)
         return np.lexsort([np.broadcast_to(key, len(recipes)) for key in reversed(keys)])

@@ -1,26 +1,30 @@
-"""Learn the prior's errors from earlier runs. The more a run has in common with this problem, the more it says."""
+"""A warm start: the prior's errors, learned from earlier runs.
+
+The more that a run has in common with this problem, the more it says.
+"""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autotune.priors.columns import Grid
 from autotune.schema.problem import Problem
 from autotune.search.features import Features
 from autotune.search.prior import Prior
-from autotune.search.regression import Coefficients, Readings
+from autotune.search.regression import Coefficients, Information
 from autotune.search.residuals import MemoryResiduals, Observation, SpeedResiduals
-from autotune.search.surrogate import Experience, Surrogate
+from autotune.search.surrogate import Surrogate, WarmStart
 
-# Where the variance of the prior's errors comes from. Assumed.
-OF_RELATED_SETTINGS = 0.15  # those with the same device or the same framework
-OF_THE_SETTING = 0.65  # this device with this framework
-OF_THE_PROBLEM = 0.2
-OF_THE_DAY = 0.02  # on top: what may have changed since
-DAY_NOISE = 0.02  # of one recipe's speed
+# The assumed shares of the variance of the prior's errors, by what has them in common.
+RELATED_VARIANCE = 0.15  # all runs with the same device, or with the same framework
+SETUP_VARIANCE = 0.65  # all runs with both
+PROBLEM_VARIANCE = 0.2  # the runs of one problem
+# On top of those comes what may have changed since the runs.
+DRIFT_VARIANCE = 0.02
+DRIFT_NOISE = 0.02  # of one recipe's log(speed)
 
-SIZES = (
+MODEL_SIZES = (
     "layers",
     "hidden",
     "heads",
@@ -32,10 +36,13 @@ SIZES = (
     "parameters",
 )
 
+Setup = tuple[str, object]
+"""A device, and the implementation of a framework."""
+
 
 @dataclass(frozen=True)
 class Runs:
-    """Earlier runs of one problem: one row of the prior each."""
+    """The earlier runs of one problem. Each is one row of the prior."""
 
     problem: Problem
     prior: Prior
@@ -43,107 +50,120 @@ class Runs:
 
 
 def is_related(one: Problem, other: Problem) -> bool:
+    """Return whether the two share a device or a framework. A CPU is never related to a GPU."""
     if (one.cluster.platform == "cpu") != (other.cluster.platform == "cpu"):
         return False
-    return one.cluster.device == other.cluster.device or one.framework.name == other.framework.name
+    same_device = one.cluster.device == other.cluster.device
+    return same_device or one.framework.implementation == other.framework.implementation
 
 
 def is_same(one: Problem, other: Problem) -> bool:
-    """By what a run table states."""
-
-    def key(problem: Problem) -> tuple[object, ...]:
-        job, cluster = problem.job, problem.cluster
-        sizes = (getattr(problem.model, name) for name in SIZES)
-        adapters = job.adapter != "none" and (job.lora_rank, job.lora_targets)
-        lengths = job.lengths and (round(job.lengths.mean), job.packing)
-        work = (
-            problem.model.flops_per_token(job.seq_len),
-            job.seq_len,
-            job.global_batch,
-            adapters,
-            lengths,
-        )
-        network = cluster.nodes > 1 and cluster.nic_gbps_per_node
-        imbalance = problem.model.experts and (job.expert_imbalance or 1)
-        return (
-            *_setting(problem),
-            *sizes,
-            *work,
-            imbalance,
-            job.adapter,
-            cluster.devices,
-            cluster.nodes,
-            network,
-        )
-
-    return key(one) == key(other)
+    """Return whether the two are the same problem, as far as a run table states it."""
+    return _stated_facts(one) == _stated_facts(other)
 
 
-def _setting(problem: Problem) -> tuple[str, str]:
-    return problem.cluster.device, problem.framework.name
+def _stated_facts(problem: Problem) -> dict[str, object]:
+    model = problem.model
+    job = problem.job
+    cluster = problem.cluster
+    facts: dict[str, object] = {
+        "setup": _setup_of(problem),
+        "sizes": [getattr(model, name) for name in MODEL_SIZES],
+        "work": (model.flops_per_token(job.seq_len), job.seq_len, job.global_batch, job.adapter),
+        "devices": (cluster.devices, cluster.nodes),
+    }
+    if job.adapter != "none":
+        facts["adapters"] = (job.lora_rank, job.lora_targets)
+    if job.lengths:
+        facts["lengths"] = (round(job.lengths.mean), job.packing)
+    if cluster.nodes > 1:
+        facts["network"] = cluster.nic_gbps_per_node
+    if model.experts:
+        facts["imbalance"] = job.expert_imbalance or 1
+    return facts
+
+
+def _setup_of(problem: Problem) -> Setup:
+    return problem.cluster.device, problem.framework.implementation
 
 
 class History:
+    """What earlier runs say about the prior's errors on some problems.
+
+    The problems differ only in their model, and all of `past` is related to them.
+    """
+
     def __init__(self, problems: Sequence[Problem], candidates: Grid, past: Sequence[Runs]) -> None:
-        """`problems` differ only in their model. Every one of `past` is related to them."""
-        traits = Features([candidates, *(runs.prior.grid for runs in past)])
-        self._same: list[Runs] = []
-        others: dict[tuple[str, str], list[Runs]] = defaultdict(list)
+        self._features = Features([candidates, *(runs.prior.grid for runs in past)])
+        self._same_problem: list[Runs] = []
+        by_setup: dict[Setup, list[Runs]] = defaultdict(list)
         for runs in past:
-            same = any(is_same(runs.problem, problem) for problem in problems)
-            (self._same if same else others[_setting(runs.problem)]).append(runs)
-        siblings = others.pop(_setting(problems[0]), [])
-
-        def learned(kind: type[SpeedResiduals | MemoryResiduals]) -> Coefficients:
-            def gap(runs: Runs) -> SpeedResiduals | MemoryResiduals:
-                return kind(runs.prior, traits.of(runs.prior.grid))
-
-            def about_their_setting(problems_runs: Iterable[Runs]) -> Readings:
-                alone = (
-                    gap(runs).learn(Coefficients.unknown(size), runs.observations)
-                    for runs in problems_runs
-                )
-                return sum(
-                    (each.evidence().blurred(OF_THE_PROBLEM) for each in alone), Readings.none(size)
-                )
-
-            size = gap(past[0]).features.shape[1]
-            weights = Coefficients.unknown(size, OF_RELATED_SETTINGS)
-            for related in others.values():
-                weights = weights.given(about_their_setting(related).blurred(OF_THE_SETTING))
-            weights = (
-                weights.widened(OF_THE_SETTING)
-                .given(about_their_setting(siblings))
-                .widened(OF_THE_PROBLEM)
-            )
-            for runs in self._same:
-                weights = gap(runs).learn(weights, runs.observations)
-            return weights.widened(OF_THE_DAY * bool(self._same))
-
-        self._experience = Experience(
-            traits=traits, speed=learned(SpeedResiduals), memory=learned(MemoryResiduals)
-        )
+            if any(is_same(runs.problem, problem) for problem in problems):
+                self._same_problem.append(runs)
+            else:
+                by_setup[_setup_of(runs.problem)].append(runs)
+        self._same_setup = by_setup.pop(_setup_of(problems[0]), [])
+        self._other_setups = list(by_setup.values())
+        self._speed_weights = self._learn(SpeedResiduals, past[0])
+        self._memory_weights = self._learn(MemoryResiduals, past[0])
 
     def belief(self, prior: Prior) -> Surrogate:
-        return Surrogate(prior, replace(self._experience, recalled=self._recalled(prior)))
+        """Return a surrogate for the prior's candidates that starts from the earlier runs."""
+        warm_start = WarmStart(
+            features=self._features,
+            speed_weights=self._speed_weights,
+            memory_weights=self._memory_weights,
+            observations=self._earlier_observations(prior),
+        )
+        return Surrogate(prior, warm_start)
 
-    def _recalled(self, prior: Prior) -> list[Observation]:
-        """One observation for each candidate that has been run before."""
+    def _learn(self, kind: type[SpeedResiduals | MemoryResiduals], example: Runs) -> Coefficients:
+        """Return one regression's weights, learned from the most distant runs to the nearest."""
+
+        def residuals_of(runs: Runs) -> SpeedResiduals | MemoryResiduals:
+            return kind(runs.prior, self._features.of(runs.prior.grid))
+
+        size = residuals_of(example).features.shape[1]
+
+        def information_on_setup(runs_of_setup: Sequence[Runs]) -> Information:
+            total = Information.none(size)
+            for runs in runs_of_setup:
+                learned = residuals_of(runs).learn(Coefficients.unknown(size), runs.observations)
+                total += learned.information().blurred(PROBLEM_VARIANCE)
+            return total
+
+        weights = Coefficients.unknown(size, RELATED_VARIANCE)
+        for runs_of_setup in self._other_setups:
+            weights = weights.given(information_on_setup(runs_of_setup).blurred(SETUP_VARIANCE))
+        weights = weights.widened(SETUP_VARIANCE).given(information_on_setup(self._same_setup))
+        weights = weights.widened(PROBLEM_VARIANCE)
+        for runs in self._same_problem:
+            weights = residuals_of(runs).learn(weights, runs.observations)
+        return weights.widened(DRIFT_VARIANCE) if self._same_problem else weights
+
+    def _earlier_observations(self, prior: Prior) -> list[Observation]:
+        """Return one observation for each of the prior's candidates that has been run before."""
         by_row = defaultdict(list)
-        for runs in self._same:
-            for each in runs.observations:
-                for row in prior.grid.rows_with(
-                    runs.prior.grid.row(each.row, prior.grid.fields)
-                ).tolist():
-                    same_limit = runs.prior.limit_bytes[each.row] == prior.limit_bytes[row]
-                    by_row[row].append(each if same_limit else replace(each, fitted=None))
-        return [
-            Observation(
-                row=row,
-                speed=statistics.median([each.speed for each in seen if each.speed] or [0]) or None,
-                noise=DAY_NOISE,
-                peak_bytes=max(each.peak_bytes or 0 for each in seen) or None,
-                fitted=min((each.fitted for each in seen if each.fitted is not None), default=None),
-            )
-            for row, seen in by_row.items()
-        ]
+        for runs in self._same_problem:
+            for observation in runs.observations:
+                values = runs.prior.grid.row(observation.row, prior.grid.fields)
+                for row in prior.grid.rows_with(values).tolist():
+                    if runs.prior.limit_bytes[observation.row] == prior.limit_bytes[row]:
+                        by_row[row].append(observation)
+                    else:  # whether it fitted under another limit says nothing
+                        by_row[row].append(replace(observation, fitted=None))
+        return [_merged(row, observations) for row, observations in by_row.items()]
+
+
+def _merged(row: int, observations: Sequence[Observation]) -> Observation:
+    """Return several runs of one candidate as one: their median speed, and their worst memory."""
+    speeds = [run.speed for run in observations if run.speed]
+    peaks_bytes = [run.peak_bytes for run in observations if run.peak_bytes]
+    fitted = [run.fitted for run in observations if run.fitted is not None]
+    return Observation(
+        row=row,
+        speed=statistics.median(speeds) if speeds else None,
+        noise=DRIFT_NOISE,
+        peak_bytes=max(peaks_bytes, default=None),
+        fitted=all(fitted) if fitted else None,
+    )

@@ -16,32 +16,48 @@ from autotune.schema.recipe import SIMPLEST, Choice
 from autotune.search.regression import Array
 
 MODEL_PREFIX = "model."
+NO_LIMIT_BYTES = 2.0**53
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:
-    """One row a candidate. The errors are standard deviations of log(measured / predicted)."""
+    """The estimates that a search starts from, with one row for each candidate.
+
+    The errors are standard deviations of log(measured / predicted).
+    """
 
     grid: Grid
-    speed: Array  # tokens/s/device, or anything positive of which more is better
-    time_shares: Array  # of the step, one column a category
+    """Each candidate's parameters."""
+    speed: Array
+    """Tokens/s/device, or anything positive of which more is better."""
+    time_shares: Array
+    """The shares of the step's time, with one column for each category."""
     time_error: Array
     peak_bytes: Array
     limit_bytes: Array
-    fullness: Array  # it fits while this is below 1
-    state_share: Array  # of the peak: weights, gradients and optimizer state
+    fullness: Array
+    """The memory use, as a share of the capacity. A candidate fits while this is below 1."""
+    state_share: Array
+    """The share of the peak that is weights, gradients and optimizer state."""
     memory_error: Array
     offload_fit_probability: Array
+    """The chance that what is offloaded fits on the host and the disk."""
 
     def __len__(self) -> int:
         return len(self.grid)
 
     @classmethod
     def of(cls, problem: Problem, recipes: Recipes, model_axes: Sequence[str] = ()) -> "Prior":
-        estimates, ones = estimate_recipes(problem, recipes, itemised=True), np.ones(len(recipes))
+        """Return the cost model's prior for the recipes.
+
+        Each model field in `model_axes` becomes a parameter, so that several models can be joined.
+        """
+        estimates = estimate_recipes(problem, recipes, itemised=True)
+        ones = np.ones(len(recipes))
+        first_value = np.zeros(len(recipes), np.intp)
         for name in model_axes:
-            only = np.zeros(len(recipes), np.intp)
-            recipes = recipes.with_field(MODEL_PREFIX + name, [getattr(problem.model, name)], only)
+            values = [getattr(problem.model, name)]
+            recipes = recipes.with_field(MODEL_PREFIX + name, values, first_value)
         return cls(
             grid=recipes,
             speed=problem.tokens_per_s_per_device(estimates.step_time_s),
@@ -66,14 +82,14 @@ class Prior:
         time_error: float = 0.2,
         memory_error: float = 0.2,
     ) -> "Prior":
-        """For any study: each candidate's parameters, with your own estimates of it."""
-        if not candidates or any(each.keys() != candidates[0].keys() for each in candidates):
+        """Return a prior for any study, from each candidate's parameters and your own estimates."""
+        if not candidates or any(params.keys() != candidates[0].keys() for params in candidates):
             raise BadInput("There must be candidates, and each must name the same parameters.")
         if (peaks_bytes is None) != (limit_bytes is None):
             raise BadInput("peaks_bytes and limit_bytes go together. Give both or neither.")
         ones = np.ones(len(candidates))
         peaks = ones if peaks_bytes is None else _estimates("peaks_bytes", peaks_bytes, len(ones))
-        limit = 2.0**53 if limit_bytes is None else limit_bytes
+        limit = NO_LIMIT_BYTES if limit_bytes is None else limit_bytes
         require_positive(
             "prior", limit_bytes=limit, time_error=time_error, memory_error=memory_error
         )
@@ -85,20 +101,24 @@ class Prior:
             peak_bytes=peaks,
             limit_bytes=limit * ones,
             fullness=peaks / limit,
-            state_share=0 * ones,
+            state_share=np.zeros(len(ones)),
             memory_error=memory_error * ones,
             offload_fit_probability=ones,
         )
 
     @classmethod
     def joined(cls, parts: Sequence["Prior"]) -> "Prior":
+        """Return one prior with the rows of all the parts, in their order."""
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS
         }
         return cls(grid=Grid.joined([part.grid for part in parts]), **columns)
 
     def with_overhead(self, overhead_bytes: int) -> "Prior":
-        """The search learns ratios, so it could not learn a constant that dwarfs the tensors."""
+        """Return the prior with a constant added to every peak.
+
+        The search learns ratios, so it could not learn a constant that dwarfs the tensors.
+        """
         peak_bytes = self.peak_bytes + overhead_bytes
         return replace(
             self,
@@ -108,15 +128,16 @@ class Prior:
         )
 
     def take(self, rows: Indices) -> "Prior":
-        return Prior(
-            grid=self.grid.take(rows), **{name: getattr(self, name)[rows] for name in ARRAYS}
-        )
+        """Return the prior of these rows alone."""
+        columns = {name: getattr(self, name)[rows] for name in ARRAYS}
+        return Prior(grid=self.grid.take(rows), **columns)
 
 
 ARRAYS = tuple(field.name for field in fields(Prior) if field.name != "grid")
 
 
 def _estimates(name: str, values: Sequence[float], count: int) -> Array:
+    """Return the values as an array. Raise BadInput unless they are `count` positive numbers."""
     array = np.array(values, float)
     if array.shape != (count,) or not np.all(np.isfinite(array) & (array > 0)):
         raise BadInput(

@@ -1,4 +1,4 @@
-"""The gap between prior and measurement, log(measured / predicted): one regression for speed and one for memory."""
+"""Two regressions of the residual, log(measured / predicted): one for speed, one for memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,21 +10,22 @@ from autotune.priors.uncertainty import STATE_ERROR_SHARE
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients
 
-# How large each part of a gap may be, as a share of the prior's error.
-SPEED_LEVEL = 1.5  # common to all candidates
+# How large each part of a residual may be, as a share of the prior's error.
+SPEED_INTERCEPT = 1.5  # common to all candidates
 SPEED_CATEGORY = 1.0  # on each category of the step's time
-SPEED_TRANSFER = 2.0  # on one that moves data: links vary more than kernels do
-SPEED_TRAIT = 0.15
-SPEED_TRAIT_ALONE = 0.5  # where the time has no categories
+SPEED_TRANSFER = 2.0  # on a category that moves data: links vary more than kernels do
+SPEED_SETTING = 0.15  # on each feature of the settings
+SPEED_SETTING_ALONE = 0.5  # the same, where the time has no categories
 SPEED_OWN = 0.3  # of one candidate alone
-SPEED_OWN_TRANSFER = 1.3  # more, for a step that does nothing but move data
-MEMORY_LEVEL = 0.5
-MEMORY_TRAIT = 0.15
+SPEED_OWN_TRANSFER = 1.3  # more of that, for a step that does nothing but move data
+MEMORY_INTERCEPT = 0.5
+MEMORY_SETTING = 0.15
 MEMORY_OWN = 0.15
-MEMORY_ROOM = 0.15  # in what the device has free, which no measured peak shows
+MEMORY_CAPACITY = 0.15  # in what the device has free, which no measured peak shows
 
-SCALES_WORTH = 4  # trials: once a sweep has had more, they say more about those scales
-MOST_SURPRISE = 9
+# Once a sweep has had more trials than this, they say more about those sizes than the table does.
+ASSUMED_SIZES_IN_TRIALS = 4
+MAX_VARIANCE_INFLATION = 9
 
 TRANSFERS = (*COLLECTIVES, "dp", "offload")
 RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
@@ -32,129 +33,171 @@ RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """None means that the trial says nothing of it."""
+    """What one trial showed of a candidate. A field is None if the trial says nothing of it."""
 
     row: int
     speed: float | None = None
-    noise: float = RUN_NOISE  # of log(speed)
+    noise: float = RUN_NOISE  # the standard deviation of log(speed)
     peak_bytes: float | None = None
     fitted: bool | None = None
     untimed: bool = False  # it finished, but with a time that is only predicted
 
 
 class SpeedResiduals:
-    def __init__(self, prior: Prior, traits: Array) -> None:
+    """The regression of the speed's residual on a step's time shares and a recipe's settings."""
+
+    def __init__(self, prior: Prior, setting_features: Array) -> None:
         self._log_speed = np.log(prior.speed)
-        shares, is_transfer = prior.time_shares, np.isin(TIME_CATEGORIES, TRANSFERS)
-        self._own_variance = (
-            SPEED_OWN**2 + SPEED_OWN_TRANSFER**2 * (shares @ is_transfer)
-        ) * prior.time_error**2
-        parts = [
-            np.full((len(prior), 1), SPEED_LEVEL),
+        shares = prior.time_shares
+        is_transfer = np.isin(TIME_CATEGORIES, TRANSFERS)
+        own_share = SPEED_OWN**2 + SPEED_OWN_TRANSFER**2 * (shares @ is_transfer)
+        self._own_variance = own_share * prior.time_error**2
+        columns = [
+            np.full((len(prior), 1), SPEED_INTERCEPT),
             np.where(is_transfer, SPEED_TRANSFER, SPEED_CATEGORY) * shares,
-            (SPEED_TRAIT if shares.any() else SPEED_TRAIT_ALONE) * traits,
+            (SPEED_SETTING if shares.any() else SPEED_SETTING_ALONE) * setting_features,
         ]
-        self.features = _scaled(parts, prior.time_error)
+        self.features = _scaled(columns, prior.time_error)
 
     def learn(self, weights: Coefficients, observations: Sequence[Observation]) -> Coefficients:
-        rows, gaps, noises = self._readings(observations)
-        return weights.given_readings_with_outliers(
-            self.features[rows], gaps, self._own_variance[rows] + noises
-        )
+        """Return the weights, given the observations."""
+        rows, residuals, noise_variances = self._measured(observations)
+        variances = self._own_variance[rows] + noise_variances
+        return weights.given_targets_with_outliers(self.features[rows], residuals, variances)
 
-    def surprise(self, weights: Coefficients, observations: Sequence[Observation]) -> float:
-        """By what factor the variances have proved too small. `weights` are from before the observations."""
-        rows, gaps, noises = self._readings(observations)
-        misfit = weights.misfit(self.features[rows], gaps, self._own_variance[rows] + noises)
-        return min(MOST_SURPRISE, max(1, (SCALES_WORTH + misfit) / (SCALES_WORTH + len(rows))))
+    def variance_inflation(
+        self, weights: Coefficients, observations: Sequence[Observation]
+    ) -> float:
+        """Return the factor by which the variances have proved too small.
 
-    def recall(self, weights: Coefficients, observations: Sequence[Observation]) -> None:
-        """Keep what earlier runs showed of single rows. `weights` must have learned the rest from them."""
-        rows, gaps, noises = self._readings(observations)
-        trust = self._own_variance[rows] / (self._own_variance[rows] + noises)
-        self._log_speed[rows] += trust * (gaps - self.features[rows] @ weights.mean)
+        `weights` must be those from before the observations.
+        """
+        rows, residuals, noise_variances = self._measured(observations)
+        variances = self._own_variance[rows] + noise_variances
+        misfit = weights.chi_squared(self.features[rows], residuals, variances)
+        factor = (ASSUMED_SIZES_IN_TRIALS + misfit) / (ASSUMED_SIZES_IN_TRIALS + len(rows))
+        return min(MAX_VARIANCE_INFLATION, max(1, factor))
 
-    def expecting(self, weights: Coefficients, rows: Sequence[int]) -> Coefficients:
-        """As if these rows had given just what is expected of them."""
+    def remember(self, weights: Coefficients, observations: Sequence[Observation]) -> None:
+        """Move the prior's speed of each observed row by what the weights leave unexplained.
+
+        `weights` must have learned from the observations.
+        """
+        rows, residuals, noise_variances = self._measured(observations)
+        unexplained = residuals - self.features[rows] @ weights.mean
+        self._log_speed[rows] += self._trust(rows, noise_variances) * unexplained
+
+    def assume_expected(self, weights: Coefficients, rows: Sequence[int]) -> Coefficients:
+        """Return the weights as if these rows had given just what is expected of them."""
         features = self.features[list(rows)]
-        return weights.given_readings(
-            features, features @ weights.mean, self._own_variance[list(rows)]
-        )
+        variances = self._own_variance[list(rows)]
+        return weights.given_targets(features, features @ weights.mean, variances)
 
     def predict(
         self, weights: Coefficients, observations: Sequence[Observation]
     ) -> tuple[Array, Array]:
-        """Each row's log(speed) and its variance. `weights` must have learned from the observations."""
+        """Return each row's log(speed) and its variance.
+
+        `weights` must have learned from the observations.
+        """
         means, variances = weights.predict(self.features)
-        rows, gaps, noises = self._readings(observations)
-        trust = self._own_variance[rows] / (self._own_variance[rows] + noises)
-        means[rows] += trust * (gaps - means[rows])
+        rows, residuals, noise_variances = self._measured(observations)
+        trust = self._trust(rows, noise_variances)
+        means[rows] += trust * (residuals - means[rows])
         variances += self._own_variance
-        variances[rows] = trust * noises
+        variances[rows] = trust * noise_variances
         return self._log_speed + means, variances
 
-    def _readings(self, observations: Sequence[Observation]) -> tuple[Array, Array, Array]:
-        timed = [each for each in observations if each.speed]
-        rows = np.array([each.row for each in timed], np.intp)
-        gaps = np.log(np.array([each.speed for each in timed], float)) - self._log_speed[rows]
-        return rows, gaps, np.array([each.noise for each in timed]) ** 2
+    def _trust(self, rows: Array, noise_variances: Array) -> Array:
+        """Return the share of an unexplained residual that is its candidate's own, not noise."""
+        trust: Array = self._own_variance[rows] / (self._own_variance[rows] + noise_variances)
+        return trust
+
+    def _measured(self, observations: Sequence[Observation]) -> tuple[Array, Array, Array]:
+        """Return the timed rows, their residuals and the variances of their noise."""
+        timed = [trial for trial in observations if trial.speed]
+        rows = np.array([trial.row for trial in timed], np.intp)
+        speeds = np.array([trial.speed for trial in timed], float)
+        noises = np.array([trial.noise for trial in timed])
+        return rows, np.log(speeds) - self._log_speed[rows], noises**2
 
 
 class MemoryResiduals:
-    """The last feature is the room's: a gap there makes a recipe overflow, and leaves its peak as it was."""
+    """The regression of the memory's residual on what the peak holds and a recipe's settings.
 
-    def __init__(self, prior: Prior, traits: Array) -> None:
-        self._log_peak, self._log_fullness = np.log(prior.peak_bytes), np.log(prior.fullness)
+    The last feature is the device's capacity. An error there makes a recipe overflow, and leaves
+    its peak as it was.
+    """
+
+    def __init__(self, prior: Prior, setting_features: Array) -> None:
+        self._log_peak = np.log(prior.peak_bytes)
+        self._log_memory_use = np.log(prior.fullness)
         self._own_variance = (MEMORY_OWN * prior.memory_error) ** 2
-        ones, state = np.ones((len(prior), 1)), prior.state_share[:, None]
-        parts = [
-            MEMORY_LEVEL * ones,
-            1 - state,
-            STATE_ERROR_SHARE * state,
-            MEMORY_TRAIT * traits,
-            MEMORY_ROOM * ones,
+        ones = np.ones((len(prior), 1))
+        state_share = prior.state_share[:, None]
+        columns = [
+            MEMORY_INTERCEPT * ones,
+            1 - state_share,
+            STATE_ERROR_SHARE * state_share,
+            MEMORY_SETTING * setting_features,
+            MEMORY_CAPACITY * ones,
         ]
-        self.features = _scaled(parts, prior.memory_error)
-        self._is_room = np.arange(self.features.shape[1]) == self.features.shape[1] - 1
+        self.features = _scaled(columns, prior.memory_error)
+        self._is_capacity = np.zeros(self.features.shape[1], bool)
+        self._is_capacity[-1] = True
 
     def learn(self, weights: Coefficients, observations: Sequence[Observation]) -> Coefficients:
-        rows, gaps = self._readings(observations)
-        weights = weights.given_readings(
-            self.features[rows] * ~self._is_room, gaps, self._own_variance[rows]
-        )
-        measured = dict(zip(rows.tolist(), gaps.tolist(), strict=True))
+        """Return the weights, given the measured peaks, and given what fitted and what did not."""
+        rows, residuals = self._measured(observations)
+        peak_features = np.where(self._is_capacity, 0, self.features[rows])
+        weights = weights.given_targets(peak_features, residuals, self._own_variance[rows])
+
+        peak_residuals = dict(zip(rows.tolist(), residuals.tolist(), strict=True))
         # What fitted comes first, so that an OOM that contradicts it has the last word.
-        for each in sorted(observations, key=lambda each: not each.fitted):
-            if each.fitted is None:
-                continue
-            feature, overflow = self.features[each.row].astype(float), self._log_fullness[each.row]
-            if each.fitted and each.row in measured:
-                feature, overflow = feature * self._is_room, overflow + measured[each.row]
-            sign = -1 if each.fitted else 1
-            weights = weights.given_above(
-                sign * feature, -sign * overflow, self._own_variance[each.row]
-            )
+        for trial in observations:
+            if trial.fitted:
+                weights = self._given_fit(weights, trial.row, peak_residuals.get(trial.row))
+        for trial in observations:
+            if trial.fitted is not None and not trial.fitted:
+                weights = self._given_overflow(weights, trial.row)
         return weights
 
     def predict(
         self, weights: Coefficients, observations: Sequence[Observation]
     ) -> tuple[Array, Array, Array]:
-        """Each row's gap in its peak, its gap in its fullness, and the variance of that."""
+        """Return each row's residual of its peak, that of its memory use, and the variance."""
         means, variances = weights.predict(self.features)
-        room = self.features[:, -1] * weights.mean[-1]
-        rows, gaps = self._readings(observations)
-        means[rows] = gaps + room[rows]
-        return means - room, means, variances + self._own_variance
+        capacity_residuals = self.features[:, -1] * weights.mean[-1]
+        rows, peak_residuals = self._measured(observations)
+        means[rows] = peak_residuals + capacity_residuals[rows]
+        return means - capacity_residuals, means, variances + self._own_variance
 
-    def _readings(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
-        sized = [each for each in observations if each.peak_bytes]
-        rows = np.array([each.row for each in sized], np.intp)
-        return rows, np.log(np.array([each.peak_bytes for each in sized], float)) - self._log_peak[
-            rows
-        ]
+    def _given_fit(
+        self, weights: Coefficients, row: int, peak_residual: float | None
+    ) -> Coefficients:
+        """Return the weights, given that the row's log(memory use) + residual is below 0."""
+        features = self.features[row].astype(float)
+        log_memory_use = self._log_memory_use[row]
+        if peak_residual is not None:  # the peak is known, so only the capacity is uncertain
+            features = np.where(self._is_capacity, features, 0)
+            log_memory_use += peak_residual
+        return weights.given_above(-features, log_memory_use, self._own_variance[row])
+
+    def _given_overflow(self, weights: Coefficients, row: int) -> Coefficients:
+        """Return the weights, given that the row's log(memory use) + residual is above 0."""
+        features = self.features[row].astype(float)
+        return weights.given_above(features, -self._log_memory_use[row], self._own_variance[row])
+
+    def _measured(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
+        """Return the rows with a measured peak, and their residuals."""
+        with_peak = [trial for trial in observations if trial.peak_bytes]
+        rows = np.array([trial.row for trial in with_peak], np.intp)
+        peaks_bytes = np.array([trial.peak_bytes for trial in with_peak], float)
+        return rows, np.log(peaks_bytes) - self._log_peak[rows]
 
 
-def _scaled(parts: Sequence[Array], errors: Array) -> Array:
-    features = np.ascontiguousarray(np.concatenate(parts, axis=1, dtype=np.float32))
+def _scaled(columns: Sequence[Array], errors: Array) -> Array:
+    """Return the columns as one matrix, with each row multiplied by the prior's error."""
+    features = np.ascontiguousarray(np.concatenate(columns, axis=1, dtype=np.float32))
     features *= errors[:, None]
     return features

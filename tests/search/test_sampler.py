@@ -10,8 +10,8 @@ from optuna.trial import TrialState
 
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
+from autotune.search.acquisition import Aim
 from autotune.search.alternatives import build_sampler
-from autotune.search.choice import Aim
 from autotune.search.prior import Prior
 from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, report
@@ -35,8 +35,8 @@ def expected_peak(batch, kernel):
 def make_prior(**options):
     return Prior.from_estimates(
         CANDIDATES,
-        [expected_speed(**each) for each in CANDIDATES],
-        peaks_bytes=[expected_peak(**each) for each in CANDIDATES],
+        [expected_speed(**params) for params in CANDIDATES],
+        peaks_bytes=[expected_peak(**params) for params in CANDIDATES],
         **{"limit_bytes": LIMIT, **options},
     )
 
@@ -74,7 +74,7 @@ def row_of(batch, kernel):
     return CANDIDATES.index({"batch": batch, "kernel": kernel})
 
 
-def test_the_first_trial_is_safe_and_the_next_takes_the_room_that_it_found():
+def test_the_first_trial_is_safe_and_the_next_takes_the_capacity_that_it_found():
     assert [batch for batch, _ in picks(optimize(trials=2))] == [8, 16]
 
 
@@ -106,12 +106,12 @@ def test_a_measured_peak_corrects_a_biased_prior_without_an_oom(factor, batch):
 
 
 def test_an_oom_counts_against_all_that_need_as_much_and_a_failure_against_none():
-    belief, row = Surrogate(make_prior()), row_of(16, "b")
-    before = belief.forecast().fit_probability
-    assert belief.forecast([Observation(row=row)]).fit_probability.tolist() == before.tolist()
-    after = belief.forecast([Observation(row=row, fitted=False)]).fit_probability
+    surrogate, row = Surrogate(make_prior()), row_of(16, "b")
+    before = surrogate.forecast().fit_probability
+    assert surrogate.forecast([Observation(row=row)]).fit_probability.tolist() == before.tolist()
+    after = surrogate.forecast([Observation(row=row, fitted=False)]).fit_probability
     assert before[row_of(16, "c")] > 0.7
-    assert after[belief.prior.peak_bytes >= belief.prior.peak_bytes[row]].max() < 0.1
+    assert after[surrogate.prior.peak_bytes >= surrogate.prior.peak_bytes[row]].max() < 0.1
     assert after[row_of(16, "a")] < 0.5 < 0.9 < after[row_of(4, "a")]
 
 
@@ -119,24 +119,24 @@ def test_an_exception_that_is_not_reported_as_an_oom_teaches_nothing():
     sampler = BeliefSampler(make_prior())
     study = optuna.create_study(sampler=sampler, direction="maximize")
     study.tell(sampler.ask(study, row_of(16, "a")), state=TrialState.FAIL)
-    situation = sampler.situation(study)
+    state = sampler.search_state(study)
     assert (
-        situation.forecast.fit_probability.tolist()
+        state.forecast.fit_probability.tolist()
         == sampler.belief.forecast().fit_probability.tolist()
     )
-    assert row_of(16, "a") not in situation.untried
+    assert row_of(16, "a") not in state.untried
 
 
 def test_one_wild_measurement_does_not_mislead_it_about_the_rest():
-    belief = Surrogate(make_prior())
-    sound = [Observation(row=row, speed=belief.prior.speed[row]) for row in range(9)]
+    surrogate = Surrogate(make_prior())
+    sound = [Observation(row=row, speed=surrogate.prior.speed[row]) for row in range(9)]
     wild = Observation(row=row_of(8, "a"), speed=expected_speed(8, "a") / 10)
-    assert belief.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(
+    assert surrogate.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(
         expected_speed(16, "a"), rel=0.05
     )
 
 
-def test_trials_in_flight_are_all_different_and_take_a_risk_only_once():
+def test_running_trials_are_all_different_and_take_a_risk_only_once():
     sampler = BeliefSampler(make_prior(limit_bytes=86))
     study = optuna.create_study(sampler=sampler, direction="maximize")
     for _ in range(6):
@@ -148,12 +148,8 @@ def test_trials_in_flight_are_all_different_and_take_a_risk_only_once():
 @pytest.mark.parametrize("name", ["belief", "tpe", "random", "grid"])
 def test_every_sampler_tries_each_candidate_once_and_in_the_same_order_again(name):
     def order():
-        return picks(
-            optimize(
-                trials=100,
-                sampler=build_sampler(Surrogate(make_prior()), SearchSettings(sampler=name)),
-            )
-        )
+        sampler = build_sampler(Surrogate(make_prior()), SearchSettings(sampler=name))
+        return picks(optimize(trials=100, sampler=sampler))
 
     assert sorted(order()) == sorted(itertools.product(BATCHES, KERNELS))
     assert order() == order()
@@ -182,17 +178,16 @@ def test_a_range_that_does_not_hold_the_candidate_is_refused():
         optuna.create_study(sampler=BeliefSampler(make_prior())).ask().suggest_int("batch", 1, 2)
 
 
-def test_a_surprise_widens_the_doubt_about_the_rest():
-    belief = Surrogate(make_prior())
+def test_a_surprise_widens_the_uncertainty_about_the_rest():
+    surrogate = Surrogate(make_prior())
 
-    def doubt(factor):
-        seen = [
-            Observation(row=row, speed=belief.prior.speed[row] * factor ** (row == 0))
-            for row in range(6)
-        ]
-        return belief.forecast(seen).speed_error[-1]
+    def uncertainty(factor):
+        speeds = surrogate.prior.speed[:6].copy()
+        speeds[0] *= factor
+        seen = [Observation(row=row, speed=speed) for row, speed in enumerate(speeds)]
+        return surrogate.forecast(seen).speed_error[-1]
 
-    assert doubt(0.5) > 1.5 * doubt(1)
+    assert uncertainty(0.5) > 1.5 * uncertainty(1)
 
 
 def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
@@ -233,12 +228,8 @@ def test_it_has_converged_sooner_for_a_wider_tolerance():
 
 def test_the_aim_decides_where_it_looks():
     def batches(trials, **aim):
-        return [
-            batch
-            for batch, _ in picks(
-                optimize(trials=trials, sampler=BeliefSampler(make_prior(), Aim(**aim)))
-            )
-        ]
+        study = optimize(trials=trials, sampler=BeliefSampler(make_prior(), Aim(**aim)))
+        return [batch for batch, _ in picks(study)]
 
     assert batches(1, speed=False, memory=True) == [1]
     assert len(set(batches(4, memory=True))) == 4

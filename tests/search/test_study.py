@@ -18,7 +18,10 @@ from autotune.tuning.scheduler import Next, next_up
 from support.outcomes import measured
 from support.requests import request_of
 
-SWEEP = "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=64 recipe.precision=fp32 search.tolerance=0"
+SWEEP = (
+    "model=tiny cluster=cpu cluster.memory=96MiB job.seq_len=64 recipe.precision=fp32 "
+    "search.tolerance=0"
+)
 
 
 @dataclass
@@ -64,13 +67,12 @@ def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host
         before = sweep.study.situation().forecast.fit_probability
         number, candidate = sweep.start()
         sweep.study.tell(number, Outcome(status="oom", of_host=of_host))
-        assert (
-            sweep.study.situation().forecast.fit_probability.sum() == pytest.approx(before.sum())
-        ) == of_host
+        after = sweep.study.situation().forecast.fit_probability
+        assert (after.sum() == pytest.approx(before.sum())) == of_host
         assert sweep.next_up().candidate.recipe != candidate.recipe
 
 
-def test_the_plainest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
+def test_the_simplest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()
         assert sweep.next_up() == "exhausted"
@@ -103,7 +105,7 @@ def test_the_users_recipe_comes_first_even_off_the_axes_and_predicted_not_to_fit
     assert sweep.study.trials[0].prediction.fit_probability < 0.5
 
 
-def test_after_the_plainest_overflows_the_next_plainest_is_the_baseline(here):
+def test_after_the_simplest_overflows_the_next_simplest_is_the_baseline(here):
     with sweep_in(here, "search.trials=4") as sweep:
         order = sweep.run(oom=lambda recipe: recipe.zero == 0 and recipe.tp == recipe.pp == 1)
     assert order[0] == Recipe()
@@ -111,7 +113,7 @@ def test_after_the_plainest_overflows_the_next_plainest_is_the_baseline(here):
     assert [trial.outcome.status for trial in sweep.study.trials] == ["oom", "ok", "ok", "ok"]
 
 
-def test_trials_in_flight_are_not_asked_again_and_count_against_the_budget(here):
+def test_running_trials_are_not_asked_again_and_count_against_the_budget(here):
     with sweep_in(here, "search.trials=3") as sweep:
         assert len({sweep.start()[1].recipe for _ in range(3)}) == 3
         assert not sweep.study.trials_left
@@ -159,7 +161,7 @@ def test_a_damaged_study_is_an_error_and_is_left_alone(here):
     assert (here / "study.db").read_text() == "not a database " * 100
 
 
-def test_the_plainest_candidate_is_the_least_intricate_recipe():
+def test_the_simplest_candidate_is_the_least_complex_recipe():
     request = request_of(f"{SWEEP} recipe.precision=bf16,fp32")
     candidates = find_candidates(request, Observer())
     forecast, rows, order = candidates.belief.forecast(), list(range(len(candidates))), []
