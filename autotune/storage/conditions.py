@@ -1,13 +1,14 @@
-"""What a trial's figures rest on, beyond the settings that identify its sweep.
+"""What a trial's figures depend on, beyond the settings that identify its sweep.
 
-A condition is recorded with the first trial that rests on it. Stored trials are reused only while all of them hold.
+A condition is recorded with the first trial that depends on it. Stored trials are reused only
+while all the recorded conditions hold.
 """
 
 import hashlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs.config.clusters import cluster_section
@@ -21,36 +22,42 @@ from autotune.schema.request import Request
 from autotune.schema.template import Template
 
 Conditions = dict[str, Any]
+"""Each condition's value, under a config key or a phrase.
 
-OFFLOAD_ROOM = ("cluster.host_memory", "cluster.host_tiers", "cluster.disk")
+The phrases are shown in messages, but they are also stored, so they must not be reworded.
+"""
+
+SECTIONS = ("cluster", "framework")
+OFFLOAD_CAPACITY = ("cluster.host_memory", "cluster.host_tiers", "cluster.disk")
 FORMAT_SUPPORT = ("cluster.formats", "cluster.blockwise_fp8")
-# These label a problem, say what is legal in it or are part of the sweep's identity. No estimate follows from them.
 NOT_ESTIMATE_INPUTS = (
-    *("cluster.name", "cluster.price_per_device_hour", "cluster.power_w", "cluster.disk_path"),
-    *(
-        "cluster.device",
-        "cluster.platform",
-        "cluster.devices",
-        "cluster.devices_per_node",
-        "cluster.memory",
-    ),
-    *(
-        "framework.name",
-        "framework.aliases",
-        "framework.choices",
-        "framework.needs",
-        "framework.usual",
-    ),
-    *(
-        "framework.tied_pipelines",
-        "framework.tp_across_nodes",
-        "framework.time_error",
-        "framework.memory_error",
-    ),
-    *OFFLOAD_ROOM,
+    # Labels, and facts that are only passed on to the user.
+    "cluster.name",
+    "cluster.price_per_device_hour",
+    "cluster.power_w",
+    "cluster.disk_path",
+    "framework.name",
+    "framework.aliases",
+    "framework.target",
+    "framework.time_error",
+    "framework.memory_error",
+    # Parts of the sweep's identity.
+    "cluster.device",
+    "cluster.platform",
+    "cluster.devices",
+    "cluster.devices_per_node",
+    "cluster.memory",
+    # What is legal, and what is the default.
+    "framework.choices",
+    "framework.needs",
+    "framework.usual",
+    "framework.tied_pipelines",
+    "framework.tp_across_nodes",
+    # What matters to some recipes only.
+    *OFFLOAD_CAPACITY,
     *FORMAT_SUPPORT,
 )
-VARIABLES, HISTORY = "the environment", "search.history"
+
 # A variable with one of these in its name changes no speed, and may well differ from job to job.
 HARMLESS_WORDS = (
     "DEBUG",
@@ -62,6 +69,7 @@ HARMLESS_WORDS = (
     "CACHE_DIR",
     "JOB",
 )
+# These change the speed, though they are not among the tuning variables.
 OTHER_VARIABLES = (
     "TORCH_COMPILE_DISABLE",
     "TORCHDYNAMO_DISABLE",
@@ -71,38 +79,34 @@ OTHER_VARIABLES = (
 
 
 def conditions_of(request: Request) -> Conditions:
-    """Return all that any trial of this request could rest on, as it is now."""
-    cluster, framework = request.problem.cluster, request.problem.framework
-    sections = {
-        "cluster": cluster_section(cluster),
-        "framework": {field.name: getattr(framework, field.name) for field in fields(framework)},
-    }
-    conditions = settings_in(sections)
-    conditions |= {
-        f"the version of {name}": version for name, version in package_versions(request).items()
-    }
+    """Return the current value of all that any trial of this request could depend on."""
+    cluster = request.problem.cluster
+    conditions = settings_in(
+        {"cluster": cluster_section(cluster), "framework": asdict(request.problem.framework)}
+    )
+    for name, version in package_versions(request).items():
+        conditions[f"the version of {name}"] = version
     if request.trainer.command:
-        conditions["what ~ and $NAME give"] = " ".join(
-            Template(request.trainer.command).expanded_paths
-        )
-    if request.trainer.kind == "trace":
-        conditions[HISTORY] = _history_digest(request)
-    else:
-        conditions[VARIABLES] = _variables()
+        paths = Template(request.trainer.command).expanded_paths
+        conditions["what ~ and $NAME give"] = " ".join(paths)
+    if request.trainer.capabilities.times_steps:
+        conditions["the environment"] = _variables()
         if cluster.platform == "cpu" and request.ray.address is None:
             conditions["the CPU"] = host.cpu_name()
-    plain: Conditions = json.loads(
-        json.dumps(conditions)
-    )  # as a manifest holds them, with lists for tuples
-    return plain
+    else:
+        # The times are then the prior's, as the earlier measurements correct it.
+        conditions["search.history"] = _history_digest(request)
+    # A manifest holds lists in place of tuples.
+    as_stored: Conditions = json.loads(json.dumps(conditions))
+    return as_stored
 
 
 def settings_in(config: Mapping[str, Any]) -> Conditions:
     """Return a config's cluster and framework by their dotted keys."""
     return {
-        f"{name}.{key}": value
-        for name in ("cluster", "framework")
-        for key, value in config.get(name, {}).items()
+        f"{section}.{key}": value
+        for section in SECTIONS
+        for key, value in config.get(section, {}).items()
     }
 
 
@@ -111,32 +115,31 @@ def estimate_inputs(conditions: Conditions, *sections: str) -> Conditions:
     return {
         key: value
         for key, value in conditions.items()
-        if key.partition(".")[0] in sections and key not in NOT_ESTIMATE_INPUTS
+        if _section_of(key) in sections and key not in NOT_ESTIMATE_INPUTS
     }
 
 
-def rested_on(
+def relevant_conditions(
     conditions: Conditions, request: Request, recipe: Recipe, outcome: Outcome
 ) -> Conditions:
-    """Return those of the conditions that this trial rests on. A measured time does not rest on the cluster's rates."""
-    kept = {
-        key: value
-        for key, value in conditions.items()
-        if not key.startswith(("cluster.", "framework."))
-    }
+    """Return those of the conditions that one trial depends on.
+
+    A measured time, for example, does not depend on the cluster's rates.
+    """
+    relevant = {key: value for key, value in conditions.items() if _section_of(key) not in SECTIONS}
     if outcome.trainer != "full" or request.stand_in:
-        kept |= estimate_inputs(conditions, "cluster", "framework")
+        relevant |= estimate_inputs(conditions, "cluster", "framework")
     elif outcome.memory_evidence not in (None, "measured"):
-        kept |= estimate_inputs(conditions, "framework")
-    if recipe.offload != "none" and not request.trainer.is_command:
-        kept |= {key: conditions[key] for key in OFFLOAD_ROOM}
+        relevant |= estimate_inputs(conditions, "framework")
+    if recipe.offload != "none" and not request.trainer.capabilities.runs_own_command:
+        relevant |= {key: conditions[key] for key in OFFLOAD_CAPACITY}
     if request.problem.emulates(recipe):
-        kept |= {key: conditions[key] for key in FORMAT_SUPPORT}
-    return kept
+        relevant |= {key: conditions[key] for key in FORMAT_SUPPORT}
+    return relevant
 
 
 def changed_conditions(stored: Conditions, current: Conditions) -> list[str]:
-    """Describe each stored condition that no longer holds. One that this release does not know is passed over."""
+    """Describe each stored condition that does not hold. One that is unknown here is skipped."""
     return [
         f"{key} was {_shown(value)} and is now {_shown(current[key])}"
         for key, value in stored.items()
@@ -144,11 +147,16 @@ def changed_conditions(stored: Conditions, current: Conditions) -> list[str]:
     ]
 
 
+def _section_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
 def _shown(value: Any) -> str:
     return "not set" if value in (None, "", {}) else json.dumps(value).strip('"')
 
 
 def _variables() -> str:
+    """Return the environment variables that may change a trial's speed, as NAME=value words."""
     settings = [
         f"{name}={value}"
         for name, value in tuning_variables(os.environ).items()
@@ -159,9 +167,10 @@ def _variables() -> str:
 
 
 def _history_digest(request: Request) -> str:
-    """A trace's time is the prior's, as the earlier measurements correct it."""
+    """Return a phrase that changes whenever the measured speeds in `search.history` do."""
     rows, _ = read_history(request.search.history, request.problem, own=None)
     speeds = sorted(row.tokens_per_s_per_device or 0 for row in rows if row.timed)
     if not speeds:
         return ""
-    return f"{len(speeds)} measured runs with SHA-256 {hashlib.sha256(repr(speeds).encode()).hexdigest()[:16]}"
+    digest = hashlib.sha256(repr(speeds).encode()).hexdigest()
+    return f"{len(speeds)} measured runs with SHA-256 {digest[:16]}"

@@ -1,4 +1,7 @@
-"""An export's folder. Users edit these files, so only one that is still as it was written is replaced or removed."""
+"""An export's folder.
+
+Users edit these files, so one is replaced or removed only if it is still as it was written.
+"""
 
 import hashlib
 import json
@@ -9,43 +12,52 @@ from typing import Any
 from autotune.schema.errors import BadInput
 from autotune.storage.files import write_json, write_text
 
-MANIFEST = "export.json"
+EXPORT_MANIFEST = "export.json"
 
 
 def write_export(folder: Path, files: Mapping[str, str], document: dict[str, Any]) -> None:
+    """Write the files by their names, and `document` as their manifest.
+
+    Raise BadInput if the folder cannot be written, or if that would overwrite the user's work.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = _earlier_digests(folder)
-        found = {
-            path.name: _digest(path.read_bytes())
-            for path in folder.iterdir()
-            if path.name in {*files, *earlier}
-        }
-        digests = {name: _digest(text.encode()) for name, text in files.items()}
-        if edited := [
-            name
-            for name in files
-            if found.get(name) not in (None, earlier.get(name), digests[name])
-        ]:
-            raise BadInput(
-                f"{folder / edited[0]} is yours, or was edited. Move it away, or choose another out=."
-            )
-        for name, text in files.items():
-            write_text(folder / name, text)
-            if text.startswith("#!"):
-                (folder / name).chmod((folder / name).stat().st_mode | 0o111)
-        for name in found.keys() - files.keys():
-            if found[name] == earlier[name]:
-                (folder / name).unlink()
-        write_json(folder / MANIFEST, document | {"sha256": digests})
+        digests = _replace_files(folder, files)
+        write_json(folder / EXPORT_MANIFEST, document | {"sha256": digests})
     except OSError as error:
         raise BadInput(
             f"{error.filename or folder} cannot be written: {error.strerror}. Choose another out=."
         ) from error
 
 
+def _replace_files(folder: Path, files: Mapping[str, str]) -> dict[str, str]:
+    """Put the files in place of the earlier export's, and return their digests."""
+    earlier = _earlier_digests(folder)
+    new = {name: _digest(text.encode()) for name, text in files.items()}
+    on_disk = {
+        path.name: _digest(path.read_bytes())
+        for path in folder.iterdir()
+        if path.name in files or path.name in earlier
+    }
+    for name in files:
+        if name in on_disk and on_disk[name] not in (earlier.get(name), new[name]):
+            raise BadInput(
+                f"{folder / name} is yours, or was edited. Move it away, or choose another out=."
+            )
+    for name, text in files.items():
+        path = folder / name
+        write_text(path, text)
+        if text.startswith("#!"):
+            path.chmod(path.stat().st_mode | 0o111)
+    for name in on_disk.keys() - files.keys():
+        if on_disk[name] == earlier[name]:
+            (folder / name).unlink()
+    return new
+
+
 def _earlier_digests(folder: Path) -> dict[str, str]:
-    if not (path := folder / MANIFEST).exists():
+    path = folder / EXPORT_MANIFEST
+    if not path.exists():
         return {}
     try:
         return dict(json.loads(path.read_bytes())["sha256"])

@@ -12,6 +12,7 @@ from autotune.schema.errors import AutotuneError
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file's content. Raise AutotuneError if it cannot be written."""
     draft = path.parent / f".{path.name}.partial"
     try:
         with draft.open("w", encoding="utf-8") as file:
@@ -26,8 +27,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
+    """Write the document as strict JSON, which has no NaN."""
     write_text(path, json.dumps(document, indent=2, allow_nan=False) + "\n")
 
 
 def write_yaml(path: Path, document: dict[str, Any]) -> None:
+    """Write the document as YAML that loads as a config."""
     write_text(path, OmegaConf.to_yaml(document))

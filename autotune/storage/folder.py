@@ -1,4 +1,4 @@
-"""A sweep's folder. One driver holds it at a time, and only the sweep that made it may write to it."""
+"""A sweep's folder. One driver holds it at a time, and only its own sweep may write to it."""
 
 import fcntl
 import shutil
@@ -21,7 +21,7 @@ from autotune.schema.secrets import secret_in
 from autotune.storage.conditions import conditions_of
 from autotune.storage.files import write_json, write_text, write_yaml
 from autotune.storage.identity import identity_of
-from autotune.storage.location import differing_settings, listed, locate
+from autotune.storage.location import differing_settings, join_briefly, locate
 from autotune.storage.manifest import (
     RESULT,
     Manifest,
@@ -36,44 +36,50 @@ from autotune.storage.widening import declined_axes, opened_axes
 STUDY = "study.db"
 REPORT = "report.html"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
-EARLIER = "earlier"  # holds the sweeps whose conditions no longer hold
+EARLIER = "earlier"  # holds the sweeps whose conditions have changed
 ANOTHER_OUT = "Choose another out=."
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A sweep's folder, while this process holds its lock."""
+
     path: Path
-    sweep_id: str  # ties the folder to its runs in MLflow, wherever it is moved
-    notes: tuple[str, ...] = field(default=(), compare=False)  # on the stored trials, for the user
+    sweep_id: str
+    """Ties the folder to its runs in MLflow, wherever it is moved."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What the user should know about the stored trials."""
 
     @property
     def study_path(self) -> Path:
+        """The file of the Optuna study."""
         return self.path / STUDY
 
     @property
     def result_files(self) -> list[Path]:
+        """The result files that exist, the report among them."""
         return [self.path / name for name in (*RESULT_FILES, REPORT) if (self.path / name).exists()]
 
     def write_config(self, request: Request) -> None:
+        """Save every setting but `out`, so that the folder can be moved."""
         write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
 
     def write_result(self, result: SweepResult) -> None:
+        """Save the result, its run table, and the winner's config and run file."""
         write_json(self.path / RESULT, result.to_json())
         if result.trials:
             write_text(self.path / RUN_TABLE, run_table(result))
-        if (best := result.best) is not None:
-            write_yaml(
-                self.path / BEST_CONFIG,
-                to_config(result.request.pinned_to(best.recipe, best.model)),
-            )
-            if result.request.is_native:
-                write_json(
-                    self.path / BEST_RUN, result.request.run(best.recipe, best.model).to_json()
-                )
+        best = result.best
+        if best is None:
+            return
+        request = result.request
+        write_yaml(self.path / BEST_CONFIG, to_config(request.pinned_to(best.recipe, best.model)))
+        if request.is_native:
+            write_json(self.path / BEST_RUN, request.run(best.recipe, best.model).to_json())
 
 
 def folder_path(request: Request) -> Path:
-    """Return the folder that the sweep would use. Raises BadInput if a new sweep would store a secret there."""
+    """Return the folder that the sweep would use. Raise BadInput if it would store a secret."""
     path = locate(request).path
     if not (path / MANIFEST).exists():
         _refuse_secrets(request)
@@ -82,9 +88,10 @@ def folder_path(request: Request) -> Path:
 
 @contextmanager
 def open_folder(request: Request) -> Iterator[Folder]:
-    """Hold the sweep's folder. Whatever trials it then has were run under today's conditions."""
+    """Lock the sweep's folder. Whatever trials it then holds ran under the current conditions."""
     location = locate(request)
-    path, notes = location.path, [location.note] if location.note else []
+    path = location.path
+    notes = [location.note] if location.note else []
     with _locked(path):
         if (path / MANIFEST).exists():
             notes += _resume(path, request)
@@ -97,6 +104,7 @@ def open_folder(request: Request) -> Iterator[Folder]:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Create the folder if need be, and hold its lock."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / ".lock").open("w")
@@ -104,7 +112,7 @@ def _locked(path: Path) -> Iterator[None]:
         raise BadInput(
             f"out={path} cannot be written: {error.strerror}. Choose another folder."
         ) from error
-    with lock:  # the system lets go of it however this process ends
+    with lock:  # the system releases it, however this process ends
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
@@ -119,11 +127,14 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _claim(path: Path, request: Request) -> None:
+    """Make the folder a new sweep's, unless that would overwrite a file."""
     _refuse_secrets(request)
-    if taken := [name for name in (*RESULT_FILES, STUDY) if (path / name).exists()]:
-        raise BadInput(
-            f"out={path} is not a sweep's folder, and its {taken[0]} would be overwritten. Choose another."
-        )
+    for name in (*RESULT_FILES, STUDY):
+        if (path / name).exists():
+            raise BadInput(
+                f"out={path} is not a sweep's folder, and its {name} would be overwritten. "
+                "Choose another."
+            )
     write_manifest(path, _new_manifest(request))
 
 
@@ -138,7 +149,10 @@ def _new_manifest(request: Request) -> Manifest:
 
 
 def _refuse_secrets(request: Request) -> None:
-    """This is not checked as a config is read, so that a sweep which was stored with a secret still opens."""
+    """Raise BadInput if the command or a switch holds a secret.
+
+    This is not checked when a config is read, so that a sweep stored with a secret still opens.
+    """
     settings = {"trainer.command": request.trainer.command or ""}
     for name, values in request.extra_axes.items():
         settings[f"recipe.extra.{name}"] = " ".join(f"{name}={value}" for value in values)
@@ -151,32 +165,42 @@ def _refuse_secrets(request: Request) -> None:
 
 
 def _resume(path: Path, request: Request) -> list[str]:
-    """Make the folder fit for this request, and return notes on what that took."""
+    """Prepare a stored sweep's folder for this request, and return notes on what that took."""
     stored = read_manifest(path, way_out=ANOTHER_OUT)
     opened = opened_axes(stored, request)
     if settings := differing_settings(stored, request, opened):
         raise BadInput(f"{path} holds a different sweep: {'; '.join(settings)}. {ANOTHER_OUT}")
+    _require_scripts(path, stored)
+    if changes := changes_since(path, stored, conditions_of(request)):
+        earlier = _set_aside(path, stored)
+        write_manifest(path, _new_manifest(request))
+        reasons = join_briefly(changes)
+        return [f"The stored trials are not reused, since {reasons}. They are kept in {earlier}."]
+
+    notes = []
+    if opened:
+        notes.append(f"The stored sweep goes on in a wider space, with {', '.join(opened)} open.")
+    if stored.conditions is None and request.trainer.capabilities.runs_own_command:
+        notes.append(
+            "This sweep was stored without its files and package versions, which are taken to be "
+            "as they were. If they have changed, choose another out=."
+        )
+    _renew_manifest(path, stored, request)
+    return notes
+
+
+def _require_scripts(path: Path, stored: Manifest) -> None:
+    """Raise BadInput if all the sweep's scripts are missing, as from another working directory."""
     scripts = [file for file in stored.files if file.endswith(CODE_SUFFIXES)]
     if scripts and not any(Path(script).exists() for script in scripts):
         raise BadInput(
             f"The sweep in {path} ran {scripts[0]}, which is not here. Resume it from the folder "
             "where it ran. `autotune report` shows it from anywhere."
         )
-    if changes := changes_since(path, stored, conditions_of(request)):
-        earlier = _set_aside(path, stored)
-        write_manifest(path, _new_manifest(request))
-        return [
-            f"The stored trials are not reused, since {listed(changes)}. They are kept in {earlier}."
-        ]
 
-    notes = []
-    if opened:
-        notes.append(f"The stored sweep goes on in a wider space, with {', '.join(opened)} open.")
-    if stored.conditions is None and request.trainer.is_command:
-        notes.append(
-            "This sweep was stored without its files and package versions, which are taken to be as they were. "
-            "If they have changed, choose another out=."
-        )
+
+def _renew_manifest(path: Path, stored: Manifest, request: Request) -> None:
+    """Bring a resumed sweep's manifest up to this request's axes and this release's terms."""
     current = _new_manifest(request)
     renewed = replace(
         stored,
@@ -187,11 +211,13 @@ def _resume(path: Path, request: Request) -> list[str]:
     )
     if renewed != stored:
         write_manifest(path, renewed)
-    return notes
 
 
 def _set_aside(path: Path, stored: Manifest) -> Path:
-    """Move the sweep into a folder of its own. The manifest stays, so a move that is cut off can go on."""
+    """Move the sweep into a subfolder, and return that.
+
+    The manifest stays, so that a move which is interrupted can go on.
+    """
     earlier = path / EARLIER / slug(stored.id)[:8]
     try:
         earlier.mkdir(parents=True, exist_ok=True)

@@ -1,104 +1,149 @@
-"""What makes two sweeps the same sweep: everything that changes what a trial measures, or what is sought."""
+"""What makes two sweeps the same: all that changes what a trial measures, or what is sought."""
 
 import hashlib
 import json
 from dataclasses import fields
 from typing import Any
 
+from autotune.schema.cluster import Cluster
+from autotune.schema.framework import Framework
 from autotune.schema.lengths import Lengths
+from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST
-from autotune.schema.request import Request, SearchSettings
+from autotune.schema.request import Case, Request, SearchSettings
+from autotune.schema.trainer import TrainerSettings
 
 Identity = dict[str, Any]
+"""A sweep's settings, by their dotted config keys."""
 
-LABELS = ("model.name", "model.approximate", "job.tokens")  # they change no trial
+LABELS = ("model.name", "model.approximate", "job.tokens")  # these change no trial
 
 
 def identity_of(request: Request) -> Identity:
-    """Dotted keys and their values. Defaults are left out, so that a new field does not orphan old sweeps."""
-    problem, cluster, trainer = request.problem, request.problem.cluster, request.trainer
-    identity: Identity = {
-        f"{name}.{field.name}": getattr(section, field.name)
-        for name, section in (
-            ("model", problem.model),
-            ("job", problem.job),
-            ("gate", request.gate),
-        )
-        for field in fields(section)
-        if getattr(section, field.name) != field.default and f"{name}.{field.name}" not in LABELS
+    """Return the sweep's identity.
+
+    Defaults are left out, so that a new setting does not orphan the sweeps that are stored.
+    """
+    return {
+        **_workload_identity(request),
+        **_framework_identity(request.problem.framework),
+        **_cluster_identity(request.problem.cluster),
+        **_search_identity(request),
+        **_trainer_identity(request.trainer),
     }
-    if problem.job.data is not None:
+
+
+def fingerprint(identity: Identity) -> str:
+    """Return the eight hex digits that stand for an identity in a folder's name."""
+    return _digest(json.dumps(identity, sort_keys=True))[:8]
+
+
+def differences(stored: Identity, asked: Identity) -> list[str]:
+    """Describe each setting in which the two differ."""
+
+    def shown(identity: Identity, key: str) -> str:
+        return json.dumps(identity[key]).strip('"') if key in identity else "the default"
+
+    return [
+        f"{key} is {shown(stored, key)} there and {shown(asked, key)} here"
+        for key in sorted(stored.keys() | asked.keys())
+        if shown(stored, key) != shown(asked, key)
+    ]
+
+
+def _workload_identity(request: Request) -> Identity:
+    job = request.problem.job
+    sections: dict[str, Any] = {"model": request.problem.model, "job": job, "gate": request.gate}
+    identity = {}
+    for section, settings in sections.items():
+        for field in fields(settings):
+            key = f"{section}.{field.name}"
+            value = getattr(settings, field.name)
+            if value != field.default and key not in LABELS:
+                identity[key] = value
+    if job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
-    if problem.job.lengths is not None:
-        identity["job.lengths"] = _of_lengths(problem.job.lengths)
+    if job.lengths is not None:
+        identity["job.lengths"] = _lengths_summary(job.lengths)
     for name in request.model_axes:
-        identity[f"model.{name}"] = list(
-            dict.fromkeys(getattr(each.model, name) for each in request.problems)
-        )
-    for case in request.cases:
-        own_model = {
-            name: value
-            for name, value in vars(case.model).items()
-            if value != getattr(problem.model, name)
-        }
-        own_job = {
-            f"job.{name}": _of_lengths(value) if isinstance(value, Lengths) else value
-            for name, value in vars(case.job or problem.job).items()
-            if value != getattr(problem.job, name)
-        }
-        identity[f"cases.{case.name}"] = own_model | own_job | case.recipe.changes_from(SIMPLEST)
-    if request.baseline is not None:
-        identity["baseline"] = request.baseline.changes_from(SIMPLEST)
-    if not problem.framework.built_in:
-        identity["framework"] = problem.framework.name
-    identity |= {
-        f"recipe.extra.{name}": list(values) for name, values in request.extra_axes.items()
-    }
-    identity |= {
-        f"trainer.{key}": value
-        for key in ("command", "pattern")
-        if (value := getattr(trainer, key))
-    }
-    if request.search.objective != SearchSettings.objective:
-        identity["search.objective"] = list(request.search.objective)
-    return identity | {
+        values = [getattr(problem.model, name) for problem in request.problems]
+        identity[f"model.{name}"] = list(dict.fromkeys(values))
+    return identity
+
+
+def _framework_identity(framework: Framework) -> Identity:
+    """Identify a profile by its name. The built-in trainer's own profile is the default.
+
+    A profile derived from that one is marked, because its trials are measured directly, while
+    those of another framework under the same name would be projected.
+    """
+    if not framework.built_in:
+        return {"framework": framework.name}
+    if framework.name == "native":
+        return {}
+    return {"framework": framework.name, "framework.target": framework.target}
+
+
+def _cluster_identity(cluster: Cluster) -> Identity:
+    return {
         "cluster.device": cluster.device,
         "cluster.platform": cluster.platform,
         "cluster.devices": cluster.devices,
         "cluster.devices_per_node": cluster.devices_on_a_node,
         "cluster.memory": f"{cluster.memory_bytes}B",
-        **{
-            f"recipe.{field}": list(values) if values else "auto"
-            for field, values in request.axes.items()
-            if values != ()
-        },
-        **(
-            {"trainer.kind": trainer.kind} if trainer.is_proxy else {}
-        ),  # auto and full share their trials
+    }
+
+
+def _search_identity(request: Request) -> Identity:
+    identity: Identity = {}
+    for field, values in request.axes.items():
+        if values is None:
+            identity[f"recipe.{field}"] = "auto"
+        elif values:
+            identity[f"recipe.{field}"] = list(values)
+    for name, values in request.extra_axes.items():
+        identity[f"recipe.extra.{name}"] = list(values)
+    for case in request.cases:
+        identity[f"cases.{case.name}"] = _case_identity(case, request.problem)
+    if request.baseline is not None:
+        identity["baseline"] = request.baseline.changes_from(SIMPLEST)
+    if request.search.objective != SearchSettings.objective:
+        identity["search.objective"] = list(request.search.objective)
+    return identity
+
+
+def _case_identity(case: Case, problem: Problem) -> Identity:
+    """Return what a case changes in the model and the job, and its recipe."""
+    identity = _changed_fields(case.model, problem.model)
+    for name, value in _changed_fields(case.job or problem.job, problem.job).items():
+        identity[f"job.{name}"] = _lengths_summary(value) if isinstance(value, Lengths) else value
+    return identity | case.recipe.changes_from(SIMPLEST)
+
+
+def _changed_fields(settings: Any, original: Any) -> dict[str, Any]:
+    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    return {name: value for name, value in values.items() if value != getattr(original, name)}
+
+
+def _trainer_identity(trainer: TrainerSettings) -> Identity:
+    identity: Identity = {
         "trainer.entry": trainer.entry,
         "trainer.steps": trainer.steps,
         "trainer.warmup_steps": trainer.warmup_steps,
     }
+    # The kind is left out otherwise, so that auto and full share their trials.
+    if not trainer.capabilities.runs_whole_job:
+        identity["trainer.kind"] = trainer.kind
+    if trainer.command:
+        identity["trainer.command"] = trainer.command
+    if trainer.pattern:
+        identity["trainer.pattern"] = trainer.pattern
+    return identity
 
 
-def fingerprint(identity: Identity) -> str:
-    return _digest(json.dumps(identity, sort_keys=True))[:8]
-
-
-def differences(stored: Identity, asked: Identity) -> list[str]:
-    def shown(identity: Identity, key: str) -> str:
-        return json.dumps(identity[key]).strip('"') if key in identity else "the default"
-
-    keys = sorted(stored.keys() | asked.keys())
-    return [
-        f"{key} is {shown(stored, key)} there and {shown(asked, key)} here"
-        for key in keys
-        if shown(stored, key) != shown(asked, key)
-    ]
-
-
-def _of_lengths(lengths: Lengths) -> str:
-    return f"a mean of {lengths.mean:.0f} up to {lengths.max}, with SHA-256 {_digest(repr(lengths.strata))[:16]}"
+def _lengths_summary(lengths: Lengths) -> str:
+    digest = _digest(repr(lengths.strata))
+    return f"a mean of {lengths.mean:.0f} up to {lengths.max}, with SHA-256 {digest[:16]}"
 
 
 def _digest(text: str) -> str:

@@ -1,9 +1,8 @@
-"""Which folder a sweep uses: the one that `out=` names, or else the one whose stored trials it can reuse."""
+"""Which folder a sweep uses: the one that `out=` names, or else one whose trials it can reuse."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from autotune.inputs.files import user_path
@@ -16,62 +15,83 @@ from autotune.storage.manifest import Manifest, changes_since, read_manifest
 from autotune.storage.widening import opened_by_a_release
 
 SWEEPS = Path("sweeps")
-MOST_LISTED = 5
+MAX_LISTED = 5
+MAX_NAME_LENGTH = 64
 
 
 @dataclass(frozen=True)
 class Location:
+    """The folder for a sweep."""
+
     path: Path
-    note: str = ""  # why an earlier sweep with the same settings is not resumed
+    note: str = ""
+    """Why an earlier sweep with the same settings is not resumed."""
 
 
 def locate(request: Request) -> Location:
+    """Return the folder for the sweep. It need not exist yet."""
     if request.out:
         return Location(user_path(request.out))
-    name = re.sub(r"[^\w.-]+", "-", request.problem.model.name.lower()).strip(".-")[:64] or "model"
-    first = SWEEPS / f"{name}-{fingerprint(identity_of(request))}"
-    alike = list(_sweeps_with_the_same_settings(name, request))
-    note = ""
-    if alike:
-        conditions = conditions_of(request)
-        changes = {path: changes_since(path, manifest, conditions) for path, manifest in alike}
-        nearest = min(
-            changes, key=lambda path: (len(changes[path]), not path.name.startswith(first.name))
-        )
-        if not changes[nearest]:
-            return Location(nearest)
-        note = f"The trials in {nearest} are not reused, since {listed(changes[nearest])}."
-    # The first name may hold a sweep that has since been widened. One that cannot be read is an error when it opens.
-    if not alike and _manifest_in(first) is None:
-        return Location(first)
-    names = (
-        first if number == 1 else first.with_name(f"{first.name}-{number}") for number in count(1)
+    prefix = _folder_prefix(request.problem.model.name)
+    default = SWEEPS / f"{prefix}-{fingerprint(identity_of(request))}"
+    alike = _sweeps_with_the_same_settings(prefix, request)
+    if not alike:
+        # The default folder may hold a sweep that has since been widened, and then it is taken.
+        # One whose manifest cannot be read is used, so that opening it reports the error.
+        return Location(default if _manifest_in(default) is None else _first_free(default))
+
+    conditions = conditions_of(request)
+    changes = {path: changes_since(path, manifest, conditions) for path, manifest in alike.items()}
+    nearest = min(
+        changes, key=lambda path: (len(changes[path]), not path.name.startswith(default.name))
     )
-    return Location(next(path for path in names if not (path / MANIFEST).exists()), note)
+    if not changes[nearest]:
+        return Location(nearest)
+    note = f"The trials in {nearest} are not reused, since {join_briefly(changes[nearest])}."
+    return Location(_first_free(default), note)
 
 
 def differing_settings(stored: Manifest, request: Request, opened: Collection[str]) -> list[str]:
-    """Describe the settings in which the request is another sweep, apart from the axes that it opens."""
-    passed_over = {f"recipe.{field}" for field in opened}
-    asked = {key: value for key, value in identity_of(request).items() if key not in passed_over}
+    """Describe the settings that make the request another sweep, apart from the opened axes."""
+    ignored = {f"recipe.{field}" for field in opened}
+    asked = {key: value for key, value in identity_of(request).items() if key not in ignored}
     return differences(stored.identity, asked)
 
 
-def listed(changes: list[str]) -> str:
-    text = "; ".join(changes[:MOST_LISTED])
-    return text if len(changes) <= MOST_LISTED else f"{text}; and {len(changes) - MOST_LISTED} more"
+def join_briefly(phrases: list[str]) -> str:
+    """Return the first few phrases, joined by semicolons, with a count of the rest."""
+    text = "; ".join(phrases[:MAX_LISTED])
+    left_out = len(phrases) - MAX_LISTED
+    return f"{text}; and {left_out} more" if left_out > 0 else text
 
 
-def _sweeps_with_the_same_settings(name: str, request: Request) -> Iterator[tuple[Path, Manifest]]:
-    """Yield them with the latest first. A folder that the user has named is not among them."""
-    default_name = re.compile(rf"{re.escape(name)}-[0-9a-f]{{8}}(-\d+)?")
+def _folder_prefix(model_name: str) -> str:
+    safe_name = re.sub(r"[^\w.-]+", "-", model_name.lower()).strip(".-")
+    return safe_name[:MAX_NAME_LENGTH] or "model"
+
+
+def _first_free(default: Path) -> Path:
+    """Return the first of NAME, NAME-2, NAME-3 and so on that holds no sweep."""
+    path = default
+    number = 1
+    while (path / MANIFEST).exists():
+        number += 1
+        path = default.with_name(f"{default.name}-{number}")
+    return path
+
+
+def _sweeps_with_the_same_settings(prefix: str, request: Request) -> dict[Path, Manifest]:
+    """Return such sweeps by their folders, latest first, but none in a folder that a user named."""
+    default_name = re.compile(rf"{re.escape(prefix)}-[0-9a-f]{{8}}(-\d+)?")
     manifests = [
         path for path in SWEEPS.glob(f"*/{MANIFEST}") if default_name.fullmatch(path.parent.name)
     ]
+    found = {}
     for path in sorted(manifests, key=lambda manifest: manifest.stat().st_mtime, reverse=True):
         stored = _manifest_in(path.parent)
         if stored and not differing_settings(stored, request, opened_by_a_release(stored, request)):
-            yield path.parent, stored
+            found[path.parent] = stored
+    return found
 
 
 def _manifest_in(folder: Path) -> Manifest | None:

@@ -1,4 +1,4 @@
-"""Records what a running sweep's trials rest on, so that a later resume can tell whether they still hold."""
+"""Record what a sweep's trials depend on, so that a resume can tell whether they still hold."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,61 +9,75 @@ from autotune.inputs.source_files import CODE_SUFFIXES, digest_of, source_files
 from autotune.schema.outcome import Outcome, Trial
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
-from autotune.storage.conditions import conditions_of, rested_on
-from autotune.storage.location import listed
+from autotune.storage.conditions import conditions_of, relevant_conditions
+from autotune.storage.location import join_briefly
 from autotune.storage.manifest import changed_files, read_manifest, write_manifest
 
 
 class Provenance:
+    """The recorder of a running sweep's conditions and of the user's files.
+
+    It takes both as they are when it is created, which must be before the first new trial.
+    """
+
     def __init__(self, folder: Path, request: Request, stored_trials: Sequence[Trial]) -> None:
-        """Take the conditions and the user's files as they are before this run's first trial."""
-        self._folder, self._request = folder, request
+        self._folder = folder
+        self._request = request
         self._manifest = read_manifest(folder, way_out="Choose another out=.")
         self._conditions = conditions_of(request)
         self._earlier_outputs = self._manifest.outputs
-        paths = (str(path) for path in source_files(request))
+        paths = [str(path) for path in source_files(request)]
         found = {path: digest_of(Path(path)) for path in paths if path not in self._earlier_outputs}
         self._files = found | self._manifest.files
         self._modified_ns = {
             path: _modified_ns(path) for path in self._files if not path.endswith(CODE_SUFFIXES)
         }
-        self._runs, self._rewrites = 0, Counter[str]()
-        # What was not recorded with them, or was not there yet, is watched from now on.
+        self._run_count = 0
+        self._rewrites = Counter[str]()
+        # Whatever the stored trials did not record, or did not have yet, is watched from here on.
         for trial in stored_trials:
-            self._add(trial.recipe, trial.outcome)
+            self._update_manifest(trial.recipe, trial.outcome)
 
     def record(self, recipe: Recipe, outcome: Outcome) -> None:
-        """Call this before a run's outcome is stored, so that no stored trial lacks its conditions."""
+        """Record a run's conditions. Call this first, so that no stored trial lacks them."""
         self._count_rewrites()
-        self._add(recipe, outcome)
+        self._update_manifest(recipe, outcome)
 
     def cautions(self) -> Iterator[str]:
         """Yield what the user should know of their files, once the trials are over."""
         if changes := changed_files(self._manifest):
-            yield f"While the sweep ran, {listed(changes)}. Its trials may not compare, and a resume starts afresh."
-        if outputs := self._new_outputs:
-            yield f"The command rewrites {listed(outputs)}, so an edit there will not be noticed on resume."
-        if self._request.trainer.is_command and not self._files:
-            yield "No file of trainer.command was found here. After an edit to your script, choose another out=."
+            yield (
+                f"While the sweep ran, {join_briefly(changes)}. "
+                "Its trials may not compare, and a resume starts afresh."
+            )
+        if self._new_outputs:
+            yield (
+                f"The command rewrites {join_briefly(self._new_outputs)}, "
+                "so an edit there will not be noticed on resume."
+            )
+        if self._request.trainer.capabilities.runs_own_command and not self._files:
+            yield (
+                "No file of trainer.command was found here. "
+                "After an edit to your script, choose another out=."
+            )
 
     @property
     def _new_outputs(self) -> list[str]:
-        """What the command rewrites in most of its runs, such as a file of metrics."""
-        return [path for path, rewrites in self._rewrites.items() if 2 * rewrites > self._runs]
+        """The files that the command rewrites in most of its runs, such as a file of metrics."""
+        return [path for path, rewrites in self._rewrites.items() if 2 * rewrites > self._run_count]
 
-    def _add(self, recipe: Recipe, outcome: Outcome) -> None:
+    def _update_manifest(self, recipe: Recipe, outcome: Outcome) -> None:
         outputs = [*self._earlier_outputs, *self._new_outputs]
         inputs = {path: digest for path, digest in self._files.items() if path not in outputs}
-        conditions = rested_on(self._conditions, self._request, recipe, outcome) | (
-            self._manifest.conditions or {}
-        )
+        conditions = relevant_conditions(self._conditions, self._request, recipe, outcome)
+        conditions |= self._manifest.conditions or {}  # a recorded value stays
         manifest = replace(self._manifest, conditions=conditions, files=inputs, outputs=outputs)
         if manifest != self._manifest:
             write_manifest(self._folder, manifest)
             self._manifest = manifest
 
     def _count_rewrites(self) -> None:
-        self._runs += 1
+        self._run_count += 1
         for path, before_ns in self._modified_ns.items():
             self._modified_ns[path] = _modified_ns(path)
             if self._modified_ns[path] not in (before_ns, None):

@@ -6,12 +6,14 @@ from typing import Any
 
 from autotune.inputs.tables.csv_file import as_text
 from autotune.inputs.tables.run_table import MODEL_COLUMNS
-from autotune.schema.outcome import Trial
+from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.problem import Problem
 from autotune.schema.result import SweepResult
 from autotune.schema.units import GIB
 
 
 def run_table(result: SweepResult) -> str:
+    """Return the sweep's trials as CSV. It must have at least one."""
     rows = [_row(result, trial) for trial in result.trials]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
@@ -27,12 +29,26 @@ def _cell(value: Any) -> Any:
 
 
 def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
-    problem, figures = result.problem_of(trial), trial.outcome.figures
-    model, job, cluster = problem.model, problem.job, problem.cluster
-    dropped = result.verdict and trial.number in result.verdict.dropped
+    problem = result.problem_of(trial)
+    is_dropped = result.verdict is not None and trial.number in result.verdict.dropped
     return {
         "source": "autotune",
         "group": result.out.resolve().name,
+        **_problem_columns(problem),
+        "dp": problem.dp(trial.recipe),
+        **trial.recipe.values,
+        "status": "failed" if is_dropped or trial.outcome.of_host else trial.outcome.status,
+        **_figure_columns(trial.outcome),
+        "emulated": problem.emulates(trial.recipe),
+        "notes": f"trial={trial.number}",
+    }
+
+
+def _problem_columns(problem: Problem) -> dict[str, Any]:
+    model = problem.model
+    job = problem.job
+    cluster = problem.cluster
+    return {
         "framework": problem.framework.name,
         "model": model.name,
         **{column: getattr(model, column) for column in MODEL_COLUMNS},
@@ -41,8 +57,8 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "adapter": job.adapter,
         "lora_rank": job.lora_rank if job.adapter != "none" else None,
         "lora_targets": "+".join(job.lora_targets),
-        "mean_length": job.lengths and round(job.lengths.mean, 2),
-        "max_length": job.lengths and job.lengths.max,
+        "mean_length": round(job.lengths.mean, 2) if job.lengths else None,
+        "max_length": job.lengths.max if job.lengths else None,
         "packing": job.packing,
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
         "device": cluster.device,
@@ -50,15 +66,16 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         "devices_per_node": cluster.devices_on_a_node,
         "device_memory_gib": cluster.memory_bytes / GIB,
         "nic_gbps_per_node": cluster.nic_gbps_per_node,
-        "dp": problem.dp(trial.recipe),
-        **trial.recipe.values,
-        "status": "failed" if dropped or trial.outcome.of_host else trial.outcome.status,
-        "step_time_s": figures and figures.step_time_s,
-        "tokens_per_s_per_device": figures and figures.tokens_per_s_per_device,
-        "peak_reserved_gib": figures and figures.peak_bytes / GIB,
-        "memory_rank": figures and "max",
-        "time_evidence": figures and figures.time_evidence,
-        "memory_evidence": trial.outcome.memory_evidence,
-        "emulated": problem.emulates(trial.recipe),
-        "notes": f"trial={trial.number}",
+    }
+
+
+def _figure_columns(outcome: Outcome) -> dict[str, Any]:
+    figures = outcome.figures
+    return {
+        "step_time_s": figures.step_time_s if figures else None,
+        "tokens_per_s_per_device": figures.tokens_per_s_per_device if figures else None,
+        "peak_reserved_gib": figures.peak_bytes / GIB if figures else None,
+        "memory_rank": "max" if figures else None,
+        "time_evidence": figures.time_evidence if figures else None,
+        "memory_evidence": outcome.memory_evidence,
     }

@@ -1,4 +1,7 @@
-"""Axes that a stored sweep lacks. A wider space keeps every stored trial valid, so the sweep can go on in it."""
+"""The axes that a request has and a stored sweep lacks.
+
+A wider space keeps every stored trial valid, so the sweep can go on in it.
+"""
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping
@@ -8,19 +11,19 @@ from autotune.storage.manifest import Manifest
 
 # What was searched by default in the release whose manifests have no `declined_axes`.
 FIRST_DEFAULT_AXES = (
-    *(
-        "tp",
-        "cp",
-        "pp",
-        "micro_batch",
-        "vpp",
-        "ep",
-        "sequence_parallel",
-        "tp_overlap",
-        "zero",
-        "shard_group",
-    ),
-    *("compile", "recompute", "offload"),
+    "tp",
+    "cp",
+    "pp",
+    "micro_batch",
+    "vpp",
+    "ep",
+    "sequence_parallel",
+    "tp_overlap",
+    "zero",
+    "shard_group",
+    "compile",
+    "recompute",
+    "offload",
 )
 
 
@@ -40,18 +43,19 @@ def declined_axes(request: Request) -> list[str]:
 
 
 def opened_axes(stored: Manifest, request: Request) -> list[str]:
-    """Return the fields that had their usual value in the stored sweep, and may still have it in this request."""
-    usual = request.problem.framework.default_recipe.values
+    """Return the fields that had their default in the stored sweep, and may still have it."""
+    defaults = request.problem.framework.default_recipe.values
     return [
         field
         for field, values in request.axes.items()
-        if f"recipe.{field}" not in stored.identity and (values is None or usual[field] in values)
+        if f"recipe.{field}" not in stored.identity
+        and (values is None or defaults[field] in values)
     ]
 
 
 def opened_by_a_release(stored: Manifest, request: Request) -> list[str]:
-    """Return those of the opened axes that a later release has opened, and not a different command."""
+    """Return the axes that a later release has opened, as opposed to a different command."""
     declined = FIRST_DEFAULT_AXES if stored.declined_axes is None else stored.declined_axes
-    new_defaults = {*default_axes()} - {*declined}
-    new_fields = {*RECIPE_FIELDS} - {*(stored.recipe_fields or RECIPE_FIELDS)}
+    new_defaults = set(default_axes()) - set(declined)
+    new_fields = set(RECIPE_FIELDS) - set(stored.recipe_fields or RECIPE_FIELDS)
     return [field for field in opened_axes(stored, request) if field in new_defaults | new_fields]

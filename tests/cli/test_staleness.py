@@ -1,4 +1,4 @@
-"""Stored trials are reused only while all that their figures rest on is unchanged."""
+"""Stored trials are reused only while all that their figures depend on is unchanged."""
 
 import json
 import os
@@ -116,7 +116,8 @@ def test_a_sweep_of_the_first_release_resumes_and_is_watched_from_then_on(projec
 def test_a_first_trial_whose_null_loss_turns_out_to_be_a_nan_does_not_win(project):
     (project / "train.py").write_text(
         "import json, sys\nsize = int(sys.argv[3])\nfor step in range(1, 9):\n"
-        "    print(json.dumps({'autotune': {'step_time_s': size, 'loss': None if size == 1 else 2}}))"
+        "    loss = None if size == 1 else 2\n"
+        "    print(json.dumps({'autotune': {'step_time_s': size, 'loss': loss}}))"
     )
     result, _ = swept(*COMMAND, "search.trials=2", "recipe.micro_batch=1,2", "search.sampler=grid")
     assert [trial["status"] for trial in result["trials"]] == ["ok", "rejected"]
@@ -125,10 +126,8 @@ def test_a_first_trial_whose_null_loss_turns_out_to_be_a_nan_does_not_win(projec
 
 def test_a_resume_from_another_folder_moves_nothing(project):
     swept(*COMMAND, "out=out")
-    assert (
-        "ran train.py, which is not here"
-        in in_process("sweep", ".", cwd=project / "out", status=2).stderr
-    )
+    done = in_process("sweep", ".", cwd=project / "out", status=2)
+    assert "ran train.py, which is not here" in done.stderr
     assert not (project / "out/earlier").exists()
 
 
@@ -154,16 +153,9 @@ def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypa
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["today's manifest", "the first release's"])
-def test_a_projection_rests_on_the_links(here, fake_ray, recorded):
-    words = [
-        "sweep",
-        *SMALL,
-        "cluster=h100",
-        "cluster.devices=16",
-        "job.global_batch=16",
-        "parallelism=none",
-    ]
-    words += ["memory=none", "recipe.micro_batch=1", "trainer=trace", "--json"]
+def test_a_projection_depends_on_the_links(here, fake_ray, recorded):
+    words = ["sweep", *SMALL, "cluster=h100", "cluster.devices=16", "job.global_batch=16"]
+    words += ["parallelism=none", "memory=none", "recipe.micro_batch=1", "trainer=trace", "--json"]
     first, _ = swept(*words)
     if not recorded:
         forget_conditions(first)

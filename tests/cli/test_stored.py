@@ -1,4 +1,7 @@
-"""stored/format1 was written by a release whose trials had no pipeline or context parallelism. Never regenerate it."""
+"""stored/format1 is from a release whose trials had no pipeline or context parallelism.
+
+Never regenerate it.
+"""
 
 import json
 import shutil
@@ -13,12 +16,8 @@ from support.browser import Dom
 from support.commands import SMALL, in_process
 
 STORED = Path(__file__).parent.parent / "stored" / "format1"
-AS_FIRST_TYPED = [
-    *SMALL,
-    "cluster.memory=64MiB",
-    "out=old",
-    "cluster.formats=fp32",
-]  # as on the machine that ran it
+# The formats are those of the machine that ran it.
+AS_FIRST_TYPED = [*SMALL, "cluster.memory=64MiB", "out=old", "cluster.formats=fp32"]
 
 
 @pytest.fixture
@@ -69,13 +68,10 @@ def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
 def test_its_winner_and_its_run_table_are_read(old):
     recipe = Run.from_json(json.loads((STORED / "best.json").read_text())).recipe
     assert holds(vars(recipe), old["best"]["recipe"])
-    assert holds(
-        json.loads(in_process("explain", "old", "--json").stdout)["recipe"], old["best"]["recipe"]
-    )
-    assert (
-        "3 of this very problem"
-        in in_process("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv").stderr
-    )
+    explained = json.loads(in_process("explain", "old", "--json").stdout)
+    assert holds(explained["recipe"], old["best"]["recipe"])
+    planned = in_process("plan", *AS_FIRST_TYPED, "search.history=old/runs.csv")
+    assert "3 of this very problem" in planned.stderr
 
 
 def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):

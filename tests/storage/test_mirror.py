@@ -25,7 +25,8 @@ TRIALS = (
 
 
 def mirror_sweep(trials):
-    request, warnings = load_request([]), []
+    request = load_request([])
+    warnings = []
     with open_folder(request) as folder:
         result = make_result(request, folder.path, trials)
         folder.write_result(result)
@@ -108,14 +109,14 @@ def test_a_server_that_is_down_warns_once_and_is_filled_in_later(tmp_path, monke
 
 @pytest.mark.heavy
 def test_a_server_that_dies_midway_warns_once_and_is_filled_in_when_it_is_back(here, monkeypatch):
-    port, store = choose_port(0), Tracking(f"sqlite:///{here}/server.db", embedded=False)
+    port = choose_port(0)
+    store = Tracking(f"sqlite:///{here}/server.db", embedded=False)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-    request, warnings = load_request([]), []
+    request = load_request([])
+    warnings = []
     with open_folder(request) as folder:
-        result, mirror = (
-            make_result(request, folder.path, TRIALS),
-            Mirror(request, folder, warnings.append),
-        )
+        result = make_result(request, folder.path, TRIALS)
+        mirror = Mirror(request, folder, warnings.append)
         with ui_server(store, port) as server:
             mirror.log_trials(result.trials[:1])
             assert len(stored_runs()[2]) == 1

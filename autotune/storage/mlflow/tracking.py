@@ -25,53 +25,69 @@ ARTIFACTS = SWEEPS / "mlartifacts"
 
 @dataclass(frozen=True)
 class Tracking:
+    """An MLflow store: the user's own, or one that is embedded in the `sweeps` folder."""
+
     uri: str
     embedded: bool
 
     @classmethod
     def from_environment(cls) -> "Tracking":
+        """Return the store that MLFLOW_TRACKING_URI names, or else the embedded one."""
         if uri := os.environ.get("MLFLOW_TRACKING_URI"):
             return cls(uri, embedded=False)
         return cls(_sqlite_uri(EMBEDDED_STORE), embedded=True)
 
     @property
     def is_server(self) -> bool:
+        """Whether the store is reached through a tracking server."""
         return self.uri.startswith(("http://", "https://", "databricks"))
 
     @property
     def address(self) -> str:
-        """Of a server that has answered, so its URI is well formed. It has no credentials."""
+        """The URL without credentials. The server must have answered, so that it is well formed."""
         parts = urlsplit(self.uri)
-        return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")
+        host = parts.netloc.rpartition("@")[2]
+        return parts._replace(netloc=host, query="").geturl().rstrip("/")
 
     @property
     def artifact_folder(self) -> Path | None:
-        """A server chooses its own."""
+        """The folder for artifacts, or None for a server, which chooses its own."""
         return None if self.is_server else ARTIFACTS.absolute()
 
     def client(self) -> "MlflowClient":
-        # MLflow reads these on import. A UI server inherits them.
-        os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        # By default one call to a server that is down blocks for four minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+        """Return a client of the store, which is created if it is embedded and missing."""
+        _configure_mlflow()
         from mlflow import MlflowClient
 
         if self.embedded and EMBEDDED_STORE.exists():
             _follow_move()
         elif self.embedded:
-            # Built aside and then renamed, since a store that is interrupted while it is built never opens again.
-            SWEEPS.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=SWEEPS, prefix=".new-") as scratch:
-                MlflowClient(_sqlite_uri(Path(scratch, "mlflow.db"))).search_experiments()
-                if not EMBEDDED_STORE.exists():
-                    Path(scratch, "mlflow.db").rename(EMBEDDED_STORE)
-        with mock.patch(
-            "mlflow.store.db.utils.MAX_RETRY_COUNT", 1
-        ):  # or a database that is down costs minutes
+            _create_embedded_store()
+        # With MLflow's own count of retries, a database that is down costs minutes.
+        with mock.patch("mlflow.store.db.utils.MAX_RETRY_COUNT", 1):
             return MlflowClient(self.uri)
+
+
+def _configure_mlflow() -> None:
+    """Set the variables that MLflow reads when it is imported. A UI server inherits them."""
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    # By default one call to a server that is down blocks for four minutes.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
+
+
+def _create_embedded_store() -> None:
+    """Build the store aside and then rename it, since one that is half built never opens again."""
+    from mlflow import MlflowClient
+
+    SWEEPS.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=SWEEPS, prefix=".new-") as scratch:
+        draft = Path(scratch, "mlflow.db")
+        MlflowClient(_sqlite_uri(draft)).search_experiments()
+        if not EMBEDDED_STORE.exists():
+            draft.rename(EMBEDDED_STORE)
 
 
 def _sqlite_uri(path: Path) -> str:
@@ -79,32 +95,47 @@ def _sqlite_uri(path: Path) -> str:
 
 
 def _follow_move() -> None:
-    """MLflow stores artifacts' absolute paths, so a copy of the folder would write into the original."""
+    """Point the embedded store at the artifacts beside it.
+
+    MLflow stores their absolute paths, so a copy of the folder would write into the original.
+    """
     here = ARTIFACTS.absolute().as_uri()
+    query = (
+        "SELECT experiment_id, artifact_location FROM experiments "
+        "WHERE name = ? AND artifact_location != ?"
+    )
     with closing(sqlite3.connect(EMBEDDED_STORE)) as store, store:
-        query = "SELECT experiment_id, artifact_location FROM experiments WHERE name = ? AND artifact_location != ?"
-        for experiment, there in store.execute(query, (EXPERIMENT, here)).fetchall():
+        for experiment_id, there in store.execute(query, (EXPERIMENT, here)).fetchall():
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                update = (
-                    f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                store.execute(
+                    f"UPDATE {table} SET {column} = replace({column}, ?, ?) "
+                    "WHERE experiment_id = ?",
+                    (there, here, experiment_id),
                 )
-                store.execute(update, (there, here, experiment))
 
 
 def without_credentials(text: str) -> str:
-    """An error may quote the tracking URI whole or in part, and a password in it may not have been escaped."""
-    user, _, place = os.environ.get("MLFLOW_TRACKING_URI", "").partition("://")[2].rpartition("@")
-    query = place.partition("?")[2]
-    for part in filter(None, [user and f"{user}@", query and f"?{query}"]):
-        text = text.replace(part, "")
+    """Return the text without the credentials that are in MLFLOW_TRACKING_URI.
+
+    An error may quote the URI whole or in part, and a password in it may not have been escaped.
+    """
+    after_scheme = os.environ.get("MLFLOW_TRACKING_URI", "").partition("://")[2]
+    user_info, _, location = after_scheme.rpartition("@")
+    query = location.partition("?")[2]
+    if user_info:
+        text = text.replace(f"{user_info}@", "")
+    if query:
+        text = text.replace(f"?{query}", "")
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    password = user.partition(":")[2] or user  # a token stands alone
+
+    password = user_info.partition(":")[2] or user_info  # a token comes without a user's name
     secrets = [
         password,
         *re.split(r"[/?#@]", password),
         *re.findall(r"(?i)(?:password|token)=([^&]+)", query),
     ]
-    for secret in secrets:
-        for form in filter(None, (secret, unquote(secret))):
+    for secret in filter(None, secrets):
+        for form in (secret, unquote(secret)):
+            # It is masked only where no letter or digit adjoins it.
             text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
     return text

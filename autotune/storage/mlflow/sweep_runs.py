@@ -1,0 +1,210 @@
+"""A sweep's runs in MLflow: a parent run for the sweep, and a child run for each trial."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.inputs.config.request import to_config
+from autotune.schema.excerpts import excerpt_of
+from autotune.schema.outcome import Trial
+from autotune.schema.request import Request
+from autotune.schema.result import Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.units import MIB
+from autotune.storage.folder import Folder
+from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
+from autotune.storage.mlflow.trial_values import (
+    MetricPoint,
+    measured_metrics,
+    points_at,
+    trial_metrics,
+    trial_params,
+    trial_tags,
+)
+
+SWEEP_TAG = "autotune.sweep_id"
+TRIAL_TAG = "autotune.trial"
+ROLE_TAG = "role"
+RUN_STATUS = {"ok": "FINISHED", "pruned": "KILLED", "timeout": "KILLED"}
+PARAM_SECTIONS = ("model", "job", "cluster", "recipe", "baseline")
+MAX_LOG_FILES = 8
+MAX_LOG_BYTES = MIB
+
+
+class SweepRuns:
+    """One sweep's runs in the store. They are found by their tags, so none is ever logged twice."""
+
+    def __init__(self, tracking: Tracking, request: Request, folder: Folder) -> None:
+        self._request = request
+        self._folder = folder
+        self._client = tracking.client()
+        self._experiment_id = self._find_or_create_experiment(tracking.artifact_folder)
+
+        # A trial is known by its number, as its tag spells it.
+        self._run_ids: dict[str, str] = {}
+        self._logged: set[str] = set()
+        self._with_a_role: set[str] = set()
+        parent_id = None
+        for run in self._stored_runs():
+            number = run.data.tags.get(TRIAL_TAG)
+            if number is None:
+                parent_id = run.info.run_id
+                continue
+            self._run_ids[number] = run.info.run_id
+            if run.info.status != "RUNNING":
+                self._logged.add(number)
+            if ROLE_TAG in run.data.tags:
+                self._with_a_role.add(number)
+        self._parent_id = parent_id or self._create_run(folder.path.resolve().name, time.time(), {})
+        self._client.update_run(self._parent_id, "RUNNING")
+
+    def log_trials(self, trials: Sequence[Trial]) -> None:
+        """Log each of the trials that has no complete run yet."""
+        for trial in trials:
+            if str(trial.number) not in self._logged:
+                self._log_trial(trial)
+                self._logged.add(str(trial.number))
+
+    def log_result(self, result: SweepResult) -> None:
+        """Log the settings, the verdict and the result files in the parent run, and end it."""
+        params = self._new_parent_params()
+        step = len(result.trials)
+        tags: dict[str, str] = {"stop_reason": result.stop_reason, ROLE_TAG: "sweep"}
+        metrics: dict[str, float | None] = {
+            "trials": float(len(result.trials)),
+            "device_s": sum(result.device_s.values()),
+        }
+        if result.verdict is not None:
+            self._log_finalists(result.verdict, step)
+            tags["best"] = result.label(result.verdict.best.trial)
+            tags["verdict"] = result.verdict.kind
+            metrics |= measured_metrics(result.verdict.best.trial.outcome)
+        if result.baseline and result.speedup:
+            tags["baseline"] = result.label(result.baseline)
+            metrics["speedup"] = result.speedup
+        self._log(self._parent_id, params, tags, points_at(step, metrics), time.time())
+        for path in self._folder.result_files:
+            self._client.log_artifact(self._parent_id, str(path))
+        self._client.set_terminated(self._parent_id, _sweep_status(result))
+
+    def _new_parent_params(self) -> dict[str, Any]:
+        """Return the settings that the parent run lacks.
+
+        MLflow refuses to change a param, and a resumed sweep may differ in a label or a path.
+        """
+        config = to_config(self._request)
+        stored = self._client.get_run(self._parent_id).data.params
+        return {
+            f"{section}.{key}": value
+            for section in PARAM_SECTIONS
+            for key, value in config[section].items()
+            if f"{section}.{key}" not in stored
+        }
+
+    def _log_finalists(self, verdict: Verdict, step: int) -> None:
+        """Give each finalist its role and its interval, and clear the roles of earlier ones."""
+        finalists = {str(finalist.trial.number): finalist for finalist in verdict.finalists}
+        for number in self._with_a_role - finalists.keys():
+            self._client.delete_tag(self._run_ids[number], ROLE_TAG)
+        self._with_a_role = set(finalists)
+        for number, finalist in finalists.items():
+            tags = {ROLE_TAG: "winner" if finalist is verdict.best else "finalist"}
+            points = points_at(step, _confirmed_metrics(finalist))
+            self._log(self._run_ids[number], {}, tags, points, time.time())
+
+    def _log_trial(self, trial: Trial) -> None:
+        run_id = self._run_of(trial)
+        params = trial_params(self._request, trial)
+        tags = trial_tags(self._request, trial)
+        self._log(run_id, params, tags, trial_metrics(trial), trial.finished_at_s)
+        outcome = trial.outcome
+        if outcome.log:
+            self._log_output(run_id, self._folder.path / outcome.log)
+        if outcome.traceback:
+            self._client.log_text(run_id, outcome.traceback, "traceback.txt")
+        status = RUN_STATUS.get(outcome.status, "FAILED")
+        self._client.set_terminated(run_id, status, _ms(trial.finished_at_s))
+
+    def _log_output(self, run_id: str, log: Path) -> None:
+        """Log an excerpt of a command's log file, or of the first ranks' files in a folder.
+
+        The sweep's folder has them whole.
+        """
+        files = sorted(log.iterdir())[:MAX_LOG_FILES] if log.is_dir() else [log]
+        for file in files:
+            if file.is_file():
+                self._client.log_text(run_id, excerpt_of(file, MAX_LOG_BYTES), file.name)
+
+    def _find_or_create_experiment(self, artifact_folder: Path | None) -> str:
+        experiment = self._client.get_experiment_by_name(EXPERIMENT)
+        if experiment:
+            return str(experiment.experiment_id)
+        artifact_uri = artifact_folder.as_uri() if artifact_folder else None
+        return self._client.create_experiment(EXPERIMENT, artifact_uri)
+
+    def _stored_runs(self) -> Iterator[Any]:
+        query = f"tags.`{SWEEP_TAG}` = '{self._folder.sweep_id}'"
+        token = None
+        while True:
+            page = self._client.search_runs([self._experiment_id], query, page_token=token)
+            yield from page
+            token = page.token
+            if not token:
+                return
+
+    def _run_of(self, trial: Trial) -> str:
+        """Return the id of the trial's run, which is created if it is missing."""
+        number = str(trial.number)
+        if number not in self._run_ids:
+            name = f"{trial.number:02} {self._request.label(trial.model, trial.recipe)}"
+            tags = {"mlflow.parentRunId": self._parent_id, TRIAL_TAG: number}
+            self._run_ids[number] = self._create_run(name, trial.started_at_s, tags)
+        return self._run_ids[number]
+
+    def _create_run(self, name: str, started_at_s: float, tags: dict[str, str]) -> str:
+        tags = tags | {SWEEP_TAG: self._folder.sweep_id}
+        run = self._client.create_run(self._experiment_id, _ms(started_at_s), tags, name)
+        return str(run.info.run_id)
+
+    def _log(
+        self,
+        run_id: str,
+        params: Mapping[str, Any],
+        tags: Mapping[str, str | None],
+        points: Sequence[MetricPoint],
+        at_s: float,
+    ) -> None:
+        """Log all of these in one request. An empty tag is left out."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        self._client.log_batch(
+            run_id,
+            metrics=[Metric(name, value, _ms(at_s), step) for name, value, step in points],
+            params=[Param(name, _param_text(value)) for name, value in params.items()],
+            tags=[RunTag(name, value) for name, value in tags.items() if value],
+        )
+
+
+def _confirmed_metrics(finalist: Finalist) -> dict[str, float | None]:
+    if finalist.interval is None:
+        return {}
+    low, high = finalist.interval
+    return {
+        "final_tokens_per_s_per_device": figures_of(finalist.trial).tokens_per_s_per_device,
+        "final_interval_low": low,
+        "final_interval_high": high,
+    }
+
+
+def _sweep_status(result: SweepResult) -> str:
+    if result.stop_reason == "interrupted":
+        return "KILLED"
+    return "FINISHED" if result.best else "FAILED"
+
+
+def _param_text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _ms(time_s: float) -> int:
+    return round(time_s * 1000)
