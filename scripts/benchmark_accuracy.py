@@ -1,14 +1,16 @@
-"""The prior's error on a folder of run tables, with their labels hidden. Prints two Markdown tables.
+"""Print the prior's error on a folder of run tables, with their labels hidden.
 
-.venv/bin/python scripts/benchmark_accuracy.py RUN_TABLES
+    .venv/bin/python scripts/benchmark_accuracy.py RUN_TABLES
 
-The first is the shipped model's. In the second, each framework is left out of the fit and priced as generic.
+The first table is the shipped prior's. In the second, each framework is left out of the fit and
+estimated as `generic`.
 """
 
-import argparse
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from benchmark_common import new_parser, print_header, print_row
 
 from autotune.planning.predict import PredictedRow, median_error, predict_rows
 from autotune.priors.uncertainty import uncertainty_of
@@ -16,100 +18,89 @@ from fitting.generic import GenericFit
 from fitting.overheads import Evidence
 from fitting.runs import Run, read_runs, with_framework
 
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |")
-
-
-def print_header(*cells: str) -> None:
-    print_row(*cells)
-    print("|" + "---|" * len(cells))
+ACCURACY_COLUMNS = ("Throughput (runs)", "Memory (runs)", "In the interval")
 
 
 def error_cell(ratios: Iterable[float | None]) -> str:
+    """Return the median absolute error, with the number of runs in brackets."""
     result = median_error(ratios)
     return f"{result[0]:.1%} ({result[1]:,})" if result else "-"
 
 
-def coverage(priced: Sequence[PredictedRow]) -> float:
-    """The share of measured speeds that lie in their 80% interval."""
-    timed = [(each.row, each.tokens_per_s_per_device) for each in priced if each.speed_ratio]
-    intervals = [
-        (row.tokens_per_s_per_device, *uncertainty_of(row.problem, row.recipe).interval(speed))
-        for row, speed in timed
+def coverage(estimates: Sequence[PredictedRow]) -> float | None:
+    """Return the share of measured speeds that lie in their 80% interval, if any was measured."""
+    inside = []
+    for estimate in estimates:
+        if estimate.speed_ratio:
+            row = estimate.row
+            uncertainty = uncertainty_of(row.problem, row.recipe)
+            low, high = uncertainty.interval(estimate.tokens_per_s_per_device)
+            inside.append(low <= row.tokens_per_s_per_device <= high)
+    return statistics.mean(inside) if inside else None
+
+
+def accuracy_cells(estimates: Sequence[PredictedRow]) -> list[str]:
+    """Return the cells of ACCURACY_COLUMNS."""
+    covered = coverage(estimates)
+    return [
+        error_cell(estimate.speed_ratio for estimate in estimates),
+        error_cell(estimate.memory_ratio for estimate in estimates),
+        "-" if covered is None else f"{covered:.0%}",
     ]
-    return statistics.mean(low <= measured <= high for measured, low, high in intervals)
 
 
-def shipped(runs: Sequence[Run]) -> None:
-    print_header(
-        "Table",
-        "Throughput (runs)",
-        "Memory (runs)",
-        "In the interval",
-        "Priced",
-        "Wrongly called unfit",
-    )
+def print_shipped(runs: Sequence[Run]) -> None:
+    """Print the shipped prior's accuracy on each table, and on all together."""
+    print_header("Table", *ACCURACY_COLUMNS, "Estimated", "Wrongly predicted not to fit")
     finished = [run for run in runs if run.ok]
-    priced = dict(
-        zip(
-            (id(run) for run in finished if run.row),
-            predict_rows([run.row for run in finished if run.row]),
-            strict=True,
-        )
-    )
+    readable = [run for run in finished if run.row]
+    predicted = predict_rows([run.row for run in readable])
+    estimate_of = dict(zip(map(id, readable), predicted, strict=True))
     for table in [*dict.fromkeys(run.table for run in finished), "All"]:
-        its = [run for run in finished if table in (run.table, "All")]
-        estimates = [priced[id(run)] for run in its if run.row]
-        stated = [priced[id(run)].fit_probability < 0.5 for run in its if run.is_stated]
+        in_table = [run for run in finished if table in (run.table, "All")]
+        estimates = [estimate_of[id(run)] for run in in_table if run.row]
+        unfit = [estimate_of[id(run)].fit_probability < 0.5 for run in in_table if run.is_stated]
         print_row(
             table,
-            error_cell(each.speed_ratio for each in estimates),
-            error_cell(each.memory_ratio for each in estimates),
-            f"{coverage(estimates):.0%}" if any(each.speed_ratio for each in estimates) else "-",
-            f"{len(estimates) / len(its):.2%}",
-            f"{statistics.mean(stated):.2%}" if stated else "-",
+            *accuracy_cells(estimates),
+            f"{len(estimates) / len(in_table):.2%}",
+            f"{statistics.mean(unfit):.2%}" if unfit else "-",
         )
 
 
-def left_out(runs: Sequence[Run]) -> None:
-    print_header("Left out", "Throughput (runs)", "Memory (runs)", "In the interval")
-    generic, errors, coverages, everything = GenericFit(Evidence(runs, as_generic=True)), [], [], []
+def print_left_out(runs: Sequence[Run]) -> None:
+    """Print the accuracy on each framework of a `generic` profile that is fitted to the others."""
+    print_header("Left out", *ACCURACY_COLUMNS)
+    generic = GenericFit(Evidence(runs, as_generic=True))
+    speed_errors = []
+    coverages = []
+    all_estimates = []
     for name in generic.frameworks:
         unseen = generic.without(name)
-        its = (run.as_generic for run in runs if run.framework == name and run.ok)
-        estimates = predict_rows([with_framework(row, unseen) for row in its if row])
-        errors.append(median_error(each.speed_ratio for each in estimates)[0])
+        rows = [run.as_generic for run in runs if run.framework == name and run.ok]
+        estimates = predict_rows([with_framework(row, unseen) for row in rows if row])
+        speed_errors.append(median_error(estimate.speed_ratio for estimate in estimates)[0])
         coverages.append(coverage(estimates))
-        everything += estimates
-        cells = (
-            error_cell(each.speed_ratio for each in estimates),
-            error_cell(each.memory_ratio for each in estimates),
-        )
-        print_row(name, *cells, f"{coverages[-1]:.0%}")
+        all_estimates += estimates
+        print_row(name, *accuracy_cells(estimates))
     print_row(
         "Median of these",
-        f"{statistics.median(errors):.1%}",
+        f"{statistics.median(speed_errors):.1%}",
         "",
         f"{statistics.median(coverages):.0%}",
     )
-    cells = (
-        error_cell(each.speed_ratio for each in everything),
-        error_cell(each.memory_ratio for each in everything),
-    )
-    print_row("All runs together", *cells, f"{coverage(everything):.0%}")
+    print_row("All runs together", *accuracy_cells(all_estimates))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("runs", type=Path)
+    """Print the first table, and the second if there are enough frameworks to leave one out."""
+    parser = new_parser(__doc__)
+    parser.add_argument("runs", type=Path, help="a folder of run tables")
     runs = read_runs(parser.parse_args().runs)
-    shipped(runs)
+    print_shipped(runs)
     if len({run.framework for run in runs if run.is_stated}) > 2:
         print()
-        left_out(runs)
+        print_left_out(runs)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
-"""What an emulated format's step costs beside fp32's, on one CPU core. It fails if one is over its target.
+"""Time a step in each emulated format against an fp32 step, on one CPU core.
 
-.venv/bin/python scripts/benchmark_emulation.py [--rounds N]
+    .venv/bin/python scripts/benchmark_emulation.py [--rounds N]
+
+Exits with 1 if a format is slower than MAX_SLOWDOWN_BY_BITS allows.
 """
 
-import argparse
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from benchmark_common import measure, new_parser, print_header, print_row
 
 from autotune.inputs.config.baseline import stated_recipe
 from autotune.inputs.config.request import load_request
 from autotune.schema.formats import bits_of
-from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import FP8_SCALINGS, Recipe
 from autotune.schema.request import Request
 from autotune.tuning.runners.ray.start import warm_pool
@@ -20,8 +23,11 @@ from autotune.tuning.runners.ray.start import warm_pool
 if TYPE_CHECKING:  # Ray must not be imported before its environment is set
     from autotune.tuning.runners.ray.pool import Pool
 
-TARGETS = {16: 2, 8: 3, 4: 6}  # by bits
-COMMON = "cluster=cpu cluster.devices=1 cluster.formats=fp32 trainer.emulate=true trainer.steps=5 job.seq_len=128"
+MAX_SLOWDOWN_BY_BITS = {16: 2, 8: 3, 4: 6}
+COMMON = (
+    "cluster=cpu cluster.devices=1 cluster.formats=fp32 "
+    "trainer.emulate=true trainer.steps=5 job.seq_len=128"
+)
 PROBLEMS = {
     "`tiny`, 128 tokens": "model=tiny job.global_batch=1",
     "`tiny`, 1,024 tokens": "model=tiny job.global_batch=8",
@@ -34,39 +40,41 @@ FORMATS = [
 ]
 
 
-def step_s(pool: "Pool", request: Request, recipe: Recipe) -> float:
-    pool.submit(0, request.run(recipe), timeout_s=600)
-    *_, (_, outcome) = pool.updates()
-    assert isinstance(outcome, Outcome) and outcome.figures, outcome
-    return outcome.figures.step_time_s
+def slowdowns(pool: "Pool", request: Request, rounds: int) -> Iterator[tuple[Recipe, float]]:
+    """Yield each format's recipe, and the median ratio of its step time to fp32's."""
+    whole_batch = {"micro_batch": request.problem.job.global_batch}
+    fp32 = stated_recipe(whole_batch, request.problem, {})
+    for fields in FORMATS:
+        recipe = stated_recipe(whole_batch | fields, request.problem, {})
+        ratios = []
+        for _ in range(rounds):
+            fp32_s = measure(pool, request.run(fp32)).step_time_s
+            ratios.append(measure(pool, request.run(recipe)).step_time_s / fp32_s)
+        yield recipe, statistics.median(ratios)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="pairs of runs, fp32 and then the format"
-    )
-    requests = [load_request(f"{COMMON} {words}".split()) for words in PROBLEMS.values()]
-    ratios: dict[tuple[str, int], list[float]] = defaultdict(list)
+    """Print the table, and return the exit status."""
+    parser = new_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs for each format")
     rounds = parser.parse_args().rounds
+
+    requests = [load_request(f"{COMMON} {words}".split()) for words in PROBLEMS.values()]
+    ratios: dict[str, list[float]] = defaultdict(list)
+    allowed = {}
     with warm_pool(requests[0], worker_groups=1) as pool:
         for request in requests:
-            whole = {"micro_batch": request.problem.job.global_batch}
-            plain, *recipes = (
-                stated_recipe(whole | fields, request.problem, {}) for fields in [{}, *FORMATS]
-            )
-            for recipe in recipes:
-                pairs = [
-                    (step_s(pool, request, plain), step_s(pool, request, recipe))
-                    for _ in range(rounds)
-                ]
-                ratio = statistics.median(emulated_s / plain_s for plain_s, emulated_s in pairs)
-                ratios[recipe.format_name, TARGETS[bits_of(recipe.precision)]].append(ratio)
+            for recipe, ratio in slowdowns(pool, request, rounds):
+                ratios[recipe.format_name].append(ratio)
+                allowed[recipe.format_name] = MAX_SLOWDOWN_BY_BITS[bits_of(recipe.precision)]
 
-    print(f"| Format | {' | '.join(PROBLEMS)} | Target |\n|---{'|---:' * (len(PROBLEMS) + 1)}|")
-    for (name, target), row in ratios.items():
-        print(f"| {name} | {' | '.join(f'{ratio:.1f}x' for ratio in row)} | {target}x |")
-    return int(any(max(row) > target for (_, target), row in ratios.items()))
+    print_header("Format", *PROBLEMS)
+    for name, row in ratios.items():
+        print_row(name, *(f"{ratio:.1f}x" for ratio in row))
+    too_slow = [name for name, row in ratios.items() if max(row) > allowed[name]]
+    for name in too_slow:
+        print(f"{name} takes more than {allowed[name]}x as long as fp32.", file=sys.stderr)
+    return 1 if too_slow else 0
 
 
 if __name__ == "__main__":

@@ -1,15 +1,18 @@
-"""The quality gate's figures for every lossy choice, and for a crude format. It fails unless the gate tells them apart.
+"""Print the quality gate's figures for every lossy choice, and for a crude format.
 
-.venv/bin/python scripts/benchmark_gate.py [--only WORD] [OVERRIDE ...]
+    .venv/bin/python scripts/benchmark_gate.py [--only WORD] [OVERRIDE ...]
+
+Exits with 1 unless the gate tells the good formats from the bad.
 """
 
-import argparse
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
+
+from benchmark_common import new_parser, print_header, print_row
 
 from autotune.display.text.numerics import gate_cells
 from autotune.inputs.config.baseline import stated_recipe
@@ -39,10 +42,11 @@ CHOICES = [
     {"precision": "fp32", "token_rounding": True, "micro_batch": 8},
 ]
 CRUDE = "crude: 4 bits, one scale a tensor"
+FIGURES = ("Loss", "Over fp32", "fp32's spread", "Allowed", "Gradient angle", "SNR", "Clipped")
 
 
 def learn_crudely(run: Run, rank: Rank) -> Iterator[Event]:
-    """The gate's trainer, in which mxfp4 has lost its blocks, its stochastic rounding and its Hadamard transform."""
+    """Run the gate's trainer with mxfp4 stripped of blocks, stochastic rounding and Hadamard."""
     from autotune.trainers.gate import learn
     from autotune.trainers.precision.casts import E2M1, Cast
     from autotune.trainers.precision.schemes import SCHEMES, Scheme
@@ -52,54 +56,52 @@ def learn_crudely(run: Run, rank: Rank) -> Iterator[Event]:
         yield from learn(run, rank)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the choices with this in their name")
-    parser.add_argument("overrides", nargs="*")
-    arguments = parser.parse_args()
-    words = dict(word.split("=", 1) for word in [*DEFAULTS.split(), *arguments.overrides])
-    request = load_request([f"{key}={value}" for key, value in words.items()])
-    crude = replace(request, gate=replace(request.gate, entry="benchmark_gate.learn_crudely"))
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute())  # for the workers to find that
-    model, gate, results = (
-        request.problem.model,
-        Gate(request, [], Observer()),
-        dict[str, GateResult](),
+def tells_formats_apart(results: dict[str, GateResult]) -> bool:
+    """Return whether MXFP8 passes, the crude format does not, and the floor rule's harm shows."""
+    rounded_up = results["mxfp8"].numbers
+    rounded_down = results["mxfp8-floor"].numbers
+    return (
+        results["mxfp8"].verdict == "passed"
+        and results[CRUDE].verdict == "rejected"
+        and rounded_down["clipped_share"] > rounded_up["clipped_share"]
+        and rounded_down["snr_db"] < rounded_up["snr_db"]
     )
-    runs = [
-        *((gate, fields) for fields in CHOICES),
-        (Gate(crude, [], Observer()), {"precision": "mxfp4"}),
-    ]
 
-    print(
-        "| Choice | Loss | Over fp32 | fp32's spread | Allowed | Gradient angle | SNR | Clipped | Verdict |"
-    )
-    print(f"|---{'|---:' * 7}|---|")
+
+def main() -> int:
+    """Print the table, and return the exit status."""
+    parser = new_parser(__doc__)
+    parser.add_argument("--only", default="", help="the choices with this in their name")
+    parser.add_argument("overrides", nargs="*", help=f"of {DEFAULTS}")
+    arguments = parser.parse_args()
+
+    settings = dict(word.split("=", 1) for word in [*DEFAULTS.split(), *arguments.overrides])
+    request = load_request([f"{key}={value}" for key, value in settings.items()])
+    crude = replace(request, gate=replace(request.gate, entry="benchmark_gate.learn_crudely"))
+    # The workers import that entry from this folder.
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent.absolute())
+    real_gate = Gate(request, [], Observer())
+    runs = [(real_gate, fields) for fields in CHOICES]
+    runs.append((Gate(crude, [], Observer()), {"precision": "mxfp4"}))
+
+    print_header("Choice", *FIGURES, "Verdict")
+    model = request.problem.model
+    results = {}
     with warm_pool(request, worker_groups=1) as pool:
-        for its_gate, fields in runs:
+        for gate, fields in runs:
             try:
                 recipe = stated_recipe(fields, request.problem, {})
-            except BadInput:
+            except BadInput:  # such as token rounding for a dense model
                 continue
-            if arguments.only in (label := choice_label(recipe) if its_gate is gate else CRUDE):
-                failure, result = (
-                    its_gate.run(model, recipe, pool),
-                    its_gate.result_for(model, recipe),
-                )
-                assert result is not None, failure
-                results[label] = result
-                print(
-                    f"| {label} | {' | '.join(gate_cells(result))} | {result.verdict} |", flush=True
-                )
-    if arguments.only:
-        return 0
-    up, floor = results["mxfp8"].numbers, results["mxfp8-floor"].numbers
-    shows = floor["clipped_share"] > up["clipped_share"] and floor["snr_db"] < up["snr_db"]
-    return int(
-        not (
-            results["mxfp8"].verdict == "passed" and results[CRUDE].verdict == "rejected" and shows
-        )
-    )
+            label = choice_label(recipe) if gate is real_gate else CRUDE
+            if arguments.only not in label:
+                continue
+            failure = gate.run(model, recipe, pool)
+            result = gate.result_for(model, recipe)
+            assert result is not None, failure
+            results[label] = result
+            print_row(label, *gate_cells(result), result.verdict)
+    return 0 if arguments.only or tells_formats_apart(results) else 1
 
 
 if __name__ == "__main__":

@@ -1,26 +1,31 @@
-"""The prior's peak memory against the trainer's, for each technique, on four CPU ranks. It fails beyond 10%.
+"""Compare the prior's peak memory with the trainer's, for each technique, on four CPU ranks.
 
-.venv/bin/python scripts/benchmark_memory.py [--only PATTERN]
+    .venv/bin/python scripts/benchmark_memory.py [--only PATTERN]
+
+Exits with 1 if an error is over 10%.
 """
 
-import argparse
 import re
 import statistics
 import sys
 from collections.abc import Iterator
+
+from benchmark_common import measure, new_parser, print_header, print_row
 
 from autotune.frameworks.legality import broken_limit
 from autotune.inputs.config.baseline import stated_recipe
 from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.tuning.runners.ray.start import warm_pool
 
-TARGET = 0.10
-COMMON = "cluster=cpu cluster.devices=4 cluster.memory=1GiB trainer.steps=3 job.global_batch=16 model.reduced=true"
+MAX_ERROR = 0.10
+COMMON = (
+    "cluster=cpu cluster.devices=4 cluster.memory=1GiB trainer.steps=3 trainer.emulate=true "
+    "job.global_batch=16 model.reduced=true"
+)
 LONG = "job.seq_len=512 job.expert_imbalance=1.5"  # activations dominate
 WIDE = "job.seq_len=16 model.hidden=384 model.head_dim=48 model.vocab=4096"  # weights dominate
 PROBLEMS = {
@@ -31,7 +36,7 @@ PROBLEMS = {
     "OLMoE, wide": f"model=olmoe-1b-7b {WIDE} model.expert_ffn_hidden=192",
 }
 TECHNIQUES = {
-    "plain": {},
+    "simplest": {},
     "ZeRO-1": {"zero": 1},
     "ZeRO-2": {"zero": 2},
     "ZeRO-3": {"zero": 3},
@@ -66,12 +71,12 @@ TECHNIQUES = {
 
 
 def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, str, Recipe]]:
+    """Yield the technique, the problem's name and the recipe of each case that can run."""
     for technique, fields in TECHNIQUES.items():
+        stated = {"micro_batch": 2, "precision": "fp32", **fields}
         for name, request in requests.items():
             try:
-                recipe = stated_recipe(
-                    {"micro_batch": 2, "precision": "fp32", **fields}, request.problem, {}
-                )
+                recipe = stated_recipe(stated, request.problem, {})
             except BadInput:
                 continue
             if re.search(only, f"{technique} {name}") and not broken_limit(request.problem, recipe):
@@ -79,38 +84,31 @@ def legal_cases(requests: dict[str, Request], only: str) -> Iterator[tuple[str, 
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", default="", help="the techniques or problems whose names match this pattern"
-    )
-    requests = {
-        name: load_request(f"{COMMON} {words} trainer.emulate=true".split())
-        for name, words in PROBLEMS.items()
-    }
+    """Print the table, and return the exit status."""
+    parser = new_parser(__doc__)
+    parser.add_argument("--only", default="", help="the techniques or problems that match this")
+    only = parser.parse_args().only
+
+    requests = {name: load_request(f"{COMMON} {words}".split()) for name, words in PROBLEMS.items()}
+    cases = list(legal_cases(requests, only))
     errors: dict[str, dict[str, float]] = {}
-    cases = list(legal_cases(requests, parser.parse_args().only))
     with warm_pool(next(iter(requests.values())), worker_groups=1) as pool:
         for technique, name, recipe in cases:
-            pool.submit(0, requests[name].run(recipe), timeout_s=900)
-            *_, (_, outcome) = pool.updates()
-            assert isinstance(outcome, Outcome) and outcome.figures, outcome
-            measured = outcome.figures.peak_bytes
-            error = predict(requests[name].problem, [recipe])[recipe].peak_bytes / measured - 1
+            request = requests[name]
+            peak_bytes = measure(pool, request.run(recipe)).peak_bytes
+            error = predict(request.problem, [recipe])[recipe].peak_bytes / peak_bytes - 1
             errors.setdefault(technique, {})[name] = error
-            print(
-                f"{technique}, {name}: {measured:,} bytes, predicted {error:+.1%}", file=sys.stderr
-            )
+            print(f"{technique}, {name}: {peak_bytes:,} bytes, error {error:+.1%}", file=sys.stderr)
 
-    print(f"| Technique | {' | '.join(PROBLEMS)} |\n|---{'|---:' * len(PROBLEMS)}|")
+    print_header("Technique", *PROBLEMS)
     for technique, row in errors.items():
-        print(
-            f"| {technique} | {' | '.join(f'{row[name]:+.1%}' if name in row else '' for name in PROBLEMS)} |"
-        )
-    sizes = [abs(error) for row in errors.values() for error in row.values()]
+        print_row(technique, *(f"{row[name]:+.1%}" if name in row else "" for name in PROBLEMS))
+    absolute = [abs(error) for row in errors.values() for error in row.values()]
     print(
-        f"\n{len(sizes)} trials: median absolute error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}"
+        f"\n{len(absolute)} trials: median absolute error {statistics.median(absolute):.1%}, "
+        f"worst {max(absolute):.1%}"
     )
-    return int(max(sizes) > TARGET)
+    return 0 if max(absolute) <= MAX_ERROR else 1
 
 
 if __name__ == "__main__":

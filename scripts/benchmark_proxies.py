@@ -1,11 +1,11 @@
-"""Traces, slices and a calibrated prior against full runs of the same recipes, on two CPU ranks.
+"""Compare traces, slices and a calibrated prior with full runs of the same recipes, on CPU ranks.
 
-.venv/bin/python scripts/benchmark_proxies.py
+    .venv/bin/python scripts/benchmark_proxies.py
 
-Each round screens a few recipes and then runs them in full, so that both sides meet the same state of the machine.
+Each round screens a few recipes and then runs them in full, so that both sides meet the same state
+of the machine. Exits with 1 if a figure is beyond its limit.
 """
 
-import argparse
 import math
 import random
 import statistics
@@ -15,12 +15,14 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from benchmark_common import TRIAL_TIMEOUT_S, figures_of, new_parser, run_trial
 from scipy.stats import spearmanr
 
 from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Figures, Outcome
+from autotune.schema.outcome import Outcome
+from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.search.space import legal_space
@@ -29,35 +31,133 @@ from autotune.tuning.fidelity import FidelityPlan
 from autotune.tuning.runners.ray.start import warm_pool
 from autotune.tuning.runners.screening import Screening
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Ray must not be imported before its environment is set
     from autotune.tuning.runners.ray.pool import Pool
 
 PROBLEM = (
-    "model=tiny model.layers=16 cluster=cpu cluster.memory=4GiB job.seq_len=128 job.global_batch=16 "
-    "recipe.compile=false recipe.recompute=none,selective,full recipe.pp_schedule=auto"
+    "model=tiny model.layers=16 cluster=cpu cluster.memory=4GiB job.seq_len=128 "
+    "job.global_batch=16 recipe.compile=false recipe.recompute=none,selective,full "
+    "recipe.pp_schedule=auto"
 )
-TIMEOUT_S = 900
+MAX_SLICE_ERROR = 0.1
+MIN_RANK_CORRELATION = 0.9
+MAX_COST_SHARE = 0.25
+MAX_MEMORY_ERROR = 0.03
+MAX_CALIBRATED_ERROR = 0.2
 
 Runs = dict[Recipe, list[Outcome]]
+StepTimes = dict[Recipe, float]
+
+
+def run_round(
+    request: Request, pool: "Pool", recipes: list[Recipe], proxies: Runs, full: Runs
+) -> None:
+    """Run each recipe as a proxy and in full, and add the outcomes to `proxies` and `full`."""
+    cluster = request.problem.cluster
+    predictions = predict(request.problem, recipes)
+    plan = FidelityPlan(
+        first="slice", whole=True, worker_group=cluster, worker_groups=1, wave=cluster.devices
+    )
+    screening = Screening(request, plan, pool, Observer())
+    for start in range(0, len(recipes), cluster.devices):
+        batch = recipes[start : start + cluster.devices]
+        for recipe in batch:
+            screening.submit(0, request.run(recipe), predictions[recipe], TRIAL_TIMEOUT_S)
+        for recipe in batch:
+            proxies[recipe].append(screening.next_outcome()[1])
+        for recipe in batch:
+            full[recipe].append(run_trial(pool, request.run(recipe)))
+            prior_s = predictions[recipe].step_time_s
+            print_pair(recipe, proxies[recipe][-1], full[recipe][-1], prior_s)
+
+
+def print_pair(recipe: Recipe, proxy: Outcome, full: Outcome, prior_s: float) -> None:
+    """Print the errors of one proxy and of the prior, against one full run."""
+    projected = figures_of(proxy)
+    measured = figures_of(full)
+    print(
+        f"{recipe.label:<52} step {measured.step_time_s:5.2f} s, "
+        f"projected {projected.step_time_s / measured.step_time_s - 1:+4.0%}, "
+        f"prior {prior_s / measured.step_time_s - 1:+4.0%}; "
+        f"{projected.memory_evidence} peak {projected.peak_bytes / measured.peak_bytes - 1:+.2%}; "
+        f"{proxy.device_s:.1f} against {full.device_s:.1f} device-seconds",
+        flush=True,
+    )
+
+
+def step_times_s(runs: Runs, rounds: slice = slice(None)) -> StepTimes:
+    """Return each recipe's geometric mean step time over these rounds."""
+    return {
+        recipe: statistics.geometric_mean(figures_of(run).step_time_s for run in outcomes[rounds])
+        for recipe, outcomes in runs.items()
+    }
+
+
+def predicted_times_s(problem: Problem, recipes: list[Recipe]) -> StepTimes:
+    """Return the prior's step time for each recipe."""
+    predictions = predict(problem, recipes)
+    return {recipe: prediction.step_time_s for recipe, prediction in predictions.items()}
+
+
+def total_device_s(runs: Runs) -> float:
+    """Return the device-seconds of all the runs."""
+    return sum(run.device_s or math.nan for outcomes in runs.values() for run in outcomes)
+
+
+def compare_times(name: str, times_s: StepTimes, real_s: StepTimes) -> tuple[float, float]:
+    """Print and return the median error and the rank correlation of some step times."""
+    error = statistics.median(abs(times_s[recipe] / real_s[recipe] - 1) for recipe in real_s)
+    correlation = spearmanr([times_s[recipe] for recipe in real_s], list(real_s.values())).statistic
+    print(f"{name}: median error {error:.1%}, rank correlation {correlation:.3f}")
+    return error, float(correlation)
+
+
+def report(proxies: Runs, full: Runs, calibrated: Problem, catalogue: Problem) -> bool:
+    """Print the summary, and return whether every figure is within its limit."""
+    recipes = list(full)
+    real_s = step_times_s(full)
+    slice_error, correlation = compare_times("Slices", step_times_s(proxies), real_s)
+    calibrated_s = predicted_times_s(calibrated, recipes)
+    calibrated_error, _ = compare_times("The calibrated prior", calibrated_s, real_s)
+    compare_times("The catalogue's prior", predicted_times_s(catalogue, recipes), real_s)
+    first_s = step_times_s(full, slice(1))
+    last_s = step_times_s(full, slice(-1, None))
+    if first_s != last_s:
+        compare_times("Noise, one full run against another", first_s, last_s)
+
+    memory_error = max(
+        abs(figures_of(proxies[recipe][0]).peak_bytes / figures_of(full[recipe][0]).peak_bytes - 1)
+        for recipe in recipes
+    )
+    cost_share = total_device_s(proxies) / total_device_s(full)
+    print(f"Peak memory: worst error {memory_error:.2%}")
+    print(f"Device-seconds, traces included: {cost_share:.2f} of the full runs'")
+    return (
+        slice_error <= MAX_SLICE_ERROR
+        and correlation >= MIN_RANK_CORRELATION
+        and cost_share <= MAX_COST_SHARE
+        and memory_error <= MAX_MEMORY_ERROR
+        and calibrated_error <= MAX_CALIBRATED_ERROR
+    )
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Calibrate, run the rounds, and return the exit status."""
+    parser = new_parser(__doc__)
     parser.add_argument("overrides", nargs="*", help="of the problem")
     parser.add_argument("--recipes", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
+    words = [*PROBLEM.split(), *arguments.overrides]
     with tempfile.TemporaryDirectory() as folder:
-        request = load_request(
-            [*PROBLEM.split(), *arguments.overrides, f"out={folder}/cluster.yaml"]
-        )
-        catalogue, rates = request.problem, calibrate(request).rates
-    request = replace(
-        request, problem=replace(catalogue, cluster=catalogue.cluster.with_rates(rates))
-    )
-    legal = list(legal_space(request.problem, request.axes, for_trials=True).recipes)
+        request = load_request([*words, f"out={folder}/cluster.yaml"])
+        rates = calibrate(request).rates
+    catalogue = request.problem
+    calibrated = replace(catalogue, cluster=catalogue.cluster.with_rates(rates))
+    request = replace(request, problem=calibrated)
+    legal = list(legal_space(calibrated, request.axes, for_trials=True).recipes)
     recipes = random.Random(arguments.seed).sample(legal, arguments.recipes)
     print(f"{len(recipes)} of {len(legal)} legal recipes; calibrated to {rates}", flush=True)
 
@@ -65,100 +165,11 @@ def main() -> int:
     full: Runs = defaultdict(list)
     with warm_pool(request, worker_groups=1) as pool:
         for number in range(arguments.rounds):
-            run_round(request, pool, recipes[:: (-1) ** number], proxies, full)
-    priors = {
-        name: {recipe: each.step_time_s for recipe, each in predict(problem, recipes).items()}
-        for name, problem in (("calibrated", request.problem), ("catalogue", catalogue))
-    }
-    return 0 if report(proxies, full, priors) else 1
-
-
-def run_round(
-    request: Request, pool: "Pool", recipes: list[Recipe], proxies: Runs, full: Runs
-) -> None:
-    cluster, predictions = request.problem.cluster, predict(request.problem, recipes)
-    screening = Screening(
-        request,
-        FidelityPlan(
-            first="slice", whole=True, worker_group=cluster, worker_groups=1, wave=cluster.devices
-        ),
-        pool,
-        Observer(),
-    )
-    for start in range(0, len(recipes), cluster.devices):
-        some = recipes[start : start + cluster.devices]
-        for recipe in some:
-            screening.submit(0, request.run(recipe), predictions[recipe], TIMEOUT_S)
-        for recipe in some:
-            proxies[recipe].append(screening.next_outcome()[1])
-        for recipe in some:
-            pool.submit(0, request.run(recipe), TIMEOUT_S)
-            *_, (_, outcome) = pool.updates()
-            assert isinstance(outcome, Outcome)
-            full[recipe].append(outcome)
-            proxy, real, prior_s = (
-                figures(proxies[recipe][-1]),
-                figures(outcome),
-                predictions[recipe].step_time_s,
-            )
-            print(
-                f"{recipe.label:<52} step {real.step_time_s:5.2f} s, projected "
-                f"{proxy.step_time_s / real.step_time_s - 1:+4.0%}, prior {prior_s / real.step_time_s - 1:+4.0%}; "
-                f"{proxy.memory_evidence} peak {proxy.peak_bytes / real.peak_bytes - 1:+.2%}; "
-                f"{proxies[recipe][-1].device_s:.1f} against {outcome.device_s:.1f} device-seconds",
-                flush=True,
-            )
-
-
-def report(proxies: Runs, full: Runs, priors: dict[str, dict[Recipe, float]]) -> bool:
-    def step_s(runs: list[Outcome]) -> float:
-        return statistics.geometric_mean(figures(each).step_time_s for each in runs)
-
-    def against_full(times_s: list[float], real_s: list[float]) -> tuple[float, float]:
-        errors = (abs(one / other - 1) for one, other in zip(times_s, real_s, strict=True))
-        return statistics.median(errors), float(spearmanr(times_s, real_s).statistic)
-
-    def device_s(runs: Runs) -> float:
-        return sum(each.device_s or math.nan for its in runs.values() for each in its)
-
-    real_s = [step_s(runs) for runs in full.values()]
-    error, correlation = against_full([step_s(proxies[recipe]) for recipe in full], real_s)
-    of_priors = {
-        name: against_full([times_s[recipe] for recipe in full], real_s)
-        for name, times_s in priors.items()
-    }
-    memory = max(
-        abs(figures(proxies[each][0]).peak_bytes / figures(full[each][0]).peak_bytes - 1)
-        for each in full
-    )
-    cost = device_s(proxies) / device_s(full)
-    targets = {
-        f"projected step time: median error {error:.1%} (10%)": error <= 0.1,
-        f"projected step time: rank correlation {correlation:.3f} (0.9)": correlation >= 0.9,
-        f"device-seconds, traces included: {cost:.2f} of the full runs' (0.25)": cost <= 0.25,
-        f"peak memory: worst error {memory:.2%} (3%)": memory <= 0.03,
-        f"calibrated prior: median error {of_priors['calibrated'][0]:.1%} (20%)": of_priors[
-            "calibrated"
-        ][0]
-        <= 0.2,
-    }
-    for line, is_met in targets.items():
-        print(line + ": MISSED" * (not is_met))
-    for name, (error, correlation) in of_priors.items():
-        print(f"{name} prior: median error {error:.1%}, rank correlation {correlation:.3f}")
-    first_s, last_s = ([step_s([runs[index]]) for runs in full.values()] for index in (0, -1))
-    if first_s != last_s:
-        print(
-            "noise, one full run against another: median {:.1%}, rank correlation {:.3f}".format(
-                *against_full(first_s, last_s)
-            )
-        )
-    return all(targets.values())
-
-
-def figures(outcome: Outcome) -> Figures:
-    assert outcome.figures, outcome.traceback or outcome.message
-    return outcome.figures
+            run_round(request, pool, recipes[::-1] if number % 2 else recipes, proxies, full)
+    if report(proxies, full, calibrated, catalogue):
+        return 0
+    print("A figure is beyond the limits at the top of this script.", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
-"""How the time and memory of `autotune predict` grow with a run table's rows.
+"""Measure how the time and memory of `autotune predict` grow with a run table's rows.
 
 .venv/bin/python scripts/benchmark_tables.py [--rows 100000]
 """
 
-import argparse
 import csv
-import os
 import random
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+
+from benchmark_common import new_parser, resources_used_by
 
 SHAPE = {"hidden": 4096, "heads": 32, "ffn_hidden": 11008, "vocab": 32000, "global_batch": 512}
 CHOICES: dict[str, list[object]] = {
@@ -25,34 +23,31 @@ CHOICES: dict[str, list[object]] = {
 }
 
 
-def cost(rows: int) -> tuple[float, float]:
-    """CPU seconds and the peak of resident KiB."""
-    chance = random.Random(0)
+def cost_of_predicting(rows: int) -> tuple[float, float]:
+    """Return the CPU-seconds and the peak resident KiB that a table of random rows takes."""
+    generator = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, "runs.csv")).open("w", newline="") as file:
+        path = Path(folder, "runs.csv")
+        with path.open("w", newline="") as file:
             writer = csv.writer(file)
             writer.writerow([*SHAPE, *CHOICES])
-            writer.writerows(
-                [*SHAPE.values(), *map(chance.choice, CHOICES.values())] for _ in range(rows)
-            )
-        process = subprocess.Popen(
-            [sys.executable, "-m", "autotune", "predict", path], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, status
+            for _ in range(rows):
+                writer.writerow([*SHAPE.values(), *map(generator.choice, CHOICES.values())])
+        usage = resources_used_by(["predict", path])
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    """Print the cost of the table, beside that of one with a tenth of its rows."""
+    parser = new_parser(__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     rows = parser.parse_args().rows
-    (few_s, few_kib), (many_s, many_kib) = cost(rows // 10), cost(rows)
+    few_s, few_kib = cost_of_predicting(rows // 10)
+    many_s, many_kib = cost_of_predicting(rows)
     print(
-        f"{rows:,} rows take {many_s:.0f} CPU seconds and {many_kib / 2**10:.0f} MiB: "
-        f"{many_s / few_s:.1f}x the time and {many_kib / few_kib:.1f}x the memory of a tenth as many."
+        f"{rows:,} rows take {many_s:.0f} CPU-seconds and {many_kib / 2**10:.0f} MiB: "
+        f"{many_s / few_s:.1f}x the time and {many_kib / few_kib:.1f}x the memory "
+        "of a tenth as many."
     )
 
 

@@ -28,9 +28,8 @@ def call(*command, **options):
 def repository(tmp_path_factory):
     """The working tree as a commit of its own, so that changes not yet committed are tested too."""
     copy = tmp_path_factory.mktemp("repository")
-    for name in call(
-        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
-    ).splitlines():
+    listing = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listing.splitlines():
         if (ROOT / name).exists():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, copy / name)
@@ -54,9 +53,8 @@ def wheel(repository, tmp_path_factory):
 def test_the_wheel_has_every_source_file_under_one_top_level_name(wheel, repository):
     tracked = call("git", "ls-files", "autotune", "conf", "trainers", cwd=repository).splitlines()
     expected = {name if name.startswith("autotune/") else f"autotune/{name}" for name in tracked}
-    assert {
-        name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name
-    } == expected
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert packed == expected
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -65,41 +63,20 @@ def test_an_install_runs_the_main_job_beside_the_users_own_conf_and_trainers(
 ):
     venv, work = tmp_path / "venv", tmp_path / "work"
     call(sys.executable, "-m", "venv", "--without-pip", venv)
-    # Borrow the dependencies. A folder named in a .pth file has its own .pth files ignored, the editable install's too.
+    # Borrow the dependencies. A folder named in a .pth file has its own .pth files ignored, so the
+    # editable install is not borrowed.
     [site_packages] = venv.glob("lib/python*/site-packages")
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     target = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    call(
-        venv / "bin/python",
-        "-m",
-        "pip",
-        "install",
-        *NO_INDEX,
-        "--ignore-installed",
-        target,
-        cwd=tmp_path,
-    )
+    python = venv / "bin/python"
+    call(python, "-m", "pip", "install", *NO_INDEX, "--ignore-installed", target, cwd=tmp_path)
 
     for name in ("conf", "trainers"):
         (work / name).mkdir(parents=True)
         (work / name / "__init__.py").write_text("raise RuntimeError('not ours')")
     (work / "conf/config.yaml").write_text("not: ours")
-    environment = {**os.environ, "PYTHONPATH": str(work)}
-    where = call(
-        venv / "bin/python",
-        "-c",
-        "import autotune.trainers as t; print(t.__file__)",
-        cwd=work,
-        env=environment,
-    )
+    in_work = {"cwd": work, "env": {**os.environ, "PYTHONPATH": str(work)}}
+    where = call(python, "-c", "import autotune.trainers as t; print(t.__file__)", **in_work)
     assert Path(where.strip()).is_relative_to(venv)
-    output = call(
-        venv / "bin/autotune",
-        "sweep",
-        *SMALL,
-        "search.trials=2",
-        "--json",
-        cwd=work,
-        env=environment,
-    )
+    output = call(venv / "bin/autotune", "sweep", *SMALL, "search.trials=2", "--json", **in_work)
     assert [trial["status"] for trial in json.loads(output)["trials"]] == ["ok", "ok"]

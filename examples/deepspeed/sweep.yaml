@@ -1,4 +1,5 @@
-# From the repository's root, with DeepSpeed installed: autotune sweep examples/deepspeed/sweep.yaml
+# From the repository's root, with DeepSpeed installed:
+#   autotune sweep examples/deepspeed/sweep.yaml
 model:  # that of train.py
   name: deepspeed-gpt
   layers: 4
@@ -27,7 +28,8 @@ framework: deepspeed
 
 trainer:
   command: >-
-    {python} -m torch.distributed.run --nproc-per-node {devices} --master-addr 127.0.0.1 --master-port {port}
+    {python} -m torch.distributed.run --nproc-per-node {devices}
+    --master-addr 127.0.0.1 --master-port {port}
     examples/deepspeed/train.py --deepspeed_config {config}
 
 recipe:

@@ -25,9 +25,10 @@ cluster:
 
 trainer:
   command: >-
-    {python} -m torch.distributed.run --nproc-per-node {devices} --master-addr 127.0.0.1 --master-port {port}
-    examples/pytorch_loop/train.py --micro-batch {micro_batch} --accumulation-steps {accumulation_steps}
-    {extra.fused_adamw:--fused-adamw}
+    {python} -m torch.distributed.run --nproc-per-node {devices}
+    --master-addr 127.0.0.1 --master-port {port}
+    examples/pytorch_loop/train.py --micro-batch {micro_batch}
+    --accumulation-steps {accumulation_steps} {extra.fused_adamw:--fused-adamw}
 
 recipe:
   precision: fp32

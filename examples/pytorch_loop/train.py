@@ -1,4 +1,7 @@
-"""A plain PyTorch loop with DDP, on CPU ranks. The two lines marked `autotune` are all that tuning adds to it."""
+"""A PyTorch loop with DDP, for CPU ranks.
+
+The two lines marked `autotune` are all that tuning adds to it.
+"""
 
 import argparse
 from contextlib import nullcontext
@@ -10,33 +13,42 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autotune.trainers.meter import log_step  # autotune
 
-LAYERS, HIDDEN, HEADS, VOCAB, SEQ_LEN = 4, 128, 4, 1024, 64  # as in sweep.yaml
+# sweep.yaml states the same sizes.
+LAYERS = 4
+HIDDEN = 128
+HEADS = 4
+VOCAB = 1024
+SEQ_LEN = 64
 
 
 class GPT(nn.Module):
+    """A small decoder made of torch's own layers."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCAB, HIDDEN), nn.Embedding(SEQ_LEN, HIDDEN)
+        self.tokens = nn.Embedding(VOCAB, HIDDEN)
+        self.positions = nn.Embedding(SEQ_LEN, HIDDEN)
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
                 HIDDEN, HEADS, 4 * HIDDEN, 0.0, "gelu", batch_first=True, norm_first=True
             )
             for _ in range(LAYERS)
         )
-        self.norm, self.head = nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, VOCAB, bias=False)
+        self.norm = nn.LayerNorm(HIDDEN)
+        self.head = nn.Linear(HIDDEN, VOCAB, bias=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The loss of predicting each next token."""
+        """Return the loss of predicting each next token."""
         hidden = self.tokens(tokens[:, :-1]) + self.positions(torch.arange(SEQ_LEN))
         mask = nn.Transformer.generate_square_subsequent_mask(SEQ_LEN)
         for layer in self.layers:
             hidden = layer(hidden, mask, is_causal=True)
-        return nn.functional.cross_entropy(
-            self.head(self.norm(hidden)).flatten(0, 1), tokens[:, 1:].flatten()
-        )
+        logits = self.head(self.norm(hidden))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 def main() -> None:
+    """Train on random tokens."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--accumulation-steps", type=int, default=8)
@@ -49,8 +61,9 @@ def main() -> None:
     model = DistributedDataParallel(GPT())
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=args.fused_adamw)
     for _ in range(args.steps):
-        for left in reversed(range(args.accumulation_steps)):
-            with model.no_sync() if left else nullcontext():
+        for micro_step in range(1, args.accumulation_steps + 1):
+            # Only the last micro-batch reduces the gradients.
+            with nullcontext() if micro_step == args.accumulation_steps else model.no_sync():
                 loss = model(torch.randint(VOCAB, (args.micro_batch, SEQ_LEN + 1)))
                 (loss / args.accumulation_steps).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
