@@ -1,4 +1,4 @@
-# Every key is described in docs/settings.md.
+# Every key is described in docs/reference.md.
 defaults:
   - _self_
   - model: tiny
@@ -27,19 +27,20 @@ job:
   expert_imbalance: 1.0
   tokens: null
 
-# A field that is not named has the framework's usual value. The precision, parallelism and memory groups name axes.
+# The values to search for each recipe field. The precision, parallelism and memory groups fill this
+# in. A field that is not named has the framework's default.
 recipe: {}
 
 # Your own recipe, to compare the winner with.
 baseline: {}
 
-# The very recipes for a sweep to try, in place of the axes.
+# The exact recipes for a sweep to try, in place of the axes.
 cases: {}
 
 plan:
   top: 10
 
-# A choice that changes what is learned must pass this before it gets a trial.
+# The quality gate. A choice that changes what is learned must pass it before it gets a trial.
 gate:
   steps: 200
   seeds: 3

@@ -1,4 +1,4 @@
-"""scripts/setup runs for real in a copy of the checkout, where pip and uv only record what they are asked."""
+"""scripts/setup runs for real in a copy of the checkout, where pip and uv only record calls."""
 
 import os
 import shutil
@@ -21,16 +21,22 @@ from support.machines import (
 
 ROOT = Path(__file__).parent.parent
 NEEDED = [
-    *(
-        "scripts/setup",
-        "scripts/setup_torch.py",
-        "trainers/probe.py",
-        "pyproject.toml",
-        "constraints.txt",
-    ),
-    *("autotune/__init__.py", "autotune/inputs/machine/drivers.py", "autotune/schema/errors.py"),
+    "scripts/setup",
+    "scripts/setup_torch.py",
+    "trainers/probe.py",
+    "pyproject.toml",
+    "constraints.txt",
+    "autotune/__init__.py",
+    "autotune/inputs/__init__.py",
+    "autotune/inputs/machine/__init__.py",
+    "autotune/inputs/machine/drivers.py",
+    "autotune/inputs/machine/gpu_drivers.py",
+    "autotune/inputs/machine/torch_probe.py",
+    "autotune/schema/__init__.py",
+    "autotune/schema/errors.py",
 ]
-# Asked for torch, it installs the one that the test has laid out in `offered`, and fails if there is none.
+# This stands in for pip and uv. Asked for torch, it installs the one that the test has laid out in
+# `offered`, and fails if there is none.
 INSTALLER = """
 import os, shutil, sys
 from pathlib import Path
@@ -55,11 +61,14 @@ def new_venv(folder):
 
 class Machine:
     def __init__(self, home):
-        self.home, self.tools, self.offered = home, home / "tools", home / "offered"
+        self.home = home
+        self.tools = home / "tools"
+        self.offered = home / "offered"
         for name in NEEDED:
             (home / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, home / "clone" / name)
-        self.own, self.chosen = new_venv(home / "clone/.venv"), new_venv(home / "chosen")
+        self.own = new_venv(home / "clone/.venv")
+        self.chosen = new_venv(home / "chosen")
         write_tool(home / "clone/.venv/bin", "pip", "")
         for name in ("pip", "uv"):
             (self.own / f"{name}.py").write_text(INSTALLER)
@@ -67,7 +76,7 @@ class Machine:
             write_tool(self.tools, name, "exit 6")
 
     def setup(self, *extras, status=0, **variables):
-        """Returns what it said, and keeps the installers' calls."""
+        """Run scripts/setup, keep the installers' calls, and return what it said."""
         (self.home / "calls").write_text("")
         environment = {
             "PATH": f"{self.tools}:{os.defpath}",
@@ -123,9 +132,8 @@ def test_the_chosen_pythons_torch_is_reused_and_never_replaced(h100):
     write_torch(h100.chosen, "2.12.1+cu126", cuda="12.6", gpus=[H100, H100])
     write_torch(h100.own, "2.13.0+cpu")
     said = h100.setup()
-    assert (
-        "Reusing torch 2.12.1+cu126 (a build for CUDA 12.6)" in said and "2 x NVIDIA H100" in said
-    )
+    assert "Reusing torch 2.12.1+cu126 (a build for CUDA 12.6)" in said
+    assert "2 x NVIDIA H100" in said
     assert (h100.torch_in_use, h100.torch_installs) == ("2.12.1+cu126", [])
     assert (h100.setup(), h100.calls) == ("", [])
     h100.setup("test", CUDA_VISIBLE_DEVICES="")
@@ -153,10 +161,8 @@ def test_a_build_without_kernels_for_the_gpu_is_replaced(machine):
     write_torch(machine.own, "2.13.0", cuda="13.0", gpus=[V100])
     write_torch(machine.offered, "2.13.0+cu126", cuda="12.6", gpus=[V100])
     assert "warning" not in machine.setup()
-    assert (
-        "--torch-backend=cu126" in machine.torch_installs[0]
-        and machine.torch_in_use == "2.13.0+cu126"
-    )
+    assert "--torch-backend=cu126" in machine.torch_installs[0]
+    assert machine.torch_in_use == "2.13.0+cu126"
 
 
 def test_a_new_driver_needs_only_pip(machine):

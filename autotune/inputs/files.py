@@ -24,23 +24,25 @@ FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def user_path(text: str) -> Path:
-    """Path's own expanduser raises for an unknown user."""
+    """Return the path with ~ expanded. Unlike `Path.expanduser`, this allows an unknown user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def absolute_path(text: str) -> str:
+    """Return a user's path in a form that means the same from any working folder."""
+    return str(user_path(text).absolute())
+
+
 def exists(path: Path) -> bool:
-    """Path's own raises for a word that is longer than any file's name."""
+    """Return whether the path exists. Unlike `Path.exists`, this allows a name of any length."""
     return os.path.exists(path)  # noqa: PTH110
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    """Return the keys and values in a JSON or YAML file, or raise BadInput."""
     try:
         text = _read_text(path)
-        is_json = path.suffix.lower() == ".json"
-        if not is_json:
-            _check_yaml(path, text)
-        # OmegaConf's YAML reads 3e-4 as a number and refuses a repeated key; PyYAML's own does neither.
-        document = json.loads(text) if is_json else OmegaConf.to_container(OmegaConf.create(text))
+        document = json.loads(text) if path.suffix.lower() == ".json" else _parse_yaml(path, text)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from error
     except json.JSONDecodeError as error:
@@ -50,43 +52,39 @@ def read_mapping(path: Path) -> dict[str, Any]:
             f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
         ) from error
     except RecursionError as error:
-        raise _too_deep(path) from error
+        raise _too_deep_error(path) from error
     except yaml.MarkedYAMLError as error:
-        _check_spaces(path, text)
+        _check_no_break_spaces(path, text)
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise BadInput(f"{path}{line} is not a valid config: {error.problem}.") from error
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
         raise BadInput(f"{path} is not a valid config: {' '.join(str(error).split())}") from error
     if not isinstance(document, dict) or not document:
         raise BadInput(f"{path} must hold keys and their values.")
-    _check_extent(path, document, MAX_CONFIG_BYTES)
+    _check_tree_size(path, document, max_values=MAX_CONFIG_BYTES)
     return {str(key): value for key, value in document.items()}
 
 
-def _check_spaces(path: Path, text: str) -> None:
-    """Text from a web page has no-break spaces, which look like any other. YAML's parser blames a later line."""
-    for number, line in enumerate(text.splitlines(), start=1):
-        if re.match(r"[^#:]*:?\N{NO-BREAK SPACE}", line):
-            raise BadInput(
-                f"{path}, line {number}, has a no-break space (U+00A0). Type an ordinary space there."
-            )
-
-
 def check_limits(path: Path) -> None:
-    """For a file that Hydra will read, and will find any other fault in."""
+    """Raise BadInput if a YAML file is too large or too deep to hand to Hydra.
+
+    Any other fault is left for Hydra to report.
+    """
     with suppress(OSError, ValueError, yaml.YAMLError, RecursionError):
-        _check_yaml(path, _read_text(path))
+        _check_yaml_size(path, _read_text(path))
 
 
 def line_of(path: Path, keys: list[str]) -> int | None:
-    """Where a YAML file that has been read states that key."""
-    node, line = yaml.compose(_read_text(path), yaml.SafeLoader), None
+    """Return the line on which a valid YAML file states a nested key, or None if it does not."""
+    node = yaml.compose(_read_text(path), yaml.SafeLoader)
+    line = None
     for key in keys:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        line, node = next(
-            ((name.start_mark.line + 1, its) for name, its in pairs if name.value == key),
-            (None, None),
-        )
+        matches = [(name, value) for name, value in pairs if name.value == key]
+        if not matches:
+            return None
+        name, node = matches[0]
+        line = name.start_mark.line + 1
     return line
 
 
@@ -98,34 +96,62 @@ def _read_text(path: Path) -> str:
     return decode(content)
 
 
-def _check_yaml(path: Path, text: str) -> None:
-    """OmegaConf is slow, and copies what an alias names, so that a few lines can hold billions of values."""
+def _parse_yaml(path: Path, text: str) -> Any:
+    _check_yaml_size(path, text)
+    # OmegaConf reads 3e-4 as a number and refuses a repeated key. PyYAML alone does neither.
+    return OmegaConf.to_container(OmegaConf.create(text))
+
+
+def _check_no_break_spaces(path: Path, text: str) -> None:
+    """Raise BadInput for a no-break space around a key.
+
+    Text that is copied from a web page has them. They look like any other space, and YAML's parser
+    blames a later line.
+    """
+    for number, line in enumerate(text.splitlines(), start=1):
+        if re.match(r"[^#:]*:?\N{NO-BREAK SPACE}", line):
+            raise BadInput(
+                f"{path}, line {number}, has a no-break space (U+00A0). "
+                "Type an ordinary space there."
+            )
+
+
+def _check_yaml_size(path: Path, text: str) -> None:
+    """Raise BadInput if the text is nested too deep, or has too many values.
+
+    OmegaConf is slow, and it copies what an alias names, so a few lines can hold billions of
+    values.
+    """
     depth = 0
     with suppress(yaml.YAMLError):  # OmegaConf's parser says more about it
         for count, event in enumerate(yaml.parse(text, FAST_LOADER)):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(
-                event, yaml.CollectionEndEvent
-            )
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_DEPTH + 1:
-                raise _too_deep(path)
+                raise _too_deep_error(path)
             if count > MAX_YAML_VALUES:
                 raise BadInput(
                     f"{path} has over {MAX_YAML_VALUES:,} values, so it is not a config file."
                 )
-    if "&" in text and "*" in text:
-        _check_extent(path, yaml.compose(text, yaml.SafeLoader), MAX_YAML_VALUES)
+    may_have_aliases = "&" in text and "*" in text
+    if may_have_aliases:
+        _check_tree_size(path, yaml.compose(text, yaml.SafeLoader), max_values=MAX_YAML_VALUES)
 
 
-def _check_extent(path: Path, root: Any, most_values: int) -> None:
-    level, values = [root], 0
+def _check_tree_size(path: Path, root: Any, max_values: int) -> None:
+    """Walk plain data or YAML nodes a level at a time, and raise BadInput at the first limit."""
+    level = [root]
+    count = 0
     for _ in range(MAX_DEPTH + 1):
-        level = list(
-            islice((child for parent in level for child in _children(parent)), most_values + 1)
-        )
-        if (values := values + len(level)) > most_values:
-            raise BadInput(f"{path} has over {most_values:,} values, with its aliases written out.")
+        children = (child for parent in level for child in _children(parent))
+        level = list(islice(children, max_values + 1))
+        count += len(level)
+        if count > max_values:
+            raise BadInput(f"{path} has over {max_values:,} values, with its aliases written out.")
     if level:
-        raise _too_deep(path)
+        raise _too_deep_error(path)
 
 
 def _children(parent: Any) -> Iterator[Any]:
@@ -138,5 +164,5 @@ def _children(parent: Any) -> Iterator[Any]:
             yield from (value for _, value in pairs)
 
 
-def _too_deep(path: Path) -> BadInput:
+def _too_deep_error(path: Path) -> BadInput:
     return BadInput(f"{path} is nested more than {MAX_DEPTH} deep, so it is not a config file.")

@@ -1,5 +1,6 @@
 # NVIDIA A100 SXM, 40 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (NICs); NeuSight (bandwidth).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (NICs);
+# NeuSight (bandwidth).
 device: a100-40gb
 platform: cuda
 devices: 8

@@ -1,5 +1,6 @@
 # NVIDIA A100 SXM, 80 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (bandwidth, NICs).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (bandwidth,
+# NICs).
 device: a100-80gb
 platform: cuda
 devices: 8

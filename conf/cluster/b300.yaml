@@ -1,6 +1,6 @@
 # NVIDIA B300, 288 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, host link). Some parts
-# have 152 SMs.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, host
+# link). Some parts have 152 SMs.
 device: b300
 platform: cuda
 devices: 8

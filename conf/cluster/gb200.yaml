@@ -1,5 +1,6 @@
 # NVIDIA GB200 NVL72, 186 GB a GPU.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, racks).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory,
+# racks).
 # Unverified: the SMs and the NICs.
 device: gb200
 platform: cuda

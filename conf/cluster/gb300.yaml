@@ -1,5 +1,6 @@
 # NVIDIA GB300 NVL72, 288 GB a GPU.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, racks, NICs).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, racks,
+# NICs).
 # Unverified: the SMs.
 device: gb300
 platform: cuda

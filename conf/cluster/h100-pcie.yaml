@@ -1,6 +1,6 @@
 # NVIDIA H100 PCIe, 80 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; llm.c (SMs); NVIDIA AIConfigurator (power);
-# mag-/gpu_benchmark (best matmul).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; llm.c (SMs); NVIDIA AIConfigurator
+# (power); mag-/gpu_benchmark (best matmul).
 # Unverified: the node size and the NIC, which vary.
 device: h100-pcie
 platform: cuda

@@ -1,6 +1,6 @@
 # AMD Instinct MI250X. A device is one of its two dies, with 64 GB, as on Frontier.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; the OLCF Frontier user guide. A die has 200 GB/s to its
-# twin and 50-100 to some others.
+# Source: Stas Bekman, Machine Learning Engineering Open Book; the OLCF Frontier user guide. A die
+# has 200 GB/s to its twin and 50-100 to some others.
 # Unverified: the exact memory, and the mean link rate.
 device: mi250x
 platform: rocm

@@ -1,6 +1,6 @@
 # AMD Instinct MI300X, 192 GB.
-# Source: Stas Bekman, Machine Learning Engineering Open Book; ROCm documentation (CUs); public driver output
-# (memory); AMD's ZAYA1 post (NICs).
+# Source: Stas Bekman, Machine Learning Engineering Open Book; ROCm documentation (CUs); public
+# driver output (memory); AMD's ZAYA1 post (NICs).
 # Unverified: the host link.
 device: mi300x
 platform: rocm

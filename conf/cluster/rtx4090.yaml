@@ -1,5 +1,6 @@
 # NVIDIA GeForce RTX 4090, 24 GB. The peak is with fp32 accumulation.
-# Source: llm.c (peaks, SMs); public nvidia-smi output and specifications; mag-/gpu_benchmark (best matmul).
+# Source: llm.c (peaks, SMs); public nvidia-smi output and specifications; mag-/gpu_benchmark (best
+# matmul).
 # Unverified: power, and the links: peers go through the host, at half of PCIe 4 x16.
 device: rtx4090
 platform: cuda

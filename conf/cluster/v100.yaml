@@ -1,5 +1,6 @@
 # NVIDIA V100 SXM2, 32 GB.
-# Source: llm.c (peak), NeuSight (SMs, bandwidth), Stas Bekman, Machine Learning Engineering Open Book.
+# Source: llm.c (peak), NeuSight (SMs, bandwidth), Stas Bekman, Machine Learning Engineering Open
+# Book.
 # Unverified: the exact memory, the topology, the NIC, the host link and power.
 device: v100
 platform: cuda

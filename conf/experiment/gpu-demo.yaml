@@ -1,5 +1,5 @@
 # @package _global_
-# A short sweep of this machine's GPUs. It applies when nothing else is named, with a model that suits them.
+# A short sweep of this machine's GPUs. It is the default there, with a model that suits them.
 job:
   seq_len: 2048
 

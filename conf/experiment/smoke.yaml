@@ -19,7 +19,7 @@ cluster:
   memory: 256MiB
   disk: 256MiB
 
-# Whether or not this CPU has BF16, which has cases of its own.
+# Cases run in fp32 even on a CPU that has BF16, which has cases of its own.
 recipe:
   precision: fp32
 
@@ -27,7 +27,7 @@ trainer:
   steps: 3
   emulate: true
 
-# Enough to show that the gate runs, and too short to judge by.
+# This is enough to show that the quality gate runs, and too short to judge by.
 gate:
   steps: 6
   tokens: 128
@@ -42,7 +42,7 @@ search:
   trials: 1000
   repeats: 0
 
-# A folder of its own each time: a test that resumed would run nothing.
+# Each run gets a folder of its own, since a test that resumed would run nothing.
 out: sweeps/smoke-${now:%Y%m%d-%H%M%S}
 
 cases:
@@ -54,7 +54,8 @@ cases:
   second-copy: recipe.zero=3 recipe.secondary_shard_group=2
   tensor: recipe.tp=2
   sequence: recipe.tp=2 recipe.sequence_parallel=true
-  tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true recipe.compile=true
+  tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
+    recipe.compile=true
   context: recipe.cp=2
   gpipe: recipe.pp=2 recipe.pp_schedule=gpipe
   1f1b: recipe.pp=2
@@ -67,11 +68,13 @@ cases:
   attention-recompute: recipe.recompute=attention recipe.attention_kernel=math
   chunked-loss: recipe.fused_loss=true
   unfused-norms: recipe.fused_norm=false
-  step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2 recipe.zero=3
+  step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2
+    recipe.zero=3
   offload-activations: recipe.offload=activations
   offload-optimizer: recipe.offload=optimizer recipe.zero=2
   offload-parameters: recipe.offload=parameters
-  offload-to-disk: job.grad_clip=null recipe.offload=disk recipe.optimizer_in_backward=true recipe.micro_batch=2
+  offload-to-disk: job.grad_clip=null recipe.offload=disk recipe.optimizer_in_backward=true
+    recipe.micro_batch=2
   galore: recipe.optimizer=galore recipe.zero=1
   8-bit-galore: recipe.optimizer=galore8bit
   muon: recipe.optimizer=muon recipe.zero=3
@@ -100,4 +103,5 @@ cases:
   deepseek-v3: model=deepseek-v3 model.reduced=true recipe.tp=2 recipe.cp=2 recipe.ep=4
   gpt-oss: model=gpt-oss-20b model.reduced=true recipe.pp=2 recipe.ep=2
   instella: model=instella-3b model.reduced=true recipe.tp=2
-  rounded-experts: model=mixtral-8x7b model.reduced=true model.experts=4 recipe.pp=2 recipe.micro_batch=4 recipe.token_rounding=true
+  rounded-experts: model=mixtral-8x7b model.reduced=true model.experts=4 recipe.pp=2
+    recipe.micro_batch=4 recipe.token_rounding=true

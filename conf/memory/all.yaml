@@ -1,5 +1,5 @@
 # @package recipe
-# Also recompute of a share of the layers, a fused loss, and the update during backward.
+# Also activation checkpointing of some layers, a fused loss, and the optimizer step in backward.
 recompute: auto
 recompute_share: auto
 offload: auto

@@ -1,4 +1,4 @@
 # @package recipe
-# The usual recompute modes. As memory runs short, also a fused loss, the update during backward, and offload.
+# Activation checkpointing. If memory is short, also fused loss, the step in backward, and offload.
 recompute: auto
 offload: auto

@@ -1,3 +1,3 @@
 # @package recipe
-# No recompute.
+# No activation checkpointing (recompute).
 recompute: none

@@ -11,4 +11,5 @@ qkv_bias: true
 out_bias: true
 mlp_bias: true
 tied_embeddings: true
-approximate: its gating, biases and tying are unverified, and give 128.7 billion parameters against the nominal 130
+approximate: its gating, biases and tying are unverified, and give 128.7 billion parameters against
+  the nominal 130

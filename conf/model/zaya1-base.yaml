@@ -11,4 +11,5 @@ experts: 16
 experts_per_token: 1
 expert_ffn_hidden: 2048
 normalized_routing: false
-approximate: grouped-query attention stands in for its compressed convolutional attention, and a linear router for its MLP one
+approximate: grouped-query attention stands in for its compressed convolutional attention, and a
+  linear router for its MLP one

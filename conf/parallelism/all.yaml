@@ -1,5 +1,5 @@
 # @package recipe
-# The default's axes, and also every pipeline schedule and a second copy of the weights for backward.
+# The default's axes, every pipeline schedule, and a second copy of the weights for backward (hpZ).
 defaults:
   - default@_here_
   - _self_

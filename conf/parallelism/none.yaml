@@ -1,3 +1,3 @@
 # @package recipe
-# The framework's usual layout; only the micro-batch varies.
+# The framework's default layout; only the micro-batch varies.
 micro_batch: auto

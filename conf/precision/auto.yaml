@@ -1,3 +1,3 @@
 # @package recipe
-# The device's ordinary training format: BF16, else FP16, else fp32.
+# The device's default training format: BF16, else FP16, else fp32.
 precision: auto

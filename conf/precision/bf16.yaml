@@ -1,3 +1,3 @@
 # @package recipe
-# The ordinary format, and BF16.
+# The device's default format, and BF16.
 precision: [auto, bf16]

@@ -1,4 +1,4 @@
 # @package recipe
-# The ordinary format, and FP8 with each scaling.
+# The device's default format, and FP8 with each scaling.
 precision: [auto, fp8]
 scaling: auto

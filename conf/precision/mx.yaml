@@ -1,3 +1,3 @@
 # @package recipe
-# The ordinary format, MXFP8 and MXFP4.
+# The device's default format, MXFP8 and MXFP4.
 precision: [auto, mxfp8, mxfp4]

@@ -6,8 +6,8 @@ import io
 import pytest
 
 from autotune.cli.main import main
-from autotune.inputs.tables.column_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
-from autotune.inputs.tables.run_table import COLUMNS
+from autotune.inputs.tables.columns import COLUMNS
+from autotune.inputs.tables.foreign_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
 from support.tables import as_csv
 
 ROW = {
@@ -121,7 +121,10 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
 
 
 def test_unrelated_columns_pass_without_a_word(run):
-    names = "model source dp_overlap expert_tp v_head_dim stage_layers lora_alpha grad_norm min_length mfu nodes"
+    names = (
+        "model source dp_overlap expert_tp v_head_dim stage_layers lora_alpha grad_norm "
+        "min_length mfu nodes"
+    )
     beside_ours = "batch_size dtype throughput"
     _, expected, score = run(ROW)
     status, out, err = run(ROW | dict.fromkeys(f"{names} {beside_ours}".split(), 7))
@@ -138,12 +141,11 @@ def test_unrelated_columns_pass_without_a_word(run):
         ("recompute", "selective_ac", "true"),
     ],
 )
-def test_a_faint_resemblance_is_named_and_the_table_is_still_priced(run, column, name, cell):
+def test_a_faint_resemblance_is_named_and_the_table_is_still_estimated(run, column, name, cell):
     status, _, err = run(renamed(column, name, **{column: cell}))
     assert status == 0
-    assert f"The column {name} is not read. To have it used, give it as {column}." in " ".join(
-        err.split()
-    )
+    note = f"The column {name} is not read. To have it used, give it as {column}."
+    assert note in " ".join(err.split())
 
 
 def test_a_measurement_in_other_units_is_named_and_not_scored(run):
@@ -157,7 +159,7 @@ def test_a_measurement_in_other_units_is_named_and_not_scored(run):
     ("typed", "meant"),
     [("megatorn", "megatron"), ("DeepSped", "deepspeed"), ("hf-trainr", "hf-trainer")],
 )
-def test_a_misspelt_framework_is_not_priced(run, typed, meant):
+def test_a_misspelt_framework_is_not_estimated(run, typed, meant):
     [cells] = predictions(run(ROW | {"framework": typed})[1])
     assert cells[:4] == ["", "", "", ""]
     assert f"Did you mean {meant}?" in cells[4]

@@ -3,7 +3,7 @@ import torch
 
 from autotune.inputs.config.request import load_request
 from autotune.inputs.machine import host
-from autotune.inputs.machine.host import Gpu
+from autotune.inputs.machine.gpus import Gpu
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB
 from autotune.tuning.preflight import worker_group_limit
@@ -33,12 +33,8 @@ def test_without_a_gpu_local_is_the_cpu(with_gpus):
 def test_a_known_gpu_gets_the_catalogue_rates_and_its_own_memory(with_gpus):
     with_gpus(H100, H100, H100, H100)
     cluster = load("cluster=local").problem.cluster
-    assert (cluster.device, cluster.devices, cluster.memory_bytes, cluster.bf16_tflops) == (
-        "h100",
-        4,
-        79 * GIB,
-        989,
-    )
+    assert (cluster.device, cluster.devices) == ("h100", 4)
+    assert (cluster.memory_bytes, cluster.bf16_tflops) == (79 * GIB, 989)
     assert worker_group_limit(load("cluster.devices=2")) == 2
     assert worker_group_limit(load("cluster.devices=1 search.concurrency=3")) == 3
 
@@ -47,11 +43,8 @@ def test_an_unknown_gpu_has_no_peak_and_its_own_formats(with_gpus):
     with_gpus(T4)
     request = load("cluster=local")
     cluster = request.problem.cluster
-    assert (cluster.device, cluster.bf16_tflops, request.axes["precision"]) == (
-        "tesla-t4",
-        None,
-        ("fp32",),
-    )
+    assert (cluster.device, cluster.bf16_tflops) == ("tesla-t4", None)
+    assert request.axes["precision"] == ("fp32",)
 
 
 @pytest.mark.parametrize(

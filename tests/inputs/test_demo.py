@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 import autotune
-from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.machine import host
 from autotune.inputs.machine.gpus import Gpu
 from autotune.inputs.machine.host import Node
@@ -65,11 +66,8 @@ def test_other_settings_apply_to_it(with_gpus):
     with_gpus(*[H100] * 8)
     assert load("precision=fp8").axes["precision"] == ("bf16", "fp8")
     request = load("cluster.devices=1 cluster.memory=20GiB job.seq_len=512 search.trials=3")
-    assert (request.problem.model.name, request.problem.job.seq_len, request.search.trials) == (
-        "qwen3-0.6b",
-        512,
-        3,
-    )
+    assert request.problem.model.name == "qwen3-0.6b"
+    assert (request.problem.job.seq_len, request.search.trials) == (512, 3)
     assert load("model.layers=2").problem.model.name == "tiny"
 
 
@@ -77,7 +75,7 @@ def test_calibrated_rates_do_not_change_the_model(here, with_gpus, monkeypatch):
     with_gpus(T4)
     before = load()
     monkeypatch.setattr(
-        "autotune.inputs.config.request.read_cached_rates", lambda _: {"bf16_tflops": 900}
+        "autotune.inputs.config.assemble.read_cached_rates", lambda _: {"bf16_tflops": 900}
     )
     assert load().problem.model == before.problem.model and before.awaits_calibration
 
@@ -85,11 +83,8 @@ def test_calibrated_rates_do_not_change_the_model(here, with_gpus, monkeypatch):
 def test_cluster_cpu_is_the_demo_that_a_machine_without_a_gpu_gets(with_gpus):
     with_gpus()
     demo = load("search.trials=3")
-    assert (demo.problem.cluster.memory_bytes, demo.problem.job.seq_len, demo.notes) == (
-        96 * MIB,
-        64,
-        (),
-    )
+    assert (demo.problem.cluster.memory_bytes, demo.problem.job.seq_len) == (96 * MIB, 64)
+    assert demo.notes == ()
     with_gpus(H100)
     assert load("cluster=cpu search.trials=3") == demo
     for own in ("job.seq_len=4096", "recipe.micro_batch=8"):
@@ -119,12 +114,8 @@ def test_a_head_without_a_gpu_takes_a_node_of_its_ray_cluster(with_gpus):
     cluster = request.problem.cluster
     assert (request.problem.model.name, cluster.label) == ("llama3-8b", "8 x h100")
     assert (cluster.host_memory_bytes, find.call_count) == (900 * GIB, 1)
-    assert (
-        load(
-            "ray.address=auto model=gpt2 cluster.devices=16", find_ray_node=find
-        ).problem.cluster.nodes
-        == 2
-    )
+    spanning = load("ray.address=auto model=gpt2 cluster.devices=16", find_ray_node=find)
+    assert spanning.problem.cluster.nodes == 2
     assert load("ray.address=auto cluster=cpu", find_ray_node=None).notes == ()
     assert "has no GPU" in load("ray.address=auto", find_ray_node=lambda _: None).notes[0]
     assert "only sweep, train and calibrate ask Ray" in load("ray.address=auto").notes[0]
@@ -132,7 +123,7 @@ def test_a_head_without_a_gpu_takes_a_node_of_its_ray_cluster(with_gpus):
 
 @pytest.mark.heavy
 def test_a_real_ray_cluster_is_asked_for_its_gpus(here, tmp_path, with_gpus):
-    """Its GPUs are logical. The stand-ins for the driver and torch are only in its workers' environment."""
+    """Its GPUs are logical. Only its workers see the fake driver and the fake torch."""
     with_gpus()
     write_nvidia_smi(tmp_path, H100.name, "580.65.06", "9.0")
     write_torch(tmp_path, cuda="13.0", gpus=[H100_PROPERTIES])

@@ -6,9 +6,11 @@ import pytest
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.request import load_request
-from autotune.inputs.machine import drivers, host
-from autotune.inputs.machine.drivers import DriverGpu, UnusableGpu
+from autotune.inputs.machine import gpu_drivers, host
+from autotune.inputs.machine.drivers import suited_backend
+from autotune.inputs.machine.gpu_drivers import DriverGpu
 from autotune.inputs.machine.gpus import AMD_PARTS, Gpu, gpu_called
+from autotune.inputs.machine.torch_probe import UnusableGpu
 from autotune.schema import cgroups
 from autotune.schema.units import GIB, MIB
 from autotune.trainers.probe import has_kernels
@@ -30,12 +32,12 @@ def cluster_of(words):
 
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
-    """A folder for the machine's tools and its torch. The probe runs for real, in a process of its own."""
+    """Return a folder for the machine's fake tools and torch. The probe runs for real."""
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(drivers, "KFD_DEVICE", tmp_path / "kfd")
-    monkeypatch.setattr(drivers, "KFD_NODES", tmp_path / "nodes")
-    for name in drivers.VISIBILITY_VARIABLES["rocm"]:
+    monkeypatch.setattr(gpu_drivers, "KFD_DEVICE", tmp_path / "kfd")
+    monkeypatch.setattr(gpu_drivers, "KFD_NODES", tmp_path / "nodes")
+    for name in gpu_drivers.VISIBILITY_VARIABLES["rocm"]:
         monkeypatch.delenv(name, raising=False)
     write_tool(tmp_path, "nvidia-smi", "echo No devices were found; exit 6")
     write_tool(tmp_path, "rocminfo", "exit 1")
@@ -60,7 +62,7 @@ def test_an_mi300x_without_its_name_has_the_catalogues_rates_and_fp8(fake):
         ({"cuda": "13.0", "gpus": [V100]}, V100, "580.65.06", "no kernels for Tesla V100", "cu126"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use_is_an_error_with_the_cure(
+def test_a_gpu_that_torch_cannot_use_is_an_error_with_a_suggestion(
     fake, torch, gpu, driver, cause, backend
 ):
     write_nvidia_smi(fake, gpu["name"], driver, f"{gpu['major']}.{gpu['minor']}")
@@ -74,12 +76,13 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_with_the_cure(
 
 
 @pytest.mark.parametrize(
-    ("torch", "cure"), [({"cuda": "13.0"}, "scripts/setup"), ({"hip": "7.2.1"}, "groups render")]
+    ("torch", "suggestion"),
+    [({"cuda": "13.0"}, "scripts/setup"), ({"hip": "7.2.1"}, "groups render")],
 )
-def test_so_is_an_amd_gpu(fake, torch, cure):
+def test_an_amd_gpu_that_torch_cannot_use_is_an_error_too(fake, torch, suggestion):
     write_rocminfo(fake, "gfx90a")
     write_torch(fake, **torch)
-    with pytest.raises(UnusableGpu, match=rf"(?s)AMD gfx90a.*{cure}"):
+    with pytest.raises(UnusableGpu, match=rf"(?s)AMD gfx90a.*{suggestion}"):
         cluster_of("cluster=local")
 
 
@@ -116,9 +119,9 @@ def test_the_kernel_lists_amd_gpus_but_for_a_processors_own_graphics(fake):
         (fake / f"nodes/{index}/properties").write_text(
             f"simd_count 4\ngfx_target_version {version}\n"
         )
-    assert drivers.driver_gpus() == []  # a container that was given no GPU
+    assert gpu_drivers.driver_gpus() == []  # a container that was given no GPU
     (fake / "kfd").touch()
-    assert [gpu.name for gpu in drivers.driver_gpus()] == ["gfx90a", "gfx1100"]
+    assert [gpu.name for gpu in gpu_drivers.driver_gpus()] == ["gfx90a", "gfx1100"]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,7 @@ def test_the_kernel_lists_amd_gpus_but_for_a_processors_own_graphics(fake):
 def test_the_chosen_build_has_kernels_for_the_gpu_by_torchs_own_table(capability, driver):
     import torch
 
-    backend = drivers.suited_backend(
+    backend = suited_backend(
         [DriverGpu(platform="cuda", name="", driver=driver, capability=capability)]
     )
     cuda = {"default": "13.0", "cu129": "12.9", "cu126": "12.6"}[backend]
@@ -145,7 +148,8 @@ def test_every_amd_gpu_of_the_catalogue_is_known_by_its_properties():
     ]
     assert {cluster.device for cluster in catalogue} == AMD_PARTS.keys()
     for cluster in catalogue:
-        architecture, units = AMD_PARTS[cluster.device][0], cluster.compute_units
+        architecture = AMD_PARTS[cluster.device].architecture
+        units = cluster.compute_units
         memory_bytes = cluster.memory_bytes - 320 * MIB
         gpu = Gpu(
             "AMD Radeon Graphics",
@@ -156,12 +160,8 @@ def test_every_amd_gpu_of_the_catalogue_is_known_by_its_properties():
             compute_units=units,
         )
         assert (gpu.device, tuple(gpu.formats)) == (cluster.device, cluster.formats)
-        assert (
-            gpu_called(
-                f"{gpu.name} ({architecture}, {units} CUs, {memory_bytes // MIB} MiB)"
-            ).device
-            == cluster.device
-        )
+        name_in_a_trial = f"{gpu.name} ({architecture}, {units} CUs, {memory_bytes // MIB} MiB)"
+        assert gpu_called(name_in_a_trial).device == cluster.device
 
 
 @pytest.mark.parametrize(
@@ -203,20 +203,13 @@ def test_a_catalogue_gpu_is_offered_only_what_this_build_of_torch_has(monkeypatc
         monkeypatch.setattr(host, "gpus", lambda: (gpu,))
         return cluster_of("cluster=local")
 
-    assert not local(
-        Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(12, 6))
-    ).blockwise_fp8
+    on_cuda_12_6 = Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(12, 6))
+    assert not local(on_cuda_12_6).blockwise_fp8
     assert local(Gpu(H100["name"], "cuda", 79 * GIB, True, (9, 0), toolkit=(13, 0))).blockwise_fp8
-    assert (
-        "mxfp8"
-        not in local(
-            Gpu("", "rocm", 288 * GIB, True, architecture="gfx950", toolkit=(6, 4))
-        ).formats
-    )
-    assert (
-        local(Gpu(f"{H100['name']} MIG 1g.10gb", "cuda", 10 * GIB, True, (9, 0))).bf16_tflops
-        is None
-    )
+    on_rocm_6_4 = Gpu("", "rocm", 288 * GIB, True, architecture="gfx950", toolkit=(6, 4))
+    assert "mxfp8" not in local(on_rocm_6_4).formats
+    partition = Gpu(f"{H100['name']} MIG 1g.10gb", "cuda", 10 * GIB, True, (9, 0))
+    assert local(partition).bf16_tflops is None
 
 
 def test_a_sweep_that_stored_the_gpus_own_name_still_finds_it(here, monkeypatch):
@@ -224,8 +217,8 @@ def test_a_sweep_that_stored_the_gpus_own_name_still_finds_it(here, monkeypatch)
         host, "gpus", lambda: (Gpu(MI300X["name"], "rocm", 192 * GIB, True, architecture="gfx942"),)
     )
     (here / "old.yaml").write_text(
-        "device: amd-radeon-graphics\nplatform: rocm\ndevices: 1\nmemory: 192GiB\nformats: [fp32, bf16]\n"
-        "bf16_tflops: null\nmemory_gb_per_s: null\n"
+        "device: amd-radeon-graphics\nplatform: rocm\ndevices: 1\nmemory: 192GiB\n"
+        "formats: [fp32, bf16]\nbf16_tflops: null\nmemory_gb_per_s: null\n"
     )
     assert worker_group_limit(load_request(["cluster=old.yaml"])) == 1
 

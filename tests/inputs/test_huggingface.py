@@ -31,7 +31,8 @@ def test_parameters_and_windows_equal_transformers(here, name):
     with torch.device("meta"):
         assert model.parameters == AutoModelForCausalLM.from_config(config).num_parameters()
     windowed = (getattr(config, "layer_types", None) or []).count("sliding_attention")
-    assert model.attention_spans(10**6).get(model.sliding_window, 0) == windowed
+    windows = [model.window_of(layer) for layer in range(model.layers)]
+    assert [window for window in windows if window] == [model.sliding_window] * windowed
 
 
 def test_a_nested_text_config_gives_the_language_model(here):
@@ -47,9 +48,8 @@ def test_a_nested_text_config_gives_the_language_model(here):
 
 
 def test_dropout_is_not_dropped_silently(here):
-    (here / "config.json").write_text(
-        json.dumps(CONFIGS["gpt2"])
-    )  # it is on unless the config turns it off
+    # GPT-2's is on unless the config turns it off.
+    (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))
     assert "dropout" in load("config.json").notes[0]
     (here / "config.json").write_text(json.dumps(CONFIGS["llama"]))
     assert load("config.json").notes == ()
@@ -114,6 +114,5 @@ def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
 def test_full_attention_in_other_layers_than_ours_is_called_approximate(here, name, is_exact):
     (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
     notes = load_request(["model=config.json", "cluster=cpu"]).notes
-    assert (
-        any("is approximate: its layers with full attention" in note for note in notes) != is_exact
-    )
+    is_approximate = any("is approximate: its layers with full attention" in note for note in notes)
+    assert is_approximate != is_exact

@@ -4,7 +4,8 @@ import pytest
 
 import autotune
 from autotune.inputs.config.overrides import parse_overrides
-from autotune.inputs.config.request import load_request, load_requests, to_config
+from autotune.inputs.config.request import load_request, load_requests
+from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.machine import host
 from autotune.inputs.machine.gpus import Gpu
 from autotune.schema.errors import BadInput
@@ -71,22 +72,20 @@ def test_what_a_calibration_or_a_sweep_saved_still_opens(here):
 @pytest.mark.parametrize(
     "word",
     [
-        *(
-            f"cluster.devices={text}"
-            for text in ("16,384", "1,024", "24,576", "1,536", "2,500", "100,000")
-        ),
-        *(
-            "cluster.devices=512,1,024",
-            "cluster.devices=8,192,16,384",
-            "model.hidden=12,288",
-            "model.vocab=128,256",
-        ),
-        *(
-            "model.ffn_hidden=14,336",
-            "job.seq_len=131,072",
-            "model.rope_theta=500,000.0",
-            "recipe.extra.buffer=1,000",
-        ),
+        "cluster.devices=16,384",
+        "cluster.devices=1,024",
+        "cluster.devices=24,576",
+        "cluster.devices=1,536",
+        "cluster.devices=2,500",
+        "cluster.devices=100,000",
+        "cluster.devices=512,1,024",
+        "cluster.devices=8,192,16,384",
+        "model.hidden=12,288",
+        "model.vocab=128,256",
+        "model.ffn_hidden=14,336",
+        "job.seq_len=131,072",
+        "model.rope_theta=500,000.0",
+        "recipe.extra.buffer=1,000",
     ],
 )
 def test_a_number_with_thousands_separators_is_ambiguous(word):
@@ -169,7 +168,10 @@ def test_a_gpu_outside_the_catalogue_is_asked_for_its_formats_and_rates(here):
         load("cluster=card.yaml")
     with pytest.raises(BadInput, match=r"cluster.fp32_tflops"):
         load("cluster=card.yaml cluster.formats=fp32")
-    described = "cluster=card.yaml cluster.formats=fp32,fp16 cluster.bf16_tflops=65 cluster.memory_gb_per_s=320"
+    described = (
+        "cluster=card.yaml cluster.formats=fp32,fp16 "
+        "cluster.bf16_tflops=65 cluster.memory_gb_per_s=320"
+    )
     assert (load(described).axes["precision"], load(described).notes) == (("fp16",), ())
     [note] = load(f"{described} cluster.devices=8 cluster.devices_per_node=4").notes
     assert "cluster.link_gb_per_s, cluster.nic_gbps_per_node" in note

@@ -1,4 +1,4 @@
-"""`job.lengths`, the adapters' targets and the host's tiers, from what a user types to what is stored."""
+"""`job.lengths`, LoRA's targets and the host's tiers, from what a user types to what is stored."""
 
 import json
 import random
@@ -7,7 +7,8 @@ import statistics
 import pytest
 import yaml
 
-from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
 from autotune.schema.errors import BadInput
 from autotune.schema.lengths import Lengths, typical_batch
 from autotune.schema.recipe import SIMPLEST
@@ -65,11 +66,8 @@ def test_a_bad_file_is_refused_with_its_line(here, content, message):
 )
 def test_a_mean_and_a_maximum_are_kept(typed):
     job = job_of(f"job.lengths={typed}")
-    assert (job.lengths.mean, job.lengths.max, job.seq_len) == (
-        pytest.approx(600, abs=0.1),
-        4096,
-        4096,
-    )
+    assert job.lengths.mean == pytest.approx(600, abs=0.1)
+    assert (job.lengths.max, job.seq_len) == (4096, 4096)
 
 
 @pytest.mark.parametrize(
@@ -109,16 +107,20 @@ def test_a_typical_batch_has_the_mean_and_the_padding_of_real_ones():
     assert statistics.fmean(batch) == pytest.approx(statistics.fmean(sample), rel=0.002)
     for size in (2, 8):
         real, typical = (
-            statistics.fmean(max(generator.sample(each, size)) for _ in range(5000))
-            for each in (sample, batch)
+            statistics.fmean(max(generator.sample(population, size)) for _ in range(5000))
+            for population in (sample, batch)
         )
         assert typical == pytest.approx(real, rel=0.04)
         assert lengths.longest_of(size) == pytest.approx(real, rel=0.04)
 
 
 def test_what_is_stored_gives_the_same_problem_without_the_file(here):
-    (lengths := here / "lengths.txt").write_text("100\n300\n1100\n")
-    words = "job.lengths=lengths.txt job.adapter=dora job.lora_targets=v_proj,query cluster.disk=1TB cluster.disk_path=."
+    lengths = here / "lengths.txt"
+    lengths.write_text("100\n300\n1100\n")
+    words = (
+        "job.lengths=lengths.txt job.adapter=dora job.lora_targets=v_proj,query "
+        "cluster.disk=1TB cluster.disk_path=."
+    )
     request = load_request(
         [*LLAMA, *words.split(), "cluster.host_tiers={cxl:{capacity:1TiB,gb_per_s:30}}"]
     )
@@ -128,6 +130,5 @@ def test_what_is_stored_gives_the_same_problem_without_the_file(here):
     (here / "config.yaml").write_text(yaml.safe_dump(to_config(request)))
     again = load_request(["config.yaml"])
     assert (again.problem, identity_of(again)) == (request.problem, identity_of(request))
-    assert Run.from_json(json.loads(json.dumps(request.run(SIMPLEST).to_json()))) == request.run(
-        SIMPLEST
-    )
+    run = request.run(SIMPLEST)
+    assert Run.from_json(json.loads(json.dumps(run.to_json()))) == run

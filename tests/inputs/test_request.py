@@ -4,8 +4,11 @@ import pytest
 from omegaconf import OmegaConf
 
 from autotune.inputs.config.presets import find_presets
-from autotune.inputs.config.request import load_request, load_requests, to_config
+from autotune.inputs.config.request import load_request, load_requests
+from autotune.inputs.config.saved_config import to_config
+from autotune.inputs.tables.columns import COLUMNS
 from autotune.schema.errors import BadInput
+from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, as_typed
 from autotune.schema.units import GIB, MIB
 
 
@@ -44,6 +47,13 @@ def test_the_sweep_grammar_sets_an_axis_whichever_groups_are_chosen(word, values
     assert load(f"parallelism=none memory=none {word}").axes[field] == values
 
 
+@pytest.mark.parametrize("field", RECIPE_FIELDS)
+def test_every_recipe_field_is_a_config_key_and_a_run_table_column(field):
+    value = getattr(SIMPLEST, field)
+    assert load(f"cluster=h100 recipe.{field}=[{as_typed(value)}]").axes[field] == (value,)
+    assert field in COLUMNS
+
+
 def test_groups_choose_axes():
     assert load().axes["zero"] is None
     assert load("parallelism=none").axes["zero"] == ()
@@ -57,10 +67,8 @@ def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
     request = load("cluster.formats=fp32 precision=bf16")
     assert request.axes["precision"] == ("fp32",)
     assert "Left out: bf16" in request.notes[0]
-    assert load("cluster.formats=fp32 precision=bf16 trainer.emulate=true").axes["precision"] == (
-        "bf16",
-        "fp32",
-    )
+    emulated = load("cluster.formats=fp32 precision=bf16 trainer.emulate=true")
+    assert emulated.axes["precision"] == ("bf16", "fp32")
     assert load("cluster.formats=fp32 recipe.precision=bf16").axes["precision"] == ("bf16",)
 
 
@@ -68,25 +76,14 @@ def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
     ("size", "size_bytes"), [("2GiB", 2 * GIB), ("1.5 gib", 3 * GIB // 2), ("80GB", 80 * 10**9)]
 )
 def test_sizes(size, size_bytes):
-    assert (
-        load_request(["cluster=h100", f"cluster.memory={size}"]).problem.cluster.memory_bytes
-        == size_bytes
-    )
+    request = load_request(["cluster=h100", f"cluster.memory={size}"])
+    assert request.problem.cluster.memory_bytes == size_bytes
 
 
 def test_derived_values_follow_overrides():
     problem = load("model=gpt2 cluster=h100 model.heads=6 job.seq_len=${model.hidden}").problem
-    assert (
-        problem.model.kv_heads,
-        problem.model.head_dim,
-        problem.job.seq_len,
-        problem.job.global_batch,
-    ) == (
-        6,
-        128,
-        768,
-        64,
-    )
+    assert (problem.model.kv_heads, problem.model.head_dim) == (6, 128)
+    assert (problem.job.seq_len, problem.job.global_batch) == (768, 64)
     assert load("model=gpt2 cluster=h100").problem.job.seq_len == 1024
 
 
@@ -170,7 +167,8 @@ def test_a_file_that_is_not_text_is_refused(here, content, message):
 def test_a_saved_config_gives_the_same_request_and_takes_overrides(here):
     (here / "${text}.txt").write_text("some words")
     request = load(
-        "model=gpt2 cluster=h100 cluster.memory=1.3GiB recipe.zero=1,3 job.grad_clip=null job.data=${text}.txt"
+        "model=gpt2 cluster=h100 cluster.memory=1.3GiB recipe.zero=1,3 "
+        "job.grad_clip=null job.data=${text}.txt"
     )
     (here / "saved.yaml").write_text(OmegaConf.to_yaml(to_config(request)))
     assert load("saved.yaml") == request
@@ -183,7 +181,7 @@ def test_every_preset_loads_and_describes_itself():
     for group, presets in find_presets().items():
         for name, preset in presets.items():
             assert preset.description
-            needed = "trainer.command=true" * ((group, name) == ("trainer", "command"))
+            needed = "trainer.command=true" if (group, name) == ("trainer", "command") else ""
             assert load(f"{group}={name} {needed}").problem.model.parameters > 0
 
 
@@ -258,11 +256,8 @@ def test_a_config_dir_adds_presets_and_groups(here):
     write(here / "it's/parallelism/fsdp.yaml", "# @package recipe\nzero: [2, 3]\n")
     write(here / "it's/budget/short.yaml", "# @package _global_\nsearch:\n  trials: 2\n")
     request = load("model=mine parallelism=fsdp budget=short", config_dir=here / "it's")
-    assert (request.problem.model.layers, request.axes["zero"], request.search.trials) == (
-        3,
-        (2, 3),
-        2,
-    )
+    assert request.problem.model.layers == 3
+    assert (request.axes["zero"], request.search.trials) == ((2, 3), 2)
     assert request.problem.model.name == "mine"
 
 

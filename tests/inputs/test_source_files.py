@@ -6,7 +6,9 @@ from autotune.inputs.source_files import source_files
 
 FILES = {
     "run.sh": '# not unused.py\npython "$ROOT/code/train.py" --config=recipe.yaml',
-    "code/train.py": "import json\nfrom helper import *\nfrom package.model import Net\nopen('extra.toml')",
+    "code/train.py": (
+        "import json\nfrom helper import *\nfrom package.model import Net\nopen('extra.toml')"
+    ),
     "code/helper.py": "",
     "package/__init__.py": "",
     "package/__main__.py": "import hydra\nhydra.main(config_path='conf')",
@@ -19,7 +21,7 @@ FILES = {
     "data.txt": "unused.py",
     "unused.py": "",
 }
-OF_THE_SCRIPT = (
+SCRIPT_FILES = (
     "code/train.py code/helper.py package/__init__.py package/model.py package/layers.py extra.toml"
 )
 
@@ -33,8 +35,8 @@ def request_for(command):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("bash run.sh", f"run.sh recipe.yaml zero.json {OF_THE_SCRIPT}"),
-        ("bash -c 'python code/train.py'", OF_THE_SCRIPT),
+        ("bash run.sh", f"run.sh recipe.yaml zero.json {SCRIPT_FILES}"),
+        ("bash -c 'python code/train.py'", SCRIPT_FILES),
         ("srun --chdir code python helper.py", "code/helper.py"),
         ("bash -c 'cd code && python -m helper'", "code/helper.py"),
         (
@@ -48,7 +50,7 @@ def request_for(command):
         ),
     ],
 )
-def test_the_files_that_a_command_rests_on(here, command, expected):
+def test_the_files_that_a_command_depends_on(here, command, expected):
     for name, text in FILES.items():
         (here / name).parent.mkdir(parents=True, exist_ok=True)
         (here / name).write_text(text)
@@ -56,7 +58,8 @@ def test_the_files_that_a_command_rests_on(here, command, expected):
 
 
 def test_a_launcher_shows_whose_packages_count(tmp_path):
-    python, launcher = tmp_path / "python3.9", tmp_path / "torchrun"
+    python = tmp_path / "python3.9"
+    launcher = tmp_path / "torchrun"
     python.write_text("""#!/bin/sh\necho '{"torch": "1.0"}'""")
     launcher.write_text(f"#!{python}\n")
     for program in (python, launcher):

@@ -1,4 +1,4 @@
-"""Stand-ins for a GPU machine: a vendor's tools on PATH, and a torch that answers only what the probe asks."""
+"""Fake a GPU machine, with a vendor's tools on PATH and a torch that answers only the probe."""
 
 import shutil
 

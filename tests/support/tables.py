@@ -1,4 +1,4 @@
-"""Run tables."""
+"""Make up run tables for tests."""
 
 import csv
 import io
@@ -9,26 +9,28 @@ from autotune.search.space import legal_space
 from support.requests import request_of
 
 PROBLEM = "model=llama3-8b cluster=h100 cluster.devices=16 framework=megatron job.global_batch=64"
-AXES = "recipe.tp=1,2,4,8 recipe.pp=1,2 recipe.micro_batch=1,2,4 recipe.recompute=none,full parallelism=none"
+AXES = (
+    "recipe.tp=1,2,4,8 recipe.pp=1,2 recipe.micro_batch=1,2,4 recipe.recompute=none,full "
+    "parallelism=none"
+)
 
 
 def as_csv(*rows, **dialect):
     text = io.StringIO()
-    writer = csv.DictWriter(
-        text, list(dict.fromkeys(key for row in rows for key in row)), **dialect
-    )
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    writer = csv.DictWriter(text, columns, **dialect)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
 
 
 def rows_of(words="", *, slowdown=lambda recipe: 1, bloat=1, **cells):
-    """Each legal recipe as if it had been run, and had been so much slower and larger than predicted."""
+    """Return a row for each legal recipe, as if it had run this much slower and larger."""
     request = request_of(f"{PROBLEM} {AXES} {words}")
-    problem, rows = request.problem, []
-    for recipe, prediction in predict(
-        problem, list(legal_space(problem, request.axes).recipes)
-    ).items():
+    problem = request.problem
+    recipes = list(legal_space(problem, request.axes).recipes)
+    rows = []
+    for recipe, prediction in predict(problem, recipes).items():
         peak_gib = bloat * prediction.peak_bytes / GIB
         figures = {
             "step_time_s": slowdown(recipe) * prediction.step_time_s,

@@ -1,17 +1,19 @@
-"""The `cluster` section, completed from the catalogue and from this machine."""
+"""Read the `cluster` section, and complete it from the catalogue of devices or this machine."""
 
 from dataclasses import asdict
 from typing import Any
 
-from autotune.inputs.config.cluster_checks import SHARES
+from autotune.inputs.config.cluster_checks import SHARE_KEYS
 from autotune.inputs.config.presets import Presets, preset_called
-from autotune.inputs.config.spelling import from_percent, respelled
-from autotune.inputs.config.typed import build, convert, exact_size, parse_bytes, require_keys
-from autotune.inputs.files import read_mapping, user_path
+from autotune.inputs.config.spelling import from_percent, standard_spelling
+from autotune.inputs.config.typed import build, convert, require_keys
+from autotune.inputs.files import absolute_path, read_mapping
 from autotune.inputs.machine import host
 from autotune.inputs.machine.host import Node
+from autotune.inputs.sizes import format_exact_bytes, parse_bytes
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput, require_positive, suggest
+from autotune.schema.trainer import TrainerSettings
 from autotune.schema.units import format_bytes
 
 
@@ -20,99 +22,113 @@ def build_cluster(
     presets: Presets,
     *,
     here: bool,
-    trainer: str = "full",
+    trainer: TrainerSettings | None = None,
     node: Node | None = None,
 ) -> tuple[Cluster, list[str]]:
-    """`here` says that trials of that `trainer` will run on this machine. Returns notes for the user too.
+    """Return the cluster, and notes for the user.
 
-    `node` is what cluster=local stands for, if not this machine.
+    With `here`, the trials of `trainer` will run on this machine, so CPU ranks get no more memory
+    than it has. `node` is what cluster=local stands for, if that is not this machine.
     """
-    stated = {key: value for key, value in section.items() if value is not None}
-    require_keys("cluster", stated, ["device"])
-    device = convert("cluster.device", stated.pop("device"), str).lower()
-    device = preset_called(device, presets["cluster"]) or device
-    known = (
-        _of_node(node or host.this_node(), presets)
-        if device == "local"
-        else _catalogue(device, presets)
-    )
-    values = {"device": device, **known, **stated}
-    if missing := [f"cluster.{key}" for key in ("platform", "devices") if key not in values]:
-        raise BadInput(
-            f"cluster.device={device} is not in the catalogue, so {' and '.join(missing)} must be set. "
-            + suggest(device, presets["cluster"])
-        )
-    devices = convert("cluster.devices", values["devices"], int)
-    require_positive("cluster", devices=devices)
-    values.setdefault("devices_per_node", devices)
-    if isinstance(values.get("formats"), str):
-        values["formats"] = [values["formats"]]
+    values = _with_defaults(section, presets, node)
+    stated_memory = values["memory"]
+    values = _parse_values(values)
+    notes: list[str] = []
+    if here and _is_cpu(values):
+        values, notes = _fit_to_this_machine(values, stated_memory, trainer)
+    return build(Cluster, "cluster", values), notes
 
-    on_cpu, notes = respelled("cluster.platform", values["platform"]) == "cpu", []
-    one_rank = trainer == "slice" or (trainer == "auto" and devices > host.cpu_ranks_with_memory(0))
-    host_share_bytes = host.cpu_memory_per_rank_bytes(1 if one_rank else devices)
-    if on_cpu:
-        values.setdefault("formats", ["fp32", "bf16"] if host.cpu_has_bf16() else ["fp32"])
-        values.setdefault("memory", exact_size(host.cpu_memory_per_rank_bytes(devices)))
-    require_keys("cluster", values, ["memory"])
-    values.setdefault("formats", ["fp32", "bf16"])
-    for key in ("host_memory", "disk"):
-        if key in values:
-            values[f"{key}_bytes"] = parse_bytes(f"cluster.{key}", values.pop(key))
-    memory = values.pop("memory")
-    memory_bytes = parse_bytes("cluster.memory", memory)
-    if on_cpu and here and memory_bytes > host_share_bytes:
-        memory_bytes = host_share_bytes
-        ranks = "a slice" if one_rank else f"each of {devices} CPU ranks"
-        notes.append(
-            f"cluster.memory={memory} is more than this machine can give {ranks}. "
-            f"The limit is {format_bytes(memory_bytes)}."
-        )
-    if on_cpu and here:
-        values.setdefault(
-            "host_memory_bytes", host.cpu_memory_to_offload_to_bytes(devices, memory_bytes)
-        )
-    if "disk_path" in values:
-        values["disk_path"] = str(user_path(str(values["disk_path"])).absolute())
-    for key in SHARES:
-        if key in values:
-            values[key] = from_percent(values[key])
-    values["host_tiers"] = _host_tiers(values.get("host_tiers", {}))
-    return build(Cluster, "cluster", {**values, "memory_bytes": memory_bytes}), notes
+
+def cluster_section(cluster: Cluster) -> dict[str, Any]:
+    """Return the section that `build_cluster` reads back to the same cluster."""
+    section = {}
+    for field, value in asdict(cluster).items():
+        is_size = field.endswith("_bytes") and bool(value)
+        section[field.removesuffix("_bytes")] = format_exact_bytes(value) if is_size else value
+    section["host_tiers"] = {
+        tier.name: {"capacity": format_exact_bytes(tier.capacity_bytes), "gb_per_s": tier.gb_per_s}
+        for tier in cluster.host_tiers
+    }
+    return section
 
 
 def is_local(section: dict[str, Any]) -> bool:
+    """Return whether the section is that of cluster=local."""
     return str(section.get("device")).lower() == "local"
 
 
 def stated_keys(section: dict[str, Any], cluster: Cluster, presets: Presets) -> set[str]:
-    """The keys that the section or the catalogue has for this device. One that says null counts, but for formats."""
-    values = _catalogue(cluster.device, presets)
-    keys = {*values, *section}
-    return keys if values.get("formats") or section.get("formats") else keys - {"formats"}
+    """Return the keys that the section, or the catalogue's entry for its device, states.
+
+    A key that is null counts as stated, except for `formats`.
+    """
+    entry = _catalogue_entry(cluster.device, presets)
+    keys = {*entry, *section}
+    if not entry.get("formats") and not section.get("formats"):
+        keys.discard("formats")
+    return keys
 
 
-def cluster_section(cluster: Cluster) -> dict[str, Any]:
-    """What `build_cluster` reads back to the same cluster."""
-    section = {
-        key.removesuffix("_bytes"): exact_size(value) if value and key.endswith("_bytes") else value
-        for key, value in asdict(cluster).items()
-    }
-    tiers = {
-        tier.name: {"capacity": exact_size(tier.capacity_bytes), "gb_per_s": tier.gb_per_s}
-        for tier in cluster.host_tiers
-    }
-    return section | {"host_tiers": tiers}
+def _with_defaults(section: dict[str, Any], presets: Presets, node: Node | None) -> dict[str, Any]:
+    """Return the section with what it leaves out filled in. Sizes still have their units."""
+    stated = {key: value for key, value in section.items() if value is not None}
+    require_keys("cluster", stated, ["device"])
+    device = convert("cluster.device", stated.pop("device"), str).lower()
+    device = preset_called(device, presets["cluster"]) or device
+    if device == "local":
+        known = _node_section(node or host.this_node(), presets)
+    else:
+        known = _catalogue_entry(device, presets)
+    values = {"device": device, **known, **stated}
+
+    missing = [f"cluster.{key}" for key in ("platform", "devices") if key not in values]
+    if missing:
+        raise BadInput(
+            f"cluster.device={device} is not in the catalogue, so {' and '.join(missing)} "
+            f"must be set. {suggest(device, presets['cluster'])}"
+        )
+    devices = convert("cluster.devices", values["devices"], int)
+    require_positive("cluster", devices=devices)
+    values["devices"] = devices
+    values.setdefault("devices_per_node", devices)
+    if _is_cpu(values):
+        values.setdefault("formats", ["fp32", "bf16"] if host.cpu_has_bf16() else ["fp32"])
+        values.setdefault("memory", format_exact_bytes(host.cpu_memory_per_rank_bytes(devices)))
+    require_keys("cluster", values, ["memory"])
+    values.setdefault("formats", ["fp32", "bf16"])
+    return values
+
+
+def _is_cpu(section: dict[str, Any]) -> bool:
+    return bool(standard_spelling("cluster.platform", section["platform"]) == "cpu")
+
+
+def _parse_values(section: dict[str, Any]) -> dict[str, Any]:
+    """Return the section as a `Cluster`'s fields, with its sizes, shares and paths parsed."""
+    values = dict(section)
+    if isinstance(values["formats"], str):
+        values["formats"] = [values["formats"]]
+    for key in ("host_memory", "disk", "memory"):
+        if key in values:
+            values[f"{key}_bytes"] = parse_bytes(f"cluster.{key}", values.pop(key))
+    if "disk_path" in values:
+        values["disk_path"] = absolute_path(str(values["disk_path"]))
+    for key in SHARE_KEYS:
+        if key in values:
+            values[key] = from_percent(values[key])
+    values["host_tiers"] = _host_tiers(values.get("host_tiers", {}))
+    return values
 
 
 def _host_tiers(given: Any) -> list[HostTier]:
-    if not isinstance(given, dict) or not all(
+    is_well_formed = isinstance(given, dict) and all(
         isinstance(tier, dict) and tier.keys() == {"capacity", "gb_per_s"}
         for tier in given.values()
-    ):
+    )
+    if not is_well_formed:
         raise BadInput(
-            "cluster.host_tiers must give each tier's capacity and gb_per_s under its name, such as "
-            "{cxl: {capacity: 512GiB, gb_per_s: 30}}."
+            "cluster.host_tiers must give each tier's capacity and gb_per_s under its name, "
+            "such as {cxl: {capacity: 512GiB, gb_per_s: 30}}."
         )
     return [
         HostTier(
@@ -124,32 +140,67 @@ def _host_tiers(given: Any) -> list[HostTier]:
     ]
 
 
-def _catalogue(device: str, presets: Presets) -> dict[str, Any]:
+def _fit_to_this_machine(
+    values: dict[str, Any], stated_memory: str, trainer: TrainerSettings | None
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the fields of a CPU cluster with no more memory than this machine has, and notes."""
+    ranks = values["devices"]
+    if trainer and _runs_only_slices(trainer, ranks):
+        limit_bytes = host.cpu_memory_per_rank_bytes(1)
+        recipient = "a slice"
+    else:
+        limit_bytes = host.cpu_memory_per_rank_bytes(ranks)
+        recipient = f"each of {ranks} CPU ranks"
+
+    notes = []
+    if values["memory_bytes"] > limit_bytes:
+        notes.append(
+            f"cluster.memory={stated_memory} is more than this machine can give {recipient}. "
+            f"The limit is {format_bytes(limit_bytes)}."
+        )
+    memory_bytes = min(values["memory_bytes"], limit_bytes)
+    limited = values | {"memory_bytes": memory_bytes}
+    limited.setdefault("host_memory_bytes", host.cpu_offload_capacity_bytes(ranks, memory_bytes))
+    return limited, notes
+
+
+def _runs_only_slices(trainer: TrainerSettings, ranks: int) -> bool:
+    """Return whether a trial here is one process, which has the machine to itself."""
+    if not trainer.capabilities.runs_whole_job:
+        return True
+    return trainer.kind == "auto" and ranks > host.cpu_ranks_with_memory(0)
+
+
+def _catalogue_entry(device: str, presets: Presets) -> dict[str, Any]:
+    """Return the keys of the device's preset, or none if it has no preset."""
     preset = presets["cluster"].get(device)
-    entry = read_mapping(preset.path) if preset else {}
-    return {key: value for key, value in entry.items() if key != "defaults"}
+    if preset is None:
+        return {}
+    return {key: value for key, value in read_mapping(preset.path).items() if key != "defaults"}
 
 
-def _of_node(node: Node, presets: Presets) -> dict[str, Any]:
-    gpus = node.gpus
-    if not gpus:
-        return _catalogue("cpu", presets)
-    if len({gpu.device for gpu in gpus}) > 1:
+def _node_section(node: Node, presets: Presets) -> dict[str, Any]:
+    """Return the `cluster` section that describes one machine."""
+    if not node.gpus:
+        return _catalogue_entry("cpu", presets)
+    devices = [gpu.device for gpu in node.gpus]
+    if len(set(devices)) > 1:
         raise BadInput(
-            f"cluster=local found GPUs of several kinds: {', '.join(gpu.device for gpu in gpus)}. "
+            f"cluster=local found GPUs of several kinds: {', '.join(devices)}. "
             "Choose one kind with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
         )
-    entry = _catalogue(gpus[0].device, presets)
+    first = node.gpus[0]
+    entry = _catalogue_entry(first.device, presets)
     # The catalogue says what the hardware has. This build of torch may have kernels for less.
-    formats = [name for name in entry.get("formats", gpus[0].formats) if name in gpus[0].formats]
+    formats = [name for name in entry.get("formats", first.formats) if name in first.formats]
     return {
         **entry,
         "formats": formats,
-        "blockwise_fp8": gpus[0].has_blockwise_fp8,
-        "device": gpus[0].device,
-        "platform": gpus[0].platform,
-        "devices": len(gpus),
-        "devices_per_node": len(gpus),
-        "memory": exact_size(min(gpu.memory_bytes for gpu in gpus)),
-        "host_memory": exact_size(node.host_memory_bytes),
+        "blockwise_fp8": first.has_blockwise_fp8,
+        "device": first.device,
+        "platform": first.platform,
+        "devices": len(node.gpus),
+        "devices_per_node": len(node.gpus),
+        "memory": format_exact_bytes(min(gpu.memory_bytes for gpu in node.gpus)),
+        "host_memory": format_exact_bytes(node.host_memory_bytes),
     }

@@ -1,4 +1,4 @@
-"""`job.lengths`: a file of lengths, or a mean and a maximum."""
+"""Read `job.lengths`, which is a file of sequence lengths, or their mean and maximum."""
 
 import csv
 import re
@@ -13,103 +13,144 @@ from autotune.schema.lengths import Lengths
 from autotune.schema.text import decode
 from autotune.schema.units import MIB
 
-MOST_FILE_BYTES = 256 * MIB
-LONGEST = 2**24
-FORMS = "Give a file with one length a line, or a mean and a maximum, such as job.lengths=600,4096."
-HEADINGS = (
-    "^length$",
-    "(?<![a-z])(seq)?len(gths?)?(?![a-z])",
-    "tokens",
-)  # of a table's column, the surest first
-COUNT = re.compile(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?")  # as NumPy and spreadsheets write one too
+MAX_FILE_BYTES = 256 * MIB
+MAX_LENGTH = 2**24
+USAGE = "Give a file with one length a line, or a mean and a maximum, such as job.lengths=600,4096."
+# These match the heading of a table's column of lengths. The surest comes first.
+HEADING_PATTERNS = ("^length$", "(?<![a-z])(seq)?len(gths?)?(?![a-z])", "tokens")
+# NumPy and spreadsheets write a count as 512.0 or 5.12e+02 too.
+COUNT = re.compile(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?")
 NUMBER = r"\s*(-?[\d.]+)\s*"
-PAIR = re.compile(rf"[\[{{(]?\s*(?:mean\s*[:=])?{NUMBER},\s*(?:max\s*[:=])?{NUMBER}[\]}})]?")
+# This matches 600,4096, [600, 4096] and {mean: 600, max: 4096}.
+MEAN_AND_MAX = re.compile(
+    rf"[\[{{(]?\s*(?:mean\s*[:=])?{NUMBER},\s*(?:max\s*[:=])?{NUMBER}[\]}})]?"
+)
+
+NumberedText = tuple[int, str]
+"""A line's number in the file, and that line or one of its cells."""
 
 
 def build_lengths(given: Any) -> Lengths | None:
+    """Return the distribution of sequence lengths that a value of `job.lengths` describes."""
     match given:
         case None:
             return None
-        case str(text) if (pair := PAIR.fullmatch(text)) and not exists(user_path(text)):
-            if re.fullmatch(r"\d{1,3},0\d\d", text):  # 4,096 is no mean of 4 with a maximum of 96
-                raise BadInput(
-                    f"job.lengths={text} looks like one number with a thousands separator. {FORMS}"
-                )
-            return build_lengths(list(pair.groups()))
         case str(text):
-            return _read(user_path(text))
+            return _from_text(text)
         case {"max": _, "strata": _} if len(given) == 2:  # as a saved config has it
             return build(Lengths, "job.lengths", given)
-        case [mean, most] | {"mean": mean, "max": most} if len(given) == 2:
-            return Lengths.assumed(
-                convert("job.lengths.mean", mean, float), convert("job.lengths.max", most, int)
+        case [mean, longest] | {"mean": mean, "max": longest} if len(given) == 2:
+            return _from_mean_and_max(mean, longest)
+    raise BadInput(f"job.lengths={given} is not valid. {USAGE}")
+
+
+def _from_text(text: str) -> Lengths:
+    pair = MEAN_AND_MAX.fullmatch(text)
+    if not pair or exists(user_path(text)):
+        return _from_file(user_path(text))
+    if re.fullmatch(r"\d{1,3},0\d\d", text):  # 4,096 is not a mean of 4 and a maximum of 96
+        raise BadInput(
+            f"job.lengths={text} looks like one number with a thousands separator. {USAGE}"
+        )
+    return _from_mean_and_max(*pair.groups())
+
+
+def _from_mean_and_max(mean: Any, longest: Any) -> Lengths:
+    return Lengths.assumed(
+        convert("job.lengths.mean", mean, float), convert("job.lengths.max", longest, int)
+    )
+
+
+def _from_file(path: Path) -> Lengths:
+    lengths = []
+    for line, cell in _cells(path, _read_text(path)):
+        if not (COUNT.fullmatch(cell) and float(cell).is_integer() and float(cell) <= MAX_LENGTH):
+            raise BadInput(
+                f"job.lengths={path}, line {line}: {cell[:40]!r} is not a count of tokens. {USAGE}"
             )
-    raise BadInput(f"job.lengths={given} is not valid. {FORMS}")
+        length = int(float(cell))
+        if length > 0:  # an empty sequence is in no batch
+            lengths.append(length)
+    if not lengths:
+        raise BadInput(f"job.lengths={path} has no length above 0. {USAGE}")
+    return Lengths.of_sample(lengths)
 
 
-def _read(path: Path) -> Lengths:
+def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_FILE_BYTES:
+        if path.stat().st_size > MAX_FILE_BYTES:
             raise BadInput(
                 f"job.lengths={path} is too large. Keep a sample of it, with the longest sequence."
             )
-        text = decode(path.read_bytes())
+        return decode(path.read_bytes())
     except OSError as error:
-        raise BadInput(f"job.lengths={path} cannot be read: {error.strerror}. {FORMS}") from error
+        raise BadInput(f"job.lengths={path} cannot be read: {error.strerror}. {USAGE}") from error
     except UnicodeDecodeError as error:
         raise BadInput(
-            f"job.lengths={path} is not UTF-8 text (see byte {error.start}). {FORMS}"
+            f"job.lengths={path} is not UTF-8 text (see byte {error.start}). {USAGE}"
         ) from error
-    lengths = []
-    for line, cell in _cells(path, text):
-        if not (COUNT.fullmatch(cell) and float(cell).is_integer() and float(cell) <= LONGEST):
-            raise BadInput(
-                f"job.lengths={path}, line {line}: {cell[:40]!r} is not a count of tokens. {FORMS}"
-            )
-        lengths.append(int(float(cell)))
-    if not any(lengths):
-        raise BadInput(f"job.lengths={path} has no length above 0. {FORMS}")
-    return Lengths.of_sample(
-        [length for length in lengths if length]
-    )  # an empty sequence is in no batch
 
 
-def _cells(path: Path, text: str) -> Iterator[tuple[int, str]]:
-    """With their lines: those of a JSON list, of one column or one row, or of a table's column of lengths."""
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1)]
-    lines = [
-        (number, line) for number, line in lines if line.strip(",;") and not line.startswith("#")
-    ]
-    if len(lines) <= 1 or lines[0][1].startswith("["):
-        yield from (
-            (number, cell) for number, line in lines for cell in re.findall(r'[^\s,;"\[\]]+', line)
-        )
+def _cells(path: Path, text: str) -> Iterator[NumberedText]:
+    """Yield the cells of a JSON list, of one row, or of a table's column of lengths."""
+    lines = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        line = line.strip()
+        is_blank = not line.strip(",;")  # a spreadsheet saves an empty row as its delimiters
+        if not is_blank and not line.startswith("#"):
+            lines.append((number, line))
+
+    is_table = len(lines) > 1 and not lines[0][1].startswith("[")
+    if is_table:
+        yield from _cells_of_table(path, lines)
         return
-    delimiter = next((mark for mark in ",;\t" if mark in lines[0][1]), ",")
+    for number, line in lines:
+        for cell in re.findall(r'[^\s,;"\[\]]+', line):
+            yield number, cell
+
+
+def _cells_of_table(path: Path, lines: list[NumberedText]) -> Iterator[NumberedText]:
+    """Yield the cells of the column of lengths. A table of one column needs no header."""
+    _, first_line = lines[0]
+    delimiter = next((mark for mark in ",;\t" if mark in first_line), ",")
     try:
         rows = [(number, next(csv.reader([line], delimiter=delimiter))) for number, line in lines]
     except csv.Error as error:
-        raise BadInput(f"job.lengths={path} is not a table: {error}. {FORMS}") from error
-    header = rows[0][1]
-    by_pattern = (
-        [at for at, name in enumerate(header) if re.search(each, name.strip().lower())]
-        for each in HEADINGS
-    )
-    named = next(filter(None, by_pattern), [])
-    if len(header) > 1 and len(named) != 1:
+        raise BadInput(f"job.lengths={path} is not a table: {error}. {USAGE}") from error
+
+    _, first_row = rows[0]
+    headed_columns = _columns_headed_as_lengths(first_row)
+    if len(first_row) > 1 and len(headed_columns) != 1:
         raise BadInput(
             f"job.lengths={path} has several columns, so exactly one must be headed `length`."
         )
-    for number, cells in rows[bool(named) :]:
-        if len(cells) != len(header):
+    column = 0
+    if headed_columns:
+        column = headed_columns[0]
+        rows = rows[1:]
+
+    last_number, _ = rows[-1]
+    for number, cells in rows:
+        if len(cells) != len(first_row):
             raise BadInput(
-                f"job.lengths={path}, line {number}, has {len(cells)} cells and not {len(header)}."
+                f"job.lengths={path}, line {number}, "
+                f"has {len(cells)} cells and not {len(first_row)}."
             )
-        if (number, cells) == rows[-1] and {cell.strip().lower() for cell in cells} & {
-            "total",
-            "sum",
-        }:
+        if number == last_number and _is_total(cells):
             raise BadInput(
                 f"job.lengths={path}, line {number}, is a total and not a sequence. Remove it."
             )
-        yield number, cells[named[0] if named else 0].strip()
+        yield number, cells[column].strip()
+
+
+def _columns_headed_as_lengths(header: list[str]) -> list[int]:
+    names = [name.strip().lower() for name in header]
+    for pattern in HEADING_PATTERNS:
+        columns = [index for index, name in enumerate(names) if re.search(pattern, name)]
+        if columns:
+            return columns
+    return []
+
+
+def _is_total(cells: list[str]) -> bool:
+    return any(cell.strip().lower() in ("total", "sum") for cell in cells)

@@ -1,4 +1,4 @@
-"""Command-line words as keys and values. Hydra's grammar reads the values, but for paths and hub ids."""
+"""Parse KEY=VALUE words. Hydra's grammar reads every value except paths, names and commands."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,87 +10,102 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 
-from autotune.inputs.config.thousands import check_not_one_number
+from autotune.inputs.config.ambiguous_commas import check_commas
 from autotune.schema.errors import BadInput
 
-# Taken as typed, since the grammar refuses much that a path may hold.
+# These are taken as typed, since the grammar refuses much that a path may hold.
 VERBATIM_KEYS = (
-    *(
-        "job.data",
-        "job.lengths",
-        "cluster.disk_path",
-        "out",
-        "ray.address",
-        "search.history",
-        "baseline",
-    ),
-    *("model.name", "model.approximate", "cluster.name", "trainer.command", "trainer.pattern"),
+    "job.data",
+    "job.lengths",
+    "cluster.disk_path",
+    "out",
+    "ray.address",
+    "search.history",
+    "baseline",
+    "model.name",
+    "model.approximate",
+    "cluster.name",
+    "trainer.command",
+    "trainer.pattern",
 )
 MAX_AXIS_VALUES = 10_000
 
 
 @dataclass
 class Overrides:
-    saved: Path | None = None  # a config file to start from
+    """What a command line changes in the default config."""
+
+    saved: Path | None = None
+    """A config file to start from."""
     groups: dict[str, str] = field(default_factory=dict)
+    """The choice for each config group that is named, as in model=llama3-8b."""
     values: dict[str, Any] = field(default_factory=dict)
+    """The value of each single key that is set, as in job.seq_len=512."""
+
+    def sets_any(self, *prefixes: str) -> bool:
+        """Return whether a key that starts with one of the prefixes is set."""
+        return any(key.startswith(prefixes) for key in self.values)
 
 
 def parse_overrides(
     words: Sequence[str], groups: Collection[str], saved: Path | None = None
 ) -> Overrides:
+    """Return the words sorted into choices for the config `groups` and values of single keys."""
     overrides = Overrides(saved=saved)
     for word in words:
         key, equals, text = word.partition("=")
-        key = key.lstrip(
-            "+"
-        )  # every setting exists already, so Hydra's prefixes for adding one change nothing
+        # Every setting exists already, so Hydra's prefixes for adding one change nothing.
+        key = key.lstrip("+")
         if not equals or not key or not text:
             raise BadInput(
-                f"'{word}' is not KEY=VALUE, such as job.seq_len=512, nor a saved config that exists."
+                f"'{word}' is not KEY=VALUE, such as job.seq_len=512, "
+                "nor a saved config that exists."
             )
         if key in groups:
             overrides.groups[key] = _unquoted(text)
-        elif key == "trainer.command":  # its quotes are its own
-            overrides.values[key] = None if text == "null" else _unquoted_whole(text)
         elif key in VERBATIM_KEYS:
-            overrides.values[key] = None if text == "null" else _unquoted(text)
+            overrides.values[key] = _verbatim_value(key, text)
         else:
-            check_not_one_number(key, text)
-            overrides.values[key] = _value(key, text)
+            check_commas(key, text)
+            overrides.values[key] = _parsed_value(key, text)
     return overrides
 
 
+def _verbatim_value(key: str, text: str) -> str | None:
+    if text == "null":
+        return None
+    # The outer quotes of a command such as "my python" "train.py" are not a pair.
+    if key == "trainer.command" and text[0] in text[1:-1]:
+        return text
+    return _unquoted(text)
+
+
 def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if is_quoted else text
 
 
-def _unquoted_whole(text: str) -> str:
-    return text if text[0] in text[1:-1] else _unquoted(text)
-
-
-def _value(key: str, text: str) -> Any:
-    """A sweep becomes a list."""
+def _parsed_value(key: str, text: str) -> Any:
+    """Return the value as Hydra reads it. A sweep, such as 1,2,4 or range(1,9), becomes a list."""
     try:
         override = OverridesParser.create().parse_override(f"key={text}")
         if not override.is_sweep_override():
-            return _plain(override.value())
-        values = [
-            _plain(value)
-            for value in islice(override.sweep_iterator(Transformer.identity), MAX_AXIS_VALUES + 1)
-        ]
+            return _without_hydra_types(override.value())
+        sweep = override.sweep_iterator(Transformer.identity)
+        values = [_without_hydra_types(value) for value in islice(sweep, MAX_AXIS_VALUES + 1)]
     except (HydraException, ValueError, TypeError, AssertionError) as error:
         raise BadInput(
-            f"{key}={text} cannot be read. Give one value or, for a recipe field, a list such as 1,2,4 or range(1,9,2)."
+            f"{key}={text} cannot be read. Give one value or, for a recipe field, "
+            "a list such as 1,2,4 or range(1,9,2)."
         ) from error
     if len(values) > MAX_AXIS_VALUES:
         raise BadInput(f"{key}={text} has more than {MAX_AXIS_VALUES:,} values.")
     return values
 
 
-def _plain(value: Any) -> Any:
+def _without_hydra_types(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_without_hydra_types(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return getattr(value, "text", value)  # a quoted string
+        return {key: _without_hydra_types(item) for key, item in value.items()}
+    return getattr(value, "text", value)  # Hydra wraps a quoted string in an object

@@ -1,4 +1,4 @@
-"""The `search` section."""
+"""Read the `search` section."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,12 @@ from autotune.inputs.config.overrides import parse_overrides
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.spelling import from_percent
 from autotune.inputs.config.typed import build
-from autotune.inputs.files import exists, user_path
+from autotune.inputs.files import absolute_path, exists, user_path
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
 
-SHARES = ("tolerance", "headroom")
-OF_SWEEPS_ONLY = (
+SHARE_KEYS = ("tolerance", "headroom")
+SWEEP_ONLY_KEYS = (
     "objective",
     "time_s",
     "prune",
@@ -26,40 +26,44 @@ OF_SWEEPS_ONLY = (
 
 
 def build_search(section: dict[str, Any]) -> SearchSettings:
+    """Return the search's settings, with every path in `search.history` made absolute."""
     values = dict(section)
     if "objective" in values:
-        named = values["objective"]
-        values["objective"] = (
-            list(dict.fromkeys(map(str, named))) if isinstance(named, list) else [named]
-        )
-    values["history"] = [
-        str(user_path(str(path)).absolute()) for path in _paths(values.get("history"))
-    ]
-    for name in SHARES:
-        if name in values:
-            values[name] = from_percent(values[name])
+        values["objective"] = _objectives(values["objective"])
+    values["history"] = [absolute_path(str(path)) for path in _paths(values.get("history"))]
+    for key in SHARE_KEYS:
+        if key in values:
+            values[key] = from_percent(values[key])
     return build(SearchSettings, "search", values)
 
 
-def _paths(named: Any) -> list[Any]:
-    if not isinstance(named, str):
-        return named if isinstance(named, list) else [named] * (named is not None)
-    return (
-        [named]
-        if exists(user_path(named))
-        else [path.strip() for path in named.strip("[]").split(",") if path]
-    )
-
-
 def load_replay_settings(words: Sequence[str], config_dir: Path | None = None) -> SearchSettings:
-    """A replay names no winner, so it keeps no headroom unless it is asked to."""
+    """Return the search settings of a replay, or raise BadInput for a key that it cannot use."""
     presets = find_presets(config_dir)
+    # A replay names no winner, so it keeps no headroom unless it is asked to.
     overrides = parse_overrides(["search.headroom=0", *words], presets)
     config = compose_config(overrides, presets, config_dir).config
     for key in (*overrides.groups, *overrides.values):
         section, _, name = key.partition(".")
-        if section != "search" or name in OF_SWEEPS_ONLY:
+        if section != "search" or name in SWEEP_ONLY_KEYS:
             raise BadInput(
                 f"{key} means nothing to a replay, which seeks the fastest of the runs in a table."
             )
     return build_search(config["search"])
+
+
+def _objectives(given: Any) -> list[Any]:
+    if isinstance(given, list):
+        return list(dict.fromkeys(map(str, given)))
+    return [given]
+
+
+def _paths(given: Any) -> list[Any]:
+    """Return the paths in a value. Commas separate them, unless a file has that very name."""
+    if given is None:
+        return []
+    if isinstance(given, list):
+        return given
+    if isinstance(given, str) and not exists(user_path(given)):
+        return [path.strip() for path in given.strip("[]").split(",") if path]
+    return [given]

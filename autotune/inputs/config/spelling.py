@@ -1,4 +1,4 @@
-"""Values as people type them."""
+"""Accept values as people type them: bfloat16 for bf16, 8k for 8192, and 5% for 0.05."""
 
 import re
 from decimal import Decimal
@@ -13,41 +13,53 @@ SYNONYMS = {
     "adamw_8bit": "adamw8bit",
     "galore_8bit": "galore8bit",
 }
-# A context of 8k is 8,192 tokens, and a training of 1T is 10^12. A vocabulary of 32k may be either, so it has none.
-BINARY, DECIMAL = (
-    {"k": 2**10, "m": 2**20},
-    {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12},
-)
-MULTIPLES_BY_KEY = {
-    **dict.fromkeys(["job.seq_len", "model.hidden", "model.sliding_window"], BINARY),
-    **dict.fromkeys(["model.learned_positions", "cluster.devices"], BINARY),
-    "job.global_batch": {
-        "k": BINARY["k"]
-    },  # a batch of 4M is of tokens, and this one is of sequences
-    "job.tokens": DECIMAL,
+BINARY_SUFFIXES = {"k": 2**10, "m": 2**20}
+DECIMAL_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+# A context of 8k is 8,192 tokens, and a training run of 1T is 10^12. A vocabulary of 32k may be
+# either 32,000 or 32,768, so it takes no suffix.
+SUFFIXES_BY_KEY = {
+    "model.hidden": BINARY_SUFFIXES,
+    "model.sliding_window": BINARY_SUFFIXES,
+    "model.learned_positions": BINARY_SUFFIXES,
+    "cluster.devices": BINARY_SUFFIXES,
+    "job.seq_len": BINARY_SUFFIXES,
+    # Whoever writes a batch of 4M means tokens, and this key counts sequences.
+    "job.global_batch": {"k": BINARY_SUFFIXES["k"]},
+    "job.tokens": DECIMAL_SUFFIXES,
 }
 
 
-def respelled(key: str, value: Any) -> Any:
-    """Our spelling of a value that was not valid as typed."""
+def standard_spelling(key: str, value: Any) -> Any:
+    """Return the value of the setting `key` as the schema spells it."""
     if isinstance(value, list):
-        return [respelled(key, each) for each in value]
+        return [standard_spelling(key, item) for item in value]
     if not isinstance(value, str):
         return value
-    word, multiples = value.strip().lower(), MULTIPLES_BY_KEY.get(key, {})
-    if (count := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z])", word)) and count[2] in multiples:
-        return float(Decimal(count[1]) * multiples[count[2]])
+    word = value.strip().lower()
+
+    suffixes = SUFFIXES_BY_KEY.get(key, {})
+    count = re.fullmatch(r"(?P<number>\d{1,18}(?:\.\d+)?) ?(?P<suffix>[a-z])", word)
+    if count and count["suffix"] in suffixes:
+        return float(Decimal(count["number"]) * suffixes[count["suffix"]])
+
+    # A space or a hyphen between two words stands for an underscore, as in zero-bubble.
     word = re.sub(r"(?<=\w)[ -](?=[a-z]|8bit)", "_", word.removeprefix("torch."))
     return SYNONYMS.get(word, word)
 
 
 def from_percent(value: Any) -> Any:
-    """A share that was written as 5% becomes 0.05. Anything else stays as it is."""
+    """Return 0.05 for a share that is written as 5%, and any other value as it is."""
     percent = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?%", str(value))
     return float(percent[1]) / 100 if percent else value
 
 
 def squashed(name: str) -> str:
-    """What all spellings of a preset's name have in common. Two numbers stay apart: Llama-27B is not Llama-2-7B."""
-    words = re.sub(r"^(nvidia|amd)", "", SYNONYMS.get(name.lower(), name.lower()))
-    return re.sub(r"(?<!\d)-|-(?!\d)", "", re.sub(r"[\s_-]+", "-", words))
+    """Return the form that all spellings of a preset's name have in common.
+
+    It has no capitals, vendor or separators, except between two numbers: Llama-27B is not
+    Llama-2-7B.
+    """
+    name = SYNONYMS.get(name.lower(), name.lower())
+    without_vendor = re.sub(r"^(nvidia|amd)", "", name)
+    hyphenated = re.sub(r"[\s_-]+", "-", without_vendor)
+    return re.sub(r"(?<!\d)-|-(?!\d)", "", hyphenated)

@@ -1,6 +1,5 @@
-"""Turn one section of a config into its dataclass, or say what is wrong with it."""
+"""Convert a user's values to the types of a dataclass, or say what is wrong with them."""
 
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -8,44 +7,76 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from autotune.inputs.config.spelling import respelled
+from autotune.inputs.config.spelling import standard_spelling
+from autotune.inputs.sizes import parse_bytes as parse_bytes  # TEMPORARY
 from autotune.schema.errors import BadInput, nearest
-from autotune.schema.units import GIB, MIB, TIB
 
 Section = TypeVar("Section")
 
-BYTES_BY_UNIT = {
-    "TiB": TIB,
-    "GiB": GIB,
-    "MiB": MIB,
-    "KiB": 2**10,
-    "TB": 10**12,
-    "GB": 10**9,
-    "MB": 10**6,
-    "KB": 10**3,
-    "B": 1,
-}
+
+def build(kind: type[Section], section: str, values: Mapping[str, Any]) -> Section:
+    """Return the dataclass `kind` with these values. Errors name a value as `section.field`."""
+    return kind(**convert_fields(kind, section, values))
+
+
+def convert_fields(kind: type, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return each value converted to the type of its field in the dataclass `kind`."""
+    types = _field_types(kind)
+    return {
+        name: convert(f"{section}.{name}", value, types[name]) for name, value in values.items()
+    }
+
+
+def convert(key: str, value: Any, kind: Any) -> Any:
+    """Return the value as the type `kind`, or raise BadInput that names the setting `key`.
+
+    A value that is not valid as typed gets a second try in its standard spelling.
+    """
+    takes_numbers = not {int, float}.isdisjoint({kind, *get_args(kind)})
+    if takes_numbers and isinstance(value, bool):  # pydantic would take true for 1
+        raise BadInput(f"{key}={str(value).lower()} must be a number.")
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        with suppress(ValidationError):
+            return _adapter(kind).validate_python(standard_spelling(key, value))
+        shown = "null" if value is None else value
+        reason = error.errors()[0]["msg"].replace("Input should", "it should").split(", unable")[0]
+        raise BadInput(f"{key}={shown} is not valid: {reason}.") from error
+
+
+def require_keys(section: str, values: Mapping[str, Any], names: Iterable[str]) -> None:
+    """Raise BadInput if any of the named keys is absent or null."""
+    missing = [f"{section}.{name}" for name in names if values.get(name) is None]
+    if missing:
+        raise BadInput(f"{', '.join(missing)} must be set.")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> BadInput:
-    """`known` holds dotted keys. The right name in the wrong section is a likelier slip than a near spelling."""
-    known = list(known)
+    """Return the error for a key that is not one of the `known` dotted keys."""
+    meant = _key_meant(key, list(known))
+    suggestion = f"Did you mean {meant}?" if meant else "`autotune config` lists every setting."
+    return BadInput(f"{key} is not a setting. {suggestion}")
+
+
+def _key_meant(key: str, known: list[str]) -> str | None:
+    """Return the known key that an unknown one was most likely meant to be."""
     section, _, name = key.rpartition(".")
-    names = {candidate.rpartition(".")[2]: candidate for candidate in known}
-    siblings = {
-        short: full
-        for full in known
-        for parent, _, short in [full.rpartition(".")]
-        if parent == section
-    }
-    match = (
-        names.get(name)
-        or siblings.get(nearest(name, siblings) or "")
-        or names.get(nearest(name, names) or "")
-        or (None if siblings else nearest(key, known))
-    )
-    way_out = f"Did you mean {match}?" if match else "`autotune config` lists every setting."
-    return BadInput(f"{key} is not a setting. {way_out}")
+    in_any_section = {}
+    in_same_section = {}
+    for known_key in known:
+        known_section, _, known_name = known_key.rpartition(".")
+        in_any_section[known_name] = known_key
+        if known_section == section:
+            in_same_section[known_name] = known_key
+
+    # The right name in the wrong section is a likelier mistake than a misspelt name.
+    if name in in_any_section:
+        return in_any_section[name]
+    for keys_by_name in (in_same_section, in_any_section):
+        if similar_name := nearest(name, keys_by_name):
+            return keys_by_name[similar_name]
+    return None if in_same_section else nearest(key, known)
 
 
 @cache
@@ -56,59 +87,3 @@ def _field_types(kind: type) -> dict[str, Any]:
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind, config={"coerce_numbers_to_str": True})
-
-
-def convert(key: str, value: Any, kind: Any) -> Any:
-    # Pydantic would take true for 1.
-    if isinstance(value, bool) and {kind, *get_args(kind)} & {int, float}:
-        raise BadInput(f"{key}={str(value).lower()} must be a number.")
-    try:
-        return _adapter(kind).validate_python(value)
-    except ValidationError as error:
-        with suppress(ValidationError):
-            return _adapter(kind).validate_python(respelled(key, value))
-        reason = error.errors()[0]["msg"].replace("Input should", "it should").split(", unable")[0]
-        raise BadInput(
-            f"{key}={'null' if value is None else value} is not valid: {reason}."
-        ) from error
-
-
-def convert_fields(kind: type, section: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: convert(f"{section}.{name}", value, _field_types(kind)[name])
-        for name, value in values.items()
-    }
-
-
-def require_keys(section: str, values: Mapping[str, Any], names: Iterable[str]) -> None:
-    if missing := [f"{section}.{name}" for name in names if values.get(name) is None]:
-        raise BadInput(f"{', '.join(missing)} must be set.")
-
-
-def build(kind: type[Section], section: str, values: Mapping[str, Any]) -> Section:
-    return kind(**convert_fields(kind, section, values))
-
-
-def parse_bytes(key: str, value: Any) -> int:
-    units = {unit.lower(): size for unit, size in BYTES_BY_UNIT.items()}
-    units |= {
-        unit[:2]: size for unit, size in units.items() if "i" in unit
-    }  # Kubernetes writes 80Gi
-    match = re.fullmatch(r"\s*(-?\d{1,18}(?:\.\d+)?)\s*([a-z]+)\s*", str(value).lower())
-    if not match or match[2] not in units:
-        raise BadInput(
-            f"{key}={value} must be a size with its unit, such as 80GiB, 512MiB or 24GB."
-        )
-    size_bytes = round(float(match[1]) * units[match[2]])
-    if size_bytes <= 0:
-        raise BadInput(f"{key}={value} must be greater than 0.")
-    return size_bytes
-
-
-def exact_size(size_bytes: int) -> str:
-    """The text that parse_bytes reads back to the same number, in the largest unit that allows it."""
-    return next(
-        f"{size_bytes // size}{unit}"
-        for unit, size in BYTES_BY_UNIT.items()
-        if size_bytes % size == 0
-    )

@@ -1,1 +1,1 @@
-"""A model's shape, read from a Hugging Face config.json."""
+"""A model's shape is read here from a Hugging Face config.json."""

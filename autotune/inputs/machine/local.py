@@ -1,11 +1,14 @@
-"""What cluster=local stands for: this machine or, from a Ray head without a GPU, one of that cluster's GPU nodes."""
+"""Find the node that cluster=local stands for.
+
+It is this machine or, on a Ray head without a GPU, one of the Ray cluster's GPU nodes.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 from autotune.inputs.machine import host
-from autotune.inputs.machine.drivers import UnusableGpu
 from autotune.inputs.machine.host import Node
+from autotune.inputs.machine.torch_probe import UnusableGpu
 from autotune.schema.request import RaySettings
 from autotune.schema.units import counted
 
@@ -13,8 +16,11 @@ FindRayNode = Callable[[RaySettings], tuple[Node, int] | None]
 """Returns a GPU node of that Ray cluster and how many are like it, or None if it has no GPU."""
 
 
-class Local:
-    """Finds the node once for a command, since asking Ray takes seconds."""
+class NodeFinder:
+    """Finds the node only once in a command, since asking Ray takes seconds.
+
+    `notes` tell the user what was found.
+    """
 
     def __init__(self, find_ray_node: FindRayNode | None = None) -> None:
         self._find_ray_node = find_ray_node
@@ -22,6 +28,7 @@ class Local:
         self.notes: list[str] = []
 
     def node(self, ray: RaySettings) -> Node:
+        """Return the node that cluster=local stands for."""
         if self._node is None:
             self._node = self._ray_node(ray) or host.this_node()
         return self._node
@@ -34,8 +41,8 @@ class Local:
                 return None
         if self._find_ray_node is None:
             self.notes.append(
-                "cluster=local is this machine's CPU here, since only sweep, train and calibrate ask Ray for its GPUs. "
-                "Name them with cluster=."
+                "cluster=local is this machine's CPU here, since only sweep, train and calibrate "
+                "ask Ray for its GPUs. Name them with cluster=."
             )
             return None
         found = self._find_ray_node(ray)
@@ -44,9 +51,15 @@ class Local:
                 "The Ray cluster has no GPU, so cluster=local is a CPU like this machine's."
             )
             return None
-        node, count = found
-        note = f"The Ray cluster has {counted(count, 'node')} of {len(node.gpus)} x {node.gpus[0].device}."
-        if count > 1:
-            note += f" By default a trial takes one node, and cluster.devices={count * len(node.gpus)} spans them all."
-        self.notes.append(note)
+        node, node_count = found
+        self.notes.append(_ray_cluster_note(node, node_count))
         return node
+
+
+def _ray_cluster_note(node: Node, node_count: int) -> str:
+    gpus = f"{len(node.gpus)} x {node.gpus[0].device}"
+    note = f"The Ray cluster has {counted(node_count, 'node')} of {gpus}."
+    if node_count > 1:
+        devices = node_count * len(node.gpus)
+        note += f" By default a trial takes one node, and cluster.devices={devices} spans them all."
+    return note

@@ -1,57 +1,56 @@
-"""This machine's calibrated rates, which cluster=local keeps from one command to the next."""
+"""Find this machine's calibrated rates, which cluster=local keeps from one command to the next."""
 
 import hashlib
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from autotune.inputs.files import user_path
 from autotune.inputs.machine import host
 from autotune.schema.cluster import RATE_ENDINGS, Cluster
 from autotune.schema.errors import BadInput
 
-FORMAT = 1
+CACHE_FORMAT = 1
 
 
-def is_unrated_local(section: Mapping[str, Any]) -> bool:
-    """A fit holds only as a whole, so one rate of the user's own leaves all the others to the catalogue."""
-    stated = (key for key, value in section.items() if value is not None)
-    return str(section.get("device")).lower() == "local" and not any(
-        key.endswith(RATE_ENDINGS) for key in stated
-    )
+def states_a_rate(section: Mapping[str, Any]) -> bool:
+    """Return whether a `cluster` section sets any of the rates that calibration measures."""
+    return any(key.endswith(RATE_ENDINGS) for key, value in section.items() if value is not None)
 
 
 def rates_path(cluster: Cluster) -> Path | None:
-    """None if the cache is turned off. A home folder may be shared by machines of several kinds."""
-    home = os.path.expanduser("~")  # noqa: PTH111 (pathlib's raises for a container's user, who has none)
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache") / "autotune"
-    if not (folder := os.environ.get("AUTOTUNE_CACHE_DIR", usual)):
+    """Return the file that caches this cluster's rates, or None if the cache is turned off."""
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
+    folder = os.environ.get("AUTOTUNE_CACHE_DIR", cache_home / "autotune")
+    if not folder:
         return None
-    key = (
-        FORMAT,
+    # Machines of several kinds may share a home folder.
+    identity = (
+        CACHE_FORMAT,
         cluster.devices,
         cluster.devices_on_a_node,
         cluster.formats,
         host.cpu_name(),
         _torch_version(),
     )
-    return (
-        Path(folder)
-        / f"{cluster.device}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
-    )
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return Path(folder) / f"{cluster.device}-{digest}.json"
 
 
 def read_cached_rates(cluster: Cluster) -> dict[str, float]:
-    """Empty if there are none. A damaged file counts as none, and is written anew."""
-    if path := rates_path(cluster):
-        with suppress(OSError, ValueError, TypeError, AttributeError, BadInput):
-            rates = {key: float(rate) for key, rate in json.loads(path.read_bytes()).items()}
-            cluster.with_rates(rates)
-            return rates if all(key.endswith(RATE_ENDINGS) for key in rates) else {}
-    return {}
+    """Return the cached rates, if any. A damaged file counts as none, so it is written anew."""
+    path = rates_path(cluster)
+    if path is None:
+        return {}
+    try:
+        rates = {key: float(rate) for key, rate in json.loads(path.read_bytes()).items()}
+        cluster.with_rates(rates)  # raises for a key or a value that no cluster has
+    except (OSError, ValueError, TypeError, AttributeError, BadInput):
+        return {}
+    return rates if all(key.endswith(RATE_ENDINGS) for key in rates) else {}
 
 
 def _torch_version() -> str:

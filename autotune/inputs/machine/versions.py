@@ -1,4 +1,4 @@
-"""The versions of torch and the training frameworks, in the Python that runs a sweep's trials."""
+"""Find the versions of torch and the training frameworks in the Python that runs the trials."""
 
 import json
 import os
@@ -15,36 +15,40 @@ from autotune.schema.errors import AutotuneError
 from autotune.schema.request import Request
 from autotune.schema.template import Template
 
-OF_THE_BUILT_IN_TRAINER = ("torch", "torchao", "triton")
-OF_A_COMMAND = (
-    *OF_THE_BUILT_IN_TRAINER,
-    *(
-        "transformers",
-        "accelerate",
-        "peft",
-        "trl",
-        "axolotl",
-        "llamafactory",
-        "ms-swift",
-        "unsloth",
-        "lightning",
-    ),
-    *(
-        "deepspeed",
-        "megatron-core",
-        "megatron-bridge",
-        "nemo-toolkit",
-        "torchtitan",
-        "torchtune",
-        "nanotron",
-    ),
-    *("transformer-engine", "flash-attn", "xformers", "liger-kernel", "bitsandbytes", "apex"),
+BUILT_IN_TRAINER_PACKAGES = ("torch", "torchao", "triton")
+COMMAND_PACKAGES = (
+    *BUILT_IN_TRAINER_PACKAGES,
+    # Fine-tuning
+    "transformers",
+    "accelerate",
+    "peft",
+    "trl",
+    "axolotl",
+    "llamafactory",
+    "ms-swift",
+    "unsloth",
+    "lightning",
+    # Distributed training
+    "deepspeed",
+    "megatron-core",
+    "megatron-bridge",
+    "nemo-toolkit",
+    "torchtitan",
+    "torchtune",
+    "nanotron",
+    # Kernels
+    "transformer-engine",
+    "flash-attn",
+    "xformers",
+    "liger-kernel",
+    "bitsandbytes",
+    "apex",
 )
 NOT_INSTALLED = "not installed"
-PYTHON = re.compile(r"python[\d.]*")
-UV_PYTHON = ".venv/bin/python"  # of the project that `uv run` enters
+PYTHON_NAME = re.compile(r"python[\d.]*")
+UV_PYTHON = ".venv/bin/python"  # in the project that `uv run` enters
 PROBE_TIMEOUT_S = 120
-# It runs in the user's Python, which may be older than ours and need not have autotune.
+# This runs in the user's Python, which may be older than ours and need not have autotune.
 PROBE = """
 import sys
 sys.path = [folder for folder in sys.path if folder]
@@ -61,12 +65,12 @@ print(json.dumps(found))
 def package_versions(request: Request) -> dict[str, str]:
     """Return each package's version by its name. No package is imported."""
     if not request.trainer.command:
-        return {name: _own_version(name) for name in OF_THE_BUILT_IN_TRAINER}
+        return {name: _own_version(name) for name in BUILT_IN_TRAINER_PACKAGES}
     template = Template(request.trainer.command)
     environment = {**os.environ, **template.variables}
-    python = next(_pythons(request, template, environment.get("PATH")), sys.executable)
+    python = next(_candidate_pythons(request, template, environment.get("PATH")), sys.executable)
     found = _versions_in(python, environment)
-    return {name: found.get(name, NOT_INSTALLED) for name in OF_A_COMMAND}
+    return {name: found.get(name, NOT_INSTALLED) for name in COMMAND_PACKAGES}
 
 
 def _own_version(name: str) -> str:
@@ -76,7 +80,9 @@ def _own_version(name: str) -> str:
         return NOT_INSTALLED
 
 
-def _pythons(request: Request, template: Template, search_path: str | None) -> Iterator[str]:
+def _candidate_pythons(
+    request: Request, template: Template, search_path: str | None
+) -> Iterator[str]:
     """Yield the interpreters that the command may use, the likeliest first."""
     for word in template.words:
         if word == "{python}":
@@ -90,39 +96,38 @@ def _pythons(request: Request, template: Template, search_path: str | None) -> I
         if file.name == "activate":  # a shell script enters a virtual environment
             yield str(file.with_name("python"))
     for name in ("python", "python3"):
-        yield from filter(None, [shutil.which(name, path=search_path)])
+        program = shutil.which(name, path=search_path)
+        if program:
+            yield program
 
 
 def _python_of(program: Path) -> Iterator[str]:
-    """Yield the program if it is a Python, or the Python that a launcher such as torchrun names in its first line."""
-    if PYTHON.fullmatch(program.name):
+    """Yield the program if it is a Python, or else the Python in its #! line, as torchrun has."""
+    if PYTHON_NAME.fullmatch(program.name):
         yield str(program)
     elif os.access(program, os.R_OK):
         with program.open("rb") as file:
             first_line = file.readline(1024).decode(errors="replace")
-        interpreter = re.match(rf"#! *(/\S*/{PYTHON.pattern})\s", first_line)
+        interpreter = re.match(rf"#! *(/\S*/{PYTHON_NAME.pattern})\s", first_line)
         if interpreter:
             yield interpreter[1]
 
 
 def _versions_in(python: str, environment: Mapping[str, str]) -> dict[str, str]:
-    command = [python, "-c", PROBE, *OF_A_COMMAND]
+    command = [python, "-c", PROBE, *COMMAND_PACKAGES]
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command,
             env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=PROBE_TIMEOUT_S,
         )
-        return dict(json.loads(done.stdout.splitlines()[-1]))
+        return dict(json.loads(process.stdout.splitlines()[-1]))
     except subprocess.TimeoutExpired as error:
         raise AutotuneError(
             f"{python} did not list its packages in {PROBE_TIMEOUT_S} s. Is its disk slow?"
         ) from error
-    except (
-        OSError,
-        ValueError,
-        IndexError,
-    ):  # a Python that cannot run this cannot train, and the trial says why
+    except (OSError, ValueError, IndexError):
+        # A Python that cannot run the probe cannot train either, and the trial will say why.
         return {}

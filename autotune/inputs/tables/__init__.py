@@ -1,1 +1,1 @@
-"""Run tables: CSV files of training runs and what they measured."""
+"""Run tables, which are CSV files of training runs and their measurements, are read here."""

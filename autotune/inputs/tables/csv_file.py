@@ -1,11 +1,10 @@
-"""A CSV file as people and spreadsheets save it."""
+"""Read a CSV file as people and spreadsheets save it."""
 
 import csv
 import io
 import re
 import sys
 from collections.abc import Collection
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,64 +15,74 @@ from autotune.schema.units import MIB
 MAX_TABLE_BYTES = 256 * MIB
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 20  # titles may stand above the header
-FEWEST_KNOWN_COLUMNS = 3
+MIN_KNOWN_COLUMNS = 3
 PUNCTUATION = re.compile(r"[\W_]+")
-FORMULA = re.compile(
-    r"'*(\s*[=+@-]|[\t\r])"
-)  # the start of one, to a spreadsheet; or of a text that guards one
+# A spreadsheet takes a cell that starts like this for a formula, unless an apostrophe escapes it.
+FORMULA_START = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 
 
 @dataclass(frozen=True)
 class CsvTable:
-    header: list[str]  # as written
-    columns: list[str]  # the same, in lower case with underscores
-    rows: list[list[str]]  # each at least as long as the header
-    lines: list[int]  # where each row ends in the file
+    """The cells of a CSV file, as text."""
+
+    header: list[str]
+    """The column names as they are written."""
+    columns: list[str]
+    """The same names in lower case, with underscores."""
+    rows: list[list[str]]
+    """The rows that are not blank, each as long as the header."""
+    lines: list[int]
+    """The line of the file on which each row ends."""
     delimiter: str = ","
-    notes: tuple[
-        str, ...
-    ] = ()  # for the user: what was read under another name, assumed or not used
+    notes: tuple[str, ...] = ()
+    """What the user should know was read under another name, assumed, or not used."""
 
 
 def read_table(path: Path, known: Collection[str]) -> CsvTable:
-    """`-` is standard input. The header is the first line with a few of the known columns."""
+    """Return the table in a file, or in standard input if the path is `-`.
+
+    The header is the first line that has a few of the `known` column names.
+    """
     lines = io.StringIO(_read_text(path)).readlines()
     start, delimiter = _find_header(path, lines, known)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = next(reader)
-        numbered = [
-            (row, start + reader.line_num) for row in reader if any(cell.strip() for cell in row)
-        ]
+        numbered_rows = [(start + reader.line_num, row) for row in reader if not _is_blank(row)]
     except csv.Error as error:
         raise BadInput(
             f"{path}, line {start + reader.line_num}, is not valid CSV: {error}."
         ) from error
-    columns = _columns(header, known)
-    if twice := [name for name in known if columns.count(name) > 1]:
-        raise BadInput(f"{path} has the column {twice[0]} twice. Keep one.")
-    for row, line in numbered:
-        if any(cell.strip() for cell in row[len(header) :]):
+
+    columns = _normalised_names(header, known)
+    for name in known:
+        if columns.count(name) > 1:
+            raise BadInput(f"{path} has the column {name} twice. Keep one.")
+    width = len(header)
+    rows = []
+    for line, row in numbered_rows:
+        if not _is_blank(row[width:]):
             raise BadInput(
-                f"{path}, line {line}, has {len(row)} cells, and the header has {len(header)}."
+                f"{path}, line {line}, has {len(row)} cells, and the header has {width}."
             )
-    rows = [(row + [""] * len(header))[: len(header)] for row, _ in numbered]
-    return CsvTable(header, columns, rows, [line for _, line in numbered], delimiter)
+        padding = [""] * (width - len(row))
+        rows.append(row[:width] + padding)
+    return CsvTable(header, columns, rows, [line for line, _ in numbered_rows], delimiter)
 
 
 def as_text(cell: str) -> str:
-    """Behind an apostrophe, if a spreadsheet would take it for a formula."""
-    return f"'{cell}" if FORMULA.match(cell) else cell
+    """Return the cell behind an apostrophe if a spreadsheet would take it for a formula."""
+    return f"'{cell}" if FORMULA_START.match(cell) else cell
 
 
 def from_text(cell: str) -> str:
-    return cell.removeprefix("'") if FORMULA.match(cell) else cell
+    """Return the cell without the apostrophe that escapes a formula."""
+    return cell.removeprefix("'") if FORMULA_START.match(cell) else cell
 
 
 def _read_text(path: Path) -> str:
     try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            content = file.read(MAX_TABLE_BYTES + 1)
+        content = _read_bytes(path, MAX_TABLE_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
     if len(content) > MAX_TABLE_BYTES:
@@ -81,28 +90,42 @@ def _read_text(path: Path) -> str:
     try:
         text = decode(content)
     except UnicodeDecodeError:
-        text = content.decode(
-            "cp1252", errors="replace"
-        )  # Excel's; only labels have letters beyond ASCII
+        # This is Excel's encoding. A wrong guess does no harm, as only labels go beyond ASCII.
+        text = content.decode("cp1252", errors="replace")
     if "\0" in text:
         raise BadInput(f"{path} is not a text file. Save it as CSV.")
     return text
 
 
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    if str(path) == "-":
+        return sys.stdin.buffer.read(max_bytes)
+    with path.open("rb") as file:
+        return file.read(max_bytes)
+
+
 def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[int, str]:
+    """Return the index of the header line, and its delimiter."""
     for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
         for delimiter in DELIMITERS:
-            if (
-                sum(name in known for name in _columns(line.split(delimiter), known))
-                >= FEWEST_KNOWN_COLUMNS
-            ):
+            names = _normalised_names(line.split(delimiter), known)
+            if sum(name in known for name in names) >= MIN_KNOWN_COLUMNS:
                 return index, delimiter
     raise BadInput(
-        f"{path} has no header line with a run table's columns, such as layers, hidden, seq_len and device."
+        f"{path} has no header line with a run table's columns, "
+        "such as layers, hidden, seq_len and device."
     )
 
 
-def _columns(header: list[str], known: Collection[str]) -> list[str]:
-    run_together = {PUNCTUATION.sub("", name): name for name in known}
-    names = (re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower()) for cell in header)
-    return [run_together.get(PUNCTUATION.sub("", name), name) for name in names]
+def _normalised_names(header: list[str], known: Collection[str]) -> list[str]:
+    """Return the names in snake case. A known name is matched whatever its punctuation."""
+    known_by_letters = {PUNCTUATION.sub("", name): name for name in known}
+    names = []
+    for cell in header:
+        name = re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+        names.append(known_by_letters.get(PUNCTUATION.sub("", name), name))
+    return names
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)

@@ -1,10 +1,11 @@
-"""The run tables that `search.history` names: files, sweeps' folders, and folders of either."""
+"""Read the run tables that `search.history` names: files, sweeps' folders, or folders of either."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from autotune.inputs.config.presets import find_presets
-from autotune.inputs.tables.run_table import RunRow, faults_of, read_run_table
+from autotune.inputs.tables.run_row import RunRow
+from autotune.inputs.tables.run_table import faults_of, read_run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 
@@ -17,17 +18,23 @@ def read_history(
     own: Path | None,
     note: Callable[[str], None] = lambda _: None,
 ) -> tuple[list[RunRow], list[str]]:
-    """The rows, and what cannot be read. `own` is the table being written or replayed: it is not its own history."""
-    tables = dict.fromkeys(table.resolve() for path in paths for table in _tables_in(Path(path)))
-    rows: list[RunRow] = []
-    faults: list[str] = []
-    for path in (table for table in tables if own is None or table != own.resolve()):
-        table, its = read_run_table(path, find_presets(), like=like)
+    """Return the runs in the tables, and a message for each row that cannot be read.
+
+    `like` is as in `read_run_table`. `own` is the table that is being written or replayed: it is
+    skipped, since it is not its own history. `note` is called with each note for the user.
+    """
+    files = dict.fromkeys(file.resolve() for path in paths for file in _tables_in(Path(path)))
+    if own is not None:
+        files.pop(own.resolve(), None)
+    runs: list[RunRow] = []
+    errors: list[str] = []
+    for file in files:
+        table, rows = read_run_table(file, find_presets(), like=like)
         for text in table.notes:
-            note(f"{path}: {text}")
-        rows += [row for row in its if isinstance(row, RunRow)]
-        faults += [f"{path}: {fault}" for fault in faults_of(table, its)]
-    return rows, faults
+            note(f"{file}: {text}")
+        runs += [row for row in rows if isinstance(row, RunRow)]
+        errors += [f"{file}: {message}" for message in faults_of(table, rows)]
+    return runs, errors
 
 
 def _tables_in(path: Path) -> list[Path]:
@@ -35,6 +42,7 @@ def _tables_in(path: Path) -> list[Path]:
         return [path]
     if (path / RUN_TABLE).exists():
         return [path / RUN_TABLE]
-    if tables := sorted([*path.glob("*.csv"), *path.glob(f"*/{RUN_TABLE}")]):
-        return tables
-    raise BadInput(f"search.history={path} holds no run table and no sweep with a trial.")
+    tables = sorted([*path.glob("*.csv"), *path.glob(f"*/{RUN_TABLE}")])
+    if not tables:
+        raise BadInput(f"search.history={path} holds no run table and no sweep with a trial.")
+    return tables

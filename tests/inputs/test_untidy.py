@@ -1,4 +1,4 @@
-"""Files and values as people write them give the clean one's result, or a message that says where and why."""
+"""Untidy files and values give the same result as clean ones, or an error that says where."""
 
 import json
 from dataclasses import replace
@@ -72,12 +72,10 @@ def grouped(separator):
     ],
 )
 def test_a_spreadsheets_row_is_the_clean_row(here, cells, delimiter):
-    [clean], [row] = read(ROW)[1], read(ROW | cells, delimiter=delimiter)[1]
-    assert (clean.problem.model.vocab, clean.tokens_per_s_per_device, clean.reserved_bytes) == (
-        32000,
-        3125,
-        61.125 * 2**30,
-    )
+    _, [clean] = read(ROW)
+    _, [row] = read(ROW | cells, delimiter=delimiter)
+    assert clean.problem.model.vocab == 32000
+    assert (clean.tokens_per_s_per_device, clean.reserved_bytes) == (3125, 61.125 * 2**30)
     assert row == clean
 
 
@@ -137,9 +135,8 @@ def test_a_device_is_the_same_in_any_spelling(here):
 
 def test_a_cpu_in_capitals_is_still_held_to_this_machines_memory(here):
     (here / "c.yaml").write_text("device: ours\nplatform: CPU\ndevices: 1\nmemory: 500TiB")
-    assert "more than this machine can give" in " ".join(
-        load_request(["model=tiny", "cluster=c.yaml"]).notes
-    )
+    notes = load_request(["model=tiny", "cluster=c.yaml"]).notes
+    assert "more than this machine can give" in " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -175,36 +172,29 @@ def test_a_value_as_people_type_it(typed, clean):
 @pytest.mark.parametrize(
     "word",
     [
-        *(
-            "job.seq_len=0",
-            "job.seq_len=-8",
-            "job.seq_len=2.5",
-            "job.seq_len=0.0001k",
-            "job.seq_len=1e30",
-        ),
-        *(
-            "job.seq_len=8T",
-            "job.tokens=-1",
-            "job.tokens=inf",
-            "job.tokens=nan",
-            "model.vocab=32k",
-            "model.layers=1e9",
-        ),
-        *(
-            "cluster.devices=0",
-            "cluster.devices=1.5",
-            "cluster.memory=0GiB",
-            "cluster.memory=80",
-            "cluster.memory=80G",
-        ),
-        *(
-            "recipe.tp=range(8,1)",
-            "recipe.tp=0",
-            "recipe.micro_batch=0.5",
-            "search.trials=0",
-            "model=Llama-3.1-9B",
-        ),
-        *("model=Llama-27B", "job.global_batch=4M"),
+        "job.seq_len=0",
+        "job.seq_len=-8",
+        "job.seq_len=2.5",
+        "job.seq_len=0.0001k",
+        "job.seq_len=1e30",
+        "job.seq_len=8T",
+        "job.tokens=-1",
+        "job.tokens=inf",
+        "job.tokens=nan",
+        "model.vocab=32k",
+        "model.layers=1e9",
+        "cluster.devices=0",
+        "cluster.devices=1.5",
+        "cluster.memory=0GiB",
+        "cluster.memory=80",
+        "cluster.memory=80G",
+        "recipe.tp=range(8,1)",
+        "recipe.tp=0",
+        "recipe.micro_batch=0.5",
+        "search.trials=0",
+        "model=Llama-3.1-9B",
+        "model=Llama-27B",
+        "job.global_batch=4M",
     ],
 )
 def test_a_size_that_cannot_be_meant_is_refused_by_name(word):
@@ -214,7 +204,8 @@ def test_a_size_that_cannot_be_meant_is_refused_by_name(word):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding):
-    (folder := here / "mes modèles=2 (b)").mkdir()
+    folder = here / "mes modèles=2 (b)"
+    folder.mkdir()
     untidy = LLAMA | {"num_key_value_heads": None, "rope_scaling": None, "our_own_key": [1]}
     (folder / "config.json").write_text(json.dumps(untidy, indent=2), encoding, newline="\r\n")
     (folder / "ours.yaml").write_text(
@@ -329,11 +320,13 @@ def test_a_preset_and_a_table_have_limits_too(here, monkeypatch):
     [
         "_target_: os.mkdir\npath: ran",
         "name: !!python/object/apply:os.mkdir [ran]",
-        "# @package _global_\nhydra: {callbacks: {ours: {_target_: os.mkdir, path: ran}}}\nmodel: {_target_: os.mkdir}",
+        "# @package _global_\nhydra: {callbacks: {ours: {_target_: os.mkdir, path: ran}}}\n"
+        "model: {_target_: os.mkdir}",
     ],
 )
 def test_a_model_or_cluster_file_builds_no_object(here, words, content):
-    (folder := here / words.partition("=")[0]).mkdir()
+    folder = here / words.partition("=")[0]
+    folder.mkdir()
     (folder / "ours.yaml").write_text(content)
     with pytest.raises(BadInput):
         load_request([words], config_dir=here)
@@ -359,7 +352,8 @@ def test_a_model_or_cluster_preset_names_no_code(here, group, valid, more):
     for folder in (group, "ours"):
         (here / folder).mkdir()
     (here / "ours/runs.yaml").write_text("# @package _global_\ngate: {entry: os.mkdir}")
-    (preset := here / group / "ours.yaml").write_text(f"# @package _global_\n{group}: {valid}\n")
+    preset = here / group / "ours.yaml"
+    preset.write_text(f"# @package _global_\n{group}: {valid}\n")
     assert load_request([f"{group}=ours"], config_dir=here).gate.entry != "os.mkdir"
     preset.write_text(preset.read_text() + more)
     with pytest.raises(BadInput, match="would run code"):
@@ -371,10 +365,8 @@ def test_a_clusters_preset_cannot_replace_the_trainer(here):
     (here / "cluster/ours.yaml").write_text(
         "# @package _global_\ncluster: {device: h100}\ntrainer: {entry: os.mkdir}"
     )
-    assert (
-        load_request(["cluster=ours"], config_dir=here).trainer.entry
-        == "autotune.trainers.full.train"
-    )
+    request = load_request(["cluster=ours"], config_dir=here)
+    assert request.trainer.entry == "autotune.trainers.full.train"
 
 
 def test_a_models_remote_code_is_never_imported(here):

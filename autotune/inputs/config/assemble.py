@@ -1,0 +1,278 @@
+"""Assemble a `Request` from the sections of a composed config, and check that they agree."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from autotune.inputs.config.axes import AUTO, ExtraAxes, build_axes, build_extra_axes
+from autotune.inputs.config.baseline import build_baseline, derive_global_batch
+from autotune.inputs.config.cases import build_cases
+from autotune.inputs.config.cluster_checks import (
+    assumed_rates_note,
+    check_ranges,
+    check_required_keys,
+)
+from autotune.inputs.config.clusters import build_cluster, is_local, stated_keys
+from autotune.inputs.config.command import cautions, check_told_apart, narrowed, passed_on
+from autotune.inputs.config.compose import Composed, Config
+from autotune.inputs.config.frameworks import build_framework, named_framework
+from autotune.inputs.config.jobs import build_job
+from autotune.inputs.config.models import build_models, listed_fields
+from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.search import build_search
+from autotune.inputs.config.typed import build, convert, require_keys
+from autotune.inputs.machine.local import NodeFinder
+from autotune.inputs.machine.rate_cache import read_cached_rates, states_a_rate
+from autotune.rules.jobs import check_job
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput
+from autotune.schema.framework import Framework
+from autotune.schema.gate import GateSettings
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe
+from autotune.schema.request import Case, PlanSettings, RaySettings, Request, SearchSettings
+from autotune.schema.template import Template
+from autotune.schema.text import read_training_text
+from autotune.schema.trainer import TrainerSettings
+
+
+class _RatedCluster(NamedTuple):
+    """A cluster with whatever calibrated rates there are for it."""
+
+    cluster: Cluster
+    awaits_calibration: bool
+    notes: list[str]
+
+
+class _RecipeChoices(NamedTuple):
+    """The recipes to search, and the user's own to compare them with."""
+
+    axes: Axes
+    extra_axes: ExtraAxes
+    baseline: Recipe | None
+    notes: list[str]
+
+
+def assemble_request(
+    composed: Composed,
+    presets: Presets,
+    node_finder: NodeFinder,
+    *,
+    cached_rates: bool = True,
+    reads_text: bool = True,
+) -> Request:
+    """Return the request in a composed config. `load_request` describes the two options."""
+    config = composed.config
+    ray, trainer = _ray_and_trainer(config)
+    models, model_notes = build_models(config["model"])
+    rated = _rated_cluster(composed, presets, node_finder, ray, trainer, cached_rates)
+    baseline_section, job_section = derive_global_batch(
+        config["baseline"], config["job"], config["recipe"], rated.cluster.devices
+    )
+    job, job_notes = build_job(job_section, models[0], rated.cluster)
+    problem = _problem(config, models[0], job, rated.cluster, trainer)
+    choices = _recipe_choices(composed, baseline_section, problem, trainer)
+    search = _search_settings(config, rated.cluster)
+
+    model_axes = _model_axes(config["model"], models)
+    other_models = models[1:]
+    cases, case_notes = _cases(config, problem, choices.axes, model_axes, search, presets)
+    if cases:
+        other_models = [case.model for case in cases if case.model != problem.model]
+        if other_models:
+            model_axes = ("name",)  # a case's own model has the case's name
+
+    return Request(
+        problem=problem,
+        axes=choices.axes,
+        extra_axes=choices.extra_axes,
+        model_axes=model_axes,
+        other_models=tuple(other_models),
+        cases=tuple(cases),
+        baseline=choices.baseline,
+        plan=build(PlanSettings, "plan", config["plan"]),
+        search=search,
+        trainer=trainer,
+        gate=build(GateSettings, "gate", config["gate"]),
+        ray=ray,
+        out=convert("out", config["out"], str | None),
+        text=read_training_text(job.data) if reads_text else "",
+        notes=(
+            *composed.notes,
+            *model_notes,
+            *_architecture_notes([problem.model, *(case.model for case in cases)], job),
+            *job_notes,
+            *rated.notes,
+            *choices.notes,
+            *case_notes,
+        ),
+        awaits_calibration=rated.awaits_calibration,
+        stand_in=_stand_in(problem.framework, trainer, presets),
+    )
+
+
+def _ray_and_trainer(config: Config) -> tuple[RaySettings, TrainerSettings]:
+    require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
+    ray = build(RaySettings, "ray", config["ray"])
+    trainer = build(TrainerSettings, "trainer", config["trainer"])
+    needs_ray_workers = config["cases"] or ray.address or listed_fields(config["model"])
+    if trainer.capabilities.runs_own_command and needs_ray_workers:
+        raise BadInput(
+            "trainer=command runs your launcher on one model: "
+            "it takes no cases, model lists or ray.address."
+        )
+    return ray, trainer
+
+
+def _rated_cluster(
+    composed: Composed,
+    presets: Presets,
+    node_finder: NodeFinder,
+    ray: RaySettings,
+    trainer: TrainerSettings,
+    cached_rates: bool,
+) -> _RatedCluster:
+    section = composed.config["cluster"]
+    node = node_finder.node(ray) if is_local(section) else None
+    # A trace, which times no step, holds no real tensor either.
+    here = ray.address is None and trainer.capabilities.times_steps
+    cluster, notes = build_cluster(section, presets, here=here, trainer=trainer, node=node)
+    notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
+    if node:
+        notes += node_finder.notes
+    else:
+        stated = stated_keys(section, cluster, presets)
+        check_required_keys(cluster, stated, needs_rates=cached_rates)
+
+    # Calibrated rates hold only together, so with one rate of the user's own none of them is used.
+    wants_calibration = ray.address is None and is_local(section) and not states_a_rate(section)
+    rates = read_cached_rates(cluster) if wants_calibration and cached_rates else {}
+    cluster = cluster.with_rates(rates)
+    note = assumed_rates_note(cluster) if cached_rates else None
+    if note:
+        notes.append(note)
+    return _RatedCluster(cluster, wants_calibration and not rates, notes)
+
+
+def _problem(
+    config: Config, model: Model, job: Job, cluster: Cluster, trainer: TrainerSettings
+) -> Problem:
+    framework = build_framework(config["framework"])
+    emulate = trainer.emulate and framework.built_in
+    problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
+    check_job(problem)
+    return problem
+
+
+def _recipe_choices(
+    composed: Composed, baseline_section: dict[str, Any], problem: Problem, trainer: TrainerSettings
+) -> _RecipeChoices:
+    section = composed.config["recipe"]
+    axes, notes = build_axes(
+        section, problem.cluster, emulate=problem.emulate, could_emulate=problem.framework.built_in
+    )
+    if not trainer.capabilities.times_steps and axes["compile"] is None:
+        axes["compile"] = (False,)
+        if problem.cluster.platform != "cpu":  # on a CPU, `auto` would not try it anyway
+            notes.append(
+                "Left out: compile, which a trace cannot follow. "
+                "recipe.compile=false,true keeps it in."
+            )
+    extra_axes = build_extra_axes(section.get("extra", {}))
+    baseline = build_baseline(baseline_section, problem, axes, extra_axes)
+    choices = _RecipeChoices(axes, extra_axes, baseline, notes)
+    if trainer.command:
+        return _narrow_to_command(choices, Template(trainer.command), composed, problem)
+    if extra_axes:
+        raise BadInput(
+            f"recipe.extra.{min(extra_axes)} is a switch of your own script, "
+            "so it needs trainer=command."
+        )
+    return choices
+
+
+def _narrow_to_command(
+    choices: _RecipeChoices, template: Template, composed: Composed, problem: Problem
+) -> _RecipeChoices:
+    """Return the choices with only those fields searched that reach the user's command."""
+    passed = passed_on(template, problem, choices.extra_axes)
+    axes = dict(choices.axes)
+    if "precision" not in passed and composed.config["recipe"].get("precision") in (AUTO, None):
+        axes["precision"] = None  # the user has not pinned it, so the baseline's holds
+    switches: Axes = {EXTRA_PREFIX + name: values for name, values in choices.extra_axes.items()}
+    kept, notes = narrowed(axes | switches, passed, problem, choices.baseline, composed.typed)
+    check_told_apart(template, kept, choices.baseline)
+    return choices._replace(
+        axes={field: kept[field] for field in RECIPE_FIELDS},
+        notes=[*choices.notes, *notes, *cautions(template, switches)],
+    )
+
+
+def _search_settings(config: Config, cluster: Cluster) -> SearchSettings:
+    search = build_search(config["search"])
+    if "cost" in search.objective and cluster.price_per_device_hour is None:
+        raise BadInput(
+            "search.objective=cost needs a price. Add cluster.price_per_device_hour=, such as 2.5."
+        )
+    return search
+
+
+def _model_axes(section: dict[str, Any], models: Sequence[Model]) -> tuple[str, ...]:
+    """Return the listed fields in which the legal models differ."""
+    return tuple(
+        name
+        for name in listed_fields(section)
+        if len({getattr(model, name) for model in models}) > 1
+    )
+
+
+def _cases(
+    config: Config,
+    problem: Problem,
+    axes: Axes,
+    model_axes: Sequence[str],
+    search: SearchSettings,
+    presets: Presets,
+) -> tuple[list[Case], list[str]]:
+    """Return the cases and their notes. Raise BadInput if another setting conflicts with them."""
+    if not config["cases"]:
+        return [], []
+    searched = [f"model.{name}" for name in model_axes]
+    for field in listed_fields(config["recipe"]):
+        if len(axes.get(field) or ()) > 1:
+            searched.append(f"recipe.{field}")
+    if searched:
+        raise BadInput(
+            f"{searched[0]} has several values, and the config lists cases. Make each value a case."
+        )
+
+    cases, notes = build_cases(config, problem, axes, presets)
+    for case in cases:
+        if case.job and not search.must_pass:
+            raise BadInput(
+                f"cases.{case.name} sets job.*, so its speed compares with no other. "
+                "It needs search.must_pass."
+            )
+    return cases, notes
+
+
+def _architecture_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
+    for model in dict.fromkeys(models):
+        if model.approximate:
+            yield f"{model.name} is approximate: {model.approximate}."
+        asks_for_groups = model.expert_groups > model.expert_groups_per_token
+        if model.experts and asks_for_groups and not model.routes_by_group:
+            yield (
+                f"{model.experts} experts do not fill model.expert_groups={model.expert_groups}, "
+                "so any may be chosen."
+            )
+    if job.expert_imbalance != Job.expert_imbalance and not any(model.experts for model in models):
+        yield f"job.expert_imbalance changes nothing, since {models[0].name} has no experts."
+
+
+def _stand_in(framework: Framework, trainer: TrainerSettings, presets: Presets) -> Framework | None:
+    """Return the built-in trainer's profile, if it runs the trials for another framework."""
+    if framework.built_in or trainer.capabilities.runs_own_command:
+        return None
+    return named_framework("native", presets)

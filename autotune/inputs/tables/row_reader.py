@@ -1,0 +1,282 @@
+"""Turn the cells of one row of a run table into a `RunRow`."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from autotune.frameworks.legality import completed
+from autotune.inputs.config.axes import recipe_value
+from autotune.inputs.config.clusters import build_cluster
+from autotune.inputs.config.frameworks import named_framework, profile_name
+from autotune.inputs.config.jobs import parse_lora_targets
+from autotune.inputs.config.lengths import build_lengths
+from autotune.inputs.config.models import build_model
+from autotune.inputs.config.presets import Presets, preset_called
+from autotune.inputs.config.spelling import squashed
+from autotune.inputs.config.typed import build, convert, convert_fields, require_keys
+from autotune.inputs.files import read_mapping
+from autotune.inputs.tables.column_names import is_misspelling
+from autotune.inputs.tables.columns import (
+    CLUSTER_COLUMNS,
+    JOB_COLUMNS,
+    MODEL_COLUMNS,
+    RESULT_WORDS,
+)
+from autotune.inputs.tables.run_row import Cells, RunRow
+from autotune.rules.arithmetic import check_arithmetic
+from autotune.rules.jobs import check_targets
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.framework import Framework
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
+from autotune.schema.units import GIB
+
+MAX_WORDS_IN_A_NOTE = 5
+
+
+class RowReader:
+    """Reads the rows of one table, and collects the words in them that it does not know.
+
+    A row that names the device or the framework of the problem `like` takes that problem's, with
+    any figures that the user has changed.
+    """
+
+    def __init__(self, presets: Presets, like: Problem | None) -> None:
+        self._presets = presets
+        self._like = like
+        # Rows repeat their cluster and framework, so each is built once.
+        self._cluster = cache(self._build_cluster)
+        self._framework = cache(self._build_framework)
+        self._unknown_words_by_column: dict[str, set[str]] = defaultdict(set)
+
+    def read(self, stated: dict[str, str]) -> RunRow:
+        """Return the run with these cells, given by column, or raise BadInput."""
+        for column, words in RESULT_WORDS.items():
+            if column in stated and stated[column] not in words:
+                self._unknown_words_by_column[column].add(stated[column])
+
+        recipe_fields = {
+            field: _recipe_value(field, text) for field, text in _cells(stated, RECIPE_FIELDS)
+        }
+        dp = _positive_number(stated, "dp")
+        if dp and "devices" not in stated:
+            sizes = [int(recipe_fields.get(field) or 1) for field in ("tp", "cp", "pp")]
+            stated = stated | {"devices": f"{dp * math.prod(sizes):.0f}"}
+
+        problem = self._problem(stated)
+        recipe_fields.setdefault("precision", problem.cluster.default_precision)
+        if recipe_fields.get("pp_schedule") == "interleaved":
+            recipe_fields.setdefault("vpp", 2)
+        recipe = completed(problem, recipe_fields)
+        check_targets(problem)
+        check_arithmetic(problem, recipe, dp)
+        return _with_results(problem, recipe, stated)
+
+    def notes(self) -> Iterator[str]:
+        """Yield a note on what was made of the unknown words in the rows so far."""
+        for column, words in self._unknown_words_by_column.items():
+            setting = f"{column}={','.join(sorted(words)[:MAX_WORDS_IN_A_NOTE])}"
+            if column == "framework":
+                yield (
+                    f"{setting} has no profile, and is estimated as generic. "
+                    f"The profiles are: {', '.join(self._presets['framework'])}."
+                )
+            elif column == "memory_rank":
+                yield f"{setting} is neither 0 nor max, and is taken as max."
+            else:
+                yield (
+                    f"{setting} is unknown, so those runs' figures are not used. "
+                    f"Choose from: {', '.join(RESULT_WORDS[column])}."
+                )
+
+    def _problem(self, stated: dict[str, str]) -> Problem:
+        job = _job(_cells(stated, JOB_COLUMNS))
+        emulate = convert("emulated", _without_zero_decimal(stated.get("emulated", "false")), bool)
+        return Problem(
+            model=_model(_cells(stated, MODEL_COLUMNS), job.seq_len),
+            job=job,
+            cluster=self._cluster(_cells(stated, CLUSTER_COLUMNS)),
+            framework=self._framework(stated.get("framework", "generic")),
+            emulate=emulate,
+        )
+
+    def _build_cluster(self, cells: Cells) -> Cluster:
+        stated = dict(cells)
+        require_keys("cluster", stated, ["device", "devices"])
+        device = preset_called(stated["device"], self._presets["cluster"]) or stated["device"]
+        if self._like and squashed(device) == squashed(self._like.cluster.device):
+            return _resized(self._like.cluster, stated)
+
+        catalogue = [name for name in self._presets["cluster"] if name != "local"]
+        if device not in catalogue:
+            raise BadInput(f"device={device} is not in the catalogue. {suggest(device, catalogue)}")
+        section = stated | {"device": device}
+        memory_gib = _positive_number(stated, "device_memory_gib")
+        if memory_gib:
+            del section["device_memory_gib"]
+            section["memory"] = f"{memory_gib * GIB:.0f}B"
+        cluster, _ = build_cluster(section, self._presets, here=False)
+        return cluster
+
+    def _build_framework(self, written: str) -> Framework:
+        name = profile_name(written, self._presets) or written
+        # A sweep writes its framework's label in its table, and the label need not be a preset's.
+        if self._like and name == self._like.framework.name:
+            return self._like.framework
+        framework = named_framework(name, self._presets)
+        if framework is None:
+            self._check_not_misspelt(name)
+            self._unknown_words_by_column["framework"].add(name)
+            framework = named_framework("generic", self._presets)
+        assert framework is not None
+        return framework
+
+    def _check_not_misspelt(self, name: str) -> None:
+        for profile, preset in self._presets["framework"].items():
+            for spelling in (profile, *read_mapping(preset.path).get("aliases", ())):
+                if is_misspelling(name, str(spelling)):
+                    raise BadInput(
+                        f"framework={name} has no profile. Did you mean {spelling}? "
+                        "For another framework, use generic."
+                    )
+
+
+class _Measurements:
+    """Reads a row's figures, and keeps the errors of those that are not valid.
+
+    They do not refuse the row, since a run that did not finish may have a 0 or a word there.
+    """
+
+    def __init__(self, stated: dict[str, str]) -> None:
+        self._stated = stated
+        self.errors: list[str] = []
+
+    def is_measured(self, evidence_column: str) -> bool:
+        """Return whether that column says `measured`, as an empty one is taken to."""
+        return self._stated.get(evidence_column, "measured") == "measured"
+
+    def speed(self, problem: Problem) -> float | None:
+        """Return the tokens a second on each device, as stated or else from the step time."""
+        speed = self._figure("tokens_per_s_per_device", "time_evidence")
+        if speed:
+            return speed
+        step_time_s = self._figure("step_time_s", "time_evidence")
+        return problem.tokens_per_s_per_device(step_time_s) if step_time_s else None
+
+    def memory_bytes(self, column: str) -> float | None:
+        """Return the bytes in a column of GiB."""
+        memory_gib = self._figure(column, "memory_evidence")
+        return memory_gib * GIB if memory_gib else None
+
+    def _figure(self, column: str, evidence_column: str) -> float | None:
+        try:
+            figure = _positive_number(self._stated, column)
+        except BadInput as error:
+            self.errors.append(str(error))
+            return None
+        return figure if self.is_measured(evidence_column) else None
+
+
+def _with_results(problem: Problem, recipe: Recipe, stated: dict[str, str]) -> RunRow:
+    """Return the run of this problem and recipe, with what the row says that it showed."""
+    if "emulated" in stated:
+        emulated = problem.emulate
+    else:
+        emulated = problem.framework.built_in and problem.emulates(recipe)
+    measurements = _Measurements(stated)
+    return RunRow(
+        problem=problem,
+        recipe=recipe,
+        stated=frozenset(stated),
+        emulated=emulated,
+        switches=_cells(stated, (name for name in stated if name.startswith(EXTRA_PREFIX))),
+        status=stated.get("status", "ok"),
+        first_stage_only=stated.get("memory_rank") == "0",
+        memory_is_measured=measurements.is_measured("memory_evidence"),
+        tokens_per_s_per_device=measurements.speed(problem),
+        allocated_bytes=measurements.memory_bytes("peak_allocated_gib"),
+        reserved_bytes=measurements.memory_bytes("peak_reserved_gib"),
+        unread=tuple(measurements.errors),
+    )
+
+
+def _resized(cluster: Cluster, stated: dict[str, str]) -> Cluster:
+    """Return the cluster with the sizes that a row states."""
+    sizes = {
+        column: _without_zero_decimal(text)
+        for column, text in stated.items()
+        if column not in ("device", "device_memory_gib")
+    }
+    memory_gib = _positive_number(stated, "device_memory_gib")
+    memory_bytes = round(memory_gib * GIB) if memory_gib else cluster.memory_bytes
+    return replace(cluster, **convert_fields(Cluster, "cluster", sizes), memory_bytes=memory_bytes)
+
+
+@cache
+def _recipe_value(field: str, text: str) -> Any:
+    return recipe_value(field, _without_zero_decimal(text))
+
+
+@cache
+def _model(cells: Cells, seq_len: int) -> Model:
+    section = _as_section(cells)
+    # Published tables state neither the norm nor the positions. A model whose MLP has no gate is
+    # taken to have GPT's.
+    if "norm" not in section and not convert("gated_mlp", section.get("gated_mlp", True), bool):
+        section = {"norm": "layernorm", "learned_positions": seq_len} | section
+    # A spreadsheet may hold 0 for what a dense model does not have.
+    for column in ("experts", "dense_layers", "kv_lora_rank", "q_lora_rank"):
+        if section.get(column) == "0":
+            del section[column]
+    return build_model(section)
+
+
+@cache
+def _job(cells: Cells) -> Job:
+    section = _as_section(cells)
+    require_keys("job", section, ["seq_len", "global_batch"])
+    if section.get("lora_rank") == "0":
+        del section["lora_rank"]
+    if "max_length" in section and "mean_length" not in section:
+        raise BadInput("max_length needs mean_length.")
+    if "mean_length" in section:
+        mean = section.pop("mean_length")
+        longest = section.pop("max_length", section["seq_len"])
+        section["lengths"] = build_lengths([mean, longest])
+    section["lora_targets"] = parse_lora_targets(section.get("lora_targets"))
+    return build(Job, "job", section)
+
+
+def _cells(stated: dict[str, str], columns: Iterable[str]) -> Cells:
+    return tuple((column, stated[column]) for column in columns if column in stated)
+
+
+def _as_section(cells: Cells) -> dict[str, Any]:
+    return {column: _without_zero_decimal(text) for column, text in cells}
+
+
+def _without_zero_decimal(text: str) -> str:
+    # Data frames write a column with gaps as floats, so 1.0 may be a count or a truth value.
+    return text.removesuffix(".0")
+
+
+def _positive_number(stated: dict[str, str], column: str) -> float | None:
+    """Return the number in a column, or None if it is empty. Raise BadInput for anything else."""
+    if column not in stated:
+        return None
+    try:
+        number = float(stated[column])
+    except ValueError:
+        raise BadInput(
+            f"{column}={stated[column]} is not a number, or could be two. "
+            "Use a decimal point, and no separators."
+        ) from None
+    if not 0 < number < 2**53:
+        raise BadInput(f"{column}={stated[column]} must be a number greater than 0.")
+    return number
