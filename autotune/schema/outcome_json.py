@@ -1,13 +1,12 @@
 """Write an outcome as the JSON that `--json` prints. The keys are a released interface."""
 
-from dataclasses import asdict
 from typing import Any
 
 from autotune.schema.outcome_types import Figures, Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe
-from autotune.schema.run import Run
+from autotune.schema.run import Run, Step
 from autotune.schema.units import GIB
 
 FIGURE_KEYS = (
@@ -50,7 +49,20 @@ def run_json(run: Run, outcome: Outcome) -> dict[str, Any]:
     """Return what training one recipe prints: its entry, and every step."""
     return {
         **entry_json(run.problem, run.recipe, outcome),
-        "steps": [asdict(step) for step in outcome.steps],
+        "steps": [_step_json(step) for step in outcome.steps],
+    }
+
+
+def _step_json(step: Step) -> dict[str, Any]:
+    return {
+        "number": step.number,
+        "loss": step.loss,
+        "grad_norm": step.grad_norm,
+        "time_s": step.time_s,
+        "warmup": step.warmup,
+        "peak_bytes": step.peak_bytes,
+        "host_bytes": step.host_bytes,
+        "disk_bytes": step.disk_bytes,
     }
 
 

@@ -105,6 +105,11 @@ class Outcome:
     """The folder that holds what the Ray ranks printed, within the sweep's folder."""
 
     @property
+    def is_full(self) -> bool:
+        """Return whether the whole job ran, and not a trace or a slice of it."""
+        return self.trainer == "full"
+
+    @property
     def log(self) -> str | None:
         """Return the path of the run's output within the sweep's folder, if any was kept."""
         return self.launched.log if self.launched else self.rank_logs

@@ -1,6 +1,6 @@
 """Traces and slices are proxy runs, whose results the prior projects onto the whole job."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from autotune.schema.units import GIB
@@ -26,6 +26,17 @@ class Collective:
     """The distance between consecutive ranks of the group."""
     calls: float = 1
 
+    def to_json(self) -> dict[str, Any]:
+        """Return one item of a traced stage's `collectives` list."""
+        return {
+            "purpose": self.purpose,
+            "kind": self.kind,
+            "size_bytes": self.size_bytes,
+            "ranks": self.ranks,
+            "stride": self.stride,
+            "calls": self.calls,
+        }
+
 
 @dataclass(frozen=True, kw_only=True)
 class StageTrace:
@@ -46,7 +57,7 @@ class StageTrace:
         return {
             "stage": self.stage,
             "memory_gib": {name: size / GIB for name, size in self.memory_bytes.items()},
-            "collectives": [asdict(collective) for collective in self.collectives],
+            "collectives": [collective.to_json() for collective in self.collectives],
         }
 
 

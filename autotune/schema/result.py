@@ -166,7 +166,7 @@ class SweepResult:
         """Return the trace or slice that screened the trial's recipe, which may be the trial."""
         for other in self.trials:
             is_same_recipe = (other.model, other.recipe) == (trial.model, trial.recipe)
-            if is_same_recipe and other.outcome.trainer != "full":
+            if is_same_recipe and not other.outcome.is_full:
                 return other
         return None
 

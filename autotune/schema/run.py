@@ -64,6 +64,7 @@ class Run:
         """Return the run file for torchrun's ranks. It names the text and does not hold it."""
         return {
             "format": RUN_FILE_FORMAT,
+            # The fields of Model, Job, Lengths, Cluster and HostTier are this file's released keys.
             "model": asdict(self.problem.model),
             "job": asdict(self.problem.job),
             "cluster": asdict(self.problem.cluster),

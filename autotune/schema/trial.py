@@ -50,11 +50,11 @@ def latest_attempts(trials: Sequence[Trial]) -> list[Trial]:
 
 def current_trials(trials: Sequence[Trial]) -> list[Trial]:
     """Return the trials without the proxies of recipes that have also had a full trial."""
-    in_full = {(trial.model, trial.recipe) for trial in trials if trial.outcome.trainer == "full"}
+    in_full = {(trial.model, trial.recipe) for trial in trials if trial.outcome.is_full}
     return [
         trial
         for trial in trials
-        if trial.outcome.trainer == "full" or (trial.model, trial.recipe) not in in_full
+        if trial.outcome.is_full or (trial.model, trial.recipe) not in in_full
     ]
 
 
