@@ -1,4 +1,4 @@
-"""Real faults in whole sweeps: of ranks, of the driver and of the disk."""
+"""Whole sweeps meet real faults of their ranks, their driver and their disk."""
 
 import json
 import shlex
@@ -18,9 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
-    result = json.loads(
-        autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2").stdout
-    )
+    done = autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2")
+    result = json.loads(done.stdout)
     statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
     assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
     assert (result["speedup"], result["stop_reason"]) == (8, "exhausted")
@@ -34,7 +33,7 @@ def test_the_stress_script_finds_nothing_lost():
 
 
 def on_a_small_disk(folder, script):
-    """`disk` is a file system of 16 MiB that only the script sees. It is copied to `after` at the end."""
+    """Run a script with a private 16 MiB `disk`, whose sweep is copied to `after` at the end."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("mounting needs a user namespace")
     program = [sys.executable, "-m", "support.on_fake_ray"]
@@ -67,23 +66,15 @@ def test_a_disk_that_fills_during_a_trial_is_a_clear_error_and_leaves_every_file
         """,
     )
     assert done.stdout.split()[1::2] == ["0", "1", "0"]
-    [error] = [
-        line
-        for line in (here / "log").read_text().splitlines()
-        if line.startswith(("error", "Traceback"))
-    ]
-    assert error.startswith("error: disk/out/") and (
-        "No space left" in error or "disk is full" in error
-    )
+    lines = (here / "log").read_text().splitlines()
+    [error] = [line for line in lines if line.startswith(("error", "Traceback"))]
+    assert error.startswith("error: disk/out/")
+    assert "No space left" in error or "disk is full" in error
     for name in ("result.json", "runs.csv", "best.yaml", "sweep.json", "report.html"):
         assert (here / "full" / name).read_bytes() == (here / "before" / name).read_bytes()
     assert not list((here / "full").glob("*.partial"))
-    assert sorted(trial.recipe.micro_batch for trial in read_study(here / "after/study.db")[0]) == [
-        1,
-        2,
-        4,
-        8,
-    ]
+    trials = read_study(here / "after/study.db")[0]
+    assert sorted(trial.recipe.micro_batch for trial in trials) == [1, 2, 4, 8]
 
 
 def test_a_folder_that_is_read_only_is_a_clear_error(here):

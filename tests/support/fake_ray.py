@@ -1,7 +1,8 @@
-"""The few Ray calls that the Ray runner makes, served by forked processes with no Ray instance behind them.
+"""Forked processes serve the few Ray calls that the Ray runner makes, with no Ray instance.
 
-Everything of ours stays real: the pool, its retries and deadlines, and the class that runs in each rank. An actor is a
-process, so any trainer can run in it, on several ranks, and it can be killed or stopped.
+Everything of ours stays real: the pool, its retries and deadlines, and the class that runs in each
+rank. An actor is a process, so any trainer can run in it, on several ranks, and it can be killed
+or stopped.
 """
 
 import inspect
@@ -21,7 +22,7 @@ _changed = threading.Condition()
 
 
 class Call:
-    """An actor call's result. For a method that yields, it is also the stream of its results."""
+    """A call holds an actor's result. For a method that yields, it is the stream of its results."""
 
     def __init__(self, *results):
         self.results = deque(results)
@@ -108,10 +109,10 @@ class Actor:
                 with _changed:
                     if kind == "end":
                         self._pending.popleft().is_over = True
+                    elif kind == "raised":
+                        self._pending[0].results.append(RayTaskError(*content))
                     else:
-                        self._pending[0].results.append(
-                            RayTaskError(*content) if kind == "raised" else content
-                        )
+                        self._pending[0].results.append(content)
                     _changed.notify_all()
         with _changed:
             self._is_dead = True
@@ -133,7 +134,7 @@ class Actor:
 
 
 class FakeRay:
-    """A running Ray cluster of one node. Set `devices` before a sweep to change its size."""
+    """This is a running Ray cluster of one node. Set `devices` before a sweep to resize it."""
 
     def __init__(self):
         self.devices = 64
@@ -143,9 +144,7 @@ class FakeRay:
     def install(self, monkeypatch):
         replacements = {
             "is_initialized": lambda: True,  # autotune uses the instance of a program that has one
-            "nodes": lambda: [
-                {"Alive": True, "Resources": {"CPU": self.devices, "GPU": self.devices}}
-            ],
+            "nodes": self._nodes,
             "remote": self._remote,
             "get": get,
             "wait": wait,
@@ -153,16 +152,16 @@ class FakeRay:
         }
         for name, replacement in replacements.items():
             monkeypatch.setattr(ray, name, replacement)
-        monkeypatch.setattr(
-            "autotune.tuning.runners.ray.worker_group.placement_group", self._placement_group
-        )
-        monkeypatch.setattr(
-            "autotune.tuning.runners.ray.worker_group.remove_placement_group", self._groups.remove
-        )
+        module = "autotune.tuning.runners.ray.worker_group"
+        monkeypatch.setattr(f"{module}.placement_group", self._placement_group)
+        monkeypatch.setattr(f"{module}.remove_placement_group", self._groups.remove)
 
     def close(self):
         for actor in self.actors:
             actor.kill()
+
+    def _nodes(self):
+        return [{"Alive": True, "Resources": {"CPU": self.devices, "GPU": self.devices}}]
 
     def _placement_group(self, bundles, strategy):
         wanted = int(sum(bundle["CPU"] for bundle in bundles))

@@ -1,4 +1,7 @@
-"""A trainer whose faults a test turns on and off, by the variables FAULT and FAULT_AT (micro-batch sizes)."""
+"""A test turns this trainer's faults on and off with environment variables.
+
+FAULT names the fault, and FAULT_AT lists the micro-batch sizes that have it.
+"""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""The `autotune` command on fake_ray.py's ranks, for a test that needs the sweep in a process of its own."""
+"""Run the `autotune` command on the fake Ray, for a test that needs a sweep in its own process."""
 
 import sys
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Processes that start in milliseconds: each is forked from one server, which has imported torch and the trainers."""
+"""Processes start in milliseconds from this server, which has imported torch and the trainers."""
 
 import multiprocessing
 

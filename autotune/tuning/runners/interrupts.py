@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM always get through, even if they stopped Ray's own servers too."""
+"""Make sure that Ctrl-C and SIGTERM get through, even if they stopped Ray's own servers too."""
 
 import signal
 import threading
@@ -10,48 +10,60 @@ from types import FrameType
 from typing import ParamSpec, TypeVar
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
-POLL_S = 0.25  # how late a deadline or Ctrl-C may be noticed
-GRACE_S = 2  # for a call that is healthy to end, before Ray is shut down under it
-TIDYING_S = 15
+POLL_S = 0.25
+"""A deadline or Ctrl-C may be noticed this late."""
+INTERRUPT_GRACE_S = 2
+"""The time for a healthy call to end after an interrupt, before Ray is shut down under it."""
+CLEANUP_TIMEOUT_S = 15
 
 _interrupted = threading.Event()
 
 
 @contextmanager
 def remembering_interrupts() -> Iterator[None]:
-    """Python drops a KeyboardInterrupt that lands in a finalizer, and Ray's references all have one."""
+    """Record each interrupt within the block, so that `raise_if_interrupted` can raise it again.
+
+    Python drops a KeyboardInterrupt that is raised in a finalizer, and every Ray reference has one.
+    """
 
     def remember(number: int, frame: FrameType | None) -> None:
         _interrupted.set()
         raise KeyboardInterrupt
 
-    stops = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    ours = [number for number in stops if signal.getsignal(number) is signal.default_int_handler]
-    for number in ours:
+    signals = _interrupting_signals()
+    for number in signals:
         signal.signal(number, remember)
     try:
         yield
     finally:
-        for number in ours:
+        for number in signals:
             signal.signal(number, signal.default_int_handler)
         _interrupted.clear()
 
 
+def _interrupting_signals() -> list[signal.Signals]:
+    """Return the signals that raise KeyboardInterrupt, and whose handlers this thread may set."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is signal.default_int_handler
+    ]
+
+
 def raise_if_interrupted() -> None:
+    """Raise KeyboardInterrupt, once, if an interrupt has been recorded."""
     if _interrupted.is_set():
         _interrupted.clear()
         raise KeyboardInterrupt
 
 
-def in_background(call: Callable[[], Result]) -> Future[Result]:
-    """On a thread that the process does not wait for at its exit, as it would for an executor's."""
-    future: Future[Result] = Future()
+def in_background(call: Callable[[], Returned]) -> Future[Returned]:
+    """Start a call on a daemon thread. The process would wait at its exit for an executor's."""
+    future: Future[Returned] = Future()
 
     def run() -> None:
         try:
@@ -63,24 +75,32 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-def ends_in_time(tidying: Callable[[], object]) -> bool:
-    """If not, it is left to itself: a head that is dying may never answer."""
-    if done := bool(wait([future := in_background(tidying)], TIDYING_S).done):
-        future.result()
-    return done
+def ends_in_time(cleanup: Callable[[], object]) -> bool:
+    """Run a cleanup, and return whether it ended in time.
+
+    One that does not is left running, since a Ray head that is dying may never answer.
+    """
+    future = in_background(cleanup)
+    if not wait([future], CLEANUP_TIMEOUT_S).done:
+        return False
+    future.result()  # This raises the cleanup's error, if it had one.
+    return True
 
 
-def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For what asks Ray's head. If that is gone, Ray retries for minutes, deaf to signals."""
+def interruptible(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Decorate a function that calls Ray's head, so that an interrupt ends the wait for it.
+
+    If the head is gone, Ray retries for minutes and ignores signals meanwhile.
+    """
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         future = in_background(lambda: function(*args, **kwargs))
         try:
             while not wait([future], POLL_S).done:
                 raise_if_interrupted()
         except KeyboardInterrupt:
-            wait([future], GRACE_S)
+            wait([future], INTERRUPT_GRACE_S)
             raise
         return future.result()
 

@@ -7,7 +7,7 @@ from autotune.schema.result import TRIALS
 
 
 def new_folder(sweep: Path, name: int | str) -> Path:
-    """Return an unused path for a run of that trial. Its later runs are 03-2, 03-3 and so on."""
+    """Return an unused path for a run. Trial 3 gets 03, and its later runs 03-2, 03-3 and so on."""
     first = sweep / TRIALS / (f"{name:02}" if isinstance(name, int) else name)
     if not first.exists():
         return first

@@ -1,4 +1,4 @@
-"""Placement on a Ray cluster of two nodes, each with two CPUs and two logical GPUs."""
+"""Worker groups are placed on a Ray cluster of two nodes, each with 2 CPUs and 2 logical GPUs."""
 
 import json
 import os
@@ -72,9 +72,8 @@ def places(request, folder, worker_groups):
             pool.submit(number, run, timeout_s=60)
         assert not pool.has_idle_workers
         assert [outcome.status for outcome in finish(pool)] == ["ok"] * worker_groups
-    return sorted(
-        (json.loads(file.read_text()) for file in folder.iterdir()), key=lambda place: place["rank"]
-    )
+    found = [json.loads(file.read_text()) for file in folder.iterdir()]
+    return sorted(found, key=lambda place: place["rank"])
 
 
 @pytest.mark.parametrize(
@@ -87,8 +86,8 @@ def places(request, folder, worker_groups):
 def test_the_drivers_settings_reach_every_node_and_the_logs_come_back(
     address, tmp_path, own, allocator
 ):
-    words = "cluster=h100 cluster.devices=2 cluster.devices_per_node=1 trainer.entry=support.flaky.prints_its_settings"
-    request = request_on(address, words)
+    words = "cluster=h100 cluster.devices=2 cluster.devices_per_node=1"
+    request = request_on(address, f"{words} trainer.entry=support.flaky.prints_its_settings")
     with (
         mock.patch.dict(os.environ, {"NCCL_IB_HCA": "mlx5_3", **own}),
         mock.patch(
@@ -104,11 +103,8 @@ def test_the_drivers_settings_reach_every_node_and_the_logs_come_back(
 
 
 def test_trials_run_side_by_side_and_never_share_a_gpu(address, tmp_path):
-    found = places(
-        request_on(address, f"cluster=h100 cluster.devices=1 job.seed=4 {STAND_IN}"),
-        tmp_path,
-        worker_groups=4,
-    )
+    request = request_on(address, f"cluster=h100 cluster.devices=1 job.seed=4 {STAND_IN}")
+    found = places(request, tmp_path, worker_groups=4)
     assert len({(place["node"], place["cuda"]) for place in found}) == 4
     assert all(
         place["assigned"] == [place["cuda"]] and place["device_index"] == 0 for place in found
@@ -127,12 +123,10 @@ def test_consecutive_ranks_share_a_node_and_see_each_others_gpus(
         assert place["assigned"] == [str(place["device_index"])]
 
 
-def test_a_gang_on_two_nodes_trains_as_one_on_one_node(address, ranks):
+def test_a_worker_group_on_two_nodes_trains_as_one_on_one_node(address, ranks):
     run = make_run(make_problem(devices=4, devices_per_node=2), tp=2, zero=3, micro_batch=2)
-    with warm_pool(
-        request_on(address, "cluster=cpu cluster.devices=4 cluster.devices_per_node=2"),
-        worker_groups=1,
-    ) as pool:
+    request = request_on(address, "cluster=cpu cluster.devices=4 cluster.devices_per_node=2")
+    with warm_pool(request, worker_groups=1) as pool:
         for _ in range(2):  # the second finds a socket of its own
             pool.submit(0, run, timeout_s=120)
             [outcome] = finish(pool)
@@ -140,7 +134,7 @@ def test_a_gang_on_two_nodes_trains_as_one_on_one_node(address, ranks):
     assert [step.loss for step in outcome.steps] == [step.loss for step in ranks.train(run).steps]
 
 
-def test_a_gang_that_can_never_be_placed_is_an_error_and_not_a_wait(address):
+def test_a_worker_group_that_can_never_be_placed_is_an_error_and_not_a_wait(address):
     request = request_on(address, "cluster=h100 cluster.devices=4")
     with (
         pytest.raises(BadInput, match=r"1 node with 4 GPUs each.*\[2, 2\]"),
@@ -172,7 +166,7 @@ def test_a_bad_gpu_costs_no_trial_and_is_given_up(address):
             statuses += [list(trials.updates())[-1][1].status for _ in numbers]
         assert pool.idle_devices == 2
     assert set(statuses) == {"ok"}
-    assert sum("spoilt 3 trials in a row" in note for note in notes) == 2
+    assert sum("had 3 infrastructure failures in a row" in note for note in notes) == 2
 
 
 def wait_for_ranks(folder, ranks):
@@ -200,25 +194,21 @@ def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
                 psutil.Process(place["pid"]) for place in found if place["node"] == node.node_id
             ]
             cluster.remove_node(node, allow_graceful=False)
-            assert (len(its_ranks), still_running(its_ranks)) == (
-                2,
-                [],
-            )  # they outlive their node by a moment
+            assert len(its_ranks) == 2
+            assert still_running(its_ranks) == []  # they outlive their node by a moment
             (tmp_path / "go on").touch()
             outcomes = dict(list(trials.updates())[-1] for _ in range(2))
-            for number in (2, 3):  # one of them meets the stranded gang, if none has yet
+            for number in (2, 3):  # one of them meets the stranded worker group, if none has yet
                 trials.submit(number, run, timeout_s=300)
             outcomes |= dict(list(trials.updates())[-1] for _ in range(2))
             assert (pool.busy, pool.idle_devices) == (False, 2)
-    assert {number: outcome.status for number, outcome in outcomes.items()} == dict.fromkeys(
-        range(4), "ok"
-    )
-    assert ["runs again" in notes[0], "Going on with 1 gang." in notes[1]] == [True, True]
+    statuses = {number: outcome.status for number, outcome in outcomes.items()}
+    assert statuses == dict.fromkeys(range(4), "ok")
+    assert "runs again" in notes[0]
+    assert "Going on with 1 worker group." in notes[1]
 
 
-def test_a_gang_that_loses_a_node_with_no_other_to_take_its_place_is_an_error_and_no_outcome(
-    tmp_path,
-):
+def test_losing_a_node_that_no_other_can_replace_is_an_error_and_no_outcome(tmp_path):
     with two_nodes() as cluster:
         words = f"cluster=h100 cluster.devices=4 cluster.devices_per_node=2 job.seed=5 {STAND_IN}"
         request = request_on(cluster.address, f"{words} ray.start_timeout_s=45")

@@ -1,4 +1,4 @@
-"""One run of a user's command, as real processes: its log, its ending and its process tree."""
+"""A user's command runs as real processes, to test its log, its ending and its process tree."""
 
 import json
 import shlex
@@ -30,20 +30,21 @@ PRELUDE = """
 import json, os, signal, subprocess, sys, time
 def steps(*numbers, **figures):
     for number in numbers:
-        print(json.dumps({"autotune": {"step": number, "step_time_s": 0.5, "peak_gib": 3} | figures}))
+        step = {"step": number, "step_time_s": 0.5, "peak_gib": 3} | figures
+        print(json.dumps({"autotune": step}))
 """
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 
 
 def outcome_of(
-    folder, code, *words, launcher="{python}", arguments="", timeout_s=120, checkpoint=None
+    folder, code, *words, launcher="{python}", arguments="", timeout_s=120, pruning_point=None
 ):
-    (script := folder / "train.py").write_text(PRELUDE + dedent(code))
-    request = load_request(
-        [*JOB, f"trainer.command={launcher} {shlex.quote(str(script))} {arguments}", *words]
-    )
+    script = folder / "train.py"
+    script.write_text(PRELUDE + dedent(code))
+    command = f"{launcher} {shlex.quote(str(script))} {arguments}"
+    request = load_request([*JOB, f"trainer.command={command}", *words])
     with closing(CommandPool(request, folder)) as pool:
-        pool.submit(0, request.run(Recipe(precision="bf16")), timeout_s, checkpoint)
+        pool.submit(0, request.run(Recipe(precision="bf16")), timeout_s, pruning_point)
         return next(update for _, update in pool.updates() if isinstance(update, Outcome))
 
 
@@ -54,17 +55,14 @@ def outcome_of_log(folder, lines, *words):
 def test_it_is_stopped_after_enough_steps_and_its_log_is_kept(here):
     code = """
         print("on stderr", file=sys.stderr)
-        steps(1, 2, step_time_s=9); steps(3, step_time_s=1); steps(4, step_time_s=2); steps(5, step_time_s=6)
+        steps(1, 2, step_time_s=9)
+        steps(3, step_time_s=1); steps(4, step_time_s=2); steps(5, step_time_s=6)
         time.sleep(600)
     """
     outcome = outcome_of(here, code)
     figures, log = outcome.figures, (here / outcome.launched.log).read_text()
-    assert (outcome.status, figures.step_time_s, figures.peak_bytes, figures.evidence) == (
-        "ok",
-        2,
-        3 * GIB,
-        "measured",
-    )
+    assert outcome.status == "ok"
+    assert (figures.step_time_s, figures.peak_bytes, figures.evidence) == (2, 3 * GIB, "measured")
     assert figures.tokens_per_s_per_device == 8 * 1024 / 2 / 2
     assert "on stderr" in log
     assert '"step": 5' in log
@@ -73,7 +71,8 @@ def test_it_is_stopped_after_enough_steps_and_its_log_is_kept(here):
 
 def test_each_run_has_an_empty_scratch_folder_and_the_recipe(here):
     code = """
-        assert os.listdir(sys.argv[1]) == [] and os.environ["RANKS"] == "2" and sys.argv[3] == "$HOME"
+        assert os.listdir(sys.argv[1]) == []
+        assert os.environ["RANKS"] == "2" and sys.argv[3] == "$HOME"
         open(os.path.join(sys.argv[1], "checkpoint"), "w").write(open(sys.argv[2]).read())
         steps(1, 2, 3, 4, 5)
     """
@@ -87,19 +86,23 @@ def test_each_run_has_an_empty_scratch_folder_and_the_recipe(here):
 
 def torchtitan_line(step, tps, gib):
     return (
-        f"[rank0]:[titan] 2026-01-01 10:00:00,000 - root - INFO - \x1b[31mstep: {step:2}  \x1b[32mloss:  7.12345  "
-        f"\x1b[38;2;180;60;0mgrad_norm:  1.2345  \x1b[38;2;54;234;195mmemory: {gib:5.2f}GiB(52.03%)  "
+        f"[rank0]:[titan] 2026-01-01 10:00:00,000 - root - INFO - "
+        f"\x1b[31mstep: {step:2}  \x1b[32mloss:  7.12345  "
+        f"\x1b[38;2;180;60;0mgrad_norm:  1.2345  "
+        f"\x1b[38;2;54;234;195mmemory: {gib:5.2f}GiB(52.03%)  "
         f"\x1b[34mtps: {tps:,}  \x1b[36mtflops: 377.10  \x1b[35mmfu: N/A\x1b[39m\n"
     )
 
 
 def megatron_lines(step, batch=8):
     return (
-        f" [2026-01-01 10:00:00.000000] iteration {step:8d}/     100 | consumed samples:          320 | elapsed time "
-        f"per iteration (ms): 250.0 | learning rate: 3.000000E-04 | global batch size: {batch:5d} | "
-        "lm loss: 7.123450E+00 | loss scale: 1.0 | grad norm: 1.234 | number of skipped iterations:   0 |\n"
-        f"[Rank 0] (after {step} iterations) memory (MB) | allocated: 100.00 | max allocated: 200.00 | "
-        "reserved: 300.00 | max reserved: 4096.00\n"
+        f" [2026-01-01 10:00:00.000000] iteration {step:8d}/     100 | "
+        "consumed samples:          320 | elapsed time per iteration (ms): 250.0 | "
+        f"learning rate: 3.000000E-04 | global batch size: {batch:5d} | "
+        "lm loss: 7.123450E+00 | loss scale: 1.0 | grad norm: 1.234 | "
+        "number of skipped iterations:   0 |\n"
+        f"[Rank 0] (after {step} iterations) memory (MB) | "
+        "allocated: 100.00 | max allocated: 200.00 | reserved: 300.00 | max reserved: 4096.00\n"
     )
 
 
@@ -131,15 +134,12 @@ def test_another_global_batch_is_a_failure(here):
 
 def test_deepspeed_logs_from_its_third_step_and_only_allocated_memory(here):
     line = (
-        "epoch=0/micro_step=8/global_step={}, RunningAvgSamplesPerSec=189.14, CurrSamplesPerSec=32.0, "
-        "MemAllocated=0.49GB, MaxMemAllocated=5.0GB\n"
+        "epoch=0/micro_step=8/global_step={}, RunningAvgSamplesPerSec=189.14, "
+        "CurrSamplesPerSec=32.0, MemAllocated=0.49GB, MaxMemAllocated=5.0GB\n"
     )
     outcome = outcome_of_log(here, map(line.format, (3, 4, 5)))
-    assert [(step.number, step.warmup) for step in outcome.steps] == [
-        (3, False),
-        (4, False),
-        (5, False),
-    ]
+    assert [step.number for step in outcome.steps] == [3, 4, 5]
+    assert [step.warmup for step in outcome.steps] == [False] * 3
     assert (outcome.figures.step_time_s, outcome.figures.evidence) == (0.25, "measured/projected")
     assert 5 * GIB < outcome.figures.peak_bytes < 6 * GIB
 
@@ -156,11 +156,8 @@ def test_a_pattern_reads_a_progress_bar_and_memory_from_another_line(here):
     outcome = outcome_of_log(
         here, ["mem 700\n", megatron_lines(1), *["\r 16,384 tok/s"] * 5], pattern
     )
-    assert (len(outcome.steps), outcome.figures.step_time_s, outcome.figures.peak_bytes) == (
-        5,
-        0.5,
-        700 * MIB,
-    )
+    assert len(outcome.steps) == 5
+    assert (outcome.figures.step_time_s, outcome.figures.peak_bytes) == (0.5, 700 * MIB)
 
 
 def test_noise_in_a_log_is_passed_over(here):
@@ -238,16 +235,16 @@ def test_ranks_that_hang_after_an_oom_do_not_wait_for_the_deadline(here, monkeyp
 
 
 def test_a_slow_run_is_pruned(here):
-    outcome = outcome_of(
-        here, "steps(1, 2, 3, 4); time.sleep(600)", checkpoint=PruningPoint(4, lambda steps: True)
-    )
+    always_prune = PruningPoint(4, lambda steps: True)
+    outcome = outcome_of(here, "steps(1, 2, 3, 4); time.sleep(600)", pruning_point=always_prune)
     assert (outcome.status, len(outcome.steps)) == ("pruned", 4)
 
 
 TREE = """
     child = "import os, signal, time; {}; print(os.getpid(), flush=True); time.sleep(600)"
     for start in {}:
-        started = subprocess.Popen([sys.executable, "-c", child.format(start)], stdout=subprocess.PIPE)
+        words = [sys.executable, "-c", child.format(start)]
+        started = subprocess.Popen(words, stdout=subprocess.PIPE)
         print("pid", int(started.stdout.readline()))
     print("pid", os.getpid())
     steps(1, 2, 3, 4, 5)
@@ -287,13 +284,16 @@ def test_one_ranks_oom_under_torchrun(here):
             torch.empty(2**60, dtype=torch.uint8)
         dist.barrier()
     """
-    launcher = "{python} -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    launcher = (
+        "{python} -m torch.distributed.run --nproc-per-node 2 "
+        "--master-addr 127.0.0.1 --master-port {port}"
+    )
     outcome = outcome_of(here, code, "cluster=cpu", launcher=f"GLOO_SOCKET_IFNAME=lo {launcher}")
     assert (outcome.status, outcome.of_host) == ("oom", False)
     assert "DefaultCPUAllocator" in outcome.message
 
 
-def test_the_helper(here):
+def test_the_meter_logs_each_steps_loss_time_and_memory(here):
     code = """
         import torch
         from autotune.trainers.meter import log_step
@@ -320,7 +320,11 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer_and_shows_a_nan(h
         weight.register_hook(lambda grad: grad * float(sys.argv[2]))
         data = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 64
         settings = TrainingArguments(
-            sys.argv[1], max_steps=10**6, gradient_accumulation_steps=3, use_cpu=True, report_to="none"
+            sys.argv[1],
+            max_steps=10**6,
+            gradient_accumulation_steps=3,
+            use_cpu=True,
+            report_to="none",
         )
         Trainer(model, settings, train_dataset=data, callbacks=[LogSteps()]).train()
     """
@@ -335,13 +339,12 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer_and_shows_a_nan(h
         assert (outcome.status, outcome.message) == ("rejected", "The loss is not finite.")
         return
     assert (outcome.status, len(outcome.steps), outcome.figures.evidence) == ("ok", 5, "measured")
-    assert (here / outcome.launched.log).read_text().partition('"step": 2,')[0].count(
-        "a forward pass"
-    ) == 6
+    first_two_steps = (here / outcome.launched.log).read_text().partition('"step": 2,')[0]
+    assert first_two_steps.count("a forward pass") == 6
 
 
 @pytest.mark.parametrize(
-    ("code", "of_machine"),
+    ("code", "expected"),
     [
         ("os.kill(os.getpid(), signal.SIGKILL)", True),
         ("sys.exit('torch.distributed.DistBackendError: NCCL error: remote process exited')", True),
@@ -353,8 +356,9 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer_and_shows_a_nan(h
         (f"print({OOM!r}); os.kill(os.getpid(), signal.SIGKILL)", False),
     ],
 )
-def test_which_endings_may_be_the_machines_fault(here, code, of_machine):
-    assert outcome_of(here, code, timeout_s=3 if "sleep" in code else 120).of_machine == of_machine
+def test_which_endings_are_infrastructure_failures(here, code, expected):
+    outcome = outcome_of(here, code, timeout_s=3 if "sleep" in code else 120)
+    assert outcome.of_machine == expected
 
 
 @pytest.mark.parametrize(
@@ -381,10 +385,8 @@ def test_a_hang_is_noticed_from_the_step_times(here, then):
 
 
 def test_a_pause_of_a_few_steps_is_no_hang(here):
-    assert (
-        outcome_of(here, "steps(1, 2, 3); time.sleep(1); steps(4, 5)", "trainer.hang_s=0.1").status
-        == "ok"
-    )
+    outcome = outcome_of(here, "steps(1, 2, 3); time.sleep(1); steps(4, 5)", "trainer.hang_s=0.1")
+    assert outcome.status == "ok"
 
 
 @pytest.mark.parametrize(
@@ -397,10 +399,8 @@ def test_a_pause_of_a_few_steps_is_no_hang(here):
         ("steps(1, 2, 3, 4, 5, grad_norm='inf')", "The gradient norm is not finite."),
         ("steps(1, 2, loss=1); steps(3, 4, 5, loss=None)", "The loss is not finite."),
         ("steps(1, 2, 3, 4, 5, loss=None)", ""),  # as a script that has no loss to give
-        (
-            "for step in range(1, 6): steps(step, loss=1); steps(step, loss=None)",
-            "",
-        ),  # a stage without the loss
+        # One pipeline stage has no loss to give.
+        ("for step in range(1, 6): steps(step, loss=1); steps(step, loss=None)", ""),
         ("steps(1, grad_norm=float('inf')); steps(2, 3, 4, 5, grad_norm=1)", ""),
     ],
 )
@@ -413,7 +413,8 @@ def test_a_null_loss_is_a_nan_if_the_scripts_other_runs_have_one(here):
     (here / "train.py").write_text(
         PRELUDE + "steps(1, 2, 3, 4, 5, loss=1 if sys.argv[1] == '1' else None)"
     )
-    request, statuses = load_request([*JOB, "trainer.command={python} train.py {micro_batch}"]), []
+    request = load_request([*JOB, "trainer.command={python} train.py {micro_batch}"])
+    statuses = []
     with closing(CommandPool(request, here)) as pool:
         for size in (1, 2):
             pool.submit(size, request.run(Recipe(precision="bf16", micro_batch=size)), 120)

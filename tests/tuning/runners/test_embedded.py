@@ -1,4 +1,4 @@
-"""Real faults in the real trainer, on the embedded Ray instance."""
+"""The real trainer meets real faults, on a Ray instance of our own."""
 
 import ipaddress
 
@@ -14,9 +14,8 @@ from support.pools import train
 
 @pytest.fixture(scope="module")
 def pool():
-    with warm_pool(
-        load_request(["trainer.entry=support.trainers.faulty"]), worker_groups=1
-    ) as pool:
+    request = load_request(["trainer.entry=support.trainers.faulty"])
+    with warm_pool(request, worker_groups=1) as pool:
         yield pool
 
 
@@ -39,7 +38,7 @@ def test_actors_stay_warm_through_trials_and_ooms(pool):
     assert actor_pids() == pids
 
 
-def test_all_ranks_stop_or_go_on_at_a_checkpoint_and_stay_warm(pool):
+def test_all_ranks_stop_or_go_on_at_a_pruning_point_and_stay_warm(pool):
     whole, pids = train(pool), actor_pids()
     pruned = train(pool, checkpoint=PruningPoint(3, lambda steps: len(steps) == 3))
     spared = train(pool, checkpoint=PruningPoint(3, lambda steps: False))
@@ -80,9 +79,8 @@ def test_a_fault_on_one_rank_is_that_trials_outcome_and_the_next_trial_runs(
     outcome = train(pool, seed=fault, timeout_s=3 if fault == trainers.HANGS else 120)
     assert (outcome.status, outcome.figures) == (status, None)
     assert message in outcome.message
-    if (
-        fault == trainers.DIES
-    ):  # whether a hang looks like a stall depends on how long the first step took
+    # Whether a hang looks like a stall depends on how long the first step took.
+    if fault == trainers.DIES:
         assert outcome.of_machine
     assert train(pool).status == "ok"
     assert len(actor_pids()) == 2

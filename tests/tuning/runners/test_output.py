@@ -1,18 +1,21 @@
-"""The cause of a failure, from logs in the words of each library and scheduler."""
+"""A failure's cause is found in logs that use the words of each library and scheduler."""
 
 import pytest
 
-from autotune.tuning.runners.output import Output
+from autotune.tuning.runners.output import ProcessOutput
 
 PEER = "RuntimeError: Connection closed by peer"
 OWN = "ValueError: no tokenizer"
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
 CANCELLED = "slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T10:00:00 {}***"
-WATCHDOG = "[E101 ProcessGroupNCCL.cpp:616] [Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
+WATCHDOG = (
+    "[E101 ProcessGroupNCCL.cpp:616] [Rank 3] "
+    "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
+)
 
 
 def output_of(*lines):
-    output = Output()
+    output = ProcessOutput()
     output.read("\n".join(lines) + "\n")
     return output
 
@@ -30,10 +33,8 @@ def output_of(*lines):
     ],
 )
 def test_each_librarys_oom(line):
-    assert (
-        output_of("torch.distributed.DistBackendError: NCCL error in: x.cpp", line, PEER).device_oom
-        == line
-    )
+    output = output_of("torch.distributed.DistBackendError: NCCL error in: x.cpp", line, PEER)
+    assert output.device_oom == line
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_each_librarys_oom(line):
     ],
 )
 def test_a_cause_outside_the_recipe(lines):
-    assert output_of(*lines).blames_infrastructure
+    assert output_of(*lines).shows_infrastructure_failure
 
 
 @pytest.mark.parametrize(
@@ -69,4 +70,4 @@ def test_a_cause_outside_the_recipe(lines):
 )
 def test_what_follows_a_scripts_own_error_is_not_the_cause(lines):
     output = output_of(*lines)
-    assert (output.blames_infrastructure, output.cause) == (False, OWN)
+    assert (output.shows_infrastructure_failure, output.cause) == (False, OWN)

@@ -1,4 +1,7 @@
-"""Faults in the real trainer that Ray has no part in. test_embedded.py has lost and hung ranks, on real Ray."""
+"""The real trainer meets faults that Ray has no part in.
+
+Lost and hung ranks need real Ray, and are in test_embedded.py.
+"""
 
 from dataclasses import replace
 
@@ -13,9 +16,8 @@ from support.problems import make_problem, make_run
 
 @pytest.fixture
 def pool(fake_ray):
-    with warm_pool(
-        load_request(["cluster=cpu", "trainer.entry=support.trainers.faulty"]), worker_groups=1
-    ) as pool:
+    request = load_request(["cluster=cpu", "trainer.entry=support.trainers.faulty"])
+    with warm_pool(request, worker_groups=1) as pool:
         yield pool
 
 

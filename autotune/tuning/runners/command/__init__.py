@@ -1,1 +1,1 @@
-"""Trials that are the user's own launcher. They need no Ray."""
+"""This runner runs the user's own command for each trial, and needs no Ray."""

@@ -1,1 +1,1 @@
-"""Trials on Ray: warm actors in worker groups, each run with a deadline."""
+"""This runner runs trials on groups of warm Ray actors, each trial with a deadline."""

@@ -22,54 +22,77 @@ from autotune.schema.units import MIB
 from autotune.tuning.runners.interrupts import ends_in_time
 from autotune.tuning.runners.ray import supervisor
 
-LONGEST_TEMP_PATH = 20  # Ray's sockets lie deep below it, and a socket's path has at most 103 bytes
-# A run travels in its call, since a driver that touches an object store which was just stopped exits on the spot.
+MAX_TEMP_PATH_CHARS = 20
+"""Ray's sockets lie deep below the temporary folder, and a socket's path has at most 103 bytes."""
 INLINE_BYTES = 2 * MAX_TEXT_BYTES
+"""An argument of up to this size travels in its call, and not through the object store.
+
+That covers any run. A driver that touches an object store which has just stopped exits at once.
+"""
 
 
 def prepare_environment(address: str | None, platform: Platform = "cpu") -> None:
-    """Ray reads these when it is imported, so call this first."""
+    """Set the environment variables for Ray. Call this first: Ray reads them as it is imported."""
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # or, under `uv run`, Ray builds the workers an environment of their own
+        # Under `uv run`, Ray would otherwise build the workers an environment of their own.
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
     )
     if address is None:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on every system, this is what keeps Ray on loopback
-            RAY_AUTH_MODE="token",
-            RAY_worker_niceness="0",  # at Ray's default of 15, any other program distorts the timings
-            GLOO_SOCKET_IFNAME=loopback,
-            NCCL_SOCKET_IFNAME=loopback,
-        )
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        # On ROCm torch honours this variable too, but Ray reads only HIP's.
-        if platform == "rocm" and "CUDA_VISIBLE_DEVICES" in os.environ:
-            os.environ.setdefault("HIP_VISIBLE_DEVICES", os.environ["CUDA_VISIBLE_DEVICES"])
-        # Ray refuses ROCR_VISIBLE_DEVICES alone. HIP counts within it, so listing them all changes nothing.
-        if rocr := os.environ.get("ROCR_VISIBLE_DEVICES"):
-            os.environ.setdefault(
-                "HIP_VISIBLE_DEVICES", ",".join(map(str, range(len(rocr.split(",")))))
-            )
+        _prepare_own_instance()
+        _prepare_amd_gpus(platform)
+
+
+def _prepare_own_instance() -> None:
+    """Keep a Ray instance of our own on loopback, behind a token and at normal priority."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        # Despite its name, this is what keeps Ray on loopback on every system.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_AUTH_MODE="token",
+        # At Ray's default of 15, any other program distorts the timings.
+        RAY_worker_niceness="0",
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+    )
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+def _prepare_amd_gpus(platform: Platform) -> None:
+    """Put the user's choice of AMD GPUs in HIP_VISIBLE_DEVICES, the variable that Ray reads."""
+    # On ROCm, torch honours CUDA's variable too.
+    if platform == "rocm" and "CUDA_VISIBLE_DEVICES" in os.environ:
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", os.environ["CUDA_VISIBLE_DEVICES"])
+    # Ray refuses ROCR_VISIBLE_DEVICES alone. HIP counts within that list, so naming all of its
+    # GPUs changes nothing.
+    rocr_gpus = os.environ.get("ROCR_VISIBLE_DEVICES")
+    if rocr_gpus:
+        indices = range(len(rocr_gpus.split(",")))
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, indices)))
 
 
 @contextmanager
 def connected(settings: RaySettings, cluster: Cluster, worker_groups: int) -> Iterator[bool]:
-    """Yields whether the instance is our own, with the devices of so many gangs. A program that has one keeps it."""
+    """Connect to Ray within the block, and yield whether the instance is our own.
+
+    Our own has the devices for `worker_groups` groups. If the calling program is already connected,
+    its instance is used and left running.
+    """
     import ray
 
     if ray.is_initialized():
         yield False
         return
-    parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
+    parent = None if len(tempfile.gettempdir()) <= MAX_TEMP_PATH_CHARS else "/tmp"
     with (
         _notices_on_stderr(),
         tempfile.TemporaryDirectory(prefix="at", dir=parent, ignore_cleanup_errors=True) as scratch,
-        supervisor.watching(scratch),
+        supervisor.supervising(scratch),
     ):
         try:
-            # Ray puts the current folder first on its workers' path, where a user's files would hide our modules.
+            # Ray puts the current folder first on its workers' path, where a user's files would
+            # hide our modules.
             with chdir(scratch), _sigterm_handler_kept():
                 if settings.address is None:
                     _start(scratch, cluster, worker_groups * cluster.devices)
@@ -81,17 +104,21 @@ def connected(settings: RaySettings, cluster: Cluster, worker_groups: int) -> It
 
 
 def _shut_down() -> None:
-    """A driver says goodbye to Ray's head before it stops the servers, so if that hangs they are stopped here."""
+    """Shut Ray down, or kill its servers if that takes too long.
+
+    Ray's own shutdown disconnects from the head before it stops the servers, and can hang there.
+    """
     import ray
     from ray._private import worker
 
-    node, ended = worker._global_node, False
+    node = worker._global_node
+    ended = False
     try:
         ended = ends_in_time(ray.shutdown)
     finally:
         if not ended:
             atexit.unregister(ray.shutdown)
-            if node is not None:  # on a cluster that was joined, it has no processes
+            if node is not None:  # On a cluster that was joined, it has no processes.
                 node.kill_all_processes(check_alive=False)
 
 
@@ -102,20 +129,21 @@ def _init(**options: Any) -> None:
 
 
 def _start(scratch: str, cluster: Cluster, devices: int) -> None:
+    """Start a Ray instance of our own, with this many devices and its files in `scratch`."""
     from ray._private import ray_constants
     from ray._private.node import Node
 
-    ray_constants.ENABLE_RAY_CLUSTER = (
-        False  # in case Ray was imported before the environment was set
-    )
+    # Ray may have been imported before the environment was set.
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        # The API server probes the clouds' metadata addresses, and no setting stops it. We do not need it.
-        with mock.patch.object(Node, "start_api_server"), supervisor.marking(scratch):
+        # We do not need the API server, which probes the clouds' metadata addresses whatever the
+        # settings say.
+        with mock.patch.object(Node, "start_api_server"), supervisor.marking_processes(scratch):
             _init(
                 address="local",
                 num_cpus=devices,
                 num_gpus=0 if cluster.platform == "cpu" else devices,
-                resources={"TPU": 0},  # counting TPUs asks a metadata server too
+                resources={"TPU": 0},  # Counting TPUs asks a metadata server too.
                 include_dashboard=False,
                 object_store_memory=128 * MIB,
                 _temp_dir=scratch,
@@ -124,7 +152,7 @@ def _start(scratch: str, cluster: Cluster, devices: int) -> None:
                     "task_rpc_inlined_bytes_limit": INLINE_BYTES,
                 },
             )
-    except Exception as error:  # Ray raises a bare Exception when it times out
+    except Exception as error:  # Ray raises a bare Exception when it times out.
         raise AutotuneError(
             f"Ray did not start: {error}\nRun the same command again to go on."
         ) from error
@@ -133,7 +161,8 @@ def _start(scratch: str, cluster: Cluster, devices: int) -> None:
 def _join(address: str, timeout_s: float) -> None:
     host, _, port = address.rpartition(":")
     try:
-        if port.isdigit():  # Ray itself would retry for many minutes, deaf to signals
+        if port.isdigit():
+            # Check the address first: Ray would retry for many minutes, and ignore signals.
             socket.create_connection((host.strip("[]"), int(port)), timeout_s).close()
         _init(address=address)
     except Exception as error:
@@ -142,7 +171,7 @@ def _join(address: str, timeout_s: float) -> None:
 
 @contextmanager
 def _notices_on_stderr() -> Iterator[None]:
-    """Keep Ray's notices, such as that of a node's death, off standard output, which is for results alone."""
+    """Keep Ray's notices, such as of a node's death, off standard output, which is for results."""
     import ray
     from ray._private import worker
 
@@ -162,7 +191,7 @@ def _notices_on_stderr() -> Iterator[None]:
 
 @contextmanager
 def _sigterm_handler_kept() -> Iterator[None]:
-    """Ray installs a handler that exits on the spot, before the results are written."""
+    """Restore the SIGTERM handler after the block. Ray's would exit before results are written."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

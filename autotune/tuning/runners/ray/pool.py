@@ -1,62 +1,82 @@
-"""Gangs on devices of their own, each running one trial at a time."""
+"""The pool holds worker groups on devices of their own, and each runs one trial at a time."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import ray
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import PruningPoint, Report, Run, Step
+from autotune.schema.run import PruningPoint, Run, RunReport, Step
 from autotune.schema.trainer import TrainerSettings
 from autotune.schema.units import counted
 from autotune.tuning.runners.interrupts import POLL_S, interruptible, raise_if_interrupted
 from autotune.tuning.runners.ray import rank_logs
 from autotune.tuning.runners.ray.rank import RankEnvironment
-from autotune.tuning.runners.ray.running_trial import Alone, RunningTrial
+from autotune.tuning.runners.ray.running_trial import RunningTrial, SingleWorker
 from autotune.tuning.runners.ray.worker_group import WorkerGroup, WorkerLost, device_resource
 from autotune.tuning.runners.trial_folders import new_folder
 
-SPARE_GANG_WAIT_S = 2
-MOST_SPOILT_IN_A_ROW = 3
+SPARE_GROUP_WAIT_S = 2
+"""How long to wait for the devices of each worker group after the first."""
+MAX_FAILURE_STREAK = 3
+"""A worker group is given up after this many infrastructure failures in a row."""
+
+
+class _QueuedTrial(NamedTuple):
+    run: Run
+    timeout_s: float
+    pruning_point: PruningPoint | None
 
 
 class Pool:
+    """A pool runs trials on warm worker groups, and replaces or gives up those that fail.
+
+    A trial on a whole group goes through `submit` and `updates`. Runs that need one device each,
+    such as the quality gate's and the proxies, go through `side_by_side`.
+    """
+
     def __init__(
         self,
         note: Callable[[str], None] | None = None,
         sweep: Path | None = None,
         hang_s: float = TrainerSettings.hang_s,
     ) -> None:
-        """The ranks' logs are kept in the folder `sweep`, if there is one."""
-        self._note, self._sweep, self._hang_s = note, sweep, hang_s
+        """Make an empty pool. The ranks' logs are kept in the folder `sweep`, if there is one."""
+        self._note = note
+        self._sweep = sweep
+        self._hang_s = hang_s
         self._idle: list[WorkerGroup] = []
-        self._flights: dict[int, RunningTrial] = {}
-        self._queue: dict[
-            int, tuple[Run, float, PruningPoint | None]
-        ] = {}  # trials that wait for a sound gang
-        self._spoilt_trials: set[int] = set()
-        self._spoilt_in_a_row: Counter[WorkerGroup] = Counter()
+        # These are by trial number. A queued trial waits for a healthy worker group.
+        self._queue: dict[int, _QueuedTrial] = {}
+        self._running: dict[int, RunningTrial] = {}
+        # These count infrastructure failures alone.
+        self._failed_trials: set[int] = set()
+        self._failure_streaks: Counter[WorkerGroup] = Counter()
 
     @property
     def has_idle_workers(self) -> bool:
+        """Return whether a worker group is free, beyond those that queued trials will take."""
         return len(self._idle) > len(self._queue)
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights or self._queue)
+        """Return whether any trial is running or queued."""
+        return bool(self._running or self._queue)
 
     @property
     def idle_devices(self) -> int:
-        return sum(worker_group.size for worker_group in self._idle)
+        """Return the number of devices in all the idle worker groups."""
+        return sum(group.size for group in self._idle)
 
     @property
     def _worker_groups(self) -> list[WorkerGroup]:
-        return [*self._idle, *(flight.worker_group for flight in self._flights.values())]
+        return [*self._idle, *(trial.worker_group for trial in self._running.values())]
 
     def grow(
         self,
@@ -66,10 +86,12 @@ class Pool:
         start_timeout_s: float,
         environment: RankEnvironment,
     ) -> None:
-        """Reserve and warm up one gang, and up to so many where devices are free."""
-        for index in range(min(worker_groups, _gangs_with_room(cluster))):
+        """Reserve and warm up one worker group, and up to `worker_groups` if devices are free."""
+        for index in range(min(worker_groups, _max_worker_groups(cluster))):
+            # It joins the pool before the wait, so that `close` releases it after an interrupt.
             self._idle.append(WorkerGroup(cluster, entry, start_timeout_s, environment))
-            if not self._idle[-1].is_placed(SPARE_GANG_WAIT_S if index else start_timeout_s):
+            wait_s = start_timeout_s if index == 0 else SPARE_GROUP_WAIT_S
+            if not self._idle[-1].is_placed(wait_s):
                 self._idle.pop().release()
                 break
         if not self._idle:
@@ -78,205 +100,228 @@ class Pool:
                 f"ray.start_timeout_s={start_timeout_s:g}. Other jobs hold them."
             )
         try:
-            for stage in (WorkerGroup.spawn, WorkerGroup.load, WorkerGroup.wait_until_warm):
-                for worker_group in self._idle:
-                    stage(worker_group)
-        except WorkerLost:  # each gets new actors for its first run
-            for worker_group in self._idle:
-                worker_group.kill()
+            # Each phase begins on all the groups before the next, so that they start up together.
+            for phase in (WorkerGroup.spawn, WorkerGroup.load, WorkerGroup.wait_until_warm):
+                for group in self._idle:
+                    phase(group)
+        except WorkerLost:
+            # Each group will get new actors for its first run.
+            for group in self._idle:
+                group.kill()
+
+    def close(self) -> None:
+        """Stop all workers, and give their devices back to the Ray cluster."""
+        for group in self._worker_groups:
+            group.release()
+
+    # Trials on a whole worker group
 
     def submit(
         self, number: int, run: Run, timeout_s: float, checkpoint: PruningPoint | None = None
     ) -> None:
-        self._queue[number] = run, timeout_s, checkpoint
+        """Start a trial, or queue it until a suitable worker group is idle."""
+        self._queue[number] = _QueuedTrial(run, timeout_s, checkpoint)
         self._start_queued()
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
-        """What happens to each trial, by its number, until one ends and its gang is free."""
+        """Yield each step and outcome with its trial's number, until some trial has ended."""
         self._start_queued()
-        in_flight = len(self._flights)
-        while in_flight and len(self._flights) == in_flight:
+        running_at_first = len(self._running)
+        while self._running and len(self._running) == running_at_first:
             yield from self._poll()
 
+    def report(self, run: Run, timeout_s: float) -> RunReport:
+        """Run a trainer that reports no steps on a whole worker group, and return its events."""
+        self._revive_idle()
+        trial = RunningTrial(self._idle[-1], run, timeout_s, None, self._hang_s)
+        _wait_until_over([trial])
+        return trial.finish()
+
+    def _start_queued(self) -> None:
+        while assignment := self._next_assignment():
+            number, group = assignment
+            if not self._revive_or_give_up(group):
+                continue
+            run, timeout_s, pruning_point = self._queue[number]
+            try:
+                trial = RunningTrial(group, run, timeout_s, pruning_point, self._hang_s)
+            except WorkerLost:  # It died in the moment since it answered.
+                continue
+            self._running[number] = trial
+            del self._queue[number]
+            self._idle.remove(group)
+
+    def _next_assignment(self) -> tuple[int, WorkerGroup] | None:
+        """Return the number of a queued trial and an idle group for it, if there is such a pair.
+
+        A bad device would fail a trial's second run too, so after an infrastructure failure a
+        trial waits for one of the groups with the best record.
+        """
+        shortest_streak = min(self._failure_streaks[group] for group in self._worker_groups)
+        for number in self._queue:
+            for group in reversed(self._idle):
+                has_best_record = self._failure_streaks[group] == shortest_streak
+                if has_best_record or number not in self._failed_trials:
+                    return number, group
+        return None
+
+    def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
+        _wait_for_events(self._running.values())
+        for number, trial in list(self._running.items()):
+            for step in trial.receive():
+                yield number, step
+            trial.pass_pruning_point()
+            if trial.is_over:
+                yield number, self._collect(number)
+
+    def _collect(self, number: int) -> Outcome:
+        """Return the outcome of a trial that is over, and free its worker group."""
+        trial = self._running[number]
+        outcome = trial.collect()
+        outcome = replace(outcome, rank_logs=self._save_logs(trial, number))
+        del self._running[number]
+        self._idle.append(trial.worker_group)
+        if outcome.of_machine:
+            self._count_infrastructure_failure(number, trial.worker_group)
+        else:
+            del self._failure_streaks[trial.worker_group]
+        return outcome
+
+    # Runs of one device each
+
     def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
-        """Runs of one device each, in another trainer, on all the idle devices. The time is for them all."""
-        reports = zip(runs, self.reports_side_by_side(runs, entry, timeout_s), strict=True)
+        """Run the trainer `entry` once for each run, on all idle devices, and return the outcomes.
+
+        Each run takes one device, and `timeout_s` is for all of them together.
+        """
+        reports = self.reports_side_by_side(runs, entry, timeout_s)
         return [
-            replace(Outcome.from_events(run, each.events), device_s=each.device_s)
-            for run, each in reports
+            replace(Outcome.from_events(run, report.events), device_s=report.device_s)
+            for run, report in zip(runs, reports, strict=True)
         ]
 
     def reports_side_by_side(
         self, runs: Sequence[Run], entry: str, timeout_s: float
-    ) -> list[Report]:
-        """The same, for a trainer that reports no steps."""
-        end_s = time.monotonic() + timeout_s
-        reports = list(self._flown_alone(runs, entry, end_s))
-        spoilt = [
+    ) -> list[RunReport]:
+        """Do as `side_by_side` does, but return the events, for a trainer that reports no steps.
+
+        A run that meets an infrastructure failure runs once more, if there is time.
+        """
+        deadline_s = time.monotonic() + timeout_s
+        reports = self._run_in_waves(runs, entry, deadline_s)
+        failed_indices = [
             index
-            for index, each in enumerate(reports)
-            if each.failure.of_machine and time.monotonic() < end_s
+            for index, report in enumerate(reports)
+            if report.failure.of_machine and time.monotonic() < deadline_s
         ]
-        for index, again in zip(
-            spoilt, self._flown_alone([runs[each] for each in spoilt], entry, end_s), strict=True
-        ):
-            reports[index] = replace(again, device_s=reports[index].device_s + again.device_s)
+        retries = self._run_in_waves([runs[index] for index in failed_indices], entry, deadline_s)
+        for index, retry in zip(failed_indices, retries, strict=True):
+            reports[index] = replace(retry, device_s=reports[index].device_s + retry.device_s)
         return reports
 
-    def report(self, run: Run, timeout_s: float) -> Report:
-        """Of one such run on a whole gang."""
-        self._revive_idle()
-        _fly([flight := RunningTrial(self._idle[-1], run, timeout_s, None, self._hang_s)])
-        return flight.report()
+    def _run_in_waves(self, runs: Sequence[Run], entry: str, deadline_s: float) -> list[RunReport]:
+        """Return the report of each run. A wave has as many runs as there are idle devices."""
+        reports = []
+        while runs:
+            self._revive_idle()
+            workers = [(group, index) for group in self._idle for index in range(group.size)]
+            assert workers, "no worker group is idle"
+            left_s = deadline_s - time.monotonic()
+            wave = [
+                RunningTrial(group, run, left_s, None, self._hang_s, SingleWorker(entry, index))
+                for run, (group, index) in zip(runs, workers, strict=False)
+            ]
+            # Finishing a run that crashed kills its whole group, so all must be over first.
+            _wait_until_over(wave)
+            for trial in wave:
+                reports.append(trial.finish())
+                self._save_logs(trial, entry.rpartition(".")[2])
+            runs = runs[len(wave) :]
+        return reports
 
-    def _start_queued(self) -> None:
-        while seat := next(self._seats(), None):
-            number, worker_group = seat
-            if self._keeps(worker_group):
-                try:
-                    self._flights[number] = RunningTrial(
-                        worker_group, *self._queue[number], self._hang_s
-                    )
-                except WorkerLost:  # in the moment since it answered
-                    continue
-                del self._queue[number]
-                self._idle.remove(worker_group)
-
-    def _seats(self) -> Iterator[tuple[int, WorkerGroup]]:
-        """A bad device would spoil a trial's second run too, so that waits for a gang with the best record."""
-        fewest = min(self._spoilt_in_a_row[worker_group] for worker_group in self._worker_groups)
-        for number in self._queue:
-            for worker_group in reversed(self._idle):
-                if (
-                    number not in self._spoilt_trials
-                    or self._spoilt_in_a_row[worker_group] == fewest
-                ):
-                    yield number, worker_group
+    # The health of worker groups, and their logs
 
     def _revive_idle(self) -> None:
-        for worker_group in list(self._idle):
-            self._keeps(worker_group)
+        for group in list(self._idle):
+            self._revive_or_give_up(group)
 
-    def _keeps(self, worker_group: WorkerGroup) -> bool:
-        """An idle gang that cannot be revived is given up, unless it is the last."""
-        others = len(self._worker_groups) - 1
+    def _revive_or_give_up(self, group: WorkerGroup) -> bool:
+        """Return whether an idle group is ready to run. One that cannot be revived is given up.
+
+        Raise `AutotuneError` if that group is the last.
+        """
+        is_last = len(self._worker_groups) == 1
         try:
             try:
-                worker_group.revive(patient=not others)
+                group.revive(wait_for_nodes=is_last)
             except WorkerLost:
-                worker_group.revive(patient=not others)
+                group.revive(wait_for_nodes=is_last)
         except AutotuneError as error:
-            if not others:
+            if is_last:
                 raise AutotuneError(f"{error}\nRun the same command again to go on.") from error
-            self._give_up(worker_group, str(error))
+            self._give_up(group, str(error))
             return False
         return True
 
-    def _give_up(self, worker_group: WorkerGroup, reason: str) -> None:
-        self._idle.remove(worker_group)
-        worker_group.release()
+    def _count_infrastructure_failure(self, number: int, group: WorkerGroup) -> None:
+        self._failed_trials.add(number)
+        self._failure_streaks[group] += 1
+        if self._failure_streaks[group] >= MAX_FAILURE_STREAK and len(self._worker_groups) > 1:
+            reason = f"One worker group had {MAX_FAILURE_STREAK} infrastructure failures in a row."
+            self._give_up(group, reason)
+
+    def _give_up(self, group: WorkerGroup, reason: str) -> None:
+        self._idle.remove(group)
+        group.release()
         if self._note:
-            self._note(f"{reason} Going on with {counted(len(self._worker_groups), 'gang')}.")
+            remaining = counted(len(self._worker_groups), "worker group")
+            self._note(f"{reason} Going on with {remaining}.")
 
-    def _land(self, number: int) -> Outcome:
-        outcome = self._flights[number].land()
-        outcome = replace(outcome, rank_logs=self._keep_logs(self._flights[number], number))
-        self._idle.append(worker_group := self._flights.pop(number).worker_group)
-        if not outcome.of_machine:
-            del self._spoilt_in_a_row[worker_group]
-            return outcome
-        self._spoilt_trials.add(number)
-        self._spoilt_in_a_row[worker_group] += 1
-        if (
-            self._spoilt_in_a_row[worker_group] >= MOST_SPOILT_IN_A_ROW
-            and len(self._worker_groups) > 1
-        ):
-            self._give_up(
-                worker_group, f"One gang's devices spoilt {MOST_SPOILT_IN_A_ROW} trials in a row."
-            )
-        return outcome
-
-    def _keep_logs(self, flight: RunningTrial, name: int | str) -> str | None:
+    def _save_logs(self, trial: RunningTrial, name: int | str) -> str | None:
         """Save what the ranks printed, and return the folder's path within the sweep's."""
-        if self._sweep is None or not flight.printed:
+        if self._sweep is None or not trial.printed:
             return None
         folder = new_folder(self._sweep, name)
         try:
-            rank_logs.save(flight.printed, folder)
-        except OSError as error:  # the trial's figures matter more than its log
+            rank_logs.save(trial.printed, folder)
+        except OSError as error:  # The trial's figures matter more than its log.
             if self._note:
                 self._note(f"The ranks' logs cannot be kept in {folder}: {error.strerror}.")
             return None
         return str(folder.relative_to(self._sweep))
 
-    def _flown_alone(self, runs: Sequence[Run], entry: str, end_s: float) -> Iterator[Report]:
-        while runs:
-            self._revive_idle()
-            wave = list(
-                zip(
-                    runs,
-                    (worker_group for worker_group in self._idle for _ in range(worker_group.size)),
-                    strict=False,
-                )
-            )
-            assert wave, "no gang is idle"
-            flights, left_s = [], end_s - time.monotonic()
-            for worker_group in self._idle:
-                its = [run for run, seat in wave if seat is worker_group]
-                for worker, run in enumerate(its):
-                    flights.append(
-                        RunningTrial(
-                            worker_group, run, left_s, None, self._hang_s, Alone(entry, worker)
-                        )
-                    )
-            _fly(
-                flights
-            )  # one that crashed would take its gang down as it lands, so all land together
-            for flight in flights:
-                report = flight.report()
-                self._keep_logs(flight, entry.rpartition(".")[2])
-                yield report
-            runs = runs[len(wave) :]
 
-    def _poll(self) -> Iterator[tuple[int, Step | Outcome]]:
-        _wait_for_events(self._flights.values())
-        for number, flight in list(self._flights.items()):
-            yield from ((number, step) for step in flight.receive_all())
-            flight.pass_checkpoint()
-            if flight.is_over:
-                yield number, self._land(number)
-
-    def close(self) -> None:
-        for worker_group in self._worker_groups:
-            worker_group.release()
+def _wait_until_over(trials: Sequence[RunningTrial]) -> None:
+    while running := [trial for trial in trials if not trial.is_over]:
+        _wait_for_events(running)
+        for trial in running:
+            trial.receive()
 
 
-def _fly(flights: Sequence[RunningTrial]) -> None:
-    while flying := [flight for flight in flights if not flight.is_over]:
-        _wait_for_events(flying)
-        for flight in flying:
-            flight.receive_all()
-
-
-def _wait_for_events(flights: Iterable[RunningTrial]) -> None:
-    ray.wait([stream for flight in flights for stream in flight.streams], timeout=POLL_S)
+def _wait_for_events(trials: Iterable[RunningTrial]) -> None:
+    ray.wait([stream for trial in trials for stream in trial.streams], timeout=POLL_S)
     raise_if_interrupted()
 
 
 @interruptible
 def usable_devices(cluster: Cluster) -> list[int]:
-    """Of each node, if nothing else ran."""
+    """Return how many ranks each live node of the Ray cluster could hold, if nothing else ran."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [int(min(node.get(device_resource(cluster), 0), node.get("CPU", 0))) for node in nodes]
 
 
-def _gangs_with_room(cluster: Cluster) -> int:
-    """Ray would wait for ever for a gang that cannot be."""
-    resource, usable = device_resource(cluster), usable_devices(cluster)
-    if not (worker_groups := cluster.copies_in(usable)):
+def _max_worker_groups(cluster: Cluster) -> int:
+    """Return how many worker groups the Ray cluster could hold.
+
+    Raise `BadInput` if it could hold none, since Ray would wait for that one for ever.
+    """
+    devices_by_node = usable_devices(cluster)
+    worker_groups = cluster.copies_in(devices_by_node)
+    if not worker_groups:
         raise BadInput(
             f"cluster.devices={cluster.devices} needs {counted(cluster.nodes, 'node')} with "
-            f"{counted(cluster.devices_on_a_node, resource)} each, but the Ray cluster's nodes have {usable}. "
+            f"{counted(cluster.devices_on_a_node, device_resource(cluster))} each, "
+            f"but the Ray cluster's nodes have {devices_by_node}. "
             "Lower cluster.devices or cluster.devices_per_node, or add nodes."
         )
     return worker_groups

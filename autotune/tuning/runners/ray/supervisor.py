@@ -1,6 +1,7 @@
-"""Ends what is left of a Ray instance when standard input closes, and removes its folder.
+"""The supervisor ends what is left of a Ray instance when standard input closes.
 
-Only the driver holds that pipe. If it is killed, Ray's agents would live on for a minute, and a stopped rank for good.
+Only the driver holds that pipe. Without a supervisor, Ray's agents would outlive a killed driver
+by a minute, and a stopped rank would outlive it for good.
 """
 
 import os
@@ -12,43 +13,47 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-MARK = (
-    "AUTOTUNE_RAY_FOLDER"  # in the environment of every process of that instance, and of no other
-)
+FOLDER_VARIABLE = "AUTOTUNE_RAY_FOLDER"
+"""Every process of the instance, and no other, has the instance's folder in this variable."""
 
 
 @contextmanager
-def watching(folder: str) -> Iterator[None]:
-    command, unheard = [sys.executable, "-P", __file__, folder], subprocess.DEVNULL
+def supervising(folder: str) -> Iterator[None]:
+    """Start a supervisor, which cleans up the instance in this folder when the block ends."""
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=unheard, stderr=unheard, start_new_session=True
+        [sys.executable, "-P", __file__, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
     ):
         yield
 
 
 @contextmanager
-def marking(folder: str) -> Iterator[None]:
-    """The processes that start meanwhile, and their children, belong to the instance."""
-    os.environ.update(
-        {MARK: folder, "SPT_NOENV": "1"}
-    )  # or Ray's agents write their titles over their environment
+def marking_processes(folder: str) -> Iterator[None]:
+    """Mark the processes that start within the block, and their children, as the instance's."""
+    os.environ[FOLDER_VARIABLE] = folder
+    # Without this, Ray's agents write their process titles over their environment.
+    os.environ["SPT_NOENV"] = "1"
     try:
         yield
     finally:
-        del os.environ[MARK]
+        del os.environ[FOLDER_VARIABLE]
 
 
-def _marked(folder: str) -> Iterator[psutil.Process]:
+def _marked_processes(folder: str) -> Iterator[psutil.Process]:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(MARK) == folder:
+            if process.environ().get(FOLDER_VARIABLE) == folder:
                 yield process
 
 
 def main(folder: str) -> None:
+    """Wait for standard input to close, then kill the marked processes and remove their folder."""
     sys.stdin.read()
-    for _ in range(2):  # one may have started another as it was killed
-        for process in _marked(folder):
+    for _ in range(2):  # A process may have started another as it was killed.
+        for process in _marked_processes(folder):
             with suppress(psutil.Error):
                 process.kill()
     shutil.rmtree(folder, ignore_errors=True)

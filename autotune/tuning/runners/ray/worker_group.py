@@ -1,4 +1,4 @@
-"""A gang: one actor for each of a job's devices, reserved together."""
+"""A worker group has one Ray actor for each of a job's devices, which are reserved together."""
 
 import time
 import uuid
@@ -13,164 +13,200 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError
 from autotune.schema.run import Rank, Run
 from autotune.tuning.runners.interrupts import interruptible
-from autotune.tuning.runners.ray.rank import Place, RankActor, RankEnvironment
+from autotune.tuning.runners.ray.rank import RankActor, RankEnvironment, WorkerLocation
 from autotune.tuning.runners.ray.rank_logs import RankLog
 
-Stream = Any  # Ray's generator of references to one rank's events
+EventStream = Any
+"""Ray's generator of references to one rank's events."""
 
-ANSWER_S = 30  # for an idle actor, which may have been stopped
-PLACEMENT_S = 2
+ANSWER_TIMEOUT_S = 30
+"""An idle actor that takes longer than this to answer may have been stopped, and counts as dead."""
+PLACEMENT_POLL_S = 2
 
 
 class WorkerLost(AutotuneError):
-    """It died between runs."""
+    """A worker died between runs."""
 
 
 def device_resource(cluster: Cluster) -> str:
+    """Return the name of the Ray resource that stands for one of the cluster's devices."""
     return "CPU" if cluster.platform == "cpu" else "GPU"
 
 
 class WorkerGroup:
-    """Each of `spawn`, `load` and `wait_until_warm` can be begun on many gangs before the next, to overlap them."""
+    """A worker group keeps its devices until it is released, though its actors may be replaced.
+
+    It starts in three phases: `spawn`, `load` and `wait_until_warm`. They are separate so that
+    many groups can go through each phase at once.
+    """
 
     @interruptible
     def __init__(
         self, cluster: Cluster, entry: str, start_timeout_s: float, environment: RankEnvironment
     ) -> None:
-        self._cluster, self._entry, self._start_timeout_s = cluster, entry, start_timeout_s
+        """Ask Ray for the devices, without waiting for them."""
+        self._cluster = cluster
+        self._entry = entry
+        self._start_timeout_s = start_timeout_s
         self._environment = environment
-        # A bundle is never split over nodes, and tp divides its size: so no tensor-parallel group is either.
+        # A bundle is never split over nodes, and tp divides its size, so no tensor-parallel group
+        # is split either.
         bundle = dict.fromkeys(("CPU", device_resource(cluster)), float(cluster.devices_on_a_node))
-        self._group = placement_group([bundle] * cluster.nodes, strategy="PACK")
+        self._placement = placement_group([bundle] * cluster.nodes, strategy="PACK")
         self.size = cluster.devices
         self._actors: list[Any] = []
-        self._places: list[Place] = []
+        self._locations: list[WorkerLocation] = []
         self._loading: list[Any] = []
 
     @interruptible
     def is_placed(self, timeout_s: float) -> bool:
-        return bool(self._group.wait(timeout_s))
+        """Return whether Ray has reserved the devices, after waiting up to `timeout_s` for that."""
+        return bool(self._placement.wait(timeout_s))
 
     @interruptible
     def spawn(self) -> None:
+        """Begin to start an actor on each device."""
         actor_class: Any = ray.remote(RankActor)
-        self._actors = [
-            actor_class.options(
-                num_cpus=1,
-                num_gpus=int(self._cluster.platform != "cpu"),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(
-                    self._group, rank // self._cluster.devices_on_a_node
-                ),
+        gpus_per_actor = 0 if self._cluster.platform == "cpu" else 1
+
+        def spawn_rank(rank: int) -> Any:
+            bundle_index = rank // self._cluster.devices_on_a_node
+            strategy = PlacementGroupSchedulingStrategy(self._placement, bundle_index)
+            return actor_class.options(
+                num_cpus=1, num_gpus=gpus_per_actor, scheduling_strategy=strategy
             ).remote()
-            for rank in range(self._cluster.devices)
-        ]
+
+        self._actors = [spawn_rank(rank) for rank in range(self.size)]
 
     def load(self) -> None:
-        self._places = self._get([actor.place.remote() for actor in self._actors])
+        """Wait until the actors have started, and have them begin to import the trainer."""
+        self._locations = self._get(self._ask_locations())
+        platform = self._cluster.platform
         self._loading = [
-            actor.load.remote(
-                self._entry, self._cluster.platform, self._gpus_beside(place), self._environment
-            )
-            for actor, place in zip(self._actors, self._places, strict=True)
+            actor.load.remote(self._entry, platform, self._node_gpus(location), self._environment)
+            for actor, location in zip(self._actors, self._locations, strict=True)
         ]
 
     def wait_until_warm(self) -> None:
+        """Wait until every actor has imported the trainer."""
         self._get(self._loading)
 
     def new_log(self, index: int) -> RankLog:
-        """Have one actor print to a new file from now on."""
-        place = self._places[index]
-        log = RankLog(place.node_id, place.host, f"{place.scratch}/autotune-{uuid.uuid4().hex}.log")
-        self._actors[index].print_to.remote(log.path)
-        return log
+        """Have one actor print to a new file from here on, and return where that file is."""
+        location = self._locations[index]
+        path = f"{location.scratch}/autotune-{uuid.uuid4().hex}.log"
+        self._actors[index].print_to.remote(path)
+        return RankLog(location.node_id, location.host, path)
 
-    def start(self, run: Run, pause_after_step: int | None) -> list[Stream]:
-        """Begin a run on every rank."""
-        one_node = len({place.node_id for place in self._places}) == 1
+    def start(self, run: Run, pause_after_step: int | None) -> list[EventStream]:
+        """Begin a run on every rank, and return each rank's stream of events."""
+        one_node = len({location.node_id for location in self._locations}) == 1
         [rendezvous] = self._get([self._actors[0].rendezvous.remote(one_node)])
         shared_run = run if one_node else ray.put(run)
         streams = []
-        for index, (actor, place) in enumerate(zip(self._actors, self._places, strict=True)):
-            rank = Rank(index=index, device_index=self._device_index(place), rendezvous=rendezvous)
+        for index, actor in enumerate(self._actors):
+            rank = Rank(index=index, device_index=self._device_index(index), rendezvous=rendezvous)
             streams.append(actor.train.remote(shared_run, rank, pause_after_step))
         return streams
 
-    def start_alone(self, run: Run, entry: str, index: int) -> Stream:
-        """Begin a run of one device, on that actor alone."""
-        return self._actors[index].train_alone.remote(
-            run, self._device_index(self._places[index]), entry
-        )
+    def start_alone(self, run: Run, entry: str, index: int) -> EventStream:
+        """Begin a run of one device on one actor, and return its stream of events."""
+        return self._actors[index].train_alone.remote(run, self._device_index(index), entry)
 
-    def go_on(self, *, stop: bool) -> list[Stream]:
-        """After the pause: to the end of the run, or straight to its teardown."""
-        return [actor.go_on.remote(stop) for actor in self._actors]
+    def resume(self, *, stop: bool) -> list[EventStream]:
+        """Let paused ranks go on to the end of the run, or with `stop` straight to its teardown."""
+        return [actor.resume.remote(stop) for actor in self._actors]
 
     @interruptible
     def kill(self) -> None:
+        """Kill the actors, but keep their devices."""
         for actor in self._actors:
             ray.kill(actor)
         self._actors = []
 
     @interruptible
     def release(self) -> None:
+        """Kill the actors, and give their devices back to the Ray cluster."""
         self.kill()
-        remove_placement_group(self._group)
+        remove_placement_group(self._placement)
 
-    def revive(self, *, patient: bool) -> None:
-        """New actors, if the last ones were killed or have died since. If patient, it waits for a node that left."""
-        if not self._is_alive():
-            self.kill()
-            self.spawn()
-            self._wait_for_nodes(time.monotonic() + self._start_timeout_s, patient=patient)
-            self.load()
-            self.wait_until_warm()
+    def revive(self, *, wait_for_nodes: bool) -> None:
+        """Start new actors, if the last ones were killed or have died.
 
-    def _wait_for_nodes(self, end_s: float, *, patient: bool) -> None:
-        """Ray takes seconds to see that a node has left, and then moves its bundle if another has room."""
-        answers = [actor.place.remote() for actor in self._actors]
-        while ray.wait(answers, num_returns=len(answers), timeout=PLACEMENT_S)[1]:
-            is_late = time.monotonic() > end_s
-            if (is_late or not patient) and not self.is_placed(PLACEMENT_S):
-                waited = f" within ray.start_timeout_s={self._start_timeout_s:g}" * patient
-                raise AutotuneError(
-                    f"A node has left the Ray cluster, and no other had room{waited}."
-                )
+        With `wait_for_nodes`, another node has until `ray.start_timeout_s` to replace one that has
+        left the Ray cluster. Without it, a node that has left is an error at once.
+        """
+        if self._is_alive():
+            return
+        self.kill()
+        self.spawn()
+        self._wait_for_actors(wait_for_nodes=wait_for_nodes)
+        self.load()
+        self.wait_until_warm()
+
+    def _wait_for_actors(self, *, wait_for_nodes: bool) -> None:
+        """Wait until all new actors answer, and raise `AutotuneError` if they cannot or are late.
+
+        Ray takes seconds to see that a node has left, and then moves its bundle to one with room.
+        """
+        deadline_s = time.monotonic() + self._start_timeout_s
+        answers = self._ask_locations()
+        while True:
+            _, unanswered = ray.wait(answers, num_returns=len(answers), timeout=PLACEMENT_POLL_S)
+            if not unanswered:
+                return
+            is_late = time.monotonic() > deadline_s
+            if (is_late or not wait_for_nodes) and not self.is_placed(PLACEMENT_POLL_S):
+                message = "A node has left the Ray cluster, and no other had room"
+                if wait_for_nodes:
+                    message += f" within ray.start_timeout_s={self._start_timeout_s:g}"
+                raise AutotuneError(f"{message}.")
             if is_late:
-                raise self._too_slow()
+                raise self._start_timeout_error()
 
-    def _too_slow(self) -> AutotuneError:
+    def _start_timeout_error(self) -> AutotuneError:
         return AutotuneError(
             f"The workers did not start in ray.start_timeout_s={self._start_timeout_s:g}."
         )
 
-    def _device_index(self, place: Place) -> int:
-        return 0 if place.gpu_id is None else self._gpus_beside(place).index(place.gpu_id)
-
-    def _gpus_beside(self, place: Place) -> list[str]:
-        return sorted(
-            other.gpu_id
-            for other in self._places
-            if other.node_id == place.node_id and other.gpu_id is not None
-        )
+    def _ask_locations(self) -> list[Any]:
+        return [actor.location.remote() for actor in self._actors]
 
     def _is_alive(self) -> bool:
         try:
-            return bool(ray.get([actor.place.remote() for actor in self._actors], timeout=ANSWER_S))
+            return bool(ray.get(self._ask_locations(), timeout=ANSWER_TIMEOUT_S))
         except RayError:
             return False
 
+    def _device_index(self, index: int) -> int:
+        """Return the index of an actor's own GPU among those that it sees."""
+        location = self._locations[index]
+        if location.gpu_id is None:
+            return 0
+        return self._node_gpus(location).index(location.gpu_id)
+
+    def _node_gpus(self, location: WorkerLocation) -> list[str]:
+        """Return the IDs of all the group's GPUs on that location's node."""
+        return sorted(
+            other.gpu_id
+            for other in self._locations
+            if other.node_id == location.node_id and other.gpu_id is not None
+        )
+
     def _get(self, references: list[Any]) -> list[Any]:
+        """Return the results of actor calls, with Ray's errors turned into errors for the user."""
         try:
             return ray.get(references, timeout=self._start_timeout_s)
         except GetTimeoutError as error:
-            raise self._too_slow() from error
+            raise self._start_timeout_error() from error
+        except RayTaskError as error:
+            raise AutotuneError(self._cannot_load(repr(error.cause))) from error
         except RayError as error:
-            reason = (
-                repr(error.cause)
-                if isinstance(error, RayTaskError)
-                else str(error).strip().splitlines()[-1]
-            )
-            raise (AutotuneError if isinstance(error, RayTaskError) else WorkerLost)(
-                f"A worker could not load trainer.entry={self._entry}: {reason}\n"
-                "Every node needs autotune, torch and the trainer's module installed."
-            ) from error
+            last_line = str(error).strip().splitlines()[-1]
+            raise WorkerLost(self._cannot_load(last_line)) from error
+
+    def _cannot_load(self, reason: str) -> str:
+        return (
+            f"A worker could not load trainer.entry={self._entry}: {reason}\n"
+            "Every node needs autotune, torch and the trainer's module installed."
+        )

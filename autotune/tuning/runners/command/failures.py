@@ -1,9 +1,9 @@
-"""Why a command gave too few steps, by its exit status and what it printed after its last step."""
+"""Explain why a command gave too few steps, from its exit status and its last output."""
 
 import signal
 
 from autotune.schema.run import Failure
-from autotune.tuning.runners.output import Output
+from autotune.tuning.runners.output import ProcessOutput
 
 # A program does not send itself these. A shell reports them as 128 plus the signal's number.
 OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
@@ -13,7 +13,7 @@ NO_STEP_READ = (
 )
 
 
-def out_of_memory(output: Output, *, on_a_cpu: bool) -> Failure | None:
+def oom_failure(output: ProcessOutput, *, on_a_cpu: bool) -> Failure | None:
     """Return the OOM that the output shows, if any. On a CPU, the host's memory is the device's."""
     message = output.device_oom or output.host_oom
     if not message:
@@ -22,25 +22,37 @@ def out_of_memory(output: Output, *, on_a_cpu: bool) -> Failure | None:
     return Failure(status="oom", message=message, traceback=output.tail, of_host=of_host)
 
 
-def past_the_deadline(output: Output, timeout_s: float, steps: int, *, stalled: bool) -> Failure:
+def timeout_failure(
+    output: ProcessOutput, timeout_s: float, steps: int, *, stalled: bool
+) -> Failure:
+    """Return the failure of a command that had logged this many steps at its deadline."""
     message = f"Not finished after {timeout_s:.0f} s (trainer.timeout_s)."
     if not steps:
         message += f" {NO_STEP_READ}"
-    of_machine = (stalled and steps > 0) or output.blames_infrastructure
-    return Failure(status="timeout", message=message, traceback=output.tail, of_machine=of_machine)
+    return Failure(
+        status="timeout",
+        message=message,
+        traceback=output.tail,
+        of_machine=(stalled and steps > 0) or output.shows_infrastructure_failure,
+    )
 
 
-def exited(output: Output, exit_status: int, steps: int) -> Failure:
+def exit_failure(output: ProcessOutput, exit_status: int, steps: int) -> Failure:
+    """Return the failure of a command that ended too early, after logging this many steps."""
     if exit_status == 0:
         advice = "Let it run trainer.steps steps." if steps else NO_STEP_READ
         message = f"It ended before a step was timed. {advice}"
     else:
-        message = f"{_ended(exit_status)} {output.cause}".strip()
-    of_machine = exit_status in OUTSIDE_STATUSES or output.blames_infrastructure
-    return Failure(status="failed", message=message, traceback=output.tail, of_machine=of_machine)
+        message = f"{_describe_exit(exit_status)} {output.cause}".strip()
+    return Failure(
+        status="failed",
+        message=message,
+        traceback=output.tail,
+        of_machine=exit_status in OUTSIDE_STATUSES or output.shows_infrastructure_failure,
+    )
 
 
-def _ended(exit_status: int) -> str:
+def _describe_exit(exit_status: int) -> str:
     if exit_status > 0:
         return f"It exited with status {exit_status}."
     text = f"It was ended by signal {-exit_status} ({signal.strsignal(-exit_status)})"
