@@ -1,4 +1,4 @@
-"""Measure a cluster's kernels and links, and fit its settings to them."""
+"""A calibration measures a cluster's kernels and links, and fits its settings to them."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,18 +21,19 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Started
 from autotune.storage.files import write_json, write_text
-from autotune.tuning.preflight import worker_group_limit
+from autotune.tuning.runners.devices import worker_group_limit
 from autotune.tuning.runners.ray.start import warm_pool
 
-THOROUGH, QUICK = (
-    f"autotune.trainers.calibration.measure.{name}" for name in ("thoroughly", "quickly")
-)
+THOROUGH_ENTRY = "autotune.trainers.calibration.measure.thoroughly"
+QUICK_ENTRY = "autotune.trainers.calibration.measure.quickly"
 DEADLINE_S = 1800
 HEADER = "# Written by `autotune calibrate`"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibrated:
+    """This is what `autotune calibrate` found, and where it wrote it."""
+
     out: Path
     catalogue: Cluster  # as it was described before
     rates: dict[str, float]  # the settings that were fitted
@@ -42,11 +43,12 @@ class Calibrated:
     failed: list[str] = field(default_factory=list)  # work that could not be timed, with the error
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `calibrate --json` prints."""
         return {
             "out": str(self.out),
             "device_name": self.device_name,
             "settings": self.rates,
-            "measurements": [asdict(each) for each in self.comparisons],
+            "measurements": [asdict(comparison) for comparison in self.comparisons],
             "slow": self.slow,
             "failed": self.failed,
         }
@@ -55,62 +57,64 @@ class Calibrated:
 def calibrate(
     request: Request, observer: Observer | None = None, *, quick: bool = False
 ) -> Calibrated:
-    """It writes a file that `cluster=` takes. For cluster=local it also renews the cache."""
-    observer, cluster, out = observer or Observer(), request.problem.cluster, _out(request)
-    worker_group_limit(request)
+    """Measure the cluster, and write a file that `cluster=` takes.
+
+    For `cluster=local` it also renews the cached rates.
+    """
+    observer = observer or Observer()
+    cluster = request.problem.cluster
+    out = _output_path(request)
+    worker_group_limit(request)  # it raises if the devices are not here
     observer.status(f"Timing the kernels and links of {cluster.label}.")
-    device_name, calibration = _measure(request, QUICK if quick else THOROUGH)
-    rates, slow = calibrated(cluster, calibration), slow_parts(cluster, calibration)
+    device_name, calibration = _measure(request, QUICK_ENTRY if quick else THOROUGH_ENTRY)
+    rates = calibrated(cluster, calibration)
     gpu = gpu_called(device_name)
     if cluster.platform != "cpu" and not gpu.is_device(cluster.device):
         observer.note(
-            f"The workers have {gpu.device}, and the file will call it cluster.device={cluster.device}."
+            f"The workers have {gpu.device}, and the file will call it "
+            f"cluster.device={cluster.device}."
         )
-    section = cluster_section(cluster.with_rates(rates))
-    if (
-        cluster.devices_per_node == cluster.devices == 1
-    ):  # left to the catalogue, for a job that has more
-        del section["devices_per_node"]
-    stated = {key: escaped(value) for key, value in section.items() if value not in (None, {})}
-    write_text(out, f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}")
+    write_text(out, _cluster_file(cluster.with_rates(rates), device_name))
     if request.awaits_calibration:
-        _cache(cluster, rates, observer)
+        _cache_rates(cluster, rates, observer)
     return Calibrated(
         out=out,
         catalogue=cluster,
         rates=rates,
         device_name=device_name,
         comparisons=comparisons(cluster, calibration),
-        slow=slow,
+        slow=slow_parts(cluster, calibration),
         failed=failed_work(calibration),
     )
 
 
 def with_quick_calibration(request: Request, observer: Observer) -> Request | None:
-    """None if it is not called for, or failed. A sweep does well enough without."""
+    """Return the request with this machine's measured rates, which are also cached.
+
+    Return None if a calibration is not called for, or fails. A sweep does well enough without.
+    """
     cluster, search = request.problem.cluster, request.search
     has_a_use = request.trainer.has_built_in_entry and not (search.must_pass or search.time_s)
     if not (request.awaits_calibration and has_a_use and rates_path(cluster)):
         return None
     observer.status("Timing this machine's kernels and links, for this sweep and later ones.")
     try:
-        calibration = _measure(request, QUICK)[1]
+        _, calibration = _measure(request, QUICK_ENTRY)
     except AutotuneError as error:
         observer.note(f"{error} The sweep goes on with the catalogue's rates.")
         return None
-    _cache(cluster, rates := calibrated(cluster, calibration), observer)
+    rates = calibrated(cluster, calibration)
+    _cache_rates(cluster, rates, observer)
     for part in slow_parts(cluster, calibration):
         observer.note(f"Slow: {part}.")
     for line in failed_work(calibration):
         observer.note(f"Not timed: {line}")
-    return replace(
-        request,
-        problem=replace(request.problem, cluster=cluster.with_rates(rates)),
-        awaits_calibration=False,
-    )
+    problem = replace(request.problem, cluster=cluster.with_rates(rates))
+    return replace(request, problem=problem, awaits_calibration=False)
 
 
 def _measure(request: Request, entry: str) -> tuple[str, Calibration]:
+    """Run the measuring function `entry` on all devices. Return their name and the readings."""
     trainer = replace(request.trainer, kind="full", screen=None, entry=entry)
     with warm_pool(replace(request, trainer=trainer), worker_groups=1) as pool:
         run = request.run(Recipe(precision=request.problem.cluster.default_precision))
@@ -123,7 +127,17 @@ def _measure(request: Request, entry: str) -> tuple[str, Calibration]:
     return started.device_name, calibration
 
 
-def _out(request: Request) -> Path:
+def _cluster_file(cluster: Cluster, device_name: str) -> str:
+    """Return the YAML text that describes the calibrated cluster."""
+    section = cluster_section(cluster)
+    if cluster.devices_per_node == cluster.devices == 1:
+        del section["devices_per_node"]  # it is left to the catalogue, for a job that has more
+    stated = {key: escaped(value) for key, value in section.items() if value not in (None, {})}
+    return f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}"
+
+
+def _output_path(request: Request) -> Path:
+    """Return the file to write. Raise BadInput if it is not ours to overwrite, or not YAML."""
     cluster = request.problem.cluster
     out = user_path(request.out or f"{cluster.device}-x{cluster.devices}.yaml")
     if out.suffix not in (".yaml", ".yml"):
@@ -132,24 +146,26 @@ def _out(request: Request) -> Path:
         )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        is_anothers = out.exists() and not out.read_bytes().startswith(HEADER.encode())
+        is_another_file = out.exists() and not out.read_bytes().startswith(HEADER.encode())
     except OSError as error:
         raise BadInput(
             f"out={out} cannot be written: {error.strerror}. Choose another file."
         ) from error
-    if is_anothers:
+    if is_another_file:
         raise BadInput(
             f"out={out} is not a calibration's file, and would be overwritten. Choose another."
         )
     return out
 
 
-def _cache(cluster: Cluster, rates: dict[str, float], observer: Observer) -> None:
-    if path := rates_path(cluster):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(path, rates)
-        except (OSError, AutotuneError):
-            observer.note(
-                f"The rates cannot be kept in {path.parent}. AUTOTUNE_CACHE_DIR names another folder."
-            )
+def _cache_rates(cluster: Cluster, rates: dict[str, float], observer: Observer) -> None:
+    path = rates_path(cluster)
+    if not path:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, rates)
+    except (OSError, AutotuneError):
+        observer.note(
+            f"The rates cannot be kept in {path.parent}. AUTOTUNE_CACHE_DIR names another folder."
+        )

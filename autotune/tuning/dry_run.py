@@ -1,8 +1,7 @@
-"""What a sweep would begin with, and how long it should take. Nothing is run or written."""
+"""A dry run shows how a sweep would begin, and how long it should take. It runs nothing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import optuna
@@ -16,34 +15,37 @@ from autotune.search.alternatives import build_sampler
 from autotune.search.candidates import Candidate, Candidates
 from autotune.storage.folder import STUDY, folder_path
 from autotune.tuning.preflight import find_candidates
-from autotune.tuning.runners.command.pool import check_program
-from autotune.tuning.runners.command.trial_command import trial_command
-from autotune.tuning.runners.trial_folders import new_folder
+from autotune.tuning.runners.selection import requested_runner
 from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.time_budget import max_finalists, repeats_per_finalist
 
 FIRST_TRIALS = 3
-# Of a run, beside its steps. Assumed. A command starts its processes anew, and the built-in trainer's stay warm.
-START_S, START_ON_A_CPU_S = 60, 15
-WARM_START_S, WARM_START_ON_A_CPU_S = 20, 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class DryRun:
-    first: list[
-        tuple[Candidate, Command | None]
-    ]  # all but the first may change with what the trials show
+    """This is what a sweep that has not begun would do."""
+
+    first: list[tuple[Candidate, Command | None]]
+    """The first trials, with their commands. All but the very first may change with the results."""
     searched: list[str]
+    """The fields in which the recipes differ."""
     recipes: int
-    trials: int  # at most
-    repeats: int  # in the finals
+    trials: int
+    """The most trials that it would run."""
+    repeats: int
+    """The number of confirmation runs."""
     start_s: float
-    minutes: float | None  # of proxies it is not known
+    """The seconds that each run is assumed to take beside its steps."""
+    minutes: float | None
+    """The time for full trials, run one at a time. That of traces and slices is not known."""
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `sweep --dry-run --json` prints."""
         first = [
             {
                 "recipe": candidate.recipe.to_json(),
-                "command": command and str(command),
+                "command": str(command) if command else None,
                 "tokens_per_s_per_device": candidate.prediction.tokens_per_s_per_device,
                 "step_time_s": candidate.prediction.step_time_s,
                 "peak_gib": candidate.prediction.peak_bytes / GIB,
@@ -56,26 +58,30 @@ class DryRun:
 
 
 def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
-    """The minutes are of full trials, one at a time, in a sweep that has not begun."""
-    observer, folder = observer or Observer(), folder_path(request)
+    """Return what the sweep would do from its start, whatever devices are at hand."""
+    observer = observer or Observer()
+    folder = folder_path(request)
     candidates = find_candidates(request, observer, folder / RUN_TABLE)
     if (folder / STUDY).exists():
         observer.note(
-            f"{folder} has begun, and would resume unless something that its trials rest on has changed. "
-            "This shows it from the start."
+            f"{folder} has begun, and would resume unless something that its trials rest on has "
+            "changed. This shows it from the start."
         )
-    first, search = first_commands(request, candidates, here=False), request.search
-    trials = min(search.trials, len(candidates))
-    repeats = (
-        search.repeats
-        * min(trials, search.finalists + bool(request.baseline))
-        * (request.trainer.kind != "trace")
-    )
-    start_s = _start_s(request)
-    runs_s = [
-        start_s + request.trainer.steps * candidate.prediction.step_time_s for candidate, _ in first
+    runner = requested_runner(request)
+    first = [
+        (candidate, runner.command_for(request, number, candidate.recipe))
+        for number, candidate in enumerate(first_trials(request, candidates))
     ]
-    total_s = sum(runs_s) + (trials - len(runs_s) + repeats) * runs_s[-1]
+    trials = min(request.search.trials, len(candidates))
+    repeats = repeats_per_finalist(request) * min(trials, max_finalists(request))
+
+    on_a_cpu = request.problem.cluster.platform == "cpu"
+    start_s = runner.startup.expected_on_a_cpu_s if on_a_cpu else runner.startup.expected_s
+    steps = request.trainer.steps
+    runs_s = [start_s + steps * candidate.prediction.step_time_s for candidate, _ in first]
+    later_runs = trials - len(first) + repeats
+    total_s = sum(runs_s) + later_runs * runs_s[-1]
+    total_s = min(total_s, request.search.time_s or total_s)
     return DryRun(
         first=first,
         searched=candidates.varied,
@@ -83,43 +89,17 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
         trials=trials,
         repeats=repeats,
         start_s=start_s,
-        minutes=None if request.trainer.is_proxy else min(total_s, search.time_s or total_s) / 60,
+        minutes=total_s / 60 if runner.fidelity == "full" else None,
     )
 
 
-def _start_s(request: Request) -> float:
-    on_a_cpu = request.problem.cluster.platform == "cpu"
-    if request.trainer.is_command:
-        return START_ON_A_CPU_S if on_a_cpu else START_S
-    return WARM_START_ON_A_CPU_S if on_a_cpu else WARM_START_S
-
-
-def first_commands(
-    request: Request, candidates: Candidates, *, here: bool = True
-) -> list[tuple[Candidate, Command | None]]:
-    """Raises BadInput if one cannot be made or, `here`, started."""
-    chosen = islice(_unanswered(request, candidates), min(FIRST_TRIALS, request.search.trials))
-    if not request.trainer.is_command:
-        return [(candidate, None) for candidate in chosen]
-    sweep_folder = folder_path(request)
-    first: list[tuple[Candidate, Command | None]] = []
-    for number, candidate in enumerate(chosen):
-        folder = new_folder(sweep_folder, number)
-        command, _ = trial_command(request, candidate.recipe, folder)
-        if here and not command.words[0].startswith(
-            str(folder.absolute())
-        ):  # that one is yet to be written
-            check_program(command)
-        first.append((candidate, command))
-    return first
-
-
-def _unanswered(request: Request, candidates: Candidates) -> Iterator[Candidate]:
-    """The sweep's own choices, while each trial is still expected to go as predicted."""
+def first_trials(request: Request, candidates: Candidates) -> Iterator[Candidate]:
+    """Yield the sweep's first choices, as they are if each trial goes as predicted."""
     sampler = build_sampler(candidates.belief, request.search)
     study = optuna.create_study(sampler=sampler, direction="maximize")
-    while isinstance(
-        step := next_up(candidates, sampler, sampler.situation(study), request.search), Next
-    ):
-        yield step.candidate
-        sampler.ask(study, step.candidate.row)
+    for _ in range(min(FIRST_TRIALS, request.search.trials)):
+        choice = next_up(candidates, sampler, sampler.situation(study), request.search)
+        if not isinstance(choice, Next):
+            return
+        yield choice.candidate
+        sampler.ask(study, choice.candidate.row)

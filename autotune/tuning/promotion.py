@@ -1,4 +1,4 @@
-"""Which of the screened recipes deserves a full trial next."""
+"""This module says which of the screened recipes deserves a full trial next."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,99 +7,108 @@ from autotune.schema.outcome import Trial, current_trials
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
 
-REACH = 0.2  # by which a finalist's projection may trail the best: twice a projection's usual error
+# The share by which a finalist's projection may trail the best: twice a projection's typical error.
+MAX_SHORTFALL = 0.2
 
 
 def next_promotion(request: Request, trials: Sequence[Trial]) -> Trial | None:
-    """The best goes first, so that a sweep which is cut short has measured its winner. Then goes the baseline."""
-    screened = [trial for trial in current_trials(trials) if trial.outcome.trainer != "full"]
-    in_full = [
-        trial for trial in trials if trial.outcome.trainer == "full" and trial.outcome.figures
-    ]
-    contender = (_leanest if request.search.seeks_memory else _fastest)(request, trials)
-    if contender is not None and not any(_is_clear(request, trial) for trial in in_full):
+    """Return the screened trial whose recipe should get the next full trial, if any should.
+
+    The best goes first, so that a sweep which is cut short has measured its winner. The baseline
+    follows, then the other contenders, and last the recipes that no proxy could judge.
+    """
+    screened = [trial for trial in current_trials(trials) if not trial.outcome.is_full]
+    measured = [trial for trial in trials if trial.outcome.is_full and trial.outcome.figures]
+    if request.search.seeks_memory:
+        contender = _low_memory_contender(request, trials)
+    else:
+        contender = _fastest_contender(request, trials)
+    if contender is not None and not any(_has_headroom(request, trial) for trial in measured):
         return contender
-    if (baseline := _baseline(request, trials)) in screened:
+    baseline = _baseline(request, trials)
+    if baseline in screened:
         return baseline
-    # What broke a slice need not break the job. Without an answer, one that is tight will have to do.
-    unjudged = [trial for trial in screened if trial.outcome.status in ("failed", "timeout")]
-    tight = [trial for trial in screened if trial.outcome.figures and not in_full]
-    return contender or next(iter(unjudged + sorted(tight, key=_peak_bytes)), None)
+    if contender is not None:
+        return contender
+    # What broke a slice need not break the job.
+    for trial in screened:
+        if trial.outcome.status in ("failed", "timeout"):
+            return trial
+    if measured:
+        return None
+    # Without any answer, a recipe that leaves too little headroom will have to do.
+    finished = [trial for trial in screened if trial.outcome.figures]
+    return min(finished, key=_peak_bytes, default=None)
 
 
-def _fastest(request: Request, trials: Sequence[Trial]) -> Trial | None:
-    clear = [trial for trial in current_trials(trials) if _is_clear(request, trial)]
-    fastest = min(
-        (trial for trial in clear if trial.outcome.trainer != "full"), key=_step_s, default=None
-    )
-    measured_s = [_step_s(trial) for trial in clear if trial.outcome.trainer == "full"]
+def _fastest_contender(request: Request, trials: Sequence[Trial]) -> Trial | None:
+    """Return the fastest screened trial, if it may become a finalist or should win."""
+    fitting = [trial for trial in current_trials(trials) if _has_headroom(request, trial)]
+    screened = [trial for trial in fitting if not trial.outcome.is_full]
+    fastest = min(screened, key=_step_s, default=None)
+    measured_s = [_step_s(trial) for trial in fitting if trial.outcome.is_full]
     if fastest is None or not measured_s:
         return fastest
     best_s = min(measured_s)
-    has_place = (
-        sum(step_s <= best_s * (1 + REACH) for step_s in measured_s) < request.search.finalists
-    )
-    to_beat_s = best_s * (1 + (REACH if has_place else -request.search.tolerance))
-    return fastest if _correction(trials) * _step_s(fastest) <= to_beat_s else None
+    to_beat_s = best_s * (1 + MAX_SHORTFALL)
+    if sum(step_s <= to_beat_s for step_s in measured_s) >= request.search.finalists:
+        to_beat_s = best_s * (1 - request.search.tolerance)  # every finalist's place is taken
+    return fastest if _projection_correction(trials) * _step_s(fastest) <= to_beat_s else None
 
 
-def _leanest(request: Request, trials: Sequence[Trial]) -> Trial | None:
-    """Of those on the Pareto front, if speed counts too."""
-    correction = _correction(trials)
+def _low_memory_contender(request: Request, trials: Sequence[Trial]) -> Trial | None:
+    """Return the screened trial with the lowest peak that may win, or is on the Pareto front."""
+    correction = _projection_correction(trials)
 
-    def expected(trial: Trial) -> tuple[int, float]:
-        return _peak_bytes(trial), _step_s(trial) * (
-            1 if trial.outcome.trainer == "full" else correction
-        )
+    def expected_step_s(trial: Trial) -> float:
+        return _step_s(trial) if trial.outcome.is_full else _step_s(trial) * correction
 
-    front: list[Trial] = []
-    for trial in sorted(
-        (each for each in current_trials(trials) if _is_clear(request, each)), key=expected
-    ):
-        may_win = not front or _peak_bytes(trial) <= (1 + request.search.tolerance) * _peak_bytes(
-            front[0]
-        )
-        if (may_win or request.search.seeks_speed) and (
-            not front or expected(trial)[1] < expected(front[-1])[1]
-        ):
+    fitting = [trial for trial in current_trials(trials) if _has_headroom(request, trial)]
+    fitting.sort(key=lambda trial: (_peak_bytes(trial), expected_step_s(trial)))
+    front = fitting[:1]
+    for trial in fitting[1:]:
+        may_win = _peak_bytes(trial) <= (1 + request.search.tolerance) * _peak_bytes(front[0])
+        is_faster = expected_step_s(trial) < expected_step_s(front[-1])
+        if is_faster and (may_win or request.search.seeks_speed):
             front.append(trial)
-    return next((trial for trial in front if trial.outcome.trainer != "full"), None)
+    return next((trial for trial in front if not trial.outcome.is_full), None)
 
 
 def _baseline(request: Request, trials: Sequence[Trial]) -> Trial | None:
-    """The user knows better than a proxy whether their own recipe fits."""
+    """Return the trial of the user's own recipe, or else the simplest one that finished."""
     problem = request.problem
-    alike = [
-        each
-        for each in current_trials(trials)
-        if each.model == problem.model and each.outcome.status != "rejected"
+    comparable = [
+        trial
+        for trial in current_trials(trials)
+        if trial.model == problem.model and trial.outcome.status != "rejected"
     ]
     if request.baseline is not None:
-        return next((trial for trial in alike if trial.recipe == request.baseline), None)
-    finished = (trial for trial in alike if trial.outcome.figures)
+        # It need not have finished: the user knows better than a proxy whether it fits.
+        return next((trial for trial in comparable if trial.recipe == request.baseline), None)
+    finished = (trial for trial in comparable if trial.outcome.figures)
     return min(finished, key=lambda trial: problem.complexity(trial.recipe), default=None)
 
 
-def _correction(trials: Sequence[Trial]) -> float:
-    """A full trial's time over its slice's, where both are known."""
-    times_s = {
-        (trial.model, trial.recipe, trial.outcome.trainer): figures.step_time_s
+def _projection_correction(trials: Sequence[Trial]) -> float:
+    """Return the mean ratio of a full trial's step time to its slice's, where both are known."""
+    timed = [
+        trial
         for trial in trials
-        if (figures := trial.outcome.figures) and figures.time_evidence != "predicted"
-    }
-    ratios = [
-        time_s / times_s[model, recipe, "slice"]
-        for (model, recipe, rung), time_s in times_s.items()
-        if rung == "full" and (model, recipe, "slice") in times_s
+        if trial.outcome.figures and trial.outcome.figures.time_evidence != "predicted"
     ]
+    full_s = {
+        (trial.model, trial.recipe): _step_s(trial) for trial in timed if trial.outcome.is_full
+    }
+    projected_s = {
+        (trial.model, trial.recipe): _step_s(trial) for trial in timed if not trial.outcome.is_full
+    }
+    ratios = [step_s / projected_s[key] for key, step_s in full_s.items() if key in projected_s]
     return statistics.geometric_mean(ratios or [1])
 
 
-def _is_clear(request: Request, trial: Trial) -> bool:
-    return (
-        trial.outcome.figures is not None
-        and trial.outcome.figures.peak_bytes <= request.most_peak_bytes
-    )
+def _has_headroom(request: Request, trial: Trial) -> bool:
+    figures = trial.outcome.figures
+    return figures is not None and figures.peak_bytes <= request.most_peak_bytes
 
 
 def _step_s(trial: Trial) -> float:

@@ -1,210 +1,131 @@
-"""The quality gate: before a lossy choice gets a trial, it trains beside fp32 on one device."""
+"""Before a lossy choice gets a trial, the quality gate trains it beside fp32 on one device."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
 
-from autotune.inputs.config.models import build_model
-from autotune.inputs.config.reduced import reduced
-from autotune.priors.predict import predict
-from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
-from autotune.schema.gate import (
-    Curve,
-    GateResult,
-    GateSettings,
-    choice_label,
-    choice_of,
-    needs_the_gate,
-    reference_of,
-)
+from autotune.schema.gate import Curve, GateResult, choice_label, choice_of, needs_the_gate
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Outcome, Prediction, Trial
-from autotune.schema.problem import Problem
-from autotune.schema.recipe import SIMPLEST, Recipe
+from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Run
-from autotune.tuning.preflight import DEADLINE_PER_PREDICTED_S
+from autotune.tuning.gate_runs import gate_runs, predicted_run_s
+from autotune.tuning.runners.deadlines import DEADLINE_PER_PREDICTED_S
 
-if TYPE_CHECKING:
-    from autotune.tuning.runners.ray.pool import Pool
-
-FEWEST_TOKENS, MOST_TOKENS_ON_A_GPU = 512, 4096  # of a step
-CHARACTERS_PER_TOKEN = 5
-RUN_ON_A_CPU_S, RUN_ON_A_GPU_S = 30, 120
-FEWEST_SEQUENCES = 4
-WIDENINGS = (8, 4, 2, 1)  # of the reduced model
-MEMORY_IN_PEAKS = 2  # a probe holds an fp32 twin beside the run
 DEADLINE_BASE_S = 600  # enough to compile an 8-bit optimizer's step
 
 
+class GateWorkers(Protocol):
+    """This is the part of a started runner, or of Ray's pool, that the gate uses."""
+
+    def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
+        """Return the outcome of each one-device run in the trainer `entry`."""
+
+
 class Gate:
+    """The gate judges each lossy choice of a sweep once, for all recipes that share it."""
+
     def __init__(self, request: Request, trials: Sequence[Trial], observer: Observer) -> None:
-        self._request, self._observer = request, observer
+        """`trials` are the sweep's stored trials, whose verdicts still hold."""
+        self._request = request
+        self._observer = observer
         self._results = {
-            (each.model, choice_of(each.recipe)): each.gate for each in trials if each.gate
+            (trial.model, choice_of(trial.recipe)): trial.gate for trial in trials if trial.gate
         }
-        self._outcomes: dict[Run, Outcome] = {}  # so that all choices share the reference
-        self._unbilled_device_s = 0.0
+        self._outcomes: dict[Run, Outcome] = {}  # kept so that all choices share the reference
+        self._uncounted_device_s = 0.0
 
     def result_for(self, model: Model, recipe: Recipe) -> GateResult | None:
+        """Return what the gate found of the recipe's lossy choice, if it has judged it."""
         return self._results.get((model, choice_of(recipe)))
 
     def is_due(self, model: Model, recipe: Recipe) -> bool:
-        can_run = self._request.gate.steps and self._request.trainer.kind not in (
-            "trace",
-            "command",
-        )
-        return bool(can_run) and needs_the_gate(recipe) and self.result_for(model, recipe) is None
+        """Return whether the gate must run before this recipe has a trial."""
+        if not (self._request.gate.steps and self._request.trainer.capabilities.runs_quality_gate):
+            return False
+        return needs_the_gate(recipe) and self.result_for(model, recipe) is None
 
-    def bill(self, outcome: Outcome) -> Outcome:
-        """With the device-seconds that the gate has taken since it last billed one."""
-        device_s, self._unbilled_device_s = self._unbilled_device_s, 0
-        return replace(outcome, device_s=(outcome.device_s or 0) + device_s)
+    def add_device_time(self, outcome: Outcome) -> Outcome:
+        """Return the outcome with the device-seconds of the gate that no outcome has counted."""
+        device_s = (outcome.device_s or 0) + self._uncounted_device_s
+        self._uncounted_device_s = 0
+        return replace(outcome, device_s=device_s)
 
     def expected_s(self, model: Model, recipe: Recipe) -> float:
+        """Return the predicted seconds of the runs that are still needed to judge the recipe."""
         runs = [run for run in gate_runs(self._request, model, recipe) if run not in self._outcomes]
-        return sum(map(_predicted_s, runs)) / min(
-            max(1, len(runs)), self._request.problem.cluster.devices
-        )
+        at_once = min(max(1, len(runs)), self._request.problem.cluster.devices)
+        return sum(map(predicted_run_s, runs)) / at_once
 
     def run(
-        self, model: Model, recipe: Recipe, pool: "Pool", most_s: float = math.inf
+        self, model: Model, recipe: Recipe, workers: GateWorkers, limit_s: float = math.inf
     ) -> Outcome | None:
-        """Returns what a trial would end as, if the gate itself could not be run."""
-        settings, label = self._request.gate, choice_label(recipe)
+        """Judge the recipe's lossy choice. If that fails, return the outcome for its trial."""
+        label = choice_label(recipe)
         runs = gate_runs(self._request, model, recipe)
-        subject = runs[0].problem.model
-        if due := [run for run in runs if run not in self._outcomes]:
-            self._observer.status(
-                f"Quality gate: {label} against fp32, for {settings.steps} steps of {subject.name}."
-            )
-            timeout_s = min(
-                most_s, DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * sum(map(_predicted_s, due))
-            )
-            self._outcomes |= zip(
-                due, pool.side_by_side(due, settings.entry, timeout_s), strict=True
-            )
-            self._unbilled_device_s += sum(self._outcomes[run].device_s or 0 for run in due)
+        self._train_missing(runs, label, workers, limit_s)
         lossy, *references = (self._outcomes[run] for run in runs)
-        broken = [each for each in references if each.status != "ok"] + [lossy] * (
-            lossy.status not in ("ok", "rejected")
-        )
-        if broken:
+        failure = _failure(label, lossy, references)
+        if failure:
+            # Only the runs that went well are kept for the next choice.
             self._outcomes = {
                 run: outcome for run, outcome in self._outcomes.items() if outcome.status == "ok"
             }
-            return _failure(
-                broken[0],
-                f"The quality gate could not judge {label}",
-                of_reference=broken[0] is not lossy,
-            )
-        self._results[model, choice_of(recipe)] = result = GateResult(
-            settings=settings,
-            stand_in=None if subject == model else subject,
-            tokens_per_step=runs[0].problem.job.tokens_per_step,
-            losses=_curve(lossy),
-            reference_losses=tuple(map(_curve, references)),
+            return failure
+        trained = runs[0].problem
+        result = GateResult(
+            settings=self._request.gate,
+            stand_in=None if trained.model == model else trained.model,
+            tokens_per_step=trained.job.tokens_per_step,
+            losses=_loss_curve(lossy),
+            reference_losses=tuple(map(_loss_curve, references)),
             probes=lossy.probes,
             divergence=lossy.message,
         )
-        self._observer.status(
-            f"Quality gate: {label} {'passed' if result.verdict == 'passed' else 'is rejected'}."
-        )
+        self._results[model, choice_of(recipe)] = result
+        verdict = "passed" if result.verdict == "passed" else "is rejected"
+        self._observer.status(f"Quality gate: {label} {verdict}.")
         return None
 
-
-def _failure(outcome: Outcome, start: str, *, of_reference: bool) -> Outcome:
-    who = "the fp32 reference" if of_reference else "its own run"
-    if outcome.status == "timeout":
-        return Outcome(
-            status="timeout",
-            message=f"{start}: {who} took too long. Lower gate.steps or gate.run_time_s.",
+    def _train_missing(
+        self, runs: Sequence[Run], label: str, workers: GateWorkers, limit_s: float
+    ) -> None:
+        """Train those of the runs that have no outcome yet."""
+        settings = self._request.gate
+        due = [run for run in runs if run not in self._outcomes]
+        if not due:
+            return
+        self._observer.status(
+            f"Quality gate: {label} against fp32, "
+            f"for {settings.steps} steps of {runs[0].problem.model.name}."
         )
-    message = f"{start}: {who} ended as {outcome.status}. {outcome.message}"
-    return Outcome(status="failed", message=message, traceback=outcome.traceback)
+        timeout_s = DEADLINE_BASE_S + DEADLINE_PER_PREDICTED_S * sum(map(predicted_run_s, due))
+        outcomes = workers.side_by_side(due, settings.entry, min(limit_s, timeout_s))
+        self._outcomes.update(zip(due, outcomes, strict=True))
+        self._uncounted_device_s += sum(outcome.device_s or 0 for outcome in outcomes)
 
 
-def gate_runs(request: Request, model: Model, recipe: Recipe) -> list[Run]:
-    """The lossy choice's run, and then the reference's from each seed."""
-    settings = replace(request.gate, tokens=request.gate.tokens or _usual_tokens(request))
-    problem = _subject(replace(request.problem, model=model), settings, recipe.token_rounding)
-    job = problem.job
-    # Rounded down, so that a stand-in is never let off more lightly than the model.
-    choice = replace(
-        choice_of(recipe),
-        bf16_last_layers=recipe.bf16_last_layers * problem.model.layers // model.layers,
-    )
-
-    def run(of: Recipe, seed: int) -> Run:
-        seeded = replace(problem, job=replace(job, seed=seed % 2**32))
-        whole = replace(of, micro_batch=job.global_batch)
-        return Run(
-            problem=seeded, recipe=whole, steps=settings.steps, warmup_steps=2, text=request.text
-        )
-
-    return [
-        run(choice, job.seed),
-        *(run(reference_of(recipe), job.seed + index) for index in range(settings.seeds)),
-    ]
+def _failure(label: str, lossy: Outcome, references: Sequence[Outcome]) -> Outcome | None:
+    """Return the outcome for the choice's trial if one of the gate's runs broke, or else None."""
+    for reference in references:
+        if reference.status != "ok":
+            return _unjudged(label, "the fp32 reference", reference)
+    if lossy.status not in ("ok", "rejected"):  # a run that diverged is a verdict
+        return _unjudged(label, "its own run", lossy)
+    return None
 
 
-def _usual_tokens(request: Request) -> int:
-    """A GPU takes more if the text lasts for them. Read many times over, it would be learned by heart."""
-    most = FEWEST_TOKENS if request.problem.cluster.platform == "cpu" else MOST_TOKENS_ON_A_GPU
-    in_one_pass = len(request.text) // (CHARACTERS_PER_TOKEN * request.gate.steps)
-    return min(most, max(1, in_one_pass // FEWEST_TOKENS) * FEWEST_TOKENS)
+def _unjudged(label: str, which_run: str, broken: Outcome) -> Outcome:
+    start = f"The quality gate could not judge {label}: {which_run}"
+    if broken.status == "timeout":
+        message = f"{start} took too long. Lower gate.steps or gate.run_time_s."
+        return Outcome(status="timeout", message=message)
+    message = f"{start} ended as {broken.status}. {broken.message}"
+    return Outcome(status="failed", message=message, traceback=broken.traceback)
 
 
-@lru_cache(maxsize=16)
-def _subject(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
-    """The model itself if one device can train it in time, or else the widest reduced one that it can."""
-    run_time_s = settings.run_time_s or (
-        RUN_ON_A_CPU_S if problem.cluster.platform == "cpu" else RUN_ON_A_GPU_S
-    )
-    for model in _largest_first(problem.model):
-        alone = _on_one_device(replace(problem, model=model), settings, rounds_tokens)
-        prediction = _prediction(alone, replace(SIMPLEST, micro_batch=alone.job.global_batch))
-        fits = MEMORY_IN_PEAKS * prediction.peak_bytes <= problem.cluster.memory_bytes
-        if fits and settings.steps * prediction.step_time_s <= run_time_s:
-            break
-    return alone
-
-
-def _largest_first(model: Model) -> Iterator[Model]:
-    yield model
-    for widening in WIDENINGS:
-        if (smaller := build_model(reduced(asdict(model), widening))).parameters < model.parameters:
-            yield smaller
-
-
-def _on_one_device(problem: Problem, settings: GateSettings, rounds_tokens: bool) -> Problem:
-    model, cluster = problem.model, problem.cluster
-    # From random weights an adapter would learn too little to judge by.
-    job = replace(problem.job, adapter="none", lora_targets=(), lengths=None, packing=False)
-    tokens = settings.tokens or FEWEST_TOKENS
-    if rounds_tokens:
-        tokens = max(tokens, -(-FEWEST_ROUNDED_TOKENS * model.experts // model.experts_per_token))
-    seq_len = min(job.seq_len, max(1, tokens // FEWEST_SEQUENCES))
-    return replace(
-        problem,
-        # The router is left to itself, since noise that misleads it is a part of a format's cost.
-        job=replace(
-            job, seq_len=seq_len, global_batch=-(-tokens // seq_len), expert_imbalance=None
-        ),
-        cluster=cluster.one_device,
-    )
-
-
-def _prediction(problem: Problem, recipe: Recipe) -> Prediction:
-    return predict(problem, [recipe])[recipe]
-
-
-def _predicted_s(run: Run) -> float:
-    return run.steps * _prediction(run.problem, run.recipe).step_time_s
-
-
-def _curve(outcome: Outcome) -> Curve:
+def _loss_curve(outcome: Outcome) -> Curve:
     return tuple(step.loss for step in outcome.steps if step.loss is not None)

@@ -1,74 +1,104 @@
-"""What a sweep does next: its baseline, a choice that the prior cannot judge, the sampler's choice, or nothing more."""
+"""The scheduler says which recipe a sweep tries next, or why it should stop.
 
+The baseline comes first, then the choices that the prior cannot judge, and then the sampler's.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.schema.outcome import Trial
+from autotune.priors.columns import Indices
+from autotune.schema.outcome import Outcome, Trial
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler, Situation
 from autotune.search.surrogate import SAFE
-from autotune.tuning.resume import error_kind
 
-SAFE_TO_BEGIN = 0.98
-FAILURES_ALIKE = 3
+SAFE_TO_BEGIN = 0.98  # the probability of fitting at which the simplest recipe runs first
+FAILURES_ALIKE = 3  # in a row, to stop a sweep
 
 
 @dataclass(frozen=True)
 class Next:
+    """This is the candidate to try next, and why it was chosen."""
+
     candidate: Candidate
-    is_baseline: bool
-    for_its_numerics: bool = False
+    is_baseline: bool = False
+    for_its_numerics: bool = False  # its format is emulated, so its speed is beside the point
 
 
 def next_up(
     candidates: Candidates, sampler: BeliefSampler, situation: Situation, settings: SearchSettings
 ) -> Next | StopReason:
-    if (row := _baseline_due(candidates, situation)) is not None:
-        return Next(candidates.at(row, situation.forecast), is_baseline=True)
+    """Return the next trial, or the reason that there is none."""
+    baseline_row = _baseline_due(candidates, situation)
+    if baseline_row is not None:
+        return Next(candidates.at(baseline_row, situation.forecast), is_baseline=True)
     if not len(situation.eligible):
         return "exhausted"
-    # An emulated format was asked for because of its numerics, and only a trial shows what a switch of the user's does.
-    for choices in (
-        (candidates.emulated, candidates.unpriced) if settings.sampler == "belief" else ()
-    ):
-        for rows in choices:
-            if np.isin(rows, situation.untried).all() and len(
-                rows := np.intersect1d(rows, situation.eligible)
-            ):
-                candidate = candidates.at(sampler.choose(situation, rows), situation.forecast)
-                return Next(
-                    candidate, is_baseline=False, for_its_numerics=choices is candidates.emulated
-                )
+
+    def best_of(rows: Indices) -> Candidate:
+        return candidates.at(sampler.choose(situation, rows), situation.forecast)
+
+    if settings.sampler == "belief":
+        # An emulated format was asked for because of its numerics.
+        rows = _first_untried_group(candidates.emulated, situation)
+        if rows is not None:
+            return Next(best_of(rows), for_its_numerics=True)
+        # Only a trial shows what a switch of the user's own script does.
+        rows = _first_untried_group(candidates.unpriced, situation)
+        if rows is not None:
+            return Next(best_of(rows))
     if settings.stops_by_itself and situation.converged:
         return "converged"
-    row = sampler.choose(situation, situation.eligible)
-    return Next(candidates.at(row, situation.forecast), is_baseline=False)
+    return Next(best_of(situation.eligible))
 
 
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:
-    """The latest trials had one error, and it is the machines' or nothing has worked. A resume starts afresh."""
-    latest = [trial.outcome for trial in trials[since:][-FAILURES_ALIKE:]]
-    errors = [error_kind(outcome) for outcome in latest if outcome.status in ("failed", "timeout")]
-    spares_none = all(each.of_machine for each in latest) or not any(
-        each.outcome.figures for each in trials[since:]
-    )
-    return len(errors) == FAILURES_ALIKE and len({*errors}) == 1 and spares_none
+    """Return whether the latest trials had one error that would befall any other recipe too.
+
+    That is so if it is an infrastructure failure, or if nothing has worked. The trials before the
+    index `since` are left out, so that a resumed sweep starts afresh.
+    """
+    outcomes = [trial.outcome for trial in trials[since:]]
+    latest = outcomes[-FAILURES_ALIKE:]
+    errors = [_error_kind(outcome) for outcome in latest if outcome.status in ("failed", "timeout")]
+    if len(errors) < FAILURES_ALIKE or len(set(errors)) > 1:
+        return False
+    nothing_worked = not any(outcome.figures for outcome in outcomes)
+    return nothing_worked or all(outcome.of_machine for outcome in latest)
+
+
+def _error_kind(outcome: Outcome) -> str:
+    """Return the message without its numbers, since ranks, ports and sizes differ between runs."""
+    return re.sub(r"0x[\da-f]+|\d+", "", outcome.message)
+
+
+def _first_untried_group(groups: Sequence[Indices], situation: Situation) -> Indices | None:
+    """Return the eligible rows of the first group that has some, and has had no trial yet."""
+    for rows in groups:
+        if np.isin(rows, situation.untried).all():
+            eligible = np.intersect1d(rows, situation.eligible)
+            if len(eligible):
+                return eligible
+    return None
 
 
 def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:
-    """The user's own comes first. The plainest that fits comes first if it is safe, and else once memory is known."""
+    """Return the baseline's row if it should run now.
+
+    The user's own recipe comes first. Without one, the baseline is the simplest recipe that fits.
+    That comes first if it is safe, and otherwise once a trial has measured the memory.
+    """
     if candidates.users_row is not None:
         return candidates.users_row if candidates.users_row in situation.untried else None
-    chances, eligible = situation.forecast.fit_probability, situation.eligible
-    finished = [each.row for each in situation.observations if each.speed or each.untimed]
-    fitting = eligible[chances[eligible] >= (SAFE if finished else 0.5)]
+    fit_probability, eligible = situation.forecast.fit_probability, situation.eligible
+    finished = [seen.row for seen in situation.observations if seen.speed or seen.untimed]
+    fitting = eligible[fit_probability[eligible] >= (SAFE if finished else 0.5)]
     row = candidates.plainest(np.array([*fitting, *finished, *situation.running], np.intp))
-    return (
-        row
-        if row is not None and row in fitting and (finished or chances[row] >= SAFE_TO_BEGIN)
-        else None
-    )
+    if row is None or row not in fitting:
+        return None
+    return row if finished or fit_probability[row] >= SAFE_TO_BEGIN else None

@@ -1,4 +1,4 @@
-"""The main job: search with real trials, keep the record, and name the winner."""
+"""A sweep searches with real trials, keeps their record, and names the winner."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,17 +10,16 @@ from autotune.schema.request import Request
 from autotune.schema.result import StopReason, SweepResult
 from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
-from autotune.search.candidates import Candidates
-from autotune.search.study import Study, open_study
+from autotune.search.study import open_study
 from autotune.storage.folder import Folder, folder_path, open_folder
 from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
-from autotune.tuning.confirmation.finalists import Confirmation
-from autotune.tuning.dry_run import first_commands
-from autotune.tuning.fidelity import choose_fidelity
-from autotune.tuning.loop import SweepLoop
+from autotune.tuning.dry_run import first_trials
+from autotune.tuning.loop.run import run_loop
+from autotune.tuning.loop.state import SweepState
 from autotune.tuning.preflight import count_fitting, find_candidates
+from autotune.tuning.runners.selection import choose_runners
 from autotune.tuning.time_budget import TimeBudget
 
 ReportWriter = Callable[[SweepResult], None]
@@ -30,97 +29,82 @@ def sweep(
     request: Request, observer: Observer | None = None, write_report: ReportWriter | None = None
 ) -> SweepResult:
     """Run a sweep, or resume it. An interrupt ends it early, with the trials so far."""
-    observer, clock, own_table = (
-        observer or Observer(),
-        TimeBudget(request),
-        folder_path(request) / RUN_TABLE,
-    )
+    observer = observer or Observer()
+    budget = TimeBudget(request)
+    own_table = folder_path(request) / RUN_TABLE
     candidates = find_candidates(request, observer, own_table)
-    fidelity = choose_fidelity(
-        request, candidates
-    )  # what cannot run here is refused before anything is written
-    if request.trainer.is_command:
-        observer.status(
-            f"Searching {', '.join(candidates.varied) or 'nothing: there is one recipe'}."
-        )
-        first_commands(request, candidates)
+
+    # What cannot run here is refused before anything is written.
+    runners = choose_runners(request, candidates)
+    runners.search.check(first_trials(request, candidates), observer)
+
     with open_folder(request) as folder:
         for note in folder.notes:
             observer.note(note)
-        may_calibrate = (
-            fidelity.whole and not request.trainer.is_command and not folder.study_path.exists()
-        )
-        if may_calibrate and (rated := with_quick_calibration(request, observer)):
-            request, candidates = rated, find_candidates(rated, Observer(), own_table)
-            folder.write_config(request)
-        fitting = count_fitting(request, candidates)
-        observer.status(
-            f"{counted(len(candidates), 'legal recipe')}, {fitting:,} predicted to fit."
-        )
-        return _search(request, candidates, folder, clock, observer, write_report)
+        if runners.full and runners.full.can_calibrate and not folder.study_path.exists():
+            calibrated = with_quick_calibration(request, observer)
+            if calibrated:
+                request = calibrated
+                candidates = find_candidates(request, Observer(), own_table)
+                folder.write_config(request)
+        legal = counted(len(candidates), "legal recipe")
+        observer.status(f"{legal}, {count_fitting(request, candidates):,} predicted to fit.")
 
-
-def _search(
-    request: Request,
-    candidates: Candidates,
-    folder: Folder,
-    clock: TimeBudget,
-    observer: Observer,
-    write_report: ReportWriter | None,
-) -> SweepResult:
-    sampler = build_sampler(
-        candidates.belief, request.search, only_traces=request.trainer.kind == "trace"
-    )
-    with open_study(folder.study_path, sampler, request) as study:
-        if study.trials:
-            observer.status(
-                f"Resuming {folder.path}, which has {counted(len(current_trials(study.trials)), 'trial')}."
+        only_traces = not request.trainer.capabilities.times_steps
+        sampler = build_sampler(candidates.belief, request.search, only_traces=only_traces)
+        with open_study(folder.study_path, sampler, request) as study:
+            if study.trials:
+                stored = counted(len(current_trials(study.trials)), "trial")
+                observer.status(f"Resuming {folder.path}, which has {stored}.")
+            state = SweepState(
+                request=request,
+                candidates=candidates,
+                sampler=sampler,
+                study=study,
+                budget=budget,
+                folder=folder.path,
+                mirror=Mirror(request, folder, observer.note),
+                provenance=Provenance(folder.path, request, study.trials),
+                observer=observer,
+                exit_stack=ExitStack(),
             )
-        mirror = Mirror(request, folder, observer.note)
-        provenance = Provenance(folder.path, request, study.trials)
-        stop_reason: StopReason = "error"
-        try:
-            # Ray is stopped only after the results are saved: if it was signalled too, it may end this process.
-            with ExitStack() as workers:
-                try:
-                    driver = SweepLoop(
-                        request,
-                        candidates,
-                        sampler,
-                        study,
-                        clock,
-                        mirror,
-                        observer,
-                        workers,
-                        folder.path,
-                        provenance,
-                    )
-                    reason = driver.search()
-                    driver.run_confirmation()
-                    stop_reason = reason
-                    for caution in provenance.cautions():
-                        observer.note(caution)
-                except KeyboardInterrupt:
-                    stop_reason = "interrupted"
-                    observer.status("Interrupted. Saving the trials so far.")
-                finally:
-                    result = _saved(request, folder, study, stop_reason)
-                    _write_report(result, observer, write_report)
-                    mirror.log_result(result)
-        except (
-            KeyboardInterrupt
-        ):  # while saving or tidying up, perhaps after an error that the same stop had caused
-            result = _saved(request, folder, study, "interrupted")
+            return _run_and_save(state, folder, write_report)
+
+
+def _run_and_save(
+    state: SweepState, folder: Folder, write_report: ReportWriter | None
+) -> SweepResult:
+    """Run the loop, and save its result however it ends."""
+    stop_reason: StopReason = "error"
+    try:
+        # Ray stops only after the result is saved: if it was signalled too, it may end the process.
+        with state.exit_stack:
+            try:
+                stop_reason = run_loop(state)
+                for caution in state.provenance.cautions():
+                    state.observer.note(caution)
+            except KeyboardInterrupt:
+                stop_reason = "interrupted"
+                state.observer.status("Interrupted. Saving the trials so far.")
+            finally:
+                result = _save(state, folder, stop_reason)
+                _write_report(result, state.observer, write_report)
+                state.mirror.log_result(result)
+    except KeyboardInterrupt:
+        # It came while saving or tidying up, perhaps after an error that the same signal caused.
+        result = _save(state, folder, "interrupted")
     return result
 
 
-def _saved(request: Request, folder: Folder, study: Study, stop_reason: StopReason) -> SweepResult:
+def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepResult:
+    """Write the result of the trials so far to the folder, and return it."""
+    study = state.study
     result = SweepResult(
         out=folder.path,
-        request=request,
+        request=state.request,
         trials=tuple(sorted(study.trials, key=lambda trial: trial.number)),
         stop_reason=stop_reason,
-        verdict=Confirmation(request, study.trials, study.repeats).verdict(),
+        verdict=state.confirmation().verdict(),
         repeats=tuple(study.repeats),
         retried=tuple(trial for trial in study.attempts if trial not in study.trials),
     )

@@ -1,4 +1,4 @@
-"""`search.time_s`: what still fits in the time, with room kept for the finals."""
+"""The time budget says what still fits in `search.time_s`, with room kept for confirmation runs."""
 
 import math
 import statistics
@@ -9,16 +9,31 @@ from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
 
-SLACK = 1.2  # on the expected time of what is still to come
+SLACK = 1.2  # a factor on the expected time of what is still to come
+
+
+def max_finalists(request: Request) -> int:
+    """Return the most finalists that there can be, with the user's baseline."""
+    if request.baseline:
+        return request.search.finalists + 1
+    return request.search.finalists
+
+
+def repeats_per_finalist(request: Request) -> int:
+    """Return how often a finalist runs again. A time that is only predicted would not change."""
+    return request.search.repeats if request.trainer.capabilities.times_steps else 0
 
 
 class TimeBudget:
+    """The budget's clock starts when it is made. It expects runs to go as the trials so far did."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._end_s = time.monotonic() + (request.search.time_s or math.inf)
 
     @property
     def left_s(self) -> float:
+        """The seconds that are left, which are infinite without `search.time_s`."""
         return self._end_s - time.monotonic()
 
     def has_room_for_trial(
@@ -29,65 +44,61 @@ class TimeBudget:
         *,
         after_s: float = 0,
     ) -> bool:
-        """The first trial always runs. `after_s` is what must be done before it."""
+        """Return whether a full trial fits, `after_s` from now, and then the confirmation runs."""
         if not finalists:
-            return not trials or self.left_s > 0
-        search = self._request.search
-        in_finals = [figures_of(trial).step_time_s for trial in finalists]
-        in_finals += [min(step_time_s, *in_finals)] * (
-            len(finalists) < search.finalists + bool(self._request.baseline)
-        )
-        return (
-            SLACK * (after_s + self._duration_s([step_time_s, *in_finals * search.repeats], trials))
-            <= self.left_s
-        )
+            return self._has_room_without_an_answer(trials)
+        finalist_steps_s = [figures_of(trial).step_time_s for trial in finalists]
+        if len(finalists) < max_finalists(self._request):  # the new trial may join them
+            finalist_steps_s.append(min(step_time_s, *finalist_steps_s))
+        steps_s = [step_time_s, *finalist_steps_s * self._request.search.repeats]
+        return SLACK * (after_s + self._full_runs_s(steps_s, trials)) <= self.left_s
 
     def has_room_for_proxy(
         self, trials: Sequence[Trial], *, then_in_full: bool, after_s: float = 0
     ) -> bool:
-        """The finals follow it, either as slices or as full trials."""
-        proxies = [
-            trial for trial in trials if trial.outcome.trainer != "full" and trial.outcome.figures
-        ]
+        """Return whether a proxy fits, `after_s` from now, and then all that the finalists get.
+
+        With `then_in_full` each finalist gets a full trial, and its repeats are full runs too.
+        """
+        proxies = [trial for trial in trials if trial.outcome.figures and not trial.outcome.is_full]
         if not proxies:
-            return not trials or self.left_s > 0
-        search, one_s = self._request.search, statistics.median(map(_wall_s, proxies))
-        finals_s = (
-            search.finalists * search.repeats * one_s * (self._request.trainer.kind != "trace")
-        )
+            return self._has_room_without_an_answer(trials)
+        search = self._request.search
+        proxy_s = statistics.median(map(_wall_s, proxies))
         if then_in_full:
-            fastest_s = sorted(figures_of(trial).step_time_s for trial in proxies)[
-                : search.finalists
-            ]
-            finals_s = self._duration_s(fastest_s * (1 + search.repeats), trials)
-        return SLACK * (after_s + one_s + finals_s) <= self.left_s
+            steps_s = sorted(figures_of(trial).step_time_s for trial in proxies)
+            finalist_steps_s = steps_s[: search.finalists]
+            finalists_s = self._full_runs_s(finalist_steps_s * (1 + search.repeats), trials)
+        else:
+            finalists_s = search.finalists * repeats_per_finalist(self._request) * proxy_s
+        return SLACK * (after_s + proxy_s + finalists_s) <= self.left_s
 
     def has_room_for_round(self, finalists: Sequence[Trial], trials: Sequence[Trial]) -> bool:
-        if any(trial.outcome.trainer != "full" for trial in finalists):
+        """Return whether one more run of each of these finalists fits."""
+        if not all(trial.outcome.is_full for trial in finalists):
             return sum(map(_wall_s, finalists)) <= self.left_s
-        return (
-            self._duration_s([figures_of(trial).step_time_s for trial in finalists], trials)
-            <= self.left_s
-        )
+        steps_s = [figures_of(trial).step_time_s for trial in finalists]
+        return self._full_runs_s(steps_s, trials) <= self.left_s
 
     def has_room_in_full(self, step_time_s: float, trials: Sequence[Trial]) -> bool:
-        return self._duration_s([step_time_s], trials) <= self.left_s
+        """Return whether one full trial fits, with no room kept for anything after it."""
+        return self._full_runs_s([step_time_s], trials) <= self.left_s
 
-    def _duration_s(self, step_times_s: Sequence[float], trials: Sequence[Trial]) -> float:
-        """Beside its steps, a run builds its model and is slow to warm up."""
+    def _has_room_without_an_answer(self, trials: Sequence[Trial]) -> bool:
+        """The first trial always runs. Until one has figures, there is nothing to keep room for."""
+        return not trials or self.left_s > 0
+
+    def _full_runs_s(self, step_times_s: Sequence[float], trials: Sequence[Trial]) -> float:
+        """Return the expected seconds of full runs with these step times, one after another."""
         steps = self._request.trainer.steps
-        in_full = (
-            trial
-            for trial in trials
-            if trial.outcome.status == "ok" and trial.outcome.trainer == "full"
-        )
+        # Beside its steps, a run builds its model and is slow to warm up.
         overheads_s = [
-            max(0, _wall_s(trial) - steps * figures_of(trial).step_time_s) for trial in in_full
+            max(0, _wall_s(trial) - steps * figures_of(trial).step_time_s)
+            for trial in trials
+            if trial.outcome.status == "ok" and trial.outcome.is_full
         ]
-        return sum(
-            statistics.median_low(overheads_s or [0]) + steps * step_time_s
-            for step_time_s in step_times_s
-        )
+        overhead_s = statistics.median_low(overheads_s or [0])
+        return sum(overhead_s + steps * step_time_s for step_time_s in step_times_s)
 
 
 def _wall_s(trial: Trial) -> float:

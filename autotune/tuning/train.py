@@ -1,4 +1,4 @@
-"""Train one recipe for as many steps as asked."""
+"""`autotune train` runs one recipe in the built-in trainer, for as many steps as asked."""
 
 from dataclasses import replace
 
@@ -9,26 +9,32 @@ from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome, Prediction
 from autotune.schema.request import Request
 from autotune.schema.run import Run
-from autotune.tuning.preflight import deadline_s, find_candidates, worker_group_limit
+from autotune.tuning.preflight import find_candidates
+from autotune.tuning.runners.deadlines import deadline_s
+from autotune.tuning.runners.devices import worker_group_limit
+from autotune.tuning.runners.protocol import wait_for_outcome
+from autotune.tuning.runners.ray.runner import FullRunner
 from autotune.tuning.runners.ray.start import warm_pool
 
 
+def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outcome]:
+    """Train the request's recipe, and return the run with its outcome."""
+    observer = observer or Observer()
+    run, prediction = choose_run(request, observer)
+    worker_group_limit(request)  # it raises if the devices are not here
+    timeout_s = deadline_s(request.trainer, FullRunner.startup, run.recipe, prediction.step_time_s)
+    observer.status("Starting the workers.")
+    with warm_pool(request, worker_groups=1) as pool:
+        observer.trial_started(0, run.recipe.label, run, prediction)
+        pool.submit(0, run, timeout_s)
+        number, outcome = wait_for_outcome(pool.updates(), observer)
+        observer.trial_finished(number, outcome)
+    return run, outcome
+
+
 def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run, Prediction]:
-    """The recipe to train. A field that the request leaves open takes its plainest value that should fit."""
-    if request.trainer.is_proxy:
-        raise BadInput(
-            f"trainer={request.trainer.kind} trains nothing. `autotune sweep` takes it, also for one recipe."
-        )
-    if request.trainer.is_command:
-        raise BadInput(
-            "`autotune train` runs the built-in trainer, not trainer=command. Each trial's own command is in the "
-            "sweep's folder, as trials/NN/command.txt."
-        )
-    if not request.is_native:
-        what = f"framework={request.problem.framework.name}"
-        raise BadInput(
-            f"`autotune train` runs the built-in trainer, not {what}. `autotune export` writes a launch."
-        )
+    """Return the run to train. A field that is left open has its simplest value that should fit."""
+    _check_built_in_trainer(request)
     candidates = find_candidates(replace(request, baseline=None), observer or Observer())
     forecast = candidates.belief.forecast()
     likely = np.flatnonzero(forecast.fit_probability >= max(0.5, request.search.likely_to_fit))
@@ -38,17 +44,21 @@ def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run,
     return request.run(chosen.recipe), chosen.prediction
 
 
-def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outcome]:
-    observer = observer or Observer()
-    run, prediction = choose_run(request, observer)
-    worker_groups = min(1, worker_group_limit(request))
-    observer.status("Starting the workers.")
-    with warm_pool(request, worker_groups) as pool:
-        observer.trial_started(0, run.recipe.label, run, prediction)
-        pool.submit(0, run, deadline_s(request, prediction, run.recipe))
-        for number, update in pool.updates():
-            if isinstance(update, Outcome):
-                observer.trial_finished(number, update)
-                return run, update
-            observer.step_finished(number, update)
-    raise AssertionError("a trial's updates end with its outcome")
+def _check_built_in_trainer(request: Request) -> None:
+    """Raise BadInput unless the request is for the whole job in the built-in trainer."""
+    trainer, framework = request.trainer, request.problem.framework
+    if not trainer.capabilities.runs_whole_job:
+        raise BadInput(
+            f"trainer={trainer.kind} trains nothing. "
+            "`autotune sweep` takes it, also for one recipe."
+        )
+    if trainer.capabilities.runs_own_command:
+        raise BadInput(
+            f"`autotune train` runs the built-in trainer, not trainer={trainer.kind}. "
+            "Each trial's own command is in the sweep's folder, as trials/NN/command.txt."
+        )
+    if not framework.built_in:
+        raise BadInput(
+            f"`autotune train` runs the built-in trainer, not framework={framework.name}. "
+            "`autotune export` writes a launch."
+        )

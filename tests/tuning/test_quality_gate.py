@@ -9,7 +9,8 @@ from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.storage.identity import identity_of
-from autotune.tuning.quality_gate import Gate, gate_runs
+from autotune.tuning.gate_runs import gate_runs
+from autotune.tuning.quality_gate import Gate
 from support.requests import request_of
 
 MXFP8 = Recipe(precision="mxfp8")

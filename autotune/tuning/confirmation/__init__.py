@@ -1,1 +1,1 @@
-"""Confirmation runs: the finalists run again, so that noise does not pick the winner."""
+"""In the confirmation runs the finalists run again, so that noise does not pick the winner."""

@@ -1,65 +1,80 @@
-"""A run that the machines spoilt says nothing of its recipe, so it runs once more."""
+"""An infrastructure failure says nothing of the recipe, so the run is tried once more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from types import SimpleNamespace  # TEMPORARY
+from typing import Any  # TEMPORARY
 
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import PruningPoint, Run, Step
+from autotune.schema.run import Step
+from autotune.tuning.runners.protocol import Runner, Submission, Updates
 
 
-class Runner(Protocol):
-    @property
-    def has_idle_workers(self) -> bool: ...
+class Retrier:
+    """A retrier submits runs to any runner, and hides one infrastructure failure of each."""
 
-    def submit(
-        self, number: int, run: Run, timeout_s: float, checkpoint: PruningPoint | None = None
-    ) -> None: ...
-
-    def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
-        """What happens to each trial, by its number, until one ends."""
-
-
-class Retrying:
     def __init__(
-        self, runner: Runner, cut: Callable[[float], float], note: Callable[[str], None]
+        self, runner: Runner, limit_timeout: Callable[[float], float], note: Callable[[str], None]
     ) -> None:
-        """`cut` shortens a timeout to the time that the sweep has left."""
-        self._runner, self._cut, self._note = runner, cut, note
-        self._first_runs: dict[int, tuple[Run, float]] = {}
-        self._spoilt_device_s: dict[int, float] = {}
+        """`limit_timeout` shortens a timeout to the time that the sweep has left."""
+        self._runner = runner
+        self._limit_timeout = limit_timeout
+        self._note = note
+        # Each running trial's number is a key of exactly one of these.
+        self._first_attempts: dict[int, Submission] = {}
+        self._lost_device_s: dict[int, float] = {}
 
     @property
     def has_idle_workers(self) -> bool:
+        """Whether there is room for another submission."""
         return self._runner.has_idle_workers
 
-    def submit(
-        self, number: int, run: Run, timeout_s: float, checkpoint: PruningPoint | None = None
-    ) -> None:
-        self._first_runs[number] = run, timeout_s
-        self._runner.submit(number, run, timeout_s, checkpoint)
+    def submit(self, submission: Submission) -> None:
+        """Begin or queue a run, without waiting for it."""
+        self._first_attempts[submission.number] = submission
+        self._runner.submit(submission)
 
-    def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
-        while self._first_runs or self._spoilt_device_s:
+    def updates(self) -> Updates:
+        """Yield what happens until a run ends for good. Its device time includes both attempts."""
+        while self._first_attempts or self._lost_device_s:
             for number, update in self._runner.updates():
                 if isinstance(update, Step):
                     yield number, update
-                elif self._retries(number, update):
+                elif self._retry(number, update):
                     break
                 else:
-                    device_s = (update.device_s or 0) + self._spoilt_device_s.pop(number, 0)
+                    device_s = (update.device_s or 0) + self._lost_device_s.pop(number, 0)
                     yield number, replace(update, device_s=device_s)
                     return
 
-    def _retries(self, number: int, outcome: Outcome) -> bool:
-        first = self._first_runs.pop(number, None)
-        if first is None or not outcome.of_machine or (timeout_s := self._cut(first[1])) <= 0:
+    def _retry(self, number: int, outcome: Outcome) -> bool:
+        """Submit the run again if its outcome calls for that, and return whether it did."""
+        submission = self._first_attempts.pop(number, None)
+        if submission is None or not outcome.of_machine or self._runner.retries_by_itself:
+            return False
+        timeout_s = self._limit_timeout(submission.timeout_s)
+        if timeout_s <= 0:
             return False
         self._note(
             f"Trial {number} runs again, since the machines may be at fault. {outcome.message}"
         )
-        self._spoilt_device_s[number] = outcome.device_s or 0
-        self._runner.submit(
-            number, first[0], timeout_s
-        )  # unpruned: the pruner keeps the first run's steps
+        self._lost_device_s[number] = outcome.device_s or 0
+        # It is not pruned, since the pruner still holds the first attempt's steps.
+        self._runner.submit(replace(submission, timeout_s=timeout_s, pruning_point=None))
         return True
+
+
+def Retrying(pool: Any, limit_timeout: Any, note: Any) -> Any:  # TEMPORARY
+    runner: Any = SimpleNamespace(
+        retries_by_itself=False,
+        submit=lambda asked: pool.submit(asked.number, asked.run, asked.timeout_s),
+        updates=pool.updates,
+    )
+    retrier = Retrier(runner, limit_timeout, note)
+    unknown: Any = None
+    return SimpleNamespace(
+        submit=lambda number, run, timeout_s: retrier.submit(
+            Submission(number=number, run=run, prediction=unknown, timeout_s=timeout_s)
+        ),
+        updates=retrier.updates,
+    )

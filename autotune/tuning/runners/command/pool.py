@@ -1,12 +1,11 @@
-"""Takes the place of Ray's pool. Each run has a new folder, so none finds a checkpoint of another."""
+"""The command pool keeps track of the user's commands while they run."""
 
-import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from autotune.schema.errors import AutotuneError, BadInput
+from autotune.schema.errors import AutotuneError
 from autotune.schema.outcome import Launched, Outcome
 from autotune.schema.request import Request
 from autotune.schema.run import PruningPoint, Run, Step
@@ -21,27 +20,17 @@ LOG = "log.txt"
 POLL_S = 0.05
 
 
-def check_program(command: Command) -> None:
-    if not shutil.which(program := command.words[0], path=command.environment.get("PATH")):
-        way_out = (
-            "Name its interpreter first, such as {python} or bash"
-            if Path(program).is_file()
-            else "Give its path"
-        )
-        raise BadInput(
-            f"trainer.command starts with {program}, which is not a program here. {way_out}."
-        )
-
-
 @dataclass(frozen=True)
-class _Running:
-    job: RunningCommand
+class _CommandTrial:
+    process: RunningCommand
     logged: LoggedSteps
     launched: Launched
     busy_gpu: str  # what held its GPUs as it started, if anything
 
 
 class CommandPool:
+    """The pool gives each run a new folder, so that none finds the checkpoint of another."""
+
     def __init__(
         self,
         request: Request,
@@ -49,75 +38,92 @@ class CommandPool:
         note: Callable[[str], None] | None = None,
         earlier: Iterable[Outcome] = (),
     ) -> None:
-        """`earlier` are the outcomes of the sweep's stored trials."""
-        self._request, self._sweep, self._note = request, sweep, note
-        self._jobs: dict[int, _Running] = {}
+        """`sweep` is the sweep's folder, and `earlier` has the outcomes of its stored trials."""
+        self._request = request
+        self._sweep = sweep
+        self._note = note
+        self._running: dict[int, _CommandTrial] = {}
         self._known_figures = {name for outcome in earlier for name in outcome.logged_figures}
 
     @property
     def has_idle_workers(self) -> bool:
-        return len(self._jobs) < (self._request.search.concurrency or 1)
+        """Whether `search.concurrency` allows another command."""
+        return len(self._running) < (self._request.search.concurrency or 1)
 
     def submit(
-        self, number: int, run: Run, timeout_s: float, checkpoint: PruningPoint | None = None
+        self, number: int, run: Run, timeout_s: float, pruning_point: PruningPoint | None = None
     ) -> None:
+        """Write the trial's files and start its command."""
+        trainer = self._request.trainer
         folder = new_folder(self._sweep, number)
         command, files = trial_command(self._request, run.recipe, folder)
-        trainer, busy_gpu = self._request.trainer, self._check_gpus(number, command)
+        busy_gpu = self._check_gpus(number, command)
         logged = LoggedSteps(run, trainer.pattern, self._known_figures)
         try:
-            (folder / SCRATCH).mkdir(parents=True)
-            for name, text in (files | {"command.txt": f"{command}\n"}).items():
-                (folder / name).write_text(text, encoding="utf-8")
-                if text.startswith("#!"):
-                    (folder / name).chmod(0o755)
-            job = RunningCommand(
-                command, folder / LOG, run, logged, timeout_s, trainer.hang_s, checkpoint
+            _write_files(folder, files | {"command.txt": f"{command}\n"})
+            process = RunningCommand(
+                command, folder / LOG, run, logged, timeout_s, trainer.hang_s, pruning_point
             )
         except OSError as error:
             raise AutotuneError(
                 f"Trial {number} cannot be started in {folder}: {error.strerror}."
             ) from error
         launched = Launched(command=str(command), log=str((folder / LOG).relative_to(self._sweep)))
-        self._jobs[number] = _Running(job, logged, launched, busy_gpu)
+        self._running[number] = _CommandTrial(process, logged, launched, busy_gpu)
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
-        """What happens to each trial, by its number, until one ends."""
-        while self._jobs:
-            for number, running in self._jobs.items():
-                yield from ((number, step) for step in running.job.receive())
-                if running.job.is_over:
-                    outcome = self._outcome_of(running)
-                    del self._jobs[number]
+        """Yield what happens to each trial, with its number, until one ends."""
+        while self._running:
+            for number, trial in self._running.items():
+                for step in trial.process.receive():
+                    yield number, step
+                if trial.process.is_over:
+                    outcome = self._collect(trial)
+                    del self._running[number]
                     yield number, outcome
                     return
             time.sleep(POLL_S)
 
     def close(self) -> None:
-        for running in self._jobs.values():
-            running.job.stop()
+        """Stop every command that is still running."""
+        for trial in self._running.values():
+            trial.process.stop()
 
     def _check_gpus(self, number: int, command: Command) -> str:
-        if self._jobs:  # the sweep's own trials hold GPUs, and only the launcher knows which
+        """Tell the user of another program that holds the trial's GPUs, and return those words."""
+        if self._running:  # the sweep's own trials hold GPUs, and only the launcher knows which
             return ""
         busy_gpu = held_before_the_trial(self._request.problem.cluster, command.environment)
         if busy_gpu and self._note:
             self._note(
-                f"{busy_gpu} Trial {number} may be slowed, and an OOM will not count against its recipe."
+                f"{busy_gpu} Trial {number} may be slowed, "
+                "and an OOM will not count against its recipe."
             )
         return busy_gpu
 
-    def _outcome_of(self, running: _Running) -> Outcome:
+    def _collect(self, trial: _CommandTrial) -> Outcome:
+        """Return an ended trial's outcome. An OOM on a busy GPU is an infrastructure failure."""
         problem = self._request.problem
-        outcome = running.job.land(problem)
-        outcome = replace(
-            outcome, launched=replace(running.launched, null_figures=running.logged.null_figures)
-        )
+        outcome = trial.process.land(problem)
+        launched = replace(trial.launched, null_figures=trial.logged.null_figures)
+        outcome = replace(outcome, launched=launched)
         self._known_figures |= outcome.logged_figures
         if outcome.status != "oom" or outcome.of_host:
             return outcome
-        busy_gpu = running.busy_gpu or held_at_the_oom(problem.cluster, outcome.traceback)
+        busy_gpu = trial.busy_gpu or held_at_the_oom(problem.cluster, outcome.traceback)
         if not busy_gpu:
             return outcome
-        message = f"It ran out of memory on a GPU that is in use. {busy_gpu} Free it, or lower cluster.memory."
+        message = (
+            f"It ran out of memory on a GPU that is in use. {busy_gpu} "
+            "Free it, or lower cluster.memory."
+        )
         return replace(outcome, status="failed", message=message, of_machine=True)
+
+
+def _write_files(folder: Path, files: Mapping[str, str]) -> None:
+    """Make a run's folder, with its scratch folder and these files. Scripts become executable."""
+    (folder / SCRATCH).mkdir(parents=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+        if text.startswith("#!"):
+            (folder / name).chmod(0o755)

@@ -1,4 +1,7 @@
-"""The way into this package. Importing it does not import Ray, which must first find its environment set."""
+"""These functions start or join Ray.
+
+Importing this module does not import Ray, whose environment variables must be set first.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def joined(request: Request) -> Iterator[list[int]]:
-    """Join the request's Ray cluster. Yields each node's devices."""
+    """Join the request's Ray cluster, and yield the number of usable devices on each node."""
     cluster = request.problem.cluster
     prepare_environment(request.ray.address, cluster.platform)
     from autotune.tuning.runners.ray.pool import usable_devices
@@ -31,22 +34,27 @@ def joined(request: Request) -> Iterator[list[int]]:
 def warm_pool(
     request: Request,
     worker_groups: int,
-    of: Cluster | None = None,
+    *,
+    group_cluster: Cluster | None = None,
     note: Callable[[str], None] | None = None,
     sweep: Path | None = None,
 ) -> Iterator["Pool"]:
-    """A pool of at least one gang and at most so many, ready to train. `of` is a gang's devices, if not the job's."""
-    cluster = of or request.problem.cluster
+    """Yield a pool that is ready to train, with one worker group or up to `worker_groups`.
+
+    `group_cluster` is the devices of one group, if they are not the whole job's. The ranks' logs
+    are kept in the folder `sweep`, if one is given.
+    """
+    cluster = group_cluster or request.problem.cluster
     prepare_environment(request.ray.address, cluster.platform)
     from autotune.tuning.runners.ray.pool import Pool
     from autotune.tuning.runners.ray.rank import RankEnvironment
 
-    # A worker on another node has that node's environment, and not the one that the user set for this sweep.
+    # A worker on another node has that node's environment, not the one that the user set here.
     environment = RankEnvironment(
         variables=tuning_variables(os.environ),
-        expandable_segments=request.problem.framework.name in EXPANDABLE_IN,
+        expandable_segments=request.problem.framework.target in EXPANDABLE_IN,
     )
-    with connected(request.ray, cluster, worker_groups) as ours:
+    with connected(request.ray, cluster, worker_groups) as is_our_instance:
         pool = Pool(note, sweep, request.trainer.hang_s)
         try:
             with remembering_interrupts():
@@ -59,7 +67,6 @@ def warm_pool(
                 )
                 yield pool
         finally:
-            if (
-                not ours
-            ):  # our own instance takes its actors with it, and may be too far gone to answer
+            # Our own instance takes its actors with it, and may be too far gone to answer.
+            if not is_our_instance:
                 ends_in_time(pool.close)

@@ -1,0 +1,102 @@
+"""This module says which of a sweep's trials compare with each other, and which of them may win."""
+
+from collections.abc import Sequence
+
+from autotune.schema.gate import choice_of
+from autotune.schema.outcome import Trial, current_trials
+from autotune.schema.request import Request
+from autotune.schema.result import Repeat, figures_of
+
+CRASHES_TO_DROP = 2  # among a finalist's repeats
+
+
+class Contenders:
+    """These are the trials that may win, with the wider sets that they are chosen from."""
+
+    comparable: list[Trial]
+    """The reliable trials whose times were obtained in the same way, fastest first."""
+    fitting: list[Trial]
+    """Those of them that leave the headroom, or else the one that comes nearest."""
+    by_number: dict[int, Trial]
+    """Those of them that may win by the objective, fastest first."""
+    baseline: Trial | None
+    """The trial to give the speed-up over, if its time compares with the winner's."""
+    dropped: tuple[int, ...]
+    """The numbers of the trials that finished, but not when they were run again."""
+
+    def __init__(
+        self, request: Request, trials: Sequence[Trial], repeats: Sequence[Repeat]
+    ) -> None:
+        self._request = request
+        self._repeats = repeats
+        finished = _finished_and_not_rejected(trials)
+        self.dropped = tuple(trial.number for trial in finished if self._is_unreliable(trial))
+        reliable = [trial for trial in finished if trial.number not in self.dropped]
+        self.comparable = sorted(_with_the_best_evidence(reliable), key=step_s)
+        self.fitting = self._find_fitting()
+        self.by_number = {trial.number: trial for trial in self._find_possible_winners()}
+        self.baseline = self._find_baseline(reliable)
+
+    def _is_unreliable(self, trial: Trial) -> bool:
+        statuses = [repeat.outcome.status for repeat in self._repeats_of(trial)]
+        failures = len(statuses) - statuses.count("ok")
+        return "oom" in statuses or "rejected" in statuses or failures >= CRASHES_TO_DROP
+
+    def _find_fitting(self) -> list[Trial]:
+        limit_bytes = self._request.most_peak_bytes
+        fitting = [trial for trial in self.comparable if self._peak_bytes(trial) <= limit_bytes]
+        return fitting or sorted(self.comparable, key=self._peak_bytes)[:1]
+
+    def _find_possible_winners(self) -> list[Trial]:
+        settings = self._request.search
+        if settings.seeks_speed or not self.fitting:
+            return self.fitting
+        limit_bytes = (1 + settings.tolerance) * min(map(self._peak_bytes, self.fitting))
+        return [trial for trial in self.fitting if self._peak_bytes(trial) <= limit_bytes]
+
+    def _find_baseline(self, reliable: Sequence[Trial]) -> Trial | None:
+        """Return the trial of the user's own recipe, or else the simplest that ran to its end."""
+        request = self._request
+        eligible = [
+            trial
+            for trial in sorted(reliable, key=step_s)
+            if trial.outcome.status == "ok"
+            and trial.model == request.problem.model
+            and request.baseline in (None, trial.recipe)
+        ]
+        simplest = min(eligible, key=lambda trial: request.complexity(trial.recipe), default=None)
+        return simplest if simplest in self.comparable else None
+
+    def _peak_bytes(self, trial: Trial) -> int:
+        """Return the highest peak of any of the trial's runs."""
+        runs = [figures_of(trial), *(repeat.outcome.figures for repeat in self._repeats_of(trial))]
+        return max(figures.peak_bytes for figures in runs if figures)
+
+    def _repeats_of(self, trial: Trial) -> list[Repeat]:
+        return [repeat for repeat in self._repeats if repeat.number == trial.number]
+
+
+def step_s(trial: Trial) -> float:
+    """Return the step time of a trial that has figures."""
+    return figures_of(trial).step_time_s
+
+
+def _finished_and_not_rejected(trials: Sequence[Trial]) -> list[Trial]:
+    # Pruned trials count, since one of them leads if the faster ones are out.
+    finished = [trial for trial in current_trials(trials) if trial.outcome.figures]
+    # A trial that was stored without the gate's verdict is still bound by its choice's.
+    rejected = {
+        (trial.model, choice_of(trial.recipe))
+        for trial in trials
+        if trial.gate and trial.gate.faults
+    }
+    if not rejected:
+        return finished
+    return [trial for trial in finished if (trial.model, choice_of(trial.recipe)) not in rejected]
+
+
+def _with_the_best_evidence(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the full trials, or else the projected ones, or else all. Only like times compare."""
+    full = [trial for trial in trials if trial.outcome.is_full]
+    projected = [trial for trial in trials if figures_of(trial).time_evidence == "projected"]
+    return full or projected or list(trials)

@@ -1,0 +1,56 @@
+"""Recording stores each outcome as soon as it is known, so that no finished run is lost."""
+
+from dataclasses import replace
+
+from autotune.schema.model import Model
+from autotune.schema.outcome import Outcome, Trial, with_the_same_peak_flops
+from autotune.schema.recipe import Recipe
+from autotune.schema.result import Repeat
+from autotune.search.candidates import Candidate
+from autotune.tuning.loop.state import SweepState
+from autotune.tuning.runners.protocol import Runner
+
+
+def record_trial(
+    sweep: SweepState, runner: Runner, number: int, candidate: Candidate, outcome: Outcome
+) -> None:
+    """Store, show and mirror a trial's outcome. One that the time budget cut off is dropped."""
+    model, recipe = candidate.problem.model, candidate.recipe
+    outcome = sweep.gate.add_device_time(outcome)
+    outcome = _comparable(sweep, runner, outcome, model, recipe)
+    if _was_cut_off(sweep, outcome):
+        sweep.study.drop(number)
+        outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
+    else:
+        sweep.provenance.record(recipe, outcome)
+        sweep.study.tell(number, outcome, sweep.gate.result_for(model, recipe))
+    sweep.observer.trial_finished(number, outcome)
+    sweep.mirror.log_trials(sweep.study.trials)
+
+
+def record_repeat(
+    sweep: SweepState, runner: Runner, trial: Trial, finalists: tuple[int, ...], outcome: Outcome
+) -> bool:
+    """Show and store a confirmation run's outcome. Return False if the time budget cut it off."""
+    outcome = _comparable(sweep, runner, outcome, trial.model, trial.recipe)
+    sweep.observer.trial_finished(trial.number, outcome)
+    if _was_cut_off(sweep, outcome):
+        return False
+    sweep.provenance.record(trial.recipe, outcome)
+    sweep.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
+    return True
+
+
+def _comparable(
+    sweep: SweepState, runner: Runner, outcome: Outcome, model: Model, recipe: Recipe
+) -> Outcome:
+    """Return the outcome in the tuned framework's terms, and with an MFU on the sweep's scale."""
+    problem_of = sweep.request.problem_of
+    outcome = runner.carry_over(outcome, model, recipe)
+    return with_the_same_peak_flops(
+        outcome, problem_of(model), recipe, sweep.study.trials, problem_of
+    )
+
+
+def _was_cut_off(sweep: SweepState, outcome: Outcome) -> bool:
+    return outcome.status == "timeout" and sweep.is_out_of_time

@@ -1,0 +1,111 @@
+"""The sweep's state is what all phases of the loop share."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from autotune.schema.model import Model
+from autotune.schema.observer import Observer
+from autotune.schema.outcome import Trial
+from autotune.schema.recipe import Recipe
+from autotune.schema.request import Request
+from autotune.search.candidates import Candidate, Candidates
+from autotune.search.sampler import BeliefSampler
+from autotune.search.study import Study
+from autotune.storage.mlflow.mirror import Mirror
+from autotune.storage.provenance import Provenance
+from autotune.tuning.confirmation.finalists import Confirmation
+from autotune.tuning.preflight import count_fitting
+from autotune.tuning.quality_gate import Gate
+from autotune.tuning.runners.protocol import Runner, RunnerContext
+from autotune.tuning.runners.retries import Retrier
+from autotune.tuning.runners.selection import Runners, choose_runners
+from autotune.tuning.scheduler import fail_alike
+from autotune.tuning.time_budget import TimeBudget
+
+
+@dataclass(kw_only=True)
+class SweepState:
+    """This is one sweep in progress: its search, its records, its runners and its time."""
+
+    request: Request
+    candidates: Candidates
+    sampler: BeliefSampler
+    study: Study
+    budget: TimeBudget
+    folder: Path
+    mirror: Mirror
+    provenance: Provenance
+    observer: Observer
+    exit_stack: ExitStack
+    """It stops the runners' workers."""
+
+    def __post_init__(self) -> None:
+        self.gate = Gate(self.request, self.study.trials, self.observer)
+        self._started: dict[Runner, Retrier] = {}
+        self.forget_failures()
+
+    @cached_property
+    def runners(self) -> Runners:
+        """The runners are chosen at their first use, since choosing may join a Ray cluster."""
+        return choose_runners(self.request, self.candidates, self.exit_stack)
+
+    def started(self, runner: Runner) -> Retrier:
+        """Start the runner if it has not been, and return the retrier to submit its runs to."""
+        if runner in self._started:
+            return self._started[runner]
+        if self.runners.reason and not self._started:
+            self.observer.status(self.runners.reason)
+        # MLflow is slow to open, so that is done before anything is being timed.
+        self.mirror.log_trials(self.study.trials)
+        fitting = count_fitting(self.request, self.candidates)
+        context = RunnerContext(
+            folder=self.folder,
+            observer=self.observer,
+            exit_stack=self.exit_stack,
+            max_concurrency=min(fitting, self.study.trials_left),
+            earlier_outcomes=[trial.outcome for trial in self.study.trials],
+            limit_timeout=self.limit_timeout,
+        )
+        runner.start(context)
+        self._started[runner] = Retrier(runner, self.limit_timeout, self.observer.note)
+        return self._started[runner]
+
+    def limit_timeout(self, timeout_s: float) -> float:
+        """Return the timeout within the time budget, which binds only once there is an answer."""
+        if any(trial.outcome.status == "ok" for trial in self.study.trials):
+            return min(timeout_s, self.budget.left_s)
+        return timeout_s
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the time budget binds, and is spent."""
+        return self.limit_timeout(math.inf) <= 0
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the latest trials failed so alike that the search should stop."""
+        if self.request.search.must_pass:
+            return False
+        return fail_alike(self.study.attempts, since=self._forgotten_attempts)
+
+    def forget_failures(self) -> None:
+        """Leave the attempts so far out of `is_failing`."""
+        self._forgotten_attempts = len(self.study.attempts)
+
+    def candidate_of(self, trial: Trial) -> Candidate | None:
+        """Return a stored trial's recipe with its latest prediction, if it is still a candidate."""
+        rows = self.candidates.rows_with(trial.model, trial.recipe.values)
+        if not len(rows):
+            return None
+        return self.candidates.at(int(rows[0]), self.study.situation().forecast)
+
+    def rule_out(self, model: Model, recipe: Recipe) -> None:
+        """Keep the sampler from every recipe that has the same lossy choices as this one."""
+        self.sampler.rule_out(self.candidates.rows_that_learn_as(model, recipe))
+
+    def confirmation(self) -> Confirmation:
+        """Return the finalists and their standings, as the runs so far decide them."""
+        return Confirmation(self.request, self.study.trials, self.study.repeats)

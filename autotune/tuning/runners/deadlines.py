@@ -1,0 +1,22 @@
+"""Every run has a deadline, which by default follows from its predicted time."""
+
+from autotune.schema.recipe import Recipe
+from autotune.schema.trainer import TrainerSettings
+from autotune.tuning.runners.protocol import StartupTimes
+
+DEADLINE_TO_COMPILE_S = 300
+DEADLINE_PER_PREDICTED_S = 20
+
+
+def deadline_s(
+    trainer: TrainerSettings, startup: StartupTimes, recipe: Recipe, step_time_s: float
+) -> float:
+    """Return the seconds that a run may take, if its steps are expected to take `step_time_s`."""
+    if trainer.timeout_s:
+        return trainer.timeout_s
+    compilations = recipe.pp if recipe.compile else 0  # stages compile one after another
+    if recipe.optimizer.endswith("8bit"):
+        compilations += 1
+    before_steps_s = startup.allowed_s + DEADLINE_TO_COMPILE_S * compilations
+    predicted_s = trainer.steps * step_time_s
+    return before_steps_s + DEADLINE_PER_PREDICTED_S * predicted_s

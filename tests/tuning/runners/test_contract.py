@@ -1,0 +1,176 @@
+"""What every runner must do. A new runner joins in by adding its settings to SETTINGS."""
+
+import json
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from autotune.inputs.config.request import load_request
+from autotune.schema.observer import Observer
+from autotune.schema.outcome import Outcome
+from autotune.schema.run import PruningPoint, Step
+from autotune.schema.trainer import CAPABILITIES, TrainerKind
+from autotune.tuning.dry_run import first_trials
+from autotune.tuning.preflight import find_candidates
+from autotune.tuning.runners.protocol import Runner, RunnerContext, StartupTimes, Submission
+from autotune.tuning.runners.retries import Retrier
+from autotune.tuning.runners.selection import RUNNERS
+from support.commands import SMALL, STAND_IN_SWEEP, in_process
+from support.outcomes import PREDICTION, measured
+from support.problems import make_run
+
+SCRIPT = shlex.quote(str(Path(__file__).parents[2] / "support/script.py"))
+JOB = [*SMALL, "cluster.devices=1", "parallelism=none", "memory=none", "recipe.precision=fp32"]
+SETTINGS = {
+    "full": ["trainer.entry=support.trainers.made_up_steps"],
+    "trace": [],
+    "slice": [],
+    "command": [f"trainer.command={{python}} {SCRIPT} {{recipe}}"],
+}
+LOST_RANK = Outcome(status="failed", message="Rank 1 was lost.", of_machine=True, device_s=3)
+
+
+def test_every_kind_of_trainer_has_capabilities_a_runner_and_a_contract_test():
+    assert {*get_args(TrainerKind)} == {*CAPABILITIES} == {*RUNNERS}
+    assert {RUNNERS[kind] for kind in SETTINGS} == {*RUNNERS.values()}
+
+
+def finish(runner, submission):
+    """Run one submission, check what holds of any run, and return its outcome."""
+    assert runner.has_idle_workers
+    runner.submit(submission)
+    assert not runner.has_idle_workers  # search.concurrency is 1
+    updates = list(runner.updates())
+    *steps, outcome = [update for _, update in updates]
+    assert {number for number, _ in updates} == {submission.number}
+    assert all(isinstance(step, Step) for step in steps)
+    assert outcome.trainer == runner.fidelity
+    assert runner.has_idle_workers
+    assert not list(runner.updates())
+    return outcome
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_ray):
+    words = [*JOB, f"trainer={kind}", "search.concurrency=1", "out=mine", *SETTINGS[kind]]
+    request = load_request(words)
+    capabilities = request.trainer.capabilities
+    candidates = find_candidates(request, Observer())
+    candidate = next(first_trials(request, candidates))
+
+    runner = RUNNERS[kind].for_sweep(request, candidates)
+    runner.check([candidate], Observer())
+    command = runner.command_for(request, 0, candidate.recipe)
+    assert (command is not None) == capabilities.runs_own_command
+    assert (runner.fidelity == "full") == capabilities.runs_whole_job
+    assert runner.startup.expected_s < runner.startup.allowed_s
+    assert not fake_ray.actors and not list(here.iterdir())
+
+    with ExitStack() as exit_stack:
+        context = RunnerContext(
+            folder=here / "mine",
+            observer=Observer(),
+            exit_stack=exit_stack,
+            max_concurrency=8,
+            earlier_outcomes=[],
+            limit_timeout=float,
+        )
+        runner.start(context)
+        run = request.run(candidate.recipe)
+        submission = Submission(number=7, run=run, prediction=candidate.prediction, timeout_s=300)
+        first = finish(runner, submission)
+        assert first.status == "ok", first.message
+        assert (first.figures.time_evidence != "predicted") == capabilities.times_steps
+        assert runner.carry_over(first, request.problem.model, run.recipe) == first
+
+        repeat = finish(runner, replace(submission, first_outcome=first))
+        assert (repeat.status, repeat.figures.evidence) == ("ok", first.figures.evidence)
+
+        if runner.can_prune:
+            at_step_3 = PruningPoint(3, should_stop=lambda steps: True)
+            longer = replace(submission, run=replace(run, steps=400), pruning_point=at_step_3)
+            assert finish(runner, longer).status == "pruned"
+
+        if capabilities.runs_quality_gate:
+            [outcome] = runner.side_by_side([run], "support.trainers.made_up_steps", 300)
+            assert outcome.status == "ok"
+    assert not any(actor.is_alive() for actor in fake_ray.actors)
+
+
+class ScriptedRunner(Runner):
+    """The least that a runner can be. Its runs end as `outcomes` says, and after those well."""
+
+    fidelity = "full"
+    startup = StartupTimes(expected_s=1, expected_on_a_cpu_s=1, allowed_s=10)
+
+    def __init__(self, *outcomes):
+        self.outcomes = list(outcomes)
+        self.submissions = []
+        self.running = None
+
+    @classmethod
+    def for_sweep(cls, request, candidates):
+        return cls(LOST_RANK)
+
+    def start(self, context):
+        pass
+
+    @property
+    def has_idle_workers(self):
+        return self.running is None
+
+    def submit(self, submission):
+        self.submissions.append(submission)
+        self.running = submission
+
+    def updates(self):
+        if self.running:
+            number, micro_batch = self.running.number, self.running.run.recipe.micro_batch
+            self.running = None
+            yield number, self.outcomes.pop(0) if self.outcomes else measured(1 / micro_batch)
+
+
+def test_a_new_runner_needs_only_its_line_in_the_table(here, quick_mlflow, monkeypatch):
+    monkeypatch.setitem(RUNNERS, "full", ScriptedRunner)
+    done = in_process(*STAND_IN_SWEEP, "trainer=full", "recipe.precision=fp32")
+    result = json.loads(done.stdout)
+    assert [trial["status"] for trial in result["trials"]] == ["ok"] * 4
+    assert result["best"]["recipe"]["micro_batch"] == 8
+    assert len(result["best"]["tokens_per_s_per_device_repeats"]) == 2
+    assert done.stderr.count("runs again") == 1
+
+
+def retried(runner, time_left_s=50):
+    retrier = Retrier(runner, lambda timeout_s: min(timeout_s, time_left_s), Observer().note)
+    pruning_point = PruningPoint(3, should_stop=lambda steps: True)
+    retrier.submit(
+        Submission(
+            number=7,
+            run=make_run(),
+            prediction=PREDICTION,
+            timeout_s=60,
+            pruning_point=pruning_point,
+        )
+    )
+    [(_, outcome)] = retrier.updates()
+    return outcome
+
+
+def test_an_infrastructure_failure_gets_one_unpruned_retry_in_the_time_that_is_left():
+    runner = ScriptedRunner(LOST_RANK, LOST_RANK)
+    assert retried(runner) == replace(LOST_RANK, device_s=6)
+    _, retry = runner.submissions
+    assert (retry.number, retry.timeout_s, retry.pruning_point) == (7, 50, None)
+
+
+def test_there_is_no_retry_of_a_bug_or_without_time_or_if_the_runner_has_its_own():
+    bug = replace(LOST_RANK, of_machine=False)
+    assert retried(ScriptedRunner(bug)) == bug
+    assert retried(ScriptedRunner(LOST_RANK), time_left_s=0) == LOST_RANK
+    runner = ScriptedRunner(LOST_RANK)
+    runner.retries_by_itself = True
+    assert retried(runner) == LOST_RANK
