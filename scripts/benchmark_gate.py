@@ -18,7 +18,8 @@ from autotune.display.text.numerics import gate_cells
 from autotune.inputs.config.baseline import stated_recipe
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
-from autotune.schema.gate import GateResult, choice_label
+from autotune.schema.gate import GateResult
+from autotune.schema.lossy_choices import choice_label
 from autotune.schema.observer import Observer
 from autotune.schema.run import Event, Rank, Run
 from autotune.tuning.quality_gate import Gate

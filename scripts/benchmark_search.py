@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from benchmark_common import new_parser, print_header, print_row
 
-from autotune.inputs.tables.run_table import RunRow
+from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.measurements import observations_of, prior_of
 from autotune.planning.replay import Replay, search
 from autotune.schema.framework import Framework

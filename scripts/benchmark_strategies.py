@@ -16,7 +16,8 @@ from benchmark_common import measure, new_parser, print_header, print_row
 
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import explain
-from autotune.schema.outcome import Figures, Prediction
+from autotune.schema.outcome import Figures
+from autotune.schema.prediction import Prediction
 from autotune.schema.units import MIB
 from autotune.tuning.runners.ray.start import warm_pool
 

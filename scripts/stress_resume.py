@@ -21,7 +21,7 @@ import psutil
 from benchmark_common import new_parser
 
 from autotune.search.study import read_study
-from autotune.storage.mlflow.mirror import TRIAL_TAG
+from autotune.storage.mlflow.sweep_runs import TRIAL_TAG
 from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
 
 SWEEP = (

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from autotune.schema.environment import allocator_default
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
-from autotune.schema.outcome import Outcome, run_json
+from autotune.schema.outcome import Outcome
+from autotune.schema.outcome_json import run_json
 from autotune.schema.run import Failure, Rank, Run, Step
 from autotune.schema.text import decode
 

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from autotune.schema.gate import choice_of, reference_of
+from autotune.schema.lossy_choices import choice_of, reference_of
 from autotune.schema.run import Event, Probe, Rank, Run, Started, Step
 
 from .data import local_batch, tokenize

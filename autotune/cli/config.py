@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from omegaconf import OmegaConf
 
-    from autotune.inputs.config.request import load_request, to_config
+    from autotune.inputs.config.request import load_request
+    from autotune.inputs.config.saved_config import to_config
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, for_sweep=True)
     for note in request.notes:

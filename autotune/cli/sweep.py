@@ -23,8 +23,8 @@ import re
 
 from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
 from autotune.schema.errors import AutotuneError, NothingFits
-from autotune.schema.outcome import current_trials
 from autotune.schema.result import SweepResult
+from autotune.schema.trial import current_trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.schema.errors import AutotuneError, NothingFits
-from autotune.schema.outcome import run_json
+from autotune.schema.outcome_json import run_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

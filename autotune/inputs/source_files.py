@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autotune.inputs.files import exists, user_path
 from autotune.schema.request import Request
-from autotune.schema.result import MANIFEST
+from autotune.schema.sweep_files import MANIFEST
 from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_TRIAL, Template
 from autotune.schema.units import MIB
 

@@ -8,7 +8,7 @@ from autotune.priors.account import speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB

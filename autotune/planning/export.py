@@ -17,7 +17,7 @@ from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.recipe import Choice, as_typed, fields_that
 from autotune.schema.request import Request
-from autotune.schema.result import CONFIG, MANIFEST
+from autotune.schema.sweep_files import CONFIG, MANIFEST
 from autotune.schema.units import format_bytes
 from autotune.storage.exports import write_export
 

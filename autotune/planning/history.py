@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
 from autotune.inputs.tables.history import read_history
-from autotune.inputs.tables.run_table import RunRow
+from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.measurements import observations_of, prior_of
 from autotune.planning.predict import by_problem
 from autotune.planning.ranking import Estimator

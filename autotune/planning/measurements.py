@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.inputs.tables.run_table import RunRow
+from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.predict import by_problem, predict_rows
 from autotune.priors.columns import Recipes
 from autotune.search.prior import Prior

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.csv_file import CsvTable
-from autotune.inputs.tables.run_table import RunRow, read_run_table
+from autotune.inputs.tables.run_row import RunRow
+from autotune.inputs.tables.run_table import read_run_table
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
 from autotune.schema.errors import BadInput

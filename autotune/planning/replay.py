@@ -11,7 +11,8 @@ import optuna
 from optuna.trial import TrialState
 
 from autotune.inputs.config.presets import find_presets
-from autotune.inputs.tables.run_table import RunRow, faults_of, read_run_table
+from autotune.inputs.tables.run_row import RunRow
+from autotune.inputs.tables.run_table import faults_of, read_run_table
 from autotune.planning.history import read_past
 from autotune.planning.measurements import observations_of, prior_of
 from autotune.priors.columns import Grid

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from autotune.frameworks.legality import stays_expressible
 from autotune.frameworks.native.limits import check_trainable
-from autotune.inputs.config.typed import parse_bytes
+from autotune.inputs.sizes import parse_bytes
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranking import Ranker, Ranking
 from autotune.priors.columns import Indices, Recipes

@@ -6,7 +6,7 @@ from autotune.frameworks.legality import adjusted, may_be_advised
 from autotune.priors.predict import predict
 from autotune.priors.sizing import SIZING_RULES, Proposal
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, as_typed
 

@@ -14,7 +14,7 @@ from autotune.priors.rates import overheads
 from autotune.priors.stages import telling_stages
 from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, chance_of_fitting, memory_error
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 

@@ -15,7 +15,8 @@ from autotune.priors.projection import (
 )
 from autotune.priors.rates import achieved_rates
 from autotune.rules.proxies import slices_of
-from autotune.schema.outcome import Evidence, Figures, Outcome, Prediction, spread_of
+from autotune.schema.outcome import Evidence, Figures, Outcome, spread_of
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.readings import Slice, Trace
 from autotune.schema.recipe import Recipe

@@ -6,10 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from autotune.schema.gate_settings import GateSettings as GateSettings
-from autotune.schema.lossy_choices import choice_label as choice_label  # TEMPORARY
-from autotune.schema.lossy_choices import choice_of as choice_of  # TEMPORARY
-from autotune.schema.lossy_choices import needs_the_gate as needs_the_gate  # TEMPORARY
-from autotune.schema.lossy_choices import reference_of as reference_of  # TEMPORARY
 from autotune.schema.model import Model
 from autotune.schema.run import Probe
 

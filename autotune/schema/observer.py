@@ -1,6 +1,6 @@
 """An observer is how a command reports its progress to its caller."""
 
-from autotune.schema.outcome_types import Outcome
+from autotune.schema.outcome import Outcome
 from autotune.schema.prediction import Prediction
 from autotune.schema.run import Run, Step
 

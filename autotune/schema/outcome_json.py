@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autotune.schema.outcome_types import Figures, Outcome
+from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe

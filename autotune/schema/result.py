@@ -5,15 +5,11 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from autotune.schema.model import Model
+from autotune.schema.outcome import Fidelity, Outcome
 from autotune.schema.outcome_json import entry_json
-from autotune.schema.outcome_types import Fidelity, Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
-from autotune.schema.sweep_files import BEST_RUN as BEST_RUN  # TEMPORARY
-from autotune.schema.sweep_files import CONFIG as CONFIG  # TEMPORARY
-from autotune.schema.sweep_files import MANIFEST as MANIFEST  # TEMPORARY
-from autotune.schema.sweep_files import TRIALS as TRIALS  # TEMPORARY
 from autotune.schema.trial import Trial, current_trials
 from autotune.schema.trial import figures_of as figures_of
 from autotune.schema.units import GIB

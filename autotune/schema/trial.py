@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from autotune.schema.gate import GateResult
 from autotune.schema.model import Model
-from autotune.schema.outcome_types import Fidelity, Figures, Outcome
+from autotune.schema.outcome import Fidelity, Figures, Outcome
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe

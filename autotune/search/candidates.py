@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
 from autotune.schema.model import Model
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LAST_RESORTS_FIRST, LEARNING_FIELDS, Choice, Recipe, in_order
 from autotune.search.surrogate import Forecast, Surrogate

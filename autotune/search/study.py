@@ -18,11 +18,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome, Trial, current_trials, latest_attempts
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
 from autotune.schema.run import Step
+from autotune.schema.trial import Trial, current_trials, latest_attempts
 from autotune.schema.units import GIB
 from autotune.search.candidates import Candidate
 from autotune.search.prior import MODEL_PREFIX

@@ -8,7 +8,7 @@ from pathlib import Path
 from autotune.inputs.files import user_path
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
-from autotune.schema.result import MANIFEST
+from autotune.schema.sweep_files import MANIFEST
 from autotune.storage.conditions import conditions_of
 from autotune.storage.identity import differences, fingerprint, identity_of
 from autotune.storage.manifest import Manifest, changes_since, read_manifest

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from autotune.inputs.files import read_mapping
 from autotune.inputs.source_files import MISSING, digest_of
 from autotune.schema.errors import BadInput
-from autotune.schema.result import CONFIG, MANIFEST
+from autotune.schema.sweep_files import CONFIG, MANIFEST
 from autotune.storage.conditions import Conditions, changed_conditions, estimate_inputs, settings_in
 from autotune.storage.files import write_json
 from autotune.storage.identity import Identity

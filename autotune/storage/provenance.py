@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.inputs.source_files import CODE_SUFFIXES, digest_of, source_files
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
+from autotune.schema.trial import Trial
 from autotune.storage.conditions import conditions_of, relevant_conditions
 from autotune.storage.location import join_briefly
 from autotune.storage.manifest import changed_files, read_manifest, write_manifest

@@ -4,11 +4,12 @@ import csv
 import io
 from typing import Any
 
+from autotune.inputs.tables.columns import MODEL_COLUMNS
 from autotune.inputs.tables.csv_file import as_text
-from autotune.inputs.tables.run_table import MODEL_COLUMNS
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.result import SweepResult
+from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
 
 

@@ -9,9 +9,10 @@ from autotune.inputs.config.models import build_model
 from autotune.inputs.config.reduced import reduced
 from autotune.priors.predict import predict
 from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
-from autotune.schema.gate import GateSettings, choice_of, reference_of
+from autotune.schema.gate import GateSettings
+from autotune.schema.lossy_choices import choice_of, reference_of
 from autotune.schema.model import Model
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.schema.request import Request

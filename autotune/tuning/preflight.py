@@ -24,7 +24,6 @@ from autotune.search.history import History
 from autotune.search.prior import Prior
 from autotune.search.space import MOST_RECIPES
 from autotune.search.surrogate import Surrogate
-from autotune.tuning.runners.devices import worker_group_limit as worker_group_limit  # TEMPORARY
 
 ModelRecipes = tuple[Problem, Recipes]
 """One model's problem, with the recipes that may be tried for it."""

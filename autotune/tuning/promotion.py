@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
-from autotune.schema.outcome import Trial, current_trials
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
+from autotune.schema.trial import Trial, current_trials
 
 # The share by which a finalist's projection may trail the best: twice a projection's typical error.
 MAX_SHORTFALL = 0.2

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from autotune.schema.gate import Curve, GateResult, choice_label, choice_of, needs_the_gate
+from autotune.schema.gate import Curve, GateResult
+from autotune.schema.lossy_choices import choice_label, choice_of, needs_the_gate
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Run
+from autotune.schema.trial import Trial
 from autotune.tuning.gate_runs import gate_runs, predicted_run_s
 from autotune.tuning.runners.deadlines import DEADLINE_PER_PREDICTED_S
 

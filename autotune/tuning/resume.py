@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autotune.schema.outcome import Outcome, Trial, current_trials
+from autotune.schema.outcome import Outcome
 from autotune.schema.result import Repeat
 from autotune.schema.signs import is_infrastructure_fault
+from autotune.schema.trial import Trial, current_trials
 from autotune.tuning.confirmation.contenders import CRASHES_TO_DROP
 
 

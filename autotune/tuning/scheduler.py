@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.priors.columns import Indices
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
+from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler, Situation
 from autotune.search.surrogate import SAFE

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import current_trials
 from autotune.schema.request import Request
 from autotune.schema.result import StopReason, SweepResult
+from autotune.schema.trial import current_trials
 from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
 from autotune.search.study import open_study

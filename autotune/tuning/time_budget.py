@@ -5,9 +5,9 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
+from autotune.schema.trial import Trial
 
 SLACK = 1.2  # a factor on the expected time of what is still to come
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.outcome import Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.request import Request
 from autotune.schema.run import Run
 from autotune.tuning.preflight import find_candidates

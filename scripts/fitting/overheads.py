@@ -8,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 from scipy.optimize import minimize
 
-from autotune.inputs.tables.run_table import RunRow
+from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.predict import PredictedRow, by_problem, predict_rows
 from autotune.priors.columns import Column, Recipes, Tally
 from autotune.priors.layouts import Layouts

@@ -8,7 +8,8 @@ from pathlib import Path
 from autotune.inputs.config.frameworks import build_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping
-from autotune.inputs.tables.run_table import RunRow, read_run_table
+from autotune.inputs.tables.run_row import RunRow
+from autotune.inputs.tables.run_table import read_run_table
 from autotune.schema.framework import Framework
 
 LABELS = ("source", "model", "notes", "group")

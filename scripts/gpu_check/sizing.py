@@ -10,7 +10,7 @@ from autotune.priors.predict import estimate_recipes, predict
 from autotune.schema.cluster import Cluster
 from autotune.schema.job import Job
 from autotune.schema.model import Model
-from autotune.schema.outcome import Prediction
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.run import Run
 from autotune.schema.text import read_training_text

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from autotune.cli.main import COMMANDS
-from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
 from autotune.tuning.dry_run import dry_run
 from support.commands import BIN
 

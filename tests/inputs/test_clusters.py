@@ -6,7 +6,7 @@ from autotune.inputs.machine import host
 from autotune.inputs.machine.gpus import Gpu
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB
-from autotune.tuning.preflight import worker_group_limit
+from autotune.tuning.runners.devices import worker_group_limit
 
 H100 = Gpu("NVIDIA H100 80GB HBM3", "cuda", 79 * GIB, bf16=True)
 T4 = Gpu("Tesla T4", "cuda", 15 * GIB, bf16=False)

@@ -3,7 +3,8 @@
 import pytest
 import yaml
 
-from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.tables.csv_file import as_text, from_text
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer

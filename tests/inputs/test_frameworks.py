@@ -8,7 +8,8 @@ import yaml
 
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
-from autotune.inputs.config.request import load_request, to_config
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.files import read_mapping
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework

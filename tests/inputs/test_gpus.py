@@ -14,7 +14,7 @@ from autotune.inputs.machine.torch_probe import UnusableGpu
 from autotune.schema import cgroups
 from autotune.schema.units import GIB, MIB
 from autotune.trainers.probe import has_kernels
-from autotune.tuning.preflight import worker_group_limit
+from autotune.tuning.runners.devices import worker_group_limit
 from support.machines import (
     H100,
     MI300X,

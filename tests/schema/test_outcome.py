@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.schema.outcome import Outcome, with_the_same_peak_flops
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Started
+from autotune.schema.trial import with_the_same_peak_flops
 from support.outcomes import make_trial, measured
 from support.problems import make_problem, make_run
 

@@ -10,11 +10,13 @@ from pydantic import ValidationError
 
 from autotune.schema.gate import GateResult, GateSettings
 from autotune.schema.model import Model
-from autotune.schema.outcome import Figures, Launched, Outcome, Prediction, Trial
+from autotune.schema.outcome import Figures, Launched, Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.readings import Collective, StageTrace, Trace
 from autotune.schema.recipe import Recipe
 from autotune.schema.result import Repeat
 from autotune.schema.run import Probe, Step
+from autotune.schema.trial import Trial
 from autotune.storage.records.convert import dump_repeat, dump_trial, load_repeat, load_trial
 
 STORED = json.loads((Path(__file__).parent.parent / "stored" / "records.json").read_text())

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from autotune.schema.outcome import Outcome, Prediction, Trial
+from autotune.schema.outcome import Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.recipe import Recipe
 from autotune.schema.result import SweepResult
 from autotune.schema.run import Started, Step
+from autotune.schema.trial import Trial
 from autotune.tuning.confirmation.finalists import Confirmation
 from support.problems import LLAMA, make_run
 

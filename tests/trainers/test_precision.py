@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from autotune.frameworks.legality import completed
-from autotune.schema.gate import choice_of
+from autotune.schema.lossy_choices import choice_of
 from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 from autotune.trainers.model import Layer

@@ -7,9 +7,9 @@ from autotune.display.report.page import Block, Chart, Lines
 from autotune.display.text.reasons import TIME_NAMES
 from autotune.priors.account import account_of
 from autotune.priors.findings import Finding, findings_of
-from autotune.schema.outcome import Trial
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, as_typed
+from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
 
 

@@ -21,9 +21,9 @@ from autotune.display.text.trials import closing_lines
 from autotune.display.text.verdict import interval_of, stop_line, verdict_lines
 from autotune.frameworks.launch import LAUNCH, launch_script
 from autotune.frameworks.targets import TARGETS, why_not_exported
-from autotune.schema.outcome import Trial, current_trials
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import CONFIDENCE, SweepResult, Verdict, figures_of
+from autotune.schema.trial import Trial, current_trials
 from autotune.schema.units import counted, format_bytes, format_seconds
 from autotune.storage.folder import REPORT
 

@@ -8,8 +8,8 @@ from autotune.display.report.charts import Point
 from autotune.display.report.page import Block, Cell, Chart, HtmlRow, Table
 from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
 from autotune.display.text.verdict import INTERVAL, interval_of
-from autotune.schema.outcome import Trial, current_trials
 from autotune.schema.result import SweepResult, Verdict, figures_of
+from autotune.schema.trial import Trial, current_trials
 from autotune.schema.units import format_bytes, format_seconds, format_share
 
 LONGEST_NOTE = 400

@@ -12,8 +12,9 @@ from autotune.inputs.config.request import load_request, load_requests
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import latest_attempts
-from autotune.schema.result import MANIFEST, StopReason, SweepResult
+from autotune.schema.result import StopReason, SweepResult
+from autotune.schema.sweep_files import MANIFEST
+from autotune.schema.trial import latest_attempts
 from autotune.search.study import read_study
 from autotune.storage.folder import REPORT, STUDY
 from autotune.storage.location import SWEEPS

@@ -8,7 +8,8 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from autotune.display.terminal.console import describe, plain_console
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Outcome, Prediction
+from autotune.schema.outcome import Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.run import Run, Step
 from autotune.schema.units import format_bytes

@@ -16,8 +16,8 @@ from autotune.display.text.launch import launch_commands
 from autotune.display.text.trials import TRIAL_HEADERS, closing_lines, remarks_on, trial_cells
 from autotune.display.text.verdict import STOP_REASONS as STOP_REASONS
 from autotune.display.text.verdict import stop_line
-from autotune.schema.outcome import current_trials
 from autotune.schema.result import SweepResult
+from autotune.schema.trial import current_trials
 from autotune.schema.units import counted
 from autotune.storage.folder import REPORT
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from autotune.schema.outcome import Trial
 from autotune.schema.readings import StageTrace
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult, figures_of
+from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, rounded
 
 WORTH_NAMING = 0.001  # of the total

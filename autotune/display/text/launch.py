@@ -3,9 +3,10 @@
 import shlex
 
 from autotune.frameworks.targets import TARGETS
-from autotune.schema.outcome import Trial
-from autotune.schema.result import BEST_RUN, SweepResult
+from autotune.schema.result import SweepResult
+from autotune.schema.sweep_files import BEST_RUN
 from autotune.schema.template import Template
+from autotune.schema.trial import Trial
 
 LONGER_RUN_STEPS = 100
 OF_A_TRIAL = {"steps": "number of steps", "scratch": "scratch folder"}

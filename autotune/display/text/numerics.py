@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from autotune.schema.gate import CAVEAT, GateResult, choice_label
+from autotune.schema.gate import CAVEAT, GateResult
+from autotune.schema.lossy_choices import choice_label
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe

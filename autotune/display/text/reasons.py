@@ -8,9 +8,10 @@ from autotune.frameworks.legality import adjusted
 from autotune.priors.account import account_of
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import Status, Trial
+from autotune.schema.outcome import Status
 from autotune.schema.recipe import RECIPE_FIELDS, Choice, as_typed
 from autotune.schema.result import SweepResult, figures_of
+from autotune.schema.trial import Trial
 from autotune.schema.units import format_seconds
 
 TIME_NAMES = {

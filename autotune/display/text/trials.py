@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from autotune.display.text.evidence import evidence_lines
 from autotune.display.text.numerics import format_lines
 from autotune.display.text.problem import routing_of
-from autotune.schema.outcome import Trial
 from autotune.schema.result import SweepResult
+from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
 
 TRIAL_HEADERS = "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from autotune.display.text.evidence import evidence_of
-from autotune.schema.outcome import Trial, current_trials
 from autotune.schema.recipe import as_typed
 from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.trial import Trial, current_trials
 from autotune.schema.units import counted, format_bytes, format_share
 
 INTERVAL = f"{CONFIDENCE:.0%} interval"

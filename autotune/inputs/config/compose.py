@@ -35,7 +35,7 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import PlanSettings, RaySettings, SearchSettings
-from autotune.schema.result import MANIFEST
+from autotune.schema.sweep_files import MANIFEST
 from autotune.schema.trainer import TrainerSettings
 
 Config = dict[str, Any]

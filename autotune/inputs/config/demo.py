@@ -18,7 +18,7 @@ from autotune.inputs.machine.local import NodeFinder
 from autotune.schema.cluster import Cluster
 from autotune.schema.model import Model
 from autotune.schema.request import RaySettings
-from autotune.schema.result import CONFIG
+from autotune.schema.sweep_files import CONFIG
 from autotune.schema.units import GIB
 
 CPU_DEMO = "demo"

@@ -13,12 +13,11 @@ from autotune.inputs.config.demo import compose_with_demo
 from autotune.inputs.config.error_locations import locating_errors
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets, find_presets
-from autotune.inputs.config.saved_config import to_config as to_config  # TEMPORARY
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.machine.local import FindRayNode, NodeFinder
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
-from autotune.schema.result import CONFIG
+from autotune.schema.sweep_files import CONFIG
 
 
 def load_request(

@@ -8,7 +8,6 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.inputs.config.spelling import standard_spelling
-from autotune.inputs.sizes import parse_bytes as parse_bytes  # TEMPORARY
 from autotune.schema.errors import BadInput, nearest
 
 Section = TypeVar("Section")

@@ -6,10 +6,12 @@ scripts/setup_torch.py imports this before anything is installed: use only the s
 import os
 from collections.abc import Sequence
 
-from autotune.inputs.machine.gpu_drivers import KFD_DEVICE, VISIBILITY_VARIABLES, DriverGpu
-from autotune.inputs.machine.gpu_drivers import driver_gpus as driver_gpus  # TEMPORARY
+from autotune.inputs.machine.gpu_drivers import (
+    KFD_DEVICE,
+    VISIBILITY_VARIABLES,
+    DriverGpu,
+)
 from autotune.inputs.machine.torch_probe import TorchReport
-from autotune.inputs.machine.torch_probe import ask_torch as ask_torch  # TEMPORARY
 
 MIN_DRIVER_BY_CUDA_MAJOR = {11: 450, 12: 525, 13: 580}
 MIN_DRIVER_FOR_CUDA_12_9 = 575

@@ -17,11 +17,10 @@ from autotune.inputs.tables.columns import (
     VALUE_SYNONYMS,
     words_of,
 )
-from autotune.inputs.tables.columns import MODEL_COLUMNS as MODEL_COLUMNS  # TEMPORARY
 from autotune.inputs.tables.csv_file import CsvTable, from_text, read_table
 from autotune.inputs.tables.number_formats import normalise_numbers
 from autotune.inputs.tables.row_reader import RowReader
-from autotune.inputs.tables.run_row import RunRow as RunRow  # TEMPORARY: drop only the `as RunRow`
+from autotune.inputs.tables.run_row import RunRow
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 

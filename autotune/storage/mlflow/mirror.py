@@ -7,11 +7,10 @@ next can.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
+from autotune.schema.trial import Trial
 from autotune.storage.folder import Folder
-from autotune.storage.mlflow.sweep_runs import TRIAL_TAG as TRIAL_TAG  # TEMPORARY
 from autotune.storage.mlflow.sweep_runs import SweepRuns
 from autotune.storage.mlflow.tracking import Tracking, without_credentials
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.config.request import to_config
+from autotune.inputs.config.saved_config import to_config
 from autotune.schema.excerpts import excerpt_of
-from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.trial import Trial
 from autotune.schema.units import MIB
 from autotune.storage.folder import Folder
 from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking

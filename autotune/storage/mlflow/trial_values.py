@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.request import Request
 from autotune.schema.run import Step
+from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
 
 MAX_NOTE_LENGTH = 2000

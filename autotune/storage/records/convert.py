@@ -8,16 +8,12 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import (
-    Figures,
-    Launched,
-    Outcome,
-    Prediction,
-    Trial,
-)
+from autotune.schema.outcome import Figures, Launched, Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.readings import Collective, StageTrace, Trace
 from autotune.schema.result import Repeat
 from autotune.schema.run import Probe, Step
+from autotune.schema.trial import Trial
 from autotune.storage.records.format import (
     CollectiveRecord,
     FiguresRecord,

@@ -16,11 +16,7 @@ from typing_extensions import TypedDict  # pydantic cannot read typing's before 
 
 from autotune.schema.gate import GateSettings
 from autotune.schema.model import Model
-from autotune.schema.outcome import (
-    Evidence,
-    Fidelity,
-    Status,
-)
+from autotune.schema.outcome import Evidence, Fidelity, Status
 from autotune.schema.readings import CollectiveKind, Purpose
 from autotune.schema.recipe import Recipe
 

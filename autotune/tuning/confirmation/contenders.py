@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from autotune.schema.gate import choice_of
-from autotune.schema.outcome import Trial, current_trials
+from autotune.schema.lossy_choices import choice_of
 from autotune.schema.request import Request
 from autotune.schema.result import Repeat, figures_of
+from autotune.schema.trial import Trial, current_trials
 
 CRASHES_TO_DROP = 2  # among a finalist's repeats
 

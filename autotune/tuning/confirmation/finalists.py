@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from autotune.schema.outcome import Trial
 from autotune.schema.request import Request
 from autotune.schema.result import Finalist, Repeat, Verdict, figures_of
+from autotune.schema.trial import Trial
 from autotune.tuning.confirmation.contenders import Contenders, step_s
 from autotune.tuning.confirmation.repeat_rounds import RepeatRounds
 

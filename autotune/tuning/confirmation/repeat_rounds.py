@@ -5,8 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.schema.outcome import Figures, Trial
+from autotune.schema.outcome import Figures
 from autotune.schema.result import Finalist, Repeat, figures_of
+from autotune.schema.trial import Trial
 from autotune.tuning.confirmation.noise import RunNoise
 
 

@@ -1,7 +1,8 @@
 """Confirmation runs measure the finalists again, in interleaved rounds."""
 
-from autotune.schema.outcome import Outcome, Trial
+from autotune.schema.outcome import Outcome
 from autotune.schema.result import figures_of
+from autotune.schema.trial import Trial
 from autotune.schema.units import counted
 from autotune.tuning.loop.record import record_repeat
 from autotune.tuning.loop.state import SweepState

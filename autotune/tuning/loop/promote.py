@@ -1,6 +1,6 @@
 """Promotion gives the best of the screened recipes a full trial, one at a time."""
 
-from autotune.schema.outcome import Trial
+from autotune.schema.trial import Trial
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.loop.trials import run_trial
 from autotune.tuning.promotion import next_promotion

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from autotune.schema.model import Model
-from autotune.schema.outcome import Outcome, Trial, with_the_same_peak_flops
+from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.result import Repeat
+from autotune.schema.trial import Trial, with_the_same_peak_flops
 from autotune.search.candidates import Candidate
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.runners.protocol import Runner

@@ -1,6 +1,6 @@
 """A resumed sweep runs again the stored trials whose outcome may not be their recipe's doing."""
 
-from autotune.schema.outcome import Trial, current_trials
+from autotune.schema.trial import Trial, current_trials
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.loop.trials import pass_quality_gate, run_trial
 

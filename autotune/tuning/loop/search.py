@@ -1,6 +1,6 @@
 """The search gives new recipes their first trial, as many at once as the runner has room for."""
 
-from autotune.schema.gate import choice_label
+from autotune.schema.lossy_choices import choice_label
 from autotune.schema.result import StopReason
 from autotune.search.candidates import Candidate
 from autotune.tuning.loop.record import record_trial

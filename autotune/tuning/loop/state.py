@@ -8,9 +8,9 @@ from pathlib import Path
 
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Trial
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
+from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler
 from autotune.search.study import Study

@@ -8,7 +8,8 @@ from typing import ClassVar, Protocol, Self
 
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Fidelity, Outcome, Prediction
+from autotune.schema.outcome import Fidelity, Outcome
+from autotune.schema.prediction import Prediction
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import PruningPoint, Run, Step
@@ -91,6 +92,7 @@ class Runner(Protocol):
 
     def check(self, first_trials: Iterable[Candidate], observer: Observer) -> None:
         """Raise BadInput if the sweep's first trials could not be started."""
+        return
 
     # Running trials.
 

@@ -3,7 +3,7 @@
 from itertools import count
 from pathlib import Path
 
-from autotune.schema.result import TRIALS
+from autotune.schema.sweep_files import TRIALS
 
 
 def new_folder(sweep: Path, name: int | str) -> Path:
