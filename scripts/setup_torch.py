@@ -21,8 +21,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from autotune.inputs.machine.drivers import PIP_DEFAULT, suited_backend, why_unusable
 from autotune.inputs.machine.gpu_drivers import DriverGpu, driver_gpus
+from autotune.inputs.machine.torch_builds import PIP_DEFAULT, suited_backend, why_unusable
 from autotune.inputs.machine.torch_probe import TorchReport, UnusableGpu, ask_torch
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -29,7 +29,7 @@ NEEDED = [
     "autotune/__init__.py",
     "autotune/inputs/__init__.py",
     "autotune/inputs/machine/__init__.py",
-    "autotune/inputs/machine/drivers.py",
+    "autotune/inputs/machine/torch_builds.py",
     "autotune/inputs/machine/gpu_drivers.py",
     "autotune/inputs/machine/torch_probe.py",
     "autotune/schema/__init__.py",

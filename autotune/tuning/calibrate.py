@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from autotune.inputs.config.clusters import cluster_section
-from autotune.inputs.config.compose import escaped
+from autotune.inputs.config.values import escaped
 from autotune.inputs.files import user_path
 from autotune.inputs.machine.gpus import gpu_called
 from autotune.inputs.machine.rate_cache import rates_path

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from autotune.inputs.machine.drivers import TorchReport, why_unusable
 from autotune.inputs.machine.gpu_drivers import driver_gpus
 from autotune.inputs.machine.gpus import Gpu
 from autotune.inputs.machine.host import host_memory_bytes
-from autotune.inputs.machine.torch_probe import ask_torch
+from autotune.inputs.machine.torch_builds import why_unusable
+from autotune.inputs.machine.torch_probe import TorchReport, ask_torch
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework

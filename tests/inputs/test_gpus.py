@@ -7,9 +7,9 @@ import pytest
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.request import load_request
 from autotune.inputs.machine import gpu_drivers, host
-from autotune.inputs.machine.drivers import suited_backend
 from autotune.inputs.machine.gpu_drivers import DriverGpu
 from autotune.inputs.machine.gpus import AMD_PARTS, Gpu, gpu_called
+from autotune.inputs.machine.torch_builds import suited_backend
 from autotune.inputs.machine.torch_probe import UnusableGpu
 from autotune.schema import cgroups
 from autotune.schema.units import GIB, MIB

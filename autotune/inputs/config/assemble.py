@@ -12,10 +12,16 @@ from autotune.inputs.config.cluster_checks import (
     check_required_keys,
 )
 from autotune.inputs.config.clusters import build_cluster, is_local, stated_keys
-from autotune.inputs.config.command import cautions, check_told_apart, narrowed, passed_on
-from autotune.inputs.config.compose import Composed, Config
+from autotune.inputs.config.command import (
+    check_on_off_fields,
+    command_warnings,
+    fields_passed_on,
+    narrow_axes,
+)
+from autotune.inputs.config.compose import Composed
 from autotune.inputs.config.frameworks import build_framework, named_framework
 from autotune.inputs.config.jobs import build_job
+from autotune.inputs.config.keys import Config
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.search import build_search
@@ -196,16 +202,16 @@ def _narrow_to_command(
     choices: _RecipeChoices, template: Template, composed: Composed, problem: Problem
 ) -> _RecipeChoices:
     """Return the choices with only those fields searched that reach the user's command."""
-    passed = passed_on(template, problem, choices.extra_axes)
+    passed = fields_passed_on(template, problem, choices.extra_axes)
     axes = dict(choices.axes)
     if "precision" not in passed and composed.config["recipe"].get("precision") in (AUTO, None):
         axes["precision"] = None  # the user has not pinned it, so the baseline's holds
     switches: Axes = {EXTRA_PREFIX + name: values for name, values in choices.extra_axes.items()}
-    kept, notes = narrowed(axes | switches, passed, problem, choices.baseline, composed.typed)
-    check_told_apart(template, kept, choices.baseline)
+    kept, notes = narrow_axes(axes | switches, passed, problem, choices.baseline, composed.typed)
+    check_on_off_fields(template, kept, choices.baseline)
     return choices._replace(
         axes={field: kept[field] for field in RECIPE_FIELDS},
-        notes=[*choices.notes, *notes, *cautions(template, switches)],
+        notes=[*choices.notes, *notes, *command_warnings(template, switches)],
     )
 
 

@@ -46,7 +46,7 @@ def build_extra_axes(section: Any) -> ExtraAxes:
     axes = {name: _extra_axis(name, as_list(given)) for name, given in section.items()}
     if math.prod(map(len, axes.values())) > MAX_EXTRA_COMBINATIONS:
         raise BadInput(
-            f"recipe.extra has over {MAX_EXTRA_COMBINATIONS:,} mixes of values. "
+            f"recipe.extra has over {MAX_EXTRA_COMBINATIONS:,} combinations of values. "
             "Search fewer at a time."
         )
     return dict(sorted(axes.items()))

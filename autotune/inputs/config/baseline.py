@@ -7,13 +7,8 @@ from typing import Any
 
 from autotune.frameworks.legality import completed
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_extra_axes, recipe_value
-from autotune.inputs.config.foreign import (
-    DEEPSPEED_KEYS,
-    Imported,
-    from_deepspeed,
-    from_megatron,
-    megatron_arguments,
-)
+from autotune.inputs.config.deepspeed_json import from_deepspeed, is_deepspeed_config
+from autotune.inputs.config.megatron_log import from_megatron, megatron_arguments
 from autotune.inputs.config.typed import convert
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.schema.errors import BadInput, require_positive, suggest
@@ -23,7 +18,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, Axes, Extra, Recipe
 BEST_CONFIG = "best.yaml"  # the winner's config, in a sweep's folder
 
 
-def read_baseline(text: str) -> Imported:
+def read_baseline(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the recipe fields and the job settings that `baseline=text` stands for.
 
     The text names a file or a sweep's folder, or lists fields, as in micro_batch=2,zero=3.
@@ -51,12 +46,12 @@ def _parse_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _read_file(path: Path) -> Imported:
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     arguments = megatron_arguments(path)
     if arguments:
         return from_megatron(path, arguments)
     document = read_mapping(path)
-    if not DEEPSPEED_KEYS.isdisjoint(document):
+    if is_deepspeed_config(document):
         return from_deepspeed(document)
     match document:
         case (

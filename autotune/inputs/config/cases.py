@@ -9,11 +9,12 @@ from typing import Any
 from autotune.frameworks.legality import broken_limit
 from autotune.inputs.config.axes import recipe_value
 from autotune.inputs.config.baseline import stated_recipe
-from autotune.inputs.config.compose import KEYS_OF_LISTS, Config, escaped, with_values
 from autotune.inputs.config.jobs import build_job
+from autotune.inputs.config.keys import KEYS_OF_LISTS, Config
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.values import escaped, with_values
 from autotune.inputs.files import read_mapping
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem

@@ -90,7 +90,7 @@ def check_ranges(
         if f"cluster.{key}" in typed_keys or not (is_stored or may_be_calibrated):
             raise BadInput(message)
         notes.append(
-            f"cluster.{key}={value:g} is outside its usual range, and is used as it was saved."
+            f"cluster.{key}={value:g} is outside its plausible range, and is used as it was saved."
         )
     return notes
 

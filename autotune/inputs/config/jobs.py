@@ -88,8 +88,8 @@ def _default_batch(seq_len: int, devices: int) -> int:
     if batch < devices and 4 * batch < max_batch:
         raise BadInput(
             f"job.global_batch must be set: a sequence for each of cluster.devices={devices} "
-            f"would be {devices * seq_len / 2**20:.3g}M tokens a step, and no usual batch divides "
-            "them. Give your training's."
+            f"would be {devices * seq_len / 2**20:.3g}M tokens a step, and no default batch "
+            "divides them. Give your training's."
         )
     return batch
 

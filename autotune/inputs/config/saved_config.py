@@ -6,8 +6,9 @@ from typing import Any
 
 from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.clusters import cluster_section
-from autotune.inputs.config.compose import Config, escaped
+from autotune.inputs.config.keys import Config
 from autotune.inputs.config.models import DERIVED_FIELDS
+from autotune.inputs.config.values import escaped
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
 

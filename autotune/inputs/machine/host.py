@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from autotune.inputs.machine.drivers import why_unusable
 from autotune.inputs.machine.gpu_drivers import driver_gpus
 from autotune.inputs.machine.gpus import Gpu
+from autotune.inputs.machine.torch_builds import why_unusable
 from autotune.inputs.machine.torch_probe import UnusableGpu, ask_torch
 from autotune.schema.cgroups import cpu_quota_cores
 from autotune.schema.cluster import Cluster

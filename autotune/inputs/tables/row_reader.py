@@ -262,7 +262,7 @@ def _as_section(cells: Cells) -> dict[str, Any]:
 
 
 def _without_zero_decimal(text: str) -> str:
-    # Data frames write a column with gaps as floats, so 1.0 may be a count or a truth value.
+    # Data frames write a column with empty cells as floats, so 1.0 may be a count or a truth value.
     return text.removesuffix(".0")
 
 

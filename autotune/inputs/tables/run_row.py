@@ -22,7 +22,7 @@ class RunRow:
     """The columns that are not empty."""
     status: str
     first_stage_only: bool
-    """The memory figures are those of the first pipeline stage, and not of the fullest."""
+    """The memory figures are those of the first pipeline stage, and not of the peak stage."""
     memory_is_measured: bool
     emulated: bool = False
     switches: Cells = ()

@@ -6,11 +6,7 @@ scripts/setup_torch.py imports this before anything is installed: use only the s
 import os
 from collections.abc import Sequence
 
-from autotune.inputs.machine.gpu_drivers import (
-    KFD_DEVICE,
-    VISIBILITY_VARIABLES,
-    DriverGpu,
-)
+from autotune.inputs.machine.gpu_drivers import KFD_DEVICE, VISIBILITY_VARIABLES, DriverGpu
 from autotune.inputs.machine.torch_probe import TorchReport
 
 MIN_DRIVER_BY_CUDA_MAJOR = {11: 450, 12: 525, 13: 580}

@@ -1,0 +1,87 @@
+"""List the config's sections and keys, and refuse any other."""
+
+from dataclasses import fields
+from typing import Any
+
+from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.typed import unknown_key
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput, suggest
+from autotune.schema.framework import Framework
+from autotune.schema.gate import GateSettings
+from autotune.schema.job import Job
+from autotune.schema.model import Model
+from autotune.schema.recipe import Recipe
+from autotune.schema.request import PlanSettings, RaySettings, SearchSettings
+from autotune.schema.trainer import TrainerSettings
+
+Config = dict[str, Any]
+"""A whole config as plain data, by section."""
+
+SECTIONS = {
+    "model": Model,
+    "job": Job,
+    "cluster": Cluster,
+    "framework": Framework,
+    "baseline": Recipe,
+    "recipe": Recipe,
+    "plan": PlanSettings,
+    "search": SearchSettings,
+    "trainer": TrainerSettings,
+    "gate": GateSettings,
+    "ray": RaySettings,
+}
+# A size is typed with its unit, so its key has none.
+KEYS = (
+    "out",
+    "baseline",
+    "model.reduced",
+    *(
+        f"{name}.{field.name.removesuffix('_bytes')}"
+        for name, kind in SECTIONS.items()
+        for field in fields(kind)
+    ),
+)
+KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "job.lora_targets", "search.objective")
+WHAT_TAKES_LISTS = (
+    "only recipe.* fields take lists, as do model.* in `autotune sweep`, "
+    "and cluster= and cluster.devices= in `autotune plan`"
+)
+
+
+def check_sections(config: Config, presets: Presets) -> None:
+    """Raise `BadInput` if a section is missing, or a section or a key is unknown."""
+    for name, section in config.items():
+        if name == "out":
+            continue
+        if name not in (*SECTIONS, "cases"):
+            message = f"The config has no section called {name}. {suggest(name, SECTIONS)}"
+            if name in presets:
+                message += " A preset of recipe fields starts with the line `# @package recipe`."
+            raise BadInput(message)
+        if not isinstance(section, dict):
+            raise BadInput(f"{name} must hold keys and their values, not {section}.")
+        if name == "cases":  # Its keys are the user's own names.
+            continue
+        for key in section:
+            if f"{name}.{key}" not in KEYS:
+                raise unknown_key(f"{name}.{key}", KEYS)
+    for name in SECTIONS:
+        if name not in config:
+            raise BadInput(f"The chosen presets leave the config without a {name} section.")
+
+
+def check_override(key: str, value: Any, presets: Presets) -> None:
+    """Raise `BadInput` if the key is unknown, or cannot be overridden with this value."""
+    if key not in KEYS:
+        raise unknown_key(key, [*KEYS, *presets])
+    if key == "cluster.device":  # Alone, it would put one device's name on another's figures.
+        raise BadInput(
+            f"cluster.device cannot be overridden. Use cluster={value}, or a cluster's YAML file."
+        )
+    takes_a_list = key.startswith(("recipe.", "model.")) or key in KEYS_OF_LISTS
+    if isinstance(value, list) and not takes_a_list:
+        raise BadInput(
+            f"{key} takes one value, not the list {','.join(map(str, value))}: "
+            f"{WHAT_TAKES_LISTS}. Write a number without commas."
+        )

@@ -1,1 +1,0 @@
-"""One module for each section of the config, which turns its keys into a typed object."""
