@@ -76,7 +76,7 @@ def time_choices(folder: Path) -> None:
     with open_study(folder / "study.db", sampler, request) as study:
         while study.trials_left:
             start_s = time.perf_counter()
-            step = next_up(candidates, sampler, study.situation(), request.search)
+            step = next_up(candidates, sampler, study.search_state(), request.search)
             assert isinstance(step, Next), step
             choosing_s.append(time.perf_counter() - start_s)
             number = study.ask(step.candidate)

@@ -36,7 +36,7 @@ def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = No
 
 
 def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
-    sweep_id = read_manifest(sweep, way_out="Name a sweep's folder.").id if sweep else None
+    sweep_id = read_manifest(sweep, suggestion="Name a sweep's folder.").id if sweep else None
     if tracking.embedded and not EMBEDDED_STORE.exists():
         raise BadInput(
             f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it."

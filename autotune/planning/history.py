@@ -110,7 +110,7 @@ def _corrected_estimates(past: list[Runs], problem: Problem, recipes: Recipes) -
     history = History([problem], recipes, past)
     chunks = np.array_split(np.arange(len(recipes)), math.ceil(len(recipes) / RECIPES_AT_A_TIME))
     priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)
-    forecasts = [history.belief(prior).forecast() for prior in priors]
+    forecasts = [history.surrogate_for(prior).forecast() for prior in priors]
 
     speed = np.concatenate([forecast.speed for forecast in forecasts])
     peak_bytes = np.concatenate([forecast.peak_bytes for forecast in forecasts])

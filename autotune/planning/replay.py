@@ -93,7 +93,9 @@ def replay(
         problem = rows[0].problem
         prior = prior_of(rows)
         past = read_past(problem, settings.history, observer.note, own_table=path)
-        surrogate = History([problem], prior.grid, past).belief(prior) if past else Surrogate(prior)
+        surrogate = (
+            History([problem], prior.grid, past).surrogate_for(prior) if past else Surrogate(prior)
+        )
         outcomes = observations_of(rows, prior)
         replays.append(_replay_group(group, candidates, surrogate, outcomes, settings))
     return replays
@@ -108,7 +110,7 @@ def search(
     sampler = build_sampler(surrogate, settings, grid)
     study = optuna.create_study(sampler=sampler, direction="maximize")
     while True:
-        state = sampler.situation(study)
+        state = sampler.search_state(study)
         if not len(state.untried):
             return
         row = sampler.choose(state, state.eligible if len(state.eligible) else state.untried)

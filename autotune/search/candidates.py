@@ -38,7 +38,7 @@ class Candidates:
         surrogate: Surrogate,
         baseline: Recipe | None,
     ) -> None:
-        self.belief = surrogate
+        self.surrogate = surrogate
         self._spaces = spaces
         self._first_problem, self._first_recipes = spaces[0]
         self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
@@ -92,7 +92,7 @@ class Candidates:
         ]
 
     @cached_property
-    def unpriced(self) -> list[Indices]:
+    def by_switch_value(self) -> list[Indices]:
         """The first problem's rows, as one group for each value of each of the user's switches."""
         recipes = self._first_recipes
         return [
@@ -104,7 +104,7 @@ class Candidates:
     @property
     def varied(self) -> list[str]:
         """The fields in which the candidates differ."""
-        grid = self.belief.prior.grid
+        grid = self.surrogate.prior.grid
         return [field for field in grid.fields if len(grid.values_of(field)) > 1]
 
     @property
@@ -112,7 +112,7 @@ class Candidates:
         """Whether any candidate offloads."""
         return any(recipes.values_of("offload") != {"none"} for _, recipes in self._spaces)
 
-    def plainest(self, rows: Indices) -> int | None:
+    def simplest(self, rows: Indices) -> int | None:
         """Return the simplest of the rows that are the first problem's, or None if none is."""
         ordered = self._rows_by_complexity[np.isin(self._rows_by_complexity, rows)]
         return int(ordered[0]) if len(ordered) else None

@@ -107,7 +107,7 @@ class History:
         self._speed_weights = self._learn(SpeedResiduals, past[0])
         self._memory_weights = self._learn(MemoryResiduals, past[0])
 
-    def belief(self, prior: Prior) -> Surrogate:
+    def surrogate_for(self, prior: Prior) -> Surrogate:
         """Return a surrogate for the prior's candidates that starts from the earlier runs."""
         warm_start = WarmStart(
             features=self._features,

@@ -1,4 +1,4 @@
-"""Every legal recipe on the axes."""
+"""This module lists every legal recipe on a request's axes."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,21 +7,22 @@ from functools import partial
 import numpy as np
 
 from autotune.frameworks.legality import default_value, fields_read, legal_values
-from autotune.priors.columns import Recipes
+from autotune.priors.columns import Indices, Recipes
 from autotune.rules.recipes import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed
 
-MOST_RECIPES = 5_000_000
+MAX_RECIPES = 5_000_000
 
 
 @dataclass(frozen=True)
 class Space:
+    """A space holds the legal recipes of one problem."""
+
     recipes: Recipes
-    notes: tuple[
-        str, ...
-    ]  # one for each field with a value that was asked for and is in no legal recipe
+    notes: tuple[str, ...]
+    """There is a note for each field with a value that was asked for and is in no legal recipe."""
 
 
 def legal_space(
@@ -32,36 +33,35 @@ def legal_space(
     for_export: bool = True,
     own_command: bool = False,
 ) -> Space:
-    """Return the recipes that can be exported or, if the axes leave none, those that the framework can run.
+    """Return the recipes that can be exported, or else those that the framework can run.
 
-    Raises BadInput if there are none of those either. Without `for_export`, all that the framework's profile allows is
-    legal. That is also the last resort for the built-in trainer, and for the user's `own_command`, which may run
-    another release.
+    Raise BadInput if the axes leave none of either. With `for_trials`, only what the built-in
+    trainer runs is legal. Without `for_export`, all that the framework's profile allows is legal.
+    That is also the last resort for the built-in trainer, and for the user's `own_command`, which
+    may run another release.
     """
     if for_trials:
-        return _grown(problem, axes, for_trials=True, limited=True)
+        return _build_space(problem, axes, for_trials=True, limited=True)
     built_in = problem.framework.built_in
     if for_export or built_in:
         with suppress(BadInput):
-            return _grown(problem, axes, limited=True)
-    unlimited = _grown(problem, axes, limited=False)
+            return _build_space(problem, axes, limited=True)
+    unlimited = _build_space(problem, axes, limited=False)
     if not for_export or built_in:
         return unlimited
     try:
-        return _grown(problem, axes, limited=True, unexportable=True)
+        return _build_space(problem, axes, limited=True, unexportable=True)
     except BadInput as error:
-        if own_command:
-            note = (
-                f"{error} Your command may run another release, so this is kept, but has no export."
-            )
-            return Space(unlimited.recipes, (*unlimited.notes, note))
-        hint = (
-            "For another release of it, add framework.name=ours, which drops this release's limits."
-        )
-        raise BadInput(f"{error} {hint}") from error
+        if not own_command:
+            raise BadInput(
+                f"{error} For another release of it, add framework.name=ours, "
+                "which drops this release's limits."
+            ) from error
+        note = f"{error} Your command may run another release, so this is kept, but has no export."
+        return Space(unlimited.recipes, (*unlimited.notes, note))
 
 
-def _grown(
+def _build_space(
     problem: Problem,
     axes: Axes,
     *,
@@ -69,56 +69,76 @@ def _grown(
     for_trials: bool = False,
     unexportable: bool = False,
 ) -> Space:
-    """Field by field, so that an illegal recipe is never built."""
-    ruling = partial(
+    """Build the recipes one field at a time, so that an illegal recipe is never built."""
+    legal_values_of = partial(
         legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable
     )
-    recipes, verdicts = Recipes(1, {}, {}), {}
+    recipes = Recipes(1, {}, {})
+    most_lenient: dict[str, Legal] = {}  # of each field's rules, the one that is worth quoting
     for field in RECIPE_FIELDS:
-        # A rule is asked once for each mix of the fields that it reads.
+        # The rules are asked once for each group of recipes that agree in the fields they read.
         reads = fields_read(problem, field, limited=limited)
-        rows, mixes = recipes.distinct(reads)
-        rulings = [ruling(field, recipes.row(row, reads)) for row in rows]
-        # The most lenient ruling is the one worth quoting.
-        verdicts[field] = max(rulings, key=lambda legal: len(legal.values))
-        options = [_chosen(problem, field, legal, axes[field]) for legal in rulings]
-        if not any(options):
-            raise BadInput(verdicts[field].refusal(field, *(axes[field] or ())))
-        counts = np.array([len(values) for values in options])
-        children = counts[mixes]
-        if children.sum() > MOST_RECIPES:
-            raise BadInput(
-                f"The axes give over {MOST_RECIPES:,} recipes. Pin some fields, such as recipe.{field}."
-            )
-        parents = np.repeat(np.arange(len(recipes)), children)
-        # A child's option is its mix's first, plus its place among its siblings.
-        offsets = (np.cumsum(counts) - counts)[mixes] - (np.cumsum(children) - children)
-        flat = [value for values in options for value in values]
-        recipes = recipes.take(parents).with_field(
-            field, flat, offsets[parents] + np.arange(len(parents))
-        )
-    notes = (
-        _left_out(field, asked, recipes, verdicts[field]) for field, asked in axes.items() if asked
-    )
+        examples, group_of_row = recipes.distinct(reads)
+        legal_by_group = [legal_values_of(field, recipes.row(row, reads)) for row in examples]
+        most_lenient[field] = max(legal_by_group, key=lambda legal: len(legal.values))
+        values_by_group = [
+            _values_to_try(problem, field, legal, axes[field]) for legal in legal_by_group
+        ]
+        if not any(values_by_group):
+            raise BadInput(most_lenient[field].refusal(field, *(axes[field] or ())))
+        recipes = _branch(recipes, field, values_by_group, group_of_row)
+
+    notes = [
+        _note_left_out(field, asked, recipes, most_lenient[field])
+        for field, asked in axes.items()
+        if asked
+    ]
     return Space(recipes, tuple(filter(None, notes)))
 
 
-def _chosen(
+def _values_to_try(
     problem: Problem, field: str, legal: Legal, asked: tuple[Choice, ...] | None
 ) -> list[Choice]:
+    """Return the legal ones of the values asked for. None asks for `auto`, and () the default."""
     if asked is None:
         asked = legal.searched or legal.values
     elif not asked:
         asked = (default_value(problem, field, legal),)
-    chosen = [value for value in asked if legal.allows(value)]
-    return chosen[:1] if legal.alike else chosen
+    allowed = [value for value in asked if legal.allows(value)]
+    return allowed[:1] if legal.alike else allowed
 
 
-def _left_out(field: str, asked: tuple[Choice, ...], recipes: Recipes, legal: Legal) -> str | None:
+def _branch(
+    recipes: Recipes, field: str, values_by_group: list[list[Choice]], group_of_row: Indices
+) -> Recipes:
+    """Return a child of each recipe for each value that its group has for the new field."""
+    counts = np.array([len(values) for values in values_by_group])
+    children = counts[group_of_row]
+    if children.sum() > MAX_RECIPES:
+        raise BadInput(
+            f"The axes give over {MAX_RECIPES:,} recipes. Pin some fields, such as recipe.{field}."
+        )
+    all_values = [value for values in values_by_group for value in values]
+    parents = np.repeat(np.arange(len(recipes)), children)
+    # A child's value is its group's first, plus its place among its siblings.
+    first_value = (np.cumsum(counts) - counts)[group_of_row]
+    first_child = np.cumsum(children) - children
+    value_indices = (first_value - first_child)[parents] + np.arange(len(parents))
+    return recipes.take(parents).with_field(field, all_values, value_indices)
+
+
+def _note_left_out(
+    field: str, asked: tuple[Choice, ...], recipes: Recipes, legal: Legal
+) -> str | None:
+    """Return a note on the values that were asked for and are in no recipe, if there are any."""
     reached = recipes.values_of(field)
     unreached = [value for value in asked if value not in reached]
-    if illegal := [value for value in unreached if not legal.allows(value)]:
+    illegal = [value for value in unreached if not legal.allows(value)]
+    if illegal:
         return f"Left out: {legal.refusal(field, *illegal)}"
     if unreached and not legal.alike:
-        return f"Left out: recipe.{field}={as_typed(*unreached)} is in no legal recipe with the other axes."
+        return (
+            f"Left out: recipe.{field}={as_typed(*unreached)} is in no legal recipe "
+            "with the other axes."
+        )
     return None

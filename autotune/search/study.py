@@ -81,7 +81,7 @@ class Study:
         used = len(current_trials(self.trials)) + len(self._running)
         return max(0, self._request.search.trials - used)
 
-    def situation(self) -> SearchState:
+    def search_state(self) -> SearchState:
         """Return what the trials have shown, and what is left to try."""
         return self._sampler.search_state(self._study)
 
@@ -175,7 +175,7 @@ class Study:
         finished = [
             figures_of(trial)
             for trial in self.trials
-            if trial.outcome.trainer == "full" and trial.outcome.status == "ok"
+            if trial.outcome.is_full and trial.outcome.status == "ok"
         ]
         speeds = [
             figures.tokens_per_s_per_device

@@ -127,7 +127,7 @@ def relevant_conditions(
     A measured time, for example, does not depend on the cluster's rates.
     """
     relevant = {key: value for key, value in conditions.items() if _section_of(key) not in SECTIONS}
-    if outcome.trainer != "full" or request.stand_in:
+    if not outcome.is_full or request.stand_in:
         relevant |= estimate_inputs(conditions, "cluster", "framework")
     elif outcome.memory_evidence not in (None, "measured"):
         relevant |= estimate_inputs(conditions, "framework")

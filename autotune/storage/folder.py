@@ -98,7 +98,7 @@ def open_folder(request: Request) -> Iterator[Folder]:
             notes += _resume(path, request)
         else:
             _claim(path, request)
-        folder = Folder(path, read_manifest(path, way_out=ANOTHER_OUT).id, tuple(notes))
+        folder = Folder(path, read_manifest(path, suggestion=ANOTHER_OUT).id, tuple(notes))
         folder.write_config(request)
         yield folder
 
@@ -167,7 +167,7 @@ def _refuse_secrets(request: Request) -> None:
 
 def _resume(path: Path, request: Request) -> list[str]:
     """Prepare a stored sweep's folder for this request, and return notes on what that took."""
-    stored = read_manifest(path, way_out=ANOTHER_OUT)
+    stored = read_manifest(path, suggestion=ANOTHER_OUT)
     opened = opened_axes(stored, request)
     if settings := differing_settings(stored, request, opened):
         raise BadInput(f"{path} holds a different sweep: {'; '.join(settings)}. {ANOTHER_OUT}")

@@ -96,6 +96,6 @@ def _sweeps_with_the_same_settings(prefix: str, request: Request) -> dict[Path, 
 
 def _manifest_in(folder: Path) -> Manifest | None:
     try:
-        return read_manifest(folder, way_out="")
+        return read_manifest(folder, suggestion="")
     except BadInput:
         return None

@@ -55,7 +55,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_json(folder / MANIFEST, dict(record))
 
 
-def read_manifest(folder: Path, *, way_out: str) -> Manifest:
+def read_manifest(folder: Path, *, suggestion: str) -> Manifest:
     """Return the folder's manifest. Raise BadInput, with the suggestion, if it is damaged."""
     document = read_mapping(folder / MANIFEST)
     found = document.get("format")
@@ -66,7 +66,7 @@ def read_manifest(folder: Path, *, way_out: str) -> Manifest:
     try:
         record = TypeAdapter(ManifestRecord).validate_python(document)
     except ValidationError as error:
-        raise BadInput(f"{folder / MANIFEST} is not a sweep's manifest. {way_out}") from error
+        raise BadInput(f"{folder / MANIFEST} is not a sweep's manifest. {suggestion}") from error
     return Manifest(
         id=record["id"],
         identity=record["identity"],

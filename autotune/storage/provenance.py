@@ -24,7 +24,7 @@ class Provenance:
     def __init__(self, folder: Path, request: Request, stored_trials: Sequence[Trial]) -> None:
         self._folder = folder
         self._request = request
-        self._manifest = read_manifest(folder, way_out="Choose another out=.")
+        self._manifest = read_manifest(folder, suggestion="Choose another out=.")
         self._conditions = conditions_of(request)
         self._earlier_outputs = self._manifest.outputs
         paths = [str(path) for path in source_files(request)]

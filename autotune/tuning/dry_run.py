@@ -95,10 +95,10 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
 
 def first_trials(request: Request, candidates: Candidates) -> Iterator[Candidate]:
     """Yield the sweep's first choices, as they are if each trial goes as predicted."""
-    sampler = build_sampler(candidates.belief, request.search)
+    sampler = build_sampler(candidates.surrogate, request.search)
     study = optuna.create_study(sampler=sampler, direction="maximize")
     for _ in range(min(FIRST_TRIALS, request.search.trials)):
-        choice = next_up(candidates, sampler, sampler.situation(study), request.search)
+        choice = next_up(candidates, sampler, sampler.search_state(study), request.search)
         if not isinstance(choice, Next):
             return
         yield choice.candidate

@@ -10,7 +10,7 @@ from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
 from autotune.planning.history import read_past
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import Ranking, rank
+from autotune.planning.ranking import Ranker, Ranking
 from autotune.priors.columns import Recipes
 from autotune.rules.jobs import check_job
 from autotune.schema.errors import BadInput, NothingFits
@@ -22,7 +22,7 @@ from autotune.schema.units import format_bytes
 from autotune.search.candidates import Candidates
 from autotune.search.history import History
 from autotune.search.prior import Prior
-from autotune.search.space import MOST_RECIPES
+from autotune.search.space import MAX_RECIPES
 from autotune.search.surrogate import Surrogate
 
 ModelRecipes = tuple[Problem, Recipes]
@@ -37,42 +37,42 @@ def find_candidates(
     `own_table` is the sweep's own run table, which must not count as history. Raise NothingFits if
     no recipe is worth a trial.
     """
-    own_command = request.trainer.capabilities.runs_own_command
+    ranker = Ranker.for_sweep(request)
     _note_stand_in(request, observer)
     if request.cases:
         spaces = _listed_spaces(request, observer)
     else:
-        spaces = _legal_spaces(request, observer, own_command=own_command)
+        spaces = _legal_spaces(request, observer, ranker)
     if request.baseline is not None:
-        spaces[0] = _with_baseline(request, spaces[0], request.baseline, own_command=own_command)
+        spaces[0] = _with_baseline(request, spaces[0], request.baseline, ranker)
 
     prior = Prior.joined(
         [Prior.of(problem, recipes, request.model_axes) for problem, recipes in spaces]
     )
-    peaks_are_processes = own_command and request.problem.cluster.platform == "cpu"
+    peaks_are_processes = ranker.own_command and request.problem.cluster.platform == "cpu"
     if peaks_are_processes:
         prior = prior.with_overhead(host.RANK_RUNTIME_BYTES)
     surrogate = _with_history(request, prior, spaces, observer, own_table)
     candidates = Candidates(spaces, surrogate, request.baseline)
 
-    if own_command:
+    if ranker.own_command:
         _note_unchecked_choices(spaces[0][1], observer)
     _note_many_formats(request, candidates, observer)
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
         if peaks_are_processes:
             raise NothingFits(_explain_process_too_large(request))
-        raise NothingFits(explain_nothing_fits(request, for_trials=not own_command))
+        raise NothingFits(explain_nothing_fits(request, ranker))
     return candidates
 
 
 def count_fitting(request: Request, candidates: Candidates) -> int:
     """Return how many of the candidates are predicted to fit."""
-    fit_probability = candidates.belief.forecast().fit_probability
+    fit_probability = candidates.surrogate.forecast().fit_probability
     return int(np.sum(fit_probability >= request.search.likely_to_fit))
 
 
-def _legal_spaces(request: Request, observer: Observer, *, own_command: bool) -> list[ModelRecipes]:
+def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[ModelRecipes]:
     """Return each model's legal recipes. Any model but the first, the baseline's, may drop out."""
     spaces: list[ModelRecipes] = []
     notes = list(request.notes)
@@ -80,23 +80,17 @@ def _legal_spaces(request: Request, observer: Observer, *, own_command: bool) ->
     for problem in request.problems:
         try:
             check_job(problem)
-            if not own_command:
+            if ranker.for_trials:
                 check_trainable(problem)
-            ranking = rank(
-                problem,
-                request.axes,
-                request.search.likely_to_fit,
-                for_trials=not own_command,
-                own_command=own_command,
-            )
+            ranking = ranker.rank(problem, request.axes, request.search.likely_to_fit)
         except BadInput as error:
             if not spaces:
                 raise
             notes.append(f"Left out: {request.shape_label(problem.model)}. {error}")
             continue
-        if len(ranking.recipes) * len(extras) > MOST_RECIPES:
+        if len(ranking.recipes) * len(extras) > MAX_RECIPES:
             raise BadInput(
-                f"With recipe.extra, the axes give over {MOST_RECIPES:,} recipes. Pin some fields."
+                f"With recipe.extra, the axes give over {MAX_RECIPES:,} recipes. Pin some fields."
             )
         spaces.append((problem, ranking.recipes.times(extras)))
         notes += ranking.notes
@@ -142,7 +136,7 @@ def _listed_spaces(request: Request, observer: Observer) -> list[ModelRecipes]:
 
 
 def _with_baseline(
-    request: Request, space: ModelRecipes, baseline: Recipe, *, own_command: bool
+    request: Request, space: ModelRecipes, baseline: Recipe, ranker: Ranker
 ) -> ModelRecipes:
     """Return the first model's recipes with the user's own among them, on the axes or not."""
     problem, recipes = space
@@ -151,7 +145,7 @@ def _with_baseline(
             "baseline= needs a case of the sweep's own model, and every case has another."
         )
     try:
-        check_recipe(problem, baseline, for_trials=not own_command)
+        check_recipe(problem, baseline, for_trials=ranker.for_trials)
     except BadInput as error:
         raise baseline_error(error) from error
     if len(recipes.rows_with(baseline.values)):
@@ -177,7 +171,7 @@ def _with_history(
     )
     if not past:
         return Surrogate(prior)
-    return History([problem for problem, _ in spaces], prior.grid, past).belief(prior)
+    return History([problem for problem, _ in spaces], prior.grid, past).surrogate_for(prior)
 
 
 def _note_stand_in(request: Request, observer: Observer) -> None:

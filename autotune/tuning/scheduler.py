@@ -15,7 +15,7 @@ from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
-from autotune.search.sampler import BeliefSampler, Situation
+from autotune.search.sampler import BeliefSampler, SearchState
 from autotune.search.surrogate import SAFE
 
 SAFE_TO_BEGIN = 0.98  # the probability of fitting at which the simplest recipe runs first
@@ -32,30 +32,30 @@ class Next:
 
 
 def next_up(
-    candidates: Candidates, sampler: BeliefSampler, situation: Situation, settings: SearchSettings
+    candidates: Candidates, sampler: BeliefSampler, state: SearchState, settings: SearchSettings
 ) -> Next | StopReason:
     """Return the next trial, or the reason that there is none."""
-    baseline_row = _baseline_due(candidates, situation)
+    baseline_row = _baseline_due(candidates, state)
     if baseline_row is not None:
-        return Next(candidates.at(baseline_row, situation.forecast), is_baseline=True)
-    if not len(situation.eligible):
+        return Next(candidates.at(baseline_row, state.forecast), is_baseline=True)
+    if not len(state.eligible):
         return "exhausted"
 
     def best_of(rows: Indices) -> Candidate:
-        return candidates.at(sampler.choose(situation, rows), situation.forecast)
+        return candidates.at(sampler.choose(state, rows), state.forecast)
 
     if settings.sampler == "belief":
         # An emulated format was asked for because of its numerics.
-        rows = _first_untried_group(candidates.emulated, situation)
+        rows = _first_untried_group(candidates.emulated, state)
         if rows is not None:
             return Next(best_of(rows), for_its_numerics=True)
         # Only a trial shows what a switch of the user's own script does.
-        rows = _first_untried_group(candidates.unpriced, situation)
+        rows = _first_untried_group(candidates.by_switch_value, state)
         if rows is not None:
             return Next(best_of(rows))
-    if settings.stops_by_itself and situation.converged:
+    if settings.stops_by_itself and state.converged:
         return "converged"
-    return Next(best_of(situation.eligible))
+    return Next(best_of(state.eligible))
 
 
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:
@@ -78,28 +78,28 @@ def _error_kind(outcome: Outcome) -> str:
     return re.sub(r"0x[\da-f]+|\d+", "", outcome.message)
 
 
-def _first_untried_group(groups: Sequence[Indices], situation: Situation) -> Indices | None:
+def _first_untried_group(groups: Sequence[Indices], state: SearchState) -> Indices | None:
     """Return the eligible rows of the first group that has some, and has had no trial yet."""
     for rows in groups:
-        if np.isin(rows, situation.untried).all():
-            eligible = np.intersect1d(rows, situation.eligible)
+        if np.isin(rows, state.untried).all():
+            eligible = np.intersect1d(rows, state.eligible)
             if len(eligible):
                 return eligible
     return None
 
 
-def _baseline_due(candidates: Candidates, situation: Situation) -> int | None:
+def _baseline_due(candidates: Candidates, state: SearchState) -> int | None:
     """Return the baseline's row if it should run now.
 
     The user's own recipe comes first. Without one, the baseline is the simplest recipe that fits.
     That comes first if it is safe, and otherwise once a trial has measured the memory.
     """
     if candidates.users_row is not None:
-        return candidates.users_row if candidates.users_row in situation.untried else None
-    fit_probability, eligible = situation.forecast.fit_probability, situation.eligible
-    finished = [seen.row for seen in situation.observations if seen.speed or seen.untimed]
+        return candidates.users_row if candidates.users_row in state.untried else None
+    fit_probability, eligible = state.forecast.fit_probability, state.eligible
+    finished = [seen.row for seen in state.observations if seen.speed or seen.untimed]
     fitting = eligible[fit_probability[eligible] >= (SAFE if finished else 0.5)]
-    row = candidates.plainest(np.array([*fitting, *finished, *situation.running], np.intp))
+    row = candidates.simplest(np.array([*fitting, *finished, *state.running], np.intp))
     if row is None or row not in fitting:
         return None
     return row if finished or fit_probability[row] >= SAFE_TO_BEGIN else None

@@ -1,4 +1,4 @@
-"""The time budget says what still fits in `search.time_s`, with room kept for confirmation runs."""
+"""The time budget says what still fits in `search.time_s`, beside the confirmation runs."""
 
 import math
 import statistics
@@ -36,7 +36,7 @@ class TimeBudget:
         """The seconds that are left, which are infinite without `search.time_s`."""
         return self._end_s - time.monotonic()
 
-    def has_room_for_trial(
+    def has_time_for_trial(
         self,
         step_time_s: float,
         trials: Sequence[Trial],
@@ -46,14 +46,14 @@ class TimeBudget:
     ) -> bool:
         """Return whether a full trial fits, `after_s` from now, and then the confirmation runs."""
         if not finalists:
-            return self._has_room_without_an_answer(trials)
+            return self._has_time_without_an_answer(trials)
         finalist_steps_s = [figures_of(trial).step_time_s for trial in finalists]
         if len(finalists) < max_finalists(self._request):  # the new trial may join them
             finalist_steps_s.append(min(step_time_s, *finalist_steps_s))
         steps_s = [step_time_s, *finalist_steps_s * self._request.search.repeats]
         return SLACK * (after_s + self._full_runs_s(steps_s, trials)) <= self.left_s
 
-    def has_room_for_proxy(
+    def has_time_for_proxy(
         self, trials: Sequence[Trial], *, then_in_full: bool, after_s: float = 0
     ) -> bool:
         """Return whether a proxy fits, `after_s` from now, and then all that the finalists get.
@@ -62,7 +62,7 @@ class TimeBudget:
         """
         proxies = [trial for trial in trials if trial.outcome.figures and not trial.outcome.is_full]
         if not proxies:
-            return self._has_room_without_an_answer(trials)
+            return self._has_time_without_an_answer(trials)
         search = self._request.search
         proxy_s = statistics.median(map(_wall_s, proxies))
         if then_in_full:
@@ -73,19 +73,19 @@ class TimeBudget:
             finalists_s = search.finalists * repeats_per_finalist(self._request) * proxy_s
         return SLACK * (after_s + proxy_s + finalists_s) <= self.left_s
 
-    def has_room_for_round(self, finalists: Sequence[Trial], trials: Sequence[Trial]) -> bool:
+    def has_time_for_round(self, finalists: Sequence[Trial], trials: Sequence[Trial]) -> bool:
         """Return whether one more run of each of these finalists fits."""
         if not all(trial.outcome.is_full for trial in finalists):
             return sum(map(_wall_s, finalists)) <= self.left_s
         steps_s = [figures_of(trial).step_time_s for trial in finalists]
         return self._full_runs_s(steps_s, trials) <= self.left_s
 
-    def has_room_in_full(self, step_time_s: float, trials: Sequence[Trial]) -> bool:
-        """Return whether one full trial fits, with no room kept for anything after it."""
+    def has_time_for_promotion(self, step_time_s: float, trials: Sequence[Trial]) -> bool:
+        """Return whether one full trial fits, with no time kept for anything after it."""
         return self._full_runs_s([step_time_s], trials) <= self.left_s
 
-    def _has_room_without_an_answer(self, trials: Sequence[Trial]) -> bool:
-        """The first trial always runs. Until one has figures, there is nothing to keep room for."""
+    def _has_time_without_an_answer(self, trials: Sequence[Trial]) -> bool:
+        """The first trial always runs. Until one has figures, there is nothing to keep time for."""
         return not trials or self.left_s > 0
 
     def _full_runs_s(self, step_times_s: Sequence[float], trials: Sequence[Trial]) -> float:

@@ -37,9 +37,9 @@ def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run,
     """Return the run to train. A field that is left open has its simplest value that should fit."""
     _check_built_in_trainer(request)
     candidates = find_candidates(replace(request, baseline=None), observer or Observer())
-    forecast = candidates.belief.forecast()
+    forecast = candidates.surrogate.forecast()
     likely = np.flatnonzero(forecast.fit_probability >= max(0.5, request.search.likely_to_fit))
-    row = candidates.plainest(likely if len(likely) else np.arange(len(candidates)))
+    row = candidates.simplest(likely if len(likely) else np.arange(len(candidates)))
     assert row is not None
     chosen = candidates.at(row, forecast)
     return request.run(chosen.recipe), chosen.prediction

@@ -122,12 +122,12 @@ def test_on_a_cpu_the_runtime_in_a_peak_does_not_rule_out_larger_batches():
         "job.seq_len=64",
         "trainer.command=run {micro_batch}",
     ]
-    belief = find_candidates(load_request(words), Observer()).belief
-    [row] = belief.prior.grid.rows_with({"micro_batch": 1})
-    forecast = belief.forecast(
+    surrogate = find_candidates(load_request(words), Observer()).surrogate
+    [row] = surrogate.prior.grid.rows_with({"micro_batch": 1})
+    forecast = surrogate.forecast(
         [Observation(row=int(row), speed=1000, peak_bytes=700 * MIB, fitted=True)]
     )
-    assert forecast.fit_probability[belief.prior.grid.rows_with({"micro_batch": 8})] > 0.5
+    assert forecast.fit_probability[surrogate.prior.grid.rows_with({"micro_batch": 8})] > 0.5
 
 
 @pytest.mark.parametrize(

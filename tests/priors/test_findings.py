@@ -73,7 +73,7 @@ def first_choice(words):
     request = request_of(
         f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=1 {words}"
     )
-    sampler = BeliefSampler(find_candidates(request, Observer()).belief)
+    sampler = BeliefSampler(find_candidates(request, Observer()).surrogate)
     params = optuna.create_study(sampler=sampler).ask(sampler.distributions).params
     return params["tp"], params["micro_batch"]
 

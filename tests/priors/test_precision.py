@@ -16,7 +16,7 @@ FP8 = f"{LLAMA} cluster=h100 recipe.precision=fp8"
 def searched(words):
     observer, notes = Observer(), []
     observer.note = notes.append
-    grid = find_candidates(request_of(words), observer).belief.prior.grid
+    grid = find_candidates(request_of(words), observer).surrogate.prior.grid
     rows, _ = grid.distinct(["precision", "scaling"])
     return {
         "-".join(filter(None, grid.row(row, ["precision", "scaling"]).values())) for row in rows

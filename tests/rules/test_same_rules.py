@@ -143,7 +143,7 @@ def candidates_within_the_limits(request):
 def test_what_a_sweep_may_try_is_exported(framework, seed):
     chance, trainer = random.Random(seed), OWN_SCRIPT if seed % 4 else ["trainer=trace"]
     _, request, candidates = accepted(chance, framework, candidates_within_the_limits, trainer)
-    forecast = candidates.belief.forecast()
+    forecast = candidates.surrogate.forecast()
     for row in chance.choices(range(len(candidates)), k=20):
         assert_exports(request, request.problem, candidates.at(row, forecast).recipe)
 

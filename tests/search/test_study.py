@@ -56,18 +56,20 @@ class Sweep:
 def sweep_in(folder, words=""):
     request = request_of(f"{SWEEP} {words}")
     candidates = find_candidates(request, Observer())
-    sampler = build_sampler(candidates.belief, request.search)
+    sampler = build_sampler(candidates.surrogate, request.search)
     with open_study(folder / "study.db", sampler, request) as study:
-        yield Sweep(study, lambda: next_up(candidates, sampler, study.situation(), request.search))
+        yield Sweep(
+            study, lambda: next_up(candidates, sampler, study.search_state(), request.search)
+        )
 
 
 @pytest.mark.parametrize("of_host", [False, True])
 def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host):
     with sweep_in(here) as sweep:
-        before = sweep.study.situation().forecast.fit_probability
+        before = sweep.study.search_state().forecast.fit_probability
         number, candidate = sweep.start()
         sweep.study.tell(number, Outcome(status="oom", of_host=of_host))
-        after = sweep.study.situation().forecast.fit_probability
+        after = sweep.study.search_state().forecast.fit_probability
         assert (after.sum() == pytest.approx(before.sum())) == of_host
         assert sweep.next_up().candidate.recipe != candidate.recipe
 
@@ -76,7 +78,7 @@ def test_the_simplest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(he
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()
         assert sweep.next_up() == "exhausted"
-        assert len(sweep.study.situation().untried)
+        assert len(sweep.study.search_state().untried)
     assert order[0] == Recipe()
     assert len(set(order)) == len(order) > 50
     assert min(trial.prediction.fit_probability for trial in sweep.study.trials) >= 0.1
@@ -164,8 +166,8 @@ def test_a_damaged_study_is_an_error_and_is_left_alone(here):
 def test_the_simplest_candidate_is_the_least_complex_recipe():
     request = request_of(f"{SWEEP} recipe.precision=bf16,fp32")
     candidates = find_candidates(request, Observer())
-    forecast, rows, order = candidates.belief.forecast(), list(range(len(candidates))), []
+    forecast, rows, order = candidates.surrogate.forecast(), list(range(len(candidates))), []
     while rows:
-        rows.remove(row := candidates.plainest(rows))
+        rows.remove(row := candidates.simplest(rows))
         order.append(candidates.at(row, forecast).recipe)
     assert order == sorted(order, key=request.problem.complexity)

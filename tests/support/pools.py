@@ -8,9 +8,11 @@ from support.outcomes import PREDICTION
 from support.problems import make_problem, make_run
 
 
-def train(pool, timeout_s=120, checkpoint=None, **problem):
+def train(pool, timeout_s=120, pruning_point=None, **problem):
     """Run one trial of the pool's trainer, and return its outcome."""
-    pool.submit(7, make_run(make_problem(**problem), zero=3, micro_batch=2), timeout_s, checkpoint)
+    pool.submit(
+        7, make_run(make_problem(**problem), zero=3, micro_batch=2), timeout_s, pruning_point
+    )
     *steps, (number, outcome) = pool.updates()
     assert number == 7
     assert tuple(step for _, step in steps) == outcome.steps

@@ -228,8 +228,8 @@ def test_a_time_budget_keeps_room_for_the_finals(time_s, repeats, has_room):
         )
     )
     trials = [make_trial(0, run(100.0))]
-    assert clock.has_room_for_trial(100.0, trials, trials) == has_room
-    assert clock.has_room_for_trial(math.inf, [], [])
+    assert clock.has_time_for_trial(100.0, trials, trials) == has_room
+    assert clock.has_time_for_trial(math.inf, [], [])
 
 
 def test_a_stored_trial_without_a_verdict_cannot_win_once_its_choice_is_rejected():

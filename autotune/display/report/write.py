@@ -53,7 +53,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
     """What a sweep has found so far. Nothing is run or changed."""
     if missing := [name for name in (MANIFEST, STUDY) if not (folder / name).is_file()]:
         raise BadInput(f"{folder} has no {missing[0]}. Name the folder of a sweep that has run.")
-    read_manifest(folder, way_out="Name a sweep's folder.")
+    read_manifest(folder, suggestion="Name a sweep's folder.")
     request = load_request([str(folder)], config_dir=config_dir, reads_text=False)
     attempts, repeats = read_study(folder / STUDY)
     trials = latest_attempts(attempts)

@@ -1,14 +1,11 @@
-"""The stored form of the trials and repeats in `study.db`, and of the manifest in `sweep.json`.
+"""These records are the stored form of `study.db` and `sweep.json`.
 
-Every key here is released. The keys are written as strings, so that no refactoring tool takes them
-for the fields of the same name. To store something new, add a `NotRequired` key, and give older
-records a default where it is read.
+Every key here is released, and must never be renamed with the field of the same name. To store
+something new, add a `NotRequired` key, and give older records a default where it is read.
 
 A model, a recipe and the gate's settings are stored whole. Their fields are config keys, which
 never change, and a field that an older record lacks gets its default.
 """
-
-# ruff: noqa: UP013  # TEMPORARY
 
 from typing import Any, NotRequired
 
@@ -20,126 +17,148 @@ from autotune.schema.outcome import Evidence, Fidelity, Status
 from autotune.schema.readings import CollectiveKind, Purpose
 from autotune.schema.recipe import Recipe
 
-PredictionRecord = TypedDict(
-    "PredictionRecord",
-    {
-        "step_time_s": float,
-        "tokens_per_s_per_device": float,
-        "peak_bytes": int,
-        "fit_probability": float,
-    },
-)
-FiguresRecord = TypedDict(
-    "FiguresRecord",
-    {
-        "step_time_s": float,
-        "step_time_spread_s": float | None,
-        "tokens_per_s_per_device": float,
-        "mfu": float,
-        "peak_bytes": int,
-        "time_evidence": Evidence,
-        "memory_evidence": Evidence,
-        "host_bytes": NotRequired[int],
-        "disk_bytes": NotRequired[int],
-    },
-)
-StepRecord = TypedDict(
-    "StepRecord",
-    {
-        "number": int,
-        "loss": float | None,
-        "grad_norm": float | None,
-        "time_s": float,
-        "warmup": bool,
-        "peak_bytes": int,
-        "host_bytes": NotRequired[int],
-        "disk_bytes": NotRequired[int],
-    },
-)
-ProbeRecord = TypedDict(
-    "ProbeRecord",
-    {"step": int, "angle_degrees": float, "noise_to_signal": float, "clipped_share": float},
-)
-CollectiveRecord = TypedDict(
-    "CollectiveRecord",
-    {
-        "purpose": Purpose,
-        "kind": CollectiveKind,
-        "size_bytes": int,
-        "ranks": int,
-        "stride": int,
-        "calls": float,
-    },
-)
-StageRecord = TypedDict(
-    "StageRecord",
-    {"stage": int, "memory_bytes": dict[str, int], "collectives": list[CollectiveRecord]},
-)
-TraceRecord = TypedDict("TraceRecord", {"stages": list[StageRecord]})
-LaunchRecord = TypedDict(
-    "LaunchRecord", {"command": str, "log": str, "null_figures": NotRequired[list[str]]}
-)
-OutcomeRecord = TypedDict(
-    "OutcomeRecord",
-    {
-        "status": Status,
-        "figures": FiguresRecord | None,
-        "steps": list[StepRecord],
-        "device_name": str | None,
-        "message": str,
-        "traceback": str,
-        "probes": NotRequired[list[ProbeRecord]],
-        "of_host": NotRequired[bool],
-        "of_machine": NotRequired[bool],
-        "trainer": NotRequired[Fidelity],
-        "trace": NotRequired[TraceRecord | None],
-        "needed_bytes": NotRequired[int | None],
-        "needed_evidence": NotRequired[Evidence | None],
-        "device_s": NotRequired[float | None],
-        "launched": NotRequired[LaunchRecord | None],
-        "rank_logs": NotRequired[str | None],
-    },
-)
-GateRecord = TypedDict(
-    "GateRecord",
-    {
-        "settings": GateSettings,
-        "stand_in": Model | None,
-        "tokens_per_step": int,
-        "losses": list[float],
-        "reference_losses": list[list[float]],
-        "probes": list[ProbeRecord],
-        "divergence": str,
-    },
-)
-TrialRecord = TypedDict(
-    "TrialRecord",
-    {
-        "number": int,
-        "model": Model,
-        "recipe": Recipe,
-        "prediction": PredictionRecord,
-        "outcome": OutcomeRecord,
-        "started_at_s": float,
-        "finished_at_s": float,
-        "gate": NotRequired[GateRecord | None],
-        "timeout_s": NotRequired[float | None],
-    },
-)
-RepeatRecord = TypedDict(
-    "RepeatRecord", {"number": int, "finalists": list[int], "outcome": OutcomeRecord}
-)
 
-ManifestRecord = TypedDict(
-    "ManifestRecord",
-    {
-        "format": NotRequired[int],
-        "id": str,
-        "identity": dict[str, Any],
-        "declined_axes": NotRequired[list[str] | None],
-        "recipe_fields": NotRequired[list[str] | None],
-        "conditions": NotRequired[dict[str, Any] | None],
-        "files": NotRequired[dict[str, str]],
-        "outputs": NotRequired[list[str]],
-    },
-)
+class PredictionRecord(TypedDict):
+    """This is what was expected of a trial before it ran."""
+
+    step_time_s: float
+    tokens_per_s_per_device: float
+    peak_bytes: int
+    fit_probability: float
+
+
+class FiguresRecord(TypedDict):
+    """These are the speed and the memory use of a run that was timed."""
+
+    step_time_s: float
+    step_time_spread_s: float | None
+    tokens_per_s_per_device: float
+    mfu: float
+    peak_bytes: int
+    time_evidence: Evidence
+    memory_evidence: Evidence
+    host_bytes: NotRequired[int]
+    disk_bytes: NotRequired[int]
+
+
+class StepRecord(TypedDict):
+    """This is one optimizer step of a run."""
+
+    number: int
+    loss: float | None
+    grad_norm: float | None
+    time_s: float
+    warmup: bool
+    peak_bytes: int
+    host_bytes: NotRequired[int]
+    disk_bytes: NotRequired[int]
+
+
+class ProbeRecord(TypedDict):
+    """This is one comparison of a lossy gradient with fp32's."""
+
+    step: int
+    angle_degrees: float
+    noise_to_signal: float
+    clipped_share: float
+
+
+class CollectiveRecord(TypedDict):
+    """This is one collective that a trace saw, with the number of its calls."""
+
+    purpose: Purpose
+    kind: CollectiveKind
+    size_bytes: int
+    ranks: int
+    stride: int
+    calls: float
+
+
+class StageRecord(TypedDict):
+    """This is the traced memory and communication of one pipeline stage."""
+
+    stage: int
+    memory_bytes: dict[str, int]
+    collectives: list[CollectiveRecord]
+
+
+class TraceRecord(TypedDict):
+    """This is the trace of a recipe."""
+
+    stages: list[StageRecord]
+
+
+class LaunchRecord(TypedDict):
+    """This is how the user's own command was run."""
+
+    command: str
+    log: str
+    null_figures: NotRequired[list[str]]
+
+
+class OutcomeRecord(TypedDict):
+    """This is how a trial or a repeat ended."""
+
+    status: Status
+    figures: FiguresRecord | None
+    steps: list[StepRecord]
+    device_name: str | None
+    message: str
+    traceback: str
+    probes: NotRequired[list[ProbeRecord]]
+    of_host: NotRequired[bool]
+    of_machine: NotRequired[bool]
+    trainer: NotRequired[Fidelity]
+    trace: NotRequired[TraceRecord | None]
+    needed_bytes: NotRequired[int | None]
+    needed_evidence: NotRequired[Evidence | None]
+    device_s: NotRequired[float | None]
+    launched: NotRequired[LaunchRecord | None]
+    rank_logs: NotRequired[str | None]
+
+
+class GateRecord(TypedDict):
+    """This is what the quality gate found of a trial's lossy choices."""
+
+    settings: GateSettings
+    stand_in: Model | None
+    tokens_per_step: int
+    losses: list[float]
+    reference_losses: list[list[float]]
+    probes: list[ProbeRecord]
+    divergence: str
+
+
+class TrialRecord(TypedDict):
+    """This is a finished trial. It is a user attribute of its trial in Optuna."""
+
+    number: int
+    model: Model
+    recipe: Recipe
+    prediction: PredictionRecord
+    outcome: OutcomeRecord
+    started_at_s: float
+    finished_at_s: float
+    gate: NotRequired[GateRecord | None]
+    timeout_s: NotRequired[float | None]
+
+
+class RepeatRecord(TypedDict):
+    """This is a confirmation run. It is a user attribute of the study."""
+
+    number: int
+    finalists: list[int]
+    outcome: OutcomeRecord
+
+
+class ManifestRecord(TypedDict):
+    """This is the content of `sweep.json`."""
+
+    format: NotRequired[int]
+    id: str
+    identity: dict[str, Any]
+    declined_axes: NotRequired[list[str] | None]
+    recipe_fields: NotRequired[list[str] | None]
+    conditions: NotRequired[dict[str, Any] | None]
+    files: NotRequired[dict[str, str]]
+    outputs: NotRequired[list[str]]

@@ -22,7 +22,7 @@ def confirm_finalists(sweep: SweepState) -> None:
         due = confirmation.rest_of_round()
         if not due:
             return
-        if not sweep.budget.has_room_for_round(due, sweep.study.trials):
+        if not sweep.budget.has_time_for_round(due, sweep.study.trials):
             sweep.observer.note(
                 "search.time_s leaves no time for the rest of the confirmation runs. "
                 "Resume with more to run them."

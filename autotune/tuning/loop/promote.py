@@ -23,7 +23,9 @@ def promote_best(sweep: SweepState) -> bool:
         runner = sweep.runners.full
         if runner is None:
             break
-        if not sweep.budget.has_room_in_full(candidate.prediction.step_time_s, sweep.study.trials):
+        if not sweep.budget.has_time_for_promotion(
+            candidate.prediction.step_time_s, sweep.study.trials
+        ):
             sweep.observer.note(
                 "search.time_s leaves no time for the full trials that are due. Resume with more."
             )

@@ -1,4 +1,4 @@
-"""The search gives new recipes their first trial, as many at once as the runner has room for."""
+"""The search gives new recipes their first trial, as many at once as the runner can take."""
 
 from autotune.schema.lossy_choices import choice_label
 from autotune.schema.result import StopReason
@@ -22,7 +22,7 @@ def search(sweep: SweepState) -> StopReason:
             number, outcome = wait_for_run(sweep, runner)
             record_trial(sweep, runner, number, running.pop(number), outcome)
         else:
-            assert not isinstance(choice, Next), "a runner with nothing to run has room"
+            assert not isinstance(choice, Next), "a runner with nothing to run has idle workers"
             return choice
 
 
@@ -33,7 +33,7 @@ def _choose(sweep: SweepState) -> Next | StopReason:
         return "trials"
     if sweep.is_failing:
         return "failing"
-    choice = next_up(sweep.candidates, sweep.sampler, sweep.study.situation(), settings)
+    choice = next_up(sweep.candidates, sweep.sampler, sweep.study.search_state(), settings)
     if not isinstance(choice, Next) or not settings.time_s:
         return choice
 
@@ -60,10 +60,10 @@ def _has_time(sweep: SweepState, candidate: Candidate, after_s: float = 0) -> bo
     runners, trials = sweep.runners, sweep.study.trials
     if runners.search is not runners.full:
         then_in_full = runners.full is not None
-        return sweep.budget.has_room_for_proxy(trials, then_in_full=then_in_full, after_s=after_s)
+        return sweep.budget.has_time_for_proxy(trials, then_in_full=then_in_full, after_s=after_s)
     finalists = sweep.confirmation().finalists
     step_time_s = candidate.prediction.step_time_s
-    return sweep.budget.has_room_for_trial(step_time_s, trials, finalists, after_s=after_s)
+    return sweep.budget.has_time_for_trial(step_time_s, trials, finalists, after_s=after_s)
 
 
 def _can_begin(sweep: SweepState, candidate: Candidate, running: dict[int, Candidate]) -> bool:

@@ -100,7 +100,7 @@ class SweepState:
         rows = self.candidates.rows_with(trial.model, trial.recipe.values)
         if not len(rows):
             return None
-        return self.candidates.at(int(rows[0]), self.study.situation().forecast)
+        return self.candidates.at(int(rows[0]), self.study.search_state().forecast)
 
     def rule_out(self, model: Model, recipe: Recipe) -> None:
         """Keep the sampler from every recipe that has the same lossy choices as this one."""

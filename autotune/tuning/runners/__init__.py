@@ -2,5 +2,5 @@
 
 `protocol.py` says what every runner does, and `selection.py` picks the runners for a request. To
 add one, write its module, list it in `selection.RUNNERS`, and declare its kind and capabilities in
-`autotune/schema/trainer.py`.
+`autotune/schema/trainer.py`. A preset in `conf/trainer/` then lets `trainer=` name it.
 """

@@ -101,7 +101,7 @@ class Runner(Protocol):
 
     @property
     def has_idle_workers(self) -> bool:
-        """Whether there is room for another submission."""
+        """Whether the runner can take another submission."""
 
     @property
     def can_prune(self) -> bool:

@@ -26,7 +26,7 @@ class Retrier:
 
     @property
     def has_idle_workers(self) -> bool:
-        """Whether there is room for another submission."""
+        """Whether the runner can take another submission."""
         return self._runner.has_idle_workers
 
     def submit(self, submission: Submission) -> None:

@@ -122,7 +122,7 @@ def _should_screen(request: Request, candidates: Candidates) -> bool:
         return False
     if min(search.trials, len(candidates)) <= search.finalists:
         return False
-    forecast = candidates.belief.forecast()
+    forecast = candidates.surrogate.forecast()
     likely = forecast.fit_probability >= min(search.likely_to_fit, forecast.fit_probability.max())
     full_s = request.trainer.steps * float(problem.step_time_s(np.max(forecast.speed[likely])))
     slice_s = full_s * min(1, (SLICE_LAYERS + 1) / problem.model.layers)

@@ -40,8 +40,8 @@ def test_actors_stay_warm_through_trials_and_ooms(pool):
 
 def test_all_ranks_stop_or_go_on_at_a_pruning_point_and_stay_warm(pool):
     whole, pids = train(pool), actor_pids()
-    pruned = train(pool, checkpoint=PruningPoint(3, lambda steps: len(steps) == 3))
-    spared = train(pool, checkpoint=PruningPoint(3, lambda steps: False))
+    pruned = train(pool, pruning_point=PruningPoint(3, lambda steps: len(steps) == 3))
+    spared = train(pool, pruning_point=PruningPoint(3, lambda steps: False))
     assert (pruned.status, len(pruned.steps), spared.status) == ("pruned", 3, "ok")
     assert [step.loss for step in spared.steps] == [step.loss for step in whole.steps]
     assert actor_pids() == pids

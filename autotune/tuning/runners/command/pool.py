@@ -104,7 +104,7 @@ class CommandPool:
     def _collect(self, trial: _CommandTrial) -> Outcome:
         """Return an ended trial's outcome. An OOM on a busy GPU is an infrastructure failure."""
         problem = self._request.problem
-        outcome = trial.process.land(problem)
+        outcome = trial.process.collect(problem)
         launched = replace(trial.launched, null_figures=trial.logged.null_figures)
         outcome = replace(outcome, launched=launched)
         self._known_figures |= outcome.logged_figures

@@ -124,7 +124,7 @@ class RunningCommand:
         # A supervisor that was killed reports nothing, so its own status stands in.
         return self._supervisor.returncode or None
 
-    def land(self, problem: Problem) -> Outcome:
+    def collect(self, problem: Problem) -> Outcome:
         """Stop the command, read the rest of its log and return its outcome.
 
         `problem` has the framework's profile, which the run's own problem lacks.

@@ -84,7 +84,7 @@ class ProxyPool:
 
     @property
     def has_idle_workers(self) -> bool:
-        """Whether the next batch has room. It has none until the last one's outcomes are read."""
+        """Whether a trial can join the next batch. None can while outcomes wait to be read."""
         capacity = min(self._pool.idle_devices, self._max_trials)
         return not self._finished and len(self._waiting) < capacity
 

@@ -117,10 +117,10 @@ class Pool:
     # Trials on a whole worker group
 
     def submit(
-        self, number: int, run: Run, timeout_s: float, checkpoint: PruningPoint | None = None
+        self, number: int, run: Run, timeout_s: float, pruning_point: PruningPoint | None = None
     ) -> None:
         """Start a trial, or queue it until a suitable worker group is idle."""
-        self._queue[number] = _QueuedTrial(run, timeout_s, checkpoint)
+        self._queue[number] = _QueuedTrial(run, timeout_s, pruning_point)
         self._start_queued()
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
