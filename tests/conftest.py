@@ -1,3 +1,5 @@
+"""The environment, options and fixtures that all tests share."""
+
 import gc
 import os
 import shutil
@@ -22,9 +24,9 @@ os.environ.update(
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # The processes outnumber the cores, so an idle thread that spins takes another test's time.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
-# Otherwise each process that compiles first tries each of the CPU's instruction sets in a new Python.
+# Otherwise every process that compiles first tries the CPU's instruction sets in new Pythons.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-# Hundreds of processes import the same modules. Where this is set, each would compile them all again.
+# Hundreds of processes import the same modules. With this set, each would compile them all again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Workers import the trainers in support/ by their dotted names.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
@@ -41,20 +43,19 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(
-            items=[item for item in items if item.get_closest_marker("exhaustive")]
-        )
+        exhaustive = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=exhaustive)
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
-    # Each of xdist's workers takes a whole file at a time. With the trainer's slow files before its quick
-    # ones, both end at about the same time.
+    # Each of xdist's workers takes a whole file at a time. With the trainer's slow files before its
+    # quick ones, both end at about the same time.
     heavy_tests = Counter(item.path for item in items if item.get_closest_marker("heavy"))
-    items.sort(key=lambda item: (_is_of_the_trainer(item), -heavy_tests[item.path]))
-    # The collected tests and their imports live to the end, so no collection of garbage need walk them.
+    items.sort(key=lambda item: (_tests_the_trainer(item), -heavy_tests[item.path]))
+    # The collected tests and their imports live to the end, so the garbage collector skips them.
     gc.freeze()
     gc.set_threshold(20_000)
 
 
-def _is_of_the_trainer(item):
+def _tests_the_trainer(item):
     return item.path.parent.name == "trainers"
 
 
@@ -72,7 +73,7 @@ def ranks():
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
-    """An empty current folder, with a name that trips careless quoting."""
+    """Return an empty current folder, with a name that trips careless quoting."""
     folder = tmp_path / "my runs é (1)%20?"
     folder.mkdir()
     monkeypatch.chdir(folder)
@@ -90,7 +91,7 @@ def empty_mlflow_store(tmp_path_factory):
 
 @pytest.fixture
 def quick_mlflow(empty_mlflow_store, monkeypatch):
-    """MLflow is real, but a new embedded store is a copy of an empty one, which saves seconds of migrations."""
+    """Make a new embedded MLflow store a copy of an empty one. It saves seconds of migrations."""
     from autotune.storage.mlflow.tracking import EMBEDDED_STORE, Tracking
 
     real_client = Tracking.client
@@ -106,7 +107,7 @@ def quick_mlflow(empty_mlflow_store, monkeypatch):
 
 @pytest.fixture
 def fake_ray(quick_mlflow, monkeypatch):
-    """Sweeps that this process runs get their ranks from support/fake_ray.py, and start no Ray instance."""
+    """Give this process's sweeps their ranks from support/fake_ray.py, with no Ray instance."""
     from support.fake_ray import FakeRay
 
     cluster = FakeRay()

@@ -26,7 +26,7 @@ def call(*command, **options):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree as a commit of its own, so that changes not yet committed are tested too."""
+    """Return a copy of the working tree as one commit, so uncommitted changes are tested too."""
     copy = tmp_path_factory.mktemp("repository")
     listing = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in listing.splitlines():

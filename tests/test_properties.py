@@ -44,50 +44,39 @@ ODD_VALUES = [
 ]
 
 
-def drawn(chance):
-    """A problem that is sound, though it may not fit."""
-    pick = chance.choice
-    heads, layers, devices = (
-        pick([1, 2, 6, 8, 32]),
-        pick([1, 2, 3, 8, 30]),
-        pick([1, 2, 3, 4, 8, 16, 64]),
-    )
-    words = [
-        *(
-            "model=tiny",
-            f"model.layers={layers}",
-            f"model.heads={heads}",
-            f"model.kv_heads={pick([1, heads])}",
-        ),
-        *(
-            f"model.hidden={heads * pick([16, 64, 80, 128])}",
-            f"model.ffn_hidden={pick([48, 1000, 4096, 14336])}",
-        ),
-        *(f"model.vocab={pick([300, 32000, 50257])}", f"model.gated_mlp={pick(['true', 'false'])}"),
+def random_words(rng):
+    """Return the settings of a random problem that is valid, though it may not fit."""
+    pick = rng.choice
+    heads = pick([1, 2, 6, 8, 32])
+    layers = pick([1, 2, 3, 8, 30])
+    devices = pick([1, 2, 3, 4, 8, 16, 64])
+    model = [
+        "model=tiny",
+        f"model.layers={layers}",
+        f"model.heads={heads}",
+        f"model.kv_heads={pick([1, heads])}",
+        f"model.hidden={heads * pick([16, 64, 80, 128])}",
+        f"model.ffn_hidden={pick([48, 1000, 4096, 14336])}",
+        f"model.vocab={pick([300, 32000, 50257])}",
+        f"model.gated_mlp={pick(['true', 'false'])}",
     ]
-    if chance.random() < 0.3:
-        words += [
+    if rng.random() < 0.3:
+        model += [
             f"model.experts={pick([2, 8, 60])}",
             "model.experts_per_token=2",
             "model.expert_ffn_hidden=512",
         ]
-    if chance.random() < 0.3:
-        words = [f"model={pick(sorted(PRESETS['model']))}"]
+    if rng.random() < 0.3:
+        model = [f"model={pick(sorted(PRESETS['model']))}"]
     return [
-        *words,
-        *(
-            f"job.seq_len={pick([7, 128, 1000, 1024])}",
-            f"job.global_batch={devices * pick([1, 2, 6, 8])}",
-        ),
+        *model,
+        f"job.seq_len={pick([7, 128, 1000, 1024])}",
+        f"job.global_batch={devices * pick([1, 2, 6, 8])}",
         f"job.adapter={pick(['none', 'none', 'none', 'lora'])}",
-        *(
-            f"cluster={pick(sorted(PRESETS['cluster'].keys() - {'local'}))}",
-            f"cluster.devices={devices}",
-        ),
-        *(
-            f"cluster.devices_per_node={math.gcd(devices, 8)}",
-            f"framework={pick(sorted(PRESETS['framework']))}",
-        ),
+        f"cluster={pick(sorted(PRESETS['cluster'].keys() - {'local'}))}",
+        f"cluster.devices={devices}",
+        f"cluster.devices_per_node={math.gcd(devices, 8)}",
+        f"framework={pick(sorted(PRESETS['framework']))}",
         f"precision={pick(['auto', 'all'])}",
     ]
 
@@ -99,49 +88,47 @@ def space(request):
 
 
 def space_of(seed):
-    chance = random.Random(seed)
+    """Return the seed's generator, a random problem, and that problem's legal recipes."""
+    rng = random.Random(seed)
     for _ in range(20):
         try:
-            request = load_request(drawn(chance))
-            return (
-                chance,
-                request.problem,
-                legal_space(request.problem, request.axes, for_export=False).recipes,
-            )
+            request = load_request(random_words(rng))
+            recipes = legal_space(request.problem, request.axes, for_export=False).recipes
         except BadInput:
             continue
-    raise AssertionError("no drawn problem has a legal recipe")
+        return rng, request.problem, recipes
+    raise AssertionError("no random problem has a legal recipe")
+
+
+def check_estimates_or_error(words, *, with_plan):
+    """Check that the words give finite estimates, or else an error that names a setting."""
+    try:
+        request = load_request(words)
+        estimates = [explain(request).estimate]
+        if with_plan:
+            estimates += plan([request]).answers
+    except (BadInput, NothingFits) as error:
+        sections = ("model", "job.", "cluster", "recipe", "framework")
+        assert any(section in str(error) for section in sections), words
+        return
+    for estimate in estimates:
+        assert 0 < estimate.prediction.step_time_s < math.inf, words
+        assert 0 < estimate.prediction.peak_bytes < math.inf, words
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_problem_gives_a_plan_or_a_clear_error(seed):
-    chance = random.Random(seed)
-    words = drawn(chance)
-    request = load_request(["model=tiny", "cluster=h100"])
-    keys = [
-        f"{name}.{key}"
-        for name in ("model", "job", "cluster")
-        for key in vars(getattr(request.problem, name))
-    ]
-    odd = [
-        f"{chance.choice(keys).removesuffix('_bytes')}={chance.choice(ODD_VALUES)}"
-        for _ in range(4)
-    ]
-    for each in [words, *([*words, word] for word in odd)]:
-        try:
-            request = load_request(each)
-            estimates = [
-                explain(request).estimate,
-                *(plan([request]).answers if each is words else ()),
-            ]
-        except (BadInput, NothingFits) as error:
-            assert any(
-                part in str(error) for part in ("model", "job.", "cluster", "recipe", "framework")
-            ), each
-            continue
-        for estimate in estimates:
-            assert 0 < estimate.prediction.step_time_s < math.inf, each
-            assert 0 < estimate.prediction.peak_bytes < math.inf, each
+    rng = random.Random(seed)
+    words = random_words(rng)
+    check_estimates_or_error(words, with_plan=True)
+
+    problem = load_request(["model=tiny", "cluster=h100"]).problem
+    keys = []
+    for section in ("model", "job", "cluster"):
+        keys += [f"{section}.{name}" for name in vars(getattr(problem, section))]
+    for _ in range(4):
+        odd_word = f"{rng.choice(keys).removesuffix('_bytes')}={rng.choice(ODD_VALUES)}"
+        check_estimates_or_error([*words, odd_word], with_plan=False)
 
 
 def test_every_legal_recipes_prediction_is_finite_and_positive(space):
@@ -153,7 +140,7 @@ def test_every_legal_recipes_prediction_is_finite_and_positive(space):
 
 
 def kept_bytes(problem, recipes):
-    """On the first stage, for those that are legal."""
+    """Yield the bytes of activations that the first stage keeps, for the recipes that are legal."""
     for recipe in recipes:
         try:
             check_recipe(problem, recipe)
@@ -165,18 +152,14 @@ def kept_bytes(problem, recipes):
 
 
 def test_kept_activations_never_grow_with_recompute_nor_shrink_with_the_micro_batch(space):
-    chance, problem, recipes = space
-    for row in chance.choices(range(len(recipes)), k=3):
+    rng, problem, recipes = space
+    for row in rng.choices(range(len(recipes)), k=3):
         recipe = replace(recipes[row], recompute_share=1.0)
-        for partly in ("attention", "mlp", "selective"):
-            kept = list(
-                kept_bytes(
-                    problem, (replace(recipe, recompute=each) for each in ("none", partly, "full"))
-                )
-            )
-            assert kept == sorted(kept, reverse=True), (partly, recipe)
-        kept = list(
-            kept_bytes(problem, (replace(recipe, micro_batch=each) for each in range(1, 17)))
-        )
+        for partial in ("attention", "mlp", "selective"):
+            variants = [replace(recipe, recompute=mode) for mode in ("none", partial, "full")]
+            kept = list(kept_bytes(problem, variants))
+            assert kept == sorted(kept, reverse=True), (partial, recipe)
+        variants = [replace(recipe, micro_batch=size) for size in range(1, 17)]
+        kept = list(kept_bytes(problem, variants))
         assert kept[0] > 0
         assert all(smaller <= larger * (1 + 1e-9) for smaller, larger in pairwise(kept)), recipe

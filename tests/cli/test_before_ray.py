@@ -18,6 +18,7 @@ from support.commands import BIN, in_process, in_process_with_imports
 
 
 def imports_of(*words):
+    """Run the command, and return its status and the top-level packages that it imported."""
     done = subprocess.run(
         [sys.executable, "-X", "importtime", BIN / "autotune", *words],
         capture_output=True,
@@ -35,7 +36,7 @@ def imports_of(*words):
 
 @pytest.fixture(scope="module")
 def bare_process():
-    """A process that has imported no heavy library. Once a command imports one, the later cases fail too."""
+    """Yield a process with no heavy library. Once a command imports one, later cases fail too."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         yield process
 
@@ -142,32 +143,25 @@ def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, stat
         ),
     ],
 )
-def test_each_suggested_remedy_makes_the_job_fit(words, kinds):
-    words, kinds = f"{words} recipe.offload=none", kinds.split()
+def test_each_suggestion_makes_the_job_fit(words, kinds):
+    words = f"{words} recipe.offload=none"
     with pytest.raises(NothingFits) as raised:
         find_candidates(load_request(words.split()), Observer())
-    remedies = re.findall(r"^  (.*?), ", str(raised.value), re.MULTILINE)
-    assert len(remedies) == len(kinds)
-    for remedy, kind in zip(remedies, kinds, strict=True):
-        assert remedy.startswith(kind)
-        request = load_request(f"{words} {remedy}".split())
+    suggestions = re.findall(r"^  (.*?), ", str(raised.value), re.MULTILINE)
+    assert len(suggestions) == len(kinds.split())
+    for suggestion, kind in zip(suggestions, kinds.split(), strict=True):
+        assert suggestion.startswith(kind)
+        request = load_request(f"{words} {suggestion}".split())
         assert len(find_candidates(request, Observer()))
-        assert (
-            rank(
-                request.problem, request.axes, 0.5, for_trials=True
-            ).estimates.fit_probability.max()
-            >= 0.9
-        )
+        ranking = rank(request.problem, request.axes, 0.5, for_trials=True)
+        assert ranking.estimates.fit_probability.max() >= 0.9
 
 
 def test_config_prints_what_it_can_read_back(here):
     (here / "mine.yaml").write_text(in_process("config", "model=gpt2", "recipe.tp=1,2").stdout)
     config = json.loads(in_process("config", "mine.yaml", "--json", "job.seq_len=32").stdout)
-    assert (config["model"]["vocab"], config["recipe"]["tp"], config["job"]["seq_len"]) == (
-        50257,
-        [1, 2],
-        32,
-    )
+    assert config["model"]["vocab"] == 50257
+    assert (config["recipe"]["tp"], config["job"]["seq_len"]) == ([1, 2], 32)
 
 
 def test_presets_lists_the_users_too(here):
@@ -178,18 +172,14 @@ def test_presets_lists_the_users_too(here):
     assert "llama3-8b" in listing
 
 
-def test_train_writes_the_plainest_recipe_that_fits_for_torchrun(here):
+def test_train_writes_the_simplest_recipe_that_fits_for_torchrun(here):
     done = in_process(
         "train", "cluster.memory=70MiB", "recipe.precision=bf16", "--write", "run.json", "--json"
     )
     assert json.loads(done.stdout) == json.loads((here / "run.json").read_text())
     recipe = json.loads(done.stdout)["recipe"]
-    assert (recipe["micro_batch"], recipe["tp"], recipe["zero"], recipe["recompute"]) == (
-        1,
-        1,
-        1,
-        "none",
-    )
+    assert (recipe["micro_batch"], recipe["tp"]) == (1, 1)
+    assert (recipe["zero"], recipe["recompute"]) == (1, "none")
 
 
 def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):

@@ -1,3 +1,5 @@
+"""`autotune calibrate`, and the cache of this machine's rates."""
+
 import json
 
 import pytest
@@ -17,9 +19,9 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
-def test_it_writes_a_cluster_that_commands_take_and_renews_the_cache(here, cache, fake_ray):
+def test_calibrate_writes_a_cluster_that_commands_take_and_renews_the_cache(here, cache, fake_ray):
     result = json.loads(in_process("calibrate", "out=ours.yaml", "--json").stdout)
-    works = {each["work"].partition(",")[0] for each in result["measurements"]}
+    works = {entry["work"].partition(",")[0] for entry in result["measurements"]}
     assert works >= {
         "matmul",
         "attention",
@@ -29,25 +31,24 @@ def test_it_writes_a_cluster_that_commands_take_and_renews_the_cache(here, cache
         "all_reduce",
         "all_to_all",
     }
-    assert all(each["measured"] > 0 and each["catalogue"] > 0 for each in result["measurements"])
+    for entry in result["measurements"]:
+        assert entry["measured"] > 0
+        assert entry["catalogue"] > 0
     assert result["settings"].items() <= yaml.safe_load((here / "ours.yaml").read_text()).items()
 
     for words in (["model=tiny", "cluster=ours.yaml"], LOCAL):
         assert result["settings"].items() <= vars(load_request(words).problem.cluster).items()
-    assert json.loads(in_process("plan", "model=tiny", "cluster=ours.yaml", "--json").stdout)[
-        "ranked"
-    ]
+    plan = json.loads(in_process("plan", "model=tiny", "cluster=ours.yaml", "--json").stdout)
+    assert plan["ranked"]
 
 
 @pytest.mark.heavy
-def test_links_between_nodes_are_measured_apart(here, fake_ray):
+def test_links_between_nodes_are_measured_separately(here, fake_ray):
     done = in_process(
         "calibrate", "cluster=cpu", "cluster.devices=4", "cluster.devices_per_node=2", "--quick"
     )
-    assert all(
-        words in done.stdout
-        for words in ("2 ranks inside a node", "4 ranks between nodes", "catalogue")
-    )
+    for phrase in ("2 ranks inside a node", "4 ranks between nodes", "catalogue"):
+        assert phrase in done.stdout
     assert yaml.safe_load((here / "cpu-x4.yaml").read_text())["nic_gbps_per_node"] > 0
 
 

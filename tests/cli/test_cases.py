@@ -40,9 +40,8 @@ def test_a_sweep_that_must_pass_runs_every_case_and_fails_if_one_does(here, fake
     assert "1 of 3 trials failed" in done.stderr
     assert "Passed:   2 of 3 trials" in done.stdout
     assert "Winner" not in done.stdout
-    again = in_process(
-        "sweep", "test", status=1
-    ).stderr  # a lost rank is not its recipe's fault, so that case reruns
+    # A lost rank is an infrastructure failure, so that case runs again.
+    again = in_process("sweep", "test", status=1).stderr
     assert re.findall(r"^trial \d+: (ok|failed)", again, re.MULTILINE) == ["failed"]
     assert "1 of 3 trials failed" in again
 
@@ -73,10 +72,10 @@ def test_a_sweep_that_must_pass_fails_if_it_stops_short_of_a_case(here, fake_ray
         load_request([path, "recipe.micro_batch=1,2"])
 
 
-def test_a_case_of_a_test_may_have_a_job_of_its_own(here):
+def test_with_must_pass_a_case_may_have_its_own_job(here):
     path = write_cases(
         here,
-        "plain: ''",
+        "full: ''",
         "adapted: job.adapter=lora job.lora_targets=q_proj,v_proj job.lengths=20,64",
     )
     request = load_request([path])
@@ -87,7 +86,7 @@ def test_a_case_of_a_test_may_have_a_job_of_its_own(here):
     ]
     with pytest.raises(BadInput, match=r"cases\.adapted sets job\.\*.*search\.must_pass"):
         load_request([path, "search.must_pass=false"])
-    other = load_request([write_cases(here, "plain: ''", "adapted: job.adapter=dora")])
+    other = load_request([write_cases(here, "full: ''", "adapted: job.adapter=dora")])
     assert identity_of(other) != identity_of(request)
 
 
@@ -101,30 +100,23 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
     recipes = [case.recipe for case in request.cases]
     for field, runs in TRAINER_RUNS.items():
         tried = {getattr(recipe, field) for recipe in recipes}
-        assert (
-            tried >= set(runs)
-            if runs
-            else tried > {getattr(SIMPLEST, field)} or field == "tp_overlap"
-        ), field
+        if runs:
+            assert tried >= set(runs), field
+        elif field != "tp_overlap":  # it needs a GPU
+            assert tried > {getattr(SIMPLEST, field)}, field
     assert {recipe.optimizer for recipe in recipes} == {*get_args(Optimizer)}
     assert {recipe.recompute for recipe in recipes} == {*get_args(Recompute)}
     assert {recipe.offload for recipe in recipes} == {"none", *get_args(OffloadPart)}
     jobs = [problem.job for problem in request.problems]
     assert {job.adapter for job in jobs} == {"none", "lora", "qlora", "dora"}
     assert {job.packing for job in jobs if job.lengths} == {False, True}
-    assert {recipe.pp_schedule for recipe in recipes} == {
-        "gpipe",
-        "1f1b",
-        "interleaved",
-        "zero_bubble",
-    }
-    assert {recipe.format_name for recipe in recipes} >= {*get_args(Precision), *SCHEMES} - {
-        "fp8",
-        "mxfp4-floor",
-    }
+    schedules = {"gpipe", "1f1b", "interleaved", "zero_bubble"}
+    assert {recipe.pp_schedule for recipe in recipes} == schedules
+    formats = {*get_args(Precision), *SCHEMES} - {"fp8", "mxfp4-floor"}
+    assert {recipe.format_name for recipe in recipes} >= formats
     assert [note for note in request.notes if "Left out" in note] == [
-        "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: it needs sequence parallelism and a "
-        "GPU. Legal values: false."
+        "Left out: the case tensor-overlap. recipe.tp_overlap=true is illegal: "
+        "it needs sequence parallelism and a GPU. Legal values: false."
     ]
 
 
@@ -136,25 +128,22 @@ def test_the_smoke_test_passes_and_is_in_mlflow(here):
     cases = load_request(["experiment=smoke"]).cases
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * len(cases)
     client = MlflowClient(f"sqlite:///{(here / 'sweeps' / 'mlflow.db').relative_to(here)}")
-    runs = client.search_runs(
-        [each.experiment_id for each in client.search_experiments()], "tags.status = 'ok'"
-    )
+    experiment_ids = [experiment.experiment_id for experiment in client.search_experiments()]
+    runs = client.search_runs(experiment_ids, "tags.status = 'ok'")
     assert len(runs) == len(cases)
     assert {run.data.params.get("expert_imbalance") for run in runs} == {None, "1.5"}
 
 
 @pytest.mark.heavy
-def test_a_sweep_of_a_model_with_experts_says_its_imbalance(here, fake_ray):
-    words = "model=olmoe-1b-7b model.reduced=true cluster=cpu job.expert_imbalance=1.25 search.trials=1 search.repeats=0"
+def test_a_sweep_of_a_model_with_experts_reports_its_imbalance(here, fake_ray):
+    words = (
+        "model=olmoe-1b-7b model.reduced=true cluster=cpu job.expert_imbalance=1.25 "
+        "search.trials=1 search.repeats=0"
+    )
     done = in_process("sweep", *words.split(), *SMALL[-3:], "out=moe")
     assert "Routing:  the busiest expert is held at 1.25 times the mean load" in done.stdout
-    assert (
-        json.loads((here / "moe" / "result.json").read_text())["best"]["expert_imbalance"] == 1.25
-    )
-    assert (
-        "1 of this very problem" in in_process("plan", "moe", "search.history=moe/runs.csv").stderr
-    )
-    assert (
-        "0 of this very"
-        in in_process("plan", "moe", "search.history=moe/runs.csv", "job.expert_imbalance=2").stderr
-    )
+    result = json.loads((here / "moe/result.json").read_text())
+    assert result["best"]["expert_imbalance"] == 1.25
+    plan = ["plan", "moe", "search.history=moe/runs.csv"]
+    assert "1 of this very problem" in in_process(*plan).stderr
+    assert "0 of this very" in in_process(*plan, "job.expert_imbalance=2").stderr

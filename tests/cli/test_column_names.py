@@ -1,4 +1,4 @@
-"""A run table's misnamed column or misspelt word is read rightly, or named in a message."""
+"""A run table's misnamed column or misspelt word is read correctly, or named in a message."""
 
 import csv
 import io
@@ -53,7 +53,7 @@ def predictions(out):
     return [row[-5:] for row in csv.reader(io.StringIO(out))][1:]
 
 
-def test_other_names_are_of_columns_that_exist_and_each_of_only_one():
+def test_every_synonym_stands_for_exactly_one_existing_column():
     assert {*SYNONYMS_BY_COLUMN, *RELATED_BY_COLUMN} <= set(COLUMNS)
     names = [*" ".join(SYNONYMS_BY_COLUMN.values()).split(), *COLUMNS]
     assert len({name.replace("_", "") for name in names}) == len(names)
@@ -89,7 +89,7 @@ def test_a_switch_for_checkpointing_is_full_recompute_or_none(run):
     assert predictions(run(*rows)[1]) == expected
 
 
-def test_joined_tables_use_whichever_name_a_row_fills_and_ours_first(run):
+def test_joined_tables_use_whichever_name_a_row_fills_and_prefer_the_standard_name(run):
     rows = ROW, renamed("micro_batch", "mbs"), ROW | {"mbs": 1}
     assert predictions(run(*rows)[1]) == 3 * predictions(run(ROW)[1])
 
@@ -120,7 +120,7 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
     assert f"{name} looks like {column}" in " ".join(err.split())
 
 
-def test_unrelated_columns_pass_without_a_word(run):
+def test_unrelated_columns_pass_without_a_note(run):
     names = (
         "model source dp_overlap expert_tp v_head_dim stage_layers lora_alpha grad_norm "
         "min_length mfu nodes"

@@ -32,7 +32,7 @@ JOB = [
 ]
 
 
-def swept(*words, **options):
+def sweep_result(*words, **options):
     return json.loads(in_process("sweep", *words, "--json", **options).stdout)
 
 
@@ -51,16 +51,15 @@ def test_switches_are_searched_resumed_stored_and_remembered(here):
         r"recipe.extra.mode=slow,fast,'=1+1 ${x}'",
         "model.name=@mine",
     ]
-    first = swept(*words, "search.trials=2", "search.repeats=0", "out=first")
+    first = sweep_result(*words, "search.trials=2", "search.repeats=0", "out=first")
     assert first["trials"][0]["recipe"]["extra"] == {"mode": "slow"}
 
-    result = swept(
+    result = sweep_result(
         "first", "search.trials=6", "search.tolerance=0", "search.repeats=1", "search.finalists=2"
     )
     trials, best = result["trials"], result["best"]
-    assert [trial["command"] for trial in trials[:2]] == [
-        trial["command"] for trial in first["trials"]
-    ]
+    first_commands = [trial["command"] for trial in first["trials"]]
+    assert [trial["command"] for trial in trials[:2]] == first_commands
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
     assert (best["recipe"]["micro_batch"], best["recipe"]["extra"]) == (8, {"mode": "fast"})
     assert (best["step_time_s"], best["peak_gib"], best["trainer"]) == (0.28125, 4, "command")
@@ -73,19 +72,17 @@ def test_switches_are_searched_resumed_stored_and_remembered(here):
     assert {row["extra.mode"] for row in rows} == {"slow", "fast", f"'{formula}"}
     assert {(row["model"], row["framework"]) for row in rows} == {("'@mine", "generic")}
 
-    again = swept(*words, "search.history=first", "--dry-run")["first"]
-    [fast] = [each for each in again if each["recipe"] == best["recipe"]]
+    again = sweep_result(*words, "search.history=first", "--dry-run")["first"]
+    [fast] = [trial for trial in again if trial["recipe"] == best["recipe"]]
     assert fast["step_time_s"] == pytest.approx(best["step_time_s"], rel=0.1)
-    assert (
-        "recipe.extra.mode"
-        in in_process("sweep", "first", "recipe.extra.mode=other", status=2).stderr
-    )
+    refused = in_process("sweep", "first", "recipe.extra.mode=other", status=2)
+    assert "recipe.extra.mode" in refused.stderr
 
 
 @pytest.mark.heavy
-def test_an_oom_a_crash_and_a_timeout_are_told_apart(here):
+def test_an_oom_a_crash_and_a_timeout_get_their_own_statuses(here):
     words = [*JOB, f"{SCRIPT} by-micro-batch", "recipe.micro_batch=1,2,4,8", "trainer.timeout_s=4"]
-    result = swept(
+    result = sweep_result(
         *words, "search.sampler=grid", "search.repeats=0", "search.concurrency=4", "out=out"
     )
     trials = {trial["recipe"]["micro_batch"]: trial for trial in result["trials"]}
@@ -112,24 +109,16 @@ def test_a_dry_run_prints_commands_that_a_shell_reads_and_writes_nothing(here):
         "trainer.command=srun train.py --batch {micro_batch} --out {scratch}",
         "recipe.micro_batch=1,2,4,8",
     ]
-    result, lines = (
-        swept(*words, "out=out", "--dry-run"),
-        in_process("sweep", *words, "out=out", "--dry-run").stdout,
-    )
-    commands = [each["command"] for each in result["first"]]
-    assert shlex.split(commands[0]) == [
-        "srun",
-        "train.py",
-        "--batch",
-        "1",
-        "--out",
-        f"{here}/out/trials/00/scratch",
-    ]
+    result = sweep_result(*words, "out=out", "--dry-run")
+    printed = in_process("sweep", *words, "out=out", "--dry-run").stdout
+    commands = [trial["command"] for trial in result["first"]]
+    scratch = f"{here}/out/trials/00/scratch"
+    assert shlex.split(commands[0]) == ["srun", "train.py", "--batch", "1", "--out", scratch]
     assert len(commands) == 3
-    assert set(commands) <= set(lines.splitlines())
+    assert set(commands) <= set(printed.splitlines())
     assert (result["searched"], result["trials"], result["repeats"]) == (["micro_batch"], 4, 6)
     assert 10 < result["minutes"] < 11  # ten runs, which each take a minute to start
-    assert "minutes" in lines
+    assert "minutes" in printed
     assert not list(here.iterdir())
 
 
@@ -152,7 +141,8 @@ def test_a_trial_does_not_outlive_the_driver(here, stop, status):
 
 def test_a_stand_in_proposes_only_what_both_can_run(here):
     words = [*SMALL, "search.trials=500", "--dry-run"]
-    own, done = swept(*words), in_process("sweep", *words, "framework=deepspeed", "--json")
+    own = sweep_result(*words)
+    done = in_process("sweep", *words, "framework=deepspeed", "--json")
     theirs = json.loads(done.stdout)
     assert {"vpp", "sequence_parallel"} <= {*own["searched"]} - {*theirs["searched"]}
     assert "stands in for deepspeed" in done.stderr
@@ -160,15 +150,18 @@ def test_a_stand_in_proposes_only_what_both_can_run(here):
 
 @pytest.mark.heavy
 def test_a_stand_ins_figures_are_projected(here, fake_ray):
-    result = swept(*SMALL, "framework=megatron", "search.trials=2", "search.repeats=1", "out=out")
+    result = sweep_result(
+        *SMALL, "framework=megatron", "search.trials=2", "search.repeats=1", "out=out"
+    )
     entries = [*result["trials"], *rows_in(here / "out")]
-    assert {(each["time_evidence"], each["memory_evidence"]) for each in entries} == {
+    assert {(entry["time_evidence"], entry["memory_evidence"]) for entry in entries} == {
         ("projected", "projected")
     }
     assert {row["framework"] for row in rows_in(here / "out")} == {"megatron"}
 
 
-def example(name, out, *words, **environment):
+def sweep_example(name, out, *words, **environment):
+    """Run an example's sweep, check what holds for every example, and return its trials."""
     words = (
         f"examples/{name}/sweep.yaml",
         f"out={out}",
@@ -176,37 +169,37 @@ def example(name, out, *words, **environment):
         "search.prune=false",
         *words,
     )
-    (out.parent / "examples").symlink_to(
-        ROOT / "examples"
-    )  # so that MLflow's store is not written in the checkout
-    result = swept(
+    # The sweep runs outside the checkout, so that MLflow's store is not written there.
+    (out.parent / "examples").symlink_to(ROOT / "examples")
+    result = sweep_result(
         *words, cwd=out.parent, env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"}
     )
     assert {(trial["status"], trial["time_evidence"]) for trial in result["trials"]} == {
         ("ok", "measured")
     }
-    counting = "import runpy; print(sum(p.numel() for p in runpy.run_path('train.py')['GPT']().parameters()))"
-    options = {
-        "cwd": ROOT / "examples" / name,
-        "env": os.environ | environment | {"DS_ACCELERATOR": "cpu"},
-    }
-    assert (
-        int(subprocess.check_output([sys.executable, "-c", counting], **options).split()[-1])
-        == result["parameters"]
+    count_parameters = (
+        "import runpy; "
+        "print(sum(p.numel() for p in runpy.run_path('train.py')['GPT']().parameters()))"
     )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", count_parameters],
+        cwd=ROOT / "examples" / name,
+        env=os.environ | environment | {"DS_ACCELERATOR": "cpu"},
+    )
+    assert int(printed.split()[-1]) == result["parameters"]
     return result["trials"]
 
 
 @pytest.mark.heavy
 def test_the_pytorch_example(here):
-    trials = example("pytorch_loop", here, "search.trials=2")
+    trials = sweep_example("pytorch_loop", here, "search.trials=2")
     assert ["--fused-adamw" in trial["command"] for trial in trials] == [False, True]
 
 
 @pytest.mark.heavy
 def test_the_deepspeed_example(here):
     install_targets()
-    trials = example(
+    trials = sweep_example(
         "deepspeed", here, "search.trials=2", "trainer.steps=4", PYTHONPATH=str(TARGETS)
     )
     assert [trial["recipe"]["zero"] == 3 for trial in trials] == [True, False]
@@ -226,7 +219,7 @@ def test_a_sweep_is_reported_and_exported_without_its_text_and_with_its_switches
         "recipe.extra.mode=slow,fast",
         "job.data=text.txt",
     ]
-    swept(*words, "search.repeats=0", "out=out")
+    sweep_result(*words, "search.repeats=0", "out=out")
     (here / "text.txt").unlink()
     in_process("report", "out")
     exported = json.loads(in_process("export", "out", "--to", "deepspeed", "--json").stdout)

@@ -1,3 +1,5 @@
+"""`autotune export`, from a plan or from a stored sweep."""
+
 import json
 import os
 import shutil
@@ -12,12 +14,10 @@ STORED = Path(__file__).parents[1] / "stored/format1"
 JOB = ["model=llama3-8b", "cluster=h100", "cluster.devices=8"]
 
 
-def test_without_a_sweep_it_is_the_plans_choice(here):
-    planned = json.loads(in_process("plan", *JOB, "framework=megatron", "--json").stdout)["ranked"][
-        0
-    ]
+def test_without_a_sweep_the_plans_first_recipe_is_exported(here):
+    plan = json.loads(in_process("plan", *JOB, "framework=megatron", "--json").stdout)
     written = json.loads(in_process("export", *JOB, "--to", "Megatron-LM", "--json").stdout)
-    assert written["recipe"] == planned["recipe"]
+    assert written["recipe"] == plan["ranked"][0]["recipe"]
     assert {path.name for path in (here / "export/megatron").iterdir()} == {
         *written["files"],
         "export.json",
@@ -29,10 +29,8 @@ def test_a_stored_sweep_is_exported_into_its_folder(here):
     best = json.loads((here / "mine/result.json").read_text())["best"]["recipe"]
     printed = in_process("export", "mine", "--to", "deepspeed").stdout
     config = json.loads((here / "mine/export/deepspeed/ds_config.json").read_text())
-    assert (config["train_micro_batch_size_per_gpu"], config["zero_optimization"]["stage"]) == (
-        best["micro_batch"],
-        best["zero"],
-    )
+    assert config["train_micro_batch_size_per_gpu"] == best["micro_batch"]
+    assert config["zero_optimization"]["stage"] == best["zero"]
     assert "bash mine/export/deepspeed/launch.sh train.py" in printed
 
 
@@ -50,7 +48,5 @@ def test_the_native_launch_trains(here):
     done = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=300, check=True
     )
-    assert (
-        json.loads(done.stdout)["recipe"]
-        == json.loads((here / "mine/export.json").read_text())["recipe"]
-    )
+    exported = json.loads((here / "mine/export.json").read_text())
+    assert json.loads(done.stdout)["recipe"] == exported["recipe"]

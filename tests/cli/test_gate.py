@@ -2,8 +2,8 @@
 
 import csv
 import json
-import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -24,7 +24,8 @@ MADE_UP = [
 
 @pytest.fixture
 def gate_runs(here, monkeypatch):
-    monkeypatch.setitem(os.environ, "GATE_LOG", str(here / "gate.log"))
+    """Return a function that counts how often the made-up gate has made each of its runs."""
+    monkeypatch.setenv("GATE_LOG", str(here / "gate.log"))
     (here / "gate.log").touch()
     return lambda: Counter((here / "gate.log").read_text().splitlines())
 
@@ -47,36 +48,27 @@ def test_the_fastest_format_cannot_win_if_it_is_rejected_and_each_is_judged_once
     assert gate_runs() == {
         f"{run} 1": 1 for run in ("fp32 0", "fp32 1", "fp32 2", "mxfp8 0", "mxfp4 0", "nvfp4 0")
     }
-    best, by_format = (
-        result["best"],
-        {trial["recipe"]["precision"]: trial for trial in result["trials"]},
-    )
-    assert (best["recipe"]["precision"], best["gate"]["verdict"], best["emulated"]) == (
-        "mxfp8",
-        "passed",
-        True,
-    )
+    best = result["best"]
+    by_format = {trial["recipe"]["precision"]: trial for trial in result["trials"]}
+    assert (best["recipe"]["precision"], best["emulated"]) == ("mxfp8", True)
+    assert best["gate"]["verdict"] == "passed"
     assert best["kept_in_bf16"] == {"most sensitive to error": ["head"]}
     assert (by_format["fp32"]["gate"], by_format["fp32"]["emulated"]) == (None, False)
     assert by_format["mxfp4"]["gate"]["loss_gap"] == pytest.approx(0.5)
-    assert (
-        "0.5000 above fp32's" in by_format["mxfp4"]["message"]
-        and "nan" in by_format["nvfp4"]["message"]
-    )
-    with open(f"{result['out']}/runs.csv") as table:  # noqa: PTH123
-        assert {(row["precision"] == "fp32", row["emulated"]) for row in csv.DictReader(table)} == {
-            (True, "false"),
-            (False, "true"),
-        }
+    assert "0.5000 above fp32's" in by_format["mxfp4"]["message"]
+    assert "nan" in by_format["nvfp4"]["message"]
+    with Path(result["out"], "runs.csv").open() as table:
+        emulation = {(row["precision"] == "fp32", row["emulated"]) for row in csv.DictReader(table)}
+    assert emulation == {(True, "false"), (False, "true")}
 
     summary = in_process(*words).stdout
-    for words in (
+    for phrase in (
         "cannot certify a long training",
         "the model itself",
         "Emulated: mxfp8",
         "In BF16:  under mxfp8: head",
     ):
-        assert words in summary
+        assert phrase in summary
 
 
 def test_a_gate_that_crashes_costs_one_trial_and_one_that_is_off_is_named(gate_runs):
@@ -84,10 +76,8 @@ def test_a_gate_that_crashes_costs_one_trial_and_one_that_is_off_is_named(gate_r
     done = in_process(*words, "--json", status=1)
     crashed, rejected = json.loads(done.stdout)["trials"]
     assert (crashed["status"], crashed["gate"], rejected["status"]) == ("failed", None, "rejected")
-    assert (
-        "could not judge adamw8bit fp16" in crashed["message"]
-        and "No trial finished" in done.stderr
-    )
+    assert "could not judge adamw8bit fp16" in crashed["message"]
+    assert "No trial finished" in done.stderr
 
     before = gate_runs()
     assert "the quality gate did not check it" in in_process(*words, "gate.steps=0").stdout
@@ -95,13 +85,14 @@ def test_a_gate_that_crashes_costs_one_trial_and_one_that_is_off_is_named(gate_r
 
 
 @pytest.mark.heavy
-def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_the_curves(
+def test_each_emulated_format_gets_a_real_gate_and_trial_and_mlflow_has_the_curves(
     here, monkeypatch
 ):
     from mlflow import MlflowClient
 
     # MLflow keeps a store by its URI, so a relative one would open that of an earlier test.
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{here.parent}/mlflow.db")
+    uri = f"sqlite:///{here.parent}/mlflow.db"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     words = [
         *EMULATING,
         "precision=mx",
@@ -111,8 +102,8 @@ def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_
         "search.trials=4",
     ]
     result = json.loads(in_process(*words, "--json").stdout)
-    low = {trial["recipe"]["precision"]: trial for trial in result["trials"] if trial["gate"]}
-    assert {name: trial["status"] for name, trial in low.items()} == {
+    gated = {trial["recipe"]["precision"]: trial for trial in result["trials"] if trial["gate"]}
+    assert {name: trial["status"] for name, trial in gated.items()} == {
         "mxfp8": "ok",
         "mxfp4": "rejected",
     }
@@ -121,7 +112,7 @@ def test_each_emulated_format_gets_a_real_gate_and_a_whole_trial_and_mlflow_has_
     [run] = client.search_runs(
         [client.get_experiment_by_name("autotune").experiment_id], "tags.gate = 'rejected'"
     )
-    assert run.data.metrics["gate_snr_db"] == pytest.approx(low["mxfp4"]["gate"]["snr_db"])
+    assert run.data.metrics["gate_snr_db"] == pytest.approx(gated["mxfp4"]["gate"]["snr_db"])
     assert len(client.get_metric_history(run.info.run_id, "gate_curve")) == 20
 
 
@@ -133,7 +124,7 @@ def test_a_choice_whose_gate_would_outlast_the_time_is_left_out_and_the_search_g
         "search.sampler=random",
     ]
     done = in_process(*MADE_UP, *words, "--json")
-    assert [trial["recipe"]["precision"] for trial in json.loads(done.stdout)["trials"]] == [
-        "fp32"
-    ] * 3
-    assert "Left out: mxfp8, since search.time_s" in done.stderr and not gate_runs()
+    trials = json.loads(done.stdout)["trials"]
+    assert [trial["recipe"]["precision"] for trial in trials] == ["fp32"] * 3
+    assert "Left out: mxfp8, since search.time_s" in done.stderr
+    assert not gate_runs()

@@ -16,6 +16,7 @@ NAME_SERVER = "a name server"
 
 
 def addresses_named(folder, *command):
+    """Run the command with only loopback up, and return the addresses that it tried to reach."""
     has_tools = all(map(shutil.which, ["strace", "ip", "unshare"]))
     if not has_tools or subprocess.run(["unshare", "-rn", "true"]).returncode:
         pytest.skip("it needs strace, ip and a user namespace")

@@ -9,7 +9,7 @@ import pytest
 from autotune.cli.main import main
 
 JOB = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128"
-ENTRY = {
+ENTRY_KEYS = {
     "recipe",
     "tokens_per_s_per_device",
     "step_time_s",
@@ -32,11 +32,10 @@ def output(capsys):
 def test_the_command_to_type_next_explains_the_fastest_recipe(output, framework):
     words = f"plan {JOB} framework={framework} recipe.tp=4,8"
     best = json.loads(output(f"{words} --json"))["ranked"][0]
-    explanation = json.loads(
-        output([*shlex.split(output(words).partition("Next:")[2])[1:], "--json"])
-    )
-    assert best.keys() >= ENTRY | {"fit_probability"}
-    assert explanation.keys() >= ENTRY | {
+    _, *next_words = shlex.split(output(words).partition("Next:")[2])
+    explanation = json.loads(output([*next_words, "--json"]))
+    assert best.keys() >= ENTRY_KEYS | {"fit_probability"}
+    assert explanation.keys() >= ENTRY_KEYS | {
         "parameters",
         "fit_probability",
         "mfu",
@@ -49,9 +48,10 @@ def test_the_command_to_type_next_explains_the_fastest_recipe(output, framework)
     assert sum(explanation["memory_gib"].values()) == pytest.approx(best["peak_gib"])
 
 
-def test_a_comparison_has_a_row_a_cluster_and_flags_what_is_unsure(output):
+def test_a_comparison_has_a_row_for_each_cluster_and_flags_what_is_uncertain(output):
     text = output(
-        "plan model=mixtral-8x7b cluster=h200,mi300x cluster.devices=8,16 job.tokens=1e11 parallelism=data"
+        "plan model=mixtral-8x7b cluster=h200,mi300x cluster.devices=8,16 "
+        "job.tokens=1e11 parallelism=data"
     )
     rows = {match[1]: match[0] for match in re.finditer(r"^(\d+ x \w+) .*", text, re.MULTILINE)}
     assert {name: "*" in row for name, row in rows.items()} == {
@@ -63,26 +63,15 @@ def test_a_comparison_has_a_row_a_cluster_and_flags_what_is_unsure(output):
     assert re.search(r"days +kWh", text)
 
 
-def test_a_lossy_winner_is_said_to_be_one(output):
+def test_a_lossy_winner_gets_a_caution(output):
     words = "plan model=llama3-8b cluster=h100 framework=megatron parallelism=data"
     assert "what is learned changes with precision=fp8" in output(f"{words} precision=fp8")
     assert "Caution" not in output(words)
 
 
 def test_a_size_that_one_cluster_cannot_have_is_left_out_of_the_comparison(capsys):
-    assert (
-        main(
-            [
-                "plan",
-                "model=gpt2",
-                "cluster=h100,gb200",
-                "cluster.devices=12,16",
-                "job.global_batch=48",
-                "--json",
-            ]
-        )
-        == 0
-    )
+    words = "plan model=gpt2 cluster=h100,gb200 cluster.devices=12,16 job.global_batch=48 --json"
+    assert main(words.split()) == 0
     out, err = capsys.readouterr()
     assert len(json.loads(out)["ranked"]) == 3
     assert "Left out: 12 x h100. cluster.devices=12 must fill whole nodes" in err
@@ -101,7 +90,5 @@ def test_shape_prints_overrides_that_give_its_fastest_shape(output):
     words = "shape model=gpt3-2.7b cluster=a100-80gb parallelism=data"
     fastest = json.loads(output(f"{words} --json"))["shapes"][0]
     overrides = " ".join(re.findall(r"model\.\w+=\d+", output(words)))
-    assert (
-        json.loads(output(f"explain model=gpt3-2.7b cluster=h100 {overrides} --json"))["parameters"]
-        == fastest["parameters"]
-    )
+    explanation = json.loads(output(f"explain model=gpt3-2.7b cluster=h100 {overrides} --json"))
+    assert explanation["parameters"] == fastest["parameters"]

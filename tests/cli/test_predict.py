@@ -1,4 +1,4 @@
-"""Run tables in, run tables out."""
+"""`autotune predict` reads a run table, and writes it back with predictions."""
 
 import csv
 import io
@@ -55,12 +55,9 @@ def speed(row):
 
 
 def test_rows_keep_their_order_and_cells_and_get_explains_figures(predicted):
-    rows, _ = predicted(as_csv(ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}))
-    assert [{key: row[key] for key in ROW} for row in rows] == [
-        ROW,
-        ROW | {"device": "h1000"},
-        ROW | {"pp": "1"},
-    ]
+    written = [ROW, ROW | {"device": "h1000"}, ROW | {"pp": "1"}]
+    rows, _ = predicted(as_csv(*written))
+    assert [{key: row[key] for key in ROW} for row in rows] == written
     expected = explained(WORDS).estimate.prediction
     assert speed(rows[0]) == pytest.approx(expected.tokens_per_s_per_device, rel=1e-5)
     assert float(rows[0]["predicted_reserved_gib"]) == pytest.approx(
@@ -81,11 +78,11 @@ def test_labels_and_measurements_change_no_prediction(predicted):
         "status": "oom",
         "step_time_s": "9",
     }
-    plain, labelled = predicted(as_csv(ROW, ROW | other | {"peak_reserved_gib": "3"}))[0]
-    assert list(plain.values())[-5:] == list(labelled.values())[-5:]
+    unlabelled, labelled = predicted(as_csv(ROW, ROW | other | {"peak_reserved_gib": "3"}))[0]
+    assert list(unlabelled.values())[-5:] == list(labelled.values())[-5:]
 
 
-def test_a_measurement_that_is_no_figure_is_not_scored_and_its_row_is_still_priced(predicted):
+def test_a_measurement_that_is_not_a_number_is_not_scored_and_its_row_is_still_estimated(predicted):
     outcomes = [
         {"status": "oom", "tokens_per_s_per_device": "0", "step_time_s": "OOM"},
         {"step_time_s": "1,500"},
@@ -98,35 +95,28 @@ def test_a_measurement_that_is_no_figure_is_not_scored_and_its_row_is_still_pric
 
 def test_the_output_is_utf_8_in_any_locale(here):
     (here / "runs.csv").write_text(as_csv(ROW | {"model": "模型"}), encoding="utf-8")
-    assert (
-        "模型"
-        in autotune(
-            "predict", "runs.csv", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, encoding="utf-8"
-        ).stdout
-    )
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    assert "模型" in autotune("predict", "runs.csv", env=environment, encoding="utf-8").stdout
 
 
-def test_an_unknown_framework_is_priced_as_generic(predicted):
-    known, unknown, generic = map(
-        speed,
-        predicted(as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic"))))[0],
-    )
+def test_an_unknown_framework_is_estimated_as_generic(predicted):
+    table = as_csv(*(ROW | {"framework": name} for name in ("nemo", "ours", "generic")))
+    rows, _ = predicted(table)
+    known, unknown, generic = map(speed, rows)
     assert known != unknown == generic
 
 
 def test_memory_rank_0_is_the_first_stage(predicted):
-    row = ROW | {
-        "recompute": "full",
-        "micro_batch": "8",
-    }  # the logits make the last stage the fullest
-    first, fullest = predicted(as_csv(row | {"memory_rank": "0"}, row | {"memory_rank": "max"}))[0]
+    # The logits give the last stage the highest peak.
+    row = ROW | {"recompute": "full", "micro_batch": "8"}
+    first, peak = predicted(as_csv(row | {"memory_rank": "0"}, row | {"memory_rank": "max"}))[0]
     stages = explained(f"{WORDS} recipe.recompute=full recipe.micro_batch=8").account.stages
-    figures = [float(row["predicted_reserved_gib"]) for row in (first, fullest)]
+    figures = [float(row["predicted_reserved_gib"]) for row in (first, peak)]
     assert figures == pytest.approx([stage.peak_bytes / GIB for stage in stages], rel=1e-5)
-    assert first["fit_probability"] == fullest["fit_probability"]
+    assert first["fit_probability"] == peak["fit_probability"]
 
 
-def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
+def test_predict_scores_itself_on_measurements_and_never_on_predictions(predicted):
     expected = explained(WORDS).estimate.prediction
     timed = ROW | {
         "step_time_s": str(1.25 * expected.step_time_s),
@@ -157,7 +147,7 @@ def test_it_scores_itself_on_measurements_and_never_on_predictions(predicted):
         ({"tp": "0"}, "greater than 0"),
     ],
 )
-def test_a_row_that_cannot_be_priced_says_why(predicted, change, problem):
+def test_a_row_that_cannot_be_estimated_says_why(predicted, change, problem):
     (good, bad), score = predicted(as_csv(ROW, ROW | change))
     assert speed(good) > 0
     assert problem in bad["problem"]
@@ -205,17 +195,15 @@ def test_a_table_reads_the_same_however_it_was_saved(predicted, content):
         ("PK\0\0", "not a text file"),
     ],
 )
-def test_a_file_that_is_no_run_table_is_refused(here, content, message):
+def test_a_file_that_is_not_a_run_table_is_refused(here, content, message):
     (here / "runs.csv").write_text(content)
     with pytest.raises(BadInput, match=message):
         predict_table(here / "runs.csv")
 
 
 def test_a_sweeps_own_table_gets_the_sweeps_predictions(predicted, here):
-    request, trial = (
-        request_of("model=gpt2 cluster=cpu"),
-        make_trial(0, measured(2.0), zero=3, micro_batch=2),
-    )
+    request = request_of("model=gpt2 cluster=cpu")
+    trial = make_trial(0, measured(2.0), zero=3, micro_batch=2)
     [row], _ = predicted(run_table(make_result(request, here, [trial])))
     [prediction] = predict(request.problem, [trial.recipe]).values()
     assert speed(row) == pytest.approx(prediction.tokens_per_s_per_device, rel=1e-5)

@@ -1,4 +1,4 @@
-"""Sweeps of traces and slices, and the ladder from them to full trials."""
+"""Sweeps of traces and slices, and their promotion to full trials."""
 
 import csv
 import json
@@ -38,8 +38,6 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
         "trainer=trace",
         "parallelism=none",
         "memory=none",
-    ]
-    job += [
         "recipe.zero=3",
         "recipe.micro_batch=1",
         "recipe.recompute=none,full",
@@ -47,7 +45,8 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
     ]
     result, stderr = sweep(*job, "search.min_fit_probability=0")
     trials = {
-        (each["recipe"]["recompute"], each["recipe"]["compile"]): each for each in result["trials"]
+        (trial["recipe"]["recompute"], trial["recipe"]["compile"]): trial
+        for trial in result["trials"]
     }
 
     fits, overflows, compiled = trials["full", False], trials["none", False], trials["full", True]
@@ -55,10 +54,8 @@ def test_a_job_for_64_gpus_is_ranked_and_traced_on_a_cpu(here):
     assert fits["trace"][0]["memory_gib"]["optimizer"] == pytest.approx(
         8 * 70.55e9 / 64 / 2**30, rel=0.01
     )
-    assert {each["kind"] for each in fits["trace"][0]["collectives"]} >= {
-        "all_gather",
-        "reduce_scatter",
-    }
+    collectives = {collective["kind"] for collective in fits["trace"][0]["collectives"]}
+    assert collectives >= {"all_gather", "reduce_scatter"}
     assert (overflows["status"], overflows["memory_evidence"]) == ("oom", "traced")
     assert overflows["needed_gib"] > 80
     assert (evidence(compiled), compiled["trace"]) == (("trace", "predicted", "predicted"), None)
@@ -83,11 +80,11 @@ def test_a_job_with_more_ranks_than_this_machine_holds_is_sliced_and_slices_are_
         *DEEP, *job, "recipe.pp_schedule=1f1b,gpipe", "search.tolerance=0", "search.concurrency=1"
     )
     assert "so trials are slices" in stderr
-    assert [evidence(each) for each in result["trials"]] == [("slice", "projected", "traced")] * 2
-    assert (
-        len({each["step_time_spread_s"] / each["step_time_s"] // 1e-9 for each in result["trials"]})
-        == 1
-    )
+    assert [evidence(trial) for trial in result["trials"]] == [("slice", "projected", "traced")] * 2
+    relative_spreads = {
+        trial["step_time_spread_s"] / trial["step_time_s"] // 1e-9 for trial in result["trials"]
+    }
+    assert len(relative_spreads) == 1
     assert result["best"]["tokens_per_s_per_device_repeats"]
     assert result["device_s"] == result["device_s_by_trainer"]["slice"] > 0
 
@@ -103,32 +100,25 @@ def test_with_the_whole_cluster_only_finalists_get_full_trials(here):
     ]
     result, stderr = sweep(*words, "search.finalists=1")
     assert "the finalists get full trials" in stderr
-    screened, full = (
-        [each for each in result["trials"] if each["trainer"] == kind] for kind in ("slice", "full")
-    )
+    screened = [trial for trial in result["trials"] if trial["trainer"] == "slice"]
+    full = [trial for trial in result["trials"] if trial["trainer"] == "full"]
     assert len(screened) == 6
     assert 1 <= len(full) < 6
-    assert (
-        full[0]["recipe"]
-        == max(screened, key=lambda each: each["tokens_per_s_per_device"])["recipe"]
-    )
-    assert (
-        evidence(result["best"]) == evidence(result["baseline"]) == ("full", "measured", "measured")
-    )
+    fastest_slice = max(screened, key=lambda trial: trial["tokens_per_s_per_device"])
+    assert full[0]["recipe"] == fastest_slice["recipe"]
+    for trial in (result["best"], result["baseline"]):
+        assert evidence(trial) == ("full", "measured", "measured")
     for trial in full:
-        [proxy] = (each for each in screened if each["recipe"] == trial["recipe"])
+        [proxy] = (sliced for sliced in screened if sliced["recipe"] == trial["recipe"])
         assert proxy["peak_gib"] == pytest.approx(trial["peak_gib"], rel=0.01)
-        assert trial["predicted"]["peak_gib"] == pytest.approx(
-            proxy["peak_gib"]
-        )  # the trace corrected the belief
+        # The trace has corrected the surrogate.
+        assert trial["predicted"]["peak_gib"] == pytest.approx(proxy["peak_gib"])
     assert all(result["device_s_by_trainer"][kind] > 0 for kind in ("slice", "full"))
 
     again = in_process("sweep", "mine")
     assert "Starting the workers" not in again.stderr
-    assert all(
-        word in again.stdout
-        for word in ("Stopped after 6 trials", "Screened:", "Traced:", "in full trials")
-    )
+    for phrase in ("Stopped after 6 trials", "Screened:", "Traced:", "in full trials"):
+        assert phrase in again.stdout
 
 
 @pytest.mark.heavy
@@ -151,5 +141,5 @@ def test_a_trace_or_a_slice_that_breaks_loses_no_recipe(here):
     broken = "support.trainers.crashes_at_micro_batch_2"  # and for the others, it sends no reading
     result, stderr = sweep(*words, f"trainer.trace_entry={broken}", f"trainer.slice_entry={broken}")
     assert "note: The trace of mb2 fp32 failed" in stderr
-    outcomes = [(each["trainer"], each["status"]) for each in result["trials"]]
+    outcomes = [(trial["trainer"], trial["status"]) for trial in result["trials"]]
     assert outcomes == [("slice", "failed")] * 2 + [("full", "ok")] * 2

@@ -1,4 +1,4 @@
-"""The search against run tables."""
+"""`autotune replay` runs the search against the rows of a run table."""
 
 import json
 import random
@@ -12,12 +12,13 @@ from support.tables import as_csv, rows_of
 
 @pytest.fixture
 def replayed(here, capsys):
+    """Return a function that replays rows, and gives each group's order of trials."""
+
     def run(rows, *words):
         (here / "runs.csv").write_text(as_csv(*rows))
         assert main(["replay", "runs.csv", *words, "--json"]) == 0
-        return {
-            each["group"]: each["order"] for each in json.loads(capsys.readouterr().out)["groups"]
-        }
+        groups = json.loads(capsys.readouterr().out)["groups"]
+        return {group["group"]: group["order"] for group in groups}
 
     return run
 
@@ -28,7 +29,8 @@ def slow_links(recipe):
 
 @pytest.mark.parametrize("sampler", ["belief", "tpe", "random", "grid"])
 def test_the_outcomes_of_rows_not_yet_picked_cannot_change_the_order(replayed, sampler):
-    rows, generator = rows_of(slowdown=slow_links, group="a"), random.Random(0)
+    rows = rows_of(slowdown=slow_links, group="a")
+    generator = random.Random(0)
     order = replayed(rows, f"search.sampler={sampler}")["a"]
     assert len(set(order)) == 8
 
@@ -43,13 +45,11 @@ def test_the_outcomes_of_rows_not_yet_picked_cannot_change_the_order(replayed, s
         changed = [
             row if number in order[:revealed] else scrambled(row) for number, row in enumerate(rows)
         ]
-        assert (
-            replayed(changed, f"search.sampler={sampler}")["a"][: revealed + 1]
-            == order[: revealed + 1]
-        )
+        new_order = replayed(changed, f"search.sampler={sampler}")["a"]
+        assert new_order[: revealed + 1] == order[: revealed + 1]
 
 
-def test_the_outcomes_of_picked_rows_do_change_it(replayed):
+def test_the_outcomes_of_picked_rows_change_the_order(replayed):
     assert replayed(rows_of(slowdown=slow_links, group="a")) != replayed(rows_of(group="a"))
 
 
@@ -59,7 +59,7 @@ def test_groups_are_independent_and_rows_count_over_the_whole_table(replayed):
     assert replayed([*first, *second])["b"] == [len(first) + row for row in alone]
 
 
-def test_it_goes_on_through_every_timed_and_oom_row_and_no_other(replayed):
+def test_a_replay_goes_through_every_timed_and_oom_row_and_no_other(replayed):
     rows = rows_of(group="a")
     assert {row["status"] for row in rows} == {"ok", "oom"}
     others = [
@@ -71,17 +71,17 @@ def test_it_goes_on_through_every_timed_and_oom_row_and_no_other(replayed):
 
 
 @pytest.mark.parametrize("bloat", [0.75, 1, 1.33])
-def test_it_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replayed, bloat):
+def test_the_search_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replayed, bloat):
     rows = rows_of("job.seq_len=8192", slowdown=slow_links, bloat=bloat, group="a")
     tried = [rows[number] for number in replayed(rows)["a"]]
     assert tried[0]["status"] == "ok"
     assert sum(row["status"] == "oom" for row in tried) <= 1
-    assert min(row.get("step_time_s", 999) for row in tried) <= 1.02 * min(
-        row.get("step_time_s", 999) for row in rows
-    )
+    best_tried_s = min(row.get("step_time_s", 999) for row in tried)
+    best_s = min(row.get("step_time_s", 999) for row in rows)
+    assert best_tried_s <= 1.02 * best_s
 
 
-def test_people_get_a_table(here, capsys):
+def test_without_json_a_summary_is_printed(here, capsys):
     (here / "runs.csv").write_text(as_csv(*rows_of(group="mine")))
     assert main(["replay", "runs.csv"]) == 0
     assert "1 of 1 group came within 2% of their best speed" in capsys.readouterr().out
@@ -102,7 +102,7 @@ def test_a_table_is_not_its_own_history(replayed):
     assert replayed(rows, "search.history=.") == replayed(rows)
 
 
-def test_a_word_in_place_of_an_ooms_time_is_no_fault(here, capsys):
+def test_a_word_in_place_of_an_ooms_time_is_not_an_error(here, capsys):
     rows = [
         row | {"step_time_s": "OOM"} if row["status"] == "oom" else row
         for row in rows_of(group="mine")

@@ -1,4 +1,4 @@
-"""A resumed sweep runs again what failed for no fault of its recipe, and says what it never measured."""
+"""A resumed sweep retries infrastructure failures, and says what it never measured."""
 
 import json
 import os
@@ -12,7 +12,7 @@ SWEEP = [*STAND_IN_SWEEP, "trainer.entry=support.flaky.train", "search.repeats=0
 
 @pytest.fixture
 def sweep(here, fake_ray):
-    """Return a function that sweeps with a fault, and gives the result and the micro-batch of each run."""
+    """Return a function that sweeps with a fault, and gives the result and the sizes that ran."""
 
     def sweep(*words, fault="", at="8", status=0):
         runs = here / "runs"
@@ -28,7 +28,7 @@ def winner(result):
     return result["best"]["recipe"]["micro_batch"]
 
 
-def test_a_busy_gpu_bars_no_recipe_and_the_verdict_names_what_never_ran(sweep):
+def test_a_busy_gpu_excludes_no_recipe_and_the_verdict_names_what_never_ran(sweep):
     first, runs = sweep("search.trials=4", fault="busy")
     assert (winner(first), first["unmeasured"], runs) == (4, [3], [1, 2, 4, 8, 8])
     assert sweep("search.trials=4", fault="busy")[1] == [8, 8]
@@ -44,11 +44,9 @@ def test_the_summary_and_the_report_caution_against_the_winner(sweep, here):
     sweep(fault="bug")
     environment = os.environ | {"RUNS": "runs", "FAULT": "bug", "FAULT_AT": "8"}
     summary = in_process(*(word for word in SWEEP if word != "--json"), env=environment).stdout
+    caution = "mb8 fp32 might win, but was never measured: trial 4 ended as failed"
     for text in (" ".join(summary.split()), (here / "out/report.html").read_text()):
-        assert (
-            "mb8 fp32 might win, but was never measured: trial 4 ended as failed"
-            in text.replace("bf16", "fp32")
-        )
+        assert caution in text.replace("bf16", "fp32")
 
 
 def test_a_crash_runs_again_and_an_oom_does_not(sweep):
@@ -72,7 +70,7 @@ def test_retries_that_fail_again_do_not_keep_new_recipes_from_running(sweep):
     assert winner(sweep(*words, fault="busy", at="2 4 8")[0]) == 16
 
 
-def test_a_finalist_that_the_machines_dropped_gets_back_in(sweep):
+def test_a_finalist_dropped_for_an_infrastructure_failure_gets_back_in(sweep):
     first, _ = sweep("search.repeats=2", fault="busy when repeated")
     assert (winner(first), first["dropped"]) == (4, [3])
     result, _ = sweep("search.repeats=2")

@@ -29,7 +29,8 @@ MADE_UP = [
 ]
 
 
-def swept(*words, **options):
+def run_sweep(*words, **options):
+    """Return the sweep's result, and its messages on one line."""
     done = in_process(*words, **options)
     return json.loads(done.stdout), " ".join(done.stderr.split())
 
@@ -64,34 +65,34 @@ def project(here, quick_mlflow):
     ids=["script", "module", "config"],
 )
 def test_an_edited_file_gives_a_new_sweep_and_undoing_the_edit_gives_the_old(project, file, text):
-    first, _ = swept(*COMMAND)
+    first, _ = run_sweep(*COMMAND)
     original = (project / file).read_text()
     (project / file).write_text(text)
-    second, said = swept(*COMMAND)
-    assert f"The trials in {first['out']} are not reused, since {file} has changed." in said
+    second, notes = run_sweep(*COMMAND)
+    assert f"The trials in {first['out']} are not reused, since {file} has changed." in notes
     assert (first["best"]["step_time_s"], second["best"]["step_time_s"]) == (1, 2)
-    assert swept(*COMMAND)[0] == second
+    assert run_sweep(*COMMAND)[0] == second
     (project / file).write_text(original)
-    assert swept(*COMMAND)[0] == first
+    assert run_sweep(*COMMAND)[0] == first
 
 
 def test_a_named_folder_starts_afresh_and_keeps_the_earlier_sweep_whole(project):
-    first, _ = swept(*COMMAND, "out=out")
+    first, _ = run_sweep(*COMMAND, "out=out")
     (project / "settings.py").write_text("STEP_S = 3")
-    second, said = swept("sweep", "out", "--json")
+    second, notes = run_sweep("sweep", "out", "--json")
     [earlier] = Path("out/earlier").iterdir()
-    assert f"settings.py has changed. They are kept in {earlier}." in said
+    assert f"settings.py has changed. They are kept in {earlier}." in notes
     assert second["best"]["step_time_s"] == 3
     assert json.loads((earlier / "result.json").read_text()) == first
     assert '"step_time_s": 1' in (earlier / first["best"]["log"]).read_text()
     in_process("report", earlier)
 
 
-def test_a_script_with_a_typo_that_is_then_mended(project):
+def test_a_script_with_a_typo_runs_once_it_is_fixed(project):
     (project / "train.py").write_text(SCRIPT.replace("json.load", "json.lod"))
     in_process(*COMMAND, "out=out", status=1)
     (project / "train.py").write_text(SCRIPT)
-    assert [trial["status"] for trial in swept(*COMMAND, "out=out")[0]["trials"]] == ["ok"]
+    assert [trial["status"] for trial in run_sweep(*COMMAND, "out=out")[0]["trials"]] == ["ok"]
 
 
 def test_a_config_that_was_missing_at_first_is_watched_once_it_is_there(project):
@@ -99,18 +100,18 @@ def test_a_config_that_was_missing_at_first_is_watched_once_it_is_there(project)
     in_process(*COMMAND, status=1)
     for slowdown in (2, 3):
         (project / "config.json").write_text(json.dumps({"slowdown": slowdown}))
-        assert swept(*COMMAND)[0]["best"]["step_time_s"] == slowdown
+        assert run_sweep(*COMMAND)[0]["best"]["step_time_s"] == slowdown
 
 
 def test_a_sweep_of_the_first_release_resumes_and_is_watched_from_then_on(project):
-    first, said = swept(*COMMAND)
-    assert "The command rewrites metrics.json" in said
+    first, notes = run_sweep(*COMMAND)
+    assert "The command rewrites metrics.json" in notes
     forget_conditions(first)
-    again, said = swept(*COMMAND)
+    again, notes = run_sweep(*COMMAND)
     assert again == first
-    assert "which are taken to be as they were" in said
+    assert "which are taken to be as they were" in notes
     (project / "settings.py").write_text("STEP_S = 3")
-    assert swept(*COMMAND)[0]["best"]["step_time_s"] == 3
+    assert run_sweep(*COMMAND)[0]["best"]["step_time_s"] == 3
 
 
 def test_a_first_trial_whose_null_loss_turns_out_to_be_a_nan_does_not_win(project):
@@ -119,13 +120,15 @@ def test_a_first_trial_whose_null_loss_turns_out_to_be_a_nan_does_not_win(projec
         "    loss = None if size == 1 else 2\n"
         "    print(json.dumps({'autotune': {'step_time_s': size, 'loss': loss}}))"
     )
-    result, _ = swept(*COMMAND, "search.trials=2", "recipe.micro_batch=1,2", "search.sampler=grid")
+    result, _ = run_sweep(
+        *COMMAND, "search.trials=2", "recipe.micro_batch=1,2", "search.sampler=grid"
+    )
     assert [trial["status"] for trial in result["trials"]] == ["ok", "rejected"]
     assert result["best"]["recipe"]["micro_batch"] == 2
 
 
 def test_a_resume_from_another_folder_moves_nothing(project):
-    swept(*COMMAND, "out=out")
+    run_sweep(*COMMAND, "out=out")
     done = in_process("sweep", ".", cwd=project / "out", status=2)
     assert "ran train.py, which is not here" in done.stderr
     assert not (project / "out/earlier").exists()
@@ -136,7 +139,9 @@ def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noti
         metadata = project / "site/deepspeed-0.dist-info/METADATA"
         metadata.parent.mkdir(parents=True, exist_ok=True)
         metadata.write_text(f"Name: deepspeed\nVersion: {version}\n")
-        return swept(*COMMAND, "out=out", env=os.environ | {"PYTHONPATH": "site"} | variables)[1]
+        environment = os.environ | {"PYTHONPATH": "site"} | variables
+        _, notes = run_sweep(*COMMAND, "out=out", env=environment)
+        return notes
 
     with_version("1.0")
     assert "not reused" not in with_version("1.0", NCCL_DEBUG="INFO")
@@ -145,41 +150,41 @@ def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noti
 
 
 def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypatch):
-    first, _ = swept(*MADE_UP)
+    first, _ = run_sweep(*MADE_UP)
     monkeypatch.setattr("autotune.inputs.machine.versions.version", lambda name: "99.0")
-    second, said = swept(*MADE_UP)
-    assert "the version of torch was" in said
+    second, notes = run_sweep(*MADE_UP)
+    assert "the version of torch was" in notes
     assert second["out"] == f"{first['out']}-2"
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["today's manifest", "the first release's"])
+@pytest.mark.parametrize("recorded", [True, False], ids=["current manifest", "first release's"])
 def test_a_projection_depends_on_the_links(here, fake_ray, recorded):
     words = ["sweep", *SMALL, "cluster=h100", "cluster.devices=16", "job.global_batch=16"]
     words += ["parallelism=none", "memory=none", "recipe.micro_batch=1", "trainer=trace", "--json"]
-    first, _ = swept(*words)
+    first, _ = run_sweep(*words)
     if not recorded:
         forget_conditions(first)
-    slow, said = swept(*words, "cluster.nic_gbps_per_node=0.01")
-    assert "cluster.nic_gbps_per_node was 3200.0 and is now 0.01" in said
+    slow, notes = run_sweep(*words, "cluster.nic_gbps_per_node=0.01")
+    assert "cluster.nic_gbps_per_node was 3200.0 and is now 0.01" in notes
     assert slow["best"]["step_time_s"] > 2 * first["best"]["step_time_s"]
-    assert swept(*words, "cluster.price_per_device_hour=2")[0]["out"] == first["out"]
+    assert run_sweep(*words, "cluster.price_per_device_hour=2")[0]["out"] == first["out"]
 
 
-def test_a_measurement_does_not(here, fake_ray):
-    first, _ = swept(*MADE_UP)
-    assert swept(*MADE_UP, "cluster.link_gb_per_s=0.5")[0] == first
+def test_a_measurement_does_not_depend_on_the_links(here, fake_ray):
+    first, _ = run_sweep(*MADE_UP)
+    assert run_sweep(*MADE_UP, "cluster.link_gb_per_s=0.5")[0] == first
 
 
 def test_an_axis_that_a_later_release_opens_orphans_no_sweep(here, fake_ray, monkeypatch):
-    first, _ = swept(*MADE_UP)
+    first, _ = run_sweep(*MADE_UP)
     opened = [*MADE_UP, "recipe.fused_loss=auto"]
-    assert swept(*opened)[0]["out"] != first["out"]  # typed by the user, it is another sweep
-    shutil.rmtree(swept(*opened)[0]["out"])
+    assert run_sweep(*opened)[0]["out"] != first["out"]  # typed by the user, it is another sweep
+    shutil.rmtree(run_sweep(*opened)[0]["out"])
 
     monkeypatch.setattr("autotune.storage.widening.default_axes", lambda: ["fused_loss"])
-    later, said = swept(*opened, "search.trials=3")
+    later, notes = run_sweep(*opened, "search.trials=3")
     assert (later["out"], later["trials"][:2]) == (first["out"], first["trials"])
-    assert "goes on in a wider space, with fused_loss open" in said
+    assert "goes on in a wider space, with fused_loss open" in notes
 
 
 @pytest.mark.parametrize("extra", [[], ["--dry-run"]], ids=str)

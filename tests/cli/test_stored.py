@@ -29,7 +29,7 @@ def old(here):
 
 
 def holds(new, stored):
-    """Every stored key has its stored value. There may be more keys."""
+    """Return whether every stored key has its stored value. There may be more keys."""
     if isinstance(stored, dict):
         return all(holds(new[key], value) for key, value in stored.items())
     return new == stored
@@ -38,7 +38,7 @@ def holds(new, stored):
 @pytest.mark.parametrize(
     "words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]]
 )
-def test_it_opens_whole(old, words, quick_mlflow):
+def test_an_old_sweep_opens_with_all_its_trials(old, words, quick_mlflow):
     done = in_process("sweep", *words, "--json")
     assert "Starting the workers" not in done.stderr
     result = json.loads(done.stdout)
@@ -49,7 +49,7 @@ def test_it_opens_whole(old, words, quick_mlflow):
 
 
 @pytest.mark.heavy
-def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
+def test_an_old_sweep_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
     words = [
         "old",
         "search.trials=12",
@@ -65,7 +65,7 @@ def test_it_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ray):
     assert any(trial["recipe"]["pp"] > 1 for trial in trials)
 
 
-def test_its_winner_and_its_run_table_are_read(old):
+def test_an_old_sweeps_winner_and_run_table_are_read(old):
     recipe = Run.from_json(json.loads((STORED / "best.json").read_text())).recipe
     assert holds(vars(recipe), old["best"]["recipe"])
     explained = json.loads(in_process("explain", "old", "--json").stdout)
@@ -74,7 +74,7 @@ def test_its_winner_and_its_run_table_are_read(old):
     assert "3 of this very problem" in planned.stderr
 
 
-def test_it_has_a_report_and_its_record_is_left_as_it_was(old, here):
+def test_an_old_sweep_gets_a_report_and_its_files_are_unchanged(old, here):
     before = {path: path.read_bytes() for path in (here / "old").iterdir()}
     assert json.loads(in_process("report", "old", "--json").stdout) == {"out": "old/report.html"}
     texts = Dom((here / "old/report.html").read_text()).texts

@@ -13,19 +13,21 @@ SHORT = ["search.trials=2", "search.repeats=0", "--json"]
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_a_quarter_of_the_plain_peak_is_enough_to_train(here, devices):
+def test_a_quarter_of_the_default_peak_is_enough_to_train(here, devices):
     words = [*TINY, f"cluster.devices={devices}"]
-    plain = json.loads(in_process("train", *words, "--json").stdout)
-    limit_bytes = int(plain["peak_gib"] * 2**30 / 4)
+    default = json.loads(in_process("train", *words, "--json").stdout)
+    limit_bytes = int(default["peak_gib"] * 2**30 / 4)
     result = json.loads(
-        in_process("sweep", *words, *SHORT, f"cluster.memory={limit_bytes}B", "out=lean").stdout
+        in_process(
+            "sweep", *words, *SHORT, f"cluster.memory={limit_bytes}B", "out=low-memory"
+        ).stdout
     )
     assert {trial["status"] for trial in result["trials"]} == {"ok"}
-    assert result["best"]["peak_gib"] <= plain["peak_gib"] / 4
-    assert result["best"]["host_gib_per_node"] > plain["peak_gib"] / 4
-    again = json.loads(in_process("train", "lean", "--json").stdout)
+    assert result["best"]["peak_gib"] <= default["peak_gib"] / 4
+    assert result["best"]["host_gib_per_node"] > default["peak_gib"] / 4
+    again = json.loads(in_process("train", "low-memory", "--json").stdout)
     assert [step["loss"] for step in again["steps"]] == pytest.approx(
-        [step["loss"] for step in plain["steps"]], abs=1e-2
+        [step["loss"] for step in default["steps"]], abs=1e-2
     )
 
 
@@ -39,9 +41,8 @@ def test_a_fine_tuning_sweep_resumes_and_is_its_own_history(here):
     ]
     best = json.loads(in_process("sweep", *words, *SHORT, "out=mine").stdout)["best"]
     assert best["tokens_per_s_per_device"] * best["step_time_s"] * 2 == pytest.approx(4 * 40)
-    assert (
-        "2 runs, 2 of this very problem" in in_process("plan", *words, "search.history=mine").stderr
-    )
+    planned = in_process("plan", *words, "search.history=mine")
+    assert "2 runs, 2 of this very problem" in planned.stderr
     (here / "lengths.txt").unlink()
     assert json.loads(in_process("sweep", "mine", "--json").stdout)["best"] == best
 

@@ -1,4 +1,7 @@
-"""The main job, from the command line, with every real part. test_sweep_logic.py has what needs no real Ray."""
+"""Sweeps from the command line, with the real Ray, MLflow and trainer.
+
+test_sweep_logic.py has the tests that need no real Ray.
+"""
 
 import json
 import os
@@ -35,7 +38,10 @@ ENTRY_KEYS = {
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    """A folder with one finished sweep. The user's own files in it have the names of modules that workers import."""
+    """Return a folder with one finished sweep, and that sweep's process.
+
+    The user's own packages in the folder have the names of modules that workers import.
+    """
     folder = tmp_path_factory.mktemp("my runs é")
     for name in ("conf", "trainers", "autotune"):
         (folder / name).mkdir()
@@ -48,7 +54,7 @@ def result_in(folder):
     return json.loads(path.read_text())
 
 
-def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
+def test_a_sweep_shows_progress_then_a_ranked_table_and_the_winner(swept):
     folder, done = swept
     result = result_in(folder)
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 3
@@ -65,10 +71,8 @@ def test_it_shows_progress_then_a_ranked_table_and_the_winner(swept):
         geometric_mean(best["tokens_per_s_per_device_repeats"])
     )
     assert baseline["number"] == 0
-    assert (
-        f"Speed-up: {best['tokens_per_s_per_device'] / baseline['tokens_per_s_per_device']:.2f}x"
-        in done.stdout
-    )
+    speedup = best["tokens_per_s_per_device"] / baseline["tokens_per_s_per_device"]
+    assert f"Speed-up: {speedup:.2f}x" in done.stdout
     assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
 
 
@@ -86,32 +90,29 @@ def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept)
 def test_the_commands_to_type_next_work(swept, here, fake_ray):
     folder, done = swept
     shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
-    commands = [
-        shlex.split(line)
-        for line in done.stdout.partition("Next:")[2].splitlines()
-        if line.strip()[:1] not in "#"
-    ]
-    _, search_further, train, torchrun, export = ([program, *words] for program, *words in commands)
+    lines = [line.strip() for line in done.stdout.partition("Next:")[2].splitlines()]
+    commands = [shlex.split(line) for line in lines if line and not line.startswith("#")]
+    _, search_further, train, torchrun, export = commands
 
     def output_of(command):
-        return json.loads(
-            subprocess.run(
-                [*command, "--json"], capture_output=True, check=True, timeout=600
-            ).stdout
-        )
+        process = subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600)
+        return json.loads(process.stdout)
 
     def output_in_process(command):
         assert command[0] == export[0]  # the program, which `export` runs for real
         return json.loads(in_process(*command[1:], "--json").stdout)
 
-    through_ray, plain = output_in_process(train), output_of(torchrun)
-    assert through_ray["recipe"] == plain["recipe"] == result_in(folder)["best"]["recipe"]
+    through_ray = output_in_process(train)
+    through_torchrun = output_of(torchrun)
+    assert (
+        through_ray["recipe"] == through_torchrun["recipe"] == result_in(folder)["best"]["recipe"]
+    )
     assert [step["loss"] for step in through_ray["steps"]] == [
-        step["loss"] for step in plain["steps"]
+        step["loss"] for step in through_torchrun["steps"]
     ]
-    assert output_of(export)["recipe"] == plain["recipe"]
-    assert len(plain["steps"]) == 100
-    assert plain["steps"][-1]["loss"] < plain["steps"][0]["loss"] - 0.5
+    assert output_of(export)["recipe"] == through_torchrun["recipe"]
+    assert len(through_torchrun["steps"]) == 100
+    assert through_torchrun["steps"][-1]["loss"] < through_torchrun["steps"][0]["loss"] - 0.5
 
     trials = output_in_process(search_further)["trials"]
     assert trials[:3] == result_in(folder)["trials"]
@@ -135,9 +136,7 @@ def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
 
 
 @pytest.mark.heavy
-def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_filtered_and_compared(
-    swept,
-):
+def test_the_link_opens_the_trials_in_a_browser_to_sort_filter_and_compare(swept):
     result = result_in(swept[0])
     fastest_first = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
 
@@ -157,23 +156,18 @@ def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_
             "winner",
         } <= {*page.texts}
 
-        plain = link.partition("&")[0] + "&orderByKey=metrics.%60peak_gib%60&searchFilter="
-        assert sorted(names(plain + quote("tags.status = 'ok'"))) == sorted(listed)
-        assert names(plain + quote("tags.status = 'oom'")) == []
+        filtered_by = link.partition("&")[0] + "&orderByKey=metrics.%60peak_gib%60&searchFilter="
+        assert sorted(names(filtered_by + quote("tags.status = 'ok'"))) == sorted(listed)
+        assert names(filtered_by + quote("tags.status = 'oom'")) == []
 
         links = (attributes.get("href", "") for _, attributes in page.tags)
-        runs = list(
-            dict.fromkeys(
-                found[1] for each in links if (found := re.search(r"/runs/(\w{32})", each))
-            )
-        )
+        matches = (re.search(r"/runs/(\w{32})", href) for href in links)
+        run_ids = list(dict.fromkeys(match[1] for match in matches if match))
         server, _, path = link.partition("/#/")
-        query = (
-            f"runs={quote(json.dumps(runs))}&experiments={quote(json.dumps([path.split('/')[1]]))}"
-        )
-        assert {*listed, "micro_batch", "tokens_per_s_per_device"} <= {
-            *opened(f"{server}/#/compare-runs?{query}")[0].texts
-        }
+        experiment_ids = [path.split("/")[1]]
+        query = f"runs={quote(json.dumps(run_ids))}&experiments={quote(json.dumps(experiment_ids))}"
+        comparison, _ = opened(f"{server}/#/compare-runs?{query}")
+        assert {*listed, "micro_batch", "tokens_per_s_per_device"} <= {*comparison.texts}
 
         started = ui.children(recursive=True)
         ui.kill()  # even so it leaves no server behind
@@ -181,18 +175,14 @@ def test_the_link_opens_the_trials_by_throughput_in_a_browser_where_they_can_be_
         assert still_running(started) == []
 
 
-def test_its_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, tmp_path):
+def test_the_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, tmp_path):
     folder, done = swept
     report = Path(result_in(folder)["out"], "report.html")
     assert f"Report:   {report}" in done.stdout
     [logged] = folder.glob("sweeps/mlartifacts/**/report.html")
-    assert in_process("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(
-        tmp_path / "report.html"
-    )
-    assert (
-        len({path.read_bytes() for path in (folder / report, logged, tmp_path / "report.html")})
-        == 1
-    )
+    rewritten = tmp_path / "report.html"
+    assert in_process("report", f"out={tmp_path}", cwd=folder).stdout.strip() == str(rewritten)
+    assert (folder / report).read_bytes() == logged.read_bytes() == rewritten.read_bytes()
 
 
 @pytest.mark.heavy
@@ -203,7 +193,7 @@ def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
             *STAND_IN_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1
         )
     assert "cannot be joined" in done.stderr
-    assert json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"] == "error"
+    assert result_in(here)["stop_reason"] == "error"
 
 
 @pytest.mark.parametrize(
@@ -232,16 +222,14 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, ever
         assert ray_folder.is_dir()
         if stop == signal.SIGKILL:
             rank.send_signal(signal.SIGSTOP)  # such a rank cannot notice that its driver is gone
-        for process in [sweep, *started * everyone]:
+        recipients = [sweep, *started] if everyone else [sweep]
+        for process in recipients:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(stop)
         if stop != signal.SIGKILL:
             assert sweep.wait(60) == 130
             assert json.load(sweep.stdout)["best"]["number"] == 0
-            assert (
-                json.loads(next(here.glob("sweeps/*/result.json")).read_text())["stop_reason"]
-                == "interrupted"
-            )
+            assert result_in(here)["stop_reason"] == "interrupted"
         assert still_running(started) == []
     assert not ray_folder.exists()
 
@@ -252,13 +240,14 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, ever
 
 
 @pytest.mark.heavy
-def test_a_sweep_whose_ray_was_stopped_first_still_heeds_a_stop(here):
+def test_a_sweep_whose_ray_was_stopped_first_still_stops_on_sigterm(here):
     (here / "wait").touch()
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
     with running(*words, env={**os.environ, "WAIT_FILE": str(here / "wait")}) as sweep:
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
         started = sweep.children(recursive=True)
-        sweep.suspend()  # a head that is only half gone may still answer, with an error that ends the sweep
+        # A head that is only half gone may still answer, with an error that ends the sweep.
+        sweep.suspend()
         for process in started:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -282,8 +271,10 @@ from autotune.tuning.runners.ray.connection import prepare_environment
 def stopped(*_):
     from ray._private import utils, worker
 
-    for _ in range(2):  # Ray holds a repeated notice back until its shutdown ends, which is after the result here
-        utils.publish_error_to_driver("node_removed", "A node is gone.", worker.global_worker.gcs_client)
+    # Ray holds a repeated notice back until its shutdown ends, which is after the result here.
+    gcs_client = worker.global_worker.gcs_client
+    for _ in range(2):
+        utils.publish_error_to_driver("node_removed", "A node is gone.", gcs_client)
     while not any(notice.count for notice in worker.stdout_deduplicator.recent.values()):
         time.sleep(0.05)
     os.kill(os.getpid(), {signal.SIGTERM.value})

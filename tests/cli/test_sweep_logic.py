@@ -29,9 +29,7 @@ def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
     assert "Every trial ran out of memory" in done.stderr
 
 
-def test_the_users_recipe_runs_first_slow_trials_are_pruned_and_the_sweep_is_the_next_ones_history(
-    here,
-):
+def test_the_baseline_runs_first_slow_trials_are_pruned_and_the_sweep_becomes_history(here):
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
     (here / "mine.yaml").write_text("micro_batch: 8")
     result = json.loads(
@@ -68,16 +66,14 @@ def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
 def test_a_spent_time_budget_still_gives_an_answer(here):
     words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
     result = json.loads(in_process(*words, "search.time_s=0.001").stdout)
-    assert (result["stop_reason"], len(result["trials"]), result["best"]["number"]) == (
-        "time",
-        1,
-        0,
-    )
+    assert result["stop_reason"] == "time"
+    assert (len(result["trials"]), result["best"]["number"]) == (1, 0)
 
 
 @pytest.mark.heavy
 def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_trial(here):
-    (runs := here / "runs").mkdir()
+    runs = here / "runs"
+    runs.mkdir()
     words = [
         "trainer.entry=support.trainers.troubled_once",
         "trainer.timeout_s=10",
@@ -85,20 +81,12 @@ def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_tria
     ]
     done = in_process(*STAND_IN_SWEEP, *words, env=os.environ | {"TROUBLE": str(runs)})
     trials = {trial["recipe"]["micro_batch"]: trial for trial in json.loads(done.stdout)["trials"]}
-    assert {size: trial["status"] for size, trial in trials.items()} == dict.fromkeys(
-        [1, 2, 4, 8], "ok"
-    )
-    assert sorted(file.name for file in runs.iterdir()) == [
-        "1-0",
-        "2-0",
-        "2-1",
-        "4-0",
-        "4-1",
-        "8-0",
-        "8-1",
-    ]
+    statuses = {size: trial["status"] for size, trial in trials.items()}
+    assert statuses == {1: "ok", 2: "ok", 4: "ok", 8: "ok"}
+    attempts = sorted(file.name for file in runs.iterdir())
+    assert attempts == ["1-0", "2-0", "2-1", "4-0", "4-1", "8-0", "8-1"]
     assert done.stderr.count("runs again") == 3
-    assert trials[4]["device_s"] > 10  # the hang is paid for
+    assert trials[4]["device_s"] > 10  # the time of the hang counts
     assert not psutil.pid_exists(int((runs / "4-0").read_text()))
 
 

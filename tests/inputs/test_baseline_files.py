@@ -1,4 +1,7 @@
-"""`baseline=` as a Megatron log or a DeepSpeed JSON. tests/export/test_command.py reads the real Megatron's dumps."""
+"""`baseline=` may name a Megatron log or a DeepSpeed JSON.
+
+tests/frameworks/test_command.py reads the real Megatron's logs.
+"""
 
 import json
 
@@ -80,24 +83,17 @@ def test_a_megatron_log_gives_the_recipe_and_the_job(here, prefix, encoding):
         ({"num_distributed_optimizer_instances": 2}, {"shard_group": 2}),
     ],
 )
-def test_megatrons_techniques(here, changes, expected):
-    assert (
-        from_log(here, ARGUMENTS | changes).baseline.changes_from(
-            from_log(here, ARGUMENTS).baseline
-        )
-        == expected
-    )
+def test_megatrons_techniques_become_recipe_fields(here, changes, expected):
+    unchanged = from_log(here, ARGUMENTS).baseline
+    assert from_log(here, ARGUMENTS | changes).baseline.changes_from(unchanged) == expected
 
 
 def test_the_command_line_wins_and_a_pinned_axis_does_not(here):
     request = from_log(
         here, ARGUMENTS, "job.seq_len=1024", "baseline.micro_batch=1", "recipe.vpp=2"
     )
-    assert (request.problem.job.seq_len, request.baseline.micro_batch, request.baseline.vpp) == (
-        1024,
-        1,
-        1,
-    )
+    assert request.problem.job.seq_len == 1024
+    assert (request.baseline.micro_batch, request.baseline.vpp) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +108,7 @@ def test_the_command_line_wins_and_a_pinned_axis_does_not(here):
         (ARGUMENTS | {"deepspeed": True}, "Name that file"),
     ],
 )
-def test_bad_megatron_logs(here, arguments, message):
+def test_a_bad_megatron_log_is_refused(here, arguments, message):
     with pytest.raises(BadInput, match=message):
         from_log(here, arguments)
 
@@ -142,7 +138,7 @@ def test_bad_megatron_logs(here, arguments, message):
         ),
     ],
 )
-def test_a_deepspeed_config(here, changes, expected):
+def test_a_deepspeed_config_gives_the_recipe_and_the_batch(here, changes, expected):
     request = from_json(here, CONFIG | changes)
     assert {field: request.baseline.values[field] for field in expected} == expected
     assert request.problem.job.global_batch == 64
@@ -168,7 +164,7 @@ def test_a_micro_batch_is_not_guessed(here, stated):
         ({"train_batch_size": "many"}, "job.global_batch"),
     ],
 )
-def test_bad_deepspeed_configs(here, changes, message):
+def test_a_bad_deepspeed_config_is_refused(here, changes, message):
     with pytest.raises(BadInput, match=message):
         from_json(here, CONFIG | changes)
 

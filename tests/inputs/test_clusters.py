@@ -1,3 +1,5 @@
+"""`cluster=local`, cluster files, and how many trials this machine can run at once."""
+
 import pytest
 import torch
 

@@ -41,27 +41,25 @@ def test_only_what_reaches_the_script_is_searched(template, words, searched):
 @pytest.mark.parametrize(
     ("formats", "warned"), [("bf16,fp8", ["precision=fp8."]), ("bf16,fp16", [])]
 )
-def test_a_lossy_choice_is_said_to_have_no_gate(formats, warned):
-    notes, observer = [], Observer()
+def test_a_lossy_choice_is_warned_to_have_no_gate(formats, warned):
+    notes = []
+    observer = Observer()
     observer.note = notes.append
     find_candidates(request_for("run {precision}", f"recipe.precision={formats}"), observer)
     assert [note.rpartition(" ")[2] for note in notes if "No quality gate" in note] == warned
 
 
-def test_a_label_leaves_out_what_is_usual_in_the_framework():
+def test_a_label_leaves_out_the_frameworks_defaults():
     request = request_for("run {micro_batch}", "baseline.micro_batch=2")
     assert request.label(request.problem.model, request.baseline) == "mb2 bf16"
 
 
-def test_the_rest_is_as_the_baseline_has_it():
+def test_fields_that_are_not_passed_on_take_the_baselines_values():
     request = request_for(
         "run {micro_batch}", "baseline.zero=3 baseline.tp=2 baseline.precision=fp16"
     )
-    assert (request.axes["zero"], request.axes["tp"], request.axes["precision"]) == (
-        (3,),
-        (2,),
-        ("fp16",),
-    )
+    axes = request.axes
+    assert (axes["zero"], axes["tp"], axes["precision"]) == ((3,), (2,), ("fp16",))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +86,7 @@ def test_the_rest_is_as_the_baseline_has_it():
         ("null", "recipe.extra.n=1,2", "needs trainer=command"),
     ],
 )
-def test_refused(template, words, message):
+def test_a_bad_command_or_axis_is_refused(template, words, message):
     with pytest.raises(BadInput, match=message):
         request_for(template, words)
 
@@ -107,7 +105,8 @@ def test_a_stored_config_gives_the_same_request(here):
 
 def test_a_file_may_name_presets_and_its_command_chooses_the_trainer(here):
     (here / "mine.yaml").write_text("model: gpt2\ncluster: h100\ntrainer:\n  command: run {zero}\n")
-    problem = (request := load_request(["mine.yaml"])).problem
+    request = load_request(["mine.yaml"])
+    problem = request.problem
     assert (request.trainer.kind, problem.framework.name) == ("command", "generic")
     assert (problem.model.name, problem.cluster.device) == ("gpt2", "h100")
     (here / "mine.yaml").write_text("framework: deepsped\n")
@@ -133,7 +132,7 @@ def test_on_a_cpu_the_runtime_in_a_peak_does_not_rule_out_larger_batches():
 @pytest.mark.parametrize(
     "text", ["=1+1", "+1", "-x", "@SUM(A1)", " =1", "\tx", "\rx", "'=1", "''@a"]
 )
-def test_a_formula_is_guarded_and_read_back(text):
+def test_a_formula_is_escaped_and_read_back(text):
     assert as_text(text) == f"'{text}"
     assert from_text(as_text(text)) == text
 
@@ -147,13 +146,8 @@ def test_other_text_is_left_alone(text):
     ("more", "warned"), [("", True), ("{accumulation_steps}", False), ("{recipe}", False)]
 )
 def test_a_micro_batch_that_may_change_the_global_batch_is_warned_of(more, warned):
-    assert (
-        any(
-            "every speed will be wrong" in note
-            for note in request_for(f"run {{micro_batch}} {more}").notes
-        )
-        == warned
-    )
+    notes = request_for(f"run {{micro_batch}} {more}").notes
+    assert any("every speed will be wrong" in note for note in notes) == warned
 
 
 @pytest.mark.parametrize(

@@ -56,13 +56,14 @@ def test_a_bare_sweep_gives_the_gpus_a_model_with_real_choices_and_short_trials(
     assert (request.problem.model.name, request.problem.cluster.devices) == (model, len(gpus))
     assert f"model={model}" in request.notes[0]
     expected = dry_run(request)
-    assert expected.recipes >= 24 and expected.minutes < 8
+    assert expected.recipes >= 24
+    assert expected.minutes < 8
     assert all(
         candidate.prediction.peak_bytes < gpus[0].memory_bytes for candidate, _ in expected.first
     )
 
 
-def test_other_settings_apply_to_it(with_gpus):
+def test_other_settings_apply_to_the_gpu_demo(with_gpus):
     with_gpus(*[H100] * 8)
     assert load("precision=fp8").axes["precision"] == ("bf16", "fp8")
     request = load("cluster.devices=1 cluster.memory=20GiB job.seq_len=512 search.trials=3")
@@ -77,7 +78,8 @@ def test_calibrated_rates_do_not_change_the_model(here, with_gpus, monkeypatch):
     monkeypatch.setattr(
         "autotune.inputs.config.assemble.read_cached_rates", lambda _: {"bf16_tflops": 900}
     )
-    assert load().problem.model == before.problem.model and before.awaits_calibration
+    assert load().problem.model == before.problem.model
+    assert before.awaits_calibration
 
 
 def test_cluster_cpu_is_the_demo_that_a_machine_without_a_gpu_gets(with_gpus):
@@ -142,5 +144,6 @@ def test_a_real_ray_cluster_is_asked_for_its_gpus(here, tmp_path, with_gpus):
         done = in_process("sweep", f"ray.address={cluster.address}", "--dry-run", "--json")
     finally:
         cluster.shutdown()
-    assert "1 node of 2 x h100" in done.stderr and "model=instella-3b" in done.stderr
+    assert "1 node of 2 x h100" in done.stderr
+    assert "model=instella-3b" in done.stderr
     assert json.loads(done.stdout)["recipes"] > 100

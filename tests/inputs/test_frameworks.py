@@ -48,7 +48,7 @@ def chosen(conf, name, *words):
 
 
 def looked_up(conf, name):
-    """As a run table's column and `export --to` find a profile."""
+    """Return the profile as a run table's column and `export --to` find it."""
     return named_framework(name, find_presets(conf))
 
 
@@ -109,7 +109,7 @@ def test_a_config_file_may_extend_a_profile(here):
     assert framework == replace(shipped("deepspeed"), name="mine", aliases=())
 
 
-def test_an_experiment_may_not_since_the_default_profile_would_hide_the_parent(conf):
+def test_an_experiment_may_not_extend_a_profile(conf):
     (conf / "experiment").mkdir()
     (conf / "experiment/x.yaml").write_text("# @package _global_\nframework: {extends: megatron}\n")
     with pytest.raises(BadInput, match=r"x\.yaml sets framework\.extends"):

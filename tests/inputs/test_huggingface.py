@@ -27,7 +27,8 @@ def test_a_file_and_its_folder_give_the_same_model_and_take_overrides(here):
 @pytest.mark.parametrize("name", DEEP_CONFIGS)
 def test_parameters_and_windows_equal_transformers(here, name):
     (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
-    model, config = load("config.json").problem.model, AutoConfig.from_pretrained(here)
+    model = load("config.json").problem.model
+    config = AutoConfig.from_pretrained(here)
     with torch.device("meta"):
         assert model.parameters == AutoModelForCausalLM.from_config(config).num_parameters()
     windowed = (getattr(config, "layer_types", None) or []).count("sliding_attention")

@@ -133,7 +133,7 @@ def test_the_default_batch_stays_within_16m_tokens(devices, seq_len, batch):
     assert any("job.global_batch is not set" in note for note in request.notes) == (batch < devices)
 
 
-def test_a_batch_is_asked_for_when_no_usual_one_divides_the_devices():
+def test_a_batch_is_asked_for_when_no_default_one_divides_the_devices():
     with pytest.raises(BadInput, match=r"job.global_batch must be set"):
         load(f"cluster=h100 cluster.devices={8 * 2053} job.seq_len=8192")
 
@@ -177,19 +177,19 @@ def test_a_gpu_outside_the_catalogue_is_asked_for_its_formats_and_rates(here):
     assert "cluster.link_gb_per_s, cluster.nic_gbps_per_node" in note
 
 
-def test_a_calibration_needs_only_its_formats(here):
+def test_calibrating_an_unknown_gpu_needs_only_its_formats(here):
     (here / "card.yaml").write_text(CARD + "formats: [fp32, fp16]\n")
     assert load("cluster=card.yaml", cached_rates=False).notes == ()
 
 
-def test_such_a_gpu_in_this_machine_awaits_calibration_and_its_saved_config_opens(
-    here, monkeypatch
-):
+def test_an_unknown_local_gpu_awaits_calibration_and_its_saved_config_opens(here, monkeypatch):
     monkeypatch.setattr(host, "gpus", lambda: (Gpu("Tesla T4", "cuda", 15 * GIB, False, (7, 5)),))
     request = load("cluster=local")
-    assert request.awaits_calibration and request.problem.cluster.formats == ("fp32", "fp16")
+    assert request.awaits_calibration
+    assert request.problem.cluster.formats == ("fp32", "fp16")
     write_yaml(here / "saved.yaml", to_config(request))
-    assert "Predictions assume" in request.notes[0] and load("saved.yaml").notes == request.notes
+    assert "Predictions assume" in request.notes[0]
+    assert load("saved.yaml").notes == request.notes
 
 
 def test_a_no_break_space_is_named_on_its_own_line(here):

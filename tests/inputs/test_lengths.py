@@ -88,10 +88,10 @@ def test_bad_settings_are_explained(words, message):
 
 
 def test_seq_len_cuts_longer_sequences_and_yields_to_shorter_ones():
-    cut, short, packed = (
-        load_request([*LLAMA, "job.lengths=600,4096", *words.split()])
-        for words in ("job.seq_len=512", "job.seq_len=8192", "job.seq_len=8192 job.packing=true")
-    )
+    words = [*LLAMA, "job.lengths=600,4096"]
+    cut = load_request([*words, "job.seq_len=512"])
+    short = load_request([*words, "job.seq_len=8192"])
+    packed = load_request([*words, "job.seq_len=8192", "job.packing=true"])
     assert cut.problem.job.lengths.mean < 512 == cut.problem.job.lengths.max
     assert "are cut to job.seq_len=512" in cut.notes[0]
     assert short.problem.job.seq_len == 4096

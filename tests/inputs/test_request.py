@@ -1,3 +1,5 @@
+"""Presets, overrides and saved configs give a request, or an error that explains itself."""
+
 import re
 
 import pytest
@@ -75,7 +77,7 @@ def test_a_format_that_is_not_native_is_searched_only_when_emulated_or_pinned():
 @pytest.mark.parametrize(
     ("size", "size_bytes"), [("2GiB", 2 * GIB), ("1.5 gib", 3 * GIB // 2), ("80GB", 80 * 10**9)]
 )
-def test_sizes(size, size_bytes):
+def test_a_size_is_read_with_its_unit(size, size_bytes):
     request = load_request(["cluster=h100", f"cluster.memory={size}"])
     assert request.problem.cluster.memory_bytes == size_bytes
 
@@ -224,9 +226,8 @@ def test_an_approximate_preset_says_so(name, parameters):
 
 def test_every_catalogue_device_names_its_source():
     for name, preset in find_presets()["cluster"].items():
-        assert name in ("cpu", "local") or re.search(
-            r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE
-        )
+        if name not in ("cpu", "local"):
+            assert re.search(r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(("alias", "name"), [("nemo", "megatron"), ("HF_Trainer", "transformers")])

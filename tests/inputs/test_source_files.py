@@ -1,3 +1,5 @@
+"""The files and packages that a user's command depends on."""
+
 import pytest
 
 from autotune.inputs.config.request import load_request

@@ -214,8 +214,8 @@ def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding)
     (here / "config.json").write_text(json.dumps(LLAMA))
     (here / "ours.yaml").write_text(CLUSTER)
     found, clean = (
-        load_request([f"model={at}/config.json", f"cluster={at}/ours.yaml"]).problem
-        for at in (folder, here)
+        load_request([f"model={root}/config.json", f"cluster={root}/ours.yaml"]).problem
+        for root in (folder, here)
     )
     assert replace(found, model=replace(found.model, name=clean.model.name)) == clean
 
@@ -258,13 +258,13 @@ def test_files_from_windows_with_nulls_in_a_folder_with_any_name(here, encoding)
     ],
 )
 @pytest.mark.parametrize("load", [load_request, load_requests])
-def test_a_fault_names_its_file_and_line(here, load, word, content, message):
+def test_an_error_names_its_file_and_line(here, load, word, content, message):
     (here / word.rpartition("=")[2]).write_text(content)
     with pytest.raises(BadInput, match=f"^{message}"):
         load([word])
 
 
-def test_a_fault_names_the_cluster_file_that_a_config_names(here):
+def test_an_error_names_the_cluster_file_that_a_config_names(here):
     (here / "c.yaml").write_text(CLUSTER.replace("16", "-1"))
     (here / "sweep.yaml").write_text("model: gpt2\ncluster: c.yaml")
     with pytest.raises(BadInput, match=r"^c.yaml, line 2: cluster.devices=-1"):

@@ -1,3 +1,5 @@
+"""The quality gate's figures and thresholds."""
+
 import math
 from dataclasses import replace
 

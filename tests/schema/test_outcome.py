@@ -1,3 +1,5 @@
+"""The figures that a trial's steps add up to."""
+
 from dataclasses import replace
 
 import pytest

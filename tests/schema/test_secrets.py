@@ -1,3 +1,5 @@
+"""Secrets are found in a command line, so that none is stored."""
+
 import pytest
 
 from autotune.schema.secrets import secret_in

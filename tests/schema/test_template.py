@@ -1,3 +1,5 @@
+"""`trainer.command` is split into words and filled in without a shell."""
+
 import shlex
 
 import pytest
@@ -39,7 +41,7 @@ VALUES = {
         ("run {flags} last", ["run", "--a", "b c", "last"]),
     ],
 )
-def test_filled(text, words):
+def test_fields_are_filled_in(text, words):
     assert list(Template(text).filled(VALUES, ["--a", "b c"]).words) == words
 
 
@@ -94,7 +96,7 @@ def test_leading_variables_are_the_environment():
         ("run --store postgresql://me:abc@127.0.0.1/runs", "a URI's password"),
     ],
 )
-def test_bad_templates(text, message):
+def test_a_bad_template_is_refused(text, message):
     with pytest.raises(BadInput, match=message):
         Template(text)
 
@@ -112,11 +114,11 @@ def test_a_quoted_operator_is_the_programs_own():
         (r"(?P<step_time>\d+)", "mean step_time_s"),
     ],
 )
-def test_bad_patterns(pattern, message):
+def test_a_bad_pattern_is_refused(pattern, message):
     with pytest.raises(BadInput, match=message):
         compiled(pattern)
 
 
-def test_a_tokenizers_token_is_no_secret():
+def test_a_tokenizers_token_is_not_a_secret():
     command = Template("EOS_TOKEN=end run tcp://127.0.0.1:{tp}").filled(VALUES)
     assert command.environment == {"EOS_TOKEN": "end"}

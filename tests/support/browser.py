@@ -1,4 +1,4 @@
-"""Debian's chromium, which can reach nothing but loopback."""
+"""Open pages in Debian's chromium, which can reach nothing but loopback."""
 
 import os
 import subprocess
@@ -6,26 +6,23 @@ import tempfile
 from html.parser import HTMLParser
 
 FLAGS = [
-    *(
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-    ),
-    *(
-        "--disable-component-update",
-        "--disable-sync",
-        "--window-size=1800,900",
-        "--virtual-time-budget=20000",
-    ),
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--window-size=1800,900",
+    "--virtual-time-budget=20000",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    *["--no-sandbox"] * (os.geteuid() == 0),
 ]
+if os.geteuid() == 0:  # chromium refuses to run as root with its sandbox on
+    FLAGS.append("--no-sandbox")
 
 
 def opened(url):
-    """The page once its scripts have run, and what they wrote to the console."""
+    """Return the page once its scripts have run, and what they wrote to the console."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         command = [
             "chromium",
@@ -37,16 +34,21 @@ def opened(url):
         ]
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
     console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
-    return Dom(done.stdout), [
-        line for line in console if "source: chrome://" not in line
-    ]  # the browser's own pages
+    # A chrome:// source is one of the browser's own pages.
+    return Dom(done.stdout), [line for line in console if "source: chrome://" not in line]
 
 
 class Dom(HTMLParser):
+    """A parsed page: its tags, its visible texts, its tables' rows and its embedded JSON."""
+
     def __init__(self, html):
         super().__init__()
-        self.tags, self.texts, self.rows, self.data = [], [], [], []
-        self._inside, self._in_a_cell = (None, {}), False
+        self.tags = []
+        self.texts = []
+        self.rows = []
+        self.data = []
+        self._inside = None, {}
+        self._in_a_cell = False
         self.feed(html)
         self.text = "\n".join(self.texts)
 
@@ -61,7 +63,8 @@ class Dom(HTMLParser):
 
     def handle_endtag(self, tag):
         self._inside = None, {}
-        self._in_a_cell &= tag not in ("td", "th")
+        if tag in ("td", "th"):
+            self._in_a_cell = False
 
     def handle_data(self, text):
         tag, attributes = self._inside
@@ -70,4 +73,5 @@ class Dom(HTMLParser):
         elif tag not in ("script", "style") and text.strip():
             self.texts.append(text.strip())
             if self._in_a_cell:
-                self.rows[-1][-1] += " | " * bool(self.rows[-1][-1]) + text.strip()
+                row = self.rows[-1]
+                row[-1] = f"{row[-1]} | {text.strip()}" if row[-1] else text.strip()

@@ -25,6 +25,7 @@ SMALL = [
     "job.global_batch=8",
     "trainer.steps=4",
 ]
+# This tries every micro-batch in order, on one rank. A test adds the trainer that it needs.
 STAND_IN_SWEEP = [
     "sweep",
     *SMALL,
@@ -38,6 +39,7 @@ STAND_IN_SWEEP = [
 
 
 def autotune(*words, status=0, **options):
+    """Run the installed command, check its exit status, and return the finished process."""
     done = subprocess.run(
         [BIN / "autotune", *map(str, words)], capture_output=True, text=True, timeout=600, **options
     )
@@ -45,7 +47,10 @@ def autotune(*words, status=0, **options):
 
 
 def in_process(*words, status=0, cwd=".", env=None):
-    """Like `autotune`, without the seconds that a new process takes. To run trials, also use the `fake_ray` fixture."""
+    """Do what `autotune` does, without the seconds that a new process takes.
+
+    To run trials, also use the `fake_ray` fixture.
+    """
     words = [str(word) for word in words]
     stdout, stderr = io.StringIO(), io.StringIO()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
@@ -76,20 +81,21 @@ def _checked(done, status):
     return done
 
 
-def _heed_signals():
-    """Tests that were started in the background or by nohup ignore these, and their children would too."""
+def _restore_signals():
+    """Undo what nohup or a background job does to these signals, which children inherit."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @contextmanager
 def running(*words, **options):
+    """Yield the command as it runs. At the end, kill it and its children if it has not ended."""
     with psutil.Popen(
         [BIN / "autotune", *words],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=_heed_signals,
+        preexec_fn=_restore_signals,
         **options,
     ) as process:
         try:
@@ -101,5 +107,6 @@ def running(*words, **options):
 
 
 def still_running(processes, timeout_s=20):
+    """Wait for the processes to end, and return the command lines of those that do not."""
     _, alive = psutil.wait_procs(processes, timeout=timeout_s)
     return [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]

@@ -92,7 +92,7 @@ DEEP_CONFIGS = {
 }
 
 # Windows are shorter than the test's sequences, and do not divide them.
-PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 150.0}}
+UNSCALED_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 150.0}}
 OF_OTHER_LAYERS = {
     **{name: DEEP_CONFIGS[name] for name in ("mixtral", "qwen3_moe", "olmo2", "olmoe")},
     "qwen3_moe-normalized": DEEP_CONFIGS["qwen3_moe"] | {"norm_topk_prob": True},
@@ -100,5 +100,5 @@ OF_OTHER_LAYERS = {
     "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
     "deepseek_v3-one-group": DEEPSEEK
     | {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "norm_topk_prob": False},
-    "gpt_oss": DEEP_CONFIGS["gpt_oss"] | PLAIN_ROPE | {"sliding_window": 5, "head_dim": 8},
+    "gpt_oss": DEEP_CONFIGS["gpt_oss"] | UNSCALED_ROPE | {"sliding_window": 5, "head_dim": 8},
 }

@@ -17,7 +17,7 @@ PREDICTION = Prediction(
 
 
 def measured(*times_s, peak_bytes=2**28):
-    """Two slow warm-up steps, then these."""
+    """Return the outcome of two slow warm-up steps, and then steps of these times."""
     steps = [
         Step(
             number=number,

@@ -11,8 +11,9 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 from autotune.schema.units import GIB
 
-# The default text differs with Python's release, and so would the rounding errors that the tests bound. This is its
-# start in Python 3.11.7: the language reference, copyright 2001-2023 Python Software Foundation, under the PSF License.
+# The default text differs with Python's release, and so would the rounding errors that the tests
+# bound. This is its start in Python 3.11.7: the language reference, copyright 2001-2023 Python
+# Software Foundation, under the PSF License.
 TEXT = Path(__file__).with_name("python_reference.txt").read_text(encoding="utf-8")
 
 LLAMA = Model(layers=2, hidden=32, heads=8, kv_heads=4, head_dim=4, ffn_hidden=64, vocab=301)
@@ -31,7 +32,7 @@ GPT2 = replace(
 )
 MODELS = {"llama": LLAMA, "qwen": QWEN, "gpt2": GPT2}
 
-# Deep enough for any pipeline on four ranks. Between them they have every part that a layer can have.
+# Deep enough for any pipeline on four ranks. Together they have every part that a layer can have.
 DEEPSEEK = replace(
     LLAMA,
     layers=4,

@@ -1,4 +1,7 @@
-"""Problems and explanations from command-line words. Not for trainer tests, which must run with torch alone."""
+"""Make problems and explanations from command-line words.
+
+The trainer's tests must not use this, since they must run with torch alone.
+"""
 
 from functools import cache
 
@@ -25,5 +28,5 @@ def step_s(words):
 
 
 def memory_of(words):
-    """Bytes by category, on the fullest stage."""
+    """Return the bytes by category, on the stage with the highest peak."""
     return explained(words).account.fullest.memory_bytes

@@ -16,6 +16,7 @@ AXES = (
 
 
 def as_csv(*rows, **dialect):
+    """Return the text of a table that has every column of any of the rows."""
     text = io.StringIO()
     columns = list(dict.fromkeys(column for row in rows for column in row))
     writer = csv.DictWriter(text, columns, **dialect)
