@@ -93,9 +93,10 @@ def replay(
         problem = rows[0].problem
         prior = prior_of(rows)
         past = read_past(problem, settings.history, observer.note, own_table=path)
-        surrogate = (
-            History([problem], prior.grid, past).surrogate_for(prior) if past else Surrogate(prior)
-        )
+        if past:
+            surrogate = History([problem], prior.grid, past).surrogate_for(prior)
+        else:
+            surrogate = Surrogate(prior)
         outcomes = observations_of(rows, prior)
         replays.append(_replay_group(group, candidates, surrogate, outcomes, settings))
     return replays

@@ -1,1 +1,1 @@
-"""The recipe space, the order in which it is tried, and the Optuna study that records it."""
+"""This package holds the recipe space, the sampler that orders it, and the Optuna study."""

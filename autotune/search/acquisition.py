@@ -1,4 +1,4 @@
-"""The acquisition function: a candidate's expected improvement, times its chance of fitting."""
+"""The acquisition function is a candidate's expected improvement, times its chance of fitting."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ TINY = 1e-300
 
 @dataclass(frozen=True, kw_only=True)
 class Aim:
-    """What a search looks for, and how much risk it takes."""
+    """An aim says what a search looks for, and how much risk it takes."""
 
     speed: bool = True
     """Look for the highest speed."""
@@ -38,7 +38,7 @@ class Aim:
 
 @dataclass(frozen=True, kw_only=True)
 class Outlook:
-    """What a trial of each candidate may gain. Each array has one element for each candidate."""
+    """An outlook says what a trial may gain. Each array has one element for each candidate."""
 
     worth: Array
     """The logarithm of the expected gain."""

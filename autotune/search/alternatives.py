@@ -1,4 +1,4 @@
-"""The samplers behind `search.sampler`.
+"""These are the samplers that `search.sampler` names.
 
 Like the default one, tpe, random and grid try only candidates that may fit, and none twice.
 """
@@ -22,7 +22,7 @@ CAUTION_WITH_TRACES = 0.2
 
 
 class GridSampler(BeliefSampler):
-    """A sampler that tries the candidates in their listed order."""
+    """This sampler tries the candidates in their listed order."""
 
     def choose(self, situation: SearchState, rows: Array) -> int:
         """Return the first of the rows."""
@@ -30,7 +30,7 @@ class GridSampler(BeliefSampler):
 
 
 class RandomSampler(BeliefSampler):
-    """A sampler that tries the candidates in a random order."""
+    """This sampler tries the candidates in a random order."""
 
     seed = 0
 
@@ -44,7 +44,7 @@ class RandomSampler(BeliefSampler):
 
 
 class TpeSampler(RandomSampler):
-    """Optuna's tree-structured Parzen estimator, kept to the candidates."""
+    """This sampler is Optuna's tree-structured Parzen estimator, kept to the candidates."""
 
     def choose(self, situation: SearchState, rows: Array) -> int:
         """Return the row that is nearest to TPE's proposal.

@@ -1,4 +1,4 @@
-"""All that a sweep may try: each model's legal recipes, as the rows of one surrogate."""
+"""The candidates are all that a sweep may try: each model's legal recipes."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from autotune.search.surrogate import Forecast, Surrogate
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """One recipe for one problem, with what it is expected to give."""
+    """A candidate is one recipe for one problem, with what it is expected to give."""
 
     row: int
     problem: Problem
@@ -27,7 +27,7 @@ class Candidate:
 
 
 class Candidates:
-    """The recipes of one or more problems, numbered as consecutive rows.
+    """These are the recipes of one or more problems, numbered as the rows of one surrogate.
 
     The first problem is the baseline's.
     """

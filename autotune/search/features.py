@@ -1,4 +1,4 @@
-"""The candidates' settings as numeric features, through which one trial informs the others."""
+"""Features turn settings into numbers, through which one trial informs other candidates."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ Feature = Callable[[Choice], float]
 
 
 class Features:
-    """An encoding of the fields in which some grids' rows differ.
+    """The features encode the fields in which some grids' rows differ.
 
     A category is one-hot. A size has one feature for each doubling, so that near sizes share most
     of theirs. Each feature runs from -0.5 to 0.5.

@@ -1,4 +1,4 @@
-"""A warm start: the prior's errors, learned from earlier runs.
+"""A warm start learns the prior's errors from earlier runs.
 
 The more that a run has in common with this problem, the more it says.
 """
@@ -42,7 +42,7 @@ Setup = tuple[str, object]
 
 @dataclass(frozen=True)
 class Runs:
-    """The earlier runs of one problem. Each is one row of the prior."""
+    """These are the earlier runs of one problem. Each is one row of the prior."""
 
     problem: Problem
     prior: Prior
@@ -88,7 +88,7 @@ def _setup_of(problem: Problem) -> Setup:
 
 
 class History:
-    """What earlier runs say about the prior's errors on some problems.
+    """A history is what earlier runs say about the prior's errors on some problems.
 
     The problems differ only in their model, and all of `past` is related to them.
     """

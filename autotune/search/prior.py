@@ -1,4 +1,4 @@
-"""What is expected of each candidate before any trial, in the form that the search learns on."""
+"""The prior is what is expected of each candidate before any trial."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -21,7 +21,7 @@ NO_LIMIT_BYTES = 2.0**53
 
 @dataclass(frozen=True, kw_only=True)
 class Prior:
-    """The estimates that a search starts from, with one row for each candidate.
+    """A prior holds the estimates that a search starts from, with one row for each candidate.
 
     The errors are standard deviations of log(measured / predicted).
     """

@@ -1,4 +1,4 @@
-"""Cut short a trial that is clearly slow."""
+"""The pruner cuts short a trial that is clearly slow."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ CLEARLY_SLOWER = 1.25
 
 
 class SlowTrialPruner(BasePruner):
-    """A pruner for trials that report the speed of each timed step."""
+    """This pruner judges trials that report the speed of each timed step."""
 
     def __init__(self, best_speed: Callable[[], float]) -> None:
         self._best_speed = best_speed

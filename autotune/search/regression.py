@@ -1,4 +1,4 @@
-"""Bayesian linear regression, with outliers and with targets that are only a bound."""
+"""This is Bayesian linear regression, with outliers and with targets that are only a bound."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ FAR_TAIL = -20.0  # below this many deviations, the normal's tail is its asympto
 
 @dataclass(frozen=True)
 class Information:
-    """What some data say about the weights, in information form, where independent data add up."""
+    """This is evidence on the weights in information form, in which independent data add up."""
 
     precision: Array
     weighted_mean: Array  # the precision times the mean
@@ -41,7 +41,7 @@ class Information:
 
 @dataclass(frozen=True)
 class Coefficients:
-    """A normal distribution over the weights.
+    """This is a normal distribution over the weights.
 
     Features are scaled so that, before any data, it is the standard normal.
     """

@@ -1,4 +1,4 @@
-"""Two regressions of the residual, log(measured / predicted): one for speed, one for memory."""
+"""Speed and memory each have a regression of their residual, log(measured / predicted)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """What one trial showed of a candidate. A field is None if the trial says nothing of it."""
+    """An observation is what one trial showed of a candidate. What it did not show is None."""
 
     row: int
     speed: float | None = None
@@ -44,7 +44,7 @@ class Observation:
 
 
 class SpeedResiduals:
-    """The regression of the speed's residual on a step's time shares and a recipe's settings."""
+    """This regresses the speed's residual on a step's time shares and a recipe's settings."""
 
     def __init__(self, prior: Prior, setting_features: Array) -> None:
         self._log_speed = np.log(prior.speed)
@@ -123,7 +123,7 @@ class SpeedResiduals:
 
 
 class MemoryResiduals:
-    """The regression of the memory's residual on what the peak holds and a recipe's settings.
+    """This regresses the memory's residual on what the peak holds and a recipe's settings.
 
     The last feature is the device's capacity. An error there makes a recipe overflow, and leaves
     its peak as it was.

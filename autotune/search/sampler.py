@@ -1,4 +1,4 @@
-"""An Optuna sampler that starts from a prior and learns its errors.
+"""This Optuna sampler starts from a prior and learns its errors.
 
 docs/reference.md shows it in a study of your own.
 """
@@ -65,7 +65,7 @@ def report(
 
 @dataclass(frozen=True, kw_only=True)
 class SearchState:
-    """A study as the sampler sees it. A row is a candidate's index in the prior."""
+    """This is a study as the sampler sees it. A row is a candidate's index in the prior."""
 
     observations: list[Observation]
     """What each finished trial showed."""
@@ -95,7 +95,7 @@ Situation = SearchState  # its released name
 
 
 class BeliefSampler(BaseSampler):
-    """A sampler that gives each trial the untried candidate with the most expected improvement.
+    """This sampler gives each trial the untried candidate with the most expected improvement.
 
     Once no candidate is left, `study.optimize` ends. `params` are each candidate's parameters in
     the study, if those are not the prior's own. The attribute `belief` is the surrogate model.

@@ -1,4 +1,4 @@
-"""The sweep's record: an Optuna study on SQLite, driven by ask and tell."""
+"""A sweep's record is an Optuna study on SQLite, driven by ask and tell."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -43,7 +43,7 @@ DIRECTIONS = {
 
 
 class _OpenTrial(NamedTuple):
-    """A trial that has been asked for, and whose outcome has not been told."""
+    """An open trial has been asked for, and its outcome has not been told."""
 
     handle: optuna.Trial
     candidate: Candidate
@@ -51,7 +51,7 @@ class _OpenTrial(NamedTuple):
 
 
 class Study:
-    """A sweep's trials and repeats, each stored as soon as it finishes.
+    """A study holds a sweep's trials and repeats, and stores each as soon as it finishes.
 
     `attempts` holds every finished trial, and `trials` those that no retry has replaced.
     """

@@ -1,4 +1,4 @@
-"""The surrogate model: the prior, corrected by all that has been measured."""
+"""The surrogate model is the prior, corrected by all that has been measured."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ CHANCE_KEPT_AFTER_OOM = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """What each candidate is expected to do. The errors are standard deviations of logarithms."""
+    """A forecast says what each candidate is expected to do.
+
+    The errors are standard deviations of logarithms.
+    """
 
     speed: Array
     speed_error: Array
@@ -40,7 +43,7 @@ class Forecast:
 
 @dataclass(frozen=True, kw_only=True)
 class WarmStart:
-    """What a surrogate takes over from earlier runs."""
+    """A warm start is what a surrogate takes over from earlier runs."""
 
     features: Features
     speed_weights: Coefficients
@@ -49,7 +52,7 @@ class WarmStart:
 
 
 class Surrogate:
-    """A model of every candidate's speed and memory, which learns the prior's errors."""
+    """A surrogate models every candidate's speed and memory, and learns the prior's errors."""
 
     def __init__(self, prior: Prior, warm_start: WarmStart | None = None) -> None:
         self.prior = prior

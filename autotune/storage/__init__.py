@@ -1,1 +1,1 @@
-"""What a sweep stores: its folder, its records and the mirror in MLflow."""
+"""This package stores a sweep: its folder, its records and its mirror in MLflow."""

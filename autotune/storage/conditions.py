@@ -1,4 +1,4 @@
-"""What a trial's figures depend on, beyond the settings that identify its sweep.
+"""Conditions are what a trial's figures depend on, beyond the settings that identify its sweep.
 
 A condition is recorded with the first trial that depends on it. Stored trials are reused only
 while all the recorded conditions hold.

@@ -1,4 +1,4 @@
-"""An export's folder.
+"""This module writes an export's folder.
 
 Users edit these files, so one is replaced or removed only if it is still as it was written.
 """

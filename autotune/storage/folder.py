@@ -1,4 +1,4 @@
-"""A sweep's folder. One driver holds it at a time, and only its own sweep may write to it."""
+"""One driver holds a sweep's folder at a time, and only its own sweep may write to it."""
 
 import fcntl
 import shutil
@@ -43,7 +43,7 @@ ANOTHER_OUT = "Choose another out=."
 
 @dataclass(frozen=True)
 class Folder:
-    """A sweep's folder, while this process holds its lock."""
+    """This is a sweep's folder, while this process holds its lock."""
 
     path: Path
     sweep_id: str

@@ -1,4 +1,4 @@
-"""What makes two sweeps the same: all that changes what a trial measures, or what is sought."""
+"""A sweep's identity is all that changes what its trials measure, or what it looks for."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Which folder a sweep uses: the one that `out=` names, or else one whose trials it can reuse."""
+"""A sweep uses the folder that `out=` names, or else one whose trials it can reuse."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,7 @@ MAX_NAME_LENGTH = 64
 
 @dataclass(frozen=True)
 class Location:
-    """The folder for a sweep."""
+    """A location is the folder that a sweep is to use."""
 
     path: Path
     note: str = ""

@@ -1,4 +1,4 @@
-"""`sweep.json`: which sweep a folder holds, and what its trials depend on."""
+"""The manifest, `sweep.json`, says which sweep a folder holds and what its trials depend on."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ RESULT = "result.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """The content of `sweep.json`.
+    """A manifest is the content of `sweep.json`.
 
     The first release wrote only the id and the identity, so None means "not recorded".
     """

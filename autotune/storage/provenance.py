@@ -16,7 +16,7 @@ from autotune.storage.manifest import changed_files, read_manifest, write_manife
 
 
 class Provenance:
-    """The recorder of a running sweep's conditions and of the user's files.
+    """This records a running sweep's conditions and the digests of the user's files.
 
     It takes both as they are when it is created, which must be before the first new trial.
     """

@@ -1,4 +1,4 @@
-"""A sweep as a run table: one run a row, with its model, job, cluster and recipe."""
+"""A run table has one row for each trial, with its model, job, cluster and recipe."""
 
 import csv
 import io

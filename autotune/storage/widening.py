@@ -1,4 +1,4 @@
-"""The axes that a request has and a stored sweep lacks.
+"""This module finds the axes that a request has and a stored sweep lacks.
 
 A wider space keeps every stored trial valid, so the sweep can go on in it.
 """

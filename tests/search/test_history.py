@@ -1,3 +1,5 @@
+"""Earlier runs count only for the problems that they are related to."""
+
 from dataclasses import replace
 
 from autotune.search.history import is_related, is_same

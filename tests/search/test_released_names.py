@@ -1,4 +1,4 @@
-"""The released names of the prior and the sampler, as strings that no refactoring tool touches."""
+"""The prior and the sampler keep their released names, which no tool can rename in strings."""
 
 import inspect
 from dataclasses import fields

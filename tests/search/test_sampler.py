@@ -1,4 +1,4 @@
-"""The sampler by itself, in plain Optuna studies."""
+"""The sampler is tested by itself, in Optuna studies that know nothing of sweeps."""
 
 import itertools
 import pickle
@@ -17,7 +17,8 @@ from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, report
 from autotune.search.surrogate import Surrogate
 
-BATCHES, KERNELS = [1, 2, 4, 8, 16, 32], ["a", "b", "c"]
+BATCHES = [1, 2, 4, 8, 16, 32]
+KERNELS = ["a", "b", "c"]
 CANDIDATES = [
     {"batch": batch, "kernel": kernel} for batch, kernel in itertools.product(BATCHES, KERNELS)
 ]
@@ -120,10 +121,8 @@ def test_an_exception_that_is_not_reported_as_an_oom_teaches_nothing():
     study = optuna.create_study(sampler=sampler, direction="maximize")
     study.tell(sampler.ask(study, row_of(16, "a")), state=TrialState.FAIL)
     state = sampler.search_state(study)
-    assert (
-        state.forecast.fit_probability.tolist()
-        == sampler.belief.forecast().fit_probability.tolist()
-    )
+    before = sampler.belief.forecast()
+    assert state.forecast.fit_probability.tolist() == before.fit_probability.tolist()
     assert row_of(16, "a") not in state.untried
 
 
@@ -131,9 +130,8 @@ def test_one_wild_measurement_does_not_mislead_it_about_the_rest():
     surrogate = Surrogate(make_prior())
     sound = [Observation(row=row, speed=surrogate.prior.speed[row]) for row in range(9)]
     wild = Observation(row=row_of(8, "a"), speed=expected_speed(8, "a") / 10)
-    assert surrogate.forecast([*sound, wild]).speed[row_of(16, "a")] == pytest.approx(
-        expected_speed(16, "a"), rel=0.05
-    )
+    forecast = surrogate.forecast([*sound, wild])
+    assert forecast.speed[row_of(16, "a")] == pytest.approx(expected_speed(16, "a"), rel=0.05)
 
 
 def test_running_trials_are_all_different_and_take_a_risk_only_once():
@@ -217,11 +215,16 @@ def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
 def test_it_has_converged_sooner_for_a_wider_tolerance():
     def trials_until_converged(tolerance):
         sampler = BeliefSampler(make_prior(), Aim(tolerance=tolerance))
-        stop = [lambda study, _: sampler.situation(study).converged and study.stop()]
-        study = optimize(trials=100, sampler=sampler, callbacks=stop)
+
+        def stop_once_converged(study, trial):
+            if sampler.situation(study).converged:
+                study.stop()
+
+        study = optimize(trials=100, sampler=sampler, callbacks=[stop_once_converged])
         return len(study.trials), study.best_value / expected_speed(16, "a")
 
-    (few, roughly), (many, exactly) = trials_until_converged(0.5), trials_until_converged(0.02)
+    few, roughly = trials_until_converged(0.5)
+    many, exactly = trials_until_converged(0.02)
     assert few == 1 < many < len(CANDIDATES) / 2
     assert 1 / 1.5 < roughly < exactly == 1
 

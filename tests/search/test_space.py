@@ -1,3 +1,5 @@
+"""The space holds every legal recipe on the axes, and says what it leaves out."""
+
 import itertools
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ from autotune.search.space import legal_space
 from support.problems import LLAMA, make_problem
 from support.requests import request_of
 
-USUAL = dict.fromkeys(RECIPE_FIELDS, ())
+DEFAULT_AXES = dict.fromkeys(RECIPE_FIELDS, ())
 GRID = {
     "tp": range(1, 6),
     "cp": range(1, 4),
@@ -32,7 +34,7 @@ def is_legal(problem, recipe):
     return True
 
 
-def test_the_space_is_the_legal_part_of_the_grid_without_twins():
+def test_the_space_is_the_legal_part_of_the_grid_without_duplicates():
     model = replace(LLAMA, experts=4, experts_per_token=2, expert_ffn_hidden=16)
     problem = make_problem(model, devices=4, global_batch=12)
     grid = (
@@ -40,11 +42,8 @@ def test_the_space_is_the_legal_part_of_the_grid_without_twins():
         for values in itertools.product(*GRID.values())
     )
     legal = {recipe for recipe in grid if is_legal(problem, recipe)}
-    recipes = list(
-        legal_space(
-            problem, USUAL | {field: tuple(values) for field, values in GRID.items()}
-        ).recipes
-    )
+    axes = DEFAULT_AXES | {field: tuple(values) for field, values in GRID.items()}
+    recipes = list(legal_space(problem, axes).recipes)
     assert len(recipes) == len(set(recipes)) > 300
     assert set(recipes) == {
         recipe for recipe in legal if recipe.tp * recipe.pp < 4 or recipe.zero == 0
@@ -70,16 +69,15 @@ def test_trials_get_only_what_the_trainer_runs():
 
 
 def test_a_value_in_no_legal_recipe_is_left_out_with_its_rule():
-    space = legal_space(make_problem(), USUAL | {"tp": None, "micro_batch": (2, 3, 8)})
+    space = legal_space(make_problem(), DEFAULT_AXES | {"tp": None, "micro_batch": (2, 3, 8)})
     assert {(recipe.tp, recipe.micro_batch) for recipe in space.recipes} == {(1, 2), (2, 2), (2, 8)}
     [note] = space.notes
     assert "recipe.micro_batch=3 is illegal" in note
 
 
 def test_a_pinned_zero_stage_is_kept_on_one_device():
-    assert legal_space(make_problem(devices=1), USUAL | {"zero": (3,)}).recipes.values_of(
-        "zero"
-    ) == {3}
+    space = legal_space(make_problem(devices=1), DEFAULT_AXES | {"zero": (3,)})
+    assert space.recipes.values_of("zero") == {3}
 
 
 @pytest.mark.parametrize("parallelism", ["default", "all"])
@@ -87,10 +85,8 @@ def test_trials_run_every_layout_that_a_native_plan_can_recommend(parallelism):
     request = request_of(
         f"model=qwen3-30b-a3b cluster=h100 cluster.devices=16 memory=none parallelism={parallelism}"
     )
-    planned, tried = (
-        legal_space(request.problem, request.axes, for_trials=flag).recipes
-        for flag in (False, True)
-    )
+    planned = legal_space(request.problem, request.axes).recipes
+    tried = legal_space(request.problem, request.axes, for_trials=True).recipes
     assert list(planned) == list(tried)
     assert len(tried.values_of("pp_schedule")) == (2 if parallelism == "default" else 4)
 
@@ -102,6 +98,5 @@ def test_shard_groups_are_searched_where_the_links_get_slower():
     for device, groups in {"h100": {None, 8}, "mi250x": {None, 2, 8}}.items():
         request = request_of(f"{words} cluster={device}")
         recipes = legal_space(request.problem, request.axes).recipes
-        assert (
-            recipes.values_of("shard_group") == recipes.values_of("secondary_shard_group") == groups
-        )
+        assert recipes.values_of("shard_group") == groups
+        assert recipes.values_of("secondary_shard_group") == groups

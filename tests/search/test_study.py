@@ -1,4 +1,4 @@
-"""A sweep's order of trials and its record, through a real Optuna study on SQLite."""
+"""A sweep's trials are ordered and recorded through a real Optuna study on SQLite."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ SWEEP = (
 
 @dataclass
 class Sweep:
-    """The driver's part, with each trial giving just what was predicted."""
+    """This stands in for the loop. Each trial gives just what was predicted."""
 
     study: Study
     next_up: callable
@@ -92,9 +92,8 @@ def test_it_stops_by_itself_with_the_best_of_all(here, tmp_path):
     with sweep_in(here, "search.trials=500 search.tolerance=0.2 search.headroom=0") as early:
         early.run()
         assert early.next_up() == "converged"
-    with sweep_in(
-        tmp_path, "search.trials=500 search.sampler=grid search.min_fit_probability=0.5"
-    ) as whole:
+    whole_grid = "search.trials=500 search.sampler=grid search.min_fit_probability=0.5"
+    with sweep_in(tmp_path, whole_grid) as whole:
         whole.run()
     assert len(early.study.trials) < len(whole.study.trials) / 4
     assert best_speed(early.study) >= best_speed(whole.study) / 1.2
@@ -166,8 +165,11 @@ def test_a_damaged_study_is_an_error_and_is_left_alone(here):
 def test_the_simplest_candidate_is_the_least_complex_recipe():
     request = request_of(f"{SWEEP} recipe.precision=bf16,fp32")
     candidates = find_candidates(request, Observer())
-    forecast, rows, order = candidates.surrogate.forecast(), list(range(len(candidates))), []
+    forecast = candidates.surrogate.forecast()
+    rows = list(range(len(candidates)))
+    order = []
     while rows:
-        rows.remove(row := candidates.simplest(rows))
+        row = candidates.simplest(rows)
+        rows.remove(row)
         order.append(candidates.at(row, forecast).recipe)
     assert order == sorted(order, key=request.problem.complexity)

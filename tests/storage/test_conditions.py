@@ -1,4 +1,4 @@
-"""When a stored sweep is stale, and when it is another sweep.
+"""These tests say when a stored sweep is stale, and when it is another sweep.
 
 stored/traced holds two trace sweeps from before profiles named their mechanisms, without their
 trials and package versions. Never regenerate it.

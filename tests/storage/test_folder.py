@@ -1,5 +1,8 @@
+"""A sweep finds, locks and fills its folder, and overwrites nothing else."""
+
 import csv
 import json
+from operator import itemgetter
 
 import pytest
 
@@ -31,8 +34,10 @@ def test_the_default_folder_follows_the_problem_and_not_the_budget(here):
         "cluster.memory=99MiB",
         "recipe.zero=3",
         "trainer.steps=20",
+        "model.heads=4,8",
+        "baseline.zero=3",
+        "search.objective=memory",
     ]
-    others += ["model.heads=4,8", "baseline.zero=3", "search.objective=memory"]
     assert len({first.path, *(opened(words).path for words in others)}) == 1 + len(others)
 
 
@@ -82,13 +87,11 @@ def test_the_result_files_agree_and_the_winner_loads_again(here):
 
     assert json.loads((folder.path / "result.json").read_text())["best"]["recipe"]["zero"] == 3
     assert load_request([str(folder.path / "best.yaml")]) == request.pinned_to(trials[1].recipe)
-    assert Run.from_json(json.loads((folder.path / "best.json").read_text())) == request.run(
-        trials[1].recipe
-    )
+    best_run = Run.from_json(json.loads((folder.path / "best.json").read_text()))
+    assert best_run == request.run(trials[1].recipe)
     rows = csv.DictReader((folder.path / "runs.csv").read_text().splitlines())
-    assert [
-        (row["dp"], row["status"], row["step_time_s"], row["sequence_parallel"]) for row in rows
-    ] == [
+    cells = itemgetter("dp", "status", "step_time_s", "sequence_parallel")
+    assert [cells(row) for row in rows] == [
         ("2", "ok", "2.0", "false"),
         ("2", "ok", "1.0", "false"),
         ("1", "oom", "", "false"),

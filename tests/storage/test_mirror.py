@@ -1,4 +1,4 @@
-"""The mirror, against a real MLflow store and a real server."""
+"""The mirror is tested against a real MLflow store and a real server."""
 
 import select
 import shutil
@@ -44,51 +44,43 @@ def stored_runs():
     return client, parent, children
 
 
+def metric_history(client, run, name):
+    points = client.get_metric_history(run.info.run_id, name)
+    return [(point.step, point.value) for point in points]
+
+
+def artifacts_of(client, run):
+    return {file.path for file in client.list_artifacts(run.info.run_id)}
+
+
 def test_a_resumed_sweep_has_one_parent_and_one_child_a_trial(here):
     assert mirror_sweep(TRIALS[:1]) == mirror_sweep(TRIALS) == []
     client, parent, children = stored_runs()
-    assert [run.info.run_name for run in children] == [
-        "00 mb1 fp32",
-        "01 mb4 zero3 fp32",
-        "02 mb1 tp2 fp32",
+    assert [(run.info.run_name, run.info.status) for run in children] == [
+        ("00 mb1 fp32", "FINISHED"),
+        ("01 mb4 zero3 fp32", "FINISHED"),
+        ("02 mb1 tp2 fp32", "FAILED"),
     ]
     assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
-    assert [run.info.status for run in (*children, parent)] == [
-        "FINISHED",
-        "FINISHED",
-        "FAILED",
-        "FINISHED",
-    ]
+    assert parent.info.status == "FINISHED"
 
-    winner = children[1]
-    assert (
-        winner.data.params.items()
-        >= {"micro_batch": "4", "zero": "3", "sequence_parallel": "false"}.items()
-    )
-    expected = {
+    _, winner, failed = children
+    params = {"micro_batch": "4", "zero": "3", "sequence_parallel": "false"}
+    assert winner.data.params.items() >= params.items()
+    metrics = {
         "step_time_s": 1.5,
         "peak_gib": 0.25,
         "predicted_peak_gib": 0.5,
         "predicted_tokens_per_s_per_device": 128,
     }
-    assert winner.data.metrics.items() >= expected.items()
-    history = {
-        key: client.get_metric_history(winner.info.run_id, key) for key in ("loss", "time_s")
-    }
-    assert [(metric.step, metric.value) for metric in history["loss"]] == [
-        (1, 8),
-        (2, 7),
-        (3, 6),
-        (4, 5),
-    ]
-    assert [(metric.step, metric.value) for metric in history["time_s"]] == [(3, 1), (4, 2)]
+    assert winner.data.metrics.items() >= metrics.items()
+    assert metric_history(client, winner, "loss") == [(1, 8), (2, 7), (3, 6), (4, 5)]
+    assert metric_history(client, winner, "time_s") == [(3, 1), (4, 2)]
 
     assert (parent.data.tags["best"], parent.data.metrics["speedup"]) == ("mb4 zero3 fp32", 2)
-    artifacts = {file.path for file in client.list_artifacts(parent.info.run_id)}
-    assert artifacts == {"config.yaml", "result.json", "runs.csv", "best.yaml", "best.json"}
-    assert [file.path for file in client.list_artifacts(children[2].info.run_id)] == [
-        "traceback.txt"
-    ]
+    result_files = {"config.yaml", "result.json", "runs.csv", "best.yaml", "best.json"}
+    assert artifacts_of(client, parent) == result_files
+    assert artifacts_of(client, failed) == {"traceback.txt"}
     assert [path.name for path in here.iterdir()] == ["sweeps"]
 
 

@@ -1,4 +1,4 @@
-"""The stored format. stored/records.json pins it: add new keys there, but never change one."""
+"""stored/records.json pins the stored format. Add new keys there, but never change one."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""From trials and their repeats to a verdict."""
+"""A sweep's trials and their repeats add up to a verdict."""
 
 import csv
 import math
@@ -20,20 +20,26 @@ from autotune.tuning.time_budget import TimeBudget
 from support.outcomes import make_result, make_trial, measured
 from support.requests import request_of
 
-SWEEP = "model=tiny cluster=h100 cluster.devices=2 job.global_batch=16 cluster.memory=100MiB recipe.precision=fp32"
+SWEEP = (
+    "model=tiny cluster=h100 cluster.devices=2 job.global_batch=16 cluster.memory=100MiB "
+    "recipe.precision=fp32"
+)
 
 
 def run(step_s, peak_mib=50):
-    return (
-        Outcome(status=step_s)
-        if isinstance(step_s, str)
-        else measured(step_s, step_s, peak_bytes=peak_mib * MIB)
-    )
+    """Return the outcome of a run with this step time, or with this status if it is a string."""
+    if isinstance(step_s, str):
+        return Outcome(status=step_s)
+    return measured(step_s, step_s, peak_bytes=peak_mib * MIB)
 
 
 def judge(runs, words="", peaks_mib=None):
-    """`runs` has the step times of each micro-batch, the last for ever. Returns the result and who ran again."""
-    request, peaks_mib = request_of(f"{SWEEP} {words}"), peaks_mib or {}
+    """Return the sweep's result, and the micro-batches in the order that they ran again.
+
+    `runs` has the step times of each micro-batch's runs. The last one holds for all later runs.
+    """
+    request = request_of(f"{SWEEP} {words}")
+    peaks_mib = peaks_mib or {}
     left = {size: chain(times_s, repeat(times_s[-1])) for size, times_s in runs.items()}
 
     def next_run(size):
@@ -43,13 +49,18 @@ def judge(runs, words="", peaks_mib=None):
         make_trial(number, next_run(size), request.problem.model, micro_batch=size)
         for number, size in enumerate(runs)
     ]
-    repeats, order = [], []
-    while due := (finals := Confirmation(request, trials, repeats)).rest_of_round():
-        order.append(due[0].recipe.micro_batch)
+    repeats = []
+    order = []
+    while True:
+        confirmation = Confirmation(request, trials, repeats)
+        due = confirmation.rest_of_round()
+        if not due:
+            return make_result(request, Path("out"), trials, repeats), order
+        size = due[0].recipe.micro_batch
+        order.append(size)
         repeats.append(
-            Repeat(number=due[0].number, finalists=finals.numbers, outcome=next_run(order[-1]))
+            Repeat(number=due[0].number, finalists=confirmation.numbers, outcome=next_run(size))
         )
-    return make_result(request, Path("out"), trials, repeats), order
 
 
 def winner(result):
@@ -58,9 +69,8 @@ def winner(result):
 
 def test_close_trials_run_again_interleaved_and_a_lucky_first_run_does_not_win():
     result, order = judge({1: [3.0], 2: [0.99, 1.1], 4: [1.0], 8: ["oom"]})
-    assert (
-        order == [2, 4, 4, 2] * 2
-    )  # the first two rounds cannot tell a lead of 10% from the noise
+    # The first two rounds cannot tell a lead of 10% from the noise.
+    assert order == [2, 4, 4, 2] * 2
     assert (*winner(result), result.speedup) == ("winner", 4, 3)
     low, high = result.verdict.best.interval
     assert low < result.best.outcome.figures.tokens_per_s_per_device < high
@@ -68,7 +78,7 @@ def test_close_trials_run_again_interleaved_and_a_lucky_first_run_does_not_win()
     assert result.to_json()["trials"][3]["tokens_per_s_per_device"] is None
 
 
-def test_a_tie_is_called_one_and_the_leaner_recipe_wins_it():
+def test_a_tie_is_called_one_and_the_lower_peak_wins_it():
     runs = {1: [3.0], 2: [1.0, 1.02, 0.99], 4: [1.01, 0.98, 1.01]}
     result, _ = judge(runs, peaks_mib={2: 40, 4: 60})
     assert (*winner(result), result.verdict.tied) == ("tie", 2, (2,))
@@ -95,7 +105,7 @@ def test_the_intervals_hold_the_truth_nine_times_in_ten():
     assert (speed_held / 400, speedup_held / 400) == pytest.approx((0.9, 0.9), abs=0.04)
 
 
-def test_a_trial_that_the_finals_show_to_be_within_the_noise_gets_a_second_heat():
+def test_a_trial_that_repeats_show_to_be_within_the_noise_gets_a_second_series():
     result, order = judge({1: [1.06], 2: [1.0, 1.2, 1.21]})
     assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "tie", 1, 1)
 
@@ -114,7 +124,7 @@ def test_equal_recipes_seldom_have_a_winner():
     assert kinds.count("winner") < 0.1 * len(kinds)
 
 
-def test_a_small_budget_gets_no_second_heat():
+def test_a_small_budget_gets_no_second_series():
     result, order = judge({2: [0.99, 1.1], 4: [1.0]}, "search.trials=3")
     assert (len(order), result.verdict.kind) == (4, "tie")
 
@@ -131,11 +141,8 @@ def test_a_pruned_trial_wins_once_the_faster_one_is_out():
     repeats += [Repeat(number=2, finalists=(2,), outcome=run(1.5))] * 2
     result = make_result(request, Path("out"), trials, repeats)
     assert (result.best.number, result.best.outcome.status) == (2, "ok")
-    assert [row["status"] for row in csv.DictReader(run_table(result).splitlines())] == [
-        "ok",
-        "failed",
-        "pruned",
-    ]
+    rows = csv.DictReader(run_table(result).splitlines())
+    assert [row["status"] for row in rows] == ["ok", "failed", "pruned"]
 
 
 @pytest.mark.parametrize(
@@ -148,10 +155,8 @@ def test_a_pruned_trial_wins_once_the_faster_one_is_out():
 )
 def test_the_tolerance_holds_for_memory_too(objective, other, peak_mib, verdict):
     words = f"baseline.micro_batch=4 search.objective={objective}"
-    assert (
-        judge({4: [1.0], 2: [other]}, words, peaks_mib={4: 90, 2: peak_mib})[0].verdict.kind
-        == verdict
-    )
+    result, _ = judge({4: [1.0], 2: [other]}, words, peaks_mib={4: 90, 2: peak_mib})
+    assert result.verdict.kind == verdict
 
 
 def test_the_users_recipe_is_a_finalist_however_slow():
@@ -196,40 +201,29 @@ def test_one_crash_does_not_drop_a_finalist():
 
 
 def test_objectives():
-    runs, peaks_mib = (
-        {1: [4.0] * 3, 2: [2.0] * 3, 4: [3.0] * 3, 8: [1.0] * 3},
-        {1: 20, 2: 30, 4: 40, 8: 50},
-    )
+    runs = {1: [4.0] * 3, 2: [2.0] * 3, 4: [3.0] * 3, 8: [1.0] * 3}
+    peaks_mib = {1: 20, 2: 30, 4: 40, 8: 50}
 
     def result(words):
         return judge(runs, words, peaks_mib)[0]
 
     assert result("search.objective=memory").best.recipe.micro_batch == 1
-    assert [
-        trial.recipe.micro_batch
-        for trial in result("search.objective=throughput,memory").verdict.front
-    ] == [
-        8,
-        2,
-        1,
-    ]
+    front = result("search.objective=throughput,memory").verdict.front
+    assert [trial.recipe.micro_batch for trial in front] == [8, 2, 1]
     best = result("search.objective=cost cluster.price_per_device_hour=3.6").to_json()["best"]
     assert best["recipe"]["micro_batch"] == 8
     assert best["cost_per_billion_tokens"] == pytest.approx(1e6 / best["tokens_per_s_per_device"])
 
 
 @pytest.mark.parametrize(
-    ("time_s", "repeats", "has_room"), [(1000, 0, True), (1000, 2, False), (6000, 2, True)]
+    ("time_s", "repeats", "has_time"), [(1000, 0, True), (1000, 2, False), (6000, 2, True)]
 )
-def test_a_time_budget_keeps_room_for_the_finals(time_s, repeats, has_room):
-    clock = TimeBudget(
-        load_request(
-            f"{SWEEP} trainer.steps=8 search.time_s={time_s} search.repeats={repeats}".split()
-        )
-    )
+def test_a_time_budget_keeps_time_for_the_confirmation_runs(time_s, repeats, has_time):
+    words = f"{SWEEP} trainer.steps=8 search.time_s={time_s} search.repeats={repeats}"
+    budget = TimeBudget(load_request(words.split()))
     trials = [make_trial(0, run(100.0))]
-    assert clock.has_time_for_trial(100.0, trials, trials) == has_room
-    assert clock.has_time_for_trial(math.inf, [], [])
+    assert budget.has_time_for_trial(100.0, trials, trials) == has_time
+    assert budget.has_time_for_trial(math.inf, [], [])
 
 
 def test_a_stored_trial_without_a_verdict_cannot_win_once_its_choice_is_rejected():
@@ -242,20 +236,13 @@ def test_a_stored_trial_without_a_verdict_cannot_win_once_its_choice_is_rejected
         reference_losses=(),
         probes=(),
     )
-    plain, stored, later = (
-        make_trial(
-            number,
-            run(outcome),
-            request.problem.model,
-            micro_batch=2**number,
-            token_rounding=number > 0,
-        )
-        for number, outcome in enumerate([2, 1, "rejected"])
-    )
-    assert Confirmation(request, [plain, stored], []).verdict().best.trial == stored
-    assert (
-        Confirmation(request, [plain, stored, replace(later, gate=rejected)], [])
-        .verdict()
-        .best.trial
-        == plain
-    )
+    model = request.problem.model
+    lossless = make_trial(0, run(2), model, micro_batch=1)
+    stored = make_trial(1, run(1), model, micro_batch=2, token_rounding=True)
+    later = make_trial(2, run("rejected"), model, micro_batch=4, token_rounding=True)
+
+    def best_of(*trials):
+        return Confirmation(request, trials, []).verdict().best.trial
+
+    assert best_of(lossless, stored) == stored
+    assert best_of(lossless, stored, replace(later, gate=rejected)) == lossless

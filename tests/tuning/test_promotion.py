@@ -1,3 +1,5 @@
+"""The best of the screened recipes get full trials, in an order that finds a winner early."""
+
 from dataclasses import replace
 
 from autotune.schema.outcome import Outcome
@@ -19,7 +21,7 @@ def projected(step_s, **options):
 
 
 def trials_of(*outcomes):
-    """Each is a micro-batch and its outcome."""
+    """Return a trial for each pair of a micro-batch and its outcome."""
     return [
         make_trial(number, outcome, REQUEST.problem.model, micro_batch=size)
         for number, (size, outcome) in enumerate(outcomes)
@@ -27,7 +29,7 @@ def trials_of(*outcomes):
 
 
 def promoted(screened, in_full, request=REQUEST):
-    """The micro-batches in the order that they get their full trials."""
+    """Return the micro-batches in the order that they get their full trials."""
     outcomes = list(screened.items())
     while trial := next_promotion(request, trials_of(*outcomes)):
         outcomes.append((trial.recipe.micro_batch, in_full[trial.recipe.micro_batch]))
@@ -37,9 +39,8 @@ def promoted(screened, in_full, request=REQUEST):
 def test_the_fastest_goes_first_then_the_baseline_and_none_that_is_far_behind():
     times_s = {1: 3.0, 2: 2.0, 4: 1.1, 8: 1.0}
     screened = {size: projected(time_s) for size, time_s in times_s.items()}
-    assert promoted(
-        screened, {size: measured(1.5 * time_s) for size, time_s in times_s.items()}
-    ) == [8, 1, 4]
+    in_full = {size: measured(1.5 * time_s) for size, time_s in times_s.items()}
+    assert promoted(screened, in_full) == [8, 1, 4]
 
 
 def test_beyond_the_finalists_only_one_that_should_win_is_promoted():
@@ -59,21 +60,17 @@ def test_beyond_the_finalists_only_one_that_should_win_is_promoted():
     assert promoted(screened, as_projected | {8: measured(2.0)}, one) == [8, 1, 16]
 
 
-def test_with_memory_as_an_objective_the_leanest_or_the_front_is_promoted():
+def test_with_memory_as_an_objective_the_lowest_peak_or_the_front_is_promoted():
     points = {1: (3.0, 90), 2: (2.5, 60), 4: (2.0, 70), 8: (2.2, 80), 16: (1.0, 99)}
-    screened, in_full = (
-        {size: kind(step_s, peak_bytes=peak) for size, (step_s, peak) in points.items()}
-        for kind in (projected, measured)
-    )
-    for objective, sizes in ((("memory",), [2, 1]), (("throughput", "memory"), [2, 1, 4, 16])):
-        assert (
-            promoted(
-                screened,
-                in_full,
-                replace(REQUEST, search=replace(REQUEST.search, objective=objective)),
-            )
-            == sizes
-        )
+    screened = {size: projected(step_s, peak_bytes=peak) for size, (step_s, peak) in points.items()}
+    in_full = {size: measured(step_s, peak_bytes=peak) for size, (step_s, peak) in points.items()}
+
+    def promoted_for(*objective):
+        request = replace(REQUEST, search=replace(REQUEST.search, objective=objective))
+        return promoted(screened, in_full, request)
+
+    assert promoted_for("memory") == [2, 1]
+    assert promoted_for("throughput", "memory") == [2, 1, 4, 16]
 
 
 def test_the_users_baseline_is_run_though_a_proxy_says_that_it_overflows():

@@ -1,4 +1,4 @@
-"""What the gate trains, and that real runs of it tell formats apart."""
+"""The gate trains a model that fits its time, and real runs of it tell formats apart."""
 
 from dataclasses import replace
 
@@ -26,11 +26,8 @@ def test_the_choice_and_the_first_reference_differ_in_nothing_else():
         "model=gpt2 cluster=b200 job.seed=7", replace(MXFP8, tp=2, zero=3, compile=True)
     )
     assert lossy.problem.model == request_of("model=gpt2").problem.model
-    assert (lossy.problem.cluster.devices, lossy.problem.job.tokens_per_step, lossy.steps) == (
-        1,
-        512,
-        200,
-    )
+    assert lossy.problem.cluster.devices == 1
+    assert (lossy.problem.job.tokens_per_step, lossy.steps) == (512, 200)
     assert lossy.recipe.changes_from(SIMPLEST) == {"micro_batch": 4, "precision": "mxfp8"}
     assert references[0] == replace(lossy, recipe=replace(lossy.recipe, precision="fp32"))
     assert [run.problem.job.seed for run in references] == [7, 8, 9]
@@ -39,9 +36,8 @@ def test_the_choice_and_the_first_reference_differ_in_nothing_else():
 @pytest.mark.parametrize("model", ["llama3-70b", "deepseek-v3", "gpt-oss-20b"])
 def test_a_large_model_has_a_stand_in_of_its_architecture_as_wide_as_the_device_allows(model):
     real = request_of(f"model={model} cluster=h100").problem.model
-    on_gpu, on_cpu = (
-        runs_of(f"model={model} cluster={device}")[0].problem.model for device in ("h100", "cpu")
-    )
+    on_gpu = runs_of(f"model={model} cluster=h100")[0].problem.model
+    on_cpu = runs_of(f"model={model} cluster=cpu")[0].problem.model
     assert on_cpu.parameters < on_gpu.parameters < real.parameters / 20
     for stand_in in (on_gpu, on_cpu):
         for field, value in vars(real).items():
@@ -92,7 +88,7 @@ def test_a_bad_setting_is_named(setting):
 
 
 class OnAWarmRank:
-    """In place of Ray's workers, which tests/cli/test_gate.py has."""
+    """This stands in for Ray's workers, which tests/cli/test_gate.py uses."""
 
     def __init__(self, ranks):
         self._ranks = ranks
@@ -102,11 +98,13 @@ class OnAWarmRank:
 
 
 def judge(ranks, words, *recipes):
-    """Here mxfp4 stands for a crude format."""
+    """Return the gate's result for each recipe. Here mxfp4 stands for a crude format."""
     request = request_of(
-        f"model=llama3-8b cluster=cpu trainer.emulate=true gate.entry=benchmark_gate.learn_crudely {words}"
+        "model=llama3-8b cluster=cpu trainer.emulate=true "
+        f"gate.entry=benchmark_gate.learn_crudely {words}"
     )
-    model, gate = request.problem.model, Gate(request, [], Observer())
+    model = request.problem.model
+    gate = Gate(request, [], Observer())
     for recipe in recipes:
         assert gate.run(model, recipe, OnAWarmRank(ranks)) is None
     return [gate.result_for(model, recipe) for recipe in recipes]
@@ -119,30 +117,25 @@ def test_even_a_few_real_steps_learn_and_show_the_floors_clipping(ranks):
         MXFP8,
         replace(MXFP8, scaling="floor"),
     )
-    assert (
-        up.verdict == "passed"
-        and up.losses != up.reference_losses[0]
-        and up.losses[-1] < up.losses[0] - 0.3
-    )
+    assert up.verdict == "passed"
+    assert up.losses != up.reference_losses[0]
+    assert up.losses[-1] < up.losses[0] - 0.3
     assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
 
 
 @pytest.mark.heavy
-def test_the_usual_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_crude_format(ranks):
+def test_the_default_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_crude_format(ranks):
     up, floor, bad = judge(
         ranks, "", MXFP8, replace(MXFP8, scaling="floor"), Recipe(precision="mxfp4")
     )
-    assert (
-        up.verdict == "passed"
-        and up.losses != up.reference_losses[0]
-        and up.losses[-1] < up.losses[0] - 0.3
-    )
+    assert up.verdict == "passed"
+    assert up.losses != up.reference_losses[0]
+    assert up.losses[-1] < up.losses[0] - 0.3
     assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
-    assert (
-        floor.figures.snr_db < up.figures.snr_db - 0.5
-        and floor.figures.angle_degrees > up.figures.angle_degrees
-    )
-    assert bad.verdict == "rejected" and "signal-to-noise" in bad.reason
+    assert floor.figures.snr_db < up.figures.snr_db - 0.5
+    assert floor.figures.angle_degrees > up.figures.angle_degrees
+    assert bad.verdict == "rejected"
+    assert "signal-to-noise" in bad.reason
     assert bad.figures.loss_gap > bad.figures.allowed_gap
 
 
@@ -157,6 +150,6 @@ def test_the_usual_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_cr
         ({"precision": "mxfp8", "optimizer": "muon"}, True),
     ],
 )
-def test_ordinary_16_bit_training_is_not_gated(fields, is_due):
+def test_standard_16_bit_training_is_not_gated(fields, is_due):
     request = request_of("model=tiny cluster=cpu")
     assert Gate(request, [], Observer()).is_due(request.problem.model, Recipe(**fields)) == is_due

@@ -1,3 +1,5 @@
+"""A resumed sweep runs again the trials whose failure may not be their recipe's."""
+
 from dataclasses import replace
 
 import pytest
@@ -25,10 +27,9 @@ def test_a_timeout_runs_again_under_a_deadline_that_may_be_longer(stored_s, now_
 
 
 def test_a_known_outside_cause_runs_first_and_an_unknown_one_last():
-    messages = ["ValueError: the heads do not divide", "OSError: [Errno 116] Stale file handle"]
-    unknown, known = (
-        make_trial(zero, Outcome(status="failed", message=messages[zero]), zero=zero)
-        for zero in (0, 1)
-    )
+    bug = Outcome(status="failed", message="ValueError: the heads do not divide")
+    lost_file = Outcome(status="failed", message="OSError: [Errno 116] Stale file handle")
+    unknown = make_trial(0, bug)
+    known = make_trial(1, lost_file, zero=1)
     retries = retries_on_resume([unknown, known, make_trial(2, measured(1), zero=2)], [], None)
     assert (retries.first, retries.last) == ([known], [unknown])

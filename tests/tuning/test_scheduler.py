@@ -1,3 +1,5 @@
+"""A sweep stops when its trials fail for a reason that no other recipe would escape."""
+
 import pytest
 
 from autotune.schema.outcome import Outcome

@@ -1,1 +1,1 @@
-"""The mirror of a sweep in MLflow, and the server that shows it."""
+"""This package mirrors a sweep in MLflow, and starts the server that shows it."""

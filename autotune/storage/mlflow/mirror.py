@@ -1,6 +1,6 @@
 """Mirror a sweep into MLflow, without ever stopping it.
 
-The study is the record. The mirror may fail at any moment, and fills in what is missing when it
+The study is the record. The mirror may fail at any time, and fills in what is missing when it
 next can.
 """
 
@@ -18,7 +18,7 @@ MAX_REASON_LENGTH = 300
 
 
 class Mirror:
-    """A sweep's copy in MLflow. The first failure is passed to `warn`, and none is raised."""
+    """This copies a sweep to MLflow. It passes its first failure to `warn`, and raises none."""
 
     def __init__(self, request: Request, folder: Folder, warn: Callable[[str], None]) -> None:
         self._request = request

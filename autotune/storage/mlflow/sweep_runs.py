@@ -1,4 +1,4 @@
-"""A sweep's runs in MLflow: a parent run for the sweep, and a child run for each trial."""
+"""In MLflow, a sweep is a parent run with a child run for each trial."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ MAX_LOG_BYTES = MIB
 
 
 class SweepRuns:
-    """One sweep's runs in the store. They are found by their tags, so none is ever logged twice."""
+    """These are one sweep's runs. They are found by their tags, so none is ever logged twice."""
 
     def __init__(self, tracking: Tracking, request: Request, folder: Folder) -> None:
         self._request = request

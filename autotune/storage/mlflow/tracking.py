@@ -1,4 +1,4 @@
-"""Where MLflow keeps the runs, and a client that reports to nobody else."""
+"""This module finds MLflow's store, and makes a client that reports to nobody else."""
 
 import os
 import re
@@ -25,7 +25,7 @@ ARTIFACTS = SWEEPS / "mlartifacts"
 
 @dataclass(frozen=True)
 class Tracking:
-    """An MLflow store: the user's own, or one that is embedded in the `sweeps` folder."""
+    """This is an MLflow store: the user's own, or one that is embedded in the `sweeps` folder."""
 
     uri: str
     embedded: bool

@@ -1,4 +1,4 @@
-"""A trial's params, tags and metrics in MLflow. Their names are released."""
+"""These are a trial's params, tags and metrics in MLflow. Their names are released."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ MAX_NOTE_LENGTH = 2000
 
 
 class MetricPoint(NamedTuple):
-    """One value of a metric."""
+    """A point is one value of a metric."""
 
     name: str
     value: float

@@ -1,4 +1,4 @@
-"""A low-memory server for the MLflow UI, on loopback."""
+"""This module starts a low-memory server for the MLflow UI, on loopback."""
 
 import http.client
 import os

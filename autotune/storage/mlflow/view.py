@@ -1,4 +1,4 @@
-"""A saved view of MLflow's runs table: one sweep's trials, with the fastest first."""
+"""A saved view of MLflow's runs table shows one sweep's trials, with the fastest first."""
 
 import json
 from typing import TYPE_CHECKING, Any

@@ -1,1 +1,1 @@
-"""The records in `study.db` and `sweep.json`: their format, and conversions to and from it."""
+"""This package defines the records in `study.db` and `sweep.json`, and converts them."""

@@ -1,4 +1,4 @@
-"""What every runner must do. A new runner joins in by adding its settings to SETTINGS."""
+"""Every runner must pass these tests. A new one joins in by adding its settings to SETTINGS."""
 
 import json
 import shlex
@@ -102,7 +102,7 @@ def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_r
 
 
 class ScriptedRunner(Runner):
-    """The least that a runner can be. Its runs end as `outcomes` says, and after those well."""
+    """This is a minimal runner. Its first runs end as `outcomes` says, and later ones are ok."""
 
     fidelity = "full"
     startup = StartupTimes(expected_s=1, expected_on_a_cpu_s=1, allowed_s=10)

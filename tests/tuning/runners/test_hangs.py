@@ -1,3 +1,5 @@
+"""A run's own step times tell a stall from a slow step."""
+
 from autotune.schema.run import Step
 from autotune.tuning.runners.hangs import has_stalled
 

@@ -1,3 +1,5 @@
+"""An interrupt gets through a finalizer, and through a call that never returns."""
+
 import os
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""Which runners are chosen, on a machine that is made up."""
+"""The runners are chosen by the devices at hand, on a machine that is made up."""
 
 from contextlib import ExitStack, nullcontext
 

@@ -145,7 +145,7 @@ class Pool:
             run, timeout_s, pruning_point = self._queue[number]
             try:
                 trial = RunningTrial(group, run, timeout_s, pruning_point, self._hang_s)
-            except WorkerLost:  # It died in the moment since it answered.
+            except WorkerLost:  # It died just after it answered.
                 continue
             self._running[number] = trial
             del self._queue[number]
