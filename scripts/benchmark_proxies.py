@@ -20,16 +20,15 @@ from scipy.stats import spearmanr
 
 from autotune.inputs.config.request import load_request
 from autotune.priors.predict import predict
-from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.search.space import legal_space
 from autotune.tuning.calibrate import calibrate
-from autotune.tuning.fidelity import FidelityPlan
+from autotune.tuning.runners.protocol import Submission
+from autotune.tuning.runners.proxies.pool import ProxyPool
 from autotune.tuning.runners.ray.start import warm_pool
-from autotune.tuning.runners.screening import Screening
 
 if TYPE_CHECKING:  # Ray must not be imported before its environment is set
     from autotune.tuning.runners.ray.pool import Pool
@@ -55,16 +54,22 @@ def run_round(
     """Run each recipe as a proxy and in full, and add the outcomes to `proxies` and `full`."""
     cluster = request.problem.cluster
     predictions = predict(request.problem, recipes)
-    plan = FidelityPlan(
-        first="slice", whole=True, worker_group=cluster, worker_groups=1, wave=cluster.devices
+    proxy_pool = ProxyPool(
+        request, pool, fidelity="slice", max_trials=cluster.devices, checks_device=False, note=print
     )
-    screening = Screening(request, plan, pool, Observer())
     for start in range(0, len(recipes), cluster.devices):
         batch = recipes[start : start + cluster.devices]
-        for recipe in batch:
-            screening.submit(0, request.run(recipe), predictions[recipe], TRIAL_TIMEOUT_S)
-        for recipe in batch:
-            proxies[recipe].append(screening.next_outcome()[1])
+        for number, recipe in enumerate(batch):
+            submission = Submission(
+                number=number,
+                run=request.run(recipe),
+                prediction=predictions[recipe],
+                timeout_s=TRIAL_TIMEOUT_S,
+            )
+            proxy_pool.submit(submission)
+        for _ in batch:
+            number, outcome = next(proxy_pool.updates())
+            proxies[batch[number]].append(outcome)
         for recipe in batch:
             full[recipe].append(run_trial(pool, request.run(recipe)))
             prior_s = predictions[recipe].step_time_s

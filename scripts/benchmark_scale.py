@@ -17,7 +17,7 @@ import psutil
 from benchmark_common import new_parser
 
 from autotune.inputs.config.request import load_request
-from autotune.planning.ranking import rank
+from autotune.planning.ranking import Ranker
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.problem import Problem
@@ -64,7 +64,7 @@ def time_choices(folder: Path) -> None:
     request = load_request(f"{WIDE_SPACE} {endless}".split())
     problem = request.problem
     generator = np.random.default_rng(0)
-    legal = rank(problem, request.axes, 0.5).recipes
+    legal = Ranker().rank(problem, request.axes, 0.5).recipes
     recipes = legal.take(generator.choice(len(legal), CANDIDATES, replace=False))
     prior = Prior.of(problem, recipes)
     surrogate = Surrogate(prior)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from types import SimpleNamespace  # TEMPORARY
-from typing import Any  # TEMPORARY
 
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import Step
@@ -62,19 +60,3 @@ class Retrier:
         # It is not pruned, since the pruner still holds the first attempt's steps.
         self._runner.submit(replace(submission, timeout_s=timeout_s, pruning_point=None))
         return True
-
-
-def Retrying(pool: Any, limit_timeout: Any, note: Any) -> Any:  # TEMPORARY
-    runner: Any = SimpleNamespace(
-        retries_by_itself=False,
-        submit=lambda asked: pool.submit(asked.number, asked.run, asked.timeout_s),
-        updates=pool.updates,
-    )
-    retrier = Retrier(runner, limit_timeout, note)
-    unknown: Any = None
-    return SimpleNamespace(
-        submit=lambda number, run, timeout_s: retrier.submit(
-            Submission(number=number, run=run, prediction=unknown, timeout_s=timeout_s)
-        ),
-        updates=retrier.updates,
-    )

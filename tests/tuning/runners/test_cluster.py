@@ -16,8 +16,8 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.tuning.runners.ray.connection import prepare_environment
 from autotune.tuning.runners.ray.start import warm_pool
-from autotune.tuning.runners.retries import Retrying
 from support.commands import still_running
+from support.pools import RetriedTrials
 from support.problems import make_problem, make_run
 
 pytestmark = pytest.mark.heavy
@@ -158,7 +158,7 @@ def test_a_bad_gpu_costs_no_trial_and_is_given_up(address):
     )
     notes, statuses = [], []
     with warm_pool(request, worker_groups=4, note=notes.append) as pool:  # each node has a GPU 0
-        trials = Retrying(pool, float, notes.append)
+        trials = RetriedTrials(pool, notes.append)
         for _ in range(4):
             numbers = range(len(statuses), len(statuses) + pool.idle_devices)
             for number in numbers:
@@ -183,7 +183,7 @@ def test_the_trial_of_a_node_that_leaves_runs_again_on_the_other(tmp_path):
             cluster.address, f"cluster=h100 cluster.devices=2 job.seed=5 {STAND_IN}"
         )
         with warm_pool(request, worker_groups=2, note=notes.append) as pool:
-            trials = Retrying(pool, float, notes.append)
+            trials = RetriedTrials(pool, notes.append)
             run = replace(request.run(Recipe()), text=str(tmp_path))
             for number in (0, 1):
                 trials.submit(number, run, timeout_s=300)
@@ -213,7 +213,7 @@ def test_losing_a_node_that_no_other_can_replace_is_an_error_and_no_outcome(tmp_
         words = f"cluster=h100 cluster.devices=4 cluster.devices_per_node=2 job.seed=5 {STAND_IN}"
         request = request_on(cluster.address, f"{words} ray.start_timeout_s=45")
         with warm_pool(request, worker_groups=1) as pool:
-            trials = Retrying(pool, float, print)
+            trials = RetriedTrials(pool, print)
             trials.submit(0, replace(request.run(Recipe()), text=str(tmp_path)), timeout_s=300)
             wait_for_ranks(tmp_path, 4)
             cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
