@@ -27,22 +27,26 @@ def _read_run(path: Path, steps: int | None) -> Run:
 
 
 def _torchrun_rank(run: Run) -> Rank:
+    """Return this process's rank. Raise BadInput if torchrun's layout does not suit the run."""
     devices = run.problem.cluster.devices
-    if os.environ.get("WORLD_SIZE") != str(devices):
+    world_size = os.environ.get("WORLD_SIZE", "not set")
+    if world_size != str(devices):
         raise BadInput(
-            f"The run has cluster.devices={devices}, but WORLD_SIZE is {os.environ.get('WORLD_SIZE', 'not set')}. "
+            f"The run has cluster.devices={devices}, but WORLD_SIZE is {world_size}. "
             f"Start it with torchrun and {devices} processes in all."
         )
     if int(os.environ.get("LOCAL_WORLD_SIZE", devices)) % run.recipe.tp:
         raise BadInput(
-            f"--nproc-per-node must be a multiple of recipe.tp={run.recipe.tp}, so that no group spans nodes."
+            f"--nproc-per-node must be a multiple of recipe.tp={run.recipe.tp}, "
+            "so that no group spans nodes."
         )
     return Rank(index=int(os.environ["RANK"]), device_index=int(os.environ["LOCAL_RANK"]))
 
 
 def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
     os.environ.update(allocator_default(run.problem.cluster.platform, os.environ))
-    from .full import train  # only now, because torch reads its allocator's settings as it loads
+    # Imported here, because torch reads its allocator's settings as it loads.
+    from .full import train
 
     events = []
     for event in train(run, rank):
@@ -59,10 +63,13 @@ def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
         print(json.dumps(run_json(run, outcome), indent=2))
     elif rank.index == 0 and outcome.figures:
         print(f"{run.recipe.label}: {outcome.figures} (measured)")
-    return {"ok": 0, "oom": NothingFits.exit_status}.get(outcome.status, AutotuneError.exit_status)
+    if outcome.status == "ok":
+        return 0
+    return NothingFits.exit_status if outcome.status == "oom" else AutotuneError.exit_status
 
 
 def main() -> int:
+    """Train this process's rank of the run file, and return the exit status."""
     parser = argparse.ArgumentParser(
         prog="torchrun --nproc-per-node N -m autotune.trainers", description=__doc__
     )

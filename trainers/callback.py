@@ -1,4 +1,7 @@
-"""For the Hugging Face Trainer and TRL: `Trainer(..., callbacks=[LogSteps()])` prints what `trainer=command` reads."""
+"""This callback makes the Hugging Face Trainer and TRL print what `trainer=command` reads.
+
+Use it as `Trainer(..., callbacks=[LogSteps()])`.
+"""
 
 import math
 from typing import Any
@@ -11,11 +14,17 @@ from .meter import Meter
 
 
 class LogSteps(TrainerCallback):
+    """This callback prints each optimizer step's time and the peak memory so far."""
+
     def __init__(self) -> None:
         self._meter = Meter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The Trainer gives a callback no loss, and filters NaN out of its logs. But a NaN spreads to the weights."""
+        """Print the step's line, with a loss of NaN if the training has diverged.
+
+        The Trainer gives a callback no loss, and filters NaN out of its logs. But a NaN spreads to
+        the weights, so it is looked for there.
+        """
         model = kwargs.get("model")
         has_diverged = model is not None and _has_non_finite_weights(model)
         self._meter.log_step(math.nan if has_diverged else None)

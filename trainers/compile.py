@@ -1,4 +1,7 @@
-"""torch.compile, layer by layer: like layers share their code, so a deep model compiles as fast as a shallow one."""
+"""torch.compile is applied layer by layer.
+
+Layers of one kind share their code, so a deep model compiles as fast as a shallow one.
+"""
 
 from typing import Any
 
@@ -8,27 +11,28 @@ from torch.distributed.device_mesh import DeviceMesh
 from autotune.schema.recipe import Recipe
 
 from .blocks.experts import Experts, SparseMLP
-from .internals import async_tp_options
+from .internals.compiler import async_tp_options
 from .model import Decoder, Layer
 
 
 def apply_compile(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) -> None:
+    """Compile each layer's forward if the recipe asks for it, leaving routing eager."""
     if not recipe.compile:
         return
     options = async_tp_options(tp_mesh) if recipe.tp_overlap and tp_mesh is not None else {}
 
     def compile_method(module: Any, name: str = "forward", *, dynamic: bool = False) -> None:
-        """A method and not the module, so that FSDP's hooks stay outside. A graph break is an error, not a slow run."""
-        setattr(
-            module,
-            name,
-            torch.compile(getattr(module, name), fullgraph=True, dynamic=dynamic, options=options),
-        )
+        # Compiling a method and not the module keeps FSDP's hooks outside the graph. With
+        # `fullgraph`, a graph break is an error and not a slow run.
+        method = getattr(module, name)
+        compiled = torch.compile(method, fullgraph=True, dynamic=dynamic, options=options)
+        setattr(module, name, compiled)
 
     if recipe.tp > 1 and decoder.embedding is not None:
-        # Its output is a collective in flight. Compiled code would wait for that, and silently lose its gradient.
+        # Its output is an unfinished collective. Compiled code would wait for that, and silently
+        # lose its gradient.
         decoder.embedding.register_forward_hook(lambda _, __, output: output.clone())
-    for maybe_recomputed, layer in zip(decoder.layers, decoder.each(Layer), strict=True):
+    for maybe_recomputed, layer in zip(decoder.layers, decoder.modules_of(Layer), strict=True):
         if not isinstance(layer.mlp, SparseMLP):
             compile_method(maybe_recomputed)
             continue
@@ -36,5 +40,5 @@ def apply_compile(decoder: Decoder, recipe: Recipe, tp_mesh: DeviceMesh | None) 
         compile_method(layer, "up_to_mlp")
         if layer.mlp.shared is not None:
             compile_method(layer.mlp.shared)
-    for experts in decoder.each(Experts):
+    for experts in decoder.modules_of(Experts):
         compile_method(experts.activation, dynamic=True)

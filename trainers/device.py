@@ -1,4 +1,7 @@
-"""The device that a rank computes on. To torch, a ROCm GPU is a "cuda" device and RCCL is "nccl"."""
+"""This module claims, names and rates the device that a rank computes on.
+
+To torch, a ROCm GPU is a "cuda" device and RCCL is "nccl".
+"""
 
 import ctypes
 import platform as host
@@ -14,7 +17,7 @@ from autotune.schema.recipe import LOW_PRECISIONS, Precision, Recipe
 from autotune.schema.run import Run
 from autotune.schema.units import MIB
 
-# Of activations, and of the weights that compute.
+# The compute dtype of each precision: that of the activations, and of the weights in a matmul.
 DTYPES: dict[Precision, torch.dtype] = {
     "fp32": torch.float32,
     "fp16": torch.float16,
@@ -22,24 +25,33 @@ DTYPES: dict[Precision, torch.dtype] = {
 }
 DTYPES |= dict.fromkeys(LOW_PRECISIONS, torch.bfloat16)
 MATMUL_PROBE_S = 0.5  # long enough to catch a moment when nothing else has the device
+# The numbers of glibc's `mallopt` parameters.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def trained_dtype(recipe: Recipe) -> torch.dtype:
-    """That the model stores its trained weights in. They are the master weights, unless the host has those."""
-    return (
-        torch.float32
-        if recipe.master_weights and not recipe.steps_on_host
-        else DTYPES[recipe.precision]
-    )
+    """Return the dtype in which the model stores its trained weights.
+
+    They are the fp32 master weights, unless the recipe has none or the host holds them.
+    """
+    if recipe.master_weights and not recipe.steps_on_host:
+        return torch.float32
+    return DTYPES[recipe.precision]
 
 
 def gpu_platform() -> Platform | None:
+    """Return the platform of the GPUs that torch sees, or None if it sees none."""
     if not torch.cuda.is_available():
         return None
     return "rocm" if torch.version.hip else "cuda"
 
 
 def claim_device(platform: Platform, index: int) -> torch.device:
+    """Make a device this process's own, and return it.
+
+    Raise AutotuneError if torch sees no GPU of the platform.
+    """
     if platform == "cpu":
         torch.set_num_threads(1)  # a CPU device is one core
         _keep_freed_memory()
@@ -53,19 +65,21 @@ def claim_device(platform: Platform, index: int) -> torch.device:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, as a GPU's caching allocator does, starting from an empty cache.
+    """Have glibc reuse large blocks as a GPU's allocator does, from an empty cache.
 
-    By default it unmaps them and faults them in again on every step, by a threshold that it learns over time. That
-    makes step times noisy, and a process's first run, which is the baseline, slower than its later ones.
+    By default it unmaps them and faults them in again on every step, by a threshold that it learns
+    over time. That makes step times noisy, and a process's first run, which is the baseline, slower
+    than its later ones.
     """
     if host.libc_ver()[0] == "glibc":
-        libc, m_trim_threshold, m_mmap_max = ctypes.CDLL(None), -1, -4
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, -1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
         libc.malloc_trim(0)
 
 
 def device_name(device: torch.device) -> str:
+    """Return the name under which a run reports its device."""
     if device.type != "cuda":
         return f"CPU ({torch.backends.cpu.get_cpu_capability()})"
     if not torch.version.hip:
@@ -73,30 +87,33 @@ def device_name(device: torch.device) -> str:
     # ROCm's name is often just "AMD Radeon Graphics", so inputs/machine/gpus.py reads the rest too.
     gpu = torch.cuda.get_device_properties(device)
     architecture = gpu.gcnArchName.partition(":")[0]
-    return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} CUs, {gpu.total_memory // MIB} MiB)"
+    memory_mib = gpu.total_memory // MIB
+    return f"{gpu.name} ({architecture}, {gpu.multi_processor_count} CUs, {memory_mib} MiB)"
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all the work that is queued on it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def peak_flops_per_s(run: Run, device: torch.device) -> float:
-    """What MFU is a share of."""
+    """Return the rate that MFU is a share of: the cluster's, or else a measured one."""
     precision = run.problem.multiplies_in(run.recipe)
-    wide = computing_format(precision)
+    computing = computing_format(precision)
     stated = run.problem.cluster.peak_flops_per_s(precision)
-    return stated or matmul_flops_per_s(device, wide) * bits_of(wide) / bits_of(precision)
+    return stated or matmul_flops_per_s(device, computing) * bits_of(computing) / bits_of(precision)
 
 
 @cache
 def matmul_flops_per_s(device: torch.device, precision: Precision) -> float:
-    """The best rate of a large matmul. It stands in for the peak where the cluster states none."""
+    """Return the best rate that a large matmul reaches on the device."""
     size = 4096 if device.type == "cuda" else 768
     matrix = torch.rand(size, size, device=device, dtype=DTYPES[precision])
     product = torch.mm(matrix, matrix.T)  # the first call also starts the library
     synchronize(device)
-    best_s, until_s = float("inf"), time.perf_counter() + MATMUL_PROBE_S
+    best_s = float("inf")
+    until_s = time.perf_counter() + MATMUL_PROBE_S
     while time.perf_counter() < until_s:
         synchronize(device)
         start_s = time.perf_counter()

@@ -1,4 +1,4 @@
-"""How a run that cannot go on is reported."""
+"""This module turns whatever stops a run into a Failure."""
 
 import math
 import traceback
@@ -13,14 +13,21 @@ from .offload.host import HostIsFull
 
 
 def diverged(step: Step) -> Failure | None:
+    """Return a failure if the step's loss or gradient norm is not finite, and else None."""
     if math.isfinite((step.loss or 0) + (step.grad_norm or 0)):
         return None
-    message = f"At step {step.number} the loss is {step.loss:.4g} and the gradient norm {step.grad_norm:.4g}."
+    message = (
+        f"At step {step.number} the loss is {step.loss:.4g} "
+        f"and the gradient norm {step.grad_norm:.4g}."
+    )
     return Failure(status="rejected", message=message)
 
 
 def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> Failure:
-    """An OOM counts against the recipe only if the run had all the memory that its limit allows."""
+    """Return the failure to report for the exception that is being handled.
+
+    An OOM counts against the recipe only if the run had all the memory that its limit allows.
+    """
     cause = out_of_memory_cause(error)
     if cause is None:
         return Failure(
@@ -37,7 +44,10 @@ def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> F
 
 
 def out_of_memory_cause(error: BaseException) -> BaseException | None:
-    """Return the OOM that is the error or lies behind it. A pipeline stage and the compiler wrap what they catch."""
+    """Return the OOM that is the error or lies behind it, or None.
+
+    A pipeline stage and the compiler wrap the errors that they catch.
+    """
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, torch.OutOfMemoryError) or is_out_of_memory(str(cause)):

@@ -1,4 +1,4 @@
-"""`trainer=full`: the whole job for a few steps, measured."""
+"""`trainer=full` trains the whole job for a few steps, and measures them."""
 
 import time
 from collections.abc import Iterator
@@ -14,18 +14,20 @@ from autotune.schema.run import Event, Rank, Run, Started, Step
 from .device import device_name, peak_flops_per_s, synchronize
 from .failures import diverged
 from .group import from_every_rank, process_group
-from .internals import graphs_compiled
+from .internals.compiler import graphs_compiled
 from .lifecycle import run_on_device
 from .memory import memory_meter
 from .training import Training
 
 
 def train(run: Run, rank: Rank) -> Iterator[Event]:
-    """One rank of a run. Every rank of the gang must read this to its end."""
+    """Train one rank of a run, and yield its events.
+
+    Every rank of the worker group must read this to its end.
+    """
     check_recipe(run.problem, run.recipe, for_trials=True)
-    yield from run_on_device(
-        run, rank, partial(process_group, rank, run.problem.cluster.devices), _measure
-    )
+    join_group = partial(process_group, rank, run.problem.cluster.devices)
+    yield from run_on_device(run, rank, join_group, _measure)
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
@@ -37,7 +39,8 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         training.materialize()
     for number in range(1, run.steps + 1):
         warmup = number <= run.warmup_steps
-        batch, graphs = training.batch(number), graphs_compiled()
+        batch = training.batch(number)
+        graphs_before = graphs_compiled()
         dist.barrier()
         synchronize(device)
         start_s = time.perf_counter()
@@ -46,11 +49,16 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         synchronize(device)
         time_s = time.perf_counter() - start_s - training.overflowed_s
 
-        figures = [loss.item(), time_s, meter.peak_bytes, graphs_compiled() - graphs]
-        figures += [training.host.memory.peak_bytes, training.host.disk.peak_bytes]
-        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = from_every_rank(
-            figures, device
-        )
+        figures = [
+            loss.item(),
+            time_s,
+            meter.peak_bytes,
+            graphs_compiled() - graphs_before,
+            training.host.memory.peak_bytes,
+            training.host.disk.peak_bytes,
+        ]
+        by_rank = from_every_rank(figures, device)
+        losses, times_s, peaks_bytes, new_graphs, host_bytes, disk_bytes = by_rank
         step = Step(
             number=number,
             loss=losses.mean().item(),
@@ -68,6 +76,9 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
 
 
 def _peak_flops_per_s(run: Run, device: torch.device) -> float:
-    """Rank 0 measures while the others wait, so that ranks on shared cores do not lower the peak."""
+    """Return rank 0's peak rate on every rank.
+
+    The others wait while it measures, so that ranks on shared cores do not lower the peak.
+    """
     rate = peak_flops_per_s(run, device) if dist.get_rank() == 0 else 0.0
     return from_every_rank([rate], device).max().item()

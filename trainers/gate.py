@@ -1,4 +1,7 @@
-"""One run of the quality gate: a loss curve on one device, and how far a lossy recipe's gradients are from fp32's."""
+"""The quality gate's trainer runs on one device.
+
+It reports a loss curve, and how far a lossy recipe's gradients are from fp32's.
+"""
 
 import math
 import time
@@ -21,14 +24,17 @@ from .memory import memory_meter
 from .model import Decoder
 from .precision.casts import counting_clips
 from .training import Training
-from .weights import local
+from .weights import local_shard
 
 PROBES = 5
 NO_LIMIT_BYTES = 2**62
 
 
 def learn(run: Run, rank: Rank) -> Iterator[Event]:
-    """A Trainer. Every matrix that a layout could quantise is quantised, so the verdict holds for them all."""
+    """Yield the steps of one gate run, with a few probes of the gradient if its recipe is lossy.
+
+    Every matrix that any layout could quantise is quantised, so the verdict holds for all layouts.
+    """
     return run_on_device(run, rank, partial(process_group, rank, 1), _learn)
 
 
@@ -38,13 +44,15 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
     training = Training(run, device, kept_in_bf16=())
     training.materialize()
     # Whatever its seed, a run reads the same batches, so that curves compare step by step.
-    tokens, job = tokenize(run.text, run.problem.model.vocab), replace(run.problem.job, seed=0)
-    is_lossy = choice_of(run.recipe) != reference_of(run.recipe)
-    probed = {math.ceil(run.steps * (index + 1) / PROBES) for index in range(PROBES) if is_lossy}
+    job = replace(run.problem.job, seed=0)
+    tokens = tokenize(run.text, run.problem.model.vocab)
+    probed_steps = _probed_steps(run)
     for number in range(1, run.steps + 1):
-        batch = local_batch(tokens, job, number, 0, 1).to(device)
-        if number in probed and (probe := _probe(training, batch, number)):
-            yield probe
+        batch = local_batch(tokens, job, number, dp_rank=0, dp=1).to(device)
+        if number in probed_steps:
+            probe = _probe(training, batch, number)
+            if probe is not None:
+                yield probe
         start_s = time.perf_counter()
         loss, grad_norm = (figure.item() for figure in training.step(batch))
         time_s = time.perf_counter() - start_s
@@ -62,28 +70,37 @@ def _learn(run: Run, device: torch.device) -> Iterator[Event]:
         yield step
 
 
+def _probed_steps(run: Run) -> set[int]:
+    """Return evenly spaced steps if the recipe is lossy, and else none."""
+    if choice_of(run.recipe) == reference_of(run.recipe):
+        return set()
+    return {math.ceil(run.steps * number / PROBES) for number in range(1, PROBES + 1)}
+
+
 def _probe(training: Training, batch: Tensor, step: int) -> Probe | None:
-    """Both gradients are at the weights that the lossy run has reached. None if they are not finite."""
+    """Compare the lossy gradient with fp32's, at the weights that the lossy run has reached.
+
+    Return None if the gradients are not finite.
+    """
     with counting_clips() as clips:
         training.forward_backward(batch)
-    lossy = _matrix_gradients(training.decoder)
+    scaled_grads = _matrix_gradients(training.decoder)
     training.decoder.zero_grad()
 
-    with torch.device("meta"):
-        twin = Decoder(training.decoder.model)
-    twin.to_empty(device=batch.device).tie_embeddings()
-    for copy, parameter in zip(twin.parameters(), training.decoder.parameters(), strict=True):
-        copy.detach().copy_(local(parameter))
-    twin(batch[:, :-1], batch[:, 1:]).backward()
+    reference = _fp32_copy(training.decoder, batch.device)
+    reference(batch[:, :-1], batch[:, 1:]).backward()
 
-    sums = torch.zeros(3, dtype=torch.float64, device=batch.device)
-    for scaled, exact in zip(lossy, _matrix_gradients(twin), strict=True):
-        got = scaled.float() / training.loss_scale.value
-        sums += torch.stack([each.square().sum() for each in (exact, got, got - exact)])
-    signal, length, noise = sums.tolist()
+    squared_norms = torch.zeros(3, dtype=torch.float64, device=batch.device)
+    for scaled, exact in zip(scaled_grads, _matrix_gradients(reference), strict=True):
+        lossy = scaled.float() / training.loss_scale.value
+        terms = [grad.square().sum() for grad in (exact, lossy, lossy - exact)]
+        squared_norms += torch.stack(terms)
+    signal, lossy_signal, noise = squared_norms.tolist()
     if not (signal > 0 and math.isfinite(signal + noise)):
         return None
-    cosine = (signal + length - noise) / (2 * math.sqrt(signal * length)) if length else 0
+    cosine = 0.0
+    if lossy_signal:  # by the law of cosines
+        cosine = (signal + lossy_signal - noise) / (2 * math.sqrt(signal * lossy_signal))
     return Probe(
         step=step,
         angle_degrees=math.degrees(math.acos(max(-1, min(1, cosine)))),
@@ -92,10 +109,23 @@ def _probe(training: Training, batch: Tensor, step: int) -> Probe | None:
     )
 
 
+def _fp32_copy(decoder: Decoder, device: torch.device) -> Decoder:
+    """Return a decoder with the same weights and no technique applied."""
+    with torch.device("meta"):
+        copy = Decoder(decoder.model)
+    copy.to_empty(device=device).tie_embeddings()
+    for target, source in zip(copy.parameters(), decoder.parameters(), strict=True):
+        target.detach().copy_(local_shard(source))
+    return copy
+
+
 def _matrix_gradients(decoder: Decoder) -> list[Tensor]:
-    """Of the layers alone. The embedding's and the head's are large, and would hide the error."""
+    """Return the gradients of the layers' matrices.
+
+    The embedding's and the head's are left out: they are large, and would hide the error.
+    """
     return [
-        local(each.grad)
-        for each in decoder.layers.parameters()
-        if each.ndim == 2 and each.grad is not None
+        local_shard(parameter.grad)
+        for parameter in decoder.layers.parameters()
+        if parameter.ndim == 2 and parameter.grad is not None
     ]

@@ -1,4 +1,4 @@
-"""A process group that lasts for one run, and leaves the process fit for the next."""
+"""A process group lasts for one run, and leaves the process fit for the next."""
 
 import gc
 from collections.abc import Iterator
@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from autotune.schema.run import FileRendezvous, Rank, SocketRendezvous
 
-from .internals import all_gather_single, clear_dtensor_caches
+from .internals.caches import clear_dtensor_caches
+from .internals.collectives import all_gather_single
 
 
 def _store(rank: Rank, world_size: int) -> dist.Store | None:
+    """Return the store where the ranks meet, or None to use torchrun's environment."""
     match rank.rendezvous:
         case FileRendezvous(path=path):
             return dist.FileStore(path, world_size)
@@ -26,6 +28,7 @@ def _store(rank: Rank, world_size: int) -> dist.Store | None:
 
 @contextmanager
 def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator[None]:
+    """Join the run's process group, on NCCL or gloo, and destroy it afterwards."""
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -34,22 +37,23 @@ def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator
         world_size=world_size,
         device_id=device if on_gpu else None,
     )
-    with _left_cleanly():
+    with _destroyed_on_exit():
         yield
 
 
 @contextmanager
 def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
-    """One rank of any number, without the others. Its collectives return at once."""
+    """Act as one rank of a group without the others. Collectives return at once."""
     dist.init_process_group("fake", rank=rank, world_size=world_size)
-    with _left_cleanly():
+    with _destroyed_on_exit():
         yield
 
 
 @contextmanager
-def _left_cleanly() -> Iterator[None]:
-    # If a model frees the last reference to a gloo group, it joins gloo's threads while it holds the GIL, and the
-    # rank hangs for good. So hold one here, and collect the model before the group goes.
+def _destroyed_on_exit() -> Iterator[None]:
+    # If a model frees the last reference to a gloo group, it joins gloo's threads while it holds
+    # the GIL, and the rank hangs for good. So hold one here, and collect the model before the group
+    # goes.
     world = dist.group.WORLD
     try:
         yield
@@ -61,8 +65,8 @@ def _left_cleanly() -> Iterator[None]:
 
 
 def from_every_rank(figures: list[float], device: torch.device) -> torch.Tensor:
-    """One row a figure, one column a rank."""
-    mine = torch.tensor(figures, dtype=torch.float64, device=device)
-    gathered = mine.new_empty(dist.get_world_size() * len(figures))
-    all_gather_single(gathered, mine)
+    """Gather all ranks' figures, with a row for each figure and a column for each rank."""
+    own = torch.tensor(figures, dtype=torch.float64, device=device)
+    gathered = own.new_empty(dist.get_world_size() * len(figures))
+    all_gather_single(gathered, own)
     return gathered.view(-1, len(figures)).T

@@ -1,4 +1,4 @@
-"""What comes before and after every run on a device. A worker lives on, so each run must leave it clean."""
+"""Every run on a device starts and ends here. A worker lives on, so a run must leave it clean."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,7 +9,7 @@ from autotune.schema.run import Event, Failure, Rank, Run
 
 from .device import claim_device
 from .failures import failure_of, out_of_memory_cause
-from .internals import clear_dtensor_caches_of_backward, release_cached_gpu_memory
+from .internals.caches import clear_dtensor_caches_of_backward, release_cached_gpu_memory
 from .occupancy import shortage_before_run
 from .precision.widened import widened_if_lacking
 
@@ -20,7 +20,7 @@ def run_on_device(
     join_group: Callable[[torch.device], AbstractContextManager[None]],
     work: Callable[[Run, torch.device], Iterator[Event]],
 ) -> Iterator[Event]:
-    """Claim the rank's device, join its process group, and yield the work's events or its failure."""
+    """Claim the rank's device, join its group, and yield the work's events or failure."""
     cluster = run.problem.cluster
     with ExitStack() as stack:
         try:
@@ -49,20 +49,22 @@ def run_on_device(
         try:
             yield from work(run, device)
         except Exception as error:
-            # Reported before the group is torn down: that can hang, and it makes the other ranks fail too.
+            # Reported before the group is torn down: that can hang, and it makes the other ranks
+            # fail too.
             yield failure_of(error, shortage)
 
 
 @contextmanager
 def _caches_emptied(device: torch.device) -> Iterator[None]:
-    """NCCL and other processes allocate outside torch's cache, and cannot make it give memory back."""
+    """Empty torch's caches of GPU memory before and after the block.
+
+    NCCL and other processes allocate outside torch's cache, and cannot make it give memory back.
+    """
     if device.type != "cuda":
         yield
         return
     release_cached_gpu_memory()
-    torch.cuda.set_per_process_memory_fraction(
-        1.0, device
-    )  # the last run's limit is not this one's
+    torch.cuda.set_per_process_memory_fraction(1.0, device)  # this lifts the last run's limit
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Peak memory, and the limit on it."""
+"""A memory meter measures a run's peak and enforces the limit on it."""
 
 import threading
 import time
@@ -12,44 +12,47 @@ import torch
 
 from autotune.schema.units import format_bytes
 
-from .internals import (
+from .internals.caches import release_cached_gpu_memory
+from .internals.compiler import compiled_buffers_dispatched
+from .internals.dispatch import (
     TorchDispatchMode,
     active_fake_mode,
-    compiled_buffers_dispatched,
+    has_wrapper_subclass,
     is_traceable_wrapper_subclass,
-    release_cached_gpu_memory,
     tree_leaves,
 )
 from .offload.host import is_offloaded
 
 Cause = Literal["returned", "resized", "freed"]
-GLOO_TURN_S = 5e-4
+"""It says why the size of a storage changed."""
+
+GLOO_TURN_S = 5e-4  # long enough for gloo's thread to be scheduled
 
 
 class MemoryMeter(Protocol):
-    """Going over the limit raises torch.OutOfMemoryError."""
+    """A meter counts a device's memory, and raises torch.OutOfMemoryError over the limit."""
 
     @property
-    def peak_bytes(self) -> int: ...
+    def peak_bytes(self) -> int:
+        """Return the most memory that the run has held so far."""
 
     @property
     def allocated_bytes(self) -> int:
-        """The most that live tensors took."""
+        """Return the most memory that live tensors have taken so far."""
 
     def watching(self) -> AbstractContextManager[None]:
-        """Work that is sure to be counted. It may run slower, so it is never timed."""
+        """Return a context whose work is sure to be counted. It may be slow, so never time it."""
 
 
 def memory_meter(device: torch.device, limit_bytes: int) -> MemoryMeter:
-    return (
-        ReservedBytes(device, limit_bytes)
-        if device.type == "cuda"
-        else LiveTensorBytes(limit_bytes)
-    )
+    """Return a new meter for the device."""
+    if device.type == "cuda":
+        return ReservedBytes(device, limit_bytes)
+    return LiveTensorBytes(limit_bytes)
 
 
 class ReservedBytes:
-    """On a GPU the caching allocator keeps the count and the limit, on every step and at no cost."""
+    """On a GPU, the caching allocator keeps the count and the limit at no cost."""
 
     def __init__(self, device: torch.device, limit_bytes: int) -> None:
         self._device = device
@@ -60,20 +63,24 @@ class ReservedBytes:
 
     @property
     def peak_bytes(self) -> int:
+        """Return the most memory that the allocator has reserved."""
         return torch.cuda.max_memory_reserved(self._device)
 
     @property
     def allocated_bytes(self) -> int:
+        """Return the most memory that live tensors have taken."""
         return torch.cuda.max_memory_allocated(self._device)
 
     def watching(self) -> AbstractContextManager[None]:
+        """Return an empty context, since the allocator always counts."""
         return nullcontext()
 
 
 class StorageWatcher(TorchDispatchMode):
-    """Follows each CPU storage from the operator that returns it until it is freed.
+    """A watcher follows each CPU storage from the operator that makes it to its end.
 
-    Scratch memory inside a kernel is not seen, and neither is what has been offloaded, or done on its threads.
+    It does not see scratch memory inside a kernel, offloaded tensors, or the work of offload's
+    threads.
     """
 
     supports_higher_order_operators = True  # compiled recompute calls one
@@ -85,19 +92,24 @@ class StorageWatcher(TorchDispatchMode):
         self._lock = threading.RLock()  # gloo's threads free tensors too
 
     def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
-        """Of the storage with this id."""
+        """Note that the storage whose id is `key` has grown or shrunk."""
         raise NotImplementedError
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Run one operator. A subclass may watch or replace the call."""
         return func(*args, **kwargs)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Without this, torch.compile would step aside while memory is watched, and compile in a timed step."""
+        """Let torch.compile work while memory is watched.
+
+        Otherwise it would step aside, and compile later in a timed step.
+        """
         return True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Follow the storages that this thread makes or resizes in the block."""
         resize = torch.UntypedStorage.resize_
 
         def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
@@ -105,7 +117,8 @@ class StorageWatcher(TorchDispatchMode):
             self._count(storage, "resized")
             return resized
 
-        # FSDP frees and restores gathered weights by resizing their storage, which is not an operator.
+        # FSDP frees and restores gathered weights by resizing their storage, which is not an
+        # operator.
         with (
             mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
             compiled_buffers_dispatched(),
@@ -114,22 +127,16 @@ class StorageWatcher(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return (
-                NotImplemented  # a DTensor unwraps itself, and its local operators come back here
-            )
-        if (
-            active_fake_mode() is not self._fake_mode
-        ):  # DTensor infers shapes on fake tensors of the global size
+        if has_wrapper_subclass(types):
+            return NotImplemented  # a DTensor unwraps itself, and its local operators come here
+        if active_fake_mode() is not self._fake_mode:
+            # DTensor is inferring shapes, on fake tensors of the global size.
             return func(*args, **(kwargs or {}))
         result = self.call(func, args, kwargs or {})
-        for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if (
-                isinstance(leaf, torch.Tensor)
-                and leaf.device.type == "cpu"
-                and not is_traceable_wrapper_subclass(leaf)
-            ):
-                self._count(leaf.untyped_storage(), "returned")
+        outputs = [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
+        for output in outputs:
+            if _is_plain_cpu_tensor(output):
+                self._count(output.untyped_storage(), "returned")
         return result
 
     def _count(self, storage: torch.UntypedStorage, cause: Cause) -> None:
@@ -149,6 +156,14 @@ class StorageWatcher(TorchDispatchMode):
             self.changed(key, -self._bytes_by_storage.pop(key), "freed")
 
 
+def _is_plain_cpu_tensor(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.device.type == "cpu"
+        and not is_traceable_wrapper_subclass(value)
+    )
+
+
 class LiveTensorBytes(StorageWatcher):
     """On a CPU, the peak is that of the live tensors."""
 
@@ -161,26 +176,33 @@ class LiveTensorBytes(StorageWatcher):
 
     @property
     def allocated_bytes(self) -> int:
+        """Return the peak, since a CPU has no cache of reserved memory."""
         return self.peak_bytes
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Gloo's thread lets go of a collective's tensors only when it next has a core, so it is given one."""
+        """Run one operator, after a pause if it is the first to follow a collective.
+
+        Gloo's thread lets go of a collective's tensors only when it next has a core.
+        """
         if "c10d" in func.namespace:
             self._after_collective = True
-        elif (
-            self._after_collective
-            and not getattr(func, "is_view", False)
-            and func is not torch.ops.aten.copy_.default
-        ):
-            self._after_collective = False  # views and copies may still be a part of it
-            time.sleep(GLOO_TURN_S)
+        elif self._after_collective:
+            # Views and copies may still be a part of the collective.
+            is_view_or_copy = (
+                getattr(func, "is_view", False) or func is torch.ops.aten.copy_.default
+            )
+            if not is_view_or_copy:
+                self._after_collective = False
+                time.sleep(GLOO_TURN_S)
         return func(*args, **kwargs)
 
     def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
+        """Update the peak, and raise torch.OutOfMemoryError over the limit."""
         self._live_bytes += growth_bytes
         live_bytes = self._live_bytes
         self.peak_bytes = max(self.peak_bytes, live_bytes)
         if growth_bytes > 0 and live_bytes > self._limit_bytes:
             raise torch.OutOfMemoryError(
-                f"Tensors reached {format_bytes(live_bytes)}, over the limit of {format_bytes(self._limit_bytes)}."
+                f"Tensors reached {format_bytes(live_bytes)}, "
+                f"over the limit of {format_bytes(self._limit_bytes)}."
             )

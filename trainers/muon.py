@@ -1,4 +1,4 @@
-"""Muon, with torch's coefficients: a matrix moves along its momentum, made orthogonal."""
+"""Muon moves a matrix along its orthogonalised momentum. The coefficients are torch's."""
 
 import math
 
@@ -11,50 +11,60 @@ from autotune.schema.job import Job
 from .adamw import WEIGHT_DECAY
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = 5 * [(3.4445, -4.7750, 2.0315)]
-ADAMW_RMS = (
-    0.2  # the update is scaled to AdamW's, so that one learning rate serves both (arXiv 2502.16982)
-)
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+# The update is scaled to AdamW's, so that one learning rate serves both (arXiv 2502.16982).
+ADAMW_RMS = 0.2
 EPS = 1e-7
 
 
 class Muon:
-    """For one parameter, which stacks so many matrices by rows.
+    """This optimizer updates one parameter, which holds `stacked` matrices one below the other.
 
-    If it is sharded, so is the momentum, but every rank gathers the whole and orthogonalises that.
+    If the parameter is sharded, so is the momentum, but every rank gathers the whole update and
+    orthogonalises that.
     """
 
     def __init__(self, job: Job, parameter: nn.Parameter, stacked: int) -> None:
-        self._rate, self._parameter, self._stacked = job.learning_rate, parameter, stacked
+        self._learning_rate = job.learning_rate
+        self._parameter = parameter
+        self._stacked = stacked
         self._momentum: Tensor | None = None
 
     def __call__(self, weight: Tensor, grad: Tensor) -> None:
+        """Update `weight`, this rank's shard of the parameter, in place. `grad` is overwritten."""
         if self._momentum is None:
             self._momentum = torch.zeros_like(weight)
         has_bf16 = weight.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if has_bf16 else torch.float32
         self._momentum.lerp_(grad, 1 - MOMENTUM)
-        update = grad.lerp_(self._momentum, MOMENTUM).to(
-            torch.bfloat16 if has_bf16 else torch.float32
-        )
-        rows, columns = self._parameter.shape
-        if isinstance(parameter := self._parameter, DTensor):
+        update = grad.lerp_(self._momentum, MOMENTUM).to(dtype)
+
+        parameter = self._parameter
+        rows, columns = parameter.shape
+        if isinstance(parameter, DTensor):
             layout = parameter.device_mesh, parameter.placements
-            update = DTensor.from_local(
-                update, *layout, shape=parameter.shape, stride=(columns, 1)
-            ).full_tensor()
+            update = DTensor.from_local(update, *layout, shape=parameter.shape, stride=(columns, 1))
+            update = update.full_tensor()
         update = orthogonalised(update.view(self._stacked, -1, columns)).reshape(rows, columns)
         if isinstance(parameter, DTensor):
             update = distribute_tensor(update, *layout, src_data_rank=None).to_local()
+
+        rate = self._learning_rate
         scale = ADAMW_RMS * math.sqrt(max(rows // self._stacked, columns))
-        weight.mul_(1 - self._rate * WEIGHT_DECAY).add_(update, alpha=-self._rate * scale)
+        weight.mul_(1 - rate * WEIGHT_DECAY).add_(update, alpha=-rate * scale)
 
 
 def orthogonalised(x_Emn: Tensor) -> Tensor:
-    """It uses up its input."""
+    """Return E matrices with their singular values brought near 1, by Newton-Schulz.
+
+    The input is overwritten.
+    """
     if x_Emn.shape[1] > x_Emn.shape[2]:
         return orthogonalised(x_Emn.mT).mT
     x_Emn = x_Emn.div_(torch.linalg.matrix_norm(x_Emn, keepdim=True).clamp(min=EPS))
-    for a, b, c in NEWTON_SCHULZ:
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram_Emm = x_Emn @ x_Emn.mT
         gram_Emm = torch.baddbmm(gram_Emm, gram_Emm, gram_Emm, beta=b, alpha=c)
         x_Emn = torch.baddbmm(x_Emn, gram_Emm, x_Emn, beta=a)

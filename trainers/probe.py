@@ -1,7 +1,7 @@
 """Print torch's build and the GPUs that it sees, as JSON.
 
-The driver runs this in a process of its own, and so stays free of torch. The set-up script runs it as a file, before
-anything is installed, so it may import nothing but torch.
+The driver runs this in a process of its own, and so stays free of torch. The set-up script runs it
+as a file, before anything is installed, so it may import nothing but torch.
 """
 
 import json
@@ -13,7 +13,7 @@ import torch
 
 
 def describe_gpus() -> list[dict[str, Any]]:
-    """The fields of a `Gpu` for each GPU that torch sees."""
+    """Return the fields of a `Gpu` for each GPU that torch sees."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [_describe(torch.cuda.get_device_properties(index)) for index in range(count)]
 
@@ -25,7 +25,8 @@ def _describe(gpu: Any) -> dict[str, Any]:
         "compute_units": gpu.multi_processor_count,
     }
     if torch.version.hip:
-        # Torch takes every ROCm GPU to have BF16. The architecture comes with flags, as in gfx942:sramecc+:xnack-.
+        # Torch takes every ROCm GPU to have BF16. The architecture comes with flags, as in
+        # gfx942:sramecc+:xnack-.
         return common | {
             "platform": "rocm",
             "bf16": True,
@@ -45,7 +46,10 @@ def _major_and_minor(version: str) -> list[int]:
 
 
 def has_kernels(gpu: dict[str, Any], compiled_for: list[str]) -> bool:
-    """Whether a build can run on the GPU. Torch lists a GPU all the same, and fails at its first kernel."""
+    """Return whether a build of torch for these architectures can run on the GPU.
+
+    If it cannot, torch lists the GPU all the same, and fails at its first kernel.
+    """
     if not compiled_for:
         return True
     if gpu["platform"] == "rocm":
@@ -63,7 +67,7 @@ def has_kernels(gpu: dict[str, Any], compiled_for: list[str]) -> bool:
 
 
 def describe_torch() -> dict[str, Any]:
-    """The fields of a `TorchReport`."""
+    """Return the fields of a `TorchReport`."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         gpus = describe_gpus()

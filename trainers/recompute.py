@@ -1,4 +1,7 @@
-"""Trade time for memory: drop a layer's activations in forward, and compute them again in backward."""
+"""Activation checkpointing trades time for memory.
+
+It drops a layer's activations in forward, and computes them again in backward.
+"""
 
 from collections import Counter
 from functools import partial
@@ -16,22 +19,24 @@ from torch.utils.checkpoint import (
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import recomputed_layers
 
-from .blocks.core import Core
+from .blocks.core import CoreAttention
 from .blocks.experts import SparseMLP
 from .blocks.mlp import MLP
-from .model import Decoder, Layer, Rotation
+from .blocks.rope import Rotation
+from .internals.kernels import BLOCK_SCALED_MATMUL, MX_MATMUL
+from .model import Decoder, Layer
 from .precision.emulated import EMULATED_MATMUL
 from .subclassing import change_class
 
 aten = torch.ops.aten
 MATMULS = {
-    *(aten.mm.default, aten.addmm.default, aten._grouped_mm.default),
-    *(
-        aten._scaled_mm.default,
-        EMULATED_MATMUL,
-        torch.ops.autotune.mx_matmul.default,
-        torch.ops.autotune.block_scaled_matmul.default,
-    ),
+    aten.mm.default,
+    aten.addmm.default,
+    aten._grouped_mm.default,
+    aten._scaled_mm.default,
+    EMULATED_MATMUL,
+    MX_MATMUL,
+    BLOCK_SCALED_MATMUL,
 }
 ATTENTION_KERNELS = {
     aten._flash_attention_forward.default,
@@ -43,28 +48,34 @@ ATTENTION_KERNELS = {
 
 
 def _selective_contexts() -> Any:
-    """Keep attention's output and every other matmul's, as torchtitan's per-operator policy does."""
-    matmuls_seen: Counter[bool] = Counter()
+    """Return the contexts of torchtitan's per-operator policy.
+
+    It keeps attention's output and that of every second matmul.
+    """
+    matmuls_seen: Counter[bool] = Counter()  # forward and the recompute each have a count
 
     def policy(
         context: SelectiveCheckpointContext, op: Any, *args: Any, **kwargs: Any
     ) -> CheckpointPolicy:
-        matmuls_seen[context.is_recompute] += op in MATMULS
-        keep = op in ATTENTION_KERNELS or (
-            op in MATMULS and matmuls_seen[context.is_recompute] % 2 == 1
-        )
+        keep = op in ATTENTION_KERNELS
+        if op in MATMULS:
+            matmuls_seen[context.is_recompute] += 1
+            keep = matmuls_seen[context.is_recompute] % 2 == 1
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)
 
 
-class Recomputed(nn.Module):
+class RecomputedLayer(nn.Module):
+    """This wrapper checkpoints a whole layer, for `recompute=full` or `selective`."""
+
     def __init__(self, layer: nn.Module, *, selective: bool) -> None:
         super().__init__()
         self.layer = layer
         self.selective = selective
 
     def forward(self, x_BSD: Tensor, rotation: Rotation | None) -> Tensor:
+        """Return the layer's output, and save only what the policy keeps."""
         run = partial(
             checkpoint, self.layer, x_BSD, rotation, use_reentrant=False, preserve_rng_state=False
         )
@@ -73,7 +84,10 @@ class Recomputed(nn.Module):
 
 
 class _RecomputedPart(nn.Module):
-    """Checkpoints the `forward` of the base class that follows it. A wrapper would rename the part's weights."""
+    """This mixin checkpoints the `forward` of the base class that follows it.
+
+    A wrapper would rename the part's weights.
+    """
 
     def forward(self, *inputs: Any) -> Tensor:
         output: Tensor = checkpoint(
@@ -82,29 +96,36 @@ class _RecomputedPart(nn.Module):
         return output
 
 
-class RecomputedCore(_RecomputedPart, Core):
-    """`recompute=attention`."""
+class RecomputedCoreAttention(_RecomputedPart, CoreAttention):
+    """This is core attention under `recompute=attention`."""
 
 
 class RecomputedMLP(_RecomputedPart, MLP):
-    """`recompute=mlp` in a dense layer."""
+    """This is a dense layer's MLP under `recompute=mlp`."""
 
 
 class RecomputedSparseMLP(_RecomputedPart, SparseMLP):
-    """`recompute=mlp` in a layer with experts."""
+    """These are a sparse layer's experts under `recompute=mlp`."""
 
 
 def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
-    """With a share, the first layers: by the time that backward reaches them, the others have freed their memory."""
+    """Checkpoint the layers, or the part of each that the recipe names.
+
+    A `recompute_share` takes the first layers: by the time that backward reaches them, the others
+    have freed their memory.
+    """
     if recipe.recompute == "none":
         return
     numbers = decoder.span[: recomputed_layers(recipe.recompute_share, len(decoder.span))]
-    for index, layer in enumerate(each for each in decoder.each(Layer) if each.number in numbers):
+    layers = [layer for layer in decoder.modules_of(Layer) if layer.number in numbers]
+    for index, layer in enumerate(layers):
         if recipe.recompute == "attention":
-            [core] = [module for module in layer.modules() if isinstance(module, Core)]
-            change_class(core, RecomputedCore)
+            [core] = [module for module in layer.modules() if isinstance(module, CoreAttention)]
+            change_class(core, RecomputedCoreAttention)
         elif recipe.recompute == "mlp":
             is_sparse = isinstance(layer.mlp, SparseMLP)
             change_class(layer.mlp, RecomputedSparseMLP if is_sparse else RecomputedMLP)
         else:
-            decoder.layers[index] = Recomputed(layer, selective=recipe.recompute == "selective")
+            decoder.layers[index] = RecomputedLayer(
+                layer, selective=recipe.recompute == "selective"
+            )

@@ -1,4 +1,4 @@
-"""How a technique changes what a module computes, and leaves its weights, names and hooks as they are."""
+"""A technique changes a module's class, which keeps its weights, names and hooks as they are."""
 
 from typing import TypeVar, cast
 

@@ -1,4 +1,4 @@
-"""A model with a recipe applied, and its optimizer step."""
+"""A Training is a model with a recipe applied to it, and its optimizer."""
 
 import time
 from collections.abc import Collection
@@ -7,26 +7,27 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor.parallel import loss_parallel
 
 from autotune.schema.quantised import passed_over
 from autotune.schema.run import Run
 
 from .adapters.lora import apply_adapters
-from .blocks.core import Core
+from .blocks.core import CoreAttention
 from .blocks.experts import Experts
 from .compile import apply_compile
 from .data import MicroBatch, local_batch, micro_batches, tokenize
 from .device import trained_dtype
-from .internals import random_state_not_replayed
+from .internals.compiler import random_state_not_replayed
 from .kernels import apply_kernels
 from .lengths import varied_micro_batches
 from .loss import apply_fused_loss
+from .model import Decoder
 from .offload.activations import apply_activation_offload
 from .offload.host import Host
 from .offload.optimizer import HostOptimizer
-from .optimizer import Optimizer, hidden_matrices
+from .optimizer import DeviceOptimizer, hidden_matrices
 from .parallel.context import apply_cp
 from .parallel.data import apply_dp, prepare_micro_batch
 from .parallel.expert import apply_ep, routed_positions
@@ -37,14 +38,19 @@ from .precision.layers import apply_precision
 from .precision.loss_scale import LossScale
 from .recompute import apply_recompute
 from .routing import apply_routing
-from .weights import local, materialize
+from .weights import local_shard, materialize
 
 Batch = Tensor | list[MicroBatch]
-"""A rank's rows, or its micro-batches if their shapes differ."""
+"""It is a rank's rows, or its micro-batches if their shapes differ."""
+
+
+def as_micro_batches(batch: Batch, size: int) -> list[MicroBatch]:
+    """Return the batch's micro-batches, which have `size` rows unless it is already split."""
+    return micro_batches(batch, size) if isinstance(batch, Tensor) else batch
 
 
 class Training:
-    """One rank's share of a run. Build it inside a process group, then call `materialize`."""
+    """This is one rank's share of a run. Build it in a process group, then call `materialize`."""
 
     def __init__(
         self,
@@ -53,81 +59,107 @@ class Training:
         *,
         kept_in_bf16: Collection[str] | None = None,
         layers: Collection[int] | None = None,
-        uncut: bool = False,
+        without_pipeline: bool = False,
         host: Host | None = None,
     ) -> None:
-        """A proxy builds only some `layers`. `uncut` gives it both ends of the model and no pipeline."""
-        problem, recipe, job = run.problem, run.recipe, run.problem.job
+        """Build this rank's chunks of the model on the meta device, and apply the recipe.
+
+        `kept_in_bf16` overrules which matrices a low precision leaves alone. The other options are
+        for proxies: they build only some `layers`, `without_pipeline` gives them both ends of the
+        model, and `host` stands in for the real one.
+        """
+        problem, recipe = run.problem, run.recipe
+        self._problem = problem
+        self._recipe = recipe
+        self._device = device
+        self._warmup_steps = run.warmup_steps
+        self._tokens = tokenize(run.text, problem.model.vocab)
+        self.loss_scale = LossScale(recipe)
+        self.overflowed_s = 0.0  # the time that the last step lost to attempts that overflowed
+        self.host = host or Host(problem.cluster)
+        self.meshes = meshes = Meshes(problem, recipe, device.type)
+        length = problem.job.seq_len // recipe.cp
+        self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
+
         if kept_in_bf16 is None:
             kept_in_bf16 = passed_over(
                 problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling
             )
-        self.loss_scale = LossScale(recipe)
-        self.overflowed_s = 0.0  # of the last step, in attempts that were thrown away
-        self._problem, self._recipe, self._device = problem, recipe, device
-        self.host, self._warmup_steps = host or Host(problem.cluster), run.warmup_steps
-        self._tokens = tokenize(run.text, problem.model.vocab)
-        self.meshes = meshes = Meshes(problem, recipe, device.type)
-        length = job.seq_len // recipe.cp
-        self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
-        routed_S = torch.tensor(
-            routed_positions(self._positions, recipe, meshes.tp_rank), device=device
-        )
-
-        cut = replace(recipe, pp=1, vpp=1) if uncut else recipe
-        self.chunks = build_chunks(problem, cut, meshes.stage, layers)
+        routed = routed_positions(self._positions, recipe, meshes.tp_rank)
+        routed_S = torch.tensor(routed, device=device)
+        layout = replace(recipe, pp=1, vpp=1) if without_pipeline else recipe
+        self.chunks = build_chunks(problem, layout, meshes.stage, layers)
         self.decoder = self.chunks[0]  # without a pipeline, the whole model
         for chunk in self.chunks:
-            apply_routing(chunk, job, recipe, routed_S)
-            apply_kernels(chunk, recipe)
-            apply_fused_loss(chunk, recipe)
-            apply_tp(chunk, recipe, meshes.tp)
-            apply_cp(chunk, meshes.cp, self._positions)
-            apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
-            apply_adapters(chunk, job, trained_dtype(recipe), device)
-            apply_precision(chunk, recipe, problem.cluster, kept_in_bf16)
-            apply_recompute(chunk, recipe)
-            apply_compile(chunk, recipe, meshes.tp)
-            apply_activation_offload(chunk, recipe, self.host, device)
-            apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.second_copy, meshes.experts)
+            self._apply_techniques(chunk, routed_S, kept_in_bf16)
         self.pipeline = None
-        if meshes.pp is not None and not uncut:
+        if meshes.pp is not None and not without_pipeline:
             self.pipeline = Pipeline(self.chunks, problem, recipe, meshes.pp, device)
 
-    def materialize(self) -> None:
-        torch.manual_seed(self._problem.job.seed + dist.get_rank())  # of stochastic rounding
-        self._optimizer = (
-            HostOptimizer(self.decoder, self._problem, self._recipe, self.host, self._device)
-            if self._recipe.steps_on_host
-            else self._materialize_on_device()
-        )
+    def _apply_techniques(
+        self, chunk: Decoder, routed_S: Tensor, kept_in_bf16: Collection[str]
+    ) -> None:
+        """Apply every technique in order. Each does nothing unless the recipe or job asks."""
+        job, recipe, meshes = self._problem.job, self._recipe, self.meshes
+        apply_routing(chunk, job, recipe, routed_S)
+        apply_kernels(chunk, recipe)
+        apply_fused_loss(chunk, recipe)
+        apply_tp(chunk, recipe, meshes.tp)
+        apply_cp(chunk, meshes.cp, self._positions)
+        apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
+        apply_adapters(chunk, job, trained_dtype(recipe), self._device)
+        apply_precision(chunk, recipe, self._problem.cluster, kept_in_bf16)
+        apply_recompute(chunk, recipe)
+        apply_compile(chunk, recipe, meshes.tp)
+        apply_activation_offload(chunk, recipe, self.host, self._device)
+        apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)
 
-    def _materialize_on_device(self) -> Optimizer:
-        job, meshes, chunks = self._problem.job, self.meshes, self.chunks
-        for chunk in chunks:
+    def materialize(self) -> None:
+        """Give the model its initial weights, and build the optimizer."""
+        torch.manual_seed(self._problem.job.seed + dist.get_rank())  # for stochastic rounding
+        self._optimizer: HostOptimizer | DeviceOptimizer
+        if self._recipe.steps_on_host:
+            self._optimizer = HostOptimizer(
+                self.decoder, self._problem, self._recipe, self.host, self._device
+            )
+        else:
+            self._optimizer = self._materialize_on_device()
+
+    def _materialize_on_device(self) -> DeviceOptimizer:
+        job, meshes = self._problem.job, self.meshes
+        parameters: list[nn.Parameter] = []
+        matrices: dict[nn.Parameter, int] = {}
+        for chunk in self.chunks:
             materialize(chunk, self._device, job.seed)
-        routed = [
-            each
-            for chunk in chunks
-            for experts in chunk.each(Experts)
-            for each in experts.parameters()
-        ]
-        return Optimizer(
-            (parameter for chunk in chunks for parameter in chunk.parameters()),
+            parameters += chunk.parameters()
+            matrices |= hidden_matrices(chunk)
+        experts = None
+        if meshes.experts is not None:
+            experts = self.expert_parameters(), meshes.experts.optimizer_state
+        return DeviceOptimizer(
+            parameters,
             job,
             self._recipe,
             meshes.dense.optimizer_state,
-            experts=None if meshes.experts is None else (routed, meshes.experts.optimizer_state),
-            tied=None if self.pipeline is None else self.pipeline.tied_table(),
-            matrices={
-                matrix: stacked
-                for chunk in chunks
-                for matrix, stacked in hidden_matrices(chunk).items()
-            },
+            experts=experts,
+            tied=None if self.pipeline is None else self.pipeline.tied_embedding(),
+            matrices=matrices,
         )
 
+    def expert_parameters(self) -> list[nn.Parameter]:
+        """Return the parameters of the routed experts that this rank holds."""
+        parameters: list[nn.Parameter] = []
+        for chunk in self.chunks:
+            for experts in chunk.modules_of(Experts):
+                parameters += experts.parameters()
+        return parameters
+
     def batch(self, step: int) -> Batch:
-        """This rank's rows and stretch of them, with the token that follows it. Warm-up has the longest ones."""
+        """Return this rank's batch for a step.
+
+        It has this rank's stretch of its rows, with the token that follows it. If lengths vary,
+        warm-up steps get the longest sequences.
+        """
         job, recipe, dp_rank = self._problem.job, self._recipe, self.meshes.dp_rank
         rows = local_batch(self._tokens, job, step, dp_rank, self._problem.dp(recipe))
         rows = rows[:, self._positions.start : self._positions.stop + 1].to(self._device)
@@ -139,46 +171,50 @@ class Training:
         )
 
     def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Returns a loss whose mean over the ranks is the job's, and the gradient's norm.
+        """Train one optimizer step, and return this rank's loss and the gradient's norm.
 
-        An fp16 step that overflows is not skipped but done again, so that it trains on the tokens that all others do.
+        The mean of the ranks' losses is the job's. An fp16 step that overflows is done again and
+        not skipped, so that every recipe trains on the same tokens.
         """
-        self.overflowed_s, start_s = 0.0, time.perf_counter()
+        self.overflowed_s = 0.0
+        start_s = time.perf_counter()
         while True:
             loss = self.forward_backward(batch)
-            if (
-                grad_norm := self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)
-            ) is not None:
+            grad_norm = self._optimizer.step_if(self.loss_scale.accepts, self.loss_scale.value)
+            if grad_norm is not None:
                 return loss, grad_norm
             self.overflowed_s = time.perf_counter() - start_s
 
     def forward_backward(self, batch: Batch) -> Tensor:
-        """The gradients that it leaves have the loss scale in them."""
-        recipe, scale = self._recipe, self.loss_scale.value
+        """Run every micro-batch, and return this rank's loss.
+
+        The gradients that it leaves have the loss scale in them.
+        """
+        recipe = self._recipe
+        scale = self.loss_scale.value
         with (
             loss_parallel() if recipe.tp > 1 else nullcontext(),
             random_state_not_replayed() if recipe.compile else nullcontext(),
         ):
             if self.pipeline is None:
-                parts = (
-                    micro_batches(batch, recipe.micro_batch) if isinstance(batch, Tensor) else batch
-                )
+                parts = as_micro_batches(batch, recipe.micro_batch)
                 return self._accumulate(parts, scale) / scale
             assert isinstance(batch, Tensor)
             [whole] = micro_batches(batch, len(batch))
-            return (
-                recipe.pp
-                * self.pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale)
-                / scale
-            )
+            loss = self.pipeline.forward_backward(whole.tokens_BS, whole.targets_BS, scale)
+            # Only the last stage has a loss, and the mean over the ranks takes in all stages.
+            loss = recipe.pp * loss
+            return loss / scale
 
     def _accumulate(self, parts: list[MicroBatch], scale: float) -> Tensor:
+        """Accumulate the micro-batches' gradients, and return their scaled mean loss."""
         mean_loss = torch.zeros((), device=self._device)
-        for index, part in enumerate(parts, start=1):
-            prepare_micro_batch(self.decoder, self._recipe, last=index == len(parts))
-            for core in self.decoder.each(Core) if part.documents else ():
-                core.documents = part.documents
+        for number, part in enumerate(parts, start=1):
+            prepare_micro_batch(self.decoder, self._recipe, last=number == len(parts))
+            if part.documents:
+                for core in self.decoder.modules_of(CoreAttention):
+                    core.documents = part.documents
             loss = self.decoder(part.tokens_BS, part.targets_BS) * (part.share * scale)
             loss.backward()
-            mean_loss += local(loss)
+            mean_loss += local_shard(loss)
         return mean_loss

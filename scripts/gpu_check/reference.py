@@ -8,7 +8,7 @@ import torch
 
 from autotune.schema.run import Run
 from autotune.trainers.device import DTYPES, claim_device, synchronize
-from autotune.trainers.internals import release_cached_gpu_memory
+from autotune.trainers.internals.caches import release_cached_gpu_memory
 from gpu_check.records import Result
 
 

@@ -8,7 +8,7 @@ import torch
 from autotune.schema.adapters import LORA_SCALE, adapter_parameters
 from autotune.schema.job import Job
 from autotune.trainers.adapters import nf4
-from autotune.trainers.adapters.lora import Adapted, apply_adapters, row_norms
+from autotune.trainers.adapters.lora import AdaptedLinear, apply_adapters, row_norms
 from autotune.trainers.memory import LiveTensorBytes
 from autotune.trainers.model import Decoder
 from autotune.trainers.weights import materialize
@@ -39,7 +39,9 @@ def test_it_trains_as_peft_does(model, adapter):
     peft = pytest.importorskip("peft")
     targets = ("query", "value", "down")
     ours, theirs = built(model, adapter=adapter, lora_targets=targets), built(model)
-    adapted = {path: module for path, module in ours.named_modules() if isinstance(module, Adapted)}
+    adapted = {
+        path: module for path, module in ours.named_modules() if isinstance(module, AdaptedLinear)
+    }
     for path, module in adapted.items() if adapter == "qlora" else ():
         theirs.get_submodule(path).weight.data = unpacked(module.weight, module.shape)
     config = peft.LoraConfig(

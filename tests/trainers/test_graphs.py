@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from autotune.trainers.group import fake_process_group
-from autotune.trainers.internals import graphs_compiled, trust_stated_shapes
+from autotune.trainers.internals.compiler import graphs_compiled
+from autotune.trainers.internals.pipelining import trust_stated_shapes
 from autotune.trainers.training import Training
 from support.parity import legal_recipe, parity_problem
 from support.problems import DEEPSEEK, GPT_OSS, LLAMA, QWEN, make_run

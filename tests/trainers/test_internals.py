@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.pipelining import PipelineStage, schedules
 
-from autotune.trainers import internals
 from autotune.trainers.group import fake_process_group
+from autotune.trainers.internals import collectives, dispatch, fsdp, pipelining
 from autotune.trainers.proxies.fakes import (
     filled_first,
     gathers_in_one_copy,
@@ -19,13 +19,13 @@ from autotune.trainers.proxies.fakes import (
 )
 
 
-class Spy(internals.TorchDispatchMode):
+class Spy(dispatch.TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls += filter(None, [internals.collective_call(func, args)])
+        self.calls += filter(None, [collectives.collective_call(func, args)])
         return func(*args, **(kwargs or {}))
 
 
@@ -35,8 +35,12 @@ WHOLE, PART = 8, 2
 @pytest.mark.parametrize(
     ("kind", "elements", "call"),
     [
-        ("all_gather", PART, lambda whole, part: internals.all_gather_single(whole, part)),
-        ("reduce_scatter", WHOLE, lambda whole, part: internals.reduce_scatter_single(part, whole)),
+        ("all_gather", PART, lambda whole, part: collectives.all_gather_single(whole, part)),
+        (
+            "reduce_scatter",
+            WHOLE,
+            lambda whole, part: collectives.reduce_scatter_single(part, whole),
+        ),
         ("all_reduce", WHOLE, lambda whole, _: dist.all_reduce(whole)),
         ("all_to_all", WHOLE, lambda whole, _: dist.all_to_all_single(whole.clone(), whole)),
         ("broadcast", WHOLE, lambda whole, _: dist.broadcast(whole, 0)),
@@ -57,9 +61,9 @@ def test_each_collective_is_recognised_with_its_input_and_group(kind, elements, 
 
 
 def test_every_operator_and_method_that_is_named_exists():
-    for namespace, name in (each.split("::") for each in internals.COLLECTIVES):
+    for namespace, name in (each.split("::") for each in collectives.COLLECTIVES):
         assert hasattr(getattr(torch.ops, namespace), name)
-    assert all(hasattr(PipelineStage, name) for name in internals.STAGE_PASSES)
+    assert all(hasattr(PipelineStage, name) for name in pipelining.STAGE_PASSES)
     assert hasattr(schedules, "_batch_p2p")
 
 
@@ -67,12 +71,12 @@ def test_a_fake_collective_leaves_no_output_unwritten():
     with fake_process_group(0, 4):
         for written in (
             outputs_written(torch.device("cpu")),
-            internals.kernels_wrapped(
-                internals.WRITING_COLLECTIVES, "CPU", filled_first
+            dispatch.kernels_wrapped(
+                collectives.WRITING_COLLECTIVES, "CPU", filled_first
             ),  # as older releases need
         ):
             with written:
-                internals.reduce_scatter_single(
+                collectives.reduce_scatter_single(
                     part := torch.full((PART,), torch.nan), torch.ones(WHOLE)
                 )
                 dist.all_to_all_single(whole := torch.full((WHOLE,), torch.nan), torch.ones(WHOLE))
@@ -92,20 +96,20 @@ def test_a_gather_from_512_ranks_is_a_few_copies():
         gathers_in_one_copy(torch.device("cpu")),
         torch.profiler.profile() as profile,
     ):
-        internals.all_gather_single(whole.view(-1), whole[0], async_op=True).wait()
+        collectives.all_gather_single(whole.view(-1), whole[0], async_op=True).wait()
     assert (whole == 7).all()
     assert sum(event.name == "aten::copy_" for event in profile.events()) < 8
 
 
 def test_fake_tensors_have_a_size_and_no_memory():
-    with internals.fake_tensors():
+    with dispatch.fake_tensors():
         vast = torch.empty(2**40)
-    assert internals.is_fake(vast)
+    assert dispatch.is_fake(vast)
     assert vast.untyped_storage().nbytes() == 2**42
 
 
 def test_a_fake_storage_is_freed_once_no_tensor_is_set_to_it():
-    with internals.fake_tensors():
+    with dispatch.fake_tensors():
         storage = torch.empty(16).untyped_storage()
         on_fake_tensors(torch.ops.aten.set_.source_Storage, (torch.empty(0), storage), {})
         alive = weakref.ref(storage)
@@ -115,6 +119,6 @@ def test_a_fake_storage_is_freed_once_no_tensor_is_set_to_it():
 
 
 def test_parameters_are_trainable_again_once_integer_weights_are_sharded():
-    with internals.integer_weights_shardable():
+    with fsdp.integer_weights_shardable():
         assert not torch.nn.Parameter(torch.zeros(1, dtype=torch.uint8)).requires_grad
     assert torch.nn.Parameter(torch.zeros(1)).requires_grad

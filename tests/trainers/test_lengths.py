@@ -7,9 +7,9 @@ import torch
 
 from autotune.schema.job import Job
 from autotune.schema.lengths import Lengths
-from autotune.trainers.blocks.core import Core
+from autotune.trainers.blocks.core import CoreAttention
 from autotune.trainers.data import PADDING
-from autotune.trainers.internals import flash_by_document
+from autotune.trainers.internals.kernels import flash_by_document
 from autotune.trainers.lengths import varied_micro_batches
 from autotune.trainers.model import Decoder
 from support.parity import assert_trains_as_one_process, legal_recipe, parity_problem
@@ -53,7 +53,7 @@ def test_a_packed_sequence_sees_nothing_of_its_neighbours(model):
     decoder = Decoder(model)
     sequences = list(zip(*(each.flatten().split(part.documents) for each in part[:2]), strict=True))
     expected, unmasked = mean_loss_one_by_one(decoder, sequences), decoder(*part[:2])
-    for core in decoder.each(Core):
+    for core in decoder.modules_of(CoreAttention):
         core.documents = part.documents
     assert decoder(*part[:2]).item() == pytest.approx(expected.item(), abs=1e-5)
     assert unmasked.item() != pytest.approx(expected.item(), abs=1e-4)

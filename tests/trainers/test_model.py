@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from autotune.inputs.config.request import load_request
-from autotune.trainers.internals import flash_with_window
+from autotune.trainers.internals.kernels import flash_with_window
 from autotune.trainers.model import Decoder
 from support.huggingface import CONFIGS, OF_OTHER_LAYERS
 

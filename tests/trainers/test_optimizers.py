@@ -7,7 +7,7 @@ from autotune.schema.job import Job
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import GALORE_STEPS_PER_BASIS
 from autotune.trainers import galore
-from autotune.trainers.adamw import WEIGHT_DECAY, AdamWOfOne
+from autotune.trainers.adamw import WEIGHT_DECAY, SingleTensorAdamW
 from autotune.trainers.muon import Muon
 from support.parity import assert_trains_as_one_process, legal_recipe, parity_problem
 from support.problems import DEEPSEEK, QWEN, make_problem, make_run
@@ -113,7 +113,7 @@ def test_8_bit_adamw_of_one_tensor_is_torchaos():
     with torch.compiler.set_stance("force_eager"):
         theirs = moved_by_torch(AdamW8bit, start, grads, betas=(0.9, 0.95))
     assert torch.equal(
-        moved_by(AdamWOfOne(JOB, Recipe(optimizer="adamw8bit")), start, grads), theirs
+        moved_by(SingleTensorAdamW(JOB, Recipe(optimizer="adamw8bit")), start, grads), theirs
     )
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from autotune.schema.routing import EXPERT_TILE, expert_shares, rank_imbalance
-from autotune.trainers.blocks.experts import Routed
+from autotune.trainers.blocks.experts import RoutedExperts
 from autotune.trainers.blocks.router import Router
-from autotune.trainers.routing import dealt
+from autotune.trainers.routing import imposed_experts
 from support.problems import DEEPSEEK
 
 
@@ -16,7 +16,7 @@ from support.problems import DEEPSEEK
 @pytest.mark.parametrize("start", [0, 3000])
 def test_any_stretch_of_positions_has_the_stated_imbalance(experts, each, imbalance, start):
     model = replace(DEEPSEEK, experts=experts, experts_per_token=each)
-    chosen = dealt(model, imbalance, torch.arange(start, start + 1024))
+    chosen = imposed_experts(model, imbalance, torch.arange(start, start + 1024))
     assert (chosen.diff() > 0).all()
     loads = chosen.flatten().bincount(minlength=experts).double()
     assert loads.max() / loads.mean() == pytest.approx(imbalance, rel=0.02)
@@ -31,7 +31,7 @@ def test_any_stretch_of_positions_has_the_stated_imbalance(experts, each, imbala
 
 def test_imposed_experts_overrule_the_scores_and_the_groups_and_the_router_still_learns():
     torch.manual_seed(0)
-    routed, imposed = Routed(DEEPSEEK), dealt(DEEPSEEK, 2, torch.arange(32))
+    routed, imposed = RoutedExperts(DEEPSEEK), imposed_experts(DEEPSEEK, 2, torch.arange(32))
     for parameter in routed.experts.parameters():
         torch.nn.init.normal_(parameter)
     routed.router.imposed_Sk = imposed

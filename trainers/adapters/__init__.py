@@ -1,1 +1,1 @@
-"""Fine-tuning: frozen weights, in 4 bits if asked, with small trained adapters beside them."""
+"""Fine-tuning freezes the weights, in 4 bits if asked, and trains small adapters beside them."""

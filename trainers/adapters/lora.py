@@ -1,4 +1,7 @@
-"""LoRA, QLoRA and DoRA."""
+"""LoRA, QLoRA and DoRA replace linear layers by frozen ones with low-rank adapters.
+
+In the shape suffixes, i counts a layer's inputs, o its outputs, and r is the adapter's rank.
+"""
 
 from collections.abc import Callable
 
@@ -9,77 +12,101 @@ from torch import Tensor, nn
 from autotune.schema.adapters import LORA_SCALE, adaptable, adapted
 from autotune.schema.job import Job
 
-from ..model import Decoder, Layer
+from ..model import Decoder, Layer, matrix_name
 from .nf4 import NF4Linear, pack, packed_bytes, pair_table
 
 
-class Adapted(nn.Module):
-    """A frozen linear layer. With a rank of 0 it has no adapter, and is here only to be kept in 4 bits."""
+class AdaptedLinear(nn.Module):
+    """This is a frozen linear layer with a trained adapter beside it.
+
+    With a rank of 0 it has no adapter, and serves only to keep the weight in 4 bits.
+    """
 
     def __init__(
-        self, linear: nn.Linear, kind: str, rank: int, trained: torch.dtype, device: torch.device
+        self,
+        linear: nn.Linear,
+        kind: str,
+        rank: int,
+        adapter_dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         super().__init__()
-        outputs, inputs = self.shape = linear.out_features, linear.in_features
-        self.weight, self.bias, self.stored = linear.weight, linear.bias, linear.weight.dtype
-        self.table = pair_table(device, self.stored) if kind == "qlora" else None
+        outputs, inputs = linear.out_features, linear.in_features
+        self.shape = outputs, inputs
+        self.weight = linear.weight
+        self.bias = linear.bias
+        self.frozen_dtype = linear.weight.dtype
+        self.nf4_table: Tensor | None = None
         if kind == "qlora":
+            self.nf4_table = pair_table(device, self.frozen_dtype)
             packed = linear.weight.new_empty(packed_bytes(outputs * inputs), dtype=torch.uint8)
             self.weight = nn.Parameter(packed, requires_grad=False)
 
-        def new(*shape: int, present: bool = True) -> nn.Parameter | None:
-            return (
-                nn.Parameter(linear.weight.new_empty(shape, dtype=trained))
-                if rank and present
-                else None
-            )
+        def trained(*shape: int) -> nn.Parameter:
+            return nn.Parameter(linear.weight.new_empty(shape, dtype=adapter_dtype))
 
-        self.lora_a, self.lora_b = new(rank, inputs), new(outputs, rank)
-        self.magnitude = new(outputs, present=kind == "dora")
+        self.lora_a = trained(rank, inputs) if rank else None
+        self.lora_b = trained(outputs, rank) if rank else None
+        self.magnitude = trained(outputs) if rank and kind == "dora" else None
 
-    def initial(self, name: str, drawn: Callable[..., Tensor]) -> Tensor | None:
-        """The first value of a parameter that needs a special one. At first the adapter changes nothing."""
-        if name == "weight" and self.table is not None:
-            return pack(drawn("weight", *self.shape))
+    def initial_value(self, name: str, draw: Callable[..., Tensor]) -> Tensor | None:
+        """Return a parameter's initial value, or None if the default one will do.
+
+        The values are chosen so that the adapter changes nothing at first.
+        """
+        if name == "weight" and self.nf4_table is not None:
+            return pack(draw("weight", *self.shape))
         if name == "magnitude":
-            return drawn("weight", *self.shape).to(self.stored).norm(dim=1, dtype=torch.float32)  # type: ignore[no-any-return]
-        return drawn(name, *self.get_parameter(name).shape).zero_() if name == "lora_b" else None
+            weight_oi = draw("weight", *self.shape).to(self.frozen_dtype)
+            norms_o: Tensor = weight_oi.norm(dim=1, dtype=torch.float32)
+            return norms_o
+        if name == "lora_b":
+            return draw(name, *self.get_parameter(name).shape).zero_()
+        return None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.table is None:
+        """Return the frozen layer's output plus the adapter's."""
+        if self.nf4_table is None:
             out: Tensor = F.linear(x, self.weight)
         else:
-            out = NF4Linear.apply(x, self.weight, self.shape, self.table)  # type: ignore[no-untyped-call]
+            out = NF4Linear.apply(x, self.weight, self.shape, self.nf4_table)  # type: ignore[no-untyped-call]
         if self.lora_a is not None and self.lora_b is not None:
             out = out + F.linear(LORA_SCALE * F.linear(x, self.lora_a), self.lora_b)
             if self.magnitude is not None:
-                out = out * (self.magnitude / row_norms(self.weight, self.lora_a, self.lora_b)).to(
-                    out.dtype
-                )
+                gains_o = self.magnitude / row_norms(self.weight, self.lora_a, self.lora_b)
+                gains_o = gains_o.to(out.dtype)
+                out = out * gains_o
         return out if self.bias is None else out + self.bias
 
 
 @torch.no_grad()
 def row_norms(weight_oi: Tensor, a_ri: Tensor, b_or: Tensor) -> Tensor:
-    """Of W + sBA, which is never formed: |W|^2 + 2s B.(WA') + s^2 B.(BAA') (arXiv 2603.22276).
+    """Return the norm of each row of W + sBA, without forming that matrix.
 
-    As in DoRA's section 4.3, no gradient flows through them.
+    The squared norm is |W|^2 + 2s B.(WA') + s^2 B.(BAA') (arXiv 2603.22276). As in DoRA's section
+    4.3, no gradient flows through the norms.
     """
-    across_or, a_ri, b_or = (weight_oi @ a_ri.T).float(), a_ri.float(), LORA_SCALE * b_or.float()
+    cross_or = (weight_oi @ a_ri.T).float()
+    a_ri = a_ri.float()
+    b_or = LORA_SCALE * b_or.float()
     base_o: Tensor = torch.linalg.vector_norm(weight_oi, dim=1, dtype=torch.float32)
-    return (base_o.square() + (b_or * (2 * across_or + b_or @ (a_ri @ a_ri.T))).sum(1)).sqrt()
+    return (base_o.square() + (b_or * (2 * cross_or + b_or @ (a_ri @ a_ri.T))).sum(1)).sqrt()
 
 
-def apply_adapters(decoder: Decoder, job: Job, trained: torch.dtype, device: torch.device) -> None:
-    """`trained` is the dtype that the adapters are stored in."""
+def apply_adapters(
+    decoder: Decoder, job: Job, adapter_dtype: torch.dtype, device: torch.device
+) -> None:
+    """Freeze the decoder, and give each of the job's target matrices an adapter."""
     if job.adapter == "none":
         return
     decoder.requires_grad_(False)
     targets = adapted(decoder.model, job)
+    # QLoRA also packs the matrices that get no adapter.
     replaced = adaptable(decoder.model) if job.adapter == "qlora" else targets
-    for layer in decoder.each(Layer):
+    for layer in decoder.modules_of(Layer):
         for path, module in list(layer.named_modules()):
-            name = path.removesuffix(".0")  # a latent's comes first in it
+            name = matrix_name(path)
             if isinstance(module, nn.Linear) and name in replaced:
-                rank = job.lora_rank * (name in targets)
-                layer.set_submodule(path, Adapted(module, job.adapter, rank, trained, device))
+                rank = job.lora_rank if name in targets else 0
+                replacement = AdaptedLinear(module, job.adapter, rank, adapter_dtype, device)
+                layer.set_submodule(path, replacement)

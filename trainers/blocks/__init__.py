@@ -1,5 +1,9 @@
-"""What a layer is made of. None of it knows of parallelism.
+"""These are the blocks that a layer is made of. None of them knows of parallelism.
 
-Suffixes give shapes: B batch, S sequence, D hidden, H heads, K head size, V vocabulary, F an MLP's width, E experts,
-T tokens (B x S), and N the copies of them that are routed.
+A tensor's name ends in its shape:
+
+    B  batch          H  heads             E  experts
+    S  sequence       K  head size         k  experts per token
+    D  hidden size    F  an MLP's width    N  routed copies of tokens (T x k)
+    V  vocabulary     T  tokens (B x S)
 """

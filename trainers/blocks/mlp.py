@@ -1,4 +1,4 @@
-"""The dense MLP, and the activation that experts share with it."""
+"""This module has the dense MLP, and the activation that experts share with it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,17 +14,21 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu_tanh": partial(nn.GELU, "tanh"),
     "relu": nn.ReLU,
 }
-CLAMP, SIGMOID_GAIN = 7.0, 1.702  # gpt-oss's
+# The constants of gpt-oss's clamped SwiGLU.
+CLAMP = 7.0
+SIGMOID_GAIN = 1.702
 
 
 class Activation(nn.Module):
+    """This is the model's nonlinearity, gated or not."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.function = (
-            None if model.activation == "clamped_swiglu" else ACTIVATIONS[model.activation]()
-        )
+        is_clamped = model.activation == "clamped_swiglu"
+        self.function = None if is_clamped else ACTIVATIONS[model.activation]()
 
     def forward(self, gate: Tensor | None, up: Tensor) -> Tensor:
+        """Return the activated gate times `up`, or without a gate the activated `up`."""
         if self.function is None:
             assert gate is not None
             gate = gate.clamp(max=CLAMP)
@@ -34,6 +38,8 @@ class Activation(nn.Module):
 
 
 class MLP(nn.Module):
+    """This is a dense feed-forward block, by default of the model's `ffn_hidden` width."""
+
     def __init__(self, model: Model, width: int | None = None) -> None:
         super().__init__()
         width = width or model.ffn_hidden
@@ -43,7 +49,9 @@ class MLP(nn.Module):
         self.activation = Activation(model)
 
     def forward(self, x_BSD: Tensor) -> Tensor:
-        out_BSD: Tensor = self.down(
-            self.activation(None if self.gate is None else self.gate(x_BSD), self.up(x_BSD))
-        )
+        """Return the MLP's output, of the input's shape."""
+        gate_BSF = None if self.gate is None else self.gate(x_BSD)
+        wide_BSF = self.activation(gate_BSF, self.up(x_BSD))
+        del gate_BSF  # under recompute nothing else keeps it
+        out_BSD: Tensor = self.down(wide_BSF)
         return out_BSD

@@ -1,1 +1,1 @@
-"""`autotune calibrate`: kernels, transfers and collectives, each timed alone."""
+"""`autotune calibrate` times kernels, transfers and collectives, each by itself."""

@@ -1,4 +1,7 @@
-"""The work of one device. Each call is made only when its turn comes, so that one has the memory at a time."""
+"""These microbenchmarks time the work of one device.
+
+Each allocates its tensors only when its turn comes, so that one has the memory at a time.
+"""
 
 import os
 import string
@@ -24,7 +27,8 @@ from ..training import Training
 from .sizes import device_tensor_bytes, host_tensor_bytes
 from .timing import Call
 
-# A small one for the latency, then tokens, outputs and inputs as layers and their gradients have them.
+# Each is tokens, outputs and inputs. The first shows the latency, and the rest have the shapes of
+# layers and their gradients.
 CPU_GEMMS = (
     (32, 32, 32),
     (256, 256, 256),
@@ -40,6 +44,7 @@ GPU_GEMMS = (
     (4096, 14336, 4096),
     (4096, 4096, 14336),
 )
+# Each is heads, sequence length and head size.
 CPU_ATTENTION = ((8, 256, 64), (4, 1024, 64))
 GPU_ATTENTION = ((64, 2048, 128), (32, 8192, 128), (64, 4096, 64))
 ACTIVATION_BYTES = 2 * MIB
@@ -47,40 +52,53 @@ GATED_TENSORS = 14  # that a gated activation reads and writes, in forward and b
 HOST_BYTES = 64 * MIB
 ADAMW_BYTES = 28  # that its step moves for each element
 
-Maker = Callable[[], AbstractContextManager[Call]]
-Kernel = tuple[Timing, Maker]
+Setup = Callable[[], AbstractContextManager[Call]]
+"""It allocates a benchmark's tensors, and gives the call to time."""
+Benchmark = tuple[Timing, Setup]
 
 
-def kernels(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Kernel]:
-    on_cpu, ordinary = device.type == "cpu", cluster.default_precision
-    for precision in dict.fromkeys(["fp32", ordinary] if quick else ["fp32", *cluster.formats]):
-        for shape in () if cluster.emulates(precision) else CPU_GEMMS if on_cpu else GPU_GEMMS:
-            yield (
-                Timing(work="gemm", shape=shape, precision=precision),
-                partial(_gemm, shape, precision, device),
-            )
-    for shape in CPU_ATTENTION if on_cpu else GPU_ATTENTION:
-        yield (
-            Timing(work="attention", shape=shape, precision=ordinary),
-            partial(_attention, shape, ordinary, device),
-        )
+def benchmarks(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Benchmark]:
+    """Yield each benchmark as a Timing without times, and the function that sets it up."""
+    yield from _compute_benchmarks(cluster, device, quick=quick)
     for size_bytes in device_tensor_bytes(device):
         yield Timing(work="memory", shape=(3 * size_bytes,)), partial(_sum, size_bytes, device)
-    if on_cpu:  # whose elementwise kernels are bound by arithmetic too
-        gated = Timing(work="memory", shape=(GATED_TENSORS * ACTIVATION_BYTES,), precision=ordinary)
-        yield gated, partial(_gated_activation, DTYPES[ordinary])
-        yield Timing(work="launch", shape=()), partial(_small_micro_batch, cluster, device)
-    yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_there_and_back, device)
-    elements = host_tensor_bytes(device, cluster.devices_on_a_node) // 4
-    yield (
-        Timing(work="host_step", shape=(elements * ADAMW_BYTES,)),
-        partial(_host_step, elements, cluster, device),
-    )
-    if not quick:
-        yield (
-            Timing(work="disk", shape=(2 * HOST_BYTES,)),
-            partial(_written_and_read, cluster.disk_path),
+    if device.type == "cpu":  # its elementwise kernels are bound by arithmetic too
+        precision = cluster.default_precision
+        gated = Timing(
+            work="memory", shape=(GATED_TENSORS * ACTIVATION_BYTES,), precision=precision
         )
+        yield gated, partial(_gated_activation, DTYPES[precision])
+        yield Timing(work="launch", shape=()), partial(_small_micro_batch, cluster, device)
+    yield from _host_benchmarks(cluster, device, quick=quick)
+
+
+def _compute_benchmarks(
+    cluster: Cluster, device: torch.device, *, quick: bool
+) -> Iterator[Benchmark]:
+    on_cpu = device.type == "cpu"
+    gemm_shapes = CPU_GEMMS if on_cpu else GPU_GEMMS
+    attention_shapes = CPU_ATTENTION if on_cpu else GPU_ATTENTION
+    default = cluster.default_precision
+    precisions: list[Precision] = ["fp32", default] if quick else ["fp32", *cluster.formats]
+    for precision in dict.fromkeys(precisions):
+        if cluster.emulates(precision):
+            continue
+        for shape in gemm_shapes:
+            timing = Timing(work="gemm", shape=shape, precision=precision)
+            yield timing, partial(_gemm, shape, precision, device)
+    for shape in attention_shapes:
+        timing = Timing(work="attention", shape=shape, precision=default)
+        yield timing, partial(_attention, shape, default, device)
+
+
+def _host_benchmarks(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Benchmark]:
+    yield Timing(work="host_link", shape=(2 * HOST_BYTES,)), partial(_host_round_trip, device)
+    elements = host_tensor_bytes(device, cluster.devices_on_a_node) // torch.float32.itemsize
+    host_step = Timing(work="host_step", shape=(elements * ADAMW_BYTES,))
+    yield host_step, partial(_host_step, elements, cluster, device)
+    if not quick:
+        disk = Timing(work="disk", shape=(2 * HOST_BYTES,))
+        yield disk, partial(_disk_round_trip, cluster.disk_path)
 
 
 def _gemm(
@@ -92,9 +110,8 @@ def _gemm(
         return nullcontext(partial(F.linear, a_MK, b_NK))
     from ..precision.native import cast_for_matmul  # nothing else here needs torchao
 
-    return nullcontext(
-        cast_for_matmul("fp8-tensorwise" if precision == "fp8" else precision, a_MK, b_NK, "output")
-    )
+    format_name = "fp8-tensorwise" if precision == "fp8" else precision
+    return nullcontext(cast_for_matmul(format_name, a_MK, b_NK, "output"))
 
 
 def _attention(
@@ -102,43 +119,45 @@ def _attention(
 ) -> AbstractContextManager[Call]:
     q, k, v = (
         torch.randn(1, *shape, device=device, dtype=DTYPES[precision], requires_grad=True)
-        for _ in "qkv"
+        for _ in range(3)
     )
     grad = torch.randn_like(q)
-    return nullcontext(
-        lambda: torch.autograd.grad(
-            F.scaled_dot_product_attention(q, k, v, is_causal=True), (q, k, v), grad
-        )
-    )
+
+    def forward_and_backward() -> None:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        torch.autograd.grad(out, (q, k, v), grad)
+
+    return nullcontext(forward_and_backward)
 
 
 def _sum(size_bytes: int, device: torch.device) -> AbstractContextManager[Call]:
-    return nullcontext(
-        partial(torch.add, *(torch.ones(size_bytes // 4, device=device) for _ in "ab"))
-    )
+    a, b = (torch.ones(size_bytes // torch.float32.itemsize, device=device) for _ in range(2))
+    return nullcontext(partial(torch.add, a, b))
 
 
 def _gated_activation(dtype: torch.dtype) -> AbstractContextManager[Call]:
     gate, up, grad = (
         torch.randn(ACTIVATION_BYTES // dtype.itemsize, dtype=dtype, requires_grad=True)
-        for _ in "gud"
+        for _ in range(3)
     )
     return nullcontext(lambda: torch.autograd.grad(F.silu(gate) * up, (gate, up), grad))
 
 
 def _small_micro_batch(cluster: Cluster, device: torch.device) -> AbstractContextManager[Call]:
-    """Of the real trainer. It is never a step's last, and so waits for no other rank."""
+    """Set up a micro-batch of the real trainer, whose time is all launch overhead.
+
+    It is never a step's last, and so waits for no other rank.
+    """
     problem, recipe = small_job(cluster)
-    training = Training(
-        Run(problem=problem, recipe=recipe, steps=3, warmup_steps=2, text=string.printable), device
-    )
+    run = Run(problem=problem, recipe=recipe, steps=3, warmup_steps=2, text=string.printable)
+    training = Training(run, device)
     training.materialize()
     prepare_micro_batch(training.decoder, recipe, last=False)
     tokens_BS = torch.arange(problem.job.seq_len)[None]
     return nullcontext(lambda: training.decoder(tokens_BS, tokens_BS).backward())
 
 
-def _there_and_back(device: torch.device) -> AbstractContextManager[Call]:
+def _host_round_trip(device: torch.device) -> AbstractContextManager[Call]:
     on_device = torch.ones(HOST_BYTES, dtype=torch.uint8, device=device)
     on_host = torch.ones(HOST_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
     return nullcontext(lambda: on_device.copy_(on_host.copy_(on_device)))
@@ -149,14 +168,13 @@ def _host_step(elements: int, cluster: Cluster, device: torch.device) -> Iterato
     weights = torch.ones(elements)
     weights.grad = torch.ones_like(weights)
     optimizer = torch.optim.AdamW([weights], fused=True)
-    with ThreadPoolExecutor(
-        1, initializer=partial(prepare_thread, device, cluster.devices_on_a_node)
-    ) as thread:
+    prepare = partial(prepare_thread, device, cluster.devices_on_a_node)
+    with ThreadPoolExecutor(1, initializer=prepare) as thread:
         yield lambda: thread.submit(optimizer.step).result()
 
 
 @contextmanager
-def _written_and_read(folder: str | None) -> Iterator[Call]:
+def _disk_round_trip(folder: str | None) -> Iterator[Call]:
     def call() -> None:
         os.pwrite(file.fileno(), content, 0)
         os.fsync(file.fileno())

@@ -1,4 +1,7 @@
-"""Collectives by size and group, and the links one by one. Every rank makes the same calls, so the counts are fixed."""
+"""These benchmarks time collectives by size and group, and the links one by one.
+
+Every rank must make the same calls, so the numbers of calls are fixed and do not follow the times.
+"""
 
 import statistics
 from collections.abc import Iterator
@@ -14,68 +17,74 @@ from autotune.schema.readings import Collective, CollectiveKind
 from autotune.schema.units import MIB
 
 from ..group import from_every_rank
-from ..internals import all_gather_single, reduce_scatter_single
+from ..internals.collectives import all_gather_single, reduce_scatter_single
 from .timing import Call, mean_s
 
 KINDS: tuple[CollectiveKind, ...] = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 CPU_SIZES_BYTES = (MIB // 64, MIB // 4, 2 * MIB, 16 * MIB)
 GPU_SIZES_BYTES = (MIB // 16, MIB, 16 * MIB, 256 * MIB)
-FEWEST_CALLS, MOST_CALLS = 2, 20
+FEWEST_CALLS = 2
+MOST_CALLS = 20
 BUSY_SIZE = 512  # a matmul of a few milliseconds
 
 
 def group_layouts(cluster: Cluster) -> list[tuple[int, int]]:
-    """Ranks and stride: growing groups of neighbours, and then one rank of each node."""
-    node, devices = cluster.devices_on_a_node, cluster.devices
-    inside = [2**power for power in range(1, node.bit_length()) if node % 2**power == 0]
-    across = [
-        node * 2**power
-        for power in range(1, cluster.nodes.bit_length(), 2)
-        if cluster.nodes % 2**power == 0
-    ]
-    layouts = [*((ranks, 1) for ranks in (*inside, node, *across, devices)), (cluster.nodes, node)]
-    return [layout for layout in dict.fromkeys(layouts) if layout[0] > 1]
+    """Return the size and the stride of each kind of group to time.
+
+    First come growing groups of neighbours, and then the group with one rank of each node.
+    """
+    per_node, nodes = cluster.devices_on_a_node, cluster.nodes
+    powers_of_two = [2**power for power in range(1, per_node.bit_length())]
+    inside_a_node = [ranks for ranks in powers_of_two if per_node % ranks == 0]
+    node_counts = [2**power for power in range(1, nodes.bit_length(), 2)]  # 2, 8, 32, ...
+    across_nodes = [per_node * count for count in node_counts if nodes % count == 0]
+
+    layouts = [(ranks, 1) for ranks in (*inside_a_node, per_node, *across_nodes, cluster.devices)]
+    layouts.append((nodes, per_node))
+    return [(ranks, stride) for ranks, stride in dict.fromkeys(layouts) if ranks > 1]
 
 
 def collectives(cluster: Cluster, device: torch.device, rounds: int) -> Iterator[CollectiveTiming]:
+    """Yield the slowest rank's time for each layout of groups, kind of collective and size."""
     sizes_bytes = _sizes_bytes(device)
     for ranks, stride in group_layouts(cluster):
         shape = cluster.devices // (ranks * stride), ranks, stride
-        group = init_device_mesh(
-            device.type, shape, mesh_dim_names=("groups", "group", "inner")
-        ).get_group("group")
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("groups", "group", "inner"))
+        group = mesh.get_group("group")
         for kind in KINDS:
             for size_bytes in sizes_bytes:
-                whole = torch.zeros(-(-size_bytes // (4 * ranks)) * ranks, device=device)
+                elements_per_rank = -(-size_bytes // (torch.float32.itemsize * ranks))
+                whole = torch.zeros(elements_per_rank * ranks, device=device)
                 count = min(MOST_CALLS, FEWEST_CALLS * sizes_bytes[-1] // size_bytes)
-                yield CollectiveTiming(
-                    collective=Collective(
-                        purpose="dp", kind=kind, size_bytes=whole.nbytes, ranks=ranks, stride=stride
-                    ),
-                    time_s=max(_times_s(_call(kind, whole, group), count, rounds, device)),
+                collective = Collective(
+                    purpose="dp", kind=kind, size_bytes=whole.nbytes, ranks=ranks, stride=stride
                 )
+                times_s = _times_s(_call(kind, whole, group), count, rounds, device)
+                yield CollectiveTiming(collective=collective, time_s=max(times_s))
 
 
 def links(cluster: Cluster, device: torch.device, rounds: int) -> Iterator[LinkTiming]:
-    """From each rank to the next on its node, and to its like on the next node. No rank is in two at once."""
-    rank, node, sent = (
-        dist.get_rank(),
-        cluster.devices_on_a_node,
-        torch.zeros(_sizes_bytes(device)[-1] // 4, device=device),
-    )
-    inside = [(each, each + 1) for each in range(cluster.devices) if (each + 1) % node]
-    across = [(each, each + node) for each in range(cluster.devices - node)]
-    waves = [[pair for pair in inside if pair[0] % node % 2 == odd] for odd in (0, 1)]
-    waves += [[pair for pair in across if pair[0] // node % 2 == odd] for odd in (0, 1)]
-    for wave in filter(None, waves):
-        calls: dict[int, Call] = {
-            source: partial(dist.send, sent, target) for source, target in wave
-        }
-        calls |= {target: partial(dist.recv, sent, source) for source, target in wave}
+    """Yield the rate from each rank to the next on its node, and to its peer on the next node."""
+    rank = dist.get_rank()
+    message = torch.zeros(_sizes_bytes(device)[-1] // torch.float32.itemsize, device=device)
+    for wave in _waves(cluster):
+        calls: dict[int, Call] = {}
+        for source, target in wave:
+            calls[source] = partial(dist.send, message, target)
+            calls[target] = partial(dist.recv, message, source)
         times_s = _times_s(calls.get(rank, lambda: None), FEWEST_CALLS, rounds, device)
-        yield from (
-            LinkTiming(ranks=pair, bytes_per_s=sent.nbytes / times_s[pair[1]]) for pair in wave
-        )
+        for source, target in wave:
+            yield LinkTiming(ranks=(source, target), bytes_per_s=message.nbytes / times_s[target])
+
+
+def _waves(cluster: Cluster) -> Iterator[list[tuple[int, int]]]:
+    """Yield lists of links that can be timed at once, because no rank is in two of them."""
+    per_node, devices = cluster.devices_on_a_node, cluster.devices
+    inside = [(rank, rank + 1) for rank in range(devices) if (rank + 1) % per_node]
+    across = [(rank, rank + per_node) for rank in range(devices - per_node)]
+    waves = [[pair for pair in inside if pair[0] % per_node % 2 == odd] for odd in (0, 1)]
+    waves += [[pair for pair in across if pair[0] // per_node % 2 == odd] for odd in (0, 1)]
+    return filter(None, waves)
 
 
 def _sizes_bytes(device: torch.device) -> tuple[int, ...]:
@@ -94,20 +103,26 @@ def _call(kind: CollectiveKind, whole: torch.Tensor, group: dist.ProcessGroup) -
 
 
 def _times_s(call: Call, count: int, rounds: int, device: torch.device) -> list[float]:
-    """Each rank's median. The first call also opens the connections."""
-    call()
+    """Return each rank's median time for one call."""
+    call()  # the first call also opens the connections
     times_s = []
     for _ in range(rounds):
         dist.barrier()
-        times_s.append(
-            _amid_work_s(call, count) if device.type == "cpu" else mean_s(call, count, device)
-        )
+        if device.type == "cpu":
+            times_s.append(_amid_work_s(call, count))
+        else:
+            times_s.append(mean_s(call, count, device))
     return from_every_rank([statistics.median(times_s)], device)[0].tolist()
 
 
 def _amid_work_s(call: Call, count: int) -> float:
-    """Gloo's threads share the cores with the matmuls, and after one of those they take twice as long to get a turn."""
-    matrix, times_s = torch.ones(BUSY_SIZE, BUSY_SIZE), []
+    """Return the mean time of a call that follows a matmul, as it does in training.
+
+    Gloo's threads share the cores with the matmuls, and after one they take twice as long to be
+    scheduled.
+    """
+    matrix = torch.ones(BUSY_SIZE, BUSY_SIZE)
+    times_s = []
     for _ in range(count):
         torch.mm(matrix, matrix)
         times_s.append(mean_s(call, 1, matrix.device))

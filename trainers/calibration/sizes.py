@@ -1,4 +1,4 @@
-"""How large the tensors of a bandwidth test must be, so that it times the memory and not a cache."""
+"""A bandwidth test needs tensors so large that it times the memory and not a cache."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from autotune.schema.units import MIB
 
 CPU_TENSOR_BYTES = 32 * MIB
 LEAST_TENSOR_BYTES = 64 * MIB
-# Of a node's ranks together. Four of them outgrow any real L3, and a virtual machine may list one for each core.
+# This is for a node's ranks together. Four such tensors outgrow any real L3, and a virtual machine
+# may list one for each core.
 MOST_HOST_TENSOR_BYTES = 768 * MIB
 # An AMD GPU has up to this much cache behind its L2, and torch does not report it.
 INFINITY_CACHE_BYTES = 256 * MIB
@@ -29,9 +30,8 @@ def host_tensor_bytes(device: torch.device, ranks_on_node: int) -> int:
     """Return the size of each of the four tensors in a rank's test of AdamW on the host."""
     if device.type == "cpu":
         return LEAST_TENSOR_BYTES
-    return max(
-        LEAST_TENSOR_BYTES, min(_host_cache_bytes(), MOST_HOST_TENSOR_BYTES) // ranks_on_node
-    )
+    node_bytes = min(_host_cache_bytes(), MOST_HOST_TENSOR_BYTES)
+    return max(LEAST_TENSOR_BYTES, node_bytes // ranks_on_node)
 
 
 def _host_cache_bytes() -> int:

@@ -1,4 +1,4 @@
-"""How long a call takes."""
+"""This module times a call, with the work that it queues on the device."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,7 @@ Call = Callable[[], object]
 
 
 def mean_s(call: Call, count: int, device: torch.device) -> float:
+    """Return the mean time of `count` calls in a row."""
     synchronize(device)
     start_s = time.perf_counter()
     for _ in range(count):

@@ -1,1 +1,1 @@
-"""Tensors that leave the device, for the host's memory or its disk."""
+"""Offload moves tensors off the device, to the host's memory or its disk."""

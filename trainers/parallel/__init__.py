@@ -1,1 +1,1 @@
-"""One module for each kind of parallelism."""
+"""Each kind of parallelism has a module here, and meshes.py lays out their ranks."""

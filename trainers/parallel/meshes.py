@@ -1,6 +1,7 @@
-"""Which ranks work together.
+"""Device meshes say which ranks work together.
 
-Attention and the experts lay two grids over the ranks of a stage, as Megatron-Core's parallel folding does:
+Attention and the experts lay two grids over the ranks of a stage, as Megatron-Core's parallel
+folding does:
 
     pp x dp x cp x tp  =  pp x expert dp x ep x expert tp
 
@@ -17,17 +18,21 @@ from autotune.schema.recipe import Recipe
 
 
 class Peers:
-    """The ranks that hold the same weights, and the groups among them that share one copy."""
+    """Peers are the ranks that hold the same weights, and the groups that shard one copy."""
 
     def __init__(self, device_type: str, recipe: Recipe, **inner: int) -> None:
+        """Build the meshes. `inner` gives the sizes of the dimensions that split the weights."""
         stride = math.prod(inner.values())
         count = dist.get_world_size() // (recipe.pp * stride)
 
-        def on_the_same_ranks(group: int) -> int:
-            """Expert parallelism takes up some of a group's ranks, which leaves fewer to share each expert."""
+        def peers_within(group: int) -> int:
+            """Return how many peers there are within a shard group's ranks.
+
+            Expert parallelism takes up some of them, which leaves fewer to share each expert.
+            """
             return group // math.gcd(group, stride // recipe.tp)
 
-        shards = on_the_same_ranks(recipe.shard_group) if recipe.shard_group else count
+        shards = peers_within(recipe.shard_group) if recipe.shard_group else count
         hybrid = shards < count and recipe.zero >= 2
         dims = {"replicas": count // shards, "dp": shards} if hybrid else {"dp": count}
         self.grid = _grid(device_type, keep=tuple(dims), pp=recipe.pp, **dims, **inner)
@@ -35,42 +40,52 @@ class Peers:
         self.optimizer_state = self.weights
         if shards < count and recipe.zero == 1:
             self.optimizer_state = _groups(device_type, shards, stride)["group"]
-        self.second_copy: DeviceMesh | None = None
+        self.secondary: DeviceMesh | None = None
         if recipe.secondary_shard_group:
-            self.second_copy = _groups(
-                device_type, on_the_same_ranks(recipe.secondary_shard_group), stride
-            )
+            secondary_shards = peers_within(recipe.secondary_shard_group)
+            self.secondary = _groups(device_type, secondary_shards, stride)
 
 
 class Meshes:
-    """Every rank must build these, whatever its stage holds: making a group is a collective."""
+    """These are a rank's coordinates and meshes. A mesh is None where it would have one rank.
+
+    Every rank must build them, whatever its stage holds, because making a group is a collective.
+    """
 
     def __init__(self, problem: Problem, recipe: Recipe, device_type: str) -> None:
-        rank, tp, cp = dist.get_rank(), recipe.tp, recipe.cp
-        self.stage, in_stage = divmod(rank, problem.cluster.devices // recipe.pp)
-        self.dp_rank, self.cp_rank, self.tp_rank = in_stage // (cp * tp), rank // tp % cp, rank % tp
+        rank = dist.get_rank()
+        tp, cp = recipe.tp, recipe.cp
+        self.stage, rank_in_stage = divmod(rank, problem.cluster.devices // recipe.pp)
+        self.dp_rank = rank_in_stage // (cp * tp)
+        self.cp_rank = rank // tp % cp
+        self.tp_rank = rank % tp
 
         self.dense = Peers(device_type, recipe, tp=tp)
-        self.tp, self.pp = _dimension(self.dense.grid, "tp"), _dimension(self.dense.grid, "pp")
+        self.tp = _dimension(self.dense.grid, "tp")
+        self.pp = _dimension(self.dense.grid, "pp")
         self.cp = _groups(device_type, cp, tp)["group"] if cp > 1 else None
 
         self.experts = self.ep = self.expert_tp = None
         if problem.model.experts and max(tp, recipe.ep) > 1:
-            # Expert parallelism takes over tp's ranks first, and what is left of tp splits each expert.
+            # Expert parallelism takes over tp's ranks first, and what is left of tp splits each
+            # expert.
             self.experts = Peers(device_type, recipe, ep=recipe.ep, tp=max(1, tp // recipe.ep))
-            self.ep, self.expert_tp = (
-                _dimension(self.experts.grid, "ep"),
-                _dimension(self.experts.grid, "tp"),
-            )
+            self.ep = _dimension(self.experts.grid, "ep")
+            self.expert_tp = _dimension(self.experts.grid, "tp")
 
 
 def _grid(device_type: str, *, keep: tuple[str, ...], **sizes: int) -> DeviceMesh:
-    """A dimension of one rank would cost a process group for nothing."""
+    """Return a mesh of all ranks, with the given dimensions from the outermost in.
+
+    A dimension of one rank would cost a process group for nothing, so it is left out unless it is
+    in `keep`.
+    """
     dims = {name: size for name, size in sizes.items() if size > 1 or name in keep}
     return init_device_mesh(device_type, tuple(dims.values()), mesh_dim_names=tuple(dims))
 
 
 def _groups(device_type: str, size: int, stride: int) -> DeviceMesh:
+    """Return a mesh whose "group" dimension has `size` ranks, `stride` apart."""
     dims = "groups", "group"
     count = dist.get_world_size() // (size * stride)
     return _grid(device_type, keep=dims, groups=count, group=size, inner=stride)[dims]

@@ -1,4 +1,8 @@
-"""Quantised matmuls in a decoder's layers. They work on a rank's own tensors, so no layout can lose the casts."""
+"""This module puts quantised matmuls into a decoder's layers.
+
+They work on a rank's own tensors, so no layout can lose the casts. In the shape suffixes, i counts
+a layer's inputs and o its outputs.
+"""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -13,7 +17,7 @@ from autotune.schema.quantised import matrices
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 
 from ..blocks.experts import Experts
-from ..model import Decoder, Layer
+from ..model import Decoder, Layer, matrix_name
 from ..subclassing import change_class
 from .emulated import emulated_matmul
 from .schemes import Product
@@ -24,19 +28,21 @@ Matmul = Callable[[Tensor, Tensor, Product], Tensor]
 def apply_precision(
     decoder: Decoder, recipe: Recipe, cluster: Cluster, kept: Collection[str]
 ) -> None:
-    """`kept` names the matrices that stay in BF16."""
+    """Quantise the layers' matmuls if the recipe's precision is under 16 bits.
+
+    `kept` names the matrices that stay in BF16.
+    """
     if recipe.precision not in LOW_PRECISIONS:
         return
-    matmul, quantised = _matmul_for(recipe, cluster), matrices(decoder.model).keys() - kept
-    for layer in decoder.each(Layer):
+    matmul = _matmul_for(recipe, cluster)
+    quantised = matrices(decoder.model).keys() - kept
+    for layer in decoder.modules_of(Layer):
         if layer.number >= decoder.model.layers - recipe.bf16_last_layers:
             continue
         for path, module in layer.named_modules():
             if isinstance(module, Experts) and "experts" in quantised:
                 module.linear = partial(quantised_linear, matmul)
-            elif (
-                isinstance(module, nn.Linear) and path.removesuffix(".0") in quantised
-            ):  # a latent's comes first in it
+            elif isinstance(module, nn.Linear) and matrix_name(path) in quantised:
                 change_class(module, QuantisedLinear).matmul = matmul
 
 
@@ -49,14 +55,21 @@ def _matmul_for(recipe: Recipe, cluster: Cluster) -> Matmul:
 
 
 def quantised_linear(matmul: Matmul, x_Ti: Tensor, weight_oi: Tensor) -> Tensor:
-    """Each gradient has a node of its own, so a backward for one of them, as in zero_bubble, does only its work."""
-    # Backward takes them in reverse, and so is done with the weight before an update in backward can change it.
+    """Return x_Ti @ weight_oi.T, with `matmul` for the output and both gradients.
+
+    Each gradient has an autograd node of its own, so a backward for one of them, as in zero_bubble,
+    does only its work.
+    """
+    # Backward takes these two in reverse, and so is done with the weight before an update in
+    # backward can change it.
     zeros_To: Tensor = _WeightGradient.apply(x_Ti.detach(), weight_oi, matmul)  # type: ignore[no-untyped-call]
     out_To: Tensor = _Output.apply(x_Ti, weight_oi.detach(), matmul)  # type: ignore[no-untyped-call]
     return out_To + zeros_To
 
 
 class _Output(torch.autograd.Function):
+    """This node computes the output, and in backward the input's gradient."""
+
     @staticmethod
     def forward(ctx: Any, x_Ti: Tensor, weight_oi: Tensor, matmul: Matmul) -> Tensor:
         ctx.save_for_backward(weight_oi)
@@ -70,6 +83,8 @@ class _Output(torch.autograd.Function):
 
 
 class _WeightGradient(torch.autograd.Function):
+    """This node outputs zeros, and in backward computes the weight's gradient."""
+
     @staticmethod
     def forward(ctx: Any, x_Ti: Tensor, weight_oi: Tensor, matmul: Matmul) -> Tensor:
         ctx.save_for_backward(x_Ti)
@@ -83,11 +98,12 @@ class _WeightGradient(torch.autograd.Function):
 
 
 class QuantisedLinear(nn.Linear):
-    """A linear layer whose three matmuls take their operands in a narrow format."""
+    """This linear layer's three matmuls take their operands in a narrow format."""
 
     matmul: Matmul
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the layer's output, as a DTensor if the weight is one."""
         if isinstance(self.weight, DTensor):
             return _tensor_parallel_forward(self.matmul, x, self.weight, self.bias)
         return _local_forward(self.matmul, x, self.weight, self.bias)
@@ -97,19 +113,22 @@ def _tensor_parallel_forward(
     matmul: Matmul, x: Tensor, weight: DTensor, bias: Tensor | None
 ) -> Tensor:
     assert isinstance(x, DTensor) and (bias is None or isinstance(bias, DTensor))
-    mesh, split = weight.device_mesh, weight.placements[0]
-    placement: Placement = (
-        Shard(x.ndim - 1) if split.is_shard(0) else Partial() if split.is_shard(1) else Replicate()
-    )
-    # With a part of the outputs a rank has a term of the input's gradient; with a part of the inputs, of the output.
-    local_x = x.to_local(grad_placements=[Partial()] if split.is_shard(0) else None)
+    mesh = weight.device_mesh
+    splits_outputs = weight.placements[0].is_shard(0)
+    splits_inputs = weight.placements[0].is_shard(1)
+    placement: Placement = Replicate()
+    if splits_outputs:
+        placement = Shard(x.ndim - 1)
+    elif splits_inputs:
+        placement = Partial()
+    # With a part of the outputs, a rank has one term of the input's gradient.
+    local_x = x.to_local(grad_placements=[Partial()] if splits_outputs else None)
     local_bias = None
-    if bias is not None:
-        local_bias = (
-            bias.to_local(grad_placements=[Partial()]) / mesh.size()
-            if split.is_shard(1)
-            else bias.to_local()
-        )
+    if bias is not None and splits_inputs:
+        # With a part of the inputs it has one term of the output, and adds a share of the bias.
+        local_bias = bias.to_local(grad_placements=[Partial()]) / mesh.size()
+    elif bias is not None:
+        local_bias = bias.to_local()
     out = _local_forward(matmul, local_x, weight.to_local(), local_bias)
     return DTensor.from_local(out, mesh, [placement])
 

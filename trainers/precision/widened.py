@@ -1,4 +1,4 @@
-"""16-bit matmuls on a device without them: multiply and sum in fp32 and round once, as the hardware would.
+"""A device without 16-bit matmuls multiplies and sums in fp32 and rounds once, as hardware does.
 
 Torch's own fallback has the same numerics at a tenth of the speed.
 """
@@ -15,7 +15,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.formats import computing_format
 from autotune.schema.recipe import Recipe
 
-from ..internals import kernels_wrapped
+from ..internals.dispatch import kernels_wrapped
 
 aten = torch.ops.aten
 NARROW = (torch.bfloat16, torch.float16)
@@ -32,6 +32,7 @@ CPU_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backwa
 
 
 def widened_if_lacking(recipe: Recipe, cluster: Cluster) -> AbstractContextManager[None]:
+    """Return a context that runs 16-bit matmuls in fp32, if the device lacks them."""
     if not cluster.emulates(computing_format(recipe.precision)):
         return nullcontext()
     if cluster.platform == "cpu":
@@ -44,15 +45,18 @@ def _in_fp32(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if dtype not in NARROW:
         return kernel(*args, **kwargs)
     wide_kernel = partial(kernel, *map(_widened, args))
-    if (out := kwargs.pop("out", None)) is not None:
+    out = kwargs.pop("out", None)
+    if out is not None:
         wide_out = wide_kernel(**kwargs, out=out.new_empty(0, dtype=torch.float32))
-        return (out if out.shape == wide_out.shape else out.resize_(wide_out.shape)).copy_(wide_out)
+        if out.shape != wide_out.shape:
+            out.resize_(wide_out.shape)
+        return out.copy_(wide_out)
     result = wide_kernel(**{name: _widened(value) for name, value in kwargs.items()})
     if op is CPU_ATTENTION:
         return result[0].to(dtype), result[1]  # the softmax's sums are fp32 in every format
-    return (
-        result.to(dtype) if isinstance(result, Tensor) else tuple(each.to(dtype) for each in result)
-    )
+    if isinstance(result, Tensor):
+        return result.to(dtype)
+    return tuple(output.to(dtype) for output in result)
 
 
 def _widened(value: Any) -> Any:

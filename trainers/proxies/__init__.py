@@ -1,1 +1,1 @@
-"""Short jobs that stand in for the whole one: one rank of it and a few layers, with no peers."""
+"""A proxy is a short job that stands in for the whole one: one rank, a few layers and no peers."""

@@ -1,4 +1,4 @@
-"""A call to a collective, as its size, its group and what it is for."""
+"""This module describes each call to a collective by its size, its group and its purpose."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,46 +6,49 @@ from dataclasses import replace
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from autotune.schema.readings import Collective, Purpose
 
-from ..internals import Call
+from ..internals.collectives import CollectiveCall
 from ..parallel.meshes import Meshes
 
 
-def described(call: Call, result: object, meshes: Meshes) -> Collective | None:
-    """None in a group of one."""
+def described(call: CollectiveCall, result: object, meshes: Meshes) -> Collective | None:
+    """Return what a finished call communicated, or None if its group has only one rank."""
     first, *others = dist.get_process_group_ranks(call.group)
     if not others:
         return None
-    written: Sequence[object] = call.outputs or [result]
-    sizes_bytes = (
-        sum(each.nbytes for each in side if isinstance(each, Tensor))
-        for side in (call.inputs, written)
-    )
     return Collective(
         purpose=_purpose(call, meshes),
         kind=call.kind,
-        size_bytes=max(sizes_bytes),
+        size_bytes=max(_total_bytes(call.inputs), _total_bytes(call.outputs or [result])),
         ranks=1 + len(others),
         stride=others[0] - first,
     )
 
 
-def _purpose(call: Call, meshes: Meshes) -> Purpose:
+def _total_bytes(values: Sequence[object]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _purpose(call: CollectiveCall, meshes: Meshes) -> Purpose:
+    """Return the kind of parallelism that made the call, by the ranks of its group."""
     if call.kind == "send":
         return "pp"
-    groups = {"ep": [meshes.ep], "cp": [meshes.cp]} if call.kind == "all_to_all" else {}
+    candidates: list[tuple[Purpose, DeviceMesh | None]] = []
+    if call.kind == "all_to_all":
+        candidates += [("ep", meshes.ep), ("cp", meshes.cp)]
+    candidates += [("tp", meshes.tp), ("tp", meshes.expert_tp)]
     ranks = dist.get_process_group_ranks(call.group)
-    for purpose in ("ep", "cp", "tp"):
-        for mesh in groups.get(purpose, [meshes.tp, meshes.expert_tp] * (purpose == "tp")):
-            if mesh is not None and dist.get_process_group_ranks(mesh.get_group()) == ranks:
-                return purpose
+    for purpose, mesh in candidates:
+        if mesh is not None and dist.get_process_group_ranks(mesh.get_group()) == ranks:
+            return purpose
     return "dp"
 
 
 def summed(collectives: Iterable[tuple[Collective, float]]) -> tuple[Collective, ...]:
-    """Each counts so many times. Like ones are joined."""
+    """Merge equal collectives and add up their calls, each weighted by its number of times."""
     calls: dict[Collective, float] = defaultdict(float)
     for collective, times in collectives:
         calls[replace(collective, calls=1)] += times * collective.calls

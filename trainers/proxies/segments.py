@@ -1,4 +1,7 @@
-"""A step as a row of segments: each part of the model, forward and backward, and what lies between the passes."""
+"""A proxy sees a step as a row of segments.
+
+Each part of the model has one in forward and one in backward, and others lie between the passes.
+"""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -11,22 +14,22 @@ from autotune.schema.run import Run
 
 from ..model import Decoder, Layer
 from ..offload.host import Host
-from ..parallel.expert import Dispatched
+from ..parallel.expert import DispatchedExperts
 from ..training import Batch, Training
 
-Phase = Literal["build", "forward", "backward", "between", "optimizer"]
+SegmentPhase = Literal["build", "forward", "backward", "between", "optimizer"]
 Place = int | Literal["embedding", "head"] | None  # a number is a layer's
 
 
 class Mark(NamedTuple):
-    """Where a segment begins."""
+    """A mark says that a segment begins."""
 
-    phase: Phase
+    phase: SegmentPhase
     place: Place = None
 
 
 class MarkedTraining(Training):
-    """A few layers on a rank that has no peers. It calls `mark` as each segment begins."""
+    """This trains a few layers without peers, and calls `mark` as each segment begins."""
 
     def __init__(
         self,
@@ -35,45 +38,50 @@ class MarkedTraining(Training):
         layers: Collection[int],
         mark: Callable[[Mark], None],
         *,
-        uncut: bool = False,
+        without_pipeline: bool = False,
         host: Host | None = None,
     ) -> None:
-        super().__init__(run, device, layers=layers, uncut=uncut, host=host)
+        super().__init__(run, device, layers=layers, without_pipeline=without_pipeline, host=host)
         self._mark = mark
         for chunk in self.chunks:
             _mark_parts(chunk, mark)
-            for each in chunk.each(Dispatched):
-                counts = partial(_as_ours, each.mesh.get_local_rank(), each.counts_coming)
-                each.counts_coming = counts  # type: ignore[method-assign]
+            for experts in chunk.modules_of(DispatchedExperts):
+                rank = experts.mesh.get_local_rank()
+                mirrored = partial(_mirrored_counts, rank, experts.exchange_counts)
+                experts.exchange_counts = mirrored  # type: ignore[method-assign]
 
     def forward_backward(self, batch: Batch) -> Tensor:
+        """Run the micro-batches, and then mark the optimizer's segment."""
         loss = super().forward_backward(batch)
         self._mark(Mark("optimizer"))
         return loss
 
 
 def number_of(maybe_wrapped: nn.Module) -> int:
-    return next(each.number for each in maybe_wrapped.modules() if isinstance(each, Layer))
+    """Return a layer's number in the whole model, however the layer has been wrapped."""
+    return next(module.number for module in maybe_wrapped.modules() if isinstance(module, Layer))
 
 
-def _as_ours(rank: int, exchange: Callable[[Tensor], Tensor], going_Re: Tensor) -> Tensor:
-    """Every peer sends this rank's experts as many tokens as it does itself."""
-    exchange(going_Re)  # for the record
-    return going_Re[rank].expand_as(going_Re)
+def _mirrored_counts(
+    rank: int, exchange: Callable[[Tensor], Tensor], outgoing_Re: Tensor
+) -> Tensor:
+    """Return the counts if every peer sent this rank's experts what it does itself."""
+    exchange(outgoing_Re)  # so that the collective is logged
+    return outgoing_Re[rank].expand_as(outgoing_Re)
 
 
 def _mark_parts(chunk: Decoder, mark: Callable[[Mark], None]) -> None:
-    """Each hook goes before FSDP's, so that a part's gathers and reductions fall in its own segment."""
+    """Hook the chunk's embedding, layers and head, so that each marks its segments.
+
+    Each hook goes before FSDP's, so that a part's gathers and reductions fall in its own segment.
+    """
 
     def begins(place: Place, *_: object) -> None:
         mark(Mark("forward", place))
 
-    def comes_back_to(place: Place, tensor: Tensor) -> None:
-        if tensor.requires_grad:
-            tensor.register_hook(lambda _: mark(Mark("backward", place)))
-
     def ends(place: Place, _: nn.Module, __: object, output: Tensor) -> None:
-        comes_back_to(place, output)
+        if output.requires_grad:
+            output.register_hook(lambda _: mark(Mark("backward", place)))
 
     chunk.register_forward_pre_hook(partial(begins, "embedding"), prepend=True)
     if chunk.embedding is not None:

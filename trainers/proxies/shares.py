@@ -1,94 +1,118 @@
-"""A rank's share of the trained parameters, part by part, and how ZeRO-1 would deal it out at any depth."""
+"""This module counts a rank's trained parameters, and partitions them as ZeRO-1 would."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from ..blocks.experts import Experts
+from ..model import Decoder
 from ..training import Training
-from ..weights import local
+from ..weights import local_shard
 from .segments import Place, number_of
 
 
-class Shard(NamedTuple):
+class ParameterShard(NamedTuple):
+    """This is the size of a rank's part of one trained parameter."""
+
     elements: int
     size_bytes: int
-    routed: bool  # it has an expert's peers
+    routed: bool  # it belongs to routed experts, which have data-parallel peers of their own
+
+
+Partition = list[list[ParameterShard]]
+"""It lists the shards whose optimizer state each rank owns under ZeRO-1."""
 
 
 class Shares:
+    """This is a rank's share of the trained parameters, by part of the model.
+
+    The methods that take `layers` work at any depth: a layer that was not built counts as a built
+    one of its kind.
+    """
+
     def __init__(self, training: Training) -> None:
-        meshes, self._model = training.meshes, training.decoder.model
-        self._ranks = {False: meshes.dense.optimizer_state.size()}
+        meshes = training.meshes
+        self._model = training.decoder.model
+        self._ranks_by_routed = {False: meshes.dense.optimizer_state.size()}
         routed: set[nn.Parameter] = set()
         if meshes.experts is not None:
-            self._ranks[True] = meshes.experts.optimizer_state.size()
-            routed = {
-                each
-                for chunk in training.chunks
-                for part in chunk.each(Experts)
-                for each in part.parameters()
-            }
-        parts: list[tuple[Place, nn.Module | None]] = []
+            self._ranks_by_routed[True] = meshes.experts.optimizer_state.size()
+            routed = set(training.expert_parameters())
+
+        self._shards: dict[Place, list[ParameterShard]] = {"embedding": [], "head": []}
         for chunk in training.chunks:
-            parts += [("embedding", chunk.embedding), ("embedding", chunk.positions)]
-            parts += [("head", chunk.norm), ("head", None if chunk.shares_table else chunk.head)]
-            parts += [(number_of(layer), layer) for layer in chunk.layers]
-        self._shards: dict[Place, list[Shard]] = {"embedding": [], "head": []}
-        for place, module in parts:
-            trained = (
-                [each for each in module.parameters() if each.requires_grad]
-                if module is not None
-                else []
-            )
-            shards = (
-                Shard(local(each).numel(), local(each).nbytes, each in routed) for each in trained
-            )
-            self._shards.setdefault(place, []).extend(shards)
+            for place, module in _parts(chunk):
+                self._shards.setdefault(place, []).extend(_trained_shards(module, routed))
 
     def elements(self, place: Place) -> int:
-        return sum(each.elements for each in self._shards[place])
+        """Return the number of trained elements that this rank holds of one part."""
+        return _total_elements(self._shards[place])
 
-    def dealt(self, layers: Sequence[int]) -> list[list[list[Shard]]]:
-        """For the dense parameters and for the routed ones, each rank's. `layers` may be more than were built."""
-        places: list[Place] = ["embedding", "head", *map(self._built_like, layers)]
-        shards = [each for place in places for each in self._shards[place]]
-        return [
-            _dealt((each for each in shards if each.routed == its), ranks)
-            for its, ranks in self._ranks.items()
-        ]
-
-    def most_dealt_bytes(self, layers: Sequence[int]) -> int:
-        return sum(
-            max(sum(each.size_bytes for each in hand) for hand in hands)
-            for hands in self.dealt(layers)
-        )
+    def most_owned_bytes(self, layers: Sequence[int]) -> int:
+        """Return the bytes of the weights that ZeRO-1's busiest ranks keep optimizer state for."""
+        return sum(max(map(_total_bytes, partition)) for partition in self._partitions(layers))
 
     def stepped_share(self, layers: Sequence[int], *, busiest: bool) -> float:
-        """Of the elements, those that are dealt to the busiest rank, or else to the first."""
-        loads = [
-            [sum(each.elements for each in hand) for hand in hands] for hands in self.dealt(layers)
+        """Return the share of elements that ZeRO-1 gives the busiest rank, or else the first."""
+        stepped = total = 0
+        for partition in self._partitions(layers):
+            loads = [_total_elements(shards) for shards in partition]
+            stepped += max(loads) if busiest else loads[0]
+            total += sum(loads)
+        return stepped / total
+
+    def _partitions(self, layers: Sequence[int]) -> list[Partition]:
+        """Return the partition of the dense parameters, and that of the routed ones if any."""
+        places: list[Place] = ["embedding", "head", *map(self._built_like, layers)]
+        shards = [shard for place in places for shard in self._shards[place]]
+        return [
+            _partition([shard for shard in shards if shard.routed == routed], ranks)
+            for routed, ranks in self._ranks_by_routed.items()
         ]
-        return sum(max(each) if busiest else each[0] for each in loads) / sum(map(sum, loads))
 
     def _built_like(self, number: int) -> int:
-        dense, built = (
-            self._model.dense_layers,
-            (each for each in self._shards if isinstance(each, int)),
-        )
-        return next(
-            each for each in built if not self._model.experts or (each < dense) == (number < dense)
-        )
+        """Return a layer that was built and has the same parameters as this one."""
+        built = [place for place in self._shards if isinstance(place, int)]
+        if not self._model.experts:
+            return built[0]
+        first_sparse = self._model.dense_layers
+        return next(other for other in built if (other < first_sparse) == (number < first_sparse))
 
 
-def _dealt(shards: Iterable[Shard], ranks: int) -> list[list[Shard]]:
-    """As torch does: whole, the largest first, and always to the rank that has least."""
-    hands: list[list[Shard]] = [[] for _ in range(ranks)]
+def _parts(chunk: Decoder) -> list[tuple[Place, nn.Module]]:
+    """Return the chunk's modules with their places. A tied embedding is listed once."""
+    parts: list[tuple[Place, nn.Module | None]] = [
+        ("embedding", chunk.embedding),
+        ("embedding", chunk.positions),
+        ("head", chunk.norm),
+        ("head", None if chunk.shares_embedding else chunk.head),
+    ]
+    parts += [(number_of(layer), layer) for layer in chunk.layers]
+    return [(place, module) for place, module in parts if module is not None]
+
+
+def _trained_shards(module: nn.Module, routed: set[nn.Parameter]) -> Iterator[ParameterShard]:
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            shard = local_shard(parameter)
+            yield ParameterShard(shard.numel(), shard.nbytes, parameter in routed)
+
+
+def _total_elements(shards: Iterable[ParameterShard]) -> int:
+    return sum(shard.elements for shard in shards)
+
+
+def _total_bytes(shards: Iterable[ParameterShard]) -> int:
+    return sum(shard.size_bytes for shard in shards)
+
+
+def _partition(shards: Iterable[ParameterShard], ranks: int) -> Partition:
+    """Assign whole shards as torch does: the largest first, and always to the least loaded rank."""
+    partition: Partition = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for shard in sorted(shards, reverse=True):
         load, rank = loads[0]
-        hands[rank].append(shard)
+        partition[rank].append(shard)
         heapq.heapreplace(loads, (load + shard.elements, rank))
-    return hands
+    return partition

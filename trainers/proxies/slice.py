@@ -1,4 +1,4 @@
-"""`trainer=slice`: one rank's share of a few layers, with the embedding and the head, timed on one device."""
+"""`trainer=slice` times one rank's share of a few layers and both ends, on one device."""
 
 import statistics
 from collections import defaultdict
@@ -17,7 +17,9 @@ from autotune.schema.run import Event, Failure, Rank, Run, Started
 from ..data import micro_batches
 from ..device import device_name, peak_flops_per_s, synchronize
 from ..group import fake_process_group
-from ..internals import TorchDispatchMode, collective_call, graphs_compiled
+from ..internals.collectives import collective_call
+from ..internals.compiler import graphs_compiled
+from ..internals.dispatch import TorchDispatchMode, has_wrapper_subclass
 from ..lifecycle import run_on_device
 from ..memory import memory_meter
 from ..parallel.meshes import Meshes
@@ -30,7 +32,10 @@ from .stopwatch import OPTIMIZER, Lap, Laps, Stopwatch
 
 
 def time_slice(run: Run, rank: Rank) -> Iterator[Event]:
-    """The run's recipe is one of `slices_of` a legal one. Its cluster is the whole job's."""
+    """Time a slice of the run, and yield it as a Slice.
+
+    The run's recipe is one of the `slices_of` a legal one, and its cluster is the whole job's.
+    """
     return run_on_device(run, rank, partial(_without_peers, run.problem.cluster.devices), _events)
 
 
@@ -45,107 +50,111 @@ def _events(run: Run, device: torch.device) -> Iterator[Event]:
     yield _measure(run, device)
 
 
-class _Listener(TorchDispatchMode):
-    """Notes each collective."""
+class _CollectiveLogger(TorchDispatchMode):
+    """This dispatch mode notes each collective under the lap that it is called in."""
 
     supports_higher_order_operators = True
 
     def __init__(self, meshes: Meshes, calls: Laps[Collective]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._meshes, self._calls = meshes, calls
+        self._meshes = meshes
+        self._calls = calls
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if has_wrapper_subclass(types):
             return NotImplemented  # a DTensor unwraps itself, and its collectives come back here
         result = func(*args, **(kwargs or {}))
-        if (call := collective_call(func, args)) and (
-            collective := described(call, result, self._meshes)
-        ):
-            self._calls.note(collective)
+        call = collective_call(func, args)
+        if call is not None:
+            collective = described(call, result, self._meshes)
+            if collective is not None:
+                self._calls.note(collective)
         return result
 
 
 def _measure(run: Run, device: torch.device) -> Slice | Failure:
+    stopwatch = Stopwatch(device)
+    calls = Laps[Collective]()
+
     def mark(mark: Mark) -> None:
         calls.mark(mark)
         stopwatch.mark(mark)
 
-    stopwatch, calls = Stopwatch(device), Laps[Collective]()
-    training = MarkedTraining(run, device, slice_layers(run.problem, run.recipe), mark, uncut=True)
+    layers = slice_layers(run.problem, run.recipe)
+    training = MarkedTraining(run, device, layers, mark, without_pipeline=True)
     meter = memory_meter(device, run.problem.cluster.memory_bytes)
     with meter.watching():
         training.materialize()
-    timed: list[dict[Lap, float]] = []
+    timed_steps: list[dict[Lap, float]] = []
     collectives: list[tuple[Lap, Collective]] = []
     for number in range(1, run.steps + 1):
-        batch, graphs = _few_micro_batches(run, training.batch(number)), graphs_compiled()
+        batch = _few_micro_batches(run, training.batch(number))
+        graphs_before = graphs_compiled()
         synchronize(device)
         with ExitStack() as watchers:
             if number == run.warmup_steps:
-                watchers.enter_context(_Listener(training.meshes, calls))
+                watchers.enter_context(_CollectiveLogger(training.meshes, calls))
             if number <= run.warmup_steps:
                 watchers.enter_context(meter.watching())
             training.step(batch)
-        times_s, collectives = stopwatch.stop(), collectives or calls.notes
-        if number > run.warmup_steps and graphs_compiled() == graphs:
-            timed.append(times_s)
-    if not timed:
-        return Failure(
-            status="failed",
-            message="Every step compiled code, so none was timed. Raise trainer.steps.",
-        )
-    return _slice(run, Shares(training), timed, collectives, meter.allocated_bytes)
+        times_s = stopwatch.stop()
+        if number == run.warmup_steps:
+            collectives = calls.notes
+        if number > run.warmup_steps and graphs_compiled() == graphs_before:
+            timed_steps.append(times_s)
+    if not timed_steps:
+        message = "Every step compiled code, so none was timed. Raise trainer.steps."
+        return Failure(status="failed", message=message)
+    return _slice(run, Shares(training), timed_steps, collectives, meter.allocated_bytes)
 
 
 def _few_micro_batches(run: Run, batch: Batch) -> Batch:
-    """All of them, if their lengths differ."""
-    return (
-        micro_batches(batch, run.recipe.micro_batch)[:PROXY_MICRO_BATCHES]
-        if isinstance(batch, Tensor)
-        else batch
-    )
+    """Return the batch's first few micro-batches, or all of them if their lengths differ."""
+    if not isinstance(batch, Tensor):
+        return batch
+    return micro_batches(batch, run.recipe.micro_batch)[:PROXY_MICRO_BATCHES]
 
 
 def _slice(
     run: Run,
     shares: Shares,
-    timed: Sequence[Mapping[Lap, float]],
+    timed_steps: Sequence[Mapping[Lap, float]],
     collectives: Sequence[tuple[Lap, Collective]],
     allocated_bytes: int,
 ) -> Slice:
-    def cost(laps: Sequence[Lap]) -> Cost:
-        """Of the mean one."""
-        time_s = typical(statistics.mean(step[lap] for lap in laps) for step in timed)
-        return Cost(
-            time_s=time_s,
-            collectives=summed((each, 1 / len(laps)) for lap, each in collectives if lap in laps),
-        )
-
-    def part(*places: Place) -> Part:
-        passes = tuple(cost([(number, place) for place in places]) for number in range(passes_run))
-        return Part(passes=passes, trained=shares.elements(places[0]))
-
-    # Lengths are skewed and dealt anew for each step, so the micro-batches' medians would add up to too little.
+    """Return the typical cost of each part of the model in each micro-batch."""
+    # Lengths are skewed and drawn anew for each step, so the micro-batches' medians would add up to
+    # too little.
     typical = statistics.median if run.problem.job.lengths is None else statistics.mean
-    passes_run = 1 + max(number for number, _ in timed[0])
-    kinds, built = layer_kinds(run.problem, run.recipe), slice_layers(run.problem, run.recipe)
-    numbers: dict[LayerKind, list[int]] = defaultdict(list)
+    passes_run = 1 + max(number for number, _ in timed_steps[0])
+
+    def mean_cost(laps: Sequence[Lap]) -> Cost:
+        time_s = typical(statistics.mean(step[lap] for lap in laps) for step in timed_steps)
+        weighted = [(collective, 1 / len(laps)) for lap, collective in collectives if lap in laps]
+        return Cost(time_s=time_s, collectives=summed(weighted))
+
+    def mean_part(*places: Place) -> Part:
+        passes = [mean_cost([(number, place) for place in places]) for number in range(passes_run)]
+        return Part(passes=tuple(passes), trained=shares.elements(places[0]))
+
+    kinds = layer_kinds(run.problem, run.recipe)
+    built = slice_layers(run.problem, run.recipe)
+    built_by_kind: dict[LayerKind, list[int]] = defaultdict(list)
     for number in built:
-        numbers[kinds[number]].append(number)
+        built_by_kind[kinds[number]].append(number)
+    all_places: list[Place] = ["embedding", "head", *built]
     return Slice(
-        embedding=part("embedding"),
-        layers={kind: part(*its) for kind, its in numbers.items()},
-        head=part("head"),
-        optimizer=cost([OPTIMIZER]),
-        trained=shares.elements("embedding")
-        + shares.elements("head")
-        + sum(map(shares.elements, built)),
+        embedding=mean_part("embedding"),
+        layers={kind: mean_part(*numbers) for kind, numbers in built_by_kind.items()},
+        head=mean_part("head"),
+        optimizer=mean_cost([OPTIMIZER]),
+        trained=sum(map(shares.elements, all_places)),
         stepped_share=shares.stepped_share(built, busiest=False),
         stepped_share_at_depth=shares.stepped_share(range(len(kinds)), busiest=True),
-        step_times_s=tuple(sum(step.values()) for step in timed),
+        step_times_s=tuple(sum(step.values()) for step in timed_steps),
         allocated_bytes=allocated_bytes,
     )

@@ -1,4 +1,4 @@
-"""A step's segments, timed on the device without making it wait."""
+"""The stopwatch times a step's segments on the device, without making the device wait."""
 
 import time
 from collections import defaultdict
@@ -10,42 +10,53 @@ import torch
 from .segments import Mark, Place
 
 Lap = tuple[int, Place]
-"""The number of a micro-batch, and a part of the model: forward and backward. The optimizer's is OPTIMIZER."""
+"""A lap is a micro-batch's number and a part of the model, in forward and backward together."""
 
 OPTIMIZER: Lap = (-1, None)
 Note = TypeVar("Note")
 
 
 class Laps(Generic[Note]):
-    """Notes, each under the lap that it was taken in."""
+    """This collects one step's notes, each under the lap that it was taken in."""
 
     def __init__(self) -> None:
         self.notes: list[tuple[Lap, Note]] = []
         self._lap = OPTIMIZER
 
     def mark(self, mark: Mark) -> None:
-        begins = mark == ("forward", "embedding")
-        if begins and self._lap == OPTIMIZER:  # a new step, or a new attempt at one that overflowed
-            self.notes = []
-        self._lap = OPTIMIZER if mark.phase == "optimizer" else (self._lap[0] + begins, mark.place)
+        """Move on to the lap that the mark's segment belongs to."""
+        if mark.phase == "optimizer":
+            self._lap = OPTIMIZER
+            return
+        micro_batch, _ = self._lap
+        if mark == ("forward", "embedding"):
+            if self._lap == OPTIMIZER:  # a new step, or a new attempt at one that overflowed
+                self.notes = []
+            micro_batch += 1
+        self._lap = (micro_batch, mark.place)
 
     def note(self, note: Note) -> None:
+        """Add a note to the current lap."""
         self.notes.append((self._lap, note))
 
 
 class Stopwatch:
+    """A stopwatch times laps by CUDA events on a GPU, and by the clock on a CPU."""
+
     def __init__(self, device: torch.device) -> None:
         # Backward's hooks may run while another stream is the current one.
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._laps = Laps[float | torch.cuda.Event]()
 
     def mark(self, mark: Mark) -> None:
+        """Note the time at which a segment begins."""
         self._laps.mark(mark)
         self._laps.note(self._now())
 
     def stop(self) -> dict[Lap, float]:
-        """The seconds of each lap of the step that has just ended."""
-        self._laps.note(end := self._now())
+        """Return the seconds of each lap of the step that has just ended."""
+        end = self._now()
+        self._laps.note(end)
         if not isinstance(end, float):
             end.synchronize()
         times_s: dict[Lap, float] = defaultdict(float)

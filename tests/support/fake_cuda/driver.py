@@ -238,7 +238,7 @@ def _shorten_timing_loops():
 
     device.MATMUL_PROBE_S = 0.05
     measure.ROUNDS = measure.QUICK_ROUNDS = 1
-    measure.GPU_SPELL_S = 1e-6
+    measure.GPU_REPEAT_S = 1e-6
 
 
 def record(run, entry, rank, steps, held_bytes, fault):

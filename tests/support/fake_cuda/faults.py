@@ -89,7 +89,7 @@ def communicator_runs_out_of_memory():
 
 
 def mxfp4_refused():
-    from autotune.trainers.internals import mx_matmul
+    from autotune.trainers.internals.kernels import mx_matmul
 
     def only_mxfp8(a_MK, *others):
         if a_MK.dtype == torch.uint8:

@@ -1,0 +1,87 @@
+"""This module watches and replaces operators, and runs them on fake tensors."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed.tensor import _sharding_prop
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "TorchDispatchMode",
+    "active_fake_mode",
+    "fake_results_uncached",
+    "fake_tensors",
+    "has_wrapper_subclass",
+    "is_fake",
+    "is_traceable_wrapper_subclass",
+    "kernels_wrapped",
+    "tree_leaves",
+    "unset_fake_temporarily",
+]
+
+
+def has_wrapper_subclass(types: Sequence[type]) -> bool:
+    """Return whether an operator's arguments include a tensor such as a DTensor."""
+    return any(hasattr(kind, "__tensor_flatten__") for kind in types)
+
+
+@contextmanager
+def kernels_wrapped(
+    ops: Sequence[Any], device_key: str, wrapper: Callable[..., Any]
+) -> Iterator[None]:
+    """Replace a device's kernels for these operators in the block, on every thread.
+
+    Each call becomes `wrapper(op, original_kernel, *arguments)`.
+    """
+
+    def wrapped(op: Any, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(op, partial(kernel.call_boxed, keys), *args, **kwargs)
+
+    with torch.library._scoped_library(ops[0].namespace, "IMPL") as library:
+        # Torch warns that a kernel is overridden.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            for op in ops:
+                kernel = torch.library.get_kernel(op, device_key)
+                library.impl(op, partial(wrapped, op, kernel), device_key, with_keyset=True)
+        yield
+
+
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Give the tensors that are made in the block a shape and no memory.
+
+    Meshes and parallel plans must be made before it.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    swap = torch.utils.swap_tensors
+
+    def forget_and_swap(one: Tensor, other: Tensor) -> None:
+        # The mode remembers new tensors by weak references, and a tensor that has one cannot be
+        # swapped.
+        mode.fake_tensor_converter.tensor_memo.clear()
+        swap(one, other)  # type: ignore[no-untyped-call]
+
+    # DTensor would infer its shapes in our mode, and its tensors of the global size would count as
+    # the rank's.
+    own_mode = mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None)
+    with own_mode, mock.patch.object(torch.utils, "swap_tensors", forget_and_swap), mode:
+        yield
+
+
+def fake_results_uncached() -> AbstractContextManager[Any]:
+    """Return a context in which the active fake mode caches no result."""
+    return mock.patch.object(active_fake_mode(), "cache_enabled", False)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether the tensor has a shape and no values."""
+    return isinstance(tensor, FakeTensor)
