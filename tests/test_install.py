@@ -1,5 +1,6 @@
 """A wheel, and an install from a git URL, run the main job from somebody else's folder."""
 
+import compileall
 import json
 import os
 import shutil
@@ -39,6 +40,8 @@ def repository(tmp_path_factory):
         "-c user.name=test -c user.email=test@example.invalid commit --message=copy",
     ):
         call("git", *words.split(), cwd=copy)
+    # A clone that has been used holds bytecode, which no package-data pattern may take in.
+    compileall.compile_dir(copy / "autotune", quiet=1)
     return copy
 
 
