@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from autotune.search.study import read_study
-from support.commands import STAND_IN_SWEEP, autotune
+from support.commands import GRID_SWEEP, autotune
 
 pytestmark = pytest.mark.heavy
 
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_a_crash_costs_one_trial_and_keeps_stdout_clean(here):
-    done = autotune(*STAND_IN_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2")
+    done = autotune(*GRID_SWEEP, "trainer.entry=support.trainers.crashes_at_micro_batch_2")
     result = json.loads(done.stdout)
     statuses = {trial["recipe"]["micro_batch"]: trial["status"] for trial in result["trials"]}
     assert statuses == {1: "ok", 2: "failed", 4: "ok", 8: "ok"}
@@ -37,9 +37,7 @@ def on_a_small_disk(folder, script):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("mounting needs a user namespace")
     program = [sys.executable, "-m", "support.on_fake_ray"]
-    sweep = shlex.join(
-        [*program, *STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
-    )
+    sweep = shlex.join([*program, *GRID_SWEEP, "trainer.entry=support.trainers.waits_while_told"])
     script = f"""
         mkdir disk && mount -t tmpfs -o size=16m none disk || exit 1
         sweep() {{ WAIT_FILE=$PWD/wait {sweep} out=disk/out "$@" >/dev/null; echo "status $?"; }}

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from support.commands import STAND_IN_SWEEP, in_process
+from support.commands import GRID_SWEEP, in_process
 
-SWEEP = [*STAND_IN_SWEEP, "trainer.entry=support.flaky.train", "search.repeats=0", "out=out"]
+SWEEP = [*GRID_SWEEP, "trainer.entry=support.flaky.train", "search.repeats=0", "out=out"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import SMALL, STAND_IN_SWEEP, in_process
+from support.commands import GRID_SWEEP, SMALL, in_process
 
 SCRIPT = """
 import json, sys
@@ -22,7 +22,7 @@ COMMAND = [
     "trainer.command={python} -B train.py config.json --batch {micro_batch} {accumulation_steps}",
 ]
 MADE_UP = [
-    *STAND_IN_SWEEP,
+    *GRID_SWEEP,
     "trainer.entry=support.trainers.made_up_steps",
     "search.trials=2",
     "search.repeats=0",

@@ -23,7 +23,7 @@ import psutil
 import pytest
 
 from support.browser import opened
-from support.commands import SMALL, STAND_IN_SWEEP, autotune, in_process, running, still_running
+from support.commands import GRID_SWEEP, SMALL, autotune, in_process, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
 ENTRY_KEYS = {
@@ -189,9 +189,7 @@ def test_the_report_is_in_mlflow_too_and_is_the_same_when_written_again(swept, t
 def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        done = autotune(
-            *STAND_IN_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1
-        )
+        done = autotune(*GRID_SWEEP, f"ray.address=127.0.0.1:{unused.getsockname()[1]}", status=1)
     assert "cannot be joined" in done.stderr
     assert result_in(here)["stop_reason"] == "error"
 
@@ -212,7 +210,7 @@ def test_a_cluster_that_does_not_answer_is_an_error_at_once(here):
 )
 def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, everyone):
     (here / "wait").touch()
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
     environment = {**os.environ, "WAIT_FILE": str(here / "wait")}
     with running(*words, env=environment) as sweep:
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
@@ -242,7 +240,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes(here, fake_ray, stop, ever
 @pytest.mark.heavy
 def test_a_sweep_whose_ray_was_stopped_first_still_stops_on_sigterm(here):
     (here / "wait").touch()
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.waits_while_told"]
     with running(*words, env={**os.environ, "WAIT_FILE": str(here / "wait")}) as sweep:
         assert any(line.startswith("trial 1:") for line in sweep.stderr)
         started = sweep.children(recursive=True)
@@ -285,7 +283,7 @@ with mock.patch("ray.shutdown", stopped):
     status = main()
 sys.exit(status)
 """
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=1"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.made_up_steps", "search.trials=1"]
     done = subprocess.run(
         [sys.executable, "-c", program, *words], capture_output=True, text=True, timeout=300
     )

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from support.commands import SMALL, STAND_IN_SWEEP, in_process
+from support.commands import GRID_SWEEP, SMALL, in_process
 
 pytestmark = pytest.mark.usefixtures("fake_ray")
 
@@ -30,7 +30,7 @@ def test_a_real_oom_is_an_outcome_and_with_nothing_else_the_status_is_3(here):
 
 
 def test_the_baseline_runs_first_slow_trials_are_pruned_and_the_sweep_becomes_history(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.made_up_steps", "trainer.steps=6"]
     (here / "mine.yaml").write_text("micro_batch: 8")
     result = json.loads(
         in_process(*words, "baseline=mine.yaml", "search.prune=true", "out=first").stdout
@@ -50,7 +50,7 @@ def test_the_baseline_runs_first_slow_trials_are_pruned_and_the_sweep_becomes_hi
 
 def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
     words = [
-        *STAND_IN_SWEEP,
+        *GRID_SWEEP,
         "trainer.entry=support.trainers.made_up_steps",
         "recipe.micro_batch=1",
         "out=mine",
@@ -64,7 +64,7 @@ def test_a_model_field_is_an_axis_and_the_winner_keeps_its_shape(here):
 
 
 def test_a_spent_time_budget_still_gives_an_answer(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.made_up_steps"]
     result = json.loads(in_process(*words, "search.time_s=0.001").stdout)
     assert result["stop_reason"] == "time"
     assert (len(result["trials"]), result["best"]["number"]) == (1, 0)
@@ -79,7 +79,7 @@ def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_tria
         "trainer.timeout_s=10",
         "search.repeats=0",
     ]
-    done = in_process(*STAND_IN_SWEEP, *words, env=os.environ | {"TROUBLE": str(runs)})
+    done = in_process(*GRID_SWEEP, *words, env=os.environ | {"TROUBLE": str(runs)})
     trials = {trial["recipe"]["micro_batch"]: trial for trial in json.loads(done.stdout)["trials"]}
     statuses = {size: trial["status"] for size, trial in trials.items()}
     assert statuses == {1: "ok", 2: "ok", 4: "ok", 8: "ok"}
@@ -91,7 +91,7 @@ def test_a_rank_that_is_killed_stopped_or_cut_off_costs_a_second_run_and_no_tria
 
 
 def test_trials_that_fail_alike_stop_the_sweep_with_their_error_and_a_resume_goes_on(here):
-    words = [*STAND_IN_SWEEP, "trainer.entry=support.trainers.has_a_bug", "job.global_batch=16"]
+    words = [*GRID_SWEEP, "trainer.entry=support.trainers.has_a_bug", "job.global_batch=16"]
     done = in_process(*words, status=1)
     result = json.loads(done.stdout)
     assert (result["stop_reason"], len(result["trials"])) == ("failing", 3)
@@ -108,7 +108,7 @@ def test_a_stop_that_comes_as_the_result_is_mirrored_still_gives_the_result(here
 
     monkeypatch.setattr("autotune.storage.mlflow.mirror.Mirror.log_result", stopped)
     done = in_process(
-        *STAND_IN_SWEEP,
+        *GRID_SWEEP,
         "trainer.entry=support.trainers.made_up_steps",
         "search.trials=1",
         status=130,

@@ -26,7 +26,7 @@ SMALL = [
     "trainer.steps=4",
 ]
 # This tries every micro-batch in order, on one rank. A test adds the trainer that it needs.
-STAND_IN_SWEEP = [
+GRID_SWEEP = [
     "sweep",
     *SMALL,
     "cluster.devices=1",

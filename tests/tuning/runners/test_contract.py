@@ -19,7 +19,7 @@ from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.protocol import Runner, RunnerContext, StartupTimes, Submission
 from autotune.tuning.runners.retries import Retrier
 from autotune.tuning.runners.selection import RUNNERS
-from support.commands import SMALL, STAND_IN_SWEEP, in_process
+from support.commands import GRID_SWEEP, SMALL, in_process
 from support.outcomes import PREDICTION, measured
 from support.problems import make_run
 
@@ -136,7 +136,7 @@ class ScriptedRunner(Runner):
 
 def test_a_new_runner_needs_only_its_line_in_the_table(here, quick_mlflow, monkeypatch):
     monkeypatch.setitem(RUNNERS, "full", ScriptedRunner)
-    done = in_process(*STAND_IN_SWEEP, "trainer=full", "recipe.precision=fp32")
+    done = in_process(*GRID_SWEEP, "trainer=full", "recipe.precision=fp32")
     result = json.loads(done.stdout)
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 4
     assert result["best"]["recipe"]["micro_batch"] == 8
