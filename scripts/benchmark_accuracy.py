@@ -15,8 +15,8 @@ from benchmark_common import new_parser, print_header, print_row
 from autotune.planning.predict import PredictedRow, median_error, predict_rows
 from autotune.priors.uncertainty import uncertainty_of
 from fitting.generic import GenericFit
-from fitting.overheads import Evidence
-from fitting.runs import Run, read_runs, with_framework
+from fitting.overheads import TrainingSet
+from fitting.runs import PublishedRun, read_runs, with_framework
 
 ACCURACY_COLUMNS = ("Throughput (runs)", "Memory (runs)", "In the interval")
 
@@ -49,7 +49,7 @@ def accuracy_cells(estimates: Sequence[PredictedRow]) -> list[str]:
     ]
 
 
-def print_shipped(runs: Sequence[Run]) -> None:
+def print_shipped(runs: Sequence[PublishedRun]) -> None:
     """Print the shipped prior's accuracy on each table, and on all together."""
     print_header("Table", *ACCURACY_COLUMNS, "Estimated", "Wrongly predicted not to fit")
     finished = [run for run in runs if run.ok]
@@ -59,7 +59,7 @@ def print_shipped(runs: Sequence[Run]) -> None:
     for table in [*dict.fromkeys(run.table for run in finished), "All"]:
         in_table = [run for run in finished if table in (run.table, "All")]
         estimates = [estimate_of[id(run)] for run in in_table if run.row]
-        unfit = [estimate_of[id(run)].fit_probability < 0.5 for run in in_table if run.is_stated]
+        unfit = [estimate_of[id(run)].fit_probability < 0.5 for run in in_table if run.is_usable]
         print_row(
             table,
             *accuracy_cells(estimates),
@@ -68,10 +68,10 @@ def print_shipped(runs: Sequence[Run]) -> None:
         )
 
 
-def print_left_out(runs: Sequence[Run]) -> None:
+def print_left_out(runs: Sequence[PublishedRun]) -> None:
     """Print the accuracy on each framework of a `generic` profile that is fitted to the others."""
     print_header("Left out", *ACCURACY_COLUMNS)
-    generic = GenericFit(Evidence(runs, as_generic=True))
+    generic = GenericFit(TrainingSet(runs, as_generic=True))
     speed_errors = []
     coverages = []
     all_estimates = []
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="a folder of run tables")
     runs = read_runs(parser.parse_args().runs)
     print_shipped(runs)
-    if len({run.framework for run in runs if run.is_stated}) > 2:
+    if len({run.framework for run in runs if run.is_usable}) > 2:
         print()
         print_left_out(runs)
 

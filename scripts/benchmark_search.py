@@ -23,8 +23,8 @@ from autotune.schema.request import SearchSettings
 from autotune.schema.units import GIB
 from autotune.search.surrogate import Surrogate
 from fitting.generic import GenericFit
-from fitting.overheads import Evidence
-from fitting.runs import Run, read_runs, with_framework
+from fitting.overheads import TrainingSet
+from fitting.runs import PublishedRun, read_runs, with_framework
 
 FEWEST_TIMED = 8
 FEWEST_GROUPS = 10
@@ -44,7 +44,7 @@ def candidates_of(rows: Group) -> Group:
     return [row for row in rows if row.timed or row.status == "oom"]
 
 
-def groups_of(runs: Sequence[Run], profile: Framework | None = None) -> list[Group]:
+def groups_of(runs: Sequence[PublishedRun], profile: Framework | None = None) -> list[Group]:
     """Return the groups with enough timed runs. A profile takes the place of their frameworks'."""
     groups: dict[str, Group] = {}
     for run in runs:
@@ -238,13 +238,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     runs = read_runs(arguments.runs)
-    generic = GenericFit(Evidence(runs, as_generic=True))
+    generic = GenericFit(TrainingSet(runs, as_generic=True))
     shipped = {}
     unseen = {}
     for table in dict.fromkeys(run.table for run in runs):
         in_table = [run for run in runs if run.table == table]
         groups = groups_of(in_table)
-        if len(groups) >= FEWEST_GROUPS and any(run.is_stated for run in in_table):
+        if len(groups) >= FEWEST_GROUPS and any(run.is_usable for run in in_table):
             shipped[table] = groups
             profile = generic.without(*{run.framework for run in in_table})
             unseen[f"{table}, unseen"] = groups_of(in_table, profile)

@@ -15,43 +15,63 @@ from autotune.inputs.config.presets import find_presets
 from autotune.schema.framework import OVERHEADS, Framework
 from fitting.generic import GenericFit
 from fitting.hardware import fit_devices
-from fitting.overheads import TIME_OVERHEADS, Evidence, spread, weights
-from fitting.runs import profile, read_runs
+from fitting.overheads import TIME_OVERHEADS, TrainingSet, spread, weights
+from fitting.runs import PublishedRun, profile, read_runs
 
 FITTED = (*OVERHEADS, "time_error", "memory_error")
 
 
-def write(group: str, name: str, values: dict[str, float]) -> None:
-    """Line by line, to keep the file's comments."""
+def write_preset(group: str, name: str, values: dict[str, float]) -> None:
+    """Set these keys in a preset's file, line by line so that its comments are kept."""
     path = find_presets()[group][name].path
     text = path.read_text()
     for key, value in values.items():
         line = f"{key}: {float(f'{value:.3g}')}"
         text, replaced = re.subn(rf"^{key}: \S+", line, text, flags=re.MULTILINE)
-        text += "" if replaced else f"{line}\n"
+        if not replaced:
+            text += f"{line}\n"
     path.write_text(text)
 
 
-def fit_profile(name: str, evidence: Evidence, generic: Framework) -> Framework:
-    start = replace(
-        profile(name),
-        activation_factor=1.0,
-        **{key: getattr(generic, key) for key in TIME_OVERHEADS},
-    )
-    fitted = evidence.fit(start, lambda run: run.framework == name)
+def fit_profile(name: str, data: TrainingSet, generic: Framework) -> Framework:
+    """Return a framework's profile, fitted to its own runs from the generic overheads."""
+
+    def is_own(run: PublishedRun) -> bool:
+        return run.framework == name
+
+    generic_overheads = {key: getattr(generic, key) for key in TIME_OVERHEADS}
+    fitted = data.fit(replace(profile(name), activation_factor=1.0, **generic_overheads), is_own)
     errors = {}
     for key, runs, errors_of in (
-        ("time_error", evidence.timed, evidence.speed_errors),
-        ("memory_error", evidence.sized, evidence.scaled_memory_errors),
+        ("time_error", data.timed, data.speed_errors),
+        ("memory_error", data.sized, data.scaled_memory_errors),
     ):
-        weight, unseen = weights(runs, lambda run: run.framework == name), getattr(generic, key)
-        # The user's cluster and release are not those of the fit, so half the variance is that of an unseen framework.
-        errors[key] = (
-            math.hypot(spread(errors_of(fitted), weight), unseen) / math.sqrt(2)
-            if weight.any()
-            else unseen
-        )
+        error = getattr(generic, key)
+        weight = weights(runs, is_own)
+        if weight.any():
+            # The user's cluster and release are not those of the fit, so half the variance is
+            # that of an unseen framework.
+            error = math.hypot(spread(errors_of(fitted), weight), error) / math.sqrt(2)
+        errors[key] = error
     return replace(fitted, **errors)
+
+
+def fit_profiles(runs: list[PublishedRun]) -> dict[str, Framework]:
+    """Return every profile by its name, with fitted overheads and errors."""
+    generic = GenericFit(TrainingSet(runs, as_generic=True)).without()
+    data = TrainingSet(runs, as_generic=False)
+    fits = {"generic": generic}
+    for name in sorted(set(find_presets()["framework"]) - {"generic", "native"}):
+        fits[name] = fit_profile(name, data, generic)
+    # The built-in trainer has no GPU runs. Its memory is known by tensor, and needs no factor.
+    borrowed = {key: getattr(generic, key) for key in (*TIME_OVERHEADS, "time_error")}
+    fits["native"] = replace(profile("native"), **borrowed)
+    return fits
+
+
+def listed(values: dict[str, float]) -> str:
+    """Return the values on one line."""
+    return ", ".join(f"{key} {value:.3g}" for key, value in values.items())
 
 
 def main() -> None:
@@ -63,28 +83,17 @@ def main() -> None:
     arguments = parser.parse_args()
 
     if arguments.kernels:
-        for table, device, values, error, rows in list(fit_devices(arguments.kernels)):
-            shown = ", ".join(f"{key} {value:.3g}" for key, value in values.items())
-            print(f"{table:<12}{device:<11}{rows:>5} rows, median error {error:5.1%}: {shown}")
-            write("cluster", device, values)
+        for fit in fit_devices(arguments.kernels):
+            print(
+                f"{fit.table:<12}{fit.device:<11}{fit.rows:>5} rows, "
+                f"median error {fit.median_error:5.1%}: {listed(fit.values)}"
+            )
+            write_preset("cluster", fit.device, fit.values)
 
-    runs = read_runs(arguments.runs)
-    generic, evidence = (
-        GenericFit(Evidence(runs, as_generic=True)).without(),
-        Evidence(runs, as_generic=False),
-    )
-    names = set(find_presets()["framework"]) - {"generic", "native"}
-    fits = {"generic": generic} | {
-        name: fit_profile(name, evidence, generic) for name in sorted(names)
-    }
-    # The native trainer has no GPU runs. Its memory is modelled on its own tensors, and needs no factor.
-    fits["native"] = replace(
-        profile("native"), **{key: getattr(generic, key) for key in (*TIME_OVERHEADS, "time_error")}
-    )
-    for name, framework in fits.items():
+    for name, framework in fit_profiles(read_runs(arguments.runs)).items():
         values = {key: getattr(framework, key) for key in FITTED}
-        print(f"{name:<13}", ", ".join(f"{key} {value:.3g}" for key, value in values.items()))
-        write("framework", name, values)
+        print(f"{name:<13} {listed(values)}")
+        write_preset("framework", name, values)
 
 
 if __name__ == "__main__":

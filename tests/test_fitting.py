@@ -11,7 +11,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.units import GIB
 from autotune.search.space import legal_space
 from fitting.generic import GenericFit
-from fitting.overheads import Evidence
+from fitting.overheads import TrainingSet
 from fitting.runs import read_runs
 from support.requests import request_of
 
@@ -56,6 +56,6 @@ def test_planted_overheads_are_found_and_a_left_out_framework_has_no_say(tmp_pat
     write_table(tmp_path / "a.csv", "one", **PLANTED)
     write_table(tmp_path / "b.csv", "two", **PLANTED)
     write_table(tmp_path / "c.csv", "slow", kernel_factor=3, activation_factor=2)
-    fitted = GenericFit(Evidence(read_runs(tmp_path), as_generic=True)).without("slow")
+    fitted = GenericFit(TrainingSet(read_runs(tmp_path), as_generic=True)).without("slow")
     assert {key: getattr(fitted, key) for key in PLANTED} == pytest.approx(PLANTED, rel=0.05)
     assert fitted.time_error < 0.03

@@ -16,9 +16,9 @@ from autotune.planning.explain import explain
 from autotune.planning.plan import plan
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.trainer import activations_of
+from autotune.priors.memory.activations import Activations, StageActivations
+from autotune.priors.pipeline import stage_at
 from autotune.priors.predict import estimate_recipes
-from autotune.priors.stages import Stage
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.search.space import legal_space
 from support.pairwise import seeds
@@ -147,8 +147,8 @@ def kept_bytes(problem, recipes):
         except BadInput:
             continue
         layouts = Layouts(problem, Recipes.of([recipe]))
-        stage = Stage(layouts, 0)
-        yield float(np.squeeze(activations_of(layouts).kept_bytes(stage) * stage.in_flight))
+        held = StageActivations(stage_at(layouts, 0), Activations(layouts))
+        yield float(np.squeeze(held.in_flight))
 
 
 def test_kept_activations_never_grow_with_recompute_nor_shrink_with_the_micro_batch(space):

@@ -6,73 +6,51 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from autotune.priors.columns import Recipes
+from autotune.priors.columns import Recipes, as_float
 from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forward_s, gemm_s
 from autotune.priors.layouts import Layouts
-from autotune.priors.projection import collective_s
+from autotune.priors.network import collective_s
 from autotune.priors.rates import (
     CPU_LAUNCH_US,
     HOST_LINK_EFFICIENCY,
     MEMORY_EFFICIENCY,
     NIC_EFFICIENCY,
+    Rates,
     achieved_rates,
     overheads,
 )
-from autotune.priors.time.layer import Layer
-from autotune.priors.time.step import OPERATORS_PER_UNIT
+from autotune.priors.time.layer import LayerCosts
+from autotune.priors.time.work import OPERATORS_PER_UNIT
 from autotune.schema.calibration import Calibration, CollectiveTiming, Timing, Work, small_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.formats import bits_of, peak_key
 from autotune.schema.readings import Collective
+from autotune.workload.passes import FULL_TRAINING
 
-Settings = dict[str, float]
+RateSettings = dict[str, float]
+"""Values of a cluster's settings, by their keys."""
 
 OUTLIER = 0.1  # a timing that is further off than this share counts for less
-MOST_FACTOR = 100  # by which a fit moves a setting
+MOST_FACTOR = 100  # by which a fit may move a setting
 
 
-def calibrated(cluster: Cluster, calibration: Calibration) -> Settings:
-    """A vendor's peaks stay as they are, since MFU is a share of them."""
-    settings: Settings = {}
+def calibrated(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    """Return the fitted settings. A vendor's peaks stay, since MFU is a share of them."""
+    settings: RateSettings = {}
     for fit in (_transfers, _gemms, _other_formats, _attention, _launch, _links, _nics):
         settings |= fit(cluster.with_rates(settings), calibration)
     return {key: float(f"{value:.3g}") for key, value in settings.items()}
 
 
 def expected_s(cluster: Cluster, timing: Timing) -> float:
+    """Return the time that the prior expects of the work that was timed."""
     rates = achieved_rates(cluster)
-    flops_per_s = rates.peak_flops_per_s(timing.precision)
     if timing.work == "gemm":
-        m, n, k = timing.shape
-        flops_per_s *= alignment(rates, n, k)
-        return float(
-            gemm_s(
-                rates, m, n, k, flops_per_s=flops_per_s, element_bytes=bits_of(timing.precision) / 8
-            )
-        )
+        return _expected_gemm_s(rates, timing)
     if timing.work == "attention":
-        heads, length, size = timing.shape
-        flops_per_s *= cluster.flash2_share
-        forward_s = flash_forward_s(
-            rates,
-            queries=heads * length,
-            keys=length / 2,
-            span=length,
-            qk_dim=size,
-            v_dim=size,
-            flops_per_s=flops_per_s,
-            element_bytes=bits_of(timing.precision) / 8,
-        )
-        return float((1 + FLASH_BACKWARD_COST) * forward_s)
+        return _expected_attention_s(rates, timing)
     if timing.work == "launch":
-        problem, recipe = small_job(cluster)
-        layer = Layer(Layouts(problem, Recipes.of([recipe])))
-        cost = (
-            layer.cost() + {"operators": OPERATORS_PER_UNIT}
-        ) * problem.model.layers + layer.head_cost()
-        return float(
-            np.squeeze(cost.pop("operators") * overheads(problem).launch_us * 1e-6 + cost.total)
-        )
+        return _expected_small_job_s(cluster)
     bytes_per_s = {
         "memory": rates.memory_bytes_per_s,
         "host_link": rates.host_bytes_per_s,
@@ -83,113 +61,147 @@ def expected_s(cluster: Cluster, timing: Timing) -> float:
 
 
 def leaves_the_links(cluster: Cluster, collective: Collective) -> bool:
+    """Return whether a collective needs the NICs."""
     return collective.ranks * collective.stride > cluster.linked_devices
 
 
-def _transfers(cluster: Cluster, calibration: Calibration) -> Settings:
-    on_cpu, node = cluster.platform == "cpu", cluster.devices_on_a_node
-    # Each setting, and its ratio to what one rank achieves.
+def _expected_gemm_s(rates: Rates, timing: Timing) -> float:
+    m, n, k = timing.shape
+    flops_per_s = rates.peak_flops_per_s(timing.precision) * alignment(rates, n, k)
+    element_bytes = bits_of(timing.precision) / 8
+    return float(gemm_s(rates, m, n, k, flops_per_s=flops_per_s, element_bytes=element_bytes))
+
+
+def _expected_attention_s(rates: Rates, timing: Timing) -> float:
+    heads, length, head_dim = timing.shape
+    forward_s = flash_forward_s(
+        rates,
+        queries=heads * length,
+        keys=length / 2,
+        span=length,
+        qk_dim=head_dim,
+        v_dim=head_dim,
+        flops_per_s=rates.peak_flops_per_s(timing.precision) * rates.cluster.flash2_share,
+        element_bytes=bits_of(timing.precision) / 8,
+    )
+    return float((1 + FLASH_BACKWARD_COST) * forward_s)
+
+
+def _expected_small_job_s(cluster: Cluster) -> float:
+    problem, recipe = small_job(cluster)
+    layouts = Layouts(problem, Recipes.of([recipe]))
+    costs = LayerCosts(layouts, achieved_rates(cluster), FULL_TRAINING)
+    total = costs.of_head()
+    for layer, count in problem.model.stack.layer_counts.items():
+        total += (costs.of_layer(layer) + {"operators": OPERATORS_PER_UNIT}) * count
+    issuing_s = total.pop("operators") * overheads(problem).launch_us * 1e-6
+    return as_float(issuing_s + total.total)
+
+
+def _transfers(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    on_cpu, ranks = cluster.platform == "cpu", cluster.devices_on_a_node
+    # Each kind of work has a setting, which is a multiple of what one rank achieves.
     keys: dict[Work, tuple[str, float]] = {
         "memory": ("memory_gb_per_s", 1 if on_cpu else 1 / MEMORY_EFFICIENCY),
         "host_link": ("host_link_gb_per_s", 1 if on_cpu else 1 / HOST_LINK_EFFICIENCY),
-        "host_step": ("host_memory_gb_per_s", node),
-        "disk": ("disk_gb_per_s", node),
+        "host_step": ("host_memory_gb_per_s", ranks),
+        "disk": ("disk_gb_per_s", ranks),
     }
-    return {
-        key: ratio * statistics.geometric_mean(each.amount / each.time_s for each in timings) / 1e9
-        for work, (key, ratio) in keys.items()
-        if (timings := calibration.of(work))
-    }
+    settings = {}
+    for work, (key, multiple) in keys.items():
+        bytes_per_s = [timing.amount / timing.time_s for timing in calibration.of(work)]
+        if bytes_per_s:
+            settings[key] = multiple * statistics.geometric_mean(bytes_per_s) / 1e9
+    return settings
 
 
-def _gemms(cluster: Cluster, calibration: Calibration) -> Settings:
-    timings = calibration.of("gemm", precision := cluster.default_precision)
+def _gemms(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    precision = cluster.default_precision
+    timings = calibration.of("gemm", precision)
     if not timings:
         return {}
-    peak = (
-        {} if cluster.peak_flops_per_s(precision) else {peak_key(precision): _best_tflops(timings)}
-    )
+    peak = {}
+    if not cluster.peak_flops_per_s(precision):
+        peak[peak_key(precision)] = _best_tflops(timings)
     start = {"gemm_efficiency": 0.8, "gemm_latency_us": 3.0}
     return peak | _fit_timings(cluster.with_rates(peak), start, timings)
 
 
-def _other_formats(cluster: Cluster, calibration: Calibration) -> Settings:
-    settings: Settings = {}
-    for precision in dict.fromkeys(each.precision for each in calibration.of("gemm")):
+def _other_formats(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    settings: RateSettings = {}
+    for precision in dict.fromkeys(timing.precision for timing in calibration.of("gemm")):
         if not cluster.with_rates(settings).peak_flops_per_s(precision):
             timings = calibration.of("gemm", precision)
             settings |= _fit_timings(cluster, {peak_key(precision): _best_tflops(timings)}, timings)
     return settings
 
 
-def _attention(cluster: Cluster, calibration: Calibration) -> Settings:
-    """It is torch's kernel that was timed. Where the vendor has a faster one, that one's efficiency stays."""
+def _attention(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    # It is torch's kernel that was timed. If the vendor has a faster one, its efficiency stays.
     key = "attention_efficiency" if cluster.flash2_share == 1 else "flash2_share"
-    timings = calibration.of("attention")
-    return _fit_timings(cluster, {key: 0.6}, timings) if timings else {}
+    return _fit_timings(cluster, {key: 0.6}, calibration.of("attention"))
 
 
-def _launch(cluster: Cluster, calibration: Calibration) -> Settings:
-    """What the kernels leave unexplained of a small job. On a GPU that cost is the framework's."""
-    timings = calibration.of("launch")
-    return _fit_timings(cluster, {"launch_us": CPU_LAUNCH_US}, timings) if timings else {}
+def _launch(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    # It is what the kernels leave unexplained of a small job. On a GPU it is the framework's.
+    return _fit_timings(cluster, {"launch_us": CPU_LAUNCH_US}, calibration.of("launch"))
 
 
-def _links(cluster: Cluster, calibration: Calibration) -> Settings:
-    timings = [
-        each for each in calibration.collectives if not leaves_the_links(cluster, each.collective)
-    ]
+def _links(cluster: Cluster, calibration: Calibration) -> RateSettings:
     rates = achieved_rates(cluster)
-    # A GPU's link_gb_per_s is the vendor's, and having one says that it has NVLink.
-    rate = (
-        {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
-        if cluster.platform == "cpu"
-        else {"link_efficiency": 0.75}
-    )
-    return _fit_collectives(
-        cluster, rate | {"link_latency_us": rates.link_latency_s * 1e6}, timings
-    )
-
-
-def _nics(cluster: Cluster, calibration: Calibration) -> Settings:
+    if cluster.platform == "cpu":
+        start = {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
+    else:  # a GPU's link_gb_per_s is the vendor's, and having one says that it has NVLink
+        start = {"link_efficiency": 0.75}
+    start["link_latency_us"] = rates.link_latency_s * 1e6
     timings = [
-        each for each in calibration.collectives if leaves_the_links(cluster, each.collective)
+        timing
+        for timing in calibration.collectives
+        if not leaves_the_links(cluster, timing.collective)
     ]
-    gbps = (
-        achieved_rates(cluster).nic_bytes_per_s * cluster.devices_per_node * 8e-9 / NIC_EFFICIENCY
-    )
-    start = {"nic_gbps_per_node": gbps}
-    if cluster.linked_devices == 1:  # there was no link to find it on
-        start["link_latency_us"] = achieved_rates(cluster).link_latency_s * 1e6
     return _fit_collectives(cluster, start, timings)
 
 
-def _fit_timings(cluster: Cluster, start: Settings, timings: Sequence[Timing]) -> Settings:
-    return _fit(
-        cluster, start, lambda tried: [expected_s(tried, each) / each.time_s for each in timings]
-    )
+def _nics(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    rates = achieved_rates(cluster)
+    node_bytes_per_s = rates.nic_bytes_per_s * cluster.devices_per_node
+    start = {"nic_gbps_per_node": node_bytes_per_s * 8e-9 / NIC_EFFICIENCY}
+    if cluster.linked_devices == 1:  # there was no link to find the latency on
+        start["link_latency_us"] = rates.link_latency_s * 1e6
+    timings = [
+        timing for timing in calibration.collectives if leaves_the_links(cluster, timing.collective)
+    ]
+    return _fit_collectives(cluster, start, timings)
 
 
-def _fit_collectives(
-    cluster: Cluster, start: Settings, timings: Sequence[CollectiveTiming]
-) -> Settings:
+def _fit_timings(cluster: Cluster, start: RateSettings, timings: Sequence[Timing]) -> RateSettings:
     def ratios(tried: Cluster) -> list[float]:
-        return [
-            collective_s(achieved_rates(tried), each.collective) / each.time_s for each in timings
-        ]
+        return [expected_s(tried, timing) / timing.time_s for timing in timings]
 
     return _fit(cluster, start, ratios) if timings else {}
 
 
-def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[float]]) -> Settings:
-    def moved(logs: Sequence[float]) -> Settings:
-        return {
-            key: value * float(np.exp(log))
-            for (key, value), log in zip(start.items(), logs, strict=True)
-        }
+def _fit_collectives(
+    cluster: Cluster, start: RateSettings, timings: Sequence[CollectiveTiming]
+) -> RateSettings:
+    def ratios(tried: Cluster) -> list[float]:
+        rates = achieved_rates(tried)
+        return [collective_s(rates, timing.collective) / timing.time_s for timing in timings]
+
+    return _fit(cluster, start, ratios) if timings else {}
+
+
+def _fit(
+    cluster: Cluster, start: RateSettings, ratios: Callable[[Cluster], list[float]]
+) -> RateSettings:
+    """Return the settings that bring the ratios of expected to measured times nearest to 1."""
+
+    def moved(log_factors: Sequence[float]) -> RateSettings:
+        factors = np.exp(log_factors).tolist()
+        return {key: start[key] * factor for key, factor in zip(start, factors, strict=True)}
 
     found = least_squares(
-        lambda logs: np.log(ratios(cluster.with_rates(moved(logs)))),
+        lambda log_factors: np.log(ratios(cluster.with_rates(moved(log_factors)))),
         np.zeros(len(start)),
         bounds=(-np.log(MOST_FACTOR), np.log(MOST_FACTOR)),
         loss="soft_l1",
@@ -199,4 +211,4 @@ def _fit(cluster: Cluster, start: Settings, ratios: Callable[[Cluster], list[flo
 
 
 def _best_tflops(timings: Sequence[Timing]) -> float:
-    return max(each.amount / min(each.times_s) for each in timings) / 1e12
+    return max(timing.amount / min(timing.times_s) for timing in timings) / 1e12

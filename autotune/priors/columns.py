@@ -1,4 +1,4 @@
-"""Many recipes at once: one array a field, and sums of named arrays."""
+"""Many recipes at once: one array for each field, and sums of named arrays."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,21 +12,46 @@ from numpy.typing import NDArray
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Choice, Extra, Recipe
 
 Column: TypeAlias = Any
-"""An array with one element a recipe, or one NumPy scalar that holds for them all."""
+"""An array with one element for each recipe, or one NumPy scalar that holds for them all."""
 
 Indices = NDArray[np.intp]
 
 
+def when(condition: Column, figure: Column) -> Column:
+    """Return the figure for the recipes that meet the condition, and 0 for the others."""
+    if np.ndim(condition) == 0:
+        return figure if condition else 0.0
+    # On arrays this is quicker than numpy.where.
+    return figure * condition
+
+
+def take(column: Column, rows: Indices) -> Column:
+    """Return these rows of a column. A scalar stays one."""
+    return column.take(rows) if np.ndim(column) else column
+
+
+def as_float(column: Column) -> float:
+    """Return the figure in a column of a single recipe."""
+    return float(np.squeeze(column))
+
+
 class Grid:
-    """Each field is stored as its distinct values, and for each row the index of one. A constant has no indices."""
+    """A table of choices.
+
+    Each field is stored as its distinct values, with a code for each row that picks one of them.
+    A field with a single value has no codes.
+    """
 
     def __init__(
         self, count: int, values: Mapping[str, Sequence[Choice]], codes: Mapping[str, NDArray[Any]]
     ) -> None:
-        self._count, self._values, self._codes = count, values, codes
+        self._count = count
+        self._values = values
+        self._codes = codes
 
     @classmethod
     def of_rows(cls, rows: Sequence[Mapping[str, Choice]]) -> Self:
+        """Return the grid of these rows, which must all have the same fields."""
         grid = cls(len(rows), {}, {})
         for field in rows[0]:
             grid = grid.with_field(field, [row[field] for row in rows], np.arange(len(rows)))
@@ -34,15 +59,14 @@ class Grid:
 
     @classmethod
     def joined(cls, parts: Sequence["Grid"]) -> Self:
-        """One after the other. They must have the same fields."""
+        """Return the rows of one grid after those of another. They must have the same fields."""
         grid = cls(sum(map(len, parts)), {}, {})
         for field in parts[0].fields:
             options: list[Choice] = []
             picks = []
             for part in parts:
-                picks.append(
-                    len(options) + part._codes.get(field, np.zeros(len(part))).astype(np.intp)
-                )
+                codes = part._codes.get(field, np.zeros(len(part))).astype(np.intp)
+                picks.append(len(options) + codes)
                 options += part._values[field]
             grid = grid.with_field(field, options, np.concatenate(picks))
         return grid
@@ -52,38 +76,41 @@ class Grid:
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """The names of its fields."""
         return tuple(self._values)
 
     @property
     def extra_fields(self) -> list[str]:
+        """The names of the fields that are switches of the user's own script."""
         return [field for field in self._values if field.startswith(EXTRA_PREFIX)]
 
     def rows_with(self, values: Mapping[str, Choice]) -> Indices:
+        """Return the rows that have all of these values."""
         matches = np.full(self._count, values.keys() <= self._values.keys())
         for field in values.keys() & self._values.keys():
             matches &= self.have(field, values[field])
         return np.flatnonzero(matches)
 
     def row(self, row: int, fields: Sequence[str]) -> dict[str, Any]:
+        """Return one row's values of these fields."""
         return {
             field: self._values[field][self._codes[field][row] if field in self._codes else 0]
             for field in fields
         }
 
     def with_field(self, field: str, options: Sequence[Choice], picks: Indices) -> Self:
-        """Give each row the option that `picks` names for it."""
+        """Return the grid with a field in which each row has the option that `picks` names."""
         code_of = {value: code for code, value in enumerate(dict.fromkeys(options))}
         codes = {name: column for name, column in self._codes.items() if name != field}
         if len(code_of) > 1:
-            codes[field] = np.array(
-                [code_of[value] for value in options], np.min_scalar_type(len(code_of))
-            )[picks]
+            code_type = np.min_scalar_type(len(code_of))
+            codes[field] = np.array([code_of[value] for value in options], code_type)[picks]
         return type(self)(self._count, {**self._values, field: tuple(code_of)}, codes)
 
     def take(self, rows: Indices) -> Self:
-        return type(self)(
-            len(rows), self._values, {field: codes[rows] for field, codes in self._codes.items()}
-        )
+        """Return a grid of these rows."""
+        codes = {field: column[rows] for field, column in self._codes.items()}
+        return type(self)(len(rows), self._values, codes)
 
     def without_unused_values(self) -> Self:
         """Return the same rows, without the values that `take` has left in no row."""
@@ -96,49 +123,53 @@ class Grid:
         return grid
 
     def map(self, field: str, convert: Callable[[Any], Any]) -> Column:
-        """Convert each row's value. `convert` also sees values that are in no row: see `without_unused_values`."""
+        """Return each row's value, converted.
+
+        `convert` also sees values that are in no row, unless `without_unused_values` came first.
+        """
         converted = np.array([convert(value) for value in self._values[field]])
         return converted.take(self._codes[field]) if field in self._codes else converted[0]
 
     def number(self, field: str) -> Column:
-        """Null counts as 0."""
+        """Return each row's value as a number. Null counts as 0."""
         return self.map(field, lambda value: float(value or 0))
 
     def have(self, field: str, *values: Choice) -> Column:
+        """Return whether each row has one of these values."""
         return self.map(field, lambda value: value in values)
 
     def values_of(self, field: str) -> set[Choice]:
-        return {
-            self._values[field][code]
-            for code in np.flatnonzero(np.bincount(self._codes.get(field, [0]))).tolist()
-        }
+        """Return the values that occur in some row."""
+        used_codes = np.flatnonzero(np.bincount(self._codes.get(field, [0])))
+        return {self._values[field][code] for code in used_codes.tolist()}
 
     def distinct(self, fields: Sequence[str]) -> tuple[Indices, Indices]:
-        """One row for each mix of these fields that occurs, and for every row the number of its mix."""
+        """Return one row for each mix of these fields that occurs, and the mix of every row."""
         key = np.zeros(self._count, np.int64)
-        for field in filter(self._codes.__contains__, fields):
-            key = key * len(self._values[field]) + self._codes[field]
+        for field in fields:
+            if field in self._codes:
+                key = key * len(self._values[field]) + self._codes[field]
         _, rows, mixes = np.unique(key, return_index=True, return_inverse=True)
         return rows, mixes
 
 
 class Recipes(Grid):
+    """A grid whose rows are recipes."""
+
     @classmethod
     def of(cls, recipes: Sequence[Recipe]) -> Self:
+        """Return the grid of these recipes."""
         return cls.of_rows([recipe.values for recipe in recipes])
 
     def times(self, extras: Sequence[Extra]) -> Self:
-        """Each recipe with each mix of switches, in the order of those."""
+        """Return all the recipes with the first mix of switches, then with the next, and so on."""
         if not any(extras):
             return self
-        grid, picks = (
-            self.take(np.tile(np.arange(len(self)), len(extras))),
-            np.arange(len(extras)).repeat(len(self)),
-        )
+        grid = self.take(np.tile(np.arange(len(self)), len(extras)))
+        picks = np.arange(len(extras)).repeat(len(self))
         for name, _ in extras[0]:
-            grid = grid.with_field(
-                EXTRA_PREFIX + name, [dict(extra)[name] for extra in extras], picks
-            )
+            options = [dict(extra)[name] for extra in extras]
+            grid = grid.with_field(EXTRA_PREFIX + name, options, picks)
         return grid
 
     def __getitem__(self, row: int) -> Recipe:
@@ -153,18 +184,26 @@ class Tally(dict[str, Column]):
 
     @property
     def total(self) -> Column:
+        """The sum of all categories."""
         return reduce(operator.add, self.values())
 
+    def total_of(self, *categories: str) -> Column:
+        """Return the sum of these categories. One that is missing counts as 0."""
+        return sum(self.get(category, 0) for category in categories)
+
     def __add__(self, other: Mapping[str, Column]) -> "Tally":
-        return Tally(
-            self,
-            **{name: self[name] + part if name in self else part for name, part in other.items()},
-        )
+        total = Tally(self)
+        for category, part in other.items():
+            total[category] = total[category] + part if category in total else part
+        return total
 
     def __mul__(self, factor: Column) -> "Tally":
-        return Tally({name: part * factor for name, part in self.items()})
+        return Tally({category: part * factor for category, part in self.items()})
+
+    def when(self, condition: Column) -> "Tally":
+        """Return these figures for the recipes that meet the condition, and 0 for the others."""
+        return Tally({category: when(condition, part) for category, part in self.items()})
 
     def take(self, rows: Indices) -> "Tally":
-        return Tally(
-            {name: part.take(rows) if np.ndim(part) else part for name, part in self.items()}
-        )
+        """Return these rows of every category."""
+        return Tally({category: take(part, rows) for category, part in self.items()})

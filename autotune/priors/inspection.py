@@ -1,19 +1,23 @@
-"""A calibration beside the catalogue, and the devices and links that lag behind their like."""
+"""Compare a calibration with the catalogue, and find the devices and links that are slow."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from autotune.priors.calibration import expected_s, leaves_the_links
-from autotune.priors.projection import collective_s
+from autotune.priors.network import collective_s
 from autotune.priors.rates import achieved_rates
 from autotune.schema.calibration import Calibration, CollectiveTiming, Timing, Work
 from autotune.schema.cluster import Cluster
-from autotune.schema.units import format_bytes
+from autotune.schema.units import MIB, format_bytes
 
-# The share of its peers' rate below which one is slow. A CPU's cores share their caches, and links their switches.
-SLOW_GPU, SLOW_CPU, SLOW_LINK = 0.9, 0.75, 0.7
+# A part is slow below this share of its peers' rate. A CPU's cores share their caches, and links
+# their switches, so both vary more than GPUs.
+SLOW_GPU = 0.9
+SLOW_CPU = 0.75
+SLOW_LINK = 0.7
 BELOW_THE_CATALOGUE = 0.7
 WORK_NAMES: dict[Work, str] = {
     "gemm": "matmul",
@@ -24,66 +28,29 @@ WORK_NAMES: dict[Work, str] = {
     "host_step": "AdamW on the host",
     "disk": "disk",
 }
-OF_A_DEVICE: tuple[Work, ...] = ("gemm", "attention", "memory", "host_link")
+DEVICE_WORK: tuple[Work, ...] = ("gemm", "attention", "memory", "host_link")
+ARITHMETIC: tuple[Work, ...] = ("gemm", "attention")
+
 Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """One measured rate, beside what the prior expected of that very work."""
+
     work: str
     case: str
     unit: str
     measured: float
-    catalogue: float  # what the prior expected of this very work
+    catalogue: float
 
 
 def comparisons(cluster: Cluster, calibration: Calibration) -> list[Comparison]:
+    """Return a comparison for all that was timed."""
     return [
-        *(_of_timing(cluster, each) for each in calibration.timings),
-        *(_of_collective(cluster, each) for each in calibration.collectives),
+        *(_compare_timing(cluster, timing) for timing in calibration.timings),
+        *(_compare_collective(cluster, timing) for timing in calibration.collectives),
     ]
-
-
-def _of_timing(cluster: Cluster, timing: Timing) -> Comparison:
-    work, case, unit, amount = (
-        WORK_NAMES[timing.work],
-        format_bytes(timing.amount),
-        "GB/s",
-        timing.amount / 1e9,
-    )
-    if timing.work in ("gemm", "attention"):
-        work, case = f"{work}, {timing.precision}", " x ".join(map(str, timing.shape))
-        unit, amount = (
-            ("GFLOP/s", amount) if cluster.platform == "cpu" else ("TFLOP/s", amount / 1e3)
-        )
-    elif timing.work == "launch":
-        case, unit, amount = "", "passes/s", 1
-    catalogue_s = expected_s(cluster, timing)
-    return Comparison(
-        work=work,
-        case=case,
-        unit=unit,
-        measured=amount / timing.time_s,
-        catalogue=amount / catalogue_s,
-    )
-
-
-def _of_collective(cluster: Cluster, timing: CollectiveTiming) -> Comparison:
-    collective = timing.collective
-    where = (
-        "between nodes"
-        if collective.ranks * collective.stride > cluster.devices_on_a_node
-        else "inside a node"
-    )
-    return Comparison(
-        work=f"{collective.kind}, {collective.ranks} ranks {where}",
-        case=format_bytes(collective.size_bytes)
-        if collective.size_bytes >= 2**20
-        else f"{collective.size_bytes >> 10} KiB",
-        unit="GB/s",
-        measured=collective.size_bytes / timing.time_s / 1e9,
-        catalogue=collective.size_bytes / collective_s(achieved_rates(cluster), collective) / 1e9,
-    )
 
 
 def failed_work(calibration: Calibration) -> list[str]:
@@ -92,7 +59,7 @@ def failed_work(calibration: Calibration) -> list[str]:
     for failure in calibration.failed:
         timing = failure.timing
         name, precision = WORK_NAMES[timing.work], None
-        if timing.work in ("gemm", "attention"):
+        if timing.work in ARITHMETIC:
             name, precision = f"{name} in {timing.precision}", timing.precision
         sizes = "at some sizes" if calibration.of(timing.work, precision) else "at every size"
         lines.setdefault(name, f"{name} failed {sizes}: {failure.error}")
@@ -100,56 +67,98 @@ def failed_work(calibration: Calibration) -> list[str]:
 
 
 def slow_parts(cluster: Cluster, calibration: Calibration) -> list[str]:
-    return [
-        *_slow_devices(cluster, calibration),
-        *_slow_links(cluster, calibration),
-        *(
-            _below_the_catalogue(cluster, calibration)
-            if cluster.bf16_tflops and cluster.platform != "cpu"
-            else ()
-        ),
-    ]
+    """Return a line for each device, link or kind of work that is slower than it should be."""
+    lines = [*_slow_devices(cluster, calibration), *_slow_links(cluster, calibration)]
+    if cluster.bf16_tflops and cluster.platform != "cpu":
+        lines += _below_the_catalogue(cluster, calibration)
+    return lines
+
+
+def _compare_timing(cluster: Cluster, timing: Timing) -> Comparison:
+    work = WORK_NAMES[timing.work]
+    if timing.work in ARITHMETIC:
+        work = f"{work}, {timing.precision}"
+        case = " x ".join(map(str, timing.shape))
+        unit, scale = ("GFLOP/s", 1e9) if cluster.platform == "cpu" else ("TFLOP/s", 1e12)
+        amount = timing.amount / scale
+    elif timing.work == "launch":
+        case, unit, amount = "", "passes/s", 1
+    else:
+        case, unit, amount = format_bytes(timing.amount), "GB/s", timing.amount / 1e9
+    return Comparison(
+        work=work,
+        case=case,
+        unit=unit,
+        measured=amount / timing.time_s,
+        catalogue=amount / expected_s(cluster, timing),
+    )
+
+
+def _compare_collective(cluster: Cluster, timing: CollectiveTiming) -> Comparison:
+    collective, size_bytes = timing.collective, timing.collective.size_bytes
+    spans_nodes = collective.ranks * collective.stride > cluster.devices_on_a_node
+    place = "between nodes" if spans_nodes else "inside a node"
+    return Comparison(
+        work=f"{collective.kind}, {collective.ranks} ranks {place}",
+        case=format_bytes(size_bytes) if size_bytes >= MIB else f"{size_bytes // 1024} KiB",
+        unit="GB/s",
+        measured=size_bytes / timing.time_s / 1e9,
+        catalogue=size_bytes / collective_s(achieved_rates(cluster), collective) / 1e9,
+    )
 
 
 def _slow_devices(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
-    for work in OF_A_DEVICE:
-        by_rank = zip(*(each.times_s for each in calibration.of(work)), strict=True)
+    least_share = SLOW_CPU if cluster.platform == "cpu" else SLOW_GPU
+    for work in DEVICE_WORK:
+        by_rank = zip(*(timing.times_s for timing in calibration.of(work)), strict=True)
         rates = {
             rank: 1 / statistics.geometric_mean(times_s) for rank, times_s in enumerate(by_rank)
         }
-        for rank, share in _laggards(rates, SLOW_CPU if cluster.platform == "cpu" else SLOW_GPU):
-            yield f"rank {rank} ({calibration.places[rank]}) has {share:.0%} of its peers' rate in {WORK_NAMES[work]}"
+        for rank, share in _below_the_median(rates, least_share):
+            yield (
+                f"rank {rank} ({calibration.places[rank]}) has {share:.0%} of its peers' rate "
+                f"in {WORK_NAMES[work]}"
+            )
 
 
 def _slow_links(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
-    """Only links of one kind compare: those of twins, the others of a node, and those between nodes."""
-    kinds: dict[tuple[bool, ...], dict[tuple[int, int], float]] = {}
+    # Only links of one kind compare: those within a package, within a node, and between nodes.
+    package = 2 if cluster.twin_gb_per_s else 1
+    domains = package, cluster.devices_on_a_node, cluster.linked_devices
+    rates_by_kind: dict[tuple[bool, ...], dict[tuple[int, int], float]] = defaultdict(dict)
     for link in calibration.links:
         source, target = link.ranks
-        sizes = 2 if cluster.twin_gb_per_s else 1, cluster.devices_on_a_node, cluster.linked_devices
-        kinds.setdefault(tuple(source // size == target // size for size in sizes), {})[
-            link.ranks
-        ] = link.bytes_per_s
-    for rates in kinds.values():
-        for ranks, share in _laggards(rates, SLOW_LINK):
+        kind = tuple(source // size == target // size for size in domains)
+        rates_by_kind[kind][link.ranks] = link.bytes_per_s
+    for rates in rates_by_kind.values():
+        for ranks, share in _below_the_median(rates, SLOW_LINK):
             ends = " to ".join(f"rank {rank} ({calibration.places[rank]})" for rank in ranks)
             yield f"the link from {ends} has {share:.0%} of its peers' rate"
 
 
-def _laggards(rates: Mapping[Key, float], least_share: float) -> Iterator[tuple[Key, float]]:
-    usual = statistics.median_high(rates.values()) if rates else 0
-    return ((key, rate / usual) for key, rate in rates.items() if rate < least_share * usual)
+def _below_the_median(rates: Mapping[Key, float], least_share: float) -> list[tuple[Key, float]]:
+    """Return the keys whose rate is below a share of the median, each with its own share."""
+    if not rates:
+        return []
+    median = statistics.median_high(rates.values())
+    return [(key, rate / median) for key, rate in rates.items() if rate < least_share * median]
 
 
 def _below_the_catalogue(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
-    """What slows all devices alike, such as a power cap, or NCCL on sockets. Small sizes show only the latency."""
-    largest: dict[str, Comparison] = {}
-    for timing in sorted(calibration.timings, key=lambda each: each.amount):
-        if timing.work in OF_A_DEVICE:
-            largest[WORK_NAMES[timing.work] + timing.precision] = _of_timing(cluster, timing)
-    for each in sorted(calibration.collectives, key=lambda each: each.collective.size_bytes):
-        if each.collective.kind == "all_reduce":
-            largest[str(leaves_the_links(cluster, each.collective))] = _of_collective(cluster, each)
-    for found in largest.values():
-        if (share := found.measured / found.catalogue) < BELOW_THE_CATALOGUE:
-            yield f"{found.work} has {share:.0%} of the rate that the catalogue gives {cluster.device}"
+    """Yield what slows all devices alike, such as a power cap, or NCCL on sockets."""
+    # Small sizes show only the latency, so the largest of each kind counts.
+    largest: dict[object, Comparison] = {}
+    for timing in sorted(calibration.timings, key=lambda timing: timing.amount):
+        if timing.work in DEVICE_WORK:
+            largest[timing.work, timing.precision] = _compare_timing(cluster, timing)
+    for timed in sorted(calibration.collectives, key=lambda timed: timed.collective.size_bytes):
+        if timed.collective.kind == "all_reduce":
+            needs_nics = leaves_the_links(cluster, timed.collective)
+            largest["all_reduce", needs_nics] = _compare_collective(cluster, timed)
+    for comparison in largest.values():
+        share = comparison.measured / comparison.catalogue
+        if share < BELOW_THE_CATALOGUE:
+            yield (
+                f"{comparison.work} has {share:.0%} of the rate that the catalogue gives "
+                f"{cluster.device}"
+            )

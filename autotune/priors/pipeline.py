@@ -1,106 +1,188 @@
-"""How a framework deals the layers out to a pipeline's stages, and how many micro-batches a stage has in flight."""
+"""The stages of each recipe's pipeline, and the few that can be the slowest or the fullest."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from autotune.priors.columns import Column
-from autotune.priors.layouts import PIPELINE_FIELDS, Layouts
-from autotune.rules.stages import chunk_layers
-from autotune.schema.model import Model
-
-GATHERED_CHUNKS = 3  # the most of a stage's chunks whose weights torch's schedules keep gathered
-
-
-class Contents(NamedTuple):
-    layers: Column
-    dense_layers: Column
-    in_flight: Column  # the most between forward and backward, counted in passes through all of the stage's layers
-    in_flight_at_head: Column  # the same, as the stage's last chunk ends a forward
+from autotune.priors.layouts import Layouts
+from autotune.priors.mechanisms.pipeline_runtime import PipelineRuntime
+from autotune.priors.stages import Holding, Stage
+from autotune.schema.recipe import Schedule
+from autotune.workload.partition import StageSplit, partition
+from autotune.workload.stack import Stack
 
 
-def contents_of(layouts: Layouts, index: Column) -> Contents:
-    model, vpp = layouts.problem.model, layouts.vpp
-    if layouts.built_in:
-        return _as_the_trainer_deals(layouts, index)
-    before = _layers_before(layouts, index)
-    dense_layers = layers = _layers_before(layouts, index + 1) - before
-    if model.experts:  # the dense layers lead, so they lie in each stage's first chunk
-        dense_layers = np.clip(model.dense_layers - before / vpp, 0, layers / vpp)
-    # Zero-bubble schedules put off the weights' gradients, which fills every stage as far as the first.
-    later_stages = layouts.pp - 1 - index * ~layouts.zero_bubble
-    warm_up = np.where(vpp > 1, 2 * later_stages + (vpp - 1) * layouts.pp, later_stages)
-    in_flight = _in_flight(layouts, (warm_up + 1) / vpp)
-    return Contents(layers, dense_layers, in_flight, in_flight)
+@dataclass(frozen=True)
+class Pipeline:
+    """One way to lay a stack out over stages. Many recipes share one."""
+
+    stack: Stack
+    split: StageSplit
+    seq_len: int
+    runtime: PipelineRuntime
+    pp: int
+    vpp: int
+    pp_schedule: Schedule
+    bf16_last_layers: int
+
+    def chunks(self, stage: int) -> tuple[range, ...]:
+        """Return the numbers of the layers in each of a stage's chunks."""
+        return partition(self.stack, self.pp * self.vpp, self.split, self.seq_len)[stage :: self.pp]
+
+    @cached_property
+    def counts(self) -> list[list[int]]:
+        """For each stage, its layers of each kind, and then those of each that stay in BF16."""
+        return [
+            _counts(self.stack, self.chunks(stage), self.bf16_last_layers)
+            for stage in range(self.pp)
+        ]
+
+    @cached_property
+    def slowest_candidates(self) -> list[int]:
+        """The last stage, which has the head, and those that may have more work than all others."""
+        return [*self._undominated(range(self.pp - 1)), self.pp - 1]
+
+    @cached_property
+    def fullest_candidates(self) -> list[int]:
+        """The two ends, and the stages between that may need more memory than all earlier ones.
+
+        The earlier a stage is, the more micro-batches it has in flight.
+        """
+        if self.pp <= 2 or self.runtime.fills_later_stages(self.pp_schedule):
+            return list(range(self.pp))
+        return [0, *self._undominated(range(1, self.pp - 1)), self.pp - 1]
+
+    def _undominated(self, stages: Iterable[int]) -> list[int]:
+        """Return the stages that hold more of some kind of layer than each earlier one."""
+        kept: list[int] = []
+        for stage in stages:
+            if all(self._holds_more(stage, earlier) for earlier in kept):
+                kept.append(stage)
+        return kept
+
+    def _holds_more(self, stage: int, other: int) -> bool:
+        pairs = zip(self.counts[stage], self.counts[other], strict=True)
+        return any(count > others for count, others in pairs)
 
 
-def _in_flight(layouts: Layouts, in_steady_state: Column) -> Column:
-    keeps_all = layouts.recipes.have("pp_schedule", "gpipe") & (layouts.pp > 1)
-    return np.minimum(layouts.micro_batches, np.where(keeps_all, np.inf, in_steady_state))
+def stage_at(layouts: Layouts, index: int) -> Stage:
+    """Return the stage with this number, which every recipe must have."""
+    return _stages(layouts, lambda pipeline: [index])[0]
 
 
-def _as_the_trainer_deals(layouts: Layouts, index: Column) -> Contents:
-    recipes, problem = layouts.recipes, layouts.problem
-    rows, mixes = layouts.pipelines
-    indices = np.broadcast_to(index, len(recipes))
-    kinds = [
-        _one_stage(
-            problem.model,
-            problem.job.seq_len,
-            int(indices[row]),
-            **recipes.row(row, PIPELINE_FIELDS),
+def slowest_candidates(layouts: Layouts) -> list[Stage]:
+    """Return some stages among which is each recipe's slowest."""
+    return fullest_candidates(layouts)
+
+
+def fullest_candidates(layouts: Layouts) -> list[Stage]:
+    """Return stage 0, and then the others that may need the most memory."""
+    model = layouts.problem.model
+    leading = max(2, model.dense_layers + 1 if model.experts else 0)
+    schedules: Any = layouts.recipes.values_of("pp_schedule")
+    if any(map(layouts.pipeline_runtime.fills_later_stages, schedules)):
+        leading = int(np.max(layouts.pp))
+    return _stages(
+        layouts,
+        lambda pipeline: [*[*range(leading), pipeline.pp - 1][: pipeline.pp - 1], pipeline.pp - 1],
+    )
+
+
+def all_layers(layouts: Layouts) -> list[Holding]:
+    """Return what all the stages hold together."""
+    stack = layouts.problem.workload.stack
+    counts_of = partial(_counts, stack, [range(len(stack.layers))])
+    return _holdings(stack, counts_of(0))
+
+
+def _stages(layouts: Layouts, choose: Callable[[Pipeline], list[int]]) -> list[Stage]:
+    """Return the chosen stages of every recipe. One with fewer than the others repeats its last."""
+    problem, recipes = layouts.problem, layouts.recipes
+    stack = problem.workload.stack
+    fields = ("pp", "vpp", "pp_schedule", "bf16_last_layers")
+    rows, mixes = recipes.distinct(fields)
+    shared = stack, problem.framework.stage_split, problem.job.seq_len, layouts.pipeline_runtime
+    pipelines = [_cached_pipeline(*shared, **recipes.row(row, fields)) for row in rows]
+    chosen = [choose(pipeline) for pipeline in pipelines]
+
+    stages = []
+    for place in range(max(map(len, chosen))):
+        table = np.array(
+            [
+                _figures(pipeline, indices[min(place, len(indices) - 1)])
+                for pipeline, indices in zip(pipelines, chosen, strict=True)
+            ]
         )
-        for row in rows
+        index, in_flight, at_head, *counts = table[0] if len(rows) == 1 else table.T[:, mixes]
+        stage = Stage(
+            layouts=layouts,
+            cluster=problem.cluster,
+            index=index,
+            holdings=_averaged(layouts, index, _holdings(stack, counts)),
+            in_flight=np.minimum(layouts.micro_batches, in_flight),
+            in_flight_at_head=np.minimum(layouts.micro_batches, at_head),
+        )
+        stages.append(stage)
+    return stages
+
+
+def _averaged(layouts: Layouts, index: Column, holdings: list[Holding]) -> list[Holding]:
+    """Give the stage its share of the dense layers, and the model's mean mix of windows."""
+    model = layouts.problem.model
+    layers = sum(held.layers for held in holdings)
+    dense = sum(held.layers for held in holdings if not held.layer.expert_parameters)
+    if model.experts and not layouts.native_code:
+        split, seq_len = layouts.problem.framework.stage_split, layouts.problem.job.seq_len
+        before = np.vectorize(
+            lambda stage, pp, vpp: sum(
+                len(chunk)
+                for number, chunk in enumerate(
+                    partition(model.stack, int(pp * vpp), split, seq_len)
+                )
+                if number % pp < stage
+            )
+        )(index, layouts.pp, layouts.vpp)
+        dense = np.clip(model.dense_layers - before / layouts.vpp, 0, layers / layouts.vpp)
+    return [
+        Holding(layer, (layers - dense) * count / model.expert_layers, 0)
+        if layer.expert_parameters
+        else Holding(layer, dense * count / (model.layers - model.expert_layers), 0)
+        for layer, count in model.stack.layer_counts.items()
     ]
-    layers, dense_layers, *in_flight = np.array(kinds, float)[mixes if len(rows) > 1 else 0].T
-    return Contents(layers, dense_layers, *(_in_flight(layouts, each) for each in in_flight))
+
+
+_cached_pipeline = lru_cache(maxsize=4096)(Pipeline)
 
 
 @lru_cache(maxsize=2**14)
-def _one_stage(
-    model: Model, seq_len: int, index: int, *, pp: int, vpp: int, pp_schedule: str
-) -> Contents:
-    chunks = chunk_layers(model, seq_len, pp * vpp)[index::pp]
-    sizes = np.array([len(chunk) for chunk in chunks])
-    dense_layers = sum(
-        number < model.layers - model.expert_layers for chunk in chunks for number in chunk
-    )
-    later_stages = (
-        pp - 1 if pp_schedule == "zero_bubble" else (pp - 1 - index) * (2 if vpp > 1 else 1)
-    )
-    warm_up = later_stages + (vpp - 1) * pp
-    if vpp == 1 or not sizes.any():
-        return Contents(sizes.sum(), dense_layers, (warm_up + 1) / vpp, (warm_up + 1) / vpp)
-    # Forward goes up the chunks and backward down them, pp micro-batches at a time, so uneven chunks do not cancel.
-    forward, backward = (
-        np.cumsum(np.tile(np.repeat(order, pp), 4)) for order in (sizes, sizes[::-1])
-    )
-    held = forward[warm_up:] - np.append(0, backward)[: len(forward) - warm_up]
-    in_last_chunk = np.arange(warm_up, len(forward)) // pp % vpp == vpp - 1
-    return Contents(
-        sizes.sum(), dense_layers, held.max() / sizes.sum(), held[in_last_chunk].max() / sizes.sum()
-    )
+def _figures(pipeline: Pipeline, stage: int) -> tuple[float, ...]:
+    """Return a stage's number, its micro-batches in flight and its counts of layers, as one row."""
+    sizes = [len(chunk) for chunk in pipeline.chunks(stage)]
+    in_flight = pipeline.runtime.in_flight(pipeline.pp_schedule, pipeline.pp, stage, sizes)
+    if pipeline.pp_schedule == "gpipe" and pipeline.pp > 1:  # it runs all the forward passes first
+        return stage, np.inf, np.inf, *pipeline.counts[stage]
+    return stage, *in_flight, *pipeline.counts[stage]
 
 
-def _layers_before(layouts: Layouts, index: Column) -> Column:
-    """How many layers the earlier stages have. Every layer is on some stage, however unevenly.
+def _counts(stack: Stack, chunks: Iterable[range], bf16_last_layers: int) -> list[int]:
+    kinds = len(stack.layer_counts)
+    layers, bf16_layers = [0] * kinds, [0] * kinds
+    for chunk in chunks:
+        for number in chunk:
+            kind = stack.kind_numbers[number]
+            layers[kind] += 1
+            if number >= len(stack.layers) - bf16_last_layers:
+                bf16_layers[kind] += 1
+    return layers + bf16_layers
 
-    even, layers  equal stages if the layers allow it, and else as blocks
-    blocks        the embedding and the head count as a layer each, and the first stages take what is left over
-    weights       a stage takes layers until it is over its share of the weights, the head's included
-    """
-    model, split, pp = layouts.problem.model, layouts.problem.framework.stage_split, layouts.pp
-    if split == "weights":
-        head = (
-            model.embedding_parameters
-            * model.layers
-            / (model.active_weights - model.embedding_parameters)
-        )
-        before = np.maximum(index, np.floor(index * (model.layers + head) / pp) + 1)
-    else:
-        each = np.floor((model.layers + 2) / pp)
-        before = index * each + np.minimum(index, model.layers + 2 - each * pp) - 1
-        if split != "blocks":
-            before = np.where(layouts.equal_chunks, index * model.layers / pp, before)
-    return np.where(index == pp, model.layers, np.minimum(before, model.layers) * (index > 0))
+
+def _holdings(stack: Stack, counts: Sequence[Column]) -> list[Holding]:
+    kinds = len(stack.layer_counts)
+    return [
+        Holding(layer, counts[kind], counts[kinds + kind])
+        for kind, layer in enumerate(stack.layer_counts)
+    ]

@@ -1,29 +1,33 @@
-"""Both models' answers for many recipes."""
+"""The prior's entry point: step time, memory and the chance of fitting, for many recipes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import reduce
 
 import numpy as np
 
-from autotune.priors.columns import Column, Recipes
+from autotune.priors.columns import Column, Recipes, Tally
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.peak import StageMemory, capacity_bytes
-from autotune.priors.memory.trainer import activations_of
+from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.peak import StageMemory
+from autotune.priors.pipeline import fullest_candidates, slowest_candidates
 from autotune.priors.rates import overheads
-from autotune.priors.stages import telling_stages
-from autotune.priors.time.step import TIME_CATEGORIES, step_time, step_work
+from autotune.priors.time.step import TIME_CATEGORIES, step_time
+from autotune.priors.time.work import step_work
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, chance_of_fitting, memory_error
+from autotune.schema.cluster import Cluster
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
-CHUNK = 16_000  # recipes at a time: the arrays then stay in the processor's cache
+# With this many recipes at a time, the arrays stay in the processor's cache.
+BATCH_SIZE = 16_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class PriorEstimates:
-    """One element a recipe. Memory is the maximum over ranks unless it is the first stage's."""
+    """Columns with one element for each recipe. By default, memory is the fullest rank's."""
 
     step_time_s: Column
     allocated_bytes: Column
@@ -31,16 +35,22 @@ class PriorEstimates:
     first_stage_allocated_bytes: Column
     first_stage_reserved_bytes: Column
     memory_error: Column
-    fullness: Column  # what the fullest rank cannot do without, as a share of the room for it
-    host_bytes: Column  # of a node
+    fullness: Column
+    """What the rank cannot do without, as a share of its capacity."""
+    host_bytes: Column
+    """What a whole node offloads to its memory."""
     disk_bytes: Column
     fit_probability: Column
-    # Only if they were asked for.
+
+    # These are there only if the estimates are itemised.
     offload_fit_probability: Column = None
-    state_share: Column = None  # of the peak: weights, gradients and optimizer state
-    time_shares: Column = None  # one column for each of TIME_CATEGORIES
+    state_share: Column = None
+    """The share of the peak that is weights, gradients and optimizer state."""
+    time_shares: Column = None
+    """The shares of the step, with one column for each of TIME_CATEGORIES."""
 
     def prediction(self, problem: Problem, row: int) -> Prediction:
+        """Return the main figures of one recipe."""
         step_time_s = float(self.step_time_s[row])
         return Prediction(
             step_time_s=step_time_s,
@@ -53,63 +63,73 @@ class PriorEstimates:
 def estimate_recipes(
     problem: Problem, recipes: Recipes, *, itemised: bool = False
 ) -> PriorEstimates:
-    # Recipes with as many stages go together, since the fewer stages there are, the less there is to work out.
-    order = np.argsort(np.broadcast_to(recipes.number("pp"), len(recipes)), kind="stable")
-    columns = {
-        field.name: np.empty(len(recipes))
-        for field in fields(PriorEstimates)
-        if itemised or field.default is MISSING
-    }
+    """Return the prior's estimates of these recipes."""
+    count = len(recipes)
+    names = [field.name for field in fields(PriorEstimates) if itemised or field.default is MISSING]
+    columns = {name: np.empty(count) for name in names}
     if itemised:
-        columns["time_shares"] = np.empty((len(recipes), len(TIME_CATEGORIES)), np.float32)
-    for rows in np.array_split(order, -(-len(recipes) // CHUNK)):
-        estimates = _price(problem, recipes.take(rows), itemised)
+        columns["time_shares"] = np.empty((count, len(TIME_CATEGORIES)), np.float32)
+    # Recipes with as many stages go together, since fewer stages take less work.
+    order = np.argsort(np.broadcast_to(recipes.number("pp"), count), kind="stable")
+    for rows in np.array_split(order, math.ceil(count / BATCH_SIZE)):
+        estimates = _estimate_batch(Layouts(problem, recipes.take(rows)), itemised)
         for name, column in columns.items():
             column[rows] = getattr(estimates, name)
     return PriorEstimates(**columns)
 
 
 def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Prediction]:
+    """Return the main figures of each of a few recipes."""
     estimates = estimate_recipes(problem, Recipes.of(recipes))
     return {recipe: estimates.prediction(problem, row) for row, recipe in enumerate(recipes)}
 
 
-def _price(problem: Problem, recipes: Recipes, itemised: bool) -> PriorEstimates:
-    cluster, layouts = problem.cluster, Layouts(problem, recipes)
-    stages, activations = telling_stages(layouts), activations_of(layouts)
-    memories = [StageMemory(layouts, stage, activations) for stage in stages]
+def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
+    problem, cluster = layouts.problem, layouts.problem.cluster
+    activations = Activations(layouts)
+    stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
+    fullness = _most(stage.needed_bytes / stage.capacity_bytes for stage in stages)
+    host_bytes = _most(stage.host_bytes for stage in stages) * cluster.devices_on_a_node
+    disk_bytes = _most(stage.disk_bytes for stage in stages) * cluster.devices_on_a_node
+    needed_bytes = _most(stage.needed_bytes for stage in stages)
+    state_share = _most(stage.state_bytes for stage in stages) / needed_bytes
+    error = memory_error(problem, state_share)
+    offload_fits = _offload_fit_probability(cluster, host_bytes, disk_bytes)
 
-    def most(name: str) -> Column:
-        return reduce(np.maximum, (getattr(memory, name) for memory in memories))
-
-    needed, room = most("needed_bytes"), capacity_bytes(layouts)
-    host, disk = (
-        most("host_bytes") * cluster.devices_on_a_node,
-        most("disk_bytes") * cluster.devices_on_a_node,
-    )
-    state_share = most("state_bytes") / needed
-    error, offload_fits = memory_error(problem, state_share), 1.0
-    for offloaded, limit in ((host, cluster.host_capacity_bytes), (disk, cluster.disk_bytes)):
-        if limit and np.any(offloaded):
-            offload_fits *= chance_of_fitting(offloaded, limit, HOST_MEMORY_ERROR)
-    seconds = step_time(step_work(layouts, stages, host), overheads(problem))
-    step_time_s = seconds.total
-    shares = (
-        np.broadcast_to(seconds.get(name, 0) / step_time_s, len(recipes))
-        for name in TIME_CATEGORIES
-    )
+    work = step_work(layouts, slowest_candidates(layouts), host_bytes)
+    seconds = step_time(work, overheads(problem))
     return PriorEstimates(
-        step_time_s=step_time_s,
-        allocated_bytes=most("allocated_bytes"),
-        reserved_bytes=most("reserved_bytes"),
-        first_stage_allocated_bytes=memories[0].allocated_bytes,
-        first_stage_reserved_bytes=memories[0].reserved_bytes,
+        step_time_s=seconds.total,
+        allocated_bytes=_most(stage.allocated_bytes for stage in stages),
+        reserved_bytes=_most(stage.reserved_bytes for stage in stages),
+        first_stage_allocated_bytes=stages[0].allocated_bytes,
+        first_stage_reserved_bytes=stages[0].reserved_bytes,
         memory_error=error,
-        fullness=needed / room,
-        host_bytes=host,
-        disk_bytes=disk,
-        fit_probability=chance_of_fitting(needed, room, error) * offload_fits,
+        fullness=fullness,
+        host_bytes=host_bytes,
+        disk_bytes=disk_bytes,
+        fit_probability=chance_of_fitting(needed_bytes, needed_bytes / fullness, error)
+        * offload_fits,
         offload_fit_probability=offload_fits,
         state_share=state_share,
-        time_shares=np.stack(list(shares), axis=1) if itemised else None,
+        time_shares=_time_shares(seconds, len(layouts.recipes)) if itemised else None,
     )
+
+
+def _most(columns: Iterable[Column]) -> Column:
+    return reduce(np.maximum, columns)
+
+
+def _offload_fit_probability(cluster: Cluster, host_bytes: Column, disk_bytes: Column) -> Column:
+    probability = 1.0
+    limits = ((host_bytes, cluster.host_capacity_bytes), (disk_bytes, cluster.disk_bytes))
+    for offloaded_bytes, limit_bytes in limits:
+        if limit_bytes and np.any(offloaded_bytes):
+            probability *= chance_of_fitting(offloaded_bytes, limit_bytes, HOST_MEMORY_ERROR)
+    return probability
+
+
+def _time_shares(seconds: Tally, count: int) -> Column:
+    step_s = seconds.total
+    shares = [np.broadcast_to(seconds.get(name, 0) / step_s, count) for name in TIME_CATEGORIES]
+    return np.stack(shares, axis=1)

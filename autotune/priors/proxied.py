@@ -1,4 +1,4 @@
-"""A trial's outcome, from as much as its proxies gave. The prior fills in the rest, and the evidence says so."""
+"""A trial's outcome, from as much as its trace and slices gave. The prior fills in the rest."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
-from autotune.priors.projection import (
-    Memory,
+from autotune.priors.proxies.memory import (
+    RankMemory,
     predicted_memory,
     projected_memory,
-    projected_step_s,
     traced_memory,
 )
+from autotune.priors.proxies.step_time import projected_step_s
 from autotune.priors.rates import achieved_rates
 from autotune.rules.proxies import slices_of
 from autotune.schema.outcome import Evidence, Figures, Outcome, spread_of
@@ -26,73 +26,92 @@ from autotune.schema.units import format_bytes
 
 @dataclass(frozen=True, kw_only=True)
 class Proxied:
+    """What the proxies of one recipe have reported."""
+
     problem: Problem
     recipe: Recipe
     prediction: Prediction
     trace: Trace | None = None
-    slices: Sequence[Slice] = ()  # all of `slices_of` the recipe, or none
-    started: Started | None = None  # of one of them
+    slices: Sequence[Slice] = ()
+    """All of `slices_of` the recipe, or none."""
+    started: Started | None = None
+    """The event with which one of the slices began."""
 
     def outcome(self) -> Outcome:
-        problem, cluster = self.problem, self.problem.cluster
-        (memory, evidence), estimates = (
-            self._memory(),
-            estimate_recipes(problem, Recipes.of([self.recipe])),
-        )
-        outcome = Outcome(
-            status="oom",
-            trace=self.trace,
-            device_name=self.started.device_name if self.started else None,
-        )
+        """Return the outcome of the whole job. Its evidence says where each figure comes from."""
+        memory, evidence = self._memory()
+        device_name = self.started.device_name if self.started else None
+        out_of_memory = Outcome(status="oom", trace=self.trace, device_name=device_name)
         if not memory.fits:
-            sizes = f"{format_bytes(memory.needed_bytes)} ({evidence}), and has room for {format_bytes(memory.capacity_bytes)}"
-            message = f"The fullest rank needs {sizes}."
             return replace(
-                outcome, message=message, needed_bytes=memory.needed_bytes, needed_evidence=evidence
+                out_of_memory,
+                message=f"The fullest rank needs {format_bytes(memory.needed_bytes)} ({evidence}), "
+                f"and has room for {format_bytes(memory.capacity_bytes)}.",
+                needed_bytes=memory.needed_bytes,
+                needed_evidence=evidence,
             )
-        host_bytes, disk_bytes = round(estimates.host_bytes[0]), round(estimates.disk_bytes[0])
-        for key, needed, room in (
-            ("host_memory", host_bytes, cluster.host_capacity_bytes),
-            ("disk", disk_bytes, cluster.disk_bytes),
-        ):
-            if room and needed > room:
-                message = f"A node offloads {format_bytes(needed)} (predicted), over cluster.{key}={format_bytes(room)}."
-                return replace(outcome, message=message, of_host=True, needed_evidence="predicted")
 
-        step_s = (
-            projected_step_s(problem, self.recipe, self.slices)
-            if self.slices
-            else self.prediction.step_time_s
-        )
-        speed = problem.tokens_per_s_per_device(step_s)
-        stated_peak = achieved_rates(cluster).peak_flops_per_s(problem.multiplies_in(self.recipe))
+        estimates = estimate_recipes(self.problem, Recipes.of([self.recipe]))
+        host_bytes, disk_bytes = round(estimates.host_bytes[0]), round(estimates.disk_bytes[0])
+        overflow = self._offload_overflow(host_bytes, disk_bytes)
+        if overflow:
+            return replace(
+                out_of_memory, message=overflow, of_host=True, needed_evidence="predicted"
+            )
+
+        step_s = self._step_s()
+        speed = self.problem.tokens_per_s_per_device(step_s)
         figures = Figures(
             step_time_s=step_s,
             step_time_spread_s=self._spread_s(step_s),
             tokens_per_s_per_device=speed,
-            mfu=speed
-            * problem.flops_per_token
-            / (self.started.peak_flops_per_s if self.started else stated_peak),
+            mfu=speed * self.problem.flops_per_token / self._peak_flops_per_s(),
             peak_bytes=memory.peak_bytes,
             time_evidence="projected" if self.slices else "predicted",
             memory_evidence=evidence,
             host_bytes=host_bytes,
             disk_bytes=disk_bytes,
         )
-        return replace(outcome, status="ok", figures=figures)
+        return Outcome(status="ok", figures=figures, trace=self.trace, device_name=device_name)
 
-    def _memory(self) -> tuple[Memory, Evidence]:
+    def _memory(self) -> tuple[RankMemory, Evidence]:
         problem, recipe = self.problem, self.recipe
         if self.trace:
             return traced_memory(problem, recipe, self.trace), "traced"
         if self.slices:
-            return projected_memory(
-                problem, recipe, slices_of(problem, recipe)[0], self.slices[0]
-            ), "projected"
+            slice_recipe = slices_of(problem, recipe)[0]
+            return projected_memory(problem, recipe, slice_recipe, self.slices[0]), "projected"
         return predicted_memory(problem, recipe), "predicted"
 
+    def _offload_overflow(self, host_bytes: int, disk_bytes: int) -> str | None:
+        """Return a message if a node's memory or its disk cannot hold what is offloaded."""
+        cluster = self.problem.cluster
+        for key, needed_bytes, limit_bytes in (
+            ("host_memory", host_bytes, cluster.host_capacity_bytes),
+            ("disk", disk_bytes, cluster.disk_bytes),
+        ):
+            if limit_bytes and needed_bytes > limit_bytes:
+                return (
+                    f"A node offloads {format_bytes(needed_bytes)} (predicted), "
+                    f"over cluster.{key}={format_bytes(limit_bytes)}."
+                )
+        return None
+
+    def _step_s(self) -> float:
+        if self.slices:
+            return projected_step_s(self.problem, self.recipe, self.slices)
+        return self.prediction.step_time_s
+
+    def _peak_flops_per_s(self) -> float:
+        if self.started:
+            return self.started.peak_flops_per_s
+        precision = self.problem.multiplies_in(self.recipe)
+        return achieved_rates(self.problem.cluster).peak_flops_per_s(precision)
+
     def _spread_s(self, step_s: float) -> float | None:
-        """The same share of a step as in the slice."""
+        """Return the spread of the step time, as the same share of a step as in the slice."""
         times_s = self.slices[0].step_times_s if self.slices else ()
         spread_s = spread_of(times_s)
-        return spread_s and spread_s * step_s / statistics.median(times_s)
+        if spread_s is None:
+            return None
+        return spread_s * step_s / statistics.median(times_s)

@@ -7,66 +7,77 @@ import numpy as np
 
 from autotune.priors.columns import Column
 from autotune.schema.cluster import Cluster
+from autotune.schema.formats import bits_of
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Precision
 
-MEMORY_EFFICIENCY = 0.8  # of a memory-bound kernel
+# The shares of the vendor's rates that are reached.
+MEMORY_EFFICIENCY = 0.8
 NIC_EFFICIENCY = 0.93
 HOST_LINK_EFFICIENCY = 0.72
-HOST_MEMORY_BYTES_PER_S = 100e9  # what a node's CPUs sustain in an optimizer step
+HOST_MEMORY_GB_PER_S = 100  # what a GPU node's CPUs sustain in an optimizer step
 CPU_LAUNCH_US = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
+    """The figures that the time model reads, in SI units."""
+
     cluster: Cluster
-    fp32_flops_per_s: float  # peaks
+    fp32_flops_per_s: float
+    """The peak, as is the next."""
     bf16_flops_per_s: float
     gemm_efficiency: float
     gemm_latency_s: float
     attention_efficiency: float
     memory_bytes_per_s: float
-    link_bytes_per_s: float  # the bus bandwidth of a large ring
-    link_latency_s: float  # of a ring of eight
-    nic_bytes_per_s: float  # one device's share
+    link_bytes_per_s: float
+    """The bus bandwidth of a large ring."""
+    link_latency_s: float
+    """The latency of a ring of eight."""
+    nic_bytes_per_s: float
+    """One device's share of the node's NICs."""
     host_bytes_per_s: float
-    host_step_bytes_per_s: float = HOST_MEMORY_BYTES_PER_S  # of a node
-    disk_bytes_per_s: float  # one device's share
-    asynchronous: (
-        bool  # the device computes while the host issues operators and the links carry tensors
-    )
+    host_step_bytes_per_s: float
+    """What a whole node's CPUs sustain in an optimizer step."""
+    disk_bytes_per_s: float
+    """One device's share of the node's disk."""
+    asynchronous: bool
+    """The device computes while the host issues operators and the links carry tensors."""
 
     def peak_flops_per_s(self, precision: Precision) -> float:
+        """Return the stated peak in a precision, or else assume that half the bits double it."""
         if precision == "fp32":
             return self.fp32_flops_per_s
-        doublings = {"8": 2, "4": 4}.get(precision[-1], 1)
-        return self.cluster.peak_flops_per_s(precision) or doublings * self.bf16_flops_per_s
+        assumed = 16 / bits_of(precision) * self.bf16_flops_per_s
+        return self.cluster.peak_flops_per_s(precision) or assumed
 
     def slowdown_by_tiers(self, held_bytes: Column, bytes_per_s: float) -> Column:
-        """Of a pass at this rate over all that a node holds, since a part of it lies in slower memory."""
-        slowdown, start_bytes = 1.0, self.cluster.host_memory_bytes or 0
+        """Return how much slower tiers of host memory slow a pass over all that a node holds."""
+        slowdown = 1.0
+        start_bytes = self.cluster.host_memory_bytes or 0
         for tier in self.cluster.host_tiers:
-            share = np.clip(held_bytes - start_bytes, 0, tier.capacity_bytes) / np.maximum(
-                1, held_bytes
-            )
-            slowdown = slowdown + share * max(0, bytes_per_s / (tier.gb_per_s * 1e9) - 1)
+            in_tier_bytes = np.clip(held_bytes - start_bytes, 0, tier.capacity_bytes)
+            tier_slowdown = max(0, bytes_per_s / (tier.gb_per_s * 1e9) - 1)
+            slowdown = slowdown + in_tier_bytes / np.maximum(1, held_bytes) * tier_slowdown
             start_bytes += tier.capacity_bytes
         return slowdown
 
 
 @lru_cache(maxsize=64)
 def achieved_rates(cluster: Cluster) -> Rates:
+    """Return the cluster's rates."""
     return _cpu_rates(cluster) if cluster.platform == "cpu" else _gpu_rates(cluster)
 
 
 def _cpu_rates(cluster: Cluster) -> Rates:
-    """Round figures for one core of an AMD EPYC with AVX-512, and gloo on loopback."""
+    """Assume round figures for one core of an AMD EPYC with AVX-512, and for gloo on loopback."""
+    assumed_bf16_flops_per_s = 330e9 if "bf16" in cluster.formats else 10e9
     return Rates(
         cluster=cluster,
         fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or 80e9,
-        bf16_flops_per_s=cluster.peak_flops_per_s("bf16")
-        or (330e9 if "bf16" in cluster.formats else 10e9),
+        bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or assumed_bf16_flops_per_s,
         gemm_efficiency=cluster.gemm_efficiency or 0.9,
         gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
         attention_efficiency=cluster.attention_efficiency or 0.9,
@@ -82,36 +93,34 @@ def _cpu_rates(cluster: Cluster) -> Rates:
 
 
 def _gpu_rates(cluster: Cluster) -> Rates:
-    """An unknown GPU is taken for a PCIe card, with the efficiencies that are typical of the measured ones."""
-    peak_flops_per_s = cluster.peak_flops_per_s("bf16") or 150e12
+    """Assume that an unknown GPU is a PCIe card, with the typical efficiencies of measured ones."""
+    bf16_flops_per_s = cluster.peak_flops_per_s("bf16") or 150e12
+    node_nic_bytes_per_s = (cluster.nic_gbps_per_node or 100) * 1e9 / 8
     return Rates(
         cluster=cluster,
-        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or peak_flops_per_s / 8,
-        bf16_flops_per_s=peak_flops_per_s,
+        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or bf16_flops_per_s / 8,
+        bf16_flops_per_s=bf16_flops_per_s,
         gemm_efficiency=cluster.gemm_efficiency or 0.75,
         gemm_latency_s=(cluster.gemm_latency_us or 3) * 1e-6,
         attention_efficiency=cluster.attention_efficiency or 0.6,
         memory_bytes_per_s=MEMORY_EFFICIENCY * (cluster.memory_gb_per_s or 900) * 1e9,
         link_bytes_per_s=(cluster.link_efficiency or 0.75) * (cluster.link_gb_per_s or 25) * 1e9,
         link_latency_s=(cluster.link_latency_us or 20) * 1e-6,
-        nic_bytes_per_s=NIC_EFFICIENCY
-        * (cluster.nic_gbps_per_node or 100)
-        * 1e9
-        / 8
-        / cluster.devices_per_node,
+        nic_bytes_per_s=NIC_EFFICIENCY * node_nic_bytes_per_s / cluster.devices_per_node,
         host_bytes_per_s=HOST_LINK_EFFICIENCY * (cluster.host_link_gb_per_s or 31) * 1e9,
-        host_step_bytes_per_s=cluster.host_memory_gb_per_s * 1e9
-        if cluster.host_memory_gb_per_s
-        else HOST_MEMORY_BYTES_PER_S,
+        host_step_bytes_per_s=(cluster.host_memory_gb_per_s or HOST_MEMORY_GB_PER_S) * 1e9,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 7) * 1e9 / cluster.devices_on_a_node,
         asynchronous=True,
     )
 
 
 def overheads(problem: Problem) -> Framework:
-    """The framework's were fitted on GPUs, and say nothing about a CPU."""
+    """Return the profile whose overheads apply. A framework's were fitted on GPUs, not on a CPU."""
     if problem.cluster.platform != "cpu":
         return problem.framework
-    return replace(
-        Framework(), launch_us=problem.cluster.launch_us or CPU_LAUNCH_US, exposed_share=1.0
-    )
+    return _cpu_overheads(problem.cluster.launch_us or CPU_LAUNCH_US)
+
+
+@lru_cache(maxsize=64)
+def _cpu_overheads(launch_us: float) -> Framework:
+    return replace(Framework(), launch_us=launch_us, exposed_share=1.0)

@@ -1,4 +1,4 @@
-"""Other shapes of a model's size."""
+"""Other shapes with about as many parameters as a model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +9,8 @@ from autotune.schema.errors import BadInput
 from autotune.schema.model import Model
 
 PARAMETER_TOLERANCE = 0.03
-WIDTH_RANGE = (
-    0.85,
-    1.25,
-)  # of the hidden size: further out, depth against width begins to matter to the loss
+# As a share of the hidden size. Further out, depth against width begins to matter to the loss.
+WIDTH_RANGE = (0.85, 1.25)
 MOST_WIDTHS = 8
 SHAPE_FIELDS = (
     *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "vocab"),
@@ -21,77 +19,89 @@ SHAPE_FIELDS = (
 
 
 def similar_shapes(model: Model) -> list[Model]:
-    """Each kind of change alone, and together with the padded vocabulary and the other heads."""
+    """Return each kind of change alone, and together with a padded vocabulary and other heads."""
+    with_other_heads = filter(None, (_changed(model, **heads) for heads in other_heads(model)))
     shapes: list[Model] = []
-    for headed in [
-        model,
-        *(shape for heads in other_heads(model) for shape in _with(model, **heads)),
-    ]:
-        padded = replace(headed, vocab=round_up(model.vocab, 2 * ALIGNED))
-        shapes += [headed, padded, *_aligned_mlps(padded, model), *_wider_experts(padded)]
-        if headed.head_dim in FAST_HEAD_SIZES or headed is model:
+    for base in [model, *with_other_heads]:
+        padded = replace(base, vocab=round_up(model.vocab, 2 * ALIGNED))
+        shapes += [base, padded, *_aligned_mlps(padded, model), *_wider_experts(padded)]
+        if base.head_dim in FAST_HEAD_SIZES or base is model:
             shapes += _other_widths(padded, model)
-    near = (
+    return [
         shape
-        for shape in shapes
-        if abs(shape.parameters / model.parameters - 1) <= PARAMETER_TOLERANCE
-    )
-    return [shape for shape in dict.fromkeys(near) if shape != model]
+        for shape in dict.fromkeys(shapes)
+        if shape != model and abs(shape.parameters / model.parameters - 1) <= PARAMETER_TOLERANCE
+    ]
 
 
 def _mlp_field(model: Model) -> str:
     return "expert_ffn_hidden" if model.experts else "ffn_hidden"
 
 
-def _with(model: Model, **sizes: Any) -> Iterator[Model]:
-    """Nothing, if the sizes make no model."""
+def _changed(model: Model, **sizes: Any) -> Model | None:
+    """Return the model with these sizes, or None if they make no valid model."""
     try:
-        yield replace(model, **sizes)
+        return replace(model, **sizes)
     except BadInput:
-        return
+        return None
+
+
+def _size_to_match(shape: Model, field: str, original: Model) -> float | None:
+    """Return the value of a size at which the shape has as many parameters as the original."""
+    size: int = getattr(shape, field)
+    larger = _changed(shape, **{field: size + 1})
+    if larger is None:
+        return None
+    return size + (original.parameters - shape.parameters) / (larger.parameters - shape.parameters)
 
 
 def _aligned_mlps(shape: Model, original: Model) -> Iterator[Model]:
-    """The aligned MLP widths that come nearest to the original's parameter count."""
+    """Yield the shape with the aligned MLP widths that come nearest to the original's size."""
     field = _mlp_field(shape)
-    width = getattr(shape, field)
-    for wider in _with(shape, **{field: width + 1}):
-        exact = width + (original.parameters - shape.parameters) / (
-            wider.parameters - shape.parameters
-        )
-        for multiple in (ALIGNED, 4 * ALIGNED, 16 * ALIGNED):
-            yield from _with(shape, **{field: round(exact / multiple) * multiple})
+    width = _size_to_match(shape, field, original)
+    if width is None:
+        return
+    for multiple in (ALIGNED, 4 * ALIGNED, 16 * ALIGNED):
+        aligned = _changed(shape, **{field: round(width / multiple) * multiple})
+        if aligned:
+            yield aligned
 
 
-def _wider_experts(shape: Model) -> Iterator[Model]:
-    """Half as many, twice as wide, which keeps both the total and the active parameters."""
-    if shape.experts and shape.experts % 2 == shape.experts_per_token % 2 == 0:
-        halved = {"experts": shape.experts // 2, "experts_per_token": shape.experts_per_token // 2}
-        yield from _with(shape, **halved, expert_ffn_hidden=2 * shape.expert_ffn_hidden)
+def _wider_experts(shape: Model) -> list[Model]:
+    """Return the shape with half as many experts, twice as wide. Its active size is the same."""
+    if not shape.experts or shape.experts % 2 or shape.experts_per_token % 2:
+        return []
+    halved = _changed(
+        shape,
+        experts=shape.experts // 2,
+        experts_per_token=shape.experts_per_token // 2,
+        expert_ffn_hidden=2 * shape.expert_ffn_hidden,
+    )
+    return [halved] if halved else []
 
 
 def _other_widths(shape: Model, original: Model) -> Iterator[Model]:
-    """Wider and shallower, or the reverse. Heads and the MLP keep their proportions to the hidden size."""
-    low, high = (bound * shape.hidden for bound in WIDTH_RANGE)
+    """Yield shapes that are wider and shallower, or narrower and deeper."""
+    narrowest, widest = (share * shape.hidden for share in WIDTH_RANGE)
     step = ALIGNED
-    while (high - low) / step > MOST_WIDTHS:
+    while (widest - narrowest) / step > MOST_WIDTHS:
         step *= 2
-    for hidden in range(round_up(low, step), int(high) + 1, step):
-        scale, field = hidden / shape.hidden, _mlp_field(shape)
-        if scale == 1 or shape.heads * hidden % shape.hidden:
+    for hidden in range(round_up(narrowest, step), int(widest) + 1, step):
+        scaled = _with_hidden(shape, hidden)
+        if scaled is None:
             continue
-        heads = shape.heads * hidden // shape.hidden
-        kv_heads = heads if shape.kv_heads == shape.heads else shape.kv_heads
-        sizes = {
-            "hidden": hidden,
-            "heads": heads,
-            "kv_heads": kv_heads,
-            field: round(getattr(shape, field) * scale),
-        }
-        for scaled in _with(shape, **sizes):
-            for deeper in _with(scaled, layers=scaled.layers + 1):
-                more = (original.parameters - scaled.parameters) / (
-                    deeper.parameters - scaled.parameters
-                )
-                for resized in _with(scaled, layers=scaled.layers + round(more)):
-                    yield from _aligned_mlps(resized, original)
+        layers = _size_to_match(scaled, "layers", original)
+        resized = None if layers is None else _changed(scaled, layers=round(layers))
+        if resized:
+            yield from _aligned_mlps(resized, original)
+
+
+def _with_hidden(shape: Model, hidden: int) -> Model | None:
+    """Return the shape at another hidden size, with its heads and its MLP in proportion."""
+    heads, left_over = divmod(shape.heads * hidden, shape.hidden)
+    if hidden == shape.hidden or left_over:
+        return None
+    kv_heads = heads if shape.kv_heads == shape.heads else shape.kv_heads
+    field = _mlp_field(shape)
+    mlp = {field: round(getattr(shape, field) * (hidden / shape.hidden))}
+    return _changed(shape, hidden=hidden, heads=heads, kv_heads=kv_heads, **mlp)

@@ -1,7 +1,7 @@
-"""The sizing rules. Each sees one way in which a model or a recipe suits the hardware badly, and names fixes.
+"""The sizing rules. Each sees one way in which a job suits the hardware badly, and proposes fixes.
 
-They are from Anthony et al. (arXiv 2401.14489), SonicMoE (arXiv 2512.14080), Megatron-Core's guide and the Ultra-Scale
-Playbook. A rule only proposes. What it costs is the time model's to say.
+They are from Anthony et al. (arXiv 2401.14489), SonicMoE (arXiv 2512.14080), Megatron-Core's guide
+and the Ultra-Scale Playbook. A rule only proposes: the time model says what a fix gains.
 """
 
 import math
@@ -23,253 +23,286 @@ LONG_SEQUENCE = 8192
 
 @dataclass(frozen=True)
 class Proposal:
+    """What is wrong, and the settings of the model or the recipe that may mend it."""
+
     fault: str
-    fix: str = ""  # in words, where the settings do not speak for themselves
+    fix: str = ""
+    """The fix in words, where the settings do not speak for themselves."""
     model: dict[str, Any] = field(default_factory=dict)
     recipe: dict[str, Any] = field(default_factory=dict)
 
 
 Proposals = Iterator[Proposal]
-SIZING_RULES: dict[str, Callable[[Problem, Recipe], Proposals]] = {}
+SizingRule = Callable[[Problem, Recipe], Proposals]
+SIZING_RULES: dict[str, SizingRule] = {}
 
 
-def rule(check: Callable[[Problem, Recipe], Proposals]) -> Callable[[Problem, Recipe], Proposals]:
+def sizing_rule(check: SizingRule) -> SizingRule:
+    """Register a rule under its function's name, which findings show."""
     SIZING_RULES[check.__name__] = check
     return check
 
 
 def round_up(size: float, multiple: int) -> int:
+    """Return the smallest multiple that is at least this size."""
     return math.ceil(size / multiple) * multiple
 
 
+def other_heads(model: Model) -> Iterator[dict[str, int]]:
+    """Yield the same widths of queries, keys and values, in heads that kernels are built for."""
+    if model.kv_lora_rank:
+        return
+    for size in FAST_HEAD_SIZES:
+        if size != model.head_dim and model.kv_width % size == 0:
+            heads, kv_heads = model.query_width // size, model.kv_width // size
+            yield {"heads": heads, "kv_heads": kv_heads, "head_dim": size}
+
+
 def _padding(name: str, size: int, shards: int) -> Proposals:
-    if size % (ALIGNED * shards):
-        padded, split = (
-            round_up(size, ALIGNED * shards),
-            f" x tp = {ALIGNED * shards}" * (shards > 1),
-        )
-        fault = "odd" if size % 2 else f"not a multiple of {ALIGNED}{split}"
-        yield Proposal(f"{name} {size} is {fault}", f"pad to {padded}", model={name: padded})
+    multiple = ALIGNED * shards
+    if size % multiple == 0:
+        return
+    if size % 2:
+        fault = "odd"
+    elif shards > 1:
+        fault = f"not a multiple of {ALIGNED} x tp = {multiple}"
+    else:
+        fault = f"not a multiple of {ALIGNED}"
+    padded = round_up(size, multiple)
+    yield Proposal(f"{name} {size} is {fault}", f"pad to {padded}", model={name: padded})
 
 
-def _each(fault: str, name: str, values: Iterable[Any]) -> Proposals:
+def _other_values(fault: str, name: str, values: Iterable[Any]) -> Proposals:
     return (Proposal(fault, recipe={name: value}) for value in values)
 
 
-def _larger_micro_batches(problem: Problem, recipe: Recipe) -> tuple[int, ...]:
-    return tuple(
-        size
-        for size in divisors(problem.job.global_batch // problem.dp(recipe))
-        if size > recipe.micro_batch
-    )[:4]
+def _larger_micro_batches(problem: Problem, recipe: Recipe) -> list[int]:
+    sizes = divisors(problem.job.global_batch // problem.dp(recipe))
+    return [size for size in sizes if size > recipe.micro_batch][:4]
 
 
-@rule
+@sizing_rule
 def vocab_alignment(problem: Problem, recipe: Recipe) -> Proposals:
+    """Pad the vocabulary, so that the head's matmuls are aligned."""
     return _padding("vocab", problem.model.vocab, recipe.tp)
 
 
-@rule
+@sizing_rule
 def ffn_alignment(problem: Problem, recipe: Recipe) -> Proposals:
+    """Pad the width of the MLP or of the experts."""
+    expert_tp = max(1, recipe.tp // recipe.ep)
     yield from _padding("ffn_hidden", problem.model.ffn_hidden, recipe.tp)
-    yield from _padding(
-        "expert_ffn_hidden", problem.model.expert_ffn_hidden, max(1, recipe.tp // recipe.ep)
-    )
+    yield from _padding("expert_ffn_hidden", problem.model.expert_ffn_hidden, expert_tp)
 
 
-@rule
+@sizing_rule
 def hidden_alignment(problem: Problem, recipe: Recipe) -> Proposals:
+    """Pad the hidden size."""
     return _padding("hidden", problem.model.hidden, 1)
 
 
-def other_heads(model: Model) -> Iterator[dict[str, int]]:
-    """The same widths of queries, keys and values, in heads of a size that kernels are built for."""
-    for size in FAST_HEAD_SIZES:
-        if size != model.head_dim and model.kv_width % size == 0 and not model.kv_lora_rank:
-            yield {
-                "heads": model.query_width // size,
-                "kv_heads": model.kv_width // size,
-                "head_dim": size,
-            }
-
-
-@rule
+@sizing_rule
 def head_size(problem: Problem, recipe: Recipe) -> Proposals:
+    """Use heads of a size that attention kernels are built for."""
     fault = f"{problem.model.heads} heads of {problem.model.head_dim} make attention slow"
     for heads in other_heads(problem.model):
         yield Proposal(fault, f"use {heads['heads']} heads of {heads['head_dim']}", model=heads)
 
 
-@rule
+@sizing_rule
 def wave_quantisation(problem: Problem, recipe: Recipe) -> Proposals:
+    """Trim the MLP a little, if its widest matmul then needs one wave of tiles fewer."""
     model, units = problem.model, problem.cluster.compute_units
     if not units or not model.ffn_hidden:
         return
-    rows = math.ceil(recipe.micro_batch * problem.job.seq_len / recipe.cp / TILE)
-    waves = rows * math.ceil(model.mlp_inputs * model.ffn_hidden / recipe.tp / TILE) / units
-    width = math.floor(waves) * units // rows * TILE * recipe.tp // model.mlp_inputs
+    tile_rows = math.ceil(recipe.micro_batch * problem.job.seq_len / recipe.cp / TILE)
+    tile_columns = math.ceil(model.mlp_inputs * model.ffn_hidden / recipe.tp / TILE)
+    waves = tile_rows * tile_columns / units
+    fitting_columns = math.floor(waves) * units // tile_rows
+    width = fitting_columns * TILE * recipe.tp // model.mlp_inputs
     if 0 < waves % 1 < 0.25 and 0.97 * model.ffn_hidden <= width < model.ffn_hidden:
-        fault = f"the MLP's matmul takes {waves:.2f} waves of {units} tiles, so its last is nearly empty"
+        fault = (
+            f"the MLP's matmul takes {waves:.2f} waves of {units} tiles, "
+            "so its last is nearly empty"
+        )
         yield Proposal(fault, f"trim ffn_hidden to {width}", model={"ffn_hidden": width})
 
 
-@rule
+@sizing_rule
 def small_micro_batch(problem: Problem, recipe: Recipe) -> Proposals:
+    """Raise the micro-batch."""
     tokens = recipe.micro_batch * problem.job.seq_len // recipe.cp
     fault = f"a micro-batch of {tokens:,} tokens leaves the device waiting, and a larger one fits"
-    return _each(fault, "micro_batch", _larger_micro_batches(problem, recipe))
+    return _other_values(fault, "micro_batch", _larger_micro_batches(problem, recipe))
 
 
-@rule
+@sizing_rule
 def tp_across_nodes(problem: Problem, recipe: Recipe) -> Proposals:
-    if recipe.tp > (linked := problem.cluster.linked_devices):
+    """Keep tensor parallelism within the fast links."""
+    linked = problem.cluster.linked_devices
+    if recipe.tp > linked:
         fault = f"tp={recipe.tp} leaves the {linked} devices with fast links"
         yield Proposal(fault, recipe={"tp": linked})
         yield Proposal(fault, recipe={"tp": linked, "pp": recipe.pp * recipe.tp // linked})
 
 
-@rule
+@sizing_rule
 def tp_too_large(problem: Problem, recipe: Recipe) -> Proposals:
+    """Lower tp as far as memory allows."""
     if recipe.tp <= problem.cluster.linked_devices:
-        yield from _each(
-            f"tp={recipe.tp} is more than memory needs", "tp", divisors(recipe.tp)[:-1]
-        )
+        fault = f"tp={recipe.tp} is more than memory needs"
+        yield from _other_values(fault, "tp", divisors(recipe.tp)[:-1])
 
 
-@rule
+@sizing_rule
 def partial_mesh(problem: Problem, recipe: Recipe) -> Proposals:
+    """Use a whole node or none of it, where each pair of devices has a link of its own."""
+    if problem.cluster.topology != "mesh":
+        return
     node = problem.cluster.devices_per_node
     for name in ("tp", "ep", "shard_group"):
-        if problem.cluster.topology == "mesh" and 1 < (ranks := getattr(recipe, name) or 1) < node:
-            yield from _each(
-                f"{name}={ranks} uses {ranks - 1} of each device's {node - 1} links",
-                name,
-                (1, node),
-            )
+        ranks = getattr(recipe, name) or 1
+        if 1 < ranks < node:
+            fault = f"{name}={ranks} uses {ranks - 1} of each device's {node - 1} links"
+            yield from _other_values(fault, name, (1, node))
 
 
-@rule
+@sizing_rule
 def tp_overlap(problem: Problem, recipe: Recipe) -> Proposals:
-    if recipe.tp > 1 and not recipe.tp_overlap:
-        fault, overlapped = (
-            "every layer waits for tp's collectives",
-            {"sequence_parallel": True, "tp_overlap": True},
-        )
-        yield Proposal(fault, recipe=overlapped)
-        if "tp_overlap" in problem.framework.needs or problem.framework.built_in:
-            yield Proposal(fault, recipe=overlapped | {"compile": True})
+    """Overlap tp's collectives with its matmuls."""
+    if recipe.tp == 1 or recipe.tp_overlap:
+        return
+    fault = "every layer waits for tp's collectives"
+    overlapped = {"sequence_parallel": True, "tp_overlap": True}
+    yield Proposal(fault, recipe=overlapped)
+    if "tp_overlap" in problem.framework.needs or problem.framework.built_in:
+        yield Proposal(fault, recipe=overlapped | {"compile": True})
 
 
-@rule
+@sizing_rule
 def long_sequence(problem: Problem, recipe: Recipe) -> Proposals:
+    """Trade tensor parallelism for context parallelism."""
     if problem.job.seq_len // recipe.cp >= LONG_SEQUENCE and recipe.tp % 2 == 0:
-        fault = f"at {problem.job.seq_len:,} tokens, splitting the sequence sends less than splitting the layers"
+        fault = (
+            f"at {problem.job.seq_len:,} tokens, splitting the sequence sends less than "
+            "splitting the layers"
+        )
         yield Proposal(fault, recipe={"tp": recipe.tp // 2, "cp": recipe.cp * 2})
 
 
-@rule
+@sizing_rule
 def pipeline_bubble(problem: Problem, recipe: Recipe) -> Proposals:
+    """Shrink the bubble with more chunks, more micro-batches or fewer stages."""
     if recipe.pp > 1:
-        fault = f"{recipe.pp} stages wait for each other over {problem.accumulation_steps(recipe)} micro-batches"
-        yield from _each(fault, "vpp", (recipe.vpp * factor for factor in (2, 3, 4, 5)))
-        yield from _each(fault, "micro_batch", divisors(recipe.micro_batch)[:-1])
-        yield from _each(fault, "pp", divisors(recipe.pp)[:-1])
+        micro_batches = problem.accumulation_steps(recipe)
+        fault = f"{recipe.pp} stages wait for each other over {micro_batches} micro-batches"
+        yield from _other_values(fault, "vpp", (recipe.vpp * factor for factor in (2, 3, 4, 5)))
+        yield from _other_values(fault, "micro_batch", divisors(recipe.micro_batch)[:-1])
+        yield from _other_values(fault, "pp", divisors(recipe.pp)[:-1])
 
 
-@rule
+@sizing_rule
 def uneven_stages(problem: Problem, recipe: Recipe) -> Proposals:
-    if (layers := problem.model.layers) % recipe.pp:
+    """Use a number of stages that divides the layers."""
+    layers = problem.model.layers
+    if layers % recipe.pp:
         fault = f"{layers} layers do not split evenly over {recipe.pp} stages"
-        yield from _each(fault, "pp", divisors(math.gcd(layers, problem.cluster.devices)))
+        yield from _other_values(fault, "pp", divisors(math.gcd(layers, problem.cluster.devices)))
 
 
-@rule
+@sizing_rule
 def needless_sharding(problem: Problem, recipe: Recipe) -> Proposals:
+    """Shard less, or only within a node."""
     if recipe.zero >= 2:
         fault = f"zero={recipe.zero} sends the model on every micro-batch, and less sharding fits"
-        yield from _each(fault, "zero", tuple(range(recipe.zero)))
-        yield from _each(
-            fault, "shard_group", (max(2, problem.cluster.linked_devices // recipe.tp),)
-        )
+        linked_peers = max(2, problem.cluster.linked_devices // recipe.tp)
+        yield from _other_values(fault, "zero", range(recipe.zero))
+        yield Proposal(fault, recipe={"shard_group": linked_peers})
 
 
-@rule
+@sizing_rule
 def ep_across_nodes(problem: Problem, recipe: Recipe) -> Proposals:
-    if recipe.ep > (linked := problem.cluster.linked_devices):
+    """Keep expert parallelism within the fast links."""
+    linked = problem.cluster.linked_devices
+    if recipe.ep > linked:
         fault = f"ep={recipe.ep} sends tokens beyond the {linked} devices with fast links"
-        yield from _each(fault, "ep", divisors(recipe.ep)[:-1])
+        yield from _other_values(fault, "ep", divisors(recipe.ep)[:-1])
         yield Proposal(fault, recipe={"ep": linked, "pp": recipe.pp * recipe.ep // linked})
 
 
-@rule
+@sizing_rule
 def split_experts(problem: Problem, recipe: Recipe) -> Proposals:
+    """Spread whole experts over the ranks, and do not split each."""
     if problem.model.experts and recipe.tp > recipe.ep:
-        yield Proposal(
-            f"tp={recipe.tp} cuts each expert into narrow matmuls", recipe={"ep": recipe.tp}
-        )
+        fault = f"tp={recipe.tp} cuts each expert into narrow matmuls"
+        yield Proposal(fault, recipe={"ep": recipe.tp})
 
 
-@rule
+@sizing_rule
 def expert_tile_padding(problem: Problem, recipe: Recipe) -> Proposals:
-    if not (model := problem.model).experts or recipe.token_rounding:
+    """Give each expert more tokens, so that its last tile matters less."""
+    model = problem.model
+    if not model.experts or recipe.token_rounding:
         return
-    sharing = recipe.cp * min(recipe.tp, recipe.ep)
-    tokens = (
-        recipe.micro_batch
-        * problem.job.seq_len
-        / sharing
-        * recipe.ep
-        * model.experts_per_token
-        / model.experts
-    )
+    sequence_shards = recipe.cp * min(recipe.tp, recipe.ep)
+    routed_by_a_rank = recipe.micro_batch * problem.job.seq_len / sequence_shards
+    tokens = routed_by_a_rank * recipe.ep * model.experts_per_token / model.experts
     if tokens < 8 * TILE:
-        fault = f"each expert gets {tokens:.0f} tokens, so padding to {TILE} wastes {TILE / (2 * tokens + TILE):.0%}"
-        yield from _each(fault, "micro_batch", _larger_micro_batches(problem, recipe))
-        yield from _each(fault, "ep", (2 * recipe.ep, 4 * recipe.ep, 8 * recipe.ep))
+        wasted = TILE / (2 * tokens + TILE)
+        fault = f"each expert gets {tokens:.0f} tokens, so padding to {TILE} wastes {wasted:.0%}"
+        yield from _other_values(fault, "micro_batch", _larger_micro_batches(problem, recipe))
+        yield from _other_values(fault, "ep", (2 * recipe.ep, 4 * recipe.ep, 8 * recipe.ep))
 
 
-@rule
+@sizing_rule
 def needless_recompute(problem: Problem, recipe: Recipe) -> Proposals:
+    """Recompute less."""
     if recipe.recompute != "none":
         fault = f"recompute={recipe.recompute} repeats more than memory needs"
-        yield from _each(fault, "recompute", ("none", "attention", "selective"))
-        yield from _each(fault, "recompute_share", (0.25, 0.5))
+        yield from _other_values(fault, "recompute", ("none", "attention", "selective"))
+        yield from _other_values(fault, "recompute_share", (0.25, 0.5))
 
 
-@rule
+@sizing_rule
 def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
-    return _each(
-        f"attention_kernel={recipe.attention_kernel} is not the fastest",
-        "attention_kernel",
-        ("flash",),
-    )
+    """Use FlashAttention."""
+    fault = f"attention_kernel={recipe.attention_kernel} is not the fastest"
+    yield Proposal(fault, recipe={"attention_kernel": "flash"})
 
 
-@rule
+@sizing_rule
 def unfused_kernels(problem: Problem, recipe: Recipe) -> Proposals:
+    """Fuse the small kernels."""
     for name in ("compile", "fused_norm", "fused_loss"):
         yield Proposal("small kernels each read and write whole tensors", recipe={name: True})
 
 
-@rule
+@sizing_rule
 def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
-    if low := format_of(recipe.precision, recipe.scaling):
-        multiples = {
-            "hidden": 1,
-            "ffn_hidden": recipe.tp,
-            "expert_ffn_hidden": max(1, recipe.tp // recipe.ep),
-        }
-        padded = {
-            name: round_up(size, low.multiple * shards)
-            for name, shards in multiples.items()
-            if (size := getattr(problem.model, name)) % (low.multiple * shards)
-        }
-        fault = f"layers stay 16-bit where a rank's {' or '.join(padded)} is not a multiple of {low.multiple}"
-        yield Proposal(fault, model=padded)
+    """Pad the widths that keep a matrix from being quantised."""
+    low_format = format_of(recipe.precision, recipe.scaling)
+    if low_format is None:
+        return
+    expert_tp = max(1, recipe.tp // recipe.ep)
+    padded = {}
+    for name, shards in {
+        "hidden": 1,
+        "ffn_hidden": recipe.tp,
+        "expert_ffn_hidden": expert_tp,
+    }.items():
+        size, multiple = getattr(problem.model, name), low_format.multiple * shards
+        if size % multiple:
+            padded[name] = round_up(size, multiple)
+    fault = (
+        f"layers stay 16-bit where a rank's {' or '.join(padded)} is not a multiple of "
+        f"{low_format.multiple}"
+    )
+    yield Proposal(fault, model=padded)
 
 
-@rule
+@sizing_rule
 def low_precision_overhead(problem: Problem, recipe: Recipe) -> Proposals:
+    """Go back to 16 bits, if the casts cost more than the matmuls gain."""
     if format_of(recipe.precision, recipe.scaling) and not problem.emulates(recipe):
         fault = f"these matmuls are too small for {recipe.precision} to win back its casts"
         yield Proposal(fault, recipe={"precision": problem.cluster.default_precision})

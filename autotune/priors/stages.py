@@ -1,98 +1,168 @@
-"""What one pipeline stage holds. Without a pipeline, the only stage is both the first and the last."""
+"""What one pipeline stage holds. Without a pipeline, the only stage is the first and the last."""
 
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from autotune.priors.columns import Column
+from autotune.priors.columns import Column, when
 from autotune.priors.layouts import Layouts
-from autotune.priors.pipeline import contents_of
 from autotune.schema.adapters import adapter_parameters
-from autotune.schema.model import Model, weights_of
-from autotune.schema.quantised import matrices
+from autotune.schema.cluster import Cluster
+from autotune.workload.blocks.experts import EXPERTS_PATH
+from autotune.workload.stack import Layer
 
 NF4_BYTES = 4.127 / 8  # with the quantised scales (QLoRA, section 3)
 
 
-class Share(NamedTuple):
-    """A rank's parameters. Experts are apart because fewer ranks hold each of them."""
+class Parameters(NamedTuple):
+    """A rank's parameters before sharding. Experts are apart, since fewer ranks hold each."""
 
     dense: Column
     experts: Column
 
     @property
     def whole(self) -> Column:
+        """All of them."""
         return self.dense + self.experts
 
     def sharded(self, layouts: Layouts) -> Column:
+        """Return the rank's shard of them."""
         return self.dense / layouts.shards + self.experts / layouts.expert_shards
 
 
+class Holding(NamedTuple):
+    """A stage's layers of one kind."""
+
+    layer: Layer
+    layers: Column
+    bf16_layers: Column
+    """Those of them that `recipe.bf16_last_layers` leaves unquantised."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stage:
-    def __init__(self, layouts: Layouts, index: Column) -> None:
-        model, job = layouts.problem.model, layouts.problem.job
-        index = np.minimum(index, layouts.pp - 1)
-        self.first, self.last = index == 0, index == layouts.pp - 1
-        self.index = index
-        self.layers, self.dense_layers, self.in_flight, self.in_flight_at_head = contents_of(
-            layouts, index
+    """One stage of each recipe's pipeline. Sizes are elements on one rank unless they say bytes."""
+
+    layouts: Layouts
+    cluster: Cluster
+    """The devices that it runs on."""
+    index: Column
+    holdings: Sequence[Holding]
+    in_flight: Column
+    """The most micro-batches between their forward and their backward pass."""
+    in_flight_at_head: Column
+
+    def total(self, figure: Callable[[Layer], Column]) -> Column:
+        """Return the sum of a figure over the stage's layers."""
+        return sum(holding.layers * figure(holding.layer) for holding in self.holdings)
+
+    def largest(self, figure: Callable[[Layer], Column]) -> Column:
+        """Return the largest value of a figure among the stage's layers, or 0 if it has none."""
+        figures = (when(holding.layers > 0, figure(holding.layer)) for holding in self.holdings)
+        return reduce(np.maximum, figures)
+
+    def mean(self, figure: Callable[[Layer], Column]) -> Column:
+        """Return the mean of a figure over the stage's layers."""
+        return self.total(figure) / np.maximum(1, self.layers)
+
+    @cached_property
+    def first(self) -> Column:
+        """Whether it has the embedding."""
+        return self.index == 0
+
+    @cached_property
+    def last(self) -> Column:
+        """Whether it has the head."""
+        return self.index == self.layouts.pp - 1
+
+    @cached_property
+    def tied(self) -> Column:
+        """Whether one matrix on this stage serves as both the embedding and the head."""
+        return self.first & self.last & self.layouts.problem.workload.stack.head.tied
+
+    @cached_property
+    def layers(self) -> Column:
+        """How many layers it holds."""
+        return sum(holding.layers for holding in self.holdings)
+
+    @cached_property
+    def embedding(self) -> Column:
+        """The size of the embedding's matrix, which is also that of the head's."""
+        return self.layouts.vocab * self.layouts.problem.workload.stack.hidden
+
+    @cached_property
+    def _embeddings(self) -> Column:
+        return when(self.first, self.embedding) + when(self.last & ~self.tied, self.embedding)
+
+    @cached_property
+    def _outside_layers(self) -> Column:
+        positions = self.layouts.problem.workload.stack.embedding.position_parameters
+        return self._embeddings + when(self.first, positions)
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """All of its parameters."""
+        return Parameters(
+            dense=self.total(self._dense_parameters) + self._outside_layers,
+            experts=self.total(self._expert_parameters),
         )
-        self.expert_layers = self.layers - self.dense_layers
 
-        self.table = layouts.vocab * model.hidden
-        self.tied = self.first & self.last & model.tied_embeddings  # one table serves both ends
-        tables = self.table * (1.0 * self.first + self.last - self.tied)
-        body = (
-            self.dense_layers * model.dense_layer_parameters
-            + self.expert_layers * model.expert_layer_parameters
+    @cached_property
+    def trained(self) -> Parameters:
+        """The parameters that the optimizer steps."""
+        if not self.layouts.frozen:
+            return self.parameters
+        model, job = self.layouts.problem.model, self.layouts.problem.job
+        adapters = self.total(lambda layer: adapter_parameters(model, job, layer))
+        return Parameters(adapters / self.layouts.tp, 0.0)
+
+    @cached_property
+    def share_in_layers(self) -> Column:
+        """The share of its parameters that lie in layers."""
+        return 1 - self._outside_layers / np.maximum(1, self.parameters.whole)
+
+    @cached_property
+    def largest_layer(self) -> Column:
+        """The parameters of its largest layer."""
+        return self.mean(
+            lambda layer: self._dense_parameters(layer) + self._expert_parameters(layer)
         )
-        positions = self.first * ((model.learned_positions or 0) * model.hidden)
-        routed = model.routed_parameters / (layouts.ep * layouts.expert_tp)
-        self.parameters = Share(body / layouts.tp + tables + positions, self.expert_layers * routed)
-        self.expert_matrix = (self.expert_layers > 0) * routed / (model.mlp_inputs + 1)
-        self.layer = (body / layouts.tp + self.parameters.experts) / np.maximum(
-            1, self.layers
-        )  # the mean one
 
-        self.share_in_layers = 1 - (tables + positions) / np.maximum(1, self.parameters.whole)
-        # The largest one. A layer's experts are stacked in one.
-        dense = (weights_of([each]) for name, each in matrices(model).items() if name != "experts")
-        self.matrix = np.maximum(max(dense) / layouts.tp, self.expert_matrix)
+    @cached_property
+    def largest_matrix(self) -> Column:
+        """The size of its largest matrix. A layer's experts stack each matrix in one tensor."""
+        matrices = self.layouts.problem.model.stack.matrices
+        dense = max(matrix.elements for path, matrix in matrices.items() if path != EXPERTS_PATH)
+        return np.maximum(dense / self.layouts.tp, self.largest(self._largest_matrix_of))
 
-        self.trained, self.weight_bytes = self.parameters, layouts.compute_bytes
-        self.layer_bytes = self.layer * (
-            NF4_BYTES if job.adapter == "qlora" else layouts.compute_bytes
-        )
-        if job.adapter != "none":
-            self.trained = Share(self.layers * adapter_parameters(model, job) / layouts.tp, 0.0)
-        if job.adapter == "qlora":  # the mean, since the tables stay 16-bit
-            self.weight_bytes = (
-                NF4_BYTES + (layouts.compute_bytes - NF4_BYTES) * tables / self.parameters.whole
-            )
+    @cached_property
+    def bytes_per_weight(self) -> Column:
+        """The mean size of a weight as it computes. Under QLoRA, the embeddings stay 16-bit."""
+        compute_bytes = self.layouts.compute_bytes
+        if self.layouts.problem.job.adapter != "qlora":
+            return compute_bytes
+        unquantised_share = self._embeddings / self.parameters.whole
+        return NF4_BYTES + (compute_bytes - NF4_BYTES) * unquantised_share
 
+    @cached_property
+    def largest_layer_bytes(self) -> Column:
+        """The size of its largest layer's weights as they compute."""
+        is_quantised = self.layouts.problem.job.adapter == "qlora"
+        return self.largest_layer * (NF4_BYTES if is_quantised else self.layouts.compute_bytes)
 
-@lru_cache(maxsize=256)
-def mean_matrix(model: Model) -> tuple[float, float]:
-    """Over the elements of a layer's matrices: the shorter side, and its ratio to the longer."""
-    stacked = {"experts": model.experts * (model.mlp_inputs + 1)}
-    sides = np.sort([each[:2] for each in matrices(model).values()]).astype(float)
-    elements = sides.prod(1) * [stacked.get(name, 1) for name in matrices(model)]
-    shorter, longer = sides.T
-    return float(np.average(shorter, weights=elements)), float(
-        np.average(shorter / longer, weights=elements)
-    )
+    def _dense_parameters(self, layer: Layer) -> Column:
+        return (layer.parameters - layer.expert_parameters) / self.layouts.tp
 
+    def _expert_parameters(self, layer: Layer) -> Column:
+        if not layer.expert_parameters:
+            return 0.0
+        return layer.expert_parameters / (self.layouts.ep * self.layouts.expert_tp)
 
-def telling_stages(layouts: Layouts) -> list[Stage]:
-    """The first two, any that dense layers may lighten and the one after, and the last. No other holds more."""
-    model = layouts.problem.model
-    leading = max(2, model.dense_layers + 1 if model.experts else 0)
-    if layouts.built_in and np.any(
-        layouts.zero_bubble
-    ):  # there, the later a stage is the more it puts off
-        leading = int(np.max(layouts.pp))
-    return [
-        Stage(layouts, index)
-        for index in [*range(leading), layouts.pp - 1][: int(np.max(layouts.pp))]
-    ]
+    def _largest_matrix_of(self, layer: Layer) -> Column:
+        dense = (matrix for path, matrix in layer.matrices.items() if path != EXPERTS_PATH)
+        largest_dense = max(matrix.elements for matrix in dense) / self.layouts.tp
+        matrices_per_expert = self.layouts.problem.model.mlp_inputs + 1
+        return np.maximum(largest_dense, self._expert_parameters(layer) / matrices_per_expert)

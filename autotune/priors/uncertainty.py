@@ -8,115 +8,107 @@ import numpy as np
 
 from autotune.priors.columns import Column
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import SIMPLEST, Recipe, as_typed
+from autotune.schema.recipe import DECLARATIONS, Recipe, as_typed
 
 INTERVAL = 0.8
 BORDERLINE = (0.1, 0.9)  # of the chance of fitting
+# This logistic curve is the nearest to the normal one, and its heavier tails suit these errors.
+LOGISTIC_SLOPE = 1.702
 
-# Standard deviations of log(measured / predicted).
+# The errors are standard deviations of log(measured / predicted).
 CPU_MEMORY_ERROR = 0.04
 CPU_TIME_ERROR = 0.5  # every CPU is taken for the same one
-STATE_ERROR_SHARE = (
-    0.3  # of the error in activations: frameworks differ by a few bytes in 16 a parameter
-)
 HOST_MEMORY_ERROR = 0.08
-UNSEEN_HARDWARE_ERROR = 0.25  # assumed, as is the next: there are no runs to measure them on
+# The error in state, as a share of that in activations. Frameworks differ by only a few of the
+# 16 bytes that a parameter takes.
+STATE_ERROR_SHARE = 0.3
+# These two are assumed, since there are no runs to measure them on.
+UNSEEN_HARDWARE_ERROR = 0.25
 UNSEEN_TECHNIQUE_ERROR = 0.12
-EXPERTS_ERROR = 0.2  # more, with experts: dispatchers and their kernels differ widely
-LOGISTIC_SLOPE = (
-    1.702  # the logistic curve that is nearest to the normal's. Its heavier tails suit these errors
-)
+# Experts add this, because dispatchers and their kernels differ widely.
+EXPERTS_ERROR = 0.2
 
-# What the published runs behind the fit cover.
-SEEN_DEVICES = (
-    "a100-40gb",
-    "a100-80gb",
-    "h100",
-    "h200",
-    "b200",
-    "b300",
-    "gb200",
-    "gb300",
-    "mi300x",
-)
+# What the published runs behind the fit cover. Each recipe field declares its own values.
 SEEN_WITH_EXPERTS = ("a100-80gb", "h100", "h200", "b200", "b300", "gb200", "gb300")
+SEEN_DEVICES = (*SEEN_WITH_EXPERTS, "a100-40gb", "mi300x")
 MOST_DEVICES_SEEN = 2304
-SEEN_VALUES = {
-    "pp_schedule": ("1f1b", "interleaved"),
-    "offload": ("none", "activations"),
-    "attention_kernel": ("flash", "math"),
-    "optimizer": ("adamw", "adamw8bit", "muon"),
-    "precision": ("bf16", "fp16", "fp8", "mxfp8", "nvfp4"),
-    "scaling": (None, "tensorwise", "rowwise"),
-    "secondary_shard_group": (SIMPLEST.secondary_shard_group,),
-    "token_rounding": (False,),
-}
 
 
 def memory_error(problem: Problem, state_share: Column) -> Column:
-    """`state_share` of the peak is weights, gradients and optimizer state."""
+    """Return the error of a peak of which this share is weights, gradients and optimizer state."""
     if problem.cluster.platform == "cpu":
         return CPU_MEMORY_ERROR
     return problem.framework.memory_error * (1 - (1 - STATE_ERROR_SHARE) * state_share)
 
 
 def chance_above_zero(expected: Column, error: Column) -> Column:
+    """Return the chance that a figure with this mean and standard deviation is positive."""
     return 0.5 + 0.5 * np.tanh(LOGISTIC_SLOPE / 2 * expected / error)
 
 
 def chance_of_fitting(need_bytes: Column, capacity_bytes: Column, error: Column) -> Column:
+    """Return the chance that the real need is within the capacity."""
     return chance_above_zero(np.log(capacity_bytes / np.maximum(1, need_bytes)), error)
 
 
 def capacity_to_fit(need_bytes: float, chance: float, error: float) -> float:
-    """The inverse of `chance_of_fitting`."""
+    """Return the capacity in bytes at which `chance_of_fitting` gives this chance."""
     return float(need_bytes * (chance / (1 - chance)) ** (error / LOGISTIC_SLOPE))
 
 
 def fit_verdict(chance: float) -> str:
-    return (
-        "does not fit"
-        if chance < BORDERLINE[0]
-        else "borderline"
-        if chance < BORDERLINE[1]
-        else "fits"
-    )
+    """Return the chance of fitting in words."""
+    if chance < BORDERLINE[0]:
+        return "does not fit"
+    return "borderline" if chance < BORDERLINE[1] else "fits"
 
 
 @dataclass(frozen=True)
 class Uncertainty:
-    error: float  # of the time
-    unlike: tuple[str, ...]  # what sets this apart from every run behind the fit
+    """How far off a predicted time may be, and why."""
+
+    error: float
+    unlike: tuple[str, ...]
+    """What sets this job apart from every run behind the fit."""
 
     def interval(self, figure: float) -> tuple[float, float]:
+        """Return the bounds that hold the real figure with a chance of INTERVAL."""
         factor = math.exp(NormalDist().inv_cdf(0.5 + INTERVAL / 2) * self.error)
         return figure / factor, figure * factor
 
 
 def uncertainty_of(problem: Problem, recipe: Recipe) -> Uncertainty:
-    cluster = problem.cluster
-    if cluster.platform == "cpu":
+    """Return the uncertainty of a recipe's predicted time."""
+    if problem.cluster.platform == "cpu":
         return Uncertainty(CPU_TIME_ERROR, ("a CPU",))
-    hardware = []
-    if cluster.device not in SEEN_DEVICES:
-        hardware.append(cluster.device)
-    elif problem.model.experts and cluster.device not in SEEN_WITH_EXPERTS:
-        hardware.append(f"experts on {cluster.device}")
-    techniques = [
-        f"{field}={as_typed(value)}"
-        for field, seen in SEEN_VALUES.items()
-        if (value := getattr(recipe, field)) not in seen
-    ]
+    hardware, techniques = _unseen_hardware(problem), _unseen_techniques(problem, recipe)
+    errors = [problem.framework.time_error]
+    if problem.model.experts:
+        errors.append(EXPERTS_ERROR)
+    errors += [UNSEEN_HARDWARE_ERROR for _ in hardware]
+    errors += [UNSEEN_TECHNIQUE_ERROR for _ in techniques]
+    return Uncertainty(math.hypot(*errors), (*hardware, *techniques))
+
+
+def _unseen_hardware(problem: Problem) -> list[str]:
+    device = problem.cluster.device
+    if device not in SEEN_DEVICES:
+        return [device]
+    if problem.model.experts and device not in SEEN_WITH_EXPERTS:
+        return [f"experts on {device}"]
+    return []
+
+
+def _unseen_techniques(problem: Problem, recipe: Recipe) -> list[str]:
+    techniques = []
+    for field, declared in DECLARATIONS.items():
+        value = getattr(recipe, field)
+        if declared.in_published_runs is not None and value not in declared.in_published_runs:
+            techniques.append(f"{field}={as_typed(value)}")
     if problem.job.adapter == "dora":
         techniques.append("adapter=dora")
     if problem.job.lengths:
         techniques.append("sequences that differ in length")
-    if cluster.devices > MOST_DEVICES_SEEN:
+    if problem.cluster.devices > MOST_DEVICES_SEEN:
         techniques.append(f"more than {MOST_DEVICES_SEEN:,} devices")
-    errors = [UNSEEN_HARDWARE_ERROR] * len(hardware) + [UNSEEN_TECHNIQUE_ERROR] * len(techniques)
-    return Uncertainty(
-        math.hypot(
-            problem.framework.time_error, EXPERTS_ERROR * bool(problem.model.experts), *errors
-        ),
-        (*hardware, *techniques),
-    )
+    return techniques

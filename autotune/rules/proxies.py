@@ -2,60 +2,72 @@
 
 from dataclasses import replace
 
-from autotune.rules.stages import chunk_layers
 from autotune.schema.problem import Problem
 from autotune.schema.readings import LayerKind
 from autotune.schema.recipe import LOW_PRECISIONS, MATRIX_OPTIMIZERS, Recipe
 from autotune.schema.strategies import recomputed_layers
+from autotune.workload.partition import partition
 
-PROXY_MICRO_BATCHES = 3  # the first gathers and the last reduces. All between them are alike
+# The first micro-batch gathers and the last one reduces. All between them are alike.
+PROXY_MICRO_BATCHES = 3
 SLICE_LAYERS = 3  # at the least
 
 
+def trainer_chunks(problem: Problem, recipe: Recipe) -> tuple[range, ...]:
+    """Return the numbers of the layers in each chunk of the built-in trainer's pipeline."""
+    return partition(problem.model.stack, recipe.pp * recipe.vpp, "flops", problem.job.seq_len)
+
+
 def untraceable(problem: Problem, recipe: Recipe) -> str | None:
-    """The setting that a trace cannot follow, and why."""
-    reasons = {
-        "compile=true, since the compiler plans its own buffers": recipe.compile,
-        f"optimizer={recipe.optimizer}, whose step torchao compiles": recipe.optimizer.endswith(
-            "8bit"
-        ),
-        f"optimizer={recipe.optimizer} with zero=1, which deals its matrices out unevenly": (
-            recipe.optimizer in MATRIX_OPTIMIZERS and recipe.zero == 1
-        ),
-        "token_rounding=true, whose shapes depend on the router's scores": recipe.token_rounding,
-        "job.expert_imbalance=null, which leaves the shapes to the router's scores": (
-            problem.model.experts and problem.job.expert_imbalance is None
-        ),
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    """Return the setting that a trace cannot follow, with the reason, if there is one."""
+    if recipe.compile:
+        return "compile=true, since the compiler plans its own buffers"
+    if recipe.optimizer.endswith("8bit"):
+        return f"optimizer={recipe.optimizer}, whose step torchao compiles"
+    if recipe.optimizer in MATRIX_OPTIMIZERS and recipe.zero == 1:
+        return f"optimizer={recipe.optimizer} with zero=1, which deals its matrices out unevenly"
+    if recipe.token_rounding:
+        return "token_rounding=true, whose shapes depend on the router's scores"
+    if problem.model.experts and problem.job.expert_imbalance is None:
+        return "job.expert_imbalance=null, which leaves the shapes to the router's scores"
+    return None
 
 
 def layer_kinds(problem: Problem, recipe: Recipe) -> list[LayerKind]:
-    """Of each layer."""
+    """Return the kind of each layer, as the built-in trainer runs it under this recipe."""
     model, seq_len = problem.model, problem.job.seq_len
-    return [
-        LayerKind(
-            sparse=bool(model.experts) and number >= model.dense_layers,
-            windowed=(model.window_of(number) or seq_len) < seq_len,
-            quantised=recipe.precision in LOW_PRECISIONS
-            and number < model.layers - recipe.bf16_last_layers,
-            recomputed=recipe.recompute != "none"
-            and number in chunk[: recomputed_layers(recipe.recompute_share, len(chunk))],
-        )
-        for chunk in chunk_layers(model, seq_len, recipe.pp * recipe.vpp)
-        for number in chunk
-    ]
+    quantised_layers = 0
+    if recipe.precision in LOW_PRECISIONS:
+        quantised_layers = model.layers - recipe.bf16_last_layers
+    kinds = []
+    for chunk in trainer_chunks(problem, recipe):
+        recomputed = chunk[: recomputed_layers(recipe.recompute_share, len(chunk))]
+        for number in chunk:
+            kind = LayerKind(
+                sparse=model.experts > 0 and number >= model.dense_layers,
+                windowed=(model.window_of(number) or seq_len) < seq_len,
+                quantised=number < quantised_layers,
+                recomputed=recipe.recompute != "none" and number in recomputed,
+            )
+            kinds.append(kind)
+    return kinds
 
 
 def slices_of(problem: Problem, recipe: Recipe) -> list[Recipe]:
-    """A slice has no schedule and no overlap, and recomputes all of its layers or none. So many recipes share one."""
-    unscheduled = replace(recipe, vpp=1, pp_schedule="1f1b", tp_overlap=False, recompute_share=1.0)
-    recomputed = dict.fromkeys(kind.recomputed for kind in layer_kinds(problem, recipe))
-    return [unscheduled if each else replace(unscheduled, recompute="none") for each in recomputed]
+    """Return the recipes of the slices that this recipe's time is projected from.
+
+    A slice has no schedule and no overlap, and recomputes all of its layers or none. So many
+    recipes share one.
+    """
+    simplified = replace(recipe, vpp=1, pp_schedule="1f1b", tp_overlap=False, recompute_share=1.0)
+    needed = dict.fromkeys(kind.recomputed for kind in layer_kinds(problem, recipe))
+    return [
+        simplified if recomputed else replace(simplified, recompute="none") for recomputed in needed
+    ]
 
 
 def slice_layers(problem: Problem, recipe: Recipe) -> list[int]:
-    """The first of each kind, and then more of the commonest."""
+    """Return the layers that a slice builds: the first of each kind, then more of the commonest."""
     kinds = layer_kinds(problem, recipe)
     chosen = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
     commonest = max(dict.fromkeys(kinds), key=kinds.count)

@@ -1,11 +1,12 @@
-"""Which of a layer's matrices carry an adapter."""
+"""Which of a layer's matrices carry a LoRA adapter."""
 
 from autotune.schema.job import Job
-from autotune.schema.model import Linear, Model
-from autotune.schema.quantised import matrices
+from autotune.schema.model import Model
+from autotune.workload.matrices import Matrix
+from autotune.workload.stack import Layer
 
 LORA_SCALE = 2.0  # alpha over the rank
-# Hugging Face's names for them.
+# Hugging Face's names for the matrices, and ours.
 TARGET_ALIASES = {
     "q_proj": "query",
     "k_proj": "key",
@@ -17,34 +18,35 @@ TARGET_ALIASES = {
 }
 
 
-def adaptable(model: Model) -> dict[str, Linear]:
-    """By their path in the trainer's layer. A model with experts is adapted in attention alone."""
-    return {
-        path: each
-        for path, each in matrices(model).items()
-        if path.startswith("attention.") or not model.experts
-    }
+def adaptable(model: Model) -> dict[str, Matrix]:
+    """Return the matrices that can be adapted, by path. In an MoE model, only attention's can."""
+    matrices = model.stack.matrices
+    if not model.experts:
+        return matrices
+    return {path: matrix for path, matrix in matrices.items() if path.startswith("attention.")}
 
 
 def target_name(path: str) -> str:
+    """Return the name by which `job.lora_targets` calls the matrix at this path."""
     return path.rpartition(".")[2]
 
 
-def adapted(model: Model, job: Job) -> dict[str, Linear]:
+def adapted(model: Model, job: Job) -> dict[str, Matrix]:
+    """Return the matrices that this job adapts, by path."""
     if job.adapter == "none":
         return {}
-    targets = job.lora_targets
     return {
-        path: each
-        for path, each in adaptable(model).items()
-        if not targets or target_name(path) in targets
+        path: matrix
+        for path, matrix in adaptable(model).items()
+        if not job.lora_targets or target_name(path) in job.lora_targets
     }
 
 
-def adapter_parameters(model: Model, job: Job) -> int:
-    """Of one layer. DoRA adds a magnitude for each output."""
-    linears = adapted(model, job).values()
-    return sum(
-        job.lora_rank * (each.inputs + each.outputs) + (job.adapter == "dora") * each.outputs
-        for each in linears
-    )
+def adapter_parameters(model: Model, job: Job, layer: Layer | None = None) -> int:
+    """Return the parameters of one layer's adapters: this one's, or else the first's."""
+    in_layer = (layer or model.stack.layers[0]).matrices
+    matrices = [in_layer[path] for path in adapted(model, job) if path in in_layer]
+    count = sum(job.lora_rank * (matrix.inputs + matrix.outputs) for matrix in matrices)
+    if job.adapter == "dora":  # it adds a magnitude for each output
+        count += sum(matrix.outputs for matrix in matrices)
+    return count

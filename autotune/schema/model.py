@@ -1,35 +1,23 @@
-"""The architecture, and the counts that follow from it."""
+"""The `model` section: flat settings that describe one stack of blocks."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
-
-SINK_CHANNELS = (
-    8  # that the trainer adds to a head to carry its sink; fused kernels take multiples of 8
-)
-
-
-class Linear(NamedTuple):
-    inputs: int
-    outputs: int
-    split: Literal["inputs", "outputs", "none"]  # by tensor parallelism
-
-
-def weights_of(linears: Iterable[Linear]) -> int:
-    return sum(linear.inputs * linear.outputs for linear in linears)
-
-
-def window_block(window: int, seq_len: int) -> int:
-    """The queries that the built-in trainer masks a window for at a time: the window or more, in equal blocks."""
-    return -(-seq_len // max(1, seq_len // window))
+from autotune.workload.blocks.attention import Attention, QkNorm
+from autotune.workload.blocks.block import Block
+from autotune.workload.blocks.embedding import Embedding, Head
+from autotune.workload.blocks.experts import Experts
+from autotune.workload.blocks.latent_attention import LatentAttention
+from autotune.workload.blocks.mlp import Activation, Mlp
+from autotune.workload.blocks.norms import Norm, Norms
+from autotune.workload.passes import ADAPTER_TRAINING, FULL_TRAINING
+from autotune.workload.stack import Layer, Stack
 
 
 def evenly_spread(count: int, layers: int) -> range:
-    """So many of the layers, at even intervals, each after a run of the others."""
+    """Return the numbers of so many layers at even intervals, each after a run of the others."""
     interval = layers // max(1, min(count, layers))
     return range(interval - 1, layers, interval)[:count]
 
@@ -38,261 +26,267 @@ def evenly_spread(count: int, layers: int) -> range:
 class Model:
     """A decoder-only transformer. The defaults are Llama's."""
 
-    name: str = "model"  # a label: it never changes a prediction or a trial
-    approximate: str | None = None  # how the real architecture differs from these fields
+    name: str = "model"
+    """A label for folders and tables. It never changes a prediction or a trial."""
+    approximate: str | None = None
+    """How the real architecture differs from these settings. It is shown as a note."""
+
     layers: int
+    """The number of layers."""
     hidden: int
+    """The width of the residual stream."""
     heads: int
+    """The number of query heads."""
     kv_heads: int
+    """The number of key and value heads: `heads` unless stated, and fewer with GQA."""
     head_dim: int
-    ffn_hidden: int  # of a dense layer; 0 if there is none
+    """The size of a head: `hidden / heads` unless stated."""
+    ffn_hidden: int
+    """The width of a dense layer's MLP. It is not needed if every layer has experts."""
     vocab: int
+    """The size of the vocabulary."""
+
     gated_mlp: bool = True
+    """The MLP has a gate, as in SwiGLU."""
     activation: Activation = "silu"
-    norm: Literal["rmsnorm", "layernorm"] = "rmsnorm"
+    """The MLP's activation function. `clamped_swiglu` is gpt-oss's."""
+    norm: Norm = "rmsnorm"
+    """The kind of every norm."""
     norm_eps: float = 1e-5
-    pre_norms: bool = True  # a norm before attention and before the MLP
-    post_norms: bool = False  # and one after each
-    qk_norm: Literal["none", "per_head", "full_width"] = "none"
+    """The epsilon of every norm."""
+    pre_norms: bool = True
+    """There is a norm before attention and before the MLP."""
+    post_norms: bool = False
+    """There is a norm after each of them. Gemma has both kinds, and OLMo 2 only these."""
+    qk_norm: QkNorm = "none"
+    """A norm on queries and keys: `per_head` as in Qwen3, or `full_width` as in OLMo 2."""
     qkv_bias: bool = False
+    """The query, key and value projections have biases."""
     out_bias: bool = False
-    mlp_bias: bool = False  # in the router and the experts too
+    """Attention's output projection has a bias."""
+    mlp_bias: bool = False
+    """The MLPs have biases, and so do the router and the experts."""
     tied_embeddings: bool = False
-    learned_positions: int | None = None  # rows of the position table; None means RoPE
+    """The head uses the embedding's matrix."""
+    learned_positions: int | None = None
+    """The number of learned position embeddings. Null means RoPE."""
     rope_theta: float = 10_000.0
+    """The base of RoPE's frequencies."""
     attention_sinks: bool = False
+    """Each head has a learned sink, as in gpt-oss."""
     sliding_window: int | None = None
-    full_attention_layers: int = 0  # those that ignore the window
+    """How many tokens attention looks back. Null means the whole sequence."""
+    full_attention_layers: int = 0
+    """How many layers ignore the window. They are spread evenly."""
 
     experts: int = 0
+    """The routed experts of each MoE layer. 0 means a dense model."""
     experts_per_token: int = 0
+    """The experts that the router picks for each token."""
     expert_ffn_hidden: int = 0
+    """The width of one routed expert."""
     shared_expert_ffn_hidden: int = 0
-    dense_layers: int = 0  # that lead a model with experts
+    """The total width of the experts that every token meets."""
+    dense_layers: int = 0
+    """The layers without experts at the start of an MoE model."""
     router: Literal["softmax", "sigmoid"] = "softmax"
-    normalized_routing: bool = (
-        True  # the weights of a token's experts add up to 1, before the scale
-    )
+    """The function that turns the router's logits into scores."""
+    normalized_routing: bool = True
+    """The weights of a token's experts add up to 1, before the scale."""
     routing_scale: float = 1.0
+    """A factor on those weights."""
     expert_groups: int = 1
-    expert_groups_per_token: int = 1  # a token's experts all come from its best groups
+    """The groups that the experts form for routing, as in DeepSeek-V3."""
+    expert_groups_per_token: int = 1
+    """A token's experts all come from so many of its best groups. If there are too few experts
+    for that, a note says that any may be chosen."""
 
-    kv_lora_rank: int | None = None  # set for multi-head latent attention
+    kv_lora_rank: int | None = None
+    """The width of the keys' and values' latent. Setting it turns latent attention (MLA) on."""
     q_lora_rank: int | None = None
-    rope_head_dim: int = 0  # what latent attention adds to the head_dim of queries and keys
+    """The width of the queries' latent, if they have one."""
+    rope_head_dim: int = 0
+    """The rotated channels that latent attention adds to `head_dim` in queries and keys."""
 
     def __post_init__(self) -> None:
-        sizes = [
-            "layers",
-            "hidden",
-            "heads",
-            "kv_heads",
-            "head_dim",
-            "vocab",
-            "norm_eps",
-            "learned_positions",
-        ]
-        sizes += ["rope_theta", "sliding_window", "kv_lora_rank", "q_lora_rank"]
-        sizes += ["routing_scale", "expert_groups", "expert_groups_per_token"]
-        sizes += ["experts", "experts_per_token", "expert_ffn_hidden"] if self.experts else []
-        sizes += ["ffn_hidden"] if self.dense_layers or not self.experts else []
-        require_positive("model", **{name: getattr(self, name) for name in sizes})
-        for name in (
-            "ffn_hidden",
-            "shared_expert_ffn_hidden",
-            "dense_layers",
-            "full_attention_layers",
-            "rope_head_dim",
-        ):
-            if getattr(self, name) < 0:
-                raise BadInput(f"model.{name}={getattr(self, name)} must not be negative.")
-        require_at_most(
-            "model", 2**14, layers=self.layers, heads=self.heads, head_dim=self.head_dim
-        )
-        require_at_most(
-            "model", 2**24, hidden=self.hidden, ffn_hidden=self.ffn_hidden, vocab=self.vocab
-        )
-        require_at_most(
-            "model", 2**24, experts=self.experts, expert_ffn_hidden=self.expert_ffn_hidden
-        )
+        self._check_sizes()
+        self._check_attention()
+        self._check_experts()
+        if self.activation == "clamped_swiglu" and not self.gated_mlp:
+            raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
+        if not (self.pre_norms or self.post_norms):
+            raise BadInput(
+                "model.pre_norms=false needs model.post_norms=true, "
+                "or the layers would have no norm."
+            )
+
+    def _check_sizes(self) -> None:
+        positive = ["layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "norm_eps"]
+        positive += ["learned_positions", "rope_theta", "sliding_window"]
+        positive += ["kv_lora_rank", "q_lora_rank"]
+        positive += ["routing_scale", "expert_groups", "expert_groups_per_token"]
+        if self.experts:
+            positive += ["experts", "experts_per_token", "expert_ffn_hidden"]
+        if self.dense_layers or not self.experts:
+            positive.append("ffn_hidden")
+        require_positive("model", **self._settings(*positive))
+
+        counts = ["ffn_hidden", "shared_expert_ffn_hidden", "dense_layers"]
+        counts += ["full_attention_layers", "rope_head_dim"]
+        for name, count in self._settings(*counts).items():
+            if count < 0:
+                raise BadInput(f"model.{name}={count} must not be negative.")
+
+        require_at_most("model", 2**14, **self._settings("layers", "heads", "head_dim"))
+        widths = self._settings("hidden", "ffn_hidden", "vocab", "experts", "expert_ffn_hidden")
+        require_at_most("model", 2**24, **widths)
+
+    def _check_attention(self) -> None:
         if self.heads % self.kv_heads:
             raise BadInput(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
         if self.learned_positions is None and self.head_dim % 2:
             raise BadInput(
                 f"model.head_dim={self.head_dim} must be even, because RoPE rotates pairs."
             )
+        if (self.q_lora_rank or self.rope_head_dim) and not self.kv_lora_rank:
+            raise BadInput(
+                "model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, "
+                "for latent attention."
+            )
+
+    def _check_experts(self) -> None:
         if self.experts_per_token > self.experts:
             raise BadInput(
-                f"model.experts_per_token={self.experts_per_token} is above model.experts={self.experts}."
+                f"model.experts_per_token={self.experts_per_token} is above "
+                f"model.experts={self.experts}."
             )
         if self.experts and self.dense_layers >= self.layers:
             raise BadInput(
-                f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers for experts."
-            )
-        if (self.q_lora_rank or self.rope_head_dim) and not self.kv_lora_rank:
-            raise BadInput(
-                "model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, for latent attention."
+                f"model.dense_layers={self.dense_layers} leaves none of {self.layers} layers "
+                "for experts."
             )
         if self.expert_groups_per_token > self.expert_groups:
             raise BadInput(
                 f"model.expert_groups_per_token={self.expert_groups_per_token} is above "
                 f"model.expert_groups={self.expert_groups}."
             )
-        if self.activation == "clamped_swiglu" and not self.gated_mlp:
-            raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
-        if not self.layer_norms:
-            raise BadInput(
-                "model.pre_norms=false needs model.post_norms=true, or the layers would have no norm."
-            )
+
+    def _settings(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
     @property
-    def qk_head_dim(self) -> int:
-        return self.head_dim + self.rope_head_dim
+    def stack(self) -> Stack:
+        """The blocks that these settings describe."""
+        return _stack_of(self)
 
     @property
-    def padded_head_dim(self) -> int:
-        """Of queries, keys and values alike, in the built-in trainer's attention kernel."""
-        return self.qk_head_dim + SINK_CHANNELS * self.attention_sinks
+    def parameters(self) -> int:
+        """The number of parameters."""
+        return self.stack.parameters
 
-    @property
-    def suits_flash_window(self) -> bool:
-        """FlashAttention's own sliding window has no place for a sink, and takes only these heads."""
-        return not self.attention_sinks and self.qk_head_dim % 8 == 0 and self.qk_head_dim <= 256
+    def flops_per_token(self, seq_len: int, *, frozen: bool = False) -> int:
+        """Return the model FLOPs of one forward and one backward pass."""
+        training = ADAPTER_TRAINING if frozen else FULL_TRAINING
+        return training.flops_per_token(self.stack, seq_len)
 
     @property
     def query_width(self) -> int:
-        return self.heads * self.qk_head_dim
+        """The elements of one token's queries."""
+        return self.heads * (self.head_dim + self.rope_head_dim)
 
     @property
     def kv_width(self) -> int:
+        """The elements of one token's values."""
         return self.kv_heads * self.head_dim
 
     @property
+    def suits_flash_window(self) -> bool:
+        """Whether FlashAttention's own sliding window takes this model's heads."""
+        return _attention_of(self, self.sliding_window).suits_flash_window
+
+    @property
     def mlp_inputs(self) -> int:
-        """How many projections widen the input: gate and up, or up alone."""
+        """How many matrices widen an MLP's input: gate and up, or up alone."""
         return 2 if self.gated_mlp else 1
 
     @property
     def expert_layers(self) -> int:
+        """How many layers have experts."""
         return self.layers - self.dense_layers if self.experts else 0
 
     @property
     def routes_by_group(self) -> bool:
-        """Groups are scored by their best two experts, and a model that was made smaller may have too few for that."""
-        size, spare = divmod(self.experts, self.expert_groups)
-        allowed = size * self.expert_groups_per_token
-        return not spare and size > 1 and self.experts_per_token <= allowed < self.experts
+        """Whether groups limit a token's experts.
 
-    @property
-    def attention_linears(self) -> list[Linear]:
-        out = Linear(self.heads * self.head_dim, self.hidden, "inputs")
-        if not self.kv_lora_rank:
-            return [Linear(self.hidden, self.query_width + 2 * self.kv_width, "outputs"), out]
-        latents = Linear(
-            self.hidden, (self.q_lora_rank or 0) + self.kv_lora_rank + self.rope_head_dim, "none"
-        )
-        queries = Linear(self.q_lora_rank or self.hidden, self.query_width, "outputs")
-        return [
-            latents,
-            queries,
-            Linear(self.kv_lora_rank, 2 * self.heads * self.head_dim, "outputs"),
-            out,
-        ]
-
-    def mlp_linears(self, width: int) -> list[Linear]:
-        up, down = (
-            Linear(self.hidden, self.mlp_inputs * width, "outputs"),
-            Linear(width, self.hidden, "inputs"),
-        )
-        return [up, down] if width else []
-
-    def mlp_parameters(self, width: int) -> int:
-        linears = self.mlp_linears(width)
-        return weights_of(linears) + self.mlp_bias * sum(linear.outputs for linear in linears)
-
-    @property
-    def attention_parameters(self) -> int:
-        """With the layer's norms."""
-        biases = (
-            self.qkv_bias * (self.query_width + 2 * self.kv_width) + self.out_bias * self.hidden
-        )
-        qk_norms = {
-            "none": 0,
-            "per_head": 2 * self.head_dim,
-            "full_width": self.query_width + self.kv_width,
-        }
-        latent_norms = (self.q_lora_rank or 0) + (self.kv_lora_rank or 0)
-        norms = self._norm_parameters(
-            self.layer_norms * self.hidden + qk_norms[self.qk_norm] + latent_norms
-        )
-        return (
-            weights_of(self.attention_linears) + biases + norms + self.attention_sinks * self.heads
-        )
-
-    @property
-    def layer_norms(self) -> int:
-        return 2 * (self.pre_norms + self.post_norms)
-
-    @property
-    def dense_layer_parameters(self) -> int:
-        return self.attention_parameters + self.mlp_parameters(self.ffn_hidden)
-
-    @property
-    def expert_layer_parameters(self) -> int:
-        """Of a layer with experts, all but the routed experts themselves."""
-        router = self.experts * (self.hidden + self.mlp_bias)
-        return (
-            self.attention_parameters + router + self.mlp_parameters(self.shared_expert_ffn_hidden)
-        )
-
-    @property
-    def routed_parameters(self) -> int:
-        """Of one layer's experts."""
-        return self.experts * self.mlp_parameters(self.expert_ffn_hidden)
-
-    @property
-    def embedding_parameters(self) -> int:
-        return self.vocab * self.hidden
-
-    @property
-    def parameters(self) -> int:
-        dense = (self.layers - self.expert_layers) * self.dense_layer_parameters
-        sparse = self.expert_layers * (self.expert_layer_parameters + self.routed_parameters)
-        tables = self.embedding_parameters * (1 if self.tied_embeddings else 2)
-        positions = (self.learned_positions or 0) * self.hidden
-        return dense + sparse + tables + positions + self._norm_parameters(self.hidden)
-
-    @property
-    def active_weights(self) -> int:
-        """Those that a token is multiplied by."""
-        sparse_width = (
-            self.experts_per_token * self.expert_ffn_hidden + self.shared_expert_ffn_hidden
-        )
-        sparse = weights_of(self.mlp_linears(sparse_width)) + self.experts * self.hidden
-        dense = weights_of(self.mlp_linears(self.ffn_hidden))
-        mlps = self.expert_layers * sparse + (self.layers - self.expert_layers) * dense
-        return self.layers * weights_of(self.attention_linears) + mlps + self.embedding_parameters
+        A group is scored by its best two experts, and a reduced model may have too few for that.
+        """
+        group_size, left_over = divmod(self.experts, self.expert_groups)
+        allowed = group_size * self.expert_groups_per_token
+        return not left_over and group_size > 1 and self.experts_per_token <= allowed < self.experts
 
     def window_of(self, layer: int) -> int | None:
-        return (
-            None
-            if layer in evenly_spread(self.full_attention_layers, self.layers)
-            else self.sliding_window
+        """Return the sliding window of the layer with this number, or None if it has none."""
+        is_full = layer in evenly_spread(self.full_attention_layers, self.layers)
+        return None if is_full else self.sliding_window
+
+
+@lru_cache(maxsize=1024)
+def _stack_of(model: Model) -> Stack:
+    count = 4 if model.pre_norms and model.post_norms else 2
+    norms = Norms(hidden=model.hidden, count=count, norm=model.norm)
+    layers = tuple(
+        Layer((norms, _attention_of(model, model.window_of(number)), _mlp_of(model, number)))
+        for number in range(model.layers)
+    )
+    vocab, hidden = model.vocab, model.hidden
+    return Stack(
+        embedding=Embedding(vocab=vocab, hidden=hidden, positions=model.learned_positions or 0),
+        layers=layers,
+        head=Head(vocab=vocab, hidden=hidden, norm=model.norm, tied=model.tied_embeddings),
+    )
+
+
+def _attention_of(model: Model, window: int | None) -> Attention:
+    shared: dict[str, Any] = {
+        "hidden": model.hidden,
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+        "head_dim": model.head_dim,
+        "window": window,
+        "rotary": model.learned_positions is None,
+        "sinks": model.attention_sinks,
+        "qk_norm": model.qk_norm,
+        "norm": model.norm,
+        "qkv_bias": model.qkv_bias,
+        "out_bias": model.out_bias,
+    }
+    if model.kv_lora_rank is None:
+        return Attention(**shared)
+    return LatentAttention(
+        **shared,
+        kv_rank=model.kv_lora_rank,
+        query_rank=model.q_lora_rank,
+        rope_head_dim=model.rope_head_dim,
+    )
+
+
+def _mlp_of(model: Model, layer: int) -> Block:
+    def mlp(width: int, path: str = "mlp") -> Mlp:
+        return Mlp(
+            hidden=model.hidden,
+            width=width,
+            gated=model.gated_mlp,
+            activation=model.activation,
+            bias=model.mlp_bias,
+            path=path,
         )
 
-    def attention_spans(self, seq_len: int) -> dict[int, int]:
-        """How many layers look how many tokens back."""
-        if not self.sliding_window or self.sliding_window >= seq_len:
-            return {seq_len: self.layers}
-        full = min(self.full_attention_layers, self.layers)
-        return {seq_len: full, self.sliding_window: self.layers - full}
-
-    def flops_per_token(self, seq_len: int, *, frozen: bool = False) -> int:
-        """Model FLOPs of forward and backward, as in the PaLM paper's MFU: no recompute, no discount for the mask."""
-        keys = sum(span * layers for span, layers in self.attention_spans(seq_len).items())
-        return (4 if frozen else 6) * self.active_weights + 6 * keys * self.heads * (
-            self.qk_head_dim + self.head_dim
-        )
-
-    def _norm_parameters(self, width: int) -> int:
-        return 2 * width if self.norm == "layernorm" else width
+    if not model.experts or layer < model.dense_layers:
+        return mlp(model.ffn_hidden)
+    shared_width = model.shared_expert_ffn_hidden
+    return Experts(
+        expert=mlp(model.expert_ffn_hidden),
+        count=model.experts,
+        per_token=model.experts_per_token,
+        shared=mlp(shared_width, "mlp.shared") if shared_width else None,
+    )

@@ -8,66 +8,95 @@ from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
+from autotune.workload.partition import StageSplit, partition
+from autotune.workload.passes import ADAPTER_TRAINING, FULL_TRAINING, Workload
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """All that stays the same from one recipe to the next."""
+
     model: Model
     job: Job
     cluster: Cluster
     framework: Framework = field(default_factory=Framework)
-    emulate: bool = False  # formats that the device lacks are legal
+    emulate: bool = False
+    """Formats that the device lacks are legal, and their numerics are worked out in fp32."""
+
+    @property
+    def workload(self) -> Workload:
+        """The model's blocks, and the passes that the job makes over them."""
+        training = FULL_TRAINING if self.job.adapter == "none" else ADAPTER_TRAINING
+        return Workload(self.model.stack, (training,))
 
     @property
     def flops_per_token(self) -> int:
-        return self.model.flops_per_token(self.job.attended_len, frozen=self.job.adapter != "none")
+        """The model FLOPs of one token, as MFU counts them."""
+        return self.workload.flops_per_token(self.job.attended_len)
 
     @property
     def flops_per_step(self) -> int:
+        """The model FLOPs of one optimizer step, over all devices."""
         return self.flops_per_token * self.job.tokens_per_step
 
     @property
     def routing_json(self) -> dict[str, float | None]:
+        """The keys that a JSON result has only for a model with experts."""
         return {"expert_imbalance": self.job.expert_imbalance} if self.model.experts else {}
 
     def dp(self, recipe: Recipe) -> int:
+        """Return the degree of data parallelism that the recipe's other degrees leave."""
         return self.cluster.devices // (recipe.tp * recipe.cp * recipe.pp)
 
     def accumulation_steps(self, recipe: Recipe) -> int:
+        """Return how many micro-batches a rank runs in one step."""
         return self.job.global_batch // (recipe.micro_batch * self.dp(recipe))
 
+    def chunks(self, recipe: Recipe, split: StageSplit) -> tuple[range, ...]:
+        """Return the numbers of the layers in each chunk of the recipe's pipeline."""
+        return partition(self.model.stack, recipe.pp * recipe.vpp, split, self.job.seq_len)
+
     def tokens_per_s_per_device(self, step_time_s: Any) -> Any:
-        """Of a number or an array, as is the next."""
+        """Return the speed at this step time, which may be a number or an array."""
         return self.job.tokens_per_step / step_time_s / self.cluster.devices
 
     def step_time_s(self, tokens_per_s_per_device: Any) -> Any:
+        """Return the step time at this speed, which may be a number or an array."""
         return self.job.tokens_per_step / tokens_per_s_per_device / self.cluster.devices
 
     def emulates(self, recipe: Recipe) -> bool:
+        """Return whether the built-in trainer would emulate the recipe's format."""
         return self.emulates_format(recipe.precision, recipe.scaling)
 
     def emulates_format(self, precision: Precision, scaling: Scaling | None = None) -> bool:
-        """A GPU emulates nothing unasked. What it lacks is then refused in trials, and priced as if it were there."""
-        return (self.emulate or self.cluster.platform == "cpu") and self.cluster.emulates(
-            precision, scaling
-        )
+        """Return whether the built-in trainer would emulate this format.
+
+        A GPU emulates nothing unasked. Trials then refuse a format that it lacks, and the prior
+        estimates that format as if the GPU had it.
+        """
+        may_emulate = self.emulate or self.cluster.platform == "cpu"
+        return may_emulate and self.cluster.emulates(precision, scaling)
 
     def multiplies_in(self, recipe: Recipe) -> Precision:
-        """In the built-in trainer. MFU is a share of this format's peak."""
+        """Return the format of the built-in trainer's matmuls. MFU is a share of its peak."""
         return "fp32" if self.emulates(recipe) else recipe.precision
 
     def label(self, recipe: Recipe) -> str:
+        """Return the recipe's short name, beside the framework's default recipe."""
         return recipe.label_beside(self.framework.default_recipe)
 
     def complexity(self, recipe: Recipe) -> tuple[int, ...]:
-        """Sorts the plainest recipe first."""
-        in_turn = (
-            self.complexity_of(field, getattr(recipe, field)) for field in LAST_RESORTS_FIRST
-        )
-        return *in_turn, len(replace(recipe, extra=()).changes_from(self.framework.default_recipe))
+        """Return a key that sorts the simplest recipe first."""
+        ranks = (self.complexity_of(name, getattr(recipe, name)) for name in LAST_RESORTS_FIRST)
+        changes = replace(recipe, extra=()).changes_from(self.framework.default_recipe)
+        return *ranks, len(changes)
 
     def complexity_of(self, field: str, value: Any) -> int:
+        """Return a number that sorts the simplest value of a recipe field first."""
         if field == "recompute":
             return get_args(Recompute).index(value)
-        plain = {"precision": self.cluster.default_precision, "offload": "none"}
-        return int(value != plain[field] if field in plain else value)
+        if field == "precision":
+            return int(value != self.cluster.default_precision)
+        if field == "offload":
+            return int(value != "none")
+        return int(value)

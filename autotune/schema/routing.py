@@ -3,16 +3,18 @@
 from functools import lru_cache
 
 EXPERT_TILE = 128  # the rows that a grouped matmul takes at a time
+BISECTIONS = 60
 
 
 @lru_cache(maxsize=64)
 def expert_shares(experts: int, imbalance: float) -> tuple[float, ...]:
-    """Each expert's share of the routed tokens. The first has `imbalance` times the mean, and they fall by one ratio.
+    """Return each expert's share of the routed tokens.
 
-    The busy experts are neighbours, and the same in every layer, so one rank has them all: the worst placement.
+    The first has `imbalance` times the mean, and the shares fall by a constant ratio. So the busy
+    experts are neighbours in every layer, and one rank has them all, which is the worst placement.
     """
     low, high = 0.0, 1.0
-    for _ in range(60):
+    for _ in range(BISECTIONS):
         ratio = (low + high) / 2
         if sum(ratio**index for index in range(experts)) < experts / imbalance:
             low = ratio
@@ -24,7 +26,10 @@ def expert_shares(experts: int, imbalance: float) -> tuple[float, ...]:
 
 
 def rank_imbalance(experts: int, imbalance: float | None, ep: int) -> float:
-    """The load of the busiest of `ep` ranks over their mean. A router that is left to itself counts as balanced."""
+    """Return the load of the busiest of `ep` ranks, over their mean.
+
+    A router that is left to itself counts as balanced.
+    """
     if imbalance is None or imbalance == 1 or ep == 1:
         return 1.0
     return ep * sum(expert_shares(experts, imbalance)[: experts // ep])

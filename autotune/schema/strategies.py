@@ -1,4 +1,7 @@
-"""The constants of the built-in trainer's optimizers and memory strategies. The prior and the exports share them."""
+"""The constants of the built-in trainer's optimizers and memory strategies.
+
+The prior and the exports read them too.
+"""
 
 ADAM_BETAS = 0.9, 0.95
 GALORE_RANK_SHARE = 0.25  # of a matrix's shorter side
@@ -8,9 +11,10 @@ MOST_TOKENS_OF_A_LOSS_CHUNK = 1024
 
 
 def recomputed_layers(share: float, layers: int) -> int:
-    """Of a run of layers, how many of the first are recomputed."""
+    """Return how many of the first layers of a chunk are recomputed. It is at least one."""
     return min(layers, max(1, int(share * layers + 0.5)))
 
 
 def galore_rank(rows: int, columns: int) -> int:
+    """Return the rank that GaLore projects a matrix's gradient to."""
     return max(1, int(GALORE_RANK_SHARE * min(rows, columns)))

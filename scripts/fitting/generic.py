@@ -1,42 +1,58 @@
-"""The generic profile, and how it does on a framework that it has not seen."""
+"""Fit the generic profile, and find how it does on a framework that it has not seen."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from autotune.priors.columns import Column
 from autotune.schema.framework import OVERHEADS, Framework
-from fitting.overheads import Evidence, spread, weights
-from fitting.runs import profile
+from fitting.overheads import TrainingSet, spread, weights
+from fitting.runs import PublishedRun, profile
 
 
 class GenericFit:
-    def __init__(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+    """The generic profile, fitted to all the frameworks but any that are left out."""
+
+    def __init__(self, training_set: TrainingSet) -> None:
+        self._training_set = training_set
         # Start from the physics alone, and not from the last fit, which has seen everything.
-        self._start = replace(
-            profile("generic"), **{name: getattr(Framework, name) for name in OVERHEADS}
-        )
+        neutral = {name: getattr(Framework, name) for name in OVERHEADS}
+        self._start = replace(profile("generic"), **neutral)
         self._fits: dict[frozenset[str], Framework] = {}
-        self.frameworks = sorted({run.framework for run in evidence.timed})
+        self.frameworks = sorted({run.framework for run in training_set.timed})
 
     def without(self, *left_out: str) -> Framework:
-        """Its errors are those on each remaining framework, when that is left out as well."""
-        evidence, fitted = self._evidence, self._overheads_without(*left_out)
+        """Return the profile as it is fitted without these frameworks.
+
+        Its errors are those on each remaining framework, when that is left out as well.
+        """
+        data = self._training_set
         errors = {}
         for name, runs, errors_of in (
-            ("time_error", evidence.timed, evidence.speed_errors),
-            ("memory_error", evidence.sized, evidence.scaled_memory_errors),
+            ("time_error", data.timed, data.speed_errors),
+            ("memory_error", data.sized, data.scaled_memory_errors),
         ):
-            unseen = np.zeros(len(runs))
-            for other in {run.framework for run in runs} - set(left_out):
-                its = np.array([run.framework == other for run in runs])
-                unseen[its] = errors_of(self._overheads_without(other, *left_out))[its]
-            if (weight := weights(runs, lambda run: run.framework not in left_out)).any():
-                errors[name] = spread(unseen, weight)
-        return replace(fitted, **errors)
+            weight = weights(runs, lambda run: run.framework not in left_out)
+            if weight.any():
+                errors[name] = spread(self._unseen_errors(runs, errors_of, left_out), weight)
+        return replace(self._overheads_without(*left_out), **errors)
+
+    def _unseen_errors(
+        self,
+        runs: Sequence[PublishedRun],
+        errors_of: Callable[[Framework], Column],
+        left_out: tuple[str, ...],
+    ) -> Column:
+        errors = np.zeros(len(runs))
+        for framework in {run.framework for run in runs} - set(left_out):
+            its_runs = np.array([run.framework == framework for run in runs])
+            errors[its_runs] = errors_of(self._overheads_without(framework, *left_out))[its_runs]
+        return errors
 
     def _overheads_without(self, *left_out: str) -> Framework:
         key = frozenset(left_out)
         if key not in self._fits:
-            self._fits[key] = self._evidence.fit(self._start, lambda run: run.framework not in key)
+            fitted = self._training_set.fit(self._start, lambda run: run.framework not in key)
+            self._fits[key] = fitted
         return self._fits[key]

@@ -17,7 +17,8 @@ import torch
 
 from autotune.priors.calibration import calibrated
 from autotune.priors.inspection import comparisons, failed_work, slow_parts
-from autotune.priors.projection import projected_step_s, traced_memory
+from autotune.priors.proxies.memory import traced_memory
+from autotune.priors.proxies.step_time import projected_step_s
 from autotune.rules.proxies import slices_of
 from autotune.schema.calibration import Calibration
 from autotune.schema.outcome import Outcome

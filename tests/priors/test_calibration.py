@@ -6,7 +6,7 @@ import pytest
 
 from autotune.priors.calibration import calibrated, expected_s
 from autotune.priors.inspection import slow_parts
-from autotune.priors.projection import collective_s
+from autotune.priors.network import collective_s
 from autotune.priors.rates import achieved_rates
 from autotune.schema.calibration import Calibration, CollectiveTiming, LinkTiming, Timing
 from autotune.schema.readings import Collective

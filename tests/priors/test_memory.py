@@ -4,8 +4,8 @@ import pytest
 
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.memory.activations import Activations
-from autotune.priors.stages import Stage
+from autotune.priors.memory.activations import Activations, StageActivations
+from autotune.priors.pipeline import stage_at
 from autotune.schema.units import GIB
 from support.requests import explained, memory_of, problem_of
 
@@ -65,7 +65,8 @@ def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(
     layouts = Layouts(estimate.problem, Recipes.of([estimate.recipe]))
     dropout_masks = 2 * 2048 * 12288 / tensor_shards if tensor_shards else 0  # which we leave out
     assert (
-        Activations(layouts).kept_bytes(Stage(layouts, 0)) / 96 == published_bytes - dropout_masks
+        StageActivations(stage_at(layouts, 0), Activations(layouts)).one_micro_batch / 96
+        == published_bytes - dropout_masks
     )
 
 
@@ -122,7 +123,7 @@ def test_frozen_weights_on_one_card_are_held_once(job, framework):
 
 def test_experts_are_split_by_ep_and_the_rest_is_not():
     model = problem_of("model=mixtral-8x7b cluster=h100").model
-    routed = model.layers * model.routed_parameters
+    routed = model.layers * model.experts * 3 * model.hidden * model.expert_ffn_hidden
     weights = memory_of("model=mixtral-8x7b cluster=h100 framework=megatron recipe.ep=8")["weights"]
     assert weights == pytest.approx(2 * (model.parameters - routed + routed / 8), rel=1e-3)
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.priors.projection import collective_s, projected_step_s, traced_memory
+from autotune.priors.network import collective_s
+from autotune.priors.proxies.memory import traced_memory
+from autotune.priors.proxies.step_time import projected_step_s
 from autotune.priors.rates import achieved_rates
 from autotune.rules.proxies import layer_kinds, slices_of
 from autotune.schema.readings import Collective, Cost, Part, Slice, StageTrace, Trace

@@ -11,7 +11,7 @@ from autotune.planning.explain import explain
 from autotune.planning.plan import plan
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
-from autotune.priors.stages import Stage
+from autotune.priors.pipeline import stage_at
 from autotune.schema.errors import NothingFits
 from support.requests import explained, memory_of, request_of, step_s
 
@@ -141,7 +141,7 @@ def test_lora_of_queries_and_values_has_the_published_count():
         "model=llama2-7b cluster=h100 job.adapter=lora job.lora_rank=8 job.lora_targets=q_proj,v_proj"
     ).estimate
     assert (
-        Stage(Layouts(estimate.problem, Recipes.of([estimate.recipe])), 0).trained.whole
+        stage_at(Layouts(estimate.problem, Recipes.of([estimate.recipe])), 0).trained.whole
         == 4_194_304
     )
 

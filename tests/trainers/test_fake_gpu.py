@@ -7,7 +7,6 @@ import pytest
 
 from autotune.frameworks.legality import completed
 from autotune.rules.proxies import layer_kinds
-from autotune.rules.stages import chunk_layers
 from autotune.schema.calibration import Calibration
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
@@ -104,9 +103,7 @@ def expected_graphs(problem, recipe, stage):
     """A dense layer is one graph. Of a layer with experts, attention is one and their activation another."""
     if not recipe.compile:
         return 0
-    chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)[
-        stage :: recipe.pp
-    ]
+    chunks = problem.chunks(recipe, "flops")[stage :: recipe.pp]
     all_kinds = layer_kinds(problem, recipe)
     kinds = {all_kinds[number] for chunk in chunks for number in chunk}
     if not problem.model.experts:

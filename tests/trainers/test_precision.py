@@ -37,13 +37,13 @@ def multiplications(problem, recipe):
     kept = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
     for number in range(model.layers - recipe.bf16_last_layers):
         is_sparse = bool(model.experts) and number >= model.dense_layers
-        for name, (inputs, outputs, split) in matrices(model).items():
+        for name, matrix in matrices(model).items():
             of_sparse_layers = name.startswith(("experts", "mlp.shared"))
             if name not in kept and (name.startswith("attention") or of_sparse_layers == is_sparse):
                 copies = (
                     model.experts_per_token * (model.mlp_inputs + 1) if name == "experts" else 1
                 )
-                total += inputs * outputs * copies * (recipe.tp if split == "none" else 1)
+                total += matrix.elements * copies * (recipe.tp if matrix.split == "none" else 1)
     return total * problem.job.tokens_per_step * STEPS
 
 
@@ -113,7 +113,11 @@ def test_the_rules_name_every_matrix_of_the_trainers_layers(model):
         for path, module in Layer(model, number).named_modules():
             if isinstance(module, nn.Linear) and "router" not in path:
                 found[path.removesuffix(".0")] = module.in_features, module.out_features
-    assert found == {name: each[:2] for name, each in matrices(model).items() if name != "experts"}
+    assert found == {
+        name: (matrix.inputs, matrix.outputs)
+        for name, matrix in matrices(model).items()
+        if name != "experts"
+    }
 
 
 @pytest.mark.parametrize("layout", [{"zero": 3}, pytest.param({"pp": 2}, marks=heavy)], ids=str)

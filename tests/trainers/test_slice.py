@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from autotune.priors.projection import projected_memory, projected_step_s
+from autotune.priors.proxies.memory import projected_memory
+from autotune.priors.proxies.step_time import projected_step_s
 from autotune.rules.proxies import slices_of
 from autotune.schema.run import Failure
 from support.parity import LOSSLESS, TECHNIQUES, legal_recipe, parity_problem

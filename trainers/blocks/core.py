@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from autotune.schema.model import SINK_CHANNELS, Model, window_block
+from autotune.schema.model import Model
+from autotune.workload.blocks.attention import SINK_CHANNELS, window_block
 
 from ..internals.kernels import flash_by_document, flash_with_window
 

@@ -16,7 +16,6 @@ from torch.distributed.pipelining import (
     ScheduleInterleavedZeroBubble,
 )
 
-from autotune.rules.stages import chunk_layers
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
@@ -43,7 +42,7 @@ def build_chunks(
     Without a pipeline, the one chunk is the whole model. With `only`, just those layers are built.
     """
     count = recipe.pp * recipe.vpp
-    layers = chunk_layers(problem.model, problem.job.seq_len, count)
+    layers = problem.chunks(recipe, "flops")
     dtype = trained_dtype(recipe) if problem.job.adapter == "none" else DTYPES[recipe.precision]
     chunks = []
     with torch.device("meta"):

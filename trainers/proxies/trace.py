@@ -11,7 +11,6 @@ import torch
 
 from autotune.frameworks.legality import check_recipe
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, layer_kinds, untraceable
-from autotune.rules.stages import chunk_layers
 from autotune.schema.errors import BadInput
 from autotune.schema.readings import Collective, StageTrace, Trace
 from autotune.schema.run import Event, Rank, Run
@@ -61,7 +60,7 @@ def _distinct_stages(run: Run) -> dict[int, Sequence[range]]:
     """Return the stages that may have the highest peak, each with its chunks of layers."""
     problem, recipe = run.problem, run.recipe
     kinds = layer_kinds(problem, recipe)
-    all_chunks = chunk_layers(problem.model, problem.job.seq_len, recipe.pp * recipe.vpp)
+    all_chunks = problem.chunks(recipe, "flops")
     chunks_by_stage = [all_chunks[stage :: recipe.pp] for stage in range(recipe.pp)]
 
     stages_by_contents: dict[object, list[int]] = defaultdict(list)

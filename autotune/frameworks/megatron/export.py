@@ -3,7 +3,6 @@
 from autotune.frameworks.expressible import check_expressible
 from autotune.frameworks.launch import SCRIPT, YOURS, Launch, batches, flags, steps_of, torchrun
 from autotune.frameworks.limits import needs_whole_sequences
-from autotune.rules.stages import block_layers
 from autotune.schema.formats import computing_format
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -168,10 +167,8 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
         "cp-comm-type": "a2a" if recipe.cp > 1 and needs_whole_sequences(problem.model) else None,
         "pipeline-model-parallel-size": recipe.pp,
     }
-    if problem.model.layers % (chunks := recipe.pp * recipe.vpp):
-        layers = (
-            f"t*{len(chunk)}" * bool(chunk) for chunk in block_layers(problem.model.layers, chunks)
-        )
+    if problem.model.layers % (recipe.pp * recipe.vpp):
+        layers = (f"t*{len(chunk)}" * bool(chunk) for chunk in problem.chunks(recipe, "blocks"))
         values["pipeline-model-parallel-layout"] = f"E{'|'.join(layers)}L"
     elif recipe.vpp > 1:
         values["num-virtual-stages-per-pipeline-rank"] = recipe.vpp

@@ -5,7 +5,6 @@ from textwrap import indent
 
 from autotune.frameworks.expressible import check_expressible
 from autotune.frameworks.launch import YOURS, Launch, batches, slug, steps_of, torchrun
-from autotune.rules.stages import block_layers
 from autotune.schema.environment import ALLOCATOR_VARIABLE, EXPANDABLE_SEGMENTS
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -223,15 +222,13 @@ def _parallelism(problem: Problem, recipe: Recipe) -> Code:
         pipeline_parallel_degree=recipe.pp,
         pipeline_parallel_schedule=SCHEDULES[recipe.pp_schedule] if piped else None,
         pipeline_parallel_microbatch_size=recipe.micro_batch if piped else None,
-        module_fqns_per_model_part=_chunks(problem.model, recipe.pp * recipe.vpp)
-        if piped
-        else None,
+        module_fqns_per_model_part=_chunks(problem.chunks(recipe, "blocks")) if piped else None,
     )
 
 
-def _chunks(model: Model, count: int) -> Code:
+def _chunks(chunks: tuple[range, ...]) -> Code:
     """Its own setting, the layers for each stage, cannot give every count of chunks."""
-    names = [[f"layers.{layer}" for layer in chunk] for chunk in block_layers(model.layers, count)]
+    names = [[f"layers.{layer}" for layer in chunk] for chunk in chunks]
     names[0].insert(0, "tok_embeddings")
     names[-1] += ["norm", "lm_head"]
     return Code("[\n" + "".join(f"    {chunk!r},\n" for chunk in names) + "]")

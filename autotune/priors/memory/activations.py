@@ -1,146 +1,221 @@
-"""What a micro-batch leaves behind for backward, tensor by tensor."""
+"""What a micro-batch leaves behind for backward: in one layer, in the head, and on a stage."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from autotune.priors.columns import Column
-from autotune.priors.layouts import FP32_BYTES, Layouts
+from autotune.priors.columns import Column, take, when
+from autotune.priors.layouts import Layouts
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
-
-BYTES_PER_SCORE = (
-    5  # unfused attention's softmax, dropout mask and result (Korthikanti et al., arXiv 2205.05198)
-)
+from autotune.workload.blocks.block import Saved
+from autotune.workload.shard import Shard
+from autotune.workload.stack import Layer
 
 
 class LayerBytes(NamedTuple):
-    kept: Column  # from forward to backward
-    whole: Column  # all that backward needs
-    put_off: Column = 0.0  # the gradients of the outputs of its matmuls and norms
+    """One layer's activations, for one micro-batch on one rank."""
+
+    kept: Column
+    """What stays from forward to backward."""
+    rebuilt: Column
+    """What recompute drops, and backward makes again."""
+    gradients: Column
+    """The most that its backward holds of the activations' gradients."""
+    output_gradients: Column
+    """The gradients of its matmuls' and norms' results, which zero-bubble keeps for later."""
+
+
+def saved_bytes(tensor: Saved, shard: Shard) -> Column:
+    """Return the size of a saved tensor, for one token."""
+    element_bytes = shard.compute_bytes if tensor.element_bytes is None else tensor.element_bytes
+    return when(tensor.when, tensor.elements * element_bytes)
+
+
+def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
+    """Return a layer's activations, from the tensors that its blocks declare."""
+    shard, hidden = layouts.shard, layouts.problem.workload.stack.hidden
+    whole = scores = in_mlp = attention_output = normed = 0.0
+    for block in layer.blocks:
+        for tensor in block.saved(shard):
+            size_bytes = saved_bytes(tensor, shard)
+            whole = whole + size_bytes
+            if block.is_mlp:
+                in_mlp = in_mlp + size_bytes
+            if tensor.role == "scores":
+                scores = scores + size_bytes
+            elif tensor.role == "attention_output":
+                attention_output = attention_output + size_bytes
+            elif tensor.role == "norm":
+                normed = normed + tensor.elements
+
+    outputs = [width for block in layer.blocks for width in block.matmul_outputs(shard)]
+    layer_input = shard.residual_width(hidden) * shard.compute_bytes
+    kept = layouts.by_recompute(
+        none=whole,
+        attention=whole - scores,
+        mlp=whole - in_mlp + shard.input_width(hidden) * shard.compute_bytes,
+        # Torch's per-operator policy keeps attention's output and every other matmul's.
+        selective=layer_input + attention_output + sum(outputs[::2]) * shard.compute_bytes,
+        full=layer_input,
+    )
+    tokens = _scaled_tokens(layouts)
+    return LayerBytes(
+        kept=tokens * kept,
+        rebuilt=tokens * (whole - kept),
+        gradients=tokens * sum(block.gradient_bytes(shard) for block in layer.blocks),
+        output_gradients=tokens * (sum(outputs) + normed) * shard.compute_bytes,
+    )
+
+
+def _scaled_tokens(layouts: Layouts) -> Column:
+    """Return a micro-batch's tokens, times the framework's fitted factor on activations."""
+    return layouts.tokens * overheads(layouts.problem).activation_factor
 
 
 class Activations:
-    """Bytes of one micro-batch on one rank."""
+    """The sizes, in bytes, that are the same on every stage."""
 
     def __init__(self, layouts: Layouts) -> None:
-        self._layouts, self._model = layouts, layouts.problem.model
-        model, problem = self._model, layouts.problem
-        self._tokens = layouts.tokens * overheads(problem).activation_factor
-        self._residual = model.hidden / layouts.sequence_shards
-        # A matmul's input is whole on every rank, unless the framework gathers it again in backward.
-        self._input = model.hidden if problem.framework.keeps_gathered_inputs else self._residual
-        # An unfused RMSNorm keeps its input in fp32, and its result.
-        unfused_bytes = FP32_BYTES + layouts.compute_bytes
-        self._norm_bytes = np.where(layouts.fused_norm, layouts.compute_bytes, unfused_bytes)
-
-        self._dense = self._dense_layer()
-        self._sparse = self._sparse_layer() if model.experts else self._dense
-        kept, whole, _ = self._sparse
-        # Backward rebuilds what one layer dropped, and has the gradients of its widest tensors in hand.
-        gradient_bytes = layouts.compute_bytes * self._gradient_widths() + self._score_gradients()
-        self.in_backward = whole - kept + self._tokens * gradient_bytes
-        # The built-in trainer recomputes the first layers, so with a share it begins with one that needs no rebuilding.
-        self.in_first_backward = self.in_backward - (whole - kept) * (
-            layouts.built_in & (layouts.recompute_share < 1)
-        )
-        self.unpacked_bytes: Column = 0.0  # a 4-bit matrix, while it is in use
-        self.between_stages = layouts.tokens * self._residual * layouts.compute_bytes
-        self.of_final_norm = self._tokens * (
-            self._residual * self._norm_bytes + self._input * layouts.compute_bytes
-        )
-        self.logits = self._tokens * layouts.vocab  # elements
-        self.logit_gradient_bytes = (
-            self.logits
-            * layouts.compute_bytes
-            / np.where(layouts.chunks_loss, layouts.loss_chunks, 1)
-        )
-
-    def kept_bytes(self, stage: Stage) -> Column:
-        return stage.dense_layers * self._dense.kept + stage.expert_layers * self._sparse.kept
-
-    def output_gradient_bytes(self, stage: Stage) -> Column:
-        """What a backward for the inputs alone leaves for that of the weights."""
-        return stage.dense_layers * self._dense.put_off + stage.expert_layers * self._sparse.put_off
+        self._layouts = layouts
+        self._stack = layouts.problem.workload.stack
 
     @cached_property
-    def loss_bytes(self) -> Column:
+    def by_layer(self) -> dict[Layer, LayerBytes]:
+        """The activations of each kind of layer."""
+        mixed, mixes = self._layouts.layer_mixes
+        return {
+            layer: LayerBytes(*(take(column, mixes) for column in layer_bytes(mixed, layer)))
+            for layer in self._stack.layer_counts
+        }
+
+    @cached_property
+    def final_norm(self) -> Column:
+        """What the head saves, apart from the logits."""
+        mixed, mixes = self._layouts.layer_mixes
+        saved = self._stack.head.saved(mixed.shard)
+        token_bytes = sum(saved_bytes(tensor, mixed.shard) for tensor in saved)
+        return take(_scaled_tokens(mixed) * token_bytes, mixes)
+
+    @cached_property
+    def logit_count(self) -> Column:
+        """The number of a micro-batch's logits, and not their size."""
+        return _scaled_tokens(self._layouts) * self._layouts.vocab
+
+    @cached_property
+    def loss(self) -> Column:
         """The most that the loss holds at once."""
+        return self.logit_count * self._layouts.loss.bytes_per_logit
+
+    @cached_property
+    def logit_gradient(self) -> Column:
+        """What the head's backward holds of the logits' gradient."""
+        return self.logit_count * self._layouts.loss.gradient_bytes_per_logit
+
+    @cached_property
+    def between_stages(self) -> Column:
+        """What one chunk sends to the next."""
         layouts = self._layouts
-        if layouts.problem.framework.in_place_loss:
-            unfused = FP32_BYTES + layouts.compute_bytes
-        else:  # the log-probabilities, their gradient and the logits' gradient. DTensor's parallel loss has a fourth.
-            unfused = FP32_BYTES * (3 + layouts.casts * (layouts.tp > 1))
-        # A fused loss writes the logits' gradient over them. The built-in trainer's has a chunk of them, widened too.
-        chunked = (FP32_BYTES + layouts.compute_bytes % FP32_BYTES) / layouts.loss_chunks
-        fused = np.where(layouts.chunks_loss, chunked, layouts.compute_bytes)
-        return self.logits * np.where(layouts.fused_loss, fused, unfused)
+        return layouts.tokens * self._stack.hidden / layouts.sequence_shards * layouts.compute_bytes
 
-    def _gradient_widths(self) -> Column:
-        model = self._model
-        return (
-            2
-            * max(model.ffn_hidden, model.experts_per_token * model.expert_ffn_hidden)
-            / self._layouts.tp
-        )
-
-    def _dense_layer(self) -> LayerBytes:
-        return self._layer(*self._mlp(self._model.ffn_hidden / self._layouts.tp))
-
-    def _scores(self) -> Column:
+    @cached_property
+    def unpacked_matrix(self) -> Column:
+        """The built-in trainer's largest 4-bit matrix while it is in use."""
         layouts = self._layouts
-        return (
-            layouts.math_attention * layouts.heads * (layouts.problem.job.seq_len * BYTES_PER_SCORE)
+        if not layouts.native_code or layouts.problem.job.adapter != "qlora":
+            return 0.0
+        # Unpacking takes an index of four bytes for every two values.
+        largest = max(matrix.elements for matrix in self._stack.matrices.values())
+        return largest * (layouts.compute_bytes + 2)
+
+
+@dataclass(frozen=True)
+class StageActivations:
+    """The sizes, in bytes, of the activations that one stage holds."""
+
+    stage: Stage
+    activations: Activations
+
+    @cached_property
+    def one_micro_batch(self) -> Column:
+        """What one micro-batch keeps in all the stage's layers."""
+        by_layer = self.activations.by_layer
+        passes = self.stage.layouts.problem.workload.backward_passes
+        return passes * self.stage.total(lambda layer: by_layer[layer].kept)
+
+    @cached_property
+    def one_layer(self) -> Column:
+        """The most that one micro-batch keeps in a single layer."""
+        by_layer = self.activations.by_layer
+        return self.stage.mean(lambda layer: by_layer[layer].kept)
+
+    @cached_property
+    def in_flight(self) -> Column:
+        """What all the micro-batches in flight keep, on the device and off it."""
+        return self.one_micro_batch * self.stage.in_flight
+
+    @cached_property
+    def _offloaded(self) -> Column:
+        # The layer that is running and the next one stay on the device.
+        beyond_two_layers = np.maximum(0, self.in_flight - 2 * self.one_layer)
+        return when(self.stage.layouts.offloads("activations"), beyond_two_layers)
+
+    @cached_property
+    def on_device(self) -> Column:
+        """The part of `in_flight` that is on the device as backward begins."""
+        return self.in_flight - self._offloaded
+
+    @cached_property
+    def at_head(self) -> Column:
+        """The part of `in_flight` that is on the device while the head runs."""
+        if self.stage.layouts.problem.framework.offload_runtime != "per_tensor":
+            return self.on_device
+        # Only the last layer's stay: those of the one before come back during its backward.
+        return np.where(self._offloaded > 0, self.one_layer, self.on_device)
+
+    @cached_property
+    def of_other_micro_batches(self) -> Column:
+        """What is still on the device once the oldest micro-batch has left."""
+        others = self.one_micro_batch * np.maximum(0, self.stage.in_flight - 1)
+        return when(~self.stage.layouts.offloads("activations"), others)
+
+    @cached_property
+    def in_backward(self) -> Column:
+        """What a layer's backward adds: the tensors that it rebuilds, and their gradients."""
+        by_layer = self.activations.by_layer
+        return self._in_mean_last_layer(
+            lambda layer: by_layer[layer].rebuilt + self._gradients(layer)
         )
 
-    def _score_gradients(self) -> Column:
-        return 0.8 * self._scores()
+    @cached_property
+    def in_first_backward(self) -> Column:
+        """The same, for the layer that backward begins with."""
+        layouts = self.stage.layouts
+        if not layouts.native_code:
+            return self.in_backward
+        # The built-in trainer recomputes a chunk's first layers, so its last may rebuild nothing.
+        gradients = self._in_mean_last_layer(self._gradients)
+        return np.where(layouts.recompute_share < 1, gradients, self.in_backward)
 
-    def _mlp(self, width: Column) -> tuple[Column, Column]:
-        """A token's elements: all that are saved, and those that per-operator recompute keeps."""
-        gated = self._model.gated_mlp
-        # Gate, up and their product, and the activation's output unless it is fused.
-        saved = width * (np.where(self._layouts.fused, 3, 4) if gated else 2)
-        return saved, width + self._residual * gated
+    def _in_mean_last_layer(self, figure: Callable[[Layer], Column]) -> Column:
+        stack = self.stage.layouts.problem.model.stack
+        mlp = stack.layers[-1].blocks[-1]
+        alike = {
+            layer: count for layer, count in stack.layer_counts.items() if layer.blocks[-1] == mlp
+        }
+        return sum(figure(layer) * count for layer, count in alike.items()) / sum(alike.values())
 
-    def _sparse_layer(self) -> LayerBytes:
-        layouts, model = self._layouts, self._model
-        copies = layouts.expert_tokens / layouts.tokens
-        saved, selected = self._mlp(model.expert_ffn_hidden / layouts.expert_tp)
-        shared, _ = self._mlp(model.shared_expert_ffn_hidden / layouts.tp)
-        # Each copy of a token is kept as it arrives. Fused routing weighs it before the last matmul, not after.
-        routed = model.hidden * np.where(layouts.fused, 1, 2)
-        scores = 4 * model.experts / layouts.sequence_shards
-        return self._layer(copies * (saved + routed) + shared + scores, copies * selected)
+    def _gradients(self, layer: Layer) -> Column:
+        layouts = self.stage.layouts
+        dense = 2 * layouts.problem.model.ffn_hidden / layouts.tp * layouts.compute_bytes
+        more = np.maximum(0, dense - layer.blocks[-1].gradient_bytes(layouts.shard))
+        return self.activations.by_layer[layer].gradients + _scaled_tokens(layouts) * more
 
-    def _layer(self, mlp: Column, selected_of_mlp: Column) -> LayerBytes:
-        layouts, model = self._layouts, self._model
-        latents = (model.q_lora_rank or 0) + (model.kv_lora_rank or 0)
-        normed = model.layer_norms * self._residual + latents
-        normed = normed + (model.qk_norm != "none") * (layouts.query_width + layouts.key_width)
-        attention = (
-            layouts.query_width + layouts.key_width + layouts.value_width + layouts.out_width
-        )
-        # Values are a view of one projection's output, which keeps the queries and keys from before RoPE alive too.
-        one_projection = not (layouts.problem.framework.casts_weights or model.learned_positions)
-        unrotated = one_projection * ~layouts.fused * (layouts.query_width + layouts.key_width)
-        elements = 2 * self._input + latents + attention + unrotated + mlp
-        without_scores = normed * self._norm_bytes + elements * layouts.compute_bytes
-        # Per-operator recompute keeps attention's output and every other matmul's.
-        selected = self._residual + attention - layouts.key_width + selected_of_mlp
-        return self._by_recompute(without_scores, selected, mlp * layouts.compute_bytes)
-
-    def _by_recompute(
-        self, without_scores: Column, selected: Column, within_mlp: Column
-    ) -> LayerBytes:
-        """From a token's bytes, the elements of it that per-operator recompute keeps, and the bytes inside the MLP."""
-        layouts, whole = self._layouts, without_scores + self._scores()
-        kept = layouts.by_recompute(
-            none=whole,
-            attention=without_scores,
-            mlp=whole - within_mlp,
-            selective=selected * layouts.compute_bytes,
-            full=self._residual * layouts.compute_bytes,
-        )
-        return LayerBytes(self._tokens * kept, self._tokens * whole)
+    @cached_property
+    def output_gradients(self) -> Column:
+        """What a backward pass for the inputs alone leaves for that of the weights."""
+        by_layer = self.activations.by_layer
+        return self.stage.total(lambda layer: by_layer[layer].output_gradients)

@@ -1,119 +1,186 @@
-"""What a rank keeps of its parameters: weights, gradients and optimizer state, on the device and off it."""
+"""What a rank keeps of its parameters: weights, gradients and optimizer state."""
+
+from functools import cached_property
 
 import numpy as np
 
-from autotune.priors.columns import Column
-from autotune.priors.layouts import FP32_BYTES, Layouts
-from autotune.priors.stages import Share, Stage, mean_matrix
+from autotune.priors.columns import Column, when
+from autotune.priors.matrix_optimizers import mean_matrix
+from autotune.priors.stages import Parameters, Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
 from autotune.schema.strategies import GALORE_RANK_SHARE
+from autotune.workload.shard import FP32_BYTES
 
-# Values of state for each element of a layer's matrices. All else has AdamW's two.
+ADAMW_MOMENTS = 2
+# The values of state for each element of a layer's matrices. All other weights have AdamW's.
 MOMENTS = {
-    "adamw": 2,
-    "adamw8bit": 2,
-    "galore": 2 * GALORE_RANK_SHARE,
-    "galore8bit": 2 * GALORE_RANK_SHARE,
+    "adamw": ADAMW_MOMENTS,
+    "adamw8bit": ADAMW_MOMENTS,
+    "galore": ADAMW_MOMENTS * GALORE_RANK_SHARE,
+    "galore8bit": ADAMW_MOMENTS * GALORE_RANK_SHARE,
     "muon": 1,
 }
-# Bytes for each element of the matrix that is being stepped: a Gram matrix and its vectors, or Newton-Schulz's terms.
-STEP_SCRATCH = {"galore": 4, "galore8bit": 4, "muon": 9}
-HOST_STAGING = 1.15  # pinned buffers beside offloaded state
+# For each element of the matrix that is being stepped: GaLore's Gram matrix and its vectors, or
+# the terms of Muon's Newton-Schulz iteration.
+SCRATCH_BYTES = {"galore": 4, "galore8bit": 4, "muon": 9}
+HOST_STAGING = 1.15  # for the pinned buffers beside offloaded state
+ADAMW_STATE_BYTES = 16  # a master weight, its gradient and two moments
 
 
 class State:
-    """Bytes. FSDP-like frameworks store the master weights and cast them; the others store both."""
+    """One stage's state, in bytes on one rank.
 
-    def __init__(self, layouts: Layouts, stage: Stage) -> None:
-        problem, recipes = layouts.problem, layouts.recipes
-        self._layouts, frozen = layouts, problem.job.adapter != "none"
+    Frameworks like FSDP store the master weights and cast them. The others store both.
+    """
 
-        master_bytes = FP32_BYTES * (layouts.master & (layouts.compute_bytes < FP32_BYTES))
-        stores_master = layouts.casts & (master_bytes > 0) & (not frozen)
-        stored = np.where(
-            layouts.stores_shards, stage.parameters.sharded(layouts), stage.parameters.whole
-        )
-        weights = np.where(stores_master, FP32_BYTES, stage.weight_bytes) * stored
-        self.second_copy = 0.0
-        if np.any(second := layouts.second_shards):
-            ranks, (dense, experts) = np.maximum(1, second), stage.parameters
-            second_copy = (
-                (second > 0)
-                * stage.weight_bytes
-                * (dense / ranks + experts / layouts.among_expert_peers(ranks))
-            )
-            # FSDP makes it in forward and uses it up in backward, and the head needs none. DeepSpeed's lasts.
-            self.second_copy = (
-                layouts.casts
-                * second_copy
-                * (1 - stage.table / np.maximum(stage.table, dense + experts))
-            )
-            weights = weights + ~layouts.casts * second_copy
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._layouts = layouts = stage.layouts
+        self._sharding = layouts.sharding
+        is_mixed = layouts.has_master_weights & (layouts.compute_bytes < FP32_BYTES)
+        self._master_bytes = when(is_mixed, FP32_BYTES)
+        self._stores_only_master = is_mixed & self._sharding.casts & (not layouts.frozen)
+        self._steps_on_device = ~layouts.offloads("optimizer")
 
-        stepped = self._from(1, stage.trained)
-        of_matrices = recipes.have("optimizer", *MATRIX_OPTIMIZERS) * stage.share_in_layers
-        in_matrices, others = stepped * of_matrices, stepped * (1 - of_matrices)
-        if (
-            not frozen
-        ):  # beside FSDP, ZeRO-1 deals out whole tensors, so the rank with a table may have more
-            others = np.maximum(
-                others,
-                stage.table * (layouts.casts & (layouts.zero == 1) & (stage.first | stage.last)),
-            )
-        stepped, wide_bytes = in_matrices + others, np.where(layouts.master, FP32_BYTES, 2)
-        moment_bytes = np.where(recipes.have("optimizer", "adamw8bit", "galore8bit"), 1, wide_bytes)
-        basis = (
-            GALORE_RANK_SHARE * mean_matrix(problem.model)[1]
-        )  # the rank, for each row of the shorter side
-        basis_bytes = recipes.have("optimizer", "galore", "galore8bit") * wide_bytes * basis
-        optimizer = (
-            in_matrices * (recipes.map("optimizer", MOMENTS.get) * moment_bytes + basis_bytes)
-            + others * 2 * moment_bytes
-            + stepped * master_bytes * ~stores_master
-        )
+    @cached_property
+    def weights(self) -> Column:
+        """The weights that stay on the device."""
+        return when(~self._layouts.offloads("parameters"), self._stored_weights)
 
-        self.grad_bytes = np.where(stores_master, FP32_BYTES, layouts.grad_bytes)  # of one element
-        beside = 2 * (problem.framework.keeps_16_bit_gradients & (self.grad_bytes == FP32_BYTES))
+    @cached_property
+    def _stored_weights(self) -> Column:
+        stage = self._stage
+        count = self._held(stage.parameters, self._sharding.stores_shards)
+        element_bytes = np.where(self._stores_only_master, FP32_BYTES, stage.bytes_per_weight)
+        # DeepSpeed's second copy lasts, and FSDP's does not.
+        return count * element_bytes + when(~self._sharding.casts, self._second_copy)
+
+    @cached_property
+    def _second_copy(self) -> Column:
+        layouts, stage = self._layouts, self._stage
+        if not np.any(layouts.second_shards):
+            return 0.0
+        ranks = np.maximum(1, layouts.second_shards)
+        dense, experts = stage.parameters
+        count = dense / ranks + experts / layouts.among_expert_peers(ranks)
+        return when(layouts.second_shards > 0, count * stage.bytes_per_weight)
+
+    @cached_property
+    def passing_second_copy(self) -> Column:
+        """The second copy that FSDP makes in forward and frees in backward. The head has none."""
+        stage = self._stage
+        head_share = stage.embedding / np.maximum(stage.embedding, stage.parameters.whole)
+        return when(self._sharding.casts, self._second_copy * (1 - head_share))
+
+    @cached_property
+    def bytes_per_gradient(self) -> Column:
+        """The size of one stored gradient."""
+        return np.where(self._stores_only_master, FP32_BYTES, self._layouts.grad_bytes)
+
+    @cached_property
+    def gradients(self) -> Column:
+        """The gradients that are on the device once backward is over."""
+        layouts, trained = self._layouts, self._stage.trained
+        count = self._held(trained, layouts.zero >= 2)
         # A pipeline adds up whole gradients until the end of the step.
-        whole_too = (layouts.zero >= 2) & (layouts.pp > 1) & (layouts.shards > 1)
-        shards_too = ~whole_too | (
-            not layouts.built_in
-        )  # FSDP makes a unit's shard as it frees the whole
-        grads = (self.grad_bytes + beside) * (
-            shards_too * self._from(2, stage.trained) + whole_too * stage.trained.whole
-        )
-        grads = grads * ~layouts.steps_in_backward
+        adds_up_whole = (layouts.zero >= 2) & (layouts.pp > 1) & (layouts.shards > 1)
+        beside_whole = count if self._sharding.keeps_shards_beside_whole_gradients else 0
+        count = np.where(adds_up_whole, trained.whole + beside_whole, count)
 
-        self.weights = weights * ~layouts.host_parameters
-        self.gradients = grads * ~layouts.host_optimizer
-        self.optimizer = optimizer * ~layouts.host_optimizer
-        self.step_scratch = (
-            (not problem.framework.fused_optimizer)
-            * ~layouts.host_optimizer
-            * stepped
-            * moment_bytes
-        )
-        self.matrix_scratch = stage.matrix * recipes.map(
-            "optimizer", lambda name: STEP_SCRATCH.get(name, 0)
-        )
-        # Torch's own gradients are freed after each step. The other frameworks keep a buffer for them.
-        self.frees_gradients = layouts.casts | ~layouts.master
+        element_bytes = self.bytes_per_gradient
+        if layouts.problem.framework.keeps_16_bit_gradients:
+            element_bytes = element_bytes + when(element_bytes == FP32_BYTES, 2)
+        return when(self._steps_on_device & ~layouts.steps_in_backward, count * element_bytes)
 
+    @cached_property
+    def frees_gradients(self) -> Column:
+        """Whether gradients are freed after a step, as in torch, and have no lasting buffer."""
+        return self._sharding.casts | ~self._layouts.has_master_weights
+
+    @cached_property
+    def optimizer(self) -> Column:
+        """The optimizer's state on the device, with any separate master weights."""
+        return when(self._steps_on_device, self._optimizer_state)
+
+    @cached_property
+    def _stepped(self) -> tuple[Column, Column]:
+        """The parameters that this rank steps as whole matrices, and those that AdamW steps."""
+        layouts, stage = self._layouts, self._stage
+        count = self._held(stage.trained, layouts.zero >= 1)
+        has_matrix_optimizer = layouts.recipes.have("optimizer", *MATRIX_OPTIMIZERS)
+        in_matrices = when(has_matrix_optimizer, count * stage.share_in_layers)
+        others = count - in_matrices
+        if not layouts.frozen:
+            # Beside FSDP, ZeRO-1 deals out whole tensors, so one rank steps a whole embedding.
+            has_embedding = stage.first | stage.last
+            deals_tensors = self._sharding.casts & (layouts.zero == 1)
+            others = np.maximum(others, when(deals_tensors & has_embedding, stage.embedding))
+        return in_matrices, others
+
+    @cached_property
+    def _bytes_per_value(self) -> Column:
+        return np.where(self._layouts.has_master_weights, FP32_BYTES, 2)
+
+    @cached_property
+    def _bytes_per_moment(self) -> Column:
+        is_8_bit = self._layouts.recipes.have("optimizer", "adamw8bit", "galore8bit")
+        return np.where(is_8_bit, 1, self._bytes_per_value)
+
+    @cached_property
+    def _optimizer_state(self) -> Column:
+        recipes = self._layouts.recipes
+        in_matrices, others = self._stepped
+        moments = in_matrices * recipes.map("optimizer", MOMENTS.get) + others * ADAMW_MOMENTS
+        # GaLore's basis has `rank` values for each row of a matrix's shorter side.
+        basis_share = GALORE_RANK_SHARE * mean_matrix(self._layouts.problem.workload.stack).aspect
+        basis = when(recipes.have("optimizer", "galore", "galore8bit"), in_matrices * basis_share)
+        master_weights = when(~self._stores_only_master, in_matrices + others)
+        return (
+            moments * self._bytes_per_moment
+            + basis * self._bytes_per_value
+            + master_weights * self._master_bytes
+        )
+
+    @cached_property
+    def step_scratch(self) -> Column:
+        """What an optimizer that is not fused holds while it steps: one more copy of a moment."""
+        if self._layouts.problem.framework.fused_optimizer:
+            return 0.0
+        return when(self._steps_on_device, sum(self._stepped) * self._bytes_per_moment)
+
+    @cached_property
+    def matrix_scratch(self) -> Column:
+        """What GaLore or Muon holds while it steps the largest matrix."""
+        recipes = self._layouts.recipes
+        element_bytes = recipes.map("optimizer", lambda name: SCRATCH_BYTES.get(name, 0))
+        return self._stage.largest_matrix * element_bytes
+
+    @cached_property
+    def _offloaded(self) -> Column:
+        layouts = self._layouts
+        streams_weights = layouts.offloads("parameters")
         # The host steps the master weights, or else a copy of those that it does not have already.
-        own_copy = layouts.compute_bytes * ((master_bytes == 0) & ~layouts.host_parameters)
-        beside_moments = own_copy + self.grad_bytes * ~layouts.steps_in_backward
-        moved = (
-            weights - self.weights + layouts.host_optimizer * (optimizer + beside_moments * stepped)
+        own_copy_bytes = when((self._master_bytes == 0) & ~streams_weights, layouts.compute_bytes)
+        gradient_bytes = when(~layouts.steps_in_backward, self.bytes_per_gradient)
+        for_the_step = self._optimizer_state + sum(self._stepped) * (
+            own_copy_bytes + gradient_bytes
         )
-        self.disk = moved * layouts.on_disk
-        # On its way to the disk: four layers' state, or in the built-in trainer a few gradients of the largest tensor.
-        passing = np.where(
-            layouts.trainer_offloads,
-            16 * np.maximum(stage.table, stage.matrix),
-            4 * 16 * stage.layer,
-        )
-        self.host = HOST_STAGING * np.where(layouts.on_disk, np.minimum(moved, passing), moved)
+        streamed = when(streams_weights, self._stored_weights)
+        return streamed + when(~self._steps_on_device, for_the_step)
 
-    def _from(self, zero: int, share: Share) -> Column:
-        """The parameters that a rank holds of something that is sharded from this ZeRO stage on."""
-        return np.where(self._layouts.zero >= zero, share.sharded(self._layouts), share.whole)
+    @cached_property
+    def disk(self) -> Column:
+        """The state that is offloaded to the disk."""
+        return when(self._layouts.offloads("disk"), self._offloaded)
+
+    @cached_property
+    def host(self) -> Column:
+        """The state that is offloaded to the host's memory, or is on its way to the disk."""
+        layouts, stage = self._layouts, self._stage
+        largest_tensor = np.maximum(stage.embedding, stage.largest_matrix)
+        in_transit = np.where(layouts.offloads_per_tensor, largest_tensor, 4 * stage.largest_layer)
+        in_transit_bytes = np.minimum(self._offloaded, ADAMW_STATE_BYTES * in_transit)
+        return HOST_STAGING * np.where(layouts.offloads("disk"), in_transit_bytes, self._offloaded)
+
+    def _held(self, parameters: Parameters, is_sharded: Column) -> Column:
+        return np.where(is_sharded, parameters.sharded(self._layouts), parameters.whole)

@@ -3,7 +3,7 @@ from itertools import chain, combinations_with_replacement, pairwise
 
 import pytest
 
-from autotune.rules.stages import chunk_layers
+from autotune.workload.partition import partition
 from support.problems import LLAMA
 from support.requests import problem_of
 
@@ -12,7 +12,7 @@ from support.requests import problem_of
 @pytest.mark.parametrize("layers", [1, 2, 7, 12])
 def test_every_layer_is_in_one_chunk_and_only_the_ends_may_have_none(layers, vocab):
     for count in range(1, layers + 3):
-        chunks = chunk_layers(replace(LLAMA, layers=layers, vocab=vocab), 16, count)
+        chunks = partition(replace(LLAMA, layers=layers, vocab=vocab).stack, count, "flops", 16)
         assert len(chunks) == count
         assert list(chain(*chunks)) == list(range(layers))
         assert all(chunks[1:-1])
@@ -33,6 +33,6 @@ def test_no_other_split_has_a_quicker_slowest_chunk(name, count):
 
     cuts = combinations_with_replacement(range(model.layers + 1), count - 1)
     best = min(
-        slowest([end - start for start, end in pairwise([0, *each, model.layers])]) for each in cuts
+        slowest([end - start for start, end in pairwise([0, *cut, model.layers])]) for cut in cuts
     )
-    assert slowest([len(chunk) for chunk in chunk_layers(model, 1024, count)]) == best
+    assert slowest([len(chunk) for chunk in partition(model.stack, count, "flops", 1024)]) == best

@@ -1,0 +1,135 @@
+"""`framework.sharding`: when weights are gathered and gradients reduced, and what that holds."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from autotune.priors.columns import Column, when
+
+if TYPE_CHECKING:
+    from autotune.priors.layouts import Layouts
+    from autotune.priors.stages import Stage
+
+
+class Sharding:
+    """Textbook ZeRO, whose units are the embedding, each layer and the head."""
+
+    # A pipeline's whole gradients lie beside their shards.
+    keeps_shards_beside_whole_gradients = True
+    # Forward copies a layer's weights out of their gather while the previous layer's are there.
+    copies_out_of_gathers = False
+    # A unit's gradients, and then their shards, are allocated only as its backward produces them.
+    allocates_gradients_late = False
+
+    def __init__(self, layouts: "Layouts") -> None:
+        self._layouts = layouts
+
+    @cached_property
+    def casts(self) -> Column:
+        """Whether the parameters are the master weights, and a step makes its own copy of them."""
+        layouts = self._layouts
+        return layouts.problem.framework.casts_weights & ~layouts.offloads("optimizer")
+
+    @cached_property
+    def stores_shards(self) -> Column:
+        """Whether a rank stores only its shard of the weights."""
+        return self._layouts.zero >= np.where(self.casts, 2, 3)
+
+    @cached_property
+    def copies_trained_weights(self) -> Column:
+        """Whether a step computes on a copy, in order to gather, cast or reduce."""
+        layouts = self._layouts
+        lowers_precision = layouts.has_master_weights & (layouts.compute_bytes == 2)
+        return self.casts & ((layouts.zero >= 2) | lowers_precision | self._wraps_replicas())
+
+    def _wraps_replicas(self) -> Column:
+        layouts = self._layouts
+        return layouts.has_master_weights & (layouts.problem.cluster.devices > layouts.pp)
+
+    @cached_property
+    def copies_every_weight(self) -> Column:
+        """Whether frozen weights are copied too. They need no cast, so only to be gathered."""
+        layouts = self._layouts
+        gathers = (self.stores_shards & (layouts.shards > 1)) | layouts.offloads("parameters")
+        return gathers if layouts.frozen else gathers | self.copies_trained_weights
+
+    @cached_property
+    def works_in_units(self) -> Column:
+        """Whether collectives go unit by unit, and not in buckets of a flat buffer."""
+        return self.copies_trained_weights | (self._layouts.zero >= 2)
+
+    @cached_property
+    def gathers_each_pass(self) -> Column:
+        """Whether forward and backward each fetch the weights.
+
+        A pipeline gathers them once a step and keeps them, whatever the ZeRO stage.
+        """
+        layouts = self._layouts
+        return (self._frees_copies() & (layouts.pp == 1)) | layouts.offloads("parameters")
+
+    def _frees_copies(self) -> Column:
+        return self._layouts.zero == 3
+
+    @cached_property
+    def reduces_each_micro_batch(self) -> Column:
+        """Whether gradients are reduced after every micro-batch, and not once a step."""
+        layouts = self._layouts
+        return ((layouts.zero >= 2) & (layouts.pp == 1)) | layouts.offloads_per_tensor
+
+    @cached_property
+    def sums_late(self) -> Column:
+        """Whether ZeRO-1 all-reduces the whole gradient, and only once backward is over."""
+        return (self._layouts.zero == 1) & self._layouts.problem.framework.late_zero1_sum
+
+    def embedding_copy_bytes(self, stage: "Stage") -> Column:
+        """Return the size of the copy of the embedding or the head, on a stage that has one."""
+        has_copy = self.copies_every_weight & (stage.first | stage.last)
+        return when(has_copy, self._layouts.compute_bytes * stage.embedding)
+
+    def embedding_copy_in_layers_bytes(self, stage: "Stage") -> Column:
+        """Return how much of that copy stays while the layers run."""
+        return self.embedding_copy_bytes(stage)
+
+    def adapter_copy_bytes(self, stage: "Stage") -> Column:
+        """Return the size of the adapters' copy, where the frozen weights need none."""
+        return 0.0
+
+    def layer_gradient_elements(self, stage: "Stage", accumulates: Column) -> Column:
+        """Return how many elements of new gradients a layer's backward holds at once."""
+        return stage.largest_layer
+
+
+class Fsdp2(Sharding):
+    """Torch's `fully_shard`, which also replicates, with one mixed-precision policy for all."""
+
+    # It makes a unit's shard only as it frees the whole gradient.
+    keeps_shards_beside_whole_gradients = False
+    copies_out_of_gathers = True
+    allocates_gradients_late = True
+
+    def _wraps_replicas(self) -> Column:
+        return self._layouts.problem.cluster.devices > self._layouts.pp
+
+    def _frees_copies(self) -> Column:
+        # On a single rank, weights that are stepped in backward are cast again for each pass.
+        layouts = self._layouts
+        return (layouts.zero == 3) | (layouts.steps_in_backward & (layouts.peers == 1))
+
+    def embedding_copy_in_layers_bytes(self, stage: "Stage") -> Column:
+        # Under ZeRO-3, a matrix that serves only one end is gathered only for that end.
+        return when(~self.gathers_each_pass | stage.tied, self.embedding_copy_bytes(stage))
+
+    def adapter_copy_bytes(self, stage: "Stage") -> Column:
+        only_adapters = self.copies_trained_weights & ~self.copies_every_weight
+        return when(only_adapters, self._layouts.compute_bytes * stage.trained.whole)
+
+    def layer_gradient_elements(self, stage: "Stage", accumulates: Column) -> Column:
+        # If nothing is wrapped, each matrix's gradient is in its place before the next is made.
+        layouts = self._layouts
+        one_by_one = ~self.copies_trained_weights & ~layouts.compiled
+        passing = when(accumulates | layouts.steps_in_backward, stage.largest_matrix)
+        return np.where(one_by_one, passing, stage.largest_layer)
+
+
+SHARDINGS = {"generic": Sharding, "fsdp2": Fsdp2}

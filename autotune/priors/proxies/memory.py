@@ -1,0 +1,106 @@
+"""The whole job's peak memory: from a trace, from a slice, or from the prior alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.priors.columns import Recipes, as_float
+from autotune.priors.layouts import Layouts
+from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
+from autotune.priors.memory.peak import StageMemory
+from autotune.priors.pipeline import fullest_candidates
+from autotune.priors.predict import estimate_recipes
+from autotune.rules.proxies import PROXY_MICRO_BATCHES, slice_layers
+from autotune.schema.problem import Problem
+from autotune.schema.readings import Slice, Trace
+from autotune.schema.recipe import Recipe
+
+STATE_CATEGORIES = ("weights", "gradients", "optimizer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankMemory:
+    """The memory of the fullest rank."""
+
+    peak_bytes: int
+    """Its live tensors, with what the allocator reserves."""
+    needed_bytes: int
+    """The same, once the allocator has given back all that it can."""
+    capacity_bytes: int
+
+    @property
+    def fits(self) -> bool:
+        """Whether the job can run."""
+        return self.needed_bytes <= self.capacity_bytes
+
+
+class StagePeak(NamedTuple):
+    """One stage's live tensors at their peak, and what the allocator would reserve beside them."""
+
+    live_bytes: float
+    reserve_bytes: float
+
+
+def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> RankMemory:
+    """Return the memory that follows from a trace's live tensors."""
+    peaks = []
+    for stage in trace.stages:
+        state_bytes = sum(stage.memory_bytes.get(category, 0) for category in STATE_CATEGORIES)
+        reserve = reserve_bytes(problem.cluster, stage.peak_bytes, stage.peak_bytes - state_bytes)
+        peaks.append(StagePeak(stage.peak_bytes, reserve))
+    return _fullest_rank(Layouts(problem, Recipes.of([recipe])), peaks)
+
+
+def projected_memory(
+    problem: Problem, recipe: Recipe, slice_recipe: Recipe, measured: Slice
+) -> RankMemory:
+    """Return the predicted memory, corrected by as much as the prediction of a slice was off."""
+    one_stage = replace(slice_recipe, pp=1, bf16_last_layers=0)
+    predicted = estimate_recipes(_as_sliced(problem, slice_recipe), Recipes.of([one_stage]))
+    ratio = measured.allocated_bytes / float(predicted.allocated_bytes[0])
+    return predicted_memory(problem, recipe, ratio)
+
+
+def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> RankMemory:
+    """Return the prior's estimate of the memory, times a ratio."""
+    layouts = Layouts(problem, Recipes.of([recipe]))
+    activations = Activations(layouts)
+    stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
+    peaks = [
+        StagePeak(ratio * as_float(stage.allocated_bytes), ratio * as_float(stage.reserve_bytes))
+        for stage in stages
+    ]
+    return _fullest_rank(layouts, peaks)
+
+
+def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
+    """Return what a slice runs: a few layers and micro-batches, on one stage's ranks."""
+    model, job, cluster = problem.model, problem.job, problem.cluster
+    built = slice_layers(problem, recipe)
+    left_out = max(0, problem.accumulation_steps(recipe) - PROXY_MICRO_BATCHES)
+    left_out_sequences = left_out * recipe.micro_batch * problem.dp(recipe)
+    return replace(
+        problem,
+        model=replace(
+            model,
+            layers=len(built),
+            dense_layers=sum(number < model.dense_layers for number in built),
+            full_attention_layers=min(model.full_attention_layers, len(built)),
+        ),
+        job=replace(job, global_batch=job.global_batch - left_out_sequences),
+        cluster=replace(cluster, devices=cluster.devices // recipe.pp, devices_per_node=1),
+    )
+
+
+def _fullest_rank(layouts: Layouts, peaks: Sequence[StagePeak]) -> RankMemory:
+    capacity = as_float(capacity_bytes(layouts, layouts.problem.cluster))
+    needed = max(peak.live_bytes + PINNED_SHARE * peak.reserve_bytes for peak in peaks)
+    wanted = max(peak.live_bytes + peak.reserve_bytes for peak in peaks)
+    return RankMemory(
+        peak_bytes=round(np.clip(capacity, needed, wanted)),
+        needed_bytes=round(needed),
+        capacity_bytes=round(capacity),
+    )

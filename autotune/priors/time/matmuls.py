@@ -1,0 +1,187 @@
+"""A matrix's three matmuls in the recipe's format, with their casts and adapters."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.priors.columns import Column, Tally, when
+from autotune.priors.kernels import TILE, alignment, gemm_s, power_of_two_in
+from autotune.priors.layouts import Layouts
+from autotune.priors.rates import Rates
+from autotune.priors.stages import NF4_BYTES
+from autotune.priors.time.costs import PassCosts
+from autotune.schema.formats import Format, bits_of, computing_format, format_of
+from autotune.schema.quantised import passed_over
+from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
+from autotune.workload.kernels import Matmuls
+from autotune.workload.matrices import fused
+
+NO_CAST = Format(multiple=1, rate_share=1.0, cast_bytes=0)
+# Without `compile`, each step of torchao's casts is a kernel of its own.
+EAGER_CAST_COST = 3
+# Transformer Engine casts inside the norm or the activation function before the matmul.
+FUSED_CAST_COST = 0.5
+OPERATORS_PER_CAST = 3
+# The traffic for one element, by the format's bits. It was measured on the built-in trainer.
+EMULATED_CAST_BYTES = {8: 55, 4: 160}
+# The mean size of a quantised matmul's elements, whose result is 16-bit.
+QUANTISED_ELEMENT_BYTES = 1.3
+
+
+class Shape(NamedTuple):
+    """`batch` products of `tokens` rows with one rank's part of a matrix."""
+
+    tokens: Column
+    inputs: Column
+    outputs: Column
+    batch: Column = 1
+
+
+class MatmulCosts:
+    """The costs of matmuls on one kind of device, in one pass over the stack."""
+
+    def __init__(self, layouts: Layouts, rates: Rates, *, trains_weights: bool) -> None:
+        self._layouts = layouts
+        self._rates = rates
+        self._trains_weights = trains_weights
+        recipes, formats = layouts.recipes, ("precision", "scaling")
+        self._is_low = recipes.have("precision", *LOW_PRECISIONS)
+        self._format = Format(*layouts.for_each_mix(formats, _format_of))
+        self._is_emulated, in_fp32 = layouts.for_each_mix(formats, self._emulation)
+
+        sustained = rates.cluster.sustained_share
+        unquantised_peak = np.where(in_fp32, rates.fp32_flops_per_s, rates.bf16_flops_per_s)
+        self.unquantised_flops_per_s = sustained * unquantised_peak
+        native_peak = recipes.map("precision", rates.peak_flops_per_s) * self._format.rate_share
+        quantised_peak = np.where(self._is_emulated, rates.fp32_flops_per_s, native_peak)
+        self._quantised_flops_per_s = sustained * quantised_peak
+
+    def cost(self, kernel: Matmuls, *, quantised: bool) -> PassCosts:
+        """Return the cost of a block's matmuls, in a layer that is quantised or not."""
+        layouts = self._layouts
+        paths = tuple(kernel.matrices) if kernel.paths is None else kernel.paths
+        adapted_paths = layouts.shard.adapted_paths.intersection(paths)
+        total = PassCosts()
+        for matrix in fused(kernel.matrices):
+            inputs, outputs = matrix.sides(kernel.tp)
+            shape = Shape(self._padded_tokens(kernel), inputs, outputs, _batch_of(kernel))
+            total += self._products_with_casts(shape, paths, quantised)
+            if layouts.problem.job.adapter == "qlora":
+                total += self._unpacking(shape)
+            if adapted_paths:
+                total += self._adapters(shape) * (len(adapted_paths) / len(paths))
+        return total
+
+    def products(self, shape: Shape, *, quantised: bool = False) -> PassCosts:
+        """Return the cost of the forward product and of those for the two gradients."""
+        tokens, inputs, outputs, batch = shape
+        peak = self._quantised_flops_per_s if quantised else self.unquantised_flops_per_s
+        product_s = partial(
+            gemm_s,
+            self._rates,
+            flops_per_s=peak * alignment(self._rates, inputs, outputs),
+            element_bytes=QUANTISED_ELEMENT_BYTES if quantised else self._layouts.compute_bytes,
+            batch=batch,
+        )
+        backward_s = product_s(tokens, inputs, outputs)
+        if self._trains_weights:
+            backward_s = backward_s + product_s(inputs, outputs, tokens)
+        return PassCosts(Tally(matmul=product_s(tokens, outputs, inputs)), Tally(matmul=backward_s))
+
+    def _padded_tokens(self, kernel: Matmuls) -> Column:
+        """Return the rows that a GPU works on. Without rounding, an expert wastes half a tile."""
+        if kernel.experts is None or not self._rates.asynchronous:
+            return kernel.tokens
+        return kernel.tokens + when(~self._layouts.shard.rounds_tokens, TILE / 2)
+
+    def _products_with_casts(
+        self, shape: Shape, paths: tuple[str, ...], quantised: bool
+    ) -> PassCosts:
+        unquantised = self.products(shape)
+        if not (quantised and np.any(self._is_low)):
+            return unquantised
+        layouts = self._layouts
+        of_layers = 1 - layouts.recipes.number("bf16_last_layers") / layouts.problem.model.layers
+        share = when(self._is_low, of_layers * self._quantised_share(shape, paths))
+        in_low_precision = self.products(shape, quantised=True) + self._casts(shape)
+        mixed: PassCosts = unquantised * (1 - share) + in_low_precision * share
+        return mixed
+
+    def _quantised_share(self, shape: Shape, paths: tuple[str, ...]) -> Column:
+        """Return the share of these matrices' weights that a low precision quantises."""
+        layouts = self._layouts
+        if not layouts.native_code:
+            return np.where(
+                power_of_two_in(shape.inputs, shape.outputs) >= self._format.multiple, 1, 0
+            )
+        matrices = layouts.problem.workload.stack.matrices
+        elements = {path: matrices[path].elements for path in paths}
+
+        def share(tp: int, ep: int, precision: Precision, scaling: Scaling | None) -> float:
+            kept = passed_over(layouts.problem, tp, ep, precision, scaling)
+            quantised = sum(count for path, count in elements.items() if path not in kept)
+            return quantised / max(1, sum(elements.values()))
+
+        return layouts.for_each_mix(("tp", "ep", "precision", "scaling"), share)
+
+    def _emulation(self, precision: Precision, scaling: Scaling | None) -> tuple[bool, bool]:
+        """Return whether the format is emulated, and whether unquantised matmuls run in fp32."""
+        if not self._layouts.native_code:
+            return False, precision == "fp32"
+        emulates = self._layouts.problem.emulates_format
+        in_fp32 = precision == "fp32" or emulates(computing_format(precision))
+        return emulates(precision, scaling), in_fp32
+
+    def _casts(self, shape: Shape) -> PassCosts:
+        """Return the cost of casting the input and the weight, and the output's gradient."""
+        layouts, rates = self._layouts, self._rates
+        framework = layouts.problem.framework
+        if framework.fused_elementwise:
+            factor: Column = FUSED_CAST_COST
+        else:
+            factor = np.where(framework.casts_weights & ~layouts.compiled, EAGER_CAST_COST, 1)
+        emulated_bytes = layouts.recipes.map(
+            "precision", lambda precision: EMULATED_CAST_BYTES.get(bits_of(precision), 0)
+        )
+        cast_bytes = np.where(self._is_emulated, emulated_bytes, factor * self._format.cast_bytes)
+        element_s = shape.batch * cast_bytes / rates.memory_bytes_per_s
+        operators = OPERATORS_PER_CAST * factor
+        latency_s = operators * rates.gemm_latency_s
+        forward_elements = (shape.tokens + shape.outputs / 2) * shape.inputs
+        backward_elements = shape.tokens * shape.outputs
+        return PassCosts(
+            Tally(
+                quantisation=forward_elements * element_s + 2 * latency_s, operators=2 * operators
+            ),
+            Tally(quantisation=backward_elements * element_s + latency_s, operators=operators),
+        )
+
+    def _unpacking(self, shape: Shape) -> PassCosts:
+        """Return the cost of turning 4-bit weights into 16-bit ones, which each pass does."""
+        moved_bytes = shape.batch * shape.inputs * shape.outputs * (NF4_BYTES + 2)
+        unpacking = Tally(memory_bound=moved_bytes / self._rates.memory_bytes_per_s)
+        return PassCosts(unpacking, unpacking)
+
+    def _adapters(self, shape: Shape) -> PassCosts:
+        """Return the cost of an adapter, which is too thin to be anything but bound by memory."""
+        shard = self._layouts.shard
+        # It reads the input, and then writes, scales and adds the output.
+        output_passes = np.where(shard.fused_elementwise, 2, 6)
+        elements = shape.tokens * (shape.inputs + output_passes * shape.outputs)
+        moved_bytes = elements * shard.compute_bytes
+        # DoRA's norm reads the weights, and scales the output.
+        dora_bytes = 2 * shape.inputs * shape.outputs + moved_bytes if shard.dora else 0
+        bytes_per_s = self._rates.memory_bytes_per_s
+        return PassCosts(
+            Tally(memory_bound=(moved_bytes + dora_bytes) / bytes_per_s, operators=8),
+            Tally(memory_bound=(2 * moved_bytes + dora_bytes) / bytes_per_s, operators=14),
+        )
+
+
+def _format_of(precision: Precision, scaling: Scaling | None) -> Format:
+    return format_of(precision, scaling) or NO_CAST
+
+
+def _batch_of(kernel: Matmuls) -> Column:
+    return 1 if kernel.experts is None else kernel.experts

@@ -1,0 +1,224 @@
+"""Multi-head and grouped-query attention (GQA), with or without a sliding window."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from autotune.workload.blocks.block import Block, Saved, saved_by_norm
+from autotune.workload.blocks.norms import Norm, norm_parameters, norm_traffic_bytes
+from autotune.workload.kernels import CausalAttention, Elementwise, Kernel, Matmuls
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import FP32_BYTES, Figure, Shard, larger, where
+
+QkNorm = Literal["none", "per_head", "full_width"]
+
+# The built-in trainer adds these to a head to carry its sink. Fused kernels take multiples of 8.
+SINK_CHANNELS = 8
+# Unfused attention saves the softmax, the dropout mask and their product
+# (Korthikanti et al., arXiv 2205.05198).
+BYTES_PER_SCORE = 5
+GRADIENT_BYTES_PER_SCORE = 4
+
+
+def window_block(window: int, seq_len: int) -> int:
+    """Return how many queries the built-in trainer masks at a time. It is at least a window."""
+    return -(-seq_len // max(1, seq_len // window))
+
+
+class Widths(NamedTuple):
+    """The elements that one rank has of each token."""
+
+    query: Figure
+    key: Figure
+    value: Figure
+    output: Figure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    """Causal attention with its projections."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+    rotary: bool = True
+    sinks: bool = False
+    qk_norm: QkNorm = "none"
+    norm: Norm = "rmsnorm"
+    qkv_bias: bool = False
+    out_bias: bool = False
+
+    @property
+    def qk_head_dim(self) -> int:
+        """The size of a query's or a key's head."""
+        return self.head_dim
+
+    @property
+    def latent_width(self) -> int:
+        """The elements of a token's low-rank latents, which only latent attention has."""
+        return 0
+
+    @property
+    def padded_head_dim(self) -> int:
+        """The size of queries, keys and values alike in the built-in trainer's kernel."""
+        return self.qk_head_dim + (SINK_CHANNELS if self.sinks else 0)
+
+    @property
+    def suits_flash_window(self) -> bool:
+        """Whether FlashAttention's own window takes these heads. It has no place for a sink."""
+        return not self.sinks and self.qk_head_dim % 8 == 0 and self.qk_head_dim <= 256
+
+    @property
+    def matrices(self) -> Mapping[str, Matrix]:
+        query_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "attention.query": Matrix(self.hidden, query_width, "outputs", fused_as="qkv"),
+            "attention.key": Matrix(self.hidden, kv_width, "outputs", fused_as="qkv"),
+            "attention.value": Matrix(self.hidden, kv_width, "outputs", fused_as="qkv"),
+            "attention.out": Matrix(query_width, self.hidden, "inputs"),
+        }
+
+    @property
+    def other_parameters(self) -> int:
+        query_width, kv_width = self.heads * self.qk_head_dim, self.kv_heads * self.head_dim
+        qk_normed = {"none": 0, "per_head": 2 * self.head_dim, "full_width": query_width + kv_width}
+        count = norm_parameters(self.norm, qk_normed[self.qk_norm] + self.latent_width)
+        if self.qkv_bias:
+            count += query_width + 2 * kv_width
+        if self.out_bias:
+            count += self.hidden
+        if self.sinks:
+            count += self.heads
+        return count
+
+    def span(self, seq_len: int) -> int:
+        """Return how many tokens a query looks back at most."""
+        return min(self.window or seq_len, seq_len)
+
+    def mixing_flops(self, seq_len: int) -> int:
+        return 2 * self.span(seq_len) * self.heads * (self.qk_head_dim + self.head_dim)
+
+    def local_kv_heads(self, shard: Shard) -> Figure:
+        """Return a rank's key heads. Above `kv_heads`, tp repeats them."""
+        return larger(1, self.kv_heads / shard.tp)
+
+    def widths(self, shard: Shard) -> Widths:
+        """Return a rank's share of the queries, keys, values and output."""
+        heads, kv_heads = self.heads / shard.tp, self.local_kv_heads(shard)
+        return Widths(
+            query=heads * self.qk_head_dim,
+            key=kv_heads * self.qk_head_dim,
+            value=kv_heads * self.head_dim,
+            output=heads * self.head_dim,
+        )
+
+    def matmul_outputs(self, shard: Shard) -> list[Figure]:
+        widths = self.widths(shard)
+        return [widths.query, widths.key, widths.value, shard.output_width(self.hidden)]
+
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        widths = self.widths(shard)
+        kernels: list[Kernel] = [
+            Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
+            CausalAttention(
+                heads=self.heads / shard.tp,
+                kv_heads=self.local_kv_heads(shard),
+                qk_head_dim=self.qk_head_dim,
+                v_head_dim=self.head_dim,
+                padded_head_dim=self.padded_head_dim if shard.native_code else None,
+                window=self.window,
+                masks_window=self._masks_window(shard),
+            ),
+        ]
+        # Eager code copies every head into the kernel's layout and out again.
+        copied_bytes = 2 * shard.tokens * sum(widths) * shard.compute_bytes
+        kernels.append(Elementwise(where(shard.fused_elementwise, 0, copied_bytes), operators=0))
+        queries_and_keys = shard.tokens * (widths.query + widths.key)
+        if self.qk_norm != "none":
+            kernels.append(Elementwise(queries_and_keys * norm_traffic_bytes(shard), operators=0))
+        if self.rotary:
+            moved_bytes = where(shard.fused_elementwise, 2, 8) * shard.compute_bytes
+            operators = where(shard.fused_elementwise, 4, 14)
+            kernels.append(Elementwise(queries_and_keys * moved_bytes, operators))
+        return kernels
+
+    def saved(self, shard: Shard) -> list[Saved]:
+        projections = [path for path in self.matrices if path != "attention.out"]
+        inputs = shard.input_width(self.hidden) + self.latent_width
+        saved = [
+            Saved("inputs", inputs, when=shard.saves_input_of(*projections)),
+            saved_by_norm("norms", self.latent_width + self._qk_normed(shard), shard),
+            Saved("scores", self._score_bytes(shard), 1, shard.math_attention, "scores"),
+        ]
+        if shard.native_code:
+            return saved + self._saved_by_native_code(shard)
+        widths = self.widths(shard)
+        saved.append(Saved("queries, keys and values", widths.query + widths.key + widths.value))
+        saved.append(Saved("output", widths.output, role="attention_output"))
+        if self.rotary and shard.one_qkv_projection:
+            # The values are a view of the projection's result, which keeps all of it alive.
+            unrotated = where(shard.fused_elementwise, 0, widths.query + widths.key)
+            saved.append(Saved("queries and keys before RoPE", unrotated))
+        return saved
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        ratio = 2 if shard.native_code else GRADIENT_BYTES_PER_SCORE / BYTES_PER_SCORE
+        return where(shard.math_attention, ratio * self._score_bytes(shard), 0)
+
+    def _qk_normed(self, shard: Shard) -> Figure:
+        """Return the elements of a token's queries and keys that go through a norm."""
+        if self.qk_norm == "none":
+            return 0
+        widths = self.widths(shard)
+        gathers_heads = shard.native_code and self.qk_norm == "full_width"
+        return (widths.query + widths.key) * (shard.tp if gathers_heads else 1)
+
+    def _score_bytes(self, shard: Shard) -> Figure:
+        """Return what unfused attention keeps of one token's scores."""
+        heads = self.heads / shard.tp
+        if not shard.native_code:
+            return heads * (shard.seq_len * BYTES_PER_SCORE)
+        keys = self.span(shard.seq_len)
+        if keys < shard.seq_len:
+            keys += window_block(keys, shard.seq_len)
+        return heads * (keys * FP32_BYTES)
+
+    def _masks_window(self, shard: Shard) -> Figure:
+        """Return whether the built-in trainer masks blocks of keys, for want of a window kernel."""
+        if not shard.native_code:
+            return False
+        return shard.has_flash_window == 0 if self.suits_flash_window else True
+
+    def _saved_by_native_code(self, shard: Shard) -> list[Saved]:
+        """Return what the built-in trainer's kernel and the projection after it save."""
+        queries = self.heads / shard.tp * self.padded_head_dim
+        kv_heads = self.local_kv_heads(shard)
+        keys_and_values = 2 * kv_heads * self.padded_head_dim
+        kv_copies = shard.kv_copies(kv_heads)
+        masks_window = self._masks_window(shard)
+        # Unless it is recomputed, torch's unfused attention saves fp32 copies of its inputs only.
+        saves_inputs = where(shard.math_attention, shard.recomputes_attention, True)
+        # The output is copied when cp trades it back, padding is cut off, or packed sequences that
+        # went through the kernel one by one are joined.
+        is_padded = self.padded_head_dim > self.head_dim
+        copies_output = (shard.cp > 1) | is_padded | (shard.packed & masks_window)
+        saved = [
+            Saved("queries, keys and values", queries + keys_and_values, when=saves_inputs),
+            Saved("their fp32 copies", 3 * queries, FP32_BYTES, shard.math_attention, "scores"),
+            Saved("keys and values that cp repeats", (kv_copies - 1) * keys_and_values),
+            Saved("output", queries, role="attention_output"),
+            Saved("the output's copy", self.widths(shard).output, when=copies_output),
+            self.saved_by_adapters(shard),
+        ]
+        window = self.span(shard.seq_len)
+        if window < shard.seq_len:
+            # Each block of queries has its own copy of the window before it.
+            # A GPU's kernel also repeats the keys and values for every head.
+            block = window_block(window, shard.seq_len)
+            stored = kv_copies * keys_and_values
+            in_kernel = (stored if shard.on_cpu else 2 * queries) * (1 + window / block)
+            saved.append(Saved("copies of the window", in_kernel - stored, when=masks_window))
+            saved.append(Saved("mask", (window + block) * shard.cp, when=masks_window))
+        return saved

@@ -1,0 +1,94 @@
+"""What every block declares. The prior estimates a block from these declarations alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
+
+from autotune.workload.kernels import Kernel
+from autotune.workload.matrices import Matrix, weights_of
+from autotune.workload.shard import Figure, Shard
+
+
+class Saved(NamedTuple):
+    """A tensor that the forward pass keeps for backward."""
+
+    name: str
+    elements: Figure
+    """The elements that one rank holds for each of its tokens."""
+    element_bytes: Figure | None = None
+    """None means the size of an activation."""
+    when: Figure = True
+    role: Literal["norm", "scores", "attention_output"] | None = None
+    """`recompute=attention` drops the scores, and `selective` keeps attention's output."""
+
+
+def saved_by_norm(name: str, elements: Figure, shard: Shard) -> Saved:
+    """Return what a norm over so many elements of a token saves."""
+    return Saved(name, elements, shard.norm_bytes, role="norm")
+
+
+class Block(ABC):
+    """A part of a layer. Subclasses are frozen dataclasses, so equal blocks are estimated once."""
+
+    is_mlp: ClassVar[bool] = False
+    """Whether `recompute=mlp` works it out again."""
+    sums_over_tp: ClassVar[bool] = True
+    """Whether the tp ranks add up their results at its end."""
+
+    @property
+    @abstractmethod
+    def matrices(self) -> Mapping[str, Matrix]:
+        """The weights that can be quantised or adapted, by their path in a layer."""
+
+    @abstractmethod
+    def saved(self, shard: Shard) -> list[Saved]:
+        """Return the tensors that backward needs, if nothing is recomputed."""
+
+    @abstractmethod
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        """Return the work of one micro-batch."""
+
+    @property
+    def other_parameters(self) -> int:
+        """The parameters outside `matrices`, such as biases and the weights of norms."""
+        return 0
+
+    @property
+    def parameters(self) -> int:
+        """All of its parameters."""
+        return weights_of(self.matrices.values()) + self.other_parameters
+
+    @property
+    def tensors(self) -> int:
+        """How many tensors its weights are stored in, biases aside."""
+        return len(self.matrices)
+
+    @property
+    def expert_parameters(self) -> int:
+        """Those of its parameters that expert parallelism spreads."""
+        return 0
+
+    @property
+    def active_weights(self) -> int:
+        """The weights that one token is multiplied by."""
+        return weights_of(self.matrices.values())
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Return a token's forward FLOPs that involve no weight, such as attention's."""
+        return 0
+
+    def matmul_outputs(self, shard: Shard) -> list[Figure]:
+        """Return the width of each matmul's result, in the order in which they run."""
+        return [matrix.sides(shard.tp)[1] for matrix in self.matrices.values()]
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        """Return the most that backward holds of a token's activation gradients in this block."""
+        return 0
+
+    def saved_by_adapters(self, shard: Shard) -> Saved:
+        """Return what lies between each adapter's two matrices, and the output that DoRA scales."""
+        adapted = [matrix for path, matrix in self.matrices.items() if path in shard.adapted_paths]
+        elements = shard.lora_rank * len(adapted)
+        if shard.dora:
+            elements += sum(matrix.outputs for matrix in adapted)
+        return Saved("adapters", elements)

@@ -1,0 +1,159 @@
+"""A mixture of experts (MoE): a router, its experts, and perhaps one that every token meets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from autotune.workload.blocks.block import Block, Saved
+from autotune.workload.blocks.mlp import Mlp
+from autotune.workload.kernels import Elementwise, ExpertExchange, Kernel, Matmuls
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import FP32_BYTES, Figure, Shard, larger, where
+
+EXPERTS_PATH = "experts"
+# For each routed copy of a token: where it came from, where it goes, and its weight.
+INDEX_BYTES = 48
+# A radix sort makes four passes over each key and its index.
+SORT_TRAFFIC_BYTES = 100
+
+
+class Routing(NamedTuple):
+    """A rank's traffic in tokens, for each token of its micro-batch."""
+
+    seen: Figure
+    """The tokens that its router scores."""
+    sent: Figure
+    """The copies of them that it sends to experts."""
+    served: Figure
+    """The copies that its own experts get. It is the busiest rank, which all wait for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Block):
+    """`count` MLPs, of which the router picks `per_token` for each token."""
+
+    is_mlp: ClassVar[bool] = True
+
+    expert: Mlp
+    count: int
+    per_token: int
+    shared: Mlp | None = None
+
+    @property
+    def hidden(self) -> int:
+        """The width of a token."""
+        return self.expert.hidden
+
+    @property
+    def router(self) -> Matrix:
+        """The matrix that scores the experts. It is never adapted, so `matrices` leaves it out."""
+        return Matrix(self.hidden, self.count, "none")
+
+    @property
+    def matrices(self) -> Mapping[str, Matrix]:
+        # All the experts' matrices have as many elements, and are quantised together.
+        copies = self.count * len(self.expert.matrices)
+        experts = {EXPERTS_PATH: Matrix(self.hidden, self.expert.width, "outputs", copies=copies)}
+        return {**self.shared.matrices, **experts} if self.shared else experts
+
+    @property
+    def other_parameters(self) -> int:
+        count = self.router.elements + self.count * self.expert.other_parameters
+        if self.expert.bias:
+            count += self.router.outputs
+        if self.shared:
+            count += self.shared.other_parameters
+        return count
+
+    @property
+    def expert_parameters(self) -> int:
+        return self.count * self.expert.parameters
+
+    @property
+    def active_weights(self) -> int:
+        shared = self.shared.active_weights if self.shared else 0
+        return self.router.elements + self.per_token * self.expert.active_weights + shared
+
+    def routing(self, shard: Shard) -> Routing:
+        """Return where a rank's tokens go."""
+        seen = shard.expert_tp / shard.tp
+        sent = seen * self.per_token
+        return Routing(seen, sent, served=sent * shard.expert_load)
+
+    def saved(self, shard: Shard) -> list[Saved]:
+        seen, sent, served = self.routing(shard)
+        wide = served * self.expert.wide_tensors(shard) * self.expert.width / shard.expert_tp
+        saved = [Saved("wide tensors", wide)]
+        if self.shared:
+            saved += self.shared.saved(shard)
+        if shard.native_code:
+            # The router's input is the shared expert's too, unless each gathers its own.
+            has_own_input = (shard.sequence_shards > 1) | (self.shared is None)
+            trains = not shard.frozen
+            return [
+                *saved,
+                Saved("the router's input", seen * self.hidden, when=trains & has_own_input),
+                Saved("the router's scores", seen * self.count, FP32_BYTES),
+                Saved("indices", sent, INDEX_BYTES),
+                Saved("copies as they arrive", served * self.hidden, when=trains),
+                Saved("copies as they return to be weighed", sent * self.hidden),
+            ]
+        # Fused routing weighs a copy before the last matmul, and so need not keep it afterwards.
+        copies = served * self.hidden * where(shard.fused_elementwise, 1, 2)
+        return [
+            *saved,
+            Saved("the router's input", shard.input_width(self.hidden), when=self.shared is None),
+            Saved("the router's scores", 4 * self.count / shard.sequence_shards),
+            Saved("copies of the tokens", copies),
+        ]
+
+    def matmul_outputs(self, shard: Shard) -> list[Figure]:
+        seen, _, served = self.routing(shard)
+        of_one_copy = self.expert.matmul_outputs(replace(shard, tp=shard.expert_tp))
+        outputs = [served * width for width in of_one_copy]
+        if not shard.native_code:
+            return outputs
+        shared = self.shared.matmul_outputs(shard) if self.shared else []
+        return [seen * self.count, *outputs, *shared]
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        if shard.native_code:
+            widest = larger(self.hidden, self.expert.width / shard.expert_tp)
+            return self.routing(shard).served * (self.hidden + widest) * shard.compute_bytes
+        return self.per_token * self.expert.gradient_bytes(shard)
+
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        routing = self.routing(shard)
+        served_tokens = shard.tokens * routing.served
+        served_bytes = served_tokens * self.hidden * shard.compute_bytes
+        local_experts = self.count / shard.ep
+        sorted_bytes = shard.tokens * routing.seen * self.count * SORT_TRAFFIC_BYTES
+        kernels: list[Kernel] = [
+            Matmuls(
+                matrices={"router": self.router},
+                paths=(),
+                tokens=shard.tokens / shard.sequence_shards,
+                tp=1,
+            ),
+            # Token rounding sorts every expert's scores.
+            Elementwise(
+                where(shard.rounds_tokens, sorted_bytes, 0),
+                operators=where(shard.rounds_tokens, 20, 0),
+                has_backward=False,
+            ),
+            # Tokens are sorted by destination, and again by expert when they arrive.
+            # Both are undone on the way back.
+            Elementwise(where(shard.ep > 1, 8, 4) * served_bytes, operators=50),
+            ExpertExchange(served_bytes),
+            Matmuls(
+                matrices=self.expert.matrices,
+                paths=(EXPERTS_PATH,),
+                tokens=served_tokens / local_experts,
+                tp=shard.expert_tp,
+                experts=local_experts,
+            ),
+            self.expert.activation_function(
+                shard, served_tokens * self.expert.width / shard.expert_tp
+            ),
+        ]
+        return kernels + self.shared.kernels(shard) if self.shared else kernels

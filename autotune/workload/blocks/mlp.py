@@ -1,0 +1,84 @@
+"""The feed-forward block, gated as in SwiGLU or not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from autotune.workload.blocks.block import Block, Saved
+from autotune.workload.kernels import Elementwise, Kernel, Matmuls
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import Figure, Shard, where
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(Block):
+    """One or two matrices that widen a token, an activation function, and one that narrows it."""
+
+    is_mlp: ClassVar[bool] = True
+
+    hidden: int
+    width: int
+    gated: bool = True
+    activation: Activation = "silu"
+    bias: bool = False
+    path: str = "mlp"
+
+    @property
+    def widening_paths(self) -> list[str]:
+        """The paths of the matrices that read its input."""
+        names = ("gate", "up") if self.gated else ("up",)
+        return [f"{self.path}.{name}" for name in names]
+
+    @property
+    def matrices(self) -> Mapping[str, Matrix]:
+        widening = Matrix(self.hidden, self.width, "outputs", fused_as="up")
+        narrowing = Matrix(self.width, self.hidden, "inputs")
+        return dict.fromkeys(self.widening_paths, widening) | {f"{self.path}.down": narrowing}
+
+    @property
+    def other_parameters(self) -> int:
+        return sum(matrix.outputs for matrix in self.matrices.values()) if self.bias else 0
+
+    def wide_tensors(self, shard: Shard) -> Figure:
+        """Return how many tensors of its width are saved between its matmuls."""
+        # The widening matmuls' results, and the input of the last matmul.
+        fewest = len(self.widening_paths) + 1
+        if not shard.native_code:
+            # An unfused gate also saves its activation function's result.
+            return where(shard.fused_elementwise, fewest, 4) if self.gated else fewest
+        eager = 7 if self.activation == "clamped_swiglu" else 2 * len(self.widening_paths)
+        count = where(shard.compiled, fewest, eager)
+        return count if shard.saves_input_of(f"{self.path}.down") else count - 1
+
+    def saved(self, shard: Shard) -> list[Saved]:
+        saves_input = shard.saves_input_of(*self.widening_paths)
+        saved = [
+            Saved("input", shard.input_width(self.hidden), when=saves_input),
+            Saved("wide tensors", self.wide_tensors(shard) * self.width / shard.tp),
+        ]
+        if shard.native_code:
+            saved.append(self.saved_by_adapters(shard))
+        return saved
+
+    def matmul_outputs(self, shard: Shard) -> list[Figure]:
+        widened = [self.width / shard.tp for _ in self.widening_paths]
+        return [*widened, shard.output_width(self.hidden)]
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        return 2 * self.width / shard.tp * shard.compute_bytes
+
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        return [
+            Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
+            self.activation_function(shard, shard.tokens * self.width / shard.tp),
+        ]
+
+    def activation_function(self, shard: Shard, elements: Figure) -> Elementwise:
+        """Return the work on so many wide elements. Its operators include the two matmuls."""
+        tensors, operators = 2, 3
+        if self.gated:
+            tensors = where(shard.fused_elementwise, 3, 5)
+            operators = where(shard.fused_elementwise, 4, 7)
+        return Elementwise(elements * tensors * shard.compute_bytes, operators)

@@ -1,0 +1,59 @@
+"""A layer's norms and residual sums."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from autotune.workload.blocks.block import Block, Saved, saved_by_norm
+from autotune.workload.kernels import Elementwise, Kernel
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import Figure, Shard, where
+
+Norm = Literal["rmsnorm", "layernorm"]
+
+
+def norm_parameters(norm: Norm, width: int) -> int:
+    """Return the parameters of a norm over so many elements. LayerNorm also has a bias."""
+    return 2 * width if norm == "layernorm" else width
+
+
+def norm_traffic_bytes(shard: Shard) -> Figure:
+    """Return what a norm reads and writes for one element.
+
+    An unfused RMSNorm casts to fp32 and makes four passes.
+    """
+    return where(shard.fused_norm, 2 * shard.compute_bytes, 44 - 4 * shard.compute_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norms(Block):
+    """All the norms of a layer's residual stream, with its two residual sums."""
+
+    sums_over_tp: ClassVar[bool] = False
+
+    hidden: int
+    count: int
+    norm: Norm
+
+    @property
+    def matrices(self) -> Mapping[str, Matrix]:
+        return {}
+
+    @property
+    def other_parameters(self) -> int:
+        return norm_parameters(self.norm, self.count * self.hidden)
+
+    @property
+    def tensors(self) -> int:
+        return self.count
+
+    def saved(self, shard: Shard) -> list[Saved]:
+        return [saved_by_norm("norms", self.count * shard.residual_width(self.hidden), shard)]
+
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        # Each of the two sums reads two tensors and writes one.
+        element_bytes = self.count * norm_traffic_bytes(shard) + 6 * shard.compute_bytes
+        moved_bytes = shard.tokens * shard.residual_width(self.hidden) * element_bytes
+        # The counts include the operators that split and join attention's heads.
+        operators = where(shard.compiled, 8, where(shard.fused_norm, 14, 26))
+        return [Elementwise(moved_bytes, operators)]

@@ -1,0 +1,54 @@
+"""The kinds of work that a block can ask for. `priors/time/` gives each its time on a device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import Figure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmuls:
+    """The forward and backward products of some matrices, with any casts and adapters."""
+
+    matrices: Mapping[str, Matrix]
+    tokens: Figure
+    tp: Figure
+    experts: Figure | None = None
+    """If set, each product is grouped over so many experts, and each gets `tokens`."""
+    paths: tuple[str, ...] | None = None
+    """The names under which the matrices are quantised and adapted, if not their own."""
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Work that is bound by memory. The figures are those of the forward pass."""
+
+    moved_bytes: Figure
+    operators: Figure
+    has_backward: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalAttention:
+    """Attention over one rank's heads, with the traffic that context parallelism adds."""
+
+    heads: Figure
+    kv_heads: Figure
+    qk_head_dim: int
+    v_head_dim: int
+    padded_head_dim: int | None
+    """The size that the fused kernel's queries, keys and values are all padded to, if any."""
+    window: int | None
+    masks_window: Figure
+    """The kernel has no window of its own, so it works through masked blocks of keys."""
+
+
+@dataclass(frozen=True)
+class ExpertExchange:
+    """An all-to-all that takes tokens to their experts, and another that brings them back."""
+
+    size_bytes: Figure
+
+
+Kernel = Matmuls | Elementwise | CausalAttention | ExpertExchange

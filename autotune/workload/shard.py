@@ -1,0 +1,94 @@
+"""One rank's share of a micro-batch: all that a block needs to know of a recipe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Figure: TypeAlias = Any
+"""A number or a truth value, or a NumPy array of them with one element for each recipe."""
+
+FP32_BYTES = 4
+
+
+def where(condition: Figure, if_true: Figure, if_false: Figure) -> Figure:
+    """Return one of two numbers for each recipe, as `numpy.where` does."""
+    return condition * if_true + (1 - condition) * if_false
+
+
+def larger(one: Figure, other: Figure) -> Figure:
+    """Return the larger of two numbers for each recipe."""
+    return where(one > other, one, other)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """One rank's share of a micro-batch. The defaults describe eager BF16 code on one GPU."""
+
+    tokens: Figure
+    """The rank's tokens, padding included."""
+    seq_len: int
+    """The length of the longest sequence."""
+
+    tp: Figure = 1
+    cp: Figure = 1
+    ep: Figure = 1
+    expert_tp: Figure = 1
+    """The ranks that split each expert."""
+    sequence_shards: Figure = 1
+    """The ranks that split the residual stream: tp under sequence parallelism, and otherwise 1."""
+    expert_load: Figure = 1
+    """The tokens that the busiest rank's experts get, over the mean of all ranks."""
+    kv_copies: Callable[[Figure], Figure] = lambda kv_heads: 1
+    """How many times context parallelism repeats a rank's keys and values."""
+
+    compute_bytes: Figure = 2
+    """The size of one activation."""
+    compiled: Figure = False
+    fused_elementwise: Figure = False
+    """RoPE and the activation function are one kernel each."""
+    fused_norm: Figure = True
+    math_attention: Figure = False
+    """Attention is unfused, and keeps its scores."""
+    recomputes_attention: Figure = False
+    rounds_tokens: Figure = False
+    """Each expert gets whole tiles of tokens."""
+
+    native_code: bool = False
+    """The layers are the built-in trainer's, whose every saved tensor is known."""
+    one_qkv_projection: bool = False
+    keeps_gathered_inputs: bool = False
+    """Under sequence parallelism a matmul saves its whole input, and not this rank's shard."""
+    has_flash_window: Figure = True
+    """The device has FlashAttention's sliding window in this precision."""
+    on_cpu: bool = False
+    packed: bool = False
+    """Several sequences share a row."""
+
+    frozen: bool = False
+    """Only adapters are trained."""
+    adapted_paths: frozenset[str] = frozenset()
+    lora_rank: int = 0
+    dora: bool = False
+
+    @property
+    def norm_bytes(self) -> Figure:
+        """What a norm saves of one element. An unfused RMSNorm also keeps its input in fp32."""
+        return self.compute_bytes + where(self.fused_norm, 0, FP32_BYTES)
+
+    def residual_width(self, hidden: int) -> Figure:
+        """Return the elements of the residual stream that this rank holds of a token."""
+        return hidden / self.sequence_shards
+
+    def input_width(self, hidden: int) -> Figure:
+        """Return the elements of a token that a matmul saves of the residual stream."""
+        return hidden if self.keeps_gathered_inputs else self.residual_width(hidden)
+
+    def output_width(self, hidden: int) -> Figure:
+        """Return the elements of a token that selective recompute keeps of a block's result."""
+        return hidden if self.native_code else self.residual_width(hidden)
+
+    def saves_input_of(self, *paths: str) -> bool:
+        """Return whether these matrices save their input. Frozen ones do only for an adapter."""
+        if not (self.native_code and self.frozen):
+            return True
+        return not self.adapted_paths.isdisjoint(paths)

@@ -1,0 +1,88 @@
+"""A model as a stack: an embedding, layers of blocks, and a head."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.workload.blocks.block import Block
+from autotune.workload.blocks.embedding import Embedding, Head
+from autotune.workload.matrices import Matrix
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The blocks that are recomputed, sharded and placed on a pipeline stage together."""
+
+    blocks: tuple[Block, ...]
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        """Its blocks' matrices, by their path in the layer."""
+        return {path: matrix for block in self.blocks for path, matrix in block.matrices.items()}
+
+    @cached_property
+    def parameters(self) -> int:
+        """All of its parameters."""
+        return sum(block.parameters for block in self.blocks)
+
+    @cached_property
+    def tensors(self) -> int:
+        """How many tensors its weights are stored in, biases aside."""
+        return sum(block.tensors for block in self.blocks)
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        """Those of its parameters that expert parallelism spreads."""
+        return sum(block.expert_parameters for block in self.blocks)
+
+
+# A stack is hashed by its identity, so that a cache need not walk through all its layers.
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Stack:
+    """A decoder from its embedding to its head. Its layers may all differ."""
+
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    head: Head
+
+    @property
+    def hidden(self) -> int:
+        """The width of a token between two layers."""
+        return self.embedding.hidden
+
+    @cached_property
+    def layer_counts(self) -> dict[Layer, int]:
+        """How many layers it has of each kind, in the order in which the kinds first occur."""
+        return dict(Counter(self.layers))
+
+    @cached_property
+    def kind_numbers(self) -> tuple[int, ...]:
+        """For each layer, the place of its kind in `layer_counts`."""
+        places = {layer: place for place, layer in enumerate(self.layer_counts)}
+        return tuple(places[layer] for layer in self.layers)
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        """The matrices of every kind of layer, by their path in a layer."""
+        kinds = self.layer_counts
+        return {path: matrix for layer in kinds for path, matrix in layer.matrices.items()}
+
+    @cached_property
+    def parameters(self) -> int:
+        """All of its parameters."""
+        in_layers = sum(count * layer.parameters for layer, count in self.layer_counts.items())
+        return self.embedding.parameters + in_layers + self.head.parameters
+
+    @cached_property
+    def active_weights(self) -> int:
+        """The weights that one token is multiplied by."""
+        in_layers = sum(count * block.active_weights for block, count in self._blocks())
+        return in_layers + self.head.active_weights
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Return a token's forward FLOPs that involve no weight, such as attention's."""
+        return sum(count * block.mixing_flops(seq_len) for block, count in self._blocks())
+
+    def _blocks(self) -> list[tuple[Block, int]]:
+        counts = self.layer_counts.items()
+        return [(block, count) for layer, count in counts for block in layer.blocks]
