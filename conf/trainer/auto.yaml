@@ -1,4 +1,4 @@
-# What is at hand: slices on a part of the cluster; on all of it, full trials, after screening if they are costly.
+# Full trials on the whole cluster, screened by proxies if they are costly; slices on a part of it.
 defaults:
   - full@_here_
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Your own launcher, once a trial. Its log gives the step time and the memory.
+# Your own command, run once for each trial. Its log gives the step time and the memory.
 defaults:
   - full@trainer
   - override /framework: generic

@@ -1,4 +1,4 @@
-# One rank's share of a few layers, timed on one device and projected onto the cluster. Memory is traced.
+# A few layers, timed on one device and projected onto the whole cluster. Memory is traced.
 defaults:
   - full@_here_
   - _self_

@@ -1,4 +1,4 @@
-"""The manual, typed as it stands. Every page finds the sweep of first-sweep.md in sweeps/mine."""
+"""The manual, typed as it stands. Every page finds the sweep of quick-start.md in sweeps/mine."""
 
 import os
 import re
@@ -10,27 +10,32 @@ from pathlib import Path
 
 import pytest
 
-from autotune.cli.main import COMMANDS
 from autotune.inputs.config.request import load_request
-from autotune.inputs.config.saved_config import to_config
 from autotune.tuning.dry_run import dry_run
 from support.commands import BIN
 
 ROOT = Path(__file__).parents[2]
-FIRST = ROOT / "docs/first-sweep.md"
+QUICK_START = ROOT / "docs/quick-start.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS_MORE = re.compile(
-    r"\.yaml|\.json|\.log|\.txt|=sweeps\b|HuggingFaceTB"
-)  # the reader's files, or the network
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NEEDS_THE_READERS_FILES = re.compile(r"\.yaml|\.json|\.log|\.txt|=sweeps\b")
+# Any other Python block is a part of the reader's script.
+WHOLE_PROGRAMS = ("import autotune\n", "import optuna\n")
+READERS_BENCHMARK = "def my_benchmark(batch, fused): return batch, 1e9\n"
 
 
 def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [text for language, text in found if language in languages]
+    return [text for language, text in FENCE.findall(page.read_text()) if language in languages]
 
 
-def shown(page):
-    return [text[2:].split("\n", 1) for text in blocks(page, "text") if text.startswith("$ ")]
+def transcripts(page):
+    """Return each command that follows a `$`, with the output that is shown for it."""
+    texts = [text.replace("\\\n", "") for text in blocks(page, "text") if text.startswith("$ ")]
+    return [text.removeprefix("$ ").split("\n", 1) for text in texts]
+
+
+def for_pages(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def run(command, folder):
@@ -44,103 +49,73 @@ def run(command, folder):
 
 def follow(page, folder):
     for text in blocks(page, "yaml"):
-        if saved := re.search(r"Saved as (\S+)\.$", text, re.MULTILINE):
+        saved = re.search(r"Saved as (\S+)\.$", text, re.MULTILINE)
+        if saved:
             (folder / saved[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / saved[1]).write_text(text)
     for text in blocks(page, "sh"):
         run(["bash", "-euo", "pipefail", "-c", text], folder)
     for text in blocks(page, "python"):
-        if text.startswith(
-            ("import autotune\n", "import optuna\n")
-        ):  # the others are parts of the reader's script
-            run(
-                [
-                    sys.executable,
-                    "-c",
-                    f"def my_benchmark(batch, fused): return batch, 1e9\n{text}",
-                ],
-                folder,
-            )
+        if text.startswith(WHOLE_PROGRAMS):
+            run([sys.executable, "-c", READERS_BENCHMARK + text], folder)
 
 
 @pytest.fixture(scope="module")
-def after_the_first(tmp_path_factory):
+def after_the_quick_start(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    follow(FIRST, folder)
+    follow(QUICK_START, folder)
     return folder
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if blocks(page, "sh", "python") and page != FIRST],
-    ids=lambda page: page.name,
-)
-def test_a_pages_commands_run(page, after_the_first, tmp_path):
-    follow(page, shutil.copytree(after_the_first, tmp_path / "copy"))
+@for_pages([page for page in PAGES if blocks(page, "sh", "python") and page != QUICK_START])
+def test_a_pages_commands_run(page, after_the_quick_start, tmp_path):
+    follow(page, shutil.copytree(after_the_quick_start, tmp_path / "copy"))
+
+
+def single_spaced(text):
+    return " ".join(text.split())
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if shown(page)], ids=lambda page: page.name
-)
+@for_pages([page for page in PAGES if transcripts(page)])
 def test_the_output_that_is_shown_is_what_is_printed(page, tmp_path):
-    for command, excerpt in shown(page):
-        printed = " ".join(run(["bash", "-c", f"{command} 2>&1 || [ $? = 3 ]"], tmp_path).split())
-        assert [
-            line
-            for line in excerpt.splitlines()
-            if " ".join(line.split()).strip(".") not in printed
-        ] == []
+    for command, excerpt in transcripts(page):
+        printed = single_spaced(run(["bash", "-c", f"{command} 2>&1 || [ $? = 3 ]"], tmp_path))
+        shown = [single_spaced(line).strip(".") for line in excerpt.splitlines()]
+        assert [line for line in shown if line not in printed] == []
 
 
-def unrun_sweeps():
-    lines = (
-        line
-        for page in PAGES
-        for text in blocks(page, "bash")
-        for line in text.replace("\\\n", "").splitlines()
-    )
-    return sorted(
-        {
-            line
-            for line in lines
-            if line.startswith("autotune sweep") and not NEEDS_MORE.search(line)
-        }
-    )
+def sweeps_in_bash_blocks():
+    text = "".join(block for page in PAGES for block in blocks(page, "bash"))
+    lines = text.replace("\\\n", "").splitlines()
+    sweeps = {line for line in lines if line.startswith("autotune sweep")}
+    return sorted(line for line in sweeps if not NEEDS_THE_READERS_FILES.search(line))
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("line", unrun_sweeps())
+@pytest.mark.parametrize("line", sweeps_in_bash_blocks())
 def test_a_sweep_that_needs_hardware_or_time_has_a_first_trial(line, here):
-    assert dry_run(
-        load_request([word for word in shlex.split(line, comments=True)[2:] if word != "--dry-run"])
-    ).first
+    assert dry_run(load_request(shlex.split(line, comments=True)[2:])).first
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@for_pages(PAGES)
 def test_its_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in {
-                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
-            }
+            assert anchor in anchors(target)
 
 
-def test_every_command_and_setting_is_in_the_reference():
-    text, config = (ROOT / "docs/settings.md").read_text(), to_config(load_request([]))
-    keys = [
-        f"{section}.{key}"
-        for section, values in config.items()
-        if section != "framework"
-        for key in values or ()
-    ]
-    assert [
-        name
-        for name in (*keys, *(f"autotune {name}" for name in COMMANDS))
-        if f"`{name}" not in text
-    ] == []
+@for_pages(PAGES)
+def test_the_source_files_that_it_names_exist(page):
+    folders = "autotune|conf|scripts|tests|trainers"
+    paths = re.findall(rf"`((?:{folders})/[a-z0-9_./-]*)[` ]", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []

@@ -1,4 +1,4 @@
-"""The trainer's CUDA and ROCm branches, on fake tensors. docs/gpu-tests.md says what this can check."""
+"""The trainer's CUDA and ROCm branches, on fake tensors. docs/contributing.md has the limits."""
 
 from dataclasses import replace
 from functools import cache

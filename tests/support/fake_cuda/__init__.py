@@ -1,4 +1,6 @@
-"""Run the real trainer's GPU branches on a CPU build of torch. docs/gpu-tests.md says what that can check.
+"""Run the real trainer's GPU branches on a CPU build of torch.
+
+docs/contributing.md says what that can check.
 
 `FakeGpu` is the way in. The other modules change torch for good, so only its own process imports them.
 """
