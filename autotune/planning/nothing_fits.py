@@ -17,15 +17,8 @@ from autotune.schema.units import format_bytes, rounded
 MOST_PARTS_NAMED = 4
 
 
-def explain_nothing_fits(
-    request: Request,
-    ranker: Ranker | None = None,  # TEMPORARY: make it required
-    *,
-    for_trials: bool = False,  # TEMPORARY: pass the ranker
-) -> str:
+def explain_nothing_fits(request: Request, ranker: Ranker) -> str:
     """Return the message of the NothingFits error for this request."""
-    if ranker is None:  # TEMPORARY
-        ranker = Ranker.for_sweep(request) if for_trials else Ranker.for_plan(request)
     if request.search.history and _fits_by_the_prior(request, ranker):
         capacity = format_bytes(request.problem.cluster.memory_bytes)
         return (

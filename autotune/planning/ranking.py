@@ -130,18 +130,6 @@ class Ranker:
         return ranking
 
 
-def rank(  # TEMPORARY: use Ranker
-    problem: Problem,
-    axes: Axes,
-    min_fit_probability: float,
-    *,
-    for_trials: bool = False,
-    own_command: bool = False,
-) -> Ranking:
-    ranker = Ranker(for_trials=for_trials, own_command=own_command)
-    return ranker.rank(problem, axes, min_fit_probability)
-
-
 def offloads_optimizer(offload: Choice) -> bool:
     """Return whether a value of `recipe.offload` moves the optimizer to the host."""
     return "optimizer" in offloaded(str(offload))

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from autotune.inputs.config.request import load_request
-from autotune.planning.ranking import rank
+from autotune.planning.ranking import Ranker
 from autotune.schema.errors import NothingFits
 from autotune.schema.observer import Observer
 from autotune.tuning.preflight import find_candidates
@@ -153,7 +153,7 @@ def test_each_suggestion_makes_the_job_fit(words, kinds):
         assert suggestion.startswith(kind)
         request = load_request(f"{words} {suggestion}".split())
         assert len(find_candidates(request, Observer()))
-        ranking = rank(request.problem, request.axes, 0.5, for_trials=True)
+        ranking = Ranker.for_sweep(request).rank(request.problem, request.axes, 0.5)
         assert ranking.estimates.fit_probability.max() >= 0.9
 
 
