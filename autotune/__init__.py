@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """A trainer imports this package too, and may have nothing but torch."""
+        """Return a name of the Python API, which is loaded at its first use.
+
+        A trainer imports this package too, and may have nothing installed but torch.
+        """
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import autotune.api

@@ -1,9 +1,9 @@
-"""`autotune.plan` and `autotune.sweep`. They take the command line's settings, and print nothing."""
+"""`autotune.plan` and `autotune.sweep` take the command line's settings, and print nothing."""
 
 import json
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -28,15 +28,17 @@ __all__ = [
 ]
 
 Settings = str | os.PathLike[str] | Mapping[str, object]
-"""One word of the command line, or values by their keys."""
+"""A setting is one word of the command line, or a mapping of values by their keys."""
 
 
 def plan(*settings: Settings, config_dir: str | Path | None = None, **named: object) -> Plan:
-    """Rank recipes by the prior alone. Raises BadInput or NothingFits.
+    """Rank recipes by the prior alone. Raise BadInput or NothingFits if there is none to rank.
 
-    >>> plan("cluster.devices=8", {"recipe.zero": [2, 3]}, model="llama3-8b", cluster="h100").answers[0].recipe
+    >>> found = plan("cluster.devices=8", {"recipe.zero": [2, 3]}, model="gpt2", cluster="h100")
+    >>> found.answers[0].recipe
     """
-    return planning.plan(load_requests(_words(*settings, named), config_dir=_path(config_dir)))
+    words = _words(*settings, named)
+    return planning.plan(load_requests(words, config_dir=_path(config_dir)))
 
 
 def sweep(
@@ -45,13 +47,15 @@ def sweep(
     observer: Observer | None = None,
     **named: object,
 ) -> SweepResult:
-    """Search with real trials, or resume. Ctrl-C returns the trials so far, and `best` is None if none finished.
+    """Search for the fastest recipe with real trials, or resume such a search.
 
-    Raises BadInput or NothingFits before any trial.
+    Ctrl-C returns the trials so far, and the result's `best` is None if none finished. BadInput
+    and NothingFits are raised before any trial.
     """
+    # These imports wait until here, since a plan has no use for Optuna's storage.
     from autotune.display.report.sweep import write_sweep_report
     from autotune.tuning.runners.ray.discovery import ray_gpu_node
-    from autotune.tuning.sweep import sweep  # a plan has no use for Optuna's storage
+    from autotune.tuning.sweep import sweep
 
     words = _words(*settings, named)
     request = load_request(
@@ -65,17 +69,23 @@ def _path(folder: str | Path | None) -> Path | None:
 
 
 def _words(*settings: Settings) -> list[str]:
+    """Return the settings as the words of a command line."""
     words: list[str] = []
-    for each in settings:
-        if not isinstance(each, str | os.PathLike | Mapping):
+    for setting in settings:
+        if isinstance(setting, Mapping):
+            words += _overrides(setting)
+        elif isinstance(setting, str | os.PathLike):
+            words.append(os.fspath(setting))
+        else:
             raise BadInput(
-                f"{each!r} is not a setting. Give 'KEY=VALUE', a path, or a dict of values by their keys."
+                f"{setting!r} is not a setting. "
+                "Give 'KEY=VALUE', a path, or a dict of values by their keys."
             )
-        words += _overrides(each) if isinstance(each, Mapping) else [os.fspath(each)]
     return words
 
 
 def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
+    """Yield a `KEY=VALUE` word for each value. Nested mappings give dotted keys."""
     for name, value in values.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -83,20 +93,23 @@ def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
         elif key == "trainer.command" and isinstance(value, list | tuple):
             yield f"{key}={shlex.join(map(str, value))}"
         elif isinstance(value, list | tuple | range):
-            is_verbatim = key in VERBATIM_KEYS or "." not in key
-            items = ",".join(_text(item, quoted=not is_verbatim) for item in value)
-            # In brackets, [16, 384] cannot be taken for 16,384. A list of one is its value.
-            yield f"{key}={items}" if is_verbatim or len(value) < 2 else f"{key}=[{items}]"
+            yield f"{key}={_list_text(key, value)}"
         else:
-            yield f"{key}={_text(value, quoted=key.startswith('recipe.extra.'))}"
+            yield f"{key}={_value_text(value, quoted=key.startswith('recipe.extra.'))}"
 
 
-def _text(value: object, *, quoted: bool) -> str:
-    """Unless it is quoted, a string is read as on the command line."""
+def _list_text(key: str, values: Sequence[object]) -> str:
+    is_verbatim = key in VERBATIM_KEYS or "." not in key
+    items = ",".join(_value_text(value, quoted=not is_verbatim) for value in values)
+    if is_verbatim or len(values) < 2:  # A list of one is its value.
+        return items
+    return f"[{items}]"  # In brackets, [16, 384] cannot be taken for 16,384.
+
+
+def _value_text(value: object, *, quoted: bool) -> str:
+    """Return a value as it is typed. A string that is not quoted is read as on the command line."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
-    return (
-        QuotedString(value, Quote.single).with_quotes()
-        if quoted and isinstance(value, str)
-        else str(value)
-    )
+    if quoted and isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return str(value)

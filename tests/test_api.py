@@ -1,4 +1,4 @@
-"""autotune.plan and autotune.sweep."""
+"""`autotune.plan` and `autotune.sweep` do from Python what the commands do."""
 
 import json
 import subprocess
@@ -35,8 +35,8 @@ def test_lists_of_names_and_of_clusters_are_axes():
     planned = autotune.plan(
         {"recipe.recompute": ["selective", "full"]}, model="gpt2", cluster=["h100", "mi300x"]
     )
-    assert {each.problem.cluster.device for each in planned.answers} == {"h100", "mi300x"}
-    assert {each.recipe.recompute for each in planned.answers} == {"selective"}
+    assert {answer.problem.cluster.device for answer in planned.answers} == {"h100", "mi300x"}
+    assert {answer.recipe.recompute for answer in planned.answers} == {"selective"}
 
 
 @pytest.mark.parametrize(
