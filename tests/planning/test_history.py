@@ -34,7 +34,7 @@ def test_runs_of_this_very_problem_give_their_own_figures_back(planned):
     assert ranked[0]["peak_gib"] == pytest.approx(fastest["peak_reserved_gib"], rel=0.01)
     overflowed = [row for row in rows if row["status"] == "oom"]
     assert not [
-        each for each in ranked for row in overflowed if each["recipe"].items() <= row.items()
+        entry for entry in ranked for row in overflowed if entry["recipe"].items() <= row.items()
     ]
     assert len(ranked) < len(planned())
 
@@ -79,11 +79,11 @@ def test_another_shape_is_not_this_problem(planned):
     assert ranked[0]["step_time_s"] == pytest.approx(planned()[0]["step_time_s"], rel=0.01)
 
 
-def test_a_recipe_that_overflowed_is_out_even_if_fuller_ones_fitted(planned):
-    lean = min(planned()[:5], key=lambda each: each["peak_gib"])["recipe"]
+def test_a_recipe_that_overflowed_is_out_even_if_larger_ones_fitted(planned):
+    smallest = min(planned()[:5], key=lambda entry: entry["peak_gib"])["recipe"]
     overflowed = {"status": "oom", "step_time_s": "", "peak_reserved_gib": ""}
-    rows = [row | overflowed if lean.items() <= row.items() else row for row in rows_of()]
-    assert lean not in [each["recipe"] for each in planned(rows)]
+    rows = [row | overflowed if smallest.items() <= row.items() else row for row in rows_of()]
+    assert smallest not in [entry["recipe"] for entry in planned(rows)]
 
 
 def test_history_is_named_when_it_is_why_nothing_fits(here, capsys):

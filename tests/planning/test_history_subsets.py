@@ -1,4 +1,4 @@
-"""A plan prices subsets of its recipes again, and a history must cope with any of them."""
+"""A plan estimates subsets of its recipes again, and a history must cope with any of them."""
 
 import json
 import math
@@ -28,7 +28,7 @@ RUN = {
 
 
 @pytest.mark.parametrize("left_out", [0, None])
-def test_traits_of_a_subset_ignore_the_values_that_it_left_out(left_out):
+def test_features_of_a_subset_ignore_the_values_that_it_left_out(left_out):
     subset = Grid.of_rows([{"size": value} for value in (left_out, 2, 8, 4)]).take(
         np.array([1, 2, 3])
     )
@@ -44,4 +44,4 @@ def test_a_plan_whose_fastest_recipes_all_shard_takes_a_history(here, capsys, ru
     assert main(["plan", *words.split()]) == 0
     [cluster] = json.loads(capsys.readouterr().out)["clusters"]
     assert 0 < cluster["best"]["step_time_s"] < math.inf
-    assert cluster["lossy"]  # these are what it prices on a subset
+    assert cluster["lossy"]  # these are what it estimates on a subset

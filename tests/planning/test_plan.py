@@ -1,3 +1,5 @@
+"""`plan`, `explain` and `shape` rank and advise by the prior alone."""
+
 import re
 
 import pytest
@@ -34,11 +36,13 @@ def test_a_plan_lists_the_fastest_that_fit_and_explain_agrees():
     [
         ("model=llama3-8b cluster=b300 framework=megatron", "compute"),
         (
-            "model=llama3-8b cluster=h100 cluster.memory=24GiB framework=torchtitan parallelism=data",
+            "model=llama3-8b cluster=h100 cluster.memory=24GiB framework=torchtitan "
+            "parallelism=data",
             "memory",
         ),
         (
-            f"{LLAMA} cluster.devices=16 cluster.nic_gbps_per_node=10 parallelism=data recipe.zero=3",
+            f"{LLAMA} cluster.devices=16 cluster.nic_gbps_per_node=10 "
+            "parallelism=data recipe.zero=3",
             "network",
         ),
         (f"{LLAMA} parallelism=none recipe.pp=8 job.global_batch=4", "pipeline"),
@@ -49,7 +53,7 @@ def test_it_names_the_limit_that_binds(words, limit):
     assert planned(words).clusters[0].limit.name == limit
 
 
-def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
+def test_a_lossy_choice_is_estimated_but_not_chosen_and_only_where_it_exists():
     words = f"{LLAMA} search.min_fit_probability=0.9"
     [cluster] = planned(words).clusters
     [fp8] = cluster.lossy
@@ -61,10 +65,16 @@ def test_a_lossy_choice_is_priced_but_not_chosen_and_only_where_it_exists():
 
 
 def test_a_borderline_recipe_heads_the_list_only_for_a_real_gain():
-    job = "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 framework=megatron"
+    job = (
+        "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 "
+        "framework=megatron"
+    )
     [barely_ahead] = planned(f"{job} cluster.memory=76GiB").clusters
     assert (barely_ahead.ranked[0].fit, barely_ahead.passed_over > 0) == ("fits", True)
-    words = "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 recipe.recompute=none,full"
+    words = (
+        "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 "
+        "recipe.recompute=none,full"
+    )
     [far_ahead] = planned(f"{words} plan.top=1").clusters
     assert (far_ahead.ranked[0].fit, far_ahead.safest.recipe.recompute) == ("borderline", "full")
 
@@ -93,19 +103,16 @@ def test_offers_are_compared_and_overlapping_ones_are_too_close_to_call(here):
     )
 
     def names(verdict):
-        return [each.problem.cluster.name for each in (verdict.winner, *verdict.too_close_to_call)]
+        estimates = [verdict.winner, *verdict.too_close_to_call]
+        return [estimate.problem.cluster.name for estimate in estimates]
 
     assert (names(result.fastest), names(result.cheapest)) == (["twin", "dear"], ["cheap"])
-    assert [each.problem for each in result.clusters] == [None, None, None, "nothing fits"]
+    assert [cluster.problem for cluster in result.clusters] == [None, None, None, "nothing fits"]
 
 
-def test_a_size_without_a_legal_recipe_does_not_spoil_the_others():
-    assert [
-        bool(each.ranked) for each in planned(f"{LLAMA} cluster.devices=8,16 recipe.tp=16").clusters
-    ] == [
-        False,
-        True,
-    ]
+def test_a_size_without_a_legal_recipe_leaves_the_others_their_answers():
+    clusters = planned(f"{LLAMA} cluster.devices=8,16 recipe.tp=16").clusters
+    assert [bool(cluster.ranked) for cluster in clusters] == [False, True]
     with pytest.raises(BadInput, match=r"recipe\.tp=3 is illegal"):
         planned(f"{LLAMA} cluster.devices=8,16 recipe.tp=3")
 
@@ -116,13 +123,12 @@ def test_llama_8b_does_not_fit_two_48_gb_cards_but_would_with_offload_or_an_adap
         planned(f"{words} recipe.offload=none")
     message = str(raised.value)
     assert "optimizer 29.92 GiB, weights 14.96 GiB, gradients 14.96 GiB" in message
-    remedies = re.findall(r"^  (.*?), ", message, re.MULTILINE)
-    assert {"recipe.offload=optimizer", "job.adapter=lora"} <= set(remedies)
-    for remedy in remedies:
-        assert planned(f"{words} recipe.offload=none {remedy}").clusters[0].safest
-    assert (
-        planned(words).answers[0].recipe.offload == "optimizer"
-    )  # the last resort, unless it is ruled out
+    suggestions = re.findall(r"^  (.*?), ", message, re.MULTILINE)
+    assert {"recipe.offload=optimizer", "job.adapter=lora"} <= set(suggestions)
+    for suggestion in suggestions:
+        assert planned(f"{words} recipe.offload=none {suggestion}").clusters[0].safest
+    # Offload is the last resort, unless it is ruled out.
+    assert planned(words).answers[0].recipe.offload == "optimizer"
     assert planned(LLAMA).answers[0].recipe.offload == "none"
 
 
@@ -130,11 +136,11 @@ def test_when_the_host_is_too_small_to_offload_to_it_says_how_much_would_do():
     words = "model=gpt3-13b cluster=rtx4090"
     with pytest.raises(NothingFits) as raised:
         planned(words)
-    [remedy] = re.findall(r"cluster.host_memory=\w+\.?\w+", str(raised.value))
-    assert planned(f"{words} {remedy}").clusters[0].safest
+    [suggestion] = re.findall(r"cluster.host_memory=\w+\.?\w+", str(raised.value))
+    assert planned(f"{words} {suggestion}").clusters[0].safest
 
 
-def test_explain_takes_the_usual_value_of_an_open_field_even_if_it_does_not_fit():
+def test_explain_takes_the_default_value_of_an_open_field_even_if_it_does_not_fit():
     estimate = explained("model=llama3-70b cluster=h100").estimate
     assert (estimate.label, estimate.fit) == ("mb1 bf16", "does not fit")
     assert explained(f"{LLAMA} recipe.pp=2 recipe.pp_schedule=interleaved").estimate.recipe.vpp == 2
@@ -155,17 +161,12 @@ def test_proposed_shapes_are_of_the_same_size_and_really_plan_faster(words, chan
     words += " search.min_fit_probability=0.9"
     shapes = shape(request_of(words))
     for expected in changes:
-        assert any(each.changes.keys() == expected for each in shapes.faster)
-    for each in shapes.faster:
-        assert (
-            abs(
-                each.estimate.problem.model.parameters / request_of(words).problem.model.parameters
-                - 1
-            )
-            <= 0.03
-        )
+        assert any(proposal.changes.keys() == expected for proposal in shapes.faster)
+    parameters = request_of(words).problem.model.parameters
+    for proposal in shapes.faster:
+        assert abs(proposal.estimate.problem.model.parameters / parameters - 1) <= 0.03
     best = shapes.faster[0]
-    assert any("layers" in each.changes for each in shapes.faster)
+    assert any("layers" in proposal.changes for proposal in shapes.faster)
     replanned = planned(
         f"{words} {' '.join(f'model.{key}={size}' for key, size in best.changes.items())}"
     ).answers[0]
