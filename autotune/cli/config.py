@@ -6,10 +6,10 @@ examples:
 """
 
 import argparse
-import json
 import sys
 
 from autotune.cli.arguments import add_json, add_overrides
+from autotune.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,10 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"note: {note}", file=sys.stderr)
     config = to_config(request)
     if arguments.json:
-        print(json.dumps(config, indent=2))
+        print_json(config)
     else:
-        print(
-            f"# {request.problem.model.parameters:,} parameters\n{OmegaConf.to_yaml(config)}",
-            end="",
-        )
+        print(f"# {request.problem.model.parameters:,} parameters")
+        print(OmegaConf.to_yaml(config), end="")
     return 0

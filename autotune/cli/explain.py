@@ -8,9 +8,9 @@ examples:
 """
 
 import argparse
-import json
 
 from autotune.cli.arguments import add_json, add_overrides
+from autotune.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.terminal.estimates import (
-        notes_on_export,
-        notes_without_history,
-        print_notes,
-    )
+    from autotune.display.terminal.console import print_notes
+    from autotune.display.terminal.estimates import notes_on_estimate
     from autotune.display.terminal.explain import print_explanation
     from autotune.inputs.config.request import load_request
     from autotune.planning.explain import explain
@@ -32,9 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False
     )
     explanation = explain(request)
-    print_notes([*notes_without_history(request), *notes_on_export(request, explanation.estimate)])
+    print_notes(notes_on_estimate(request, explanation.estimate))
     if arguments.json:
-        print(json.dumps(explanation.to_json(), indent=2))
+        print_json(explanation.to_json())
     else:
         print_explanation(explanation)
     return 0

@@ -1,4 +1,4 @@
-"""The `autotune` command: choose a subcommand, and turn its ending into an exit status."""
+"""Choose the subcommand of `autotune`, and turn the way that it ends into an exit status."""
 
 import argparse
 import io
@@ -25,7 +25,7 @@ from autotune.cli import (
     train,
     ui,
 )
-from autotune.cli.arguments import INTERRUPTED
+from autotune.cli.output import INTERRUPTED
 from autotune.schema.errors import AutotuneError, BadInput, suggest
 
 COMMANDS = {
@@ -46,15 +46,11 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # a scheduler's stop is as orderly as Ctrl-C
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, _stop_on_hangup)
+    """Run the command that the arguments name, and return its exit status."""
+    _stop_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a name may have letters that the locale lacks
+        # A name may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -64,47 +60,67 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        # A reader such as `head` has left. Python would complain again when it flushes at exit.
+        _discard_output(sys.stdout.fileno())
         return AutotuneError.exit_status
 
 
+def _stop_on_signals() -> None:
+    """Make a scheduler's SIGTERM, and a closed terminal, stop a command as cleanly as Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    if not is_under_nohup:
+        signal.signal(signal.SIGHUP, _stop_on_hangup)
+
+
 def _stop_on_hangup(number: int, frame: FrameType | None) -> None:
-    """Stop as for Ctrl-C. The terminal is gone, and an error in writing to it must not cut the saving short."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the kernel and the shell each send one
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The kernel and the shell each send one.
+    # The terminal is gone, and an error in writing to it must not cut the saving short.
     for descriptor in (1, 2):
         if stat.S_ISCHR(os.fstat(descriptor).st_mode):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            _discard_output(descriptor)
     signal.raise_signal(signal.SIGTERM)
 
 
+def _discard_output(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def _dispatch(words: list[str]) -> int:
+    parser, command_parsers = _build_parsers()
+    if not words or words[0].startswith("-"):
+        parser.parse_args(words)  # This exits for --help, --version and unknown flags.
+        parser.print_help(sys.stderr)
+        return BadInput.exit_status
+    name, *rest = words
+    if name not in COMMANDS:
+        raise BadInput(f"{name} is not a command. {suggest(name, COMMANDS)}")
+    # Asking the subcommand's own parser lets flags stand between overrides.
+    arguments = command_parsers[name].parse_intermixed_args(rest)
+    status: int = COMMANDS[name].run(arguments)
+    return status
+
+
+def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the program's parser, and each command's by its name."""
     parser = argparse.ArgumentParser(
         prog="autotune",
-        description="Find the fastest way to train a model on a cluster, with a few short real trials.",
+        description=(
+            "Find the fastest way to train a model on a cluster, with a few short real trials."
+        ),
         epilog="Start with `autotune sweep`. `autotune COMMAND --help` has examples.",
     )
     parser.add_argument("--version", action="version", version=f"autotune {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():
         summary, _, details = (command.__doc__ or "").partition("\n\n")
-        command.add_arguments(
-            subparsers.add_parser(
-                name,
-                help=summary.replace("%", "%%"),
-                description=summary,
-                epilog=details,
-                formatter_class=argparse.RawDescriptionHelpFormatter,
-            )
+        command_parser = subparsers.add_parser(
+            name,
+            help=summary.replace("%", "%%"),
+            description=summary,
+            epilog=details,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-    if not words or words[0].startswith("-"):
-        parser.parse_args(words)
-        parser.print_help(sys.stderr)
-        return BadInput.exit_status
-    if words[0] not in COMMANDS:
-        raise BadInput(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
-    # Asking the subcommand's own parser lets flags stand between overrides.
-    status: int = COMMANDS[words[0]].run(
-        subparsers.choices[words[0]].parse_intermixed_args(words[1:])
-    )
-    return status
+        command.add_arguments(command_parser)
+    return parser, subparsers.choices

@@ -1,6 +1,7 @@
 """Rank recipes by the prior alone. It needs no hardware, and takes about a second.
 
-Lists of clusters or sizes compare them. With job.tokens and a price, it gives days, cost and energy.
+Lists of clusters or sizes compare them. With job.tokens and a price, it gives days, cost and
+energy.
 
 examples:
   autotune plan model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 framework=megatron
@@ -9,9 +10,9 @@ examples:
 """
 
 import argparse
-import json
 
 from autotune.cli.arguments import add_json, add_overrides
+from autotune.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.terminal.estimates import print_notes
+    from autotune.display.terminal.console import print_notes
     from autotune.display.terminal.plan import print_plan
     from autotune.inputs.config.request import load_requests
     from autotune.planning.plan import plan
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     result = plan(load_requests(arguments.overrides, config_dir=arguments.config_dir))
     print_notes(result.notes)
     if arguments.json:
-        print(json.dumps(result.to_json(), indent=2))
+        print_json(result.to_json())
     else:
         config_dir = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
         print_plan(result, [*arguments.overrides, *config_dir])

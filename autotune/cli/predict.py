@@ -11,15 +11,15 @@ import argparse
 import csv
 import io
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from autotune.cli.arguments import add_config_dir
+from autotune.cli.arguments import add_config_dir, add_run_table
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB, counted
 
 if TYPE_CHECKING:
+    from autotune.inputs.tables.csv_file import CsvTable
     from autotune.planning.predict import PredictedRow
 
 ADDED_COLUMNS = (
@@ -32,9 +32,7 @@ ADDED_COLUMNS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "table", type=Path, metavar="RUNS.csv", help="a run table, or - for standard input"
-    )
+    add_run_table(parser)
     add_config_dir(parser)
 
 
@@ -42,9 +40,19 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.planning.predict import predict_table
 
     table, results = predict_table(arguments.table, arguments.config_dir)
-    kept = [
-        index for index, column in enumerate(table.columns) if column not in ADDED_COLUMNS
-    ]  # of an earlier run
+    _write_table(table, results)
+    for note in table.notes:
+        print(f"note: {note}", file=sys.stderr)
+    predicted = [result for result in results if not isinstance(result, BadInput)]
+    scores = [*_errors(predicted), *_fit_scores(predicted), *_unscored(predicted)]
+    for sentence in (*_coverage(table, results), *scores):
+        print(sentence, file=sys.stderr)
+    return 0
+
+
+def _write_table(table: "CsvTable", results: Sequence["PredictedRow | BadInput"]) -> None:
+    # The columns that an earlier `predict` added are replaced.
+    kept = [index for index, column in enumerate(table.columns) if column not in ADDED_COLUMNS]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -52,64 +60,61 @@ def run(arguments: argparse.Namespace) -> int:
     for cells, result in zip(table.rows, results, strict=True):
         writer.writerow([*(cells[index] for index in kept), *_added_cells(result)])
 
+
+def _added_cells(result: "PredictedRow | BadInput") -> list[str]:
+    """Return a row's cells in the order of ADDED_COLUMNS."""
+    if isinstance(result, BadInput):
+        return ["", "", "", "", str(result)]
+    return [
+        f"{result.tokens_per_s_per_device:.6g}",
+        f"{result.allocated_bytes / GIB:.6g}",
+        f"{result.reserved_bytes / GIB:.6g}",
+        f"{result.fit_probability:.4f}",
+        "",
+    ]
+
+
+def _coverage(table: "CsvTable", results: Sequence["PredictedRow | BadInput"]) -> Iterator[str]:
+    """Yield how many rows were estimated, and why the first of the others was not."""
     problems = [
-        (line, result)
+        f"Line {line}: {result}"
         for line, result in zip(table.lines, results, strict=True)
         if isinstance(result, BadInput)
     ]
-    for note in table.notes:
-        print(f"note: {note}", file=sys.stderr)
-    print(
-        f"Estimated {len(results) - len(problems):,} of {counted(len(results), 'row')}.",
-        file=sys.stderr,
-    )
+    yield f"Estimated {len(results) - len(problems):,} of {counted(len(results), 'row')}."
     if problems:
-        print(
-            f"For the others, the problem column says why. Line {problems[0][0]}: {problems[0][1]}",
-            file=sys.stderr,
-        )
-    _print_score([result for result in results if not isinstance(result, BadInput)])
-    return 0
+        yield f"For the others, the problem column says why. {problems[0]}"
 
 
-def _added_cells(result: "PredictedRow | BadInput") -> list[str]:
-    if isinstance(result, BadInput):
-        return ["", "", "", "", str(result)]
-    figures = (
-        result.tokens_per_s_per_device,
-        result.allocated_bytes / GIB,
-        result.reserved_bytes / GIB,
-    )
-    return [*(f"{figure:.6g}" for figure in figures), f"{result.fit_probability:.4f}", ""]
-
-
-def _print_score(priced: Sequence["PredictedRow"]) -> None:
+def _errors(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
+    """Yield the median errors against the table's measurements."""
     from autotune.planning.predict import median_error
 
-    lines = [
-        f"{name}: median absolute error {score[0]:.1%} over {counted(score[1], 'run')}"
-        for name in ("Throughput", "Memory")
-        if (
-            score := median_error(
-                each.speed_ratio if name == "Throughput" else each.memory_ratio for each in priced
-            )
-        )
-    ]
-    for status, words in (("ok", "that finished"), ("oom", "that ran out of memory")):
-        unfit = [
-            each.fit_probability < 0.5
-            for each in priced
-            if each.row.status == status and "status" in each.row.stated
-        ]
-        if unfit:
-            lines.append(
-                f"Predicted not to fit: {sum(unfit):,} of {counted(len(unfit), 'run')} {words}"
-            )
-    if unread := [
-        each.row.unread[0] for each in priced if each.row.unread and each.row.status == "ok"
-    ]:
-        lines.append(
-            f"Not scored: a measurement in {counted(len(unread), 'row')}. {unread[0].removesuffix('.')}"
-        )
-    for line in lines:
-        print(f"{line}.", file=sys.stderr)
+    scores = {
+        "Throughput": median_error(result.speed_ratio for result in predicted),
+        "Memory": median_error(result.memory_ratio for result in predicted),
+    }
+    for name, score in scores.items():
+        if score:
+            error, runs = score
+            yield f"{name}: median absolute error {error:.1%} over {counted(runs, 'run')}."
+
+
+def _fit_scores(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
+    """Yield how many runs of each stated status were predicted not to fit."""
+    with_status = [result for result in predicted if "status" in result.row.stated]
+    for status, ending in (("ok", "finished"), ("oom", "ran out of memory")):
+        runs = [result for result in with_status if result.row.status == status]
+        if runs:
+            too_large = sum(result.fit_probability < 0.5 for result in runs)
+            total = counted(len(runs), "run")
+            yield f"Predicted not to fit: {too_large:,} of {total} that {ending}."
+
+
+def _unscored(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
+    """Yield how many finished runs have an unreadable measurement, and the first one's reason."""
+    finished = [result.row for result in predicted if result.row.status == "ok"]
+    reasons = [row.unread[0] for row in finished if row.unread]
+    if reasons:
+        rows = counted(len(reasons), "row")
+        yield f"Not scored: a measurement in {rows}. {reasons[0].removesuffix('.')}."

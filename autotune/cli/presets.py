@@ -6,9 +6,9 @@ examples:
 """
 
 import argparse
-import json
 
 from autotune.cli.arguments import add_config_dir, add_json
+from autotune.cli.output import print_json
 from autotune.inputs.config.presets import find_presets
 from autotune.schema.errors import BadInput, suggest
 
@@ -25,12 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(
             f"{arguments.group} is not a config group. {suggest(arguments.group, presets)}"
         )
-    listing = {
-        group: {name: preset.description for name, preset in presets[group].items()}
-        for group in ([arguments.group] if arguments.group else presets)
-    }
+    groups = [arguments.group] if arguments.group else list(presets)
+    listing = {}
+    for group in groups:
+        listing[group] = {name: preset.description for name, preset in presets[group].items()}
     if arguments.json:
-        print(json.dumps(listing, indent=2))
+        print_json(listing)
         return 0
     for group, descriptions in listing.items():
         print(f"{group}=")

@@ -9,9 +9,9 @@ examples:
 """
 
 import argparse
-import json
 
 from autotune.cli.arguments import add_json, add_overrides
+from autotune.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.report.write import report
+    from autotune.display.report.write import write_report
 
-    path = report(arguments.overrides, config_dir=arguments.config_dir)
-    print(json.dumps({"out": str(path)}, indent=2) if arguments.json else path)
+    path = write_report(arguments.overrides, config_dir=arguments.config_dir)
+    if arguments.json:
+        print_json({"out": str(path)})
+    else:
+        print(path)
     return 0

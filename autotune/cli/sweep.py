@@ -3,28 +3,31 @@
 A list of values is an axis to search, and one value pins it. The same command again resumes.
 
 examples:
-  autotune sweep                                  a model that suits this machine's GPUs, or the CPU demo
-  autotune sweep cluster=cpu                      the CPU demo: a small model on two ranks
-  autotune sweep experiment=smoke                 every technique once, on the CPU
+  autotune sweep                        a model that suits this machine's GPUs, or the CPU demo
+  autotune sweep cluster=cpu            the CPU demo: a small model on two ranks
+  autotune sweep experiment=smoke       every technique once, on the CPU
   autotune sweep model=deepseek-v3 model.reduced=true job.expert_imbalance=1.5
-  autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 cluster.memory=2GiB
+  autotune sweep model=HuggingFaceTB/SmolLM2-135M job.seq_len=128 job.global_batch=4 \\
+      cluster.memory=2GiB
   autotune sweep model=./config.json recipe.tp=1,2 search.trials=20 out=sweeps/mine
   autotune sweep baseline=mine.yaml search.time_s=600 search.history=sweeps
   autotune sweep search.objective=throughput,memory
   autotune sweep model=llama3-8b cluster=h100 cluster.devices=16 ray.address=auto
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=512          on one H100: slices
   autotune sweep model=llama3-70b cluster=h100 cluster.devices=64 trainer=trace    on any CPU
-  autotune sweep model=gpt2 trainer.command='python train.py -b {micro_batch} -a {accumulation_steps}' --dry-run
+  autotune sweep model=gpt2 --dry-run \\
+      trainer.command='python train.py -b {micro_batch} -a {accumulation_steps}'
 """
 
 import argparse
-import json
 import re
 
-from autotune.cli.arguments import INTERRUPTED, add_json, add_overrides
+from autotune.cli.arguments import add_json, add_overrides
+from autotune.cli.output import INTERRUPTED, print_json
 from autotune.schema.errors import AutotuneError, NothingFits
+from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
-from autotune.schema.trial import current_trials
+from autotune.schema.trial import Trial, current_trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,13 +48,33 @@ def run(arguments: argparse.Namespace) -> int:
         for_sweep=True,
         find_ray_node=ray_gpu_node,
     )
-
     if arguments.dry_run:
-        from autotune.display.terminal.dry_run import print_dry_run
-
-        print_dry_run(request, as_json=arguments.json)
+        _dry_run(request, as_json=arguments.json)
         return 0
+    result = _sweep(request, as_json=arguments.json)
+    if result.stop_reason == "interrupted":
+        return INTERRUPTED
+    if request.search.must_pass:
+        _check_all_passed(request, result)
+    if result.best is None:
+        raise _no_winner_error(result)
+    return 0
 
+
+def _dry_run(request: Request, *, as_json: bool) -> None:
+    from autotune.display.terminal.dry_run import print_dry_run
+    from autotune.display.terminal.progress import console_observer
+    from autotune.tuning.dry_run import dry_run
+
+    with console_observer(request.problem) as observer:
+        result = dry_run(request, observer)
+    if as_json:
+        print_json(result.to_json())
+    else:
+        print_dry_run(request, result)
+
+
+def _sweep(request: Request, *, as_json: bool) -> SweepResult:
     from autotune.display.report.sweep import write_sweep_report
     from autotune.display.terminal.progress import console_observer
     from autotune.display.terminal.sweep import print_summary
@@ -59,53 +82,62 @@ def run(arguments: argparse.Namespace) -> int:
 
     with console_observer(request.problem) as observer:
         result = sweep(request, observer, write_sweep_report)
-    if arguments.json:
-        print(json.dumps(result.to_json(), indent=2))
+    if as_json:
+        print_json(result.to_json())
     else:
         print_summary(result)
-    if result.stop_reason == "interrupted":
-        return INTERRUPTED
-    if request.search.must_pass and (failed := result.failed):
-        lines = (
-            f"  trial {each.number}, {result.label(each)}: {each.outcome.status}. {each.outcome.message}"
-            for each in failed
-        )
-        raise AutotuneError(
-            "\n".join([f"{len(failed)} of {len(result.trials)} trials failed.", *lines])
-        )
-    if request.search.must_pass and len(result.trials) < len(
-        {(case.model, case.recipe) for case in request.cases}
-    ):
+    return result
+
+
+def _check_all_passed(request: Request, result: SweepResult) -> None:
+    """Raise AutotuneError if a trial failed, or if one of the cases did not run."""
+    if result.failed:
+        lines = [f"{len(result.failed)} of {len(result.trials)} trials failed."]
+        for trial in result.failed:
+            ending = f"{trial.outcome.status}. {trial.outcome.message}"
+            lines.append(f"  trial {trial.number}, {result.label(trial)}: {ending}")
+        raise AutotuneError("\n".join(lines))
+    distinct_cases = {(case.model, case.recipe) for case in request.cases}
+    if len(result.trials) < len(distinct_cases):
         raise AutotuneError(
             f"Only {len(result.trials)} of the cases ran. Raise search.trials or search.time_s."
         )
-    if result.best is None:
-        raise _no_winner(result)
-    return 0
 
 
-def _no_winner(result: SweepResult) -> AutotuneError:
-    others = [trial for trial in current_trials(result.trials) if trial.outcome.status != "oom"]
-    if not others and all(trial.outcome.of_host for trial in result.trials) and result.trials:
-        return NothingFits(
-            f"Every trial ran out of host memory or disk to offload to. {result.trials[0].outcome.message}"
-        )
-    if not others:
-        return NothingFits(
-            "Every trial ran out of memory. Raise cluster.memory or cluster.devices, or search low-memory recipes, "
-            "such as recipe.zero=3 recipe.recompute=full recipe.offload=activations+parameters."
-            + " trainer.command must pass those fields on."
-            * result.request.trainer.is_command
-        )
-    trial = others[-1 if result.stop_reason == "failing" else 0]
-    outcome, frames = trial.outcome, re.findall(r'File "(.+)", line (\d+)', trial.outcome.traceback)
+def _no_winner_error(result: SweepResult) -> AutotuneError:
+    not_oom = [trial for trial in current_trials(result.trials) if trial.outcome.status != "oom"]
+    if not not_oom:
+        return NothingFits(_explain_all_out_of_memory(result))
+    # If one error stopped the sweep by coming again and again, the last trial has it.
+    trial = not_oom[-1] if result.stop_reason == "failing" else not_oom[0]
+    return AutotuneError(_explain_failure(result, trial))
+
+
+def _explain_all_out_of_memory(result: SweepResult) -> str:
+    if result.trials and all(trial.outcome.of_host for trial in result.trials):
+        first_message = result.trials[0].outcome.message
+        return f"Every trial ran out of host memory or disk to offload to. {first_message}"
+    message = (
+        "Every trial ran out of memory. Raise cluster.memory or cluster.devices, "
+        "or search low-memory recipes, such as "
+        "recipe.zero=3 recipe.recompute=full recipe.offload=activations+parameters."
+    )
+    if result.request.trainer.capabilities.runs_own_command:
+        message += " trainer.command must pass those fields on."
+    return message
+
+
+def _explain_failure(result: SweepResult, trial: Trial) -> str:
+    outcome = trial.outcome
     lines = [
         f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}"
     ]
+    frames = re.findall(r'File "(.+)", line (\d+)', outcome.traceback)
     if frames and not outcome.launched:
-        lines.append(f"It was raised at {':'.join(frames[-1])}.")
+        path, line = frames[-1]
+        lines.append(f"It was raised at {path}:{line}.")
     if outcome.log:
         lines.append(f"Its log is {result.out / outcome.log}.")
     if outcome.status in ("failed", "timeout"):
         lines.append("Once the cause is fixed, the same command tries them again.")
-    return AutotuneError("\n".join(lines))
+    return "\n".join(lines)

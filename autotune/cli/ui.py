@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.mlflow_ui import ui
+    from autotune.display.mlflow_ui import serve_ui
 
     print("Opening MLflow. The link follows when it is ready.", file=sys.stderr)
-    ui(arguments.port, on_link=lambda link: print(link, flush=True), sweep=arguments.sweep)
+    serve_ui(arguments.port, on_link=lambda link: print(link, flush=True), sweep=arguments.sweep)
     return 0

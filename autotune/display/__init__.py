@@ -1,1 +1,1 @@
-"""Results in words and pictures: text, terminal summaries and the HTML report."""
+"""This package puts results into words and pictures, for the terminal and the HTML report."""

@@ -16,10 +16,11 @@ from autotune.storage.mlflow.view import save_view
 from autotune.tuning.runners.command import supervisor
 
 
-def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
-    """Serve the UI until interrupted. A tracking server has a UI of its own, so for one there is only the link.
+def serve_ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
+    """Serve the UI until interrupted, and call `on_link` once it is ready.
 
-    The link opens that sweep's trials, or else the latest sweep's.
+    The link opens that sweep's trials, or else the latest sweep's. A tracking server has a UI of
+    its own, so for one there is only the link.
     """
     tracking = Tracking.from_environment()
     runs_table = _runs_table_path(tracking, sweep)
@@ -30,21 +31,25 @@ def ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = No
     with ui_server(tracking, port, supervisor.supervised) as server:
         on_link(f"http://{HOST}:{port}{runs_table}")
         assert server.stdout is not None
-        status = int(server.stdout.read() or server.wait())  # the supervisor prints the server's
+        # The supervisor prints the server's exit status.
+        status = int(server.stdout.read() or server.wait())
         if status != 0:
             raise AutotuneError(f"The MLflow UI stopped with status {status}.")
 
 
 def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
+    """Return the part of the link, after the server's address, that opens the trials."""
     sweep_id = read_manifest(sweep, suggestion="Name a sweep's folder.").id if sweep else None
     if tracking.embedded and not EMBEDDED_STORE.exists():
         raise BadInput(
-            f"There is no {EMBEDDED_STORE} here. Run `autotune sweep` first, or go to where you ran it."
+            f"There is no {EMBEDDED_STORE} here. "
+            "Run `autotune sweep` first, or go to where you ran it."
         )
     shown_uri = without_credentials(tracking.uri)
     try:
-        experiment = (client := tracking.client()).get_experiment_by_name(EXPERIMENT)
-    except Exception as error:  # whatever the store, its driver or the network raises
+        client = tracking.client()
+        experiment = client.get_experiment_by_name(EXPERIMENT)
+    except Exception as error:  # The store, its driver and the network may raise anything.
         raise AutotuneError(
             f"MLflow at {shown_uri} cannot be read: {without_credentials(str(error))}"
         ) from error
@@ -54,10 +59,11 @@ def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:
     path = f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning"
     try:
         view = save_view(client, experiment.experiment_id, sweep_id)
-    except Exception:  # one who may only read the store still gets the plain table
+    except Exception:  # A user who may only read the store still gets the default table.
         return path
     if sweep and not view:
         raise BadInput(
-            f"MLflow at {shown_uri} has no trial of {sweep}. `autotune sweep {sweep}` fills them in."
+            f"MLflow at {shown_uri} has no trial of {sweep}. "
+            f"`autotune sweep {sweep}` fills them in."
         )
-    return path + f"&viewStateShareKey={view}" * bool(view)
+    return f"{path}&viewStateShareKey={view}" if view else path

@@ -117,11 +117,3 @@ class TrainerSettings:
     def has_built_in_entry(self) -> bool:
         """Whether `entry` names the built-in trainer, the only one with traces and slices."""
         return self.entry == FULL_ENTRY
-
-    @property
-    def is_command(self) -> bool:  # TEMPORARY
-        return self.capabilities.runs_own_command
-
-    @property
-    def is_proxy(self) -> bool:  # TEMPORARY
-        return not self.capabilities.runs_whole_job

@@ -1,3 +1,5 @@
+"""The HTML report shows a sweep or a plan truthfully, and keeps the user's text as text."""
+
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -6,7 +8,8 @@ import pytest
 
 from autotune.display.report.plan import plan_page
 from autotune.display.report.sweep import sweep_page
-from autotune.display.text.reasons import effects, why_it_wins
+from autotune.display.text.effects import effects
+from autotune.display.text.reasons import why_it_wins
 from autotune.planning.plan import plan
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
@@ -19,7 +22,10 @@ from support.browser import Dom, opened
 from support.outcomes import make_result, make_trial, measured
 from support.requests import request_of
 
-WORDS = "model=tiny cluster=cpu cluster.memory=100MiB job.global_batch=16 recipe.precision=fp32 search.repeats=0"
+WORDS = (
+    "model=tiny cluster=cpu cluster.memory=100MiB job.global_batch=16 recipe.precision=fp32 "
+    "search.repeats=0"
+)
 MARKUP = (
     '</script><img src=x onerror="document.title=1"><a href="https://example.invalid">&amp;{{7*7}}'
 )
@@ -44,22 +50,18 @@ def result_of(trials=TRIALS, words=WORDS):
 
 
 def chart(page, title):
-    [found] = (
-        block
-        for blocks in page.sections.values()
-        for block in blocks
-        if getattr(block, "title", "") == title
-    )
+    """Return the page's chart of this title, and the points of its traces by name."""
+    blocks = [block for section in page.sections.values() for block in section]
+    [found] = (block for block in blocks if getattr(block, "title", "") == title)
+    traces = found.figure["data"]
     return found, {
-        trace["name"]: list(zip(trace["x"], trace["y"], strict=True))
-        for trace in found.figure["data"]
+        trace["name"]: list(zip(trace["x"], trace["y"], strict=True)) for trace in traces
     }
 
 
 def speed(number):
-    return next(
-        trial for trial in TRIALS if trial.number == number
-    ).outcome.figures.tokens_per_s_per_device
+    [trial] = (trial for trial in TRIALS if trial.number == number)
+    return trial.outcome.figures.tokens_per_s_per_device
 
 
 def test_it_names_the_winner_its_lead_and_its_launch():
@@ -107,7 +109,7 @@ def test_a_predicted_figure_is_never_plotted_against_its_own_prediction():
 
 def test_a_choice_is_measured_by_the_trial_that_differs_in_it_alone_and_otherwise_predicted():
     result = result_of()
-    found = {(each.setting, each.other): each for each in effects(result)}
+    found = {(effect.setting, effect.other): effect for effect in effects(result)}
     alone = found["zero", "3"]
     assert (alone.speed_gain, alone.peak_gain, alone.evidence, alone.trial) == (
         -0.5,
@@ -115,10 +117,16 @@ def test_a_choice_is_measured_by_the_trial_that_differs_in_it_alone_and_otherwis
         "measured",
         2,
     )
-    priced, recipes = found["zero", "1"], [Recipe(micro_batch=4), Recipe(micro_batch=4, zero=1)]
-    now_s, then_s = (each.step_time_s for each in predict(result.problem, recipes).values())
-    assert (priced.evidence, priced.trial, priced.fastest_with_it) == ("predicted", None, (4, 1))
-    assert priced.speed_gain == pytest.approx(now_s / then_s - 1)
+    estimated, recipes = found["zero", "1"], [Recipe(micro_batch=4), Recipe(micro_batch=4, zero=1)]
+    now_s, then_s = (
+        prediction.step_time_s for prediction in predict(result.problem, recipes).values()
+    )
+    assert (estimated.evidence, estimated.trial, estimated.fastest_with_it) == (
+        "predicted",
+        None,
+        (4, 1),
+    )
+    assert estimated.speed_gain == pytest.approx(now_s / then_s - 1)
 
 
 def test_a_recipe_that_ran_out_of_memory_is_not_recommended():
@@ -132,15 +140,11 @@ def test_a_recipe_that_ran_out_of_memory_is_not_recommended():
 
 
 def test_a_choices_peak_has_its_own_evidence():
-    unlogged = [
-        replace(
-            each,
-            outcome=replace(
-                each.outcome, figures=replace(each.outcome.figures, memory_evidence="predicted")
-            ),
-        )
-        for each in (TRIALS[0], TRIALS[3])
-    ]
+    def without_logged_peak(trial):
+        figures = replace(trial.outcome.figures, memory_evidence="predicted")
+        return replace(trial, outcome=replace(trial.outcome, figures=figures))
+
+    unlogged = [without_logged_peak(TRIALS[0]), without_logged_peak(TRIALS[3])]
     assert [effect.evidence for effect in effects(result_of(unlogged))] == ["measured/predicted"]
 
 
@@ -178,11 +182,8 @@ def test_the_gate_is_shown_and_a_lossy_choice_without_one_is_said_to_be_unchecke
         probes=(Probe(step=1, angle_degrees=1, noise_to_signal=0.01, clipped_share=0),),
     )
     rejected = replace(lossy, gate=gate, outcome=Outcome(status="rejected", message=gate.reason))
-    [row] = (
-        row
-        for row in Dom(sweep_page(result_of([TRIALS[0], rejected])).html()).rows
-        if "5.0000" in row
-    )
+    page = Dom(sweep_page(result_of([TRIALS[0], rejected])).html())
+    [row] = (row for row in page.rows if "5.0000" in row)
     assert (row[2], row[-1]) == ("+1.0000", gate.verdict)
 
 
@@ -194,9 +195,9 @@ def test_a_sweep_without_a_winner_still_says_what_happened():
 
 def test_a_stand_ins_page_has_the_launch_of_its_framework_and_says_that_it_did_not_run():
     words = "model=llama3-8b cluster=h100 cluster.devices=8 framework=megatron"
-    usual = plan([request_of(words)]).answers[0].recipe
-    text = Dom(sweep_page(result_of([replace(TRIALS[0], recipe=usual)], words)).html()).text
-    assert f"--micro-batch-size {usual.micro_batch}" in text
+    recipe = plan([request_of(words)]).answers[0].recipe
+    text = Dom(sweep_page(result_of([replace(TRIALS[0], recipe=recipe)], words)).html()).text
+    assert f"--micro-batch-size {recipe.micro_batch}" in text
     assert "the built-in trainer stood in" in text
     assert "autotune train" not in text
 
@@ -223,7 +224,7 @@ def test_only_an_earlier_report_is_overwritten(tmp_path):
 
 @pytest.fixture
 def with_markup():
-    """In the model's name, the folder, a switch, a command and an error."""
+    """Return a page with markup in the model's name, the folder, a switch, a command and errors."""
     request = request_of(f"{WORDS} trainer.command=true")
     model = replace(request.problem.model, name=MARKUP)
     request = replace(
@@ -245,12 +246,8 @@ def test_the_users_text_stays_text(with_markup):
     page = Dom(with_markup)
     assert not {"img", "a"} & {tag for tag, _ in page.tags}
     assert MARKUP in page.texts
-    labels = [
-        text
-        for each in page.data
-        for trace in json.loads(each)["data"]
-        for text in trace.get("hovertext", ())
-    ]
+    traces = [trace for figure in page.data for trace in json.loads(figure)["data"]]
+    labels = [text for trace in traces for text in trace.get("hovertext", ())]
     assert labels
     assert all("&lt;img" in label and "<" not in label.replace("<br>", "") for label in labels)
 

@@ -1,1 +1,1 @@
-"""The report: one HTML page that needs no network."""
+"""The report is one HTML page that needs no network."""

@@ -1,16 +1,17 @@
-"""Figures for plotly.js. It reads tags in its texts, so each is escaped here."""
+"""Build figures for plotly.js. It reads HTML tags in its texts, so they are escaped here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from html import escape
 from typing import Any
 
 from autotune.schema.units import GIB, MIB
 
-Figure = dict[str, Any]
+PlotlyJson = dict[str, Any]
+"""A figure, or any part of one, as plotly.js reads it."""
 
 GREEN, BLUE, ORANGE, GREY, RED = "#0a7d55", "#3b76c0", "#d9822b", "#8a94a3", "#b3362b"
-MARKERS = {
+MARKERS_BY_ROLE = {
     "winner": {"color": GREEN, "size": 17, "symbol": "star"},
     "best": {"color": GREEN, "size": 17, "symbol": "star"},
     "baseline": {"color": ORANGE, "size": 11, "symbol": "square"},
@@ -19,175 +20,205 @@ MARKERS = {
     "dropped": {"color": RED, "size": 9, "symbol": "circle-open"},
     "screened": {"color": BLUE, "size": 10, "symbol": "circle-open"},
 }
-USUAL_MARKER = {"color": BLUE, "size": 10}
-HEIGHT = 340
-SMALLEST_PART = 0.002  # of the whole
+DEFAULT_MARKER = {"color": BLUE, "size": 10}
+FAILED_MARKER = {"color": RED, "size": 9, "symbol": "x"}
+DEFAULT_AXIS = {
+    "automargin": True,
+    "gridcolor": "#eceff2",
+    "zerolinecolor": "#c8ced6",
+    "separatethousands": True,
+    "exponentformat": "none",
+}
+DEFAULT_LAYOUT = {
+    "height": 340,
+    "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
+    "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1c2430"},
+    "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+    "hovermode": "closest",
+}
+# A part that is a smaller share of every whole gets no bar.
+SMALLEST_SHARE = 0.002
 
 
 @dataclass(frozen=True)
 class Point:
+    """A point is one recipe or trial on a chart."""
+
     x: float
     y: float
-    tag: str  # beside it
-    label: str  # when pointed at
-    kind: str  # its entry in the legend
+    _: KW_ONLY
+    tooltip: str
+    tag: str = ""
+    """The text that is written beside it."""
+    role: str = ""
+    """Its entry in the legend, which also chooses its marker."""
 
 
 def size_unit(size_bytes: float) -> tuple[str, int]:
+    """Return the name and the bytes of the unit that suits an axis of this size."""
     return ("GiB", GIB) if size_bytes >= GIB else ("MiB", MIB)
 
 
 def speed_against_memory(
-    points: Sequence[Point], rivals: Sequence[Point], limit_bytes: float, most_bytes: float
-) -> Figure:
-    """`x` is the peak in bytes. The Pareto front is of the `rivals`. From `most_bytes` on, too little is left free."""
+    points: Sequence[Point], eligible: Sequence[Point], capacity_bytes: float, most_bytes: float
+) -> PlotlyJson:
+    """Return a scatter plot with the Pareto front of the `eligible` points.
+
+    A point's `x` is its peak in bytes. The band above `most_bytes`, where too little memory is
+    left free, is shaded.
+    """
+    unit_name, unit_bytes = size_unit(capacity_bytes)
+    capacity = capacity_bytes / unit_bytes
+    peaks = [point.x / unit_bytes for point in points]
+    low = 0.85 * min(capacity, *peaks)
+    high = 1.06 * max(capacity, *peaks)
+    front = [(point.x / unit_bytes, point.y) for point in _pareto_front(eligible)]
+    return _figure(
+        [_line(front, "Pareto front", shape="hv"), *_markers(points, x_unit=unit_bytes)],
+        x_axis={"title": f"peak memory, {unit_name}", "range": [low - 0.03 * (high - low), high]},
+        y_axis=_speed_axis(points),
+        **_capacity_marks(most_bytes / unit_bytes, capacity),
+    )
+
+
+def _pareto_front(points: Sequence[Point]) -> list[Point]:
+    """Return the points that are higher than all those to their left."""
     front: list[Point] = []
-    for point in sorted(rivals, key=lambda point: (point.x, -point.y)):
+    for point in sorted(points, key=lambda point: (point.x, -point.y)):
         if not front or point.y > front[-1].y:
             front.append(point)
-    name, unit = size_unit(limit_bytes)
-    limit, peaks = limit_bytes / unit, [point.x / unit for point in points]
-    whole_height = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    low, high = 0.85 * min(limit, *peaks), 1.06 * max(limit, *peaks)
-    steps = _line([(point.x / unit, point.y) for point in front], "Pareto front", shape="hv")
-    return _figure(
-        [steps, *_markers(points, x_unit=unit)],
-        {"title": f"peak memory, {name}", "range": [low - 0.03 * (high - low), high]},
-        _speed_axis(points),
-        shapes=[
-            {
-                "type": "rect",
-                "x0": most_bytes / unit,
-                "x1": limit,
-                "fillcolor": "#fbe9e7",
-                "line": {"width": 0},
-            }
-            | whole_height,
-            {"type": "line", "x0": limit, "x1": limit, "line": {"color": RED, "width": 1.5}}
-            | whole_height,
-        ],
-        annotations=[
-            {"x": limit, "y": 0, "yref": "paper", "text": "limit", "showarrow": False}
-            | {"xanchor": "left", "yanchor": "bottom", "font": {"color": RED}}
-        ],
-    )
+    return front
+
+
+def _capacity_marks(band_start: float, capacity: float) -> PlotlyJson:
+    """Return the layout of a labelled line at the capacity, and of a shaded band before it."""
+    up_to_capacity = {"x1": capacity, "yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    band = {"type": "rect", "x0": band_start, "fillcolor": "#fbe9e7", "line": {"width": 0}}
+    line = {"type": "line", "x0": capacity, "line": {"color": RED, "width": 1.5}}
+    label = {
+        "text": "limit",
+        "x": capacity,
+        "y": 0,
+        "yref": "paper",
+        "xanchor": "left",
+        "yanchor": "bottom",
+        "showarrow": False,
+        "font": {"color": RED},
+    }
+    return {"shapes": [band | up_to_capacity, line | up_to_capacity], "annotations": [label]}
 
 
 def best_so_far(
     points: Sequence[Point], best: Sequence[tuple[float, float]], failed: Sequence[Point]
-) -> Figure:
-    crosses = _trace(failed, "no figures", {"color": RED, "size": 9, "symbol": "x"}) | {
-        "cliponaxis": False
+) -> PlotlyJson:
+    """Return a plot of speed by trial number, with a step line through `best`."""
+    series = [_line(best, "best so far", shape="hv"), *_markers(points, tagged=False)]
+    if failed:
+        series.append(_scatter(failed, "no figures", FAILED_MARKER) | {"cliponaxis": False})
+    last_number = max(point.x for point in (*points, *failed))
+    x_axis = {
+        "title": "trial",
+        "dtick": 1 + last_number // 20,
+        "tick0": 0,
+        "range": [-0.5, last_number + 0.5],
+        "zeroline": False,
     }
-    last = max(point.x for point in (*points, *failed))
-    return _figure(
-        [
-            _line(best, "best so far", shape="hv"),
-            *_markers(points, tagged=False),
-            *[crosses] * bool(failed),
-        ],
-        {
-            "title": "trial",
-            "dtick": 1 + last // 20,
-            "tick0": 0,
-            "range": [-0.5, last + 0.5],
-            "zeroline": False,
-        },
-        _speed_axis(points),
-    )
+    return _figure(series, x_axis, _speed_axis(points))
 
 
 def against_the_prediction(
     points: Sequence[Point], name: str, evidence: str, unit: int = 1
-) -> Figure:
-    figures = [each / unit for point in points for each in (point.x, point.y)]
-    low, high = 0.85 * min(figures), 1.1 * max(figures)
+) -> PlotlyJson:
+    """Return a plot of the figures `y` against their predictions `x`, with the diagonal."""
+    values = [point.x / unit for point in points] + [point.y / unit for point in points]
+    low, high = 0.85 * min(values), 1.1 * max(values)
+    diagonal = _line([(low, low), (high, high)], "as predicted")
     return _figure(
-        [
-            _line([(low, low), (high, high)], "as predicted"),
-            *_markers(points, x_unit=unit, y_unit=unit),
-        ],
-        {"title": f"predicted {name}", "range": [low, high]},
-        {"title": f"{evidence} {name}", "range": [low, high]},
+        [diagonal, *_markers(points, x_unit=unit, y_unit=unit)],
+        x_axis={"title": f"predicted {name}", "range": [low, high]},
+        y_axis={"title": f"{evidence} {name}", "range": [low, high]},
     )
 
 
-def parts(
-    parts_by_kind: Mapping[str, Mapping[str, float]], shown: Callable[[float], str]
-) -> Figure:
-    """A bar for each part of each kind of recipe, the first kind's largest part on top."""
-    wholes = list(parts_by_kind.values())
+def breakdown_bars(
+    parts_by_role: Mapping[str, Mapping[str, float]], format_part: Callable[[float], str]
+) -> PlotlyJson:
+    """Return a bar for each part of each recipe. The first recipe's largest part is on top."""
+    breakdowns = list(parts_by_role.values())
+    largest_first = sorted(breakdowns[0], key=lambda name: -breakdowns[0][name])
     names = [
         name
-        for name in sorted(wholes[0], key=lambda name: -wholes[0][name])
-        if any(each[name] >= SMALLEST_PART * sum(each.values()) for each in wholes)
+        for name in largest_first
+        if any(parts[name] >= SMALLEST_SHARE * sum(parts.values()) for parts in breakdowns)
     ]
-    bars = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "name": kind,
-            "y": [escape(name) for name in names],
-            "x": [sizes[name] for name in names],
-            "text": [
-                f"{shown(sizes[name])}, {sizes[name] / sum(sizes.values()):.0%}" for name in names
-            ],
-            "textposition": "outside",
-            "constraintext": "none",
-            "hoverinfo": "skip",
-            "marker": {"color": MARKERS.get(kind, USUAL_MARKER)["color"]},
-        }
-        for kind, sizes in parts_by_kind.items()
-    ]
-    longest = max(max(each.values()) for each in wholes)
+    longest = max(max(parts.values()) for parts in breakdowns)
     return _figure(
-        bars,
-        {"visible": False, "range": [0, 1.45 * longest]},
-        {"autorange": "reversed", "ticksuffix": "  ", "showgrid": False},
-        height=50 + len(names) * (10 + 15 * len(wholes)),
-        showlegend=len(wholes) > 1,
+        [_bars(role, parts, names, format_part) for role, parts in parts_by_role.items()],
+        x_axis={"visible": False, "range": [0, 1.45 * longest]},
+        y_axis={"autorange": "reversed", "ticksuffix": "  ", "showgrid": False},
+        height=50 + len(names) * (10 + 15 * len(breakdowns)),
+        showlegend=len(breakdowns) > 1,
     )
 
 
-def _speed_axis(points: Sequence[Point]) -> Figure:
+def _bars(
+    role: str, parts: Mapping[str, float], names: Sequence[str], format_part: Callable[[float], str]
+) -> PlotlyJson:
+    total = sum(parts.values())
+    lengths = [parts[name] for name in names]
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "name": role,
+        "y": [escape(name) for name in names],
+        "x": lengths,
+        "text": [f"{format_part(length)}, {length / total:.0%}" for length in lengths],
+        "textposition": "outside",
+        "constraintext": "none",
+        "hoverinfo": "skip",
+        "marker": {"color": MARKERS_BY_ROLE.get(role, DEFAULT_MARKER)["color"]},
+    }
+
+
+def _speed_axis(points: Sequence[Point]) -> PlotlyJson:
     return {"title": "tokens/s/device", "range": [0, 1.18 * max(point.y for point in points)]}
 
 
-def _line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> Figure:
-    line = {"color": GREY, "width": 1.5, "dash": "dot", "shape": shape}
-    xs, ys = [x for x, _ in corners], [y for _, y in corners]
-    return {"x": xs, "y": ys, "name": name, "mode": "lines", "line": line, "hoverinfo": "skip"}
+def _line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> PlotlyJson:
+    return {
+        "x": [x for x, _ in corners],
+        "y": [y for _, y in corners],
+        "name": name,
+        "mode": "lines",
+        "line": {"color": GREY, "width": 1.5, "dash": "dot", "shape": shape},
+        "hoverinfo": "skip",
+    }
 
 
 def _markers(
     points: Sequence[Point], *, x_unit: int = 1, y_unit: int = 1, tagged: bool = True
-) -> list[Figure]:
-    """The winner is drawn last, on top."""
-    traces = []
-    for kind in sorted(
-        dict.fromkeys(point.kind for point in points), key=lambda kind: kind in ("winner", "best")
-    ):
-        own = [point for point in points if point.kind == kind]
-        trace = _trace(own, kind, MARKERS.get(kind, USUAL_MARKER), x_unit, y_unit)
-        tags = {
-            "mode": "markers+text",
-            "text": [escape(point.tag) for point in own],
-            "textposition": "top center",
-        }
-        traces.append(trace | tags if tagged else trace)
-    return traces
+) -> list[PlotlyJson]:
+    """Return a series for each role. The winner's comes last, so that it is drawn on top."""
+    roles = dict.fromkeys(point.role for point in points)
+    series = []
+    for role in sorted(roles, key=lambda role: role in ("winner", "best")):
+        members = [point for point in points if point.role == role]
+        scatter = _scatter(members, role, MARKERS_BY_ROLE.get(role, DEFAULT_MARKER), x_unit, y_unit)
+        if tagged:
+            scatter["mode"] = "markers+text"
+            scatter["text"] = [escape(point.tag) for point in members]
+            scatter["textposition"] = "top center"
+        series.append(scatter)
+    return series
 
 
-def _trace(
-    points: Sequence[Point], name: str, marker: Figure, x_unit: int = 1, y_unit: int = 1
-) -> Figure:
+def _scatter(
+    points: Sequence[Point], name: str, marker: PlotlyJson, x_unit: int = 1, y_unit: int = 1
+) -> PlotlyJson:
     return {
         "x": [point.x / x_unit for point in points],
         "y": [point.y / y_unit for point in points],
-        "hovertext": [
-            "<br>".join(escape(line, quote=False) for line in point.label.splitlines())
-            for point in points
-        ],
+        "hovertext": [_hover_text(point) for point in points],
         "hoverinfo": "text",
         "mode": "markers",
         "name": name,
@@ -195,22 +226,17 @@ def _trace(
     }
 
 
-def _figure(data: list[Figure], x_axis: Figure, y_axis: Figure, **layout: Any) -> Figure:
-    def axis(settings: Figure) -> Figure:
-        title = {"text": settings.get("title", ""), "standoff": 8}
-        usual = {
-            "automargin": True,
-            "gridcolor": "#eceff2",
-            "zerolinecolor": "#c8ced6",
-            "separatethousands": True,
-        }
-        return usual | {"exponentformat": "none"} | settings | {"title": title}
+def _hover_text(point: Point) -> str:
+    return "<br>".join(escape(line, quote=False) for line in point.tooltip.splitlines())
 
-    usual = {
-        "height": HEIGHT,
-        "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1c2430"},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-        "hovermode": "closest",
-    }
-    return {"data": data, "layout": usual | {"xaxis": axis(x_axis), "yaxis": axis(y_axis)} | layout}
+
+def _figure(
+    series: list[PlotlyJson], x_axis: PlotlyJson, y_axis: PlotlyJson, **layout: Any
+) -> PlotlyJson:
+    axes = {"xaxis": _axis(x_axis), "yaxis": _axis(y_axis)}
+    return {"data": series, "layout": DEFAULT_LAYOUT | axes | layout}
+
+
+def _axis(settings: PlotlyJson) -> PlotlyJson:
+    title = {"text": settings.get("title", ""), "standoff": 8}
+    return DEFAULT_AXIS | settings | {"title": title}

@@ -1,63 +1,85 @@
-"""The blocks that a page is made of. The template escapes all of their text."""
+"""A page is made of these blocks. The template escapes all of their text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autotune import __version__
+from autotune.display.report.charts import PlotlyJson
+from autotune.display.text.launch import NextCommand
+from autotune.display.text.lines import Line
 from autotune.schema.errors import BadInput
 from autotune.storage.files import write_text
 
-MARK = '<meta name="generator" content="autotune'
-HEAD_BYTES = 1024  # which hold the mark
+# A file is one of our reports if it has this tag within its first HEAD_BYTES.
+GENERATOR_TAG = b'<meta name="generator" content="autotune'
+HEAD_BYTES = 1024
 
 
 class Tile(NamedTuple):
+    """A tile is a large figure at the top of the page."""
+
     figure: str
     name: str
     detail: str = ""
 
 
 class Cell(NamedTuple):
+    """A cell of a table sorts by `order` if it is a figure, and otherwise by its text."""
+
     text: str
-    order: float | None = None  # what a figure sorts by
+    order: float | None = None
 
 
 @dataclass(frozen=True)
 class HtmlRow:
+    """This is one row of a table."""
+
     cells: Sequence[Cell]
-    style: str = ""  # winner or failed
-    note: str = ""  # shown under its name
+    style: str = ""
+    """The row's CSS class: "winner", "failed" or none."""
+    note: str = ""
+    """The small text under the row's name."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """This is a table that the reader can sort by any column."""
+
     headers: Sequence[str]
     rows: Sequence[HtmlRow]
     caption: str = ""
     name_column: int = 0
+    """The column under which each row's note is shown."""
 
     def is_text(self, column: int) -> bool:
+        """Return whether the column has no figure in any row."""
         return all(row.cells[column].order is None for row in self.rows)
 
 
 @dataclass(frozen=True)
 class Chart:
+    """This is a figure that plotly.js draws, between its title and its caption."""
+
     title: str
     caption: str
-    figure: dict[str, Any]  # for plotly.js
+    figure: PlotlyJson
 
 
 @dataclass(frozen=True)
 class Lines:
-    lines: Sequence[tuple[str, str]]  # a heading, which may be empty, and its text
+    """This is a list of headings with their texts."""
+
+    lines: Sequence[Line]
 
 
 @dataclass(frozen=True)
 class Commands:
-    commands: Sequence[tuple[str, str]]  # each after its purpose
+    """This is a block of shell commands, each under a comment with its purpose."""
+
+    commands: Sequence[NextCommand]
 
 
 Block = Table | Chart | Lines | Commands
@@ -65,38 +87,42 @@ Block = Table | Chart | Lines | Commands
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
+    """A page is a whole report: its header, then its sections."""
+
     subject: str
-    kicker: str  # over the headline
+    """The sentence under the headline, which describes the problem."""
+    kicker: str
+    """The few words above the headline."""
     headline: str
     tiles: Sequence[Tile]
-    sections: dict[str, Sequence[Block]]  # by title. An empty one is left out
+    sections: Mapping[str, Sequence[Block]]
+    """The blocks of each section, by its title. An empty section is left out."""
 
     def html(self) -> str:
+        """Return the page as one document, with its styles and scripts inside it."""
         from jinja2 import Environment, StrictUndefined
         from plotly.offline import get_plotlyjs
-
-        def asset(suffix: str) -> str:
-            return files(__package__).joinpath(f"page.{suffix}").read_text(encoding="utf-8")
 
         environment = Environment(
             autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
         environment.filters["kind"] = lambda block: type(block).__name__
-        return environment.from_string(asset("html")).render(
+        return environment.from_string(_read_asset("page.html")).render(
             page=self,
             sections={title: blocks for title, blocks in self.sections.items() if blocks},
             version=__version__,
-            style=asset("css"),
-            scripts=[get_plotlyjs(), asset("js")],
+            style=_read_asset("page.css"),
+            scripts=[get_plotlyjs(), _read_asset("page.js")],
         )
 
     def write(self, path: Path) -> None:
-        """Only an earlier report is replaced."""
+        """Write the page. Raise BadInput if that would replace anything but an earlier report."""
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() and not (path.is_file() and _is_a_report(path)):
+            if path.exists() and not _is_replaceable(path):
                 raise BadInput(
-                    f"{path} is not a report, and would be overwritten. Move it away, or name another out=."
+                    f"{path} is not a report, and would be overwritten. "
+                    "Move it away, or name another out=."
                 )
         except OSError as error:
             raise BadInput(
@@ -105,7 +131,14 @@ class Page:
         write_text(path, self.html())
 
 
-def _is_a_report(path: Path) -> bool:
+def _read_asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Return whether the path is an empty file or an earlier report."""
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
-    return not head or MARK.encode() in head
+    return not head or GENERATOR_TAG in head

@@ -1,169 +1,168 @@
-"""A plan's page."""
+"""Build a plan's page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from autotune.display.report import charts
-from autotune.display.report.page import Cell, Chart, Commands, HtmlRow, Lines, Page, Table, Tile
-from autotune.display.report.recipe import breakdown, findings
+from autotune.display.report.page import (
+    Block,
+    Cell,
+    Chart,
+    Commands,
+    HtmlRow,
+    Lines,
+    Page,
+    Table,
+    Tile,
+)
+from autotune.display.report.recipe import breakdown_section, findings_section
+from autotune.display.text.lines import Line
 from autotune.display.text.predictions import (
-    SPEED_HEADER,
-    cluster_verdict,
-    doubt_lines,
-    figure_cells,
+    ESTIMATE_HEADERS,
+    caveat_lines,
+    clusters_without_recipe,
+    count_recipes,
+    describe_cluster_verdict,
+    estimate_cells,
     fit_cell,
     limit_lines,
-    pinned,
+    pinned_arguments,
     risk_lines,
     training_figures,
+    training_headers,
 )
-from autotune.display.text.problem import describe
+from autotune.display.text.problem import problem_sentence
 from autotune.frameworks.targets import TARGETS
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import NO_EXPORT, ClusterPlan, Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 
+UNTESTED = "Everything", "`autotune sweep` runs trials. Saving and evaluation are not estimated"
+
 
 def plan_page(plan: Plan, words: Sequence[str]) -> Page:
-    """`words` are the plan's own arguments, for the commands to type next."""
-    best, of_one_cluster = plan.answers[0], len(plan.clusters) == 1
-    problem, prediction = best.problem, best.prediction
-    own = next(each for each in plan.clusters if best in each.ranked)
-    close = counted(
-        len(plan.fastest.too_close_to_call), "other recipe" if of_one_cluster else "other cluster"
-    )
-    reasons = [
-        (
-            "Ranked",
-            f"{counted(own.recipes_scored, 'legal recipe')}, of which {own.recipes_fitting:,} should fit",
-        ),
-        *[("Close", f"too close to call against {close}: only trials can order them")]
-        * bool(plan.fastest.too_close_to_call),
-        *(
-            [("Cheapest", cluster_verdict(plan.cheapest))]
-            if plan.cheapest and not of_one_cluster
-            else []
-        ),
-        *risk_lines(own),
-        *limit_lines(own),
-        *doubt_lines(plan.answers),
-        *(
-            ("No recipe", f"{each.cluster.label}: {each.problem}")
-            for each in plan.clusters
-            if each.problem
-        ),
-        *(("Note", note) for note in plan.notes),
-    ]
-    launch = [("write its launch", f"autotune export {pinned(words, best)}")]
-    has_export = problem.framework.name in TARGETS and not any(
-        note.startswith(NO_EXPORT) for note in plan.notes
-    )
-    low, high = map(rounded, best.speed_interval)
+    """Return the page of a plan. The command to type next repeats the plan's `words`."""
+    best = plan.answers[0]
     return Page(
-        subject=f"{describe(problem)}, in {problem.framework.name}.",
+        subject=problem_sentence(best.problem),
         kicker="Best by the prior: nothing was run",
         headline=best.label,
-        tiles=[
-            Tile(
-                rounded(prediction.tokens_per_s_per_device),
-                "tokens/s/device",
-                f"predicted, {INTERVAL:.0%} interval {low}-{high}",
-            ),
-            Tile(
-                format_bytes(prediction.peak_bytes),
-                f"peak, of {format_bytes(problem.cluster.memory_bytes)}",
-                f"predicted, {fit_cell(best)}",
-            ),
-            Tile(
-                f"{best.mfu:.1%}",
-                f"MFU, at {format_seconds(prediction.step_time_s)} a step",
-                "predicted",
-            ),
-            *(
-                [
-                    Tile(
-                        rounded(best.days),
-                        "days",
-                        f"predicted, for {problem.job.tokens:.3g} tokens",
-                    )
-                ]
-                if best.days
-                else []
-            ),
-        ],
+        tiles=list(_tiles(best)),
         sections={
-            "Why it leads": [Lines(reasons)],
-            "Launch it": [Commands(launch)] if of_one_cluster and has_export else [],
-            "The best recipes": [*([_chart(own)] if of_one_cluster else []), _table(plan.answers)],
-            "Where time and memory go": breakdown({"best": (problem, best.recipe)}),
-            "Sizing findings": findings(problem, best.recipe),
-            "Not tested": [
-                Lines(
-                    [
-                        (
-                            "Anything",
-                            "`autotune sweep` runs trials. Saving and evaluation are not estimated",
-                        )
-                    ]
-                )
-            ],
+            "Why it leads": [Lines(list(_summary_lines(plan)))],
+            "Launch it": _launch_section(plan, words),
+            "The best recipes": _recipes_section(plan),
+            "Where time and memory go": breakdown_section({"best": (best.problem, best.recipe)}),
+            "Sizing findings": findings_section(best.problem, best.recipe),
+            "Not tested": [Lines([UNTESTED])],
         },
     )
 
 
-def _chart(plan: ClusterPlan) -> Chart:
-    kinds = (
-        dict.fromkeys(plan.front, "on the front")
-        | dict.fromkeys(plan.ranked, "listed")
-        | {plan.ranked[0]: "best"}
+def _tiles(best: Estimate) -> Iterator[Tile]:
+    problem, prediction = best.problem, best.prediction
+    low, high = map(rounded, best.speed_interval)
+    yield Tile(
+        rounded(prediction.tokens_per_s_per_device),
+        "tokens/s/device",
+        f"predicted, {INTERVAL:.0%} interval {low}-{high}",
     )
-    points = []
-    for each, kind in kinds.items():
-        peak_bytes, speed = each.prediction.peak_bytes, each.prediction.tokens_per_s_per_device
-        label = f"{each.label}\n{rounded(speed)} tokens/s/device, peak {format_bytes(peak_bytes)}, {fit_cell(each)}"
-        points.append(charts.Point(peak_bytes, speed, "", label, kind))
-    figure = charts.speed_against_memory(
-        points, points, plan.cluster.memory_bytes, plan.cluster.memory_bytes
+    yield Tile(
+        format_bytes(prediction.peak_bytes),
+        f"peak, of {format_bytes(problem.cluster.memory_bytes)}",
+        f"predicted, {fit_cell(best)}",
     )
+    step = format_seconds(prediction.step_time_s)
+    yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
+    if best.days:
+        yield Tile(rounded(best.days), "days", f"predicted, for {problem.job.tokens:.3g} tokens")
+
+
+def _summary_lines(plan: Plan) -> Iterator[Line]:
+    best = plan.answers[0]
+    best_cluster = next(cluster for cluster in plan.clusters if best in cluster.ranked)
+    compares_clusters = len(plan.clusters) > 1
+    yield "Ranked", count_recipes(best_cluster)
+    if close := plan.fastest.too_close_to_call:
+        others = counted(len(close), "other cluster" if compares_clusters else "other recipe")
+        yield "Close", f"too close to call against {others}: only trials can order them"
+    if compares_clusters and plan.cheapest:
+        yield "Cheapest", describe_cluster_verdict(plan.cheapest)
+    yield from risk_lines(best_cluster)
+    yield from limit_lines(best_cluster)
+    yield from caveat_lines(plan.answers)
+    for text in clusters_without_recipe(plan):
+        yield "No recipe", text
+    for note in plan.notes:
+        yield "Note", note
+
+
+def _launch_section(plan: Plan, words: Sequence[str]) -> list[Block]:
+    best = plan.answers[0]
+    is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
+    if len(plan.clusters) > 1 or best.problem.framework.name not in TARGETS or is_refused:
+        return []
+    command = f"autotune export {pinned_arguments(words, best)}"
+    return [Commands([("write its launch script", command)])]
+
+
+def _recipes_section(plan: Plan) -> list[Block]:
+    table = _estimates_table(plan.answers)
+    if len(plan.clusters) > 1:
+        return [table]
+    return [_pareto_chart(plan.clusters[0]), table]
+
+
+def _pareto_chart(plan: ClusterPlan) -> Chart:
+    roles = dict.fromkeys(plan.front, "on the front")
+    roles |= dict.fromkeys(plan.ranked, "listed")
+    roles[plan.ranked[0]] = "best"
+    points = [_point(estimate, role) for estimate, role in roles.items()]
+    capacity_bytes = plan.cluster.memory_bytes
     return Chart(
         "Throughput against memory",
         "Predicted. The front is of all the recipes that should fit.",
-        figure,
+        charts.speed_against_memory(points, points, capacity_bytes, capacity_bytes),
     )
 
 
-def _table(ranked: Sequence[Estimate]) -> Table:
-    rows, extras = (
-        [],
-        list(dict.fromkeys(name for each in ranked for name in training_figures(each))),
+def _point(estimate: Estimate, role: str) -> charts.Point:
+    peak_bytes = estimate.prediction.peak_bytes
+    speed = estimate.prediction.tokens_per_s_per_device
+    tooltip = (
+        f"{estimate.label}\n"
+        f"{rounded(speed)} tokens/s/device, peak {format_bytes(peak_bytes)}, {fit_cell(estimate)}"
     )
-    for place, each in enumerate(ranked, start=1):
-        known = each.prediction
-        orders = (
-            known.tokens_per_s_per_device,
-            known.step_time_s,
-            each.mfu,
-            known.peak_bytes,
-            known.fit_probability,
-        )
-        names = Cell(str(place), place), Cell(each.problem.cluster.label), Cell(each.label)
-        totals = rounded(each.tokens_per_s), *(training_figures(each).get(name) for name in extras)
-        cells = [Cell(text, float(text.replace(",", ""))) if text else Cell("-") for text in totals]
-        rows.append(
-            HtmlRow(
-                [*names, *map(Cell, figure_cells(each), orders), *cells], "winner" * (place == 1)
-            )
-        )
-    headers = [
-        "#",
-        "cluster",
-        "recipe",
-        SPEED_HEADER,
-        "step",
-        "MFU",
-        "peak",
-        "fit",
-        "tokens/s",
-        *extras,
-    ]
+    return charts.Point(peak_bytes, speed, tooltip=tooltip, role=role)
+
+
+def _estimates_table(ranked: Sequence[Estimate]) -> Table:
+    training_names = training_headers(ranked)
+    headers = ["#", "cluster", "recipe", *ESTIMATE_HEADERS, "tokens/s", *training_names]
+    rows = [_row(place, estimate, training_names) for place, estimate in enumerate(ranked, start=1)]
     return Table(headers, rows, "Every figure is predicted. Click a heading to sort.")
+
+
+def _row(place: int, estimate: Estimate, training_names: Sequence[str]) -> HtmlRow:
+    prediction = estimate.prediction
+    sort_keys = (
+        prediction.tokens_per_s_per_device,
+        prediction.step_time_s,
+        estimate.mfu,
+        prediction.peak_bytes,
+        prediction.fit_probability,
+    )
+    training = training_figures(estimate)
+    cells = [
+        Cell(str(place), place),
+        Cell(estimate.problem.cluster.label),
+        Cell(estimate.label),
+        *map(Cell, estimate_cells(estimate), sort_keys),
+        _number_cell(rounded(estimate.tokens_per_s)),
+        *(_number_cell(training.get(name)) for name in training_names),
+    ]
+    return HtmlRow(cells, style="winner" if place == 1 else "")
+
+
+def _number_cell(text: str | None) -> Cell:
+    return Cell(text, float(text.replace(",", ""))) if text else Cell("-")

@@ -1,4 +1,4 @@
-"""What the prior says of one recipe, on the page of a sweep or of a plan."""
+"""Show what the prior says of one recipe, on the page of a sweep or of a plan."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,56 +13,51 @@ from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
 
 
-def breakdown(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Block]:
-    """Of each kind of recipe, such as the winner and the baseline."""
-    accounts = {kind: account_of(*each) for kind, each in recipes.items()}
-    times_s = {
-        kind: {TIME_NAMES.get(name, name): time_s for name, time_s in account.time_s.items()}
-        for kind, account in accounts.items()
-    }
-    sizes_bytes = {kind: account.fullest.memory_bytes for kind, account in accounts.items()}
-    steps = " against ".join(format_seconds(sum(each.values())) for each in times_s.values())
-    peaks = " against ".join(format_bytes(sum(each.values())) for each in sizes_bytes.values())
+def breakdown_section(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Block]:
+    """Return charts of where time and memory go. The keys are roles, such as "winner"."""
+    times_s = {}
+    sizes_bytes = {}
+    for role, (problem, recipe) in recipes.items():
+        account = account_of(problem, recipe)
+        times_s[role] = {TIME_NAMES.get(name, name): part for name, part in account.time_s.items()}
+        sizes_bytes[role] = account.fullest.memory_bytes
+    steps = " against ".join(format_seconds(sum(parts.values())) for parts in times_s.values())
+    peaks = " against ".join(format_bytes(sum(parts.values())) for parts in sizes_bytes.values())
     return [
         Chart(
             "A step's time",
-            f"Predicted by the prior alone: {steps}. Communication counts only where compute does not hide it.",
-            charts.parts(times_s, format_seconds),
+            f"Predicted by the prior alone: {steps}. "
+            "Communication counts only where compute does not hide it.",
+            charts.breakdown_bars(times_s, format_seconds),
         ),
         Chart(
             "Memory at the peak",
             f"Predicted by the prior alone, on the rank that uses most: {peaks}.",
-            charts.parts(sizes_bytes, format_bytes),
+            charts.breakdown_bars(sizes_bytes, format_bytes),
         ),
     ]
 
 
-def findings(problem: Problem, recipe: Recipe, trials: Sequence[Trial] = ()) -> list[Block]:
-    alike = [trial for trial in trials if trial.model == problem.model]
-    found = (
-        each
-        for each in findings_of(problem, recipe)
-        if not any(_overrules(one, each, recipe) for one in alike)
-    )
-    lines = [(finding.rule, finding.message) for finding in found]
-    if not lines:
-        return [
-            Lines(
-                [("None", "no sizing rule has an untried fix that is predicted to gain and to fit")]
-            )
-        ]
-    return [
-        Lines(
-            [*lines, ("", "Each gain is predicted, and for that fix alone. A trial overrules it.")]
-        )
+def findings_section(problem: Problem, recipe: Recipe, trials: Sequence[Trial] = ()) -> list[Block]:
+    """Return the recipe's sizing findings, without those that one of the trials overrules."""
+    same_model = [trial for trial in trials if trial.model == problem.model]
+    lines = [
+        (finding.rule, finding.message)
+        for finding in findings_of(problem, recipe)
+        if not any(_overrules(trial, finding, recipe) for trial in same_model)
     ]
+    if lines:
+        lines.append(("", "Each gain is predicted, and for that fix alone. A trial overrules it."))
+    else:
+        lines = [("None", "no sizing rule has an untried fix that is predicted to gain and to fit")]
+    return [Lines(lines)]
 
 
 def _overrules(trial: Trial, finding: Finding, recipe: Recipe) -> bool:
-    """It ran that fix, or ran out of memory with other values of the same fields."""
+    """Return whether the trial ran the fix, or ran out of memory with other values of its keys."""
     changes = {
         f"recipe.{field}": as_typed(value)
         for field, value in trial.recipe.changes_from(recipe).items()
     }
-    fix = dict(each.split("=", 1) for each in finding.fix)
+    fix = dict(override.split("=", 1) for override in finding.fix)
     return changes == fix or (trial.outcome.status == "oom" and changes.keys() == fix.keys())

@@ -1,30 +1,36 @@
-"""A sweep's page."""
+"""Build a sweep's page."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
-from autotune.display.report.page import Block, Cell, Commands, HtmlRow, Lines, Page, Table, Tile
-from autotune.display.report.recipe import breakdown, findings
-from autotune.display.report.trials import (
-    finalists_table,
-    prediction_charts,
-    search_charts,
-    trials_table,
+from autotune.display.report.page import Block, Commands, Lines, Page, Tile
+from autotune.display.report.recipe import breakdown_section, findings_section
+from autotune.display.report.trial_charts import prediction_section, search_section
+from autotune.display.report.trial_tables import (
+    confirmation_section,
+    effects_section,
+    gate_section,
+    trials_section,
 )
-from autotune.display.text.launch import launch_commands
-from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
-from autotune.display.text.problem import describe
-from autotune.display.text.reasons import effects, why_it_wins
+from autotune.display.text.launch import NextCommand, launch_commands
+from autotune.display.text.lines import Line
+from autotune.display.text.problem import problem_sentence
+from autotune.display.text.reasons import why_it_wins
 from autotune.display.text.scope import unsearched_lines, untested_lines
-from autotune.display.text.trials import closing_lines
-from autotune.display.text.verdict import interval_of, stop_line, verdict_lines
+from autotune.display.text.trials import footnote_lines
+from autotune.display.text.verdict import (
+    count_trials,
+    interval_cell,
+    stop_sentence,
+    verdict_lines,
+    winner_figures,
+)
 from autotune.frameworks.launch import LAUNCH, launch_script
 from autotune.frameworks.targets import TARGETS, why_not_exported
 from autotune.schema.request import SearchSettings
-from autotune.schema.result import CONFIDENCE, SweepResult, Verdict, figures_of
-from autotune.schema.trial import Trial, current_trials
-from autotune.schema.units import counted, format_bytes, format_seconds
+from autotune.schema.result import CONFIDENCE, SweepResult, Verdict
+from autotune.schema.trial import Trial, figures_of
+from autotune.schema.units import format_bytes, format_seconds
 from autotune.storage.folder import REPORT
 
 KICKERS = {"winner": "Winner", "tie": "Winner, in a tie", "keep_yours": "Keep your recipe"}
@@ -36,191 +42,124 @@ def write_sweep_report(result: SweepResult) -> None:
 
 
 def sweep_page(result: SweepResult) -> Page:
-    """A sweep that is a test has no winner to show."""
-    is_test = result.request.search.must_pass
-    result = replace(result, verdict=None) if is_test else result
-    verdict, best, count = (
-        result.verdict,
-        result.best,
-        counted(len(current_trials(result.trials)), "trial"),
-    )
-    no_winner = ("Failed" if result.failed else "Passed so far") if is_test else "No winner"
-    no_winner = (
-        no_winner.removesuffix(" so far") if result.stop_reason == "exhausted" else no_winner
-    )
-    recipes = {
-        "winner": best,
-        "baseline": result.baseline if best and result.baseline != best else None,
-    }
-    shown = {
-        kind: (result.problem_of(trial), trial.recipe) for kind, trial in recipes.items() if trial
-    }
+    """Return the page of a sweep. One with `search.must_pass` is a test, and shows no winner."""
+    if result.request.search.must_pass:
+        result = replace(result, verdict=None)
+    verdict = result.verdict
+    if verdict is None:
+        return Page(
+            subject=problem_sentence(result.problem),
+            kicker=_kicker_without_winner(result),
+            headline=f"{len(result.ranked)} of {count_trials(result)} finished",
+            tiles=[],
+            sections=_sections(result),
+        )
+    best = verdict.best.trial
     return Page(
-        subject=f"{describe(result.problem_of(best) if best else result.problem)}, in {result.problem.framework.name}.",
-        kicker=f"{KICKERS[verdict.kind]}: trial {verdict.best.trial.number}"
-        if verdict
-        else no_winner,
-        headline=result.label(best) if best else f"{len(result.ranked)} of {count} finished",
-        tiles=list(_tiles(result, verdict)) if verdict else [],
-        sections={
-            "Why it wins" if verdict else "What happened": [Lines(list(_reasons(result, verdict)))],
-            "Launch it": [Commands([*launch_commands(result, best), *_exported(result, best)])]
-            if best
-            else [],
-            "The search": search_charts(result),
-            "Which choices mattered": _choices(result) if best else [],
-            "Where time and memory go": breakdown(shown) if best else [],
-            "Predicted against measured": prediction_charts(result),
-            "Sizing findings": findings(result.problem_of(best), best.recipe, result.trials)
-            if best
-            else [],
-            "Quality gate": _gate(result),
-            "Not searched or tested": [Lines([*unsearched_lines(result), *untested_lines(result)])],
-            "Confirmation runs": [finalists_table(result, verdict)]
-            if verdict and verdict.best.repeats
-            else [],
-            "Every trial": [trials_table(result)] if result.trials else [],
-        },
+        subject=problem_sentence(result.problem_of(best)),
+        kicker=f"{KICKERS[verdict.kind]}: trial {best.number}",
+        headline=result.label(best),
+        tiles=list(_tiles(result, verdict)),
+        sections=_sections(result),
     )
+
+
+def _kicker_without_winner(result: SweepResult) -> str:
+    if not result.request.search.must_pass:
+        return "No winner"
+    if result.failed:
+        return "Failed"
+    return "Passed" if result.stop_reason == "exhausted" else "Passed so far"
+
+
+def _sections(result: SweepResult) -> dict[str, list[Block]]:
+    summary_title = "Why it wins" if result.verdict else "What happened"
+    return {
+        summary_title: [Lines(list(_summary_lines(result)))],
+        "Launch it": _launch_section(result),
+        "The search": search_section(result),
+        "Which choices mattered": effects_section(result),
+        "Where time and memory go": _winner_breakdown(result),
+        "Predicted against measured": prediction_section(result),
+        "Sizing findings": _winner_findings(result),
+        "Quality gate": gate_section(result),
+        "Not searched or tested": [Lines([*unsearched_lines(result), *untested_lines(result)])],
+        "Confirmation runs": confirmation_section(result),
+        "Every trial": trials_section(result),
+    }
 
 
 def _tiles(result: SweepResult, verdict: Verdict) -> Iterator[Tile]:
-    figures, cluster = figures_of(verdict.best.trial), result.problem.cluster
-    interval = f", {interval_of(verdict.best)} at {CONFIDENCE:.0%}" * bool(verdict.best.interval)
-    yield Tile(
-        f"{figures.tokens_per_s_per_device:,.0f}",
-        "tokens/s/device",
-        figures.time_evidence + interval,
-    )
-    if result.speedup and result.baseline and result.baseline != result.best:
-        bounds = verdict.speedup_interval
-        detail = figures.time_evidence + (
-            f", {bounds[0]:.2f}-{bounds[1]:.2f} at {CONFIDENCE:.0%}" if bounds else ""
-        )
-        whose = "your recipe" if result.request.baseline else "the baseline"
-        yield Tile(
-            f"{result.speedup:.2f}x",
-            f"{'over' if result.speedup >= 1 else 'the speed of'} {whose}",
-            detail,
-        )
-    yield Tile(
-        format_bytes(figures.peak_bytes),
-        f"peak, of {format_bytes(cluster.memory_bytes)}",
-        figures.memory_evidence,
-    )
-    yield Tile(
-        f"{figures.mfu:.1%}",
-        f"MFU, at {format_seconds(figures.step_time_s)} a step",
-        figures.time_evidence,
-    )
+    figures = figures_of(verdict.best.trial)
+    detail: str = figures.time_evidence
+    if verdict.best.interval:
+        detail += f", {interval_cell(verdict.best)} at {CONFIDENCE:.0%}"
+    yield Tile(f"{figures.tokens_per_s_per_device:,.0f}", "tokens/s/device", detail)
+    if result.speedup and result.baseline != result.best:
+        yield _speedup_tile(result, verdict, result.speedup)
+    capacity = format_bytes(result.problem.cluster.memory_bytes)
+    yield Tile(format_bytes(figures.peak_bytes), f"peak, of {capacity}", figures.memory_evidence)
+    step = format_seconds(figures.step_time_s)
+    yield Tile(f"{figures.mfu:.1%}", f"MFU, at {step} a step", figures.time_evidence)
 
 
-def _reasons(result: SweepResult, verdict: Verdict | None) -> Iterator[tuple[str, str]]:
-    if verdict:
-        (_, figures), *others = verdict_lines(result, verdict)
-        yield "Winner", figures
-        yield from others
+def _speedup_tile(result: SweepResult, verdict: Verdict, speedup: float) -> Tile:
+    detail: str = figures_of(verdict.best.trial).time_evidence
+    if verdict.speedup_interval:
+        low, high = verdict.speedup_interval
+        detail += f", {low:.2f}-{high:.2f} at {CONFIDENCE:.0%}"
+    relation = "over" if speedup >= 1 else "the speed of"
+    baseline = "your recipe" if result.request.baseline else "the baseline"
+    return Tile(f"{speedup:.2f}x", f"{relation} {baseline}", detail)
+
+
+def _summary_lines(result: SweepResult) -> Iterator[Line]:
+    if result.verdict:
+        yield "Winner", winner_figures(result, result.verdict)
+        yield from verdict_lines(result, result.verdict)
         if why := why_it_wins(result):
             yield "Why", why
-    if (objective := result.request.search.objective) != SearchSettings.objective:
+    objective = result.request.search.objective
+    if objective != SearchSettings.objective:
         yield "Objective", ", then ".join(objective)
-    so_far = f"Not finished: {counted(len(current_trials(result.trials)), 'trial')} so far."  # it may still be running
-    yield "Search", so_far if result.stop_reason == "interrupted" else stop_line(result)
-    yield from closing_lines(result)
+    if result.stop_reason == "interrupted":  # It may also still be running.
+        yield "Search", f"Not finished: {count_trials(result)} so far."
+    else:
+        yield "Search", stop_sentence(result)
+    yield from footnote_lines(result)
 
 
-def _exported(result: SweepResult, best: Trial) -> Iterator[tuple[str, str]]:
-    """A reader of the page may not have the sweep's folder."""
+def _launch_section(result: SweepResult) -> list[Block]:
+    if result.best is None:
+        return []
+    commands = [*launch_commands(result, result.best), *_export_preview(result, result.best)]
+    return [Commands(commands)]
+
+
+def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:
+    """Return the script that `export` would write, since a reader may lack the sweep's folder."""
     request = result.request.pinned_to(best.recipe, best.model)
-    if request.stand_in and (target := TARGETS.get(request.problem.framework.name)):
-        if refusal := why_not_exported(request, best.recipe):
-            yield f"that will be refused. {refusal}", ""
-        else:
-            launch = target.export(request.run(best.recipe))
-            yield (
-                f"which writes this {LAUNCH}",
-                launch_script(launch, f"For {target.release}.").strip(),
-            )
+    target = TARGETS.get(request.problem.framework.name)
+    if not request.stand_in or target is None:
+        return []
+    if refusal := why_not_exported(request, best.recipe):
+        return [(f"that will be refused. {refusal}", "")]
+    launch = target.export(request.run(best.recipe))
+    script = launch_script(launch, f"For {target.release}.")
+    return [(f"which writes this {LAUNCH}", script.strip())]
 
 
-def _choices(result: SweepResult) -> list[Block]:
-    rows = [
-        HtmlRow(
-            [
-                Cell(each.setting),
-                Cell(each.value),
-                Cell(each.other),
-                *(
-                    Cell("") if each.failure else Cell(f"{gain:+.1%}", gain)
-                    for gain in (each.speed_gain, each.peak_gain)
-                ),
-                Cell(
-                    (each.failure or each.evidence)
-                    + f", trial {each.trial}" * (each.trial is not None)
-                ),
-                Cell("trial {}, {:+.1%}".format(*best), best[1])
-                if (best := each.fastest_with_it)
-                else Cell("none finished"),
-            ]
-        )
-        for each in effects(result)
-    ]
-    caption = (
-        "What changing one of the winner's choices does to it. Where a trial ran that very recipe, the two first runs "
-        "are compared, noise and all. Otherwise the prior estimates both. The last column's trial may differ in other "
-        "choices too."
-    )
-    return (
-        [
-            Table(
-                [
-                    "setting",
-                    "winner",
-                    "changed to",
-                    "throughput",
-                    "peak",
-                    "evidence",
-                    "fastest trial\nwith that value",
-                ],
-                rows,
-                caption,
-            )
-        ]
-        if rows
-        else []
-    )
+def _winner_breakdown(result: SweepResult) -> list[Block]:
+    best, baseline = result.best, result.baseline
+    if best is None:
+        return []
+    recipes = {"winner": (result.problem_of(best), best.recipe)}
+    if baseline and baseline != best:
+        recipes["baseline"] = result.problem_of(baseline), baseline.recipe
+    return breakdown_section(recipes)
 
 
-def _gate(result: SweepResult) -> list[Block]:
-    if not (gates := gates_of(result)):
-        lossy = dict.fromkeys(
-            choice for trial in result.trials for choice in trial.recipe.lossy_choices
-        )
-        unchecked = f"nothing checked what {', '.join(lossy)} does to the loss"
-        return [
-            Lines(
-                [
-                    (
-                        "Not run",
-                        unchecked
-                        if lossy
-                        else "no trial had a choice that changes what is learned",
-                    )
-                ]
-            )
-        ]
-    rows = [
-        HtmlRow(
-            [Cell(label), *map(_figure_cell, gate_cells(gate)), Cell(gate.verdict)],
-            "failed" * bool(gate.faults),
-            gate.reason if gate.faults else "",
-        )
-        for label, gate in gates.items()
-    ]
-    return [Table(["choice", *GATE_HEADERS, "verdict"], rows), Lines(gate_lines(gates.values()))]
-
-
-def _figure_cell(text: str) -> Cell:
-    with suppress(ValueError):
-        return Cell(text, float(text.split()[0].rstrip("%")))
-    return Cell(text)
+def _winner_findings(result: SweepResult) -> list[Block]:
+    if result.best is None:
+        return []
+    return findings_section(result.problem_of(result.best), result.best.recipe, result.trials)

@@ -1,7 +1,6 @@
-"""One HTML page, of a stored sweep or of a plan."""
+"""Write the report of a stored sweep or of a plan."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
@@ -22,37 +21,46 @@ from autotune.storage.manifest import RESULT, read_manifest
 from autotune.tuning.confirmation.finalists import Confirmation
 
 
-def report(words: Sequence[str], *, config_dir: Path | None = None) -> Path:
-    """The words are a sweep's folder, or a plan's overrides, or nothing for the latest sweep. `out=` names the file."""
-    outs = [word for word in words if word.lstrip("+").startswith("out=")]
-    out, words = (
-        parse_overrides(outs, ()).values.get("out"),
-        [word for word in words if word not in outs],
-    )
-    folder = Path(words[0]) if words else _latest_sweep()
-    if words and not (words[0] and exists(folder) and folder.is_dir()):
-        planned = plan(load_requests(words, config_dir=config_dir), with_front=True)
-        page, folder = (
-            plan_page(
-                planned, [*words, *(["--config-dir", str(config_dir)] if config_dir else [])]
-            ),
-            Path(),
-        )
-    elif words[1:]:
-        raise BadInput(
-            f"A report shows {folder} as it ran, so {words[1]} cannot apply. Only out= can."
-        )
+def write_report(words: Sequence[str], *, config_dir: Path | None = None) -> Path:
+    """Write the report that these arguments ask for, and return its path.
+
+    The words are a sweep's folder, or a plan's overrides, or nothing for the latest sweep. `out=`
+    among them names the file.
+    """
+    out_words = [word for word in words if word.lstrip("+").startswith("out=")]
+    out = parse_overrides(out_words, ()).values.get("out")
+    words = [word for word in words if word not in out_words]
+
+    if words and not _names_folder(words[0]):
+        folder = Path()
+        result = plan(load_requests(words, config_dir=config_dir), with_front=True)
+        if config_dir:
+            words = [*words, "--config-dir", str(config_dir)]
+        page = plan_page(result, words)
     else:
+        folder = Path(words[0]) if words else _latest_sweep()
+        if len(words) > 1:
+            raise BadInput(
+                f"A report shows {folder} as it ran, so {words[1]} cannot apply. Only out= can."
+            )
         page = sweep_page(stored_result(folder, config_dir))
+
     path = user_path(out) if out else folder / REPORT
-    page.write(path := path / REPORT if exists(path) and path.is_dir() else path)
+    if exists(path) and path.is_dir():
+        path /= REPORT
+    page.write(path)
     return path
 
 
+def _names_folder(word: str) -> bool:
+    return word != "" and exists(Path(word)) and Path(word).is_dir()
+
+
 def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
-    """What a sweep has found so far. Nothing is run or changed."""
-    if missing := [name for name in (MANIFEST, STUDY) if not (folder / name).is_file()]:
-        raise BadInput(f"{folder} has no {missing[0]}. Name the folder of a sweep that has run.")
+    """Return what a sweep has found so far. Nothing is run or changed."""
+    for name in (MANIFEST, STUDY):
+        if not (folder / name).is_file():
+            raise BadInput(f"{folder} has no {name}. Name the folder of a sweep that has run.")
     read_manifest(folder, suggestion="Name a sweep's folder.")
     request = load_request([str(folder)], config_dir=config_dir, reads_text=False)
     attempts, repeats = read_study(folder / STUDY)
@@ -68,20 +76,27 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
     )
 
 
-def _stop_reason(folder: Path, trials: int) -> StopReason:
-    """A sweep that was killed, or is still running, has more trials than its result."""
-    with suppress(BadInput):
-        match read_mapping(folder / RESULT):
-            case {"stop_reason": reason, "trials": list(listed)} if len(listed) == trials:
-                return next(
-                    (known for known in get_args(StopReason) if known == reason), "interrupted"
-                )
-    return "interrupted"
+def _stop_reason(folder: Path, trial_count: int) -> StopReason:
+    """Return why the sweep stopped, by its stored result.
+
+    A sweep that was killed, or is still running, has more trials than that result lists.
+    """
+    try:
+        stored = read_mapping(folder / RESULT)
+    except BadInput:
+        return "interrupted"
+    listed = stored.get("trials")
+    if not isinstance(listed, list) or len(listed) != trial_count:
+        return "interrupted"
+    reason: StopReason = stored.get("stop_reason", "interrupted")
+    return reason if reason in get_args(StopReason) else "interrupted"
 
 
 def _latest_sweep() -> Path:
-    if studies := list(SWEEPS.glob(f"*/{STUDY}")):
-        return max(studies, key=lambda path: path.stat().st_mtime).parent
-    raise BadInput(
-        f"There is no sweep in {SWEEPS}/. Name a sweep's folder, or a plan such as model=gpt2 cluster=h100."
-    )
+    studies = list(SWEEPS.glob(f"*/{STUDY}"))
+    if not studies:
+        raise BadInput(
+            f"There is no sweep in {SWEEPS}/. "
+            "Name a sweep's folder, or a plan such as model=gpt2 cluster=h100."
+        )
+    return max(studies, key=lambda path: path.stat().st_mtime).parent

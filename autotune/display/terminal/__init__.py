@@ -1,1 +1,1 @@
-"""Summaries for the terminal. Each writes to the console that a command hands it."""
+"""These modules print each command's summary for people to read."""

@@ -1,49 +1,36 @@
-"""`autotune sweep --dry-run`."""
+"""Print a dry run: the first trials of a sweep, and how long the sweep should take."""
 
-import json
 import math
 
-from autotune.display.terminal.console import plain_console
-from autotune.display.terminal.estimates import print_line
-from autotune.display.terminal.progress import console_observer
+from autotune.display.terminal.console import new_console, print_line
 from autotune.schema.request import Request
 from autotune.schema.units import counted, format_bytes, format_seconds
-from autotune.tuning.dry_run import dry_run
+from autotune.tuning.dry_run import DryRun
 
 
-def print_dry_run(request: Request, *, as_json: bool) -> None:
-    with console_observer(request.problem) as observer:
-        result = dry_run(request, observer)
-    console = plain_console(stderr=False)
-    if as_json:
-        print(json.dumps(result.to_json(), indent=2))
-        return
+def print_dry_run(request: Request, result: DryRun) -> None:
+    """Print the result of `autotune sweep --dry-run`."""
+    console = new_console()
     for number, (candidate, command) in enumerate(result.first):
-        label, prediction = (
-            request.label(candidate.problem.model, candidate.recipe),
-            candidate.prediction,
-        )
-        predicted = f"step {format_seconds(prediction.step_time_s)} and peak {format_bytes(prediction.peak_bytes)}"
-        console.print(
-            f"# trial {number}: {label}, predicted {predicted}", style="dim" if command else None
-        )
+        label = request.label(candidate.problem.model, candidate.recipe)
+        step = format_seconds(candidate.prediction.step_time_s)
+        peak = format_bytes(candidate.prediction.peak_bytes)
+        comment = f"# trial {number}: {label}, predicted step {step} and peak {peak}"
         if command:
+            console.print(comment, style="dim")
             console.print(str(command))
+        else:
+            console.print(comment)
     console.print()
-    print_line(
-        console,
-        "Searched",
-        f"{', '.join(result.searched) or 'nothing'}: {counted(result.recipes, 'legal recipe')}",
-    )
+
+    fields = ", ".join(result.searched) or "nothing"
+    print_line(console, "Searched", f"{fields}: {counted(result.recipes, 'legal recipe')}")
     if result.minutes is not None:
-        print_line(
-            console,
-            "Time",
-            f"about {counted(math.ceil(result.minutes), 'minute')} for {counted(result.trials, 'full trial')} and "
-            f"{counted(result.repeats, 'repeat')}, if each run takes {result.start_s} s to start",
+        duration = (
+            f"about {counted(math.ceil(result.minutes), 'minute')} "
+            f"for {counted(result.trials, 'full trial')} and {counted(result.repeats, 'repeat')}, "
+            f"if each run takes {result.start_s} s to start"
         )
-    print_line(
-        console,
-        "",
-        "nothing was run. Each result steers the trials after it, and the search may stop sooner",
-    )
+        print_line(console, "Time", duration)
+    caveat = "Each result steers the trials after it, and the search may stop sooner"
+    print_line(console, "", f"nothing was run. {caveat}")

@@ -1,108 +1,91 @@
-"""What `plan`, `explain` and `shape` all print."""
+"""Print the lines about an estimate that `plan`, `explain` and `shape` have in common."""
 
-from collections.abc import Iterable, Sequence
-from textwrap import TextWrapper
+from collections.abc import Sequence
 
 from rich.console import Console
 
-from autotune.display.terminal.console import describe, plain_console
-from autotune.display.text.predictions import SPEED_HEADER as SPEED_HEADER
-from autotune.display.text.predictions import doubt_lines, training_figures
-from autotune.display.text.predictions import fit_cell as fit_cell
-from autotune.display.text.predictions import speed_cell as speed_cell
+from autotune.display.terminal.console import print_line, print_lines
+from autotune.display.text.lines import under_heading
+from autotune.display.text.predictions import training_figures
 from autotune.frameworks.legality import broken_limit
 from autotune.frameworks.native.limits import beyond_the_trainer, untrainable
 from autotune.frameworks.targets import why_not_exported
 from autotune.planning.estimate import Estimate
 from autotune.priors.findings import Finding
-from autotune.schema.problem import Problem
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes
 
-LABEL_WIDTH = 11
-WIDEST_TEXT = 120
+UNUSED_HISTORY = (
+    "search.history is not used here: these figures are the prior's own. `plan` and `sweep` use it."
+)
+TRAINING_PHRASES = {
+    "days": "{} days",
+    "cost": "a cost of {}",
+    "kWh": "{} kWh at the devices' rated power",
+    "cost/Gtoken": "a cost of {} a billion tokens",
+}
 
 
-def notes_without_history(request: Request) -> list[str]:
-    unused = [
-        "search.history is not used here: these figures are the prior's own. `plan` and `sweep` use it."
-    ]
-    return [*request.notes, *unused * bool(request.search.history)]
-
-
-def notes_on_export(request: Request, estimate: Estimate) -> list[str]:
-    reason = why_not_exported(request, estimate.recipe)
-    return [f"This recipe has no export. {reason}"] if reason else []
-
-
-def print_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        plain_console(stderr=True).print(f"note: {note}", style="yellow")
-
-
-def print_problem(console: Console, problem: Problem) -> None:
-    console.print(f"{describe(problem)}, in {problem.framework.name}.")
-
-
-def print_line(console: Console, label: str, text: str, style: str | None = None) -> None:
-    lead = f"{label}:" * bool(label)
-    width = min(console.width, WIDEST_TEXT)
-    wrapper = TextWrapper(
-        width,
-        lead.ljust(LABEL_WIDTH),
-        " " * LABEL_WIDTH,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    console.print(wrapper.fill(text), style=style)
+def notes_on_estimate(request: Request, estimate: Estimate) -> list[str]:
+    """Return the notes of a command that estimates one recipe by the prior alone."""
+    notes = list(request.notes)
+    if request.search.history:
+        notes.append(UNUSED_HISTORY)
+    if reason := why_not_exported(request, estimate.recipe):
+        notes.append(f"This recipe has no export. {reason}")
+    return notes
 
 
 def print_training(console: Console, estimate: Estimate) -> None:
-    figures, tokens = training_figures(estimate), estimate.problem.job.tokens
-    words = {"days": "{} days", "cost": "a cost of {}", "kWh": "{} kWh at the devices' rated power"}
-    parts = [
-        words.get(name, "a cost of {} a billion tokens").format(figure)
-        for name, figure in figures.items()
-    ]
-    if parts:
-        print_line(
-            console, "Training", (f"{tokens:.3g} tokens take " if tokens else "") + ", ".join(parts)
-        )
+    """Print the days, cost and energy of the whole training run, if any of them is known."""
+    figures = training_figures(estimate)
+    if not figures:
+        return
+    text = ", ".join(TRAINING_PHRASES[name].format(figure) for name, figure in figures.items())
+    if tokens := estimate.problem.job.tokens:
+        text = f"{tokens:.3g} tokens take {text}"
+    print_line(console, "Training", text)
 
 
 def print_offload(console: Console, estimate: Estimate) -> None:
+    """Print how much of a node's memory and disk the recipe offloads to."""
     cluster = estimate.problem.cluster
-    for name, need, room in (
-        ("host_memory", estimate.host_bytes, cluster.host_memory_bytes),
-        ("disk", estimate.disk_bytes, cluster.disk_bytes),
-    ):
-        if need:
-            limit = (
-                f"of cluster.{name}={format_bytes(room)}"
-                if room
-                else f"(set cluster.{name} to check it)"
-            )
-            for tier in cluster.host_tiers if name == "host_memory" else ():
-                limit += f" and {tier.name}'s {format_bytes(tier.capacity_bytes)}"
-            print_line(console, "Offload", f"each node holds {format_bytes(need)} {limit}")
+    if estimate.host_bytes:
+        text = _node_use(estimate.host_bytes, "cluster.host_memory", cluster.host_memory_bytes)
+        for tier in cluster.host_tiers:
+            text += f" and {tier.name}'s {format_bytes(tier.capacity_bytes)}"
+        print_line(console, "Offload", text)
+    if estimate.disk_bytes:
+        text = _node_use(estimate.disk_bytes, "cluster.disk", cluster.disk_bytes)
+        print_line(console, "Offload", text)
+
+
+def _node_use(used_bytes: float, setting: str, capacity_bytes: float | None) -> str:
+    used = f"each node holds {format_bytes(used_bytes)}"
+    if capacity_bytes:
+        return f"{used} of {setting}={format_bytes(capacity_bytes)}"
+    return f"{used} (set {setting} to check it)"
 
 
 def print_findings(console: Console, findings: Sequence[Finding]) -> None:
-    for index, finding in enumerate(findings):
-        print_line(console, "" if index else "Findings", f"{finding.message} [{finding.rule}]")
+    """Print each sizing finding with the name of its rule."""
+    texts = [f"{finding.message} [{finding.rule}]" for finding in findings]
+    print_lines(console, under_heading("Findings", texts))
 
 
-def print_trials(console: Console, estimate: Estimate) -> None:
-    if estimate.problem.framework.built_in and (settings := untrainable(estimate.problem)):
-        print_line(console, "Trials", f"`autotune sweep` cannot run {' or '.join(settings)}")
-    elif estimate.problem.framework.built_in and (fields := beyond_the_trainer(estimate.recipe)):
-        print_line(
-            console, "Trials", f"`autotune sweep` cannot run this recipe's {', '.join(fields)}"
-        )
-    elif refusal := broken_limit(estimate.problem, estimate.recipe):
-        print_line(console, "Trials", f"`autotune sweep` cannot run this recipe. There, {refusal}")
+def print_trial_limits(console: Console, estimate: Estimate) -> None:
+    """Print why no trial could run the recipe, if that is so."""
+    if what := _what_trials_cannot_run(estimate):
+        print_line(console, "Trials", f"`autotune sweep` cannot run {what}")
 
 
-def print_doubts(console: Console, estimates: Sequence[Estimate]) -> None:
-    for label, text in doubt_lines(estimates):
-        print_line(console, label, text)
+def _what_trials_cannot_run(estimate: Estimate) -> str | None:
+    problem, recipe = estimate.problem, estimate.recipe
+    if problem.framework.built_in:
+        if settings := untrainable(problem):
+            return " or ".join(settings)
+        if fields := beyond_the_trainer(recipe):
+            return f"this recipe's {', '.join(fields)}"
+    if refusal := broken_limit(problem, recipe):
+        return f"this recipe. There, {refusal}"
+    return None

@@ -1,109 +1,126 @@
-"""An explanation for people: memory and time as bars, then the findings."""
+"""Print an explanation: memory and time as bars, then the sizing findings."""
 
 from collections.abc import Callable
 from itertools import groupby
 
 from rich.console import Console
 
-from autotune.display.terminal.console import plain_console
+from autotune.display.terminal.console import new_console, print_line, print_lines
 from autotune.display.terminal.estimates import (
-    fit_cell,
-    print_doubts,
     print_findings,
-    print_line,
     print_offload,
-    print_problem,
     print_training,
-    print_trials,
-    speed_cell,
+    print_trial_limits,
 )
+from autotune.display.text.lines import under_heading
+from autotune.display.text.predictions import caveat_lines, fit_cell, speed_cell
+from autotune.display.text.problem import problem_sentence
 from autotune.planning.explain import Explanation
 from autotune.priors.account import Account
 from autotune.schema.units import counted, format_bytes, format_seconds
 
 BAR_WIDTH = 40
 EIGHTHS = " ▏▎▍▌▋▊▉"
+# A part that is a smaller share of the whole gets no bar.
 SMALLEST_SHARE = 0.0005
 
 
 def print_explanation(explanation: Explanation) -> None:
-    console, estimate, account = (
-        plain_console(stderr=False),
-        explanation.estimate,
-        explanation.account,
-    )
-    problem, recipe, prediction = estimate.problem, estimate.recipe, estimate.prediction
-    print_problem(console, problem)
-    batches = f"dp={problem.dp(recipe)} and accumulation_steps={problem.accumulation_steps(recipe)}"
-    console.print(f"{estimate.label}, with {batches}. Every figure is predicted.\n")
+    """Print the result of `autotune explain`."""
+    console = new_console()
+    estimate = explanation.estimate
+    problem, recipe = estimate.problem, estimate.recipe
+    console.print(problem_sentence(problem))
+    derived = f"dp={problem.dp(recipe)} and accumulation_steps={problem.accumulation_steps(recipe)}"
+    console.print(f"{estimate.label}, with {derived}. Every figure is predicted.\n")
 
-    limit_bytes, stage = problem.cluster.memory_bytes, account.stages.index(account.fullest)
-    where = f" on stage {stage}" * (recipe.pp > 1)
-    peak = f"peak {format_bytes(prediction.peak_bytes)}{where}, of {format_bytes(limit_bytes)}"
-    print_line(console, "Memory", f"{peak}: {fit_cell(estimate)}", "bold")
-    sizes = account.fullest.memory_bytes | {"context": account.context_bytes}
-    _print_bars(console, sizes, limit_bytes, format_bytes)
-    if recipe.pp > 1:
-        _print_stages(console, account)
-    print_offload(console, estimate)
-    if leaner := explanation.in_backward:
-        unclipped = "job.grad_clip=null " * (estimate.problem.job.grad_clip is not None)
-        peak = format_bytes(leaner.prediction.peak_bytes)
-        print_line(
-            console, "Tip", f"{unclipped}recipe.optimizer_in_backward=true would peak at {peak}"
-        )
-    if prediction.fit_probability < 0.5:
-        print_line(console, "Too large", "`autotune plan` finds the recipes that fit")
-
+    _print_memory(console, explanation)
+    _print_memory_advice(console, explanation)
     console.print()
-    step = f"step {format_seconds(prediction.step_time_s)}, {speed_cell(estimate)} tokens/s/device"
-    print_line(console, "Time", f"{step}, MFU {estimate.mfu:.1%}", "bold")
-    _print_bars(console, account.time_s, prediction.step_time_s, format_seconds)
-    precision = "fp32" if estimate.emulated else recipe.precision
-    light = f"{format_seconds(explanation.speed_of_light_s)}, the model's FLOPs at the dense {precision} peak"
-    print_line(
-        console,
-        "Ideal",
-        f"the speed of light is {light}. This takes {1 / estimate.mfu:.1f}x as long",
-    )
+
+    _print_time(console, explanation)
     print_training(console, estimate)
-    print_trials(console, estimate)
-    print_doubts(console, [estimate])
-
+    print_trial_limits(console, estimate)
+    print_lines(console, caveat_lines([estimate]))
     console.print()
-    print_findings(console, explanation.findings)
-    if not explanation.findings:
+
+    if explanation.findings:
+        print_findings(console, explanation.findings)
+    else:
         print_line(console, "Findings", "no sizing rule has a fix that gains and fits")
 
 
+def _print_memory(console: Console, explanation: Explanation) -> None:
+    estimate, account = explanation.estimate, explanation.account
+    is_pipelined = estimate.recipe.pp > 1
+    capacity_bytes = estimate.problem.cluster.memory_bytes
+    peak = f"peak {format_bytes(estimate.prediction.peak_bytes)}"
+    if is_pipelined:
+        peak += f" on stage {account.stages.index(account.fullest)}"
+    summary = f"{peak}, of {format_bytes(capacity_bytes)}: {fit_cell(estimate)}"
+    print_line(console, "Memory", summary, "bold")
+    sizes_bytes = account.fullest.memory_bytes | {"context": account.context_bytes}
+    _print_bars(console, sizes_bytes, capacity_bytes, format_bytes)
+    if is_pipelined:
+        print_lines(console, under_heading("Stages", _describe_stages(account)))
+    print_offload(console, estimate)
+
+
+def _print_memory_advice(console: Console, explanation: Explanation) -> None:
+    estimate = explanation.estimate
+    if in_backward := explanation.in_backward:
+        overrides = "recipe.optimizer_in_backward=true"
+        if estimate.problem.job.grad_clip is not None:
+            overrides = f"job.grad_clip=null {overrides}"
+        peak = format_bytes(in_backward.prediction.peak_bytes)
+        print_line(console, "Tip", f"{overrides} would peak at {peak}")
+    if estimate.prediction.fit_probability < 0.5:
+        print_line(console, "Too large", "`autotune plan` finds the recipes that fit")
+
+
+def _print_time(console: Console, explanation: Explanation) -> None:
+    estimate = explanation.estimate
+    step_time_s = estimate.prediction.step_time_s
+    speed = f"{speed_cell(estimate)} tokens/s/device, MFU {estimate.mfu:.1%}"
+    print_line(console, "Time", f"step {format_seconds(step_time_s)}, {speed}", "bold")
+    _print_bars(console, explanation.account.time_s, step_time_s, format_seconds)
+    precision = "fp32" if estimate.emulated else estimate.recipe.precision
+    ideal = (
+        f"the speed of light is {format_seconds(explanation.speed_of_light_s)}, "
+        f"the model's FLOPs at the dense {precision} peak. "
+        f"This takes {1 / estimate.mfu:.1f}x as long"
+    )
+    print_line(console, "Ideal", ideal)
+
+
 def _print_bars(
-    console: Console, parts: dict[str, float], whole: float, shown: Callable[[float], str]
+    console: Console, parts: dict[str, float], whole: float, format_part: Callable[[float], str]
 ) -> None:
     full_scale = max(whole, *parts.values())
     for name, part in parts.items():
         if part >= SMALLEST_SHARE * whole:
-            blocks, eighths = divmod(round(8 * BAR_WIDTH * part / full_scale), 8)
-            bar = (
-                "█" * blocks + EIGHTHS[eighths]
-                if console.encoding.startswith("utf")
-                else "#" * blocks
-            )
-            console.print(f"  {name:<13}{shown(part):>11}{part / whole:>6.0%}  {bar}".rstrip())
+            bar = _bar(console, eighths=round(8 * BAR_WIDTH * part / full_scale))
+            row = f"  {name:<13}{format_part(part):>11}{part / whole:>6.0%}  {bar}"
+            console.print(row.rstrip())
 
 
-def _print_stages(console: Console, account: Account) -> None:
-    """Runs of stages with as many layers are shown as one."""
-    for _, run in groupby(
-        enumerate(account.stages),
-        key=lambda pair: (pair[1].layers, pair[0] == len(account.stages) - 1),
-    ):
-        numbers, stages = zip(*run, strict=True)
-        span = f"stages {numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else f"stage {numbers[0]}"
-        peaks = " to ".join(
-            dict.fromkeys(format_bytes(stage.peak_bytes) for stage in (stages[0], stages[-1]))
-        )
-        print_line(
-            console,
-            "" if numbers[0] else "Stages",
-            f"{span}: {counted(stages[0].layers, 'layer')}, peak {peaks}",
-        )
+def _bar(console: Console, *, eighths: int) -> str:
+    """Return a bar that is so many eighths of a character long, in ASCII if need be."""
+    blocks, remainder = divmod(eighths, 8)
+    if console.encoding.startswith("utf"):
+        return "█" * blocks + EIGHTHS[remainder]
+    return "#" * blocks
+
+
+def _describe_stages(account: Account) -> list[str]:
+    """Return a line for each run of stages with as many layers. The last stage stands alone."""
+    stages = account.stages
+    last_stage = len(stages) - 1
+    runs = groupby(range(last_stage), key=lambda number: stages[number].layers)
+    texts = []
+    for numbers in [*(list(run) for _, run in runs), [last_stage]]:
+        first, last = numbers[0], numbers[-1]
+        span = f"stage {first}" if first == last else f"stages {first}-{last}"
+        peaks = dict.fromkeys(format_bytes(stages[number].peak_bytes) for number in (first, last))
+        texts.append(f"{span}: {counted(stages[first].layers, 'layer')}, peak {' to '.join(peaks)}")
+    return texts

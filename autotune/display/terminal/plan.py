@@ -1,41 +1,48 @@
-"""A plan for people: one cluster's ranked recipes, or several clusters side by side."""
+"""Print a plan: one cluster's ranked recipes, or several clusters side by side."""
 
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Table
 
 from autotune.display.terminal.console import (
     autotune_command,
-    describe_job,
+    new_console,
     new_table,
-    plain_console,
+    print_line,
+    print_lines,
+    print_next,
     print_table,
 )
 from autotune.display.terminal.estimates import (
-    SPEED_HEADER,
-    print_doubts,
     print_findings,
-    print_line,
     print_offload,
-    print_problem,
     print_training,
-    print_trials,
+    print_trial_limits,
 )
+from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import (
-    cluster_verdict,
-    figure_cells,
+    ESTIMATE_HEADERS,
+    caveat_lines,
+    clusters_without_recipe,
+    count_recipes,
+    describe_cluster_verdict,
+    estimate_cells,
     limit_lines,
-    pinned,
+    pinned_arguments,
     risk_lines,
     training_figures,
+    training_headers,
 )
-from autotune.planning.plan import ClusterPlan, Plan
+from autotune.display.text.problem import describe_job, problem_sentence
+from autotune.planning.estimate import Estimate
+from autotune.planning.plan import Plan
 from autotune.schema.units import counted, rounded
 
 
 def print_plan(plan: Plan, words: Sequence[str]) -> None:
-    """`words` are the command's own arguments, for the command to type next."""
-    console = plain_console(stderr=False)
+    """Print the result of `autotune plan`. The command to type next repeats its `words`."""
+    console = new_console()
     if len(plan.clusters) == 1:
         _print_recipes(console, plan, words)
     else:
@@ -45,81 +52,65 @@ def print_plan(plan: Plan, words: Sequence[str]) -> None:
 def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
     [cluster] = plan.clusters
     best = cluster.ranked[0]
-    print_problem(console, best.problem)
-    console.print(
-        f"{counted(cluster.recipes_scored, 'legal recipe')}, of which {cluster.recipes_fitting:,} should fit. "
-        "Every figure is predicted."
-    )
-    table = new_table(
-        "#", "recipe", "dp", SPEED_HEADER, "step", "MFU", "peak", "fit", text=["recipe", "fit"]
-    )
-    for place, each in enumerate(cluster.ranked, start=1):
-        cells = each.label, str(each.problem.dp(each.recipe)), *figure_cells(each)
-        table.add_row(str(place), *cells, style="bold green" if each is best else None)
-    print_table(console, table)
+    console.print(problem_sentence(best.problem))
+    console.print(f"{count_recipes(cluster)}. Every figure is predicted.")
+    print_table(console, _recipes_table(cluster.ranked))
 
     print_line(console, "Best", best.label, "bold green")
     if close := plan.fastest.too_close_to_call:
-        print_line(
-            console,
-            "Close",
-            f"the first {len(close) + 1} are too close to call: only trials can order them",
-        )
-    _print_advice(console, cluster)
-    print_trials(console, best)
-    print_doubts(console, cluster.ranked)
-    console.print("\nNext:", style="bold")
-    console.print(f"  {autotune_command()} explain {pinned(words, best)}")
-
-
-def _print_advice(console: Console, cluster: ClusterPlan) -> None:
-    for label, text in risk_lines(cluster):
-        print_line(console, label, text)
-    print_offload(console, cluster.ranked[0])
-    print_training(console, cluster.ranked[0])
-    for label, text in limit_lines(cluster):
-        print_line(console, label, text)
+        text = f"the first {len(close) + 1} are too close to call: only trials can order them"
+        print_line(console, "Close", text)
+    print_lines(console, risk_lines(cluster))
+    print_offload(console, best)
+    print_training(console, best)
+    print_lines(console, limit_lines(cluster))
     print_findings(console, cluster.findings)
+    print_trial_limits(console, best)
+    print_lines(console, caveat_lines(cluster.ranked))
+    print_next(console, [("", f"{autotune_command()} explain {pinned_arguments(words, best)}")])
+
+
+def _recipes_table(ranked: Sequence[Estimate]) -> Table:
+    table = new_table("#", "recipe", "dp", *ESTIMATE_HEADERS, text=["recipe", "fit"])
+    for place, estimate in enumerate(ranked, start=1):
+        table.add_row(
+            str(place),
+            estimate.label,
+            str(estimate.problem.dp(estimate.recipe)),
+            *estimate_cells(estimate),
+            style="bold green" if place == 1 else None,
+        )
+    return table
 
 
 def _print_clusters(console: Console, plan: Plan) -> None:
-    answers = plan.answers
-    console.print(f"{describe_job(answers[0].problem)}, in {answers[0].problem.framework.name}.")
-    scored = sum(each.recipes_scored for each in plan.clusters)
-    console.print(
-        f"{counted(scored, 'legal recipe')} on {len(plan.clusters)} clusters. Every figure is predicted."
-    )
-    extras = list(dict.fromkeys(name for each in answers for name in training_figures(each)))
-    headers = (
-        "cluster",
-        "best recipe",
-        "tokens/s",
-        SPEED_HEADER,
-        "step",
-        "MFU",
-        "peak",
-        "fit",
-        "limit",
-        *extras,
-    )
-    table = new_table(*headers, text=["cluster", "best recipe", "fit", "limit"])
-    limits = {each.cluster: each.limit.name for each in plan.clusters if each.limit}
-    for each in answers:
-        cluster, training = each.problem.cluster, training_figures(each)
-        cells = (
-            rounded(each.tokens_per_s),
-            *figure_cells(each),
-            limits[cluster],
-            *(training.get(name, "-") for name in extras),
-        )
-        table.add_row(cluster.label, each.label, *cells)
-    print_table(console, table)
+    problem = plan.answers[0].problem
+    console.print(f"{describe_job(problem)}, in {problem.framework.name}.")
+    recipes = counted(plan.recipes_scored, "legal recipe")
+    console.print(f"{recipes} on {len(plan.clusters)} clusters. Every figure is predicted.")
+    print_table(console, _clusters_table(plan))
 
-    print_line(console, "Fastest", cluster_verdict(plan.fastest))
+    print_line(console, "Fastest", describe_cluster_verdict(plan.fastest))
     if plan.cheapest:
-        print_line(console, "Cheapest", cluster_verdict(plan.cheapest))
-    for index, failed in enumerate(each for each in plan.clusters if each.problem):
-        print_line(
-            console, "" if index else "No recipe", f"{failed.cluster.label}: {failed.problem}"
+        print_line(console, "Cheapest", describe_cluster_verdict(plan.cheapest))
+    print_lines(console, under_heading("No recipe", clusters_without_recipe(plan)))
+    print_lines(console, caveat_lines(plan.answers))
+
+
+def _clusters_table(plan: Plan) -> Table:
+    training_names = training_headers(plan.answers)
+    headers = "cluster", "best recipe", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names
+    table = new_table(*headers, text=["cluster", "best recipe", "fit", "limit"])
+    bottlenecks = {entry.cluster: entry.limit.name for entry in plan.clusters if entry.limit}
+    for estimate in plan.answers:
+        cluster = estimate.problem.cluster
+        training = training_figures(estimate)
+        table.add_row(
+            cluster.label,
+            estimate.label,
+            rounded(estimate.tokens_per_s),
+            *estimate_cells(estimate),
+            bottlenecks[cluster],
+            *(training.get(name, "-") for name in training_names),
         )
-    print_doubts(console, answers)
+    return table

@@ -1,4 +1,4 @@
-"""Progress on stderr: a line for each event, and on a terminal a live bar for each running trial."""
+"""Show progress on stderr: a line for each event, and on a terminal a bar for each trial."""
 
 import sys
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from autotune.display.terminal.console import describe, plain_console
+from autotune.display.terminal.console import new_console
+from autotune.display.text.problem import describe_problem
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
 from autotune.schema.prediction import Prediction
@@ -14,11 +15,15 @@ from autotune.schema.problem import Problem
 from autotune.schema.run import Run, Step
 from autotune.schema.units import format_bytes
 
+LONGEST_MESSAGE = 300
+
 
 class ConsoleObserver(Observer):
+    """This observer prints each event as it happens, and each step too if `every_step` is set."""
+
     def __init__(self, *, every_step: bool) -> None:
         self._every_step = every_step
-        self._console = plain_console(stderr=True)
+        self._console = new_console(stderr=True)
         self._tasks: dict[int, TaskID] = {}
         self._names: dict[int, str] = {}
         self.bars = Progress(
@@ -29,7 +34,8 @@ class ConsoleObserver(Observer):
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
-            refresh_per_second=4,  # the driver shares the cores with the ranks that are being timed
+            # The driver shares the cores with the ranks that are being timed.
+            refresh_per_second=4,
         )
 
     def note(self, message: str) -> None:
@@ -41,19 +47,20 @@ class ConsoleObserver(Observer):
     def trial_started(
         self, number: int, label: str, run: Run, prediction: Prediction | None
     ) -> None:
-        self._names[number] = f"trial {number}" + " again" * (prediction is None)
-        if prediction is not None:
-            self._console.print(
-                f"trial {number}: {label}, predicted {prediction.tokens_per_s_per_device:,.0f} tokens/s/device "
-                f"and peak {format_bytes(prediction.peak_bytes)}",
-                style="dim",
-            )
-        self._tasks[number] = self.bars.add_task(
-            self._names[number], total=run.steps, latest="starting"
-        )
+        name = f"trial {number}"
+        if prediction is None:
+            name += " again"
+        else:
+            speed = f"{prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
+            peak = format_bytes(prediction.peak_bytes)
+            self._console.print(f"{name}: {label}, predicted {speed} and peak {peak}", style="dim")
+        self._names[number] = name
+        self._tasks[number] = self.bars.add_task(name, total=run.steps, latest="starting")
 
     def step_finished(self, number: int, step: Step) -> None:
-        latest = f"step {step.number}" + ("" if step.loss is None else f", loss {step.loss:.3f}")
+        latest = f"step {step.number}"
+        if step.loss is not None:
+            latest += f", loss {step.loss:.3f}"
         self.bars.update(self._tasks[number], completed=step.number, latest=latest)
         if self._every_step:
             self._console.print(str(step))
@@ -64,17 +71,19 @@ class ConsoleObserver(Observer):
         if outcome.figures:
             self._console.print(f"{start}, {outcome.figures.evidence} {outcome.figures}")
         else:
-            self._console.print(f"{start}, {first_line(outcome.message)}", style="red")
+            self._console.print(f"{start}, {_first_line(outcome.message)}", style="red")
 
 
-def first_line(message: str) -> str:
-    return message.strip().partition("\n")[0][:300]
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:LONGEST_MESSAGE]
 
 
 @contextmanager
 def console_observer(problem: Problem, *, every_step: bool = False) -> Iterator[Observer]:
+    """Print the problem, and yield an observer whose bars are live until the block ends."""
     observer = ConsoleObserver(every_step=every_step)
-    observer.status(f"{describe(problem)}.")
+    observer.status(f"{describe_problem(problem)}.")
+    live_bars = observer.bars if sys.stderr.isatty() else nullcontext()
     # Standard output is for results alone, whatever a library prints during the trials.
-    with redirect_stdout(sys.stderr), observer.bars if sys.stderr.isatty() else nullcontext():
+    with redirect_stdout(sys.stderr), live_bars:
         yield observer

@@ -1,1 +1,1 @@
-"""Sentences and table cells that the terminal and the report share."""
+"""These modules write the sentences and table cells that the terminal and the report share."""

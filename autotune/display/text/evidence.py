@@ -1,79 +1,105 @@
-"""What stands behind a sweep's figures: the winner's trace, its projection, and the device-seconds."""
+"""Say what a sweep's figures rest on: the winner's trace, its projection, and the device time."""
 
 from collections import Counter
 from collections.abc import Iterator
 
+from autotune.display.text.lines import Line
 from autotune.schema.readings import StageTrace
 from autotune.schema.request import Request
-from autotune.schema.result import SweepResult, figures_of
-from autotune.schema.trial import Trial
+from autotune.schema.result import SweepResult
+from autotune.schema.trial import Trial, figures_of
 from autotune.schema.units import format_bytes, rounded
 
-WORTH_NAMING = 0.001  # of the total
-SPENT_ON = {"trace": "traces", "slice": "traces and slices", "full": "full trials"}
+# A part that is a smaller share of the total is not named.
+SMALLEST_SHARE = 0.001
+FIDELITY_NAMES = {"trace": "traces", "slice": "traces and slices", "full": "full trials"}
 
 
 def evidence_of(request: Request, trial: Trial) -> str:
-    figures, outcome = figures_of(trial), trial.outcome
-    time: str = figures.time_evidence
-    if time == "projected":
-        source = "a slice of the built-in trainer" if request.stand_in else "a slice"
-        time += f" from {'the built-in trainer' if outcome.trainer == 'full' else source}"
-    time += f" on {outcome.device_name}" * (figures.time_evidence != "predicted")
-    alike = outcome.trainer == "full" and figures.time_evidence == figures.memory_evidence
-    return time if alike else f"time {time}, memory {figures.memory_evidence}"
+    """Return where a trial's figures come from, such as "measured on CPU"."""
+    figures = figures_of(trial)
+    of_time: str = figures.time_evidence
+    if figures.time_evidence == "projected":
+        of_time += f" from {_projection_source(request, trial)}"
+    if figures.time_evidence != "predicted":
+        of_time += f" on {trial.outcome.device_name}"
+    if trial.outcome.is_full and figures.time_evidence == figures.memory_evidence:
+        return of_time
+    return f"time {of_time}, memory {figures.memory_evidence}"
 
 
-def evidence_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
-    best = result.best
-    if best and (proxy := result.proxy_of(best)) and not result.request.search.must_pass:
-        if proxy.outcome.trace:
-            yield from _of_trace(proxy, proxy.outcome.trace.fullest)
-        if proxy.outcome.message:
-            yield "Caution", proxy.outcome.message
-        if proxy.number != best.number and (screened := proxy.outcome.figures):
-            figures = figures_of(best)
-            yield (
-                "Screened",
-                f"in trial {proxy.number} its {screened.time_evidence} step was "
-                f"{screened.step_time_s / figures.step_time_s - 1:+.1%} off, and its {screened.memory_evidence} peak "
-                f"{screened.peak_bytes / figures.peak_bytes - 1:+.1%}",
-            )
-    spent = {rung: device_s for rung, device_s in result.device_s.items() if device_s}
-    if spent:
-        parts = ", ".join(
-            f"{rounded(device_s)} in {SPENT_ON[rung]}" for rung, device_s in spent.items()
+def _projection_source(request: Request, trial: Trial) -> str:
+    if trial.outcome.is_full:
+        return "the built-in trainer"
+    return "a slice of the built-in trainer" if request.stand_in else "a slice"
+
+
+def evidence_lines(result: SweepResult) -> Iterator[Line]:
+    """Yield what the winner's trace or slice showed, and the device time that the sweep took."""
+    if result.best and not result.request.search.must_pass:
+        proxy = result.proxy_of(result.best)
+        if proxy:
+            yield from _proxy_lines(proxy, result.best)
+    yield from _device_time_lines(result)
+
+
+def _proxy_lines(proxy: Trial, best: Trial) -> Iterator[Line]:
+    outcome = proxy.outcome
+    if outcome.trace:
+        stage = outcome.trace.fullest
+        yield "Traced", _traced_memory(proxy, stage)
+        if stage.collectives:
+            yield "", _traced_collectives(stage)
+    if outcome.message:
+        yield "Caution", outcome.message
+    if proxy.number != best.number and outcome.figures:
+        screened, final = outcome.figures, figures_of(best)
+        step_error = screened.step_time_s / final.step_time_s - 1
+        peak_error = screened.peak_bytes / final.peak_bytes - 1
+        text = (
+            f"in trial {proxy.number} its {screened.time_evidence} step was {step_error:+.1%} off, "
+            f"and its {screened.memory_evidence} peak {peak_error:+.1%}"
         )
-        yield (
-            "Spent",
-            f"{rounded(sum(spent.values()))} device-seconds" + f": {parts}" * (len(spent) > 1),
-        )
-    elif result.request.trainer.kind == "trace":
-        yield "Spent", "no device-seconds"
+        yield "Screened", text
 
 
-def _largest(sizes: Counter[str]) -> list[tuple[str, int]]:
-    return [
-        (name, size) for name, size in sizes.most_common() if size >= WORTH_NAMING * sizes.total()
-    ]
-
-
-def _of_trace(trial: Trial, stage: StageTrace) -> Iterator[tuple[str, str]]:
-    sizes, figures = Counter(stage.memory_bytes), trial.outcome.figures
+def _traced_memory(trial: Trial, stage: StageTrace) -> str:
+    sizes_bytes = Counter(stage.memory_bytes)
+    figures = trial.outcome.figures
     if figures and figures.peak_bytes > stage.peak_bytes:
-        sizes["the allocator's reserve (predicted)"] = figures.peak_bytes - stage.peak_bytes
-    where = f"on stage {stage.stage}, " * (trial.recipe.pp > 1)
-    yield (
-        "Traced",
-        where + ", ".join(f"{name} {format_bytes(size)}" for name, size in _largest(sizes)),
+        sizes_bytes["the allocator's reserve (predicted)"] = figures.peak_bytes - stage.peak_bytes
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in _largest(sizes_bytes))
+    return f"on stage {stage.stage}, {parts}" if trial.recipe.pp > 1 else parts
+
+
+def _traced_collectives(stage: StageTrace) -> str:
+    calls = Counter[str]()
+    sent_bytes = Counter[str]()
+    for collective in stage.collectives:
+        name = f"{collective.purpose} {collective.kind}"
+        calls[name] += round(collective.calls)
+        sent_bytes[name] += round(collective.calls * collective.size_bytes)
+    parts = ", ".join(
+        f"{calls[name]:,} {name} of {format_bytes(size)} in all"
+        for name, size in _largest(sent_bytes)
     )
-    calls, sent = Counter[str](), Counter[str]()
-    for each in stage.collectives:
-        calls[f"{each.purpose} {each.kind}"] += round(each.calls)
-        sent[f"{each.purpose} {each.kind}"] += round(each.calls * each.size_bytes)
-    if calls:
-        listed = ", ".join(
-            f"{calls[name]:,} {name} of {format_bytes(size)} in all"
-            for name, size in _largest(sent)
-        )
-        yield "", f"each step, {listed}"
+    return f"each step, {parts}"
+
+
+def _largest(sizes_bytes: Counter[str]) -> list[tuple[str, int]]:
+    smallest_bytes = SMALLEST_SHARE * sizes_bytes.total()
+    return [(name, size) for name, size in sizes_bytes.most_common() if size >= smallest_bytes]
+
+
+def _device_time_lines(result: SweepResult) -> Iterator[Line]:
+    spent_s = {fidelity: time_s for fidelity, time_s in result.device_s.items() if time_s}
+    if spent_s:
+        text = f"{rounded(sum(spent_s.values()))} device-seconds"
+        if len(spent_s) > 1:
+            text += ": " + ", ".join(
+                f"{rounded(time_s)} in {FIDELITY_NAMES[fidelity]}"
+                for fidelity, time_s in spent_s.items()
+            )
+        yield "Spent", text
+    elif not result.request.trainer.capabilities.times_steps:
+        yield "Spent", "no device-seconds"

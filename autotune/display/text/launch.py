@@ -1,4 +1,4 @@
-"""The commands that take a winner to its real run."""
+"""List the commands that take a sweep's winner to its real run."""
 
 import shlex
 
@@ -8,53 +8,67 @@ from autotune.schema.sweep_files import BEST_RUN
 from autotune.schema.template import Template
 from autotune.schema.trial import Trial
 
+NextCommand = tuple[str, str]
+"""What a command is for, and the command."""
+
 LONGER_RUN_STEPS = 100
-OF_A_TRIAL = {"steps": "number of steps", "scratch": "scratch folder"}
+# The placeholders of a launcher's template whose values suit a trial, but not a real run.
+TRIAL_ONLY_FIELDS = {"steps": "number of steps", "scratch": "scratch folder"}
 
 
 def launch_commands(
     result: SweepResult, best: Trial, *, autotune: str = "autotune", torchrun: str = "torchrun"
-) -> list[tuple[str, str]]:
-    """Each after its purpose."""
-    out, cluster, framework = (
-        shlex.quote(str(result.out)),
-        result.problem.cluster,
-        result.problem.framework.name,
-    )
-    if not result.request.is_native:
-        launched = best.outcome.launched
-        fields = (
-            Template(result.request.trainer.command).fields
-            if result.request.trainer.command
-            else set()
-        )
-        of_a_trial = " and ".join(name for field, name in OF_A_TRIAL.items() if field in fields)
-        purpose = (
-            f"the winner, as trial {best.number} ran it"
-            + f"; change its {of_a_trial} first" * bool(of_a_trial)
-        )
-        own = [(purpose, launched.command)] if launched else []
-        if framework in TARGETS:
-            return [*own, (f"write its launch for {framework}", f"{autotune} export {out}")]
-        return own or [("show each of its settings", f"{autotune} explain {out} --json")]
-    nodes = "--standalone"
-    if cluster.nodes > 1:
-        nodes = f"--nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29400"
-    torchrun += f" {nodes} --nproc-per-node {cluster.devices_on_a_node}"
-    in_full = best.outcome.trainer == "full"
+) -> list[NextCommand]:
+    """Return the commands that run or export the winner, with the programs named as given."""
+    if result.request.is_native:
+        return _native_commands(result, best, autotune, torchrun)
+    out = shlex.quote(str(result.out))
+    framework = result.problem.framework.name
+    commands = []
+    if best.outcome.launched:
+        commands.append((_own_command_purpose(result, best), best.outcome.launched.command))
+    if framework in TARGETS:
+        commands.append((f"write its launch script for {framework}", f"{autotune} export {out}"))
+    return commands or [("show each of its settings", f"{autotune} explain {out} --json")]
+
+
+def _own_command_purpose(result: SweepResult, best: Trial) -> str:
+    template = result.request.trainer.command
+    fields = Template(template).fields if template else set()
+    to_change = [name for field, name in TRIAL_ONLY_FIELDS.items() if field in fields]
+    purpose = f"the winner, as trial {best.number} ran it"
+    if to_change:
+        purpose += f"; change its {' and '.join(to_change)} first"
+    return purpose
+
+
+def _native_commands(
+    result: SweepResult, best: Trial, autotune: str, torchrun: str
+) -> list[NextCommand]:
+    out = shlex.quote(str(result.out))
+    if best.outcome.is_full:
+        train_purpose = "train the winner for longer"
+    else:
+        train_purpose = "measure the winner, on the whole cluster"
+    export_purpose = "write its launch script; --to torchtitan, megatron, deepspeed or transformers"
     return [
-        (
-            "train the winner for longer"
-            if in_full
-            else "measure the winner, on the whole cluster",
-            f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}",
-        ),
-        (
-            "or without Ray" + (", on every node" if cluster.nodes > 1 else ""),
-            f"{torchrun} -m autotune.trainers {shlex.quote(str(result.out / BEST_RUN))} --steps {LONGER_RUN_STEPS}",
-        ),
-        (
-            "write its launch; --to torchtitan, megatron, deepspeed or transformers",
-            f"{autotune} export {out}",
-        ),
+        (train_purpose, f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
+        _torchrun_command(result, torchrun),
+        (export_purpose, f"{autotune} export {out}"),
     ]
+
+
+def _torchrun_command(result: SweepResult, torchrun: str) -> NextCommand:
+    cluster = result.problem.cluster
+    if cluster.nodes > 1:
+        purpose = "or without Ray, on every node"
+        rendezvous = f"--nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29400"
+    else:
+        purpose = "or without Ray"
+        rendezvous = "--standalone"
+    run_file = shlex.quote(str(result.out / BEST_RUN))
+    command = (
+        f"{torchrun} {rendezvous} --nproc-per-node {cluster.devices_on_a_node} "
+        f"-m autotune.trainers {run_file} --steps {LONGER_RUN_STEPS}"
+    )
+    return purpose, command

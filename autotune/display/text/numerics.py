@@ -1,8 +1,9 @@
-"""A sweep's formats: the quality gate, what stayed in BF16, and what was emulated."""
+"""Describe a sweep's number formats: the quality gate, what stayed in BF16, what was emulated."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from autotune.display.text.lines import Line
 from autotune.schema.gate import CAVEAT, GateResult
 from autotune.schema.lossy_choices import choice_label
 from autotune.schema.problem import Problem
@@ -23,21 +24,26 @@ GATE_HEADERS = (
 
 
 def gates_of(result: SweepResult) -> dict[str, GateResult]:
-    """By the choice that each judged."""
-    return {
-        f"{result.request.shape_label(trial.model)} {choice_label(trial.recipe)}".strip(): trial.gate
-        for trial in result.trials
-        if trial.gate
-    }
+    """Return the quality gate's results, by the label of the lossy choice that each judged."""
+    gates = {}
+    for trial in result.trials:
+        if trial.gate:
+            label = f"{result.request.shape_label(trial.model)} {choice_label(trial.recipe)}"
+            gates[label.strip()] = trial.gate
+    return gates
 
 
-def gate_lines(gates: Iterable[GateResult]) -> list[tuple[str, str]]:
-    return [*(("Gate", each) for each in dict.fromkeys(map(_method, gates))), ("", CAVEAT)]
+def gate_lines(gates: Iterable[GateResult]) -> list[Line]:
+    """Return how the gates were run, and what they cannot show."""
+    methods = dict.fromkeys(map(_gate_method, gates))
+    return [*(("Gate", method) for method in methods), ("", CAVEAT)]
 
 
 def gate_cells(gate: GateResult) -> list[str]:
-    if (figures := gate.figures) is None:
-        return ["diverged", *["-"] * 6]
+    """Return a gate's figures in the order of GATE_HEADERS."""
+    figures = gate.figures
+    if figures is None:
+        return ["diverged", *("-" for _ in GATE_HEADERS[1:])]
     return [
         f"{figures.loss:.4f}",
         f"{figures.loss_gap:+.4f}",
@@ -49,36 +55,42 @@ def gate_cells(gate: GateResult) -> list[str]:
     ]
 
 
-def _method(gate: GateResult) -> str:
-    settings, stand_in = gate.settings, gate.stand_in
-    subject = (
-        f"{stand_in.name} ({stand_in.parameters:,} parameters) stood in"
-        if stand_in
-        else "the model itself"
+def _gate_method(gate: GateResult) -> str:
+    if gate.stand_in:
+        model = f"{gate.stand_in.name} ({gate.stand_in.parameters:,} parameters) stood in"
+    else:
+        model = "the model itself"
+    return (
+        f"{gate.settings.steps} steps of {gate.tokens_per_step:,} tokens, "
+        f"beside {gate.settings.seeds} seeds of fp32; {model}"
     )
-    return f"{settings.steps} steps of {gate.tokens_per_step:,} tokens, beside {settings.seeds} seeds of fp32; {subject}"
 
 
-def format_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
-    """Of the trials that ran."""
-    ran = [
-        (result.problem_of(trial), trial.recipe) for trial in result.trials if trial.outcome.figures
-    ]
-    formats_by_kept: dict[str, dict[str, None]] = defaultdict(dict)
-    for problem, recipe in ran:
-        if kept := kept_text(problem, recipe):
-            formats_by_kept[kept][recipe.format_name + f" with tp{recipe.tp}" * (recipe.tp > 1)] = (
-                None
-            )
+def format_lines(result: SweepResult) -> Iterator[Line]:
+    """Yield what the finished trials kept in BF16, and which of their formats were emulated."""
+    formats_by_kept: dict[str, list[str]] = defaultdict(list)
+    emulated = []
+    for trial in result.trials:
+        if not trial.outcome.figures:
+            continue
+        problem, recipe = result.problem_of(trial), trial.recipe
+        if kept := describe_kept_in_bf16(problem, recipe):
+            with_tp = f" with tp{recipe.tp}" if recipe.tp > 1 else ""
+            formats_by_kept[kept].append(recipe.format_name + with_tp)
+        if problem.emulates(recipe):
+            emulated.append(recipe.format_name)
     for kept, formats in formats_by_kept.items():
-        yield "In BF16", f"under {', '.join(formats)}: {kept}"
-    if emulated := dict.fromkeys(
-        recipe.format_name for problem, recipe in ran if problem.emulates(recipe)
-    ):
-        yield "Emulated", f"{', '.join(emulated)}: {EMULATED}"
+        yield "In BF16", f"under {', '.join(dict.fromkeys(formats))}: {kept}"
+    if emulated:
+        yield emulated_line(emulated)
 
 
-def kept_text(problem: Problem, recipe: Recipe) -> str:
-    return "; ".join(
-        f"{', '.join(names)} ({reason})" for reason, names in kept_in_bf16(problem, recipe).items()
-    )
+def emulated_line(format_names: Iterable[str]) -> Line:
+    """Return the caveat about these emulated formats. Each is named once."""
+    return "Emulated", f"{', '.join(dict.fromkeys(format_names))}: {EMULATED}"
+
+
+def describe_kept_in_bf16(problem: Problem, recipe: Recipe) -> str:
+    """Return the matrices that a low-precision recipe leaves in BF16, with the reasons."""
+    names_by_reason = kept_in_bf16(problem, recipe)
+    return "; ".join(f"{', '.join(names)} ({reason})" for reason, names in names_by_reason.items())

@@ -1,102 +1,136 @@
-"""Predictions in words, for the terminal and the report alike."""
+"""Put predictions into words, for the terminal and the report alike."""
 
 import math
 import shlex
 from collections.abc import Iterator, Sequence
 
-from autotune.display.text.numerics import EMULATED
-from autotune.display.text.problem import routing_of
+from autotune.display.text.lines import Line
+from autotune.display.text.numerics import emulated_line
+from autotune.display.text.problem import describe_routing
 from autotune.frameworks.legality import completed
 from autotune.planning.estimate import Estimate
-from autotune.planning.plan import WORTH_A_RISK, ClusterPlan, ClusterVerdict
+from autotune.planning.plan import WORTH_A_RISK, ClusterPlan, ClusterVerdict, Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.recipe import LOW_PRECISIONS, Choice, as_typed
 from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 
 SPEED_HEADER = f"tokens/s/device\n({INTERVAL:.0%} interval)"
+ESTIMATE_HEADERS = SPEED_HEADER, "step", "MFU", "peak", "fit"
 
 
 def speed_cell(estimate: Estimate) -> str:
-    low, high = estimate.speed_interval
-    flag = "*" * bool(estimate.uncertainty.unlike)
-    return f"{rounded(estimate.prediction.tokens_per_s_per_device)} ({rounded(low)}-{rounded(high)}){flag}"
+    """Return the speed and its interval. A star marks a run unlike those behind the prior."""
+    low, high = map(rounded, estimate.speed_interval)
+    star = "*" if estimate.uncertainty.unlike else ""
+    return f"{rounded(estimate.prediction.tokens_per_s_per_device)} ({low}-{high}){star}"
 
 
 def fit_cell(estimate: Estimate) -> str:
-    return (
-        f"{estimate.fit} {min(99, max(1, math.floor(100 * estimate.prediction.fit_probability)))}%"
-    )
+    """Return whether the recipe fits, with a probability that never claims to be certain."""
+    percent = math.floor(100 * estimate.prediction.fit_probability)
+    return f"{estimate.fit} {min(99, max(1, percent))}%"
 
 
-def figure_cells(estimate: Estimate) -> list[str]:
-    prediction = estimate.prediction
-    step, peak = format_seconds(prediction.step_time_s), format_bytes(prediction.peak_bytes)
-    return [speed_cell(estimate), step, f"{estimate.mfu:.1%}", peak, fit_cell(estimate)]
+def estimate_cells(estimate: Estimate) -> list[str]:
+    """Return an estimate's figures in the order of ESTIMATE_HEADERS."""
+    return [
+        speed_cell(estimate),
+        format_seconds(estimate.prediction.step_time_s),
+        f"{estimate.mfu:.1%}",
+        format_bytes(estimate.prediction.peak_bytes),
+        fit_cell(estimate),
+    ]
 
 
-def pinned(words: Sequence[str], estimate: Estimate) -> str:
-    """A command's arguments, with the fewest overrides that give this recipe again."""
-    kept = [word for word in words if not word.lstrip("+").startswith("recipe.")]
-    stated: dict[str, Choice] = {"precision": estimate.problem.cluster.default_precision}
-    while changes := estimate.recipe.changes_from(completed(estimate.problem, stated)):
-        stated |= dict([next(iter(changes.items()))])
-    return shlex.join(
-        [*kept, *(f"recipe.{field}={as_typed(value)}" for field, value in stated.items())]
-    )
+def pinned_arguments(words: Sequence[str], estimate: Estimate) -> str:
+    """Return a command's arguments, with the fewest overrides that give this recipe again."""
+    problem = estimate.problem
+    pinned: dict[str, Choice] = {"precision": problem.cluster.default_precision}
+    # One field is pinned at a time, since it may change the defaults of the later ones.
+    while changes := estimate.recipe.changes_from(completed(problem, pinned)):
+        field = next(iter(changes))
+        pinned[field] = changes[field]
+    other_words = [word for word in words if not word.lstrip("+").startswith("recipe.")]
+    overrides = [f"recipe.{field}={as_typed(value)}" for field, value in pinned.items()]
+    return shlex.join([*other_words, *overrides])
 
 
-def risk_lines(cluster: ClusterPlan) -> Iterator[tuple[str, str]]:
+def count_recipes(cluster: ClusterPlan) -> str:
+    """Return, in words, how many recipes are legal on a cluster and how many should fit."""
+    legal = counted(cluster.recipes_scored, "legal recipe")
+    return f"{legal}, of which {cluster.recipes_fitting:,} should fit"
+
+
+def risk_lines(cluster: ClusterPlan) -> Iterator[Line]:
+    """Yield what it costs to avoid the recipes that only just fit."""
     best, safest = cluster.ranked[0], cluster.safest
     if safest and safest != best:
-        loss = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
-        yield "Safer", f"{safest.label} is {loss:.1%} slower, and not borderline"
+        slowdown = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
+        yield "Safer", f"{safest.label} is {slowdown:.1%} slower, and not borderline"
     if cluster.passed_over:
         skipped = counted(cluster.passed_over, "borderline recipe")
         yield "Skipped", f"{skipped} that would gain under {WORTH_A_RISK:.0%}"
 
 
-def limit_lines(cluster: ClusterPlan) -> Iterator[tuple[str, str]]:
+def limit_lines(cluster: ClusterPlan) -> Iterator[Line]:
+    """Yield the best recipe's bottleneck, and the lossy choices that would be faster."""
     if cluster.limit:
         yield "Limit", f"{cluster.limit.name}: {cluster.limit.message}"
     if cluster.lossy:
-        gains = ", ".join(f"{each.setting} {each.gain:+.0%}" for each in cluster.lossy)
+        gains = ", ".join(f"{choice.setting} {choice.gain:+.0%}" for choice in cluster.lossy)
         yield "Lossy", f"{gains}. Each changes what is learned"
 
 
-def doubt_lines(estimates: Sequence[Estimate]) -> Iterator[tuple[str, str]]:
-    if routing := routing_of(estimates[0].problem):
+def caveat_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
+    """Yield what these estimates assume, and where they are less certain."""
+    if routing := describe_routing(estimates[0].problem):
         yield "Routing", routing
-    if lossy := dict.fromkeys(
-        choice for estimate in estimates for choice in estimate.recipe.lossy_choices
-    ):
-        low = any(
-            each.recipe.precision in LOW_PRECISIONS and not each.emulated for each in estimates
-        )
-        peak = ". MFU is against each format's own peak" * low
-        yield "Caution", f"what is learned changes with {' or '.join(lossy)}{peak}"
-    if emulated := dict.fromkeys(
-        estimate.recipe.format_name for estimate in estimates if estimate.emulated
-    ):
-        yield "Emulated", f"{', '.join(emulated)}: {EMULATED}"
-    if unlike := dict.fromkeys(
-        reason for estimate in estimates for reason in estimate.uncertainty.unlike
-    ):
-        yield (
-            "* Unsure",
-            f"no run that the prior was fitted to has {', or '.join(unlike)}, so the interval is wider",
-        )
+    yield from _lossy_lines(estimates)
+    emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulated]
+    if emulated:
+        yield emulated_line(emulated)
+    unseen = dict.fromkeys(name for estimate in estimates for name in estimate.uncertainty.unlike)
+    if unseen:
+        features = ", or ".join(unseen)
+        text = f"no run that the prior was fitted to has {features}, so the interval is wider"
+        yield "* Unsure", text
+
+
+def _lossy_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
+    lossy = [choice for estimate in estimates for choice in estimate.recipe.lossy_choices]
+    if not lossy:
+        return
+    text = f"what is learned changes with {' or '.join(dict.fromkeys(lossy))}"
+    precisions = {estimate.recipe.precision for estimate in estimates if not estimate.emulated}
+    if not precisions.isdisjoint(LOW_PRECISIONS):
+        text += ". MFU is against each format's own peak"
+    yield "Caution", text
 
 
 def training_figures(estimate: Estimate) -> dict[str, str]:
-    """Those that the job's tokens and the cluster's price and power allow."""
+    """Return the days, cost and energy of the whole training run, as far as they are known."""
     figures = {"days": estimate.days, "cost": estimate.cost, "kWh": estimate.energy_kwh}
     if not estimate.cost:
         figures["cost/Gtoken"] = estimate.cost_per_billion_tokens
     return {name: rounded(figure) for name, figure in figures.items() if figure}
 
 
-def cluster_verdict(verdict: ClusterVerdict) -> str:
-    close = ", ".join(each.problem.cluster.label for each in verdict.too_close_to_call)
-    return verdict.winner.problem.cluster.label + f", but too close to call against {close}" * bool(
-        close
-    )
+def training_headers(estimates: Sequence[Estimate]) -> list[str]:
+    """Return the names of the training figures that any of these estimates has."""
+    names = [name for estimate in estimates for name in training_figures(estimate)]
+    return list(dict.fromkeys(names))
+
+
+def describe_cluster_verdict(verdict: ClusterVerdict) -> str:
+    """Return the winning cluster's label, with those that are too close to call against it."""
+    winner = verdict.winner.problem.cluster.label
+    if not verdict.too_close_to_call:
+        return winner
+    close = ", ".join(estimate.problem.cluster.label for estimate in verdict.too_close_to_call)
+    return f"{winner}, but too close to call against {close}"
+
+
+def clusters_without_recipe(plan: Plan) -> list[str]:
+    """Return each cluster that has no recipe, with the reason."""
+    failed = [cluster_plan for cluster_plan in plan.clusters if cluster_plan.problem]
+    return [f"{cluster_plan.cluster.label}: {cluster_plan.problem}" for cluster_plan in failed]

@@ -1,65 +1,74 @@
-"""What a sweep did not search, and what its trials did not test."""
+"""Say what a sweep did not search, and what its trials did not test."""
 
 from collections.abc import Iterator
 
+from autotune.display.text.lines import Line
 from autotune.schema.recipe import RECIPE_FIELDS, as_typed
-from autotune.schema.result import SweepResult, figures_of
+from autotune.schema.result import SweepResult
+from autotune.schema.trial import figures_of
+
+UNTESTED_BY_OWN_COMMAND = {
+    "Saving, evaluation": (
+        "tested only if your script did them in a trial's steps. Each can raise the peak"
+    ),
+}
+UNTESTED_BY_TRACE = {
+    "Training": "a trace computes nothing, so no step, saving, evaluation or data loading has run",
+}
+UNTESTED_BY_BUILT_IN_TRAINER = {
+    "Saving": (
+        "no checkpoint was saved or loaded. Saving takes time, and gathering one can raise the peak"
+    ),
+    "Evaluation": "none was run. It can raise the peak, with its logits or a larger batch",
+    "Data loading": (
+        "batches came from memory, so a slow loader or tokenizer is not in these figures"
+    ),
+}
 
 
-def unsearched_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
-    axes, pinned, usual, unvaried = result.request.axes, list[str](), list[str](), list[str]()
+def unsearched_lines(result: SweepResult) -> Iterator[Line]:
+    """Yield the recipe fields that had the same value in every trial, grouped by the reason."""
+    pinned, defaults, unvaried = [], [], []
     for field in RECIPE_FIELDS:
         tried = {trial.recipe.values[field] for trial in result.trials}
-        if len(tried) == 1:
-            values = axes[field]
-            kind = usual if values == () else pinned if values and len(values) == 1 else unvaried
-            kind.append(f"{field}={as_typed(*tried)}")
-    for heading, settings, reason in (
-        ("Pinned", pinned, ""),
-        ("Not searched", usual, ""),
-        ("Never varied", unvaried, ". Other values were illegal, unpromising or not reached"),
-    ):
-        if settings:
-            yield heading, ", ".join(settings) + reason
+        if len(tried) != 1:
+            continue
+        setting = f"{field}={as_typed(*tried)}"
+        axis = result.request.axes[field]
+        if axis == ():
+            defaults.append(setting)
+        elif axis and len(axis) == 1:
+            pinned.append(setting)
+        else:
+            unvaried.append(setting)
+    if pinned:
+        yield "Pinned", ", ".join(pinned)
+    if defaults:
+        yield "Not searched", ", ".join(defaults)
+    if unvaried:
+        reason = "Other values were illegal, unpromising or not reached"
+        yield "Never varied", f"{', '.join(unvaried)}. {reason}"
 
 
-def untested_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
-    request, best = result.request, result.best
-    if request.trainer.is_command:
-        yield (
-            "Saving, evaluation",
-            "tested only if your script did them in a trial's steps. Each can raise the peak",
-        )
-    elif request.trainer.kind == "trace":
-        yield (
-            "Training",
-            "a trace computes nothing, so no step, saving, evaluation or data loading has run",
-        )
+def untested_lines(result: SweepResult) -> Iterator[Line]:
+    """Yield the parts of a real training run that the trials left out."""
+    trainer = result.request.trainer
+    if trainer.capabilities.runs_own_command:
+        yield from UNTESTED_BY_OWN_COMMAND.items()
+    elif trainer.capabilities.times_steps:
+        yield from UNTESTED_BY_BUILT_IN_TRAINER.items()
     else:
-        yield (
-            "Saving",
-            "no checkpoint was saved or loaded. Saving takes time, and gathering one can raise the peak",
+        yield from UNTESTED_BY_TRACE.items()
+    if trainer.capabilities.times_steps:
+        too_few = "too few to show convergence, fragmentation or throttling"
+        yield "A long run", f"a trial has {trainer.steps} steps: {too_few}"
+    if result.request.stand_in:
+        text = "it did not run: the built-in trainer stood in for it. trainer=command measures it"
+        yield result.problem.framework.name, text
+    if result.best and not result.best.outcome.is_full:
+        figures = figures_of(result.best)
+        text = (
+            f"it did not run: the winner's time is {figures.time_evidence}, "
+            f"and its memory {figures.memory_evidence}"
         )
-        yield "Evaluation", "none was run. It can raise the peak, with its logits or a larger batch"
-        yield (
-            "Data loading",
-            "batches came from memory, so a slow loader or tokenizer is not in these figures",
-        )
-    if request.trainer.kind != "trace":
-        steps = request.trainer.steps
-        yield (
-            "A long run",
-            f"a trial has {steps} steps: too few to show convergence, fragmentation or throttling",
-        )
-    if request.stand_in:
-        name = result.problem.framework.name
-        yield (
-            name,
-            "it did not run: the built-in trainer stood in for it. trainer=command measures it",
-        )
-    if best and best.outcome.trainer != "full":
-        figures = figures_of(best)
-        yield (
-            "The whole job",
-            f"it did not run: the winner's time is {figures.time_evidence}, and its memory {figures.memory_evidence}",
-        )
+        yield "The whole job", text

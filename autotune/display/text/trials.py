@@ -1,10 +1,11 @@
-"""A sweep's table of trials, and the small print under it."""
+"""Fill in a sweep's table of trials, and write the footnotes under it."""
 
 from collections.abc import Iterator
 
 from autotune.display.text.evidence import evidence_lines
+from autotune.display.text.lines import Line
 from autotune.display.text.numerics import format_lines
-from autotune.display.text.problem import routing_of
+from autotune.display.text.problem import describe_routing
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
@@ -13,8 +14,9 @@ TRIAL_HEADERS = "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence"
 
 
 def trial_cells(trial: Trial) -> list[str]:
-    outcome = trial.outcome
-    if (figures := outcome.figures) is None:
+    """Return a trial's figures in the order of TRIAL_HEADERS. If it failed, its status leads."""
+    outcome, figures = trial.outcome, trial.outcome.figures
+    if figures is None:
         needed = format_bytes(outcome.needed_bytes) if outcome.needed_bytes else ""
         return [outcome.status, "", "", "", needed, outcome.memory_evidence or ""]
     spread_s = figures.step_time_spread_s
@@ -29,29 +31,31 @@ def trial_cells(trial: Trial) -> list[str]:
 
 
 def remarks_on(result: SweepResult, trial: Trial) -> str:
+    """Return the words that set a finished trial apart, such as "baseline, tight"."""
     if not trial.outcome.figures:
         return ""
-    is_baseline = (
-        result.baseline
-        and result.baseline.number == trial.number
-        and not result.request.search.must_pass
-    )
-    remarks = {
-        "yours" if result.request.baseline else "baseline": is_baseline,
-        "emulated": result.problem.emulates(trial.recipe),
-        "pruned": trial.outcome.status == "pruned",
-        "tight": not result.has_headroom(trial),
-    }
-    return ", ".join(word for word, holds in remarks.items() if holds)
+    remarks = []
+    is_baseline = result.baseline is not None and result.baseline.number == trial.number
+    if is_baseline and not result.request.search.must_pass:
+        remarks.append("yours" if result.request.baseline else "baseline")
+    if result.problem.emulates(trial.recipe):
+        remarks.append("emulated")
+    if trial.outcome.status == "pruned":
+        remarks.append("pruned")
+    if not result.has_headroom(trial):
+        remarks.append("tight")
+    return ", ".join(remarks)
 
 
-def closing_lines(result: SweepResult) -> Iterator[tuple[str, str]]:
-    if (
-        not result.request.trainer.is_command
-    ):  # the user's script chooses its own layers, and its own routing
-        yield from format_lines(result)
+def footnote_lines(result: SweepResult) -> Iterator[Line]:
+    """Yield what the trials' figures rest on and what they assume."""
+    if result.request.trainer.capabilities.runs_own_command:
+        # The user's script chooses which layers it quantises, and how it routes tokens.
+        yield from evidence_lines(result)
+        return
+    yield from format_lines(result)
     yield from evidence_lines(result)
-    if not result.request.trainer.is_command and (
-        routing := next(filter(None, map(routing_of, result.request.problems)), None)
-    ):
-        yield "Routing", routing
+    for problem in result.request.problems:
+        if routing := describe_routing(problem):
+            yield "Routing", routing
+            break

@@ -1,15 +1,17 @@
-"""A sweep's verdict: why it stopped, the winner, and what to change."""
+"""Put a sweep's verdict into words: why it stopped, which recipe won, and what to change."""
 
 from collections.abc import Iterator, Sequence
 
 from autotune.display.text.evidence import evidence_of
+from autotune.display.text.lines import Line
 from autotune.schema.recipe import as_typed
-from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict, figures_of
-from autotune.schema.trial import Trial, current_trials
+from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict
+from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import counted, format_bytes, format_share
 
-INTERVAL = f"{CONFIDENCE:.0%} interval"
-MOST_UNMEASURED = 3  # that get a line each
+INTERVAL_HEADER = f"{CONFIDENCE:.0%} interval"
+# This many unmeasured trials get a line each, and the rest share one.
+MOST_UNMEASURED_NAMED = 3
 STOP_REASONS = {
     "trials": "search.trials is reached",
     "time": "search.time_s leaves no time for another",
@@ -21,170 +23,206 @@ STOP_REASONS = {
 }
 
 
-def stop_line(result: SweepResult) -> str:
-    reason = STOP_REASONS[result.stop_reason].format(
-        tolerance=format_share(result.request.search.tolerance)
-    )
-    if result.stop_reason == "exhausted" and any(
-        trial.gate and trial.gate.faults for trial in result.trials
-    ):
+def stop_sentence(result: SweepResult) -> str:
+    """Return the sentence that says when and why the search stopped."""
+    tolerance = format_share(result.request.search.tolerance)
+    reason = STOP_REASONS[result.stop_reason].format(tolerance=tolerance)
+    gate_rejected_some = any(trial.gate and trial.gate.faults for trial in result.trials)
+    if result.stop_reason == "exhausted" and gate_rejected_some:
         reason += " and to pass the quality gate"
-    return f"Stopped after {counted(len(current_trials(result.trials)), 'trial')}: {reason}."
+    return f"Stopped after {count_trials(result)}: {reason}."
 
 
-def winner_of(result: SweepResult, verdict: Verdict) -> str:
+def count_trials(result: SweepResult) -> str:
+    """Return the number of trials in words. A proxy that a full trial replaced does not count."""
+    return counted(len(current_trials(result.trials)), "trial")
+
+
+def describe_winner(result: SweepResult, verdict: Verdict) -> str:
+    """Return the winner's label and its trial's number."""
     best = verdict.best.trial
-    return f"{'keep yours, ' * verdict.keep_yours}{result.label(best)} (trial {best.number})"
+    winner = f"{result.label(best)} (trial {best.number})"
+    return f"keep yours, {winner}" if verdict.keep_yours else winner
 
 
-def interval_of(finalist: Finalist) -> str:
-    return "-".join(f"{speed:,.0f}" for speed in finalist.interval or ())
+def interval_cell(finalist: Finalist) -> str:
+    """Return the confidence interval of a finalist's speed, or "" if it has none."""
+    if finalist.interval is None:
+        return ""
+    low, high = finalist.interval
+    return f"{low:,.0f}-{high:,.0f}"
 
 
-def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
-    request, best, cluster = result.request, verdict.best.trial, result.problem.cluster
+def winner_figures(result: SweepResult, verdict: Verdict) -> str:
+    """Return the winner's speed and peak memory, with their evidence."""
+    best = verdict.best.trial
     figures = figures_of(best)
-    runs = f" ({interval_of(verdict.best) or 'one run'})" * (figures.time_evidence != "predicted")
-    yield (
-        "",
-        f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device{runs}, "
-        f"peak {format_bytes(figures.peak_bytes)} of {format_bytes(cluster.memory_bytes)}, "
-        + evidence_of(request, best),
-    )
-    if cost := cluster.cost_per_billion_tokens(figures.tokens_per_s_per_device):
-        yield (
-            "Cost",
-            f"{cost:,.2f} for a billion tokens, at {cluster.price_per_device_hour:g} a device-hour",
-        )
+    speed = f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device"
+    if figures.time_evidence != "predicted":
+        speed += f" ({interval_cell(verdict.best) or 'one run'})"
+    capacity = format_bytes(result.problem.cluster.memory_bytes)
+    peak = f"peak {format_bytes(figures.peak_bytes)} of {capacity}"
+    return f"{speed}, {peak}, {evidence_of(result.request, best)}"
+
+
+def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
+    """Yield how the winner compares with the other trials, and what to beware of."""
+    best = verdict.best.trial
+    cluster = result.problem.cluster
+    if cost := cluster.cost_per_billion_tokens(figures_of(best).tokens_per_s_per_device):
+        price = f"{cluster.price_per_device_hour:g} a device-hour"
+        yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}"
     if verdict.tied:
-        why = (
-            "yours needs no change"
-            if verdict.keep_yours
-            else "the winner is the lowest-memory finalist among them"
-        )
-        tied = (
-            figures_of(each.trial)
-            for each in verdict.finalists
-            if each.trial.number in verdict.tied
-        )
-        if not verdict.keep_yours and any(each.peak_bytes < figures.peak_bytes for each in tied):
-            why += " that is as fast as the baseline"
-        yield "Tie", f"with {_trials(verdict.tied)}, within the noise; {why}"
-    yield from _against_the_baseline(result, verdict)
+        yield "Tie", f"with {_name_trials(verdict.tied)}, within the noise; {_tie_break(verdict)}"
+    yield from _baseline_lines(result, verdict)
     if result.changes:
+        changes = [
+            f"{key} {as_typed(old)} -> {as_typed(new)}"
+            for key, (old, new) in result.changes.items()
+        ]
+        yield "Change", ", ".join(changes)
+    for caution in _cautions(result, best):
+        yield "Caution", caution
+    yield from _headroom_lines(result, best)
+    if verdict.dropped:
+        yield "Dropped", f"{_name_trials(verdict.dropped)}, which failed when run again"
+    yield from _unmeasured_lines(result)
+
+
+def _tie_break(verdict: Verdict) -> str:
+    """Return why the winner was preferred to the trials that it is tied with."""
+    if verdict.keep_yours:
+        return "yours needs no change"
+    reason = "the winner is the lowest-memory finalist among them"
+    peak_bytes = figures_of(verdict.best.trial).peak_bytes
+    tied = [other.trial for other in verdict.finalists if other.trial.number in verdict.tied]
+    if any(figures_of(trial).peak_bytes < peak_bytes for trial in tied):
+        reason += " that is as fast as the baseline"
+    return reason
+
+
+def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
+    model_changes = [key for key in result.changes if key.startswith("model.")]
+    lossy = [*best.recipe.lossy_choices, *model_changes]
+    if lossy:
+        text = f"{', '.join(lossy)} changes what is learned"
+        if best.model != result.problem.model:
+            text += f"; it has {best.model.parameters:,} parameters"
+        if best.recipe.lossy_choices and not best.gate:
+            text += "; the quality gate did not check it"
+        yield text
+    mfu = figures_of(best).mfu
+    if best.outcome.launched and result.problem.cluster.platform != "cpu" and mfu > 1:
         yield (
-            "Change",
-            ", ".join(
-                f"{key} {as_typed(old)} -> {as_typed(new)}"
-                for key, (old, new) in result.changes.items()
-            ),
-        )
-    if lossy := [
-        *best.recipe.lossy_choices,
-        *(key for key in result.changes if key.startswith("model.")),
-    ]:
-        resized = f"; it has {best.model.parameters:,} parameters" * (
-            best.model != result.problem.model
-        )
-        unchecked = "; the quality gate did not check it" * bool(
-            best.recipe.lossy_choices and not best.gate
-        )
-        yield "Caution", f"{', '.join(lossy)} changes what is learned{resized}{unchecked}"
-    if best.outcome.launched and cluster.platform != "cpu" and figures.mfu > 1:
-        yield (
-            "Caution",
-            f"an MFU of {figures.mfu:.0%} cannot be: a step of the script is less than the job describes",
+            f"an MFU of {mfu:.0%} is impossible: "
+            "a step of the script does less work than the job describes"
         )
     if best.model.approximate:
-        yield "Caution", f"the model is approximate: {best.model.approximate}"
-    headroom = f"search.headroom={format_share(request.search.headroom)}"
-    tight = [trial for trial in result.ranked if not result.has_headroom(trial)]
+        yield f"the model is approximate: {best.model.approximate}"
+
+
+def _headroom_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
+    headroom = f"search.headroom={format_share(result.request.search.headroom)}"
     if not result.has_headroom(best):
         yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
-    elif faster := [
-        trial.number for trial in tight if figures_of(trial).step_time_s < figures.step_time_s
-    ]:
-        yield "Tight", f"{_trials(faster)} ran faster, but with less than {headroom} free"
-    if verdict.dropped:
-        yield "Dropped", f"{_trials(verdict.dropped)}, which failed when run again"
-    for trial in result.unmeasured[:MOST_UNMEASURED]:
-        yield "Caution", _never_measured(result, trial)
-    if others := result.unmeasured[MOST_UNMEASURED:]:
-        yield "Caution", f"{_trials([trial.number for trial in others])} gave no figures either"
+        return
+    best_s = figures_of(best).step_time_s
+    faster = [
+        trial.number
+        for trial in result.ranked
+        if not result.has_headroom(trial) and figures_of(trial).step_time_s < best_s
+    ]
+    if faster:
+        yield "Tight", f"{_name_trials(faster)} ran faster, but with less than {headroom} free"
 
 
-def _never_measured(result: SweepResult, trial: Trial) -> str:
+def _unmeasured_lines(result: SweepResult) -> Iterator[Line]:
+    for trial in result.unmeasured[:MOST_UNMEASURED_NAMED]:
+        yield "Caution", _describe_unmeasured(result, trial)
+    others = [trial.number for trial in result.unmeasured[MOST_UNMEASURED_NAMED:]]
+    if others:
+        yield "Caution", f"{_name_trials(others)} gave no figures either"
+
+
+def _describe_unmeasured(result: SweepResult, trial: Trial) -> str:
+    outcome = trial.outcome
     text = (
-        f"{result.label(trial)} might win, but was never measured: trial {trial.number} ended as "
-        f"{trial.outcome.status}. It was predicted at {trial.prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
+        f"{result.label(trial)} might win, but was never measured: "
+        f"trial {trial.number} ended as {outcome.status}. "
+        f"It was predicted at {trial.prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
     )
-    if trial.outcome.status == "timeout" and not trial.outcome.of_machine:
+    if outcome.status == "timeout" and not outcome.of_machine:
         return f"{text}. Resume with a longer trainer.timeout_s to run it again"
     return f"{text}. Fix the cause, and resume to run it again"
 
 
-def _against_the_baseline(result: SweepResult, verdict: Verdict) -> Iterator[tuple[str, str]]:
-    request, best, baseline = result.request, verdict.best.trial, result.baseline
+def _baseline_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
+    best, baseline = verdict.best.trial, result.baseline
     if baseline is None:
-        own = (
-            trial.outcome.status
-            if trial.number in verdict.dropped or not trial.outcome.figures
-            else "unlike"
-            for trial in current_trials(result.trials)
-            if (trial.model, trial.recipe) == (result.problem.model, request.baseline)
-        )
-        status = next(own, None)
-        reasons = {
-            None: f"there is no baseline whose time is {figures_of(best).time_evidence}",
-            "ok": "yours failed when run again",
-            "unlike": f"the time of yours is not {figures_of(best).time_evidence}",
-        }
-        yield "Speed-up", "unknown: " + reasons.get(status, f"yours ended as {status}")
-        return
-    name = "yours" if request.baseline else _plainest(result)
-    lead = figures_of(best).step_time_s / figures_of(verdict.fastest.trial).step_time_s
-    if verdict.keep_yours and lead > 1 + request.search.tolerance:
-        yield (
-            "Speed-up",
-            f"unproven: trial {verdict.fastest.trial.number} ran {lead:.2f}x as fast as yours, but the noise is as "
-            "large. Resume with a higher search.repeats to tell",
-        )
+        yield "Speed-up", f"unknown: {_why_no_baseline(result, verdict)}"
     elif verdict.keep_yours:
-        yield (
-            "Speed-up",
-            f"no trial is more than {format_share(request.search.tolerance)} better than yours",
-        )
+        yield "Speed-up", _why_keep_yours(result, verdict)
     elif baseline.number == best.number:
-        yield "Speed-up", f"1.00x; the winner is the baseline, {name}"
+        yield "Speed-up", f"1.00x; the winner is the baseline, {_name_baseline(result, baseline)}"
     else:
-        interval = (
-            " ({:.2f}-{:.2f})".format(*verdict.speedup_interval) if verdict.speedup_interval else ""
-        )
-        evidence = f" ({figures_of(best).time_evidence})" * (
-            figures_of(best).time_evidence != "measured"
-        )
-        yield (
-            "Speed-up",
-            f"{result.speedup:.2f}x{interval} over {result.label(baseline)}, {name}{evidence}",
-        )
-        if request.search.seeks_memory:
-            yield (
-                "Memory",
-                f"{figures_of(best).peak_bytes / figures_of(baseline).peak_bytes:.2f}x its peak",
-            )
+        yield "Speed-up", _describe_speedup(result, verdict, baseline)
+        if result.request.search.seeks_memory:
+            ratio = figures_of(best).peak_bytes / figures_of(baseline).peak_bytes
+            yield "Memory", f"{ratio:.2f}x its peak"
 
 
-def _plainest(result: SweepResult) -> str:
-    """A plainer recipe that failed for another reason than memory may well fit."""
-    assert result.baseline is not None
+def _why_no_baseline(result: SweepResult, verdict: Verdict) -> str:
+    evidence = figures_of(verdict.best.trial).time_evidence
+    for trial in current_trials(result.trials):
+        if (trial.model, trial.recipe) != (result.problem.model, result.request.baseline):
+            continue
+        if trial.outcome.figures and trial.number not in verdict.dropped:
+            return f"the time of yours is not {evidence}"
+        if trial.outcome.status == "ok":
+            return "yours failed when run again"
+        return f"yours ended as {trial.outcome.status}"
+    return f"there is no baseline whose time is {evidence}"
+
+
+def _why_keep_yours(result: SweepResult, verdict: Verdict) -> str:
+    tolerance = result.request.search.tolerance
+    fastest = verdict.fastest.trial
+    lead = figures_of(verdict.best.trial).step_time_s / figures_of(fastest).step_time_s
+    if lead > 1 + tolerance:
+        return (
+            f"unproven: trial {fastest.number} ran {lead:.2f}x as fast as yours, "
+            "but the noise is as large. Resume with a higher search.repeats to tell"
+        )
+    return f"no trial is more than {format_share(tolerance)} better than yours"
+
+
+def _describe_speedup(result: SweepResult, verdict: Verdict, baseline: Trial) -> str:
+    text = f"{result.speedup:.2f}x"
+    if verdict.speedup_interval:
+        low, high = verdict.speedup_interval
+        text += f" ({low:.2f}-{high:.2f})"
+    text += f" over {result.label(baseline)}, {_name_baseline(result, baseline)}"
+    evidence = figures_of(verdict.best.trial).time_evidence
+    if evidence != "measured":
+        text += f" ({evidence})"
+    return text
+
+
+def _name_baseline(result: SweepResult, baseline: Trial) -> str:
+    if result.request.baseline:
+        return "yours"
     complexity = result.request.complexity
-    plainer = (
+    simpler = [
         trial
         for trial in current_trials(result.trials)
-        if complexity(trial.recipe) < complexity(result.baseline.recipe)
-    )
-    return f"the simplest recipe that {'fits' if all(each.outcome.status == 'oom' for each in plainer) else 'finished'}"
+        if complexity(trial.recipe) < complexity(baseline.recipe)
+    ]
+    # A simpler recipe that failed for another reason than memory may well fit.
+    if all(trial.outcome.status == "oom" for trial in simpler):
+        return "the simplest recipe that fits"
+    return "the simplest recipe that finished"
 
 
-def _trials(numbers: Sequence[int]) -> str:
-    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+def _name_trials(numbers: Sequence[int]) -> str:
+    noun = "trials" if len(numbers) > 1 else "trial"
+    return f"{noun} {', '.join(map(str, numbers))}"

@@ -1,0 +1,181 @@
+"""Tabulate a sweep: its trials, its confirmation runs, its quality gate and its choices."""
+
+from autotune.display.report.page import Block, Cell, HtmlRow, Lines, Table
+from autotune.display.text.effects import Effect, effects
+from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
+from autotune.display.text.verdict import INTERVAL_HEADER, interval_cell
+from autotune.schema.gate import GateResult
+from autotune.schema.result import Finalist, SweepResult
+from autotune.schema.trial import Trial, current_trials, figures_of
+from autotune.schema.units import format_bytes
+
+LONGEST_MESSAGE = 400
+EFFECT_HEADERS = (
+    "setting",
+    "winner",
+    "changed to",
+    "throughput",
+    "peak",
+    "evidence",
+    "fastest trial\nwith that value",
+)
+
+
+def trials_section(result: SweepResult) -> list[Block]:
+    """Return the table of every trial: the finished, the failed, then the superseded proxies."""
+    if not result.trials:
+        return []
+    current = current_trials(result.trials)
+    superseded = [trial for trial in result.trials if trial not in current]
+    rows = [_trial_row(result, trial) for trial in (*result.ranked, *result.failed, *superseded)]
+    predicted_headers = "predicted\ntokens/s", "predicted\npeak"
+    headers = ["trial", "recipe", "status", *TRIAL_HEADERS, *predicted_headers]
+    caption = "Each trial's first run. Click a heading to sort."
+    return [Table(headers, rows, caption, name_column=1)]
+
+
+def _trial_row(result: SweepResult, trial: Trial) -> HtmlRow:
+    prediction = trial.prediction
+    cells = [
+        Cell(str(trial.number), trial.number),
+        Cell(result.label(trial)),
+        Cell(trial.outcome.status),
+        *_figure_cells(trial),
+        _speed_cell(prediction.tokens_per_s_per_device),
+        _size_cell(prediction.peak_bytes),
+    ]
+    if not trial.outcome.figures:
+        return HtmlRow(cells, style="failed", note=_failure_note(trial))
+    style = "winner" if _is_winner(result, trial) else ""
+    return HtmlRow(cells, style=style, note=_finished_note(result, trial))
+
+
+def _figure_cells(trial: Trial) -> list[Cell]:
+    """Return the cells under TRIAL_HEADERS, with the values that they sort by."""
+    speed, step, spread, mfu, peak, evidence = trial_cells(trial)
+    figures = trial.outcome.figures
+    if figures is None:
+        blanks = [Cell("")] * 4  # The status has a column of its own in this table.
+        return [*blanks, Cell(peak, trial.outcome.needed_bytes), Cell(evidence)]
+    spread_s = figures.step_time_spread_s
+    return [
+        Cell(speed, figures.tokens_per_s_per_device),
+        Cell(step, figures.step_time_s),
+        Cell(spread, None if spread_s is None else spread_s / figures.step_time_s),
+        Cell(mfu, figures.mfu),
+        Cell(peak, figures.peak_bytes),
+        Cell(evidence),
+    ]
+
+
+def _failure_note(trial: Trial) -> str:
+    parts = [trial.outcome.message[:LONGEST_MESSAGE]]
+    if trial.outcome.log:
+        parts.append(f"Log: {trial.outcome.log}")
+    return " ".join(filter(None, parts))
+
+
+def _finished_note(result: SweepResult, trial: Trial) -> str:
+    remarks = [
+        case.name
+        for case in result.request.cases
+        if (case.model, case.recipe) == (trial.model, trial.recipe)
+    ]
+    if _is_winner(result, trial):
+        remarks.append("winner")
+    remarks.append(remarks_on(result, trial))
+    return ", ".join(filter(None, remarks))
+
+
+def confirmation_section(result: SweepResult) -> list[Block]:
+    """Return the table of the finalists, if they were run again."""
+    if result.verdict is None or not result.verdict.best.repeats:
+        return []
+    headers = ["trial", "finalist", "tokens/s\n/device", INTERVAL_HEADER, "repeats", "peak"]
+    rows = [_finalist_row(result, finalist) for finalist in result.verdict.finalists]
+    caption = "The finalists ran again in turn, and these figures are of those repeats alone."
+    return [Table(headers, rows, caption)]
+
+
+def _finalist_row(result: SweepResult, finalist: Finalist) -> HtmlRow:
+    trial, figures = finalist.trial, figures_of(finalist.trial)
+    cells = [
+        Cell(str(trial.number), trial.number),
+        Cell(result.label(trial)),
+        _speed_cell(figures.tokens_per_s_per_device),
+        Cell(interval_cell(finalist), finalist.interval[0] if finalist.interval else None),
+        Cell("  ".join(f"{speed:,.0f}" for speed in finalist.repeats), len(finalist.repeats)),
+        _size_cell(figures.peak_bytes),
+    ]
+    return HtmlRow(cells, style="winner" if _is_winner(result, trial) else "")
+
+
+def effects_section(result: SweepResult) -> list[Block]:
+    """Return the table of what each of the winner's choices is worth, if any was varied."""
+    rows = [_effect_row(effect) for effect in effects(result)]
+    if not rows:
+        return []
+    caption = (
+        "What changing one of the winner's choices does to it. Where a trial ran that very recipe, "
+        "the two first runs are compared, noise and all. Otherwise the prior estimates both. "
+        "The last column's trial may differ in other choices too."
+    )
+    return [Table(EFFECT_HEADERS, rows, caption)]
+
+
+def _effect_row(effect: Effect) -> HtmlRow:
+    cells = [Cell(effect.setting), Cell(effect.value), Cell(effect.other)]
+    for gain in (effect.speed_gain, effect.peak_gain):
+        cells.append(Cell("") if effect.failure else Cell(f"{gain:+.1%}", gain))
+    evidence = effect.failure or effect.evidence
+    if effect.trial is not None:
+        evidence += f", trial {effect.trial}"
+    cells.append(Cell(evidence))
+    if effect.fastest_with_it:
+        number, gain = effect.fastest_with_it
+        cells.append(Cell(f"trial {number}, {gain:+.1%}", gain))
+    else:
+        cells.append(Cell("none finished"))
+    return HtmlRow(cells)
+
+
+def gate_section(result: SweepResult) -> list[Block]:
+    """Return the quality gate's table, or a line that says what went unchecked without it."""
+    if gates := gates_of(result):
+        rows = [_gate_row(label, gate) for label, gate in gates.items()]
+        table = Table(["choice", *GATE_HEADERS, "verdict"], rows)
+        return [table, Lines(gate_lines(gates.values()))]
+    lossy = [choice for trial in result.trials for choice in trial.recipe.lossy_choices]
+    if lossy:
+        text = f"nothing checked what {', '.join(dict.fromkeys(lossy))} does to the loss"
+    else:
+        text = "no trial had a choice that changes what is learned"
+    return [Lines([("Not run", text)])]
+
+
+def _gate_row(label: str, gate: GateResult) -> HtmlRow:
+    cells = [Cell(label), *map(_leading_number_cell, gate_cells(gate)), Cell(gate.verdict)]
+    if gate.faults:
+        return HtmlRow(cells, style="failed", note=gate.reason)
+    return HtmlRow(cells)
+
+
+def _leading_number_cell(text: str) -> Cell:
+    """Return a cell that sorts by the number that its text starts with, if there is one."""
+    try:
+        return Cell(text, float(text.split()[0].rstrip("%")))
+    except ValueError:
+        return Cell(text)
+
+
+def _speed_cell(speed: float) -> Cell:
+    return Cell(f"{speed:,.0f}", speed)
+
+
+def _size_cell(size_bytes: float) -> Cell:
+    return Cell(format_bytes(size_bytes), size_bytes)
+
+
+def _is_winner(result: SweepResult, trial: Trial) -> bool:
+    return result.best is not None and result.best.number == trial.number

@@ -1,0 +1,50 @@
+"""Print the model shapes that would train faster, above the one that was given."""
+
+from rich.table import Table
+
+from autotune.display.terminal.console import (
+    new_console,
+    new_table,
+    print_line,
+    print_lines,
+    print_table,
+)
+from autotune.display.text.predictions import SPEED_HEADER, caveat_lines, speed_cell
+from autotune.display.text.problem import problem_sentence
+from autotune.planning.shape import Shapes
+
+
+def print_shapes(shapes: Shapes) -> None:
+    """Print the result of `autotune shape`."""
+    console = new_console()
+    original = shapes.original.estimate
+    console.print(problem_sentence(original.problem))
+    console.print(
+        f"{shapes.shapes_scored} other shapes, each with its own best recipe. "
+        "Every figure is predicted."
+    )
+    print_table(console, _shapes_table(shapes))
+    if shapes.faster:
+        overrides = [f"model.{name}={size}" for name, size in shapes.faster[0].changes.items()]
+        print_line(console, "Fastest", " ".join(overrides))
+        caution = "another shape is another model, and only its speed is predicted, not its loss"
+        print_line(console, "Caution", caution)
+    else:
+        print_line(console, "Keep it", "no similar shape is faster here")
+    print_lines(console, caveat_lines([original]))
+
+
+def _shapes_table(shapes: Shapes) -> Table:
+    headers = "gain", "shape", "parameters", SPEED_HEADER, "MFU", "recipe"
+    table = new_table(*headers, text=["shape", "recipe"])
+    for shape in [*shapes.faster, shapes.original]:
+        changes = " ".join(f"{name}={size}" for name, size in shape.changes.items())
+        table.add_row(
+            f"{shape.gain:+.1%}",
+            changes or "as given",
+            f"{shape.parameter_change:+.1%}",
+            speed_cell(shape.estimate),
+            f"{shape.estimate.mfu:.1%}",
+            shape.estimate.label,
+        )
+    return table
