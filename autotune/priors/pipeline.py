@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -52,7 +51,7 @@ class Pipeline:
 
         The earlier a stage is, the more micro-batches it has in flight.
         """
-        if self.pp <= 2 or self.runtime.fills_later_stages(self.pp_schedule):
+        if self.pp <= 2 or self.runtime.fills_later_stages:
             return list(range(self.pp))
         return [0, *self._undominated(range(1, self.pp - 1)), self.pp - 1]
 
@@ -76,27 +75,19 @@ def stage_at(layouts: Layouts, index: int) -> Stage:
 
 def slowest_candidates(layouts: Layouts) -> list[Stage]:
     """Return some stages among which is each recipe's slowest."""
-    return fullest_candidates(layouts)
+    return _stages(layouts, lambda pipeline: pipeline.slowest_candidates)
 
 
 def fullest_candidates(layouts: Layouts) -> list[Stage]:
     """Return stage 0, and then the others that may need the most memory."""
-    model = layouts.problem.model
-    leading = max(2, model.dense_layers + 1 if model.experts else 0)
-    schedules: Any = layouts.recipes.values_of("pp_schedule")
-    if any(map(layouts.pipeline_runtime.fills_later_stages, schedules)):
-        leading = int(np.max(layouts.pp))
-    return _stages(
-        layouts,
-        lambda pipeline: [*[*range(leading), pipeline.pp - 1][: pipeline.pp - 1], pipeline.pp - 1],
-    )
+    return _stages(layouts, lambda pipeline: pipeline.fullest_candidates)
 
 
 def all_layers(layouts: Layouts) -> list[Holding]:
     """Return what all the stages hold together."""
     stack = layouts.problem.workload.stack
     counts_of = partial(_counts, stack, [range(len(stack.layers))])
-    return _holdings(stack, counts_of(0))
+    return _holdings(stack, layouts.for_each_mix(("bf16_last_layers",), counts_of))
 
 
 def _stages(layouts: Layouts, choose: Callable[[Pipeline], list[int]]) -> list[Stage]:
@@ -122,37 +113,12 @@ def _stages(layouts: Layouts, choose: Callable[[Pipeline], list[int]]) -> list[S
             layouts=layouts,
             cluster=problem.cluster,
             index=index,
-            holdings=_averaged(layouts, index, _holdings(stack, counts)),
+            holdings=_holdings(stack, counts),
             in_flight=np.minimum(layouts.micro_batches, in_flight),
             in_flight_at_head=np.minimum(layouts.micro_batches, at_head),
         )
         stages.append(stage)
     return stages
-
-
-def _averaged(layouts: Layouts, index: Column, holdings: list[Holding]) -> list[Holding]:
-    """Give the stage its share of the dense layers, and the model's mean mix of windows."""
-    model = layouts.problem.model
-    layers = sum(held.layers for held in holdings)
-    dense = sum(held.layers for held in holdings if not held.layer.expert_parameters)
-    if model.experts and not layouts.native_code:
-        split, seq_len = layouts.problem.framework.stage_split, layouts.problem.job.seq_len
-        before = np.vectorize(
-            lambda stage, pp, vpp: sum(
-                len(chunk)
-                for number, chunk in enumerate(
-                    partition(model.stack, int(pp * vpp), split, seq_len)
-                )
-                if number % pp < stage
-            )
-        )(index, layouts.pp, layouts.vpp)
-        dense = np.clip(model.dense_layers - before / layouts.vpp, 0, layers / layouts.vpp)
-    return [
-        Holding(layer, (layers - dense) * count / model.expert_layers, 0)
-        if layer.expert_parameters
-        else Holding(layer, dense * count / (model.layers - model.expert_layers), 0)
-        for layer, count in model.stack.layer_counts.items()
-    ]
 
 
 _cached_pipeline = lru_cache(maxsize=4096)(Pipeline)

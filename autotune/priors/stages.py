@@ -64,10 +64,6 @@ class Stage:
         figures = (when(holding.layers > 0, figure(holding.layer)) for holding in self.holdings)
         return reduce(np.maximum, figures)
 
-    def mean(self, figure: Callable[[Layer], Column]) -> Column:
-        """Return the mean of a figure over the stage's layers."""
-        return self.total(figure) / np.maximum(1, self.layers)
-
     @cached_property
     def first(self) -> Column:
         """Whether it has the embedding."""
@@ -127,16 +123,14 @@ class Stage:
     @cached_property
     def largest_layer(self) -> Column:
         """The parameters of its largest layer."""
-        return self.mean(
+        return self.largest(
             lambda layer: self._dense_parameters(layer) + self._expert_parameters(layer)
         )
 
     @cached_property
     def largest_matrix(self) -> Column:
         """The size of its largest matrix. A layer's experts stack each matrix in one tensor."""
-        matrices = self.layouts.problem.model.stack.matrices
-        dense = max(matrix.elements for path, matrix in matrices.items() if path != EXPERTS_PATH)
-        return np.maximum(dense / self.layouts.tp, self.largest(self._largest_matrix_of))
+        return self.largest(self._largest_matrix_of)
 
     @cached_property
     def bytes_per_weight(self) -> Column:
@@ -144,7 +138,7 @@ class Stage:
         compute_bytes = self.layouts.compute_bytes
         if self.layouts.problem.job.adapter != "qlora":
             return compute_bytes
-        unquantised_share = self._embeddings / self.parameters.whole
+        unquantised_share = self._embeddings / np.maximum(1, self.parameters.whole)
         return NF4_BYTES + (compute_bytes - NF4_BYTES) * unquantised_share
 
     @cached_property

@@ -25,12 +25,12 @@ model=llama3-70b cluster=h100 cluster.devices=64 framework=torchtitan job.seq_le
   tp=4 pp=4 vpp=2 pp_schedule=interleaved: {step_s: 31.116861600, peak_gib: 75.544081592}
 
 model=deepseek-v3 cluster=b200 cluster.devices=256 framework=megatron job.seq_len=4096 job.global_batch=1024:
-  pp=8 ep=32 precision=mxfp8: {step_s: 12.502295913, peak_gib: 170.28916168}
-  tp=2 pp=16 ep=8 recompute=full: {step_s: 10.244618627, peak_gib: 73.720561829}
+  pp=8 ep=32 precision=mxfp8: {step_s: 12.857411786, peak_gib: 170.25416168}
+  tp=2 pp=16 ep=8 recompute=full: {step_s: 10.404832455, peak_gib: 73.703061829}
 
 model=gpt-oss-20b cluster=h200 cluster.devices=8 job.seq_len=4096 job.global_batch=32 job.expert_imbalance=1.5:
   ep=8 zero=3: {step_s: 1.6911967296, peak_gib: 88.271605348}
-  pp=4 ep=2 recompute=full: {step_s: 2.6581406681, peak_gib: 65.442701321}
+  pp=4 ep=2 recompute=full: {step_s: 2.6633045915, peak_gib: 65.442701321}
 
 model=mixtral-8x7b cluster=mi300x cluster.devices=16 framework=generic job.seq_len=4096 job.global_batch=64:
   ep=8 zero=1: {step_s: 3.2820442047, peak_gib: 117.11466313}

@@ -1,6 +1,5 @@
 """What a micro-batch leaves behind for backward: in one layer, in the head, and on a stage."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -150,7 +149,7 @@ class StageActivations:
     def one_layer(self) -> Column:
         """The most that one micro-batch keeps in a single layer."""
         by_layer = self.activations.by_layer
-        return self.stage.mean(lambda layer: by_layer[layer].kept)
+        return self.stage.largest(lambda layer: by_layer[layer].kept)
 
     @cached_property
     def in_flight(self) -> Column:
@@ -186,33 +185,17 @@ class StageActivations:
     def in_backward(self) -> Column:
         """What a layer's backward adds: the tensors that it rebuilds, and their gradients."""
         by_layer = self.activations.by_layer
-        return self._in_mean_last_layer(
-            lambda layer: by_layer[layer].rebuilt + self._gradients(layer)
-        )
+        return self.stage.largest(lambda layer: by_layer[layer].rebuilt + by_layer[layer].gradients)
 
     @cached_property
     def in_first_backward(self) -> Column:
         """The same, for the layer that backward begins with."""
-        layouts = self.stage.layouts
+        layouts, by_layer = self.stage.layouts, self.activations.by_layer
         if not layouts.native_code:
             return self.in_backward
         # The built-in trainer recomputes a chunk's first layers, so its last may rebuild nothing.
-        gradients = self._in_mean_last_layer(self._gradients)
+        gradients = self.stage.largest(lambda layer: by_layer[layer].gradients)
         return np.where(layouts.recompute_share < 1, gradients, self.in_backward)
-
-    def _in_mean_last_layer(self, figure: Callable[[Layer], Column]) -> Column:
-        stack = self.stage.layouts.problem.model.stack
-        mlp = stack.layers[-1].blocks[-1]
-        alike = {
-            layer: count for layer, count in stack.layer_counts.items() if layer.blocks[-1] == mlp
-        }
-        return sum(figure(layer) * count for layer, count in alike.items()) / sum(alike.values())
-
-    def _gradients(self, layer: Layer) -> Column:
-        layouts = self.stage.layouts
-        dense = 2 * layouts.problem.model.ffn_hidden / layouts.tp * layouts.compute_bytes
-        more = np.maximum(0, dense - layer.blocks[-1].gradient_bytes(layouts.shard))
-        return self.activations.by_layer[layer].gradients + _scaled_tokens(layouts) * more
 
     @cached_property
     def output_gradients(self) -> Column:

@@ -77,9 +77,7 @@ class DataParallel:
         buckets = np.ceil(stage.trained.whole * layouts.grad_bytes / BUCKET_BYTES)
         # The embedding and the head are units too.
         calls = np.where(self._sharding.works_in_units, stage.layers + 2, buckets)
-        tensors = stage.layers * (
-            len(layouts.problem.model.stack.matrices) + stage.holdings[0].layer.blocks[0].tensors
-        )
+        tensors = stage.total(lambda layer: layer.tensors)
         return np.where(layouts.offloads_per_tensor, tensors, calls)
 
     def _reductions_s(self, shard_group: ShardGroup, size_bytes: Column) -> Column:

@@ -43,16 +43,11 @@ class LayerCosts:
         """Return a layer's cost. If it is not `quantised`, a low precision leaves it in BF16."""
         layouts = self._layouts
         costs, mlp = PassCosts(), PassCosts()
-        stack = layouts.problem.model.stack
-        for kind, count in stack.layer_counts.items():  # every layer costs what the mean one does
-            for block in kind.blocks:
-                block_costs = self._of_block(block, quantised) * (count / len(stack.layers))
-                costs += block_costs
-                if block.is_mlp:
-                    mlp += block_costs
-        kernels = layer.blocks[1].kernels(layouts.shard)
-        attention = next(kernel for kernel in kernels if isinstance(kernel, CausalAttention))
-        costs += layouts.context_parallel.cost(self._rates, layouts.shard, attention, costs)
+        for block in layer.blocks:
+            block_costs = self._of_block(block, quantised)
+            costs += block_costs
+            if block.is_mlp:
+                mlp += block_costs
         costs += self._tp_sums(sum(block.sums_over_tp for block in layer.blocks), costs)
 
         total = costs.forward
@@ -87,7 +82,10 @@ class LayerCosts:
             case Elementwise():
                 return elementwise_cost(rates, kernel)
             case CausalAttention():
-                return attention_cost(layouts, rates, kernel, self._matmuls.unquantised_flops_per_s)
+                costs = attention_cost(
+                    layouts, rates, kernel, self._matmuls.unquantised_flops_per_s
+                )
+                return costs + layouts.context_parallel.cost(rates, layouts.shard, kernel, costs)
             case ExpertExchange():
                 group = Group(rates, layouts.ep, layouts.expert_tp)
                 there_and_back = Tally(ep=2 * group.all_to_all_s(kernel.size_bytes))

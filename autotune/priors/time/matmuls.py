@@ -101,9 +101,7 @@ class MatmulCosts:
         unquantised = self.products(shape)
         if not (quantised and np.any(self._is_low)):
             return unquantised
-        layouts = self._layouts
-        of_layers = 1 - layouts.recipes.number("bf16_last_layers") / layouts.problem.model.layers
-        share = when(self._is_low, of_layers * self._quantised_share(shape, paths))
+        share = when(self._is_low, self._quantised_share(shape, paths))
         in_low_precision = self.products(shape, quantised=True) + self._casts(shape)
         mixed: PassCosts = unquantised * (1 - share) + in_low_precision * share
         return mixed

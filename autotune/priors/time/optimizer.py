@@ -68,6 +68,6 @@ def _matrix_step_s(stage: Stage, shard_group: Group) -> Column:
     parameters = np.where(layouts.zero == 1, stepped_parameters(stage), stage.trained.whole)
     elements = parameters * stage.share_in_layers
     flops = elements * np.where(is_muon, muon_flops, galore_flops)
-    matrices = stage.layers * len(layouts.problem.model.stack.matrices)
+    matrices = stage.total(lambda layer: len(layer.matrices))
     gather_s = when(is_muon & (layouts.zero >= 2), shard_group.ring_s(2 * elements, matrices))
     return when(steps_matrices, flops / (rates.gemm_efficiency * peak)) + gather_s
