@@ -18,7 +18,7 @@ for (const header of document.querySelectorAll("th")) {
       return a && b ? sign * (a - b) : !a - !b;
     };
     body.append(...[...body.rows].sort(compare));
-    for (const each of header.parentElement.cells) each.ariaSort = null;
+    for (const other of header.parentElement.cells) other.ariaSort = null;
     header.ariaSort = descending ? "descending" : "ascending";
   });
 }
