@@ -4,7 +4,8 @@ for (const chart of document.querySelectorAll(".chart")) {
   Plotly.newPlot(chart, data, layout, { responsive: true, displayModeBar: false });
 }
 
-// A column of figures sorts by their values, the largest first. Rows without one stay last, either way.
+// A column of figures sorts by their values, the largest first.
+// Rows without one stay last, either way.
 for (const header of document.querySelectorAll("th")) {
   header.addEventListener("click", () => {
     const body = header.closest("table").tBodies[0];
@@ -13,7 +14,9 @@ for (const header of document.querySelectorAll("th")) {
     const compare = (...rows) => {
       const [one, other] = rows.map((row) => row.cells[header.cellIndex]);
       const sign = descending ? -1 : 1;
-      if (!isFigure) return sign * one.textContent.localeCompare(other.textContent, "en", { numeric: true });
+      if (!isFigure) {
+        return sign * one.textContent.localeCompare(other.textContent, "en", { numeric: true });
+      }
       const [a, b] = [one.dataset.order, other.dataset.order];
       return a && b ? sign * (a - b) : !a - !b;
     };
