@@ -13,6 +13,7 @@ import argparse
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.cli.output import print_json
+from autotune.frameworks.targets import TARGET_NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         metavar="TARGET",
-        help="torchtitan, megatron, deepspeed, transformers or native; by default, framework=",
+        help=f"one of {', '.join(TARGET_NAMES)}; by default, that of framework=",
     )
 
 

@@ -1,1 +1,5 @@
-"""One folder for each training framework: its limits, its config keys and its log format."""
+"""Each training framework has a folder here, with its limits, its config keys and its log format.
+
+A folder's `target.py` describes it as `TARGET`. To add a framework, write such a folder and a
+profile in conf/framework/ whose `target` is the folder's name.
+"""

@@ -1,6 +1,7 @@
-"""What a target's exporter returns, and the scripts that start it. Whatever the user named is quoted in them."""
+"""A launch is what an export returns. Its scripts quote everything that the user named."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,11 @@ from autotune.schema.problem import Problem
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 DEFAULT_PORT = 29500
-YOURS = "Set your data, tokenizer, learning-rate schedule, weight decay and checkpoints."
+SET_YOUR_OWN = "Set your data, tokenizer, learning-rate schedule, weight decay and checkpoints."
 
 
 class Shell(str):
-    """A word of ours that the shell is to expand."""
+    """This word is left unquoted, so that the shell expands it."""
 
 
 Line = Sequence[str]
@@ -31,42 +32,52 @@ MASTER_PORT = Shell(f'"${{MASTER_PORT:-{DEFAULT_PORT}}}"')
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
+    """This is the command that starts a run in some framework, with the files that it reads."""
+
     command: list[Line]
-    example: str  # of the arguments that the user adds
-    files: dict[str, str] = field(default_factory=dict)  # by name
+    example: str
+    """An example of the arguments that the user adds."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The text of each file, by its name."""
     environment: dict[str, str] = field(default_factory=dict)
-    config: str | None = None  # the one of the files that the framework is pointed at
-    is_imported: bool = False  # its folder must be on Python's path
-    changes: list[str] = field(default_factory=list)  # that the user must make in their script
+    config: str | None = None
+    """The name of the file that the framework is pointed at."""
+    is_imported: bool = False
+    """The files are Python modules, so their folder must be on Python's path."""
+    changes: list[str] = field(default_factory=list)
+    """What the user must change in their own script."""
     warnings: list[str] = field(default_factory=list)
 
     def arguments(self, folder: Path) -> list[str]:
-        """What the script or the module is given, with the files in that folder."""
+        """Return what the script or the module is given, if the files are in that folder."""
         words = [word for line in self.command for word in line]
         start = words.index(SCRIPT) + 1 if SCRIPT in words else words.index("-m") + 2
         paths = {beside_the_script(name): str(folder / name) for name in self.files}
         return [paths[word] if isinstance(word, Shell) else word for word in words[start:]]
 
     def with_flags(self, values: Mapping[str, object]) -> "Launch":
+        """Return the launch with more flags."""
         return replace(self, command=[*self.command, *flags(values)])
 
 
 def beside_the_script(name: str) -> Shell:
+    """Return the path of a file in the launch script's own folder."""
     return Shell(f'"$here/{name}"')
 
 
 def flags(values: Mapping[str, object]) -> list[Line]:
-    """True is a switch. None and False are left out."""
-    return [
-        [f"--{name}"]
-        if value is True
-        else [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-        for name, value in values.items()
-        if value is not None and value is not False
-    ]
+    """Return a line for each flag. True gives a bare switch, and None and False are left out."""
+    lines: list[Line] = []
+    for name, value in values.items():
+        if value is True:
+            lines.append([f"--{name}"])
+        elif value is not None and value is not False:
+            lines.append([f"--{name}", str(value)])
+    return lines
 
 
 def torchrun(cluster: Cluster) -> list[Line]:
+    """Return the lines that start one rank for each device of a node."""
     first = ["torchrun", "--nproc-per-node", str(cluster.devices_on_a_node)]
     if cluster.nodes == 1:
         return [[*first, "--standalone"]]
@@ -80,41 +91,42 @@ def torchrun(cluster: Cluster) -> list[Line]:
 
 
 def as_json(document: Mapping[str, object]) -> str:
+    """Return the text of a JSON file."""
     return json.dumps(document, indent=2) + "\n"
 
 
 def steps_of(problem: Problem) -> int | None:
-    return (
-        -(-int(problem.job.tokens) // problem.job.tokens_per_step) if problem.job.tokens else None
-    )
+    """Return the steps that it takes to train on `job.tokens`, if that is set."""
+    job = problem.job
+    return math.ceil(int(job.tokens) / job.tokens_per_step) if job.tokens else None
 
 
-def batches(problem: Problem) -> str:
+def describe_batches(problem: Problem) -> str:
+    """Return, in words, what the user's data loader must yield."""
     job = problem.job
     if job.lengths is None:
         return f"sequences of {job.seq_len} tokens"
-    return (
-        f"sequences packed into rows of {job.seq_len} tokens"
-        if job.packing
-        else "sequences padded to the longest"
-    )
+    if job.packing:
+        return f"sequences packed into rows of {job.seq_len} tokens"
+    return "sequences padded to the longest"
 
 
 def launch_script(launch: Launch, title: str) -> str:
-    takes_script = any(SCRIPT in line for line in launch.command)
+    """Return the text of launch.sh, which passes its own arguments on to the command."""
     lines = [
         "#!/usr/bin/env bash",
         f"# {title}",
         f"# Run it on every node, such as: {LAUNCH} {launch.example}",
         "set -euo pipefail",
         'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)',
-        *["script=${1:?name your training script first}", "shift"] * takes_script,
-        *(_export_line(name, value) for name, value in launch.environment.items()),
-        *['export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"'] * launch.is_imported,
-        "",
-        "exec "
-        + " \\\n  ".join([*(" ".join(map(_quoted, line)) for line in launch.command), '"$@"']),
     ]
+    if any(SCRIPT in line for line in launch.command):
+        lines += ["script=${1:?name your training script first}", "shift"]
+    lines += [_export_line(name, value) for name, value in launch.environment.items()]
+    if launch.is_imported:
+        lines.append('export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"')
+    command = [" ".join(map(_quoted, line)) for line in launch.command]
+    lines += ["", "exec " + " \\\n  ".join([*command, '"$@"'])]
     return "\n".join(lines) + "\n"
 
 
@@ -128,15 +140,18 @@ def _export_line(name: str, value: str) -> str:
 
 
 def slurm_script(problem: Problem, folder: Path) -> str:
+    """Return the text of slurm.sbatch, which runs the folder's launch.sh on every node."""
     cluster = problem.cluster
-    devices = "cpus-per-task" if cluster.platform == "cpu" else "gpus-per-node"
+    if cluster.platform == "cpu":
+        resources = [f"--cpus-per-task={cluster.devices_on_a_node}"]
+    else:
+        resources = [f"--gpus-per-node={cluster.devices_on_a_node}", "--exclusive", "--mem=0"]
     lines = [
         "#!/usr/bin/env bash",
         f"#SBATCH --job-name={slug(problem.model.name)}",
         f"#SBATCH --nodes={cluster.nodes}",
         "#SBATCH --ntasks-per-node=1",
-        f"#SBATCH --{devices}={cluster.devices_on_a_node}",
-        *["#SBATCH --exclusive", "#SBATCH --mem=0"] * (cluster.platform != "cpu"),
+        *(f"#SBATCH {resource}" for resource in resources),
         f"# It takes the arguments of {LAUNCH}. Give sbatch your account, partition and time.",
         "set -euo pipefail",
         "",
@@ -152,7 +167,7 @@ def slurm_script(problem: Problem, folder: Path) -> str:
 
 
 def slug(name: str) -> str:
-    """Safe in a comment and in a directive, where quotes do not help."""
+    """Return a form of the name that is safe in a comment or a directive, where quoting fails."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip(".-")[:64] or "model"
 
 

@@ -1,67 +1,100 @@
-"""The frameworks that a recipe can be exported to."""
+"""A target is a framework that recipes are exported to. Each folder beside this file has one."""
 
-from collections.abc import Callable
+import importlib
+import pkgutil
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
-from autotune import __version__
-from autotune.frameworks.deepspeed import export as deepspeed
 from autotune.frameworks.launch import Launch
-from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.megatron import export as megatron
-from autotune.frameworks.native import export as native
-from autotune.frameworks.torchtitan import export as torchtitan
-from autotune.frameworks.transformers import export as transformers
+from autotune.frameworks.limits import FieldLimit, NotWritten
+from autotune.frameworks.log_format import LogFormat
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import Recipe
-from autotune.schema.request import Request
+from autotune.schema.framework import Framework
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.run import Run
 
+TARGET_NAMES = tuple(
+    module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    export: Callable[[Run], Launch]
-    release: str  # whose parser the tests use
-    checkpoints: str  # what a change of layout means for one
+    """This describes one release of a framework: what it can be told to run, and how."""
+
+    name: str
+    """The name of its folder, and the value of `framework.target`."""
+    release: str
+    """The release that the export is written for, and whose parser the tests use."""
+    write: Callable[[Run], Launch]
+    """It returns the command and the files of a run that keeps to the limits."""
+    recipe_fields: Collection[str]
+    """The fields that the export writes, or lists for the user. Any other is limited to being off.
+
+    So a new recipe field is never dropped silently, and needs no edit where it is not supported.
+    """
+    left_to_the_script: Collection[str] = ()
+    """The fields that the config and the flags cannot carry, so the user's script must set them."""
+    limits: Sequence[FieldLimit] = ()
+    """What this release cannot run.
+
+    Its profile may allow more, since that also predicts the runs of other and patched releases.
+    """
+    unsupported_settings: Callable[[Problem], Mapping[str, object]] | None = None
+    """It returns what the export cannot describe of models and jobs, whatever the recipe.
+
+    Each setting is in words, and has a true value if the problem has it.
+    """
+    log_formats: Sequence[LogFormat] = ()
+    """The lines in which its log gives a step's time."""
+    logging_every_step: Callable[[Launch], Launch] | None = None
+    """It changes a launch so that those lines are printed for every step."""
+    checkpoint_advice: str = ""
+    """What a change of layout means for an existing checkpoint."""
     needs_gpus: bool = True
-    logging_every_step: Callable[[Launch], Launch] | None = None  # if its own log has the step time
+    expandable_segments: bool = False
+    """Its launch turns on the allocator's expandable segments, so trials do too."""
+
+    def export(self, run: Run) -> Launch:
+        """Return the run's launch. Raise BadInput if the model or the job cannot be described."""
+        if settings := self.inexpressible(run.problem):
+            raise BadInput(
+                f"An export to {self.name} cannot express {', or '.join(settings)}. "
+                "Choose another framework."
+            )
+        return self.write(run)
+
+    def inexpressible(self, problem: Problem) -> list[str]:
+        """Return the settings of the problem's model and job that the export cannot describe."""
+        if self.unsupported_settings is None:
+            return []
+        return [setting for setting, is_set in self.unsupported_settings(problem).items() if is_set]
+
+    @cached_property
+    def limits_by_field(self) -> dict[str, list[FieldLimit]]:
+        """The limits on each recipe field."""
+        by_field: dict[str, list[FieldLimit]] = {field: [] for field in RECIPE_FIELDS}
+        for limit in self.limits:
+            by_field[limit.field].append(limit)
+        for field in RECIPE_FIELDS:
+            if field not in self.recipe_fields:
+                by_field[field].append(NotWritten(field))
+        return by_field
 
 
-TARGETS = {
-    "native": Target(native.export, f"autotune {__version__}", "", needs_gpus=False),
-    "megatron": Target(
-        megatron.export,
-        "Megatron Core 0.21.0",
-        "Only its torch_dist format is resharded, the optimizer's state not always, and FSDP has a format of its own",
-        logging_every_step=megatron.logging_every_step,
-    ),
-    "torchtitan": Target(
-        torchtitan.export,
-        "torchtitan 0.3.0",
-        "It reshards the weights, but the data loader's state is for one dp",
-        logging_every_step=torchtitan.logging_every_step,
-    ),
-    "deepspeed": Target(
-        deepspeed.export,
-        "DeepSpeed 0.20.3",
-        "Convert it to a universal checkpoint first",
-        needs_gpus=False,
-        logging_every_step=deepspeed.logging_every_step,
-    ),
-    "transformers": Target(
-        transformers.export,
-        "transformers 5.27 and Accelerate 1.16",
-        "FSDP and DDP store the optimizer's state differently",
-    ),
-}
+@cache
+def target_named(name: str) -> Target:
+    """Return the target that has one of `TARGET_NAMES`.
+
+    A folder is imported only when it is asked for, so a trainer needs none of their dependencies.
+    """
+    target: Target = importlib.import_module(f"autotune.frameworks.{name}.target").TARGET
+    return target
 
 
-def why_not_exported(request: Request, recipe: Recipe) -> str | None:
-    """None too for a framework that has no export at all."""
-    framework = request.problem.framework
-    if framework.name in TARGETS and not framework.built_in:
-        try:
-            check_exportable(request.problem, recipe)
-            TARGETS[framework.name].export(request.run(recipe))
-        except BadInput as error:
-            return str(error)
-    return None
+def target_of(framework: Framework) -> Target | None:
+    """Return what a profile's recipes are exported to, or None if it has no export."""
+    return target_named(framework.target) if framework.target else None

@@ -1,4 +1,4 @@
-"""A sweep's winner, or the recipe that a plan chooses, as another framework's launch."""
+"""Write a sweep's winner, or the recipe that a plan chooses, as a framework's config and launch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slug, slurm_script
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import TARGET_NAMES, target_named
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping, user_path
@@ -15,7 +15,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.explain import explain
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput, suggest
-from autotune.schema.recipe import Choice, as_typed, fields_that
+from autotune.schema.recipe import Choice, Recipe, as_typed, fields_that
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import CONFIG, MANIFEST
 from autotune.schema.units import format_bytes
@@ -27,8 +27,11 @@ LAYOUT_FIELDS = fields_that(lambda declared: declared.changes_checkpoints)
 
 @dataclass(frozen=True, kw_only=True)
 class Exported:
+    """This is what `export` wrote, and where."""
+
     out: Path
-    estimate: Estimate  # in the target
+    estimate: Estimate
+    """The recipe, as it is predicted to run in the target."""
     release: str
     launch: Launch
     files: dict[str, str]
@@ -36,9 +39,10 @@ class Exported:
     notes: list[str]
 
     def to_json(self) -> dict[str, Any]:
+        """Return the export as --json prints it."""
         return {
             "out": str(self.out),
-            "target": self.estimate.problem.framework.name,
+            "target": self.estimate.problem.framework.target,
             "release": self.release,
             **self.estimate.to_json(),
             "files": list(self.files),
@@ -48,44 +52,57 @@ class Exported:
 
 
 def export(request: Request, to: str | None = None) -> Exported:
-    """`to` defaults to the request's framework. Fields that the request leaves open are as `plan` chooses them."""
-    request = _in_framework(request, to)
-    name = request.problem.framework.name
+    """Write the request's recipe for the framework `to`, which defaults to the request's own.
+
+    Fields that the request leaves open are as `plan` chooses them.
+    """
+    if to:
+        request = _in_framework(request, to)
+    problem = request.problem
+    target_name = problem.framework.target
+    if target_name is None:
+        raise BadInput(
+            f"framework={problem.framework.name} has no export. "
+            f"Add --to with one of {', '.join(TARGET_NAMES)}."
+        )
     try:
         estimate, notes = _chosen(request)
-        check_exportable(request.problem, estimate.recipe)
+        check_exportable(problem, estimate.recipe)
     except BadInput as error:
-        raise BadInput(f"No exact export to {name}. {error}") from error
-    target, out = TARGETS[name], _out(request)
+        raise BadInput(f"No exact export to {target_name}. {error}") from error
+
+    target, out = target_named(target_name), _output_folder(request, target_name)
     launch = target.export(request.run(estimate.recipe))
-    title = f"{slug(request.problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."
+    title = (
+        f"{slug(problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."
+    )
+    scripts = {LAUNCH: launch_script(launch, title), SLURM: slurm_script(problem, out)}
     exported = Exported(
         out=out,
         estimate=estimate,
         release=target.release,
         launch=launch,
-        files=launch.files
-        | {LAUNCH: launch_script(launch, title), SLURM: slurm_script(request.problem, out)},
-        warnings=[*launch.warnings, *_warnings(request, estimate)],
+        files=launch.files | scripts,
+        warnings=[*launch.warnings, *_warnings(request, estimate, target_name)],
         notes=notes,
     )
     write_export(out, exported.files, exported.to_json())
     return exported
 
 
-def _in_framework(request: Request, to: str | None) -> Request:
-    stated = request.problem.framework
-    framework = named_framework(to, find_presets(None)) if to else stated
-    if framework is None or framework.name not in TARGETS:
-        asked = f"--to {to}" if to else f"framework={stated.name}"
-        raise BadInput(f"{asked} has no export. {suggest(to or stated.name, TARGETS)}")
-    if framework.name == stated.name:
+def _in_framework(request: Request, to: str) -> Request:
+    """Return the request under the profile `to`, unless that is its own profile or its target."""
+    framework = named_framework(to, find_presets(None))
+    if framework is None or framework.target is None:
+        raise BadInput(f"--to {to} has no export. {suggest(to, TARGET_NAMES)}")
+    own = request.problem.framework
+    if framework.target == own.target and framework.name in (own.name, own.target):
         return request
     return replace(request, problem=replace(request.problem, framework=framework, emulate=False))
 
 
 def _chosen(request: Request) -> tuple[Estimate, list[str]]:
-    """A recipe that is stated in full is exported even if it should not fit."""
+    """Return the recipe to export, with notes. One that is stated in full need not fit."""
     if all(request.axes.values()):
         return explain(request).estimate, list(request.notes)
     planned = plan([replace(request, baseline=None)])
@@ -98,49 +115,56 @@ def stored_sweep(request: Request) -> Path | None:
     return folder if folder and (folder / MANIFEST).is_file() else None
 
 
-def _out(request: Request) -> Path:
-    if request.out and not stored_sweep(request):
-        return user_path(request.out)
-    return (stored_sweep(request) or Path()) / EXPORTS / request.problem.framework.name
+def _output_folder(request: Request, target_name: str) -> Path:
+    if sweep := stored_sweep(request):
+        return sweep / EXPORTS / target_name
+    return user_path(request.out) if request.out else Path(EXPORTS, target_name)
 
 
-def _warnings(request: Request, estimate: Estimate) -> Iterator[str]:
-    cluster, name, recipe = request.problem.cluster, request.problem.framework.name, estimate.recipe
-    if cluster.platform not in ("cuda", "rocm") and TARGETS[name].needs_gpus:
-        yield f"This launch needs CUDA or ROCm GPUs, and the recipe was chosen for cluster={cluster.device}."
-    elif estimate.fit != "fits":
-        peak, limit = (
-            format_bytes(estimate.prediction.peak_bytes),
-            format_bytes(cluster.memory_bytes),
+def _warnings(request: Request, estimate: Estimate, target_name: str) -> Iterator[str]:
+    cluster, recipe, target = request.problem.cluster, estimate.recipe, target_named(target_name)
+    if target.needs_gpus and cluster.platform not in ("cuda", "rocm"):
+        yield (
+            "This launch needs CUDA or ROCm GPUs, "
+            f"and the recipe was chosen for cluster={cluster.device}."
         )
-        yield f"In {name} it may not fit: its peak is predicted at {peak} of {limit}."
-    if switches := " ".join(
-        f"{key}={as_typed(*values)}" for key, values in request.extra_axes.items()
-    ):
-        yield f"No export carries your script's own switches. Set them yourself: {switches}."
+    elif estimate.fit != "fits":
+        peak = format_bytes(estimate.prediction.peak_bytes)
+        capacity = format_bytes(cluster.memory_bytes)
+        yield f"In {target_name} it may not fit: its peak is predicted at {peak} of {capacity}."
+    if request.extra_axes:
+        switches = [f"{name}={as_typed(*values)}" for name, values in request.extra_axes.items()]
+        yield (
+            "No export carries your script's own switches. "
+            f"Set them yourself: {' '.join(switches)}."
+        )
     if recipe.lossy_choices:
         yield f"It changes what is learned: {', '.join(recipe.lossy_choices)}."
-    if advice := TARGETS[name].checkpoints:
-        before = _baseline(request)
-        changed = [
-            f"{field} {as_typed(before[field])} -> {as_typed(getattr(recipe, field))}"
-            for field in LAYOUT_FIELDS
-            if field in before and before[field] != getattr(recipe, field)
-        ]
-        if changed:
-            yield f"A checkpoint of your baseline may not load, with {', '.join(changed)}. {advice}."
-        elif not before:
-            yield f"A checkpoint of another layout may not load. {advice}."
+    if target.checkpoint_advice and (risk := _checkpoint_risk(request, recipe)):
+        yield f"{risk}. {target.checkpoint_advice}."
 
 
-def _baseline(request: Request) -> dict[str, Choice]:
-    """The user's own recipe. A sweep's winner is stored without it."""
+def _checkpoint_risk(request: Request, recipe: Recipe) -> str | None:
+    """Return why the user's checkpoint may not load, or None if the recipe keeps its layout."""
+    before, after = _baseline_values(request), recipe.values
+    if not before:
+        return "A checkpoint of another layout may not load"
+    changes = [
+        f"{field} {as_typed(before[field])} -> {as_typed(after[field])}"
+        for field in LAYOUT_FIELDS
+        if field in before and before[field] != after[field]
+    ]
+    if not changes:
+        return None
+    return f"A checkpoint of your baseline may not load, with {', '.join(changes)}"
+
+
+def _baseline_values(request: Request) -> dict[str, Choice]:
+    """Return the user's own recipe. A winner's file lacks it, so the sweep's config is read."""
     if request.baseline:
         return request.baseline.values
     sweep = stored_sweep(request)
-    stored = (
-        read_mapping(sweep / CONFIG).get("baseline")
-        if sweep and (sweep / CONFIG).is_file()
-        else None
-    )
+    if sweep is None or not (sweep / CONFIG).is_file():
+        return {}
+    stored = read_mapping(sweep / CONFIG).get("baseline")
     return stored if isinstance(stored, dict) else {}

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.frameworks.legality import broken_limit
-from autotune.frameworks.targets import why_not_exported
+from autotune.frameworks.legality import broken_limit, why_not_exported
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranking import Ranker, Ranking
 from autotune.planning.suggestions import HOST_HEADROOM, Suggester

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from autotune.frameworks.targets import why_not_exported
+from autotune.frameworks.legality import why_not_exported
 from autotune.planning.bottlenecks import Bottleneck, bottleneck_of
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for

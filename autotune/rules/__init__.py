@@ -1,1 +1,1 @@
-"""What is legal, written once for the search and the trainers."""
+"""These rules say what is legal anywhere. The search and the trainers share them."""

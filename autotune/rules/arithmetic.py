@@ -1,4 +1,4 @@
-"""The least that a recorded run must satisfy to be priced. It did run, so no framework's rules are held against it."""
+"""A recorded run must satisfy this much to be estimated. It did run, so no other rule applies."""
 
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -6,11 +6,13 @@ from autotune.schema.recipe import Recipe
 
 
 def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None = None) -> None:
+    """Raise BadInput unless the recipe divides up the model, the batch and the cluster."""
     model, cluster, batch = problem.model, problem.cluster, problem.job.global_batch
-    dp, split = problem.dp(recipe), recipe.tp * recipe.cp * recipe.pp
-    if (stated_dp or dp) * split != cluster.devices:
+    dp, replica_ranks = problem.dp(recipe), recipe.tp * recipe.cp * recipe.pp
+    if (stated_dp or dp) * replica_ranks != cluster.devices:
         raise BadInput(
-            f"dp x tp x cp x pp must be devices={cluster.devices}, and tp x cp x pp is {split}."
+            f"dp x tp x cp x pp must be devices={cluster.devices}, "
+            f"and tp x cp x pp is {replica_ranks}."
         )
     if batch % (recipe.micro_batch * dp):
         raise BadInput(

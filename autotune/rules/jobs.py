@@ -1,4 +1,4 @@
-"""Which jobs a model can run, whatever the recipe."""
+"""These rules say which jobs a model can run, whatever the recipe."""
 
 from autotune.schema.adapters import adaptable, target_name
 from autotune.schema.errors import BadInput
@@ -6,25 +6,40 @@ from autotune.schema.problem import Problem
 
 
 def check_job(problem: Problem) -> None:
-    model, seq_len = problem.model, problem.job.seq_len
-    if model.learned_positions and seq_len > model.learned_positions:
-        raise BadInput(
-            f"job.seq_len={seq_len} is longer than the model's {model.learned_positions} learned positions. "
-            f"Shorten it, or set model.learned_positions={seq_len}."
-        )
+    """Raise BadInput with the first rule that the job breaks."""
+    _check_seq_len(problem)
     check_targets(problem)
-    imbalance = problem.job.expert_imbalance or 1
-    if model.experts and imbalance > (most := model.experts / model.experts_per_token):
+    _check_expert_imbalance(problem)
+
+
+def _check_seq_len(problem: Problem) -> None:
+    positions, seq_len = problem.model.learned_positions, problem.job.seq_len
+    if positions and seq_len > positions:
         raise BadInput(
-            f"job.expert_imbalance={imbalance:g} must be at most model.experts / model.experts_per_token = {most:g}, "
-            "at which the busiest expert has every token."
+            f"job.seq_len={seq_len} is longer than the model's {positions} learned positions. "
+            f"Shorten it, or set model.learned_positions={seq_len}."
         )
 
 
 def check_targets(problem: Problem) -> None:
+    """Raise BadInput if `job.lora_targets` names a matrix that cannot be adapted."""
     known = list(dict.fromkeys(map(target_name, adaptable(problem.model))))
     for target in problem.job.lora_targets:
         if target not in known:
             raise BadInput(
-                f"job.lora_targets={target} is no matrix that can be adapted here: {', '.join(known)}."
+                f"job.lora_targets={target} is no matrix that can be adapted here: "
+                f"{', '.join(known)}."
             )
+
+
+def _check_expert_imbalance(problem: Problem) -> None:
+    model, imbalance = problem.model, problem.job.expert_imbalance or 1
+    if not model.experts:
+        return
+    most = model.experts / model.experts_per_token
+    if imbalance > most:
+        raise BadInput(
+            f"job.expert_imbalance={imbalance:g} must be at most "
+            f"model.experts / model.experts_per_token = {most:g}, "
+            "at which the busiest expert has every token."
+        )

@@ -1,26 +1,24 @@
-"""Which recipes are legal anywhere.
+"""These rules say which recipes are legal in any framework. `legal.py` says what a rule is.
 
-A rule gives the legal values of the field that it is named for. Its parameters name the earlier fields that it reads.
+A field that has no rule here may have any value of its type.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache
-from typing import get_args
+from typing import Literal, get_args, get_origin, get_type_hints
 
+from autotune.rules.legal import Legal
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
     FP8_SCALINGS,
     LOW_PRECISIONS,
-    AttentionKernel,
-    Choice,
+    RECIPE_FIELDS,
     OffloadPart,
-    Optimizer,
     Precision,
+    Recipe,
     Recompute,
-    as_typed,
     offloaded,
 )
 from autotune.schema.routing import EXPERT_TILE
@@ -28,130 +26,127 @@ from autotune.schema.routing import EXPERT_TILE
 SHORTEST_CP_SHARD = 1024  # tokens; splitting a sequence finer is legal, and never pays
 LARGEST_SEARCHED_TP = 16
 MOST_SEARCHED_CHUNKS = 12
-SENSITIVE_LAYERS = 0.15  # the share at the end that `auto` tries in BF16
+SENSITIVE_LAYER_SHARE = 0.15  # the share at the end that `auto` tries in BF16
 FEWEST_ROUNDED_TOKENS = 2 * EXPERT_TILE  # SonicMoE, arXiv 2512.14080
 
+Rule = Callable[..., Legal]
 
-@dataclass(frozen=True)
-class Legal:
-    values: tuple[Choice, ...]  # the plainest first
-    rule: str = ""
-    searched: tuple[Choice, ...] | None = None  # what `auto` tries, if not all of them
-    alike: bool = False  # they all run the same here, so one stands for the rest
-    or_any: bool = False  # the values are only examples
-    narrows: "Legal | None" = None  # the wider rule that this one was cut from
+_WRITTEN_RULES: dict[str, Rule] = {}
 
-    def allows(self, value: Choice) -> bool:
-        return self.or_any or value in self.values
 
-    def refusal(self, field: str, *refused: Choice) -> str:
-        if not refused:
-            return f"No value of recipe.{field} is legal: {self.rule}."
-        broken = self
-        while broken.narrows and not any(map(broken.narrows.allows, refused)):
-            broken = broken.narrows
-        way_out = (
-            f"Legal values: {as_typed(*self.values)}." if self.values else "No value is legal."
-        )
-        return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {way_out}"
+def _rule(function: Rule) -> Rule:
+    """Register the function `_FIELD` as the rule of that recipe field."""
+    field = function.__name__.removeprefix("_")
+    assert field in RECIPE_FIELDS, f"{field} is not a recipe field"
+    _WRITTEN_RULES[field] = function
+    return function
 
 
 @cache
 def divisors(number: int) -> tuple[int, ...]:
+    """Return the number's divisors, in ascending order."""
     small = [candidate for candidate in range(1, math.isqrt(number) + 1) if number % candidate == 0]
     return tuple(sorted({*small, *(number // divisor for divisor in small)}))
 
 
-def _where(values: Iterable[int], test: Callable[[int], object]) -> tuple[int, ...]:
-    return tuple(value for value in values if test(value))
-
-
-def _switch(possible: bool, rule: str) -> Legal:
-    return Legal((False, True) if possible else (False,), rule)
-
-
 def micro_batches_of(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> int:
+    """Return the micro-batches that a data-parallel rank runs in one step."""
     return problem.job.global_batch * tp * cp * pp // (problem.cluster.devices * micro_batch)
 
 
+def _switch(can_be_on: bool, rule: str) -> Legal:
+    return Legal((False, True) if can_be_on else (False,), rule)
+
+
+@_rule
 def _tp(problem: Problem) -> Legal:
     model, cluster, framework = problem.model, problem.cluster, problem.framework
     heads = "heads" if framework.replicates_kv else "kv_heads"
     names = (heads, "ffn_hidden", "expert_ffn_hidden", "shared_expert_ffn_hidden")
-    widths = {f"model.{name}={size}": size for name in names if (size := getattr(model, name))}
-    devices = cluster.devices if framework.tp_across_nodes else cluster.devices_on_a_node
+    widths = {name: getattr(model, name) for name in names if getattr(model, name)}
+    if framework.tp_across_nodes:
+        devices, scope = cluster.devices, "the cluster"
+    else:
+        devices, scope = cluster.devices_on_a_node, "a node"
     splits = divisors(math.gcd(devices, *widths.values()))
-    values = _where(splits, lambda tp: model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+    values = tuple(tp for tp in splits if model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+    settings = ", ".join(f"model.{name}={width}" for name, width in widths.items())
     return Legal(
         values,
-        f"tp must divide {', '.join(widths)} and the {devices} devices of "
-        + ("the cluster" if framework.tp_across_nodes else "a node"),
-        searched=_where(
-            values, lambda tp: tp <= LARGEST_SEARCHED_TP and cluster.linked_devices % tp == 0
+        f"tp must divide {settings} and the {devices} devices of {scope}",
+        searched=tuple(
+            tp for tp in values if tp <= LARGEST_SEARCHED_TP and cluster.linked_devices % tp == 0
         ),
     )
 
 
+@_rule
 def _cp(problem: Problem, tp: int) -> Legal:
     devices, seq_len = problem.cluster.devices // tp, problem.job.seq_len
-    values = _where(divisors(devices), lambda cp: cp == 1 or seq_len % (2 * cp) == 0)
+    values = tuple(cp for cp in divisors(devices) if cp == 1 or seq_len % (2 * cp) == 0)
     return Legal(
         values,
-        f"cp must divide cluster.devices / tp = {devices}, and twice cp must divide job.seq_len={seq_len}",
-        searched=_where(values, lambda cp: cp == 1 or seq_len // cp >= SHORTEST_CP_SHARD),
+        f"cp must divide cluster.devices / tp = {devices}, "
+        f"and twice cp must divide job.seq_len={seq_len}",
+        searched=tuple(cp for cp in values if cp == 1 or seq_len // cp >= SHORTEST_CP_SHARD),
     )
 
 
+@_rule
 def _pp(problem: Problem, tp: int, cp: int) -> Legal:
-    model, framework, devices = (
-        problem.model,
-        problem.framework,
-        problem.cluster.devices // (tp * cp),
-    )
+    model, framework = problem.model, problem.framework
     if model.tied_embeddings and not framework.tied_pipelines:
         return Legal((1,), f"{framework.name} cannot pipeline a model with tied embeddings")
-    rule = f"pp must divide cluster.devices / (tp x cp) = {devices}, and "
+    devices = problem.cluster.devices // (tp * cp)
+    rule = f"pp must divide cluster.devices / (tp x cp) = {devices}"
     if framework.stage_split == "even":
-        rule += f"model.layers={model.layers}, since {framework.name} needs equal stages"
-        return Legal(divisors(math.gcd(devices, model.layers)), rule)
+        return Legal(
+            divisors(math.gcd(devices, model.layers)),
+            f"{rule}, and model.layers={model.layers}, since {framework.name} needs equal stages",
+        )
     return Legal(
-        _where(divisors(devices), lambda pp: pp <= model.layers),
-        rule + f"be at most {model.layers} layers",
+        tuple(pp for pp in divisors(devices) if pp <= model.layers),
+        f"{rule}, and be at most {model.layers} layers",
     )
 
 
+@_rule
 def _micro_batch(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
     dp, batch = problem.cluster.devices // (tp * cp * pp), problem.job.global_batch
-    return Legal(
-        () if batch % dp else divisors(batch // dp),
-        f"micro_batch x dp must divide job.global_batch={batch}, and dp = cluster.devices / (tp x cp x pp) is {dp}"
-        + f". Try job.global_batch={-(-batch // dp) * dp}" * bool(batch % dp),
+    rule = (
+        f"micro_batch x dp must divide job.global_batch={batch}, "
+        f"and dp = cluster.devices / (tp x cp x pp) is {dp}"
     )
+    if batch % dp:
+        return Legal((), f"{rule}. Try job.global_batch={batch + dp - batch % dp}")
+    return Legal(divisors(batch // dp), rule)
 
 
+@_rule
 def _vpp(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
     layers, micro_batches = problem.model.layers, micro_batches_of(problem, tp, cp, pp, micro_batch)
     if pp == 1 or micro_batches % pp:
         return Legal(
             (1,),
-            f"interleaving needs a pp above 1 that divides the {micro_batches} micro-batches of a step",
+            "interleaving needs a pp above 1 that divides "
+            f"the {micro_batches} micro-batches of a step",
         )
     if problem.framework.stage_split == "even":
         return Legal(divisors(layers // pp), f"pp x vpp must divide model.layers={layers}")
     # The embedding and the head may each fill a chunk.
-    values = tuple(range(1, (layers + 2) // pp + 1))
-    few = values[1:MOST_SEARCHED_CHUNKS]
-    neat = _where(few, lambda vpp: 0 in (layers % (pp * vpp), (layers + 2) % (pp * vpp)))
+    most_chunks = layers + 2
+    values = tuple(range(1, most_chunks // pp + 1))
+    interleaved = values[1:MOST_SEARCHED_CHUNKS]
+    # The search tries equal chunks, if there are any.
+    searched = [vpp for vpp in interleaved if 0 in (layers % (pp * vpp), most_chunks % (pp * vpp))]
+    if not searched:
+        searched = [vpp for vpp in interleaved if vpp in (2, 4, 8)]
     return Legal(
-        values,
-        f"pp x vpp must be at most model.layers={layers} plus 2",
-        searched=(
-            1,
-            *(neat or _where(few, lambda vpp: vpp in (2, 4, 8))),
-        ),  # equal chunks, if there are any
+        values, f"pp x vpp must be at most model.layers={layers} plus 2", searched=(1, *searched)
     )
 
 
+@_rule
 def _pp_schedule(problem: Problem, pp: int, vpp: int) -> Legal:
     if pp == 1:
         return Legal(("1f1b",), "a schedule needs a pp above 1")
@@ -159,29 +154,34 @@ def _pp_schedule(problem: Problem, pp: int, vpp: int) -> Legal:
     return Legal(values, f"1f1b and gpipe need vpp=1 and interleaved needs more, and vpp is {vpp}")
 
 
+@_rule
 def _ep(problem: Problem, tp: int, pp: int) -> Legal:
     experts, devices = problem.model.experts, problem.cluster.devices // pp
     if not experts:
         return Legal((1,), "the model has no experts")
     return Legal(
-        _where(divisors(math.gcd(experts, devices)), lambda ep: ep % tp == 0 or tp % ep == 0),
-        f"ep must divide model.experts={experts} and cluster.devices / pp = {devices}, and nest with tp={tp}",
+        tuple(ep for ep in divisors(math.gcd(experts, devices)) if ep % tp == 0 or tp % ep == 0),
+        f"ep must divide model.experts={experts} and cluster.devices / pp = {devices}, "
+        f"and nest with tp={tp}",
     )
 
 
+@_rule
 def _sequence_parallel(problem: Problem, tp: int, cp: int, ep: int) -> Legal:
     seq_len = problem.job.seq_len
-    possible = tp > 1 and seq_len % (tp * cp) == 0
+    can_be_on = tp > 1 and seq_len % (tp * cp) == 0
     if tp > 1 and ep > 1:
         return Legal(
-            (True,) * possible,
+            (True,) if can_be_on else (),
             f"tp with ep needs sequence parallelism, and tp x cp to divide {seq_len}",
         )
     return _switch(
-        possible, f"sequence parallelism needs a tp above 1 that divides job.seq_len={seq_len} / cp"
+        can_be_on,
+        f"sequence parallelism needs a tp above 1 that divides job.seq_len={seq_len} / cp",
     )
 
 
+@_rule
 def _tp_overlap(problem: Problem, sequence_parallel: bool) -> Legal:
     return _switch(
         sequence_parallel and problem.cluster.platform != "cpu",
@@ -189,51 +189,54 @@ def _tp_overlap(problem: Problem, sequence_parallel: bool) -> Legal:
     )
 
 
+@_rule
 def _offload(problem: Problem) -> Legal:
     cluster = problem.cluster
     if cluster.platform == "mps":
         return Legal(("none",), f"{cluster.device} shares one memory with its host")
     combinations: list[tuple[str, ...]] = [()]
     for part in get_args(OffloadPart):
-        combinations += [
-            (*parts, part) for parts in combinations if part != "disk" or cluster.disk_bytes
-        ]
+        if part != "disk" or cluster.disk_bytes:
+            combinations += [(*parts, part) for parts in combinations]
     states = ("optimizer", "parameters", "disk")
     return Legal(
         tuple("+".join(parts) or "none" for parts in combinations),
-        "offloading to disk needs cluster.disk, the room there",
+        "offloading to disk needs cluster.disk, the capacity there",
         searched=("none", "activations", *states, *(f"activations+{state}" for state in states)),
     )
 
 
+@_rule
 def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
-    alone = problem.cluster.devices == tp * pp  # one data-parallel rank has nothing to shard
-    if "parameters" in offloaded(offload) and not alone:
+    nothing_to_shard = problem.cluster.devices == tp * pp  # there is one data-parallel rank
+    if "parameters" in offloaded(offload) and not nothing_to_shard:
         return Legal((3,), "streaming parameters needs zero=3")
     # A pipeline keeps its gathered weights, which makes stages 2 and 3 the same.
-    return Legal(
-        (0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=(0, 1, 3) if pp > 1 else None, alike=alone
-    )
+    searched = (0, 1, 3) if pp > 1 else None
+    return Legal((0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=searched, alike=nothing_to_shard)
 
 
-def _link_levels(problem: Problem, tp: int, groups: tuple[int, ...]) -> tuple[int, ...]:
-    """The groups that end where the links get slower: a package's two dies, and a node."""
-    cluster = problem.cluster
-    return _where(
-        groups, lambda ranks: ranks * tp in (cluster.twin_gb_per_s and 2, cluster.linked_devices)
-    )
+def _at_link_boundaries(problem: Problem, tp: int, groups: tuple[int, ...]) -> list[int]:
+    """Return the groups that end where the links get slower: at a package's two dies, or a node."""
+    boundaries = [problem.cluster.linked_devices]
+    if problem.cluster.twin_gb_per_s:
+        boundaries.append(2)
+    return [ranks for ranks in groups if ranks * tp in boundaries]
 
 
+@_rule
 def _shard_group(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
     ranks = problem.cluster.devices // (tp * pp)
     groups = divisors(ranks)[1:] if zero else ()
+    worth_searching = groups[:-1] if zero == 3 else ()
     return Legal(
         (None, *groups),
         f"a shard group needs zero above 0, and must divide dp x cp = {ranks}",
-        searched=(None, *_link_levels(problem, tp, groups[:-1] if zero == 3 else ())),
+        searched=(None, *_at_link_boundaries(problem, tp, worth_searching)),
     )
 
 
+@_rule
 def _secondary_shard_group(
     problem: Problem, tp: int, pp: int, zero: int, shard_group: int | None
 ) -> Legal:
@@ -241,35 +244,28 @@ def _secondary_shard_group(
     groups = divisors(ranks)[1:-1] if zero == 3 else ()
     return Legal(
         (None, *groups),
-        f"a second copy needs zero=3, and a group that is a part of the {ranks} ranks that share the first",
-        searched=(None, *_link_levels(problem, tp, groups)),
+        "a second copy needs zero=3, "
+        f"and a group that is a part of the {ranks} ranks that share the first",
+        searched=(None, *_at_link_boundaries(problem, tp, groups)),
     )
 
 
-def _attention_kernel(problem: Problem) -> Legal:
-    return Legal(get_args(AttentionKernel))
-
-
+@_rule
 def _recompute(problem: Problem, attention_kernel: str) -> Legal:
+    if attention_kernel == "math":
+        return Legal(get_args(Recompute), searched=("none", "attention", "selective", "full"))
     # A fused kernel keeps no scores, so recomputing attention alone saves nothing.
-    attention = ("attention",) * (attention_kernel == "math")
-    return Legal(get_args(Recompute), searched=("none", *attention, "selective", "full"))
+    return Legal(get_args(Recompute), searched=("none", "selective", "full"))
 
 
+@_rule
 def _recompute_share(problem: Problem, recompute: str) -> Legal:
     if recompute == "none":
         return Legal((1.0,), "a share of the layers needs a recompute mode")
-    return Legal((1.0, 0.75, 0.5, 0.25), or_any=True)
+    return Legal((1.0, 0.75, 0.5, 0.25), allows_any=True)
 
 
-def _either(problem: Problem) -> Legal:
-    return Legal((False, True))
-
-
-def _optimizer(problem: Problem) -> Legal:
-    return Legal(get_args(Optimizer))
-
-
+@_rule
 def _optimizer_in_backward(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal:
     return _switch(
         problem.job.grad_clip is None and micro_batches_of(problem, tp, cp, pp, micro_batch) == 1,
@@ -277,102 +273,83 @@ def _optimizer_in_backward(problem: Problem, tp: int, cp: int, pp: int, micro_ba
     )
 
 
+@_rule
 def _precision(problem: Problem) -> Legal:
     cluster = problem.cluster
-    # Every CPU takes BF16, in hardware or not.
-    runnable = {"fp32", *cluster.formats, *(["bf16"] if cluster.platform == "cpu" else [])}
-    return Legal(
-        tuple(name for name in get_args(Precision) if name in runnable or problem.emulate),
-        f"{cluster.device} lacks that format"
-        + ", and trainer.emulate is off" * problem.framework.built_in,
-    )
+    runnable = {"fp32", *cluster.formats}
+    if cluster.platform == "cpu":
+        runnable.add("bf16")  # every CPU takes BF16, in hardware or not
+    rule = f"{cluster.device} lacks that format"
+    if problem.framework.built_in:
+        rule += ", and trainer.emulate is off"
+    values = tuple(name for name in get_args(Precision) if name in runnable or problem.emulate)
+    return Legal(values, rule)
 
 
+@_rule
 def _scaling(problem: Problem, precision: str) -> Legal:
     if precision in ("mxfp8", "mxfp4"):
-        return Legal(
-            (None, "floor"),
-            "an MX format rounds its scales up, or down by OCP's rule",
-            searched=(None,),
-        )
+        rule = "an MX format rounds its scales up, or down by OCP's rule"
+        return Legal((None, "floor"), rule, searched=(None,))
     if precision == "fp8":
         return Legal(FP8_SCALINGS, "fp8 scales by tensor, by row or by block")
     return Legal((None,), "only fp8 and the MX formats have a choice of scaling")
 
 
+@_rule
 def _bf16_last_layers(problem: Problem, precision: str) -> Legal:
-    layers = problem.model.layers
     if precision not in LOW_PRECISIONS:
         return Legal((0,), "only a precision under 16 bits leaves layers in BF16")
-    few = min(layers - 1, math.ceil(SENSITIVE_LAYERS * layers))
+    layers = problem.model.layers
+    sensitive_layers = min(layers - 1, math.ceil(SENSITIVE_LAYER_SHARE * layers))
     return Legal(
-        tuple(range(layers)), f"it must be below model.layers={layers}", searched=tuple({0, few})
+        tuple(range(layers)),
+        f"it must be below model.layers={layers}",
+        searched=(0, sensitive_layers) if sensitive_layers else (0,),
     )
 
 
+@_rule
 def _master_weights(problem: Problem, precision: str) -> Legal:
-    return Legal(
-        (True,) if precision == "fp32" else (True, False), "fp32 weights are their own master"
-    )
+    values = (True,) if precision == "fp32" else (True, False)
+    return Legal(values, "fp32 weights are their own master")
 
 
+@_rule
 def _grad_dtype(problem: Problem, precision: Precision, master_weights: bool) -> Legal:
+    dtype = computing_format(precision)
     return Legal(
-        tuple(dict.fromkeys([computing_format(precision), *["fp32"] * master_weights])),
+        (dtype, "fp32") if master_weights and dtype != "fp32" else (dtype,),
         "gradients have the dtype of the weights that compute, or of the master weights",
     )
 
 
+@_rule
 def _compile(problem: Problem) -> Legal:
-    return Legal(
-        (False, True), searched=None if problem.cluster.platform in ("cuda", "rocm") else (False,)
-    )
+    is_gpu = problem.cluster.platform in ("cuda", "rocm")
+    return Legal((False, True), searched=None if is_gpu else (False,))
 
 
+@_rule
 def _token_rounding(problem: Problem, tp: int, cp: int, micro_batch: int, ep: int) -> Legal:
     model = problem.model
     if not model.experts:
         return Legal((False,), "the model has no experts")
-    each = (
-        micro_batch
-        * problem.job.seq_len
-        // (cp * min(tp, ep))
-        * model.experts_per_token
-        // model.experts
-    )
+    rank_tokens = micro_batch * problem.job.seq_len // (cp * min(tp, ep))
+    expert_tokens = rank_tokens * model.experts_per_token // model.experts
     return _switch(
-        each >= FEWEST_ROUNDED_TOKENS,
-        f"rounding harms learning unless a rank routes {FEWEST_ROUNDED_TOKENS} tokens of a micro-batch to the mean "
-        f"expert, and here it routes {each}",
+        expert_tokens >= FEWEST_ROUNDED_TOKENS,
+        f"rounding harms learning unless a rank routes {FEWEST_ROUNDED_TOKENS} tokens of a "
+        f"micro-batch to the mean expert, and here it routes {expert_tokens}",
     )
 
 
-RULES: dict[str, Callable[..., Legal]] = {
-    "tp": _tp,
-    "cp": _cp,
-    "pp": _pp,
-    "micro_batch": _micro_batch,
-    "vpp": _vpp,
-    "pp_schedule": _pp_schedule,
-    "ep": _ep,
-    "sequence_parallel": _sequence_parallel,
-    "tp_overlap": _tp_overlap,
-    "offload": _offload,
-    "zero": _zero,
-    "shard_group": _shard_group,
-    "secondary_shard_group": _secondary_shard_group,
-    "attention_kernel": _attention_kernel,
-    "recompute": _recompute,
-    "recompute_share": _recompute_share,
-    "fused_norm": _either,
-    "fused_loss": _either,
-    "optimizer": _optimizer,
-    "optimizer_in_backward": _optimizer_in_backward,
-    "precision": _precision,
-    "scaling": _scaling,
-    "bf16_last_layers": _bf16_last_layers,
-    "master_weights": _master_weights,
-    "grad_dtype": _grad_dtype,
-    "compile": _compile,
-    "token_rounding": _token_rounding,
-}
+def _any_value_of(field: str) -> Rule:
+    """Return the rule that allows every value of the field's type."""
+    kind = get_type_hints(Recipe)[field]
+    assert kind is bool or get_origin(kind) is Literal, f"recipe.{field} needs a rule"
+    legal = Legal((False, True) if kind is bool else get_args(kind))
+    return lambda problem: legal
+
+
+RULES = {field: _WRITTEN_RULES.get(field) or _any_value_of(field) for field in RECIPE_FIELDS}

@@ -8,8 +8,6 @@ from autotune.schema.cluster import Platform
 ALLOCATOR_VARIABLE = "PYTORCH_ALLOC_CONF"
 ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 EXPANDABLE_SEGMENTS = "expandable_segments:True"
-# The frameworks whose exports turn expandable segments on.
-EXPANDABLE_IN = ("native", "torchtitan")
 
 # Of torch, the collective libraries and the network plug-ins beneath them.
 TUNING_VARIABLE = re.compile(

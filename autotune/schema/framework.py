@@ -124,7 +124,9 @@ class Framework:
         self._check_recipe_fields()
 
     def _check_recipe_fields(self) -> None:
-        needs = [(switch, needed) for switch, choices in self.needs.items() for needed in choices]
+        needs: list[tuple[str, str]] = []
+        for switch, choices in self.needs.items():
+            needs += [(switch, needed) for needed in choices]
         for name in (*self.choices, *self.usual, *self.needs, *(needed for _, needed in needs)):
             if name not in RECIPE_FIELDS:
                 raise BadInput(

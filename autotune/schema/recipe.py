@@ -1,4 +1,4 @@
-"""One way to run a job."""
+"""A recipe is one way to run a job. Each of its fields is declared once, here."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -40,7 +40,7 @@ def _has_other_gradients(recipe: "Recipe", default: "Recipe") -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """One way to run a job.
+    """A recipe is one way to run a job.
 
     The defaults are the simplest choices. What is legal for a field depends only on the fields
     above it.
@@ -98,7 +98,7 @@ class Recipe:
     ep: int = recipe_field(
         1, Label("ep{}", 60), positive=True, saves_memory=True, changes_checkpoints=True
     )
-    """Expert parallelism: the ranks that share out the experts, taken from those of tp, cp and dp."""
+    """Expert parallelism: the ranks that share out the experts, taken from tp, cp and dp."""
 
     sequence_parallel: bool = recipe_field(
         False, Label("+sp"), refines="tp", costs=("layer",), last_resort=5
@@ -116,7 +116,7 @@ class Recipe:
         changes_checkpoints=True,
         in_published_runs=("none", "activations"),
     )
-    """What leaves the device: none, or any of activations, optimizer, parameters and disk joined by +."""
+    """What leaves the device: none, or activations, optimizer, parameters and disk joined by +."""
 
     zero: int = recipe_field(
         0,
@@ -126,7 +126,7 @@ class Recipe:
         saves_memory=True,
         changes_checkpoints=True,
     )
-    """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, and 3 (FSDP) weights too."""
+    """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, 3 (FSDP) everything."""
 
     shard_group: int | None = recipe_field(
         None,
@@ -175,7 +175,7 @@ class Recipe:
         saves_memory=True,
         searched_when_memory_is_short=True,
     )
-    """The cross-entropy never holds all logits in fp32, as with Liger's kernel or a chunked loss."""
+    """The cross-entropy never holds all logits in fp32, as in Liger's kernel or a chunked loss."""
 
     optimizer: Optimizer = recipe_field(
         "adamw",
@@ -293,9 +293,8 @@ class Recipe:
                 words[name] = word
             elif declared.refines in words:
                 words[declared.refines] += word
-        in_place = [
-            words[name] for name in sorted(words, key=lambda name: DECLARATIONS[name].label.place)
-        ]
+        names = sorted(words, key=lambda name: DECLARATIONS[name].label.place)
+        in_place = [words[name] for name in names]
         switches = [f"{name}={as_typed(value)}" for name, value in self.extra]
         return " ".join(filter(None, in_place + switches))
 
@@ -303,8 +302,10 @@ class Recipe:
         shown = DECLARATIONS[name].label.shown
         if callable(shown):
             return shown(self, default)
-        unremarkable = default if shown == "when_not_default" else SIMPLEST
-        return shown == "always" or bool(getattr(self, name) != getattr(unremarkable, name))
+        if shown == "always":
+            return True
+        reference = default if shown == "when_not_default" else SIMPLEST
+        return bool(getattr(self, name) != getattr(reference, name))
 
     @property
     def format_name(self) -> str:
@@ -371,7 +372,9 @@ def offloaded(offload: str) -> frozenset[str]:
     parts = set(offload.split("+")) - {"none"}
     if "disk" in parts and "optimizer" not in parts:
         parts.add("parameters")
-    return frozenset(parts | {"optimizer"} if "parameters" in parts else parts)
+    if "parameters" in parts:
+        parts.add("optimizer")
+    return frozenset(parts)
 
 
 def normal_offload(offload: str) -> str:
@@ -379,7 +382,8 @@ def normal_offload(offload: str) -> str:
     parts, known = offload.lower().replace(" ", "").split("+"), get_args(OffloadPart)
     if parts != ["none"] and not set(parts) <= set(known):
         raise BadInput(
-            f"recipe.offload={offload} is not valid. Use none, or join any of {', '.join(known)} with +."
+            f"recipe.offload={offload} is not valid. "
+            f"Use none, or join any of {', '.join(known)} with +."
         )
     return "+".join(part for part in known if part in parts) or "none"
 
@@ -394,13 +398,8 @@ def as_typed(*values: Choice) -> str:
 
 def in_order(values: set[Choice]) -> tuple[Choice, ...]:
     """Return one field's values, sorted, with null first."""
-    return tuple(
-        sorted(
-            values,
-            key=lambda value: (
-                value is not None,
-                isinstance(value, str),
-                0 if value is None else value,
-            ),
-        )
-    )
+
+    def sort_key(value: Choice) -> tuple[bool, bool, float | str]:
+        return value is not None, isinstance(value, str), 0 if value is None else value
+
+    return tuple(sorted(values, key=sort_key))

@@ -1,4 +1,4 @@
-"""What a recipe field says about itself. Every list of fields is derived from these declarations."""
+"""A recipe field describes itself in a declaration. Every list of fields is derived from those."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Label:
-    """How a field appears in a recipe's short name, such as "mb4 tp2+sp zero3 bf16"."""
+    """This is how a field appears in a recipe's short name, such as "mb4 tp2+sp zero3 bf16"."""
 
     text: str | Mapping[Choice, str]
     """A format string for the value, or a word for each value that has one."""
@@ -33,7 +33,7 @@ class Label:
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
-    """All that the product knows of a recipe field, apart from its rule and its cost formula."""
+    """This is all that is known of a recipe field, apart from its rule and its cost formula."""
 
     label: Label
     refines: str | None = None
@@ -43,7 +43,7 @@ class Declaration:
     positive: bool = False
     """It is a size or a share, and must be above zero."""
     costs: tuple[Cost, ...] = ("layer", "weights")
-    """The parts of the time model that read it. A part is worked out once for each mix of its fields."""
+    """The parts of the time model that read it. Each runs once for each mix of its fields."""
     last_resort: int | None = None
     """Its rank among the techniques that an engineer avoids, with 0 for the most avoided."""
     saves_memory: bool = False
@@ -57,5 +57,5 @@ class Declaration:
 
 
 def recipe_field(simplest: Value, label: Label, **declared: Any) -> Value:
-    """Declare a recipe field whose default is its simplest value. See `Declaration` for the rest."""
+    """Declare a recipe field whose default is its simplest value. `Declaration` has the rest."""
     return field(default=simplest, metadata={"declaration": Declaration(label=label, **declared)})

@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.frameworks.legality import default_value, fields_read, legal_values
 from autotune.priors.columns import Indices, Recipes
-from autotune.rules.recipes import Legal
+from autotune.rules.legal import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed
@@ -54,7 +54,7 @@ def legal_space(
     except BadInput as error:
         if not own_command:
             raise BadInput(
-                f"{error} For another release of it, add framework.name=ours, "
+                f"{error} For another release of it, add framework.target=null, "
                 "which drops this release's limits."
             ) from error
         note = f"{error} Your command may run another release, so this is kept, but has no export."

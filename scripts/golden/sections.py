@@ -16,7 +16,7 @@ import numpy as np
 from autotune.cli.main import main
 from autotune.frameworks.launch import launch_script
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import target_of
 from autotune.inputs.config.request import load_request
 from autotune.priors.account import account_of
 from autotune.priors.columns import Recipes
@@ -112,7 +112,7 @@ def legal_sets(_: list[Path]) -> Cases:
 def exports(_: list[Path]) -> Cases:
     """Yield the files of each recipe's export, or the reason why it has none."""
     for name, request in requests():
-        target = TARGETS.get(request.problem.framework.name)
+        target = target_of(request.problem.framework)
         if target is None:
             continue
         for number, recipe in enumerate(drawn_recipes(request.problem, 40)):

@@ -1,9 +1,6 @@
-"""What a trial of `trainer=command` is given, and what the real parsers make of it."""
+"""A trial of `trainer=command` gets an export that logs every step, which real parsers accept."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,11 +9,14 @@ from autotune.frameworks.legality import completed
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.tuning.runners.command.trial_command import trial_command
-from support.exports import TARGETS, drawn, install_targets
+from support.exports import drawn, run_parser
 
 JOB = "cluster=h100 cluster.devices=16 job.seq_len=1024 job.global_batch=64"
 TORCHRUN = "torchrun --nnodes {nodes} --nproc-per-node {devices_per_node}"
-MEGATRON = f"{TORCHRUN} pretrain_gpt.py {{flags}} --mock-data --tokenizer-type NullTokenizer --train-iters {{steps}}"
+MEGATRON = (
+    f"{TORCHRUN} pretrain_gpt.py {{flags}} "
+    "--mock-data --tokenizer-type NullTokenizer --train-iters {steps}"
+)
 
 
 def trial(framework, template, folder, recipe=None, model="llama3-8b"):
@@ -33,11 +33,8 @@ def test_deepspeed_gets_a_config_that_logs_every_step(here):
     command, files = trial("deepspeed", "train.py {flags} --again {config}", here)
     path, config = str(here / "ds_config.json"), json.loads(files["ds_config.json"])
     assert command.words == ("train.py", "--deepspeed", "--deepspeed_config", path, "--again", path)
-    assert (
-        config["train_micro_batch_size_per_gpu"],
-        config["steps_per_print"],
-        config["log_level"],
-    ) == (2, 1, "INFO")
+    assert config["train_micro_batch_size_per_gpu"] == 2
+    assert (config["steps_per_print"], config["log_level"]) == (1, "INFO")
     assert not list(here.iterdir())
 
 
@@ -61,22 +58,11 @@ def test_megatron_has_no_config_file(here):
 
 
 def parsed(target, trials, folder):
-    """What the parser found in each command, and all that it printed."""
+    """Return what the parser found in each trial's command, and all that it printed."""
     launches = [{"argv": command.words, "env": command.environment} for command, _ in trials]
-    (folder / "launches.json").write_text(json.dumps(launches))
-    install_targets()
-    environment = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}",
-    }
-    words = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
-    done = subprocess.run(
-        words, env=environment, cwd=folder, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    found = json.loads((folder / "parsed.json").read_text())
-    assert not [each["error"] for each in found if "error" in each]
-    return found, done.stdout
+    findings, printed = run_parser(target, launches, folder)
+    assert not [found["error"] for found in findings if "error" in found]
+    return findings, printed
 
 
 @pytest.mark.heavy
@@ -91,18 +77,17 @@ def test_torchtitan_takes_the_log_flag(tmp_path):
 
 @pytest.mark.heavy
 def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_path):
-    models = ("llama3-8b", "qwen3-30b-a3b")
-    cases = [
-        (model, recipe)
-        for model in models
-        for recipe in drawn(f"model={model} {JOB} framework=megatron", 15)
-    ]
+    cases = []
+    for model in ("llama3-8b", "qwen3-30b-a3b"):
+        recipes = drawn(f"model={model} {JOB} framework=megatron", 15)
+        cases += [(model, recipe) for recipe in recipes]
     trials = [trial("megatron", MEGATRON, tmp_path, recipe, model) for model, recipe in cases]
     found, printed = parsed("megatron", trials, tmp_path)
-    assert {(each["log_interval"], each["log_memory_interval"]) for each in found} == {(1, 1)}
+    assert {(args["log_interval"], args["log_memory_interval"]) for args in found} == {(1, 1)}
     misread = {}
     for (model, recipe), dump in zip(cases, printed.split("end of arguments")[:-1], strict=True):
-        (log := tmp_path / "megatron.log").write_text(dump)
+        log = tmp_path / "megatron.log"
+        log.write_text(dump)
         words = [
             f"model={model}",
             "cluster=h100",
@@ -112,9 +97,8 @@ def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_pat
         ]
         request = load_request(words)
         assert (request.problem.job.seq_len, request.problem.job.global_batch) == (1024, 64)
-        if (
-            recipe.shard_group == request.problem.dp(recipe) * recipe.cp
-        ):  # another way to say all the ranks
+        # A group of all the ranks is another way to say null.
+        if recipe.shard_group == request.problem.dp(recipe) * recipe.cp:
             recipe = replace(recipe, shard_group=None)
         if changes := request.baseline.changes_from(recipe):
             misread[recipe.label] = changes

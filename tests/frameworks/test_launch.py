@@ -1,4 +1,4 @@
-"""The scripts, run by a real shell, and the folder that they lie in."""
+"""An export's scripts run in a real shell, and its folder keeps what the user has edited."""
 
 import subprocess
 from dataclasses import replace
@@ -6,14 +6,17 @@ from dataclasses import replace
 import pytest
 
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import TARGET_NAMES
 from autotune.planning.export import export
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput
 from support.exports import NODE, exported, started_by
 from support.requests import request_of
 
-NODES = "model=llama3-8b cluster=h100 cluster.devices=16 job.seq_len=2048 job.global_batch=32 recipe.cp=1"
+NODES = (
+    "model=llama3-8b cluster=h100 cluster.devices=16 "
+    "job.seq_len=2048 job.global_batch=32 recipe.cp=1"
+)
 HOSTILE = "a b'c\"$(touch ran)`touch ran`;\n é"
 SLURM = {
     "scontrol": "#!/bin/sh\nprintf 'node7\\nnode8\\n'\n",
@@ -25,20 +28,18 @@ def after(flag, words):
     return words[words.index(flag) + 1]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGET_NAMES)
 def test_slurm_starts_each_node_and_names_and_paths_stay_text(target, here):
     request = request_of(f"{NODES} framework={target}")
     problem = replace(request.problem, model=replace(request.problem.model, name=HOSTILE))
     result = export(replace(request, problem=problem, out=str(here / HOSTILE)))
     allocation = {"SLURM_JOB_NODELIST": "node[7-8]", "SLURM_CPUS_ON_NODE": "64", "NODE_RANK": "5"}
-    words = started_by(result.out / "slurm.sbatch", HOSTILE, HOSTILE, programs=SLURM, **allocation)[
-        "argv"
-    ]
-    flags = (
-        ("--machine_rank", "--main_process_ip")
-        if target == "transformers"
-        else ("--node-rank", "--master-addr")
-    )
+    script = result.out / "slurm.sbatch"
+    words = started_by(script, HOSTILE, HOSTILE, programs=SLURM, **allocation)["argv"]
+    if target == "transformers":
+        flags = ("--machine_rank", "--main_process_ip")
+    else:
+        flags = ("--node-rank", "--master-addr")
     assert [after(flag, words) for flag in flags] == ["1", "node7"]
     assert words.count(HOSTILE) == 2
     assert not list(here.rglob("ran"))
@@ -56,22 +57,21 @@ def test_several_nodes_need_an_address_and_a_script_needs_a_name(tmp_path):
         assert message in error.value.stderr
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if name != "native"])
+@pytest.mark.parametrize("target", [name for name in TARGET_NAMES if name != "native"])
 @pytest.mark.parametrize(
     "job", [NODES, "model=llama3-8b cluster=rtx4090 cluster.devices=2 job.global_batch=4"]
 )
 def test_a_plan_proposes_only_what_can_be_exported(target, job):
-    request = request_of(
-        f"{job} framework={target} memory=all precision=all plan.top=300 cluster.host_memory=512GiB"
-    )
-    planned = plan([request])
+    wide_search = "memory=all precision=all plan.top=300 cluster.host_memory=512GiB"
+    planned = plan([request_of(f"{job} framework={target} {wide_search}")])
     assert planned.answers
-    for each in [*planned.answers, *(choice.estimate for choice in planned.clusters[0].lossy)]:
-        check_exportable(each.problem, each.recipe)
+    lossy = [choice.estimate for choice in planned.clusters[0].lossy]
+    for estimate in [*planned.answers, *lossy]:
+        check_exportable(estimate.problem, estimate.recipe)
 
 
 @pytest.mark.parametrize("words", ["model.qkv_bias=true", "recipe.optimizer=muon"])
-def test_or_says_that_it_cannot_be(words):
+def test_a_plan_that_cannot_be_exported_says_so(words):
     assert "has no export" in plan([request_of(f"{NODES} framework=torchtitan {words}")]).notes[-1]
 
 
@@ -104,7 +104,7 @@ def test_what_cannot_be_exact_is_refused_and_nothing_is_written(words, reason, t
 
 def test_only_a_changed_layout_is_warned_of(tmp_path):
     job = f"{NODES} framework=megatron recipe.tp=2 recipe.pp=1 recipe.zero=1 baseline.micro_batch=1"
-    assert not [each for each in exported(job, tmp_path).warnings if "checkpoint" in each]
+    assert not any("checkpoint" in warning for warning in exported(job, tmp_path).warnings)
     assert "with tp 4 -> 2." in exported(f"{job} baseline.tp=4", tmp_path).warnings[-1]
 
 

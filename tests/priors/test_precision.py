@@ -99,7 +99,7 @@ def test_small_misaligned_and_last_layers_stay_in_bf16():
     assert kept(f"{LLAMA} cluster=h100") == {}
 
 
-@pytest.mark.parametrize("framework", ["native", "torchtitan framework.name=titan-tensorwise"])
+@pytest.mark.parametrize("framework", ["native", "torchtitan framework.target=null"])
 def test_the_gain_shrinks_with_the_layers_that_are_left_in_bf16(framework):
     bf16, half, fp8 = (
         step_s(f"{words} framework={framework}")

@@ -1,11 +1,15 @@
+"""An illegal recipe is refused with the rule that it breaks, and with the legal values."""
+
 import re
 from dataclasses import replace
 
 import pytest
 
 from autotune.frameworks.legality import adjusted, broken_limit, check_recipe, completed
+from autotune.rules.legal import fields_read_by_rule
+from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.problems import DEEPSEEK, GPT2, LLAMA, make_problem
 from support.requests import explained, problem_of
 
@@ -128,23 +132,20 @@ def test_frameworks_and_hardware_narrow_what_is_legal(words, recipe, message):
         check_recipe(problem_of(f"model=llama3-8b cluster=h100 {words}"), Recipe(**recipe))
 
 
-def test_what_is_not_stated_is_the_frameworks_usual_value_where_that_is_legal():
+def test_what_is_not_stated_is_the_frameworks_default_where_that_is_legal():
     megatron = problem_of("model=llama3-8b cluster=h100 framework=megatron")
     split = completed(megatron, {"tp": 2, "pp": 2, "vpp": 2, "precision": "fp8"})
-    assert (split.zero, split.sequence_parallel, split.pp_schedule, split.scaling) == (
-        1,
-        True,
-        "interleaved",
-        "tensorwise",
-    )
+    assert (split.zero, split.sequence_parallel) == (1, True)
+    assert (split.pp_schedule, split.scaling) == ("interleaved", "tensorwise")
     assert not completed(megatron, {}).sequence_parallel
     assert not adjusted(megatron, split, {"tp": 1}).sequence_parallel
-    assert (
-        completed(
-            problem_of("model=gpt2 cluster=v100 framework=deepspeed"), {"precision": "fp16"}
-        ).grad_dtype
-        == "fp16"
-    )
+    deepspeed = problem_of("model=gpt2 cluster=v100 framework=deepspeed")
+    assert completed(deepspeed, {"precision": "fp16"}).grad_dtype == "fp16"
+
+
+def test_every_field_has_a_rule_that_reads_only_earlier_fields():
+    for index, field in enumerate(RECIPE_FIELDS):
+        assert set(fields_read_by_rule(RULES[field])) <= set(RECIPE_FIELDS[:index]), field
 
 
 OVERLAP = {"tp": 2, "sequence_parallel": True, "tp_overlap": True}
@@ -177,7 +178,7 @@ OVERLAP = {"tp": 2, "sequence_parallel": True, "tp_overlap": True}
         ("model=mixtral-8x7b", {"cp": 2, "token_rounding": True}, "a split sequence"),
     ],
 )
-def test_what_breaks_the_trainers_own_rules_is_refused_a_trial_and_still_priced(
+def test_what_breaks_the_trainers_own_rules_is_refused_a_trial_and_still_estimated(
     words, fields, message
 ):
     pinned = " ".join(f"recipe.{field}={value}" for field, value in fields.items())

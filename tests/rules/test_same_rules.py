@@ -1,4 +1,4 @@
-"""Whatever `plan`, `explain`, `shape` or a sweep accepts or advises for a framework, `export` accepts."""
+"""`export` accepts whatever `plan`, `explain`, `shape` or a sweep accepts or advises."""
 
 import os
 import random
@@ -10,7 +10,7 @@ import pytest
 
 from autotune.cli.main import main
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import TARGET_NAMES, target_of
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import explain
 from autotune.planning.export import export
@@ -22,59 +22,38 @@ from autotune.tuning.preflight import find_candidates
 from support.tables import as_csv
 
 SEEDS = range(int(os.environ.get("AUTOTUNE_SEEDS", "8")))
-FRAMEWORKS = ("megatron", "torchtitan", "deepspeed", "transformers")
+FRAMEWORKS = [name for name in TARGET_NAMES if name != "native"]
 PINS = (
-    *(
-        "tp=2",
-        "cp=2",
-        "cp=4",
-        "pp=2",
-        "ep=2",
-        "zero=0",
-        "zero=1",
-        "zero=3",
-        "micro_batch=2",
-        "recompute=full",
-    ),
-    *(
-        "offload=activations",
-        "offload=optimizer",
-        "offload=parameters",
-        "optimizer=muon",
-        "optimizer=adamw8bit",
-    ),
-    *(
-        "attention_kernel=math",
-        "fused_norm=false",
-        "master_weights=false",
-        "precision=fp8",
-        "grad_dtype=fp32",
-    ),
+    *("tp=2", "cp=2", "cp=4", "pp=2", "ep=2", "zero=0", "zero=1", "zero=3"),
+    *("micro_batch=2", "recompute=full"),
+    *("offload=activations", "offload=optimizer", "offload=parameters"),
+    *("optimizer=muon", "optimizer=adamw8bit", "attention_kernel=math", "fused_norm=false"),
+    *("master_weights=false", "precision=fp8", "grad_dtype=fp32"),
 )
-# DeepSpeed's context parallelism deals out the heads of keys and values, and 4 ranks cannot share 2.
+# DeepSpeed's cp deals out the heads of keys and values, and 4 ranks cannot share 2.
 TOO_FEW_HEADS = (
     "model=qwen2.5-1.5b cluster=h100 cluster.devices=4 framework=deepspeed recipe.cp=4 recipe.tp=1"
 )
 OWN_SCRIPT = ["trainer=command", "trainer.command=python train.py {micro_batch}"]
 
 
-def drawn(chance, framework):
+def drawn(generator, framework):
     """Return the settings of a problem whose model and job the framework's export can describe."""
-    devices = chance.choice([1, 2, 4, 8])
+    devices = generator.choice([1, 2, 4, 8])
     dense = [
         "model=llama3.2-1b",
         "model=llama3.2-1b model.ffn_hidden=8190 model.vocab=32001",
         "model=llama3-8b",
     ]
     return [
-        *chance.choice([*dense, "model=qwen3-30b-a3b"]).split(),
-        f"model.layers={chance.choice([2, 4])}",
-        f"cluster={chance.choice(['h100', 'b200', 'a100-40gb'])}",
+        *generator.choice([*dense, "model=qwen3-30b-a3b"]).split(),
+        f"model.layers={generator.choice([2, 4])}",
+        f"cluster={generator.choice(['h100', 'b200', 'a100-40gb'])}",
         f"cluster.devices={devices}",
-        f"job.global_batch={devices * chance.choice([1, 2])}",
-        f"job.seq_len={chance.choice([256, 2048])}",
+        f"job.global_batch={devices * generator.choice([1, 2])}",
+        f"job.seq_len={generator.choice([256, 2048])}",
         f"framework={framework}",
-        *(f"recipe.{pin}" for pin in chance.sample(PINS, chance.choice([0, 1, 2, 3]))),
+        *(f"recipe.{pin}" for pin in generator.sample(PINS, generator.choice([0, 1, 2, 3]))),
     ]
 
 
@@ -83,17 +62,22 @@ def request_with(words, changes=()):
     return load_request(list(by_key.values()), reads_text=False)
 
 
+def errors_in(capsys):
+    """Return what was printed to stderr, with its wrapped lines joined."""
+    return " ".join(capsys.readouterr().err.split())
+
+
 def assert_exports(request, problem, recipe):
     check_exportable(problem, recipe)
-    TARGETS[problem.framework.name].export(replace(request.run(recipe), problem=problem))
+    target_of(problem.framework).export(replace(request.run(recipe), problem=problem))
 
 
-def accepted(chance, framework, command, more=()):
+def accepted(generator, framework, command, more=()):
     """Return the first drawn problem that the command does not refuse, and its answer."""
     for _ in range(40):
-        words = [*drawn(chance, framework), *more]
+        words = [*drawn(generator, framework), *more]
         if framework == "torchtitan" and "recipe.optimizer=muon" in words:
-            continue  # it is priced with a note, as a test below shows
+            continue  # it is estimated with a note, as a test below shows
         try:
             request = request_with(words)
             return words, request, command(request)
@@ -130,7 +114,7 @@ def test_what_plan_and_shape_list_is_exported(framework, seed):
 
 
 def candidates_within_the_limits(request):
-    """Where the user's own command must go beyond the release's limits, a note says so in place of a refusal."""
+    """Return a sweep's candidates. Raise BadInput if a note says that they go beyond the limits."""
     observer = mock.Mock(Observer)
     candidates = find_candidates(request, observer)
     if any("may run another release" in call.args[0] for call in observer.note.call_args_list):
@@ -141,10 +125,10 @@ def candidates_within_the_limits(request):
 @pytest.mark.parametrize("seed", SEEDS[::2])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_what_a_sweep_may_try_is_exported(framework, seed):
-    chance, trainer = random.Random(seed), OWN_SCRIPT if seed % 4 else ["trainer=trace"]
-    _, request, candidates = accepted(chance, framework, candidates_within_the_limits, trainer)
+    generator, trainer = random.Random(seed), OWN_SCRIPT if seed % 4 else ["trainer=trace"]
+    _, request, candidates = accepted(generator, framework, candidates_within_the_limits, trainer)
     forecast = candidates.surrogate.forecast()
-    for row in chance.choices(range(len(candidates)), k=20):
+    for row in generator.choices(range(len(candidates)), k=20):
         assert_exports(request, request.problem, candidates.at(row, forecast).recipe)
 
 
@@ -164,7 +148,7 @@ def advice_of(request):
 
 
 @pytest.mark.parametrize("seed", SEEDS[::8])
-@pytest.mark.parametrize("framework", [*FRAMEWORKS, "native"])
+@pytest.mark.parametrize("framework", TARGET_NAMES)
 def test_what_nothing_fits_advises_is_exported(here, framework, seed):
     cramped = (
         ["cluster.memory=2GiB"] if seed % 16 else ["cluster.memory=6GiB", "recipe.offload=none"]
@@ -192,7 +176,10 @@ def test_no_adapter_is_advised_where_the_export_has_none(framework):
     "words", ["framework=megatron job.adapter=lora", "recipe.tp=2 recipe.optimizer=muon"]
 )
 def test_nothing_fits_says_when_no_advice_can_lead_to_an_export(words):
-    cramped = "model=llama3.2-1b cluster=h100 cluster.devices=2 cluster.memory=1GiB job.global_batch=2 parallelism=none"
+    cramped = (
+        "model=llama3.2-1b cluster=h100 cluster.devices=2 cluster.memory=1GiB "
+        "job.global_batch=2 parallelism=none"
+    )
     with pytest.raises(NothingFits, match="would have no export"):
         plan([request_with(f"{cramped} recipe.offload=none {words}".split())])
 
@@ -202,25 +189,17 @@ def test_nothing_fits_says_when_no_advice_can_lead_to_an_export(words):
 )
 def test_every_command_refuses_with_the_same_rule(here, capsys, command):
     assert main([*command.split(), *TOO_FEW_HEADS.split()]) == 2
-    assert "recipe.cp=4 is illegal: in deepspeed, cp deals out the heads" in " ".join(
-        capsys.readouterr().err.split()
-    )
+    assert "recipe.cp=4 is illegal: in deepspeed, cp deals out the heads" in errors_in(capsys)
 
 
 @pytest.mark.parametrize("command", ["explain", "plan", "shape"])
-def test_a_model_that_the_export_cannot_describe_is_priced_with_a_note(here, capsys, command):
-    assert (
-        main([command, "model=gpt2", "cluster=h100", "framework=torchtitan", "parallelism=none"])
-        == 0
-    )
-    assert "has no export. An export to torchtitan cannot express" in " ".join(
-        capsys.readouterr().err.split()
-    )
+def test_a_model_that_the_export_cannot_describe_is_estimated_with_a_note(here, capsys, command):
+    words = ["model=gpt2", "cluster=h100", "framework=torchtitan", "parallelism=none"]
+    assert main([command, *words]) == 0
+    assert "has no export. An export to torchtitan cannot express" in errors_in(capsys)
 
 
-def test_so_is_a_recipe_that_only_the_export_lacks_but_the_frameworks_own_rules_still_hold(
-    here, capsys
-):
+def test_a_recipe_that_only_the_export_lacks_gets_a_note_and_keeps_the_other_limits(here, capsys):
     words = [
         "explain",
         "model=llama3.2-1b",
@@ -233,7 +212,7 @@ def test_so_is_a_recipe_that_only_the_export_lacks_but_the_frameworks_own_rules_
     assert main([*words, "recipe.grad_dtype=bf16"]) == 2
 
 
-def test_what_has_run_or_the_users_own_command_runs_is_still_priced(here, capsys):
+def test_what_has_run_or_the_users_own_command_runs_is_still_estimated(here, capsys):
     request = request_with(TOO_FEW_HEADS.split(), OWN_SCRIPT)
     estimate = explain(request).estimate
     assert estimate.recipe.cp == 4

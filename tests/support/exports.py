@@ -1,4 +1,4 @@
-"""What an export's launch script starts, and what the target's own parser makes of that."""
+"""These helpers run an export's launch script, and give what it starts to the target's parser."""
 
 import fcntl
 import json
@@ -15,18 +15,23 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from support.requests import request_of
 
 TARGETS = Path(sys.prefix) / "targets"
-SPY = f"#!{sys.executable} -S\nimport json, os, sys\nprint(json.dumps({{'argv': sys.argv, 'env': dict(os.environ)}}))\n"
+"""The folder in which the real frameworks are installed."""
+SPY = f"""#!{sys.executable} -S
+import json, os, sys
+print(json.dumps({{'argv': sys.argv, 'env': dict(os.environ)}}))
+"""
 NODE = {"MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}
 
 
 def install_targets():
-    """Install the targets unless they are there. The lock keeps two of pytest's workers from doing it at once."""
+    """Install the targets unless they are there. A lock keeps two workers from both doing it."""
     with (Path(sys.prefix) / "targets.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         subprocess.run([Path(__file__).parents[2] / "scripts/setup-targets", TARGETS], check=True)
 
 
 def exported(words, out, recipe=None):
+    """Return the export of this recipe, or else of the one that a plan chooses."""
     request = request_of(words)
     if recipe:
         request = replace(request, axes={field: (value,) for field, value in recipe.values.items()})
@@ -34,7 +39,7 @@ def exported(words, out, recipe=None):
 
 
 def started_by(script, *arguments, programs=None, **environment):
-    """The arguments and the environment that the launcher gets, once a real shell has run the script."""
+    """Run the script in a real shell, and return the `argv` and `env` that its launcher gets."""
     folder = script.parent / "spies"
     folder.mkdir(exist_ok=True)
     for name, text in {"torchrun": SPY, "accelerate": SPY, **(programs or {})}.items():
@@ -48,61 +53,70 @@ def started_by(script, *arguments, programs=None, **environment):
 
 
 def drawn(words, count):
-    """Recipes of all that the framework's rules allow, with every field open."""
-    problem, generator, found = request_of(words).problem, random.Random(words), []
-    while len(found) < count:
-        values = {}
-        for field in RECIPE_FIELDS:
-            if not (legal := legal_values(problem, field, values, limited=True).values):
-                break
-            values[field] = generator.choice(
-                legal[:4] if field in ("tp", "cp", "pp", "vpp") else legal
-            )
-        else:
-            found.append(Recipe(**values))
-    return found
+    """Return random recipes, from all that the framework's rules and limits allow."""
+    problem, generator, recipes = request_of(words).problem, random.Random(words), []
+    while len(recipes) < count:
+        if recipe := _draw_recipe(problem, generator):
+            recipes.append(recipe)
+    return recipes
 
 
-def parsed(target, jobs, folder, *arguments, each=6):
-    """For each job its plan's choice and some recipes at random: the problem, the recipe, and what was parsed."""
-    cases, launches = [], []
-    for words in (f"{job} framework={target}" for job in jobs):
-        for recipe in [None, *drawn(words, each)]:
-            result = exported(words, folder / str(len(cases)), recipe)
-            problem = result.estimate.problem
-            cases.append((problem, result.estimate.recipe))
-            launch = started_by(result.out / "launch.sh", *arguments, **NODE)
-            launches.append(
-                launch | {"folder": str(result.out), "dp": problem.dp(result.estimate.recipe)}
-            )
+def _draw_recipe(problem, generator):
+    """Return a random recipe, or None if the first choices leave some field no legal value."""
+    values = {}
+    for field in RECIPE_FIELDS:
+        legal = legal_values(problem, field, values, limited=True).values
+        if not legal:
+            return None
+        is_degree = field in ("tp", "cp", "pp", "vpp")
+        values[field] = generator.choice(legal[:4] if is_degree else legal)
+    return Recipe(**values)
+
+
+def run_parser(target, launches, folder):
+    """Return what the target's own parser finds in each launch, and all that it printed."""
     (folder / "launches.json").write_text(json.dumps(launches))
     install_targets()
     environment = os.environ | {
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "WANDB_MODE": "disabled",
         "DS_ACCELERATOR": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}",
     }
-    environment["PYTHONPATH"] = f"{TARGETS}:{environment['PYTHONPATH']}"
-    command = [
-        sys.executable,
-        "-m",
-        "support.parsers",
-        target,
-        folder / "launches.json",
-        folder / "parsed.json",
-    ]
+    command = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
     done = subprocess.run(
         command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads((folder / "parsed.json").read_text()), done.stdout
+
+
+def parsed(target, jobs, folder, *arguments, recipes_per_job=6):
+    """Export each job's planned recipe and some random ones, and have the target parse them.
+
+    Return the problem, the recipe and what was parsed, for each export.
+    """
+    estimates, launches = [], []
+    for job in jobs:
+        words = f"{job} framework={target}"
+        for recipe in [None, *drawn(words, recipes_per_job)]:
+            result = exported(words, folder / str(len(estimates)), recipe)
+            estimate = result.estimate
+            launch = started_by(result.out / "launch.sh", *arguments, **NODE)
+            launch |= {"folder": str(result.out), "dp": estimate.problem.dp(estimate.recipe)}
+            estimates.append(estimate)
+            launches.append(launch)
+    findings, _ = run_parser(target, launches, folder)
     results = [
-        (*case, found)
-        for case, found in zip(cases, json.loads((folder / "parsed.json").read_text()), strict=True)
+        (estimate.problem, estimate.recipe, found)
+        for estimate, found in zip(estimates, findings, strict=True)
     ]
-    refused = [
+    refusals = [
         f"{problem.model.name} {recipe.label}: {found['error']}"
         for problem, recipe, found in results
         if "error" in found
     ]
-    assert not refused, "\n".join(refused)
+    assert not refusals, "\n".join(refusals)
     return results

@@ -1,4 +1,7 @@
-"""Each target's own parser, on a CPU. It runs in a process of its own: python -m support.parsers TARGET IN OUT."""
+"""Run a target's own parser on a CPU, in a process of its own.
+
+python -m support.parsers TARGET LAUNCHES.json PARSED.json
+"""
 
 import argparse
 import importlib
@@ -17,6 +20,7 @@ from torch.distributed.run import get_args_parser
 
 
 def without_a_gpu():
+    """Stand in for the modules that the frameworks import, and that a CPU machine lacks."""
     for name in ("torch._inductor.compile_fx", "torchao"):  # they must see that there is no Triton
         importlib.import_module(name)
     for name in ("triton", "triton.language", "torch.utils.tensorboard"):
@@ -25,13 +29,13 @@ def without_a_gpu():
 
 
 def under_torchrun(launch):
-    """The count of ranks, and the script's arguments."""
+    """Return the count of ranks, and the script's arguments."""
     given = get_args_parser().parse_args(launch["argv"][1:])
     return int(given.nnodes.split(":")[0]) * int(given.nproc_per_node), given.training_script_args
 
 
 def fused_adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad):
-    """Megatron looks for these in the signature of Transformer Engine's."""
+    """Stand in for Transformer Engine's FusedAdam, in whose signature Megatron looks for these."""
 
 
 def megatron(launch):
@@ -62,7 +66,7 @@ def megatron(launch):
             pretrain_cfg_container_from_args(args).validate()
     layout = config.pipeline_model_parallel_layout
     layers = layout and [
-        [sum(each.name == "decoder" for each in chunk) for chunk in stage]
+        [sum(layer.name == "decoder" for layer in chunk) for chunk in stage]
         for stage in layout.layout
     ]
     return (
@@ -87,12 +91,14 @@ def torchtitan(launch):
     with mock.patch.object(sys, "path", [launch["env"]["PYTHONPATH"], *sys.path]):
         config = ConfigManager().parse_args(words)
     dims, model = ParallelDims.from_config(config.parallelism, ranks), config.model_spec.model
-    linears = {name: type(each).__qualname__ for name, each, *_ in model.traverse(Linear.Config)}
+    linears = {
+        name: type(linear).__qualname__ for name, linear, *_ in model.traverse(Linear.Config)
+    }
     model.update_from_config(config=config)
     parameters = None
     if set(linears.values()) == {"Linear.Config"}:
         with torch.device("meta"):
-            parameters = sum(each.numel() for each in model.build().parameters())
+            parameters = sum(weight.numel() for weight in model.build().parameters())
     return {
         **{key: value for key, value in config.to_dict().items() if key != "model_spec"},
         "dims": {
@@ -104,7 +110,7 @@ def torchtitan(launch):
         "loss": type(config.loss).__qualname__,
         "linears": linears,
         "parameters": parameters,
-        "norm_eps": list({each.eps for _, each, *_ in model.traverse(RMSNorm.Config)}),
+        "norm_eps": list({norm.eps for _, norm, *_ in model.traverse(RMSNorm.Config)}),
         "rope_theta": model.layers[-1].attention.rope.theta,
     }
 
@@ -114,18 +120,16 @@ def deepspeed(launch):
     from deepspeed.runtime.config import DeepSpeedConfig
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would start a C++ build
-    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(
-        under_torchrun(launch)[1]
-    )
+    _, words = under_torchrun(launch)
+    given = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(words)
     os.environ["LOCAL_RANK"] = "0"
     dist.init_process_group("fake", rank=0, world_size=launch["dp"])
     try:
         deepspeed.comm.init_distributed("gloo", dist_init_required=False)
         config = DeepSpeedConfig(given.deepspeed_config)
         document = json.loads(Path(given.deepspeed_config).read_text())
-        if (
-            not config.zero_config.offload_optimizer and not config.float16_config.enabled
-        ):  # those need a build or a GPU
+        # An offloaded optimizer needs a C++ build, and fp16 needs a GPU.
+        if not config.zero_config.offload_optimizer and not config.float16_config.enabled:
             document["optimizer"]["params"]["torch_adam"] = True
             document["zero_optimization"] |= {"overlap_comm": False, "reduce_bucket_size": 1024}
             document["zero_optimization"].pop("zero_hpz_partition_size", None)
@@ -157,34 +161,39 @@ def transformers(launch):
     model, sft = TrlParser((ModelConfig, SFTConfig)).parse_args_and_config(
         [*words, "--config", f"{folder}/trl.yaml"]
     )
-    found = {"launcher": vars(given), "env": environment, "training": training.to_dict()}
-    found |= {
+    found = {
+        "launcher": vars(given),
+        "env": environment,
+        "training": training.to_dict(),
         "trl": vars(model) | sft.to_dict(),
         "model": json.loads((folder / "model.json").read_text()),
     }
     for name, kind in {"peft": LoraConfig, "nf4": BitsAndBytesConfig}.items():
-        if (path := folder / f"{name}.json").exists():
+        path = folder / f"{name}.json"
+        if path.exists():
             found[name] = kind(**json.loads(path.read_text())).to_dict()
     return found
 
 
+PARSERS = {parse.__name__: parse for parse in (megatron, torchtitan, deepspeed, transformers)}
+
+
 def outcome_of(parse, launch):
-    with mock.patch.dict(
-        os.environ, {key: value for key, value in launch["env"].items() if key != "PATH"}
-    ):
+    """Return what the parser finds in the launch's environment, or else its error."""
+    environment = {key: value for key, value in launch["env"].items() if key != "PATH"}
+    with mock.patch.dict(os.environ, environment):
         try:
             return parse(launch)
         except (Exception, SystemExit):
             return {"error": traceback.format_exc(limit=-2)}
 
 
+def as_json_value(value):
+    return sorted(value) if isinstance(value, set) else str(value)
+
+
 if __name__ == "__main__":
-    target, launches, out = sys.argv[1:]
-    found = [
-        outcome_of(globals()[target], launch) for launch in json.loads(Path(launches).read_text())
-    ]
-    Path(out).write_text(
-        json.dumps(
-            found, default=lambda value: sorted(value) if isinstance(value, set) else str(value)
-        )
-    )
+    target, launches_path, parsed_path = sys.argv[1:]
+    launches = json.loads(Path(launches_path).read_text())
+    outcomes = [outcome_of(PARSERS[target], launch) for launch in launches]
+    Path(parsed_path).write_text(json.dumps(outcomes, default=as_json_value))

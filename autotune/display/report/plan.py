@@ -31,7 +31,6 @@ from autotune.display.text.predictions import (
     training_headers,
 )
 from autotune.display.text.problem import problem_sentence
-from autotune.frameworks.targets import TARGETS
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import NO_EXPORT, ClusterPlan, Plan
 from autotune.priors.uncertainty import INTERVAL
@@ -100,7 +99,7 @@ def _summary_lines(plan: Plan) -> Iterator[Line]:
 def _launch_section(plan: Plan, words: Sequence[str]) -> list[Block]:
     best = plan.answers[0]
     is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
-    if len(plan.clusters) > 1 or best.problem.framework.name not in TARGETS or is_refused:
+    if len(plan.clusters) > 1 or best.problem.framework.target is None or is_refused:
         return []
     command = f"autotune export {pinned_arguments(words, best)}"
     return [Commands([("write its launch script", command)])]

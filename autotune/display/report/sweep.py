@@ -26,7 +26,8 @@ from autotune.display.text.verdict import (
     winner_figures,
 )
 from autotune.frameworks.launch import LAUNCH, launch_script
-from autotune.frameworks.targets import TARGETS, why_not_exported
+from autotune.frameworks.legality import why_not_exported
+from autotune.frameworks.targets import target_of
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import CONFIDENCE, SweepResult, Verdict
 from autotune.schema.trial import Trial, figures_of
@@ -139,7 +140,7 @@ def _launch_section(result: SweepResult) -> list[Block]:
 def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:
     """Return the script that `export` would write, since a reader may lack the sweep's folder."""
     request = result.request.pinned_to(best.recipe, best.model)
-    target = TARGETS.get(request.problem.framework.name)
+    target = target_of(request.problem.framework)
     if not request.stand_in or target is None:
         return []
     if refusal := why_not_exported(request, best.recipe):

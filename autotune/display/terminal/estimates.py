@@ -7,9 +7,8 @@ from rich.console import Console
 from autotune.display.terminal.console import print_line, print_lines
 from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import training_figures
-from autotune.frameworks.legality import broken_limit
+from autotune.frameworks.legality import broken_limit, why_not_exported
 from autotune.frameworks.native.limits import beyond_the_trainer, untrainable
-from autotune.frameworks.targets import why_not_exported
 from autotune.planning.estimate import Estimate
 from autotune.priors.findings import Finding
 from autotune.schema.request import Request

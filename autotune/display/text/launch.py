@@ -2,7 +2,7 @@
 
 import shlex
 
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import TARGET_NAMES
 from autotune.schema.result import SweepResult
 from autotune.schema.sweep_files import BEST_RUN
 from autotune.schema.template import Template
@@ -23,12 +23,12 @@ def launch_commands(
     if result.request.is_native:
         return _native_commands(result, best, autotune, torchrun)
     out = shlex.quote(str(result.out))
-    framework = result.problem.framework.name
+    target = result.problem.framework.target
     commands = []
     if best.outcome.launched:
         commands.append((_own_command_purpose(result, best), best.outcome.launched.command))
-    if framework in TARGETS:
-        commands.append((f"write its launch script for {framework}", f"{autotune} export {out}"))
+    if target:
+        commands.append((f"write its launch script for {target}", f"{autotune} export {out}"))
     return commands or [("show each of its settings", f"{autotune} explain {out} --json")]
 
 
@@ -50,7 +50,8 @@ def _native_commands(
         train_purpose = "train the winner for longer"
     else:
         train_purpose = "measure the winner, on the whole cluster"
-    export_purpose = "write its launch script; --to torchtitan, megatron, deepspeed or transformers"
+    *others, last = (name for name in TARGET_NAMES if name != result.problem.framework.target)
+    export_purpose = f"write its launch script; --to {', '.join(others)} or {last}"
     return [
         (train_purpose, f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
         _torchrun_command(result, torchrun),

@@ -1,1 +1,1 @@
-"""DeepSpeed."""
+"""This folder holds all that is specific to DeepSpeed."""

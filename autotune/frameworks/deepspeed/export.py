@@ -1,17 +1,15 @@
-"""DeepSpeed's JSON. The model is the script's, so all that changes it is listed for the user."""
+"""Export a run as DeepSpeed's JSON. The script owns the model, so changes to that are listed."""
 
-import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from autotune.frameworks.launch import (
     SCRIPT,
-    YOURS,
+    SET_YOUR_OWN,
     Launch,
     as_json,
-    batches,
     beside_the_script,
+    describe_batches,
     steps_of,
     torchrun,
 )
@@ -21,7 +19,19 @@ from autotune.schema.run import Run
 from autotune.schema.strategies import ADAM_BETAS
 
 CONFIG = "ds_config.json"
-# The script's own settings, and Megatron-DeepSpeed's flags for them.
+WRITTEN_FIELDS = (
+    "micro_batch",
+    "offload",
+    "zero",
+    "secondary_shard_group",
+    "precision",
+    "grad_dtype",
+)
+SCRIPT_FIELDS = (
+    *("tp", "cp", "pp", "ep", "tp_overlap", "recompute", "recompute_share"),
+    *("attention_kernel", "fused_norm", "fused_loss"),
+)
+# The script sets these fields. Megatron-DeepSpeed has flags for them.
 LAYOUT_FLAGS = {
     "tp": "--tensor-model-parallel-size",
     "pp": "--pipeline-model-parallel-size",
@@ -31,6 +41,7 @@ LAYOUT_FLAGS = {
 
 
 def export(run: Run) -> Launch:
+    """Return the launch, whose one file is the config."""
     problem, recipe = run.problem, run.recipe
     return Launch(
         command=[
@@ -41,27 +52,21 @@ def export(run: Run) -> Launch:
         files={CONFIG: as_json(_config(problem, recipe))},
         config=CONFIG,
         environment={"DS_ACCELERATOR": "cpu"} if problem.cluster.platform == "cpu" else {},
-        changes=list(_changes(problem, recipe)),
+        changes=[*_training_changes(problem, recipe), *_model_changes(problem, recipe)],
     )
-
-
-def logging_every_step(launch: Launch) -> Launch:
-    """It needs both settings."""
-    config = json.loads(launch.files[CONFIG]) | {"steps_per_print": 1, "log_level": "INFO"}
-    return replace(launch, files={CONFIG: as_json(config)})
 
 
 def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     job = problem.job
-    stepping: dict[str, Any] = {"lr": job.learning_rate, "betas": ADAM_BETAS, "eps": job.adam_eps}
+    adamw: dict[str, Any] = {"lr": job.learning_rate, "betas": ADAM_BETAS, "eps": job.adam_eps}
     if problem.cluster.platform == "cpu":  # its own AdamW would be compiled first
-        stepping["torch_adam"] = True
+        adamw["torch_adam"] = True
     config = {
         "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": recipe.micro_batch,
         "gradient_accumulation_steps": problem.accumulation_steps(recipe),
         "gradient_clipping": job.grad_clip or 0.0,
-        "optimizer": {"type": "AdamW", "params": stepping},
+        "optimizer": {"type": "AdamW", "params": adamw},
         "bf16": {"enabled": recipe.precision == "bf16"},
         "fp16": {"enabled": recipe.precision == "fp16"},
         "data_types": {"grad_accum_dtype": recipe.grad_dtype},
@@ -81,51 +86,71 @@ def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": recipe.zero, "overlap_comm": problem.cluster.platform != "cpu"}
     if recipe.secondary_shard_group:
         zero["zero_hpz_partition_size"] = recipe.secondary_shard_group
-    home = (
-        {"device": "nvme", "nvme_path": problem.cluster.disk_path or "/tmp"}
-        if "disk" in parts
-        else {"device": "cpu"}
-    )
+    if "disk" in parts:
+        destination = {"device": "nvme", "nvme_path": problem.cluster.disk_path or "/tmp"}
+    else:
+        destination = {"device": "cpu"}
     for part, key in (("optimizer", "offload_optimizer"), ("parameters", "offload_param")):
         if part in parts:
-            zero[key] = home | {"pin_memory": True}
+            zero[key] = destination | {"pin_memory": True}
     return zero
 
 
-def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
-    job = problem.job
-    yield YOURS
-    yield "Parse the flags with deepspeed.add_config_arguments, and give deepspeed.initialize them and no optimizer."
-    yield f"Feed it {batches(problem)}, {recipe.micro_batch} at a time."
+def _training_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
+    """Yield what the user must do in their training loop."""
+    yield SET_YOUR_OWN
+    yield (
+        "Parse the flags with deepspeed.add_config_arguments, "
+        "and give deepspeed.initialize them and no optimizer."
+    )
+    yield f"Feed it {describe_batches(problem)}, {recipe.micro_batch} at a time."
     if steps := steps_of(problem):
         yield f"Train for {steps} steps."
-    if job.seed:
-        yield f"Seed it with {job.seed}."
+    if problem.job.seed:
+        yield f"Seed it with {problem.job.seed}."
+
+
+def _model_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
+    """Yield what the user must do where they build their model."""
+    job, parts = problem.job, offloaded(recipe.offload)
     for field, flag in LAYOUT_FLAGS.items():
-        if (degree := getattr(recipe, field)) > 1:
-            yield f"Build the model with {field}={degree}. In Megatron-DeepSpeed that is {flag} {degree}."
+        degree = getattr(recipe, field)
+        if degree > 1:
+            yield (
+                f"Build the model with {field}={degree}. "
+                f"In Megatron-DeepSpeed that is {flag} {degree}."
+            )
     if recipe.tp * recipe.cp > 1:
-        yield "Give deepspeed.initialize your process groups as mpu, or it takes every rank for a data-parallel one."
+        yield (
+            "Give deepspeed.initialize your process groups as mpu, "
+            "or it takes every rank for a data-parallel one."
+        )
     if recipe.zero == 3:
         yield "Build the model inside deepspeed.zero.Init, so that no rank ever holds all of it."
     if recipe.recompute == "full":
-        layers = (
-            "every layer"
-            if recipe.recompute_share == 1
-            else f"{recipe.recompute_share:.0%} of the layers"
-        )
+        share = recipe.recompute_share
+        layers = "every layer" if share == 1 else f"{share:.0%} of the layers"
         yield f"Run {layers} through deepspeed.checkpointing.checkpoint."
-    if "activations" in offloaded(recipe.offload):
-        yield "Call deepspeed.checkpointing.configure with the config, or it offloads no activations."
-    if "disk" in offloaded(recipe.offload) and not problem.cluster.disk_path:
+    if "activations" in parts:
+        yield (
+            "Call deepspeed.checkpointing.configure with the config, or it offloads no activations."
+        )
+    if "disk" in parts and not problem.cluster.disk_path:
         yield f"Point nvme_path in {CONFIG} at the disk, or export with cluster.disk_path."
+    if kernels := _fused_kernels(recipe):
+        yield f"Use fused kernels for: {', '.join(kernels)}."
+    if job.adapter != "none":
+        targets = ", ".join(job.lora_targets) or "all matrices"
+        yield (
+            f"Apply {job.adapter} of rank {job.lora_rank} to {targets}; "
+            "`--to transformers` writes peft's settings."
+        )
+
+
+def _fused_kernels(recipe: Recipe) -> list[str]:
     kernels = {
         "attention": recipe.attention_kernel == "flash",
         "norm": recipe.fused_norm,
         "linear cross-entropy": recipe.fused_loss,
     }
-    if fused := [name for name, is_fused in kernels.items() if is_fused]:
-        yield f"Use fused kernels for: {', '.join(fused)}."
-    if job.adapter != "none":
-        targets = ", ".join(job.lora_targets) or "all matrices"
-        yield f"Apply {job.adapter} of rank {job.lora_rank} to {targets}; `--to transformers` writes peft's settings."
+    return [name for name, is_fused in kernels.items() if is_fused]

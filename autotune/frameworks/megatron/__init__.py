@@ -1,1 +1,1 @@
-"""Megatron-LM and Megatron Core."""
+"""This folder holds all that is specific to Megatron-LM and Megatron Core."""

@@ -1,8 +1,18 @@
-"""Megatron-LM's flags, for pretrain_gpt.py."""
+"""Export a run as the flags of Megatron-LM's pretrain_gpt.py."""
 
-from autotune.frameworks.expressible import check_expressible
-from autotune.frameworks.launch import SCRIPT, YOURS, Launch, batches, flags, steps_of, torchrun
-from autotune.frameworks.limits import needs_whole_sequences
+import math
+
+from autotune.frameworks.launch import (
+    SCRIPT,
+    SET_YOUR_OWN,
+    Launch,
+    describe_batches,
+    flags,
+    steps_of,
+    torchrun,
+)
+from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES
+from autotune.frameworks.megatron.limits import needs_whole_sequences
 from autotune.schema.formats import computing_format
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -12,72 +22,91 @@ from autotune.schema.strategies import ADAM_BETAS, recomputed_layers
 
 Flags = dict[str, object]
 
-SHARDING = {2: "optim_grads", 3: "optim_grads_params"}
-FORMATS: dict[str, Flags] = {
+WRITTEN_FIELDS = (
+    *FLAGS,
+    *("vpp", "pp_schedule", "offload", "zero", "shard_group", "optimizer"),
+    *("attention_kernel", "recompute", "recompute_share"),
+    *("precision", "scaling", "bf16_last_layers", "grad_dtype"),
+)
+LOW_PRECISION_FLAGS: dict[str, Flags] = {
     "fp8-tensorwise": {"fp8-format": "hybrid", "fp8-recipe": "tensorwise"},
     "fp8-blockwise": {"fp8-format": "e4m3", "fp8-recipe": "blockwise"},
     "mxfp8": {"fp8-format": "e4m3", "fp8-recipe": "mxfp8"},
     "nvfp4": {"fp4-format": "e2m1", "fp4-recipe": "nvfp4"},
 }
-# As in the built-in trainer, where one learning rate serves Muon and AdamW.
-MUON: Flags = {
+# As in the built-in trainer, one learning rate serves Muon and AdamW.
+MUON_FLAGS: Flags = {
     "optimizer": "muon",
     "muon-extra-scale-factor": 0.2,
     "muon-momentum": 0.95,
     "muon-nesterov": True,
 }
-DEFAULT_CONNECTIONS = "8"  # CUDA's. FSDP refuses 1, which tp and cp otherwise need
+ACTIVATION_FLAGS: dict[str, Flags] = {
+    "silu": {"swiglu": True},
+    "gelu": {"no-bias-gelu-fusion": True},
+    "clamped_swiglu": {
+        "quick-geglu": True,
+        "activation-func-clamp-value": 7.0,
+        "glu-linear-offset": 1.0,
+    },
+}
+CUDA_DEFAULT_CONNECTIONS = "8"
 
 
 def export(run: Run) -> Launch:
+    """Return the launch, which has no files because everything is a flag."""
     problem, recipe, model = run.problem, run.recipe, run.problem.model
-    check_expressible(problem, "megatron")
-    values = (
-        _model(model, problem.job.seq_len) | _attention(model) | _experts(model) | _job(problem)
-    )
-    values |= (
-        _layout(problem, recipe)
-        | _sharding(problem, recipe)
-        | _memory(model, recipe)
-        | _precision(recipe)
-    )
-    changes = [YOURS]
-    if recipe.optimizer == "muon":
-        changes.append("Install emerging-optimizers.")
-    if problem.job.lengths:
-        changes.append(f"Feed it {batches(problem)}.")
-    if not model.learned_positions:
-        changes.append("If your checkpoint scales RoPE, add its flags, such as --use-rope-scaling.")
-    if model.experts:
-        changes.append("Add your load balancing, such as --moe-aux-loss-coeff.")
-    one_connection = recipe.tp * recipe.cp > 1 and recipe.zero not in SHARDING
+    values = {
+        **_model(model, problem.job.seq_len),
+        **_attention(model),
+        **_experts(model),
+        **_job(problem),
+        **_layout(problem, recipe),
+        **_sharding(problem, recipe),
+        **_memory(model, recipe),
+        **_precision(recipe),
+    }
+    # tp and cp need one connection, but FSDP refuses that.
+    one_connection = recipe.tp * recipe.cp > 1 and not _uses_fsdp(recipe)
+    connections = "1" if one_connection else CUDA_DEFAULT_CONNECTIONS
     return Launch(
         command=[*torchrun(problem.cluster), [SCRIPT], *flags(values)],
         example="pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --train-iters 20",
-        environment={"CUDA_DEVICE_MAX_CONNECTIONS": "1" if one_connection else DEFAULT_CONNECTIONS},
-        changes=changes,
+        environment={"CUDA_DEVICE_MAX_CONNECTIONS": connections},
+        changes=_changes(problem, recipe),
     )
 
 
-def logging_every_step(launch: Launch) -> Launch:
-    return launch.with_flags({"log-interval": 1, "log-memory-interval": 1})
+def _changes(problem: Problem, recipe: Recipe) -> list[str]:
+    changes = [SET_YOUR_OWN]
+    if recipe.optimizer == "muon":
+        changes.append("Install emerging-optimizers.")
+    if problem.job.lengths:
+        changes.append(f"Feed it {describe_batches(problem)}.")
+    if not problem.model.learned_positions:
+        changes.append("If your checkpoint scales RoPE, add its flags, such as --use-rope-scaling.")
+    if problem.model.experts:
+        changes.append("Add your load balancing, such as --moe-aux-loss-coeff.")
+    return changes
+
+
+def _uses_fsdp(recipe: Recipe) -> bool:
+    return recipe.zero >= 2
+
+
+def _copied(recipe: Recipe, *fields: str) -> Flags:
+    """Return the flags that take these fields' values as they are."""
+    return {FLAGS[field]: getattr(recipe, field) for field in fields}
 
 
 def _model(model: Model, seq_len: int) -> Flags:
-    clamped = model.activation == "clamped_swiglu"
     return {
         "num-layers": model.layers,
         "hidden-size": model.hidden,
         "ffn-hidden-size": model.ffn_hidden or model.expert_ffn_hidden,
         "vocab-size": model.vocab,
         "untie-embeddings-and-output-weights": not model.tied_embeddings,
-        "swiglu": model.activation == "silu",
-        "no-bias-gelu-fusion": model.activation == "gelu",
-        **(
-            {"quick-geglu": True, "activation-func-clamp-value": 7.0, "glu-linear-offset": 1.0}
-            if clamped
-            else {}
-        ),
+        **ACTIVATION_FLAGS.get(model.activation, {}),
         "normalization": {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}[model.norm],
         "norm-epsilon": model.norm_eps,
         "disable-bias-linear": not model.mlp_bias,
@@ -106,41 +135,40 @@ def _attention(model: Model) -> Flags:
             "qk-pos-emb-head-dim": model.rope_head_dim,
             "v-head-dim": model.head_dim,
             "rope-type": "rope",
-            "no-rope-fusion": True,  # here it has that only for YaRN
+            "no-rope-fusion": True,  # latent attention fuses only YaRN
         }
     if model.kv_heads < model.heads:
         values |= {"group-query-attention": True, "num-query-groups": model.kv_heads}
-    if model.sliding_window:  # its window does not count the token itself
-        windowed = [int(model.window_of(layer) is not None) for layer in range(model.layers)]
-        values |= {"window-size": f"{model.sliding_window - 1},0"}
-        values |= {
-            "window-attn-skip-freq": None if all(windowed) else str(windowed).replace(" ", "")
-        }
+    if model.sliding_window:
+        # Megatron's window does not count the token itself.
+        values["window-size"] = f"{model.sliding_window - 1},0"
+        windowed = ["1" if model.window_of(layer) else "0" for layer in range(model.layers)]
+        if "0" in windowed:
+            values["window-attn-skip-freq"] = f"[{','.join(windowed)}]"
     return values
 
 
 def _experts(model: Model) -> Flags:
     if not model.experts:
         return {}
-    groups = {
-        "moe-router-num-groups": model.expert_groups,
-        "moe-router-group-topk": model.expert_groups_per_token,
-    }
-    return {
+    values: Flags = {
         "num-experts": model.experts,
         "moe-ffn-hidden-size": model.expert_ffn_hidden,
         "moe-shared-expert-intermediate-size": model.shared_expert_ffn_hidden or None,
-        "moe-layer-freq": f"[0]*{model.dense_layers}+[1]*{model.expert_layers}"
-        if model.dense_layers
-        else None,
+    }
+    if model.dense_layers:
+        values["moe-layer-freq"] = f"[0]*{model.dense_layers}+[1]*{model.expert_layers}"
+    values |= {
         "moe-router-topk": model.experts_per_token,
         "moe-router-score-function": model.router,
         "moe-router-pre-softmax": not model.normalized_routing,
-        "moe-router-topk-scaling-factor": model.routing_scale if model.routing_scale != 1 else None,
-        **(groups if model.routes_by_group else {}),
-        "moe-token-dispatcher-type": "alltoall",
-        "moe-grouped-gemm": True,
     }
+    if model.routing_scale != 1:
+        values["moe-router-topk-scaling-factor"] = model.routing_scale
+    if model.routes_by_group:
+        values["moe-router-num-groups"] = model.expert_groups
+        values["moe-router-group-topk"] = model.expert_groups_per_token
+    return values | {"moe-token-dispatcher-type": "alltoall", "moe-grouped-gemm": True}
 
 
 def _job(problem: Problem) -> Flags:
@@ -153,89 +181,95 @@ def _job(problem: Problem) -> Flags:
         "adam-beta2": ADAM_BETAS[1],
         "adam-eps": job.adam_eps,
         "clip-grad": job.grad_clip or 0.0,
-        "seed": job.seed or None,  # it refuses 0
+        "seed": job.seed or None,  # Megatron refuses 0
     }
 
 
 def _layout(problem: Problem, recipe: Recipe) -> Flags:
-    values: Flags = {
-        "micro-batch-size": recipe.micro_batch,
-        "tensor-model-parallel-size": recipe.tp,
-        "sequence-parallel": recipe.sequence_parallel,
-        "tp-comm-overlap": recipe.tp_overlap,
-        "context-parallel-size": recipe.cp,
-        "cp-comm-type": "a2a" if recipe.cp > 1 and needs_whole_sequences(problem.model) else None,
-        "pipeline-model-parallel-size": recipe.pp,
-    }
-    if problem.model.layers % (recipe.pp * recipe.vpp):
-        layers = (f"t*{len(chunk)}" * bool(chunk) for chunk in problem.chunks(recipe, "blocks"))
+    model = problem.model
+    values = _copied(recipe, "micro_batch", "tp", "sequence_parallel", "tp_overlap", "cp")
+    if recipe.cp > 1 and needs_whole_sequences(model):
+        values["cp-comm-type"] = "a2a"
+    values |= _copied(recipe, "pp")
+    if model.layers % (recipe.pp * recipe.vpp):
+        chunks = problem.chunks(recipe, "blocks")
+        layers = [f"t*{len(chunk)}" if chunk else "" for chunk in chunks]
         values["pipeline-model-parallel-layout"] = f"E{'|'.join(layers)}L"
     elif recipe.vpp > 1:
         values["num-virtual-stages-per-pipeline-rank"] = recipe.vpp
-    if problem.model.experts:
-        values["expert-model-parallel-size"] = recipe.ep
+    if model.experts:
+        values |= _copied(recipe, "ep")
         values["expert-tensor-parallel-size"] = max(1, recipe.tp // recipe.ep)
     return values
 
 
 def _sharding(problem: Problem, recipe: Recipe) -> Flags:
-    copies = recipe.shard_group and problem.dp(recipe) * recipe.cp // recipe.shard_group
     values: Flags = {
-        **(MUON if recipe.optimizer == "muon" else {"optimizer": "adam"}),
+        **(MUON_FLAGS if recipe.optimizer == "muon" else {"optimizer": "adam"}),
         "overlap-grad-reduce": True,
         "use-distributed-optimizer": recipe.zero > 0,
         "overlap-param-gather": recipe.zero > 0,
-        "num-distributed-optimizer-instances": copies,
     }
-    if recipe.zero not in SHARDING:
-        return values
-    return values | {
-        "use-megatron-fsdp": True,
-        "data-parallel-sharding-strategy": SHARDING[recipe.zero],
-        "megatron-fsdp-main-grads-dtype": recipe.grad_dtype,
-        "no-gradient-accumulation-fusion": True,
-        "ckpt-format": "fsdp_dtensor",
-    }
-
-
-def _memory(model: Model, recipe: Recipe) -> Flags:
-    values: Flags = {
-        "attention-backend": "unfused" if recipe.attention_kernel == "math" else None,
-        "cross-entropy-loss-fusion": recipe.fused_loss,
-        "cpu-offloading-num-layers": model.layers - 1
-        if "activations" in offloaded(recipe.offload)
-        else None,
-    }
-    if recipe.steps_on_host:
-        values |= {"optimizer-cpu-offload": True, "optimizer-offload-fraction": 1.0}
-        values["use-precision-aware-optimizer"] = True
-    if recipe.recompute == "attention":
-        values |= {"recompute-granularity": "selective", "recompute-modules": "core_attn"}
-    if recipe.recompute == "full":
-        some = recomputed_layers(
-            recipe.recompute_share, -(-model.layers // (recipe.pp * recipe.vpp))
-        )
-        method, layers = ("uniform", 1) if recipe.recompute_share == 1 else ("block", some)
+    if recipe.shard_group:
+        copies = problem.dp(recipe) * recipe.cp // recipe.shard_group
+        values["num-distributed-optimizer-instances"] = copies
+    if _uses_fsdp(recipe):
         values |= {
-            "recompute-granularity": "full",
-            "recompute-method": method,
-            "recompute-num-layers": layers,
+            "use-megatron-fsdp": True,
+            "data-parallel-sharding-strategy": SHARDING_STRATEGIES[recipe.zero],
+            "megatron-fsdp-main-grads-dtype": recipe.grad_dtype,
+            "no-gradient-accumulation-fusion": True,
+            "ckpt-format": "fsdp_dtensor",
         }
     return values
 
 
-def _precision(recipe: Recipe) -> Flags:
-    wide, last = computing_format(recipe.precision), recipe.bf16_last_layers
-    in_bf16 = {
-        "first-last-layers-bf16": True,
-        "num-layers-at-start-in-bf16": 0,
-        "num-layers-at-end-in-bf16": last,
-    }
+def _memory(model: Model, recipe: Recipe) -> Flags:
+    values: Flags = {}
+    if recipe.attention_kernel == "math":
+        values["attention-backend"] = "unfused"
+    values |= _copied(recipe, "fused_loss")
+    if "activations" in offloaded(recipe.offload):
+        values["cpu-offloading-num-layers"] = model.layers - 1
+    if recipe.steps_on_host:
+        values |= {
+            "optimizer-cpu-offload": True,
+            "optimizer-offload-fraction": 1.0,
+            "use-precision-aware-optimizer": True,
+        }
+    return values | _recompute(model, recipe)
+
+
+def _recompute(model: Model, recipe: Recipe) -> Flags:
+    if recipe.recompute == "attention":
+        return {"recompute-granularity": "selective", "recompute-modules": "core_attn"}
+    if recipe.recompute != "full":
+        return {}
+    if recipe.recompute_share == 1:
+        method, layers = "uniform", 1
+    else:
+        chunk_layers = math.ceil(model.layers / (recipe.pp * recipe.vpp))
+        method, layers = "block", recomputed_layers(recipe.recompute_share, chunk_layers)
     return {
-        "bf16": wide == "bf16",
-        "fp16": wide == "fp16",
-        "grad-reduce-in-bf16": recipe.grad_dtype == "bf16",
-        "accumulate-allreduce-grads-in-fp32": wide != "fp32" and recipe.grad_dtype == "fp32",
-        **FORMATS.get(recipe.format_name, {}),
-        **(in_bf16 if last else {}),
+        "recompute-granularity": "full",
+        "recompute-method": method,
+        "recompute-num-layers": layers,
     }
+
+
+def _precision(recipe: Recipe) -> Flags:
+    dtype = computing_format(recipe.precision)
+    values: Flags = {
+        "bf16": dtype == "bf16",
+        "fp16": dtype == "fp16",
+        "grad-reduce-in-bf16": recipe.grad_dtype == "bf16",
+        "accumulate-allreduce-grads-in-fp32": dtype != "fp32" and recipe.grad_dtype == "fp32",
+        **LOW_PRECISION_FLAGS.get(recipe.format_name, {}),
+    }
+    if recipe.bf16_last_layers:
+        values |= {
+            "first-last-layers-bf16": True,
+            "num-layers-at-start-in-bf16": 0,
+            "num-layers-at-end-in-bf16": recipe.bf16_last_layers,
+        }
+    return values

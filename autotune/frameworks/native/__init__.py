@@ -1,1 +1,1 @@
-"""The built-in trainer."""
+"""This folder holds all that is specific to the built-in trainer."""

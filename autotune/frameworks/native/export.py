@@ -1,4 +1,4 @@
-"""The built-in trainer, under plain torchrun."""
+"""Export a run to the built-in trainer, which torchrun starts without Ray."""
 
 from autotune.frameworks.launch import Launch, as_json, beside_the_script, torchrun
 from autotune.schema.environment import allocator_default
@@ -8,6 +8,7 @@ RUN_FILE = "run.json"
 
 
 def export(run: Run) -> Launch:
+    """Return the launch, whose one file is the run itself."""
     return Launch(
         command=[
             *torchrun(run.problem.cluster),

@@ -1,13 +1,15 @@
-"""What the built-in trainer runs.
+"""The built-in trainer's limits apply to every trial that it runs, and to plans for it.
 
-`TRAINER_RUNS` lists the techniques that it has; the prior prices more. `TRAINER_LIMITS` are rules of its own, written
-as those of recipes.py are. Plans for `framework=native` keep to them too.
+`TRAINER_RUNS` says which techniques it has, since the prior estimates more. `TRAINER_LIMITS` are
+its own rules, written like those of `autotune.rules.recipes`. None means that one does not apply.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import get_args
 
-from autotune.rules.recipes import Legal, divisors, micro_batches_of
+from autotune.frameworks.limits import FieldLimit
+from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
+from autotune.rules.recipes import divisors, micro_batches_of
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
 from autotune.schema.problem import Problem
@@ -15,7 +17,6 @@ from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import (
     LOW_PRECISIONS,
     RECIPE_FIELDS,
-    SIMPLEST,
     Choice,
     Precision,
     Recipe,
@@ -24,55 +25,63 @@ from autotune.schema.recipe import (
     offloaded,
 )
 
-_WITH_EVERY_LEGAL_VALUE = (
-    *(
-        "tp",
-        "cp",
-        "pp",
-        "micro_batch",
-        "vpp",
-        "pp_schedule",
-        "ep",
-        "sequence_parallel",
-        "tp_overlap",
-    ),
-    *("zero", "shard_group", "secondary_shard_group", "compile", "token_rounding"),
-    *("precision", "scaling", "bf16_last_layers", "master_weights", "grad_dtype"),
-    *(
-        "offload",
-        "recompute",
-        "recompute_share",
-        "fused_norm",
-        "fused_loss",
-        "optimizer",
-        "optimizer_in_backward",
-    ),
-)
 TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
-    **{field: (getattr(SIMPLEST, field),) for field in RECIPE_FIELDS},
-    **dict.fromkeys(_WITH_EVERY_LEGAL_VALUE),
+    **dict.fromkeys(RECIPE_FIELDS),
     "attention_kernel": ("flash", "math"),
 }
+"""The values of each field that the trainer implements. None means all that are legal.
 
-_IN_PARTS = (
+A field that is only estimated must be listed with its simplest value. A test holds to this, by
+requiring that `experiment=smoke` trains every other.
+"""
+
+_COMPILED_IN_PARTS = (
     "a layer with experts is compiled in parts, inside which per-operator recompute cannot choose"
 )
 _NO_COMPILED_BF16 = "torch does not compile BF16 for a GPU that lacks it"
-_VARYING = "job.lengths gives each micro-batch a shape of its own"
+_VARYING_SHAPES = "job.lengths gives each micro-batch a shape of its own"
 _NOT_PER_OPERATOR = tuple(name for name in get_args(Recompute) if name != "selective")
 
+TrainerRule = Callable[..., Legal | None]
 
+
+class TrainerLimit(FieldLimit):
+    """This limit is a function `_FIELD` that returns the values which the trainer allows."""
+
+    def __init__(self, rule: TrainerRule) -> None:
+        self._rule, self.export_only = rule, False
+        self.field, self.reads = rule.__name__.removeprefix("_"), fields_read_by_rule(rule)
+
+    def narrow(self, legal: Legal, problem: Problem, earlier: Mapping[str, Choice]) -> Legal:
+        allowed = apply_rule(self._rule, problem, earlier)
+        if allowed is None:
+            return legal
+        if allowed.wider:
+            legal = legal.narrowed(allowed.wider.values, allowed.wider.rule)
+        return legal.narrowed(allowed.values, allowed.rule)
+
+
+TRAINER_LIMITS: dict[str, TrainerLimit] = {}
+
+
+def _limit(rule: TrainerRule) -> TrainerRule:
+    """Register the function `_FIELD` as the trainer's limit on that recipe field."""
+    limit = TrainerLimit(rule)
+    TRAINER_LIMITS[limit.field] = limit
+    return rule
+
+
+@_limit
 def _tp(problem: Problem) -> Legal | None:
-    return (
-        Legal((1,), "the trainer does not split adapters")
-        if problem.job.adapter != "none"
-        else None
-    )
+    if problem.job.adapter != "none":
+        return Legal((1,), "the trainer does not split adapters")
+    return None
 
 
+@_limit
 def _cp(problem: Problem, tp: int) -> Legal:
     if problem.job.padded:
-        return Legal((1,), f"cp needs a length that it divides, and {_VARYING}")
+        return Legal((1,), f"cp needs a length that it divides, and {_VARYING_SHAPES}")
     heads = problem.model.heads // tp
     return Legal(
         divisors(heads),
@@ -80,131 +89,118 @@ def _cp(problem: Problem, tp: int) -> Legal:
     )
 
 
+@_limit
 def _pp(problem: Problem) -> Legal | None:
     if problem.job.lengths:
-        return Legal((1,), f"the trainer's stages need fixed shapes, and {_VARYING}")
-    return (
-        Legal((1,), "the trainer's stages cannot be frozen")
-        if problem.job.adapter != "none"
-        else None
-    )
+        return Legal((1,), f"the trainer's stages need fixed shapes, and {_VARYING_SHAPES}")
+    if problem.job.adapter != "none":
+        return Legal((1,), "the trainer's stages cannot be frozen")
+    return None
 
 
+@_limit
 def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) -> Legal | None:
-    if (count := micro_batches_of(problem, tp, cp, pp, micro_batch)) % pp == 0:
-        return None
-    return Legal(
-        ("1f1b", "gpipe"),
-        f"zero_bubble needs pp={pp} to divide the {count} micro-batches of a step",
-    )
+    micro_batches = micro_batches_of(problem, tp, cp, pp, micro_batch)
+    if micro_batches % pp:
+        rule = f"zero_bubble needs pp={pp} to divide the {micro_batches} micro-batches of a step"
+        return Legal(("1f1b", "gpipe"), rule)
+    return None
 
 
+@_limit
 def _sequence_parallel(problem: Problem) -> Legal | None:
-    return (
-        Legal((False,), f"it needs a length that tp divides, and {_VARYING}")
-        if problem.job.padded
-        else None
-    )
+    if problem.job.padded:
+        return Legal((False,), f"it needs a length that tp divides, and {_VARYING_SHAPES}")
+    return None
 
 
+@_limit
 def _tp_overlap(problem: Problem, pp_schedule: str) -> Legal | None:
     cluster = problem.cluster
     if cluster.platform != "cuda" or cluster.topology == "pcie" or not cluster.link_gb_per_s:
-        return Legal(
-            (False,),
-            "torch's overlap needs NVLink, which the cluster states by link_gb_per_s and topology",
+        rule = (
+            "torch's overlap needs NVLink, which the cluster states by link_gb_per_s and topology"
         )
-    return (
-        Legal((False,), "it needs compile, which zero_bubble rules out")
-        if pp_schedule == "zero_bubble"
-        else None
-    )
+        return Legal((False,), rule)
+    if pp_schedule == "zero_bubble":
+        return Legal((False,), "it needs compile, which zero_bubble rules out")
+    return None
 
 
+@_limit
 def _offload(problem: Problem, tp: int, pp: int, ep: int) -> Legal | None:
     if tp * pp > 1:
-        return Legal(
-            ("none",),
-            "the trainer offloads beside data and context parallelism, but not beside tp or pp",
-        )
-    return (
-        Legal(("none", "activations"), "the trainer does not offload experts that ep spreads")
-        if ep > 1
-        else None
-    )
+        rule = "the trainer offloads beside data and context parallelism, but not beside tp or pp"
+        return Legal(("none",), rule)
+    if ep > 1:
+        rule = "the trainer does not offload experts that ep spreads"
+        return Legal(("none", "activations"), rule)
+    return None
 
 
+@_limit
 def _shard_group(problem: Problem, offload: str) -> Legal | None:
-    return (
-        Legal((None,), "offloaded state is sharded over all ranks")
-        if "optimizer" in offloaded(offload)
-        else None
-    )
+    if "optimizer" in offloaded(offload):
+        return Legal((None,), "offloaded state is sharded over all ranks")
+    return None
 
 
+@_limit
 def _secondary_shard_group(problem: Problem, tp: int, pp: int, offload: str) -> Legal | None:
     if limit := _shard_group(problem, offload):
         return limit
     if tp > 1:
         return Legal((None,), "torch's FSDP keeps no second copy of weights that tp has split")
-    return (
-        Legal((None,), "a pipeline keeps its gathered weights, and has no use for a second copy")
-        if pp > 1
-        else None
-    )
+    if pp > 1:
+        rule = "a pipeline keeps its gathered weights, and has no use for a second copy"
+        return Legal((None,), rule)
+    return None
 
 
+@_limit
 def _recompute(problem: Problem, pp_schedule: str, tp_overlap: bool, offload: str) -> Legal | None:
     if pp_schedule == "zero_bubble":
         return Legal(
             ("none",),
-            "torch's zero_bubble would recompute a layer for each of its weights, and save no memory",
+            "torch's zero_bubble would recompute a layer for each of its weights, "
+            "and save no memory",
         )
     if problem.model.experts and tp_overlap:
-        return Legal(_NOT_PER_OPERATOR, f"tp_overlap needs compile, and {_IN_PARTS}")
+        return Legal(_NOT_PER_OPERATOR, f"tp_overlap needs compile, and {_COMPILED_IN_PARTS}")
     if "activations" in offloaded(offload):
-        return Legal(
-            _NOT_PER_OPERATOR, "what per-operator recompute keeps is out of offload's reach"
-        )
+        rule = "what per-operator recompute keeps is out of offload's reach"
+        return Legal(_NOT_PER_OPERATOR, rule)
     if problem.job.adapter != "none":
-        return Legal(
-            _NOT_PER_OPERATOR,
-            "per-operator recompute would keep the outputs of an adapter's matmuls too",
-        )
+        rule = "per-operator recompute would keep the outputs of an adapter's matmuls too"
+        return Legal(_NOT_PER_OPERATOR, rule)
     return None
 
 
+@_limit
 def _optimizer(problem: Problem, tp: int, offload: str, zero: int) -> Legal | None:
+    elementwise = ("adamw", "adamw8bit")
     if "optimizer" in offloaded(offload):
         return Legal(("adamw",), "the host has a fast kernel for AdamW alone")
     if problem.job.adapter != "none":
-        return Legal(
-            ("adamw", "adamw8bit"),
-            "an adapter's matrices are too thin to project or to orthogonalise",
-        )
+        rule = "an adapter's matrices are too thin to project or to orthogonalise"
+        return Legal(elementwise, rule)
     if tp > 1:
-        return Legal(
-            ("adamw", "adamw8bit"), "GaLore and Muon step whole matrices, and tp splits them"
-        )
+        return Legal(elementwise, "GaLore and Muon step whole matrices, and tp splits them")
     if zero >= 2:
-        return Legal(
-            ("adamw", "adamw8bit", "muon"),
-            "GaLore projects whole gradients, which only zero=0 and 1 keep",
-        )
+        rule = "GaLore projects whole gradients, which only zero=0 and 1 keep"
+        return Legal((*elementwise, "muon"), rule)
     return None
 
 
+@_limit
 def _optimizer_in_backward(
     problem: Problem, tp: int, pp: int, offload: str, zero: int, shard_group: int | None
 ) -> Legal | None:
     if pp > 1:
         return Legal((False,), "a pipeline reduces its gradients only once backward is over")
-    peers = problem.cluster.devices // tp
-    if (
-        peers == 1
-        or "optimizer" in offloaded(offload)
-        or (zero >= 2 and shard_group in (None, peers))
-    ):
+    ranks = problem.cluster.devices // tp
+    shards_over_all_ranks = zero >= 2 and shard_group in (None, ranks)
+    if ranks == 1 or "optimizer" in offloaded(offload) or shards_over_all_ranks:
         return None
     return Legal(
         (False,),
@@ -212,7 +208,7 @@ def _optimizer_in_backward(
     )
 
 
-def _quantises(
+def _quantises_any_matrix(
     problem: Problem, tp: int, ep: int, precision: Precision, scaling: Scaling | None
 ) -> bool:
     return len(passed_over(problem, tp, ep, precision, scaling)) < len(matrices(problem.model))
@@ -222,7 +218,7 @@ def _cannot_compile_bf16(problem: Problem) -> bool:
     return problem.cluster.platform == "cuda" and problem.cluster.emulates("bf16")
 
 
-def _formats(problem: Problem, tp: int, ep: int, tp_overlap: bool) -> Legal:
+def _precisions_of_the_layout(problem: Problem, tp: int, ep: int, tp_overlap: bool) -> Legal:
     wide = tuple(name for name in get_args(Precision) if name not in LOW_PRECISIONS)
     if problem.job.adapter != "none":
         return Legal(wide, "the trainer's adapted layers compute in 16 bits or more")
@@ -233,43 +229,54 @@ def _formats(problem: Problem, tp: int, ep: int, tp_overlap: bool) -> Legal:
             wide,
             "tp_overlap needs a matmul right beside its collective, and a cast would stand between",
         )
-    low = (name for name in LOW_PRECISIONS if _quantises(problem, tp, ep, name, None))
+    low = [name for name in LOW_PRECISIONS if _quantises_any_matrix(problem, tp, ep, name, None)]
     return Legal(
         (*wide, *low),
         "every layer would stay in BF16, since a rank's sides are not multiples of its block",
     )
 
 
+@_limit
 def _precision(
     problem: Problem, tp: int, ep: int, tp_overlap: bool, optimizer_in_backward: bool
 ) -> Legal:
-    limit = _formats(problem, tp, ep, tp_overlap)
+    legal = _precisions_of_the_layout(problem, tp, ep, tp_overlap)
     if not optimizer_in_backward:
-        return limit
-    rule = "an fp16 step that overflows is done again, and updates in backward cannot be taken back"
-    return Legal(tuple(name for name in limit.values if name != "fp16"), rule, narrows=limit)
-
-
-def _scaling(problem: Problem, tp: int, ep: int, precision: Precision) -> Legal | None:
-    if precision != "fp8":
-        return None
-    if problem.cluster.emulates("fp8", "blockwise") and not problem.emulate:
-        rule = "torch has blockwise kernels for Hopper alone (cluster.blockwise_fp8), and trainer.emulate is off"
-    elif not _quantises(problem, tp, ep, "fp8", "blockwise"):
-        rule = f"every layer would stay in BF16, since a rank's sides are not multiples of {FORMATS['blockwise'].multiple}"
-    else:
-        return None
-    return Legal(("tensorwise", "rowwise"), rule)
-
-
-def _master_weights(problem: Problem, precision: str) -> Legal | None:
-    return (
-        Legal((True,), "Adam's squared gradients would underflow in fp16")
-        if precision == "fp16"
-        else None
+        return legal
+    return legal.narrowed(
+        [name for name in legal.values if name != "fp16"],
+        "an fp16 step that overflows is done again, and updates in backward cannot be taken back",
     )
 
 
+@_limit
+def _scaling(problem: Problem, tp: int, ep: int, precision: Precision) -> Legal | None:
+    if precision != "fp8":
+        return None
+    not_blockwise = ("tensorwise", "rowwise")
+    if problem.cluster.emulates("fp8", "blockwise") and not problem.emulate:
+        return Legal(
+            not_blockwise,
+            "torch has blockwise kernels for Hopper alone (cluster.blockwise_fp8), "
+            "and trainer.emulate is off",
+        )
+    if not _quantises_any_matrix(problem, tp, ep, "fp8", "blockwise"):
+        return Legal(
+            not_blockwise,
+            "every layer would stay in BF16, "
+            f"since a rank's sides are not multiples of {FORMATS['blockwise'].multiple}",
+        )
+    return None
+
+
+@_limit
+def _master_weights(problem: Problem, precision: str) -> Legal | None:
+    if precision == "fp16":
+        return Legal((True,), "Adam's squared gradients would underflow in fp16")
+    return None
+
+
+@_limit
 def _compile(
     problem: Problem, pp_schedule: str, tp_overlap: bool, recompute: str, precision: Precision
 ) -> Legal | None:
@@ -278,65 +285,50 @@ def _compile(
     if pp_schedule == "zero_bubble":
         return Legal((False,), "zero_bubble cannot split a compiled backward")
     if problem.job.lengths:
-        return Legal((False,), f"the trainer compiles for one shape, and {_VARYING}")
+        return Legal((False,), f"the trainer compiles for one shape, and {_VARYING_SHAPES}")
     if problem.model.experts and recompute == "selective":
-        return Legal((False,), _IN_PARTS)
-    return (
-        Legal((True,), "the compiler is what overlaps tensor parallelism") if tp_overlap else None
-    )
+        return Legal((False,), _COMPILED_IN_PARTS)
+    if tp_overlap:
+        return Legal((True,), "the compiler is what overlaps tensor parallelism")
+    return None
 
 
+@_limit
 def _token_rounding(problem: Problem, tp: int, cp: int, ep: int) -> Legal | None:
     if problem.job.padded:
-        return Legal((False,), f"rounding needs enough tokens, and {_VARYING}")
-    rule = "a rank rounds the tokens that it routes, so a split sequence would train differently"
-    return Legal((False,), rule) if cp * min(tp, ep) > 1 else None
-
-
-TRAINER_LIMITS: dict[str, Callable[..., Legal | None]] = {
-    "tp": _tp,
-    "cp": _cp,
-    "pp": _pp,
-    "pp_schedule": _pp_schedule,
-    "sequence_parallel": _sequence_parallel,
-    "tp_overlap": _tp_overlap,
-    "offload": _offload,
-    "shard_group": _shard_group,
-    "secondary_shard_group": _secondary_shard_group,
-    "recompute": _recompute,
-    "optimizer": _optimizer,
-    "optimizer_in_backward": _optimizer_in_backward,
-    "precision": _precision,
-    "scaling": _scaling,
-    "master_weights": _master_weights,
-    "compile": _compile,
-    "token_rounding": _token_rounding,
-}
+        return Legal((False,), f"rounding needs enough tokens, and {_VARYING_SHAPES}")
+    if cp * min(tp, ep) > 1:
+        return Legal(
+            (False,),
+            "a rank rounds the tokens that it routes, so a split sequence would train differently",
+        )
+    return None
 
 
 def beyond_the_trainer(recipe: Recipe) -> list[str]:
-    """The recipe's fields whose values trials cannot run."""
+    """Return the recipe's fields whose values trials cannot run."""
     return [
         field
-        for field, runs in TRAINER_RUNS.items()
-        if runs is not None and getattr(recipe, field) not in runs
+        for field, implemented in TRAINER_RUNS.items()
+        if implemented is not None and getattr(recipe, field) not in implemented
     ]
 
 
 def untrainable(problem: Problem) -> list[str]:
-    """The problem's settings that trials cannot run."""
-    model, job, latent = problem.model, problem.job, bool(problem.model.kv_lora_rank)
-    lacking = {
+    """Return the problem's settings that trials cannot run."""
+    model, job, platform = problem.model, problem.job, problem.cluster.platform
+    unsupported = {
         "job.adapter=qlora on a model with experts": job.adapter == "qlora" and model.experts,
-        f"cluster.platform={problem.cluster.platform}": problem.cluster.platform in ("hpu", "mps"),
-        "latent attention with model.qk_norm": latent and model.qk_norm != "none",
-        "latent attention with model.qkv_bias": latent and model.qkv_bias,
+        f"cluster.platform={platform}": platform in ("hpu", "mps"),
+        "latent attention with model.qk_norm": model.kv_lora_rank and model.qk_norm != "none",
+        "latent attention with model.qkv_bias": model.kv_lora_rank and model.qkv_bias,
         f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
     }
-    return [setting for setting, needed in lacking.items() if needed]
+    return [setting for setting, is_set in unsupported.items() if is_set]
 
 
 def check_trainable(problem: Problem) -> None:
+    """Raise BadInput if trials cannot run the problem, whatever the recipe."""
     if settings := untrainable(problem):
         raise BadInput(
             f"Trials cannot run {' or '.join(settings)}. `autotune plan` predicts such a job."

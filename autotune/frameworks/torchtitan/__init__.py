@@ -1,1 +1,1 @@
-"""PyTorch's torchtitan."""
+"""This folder holds all that is specific to PyTorch's torchtitan."""

@@ -1,10 +1,17 @@
-"""Torchtitan's recipe: a Python module that builds the model from its Llama 3 or Qwen 3 layers."""
+"""Export a run as a torchtitan module, which builds the model from Llama 3's or Qwen 3's layers."""
 
 from collections.abc import Iterator
 from textwrap import indent
 
-from autotune.frameworks.expressible import check_expressible
-from autotune.frameworks.launch import YOURS, Launch, batches, slug, steps_of, torchrun
+from autotune.frameworks.launch import (
+    SET_YOUR_OWN,
+    Launch,
+    describe_batches,
+    slug,
+    steps_of,
+    torchrun,
+)
+from autotune.frameworks.torchtitan.limits import family_of
 from autotune.schema.environment import ALLOCATOR_VARIABLE, EXPANDABLE_SEGMENTS
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -13,6 +20,12 @@ from autotune.schema.run import Run
 from autotune.schema.strategies import ADAM_BETAS
 
 MODULE = "tuned_recipe"
+WRITTEN_FIELDS = (
+    *("tp", "cp", "pp", "micro_batch", "vpp", "pp_schedule", "ep"),
+    *("sequence_parallel", "tp_overlap", "offload", "zero", "shard_group"),
+    *("recompute", "fused_loss", "compile", "precision", "scaling", "bf16_last_layers"),
+)
+LONGEST_ONE_LINE_ARGUMENTS = 70  # characters
 SCHEDULES = {
     "1f1b": "1F1B",
     "gpipe": "GPipe",
@@ -49,44 +62,31 @@ def tuned():
 
 
 class Code(str):
-    """An argument that is written as it is."""
+    """This argument is Python source, so it is written without quotes."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 def export(run: Run) -> Launch:
-    problem, recipe, model = run.problem, run.recipe, run.problem.model
-    check_expressible(problem, "torchtitan")
-    family = "qwen3" if model.qk_norm == "per_head" else "llama3"
-    conversions = (
-        f"spec.model = {each}.build().convert(spec.model)\n" for each in _converters(model, recipe)
-    )
-    module = TEMPLATE.format(
-        family=family,
-        flavor=slug(model.name),
-        model=indent(_model(model, family, problem.job.seq_len), "    ").lstrip(),
-        norm_eps=model.norm_eps,
-        conversions=indent("".join(conversions), "    "),
-        trainer=indent(_trainer(problem, recipe), "    ").lstrip(),
-    )
-    changes = [
-        YOURS,
-        f"If your checkpoint scales RoPE, set that in {MODULE}.py.",
-    ]
-    if model.experts:
+    """Return the launch, whose one file is a config module for torchtitan.train."""
+    problem = run.problem
+    changes = [SET_YOUR_OWN, f"If your checkpoint scales RoPE, set that in {MODULE}.py."]
+    if problem.model.experts:
         changes.append(
             "It balances the experts with a bias, by load_balance_coeff=0.001. Set your own."
         )
     if problem.job.padded:
-        changes.append(f"Its loader packs sequences. Give it one that yields {batches(problem)}.")
+        changes.append(
+            f"Its loader packs sequences. Give it one that yields {describe_batches(problem)}."
+        )
     return Launch(
         command=[
             *torchrun(problem.cluster),
             ["-m", "torchtitan.train", "--module", MODULE, "--config", "tuned"],
         ],
         example="--hf-assets-path TOKENIZER_FOLDER --dataloader.dataset c4 --training.steps 20",
-        files={f"{MODULE}.py": module},
+        files={f"{MODULE}.py": _module(problem, run.recipe)},
         config=f"{MODULE}.py",
         is_imported=True,
         environment={ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS},
@@ -94,38 +94,36 @@ def export(run: Run) -> Launch:
     )
 
 
-def logging_every_step(launch: Launch) -> Launch:
-    return launch.with_flags({"metrics.log-freq": 1})
+def _module(problem: Problem, recipe: Recipe) -> str:
+    model = problem.model
+    conversions = [
+        f"spec.model = {converter}.build().convert(spec.model)\n"
+        for converter in _converters(model, recipe)
+    ]
+    return TEMPLATE.format(
+        family=family_of(model),
+        flavor=slug(model.name),
+        model=indent(_model(model, problem.job.seq_len), "    ").lstrip(),
+        norm_eps=model.norm_eps,
+        conversions=indent("".join(conversions), "    "),
+        trainer=indent(_trainer(problem, recipe), "    ").lstrip(),
+    )
 
 
 def _call(name: str, **arguments: object) -> Code:
-    """None is left out. One argument a line, unless they are few."""
+    """Return the source of a call, without the arguments that are None."""
     words = [f"{key}={value!r}" for key, value in arguments.items() if value is not None]
-    if len(line := ", ".join(words)) <= 70 and "\n" not in line:
-        return Code(f"{name}({line})")
-    return Code(f"{name}(\n" + indent("".join(f"{word},\n" for word in words), "    ") + ")")
+    one_line = ", ".join(words)
+    if len(one_line) <= LONGEST_ONE_LINE_ARGUMENTS and "\n" not in one_line:
+        return Code(f"{name}({one_line})")
+    lines = "".join(f"{word},\n" for word in words)
+    return Code(f"{name}(\n{indent(lines, '    ')})")
 
 
-def _model(model: Model, family: str, seq_len: int) -> Code:
-    as_qwen, hidden = family == "qwen3", model.hidden
-    rope = "CosSinRoPE.Config" if as_qwen else "ComplexRoPE.Config"
-    mlp: dict[str, object] = {"hidden_dim": model.ffn_hidden}
-    if model.experts:
-        mlp = {"moe_hidden_dim": model.expert_ffn_hidden, "num_experts": model.experts}
-        mlp |= {"top_k": model.experts_per_token, "moe_comm_backend": "standard"}
-    layers = _call(
-        f"{family}._build_{family}{'_moe' * bool(model.experts)}_layers",
-        n_layers=model.layers,
-        dim=hidden,
-        n_heads=model.heads,
-        n_kv_heads=model.kv_heads,
-        head_dim=model.head_dim if as_qwen else None,
-        **mlp,
-        rope=_call(rope, dim=model.head_dim, max_seq_len=seq_len, theta=model.rope_theta),
-        attn_backend="flex",
-    )
-    table_init = Code(f"{family}._EMBEDDING{'_SKIP' * model.tied_embeddings}_INIT")
-    head_init = Code("qwen3._LINEAR_INIT" if as_qwen else f"llama3._output_linear_init({hidden})")
+def _model(model: Model, seq_len: int) -> Code:
+    family, hidden = family_of(model), model.hidden
+    embedding_init = "_EMBEDDING_SKIP_INIT" if model.tied_embeddings else "_EMBEDDING_INIT"
+    head_init = "_LINEAR_INIT" if family == "qwen3" else f"_output_linear_init({hidden})"
     return _call(
         f"{family}.{family.capitalize()}Model.Config",
         dim=hidden,
@@ -135,61 +133,83 @@ def _model(model: Model, family: str, seq_len: int) -> Code:
             "Embedding.Config",
             num_embeddings=model.vocab,
             embedding_dim=hidden,
-            param_init=table_init,
+            param_init=Code(f"{family}.{embedding_init}"),
         ),
-        layers=layers,
+        layers=_layers(model, seq_len),
         norm=_call(
             "RMSNorm.Config", normalized_shape=hidden, param_init=Code(f"{family}._NORM_INIT")
         ),
         lm_head=_call(
-            "Linear.Config", in_features=hidden, out_features=model.vocab, param_init=head_init
+            "Linear.Config",
+            in_features=hidden,
+            out_features=model.vocab,
+            param_init=Code(f"{family}.{head_init}"),
         ),
     )
 
 
+def _layers(model: Model, seq_len: int) -> Code:
+    family = family_of(model)
+    mlp: dict[str, object]
+    if model.experts:
+        builder = f"_build_{family}_moe_layers"
+        mlp = {
+            "moe_hidden_dim": model.expert_ffn_hidden,
+            "num_experts": model.experts,
+            "top_k": model.experts_per_token,
+            "moe_comm_backend": "standard",
+        }
+    else:
+        builder = f"_build_{family}_layers"
+        mlp = {"hidden_dim": model.ffn_hidden}
+    rope = "CosSinRoPE.Config" if family == "qwen3" else "ComplexRoPE.Config"
+    return _call(
+        f"{family}.{builder}",
+        n_layers=model.layers,
+        dim=model.hidden,
+        n_heads=model.heads,
+        n_kv_heads=model.kv_heads,
+        head_dim=model.head_dim if family == "qwen3" else None,
+        **mlp,
+        rope=_call(rope, dim=model.head_dim, max_seq_len=seq_len, theta=model.rope_theta),
+        attn_backend="flex",
+    )
+
+
 def _converters(model: Model, recipe: Recipe) -> Iterator[Code]:
-    """The head, the routers and the last layers stay in BF16."""
+    """Yield what quantises the model. The head, the routers and the last layers stay in BF16."""
     if recipe.precision not in LOW_PRECISIONS:
         return
-    quantised = model.layers - recipe.bf16_last_layers
+    quantised_layers = model.layers - recipe.bf16_last_layers
+    settings: dict[str, object]
     if recipe.precision == "fp8":
-        kept = [
-            "lm_head",
-            "router",
-            *(f"layers.{layer}." for layer in range(quantised, model.layers)),
-        ]
-        name, chosen = "Float8", {"recipe_name": "rowwise", "filter_fqns": kept}
+        last_layers = [f"layers.{layer}." for layer in range(quantised_layers, model.layers)]
+        prefix = "quantization.Float8"
+        settings = {"recipe_name": "rowwise", "filter_fqns": ["lm_head", "router", *last_layers]}
     else:
-        paths = Code(
-            f"[f'layers.{{i}}.{'attention' * bool(model.experts)}' for i in range({quantised})]"
-        )
-        name, chosen = recipe.precision.upper(), {"fqns": paths}
-    yield _call(
-        f"quantization.{name}LinearConverter.Config", **chosen, model_compile_enabled=recipe.compile
-    )
+        part = "attention" if model.experts else ""
+        prefix = f"quantization.{recipe.precision.upper()}"
+        settings = {"fqns": Code(f"[f'layers.{{i}}.{part}' for i in range({quantised_layers})]")}
+    yield _call(f"{prefix}LinearConverter.Config", **settings, model_compile_enabled=recipe.compile)
     if model.experts:
-        yield _call(
-            f"quantization.{name}GroupedExpertsConverter.Config",
-            model_compile_enabled=recipe.compile,
-        )
+        yield _call(f"{prefix}GroupedExpertsConverter.Config", model_compile_enabled=recipe.compile)
 
 
 def _trainer(problem: Problem, recipe: Recipe) -> Code:
     job = problem.job
     loss = _call("CrossEntropyLoss.Config", global_vocab_size=problem.model.vocab)
+    # A pipeline takes all of a step's micro-batches at once.
+    local_batch = job.global_batch // problem.dp(recipe) if recipe.pp > 1 else recipe.micro_batch
     training = _call(
         "TrainingConfig",
         seq_len=job.seq_len,
         global_batch_size=job.global_batch,
-        # A pipeline takes all of a step's micro-batches at once.
-        local_batch_size=job.global_batch // problem.dp(recipe)
-        if recipe.pp > 1
-        else recipe.micro_batch,
+        local_batch_size=local_batch,
         steps=steps_of(problem),
         max_norm=job.grad_clip or Code("float('inf')"),
         mixed_precision_param="float32" if recipe.precision == "fp32" else "bfloat16",
         enable_cpu_offload=recipe.steps_on_host,
-        disable_cuda_graphs=True,  # their memory is not priced
+        disable_cuda_graphs=True,  # their memory is not estimated
     )
     return _call(
         "Trainer.Config",
@@ -208,8 +228,20 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
 
 
 def _parallelism(problem: Problem, recipe: Recipe) -> Code:
-    dp, piped = problem.dp(recipe), recipe.pp > 1
-    shards = (recipe.shard_group // recipe.cp if recipe.shard_group else dp) if recipe.zero else 1
+    dp = problem.dp(recipe)
+    if not recipe.zero:
+        shards = 1
+    elif recipe.shard_group:
+        shards = recipe.shard_group // recipe.cp
+    else:
+        shards = dp
+    pipeline: dict[str, object] = {}
+    if recipe.pp > 1:
+        pipeline = {
+            "pipeline_parallel_schedule": SCHEDULES[recipe.pp_schedule],
+            "pipeline_parallel_microbatch_size": recipe.micro_batch,
+            "module_fqns_per_model_part": _modules_by_chunk(problem, recipe),
+        }
     return _call(
         "ParallelismConfig",
         data_parallel_replicate_degree=dp // shards,
@@ -220,14 +252,13 @@ def _parallelism(problem: Problem, recipe: Recipe) -> Code:
         context_parallel_degree=recipe.cp,
         expert_parallel_degree=recipe.ep,
         pipeline_parallel_degree=recipe.pp,
-        pipeline_parallel_schedule=SCHEDULES[recipe.pp_schedule] if piped else None,
-        pipeline_parallel_microbatch_size=recipe.micro_batch if piped else None,
-        module_fqns_per_model_part=_chunks(problem.chunks(recipe, "blocks")) if piped else None,
+        **pipeline,
     )
 
 
-def _chunks(chunks: tuple[range, ...]) -> Code:
-    """Its own setting, the layers for each stage, cannot give every count of chunks."""
+def _modules_by_chunk(problem: Problem, recipe: Recipe) -> Code:
+    """Name each chunk's modules, since a count of layers per stage cannot give every split."""
+    chunks = problem.chunks(recipe, "blocks")
     names = [[f"layers.{layer}" for layer in chunk] for chunk in chunks]
     names[0].insert(0, "tok_embeddings")
     names[-1] += ["norm", "lm_head"]

@@ -1,1 +1,1 @@
-"""The Hugging Face Trainer and TRL, under Accelerate."""
+"""This folder holds all that is specific to the Hugging Face Trainer and TRL, under Accelerate."""

@@ -1,39 +1,44 @@
-"""The Hugging Face Trainer's flags and Accelerate's YAML, with the settings of peft, the model and TRL."""
+"""Export a run as the Hugging Face Trainer's flags, with files for Accelerate, peft and TRL."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from autotune.frameworks.expressible import check_expressible
 from autotune.frameworks.launch import (
     MASTER_ADDR,
     MASTER_PORT,
     NODE_RANK,
     SCRIPT,
-    YOURS,
+    SET_YOUR_OWN,
     Launch,
     Line,
     as_json,
-    batches,
     beside_the_script,
+    describe_batches,
     flags,
     steps_of,
 )
-from autotune.schema.adapters import LORA_SCALE, TARGET_ALIASES, adapted, target_name
+from autotune.frameworks.transformers.limits import named_adapter_targets
+from autotune.schema.adapters import LORA_SCALE, TARGET_ALIASES
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 from autotune.schema.strategies import ADAM_BETAS, GALORE_STEPS_PER_BASIS, galore_rank
 
-ACCELERATE, MODEL, PEFT, QUANTISATION, TRL = (
-    "accelerate.yaml",
-    "model.json",
-    "peft.json",
-    "nf4.json",
-    "trl.yaml",
+ACCELERATE = "accelerate.yaml"
+MODEL = "model.json"
+PEFT = "peft.json"
+QUANTISATION = "nf4.json"
+TRL = "trl.yaml"
+
+WRITTEN_FIELDS = (
+    *("micro_batch", "offload", "zero", "shard_group", "recompute", "compile"),
+    *("optimizer", "optimizer_in_backward", "precision", "scaling", "master_weights", "grad_dtype"),
 )
+SCRIPT_FIELDS = ("attention_kernel", "fused_norm", "fused_loss")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OPTIMIZERS = {
     "adamw": "adamw_torch",
@@ -45,75 +50,95 @@ MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
 
 
 def export(run: Run) -> Launch:
-    problem, recipe, adapter = run.problem, run.recipe, run.problem.job.adapter
-    check_expressible(problem, "transformers")
+    """Return the launch, which starts the user's script under `accelerate launch`."""
+    problem, recipe = run.problem, run.recipe
+    warnings = []
+    if recipe.zero and _mixed_precision(recipe) != "no":
+        warnings.append(
+            "Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."
+        )
+    return Launch(
+        command=[*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))],
+        example="train.py --output_dir runs/first",
+        files=_files(problem, recipe),
+        config=ACCELERATE,
+        changes=list(_changes(problem, recipe)),
+        warnings=warnings,
+    )
+
+
+def _files(problem: Problem, recipe: Recipe) -> dict[str, str]:
     files = {
         ACCELERATE: yaml.safe_dump(_accelerate(problem, recipe), sort_keys=False),
         MODEL: as_json(_model(problem, recipe)),
         TRL: yaml.safe_dump(_trl(problem, recipe), sort_keys=False),
     }
-    changes = [
-        "Parse the flags with HfArgumentParser(TrainingArguments).",
-        f"Give from_pretrained the keywords in {MODEL}, and feed it {batches(problem)}.",
-    ]
-    if liger := _liger(recipe):
-        changes.append(f"Set their liger_kernel_config, which takes no flag, to {liger}.")
-    if adapter == "qlora":
+    if problem.job.adapter == "qlora":
         files[QUANTISATION] = as_json(_nf4(problem, recipe))
-        changes.append(
-            f"Also give it quantization_config=BitsAndBytesConfig, with the keywords in {QUANTISATION}."
-        )
-    if adapter != "none":
+    if problem.job.adapter != "none":
         files[PEFT] = as_json(_peft(problem))
-        changes.append(
-            f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}."
+    return files
+
+
+def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
+    yield "Parse the flags with HfArgumentParser(TrainingArguments)."
+    yield f"Give from_pretrained the keywords in {MODEL}, and feed it {describe_batches(problem)}."
+    if liger := _liger(recipe):
+        yield f"Set their liger_kernel_config, which takes no flag, to {liger}."
+    if problem.job.adapter == "qlora":
+        yield (
+            "Also give it quantization_config=BitsAndBytesConfig, "
+            f"with the keywords in {QUANTISATION}."
         )
-    changes.append(
-        f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}."
-    )
-    changes.append(YOURS)
+    if problem.job.adapter != "none":
+        yield f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}."
+    yield f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}."
+    yield SET_YOUR_OWN
+    if packages := _needed_packages(problem, recipe):
+        yield f"Install {', '.join(packages)}."
+
+
+def _needed_packages(problem: Problem, recipe: Recipe) -> list[str]:
     packages = {
-        "liger-kernel": bool(liger),
+        "liger-kernel": bool(_liger(recipe)),
         "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
         "galore-torch": recipe.optimizer.startswith("galore"),
-        "bitsandbytes": adapter == "qlora" or recipe.optimizer == "galore8bit",
+        "bitsandbytes": problem.job.adapter == "qlora" or recipe.optimizer == "galore8bit",
         "flash-attn": problem.job.packing and recipe.attention_kernel == "flash",
     }
-    if needed := [name for name, is_needed in packages.items() if is_needed]:
-        changes.append(f"Install {', '.join(needed)}.")
-    return Launch(
-        command=[*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))],
-        example="train.py --output_dir runs/first",
-        files=files,
-        config=ACCELERATE,
-        changes=changes,
-        warnings=[
-            "Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."
-        ]
-        * bool(recipe.zero and _mixed_precision(recipe) != "no"),
-    )
+    return [name for name, is_needed in packages.items() if is_needed]
 
 
 def _launcher(problem: Problem) -> list[Line]:
-    first = ["accelerate", "launch", "--config_file", beside_the_script(ACCELERATE)]
-    nodes = [
-        ["--machine_rank", NODE_RANK],
-        ["--main_process_ip", MASTER_ADDR],
-        ["--main_process_port", MASTER_PORT],
-    ]
-    return [first, *nodes * (problem.cluster.nodes > 1)]
+    lines: list[Line] = [["accelerate", "launch", "--config_file", beside_the_script(ACCELERATE)]]
+    if problem.cluster.nodes > 1:
+        lines += [
+            ["--machine_rank", NODE_RANK],
+            ["--main_process_ip", MASTER_ADDR],
+            ["--main_process_port", MASTER_PORT],
+        ]
+    return lines
 
 
 def _mixed_precision(recipe: Recipe) -> str:
-    """It computes in that on fp32 weights. Without those, the model is loaded in 16 bits and nothing is mixed."""
+    """Return the format that Accelerate computes in on fp32 weights.
+
+    Without master weights the model is loaded in 16 bits, and nothing is mixed.
+    """
     return recipe.precision if recipe.master_weights and recipe.precision != "fp32" else "no"
+
+
+def _distributed_type(problem: Problem, recipe: Recipe) -> str:
+    if recipe.zero:
+        return "FSDP"
+    return "MULTI_GPU" if problem.cluster.devices > 1 else "NO"
 
 
 def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     cluster = problem.cluster
     config: dict[str, Any] = {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "FSDP" if recipe.zero else "MULTI_GPU" if cluster.devices > 1 else "NO",
+        "distributed_type": _distributed_type(problem, recipe),
         "num_machines": cluster.nodes,
         "num_processes": cluster.devices,
         "same_network": True,
@@ -122,14 +147,14 @@ def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     if recipe.precision == "fp8":
         config["fp8_config"] = {"backend": "AO"}
     if recipe.zero:
+        is_quantised = problem.job.adapter == "qlora" or recipe.precision == "fp8"
         config["fsdp_config"] = {
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
             "fsdp_reshard_after_forward": recipe.zero == 3,
             "fsdp_offload_params": recipe.steps_on_host,
             "fsdp_activation_checkpointing": recipe.recompute == "full",
-            "fsdp_cpu_ram_efficient_loading": problem.job.adapter != "qlora"
-            and recipe.precision != "fp8",
+            "fsdp_cpu_ram_efficient_loading": not is_quantised,
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
     if recipe.shard_group and recipe.shard_group < cluster.devices:
@@ -141,7 +166,7 @@ def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 
 
 def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
-    job, mixed = problem.job, _mixed_precision(recipe)
+    job, mixed, optimizer = problem.job, _mixed_precision(recipe), OPTIMIZERS[recipe.optimizer]
     # TRL's defaults differ from the Trainer's, so a switch is stated even when it is off.
     values: dict[str, object] = {
         "per_device_train_batch_size": recipe.micro_batch,
@@ -157,7 +182,7 @@ def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
         "gradient_checkpointing": str(recipe.recompute == "full" and not recipe.zero),
         "torch_compile": str(recipe.compile),
         "use_liger_kernel": str(bool(_liger(recipe))),
-        "optim": OPTIMIZERS[recipe.optimizer] + "_layerwise" * recipe.optimizer_in_backward,
+        "optim": f"{optimizer}_layerwise" if recipe.optimizer_in_backward else optimizer,
     }
     if recipe.zero:  # or it would keep whole gradients from one micro-batch to the next
         values["accelerator_config"] = json.dumps(
@@ -171,18 +196,23 @@ def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
 
 
 def _liger(recipe: Recipe) -> dict[str, bool] | None:
-    """Left to itself it would fuse everything."""
-    kernels = {"rms_norm": recipe.fused_norm, "fused_linear_cross_entropy": recipe.fused_loss}
-    return (
-        kernels | {"rope": False, "swiglu": False, "cross_entropy": False}
-        if any(kernels.values())
-        else None
-    )
+    """Return the liger_kernel_config, if any kernel is wanted. By default Liger fuses them all."""
+    if not (recipe.fused_norm or recipe.fused_loss):
+        return None
+    return {
+        "rms_norm": recipe.fused_norm,
+        "fused_linear_cross_entropy": recipe.fused_loss,
+        "rope": False,
+        "swiglu": False,
+        "cross_entropy": False,
+    }
 
 
 def _model(problem: Problem, recipe: Recipe) -> dict[str, str]:
-    """Frozen weights need no master copy, and only FlashAttention keeps packed sequences apart without a mask."""
+    """Return the keywords of from_pretrained."""
+    # Frozen weights need no master copy.
     in_fp32 = recipe.master_weights and problem.job.adapter == "none"
+    # Only FlashAttention keeps packed sequences apart without a mask.
     fused = "flash_attention_2" if problem.job.packing else "sdpa"
     return {
         "dtype": DTYPES["fp32" if in_fp32 else computing_format(recipe.precision)],
@@ -202,16 +232,15 @@ def _nf4(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 
 
 def _peft(problem: Problem) -> dict[str, Any]:
-    model, job = problem.model, problem.job
-    names = list(dict.fromkeys(map(target_name, adapted(model, job))))
-    everything = not job.lora_targets and not model.experts
+    job = problem.job
+    modules = [MODULES[name] for name in named_adapter_targets(problem)]
     return {
         "task_type": "CAUSAL_LM",
         "r": job.lora_rank,
         "lora_alpha": round(LORA_SCALE * job.lora_rank),
         "lora_dropout": 0.0,
         "use_dora": job.adapter == "dora",
-        "target_modules": "all-linear" if everything else [MODULES[name] for name in names],
+        "target_modules": modules or "all-linear",
     }
 
 
@@ -226,13 +255,16 @@ def _trl(problem: Problem, recipe: Recipe) -> dict[str, Any]:
             "use_peft": True,
             "lora_r": peft["r"],
             "lora_target_modules": peft["target_modules"],
+            "lora_alpha": peft["lora_alpha"],
+            "lora_dropout": peft["lora_dropout"],
+            "use_dora": peft["use_dora"],
         }
-        config |= {key: peft[key] for key in ("lora_alpha", "lora_dropout", "use_dora")}
     if job.adapter == "qlora":
         nf4 = _nf4(problem, recipe)
         config |= {
-            key: nf4[key]
-            for key in ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_quant_storage")
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": nf4["bnb_4bit_quant_type"],
+            "bnb_4bit_quant_storage": nf4["bnb_4bit_quant_storage"],
+            "use_bnb_nested_quant": True,
         }
-        config["use_bnb_nested_quant"] = True
     return config

@@ -6,7 +6,7 @@ A trial that varied any other field would be labelled with a setting that it did
 import re
 from collections.abc import Collection, Iterator
 
-from autotune.frameworks.limits import LEFT_TO_THE_SCRIPT
+from autotune.frameworks.targets import TARGET_NAMES, target_of
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, SIMPLEST, Axes, Recipe, as_typed
@@ -44,15 +44,15 @@ def _check_fields_exist(template: Template, known: list[str]) -> None:
 
 def _exported_fields(template: Template, problem: Problem) -> set[str]:
     """Return the recipe fields that the framework's export sets. Raise BadInput if it has none."""
-    framework = problem.framework.name
-    if framework not in LEFT_TO_THE_SCRIPT:
+    target = target_of(problem.framework)
+    if target is None:
         field = min(template.fields.intersection(OF_THE_EXPORT))
         raise BadInput(
             f"{{{field}}} in trainer.command is a part of an export, "
-            f"and framework={framework} has none. "
-            f"Add framework= with one of {', '.join(LEFT_TO_THE_SCRIPT)}, or use {{recipe}}."
+            f"and framework={problem.framework.name} has none. "
+            f"Add framework= with one of {', '.join(TARGET_NAMES)}, or use {{recipe}}."
         )
-    return set(RECIPE_FIELDS).difference(LEFT_TO_THE_SCRIPT[framework])
+    return set(RECIPE_FIELDS).difference(target.left_to_the_script)
 
 
 def narrow_axes(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import TARGET_NAMES
 from autotune.inputs.config.axes import recipe_value
 from autotune.inputs.config.presets import SELF, Presets, defaults_of, find_presets, preset_called
 from autotune.inputs.config.spelling import squashed
@@ -56,10 +56,10 @@ def build_framework(section: Section) -> Framework:
         if f"framework.{key}" not in FRAMEWORK_KEYS:
             raise unknown_key(f"framework.{key}", FRAMEWORK_KEYS)
     framework = build(Framework, "framework", section)
-    if framework.target is not None and framework.target not in TARGETS:
+    if framework.target is not None and framework.target not in TARGET_NAMES:
         raise BadInput(
             f"framework.target={framework.target} is not a framework that can be exported to. "
-            f"{suggest(framework.target, TARGETS)} For no export, use framework.target=null."
+            f"{suggest(framework.target, TARGET_NAMES)} For no export, use framework.target=null."
         )
     for field, value in framework.usual.items():
         recipe_value(field, value)

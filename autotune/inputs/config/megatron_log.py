@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES
 from autotune.schema.errors import BadInput
 from autotune.schema.text import decode
 from autotune.schema.units import MIB
@@ -13,19 +14,12 @@ SEARCHED_BYTES = 16 * MIB  # at the start of a log
 # Megatron prints an argument as "  micro_batch_size ........ 2".
 ARGUMENT = re.compile(r" (\w+) \.{3,} (.*)")
 LITERALS = {"True": True, "False": False, "None": None}
-ZERO_BY_STRATEGY = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+ZERO_BY_STRATEGY = {strategy: zero for zero, strategy in SHARDING_STRATEGIES.items()}
 OPTIMIZER_NAMES = {"adam": "adamw", "dist_muon": "muon"}
 # Each of these recipe fields has the value of one argument.
 ARGUMENT_BY_FIELD = {
-    "tp": "tensor_model_parallel_size",
-    "cp": "context_parallel_size",
-    "pp": "pipeline_model_parallel_size",
-    "micro_batch": "micro_batch_size",
+    **{field: flag.replace("-", "_") for field, flag in FLAGS.items()},
     "vpp": "virtual_pipeline_model_parallel_size",
-    "ep": "expert_model_parallel_size",
-    "sequence_parallel": "sequence_parallel",
-    "tp_overlap": "tp_comm_overlap",
-    "fused_loss": "cross_entropy_loss_fusion",
 }
 
 

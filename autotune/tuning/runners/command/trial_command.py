@@ -1,4 +1,4 @@
-"""One trial of `trainer=command`: the user's template filled in, and the files that it names."""
+"""Fill in the user's template for one trial of `trainer=command`, and make the files it names."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from autotune.frameworks.launch import LAUNCH, Launch, as_json, launch_script
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGETS
+from autotune.frameworks.targets import target_of
 from autotune.schema.environment import ALLOCATOR_VARIABLE, has_allocator_settings
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Choice, Recipe
@@ -19,51 +19,36 @@ RECIPE, SCRATCH = "recipe.json", "scratch"
 
 
 def trial_command(request: Request, recipe: Recipe, folder: Path) -> tuple[Command, dict[str, str]]:
-    """With the files that it expects in that folder. Nothing is written."""
-    template, folder, of_the_job = (
-        Template(request.trainer.command or ""),
-        folder.absolute(),
-        _of_the_job(request, recipe),
-    )
-    files = {RECIPE: as_json(recipe.to_json() | of_the_job)}
-    values = (
-        recipe.values
-        | of_the_job
-        | {"recipe": str(folder / RECIPE), "scratch": str(folder / SCRATCH)}
-    )
+    """Return a trial's command, and the files that it expects in the folder. Nothing is written."""
+    template, folder = Template(request.trainer.command or ""), folder.absolute()
+    job_values = _job_values(request, recipe)
+    files = {RECIPE: as_json(recipe.to_json() | job_values)}
+    values = recipe.values | job_values
     values |= {
+        "recipe": str(folder / RECIPE),
+        "scratch": str(folder / SCRATCH),
         "python": sys.executable,
         "port": _free_port() if "port" in template.fields else None,
     }
     if not template.uses_the_export:
         return template.filled(values), files
 
-    launch = _launch(request, recipe)
-    if "config" in template.fields and launch.config is None:
+    launch = _trial_launch(request, recipe)
+    if launch.config:
+        values["config"] = str(folder / launch.config)
+    elif "config" in template.fields:
         raise BadInput(
-            f"{request.problem.framework.name} has no config file. In trainer.command, use {{flags}}."
+            f"{request.problem.framework.target} has no config file. "
+            "In trainer.command, use {flags}."
         )
-    values |= {
-        "config": launch.config and str(folder / launch.config),
-        "launch": str(folder / LAUNCH),
-    }
-    command, environment = (
-        template.filled(values, launch.arguments(folder)),
-        dict(launch.environment),
-    )
-    if has_allocator_settings({**os.environ, **command.environment}):
-        environment.pop(ALLOCATOR_VARIABLE, None)
-    if launch.is_imported:
-        theirs = command.environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        path = {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), theirs]))}
-        command = replace(command, environment={**command.environment, **path})
-    files |= launch.files | {
-        LAUNCH: launch_script(launch, "A trial's launch. Written by autotune.")
-    }
-    return replace(command, environment={**environment, **command.environment}), files
+    values["launch"] = str(folder / LAUNCH)
+    command = template.filled(values, launch.arguments(folder))
+    files |= launch.files
+    files[LAUNCH] = launch_script(launch, "A trial's launch. Written by autotune.")
+    return replace(command, environment=_environment(command, launch, folder)), files
 
 
-def _of_the_job(request: Request, recipe: Recipe) -> dict[str, Choice]:
+def _job_values(request: Request, recipe: Recipe) -> dict[str, Choice]:
     problem = request.problem
     return {
         "dp": problem.dp(recipe),
@@ -77,11 +62,27 @@ def _of_the_job(request: Request, recipe: Recipe) -> dict[str, Choice]:
     }
 
 
-def _launch(request: Request, recipe: Recipe) -> Launch:
-    target, recipe = TARGETS[request.problem.framework.name], replace(recipe, extra=())
+def _trial_launch(request: Request, recipe: Recipe) -> Launch:
+    """Return the recipe's export, set to log every step if the framework can."""
+    target = target_of(request.problem.framework)
+    assert target is not None  # the template was checked with the config
+    recipe = replace(recipe, extra=())
     check_exportable(request.problem, recipe)
     launch = target.export(request.run(recipe))
     return target.logging_every_step(launch) if target.logging_every_step else launch
+
+
+def _environment(command: Command, launch: Launch, folder: Path) -> dict[str, str]:
+    """Return the export's variables and the command's. Where both set one, the user's wins."""
+    users_own = {**os.environ, **command.environment}
+    environment = dict(launch.environment)
+    if has_allocator_settings(users_own):
+        environment.pop(ALLOCATOR_VARIABLE, None)
+    environment |= command.environment
+    if launch.is_imported:
+        paths = [str(folder), users_own.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return environment
 
 
 def _free_port() -> int:

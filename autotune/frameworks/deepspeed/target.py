@@ -1,0 +1,19 @@
+"""This describes DeepSpeed as a target."""
+
+from autotune.frameworks.deepspeed.export import SCRIPT_FIELDS, WRITTEN_FIELDS, export
+from autotune.frameworks.deepspeed.limits import LIMITS
+from autotune.frameworks.deepspeed.log import LOG_FORMATS, logging_every_step
+from autotune.frameworks.targets import Target
+
+TARGET = Target(
+    name="deepspeed",
+    release="DeepSpeed 0.20.3",
+    write=export,
+    recipe_fields=(*WRITTEN_FIELDS, *SCRIPT_FIELDS),
+    left_to_the_script=SCRIPT_FIELDS,
+    limits=LIMITS,
+    log_formats=LOG_FORMATS,
+    logging_every_step=logging_every_step,
+    checkpoint_advice="Convert it to a universal checkpoint first",
+    needs_gpus=False,
+)

@@ -1,0 +1,20 @@
+"""Torchtitan logs a step's loss, memory and speed in one line."""
+
+import re
+
+from autotune.frameworks.launch import Launch
+from autotune.frameworks.log_format import NUMBER, LogFormat
+
+STEP_LINE = (
+    r"(?<!validate )step:\s*(?P<step>\d+)"
+    rf"\s+loss:\s*(?P<loss>-?{NUMBER})"
+    rf"(?:\s+grad_norm:\s*(?P<grad_norm>{NUMBER}))?"
+    r".*?memory:\s*(?P<peak_gib>[\d.]+)GiB"
+    r".*?tps:\s*(?P<tokens_per_s_per_device>[\d,]+)"
+)
+LOG_FORMATS = (LogFormat(re.compile(STEP_LINE), markers=("tps:",)),)
+
+
+def logging_every_step(launch: Launch) -> Launch:
+    """Return the launch with that line logged for every step."""
+    return launch.with_flags({"metrics.log-freq": 1})

@@ -1,0 +1,19 @@
+"""This describes torchtitan as a target."""
+
+from autotune.frameworks.targets import Target
+from autotune.frameworks.torchtitan.export import WRITTEN_FIELDS, export
+from autotune.frameworks.torchtitan.limits import LIMITS, unsupported_settings
+from autotune.frameworks.torchtitan.log import LOG_FORMATS, logging_every_step
+
+TARGET = Target(
+    name="torchtitan",
+    release="torchtitan 0.3.0",
+    write=export,
+    recipe_fields=WRITTEN_FIELDS,
+    limits=LIMITS,
+    unsupported_settings=unsupported_settings,
+    log_formats=LOG_FORMATS,
+    logging_every_step=logging_every_step,
+    checkpoint_advice="It reshards the weights, but the data loader's state is for one dp",
+    expandable_segments=True,
+)

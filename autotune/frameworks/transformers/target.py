@@ -1,0 +1,16 @@
+"""This describes the Hugging Face Trainer as a target."""
+
+from autotune.frameworks.targets import Target
+from autotune.frameworks.transformers.export import SCRIPT_FIELDS, WRITTEN_FIELDS, export
+from autotune.frameworks.transformers.limits import LIMITS, unsupported_settings
+
+TARGET = Target(
+    name="transformers",
+    release="transformers 5.27 and Accelerate 1.16",
+    write=export,
+    recipe_fields=(*WRITTEN_FIELDS, *SCRIPT_FIELDS),
+    left_to_the_script=SCRIPT_FIELDS,
+    limits=LIMITS,
+    unsupported_settings=unsupported_settings,
+    checkpoint_advice="FSDP and DDP store the optimizer's state differently",
+)

@@ -1,0 +1,74 @@
+"""A rule is a function that returns the legal values of one recipe field.
+
+Its first parameter is the problem. The others name the earlier recipe fields that it reads.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TypeVar
+
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Choice, as_typed
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Legal:
+    """These are the values that one recipe field may have, with the rule that excludes the rest."""
+
+    values: tuple[Choice, ...]
+    """The simplest comes first."""
+    rule: str = ""
+    searched: tuple[Choice, ...] | None = None
+    """The values that `auto` tries, if it does not try them all."""
+    alike: bool = False
+    """They all run the same here, so one stands for the rest."""
+    allows_any: bool = False
+    """The values are only examples."""
+    wider: "Legal | None" = None
+    """What was legal before this rule narrowed it."""
+
+    def allows(self, value: Choice) -> bool:
+        """Return whether the value is legal."""
+        return self.allows_any or value in self.values
+
+    def check(self, field: str, value: Choice) -> None:
+        """Raise BadInput unless the value is legal."""
+        if not self.allows(value):
+            raise BadInput(self.refusal(field, value))
+
+    def narrowed(self, allowed: Collection[Choice], rule: str) -> "Legal":
+        """Return the values that a further rule allows too."""
+        values = tuple(value for value in self.values if value in allowed)
+        if values == self.values:
+            return self
+        return replace(self, values=values, allows_any=False, rule=rule, wider=self)
+
+    def refusal(self, field: str, *refused: Choice) -> str:
+        """Return the message for these values. It quotes the widest rule that refuses them all."""
+        if not refused:
+            return f"No value of recipe.{field} is legal: {self.rule}."
+        broken = self
+        while broken.wider and not any(map(broken.wider.allows, refused)):
+            broken = broken.wider
+        suggestion = (
+            f"Legal values: {as_typed(*self.values)}." if self.values else "No value is legal."
+        )
+        return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {suggestion}"
+
+
+@cache
+def fields_read_by_rule(rule: Callable[..., object]) -> tuple[str, ...]:
+    """Return the names of the earlier fields that a rule takes."""
+    return tuple(inspect.signature(rule).parameters)[1:]
+
+
+def apply_rule(
+    rule: Callable[..., Result], problem: Problem, earlier: Mapping[str, Choice]
+) -> Result:
+    """Call a rule with the problem and the earlier fields that it reads."""
+    return rule(problem, *(earlier[name] for name in fields_read_by_rule(rule)))
