@@ -67,8 +67,12 @@ class Framework:
     """What runs the pipeline's schedule. `torch` is torch.distributed.pipelining."""
     context_parallel: Literal["ring", "all_to_all"] = "ring"
     """Whether cp passes keys and values round a ring, or trades sequence for heads like Ulysses."""
-    loss_kernel: Literal["overwrite", "chunked"] = "overwrite"
-    """Whether `recipe.fused_loss` overwrites the logits with their gradient, or works in chunks."""
+    loss_kernel: Literal["overwrite", "chunked", "chunked_backward"] = "overwrite"
+    """What `recipe.fused_loss` does.
+
+    `overwrite` writes the logits' gradient over the logits. `chunked` makes the logits in chunks,
+    and again in backward. `chunked_backward` runs forward and backward on each of eight chunks.
+    """
     offload_runtime: Literal["generic", "per_tensor"] = "generic"
     """How state is offloaded. `per_tensor` sends each gradient to the host once it is ready."""
 

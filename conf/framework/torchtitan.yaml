@@ -1,6 +1,9 @@
 # PyTorch's torchtitan, 0.3.
 name: torchtitan
 target: torchtitan
+sharding: fsdp2
+pipeline_runtime: torch
+loss_kernel: chunked_backward
 choices:
   offload: [none, parameters, optimizer+parameters]
   zero: [0, 2, 3]

@@ -22,7 +22,7 @@ model=llama3-70b cluster=h100 cluster.devices=64 framework=megatron job.seq_len=
 model=llama3-70b cluster=h100 cluster.devices=64 framework=torchtitan job.seq_len=8192 job.global_batch=128:
   tp=8: {step_s: 54.443263689, peak_gib: 30.264068521}
   recompute=full compile=true precision=fp8: {step_s: 18.143360038, peak_gib: 45.339132178}
-  tp=4 pp=4 vpp=2 pp_schedule=interleaved: {step_s: 31.116861600, peak_gib: 75.544081592}
+  tp=4 pp=4 vpp=2 pp_schedule=interleaved: {step_s: 31.116861600, peak_gib: 76.672902698}
 
 model=deepseek-v3 cluster=b200 cluster.devices=256 framework=megatron job.seq_len=4096 job.global_batch=1024:
   pp=8 ep=32 precision=mxfp8: {step_s: 12.857411786, peak_gib: 170.25416168}

@@ -6,6 +6,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.pipeline import stage_at
+from autotune.schema.adapters import adapter_parameters
 from autotune.schema.units import GIB
 from support.requests import explained, memory_of, problem_of
 
@@ -60,7 +61,10 @@ def test_qlora_weights_take_four_bits_but_for_the_tables():
 def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(
     recipe, published_bytes, tensor_shards
 ):
-    words = f"model=gpt3-175b cluster=a100-80gb framework=megatron framework.activation_factor=1 {recipe}"
+    words = (
+        "model=gpt3-175b cluster=a100-80gb framework=megatron "
+        f"framework.activation_factor=1 {recipe}"
+    )
     estimate = explained(f"{words} recipe.attention_kernel=math").estimate
     layouts = Layouts(estimate.problem, Recipes.of([estimate.recipe]))
     dropout_masks = 2 * 2048 * 12288 / tensor_shards if tensor_shards else 0  # which we leave out
@@ -79,15 +83,15 @@ def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(
         ("nanotron", [9, 8, 8, 5]),
     ],
 )
-def test_thirty_layers_on_four_stages_are_all_priced(framework, layers):
+def test_thirty_layers_on_four_stages_are_all_counted(framework, layers):
     words = f"{LLAMA} framework={framework} recipe.pp=4"
     uneven, fewer = explained(f"{words} model.layers=30"), explained(f"{words} model.layers=28")
     assert [stage.layers for stage in uneven.account.stages] == layers
     weights = [
-        sum(stage.memory_bytes["weights"] for stage in each.account.stages)
-        for each in (uneven, fewer)
+        sum(stage.memory_bytes["weights"] for stage in split.account.stages)
+        for split in (uneven, fewer)
     ]
-    parameters = [each.estimate.problem.model.parameters for each in (uneven, fewer)]
+    parameters = [split.estimate.problem.model.parameters for split in (uneven, fewer)]
     assert weights[0] / weights[1] == pytest.approx(parameters[0] / parameters[1], rel=1e-4)
     assert uneven.estimate.prediction.step_time_s > fewer.estimate.prediction.step_time_s
 
@@ -117,7 +121,11 @@ def test_each_schedule_holds_its_own_number_of_micro_batches(recipe, in_flight):
 )
 def test_frozen_weights_on_one_card_are_held_once(job, framework):
     words = f"{job} framework={framework} cluster.devices=1 job.seq_len=512 recipe.recompute=full"
-    assert memory_of(words)["gathered"] == 0
+    # Torchtitan always wraps a model in FSDP2, which computes on a 16-bit copy of the adapters.
+    problem = explained(words).estimate.problem
+    model, job = problem.model, problem.job
+    adapters = sum(adapter_parameters(model, job, layer) for layer in model.stack.layers)
+    assert memory_of(words)["gathered"] == (2 * adapters if framework == "torchtitan" else 0)
     assert explained(words).estimate.prediction.fit_probability > 0.5
 
 
@@ -143,14 +151,15 @@ def test_experts_are_split_by_ep_and_the_rest_is_not():
     ],
 )
 def test_each_technique_lowers_the_peak(technique):
-    plain, lean = (
+    default, reduced = (
         explained(f"{LLAMA} recipe.zero=3 {words}").estimate for words in ("", technique)
     )
-    assert lean.prediction.peak_bytes < 0.97 * plain.prediction.peak_bytes
+    assert reduced.prediction.peak_bytes < 0.97 * default.prediction.peak_bytes
 
 
 def test_llama_8b_on_eight_h100s_is_near_the_published_run():
-    # torchao's training benchmarks: FSDP2 and per-operator recompute reserve 34 to 48 GiB, by device and release.
+    # torchao's training benchmarks: FSDP2 and per-operator recompute reserve 34 to 48 GiB,
+    # by device and release.
     prediction = explained(
         f"{LLAMA} job.seq_len=8192 recipe.zero=3 recipe.recompute=selective"
     ).estimate.prediction

@@ -18,6 +18,7 @@ OPERATORS_PER_CHUNK = 20
 FUSED_TRAFFIC_BYTES = 12
 IN_PLACE_TRAFFIC_BYTES = 32
 UNFUSED_TRAFFIC_BYTES = 44
+CHUNKS_OF_A_CHUNKED_BACKWARD = 8
 
 
 class Loss:
@@ -29,17 +30,19 @@ class Loss:
     @cached_property
     def bytes_per_logit(self) -> Column:
         """The most that the loss holds at once, for each logit of a micro-batch."""
-        layouts = self._layouts
-        if layouts.problem.framework.in_place_loss:
-            unfused = FP32_BYTES + layouts.compute_bytes
-        else:
-            # It holds the log-probabilities, their gradient and the logits' gradient.
-            # DTensor's parallel loss has a fourth tensor.
-            unfused = FP32_BYTES * np.where(layouts.sharding.casts & (layouts.tp > 1), 4, 3)
-        return np.where(layouts.fused_loss, self._fused_bytes_per_logit(), unfused)
+        fused = self._layouts.fused_loss
+        return np.where(fused, self._fused_bytes_per_logit(), self._unfused_bytes_per_logit())
 
     def _fused_bytes_per_logit(self) -> Column:
         return self._layouts.compute_bytes
+
+    def _unfused_bytes_per_logit(self) -> Column:
+        layouts = self._layouts
+        if layouts.problem.framework.in_place_loss:
+            return FP32_BYTES + layouts.compute_bytes
+        # It holds the log-probabilities, their gradient and the logits' gradient.
+        # DTensor's parallel loss has a fourth tensor.
+        return FP32_BYTES * np.where(layouts.sharding.casts & (layouts.tp > 1), 4, 3)
 
     @cached_property
     def gradient_bytes_per_logit(self) -> Column:
@@ -62,18 +65,19 @@ class Loss:
         return Tally(memory_bound=logits * traffic_bytes / memory_bytes_per_s, operators=OPERATORS)
 
 
-class ChunkedLoss(Loss):
-    """A loss whose fused form makes the logits in chunks of tokens, and again in backward."""
+class ChunkedBackwardLoss(Loss):
+    """A loss whose fused form runs the unfused one and its backward on each chunk of the tokens.
+
+    This is torchtitan's `ChunkedLossWrapper`.
+    """
 
     @cached_property
     def _chunks(self) -> Column:
-        needed = np.ceil(self._layouts.tokens / MOST_TOKENS_OF_A_LOSS_CHUNK)
-        return np.maximum(FEWEST_LOSS_CHUNKS, needed)
+        return CHUNKS_OF_A_CHUNKED_BACKWARD
 
     def _fused_bytes_per_logit(self) -> Column:
-        # A chunk of 16-bit logits has an fp32 copy.
-        compute_bytes = self._layouts.compute_bytes
-        return (FP32_BYTES + when(compute_bytes < FP32_BYTES, compute_bytes)) / self._chunks
+        # A chunk's logits stay until its backward is over.
+        return (self._unfused_bytes_per_logit() + self._layouts.compute_bytes) / self._chunks
 
     @cached_property
     def gradient_bytes_per_logit(self) -> Column:
@@ -87,11 +91,28 @@ class ChunkedLoss(Loss):
         # Each chunk reads the head's matrix again, and adds to its gradient.
         matrix_bytes = layouts.vocab * layouts.problem.workload.stack.hidden * layouts.compute_bytes
         chunking = Tally(
-            recompute=head_forward_s,
             memory_bound=2 * self._chunks * matrix_bytes / memory_bytes_per_s,
             operators=OPERATORS_PER_CHUNK * self._chunks,
         )
         return cost + chunking.when(layouts.fused_loss)
 
 
-LOSS_KERNELS = {"overwrite": Loss, "chunked": ChunkedLoss}
+class ChunkedLoss(ChunkedBackwardLoss):
+    """A loss whose fused form makes the logits in chunks of tokens, and again in backward."""
+
+    @cached_property
+    def _chunks(self) -> Column:
+        needed = np.ceil(self._layouts.tokens / MOST_TOKENS_OF_A_LOSS_CHUNK)
+        return np.maximum(FEWEST_LOSS_CHUNKS, needed)
+
+    def _fused_bytes_per_logit(self) -> Column:
+        # A chunk of 16-bit logits has an fp32 copy.
+        compute_bytes = self._layouts.compute_bytes
+        return (FP32_BYTES + when(compute_bytes < FP32_BYTES, compute_bytes)) / self._chunks
+
+    def cost(self, memory_bytes_per_s: float, head_forward_s: Column) -> Tally:
+        recomputed = Tally(recompute=head_forward_s).when(self._layouts.fused_loss)
+        return super().cost(memory_bytes_per_s, head_forward_s) + recomputed
+
+
+LOSS_KERNELS = {"overwrite": Loss, "chunked": ChunkedLoss, "chunked_backward": ChunkedBackwardLoss}
