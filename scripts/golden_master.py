@@ -73,12 +73,13 @@ def check(section: str, before: Any, after: Any, arguments: argparse.Namespace) 
     found = list(differences(before, after, section))
     changed = [difference for difference in found if not difference.is_wording]
     print(
-        f"{section}: {len(after):,} cases, {len(changed):,} changed, {len(found) - len(changed):,} reworded"
+        f"{section}: {len(after):,} cases, {len(changed):,} changed, "
+        f"{len(found) - len(changed):,} reworded"
     )
     for difference in (found if arguments.wording else changed)[: arguments.show]:
-        print(
-            f"  {difference.place}\n    - {difference.before!s:.400}\n    + {difference.after!s:.400}"
-        )
+        print(f"  {difference.place}")
+        print(f"    - {difference.before!s:.400}")
+        print(f"    + {difference.after!s:.400}")
     return not changed
 
 

@@ -35,7 +35,10 @@ COMMANDS = (
     *(f"plan {LLAMA} framework={framework}" for framework in FRAMEWORKS),
     *(f"explain {MIXTRAL} framework={framework}" for framework in FRAMEWORKS),
     *(f"export {LLAMA} framework={framework} out=export" for framework in FRAMEWORKS),
-    "plan model=llama3-8b cluster=rtx4090,a100-80gb cluster.devices=1 job.adapter=qlora job.tokens=1e9",
+    (
+        "plan model=llama3-8b cluster=rtx4090,a100-80gb cluster.devices=1 "
+        "job.adapter=qlora job.tokens=1e9"
+    ),
     "plan model=llama3-70b cluster=rtx4090 cluster.devices=1",
     "plan model=gpt-oss-20b cluster=b200 cluster.devices=8 precision=all framework=megatron",
     f"plan {LLAMA} framework=megatron recipe.fused_norm=false",
@@ -160,7 +163,7 @@ def tables(paths: list[Path]) -> Cases:
 
 
 def losses(_: list[Path]) -> Cases:
-    """Yield the built-in trainer's losses and gradient norms, to the bit. It needs PYTHONPATH=tests."""
+    """Yield the built-in trainer's losses and gradient norms. It needs PYTHONPATH=tests."""
     from golden.training import loss_curves
 
     yield from loss_curves()

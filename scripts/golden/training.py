@@ -12,7 +12,7 @@ MOST_RANKS = 2
 
 
 def loss_curves() -> Iterator[tuple[str, list[str]]]:
-    """Yield each case's losses and gradient norms in hexadecimal, so that they must match to the bit."""
+    """Yield each case's losses and gradient norms in hexadecimal, to match to the bit."""
     with closing(Ranks(MOST_RANKS)) as ranks:
         for grid in (PARITY, FORMATS):
             for case in grid.cover:

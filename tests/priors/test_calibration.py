@@ -32,10 +32,12 @@ def calibration_of(cluster):
     ]
     rates = achieved_rates(cluster)
     return Calibration(
-        timings=tuple(replace(each, times_s=(expected_s(cluster, each),) * 16) for each in timings),
+        timings=tuple(
+            replace(timing, times_s=(expected_s(cluster, timing),) * 16) for timing in timings
+        ),
         collectives=tuple(
-            CollectiveTiming(collective=each, time_s=collective_s(rates, each))
-            for each in collectives
+            CollectiveTiming(collective=collective, time_s=collective_s(rates, collective))
+            for collective in collectives
         ),
         links=(
             *(LinkTiming(ranks=(rank, rank + 1), bytes_per_s=300e9) for rank in range(7)),
@@ -69,12 +71,12 @@ def test_a_slow_device_is_named():
     sound = calibration_of(H100)
     timings = [
         replace(
-            each,
+            timing,
             times_s=tuple(
-                time_s * (1.25 if rank == 11 else 1) for rank, time_s in enumerate(each.times_s)
+                time_s * (1.25 if rank == 11 else 1) for rank, time_s in enumerate(timing.times_s)
             ),
         )
-        for each in sound.of("gemm")
+        for timing in sound.of("gemm")
     ]
     [part] = slow_parts(H100, replace(sound, timings=(*timings, *sound.timings[len(timings) :])))
     assert part == "rank 11 (node1, cuda:3) has 80% of its peers' rate in matmul"
@@ -83,12 +85,11 @@ def test_a_slow_device_is_named():
 def test_a_slow_link_is_named_by_its_own_kind():
     sound = calibration_of(H100)
     links = [
-        replace(each, bytes_per_s=10e9) if each.ranks == (2, 10) else each for each in sound.links
+        replace(link, bytes_per_s=10e9) if link.ranks == (2, 10) else link for link in sound.links
     ]
     [part] = slow_parts(H100, replace(sound, links=tuple(links)))
-    assert (
-        part
-        == "the link from rank 2 (node0, cuda:2) to rank 10 (node1, cuda:2) has 25% of its peers' rate"
+    assert part == (
+        "the link from rank 2 (node0, cuda:2) to rank 10 (node1, cuda:2) has 25% of its peers' rate"
     )
 
 

@@ -17,7 +17,9 @@ BROKEN = {
     "ffn_alignment": f"{LLAMA} model.ffn_hidden=10922",
     "hidden_alignment": f"{LLAMA} model.hidden=4100 model.head_dim=128",
     "head_size": GPT,
-    "wave_quantisation": f"{GPT} job.seq_len=1024 model.ffn_hidden=10496 recipe.compile=true framework.launch_us=1",
+    "wave_quantisation": (
+        f"{GPT} job.seq_len=1024 model.ffn_hidden=10496 recipe.compile=true framework.launch_us=1"
+    ),
     "small_micro_batch": f"{GPT} job.seq_len=256",
     "tp_across_nodes": f"{LLAMA} cluster.devices=16 recipe.tp=16",
     "tp_too_large": f"{LLAMA} recipe.tp=8",
@@ -33,7 +35,9 @@ BROKEN = {
     "needless_recompute": f"{GPT} recipe.recompute=full",
     "slow_attention_kernel": f"{GPT} recipe.attention_kernel=math",
     "unfused_kernels": GPT,
-    "low_precision_alignment": f"{LLAMA} model.ffn_hidden=14400 recipe.precision=fp8 recipe.scaling=blockwise",
+    "low_precision_alignment": (
+        f"{LLAMA} model.ffn_hidden=14400 recipe.precision=fp8 recipe.scaling=blockwise"
+    ),
     "low_precision_overhead": "model=gpt2 cluster=h100 recipe.precision=fp8",
 }
 
@@ -50,8 +54,8 @@ def test_a_rules_cost_is_the_time_models_difference_once_its_fix_is_typed(rule):
 
 def test_an_odd_vocabulary_is_named_with_its_fix_and_a_padded_one_is_not():
     assert any(
-        re.fullmatch(r"vocab 50257 is odd: pad to 50304, \+[4-9]%", each.message)
-        for each in explained(GPT).findings
+        re.fullmatch(r"vocab 50257 is odd: pad to 50304, \+[4-9]%", finding.message)
+        for finding in explained(GPT).findings
     )
     for words in (
         f"{GPT} model.vocab=50304",
@@ -62,7 +66,10 @@ def test_an_odd_vocabulary_is_named_with_its_fix_and_a_padded_one_is_not():
 
 def test_a_fix_that_would_not_fit_is_not_offered():
     def rules(memory):
-        words = f"model=llama3-8b cluster=h100 recipe.zero=3 recipe.recompute=full job.seq_len=8192 cluster.memory={memory}"
+        words = (
+            "model=llama3-8b cluster=h100 recipe.zero=3 recipe.recompute=full job.seq_len=8192 "
+            f"cluster.memory={memory}"
+        )
         return {finding.rule for finding in explained(words).findings}
 
     assert "needless_recompute" in rules("80GiB") - rules("36GiB")
@@ -79,12 +86,18 @@ def first_choice(words):
 
 
 def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order():
-    words = "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
+    words = (
+        "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 "
+        "job.global_batch=128"
+    )
     assert first_choice(f"{words} model.ffn_hidden=14336") == (2, 16)
     assert first_choice(f"{words} model.ffn_hidden=14344") == (1, 16)
 
 
 def test_a_pair_of_ranks_on_a_mesh_moves_down_the_order():
-    words = "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 job.global_batch=128"
+    words = (
+        "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 "
+        "job.global_batch=128"
+    )
     assert first_choice(f"{words} cluster.topology=switch") == (2, 16)
     assert first_choice(f"{words} cluster.topology=mesh") == (1, 16)

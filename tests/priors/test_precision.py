@@ -1,4 +1,4 @@
-"""Which formats are searched where, which matrices they reach, and what the prior charges for them."""
+"""Which formats are searched where, which matrices they reach, and what they are estimated at."""
 
 import pytest
 
@@ -9,7 +9,10 @@ from autotune.schema.quantised import kept_in_bf16
 from autotune.tuning.preflight import find_candidates
 from support.requests import explained, memory_of, request_of, step_s
 
-LLAMA = "model=llama3-8b job.seq_len=8192 recipe.zero=3 recipe.compile=true recipe.tp=1 recipe.pp=1 recipe.cp=1"
+LLAMA = (
+    "model=llama3-8b job.seq_len=8192 recipe.zero=3 recipe.compile=true recipe.tp=1 "
+    "recipe.pp=1 recipe.cp=1"
+)
 FP8 = f"{LLAMA} cluster=h100 recipe.precision=fp8"
 
 
@@ -108,7 +111,7 @@ def test_the_gain_shrinks_with_the_layers_that_are_left_in_bf16(framework):
     assert fp8 < 0.9 * bf16 and half == pytest.approx((bf16 + fp8) / 2, rel=0.02)
 
 
-def test_an_emulated_format_is_never_priced_as_a_native_one():
+def test_an_emulated_format_is_never_estimated_as_a_native_one():
     mxfp8 = f"{LLAMA} recipe.precision=mxfp8 trainer.emulate=true"
     assert step_s(f"{mxfp8} cluster=b200") < step_s(f"{LLAMA} cluster=b200")
     assert step_s(f"{mxfp8} cluster=h100") > 5 * step_s(f"{LLAMA} cluster=h100")
@@ -142,21 +145,22 @@ def test_an_emulated_run_is_history_only_where_the_format_is_emulated(
     here, formats, emulated, counts
 ):
     (here / "runs.csv").write_text(
-        "framework,layers,hidden,heads,ffn_hidden,vocab,seq_len,global_batch,device,devices,precision,emulated,step_time_s\n"
+        "framework,layers,hidden,heads,ffn_hidden,vocab,seq_len,global_batch,device,devices,"
+        "precision,emulated,step_time_s\n"
         f"native,4,256,8,704,2048,128,16,cpu,2,bf16,{emulated},1\n"
     )
     problem = request_of(f"model=tiny cluster=cpu cluster.formats={formats}").problem
     assert len(read_past(problem, ["runs.csv"], print)) == counts
 
 
-def test_each_choice_beyond_the_matmuls_is_priced():
-    plain = f"{LLAMA} cluster=h100 cluster.devices=16 cluster.nic_gbps_per_node=100"
-    state, lean = memory_of(plain), memory_of(f"{plain} recipe.master_weights=false")
-    assert (lean["weights"], lean["optimizer"]) == pytest.approx(
+def test_each_choice_beyond_the_matmuls_is_estimated():
+    default = f"{LLAMA} cluster=h100 cluster.devices=16 cluster.nic_gbps_per_node=100"
+    state, reduced = memory_of(default), memory_of(f"{default} recipe.master_weights=false")
+    assert (reduced["weights"], reduced["optimizer"]) == pytest.approx(
         (state["weights"] / 2, state["optimizer"] / 2)
     )
-    assert memory_of(f"{plain} recipe.optimizer=adamw8bit")["optimizer"] == pytest.approx(
+    assert memory_of(f"{default} recipe.optimizer=adamw8bit")["optimizer"] == pytest.approx(
         state["optimizer"] / 4, rel=0.02
     )
-    assert step_s(f"{plain} recipe.optimizer=adamw8bit") < step_s(plain)
-    assert step_s(f"{plain} recipe.grad_dtype=bf16") < 0.9 * step_s(plain)
+    assert step_s(f"{default} recipe.optimizer=adamw8bit") < step_s(default)
+    assert step_s(f"{default} recipe.grad_dtype=bf16") < 0.9 * step_s(default)

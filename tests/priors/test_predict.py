@@ -65,7 +65,7 @@ def random_recipe(problem, random):
 def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(words):
     problem, random = problem_of(words), np.random.default_rng(0)
     recipes = [random_recipe(problem, random) for _ in range(25)]
-    # Near twins, since work is shared between recipes that differ only in what a part does not read.
+    # These are near twins, since recipes share the work that their differences do not affect.
     for field in RECIPE_FIELDS:
         legal = legal_values(problem, field, vars(recipes[0])).values
         recipes += [

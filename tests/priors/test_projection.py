@@ -37,7 +37,7 @@ def made_up(problem, recipe, layer_s=100.0, ends_s=0.0, optimizer_s=0.0, collect
 
 def step_s(recipe, problem=PROBLEM, **times):
     return projected_step_s(
-        problem, recipe, [made_up(problem, each, **times) for each in slices_of(problem, recipe)]
+        problem, recipe, [made_up(problem, part, **times) for part in slices_of(problem, recipe)]
     )
 
 
@@ -56,8 +56,8 @@ def test_a_pipeline_adds_its_bubble(vpp, schedule):
 def test_a_share_of_recompute_is_put_together_from_two_slices():
     recipe = Recipe(recompute="full", recompute_share=0.25)
     slices = [
-        made_up(PROBLEM, each, layer_s=130 if each.recompute == "full" else 100)
-        for each in slices_of(PROBLEM, recipe)
+        made_up(PROBLEM, part, layer_s=130 if part.recompute == "full" else 100)
+        for part in slices_of(PROBLEM, recipe)
     ]
     assert projected_step_s(PROBLEM, recipe, slices) == pytest.approx(
         8 * (4 * 130 + 12 * 100), rel=1e-4
@@ -73,7 +73,7 @@ def test_schedules_share_one_slice():
     assert len({tuple(slices_of(PROBLEM, recipe)) for recipe in recipes}) == 1
 
 
-def test_recorded_collectives_are_priced_on_the_target_clusters_links():
+def test_recorded_collectives_are_estimated_on_the_target_clusters_links():
     problem = problem_of("model=llama3-8b cluster=h100 cluster.devices=512 job.global_batch=256")
     call = Collective(purpose="tp", kind="all_reduce", size_bytes=GIB, ranks=8, stride=1, calls=4)
     slow = replace(problem, cluster=replace(problem.cluster, link_gb_per_s=45))

@@ -1,4 +1,4 @@
-"""What the prior says of the memory strategies: against real peaks, published results and its own advice."""
+"""The prior's memory strategies, against real peaks, published results and its own advice."""
 
 import re
 
@@ -16,12 +16,27 @@ from autotune.schema.errors import NothingFits
 from support.requests import explained, memory_of, request_of, step_s
 
 ALONE = "cluster.devices=1 job.global_batch=1"
-GALORE = f"model=llama2-7b cluster=rtx4090 {ALONE} job.seq_len=256 job.grad_clip=null recipe.offload=none"
+GALORE = (
+    f"model=llama2-7b cluster=rtx4090 {ALONE} job.seq_len=256 job.grad_clip=null "
+    "recipe.offload=none"
+)
 GALORE += " recipe.master_weights=false"
-GPT = f"model=gpt3-13b cluster=v100 {ALONE} job.seq_len=1024 cluster.host_memory=512GiB model.head_dim=128"
-GPT_10B = f"{GPT} model.layers=50 model.hidden=4096 model.heads=32 model.kv_heads=32 model.ffn_hidden=16384"
-GPT_3B = f"{GPT} model.layers=26 model.hidden=3072 model.heads=24 model.kv_heads=24 model.ffn_hidden=12288"
-GPT_175B = f"model=gpt3-175b cluster=rtx4090 {ALONE} job.seq_len=1024 job.grad_clip=null cluster.host_memory=256GiB"
+GPT = (
+    f"model=gpt3-13b cluster=v100 {ALONE} job.seq_len=1024 cluster.host_memory=512GiB "
+    "model.head_dim=128"
+)
+GPT_10B = (
+    f"{GPT} model.layers=50 model.hidden=4096 model.heads=32 model.kv_heads=32 "
+    "model.ffn_hidden=16384"
+)
+GPT_3B = (
+    f"{GPT} model.layers=26 model.hidden=3072 model.heads=24 model.kv_heads=24 "
+    "model.ffn_hidden=12288"
+)
+GPT_175B = (
+    f"model=gpt3-175b cluster=rtx4090 {ALONE} job.seq_len=1024 job.grad_clip=null "
+    "cluster.host_memory=256GiB"
+)
 QWEN = f"model=qwen2.5-1.5b cluster=rtx4060 {ALONE} job.seq_len=2048 recipe.offload=none"
 BF16_3B = f"{GPT_3B} cluster=a100-80gb"  # fp16 cannot update in backward
 LLAMA = "model=llama3-8b cluster=h100 recipe.zero=3"
@@ -93,7 +108,8 @@ def test_the_advice_is_the_least_that_would_do_and_what_the_trainer_runs():
 def test_a_fused_loss_is_searched_unasked_where_it_spares_the_recompute():
     words = QWEN.replace("recipe.offload=none", "job.adapter=qlora")
     best, pinned = (
-        planned(each).ranked[0].recipe for each in (words, f"{words} recipe.fused_loss=false")
+        planned(settings).ranked[0].recipe
+        for settings in (words, f"{words} recipe.fused_loss=false")
     )
     assert (best.fused_loss, best.recompute, pinned.recompute) == (True, "none", "full")
     assert not planned(f"{words} cluster.memory=80GiB").ranked[0].recipe.fused_loss
@@ -106,11 +122,13 @@ def test_a_plan_prices_offload_beside_a_pinned_tp_and_knows_that_trials_cannot_r
 
 def test_it_says_when_giving_up_the_clip_would_help():
     words = f"{BF16_3B} cluster.memory=48GiB"
-    [choice] = [each for each in planned(words).lossy if "job.grad_clip=null" in each.setting]
+    [choice] = [offer for offer in planned(words).lossy if "job.grad_clip=null" in offer.setting]
     assert choice.gain > 0.5
-    assert not [each for each in planned(BF16_3B).lossy if "grad_clip" in each.setting]
-    leaner = explained(words).in_backward
-    assert leaner.prediction.peak_bytes < 0.95 * explained(words).estimate.prediction.peak_bytes
+    assert not [offer for offer in planned(BF16_3B).lossy if "grad_clip" in offer.setting]
+    in_backward = explained(words).in_backward
+    assert (
+        in_backward.prediction.peak_bytes < 0.95 * explained(words).estimate.prediction.peak_bytes
+    )
     assert explained(f"{words} job.global_batch=2").in_backward is None
 
 
@@ -129,7 +147,7 @@ def test_a_strategys_peak_is_within_a_tenth_of_the_prediction(ranks, name):
     runs = (
         ranks.train(request.run(estimate.recipe)).figures for _ in range(RUNS_BY_DEVICES[devices])
     )
-    figures = min(runs, key=lambda each: each.peak_bytes)
+    figures = min(runs, key=lambda run: run.peak_bytes)
     assert estimate.prediction.peak_bytes == pytest.approx(figures.peak_bytes, rel=0.1)
     assert estimate.disk_bytes == pytest.approx(figures.disk_bytes, rel=0.01)
     assert figures.host_bytes <= estimate.host_bytes
@@ -138,7 +156,8 @@ def test_a_strategys_peak_is_within_a_tenth_of_the_prediction(ranks, name):
 
 def test_lora_of_queries_and_values_has_the_published_count():
     estimate = explained(
-        "model=llama2-7b cluster=h100 job.adapter=lora job.lora_rank=8 job.lora_targets=q_proj,v_proj"
+        "model=llama2-7b cluster=h100 job.adapter=lora job.lora_rank=8 "
+        "job.lora_targets=q_proj,v_proj"
     ).estimate
     assert (
         stage_at(Layouts(estimate.problem, Recipes.of([estimate.recipe])), 0).trained.whole
@@ -165,13 +184,14 @@ def test_a_slower_tier_gives_room_and_costs_time_only_once_it_is_used():
     )
     assert step_s(f"{words} {cxl}") == step_s(words)
     small = f"{words} recipe.recompute=full cluster.host_memory=64GiB"
-    assert [explained(each).estimate.fit for each in (small, f"{small} {cxl}")] == [
+    assert [explained(settings).estimate.fit for settings in (small, f"{small} {cxl}")] == [
         "does not fit",
         "fits",
     ]
-    # Nearly two thirds of the state is then at a quarter of the rate. The copies to the device are not slowed.
+    # Nearly two thirds of the state is then at a quarter of the rate.
+    # The copies to the device are not slowed.
     slow_s, quick_s = (
-        explained(each).account.time_s["offload"] for each in (f"{small} {cxl}", small)
+        explained(settings).account.time_s["offload"] for settings in (f"{small} {cxl}", small)
     )
     assert 2 < slow_s / quick_s < 1 / 3 + 4 * 2 / 3
 

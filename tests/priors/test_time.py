@@ -92,16 +92,17 @@ def test_with_unfused_attention_20_heads_beat_32_and_40_are_slower():
     assert original / forty == pytest.approx(0.91, abs=0.05)
 
 
+def mfu_at(estimate, step_time_s):
+    return replace(estimate, prediction=replace(estimate.prediction, step_time_s=step_time_s)).mfu
+
+
 def test_mfu_is_against_the_dense_peak():
     estimate = explained("model=llama3-8b cluster=h200 recipe.zero=3").estimate
     problem = estimate.problem
     step_time_s = (
         problem.flops_per_token * problem.job.tokens_per_step / problem.cluster.devices / 420e12
     )
-    assert (
-        f"{replace(estimate, prediction=replace(estimate.prediction, step_time_s=step_time_s)).mfu:.0%}"
-        == "42%"
-    )
+    assert f"{mfu_at(estimate, step_time_s):.0%}" == "42%"
 
 
 def test_recompute_and_slow_links_cost_time():
@@ -159,17 +160,17 @@ def test_a_sliding_window_shortens_attention():
     ],
 )
 def test_the_interval_is_wider_and_flagged_where_there_are_no_runs_like_it(words, unlike):
-    usual, unusual = (
+    familiar, unfamiliar = (
         explained("model=llama3-8b cluster=h100").estimate.uncertainty,
         explained(words).estimate.uncertainty,
     )
-    assert (usual.unlike, unusual.unlike) == ((), unlike)
+    assert (familiar.unlike, unfamiliar.unlike) == ((), unlike)
     assert (
-        unusual.interval(1)[0]
-        < usual.interval(1)[0]
+        unfamiliar.interval(1)[0]
+        < familiar.interval(1)[0]
         < 1
-        < usual.interval(1)[1]
-        < unusual.interval(1)[1]
+        < familiar.interval(1)[1]
+        < unfamiliar.interval(1)[1]
     )
 
 
@@ -204,8 +205,8 @@ def test_an_imbalance_costs_time_and_memory_only_where_experts_are_on_different_
 
 def test_token_rounding_saves_the_padding_of_half_a_tile():
     words = "model=qwen3-30b-a3b cluster=h100 recipe.zero=3"  # 256 tokens an expert
-    plain, rounded = (
+    default, rounded = (
         explained(f"{words} recipe.token_rounding={flag}").account.time_s
         for flag in ("false", "true")
     )
-    assert 0.8 < rounded["matmul"] / plain["matmul"] < 0.97
+    assert 0.8 < rounded["matmul"] / default["matmul"] < 0.97

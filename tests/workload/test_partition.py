@@ -36,3 +36,18 @@ def test_no_other_split_has_a_quicker_slowest_chunk(name, count):
         slowest([end - start for start, end in pairwise([0, *cut, model.layers])]) for cut in cuts
     )
     assert slowest([len(chunk) for chunk in partition(model.stack, count, "flops", 1024)]) == best
+
+
+@pytest.mark.parametrize(
+    ("split", "layers", "sizes"),
+    [
+        ("layers", 32, [8, 8, 8, 8]),
+        ("layers", 30, [7, 8, 8, 7]),
+        ("blocks", 32, [8, 9, 8, 7]),
+        ("weights", 32, [9, 9, 8, 6]),
+        ("flops", 32, [8, 9, 9, 6]),
+    ],
+)
+def test_each_split_deals_out_llama_in_its_own_way(split, layers, sizes):
+    stack = problem_of(f"model=llama3-8b model.layers={layers} cluster=h100").model.stack
+    assert [len(chunk) for chunk in partition(stack, 4, split, 4096)] == sizes
