@@ -62,7 +62,7 @@ def bottleneck_of(ranking: Ranking, best: Estimate) -> Bottleneck:
 def _best_with_more_memory(ranking: Ranking) -> Estimate:
     """Return the recipe with the lowest peak among the fastest that a larger device would fit."""
     estimates = ranking.estimates
-    within_reach = estimates.fullness <= max(MORE_MEMORY, estimates.fullness.min())
+    within_reach = estimates.memory_use <= max(MORE_MEMORY, estimates.memory_use.min())
     fastest_s = estimates.step_time_s[within_reach].min()
     rows = np.flatnonzero(within_reach & (estimates.step_time_s <= AS_FAST * fastest_s))
     return Estimate.of(ranking, int(rows[np.argmin(estimates.reserved_bytes[rows])]))

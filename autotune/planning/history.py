@@ -118,6 +118,6 @@ def _corrected_estimates(past: list[Runs], problem: Problem, recipes: Recipes) -
         estimates,
         step_time_s=problem.step_time_s(speed),
         reserved_bytes=peak_bytes,
-        fullness=estimates.fullness * peak_bytes / estimates.reserved_bytes,
+        memory_use=estimates.memory_use * peak_bytes / estimates.reserved_bytes,
         fit_probability=np.concatenate([forecast.fit_probability for forecast in forecasts]),
     )

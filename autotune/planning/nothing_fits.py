@@ -40,16 +40,16 @@ def _lines(request: Request, ranker: Ranker) -> Iterator[str]:
 
     # Recipes that overflow the host come last, since no device memory would help them.
     overflows_host = _overflows_host(ranking)
-    row = int(np.lexsort((estimates.fullness, overflows_host))[0])
+    row = int(np.lexsort((estimates.memory_use, overflows_host))[0])
     smallest = Estimate.of(ranking, row)
     host_rules_out_smaller = (
-        overflows_host[np.argmin(estimates.fullness)] and not overflows_host[row]
+        overflows_host[np.argmin(estimates.memory_use)] and not overflows_host[row]
     )
     yield _headline(
         smallest, "that the host has room for" if host_rules_out_smaller else "asked for"
     )
 
-    fit_device_only = np.flatnonzero((estimates.fullness < 1) & overflows_host)
+    fit_device_only = np.flatnonzero((estimates.memory_use < 1) & overflows_host)
     if len(fit_device_only):
         least_row = fit_device_only[np.argmin(estimates.host_bytes[fit_device_only])]
         offloading = Estimate.of(ranking, int(least_row))

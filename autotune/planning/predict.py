@@ -25,7 +25,7 @@ class PredictedRow:
     allocated_bytes: float
     reserved_bytes: float
     memory_error: float
-    fullness: float
+    memory_use: float
     fit_probability: float
 
     @property
@@ -93,6 +93,6 @@ def _predicted_row(row: RunRow, estimates: PriorEstimates, place: int) -> Predic
         allocated_bytes=float(allocated_bytes[place]),
         reserved_bytes=float(reserved_bytes[place]),
         memory_error=float(estimates.memory_error[place]),
-        fullness=float(estimates.fullness[place]),
+        memory_use=float(estimates.memory_use[place]),
         fit_probability=float(estimates.fit_probability[place]),
     )

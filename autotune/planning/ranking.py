@@ -42,7 +42,7 @@ class Ranking:
         """Return the rows that are likely enough to fit. Less memory breaks a tie in speed."""
         rows = self._fitting(min_fit_probability)
         step_time_s = self.estimates.step_time_s[rows].round(9)
-        return rows[np.lexsort((self.estimates.fullness[rows], step_time_s))]
+        return rows[np.lexsort((self.estimates.memory_use[rows], step_time_s))]
 
     def pareto_front(self, min_fit_probability: float) -> Indices:
         """Return the rows that should fit and need less memory than every faster one."""

@@ -35,7 +35,7 @@ class PriorEstimates:
     first_stage_allocated_bytes: Column
     first_stage_reserved_bytes: Column
     memory_error: Column
-    fullness: Column
+    memory_use: Column
     """What the rank cannot do without, as a share of its capacity."""
     host_bytes: Column
     """What a whole node offloads to its memory."""
@@ -88,7 +88,7 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
     problem, cluster = layouts.problem, layouts.problem.cluster
     activations = Activations(layouts)
     stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
-    fullness = _most(stage.needed_bytes / stage.capacity_bytes for stage in stages)
+    memory_use = _most(stage.needed_bytes / stage.capacity_bytes for stage in stages)
     host_bytes = _most(stage.host_bytes for stage in stages) * cluster.devices_on_a_node
     disk_bytes = _most(stage.disk_bytes for stage in stages) * cluster.devices_on_a_node
     needed_bytes = _most(stage.needed_bytes for stage in stages)
@@ -105,10 +105,10 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
         first_stage_allocated_bytes=stages[0].allocated_bytes,
         first_stage_reserved_bytes=stages[0].reserved_bytes,
         memory_error=error,
-        fullness=fullness,
+        memory_use=memory_use,
         host_bytes=host_bytes,
         disk_bytes=disk_bytes,
-        fit_probability=chance_of_fitting(needed_bytes, needed_bytes / fullness, error)
+        fit_probability=chance_of_fitting(needed_bytes, needed_bytes / memory_use, error)
         * offload_fits,
         offload_fit_probability=offload_fits,
         state_share=state_share,

@@ -65,7 +65,7 @@ class Prior:
             time_error=ones * uncertainty_of(problem, replace(SIMPLEST, precision="bf16")).error,
             peak_bytes=estimates.reserved_bytes,
             limit_bytes=ones * problem.cluster.memory_bytes,
-            fullness=estimates.fullness,
+            fullness=estimates.memory_use,
             state_share=estimates.state_share,
             memory_error=ones * memory_error(problem, state_share=0),
             offload_fit_probability=estimates.offload_fit_probability,

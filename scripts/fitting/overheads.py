@@ -58,7 +58,7 @@ class TrainingSet:
         # A run that reports no memory still says that it fitted.
         self._unsized = [run for run in usable if not run.has_memory]
         grid = {factor: _predict_at(factor, rows(self._unsized)) for factor in ACTIVATION_FACTORS}
-        self._memory_use = _table_of("fullness", grid)
+        self._memory_use = _table_of("memory_use", grid)
 
     def speed_errors(self, framework: Framework) -> Column:
         """Return log(predicted / measured) for the speed of each timed run."""
