@@ -13,7 +13,7 @@ import argparse
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.cli.output import print_json
-from autotune.frameworks.targets import TARGET_NAMES
+from autotune.frameworks import TARGET_NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

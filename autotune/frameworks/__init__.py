@@ -3,3 +3,7 @@
 A folder's `target.py` describes it as `TARGET`. To add a framework, write such a folder and a
 profile in conf/framework/ whose `target` is the folder's name.
 """
+
+import pkgutil
+
+TARGET_NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)

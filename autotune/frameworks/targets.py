@@ -1,11 +1,9 @@
 """A target is a framework that recipes are exported to. Each folder beside this file has one."""
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 
 from autotune.frameworks.launch import Launch
 from autotune.frameworks.limits import FieldLimit, NotWritten
@@ -15,10 +13,6 @@ from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.run import Run
-
-TARGET_NAMES = tuple(
-    module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +81,7 @@ class Target:
 
 @cache
 def target_named(name: str) -> Target:
-    """Return the target that has one of `TARGET_NAMES`.
+    """Return the target that has one of `autotune.frameworks.TARGET_NAMES`.
 
     A folder is imported only when it is asked for, so a trainer needs none of their dependencies.
     """

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slug, slurm_script
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGET_NAMES, target_named
+from autotune.frameworks.targets import target_named
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping, user_path

@@ -10,9 +10,10 @@ from dataclasses import replace
 import pytest
 
 from autotune.cli.main import main
+from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH, SLURM, launch_script
 from autotune.frameworks.legality import completed, legal_values, unlaunchable
-from autotune.frameworks.targets import TARGET_NAMES, target_named
+from autotune.frameworks.targets import target_named
 from autotune.inputs.config.request import load_request
 from autotune.planning.export import export
 from autotune.schema.environment import ALLOCATOR_VARIABLE

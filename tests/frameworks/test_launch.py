@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGET_NAMES
 from autotune.planning.export import export
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput

@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 
 from autotune.cli.main import main
+from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import TARGET_NAMES, target_of
+from autotune.frameworks.targets import target_of
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import explain
 from autotune.planning.export import export

@@ -2,7 +2,7 @@
 
 import shlex
 
-from autotune.frameworks.targets import TARGET_NAMES
+from autotune.frameworks import TARGET_NAMES
 from autotune.schema.result import SweepResult
 from autotune.schema.sweep_files import BEST_RUN
 from autotune.schema.template import Template

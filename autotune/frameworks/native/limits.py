@@ -31,7 +31,7 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
 }
 """The values of each field that the trainer implements. None means all that are legal.
 
-A field that is only estimated must be listed with its simplest value. A test holds to this, by
+A field that is only estimated must be listed with its simplest value. A test enforces this, by
 requiring that `experiment=smoke` trains every other.
 """
 

@@ -6,7 +6,8 @@ A trial that varied any other field would be labelled with a setting that it did
 import re
 from collections.abc import Collection, Iterator
 
-from autotune.frameworks.targets import TARGET_NAMES, target_of
+from autotune.frameworks import TARGET_NAMES
+from autotune.frameworks.targets import target_of
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, SIMPLEST, Axes, Recipe, as_typed

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-from autotune.frameworks.targets import TARGET_NAMES
+from autotune.frameworks import TARGET_NAMES
 from autotune.inputs.config.axes import recipe_value
 from autotune.inputs.config.presets import SELF, Presets, defaults_of, find_presets, preset_called
 from autotune.inputs.config.spelling import squashed

@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Collection, Mapping
 
+from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.log_format import LogFormat, Reading, numbers_in
-from autotune.frameworks.targets import TARGET_NAMES, target_named
+from autotune.frameworks.targets import target_named
 from autotune.schema.logs import BYTES_BY_ALLOCATED, BYTES_BY_PEAK, CHECKED_FIGURES, compiled
 from autotune.schema.run import Run, Step
 
