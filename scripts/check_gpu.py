@@ -1,7 +1,8 @@
 """Check the built-in trainer on one GPU in ten minutes, from a bare checkout.
 
-It needs torch, NumPy, SciPy, psutil and PyYAML, and uses torchao and transformers if they are there. It writes a run
-table and a log, and exits with 0 if every case went as expected, 1 if not, and 2 if it could not start.
+It needs torch, NumPy, SciPy, psutil and PyYAML, and uses torchao and transformers if they are
+there. It writes a run table and a log, and exits with 0 if every case went as expected, 1 if not,
+and 2 if it could not start.
 
 examples:
   python scripts/check_gpu.py
@@ -26,6 +27,7 @@ REQUIRED_PACKAGES = {
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Return the command line's options."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -66,6 +68,7 @@ def use_this_checkout() -> None:
 
 
 def main() -> int:
+    """Run the check, or serve it as its worker, and return the exit status."""
     arguments = parse_arguments()
     missing = [
         package
@@ -73,10 +76,8 @@ def main() -> int:
         if not importlib.util.find_spec(module)
     ]
     if missing:
-        print(
-            f"error: {sys.executable} lacks packages. Run: pip install {' '.join(missing)}",
-            file=sys.stderr,
-        )
+        command = f"pip install {' '.join(missing)}"
+        print(f"error: {sys.executable} lacks packages. Run: {command}", file=sys.stderr)
         return 2
     use_this_checkout()
     if arguments.worker_fd is not None:

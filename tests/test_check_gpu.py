@@ -1,4 +1,4 @@
-"""scripts/check_gpu.py: rehearsed on the CPU from a bare interpreter, and sized for many GPUs."""
+"""scripts/check_gpu.py is rehearsed on the CPU from a bare interpreter, and sized for many GPUs."""
 
 import csv
 import re
@@ -48,12 +48,15 @@ GPUS = {
 
 @pytest.fixture
 def cases_of(monkeypatch):
-    """The cases for a GPU, on a host with 32 GiB and every optional package."""
+    """Return a function from a GPU to its cases, on a host with 32 GiB and every package."""
     monkeypatch.setattr(hardware, "host_memory_bytes", lambda: 32 * GIB)
     monkeypatch.setattr(cases, "find_spec", lambda package: package)
-    return lambda device: {
-        case.name: case for case in cases.all_cases(hardware.gpu_cluster(GPUS[device]))
-    }
+
+    def cases_by_name(device):
+        cluster = hardware.gpu_cluster(GPUS[device])
+        return {case.name: case for case in cases.all_cases(cluster)}
+
+    return cases_by_name
 
 
 def bare_python(folder, packages):
@@ -67,9 +70,8 @@ def bare_python(folder, packages):
             if not (site_packages / top).exists():
                 (site_packages / top).symlink_to(package.locate_file(top))
         for required in map(Requirement, package.requires or ()):
-            if required.name not in wanted and (
-                not required.marker or required.marker.evaluate({"extra": ""})
-            ):
+            applies = not required.marker or required.marker.evaluate({"extra": ""})
+            if applies and required.name not in wanted:
                 wanted.append(required.name)
     return folder / "bin" / "python"
 
@@ -77,14 +79,15 @@ def bare_python(folder, packages):
 def assert_read_with_the_same_predictions(table, config_dir=None):
     with table.open() as file:
         rows = list(csv.DictReader(file))
-    read, priced = predict_table(table, config_dir)
+    read, predictions = predict_table(table, config_dir)
     assert read.notes == ()
-    for row, its_price in zip(rows, priced, strict=True):
-        assert float(row["predicted_tokens_per_s_per_device"]) == pytest.approx(
-            its_price.tokens_per_s_per_device
-        )
-        assert float(row["predicted_reserved_gib"]) * GIB == pytest.approx(its_price.reserved_bytes)
-    return {row["notes"]: its_price.row for row, its_price in zip(rows, priced, strict=True)}
+    rows_by_case = {}
+    for row, predicted in zip(rows, predictions, strict=True):
+        speed = float(row["predicted_tokens_per_s_per_device"])
+        assert speed == pytest.approx(predicted.tokens_per_s_per_device)
+        assert float(row["predicted_reserved_gib"]) * GIB == pytest.approx(predicted.reserved_bytes)
+        rows_by_case[row["notes"]] = predicted.row
+    return rows_by_case
 
 
 @pytest.mark.heavy
@@ -119,40 +122,31 @@ def test_a_rehearsal_from_a_bare_checkout_outlives_a_hang_and_a_death(here, tmp_
     assert statuses == {"oom": "oom", "low-memory": "timeout", "offload-optimizer": "failed"}
     timed = {name for name, row in rows.items() if row.timed and row.reserved_bytes}
     assert timed == {"plain", "after-oom", "offload-all", "experts", "windows", "qlora"}
-    assert (
-        rows["slice"].fitted is rows["trace"].fitted is None
-    )  # neither is taken for a measurement
+    # Neither proxy is taken for a measurement.
+    assert rows["slice"].fitted is rows["trace"].fitted is None
     past = read_past(rows["plain"].problem, ["all"], print)
     assert sum(len(runs.observations) for runs in past) == len(timed) + 1  # and the OOM
 
-    assert (
-        subprocess.run(
-            [*command, "--out", "one", "--only", "plain"], capture_output=True
-        ).returncode
-        == 0
-    )
+    done = subprocess.run([*command, "--out", "one", "--only", "plain"], capture_output=True)
+    assert done.returncode == 0
 
 
 def test_a_missing_package_is_named(tmp_path):
     python = bare_python(tmp_path / "bare", ["psutil"])
     done = subprocess.run([python, SCRIPT], capture_output=True, text=True)
-    assert (done.returncode, done.stderr.partition("Run: ")[2]) == (
-        2,
-        "pip install torch numpy scipy PyYAML\n",
-    )
+    assert done.returncode == 2
+    assert done.stderr.partition("Run: ")[2] == "pip install torch numpy scipy PyYAML\n"
 
 
 @pytest.mark.parametrize("device", GPUS)
 def test_the_cases_suit_the_gpu_and_their_table_is_read(cases_of, here, device):
     by_name = cases_of(device)
-    plain, cluster = by_name["plain"].run, by_name["plain"].run.problem.cluster
+    baseline = by_name["plain"].run
+    cluster = baseline.problem.cluster
     assert cluster.device == device
-    assert plain.problem.model.layers >= 10
-    assert (
-        0.2
-        < sizing.prediction_of(plain).peak_bytes / cluster.memory_bytes
-        <= sizing.MOST_MEMORY_SHARE
-    )
+    assert baseline.problem.model.layers >= 10
+    memory_share = sizing.prediction_of(baseline).peak_bytes / cluster.memory_bytes
+    assert 0.2 < memory_share <= sizing.MOST_MEMORY_SHARE
     assert sizing.prediction_of(by_name["oom"].run).fit_probability < 0.01
     assert all(
         "kernels" in case.skipped_because for case in by_name.values() if case.skipped_because
@@ -169,18 +163,16 @@ def test_the_cases_suit_the_gpu_and_their_table_is_read(cases_of, here, device):
     output.write_cluster_file(here, cluster, {})
     assert_read_with_the_same_predictions(here / output.RUN_TABLE, here / output.CONFIG_DIR)
     output.write_cluster_file(here, cluster, {"bf16_tflops": 40.0, "memory_gb_per_s": 300.0})
-    read = load_request(
-        [f"cluster={device}", "model=tiny"], config_dir=here / output.CONFIG_DIR
-    ).problem.cluster
-    assert (read.memory_bytes, read.formats, read.bf16_tflops) == (
-        cluster.memory_bytes,
-        cluster.formats,
-        40,
-    )
+    words = [f"cluster={device}", "model=tiny"]
+    read = load_request(words, config_dir=here / output.CONFIG_DIR).problem.cluster
+    assert read.memory_bytes == cluster.memory_bytes
+    assert read.formats == cluster.formats
+    assert read.bf16_tflops == 40
 
 
 def test_a_repeat_must_match_and_an_oom_must_happen(cases_of):
-    by_name, first = cases_of("rtx4060"), Result(status="ok", loss=5.0, peak_bytes=100)
+    by_name = cases_of("rtx4060")
+    first = Result(status="ok", loss=5.0, peak_bytes=100)
 
     def surprise(name, **result):
         return what_is_unexpected(by_name[name], Result(**result), {"plain": first})

@@ -54,12 +54,15 @@ elif "torch" in words:
 
 
 def new_venv(folder):
+    """Create an empty venv, and return its site-packages."""
     venv.create(folder, symlinks=True)
     [site_packages] = folder.glob("lib/python*/site-packages")
     return site_packages
 
 
 class Machine:
+    """This is a folder with a checkout, its .venv, the user's own Python and the GPU tools."""
+
     def __init__(self, home):
         self.home = home
         self.tools = home / "tools"
@@ -96,12 +99,8 @@ class Machine:
 
     @property
     def torch_in_use(self):
-        command = [
-            self.home / "clone/.venv/bin/python",
-            "-P",
-            "-c",
-            "import torch; print(torch.__version__)",
-        ]
+        python = self.home / "clone/.venv/bin/python"
+        command = [python, "-P", "-c", "import torch; print(torch.__version__)"]
         return subprocess.run(command, env={}, capture_output=True, text=True).stdout.strip()
 
 
@@ -168,9 +167,8 @@ def test_a_build_without_kernels_for_the_gpu_is_replaced(machine):
 def test_a_new_driver_needs_only_pip(machine):
     write_nvidia_smi(machine.tools, H100["name"], "580.65.06", "9.0")
     write_torch(machine.offered, "2.13.0", cuda="13.0", gpus=[H100])
-    assert (
-        "Installed torch 2.13.0 (a build for CUDA 13.0). It sees 1 x NVIDIA H100" in machine.setup()
-    )
+    said = machine.setup()
+    assert "Installed torch 2.13.0 (a build for CUDA 13.0). It sees 1 x NVIDIA H100" in said
     assert machine.torch_installs == ["pip --quiet install --constraint constraints.txt torch"]
 
 

@@ -1,4 +1,7 @@
-"""The parts of check_gpu.py. None may import Ray, Hydra or pydantic, and only the worker's may import torch."""
+"""These are the parts of check_gpu.py.
+
+None may import Ray, Hydra or pydantic, and only worker.py and reference.py may import torch.
+"""
 
 from pathlib import Path
 

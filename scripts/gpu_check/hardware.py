@@ -1,4 +1,4 @@
-"""The device to check, and the presets, read without Hydra or pydantic."""
+"""This module finds the device to check, and reads presets without Hydra or pydantic."""
 
 import re
 import sys
@@ -26,17 +26,19 @@ REHEARSAL_MEMORY_BYTES = 128 * MIB
 def probe_torch() -> TorchReport:
     """Ask torch, in a process of its own, what it is and which GPUs it sees."""
     torch = ask_torch([sys.executable, "-P", str(ROOT / "trainers" / "probe.py")])
-    if tuple(map(int, re.findall(r"\d+", torch.version)[:2])) < OLDEST_TORCH:
-        raise BadInput(
-            f"This is {torch.label}. Install torch {'.'.join(map(str, OLDEST_TORCH))} or later."
-        )
+    release = tuple(int(number) for number in re.findall(r"\d+", torch.version)[:2])
+    if release < OLDEST_TORCH:
+        major, minor = OLDEST_TORCH
+        raise BadInput(f"This is {torch.label}. Install torch {major}.{minor} or later.")
     return torch
 
 
 def first_gpu(torch: TorchReport) -> Gpu:
+    """Return the first GPU that torch can use, or raise BadInput with the reason for none."""
     if torch.uses_gpus:
         return Gpu(**torch.gpus[0])
-    if known_to_the_driver := driver_gpus():
+    known_to_the_driver = driver_gpus()
+    if known_to_the_driver:
         raise BadInput(why_unusable(known_to_the_driver, torch))
     raise BadInput(
         f"{torch.label} sees no GPU that it can use. To rehearse without one, add --cpu."
@@ -61,6 +63,7 @@ def gpu_cluster(gpu: Gpu) -> Cluster:
 
 
 def rehearsal_cluster() -> Cluster:
+    """Return a cluster of one CPU core, with so little memory that an OOM is cheap."""
     return Cluster(
         device="cpu",
         platform="cpu",
@@ -71,10 +74,12 @@ def rehearsal_cluster() -> Cluster:
 
 
 def is_in_catalogue(device: str) -> bool:
+    """Return whether conf/cluster has a preset for the device."""
     return _preset_path("cluster", device).exists()
 
 
 def model_preset(name: str, **changes: int) -> Model:
+    """Return a model of conf/model, with the given changes to its shape."""
     values: dict[str, Any] = _preset("model", name) | changes
     heads = values["heads"]
     derived: dict[str, Any] = {
@@ -86,6 +91,7 @@ def model_preset(name: str, **changes: int) -> Model:
 
 
 def framework_preset(name: str) -> Framework:
+    """Return a profile of conf/framework."""
     values = _preset("framework", name)
     values["aliases"] = tuple(values.get("aliases", ()))
     values["choices"] = {

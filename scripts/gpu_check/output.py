@@ -1,4 +1,4 @@
-"""The run table, and a cluster file for a GPU that the catalogue lacks."""
+"""This module writes the run table, and a cluster file for a GPU that the catalogue lacks."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,14 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.units import GIB
 from gpu_check.records import Case, Result
 
-RUN_TABLE, CONFIG_DIR = "runs.csv", "conf"
+RUN_TABLE = "runs.csv"
+CONFIG_DIR = "conf"
+JOB_COLUMNS = ("seq_len", "global_batch", "adapter", "lora_rank")
+CLUSTER_COLUMNS = ("device", "devices", "devices_per_node")
 
 
 def write_run_table(folder: Path, finished: Sequence[tuple[Case, Result]]) -> None:
+    """Write a row for each case that ran its recipe, with the prior's predictions."""
     rows = [
         _settings(case) | _figures(case, result) | _predictions(case)
         for case, result in finished
@@ -51,7 +55,8 @@ def write_cluster_file(folder: Path, cluster: Cluster, rates: Mapping[str, float
 
 
 def _settings(case: Case) -> dict[str, Any]:
-    problem, job, cluster = case.run.problem, case.run.problem.job, case.run.problem.cluster
+    problem = case.run.problem
+    job, cluster = problem.job, problem.cluster
     shape = {
         name: value
         for name, value in asdict(problem.model).items()
@@ -63,23 +68,21 @@ def _settings(case: Case) -> dict[str, Any]:
         "framework": problem.framework.name,
         "model": problem.model.name,
         **shape,
-        **{
-            name: getattr(job, name) for name in ("seq_len", "global_batch", "adapter", "lora_rank")
-        },
-        **{name: getattr(cluster, name) for name in ("device", "devices", "devices_per_node")},
+        **{name: getattr(job, name) for name in JOB_COLUMNS},
+        **{name: getattr(cluster, name) for name in CLUSTER_COLUMNS},
         "device_memory_gib": cluster.memory_bytes / GIB,
         **case.run.recipe.values,
     }
 
 
 def _figures(case: Case, result: Result) -> dict[str, Any]:
-    step_time_s, peak_bytes = result.step_time_s, result.peak_bytes
+    step_time_s = result.step_time_s
+    speed = case.run.problem.tokens_per_s_per_device(step_time_s) if step_time_s else None
     return {
         "status": result.status,
         "step_time_s": step_time_s,
-        "tokens_per_s_per_device": step_time_s
-        and case.run.problem.tokens_per_s_per_device(step_time_s),
-        "peak_reserved_gib": peak_bytes and peak_bytes / GIB,
+        "tokens_per_s_per_device": speed,
+        "peak_reserved_gib": None if result.peak_bytes is None else result.peak_bytes / GIB,
         "time_evidence": result.time_evidence if step_time_s else None,
         "memory_evidence": _memory_evidence(case, result),
     }
@@ -87,7 +90,8 @@ def _figures(case: Case, result: Result) -> dict[str, Any]:
 
 def _memory_evidence(case: Case, result: Result) -> str | None:
     if case.work == "slice":
-        return "projected"  # it holds only a few layers, so its ending says nothing sure of whether the job fits
+        # It holds only a few layers, so its status does not show whether the whole job fits.
+        return "projected"
     return result.memory_evidence if result.peak_bytes or result.status == "oom" else None
 
 
@@ -95,10 +99,9 @@ def _predictions(case: Case) -> dict[str, float]:
     """Return the columns that `autotune predict` adds."""
     problem = case.run.problem
     estimates = estimate_recipes(problem, Recipes.of([case.run.recipe]))
+    speed = problem.tokens_per_s_per_device(estimates.step_time_s[0])
     return {
-        "predicted_tokens_per_s_per_device": float(
-            problem.tokens_per_s_per_device(estimates.step_time_s[0])
-        ),
+        "predicted_tokens_per_s_per_device": float(speed),
         "predicted_allocated_gib": float(estimates.allocated_bytes[0]) / GIB,
         "predicted_reserved_gib": float(estimates.reserved_bytes[0]) / GIB,
         "fit_probability": float(estimates.fit_probability[0]),

@@ -1,4 +1,4 @@
-"""The same job in transformers' Llama: a yardstick that shares no code with our trainer."""
+"""This reference trains the same job in transformers' Llama, which shares no code with ours."""
 
 import gc
 import statistics
@@ -13,6 +13,7 @@ from gpu_check.records import Result
 
 
 def train_with_transformers(run: Run) -> Result:
+    """Return the run's step time in transformers, and on a GPU its peak memory."""
     device = claim_device(run.problem.cluster.platform, 0)
     if device.type == "cpu":
         return Result(status="ok", step_time_s=_median_step_s(run, device))
@@ -26,23 +27,21 @@ def train_with_transformers(run: Run) -> Result:
 
 
 def _median_step_s(run: Run, device: torch.device) -> float:
-    """Train as the Hugging Face Trainer does: fp32 weights under autocast, and torch's fused AdamW."""
+    """Train as the Hugging Face Trainer does: fp32 weights under autocast, and fused AdamW."""
     problem, recipe = run.problem, run.recipe
     with device:
         model = _llama(run)
-    tokens_BS = torch.randint(
-        problem.model.vocab, (recipe.micro_batch, problem.job.seq_len), device=device
-    )
+    shape = (recipe.micro_batch, problem.job.seq_len)
+    tokens_BS = torch.randint(problem.model.vocab, shape, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=problem.job.learning_rate, fused=True)
     scaler = torch.GradScaler(device.type, enabled=recipe.precision == "fp16")
+    is_mixed = recipe.precision != "fp32"
     times_s = []
     for _ in range(run.steps):
         synchronize(device)
         start_s = time.perf_counter()
         for _ in range(problem.accumulation_steps(recipe)):
-            with torch.autocast(
-                device.type, DTYPES[recipe.precision], enabled=recipe.precision != "fp32"
-            ):
+            with torch.autocast(device.type, DTYPES[recipe.precision], enabled=is_mixed):
                 loss = model(tokens_BS, labels=tokens_BS).loss
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

@@ -1,4 +1,4 @@
-"""Jobs that suit the device: the prior picks the largest that leaves room and takes short steps."""
+"""The prior sizes each job to the device: the largest that fits with ease and has short steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,19 +16,25 @@ from autotune.schema.run import Run
 from autotune.schema.text import read_training_text
 from gpu_check.hardware import framework_preset, model_preset
 
-MOST_MEMORY_SHARE = (
-    0.6  # the prior may be wrong, which is one thing that the check is there to find
-)
+# The prior may be wrong, which is one thing that the check is there to find.
+MOST_MEMORY_SHARE = 0.6
 MOST_HOST_SHARE = 0.4
 LONGEST_STEP_S = 1.5
 OVERFLOW = 2  # times the memory, for the trial that must not fit
-MICRO_BATCH, GLOBAL_BATCH = 2, 8
-GPU_SEQ_LENS, CPU_SEQ_LENS = (4096, 2048, 1024, 512), (16,)
-GPU_STEPS, CPU_STEPS, WARMUP_STEPS = 8, 3, 2
+MICRO_BATCH = 2
+GLOBAL_BATCH = 8
+GPU_SEQ_LENS = (4096, 2048, 1024, 512)
+CPU_SEQ_LENS = (16,)
+GPU_STEPS = 8
+CPU_STEPS = 3
+WARMUP_STEPS = 2
 
 
 def dense_models(cluster: Cluster) -> list[Model]:
-    """Return models from the largest down. On a GPU each has more layers than torch allows recompiles."""
+    """Return dense models from the largest down.
+
+    On a GPU, each has more layers than torch allows recompiles.
+    """
     if cluster.platform == "cpu":
         return [model_preset("tiny", layers=2, vocab=512)]
     return [
@@ -40,12 +46,10 @@ def dense_models(cluster: Cluster) -> list[Model]:
 
 
 def expert_models(cluster: Cluster) -> list[Model]:
+    """Return mixtures of experts from the largest down."""
     if cluster.platform == "cpu":
-        return [
-            model_preset(
-                "tiny", layers=1, vocab=512, experts=4, experts_per_token=2, expert_ffn_hidden=64
-            )
-        ]
+        experts = {"experts": 4, "experts_per_token": 2, "expert_ffn_hidden": 64}
+        return [model_preset("tiny", layers=1, vocab=512, **experts)]
     return [
         model_preset("olmoe-1b-7b", layers=2),
         model_preset(
@@ -64,12 +68,8 @@ def windowed_models(cluster: Cluster) -> list[Model]:
     """Return models with attention sinks, a windowed layer and a full one."""
     two_layers = {"layers": 2, "full_attention_layers": 1}
     if cluster.platform == "cpu":
-        return [
-            replace(
-                model_preset("tiny", **two_layers, vocab=512, sliding_window=4),
-                attention_sinks=True,
-            )
-        ]
+        windowed = model_preset("tiny", **two_layers, vocab=512, sliding_window=4)
+        return [replace(windowed, attention_sinks=True)]
     return [
         model_preset("gpt-oss-20b", **two_layers, vocab=32_000, experts=8),
         model_preset(
@@ -85,26 +85,25 @@ def windowed_models(cluster: Cluster) -> list[Model]:
 
 
 def largest_run(cluster: Cluster, models: Sequence[Model], **fields: Any) -> Run:
-    """Return the first model and length that suit the machine under these recipe fields, or else the last."""
+    """Return the first run that suits the machine with these recipe fields, or else the last."""
     runs = [with_recipe(run, **fields) for run in _runs(cluster, models)]
     for run in runs:
         predicted = prediction_of(run)
-        has_room = (
-            predicted.peak_bytes <= MOST_MEMORY_SHARE * cluster.memory_bytes and host_has_room(run)
-        )
-        if has_room and predicted.step_time_s <= LONGEST_STEP_S:
+        fits_device = predicted.peak_bytes <= MOST_MEMORY_SHARE * cluster.memory_bytes
+        if fits_device and fits_host(run) and predicted.step_time_s <= LONGEST_STEP_S:
             return run
     return runs[-1]
 
 
-def host_has_room(run: Run) -> bool:
+def fits_host(run: Run) -> bool:
+    """Return whether what the run offloads takes a safe share of the host's memory."""
     host_bytes = run.problem.cluster.host_memory_bytes
     offloaded_bytes = float(estimate_recipes(run.problem, Recipes.of([run.recipe])).host_bytes[0])
     return host_bytes is None or offloaded_bytes <= MOST_HOST_SHARE * host_bytes
 
 
 def overflowing_run(run: Run) -> Run:
-    """Return the run with a micro-batch that cannot fit. It is built, and then fails in the middle of a step."""
+    """Return the run with a micro-batch so large that it fails in the middle of a step."""
     while prediction_of(run).peak_bytes < OVERFLOW * run.problem.cluster.memory_bytes:
         batch = 2 * run.recipe.micro_batch
         run = with_recipe(with_job(run, global_batch=batch), micro_batch=batch)
@@ -119,35 +118,43 @@ def on_devices(run: Run, devices: int) -> Run:
 
 
 def in_framework(run: Run, name: str) -> Run:
-    return with_recipe(replace(run, problem=replace(run.problem, framework=framework_preset(name))))
+    """Return the run in another framework, with that framework's default recipe."""
+    problem = replace(run.problem, framework=framework_preset(name))
+    return with_recipe(replace(run, problem=problem))
 
 
 def with_job(run: Run, **changes: Any) -> Run:
+    """Return the run with these changes to its job."""
     return replace(run, problem=replace(run.problem, job=replace(run.problem.job, **changes)))
 
 
 def with_recipe(run: Run, **fields: Any) -> Run:
-    """Return the run with these fields, its own micro-batch and precision, and the framework's defaults."""
+    """Return the run with a new recipe that has these fields.
+
+    It keeps its micro-batch and precision, and other fields get the framework's defaults.
+    """
     kept = {"micro_batch": run.recipe.micro_batch, "precision": run.recipe.precision}
     return replace(run, recipe=completed(run.problem, kept | fields))
 
 
 def prediction_of(run: Run) -> Prediction:
+    """Return the prior's prediction for the run."""
     return predict(run.problem, [run.recipe])[run.recipe]
 
 
 def _runs(cluster: Cluster, models: Sequence[Model]) -> Iterator[Run]:
-    seq_lens, steps = (
-        (CPU_SEQ_LENS, CPU_STEPS) if cluster.platform == "cpu" else (GPU_SEQ_LENS, GPU_STEPS)
-    )
-    framework, text = framework_preset("native"), read_training_text(None)
+    """Yield a run for each model and sequence length, from the largest down."""
+    on_cpu = cluster.platform == "cpu"
+    seq_lens = CPU_SEQ_LENS if on_cpu else GPU_SEQ_LENS
+    steps = CPU_STEPS if on_cpu else GPU_STEPS
+    framework = framework_preset("native")
+    text = read_training_text(None)
+    fields = {"micro_batch": MICRO_BATCH, "precision": cluster.default_precision}
     for model in models:
         for seq_len in seq_lens:
             job = Job(seq_len=seq_len, global_batch=GLOBAL_BATCH)
             problem = Problem(model=model, job=job, cluster=cluster, framework=framework)
-            recipe = completed(
-                problem, {"micro_batch": MICRO_BATCH, "precision": cluster.default_precision}
-            )
+            recipe = completed(problem, fields)
             yield Run(
                 problem=problem, recipe=recipe, steps=steps, warmup_steps=WARMUP_STEPS, text=text
             )

@@ -1,4 +1,4 @@
-"""Run cases in a worker process, and replace the worker when one hangs, dies or fails."""
+"""The supervisor runs cases in a worker process, and replaces one that hangs, dies or fails."""
 
 import os
 import signal
@@ -31,19 +31,15 @@ WORKER_ENVIRONMENT = {
 
 
 class Worker:
-    """A worker process, in a process group of its own so that the compiler's children end with it."""
+    """A worker has a process group of its own, so that the compiler's children end with it."""
 
     def __init__(self, platform: Platform, log: TextIO) -> None:
         self.connection: Connection
         self.connection, theirs = Pipe()
+        script = ROOT / "scripts" / "check_gpu.py"
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    str(ROOT / "scripts" / "check_gpu.py"),
-                    "--worker-fd",
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, str(script), "--worker-fd", str(theirs.fileno())],
                 env=os.environ | WORKER_ENVIRONMENT | allocator_default(platform, os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -53,7 +49,10 @@ class Worker:
             )
 
     def receive(self, timeout_s: float) -> Any:
-        """Return the worker's next message. Raises EOFError if it has died, and TimeoutError if it stays silent."""
+        """Return the worker's next message.
+
+        Raise EOFError if it has died, and TimeoutError if it stays silent.
+        """
         end_s = time.monotonic() + timeout_s
         while not self.connection.poll(POLL_S):
             if self.process.poll() is not None:  # a child that it forked may still hold the pipe
@@ -63,16 +62,17 @@ class Worker:
         return self.connection.recv()
 
     def log_its_stack(self) -> None:
+        """Have the worker write its threads' stacks to the log."""
         self.process.send_signal(signal.SIGUSR1)
         time.sleep(STACK_DUMP_S)
 
     def wait(self) -> None:
-        with suppress(
-            subprocess.TimeoutExpired
-        ):  # a process that is stuck in the GPU's driver cannot be killed
+        """Wait a while for the process to end. One that is stuck in the GPU's driver never does."""
+        with suppress(subprocess.TimeoutExpired):
             self.process.wait(EXIT_TIMEOUT_S)
 
     def stop(self) -> None:
+        """Kill the worker and its children."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.wait()
@@ -80,22 +80,27 @@ class Worker:
 
 
 class Supervisor:
+    """A supervisor keeps one warm worker, until a deadline on the monotonic clock."""
+
     def __init__(self, log: TextIO, deadline_s: float) -> None:
-        """`deadline_s` is on the monotonic clock."""
-        self._log, self._deadline_s = log, deadline_s
+        self._log = log
+        self._deadline_s = deadline_s
         self._worker: Worker | None = None
 
     @property
     def time_left_s(self) -> float:
+        """Return the time until the deadline, which is negative after it."""
         return self._deadline_s - time.monotonic()
 
     def run(self, case: Case, timeout_s: float) -> Result:
-        is_new, start_s = self._worker is None, time.monotonic()
-        worker = self._worker = self._worker or Worker(case.run.problem.cluster.platform, self._log)
-        print(
-            f"\n== {case.name}: {case.run.recipe.label}, in process {worker.process.pid}",
-            file=self._log,
-        )
+        """Return the case's result, even if its worker hangs or dies."""
+        start_s = time.monotonic()
+        is_new = self._worker is None
+        if self._worker is None:
+            self._worker = Worker(case.run.problem.cluster.platform, self._log)
+        worker = self._worker
+        heading = f"== {case.name}: {case.run.recipe.label}, in process {worker.process.pid}"
+        print(f"\n{heading}", file=self._log)
         try:
             if is_new:
                 worker.receive(min(START_TIMEOUT_S, self.time_left_s))
@@ -103,21 +108,22 @@ class Supervisor:
             result: Result = worker.receive(min(timeout_s, self.time_left_s))
         except TimeoutError:
             cause = "it hung" if self.time_left_s > 0 else "--minutes ran out"
-            message = f"No result after {time.monotonic() - start_s:.0f} s: {cause}. Its stack is in the log."
+            waited_s = time.monotonic() - start_s
+            message = f"No result after {waited_s:.0f} s: {cause}. Its stack is in the log."
             worker.log_its_stack()
             result = Result(status="timeout", message=message)
         except (EOFError, ConnectionError):
             worker.wait()
-            result = Result(
-                status="failed",
-                message=f"Its process died, with {_ending(worker.process.returncode)}.",
-            )
-        # An error on a GPU may spoil every later call in its process. An OOM must not, and the next case checks that.
+            message = f"Its process died, with {_ending(worker.process.returncode)}."
+            result = Result(status="failed", message=message)
+        # An error on a GPU may break every later call in its process. An OOM must not, and the next
+        # case checks that.
         if result.status not in ("ok", "oom"):
             self.close()
         return result
 
     def close(self) -> None:
+        """Stop the worker, if there is one. The next case starts another."""
         if self._worker is not None:
             self._worker.stop()
             self._worker = None

@@ -1,4 +1,4 @@
-"""The process that runs the cases. It stays warm from one to the next, as a sweep's workers do."""
+"""The worker runs the cases. It stays warm from one to the next, as a sweep's workers do."""
 
 import faulthandler
 import os
@@ -40,11 +40,13 @@ ROCM_KERNEL_TOLERANCE = 0.1  # an MI300's own FP8 types have other scales than t
 
 
 def serve(connection_fd: int) -> None:
-    """Answer each case with its result, until the supervisor hangs up. All that is printed goes to the log."""
+    """Answer each case with its result, until the supervisor hangs up.
+
+    All that is printed goes to the log.
+    """
     faulthandler.register(signal.SIGUSR1)
-    os.set_inheritable(
-        connection_fd, False
-    )  # a child that held it open would hide this process's death
+    # A child that held the connection open would hide this process's death.
+    os.set_inheritable(connection_fd, False)
     with Connection(connection_fd) as connection, suppress(EOFError):
         connection.send("ready")
         while True:
@@ -52,6 +54,7 @@ def serve(connection_fd: int) -> None:
 
 
 def run_case(case: Case) -> Result:
+    """Do the case's work, and return its result even if it raises."""
     if case.fault == "hang":
         threading.Event().wait()
     if case.fault == "kill":
@@ -62,10 +65,9 @@ def run_case(case: Case) -> Result:
         traceback.print_exc()
         return _failed(failure_of(error))
     if torch.cuda.is_initialized():
-        allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        print(
-            f"Left for the next case: {format_bytes(allocated)} allocated, {format_bytes(reserved)} reserved."
-        )
+        allocated = format_bytes(torch.cuda.memory_allocated())
+        reserved = format_bytes(torch.cuda.memory_reserved())
+        print(f"Left for the next case: {allocated} allocated, {reserved} reserved.")
     return result
 
 
@@ -87,7 +89,7 @@ def _report(trainer: Trainer, run: Run) -> Report:
 
 
 def _failed(failure: Failure | Outcome) -> Result:
-    """In a run table, `oom` says that the device's memory ran out, and not the host's."""
+    """Return a failure as a result. In a run table, `oom` is the device's and never the host's."""
     return Result(status="failed" if failure.of_host else failure.status, message=failure.message)
 
 
@@ -106,7 +108,10 @@ def _trial(run: Run) -> Result:
 
 
 def _trial_on_full_cache(run: Run) -> Result:
-    """NCCL must be able to start although torch's cache holds the whole GPU, as it does after a nearly full trial."""
+    """Run a trial while torch's cache holds the whole GPU, as it does after a nearly full trial.
+
+    NCCL must be able to start all the same.
+    """
     held = []
     for block_bytes in (GIB, 16 * MIB):
         # Under WSL the driver raises no error, and would go on into the host's memory.
@@ -143,15 +148,16 @@ def _trace(run: Run) -> Result:
 
 
 def _calibration(run: Run) -> Result:
-    cluster, report = run.problem.cluster, _report(quickly, run)
+    cluster = run.problem.cluster
+    report = _report(quickly, run)
     calibration = report.first(Calibration)
     if calibration is None:
         return _failed(report.failure)
     for row in comparisons(cluster, calibration):
-        print(
-            f"{row.work} {row.case}: {row.measured:,.1f} {row.unit} measured, {row.catalogue:,.1f} predicted"
-        )
-    if failures := failed_work(calibration):
+        figures = f"{row.measured:,.1f} {row.unit} measured, {row.catalogue:,.1f} predicted"
+        print(f"{row.work} {row.case}: {figures}")
+    failures = failed_work(calibration)
+    if failures:
         return Result(status="failed", message="; ".join(failures))
     rates = calibrated(cluster, calibration)
     print(f"Fitted settings: {rates}")
@@ -159,7 +165,7 @@ def _calibration(run: Run) -> Result:
 
 
 def _kernels(run: Run) -> Result:
-    """Each of the GPU's matmuls under 16 bits must give what the emulation gives, which is what CI tests."""
+    """Compare each of the GPU's matmuls under 16 bits with the emulation, which CI tests."""
     from autotune.trainers.precision.native import native_matmul  # it needs torchao
 
     tolerance = ROCM_KERNEL_TOLERANCE if torch.version.hip else KERNEL_TOLERANCE
@@ -167,7 +173,7 @@ def _kernels(run: Run) -> Result:
     for format_name in SCHEMES:
         if run.problem.cluster.emulates(*format_name.split("-")):
             continue
-        # 200 rows test the padding. But padded rows would shift the draws of a format that rounds at random.
+        # 200 rows test the padding, but padded rows would shift a 4-bit format's random draws.
         tokens = 256 if "fp4" in format_name else 200
         a_MK, b_NK = (
             torch.randn(rows, 640, device="cuda", dtype=torch.bfloat16) for rows in (tokens, 384)

@@ -1,4 +1,4 @@
-"""The runs of the tests that need a GPU, kept as data so that a machine without one can check their legality."""
+"""The runs of the GPU tests are data, so that a machine without a GPU can check their legality."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,7 @@ from autotune.schema.units import GIB
 from support.parity import JOB, LOSSLESS
 from support.problems import ALIGNED_MODELS, DEEPSEEK, GPT_OSS, MODELS, make_problem, make_run
 
-# Wide enough for the fused and grouped kernels.
+# These are wide enough for the fused and grouped kernels.
 GPU_MODELS = {
     "mistral": replace(MODELS["qwen"], layers=4, head_dim=16, sliding_window=5),
     "deepseek": replace(DEEPSEEK, hidden=64, head_dim=16, rope_head_dim=8, expert_ffn_hidden=32),
@@ -22,7 +22,7 @@ PARITY_JOB = {**JOB, "expert_imbalance": 1.5}
 
 @dataclass(frozen=True)
 class Case:
-    """A recipe whose losses must follow those of FP32 on one GPU."""
+    """A case is a recipe whose losses must follow those of FP32 on one GPU."""
 
     name: str
     model: Model
@@ -65,14 +65,8 @@ def _layouts(models, layouts):
             if "ep" in layout and not model.experts:
                 continue
             for precision, tolerance in LOSS_TOLERANCES.items():
-                yield Case(
-                    name,
-                    model,
-                    {"precision": precision, **layout},
-                    tolerance,
-                    devices,
-                    {"adam_eps": 1e-3},
-                )
+                fields = {"precision": precision, **layout}
+                yield Case(name, model, fields, tolerance, devices, {"adam_eps": 1e-3})
 
 
 def _formats():
@@ -86,14 +80,8 @@ def _formats():
         for layout in ({}, {"recompute": "selective"}, {"compile": True}, {"tp": 2}):
             for choice in choices:
                 tolerance = 0.15 if "fp4" in choice["precision"] else 0.03
-                yield Case(
-                    f"aligned {name}",
-                    model,
-                    choice | layout,
-                    tolerance,
-                    layout.get("tp", 1),
-                    PARITY_JOB,
-                )
+                fields, devices = choice | layout, layout.get("tp", 1)
+                yield Case(f"aligned {name}", model, fields, tolerance, devices, PARITY_JOB)
 
 
 def _memory_strategies():
@@ -145,7 +133,7 @@ CASES = [
     *_memory_strategies(),
     *_fine_tuning(),
 ]
-# For the test of the memory limit.
+# These two are for the test of the memory limit.
 LARGE = Case(
     "qwen", MODELS["qwen"], {"micro_batch": 8, "precision": "bf16"}, 0, job={"seq_len": 8192}
 )

@@ -1,10 +1,14 @@
-"""The trainer's large grids. After a change to one, run scripts/cover_grids.py to choose its covering set again."""
+"""These are the trainer's large grids of test cases.
+
+After a change to one, run scripts/cover_grids.py to choose its covering set again.
+"""
 
 import itertools
 from dataclasses import replace
 
 from autotune.rules.proxies import untraceable
 from autotune.schema.errors import BadInput
+from autotune.schema.recipe import FP8_SCALINGS
 from support.pairwise import FACTORS, Case, Grid
 from support.parity import LOSSLESS, TECHNIQUES, legal_recipe, parity_problem
 from support.problems import ALIGNED_MODELS, DEEP_MODELS, DEEPSEEK, GPT2, GPT_OSS, LLAMA, MODELS
@@ -17,7 +21,10 @@ def data_parallel_ranks(ranks, fields):
 
 
 def with_few_micro_batches(problem, fields):
-    """A step's cost goes by its micro-batches. Two show accumulation, and four show a pipeline's steady state."""
+    """Return a recipe with few micro-batches, since a step's cost goes by their number.
+
+    Two show accumulation, and four show a pipeline's steady state.
+    """
     is_whole_batch = data_parallel_ranks(problem.cluster.devices, fields) == 1
     micro_batch = 4 if is_whole_batch and "pp" not in fields else 2
     return legal_recipe(problem, {"micro_batch": micro_batch, **fields})
@@ -29,15 +36,14 @@ BESIDE_A_STRATEGY = ("zero0", "zero1", "zero2", "zero3", "bf16", "cp", "sp", "1f
 
 
 def parity_run(model, ranks, fields):
-    """An update in backward needs one micro-batch and no clip."""
-    if fields.get("optimizer_in_backward"):
+    """Return the problem and the recipe of a parity case."""
+    if fields.get("optimizer_in_backward"):  # it needs one micro-batch and no clipping
         problem = parity_problem(model, ranks, grad_clip=None)
         micro_batch = problem.job.global_batch // max(1, data_parallel_ranks(ranks, fields))
         return problem, legal_recipe(problem, {"micro_batch": micro_batch, **fields})
     problem = parity_problem(model, ranks)
-    if (
-        "precision" in fields
-    ):  # at a micro-batch of 4, BF16's rounding alone moves one of OLMo's norms by 3.4%
+    if "precision" in fields:
+        # At a micro-batch of 4, BF16's rounding alone moves one of OLMo's norms by 3.4%.
         return problem, legal_recipe(problem, fields)
     return problem, with_few_micro_batches(problem, fields)
 
@@ -50,7 +56,7 @@ def mixable_techniques():
 
 
 def technique_pair_case(pair):
-    """On a model with experts, or on a dense one if the pair is legal only there."""
+    """Return the pair on a model with experts, or on a dense one if it is legal only there."""
     with_experts = Case("deepseek", 4, pair)
     return with_experts if PARITY.pairs_of(with_experts) else Case("olmo", 4, pair)
 
@@ -121,10 +127,7 @@ DENSE = Grid(
 # Each format in each layout.
 
 FORMAT_CHOICES = {
-    **{
-        f"fp8-{name}": {"precision": "fp8", "scaling": name}
-        for name in ("tensorwise", "rowwise", "blockwise")
-    },
+    **{f"fp8-{name}": {"precision": "fp8", "scaling": name} for name in FP8_SCALINGS},
     "mxfp8": {"precision": "mxfp8"},
     "mxfp8-floor": {"precision": "mxfp8", "scaling": "floor"},
     "mxfp4": {"precision": "mxfp4"},
@@ -142,7 +145,11 @@ FORMAT_LAYOUTS = {
 
 
 def emulating(model, ranks):
-    """At the usual rate these wider models are chaotic: within four steps, one changed bit doubles a norm."""
+    """Return a parity problem that may emulate formats, at a lower learning rate.
+
+    At the parity tests' rate these wider models are chaotic: within four steps, one changed bit
+    doubles a norm.
+    """
     return replace(parity_problem(model, ranks, learning_rate=1e-3), emulate=True)
 
 
@@ -152,11 +159,10 @@ def _format_run(model, ranks, fields):
 
 
 def _format_cases():
-    for (row, choice), (column, layout) in itertools.product(
-        enumerate(FORMAT_CHOICES), enumerate(FORMAT_LAYOUTS)
-    ):
-        model = "deepseek" if layout == "ep" or (row + column) % 2 else "gpt2"
-        yield Case(model, 2, (choice, layout))
+    for row, choice in enumerate(FORMAT_CHOICES):
+        for column, layout in enumerate(FORMAT_LAYOUTS):
+            model = "deepseek" if layout == "ep" or (row + column) % 2 else "gpt2"
+            yield Case(model, 2, (choice, layout))
 
 
 FORMATS = Grid(
@@ -171,7 +177,8 @@ FORMATS = Grid(
 
 # A traced peak against the real one.
 
-# Deep enough that most layers are extrapolated, and wide enough that a stray scalar is not a percent.
+# The models are so deep that most layers are extrapolated, and so wide that a stray scalar is not
+# a percent of the peak.
 _WIDE = {"hidden": 64, "head_dim": 8}
 TRACED_MODELS = {
     "llama": replace(LLAMA, layers=9, ffn_hidden=128, **_WIDE),
@@ -196,13 +203,12 @@ _TRACED_BY_MODEL = {
 
 
 def deep_problem(model, ranks, **job):
-    return replace(
-        parity_problem(model, ranks, **{"seq_len": 32, "global_batch": 16, **job}), emulate=True
-    )
+    job = {"seq_len": 32, "global_batch": 16, **job}
+    return replace(parity_problem(model, ranks, **job), emulate=True)
 
 
 def _traced_run(model, ranks, fields):
-    """A trace follows two micro-batches, so there is a third, and in a pipeline a fourth."""
+    # A trace follows two micro-batches, so the run has a third, and in a pipeline a fourth.
     rows_per_rank = 8 if "pp" in fields else 6
     job = {"global_batch": rows_per_rank * max(1, data_parallel_ranks(ranks, fields))}
     if fields.get("optimizer_in_backward"):

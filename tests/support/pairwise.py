@@ -1,7 +1,8 @@
-"""Pairwise covering sets: a few cases that between them hold every pair of levels that a full grid holds.
+"""A pairwise covering set is a few cases that hold every pair of levels that a full grid holds.
 
-Levels are read from the recipe that really runs, and not from a case's names. So `tp` beside `ep`, which turns on
-sequence parallelism, does not count as plain `tp`, and ZeRO with no second rank does not count as sharding.
+Levels are read from the recipe that really runs, and not from a case's names. So `tp` beside `ep`,
+which turns on sequence parallelism, does not count as `tp` alone, and ZeRO with no second rank does
+not count as sharding.
 """
 
 import itertools
@@ -18,7 +19,8 @@ from autotune.schema.recipe import SIMPLEST
 
 COVERS = Path(__file__).with_name("covers")
 
-# The recipe fields of each factor. A case has one level of each, or none where all its fields have their defaults.
+# These are the recipe fields of each factor. A case has one level of each factor, or none where all
+# the factor's fields have their defaults.
 FACTORS = {
     "tensor": ("tp", "sequence_parallel"),
     "context": ("cp",),
@@ -36,6 +38,8 @@ FACTORS = {
 
 
 class Case(NamedTuple):
+    """A case names a grid's model and some of its settings, on a number of ranks."""
+
     model: str
     ranks: int
     settings: tuple[str, ...]  # where two set the same field, the later one wins
@@ -52,7 +56,7 @@ def levels_of(model_name, problem, recipe, factors):
         if changed:
             levels[factor] = ",".join(f"{name}={getattr(recipe, name)}" for name in changed)
     stage_ranks = problem.cluster.devices // recipe.pp
-    # Sharding and expert parallelism take other paths when there are ranks to spare for data parallelism.
+    # Sharding and expert parallelism take other paths when ranks are left for data parallelism.
     if stage_ranks // recipe.tp > (recipe.shard_group or 1):
         levels["sharding"] = levels.get("sharding", "zero=0") + " with dp"
     if recipe.ep > 1 and stage_ranks > max(recipe.ep, recipe.tp):
@@ -62,25 +66,31 @@ def levels_of(model_name, problem, recipe, factors):
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A full grid of cases, and the covering set that is stored under its name in covers/."""
+    """A grid lists cases in full, and has a covering set stored under its name in covers/."""
 
     name: str
     models: dict  # by name
     settings: dict  # recipe fields, by name
-    build: Callable  # from a model, the ranks and recipe fields to a problem and a recipe; raises BadInput
-    listed: Callable  # yields the full grid's cases, illegal ones too
-    focus: tuple[
-        str, ...
-    ] = ()  # where a case has levels of these factors, only the pairs with one of them count
+    build: Callable
+    """It turns a model, ranks and recipe fields into a problem and a recipe, or raises BadInput."""
+    listed: Callable
+    """It yields the full grid's cases, illegal ones too."""
+    focus: tuple[str, ...] = ()
+    """Where a case has levels of these factors, only the pairs with one of them count."""
     factors: dict = field(default_factory=lambda: FACTORS)
-    quick: int = 0  # how many of the covering set's cases run without --heavy
+    quick: int = 0
+    """How many of the covering set's cases run without --heavy."""
 
     def run_of(self, case):
         """Return the case's problem and recipe."""
         return self.build(self.models[case.model], case.ranks, self.fields_of(case.settings))
 
     def fields_of(self, settings):
-        return {key: value for name in settings for key, value in self.settings[name].items()}
+        """Return the recipe fields of the named settings together."""
+        fields = {}
+        for name in settings:
+            fields |= self.settings[name]
+        return fields
 
     @cache  # noqa: B019 (grids live as long as the process)
     def pairs_of(self, case):
@@ -98,6 +108,7 @@ class Grid:
 
     @cached_property
     def full(self):
+        """Return the full grid's legal cases."""
         return [case for case in dict.fromkeys(self.listed()) if self.pairs_of(case)]
 
     @property
@@ -106,13 +117,13 @@ class Grid:
 
     @property
     def cover(self):
-        rows = [
-            line.split() for line in self.path.read_text().splitlines() if not line.startswith("#")
-        ]
+        """Return the cases of the stored covering set."""
+        lines = self.path.read_text().splitlines()
+        rows = [line.split() for line in lines if not line.startswith("#")]
         return [Case(model, int(ranks), tuple(settings)) for model, ranks, *settings in rows]
 
     def params(self):
-        """Return pytest's parameters: the covering set, and the rest of the full grid for --exhaustive."""
+        """Return pytest's parameters: the covering set, and for --exhaustive the other cases."""
         marks = {case: [pytest.mark.heavy] for case in self.cover}
         marks |= {case: [] for case in self._quick_cases()}
         marks |= {
@@ -123,7 +134,7 @@ class Grid:
         return [pytest.param(case, id=str(case), marks=marks[case]) for case in marks]
 
     def _quick_cases(self):
-        """Return the cases that run without --heavy: those on one or two ranks that add the most settings."""
+        """Return the cases that run without --heavy: cheap ones that add the most settings."""
         cheap = [case for case in self.cover if case.ranks <= 2 and "compile" not in case.settings]
         chosen, named = [], set()
         for _ in range(self.quick):
@@ -133,12 +144,13 @@ class Grid:
 
 
 def seeds(*, quick, heavy, exhaustive):
-    """Return pytest's parameters for a test of random draws, given how many seeds each kind of run has in all."""
+    """Return pytest's parameters for a test of random draws.
+
+    Each argument is the number of seeds that such a run of the suite has in all.
+    """
+    is_heavy, is_exhaustive = pytest.mark.heavy, pytest.mark.exhaustive
     return [
         *range(quick),
-        *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(quick, heavy)),
-        *(
-            pytest.param(seed, marks=[pytest.mark.heavy, pytest.mark.exhaustive])
-            for seed in range(heavy, exhaustive)
-        ),
+        *(pytest.param(seed, marks=is_heavy) for seed in range(quick, heavy)),
+        *(pytest.param(seed, marks=[is_heavy, is_exhaustive]) for seed in range(heavy, exhaustive)),
     ]

@@ -1,4 +1,7 @@
-"""A layout trains as one process does. Adam hides a wrong gradient scale, so the norms are compared too."""
+"""These helpers check that a layout trains as one process does.
+
+Adam hides a wrong gradient scale, so the norms are compared as well as the losses.
+"""
 
 from dataclasses import asdict, replace
 from functools import cache
@@ -10,11 +13,12 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.run import Run
 from support.problems import make_problem, make_run
 
-# The clip is below every norm here, and the rate is high enough that a wrong update shows in the next loss.
-# With a large epsilon the update follows the gradient's size, and Adam does not blow up the rounding of tiny ones.
+# The clip is below every norm here, and the rate is so high that a wrong update shows in the next
+# loss. With a large epsilon the update follows the gradient's size, and Adam does not blow up the
+# rounding of tiny gradients.
 JOB = {"grad_clip": 0.25, "learning_rate": 1e-2, "adam_eps": 1e-3}
 
-# The fewest ranks that each needs, and its fields.
+# Each technique has the fewest ranks that it needs, and its recipe fields.
 TECHNIQUES = {
     "tp": (2, {"tp": 2}),
     "sp": (2, {"tp": 2, "sequence_parallel": True}),
@@ -36,7 +40,7 @@ TECHNIQUES = {
     "compile": (1, {"compile": True}),
 }
 
-# The memory strategies that leave the training as it is.
+# These memory strategies leave the training as it is.
 LOSSLESS = {
     "share": {"recompute": "full", "recompute_share": 0.5},
     "mlp": {"recompute": "mlp"},
@@ -69,26 +73,31 @@ def legal_recipe(problem, fields):
     return recipe
 
 
-def drawn_recipe(problem, generator, plain=("compile",)):
-    """Field by field, but for those that are to stay plain. Compiling takes half a minute, so the pairs cover it."""
+def drawn_recipe(problem, generator, at_default=("compile",)):
+    """Return a legal recipe that is drawn field by field, except for the fields `at_default`.
+
+    Compiling takes half a minute, so it is left to the pairwise cases.
+    """
     while True:
         values = {}
         for field in RECIPE_FIELDS:
-            if not (legal := legal_values(problem, field, values, for_trials=True).values):
+            legal = legal_values(problem, field, values, for_trials=True).values
+            if not legal:
                 break
-            values[field] = legal[0] if field in plain else generator.choice(legal)
+            values[field] = legal[0] if field in at_default else generator.choice(legal)
         else:
             return Recipe(**values)
 
 
 class CurveRun(Run):
-    """A run whose peak is not read. It may have a single warm-up step, since watching memory makes those slow."""
+    """This run's peak is not read, so it may have just one of the slow, watched warm-up steps."""
 
     def __post_init__(self):
         pass
 
 
 def curve(ranks, problem, **recipe):
+    """Return the losses and the gradient norms of a short run."""
     outcome = ranks.train(CurveRun(**vars(make_run(problem, **recipe)) | {"warmup_steps": 1}))
     assert outcome.status == "ok", f"{problem}\n{recipe}\n{outcome.traceback or outcome.message}"
     return [step.loss for step in outcome.steps], [step.grad_norm for step in outcome.steps]
@@ -107,7 +116,7 @@ def _one_process(ranks, problem, micro_batch, token_rounding, optimizer):
 def assert_trains_as_one_process(ranks, problem, recipe):
     losses, norms = curve(ranks, problem, **asdict(recipe))
     alone = replace(problem, cluster=replace(problem.cluster, devices=1, devices_per_node=1))
-    # Rounding sees one micro-batch at a time.
+    # Token rounding sees one micro-batch at a time.
     micro_batch = recipe.micro_batch if recipe.token_rounding else problem.job.global_batch
     expected_losses, expected_norms = _one_process(
         ranks, alone, micro_batch, recipe.token_rounding, recipe.optimizer

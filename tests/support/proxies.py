@@ -1,10 +1,11 @@
-"""Traces and slices in the warm ranks, and what a real step sends."""
+"""These helpers run traces and slices in the warm ranks, and count what a real step sends."""
 
 from collections import Counter
 
 from autotune.schema.run import Failure
 
-TRACE, SLICE = "autotune.trainers.proxies.trace.trace", "autotune.trainers.proxies.slice.time_slice"
+TRACE = "autotune.trainers.proxies.trace.trace"
+SLICE = "autotune.trainers.proxies.slice.time_slice"
 
 
 def _reading(ranks, run, entry):
@@ -26,7 +27,7 @@ def collectives_of_first_rank(ranks, run):
 
 
 def counts_collectives(run, rank):
-    """Of a real second step, by torch's own profiler."""
+    """Yield the collectives of a real second step by kind, as torch's profiler counts them."""
     import torch
 
     from autotune.trainers.group import process_group
@@ -36,8 +37,9 @@ def counts_collectives(run, rank):
         "allgather": "all_gather",
         "reduce_scatter": "reduce_scatter",
         "allreduce": "all_reduce",
+        "alltoall": "all_to_all",
+        "broadcast": "broadcast",
     }
-    kinds |= {"alltoall": "all_to_all", "broadcast": "broadcast"}
 
     def count():
         training = Training(run, torch.device("cpu"))
@@ -45,9 +47,8 @@ def counts_collectives(run, rank):
         training.step(training.batch(1))
         with torch.profiler.profile() as profile:
             training.step(training.batch(2))
-        events = (
-            profile.profiler.kineto_results.events()
-        )  # profile.events() would take seconds to build a tree
+        # profile.events() would take seconds to build a tree.
+        events = profile.profiler.kineto_results.events()
         names = [event.name() for event in events if event.name().startswith("c10d::")]
         return Counter(next(kind for part, kind in kinds.items() if part in name) for name in names)
 

@@ -1,4 +1,4 @@
-"""Warm gloo ranks in plain processes, so that the trainer's tests need nothing but torch."""
+"""Warm gloo ranks run without Ray, so that the trainer's tests need nothing but torch."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -34,7 +34,8 @@ def _warm_up(environment):
 def _train(run, rank, entry):
     import gc
 
-    # That collection would otherwise walk all that earlier runs imported or cached, such as the whole compiler.
+    # The trainer's collection would otherwise walk all that earlier runs imported or cached, such
+    # as the whole compiler.
     if len(gc.get_objects()) > MOST_UNFROZEN_OBJECTS:
         gc.collect()
         gc.freeze()
@@ -42,7 +43,7 @@ def _train(run, rank, entry):
 
 
 def warm_up_only(run, rank):
-    """The full trainer, cut short as pruning would cut it."""
+    """Run the full trainer to the end of its warm-up, and stop it as pruning would."""
     with closing(resolve_name(FULL)(run, rank)) as events:
         yield from islice(events, 1 + run.warmup_steps)  # the first says that it has started
 
@@ -86,7 +87,7 @@ FUSED_COLLECTIVES = set()
 
 
 def pretend_nvlink():
-    """For good, in this process: tp_overlap is legal, and its GPU kernels have torch's plain versions on the CPU."""
+    """Make tp_overlap legal in this process for good, with torch's fallbacks for its kernels."""
     import torch
     from torch.distributed import _symmetric_memory
 
@@ -126,7 +127,7 @@ def live_parameters():
 
     gc.unfreeze()
     gc.collect()
-    return sum(type(each) is torch.nn.Parameter for each in gc.get_objects())
+    return sum(type(value) is torch.nn.Parameter for value in gc.get_objects())
 
 
 def offloaded_bytes():
@@ -135,14 +136,20 @@ def offloaded_bytes():
     return sum(storage.nbytes() for storage in _OFFLOADED)
 
 
+def _failures(events_by_rank):
+    return [event for event in chain.from_iterable(events_by_rank) if isinstance(event, Failure)]
+
+
 class Ranks:
+    """These are warm processes, one for each rank. Each starts at its first use."""
+
     def __init__(self, count):
-        """Each process starts at its first use."""
         self._count = count
         self._start()
 
     def _start(self):
-        # Forked ranks share a hash seed. Rank 1 has its own, so code that depends on a set's order still fails.
+        # Forked ranks share a hash seed. Rank 1 has its own, so that code that depends on a set's
+        # order still fails.
         contexts = [
             multiprocessing.get_context("spawn") if rank == 1 else FORK_SERVER
             for rank in range(self._count)
@@ -152,17 +159,14 @@ class Ranks:
         ]
 
     def events(self, run, entry=FULL, processes=None):
-        """Each rank's events."""
+        """Return each rank's events, from the first `processes` ranks or from all of the run's."""
+        count = processes or run.problem.cluster.devices
         with tempfile.TemporaryDirectory() as folder:
             rendezvous = FileRendezvous(path=f"{folder}/store")
-            futures = [
-                process.submit(
-                    _train, run, Rank(index=index, device_index=index, rendezvous=rendezvous), entry
-                )
-                for index, process in enumerate(
-                    self._processes[: processes or run.problem.cluster.devices]
-                )
-            ]
+            futures = []
+            for index, process in enumerate(self._processes[:count]):
+                rank = Rank(index=index, device_index=index, rendezvous=rendezvous)
+                futures.append(process.submit(_train, run, rank, entry))
             try:
                 return [future.result(timeout=300) for future in futures]
             except BaseException:  # or a hung rank would fail every later test too
@@ -170,18 +174,19 @@ class Ranks:
                 raise
 
     def train(self, run, entry=FULL):
-        """When one rank fails, the others fail for want of it, so its failure comes first."""
-        first, *others = self.events(run, entry)
-        failures = [
-            event for events in (first, *others) for event in events if isinstance(event, Failure)
-        ]
-        failures.sort(key=lambda failure: "gloo" in failure.message)
-        return Outcome.from_events(run, [*failures, *first])
+        """Return the run's outcome."""
+        events_by_rank = self.events(run, entry)
+        # When one rank fails, gloo makes the others fail for want of it, so its failure goes first.
+        failures = sorted(_failures(events_by_rank), key=lambda failure: "gloo" in failure.message)
+        return Outcome.from_events(run, [*failures, *events_by_rank[0]])
 
     def last_warm_up_step(self, run):
-        """On a CPU it has the peaks of the whole run, since memory is watched only during warm-up."""
+        """Run only the warm-up, and return its last step.
+
+        On a CPU that has the peaks of the whole run, since memory is watched only during warm-up.
+        """
         events = self.events(run, "support.ranks.warm_up_only")
-        failures = [event for of_rank in events for event in of_rank if isinstance(event, Failure)]
+        failures = _failures(events)
         assert not failures, "\n".join(failure.traceback or failure.message for failure in failures)
         return events[0][-1]
 

@@ -16,8 +16,8 @@ def count_quantised_matmuls():
     from autotune.trainers.precision.schemes import Scheme
 
     mock.patch.stopall()
-    counts, operands = _seen.setdefault("counts", Counter()), Scheme.operands
-    counts.clear()
+    _seen["counts"] = counts = Counter()
+    operands = Scheme.operands
 
     def counting(scheme, a_MK, b_NK, product, **options):
         counts[product] += a_MK.numel() * len(b_NK)
@@ -54,11 +54,12 @@ def last_loss_scale():
 def note_reduced_dtypes():
     import torch.distributed as dist
 
-    dtypes, all_reduce = set(), dist.all_reduce
-    _seen["dtypes"] = dtypes
+    _seen["dtypes"] = dtypes = set()
+    all_reduce = dist.all_reduce
 
     def noting(tensor, *args, **kwargs):
-        dtypes.update([tensor.dtype] * (tensor.numel() > 1))  # not the gradient's norm
+        if tensor.numel() > 1:  # it is not the gradient's norm
+            dtypes.add(tensor.dtype)
         return all_reduce(tensor, *args, **kwargs)
 
     _patch(dist, "all_reduce", noting)

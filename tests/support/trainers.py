@@ -1,4 +1,4 @@
-"""Trainers that misbehave on purpose, and a stand-in that needs no torch."""
+"""These trainers misbehave on purpose, or make up their steps and so need no torch."""
 
 import json
 import os
@@ -14,13 +14,15 @@ RAISES, DIES, HANGS, OOM_ALONE, HANGS_IN_TEARDOWN = 101, 102, 103, 104, 105  # v
 
 
 def faulty(run, rank):
-    """The real trainer, but for one fault on rank 1 in the middle of the run."""
+    """Run the real trainer, with the fault that job.seed names on rank 1 in the second step."""
     import torch
 
     from autotune.trainers.full import train
     from autotune.trainers.training import Training
 
-    fault, real_step, calls = run.problem.job.seed, Training.step, []
+    fault = run.problem.job.seed
+    real_step = Training.step
+    calls = []
 
     def step(self, batch):
         calls.append(batch)
@@ -59,7 +61,10 @@ def made_up_steps(run, rank):
 
 
 def reports_its_place(run, rank):
-    """Write where this rank is into the folder named by the run's text, then wait until job.seed ranks have."""
+    """Write where this rank runs into the folder that the run's text names.
+
+    Then wait until job.seed ranks have done so.
+    """
     import ray
 
     folder = Path(run.text)
@@ -85,7 +90,7 @@ def crashes_at_micro_batch_2(run, rank):
 
 
 def waits_while_told(run, rank):
-    """All but micro_batch=1 wait for as long as the file named in WAIT_FILE exists."""
+    """Wait for as long as the file named in WAIT_FILE exists, unless micro_batch is 1."""
     while run.recipe.micro_batch > 1 and Path(os.environ["WAIT_FILE"]).exists():
         time.sleep(0.05)
     yield from made_up_steps(run, rank)
@@ -93,15 +98,16 @@ def waits_while_told(run, rank):
 
 def fewer_bits_are_faster(run, rank):
     for event in made_up_steps(run, rank):
-        yield (
-            replace(event, time_s=event.time_s * bits_of(run.recipe.precision))
-            if isinstance(event, Step)
-            else event
-        )
+        if isinstance(event, Step):
+            event = replace(event, time_s=event.time_s * bits_of(run.recipe.precision))
+        yield event
 
 
 def made_up_gate(run, rank):
-    """mxfp4 learns badly, nvfp4 ends in NaN and fp16 crashes. Each run adds a line to the file named in GATE_LOG."""
+    """Make up a gate run in which mxfp4 learns badly, nvfp4 ends in NaN and fp16 crashes.
+
+    Each run adds a line to the file named in GATE_LOG.
+    """
     precision = run.recipe.precision
     with Path(os.environ["GATE_LOG"]).open("a") as log:
         log.write(f"{precision} {run.problem.job.seed} {run.problem.cluster.devices}\n")
@@ -113,14 +119,20 @@ def made_up_gate(run, rank):
         )
         return
     yield Probe(step=1, angle_degrees=3, noise_to_signal=0.01, clipped_share=0)
+    loss = 1 + 0.01 * run.problem.job.seed
+    if precision == "mxfp4":
+        loss += 0.5
     for event in made_up_steps(run, rank):
-        loss = 1 + 0.01 * run.problem.job.seed + 0.5 * (precision == "mxfp4")
         yield replace(event, loss=loss + 1 / event.number) if isinstance(event, Step) else event
 
 
 def troubled_once(run, rank):
-    """Each run leaves a file in the folder named by TROUBLE or its text. The first at micro_batch=2, 4 and 8 fails."""
-    folder, size = Path(os.environ.get("TROUBLE") or run.text), run.recipe.micro_batch
+    """Fail the first run at each of micro_batch=2, 4 and 8, each in another way.
+
+    Each run leaves a file in the folder that TROUBLE names, or else the run's text.
+    """
+    folder = Path(os.environ.get("TROUBLE") or run.text)
+    size = run.recipe.micro_batch
     earlier = len(list(folder.glob(f"{size}-*")))
     (folder / f"{size}-{earlier}").write_text(str(os.getpid()))
     if size == 8 and not earlier:

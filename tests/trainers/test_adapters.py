@@ -1,4 +1,4 @@
-"""LoRA, QLoRA and DoRA against peft and torchao, and in every layout that they are legal in."""
+"""LoRA, QLoRA and DoRA agree with peft and torchao, and train alike in every legal layout."""
 
 from dataclasses import replace
 
@@ -15,7 +15,8 @@ from autotune.trainers.weights import materialize
 from support.parity import assert_trains_as_one_process, legal_recipe, parity_problem
 from support.problems import DEEPSEEK, GPT2, LLAMA, QWEN, make_problem, make_run
 
-CPU, RANK = torch.device("cpu"), 4
+CPU = torch.device("cpu")
+RANK = 4
 ADAPTERS = ["lora", "qlora", "dora"]
 
 
@@ -42,8 +43,9 @@ def test_it_trains_as_peft_does(model, adapter):
     adapted = {
         path: module for path, module in ours.named_modules() if isinstance(module, AdaptedLinear)
     }
-    for path, module in adapted.items() if adapter == "qlora" else ():
-        theirs.get_submodule(path).weight.data = unpacked(module.weight, module.shape)
+    if adapter == "qlora":
+        for path, module in adapted.items():
+            theirs.get_submodule(path).weight.data = unpacked(module.weight, module.shape)
     config = peft.LoraConfig(
         r=RANK,
         lora_alpha=LORA_SCALE * RANK,
@@ -53,23 +55,24 @@ def test_it_trains_as_peft_does(model, adapter):
     peft.inject_adapter_in_model(config, theirs)
     for path, module in adapted.items():
         if module.lora_a is not None:
-            theirs.get_submodule(path).lora_A[
-                "default"
-            ].weight.data = module.lora_a.detach().clone()
+            their_a = theirs.get_submodule(path).lora_A["default"]
+            their_a.weight.data = module.lora_a.detach().clone()
 
-    def losses(decoder):
+    def losses_and_trained_elements(decoder):
         trained = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(trained, lr=0.03, eps=1e-4)
         rows = torch.randint(model.vocab, (4, 17), generator=torch.Generator().manual_seed(0))
+        losses = []
         for _ in range(6):
-            (loss := decoder(rows[:, :-1], rows[:, 1:])).backward()
+            loss = decoder(rows[:, :-1], rows[:, 1:])
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            yield loss.item()
-        yield sum(parameter.numel() for parameter in trained)
+            losses.append(loss.item())
+        return losses, sum(parameter.numel() for parameter in trained)
 
-    *our_losses, our_count = losses(ours)
-    *their_losses, their_count = losses(theirs)
+    our_losses, our_count = losses_and_trained_elements(ours)
+    their_losses, their_count = losses_and_trained_elements(theirs)
     assert our_losses == pytest.approx(their_losses, abs=1e-4)
     assert our_losses[-1] < our_losses[0] - 0.05
     job = Job(seq_len=16, global_batch=1, adapter=adapter, lora_rank=RANK, lora_targets=targets)
@@ -96,7 +99,8 @@ def test_nf4_takes_any_shape_and_survives_a_cast_of_its_bytes(shape):
 
 def test_doras_norm_is_that_of_the_sum_which_it_never_forms():
     weight, a, b = torch.randn(300, 500), torch.randn(RANK, 500), torch.randn(300, RANK)
-    with (meter := LiveTensorBytes(2**30)).watching():
+    meter = LiveTensorBytes(2**30)
+    with meter.watching():
         norms = row_norms(weight, a, b)
     torch.testing.assert_close(norms, (weight + LORA_SCALE * b @ a).norm(dim=1))
     assert meter.peak_bytes < weight.nbytes / 10
@@ -139,11 +143,9 @@ def test_it_lowers_the_loss_on_real_text_in_far_less_memory(ranks, adapter):
         replace(LLAMA, hidden=128, ffn_hidden=512), devices=1, learning_rate=1e-2, lora_rank=RANK
     )
     full = ranks.train(make_run(problem, steps=3))
-    outcome = ranks.train(
-        make_run(replace(problem, job=replace(problem.job, adapter=adapter)), steps=12)
-    )
-    assert outcome.steps[0].loss == pytest.approx(
-        full.steps[0].loss, abs=0.02 if adapter == "qlora" else 1e-5
-    )
+    adapted = replace(problem, job=replace(problem.job, adapter=adapter))
+    outcome = ranks.train(make_run(adapted, steps=12))
+    tolerance = 0.02 if adapter == "qlora" else 1e-5
+    assert outcome.steps[0].loss == pytest.approx(full.steps[0].loss, abs=tolerance)
     assert outcome.steps[-1].loss < outcome.steps[0].loss - 0.3
     assert outcome.figures.peak_bytes < 0.5 * full.figures.peak_bytes

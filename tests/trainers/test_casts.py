@@ -1,4 +1,4 @@
-"""The formats' arithmetic, bit for bit against ml_dtypes and torchao."""
+"""The formats' arithmetic equals that of ml_dtypes and torchao, bit for bit."""
 
 from dataclasses import replace
 from functools import partial
@@ -40,16 +40,18 @@ def seeded():
 
 
 def matrix(rows=128, columns=256):
-    """Heavy tails, and rows of very different sizes."""
-    return (
-        torch.randn(rows, columns)
-        * torch.randn(rows, columns).exp()
-        * torch.randn(rows, 1).mul(3).exp()
-    ).bfloat16()
+    """Return a matrix with heavy tails, and rows of very different sizes."""
+    heavy_tailed = torch.randn(rows, columns) * torch.randn(rows, columns).exp()
+    row_scales = torch.randn(rows, 1).mul(3).exp()
+    return (heavy_tailed * row_scales).bfloat16()
 
 
 def same_bits(one, other):
     return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+def layout_of(tensor):
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def error(got, exact):
@@ -57,6 +59,7 @@ def error(got, exact):
 
 
 def three_matmuls(linear, x, weight, grad):
+    """Return a linear function's output, and the gradients of its input and its weight."""
     x, weight = x.clone().requires_grad_(), weight.clone().requires_grad_()
     out = linear(x, weight)
     return [out, *torch.autograd.grad(out, [x, weight], grad)]
@@ -124,11 +127,8 @@ def test_fp8_casts_equal_torchaos(scaling, role):
     rows, columns = cast.block[0] or len(x), cast.block[1] or x.shape[1]
 
     def blocks_as_rows(whole):
-        return (
-            whole.view(len(x) // rows, rows, -1, columns)
-            .transpose(1, 2)
-            .reshape(-1, rows * columns)
-        )
+        blocks = whole.view(len(x) // rows, rows, -1, columns).transpose(1, 2)
+        return blocks.reshape(-1, rows * columns)
 
     theirs = hp_tensor_to_float8_dynamic(
         blocks_as_rows(x),
@@ -165,9 +165,9 @@ def test_all_three_matmuls_equal_those_of_torchaos_layer(name):
 
     operands = matrix(128, 64).float(), matrix(96, 64).float(), matrix(128, 96).float()
     exact = three_matmuls(nn.functional.linear, *operands)
-    for got, expected, unquantised in zip(
-        three_matmuls(ours(name), *operands), three_matmuls(theirs, *operands), exact, strict=True
-    ):
+    results = three_matmuls(ours(name), *operands)
+    their_results = three_matmuls(theirs, *operands)
+    for got, expected, unquantised in zip(results, their_results, exact, strict=True):
         assert error(got, expected) < 1e-6
         assert error(got, unquantised) > 1e-2
 
@@ -175,7 +175,7 @@ def test_all_three_matmuls_equal_those_of_torchaos_layer(name):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_matmul_has_its_formats_error_whatever_the_number_of_tokens(name):
     operands = [torch.randn(*shape).bfloat16() for shape in ((37, 128), (256, 128), (37, 256))]
-    exact = three_matmuls(nn.functional.linear, *(each.float() for each in operands))
+    exact = three_matmuls(nn.functional.linear, *(operand.float() for operand in operands))
     low, high = (0.1, 0.35) if "fp4" in name else (0.02, 0.08)
     for got, expected in zip(three_matmuls(ours(name), *operands), exact, strict=True):
         assert got.dtype == torch.bfloat16 and low < error(got, expected) < high
@@ -185,9 +185,8 @@ def test_each_matmul_has_its_formats_error_whatever_the_number_of_tokens(name):
 def test_the_native_kernels_that_a_cpu_has_agree_with_emulation(name):
     operands = matrix(37, 64), matrix(96, 64), matrix(37, 96)
     emulated = three_matmuls(ours(name), *operands)
-    for got, expected in zip(
-        three_matmuls(ours(name, native_matmul), *operands), emulated, strict=True
-    ):
+    native = three_matmuls(ours(name, native_matmul), *operands)
+    for got, expected in zip(native, emulated, strict=True):
         assert error(got, expected) < 2**-8
 
 
@@ -218,8 +217,8 @@ def test_torchs_own_checks_pass_on_rocm_whose_scales_are_not_swizzled(
 
 
 def test_rocms_padding_leaves_each_scale_beside_its_block(monkeypatch):
-    def plain_kernel(a_MK, b_KN, scales_a, scales_b, out_dtype):
-        """It reads the scales as ROCm does: row by row, one for every 32 values."""
+    def rocm_kernel(a_MK, b_KN, scales_a, scales_b, out_dtype):
+        """Read the scales as ROCm does: row by row, one for every 32 values."""
         a, b = (
             codes.float() * scales.view(len(codes), -1).float().repeat_interleave(32, 1)
             for codes, scales in ((a_MK, scales_a), (b_KN.T, scales_b))
@@ -227,23 +226,18 @@ def test_rocms_padding_leaves_each_scale_beside_its_block(monkeypatch):
         return (a @ b.T).to(out_dtype)
 
     monkeypatch.setattr(torch.version, "hip", "7.1.0")
-    monkeypatch.setattr(torch, "_scaled_mm", plain_kernel)
+    monkeypatch.setattr(torch, "_scaled_mm", rocm_kernel)
     x, weight = matrix(200, 96), matrix(160, 96)
-    assert (
-        error(
-            native_matmul("mxfp8", x, weight, "output"),
-            emulated_matmul("mxfp8", x, weight, "output"),
-        )
-        < 2**-8
-    )
+    native = native_matmul("mxfp8", x, weight, "output")
+    assert error(native, emulated_matmul("mxfp8", x, weight, "output")) < 2**-8
 
 
 @pytest.mark.parametrize(("name", "kernel"), [("mxfp8", "_scaled_mm"), ("mxfp4", "_scaled_mm_v2")])
 def test_an_mx_kernel_is_called_as_torchao_calls_it(name, kernel):
     x, weight, dtype = matrix(96, 256), matrix(160, 256), SCHEMES[name].weight.element.dtype
     theirs = (
-        MXTensor.to_mx(each, dtype, 32, ScaleCalculationMode.RCEIL, KernelPreference.AUTO)
-        for each in (x, weight)
+        MXTensor.to_mx(operand, dtype, 32, ScaleCalculationMode.RCEIL, KernelPreference.AUTO)
+        for operand in (x, weight)
     )
     with mock.patch.object(
         torch, kernel, side_effect=lambda *_, **__: torch.zeros(96, 160).bfloat16()
@@ -251,16 +245,12 @@ def test_an_mx_kernel_is_called_as_torchao_calls_it(name, kernel):
         native_matmul(name, x, weight, "output")
         torch.mm(next(theirs), next(theirs).t())
     got, expected = (
-        [each for each in tree_leaves(tuple(call)) if each is not None]
+        [leaf for leaf in tree_leaves(tuple(call)) if leaf is not None]
         for call in called.call_args_list
     )
     for one, other in zip(got, expected, strict=True):
         if isinstance(one, torch.Tensor):
-            assert (one.dtype, one.shape, one.stride()) == (
-                other.dtype,
-                other.shape,
-                other.stride(),
-            )
+            assert layout_of(one) == layout_of(other)
             assert torch.equal(one.view(torch.uint8), other.view(torch.uint8))
         else:
             assert one == other
@@ -275,28 +265,20 @@ def test_the_compiler_traces_the_native_path_whole(name):
     )
     torch.compiler.reset()
     compiled = torch.compile(ours(name, native_matmul), fullgraph=True, backend="aot_eager")
-    assert [each.shape for each in three_matmuls(compiled, x, weight, grad)] == [
-        grad.shape,
-        x.shape,
-        weight.shape,
-    ]
+    results = three_matmuls(compiled, x, weight, grad)
+    assert [result.shape for result in results] == [grad.shape, x.shape, weight.shape]
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("product", ["output", "weight_gradient"])
 @pytest.mark.parametrize("name", ["fp8-blockwise", "mxfp8", "mxfp4", "nvfp4"])
 def test_the_compiler_hands_a_block_kernel_what_eager_code_does(name, product):
-    """Inductor's own lowering would not. A CPU lacks the kernels, so a stand-in notes their arguments."""
+    """Inductor's own lowering would not. A CPU lacks the kernels, so a stand-in notes the calls."""
     calls = []
 
     def kernel(*args, **kwargs):
         leaves = tree_leaves((args, kwargs))
-        calls.append(
-            [
-                (each.dtype, each.shape, each.stride()) if torch.is_tensor(each) else each
-                for each in leaves
-            ]
-        )
+        calls.append([layout_of(leaf) if torch.is_tensor(leaf) else leaf for leaf in leaves])
         return args[0].new_empty(256, 384, dtype=torch.bfloat16)
 
     def matmul(a, b):
@@ -324,14 +306,13 @@ def test_four_bit_gradients_are_right_on_average(name):
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
 def test_the_hadamard_transform_cancels_and_saves_what_an_outlier_would_flush(name):
     mixing = hadamard(torch.device("cpu"))
-    assert torch.equal(mixing @ mixing.T, torch.eye(16)) and mixing.abs().unique().tolist() == [
-        0.25
-    ]
+    assert torch.equal(mixing @ mixing.T, torch.eye(16))
+    assert mixing.abs().unique().tolist() == [0.25]
     scheme, a, b = SCHEMES[name], torch.randn(64, 128), torch.randn(32, 128)
     a[:, ::16] *= 30
     mixed_a, mixed_b = scheme.operands(a, b, "weight_gradient")
     assert error(mixed_a @ mixed_b.T, a @ b.T) < 1e-6
-    flushed = [(restored(each, scheme.activation) == 0).float().mean() for each in (a, mixed_a)]
+    flushed = [(restored(x, scheme.activation) == 0).float().mean() for x in (a, mixed_a)]
     assert flushed[1] < flushed[0] / 10
     assert torch.equal(scheme.operands(a, b, "output")[0], a)
 
@@ -358,12 +339,9 @@ def test_the_rules_and_the_trainer_know_the_same_formats():
         "mxfp4": (None, "floor"),
         "nvfp4": (None,),
     }
-    recipes = [
-        Recipe(precision=name, scaling=scaling)
-        for name in LOW_PRECISIONS
-        for scaling in scalings[name]
-    ]
-    multiples = {
-        each.format_name: format_of(each.precision, each.scaling).multiple for each in recipes
-    }
+    multiples = {}
+    for precision in LOW_PRECISIONS:
+        for scaling in scalings[precision]:
+            name = Recipe(precision=precision, scaling=scaling).format_name
+            multiples[name] = format_of(precision, scaling).multiple
     assert multiples == {name: scheme.multiple for name, scheme in SCHEMES.items()}

@@ -1,4 +1,4 @@
-"""Parity is in test_techniques.py."""
+"""Compiling stays out of timed steps, and overlaps collectives. test_techniques.py has parity."""
 
 from dataclasses import replace
 
@@ -20,7 +20,8 @@ def test_compiling_ends_with_the_warm_up_and_its_memory_is_counted(ranks):
         ranks.train(make_run(problem, micro_batch=8, compile=flag)) for flag in (False, True)
     )
     assert [step.warmup for step in compiled.steps] == [True, True, False, False]
-    # The prior is held to these bytes by scripts/benchmark_memory.py. Were compiled buffers missed, half would be.
+    # scripts/benchmark_memory.py holds the prior to these bytes. A meter that missed the compiled
+    # code's buffers would show half of them.
     assert 0.8 * eager.figures.peak_bytes < compiled.figures.peak_bytes < eager.figures.peak_bytes
 
 
@@ -31,17 +32,15 @@ def test_a_step_that_compiles_late_is_not_timed(ranks):
 
 
 def test_tp_overlap_fuses_gathers_and_scatters_with_their_matmuls(tmp_path, monkeypatch):
-    """The compiler's pass is the same on every device. Torch's plain versions of the fused kernels run here."""
+    """The compiler's pass is the same on every device. Torch's fallback kernels run here."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     ranks = Ranks(2)
     try:
         for rank in range(2):
             ranks.call(pretend_nvlink, rank)
         # The first leaves its code in the cache, which must not be taken for the second's.
-        for overlap, fused in {
-            False: set(),
-            True: {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"},
-        }.items():
+        fused_kernels = {"fused_all_gather_matmul", "fused_matmul_reduce_scatter"}
+        for overlap, fused in ((False, set()), (True, fused_kernels)):
             recipe = Recipe(
                 tp=2, sequence_parallel=True, tp_overlap=overlap, compile=True, micro_batch=2
             )

@@ -1,3 +1,5 @@
+"""Text becomes tokens, and the ranks share out each step's batch of them."""
+
 import torch
 
 from autotune.schema.job import Job
@@ -21,9 +23,8 @@ def test_tokens_reach_every_shard_of_the_vocabulary():
 def test_ranks_share_out_one_global_batch_that_changes_each_step():
     tokens, job = torch.arange(1000), Job(seq_len=5, global_batch=8)
     whole = local_batch(tokens, job, step=1, dp_rank=0, dp=1)
-    assert torch.equal(
-        torch.cat([local_batch(tokens, job, 1, rank, 4) for rank in range(4)]), whole
-    )
+    by_rank = [local_batch(tokens, job, 1, rank, 4) for rank in range(4)]
+    assert torch.equal(torch.cat(by_rank), whole)
     assert torch.equal(whole[:, 1:], (whole[:, :-1] + 1) % 1000)
     assert not torch.equal(local_batch(tokens, job, 2, 0, 1), whole)
 

@@ -1,4 +1,4 @@
-"""Whose fault an OOM is. The GPU's figures are made up."""
+"""An OOM is blamed on the recipe or on the machine. The GPU's figures here are made up."""
 
 from types import SimpleNamespace
 

@@ -1,4 +1,7 @@
-"""The trainer's CUDA and ROCm branches, on fake tensors. docs/contributing.md has the limits."""
+"""The trainer's CUDA and ROCm branches run on fake tensors.
+
+docs/contributing.md says what a fake GPU can check.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -26,7 +29,7 @@ CALIBRATION = "autotune.trainers.calibration.measure"
 
 @pytest.fixture(scope="module")
 def gpu_called():
-    """Each kind of GPU has a process, which starts at its first use."""
+    """Yield a function that returns the process of a kind of GPU, started at its first use."""
     gpus = {}
 
     def gpu_called(name):
@@ -51,9 +54,8 @@ def request_of(words):
 
 
 def small_run(gpu="h100", model=SMALL, devices=2, job=None, **fields):
-    problem = request_of(
-        f"model=tiny cluster={gpu} cluster.devices={devices} cluster.disk=1GiB"
-    ).problem
+    words = f"model=tiny cluster={gpu} cluster.devices={devices} cluster.disk=1GiB"
+    problem = request_of(words).problem
     job = replace(problem.job, **{"seq_len": 200, "global_batch": devices, **(job or {})})
     problem = replace(problem, model=model, job=job)
     return make_run(problem, steps=3, **vars(completed(problem, {"precision": "bf16", **fields})))
@@ -71,7 +73,7 @@ def assert_caches_were_emptied_around_the_communicator(record, backend="nccl"):
     assert record.bytes_left <= 1024  # QLoRA's table of values is kept
 
 
-# Each job's settings, and the kernel that its layers must reach.
+# Each job has its settings, and the kernel that its layers must reach.
 PLANNED_JOBS = {
     "h100 bf16": (
         "model=llama3-8b cluster=h100 precision=bf16",
@@ -92,7 +94,7 @@ def ten_best_recipes(words):
 
 
 def shortened(problem, recipe):
-    """Keep every width, but only ten layers for each stage, and the fewest micro-batches that accumulate."""
+    """Return the problem with ten layers a stage, and the fewest micro-batches that accumulate."""
     layers = min(problem.model.layers, recipe.pp * max(DEPTH, recipe.vpp))
     micro_batches = min(problem.accumulation_steps(recipe), max(2, recipe.pp))
     job = replace(problem.job, global_batch=problem.dp(recipe) * recipe.micro_batch * micro_batches)
@@ -100,7 +102,10 @@ def shortened(problem, recipe):
 
 
 def expected_graphs(problem, recipe, stage):
-    """A dense layer is one graph. Of a layer with experts, attention is one and their activation another."""
+    """Return how many graphs a stage should compile.
+
+    A dense layer is one. In a layer with experts, attention is one and their activation another.
+    """
     if not recipe.compile:
         return 0
     chunks = problem.chunks(recipe, "flops")[stage :: recipe.pp]
@@ -124,9 +129,8 @@ def test_the_ten_recipes_that_plan_ranks_first_take_a_step(gpu_called, name, pla
     # The first rank and the last take turns, so that both ends of a pipeline run.
     rank, stage = (problem.cluster.devices - 1, recipe.pp - 1) if place % 2 else (0, 0)
 
-    record = gpu_called(problem.cluster.device).run(
-        make_run(problem, **vars(recipe)), rank=rank, steps=1
-    )
+    gpu = gpu_called(problem.cluster.device)
+    record = gpu.run(make_run(problem, **vars(recipe)), rank=rank, steps=1)
 
     assert_ran_on_its_gpu(record)
     assert len(record.steps) == 1
@@ -170,7 +174,8 @@ def test_a_warm_worker_does_not_reuse_the_last_runs_process_groups_in_backward(h
         assert "Could not resolve the process group" in failure.traceback
 
 
-# What the best recipes leave out. An expert's tokens are no multiple of any tile, and nor is a hidden size of 96.
+# These cover what the best recipes leave out. Each has a GPU, a model, the job's settings and the
+# recipe's fields. An expert's tokens are no multiple of any tile, and nor is a hidden size of 96.
 LENGTHS = {"lengths": Lengths.assumed(70, 200)}
 OTHER_RUNS = {
     "experts, blockwise": (
@@ -312,7 +317,5 @@ def test_the_check_of_the_devices_can_fail(h100, fault, complaint):
 
 @heavy
 def test_copies_from_memory_that_is_not_pinned_are_counted(h100):
-    assert (
-        h100.run(small_run(offload="activations"), steps=1, fault="nothing_pinned").pageable_copies
-        > 0
-    )
+    record = h100.run(small_run(offload="activations"), steps=1, fault="nothing_pinned")
+    assert record.pageable_copies > 0

@@ -1,3 +1,5 @@
+"""`trainer=full` learns, measures every rank, reports its failures and leaves its worker clean."""
+
 from dataclasses import replace
 
 import pytest
@@ -12,8 +14,8 @@ from support.problems import GPT_OSS, make_problem, make_run
 from support.ranks import burden_next_run, open_files_and_threads
 
 
-def test_every_rank_reports_the_slowest_rank_and_the_fullest(ranks):
-    plain_bytes = ranks.train(make_run()).figures.peak_bytes
+def test_every_rank_reports_the_slowest_rank_and_the_highest_peak(ranks):
+    baseline_bytes = ranks.train(make_run()).figures.peak_bytes
     ranks.call(burden_next_run, rank=1)
     first, second = (
         [event for event in events if isinstance(event, Step)]
@@ -21,7 +23,7 @@ def test_every_rank_reports_the_slowest_rank_and_the_fullest(ranks):
     )
     assert first == second
     assert all(step.time_s >= 0.3 for step in first)  # the sleep's lower bound, not a speed
-    assert first[-1].peak_bytes >= 10**7 > 2 * plain_bytes
+    assert first[-1].peak_bytes >= 10**7 > 2 * baseline_bytes
 
 
 def test_memory_is_watched_in_warm_up_and_never_in_a_timed_step(tmp_path, monkeypatch):
@@ -33,11 +35,8 @@ def test_memory_is_watched_in_warm_up_and_never_in_a_timed_step(tmp_path, monkey
 
     monkeypatch.setattr(Training, "step", step)
     rank = Rank(index=0, rendezvous=FileRendezvous(path=str(tmp_path / "store")))
-    steps = [
-        event
-        for event in train(make_run(make_problem(devices=1), steps=5), rank)
-        if isinstance(event, Step)
-    ]
+    events = train(make_run(make_problem(devices=1), steps=5), rank)
+    steps = [event for event in events if isinstance(event, Step)]
     assert watched == [step.warmup for step in steps] == [True, True, False, False, False]
     assert not torch.distributed.is_initialized()
 
@@ -75,12 +74,8 @@ def test_warm_ranks_leak_no_files_or_threads(ranks):
         for recipe in ({"tp": 2, "sequence_parallel": True}, {"zero": 3}, {"zero": 1}):
             assert ranks.train(make_run(steps=3, micro_batch=4, **recipe)).status == "ok"
         for recipe in ({"pp": 2}, {"cp": 2, "ep": 2, "zero": 3}):
-            assert (
-                ranks.train(
-                    make_run(make_problem(GPT_OSS), steps=3, micro_batch=4, **recipe)
-                ).status
-                == "ok"
-            )
+            run = make_run(make_problem(GPT_OSS), steps=3, micro_batch=4, **recipe)
+            assert ranks.train(run).status == "ok"
         return ranks.call(open_files_and_threads)
 
     before = train_each_layout()
@@ -92,7 +87,6 @@ def test_warm_ranks_leak_no_files_or_threads(ranks):
 def test_a_pipeline_stage_that_runs_out_of_memory_reports_an_oom(ranks):
     recipe = {"pp": 2, "pp_schedule": "gpipe", "micro_batch": 2}
     peak_bytes = ranks.train(make_run(make_problem(seq_len=256), **recipe)).figures.peak_bytes
-    outcome = ranks.train(
-        make_run(make_problem(seq_len=256, memory_bytes=peak_bytes // 4), **recipe)
-    )
+    capped = make_problem(seq_len=256, memory_bytes=peak_bytes // 4)
+    outcome = ranks.train(make_run(capped, **recipe))
     assert outcome.status == "oom", outcome.traceback

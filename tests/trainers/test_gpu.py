@@ -1,4 +1,4 @@
-"""The CUDA and ROCm path on real GPUs. Without one, only the legality of its recipes is checked."""
+"""The CUDA and ROCm paths run on real GPUs. Without one, only the recipes' legality is checked."""
 
 from dataclasses import replace
 from typing import get_args
@@ -18,9 +18,8 @@ needs_gpu = pytest.mark.skipif(gpu_platform() is None, reason="needs a GPU")
 
 
 def node_called(name):
-    from support.requests import (
-        problem_of,  # only here, so that torch alone can collect this folder
-    )
+    # Imported here, so that torch alone can collect this folder.
+    from support.requests import problem_of
 
     return problem_of(f"model=tiny cluster={name}").cluster
 
@@ -72,19 +71,17 @@ def test_a_native_matmul_agrees_with_emulation(name):
 
     if this_node().emulates(*name.split("-")):
         pytest.skip("needs that format")
-    tokens = (
-        256 if "fp4" in name else 200
-    )  # padded rows would shift the draws of stochastic rounding
+    # Padded rows would shift the draws of stochastic rounding.
+    tokens = 256 if "fp4" in name else 200
+    tolerance = 0.1 if torch.version.hip else 0.01  # an MI300's own FP8 types have other scales
     a, b = (torch.randn(rows, 640, device="cuda").bfloat16() for rows in (tokens, 384))
     for product in get_args(Product):
         results = []
         for matmul in (native_matmul, emulated_matmul):
             torch.manual_seed(0)
             results.append(matmul(name, a, b, product).float())
-        # An MI300's own FP8 types have other scales.
-        assert (results[0] - results[1]).norm() < (0.1 if torch.version.hip else 0.01) * results[
-            1
-        ].norm()
+        native, emulated = results
+        assert (native - emulated).norm() < tolerance * emulated.norm()
 
 
 @needs_gpu

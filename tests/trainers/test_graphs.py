@@ -1,4 +1,7 @@
-"""Each kind of layer is compiled once, however deep the model is. Torch gives up at a function's ninth graph."""
+"""Each kind of layer is compiled once, however deep the model is.
+
+Torch gives up at a function's ninth graph.
+"""
 
 from dataclasses import replace
 
@@ -55,7 +58,7 @@ def test_ten_layers_share_one_graph_and_train_as_they_do_uncompiled(fields):
     assert losses == pytest.approx(train(DENSE, **fields)[0], abs=2e-3)
 
 
-# Each case is a model, its devices, the job's settings, the recipe's fields and the graphs expected.
+# Each case has a model, its devices, the job's settings, the recipe's fields and its graphs.
 CASES = {
     "context parallel": (DENSE, 2, {}, {"cp": 2, "zero": 3, "recompute": "attention"}, 1),
     "tensor parallel": (replace(QWEN, layers=10), 4, {}, {"tp": 2, "fused_loss": True}, 1),
@@ -74,7 +77,7 @@ CASES = {
     "experts": (replace(DEEPSEEK, layers=11), 2, {}, {"tp": 2, "recompute": "attention"}, 4),
     # Attention with and without a window, and the experts' activation.
     "experts and windows": (replace(GPT_OSS, layers=10), 1, {}, {"recompute": "mlp"}, 3),
-    # Windowed or not, quantised or not, and recomputed or not: the most kinds that a rank can hold.
+    # A rank can hold at most these kinds: windowed or not, quantised or not, recomputed or not.
     "virtual stages": (
         replace(WINDOWED, layers=32, full_attention_layers=16),
         2,
@@ -85,9 +88,9 @@ CASES = {
             "pp_schedule": "interleaved",
             "recompute": "mlp",
             "recompute_share": 0.5,
-        }
-        | FP8
-        | {"bf16_last_layers": 16},
+            "bf16_last_layers": 16,
+            **FP8,
+        },
         8,
     ),
 }

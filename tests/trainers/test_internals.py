@@ -1,4 +1,4 @@
-"""What the proxies rely on in torch's private APIs."""
+"""Torch's private APIs behave as the proxies need them to."""
 
 import gc
 import weakref
@@ -55,13 +55,13 @@ WHOLE, PART = 8, 2
 def test_each_collective_is_recognised_with_its_input_and_group(kind, elements, call):
     with fake_process_group(0, 4), Spy() as spy:
         call(torch.ones(WHOLE), torch.ones(PART))
-        assert [(each.kind, each.inputs[0].numel(), each.group.size()) for each in spy.calls] == [
-            (kind, elements, 4)
-        ]
+        [seen] = spy.calls
+        assert (seen.kind, seen.inputs[0].numel(), seen.group.size()) == (kind, elements, 4)
 
 
 def test_every_operator_and_method_that_is_named_exists():
-    for namespace, name in (each.split("::") for each in collectives.COLLECTIVES):
+    for operator in collectives.COLLECTIVES:
+        namespace, name = operator.split("::")
         assert hasattr(getattr(torch.ops, namespace), name)
     assert all(hasattr(PipelineStage, name) for name in pipelining.STAGE_PASSES)
     assert hasattr(schedules, "_batch_p2p")
@@ -69,17 +69,15 @@ def test_every_operator_and_method_that_is_named_exists():
 
 def test_a_fake_collective_leaves_no_output_unwritten():
     with fake_process_group(0, 4):
-        for written in (
-            outputs_written(torch.device("cpu")),
-            dispatch.kernels_wrapped(
-                collectives.WRITING_COLLECTIVES, "CPU", filled_first
-            ),  # as older releases need
-        ):
+        for_this_release = outputs_written(torch.device("cpu"))
+        for_older_releases = dispatch.kernels_wrapped(
+            collectives.WRITING_COLLECTIVES, "CPU", filled_first
+        )
+        for written in (for_this_release, for_older_releases):
+            part, whole = torch.full((PART,), torch.nan), torch.full((WHOLE,), torch.nan)
             with written:
-                collectives.reduce_scatter_single(
-                    part := torch.full((PART,), torch.nan), torch.ones(WHOLE)
-                )
-                dist.all_to_all_single(whole := torch.full((WHOLE,), torch.nan), torch.ones(WHOLE))
+                collectives.reduce_scatter_single(part, torch.ones(WHOLE))
+                dist.all_to_all_single(whole, torch.ones(WHOLE))
                 scattered = functional.reduce_scatter_tensor(
                     torch.ones(WHOLE), "sum", 0, dist.group.WORLD
                 ).wait()

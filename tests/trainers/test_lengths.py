@@ -1,4 +1,4 @@
-"""Sequences that differ in length: padded or packed, a batch trains as its sequences would one by one."""
+"""Padded or packed, sequences that differ in length train as they would one by one."""
 
 from dataclasses import replace
 
@@ -26,10 +26,8 @@ def mean_loss_one_by_one(decoder, sequences):
 
 
 def test_padding_is_not_in_the_loss_and_not_in_the_count_of_tokens():
-    decoder, parts = (
-        Decoder(LLAMA),
-        varied_micro_batches(ROWS, JOB, 4, step=3, dp_rank=0, longest=False),
-    )
+    decoder = Decoder(LLAMA)
+    parts = varied_micro_batches(ROWS, JOB, 4, step=3, dp_rank=0, longest=False)
     rows = [row for part in parts for row in zip(part.tokens_BS, part.targets_BS, strict=True)]
     sequences = [
         (tokens[targets != PADDING], targets[targets != PADDING]) for tokens, targets in rows
@@ -37,9 +35,8 @@ def test_padding_is_not_in_the_loss_and_not_in_the_count_of_tokens():
     loss = sum(part.share * decoder(part.tokens_BS, part.targets_BS) for part in parts)
     torch.testing.assert_close(loss, mean_loss_one_by_one(decoder, sequences))
     assert sum(len(tokens) for tokens, _ in sequences) == pytest.approx(JOB.tokens_per_step, abs=1)
-    assert all(
-        (part.targets_BS[:, -1] != PADDING).any() for part in parts
-    )  # no wider than its longest
+    # No micro-batch is wider than its longest sequence.
+    assert all((part.targets_BS[:, -1] != PADDING).any() for part in parts)
     assert any((part.targets_BS == PADDING).any() for part in parts)
 
 
@@ -51,30 +48,29 @@ def test_a_packed_sequence_sees_nothing_of_its_neighbours(model):
         ROWS, replace(JOB, packing=True), 8, step=3, dp_rank=0, longest=False
     )
     decoder = Decoder(model)
-    sequences = list(zip(*(each.flatten().split(part.documents) for each in part[:2]), strict=True))
-    expected, unmasked = mean_loss_one_by_one(decoder, sequences), decoder(*part[:2])
+    tokens = part.tokens_BS.flatten().split(part.documents)
+    targets = part.targets_BS.flatten().split(part.documents)
+    expected = mean_loss_one_by_one(decoder, list(zip(tokens, targets, strict=True)))
+    unmasked = decoder(part.tokens_BS, part.targets_BS)
     for core in decoder.modules_of(CoreAttention):
         core.documents = part.documents
-    assert decoder(*part[:2]).item() == pytest.approx(expected.item(), abs=1e-5)
+    masked = decoder(part.tokens_BS, part.targets_BS)
+    assert masked.item() == pytest.approx(expected.item(), abs=1e-5)
     assert unmasked.item() != pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_the_gpus_kernel_for_packed_rows_is_called_as_torch_declares_it():
     q, k, v = (torch.empty(40, heads, 16, device="meta", requires_grad=True) for heads in (4, 2, 2))
     mixed = flash_by_document(q, k, v, torch.empty(4, dtype=torch.int32, device="meta"), 20, None)
-    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), (q, k, v))] == [
-        q.shape,
-        k.shape,
-        v.shape,
-    ]
+    grads = torch.autograd.grad(mixed.sum(), (q, k, v))
+    assert [grad.shape for grad in grads] == [q.shape, k.shape, v.shape]
 
 
 def test_memory_is_that_of_the_longest_batch_and_speed_counts_real_tokens(ranks):
     problem = make_problem(devices=1, seq_len=128)
     varied = replace(problem, job=replace(problem.job, lengths=Lengths.assumed(10, 128)))
-    full, figures = (
-        ranks.train(make_run(each, micro_batch=4)).figures for each in (problem, varied)
-    )
+    full = ranks.train(make_run(problem, micro_batch=4)).figures
+    figures = ranks.train(make_run(varied, micro_batch=4)).figures
     assert figures.peak_bytes == pytest.approx(full.peak_bytes, rel=0.01)
     assert figures.tokens_per_s_per_device * figures.step_time_s == pytest.approx(8 * 10)
 

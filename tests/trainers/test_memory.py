@@ -1,3 +1,5 @@
+"""The CPU's memory meter counts live tensors exactly, and shows what each technique saves."""
+
 from dataclasses import replace
 from itertools import pairwise
 
@@ -35,9 +37,8 @@ def test_resizing_a_storage_counts():
 
 def test_the_limit_is_exact_and_the_process_trains_on_after_an_oom(ranks):
     def train(memory_bytes):
-        return ranks.train(
-            make_run(make_problem(devices=1, memory_bytes=memory_bytes), micro_batch=4)
-        )
+        problem = make_problem(devices=1, memory_bytes=memory_bytes)
+        return ranks.train(make_run(problem, micro_batch=4))
 
     peak_bytes = train(2**30).figures.peak_bytes
     assert train(peak_bytes - 1).status == "oom"
@@ -54,12 +55,9 @@ def peaks(ranks, problem, recipes):
 
 
 def test_each_zero_stage_saves_memory(ranks):
-    by_stage = peaks(
-        ranks,
-        make_problem(WIDE, seq_len=8),
-        [{"zero": zero, "micro_batch": 2} for zero in range(4)],
-    )
-    assert all(leaner < 0.95 * fuller for fuller, leaner in pairwise(by_stage))
+    recipes = [{"zero": zero, "micro_batch": 2} for zero in range(4)]
+    by_stage = peaks(ranks, make_problem(WIDE, seq_len=8), recipes)
+    assert all(later < 0.95 * earlier for earlier, later in pairwise(by_stage))
 
 
 def test_each_recompute_mode_saves_memory(ranks):

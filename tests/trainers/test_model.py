@@ -1,4 +1,4 @@
-"""The decoder is the architecture that the config names: same parameters, and with the same weights, same logits."""
+"""The decoder has the parameters of transformers' model and, with its weights, the same logits."""
 
 import json
 
@@ -45,35 +45,38 @@ GPT2_NAMES = {
 
 
 def their_routed_weight(mlp, name):
-    """Ours stack each expert's hidden x width matrix."""
+    """Return their router's or experts' weight, stacked as our hidden x width matrices are."""
     if name.startswith("router"):
         return (getattr(mlp, "router", None) or mlp.gate).get_parameter(name.rpartition(".")[2])
     kind, _, bias = name.removeprefix("experts.").partition("_")
-    weight = mlp.experts.get_parameter(
-        ("down_proj" if kind == "down" else "gate_up_proj") + "_bias" * bool(bias)
-    )
-    if hasattr(mlp, "router"):  # gpt-oss's are transposed, with gate and up interleaved
-        weight = (
-            weight[..., int(kind == "up") :: 2] if kind != "down" else weight if bias else weight.mT
-        )
-    elif kind != "down":
-        weight = weight.chunk(2, 1)[kind == "up"].mT
+    their_name = "down_proj" if kind == "down" else "gate_up_proj"
+    weight = mlp.experts.get_parameter(f"{their_name}_bias" if bias else their_name)
+    is_gpt_oss = hasattr(mlp, "router")  # its matrices are transposed, with gate and up interleaved
+    if kind != "down":
+        half = ("gate", "up").index(kind)
+        weight = weight[..., half::2] if is_gpt_oss else weight.chunk(2, 1)[half].mT
+    elif is_gpt_oss and not bias:
+        weight = weight.mT
     return weight.flatten(0, -2)
 
 
 def their_latent_weight(attention, name):
-    """DeepSeek's RoPE pairs neighbouring channels, and one projection gives both its latent and its RoPE key."""
+    """Return one of their latent attention's weights in our layout.
+
+    DeepSeek's RoPE pairs neighbouring channels, and one projection gives both its latent and its
+    RoPE key.
+    """
 
     def in_halves(rows):
         return torch.cat([rows[..., ::2, :], rows[..., 1::2, :]], -2)
 
     latent, rope_key = attention.kv_a_proj_with_mqa.weight.split(attention.kv_lora_rank)
     heads = (attention.q_b_proj or attention.q_proj).weight.unflatten(0, (attention.num_heads, -1))
-    plain, rope = heads.split(attention.qk_nope_head_dim, 1)
+    no_rope, rope = heads.split(attention.qk_nope_head_dim, 1)
     return {
         "query_latent.0": lambda: attention.q_a_proj.weight,
         "query_latent.1": lambda: attention.q_a_layernorm.weight,
-        "query": lambda: torch.cat([plain, in_halves(rope)], 1).flatten(0, 1),
+        "query": lambda: torch.cat([no_rope, in_halves(rope)], 1).flatten(0, 1),
         "key_value_latent.0": lambda: latent,
         "key_value_latent.1": lambda: attention.kv_a_layernorm.weight,
         "rope_key": lambda: in_halves(rope_key),
@@ -81,6 +84,8 @@ def their_latent_weight(attention, name):
 
 
 def their_weight(theirs, name):
+    """Return the weight of their model that our parameter of this name stands for."""
+    has_latents = hasattr(theirs.config, "kv_lora_rank")
     match name.split("."):
         case ["head", "weight"]:
             return theirs.lm_head.weight
@@ -88,23 +93,25 @@ def their_weight(theirs, name):
             return their_routed_weight(theirs.model.layers[int(index)].mlp, ".".join(rest))
         case ["layers", index, "attention", "sinks", _]:
             return theirs.model.layers[int(index)].self_attn.sinks
-        case ["layers", index, "attention", part, *rest, _] if hasattr(
-            theirs.config, "kv_lora_rank"
-        ):
+        case ["layers", index, "attention", part, *rest, _] if has_latents:
             if part not in ("out", "key_value"):
-                return their_latent_weight(
-                    theirs.model.layers[int(index)].self_attn, ".".join([part, *rest])
-                )
-    is_gpt2, parts = theirs.config.model_type == "gpt2", name.split(".")
-    weight = theirs.base_model.get_parameter(
-        ".".join((GPT2_NAMES if is_gpt2 else LLAMA_NAMES).get(p, p) for p in parts)
-    )
-    if (
-        is_gpt2 and parts[0] == "layers"
-    ):  # GPT-2 stores its matrices transposed, and q, k and v as one
-        weight, fused = weight.t(), ["query", "key", "value"]
-        return weight.chunk(3)[fused.index(parts[-2])] if parts[-2] in fused else weight
-    return weight
+                attention = theirs.model.layers[int(index)].self_attn
+                return their_latent_weight(attention, ".".join([part, *rest]))
+    return their_renamed_weight(theirs, name.split("."))
+
+
+def their_renamed_weight(theirs, parts):
+    is_gpt2 = theirs.config.model_type == "gpt2"
+    their_names = GPT2_NAMES if is_gpt2 else LLAMA_NAMES
+    their_path = ".".join(their_names.get(part, part) for part in parts)
+    weight = theirs.base_model.get_parameter(their_path)
+    if not is_gpt2 or parts[0] != "layers":
+        return weight
+    # GPT-2 stores its matrices transposed, and q, k and v as one.
+    fused = ["query", "key", "value"]
+    if parts[-2] in fused:
+        return weight.t().chunk(3)[fused.index(parts[-2])]
+    return weight.t()
 
 
 @pytest.mark.parametrize("name", CONFIGS | OF_OTHER_LAYERS)
@@ -122,11 +129,8 @@ def test_decoder_equals_transformers(name, tmp_path):
     for weight_name, parameter in ours.named_parameters():
         parameter.copy_(their_weight(theirs, weight_name))
 
-    assert (
-        model.parameters
-        == theirs.num_parameters()
-        == sum(parameter.numel() for parameter in ours.parameters())
-    )
+    our_parameters = sum(parameter.numel() for parameter in ours.parameters())
+    assert model.parameters == theirs.num_parameters() == our_parameters
     tokens = torch.randint(model.vocab, (2, 24))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
 
@@ -140,8 +144,5 @@ def test_the_cuda_kernel_gets_the_window_in_backward_too():
     mixed = flash_with_window(q, k, v, 0.25, window=5)
     assert (mixed.grad_fn._saved_window_size_left, mixed.grad_fn._saved_window_size_right) == (4, 0)
     assert mixed.shape == q.shape
-    assert [grad.shape for grad in torch.autograd.grad(mixed.sum(), (q, k, v))] == [
-        q.shape,
-        k.shape,
-        v.shape,
-    ]
+    grads = torch.autograd.grad(mixed.sum(), (q, k, v))
+    assert [grad.shape for grad in grads] == [q.shape, k.shape, v.shape]

@@ -1,4 +1,4 @@
-"""Offloaded tensors leave the capped pool, keep to the host's limits, and leave nothing behind."""
+"""Offloaded tensors leave the device, keep to the host's limits, and leave nothing behind."""
 
 import signal
 import subprocess
@@ -22,20 +22,19 @@ STATE_BYTES = 16 * WIDE.parameters
 
 
 def train(ranks, *, cluster=None, **recipe):
-    problem = with_cluster(
-        make_problem(WIDE, devices=1), **{"disk_bytes": 2**30, **(cluster or {})}
-    )
+    changes = {"disk_bytes": 2**30, **(cluster or {})}
+    problem = with_cluster(make_problem(WIDE, devices=1), **changes)
     return ranks.train(make_run(problem, steps=3, **recipe))
 
 
 @pytest.mark.heavy
 def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
-    plain, optimizer, parameters, disk = (
+    none, optimizer, parameters, disk = (
         train(ranks, offload=offload).figures
         for offload in ("none", "optimizer", "parameters", "disk")
     )
-    assert (plain.host_bytes, plain.disk_bytes, parameters.disk_bytes) == (0, 0, 0)
-    assert plain.peak_bytes > STATE_BYTES
+    assert (none.host_bytes, none.disk_bytes, parameters.disk_bytes) == (0, 0, 0)
+    assert none.peak_bytes > STATE_BYTES
     assert STATE_BYTES / 4 < optimizer.peak_bytes < STATE_BYTES / 3
     assert disk.peak_bytes == parameters.peak_bytes < STATE_BYTES / 8
     assert STATE_BYTES < parameters.host_bytes < 1.05 * STATE_BYTES
@@ -44,12 +43,10 @@ def test_each_tier_takes_its_part_out_of_the_devices_peak(ranks):
 
 
 def test_offloaded_activations_leave_the_device_but_for_two_layers(ranks):
-    plain, lean = (
-        train(ranks, offload=offload, micro_batch=8).figures
-        for offload in ("optimizer", "activations+optimizer")
-    )
-    moved_bytes = lean.host_bytes - STATE_BYTES
-    assert plain.peak_bytes - lean.peak_bytes == pytest.approx(6 / 7 * moved_bytes, rel=0.1)
+    kept = train(ranks, offload="optimizer", micro_batch=8).figures
+    moved = train(ranks, offload="activations+optimizer", micro_batch=8).figures
+    moved_bytes = moved.host_bytes - STATE_BYTES
+    assert kept.peak_bytes - moved.peak_bytes == pytest.approx(6 / 7 * moved_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize(("offload", "limit"), [("parameters", "host_memory"), ("disk", "disk")])
@@ -68,12 +65,8 @@ def test_a_full_tier_is_out_of_memory_and_is_emptied(ranks, tmp_path, offload, l
 def test_a_warm_worker_keeps_nothing_of_a_run_that_hooked_its_gradients(ranks, offload):
     problem = make_problem(devices=1, grad_clip=None)
     before = ranks.call(live_parameters)
-    assert (
-        ranks.train(
-            make_run(problem, micro_batch=8, optimizer_in_backward=True, offload=offload)
-        ).status
-        == "ok"
-    )
+    run = make_run(problem, micro_batch=8, optimizer_in_backward=True, offload=offload)
+    assert ranks.train(run).status == "ok"
     assert ranks.call(live_parameters) <= before
 
 
@@ -88,9 +81,8 @@ def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeyp
     runtime = Mock()
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "check_error", Mock())
-    view = (
-        host.Host(make_problem(platform="cuda").cluster).locked(3000, torch.bfloat16).fill_(1)[:10]
-    )
+    gpu_host = host.Host(make_problem(platform="cuda").cluster)
+    view = gpu_host.locked(3000, torch.bfloat16).fill_(1)[:10]
     address = view.data_ptr()
     assert runtime.mock_calls == [call.cudaHostRegister(address, 6000, 0)]
     del view
@@ -98,7 +90,7 @@ def test_locked_memory_is_registered_at_its_size_for_as_long_as_it_lives(monkeyp
 
 
 @pytest.mark.heavy
-def test_a_further_tier_adds_its_room(ranks):
+def test_a_further_tier_adds_its_capacity(ranks):
     tiers = (HostTier(name="cxl", capacity_bytes=STATE_BYTES, gb_per_s=30),)
     outcome = train(
         ranks,
@@ -123,13 +115,10 @@ def test_the_disk_tier_is_real_files_and_they_go_with_the_run(ranks, tmp_path):
     assert sum(str(tmp_path) in path for path in mapped_files()) == 1
     assert not tensor.any()
     del tensor
-    assert (
-        train(ranks, offload="activations+disk", cluster={"disk_path": str(tmp_path)}).status
-        == "ok"
-    )
-    assert not [
-        path for path in [*mapped_files(), *ranks.call(mapped_files)] if str(tmp_path) in path
-    ]
+    outcome = train(ranks, offload="activations+disk", cluster={"disk_path": str(tmp_path)})
+    assert outcome.status == "ok"
+    mapped = [*mapped_files(), *ranks.call(mapped_files)]
+    assert not [path for path in mapped if str(tmp_path) in path]
     assert ranks.call(offloaded_bytes) == 0
     assert not list(tmp_path.iterdir())
 
@@ -145,10 +134,8 @@ cluster = with_cluster(make_problem(), disk_bytes=2**30, disk_path={str(tmp_path
 held = Host(cluster).on_disk(10**6, torch.float32).fill_(1)
 os.kill(os.getpid(), {signal.SIGKILL.value})
 """
-    assert (
-        subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent).returncode
-        == -signal.SIGKILL
-    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent)
+    assert done.returncode == -signal.SIGKILL
     assert not list(tmp_path.iterdir())
 
 

@@ -1,4 +1,6 @@
-"""Muon and GaLore against their references, and in every layout that they are legal in."""
+"""Muon and GaLore agree with their references, and train alike in every legal layout."""
+
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -31,7 +33,8 @@ def moved_by(step, start, grads):
 def moved_by_torch(kind, start, grads, **options):
     weight = torch.nn.Parameter(start.clone())
     optimizer = kind([weight], lr=JOB.learning_rate, weight_decay=WEIGHT_DECAY, **options)
-    for weight.grad in map(torch.clone, grads):
+    for grad in grads:
+        weight.grad = grad.clone()
         optimizer.step()
     return weight.detach() - start
 
@@ -48,17 +51,20 @@ def test_muon_is_torchs_but_for_its_bf16_iteration(shape):
 
 
 def moved_by_the_papers_galore(start, grads):
-    """Algorithm 2 of arXiv 2403.03507, at a scale of 1, with AdamW's decay."""
-    flip = (lambda x: x.T) if start.shape[0] >= start.shape[1] else (lambda x: x)
+    """Follow algorithm 2 of arXiv 2403.03507, at a scale of 1, with AdamW's decay."""
+
+    def flip(matrix):
+        return matrix.T if start.shape[0] >= start.shape[1] else matrix
+
     weight, grads = flip(start).double(), [flip(grad).double() for grad in grads]
-    basis, mean, square = torch.linalg.svd(grads[0]).U[:, : len(weight) // 4], 0, 0
+    basis = torch.linalg.svd(grads[0]).U[:, : len(weight) // 4]
+    decay = 1 - JOB.learning_rate * WEIGHT_DECAY
+    mean = square = 0
     for step, grad in enumerate(grads, start=1):
         low = basis.T @ grad
         mean, square = 0.9 * mean + 0.1 * low, 0.95 * square + 0.05 * low**2
         update = mean / (1 - 0.9**step) / ((square / (1 - 0.95**step)).sqrt() + JOB.adam_eps)
-        weight = (
-            weight * (1 - JOB.learning_rate * WEIGHT_DECAY) - JOB.learning_rate * basis @ update
-        )
+        weight = weight * decay - JOB.learning_rate * basis @ update
     return flip(weight).float() - start
 
 
@@ -69,25 +75,21 @@ def moved_by_the_papers_galore(start, grads):
 def test_galore_is_the_papers(optimizer, shape, tolerance):
     start, grads = start_and_gradients(shape)
     ours = moved_by(galore.GaLore(JOB, Recipe(optimizer=optimizer), 1), start, grads)
-    assert (
-        tolerance / 1000
-        < distance(ours, moved_by_the_papers_galore(start, grads)) + 1e-6
-        < tolerance
-    )
+    theirs = moved_by_the_papers_galore(start, grads)
+    assert tolerance / 1000 < distance(ours, theirs) + 1e-6 < tolerance
 
 
 def test_galores_matrices_take_turns_to_renew_their_basis(monkeypatch):
-    steps, leading = [], galore._leading_directions
-    monkeypatch.setattr(
-        galore, "_leading_directions", lambda grad: steps.append(step) or leading(grad)
-    )
-    optimizer, weight = (
-        galore.GaLore(JOB, Recipe(optimizer="galore"), 1, phase=0.75),
-        torch.zeros(4, 8),
-    )
-    for step in range(GALORE_STEPS_PER_BASIS + 60):  # noqa: B007
+    renew = Mock(wraps=galore._leading_directions)
+    monkeypatch.setattr(galore, "_leading_directions", renew)
+    optimizer = galore.GaLore(JOB, Recipe(optimizer="galore"), 1, phase=0.75)
+    weight = torch.zeros(4, 8)
+    renewing_steps = []
+    for step in range(GALORE_STEPS_PER_BASIS + 60):
+        renew.reset_mock()
         optimizer(weight, torch.randn(4, 8))
-    assert steps == [0, 50, 250]
+        renewing_steps += [step] * renew.call_count
+    assert renewing_steps == [0, 50, 250]
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,8 @@ def test_8_bit_adamw_of_one_tensor_is_torchaos():
     start, grads = start_and_gradients((256, 256))
     with torch.compiler.set_stance("force_eager"):
         theirs = moved_by_torch(AdamW8bit, start, grads, betas=(0.9, 0.95))
-    assert torch.equal(
-        moved_by(SingleTensorAdamW(JOB, Recipe(optimizer="adamw8bit")), start, grads), theirs
-    )
+    ours = moved_by(SingleTensorAdamW(JOB, Recipe(optimizer="adamw8bit")), start, grads)
+    assert torch.equal(ours, theirs)
 
 
 @pytest.mark.heavy
@@ -132,9 +133,8 @@ def test_8_bit_adamw_of_one_tensor_is_torchaos():
 )
 @pytest.mark.parametrize("model", [QWEN, DEEPSEEK], ids=["dense", "experts"])
 def test_a_layout_equals_one_process(ranks, model, optimizer, fields):
-    problem = parity_problem(
-        model, 2, **({"grad_clip": None} if "optimizer_in_backward" in fields else {})
-    )
+    job = {"grad_clip": None} if "optimizer_in_backward" in fields else {}
+    problem = parity_problem(model, 2, **job)
     fields = {"optimizer": optimizer, **fields, "ep": fields.get("ep", 1) if model.experts else 1}
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
@@ -144,14 +144,11 @@ def test_a_layout_equals_one_process(ranks, model, optimizer, fields):
 )
 def test_it_learns_real_text_and_not_as_adamw_does(ranks, optimizer):
     problem = make_problem(devices=1, learning_rate=1e-2)
-    ours, adamws = (
-        [
-            step.loss
-            for step in ranks.train(
-                make_run(problem, steps=20, micro_batch=8, optimizer=name)
-            ).steps
-        ]
-        for name in (optimizer, "adamw")
-    )
+
+    def losses(name):
+        outcome = ranks.train(make_run(problem, steps=20, micro_batch=8, optimizer=name))
+        return [step.loss for step in outcome.steps]
+
+    ours, adamws = losses(optimizer), losses("adamw")
     assert ours[-1] < ours[0] - 1
     assert ours != pytest.approx(adamws, abs=1e-3)

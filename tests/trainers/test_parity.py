@@ -1,4 +1,7 @@
-"""Data and tensor parallelism, recompute and BF16 on dense models. test_techniques.py has the rest, and the mixes."""
+"""Dense models train as one process under data and tensor parallelism, recompute and BF16.
+
+test_techniques.py has the other techniques, and their mixes.
+"""
 
 import pytest
 
@@ -17,11 +20,10 @@ def llama_layouts():
 
 
 def name(value):
-    return (
-        ",".join(f"{field}={choice}" for field, choice in value.items())
-        if isinstance(value, dict)
-        else None
-    )
+    """Return a test's id for recipe fields, or None for pytest's own."""
+    if not isinstance(value, dict):
+        return None
+    return ",".join(f"{field}={choice}" for field, choice in value.items())
 
 
 @pytest.mark.parametrize(("devices", "recipe"), list(llama_layouts()), ids=name)

@@ -1,4 +1,4 @@
-"""Formats in the trainer: they are still applied under every layout, and they train as on one process."""
+"""Number formats are still applied under every layout, and they train as on one process."""
 
 import random
 from collections import Counter
@@ -32,38 +32,46 @@ def on_one_process(ranks, model, choice):
 
 
 def multiplications(problem, recipe):
-    """That one pass makes over the quantised matrices in a whole run, on all ranks together."""
-    model, total = problem.model, 0
+    """Return one pass's multiplications by quantised matrices, over all steps and ranks."""
+    model = problem.model
+    total = 0
     kept = passed_over(problem, recipe.tp, recipe.ep, recipe.precision, recipe.scaling)
     for number in range(model.layers - recipe.bf16_last_layers):
         is_sparse = bool(model.experts) and number >= model.dense_layers
         for name, matrix in matrices(model).items():
             of_sparse_layers = name.startswith(("experts", "mlp.shared"))
-            if name not in kept and (name.startswith("attention") or of_sparse_layers == is_sparse):
-                copies = (
-                    model.experts_per_token * (model.mlp_inputs + 1) if name == "experts" else 1
-                )
-                total += matrix.elements * copies * (recipe.tp if matrix.split == "none" else 1)
+            is_in_layer = name.startswith("attention") or of_sparse_layers == is_sparse
+            if name in kept or not is_in_layer:
+                continue
+            copies = model.experts_per_token * (model.mlp_inputs + 1) if name == "experts" else 1
+            if matrix.split == "none":
+                copies *= recipe.tp
+            total += matrix.elements * copies
     return total * problem.job.tokens_per_step * STEPS
 
 
 def assert_composes(ranks, problem, recipe):
+    """Assert that the recipe quantises every matmul that it should, and trains as one process."""
     devices = range(problem.cluster.devices)
     for rank in devices:
         ranks.call(spies.count_quantised_matmuls, rank)
     losses, norms = curve(ranks, problem, **vars(recipe))
-    counted = sum(
-        (ranks.call(spies.quantised_multiplications, rank) for rank in devices), Counter()
-    )
-    each = multiplications(problem, recipe) if recipe.precision in LOW_PRECISIONS else 0
-    assert (counted["input_gradient"], counted["weight_gradient"]) == (each, each), recipe
-    repeats = recipe.recompute not in ("none", "attention")  # which runs no projection again
-    assert each <= counted["output"] <= each * (1 + repeats), recipe
-    assert not repeats or not each or counted["output"] > each, recipe
+    counted = Counter()
+    for rank in devices:
+        counted += ranks.call(spies.quantised_multiplications, rank)
+
+    per_pass = multiplications(problem, recipe) if recipe.precision in LOW_PRECISIONS else 0
+    assert counted["input_gradient"] == counted["weight_gradient"] == per_pass, recipe
+    repeats_projections = recipe.recompute not in ("none", "attention")
+    if repeats_projections and per_pass:
+        assert per_pass < counted["output"] <= 2 * per_pass, recipe
+    else:
+        assert counted["output"] == per_pass, recipe
 
     expected_losses, expected_norms = on_one_process(ranks, problem.model, choice_of(recipe))
     assert expected_losses[-1] < expected_losses[0] - 0.05
-    # Scales go by a rank's own tensors, and one changed bit of an input can move it a whole step of a narrow grid.
+    # Scales go by a rank's own tensors, and one changed bit of an input can move it a whole step of
+    # a narrow grid.
     loss_error, norm_error = (0.06, 0.15) if "fp4" in recipe.precision else (0.015, 0.04)
     assert losses == pytest.approx(expected_losses, abs=loss_error), recipe
     assert norms == pytest.approx(expected_norms, rel=norm_error), recipe
@@ -127,11 +135,11 @@ def test_fp16_halves_its_scale_until_nothing_overflows_and_loses_no_step(ranks, 
         ranks.call(spies.begin_next_run_with_too_large_a_loss_scale, rank)
     losses, norms = curve(ranks, problem, precision="fp16", micro_batch=2, **layout)
     scales = {ranks.call(spies.last_loss_scale, rank) for rank in (0, 1)}
-    assert len(scales) == 1 and 2**10 < scales.pop() < 2**24
+    assert len(scales) == 1
+    assert 2**10 < scales.pop() < 2**24
     expected_losses, expected_norms = on_one_process(ranks, problem.model, Recipe())
-    assert losses == pytest.approx(expected_losses, abs=2e-3) and norms == pytest.approx(
-        expected_norms, rel=5e-3
-    )
+    assert losses == pytest.approx(expected_losses, abs=2e-3)
+    assert norms == pytest.approx(expected_norms, rel=5e-3)
 
 
 def test_fp16_that_no_scale_can_save_is_rejected(ranks):
@@ -147,11 +155,8 @@ def test_a_loss_scale_keeps_the_gradients_that_fp16_would_flush(ranks):
     problem = replace(make_problem(model, devices=1, seq_len=512, global_batch=32), emulate=True)
 
     def first_norm(precision):
-        return (
-            ranks.train(make_run(problem, steps=3, precision=precision, micro_batch=8))
-            .steps[0]
-            .grad_norm
-        )
+        outcome = ranks.train(make_run(problem, steps=3, precision=precision, micro_batch=8))
+        return outcome.steps[0].grad_norm
 
     exact, scaled = first_norm("fp32"), first_norm("fp16")
     ranks.call(spies.begin_next_run_with_no_loss_scale)
@@ -172,27 +177,25 @@ def test_16_bit_gradients_are_reduced_in_16_bits(ranks):
     [({"optimizer": "adamw8bit"}, 6), ({"master_weights": False}, 8)],
     ids=str,
 )
-def test_leaner_state_saves_its_bytes_of_each_parameter(ranks, fields, saved_bytes):
+def test_smaller_state_saves_its_bytes_of_each_parameter(ranks, fields, saved_bytes):
     model = replace(MODELS["llama"], layers=8, hidden=256, head_dim=32, ffn_hidden=512)
     problem = make_problem(model, devices=1, global_batch=1)
-    recipes = (completed(problem, {"precision": "bf16", **each}) for each in ({}, fields))
-    plain, lean = (
-        ranks.last_warm_up_step(make_run(problem, **vars(each))).peak_bytes for each in recipes
-    )
-    assert (plain - lean) / model.parameters == pytest.approx(saved_bytes, abs=0.7)
+
+    def peak_bytes(**changes):
+        recipe = completed(problem, {"precision": "bf16", **changes})
+        return ranks.last_warm_up_step(make_run(problem, **vars(recipe))).peak_bytes
+
+    saving_bytes = peak_bytes() - peak_bytes(**fields)
+    assert saving_bytes / model.parameters == pytest.approx(saved_bytes, abs=0.7)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_cpu_without_16_bits_rounds_an_fp32_result_once(precision):
-    dtype, cluster = (
-        getattr(torch, {"bf16": "bfloat16", "fp16": "float16"}[precision]),
-        make_problem().cluster,
-    )
-    x, weight, bias = (
-        torch.randn(2, 2, 64, 32).to(dtype),
-        torch.randn(48, 32).to(dtype),
-        torch.randn(48).to(dtype),
-    )
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    cluster = make_problem().cluster
+    x = torch.randn(2, 2, 64, 32).to(dtype)
+    weight = torch.randn(48, 32).to(dtype)
+    bias = torch.randn(48).to(dtype)
     ends = torch.tensor([100, 256], dtype=torch.int32)
     operations = [
         lambda x, weight, bias: x @ weight.T,
@@ -206,9 +209,7 @@ def test_a_cpu_without_16_bits_rounds_an_fp32_result_once(precision):
     torchs_own = operations[-1](x)
     with widened_if_lacking(Recipe(precision=precision), replace(cluster, formats=("fp32",))):
         for operation in operations:
-            assert torch.equal(
-                operation(x, weight, bias),
-                operation(x.float(), weight.float(), bias.float()).to(dtype),
-            )
+            in_fp32 = operation(x.float(), weight.float(), bias.float())
+            assert torch.equal(operation(x, weight, bias), in_fp32.to(dtype))
         assert not torch.equal(operations[-1](x), torchs_own)
     assert torch.equal(operations[-1](x), torchs_own)

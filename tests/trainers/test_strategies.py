@@ -1,4 +1,4 @@
-"""The strategies that only save memory. test_techniques.py has their losses beside the other techniques."""
+"""These strategies only save memory. test_techniques.py has their losses in mixes."""
 
 import itertools
 from dataclasses import replace
@@ -28,13 +28,11 @@ def test_only_these_pairs_are_refused():
     assert {"+".join(pair) for pair in pairs if Case("deepseek", 2, pair) not in PARITY.full} == {
         *(f"{one}+zero{zero}" for one in streams for zero in range(3)),
         *(f"{one}+{other}" for one in steps_on_host for other in ("sp", "1f1b", "ep")),
-        *(
-            "activations+sp",
-            "activations+1f1b",
-            "in_backward+zero0",
-            "in_backward+zero1",
-            "in_backward+1f1b",
-        ),
+        "activations+sp",
+        "activations+1f1b",
+        "in_backward+zero0",
+        "in_backward+zero1",
+        "in_backward+1f1b",
     }
 
 
@@ -61,9 +59,12 @@ def test_the_fused_norm_is_torchs_and_keeps_only_its_input(dtype):
     norm, saved = RMSNorm(32, 1e-5, dtype=dtype), []
     torch.nn.init.normal_(norm.weight)
     inputs = x.requires_grad_(), norm.weight
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda each: saved.append(each.nbytes) or each, lambda each: each
-    ):
+
+    def note_size(tensor):
+        saved.append(tensor.nbytes)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note_size, lambda tensor: tensor):
         ours = norm(x)
     theirs = F.rms_norm(x.float(), (32,), norm.weight.float(), 1e-5).to(dtype)
     torch.testing.assert_close(ours, theirs)
@@ -80,7 +81,8 @@ def test_the_fused_loss_is_torchs_and_never_holds_the_logits():
     inputs = x, decoder.head.weight
     theirs = F.cross_entropy(decoder.head(x).flatten(0, 1), targets.flatten())
     apply_fused_loss(decoder, Recipe(fused_loss=True))
-    with (meter := LiveTensorBytes(2**30)).watching():
+    meter = LiveTensorBytes(2**30)
+    with meter.watching():
         ours = decoder.head(x, targets_BS=targets)
         grads = torch.autograd.grad(3 * ours, inputs)
     torch.testing.assert_close(ours, theirs)

@@ -1,4 +1,4 @@
-"""Techniques and memory strategies, alone, in pairs and drawn from the whole legal space, against one process."""
+"""Techniques and memory strategies train as one process: alone, in pairs and drawn at random."""
 
 import random
 from dataclasses import replace
@@ -54,12 +54,10 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
     problem = parity_problem(model, generator.choice([2, 3, 4, 4, 4]), global_batch=12)
-    problem = replace(
-        problem, job=replace(problem.job, grad_clip=generator.choice([None, problem.job.grad_clip]))
-    )
-    recipe = drawn_recipe(
-        problem, generator, plain=("compile", "optimizer", "master_weights")
-    )  # those learn otherwise
+    grad_clip = generator.choice([None, problem.job.grad_clip])
+    problem = replace(problem, job=replace(problem.job, grad_clip=grad_clip))
+    # Another optimizer, or no master weights, would change what is learned.
+    recipe = drawn_recipe(problem, generator, at_default=("compile", "optimizer", "master_weights"))
     assert_trains_as_one_process(ranks, problem, recipe)
 
 

@@ -1,4 +1,4 @@
-"""The trainer under plain torchrun, where none of autotune's other dependencies can be imported."""
+"""The trainer runs under torchrun, where none of autotune's other dependencies can be imported."""
 
 import json
 import os
@@ -43,7 +43,8 @@ def python(*words, env):
 
 @pytest.mark.heavy
 def test_torchrun_trains_as_the_warm_ranks_do(here, torch_alone, ranks):
-    (here / "text.txt").write_text(text := "To be, or not to be, that is the question.\n" * 50)
+    text = "To be, or not to be, that is the question.\n" * 50
+    (here / "text.txt").write_text(text)
     problem = replace(make_problem(data=str(here / "text.txt")), emulate=True)
     run = replace(make_run(problem, zero=1, micro_batch=2, precision="mxfp4"), text=text)
     (here / "run.json").write_text(json.dumps(run.to_json()))
@@ -58,9 +59,8 @@ def test_torchrun_trains_as_the_warm_ranks_do(here, torch_alone, ranks):
     )
     assert done.returncode == 0, done.stderr
     expected = ranks.train(replace(run, steps=5))
-    assert [step["loss"] for step in json.loads(done.stdout)["steps"]] == [
-        step.loss for step in expected.steps
-    ]
+    losses = [step["loss"] for step in json.loads(done.stdout)["steps"]]
+    assert losses == [step.loss for step in expected.steps]
 
 
 @pytest.mark.parametrize(

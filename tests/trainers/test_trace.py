@@ -1,4 +1,4 @@
-"""A trace against the real ranks of the same run."""
+"""A trace has the peak memory and the collectives of the same run on real ranks."""
 
 import random
 from collections import Counter
@@ -18,10 +18,13 @@ heavy = pytest.mark.heavy
 
 def assert_traces_the_real_peak(ranks, problem, recipe):
     run = make_run(problem, steps=3, **asdict(recipe))
-    traced_bytes, real_bytes = trace_of(ranks, run).fullest.peak_bytes, []
+    traced_bytes = trace_of(ranks, run).fullest.peak_bytes
     # A thread of gloo's that lets go of a tensor late adds it to that one run's peak.
-    while not real_bytes or (len(real_bytes) < 3 and min(real_bytes) > 1.01 * traced_bytes):
+    real_bytes = []
+    for _ in range(3):
         real_bytes.append(ranks.last_warm_up_step(run).peak_bytes)
+        if min(real_bytes) <= 1.01 * traced_bytes:
+            break
     assert traced_bytes == pytest.approx(min(real_bytes), rel=0.01), recipe
 
 
@@ -36,7 +39,7 @@ def test_the_traced_peak_is_the_real_one(ranks, case):
     [{"pp": 2, "vpp": 2, "pp_schedule": "zero_bubble"}, {"zero": 1, "offload": "optimizer"}],
     ids=str,
 )
-def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
+def test_the_traced_peak_is_real_where_gradients_outweigh_activations(ranks, fields):
     problem = deep_problem(
         replace(TRACED_MODELS["llama"], layers=4, vocab=2048), 2, seq_len=8, global_batch=6
     )
@@ -46,14 +49,13 @@ def test_so_it_is_where_gradients_outweigh_activations(ranks, fields):
 
 @heavy
 @pytest.mark.parametrize("seed", range(4))
-def test_so_it_is_for_any_legal_recipe(ranks, seed):
-    problem, generator = (
-        deep_problem(TRACED_MODELS[list(TRACED_MODELS)[seed % 4]], 4, global_batch=8),
-        random.Random(seed),
-    )
-    problem = replace(problem, emulate=False)
-    while untraceable(problem, recipe := drawn_recipe(problem, generator)):
-        pass
+def test_the_traced_peak_is_real_for_any_legal_recipe(ranks, seed):
+    model = list(TRACED_MODELS.values())[seed]
+    problem = replace(deep_problem(model, 4, global_batch=8), emulate=False)
+    generator = random.Random(seed)
+    recipe = drawn_recipe(problem, generator)
+    while untraceable(problem, recipe):
+        recipe = drawn_recipe(problem, generator)
     assert_traces_the_real_peak(ranks, problem, recipe)
 
 
@@ -63,7 +65,7 @@ def test_so_it_is_for_any_legal_recipe(ranks, seed):
     [{"adapter": "lora"}, {"adapter": "qlora"}, {"expert_imbalance": 3.0}],
     ids=lambda job: "=".join(map(str, *job.items())),
 )
-def test_and_for_other_jobs(ranks, job):
+def test_the_traced_peak_is_real_for_other_jobs(ranks, job):
     problem = deep_problem(TRACED_MODELS["llama" if "adapter" in job else "deepseek"], 2, **job)
     assert_traces_the_real_peak(
         ranks, problem, legal_recipe(problem, {"ep": 2} if problem.model.experts else {})
@@ -72,7 +74,7 @@ def test_and_for_other_jobs(ranks, job):
 
 @heavy
 @pytest.mark.parametrize("precision", ["fp8", "nvfp4"])
-def test_and_for_low_precisions(ranks, precision):
+def test_the_traced_peak_is_real_for_low_precisions(ranks, precision):
     problem = deep_problem(replace(ALIGNED_MODELS["gpt2"], learned_positions=64), 2, global_batch=8)
     assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, {"precision": precision}))
 
@@ -86,12 +88,12 @@ def test_the_collectives_are_those_of_a_real_step_at_full_depth(ranks, fields):
     problem = deep_problem(model, 2 * fields.get("tp", 1), expert_imbalance=1.0, global_batch=20)
     run = make_run(problem, **asdict(legal_recipe(problem, fields)))
     traced = Counter()
-    for each in trace_of(ranks, run).stages[0].collectives:
-        traced[each.kind] += each.calls
+    for collective in trace_of(ranks, run).stages[0].collectives:
+        traced[collective.kind] += collective.calls
     assert traced == collectives_of_first_rank(ranks, run)
 
 
-def test_the_categories_of_a_plain_run_are_its_state_and_activations(ranks):
+def test_the_categories_of_a_default_run_are_its_state_and_activations(ranks):
     problem = deep_problem(TRACED_MODELS["llama"], 1, global_batch=16)
     [stage] = trace_of(ranks, make_run(problem, micro_batch=8)).stages
     weight_bytes = 4 * problem.model.parameters
@@ -134,9 +136,8 @@ def test_a_job_for_many_gpus_is_traced_without_one(ranks, platform, fields):
     recipe = legal_recipe(problem, fields)
     stages = trace_of(ranks, make_run(problem, **asdict(recipe))).stages
     sharing = 512 // recipe.pp if recipe.zero == 3 else recipe.tp
-    assert sum(each.memory_bytes["weights"] for each in stages) == pytest.approx(
-        4 * model.parameters / sharing, rel=0.05
-    )
+    weight_bytes = sum(stage.memory_bytes["weights"] for stage in stages)
+    assert weight_bytes == pytest.approx(4 * model.parameters / sharing, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
-"""Run the real trainer's GPU branches on a CPU build of torch.
+"""This package runs the real trainer's GPU branches on a CPU build of torch.
 
-docs/contributing.md says what that can check.
-
-`FakeGpu` is the way in. The other modules change torch for good, so only its own process imports them.
+`FakeGpu` is the way in. The other modules change torch for good, so only its own process imports
+them. docs/contributing.md says what a fake GPU can check.
 """
 
 import hashlib
@@ -30,7 +29,7 @@ TIMEOUT_S = 600
 
 @dataclass(frozen=True)
 class Properties:
-    """What `torch.cuda.get_device_properties` returns, under torch's names."""
+    """This is what `torch.cuda.get_device_properties` returns, under torch's names."""
 
     name: str
     total_memory: int
@@ -42,7 +41,7 @@ class Properties:
     is_integrated: int = 0
 
 
-# By their names in the catalogue.
+# The keys are the catalogue's names.
 GPUS = {
     "h100": Properties("NVIDIA H100 80GB HBM3", 81090 * MIB, 9, 0, 132, 50 * MIB),
     "b200": Properties("NVIDIA B200", 182632 * MIB, 10, 0, 148, 126 * MIB),
@@ -57,18 +56,22 @@ GPUS = {
 
 @dataclass
 class Record:
-    """What one rank did in one run."""
+    """A record says what one rank did in one run."""
 
     events: list = field(default_factory=list)
-    calls: list = field(default_factory=list)  # of the caches and the communicator, in their order
+    calls: list = field(default_factory=list)
+    """The calls to the caches and to the communicator, in their order."""
     graphs: int = 0
-    operators: set = field(default_factory=set)  # that ran on the GPU, compiled or not
-    host_operators: set = field(
-        default_factory=set
-    )  # that made a floating-point matrix on the host
-    pinned_copies: int = 0  # between the GPU and the host, that did not block
+    operators: set = field(default_factory=set)
+    """The operators that ran on the GPU, compiled or not."""
+    host_operators: set = field(default_factory=set)
+    """The operators that made a floating-point matrix on the host."""
+    pinned_copies: int = 0
+    """The non-blocking copies between the GPU and pinned memory."""
     pageable_copies: int = 0
-    bytes_left: int = 0  # of tensors that were still on the GPU when its cache was last emptied
+    """The non-blocking copies between the GPU and other host memory."""
+    bytes_left: int = 0
+    """The size of the tensors that were still on the GPU when its cache was last emptied."""
 
     @property
     def steps(self):
@@ -80,32 +83,29 @@ class Record:
 
 
 def built_guard():
-    """Return the path of the guard's library, which is built once for each source and release of torch."""
+    """Return the guard's library, which is built once for each source and release of torch."""
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
     torch_folder = Path(find_spec("torch").origin).parent
-    if any(torch_folder.glob("lib/libtorch_cuda.*")) or any(
-        torch_folder.glob("lib/libtorch_hip.*")
-    ):
+    gpu_libraries = ("lib/libtorch_cuda.*", "lib/libtorch_hip.*")
+    if any(any(torch_folder.glob(pattern)) for pattern in gpu_libraries):
         pytest.skip("needs a CPU build of torch")
     key = hashlib.sha256(GUARD_SOURCE.read_bytes() + version("torch").encode()).hexdigest()[:16]
     library = GUARD_CACHE / f"guard-{key}.so"
     if not library.exists():
-        GUARD_CACHE.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            dir=GUARD_CACHE
-        ) as folder:  # another test may be building it too
-            built = Path(folder) / library.name
-            command = ["g++", "-std=c++20", "-shared", "-fPIC", GUARD_SOURCE, "-o", built]
-            command += [
-                f"-I{torch_folder}/include",
-                f"-L{torch_folder}/lib",
-                "-lc10",
-                "-ltorch_cpu",
-            ]
-            subprocess.run([*command, f"-Wl,-rpath,{torch_folder}/lib"], check=True)
-            built.replace(library)
+        _compile_guard(torch_folder, library)
     return library
+
+
+def _compile_guard(torch_folder, library):
+    GUARD_CACHE.mkdir(exist_ok=True)
+    # Another test may be building it too, so it is moved into place only when it is whole.
+    with tempfile.TemporaryDirectory(dir=GUARD_CACHE) as folder:
+        built = Path(folder) / library.name
+        command = ["g++", "-std=c++20", "-shared", "-fPIC", GUARD_SOURCE, "-o", built]
+        command += [f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-lc10", "-ltorch_cpu"]
+        subprocess.run([*command, f"-Wl,-rpath,{torch_folder}/lib"], check=True)
+        built.replace(library)
 
 
 def _install(guard, name):
@@ -125,7 +125,7 @@ def _record(*arguments):
 
 
 class FakeGpu:
-    """A process that sees a node of one kind of GPU. Like a worker, it stays warm from run to run."""
+    """This process sees a node of one kind of GPU. Like a worker, it stays warm between runs."""
 
     def __init__(self, name):
         context = multiprocessing.get_context("spawn")
@@ -138,9 +138,8 @@ class FakeGpu:
         `fault` names a context manager in `support.fake_cuda.faults`.
         """
         place = Rank(index=rank, device_index=device_index)
-        return self._process.submit(_record, run, entry, place, steps, held_bytes, fault).result(
-            TIMEOUT_S
-        )
+        future = self._process.submit(_record, run, entry, place, steps, held_bytes, fault)
+        return future.result(TIMEOUT_S)
 
     def close(self):
         for process in list(self._process._processes.values()):

@@ -1,4 +1,4 @@
-"""`torch.cuda` and NCCL for a process without a GPU. The trainer runs on them as it is."""
+"""This module fakes `torch.cuda` and NCCL, so that the trainer runs on them as it is."""
 
 import gc
 import threading
@@ -62,7 +62,7 @@ class Stream:
 
 
 class DeviceContext(nullcontext):
-    """It is a class because the compiler asks `isinstance` of `torch.cuda.device`."""
+    """This is a class because the compiler asks `isinstance` of `torch.cuda.device`."""
 
 
 def _note(call):
@@ -84,9 +84,9 @@ def _set_fraction(fraction, *_):
 
 def _memory_info(properties, *_):
     _note("mem_get_info")
-    own_bytes = (
-        CONTEXT_BYTES + _reserved_bytes() + (COMMUNICATOR_BYTES if dist.is_initialized() else 0)
-    )
+    own_bytes = CONTEXT_BYTES + _reserved_bytes()
+    if dist.is_initialized():
+        own_bytes += COMMUNICATOR_BYTES
     return max(0, properties.total_memory - state.held_bytes - own_bytes), properties.total_memory
 
 
@@ -115,7 +115,7 @@ def install(guard, properties):
 
 
 def _replace(module, name, replacement):
-    """The compiler looks torch's functions up in a table, so each needs a function of its own."""
+    """Replace a function by a new one, since the compiler's table needs each to be distinct."""
     assert hasattr(module, name), name
     setattr(module, name, lambda *args, **kwargs: replacement(*args, **kwargs))
 
@@ -159,16 +159,18 @@ def _install_fake_tensors():
     fake_tensor.init_gpu_context = nothing
     fake_tensor.FakeTensorMode.avoid_device_init = True
     torch._C._set_only_lift_cpu_tensors(True)
-    real_swap, storage_device = torch.utils.swap_tensors, torch.UntypedStorage.device
+    real_swap = torch.utils.swap_tensors
+    storage_device = torch.UntypedStorage.device
 
     def swap(one, other):
-        FAKE_MODE.fake_tensor_converter.tensor_memo.clear()  # its weak references would forbid the swap
+        # The fake mode's weak references would forbid the swap.
+        FAKE_MODE.fake_tensor_converter.tensor_memo.clear()
         real_swap(one, other)
 
     def device_of(storage):
-        return (
-            state.gpu.device if storage in state.gpu.storages else storage_device.__get__(storage)
-        )
+        if storage in state.gpu.storages:
+            return state.gpu.device
+        return storage_device.__get__(storage)
 
     torch.utils.swap_tensors = swap
     torch.UntypedStorage.device = property(device_of)
@@ -210,7 +212,7 @@ def _install_compiler():
 
 
 def _install_threads():
-    """A dispatch mode belongs to one thread, and offload starts its own."""
+    """Enter the GPU's dispatch mode on every new thread, such as those that offload starts."""
     real_run = threading.Thread.run
 
     def run(thread):
@@ -224,7 +226,10 @@ def _install_threads():
 
 
 def _load_torchao():
-    """It picks its FP8 types by the GPU, and must see it for that. Its MX casts would then import Triton."""
+    """Import torchao, which must see the GPU to pick its FP8 types.
+
+    Its MX casts must not see it, or they would import Triton.
+    """
     if find_spec("torchao") is not None:
         import_module("torchao.float8.config")
         with mock.patch.object(torch.cuda, "is_available", lambda: False):
@@ -232,7 +237,7 @@ def _load_torchao():
 
 
 def _shorten_timing_loops():
-    """Times mean nothing here. These constants are all that is changed of the trainers."""
+    """Cut the timing loops short. These constants are all that is changed of the trainers."""
     from autotune.trainers import device
     from autotune.trainers.calibration import measure
 
@@ -243,10 +248,12 @@ def _shorten_timing_loops():
 
 def record(run, entry, rank, steps, held_bytes, fault):
     """Run one rank, and return its `Record`."""
-    found, device = Record(), torch.device("cuda", rank.device_index)
+    found = Record()
+    device = torch.device("cuda", rank.device_index)
     if device != state.gpu.device:
         FAKE_MODE.cache_clear()  # it remembers which GPU a bare "cuda" meant
-    state.gpu, state.held_bytes = Gpu(found, device), held_bytes
+    state.gpu = Gpu(found, device)
+    state.held_bytes = held_bytes
     graphs_before = counters["stats"]["unique_graphs"]
     planted = getattr(faults, fault)() if fault else nullcontext()
     with planted, state.gpu, closing(resolve_name(entry)(run, rank)) as events:

@@ -1,4 +1,4 @@
-"""Bugs to plant in the trainer, which show that the fake GPU's checks can fail. Each is a context manager."""
+"""These context managers plant bugs in the trainer, to show that the fake GPU's checks can fail."""
 
 from functools import partial
 from unittest import mock

@@ -1,4 +1,5 @@
-// What torch's C++ core asks of a CUDA build before it lets a tensor name a "cuda" device. No kernel is behind it.
+// This is what torch's C++ core asks of a CUDA build before it lets a tensor name a "cuda" device.
+// No kernel is behind it.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -26,7 +27,9 @@ struct FakeGuard final : c10::impl::DeviceGuardImplInterface {
   }
 
   // There is one stream, and all its work is always done.
-  Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
+  Stream getStream(Device device) const noexcept override {
+    return Stream(Stream::DEFAULT, device);
+  }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   Stream getNewStream(Device device, int) const override { return getStream(device); }
   Stream exchangeStream(Stream stream) const noexcept override { return stream; }

@@ -1,4 +1,4 @@
-"""Stand-ins for the parts of a CUDA build that choose or generate kernels."""
+"""These stand in for the parts of a CUDA build that choose or generate kernels."""
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -33,16 +33,13 @@ def _attention(
     scale=None,
     enable_gqa=False,
 ):
-    """Choose a kernel by torch's rules. Falling back to the one that holds every score is an error here."""
+    """Choose a kernel by torch's rules, but never fall back to the one that holds every score."""
     if not torch.backends.cuda.flash_sdp_enabled():
         return aten._scaled_dot_product_attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
-    if (
-        attn_mask is None
-        and query.dtype != torch.float32
-        and query.shape[-1] <= MOST_FLASH_HEAD_SIZE
-    ):
+    suits_flash = query.dtype != torch.float32 and query.shape[-1] <= MOST_FLASH_HEAD_SIZE
+    if suits_flash and attn_mask is None:
         return aten._scaled_dot_product_flash_attention(
             query, key, value, dropout_p, is_causal, scale=scale
         )[0]
@@ -56,7 +53,7 @@ def _attention(
 
 
 def tracing_backend(note_operator):
-    """Return a backend that traces and partitions forward and backward as Inductor does, but writes no Triton."""
+    """Return a backend that traces and partitions as Inductor does, but writes no Triton."""
 
     def compile_graph(module, _):
         for node in module.graph.nodes:
@@ -72,7 +69,10 @@ def tracing_backend(note_operator):
 
 
 def _only_allocate_outputs(module):
-    """Tracing has checked every operator. To run them again in each layer would take most of a test's time."""
+    """Make the graph allocate its outputs and compute nothing.
+
+    Tracing has checked every operator, and to run them in each layer would take most of the time.
+    """
     graph, output = module.graph, module.graph.output_node()
     for node in output.all_input_nodes:
         value = node.meta.get("val")

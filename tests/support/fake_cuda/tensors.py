@@ -15,17 +15,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 BARRIER = torch.ops.c10d.barrier.default  # its tensor only picks the backend
-FILLING = (
-    aten.normal_.default,
-    aten.copy_.default,
-)  # their fake kernels are slow, and change nothing
+# The fake kernels of these are slow, and change nothing.
+FILLING = (aten.normal_.default, aten.copy_.default)
 ALL_GATHER = torch.ops.c10d._allgather_base_.default
 KNOWN_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float64)
 MOST_KNOWN_VALUES = 2**22
 
 
 class ThreadSafeFakeMode(FakeTensorMode):
-    """While a fake kernel runs, tensors say that they are on the meta device. Other threads must not hear that."""
+    """This fake mode keeps its `in_kernel_invocation` flag for each thread.
+
+    While a fake kernel runs, tensors say that they are on the meta device. Other threads must not
+    hear that.
+    """
 
     _of_thread = threading.local()
 
@@ -51,16 +53,17 @@ def known_values(tensor):
 
 
 class Gpu(TorchDispatchMode):
-    """Runs the operators of one rank, and notes them in its record."""
+    """This dispatch mode runs the operators of one rank, and notes them in its record."""
 
     supports_higher_order_operators = True
 
     def __init__(self, record, device):
         super().__init__()
-        self.record, self.device = record, device
+        self.record = record
+        self.device = device
         self.storages = weakref.WeakSet()  # on the GPU
         self.pinned_addresses = set()
-        self._lock = threading.RLock()  # of the fake mode's caches
+        self._lock = threading.RLock()  # it guards the fake mode's caches
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -68,12 +71,11 @@ class Gpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        # So that torch.tensor(..., device="cuda") copies by an operator. Each thread has its own setting.
+        # This makes torch.tensor(..., device="cuda") copy by an operator. Each thread has its own
+        # setting.
         torch._C._set_only_lift_cpu_tensors(True)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return (
-                NotImplemented  # a DTensor unwraps itself, and its local operators come back here
-            )
+            return NotImplemented  # a DTensor unwraps itself, and its local operators come here
         if torch._guards.active_fake_mode() is not None or func is torch.ops.prim.device.default:
             return func(*args, **kwargs)  # DTensor infers shapes in a fake mode of its own
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -95,12 +97,8 @@ class Gpu(TorchDispatchMode):
             weakref.finalize(pinned.untyped_storage(), self.pinned_addresses.discard, address)
             return pinned
         result = func(*args, **kwargs)
-        if (
-            isinstance(result, torch.Tensor)
-            and result.is_cpu
-            and result.is_floating_point()
-            and result.ndim >= 2
-        ):
+        is_matrix = isinstance(result, torch.Tensor) and result.ndim >= 2
+        if is_matrix and result.is_cpu and result.is_floating_point():
             self.record.host_operators.add(str(func))
         return result
 
@@ -113,20 +111,18 @@ class Gpu(TorchDispatchMode):
         if func is aten.copy_.default and is_on_gpu(args[0]) != is_on_gpu(args[1]):
             return self._transfer(*args)
         if func in FILLING and args[0].is_floating_point() and all(map(is_on_gpu, tensors)):
-            torch.broadcast_shapes(
-                *(tensor.shape for tensor in tensors)
-            )  # it raises if they disagree
+            torch.broadcast_shapes(*(tensor.shape for tensor in tensors))  # it raises on a mismatch
             return args[0]
         if func is aten.record_stream.default:
             return None
-        if (
-            func is aten._grouped_mm.default
-        ):  # its fake kernel takes BF16 alone, and the real one more
+        if func is aten._grouped_mm.default:
+            # Its fake kernel takes BF16 alone, and the real one takes more.
+            a, b, *others = args
             with FAKE_MODE:
-                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(
-                    args[0].dtype
-                )
+                return func(a.bfloat16(), b.bfloat16(), *others, **kwargs).to(a.dtype)
+        return self._on_fake_tensors(func, args, kwargs, tensors)
 
+    def _on_fake_tensors(self, func, args, kwargs, tensors):
         # The cache of results would keep a storage that is an argument alive.
         FAKE_MODE.cache_enabled = not any(isinstance(arg, torch.UntypedStorage) for arg in args)
         try:
@@ -158,19 +154,21 @@ class Gpu(TorchDispatchMode):
 
 
 def _read(tensor):
-    """A loss, a norm or whether one is finite reads as 1."""
+    """Return a GPU tensor's values. Unknown ones, such as a loss or a norm, read as 1."""
     values = known_values(tensor)
     return torch.ones(tensor.shape, dtype=tensor.dtype) if values is None else values
 
 
 def _values_of(func, args, kwargs):
+    """Return the result of the operator on the host, from its inputs' known values."""
     args, kwargs = tree_map_only(FakeTensor, known_values, (args, kwargs))
-    return (
-        func(*args, **{**kwargs, "device": "cpu"}) if "device" in kwargs else func(*args, **kwargs)
-    )
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": "cpu"}
+    return func(*args, **kwargs)
 
 
 def _keep_values(func, args, kwargs, inputs, outputs):
+    """Attach their values to those outputs whose values can be known."""
     if func is aten.topk.default:
         outputs[1].known_values = _made_up_choices(outputs[1].shape, args[0].shape[-1])
         return
