@@ -1,4 +1,7 @@
-"""The environment variables that change a run's speed or memory, so that a trial and its export can agree on them."""
+"""The environment variables that change a run's speed or memory.
+
+A trial and its export must agree on them.
+"""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +21,7 @@ LOOPBACK_INTERFACES = ("lo", "lo0")
 
 
 def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables that tune torch and the network, without those that hold for one host only."""
+    """Return the variables that tune torch and the network, except those for one host only."""
     return {
         name: value
         for name, value in sorted(environment.items())
@@ -29,11 +32,12 @@ def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def has_allocator_settings(environment: Mapping[str, str]) -> bool:
+    """Return whether the user has configured torch's allocator."""
     return any(environment.get(name) for name in ALLOCATOR_VARIABLES)
 
 
 def allocator_default(platform: Platform, environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variable that turns expandable segments on for a GPU, unless the user has set the allocator."""
+    """Return the variable that turns expandable segments on, unless the user set the allocator."""
     if platform not in ("cuda", "rocm") or has_allocator_settings(environment):
         return {}
     return {ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS}
