@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
 from autotune.frameworks.launch import Launch
 from autotune.frameworks.limits import FieldLimit, NotWritten
 from autotune.frameworks.log_format import LogFormat
@@ -13,6 +14,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.run import Run
+from autotune.workload.blocks.block import Block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class Target:
 
     So a new recipe field is never dropped silently, and needs no edit where it is not supported.
     """
+    blocks: Collection[type[Block]] = TRANSFORMER_BLOCKS
+    """The kinds of block that the export knows. A model with any other is refused."""
     left_to_the_script: Collection[str] = ()
     """The fields that the config and the flags cannot carry, so the user's script must set them."""
     limits: Sequence[FieldLimit] = ()
@@ -63,9 +67,9 @@ class Target:
 
     def inexpressible(self, problem: Problem) -> list[str]:
         """Return the settings of the problem's model and job that the export cannot describe."""
-        if self.unsupported_settings is None:
-            return []
-        return [setting for setting, is_set in self.unsupported_settings(problem).items() if is_set]
+        unsupported = self.unsupported_settings(problem) if self.unsupported_settings else {}
+        settings = [setting for setting, is_set in unsupported.items() if is_set]
+        return settings + unknown_blocks(problem.model, self.blocks)
 
     @cached_property
     def limits_by_field(self) -> dict[str, list[FieldLimit]]:

@@ -13,13 +13,17 @@ from autotune.cli.main import main
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH, SLURM, launch_script
 from autotune.frameworks.legality import completed, legal_values, unlaunchable
+from autotune.frameworks.native.limits import untrainable
 from autotune.frameworks.targets import target_named
 from autotune.inputs.config.request import load_request
 from autotune.planning.export import export
 from autotune.schema.environment import ALLOCATOR_VARIABLE
 from autotune.schema.errors import BadInput
 from autotune.schema.logs import compiled
+from autotune.schema.model import Model
 from autotune.schema.recipe import RECIPE_FIELDS, offloaded
+from autotune.workload.blocks.mlp import Mlp
+from autotune.workload.stack import Layer
 from support.exports import drawn
 from support.requests import request_of
 from support.tables import as_csv
@@ -47,6 +51,25 @@ def test_it_names_only_recipe_fields_and_a_limit_reads_only_earlier_ones(name):
     assert set(target.left_to_the_script) <= set(target.recipe_fields) <= set(RECIPE_FIELDS)
     for limit in target.limits:
         assert set(limit.reads) <= set(RECIPE_FIELDS[: RECIPE_FIELDS.index(limit.field)])
+
+
+class NewMlp(Mlp):
+    """A kind of block that no framework has been told of."""
+
+
+class ModelWithANewBlock(Model):
+    @property
+    def stack(self):
+        layer = Layer((NewMlp(hidden=self.hidden, width=self.ffn_hidden),))
+        return replace(super().stack, layers=(layer,) * self.layers)
+
+
+@every_target
+def test_a_block_that_it_does_not_know_is_refused_and_not_left_out(name):
+    problem = request_of(f"{JOB} framework={name}").problem
+    problem = replace(problem, model=ModelWithANewBlock(**vars(problem.model)))
+    assert target_named(name).inexpressible(problem) == ["NewMlp blocks"]
+    assert untrainable(problem) == ["NewMlp blocks"]
 
 
 @every_target

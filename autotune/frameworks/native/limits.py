@@ -7,6 +7,7 @@ its own rules, written like those of `autotune.rules.recipes`. None means that o
 from collections.abc import Callable, Mapping
 from typing import get_args
 
+from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
 from autotune.frameworks.limits import FieldLimit
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import divisors, micro_batches_of
@@ -324,7 +325,8 @@ def untrainable(problem: Problem) -> list[str]:
         "latent attention with model.qkv_bias": model.kv_lora_rank and model.qkv_bias,
         f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
     }
-    return [setting for setting, is_set in unsupported.items() if is_set]
+    settings = [setting for setting, is_set in unsupported.items() if is_set]
+    return settings + unknown_blocks(model, TRANSFORMER_BLOCKS)
 
 
 def check_trainable(problem: Problem) -> None:
