@@ -1,6 +1,7 @@
 """The stages of each recipe's pipeline, and the few that can be the slowest or the fullest."""
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from autotune.priors.columns import Column
 from autotune.priors.layouts import Layouts
-from autotune.priors.mechanisms.pipeline_runtime import PipelineRuntime
+from autotune.priors.mechanisms.pipeline_runtime import InFlight, PipelineRuntime
 from autotune.priors.stages import Holding, Stage
 from autotune.schema.recipe import Schedule
 from autotune.workload.partition import StageSplit, partition
@@ -41,46 +42,73 @@ class Pipeline:
         ]
 
     @cached_property
-    def slowest_candidates(self) -> list[int]:
-        """The last stage, which has the head, and those that may have more work than all others."""
-        return [*self._undominated(range(self.pp - 1)), self.pp - 1]
+    def in_flight(self) -> list[InFlight]:
+        """For each stage, the micro-batches that it holds if a step has enough of them."""
+        if self.pp_schedule == "gpipe" and self.pp > 1:  # it runs all the forward passes first
+            return [InFlight(np.inf, np.inf)] * self.pp
+        sizes = ([len(chunk) for chunk in self.chunks(stage)] for stage in range(self.pp))
+        return [
+            self.runtime.in_flight(self.pp_schedule, self.pp, stage, its_sizes)
+            for stage, its_sizes in enumerate(sizes)
+        ]
 
     @cached_property
-    def fullest_candidates(self) -> list[int]:
-        """The two ends, and the stages between that may need more memory than all earlier ones.
+    def table(self) -> np.ndarray:
+        """One row for each stage: its number, its micro-batches in flight and its `counts`."""
+        stages = range(self.pp)
+        return np.array([(stage, *self.in_flight[stage], *self.counts[stage]) for stage in stages])
 
-        The earlier a stage is, the more micro-batches it has in flight.
-        """
-        if self.pp <= 2 or self.runtime.fills_later_stages:
+    @cached_property
+    def slowest_candidates(self) -> list[int]:
+        """The last stage, which has the head, and those that may have more work than all others."""
+        return [*_undominated(dict(enumerate(self.counts[:-1]))), self.pp - 1]
+
+    def fullest_candidates(self, micro_batches: int) -> list[int]:
+        """Return the two ends, and the stages between that may need more memory than the others."""
+        if self.pp <= 2:
             return list(range(self.pp))
-        return [0, *self._undominated(range(1, self.pp - 1)), self.pp - 1]
+        demands = {}
+        for stage in range(1, self.pp - 1):
+            in_flight = self.in_flight[stage].most
+            of_schedule = self.runtime.demands(self.pp_schedule, stage, in_flight, micro_batches)
+            demands[stage] = [*self.counts[stage], *of_schedule]
+        return [0, *_undominated(demands), self.pp - 1]
 
-    def _undominated(self, stages: Iterable[int]) -> list[int]:
-        """Return the stages that hold more of some kind of layer than each earlier one."""
-        kept: list[int] = []
-        for stage in stages:
-            if all(self._holds_more(stage, earlier) for earlier in kept):
-                kept.append(stage)
-        return kept
 
-    def _holds_more(self, stage: int, other: int) -> bool:
-        pairs = zip(self.counts[stage], self.counts[other], strict=True)
-        return any(count > others for count, others in pairs)
+def _undominated(figures: Mapping[int, Sequence[float]]) -> list[int]:
+    """Return the stages that exceed each earlier one in some figure."""
+    kept: list[int] = []
+    for stage, own in figures.items():
+        if all(any(map(operator.gt, own, figures[earlier])) for earlier in kept):
+            kept.append(stage)
+    return kept
 
 
 def stage_at(layouts: Layouts, index: int) -> Stage:
     """Return the stage with this number, which every recipe must have."""
-    return _stages(layouts, lambda pipeline: [index])[0]
+    pipelines, mixes = _pipelines(layouts)
+    return _stages(layouts, [pipeline.table[[index]] for pipeline in pipelines], mixes)[0]
 
 
 def slowest_candidates(layouts: Layouts) -> list[Stage]:
     """Return some stages among which is each recipe's slowest."""
-    return _stages(layouts, lambda pipeline: pipeline.slowest_candidates)
+    pipelines, mixes = _pipelines(layouts)
+    tables = [pipeline.table[pipeline.slowest_candidates] for pipeline in pipelines]
+    return _stages(layouts, tables, mixes)
 
 
 def fullest_candidates(layouts: Layouts) -> list[Stage]:
     """Return stage 0, and then the others that may need the most memory."""
-    return _stages(layouts, lambda pipeline: pipeline.fullest_candidates)
+    pipelines, mixes = _pipelines(layouts)
+    # These also depend on the count of micro-batches, so one number encodes it with the pipeline.
+    codes = np.asarray(layouts.micro_batches, int) * len(pipelines) + mixes
+    distinct_codes, mixes = np.unique(codes, return_inverse=True)
+    tables = []
+    for code in distinct_codes.tolist():
+        micro_batches, place = divmod(code, len(pipelines))
+        pipeline = pipelines[place]
+        tables.append(pipeline.table[pipeline.fullest_candidates(micro_batches)])
+    return _stages(layouts, tables, mixes)
 
 
 def all_layers(layouts: Layouts) -> list[Holding]:
@@ -90,48 +118,35 @@ def all_layers(layouts: Layouts) -> list[Holding]:
     return _holdings(stack, layouts.for_each_mix(("bf16_last_layers",), counts_of))
 
 
-def _stages(layouts: Layouts, choose: Callable[[Pipeline], list[int]]) -> list[Stage]:
-    """Return the chosen stages of every recipe. One with fewer than the others repeats its last."""
+_cached_pipeline = lru_cache(maxsize=4096)(Pipeline)
+
+
+def _pipelines(layouts: Layouts) -> tuple[list[Pipeline], Column]:
+    """Return the distinct pipelines of the recipes, and the place of each recipe's among them."""
     problem, recipes = layouts.problem, layouts.recipes
-    stack = problem.workload.stack
+    stack, seq_len = problem.workload.stack, problem.job.seq_len
+    shared = stack, problem.framework.stage_split, seq_len, layouts.pipeline_runtime
     fields = ("pp", "vpp", "pp_schedule", "bf16_last_layers")
     rows, mixes = recipes.distinct(fields)
-    shared = stack, problem.framework.stage_split, problem.job.seq_len, layouts.pipeline_runtime
-    pipelines = [_cached_pipeline(*shared, **recipes.row(row, fields)) for row in rows]
-    chosen = [choose(pipeline) for pipeline in pipelines]
+    return [_cached_pipeline(*shared, **recipes.row(row, fields)) for row in rows], mixes
 
+
+def _stages(layouts: Layouts, tables: Sequence[np.ndarray], mixes: Column) -> list[Stage]:
+    """Return the stages in the rows of each recipe's table. A short table repeats its last row."""
     stages = []
-    for place in range(max(map(len, chosen))):
-        table = np.array(
-            [
-                _figures(pipeline, indices[min(place, len(indices) - 1)])
-                for pipeline, indices in zip(pipelines, chosen, strict=True)
-            ]
-        )
-        index, in_flight, at_head, *counts = table[0] if len(rows) == 1 else table.T[:, mixes]
+    for place in range(max(map(len, tables))):
+        rows = np.array([table[min(place, len(table) - 1)] for table in tables])
+        index, in_flight, at_head, *counts = rows[0] if len(rows) == 1 else rows.T[:, mixes]
         stage = Stage(
             layouts=layouts,
-            cluster=problem.cluster,
+            cluster=layouts.problem.cluster,
             index=index,
-            holdings=_holdings(stack, counts),
+            holdings=_holdings(layouts.problem.workload.stack, counts),
             in_flight=np.minimum(layouts.micro_batches, in_flight),
             in_flight_at_head=np.minimum(layouts.micro_batches, at_head),
         )
         stages.append(stage)
     return stages
-
-
-_cached_pipeline = lru_cache(maxsize=4096)(Pipeline)
-
-
-@lru_cache(maxsize=2**14)
-def _figures(pipeline: Pipeline, stage: int) -> tuple[float, ...]:
-    """Return a stage's number, its micro-batches in flight and its counts of layers, as one row."""
-    sizes = [len(chunk) for chunk in pipeline.chunks(stage)]
-    in_flight = pipeline.runtime.in_flight(pipeline.pp_schedule, pipeline.pp, stage, sizes)
-    if pipeline.pp_schedule == "gpipe" and pipeline.pp > 1:  # it runs all the forward passes first
-        return stage, np.inf, np.inf, *pipeline.counts[stage]
-    return stage, *in_flight, *pipeline.counts[stage]
 
 
 def _counts(stack: Stack, chunks: Iterable[range], bf16_last_layers: int) -> list[int]:

@@ -26,9 +26,6 @@ class InFlight(NamedTuple):
 class PipelineRuntime:
     """The textbook schedules, as Megatron runs them."""
 
-    # Whether a stage may need more memory than an earlier one with the same layers.
-    fills_later_stages = False
-
     def in_flight(self, schedule: Schedule, pp: int, stage: int, sizes: Sequence[int]) -> InFlight:
         """Return what a stage holds in the steady state, given the layers in each of its chunks."""
         vpp = len(sizes)
@@ -36,6 +33,12 @@ class PipelineRuntime:
         later_stages = pp - 1 if schedule == "zero_bubble" else pp - 1 - stage
         warm_up = later_stages if vpp == 1 else 2 * later_stages + (vpp - 1) * pp
         return InFlight((warm_up + 1) / vpp, (warm_up + 1) / vpp)
+
+    def demands(
+        self, schedule: Schedule, stage: int, in_flight: float, micro_batches: int
+    ) -> tuple[float, ...]:
+        """Return the figures that a stage's memory grows with, beside its layers."""
+        return (min(in_flight, micro_batches),)
 
     def gathers_per_step(self, layouts: "Layouts") -> Column:
         """Return how often a step gathers weights that are not freed after each pass."""
@@ -48,9 +51,6 @@ class PipelineRuntime:
 
 class TorchPipeline(PipelineRuntime):
     """The schedules of torch.distributed.pipelining. memory/torch_pipeline.py has their phases."""
-
-    # A later stage may hold gradients beside its activations, and zero-bubble puts off more there.
-    fills_later_stages = True
 
     def in_flight(self, schedule: Schedule, pp: int, stage: int, sizes: Sequence[int]) -> InFlight:
         vpp = len(sizes)
@@ -70,6 +70,15 @@ class TorchPipeline(PipelineRuntime):
         held = (layers_done_forward[steps] - layers_done_backward[steps - warm_up]) / sum(sizes)
         in_last_chunk = steps // pp % vpp == vpp - 1
         return InFlight(held.max(), held[in_last_chunk].max())
+
+    def demands(
+        self, schedule: Schedule, stage: int, in_flight: float, micro_batches: int
+    ) -> tuple[float, ...]:
+        # Gradients lie beside all the activations only if a forward pass follows a backward pass.
+        refills = micro_batches > in_flight
+        # Under zero-bubble, the later a stage is, the more gradients it puts off.
+        put_off = min(stage + 1, micro_batches) if schedule == "zero_bubble" else 0
+        return min(in_flight, micro_batches), refills, put_off
 
     def gathers_per_step(self, layouts: "Layouts") -> Column:
         # Only a few chunks stay gathered, so each round of pp micro-batches gathers the others
