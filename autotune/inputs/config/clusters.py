@@ -168,7 +168,7 @@ def _runs_only_slices(trainer: TrainerSettings, ranks: int) -> bool:
     """Return whether a trial here is one process, which has the machine to itself."""
     if not trainer.capabilities.runs_whole_job:
         return True
-    return trainer.kind == "auto" and ranks > host.cpu_ranks_with_memory(0)
+    return trainer.capabilities.falls_back_to_proxies and ranks > host.cpu_ranks_with_memory(0)
 
 
 def _catalogue_entry(device: str, presets: Presets) -> dict[str, Any]:
