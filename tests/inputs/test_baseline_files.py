@@ -162,6 +162,8 @@ def test_a_micro_batch_is_not_guessed(here, stated):
         ({"train_micro_batch_size_per_gpu": 0}, "baseline.micro_batch"),
         ({"train_micro_batch_size_per_gpu": "${BATCH}"}, "baseline.micro_batch"),
         ({"train_batch_size": "many"}, "job.global_batch"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "CPU"}}}, "device is 'CPU'"),
+        ({"zero_optimization": {"offload_param": {"device": " cpu "}}}, "device is ' cpu '"),
     ],
 )
 def test_a_bad_deepspeed_config_is_refused(here, changes, message):

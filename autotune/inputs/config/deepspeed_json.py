@@ -3,6 +3,7 @@
 from typing import Any
 
 from autotune.inputs.config.axes import AUTO
+from autotune.schema.errors import BadInput
 
 # A file with any of these keys is taken to be DeepSpeed's.
 DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size")
@@ -45,8 +46,8 @@ def _zero_stage(document: dict[str, Any]) -> Any:
 
 
 def _offload(document: dict[str, Any]) -> str:
-    optimizer_device = _setting(document, "zero_optimization.offload_optimizer.device")
-    parameter_device = _setting(document, "zero_optimization.offload_param.device")
+    optimizer_device = _offload_device(document, "offload_optimizer")
+    parameter_device = _offload_device(document, "offload_param")
     parts = []
     if _setting(document, "activation_checkpointing.cpu_checkpointing"):
         parts.append("activations")
@@ -57,6 +58,14 @@ def _offload(document: dict[str, Any]) -> str:
     if "nvme" in (optimizer_device, parameter_device):
         parts.append("disk")
     return "+".join(parts) or "none"
+
+
+def _offload_device(document: dict[str, Any], section: str) -> Any:
+    key = f"zero_optimization.{section}.device"
+    device = _setting(document, key)
+    if device not in (None, "none", *OFFLOAD_DEVICES):
+        raise BadInput(f"The baseline's {key} is {device!r}. DeepSpeed takes none, cpu or nvme.")
+    return device
 
 
 def _precision(document: dict[str, Any]) -> dict[str, Any]:
