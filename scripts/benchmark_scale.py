@@ -27,7 +27,7 @@ from autotune.search.candidates import Candidates
 from autotune.search.prior import Prior
 from autotune.search.study import open_study
 from autotune.search.surrogate import Surrogate
-from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.scheduler import NextTrial, next_trial
 from autotune.tuning.sweep import sweep
 
 CANDIDATES = 100_000
@@ -76,8 +76,8 @@ def time_choices(folder: Path) -> None:
     with open_study(folder / "study.db", sampler, request) as study:
         while study.trials_left:
             start_s = time.perf_counter()
-            step = next_up(candidates, sampler, study.search_state(), request.search)
-            assert isinstance(step, Next), step
+            step = next_trial(candidates, sampler, study.search_state(), request.search)
+            assert isinstance(step, NextTrial), step
             choosing_s.append(time.perf_counter() - start_s)
             number = study.ask(step.candidate)
             with_storing_s.append(time.perf_counter() - start_s)

@@ -21,7 +21,7 @@ class Shell(str):
     """This word is left unquoted, so that the shell expands it."""
 
 
-Line = Sequence[str]
+CommandLine = Sequence[str]
 """The words of one line of a command."""
 
 SCRIPT = Shell('"$script"')
@@ -34,7 +34,7 @@ MASTER_PORT = Shell(f'"${{MASTER_PORT:-{DEFAULT_PORT}}}"')
 class Launch:
     """This is the command that starts a run in some framework, with the files that it reads."""
 
-    command: list[Line]
+    command: list[CommandLine]
     example: str
     """An example of the arguments that the user adds."""
     files: dict[str, str] = field(default_factory=dict)
@@ -65,9 +65,9 @@ def beside_the_script(name: str) -> Shell:
     return Shell(f'"$here/{name}"')
 
 
-def flags(values: Mapping[str, object]) -> list[Line]:
+def flags(values: Mapping[str, object]) -> list[CommandLine]:
     """Return a line for each flag. True gives a bare switch, and None and False are left out."""
-    lines: list[Line] = []
+    lines: list[CommandLine] = []
     for name, value in values.items():
         if value is True:
             lines.append([f"--{name}"])
@@ -76,7 +76,7 @@ def flags(values: Mapping[str, object]) -> list[Line]:
     return lines
 
 
-def torchrun(cluster: Cluster) -> list[Line]:
+def torchrun(cluster: Cluster) -> list[CommandLine]:
     """Return the lines that start one rank for each device of a node."""
     first = ["torchrun", "--nproc-per-node", str(cluster.devices_on_a_node)]
     if cluster.nodes == 1:

@@ -10,7 +10,7 @@ from autotune.schema.logs import NAMES
 NUMBER = r"(?:[\d.,]+(?:[eE][+-]?\d+)?|nan|NAN|-?inf|-?INF)"
 THOUSANDS_SEPARATOR = re.compile(r",(?=\d{3}\b)")  # as in 6,512, but not in 0,5
 
-Reading = dict[str, float]
+LogReading = dict[str, float]
 """The figures that one line gives, under the names in `autotune.schema.logs`."""
 
 
@@ -28,12 +28,12 @@ class LogFormat:
         """Return whether the text is worth searching."""
         return any(marker in text for marker in self.markers)
 
-    def readings(self, line: str) -> list[Reading]:
+    def readings(self, line: str) -> list[LogReading]:
         """Return all readings in the line, since ranks that print at once may share one."""
         return [numbers_in(match.groupdict()) for match in self.pattern.finditer(line)]
 
 
-def numbers_in(figures: Mapping[str, object]) -> Reading:
+def numbers_in(figures: Mapping[str, object]) -> LogReading:
     """Return the figures that have a known name and can be read as a number."""
     reading = {}
     for name in figures.keys() & NAMES:

@@ -14,7 +14,7 @@ from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranking import Ranker
 from autotune.priors.findings import Finding, findings_of
-from autotune.priors.uncertainty import BORDERLINE
+from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
@@ -164,7 +164,7 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
             cluster=problem.cluster, recipes_scored=len(ranking.recipes), problem="nothing fits"
         )
 
-    safe_places = np.flatnonzero(ranking.estimates.fit_probability[order] >= BORDERLINE[1])
+    safe_places = np.flatnonzero(ranking.estimates.fit_probability[order] >= SAFE)
     safest = Estimate.of(ranking, order[safe_places[0]]) if len(safe_places) else None
     passed_over = 0
     if safest and len(order) > request.plan.top:

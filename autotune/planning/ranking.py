@@ -9,7 +9,7 @@ import numpy as np
 
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
-from autotune.priors.uncertainty import BORDERLINE
+from autotune.priors.uncertainty import SAFE
 from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -106,7 +106,7 @@ class Ranker:
         if axes["offload"] is not None:
             return ranked({})
         if self.for_trials and min_fit_probability:
-            min_fit_probability = max(min_fit_probability, BORDERLINE[1])
+            min_fit_probability = max(min_fit_probability, SAFE)
         low_memory: Axes = {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
 
         ranking = ranked(NO_OFFLOAD)

@@ -14,7 +14,7 @@ FEWEST_RANKS_FOR_SWITCH_REDUCTION = 6
 
 
 class Group:
-    """So many ranks, `stride` devices apart.
+    """A process group has `ranks` ranks, which lie `stride` devices apart.
 
     The other devices are in groups of the same shape, which all send at the same time.
     """

@@ -17,7 +17,7 @@ from autotune.workload.stack import Stack
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class PipelineLayout:
     """One way to lay a stack out over stages. Many recipes share one."""
 
     stack: Stack
@@ -35,7 +35,7 @@ class Pipeline:
 
     @cached_property
     def counts(self) -> list[list[int]]:
-        """For each stage, its layers of each kind, and then those of each that stay in BF16."""
+        """One row for each stage: its count of each kind of layer, then the same for BF16 ones."""
         return [
             _counts(self.stack, self.chunks(stage), self.bf16_last_layers)
             for stage in range(self.pp)
@@ -118,10 +118,10 @@ def all_layers(layouts: Layouts) -> list[Holding]:
     return _holdings(stack, layouts.for_each_mix(("bf16_last_layers",), counts_of))
 
 
-_cached_pipeline = lru_cache(maxsize=4096)(Pipeline)
+_cached_pipeline = lru_cache(maxsize=4096)(PipelineLayout)
 
 
-def _pipelines(layouts: Layouts) -> tuple[list[Pipeline], Column]:
+def _pipelines(layouts: Layouts) -> tuple[list[PipelineLayout], Column]:
     """Return the distinct pipelines of the recipes, and the place of each recipe's among them."""
     problem, recipes = layouts.problem, layouts.recipes
     stack, seq_len = problem.workload.stack, problem.job.seq_len

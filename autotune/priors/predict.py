@@ -36,13 +36,13 @@ class PriorEstimates:
     first_stage_reserved_bytes: Column
     memory_error: Column
     memory_use: Column
-    """What the rank cannot do without, as a share of its capacity."""
+    """The least memory that the rank needs, as a share of its capacity."""
     host_bytes: Column
     """What a whole node offloads to its memory."""
     disk_bytes: Column
     fit_probability: Column
 
-    # These are there only if the estimates are itemised.
+    # These are None unless the estimates are itemised.
     offload_fit_probability: Column = None
     state_share: Column = None
     """The share of the peak that is weights, gradients and optimizer state."""
@@ -95,6 +95,7 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
     state_share = _most(stage.state_bytes for stage in stages) / needed_bytes
     error = memory_error(problem, state_share)
     offload_fits = _offload_fit_probability(cluster, host_bytes, disk_bytes)
+    device_fits = chance_of_fitting(needed_bytes, needed_bytes / memory_use, error)
 
     work = step_work(layouts, slowest_candidates(layouts), host_bytes)
     seconds = step_time(work, overheads(problem))
@@ -108,8 +109,7 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
         memory_use=memory_use,
         host_bytes=host_bytes,
         disk_bytes=disk_bytes,
-        fit_probability=chance_of_fitting(needed_bytes, needed_bytes / memory_use, error)
-        * offload_fits,
+        fit_probability=device_fits * offload_fits,
         offload_fit_probability=offload_fits,
         state_share=state_share,
         time_shares=_time_shares(seconds, len(layouts.recipes)) if itemised else None,

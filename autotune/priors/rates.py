@@ -26,8 +26,9 @@ class Rates:
 
     cluster: Cluster
     fp32_flops_per_s: float
-    """The peak, as is the next."""
+    """The peak rate in fp32."""
     bf16_flops_per_s: float
+    """The peak rate in BF16."""
     gemm_efficiency: float
     gemm_latency_s: float
     attention_efficiency: float

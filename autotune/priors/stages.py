@@ -25,7 +25,7 @@ class Parameters(NamedTuple):
 
     @property
     def whole(self) -> Column:
-        """All of them."""
+        """The dense and the expert parameters together."""
         return self.dense + self.experts
 
     def sharded(self, layouts: Layouts) -> Column:
@@ -54,6 +54,7 @@ class Stage:
     in_flight: Column
     """The most micro-batches between their forward and their backward pass."""
     in_flight_at_head: Column
+    """The same, at the time when its last chunk ends a forward pass."""
 
     def total(self, figure: Callable[[Layer], Column]) -> Column:
         """Return the sum of a figure over the stage's layers."""

@@ -11,7 +11,9 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import DECLARATIONS, Recipe, as_typed
 
 INTERVAL = 0.8
-BORDERLINE = (0.1, 0.9)  # of the chance of fitting
+# A recipe is borderline if its chance of fitting lies between these two.
+HOPELESS = 0.1
+SAFE = 0.9
 # This logistic curve is the nearest to the normal one, and its heavier tails suit these errors.
 LOGISTIC_SLOPE = 1.702
 
@@ -58,9 +60,9 @@ def capacity_to_fit(need_bytes: float, chance: float, error: float) -> float:
 
 def fit_verdict(chance: float) -> str:
     """Return the chance of fitting in words."""
-    if chance < BORDERLINE[0]:
+    if chance < HOPELESS:
         return "does not fit"
-    return "borderline" if chance < BORDERLINE[1] else "fits"
+    return "borderline" if chance < SAFE else "fits"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from autotune.workload.blocks.block import Block
 from autotune.workload.blocks.embedding import Embedding, Head
 from autotune.workload.blocks.experts import Experts
 from autotune.workload.blocks.latent_attention import LatentAttention
-from autotune.workload.blocks.mlp import Activation, Mlp
+from autotune.workload.blocks.mlp import ActivationName, Mlp
 from autotune.workload.blocks.norms import Norm, Norms
 from autotune.workload.passes import ADAPTER_TRAINING, FULL_TRAINING
 from autotune.workload.stack import Layer, Stack
@@ -48,7 +48,7 @@ class Model:
 
     gated_mlp: bool = True
     """The MLP has a gate, as in SwiGLU."""
-    activation: Activation = "silu"
+    activation: ActivationName = "silu"
     """The MLP's activation function. `clamped_swiglu` is gpt-oss's."""
     norm: Norm = "rmsnorm"
     """The kind of every norm."""

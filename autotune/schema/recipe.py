@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.recipe_fields import Choice as Choice
-from autotune.schema.recipe_fields import Cost, Declaration, Label, recipe_field
+from autotune.schema.recipe_fields import CostPart, Declaration, Label, recipe_field
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
@@ -339,7 +339,7 @@ def fields_that(test: Callable[[Declaration], object]) -> tuple[str, ...]:
     return tuple(name for name, declared in DECLARATIONS.items() if test(declared))
 
 
-def fields_read_by(cost: Cost) -> tuple[str, ...]:
+def fields_read_by(cost: CostPart) -> tuple[str, ...]:
     """Return the names of the fields that a part of the time model reads."""
     return fields_that(lambda declared: cost in declared.costs)
 

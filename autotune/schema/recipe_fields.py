@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 Choice = int | float | bool | str | None
 """A value of a recipe field."""
 
-Cost = Literal["layer", "weights"]
+CostPart = Literal["layer", "weights"]
 """A part of the time model: the work inside a layer, or the moving and stepping of its weights."""
 
 Value = TypeVar("Value")
@@ -42,7 +42,7 @@ class Declaration:
     """The values that change what is learned."""
     positive: bool = False
     """It is a size or a share, and must be above zero."""
-    costs: tuple[Cost, ...] = ("layer", "weights")
+    costs: tuple[CostPart, ...] = ("layer", "weights")
     """The parts of the time model that read it. Each runs once for each mix of its fields."""
     last_resort: int | None = None
     """Its rank among the techniques that an engineer avoids, with 0 for the most avoided."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.uncertainty import LOGISTIC_SLOPE, chance_above_zero
+from autotune.priors.uncertainty import LOGISTIC_SLOPE, SAFE, chance_above_zero
 from autotune.search.regression import Array
-from autotune.search.surrogate import SAFE, Forecast
+from autotune.search.surrogate import Forecast
 
 # A gain with less chance than this is worth neither a trial nor a risk.
 LIKELY = 0.1

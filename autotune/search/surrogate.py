@@ -5,14 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.uncertainty import BORDERLINE, chance_above_zero, chance_of_fitting
+from autotune.priors.uncertainty import SAFE, chance_above_zero, chance_of_fitting
 from autotune.search.features import Features
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients
 from autotune.search.residuals import MemoryResiduals, Observation, SpeedResiduals
 
-# A candidate with at least this chance of fitting is no risk.
-SAFE = BORDERLINE[1]
 # After an OOM, a candidate that is predicted to need as much keeps this share of its chance.
 CHANCE_KEPT_AFTER_OOM = 0.1
 

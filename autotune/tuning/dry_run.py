@@ -16,7 +16,7 @@ from autotune.search.candidates import Candidate, Candidates
 from autotune.storage.folder import STUDY, folder_path
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.selection import requested_runner
-from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.scheduler import NextTrial, next_trial
 from autotune.tuning.time_budget import max_finalists, repeats_per_finalist
 
 FIRST_TRIALS = 3
@@ -98,8 +98,8 @@ def first_trials(request: Request, candidates: Candidates) -> Iterator[Candidate
     sampler = build_sampler(candidates.surrogate, request.search)
     study = optuna.create_study(sampler=sampler, direction="maximize")
     for _ in range(min(FIRST_TRIALS, request.search.trials)):
-        choice = next_up(candidates, sampler, sampler.search_state(study), request.search)
-        if not isinstance(choice, Next):
+        choice = next_trial(candidates, sampler, sampler.search_state(study), request.search)
+        if not isinstance(choice, NextTrial):
             return
         yield choice.candidate
         sampler.ask(study, choice.candidate.row)

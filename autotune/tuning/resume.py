@@ -1,4 +1,4 @@
-"""This module says which stored trials run again: those whose outcome may not be their recipe's."""
+"""Choose the stored trials to retry: those whose failure may not be their recipe's fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

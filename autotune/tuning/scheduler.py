@@ -10,34 +10,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.priors.columns import Indices
+from autotune.priors.uncertainty import SAFE
 from autotune.schema.outcome import Outcome
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler, SearchState
-from autotune.search.surrogate import SAFE
 
 SAFE_TO_BEGIN = 0.98  # the probability of fitting at which the simplest recipe runs first
-FAILURES_ALIKE = 3  # in a row, to stop a sweep
+FAILURES_ALIKE = 3  # this many trials in a row with the same error stop a sweep
 
 
 @dataclass(frozen=True)
-class Next:
+class NextTrial:
     """This is the candidate to try next, and why it was chosen."""
 
     candidate: Candidate
     is_baseline: bool = False
-    for_its_numerics: bool = False  # its format is emulated, so its speed is beside the point
+    is_emulated: bool = False
+    """Its number format is emulated, so it runs for its numerics and not for its speed."""
 
 
-def next_up(
+def next_trial(
     candidates: Candidates, sampler: BeliefSampler, state: SearchState, settings: SearchSettings
-) -> Next | StopReason:
+) -> NextTrial | StopReason:
     """Return the next trial, or the reason that there is none."""
     baseline_row = _baseline_due(candidates, state)
     if baseline_row is not None:
-        return Next(candidates.at(baseline_row, state.forecast), is_baseline=True)
+        return NextTrial(candidates.at(baseline_row, state.forecast), is_baseline=True)
     if not len(state.eligible):
         return "exhausted"
 
@@ -48,14 +49,14 @@ def next_up(
         # An emulated format was asked for because of its numerics.
         rows = _first_untried_group(candidates.emulated, state)
         if rows is not None:
-            return Next(best_of(rows), for_its_numerics=True)
+            return NextTrial(best_of(rows), is_emulated=True)
         # Only a trial shows what a switch of the user's own script does.
         rows = _first_untried_group(candidates.by_switch_value, state)
         if rows is not None:
-            return Next(best_of(rows))
+            return NextTrial(best_of(rows))
     if settings.stops_by_itself and state.converged:
         return "converged"
-    return Next(best_of(state.eligible))
+    return NextTrial(best_of(state.eligible))
 
 
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:
@@ -98,7 +99,8 @@ def _baseline_due(candidates: Candidates, state: SearchState) -> int | None:
         return candidates.users_row if candidates.users_row in state.untried else None
     fit_probability, eligible = state.forecast.fit_probability, state.eligible
     finished = [seen.row for seen in state.observations if seen.speed or seen.untimed]
-    fitting = eligible[fit_probability[eligible] >= (SAFE if finished else 0.5)]
+    least_probability = SAFE if finished else 0.5
+    fitting = eligible[fit_probability[eligible] >= least_probability]
     row = candidates.simplest(np.array([*fitting, *finished, *state.running], np.intp))
     if row is None or row not in fitting:
         return None

@@ -12,7 +12,7 @@ from autotune.workload.passes import FULL_TRAINING
 from autotune.workload.stack import Stack
 
 StageSplit = Literal["even", "layers", "blocks", "weights", "flops"]
-"""See `Framework.stage_split`."""
+"""The ways to split layers into stages. `Framework.stage_split` describes each."""
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ FP32_BYTES = 4
 
 def where(condition: Figure, if_true: Figure, if_false: Figure) -> Figure:
     """Return one of two numbers for each recipe, as `numpy.where` does."""
+    # Arithmetic works on scalars and on arrays alike, and this package must not import NumPy.
     return condition * if_true + (1 - condition) * if_false
 
 

@@ -23,7 +23,7 @@ from autotune.rules.proxies import slices_of
 from autotune.schema.calibration import Calibration
 from autotune.schema.outcome import Outcome
 from autotune.schema.readings import Slice, Trace
-from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Report, Run, Step, Trainer
+from autotune.schema.run import Event, Failure, FileRendezvous, Rank, Run, RunReport, Step, Trainer
 from autotune.schema.units import GIB, MIB, format_bytes
 from autotune.trainers.calibration.measure import quickly
 from autotune.trainers.failures import failure_of
@@ -84,8 +84,8 @@ def _events(trainer: Trainer, run: Run) -> Sequence[Event]:
     return events
 
 
-def _report(trainer: Trainer, run: Run) -> Report:
-    return Report(events=tuple(_events(trainer, run)), device_s=0)
+def _report(trainer: Trainer, run: Run) -> RunReport:
+    return RunReport(events=tuple(_events(trainer, run)), device_s=0)
 
 
 def _failed(failure: Failure | Outcome) -> Result:

@@ -1,4 +1,4 @@
-"""Reading config.json. trainers/test_model.py checks the shapes against transformers itself."""
+"""Read config.json. tests/trainers/test_model.py checks the shapes against transformers itself."""
 
 import json
 

@@ -47,7 +47,7 @@ def planned(words):
 
 
 def advice(words):
-    """Each remedy's overrides, and the speed that it names."""
+    """Return each suggestion's overrides, and the speed that it names."""
     with pytest.raises(NothingFits) as raised:
         planned(words)
     found = re.findall(r"^  (.*?), .*: ([\d,.]+) \([+-]\d+%\)$", str(raised.value), re.MULTILINE)
@@ -87,10 +87,10 @@ def test_plan_agrees_with_a_published_result(fits, does_not):
         ),
     ],
 )
-def test_each_remedy_fits_at_the_speed_that_it_names(words, expected):
-    remedies = advice(words)
-    assert any(overrides.startswith(expected) for overrides in remedies), remedies
-    for overrides, speed in remedies.items():
+def test_each_suggestion_fits_at_the_speed_that_it_names(words, expected):
+    suggestions = advice(words)
+    assert any(overrides.startswith(expected) for overrides in suggestions), suggestions
+    for overrides, speed in suggestions.items():
         safest = planned(f"{words} {overrides}").safest
         assert safest.prediction.tokens_per_s_per_device == pytest.approx(speed, rel=0.01), (
             overrides

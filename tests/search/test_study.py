@@ -14,7 +14,7 @@ from autotune.schema.result import Repeat
 from autotune.search.alternatives import build_sampler
 from autotune.search.study import Study, open_study
 from autotune.tuning.preflight import find_candidates
-from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.scheduler import NextTrial, next_trial
 from support.outcomes import measured
 from support.requests import request_of
 
@@ -29,10 +29,10 @@ class Sweep:
     """This stands in for the loop. Each trial gives just what was predicted."""
 
     study: Study
-    next_up: callable
+    next_trial: callable
 
     def start(self):
-        candidate = self.next_up().candidate
+        candidate = self.next_trial().candidate
         return self.study.ask(candidate), candidate
 
     def finish(self, number, candidate):
@@ -43,7 +43,7 @@ class Sweep:
         self.study.tell(number, replace(outcome, figures=figures))
 
     def run(self, oom=lambda recipe: False):
-        while self.study.trials_left and isinstance(self.next_up(), Next):
+        while self.study.trials_left and isinstance(self.next_trial(), NextTrial):
             number, candidate = self.start()
             if oom(candidate.recipe):
                 self.study.tell(number, Outcome(status="oom"))
@@ -59,7 +59,7 @@ def sweep_in(folder, words=""):
     sampler = build_sampler(candidates.surrogate, request.search)
     with open_study(folder / "study.db", sampler, request) as study:
         yield Sweep(
-            study, lambda: next_up(candidates, sampler, study.search_state(), request.search)
+            study, lambda: next_trial(candidates, sampler, study.search_state(), request.search)
         )
 
 
@@ -71,13 +71,13 @@ def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host
         sweep.study.tell(number, Outcome(status="oom", of_host=of_host))
         after = sweep.study.search_state().forecast.fit_probability
         assert (after.sum() == pytest.approx(before.sum())) == of_host
-        assert sweep.next_up().candidate.recipe != candidate.recipe
+        assert sweep.next_trial().candidate.recipe != candidate.recipe
 
 
 def test_the_simplest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()
-        assert sweep.next_up() == "exhausted"
+        assert sweep.next_trial() == "exhausted"
         assert len(sweep.study.search_state().untried)
     assert order[0] == Recipe()
     assert len(set(order)) == len(order) > 50
@@ -91,7 +91,7 @@ def test_it_stops_by_itself_with_the_best_of_all(here, tmp_path):
 
     with sweep_in(here, "search.trials=500 search.tolerance=0.2 search.headroom=0") as early:
         early.run()
-        assert early.next_up() == "converged"
+        assert early.next_trial() == "converged"
     whole_grid = "search.trials=500 search.sampler=grid search.min_fit_probability=0.5"
     with sweep_in(tmp_path, whole_grid) as whole:
         whole.run()

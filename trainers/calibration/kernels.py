@@ -52,9 +52,9 @@ GATED_TENSORS = 14  # that a gated activation reads and writes, in forward and b
 HOST_BYTES = 64 * MIB
 ADAMW_BYTES = 28  # that its step moves for each element
 
-Setup = Callable[[], AbstractContextManager[Call]]
+BenchmarkSetup = Callable[[], AbstractContextManager[Call]]
 """It allocates a benchmark's tensors, and gives the call to time."""
-Benchmark = tuple[Timing, Setup]
+Benchmark = tuple[Timing, BenchmarkSetup]
 
 
 def benchmarks(cluster: Cluster, device: torch.device, *, quick: bool) -> Iterator[Benchmark]:

@@ -16,7 +16,7 @@ from autotune.schema.run import Event, Rank, Run, Started
 from ..device import device_name, peak_flops_per_s
 from ..group import from_every_rank, process_group
 from ..lifecycle import run_on_device
-from .kernels import Benchmark, Setup, benchmarks
+from .kernels import Benchmark, BenchmarkSetup, benchmarks
 from .network import collectives, links
 from .timing import mean_s
 
@@ -79,7 +79,7 @@ def _split_by_success(
     return working, failed
 
 
-def _error_of(setup: Setup, device: torch.device) -> str:
+def _error_of(setup: BenchmarkSetup, device: torch.device) -> str:
     """Return the first line of the benchmark's error, or an empty string if it runs."""
     try:
         with setup() as call:
@@ -104,7 +104,7 @@ def _timings(working: list[Benchmark], device: torch.device, rounds: int) -> tup
     )
 
 
-def _time_s(setup: Setup, device: torch.device) -> float:
+def _time_s(setup: BenchmarkSetup, device: torch.device) -> float:
     with setup() as call:
         call()  # it may also start a library, or fault its memory in
         repeat_s = CPU_REPEAT_S if device.type == "cpu" else GPU_REPEAT_S

@@ -82,7 +82,7 @@ class Commands:
     commands: Sequence[NextCommand]
 
 
-Block = Table | Chart | Lines | Commands
+Content = Table | Chart | Lines | Commands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class Page:
     """The few words above the headline."""
     headline: str
     tiles: Sequence[Tile]
-    sections: Mapping[str, Sequence[Block]]
+    sections: Mapping[str, Sequence[Content]]
     """The blocks of each section, by its title. An empty section is left out."""
 
     def html(self) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from autotune.display.report import charts
 from autotune.display.report.page import (
-    Block,
     Cell,
     Chart,
     Commands,
+    Content,
     HtmlRow,
     Lines,
     Page,
@@ -96,7 +96,7 @@ def _summary_lines(plan: Plan) -> Iterator[Line]:
         yield "Note", note
 
 
-def _launch_section(plan: Plan, words: Sequence[str]) -> list[Block]:
+def _launch_section(plan: Plan, words: Sequence[str]) -> list[Content]:
     best = plan.answers[0]
     is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
     if len(plan.clusters) > 1 or best.problem.framework.target is None or is_refused:
@@ -105,7 +105,7 @@ def _launch_section(plan: Plan, words: Sequence[str]) -> list[Block]:
     return [Commands([("write its launch script", command)])]
 
 
-def _recipes_section(plan: Plan) -> list[Block]:
+def _recipes_section(plan: Plan) -> list[Content]:
     table = _estimates_table(plan.answers)
     if len(plan.clusters) > 1:
         return [table]

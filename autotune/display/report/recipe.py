@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from autotune.display.report import charts
-from autotune.display.report.page import Block, Chart, Lines
+from autotune.display.report.page import Chart, Content, Lines
 from autotune.display.text.reasons import TIME_NAMES
 from autotune.priors.account import account_of
 from autotune.priors.findings import Finding, findings_of
@@ -13,7 +13,7 @@ from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
 
 
-def breakdown_section(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Block]:
+def breakdown_section(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Content]:
     """Return charts of where time and memory go. The keys are roles, such as "winner"."""
     times_s = {}
     sizes_bytes = {}
@@ -38,7 +38,9 @@ def breakdown_section(recipes: Mapping[str, tuple[Problem, Recipe]]) -> list[Blo
     ]
 
 
-def findings_section(problem: Problem, recipe: Recipe, trials: Sequence[Trial] = ()) -> list[Block]:
+def findings_section(
+    problem: Problem, recipe: Recipe, trials: Sequence[Trial] = ()
+) -> list[Content]:
     """Return the recipe's sizing findings, without those that one of the trials overrules."""
     same_model = [trial for trial in trials if trial.model == problem.model]
     lines = [

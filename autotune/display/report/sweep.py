@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autotune.display.report.page import Block, Commands, Lines, Page, Tile
+from autotune.display.report.page import Commands, Content, Lines, Page, Tile
 from autotune.display.report.recipe import breakdown_section, findings_section
 from autotune.display.report.trial_charts import prediction_section, search_section
 from autotune.display.report.trial_tables import (
@@ -73,7 +73,7 @@ def _kicker_without_winner(result: SweepResult) -> str:
     return "Passed" if result.stop_reason == "exhausted" else "Passed so far"
 
 
-def _sections(result: SweepResult) -> dict[str, list[Block]]:
+def _sections(result: SweepResult) -> dict[str, list[Content]]:
     summary_title = "Why it wins" if result.verdict else "What happened"
     return {
         summary_title: [Lines(list(_summary_lines(result)))],
@@ -130,7 +130,7 @@ def _summary_lines(result: SweepResult) -> Iterator[Line]:
     yield from footnote_lines(result)
 
 
-def _launch_section(result: SweepResult) -> list[Block]:
+def _launch_section(result: SweepResult) -> list[Content]:
     if result.best is None:
         return []
     commands = [*launch_commands(result, result.best), *_export_preview(result, result.best)]
@@ -150,7 +150,7 @@ def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:
     return [(f"which writes this {LAUNCH}", script.strip())]
 
 
-def _winner_breakdown(result: SweepResult) -> list[Block]:
+def _winner_breakdown(result: SweepResult) -> list[Content]:
     best, baseline = result.best, result.baseline
     if best is None:
         return []
@@ -160,7 +160,7 @@ def _winner_breakdown(result: SweepResult) -> list[Block]:
     return breakdown_section(recipes)
 
 
-def _winner_findings(result: SweepResult) -> list[Block]:
+def _winner_findings(result: SweepResult) -> list[Content]:
     if result.best is None:
         return []
     return findings_section(result.problem_of(result.best), result.best.recipe, result.trials)

@@ -6,13 +6,13 @@ from itertools import accumulate
 
 from autotune.display.report import charts
 from autotune.display.report.charts import Point
-from autotune.display.report.page import Block, Chart
+from autotune.display.report.page import Chart, Content
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
 from autotune.schema.units import format_bytes, format_seconds, format_share
 
 
-def search_section(result: SweepResult) -> list[Block]:
+def search_section(result: SweepResult) -> list[Content]:
     """Return the charts of speed against memory and against time, if any trial finished."""
     trials = sorted(result.ranked, key=lambda trial: trial.number)
     if not trials:
@@ -72,14 +72,14 @@ def _best_speeds(result: SweepResult, eligible: Sequence[Trial]) -> list[tuple[f
     return [*zip(numbers, speeds, strict=True), (last_number, speeds[-1])]
 
 
-def prediction_section(result: SweepResult) -> list[Block]:
+def prediction_section(result: SweepResult) -> list[Content]:
     """Return the charts of the trials' figures against their predictions.
 
     A figure that is itself predicted is left out, since it would only agree with itself.
     """
     timed = [trial for trial in result.ranked if figures_of(trial).time_evidence != "predicted"]
     sized = [trial for trial in result.ranked if figures_of(trial).memory_evidence != "predicted"]
-    blocks: list[Block] = []
+    blocks: list[Content] = []
     if timed:
         blocks.append(_speed_prediction_chart(result, timed))
     if sized:

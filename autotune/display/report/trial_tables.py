@@ -1,6 +1,6 @@
 """Tabulate a sweep: its trials, its confirmation runs, its quality gate and its choices."""
 
-from autotune.display.report.page import Block, Cell, HtmlRow, Lines, Table
+from autotune.display.report.page import Cell, Content, HtmlRow, Lines, Table
 from autotune.display.text.effects import Effect, effects
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
 from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
@@ -22,7 +22,7 @@ EFFECT_HEADERS = (
 )
 
 
-def trials_section(result: SweepResult) -> list[Block]:
+def trials_section(result: SweepResult) -> list[Content]:
     """Return the table of every trial: the finished, the failed, then the superseded proxies."""
     if not result.trials:
         return []
@@ -88,7 +88,7 @@ def _finished_note(result: SweepResult, trial: Trial) -> str:
     return ", ".join(filter(None, remarks))
 
 
-def confirmation_section(result: SweepResult) -> list[Block]:
+def confirmation_section(result: SweepResult) -> list[Content]:
     """Return the table of the finalists, if they were run again."""
     if result.verdict is None or not result.verdict.best.repeats:
         return []
@@ -111,7 +111,7 @@ def _finalist_row(result: SweepResult, finalist: Finalist) -> HtmlRow:
     return HtmlRow(cells, style="winner" if _is_winner(result, trial) else "")
 
 
-def effects_section(result: SweepResult) -> list[Block]:
+def effects_section(result: SweepResult) -> list[Content]:
     """Return the table of what each of the winner's choices is worth, if any was varied."""
     rows = [_effect_row(effect) for effect in effects(result)]
     if not rows:
@@ -140,7 +140,7 @@ def _effect_row(effect: Effect) -> HtmlRow:
     return HtmlRow(cells)
 
 
-def gate_section(result: SweepResult) -> list[Block]:
+def gate_section(result: SweepResult) -> list[Content]:
     """Return the quality gate's table, or a line that says what went unchecked without it."""
     if gates := gates_of(result):
         rows = [_gate_row(label, gate) for label, gate in gates.items()]

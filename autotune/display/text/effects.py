@@ -14,7 +14,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe, as_typed
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
 
-Choices = dict[str, Choice]
+SettingValues = dict[str, Choice]
 """A recipe's values by field, and the searched model's by `model.` and its field."""
 
 
@@ -101,13 +101,13 @@ def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> Ef
     )
 
 
-def _choices(result: SweepResult, trial: Trial) -> Choices:
+def _choices(result: SweepResult, trial: Trial) -> SettingValues:
     shape = result.request.shape_of(trial.model)
     return trial.recipe.values | {f"model.{name}": value for name, value in shape.items()}
 
 
 def _on_other_model(
-    result: SweepResult, recipe: Recipe, wanted: Choices
+    result: SweepResult, recipe: Recipe, wanted: SettingValues
 ) -> tuple[Problem, Recipe] | None:
     """Return the wanted model's problem with the recipe adjusted to it, if that is legal."""
     shape = {name: wanted[f"model.{name}"] for name in result.request.model_axes}
@@ -124,7 +124,9 @@ def _comparable_trials(result: SweepResult, best: Trial) -> list[Trial]:
     return [trial for trial in result.ranked if figures_of(trial).evidence == evidence]
 
 
-def _trial_with(result: SweepResult, trials: Iterable[Trial], wanted: Choices) -> Trial | None:
+def _trial_with(
+    result: SweepResult, trials: Iterable[Trial], wanted: SettingValues
+) -> Trial | None:
     return next((trial for trial in trials if _choices(result, trial) == wanted), None)
 
 
@@ -160,7 +162,7 @@ def _fastest_with(
     return max(speed_gains.items(), key=lambda item: item[1], default=None)
 
 
-def _describe_change(setting: str, winning: Choices, wanted: Choices) -> str:
+def _describe_change(setting: str, winning: SettingValues, wanted: SettingValues) -> str:
     """Return the setting's new value with the changes that it forces, such as "2 (with zero=1)"."""
     forced = [
         f"{name}={as_typed(value)}"

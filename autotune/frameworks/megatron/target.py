@@ -15,7 +15,7 @@ TARGET = Target(
     log_formats=LOG_FORMATS,
     logging_every_step=logging_every_step,
     checkpoint_advice=(
-        "Only its torch_dist format is resharded, the optimizer's state not always, "
+        "Only Megatron's torch_dist format is resharded, the optimizer's state not always, "
         "and FSDP has a format of its own"
     ),
 )

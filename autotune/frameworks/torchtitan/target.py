@@ -14,6 +14,8 @@ TARGET = Target(
     unsupported_settings=unsupported_settings,
     log_formats=LOG_FORMATS,
     logging_every_step=logging_every_step,
-    checkpoint_advice="It reshards the weights, but the data loader's state is for one dp",
+    checkpoint_advice=(
+        "torchtitan reshards the weights, but the data loader's state needs the same dp"
+    ),
     expandable_segments=True,
 )

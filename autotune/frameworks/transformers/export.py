@@ -12,8 +12,8 @@ from autotune.frameworks.launch import (
     NODE_RANK,
     SCRIPT,
     SET_YOUR_OWN,
+    CommandLine,
     Launch,
-    Line,
     as_json,
     beside_the_script,
     describe_batches,
@@ -109,8 +109,10 @@ def _needed_packages(problem: Problem, recipe: Recipe) -> list[str]:
     return [name for name, is_needed in packages.items() if is_needed]
 
 
-def _launcher(problem: Problem) -> list[Line]:
-    lines: list[Line] = [["accelerate", "launch", "--config_file", beside_the_script(ACCELERATE)]]
+def _launcher(problem: Problem) -> list[CommandLine]:
+    lines: list[CommandLine] = [
+        ["accelerate", "launch", "--config_file", beside_the_script(ACCELERATE)]
+    ]
     if problem.cluster.nodes > 1:
         lines += [
             ["--machine_rank", NODE_RANK],

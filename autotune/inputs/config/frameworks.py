@@ -76,7 +76,7 @@ def standalone_section(section: Section, presets: Presets) -> Section:
 
 
 def upgraded_section(section: Section) -> Section:
-    """Return a section that was written for the first release in today's keys.
+    """Return a section that was written for the first release in the current keys.
 
     Such a section has no `target`. Its name chose its export, its limits and its mechanisms, so it
     takes those from the shipped profile of that name. Its other keys keep their meaning.

@@ -10,10 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 from autotune.inputs.config.spelling import standard_spelling
 from autotune.schema.errors import BadInput, nearest
 
-Section = TypeVar("Section")
+SectionT = TypeVar("SectionT")
 
 
-def build(kind: type[Section], section: str, values: Mapping[str, Any]) -> Section:
+def build(kind: type[SectionT], section: str, values: Mapping[str, Any]) -> SectionT:
     """Return the dataclass `kind` with these values. Errors name a value as `section.field`."""
     return kind(**convert_fields(kind, section, values))
 

@@ -9,16 +9,16 @@ from autotune.schema.units import GIB
 
 # The allocator's reserve, as a share of all live tensors and of those that come and go.
 LASTING_RESERVE = 0.02
-PASSING_RESERVE = 0.10
+TRANSIENT_RESERVE = 0.10
 # The share of that reserve which it cannot give back when memory runs short. It is assumed.
 PINNED_SHARE = 0.4
 
 
-def reserve_bytes(cluster: Cluster, allocated_bytes: Column, passing_bytes: Column) -> Column:
+def reserve_bytes(cluster: Cluster, allocated_bytes: Column, transient_bytes: Column) -> Column:
     """Return what the allocator reserves beyond the live tensors, if there is memory to spare."""
     if cluster.platform == "cpu":
         return 0.0
-    return LASTING_RESERVE * allocated_bytes + PASSING_RESERVE * passing_bytes
+    return LASTING_RESERVE * allocated_bytes + TRANSIENT_RESERVE * transient_bytes
 
 
 def capacity_bytes(layouts: Layouts, cluster: Cluster) -> Column:

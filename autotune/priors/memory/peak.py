@@ -31,9 +31,9 @@ class StageMemory:
         self.state_bytes = lasting_bytes + state.gradients
         # The live tensors at the peak.
         self.allocated_bytes = lasting_bytes + fullest_phase_bytes
-        passing_bytes = np.maximum(0, fullest_phase_bytes - state.gradients)
+        transient_bytes = np.maximum(0, fullest_phase_bytes - state.gradients)
         # What the allocator would reserve beside them, given memory to spare.
-        self.reserve_bytes = reserve_bytes(stage.cluster, self.allocated_bytes, passing_bytes)
+        self.reserve_bytes = reserve_bytes(stage.cluster, self.allocated_bytes, transient_bytes)
         # The least that the rank can make do with.
         self.needed_bytes = self.allocated_bytes + PINNED_SHARE * self.reserve_bytes
         self.capacity_bytes = capacity_bytes(stage.layouts, stage.cluster)

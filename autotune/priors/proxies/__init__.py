@@ -1,1 +1,1 @@
-"""From what a trace or a slice reports to the figures of the whole job."""
+"""Project what a trace or a slice reports onto the whole job."""

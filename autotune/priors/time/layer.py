@@ -10,7 +10,7 @@ from autotune.priors.network import Group
 from autotune.priors.rates import Rates
 from autotune.priors.time.attention import attention_cost
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
-from autotune.priors.time.matmuls import MatmulCosts, Shape
+from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
 from autotune.workload.blocks.block import Block
 from autotune.workload.kernels import CausalAttention, Elementwise, ExpertExchange, Kernel, Matmuls
 from autotune.workload.passes import Pass
@@ -60,7 +60,7 @@ class LayerCosts:
     def of_head(self) -> Tally:
         """Return the cost of the head and the loss, with the embedding's sum over the tp ranks."""
         layouts = self._layouts
-        shape = Shape(layouts.tokens, layouts.problem.workload.stack.hidden, layouts.vocab)
+        shape = MatmulShape(layouts.tokens, layouts.problem.workload.stack.hidden, layouts.vocab)
         products = self._matmuls.products(shape)
         loss = layouts.loss.cost(self._rates.memory_bytes_per_s, products.forward["matmul"])
         tp_sum = Tally(tp=self._tp.all_reduce_s(self._activation_bytes))

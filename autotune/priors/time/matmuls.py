@@ -29,7 +29,7 @@ EMULATED_CAST_BYTES = {8: 55, 4: 160}
 QUANTISED_ELEMENT_BYTES = 1.3
 
 
-class Shape(NamedTuple):
+class MatmulShape(NamedTuple):
     """`batch` products of `tokens` rows with one rank's part of a matrix."""
 
     tokens: Column
@@ -65,7 +65,7 @@ class MatmulCosts:
         total = PassCosts()
         for matrix in fused(kernel.matrices):
             inputs, outputs = matrix.sides(kernel.tp)
-            shape = Shape(self._padded_tokens(kernel), inputs, outputs, _batch_of(kernel))
+            shape = MatmulShape(self._padded_tokens(kernel), inputs, outputs, _batch_of(kernel))
             total += self._products_with_casts(shape, paths, quantised)
             if layouts.problem.job.adapter == "qlora":
                 total += self._unpacking(shape)
@@ -73,7 +73,7 @@ class MatmulCosts:
                 total += self._adapters(shape) * (len(adapted_paths) / len(paths))
         return total
 
-    def products(self, shape: Shape, *, quantised: bool = False) -> PassCosts:
+    def products(self, shape: MatmulShape, *, quantised: bool = False) -> PassCosts:
         """Return the cost of the forward product and of those for the two gradients."""
         tokens, inputs, outputs, batch = shape
         peak = self._quantised_flops_per_s if quantised else self.unquantised_flops_per_s
@@ -96,7 +96,7 @@ class MatmulCosts:
         return kernel.tokens + when(~self._layouts.shard.rounds_tokens, TILE / 2)
 
     def _products_with_casts(
-        self, shape: Shape, paths: tuple[str, ...], quantised: bool
+        self, shape: MatmulShape, paths: tuple[str, ...], quantised: bool
     ) -> PassCosts:
         unquantised = self.products(shape)
         if not (quantised and np.any(self._is_low)):
@@ -106,7 +106,7 @@ class MatmulCosts:
         mixed: PassCosts = unquantised * (1 - share) + in_low_precision * share
         return mixed
 
-    def _quantised_share(self, shape: Shape, paths: tuple[str, ...]) -> Column:
+    def _quantised_share(self, shape: MatmulShape, paths: tuple[str, ...]) -> Column:
         """Return the share of these matrices' weights that a low precision quantises."""
         layouts = self._layouts
         if not layouts.native_code:
@@ -131,7 +131,7 @@ class MatmulCosts:
         in_fp32 = precision == "fp32" or emulates(computing_format(precision))
         return emulates(precision, scaling), in_fp32
 
-    def _casts(self, shape: Shape) -> PassCosts:
+    def _casts(self, shape: MatmulShape) -> PassCosts:
         """Return the cost of casting the input and the weight, and the output's gradient."""
         layouts, rates = self._layouts, self._rates
         framework = layouts.problem.framework
@@ -155,13 +155,13 @@ class MatmulCosts:
             Tally(quantisation=backward_elements * element_s + latency_s, operators=operators),
         )
 
-    def _unpacking(self, shape: Shape) -> PassCosts:
+    def _unpacking(self, shape: MatmulShape) -> PassCosts:
         """Return the cost of turning 4-bit weights into 16-bit ones, which each pass does."""
         moved_bytes = shape.batch * shape.inputs * shape.outputs * (NF4_BYTES + 2)
         unpacking = Tally(memory_bound=moved_bytes / self._rates.memory_bytes_per_s)
         return PassCosts(unpacking, unpacking)
 
-    def _adapters(self, shape: Shape) -> PassCosts:
+    def _adapters(self, shape: MatmulShape) -> PassCosts:
         """Return the cost of an adapter, which is too thin to be anything but bound by memory."""
         shard = self._layouts.shard
         # It reads the input, and then writes, scales and adds the output.

@@ -1,4 +1,4 @@
-"""A resumed sweep runs again the stored trials whose outcome may not be their recipe's doing."""
+"""A resumed sweep retries the stored trials whose failure may not be their recipe's fault."""
 
 from autotune.schema.trial import Trial, current_trials
 from autotune.tuning.loop.state import SweepState

@@ -6,7 +6,7 @@ from autotune.search.candidates import Candidate
 from autotune.tuning.loop.record import record_trial
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.loop.trials import pass_quality_gate, submit_trial, wait_for_run
-from autotune.tuning.scheduler import Next, next_up
+from autotune.tuning.scheduler import NextTrial, next_trial
 
 
 def search(sweep: SweepState) -> StopReason:
@@ -14,7 +14,7 @@ def search(sweep: SweepState) -> StopReason:
     running: dict[int, Candidate] = {}
     while True:
         choice = _choose(sweep)
-        if isinstance(choice, Next) and _can_begin(sweep, choice.candidate, running):
+        if isinstance(choice, NextTrial) and _can_begin(sweep, choice.candidate, running):
             if pass_quality_gate(sweep, choice.candidate):
                 running[_begin(sweep, choice)] = choice.candidate
         elif running:
@@ -22,19 +22,21 @@ def search(sweep: SweepState) -> StopReason:
             number, outcome = wait_for_run(sweep, runner)
             record_trial(sweep, runner, number, running.pop(number), outcome)
         else:
-            assert not isinstance(choice, Next), "a runner with nothing to run has idle workers"
+            assert not isinstance(choice, NextTrial), (
+                "a runner with nothing to run has idle workers"
+            )
             return choice
 
 
-def _choose(sweep: SweepState) -> Next | StopReason:
+def _choose(sweep: SweepState) -> NextTrial | StopReason:
     """Return the scheduler's next trial if the sweep's limits allow it, or else why not."""
     settings = sweep.request.search
     if not sweep.study.trials_left:
         return "trials"
     if sweep.is_failing:
         return "failing"
-    choice = next_up(sweep.candidates, sweep.sampler, sweep.study.search_state(), settings)
-    if not isinstance(choice, Next) or not settings.time_s:
+    choice = next_trial(sweep.candidates, sweep.sampler, sweep.study.search_state(), settings)
+    if not isinstance(choice, NextTrial) or not settings.time_s:
         return choice
 
     candidate = choice.candidate
@@ -73,9 +75,9 @@ def _can_begin(sweep: SweepState, candidate: Candidate, running: dict[int, Candi
     return not (running and sweep.gate.is_due(candidate.problem.model, candidate.recipe))
 
 
-def _begin(sweep: SweepState, choice: Next) -> int:
+def _begin(sweep: SweepState, choice: NextTrial) -> int:
     """Submit the chosen trial, and return its number."""
     runner = sweep.runners.search
-    needs_all_steps = choice.is_baseline or choice.for_its_numerics
+    needs_all_steps = choice.is_baseline or choice.is_emulated
     may_prune = sweep.request.search.prunes and runner.can_prune and not needs_all_steps
     return submit_trial(sweep, runner, choice.candidate, may_prune=may_prune)

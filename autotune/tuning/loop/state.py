@@ -74,19 +74,19 @@ class SweepState:
         return self._started[runner]
 
     def limit_timeout(self, timeout_s: float) -> float:
-        """Return the timeout within the time budget, which binds only once there is an answer."""
+        """Return the timeout, cut to the time budget if a trial has already succeeded."""
         if any(trial.outcome.status == "ok" for trial in self.study.trials):
             return min(timeout_s, self.budget.left_s)
         return timeout_s
 
     @property
     def is_out_of_time(self) -> bool:
-        """Whether the time budget binds, and is spent."""
+        """Whether the time budget is spent, and a trial has succeeded."""
         return self.limit_timeout(math.inf) <= 0
 
     @property
     def is_failing(self) -> bool:
-        """Whether the latest trials failed so alike that the search should stop."""
+        """Whether the latest trials all failed with one error, so that the search should stop."""
         if self.request.search.must_pass:
             return False
         return fail_alike(self.study.attempts, since=self._forgotten_attempts)

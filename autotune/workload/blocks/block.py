@@ -16,8 +16,9 @@ class Saved(NamedTuple):
     elements: Figure
     """The elements that one rank holds for each of its tokens."""
     element_bytes: Figure | None = None
-    """None means the size of an activation."""
+    """The size of one element. None means the size of an activation."""
     when: Figure = True
+    """Whether a recipe saves it at all."""
     role: Literal["norm", "scores", "attention_output"] | None = None
     """`recompute=attention` drops the scores, and `selective` keeps attention's output."""
 
@@ -31,7 +32,7 @@ class Block(ABC):
     """A part of a layer. Subclasses are frozen dataclasses, so equal blocks are estimated once."""
 
     is_mlp: ClassVar[bool] = False
-    """Whether `recompute=mlp` works it out again."""
+    """Whether `recompute=mlp` recomputes it."""
     sums_over_tp: ClassVar[bool] = True
     """Whether the tp ranks add up their results at its end."""
 

@@ -9,7 +9,7 @@ from autotune.workload.kernels import Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard, where
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Mlp(Block):
     hidden: int
     width: int
     gated: bool = True
-    activation: Activation = "silu"
+    activation: ActivationName = "silu"
     bias: bool = False
     path: str = "mlp"
 
@@ -76,7 +76,7 @@ class Mlp(Block):
         ]
 
     def activation_function(self, shard: Shard, elements: Figure) -> Elementwise:
-        """Return the work on so many wide elements. Its operators include the two matmuls."""
+        """Return the activation function's work. Its count of operators includes the matmuls."""
         tensors, operators = 2, 3
         if self.gated:
             tensors = where(shard.fused_elementwise, 3, 5)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from autotune.frameworks import TARGET_NAMES
-from autotune.frameworks.log_format import LogFormat, Reading, numbers_in
+from autotune.frameworks.log_format import LogFormat, LogReading, numbers_in
 from autotune.frameworks.targets import target_named
 from autotune.schema.logs import BYTES_BY_ALLOCATED, BYTES_BY_PEAK, CHECKED_FIGURES, compiled
 from autotune.schema.run import Run, Step
@@ -19,7 +19,7 @@ SPARE_STEPS = 100
 class JsonLogFormat(LogFormat):
     """The one group of this format's pattern is a JSON object, whose keys name the figures."""
 
-    def readings(self, line: str) -> list[Reading]:
+    def readings(self, line: str) -> list[LogReading]:
         try:
             return [_json_reading(json.loads(text)) for text in self.pattern.findall(line)]
         except ValueError:
@@ -50,7 +50,7 @@ class LoggedSteps:
         """`known_figures` are the `CHECKED_FIGURES` that the script gave in its other runs."""
         self._run, self._known_figures = run, known_figures
         self._formats = [LogFormat(compiled(pattern))] if pattern else known_formats()
-        self._readings_by_step: dict[float, Reading] = {}
+        self._readings_by_step: dict[float, LogReading] = {}
         self.reserved_bytes = self.allocated_bytes = 0
         self.global_batch: int | None = None
 
@@ -78,7 +78,7 @@ class LoggedSteps:
                 for reading in log_format.readings(line):
                     self._take(reading, log_format)
 
-    def _take(self, reading: Reading, log_format: LogFormat) -> None:
+    def _take(self, reading: LogReading, log_format: LogFormat) -> None:
         self.reserved_bytes = max(self.reserved_bytes, _bytes(reading, BYTES_BY_PEAK))
         self.allocated_bytes = max(self.allocated_bytes, _bytes(reading, BYTES_BY_ALLOCATED))
         if _is_positive(reading.get("global_batch", 0)):
@@ -88,7 +88,7 @@ class LoggedSteps:
             self._formats = [log_format]
             self._add_step(reading | {"step_time_s": time_s})
 
-    def _add_step(self, reading: Reading) -> None:
+    def _add_step(self, reading: LogReading) -> None:
         """Add a step, or merge it with another rank's. A figure that is not finite always stays."""
         number = reading.get("step", len(self._readings_by_step))
         earlier = self._readings_by_step.get(number, reading)
@@ -143,7 +143,7 @@ class LoggedSteps:
         return ("loss",) if self._run.recipe.precision == "fp16" else CHECKED_FIGURES
 
     @property
-    def _last_reading(self) -> Reading:
+    def _last_reading(self) -> LogReading:
         readings = list(self._readings_by_step.values())[: len(self.steps)]
         return readings[-1] if readings else {}
 
@@ -155,7 +155,7 @@ class LoggedSteps:
             return name in self._known_figures or any(name in reading for reading in readings)
         return name in self._checked_figures and not math.isfinite(self._last_reading.get(name, 0))
 
-    def _time_s(self, reading: Reading) -> float | None:
+    def _time_s(self, reading: LogReading) -> float | None:
         """Return the step's time, from the first figure that gives it."""
         job, devices = self._run.problem.job, self._run.problem.cluster.devices
         work_by_rate = {
@@ -170,7 +170,7 @@ class LoggedSteps:
         return next(filter(_is_positive, times_s), None)
 
 
-def _json_reading(figures: Mapping[str, object]) -> Reading:
+def _json_reading(figures: Mapping[str, object]) -> LogReading:
     reading = numbers_in(figures)
     for name in CHECKED_FIGURES:
         if name in figures and figures[name] is None:
@@ -182,7 +182,7 @@ def _null_marker(name: str) -> str:
     return f"{name} is null"
 
 
-def _bytes(reading: Reading, bytes_by_name: Mapping[str, int]) -> int:
+def _bytes(reading: LogReading, bytes_by_name: Mapping[str, int]) -> int:
     sizes = (reading.get(name, 0) * unit for name, unit in bytes_by_name.items())
     return round(max(filter(_is_positive, sizes), default=0))
 

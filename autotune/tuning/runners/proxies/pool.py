@@ -12,7 +12,7 @@ from autotune.rules.proxies import slices_of, untraceable
 from autotune.schema.outcome import Evidence, Fidelity, Outcome
 from autotune.schema.readings import Slice, Trace
 from autotune.schema.request import Request
-from autotune.schema.run import Failure, Report, Run, Started
+from autotune.schema.run import Failure, Run, RunReport, Started
 from autotune.tuning.runners.devices import wrong_device_error
 from autotune.tuning.runners.protocol import Submission
 
@@ -79,7 +79,9 @@ class ProxyPool:
         self._limit_timeout = limit_timeout
         self._waiting: list[_ProxyTrial] = []
         self._finished: deque[tuple[int, Outcome]] = deque()
-        self._slice_reports: dict[Run, Report] = {}  # recipes that have a slice in common share it
+        self._slice_reports: dict[
+            Run, RunReport
+        ] = {}  # recipes that have a slice in common share it
         self._noted: set[str] = set()
 
     @property
@@ -129,7 +131,7 @@ class ProxyPool:
         for (_, trial), report in zip(traceable, reports, strict=True):
             self._take_trace(trial, report)
 
-    def _take_trace(self, trial: _ProxyTrial, report: Report) -> None:
+    def _take_trace(self, trial: _ProxyTrial, report: RunReport) -> None:
         if self._fidelity != "trace":  # workers that only trace hold no device
             trial.device_s += report.device_s
         trial.readings = replace(trial.readings, trace=report.first(Trace))
@@ -158,7 +160,7 @@ class ProxyPool:
             run: report for run, report in self._slice_reports.items() if report.first(Slice)
         }
 
-    def _take_slices(self, trial: _ProxyTrial, reports: Sequence[Report]) -> None:
+    def _take_slices(self, trial: _ProxyTrial, reports: Sequence[RunReport]) -> None:
         failure = next((report.failure for report in reports if not report.first(Slice)), None)
         if failure is None:
             slices = list(filter(None, (report.first(Slice) for report in reports)))
@@ -174,7 +176,7 @@ class ProxyPool:
         else:
             trial.failure = failure
 
-    def _run_all(self, runs: Sequence[tuple[Run, _ProxyTrial]], entry: str) -> list[Report]:
+    def _run_all(self, runs: Sequence[tuple[Run, _ProxyTrial]], entry: str) -> list[RunReport]:
         """Return the report of each run. A run is paired with the trial that sets its timeout."""
         rounds = math.ceil(len(runs) / self._pool.idle_devices)
         longest_s = max((trial.submission.timeout_s for _, trial in runs), default=0)
