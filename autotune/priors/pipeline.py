@@ -125,7 +125,8 @@ def _pipelines(layouts: Layouts) -> tuple[list[PipelineLayout], Column]:
     """Return the distinct pipelines of the recipes, and the place of each recipe's among them."""
     problem, recipes = layouts.problem, layouts.recipes
     stack, seq_len = problem.workload.stack, problem.job.seq_len
-    shared = stack, problem.framework.stage_split, seq_len, layouts.pipeline_runtime
+    split: StageSplit = "flops" if layouts.native_code else problem.framework.stage_split
+    shared = stack, split, seq_len, layouts.pipeline_runtime
     fields = ("pp", "vpp", "pp_schedule", "bf16_last_layers")
     rows, mixes = recipes.distinct(fields)
     return [_cached_pipeline(*shared, **recipes.row(row, fields)) for row in rows], mixes

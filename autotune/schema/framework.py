@@ -1,6 +1,6 @@
 """A framework's profile says what is legal in it, how it works, and what its overheads are."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_positive, suggest
@@ -17,6 +17,8 @@ OVERHEADS = (
     "exposed_share",
     "activation_factor",
 )
+LABELS = ("name", "aliases")
+NOT_HOW_IT_WORKS = (*LABELS, "choices", "needs", "usual", *OVERHEADS, "time_error", "memory_error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,8 @@ class Framework:
 
     `even` allows only equal stages. `layers` gives equal stages where it can, and otherwise counts
     the embedding and the head as a layer each, as `blocks` always does. `weights` balances the
-    parameters, and `flops` makes the slowest stage as quick as it can be.
+    parameters, and `flops` makes the slowest stage as quick as it can be. The built-in trainer
+    always splits by `flops`.
     """
     tied_pipelines: bool = True
     """A model with tied embeddings can be pipelined, with a copy on the first and last stage."""
@@ -151,8 +154,14 @@ class Framework:
 
     @property
     def implementation(self) -> tuple[object, ...]:
-        """Return what profiles of the same software share, whatever their names and overheads."""
-        return self.target, self.stage_split, self.casts_weights, self.keeps_16_bit_gradients
+        """Return what profiles of the same software share, whatever their names and overheads.
+
+        That is the target. A profile without one is known by how it works.
+        """
+        if self.target:
+            return (self.target,)
+        names = (field.name for field in fields(self))
+        return tuple(getattr(self, name) for name in names if name not in NOT_HOW_IT_WORKS)
 
     @property
     def default_recipe(self) -> Recipe:

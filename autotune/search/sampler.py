@@ -91,7 +91,9 @@ class SearchState:
         return bool(self.answers) and self.gain_probability < LIKELY
 
 
-Situation = SearchState  # its released name
+# These are their released names.
+Situation = SearchState
+Belief = Surrogate
 
 
 class BeliefSampler(BaseSampler):

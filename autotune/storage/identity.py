@@ -11,6 +11,7 @@ from autotune.schema.lengths import Lengths
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST
 from autotune.schema.request import Case, Request, SearchSettings
+from autotune.schema.template import Template
 from autotune.schema.trainer import TrainerSettings
 
 Identity = dict[str, Any]
@@ -27,6 +28,7 @@ def identity_of(request: Request) -> Identity:
     return {
         **_workload_identity(request),
         **_framework_identity(request.problem.framework),
+        **_export_identity(request),
         **_cluster_identity(request.problem.cluster),
         **_search_identity(request),
         **_trainer_identity(request.trainer),
@@ -82,6 +84,14 @@ def _framework_identity(framework: Framework) -> Identity:
     if framework.name == "native":
         return {}
     return {"framework": framework.name, "framework.target": framework.target}
+
+
+def _export_identity(request: Request) -> Identity:
+    """Return the target that the command's {flags} or {config} is for, unless the name says it."""
+    framework, command = request.problem.framework, request.trainer.command
+    if command and Template(command).uses_the_export and framework.target != framework.name:
+        return {"framework.target": framework.target}
+    return {}
 
 
 def _cluster_identity(cluster: Cluster) -> Identity:

@@ -159,3 +159,9 @@ def test_a_profile_of_the_first_release_takes_from_its_name_only_what_the_name_g
         name="torchtitan", target="torchtitan", launch_us=9, **mechanisms
     )
     assert find(conf, "unknown") == Framework(name="unknown")
+
+
+@pytest.mark.parametrize("find", [chosen, looked_up])
+def test_a_chain_of_first_release_profiles_goes_by_its_last_name(conf, find):
+    write_profiles(conf, copy="name: native\nlaunch_us: 9\n", mine="defaults: [copy]\nname: mine\n")
+    assert find(conf, "mine") == Framework(name="mine", launch_us=9)

@@ -98,3 +98,8 @@ def test_each_stage_is_estimated_on_its_own_device():
 
     assert matmul_s(problem, slower.cluster) == pytest.approx(matmul_s(slower, slower.cluster))
     assert matmul_s(problem, slower.cluster) > 2 * matmul_s(problem, problem.cluster)
+
+
+def test_the_built_in_trainers_stages_are_those_that_it_runs_whatever_the_profile_says():
+    words = "model=llama3.2-1b cluster=h100 recipe.pp=2 framework.stage_split=layers"
+    assert [stage.layers for stage in explained(words).account.stages] == [10, 6]

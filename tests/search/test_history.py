@@ -17,3 +17,10 @@ def test_runs_are_related_by_the_frameworks_implementation_and_not_by_its_name()
     assert is_related(megatron, problem_on("a100-80gb", "megatron", name="ours"))
     assert not is_same(megatron, problem_on("h100", "torchtitan", name="megatron"))
     assert not is_related(megatron, problem_on("a100-80gb", "torchtitan", name="megatron"))
+
+
+def test_profiles_without_a_target_are_told_apart_by_how_they_work():
+    generic = problem_on("h100", "generic")
+    assert is_same(generic, problem_on("h100", "generic framework.launch_us=5", name="ours"))
+    for other in ("nanotron", "megatron", "deepspeed", "torchtitan", "transformers"):
+        assert not is_same(generic, problem_on("h100", f"{other} framework.target=null"))

@@ -21,6 +21,7 @@ ARGUMENTS = {
     "Prior.joined": "parts",
     "Prior.with_overhead": "self overhead_bytes",
     "Prior.take": "self rows",
+    "Belief": "prior",
     "report": "trial peak_bytes oom speed noise timed",
     "distributions_of": "grid",
     "BeliefSampler": "prior aim params",

@@ -77,3 +77,11 @@ def test_a_renamed_profile_is_a_sweep_of_its_own(here):
 def test_the_manifest_keeps_its_keys(here):
     written = json.loads((trace_once(load_request(TRACE_SWEEP)).path / "sweep.json").read_text())
     assert list(written) == list(json.loads((STORED / "native/sweep.json").read_text()))
+
+
+@pytest.mark.parametrize(("field", "differs"), [("{flags}", True), ("{recipe}", False)])
+def test_a_command_that_uses_the_export_is_another_sweep_for_another_target(here, field, differs):
+    words = ["model=gpt2", "cluster=h100", "framework=megatron", "framework.name=ours"]
+    request = load_request([*words, f"trainer.command=python train.py {field}"])
+    other = with_framework(request, target="deepspeed")
+    assert (identity_of(request) != identity_of(other)) == differs

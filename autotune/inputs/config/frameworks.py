@@ -134,7 +134,7 @@ def _with_parent(section: Section, presets: Presets, descendants: tuple[str, ...
     parent = own.pop("extends", None)
     if parent is None:
         return own
-    return _merged(_read_parent(parent, presets, descendants), own)
+    return _merged(upgraded_section(_read_parent(parent, presets, descendants)), own)
 
 
 def _read_parent(name: object, presets: Presets, descendants: tuple[str, ...]) -> Section:
@@ -145,8 +145,7 @@ def _read_parent(name: object, presets: Presets, descendants: tuple[str, ...]) -
             f"{child} extends {name}, which is not a profile. "
             f"{suggest(str(name), presets['framework'])}"
         )
-    inherited = upgraded_section(_read_profile(profile, presets, descendants))
-    return inherited | {"aliases": []}
+    return _read_profile(profile, presets, descendants) | {"aliases": []}
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Section:
