@@ -11,6 +11,9 @@ from autotune.workload.shard import Figure, Shard, where
 
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
 
+# Its clamps and its sigmoid save three more wide tensors than SwiGLU does.
+SAVED_BY_CLAMPED_SWIGLU = 7
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Block):
@@ -47,8 +50,11 @@ class Mlp(Block):
         fewest = len(self.widening_paths) + 1
         if not shard.native_code:
             # An unfused gate also saves its activation function's result.
-            return where(shard.fused_elementwise, fewest, 4) if self.gated else fewest
-        eager = 7 if self.activation == "clamped_swiglu" else 2 * len(self.widening_paths)
+            return where(shard.fused_elementwise, fewest, fewest + 1) if self.gated else fewest
+        # Eager code saves the input and the result of the activation function, and of the product.
+        eager = 2 * len(self.widening_paths)
+        if self.activation == "clamped_swiglu":
+            eager = SAVED_BY_CLAMPED_SWIGLU
         count = where(shard.compiled, fewest, eager)
         return count if shard.saves_input_of(f"{self.path}.down") else count - 1
 
@@ -77,8 +83,9 @@ class Mlp(Block):
 
     def activation_function(self, shard: Shard, elements: Figure) -> Elementwise:
         """Return the activation function's work. Its count of operators includes the matmuls."""
-        tensors, operators = 2, 3
+        tensors, operators = 2, 3  # it reads one wide tensor, and writes one
         if self.gated:
+            # A fused gate reads two and writes one. Unfused, the activated one is written and read.
             tensors = where(shard.fused_elementwise, 3, 5)
             operators = where(shard.fused_elementwise, 4, 7)
         return Elementwise(elements * tensors * shard.compute_bytes, operators)
