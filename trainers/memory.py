@@ -1,7 +1,6 @@
 """A memory meter measures a run's peak and enforces the limit on it."""
 
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,12 +20,11 @@ from .internals.dispatch import (
     is_traceable_wrapper_subclass,
     tree_leaves,
 )
+from .internals.gloo import wait_for_gloo_threads
 from .offload.host import is_offloaded
 
 Cause = Literal["returned", "resized", "freed"]
 """It says why the size of a storage changed."""
-
-GLOO_TURN_S = 5e-4  # long enough for gloo's thread to be scheduled
 
 
 class MemoryMeter(Protocol):
@@ -180,9 +178,9 @@ class LiveTensorBytes(StorageWatcher):
         return self.peak_bytes
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Run one operator, after a pause if it is the first to follow a collective.
+        """Run one operator, after gloo's threads if it is the first to follow a collective.
 
-        Gloo's thread lets go of a collective's tensors only when it next has a core.
+        Otherwise the tensors that they still hold would add to the peak on a busy machine.
         """
         if "c10d" in func.namespace:
             self._after_collective = True
@@ -193,7 +191,7 @@ class LiveTensorBytes(StorageWatcher):
             )
             if not is_view_or_copy:
                 self._after_collective = False
-                time.sleep(GLOO_TURN_S)
+                wait_for_gloo_threads()
         return func(*args, **kwargs)
 
     def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:

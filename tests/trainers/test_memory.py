@@ -1,11 +1,18 @@
 """The CPU's memory meter counts live tensors exactly, and shows what each technique saves."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from autotune.schema.run import FileRendezvous, Rank
+from autotune.trainers.group import process_group
 from autotune.trainers.memory import LiveTensorBytes
 from support.problems import LLAMA, make_problem, make_run
 
@@ -33,6 +40,36 @@ def test_resizing_a_storage_counts():
         with pytest.raises(torch.OutOfMemoryError):
             gathered.untyped_storage().resize_(4)
     assert meter.peak_bytes == other.nbytes + 4
+
+
+@pytest.fixture
+def starved_gloo(tmp_path, monkeypatch):
+    """Join a gloo group whose threads come last on a core that another process keeps busy."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # new threads and processes inherit it
+    busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    rank = Rank(index=0, device_index=0, rendezvous=FileRendezvous(path=str(tmp_path / "store")))
+    try:
+        with process_group(rank, 1, torch.device("cpu")):
+            dist.barrier()
+            for thread in Path("/proc/self/task").iterdir():
+                if "gloo" in (thread / "comm").read_text():
+                    os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+            yield
+    finally:
+        busy.kill()
+        busy.wait()
+        os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows a thread's state")
+def test_a_busy_machine_adds_no_finished_collective_to_the_peak(starved_gloo):
+    meter = LiveTensorBytes(limit_bytes=10_000)
+    with meter.watching():
+        for _ in range(30):
+            dist.all_reduce(torch.zeros(1000))
+    assert meter.peak_bytes == 4000
 
 
 def test_the_limit_is_exact_and_the_process_trains_on_after_an_oom(ranks):
