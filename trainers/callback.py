@@ -6,11 +6,9 @@ Use it as `Trainer(..., callbacks=[LogSteps()])`.
 import math
 from typing import Any
 
-import torch
-from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from .meter import Meter
+from .meter import Meter, has_non_finite_weights
 
 
 class LogSteps(TrainerCallback):
@@ -26,17 +24,5 @@ class LogSteps(TrainerCallback):
         the weights, so it is looked for there.
         """
         model = kwargs.get("model")
-        has_diverged = model is not None and _has_non_finite_weights(model)
+        has_diverged = model is not None and has_non_finite_weights(model)
         self._meter.log_step(math.nan if has_diverged else None)
-
-
-def _has_non_finite_weights(model: torch.nn.Module) -> bool:
-    """Look at this rank's smallest trained weight, which costs next to nothing."""
-    shards = [_local_shard(weight) for weight in model.parameters() if weight.requires_grad]
-    smallest = min((shard for shard in shards if shard.numel()), key=torch.numel, default=None)
-    return smallest is not None and not smallest.detach().isfinite().all()
-
-
-def _local_shard(weight: torch.Tensor) -> torch.Tensor:
-    shard: torch.Tensor = getattr(weight, "ds_tensor", weight)  # ZeRO-3 keeps it there
-    return shard.to_local() if isinstance(shard, DTensor) else shard

@@ -36,7 +36,7 @@ class Meter:
         figures = {
             "step": self._steps,
             "step_time_s": end_s - self._start_s,
-            "peak_bytes": _most_reserved_bytes() if on_a_gpu else _most_resident_bytes(),
+            "peak_bytes": most_reserved_bytes() if on_a_gpu else most_resident_bytes(),
         }
         if loss is not None:
             figures["loss"] = float(loss.detach() if isinstance(loss, torch.Tensor) else loss)
@@ -46,14 +46,28 @@ class Meter:
         self._start_s = end_s
 
 
-def _most_reserved_bytes() -> int:
+def most_reserved_bytes() -> int:
     """Return the peak of any GPU: a script may use one that is not its current."""
     return max(torch.cuda.max_memory_reserved(index) for index in range(torch.cuda.device_count()))
 
 
-def _most_resident_bytes() -> int:
+def most_resident_bytes() -> int:
+    """Return the peak of this whole process."""
     unit_bytes = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+
+
+def has_non_finite_weights(model: torch.nn.Module) -> bool:
+    """Look at this rank's smallest trained weight, which costs next to nothing."""
+    shards = [_local_shard(weight) for weight in model.parameters() if weight.requires_grad]
+    smallest = min((shard for shard in shards if shard.numel()), key=torch.numel, default=None)
+    return smallest is not None and not smallest.detach().isfinite().all()
+
+
+def _local_shard(weight: torch.Tensor) -> torch.Tensor:
+    shard = getattr(weight, "ds_tensor", weight)  # ZeRO-3 keeps it there
+    local: torch.Tensor = shard.to_local() if hasattr(shard, "to_local") else shard  # FSDP2
+    return local
 
 
 log_step = Meter().log_step
