@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from textwrap import indent
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.environment import ALLOCATOR_VARIABLE, ALLOCATOR_VARIABLES
@@ -14,7 +15,8 @@ from autotune.schema.problem import Problem
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 DEFAULT_PORT = 29500
-SET_YOUR_OWN = "Set your data, tokenizer, learning-rate schedule, weight decay and checkpoints."
+LIBRARY_VARIABLE = "SCRIPT_USES"
+"""It names the library that the script uses, in place of a look at its source."""
 
 
 class Shell(str):
@@ -31,6 +33,19 @@ MASTER_PORT = Shell(f'"${{MASTER_PORT:-{DEFAULT_PORT}}}"')
 
 
 @dataclass(frozen=True, kw_only=True)
+class Variant:
+    """This command takes the default's place for a script that uses a certain library."""
+
+    library: str
+    source_pattern: str
+    """It is found in the source of such a script, by Python and by `grep -E` alike."""
+    command: list[CommandLine]
+    config: str | None
+    refusal: str | None = None
+    """Why such a script cannot run the recipe, if it cannot."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Launch:
     """This is the command that starts a run in some framework, with the files that it reads."""
 
@@ -44,6 +59,9 @@ class Launch:
     """The name of the file that the framework is pointed at."""
     is_imported: bool = False
     """The files are Python modules, so their folder must be on Python's path."""
+    variant: Variant | None = None
+    preparation: str = ""
+    """Shell code that may change the user's arguments before the command gets them."""
     changes: list[str] = field(default_factory=list)
     """What the user must change in their own script."""
     warnings: list[str] = field(default_factory=list)
@@ -71,6 +89,8 @@ def flags(values: Mapping[str, object]) -> list[CommandLine]:
     for name, value in values.items():
         if value is True:
             lines.append([f"--{name}"])
+        elif isinstance(value, list):
+            lines.append([f"--{name}", *map(str, value)])
         elif value is not None and value is not False:
             lines.append([f"--{name}", str(value)])
     return lines
@@ -125,9 +145,33 @@ def launch_script(launch: Launch, title: str) -> str:
     lines += [_export_line(name, value) for name, value in launch.environment.items()]
     if launch.is_imported:
         lines.append('export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"')
-    command = [" ".join(map(_quoted, line)) for line in launch.command]
-    lines += ["", "exec " + " \\\n  ".join([*command, '"$@"'])]
+    if launch.preparation:
+        lines += ["", launch.preparation]
+    if launch.variant:
+        lines += ["", *_variant_lines(launch.variant)]
+    lines += ["", _exec_line(launch.command)]
     return "\n".join(lines) + "\n"
+
+
+def _variant_lines(variant: Variant) -> list[str]:
+    library = variant.library
+    if variant.refusal:
+        action = f"echo {shlex.quote(variant.refusal)} >&2\nexit 2"
+    else:
+        action = _exec_line(variant.command)
+    return [
+        f"# Set {LIBRARY_VARIABLE} to {library} or to other, if the script's source misleads.",
+        f'uses=$(grep -Eqs {shlex.quote(variant.source_pattern)} -- "$script" '
+        f"&& echo {library} || echo other)",
+        f'if [ "${{{LIBRARY_VARIABLE}:-$uses}}" = {library} ]; then',
+        indent(action, "  "),
+        "fi",
+    ]
+
+
+def _exec_line(command: list[CommandLine]) -> str:
+    lines = [" ".join(map(_quoted, line)) for line in command]
+    return "exec " + " \\\n  ".join([*lines, '"$@"'])
 
 
 def _export_line(name: str, value: str) -> str:

@@ -11,8 +11,9 @@ from autotune.frameworks.limits import FieldLimit, NotWritten
 from autotune.frameworks.log_format import LogFormat
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
+from autotune.schema.kept import KeptSettings
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.run import Run
 from autotune.workload.blocks.block import Block
 
@@ -50,6 +51,8 @@ class Target:
     """The lines in which its log gives a step's time."""
     logging_every_step: Callable[[Launch], Launch] | None = None
     """It changes a launch so that those lines are printed for every step."""
+    unsuited_settings: Callable[[KeptSettings, Recipe], Sequence[str]] | None = None
+    """It names the baseline's kept settings that the export leaves out for a recipe."""
     checkpoint_advice: str = ""
     """What a change of layout means for an existing checkpoint."""
     needs_gpus: bool = True

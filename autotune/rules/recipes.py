@@ -14,6 +14,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
     FP8_SCALINGS,
     LOW_PRECISIONS,
+    PARAMETERS_ONLY,
     RECIPE_FIELDS,
     OffloadPart,
     Precision,
@@ -198,6 +199,11 @@ def _offload(problem: Problem) -> Legal:
     for part in get_args(OffloadPart):
         if part != "disk" or cluster.disk_bytes:
             combinations += [(*parts, part) for parts in combinations]
+    combinations += [
+        tuple(PARAMETERS_ONLY if part == "parameters" else part for part in parts)
+        for parts in combinations
+        if "parameters" in parts and "optimizer" not in parts
+    ]
     states = ("optimizer", "parameters", "disk")
     return Legal(
         tuple("+".join(parts) or "none" for parts in combinations),

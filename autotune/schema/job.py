@@ -1,10 +1,13 @@
 """The `job` section describes the training, which stays the same whichever recipe runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.schema.errors import BadInput, require_at_most, require_positive
+from autotune.schema.errors import BadInput, require_at_most, require_positive, suggest
 from autotune.schema.lengths import Lengths
+
+HYPERPARAMETERS = ("learning_rate", "adam_eps", "grad_clip", "seed", "lora_rank", "lora_targets")
+"""The settings that a user's script has values of its own for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,7 @@ class Job:
     learning_rate: float = 3e-4
     """The learning rate, which is constant."""
     adam_eps: float = 1e-8
-    """AdamW's epsilon. Its betas are 0.9 and 0.95, and its weight decay is 0.01."""
+    """AdamW's epsilon. In the built-in trainer, betas are 0.9 and 0.95, and weight decay 0.01."""
     seed: int = 0
     """The seed of the initial weights and of the batches."""
     data: str | None = None
@@ -45,6 +48,9 @@ class Job:
     load to the router."""
     tokens: float | None = None
     """The tokens of the whole training, such as `1T`, for its days, cost and energy."""
+    stated: tuple[str, ...] = field(default=(), compare=False)
+    """The hyperparameters that an export writes even at their defaults, such as `[seed]`. Any that
+    is typed on the command line is added."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -75,6 +81,13 @@ class Job:
             )
         if not 0 <= self.seed < 2**32:
             raise BadInput(f"job.seed={self.seed} must be from 0 to {2**32 - 1}.")
+        for name in self.stated:
+            if name not in HYPERPARAMETERS:
+                raise BadInput(f"job.stated has {name}. {suggest(name, HYPERPARAMETERS)}")
+
+    def states(self, name: str) -> bool:
+        """Return whether the user chose this hyperparameter, and did not just get our default."""
+        return name in self.stated or getattr(self, name) != getattr(Job, name)
 
     @property
     def tokens_per_step(self) -> int:

@@ -7,9 +7,14 @@ from autotune.schema.units import GIB, MIB
 
 TIMES = ("step_time_s", "step_time_ms", "tokens_per_s", "tokens_per_s_per_device", "samples_per_s")
 """Any one of these gives a step's time."""
-BYTES_BY_PEAK = {"peak_gib": GIB, "peak_mib": MIB, "peak_bytes": 1}
+BYTES_BY_PEAK = {"peak_gib": GIB, "peak_gb": 10**9, "peak_mib": MIB, "peak_bytes": 1}
 """The fields for peak reserved memory, each with the bytes in its unit."""
-BYTES_BY_ALLOCATED = {"allocated_gib": GIB, "allocated_mib": MIB, "allocated_bytes": 1}
+BYTES_BY_ALLOCATED = {
+    "allocated_gib": GIB,
+    "allocated_gb": 10**9,
+    "allocated_mib": MIB,
+    "allocated_bytes": 1,
+}
 """The fields for peak allocated memory, each with the bytes in its unit."""
 CHECKED_FIGURES = ("loss", "grad_norm")
 """A run is rejected if one of these is not finite."""

@@ -7,6 +7,7 @@ from typing import Literal
 
 from autotune.schema.logs import CHECKED_FIGURES
 from autotune.schema.readings import Trace
+from autotune.schema.reports import Observed
 from autotune.schema.run import Event, Failure, Probe, Run, Started, Step
 from autotune.schema.units import format_bytes, format_seconds
 
@@ -37,6 +38,13 @@ class Figures:
     """What the ranks of one node offload to its host memory."""
     disk_bytes: int = 0
     """What the ranks of one node offload to its disk."""
+    batch_share: float = 1.0
+    """The tokens that were counted in a step, over the job's. Packing raises it."""
+
+    @property
+    def time_per_batch_s(self) -> float:
+        """Return the time for the job's own tokens a step, by which runs are compared."""
+        return self.step_time_s / self.batch_share
 
     @property
     def noise(self) -> float:
@@ -103,6 +111,8 @@ class Outcome:
     launched: Launched | None = None
     rank_logs: str | None = None
     """The folder that holds what the Ray ranks printed, within the sweep's folder."""
+    observed: Observed | None = None
+    """What the hook saw, if the run was timed from inside the user's command."""
 
     @property
     def is_full(self) -> bool:

@@ -6,6 +6,7 @@ from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe
+from autotune.schema.reports import Observed
 from autotune.schema.run import Run, Step
 from autotune.schema.units import GIB
 
@@ -36,6 +37,7 @@ def entry_json(problem: Problem, recipe: Recipe, outcome: Outcome) -> dict[str, 
         "memory_evidence": outcome.memory_evidence,
         "trainer": outcome.trainer_name,
         **_command_and_log_json(outcome),
+        **_observed_json(outcome.observed),
         "device_s": outcome.device_s,
         "needed_gib": None if outcome.needed_bytes is None else outcome.needed_bytes / GIB,
         "trace": outcome.trace.to_json() if outcome.trace else None,
@@ -90,3 +92,16 @@ def _command_and_log_json(outcome: Outcome) -> dict[str, str]:
     if outcome.log:
         document["log"] = outcome.log
     return document
+
+
+def _observed_json(observed: Observed | None) -> dict[str, Any]:
+    if observed is None:
+        return {}
+    return {
+        "tokens_per_step": observed.tokens_per_step,
+        "padded_tokens_per_step": observed.padded_tokens_per_step,
+        "data_wait_share": observed.data_wait_share,
+        "memory_measured_on": observed.memory_caveat or "the worst batch",
+        "loss_difference": observed.loss_difference,
+        "reweights_tokens": observed.reweights_tokens,
+    }

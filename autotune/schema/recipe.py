@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.recipe_fields import Choice as Choice
@@ -15,6 +15,8 @@ Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 AttentionKernel = Literal["flash", "flash1", "math"]
 Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
 OffloadPart = Literal["activations", "optimizer", "parameters", "disk"]
+PARAMETERS_ONLY = "parameters_only"
+"""In an `offload` value, this streams the parameters and leaves their optimizer on the device."""
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
@@ -116,7 +118,8 @@ class Recipe:
         changes_checkpoints=True,
         in_published_runs=("none", "activations"),
     )
-    """What leaves the device: none, or activations, optimizer, parameters and disk joined by +."""
+    """What leaves the device: none, or activations, optimizer, parameters and disk joined by +.
+    `parameters` takes the optimizer along, and `parameters_only` does not."""
 
     zero: int = recipe_field(
         0,
@@ -367,9 +370,12 @@ SIMPLEST = Recipe()
 def offloaded(offload: str) -> frozenset[str]:
     """Return the parts that an `offload` value moves.
 
-    Streamed parameters take their optimizer along, and `disk` alone takes both.
+    Streamed parameters take their optimizer along, and `disk` alone takes both, unless the value
+    says `parameters_only`.
     """
     parts = set(offload.split("+")) - {"none"}
+    if PARAMETERS_ONLY in parts:
+        return frozenset(parts - {PARAMETERS_ONLY} | {"parameters"})
     if "disk" in parts and "optimizer" not in parts:
         parts.add("parameters")
     if "parameters" in parts:
@@ -379,7 +385,13 @@ def offloaded(offload: str) -> frozenset[str]:
 
 def normal_offload(offload: str) -> str:
     """Return the one spelling of an `offload` value."""
-    parts, known = offload.lower().replace(" ", "").split("+"), get_args(OffloadPart)
+    parts = offload.lower().replace(" ", "").split("+")
+    known = ("activations", "optimizer", "parameters", PARAMETERS_ONLY, "disk")
+    if PARAMETERS_ONLY in parts and not {"optimizer", "parameters"}.isdisjoint(parts):
+        raise BadInput(
+            f"recipe.offload={offload} is not valid: {PARAMETERS_ONLY} leaves the optimizer on the "
+            "device. Use parameters to offload both."
+        )
     if parts != ["none"] and not set(parts) <= set(known):
         raise BadInput(
             f"recipe.offload={offload} is not valid. "

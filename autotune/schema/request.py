@@ -8,9 +8,11 @@ from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
+from autotune.schema.kept import KeptSettings
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
+from autotune.schema.reports import Setup
 from autotune.schema.run import Run
 from autotune.schema.trainer import TrainerSettings
 
@@ -177,6 +179,8 @@ class Request:
     baseline: Recipe | None = None
     """Your own recipe, to compare the winner with: a file, a sweep's folder, single fields, a
     Megatron argument dump or a DeepSpeed JSON."""
+    kept: KeptSettings | None = None
+    """The settings in the baseline's file that no recipe field holds."""
     plan: PlanSettings
     search: SearchSettings
     trainer: TrainerSettings
@@ -192,6 +196,8 @@ class Request:
     """Whether the cluster is this machine, and its rates are neither stated nor cached."""
     stand_in: Framework | None = None
     """The built-in trainer's profile, if it runs the trials for another framework."""
+    setup: Setup | None = field(default=None, repr=False)
+    """What the first run of the command after `--` showed. It is not a part of the config."""
 
     @property
     def extras(self) -> list[Extra]:
@@ -239,6 +245,9 @@ class Request:
 
     def label(self, model: Model, recipe: Recipe) -> str:
         """Return the short name of a trial of that model and recipe."""
+        if self.trainer.capabilities.edits_command and self.baseline:
+            changed = tuple(switch for switch in recipe.extra if switch not in self.baseline.extra)
+            recipe = replace(recipe, extra=changed)
         label = recipe.label if self.problem.framework.built_in else self.problem.label(recipe)
         return f"{self.shape_label(model)} {label}".strip()
 
@@ -251,6 +260,7 @@ class Request:
             steps=self.trainer.steps,
             warmup_steps=self.trainer.warmup_steps,
             text=self.text,
+            kept=self.kept,
         )
 
     def pinned_to(self, recipe: Recipe, model: Model | None = None) -> "Request":

@@ -12,6 +12,7 @@ from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
 from autotune.schema.trial import Trial, current_trials
 from autotune.schema.trial import figures_of as figures_of
+from autotune.schema.tuned import TunedCommand
 from autotune.schema.units import GIB
 
 StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
@@ -86,6 +87,8 @@ class SweepResult:
     repeats: tuple[Repeat, ...] = ()
     retried: tuple[Trial, ...] = ()
     """The failed trials that a resumed sweep has run again, under new numbers."""
+    tuned: TunedCommand | None = None
+    """The winner as the user's own command, if the sweep was given one after `--`."""
 
     @property
     def problem(self) -> Problem:
@@ -109,7 +112,7 @@ class SweepResult:
         """Return the baseline's step time over the winner's, or None if either is missing."""
         if self.best is None or self.baseline is None:
             return None
-        return figures_of(self.baseline).step_time_s / figures_of(self.best).step_time_s
+        return figures_of(self.baseline).time_per_batch_s / figures_of(self.best).time_per_batch_s
 
     @property
     def changes(self) -> dict[str, tuple[Choice, Choice]]:
@@ -131,7 +134,7 @@ class SweepResult:
         """
         measured = [trial for trial in current_trials(self.trials) if trial.outcome.figures]
         if self.request.search.seeks_speed:
-            return sorted(measured, key=lambda trial: figures_of(trial).step_time_s)
+            return sorted(measured, key=lambda trial: figures_of(trial).time_per_batch_s)
         return sorted(measured, key=lambda trial: figures_of(trial).peak_bytes)
 
     @property
@@ -186,7 +189,7 @@ class SweepResult:
         return {
             "out": str(self.out),
             "model": self.problem.model.name,
-            "parameters": self.problem.model.parameters,
+            "parameters": self._parameters_of(self.problem.model),
             "approximate": self.problem.model.approximate,
             "memory_limit_gib": self.problem.cluster.memory_bytes / GIB,
             "objective": list(self.request.search.objective),
@@ -206,7 +209,26 @@ class SweepResult:
             "pareto_front": [self._trial_json(trial) for trial in pareto_front],
             "trials": [self._trial_json(trial) for trial in self.trials],
             "retried": [self._trial_json(trial) for trial in self.retried],
+            **self._tuned_json(),
         }
+
+    def _tuned_json(self) -> dict[str, Any]:
+        if self.tuned:
+            return self.tuned.to_json()
+        has_a_command = self.request.trainer.capabilities.edits_command
+        return {"command": None, "edits": []} if has_a_command else {}
+
+    def _parameters_of(self, model: Model) -> int:
+        """Return the parameters that the first run counted, or else the model's."""
+        setup = self.request.setup
+        return setup.parameters if setup and setup.parameters else model.parameters
+
+    def _nominal_tokens_json(self, trial: Trial) -> dict[str, int | None]:
+        """Return the tokens in a step of a command whose rows are all full. A count replaces it."""
+        if not self.request.trainer.capabilities.edits_command:
+            return {}
+        tokens = self.problem.job.tokens_per_step if trial.outcome.figures else None
+        return {"tokens_per_step": tokens}
 
     def _finalist_json(self, finalist: Finalist | None) -> dict[str, Any] | None:
         if finalist is None:
@@ -221,7 +243,8 @@ class SweepResult:
         return {
             "number": trial.number,
             "model": self.request.shape_of(trial.model),
-            "parameters": trial.model.parameters,
+            "parameters": self._parameters_of(trial.model),
+            **self._nominal_tokens_json(trial),
             **entry_json(self.problem_of(trial), trial.recipe, trial.outcome),
             "has_headroom": self.has_headroom(trial) if trial.outcome.figures else None,
             "gate": trial.gate.to_json() if trial.gate else None,

@@ -11,6 +11,7 @@ from autotune.schema.calibration import Calibration
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
+from autotune.schema.kept import KeptSettings
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
@@ -56,6 +57,8 @@ class Run:
     warmup_steps: int
     text: str = field(repr=False)
     """The text to train on."""
+    kept: KeptSettings | None = None
+    """The baseline's settings that no recipe field holds. Only an export reads them."""
 
     def __post_init__(self) -> None:
         check_steps(self.steps, self.warmup_steps)
@@ -102,10 +105,12 @@ def _cluster_from_json(formats: Any, host_tiers: Any = (), **others: Any) -> Clu
     return Cluster(formats=tuple(formats), host_tiers=tiers, **others)
 
 
-def _job_from_json(lora_targets: Any = (), lengths: Any = None, **others: Any) -> Job:
+def _job_from_json(
+    lora_targets: Any = (), lengths: Any = None, stated: Any = (), **others: Any
+) -> Job:
     if lengths:
         lengths = Lengths(max=lengths["max"], strata=tuple(lengths["strata"]))
-    return Job(lora_targets=tuple(lora_targets), lengths=lengths, **others)
+    return Job(lora_targets=tuple(lora_targets), lengths=lengths, stated=tuple(stated), **others)
 
 
 @dataclass(frozen=True, kw_only=True)

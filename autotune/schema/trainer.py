@@ -9,7 +9,7 @@ from autotune.schema.run import check_entry, check_steps
 
 FULL_ENTRY = "autotune.trainers.full.train"
 
-TrainerKind = Literal["auto", "command", "trace", "slice", "full"]
+TrainerKind = Literal["auto", "attached", "command", "trace", "slice", "full"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class Capabilities:
 
     runs_own_command: bool = False
     """A trial runs the user's command, and not the built-in trainer."""
+    edits_command: bool = False
+    """That command is no template. Its own flags and config files are read, and edited."""
     runs_whole_job: bool = True
     """A trial may train the whole job on all its devices."""
     times_steps: bool = True
@@ -36,6 +38,7 @@ CAPABILITIES: dict[TrainerKind, Capabilities] = {
     "full": Capabilities(),
     "slice": Capabilities(runs_whole_job=False),
     "trace": Capabilities(runs_whole_job=False, times_steps=False),
+    "attached": Capabilities(runs_own_command=True, edits_command=True),
     "command": Capabilities(runs_own_command=True),
 }
 
@@ -46,8 +49,9 @@ class TrainerSettings:
 
     kind: TrainerKind = "full"
     """What runs a trial, as `trainer=` sets it: the whole job (`full`), a few layers on one device
-    (`slice`), one rank on fake tensors (`trace`), your own launcher (`command`), or what the
-    devices at hand allow (`auto`). It can also be given beside a saved config."""
+    (`slice`), one rank on fake tensors (`trace`), a template of your launcher (`command`), or
+    what the devices at hand allow (`auto`). A command after `--` makes it `attached`. It can also
+    be given beside a saved config."""
     screen: bool | None = None
     """Whether traces and slices screen the recipes when `trainer=auto` finds the whole cluster.
     By default they do if that saves much."""
@@ -74,6 +78,10 @@ class TrainerSettings:
     pattern: str | None = None
     """A regular expression that finds the steps in your launcher's log. By default the known log
     formats are read."""
+    batch_flags: tuple[str, ...] = ()
+    """Your script's flags for its micro-batch and its accumulation steps, such as
+    `batch_size,grad_accum`, so that a command after `--` is searched over both at the same global
+    batch. The Hugging Face Trainer, Megatron-LM and torchtitan need none."""
 
     def __post_init__(self) -> None:
         require_positive("trainer", timeout_s=self.timeout_s, hang_s=self.hang_s)
@@ -104,6 +112,13 @@ class TrainerSettings:
             raise BadInput(
                 "trainer.command and trainer.pattern need trainer=command, "
                 f"not trainer={self.kind}."
+            )
+        if self.batch_flags and not (
+            self.capabilities.edits_command and len(self.batch_flags) == 2
+        ):
+            raise BadInput(
+                f"trainer.batch_flags={','.join(self.batch_flags)} must name two flags of a "
+                "command after --: the micro-batch's, and then the accumulation's."
             )
         if self.pattern is not None:
             compiled(self.pattern)

@@ -81,6 +81,6 @@ def with_the_same_peak_flops(
         else:
             first_problem = replace(problem, model=trial.model)
         flops_ratio = problem.flops_per_step / first_problem.flops_per_step
-        mfu = first.mfu * flops_ratio * first.step_time_s / outcome.figures.step_time_s
+        mfu = first.mfu * flops_ratio * first.time_per_batch_s / outcome.figures.time_per_batch_s
         return replace(outcome, figures=replace(outcome.figures, mfu=mfu))
     return outcome

@@ -102,6 +102,11 @@ class Candidates:
         ]
 
     @property
+    def recipes(self) -> Recipes:
+        """The first problem's recipes."""
+        return self._first_recipes
+
+    @property
     def varied(self) -> list[str]:
         """The fields in which the candidates differ."""
         grid = self.surrogate.prior.grid

@@ -114,8 +114,8 @@ class Prior:
         }
         return cls(grid=Grid.joined([part.grid for part in parts]), **columns)
 
-    def with_overhead(self, overhead_bytes: int) -> "Prior":
-        """Return the prior with a constant added to every peak.
+    def with_overhead(self, overhead_bytes: int | Array) -> "Prior":
+        """Return the prior with these bytes added to the peaks.
 
         The search learns ratios, so it could not learn a constant that dwarfs the tensors.
         """

@@ -3,7 +3,7 @@
 import fcntl
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -83,7 +83,7 @@ def folder_path(request: Request) -> Path:
     """Return the folder that the sweep would use. Raise BadInput if it would store a secret."""
     path = locate(request).path
     if not (path / MANIFEST).exists():
-        _refuse_secrets(request)
+        refuse_secrets(request)
     return path
 
 
@@ -93,7 +93,7 @@ def open_folder(request: Request) -> Iterator[Folder]:
     location = locate(request)
     path = location.path
     notes = [location.note] if location.note else []
-    with _locked(path):
+    with locked(path):
         if (path / MANIFEST).exists():
             notes += _resume(path, request)
         else:
@@ -104,7 +104,7 @@ def open_folder(request: Request) -> Iterator[Folder]:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """Create the folder if need be, and hold its lock."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -129,7 +129,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 def _claim(path: Path, request: Request) -> None:
     """Make the folder a new sweep's, unless that would overwrite a file."""
-    _refuse_secrets(request)
+    refuse_secrets(request)
     for name in (*RESULT_FILES, STUDY):
         if (path / name).exists():
             raise BadInput(
@@ -149,7 +149,7 @@ def _new_manifest(request: Request) -> Manifest:
     )
 
 
-def _refuse_secrets(request: Request) -> None:
+def refuse_secrets(request: Request) -> None:
     """Raise BadInput if the command or a switch holds a secret.
 
     This is not checked when a config is read, so that a sweep stored with a secret still opens.
@@ -173,10 +173,9 @@ def _resume(path: Path, request: Request) -> list[str]:
         raise BadInput(f"{path} holds a different sweep: {'; '.join(settings)}. {ANOTHER_OUT}")
     _require_scripts(path, stored)
     if changes := changes_since(path, stored, conditions_of(request)):
-        earlier = _set_aside(path, stored)
+        earlier = set_aside(path, stored)
         write_manifest(path, _new_manifest(request))
-        reasons = join_briefly(changes)
-        return [f"The stored trials are not reused, since {reasons}. They are kept in {earlier}."]
+        return [not_reused_note(changes, earlier)]
 
     notes = []
     if opened:
@@ -188,6 +187,12 @@ def _resume(path: Path, request: Request) -> list[str]:
         )
     _renew_manifest(path, stored, request)
     return notes
+
+
+def not_reused_note(changes: list[str], earlier: Path) -> str:
+    """Return the note on trials that were set aside in the folder `earlier`."""
+    reasons = join_briefly(changes)
+    return f"The stored trials are not reused, since {reasons}. They are kept in {earlier}."
 
 
 def _require_scripts(path: Path, stored: Manifest) -> None:
@@ -214,8 +219,8 @@ def _renew_manifest(path: Path, stored: Manifest, request: Request) -> None:
         write_manifest(path, renewed)
 
 
-def _set_aside(path: Path, stored: Manifest) -> Path:
-    """Move the sweep into a subfolder, and return that.
+def set_aside(path: Path, stored: Manifest, also: Sequence[str] = ()) -> Path:
+    """Move the sweep and what is named in `also` into a subfolder, and return that.
 
     The manifest stays, so that a move which is interrupted can go on.
     """
@@ -225,7 +230,7 @@ def _set_aside(path: Path, stored: Manifest) -> Path:
         for name in (MANIFEST, CONFIG):
             if (path / name).exists():
                 shutil.copyfile(path / name, earlier / name)
-        for name in (*RESULT_FILES, REPORT, TRIALS, f"{STUDY}-journal", STUDY):
+        for name in (*also, *RESULT_FILES, REPORT, TRIALS, f"{STUDY}-journal", STUDY):
             if name != CONFIG and (path / name).exists():
                 (path / name).rename(earlier / name)
     except OSError as error:

@@ -17,7 +17,8 @@ from autotune.schema.trainer import TrainerSettings
 Identity = dict[str, Any]
 """A sweep's settings, by their dotted config keys."""
 
-LABELS = ("model.name", "model.approximate", "job.tokens")  # these change no trial
+# These change nothing that a trial measures.
+LABELS = ("model.name", "model.approximate", "job.tokens", "job.stated")
 
 
 def identity_of(request: Request) -> Identity:
@@ -87,11 +88,16 @@ def _framework_identity(framework: Framework) -> Identity:
 
 
 def _export_identity(request: Request) -> Identity:
-    """Return the target that the command's {flags} or {config} is for, unless the name says it."""
+    """Return what else decides the command's {flags} or {config}."""
     framework, command = request.problem.framework, request.trainer.command
-    if command and Template(command).uses_the_export and framework.target != framework.name:
-        return {"framework.target": framework.target}
-    return {}
+    if not (command and Template(command).uses_the_export):
+        return {}
+    identity: Identity = {}
+    if framework.target != framework.name:
+        identity["framework.target"] = framework.target
+    if request.kept and request.kept.target == framework.target:
+        identity["baseline.kept"] = request.kept.arguments
+    return identity
 
 
 def _cluster_identity(cluster: Cluster) -> Identity:
@@ -131,7 +137,9 @@ def _case_identity(case: Case, problem: Problem) -> Identity:
 
 
 def _changed_fields(settings: Any, original: Any) -> dict[str, Any]:
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    values = {
+        field.name: getattr(settings, field.name) for field in fields(settings) if field.compare
+    }
     return {name: value for name, value in values.items() if value != getattr(original, name)}
 
 
@@ -146,6 +154,8 @@ def _trainer_identity(trainer: TrainerSettings) -> Identity:
         identity["trainer.kind"] = trainer.kind
     if trainer.command:
         identity["trainer.command"] = trainer.command
+    if trainer.batch_flags:
+        identity["trainer.batch_flags"] = list(trainer.batch_flags)
     if trainer.pattern:
         identity["trainer.pattern"] = trainer.pattern
     return identity

@@ -73,11 +73,11 @@ def _draw_recipe(problem, generator):
     return Recipe(**values)
 
 
-def run_parser(target, launches, folder):
-    """Return what the target's own parser finds in each launch, and all that it printed."""
-    (folder / "launches.json").write_text(json.dumps(launches))
+def targets_environment():
+    """Return the variables with which a process finds the real frameworks, and stays offline."""
     install_targets()
-    environment = os.environ | {
+    return os.environ | {
+        "HF_DATASETS_OFFLINE": "1",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "WANDB_MODE": "disabled",
@@ -85,6 +85,12 @@ def run_parser(target, launches, folder):
         "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}",
     }
+
+
+def run_parser(target, launches, folder):
+    """Return what the target's own parser finds in each launch, and all that it printed."""
+    (folder / "launches.json").write_text(json.dumps(launches))
+    environment = targets_environment()
     command = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
     done = subprocess.run(
         command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900

@@ -115,6 +115,23 @@ def torchtitan(launch):
     }
 
 
+def torchtitan_config(launch):
+    """Return the config as a command's stack gets it, with the parameters of its model."""
+    without_a_gpu()
+    from torchtitan.components.quantization import float8, mx, nvfp4
+    from torchtitan.config import ConfigManager
+
+    from autotune.inputs.commands.torchtitan.probe import as_data
+
+    for module in (float8, mx, nvfp4):
+        module.has_cuda_capability = lambda *_: True
+    config = ConfigManager().parse_args(under_torchrun(launch)[1])
+    tree = as_data(config)
+    with torch.device("meta"):
+        weights = config.model_spec.model.build().parameters()
+        return {"tree": tree, "parameters": sum(weight.numel() for weight in weights)}
+
+
 def deepspeed(launch):
     import deepspeed
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -133,6 +150,8 @@ def deepspeed(launch):
             document["optimizer"]["params"]["torch_adam"] = True
             document["zero_optimization"] |= {"overlap_comm": False, "reduce_bucket_size": 1024}
             document["zero_optimization"].pop("zero_hpz_partition_size", None)
+            if config.zero_config.offload_param:  # pinning and NVMe need a C++ build too
+                document["zero_optimization"]["offload_param"] = {"device": "cpu"}
             model = torch.nn.Linear(64, 64)
             deepspeed.utils.groups._WORLD_GROUP = None  # it would be the last case's
             deepspeed.initialize(model=model, model_parameters=model.parameters(), config=document)
@@ -175,7 +194,10 @@ def transformers(launch):
     return found
 
 
-PARSERS = {parse.__name__: parse for parse in (megatron, torchtitan, deepspeed, transformers)}
+PARSERS = {
+    parse.__name__: parse
+    for parse in (megatron, torchtitan, torchtitan_config, deepspeed, transformers)
+}
 
 
 def outcome_of(parse, launch):

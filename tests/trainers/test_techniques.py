@@ -13,6 +13,8 @@ from support.problems import DEEP_MODELS, DEEPSEEK, GPT_OSS, MODELS
 
 heavy = pytest.mark.heavy
 
+FIVE_TECHNIQUES = {"tp": 2, "pp": 2, "ep": 2, "zero": 3, "recompute": "full"}
+
 
 @pytest.mark.parametrize("case", PARITY.params())
 def test_a_mix_equals_one_process(ranks, case):
@@ -37,8 +39,10 @@ def test_only_these_pairs_are_refused_on_four_ranks():
     "fields",
     [
         {"tp": 2, "sequence_parallel": True, "pp": 2, "vpp": 2, "zero": 3},
-        {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1},
-        {"tp": 2, "pp": 2, "ep": 2, "zero": 3, "recompute": "full", "compile": True},
+        {"tp": 2, "cp": 2, "pp": 2, "ep": 4, "zero": 1, "micro_batch": 4},
+        FIVE_TECHNIQUES,
+        # Eight ranks compile for minutes, and the covering set has compile beside each of the five.
+        pytest.param(FIVE_TECHNIQUES | {"compile": True}, marks=pytest.mark.exhaustive),
         {"cp": 2, "ep": 2, "zero": 3, "secondary_shard_group": 4},
         {"ep": 2, "zero": 3, "shard_group": 4, "secondary_shard_group": 2},
     ],

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from autotune.frameworks.deepspeed.trainer import TRAINER_CONFIG, trainer_config, trainer_variant
+from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
 from autotune.frameworks.launch import (
     SCRIPT,
-    SET_YOUR_OWN,
     Launch,
     as_json,
     beside_the_script,
@@ -16,9 +17,9 @@ from autotune.frameworks.launch import (
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, offloaded
 from autotune.schema.run import Run
-from autotune.schema.strategies import ADAM_BETAS
 
 CONFIG = "ds_config.json"
+CPU_ENVIRONMENT = {"DS_ACCELERATOR": "cpu"}
 WRITTEN_FIELDS = (
     "micro_batch",
     "offload",
@@ -41,44 +42,63 @@ LAYOUT_FLAGS = {
 
 
 def export(run: Run) -> Launch:
-    """Return the launch, whose one file is the config."""
+    """Return the launch, with one config for the user's own loop and one for the Trainer."""
     problem, recipe = run.problem, run.recipe
+    config, variant = _config(problem, recipe), trainer_variant(problem, recipe)
+    files = {CONFIG: as_json(config)}
+    if not variant.refusal:
+        files[TRAINER_CONFIG] = as_json(trainer_config(config))
+    for_the_trainer = variant.refusal or (
+        "A script that uses the Hugging Face Trainer need only parse its TrainingArguments from "
+        f"the flags: it gets {TRAINER_CONFIG}, the batch, the precision and checkpointing."
+    )
     return Launch(
         command=[
             *torchrun(problem.cluster),
             [SCRIPT, "--deepspeed", "--deepspeed_config", beside_the_script(CONFIG)],
         ],
         example="train.py",
-        files={CONFIG: as_json(_config(problem, recipe))},
+        files=files,
+        variant=variant,
         config=CONFIG,
-        environment={"DS_ACCELERATOR": "cpu"} if problem.cluster.platform == "cpu" else {},
-        changes=[*_training_changes(problem, recipe), *_model_changes(problem, recipe)],
+        environment=dict(CPU_ENVIRONMENT) if problem.cluster.platform == "cpu" else {},
+        changes=[
+            *_training_changes(problem, recipe),
+            *_model_changes(problem, recipe),
+            for_the_trainer,
+        ],
     )
 
 
 def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     job = problem.job
-    adamw: dict[str, Any] = {"lr": job.learning_rate, "betas": ADAM_BETAS, "eps": job.adam_eps}
-    if problem.cluster.platform == "cpu":  # its own AdamW would be compiled first
-        adamw["torch_adam"] = True
     config = {
         "train_batch_size": job.global_batch,
         "train_micro_batch_size_per_gpu": recipe.micro_batch,
         "gradient_accumulation_steps": problem.accumulation_steps(recipe),
-        "gradient_clipping": job.grad_clip or 0.0,
-        "optimizer": {"type": "AdamW", "params": adamw},
+        **stated_values(job, {"grad_clip": "gradient_clipping"}),
         "bf16": {"enabled": recipe.precision == "bf16"},
         "fp16": {"enabled": recipe.precision == "fp16"},
         "data_types": {"grad_accum_dtype": recipe.grad_dtype},
         "communication_data_type": recipe.grad_dtype,
         "zero_optimization": _zero(problem, recipe),
     }
+    # Unasked, a section would put DeepSpeed's learning rate in the place of the user's.
+    if adamw := stated_values(job, {"learning_rate": "lr", "adam_eps": "eps"}):
+        config["optimizer"] = adamw_section(adamw, on_a_cpu=problem.cluster.platform == "cpu")
     if "activations" in offloaded(recipe.offload):
         config["activation_checkpointing"] = {
             "partition_activations": True,
             "cpu_checkpointing": True,
         }
     return config
+
+
+def adamw_section(settings: dict[str, object], *, on_a_cpu: bool) -> dict[str, Any]:
+    """Return a config's optimizer. DeepSpeed has its own defaults for the settings not given."""
+    if on_a_cpu:  # its own AdamW would be compiled first
+        settings = settings | {"torch_adam": True}
+    return {"type": "AdamW", "params": settings}
 
 
 def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
@@ -98,15 +118,14 @@ def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 
 def _training_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
     """Yield what the user must do in their training loop."""
-    yield SET_YOUR_OWN
-    yield (
-        "Parse the flags with deepspeed.add_config_arguments, "
-        "and give deepspeed.initialize them and no optimizer."
-    )
+    yield left_to_the_user(problem.job)
+    yield "Parse the flags with deepspeed.add_config_arguments, and give deepspeed.initialize them."
+    optimizer = "DeepSpeedCPUAdam" if recipe.steps_on_host else "AdamW"
+    yield f"Give it your own {optimizer} too, or put all its settings under optimizer in {CONFIG}."
     yield f"Feed it {describe_batches(problem)}, {recipe.micro_batch} at a time."
     if steps := steps_of(problem):
         yield f"Train for {steps} steps."
-    if problem.job.seed:
+    if problem.job.states("seed"):
         yield f"Seed it with {problem.job.seed}."
 
 

@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import replace
 
-from autotune.frameworks.deepspeed.export import CONFIG
+from autotune.frameworks.deepspeed.export import CONFIG, CPU_ENVIRONMENT, adamw_section
 from autotune.frameworks.launch import Launch, as_json
 from autotune.frameworks.log_format import NUMBER, LogFormat
+from autotune.frameworks.transformers import arguments as trainer_arguments
 
 STEP_LINE = (
     r"global_step=(?P<step>\d+),"
@@ -23,6 +24,13 @@ LOG_FORMATS = (
 
 
 def logging_every_step(launch: Launch) -> Launch:
-    """Return the launch with a line logged for every step, which takes both of these settings."""
+    """Return the launch with a line logged for every step, which takes both of these settings.
+
+    A trial must also start if the script has no optimizer. One that it has outranks the config's.
+    """
+    if launch.config != CONFIG:  # the Trainer silences DeepSpeed, and has a log of its own
+        return trainer_arguments.logging_every_step(launch)
     config = json.loads(launch.files[CONFIG]) | {"steps_per_print": 1, "log_level": "INFO"}
-    return replace(launch, files={CONFIG: as_json(config)})
+    on_a_cpu = CPU_ENVIRONMENT.items() <= launch.environment.items()
+    config.setdefault("optimizer", adamw_section({}, on_a_cpu=on_a_cpu))
+    return replace(launch, files=launch.files | {CONFIG: as_json(config)})

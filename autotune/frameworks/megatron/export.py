@@ -2,25 +2,32 @@
 
 import math
 
+from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
 from autotune.frameworks.launch import (
     SCRIPT,
-    SET_YOUR_OWN,
     Launch,
     describe_batches,
     flags,
     steps_of,
     torchrun,
 )
-from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES
+from autotune.frameworks.megatron.kept import kept_environment, with_kept_flags
+from autotune.frameworks.megatron.keys import (
+    CONNECTIONS,
+    EXPERT_TP,
+    FLAGS,
+    LAYOUT,
+    SHARDING_STRATEGIES,
+    VIRTUAL_STAGES,
+    Flags,
+)
 from autotune.frameworks.megatron.limits import needs_whole_sequences
 from autotune.schema.formats import computing_format
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe, offloaded
 from autotune.schema.run import Run
-from autotune.schema.strategies import ADAM_BETAS, recomputed_layers
-
-Flags = dict[str, object]
+from autotune.schema.strategies import recomputed_layers
 
 WRITTEN_FIELDS = (
     *FLAGS,
@@ -35,12 +42,9 @@ LOW_PRECISION_FLAGS: dict[str, Flags] = {
     "nvfp4": {"fp4-format": "e2m1", "fp4-recipe": "nvfp4"},
 }
 # As in the built-in trainer, one learning rate serves Muon and AdamW.
-MUON_FLAGS: Flags = {
-    "optimizer": "muon",
-    "muon-extra-scale-factor": 0.2,
-    "muon-momentum": 0.95,
-    "muon-nesterov": True,
-}
+MUON_FLAGS: Flags = {"optimizer": "muon", "muon-extra-scale-factor": 0.2}
+HYPERPARAMETER_FLAGS = {"learning_rate": "lr", "adam_eps": "adam-eps", "grad_clip": "clip-grad"}
+EXAMPLE = "pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --train-iters 20"
 ACTIVATION_FLAGS: dict[str, Flags] = {
     "silu": {"swiglu": True},
     "gelu": {"no-bias-gelu-fusion": True},
@@ -61,27 +65,51 @@ def export(run: Run) -> Launch:
         **_attention(model),
         **_experts(model),
         **_job(problem),
-        **_layout(problem, recipe),
-        **_sharding(problem, recipe),
-        **_memory(model, recipe),
-        **_precision(recipe),
+        **recipe_flags(problem, recipe),
     }
-    # tp and cp need one connection, but FSDP refuses that.
-    one_connection = recipe.tp * recipe.cp > 1 and not _uses_fsdp(recipe)
-    connections = "1" if one_connection else CUDA_DEFAULT_CONNECTIONS
+    values = with_kept_flags(values, run.kept, recipe)
     return Launch(
         command=[*torchrun(problem.cluster), [SCRIPT], *flags(values)],
-        example="pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --train-iters 20",
-        environment={"CUDA_DEVICE_MAX_CONNECTIONS": connections},
+        example=EXAMPLE if problem.job.states("learning_rate") else f"{EXAMPLE} --lr YOUR_RATE",
+        environment={CONNECTIONS: connections(recipe, values), **kept_environment(values)},
         changes=_changes(problem, recipe),
     )
 
 
+def recipe_flags(problem: Problem, recipe: Recipe) -> Flags:
+    """Return the flags that depend on the recipe."""
+    return {
+        **_layout(problem, recipe),
+        **_sharding(problem, recipe),
+        **_memory(problem.model, recipe),
+        **_precision(recipe),
+    }
+
+
+def connections(recipe: Recipe, values: Flags) -> str:
+    """Return CUDA_DEVICE_MAX_CONNECTIONS for a recipe with these flags.
+
+    tp and cp need one connection. FSDP refuses that, and it would undo the overlap of ep.
+    """
+    overlaps_ep = values.get("overlap-moe-expert-parallel-comm")
+    needs_one = recipe.tp * recipe.cp > 1 and not _uses_fsdp(recipe) and not overlaps_ep
+    return "1" if needs_one else CUDA_DEFAULT_CONNECTIONS
+
+
 def _changes(problem: Problem, recipe: Recipe) -> list[str]:
-    changes = [SET_YOUR_OWN]
+    job = problem.job
+    changes = [
+        left_to_the_user(job),
+        "Its --attention-dropout and --hidden-dropout default to 0.1. The estimate is for 0.",
+    ]
+    if not job.states("learning_rate"):
+        changes.append("Add --lr, without which it does not start.")
+    if job.states("seed") and not job.seed:
+        changes.append("Add another --seed, since it refuses job.seed=0.")
     if recipe.optimizer == "muon":
         changes.append("Install emerging-optimizers.")
-    if problem.job.lengths:
+        changes.append("Set Muon's momentum. Trials use --muon-momentum 0.95 --muon-nesterov.")
+    if job.lengths:
         changes.append(f"Feed it {describe_batches(problem)}.")
     if not problem.model.learned_positions:
         changes.append("If your checkpoint scales RoPE, add its flags, such as --use-rope-scaling.")
@@ -111,8 +139,6 @@ def _model(model: Model, seq_len: int) -> Flags:
         "norm-epsilon": model.norm_eps,
         "disable-bias-linear": not model.mlp_bias,
         "add-qkv-bias": model.qkv_bias,
-        "attention-dropout": 0.0,
-        "hidden-dropout": 0.0,
         "position-embedding-type": "learned_absolute" if model.learned_positions else "rope",
         "max-position-embeddings": model.learned_positions or seq_len,
         "rotary-base": None if model.learned_positions else round(model.rope_theta),
@@ -177,10 +203,7 @@ def _job(problem: Problem) -> Flags:
         "seq-length": job.seq_len,
         "global-batch-size": job.global_batch,
         "train-iters": steps_of(problem),
-        "lr": job.learning_rate,
-        "adam-beta2": ADAM_BETAS[1],
-        "adam-eps": job.adam_eps,
-        "clip-grad": job.grad_clip or 0.0,
+        **stated_values(job, HYPERPARAMETER_FLAGS),
         "seed": job.seed or None,  # Megatron refuses 0
     }
 
@@ -194,12 +217,12 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
     if model.layers % (recipe.pp * recipe.vpp):
         chunks = problem.chunks(recipe, "blocks")
         layers = [f"t*{len(chunk)}" if chunk else "" for chunk in chunks]
-        values["pipeline-model-parallel-layout"] = f"E{'|'.join(layers)}L"
+        values[LAYOUT] = f"E{'|'.join(layers)}L"
     elif recipe.vpp > 1:
-        values["num-virtual-stages-per-pipeline-rank"] = recipe.vpp
+        values[VIRTUAL_STAGES] = recipe.vpp
     if model.experts:
         values |= _copied(recipe, "ep")
-        values["expert-tensor-parallel-size"] = max(1, recipe.tp // recipe.ep)
+        values[EXPERT_TP] = max(1, recipe.tp // recipe.ep)
     return values
 
 

@@ -1,6 +1,7 @@
 """This describes Megatron-LM as a target."""
 
 from autotune.frameworks.megatron.export import WRITTEN_FIELDS, export
+from autotune.frameworks.megatron.kept import unsuited_settings
 from autotune.frameworks.megatron.limits import LIMITS, unsupported_settings
 from autotune.frameworks.megatron.log import LOG_FORMATS, logging_every_step
 from autotune.frameworks.targets import Target
@@ -14,6 +15,7 @@ TARGET = Target(
     unsupported_settings=unsupported_settings,
     log_formats=LOG_FORMATS,
     logging_every_step=logging_every_step,
+    unsuited_settings=unsuited_settings,
     checkpoint_advice=(
         "Only Megatron's torch_dist format is resharded, the optimizer's state not always, "
         "and FSDP has a format of its own"

@@ -10,13 +10,14 @@ from typing import get_args
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
 from autotune.frameworks.limits import FieldLimit
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
-from autotune.rules.recipes import divisors, micro_batches_of
+from autotune.rules.recipes import RULES, divisors, micro_batches_of
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import (
     LOW_PRECISIONS,
+    PARAMETERS_ONLY,
     RECIPE_FIELDS,
     Choice,
     Precision,
@@ -129,14 +130,19 @@ def _tp_overlap(problem: Problem, pp_schedule: str) -> Legal | None:
 
 
 @_limit
-def _offload(problem: Problem, tp: int, pp: int, ep: int) -> Legal | None:
+def _offload(problem: Problem, tp: int, pp: int, ep: int) -> Legal:
     if tp * pp > 1:
         rule = "the trainer offloads beside data and context parallelism, but not beside tp or pp"
         return Legal(("none",), rule)
     if ep > 1:
         rule = "the trainer does not offload experts that ep spreads"
         return Legal(("none", "activations"), rule)
-    return None
+    return Legal(
+        tuple(
+            value for value in RULES["offload"](problem).values if PARAMETERS_ONLY not in str(value)
+        ),
+        "the trainer streams parameters only together with their optimizer",
+    )
 
 
 @_limit

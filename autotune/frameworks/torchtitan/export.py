@@ -3,13 +3,19 @@
 from collections.abc import Iterator
 from textwrap import indent
 
+from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
 from autotune.frameworks.launch import (
-    SET_YOUR_OWN,
     Launch,
     describe_batches,
     slug,
     steps_of,
     torchrun,
+)
+from autotune.frameworks.torchtitan.keys import (
+    MODULES_BY_CHUNK,
+    RECOMPUTE_CLASSES,
+    local_batch_size,
+    recipe_keys,
 )
 from autotune.frameworks.torchtitan.limits import family_of
 from autotune.schema.environment import ALLOCATOR_VARIABLE, EXPANDABLE_SEGMENTS
@@ -17,7 +23,6 @@ from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
 from autotune.schema.run import Run
-from autotune.schema.strategies import ADAM_BETAS
 
 MODULE = "tuned_recipe"
 WRITTEN_FIELDS = (
@@ -26,13 +31,9 @@ WRITTEN_FIELDS = (
     *("recompute", "fused_loss", "compile", "precision", "scaling", "bf16_last_layers"),
 )
 LONGEST_ONE_LINE_ARGUMENTS = 70  # characters
-SCHEDULES = {
-    "1f1b": "1F1B",
-    "gpipe": "GPipe",
-    "interleaved": "Interleaved1F1B",
-    "zero_bubble": "InterleavedZeroBubble",
+RECOMPUTE = {mode: f"{name}.Config()" for mode, name in RECOMPUTE_CLASSES.items()} | {
+    "none": "None"
 }
-RECOMPUTE = {"none": "None", "selective": "SelectiveAC.Config()", "full": "FullAC.Config()"}
 
 TEMPLATE = '''"""A recipe for torchtitan 0.3, written by autotune."""
 
@@ -71,7 +72,11 @@ class Code(str):
 def export(run: Run) -> Launch:
     """Return the launch, whose one file is a config module for torchtitan.train."""
     problem = run.problem
-    changes = [SET_YOUR_OWN, f"If your checkpoint scales RoPE, set that in {MODULE}.py."]
+    changes = [
+        left_to_the_user(problem.job),
+        f"{MODULE}.py takes the place of your config, so what it lacks has torchtitan's default.",
+        f"If your checkpoint scales RoPE, set that in {MODULE}.py.",
+    ]
     if problem.model.experts:
         changes.append(
             "It balances the experts with a bias, by load_balance_coeff=0.001. Set your own."
@@ -198,15 +203,13 @@ def _converters(model: Model, recipe: Recipe) -> Iterator[Code]:
 def _trainer(problem: Problem, recipe: Recipe) -> Code:
     job = problem.job
     loss = _call("CrossEntropyLoss.Config", global_vocab_size=problem.model.vocab)
-    # A pipeline takes all of a step's micro-batches at once.
-    local_batch = job.global_batch // problem.dp(recipe) if recipe.pp > 1 else recipe.micro_batch
     training = _call(
         "TrainingConfig",
         seq_len=job.seq_len,
         global_batch_size=job.global_batch,
-        local_batch_size=local_batch,
+        local_batch_size=local_batch_size(problem, recipe),
         steps=steps_of(problem),
-        max_norm=job.grad_clip or Code("float('inf')"),
+        **stated_values(job, {"grad_clip": "max_norm"}, no_clipping=Code("float('inf')")),
         mixed_precision_param="float32" if recipe.precision == "fp32" else "bfloat16",
         enable_cpu_offload=recipe.steps_on_host,
         disable_cuda_graphs=True,  # their memory is not estimated
@@ -215,7 +218,9 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
         "Trainer.Config",
         model_spec=Code("model_spec()"),
         dataloader=_call("HuggingFaceTextDataLoader.Config", dataset="c4_test"),
-        optimizer=_call("default_adamw", lr=job.learning_rate, betas=ADAM_BETAS, eps=job.adam_eps),
+        optimizer=_call(
+            "default_adamw", **stated_values(job, {"learning_rate": "lr", "adam_eps": "eps"})
+        ),
         loss=_call("ChunkedLossWrapper.Config", loss_fn=loss) if recipe.fused_loss else loss,
         training=training,
         parallelism=_parallelism(problem, recipe),
@@ -223,37 +228,17 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
         compile=_call(
             "CompileConfig", enable=recipe.compile, enable_async_tensor_parallel=recipe.tp_overlap
         ),
-        debug=_call("DebugConfig", seed=job.seed),
+        debug=_call("DebugConfig", **stated_values(job, {"seed": "seed"})),
     )
 
 
 def _parallelism(problem: Problem, recipe: Recipe) -> Code:
-    dp = problem.dp(recipe)
-    if not recipe.zero:
-        shards = 1
-    elif recipe.shard_group:
-        shards = recipe.shard_group // recipe.cp
-    else:
-        shards = dp
-    pipeline: dict[str, object] = {}
+    values = recipe_keys(problem, recipe)
     if recipe.pp > 1:
-        pipeline = {
-            "pipeline_parallel_schedule": SCHEDULES[recipe.pp_schedule],
-            "pipeline_parallel_microbatch_size": recipe.micro_batch,
-            "module_fqns_per_model_part": _modules_by_chunk(problem, recipe),
-        }
-    return _call(
-        "ParallelismConfig",
-        data_parallel_replicate_degree=dp // shards,
-        data_parallel_shard_degree=shards,
-        fsdp_reshard_after_forward="default" if recipe.zero == 3 else "never",
-        tensor_parallel_degree=recipe.tp,
-        enable_sequence_parallel=recipe.sequence_parallel,
-        context_parallel_degree=recipe.cp,
-        expert_parallel_degree=recipe.ep,
-        pipeline_parallel_degree=recipe.pp,
-        **pipeline,
-    )
+        values[MODULES_BY_CHUNK] = _modules_by_chunk(problem, recipe)
+    prefix = "parallelism."
+    own = {key.removeprefix(prefix): values[key] for key in values if key.startswith(prefix)}
+    return _call("ParallelismConfig", **own)
 
 
 def _modules_by_chunk(problem: Problem, recipe: Recipe) -> Code:

@@ -10,9 +10,9 @@ STEP_LINE = (
     rf"\s+loss:\s*(?P<loss>-?{NUMBER})"
     rf"(?:\s+grad_norm:\s*(?P<grad_norm>{NUMBER}))?"
     r".*?memory:\s*(?P<peak_gib>[\d.]+)GiB"
-    r".*?tps:\s*(?P<tokens_per_s_per_device>[\d,]+)"
+    r".*?[tw]ps:\s*(?P<tokens_per_s_per_device>[\d,]+)"  # it was wps until late 2024
 )
-LOG_FORMATS = (LogFormat(re.compile(STEP_LINE), markers=("tps:",)),)
+LOG_FORMATS = (LogFormat(re.compile(STEP_LINE), markers=("tps:", "wps:")),)
 
 
 def logging_every_step(launch: Launch) -> Launch:

@@ -2,31 +2,34 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
+from autotune.frameworks.hyperparameters import left_to_the_user
 from autotune.frameworks.launch import (
     MASTER_ADDR,
     MASTER_PORT,
     NODE_RANK,
     SCRIPT,
-    SET_YOUR_OWN,
     CommandLine,
     Launch,
+    Variant,
     as_json,
     beside_the_script,
     describe_batches,
     flags,
-    steps_of,
 )
+from autotune.frameworks.transformers.arguments import IMPORTS_TRL, common_arguments
 from autotune.frameworks.transformers.limits import named_adapter_targets
-from autotune.schema.adapters import LORA_SCALE, TARGET_ALIASES
+from autotune.frameworks.transformers.merged_config import merging_configs
+from autotune.schema.adapters import TARGET_ALIASES
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
-from autotune.schema.strategies import ADAM_BETAS, GALORE_STEPS_PER_BASIS, galore_rank
+from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
 
 ACCELERATE = "accelerate.yaml"
 MODEL = "model.json"
@@ -58,13 +61,31 @@ def export(run: Run) -> Launch:
             "Accelerate's FSDP keeps gradients in fp32, but sums them between ranks in 16 bits."
         )
     return Launch(
-        command=[*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))],
+        command=_command(problem, recipe),
         example="train.py --output_dir runs/first",
         files=_files(problem, recipe),
         config=ACCELERATE,
+        variant=_trl_variant(problem, recipe),
+        preparation=merging_configs(TRL),
         changes=list(_changes(problem, recipe)),
         warnings=warnings,
     )
+
+
+def _command(problem: Problem, recipe: Recipe) -> list[CommandLine]:
+    return [*_launcher(problem), [SCRIPT], *flags(_training_arguments(problem, recipe))]
+
+
+def _left_to_trl(recipe: Recipe) -> Recipe:
+    """Return the recipe without the fused loss, since TRL has its own and refuses Liger's."""
+    return replace(recipe, fused_loss=False)
+
+
+def _trl_variant(problem: Problem, recipe: Recipe) -> Variant | None:
+    command = _command(problem, _left_to_trl(recipe))
+    if command == _command(problem, recipe):
+        return None
+    return Variant(library="trl", source_pattern=IMPORTS_TRL, command=command, config=ACCELERATE)
 
 
 def _files(problem: Problem, recipe: Recipe) -> dict[str, str]:
@@ -92,15 +113,33 @@ def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         )
     if problem.job.adapter != "none":
         yield f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}."
-    yield f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}."
-    yield SET_YOUR_OWN
+    yield (
+        f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}, "
+        "beside any --config of your own."
+    )
+    yield left_to_the_user(problem.job)
+    if problem.job.adapter != "none":
+        yield from _adapter_changes(problem)
     if packages := _needed_packages(problem, recipe):
         yield f"Install {', '.join(packages)}."
 
 
+def _adapter_changes(problem: Problem) -> Iterator[str]:
+    yield "Keep or set your own lora_alpha and lora_dropout."
+    job = problem.job
+    assumed = {"lora_rank": f"a rank of {job.lora_rank}", "lora_targets": "all matrices adapted"}
+    for name, words in assumed.items():
+        if not job.states(name):
+            yield (
+                f"The estimate and {PEFT} assume {words}, which {TRL} does not set. "
+                f"Export with job.{name}= to state yours."
+            )
+
+
 def _needed_packages(problem: Problem, recipe: Recipe) -> list[str]:
     packages = {
-        "liger-kernel": bool(_liger(recipe)),
+        "liger-kernel": recipe.fused_norm,
+        "liger-kernel (TRL does not need it)": recipe.fused_loss and not recipe.fused_norm,
         "torchao": recipe.optimizer == "adamw8bit" or recipe.precision == "fp8",
         "galore-torch": recipe.optimizer.startswith("galore"),
         "bitsandbytes": problem.job.adapter == "qlora" or recipe.optimizer == "galore8bit",
@@ -168,20 +207,14 @@ def _accelerate(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 
 
 def _training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
-    job, mixed, optimizer = problem.job, _mixed_precision(recipe), OPTIMIZERS[recipe.optimizer]
-    # TRL's defaults differ from the Trainer's, so a switch is stated even when it is off.
-    values: dict[str, object] = {
-        "per_device_train_batch_size": recipe.micro_batch,
-        "gradient_accumulation_steps": problem.accumulation_steps(recipe),
-        "max_steps": steps_of(problem),
-        "learning_rate": job.learning_rate,
-        "adam_beta2": ADAM_BETAS[1],
-        "adam_epsilon": job.adam_eps,
-        "max_grad_norm": job.grad_clip or 0.0,
-        "seed": job.seed,
-        "bf16": str(mixed == "bf16"),
-        "fp16": str(mixed == "fp16"),
-        "gradient_checkpointing": str(recipe.recompute == "full" and not recipe.zero),
+    optimizer = OPTIMIZERS[recipe.optimizer]
+    values = common_arguments(
+        problem,
+        recipe,
+        mixed_precision=_mixed_precision(recipe),
+        checkpointing=recipe.recompute == "full" and not recipe.zero,
+    )
+    values |= {
         "torch_compile": str(recipe.compile),
         "use_liger_kernel": str(bool(_liger(recipe))),
         "optim": f"{optimizer}_layerwise" if recipe.optimizer_in_backward else optimizer,
@@ -239,8 +272,6 @@ def _peft(problem: Problem) -> dict[str, Any]:
     return {
         "task_type": "CAUSAL_LM",
         "r": job.lora_rank,
-        "lora_alpha": round(LORA_SCALE * job.lora_rank),
-        "lora_dropout": 0.0,
         "use_dora": job.adapter == "dora",
         "target_modules": modules or "all-linear",
     }
@@ -249,18 +280,15 @@ def _peft(problem: Problem) -> dict[str, Any]:
 def _trl(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     job = problem.job
     config = {**_model(problem, recipe), "max_length": job.seq_len, "packing": job.packing}
-    if liger := _liger(recipe):
+    if liger := _liger(_left_to_trl(recipe)):
         config["liger_kernel_config"] = liger
     if job.adapter != "none":
         peft = _peft(problem)
-        config |= {
-            "use_peft": True,
-            "lora_r": peft["r"],
-            "lora_target_modules": peft["target_modules"],
-            "lora_alpha": peft["lora_alpha"],
-            "lora_dropout": peft["lora_dropout"],
-            "use_dora": peft["use_dora"],
-        }
+        config |= {"use_peft": True, "use_dora": peft["use_dora"]}
+        if job.states("lora_rank"):
+            config["lora_r"] = peft["r"]
+        if job.states("lora_targets"):
+            config["lora_target_modules"] = peft["target_modules"]
     if job.adapter == "qlora":
         nf4 = _nf4(problem, recipe)
         config |= {

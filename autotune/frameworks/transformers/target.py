@@ -1,6 +1,7 @@
 """This describes the Hugging Face Trainer as a target."""
 
 from autotune.frameworks.targets import Target
+from autotune.frameworks.transformers.arguments import logging_every_step
 from autotune.frameworks.transformers.export import SCRIPT_FIELDS, WRITTEN_FIELDS, export
 from autotune.frameworks.transformers.limits import LIMITS, unsupported_settings
 
@@ -12,5 +13,6 @@ TARGET = Target(
     left_to_the_script=SCRIPT_FIELDS,
     limits=LIMITS,
     unsupported_settings=unsupported_settings,
+    logging_every_step=logging_every_step,
     checkpoint_advice="FSDP and DDP store the optimizer's state differently",
 )

@@ -29,7 +29,8 @@ class Sharding:
     def casts(self) -> Column:
         """Whether the parameters are the master weights, and a step makes its own copy of them."""
         layouts = self._layouts
-        return layouts.problem.framework.casts_weights & ~layouts.offloads("optimizer")
+        offloads_state = layouts.offloads("optimizer") | layouts.offloads("parameters")
+        return layouts.problem.framework.casts_weights & ~offloads_state
 
     @cached_property
     def stores_shards(self) -> Column:

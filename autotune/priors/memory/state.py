@@ -100,7 +100,11 @@ class State:
     @cached_property
     def optimizer(self) -> Column:
         """The optimizer's state on the device, with any separate master weights."""
-        return when(self._steps_on_device, self._optimizer_state)
+        layouts = self._layouts
+        # With no master weights, the optimizer steps its own copy of those that are on the host.
+        needs_a_copy = layouts.offloads("parameters") & (self._master_bytes == 0)
+        copy_bytes = when(needs_a_copy, sum(self._stepped) * layouts.compute_bytes)
+        return when(self._steps_on_device, self._optimizer_state + copy_bytes)
 
     @cached_property
     def _stepped(self) -> tuple[Column, Column]:

@@ -14,14 +14,27 @@ DISK_STEP_BYTES = 30
 
 
 def host_link_s(stage: Stage) -> Column:
-    """Return how long the device waits while gradients go to the host and weights come back."""
+    """Return how long the device waits while gradients and new weights cross the host's link."""
     layouts = stage.layouts
     # A per-tensor offload sends gradients beside backward, and streams weights as they are needed.
     per_tensor_transfers = np.where(layouts.offloads("parameters"), 0, 1)
     transfers = np.where(layouts.offloads_per_tensor, per_tensor_transfers, 2)
     size_bytes = transfers * stepped_parameters(stage) * layouts.compute_bytes
     transfer_s = size_bytes / achieved_rates(stage.cluster).host_bytes_per_s
-    return when(layouts.offloads("optimizer"), transfer_s)
+    # An optimizer on the device sends its new weights to where they are streamed from.
+    write_back_s = stepped_parameters(stage) * layouts.compute_bytes / _weights_bytes_per_s(stage)
+    return np.where(
+        layouts.offloads("optimizer"),
+        transfer_s,
+        when(layouts.offloads("parameters"), write_back_s),
+    )
+
+
+def _weights_bytes_per_s(stage: Stage) -> Column:
+    """Return the rate at which streamed weights move, between the device and the host or disk."""
+    rates = achieved_rates(stage.cluster)
+    disk_bytes_per_s = np.where(stage.layouts.offloads("disk"), rates.disk_bytes_per_s, np.inf)
+    return np.minimum(rates.host_bytes_per_s, disk_bytes_per_s)
 
 
 def host_step_s(stage: Stage) -> Column:
@@ -39,10 +52,9 @@ def host_step_s(stage: Stage) -> Column:
 
 def streaming_s(stage: Stage, gathers: Column) -> Column:
     """Return the transfers that run beside the compute, given how often weights are fetched."""
-    layouts, rates = stage.layouts, achieved_rates(stage.cluster)
-    disk_bytes_per_s = np.where(layouts.offloads("disk"), rates.disk_bytes_per_s, np.inf)
+    layouts = stage.layouts
     weights_bytes = stage.parameters.sharded(layouts) * stage.bytes_per_weight
-    weights_s = gathers * weights_bytes / np.minimum(rates.host_bytes_per_s, disk_bytes_per_s)
+    weights_s = gathers * weights_bytes / _weights_bytes_per_s(stage)
     gradients_s = layouts.micro_batches * stepped_parameters(stage) * _one_gradient_s(stage)
     return when(layouts.offloads("parameters"), weights_s) + when(
         layouts.offloads_per_tensor, gradients_s

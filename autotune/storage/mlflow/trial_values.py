@@ -63,6 +63,7 @@ def trial_metrics(trial: Trial) -> list[MetricPoint]:
         "fit_probability": prediction.fit_probability,
         **measured_metrics(trial.outcome),
         **_proxy_metrics(trial.outcome),
+        **_observed_metrics(trial.outcome),
         "device_s": trial.outcome.device_s,
     }
     points = points_at(0, summary)
@@ -84,6 +85,18 @@ def measured_metrics(outcome: Outcome) -> dict[str, float | None]:
         "step_time_spread_s": figures.step_time_spread_s,
         "mfu": figures.mfu,
         "peak_gib": figures.peak_bytes / GIB,
+    }
+
+
+def _observed_metrics(outcome: Outcome) -> dict[str, float | None]:
+    observed = outcome.observed
+    if observed is None:
+        return {}
+    return {
+        "tokens_per_step": observed.tokens_per_step,
+        "padded_tokens_per_step": observed.padded_tokens_per_step,
+        "data_wait_share": observed.data_wait_share,
+        "loss_difference": observed.loss_difference,
     }
 
 

@@ -11,6 +11,7 @@ from autotune.schema.gate import GateResult
 from autotune.schema.outcome import Figures, Launched, Outcome
 from autotune.schema.prediction import Prediction
 from autotune.schema.readings import Collective, StageTrace, Trace
+from autotune.schema.reports import Observed
 from autotune.schema.result import Repeat
 from autotune.schema.run import Probe, Step
 from autotune.schema.trial import Trial
@@ -19,6 +20,7 @@ from autotune.storage.records.format import (
     FiguresRecord,
     GateRecord,
     LaunchRecord,
+    ObservedRecord,
     OutcomeRecord,
     PredictionRecord,
     ProbeRecord,
@@ -105,7 +107,7 @@ def _load_prediction(record: PredictionRecord) -> Prediction:
 
 
 def _dump_outcome(outcome: Outcome) -> OutcomeRecord:
-    return {
+    record: OutcomeRecord = {
         "status": outcome.status,
         "figures": _dump_figures(outcome.figures) if outcome.figures else None,
         "steps": [_dump_step(step) for step in outcome.steps],
@@ -123,12 +125,16 @@ def _dump_outcome(outcome: Outcome) -> OutcomeRecord:
         "launched": _dump_launch(outcome.launched) if outcome.launched else None,
         "rank_logs": outcome.rank_logs,
     }
+    if outcome.observed:
+        record["observed"] = _dump_observed(outcome.observed)
+    return record
 
 
 def _load_outcome(record: OutcomeRecord) -> Outcome:
     figures = record["figures"]
     trace = record.get("trace")
     launch = record.get("launched")
+    observed = record.get("observed")
     return Outcome(
         status=record["status"],
         figures=_load_figures(figures) if figures else None,
@@ -146,11 +152,36 @@ def _load_outcome(record: OutcomeRecord) -> Outcome:
         device_s=record.get("device_s"),
         launched=_load_launch(launch) if launch else None,
         rank_logs=record.get("rank_logs"),
+        observed=_load_observed(observed) if observed else None,
+    )
+
+
+def _dump_observed(observed: Observed) -> ObservedRecord:
+    return {
+        "tokens_per_step": observed.tokens_per_step,
+        "padded_tokens_per_step": observed.padded_tokens_per_step,
+        "data_wait_share": observed.data_wait_share,
+        "planned_steps": observed.planned_steps,
+        "memory_caveat": observed.memory_caveat,
+        "loss_difference": observed.loss_difference,
+        "reweights_tokens": observed.reweights_tokens,
+    }
+
+
+def _load_observed(record: ObservedRecord) -> Observed:
+    return Observed(
+        tokens_per_step=record["tokens_per_step"],
+        padded_tokens_per_step=record["padded_tokens_per_step"],
+        data_wait_share=record["data_wait_share"],
+        planned_steps=record["planned_steps"],
+        memory_caveat=record["memory_caveat"],
+        loss_difference=record["loss_difference"],
+        reweights_tokens=record["reweights_tokens"],
     )
 
 
 def _dump_figures(figures: Figures) -> FiguresRecord:
-    return {
+    record: FiguresRecord = {
         "step_time_s": figures.step_time_s,
         "step_time_spread_s": figures.step_time_spread_s,
         "tokens_per_s_per_device": figures.tokens_per_s_per_device,
@@ -161,6 +192,9 @@ def _dump_figures(figures: Figures) -> FiguresRecord:
         "host_bytes": figures.host_bytes,
         "disk_bytes": figures.disk_bytes,
     }
+    if figures.batch_share != 1:
+        record["batch_share"] = figures.batch_share
+    return record
 
 
 def _load_figures(record: FiguresRecord) -> Figures:
@@ -174,6 +208,7 @@ def _load_figures(record: FiguresRecord) -> Figures:
         memory_evidence=record["memory_evidence"],
         host_bytes=record.get("host_bytes", 0),
         disk_bytes=record.get("disk_bytes", 0),
+        batch_share=record.get("batch_share", 1.0),
     )
 
 

@@ -39,6 +39,19 @@ class FiguresRecord(TypedDict):
     memory_evidence: Evidence
     host_bytes: NotRequired[int]
     disk_bytes: NotRequired[int]
+    batch_share: NotRequired[float]
+
+
+class ObservedRecord(TypedDict):
+    """This is what the hook saw of a run of the user's own command."""
+
+    tokens_per_step: float
+    padded_tokens_per_step: float
+    data_wait_share: float
+    planned_steps: int | None
+    memory_caveat: str
+    loss_difference: float | None
+    reweights_tokens: bool
 
 
 class StepRecord(TypedDict):
@@ -115,6 +128,7 @@ class OutcomeRecord(TypedDict):
     device_s: NotRequired[float | None]
     launched: NotRequired[LaunchRecord | None]
     rank_logs: NotRequired[str | None]
+    observed: NotRequired[ObservedRecord]
 
 
 class GateRecord(TypedDict):
