@@ -26,6 +26,7 @@ job:
   packing: false
   expert_imbalance: 1.0
   tokens: null
+  stated: []
 
 # The values to search for each recipe field. The precision, parallelism and memory groups fill this
 # in. A field that is not named has the framework's default.

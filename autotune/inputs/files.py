@@ -38,19 +38,20 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """Return the keys and values in a JSON or YAML file, or raise BadInput."""
+def read_mapping(path: Path, *, is_foreign: bool = False) -> dict[str, Any]:
+    """Return the keys and values in a JSON or YAML file, or raise BadInput.
+
+    Another tool's file `is_foreign`, and is read as PyYAML reads it: a key's last value counts.
+    """
+    text = read_text(path)
     try:
-        text = _read_text(path)
-        document = json.loads(text) if path.suffix.lower() == ".json" else _parse_yaml(path, text)
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from error
+        document = (
+            json.loads(text)
+            if path.suffix.lower() == ".json"
+            else _parse_yaml(path, text, is_foreign)
+        )
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
-    except UnicodeDecodeError as error:
-        raise BadInput(
-            f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
-        ) from error
     except RecursionError as error:
         raise _too_deep_error(path) from error
     except yaml.MarkedYAMLError as error:
@@ -63,6 +64,18 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} must hold keys and their values.")
     _check_tree_size(path, document, max_values=MAX_CONFIG_BYTES)
     return {str(key): value for key, value in document.items()}
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a config file or a script, or raise BadInput."""
+    try:
+        return _read_text(path)
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror or error}.") from error
+    except UnicodeDecodeError as error:
+        raise BadInput(
+            f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 def check_limits(path: Path) -> None:
@@ -96,8 +109,10 @@ def _read_text(path: Path) -> str:
     return decode(content)
 
 
-def _parse_yaml(path: Path, text: str) -> Any:
+def _parse_yaml(path: Path, text: str, is_foreign: bool) -> Any:
     _check_yaml_size(path, text)
+    if is_foreign:
+        return yaml.safe_load(text)
     # OmegaConf reads 3e-4 as a number and refuses a repeated key. PyYAML alone does neither.
     return OmegaConf.to_container(OmegaConf.create(text))
 

@@ -4,7 +4,9 @@ defaults:
   - override /model: tiny
   - override /cluster: cpu
 
+# A trial's time goes by its layers and micro-batches, so a case has only as many as it needs.
 model:
+  layers: 2
   hidden: 128
   ffn_hidden: 256
   vocab: 1024
@@ -52,14 +54,14 @@ cases:
   zero3: recipe.zero=3
   hybrid-sharding: recipe.zero=3 recipe.shard_group=2
   second-copy: recipe.zero=3 recipe.secondary_shard_group=2
-  tensor: recipe.tp=2
-  sequence: recipe.tp=2 recipe.sequence_parallel=true
+  tensor: recipe.tp=2 recipe.micro_batch=2
+  sequence: recipe.tp=2 recipe.sequence_parallel=true recipe.micro_batch=2
   tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
     recipe.compile=true
-  context: recipe.cp=2
+  context: recipe.cp=2 recipe.micro_batch=2
   gpipe: recipe.pp=2 recipe.pp_schedule=gpipe
   1f1b: recipe.pp=2
-  interleaved: recipe.pp=2 recipe.vpp=2
+  interleaved: model.layers=4 recipe.pp=2 recipe.vpp=2
   zero-bubble: recipe.pp=2 recipe.pp_schedule=zero_bubble
   selective-recompute: recipe.recompute=selective
   full-recompute: recipe.recompute=full
@@ -70,11 +72,11 @@ cases:
   unfused-norms: recipe.fused_norm=false
   step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2
     recipe.zero=3
-  offload-activations: recipe.offload=activations
+  offload-activations: model.layers=3 recipe.offload=activations
   offload-optimizer: recipe.offload=optimizer recipe.zero=2
-  offload-parameters: recipe.offload=parameters
+  offload-parameters: model.layers=3 recipe.offload=parameters
   offload-to-disk: job.grad_clip=null recipe.offload=disk recipe.optimizer_in_backward=true
-    recipe.micro_batch=2
+    recipe.micro_batch=2 model.layers=3
   galore: recipe.optimizer=galore recipe.zero=1
   8-bit-galore: recipe.optimizer=galore8bit
   muon: recipe.optimizer=muon recipe.zero=3
@@ -88,7 +90,7 @@ cases:
   bf16-gradients: recipe.precision=bf16 recipe.grad_dtype=bf16 recipe.zero=2
   no-master-weights: recipe.precision=bf16 recipe.master_weights=false
   8-bit-optimizer: recipe.optimizer=adamw8bit recipe.zero=3
-  fp8-tensorwise: recipe.precision=fp8 recipe.scaling=tensorwise recipe.tp=2
+  fp8-tensorwise: recipe.precision=fp8 recipe.scaling=tensorwise recipe.tp=2 recipe.micro_batch=2
   fp8-rowwise: recipe.precision=fp8 recipe.scaling=rowwise recipe.pp=2
   fp8-blockwise: recipe.precision=fp8 recipe.scaling=blockwise
   mxfp8: recipe.precision=mxfp8 recipe.zero=3
@@ -97,11 +99,12 @@ cases:
   nvfp4: recipe.precision=nvfp4 recipe.bf16_last_layers=1
   compile: recipe.compile=true
   tied-embeddings: model.tied_embeddings=true recipe.pp=2
-  mixtral: model=mixtral-8x7b model.reduced=true recipe.tp=2
-  qwen3-moe: model=qwen3-30b-a3b model.reduced=true recipe.ep=4
-  olmoe: model=olmoe-1b-7b model.reduced=true recipe.ep=2 recipe.zero=3
-  deepseek-v3: model=deepseek-v3 model.reduced=true recipe.tp=2 recipe.cp=2 recipe.ep=4
-  gpt-oss: model=gpt-oss-20b model.reduced=true recipe.pp=2 recipe.ep=2
-  instella: model=instella-3b model.reduced=true recipe.tp=2
-  rounded-experts: model=mixtral-8x7b model.reduced=true model.experts=4 recipe.pp=2
-    recipe.micro_batch=4 recipe.token_rounding=true
+  mixtral: model=mixtral-8x7b model.reduced=true model.layers=2 recipe.tp=2 recipe.micro_batch=2
+  qwen3-moe: model=qwen3-30b-a3b model.reduced=true model.layers=2 recipe.ep=4
+  olmoe: model=olmoe-1b-7b model.reduced=true model.layers=2 recipe.ep=2 recipe.zero=3
+  deepseek-v3: model=deepseek-v3 model.reduced=true model.layers=2 recipe.tp=2 recipe.cp=2
+    recipe.ep=4 recipe.micro_batch=4
+  gpt-oss: model=gpt-oss-20b model.reduced=true recipe.pp=2 recipe.ep=2 recipe.micro_batch=2
+  instella: model=instella-3b model.reduced=true model.layers=2 recipe.tp=2 recipe.micro_batch=2
+  rounded-experts: model=mixtral-8x7b model.reduced=true model.experts=4 model.layers=2
+    recipe.pp=2 recipe.micro_batch=4 recipe.token_rounding=true

@@ -1,14 +1,20 @@
-"""`baseline=` may name a Megatron log or a DeepSpeed JSON.
+"""`baseline=` may name a Megatron log or launch script, torchtitan's TOML or a DeepSpeed JSON.
 
 tests/frameworks/test_command.py reads the real Megatron's logs.
 """
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from autotune.inputs.commands.words import flag_values
 from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
+from autotune.planning.export import export
 from autotune.schema.errors import BadInput
+from autotune.storage.identity import identity_of
+from autotune.tuning.runners.command.trial_command import trial_command
 
 JOB = ["model=llama3-8b", "cluster=h100", "cluster.devices=16"]
 ARGUMENTS = {
@@ -88,6 +94,127 @@ def test_megatrons_techniques_become_recipe_fields(here, changes, expected):
     assert from_log(here, ARGUMENTS | changes).baseline.changes_from(unchanged) == expected
 
 
+UNHELD = {
+    "exp_avg_dtype": "torch.bfloat16",
+    "exp_avg_sq_dtype": "torch.float32",
+    "use_precision_aware_optimizer": True,
+    "optimizer_cpu_offload": True,
+    "optimizer_offload_fraction": 0.5,
+    "decoder_first_pipeline_num_layers": 15,
+    "cuda_graph_impl": "transformer_engine",
+    "cuda_graph_modules": "[<CudaGraphModule.attn: 2>, <CudaGraphModule.mlp: 3>]",
+    "recompute_granularity": "selective",
+    "recompute_modules": "['layernorm', 'mlp']",
+    "num_experts": None,
+    "moe_token_dispatcher_type": "allgather",
+}
+TEMPLATE = "trainer.command=torchrun pretrain_gpt.py {flags}"
+
+
+def trial_flags(request, here, **changes):
+    command, _ = trial_command(request, replace(request.baseline, **changes), here)
+    return flag_values(command.words)
+
+
+def test_settings_without_a_recipe_field_are_named_and_reach_the_baselines_trial(here):
+    request = from_log(here, ARGUMENTS | UNHELD, TEMPLATE)
+    expected = {
+        "exp_avg_dtype": ["bf16"],
+        "use_precision_aware_optimizer": [],
+        "optimizer_offload_fraction": ["0.5"],
+        "decoder_first_pipeline_num_layers": ["15"],
+        "cuda_graph_impl": ["transformer_engine"],
+        "cuda_graph_modules": ["attn", "mlp"],
+        "recompute_modules": ["layernorm", "mlp"],
+    }
+    assert request.kept.arguments.keys() == expected.keys()
+    assert all(name in " ".join(request.notes) for name in expected)
+    assert expected.items() <= trial_flags(request, here).items()
+
+
+def test_a_kept_setting_stays_only_with_recipes_that_it_suits(here):
+    request = from_log(here, ARGUMENTS | UNHELD, TEMPLATE)
+    flags = trial_flags(request, here, pp=4, offload="none", recompute="full")
+    assert flags.keys() & request.kept.arguments == {
+        "exp_avg_dtype",
+        "use_precision_aware_optimizer",
+    }
+
+
+def test_a_winners_config_keeps_them_for_the_export_and_as_a_baseline(here):
+    request = from_log(here, ARGUMENTS | UNHELD)
+    winner = request.pinned_to(replace(request.baseline, offload="none"))
+    (here / "best.yaml").write_text(json.dumps(to_config(winner)))
+    saved = load_request(["best.yaml"])
+    assert saved.kept == load_request([*JOB, "baseline=best.yaml"]).kept == request.kept
+    exported = export(saved)
+    assert "--exp-avg-dtype bf16" in exported.files["launch.sh"]
+    assert "your baseline's optimizer_offload_fraction." in exported.warnings[0]
+
+
+def test_they_are_in_the_identity_only_if_they_reach_the_trials(here):
+    assert "baseline.kept" in identity_of(from_log(here, ARGUMENTS | UNHELD, TEMPLATE))
+    assert "baseline.kept" not in identity_of(from_log(here, ARGUMENTS, TEMPLATE))
+    assert "baseline.kept" not in identity_of(from_log(here, ARGUMENTS | UNHELD))
+
+
+SCRIPT = """#!/bin/bash
+touch it-ran
+TP=${TP:-2}
+LAYOUT=(
+  --tensor-model-parallel-size $TP  # within a node
+  --sequence-parallel
+)
+BATCH="--micro-batch-size 2 \\
+  --global-batch-size $((TP * 32))
+  --seq-length 2048"
+torchrun $LAUNCHER_OPTIONS --nnodes $(wc -l < hosts) pretrain_gpt.py "${LAYOUT[@]}" $BATCH \\
+  --bf16 --manual-gc --save $1
+"""
+
+
+def from_script(here, text):
+    (here / "run.sh").write_bytes(text.replace("\n", "\r\n").encode())
+    return load_request([*JOB, "framework=megatron", "baseline=run.sh"])
+
+
+def test_a_launch_script_is_read_and_not_run(here, monkeypatch):
+    monkeypatch.setenv("TP", "4")
+    request = from_script(here, SCRIPT)
+    assert request.baseline.label == "mb2 tp4+sp bf16"
+    assert (request.problem.job.seq_len, request.problem.job.global_batch) == (2048, 128)
+    assert request.kept.arguments["manual_gc"] is True
+    assert "--nnodes $(wc -l < hosts), --save $1." in " ".join(request.notes)
+    assert not (here / "it-ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SCRIPT.replace("${TP:-2}", "$(nproc)"), r"--tensor-model-parallel-size is \$\(nproc\)"),
+        ("python other.py --steps 3", "starts no trainer that can be read"),
+    ],
+)
+def test_a_script_that_does_not_tell_the_recipe_is_refused(here, text, message):
+    with pytest.raises(BadInput, match=message):
+        from_script(here, text)
+
+
+def test_a_torchtitan_toml_gives_the_recipe_and_the_job(here):
+    text = (
+        "[training]\nlocal_batch_size = 3\ngc_freq = 1\n[parallelism]\ntensor_parallel_degree = 4\n"
+    )
+    (here / "run.toml").write_text(text)
+    request = load_request([*JOB, "framework=torchtitan", "baseline=run.toml"])
+    assert request.baseline.label == "mb3 tp4+sp zero3 recompute-selective bf16"
+    assert (request.problem.job.seq_len, request.problem.job.global_batch) == (2048, 12)
+    assert "training.gc_freq=1" in " ".join(request.notes)
+
+    (here / "run.toml").write_text('[project]\nname = "mine"\n')
+    with pytest.raises(BadInput, match="not a torchtitan config"):
+        load_request([*JOB, "baseline=run.toml"])
+
+
 def test_the_command_line_wins_and_a_pinned_axis_does_not(here):
     request = from_log(
         here, ARGUMENTS, "job.seq_len=1024", "baseline.micro_batch=1", "recipe.vpp=2"
@@ -126,7 +253,7 @@ def test_a_bad_megatron_log_is_refused(here, arguments, message):
         ),
         (
             {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}},
-            {"offload": "parameters"},
+            {"offload": "parameters_only"},
         ),
         (
             {"zero_optimization": {"stage": 3, "offload_param": {"device": "none"}}},

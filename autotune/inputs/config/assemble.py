@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from autotune.inputs.config.axes import AUTO, ExtraAxes, build_axes, build_extra_axes
+from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_axes, build_extra_axes
 from autotune.inputs.config.baseline import build_baseline, derive_global_batch
 from autotune.inputs.config.cases import build_cases
 from autotune.inputs.config.cluster_checks import (
@@ -21,6 +21,7 @@ from autotune.inputs.config.command import (
 from autotune.inputs.config.compose import Composed
 from autotune.inputs.config.frameworks import build_framework, named_framework
 from autotune.inputs.config.jobs import build_job
+from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.keys import Config
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
@@ -73,8 +74,9 @@ def assemble_request(
     ray, trainer = _ray_and_trainer(config)
     models, model_notes = build_models(config["model"])
     rated = _rated_cluster(composed, presets, node_finder, ray, trainer, cached_rates)
+    baseline_section, kept, kept_notes = split_kept(config["baseline"])
     baseline_section, job_section = derive_global_batch(
-        config["baseline"], config["job"], config["recipe"], rated.cluster.devices
+        baseline_section, config["job"], config["recipe"], rated.cluster.devices
     )
     job, job_notes = build_job(job_section, models[0], rated.cluster)
     problem = _problem(config, models[0], job, rated.cluster, trainer)
@@ -97,6 +99,7 @@ def assemble_request(
         other_models=tuple(other_models),
         cases=tuple(cases),
         baseline=choices.baseline,
+        kept=kept,
         plan=build(PlanSettings, "plan", config["plan"]),
         search=search,
         trainer=trainer,
@@ -111,6 +114,7 @@ def assemble_request(
             *job_notes,
             *rated.notes,
             *choices.notes,
+            *kept_notes,
             *case_notes,
         ),
         awaits_calibration=rated.awaits_calibration,
@@ -121,11 +125,13 @@ def assemble_request(
 def _ray_and_trainer(config: Config) -> tuple[RaySettings, TrainerSettings]:
     require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
-    trainer = build(TrainerSettings, "trainer", config["trainer"])
-    needs_ray_workers = config["cases"] or ray.address or listed_fields(config["model"])
+    batch_flags = as_list(config["trainer"].get("batch_flags", []))
+    trainer = build(TrainerSettings, "trainer", config["trainer"] | {"batch_flags": batch_flags})
+    is_template_on_ray = ray.address and not trainer.capabilities.edits_command
+    needs_ray_workers = config["cases"] or is_template_on_ray or listed_fields(config["model"])
     if trainer.capabilities.runs_own_command and needs_ray_workers:
         raise BadInput(
-            "trainer=command runs your launcher on one model: "
+            f"trainer={trainer.kind} runs your launcher on one model: "
             "it takes no cases, model lists or ray.address."
         )
     return ray, trainer
@@ -188,6 +194,8 @@ def _recipe_choices(
     extra_axes = build_extra_axes(section.get("extra", {}))
     baseline = build_baseline(baseline_section, problem, axes, extra_axes)
     choices = _RecipeChoices(axes, extra_axes, baseline, notes)
+    if trainer.capabilities.edits_command:
+        return choices
     if trainer.command:
         return _narrow_to_command(choices, Template(trainer.command), composed, problem)
     if extra_axes:

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.legality import completed
+from autotune.inputs.commands.documents import read_config
+from autotune.inputs.commands.stack import Reading
+from autotune.inputs.commands.stacks import read_config_file, read_launch_file
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_extra_axes, recipe_value
 from autotune.inputs.config.deepspeed_json import from_deepspeed, is_deepspeed_config
 from autotune.inputs.config.megatron_log import from_megatron, megatron_arguments
@@ -18,7 +21,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, Axes, Extra, Recipe
 BEST_CONFIG = "best.yaml"  # the winner's config, in a sweep's folder
 
 
-def read_baseline(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_baseline(text: str) -> Reading:
     """Return the recipe fields and the job settings that `baseline=text` stands for.
 
     The text names a file or a sweep's folder, or lists fields, as in micro_batch=2,zero=3.
@@ -26,15 +29,15 @@ def read_baseline(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
     path = user_path(text)
     if not exists(path):
         if "=" in text or ":" in text:
-            return _parse_fields(text), {}
+            return Reading(baseline=_parse_fields(text))
         raise BadInput(
             f"baseline={text} is not a file. "
             "Name one, or give fields, such as baseline.micro_batch=2."
         )
-    fields, job = _read_file(path / BEST_CONFIG if path.is_dir() else path)
-    if not fields:
+    reading = _read_file(path / BEST_CONFIG if path.is_dir() else path)
+    if not reading.baseline:
         raise BadInput(f"baseline={text} has no recipe fields, such as micro_batch: 2.")
-    return fields, job
+    return reading
 
 
 def _parse_fields(text: str) -> dict[str, Any]:
@@ -46,21 +49,29 @@ def _parse_fields(text: str) -> dict[str, Any]:
     return fields
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_file(path: Path) -> Reading:
+    if reading := read_launch_file(path):
+        return reading
     arguments = megatron_arguments(path)
     if arguments:
-        return from_megatron(path, arguments)
+        fields, job = from_megatron(path, arguments)
+        return Reading(baseline=fields, job=job)
+    if reading := read_config_file(path, read_config(path)):
+        return reading
     document = read_mapping(path)
     if is_deepspeed_config(document):
-        return from_deepspeed(document)
+        fields, job = from_deepspeed(document)
+        return Reading(baseline=fields, job=job)
     match document:
+        case {"recipe": dict(fields), "baseline": {"kept": dict(kept)}}:
+            return Reading(baseline=fields | {"kept": kept})
         case (
             {"recipe": dict(fields)}
             | {"best": {"recipe": dict(fields)}}
             | {"baseline": dict(fields)}
         ):
-            return fields, {}
-    return document, {}
+            return Reading(baseline=fields)
+    return Reading(baseline=document)
 
 
 def derive_global_batch(

@@ -76,7 +76,7 @@ def _read_case(
         "job": escaped(config["job"]),
         "recipe": {},
     }
-    sections = with_values(sections, overrides.values, presets)
+    sections, _ = with_values(sections, overrides.values, presets)
     fields = {
         field: recipe_value(field, value)
         for field, value in sections["recipe"].items()

@@ -48,7 +48,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     groups, outside_sections, notes = _find_choices(named_groups, presets)
 
     config = compose_presets(groups, presets, config_dir)
-    for name, section in (saved | outside_sections).items():
+    for name, section in (overrides.found | saved | outside_sections).items():
         are_mappings = isinstance(config.get(name), dict) and isinstance(section, dict)
         if are_mappings and name not in REPLACED_WHOLE:
             config[name] |= section
@@ -59,9 +59,10 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         config["framework"] = standalone_section(config["framework"], presets)
     check_sections(config, presets)
 
+    config, baseline_notes = with_values(config, values, presets)
     return Composed(
-        config=with_values(config, values, presets),
-        notes=notes,
+        config=config,
+        notes=[*notes, *baseline_notes],
         typed=frozenset(overrides.values),
         is_stored=overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST)),
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 from autotune.inputs.config.axes import AUTO
 from autotune.schema.errors import BadInput
+from autotune.schema.recipe import PARAMETERS_ONLY
 
 # A file with any of these keys is taken to be DeepSpeed's.
 DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size")
@@ -51,8 +52,8 @@ def _offload(document: dict[str, Any]) -> str:
     parts = []
     if _setting(document, "activation_checkpointing.cpu_checkpointing"):
         parts.append("activations")
-    if parameter_device in OFFLOAD_DEVICES:  # in a recipe, this takes the optimizer with it
-        parts.append("parameters")
+    if parameter_device in OFFLOAD_DEVICES:
+        parts.append("parameters" if optimizer_device in OFFLOAD_DEVICES else PARAMETERS_ONLY)
     elif optimizer_device in OFFLOAD_DEVICES:
         parts.append("optimizer")
     if "nvme" in (optimizer_device, parameter_device):

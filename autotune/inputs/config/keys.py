@@ -35,6 +35,7 @@ SECTIONS = {
 KEYS = (
     "out",
     "baseline",
+    "baseline.kept",
     "model.reduced",
     *(
         f"{name}.{field.name.removesuffix('_bytes')}"
@@ -42,7 +43,14 @@ KEYS = (
         for field in fields(kind)
     ),
 )
-KEYS_OF_LISTS = ("cluster.formats", "framework.aliases", "job.lora_targets", "search.objective")
+KEYS_OF_LISTS = (
+    "cluster.formats",
+    "framework.aliases",
+    "job.lora_targets",
+    "job.stated",
+    "search.objective",
+    "trainer.batch_flags",
+)
 WHAT_TAKES_LISTS = (
     "only recipe.* fields take lists, as do model.* in `autotune sweep`, "
     "and cluster= and cluster.devices= in `autotune plan`"
@@ -64,7 +72,7 @@ def check_sections(config: Config, presets: Presets) -> None:
         if name == "cases":  # Its keys are the user's own names.
             continue
         for key in section:
-            if f"{name}.{key}" not in KEYS:
+            if f"{name}.{key}" not in (*KEYS, "baseline.accumulation_steps"):
                 raise unknown_key(f"{name}.{key}", KEYS)
     for name in SECTIONS:
         if name not in config:

@@ -1,11 +1,11 @@
 """Read a baseline from the arguments that Megatron-LM prints at the start of a run."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
 
-from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES
+from autotune.frameworks.megatron.arguments import ARGUMENT_BY_FIELD, recipe_fields
+from autotune.frameworks.megatron.kept import with_kept_settings
 from autotune.schema.errors import BadInput
 from autotune.schema.text import decode
 from autotune.schema.units import MIB
@@ -14,13 +14,14 @@ SEARCHED_BYTES = 16 * MIB  # at the start of a log
 # Megatron prints an argument as "  micro_batch_size ........ 2".
 ARGUMENT = re.compile(r" (\w+) \.{3,} (.*)")
 LITERALS = {"True": True, "False": False, "None": None}
-ZERO_BY_STRATEGY = {strategy: zero for zero, strategy in SHARDING_STRATEGIES.items()}
-OPTIMIZER_NAMES = {"adam": "adamw", "dist_muon": "muon"}
-# Each of these recipe fields has the value of one argument.
-ARGUMENT_BY_FIELD = {
-    **{field: flag.replace("-", "_") for field, flag in FLAGS.items()},
-    "vpp": "virtual_pipeline_model_parallel_size",
+DTYPES = {
+    "torch.float32": "fp32",
+    "torch.bfloat16": "bf16",
+    "torch.float16": "fp16",
+    "torch.uint8": "fp8",
 }
+# A member of an enumeration is printed as AttnBackend.flash, or in a list as <Scope.attn: 2>.
+ENUM_MEMBER = re.compile(r"<?[A-Z]\w+\.([a-z_]\w*)(?:: [^>]+>)?")
 
 
 def megatron_arguments(path: Path) -> dict[str, Any]:
@@ -39,7 +40,20 @@ def megatron_arguments(path: Path) -> dict[str, Any]:
 
 
 def _literal(text: str) -> Any:
-    return int(text) if re.fullmatch(r"\d{1,18}", text) else LITERALS.get(text, text)
+    """Return a printed value in the form that its flag takes."""
+    if re.fullmatch(r"\d{1,18}", text):
+        return int(text)
+    if re.fullmatch(r"\d{1,18}\.\d+", text):
+        return float(text)
+    if text.startswith("[") and text.endswith("]"):
+        items = (item.strip(" '") for item in text[1:-1].split(","))
+        return [_member_name(item) for item in items if item]
+    return (LITERALS | DTYPES).get(text, _member_name(text))
+
+
+def _member_name(text: str) -> str:
+    member = ENUM_MEMBER.fullmatch(text)
+    return member[1] if member else text
 
 
 def from_megatron(path: Path, arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -50,7 +64,7 @@ def from_megatron(path: Path, arguments: dict[str, Any]) -> tuple[dict[str, Any]
             "offload. Name that file, and add the layout, such as baseline.tp=2."
         )
     try:
-        fields = _recipe_fields(arguments)
+        fields = with_kept_settings(recipe_fields(arguments), arguments)
         job = {"seq_len": arguments["seq_length"], "global_batch": arguments["global_batch_size"]}
     except KeyError as error:
         raise BadInput(
@@ -61,82 +75,3 @@ def from_megatron(path: Path, arguments: dict[str, Any]) -> tuple[dict[str, Any]
             f"{path} has Megatron's arguments, but with a value that it would not print."
         ) from error
     return fields, job
-
-
-def _recipe_fields(arguments: dict[str, Any]) -> dict[str, Any]:
-    vpp = _vpp(arguments)
-    has_unfused_attention = "unfused" in str(arguments.get("attention_backend"))
-    return {
-        **{field: arguments.get(name) for field, name in ARGUMENT_BY_FIELD.items()},
-        **_sharding(arguments),
-        **_recompute(arguments),
-        **_precision(arguments),
-        "vpp": vpp,
-        "pp_schedule": "interleaved" if vpp > 1 else "1f1b",
-        "offload": _offload(arguments),
-        "attention_kernel": "math" if has_unfused_attention else "flash",
-        "optimizer": OPTIMIZER_NAMES.get(arguments["optimizer"], arguments["optimizer"]),
-    }
-
-
-def _vpp(arguments: dict[str, Any]) -> Any:
-    return arguments.get(ARGUMENT_BY_FIELD["vpp"]) or 1
-
-
-def _sharding(arguments: dict[str, Any]) -> dict[str, Any]:
-    zero = 3 if arguments.get("use_torch_fsdp2") else int(arguments["use_distributed_optimizer"])
-    if arguments.get("use_megatron_fsdp") or arguments.get("use_custom_fsdp"):
-        zero = ZERO_BY_STRATEGY[arguments["data_parallel_sharding_strategy"]]
-    replicas = arguments.get("num_distributed_optimizer_instances") or 1
-    if replicas == 1:
-        return {"zero": zero}
-    ranks = arguments["data_parallel_size"] * arguments.get("context_parallel_size", 1)
-    return {"zero": zero, "shard_group": ranks // replicas}
-
-
-def _recompute(arguments: dict[str, Any]) -> dict[str, Any]:
-    granularity = arguments["recompute_granularity"]
-    if granularity == "selective":
-        modules = re.findall(r"\w+", arguments.get("recompute_modules") or "core_attn")
-        # Any other list is left for the rules to refuse by name.
-        return {"recompute": "attention" if modules == ["core_attn"] else "+".join(modules)}
-    if granularity == "full" and arguments["recompute_method"] == "block":
-        chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
-        recomputed_layers = arguments["recompute_num_layers"]
-        layers_per_chunk = math.ceil(arguments["num_layers"] / chunks)
-        share = min(1, recomputed_layers / layers_per_chunk)
-        return {"recompute": "full", "recompute_share": share}
-    return {"recompute": granularity or "none"}
-
-
-def _precision(arguments: dict[str, Any]) -> dict[str, Any]:
-    if arguments["bf16"]:
-        dtype = "bf16"
-    elif arguments["fp16"]:
-        dtype = "fp16"
-    else:
-        dtype = "fp32"
-    grad_dtype = "fp32" if arguments["accumulate_allreduce_grads_in_fp32"] else dtype
-    fields = {"precision": dtype, "grad_dtype": grad_dtype}
-
-    if arguments.get("fp4"):
-        fields["precision"] = "nvfp4"
-    elif arguments.get("fp8") and arguments.get("fp8_recipe") == "mxfp8":
-        fields["precision"] = "mxfp8"
-    elif arguments.get("fp8"):
-        fields["precision"] = "fp8"
-        # Delayed scaling has one scale for each tensor too.
-        fields["scaling"] = arguments.get("fp8_recipe", "delayed").replace("delayed", "tensorwise")
-    if fields["precision"] != dtype and arguments.get("first_last_layers_bf16"):
-        fields["bf16_last_layers"] = arguments["num_layers_at_end_in_bf16"]
-    return fields
-
-
-def _offload(arguments: dict[str, Any]) -> str:
-    parts = []
-    activation_arguments = ("cpu_offloading_num_layers", "fine_grained_activation_offloading")
-    if any(arguments.get(name) for name in activation_arguments):
-        parts.append("activations")
-    if arguments.get("optimizer_cpu_offload"):
-        parts.append("optimizer")
-    return "+".join(parts) or "none"

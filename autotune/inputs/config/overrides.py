@@ -41,6 +41,8 @@ class Overrides:
     """The choice for each config group that is named, as in model=llama3-8b."""
     values: dict[str, Any] = field(default_factory=dict)
     """The value of each single key that is set, as in job.seq_len=512."""
+    found: dict[str, Any] = field(default_factory=dict)
+    """The sections that were read from the user's command. Single keys outrank them."""
 
     def sets_any(self, *prefixes: str) -> bool:
         """Return whether a key that starts with one of the prefixes is set."""

@@ -49,17 +49,38 @@ def load_request(
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
     if one_recipe:
         _check_one_recipe(overrides)
-    node_finder = NodeFinder(find_ray_node)
+    request = request_from(
+        overrides,
+        presets,
+        config_dir,
+        NodeFinder(find_ray_node),
+        cached_rates=cached_rates,
+        reads_text=reads_text,
+        for_sweep=for_sweep,
+    )
+    if one_recipe or not model_axes:
+        _check_one_model(request)
+    return request
+
+
+def request_from(
+    overrides: Overrides,
+    presets: Presets,
+    config_dir: Path | None,
+    node_finder: NodeFinder,
+    *,
+    cached_rates: bool = True,
+    reads_text: bool = True,
+    for_sweep: bool = False,
+) -> Request:
+    """Return the request for overrides that are already parsed. `load_request` has the options."""
     with locating_errors(overrides):
         composed = compose_with_demo(
             overrides, presets, config_dir, node_finder, for_sweep=for_sweep
         )
-        request = assemble_request(
+        return assemble_request(
             composed, presets, node_finder, cached_rates=cached_rates, reads_text=reads_text
         )
-    if one_recipe or not model_axes:
-        _check_one_model(request)
-    return request
 
 
 def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> list[Request]:
@@ -69,7 +90,11 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     note in the first request.
     """
     presets = find_presets(config_dir)
-    overrides = _parse(words, presets, CONFIG)
+    return requests_from(_parse(words, presets, CONFIG), presets, config_dir)
+
+
+def requests_from(overrides: Overrides, presets: Presets, config_dir: Path | None) -> list[Request]:
+    """Do what `load_requests` does, for overrides that are already parsed."""
     sizes = as_list(overrides.values.pop("cluster.devices", AUTO))
     if not sizes:
         raise BadInput("cluster.devices has no values.")

@@ -24,6 +24,8 @@ def to_config(request: Request) -> Config:
         "recipe": _recipe_section(request),
         "baseline": request.baseline.to_json() if request.baseline else {},
     }
+    if request.kept:
+        config["baseline"]["kept"] = asdict(request.kept)
     if request.cases:
         config["cases"] = {case.name: case.overrides for case in request.cases}
     for name in ("plan", "search", "trainer", "gate", "ray"):

@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from autotune.inputs.config.axes import AUTO
+from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.baseline import read_baseline
 from autotune.inputs.config.keys import Config, check_override
 from autotune.inputs.config.overrides import VERBATIM_KEYS
@@ -14,14 +14,20 @@ from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.reduced import reduced
 from autotune.inputs.config.typed import convert
 from autotune.schema.errors import BadInput
+from autotune.schema.job import HYPERPARAMETERS
+
+ADAPTER_KEYS = ("adapter", "lora_rank", "lora_targets")
 
 
-def with_values(config: Config, values: dict[str, Any], presets: Presets) -> Config:
-    """Set these dotted keys in the config, and return it with its interpolations resolved."""
+def with_values(
+    config: Config, values: dict[str, Any], presets: Presets
+) -> tuple[Config, tuple[str, ...]]:
+    """Set these dotted keys. Return the config with its interpolations resolved, and notes."""
     values = dict(values)
+    notes: tuple[str, ...] = ()
     # These two replace whole sections, so they come first and single keys override them.
     if "baseline" in values:
-        _set_baseline(config, values.pop("baseline"))
+        notes = _set_baseline(config, values.pop("baseline"))
     reduced_in_file = config["model"].pop("reduced", False)
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
         config["model"] = reduced(config["model"])
@@ -32,17 +38,30 @@ def with_values(config: Config, values: dict[str, Any], presets: Presets) -> Con
         else:
             check_override(key, value, presets)
             _set_value(config, key, value)
-    return _resolved(config)
+    _mark_as_stated(config["job"], [name for name in HYPERPARAMETERS if f"job.{name}" in values])
+    return _resolved(config), notes
 
 
-def _set_baseline(config: Config, source: str | None) -> None:
-    """Read the baseline, and take from its file the job's settings that are still `auto`."""
+def _mark_as_stated(job: dict[str, Any], names: list[str]) -> None:
+    """Add to `job.stated`, which a saved config needs since it holds the defaults too."""
+    earlier = as_list(job.get("stated") or [])
+    job["stated"] = earlier + [name for name in names if name not in earlier]
+
+
+def _set_baseline(config: Config, source: str | None) -> tuple[str, ...]:
+    """Read the baseline, take the job's settings that are still open from it, and return notes."""
     if source is None:
         config["baseline"] = {}
-        return
-    recipe_fields, job = read_baseline(source)
-    config["baseline"] = escaped(recipe_fields)
-    config["job"] |= {key: value for key, value in job.items() if config["job"].get(key) == AUTO}
+        return ()
+    reading = read_baseline(source)
+    config["baseline"] = escaped(reading.baseline)
+    open_keys = [key for key, value in config["job"].items() if value == AUTO]
+    if config["job"].get("adapter") == "none":
+        open_keys += ADAPTER_KEYS
+    taken = {key: value for key, value in reading.job.items() if key in open_keys}
+    config["job"] |= taken
+    _mark_as_stated(config["job"], [name for name in HYPERPARAMETERS if name in taken])
+    return reading.notes
 
 
 def _set_switch(config: Config, key: str, value: Any) -> None:

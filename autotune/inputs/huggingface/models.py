@@ -25,8 +25,17 @@ def import_model(source: str) -> tuple[dict[str, Any], list[str]]:
 
     `source` is a config.json, its folder or a hub id.
     """
+    return section_of(*read_model_config(source))
+
+
+def read_model_config(source: str) -> tuple[HubConfig, str]:
+    """Return the config.json that `source` stands for, and a name for the model."""
     path, name = _locate(source)
-    whole_config = HubConfig(source, read_mapping(path))
+    return HubConfig(source, read_mapping(path)), name
+
+
+def section_of(whole_config: HubConfig, name: str) -> tuple[dict[str, Any], list[str]]:
+    """Return the `model` section for a config, and notes on what it leaves out."""
     text_config = _text_config(whole_config)
     config = text_config or whole_config
     fields = model_fields(config)

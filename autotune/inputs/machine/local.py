@@ -22,9 +22,10 @@ class NodeFinder:
     `notes` tell the user what was found.
     """
 
-    def __init__(self, find_ray_node: FindRayNode | None = None) -> None:
+    def __init__(self, find_ray_node: FindRayNode | None = None, known: Node | None = None) -> None:
+        """`known` is the node, if a run has already shown it."""
         self._find_ray_node = find_ray_node
-        self._node: Node | None = None
+        self._node = known
         self.notes: list[str] = []
 
     def node(self, ray: RaySettings) -> Node:

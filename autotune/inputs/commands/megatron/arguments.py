@@ -1,0 +1,185 @@
+"""Work out from a command's flags the arguments that Megatron would print at its start."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from autotune.frameworks.megatron.kept import USUAL
+from autotune.frameworks.megatron.keys import OFF_SWITCHES, RENAMED_FLAGS, Arguments, flag_of
+from autotune.inputs.commands.words import flag_name
+from autotune.inputs.shell.unresolved import is_unresolved, shown
+from autotune.schema.errors import BadInput
+
+RECIPE_DEFAULTS: Arguments = {
+    "micro_batch_size": None,
+    "tensor_model_parallel_size": 1,
+    "context_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "num_layers_per_virtual_pipeline_stage": None,
+    "num_virtual_stages_per_pipeline_rank": None,
+    "pipeline_model_parallel_layout": None,
+    "num_distributed_optimizer_instances": 1,
+    "data_parallel_sharding_strategy": "optim_grads_params",
+    "recompute_granularity": None,
+    "recompute_method": None,
+    "recompute_num_layers": None,
+    "optimizer": "adam",
+    "main_grads_dtype": "fp32",
+    "fp8": None,
+    "fp8_recipe": "delayed",
+    "fp4": None,
+    "fp4_recipe": "nvfp4",
+    "num_layers_at_start_in_bf16": 1,
+    "num_layers_at_end_in_bf16": 1,
+    "cpu_offloading_num_layers": 0,
+    **dict.fromkeys(("sequence_parallel", "tp_comm_overlap", "cross_entropy_loss_fusion"), False),
+    **dict.fromkeys(("use_distributed_optimizer", "use_megatron_fsdp", "use_custom_fsdp"), False),
+    **dict.fromkeys(
+        ("overlap_grad_reduce", "overlap_param_gather", "optimizer_cpu_offload"), False
+    ),
+    **dict.fromkeys(("bf16", "fp16", "first_last_layers_bf16", "recompute_activations"), False),
+    **dict.fromkeys(("accumulate_allreduce_grads_in_fp32", "grad_reduce_in_bf16"), False),
+    "use_precision_aware_optimizer": False,
+}
+"""Megatron's default for each argument that decides the recipe."""
+
+MODEL_DEFAULTS: Arguments = {
+    **dict.fromkeys(("num_layers", "hidden_size", "num_attention_heads", "ffn_hidden_size")),
+    **dict.fromkeys(("kv_channels", "max_position_embeddings", "vocab_size", "padded_vocab_size")),
+    **dict.fromkeys(("window_size", "window_attn_skip_freq", "q_lora_rank", "num_experts")),
+    **dict.fromkeys(("moe_ffn_hidden_size", "moe_shared_expert_intermediate_size")),
+    **dict.fromkeys(("moe_router_num_groups", "moe_router_group_topk")),
+    **dict.fromkeys(("moe_router_topk_scaling_factor", "activation_func_clamp_value")),
+    **dict.fromkeys(("swiglu", "quick_geglu", "squared_relu", "openai_gelu"), False),
+    **dict.fromkeys(("group_query_attention", "multi_latent_attention", "qk_layernorm"), False),
+    **dict.fromkeys(("disable_bias_linear", "add_qkv_bias", "moe_router_pre_softmax"), False),
+    **dict.fromkeys(("untie_embeddings_and_output_weights", "no_position_embedding"), False),
+    **dict.fromkeys(("use_rotary_position_embeddings", "no_bias_gelu_fusion"), False),
+    "num_query_groups": 1,
+    "normalization": "LayerNorm",
+    "norm_epsilon": 1e-5,
+    "position_embedding_type": "learned_absolute",
+    "rotary_base": 10_000,
+    "softmax_type": "vanilla",
+    "kv_lora_rank": 32,
+    "qk_head_dim": 128,
+    "qk_pos_emb_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_layer_freq": 1,
+    "moe_router_topk": 2,
+    "moe_router_score_function": "softmax",
+}
+"""Megatron's default for each flag that describes the model."""
+
+JOB_DEFAULTS: Arguments = {
+    **dict.fromkeys(("seq_length", "global_batch_size", "train_iters", "train_samples", "lr")),
+    "clip_grad": 1.0,
+    "adam_eps": 1e-8,
+    "seed": 1234,
+}
+"""Megatron's default for each argument that describes the job."""
+
+DEFAULTS: Arguments = {
+    **{name: None if callable(usual) else usual for name, usual in USUAL.items()},
+    **RECIPE_DEFAULTS,
+    **MODEL_DEFAULTS,
+    **JOB_DEFAULTS,
+}
+ARGUMENT_BY_FLAG = {flag_name(flag): name for name, flag in (RENAMED_FLAGS | OFF_SWITCHES).items()}
+LISTS = (
+    *("recompute_modules", "offload_modules", "cuda_graph_modules", "cuda_graph_scope"),
+    *("cp_comm_type", "hierarchical_context_parallel_sizes"),
+)
+WHOLE_NUMBER = re.compile(
+    r".*(_size|_layers|_iters|_samples|_stage|_rank|_instances|_length|_heads|_experts)"
+)
+MOST_LAYOUT_REPEATS = 2**12
+
+
+def stated_arguments(flags: dict[str, list[str]]) -> tuple[Arguments, dict[str, str]]:
+    """Return the arguments that the flags state, and the source of each that is not resolved."""
+    stated: Arguments = {}
+    unresolved = {}
+    for flag, words in flags.items():
+        name = ARGUMENT_BY_FLAG.get(flag, flag)
+        if name in OFF_SWITCHES:
+            stated[name] = flag == name
+        elif isinstance(DEFAULTS.get(name), bool):
+            stated[name] = True
+        elif words and is_unresolved(words[0]):
+            unresolved[name] = shown(words[0])
+        elif name in LISTS:
+            stated[name] = [word for word in words if not is_unresolved(word)]
+        elif name in DEFAULTS:
+            stated[name] = _value(name, words)
+        else:
+            stated[name] = words[0] if words else True
+    return stated, unresolved
+
+
+def final_arguments(stated: Arguments, devices: int | None) -> Arguments:
+    """Return all arguments, with the defaults and the changes of Megatron's `validate_args`."""
+    arguments = DEFAULTS | stated
+    tp, cp, pp = (
+        arguments[f"{kind}_parallel_size"] for kind in ("tensor_model", "context", "pipeline_model")
+    )
+    if min(tp, cp, pp, arguments["expert_model_parallel_size"]) < 1:
+        raise BadInput("Each of Megatron's parallel sizes must be at least 1.")
+    arguments["num_layers"] = arguments["num_layers"] or _whole(stated.get("encoder_num_layers"))
+    arguments["seq_length"] = arguments["seq_length"] or _whole(stated.get("encoder_seq_length"))
+    arguments["virtual_pipeline_model_parallel_size"] = _virtual_stages(arguments)
+    arguments["expert_tensor_parallel_size"] = arguments["expert_tensor_parallel_size"] or tp
+    arguments["sequence_parallel"] = arguments["sequence_parallel"] and tp > 1
+    if devices:
+        arguments["data_parallel_size"] = devices // (tp * cp * pp)
+    if arguments["recompute_activations"]:
+        arguments["recompute_granularity"] = "selective"
+    if arguments["use_rotary_position_embeddings"]:
+        arguments["position_embedding_type"] = "rope"
+    if arguments["bf16"]:
+        is_fp32 = arguments["main_grads_dtype"] == "fp32" and not arguments["grad_reduce_in_bf16"]
+        arguments["accumulate_allreduce_grads_in_fp32"] = is_fp32
+    return arguments
+
+
+def _value(name: str, words: list[str]) -> Any:
+    if not words:
+        raise BadInput(f"--{flag_of(name)} needs a value.")
+    word, default = words[0], DEFAULTS[name]
+    with suppress(ValueError):
+        return int(word)
+    needs_whole_number = name != "window_size" and WHOLE_NUMBER.fullmatch(name)
+    if needs_whole_number or (isinstance(default, int) and name != "moe_layer_freq"):
+        raise BadInput(f"--{flag_of(name)} {word} must be a whole number.")
+    with suppress(ValueError):
+        return float(word)
+    if isinstance(default, float):
+        raise BadInput(f"--{flag_of(name)} {word} must be a number.")
+    return word
+
+
+def _whole(word: object) -> int | None:
+    return int(word) if isinstance(word, str) and word.isdecimal() else None
+
+
+def _virtual_stages(arguments: Arguments) -> int | None:
+    pp = arguments["pipeline_model_parallel_size"]
+    stages = arguments["num_virtual_stages_per_pipeline_rank"]
+    if layout := arguments["pipeline_model_parallel_layout"]:
+        stages = _chunks_in(str(layout)) // pp
+    elif layers_per_chunk := arguments["num_layers_per_virtual_pipeline_stage"]:
+        if arguments["num_layers"] is None:
+            raise BadInput("--num-layers-per-virtual-pipeline-stage needs a known --num-layers.")
+        ends = (arguments[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
+        stages = (arguments["num_layers"] + sum(ends)) // (pp * layers_per_chunk)
+    return stages if stages and stages > 1 else None
+
+
+def _chunks_in(layout: str) -> int:
+    """Return the chunks in a layout such as Et*3|(tt|)*29,m|L, where * stands for repeats."""
+    for repeat in (r"\(([^)]+)\)\*(\d+)", r"(\|)\*(\d+)"):
+        layout = re.sub(
+            repeat, lambda match: match[1] * min(int(match[2]), MOST_LAYOUT_REPEATS), layout
+        )
+    return layout.count("|") + 1

@@ -1,0 +1,199 @@
+"""Load a `Request` from what the user's command says, and from the settings typed before it."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD
+from autotune.inputs.commands.stack import Reading, Stack
+from autotune.inputs.commands.stacks import unrun_stack
+from autotune.inputs.commands.words import UserCommand, parse_command
+from autotune.inputs.config.axes import as_list
+from autotune.inputs.config.compose import compose_config
+from autotune.inputs.config.keys import check_override
+from autotune.inputs.config.overrides import Overrides, parse_overrides
+from autotune.inputs.config.presets import Presets, find_presets
+from autotune.inputs.config.request import load_requests, request_from, requests_from
+from autotune.inputs.config.values import escaped
+from autotune.inputs.machine import host
+from autotune.inputs.machine.gpus import Gpu
+from autotune.inputs.machine.local import NodeFinder
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import RECIPE_FIELDS, as_typed
+from autotune.schema.reports import Setup
+from autotune.schema.request import Request
+from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL
+
+AXIS_GROUPS = ("parallelism", "memory", "precision")
+SWITCH_PREFIX = "recipe.extra."
+# A sweep takes these from the command, and cannot be told otherwise.
+FROM_THE_COMMAND = ("baseline", "trainer.command", "trainer.kind", "job.global_batch")
+RUN_SETTINGS = ("trainer.", "ray.", "search.", "out")
+LEAST_FIT_PROBABILITY = 0.001
+
+
+class CommandSettings:
+    """These are the settings before `--`, checked, and ready to be laid over the command's own."""
+
+    def __init__(self, words: Sequence[str], command: UserCommand, config_dir: Path | None) -> None:
+        self._command = command
+        self._config_dir = config_dir
+        self._presets: Presets = find_presets(config_dir)
+        self.typed = parse_overrides(words, self._presets)
+        for key, value in self.typed.values.items():
+            if not key.startswith((SWITCH_PREFIX, "cluster.devices")):
+                check_override(key, value, self._presets)
+        for group in self.typed.groups.keys() & {"trainer", "experiment"}:
+            raise BadInput(f"{group}= cannot stand beside a command after --. Leave it out.")
+
+    def first_run_request(self) -> Request:
+        """Return a request that says how to run the command. Its problem is a placeholder."""
+        for key in self.typed.values:
+            if key.startswith(FROM_THE_COMMAND):
+                raise BadInput(f"{key} comes from the command after --. Change it there.")
+        values = {
+            key: value for key, value in self.typed.values.items() if key.startswith(RUN_SETTINGS)
+        }
+        values.pop("search.objective", None)  # A cost needs the real cluster's price.
+        groups = {"model": "tiny", "cluster": "cpu"}
+        return self._request(self._with_command(Overrides(groups=groups, values=values)))
+
+    def sweep_request(self, stack: Stack, setup: Setup | None, out: Path) -> Request:
+        """Return the request to tune the command. `setup` is what its first run showed."""
+        reading = stack.read()
+        typed_devices = self.typed.values.get("cluster.devices", reading.devices)
+        if reading.devices and typed_devices != reading.devices:
+            raise BadInput(
+                f"cluster.devices={typed_devices}, but the command trains on {reading.devices}. "
+                "Change its launcher, or leave that setting out."
+            )
+        overrides = self._overrides(stack, reading)
+        overrides.values["out"] = str(out)
+        if setup and setup.ran_out_of_memory:  # Whatever has any chance to fit is worth a trial.
+            overrides.values.setdefault("search.min_fit_probability", LEAST_FIT_PROBABILITY)
+        node = _node_of(setup)
+        if node:
+            # The command ran in its precision, even if the device only emulates it.
+            own = node.gpus[0].formats if node.gpus else ["fp32", "bf16"]
+            if reading.baseline["precision"] not in own:
+                overrides.values.setdefault(
+                    "cluster.formats", [*own, reading.baseline["precision"]]
+                )
+        request = self._request(overrides, NodeFinder(known=node))
+        return replace(request, setup=setup, notes=(*reading.notes, *request.notes))
+
+    def plan_requests(self, stack: Stack) -> list[Request]:
+        """Return a request for each cluster that is asked about."""
+        reading = stack.read()
+        requests = requests_from(self._overrides(stack, reading), self._presets, self._config_dir)
+        requests[0] = replace(requests[0], notes=(*reading.notes, *requests[0].notes))
+        return requests
+
+    def _request(self, overrides: Overrides, node_finder: NodeFinder | None = None) -> Request:
+        return request_from(overrides, self._presets, self._config_dir, node_finder or NodeFinder())
+
+    def _with_command(self, overrides: Overrides) -> Overrides:
+        overrides.values["trainer.kind"] = "attached"
+        overrides.values["trainer.command"] = shlex.join(self._command.words)
+        return overrides
+
+    def _overrides(self, stack: Stack, reading: Reading) -> Overrides:
+        groups, values = dict(self.typed.groups), dict(self.typed.values)
+        if reading.model is None and "model" not in groups:
+            reasons = "".join(f" {note}" for note in reading.notes if "model" in note)
+            raise BadInput(
+                "The command's flags and config files do not give its model."
+                f"{reasons} Add model=, with a preset, a config.json or a hub id."
+            )
+        sizes = {"devices": reading.devices, "devices_per_node": reading.devices_per_node}
+        for key, size in sizes.items():
+            if size and "cluster.devices" not in self.typed.values:
+                values.setdefault(f"cluster.{key}", size)
+
+        recipe = self._recipe_section(reading)
+        switches = recipe.pop("extra", {})
+        for key in [key for key in values if key.startswith(SWITCH_PREFIX)]:
+            switches[key.removeprefix(SWITCH_PREFIX)] = as_list(values.pop(key))
+        own = {name: stack.switch_value(name, listed) for name, listed in switches.items()}
+        # The baseline's value of a switch comes first.
+        recipe["extra"] = {
+            name: sorted(listed, key=lambda value: value != own[name])
+            for name, listed in switches.items()
+        }
+        found = {
+            "job": reading.job,
+            "recipe": recipe,
+            "baseline": reading.baseline | {"extra": own},
+            "framework": reading.framework,
+            "model": reading.model,
+        }
+        found = {name: escaped(section) for name, section in found.items() if name not in groups}
+        return self._with_command(Overrides(groups=groups, values=values, found=found))
+
+    def _recipe_section(self, reading: Reading) -> dict[str, Any]:
+        """Return the axes. A field that is not searched is pinned to the command's own value."""
+        pinned = {field: reading.baseline.get(field) for field in RECIPE_FIELDS}
+        section = pinned | reading.axes | {"extra": dict(reading.axes.get("extra", {}))}
+        for field, axis in self._chosen_by_groups().items():
+            if field in reading.editable:
+                section[field] = pinned[field] if axis is None else axis
+        for key, value in self.typed.values.items():
+            field = key.removeprefix("recipe.")
+            if field in RECIPE_FIELDS and field not in reading.editable and value != pinned[field]:
+                raise BadInput(_why_not_editable(field, value, reading))
+        return section
+
+    def _chosen_by_groups(self) -> dict[str, Any]:
+        """Return the axes that presets such as memory=none change. None closes an axis."""
+        groups = {
+            name: self.typed.groups[name] for name in AXIS_GROUPS if name in self.typed.groups
+        }
+        if not groups:
+            return {}
+        default, chosen = (
+            compose_config(Overrides(groups=choice), self._presets, self._config_dir).config[
+                "recipe"
+            ]
+            for choice in ({}, groups)
+        )
+        fields = default.keys() | chosen.keys()
+        return {
+            field: chosen.get(field) for field in fields if chosen.get(field) != default.get(field)
+        }
+
+
+def template_setting(words: Sequence[str]) -> str | None:
+    """Return the setting that a command stands for if it has fields, such as {micro_batch}."""
+    names = {field["name"] for word in words for field in FIELD.finditer(word) if field["name"]}
+    known = {*RECIPE_FIELDS, *OF_THE_JOB, *OF_THE_TRIAL, *OF_THE_EXPORT}
+    # Braces around any other word are the command's own, as in --run_name {model}-{precision}.
+    is_template = names and all(name in known or name.startswith("extra.") for name in names)
+    return f"trainer.command={shlex.join(words)}" if is_template else None
+
+
+def load_plan_requests(
+    words: Sequence[str], command_words: Sequence[str] | None, config_dir: Path | None
+) -> list[Request]:
+    """Return a plan's requests. A command after `--` is read from its files, and is not run."""
+    if command_words is None:
+        return load_requests(words, config_dir=config_dir)
+    command = parse_command(command_words)
+    return CommandSettings(words, command, config_dir).plan_requests(unrun_stack(command))
+
+
+def _why_not_editable(field: str, value: Any, reading: Reading) -> str:
+    refusal = f"recipe.{field}={as_typed(*as_list(value))} cannot be set in this command."
+    if field in SWITCH_BY_FIELD and reading.framework.get("extends") == "transformers":
+        return f"{refusal} Use {SWITCH_PREFIX}{SWITCH_BY_FIELD[field]}, with the Trainer's values."
+    fields = ", ".join(sorted(reading.editable)) or "none without trainer.batch_flags"
+    return f"{refusal} These fields can: {fields}. Name any other key as {SWITCH_PREFIX}KEY=a,b."
+
+
+def _node_of(setup: Setup | None) -> host.Node | None:
+    """Return the node that the first run trained on. It need not be this machine."""
+    if setup is None or not setup.argv:
+        return None
+    gpus = tuple(Gpu(**fields) for fields in setup.gpus[:1]) * (setup.ranks_per_node or 1)
+    return host.Node(gpus=gpus, host_memory_bytes=host.host_memory_bytes())

@@ -1,0 +1,48 @@
+"""Print the config that torchtitan 0.3 makes of its arguments, as JSON. No training is started.
+
+The user's own Python runs this file's text, so it imports nothing of autotune.
+"""
+
+import dataclasses
+import importlib
+import json
+import sys
+
+MARKER = "autotune-config:"
+TYPE, CHANGED = "__type__", "__changed__"
+LEFT_OUT = ("param_init", "sharding_config")
+
+
+def as_data(value: object) -> object:
+    """Return a config as plain data. Each dataclass names its type and the fields it changes."""
+    if isinstance(value, (list, tuple)):
+        return [as_data(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): as_data(item) for key, item in value.items()}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return value
+    data, changed = {}, []
+    for field in dataclasses.fields(value):
+        if field.name in LEFT_OUT:
+            continue
+        data[field.name] = as_data(getattr(value, field.name, None))
+        default = field.default
+        if callable(field.default_factory) and not dataclasses.is_dataclass(field.default_factory):
+            default = field.default_factory()
+        if data[field.name] != as_data(default):
+            changed.append(field.name)
+    return {TYPE: type(value).__qualname__, CHANGED: changed, **data}
+
+
+def main() -> None:
+    """Parse the process's arguments as torchtitan.train does, and print the result on one line."""
+    config = importlib.import_module("torchtitan.config").ConfigManager().parse_args(sys.argv[1:])
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
+    installed = (sys.prefix, sys.base_prefix)
+    own_files = [file for file in files if isinstance(file, str) and not file.startswith(installed)]
+    document = {"config": as_data(config), "files": own_files}
+    sys.stdout.write(f"\n{MARKER}{json.dumps(document, default=str)}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Read and edit a command that is built on the Hugging Face Trainer."""

@@ -1,0 +1,263 @@
+"""This is the stack of any command that is built on the Hugging Face Trainer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autotune.frameworks.transformers.keys import TOOLS, TRANSFORMERS, Tool
+from autotune.frameworks.transformers.settings import (
+    SWITCHES,
+    has_master_weights,
+    recipe_fields,
+    switches_of,
+)
+from autotune.inputs.commands.draft import Draft
+from autotune.inputs.commands.launchers import launched_ranks
+from autotune.inputs.commands.stack import Reading, Stack
+from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
+from autotune.inputs.commands.trainer.editor import Editor
+from autotune.inputs.commands.trainer.from_files import setup_from_files
+from autotune.inputs.commands.trainer.sharding import (
+    edit_sharding,
+    library_to_edit,
+    stop_fsdp_checkpointing,
+)
+from autotune.inputs.commands.trainer.stated import Stated
+from autotune.inputs.commands.words import UserCommand
+from autotune.inputs.commands.workload import framework_section, job_section, model_section
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Choice, Recipe, as_typed, offloaded
+from autotune.schema.reports import Settings, Setup
+from autotune.schema.tuned import Edit
+
+AXOLOTL_LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
+AXOLOTL_LIGER_KERNELS = ("liger_rms_norm", "liger_glu_activation", "liger_rope")
+IN_THE_MODEL = "the call of gradient_checkpointing_enable or prepare_model_for_kbit_training"
+OTHER_TASKS = ("dpo", "grpo", "kto", "orpo", "ppo", "rm", "rlhf", "reward", "rloo", "ipo", "simpo")
+
+
+def tool_named_by(command: UserCommand) -> Tool | None:
+    """Return the fine-tuning tool that the command itself starts, if it starts one."""
+    return next((tool for tool in TOOLS.values() if command.name in tool.programs), None)
+
+
+class TrainerStack(Stack):
+    """This stack knows the command from a run of it if there was one, or else from its files."""
+
+    def __init__(
+        self,
+        command: UserCommand,
+        setup: Setup | None,
+        tool: Tool | None = None,
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.command = command
+        named = tool or tool_named_by(command)
+        self._takes_keys = (
+            named is not None or setup is None or not setup.argv or _parses_keys(command, setup)
+        )
+        if self._takes_keys:
+            tool = named or (TOOLS[setup.tool] if setup else TRANSFORMERS)
+            self._stated = Stated(command, tool, setup.origin.file if setup else None)
+        else:  # The script's own flags and files mean whatever it makes of them.
+            assert setup is not None
+            self._stated = Stated(replace(command, arguments=()), TOOLS[setup.tool])
+        self._notes = list(notes)
+        if setup is None:
+            setup, unknown_keys = setup_from_files(self._stated, launched_ranks(command))
+            self._notes += [*unknown_keys, *self._task_notes()]
+        assert setup.settings is not None
+        self.setup, self._settings = setup, setup.settings
+
+    def read(self) -> Reading:
+        setup, settings = self.setup, self._settings
+        editor = self._editor(Draft(self.command, Path()))
+        choices = editable_choices(editor, settings)
+        baseline: dict[str, Any] = recipe_fields(setup)
+        model, model_notes = model_section(setup)
+        job = job_section(setup, model, self._max_length())
+        if "global_batch" not in job:
+            baseline["accumulation_steps"] = settings.accumulation_steps
+        # The user's own value is legal, whatever can be searched beside it.
+        legal = {name: [*values, baseline[name]] for name, values in choices.items() if values}
+        legal |= {name: [baseline[name]] for name in ("tp", "cp", "optimizer")}
+        legal["master_weights"] = [True, baseline["master_weights"]]
+        framework = framework_section(model)
+        framework.update(choices=legal, loss_kernel="chunked")
+        framework["usual"] = {"fused_loss": baseline["fused_loss"]}  # Labels then leave it out.
+        framework["needs"] = {}
+        if "parameters" in legal.get("offload", ()):
+            framework["needs"]["offload"] = {"zero": [1, 2, 3]}
+        axes = default_axes(editor, settings)
+        library = library_to_edit(self._stated, setup, settings)
+        if not baseline["master_weights"] and has_master_weights(setup, library):
+            # The copy comes with the sharding, so the field follows `zero`.
+            framework["needs"]["zero"] = {"master_weights": [True]}
+            framework["usual"]["master_weights"] = False
+            axes["master_weights"] = None
+        return Reading(
+            framework=framework | {"extends": "transformers"},
+            model=model,
+            job=job,
+            devices=setup.devices,
+            devices_per_node=setup.ranks_per_node
+            and setup.ranks_per_node * setup.replicas_per_rank,
+            baseline=baseline,
+            axes=axes,
+            editable=frozenset(choices),
+            notes=(*self._notes, *model_notes),
+        )
+
+    def edit(self, draft: Draft, problem: Problem, baseline: Recipe, recipe: Recipe) -> None:
+        editor = self._editor(draft)
+        if self._stated.config_path:
+            draft.copy_of(self._stated.config_path)
+        old, new = self._settings, self._settings_for(problem, recipe)
+        editor.change("micro_batch", old.micro_batch, new.micro_batch)
+        if "batch_size" not in self._stated.values or self.setup.tool != "axolotl":
+            editor.change("accumulation_steps", old.accumulation_steps, new.accumulation_steps)
+        if self.setup.tool == "axolotl" and new.micro_batch > old.micro_batch:
+            self._keep_axolotl_eval_batch(editor)
+        if new.checkpointing != old.checkpointing:
+            self._edit_checkpointing(editor, new.checkpointing)
+        for name in ("compile", "chunked_loss", "offloads_activations"):
+            editor.change(name, getattr(old, name), getattr(new, name))
+        for name in ("bf16", "fp16"):
+            editor.change(name, old.precision == name, new.precision == name)
+        edit_sharding(editor, old, new)
+
+    def switch_value(self, name: str, listed: Sequence[Choice] = ()) -> Choice:
+        if name in SWITCHES:
+            return switches_of(self._settings)[name]
+        value = self._stated.values.get(name, self.setup.arguments.get(name))
+        return value if isinstance(value, int | float | str) else None
+
+    def set_switch(self, draft: Draft, name: str, old: Choice, new: Choice) -> None:
+        editor = self._editor(draft)
+        package = _package_for(name, new)
+        if package and self.setup.argv and package not in self.setup.installed:
+            raise BadInput(
+                f"recipe.extra.{name}={as_typed(new)} needs {package}, which the command's Python "
+                "does not have. Install it there, or leave that value out."
+            )
+        if name == "sync_each_batch":
+            self._edit_sync_each_batch(editor, bool(new))
+        elif name in SWITCHES:
+            editor.change(name, old, new)
+        else:
+            editor.set(name, old, new)
+        if self.setup.tool == "axolotl":
+            self._follow_axolotl_switch(editor, name, new)
+
+    def isolate(self, draft: Draft, scratch: Path) -> None:
+        """Leave the draft as it is. The hook isolates a Trainer, however it was started."""
+
+    def _editor(self, draft: Draft) -> Editor:
+        return Editor(draft, self._stated, self.setup, takes_keys=self._takes_keys)
+
+    def _max_length(self) -> Any:
+        return self.setup.arguments.get("max_length") or self._stated.setting("max_length")
+
+    def _settings_for(self, problem: Problem, recipe: Recipe) -> Settings:
+        """Return the settings of the recipe's fields. Its switches are edited one by one."""
+        parts = offloaded(recipe.offload)
+        has_liger = switches_of(self._settings, recipe)["use_liger_kernel"]
+        settings = replace(
+            self._settings,
+            micro_batch=recipe.micro_batch,
+            accumulation_steps=problem.accumulation_steps(recipe),
+            checkpointing=recipe.recompute != "none",
+            compile=recipe.compile,
+            chunked_loss=self._settings.chunked_loss if has_liger else recipe.fused_loss,
+            zero=recipe.zero,
+            precision=recipe.precision,
+        )
+        if recipe.offload == recipe_fields(self.setup)["offload"]:
+            return settings
+        return replace(
+            settings,
+            offloads_optimizer="optimizer" in parts,
+            offloads_parameters="parameters" in parts,
+            offloads_activations="activations" in parts,
+        )
+
+    def _edit_checkpointing(self, editor: Editor, is_on: bool) -> None:
+        if not is_on and stop_fsdp_checkpointing(editor):
+            return
+        is_argument_on = self.setup.arguments.get("gradient_checkpointing", True)
+        if is_on or is_argument_on or self.setup.tool not in ("transformers", "trl"):
+            editor.change("checkpointing", not is_on, is_on)
+            return
+        # The script turns it on in the model, where no key reaches.
+        edit = Edit(
+            key="gradient_checkpointing", old=True, new=False, place=IN_THE_MODEL, is_in_code=True
+        )
+        editor.set_by_hook(edit.key, edit.new)
+        editor.draft.edits.append(edit)
+
+    def _edit_sync_each_batch(self, editor: Editor, is_on: bool) -> None:
+        stated, key = self._stated, "gradient_accumulation_kwargs"
+        written = stated.values.get("accelerator_config")
+        if isinstance(written, str):
+            editor.set_in(editor.draft.copy_of(written), f"{key}.sync_each_batch", is_on)
+            editor.point("accelerator_config", editor.draft.path_of_copy(written))
+        elif stated.config_path and "accelerator_config" not in stated.on_command_line:
+            document = editor.draft.copy_of(stated.config_path)
+            editor.set_in(document, f"accelerator_config.{key}.sync_each_batch", is_on)
+        else:
+            old = written or self.setup.arguments.get("accelerator_config", {})
+            editor.set("accelerator_config", old or None, old | {key: {"sync_each_batch": is_on}})
+
+    def _keep_axolotl_eval_batch(self, editor: Editor) -> None:
+        """Axolotl evaluates at the micro-batch's size unless told, and no trial has tested that."""
+        values = self._stated.values
+        evaluates = values.get("val_set_size") or values.get("test_datasets")
+        if evaluates and "eval_batch_size" not in values:
+            editor.set("eval_batch_size", None, self._settings.micro_batch)
+
+    def _follow_axolotl_switch(self, editor: Editor, name: str, value: Choice) -> None:
+        values = self._stated.values
+        if name == "use_liger_kernel" and value:
+            plugins = values.get("plugins", [])
+            if AXOLOTL_LIGER_PLUGIN not in plugins:
+                editor.set("plugins", plugins or None, [*plugins, AXOLOTL_LIGER_PLUGIN])
+            for key in AXOLOTL_LIGER_KERNELS:
+                editor.set(key, values.get(key), True)
+        if name == "attn_implementation":  # It refuses the older keys beside the new one.
+            for key in values.keys() & {"flash_attention", "sdp_attention", "eager_attention"}:
+                editor.set(key, values[key], None)
+
+    def _task_notes(self) -> list[str]:
+        values = self._stated.values
+        named = (*self.command.arguments[:1], values.get("stage"), values.get("rl"))
+        return [
+            f"{task} is estimated as plain fine-tuning, which needs less time and memory."
+            for task in named
+            if task in OTHER_TASKS
+        ]
+
+
+def _package_for(name: str, value: Choice) -> str | None:
+    """Return the optional package that this value of a switch needs, if any."""
+    if name == "use_liger_kernel" and value:
+        return "liger_kernel"
+    if (name, value) == ("attn_implementation", "flash_attention_2"):
+        return "flash_attn"
+    is_low_bit = name == "optim" and ("8bit" in str(value) or "paged" in str(value))
+    return "bitsandbytes" if is_low_bit and "torch" not in str(value) else None
+
+
+def _parses_keys(command: UserCommand, setup: Setup) -> bool:
+    """Return whether the script that the command names hands its flags or a file to a parser."""
+    names_the_script = bool(command.start) or command.name == Path(setup.argv[0]).name
+    count = len(command.arguments)
+    has_the_arguments = setup.argv[len(setup.argv) - count :] == command.arguments
+    if not (setup.origin.keys and has_the_arguments and (names_the_script or count)):
+        return False
+    if setup.origin.file is None:
+        return True
+    return any(
+        Path(word).resolve() == Path(setup.origin.file).resolve() for word in command.arguments
+    )

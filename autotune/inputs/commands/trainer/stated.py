@@ -1,0 +1,105 @@
+"""Find what a Trainer's command states, in its flags, its config file and Accelerate's."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from autotune.frameworks.transformers.keys import Key, Tool
+from autotune.inputs.commands.documents import read_config
+from autotune.inputs.commands.words import (
+    UserCommand,
+    flag_values,
+    is_flag,
+    typed_flags,
+    typed_value,
+)
+from autotune.inputs.files import exists, user_path
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Stated:
+    """This holds the keys that the user wrote. The command line outranks the file.
+
+    Attributes:
+        config_path: The tool's config file, as the command names it.
+        in_file: The values in that file.
+        on_command_line: The values in the command's flags, or in its KEY=VALUE words.
+        accelerate_path: The config file of `accelerate launch`, if it has one.
+        accelerate: The values in that file.
+        launcher_flags: The flags that reach the launcher.
+    """
+
+    def __init__(self, command: UserCommand, tool: Tool, parsed_file: str | None = None) -> None:
+        """`parsed_file` is the file that the script's parser read, if a run has shown one."""
+        self.tool = tool
+        self.config_path = _config_path(command, tool, parsed_file)
+        self.in_file = read_config(user_path(self.config_path)) if self.config_path else {}
+        self.on_command_line = typed_flags(command.arguments)
+        for name, value in list(self.on_command_line.items()):
+            if name.startswith("no_") and value is True:
+                self.on_command_line[name.removeprefix("no_")] = False
+                del self.on_command_line[name]
+        if tool.overrides == "key=value":
+            pairs = (word.partition("=") for word in command.arguments if not is_flag(word))
+            self.on_command_line |= {key: typed_value(text) for key, sign, text in pairs if sign}
+
+        # TRL and Axolotl hand the keys that they do not know to the launcher.
+        is_own_launcher = command.launcher is None and tool.name in ("trl", "axolotl")
+        self.launcher_flags = (
+            self.values if is_own_launcher else typed_flags(command.launcher_options)
+        )
+        self.accelerate_path = self._accelerate_path(command)
+        path = self.accelerate_path
+        self.accelerate = read_config(user_path(path)) if path else {}
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every key that is stated with a value."""
+        values = self.in_file | self.on_command_line
+        return {name: value for name, value in values.items() if value is not None and name}
+
+    def key_for(self, setting: str) -> Key | None:
+        """Return the one of the setting's keys that the user states, if any."""
+        key = self.tool.keys.get(setting)
+        candidates = key.with_older if key else []
+        return next((candidate for candidate in candidates if candidate.name in self.values), None)
+
+    def setting(self, setting: str) -> Any:
+        """Return a setting's value in our terms, or the tool's default. None if it has no key."""
+        key = self.key_for(setting)
+        if key:
+            return key.meaning_of(self.values[key.name])
+        return self.tool.keys[setting].default if setting in self.tool.keys else None
+
+    def _accelerate_path(self, command: UserCommand) -> str | None:
+        named = self.launcher_flags.get("config_file") or self.values.get("accelerate_config")
+        if named:
+            # TRL also takes the name of a config that it ships.
+            is_file = command.launcher == "accelerate" or exists(user_path(str(named)))
+            return str(named) if is_file else None
+        if command.launcher != "accelerate" and command.name not in ("trl", "axolotl"):
+            return None
+        default = _default_accelerate_config({**os.environ, **command.environment})
+        return str(default) if exists(default) else None
+
+
+def _config_path(command: UserCommand, tool: Tool, parsed_file: str | None) -> str | None:
+    """Return the word that names the tool's config file."""
+    if parsed_file:
+        parsed = Path(parsed_file).resolve()
+        return next((word for word in command.arguments if Path(word).resolve() == parsed), None)
+    for word in flag_values(command.arguments).get("config", [])[:1]:
+        # TRL reads the file as YAML, whatever its name.
+        if tool.name == "trl" or word.lower().endswith(CONFIG_SUFFIXES):
+            return word
+    for before, word in zip(("", *command.arguments), command.arguments, strict=False):
+        is_a_value = is_flag(word) or "=" in word or (is_flag(before) and "=" not in before)
+        if word.lower().endswith(CONFIG_SUFFIXES) and not is_a_value and "://" not in word:
+            return word
+    return None
+
+
+def _default_accelerate_config(environment: dict[str, str]) -> Path:
+    cache = Path(environment.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return user_path(environment.get("HF_HOME", str(cache))) / "accelerate/default_config.yaml"
