@@ -3,13 +3,14 @@
 import json
 import os
 import shlex
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.overrides import VERBATIM_KEYS
-from autotune.inputs.config.request import load_request, load_requests
 from autotune.planning import plan as planning
 from autotune.planning.plan import Plan
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
@@ -37,8 +38,8 @@ def plan(*settings: Settings, config_dir: str | Path | None = None, **named: obj
     >>> found = plan("cluster.devices=8", {"recipe.zero": [2, 3]}, model="gpt2", cluster="h100")
     >>> found.answers[0].recipe
     """
-    words = _words(*settings, named)
-    return planning.plan(load_requests(words, config_dir=_path(config_dir)))
+    words, command = _settings_and_command(settings, named)
+    return planning.plan(load_plan_requests(words, command, _path(config_dir)))
 
 
 def sweep(
@@ -49,19 +50,30 @@ def sweep(
 ) -> SweepResult:
     """Search for the fastest recipe with real trials, or resume such a search.
 
+    The words after a "--" are the user's own training command, as on the command line.
+
     Ctrl-C returns the trials so far, and the result's `best` is None if none finished. BadInput
     and NothingFits are raised before any trial.
     """
     # These imports wait until here, since a plan has no use for Optuna's storage.
     from autotune.display.report.sweep import write_sweep_report
-    from autotune.tuning.runners.ray.discovery import ray_gpu_node
+    from autotune.tuning.command_request import load_sweep_request
     from autotune.tuning.sweep import sweep
 
-    words = _words(*settings, named)
-    request = load_request(
-        words, config_dir=_path(config_dir), for_sweep=True, find_ray_node=ray_gpu_node
-    )
-    return sweep(request, observer, write_sweep_report)
+    started_s = time.monotonic()
+    words, command = _settings_and_command(settings, named)
+    request = load_sweep_request(words, command, _path(config_dir), observer or Observer())
+    return sweep(request, observer, write_sweep_report, started_s)
+
+
+def _settings_and_command(
+    settings: Sequence[Settings], named: Mapping[str, object]
+) -> tuple[list[str], list[str] | None]:
+    """Return the words before "--" with the named settings, and the user's command after it."""
+    if "--" not in settings:
+        return _words(*settings, named), None
+    index = settings.index("--")
+    return _words(*settings[:index], named), _words(*settings[index + 1 :])
 
 
 def _path(folder: str | Path | None) -> Path | None:

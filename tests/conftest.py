@@ -115,3 +115,26 @@ def fake_ray(quick_mlflow, monkeypatch):
     with mock.patch.dict(os.environ):  # a sweep sets Ray's variables
         yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="session")
+def made_project(tmp_path_factory):
+    from support.fine_tuning import make_project
+
+    return make_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def project(made_project, tmp_path, monkeypatch, quick_mlflow):
+    """Return a current folder with a user's fine-tuning scripts, configs, data and model."""
+    folder = shutil.copytree(made_project, tmp_path / "my project é")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def user(project):
+    """Return the variables of a user whose environment has TRL and DeepSpeed."""
+    from support.fine_tuning import environment
+
+    return environment("trl", project)

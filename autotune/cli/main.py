@@ -43,6 +43,7 @@ COMMANDS = {
     "config": config,
     "presets": presets,
 }
+TAKE_A_COMMAND = ("sweep", "plan")  # the user's own, after --
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -96,8 +97,12 @@ def _dispatch(words: list[str]) -> int:
     name, *rest = words
     if name not in COMMANDS:
         raise BadInput(f"{name} is not a command. {suggest(name, COMMANDS)}")
+    users_command = None
+    if name in TAKE_A_COMMAND and "--" in rest:
+        rest, users_command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     # Asking the subcommand's own parser lets flags stand between overrides.
     arguments = command_parsers[name].parse_intermixed_args(rest)
+    arguments.command = users_command
     status: int = COMMANDS[name].run(arguments)
     return status
 
@@ -109,7 +114,10 @@ def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argume
         description=(
             "Find the fastest way to train a model on a cluster, with a few short real trials."
         ),
-        epilog="Start with `autotune sweep`. `autotune COMMAND --help` has examples.",
+        epilog=(
+            "Start with `autotune sweep -- YOUR TRAINING COMMAND`. "
+            "`autotune COMMAND --help` has examples."
+        ),
     )
     parser.add_argument("--version", action="version", version=f"autotune {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")

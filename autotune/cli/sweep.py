@@ -1,8 +1,12 @@
 """Search for the fastest recipe with real trials, log them to MLflow, and name the winner.
 
+Put your own training command after --, and it is tuned with no edit and no other setting.
 A list of values is an axis to search, and one value pins it. The same command again resumes.
 
 examples:
+  autotune sweep -- trl sft --config sft.yaml
+  autotune sweep recipe.extra.packing=false,true -- accelerate launch train.py
+  autotune sweep recipe.extra.workers=0,4 -- torchrun --nproc-per-node 2 loop.py --workers 0
   autotune sweep                        a model that suits this machine's GPUs, or the CPU demo
   autotune sweep cluster=cpu            the CPU demo: a small model on two ranks
   autotune sweep experiment=smoke       every technique once, on the CPU
@@ -21,6 +25,7 @@ examples:
 
 import argparse
 import re
+import time
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.cli.output import INTERRUPTED, print_json
@@ -39,19 +44,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.inputs.config.request import load_request
-    from autotune.tuning.runners.ray.discovery import ray_gpu_node
+    from autotune.display.terminal.progress import ConsoleObserver
+    from autotune.tuning.command_request import load_sweep_request
 
-    request = load_request(
+    started_s = time.monotonic()
+    request = load_sweep_request(
         arguments.overrides,
-        config_dir=arguments.config_dir,
-        for_sweep=True,
-        find_ray_node=ray_gpu_node,
+        arguments.command,
+        arguments.config_dir,
+        ConsoleObserver(every_step=False),
+        may_run=not arguments.dry_run,
     )
     if arguments.dry_run:
         _dry_run(request, as_json=arguments.json)
         return 0
-    result = _sweep(request, as_json=arguments.json)
+    result = _sweep(request, started_s, as_json=arguments.json)
     if result.stop_reason == "interrupted":
         return INTERRUPTED
     if request.search.must_pass:
@@ -74,14 +81,14 @@ def _dry_run(request: Request, *, as_json: bool) -> None:
         print_dry_run(request, result)
 
 
-def _sweep(request: Request, *, as_json: bool) -> SweepResult:
+def _sweep(request: Request, started_s: float, *, as_json: bool) -> SweepResult:
     from autotune.display.report.sweep import write_sweep_report
     from autotune.display.terminal.progress import console_observer
     from autotune.display.terminal.sweep import print_summary
     from autotune.tuning.sweep import sweep
 
     with console_observer(request.problem) as observer:
-        result = sweep(request, observer, write_sweep_report)
+        result = sweep(request, observer, write_sweep_report, started_s)
     if as_json:
         print_json(result.to_json())
     else:
@@ -117,6 +124,12 @@ def _explain_all_out_of_memory(result: SweepResult) -> str:
     if result.trials and all(trial.outcome.of_host for trial in result.trials):
         first_message = result.trials[0].outcome.message
         return f"Every trial ran out of host memory or disk to offload to. {first_message}"
+    if result.request.trainer.capabilities.edits_command:
+        return (
+            "Every trial ran out of memory. Shorten the sequences, train an adapter, load the "
+            "model in 16 or 4 bits, use more devices, or search an 8-bit optimizer with "
+            "recipe.extra.optim=paged_adamw_8bit."
+        )
     message = (
         "Every trial ran out of memory. Raise cluster.memory or cluster.devices, "
         "or search low-memory recipes, such as "

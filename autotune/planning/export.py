@@ -8,7 +8,7 @@ from typing import Any
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slug, slurm_script
 from autotune.frameworks.legality import check_exportable
-from autotune.frameworks.targets import target_named
+from autotune.frameworks.targets import Target, target_named
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping, user_path
@@ -16,6 +16,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.explain import explain
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput, suggest
+from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import Choice, Recipe, as_typed, fields_that
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import CONFIG, MANIFEST
@@ -139,10 +140,19 @@ def _warnings(request: Request, estimate: Estimate, target_name: str) -> Iterato
             "No export carries your script's own switches. "
             f"Set them yourself: {' '.join(switches)}."
         )
+    if request.kept:
+        yield from _kept_warnings(request.kept, recipe, target)
     if recipe.lossy_choices:
         yield f"It changes what is learned: {', '.join(recipe.lossy_choices)}."
     if target.checkpoint_advice and (risk := _checkpoint_risk(request, recipe)):
         yield f"{risk}. {target.checkpoint_advice}."
+
+
+def _kept_warnings(kept: KeptSettings, recipe: Recipe, target: Target) -> Iterator[str]:
+    if target.name != kept.target:
+        yield f"Only an export to {kept.target} carries these settings of your baseline: {kept}."
+    elif target.unsuited_settings and (names := target.unsuited_settings(kept, recipe)):
+        yield f"Left out, since they do not suit this recipe: your baseline's {', '.join(names)}."
 
 
 def _checkpoint_risk(request: Request, recipe: Recipe) -> str | None:

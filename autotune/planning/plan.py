@@ -1,27 +1,32 @@
 """Rank recipes by the prior alone, on one cluster or on several."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autotune.frameworks.legality import why_not_exported
+from autotune.inputs.commands.stacks import edited, unrun_stack
+from autotune.inputs.commands.words import command_of
 from autotune.planning.bottlenecks import Bottleneck, bottleneck_of
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import Ranker
+from autotune.planning.ranking import Ranker, Ranking
+from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
+from autotune.schema.tuned import Edit
 
 NO_EXPORT = "The best recipe has no export."
 UNUSED_BASELINE = (
-    "`plan` does not use a baseline. `explain` estimates one recipe, and `sweep` measures it."
+    "`plan` does not estimate a baseline. `plan -- COMMAND` does, and `sweep` measures it."
 )
 # The least lead in speed for which a borderline recipe heads the list.
 WORTH_A_RISK = 0.03
@@ -50,6 +55,10 @@ class ClusterPlan:
     """The sizing rules that the model's shape breaks."""
     problem: str | None = None
     """Why this cluster has no recipe."""
+    yours: Estimate | None = None
+    """The estimate of the command after `--`, as it is."""
+    edits: tuple[Edit, ...] = ()
+    """What turns that command into the best recipe."""
 
     def to_json(self) -> dict[str, Any]:
         """Return one entry of `clusters` in the plan's document."""
@@ -66,7 +75,13 @@ class ClusterPlan:
             "lossy": [choice.to_json() for choice in self.lossy],
             "findings": [asdict(finding) for finding in self.findings],
             "problem": self.problem,
+            **self._command_json(),
         }
+
+    def _command_json(self) -> dict[str, Any]:
+        if self.yours is None:
+            return {}
+        return {"yours": self.yours.to_json(), "edits": [edit.to_json() for edit in self.edits]}
 
 
 @dataclass(frozen=True)
@@ -139,7 +154,7 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     clusters = []
     for request in requests:
         notes += request.notes
-        if request.baseline is not None:
+        if request.baseline is not None and not request.trainer.capabilities.edits_command:
             notes.append(UNUSED_BASELINE)
         try:
             clusters.append(_plan_cluster(request, notes, with_front))
@@ -174,7 +189,8 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
 
     ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
     best = ranked[0]
-    if reason := why_not_exported(request, best.recipe):
+    yours, edits = _of_the_command(request, ranking, best)
+    if yours is None and (reason := why_not_exported(request, best.recipe)):
         notes.append(f"{NO_EXPORT} {reason}")
     front_rows = ranking.pareto_front(likely) if with_front else ()
     return ClusterPlan(
@@ -188,7 +204,21 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
         limit=bottleneck_of(ranking, best),
         lossy=lossy_gains(ranking, best, likely),
         findings=findings_of(problem, best.recipe, model_only=True),
+        yours=yours,
+        edits=edits,
     )
+
+
+def _of_the_command(
+    request: Request, ranking: Ranking, best: Estimate
+) -> tuple[Estimate | None, tuple[Edit, ...]]:
+    """Return the estimate of the user's own command, if there is one, and its edits to the best."""
+    if request.baseline is None or not request.trainer.capabilities.edits_command:
+        return None, ()
+    baseline = replace(request.baseline, extra=())
+    yours = Estimate.of(ranking.with_recipes(request.problem, Recipes.of([baseline])), 0)
+    stack = unrun_stack(command_of(request.trainer))
+    return yours, tuple(edited(stack, Path(), request.problem, baseline, best.recipe).edits)
 
 
 def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -> ClusterVerdict:

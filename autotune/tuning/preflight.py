@@ -11,6 +11,7 @@ from autotune.inputs.machine import host
 from autotune.planning.history import read_past
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.switches import prior_with_switches, with_implied_fields
 from autotune.priors.columns import Recipes
 from autotune.rules.jobs import check_job
 from autotune.schema.errors import BadInput, NothingFits
@@ -24,6 +25,8 @@ from autotune.search.history import History
 from autotune.search.prior import Prior
 from autotune.search.space import MAX_RECIPES
 from autotune.search.surrogate import Surrogate
+
+FORMAT_FIELDS = ("precision", "scaling", "bf16_last_layers", "master_weights", "grad_dtype")
 
 ModelRecipes = tuple[Problem, Recipes]
 """One model's problem, with the recipes that may be tried for it."""
@@ -46,17 +49,15 @@ def find_candidates(
     if request.baseline is not None:
         spaces[0] = _with_baseline(request, spaces[0], request.baseline, ranker)
 
-    prior = Prior.joined(
-        [Prior.of(problem, recipes, request.model_axes) for problem, recipes in spaces]
-    )
+    prior = _prior_of(request, spaces)
     peaks_are_processes = ranker.own_command and request.problem.cluster.platform == "cpu"
     if peaks_are_processes:
-        prior = prior.with_overhead(host.RANK_RUNTIME_BYTES)
+        prior = prior.with_overhead(_process_overhead_bytes(request))
     surrogate = _with_history(request, prior, spaces, observer, own_table)
     candidates = Candidates(spaces, surrogate, request.baseline)
 
     if ranker.own_command:
-        _note_unchecked_choices(spaces[0][1], observer)
+        _note_unchecked_choices(spaces[0][1], request.baseline, observer)
     _note_many_formats(request, candidates, observer)
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
@@ -70,6 +71,37 @@ def count_fitting(request: Request, candidates: Candidates) -> int:
     """Return how many of the candidates are predicted to fit."""
     fit_probability = candidates.surrogate.forecast().fit_probability
     return int(np.sum(fit_probability >= request.search.likely_to_fit))
+
+
+def _prior_of(request: Request, spaces: list[ModelRecipes]) -> Prior:
+    if request.setup and request.setup.settings:
+        [(problem, recipes)] = spaces
+        return prior_with_switches(problem, request.setup, recipes)
+    return Prior.joined(
+        [Prior.of(problem, recipes, request.model_axes) for problem, recipes in spaces]
+    )
+
+
+def _process_overhead_bytes(request: Request) -> int:
+    """Return what a command's process holds on a CPU, beside the tensors that the prior counts."""
+    before_training_bytes = request.setup.resident_bytes if request.setup else 0
+    weight_bytes = 4 * request.problem.model.parameters
+    return max(host.RANK_RUNTIME_BYTES, before_training_bytes - weight_bytes)
+
+
+def _with_own_precision(request: Request, ranking: Ranking, ranker: Ranker) -> Recipes:
+    """Return the ranked recipes, and those in the baseline's precision if the axes lack it."""
+    baseline, recipes = request.baseline, ranking.recipes
+    if baseline is None or baseline.precision in recipes.values_of("precision"):
+        return recipes
+    own_format: Axes = {field: (getattr(baseline, field),) for field in FORMAT_FIELDS}
+    try:
+        others = ranker.rank(
+            ranking.problem, request.axes | own_format, request.search.likely_to_fit
+        )
+    except BadInput:  # The baseline's own check says why.
+        return recipes
+    return Recipes.joined([recipes, others.recipes])
 
 
 def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[ModelRecipes]:
@@ -92,7 +124,10 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
             raise BadInput(
                 f"With recipe.extra, the axes give over {MAX_RECIPES:,} recipes. Pin some fields."
             )
-        spaces.append((problem, ranking.recipes.times(extras)))
+        recipes = _with_own_precision(request, ranking, ranker).times(extras)
+        if request.setup and request.setup.settings:
+            recipes = with_implied_fields(problem, request.setup.settings, recipes)
+        spaces.append((problem, recipes))
         notes += ranking.notes
         if request.is_native:
             notes += _scalings_left_out(ranking, request.axes)
@@ -183,9 +218,10 @@ def _note_stand_in(request: Request, observer: Observer) -> None:
         )
 
 
-def _note_unchecked_choices(recipes: Recipes, observer: Observer) -> None:
+def _note_unchecked_choices(recipes: Recipes, baseline: Recipe | None, observer: Observer) -> None:
     rows, _ = recipes.distinct(LOSSY_FIELDS)
-    lossy = sorted({choice for row in rows for choice in recipes[row].lossy_choices})
+    own = set(baseline.lossy_choices if baseline else ())
+    lossy = sorted({choice for row in rows for choice in recipes[row].lossy_choices} - own)
     if lossy:
         observer.note(
             "No quality gate runs on your script, so check what it learns with: "

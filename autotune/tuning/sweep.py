@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.observer import Observer
@@ -16,6 +17,7 @@ from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
 from autotune.tuning.dry_run import first_trials
+from autotune.tuning.hand_back import hand_back
 from autotune.tuning.loop.run import run_loop
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.preflight import count_fitting, find_candidates
@@ -26,11 +28,17 @@ ReportWriter = Callable[[SweepResult], None]
 
 
 def sweep(
-    request: Request, observer: Observer | None = None, write_report: ReportWriter | None = None
+    request: Request,
+    observer: Observer | None = None,
+    write_report: ReportWriter | None = None,
+    started_s: float | None = None,
 ) -> SweepResult:
-    """Run a sweep, or resume it. An interrupt ends it early, with the trials so far."""
+    """Run a sweep, or resume it. An interrupt ends it early, with the trials so far.
+
+    `started_s` is when its time budget began, by `time.monotonic`, if that was before this call.
+    """
     observer = observer or Observer()
-    budget = TimeBudget(request)
+    budget = TimeBudget(request, started_s)
     own_table = folder_path(request) / RUN_TABLE
     candidates = find_candidates(request, observer, own_table)
 
@@ -108,6 +116,7 @@ def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepRe
         repeats=tuple(study.repeats),
         retried=tuple(trial for trial in study.attempts if trial not in study.trials),
     )
+    result = replace(result, tuned=hand_back(result, state.candidates, state.observer))
     folder.write_result(result)
     return result
 

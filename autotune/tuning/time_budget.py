@@ -25,11 +25,11 @@ def repeats_per_finalist(request: Request) -> int:
 
 
 class TimeBudget:
-    """The budget's clock starts when it is made. It expects runs to go as the trials so far did."""
+    """The clock starts at `started_s`, or now. Runs are expected to go as the trials so far did."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, started_s: float | None = None) -> None:
         self._request = request
-        self._end_s = time.monotonic() + (request.search.time_s or math.inf)
+        self._end_s = (started_s or time.monotonic()) + (request.search.time_s or math.inf)
 
     @property
     def left_s(self) -> float:

@@ -13,12 +13,19 @@ import pytest
 from autotune.inputs.config.request import load_request
 from autotune.tuning.dry_run import dry_run
 from support.commands import BIN
+from support.network import (
+    WHAT_TRACING_NEEDS,
+    addresses_in,
+    assert_only_loopback,
+    can_trace,
+    traced,
+)
 
 ROOT = Path(__file__).parents[2]
 QUICK_START = ROOT / "docs/quick-start.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-NEEDS_THE_READERS_FILES = re.compile(r"\.yaml|\.json|\.log|\.txt|=sweeps\b")
+NEEDS_THE_READERS_FILES = re.compile(r"\.yaml|\.json|\.log|\.txt|\.toml|=\w+\.sh|=sweeps\b| -- ")
 # Any other Python block is a part of the reader's script.
 WHOLE_PROGRAMS = ("import autotune\n", "import optuna\n")
 READERS_BENCHMARK = "def my_benchmark(batch, fused): return batch, 1e9\n"
@@ -39,7 +46,10 @@ def for_pages(pages):
 
 
 def run(command, folder):
-    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "AUTOTUNE_CACHE_DIR": str(folder / "cache"),  # as for a reader, it is calibrated only once
+    }
     done = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
     )
@@ -47,14 +57,16 @@ def run(command, folder):
     return done.stdout
 
 
-def follow(page, folder):
+def follow(page, folder, calls_path=None):
+    """Run the page's commands. Those of its first block record their network calls, if asked."""
     for text in blocks(page, "yaml"):
         saved = re.search(r"Saved as (\S+)\.$", text, re.MULTILINE)
         if saved:
             (folder / saved[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / saved[1]).write_text(text)
-    for text in blocks(page, "sh"):
-        run(["bash", "-euo", "pipefail", "-c", text], folder)
+    for index, text in enumerate(blocks(page, "sh")):
+        command = ["bash", "-euo", "pipefail", "-c", text]
+        run(traced(command, calls_path) if calls_path and index == 0 else command, folder)
     for text in blocks(page, "python"):
         if text.startswith(WHOLE_PROGRAMS):
             run([sys.executable, "-c", READERS_BENCHMARK + text], folder)
@@ -64,8 +76,16 @@ def follow(page, folder):
 def after_the_quick_start(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    follow(QUICK_START, folder)
+    follow(QUICK_START, folder, folder / "calls" if can_trace() else None)
     return folder
+
+
+@pytest.mark.heavy
+def test_the_quick_starts_sweep_contacts_nothing_beyond_loopback(after_the_quick_start):
+    if not can_trace():
+        pytest.skip(WHAT_TRACING_NEEDS)
+    assert_only_loopback(addresses_in(after_the_quick_start / "calls"))
+    assert (after_the_quick_start / "sweeps/mlflow.db").exists()
 
 
 @pytest.mark.heavy

@@ -1,37 +1,30 @@
 """strace shows what a sweep asks of the network, in a namespace that has only loopback."""
 
-import ipaddress
-import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from support.commands import BIN
+from support.network import (
+    WHAT_TRACING_NEEDS,
+    addresses_in,
+    assert_only_loopback,
+    can_trace,
+    traced,
+)
 
 pytestmark = pytest.mark.heavy
-
-NAME_SERVER = "a name server"
 
 
 def addresses_named(folder, *command):
     """Run the command with only loopback up, and return the addresses that it tried to reach."""
-    has_tools = all(map(shutil.which, ["strace", "ip", "unshare"]))
-    if not has_tools or subprocess.run(["unshare", "-rn", "true"]).returncode:
-        pytest.skip("it needs strace, ip and a user namespace")
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    sending_calls = "trace=connect,sendto,sendmsg,sendmmsg"
-    traced = ["strace", "-f", "--seccomp-bpf", "-o", folder / "calls", "-e", sending_calls]
-    done = subprocess.run(
-        [*isolated, *traced, *command], capture_output=True, text=True, timeout=900
-    )
+    if not can_trace():
+        pytest.skip(WHAT_TRACING_NEEDS)
+    calls = folder / "calls"
+    done = subprocess.run(traced(command, calls), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    calls = (folder / "calls").read_text(errors="replace")
-    # A resolver on loopback passes a name on, so a lookup counts as a contact.
-    lookups = {NAME_SERVER} if "port=htons(53)" in calls else set()
-    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', calls)
-    return lookups | {address.removeprefix("::ffff:") for address in addresses}
+    return addresses_in(calls)
 
 
 def test_the_trace_shows_an_address_that_a_child_asks_for(here):
@@ -42,9 +35,7 @@ def test_the_trace_shows_an_address_that_a_child_asks_for(here):
     assert addresses_named(here, sys.executable, "-c", asks) == {"127.0.0.9"}
 
 
+@pytest.mark.exhaustive  # test_docs.py traces the same sweep, with half of its trials
 def test_a_default_sweep_contacts_nothing_beyond_loopback(here):
-    addresses = addresses_named(here, BIN / "autotune", "sweep")
-    assert "127.0.0.1" in addresses
-    assert NAME_SERVER not in addresses
-    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+    assert_only_loopback(addresses_named(here, BIN / "autotune", "sweep"))
     assert (here / "sweeps/mlflow.db").exists()

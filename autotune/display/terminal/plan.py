@@ -1,5 +1,6 @@
 """Print a plan: one cluster's ranked recipes, or several clusters side by side."""
 
+import shlex
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -35,21 +36,25 @@ from autotune.display.text.predictions import (
     training_headers,
 )
 from autotune.display.text.problem import describe_job, problem_sentence
+from autotune.display.text.tuned import edit_lines
+from autotune.inputs.commands.request import AXIS_GROUPS
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
-from autotune.schema.units import counted, rounded
+from autotune.schema.units import counted, format_bytes, rounded
 
 
-def print_plan(plan: Plan, words: Sequence[str]) -> None:
-    """Print the result of `autotune plan`. The command to type next repeats its `words`."""
+def print_plan(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> None:
+    """Print the result of `autotune plan`. The command to type next repeats what was typed."""
     console = new_console()
     if len(plan.clusters) == 1:
-        _print_recipes(console, plan, words)
+        _print_recipes(console, plan, words, command)
     else:
         _print_clusters(console, plan)
 
 
-def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
+def _print_recipes(
+    console: Console, plan: Plan, words: Sequence[str], command: Sequence[str]
+) -> None:
     [cluster] = plan.clusters
     best = cluster.ranked[0]
     console.print(problem_sentence(best.problem))
@@ -60,14 +65,38 @@ def _print_recipes(console: Console, plan: Plan, words: Sequence[str]) -> None:
     if close := plan.fastest.too_close_to_call:
         text = f"the first {len(close) + 1} are too close to call: only trials can order them"
         print_line(console, "Close", text)
+    if cluster.yours:
+        print_line(console, "Yours", _describe_yours(cluster.yours, best))
+        print_lines(console, edit_lines(cluster.edits))
     print_lines(console, risk_lines(cluster))
     print_offload(console, best)
     print_training(console, best)
     print_lines(console, limit_lines(cluster))
     print_findings(console, cluster.findings)
     print_trial_limits(console, best)
-    print_lines(console, caveat_lines(cluster.ranked))
-    print_next(console, [("", f"{autotune_command()} explain {pinned_arguments(words, best)}")])
+    print_lines(console, caveat_lines(cluster.ranked, cluster.yours))
+    if cluster.yours:
+        choices = [word for word in words if word.startswith(("recipe.", *AXIS_GROUPS))]
+        next_command = (
+            "measure it",
+            f"{autotune_command()} sweep {shlex.join([*choices, '--', *command])}",
+        )
+    else:
+        next_command = "", f"{autotune_command()} explain {pinned_arguments(words, best)}"
+    print_next(console, [next_command])
+
+
+def _describe_yours(yours: Estimate, best: Estimate) -> str:
+    prediction = yours.prediction
+    text = (
+        f"{yours.label}: {rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
+        f"peak {format_bytes(prediction.peak_bytes)}"
+    )
+    if prediction.fit_probability < 0.5:
+        return f"{text}, which is unlikely to fit"
+    return (
+        f"{text}. The best is {prediction.step_time_s / best.prediction.step_time_s:.2f}x as fast"
+    )
 
 
 def _recipes_table(ranked: Sequence[Estimate]) -> Table:

@@ -3,8 +3,9 @@
 import shlex
 
 from autotune.frameworks import TARGET_NAMES
+from autotune.frameworks.launch import LAUNCH
 from autotune.schema.result import SweepResult
-from autotune.schema.sweep_files import BEST_RUN
+from autotune.schema.sweep_files import BEST_RUN, TUNED
 from autotune.schema.template import Template
 from autotune.schema.trial import Trial
 
@@ -22,6 +23,9 @@ def launch_commands(
     """Return the commands that run or export the winner, with the programs named as given."""
     if result.request.is_native:
         return _native_commands(result, best, autotune, torchrun)
+    if result.request.trainer.capabilities.edits_command:
+        script = result.out / TUNED / LAUNCH
+        return [("train with the winner's settings", f"bash {shlex.quote(str(script))}")]
     out = shlex.quote(str(result.out))
     target = result.problem.framework.target
     commands = []

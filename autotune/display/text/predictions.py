@@ -81,11 +81,11 @@ def limit_lines(cluster: ClusterPlan) -> Iterator[Line]:
         yield "Lossy", f"{gains}. Each changes what is learned"
 
 
-def caveat_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
+def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -> Iterator[Line]:
     """Yield what these estimates assume, and where they are less certain."""
     if routing := describe_routing(estimates[0].problem):
         yield "Routing", routing
-    yield from _lossy_lines(estimates)
+    yield from _lossy_lines(estimates, yours.recipe.lossy_choices if yours else [])
     emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulated]
     if emulated:
         yield emulated_line(emulated)
@@ -96,8 +96,9 @@ def caveat_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
         yield "* Unsure", text
 
 
-def _lossy_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
+def _lossy_lines(estimates: Sequence[Estimate], users_own: list[str]) -> Iterator[Line]:
     lossy = [choice for estimate in estimates for choice in estimate.recipe.lossy_choices]
+    lossy = [choice for choice in lossy if choice not in users_own]
     if not lossy:
         return
     text = f"what is learned changes with {' or '.join(dict.fromkeys(lossy))}"

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from autotune.display.text.evidence import evidence_of
 from autotune.display.text.lines import Line
+from autotune.display.text.tuned import observed_lines, tuned_lines
+from autotune.frameworks.transformers.settings import changes_training
 from autotune.schema.recipe import as_typed
 from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
@@ -75,18 +77,24 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
     if verdict.tied:
         yield "Tie", f"with {_name_trials(verdict.tied)}, within the noise; {_tie_break(verdict)}"
     yield from _baseline_lines(result, verdict)
-    if result.changes:
+    if result.tuned:
+        yield from tuned_lines(result.tuned)
+    elif result.changes:
         changes = [
             f"{key} {as_typed(old)} -> {as_typed(new)}"
             for key, (old, new) in result.changes.items()
         ]
         yield "Change", ", ".join(changes)
+    yield from observed_lines(result, best)
     for caution in _cautions(result, best):
         yield "Caution", caution
     yield from _headroom_lines(result, best)
     if verdict.dropped:
         yield "Dropped", f"{_name_trials(verdict.dropped)}, which failed when run again"
     yield from _unmeasured_lines(result)
+    for trial in result.failed:
+        if trial.outcome.status == "rejected" and trial.outcome.observed:
+            yield "Rejected", f"trial {trial.number}. {trial.outcome.message}"
 
 
 def _tie_break(verdict: Verdict) -> str:
@@ -103,12 +111,13 @@ def _tie_break(verdict: Verdict) -> str:
 
 def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
     model_changes = [key for key in result.changes if key.startswith("model.")]
-    lossy = [*best.recipe.lossy_choices, *model_changes]
+    lossy_choices = _new_lossy_choices(result, best)
+    lossy = [*lossy_choices, *model_changes]
     if lossy:
         text = f"{', '.join(lossy)} changes what is learned"
         if best.model != result.problem.model:
             text += f"; it has {best.model.parameters:,} parameters"
-        if best.recipe.lossy_choices and not best.gate:
+        if lossy_choices and not best.gate:
             text += "; the quality gate did not check it"
         yield text
     mfu = figures_of(best).mfu
@@ -121,16 +130,32 @@ def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
         yield f"the model is approximate: {best.model.approximate}"
 
 
+def _new_lossy_choices(result: SweepResult, best: Trial) -> list[str]:
+    """Return the winner's lossy settings, without those that the user's own command has too."""
+    baseline = result.request.baseline
+    if baseline is None or not result.request.trainer.capabilities.edits_command:
+        return best.recipe.lossy_choices
+    choices = [
+        choice for choice in best.recipe.lossy_choices if choice not in baseline.lossy_choices
+    ]
+    if best.recipe.precision != baseline.precision and not choices:
+        choices.append(f"precision={best.recipe.precision}")
+    for name, value in best.recipe.extra:
+        if (name, value) not in baseline.extra and changes_training(name, value):
+            choices.append(f"{name}={as_typed(value)}")
+    return choices
+
+
 def _headroom_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
     headroom = f"search.headroom={format_share(result.request.search.headroom)}"
     if not result.has_headroom(best):
         yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
         return
-    best_s = figures_of(best).step_time_s
+    best_s = figures_of(best).time_per_batch_s
     faster = [
         trial.number
         for trial in result.ranked
-        if not result.has_headroom(trial) and figures_of(trial).step_time_s < best_s
+        if not result.has_headroom(trial) and figures_of(trial).time_per_batch_s < best_s
     ]
     if faster:
         yield "Tight", f"{_name_trials(faster)} ran faster, but with less than {headroom} free"
@@ -151,6 +176,8 @@ def _describe_unmeasured(result: SweepResult, trial: Trial) -> str:
         f"trial {trial.number} ended as {outcome.status}. "
         f"It was predicted at {trial.prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
     )
+    if result.request.trainer.capabilities.edits_command:
+        text += f". {outcome.message.rstrip('.')}"
     if outcome.status == "timeout" and not outcome.of_machine:
         return f"{text}. Resume with a longer trainer.timeout_s to run it again"
     return f"{text}. Fix the cause, and resume to run it again"
@@ -187,7 +214,7 @@ def _why_no_baseline(result: SweepResult, verdict: Verdict) -> str:
 def _why_keep_yours(result: SweepResult, verdict: Verdict) -> str:
     tolerance = result.request.search.tolerance
     fastest = verdict.fastest.trial
-    lead = figures_of(verdict.best.trial).step_time_s / figures_of(fastest).step_time_s
+    lead = figures_of(verdict.best.trial).time_per_batch_s / figures_of(fastest).time_per_batch_s
     if lead > 1 + tolerance:
         return (
             f"unproven: trial {fastest.number} ran {lead:.2f}x as fast as yours, "

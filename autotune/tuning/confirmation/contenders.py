@@ -77,8 +77,8 @@ class Contenders:
 
 
 def step_s(trial: Trial) -> float:
-    """Return the step time of a trial that has figures."""
-    return figures_of(trial).step_time_s
+    """Return the time that a trial with figures takes for the job's tokens a step."""
+    return figures_of(trial).time_per_batch_s
 
 
 def _finished_and_not_rejected(trials: Sequence[Trial]) -> list[Trial]:

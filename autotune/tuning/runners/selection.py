@@ -12,6 +12,7 @@ from autotune.schema.request import Request
 from autotune.schema.trainer import TrainerKind
 from autotune.schema.units import counted
 from autotune.search.candidates import Candidates
+from autotune.tuning.runners.attached.runner import AttachedRunner
 from autotune.tuning.runners.command.runner import CommandRunner
 from autotune.tuning.runners.devices import devices_for_slices, wrong_device_error
 from autotune.tuning.runners.protocol import Runner
@@ -24,6 +25,7 @@ RUNNERS: dict[TrainerKind, type[Runner]] = {
     "full": FullRunner,
     "slice": SliceRunner,
     "trace": TraceRunner,
+    "attached": AttachedRunner,
     "command": CommandRunner,
 }
 

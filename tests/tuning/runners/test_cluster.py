@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -14,9 +16,12 @@ from autotune.inputs.config.request import load_request
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
+from autotune.schema.template import Command
+from autotune.tuning.runners.attached.workers import command_workers
 from autotune.tuning.runners.ray.connection import prepare_environment
 from autotune.tuning.runners.ray.start import warm_pool
-from support.commands import still_running
+from support.commands import in_process, still_running
+from support.fine_tuning import PROJECT_FILES
 from support.pools import RetriedTrials
 from support.problems import make_problem, make_run
 
@@ -51,6 +56,30 @@ def two_nodes():
 def address():
     with two_nodes() as cluster:
         yield cluster.address
+
+
+def test_commands_get_gpus_of_their_own_and_the_drivers_environment(address, here, monkeypatch):
+    monkeypatch.setenv("MINE", "kept")
+    request = request_on(address, "cluster=h100 cluster.devices=1")
+    command = Command(("sh", "-c", 'echo "$CUDA_VISIBLE_DEVICES $MINE $PWD"'), {})
+    with command_workers(request.ray, request.problem.cluster, devices=1, most=8) as workers:
+        for number, worker in enumerate(workers):
+            process = worker.start(command, here / f"{number}.log")
+            while not process.has_exited():
+                time.sleep(0.05)
+            assert process.stop() == 0
+    logs = sorted(path.read_text() for path in here.glob("*.log"))
+    assert logs == [f"{gpu} kept {here}\n" for gpu in (0, 0, 1, 1)]  # on each of the two nodes
+
+
+def test_a_command_is_tuned_on_the_cluster_from_its_first_run(address, here, quick_mlflow):
+    script = "import os\nprint('GPUs:', os.environ.get('CUDA_VISIBLE_DEVICES'))\n"
+    Path("loop.py").write_text(script + (PROJECT_FILES / "loop.py").read_text())
+    words = [f"ray.address={address}", "search.trials=2", "search.repeats=0", "trainer.steps=3"]
+    words += ["trainer.batch_flags=batch,accum", "--", sys.executable, "loop.py", "--batch", "1"]
+    result = json.loads(in_process("sweep", "--json", *words, "--accum", "2").stdout)
+    assert [trial["status"] for trial in result["trials"]] == ["ok", "ok"]
+    assert "GPUs: 0,1" in Path(result["out"], result["trials"][0]["log"]).read_text()
 
 
 def request_on(address, words):

@@ -118,6 +118,27 @@ def test_torchtitan_counts_the_slowest_and_fullest_rank_and_no_validation(here):
     assert (outcome.figures.peak_bytes, outcome.steps[-1].loss) == (41.25 * GIB, 7.12345)
 
 
+def test_torchtitans_older_name_for_its_speed_is_read(here):
+    lines = [torchtitan_line(step, 8_192, 9).replace("tps", "wps") for step in range(1, 6)]
+    assert outcome_of_log(here, lines).figures.step_time_s == 0.5
+
+
+def test_megatron_may_log_in_seconds(here):
+    lines = [megatron_lines(step).replace("(ms): 250.0", "(s): 1.75") for step in range(1, 6)]
+    assert outcome_of_log(here, lines).figures.step_time_s == 1.75
+
+
+def test_megatron_bridge_logs_its_memory_in_decimal_gigabytes(here):
+    memory = (
+        "[Rank 0] (after 1 iterations) memory (GB) | mem-allocated-gigabytes: 1.5 | "
+        "mem-reserved-gigabytes: 2.0 | mem-max-allocated-gigabytes: 3.25 | "
+        "mem-max-active-gigabytes: 3.3 | mem-max-reserved-gigabytes: 4.125 | mem-alloc-retires: 0\n"
+    )
+    steps = [megatron_lines(step).splitlines(keepends=True)[0] for step in range(1, 6)]
+    outcome = outcome_of_log(here, [steps[0], memory, *steps[1:]])
+    assert outcome.figures.peak_bytes == 4_125_000_000
+
+
 def test_megatron_counts_from_a_resumed_checkpoint(here):
     outcome = outcome_of_log(here, map(megatron_lines, range(71, 80)))
     assert (outcome.figures.step_time_s, outcome.figures.peak_bytes) == (0.25, 4096 * MIB)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import PruningPoint, Step
 from autotune.schema.trainer import CAPABILITIES, TrainerKind
+from autotune.tuning.command_request import load_sweep_request
 from autotune.tuning.dry_run import first_trials
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.protocol import Runner, RunnerContext, StartupTimes, Submission
@@ -30,8 +32,24 @@ SETTINGS = {
     "trace": [],
     "slice": [],
     "command": [f"trainer.command={{python}} {SCRIPT} {{recipe}}"],
+    "attached": [],
 }
 LOST_RANK = Outcome(status="failed", message="Rank 1 was lost.", of_machine=True, device_s=3)
+# This stands in for Megatron-LM, whose command needs no first run.
+STEPS = """import time
+for step in range(400):
+    print(f"iteration {step}/400 | elapsed time per iteration (ms): 20")
+    time.sleep(0.02)
+"""
+MEGATRON = [sys.executable, "-c", STEPS, "--tensor-model-parallel-size=1", "--micro-batch-size=1"]
+
+
+def request_for(kind):
+    words = [*JOB, "search.concurrency=1", "out=mine", *SETTINGS[kind]]
+    if not CAPABILITIES[kind].edits_command:
+        return load_request([*words, f"trainer={kind}"])
+    words = [word for word in words if not word.startswith("job.global_batch")]
+    return load_sweep_request(words, MEGATRON, None, Observer(), may_run=False)
 
 
 def test_every_kind_of_trainer_has_capabilities_a_runner_and_a_contract_test():
@@ -56,8 +74,7 @@ def finish(runner, submission):
 
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_ray):
-    words = [*JOB, f"trainer={kind}", "search.concurrency=1", "out=mine", *SETTINGS[kind]]
-    request = load_request(words)
+    request = request_for(kind)
     capabilities = request.trainer.capabilities
     candidates = find_candidates(request, Observer())
     candidate = next(first_trials(request, candidates))

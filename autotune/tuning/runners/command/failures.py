@@ -9,7 +9,8 @@ from autotune.tuning.runners.output import ProcessOutput
 OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 OUTSIDE_STATUSES = {status for number in OUTSIDE_SIGNALS for status in (-number, 128 + number)}
 NO_STEP_READ = (
-    "No line of its log gives a step's time: print the JSON line, or set trainer.pattern."
+    "No line of its log gives a step's time: print the JSON line, or set trainer.pattern. "
+    "The Hugging Face Trainer needs only logging_steps=1 and its progress bar."
 )
 
 
@@ -23,12 +24,12 @@ def oom_failure(output: ProcessOutput, *, on_a_cpu: bool) -> Failure | None:
 
 
 def timeout_failure(
-    output: ProcessOutput, timeout_s: float, steps: int, *, stalled: bool
+    output: ProcessOutput, timeout_s: float, steps: int, advice: str, *, stalled: bool
 ) -> Failure:
     """Return the failure of a command that had logged this many steps at its deadline."""
     message = f"Not finished after {timeout_s:.0f} s (trainer.timeout_s)."
-    if not steps:
-        message += f" {NO_STEP_READ}"
+    if advice and not steps:
+        message += f" {advice}"
     return Failure(
         status="timeout",
         message=message,

@@ -5,23 +5,34 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune.inputs.commands.outputs import output_folders
+from autotune.inputs.config.command import fields_passed_on
+from autotune.inputs.source_files import source_files
 from autotune.schema.errors import AutotuneError
 from autotune.schema.outcome import Launched, Outcome
+from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import PruningPoint, Run, Step
-from autotune.schema.template import Command
+from autotune.schema.sweep_files import SCRATCH
+from autotune.schema.template import Command, Template
 from autotune.tuning.runners.command.busy_gpus import held_at_the_oom, held_before_the_trial
+from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.running_command import RunningCommand
 from autotune.tuning.runners.command.steps import LoggedSteps
-from autotune.tuning.runners.command.trial_command import SCRATCH, trial_command
+from autotune.tuning.runners.command.trial_command import trial_command
+from autotune.tuning.runners.hook.checks import Expectation, Reference
+from autotune.tuning.runners.hook.files import copy_hook, hooked
+from autotune.tuning.runners.hook.running import HookedCommand
 from autotune.tuning.runners.trial_folders import new_folder
 
 LOG = "log.txt"
 POLL_S = 0.05
+UNSEEN_IN_TEMPLATES = ("fused_loss", "fused_norm", "master_weights", "optimizer")
 
 
 @dataclass(frozen=True)
 class _CommandTrial:
+    recipe: Recipe
     process: RunningCommand
     logged: LoggedSteps
     launched: Launched
@@ -30,6 +41,9 @@ class _CommandTrial:
 
 class CommandPool:
     """The pool gives each run a new folder, so that none finds the checkpoint of another."""
+
+    needs_hook = False
+    """Whether a hooked command fails if no rank reports. Otherwise its log is read."""
 
     def __init__(
         self,
@@ -44,6 +58,7 @@ class CommandPool:
         self._note = note
         self._running: dict[int, _CommandTrial] = {}
         self._known_figures = {name for outcome in earlier for name in outcome.logged_figures}
+        self._reference: Reference | None = None
 
     @property
     def has_idle_workers(self) -> bool:
@@ -56,20 +71,25 @@ class CommandPool:
         """Write the trial's files and start its command."""
         trainer = self._request.trainer
         folder = new_folder(self._sweep, number)
-        command, files = trial_command(self._request, run.recipe, folder)
+        command, files = self._command(number, run.recipe, folder)
         busy_gpu = self._check_gpus(number, command)
         logged = LoggedSteps(run, trainer.pattern, self._known_figures)
-        try:
-            _write_files(folder, files | {"command.txt": f"{command}\n"})
-            process = RunningCommand(
-                command, folder / LOG, run, logged, timeout_s, trainer.hang_s, pruning_point
+        write_run_files(folder, command, files)
+        started = self._start(number, command, folder / LOG)
+        watch = (started, folder / LOG, run, logged, timeout_s, trainer.hang_s, pruning_point)
+        fields = self._hooked_fields(run.recipe)
+        if fields is None:
+            process = RunningCommand(*watch)
+        else:
+            expected = Expectation(
+                problem=self._request.problem,
+                recipe=run.recipe,
+                fields=fields,
+                reference=self._reference,
             )
-        except OSError as error:
-            raise AutotuneError(
-                f"Trial {number} cannot be started in {folder}: {error.strerror}."
-            ) from error
+            process = HookedCommand(*watch, expected=expected, needs_hook=self.needs_hook)
         launched = Launched(command=str(command), log=str((folder / LOG).relative_to(self._sweep)))
-        self._running[number] = _CommandTrial(process, logged, launched, busy_gpu)
+        self._running[number] = _CommandTrial(run.recipe, process, logged, launched, busy_gpu)
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
         """Yield what happens to each trial, with its number, until one ends."""
@@ -89,6 +109,39 @@ class CommandPool:
         for trial in self._running.values():
             trial.process.stop()
 
+    def _command(self, number: int, recipe: Recipe, folder: Path) -> tuple[Command, dict[str, str]]:
+        """Return a run's command, and the files that it expects in its folder."""
+        command, files = trial_command(self._request, recipe, folder)
+        if self._hooked_fields(recipe) is None:
+            return command, files
+        steps = self._request.trainer.steps
+        outputs = output_folders(command.words, source_files(self._request))
+        command, hook_files = hooked(
+            command,
+            copy_hook(self._sweep),
+            folder,
+            steps=steps,
+            times_any_loop=False,
+            output_folders=outputs,
+        )
+        return command, files | hook_files
+
+    def _start(self, number: int, command: Command, log: Path) -> Process:
+        return LocalProcess(command, log)
+
+    def _hooked_fields(self, recipe: Recipe) -> list[str] | None:
+        """Return the fields that the hook must find in force, or None if there is no hook.
+
+        A template has the hook if it is said to run the Hugging Face Trainer.
+        """
+        request = self._request
+        if request.problem.framework.target != "transformers":
+            return None
+        template = Template(request.trainer.command or "")
+        passed = fields_passed_on(template, request.problem, request.extra_axes)
+        # A script may do what these ask in a way that the hook cannot see.
+        return list(passed - set(UNSEEN_IN_TEMPLATES))
+
     def _check_gpus(self, number: int, command: Command) -> str:
         """Tell the user of another program that holds the trial's GPUs, and return those words."""
         if self._running:  # the sweep's own trials hold GPUs, and only the launcher knows which
@@ -105,6 +158,7 @@ class CommandPool:
         """Return an ended trial's outcome. An OOM on a busy GPU is an infrastructure failure."""
         problem = self._request.problem
         outcome = trial.process.collect(problem)
+        self._keep_as_reference(trial)
         launched = replace(trial.launched, null_figures=trial.logged.null_figures)
         outcome = replace(outcome, launched=launched)
         self._known_figures |= outcome.logged_figures
@@ -119,11 +173,23 @@ class CommandPool:
         )
         return replace(outcome, status="failed", message=message, of_machine=True)
 
+    def _keep_as_reference(self, trial: _CommandTrial) -> None:
+        """Compare later runs with this one, if it is the first that the hook saw train well."""
+        if self._reference is None and isinstance(trial.process, HookedCommand):
+            reports = trial.process.reports
+            if reports.setup and reports.end:
+                self._reference = Reference(
+                    recipe=trial.recipe, setup=reports.setup, steps=reports.steps
+                )
 
-def _write_files(folder: Path, files: Mapping[str, str]) -> None:
+
+def write_run_files(folder: Path, command: Command, files: Mapping[str, str]) -> None:
     """Make a run's folder, with its scratch folder and these files. Scripts become executable."""
-    (folder / SCRATCH).mkdir(parents=True)
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-        if text.startswith("#!"):
-            (folder / name).chmod(0o755)
+    try:
+        (folder / SCRATCH).mkdir(parents=True)
+        for name, text in {**files, "command.txt": f"{command}\n", LOG: ""}.items():
+            (folder / name).write_text(text, encoding="utf-8")
+            if text.startswith("#!"):
+                (folder / name).chmod(0o755)
+    except OSError as error:
+        raise AutotuneError(f"A trial cannot be started in {folder}: {error.strerror}.") from error

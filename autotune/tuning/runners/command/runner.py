@@ -54,7 +54,7 @@ class CommandRunner(Runner):
             command = self.command_for(self._request, number, candidate.recipe)
             # A program in the trial's own folder is yet to be written.
             if not command.words[0].startswith(str(_next_folder(self._request, number))):
-                _check_program(command)
+                check_program(command, "trainer.command")
 
     def start(self, context: RunnerContext) -> None:
         pool = CommandPool(
@@ -84,7 +84,7 @@ def _next_folder(request: Request, number: int) -> Path:
     return new_folder(folder_path(request), number).absolute()
 
 
-def _check_program(command: Command) -> None:
+def check_program(command: Command, subject: str) -> None:
     """Raise BadInput if the command's first word is not a program on this machine."""
     program = command.words[0]
     if shutil.which(program, path=command.environment.get("PATH")):
@@ -93,6 +93,4 @@ def _check_program(command: Command) -> None:
         suggestion = "Name its interpreter first, such as {python} or bash"
     else:
         suggestion = "Give its path"
-    raise BadInput(
-        f"trainer.command starts with {program}, which is not a program here. {suggestion}."
-    )
+    raise BadInput(f"{subject} starts with {program}, which is not a program here. {suggestion}.")

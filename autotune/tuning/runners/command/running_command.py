@@ -1,7 +1,5 @@
 """A running command follows its log and watches its deadline, until it has an outcome."""
 
-import os
-import subprocess
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -12,9 +10,9 @@ from autotune.priors.rates import achieved_rates
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.run import Event, Failure, PruningPoint, Run, Started, Step
-from autotune.schema.template import Command
-from autotune.tuning.runners.command import failures, supervisor
+from autotune.tuning.runners.command import failures
 from autotune.tuning.runners.command.log_file import LogFile
+from autotune.tuning.runners.command.process import Process
 from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.hangs import hang_failure, has_stalled, longest_silence_s
 from autotune.tuning.runners.output import ProcessOutput
@@ -31,11 +29,11 @@ PRINTING_PATIENCE = 5
 
 
 class RunningCommand:
-    """A running command is one run of the user's command, under a supervisor of its own."""
+    """A running command is one run of the user's command, as the driver sees it."""
 
     def __init__(
         self,
-        command: Command,
+        process: Process,
         log: Path,
         run: Run,
         logged: LoggedSteps,
@@ -43,7 +41,8 @@ class RunningCommand:
         hang_s: float,
         pruning_point: PruningPoint | None,
     ) -> None:
-        """Start the command, with its output appended to `log`."""
+        """Follow a process that has just been started, with its output appended to `log`."""
+        self._process = process
         self._run = run
         self._logged = logged
         self._pruning_point = pruning_point
@@ -56,7 +55,6 @@ class RunningCommand:
         self._output = ProcessOutput()
         self._hang: Failure | None = None
         self._is_pruned = False
-        self._is_stopped = False
 
         # These times are by the driver's clock, and not by the log's.
         self._start_s = time.monotonic()
@@ -66,15 +64,6 @@ class RunningCommand:
         self._last_without_oom_s = self._start_s
         self._step_interval_s = 0.0
 
-        with log.open("ab") as log_file:
-            self._supervisor = subprocess.Popen(
-                supervisor.supervised(command.words),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log_file,
-                env={"PYTHONUNBUFFERED": "1", **os.environ, **command.environment},
-                start_new_session=True,  # Ctrl-C is for the driver to handle.
-            )
         self._log = LogFile(log)
 
     @property
@@ -86,8 +75,13 @@ class RunningCommand:
             or self._is_pruned
             or is_late
             or self._hang is not None
-            or self._supervisor.poll() is not None
+            or self._process.has_exited()
         )
+
+    @property
+    def elapsed_s(self) -> float:
+        """Return the time since the command was started."""
+        return time.monotonic() - self._start_s
 
     @property
     def _has_all_steps(self) -> bool:
@@ -112,29 +106,16 @@ class RunningCommand:
         self._pass_pruning_point()
         return self._steps[known_steps:]
 
-    def stop(self) -> int | None:
-        """End the command's whole process tree. Return its exit status if it ended by itself."""
-        if self._is_stopped:
-            return None
-        # This closes the supervisor's standard input, which tells it to stop the command.
-        reported_status, _ = self._supervisor.communicate()
-        self._is_stopped = True
-        if reported_status:
-            return int(reported_status)
-        # A supervisor that was killed reports nothing, so its own status stands in.
-        return self._supervisor.returncode or None
+    def stop(self) -> None:
+        """End the command's whole process tree."""
+        self._process.stop()
 
     def collect(self, problem: Problem) -> Outcome:
         """Stop the command, read the rest of its log and return its outcome.
 
         `problem` has the framework's profile, which the run's own problem lacks.
         """
-        exit_status = self.stop()
-        with closing(self._log):
-            self._read(self._log.read(is_complete=True))
-            while self._log.has_more:
-                self._read(self._log.read(is_complete=True))
-
+        exit_status = self._stop_and_read()
         cluster = problem.cluster
         peak_flops_per_s = achieved_rates(cluster).peak_flops_per_s(self._run.recipe.precision)
         started = Started(device_name=cluster.device, peak_flops_per_s=peak_flops_per_s)
@@ -144,8 +125,17 @@ class RunningCommand:
             events.append(failure)
         pruned = self._is_pruned and not self._has_all_steps
         outcome = Outcome.from_events(self._run, events, pruned=pruned, allow_missing_steps=True)
-        outcome = replace(outcome, device_s=cluster.devices * (time.monotonic() - self._start_s))
+        outcome = replace(outcome, device_s=cluster.devices * self.elapsed_s)
         return self._with_peak_memory(outcome, problem)
+
+    def _stop_and_read(self) -> int | None:
+        """Stop the command and read the rest of its log. Return its own exit status, if any."""
+        exit_status = self._process.stop()
+        with closing(self._log):
+            self._read(self._log.read(is_complete=True))
+            while self._log.has_more:
+                self._read(self._log.read(is_complete=True))
+        return exit_status
 
     def _read(self, text: str) -> None:
         if not text:
@@ -154,11 +144,14 @@ class RunningCommand:
         after_last_step = self._logged.read(text)
         self._steps = self._logged.steps
         if after_last_step is not None:
-            self._step_interval_s = self._last_output_s - self._last_step_s
-            self._last_step_s = self._last_output_s
-            self._output = ProcessOutput()
+            self._begin_next_step()
             text = after_last_step
         self._output.read(text)
+
+    def _begin_next_step(self) -> None:
+        self._step_interval_s = self._last_output_s - self._last_step_s
+        self._last_step_s = self._last_output_s
+        self._output = ProcessOutput()
 
     def _check_for_hang(self) -> None:
         min_silence_s = max(self._hang_s, PAUSE_IN_INTERVALS * self._step_interval_s)
@@ -190,17 +183,21 @@ class RunningCommand:
             return Failure(status="rejected", message=self._logged.divergence)
         if self._has_all_steps or self._is_pruned:
             return None
+        if exit_status == 0 and self._timed_steps and not self._oom:
+            return None
+        return self._unfinished(exit_status, advice=failures.NO_STEP_READ)
+
+    def _unfinished(self, exit_status: int | None, advice: str) -> Failure:
+        """Return why the run has too few steps. `advice` is for a time-out before the first."""
         if self._oom:
             return self._oom
-        if exit_status == 0 and self._timed_steps:
-            return None
         if exit_status is not None:
             return failures.exit_failure(self._output, exit_status, len(self._steps))
         if self._hang:
             return replace(self._hang, traceback=self._output.tail)
         stalled = has_stalled(self._steps, self._deadline_s - self._last_step_s)
         return failures.timeout_failure(
-            self._output, self._timeout_s, len(self._steps), stalled=stalled
+            self._output, self._timeout_s, len(self._steps), advice, stalled=stalled
         )
 
     def _with_peak_memory(self, outcome: Outcome, problem: Problem) -> Outcome:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.log_format import LogFormat, LogReading, numbers_in
 from autotune.frameworks.targets import target_named
+from autotune.frameworks.transformers.progress_bar import TrainingBar
 from autotune.schema.logs import BYTES_BY_ALLOCATED, BYTES_BY_PEAK, CHECKED_FIGURES, compiled
 from autotune.schema.run import Run, Step
 
@@ -43,7 +44,7 @@ class LoggedSteps:
     """This collects a run's steps from its log.
 
     The first format that gives a step's time becomes the log's only one. If several ranks print the
-    same step, the slowest counts.
+    same step, the slowest counts. The Trainer's progress bar gives the steps until a format does.
     """
 
     def __init__(self, run: Run, pattern: str | None, known_figures: Collection[str] = ()) -> None:
@@ -51,13 +52,14 @@ class LoggedSteps:
         self._run, self._known_figures = run, known_figures
         self._formats = [LogFormat(compiled(pattern))] if pattern else known_formats()
         self._readings_by_step: dict[float, LogReading] = {}
+        self._bar = None if pattern else TrainingBar(run.steps)
         self.reserved_bytes = self.allocated_bytes = 0
         self.global_batch: int | None = None
 
     def read(self, text: str) -> str | None:
         """Read the next whole lines. Return the text after their last new step, if any."""
         formats = [log_format for log_format in self._formats if log_format.may_match(text)]
-        if not formats:
+        if not formats and not (self._bar and self._bar.may_match(text)):
             return None
         lines, after_last_step = text.split("\n"), None
         for index, line in enumerate(lines):
@@ -66,9 +68,15 @@ class LoggedSteps:
                 break
             for start in range(0, len(line), LONGEST_LINE):
                 self._read_line(line[start : start + LONGEST_LINE], formats)
+            self._read_bar(line[:LONGEST_LINE])
             if steps_before < min(len(self._readings_by_step), self._run.steps):
                 after_last_step = index + 1
         return None if after_last_step is None else "\n".join(lines[after_last_step:])
+
+    def _read_bar(self, line: str) -> None:
+        if self._bar and self._bar.may_match(line):
+            self._bar.read(line)
+            self._readings_by_step = {step["step"]: step for step in self._bar.steps}
 
     def _read_line(self, line: str, formats: list[LogFormat]) -> None:
         # A format that loses to another on this very line still gives its memory and batch size.
@@ -86,6 +94,8 @@ class LoggedSteps:
         time_s = self._time_s(reading)
         if time_s and log_format in self._formats:
             self._formats = [log_format]
+            if self._bar:
+                self._bar, self._readings_by_step = None, {}
             self._add_step(reading | {"step_time_s": time_s})
 
     def _add_step(self, reading: LogReading) -> None:

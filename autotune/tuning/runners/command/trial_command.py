@@ -1,7 +1,6 @@
 """Fill in the user's template for one trial of `trainer=command`, and make the files it names."""
 
 import os
-import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +12,12 @@ from autotune.schema.environment import ALLOCATOR_VARIABLE, has_allocator_settin
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
+from autotune.schema.sweep_files import SCRATCH
 from autotune.schema.template import Command, Template
+from autotune.tuning.runners.command.process import free_port
+from autotune.tuning.runners.command.script_kind import suited_to
 
-RECIPE, SCRATCH = "recipe.json", "scratch"
+RECIPE = "recipe.json"
 
 
 def trial_command(request: Request, recipe: Recipe, folder: Path) -> tuple[Command, dict[str, str]]:
@@ -28,12 +30,12 @@ def trial_command(request: Request, recipe: Recipe, folder: Path) -> tuple[Comma
         "recipe": str(folder / RECIPE),
         "scratch": str(folder / SCRATCH),
         "python": sys.executable,
-        "port": _free_port() if "port" in template.fields else None,
+        "port": free_port() if "port" in template.fields else None,
     }
     if not template.uses_the_export:
         return template.filled(values), files
 
-    launch = _trial_launch(request, recipe)
+    launch = _trial_launch(request, recipe, template)
     if launch.config:
         values["config"] = str(folder / launch.config)
     elif "config" in template.fields:
@@ -62,13 +64,13 @@ def _job_values(request: Request, recipe: Recipe) -> dict[str, Choice]:
     }
 
 
-def _trial_launch(request: Request, recipe: Recipe) -> Launch:
+def _trial_launch(request: Request, recipe: Recipe, template: Template) -> Launch:
     """Return the recipe's export, set to log every step if the framework can."""
     target = target_of(request.problem.framework)
     assert target is not None  # the template was checked with the config
     recipe = replace(recipe, extra=())
     check_exportable(request.problem, recipe)
-    launch = target.export(request.run(recipe))
+    launch = suited_to(template, target.export(request.run(recipe)))
     return target.logging_every_step(launch) if target.logging_every_step else launch
 
 
@@ -83,9 +85,3 @@ def _environment(command: Command, launch: Launch, folder: Path) -> dict[str, st
         paths = [str(folder), users_own.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return environment
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

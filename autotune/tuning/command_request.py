@@ -1,0 +1,106 @@
+"""Load the request of a sweep. With a command after `--`, that takes a first run of the command."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from autotune.inputs.commands.request import CommandSettings, template_setting
+from autotune.inputs.commands.stacks import logging_stack, stack_for
+from autotune.inputs.commands.trainer.stack import TrainerStack
+from autotune.inputs.commands.words import UserCommand, parse_command
+from autotune.inputs.config.request import load_request
+from autotune.schema.errors import BadInput, NothingFits
+from autotune.schema.observer import Observer
+from autotune.schema.recipe import SIMPLEST
+from autotune.schema.reports import Setup
+from autotune.schema.request import Request
+from autotune.schema.sweep_files import FIRST_RUN
+from autotune.storage.command_folder import (
+    command_folder,
+    remember_command,
+    start_afresh,
+    stored_command,
+    why_stale,
+)
+from autotune.storage.folder import locked, refuse_secrets
+from autotune.tuning.runners.attached.first_run import read_first_run, run_first, setup_of
+from autotune.tuning.runners.ray.discovery import ray_gpu_node
+
+
+def load_sweep_request(
+    words: Sequence[str],
+    command_words: Sequence[str] | None,
+    config_dir: Path | None,
+    observer: Observer,
+    *,
+    may_run: bool = True,
+) -> Request:
+    """Return the request for the settings, and for the command after `--` if there is one.
+
+    The first word may be the folder of a sweep to resume. Without `may_run`, a command that has
+    not had its first run is read from its config files.
+    """
+    if command_words is None and words and (stored := stored_command(Path(words[0]))):
+        words, command_words = [*stored.settings, *words[1:], f"out={words[0]}"], stored.words
+    elif command_words and (template := template_setting(command_words)):
+        words, command_words = [*words, template], None
+    if command_words is None:
+        return load_request(
+            words, config_dir=config_dir, for_sweep=True, find_ray_node=ray_gpu_node
+        )
+
+    command = parse_command(command_words)
+    settings = CommandSettings(words, command, config_dir)
+    how_to_run = settings.first_run_request()
+    refuse_secrets(how_to_run)
+    folder = command_folder(how_to_run, command.title, settings.typed)
+    reasons = why_stale(folder, how_to_run)
+    if may_run:
+        with locked(folder):
+            if reasons is not None:
+                _begin(how_to_run, command, folder, reasons, observer)
+            remember_command(folder, command.words, words)
+    elif reasons is not None:
+        return settings.sweep_request(stack_for(command, None, how_to_run.trainer), None, folder)
+
+    setup = _first_setup(how_to_run, command, folder)
+    request = settings.sweep_request(stack_for(command, setup, how_to_run.trainer), setup, folder)
+    if setup and setup.peak_bytes > request.problem.cluster.memory_bytes:
+        setup = replace(setup, ran_out_of_memory=True)  # It fitted, but not in cluster.memory.
+        request = settings.sweep_request(stack_for(command, setup, request.trainer), setup, folder)
+    return request
+
+
+def _begin(
+    request: Request, command: UserCommand, folder: Path, reasons: list[str], observer: Observer
+) -> None:
+    """Give the command its first run, and only then set aside whatever the folder held."""
+    finished = None if logging_stack(command) else run_first(request, command, folder, observer)
+    if note := start_afresh(folder, reasons):
+        observer.note(note)
+    if finished:
+        shutil.rmtree(folder / FIRST_RUN, ignore_errors=True)
+        finished.rename(folder / FIRST_RUN)
+
+
+def _first_setup(request: Request, command: UserCommand, folder: Path) -> Setup | None:
+    """Return what the first run showed, or None for a command that needs no such run."""
+    if logging_stack(command):
+        return None
+    first_run = read_first_run(folder)
+    if first_run is None:
+        raise BadInput(f"{folder / FIRST_RUN} is missing or damaged. Choose another out=.")
+    setup = setup_of(*first_run, request.run(SIMPLEST))
+    if setup is not None:
+        return setup
+    # It ran out of memory as it loaded its model, so only its files can say what it trains.
+    from_files = TrainerStack(command, None).setup
+    if not from_files.model_name:
+        raise NothingFits(
+            f"`{shlex.join(command.words)}` ran out of memory before it began to train, where no "
+            "speed setting helps. Load the model in 16 or 4 bits, or sharded. "
+            f"Its log is in {folder / FIRST_RUN}."
+        )
+    return replace(from_files, ran_out_of_memory=True)

@@ -1,0 +1,1 @@
+"""The driver sets up the hook of `trainers/attach/` here, and reads its reports."""

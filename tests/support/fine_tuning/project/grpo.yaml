@@ -1,0 +1,10 @@
+model_name_or_path: ./tiny-llama
+dataset_name: ./data/grpo
+output_dir: out
+reward_funcs: [rewards.short]
+num_generations: 2
+max_completion_length: 8
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+use_cpu: true
+bf16: false

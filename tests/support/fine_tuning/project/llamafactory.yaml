@@ -1,0 +1,16 @@
+### model
+model_name_or_path: ./tiny-llama
+### method
+stage: sft
+do_train: true
+finetuning_type: lora
+### dataset
+dataset_dir: data
+dataset: alpaca
+template: default
+cutoff_len: 256
+### train
+output_dir: out
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 4
+use_cpu: true

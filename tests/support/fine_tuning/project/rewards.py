@@ -1,0 +1,2 @@
+def short(completions, **_):
+    return [-float(len(completion)) for completion in completions]
