@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from autotune.rules.legal import Legal
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import SIMPLEST, Choice, offloaded
+from autotune.schema.recipe import SIMPLEST, Choice
 
 
 class FieldLimit(Protocol):

@@ -12,8 +12,9 @@ from autotune.priors.predict import PriorEstimates, estimate_recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes, Choice, Recipe, fields_that, offloaded
+from autotune.schema.recipe import Axes, Choice, Recipe, fields_that
 from autotune.schema.request import Request
 from autotune.search.space import Space, legal_space
 

@@ -12,8 +12,9 @@ from autotune.priors.mechanisms.loss import LOSS_KERNELS
 from autotune.priors.mechanisms.pipeline_runtime import PIPELINE_RUNTIMES
 from autotune.priors.mechanisms.sharding import SHARDINGS
 from autotune.schema.adapters import adapted
+from autotune.schema.offload import OffloadPart, offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import OffloadPart, fields_read_by, offloaded
+from autotune.schema.recipe import fields_read_by
 from autotune.schema.routing import rank_imbalance
 from autotune.schema.strategies import recomputed_layers
 from autotune.workload.shard import FP32_BYTES, Shard

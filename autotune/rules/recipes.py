@@ -10,17 +10,15 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from autotune.rules.legal import Legal
 from autotune.schema.formats import computing_format
+from autotune.schema.offload import PARAMETERS_ONLY, OffloadPart, offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
     FP8_SCALINGS,
     LOW_PRECISIONS,
-    PARAMETERS_ONLY,
     RECIPE_FIELDS,
-    OffloadPart,
     Precision,
     Recipe,
     Recompute,
-    offloaded,
 )
 from autotune.schema.routing import EXPERT_TILE
 

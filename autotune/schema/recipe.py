@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.offload import offloaded
 from autotune.schema.recipe_fields import Choice as Choice
 from autotune.schema.recipe_fields import CostPart, Declaration, Label, recipe_field
 
@@ -14,9 +15,6 @@ Recompute = Literal["none", "attention", "mlp", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 AttentionKernel = Literal["flash", "flash1", "math"]
 Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
-OffloadPart = Literal["activations", "optimizer", "parameters", "disk"]
-PARAMETERS_ONLY = "parameters_only"
-"""In an `offload` value, this streams the parameters and leaves their optimizer on the device."""
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
@@ -365,39 +363,6 @@ LAST_RESORTS_FIRST = _last_resorts_first(
     fields_that(lambda declared: declared.last_resort is not None)
 )
 SIMPLEST = Recipe()
-
-
-def offloaded(offload: str) -> frozenset[str]:
-    """Return the parts that an `offload` value moves.
-
-    Streamed parameters take their optimizer along, and `disk` alone takes both, unless the value
-    says `parameters_only`.
-    """
-    parts = set(offload.split("+")) - {"none"}
-    if PARAMETERS_ONLY in parts:
-        return frozenset(parts - {PARAMETERS_ONLY} | {"parameters"})
-    if "disk" in parts and "optimizer" not in parts:
-        parts.add("parameters")
-    if "parameters" in parts:
-        parts.add("optimizer")
-    return frozenset(parts)
-
-
-def normal_offload(offload: str) -> str:
-    """Return the one spelling of an `offload` value."""
-    parts = offload.lower().replace(" ", "").split("+")
-    known = ("activations", "optimizer", "parameters", PARAMETERS_ONLY, "disk")
-    if PARAMETERS_ONLY in parts and not {"optimizer", "parameters"}.isdisjoint(parts):
-        raise BadInput(
-            f"recipe.offload={offload} is not valid: {PARAMETERS_ONLY} leaves the optimizer on the "
-            "device. Use parameters to offload both."
-        )
-    if parts != ["none"] and not set(parts) <= set(known):
-        raise BadInput(
-            f"recipe.offload={offload} is not valid. "
-            f"Use none, or join any of {', '.join(known)} with +."
-        )
-    return "+".join(part for part in known if part in parts) or "none"
 
 
 def as_typed(*values: Choice) -> str:

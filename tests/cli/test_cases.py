@@ -9,7 +9,8 @@ import pytest
 from autotune.frameworks.native.limits import TRAINER_RUNS
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import SIMPLEST, OffloadPart, Optimizer, Precision, Recompute
+from autotune.schema.offload import OffloadPart
+from autotune.schema.recipe import SIMPLEST, Optimizer, Precision, Recompute
 from autotune.storage.identity import identity_of
 from autotune.trainers.precision.schemes import SCHEMES
 from support.commands import SMALL, autotune, in_process

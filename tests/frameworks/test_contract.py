@@ -21,7 +21,8 @@ from autotune.schema.environment import ALLOCATOR_VARIABLE
 from autotune.schema.errors import BadInput
 from autotune.schema.logs import compiled
 from autotune.schema.model import Model
-from autotune.schema.recipe import RECIPE_FIELDS, offloaded
+from autotune.schema.offload import offloaded
+from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.workload.blocks.mlp import Mlp
 from autotune.workload.stack import Layer
 from support.exports import drawn

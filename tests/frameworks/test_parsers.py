@@ -4,7 +4,8 @@ from itertools import chain, cycle
 
 import pytest
 
-from autotune.schema.recipe import LOW_PRECISIONS, offloaded
+from autotune.schema.offload import offloaded
+from autotune.schema.recipe import LOW_PRECISIONS
 from support.exports import parsed
 
 pytestmark = pytest.mark.heavy

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from autotune.schema.recipe import Recipe, offloaded
+from autotune.schema.offload import offloaded
+from autotune.schema.recipe import Recipe
 
 from ..blocks.rope import Rotation
 from ..internals.dispatch import is_traceable_wrapper_subclass

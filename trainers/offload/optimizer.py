@@ -19,8 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autotune.schema.cgroups import cpu_quota_cores
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, offloaded
+from autotune.schema.recipe import Recipe
 
 from ..adamw import adamw_for
 from ..device import DTYPES

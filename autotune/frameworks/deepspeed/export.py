@@ -14,8 +14,9 @@ from autotune.frameworks.launch import (
     steps_of,
     torchrun,
 )
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, offloaded
+from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 
 CONFIG = "ds_config.json"

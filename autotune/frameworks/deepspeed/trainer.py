@@ -4,8 +4,9 @@ from typing import Any
 
 from autotune.frameworks.launch import SCRIPT, Variant, beside_the_script, flags, torchrun
 from autotune.frameworks.transformers.arguments import IMPORTS_TRL, common_arguments
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import SIMPLEST, Recipe, as_typed, offloaded
+from autotune.schema.recipe import SIMPLEST, Recipe, as_typed
 
 TRAINER_CONFIG = "ds_trainer.json"
 FIELDS_WITHOUT_A_FLAG = ("tp", "cp", "pp", "ep", "recompute_share")

@@ -24,8 +24,9 @@ from autotune.frameworks.megatron.keys import (
 from autotune.frameworks.megatron.limits import needs_whole_sequences
 from autotune.schema.formats import computing_format
 from autotune.schema.model import Model
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, offloaded
+from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 from autotune.schema.strategies import recomputed_layers
 

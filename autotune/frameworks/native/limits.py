@@ -13,18 +13,17 @@ from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES, divisors, micro_batches_of
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
+from autotune.schema.offload import PARAMETERS_ONLY, offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import (
     LOW_PRECISIONS,
-    PARAMETERS_ONLY,
     RECIPE_FIELDS,
     Choice,
     Precision,
     Recipe,
     Recompute,
     Scaling,
-    offloaded,
 )
 
 TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {

@@ -2,8 +2,9 @@
 
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
 from autotune.schema.adapters import TARGET_ALIASES, adapted, target_name
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import LOW_PRECISIONS, offloaded
+from autotune.schema.recipe import LOW_PRECISIONS
 
 LIMITS = (
     Limit(

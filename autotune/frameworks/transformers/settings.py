@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from autotune.schema.recipe import EXTRA_PREFIX, PARAMETERS_ONLY, Choice, Recipe, normal_offload
+from autotune.schema.offload import PARAMETERS_ONLY, normal_offload
+from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe
 from autotune.schema.reports import Settings, Setup, ShardingLibrary
 
 SWITCHES = (

@@ -7,7 +7,8 @@ from typing import Any
 from autotune.inputs.config.typed import convert_fields
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order, normal_offload
+from autotune.schema.offload import normal_offload
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order
 
 AUTO = "auto"
 MAX_EXTRA_COMBINATIONS = 10_000

@@ -4,7 +4,7 @@ from typing import Any
 
 from autotune.inputs.config.axes import AUTO
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import PARAMETERS_ONLY
+from autotune.schema.offload import PARAMETERS_ONLY
 
 # A file with any of these keys is taken to be DeepSpeed's.
 DEEPSPEED_KEYS = ("zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size")

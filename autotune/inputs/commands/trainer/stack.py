@@ -27,8 +27,9 @@ from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.commands.workload import framework_section, job_section, model_section
 from autotune.schema.errors import BadInput
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Choice, Recipe, as_typed, offloaded
+from autotune.schema.recipe import Choice, Recipe, as_typed
 from autotune.schema.reports import Settings, Setup
 from autotune.schema.tuned import Edit
 
