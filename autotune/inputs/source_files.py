@@ -14,24 +14,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from autotune.inputs.files import exists, user_path
+from autotune.inputs.suffixes import CODE_SUFFIXES, CONFIG_SUFFIXES
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import MANIFEST
 from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_TRIAL, Template
 from autotune.schema.units import MIB
 
-CODE_SUFFIXES = (".py", ".sh", ".bash", ".sbatch", ".slurm")
-CONFIG_SUFFIXES = (
-    ".yaml",
-    ".yml",
-    ".json",
-    ".jsonnet",
-    ".toml",
-    ".ini",
-    ".cfg",
-    ".conf",
-    ".gin",
-    ".env",
-)
 SOURCE_SUFFIXES = (*CODE_SUFFIXES, *CONFIG_SUFFIXES)
 CONFIG_FOLDERS = ("conf", "config", "configs")
 MAX_FILES = 2000
@@ -116,7 +104,7 @@ class _Crawler:
             text = _text_of(path)
             if path.suffix == ".py":
                 queue += self._named_by_python(text, path)
-            elif path.suffix in SOURCE_SUFFIXES or text.startswith("#!"):
+            elif path.suffix.lower() in SOURCE_SUFFIXES or text.startswith("#!"):
                 queue += self._named_by_text(COMMENT.sub("", text), path)
         return list(by_real_path.values())
 
@@ -171,7 +159,7 @@ class _Crawler:
 
     def _named_by_word(self, word: str, named_in: Path) -> list[Path]:
         """Return the code or config that a word names, from a working folder or its file's own."""
-        if not word.endswith((*SOURCE_SUFFIXES, "/bin/activate")):
+        if not word.lower().endswith((*SOURCE_SUFFIXES, "/bin/activate")):
             return []
         # "$ROOT/train.py" arrives as "ROOT/train.py", and "$(dirname $0)/train.py" as "/train.py".
         after_variable = word.partition("/")[2]
@@ -189,7 +177,7 @@ def _holds_installed_code(folder: Path) -> bool:
 
 def _files_at(path: Path) -> list[Path]:
     """Return the file itself, the matches of its wildcard, or the YAML files of a config folder."""
-    if "*" in str(path) and path.suffix in SOURCE_SUFFIXES:
+    if "*" in str(path) and path.suffix.lower() in SOURCE_SUFFIXES:
         pattern = "*".join(map(glob.escape, str(path).split("*")))
         # Path.glob takes no absolute pattern.
         return sorted(map(Path, glob.glob(pattern)))  # noqa: PTH207

@@ -11,7 +11,7 @@ from pathlib import Path
 from autotune.frameworks.launch import slug
 from autotune.inputs.config.baseline import BEST_CONFIG
 from autotune.inputs.config.saved_config import to_config
-from autotune.inputs.source_files import CODE_SUFFIXES
+from autotune.inputs.suffixes import CODE_SUFFIXES
 from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import RECIPE_FIELDS

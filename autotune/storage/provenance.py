@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.inputs.source_files import CODE_SUFFIXES, digest_of, source_files
+from autotune.inputs.source_files import digest_of, source_files
+from autotune.inputs.suffixes import CODE_SUFFIXES
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request

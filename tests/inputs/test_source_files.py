@@ -19,6 +19,8 @@ FILES = {
     "package/layers.py": "a syntax error",
     "recipe.yaml": "deepspeed: zero.json",
     "zero.json": "{}",
+    "job.sub": "trl sft --config SFT.YML",
+    "SFT.YML": "deepspeed: zero.json",
     "extra.toml": "",
     "data.txt": "unused.py",
     "unused.py": "",
@@ -38,6 +40,7 @@ def request_for(command):
     ("command", "expected"),
     [
         ("bash run.sh", f"run.sh recipe.yaml zero.json {SCRIPT_FILES}"),
+        ("sbatch job.sub", "job.sub SFT.YML zero.json"),
         ("bash -c 'python code/train.py'", SCRIPT_FILES),
         ("srun --chdir code python helper.py", "code/helper.py"),
         ("bash -c 'cd code && python -m helper'", "code/helper.py"),

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from autotune.inputs.commands.documents import read_config
+from autotune.inputs.commands.shell_script import is_shell_script
 from autotune.inputs.commands.words import flag_name, flag_values
 from autotune.inputs.files import exists, read_text, user_path
-from autotune.inputs.source_files import CODE_SUFFIXES
+from autotune.inputs.suffixes import READABLE_CONFIG_SUFFIXES
 from autotune.schema.errors import BadInput
 
 OUTPUT_NAME = re.compile(
@@ -25,7 +26,6 @@ NAMED_IN_CODE = re.compile(
 )
 # Of a path with a variable in it, only the folders before that are known.
 UNKNOWN_END = re.compile(r"[^/]*[{$%].*")
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 Named = Iterator[tuple[str, str]]
 """Names with their values."""
@@ -63,9 +63,9 @@ def _named_in(path: Path) -> Named:
     if path.suffix == ".py":
         for match in NAMED_IN_CODE.finditer(read_text(path)):
             yield match["variable"] or flag_name(match["flag"]), match["path"]
-    elif path.suffix in CODE_SUFFIXES:  # a shell script
+    elif is_shell_script(path):
         yield from _named_by_words([word.strip("'\"") for word in read_text(path).split()])
-    elif path.suffix.lower() in CONFIG_SUFFIXES:
+    elif path.suffix.lower() in READABLE_CONFIG_SUFFIXES:
         yield from _named_by_keys(read_config(path))
 
 

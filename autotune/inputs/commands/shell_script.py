@@ -11,9 +11,9 @@ from autotune.inputs.commands.words import UserCommand, flag_spans, flag_values,
 from autotune.inputs.files import user_path
 from autotune.inputs.shell.interpreter import SHELLS, ShellCommand, commands_in
 from autotune.inputs.shell.unresolved import is_unresolved, shown
+from autotune.inputs.suffixes import SHELL_SUFFIXES
 from autotune.schema.errors import BadInput
 
-SCRIPT_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
 # These are added to a script's arguments, to see whether they reach the command in it.
 PROBE_WORDS = ("--autotune-probe", "1")
 
@@ -63,7 +63,7 @@ def is_shell_script(path: Path) -> bool:
     except (OSError, ValueError):
         return False
     names_a_shell = any(Path(word).name in SHELLS for word in first_line.split())
-    return path.suffix in SCRIPT_SUFFIXES or (first_line.startswith("#!") and names_a_shell)
+    return path.suffix in SHELL_SUFFIXES or (first_line.startswith("#!") and names_a_shell)
 
 
 def trainer_call(command: UserCommand, is_trainer: IsTrainer) -> TrainerCall | None:

@@ -142,6 +142,7 @@ def test_the_last_of_a_repeated_key_counts_in_the_copy_too(here):
         ("t.py", 'save_dir = os.path.join("runs", name)', ["runs"]),
         ("t.py", 'out = f"{name}"; ckpt_path = "base.pt"; checkpoint_dir = "model"', []),
         ("t.sh", 'OUTPUT_DIR="runs"\nt --output_dir $OUTPUT_DIR a.log_dir=logs', ["runs", "logs"]),
+        ("train", '#!/usr/bin/env bash\nt --save_dir "saved"', ["saved"]),
         ("t.yaml", "training:\n  checkpoint_dir: saved\n", ["saved"]),
     ],
 )

@@ -14,8 +14,7 @@ from autotune.inputs.commands.words import (
     typed_value,
 )
 from autotune.inputs.files import exists, user_path
-
-CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+from autotune.inputs.suffixes import TRAINER_CONFIG_SUFFIXES
 
 
 class Stated:
@@ -91,11 +90,11 @@ def _config_path(command: UserCommand, tool: Tool, parsed_file: str | None) -> s
         return next((word for word in command.arguments if Path(word).resolve() == parsed), None)
     for word in flag_values(command.arguments).get("config", [])[:1]:
         # TRL reads the file as YAML, whatever its name.
-        if tool.name == "trl" or word.lower().endswith(CONFIG_SUFFIXES):
+        if tool.name == "trl" or word.lower().endswith(TRAINER_CONFIG_SUFFIXES):
             return word
     for before, word in zip(("", *command.arguments), command.arguments, strict=False):
         is_a_value = is_flag(word) or "=" in word or (is_flag(before) and "=" not in before)
-        if word.lower().endswith(CONFIG_SUFFIXES) and not is_a_value and "://" not in word:
+        if word.lower().endswith(TRAINER_CONFIG_SUFFIXES) and not is_a_value and "://" not in word:
             return word
     return None
 
