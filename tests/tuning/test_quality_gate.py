@@ -110,7 +110,7 @@ def judge(ranks, words, *recipes):
     return [gate.result_for(model, recipe) for recipe in recipes]
 
 
-def test_even_a_few_real_steps_learn_and_show_what_the_floor_costs(ranks):
+def test_even_a_few_real_steps_learn_and_show_the_floors_clipping(ranks):
     up, floor = judge(
         ranks,
         "gate.steps=20 gate.tokens=128 gate.run_time_s=0.1",
@@ -121,17 +121,19 @@ def test_even_a_few_real_steps_learn_and_show_what_the_floor_costs(ranks):
     assert up.losses != up.reference_losses[0]
     assert up.losses[-1] < up.losses[0] - 0.3
     assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
-    assert floor.figures.snr_db < up.figures.snr_db - 0.5
-    assert floor.figures.angle_degrees > up.figures.angle_degrees
 
 
 @pytest.mark.heavy
-def test_the_default_gate_passes_mxfp8_and_rejects_a_crude_format(ranks):
-    up, bad = judge(ranks, "", MXFP8, Recipe(precision="mxfp4"))
+def test_the_default_gate_passes_mxfp8_shows_what_the_floor_costs_and_rejects_a_crude_format(ranks):
+    up, floor, bad = judge(
+        ranks, "", MXFP8, replace(MXFP8, scaling="floor"), Recipe(precision="mxfp4")
+    )
     assert up.verdict == "passed"
     assert up.losses != up.reference_losses[0]
     assert up.losses[-1] < up.losses[0] - 0.3
-    assert up.figures.clipped_share == 0
+    assert up.figures.clipped_share == 0 < 0.005 < floor.figures.clipped_share
+    assert floor.figures.snr_db < up.figures.snr_db - 0.5
+    assert floor.figures.angle_degrees > up.figures.angle_degrees
     assert bad.verdict == "rejected"
     assert "signal-to-noise" in bad.reason
     assert bad.figures.loss_gap > bad.figures.allowed_gap
