@@ -1,9 +1,10 @@
-"""These suffixes tell what kind of file a word of the user's command names."""
+"""These suffixes, in lower case, tell what kind of file a word of the user's command names."""
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
 CODE_SUFFIXES = (".py", *SHELL_SUFFIXES)
+PROGRAM_SUFFIXES = (".py", ".sh", ".bash")
+"""Only these mark the program. The others may end a value, as in --hostfile hosts.slurm."""
 
-# A tool takes a config's suffix in any case, so compare these with a name in lower case.
 TRAINER_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 """The tools that are built on the Hugging Face Trainer take their settings from these."""
 READABLE_CONFIG_SUFFIXES = (*TRAINER_CONFIG_SUFFIXES, ".toml")

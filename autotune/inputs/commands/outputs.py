@@ -63,7 +63,7 @@ def _named_in(path: Path) -> Named:
     if path.suffix == ".py":
         for match in NAMED_IN_CODE.finditer(read_text(path)):
             yield match["variable"] or flag_name(match["flag"]), match["path"]
-    elif is_shell_script(path):
+    elif is_shell_script(path) or path.name.endswith(".env"):
         yield from _named_by_words([word.strip("'\"") for word in read_text(path).split()])
     elif path.suffix.lower() in READABLE_CONFIG_SUFFIXES:
         yield from _named_by_keys(read_config(path))

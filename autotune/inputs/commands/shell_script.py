@@ -63,7 +63,8 @@ def is_shell_script(path: Path) -> bool:
     except (OSError, ValueError):
         return False
     names_a_shell = any(Path(word).name in SHELLS for word in first_line.split())
-    return path.suffix in SHELL_SUFFIXES or (first_line.startswith("#!") and names_a_shell)
+    has_the_suffix = path.suffix.lower() in SHELL_SUFFIXES
+    return has_the_suffix or (first_line.startswith("#!") and names_a_shell)
 
 
 def trainer_call(command: UserCommand, is_trainer: IsTrainer) -> TrainerCall | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.suffixes import CODE_SUFFIXES
+from autotune.inputs.suffixes import PROGRAM_SUFFIXES, SHELL_SUFFIXES
 from autotune.schema.errors import BadInput
 from autotune.schema.template import ASSIGNMENT
 from autotune.schema.trainer import TrainerSettings
@@ -72,7 +72,7 @@ class UserCommand:
     @property
     def title(self) -> str:
         """What to call it: its name, or that of the script which a shell is given."""
-        scripts = [word for word in self.arguments[:1] if word.endswith((".sh", ".bash"))]
+        scripts = [word for word in self.arguments[:1] if word.lower().endswith(SHELL_SUFFIXES)]
         return Path(scripts[0]).name if scripts else self.name
 
 
@@ -151,7 +151,7 @@ def _find_launcher(words: Sequence[str]) -> tuple[str | None, int]:
     """Return the launcher and the index of its options, or else None and the program's index."""
     names = [Path(word).name for word in words]
     # What follows a script are its own arguments.
-    end = next((i for i, name in enumerate(names) if name.endswith(CODE_SUFFIXES)), len(names))
+    end = next((i for i, name in enumerate(names) if name.endswith(PROGRAM_SUFFIXES)), len(names))
     # A word after a flag may be its value, as in `conda run -n trl python train.py`.
     for index in sorted(range(end), key=lambda index: index > 0 and is_flag(words[index - 1])):
         name = names[index]
@@ -177,6 +177,6 @@ def _after_python(words: Sequence[str], index: int) -> tuple[str | None, int]:
 def _after_options(words: Sequence[str], index: int, launcher: str) -> int:
     while index < len(words) and is_flag(words[index]):
         is_alone = "=" in words[index] or flag_name(words[index]) in SWITCHES_BY_LAUNCHER[launcher]
-        is_before_a_script = "".join(words[index + 1 : index + 2]).endswith(CODE_SUFFIXES)
+        is_before_a_script = "".join(words[index + 1 : index + 2]).endswith(PROGRAM_SUFFIXES)
         index += 1 if is_alone or is_before_a_script else 2
     return index

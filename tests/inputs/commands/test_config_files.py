@@ -119,6 +119,7 @@ def test_a_config_is_read_under_any_name_that_its_tool_takes(tool, usual_name, o
     ("command", "named"),
     [
         ("trl sft --config sft.yaml", None),
+        ("deepspeed --num_gpus 2 --num_nodes 1 t.py", None),
         ("trl sft --config sft.yaml --some_new_kernel true", "some_new_kernel."),
         (
             "trl sft --config sft.yaml --output_router_logits --log_level info",

@@ -33,6 +33,8 @@ def parsed(text):
             "train.sh --launcher torchrun t.py",
         ),
         ("conda run -n trl python t.py -v", None, "t.py", "-v"),
+        ("srun -J sft.sub python t.py -v", None, "t.py", "-v"),
+        ("deepspeed --hostfile hosts.slurm --num_gpus 4 t.py -v", "deepspeed", "t.py", "-v"),
         ("uv run --no-sync trl sft", None, "trl", "sft"),
         ("accelerate launch --a_new_switch t.py --a 1", "accelerate", "t.py", "--a 1"),
         ("./train.py --engine deepspeed --x", None, "./train.py", "--engine deepspeed --x"),
@@ -43,6 +45,13 @@ def test_the_program_is_found_behind_any_launcher(text, launcher, program, argum
     assert (command.launcher, command.program) == (launcher, program)
     assert list(command.arguments) == arguments.split()
     assert list(command.words) == text.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "title"), [("python code/t.py", "t.py"), ("bash jobs/sft.slurm 4", "sft.slurm")]
+)
+def test_a_command_is_called_by_its_script(text, title):
+    assert parsed(text).title == title
 
 
 @pytest.mark.parametrize("text", ["", "A=1", "torchrun --nproc-per-node 2", "python -u"])
@@ -143,6 +152,8 @@ def test_the_last_of_a_repeated_key_counts_in_the_copy_too(here):
         ("t.py", 'out = f"{name}"; ckpt_path = "base.pt"; checkpoint_dir = "model"', []),
         ("t.sh", 'OUTPUT_DIR="runs"\nt --output_dir $OUTPUT_DIR a.log_dir=logs', ["runs", "logs"]),
         ("train", '#!/usr/bin/env bash\nt --save_dir "saved"', ["saved"]),
+        ("RUN.SH", "t --save_dir saved", ["saved"]),
+        (".env", "OUTPUT_DIR=runs", ["runs"]),
         ("t.yaml", "training:\n  checkpoint_dir: saved\n", ["saved"]),
     ],
 )

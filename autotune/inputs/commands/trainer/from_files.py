@@ -21,7 +21,8 @@ SHIPPED_ZERO = re.compile(r"zero_?(?P<stage>[0-3])(?P<offload>.*offload)?")
 SHARDING_KEYS = ("deepspeed", "fsdp", "fsdp_config", "fsdp_version")
 LAUNCH_KEYS = re.compile(
     r"config|config_file|accelerate_config|num_processes|num_machines|nproc_per_node|nnodes"
-    r"|distributed_type|mixed_precision|multi_gpu|use_fsdp|use_deepspeed|use_cpu|launcher"
+    r"|num_gpus|num_nodes|distributed_type|mixed_precision|multi_gpu|use_fsdp|use_deepspeed"
+    r"|use_cpu|launcher"
     r"|(fsdp_)?(version|reshard_after_forward|sharding_strategy|offload_params|cpu_offload)"
     r"|(fsdp_)?activation_checkpointing|zero_stage|stage|offload_(optimizer|param)(_device)?"
     r"|deepspeed_config_file|gradient_accumulation_steps|train_.*batch_size.*|device|enabled"
