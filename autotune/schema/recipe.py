@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_positive
-from autotune.schema.offload import offloaded
+from autotune.schema.offload import OffloadPart as OffloadPart
+from autotune.schema.offload import normal_offload as normal_offload
+from autotune.schema.offload import offloaded as offloaded
 from autotune.schema.recipe_fields import Choice as Choice
 from autotune.schema.recipe_fields import CostPart, Declaration, Label, recipe_field
 
