@@ -1,10 +1,12 @@
 """Warm gloo ranks run without Ray, so that the trainer's tests need nothing but torch."""
 
+import faulthandler
 import multiprocessing
 import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice
@@ -21,6 +23,7 @@ MOST_UNFROZEN_OBJECTS = 30_000
 
 def _warm_up(environment):
     os.environ.update(environment)  # a forked process has that of the server
+    faulthandler.enable()  # a crash shows every thread's stack in the test's captured output
 
     import gc
 
@@ -168,10 +171,21 @@ class Ranks:
                 rank = Rank(index=index, device_index=index, rendezvous=rendezvous)
                 futures.append(process.submit(_train, run, rank, entry))
             try:
-                return [future.result(timeout=300) for future in futures]
+                return [self._result(future, rank) for rank, future in enumerate(futures)]
             except BaseException:  # or a hung rank would fail every later test too
                 self.restart()
                 raise
+
+    def _result(self, future, rank):
+        """Return a rank's result. If its process has died, the error says how."""
+        try:
+            return future.result(timeout=300)
+        except BrokenProcessPool as error:
+            executor = self._processes[rank]
+            [process] = executor._processes.values()
+            executor._executor_manager_thread.join()  # it reads the exit code
+            error.add_note(f"Rank {rank} ended with exit code {process.exitcode}.")
+            raise
 
     def train(self, run, entry=FULL):
         """Return the run's outcome."""
