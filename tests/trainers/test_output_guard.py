@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from autotune.schema.template import Command
+from autotune.trainers.attach.mirror import MOST_COPIED_BYTES
 from autotune.tuning.runners.command.pool import write_run_files
 from autotune.tuning.runners.hook.files import copy_hook, hooked
 
@@ -22,7 +23,38 @@ def save(content, f):
 
 
 def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    return {
+        path: path.is_file() and (path.stat().st_mtime, path.read_bytes())
+        for path in folder.rglob("*")
+    }
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    for name in USERS_FILES:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+    (folder / "out").symlink_to("real")
+    (folder / "torch.py").write_text(TORCH)
+    return folder
+
+
+def run_hooked(script, project):
+    sweep = project.parent / "sweep"
+    python = os.environ.get("HOOKED_PYTHON", sys.executable)  # to try an older one
+    command, files = hooked(
+        Command((python, "-B", "-c", IMPORTS + script), {}),
+        copy_hook(sweep),
+        sweep / "run",
+        steps=3,
+        times_any_loop=False,
+        output_folders=["out", "new"],
+    )
+    write_run_files(sweep / "run", command, files)
+    subprocess.run(
+        command.words, env={**os.environ, **command.environment}, cwd=project, check=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,28 +74,27 @@ def contents(folder):
         "import torch, subprocess, sys; torch.save(b'new', 'old/cache.pt')\n"
         "subprocess.run([sys.executable, '-c', 'open(\"old/cache.pt\")'], check=True)",
         "os.makedirs('old', exist_ok=True); os.chdir('old'); assert os.listdir() == ['run']",
+        "open('out/notes.txt', 'r+').write('f'); assert open('out/notes.txt').read() == 'fine'",
+        "open('old/run/a', 'a').write(' too'); assert open('old/run/a').read() == 'mine too'",
+        "os.write(os.open('model.pt', os.O_RDWR), b'f'); assert open('model.pt').read() == 'fine'",
+        "os.truncate('model.pt', 2); assert open('model.pt').read() == 'mi'",
+        "Path('model.pt').touch(); Path('model.pt').write_text('new'); os.utime('old')",
+        "os.rename('model.pt', 'out/was'); open('out/was', 'w').write('new')",
+        "import torch; os.rename('model.pt', 'was.pt'); torch.save(b'new', 'was.pt')",
+        "os.rename('old', 'new'); open('new/run/a', 'a').write('d'); open('new/run/b', 'w')\n"
+        "assert open('new/run/a').read() == 'mined'",
     ],
 )
-def test_the_script_works_and_changes_nothing(script, tmp_path):
-    project, sweep = tmp_path / "project", tmp_path / "sweep"
-    for name in USERS_FILES:
-        (project / name).parent.mkdir(parents=True, exist_ok=True)
-        (project / name).write_text("mine")
-    (project / "out").symlink_to("real")
-    (project / "torch.py").write_text(TORCH)
+def test_the_script_works_and_changes_nothing(script, project):
     before = contents(project)
-
-    python = os.environ.get("HOOKED_PYTHON", sys.executable)  # to try an older one
-    command, files = hooked(
-        Command((python, "-B", "-c", IMPORTS + script), {}),
-        copy_hook(sweep),
-        sweep / "run",
-        steps=3,
-        times_any_loop=False,
-        output_folders=["out", "new"],
-    )
-    write_run_files(sweep / "run", command, files)
-    subprocess.run(
-        command.words, env={**os.environ, **command.environment}, cwd=project, check=True
-    )
+    run_hooked(script, project)
     assert contents(project) == before
+
+
+def test_a_large_file_is_not_copied(project):
+    size_bytes = MOST_COPIED_BYTES + 1
+    os.truncate(project / "model.pt", size_bytes)
+    script = "assert open('model.pt', 'r+').read(4) == 'mine'; open('model.pt', 'a').write('more')"
+    run_hooked(script, project)
+    assert (project / "model.pt").stat().st_size == size_bytes
+    assert max(path.stat().st_size for path in (project.parent / "sweep").rglob("*")) < 2**20

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .arguments import arguments_among, wrap_post_init
+from .mirror import Mirror
 from .output_guard import OutputGuard
 from .patching import after_import, wrap
 from .trial import Trial
@@ -54,10 +55,10 @@ SWIFT_PROGRAMS = ("sft.py", "pt.py", "rlhf.py")
 def isolate(trial: Trial) -> None:
     """Send all that the command would write or report to the trial's scratch folder, or nowhere."""
     scratch = Path(trial.scratch)
-    guard = OutputGuard(trial.scratch, trial.output_folders, trial.started_s)
-    guard.install()
+    mirror = Mirror(trial.scratch, trial.output_folders, trial.started_s)
+    OutputGuard(mirror).install()
     _isolate_trackers(scratch)
-    _isolate_trainer(str(scratch / "output"), guard)
+    _isolate_trainer(str(scratch / "output"), mirror)
     _isolate_tools(str(scratch / "output"), trial.cache)
 
 
@@ -90,10 +91,10 @@ def _isolate_trackers(scratch: Path) -> None:
     )
 
 
-def _isolate_trainer(output_dir: str, guard: OutputGuard) -> None:
+def _isolate_trainer(output_dir: str, mirror: Mirror) -> None:
     def make_quiet(arguments: Any) -> None:
         if arguments.output_dir:
-            guard.protect(arguments.output_dir)
+            mirror.protect(arguments.output_dir)
         quiet = {**QUIET_ARGUMENTS, "report_to": [], "output_dir": output_dir}
         if getattr(arguments, "logging_dir", None):
             quiet["logging_dir"] = output_dir

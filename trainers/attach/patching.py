@@ -12,10 +12,7 @@ Patch = Callable[[ModuleType], None]
 
 
 class _PatchingFinder:
-    """This finder lets the others find a module, and patches the module once it has run.
-
-    It has no base class, since `importlib.abc` would import `tempfile` before the guard is there.
-    """
+    """This finder lets the others find a module, and patches the module once it has run."""
 
     def __init__(self) -> None:
         self.patches: dict[str, list[Patch]] = {}
