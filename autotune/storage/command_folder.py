@@ -22,8 +22,9 @@ from autotune.storage.conditions import SECTIONS, conditions_of
 from autotune.storage.files import write_json
 from autotune.storage.folder import ANOTHER_OUT, not_reused_note, set_aside
 from autotune.storage.identity import fingerprint
-from autotune.storage.location import SWEEPS
+from autotune.storage.location import SWEEPS, differing_settings
 from autotune.storage.manifest import changes_since, read_manifest
+from autotune.storage.widening import opened_axes
 
 # With other values of these, it is still the same sweep.
 BUDGET_KEYS = ("search.", "ray.", "plan.", "trainer.timeout_s", "trainer.hang_s")
@@ -92,8 +93,17 @@ def start_afresh(folder: Path, reasons: list[str]) -> str:
     return not_reused_note(reasons, earlier)
 
 
-def remember_command(folder: Path, words: Sequence[str], settings: Sequence[str]) -> None:
-    """Store what was typed, so that the folder alone can resume the sweep."""
+def remember_command(
+    folder: Path, request: Request, words: Sequence[str], settings: Sequence[str]
+) -> None:
+    """Store what was typed, so that the folder alone can resume the sweep.
+
+    Settings that ask for another sweep than the folder's are about to be refused, and are not kept.
+    """
+    if exists(folder / MANIFEST):
+        stored = read_manifest(folder, suggestion=ANOTHER_OUT)
+        if differing_settings(stored, request, opened_axes(stored, request)):
+            return
     latest = {word.partition("=")[0]: word for word in settings if not word.startswith("out=")}
     write_json(folder / COMMAND, {"words": list(words), "settings": list(latest.values())})
 

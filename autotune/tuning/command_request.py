@@ -61,7 +61,6 @@ def load_sweep_request(
         with locked(folder):
             if reasons is not None:
                 _begin(how_to_run, command, folder, reasons, observer)
-            remember_command(folder, command.words, words)
     elif reasons is not None:
         return settings.sweep_request(stack_for(command, None, how_to_run.trainer), None, folder)
 
@@ -70,6 +69,8 @@ def load_sweep_request(
     if setup and setup.peak_bytes > request.problem.cluster.memory_bytes:
         setup = replace(setup, ran_out_of_memory=True)  # It fitted, but not in cluster.memory.
         request = settings.sweep_request(stack_for(command, setup, request.trainer), setup, folder)
+    if may_run:
+        remember_command(folder, request, command.words, words)
     return request
 
 
