@@ -9,7 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from autotune.inputs.commands.request import template_setting
+from autotune.inputs.commands.draft import Draft
+from autotune.inputs.commands.request import CommandSettings, template_setting
+from autotune.inputs.commands.script import ScriptStack
+from autotune.inputs.commands.words import parse_command
+from autotune.schema.reports import Setup
 from support.commands import autotune, in_process
 from support.fine_tuning import PROJECT_FILES
 
@@ -41,6 +45,10 @@ def test_named_flags_are_searched_and_the_users_files_stay(here):
     assert Path("out/model.pt").read_text().startswith("A trial")
     assert sorted(path.name for path in here.iterdir()) == ["loop.py", "out", "sweeps"]
 
+    # Settings that are refused are forgotten.
+    for refused in ("recipe.tp=2", "recipe.micro_batch=4"):
+        in_process("sweep", result["out"], refused, status=2)
+
     # The same command, or the folder alone, resumes and runs nothing.
     for again in (words, ["sweep", result["out"], "--json"]):
         resumed = in_process(*again)
@@ -50,6 +58,25 @@ def test_named_flags_are_searched_and_the_users_files_stay(here):
         "tuned/launch.sh"
         in Path(in_process("report", result["out"]).stdout.split()[-1]).read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("before", "name", "old", "new", "after"),
+    [
+        ("--workers 0 mine", "workers", 0, 4, "--workers 4 mine"),
+        ("--kernel math mine 3", "kernel", "math", "flash", "--kernel flash mine 3"),
+        ("--amp mine", "amp", True, False, "mine"),
+        ("--amp False mine", "amp", False, True, "--amp true mine"),
+        ("--workers=0 mine", "workers", 0, 4, "--workers=4 mine"),
+    ],
+)
+def test_positional_arguments_after_a_searched_flag_stay(before, name, old, new, after):
+    command = parse_command(["python", "t.py", *before.split()])
+    trainer = CommandSettings([], command, None).first_run_request().trainer
+    stack, draft = ScriptStack(command, Setup(tool="script"), trainer), Draft(command, Path())
+    assert stack.switch_value(name, [old, new]) == old
+    stack.set_switch(draft, name, old, new)
+    assert " ".join(draft.command.arguments) == after
 
 
 @pytest.mark.heavy

@@ -44,6 +44,8 @@ SCRIPTS = [
     "A=1 B=2 # both\n\n# and\nC=3 D=4\nif true; then train $A $D; fi\nE=5 F=6\nG=(7)\ntrain $F $G",
     "A=1 B=2\nexport C=$A\nD=4 E=5\n[ $D = 4 ] && train $C $E",
     "export A=1\nV=2 train --a $A 2>&1 | cat",
+    'A=1\n(A=2; cd ..)\ntrain $A "$(pwd)" $(dirname a/b/c.sh) $(dirname c.sh) "$(realpath x)"',
+    'UP="$(cd .. &>/dev/null && pwd)"\ncd .. || exit\ntrain "$UP" "$PWD"',
 ]
 
 
@@ -86,6 +88,21 @@ def test_the_environment_a_sourced_file_and_an_inner_shell_are_followed(here):
     (here / "model.sh").write_text("LAYERS=${LAYERS:-2}\nHEADS=4\n")
     text = 'source model.sh\nrun="train $LAYERS $HEADS"\nsrun -l --mpi=pmix sh -c "${run}"'
     assert words_of(here, text, environment={"LAYERS": "6"}) == [["6", "4"]]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'source "$(dirname "$0")/sizes/model.sh"',
+        'HERE="$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)"\n. "$HERE/sizes/model.sh"',
+        "cd sizes\nsource ./model.sh",
+    ],
+)
+def test_a_file_is_sourced_from_beside_the_script(here, line):
+    (here / "sizes").mkdir()
+    (here / "sizes/model.sh").write_text('source "$(dirname "${BASH_SOURCE[0]}")/heads.sh"')
+    (here / "sizes/heads.sh").write_text("HEADS=4")
+    assert words_of(here, f"{line}\ntrain ${{HEADS:-1}}") == [["4"]]
 
 
 @pytest.mark.parametrize(

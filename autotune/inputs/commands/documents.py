@@ -4,6 +4,7 @@ import io
 import json
 import re
 from collections.abc import Mapping, MutableMapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from autotune.inputs.files import read_mapping, read_text
 from autotune.schema.errors import BadInput
 
 YAML_PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*---[ \t]*(?:#.*)?\n")
+YAML_CONTENT = re.compile(r"^[ \t]*[^#\s]")  # a line that is not blank or a comment
 NEVER_WRAP = 2**20  # a line width
 
 
@@ -79,14 +81,22 @@ class Document:
         stream = io.StringIO()
         stream.write(preamble[0] if preamble else "")
         try:
-            text = _without_repeated_keys(self._text[stream.tell() :])
+            text = _commented_out(self._text[stream.tell() :], self._replaced_keys())
             _, indent, dash_offset = load_yaml_guess_indent(text)
             yaml.indent(mapping=_mapping_indent(text), sequence=indent, offset=dash_offset)
-            yaml.dump(self._changed(yaml.load(text)), stream)
+            yaml.dump(self._changed(yaml.load(text) or {}), stream)
         except YAMLError as error:
             reason = " ".join(str(error).split())
             raise BadInput(f"A copy of {self.path} cannot be edited: {reason}") from error
         return stream.getvalue()
+
+    def _replaced_keys(self) -> list[str]:
+        """Return the keys that are removed, or whose list or mapping is given another value."""
+        return [
+            key
+            for key, value in self._changes.items()
+            if value is None or isinstance(self.values.get(key), list | dict)
+        ]
 
     def _changed(self, root: Any) -> Any:
         for key, value in self._changes.items():
@@ -110,15 +120,20 @@ _KeepsNull.add_representer(
 )
 
 
-def _without_repeated_keys(text: str) -> str:
-    """Return the YAML with all but the last statement of each top-level key made a comment."""
+def _commented_out(text: str, keys: list[str]) -> str:
+    """Return the YAML with these top-level keys made comments, and all but the last of any other.
+
+    If ruamel.yaml took a value away, the comments up to the next key would go with it.
+    """
+    root = YAML().compose(text)
+    if root.flow_style:  # Several keys may share a line.
+        return text
     lines = text.splitlines(keepends=True)
-    pairs = YAML().compose(text).value
-    for index, (key, value) in enumerate(pairs):
-        if any(later.value == key.value for later, _ in pairs[index + 1 :]):
-            end = min(value.end_mark.line + 1, pairs[index + 1][0].start_mark.line)
-            for number in range(key.start_mark.line, end):
-                lines[number] = f"# {lines[number]}"
+    names = [key.value for key, _ in root.value]
+    starts = [key.start_mark.line for key, _ in root.value]
+    for index, (start, end) in enumerate(pairwise([*starts, len(lines)])):
+        if names[index] in (*keys, *names[index + 1 :]):
+            lines[start:end] = [YAML_CONTENT.sub(r"# \g<0>", line) for line in lines[start:end]]
     return "".join(lines)
 
 

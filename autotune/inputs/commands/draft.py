@@ -55,12 +55,13 @@ class Draft:
         self._new_files[name] = text
         return str(self.folder / name)
 
-    def set_flag(self, flag: str, value: Any) -> None:
+    def set_flag(self, flag: str, value: Any, old_words: int | None = None) -> None:
         """Give the program a flag, such as --seq-length, in the place where it has it already.
 
-        None removes the flag, and a list gives it that many values, which may be none.
+        None removes the flag, and a list gives it that many values, which may be none. Its old
+        value is the `old_words` words after it, or by default all up to the next flag.
         """
-        arguments = _with_flag(self.command.arguments, flag, value)
+        arguments = _with_flag(self.command.arguments, flag, value, old_words)
         self.command = replace(self.command, arguments=arguments)
 
     def set_launcher_flag(self, flag: str, value: Any) -> None:
@@ -103,9 +104,13 @@ def as_word(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _with_flag(words: tuple[str, ...], flag: str, value: Any) -> tuple[str, ...]:
+def _with_flag(
+    words: tuple[str, ...], flag: str, value: Any, old_words: int | None = None
+) -> tuple[str, ...]:
     [(name, _)] = flag_spans([flag])
     spans = [span for other, span in flag_spans(words) if other == name]
+    if old_words is not None:
+        spans = [slice(span.start, min(span.stop, span.start + 1 + old_words)) for span in spans]
     values = [as_word(item) for item in (value if isinstance(value, list) else [value])]
     if not spans:
         return words if value is None else (*words, flag, *values)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.words import TOOLS, UserCommand, flag_values
+from autotune.inputs.shell.unresolved import is_unresolved
 
 # The launcher's flags for the ranks on a node and for the number of nodes.
 SIZE_FLAGS = {
@@ -15,6 +16,7 @@ PORT_FLAGS = {
     "accelerate": "--main_process_port",
     "deepspeed": "--master_port",
 }
+VISIBLE_GPUS_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 class Ranks(NamedTuple):
@@ -40,6 +42,15 @@ def launched_ranks(command: UserCommand) -> Ranks:
     if not most_nodes.isdecimal():
         return Ranks(per_node=int(per_node))
     return Ranks(int(per_node) * int(most_nodes), int(per_node))
+
+
+def picked_gpus(command: UserCommand) -> int | None:
+    """Return how many GPUs the command's own variables leave visible, if they say."""
+    for name in VISIBLE_GPUS_VARIABLES:
+        listed = command.environment.get(name, "")
+        if listed and not is_unresolved(listed):
+            return len(listed.strip(",").split(","))
+    return None
 
 
 def can_change_port(command: UserCommand) -> bool:

@@ -13,6 +13,8 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.reports import Setup
 from autotune.schema.trainer import TrainerSettings
 
+TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+
 
 class ScriptStack(Stack):
     """This stack knows only what a run of the script showed, and the flags in its command."""
@@ -54,6 +56,13 @@ class ScriptStack(Stack):
 
     def isolate(self, draft: Draft, scratch: Path) -> None:
         """Leave the draft as it is. The hook keeps a script out of its output folders."""
+
+    def _value_words(self, name: str, is_on_or_off: bool) -> list[str] | None:
+        """Return at most one word. Any after it are the script's positional arguments."""
+        words = super()._value_words(name, is_on_or_off)
+        if words and is_on_or_off and words[0].lower() not in TRUTH_WORDS:
+            return []
+        return words and words[:1]
 
     def _size_in(self, flag: str) -> int:
         size = self.switch_value(flag_name(flag))

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.words import UserCommand, flag_spans, flag_values, parse_command
-from autotune.inputs.files import user_path
+from autotune.inputs.files import exists, user_path
 from autotune.inputs.shell.interpreter import SHELLS, ShellCommand, commands_in
 from autotune.inputs.shell.unresolved import is_unresolved, shown
-from autotune.inputs.suffixes import SHELL_SUFFIXES
+from autotune.inputs.suffixes import CONFIG_SUFFIXES, SHELL_SUFFIXES
 from autotune.schema.errors import BadInput
 
 # These are added to a script's arguments, to see whether they reach the command in it.
@@ -81,7 +81,8 @@ def trainer_call(command: UserCommand, is_trainer: IsTrainer) -> TrainerCall | N
     inner = found[-1]
     probed = script_commands(script, is_trainer, (*arguments, *PROBE_WORDS), command.environment)
     is_editable = probed[-1:] == [replace(inner, arguments=(*inner.arguments, *PROBE_WORDS))]
-    notes = list(_unresolved_notes(inner, script))
+    unfollowed = _unfollowed(commands_in(script, arguments, command.environment))
+    notes = list(_unresolved_notes(inner, script, unfollowed))
     if len(found) > 1:
         notes.append(f"{script} may start {len(found)} different trainings. The last one is read.")
     fixed = _fixed_names(inner, arguments) if is_editable else frozenset()
@@ -124,7 +125,7 @@ def _script_index(words: Sequence[str]) -> int | None:
 
 def _user_command(shell_command: ShellCommand) -> UserCommand:
     words = [f"{name}={value}" for name, value in shell_command.environment.items()]
-    command = parse_command([*words, *shell_command.words])
+    command = parse_command([*words, *_as_seen_from_here(shell_command)])
     # In `torchrun $OPTIONS train.py`, options that are not known must not pass for the program.
     while is_unresolved(command.program) and not command.program.endswith(".py"):
         if not any(word.endswith(".py") or word == "-m" for word in command.arguments):
@@ -132,6 +133,24 @@ def _user_command(shell_command: ShellCommand) -> UserCommand:
         before = (*command.variables, *command.start, *command.launcher_options)
         command = parse_command([*before, *command.arguments])
     return command
+
+
+def _as_seen_from_here(command: ShellCommand) -> Iterator[str]:
+    """Yield the command's words, with the paths among them made to hold outside its folder."""
+    is_elsewhere = command.folder != str(Path.cwd())
+    for word in command.words:
+        flag, sign, value = word.rpartition("=")
+        is_a_path = "/" in value or value.lower().endswith(CONFIG_SUFFIXES)
+        if is_elsewhere and is_a_path and exists(Path(command.folder, value)):
+            value = str(Path(command.folder, value))
+        yield flag + sign + value
+
+
+def _unfollowed(commands: Sequence[ShellCommand]) -> list[str]:
+    """Return each `cd` and `source` whose target is not here, or is not known."""
+    names = ("cd", "source", ".")
+    phrases = (shown(" ".join(command.words)) for command in commands if command.words[0] in names)
+    return list(dict.fromkeys(phrases))
 
 
 def _fixed_names(inner: UserCommand, passed: Sequence[str]) -> frozenset[str]:
@@ -142,8 +161,8 @@ def _fixed_names(inner: UserCommand, passed: Sequence[str]) -> frozenset[str]:
     return frozenset({*names, *inner.environment})
 
 
-def _unresolved_notes(command: UserCommand, script: Path) -> Iterator[str]:
-    phrases = []
+def _unresolved_notes(command: UserCommand, script: Path, unfollowed: list[str]) -> Iterator[str]:
+    phrases = list(unfollowed)
     for words in (command.launcher_options, command.arguments):
         spans = [span for _, span in flag_spans(words)]
         leading = slice(0, spans[0].start if spans else None)

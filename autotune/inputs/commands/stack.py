@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from autotune.inputs.commands.draft import Draft
-from autotune.inputs.commands.words import UserCommand, flag_name, flag_values, is_flag, typed_flags
+from autotune.inputs.commands.words import (
+    UserCommand,
+    flag_name,
+    flag_values,
+    is_flag,
+    typed_values,
+)
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.tuned import IN_THE_COMMAND, Edit
@@ -64,7 +70,10 @@ class Stack(Protocol):
         If the `listed` values are true and false, a flag that is absent is off.
         """
         is_on_or_off = bool(listed) and all(isinstance(value, bool) for value in listed)
-        value = typed_flags(self.command.arguments).get(name, False if is_on_or_off else None)
+        words = self._value_words(name, is_on_or_off)
+        if words is None:
+            return False if is_on_or_off else None
+        value = typed_values(words)
         return value if isinstance(value, int | float | str) else None
 
     def set_switch(self, draft: Draft, name: str, old: Choice, new: Choice) -> None:
@@ -73,12 +82,16 @@ class Stack(Protocol):
         flag = next((flag for flag in flags if flag_name(flag) == name), None)
         if flag is None:
             flag = f"--{name.replace('_', '-') if self._writes_dashes(flags) else name}"
-        has_a_value = bool(flag_values(self.command.arguments).get(name))
-        if isinstance(new, bool) and not has_a_value:
-            draft.set_flag(flag, [] if new else None)
+        old_words = len(self._value_words(name, isinstance(new, bool)) or [])
+        if isinstance(new, bool) and not old_words:
+            draft.set_flag(flag, [] if new else None, old_words)
         else:
-            draft.set_flag(flag, new)
+            draft.set_flag(flag, new, old_words)
         draft.edits.append(Edit(key=flag, old=old, new=new, place=IN_THE_COMMAND))
+
+    def _value_words(self, name: str, is_on_or_off: bool) -> list[str] | None:
+        """Return the words of the flag's value, or None if the command lacks the flag."""
+        return flag_values(self.command.arguments).get(name)
 
     @staticmethod
     def _writes_dashes(flags: list[str]) -> bool:

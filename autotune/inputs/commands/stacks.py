@@ -12,6 +12,7 @@ from autotune.inputs.commands.shell_script import is_shell_script, trainer_call
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.torchtitan.config import CONFIG_FILE
 from autotune.inputs.commands.torchtitan.stack import TorchtitanStack
+from autotune.inputs.commands.trainer.from_files import ASSUMED_BATCH
 from autotune.inputs.commands.trainer.stack import TrainerStack, tool_named_by
 from autotune.inputs.commands.words import UserCommand, flag_values
 from autotune.inputs.config.deepspeed_json import is_deepspeed_config
@@ -99,7 +100,8 @@ def read_config_file(path: Path, document: dict[str, Any]) -> Reading | None:
         stated = {field: reading.baseline[field] for field in ("zero", "offload", "precision")}
         if reading.baseline["recompute"] != "none":
             stated["recompute"] = reading.baseline["recompute"]
-        return Reading(baseline=stated, notes=reading.notes)
+        notes = tuple(note for note in reading.notes if note != ASSUMED_BATCH)
+        return Reading(baseline=stated, notes=notes)
     for tool in TOOLS.values():
         if not document.keys().isdisjoint(tool.marks):
             command = UserCommand(program=tool.name, arguments=("--config", str(path)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.suffixes import PROGRAM_SUFFIXES, SHELL_SUFFIXES
+from autotune.inputs.suffixes import PROGRAM_SUFFIXES, SHELL_SUFFIXES, TRAINER_CONFIG_SUFFIXES
 from autotune.schema.errors import BadInput
 from autotune.schema.template import ASSIGNMENT
 from autotune.schema.trainer import TrainerSettings
@@ -117,6 +117,9 @@ def flag_spans(words: Sequence[str]) -> list[tuple[str, slice]]:
     spans = []
     for start, next_start in zip(starts, [*starts[1:], len(words)], strict=False):
         end = start + 1 if "=" in words[start] else next_start
+        # In `axolotl train --seed 1 a.yaml`, the file is not a second value.
+        if end > start + 2 and words[end - 1].lower().endswith(TRAINER_CONFIG_SUFFIXES):
+            end -= 1
         spans.append((flag_name(words[start]), slice(start, end)))
     return spans
 
@@ -130,13 +133,10 @@ def flag_values(words: Sequence[str]) -> dict[str, list[str]]:
     return values
 
 
-def typed_flags(words: Sequence[str]) -> dict[str, Any]:
-    """Return each flag's value by its name. A switch is true, and several values are a list."""
-    typed: dict[str, Any] = {}
-    for name, texts in flag_values(words).items():
-        values = [typed_value(text) for text in texts]
-        typed[name] = values if len(values) > 1 else next(iter(values), True)
-    return typed
+def typed_values(texts: Sequence[str]) -> Any:
+    """Return what the words after a flag stand for. A switch is true, and several are a list."""
+    values = [typed_value(text) for text in texts]
+    return values if len(values) > 1 else next(iter(values), True)
 
 
 def typed_value(text: str) -> Any:

@@ -1,9 +1,12 @@
 """Expand a script's words as Bash does: quotes, variables, arrays, defaults and arithmetic."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -110,17 +113,29 @@ class Scope:
         if start < end:
             yield _literal(content[start - offset : end - offset].decode(), is_quoted)
 
+    def path_to(self, word: str) -> str:
+        """Return the absolute path that a word names in the script's present folder."""
+        return os.path.normpath(Path(self.value_of("PWD"), word))
+
     def _output(self, node: Node) -> str:
-        """Return what $(...) prints. That is known only for arithmetic with expr, and for echo."""
-        commands = node.named_children
-        if [command.type for command in commands] == ["command"]:
-            match self.words(commands[0].children):
-                case ["echo", *words]:
-                    return " ".join(words)
-                case ["expr", *words]:
-                    number = calculate(" ".join(words), self.value_of)
-                    if number is not None:
-                        return str(number)
+        """Return what $(...) prints. That is known for echo, expr and commands that give paths."""
+        commands = [self.words(command.children) for command in _plain_commands(node)]
+        is_known = not any(is_unresolved(word) for words in commands for word in words)
+        match commands:
+            case [["echo", *words]]:
+                return " ".join(words)
+            case [["expr", *words]]:
+                number = calculate(" ".join(words), self.value_of)
+                if number is not None:
+                    return str(number)
+            case [["dirname", *_, path]] if is_known:
+                return str(Path(path).parent)
+            case [["realpath" | "readlink", *_, path]] | [["cd", *_, path], ["pwd", *_]] if (
+                is_known
+            ):
+                return self.path_to(path)
+            case [["pwd", *_]]:
+                return self.value_of("PWD")
         return unknown(source_of(node))
 
     def _parameter(self, node: Node, is_quoted: bool) -> Iterator[Piece]:
@@ -180,6 +195,18 @@ class Scope:
         if name.isdecimal() and 0 < int(name) <= len(arguments):
             return [arguments[int(name) - 1]]
         return [self.value_of(name)]
+
+
+def _plain_commands(node: Node) -> list[Node]:
+    """Return the commands in a node, if all it does is to run them in turn. Otherwise, none."""
+    if node.type == "command":
+        return [node]
+    if node.type == "redirected_statement":
+        return _plain_commands(node.named_children[0])
+    if node.type not in ("command_substitution", "list"):
+        return []
+    parts = [_plain_commands(child) for child in node.named_children]
+    return list(chain.from_iterable(parts)) if all(parts) else []
 
 
 def _expansions_in(nodes: Sequence[Node]) -> Iterator[Node]:

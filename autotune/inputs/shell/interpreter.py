@@ -29,6 +29,8 @@ class ShellCommand:
     words: tuple[str, ...]
     environment: dict[str, str]
     """The variables that the script exports to it."""
+    folder: str
+    """The absolute path of the folder that it would run in."""
 
 
 def commands_in(
@@ -36,10 +38,12 @@ def commands_in(
 ) -> list[ShellCommand]:
     """Return the commands that a script would run with these arguments and added variables.
 
-    Where a condition cannot be decided, the commands of every branch are listed.
+    Where a condition cannot be decided, the commands of every branch are listed. So is a `cd` or a
+    `source` that cannot be followed.
     """
     variables = {name: [value] for name, value in {**os.environ, **(environment or {})}.items()}
-    interpreter = _Interpreter(path, Scope(variables | {"0": [str(path)], ARGUMENTS: [*arguments]}))
+    variables |= {"0": [str(path)], "BASH_SOURCE": [str(path)], "PWD": [str(Path.cwd())]}
+    interpreter = _Interpreter(path, Scope(variables | {ARGUMENTS: [*arguments]}))
     try:
         interpreter.follow_text(read_text(path))
     except RecursionError as error:
@@ -92,6 +96,11 @@ class _Interpreter:
             case "compound_statement" if node.children[0].type == "((":
                 number = self.scope.number(node)
                 return None if number is None else number != 0
+            case "subshell":
+                outer_variables = dict(self.scope.variables)
+                truth = self._follow_all(node.children)
+                self.scope.variables = outer_variables
+                return truth
             case "if_statement":
                 self._if(node.children)
             case "case_statement":
@@ -148,8 +157,11 @@ class _Interpreter:
                 return self._call(rest, environment)
             case ["eval", *rest]:
                 return self.follow_text(" ".join(rest))
-            case ["source" | ".", path, *_] if os.path.isfile(path):  # noqa: PTH113
-                return self.follow_text(read_text(Path(path)))
+            case ["source" | ".", path, *_] if os.path.isfile(self.scope.path_to(path)):  # noqa: PTH113
+                return self._source(path)
+            case ["cd", *_, path] if os.path.isdir(self.scope.path_to(path)):  # noqa: PTH112
+                variables["PWD"] = [self.scope.path_to(path)]
+                return True
             case ["shift", *count] if "".join(count or "1").isdecimal():
                 variables[ARGUMENTS] = variables[ARGUMENTS][int("".join(count or "1")) :]
             case ["set", "--", *arguments]:
@@ -161,8 +173,16 @@ class _Interpreter:
             case [*_, shell, "-c", text] if Path(shell).name in SHELLS:
                 return self.follow_text(text)
             case _:
-                self.commands.append(ShellCommand(tuple(words), environment))
+                folder = self.scope.value_of("PWD")
+                self.commands.append(ShellCommand(tuple(words), environment, folder))
         return None
+
+    def _source(self, path: str) -> Truth:
+        outer_path = self.scope.value_of("BASH_SOURCE")
+        self.scope.variables["BASH_SOURCE"] = [path]
+        truth = self.follow_text(read_text(Path(self.scope.path_to(path))))
+        self.scope.variables["BASH_SOURCE"] = [outer_path]
+        return truth
 
     def _list(self, node: Node) -> Truth:
         left, right = node.named_children[0], node.named_children[-1]

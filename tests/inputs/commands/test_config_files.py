@@ -20,6 +20,7 @@ MODEL = {
     "intermediate_size": 8192,
     "vocab_size": 32000,
 }
+SCRIPT_FLAGS = "--model_name_or_path model --block_size 64"
 FILES = {
     "sft.yaml": (
         "model_name_or_path: model\nmax_length: 512\nper_device_train_batch_size: 2\n"
@@ -44,6 +45,17 @@ FILES = {
     "swift.sh": (
         "BATCH=4\nNPROC_PER_NODE=2 \\\nswift sft --model model --train_type full \\\n"
         "  --per_device_train_batch_size $BATCH --gradient_accumulation_steps $((16 / BATCH))\n"
+    ),
+    "sizes.json": json.dumps(
+        {
+            "bf16": {"enabled": True},
+            "train_micro_batch_size_per_gpu": 2,
+            "gradient_accumulation_steps": 16,
+            "zero_optimization": {"stage": 3},
+        }
+    ),
+    "total.json": json.dumps(
+        {"bf16": {"enabled": "auto"}, "train_batch_size": 128, "zero_optimization": {"stage": 1}}
     ),
     "zero2.json": json.dumps(
         {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "mics": 2}}
@@ -82,7 +94,36 @@ def planned(command, *settings):
         ),
         (
             "NPROC_PER_NODE=2 swift sft --model model --max_length 128 --deepspeed zero3_offload",
-            *("mb1 zero3 recompute-full offload-parameters bf16", 2, 2, 128, "lora"),
+            *("mb1 zero3 recompute-full offload-parameters bf16", 2, 16, 128, "lora"),
+        ),
+        (
+            "swift sft --model model --max_length 128 --per_device_train_batch_size 3",
+            *("mb3 recompute-full bf16", 1, 18, 128, "lora"),
+        ),
+        (
+            "axolotl train --micro-batch-size 1 axolotl.yml",
+            *("mb1 zero2 offload-optimizer bf16", 8, 16, 1024, "none"),
+        ),
+        (
+            f"deepspeed t.py {SCRIPT_FLAGS} --deepspeed sizes.json",
+            "mb2 zero3 bf16",
+            8,
+            256,
+            64,
+            "none",
+        ),
+        (
+            f"deepspeed --num_gpus 2 t.py {SCRIPT_FLAGS} --deepspeed total.json",
+            *("mb8 zero1 fp32", 2, 128, 64, "none"),
+        ),
+        (f"CUDA_VISIBLE_DEVICES=3 python t.py {SCRIPT_FLAGS}", "mb8 fp32", 1, 8, 64, "none"),
+        (
+            "CUDA_VISIBLE_DEVICES=0,1 llamafactory-cli train factory.yaml",
+            *("mb4 math-attention bf16", 2, 8, 256, "none"),
+        ),
+        (
+            "trl sft --config sft.yaml --accelerate_config single_gpu",
+            *("mb2 recompute-full bf16", 1, 8, 512, "qlora"),
         ),
         (
             "accelerate launch --config_file fsdp.yaml t.py --model_name_or_path model "
@@ -128,12 +169,45 @@ def test_a_config_is_read_under_any_name_that_its_tool_takes(tool, usual_name, o
         ("axolotl train axolotl.yml", "tiled_mlp, zero_optimization.mics."),
         ("accelerate launch --config_file fsdp.yaml t.py", "fsdp_forward_prefetch."),
         ("llamafactory-cli train factory.yaml quantization_bit=8", "quantization_bit=8."),
+        ("llamafactory-cli train factory.yaml use_adam_mini=true", "use_adam_mini."),
+        ("swift sft --modules_to_save lm_head --save_steps 5", "modules_to_save."),
     ],
 )
 def test_a_key_that_is_not_understood_is_named(command, named):
     notes = planned(command, "model=gpt2").notes
     lists = [note.partition("them: ")[2] for note in notes if "not understood" in note]
     assert lists == ([named] if named else [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_assumed"),
+    [("", True), ("--per_device_train_batch_size 8", False), ("--deepspeed sizes.json", False)],
+)
+def test_a_batch_that_a_script_may_set_itself_is_said_to_be_assumed(flags, is_assumed):
+    notes = " ".join(planned(f"torchrun t.py {SCRIPT_FLAGS} {flags}").notes)
+    assert ("default is assumed" in notes) == is_assumed
+
+
+def test_a_shell_scripts_config_is_found_in_the_folder_that_it_changes_to():
+    Path("runs").mkdir()
+    Path("runs/sft.yaml").write_text(FILES["sft.yaml"].replace("size: 2", "size: 16"))
+    Path("runs/t.sh").write_text('cd "$(dirname "$0")"\ntrl sft --config sft.yaml\n')
+    request = planned("bash runs/t.sh")
+    assert request.baseline.micro_batch == 16
+    assert "not resolved" not in " ".join(request.notes)
+
+
+def test_what_only_a_run_of_a_shell_script_could_tell_is_named():
+    Path("t.sh").write_text(
+        f"source /no/such/env.sh\nN=$(nproc)\naccelerate launch --num_processes $N t.py "
+        f"{SCRIPT_FLAGS} --per_device_train_batch_size 2 --gradient_accumulation_steps $((64 / N))"
+    )
+    request = planned("bash t.sh", "cluster.devices=4", "job.global_batch=128")
+    assert (request.baseline.micro_batch, request.problem.job.global_batch) == (2, 128)
+    assert request.notes[0].endswith(
+        "source /no/such/env.sh, --num_processes $(nproc), "
+        "--gradient_accumulation_steps $((64 / N))."
+    )
 
 
 def test_a_plan_shows_yours_and_the_edits_and_writes_nothing(here):

@@ -250,6 +250,20 @@ def test_sharding_is_changed_in_accelerates_default_config(here, monkeypatch):
     assert config["deepspeed_config"] == {"zero_stage": 1, "gradient_accumulation_steps": 1}
 
 
+@pytest.mark.parametrize(
+    ("text", "keys", "place"),
+    [
+        ("model: llama\n", KEYS, "the command"),
+        ("optim: adamw_torch_fused\n", (*KEYS, "config"), "the command"),
+        ("optim: adamw_torch_fused\n", KEYS, "c.yaml"),  # as TRL's parser reads it
+    ],
+)
+def test_a_config_is_edited_only_if_the_trainers_arguments_come_from_it(text, keys, place, here):
+    Path("c.yaml").write_text(text)
+    stack, request = request_for("torchrun t.py --config c.yaml", origin=Origin(keys=keys))
+    assert {edit.place for edit in draft_with(stack, request, micro_batch=2).edits} == {place}
+
+
 def test_a_switch_that_needs_a_missing_package_is_refused(here):
     stack, request = request_for("torchrun t.py", "recipe.extra.optim=paged_adamw_8bit")
     with pytest.raises(BadInput, match="needs bitsandbytes"):

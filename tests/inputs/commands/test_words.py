@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.launchers import Ranks, launched_ranks, use_port
@@ -135,6 +136,23 @@ def test_a_copy_differs_only_in_the_edit(name, text, encoding, here):
     draft.copy_of(name).set("nested.size", 8)
     assert draft.files == {name: text.replace("1\n", "8\n").replace("1  #", "8  #")}
     assert draft.command.arguments == (f"--config={here / 'tuned' / name}",)
+
+
+def test_the_comments_after_a_value_that_is_removed_or_replaced_are_kept(here):
+    text = "flash: true\n\n# It diverged.\nrate: 1\nplugins:\n  - a  # ours\n# Keep it.\nseed: 1\n"
+    Path("a.yaml").write_text(text)
+    copy = Draft(parsed("t a.yaml"), here).copy_of("a.yaml")
+    copy.set("flash", None)
+    copy.set("plugins", ["a", "b"])
+    assert yaml.safe_load(copy.text) == {"rate": 1, "plugins": ["a", "b"], "seed": 1}
+    for kept in ("# It diverged.\nrate: 1\n", "# ours\n", "# Keep it.\nseed: 1\n"):
+        assert kept in copy.text
+
+
+def test_a_config_after_a_flags_value_stays_when_the_value_changes(here):
+    draft = Draft(parsed("axolotl train --seed 1 a.yaml"), here)
+    draft.set_flag("--seed", 2)
+    assert draft.command.arguments == ("train", "--seed", "2", "a.yaml")
 
 
 def test_the_last_of_a_repeated_key_counts_in_the_copy_too(here):

@@ -1,12 +1,15 @@
 """Work out a Trainer's set-up from its flags and config files alone. Nothing is run."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from autotune.inputs.commands.documents import read_config, value_at
-from autotune.inputs.commands.launchers import Ranks
+from autotune.inputs.commands.launchers import launched_ranks, picked_gpus
 from autotune.inputs.commands.trainer.stated import Stated
+from autotune.inputs.commands.trainer.unknown_keys import SHARDING_KEYS, unknown_key_notes
+from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.typed import build, convert
 from autotune.inputs.files import exists, user_path
@@ -18,34 +21,23 @@ SWITCHED_ON_OR_OFF = (
 )
 # The configs that TRL and ms-swift ship are named like zero3_offload.
 SHIPPED_ZERO = re.compile(r"zero_?(?P<stage>[0-3])(?P<offload>.*offload)?")
-SHARDING_KEYS = ("deepspeed", "fsdp", "fsdp_config", "fsdp_version")
-LAUNCH_KEYS = re.compile(
-    r"config|config_file|accelerate_config|num_processes|num_machines|nproc_per_node|nnodes"
-    r"|num_gpus|num_nodes|distributed_type|mixed_precision|multi_gpu|use_fsdp|use_deepspeed"
-    r"|use_cpu|launcher"
-    r"|(fsdp_)?(version|reshard_after_forward|sharding_strategy|offload_params|cpu_offload)"
-    r"|(fsdp_)?activation_checkpointing|zero_stage|stage|offload_(optimizer|param)(_device)?"
-    r"|deepspeed_config_file|gradient_accumulation_steps|train_.*batch_size.*|device|enabled"
-    r"|sync_each_batch|lora_target_linear|sdp_attention"
-)
-# A key with one of these as a whole word does not bear on the speed or the memory of a step.
-HARMLESS_KEYS = re.compile(
-    r"(?:^|_)(?:"
-    r"dir|file|path|saves?|log|logging|evals?|evaluation|test|val|predict|report|hub|run_name|resume"
-    r"|wandb|mlflow|comet|swanlab|tensorboard|datasets?|template|tokenizer|special_tokens|samples"
-    r"|overwrite|preprocessing|learning_rate|lr|warmup|scheduler|decay|adam|betas?|clipping|seed"
-    r"|grad_norm|epochs?|max_steps|alpha|dropout|trust_remote|revision|do|timeout|plot|strict|debug"
-    r"|system|machine_rank|main|master|rdzv|same_network|compute_environment|tpu|downcast"
-    r"|state_dict|print|wall_clock|loss_scale|scale_power|hysteresis|standalone|model_type"
-    r")(?:_|$)|_token$|^(?:m|module)$"
+SHIPPED_RANKS = 8  # in each of TRL's configs for several GPUs
+SWIFT_GLOBAL_BATCH = 16  # ms-swift accumulates up to this unless it is told otherwise
+DEEPSPEED_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+ASSUMED_BATCH = (
+    "The command does not state per_device_train_batch_size, so the Trainer's default is assumed. "
+    "If your script sets such arguments itself, add them here as flags."
 )
 
 
-def setup_from_files(stated: Stated, launched: Ranks) -> tuple[Setup, list[str]]:
+def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[str]]:
     """Return the set-up, and notes on what could not be read."""
     launch = _launch_values(stated)
     sharding, sharding_config = _sharding(stated, launch)
     adapter = _adapter(stated)
+    ranks = _ranks(stated, command, launch)
+    # DeepSpeed refuses a size that is not its config's, so that stands for one that is not stated.
+    deepspeed = launch | sharding_config if sharding["library"] == "deepspeed" else {}
     values = {name: bool(stated.setting(name)) for name in SWITCHED_ON_OR_OFF}
     if str(stated.setting("group_by_length")) not in ("True", "False"):  # another sampler
         values["group_by_length"] = False
@@ -53,19 +45,19 @@ def setup_from_files(stated: Stated, launched: Ranks) -> tuple[Setup, list[str]]
         values["chunked_loss"] = True
     values["checkpointing"] |= bool(_fsdp_option(sharding_config, "activation_checkpointing"))
     accumulation = value_at(stated.values, "accelerator_config.gradient_accumulation_kwargs")
-    named = ("micro_batch", "accumulation_steps", "optim", "dataloader_num_workers")
+    named = ("optim", "dataloader_num_workers", "attn_implementation")
     settings = build(
         Settings,
         stated.config_path or "the command",
         {
             **values,
-            **{name: stated.setting(name) for name in (*named, "attn_implementation")},
+            **{name: stated.setting(name) for name in named},
+            **_batch(stated, deepspeed, ranks),
             **sharding,
-            **_precision(stated, launch),
+            **_precision(stated, launch, deepspeed),
             "sync_each_batch": bool(value_at(accumulation, "sync_each_batch")),
         },
     )
-    ranks = launched.total or launch.get("num_processes") or _torchrun_ranks(launch)
     setup = Setup(
         tool=stated.tool.name,
         settings=settings,
@@ -74,10 +66,14 @@ def setup_from_files(stated: Stated, launched: Ranks) -> tuple[Setup, list[str]]
         lora_rank=convert("the LoRA rank", stated.setting("lora_rank"), int),
         lora_targets=_lora_targets(stated),
         arguments={key: stated.values.get(key) for key in SHARDING_KEYS},
-        ranks=convert("num_processes", ranks, int | None),
-        ranks_per_node=launched.per_node,
+        ranks=ranks,
+        ranks_per_node=launched_ranks(command).per_node,
     )
-    return setup, list(_notes(stated, sharding_config))
+    notes = list(unknown_key_notes(stated, sharding_config))
+    has_micro_batch = stated.key_for("micro_batch") or _size(deepspeed, DEEPSPEED_MICRO_BATCH)
+    if stated.tool.name == "transformers" and not has_micro_batch:
+        notes.append(ASSUMED_BATCH)
+    return setup, notes
 
 
 def _launch_values(stated: Stated) -> dict[str, Any]:
@@ -86,6 +82,47 @@ def _launch_values(stated: Stated) -> dict[str, Any]:
     for section in ("fsdp_config", "deepspeed_config"):
         values |= values.pop(section, None) or {}
     return values | stated.launcher_flags
+
+
+def _ranks(stated: Stated, command: UserCommand, launch: Mapping[str, Any]) -> int | None:
+    """Return the devices that the command trains on, or None if it takes all that there are."""
+    shipped = None if stated.accelerate_path else stated.values.get("accelerate_config")
+    # YAML reads a bare NO as false.
+    is_alone = shipped == "single_gpu" or launch.get("distributed_type") in ("NO", False)
+    starts_torchrun = command.environment.keys() & {"NPROC_PER_NODE", "NNODES"}
+    if (is_alone and not launch.get("multi_gpu")) or (
+        command.name == "swift" and not starts_torchrun
+    ):
+        return 1
+    named = (
+        launched_ranks(command).total
+        or launch.get("num_processes")
+        or _torchrun_ranks(launch)
+        or (SHIPPED_RANKS if shipped else picked_gpus(command))
+    )
+    ranks: int | None = convert("num_processes", named, int | None)
+    return ranks
+
+
+def _batch(stated: Stated, deepspeed: Mapping[str, Any], ranks: int | None) -> dict[str, Any]:
+    """Return the micro-batch and the accumulation steps."""
+    micro_batch, steps = stated.setting("micro_batch"), stated.setting("accumulation_steps")
+    if not stated.key_for("micro_batch"):
+        micro_batch = _size(deepspeed, DEEPSPEED_MICRO_BATCH) or micro_batch
+    if not stated.key_for("accumulation_steps"):
+        global_batch = _size(deepspeed, "train_batch_size")
+        if stated.tool.name == "swift":
+            global_batch = global_batch or SWIFT_GLOBAL_BATCH
+        if global_batch and ranks and isinstance(micro_batch, int) and micro_batch > 0:
+            steps = math.ceil(global_batch / (micro_batch * ranks))
+        steps = _size(deepspeed, "gradient_accumulation_steps") or steps
+    return {"micro_batch": micro_batch, "accumulation_steps": steps}
+
+
+def _size(deepspeed: Mapping[str, Any], key: str) -> int | None:
+    """Return a size in DeepSpeed's config, unless it is left to the Trainer with "auto"."""
+    size = deepspeed.get(key)
+    return size if isinstance(size, int) else None
 
 
 def _torchrun_ranks(launch: Mapping[str, Any]) -> int | None:
@@ -166,11 +203,13 @@ def _fsdp_option(config: Mapping[str, Any], key: str) -> Any:
     return config.get(key, config.get(f"fsdp_{key}"))
 
 
-def _precision(stated: Stated, launch: Mapping[str, Any]) -> dict[str, Any]:
+def _precision(
+    stated: Stated, launch: Mapping[str, Any], deepspeed: Mapping[str, Any]
+) -> dict[str, Any]:
     mixed = launch.get("mixed_precision") or "no"
-    if stated.setting("fp16"):
+    if stated.setting("fp16") or value_at(deepspeed, "fp16.enabled") is True:
         mixed = "fp16"
-    elif stated.setting("bf16"):
+    elif stated.setting("bf16") or value_at(deepspeed, "bf16.enabled") is True:
         mixed = "bf16"
     # With "auto", the weights keep the checkpoint's dtype, which is nearly always BF16.
     dtype = {"float32": "fp32", "float16": "fp16"}.get(stated.setting("dtype"), "bf16")
@@ -196,34 +235,3 @@ def _lora_targets(stated: Stated) -> tuple[str, ...]:
     if stated.values.get("lora_target_linear"):
         return ()
     return parse_lora_targets(stated.setting("lora_targets"))
-
-
-def _notes(stated: Stated, sharding_config: Mapping[str, Any]) -> Iterator[str]:
-    known = {key.name for first in stated.tool.keys.values() for key in first.with_older}
-    known |= set(SHARDING_KEYS)
-    everything = {**stated.accelerate, **stated.launcher_flags, **stated.values, **sharding_config}
-    unknown = dict.fromkeys(_unknown_keys(everything, known))
-    # These keys are known, but not with such a value.
-    for setting, understood in (
-        ("adapter", ("none", "lora", "qlora")),
-        ("quantised", (True, False)),
-    ):
-        key = stated.key_for(setting)
-        if key and stated.setting(setting) not in understood:
-            unknown[f"{key.name}={stated.values[key.name]}"] = None
-    if unknown:
-        yield (
-            "These may bear on speed or memory, and are not understood, so no estimate includes "
-            f"them: {', '.join(unknown)}."
-        )
-
-
-def _unknown_keys(values: Mapping[str, Any], known: set[str], prefix: str = "") -> Iterator[str]:
-    for key, value in values.items():
-        name = str(key)
-        if HARMLESS_KEYS.search(name) or value is None or value is False:
-            continue
-        if isinstance(value, dict) and name not in SHARDING_KEYS:
-            yield from _unknown_keys(value, known, f"{prefix}{name}.")
-        elif name not in known and not LAUNCH_KEYS.fullmatch(name):
-            yield prefix + name

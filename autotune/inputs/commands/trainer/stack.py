@@ -13,7 +13,6 @@ from autotune.frameworks.transformers.settings import (
     switches_of,
 )
 from autotune.inputs.commands.draft import Draft
-from autotune.inputs.commands.launchers import launched_ranks
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
 from autotune.inputs.commands.trainer.editor import Editor
@@ -61,13 +60,13 @@ class TrainerStack(Stack):
         )
         if self._takes_keys:
             tool = named or (TOOLS[setup.tool] if setup else TRANSFORMERS)
-            self._stated = Stated(command, tool, setup.origin.file if setup else None)
+            self._stated = Stated(command, tool, setup.origin if setup else None)
         else:  # The script's own flags and files mean whatever it makes of them.
             assert setup is not None
             self._stated = Stated(replace(command, arguments=()), TOOLS[setup.tool])
         self._notes = list(notes)
         if setup is None:
-            setup, unknown_keys = setup_from_files(self._stated, launched_ranks(command))
+            setup, unknown_keys = setup_from_files(self._stated, command)
             self._notes += [*unknown_keys, *self._task_notes()]
         assert setup.settings is not None
         self.setup, self._settings = setup, setup.settings

@@ -1,20 +1,23 @@
 """Find what a Trainer's command states, in its flags, its config file and Accelerate's."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.frameworks.transformers.keys import Key, Tool
+from autotune.frameworks.transformers.keys import TRANSFORMERS, TRL, Key, Tool
 from autotune.inputs.commands.documents import read_config
 from autotune.inputs.commands.words import (
     UserCommand,
     flag_values,
     is_flag,
-    typed_flags,
     typed_value,
+    typed_values,
 )
 from autotune.inputs.files import exists, user_path
+from autotune.inputs.shell.unresolved import is_unresolved
 from autotune.inputs.suffixes import TRAINER_CONFIG_SUFFIXES
+from autotune.schema.reports import Origin
 
 
 class Stated:
@@ -29,12 +32,12 @@ class Stated:
         launcher_flags: The flags that reach the launcher.
     """
 
-    def __init__(self, command: UserCommand, tool: Tool, parsed_file: str | None = None) -> None:
-        """`parsed_file` is the file that the script's parser read, if a run has shown one."""
+    def __init__(self, command: UserCommand, tool: Tool, origin: Origin | None = None) -> None:
+        """`origin` says what the script's parser read, if a run has shown that."""
         self.tool = tool
-        self.config_path = _config_path(command, tool, parsed_file)
+        self.config_path = _config_path(command, tool, origin or Origin())
         self.in_file = read_config(user_path(self.config_path)) if self.config_path else {}
-        self.on_command_line = typed_flags(command.arguments)
+        self.on_command_line = _resolved_flags(command.arguments)
         for name, value in list(self.on_command_line.items()):
             if name.startswith("no_") and value is True:
                 self.on_command_line[name.removeprefix("no_")] = False
@@ -46,7 +49,7 @@ class Stated:
         # TRL and Axolotl hand the keys that they do not know to the launcher.
         is_own_launcher = command.launcher is None and tool.name in ("trl", "axolotl")
         self.launcher_flags = (
-            self.values if is_own_launcher else typed_flags(command.launcher_options)
+            self.values if is_own_launcher else _resolved_flags(command.launcher_options)
         )
         self.accelerate_path = self._accelerate_path(command)
         path = self.accelerate_path
@@ -83,11 +86,31 @@ class Stated:
         return str(default) if exists(default) else None
 
 
-def _config_path(command: UserCommand, tool: Tool, parsed_file: str | None) -> str | None:
+def _resolved_flags(words: Sequence[str]) -> dict[str, Any]:
+    """Return the flags, without those whose values only a run of their shell script could tell."""
+    return {
+        name: typed_values(texts)
+        for name, texts in flag_values(words).items()
+        if not any(map(is_unresolved, texts))
+    }
+
+
+def _config_path(command: UserCommand, tool: Tool, origin: Origin) -> str | None:
     """Return the word that names the tool's config file."""
-    if parsed_file:
-        parsed = Path(parsed_file).resolve()
+    if origin.file:
+        parsed = Path(origin.file).resolve()
         return next((word for word in command.arguments if Path(word).resolve() == parsed), None)
+    word = _likely_config_path(command, tool)
+    if word and origin.keys and tool in (TRANSFORMERS, TRL):
+        # The parser took flags. TRL's fills them in from a file, but a script may have its own.
+        is_the_scripts = "config" in origin.keys or read_config(user_path(word)).keys().isdisjoint(
+            origin.keys
+        )
+        return None if is_the_scripts else word
+    return word
+
+
+def _likely_config_path(command: UserCommand, tool: Tool) -> str | None:
     for word in flag_values(command.arguments).get("config", [])[:1]:
         # TRL reads the file as YAML, whatever its name.
         if tool.name == "trl" or word.lower().endswith(TRAINER_CONFIG_SUFFIXES):

@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.inputs.commands.draft import Draft
+from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES
 from autotune.inputs.commands.outputs import output_folders
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.source_files import source_files
@@ -26,7 +27,7 @@ from autotune.storage.files import write_text
 from autotune.tuning.runners.attached.trial_command import runnable
 from autotune.tuning.runners.attached.workers import command_workers
 from autotune.tuning.runners.command.pool import LOG, POLL_S, write_run_files
-from autotune.tuning.runners.command.process import VISIBLE_GPUS_VARIABLES, LocalProcess, Process
+from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.runner import check_program
 from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.hook.figures import data_wait_share, timed_steps

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from autotune.inputs.commands.launchers import can_change_port
+from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES, can_change_port
 from autotune.inputs.commands.words import command_of
 from autotune.inputs.machine import host
 from autotune.schema.request import Request
-from autotune.tuning.runners.command.process import VISIBLE_GPUS_VARIABLES
 
 GivenGpus = tuple[str | None, ...]
 """The values of the variables that named the GPUs, as the first run was started."""

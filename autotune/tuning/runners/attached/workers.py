@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.request import RaySettings
 from autotune.schema.template import Command
 from autotune.tuning.runners.command.process import (
-    VISIBLE_GPUS_VARIABLES,
     LocalProcess,
     Process,
     free_port,

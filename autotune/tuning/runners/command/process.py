@@ -13,8 +13,6 @@ import psutil
 from autotune.schema.template import Command
 from autotune.tuning.runners.command import supervisor
 
-VISIBLE_GPUS_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-
 
 class Process(Protocol):
     """This is a command that has been started, on this machine or on a Ray worker."""
