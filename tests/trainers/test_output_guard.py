@@ -11,7 +11,11 @@ from autotune.trainers.attach.mirror import MOST_COPIED_BYTES
 from autotune.tuning.runners.command.pool import write_run_files
 from autotune.tuning.runners.hook.files import copy_hook, hooked
 
-IMPORTS = "import glob, os, shutil, tempfile\nfrom pathlib import Path\n"
+IMPORTS = """
+import glob, os, shutil, tempfile
+from pathlib import Path
+def text(name): return Path(name).read_text()
+"""
 USERS_FILES = ("real/notes.txt", "real/last.pt", "real/checkpoint-2/a", "model.pt", "old/run/a")
 # This stands in for torch, whose import takes seconds. Like torch, it writes from outside `open`.
 TORCH = """
@@ -81,6 +85,20 @@ def run_hooked(script, project):
         "Path('model.pt').touch(); Path('model.pt').write_text('new'); os.utime('old')",
         "os.rename('model.pt', 'out/was'); open('out/was', 'w').write('new')",
         "import torch; os.rename('model.pt', 'was.pt'); torch.save(b'new', 'was.pt')",
+        "os.remove('model.pt'); open('model.pt', 'a').write('a'); assert text('model.pt') == 'a'",
+        "os.rename('old', 'b'); open('old/run/a', 'a').write('a'); assert text('old/run/a') == 'a'",
+        "open('out/last.pt', 'r+').write('f'); assert text('out/last.pt') == 'fine'",
+        "os.rename('out/last.pt', 'out/was.pt'); assert text('out/was.pt') == 'mine'",
+        "file = open('out/x', 'w'); os.truncate(file.fileno(), 0); os.utime(file.fileno())",
+        "open('out/x', 'w').write('a'); os.symlink('x', 'out/y'); open('out/y', 'a').write('b')\n"
+        "assert text('out/x') == 'ab'",
+        "os.symlink(os.path.abspath('old'), 'out/data'); open('out/data/run/a', 'w').write('new')",
+        "os.link('model.pt', 'out/m'); open('out/m', 'a').write('d')\n"
+        "assert text('out/m') == 'mined'",
+        "open('out/x', 'w').write('a'); os.rename('out', 'new')\n"
+        "assert (text('new/x'), text('new/notes.txt')) == ('a', 'mine')",
+        "os.rename('old', 'data'); assert Path('data/run/a').resolve().read_text() == 'mine'",
+        "os.rename('model.pt', 'm'); os.rename('m', 'model.pt'); open('model.pt', 'w').write('a')",
         "os.rename('old', 'new'); open('new/run/a', 'a').write('d'); open('new/run/b', 'w')\n"
         "assert open('new/run/a').read() == 'mined'",
     ],

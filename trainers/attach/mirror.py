@@ -15,7 +15,7 @@ from typing import Any
 MOST_COPIED_BYTES = 256 * 2**20
 """A larger file that is opened for update is likely a memory-mapped dataset, which is only read."""
 # These are the functions as they were before the guard wrapped them.
-_lstat, _scandir, _mkdir = os.lstat, os.scandir, os.mkdir
+_stat, _lstat, _scandir, _mkdir = os.stat, os.lstat, os.scandir, os.mkdir
 
 
 class Mirror:
@@ -24,9 +24,11 @@ class Mirror:
     def __init__(self, scratch: str, folders: Iterable[str], started_s: float) -> None:
         """A file that was last changed by `started_s` is the user's."""
         self._scratch = _absolute(scratch)
+        self._real_scratch = _absolute(os.path.realpath(scratch))
         self._working_folder = _absolute(".")
         self._started_s = started_s
         self._outputs: tuple[str, ...] = ()
+        self._removed: tuple[str, ...] = ()
         for folder in folders:
             self.protect(folder)
 
@@ -37,6 +39,11 @@ class Mirror:
             is_too_wide = self._working_folder.startswith(prefix)
             if not (is_too_wide or prefix in self._outputs or prefix.startswith(self._scratch)):
                 self._outputs += (prefix,)
+
+    def note_removed(self, path: Any) -> None:
+        """Note that the script takes a path to be gone, so that an append to it starts afresh."""
+        if self.is_the_users(path) and exists(path):
+            self._removed += (_absolute(path),)
 
     def stand_in(self, path: Any) -> str:
         """Return the path's stand-in, which need not exist. A descriptor has none."""
@@ -76,8 +83,8 @@ class Mirror:
     def shows_the_users(self, path: Any) -> bool:
         """Return whether reading the path gives the user's own file, and not the trial's."""
         if exists(self.stand_in(path)):
-            return _is_a_link(self.stand_in(path)) or self.for_reading(path) is path
-        return exists(path) and self.is_the_users(path)
+            return self._leads_outside(self.stand_in(path)) or self.for_reading(path) is path
+        return self.is_the_users(path) and exists(path)
 
     def for_reading(self, path: Any) -> Any:
         """Return the path's stand-in if the trial has written it, and otherwise the path."""
@@ -92,36 +99,42 @@ class Mirror:
         if not self.is_protected(path):
             return path
         stand_in = pathlib.Path(self.new_stand_in(path))
-        if _is_a_link(stand_in) and stand_in.is_file():  # It may lead to a file of the user's.
+        if self._leads_outside(stand_in.parent):  # The script has linked to a real folder.
+            return self.for_writing(os.path.realpath(stand_in))
+        if self._leads_outside(stand_in) and not stand_in.is_dir():
             stand_in.unlink()
         return str(stand_in)
 
     def for_editing(self, path: Any, *, appends: bool) -> Any:
         """Return where to change the path in place. A user's file is copied there first."""
         shown = self.for_reading(path)
-        if not (self.shows_the_users(path) and pathlib.Path(shown).is_file()):
+        is_removed = is_path(path) and shown is path and _absolute(path).startswith(self._removed)
+        if is_removed or not self.shows_the_users(path) or not stat.S_ISREG(_mode(shown)):
             return self.for_writing(path)
-        if pathlib.Path(shown).stat().st_size > MOST_COPIED_BYTES:
+        if _stat(shown).st_size > MOST_COPIED_BYTES:
             return self.for_writing(path) if appends else shown
-        stand_in = self.new_stand_in(path)
         # Other ranks may open it at the same time, and must not find half of it.
-        copy = pathlib.Path(shutil.copy(shown, f"{self._scratch}{os.getpid()}.copy"))
+        copy = pathlib.Path(shutil.copyfile(shown, f"{self._scratch}{os.getpid()}.copy"))
         if self.shows_the_users(path):
-            copy.replace(stand_in)
-        return stand_in
+            copy.replace(self.for_writing(path))
+        return self.for_writing(path)
 
     def show_at(self, source: Any, path: Any) -> None:
         """Let a user's file or folder be read at another path too."""
 
         def link(file: Any, stand_in: Any) -> None:
             pathlib.Path(stand_in).unlink(missing_ok=True)
-            pathlib.Path(stand_in).symlink_to(_absolute(file)[:-1])
+            pathlib.Path(stand_in).symlink_to(_absolute(self.for_reading(file))[:-1])
 
-        if stat.S_ISDIR(pathlib.Path(source).stat().st_mode):
-            # A link to the folder itself would let writes into it.
+        _lstat(self.for_reading(source))  # This raises if there is nothing to show.
+        if stat.S_ISDIR(_mode(source)):
             shutil.copytree(source, self.new_stand_in(path), copy_function=link, dirs_exist_ok=True)
         else:
             link(source, self.new_stand_in(path))
+
+    def _leads_outside(self, stand_in: Any) -> bool:
+        """Return whether a link takes a stand-in out of the scratch folder."""
+        return not _absolute(os.path.realpath(stand_in)).startswith(self._real_scratch)
 
     def _is_old(self, path: Any) -> bool:
         """Return whether the file, or anything in the folder, is older than the trial."""
@@ -147,8 +160,12 @@ def exists(path: Any) -> bool:
     return True
 
 
-def _is_a_link(path: Any) -> bool:
-    return exists(path) and stat.S_ISLNK(_lstat(path).st_mode)
+def _mode(path: Any) -> int:
+    """Return the mode of what a path leads to, or 0 if it leads nowhere."""
+    try:
+        return _stat(path).st_mode
+    except OSError:
+        return 0
 
 
 def _absolute(path: Any) -> str:

@@ -21,7 +21,7 @@ from .mirror import Mirror, exists, is_path
 from .patching import after_import, wrap
 
 # These leave a file's contents alone.
-READERS = ("chmod", "access", "chdir", "listxattr", "getxattr", "setxattr")
+READERS = ("chmod", "access", "chdir", "readlink", "listxattr", "getxattr", "setxattr")
 # These write from compiled code, which does not go through Python's `open`.
 PRETRAINED_CLASSES = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -48,7 +48,8 @@ class OutputGuard:
             **dict.fromkeys(("stat", "lstat"), self._stat),
             **dict.fromkeys(("remove", "unlink", "rmdir"), self._remove),
             **dict.fromkeys(("rename", "replace"), self._move),
-            **dict.fromkeys(("symlink", "link"), partial(self._write_second, "dst")),
+            "symlink": partial(self._write_second, "dst"),
+            "link": self._link,
             "open": self._open_descriptor,
             "mkdir": self._write,
             "truncate": partial(self._edit, False),
@@ -143,11 +144,19 @@ class OutputGuard:
         if not self._mirror.is_protected(src):
             return original(src, self._mirror.for_writing(dst))
         # The user's own file stays where it is, and what the trial wrote stays in the mirror.
-        if exists(self._mirror.stand_in(src)):
-            return original(self._mirror.stand_in(src), self._mirror.new_stand_in(dst))
-        return self._mirror.show_at(src, dst)
+        self._mirror.note_removed(src)
+        if self._mirror.for_reading(src) is src:
+            return self._mirror.show_at(src, dst)
+        return original(self._mirror.stand_in(src), self._mirror.new_stand_in(dst))
+
+    def _link(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
+        """Make no hard link to a user's file in the mirror, since a write would change both."""
+        if self._mirror.shows_the_users(src) and self._mirror.is_protected(dst):
+            return self._mirror.show_at(src, dst)
+        return original(self._mirror.for_reading(src), self._mirror.for_writing(dst), **kwargs)
 
     def _remove(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        self._mirror.note_removed(path)
         has_stand_in = exists(self._mirror.stand_in(path))
         if has_stand_in:
             original(self._mirror.stand_in(path), *args, **kwargs)
