@@ -5,7 +5,8 @@ CODE_SUFFIXES = (".py", *SHELL_SUFFIXES)
 PROGRAM_SUFFIXES = (".py", ".sh", ".bash")
 """Only these mark the program. The others may end a value, as in --hostfile hosts.slurm."""
 
-TRAINER_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+YAML_SUFFIXES = (".yaml", ".yml")
+TRAINER_CONFIG_SUFFIXES = (*YAML_SUFFIXES, ".json")
 """The tools that are built on the Hugging Face Trainer take their settings from these."""
 READABLE_CONFIG_SUFFIXES = (*TRAINER_CONFIG_SUFFIXES, ".toml")
 """autotune can read the keys of these."""

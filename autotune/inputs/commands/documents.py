@@ -20,6 +20,7 @@ from autotune.schema.errors import BadInput
 
 YAML_PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*---[ \t]*(?:#.*)?\n")
 YAML_CONTENT = re.compile(r"^[ \t]*[^#\s]")  # a line that is not blank or a comment
+YAML_ANCHOR = re.compile(r"[:-] +&\w")
 NEVER_WRAP = 2**20  # a line width
 
 
@@ -128,11 +129,12 @@ def _commented_out(text: str, keys: list[str]) -> str:
     root = YAML().compose(text)
     if root.flow_style:  # Several keys may share a line.
         return text
-    lines = text.splitlines(keepends=True)
+    lines = io.StringIO(text).readlines()
     names = [key.value for key, _ in root.value]
     starts = [key.start_mark.line for key, _ in root.value]
     for index, (start, end) in enumerate(pairwise([*starts, len(lines)])):
-        if names[index] in (*keys, *names[index + 1 :]):
+        has_an_anchor = YAML_ANCHOR.search("".join(lines[start:end]))  # Another key may need it.
+        if names[index] in names[index + 1 :] or (names[index] in keys and not has_an_anchor):
             lines[start:end] = [YAML_CONTENT.sub(r"# \g<0>", line) for line in lines[start:end]]
     return "".join(lines)
 

@@ -1,5 +1,6 @@
 """Read how many ranks a launcher starts, and keep trials that run side by side off one port."""
 
+import os
 from typing import NamedTuple
 
 from autotune.inputs.commands.draft import Draft
@@ -28,29 +29,35 @@ class Ranks(NamedTuple):
 
 def launched_ranks(command: UserCommand) -> Ranks:
     """Return the ranks that torchrun's or DeepSpeed's options, or a tool's variables, ask for."""
-    if command.launcher in SIZE_FLAGS:
-        options = flag_values(command.launcher_options)
-        per_node, nodes = ("".join(options.get(name, [])) for name in SIZE_FLAGS[command.launcher])
-        if command.launcher == "torchrun":
-            per_node = per_node or "1"
-    else:  # LLaMA-Factory and ms-swift start torchrun themselves.
-        per_node = command.environment.get("NPROC_PER_NODE", "")
-        nodes = command.environment.get("NNODES", "")
-    if not per_node.isdecimal():
-        return Ranks()
-    most_nodes = nodes.rpartition(":")[2] or "1"  # an elastic job has MIN:MAX
-    if not most_nodes.isdecimal():
-        return Ranks(per_node=int(per_node))
-    return Ranks(int(per_node) * int(most_nodes), int(per_node))
+    per_node, nodes = _sizes(command)
+    return _on_each_node(int(per_node), nodes) if per_node.isdecimal() else Ranks()
 
 
 def picked_gpus(command: UserCommand) -> int | None:
-    """Return how many GPUs the command's own variables leave visible, if they say."""
+    """Return how many GPUs the command's own variables leave visible on all nodes, if they say."""
     for name in VISIBLE_GPUS_VARIABLES:
         listed = command.environment.get(name, "")
         if listed and not is_unresolved(listed):
-            return len(listed.strip(",").split(","))
+            _, nodes = _sizes(command)
+            return _on_each_node(len(listed.strip(",").split(",")), nodes).total
     return None
+
+
+def _sizes(command: UserCommand) -> tuple[str, str]:
+    """Return the ranks on a node and the nodes, as they are written. Either may be empty."""
+    if command.launcher in SIZE_FLAGS:
+        options = flag_values(command.launcher_options)
+        per_node, nodes = ("".join(options.get(name, [])) for name in SIZE_FLAGS[command.launcher])
+        return per_node or ("1" if command.launcher == "torchrun" else ""), nodes
+    # LLaMA-Factory and ms-swift start torchrun themselves, and ms-swift starts one rank by default.
+    variables = {**(os.environ if command.name in TOOLS else {}), **command.environment}
+    default = "1" if command.name == "swift" and command.launcher is None else ""
+    return variables.get("NPROC_PER_NODE", default), variables.get("NNODES", "")
+
+
+def _on_each_node(per_node: int, nodes: str) -> Ranks:
+    most_nodes = nodes.rpartition(":")[2] or "1"  # an elastic job has MIN:MAX
+    return Ranks(per_node * int(most_nodes) if most_nodes.isdecimal() else None, per_node)
 
 
 def can_change_port(command: UserCommand) -> bool:

@@ -147,8 +147,8 @@ def _as_seen_from_here(command: ShellCommand) -> Iterator[str]:
 
 
 def _unfollowed(commands: Sequence[ShellCommand]) -> list[str]:
-    """Return each `cd` and `source` whose target is not here, or is not known."""
-    names = ("cd", "source", ".")
+    """Return each change of folder and each `source` that could not be followed."""
+    names = ("cd", "pushd", "source", ".")
     phrases = (shown(" ".join(command.words)) for command in commands if command.words[0] in names)
     return list(dict.fromkeys(phrases))
 

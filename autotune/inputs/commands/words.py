@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.suffixes import PROGRAM_SUFFIXES, SHELL_SUFFIXES, TRAINER_CONFIG_SUFFIXES
+from autotune.inputs.suffixes import PROGRAM_SUFFIXES, SHELL_SUFFIXES, YAML_SUFFIXES
 from autotune.schema.errors import BadInput
 from autotune.schema.template import ASSIGNMENT
 from autotune.schema.trainer import TrainerSettings
@@ -118,7 +118,7 @@ def flag_spans(words: Sequence[str]) -> list[tuple[str, slice]]:
     for start, next_start in zip(starts, [*starts[1:], len(words)], strict=False):
         end = start + 1 if "=" in words[start] else next_start
         # In `axolotl train --seed 1 a.yaml`, the file is not a second value.
-        if end > start + 2 and words[end - 1].lower().endswith(TRAINER_CONFIG_SUFFIXES):
+        if end > start + 2 and words[end - 1].lower().endswith(YAML_SUFFIXES):
             end -= 1
         spans.append((flag_name(words[start]), slice(start, end)))
     return spans

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from autotune.inputs.files import read_text
+from autotune.inputs.files import exists, read_text
 from autotune.inputs.shell.conditions import Truth, combined, decide, matches, negated
 from autotune.inputs.shell.expansion import ARGUMENTS, Scope, source_of
 from autotune.inputs.shell.syntax import syntax_tree
@@ -97,10 +97,7 @@ class _Interpreter:
                 number = self.scope.number(node)
                 return None if number is None else number != 0
             case "subshell":
-                outer_variables = dict(self.scope.variables)
-                truth = self._follow_all(node.children)
-                self.scope.variables = outer_variables
-                return truth
+                return self._in_a_subshell(partial(self._follow_all, node.children))
             case "if_statement":
                 self._if(node.children)
             case "case_statement":
@@ -159,8 +156,7 @@ class _Interpreter:
                 return self.follow_text(" ".join(rest))
             case ["source" | ".", path, *_] if os.path.isfile(self.scope.path_to(path)):  # noqa: PTH113
                 return self._source(path)
-            case ["cd", *_, path] if os.path.isdir(self.scope.path_to(path)):  # noqa: PTH112
-                variables["PWD"] = [self.scope.path_to(path)]
+            case ["cd", *_, path] if not is_unresolved(path) and self._change_folder(path):
                 return True
             case ["shift", *count] if "".join(count or "1").isdecimal():
                 variables[ARGUMENTS] = variables[ARGUMENTS][int("".join(count or "1")) :]
@@ -171,11 +167,25 @@ class _Interpreter:
                 self._follow(self.functions[name])
                 self.scope.variables[ARGUMENTS] = outer_arguments
             case [*_, shell, "-c", text] if Path(shell).name in SHELLS:
-                return self.follow_text(text)
+                return self._in_a_subshell(partial(self.follow_text, text))
             case _:
                 folder = self.scope.value_of("PWD")
                 self.commands.append(ShellCommand(tuple(words), environment, folder))
         return None
+
+    def _change_folder(self, path: str) -> bool:
+        """Go to a folder, even one that the script has yet to make. Return whether it is there."""
+        scope = self.scope
+        folder = scope.value_of("OLDPWD") if path == "-" else scope.path_to(path)
+        scope.variables["OLDPWD"] = [scope.value_of("PWD")]
+        scope.variables["PWD"] = [folder]
+        return exists(Path(folder))
+
+    def _in_a_subshell(self, follow: Callable[[], Truth]) -> Truth:
+        outer_variables = dict(self.scope.variables)
+        truth = follow()
+        self.scope.variables = outer_variables
+        return truth
 
     def _source(self, path: str) -> Truth:
         outer_path = self.scope.value_of("BASH_SOURCE")

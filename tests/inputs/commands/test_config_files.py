@@ -116,6 +116,18 @@ def planned(command, *settings):
             f"deepspeed --num_gpus 2 t.py {SCRIPT_FLAGS} --deepspeed total.json",
             *("mb8 zero1 fp32", 2, 128, 64, "none"),
         ),
+        (
+            f"deepspeed t.py {SCRIPT_FLAGS} --deepspeed total.json",
+            *("mb8 zero1 fp32", 8, 128, 64, "none"),
+        ),
+        (
+            "CUDA_VISIBLE_DEVICES=0,1 NNODES=3 llamafactory-cli train factory.yaml",
+            *("mb4 math-attention bf16", 6, 24, 256, "none"),
+        ),
+        (
+            "swift sft --model model --max_length 128 --dataset a.json b.json",
+            *("mb1 recompute-full bf16", 1, 16, 128, "lora"),
+        ),
         (f"CUDA_VISIBLE_DEVICES=3 python t.py {SCRIPT_FLAGS}", "mb8 fp32", 1, 8, 64, "none"),
         (
             "CUDA_VISIBLE_DEVICES=0,1 llamafactory-cli train factory.yaml",
@@ -208,6 +220,19 @@ def test_what_only_a_run_of_a_shell_script_could_tell_is_named():
         "source /no/such/env.sh, --num_processes $(nproc), "
         "--gradient_accumulation_steps $((64 / N))."
     )
+
+
+def test_unknown_words_after_a_flag_leave_its_value_alone():
+    Path("t.sh").write_text(
+        f"python t.py {SCRIPT_FLAGS} --bf16 $MORE --per_device_train_batch_size 2 $(cat flags)"
+    )
+    baseline = planned("bash t.sh").baseline
+    assert (baseline.micro_batch, baseline.precision) == (2, "bf16")
+
+
+def test_a_tools_ranks_may_be_exported(monkeypatch):
+    monkeypatch.setenv("NPROC_PER_NODE", "4")
+    assert planned("swift sft --model model").problem.cluster.devices == 4
 
 
 def test_a_plan_shows_yours_and_the_edits_and_writes_nothing(here):

@@ -149,6 +149,13 @@ def test_the_comments_after_a_value_that_is_removed_or_replaced_are_kept(here):
         assert kept in copy.text
 
 
+def test_a_removed_keys_anchor_still_serves_another_key(here):
+    Path("a.yaml").write_text("flash: &on true\nfused: *on\n")
+    copy = Draft(parsed("t a.yaml"), here).copy_of("a.yaml")
+    copy.set("flash", None)
+    assert yaml.safe_load(copy.text) == {"fused": True}
+
+
 def test_a_config_after_a_flags_value_stays_when_the_value_changes(here):
     draft = Draft(parsed("axolotl train --seed 1 a.yaml"), here)
     draft.set_flag("--seed", 2)

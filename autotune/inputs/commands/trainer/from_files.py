@@ -68,6 +68,7 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
         arguments={key: stated.values.get(key) for key in SHARDING_KEYS},
         ranks=ranks,
         ranks_per_node=launched_ranks(command).per_node,
+        examples_per_step=_size(deepspeed, "train_batch_size"),
     )
     notes = list(unknown_key_notes(stated, sharding_config))
     has_micro_batch = stated.key_for("micro_batch") or _size(deepspeed, DEEPSPEED_MICRO_BATCH)
@@ -89,10 +90,7 @@ def _ranks(stated: Stated, command: UserCommand, launch: Mapping[str, Any]) -> i
     shipped = None if stated.accelerate_path else stated.values.get("accelerate_config")
     # YAML reads a bare NO as false.
     is_alone = shipped == "single_gpu" or launch.get("distributed_type") in ("NO", False)
-    starts_torchrun = command.environment.keys() & {"NPROC_PER_NODE", "NNODES"}
-    if (is_alone and not launch.get("multi_gpu")) or (
-        command.name == "swift" and not starts_torchrun
-    ):
+    if is_alone and not launch.get("multi_gpu"):
         return 1
     named = (
         launched_ranks(command).total

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.transformers.keys import TRANSFORMERS, TRL, Key, Tool
 from autotune.inputs.commands.documents import read_config
 from autotune.inputs.commands.words import (
+    SWITCHES_BY_LAUNCHER,
     UserCommand,
+    flag_spans,
     flag_values,
     is_flag,
     typed_value,
@@ -37,7 +40,7 @@ class Stated:
         self.tool = tool
         self.config_path = _config_path(command, tool, origin or Origin())
         self.in_file = read_config(user_path(self.config_path)) if self.config_path else {}
-        self.on_command_line = _resolved_flags(command.arguments)
+        self.on_command_line = _resolved_flags(command.arguments, _switches_of(tool))
         for name, value in list(self.on_command_line.items()):
             if name.startswith("no_") and value is True:
                 self.on_command_line[name.removeprefix("no_")] = False
@@ -48,8 +51,9 @@ class Stated:
 
         # TRL and Axolotl hand the keys that they do not know to the launcher.
         is_own_launcher = command.launcher is None and tool.name in ("trl", "axolotl")
+        switches = SWITCHES_BY_LAUNCHER.get(command.launcher or "", set())
         self.launcher_flags = (
-            self.values if is_own_launcher else _resolved_flags(command.launcher_options)
+            self.values if is_own_launcher else _resolved_flags(command.launcher_options, switches)
         )
         self.accelerate_path = self._accelerate_path(command)
         path = self.accelerate_path
@@ -86,12 +90,26 @@ class Stated:
         return str(default) if exists(default) else None
 
 
-def _resolved_flags(words: Sequence[str]) -> dict[str, Any]:
-    """Return the flags, without those whose values only a run of their shell script could tell."""
+def _resolved_flags(words: Sequence[str], switches: set[str]) -> dict[str, Any]:
+    """Return the flags, without those whose values only a run of their shell script could tell.
+
+    An unknown word after a value or after one of the `switches` is taken for more flags.
+    """
+    flags = {}
+    for name, texts in flag_values(words).items():
+        resolved = list(takewhile(lambda text: not is_unresolved(text), texts))
+        if resolved or not texts or name in switches:
+            flags[name] = typed_values(resolved)
+    return flags
+
+
+def _switches_of(tool: Tool) -> set[str]:
+    """Return the tool's keys that are true or false."""
     return {
-        name: typed_values(texts)
-        for name, texts in flag_values(words).items()
-        if not any(map(is_unresolved, texts))
+        key.name
+        for newest in tool.keys.values()
+        for key in newest.with_older
+        if isinstance(key.spelled(newest.default), bool)
     }
 
 
@@ -115,9 +133,11 @@ def _likely_config_path(command: UserCommand, tool: Tool) -> str | None:
         # TRL reads the file as YAML, whatever its name.
         if tool.name == "trl" or word.lower().endswith(TRAINER_CONFIG_SUFFIXES):
             return word
-    for before, word in zip(("", *command.arguments), command.arguments, strict=False):
-        is_a_value = is_flag(word) or "=" in word or (is_flag(before) and "=" not in before)
-        if word.lower().endswith(TRAINER_CONFIG_SUFFIXES) and not is_a_value and "://" not in word:
+    positional = list(command.arguments)
+    for _, span in reversed(flag_spans(command.arguments)):
+        del positional[span]
+    for word in positional:
+        if word.lower().endswith(TRAINER_CONFIG_SUFFIXES) and "=" not in word and "://" not in word:
             return word
     return None
 
