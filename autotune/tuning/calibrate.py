@@ -11,6 +11,7 @@ from autotune.inputs.config.values import escaped
 from autotune.inputs.files import user_path
 from autotune.inputs.machine.gpus import gpu_called
 from autotune.inputs.machine.rate_cache import rates_path
+from autotune.inputs.suffixes import YAML_SUFFIXES
 from autotune.priors.calibration import calibrated
 from autotune.priors.inspection import Comparison, comparisons, failed_work, slow_parts
 from autotune.schema.calibration import Calibration
@@ -140,7 +141,7 @@ def _output_path(request: Request) -> Path:
     """Return the file to write. Raise BadInput if it is not ours to overwrite, or not YAML."""
     cluster = request.problem.cluster
     out = user_path(request.out or f"{cluster.device}-x{cluster.devices}.yaml")
-    if out.suffix not in (".yaml", ".yml"):
+    if out.suffix not in YAML_SUFFIXES:
         raise BadInput(
             f"out={out} must name a YAML file, such as ours.yaml, for cluster= to take it."
         )

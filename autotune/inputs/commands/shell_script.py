@@ -75,14 +75,15 @@ def trainer_call(command: UserCommand, is_trainer: IsTrainer) -> TrainerCall | N
         return TrainerCall(command=command) if is_trainer(command) else None
 
     script, arguments = user_path(words[index]), words[index + 1 :]
-    found = script_commands(script, is_trainer, arguments, command.environment)
+    shell_commands = commands_in(script, arguments, command.environment)
+    found = _trainings(shell_commands, is_trainer)
     if not found:
         return None
     inner = found[-1]
-    probed = script_commands(script, is_trainer, (*arguments, *PROBE_WORDS), command.environment)
+    with_probe = commands_in(script, (*arguments, *PROBE_WORDS), command.environment)
+    probed = _trainings(with_probe, is_trainer)
     is_editable = probed[-1:] == [replace(inner, arguments=(*inner.arguments, *PROBE_WORDS))]
-    unfollowed = _unfollowed(commands_in(script, arguments, command.environment))
-    notes = list(_unresolved_notes(inner, script, unfollowed))
+    notes = list(_unresolved_notes(inner, script, _unfollowed(shell_commands)))
     if len(found) > 1:
         notes.append(f"{script} may start {len(found)} different trainings. The last one is read.")
     fixed = _fixed_names(inner, arguments) if is_editable else frozenset()
@@ -95,18 +96,13 @@ def trainer_call(command: UserCommand, is_trainer: IsTrainer) -> TrainerCall | N
     )
 
 
-def script_commands(
-    path: Path,
-    is_trainer: IsTrainer,
-    arguments: Sequence[str] = (),
-    environment: dict[str, str] | None = None,
-) -> list[UserCommand]:
-    """Return the trainer's different commands that a shell script would run. Nothing is run.
+def _trainings(shell_commands: Sequence[ShellCommand], is_trainer: IsTrainer) -> list[UserCommand]:
+    """Return the different commands of a shell script that start the trainer.
 
     A value that cannot be worked out is marked, as `autotune.inputs.shell.unresolved` describes.
     """
     commands = []
-    for shell_command in commands_in(path, arguments, environment):
+    for shell_command in shell_commands:
         with suppress(BadInput):  # such as `python --version`, which names no program
             commands.append(_user_command(shell_command))
     return list(dict.fromkeys(filter(is_trainer, commands)))

@@ -11,6 +11,7 @@ from autotune.inputs.config.presets import Presets, preset_called
 from autotune.inputs.config.values import with_values
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.huggingface.models import import_model
+from autotune.inputs.suffixes import YAML_SUFFIXES
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.sweep_files import MANIFEST
 
@@ -106,7 +107,7 @@ def _find_choices(named: Groups, presets: Presets) -> tuple[Groups, Config, list
             groups[group] = profile
         elif group == "model" and _is_outside_model(choice):
             sections["model"], notes = import_model(choice)
-        elif group == "cluster" and ("/" in choice or choice.endswith((".yaml", ".yml"))):
+        elif group == "cluster" and ("/" in choice or choice.endswith(YAML_SUFFIXES)):
             sections["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
         elif name := preset_called(choice, presets[group]):
             groups[group] = name

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from autotune.inputs.commands.documents import value_at
 from autotune.inputs.config.axes import AUTO
 from autotune.schema.errors import BadInput
 from autotune.schema.offload import PARAMETERS_ONLY
@@ -75,18 +76,11 @@ def _precision(document: dict[str, Any]) -> dict[str, Any]:
     for section, precision in PRECISION_BY_SECTION.items():
         if _setting(document, f"{section}.enabled"):
             return {"precision": precision, "grad_dtype": grad_dtype or precision}
-    is_open = any(_written(document, key) == "auto" for key in ("bf16.enabled", "fp16.enabled"))
+    is_open = any(value_at(document, key) == "auto" for key in ("bf16.enabled", "fp16.enabled"))
     return {"precision": None if is_open else "fp32", "grad_dtype": grad_dtype}
 
 
 def _setting(document: dict[str, Any], dotted_key: str) -> Any:
     """Return a value, or None if it is absent or "auto", which Hugging Face's Trainer fills in."""
-    value = _written(document, dotted_key)
+    value = value_at(document, dotted_key)
     return None if value == "auto" else value
-
-
-def _written(document: dict[str, Any], dotted_key: str) -> Any:
-    value: Any = document
-    for name in dotted_key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return value

@@ -119,12 +119,11 @@ def _config_path(command: UserCommand, tool: Tool, origin: Origin) -> str | None
         parsed = Path(origin.file).resolve()
         return next((word for word in command.arguments if Path(word).resolve() == parsed), None)
     word = _likely_config_path(command, tool)
-    if word and origin.keys and tool in (TRANSFORMERS, TRL):
-        # The parser took flags. TRL's fills them in from a file, but a script may have its own.
-        is_the_scripts = "config" in origin.keys or read_config(user_path(word)).keys().isdisjoint(
-            origin.keys
-        )
-        return None if is_the_scripts else word
+    if not (word and origin.keys and tool in (TRANSFORMERS, TRL)):
+        return word
+    # The parser took flags. TRL's fills them in from a file, but a script may have its own.
+    if "config" in origin.keys or read_config(user_path(word)).keys().isdisjoint(origin.keys):
+        return None
     return word
 
 
