@@ -1,6 +1,7 @@
 """What follows from each recipe for one rank, as both the memory and the time model read it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from autotune.schema.recipe import fields_read_by
 from autotune.schema.routing import rank_imbalance
 from autotune.schema.strategies import recomputed_layers
 from autotune.workload.shard import FP32_BYTES, Shard
+from autotune.workload.towers import Tower
 
 
 class Layouts:
@@ -169,6 +171,8 @@ class Layouts:
             recomputes_attention=recipes.have("recompute", "attention"),
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
+            transformers_code=framework.model_code == "transformers",
+            has_master_weights=self.has_master_weights,
             one_qkv_projection=not framework.casts_weights,
             keeps_gathered_inputs=framework.keeps_gathered_inputs,
             has_flash_window=has_flash & (self.compute_bytes < FP32_BYTES),
@@ -222,6 +226,13 @@ class Layouts:
         if self._rounds_recompute_share:
             fields += ("pp", "vpp")
         return self.distinct(fields)
+
+    def in_tower(self, tower: Tower) -> "Layouts":
+        """Return the layouts as a tower sees them, with its own length of a sequence."""
+        job = replace(
+            self.problem.job, seq_len=tower.tokens, image_tokens=0, lengths=None, packing=False
+        )
+        return Layouts(replace(self.problem, job=job), self.recipes)
 
     def distinct(self, fields: Sequence[str]) -> tuple["Layouts", Indices]:
         """Return one layout for each mix of these fields, and the mix of every recipe."""

@@ -37,7 +37,7 @@ class PipelineLayout:
     def counts(self) -> list[list[int]]:
         """One row for each stage: its count of each kind of layer, then the same for BF16 ones."""
         return [
-            _counts(self.stack, self.chunks(stage), self.bf16_last_layers)
+            _counts(self.stack, self.chunks(stage), self.bf16_last_layers, has_towers=stage == 0)
             for stage in range(self.pp)
         ]
 
@@ -114,7 +114,7 @@ def fullest_candidates(layouts: Layouts) -> list[Stage]:
 def all_layers(layouts: Layouts) -> list[Holding]:
     """Return what all the stages hold together."""
     stack = layouts.problem.workload.stack
-    counts_of = partial(_counts, stack, [range(len(stack.layers))])
+    counts_of = partial(_counts, stack, [range(len(stack.layers))], has_towers=True)
     return _holdings(stack, layouts.for_each_mix(("bf16_last_layers",), counts_of))
 
 
@@ -150,7 +150,9 @@ def _stages(layouts: Layouts, tables: Sequence[np.ndarray], mixes: Column) -> li
     return stages
 
 
-def _counts(stack: Stack, chunks: Iterable[range], bf16_last_layers: int) -> list[int]:
+def _counts(
+    stack: Stack, chunks: Iterable[range], bf16_last_layers: int, *, has_towers: bool
+) -> list[int]:
     kinds = len(stack.layer_counts)
     layers, bf16_layers = [0] * kinds, [0] * kinds
     for chunk in chunks:
@@ -159,6 +161,9 @@ def _counts(stack: Stack, chunks: Iterable[range], bf16_last_layers: int) -> lis
             layers[kind] += 1
             if number >= len(stack.layers) - bf16_last_layers:
                 bf16_layers[kind] += 1
+    for kind, (layer, count) in enumerate(stack.layer_counts.items()):
+        if has_towers and layer.tower:
+            layers[kind] = count
     return layers + bf16_layers
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +82,8 @@ class Stage:
 
     @cached_property
     def layers(self) -> Column:
-        """How many layers it holds."""
-        return sum(holding.layers for holding in self.holdings)
+        """How many layers it holds, apart from those of towers."""
+        return sum(holding.layers for holding in self.holdings if not holding.layer.tower)
 
     @cached_property
     def embedding(self) -> Column:
@@ -96,8 +96,8 @@ class Stage:
 
     @cached_property
     def _outside_layers(self) -> Column:
-        positions = self.layouts.problem.workload.stack.embedding.position_parameters
-        return self._embeddings + when(self.first, positions)
+        others = self.layouts.problem.workload.stack.embedding.other_parameters
+        return self._embeddings + when(self.first, others)
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -110,11 +110,17 @@ class Stage:
     @cached_property
     def trained(self) -> Parameters:
         """The parameters that the optimizer steps."""
-        if not self.layouts.frozen:
-            return self.parameters
         model, job = self.layouts.problem.model, self.layouts.problem.job
-        adapters = self.total(lambda layer: adapter_parameters(model, job, layer))
-        return Parameters(adapters / self.layouts.tp, 0.0)
+        if self.layouts.frozen:
+            adapters = self._in_trained_layers(partial(adapter_parameters, model, job))
+            return Parameters(adapters / self.layouts.tp, 0.0)
+        return Parameters(
+            dense=self._in_trained_layers(self._dense_parameters) + self._outside_layers,
+            experts=self._in_trained_layers(self._expert_parameters),
+        )
+
+    def _in_trained_layers(self, figure: Callable[[Layer], Column]) -> Column:
+        return self.total(lambda layer: figure(layer) if layer.is_trained else 0)
 
     @cached_property
     def share_in_layers(self) -> Column:
@@ -158,6 +164,6 @@ class Stage:
 
     def _largest_matrix_of(self, layer: Layer) -> Column:
         dense = (matrix for path, matrix in layer.matrices.items() if path != EXPERTS_PATH)
-        largest_dense = max(matrix.elements for matrix in dense) / self.layouts.tp
+        largest_dense = max((matrix.elements for matrix in dense), default=0) / self.layouts.tp
         matrices_per_expert = self.layouts.problem.model.mlp_inputs + 1
         return np.maximum(largest_dense, self._expert_parameters(layer) / matrices_per_expert)

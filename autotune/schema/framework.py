@@ -8,6 +8,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Choice, Recipe
 
 Choices = dict[str, tuple[Choice, ...]]
 """The values that are allowed for some recipe fields."""
+ModelCode = Literal["generic", "native", "transformers"]
 
 OVERHEADS = (
     "kernel_factor",
@@ -62,8 +63,9 @@ class Framework:
     """Key and value heads can be copied to several ranks, so tp may be above model.kv_heads."""
 
     # The mechanisms that it is made of. The prior has a cost module for each.
-    model_code: Literal["generic", "native"] = "generic"
-    """Whose layers run. Those of the built-in trainer are known tensor by tensor."""
+    model_code: ModelCode = "generic"
+    """Whose layers run. Those of the built-in trainer are known tensor by tensor, and so are those
+    of transformers for a model that was read from a config.json."""
     sharding: Literal["generic", "fsdp2"] = "generic"
     """The library that gathers weights and reduces gradients."""
     pipeline_runtime: Literal["generic", "torch"] = "generic"

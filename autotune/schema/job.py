@@ -43,6 +43,14 @@ class Job:
     packing: bool = False
     """Whether sequences are packed end to end into full rows, and not padded. It needs
     `job.lengths`."""
+    image_tokens: int = 0
+    """How many of each sequence's tokens come from images. With none, a vision tower is only
+    stored."""
+    freeze_vision: bool = False
+    """Whether the vision tower is frozen, so that it only runs forward and has no adapter."""
+    source_len: int | None = None
+    """The length of an encoder-decoder's input, in tokens. By default it is `job.seq_len`, which
+    is the length of its target."""
     expert_imbalance: float | None = 1.0
     """The busiest expert's load over the mean load, at which routing is held. `null` leaves the
     load to the router."""
@@ -62,7 +70,13 @@ class Job:
             adam_eps=self.adam_eps,
             lora_rank=self.lora_rank,
             tokens=self.tokens,
+            source_len=self.source_len,
         )
+        if not 0 <= self.image_tokens <= self.seq_len:
+            raise BadInput(
+                f"job.image_tokens={self.image_tokens} must be from 0 to "
+                f"job.seq_len={self.seq_len}, since it counts a part of each sequence."
+            )
         require_at_most("job", 2**24, seq_len=self.seq_len, global_batch=self.global_batch)
         if self.expert_imbalance is not None and not self.expert_imbalance >= 1:
             raise BadInput(

@@ -1,19 +1,18 @@
 """The `model` section: flat settings that describe one stack of blocks."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
+from autotune.schema.framework import ModelCode
+from autotune.schema.model_blocks import ATTENTION, block_of, flat_stack
+from autotune.schema.profile import ModelKind, Profile, parse_profile
+from autotune.schema.profile_blocks import stack_of
 from autotune.workload.blocks.attention import Attention, QkNorm
-from autotune.workload.blocks.block import Block
-from autotune.workload.blocks.embedding import Embedding, Head
-from autotune.workload.blocks.experts import Experts
-from autotune.workload.blocks.latent_attention import LatentAttention
-from autotune.workload.blocks.mlp import ActivationName, Mlp
-from autotune.workload.blocks.norms import Norm, Norms
+from autotune.workload.blocks.mlp import ActivationName
+from autotune.workload.blocks.norms import Norm
 from autotune.workload.passes import ADAPTER_TRAINING, FULL_TRAINING
-from autotune.workload.stack import Layer, Stack
+from autotune.workload.stack import Stack
 
 
 def evenly_spread(count: int, layers: int) -> range:
@@ -24,12 +23,17 @@ def evenly_spread(count: int, layers: int) -> range:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A decoder-only transformer. The defaults are Llama's."""
+    """A model's architecture. The defaults are Llama's."""
 
     name: str = "model"
     """A label for folders and tables. It never changes a prediction or a trial."""
     approximate: str | None = None
     """How the real architecture differs from these settings. It is shown as a note."""
+    architecture: str | None = None
+    """The class in transformers or diffusers, for a model that is more than these settings
+    describe. They are then only its main sizes. Reading a config.json sets it."""
+    profile: str | None = field(default=None, compare=False, repr=False)
+    """What transformers' own code showed of the model, as JSON. Reading a config.json sets it."""
 
     layers: int
     """The number of layers."""
@@ -175,9 +179,24 @@ class Model:
         return {name: getattr(self, name) for name in names}
 
     @property
+    def profiled(self) -> Profile | None:
+        """The profile, if the model has one and still has the sizes at which it was taken."""
+        profile = parse_profile(self.profile) if self.profile else None
+        return profile if profile and not profile.changed_keys(vars(self)) else None
+
+    @property
+    def kind(self) -> ModelKind:
+        """Whether it is a decoder, an encoder, both, or a model of images."""
+        return self.profiled.kind if self.profiled else "decoder"
+
+    @property
     def stack(self) -> Stack:
-        """The blocks that these settings describe."""
-        return _stack_of(self)
+        """Its blocks, by formula wherever there is one."""
+        return self.stack_in("generic")
+
+    def stack_in(self, model_code: ModelCode) -> Stack:
+        """Return its blocks as they are when that code runs them."""
+        return stack_of(self, model_code) if self.profile else flat_stack(self)
 
     @property
     def parameters(self) -> int:
@@ -202,7 +221,8 @@ class Model:
     @property
     def suits_flash_window(self) -> bool:
         """Whether FlashAttention's own sliding window takes this model's heads."""
-        return _attention_of(self, self.sliding_window).suits_flash_window
+        attention = block_of(self, ATTENTION, self.sliding_window)
+        return isinstance(attention, Attention) and attention.suits_flash_window
 
     @property
     def mlp_inputs(self) -> int:
@@ -228,65 +248,3 @@ class Model:
         """Return the sliding window of the layer with this number, or None if it has none."""
         is_full = layer in evenly_spread(self.full_attention_layers, self.layers)
         return None if is_full else self.sliding_window
-
-
-@lru_cache(maxsize=1024)
-def _stack_of(model: Model) -> Stack:
-    count = 4 if model.pre_norms and model.post_norms else 2
-    norms = Norms(hidden=model.hidden, count=count, norm=model.norm)
-    layers = tuple(
-        Layer((norms, _attention_of(model, model.window_of(number)), _mlp_of(model, number)))
-        for number in range(model.layers)
-    )
-    vocab, hidden = model.vocab, model.hidden
-    return Stack(
-        embedding=Embedding(vocab=vocab, hidden=hidden, positions=model.learned_positions or 0),
-        layers=layers,
-        head=Head(vocab=vocab, hidden=hidden, norm=model.norm, tied=model.tied_embeddings),
-    )
-
-
-def _attention_of(model: Model, window: int | None) -> Attention:
-    shared: dict[str, Any] = {
-        "hidden": model.hidden,
-        "heads": model.heads,
-        "kv_heads": model.kv_heads,
-        "head_dim": model.head_dim,
-        "window": window,
-        "rotary": model.learned_positions is None,
-        "sinks": model.attention_sinks,
-        "qk_norm": model.qk_norm,
-        "norm": model.norm,
-        "qkv_bias": model.qkv_bias,
-        "out_bias": model.out_bias,
-    }
-    if model.kv_lora_rank is None:
-        return Attention(**shared)
-    return LatentAttention(
-        **shared,
-        kv_rank=model.kv_lora_rank,
-        query_rank=model.q_lora_rank,
-        rope_head_dim=model.rope_head_dim,
-    )
-
-
-def _mlp_of(model: Model, layer: int) -> Block:
-    def mlp(width: int, path: str = "mlp") -> Mlp:
-        return Mlp(
-            hidden=model.hidden,
-            width=width,
-            gated=model.gated_mlp,
-            activation=model.activation,
-            bias=model.mlp_bias,
-            path=path,
-        )
-
-    if not model.experts or layer < model.dense_layers:
-        return mlp(model.ffn_hidden)
-    shared_width = model.shared_expert_ffn_hidden
-    return Experts(
-        expert=mlp(model.expert_ffn_hidden),
-        count=model.experts,
-        per_token=model.experts_per_token,
-        shared=mlp(shared_width, "mlp.shared") if shared_width else None,
-    )

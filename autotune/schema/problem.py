@@ -8,8 +8,9 @@ from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
+from autotune.schema.workloads import workload_of
 from autotune.workload.partition import StageSplit, partition
-from autotune.workload.passes import ADAPTER_TRAINING, FULL_TRAINING, Workload
+from autotune.workload.passes import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +27,7 @@ class Problem:
     @property
     def workload(self) -> Workload:
         """The model's blocks, and the passes that the job makes over them."""
-        training = FULL_TRAINING if self.job.adapter == "none" else ADAPTER_TRAINING
-        return Workload(self.model.stack, (training,))
+        return workload_of(self.model, self.job, self.framework.model_code)
 
     @property
     def flops_per_token(self) -> int:

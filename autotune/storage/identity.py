@@ -18,7 +18,7 @@ Identity = dict[str, Any]
 """A sweep's settings, by their dotted config keys."""
 
 # These change nothing that a trial measures.
-LABELS = ("model.name", "model.approximate", "job.tokens", "job.stated")
+LABELS = ("model.name", "model.approximate", "model.profile", "job.tokens", "job.stated")
 
 
 def identity_of(request: Request) -> Identity:

@@ -30,7 +30,7 @@ class Elementwise:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CausalAttention:
+class DotProductAttention:
     """Attention over one rank's heads, with the traffic that context parallelism adds."""
 
     heads: Figure
@@ -42,6 +42,8 @@ class CausalAttention:
     window: int | None
     masks_window: Figure
     """The kernel has no window of its own, so it works through masked blocks of keys."""
+    causal: bool = True
+    """A query sees only the keys before it. Otherwise it sees its whole window."""
 
 
 @dataclass(frozen=True)
@@ -51,4 +53,4 @@ class ExpertExchange:
     size_bytes: Figure
 
 
-Kernel = Matmuls | Elementwise | CausalAttention | ExpertExchange
+Kernel = Matmuls | Elementwise | DotProductAttention | ExpertExchange

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autotune.workload.stack import Stack
+from autotune.workload.stack import Layer, Stack
 
 
 class Pass(NamedTuple):
@@ -19,8 +19,19 @@ class Pass(NamedTuple):
 
         Recomputation does not count, and the causal mask gives no discount.
         """
-        matmul_flops = 2 * stack.active_weights
-        mixing_flops = stack.mixing_flops(seq_len)
+        flops = self._flops(stack.active_weights, stack.mixing_flops(seq_len))
+        for layer in stack.tower_layers:
+            tokens = layer.tower.tokens if layer.tower else 0
+            of_a_patch = self.over(layer)._flops(layer.active_weights, layer.mixing_flops(tokens))
+            flops += of_a_patch * tokens // seq_len
+        return flops
+
+    def over(self, layer: Layer) -> "Pass":
+        """Return what it does in this layer. A frozen tower only runs forward."""
+        return self if layer.is_trained else self._replace(has_backward=False, trains_weights=False)
+
+    def _flops(self, active_weights: int, mixing_flops: int) -> int:
+        matmul_flops = 2 * active_weights
         flops = matmul_flops + mixing_flops
         if self.has_backward:
             flops += matmul_flops + 2 * mixing_flops

@@ -1,4 +1,4 @@
-"""A model as a stack: an embedding, layers of blocks, and a head."""
+"""A model as a stack: an embedding, layers of blocks, a head, and any towers that feed it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from functools import cached_property
 from autotune.workload.blocks.block import Block
 from autotune.workload.blocks.embedding import Embedding, Head
 from autotune.workload.matrices import Matrix
+from autotune.workload.towers import Tower
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,22 @@ class Layer:
     """The blocks that are recomputed, sharded and placed on a pipeline stage together."""
 
     blocks: tuple[Block, ...]
+    tower: Tower | None = None
+    """The tower that it belongs to, or None for a layer of the main stack."""
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether backward reaches it, as it does all but the layers of a frozen or idle tower."""
+        return self.tower is None or self.tower.is_trained
+
+    @cached_property
+    def active_weights(self) -> int:
+        """The weights that one token is multiplied by."""
+        return sum(block.active_weights for block in self.blocks)
+
+    def mixing_flops(self, seq_len: int) -> int:
+        """Return a token's forward FLOPs that involve no weight, such as attention's."""
+        return sum(block.mixing_flops(seq_len) for block in self.blocks)
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:
@@ -39,11 +56,12 @@ class Layer:
 # A stack is hashed by its identity, so that a cache need not walk through all its layers.
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Stack:
-    """A decoder from its embedding to its head. Its layers may all differ."""
+    """A model from its embedding to its head. Its layers may all differ."""
 
     embedding: Embedding
     layers: tuple[Layer, ...]
     head: Head
+    tower_layers: tuple[Layer, ...] = ()
 
     @property
     def hidden(self) -> int:
@@ -52,12 +70,15 @@ class Stack:
 
     @cached_property
     def layer_counts(self) -> dict[Layer, int]:
-        """How many layers it has of each kind, in the order in which the kinds first occur."""
-        return dict(Counter(self.layers))
+        """How many layers it has of each kind, in the order in which the kinds first occur.
+
+        The towers' come last.
+        """
+        return dict(Counter((*self.layers, *self.tower_layers)))
 
     @cached_property
     def kind_numbers(self) -> tuple[int, ...]:
-        """For each layer, the place of its kind in `layer_counts`."""
+        """For each layer outside the towers, the place of its kind in `layer_counts`."""
         places = {layer: place for place, layer in enumerate(self.layer_counts)}
         return tuple(places[layer] for layer in self.layers)
 
@@ -75,14 +96,12 @@ class Stack:
 
     @cached_property
     def active_weights(self) -> int:
-        """The weights that one token is multiplied by."""
-        in_layers = sum(count * block.active_weights for block, count in self._blocks())
-        return in_layers + self.head.active_weights
+        """The weights outside the towers that one token is multiplied by."""
+        return sum(layer.active_weights for layer in self.layers) + self.head.active_weights
 
     def mixing_flops(self, seq_len: int) -> int:
-        """Return a token's forward FLOPs that involve no weight, such as attention's."""
-        return sum(count * block.mixing_flops(seq_len) for block, count in self._blocks())
-
-    def _blocks(self) -> list[tuple[Block, int]]:
+        """Return a token's forward FLOPs outside the towers that involve no weight."""
         counts = self.layer_counts.items()
-        return [(block, count) for layer, count in counts for block in layer.blocks]
+        return sum(
+            count * layer.mixing_flops(seq_len) for layer, count in counts if not layer.tower
+        )

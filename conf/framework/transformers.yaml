@@ -2,6 +2,7 @@
 name: transformers
 target: transformers
 aliases: [hf-trainer]
+model_code: transformers
 choices:
   tp: [1]
   cp: [1]

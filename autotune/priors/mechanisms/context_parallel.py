@@ -8,7 +8,7 @@ from autotune.priors.columns import Column, Tally
 from autotune.priors.network import Group
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
-from autotune.workload.kernels import CausalAttention, Elementwise
+from autotune.workload.kernels import DotProductAttention, Elementwise
 from autotune.workload.shard import Shard
 
 OPERATORS_PER_RING_STEP = 12
@@ -28,7 +28,7 @@ class ContextParallel(ABC):
 
     @abstractmethod
     def cost(
-        self, rates: Rates, shard: Shard, kernel: CausalAttention, attention: PassCosts
+        self, rates: Rates, shard: Shard, kernel: DotProductAttention, attention: PassCosts
     ) -> PassCosts:
         """Return what it adds to one layer, given the cost of the attention that it runs beside."""
 
@@ -43,7 +43,7 @@ class Ring(ContextParallel):
         return 1
 
     def cost(
-        self, rates: Rates, shard: Shard, kernel: CausalAttention, attention: PassCosts
+        self, rates: Rates, shard: Shard, kernel: DotProductAttention, attention: PassCosts
     ) -> PassCosts:
         width = kernel.kv_heads * (kernel.qk_head_dim + kernel.v_head_dim)
         size_bytes = shard.tokens * shard.cp * width * shard.compute_bytes
@@ -70,7 +70,7 @@ class AllToAll(ContextParallel):
         return cp / np.gcd(np.asarray(kv_heads, int), np.asarray(cp, int))
 
     def cost(
-        self, rates: Rates, shard: Shard, kernel: CausalAttention, attention: PassCosts
+        self, rates: Rates, shard: Shard, kernel: DotProductAttention, attention: PassCosts
     ) -> PassCosts:
         kv_heads = kernel.kv_heads * self.kv_copies(shard.cp, kernel.kv_heads)
         # One exchange each carries the queries, the keys, the output and the values.

@@ -36,7 +36,12 @@ def saved_bytes(tensor: Saved, shard: Shard) -> Column:
 
 def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     """Return a layer's activations, from the tensors that its blocks declare."""
-    shard, hidden = layouts.shard, layouts.problem.workload.stack.hidden
+    if not layer.is_trained:
+        return LayerBytes(0.0, 0.0, 0.0, 0.0)
+    hidden = (layer.tower or layouts.problem.workload.stack).hidden
+    if layer.tower:
+        layouts = layouts.in_tower(layer.tower)
+    shard = layouts.shard
     whole = scores = in_mlp = attention_output = normed = 0.0
     for block in layer.blocks:
         for tensor in block.saved(shard):
@@ -71,7 +76,12 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
 
 
 def _scaled_tokens(layouts: Layouts) -> Column:
-    """Return a micro-batch's tokens, times the framework's fitted factor on activations."""
+    """Return a micro-batch's tokens, times the framework's fitted factor on activations.
+
+    That factor corrects the formulas, so a stack that a profile describes has none.
+    """
+    if layouts.shard.transformers_code and layouts.problem.model.profiled:
+        return layouts.tokens
     return layouts.tokens * overheads(layouts.problem).activation_factor
 
 

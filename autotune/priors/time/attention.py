@@ -8,7 +8,7 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts
 from autotune.workload.blocks.attention import window_block
-from autotune.workload.kernels import CausalAttention
+from autotune.workload.kernels import DotProductAttention
 
 # A kernel's rate inside a training step, as a share of its rate alone.
 SHARE_IN_A_STEP = 0.9
@@ -19,7 +19,7 @@ SOFTMAX_BYTES_PER_SCORE = 13
 
 
 def attention_cost(
-    layouts: Layouts, rates: Rates, kernel: CausalAttention, flops_per_s: Column
+    layouts: Layouts, rates: Rates, kernel: DotProductAttention, flops_per_s: Column
 ) -> PassCosts:
     """Return the cost of the kernel that each recipe chooses, at this peak rate of its matmuls."""
     flash = _flash_cost(layouts, rates, kernel, flops_per_s)
@@ -30,7 +30,7 @@ def attention_cost(
 
 
 def _flash_cost(
-    layouts: Layouts, rates: Rates, kernel: CausalAttention, flops_per_s: Column
+    layouts: Layouts, rates: Rates, kernel: DotProductAttention, flops_per_s: Column
 ) -> PassCosts:
     seq_len = layouts.problem.job.seq_len
     window = min(kernel.window or seq_len, seq_len)
@@ -51,10 +51,12 @@ def _flash_cost(
     return PassCosts(Tally(attention=forward_s), Tally(attention=FLASH_BACKWARD_COST * forward_s))
 
 
-def _keys_per_query(layouts: Layouts, kernel: CausalAttention, window: int) -> Column:
+def _keys_per_query(layouts: Layouts, kernel: DotProductAttention, window: int) -> Column:
     """Return how many keys the kernel works through for an average query."""
     length = layouts.attended_len
     reach = np.minimum(window, length)
+    if not kernel.causal:
+        return reach
     # The first queries of a sequence have fewer keys before them.
     causal_keys = reach - reach**2 / (2 * length)
     masked_keys = window + window_block(window, layouts.problem.job.seq_len)
@@ -62,7 +64,7 @@ def _keys_per_query(layouts: Layouts, kernel: CausalAttention, window: int) -> C
 
 
 def _math_cost(
-    layouts: Layouts, rates: Rates, kernel: CausalAttention, flops_per_s: Column
+    layouts: Layouts, rates: Rates, kernel: DotProductAttention, flops_per_s: Column
 ) -> PassCosts:
     """Return the cost of two batched matmuls over the whole square of scores, and its softmax."""
     keys = layouts.attended_len

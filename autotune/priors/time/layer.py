@@ -12,7 +12,13 @@ from autotune.priors.time.attention import attention_cost
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
 from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
 from autotune.workload.blocks.block import Block
-from autotune.workload.kernels import CausalAttention, Elementwise, ExpertExchange, Kernel, Matmuls
+from autotune.workload.kernels import (
+    DotProductAttention,
+    Elementwise,
+    ExpertExchange,
+    Kernel,
+    Matmuls,
+)
 from autotune.workload.passes import Pass
 from autotune.workload.stack import Layer
 
@@ -28,19 +34,31 @@ SELECTIVE_MATMUL_SHARE = 0.4
 class LayerCosts:
     """Seconds by category and the count of operators, for one pass on one kind of device."""
 
-    def __init__(self, layouts: Layouts, rates: Rates, one_pass: Pass) -> None:
+    def __init__(
+        self, layouts: Layouts, rates: Rates, one_pass: Pass, hidden: int | None = None
+    ) -> None:
         self._layouts = layouts
         self._rates = rates
+        self._pass = one_pass
         self._has_backward = one_pass.has_backward
         self._matmuls = MatmulCosts(layouts, rates, trains_weights=one_pass.trains_weights)
         self._tp = Group(rates, layouts.tp)
-        hidden = layouts.problem.workload.stack.hidden
+        hidden = hidden or layouts.problem.workload.stack.hidden
         self._activation_bytes = layouts.tokens * hidden * layouts.compute_bytes
         # Layers of different kinds share most of their blocks.
         self._block_costs: dict[tuple[Block, bool], PassCosts] = {}
 
     def of_layer(self, layer: Layer, *, quantised: bool = True) -> Tally:
         """Return a layer's cost. If it is not `quantised`, a low precision leaves it in BF16."""
+        if layer.tower is None:
+            return self._of_layer(layer, quantised)
+        if not layer.tower.tokens:
+            return Tally(operators=0.0)
+        in_tower = self._layouts.in_tower(layer.tower)
+        costs = LayerCosts(in_tower, self._rates, self._pass.over(layer), layer.tower.hidden)
+        return costs._of_layer(layer, quantised)
+
+    def _of_layer(self, layer: Layer, quantised: bool) -> Tally:
         layouts = self._layouts
         costs, mlp = PassCosts(), PassCosts()
         for block in layer.blocks:
@@ -81,7 +99,7 @@ class LayerCosts:
                 return self._matmuls.cost(kernel, quantised=quantised)
             case Elementwise():
                 return elementwise_cost(rates, kernel)
-            case CausalAttention():
+            case DotProductAttention():
                 costs = attention_cost(
                     layouts, rates, kernel, self._matmuls.unquantised_flops_per_s
                 )

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from autotune.workload.blocks.block import Block, Saved, saved_by_norm
 from autotune.workload.blocks.norms import Norm, norm_parameters, norm_traffic_bytes
-from autotune.workload.kernels import CausalAttention, Elementwise, Kernel, Matmuls
+from autotune.workload.kernels import DotProductAttention, Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, Figure, Shard, larger, where
 
@@ -122,7 +122,7 @@ class Attention(Block):
         widths = self.widths(shard)
         kernels: list[Kernel] = [
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
-            CausalAttention(
+            DotProductAttention(
                 heads=self.heads / shard.tp,
                 kv_heads=self.local_kv_heads(shard),
                 qk_head_dim=self.qk_head_dim,

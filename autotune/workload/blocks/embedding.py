@@ -13,17 +13,13 @@ class Embedding:
 
     vocab: int
     hidden: int
-    positions: int = 0
-
-    @property
-    def position_parameters(self) -> int:
-        """The parameters of the learned positions."""
-        return self.positions * self.hidden
+    other_parameters: int = 0
+    """The parameters beside the tokens' vectors, such as those of learned positions."""
 
     @property
     def parameters(self) -> int:
         """All of its parameters."""
-        return self.vocab * self.hidden + self.position_parameters
+        return self.vocab * self.hidden + self.other_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
