@@ -14,6 +14,7 @@ defaults:
 job:
   seq_len: auto
   global_batch: auto
+  task: auto
   grad_clip: 1.0
   learning_rate: 3.0e-4
   adam_eps: 1.0e-8

@@ -15,6 +15,7 @@ from autotune.schema.kept import KeptSettings
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.run import Run
+from autotune.schema.tasks import TaskName
 from autotune.workload.blocks.block import Block
 
 
@@ -35,6 +36,8 @@ class Target:
     """
     blocks: Collection[type[Block]] = TRANSFORMER_BLOCKS
     """The kinds of block that the export knows. A model with any other is refused."""
+    tasks: tuple[TaskName, ...] = ("lm",)
+    """The tasks that the export can express."""
     left_to_the_script: Collection[str] = ()
     """The fields that the config and the flags cannot carry, so the user's script must set them."""
     limits: Sequence[FieldLimit] = ()
@@ -72,6 +75,8 @@ class Target:
         """Return the settings of the problem's model and job that the export cannot describe."""
         unsupported = self.unsupported_settings(problem) if self.unsupported_settings else {}
         settings = [setting for setting, is_set in unsupported.items() if is_set]
+        if problem.job.task not in self.tasks:
+            settings.append(f"job.task={problem.job.task}")
         return settings + unknown_blocks(problem.model, self.blocks)
 
     @cached_property

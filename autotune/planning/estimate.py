@@ -119,8 +119,14 @@ class Estimate:
     def to_json(self) -> dict[str, Any]:
         """Return the public `entry` document, with the keys that only a prediction has."""
         problem, prediction = self.problem, self.prediction
-        cluster = problem.cluster
+        cluster, job = problem.cluster, problem.job
         return {
+            "job": {
+                "seq_len": job.seq_len,
+                "global_batch": job.global_batch,
+                "adapter": job.adapter,
+                "task": job.task,
+            },
             "recipe": self.recipe.to_json(),
             "dp": problem.dp(self.recipe),
             "accumulation_steps": problem.accumulation_steps(self.recipe),

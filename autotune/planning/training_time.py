@@ -33,8 +33,11 @@ def _mean_over_timed(request: Request, trial: Trial) -> float:
     if switches["padding_free"] or switches["group_by_length"]:
         return by_real_tokens
     # A rare long row pads its whole micro-batch, and the timed steps may not have had one.
-    padded_length = _expected_longest(setup.longest_rows.lengths, trial.recipe.micro_batch)
-    return max(by_real_tokens, job.global_batch * padded_length / observed.padded_tokens_per_step)
+    sequences = trial.recipe.micro_batch * job.sequences_per_example
+    padded_tokens = job.sequences_per_step * _expected_longest(
+        setup.longest_rows.lengths, sequences
+    )
+    return max(by_real_tokens, padded_tokens / observed.padded_tokens_per_step)
 
 
 def _expected_longest(lengths: Sequence[int], count: int) -> float:

@@ -41,10 +41,12 @@ class Layouts:
         self.vpp = recipes.number("vpp")
         self.ep = recipes.number("ep")
         self.zero = recipes.number("zero")
-        self.micro_batch = recipes.number("micro_batch")
+        examples = recipes.number("micro_batch")
+        # The sequences in one micro-batch. A pair's two are padded and run together.
+        self.micro_batch = examples * job.sequences_per_example
         # The ranks that hold the same weights: dp x cp.
         self.peers = problem.cluster.devices / (self.tp * self.pp)
-        self.micro_batches = job.global_batch * self.cp / (self.micro_batch * self.peers)
+        self.micro_batches = job.global_batch * self.cp / (examples * self.peers)
 
         self.has_master_weights = recipes.have("master_weights", True)
         self.steps_in_backward = recipes.have("optimizer_in_backward", True)
@@ -67,7 +69,8 @@ class Layouts:
         """The length that a micro-batch is padded to."""
         job = self.problem.job
         if self._typical and job.padded:
-            return self.recipes.map("micro_batch", job.padded.longest_of)
+            longest_of, sequences = job.padded.longest_of, job.sequences_per_example
+            return self.recipes.map("micro_batch", lambda count: longest_of(count * sequences))
         return job.seq_len
 
     @cached_property
@@ -230,7 +233,12 @@ class Layouts:
     def in_tower(self, tower: Tower) -> "Layouts":
         """Return the layouts as a tower sees them, with its own length of a sequence."""
         job = replace(
-            self.problem.job, seq_len=tower.tokens, image_tokens=0, lengths=None, packing=False
+            self.problem.job,
+            seq_len=tower.tokens,
+            image_tokens=0,
+            prompt_len=0,
+            lengths=None,
+            packing=False,
         )
         return Layouts(replace(self.problem, job=job), self.recipes)
 

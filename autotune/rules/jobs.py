@@ -3,13 +3,25 @@
 from autotune.schema.adapters import adaptable, target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
+from autotune.schema.tasks import TASKS, tasks_of
 
 
 def check_job(problem: Problem) -> None:
     """Raise BadInput with the first rule that the job breaks."""
+    check_task(problem)
     _check_seq_len(problem)
     check_targets(problem)
     _check_expert_imbalance(problem)
+
+
+def check_task(problem: Problem) -> None:
+    """Raise BadInput if the model's kind cannot do `job.task`."""
+    model, task = problem.model, problem.job.task
+    if model.kind not in TASKS[task].kinds:
+        raise BadInput(
+            f"job.task={task} needs a model of kind {' or '.join(TASKS[task].kinds)}, and "
+            f"{model.name} is of kind {model.kind}. It can do {', '.join(tasks_of(model.kind))}."
+        )
 
 
 def _check_seq_len(problem: Problem) -> None:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive, suggest
 from autotune.schema.lengths import Lengths
+from autotune.schema.tasks import TASKS, TaskName
 
 HYPERPARAMETERS = ("learning_rate", "adam_eps", "grad_clip", "seed", "lora_rank", "lora_targets")
 """The settings that a user's script has values of its own for."""
@@ -19,7 +20,22 @@ class Job:
     and 4,096 on a GPU, or the longest of `job.lengths`, or the model's limit if that is lower."""
     global_batch: int
     """The sequences in one optimizer step, over all devices. `auto` is 8 a device, or fewer to stay
-    within 4M tokens; where one a device would pass 16M tokens, devices share sequences."""
+    within 4M tokens; where one a device would pass 16M tokens, devices share sequences. It
+    counts pairs for `dpo` and `reward`, and completions for `grpo`, as the micro-batch does."""
+    task: TaskName = "lm"
+    """What is trained. `lm` is pretraining and SFT, and `denoise` is for a diffusion transformer.
+    `auto` is the task that the model is built for."""
+    prompt_len: int = 0
+    """How many of `job.seq_len`'s tokens are the prompt, for `grpo`. The rest are generated."""
+    labels: int | None = None
+    """The number of classes, for `classify`. By default it is the model's own, or else 2."""
+    precompute_reference: bool = False
+    """Whether `dpo` scores the data before training, and so needs no reference model in a step."""
+    kl_beta: float = 0.0
+    """The weight of the KL penalty, for `grpo`. Above 0, a reference model scores each step."""
+    vllm_share: float | None = None
+    """The share of each device that a colocated vLLM takes to generate, for `grpo`. `null` means
+    transformers' `generate`, and 0 a vLLM server on other devices."""
     grad_clip: float | None = 1.0
     """The largest gradient norm. `null` turns clipping off."""
     learning_rate: float = 3e-4
@@ -71,7 +87,9 @@ class Job:
             lora_rank=self.lora_rank,
             tokens=self.tokens,
             source_len=self.source_len,
+            labels=self.labels,
         )
+        self._check_task()
         if not 0 <= self.image_tokens <= self.seq_len:
             raise BadInput(
                 f"job.image_tokens={self.image_tokens} must be from 0 to "
@@ -99,15 +117,44 @@ class Job:
             if name not in HYPERPARAMETERS:
                 raise BadInput(f"job.stated has {name}. {suggest(name, HYPERPARAMETERS)}")
 
+    def _check_task(self) -> None:
+        if self.task == "grpo" and not 0 <= self.prompt_len < self.seq_len:
+            raise BadInput(
+                f"job.prompt_len={self.prompt_len} must be from 0 to {self.seq_len - 1}, since "
+                f"job.seq_len={self.seq_len} counts the prompt and the completion together."
+            )
+        if not self.kl_beta >= 0:
+            raise BadInput(f"job.kl_beta={self.kl_beta} must be 0 or more, such as 0.04.")
+        if self.vllm_share is not None and not 0 <= self.vllm_share < 1:
+            raise BadInput(
+                f"job.vllm_share={self.vllm_share} must be at least 0 and below 1, since "
+                "training needs the rest of the device. TRL's default is 0.3."
+            )
+        if self.packing and self.task not in ("lm", "mlm"):
+            raise BadInput(
+                f"job.packing=true does not go with job.task={self.task}, which scores each "
+                "sequence in a row of its own. Set job.packing=false."
+            )
+
     def states(self, name: str) -> bool:
         """Return whether the user chose this hyperparameter, and did not just get our default."""
         return name in self.stated or getattr(self, name) != getattr(Job, name)
 
     @property
+    def sequences_per_example(self) -> int:
+        """Return the sequences in each of the examples that a batch counts. A pair has two."""
+        return TASKS[self.task].sequences
+
+    @property
+    def sequences_per_step(self) -> int:
+        """Return the sequences in one optimizer step."""
+        return self.global_batch * self.sequences_per_example
+
+    @property
     def tokens_per_step(self) -> int:
         """Return the tokens in one optimizer step, without any padding."""
         tokens_per_row = self.padded.mean if self.padded else self.seq_len
-        return round(tokens_per_row * self.global_batch)
+        return round(tokens_per_row * self.sequences_per_step)
 
     @property
     def padded(self) -> Lengths | None:

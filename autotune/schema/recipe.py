@@ -82,7 +82,8 @@ class Recipe:
     micro_batch: int = recipe_field(
         1, Label("mb{}", 10, "always"), positive=True, last_resort=8, saves_memory=True
     )
-    """The sequences that a rank runs at once. Gradient accumulation makes up the global batch."""
+    """The sequences that a rank runs at once. Gradient accumulation makes up the global batch.
+    Like that, it counts pairs for `dpo` and `reward`."""
 
     vpp: int = recipe_field(
         1, Label("x{}"), refines="pp", positive=True, costs=("weights",), changes_checkpoints=True

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from autotune.priors.columns import Grid
 from autotune.schema.problem import Problem
+from autotune.schema.tasks import TASKS
 from autotune.search.features import Features
 from autotune.search.prior import Prior
 from autotune.search.regression import Coefficients, Information
@@ -74,6 +75,8 @@ def _stated_facts(problem: Problem) -> dict[str, object]:
     }
     if job.adapter != "none":
         facts["adapters"] = (job.lora_rank, job.lora_targets)
+    if job.task != "lm":
+        facts["task"] = (job.task, [getattr(job, name) for name in TASKS[job.task].settings])
     if job.lengths:
         facts["lengths"] = (round(job.lengths.mean), job.packing)
     if cluster.nodes > 1:

@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from autotune.inputs.tables.columns import MODEL_COLUMNS
+from autotune.inputs.tables.columns import MODEL_COLUMNS, TASK_COLUMNS
 from autotune.inputs.tables.csv_file import as_text
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
@@ -61,6 +61,7 @@ def _problem_columns(problem: Problem) -> dict[str, Any]:
         "mean_length": round(job.lengths.mean, 2) if job.lengths else None,
         "max_length": job.lengths.max if job.lengths else None,
         "packing": job.packing,
+        **{column: getattr(job, column) for column in TASK_COLUMNS},
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
         "device": cluster.device,
         "devices": cluster.devices,

@@ -1,6 +1,7 @@
 """Describe the problem that is being solved: the model, the job and the cluster."""
 
 from autotune.schema.problem import Problem
+from autotune.schema.tasks import TASKS
 from autotune.schema.units import counted, format_bytes
 
 
@@ -20,6 +21,8 @@ def describe_job(problem: Problem) -> str:
     """Return the model, its adapter and a step's batch in one phrase."""
     model, job = problem.model, problem.job
     text = f"{model.name} ({model.parameters:,} parameters)"
+    if job.task != "lm":
+        text += f", {TASKS[job.task].title}"
     if job.adapter != "none":
         text += f", {job.adapter} of rank {job.lora_rank}"
         if job.lora_targets:
@@ -29,13 +32,19 @@ def describe_job(problem: Problem) -> str:
 
 def _describe_batch(problem: Problem) -> str:
     job = problem.job
+    examples = counted(job.global_batch, TASKS[job.task].example)
     tokens = f"{job.global_batch} x {job.seq_len} tokens a step"
+    if job.task == "grpo":
+        generated = job.seq_len - job.prompt_len
+        tokens = f"{examples} a step of {job.prompt_len} prompt + {generated} generated tokens"
+    elif job.sequences_per_example > 1:
+        tokens = f"{examples} a step of {job.sequences_per_example} x {job.seq_len} tokens"
     if not job.lengths:
         return tokens
     lengths = f"{job.lengths.mean:,.0f} tokens on average and {job.lengths.max:,} at most"
     if job.packing:
         return f"{tokens}, packed from sequences of {lengths}"
-    return f"{job.global_batch} sequences a step of {lengths}"
+    return f"{examples} a step of {lengths}"
 
 
 def describe_routing(problem: Problem) -> str | None:

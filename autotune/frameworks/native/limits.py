@@ -324,6 +324,7 @@ def untrainable(problem: Problem) -> list[str]:
     """Return the problem's settings that trials cannot run."""
     model, job, platform = problem.model, problem.job, problem.cluster.platform
     unsupported = {
+        f"job.task={job.task}": job.task != "lm",
         "job.adapter=qlora on a model with experts": job.adapter == "qlora" and model.experts,
         f"cluster.platform={platform}": platform in ("hpu", "mps"),
         "latent attention with model.qk_norm": model.kv_lora_rank and model.qk_norm != "none",

@@ -13,6 +13,7 @@ from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.job import Job
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
+from autotune.schema.tasks import TASKS, default_task
 
 DEFAULT_SEQ_LEN_ON_CPU = 128
 DEFAULT_SEQ_LEN_ON_GPU = 4096
@@ -28,6 +29,9 @@ def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> tuple[
     values = dict(section)
     lengths = build_lengths(section.get("lengths"))
 
+    if values.get("task", AUTO) == AUTO:
+        architecture = model.profiled.architecture if model.profiled else None
+        values["task"] = default_task(model.kind, architecture)
     if values["seq_len"] == AUTO:
         values["seq_len"] = _default_seq_len(model, cluster, lengths)
     asked_seq_len = convert("job.seq_len", values["seq_len"], int)
@@ -107,3 +111,7 @@ def _notes(job: Job, lengths: Lengths | None, asked_seq_len: int) -> Iterator[st
         )
     if job.lora_targets and job.adapter == "none":
         yield "job.lora_targets changes nothing without job.adapter."
+    for name, task in TASKS.items():
+        for setting in task.settings:
+            if name != job.task and getattr(job, setting) != getattr(Job, setting):
+                yield f"job.{setting} changes nothing without job.task={name}."

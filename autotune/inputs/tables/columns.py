@@ -11,9 +11,15 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.outcome import Evidence, Status
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
+from autotune.schema.tasks import TASKS
 
 MODEL_COLUMNS = tuple(
     field.name for field in fields(Model) if field.name not in ("name", "approximate")
+)
+TASK_COLUMNS = (
+    "task",
+    *(setting for task in TASKS.values() for setting in task.settings),
+    *("image_tokens", "freeze_vision", "source_len"),
 )
 JOB_COLUMNS = (
     "seq_len",
@@ -25,6 +31,7 @@ JOB_COLUMNS = (
     "mean_length",
     "max_length",
     "packing",
+    *TASK_COLUMNS,
 )
 CLUSTER_COLUMNS = (
     "device",

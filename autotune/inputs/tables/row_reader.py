@@ -27,7 +27,7 @@ from autotune.inputs.tables.columns import (
 )
 from autotune.inputs.tables.run_row import Cells, RunRow
 from autotune.rules.arithmetic import check_arithmetic
-from autotune.rules.jobs import check_targets
+from autotune.rules.jobs import check_targets, check_task
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
@@ -74,6 +74,7 @@ class RowReader:
         if recipe_fields.get("pp_schedule") == "interleaved":
             recipe_fields.setdefault("vpp", 2)
         recipe = completed(problem, recipe_fields)
+        check_task(problem)
         check_targets(problem)
         check_arithmetic(problem, recipe, dp)
         return _with_results(problem, recipe, stated)
