@@ -321,23 +321,43 @@ def beyond_the_trainer(recipe: Recipe) -> list[str]:
 
 
 def untrainable(problem: Problem) -> list[str]:
-    """Return the problem's settings that trials cannot run."""
+    """Return the problem's settings that the built-in trainer cannot run."""
+    return left_to_transformers(problem) + _only_estimated(problem)
+
+
+def _only_estimated(problem: Problem) -> list[str]:
+    """Return the settings that it cannot run, but that are planned for it all the same."""
     model, job, platform = problem.model, problem.job, problem.cluster.platform
     unsupported = {
-        f"job.task={job.task}": job.task != "lm",
         "job.adapter=qlora on a model with experts": job.adapter == "qlora" and model.experts,
         f"cluster.platform={platform}": platform in ("hpu", "mps"),
         "latent attention with model.qk_norm": model.kv_lora_rank and model.qk_norm != "none",
         "latent attention with model.qkv_bias": model.kv_lora_rank and model.qkv_bias,
         f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
     }
+    return [setting for setting, is_set in unsupported.items() if is_set]
+
+
+def left_to_transformers(problem: Problem) -> list[str]:
+    """Return the settings for which `framework=transformers` is the default."""
+    model, job = problem.model, problem.job
+    unsupported = {
+        f"job.task={job.task}": job.task != "lm",
+        f"model.architecture={model.architecture}": model.architecture,
+        f"job.image_tokens={job.image_tokens}": job.image_tokens,
+    }
     settings = [setting for setting, is_set in unsupported.items() if is_set]
     return settings + unknown_blocks(model, TRANSFORMER_BLOCKS)
 
 
 def check_trainable(problem: Problem) -> None:
-    """Raise BadInput if trials cannot run the problem, whatever the recipe."""
-    if settings := untrainable(problem):
-        raise BadInput(
-            f"Trials cannot run {' or '.join(settings)}. `autotune plan` predicts such a job."
-        )
+    """Raise BadInput if the built-in trainer cannot run the problem, whatever the recipe."""
+    settings = untrainable(problem)
+    if not settings:
+        return
+    suggestion = "`autotune plan` predicts such a job."
+    if left_to_transformers(problem):
+        suggestion = f"With framework=transformers they train transformers' own model. {suggestion}"
+    raise BadInput(
+        f"Trials cannot run {' or '.join(settings)} in the built-in trainer. {suggestion}"
+    )

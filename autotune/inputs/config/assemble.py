@@ -1,8 +1,10 @@
 """Assemble a `Request` from the sections of a composed config, and check that they agree."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from autotune.frameworks.native.limits import left_to_transformers
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_axes, build_extra_axes
 from autotune.inputs.config.baseline import build_baseline, derive_global_batch
 from autotune.inputs.config.cases import build_cases
@@ -79,7 +81,10 @@ def assemble_request(
         baseline_section, config["job"], config["recipe"], rated.cluster.devices
     )
     job, job_notes = build_job(job_section, models[0], rated.cluster)
-    problem = _problem(config, models[0], job, rated.cluster, trainer)
+    problem = Problem(model=models[0], job=job, cluster=rated.cluster)
+    framework, framework_notes = _framework(composed, problem, presets)
+    problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)
+    check_job(problem)
     choices = _recipe_choices(composed, baseline_section, problem, trainer)
     search = _search_settings(config, rated.cluster)
 
@@ -112,6 +117,7 @@ def assemble_request(
             *model_notes,
             *_architecture_notes([problem.model, *(case.model for case in cases)], job),
             *job_notes,
+            *framework_notes,
             *rated.notes,
             *choices.notes,
             *kept_notes,
@@ -167,14 +173,22 @@ def _rated_cluster(
     return _RatedCluster(cluster, wants_calibration and not rates, notes)
 
 
-def _problem(
-    config: Config, model: Model, job: Job, cluster: Cluster, trainer: TrainerSettings
-) -> Problem:
-    framework = build_framework(config["framework"])
-    emulate = trainer.emulate and framework.built_in
-    problem = Problem(model=model, job=job, cluster=cluster, framework=framework, emulate=emulate)
-    check_job(problem)
-    return problem
+def _framework(
+    composed: Composed, problem: Problem, presets: Presets
+) -> tuple[Framework, list[str]]:
+    """Return the framework and its notes. Unless one is named, it is one that runs the problem."""
+    framework = build_framework(composed.config["framework"])
+    if composed.names_framework or not framework.built_in:
+        return framework, []
+    beyond = left_to_transformers(problem)
+    if not beyond:
+        return framework, []
+    note = (
+        f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes "
+        "framework=transformers. For tensor, pipeline and expert parallelism, plan with "
+        "framework=megatron."
+    )
+    return named_framework("transformers", presets) or framework, [note]
 
 
 def _recipe_choices(

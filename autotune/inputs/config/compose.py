@@ -34,6 +34,8 @@ class Composed:
     """The keys that were on the command line."""
     is_stored: bool = False
     """It is a sweep's own config, which must open whatever it holds."""
+    names_framework: bool = True
+    """The user chose the framework, in a group, a file or a key."""
 
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
@@ -66,6 +68,9 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         notes=[*notes, *baseline_notes],
         typed=frozenset(overrides.values),
         is_stored=overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST)),
+        names_framework=(
+            "framework" in groups | overrides.found | saved or overrides.sets_any("framework.")
+        ),
     )
 
 

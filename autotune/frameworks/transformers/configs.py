@@ -1,0 +1,147 @@
+"""These are the settings that make the Trainer run a recipe. The export and trials share them."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from autotune.frameworks.transformers.arguments import common_arguments
+from autotune.frameworks.transformers.limits import named_adapter_targets
+from autotune.schema.adapters import TARGET_ALIASES
+from autotune.schema.formats import computing_format
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
+from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+OPTIMIZERS = {
+    "adamw": "adamw_torch",
+    "adamw8bit": "adamw_torch_8bit",
+    "galore": "galore_adamw",
+    "galore8bit": "galore_adamw_8bit",
+}
+MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
+
+
+def left_to_trl(recipe: Recipe) -> Recipe:
+    """Return the recipe without the fused loss, since TRL has its own and refuses Liger's."""
+    return replace(recipe, fused_loss=False)
+
+
+def mixed_precision(recipe: Recipe) -> str:
+    """Return the format that Accelerate computes in on fp32 weights.
+
+    Without master weights the model is loaded in 16 bits, and nothing is mixed.
+    """
+    return recipe.precision if recipe.master_weights and recipe.precision != "fp32" else "no"
+
+
+def _distributed_type(problem: Problem, recipe: Recipe) -> str:
+    if recipe.zero:
+        return "FSDP"
+    return "MULTI_GPU" if problem.cluster.devices > 1 else "NO"
+
+
+def accelerate_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """Return Accelerate's config file."""
+    cluster = problem.cluster
+    config: dict[str, Any] = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": _distributed_type(problem, recipe),
+        "num_machines": cluster.nodes,
+        "num_processes": cluster.devices,
+        "same_network": True,
+        "mixed_precision": mixed_precision(recipe),
+    }
+    if recipe.precision == "fp8":
+        config["fp8_config"] = {"backend": "AO"}
+    if recipe.zero:
+        is_quantised = problem.job.adapter == "qlora" or recipe.precision == "fp8"
+        config["fsdp_config"] = {
+            "fsdp_version": 2,
+            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+            "fsdp_reshard_after_forward": recipe.zero == 3,
+            "fsdp_offload_params": recipe.steps_on_host,
+            "fsdp_activation_checkpointing": recipe.recompute == "full",
+            "fsdp_cpu_ram_efficient_loading": not is_quantised,
+            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
+        }
+    if recipe.shard_group and recipe.shard_group < cluster.devices:
+        config["parallelism_config"] = {
+            "parallelism_config_dp_replicate_size": cluster.devices // recipe.shard_group,
+            "parallelism_config_dp_shard_size": recipe.shard_group,
+        }
+    return config
+
+
+def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
+    """Return the values of the Trainer's flags."""
+    optimizer = OPTIMIZERS[recipe.optimizer]
+    values = common_arguments(
+        problem,
+        recipe,
+        mixed_precision=mixed_precision(recipe),
+        checkpointing=recipe.recompute == "full" and not recipe.zero,
+    )
+    values |= {
+        "torch_compile": str(recipe.compile),
+        "use_liger_kernel": str(bool(liger_config(recipe))),
+        "optim": f"{optimizer}_layerwise" if recipe.optimizer_in_backward else optimizer,
+    }
+    if recipe.zero:  # or it would keep whole gradients from one micro-batch to the next
+        values["accelerator_config"] = json.dumps(
+            {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        )
+    if recipe.optimizer.startswith("galore"):
+        rank = galore_rank(problem.model.hidden, problem.model.hidden)
+        values["optim_args"] = f"rank={rank},update_proj_gap={GALORE_STEPS_PER_BASIS}"
+        values["optim_target_modules"] = r".*\.(self_attn|attn|mlp)\..*"
+    return values
+
+
+def liger_config(recipe: Recipe) -> dict[str, bool] | None:
+    """Return the liger_kernel_config, if any kernel is wanted. By default Liger fuses them all."""
+    if not (recipe.fused_norm or recipe.fused_loss):
+        return None
+    return {
+        "rms_norm": recipe.fused_norm,
+        "fused_linear_cross_entropy": recipe.fused_loss,
+        "rope": False,
+        "swiglu": False,
+        "cross_entropy": False,
+    }
+
+
+def model_keywords(problem: Problem, recipe: Recipe) -> dict[str, str]:
+    """Return the keywords of from_pretrained."""
+    # Frozen weights need no master copy.
+    in_fp32 = recipe.master_weights and problem.job.adapter == "none"
+    # Only FlashAttention keeps packed sequences apart without a mask.
+    fused = "flash_attention_2" if problem.job.packing else "sdpa"
+    return {
+        "dtype": DTYPES["fp32" if in_fp32 else computing_format(recipe.precision)],
+        "attn_implementation": fused if recipe.attention_kernel == "flash" else "eager",
+    }
+
+
+def nf4_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """Return the keywords of QLoRA's BitsAndBytesConfig."""
+    dtype = model_keywords(problem, recipe)["dtype"]
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": dtype,
+        "bnb_4bit_quant_storage": dtype if recipe.zero else "uint8",  # FSDP shards only floats
+    }
+
+
+def peft_config(problem: Problem) -> dict[str, Any]:
+    """Return the keywords of the adapter's LoraConfig."""
+    job = problem.job
+    modules = [MODULES[name] for name in named_adapter_targets(problem)]
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": job.lora_rank,
+        "use_dora": job.adapter == "dora",
+        "target_modules": modules or "all-linear",
+    }
