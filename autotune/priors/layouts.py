@@ -91,9 +91,13 @@ class Layouts:
 
     @cached_property
     def vocab(self) -> Column:
-        """A rank's share of the vocabulary, with the framework's padding."""
+        """A rank's share of the head's outputs, with the framework's padding."""
+        return self.share_of_vocab(self.problem.workload.stack.head.vocab)
+
+    def share_of_vocab(self, vocab: int) -> Column:
+        """Return a rank's share of a vocabulary of this size, with the framework's padding."""
         multiple = self.problem.framework.vocab_multiple
-        return np.ceil(self.problem.workload.stack.head.vocab / self.tp / multiple) * multiple
+        return np.ceil(vocab / self.tp / multiple) * multiple
 
     @cached_property
     def shards(self) -> Column:

@@ -87,12 +87,23 @@ class Stage:
 
     @cached_property
     def embedding(self) -> Column:
-        """The size of the embedding's matrix, which is also that of the head's."""
-        return self.layouts.vocab * self.layouts.problem.workload.stack.hidden
+        """The size of the embedding's matrix, on whichever stage it lies."""
+        embedding = self.layouts.problem.workload.stack.embedding
+        return self.layouts.share_of_vocab(embedding.vocab) * embedding.hidden
+
+    @cached_property
+    def head(self) -> Column:
+        """The size of the head's matrix, on whichever stage it lies."""
+        return self.layouts.vocab * self.layouts.problem.workload.stack.head.hidden
+
+    @cached_property
+    def larger_end(self) -> Column:
+        """The size of the larger of those two matrices."""
+        return np.maximum(self.embedding, self.head)
 
     @cached_property
     def _embeddings(self) -> Column:
-        return when(self.first, self.embedding) + when(self.last & ~self.tied, self.embedding)
+        return when(self.first, self.embedding) + when(self.last & ~self.tied, self.head)
 
     @cached_property
     def _outside_layers(self) -> Column:

@@ -84,12 +84,19 @@ class Sharding:
         return (self._layouts.zero == 1) & self._layouts.problem.framework.late_zero1_sum
 
     def embedding_copy_bytes(self, stage: "Stage") -> Column:
-        """Return the size of the copy of the embedding or the head, on a stage that has one."""
+        """Return the size of the embedding's copy, or of the head's on a stage with only that."""
+        return self._end_copy_bytes(stage, np.where(stage.first, stage.embedding, stage.head))
+
+    def head_copy_bytes(self, stage: "Stage") -> Column:
+        """Return the size of the head's copy, or of the embedding's on a stage with only that."""
+        return self._end_copy_bytes(stage, np.where(stage.last, stage.head, stage.embedding))
+
+    def _end_copy_bytes(self, stage: "Stage", elements: Column) -> Column:
         has_copy = self.copies_every_weight & (stage.first | stage.last)
-        return when(has_copy, self._layouts.compute_bytes * stage.embedding)
+        return when(has_copy, self._layouts.compute_bytes * elements)
 
     def embedding_copy_in_layers_bytes(self, stage: "Stage") -> Column:
-        """Return how much of that copy stays while the layers run."""
+        """Return how much of the embedding's copy stays while the layers run."""
         return self.embedding_copy_bytes(stage)
 
     def adapter_copy_bytes(self, stage: "Stage") -> Column:

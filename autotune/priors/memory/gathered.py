@@ -19,12 +19,17 @@ class GatheredWeights:
 
     @cached_property
     def embedding(self) -> Column:
-        """The copy of the embedding or the head."""
+        """The copy of the embedding."""
         return self._sharding.embedding_copy_bytes(self._stage)
 
     @cached_property
+    def head(self) -> Column:
+        """The copy of the head."""
+        return self._sharding.head_copy_bytes(self._stage)
+
+    @cached_property
     def embedding_in_layers(self) -> Column:
-        """What stays of that copy while the layers run."""
+        """What stays of the embedding's copy while the layers run."""
         return self._sharding.embedding_copy_in_layers_bytes(self._stage)
 
     @cached_property
@@ -47,7 +52,7 @@ class GatheredWeights:
 
     def at_head(self) -> Column:
         """Return the size while the head runs, and the last layer is being fetched."""
-        return self._with_window(1, self.embedding)
+        return self._with_window(1, np.maximum(self.head, self.embedding_in_layers))
 
     def in_layers(self, window: int) -> Column:
         """Return the size while a layer runs, with so many layers gathered."""

@@ -1,6 +1,7 @@
 """The buffers that one micro-batch's new gradients pass through on the way to their place."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,17 @@ from autotune.priors.columns import Column, when
 from autotune.priors.memory.state import State
 from autotune.priors.stages import Stage
 from autotune.workload.shard import FP32_BYTES
+
+
+class EndGradient(NamedTuple):
+    """The gradient of the embedding's or the head's matrix, in bytes."""
+
+    new: Column
+    """Its size as backward makes it."""
+    stored: Column
+    """What it adds to the stored gradients."""
+    reduction: Column
+    """What is held while it is reduced, or else added up."""
 
 
 class GradientBuffers:
@@ -25,7 +37,6 @@ class GradientBuffers:
         # Whether the stored gradients are there already.
         self.accumulates = has_earlier | ~state.frees_gradients
         # Adapters are too small to count.
-        self._embedding_elements = 0.0 if layouts.frozen else stage.embedding
         self._layer_elements = 0.0 if layouts.frozen else stage.largest_layer
 
     @cached_property
@@ -41,19 +52,30 @@ class GradientBuffers:
         return when(self.accumulates, self._state.gradients)
 
     @cached_property
-    def embedding(self) -> Column:
-        """The new gradient of the embedding or the head."""
-        return self._layouts.compute_bytes * self._embedding_elements
+    def embedding(self) -> EndGradient:
+        """The embedding's gradient."""
+        return self._of_an_end(self._stage.embedding)
 
     @cached_property
-    def embedding_stored(self) -> Column:
-        """What that gradient adds to the stored ones."""
-        shard_bytes = self._state.bytes_per_gradient * self._embedding_elements / self._shards
-        return when(~self.accumulates, np.minimum(self._state.gradients, shard_bytes))
+    def head(self) -> EndGradient:
+        """The head's gradient."""
+        stack = self._layouts.problem.workload.stack
+        is_alike = stack.head.active_weights == stack.embedding.vocab * stack.embedding.hidden
+        return self.embedding if is_alike else self._of_an_end(self._stage.head)
+
+    def _of_an_end(self, elements: Column) -> EndGradient:
+        if self._layouts.frozen:
+            return EndGradient(0.0, 0.0, 0.0)
+        shard_bytes = self._state.bytes_per_gradient * elements / self._shards
+        return EndGradient(
+            new=self._layouts.compute_bytes * elements,
+            stored=when(~self.accumulates, np.minimum(self._state.gradients, shard_bytes)),
+            reduction=self._reduction_bytes * elements,
+        )
 
     @cached_property
-    def embedding_reduction(self) -> Column:
-        """What is held while that gradient is reduced, or else added up."""
+    def _reduction_bytes(self) -> Column:
+        """What one element of an end's gradient takes while it is reduced, or else added up."""
         layouts = self._layouts
         # A reduction takes a copy, and a buffer for this rank's share of the sum.
         reducing = self._copy_bytes * (1 + 1 / self._shards)
@@ -61,8 +83,7 @@ class GradientBuffers:
         scattering = layouts.compute_bytes + (FP32_BYTES if layouts.on_cpu else 0)
         # Without a reduction, the gradient is only widened to be added up.
         adding = layouts.compute_bytes + when(~self.accumulates, self._copy_bytes)
-        element_bytes = np.where(self._reduces, reducing + when(self._scatters, scattering), adding)
-        return self._embedding_elements * element_bytes
+        return np.where(self._reduces, reducing + when(self._scatters, scattering), adding)
 
     @cached_property
     def layer(self) -> Column:

@@ -54,7 +54,7 @@ class MicroBatchPhases:
     def initialisation(self) -> Tally:
         """Return what is held while the frozen weights are drawn in fp32."""
         stage = self._stage
-        elements = np.maximum(stage.embedding, COPIES_TO_QUANTISE * stage.largest_matrix)
+        elements = np.maximum(stage.larger_end, COPIES_TO_QUANTISE * stage.largest_matrix)
         return Tally(buffers=FP32_BYTES * elements)
 
     def forward_of_last_layer(self) -> Tally:
@@ -70,24 +70,24 @@ class MicroBatchPhases:
 
     def backward_of_head(self) -> Tally:
         """Return what is held while the logits' gradient becomes the head's."""
-        new = Tally(logits=self._activations.logit_gradient, buffers=self._buffers.embedding)
+        new = Tally(logits=self._activations.logit_gradient, buffers=self._buffers.head.new)
         return self._at_head + new.when(self._stage.last)
 
     def reduction_of_head(self) -> Tally:
         """Return what is held while an untied head's gradient is reduced."""
         stage = self._stage
-        freed_copy = when(~self._keeps_copy, self._gathered.embedding)
+        freed_copy = when(~self._keeps_copy, self._gathered.head)
         return Tally(
             self._at_head,
             gathered=self._at_head["gathered"] - freed_copy,
-            buffers=when(stage.last & ~stage.tied, self._buffers.embedding_reduction),
+            buffers=when(stage.last & ~stage.tied, self._buffers.head.reduction),
         )
 
     def backward_of_last_layer(self) -> Tally:
         """Return what is held as backward enters the layers, with all activations still there."""
         stage, buffers, held = self._stage, self._buffers, self._held
         # A tied matrix's gradient waits for the embedding's. That of an untied head is reduced.
-        head_gradient = np.where(stage.tied, buffers.embedding, buffers.embedding_stored)
+        head_gradient = np.where(stage.tied, buffers.head.new, buffers.head.stored)
         return Tally(
             gradients=buffers.earlier + when(stage.last, head_gradient),
             activations=held.on_device + held.in_first_backward,
@@ -103,7 +103,7 @@ class MicroBatchPhases:
             gradients=at_end["gradients"] - self._shards_still_to_come(),
             activations=at_end["activations"] + held.one_layer + held.in_backward,
             gathered=resident + 2 * gathered.one_layer,
-            buffers=self._layer_buffers + when(self._stage.tied, self._buffers.embedding),
+            buffers=self._layer_buffers + when(self._stage.tied, self._buffers.head.new),
         )
 
     def backward_of_embedding(self) -> Tally:
@@ -113,7 +113,7 @@ class MicroBatchPhases:
         # the head's gradient, and then their sum.
         in_torch = np.where(layouts.tp > 1, layouts.tp + 1, 1) + when(stage.tied, 2)
         copies = np.where(layouts.sharding.casts, in_torch, 1)
-        building = when(stage.first, copies * buffers.embedding)
+        building = when(stage.first, copies * buffers.embedding.new)
         return self._at_end + {"buffers": buffers.layer_reduction + building}
 
     def reduction_of_embedding(self) -> Tally:
@@ -121,7 +121,7 @@ class MicroBatchPhases:
         return Tally(
             self._at_end,
             gathered=when(self._keeps_copy, self._whole_copy),
-            buffers=when(self._stage.first, self._buffers.embedding_reduction),
+            buffers=when(self._stage.first, self._buffers.embedding.reduction),
         )
 
     @cached_property
@@ -150,7 +150,7 @@ class MicroBatchPhases:
     @cached_property
     def _at_end(self) -> Tally:
         """What is held once the layers are done, and only the embedding's gradient is missing."""
-        missing = when(self._stage.first, self._buffers.embedding_stored)
+        missing = when(self._stage.first, self._buffers.embedding.stored)
         return Tally(
             gradients=self._state.gradients - missing,
             activations=0.0 if self._is_last else self._held.of_other_micro_batches,

@@ -38,7 +38,7 @@ class PerTensorOffloadPhases:
     def initialisation(self) -> Tally:
         """Return what is held while the weights are drawn in fp32."""
         stage = self._stage
-        return Tally(buffers=FP32_BYTES * np.maximum(stage.embedding, stage.largest_matrix))
+        return Tally(buffers=FP32_BYTES * np.maximum(stage.larger_end, stage.largest_matrix))
 
     def loss(self) -> Tally:
         """Return what is held while the loss is worked out."""
@@ -47,12 +47,15 @@ class PerTensorOffloadPhases:
     def backward_of_head(self) -> Tally:
         """Return what is held while the logits' gradient becomes the head's."""
         logits = self._held.activations.logit_gradient
-        return self._at_head + {"logits": logits, "buffers": self._embedding_gradient}
+        return self._at_head + {
+            "logits": logits,
+            "buffers": self._gradient_bytes * self._stage.head,
+        }
 
     def reduction_of_head(self) -> Tally:
         """Return what is held while an untied head's gradient is reduced."""
         stage = self._stage
-        return self._at_head + {"buffers": when(~stage.tied, self._arriving * stage.embedding)}
+        return self._at_head + {"buffers": when(~stage.tied, self._arriving * stage.head)}
 
     def backward_of_last_layer(self) -> Tally:
         """Return what is held as backward enters the layers, with all activations still there."""
@@ -83,7 +86,7 @@ class PerTensorOffloadPhases:
     @cached_property
     def _at_head(self) -> Tally:
         stage, held = self._stage, self._held
-        streamed = self._layouts.compute_bytes * stage.embedding + stage.largest_layer_bytes
+        streamed = self._layouts.compute_bytes * stage.head + stage.largest_layer_bytes
         return Tally(
             activations=held.at_head + held.activations.final_norm,
             gathered=when(self._streams, streamed),

@@ -69,7 +69,7 @@ class State:
     def passing_second_copy(self) -> Column:
         """The second copy that FSDP makes in forward and frees in backward. The head has none."""
         stage = self._stage
-        head_share = stage.embedding / np.maximum(stage.embedding, stage.parameters.whole)
+        head_share = stage.head / np.maximum(stage.head, stage.parameters.whole)
         return when(self._sharding.casts, self._second_copy * (1 - head_share))
 
     @cached_property
@@ -116,9 +116,9 @@ class State:
         others = count - in_matrices
         if not layouts.frozen:
             # Beside FSDP, ZeRO-1 deals out whole tensors, so one rank steps a whole embedding.
-            has_embedding = stage.first | stage.last
+            end = np.maximum(when(stage.first, stage.embedding), when(stage.last, stage.head))
             deals_tensors = self._sharding.casts & (layouts.zero == 1)
-            others = np.maximum(others, when(deals_tensors & has_embedding, stage.embedding))
+            others = np.maximum(others, when(deals_tensors, end))
         return in_matrices, others
 
     @cached_property
@@ -181,7 +181,7 @@ class State:
     def host(self) -> Column:
         """The state that is offloaded to the host's memory, or is on its way to the disk."""
         layouts, stage = self._layouts, self._stage
-        largest_tensor = np.maximum(stage.embedding, stage.largest_matrix)
+        largest_tensor = np.maximum(stage.larger_end, stage.largest_matrix)
         in_transit = np.where(layouts.offloads_per_tensor, largest_tensor, 4 * stage.largest_layer)
         in_transit_bytes = np.minimum(self._offloaded, ADAMW_STATE_BYTES * in_transit)
         return HOST_STAGING * np.where(layouts.offloads("disk"), in_transit_bytes, self._offloaded)

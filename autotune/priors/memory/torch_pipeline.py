@@ -80,7 +80,7 @@ class TorchPipelinePhases:
 
     @cached_property
     def _in_head(self) -> Tally:
-        gradient = self._layouts.compute_bytes * self._stage.embedding
+        gradient = self._layouts.compute_bytes * self._stage.head
         in_head = Tally(logits=self._activations.logit_gradient, buffers=gradient)
         return in_head.when(self._stage.last)
 
