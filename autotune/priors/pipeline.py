@@ -37,7 +37,13 @@ class PipelineLayout:
     def counts(self) -> list[list[int]]:
         """One row for each stage: its count of each kind of layer, then the same for BF16 ones."""
         return [
-            _counts(self.stack, self.chunks(stage), self.bf16_last_layers, has_towers=stage == 0)
+            _counts(
+                self.stack,
+                self.chunks(stage),
+                self.bf16_last_layers,
+                has_towers=stage == 0,
+                has_head=stage == self.pp - 1,
+            )
             for stage in range(self.pp)
         ]
 
@@ -114,7 +120,7 @@ def fullest_candidates(layouts: Layouts) -> list[Stage]:
 def all_layers(layouts: Layouts) -> list[Holding]:
     """Return what all the stages hold together."""
     stack = layouts.problem.workload.stack
-    counts_of = partial(_counts, stack, [range(len(stack.layers))], has_towers=True)
+    counts_of = partial(_counts, stack, [range(len(stack.layers))], has_towers=True, has_head=True)
     return _holdings(stack, layouts.for_each_mix(("bf16_last_layers",), counts_of))
 
 
@@ -151,7 +157,12 @@ def _stages(layouts: Layouts, tables: Sequence[np.ndarray], mixes: Column) -> li
 
 
 def _counts(
-    stack: Stack, chunks: Iterable[range], bf16_last_layers: int, *, has_towers: bool
+    stack: Stack,
+    chunks: Iterable[range],
+    bf16_last_layers: int,
+    *,
+    has_towers: bool,
+    has_head: bool,
 ) -> list[int]:
     kinds = len(stack.layer_counts)
     layers, bf16_layers = [0] * kinds, [0] * kinds
@@ -163,6 +174,8 @@ def _counts(
                 bf16_layers[kind] += 1
     for kind, (layer, count) in enumerate(stack.layer_counts.items()):
         if has_towers and layer.tower:
+            layers[kind] = count
+        if has_head and layer in stack.mtp_layers:
             layers[kind] = count
     return layers + bf16_layers
 

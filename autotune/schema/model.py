@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
 from autotune.schema.framework import ModelCode
-from autotune.schema.model_blocks import ATTENTION, block_of, flat_stack
+from autotune.schema.layer_pattern import ATTENTION, EXPERTS, MLP, check_pattern, check_scans
+from autotune.schema.model_blocks import block_of, flat_stack
 from autotune.schema.profile import ModelKind, Profile, parse_profile
 from autotune.schema.profile_blocks import stack_of
 from autotune.workload.blocks.attention import Attention, QkNorm
@@ -36,11 +37,11 @@ class Model:
     """What transformers' own code showed of the model, as JSON. Reading a config.json sets it."""
 
     layers: int
-    """The number of layers."""
+    """The number of layers. With `layer_pattern`, it is the pattern's length unless stated."""
     hidden: int
     """The width of the residual stream."""
     heads: int
-    """The number of query heads."""
+    """The number of query heads. It is not needed if no layer has attention."""
     kv_heads: int
     """The number of key and value heads: `heads` unless stated, and fewer with GQA."""
     head_dim: int
@@ -49,11 +50,16 @@ class Model:
     """The width of a dense layer's MLP. It is not needed if every layer has experts."""
     vocab: int
     """The size of the vocabulary."""
+    layer_pattern: str | None = None
+    """A hybrid's blocks in order, one letter each: `M` Mamba-2, `D` gated DeltaNet, `C` short
+    convolution, `*` attention, `-` MLP and `E` experts. It has one or two for each layer."""
+    mtp_layers: int = 0
+    """The depth of multi-token prediction (MTP). Each adds a layer, and its own logits and loss."""
 
     gated_mlp: bool = True
     """The MLP has a gate, as in SwiGLU."""
     activation: ActivationName = "silu"
-    """The MLP's activation function. `clamped_swiglu` is gpt-oss's."""
+    """The MLP's activation function. `relu2` is ReLU squared; `clamped_swiglu` is gpt-oss's."""
     norm: Norm = "rmsnorm"
     """The kind of every norm."""
     norm_eps: float = 1e-5
@@ -76,6 +82,12 @@ class Model:
     """The number of learned position embeddings. Null means RoPE."""
     rope_theta: float = 10_000.0
     """The base of RoPE's frequencies."""
+    rope_share: float = 1.0
+    """The share of each head that RoPE rotates. With 0, attention has no positions (NoPE)."""
+    v_head_dim: int | None = None
+    """The size of a value's head. Null means `head_dim`."""
+    attention_gate: bool = False
+    """A sigmoid gate scales attention's output. It doubles the queries' projection."""
     attention_sinks: bool = False
     """Each head has a learned sink, as in gpt-oss."""
     sliding_window: int | None = None
@@ -91,6 +103,10 @@ class Model:
     """The width of one routed expert."""
     shared_expert_ffn_hidden: int = 0
     """The total width of the experts that every token meets."""
+    shared_expert_gate: bool = False
+    """A sigmoid gate scales their result, as in Qwen3-Next."""
+    moe_latent: int | None = None
+    """The width that tokens are projected to for the routed experts. Null means `hidden`."""
     dense_layers: int = 0
     """The layers without experts at the start of an MoE model."""
     router: Literal["softmax", "sigmoid"] = "softmax"
@@ -111,10 +127,39 @@ class Model:
     """The width of the queries' latent, if they have one."""
     rope_head_dim: int = 0
     """The rotated channels that latent attention adds to `head_dim` in queries and keys."""
+    index_topk: int | None = None
+    """The keys that an indexer picks for each query. Setting it turns sparse attention (DSA) on."""
+    index_heads: int = 0
+    """The number of the indexer's heads."""
+    index_head_dim: int = 0
+    """The size of each of them."""
+
+    mamba_heads: int = 0
+    """The heads of a Mamba-2 block: enough for twice `hidden` unless stated."""
+    mamba_head_dim: int = 0
+    """The size of each of them: 64 unless stated."""
+    mamba_state: int = 0
+    """The size of the state of each channel: 128 unless stated."""
+    mamba_groups: int = 0
+    """The groups of heads that share B and C: up to 8 unless stated."""
+    delta_key_heads: int = 0
+    """The query and key heads of a gated DeltaNet block."""
+    delta_value_heads: int = 0
+    """Its value heads."""
+    delta_key_dim: int = 0
+    """The size of its query and key heads."""
+    delta_value_dim: int = 0
+    """The size of its value heads."""
+    conv_kernel: int = 4
+    """The tokens that the convolution of an `M`, `D` or `C` block spans."""
 
     def __post_init__(self) -> None:
+        check_pattern(self)
         self._check_sizes()
-        self._check_attention()
+        check_scans(self)
+        if self.has(ATTENTION):
+            self._check_attention()
+            self._check_indexer()
         self._check_experts()
         if self.activation == "clamped_swiglu" and not self.gated_mlp:
             raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
@@ -125,23 +170,26 @@ class Model:
             )
 
     def _check_sizes(self) -> None:
-        positive = ["layers", "hidden", "heads", "kv_heads", "head_dim", "vocab", "norm_eps"]
+        positive = ["layers", "hidden", "vocab", "norm_eps", "conv_kernel"]
+        if self.has(ATTENTION):
+            positive += ["heads", "kv_heads", "head_dim"]
         positive += ["learned_positions", "rope_theta", "sliding_window"]
-        positive += ["kv_lora_rank", "q_lora_rank"]
+        positive += ["kv_lora_rank", "q_lora_rank", "v_head_dim", "index_topk", "moe_latent"]
         positive += ["routing_scale", "expert_groups", "expert_groups_per_token"]
         if self.experts:
             positive += ["experts", "experts_per_token", "expert_ffn_hidden"]
-        if self.dense_layers or not self.experts:
+        if self.has(MLP):
             positive.append("ffn_hidden")
         require_positive("model", **self._settings(*positive))
 
         counts = ["ffn_hidden", "shared_expert_ffn_hidden", "dense_layers"]
-        counts += ["full_attention_layers", "rope_head_dim"]
+        counts += ["full_attention_layers", "rope_head_dim", "mtp_layers"]
         for name, count in self._settings(*counts).items():
             if count < 0:
                 raise BadInput(f"model.{name}={count} must not be negative.")
 
         require_at_most("model", 2**14, **self._settings("layers", "heads", "head_dim"))
+        require_at_most("model", 2**6, mtp_layers=self.mtp_layers)
         widths = self._settings("hidden", "ffn_hidden", "vocab", "experts", "expert_ffn_hidden")
         require_at_most("model", 2**24, **widths)
 
@@ -157,8 +205,29 @@ class Model:
                 "model.q_lora_rank and model.rope_head_dim need model.kv_lora_rank, "
                 "for latent attention."
             )
+        if not 0 <= self.rope_share <= 1:
+            raise BadInput(f"model.rope_share={self.rope_share} must be from 0 to 1.")
+        if self.attention_gate and self.kv_lora_rank:
+            raise BadInput(
+                "model.attention_gate=true is not modelled for latent attention. "
+                "Set it to false, or model.kv_lora_rank=null."
+            )
+
+    def _check_indexer(self) -> None:
+        if self.index_topk is None:
+            return
+        require_positive("model", **self._settings("index_heads", "index_head_dim"))
+        if not self.kv_lora_rank:
+            raise BadInput(
+                f"model.index_topk={self.index_topk} needs model.kv_lora_rank, since sparse "
+                "attention is a kind of latent attention."
+            )
 
     def _check_experts(self) -> None:
+        if self.moe_latent and not self.experts:
+            raise BadInput(f"model.moe_latent={self.moe_latent} needs model.experts.")
+        if self.shared_expert_gate and not self.shared_expert_ffn_hidden:
+            raise BadInput("model.shared_expert_gate=true needs model.shared_expert_ffn_hidden.")
         if self.experts_per_token > self.experts:
             raise BadInput(
                 f"model.experts_per_token={self.experts_per_token} is above "
@@ -177,6 +246,23 @@ class Model:
 
     def _settings(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
+
+    @property
+    def pattern(self) -> str:
+        """The letters of its blocks, which follow from the other keys if it has no pattern."""
+        if self.layer_pattern:
+            return self.layer_pattern
+        dense_layers = self.dense_layers if self.experts else self.layers
+        expert_layers = self.layers - dense_layers
+        return (ATTENTION + MLP) * dense_layers + (ATTENTION + EXPERTS) * expert_layers
+
+    def has(self, letter: str) -> bool:
+        """Return whether it has the block that this letter stands for."""
+        if self.layer_pattern:
+            return letter in self.layer_pattern
+        if letter == MLP:
+            return bool(self.dense_layers or not self.experts)
+        return letter == ATTENTION or (letter == EXPERTS and bool(self.experts))
 
     @property
     def profiled(self) -> Profile | None:
@@ -216,7 +302,7 @@ class Model:
     @property
     def kv_width(self) -> int:
         """The elements of one token's values."""
-        return self.kv_heads * self.head_dim
+        return self.kv_heads * (self.v_head_dim or self.head_dim)
 
     @property
     def suits_flash_window(self) -> bool:
@@ -232,7 +318,7 @@ class Model:
     @property
     def expert_layers(self) -> int:
         """How many layers have experts."""
-        return self.layers - self.dense_layers if self.experts else 0
+        return self.pattern.count(EXPERTS)
 
     @property
     def routes_by_group(self) -> bool:
@@ -245,6 +331,7 @@ class Model:
         return not left_over and group_size > 1 and self.experts_per_token <= allowed < self.experts
 
     def window_of(self, layer: int) -> int | None:
-        """Return the sliding window of the layer with this number, or None if it has none."""
-        is_full = layer in evenly_spread(self.full_attention_layers, self.layers)
+        """Return a layer's sliding window, or None. Only layers with attention are numbered."""
+        layers = self.layer_pattern.count(ATTENTION) if self.layer_pattern else self.layers
+        is_full = layer in evenly_spread(self.full_attention_layers, max(1, layers))
         return None if is_full else self.sliding_window

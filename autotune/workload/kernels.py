@@ -46,6 +46,29 @@ class DotProductAttention:
     """A query sees only the keys before it. Otherwise it sees its whole window."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """A linear-time layer's way along the sequence, in chunks. The figures are forward's."""
+
+    flops: Figure
+    moved_bytes: Figure
+    operators: Figure
+    exchanged_bytes: Figure
+    """Its inputs and its result, which context parallelism sends between ranks."""
+    fused: bool
+    """It runs as its package's kernels, and not as torch's operators in fp32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexScores:
+    """A sparse attention's scoring of every key, and its choice of the best for each query."""
+
+    flops: Figure
+    moved_bytes: Figure
+    fused: bool
+    """It runs as one kernel, and not as torch's operators in fp32."""
+
+
 @dataclass(frozen=True)
 class ExpertExchange:
     """An all-to-all that takes tokens to their experts, and another that brings them back."""
@@ -53,4 +76,4 @@ class ExpertExchange:
     size_bytes: Figure
 
 
-Kernel = Matmuls | Elementwise | DotProductAttention | ExpertExchange
+Kernel = Matmuls | Elementwise | DotProductAttention | Scan | IndexScores | ExpertExchange

@@ -43,7 +43,7 @@ def _sizes_with_ends_as_layers(layers: int, chunks: int) -> list[int]:
 
 def _sizes_by_weights(stack: Stack, chunks: int) -> list[int]:
     """Let each chunk take layers until it is over its share of the weights, the head's included."""
-    layers, head_weights = len(stack.layers), stack.head.active_weights
+    layers, head_weights = len(stack.layers), stack.head_weights
     head_in_layers = head_weights * layers / (stack.active_weights - head_weights)
     starts = [
         min(layers, max(chunk, math.floor(chunk * (layers + head_in_layers) / chunks) + 1))
@@ -57,7 +57,7 @@ def _sizes_by_flops(stack: Stack, chunks: int, seq_len: int) -> list[int]:
 
     The first chunk has the most micro-batches in flight, so it takes no layer that is left over.
     """
-    layers, head_flops = len(stack.layers), 6 * stack.head.active_weights
+    layers, head_flops = len(stack.layers), 6 * stack.head_weights
     layer_flops = FULL_TRAINING.flops_per_token(stack, seq_len) - head_flops
     head_in_layers = head_flops * layers / layer_flops
 

@@ -76,6 +76,11 @@ class Shard:
     dora: bool = False
 
     @property
+    def torch_fallback(self) -> bool:
+        """Whether transformers runs torch's operators in place of a block's GPU kernel."""
+        return self.transformers_code and self.on_cpu
+
+    @property
     def norm_bytes(self) -> Figure:
         """What a norm saves of one element. An unfused RMSNorm also keeps its input in fp32."""
         return self.compute_bytes + where(self.fused_norm, 0, FP32_BYTES)

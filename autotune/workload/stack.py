@@ -62,6 +62,8 @@ class Stack:
     layers: tuple[Layer, ...]
     head: Head
     tower_layers: tuple[Layer, ...] = ()
+    mtp_layers: tuple[Layer, ...] = ()
+    """One for each depth of multi-token prediction. They lie with the head, which each runs."""
 
     @property
     def hidden(self) -> int:
@@ -74,7 +76,7 @@ class Stack:
 
         The towers' come last.
         """
-        return dict(Counter((*self.layers, *self.tower_layers)))
+        return dict(Counter((*self.layers, *self.mtp_layers, *self.tower_layers)))
 
     @cached_property
     def kind_numbers(self) -> tuple[int, ...]:
@@ -97,7 +99,13 @@ class Stack:
     @cached_property
     def active_weights(self) -> int:
         """The weights outside the towers that one token is multiplied by."""
-        return sum(layer.active_weights for layer in self.layers) + self.head.active_weights
+        return sum(layer.active_weights for layer in self.layers) + self.head_weights
+
+    @cached_property
+    def head_weights(self) -> int:
+        """Those of them that follow the layers: the head's, and multi-token prediction's."""
+        in_heads = (1 + len(self.mtp_layers)) * self.head.active_weights
+        return in_heads + sum(layer.active_weights for layer in self.mtp_layers)
 
     def mixing_flops(self, seq_len: int) -> int:
         """Return a token's forward FLOPs outside the towers that involve no weight."""

@@ -4,8 +4,9 @@ import math
 from itertools import product
 from typing import Any
 
-from autotune.inputs.config.typed import convert_fields, require_keys
+from autotune.inputs.config.typed import convert, convert_fields, require_keys
 from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.layer_pattern import ATTENTION, MAMBA, MLP, check_letters
 from autotune.schema.model import Model
 from autotune.schema.recipe import as_typed
 
@@ -40,30 +41,60 @@ def listed_fields(section: dict[str, Any]) -> list[str]:
 
 def build_model(section: dict[str, Any]) -> Model:
     """Return the model of a section that has one value for each field."""
-    has_dense_layers = not section.get("experts") or section.get("dense_layers")
-    required = ["layers", "hidden", "heads", "ffn_hidden", "vocab"]
-    if not has_dense_layers:
-        required.remove("ffn_hidden")
-    require_keys("model", section, required)
-
     stated = {
         name: value
         for name, value in section.items()
-        if value is not None or name not in DERIVED_FIELDS
+        if value is not None or name not in (*DERIVED_FIELDS, "layers", "heads")
     }
+    pattern = convert("model.layer_pattern", stated.get("layer_pattern"), str | None)
+    if pattern is None:
+        has_attention = True
+        has_mlp = not stated.get("experts") or stated.get("dense_layers")
+    else:
+        check_letters(pattern)
+        stated.setdefault("layers", len(pattern))
+        has_attention, has_mlp = ATTENTION in pattern, MLP in pattern
+    required = ["layers", "hidden", "heads", "ffn_hidden", "vocab"]
+    if not has_attention:
+        required.remove("heads")
+    if not has_mlp:
+        required.remove("ffn_hidden")
+    require_keys("model", stated, required)
+
     values = convert_fields(Model, "model", stated)
-    hidden = values["hidden"]
-    heads = values["heads"]
-    require_positive("model", hidden=hidden, heads=heads)
+    require_positive("model", hidden=values["hidden"])
+    if has_attention:
+        values = _attention_sizes(values) | values
+    else:
+        values = {"heads": 0, "kv_heads": 0, "head_dim": 0} | values
+    if pattern and MAMBA in pattern:
+        values |= _mamba_sizes(values)
+    if not has_mlp:
+        values["ffn_hidden"] = 0  # Hugging Face configs state one that no layer uses
+    return Model(**values)
+
+
+def _attention_sizes(values: dict[str, Any]) -> dict[str, int]:
+    """Return the sizes that attention has unless they are stated."""
+    hidden, heads = values["hidden"], values["heads"]
+    require_positive("model", heads=heads)
     if "head_dim" not in values and hidden % heads:
         raise BadInput(
             f"model.heads={heads} must divide model.hidden={hidden}, unless model.head_dim is set."
         )
-    values.setdefault("kv_heads", heads)
-    values.setdefault("head_dim", hidden // heads)
-    if not has_dense_layers:
-        values["ffn_hidden"] = 0  # Hugging Face configs state one that no layer uses
-    return Model(**values)
+    return {"kv_heads": heads, "head_dim": hidden // heads}
+
+
+def _mamba_sizes(values: dict[str, Any]) -> dict[str, int]:
+    """Return Mamba-2's sizes, with Megatron's defaults for those that are not stated."""
+    head_dim = values.get("mamba_head_dim") or 64
+    heads = values.get("mamba_heads") or 2 * values["hidden"] // head_dim
+    return {
+        "mamba_head_dim": head_dim,
+        "mamba_heads": heads,
+        "mamba_state": values.get("mamba_state") or 128,
+        "mamba_groups": values.get("mamba_groups") or math.gcd(8, heads),
+    }
 
 
 def _check_axes(axes: dict[str, list[Any]]) -> None:

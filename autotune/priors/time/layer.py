@@ -11,13 +11,16 @@ from autotune.priors.rates import Rates
 from autotune.priors.time.attention import attention_cost
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
 from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
+from autotune.priors.time.scan import index_cost, scan_cost
 from autotune.workload.blocks.block import Block
 from autotune.workload.kernels import (
     DotProductAttention,
     Elementwise,
     ExpertExchange,
+    IndexScores,
     Kernel,
     Matmuls,
+    Scan,
 )
 from autotune.workload.passes import Pass
 from autotune.workload.stack import Layer
@@ -83,7 +86,11 @@ class LayerCosts:
         loss = layouts.loss.cost(self._rates.memory_bytes_per_s, products.forward["matmul"])
         tp_sum = Tally(tp=self._tp.all_reduce_s(self._activation_bytes))
         total = products.forward + loss + tp_sum
-        return total + products.backward + tp_sum if self._has_backward else total
+        if self._has_backward:
+            total = total + products.backward + tp_sum
+        # Each depth of multi-token prediction has its own logits and loss.
+        all_heads: Tally = total * (1 + len(layouts.problem.workload.stack.mtp_layers))
+        return all_heads
 
     def _of_block(self, block: Block, quantised: bool) -> PassCosts:
         if (block, quantised) not in self._block_costs:
@@ -104,6 +111,10 @@ class LayerCosts:
                     layouts, rates, kernel, self._matmuls.unquantised_flops_per_s
                 )
                 return costs + layouts.context_parallel.cost(rates, layouts.shard, kernel, costs)
+            case Scan():
+                return scan_cost(layouts, rates, kernel, self._matmuls.unquantised_flops_per_s)
+            case IndexScores():
+                return index_cost(rates, kernel, self._matmuls.unquantised_flops_per_s)
             case ExpertExchange():
                 group = Group(rates, layouts.ep, layouts.expert_tp)
                 there_and_back = Tally(ep=2 * group.all_to_all_s(kernel.size_bytes))

@@ -42,6 +42,10 @@ class Attention(Block):
     heads: int
     kv_heads: int
     head_dim: int
+    v_head_dim: int | None = None
+    """The size of a value's head, if it is not `head_dim`."""
+    gated: bool = False
+    """The queries' projection also makes a sigmoid gate on the output."""
     window: int | None = None
     rotary: bool = True
     sinks: bool = False
@@ -56,6 +60,11 @@ class Attention(Block):
         return self.head_dim
 
     @property
+    def value_dim(self) -> int:
+        """The size of a value's head, and of the output's."""
+        return self.v_head_dim or self.head_dim
+
+    @property
     def latent_width(self) -> int:
         """The elements of a token's low-rank latents, which only latent attention has."""
         return 0
@@ -63,7 +72,7 @@ class Attention(Block):
     @property
     def padded_head_dim(self) -> int:
         """The size of queries, keys and values alike in the built-in trainer's kernel."""
-        return self.qk_head_dim + (SINK_CHANNELS if self.sinks else 0)
+        return max(self.qk_head_dim, self.value_dim) + (SINK_CHANNELS if self.sinks else 0)
 
     @property
     def suits_flash_window(self) -> bool:
@@ -72,12 +81,14 @@ class Attention(Block):
 
     @property
     def matrices(self) -> Mapping[str, Matrix]:
-        query_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        out_width = self.heads * self.value_dim
+        query_width = self.heads * self.head_dim + (out_width if self.gated else 0)
+        key_width, value_width = self.kv_heads * self.head_dim, self.kv_heads * self.value_dim
         return {
             "attention.query": Matrix(self.hidden, query_width, "outputs", fused_as="qkv"),
-            "attention.key": Matrix(self.hidden, kv_width, "outputs", fused_as="qkv"),
-            "attention.value": Matrix(self.hidden, kv_width, "outputs", fused_as="qkv"),
-            "attention.out": Matrix(query_width, self.hidden, "inputs"),
+            "attention.key": Matrix(self.hidden, key_width, "outputs", fused_as="qkv"),
+            "attention.value": Matrix(self.hidden, value_width, "outputs", fused_as="qkv"),
+            "attention.out": Matrix(out_width, self.hidden, "inputs"),
         }
 
     @property
@@ -86,7 +97,9 @@ class Attention(Block):
         qk_normed = {"none": 0, "per_head": 2 * self.head_dim, "full_width": query_width + kv_width}
         count = norm_parameters(self.norm, qk_normed[self.qk_norm] + self.latent_width)
         if self.qkv_bias:
-            count += query_width + 2 * kv_width
+            count += query_width + kv_width + self.kv_heads * self.value_dim
+        if self.qkv_bias and self.gated:
+            count += self.heads * self.value_dim
         if self.out_bias:
             count += self.hidden
         if self.sinks:
@@ -98,7 +111,7 @@ class Attention(Block):
         return min(self.window or seq_len, seq_len)
 
     def mixing_flops(self, seq_len: int) -> int:
-        return 2 * self.span(seq_len) * self.heads * (self.qk_head_dim + self.head_dim)
+        return 2 * self.span(seq_len) * self.heads * (self.qk_head_dim + self.value_dim)
 
     def local_kv_heads(self, shard: Shard) -> Figure:
         """Return a rank's key heads. Above `kv_heads`, tp repeats them."""
@@ -110,27 +123,32 @@ class Attention(Block):
         return Widths(
             query=heads * self.qk_head_dim,
             key=kv_heads * self.qk_head_dim,
-            value=kv_heads * self.head_dim,
-            output=heads * self.head_dim,
+            value=kv_heads * self.value_dim,
+            output=heads * self.value_dim,
         )
 
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         widths = self.widths(shard)
-        return [widths.query, widths.key, widths.value, shard.output_width(self.hidden)]
+        queries = widths.query + widths.output if self.gated else widths.query
+        return [queries, widths.key, widths.value, shard.output_width(self.hidden)]
+
+    def dot_product(self, shard: Shard) -> DotProductAttention:
+        """Return the work between its projections."""
+        return DotProductAttention(
+            heads=self.heads / shard.tp,
+            kv_heads=self.local_kv_heads(shard),
+            qk_head_dim=self.qk_head_dim,
+            v_head_dim=self.value_dim,
+            padded_head_dim=self.padded_head_dim if shard.native_code else None,
+            window=self.window,
+            masks_window=self._masks_window(shard),
+        )
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         widths = self.widths(shard)
         kernels: list[Kernel] = [
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
-            DotProductAttention(
-                heads=self.heads / shard.tp,
-                kv_heads=self.local_kv_heads(shard),
-                qk_head_dim=self.qk_head_dim,
-                v_head_dim=self.head_dim,
-                padded_head_dim=self.padded_head_dim if shard.native_code else None,
-                window=self.window,
-                masks_window=self._masks_window(shard),
-            ),
+            self.dot_product(shard),
         ]
         # Eager code copies every head into the kernel's layout and out again.
         copied_bytes = 2 * shard.tokens * sum(widths) * shard.compute_bytes
@@ -142,6 +160,10 @@ class Attention(Block):
             moved_bytes = where(shard.fused_elementwise, 2, 8) * shard.compute_bytes
             operators = where(shard.fused_elementwise, 4, 14)
             kernels.append(Elementwise(queries_and_keys * moved_bytes, operators))
+        if self.gated:
+            gated_bytes = shard.tokens * widths.output * shard.compute_bytes
+            tensors = where(shard.fused_elementwise, 3, 5)
+            kernels.append(Elementwise(tensors * gated_bytes, operators=3))
         return kernels
 
     def saved(self, shard: Shard) -> list[Saved]:
@@ -152,9 +174,11 @@ class Attention(Block):
             saved_by_norm("norms", self.latent_width + self._qk_normed(shard), shard),
             Saved("scores", self._score_bytes(shard), 1, shard.math_attention, "scores"),
         ]
+        widths = self.widths(shard)
+        if self.gated:
+            saved.append(Saved("the gate, and the gated output", 2 * widths.output))
         if shard.native_code:
             return saved + self._saved_by_native_code(shard)
-        widths = self.widths(shard)
         saved.append(Saved("queries, keys and values", widths.query + widths.key + widths.value))
         saved.append(Saved("output", widths.output, role="attention_output"))
         if self.rotary and shard.one_qkv_projection:
@@ -202,7 +226,7 @@ class Attention(Block):
         saves_inputs = where(shard.math_attention, shard.recomputes_attention, True)
         # The output is copied when cp trades it back, padding is cut off, or packed sequences that
         # went through the kernel one by one are joined.
-        is_padded = self.padded_head_dim > self.head_dim
+        is_padded = self.padded_head_dim > self.value_dim
         copies_output = (shard.cp > 1) | is_padded | (shard.packed & masks_window)
         saved = [
             Saved("queries, keys and values", queries + keys_and_values, when=saves_inputs),

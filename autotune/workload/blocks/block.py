@@ -35,6 +35,8 @@ class Block(ABC):
     """Whether `recompute=mlp` recomputes it."""
     sums_over_tp: ClassVar[bool] = True
     """Whether the tp ranks add up their results at its end."""
+    kernel_package: ClassVar[str | None] = None
+    """The Python package of its fused GPU kernel, if torch does not have that kernel."""
 
     @property
     @abstractmethod

@@ -38,6 +38,8 @@ class Experts(Block):
     count: int
     per_token: int
     shared: Mlp | None = None
+    shared_gate: bool = False
+    """One sigmoid for each token scales the shared expert's result."""
 
     @property
     def hidden(self) -> int:
@@ -53,7 +55,8 @@ class Experts(Block):
     def matrices(self) -> Mapping[str, Matrix]:
         # All the experts' matrices have as many elements, and are quantised together.
         copies = self.count * len(self.expert.matrices)
-        experts = {EXPERTS_PATH: Matrix(self.hidden, self.expert.width, "outputs", copies=copies)}
+        stacked = Matrix(self.expert.hidden, self.expert.width, "outputs", copies=copies)
+        experts = {EXPERTS_PATH: stacked}
         return {**self.shared.matrices, **experts} if self.shared else experts
 
     @property
@@ -63,6 +66,8 @@ class Experts(Block):
             count += self.router.outputs
         if self.shared:
             count += self.shared.other_parameters
+        if self.shared_gate:
+            count += self.hidden
         return count
 
     @property
@@ -86,6 +91,8 @@ class Experts(Block):
         saved = [Saved("wide tensors", wide)]
         if self.shared:
             saved += self.shared.saved(shard)
+        if self.shared_gate:
+            saved.append(Saved("the shared expert's result", shard.residual_width(self.hidden)))
         if shard.native_code:
             # The router's input is the shared expert's too, unless each gathers its own.
             has_own_input = (shard.sequence_shards > 1) | (self.shared is None)
@@ -95,11 +102,11 @@ class Experts(Block):
                 Saved("the router's input", seen * self.hidden, when=trains & has_own_input),
                 Saved("the router's scores", seen * self.count, FP32_BYTES),
                 Saved("indices", sent, INDEX_BYTES),
-                Saved("copies as they arrive", served * self.hidden, when=trains),
-                Saved("copies as they return to be weighed", sent * self.hidden),
+                Saved("copies as they arrive", served * self.expert.hidden, when=trains),
+                Saved("copies as they return to be weighed", sent * self.expert.hidden),
             ]
         # Fused routing weighs a copy before the last matmul, and so need not keep it afterwards.
-        copies = served * self.hidden * where(shard.fused_elementwise, 1, 2)
+        copies = served * self.expert.hidden * where(shard.fused_elementwise, 1, 2)
         return [
             *saved,
             Saved("the router's input", shard.input_width(self.hidden), when=self.shared is None),
@@ -118,14 +125,15 @@ class Experts(Block):
 
     def gradient_bytes(self, shard: Shard) -> Figure:
         if shard.native_code:
-            widest = larger(self.hidden, self.expert.width / shard.expert_tp)
-            return self.routing(shard).served * (self.hidden + widest) * shard.compute_bytes
+            narrow = self.expert.hidden
+            widest = larger(narrow, self.expert.width / shard.expert_tp)
+            return self.routing(shard).served * (narrow + widest) * shard.compute_bytes
         return self.per_token * self.expert.gradient_bytes(shard)
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         routing = self.routing(shard)
         served_tokens = shard.tokens * routing.served
-        served_bytes = served_tokens * self.hidden * shard.compute_bytes
+        served_bytes = served_tokens * self.expert.hidden * shard.compute_bytes
         local_experts = self.count / shard.ep
         sorted_bytes = shard.tokens * routing.seen * self.count * SORT_TRAFFIC_BYTES
         kernels: list[Kernel] = [
@@ -156,4 +164,8 @@ class Experts(Block):
                 shard, served_tokens * self.expert.width / shard.expert_tp
             ),
         ]
+        if self.shared_gate:
+            # The gate reads the token. Its product reads and writes the shared expert's result.
+            token_bytes = shard.residual_width(self.hidden) * shard.compute_bytes
+            kernels.append(Elementwise(3 * shard.tokens * token_bytes, operators=3))
         return kernels + self.shared.kernels(shard) if self.shared else kernels

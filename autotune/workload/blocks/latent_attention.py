@@ -37,11 +37,12 @@ class LatentAttention(Attention):
             for path, width in latent_widths.items()
             if width
         }
-        query_width, out_width = self.heads * self.qk_head_dim, self.heads * self.head_dim
+        query_width, out_width = self.heads * self.qk_head_dim, self.heads * self.value_dim
+        kv_width = self.heads * self.head_dim + out_width
         return {
             "attention.query": Matrix(self.query_rank or self.hidden, query_width, "outputs"),
             **latents,
-            "attention.key_value": Matrix(self.kv_rank, 2 * out_width, "outputs"),
+            "attention.key_value": Matrix(self.kv_rank, kv_width, "outputs"),
             "attention.out": Matrix(out_width, self.hidden, "inputs"),
         }
 
@@ -54,7 +55,8 @@ class LatentAttention(Attention):
             return super().matmul_outputs(shard)
         widths = self.widths(shard)
         outputs: list[Figure] = [self.query_rank] if self.query_rank else []
-        outputs += [widths.query, self.kv_rank, 2 * widths.output]
+        unrotated_keys = self.heads / shard.tp * self.head_dim
+        outputs += [widths.query, self.kv_rank, unrotated_keys + widths.value]
         if self.rope_head_dim:
             outputs.append(self.rope_head_dim)
         return [*outputs, self.hidden]

@@ -9,7 +9,7 @@ from autotune.workload.kernels import Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard, where
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "clamped_swiglu"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"]
 
 # Its clamps and its sigmoid save three more wide tensors than SwiGLU does.
 SAVED_BY_CLAMPED_SWIGLU = 7

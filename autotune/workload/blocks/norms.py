@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from autotune.workload.blocks.block import Block, Saved, saved_by_norm
 from autotune.workload.kernels import Elementwise, Kernel
 from autotune.workload.matrices import Matrix
-from autotune.workload.shard import Figure, Shard, where
+from autotune.workload.shard import FP32_BYTES, Figure, Shard, where
 
 Norm = Literal["rmsnorm", "layernorm"]
 
@@ -25,15 +25,24 @@ def norm_traffic_bytes(shard: Shard) -> Figure:
     return where(shard.fused_norm, 2 * shard.compute_bytes, 44 - 4 * shard.compute_bytes)
 
 
+def gated_norm(shard: Shard, width: Figure) -> Elementwise:
+    """Return the work of the norm after a scan, which also multiplies by a gate."""
+    if shard.torch_fallback:
+        # It makes eight passes in fp32, each of which reads and writes.
+        return Elementwise(shard.tokens * width * 16 * FP32_BYTES, operators=12)
+    return Elementwise(shard.tokens * width * 3 * shard.compute_bytes, operators=4)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Norms(Block):
-    """All the norms of a layer's residual stream, with its two residual sums."""
+    """All the norms of a layer's residual stream, with its residual sums."""
 
     sums_over_tp: ClassVar[bool] = False
 
     hidden: int
     count: int
     norm: Norm
+    sums: int = 2
 
     @property
     def matrices(self) -> Mapping[str, Matrix]:
@@ -51,9 +60,9 @@ class Norms(Block):
         return [saved_by_norm("norms", self.count * shard.residual_width(self.hidden), shard)]
 
     def kernels(self, shard: Shard) -> list[Kernel]:
-        # Each of the two sums reads two tensors and writes one.
-        element_bytes = self.count * norm_traffic_bytes(shard) + 6 * shard.compute_bytes
+        # Each sum reads two tensors and writes one.
+        element_bytes = self.count * norm_traffic_bytes(shard) + 3 * self.sums * shard.compute_bytes
         moved_bytes = shard.tokens * shard.residual_width(self.hidden) * element_bytes
-        # The counts include the operators that split and join attention's heads.
+        # The counts are for two blocks, with the operators that split and join attention's heads.
         operators = where(shard.compiled, 8, where(shard.fused_norm, 14, 26))
-        return [Elementwise(moved_bytes, operators)]
+        return [Elementwise(moved_bytes, operators * self.sums / 2)]

@@ -1,0 +1,63 @@
+"""LFM2's gated short convolution, and the causal convolution that Mamba-2 and DeltaNet share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from autotune.workload.blocks.block import Block, Saved
+from autotune.workload.kernels import Elementwise, Kernel, Matmuls
+from autotune.workload.matrices import Matrix
+from autotune.workload.shard import Figure, Shard, where
+
+
+def causal_convolution(shard: Shard, channels: Figure) -> Elementwise:
+    """Return the work of a depthwise convolution, with its activation function."""
+    # The fused kernel reads and writes once. Torch also transposes, and activates apart.
+    tensors, operators = (6, 6) if shard.torch_fallback else (2, 3)
+    return Elementwise(shard.tokens * channels * tensors * shard.compute_bytes, operators)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConvolution(Block):
+    """A depthwise convolution over the last few tokens, with a gate before it and one after."""
+
+    kernel_package: ClassVar[str | None] = "causal_conv1d"
+
+    hidden: int
+    conv_kernel: int
+
+    @property
+    def matrices(self) -> Mapping[str, Matrix]:
+        return {
+            "conv.in_proj": Matrix(self.hidden, 3 * self.hidden, "outputs"),
+            "conv.out_proj": Matrix(self.hidden, self.hidden, "inputs"),
+        }
+
+    @property
+    def other_parameters(self) -> int:
+        return self.hidden * self.conv_kernel
+
+    def saved(self, shard: Shard) -> list[Saved]:
+        channels = self.hidden / shard.tp
+        return [
+            Saved("input", shard.input_width(self.hidden)),
+            Saved("the gates and the values", 3 * channels),
+            Saved("the convolution's input and result", 2 * channels),
+            Saved("output", channels),
+        ]
+
+    def matmul_outputs(self, shard: Shard) -> list[Figure]:
+        return [3 * self.hidden / shard.tp, shard.output_width(self.hidden)]
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        return 3 * self.hidden / shard.tp * shard.compute_bytes
+
+    def kernels(self, shard: Shard) -> list[Kernel]:
+        channels = self.hidden / shard.tp
+        # Each gate reads two tensors and writes one. Eager code then transposes the result.
+        tensors = where(shard.fused_elementwise, 6, 8)
+        return [
+            Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
+            causal_convolution(shard, channels),
+            Elementwise(shard.tokens * channels * tensors * shard.compute_bytes, operators=7),
+        ]
