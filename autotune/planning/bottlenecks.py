@@ -21,6 +21,7 @@ WAITS = {
     "pipeline": (("bubble",), "is the pipeline filling and draining"),
     "host": (("launch",), "waits for the host to issue kernels"),
     "offload": (("offload",), "waits for offloaded tensors and the host's optimizer step"),
+    "generation": (("generation",), "generates completions"),
 }
 
 

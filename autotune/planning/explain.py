@@ -45,7 +45,7 @@ class Explanation:
         problem, account = self.estimate.problem, self.account
         return {
             **self.estimate.to_json(),
-            "parameters": problem.model.parameters,
+            "parameters": problem.workload.stack.parameters,
             "memory_gib": _in_gib(account.fullest.memory_bytes),
             "context_gib": account.context_bytes / GIB,
             "memory_limit_gib": problem.cluster.memory_bytes / GIB,

@@ -17,8 +17,8 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 MEMORY_CATEGORIES = (
-    *("weights", "gradients", "optimizer", "activations"),
-    *("logits", "gathered", "buffers", "reserve"),
+    *("weights", "gradients", "optimizer", "reference", "vllm", "activations"),
+    *("logits", "kv_cache", "gathered", "buffers", "reserve"),
 )
 
 

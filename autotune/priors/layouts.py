@@ -9,8 +9,9 @@ import numpy as np
 
 from autotune.priors.columns import Column, Indices, Recipes
 from autotune.priors.mechanisms.context_parallel import CONTEXT_PARALLEL
-from autotune.priors.mechanisms.loss import LOSS_KERNELS
+from autotune.priors.mechanisms.loss import loss_of
 from autotune.priors.mechanisms.pipeline_runtime import PIPELINE_RUNTIMES
+from autotune.priors.mechanisms.rl_sharding import RL_SHARDINGS
 from autotune.priors.mechanisms.sharding import SHARDINGS
 from autotune.schema.adapters import adapted
 from autotune.schema.offload import OffloadPart, offloaded
@@ -62,7 +63,8 @@ class Layouts:
         self.sharding = SHARDINGS[framework.sharding](self)
         self.pipeline_runtime = PIPELINE_RUNTIMES[framework.pipeline_runtime]
         self.context_parallel = CONTEXT_PARALLEL[framework.context_parallel]
-        self.loss = LOSS_KERNELS[framework.loss_kernel](self)
+        self.loss = loss_of(self)
+        self.rl_sharding = RL_SHARDINGS[framework.rl_sharding]
 
     @cached_property
     def seq_len(self) -> Column:
@@ -83,6 +85,14 @@ class Layouts:
     def tokens(self) -> Column:
         """A rank's tokens in one micro-batch, padding included."""
         return self.micro_batch * self.seq_len / self.cp
+
+    @cached_property
+    def loaded_bytes(self) -> Column:
+        """The size of a weight in a model that is not being trained, such as the reference."""
+        if self.frozen or not self.problem.framework.casts_weights:
+            return self.compute_bytes
+        keeps_dtype = (self.zero == 0) | self.rl_sharding.keeps_loaded_dtype
+        return np.where(self.has_master_weights & keeps_dtype, FP32_BYTES, self.compute_bytes)
 
     @cached_property
     def sequence_shards(self) -> Column:
@@ -186,7 +196,7 @@ class Layouts:
             on_cpu=self.on_cpu,
             packed=job.packing,
             frozen=self.frozen,
-            adapted_paths=frozenset(adapted(model, job)),
+            adapted_paths=frozenset(adapted(self.problem.workload.stack, job)),
             lora_rank=job.lora_rank,
             dora=job.adapter == "dora",
         )

@@ -9,7 +9,11 @@ import numpy as np
 
 from autotune.priors.columns import Column, when
 from autotune.priors.layouts import Layouts
-from autotune.schema.adapters import adapter_parameters
+from autotune.schema.adapters import (
+    adapter_parameters,
+    expert_adapter_parameters,
+    head_adapter_parameters,
+)
 from autotune.schema.cluster import Cluster
 from autotune.workload.blocks.experts import EXPERTS_PATH
 from autotune.workload.stack import Layer
@@ -121,13 +125,24 @@ class Stage:
     @cached_property
     def trained(self) -> Parameters:
         """The parameters that the optimizer steps."""
-        model, job = self.layouts.problem.model, self.layouts.problem.job
         if self.layouts.frozen:
-            adapters = self._in_trained_layers(partial(adapter_parameters, model, job))
-            return Parameters(adapters / self.layouts.tp, 0.0)
+            return self._adapters()
         return Parameters(
             dense=self._in_trained_layers(self._dense_parameters) + self._outside_layers,
             experts=self._in_trained_layers(self._expert_parameters),
+        )
+
+    def _adapters(self) -> Parameters:
+        layouts, workload = self.layouts, self.layouts.problem.workload
+        stack, job = workload.stack, layouts.problem.job
+        in_layers = self._in_trained_layers(partial(adapter_parameters, stack, job))
+        of_experts = self._in_trained_layers(partial(expert_adapter_parameters, stack, job))
+        in_head = head_adapter_parameters(stack, job)
+        if workload.has_new_head:
+            in_head = stack.head.active_weights
+        return Parameters(
+            dense=(in_layers - of_experts + when(self.last, in_head)) / layouts.tp,
+            experts=of_experts / (layouts.ep * layouts.expert_tp),
         )
 
     def _in_trained_layers(self, figure: Callable[[Layer], Column]) -> Column:

@@ -29,6 +29,8 @@ UNSEEN_HARDWARE_ERROR = 0.25
 UNSEEN_TECHNIQUE_ERROR = 0.12
 # Experts add this, because dispatchers and their kernels differ widely.
 EXPERTS_ERROR = 0.2
+# Generation adds this. It is assumed: its pace is the host's, and completions may end early.
+GENERATION_ERROR = 0.4
 
 # What the published runs behind the fit cover. Each recipe field declares its own values.
 SEEN_WITH_EXPERTS = ("a100-80gb", "h100", "h200", "b200", "b300", "gb200", "gb300")
@@ -87,6 +89,8 @@ def uncertainty_of(problem: Problem, recipe: Recipe) -> Uncertainty:
     errors = [problem.framework.time_error]
     if problem.model.experts:
         errors.append(EXPERTS_ERROR)
+    if problem.workload.generation:
+        errors.append(GENERATION_ERROR)
     errors += [UNSEEN_HARDWARE_ERROR for _ in hardware]
     errors += [UNSEEN_TECHNIQUE_ERROR for _ in techniques]
     return Uncertainty(math.hypot(*errors), (*hardware, *techniques))
@@ -109,6 +113,8 @@ def _unseen_techniques(problem: Problem, recipe: Recipe) -> list[str]:
             techniques.append(f"{field}={as_typed(value)}")
     if problem.job.adapter == "dora":
         techniques.append("adapter=dora")
+    if problem.job.task != "lm":
+        techniques.append(f"task={problem.job.task}")
     if problem.job.lengths:
         techniques.append("sequences that differ in length")
     if problem.cluster.devices > MOST_DEVICES_SEEN:

@@ -1,9 +1,10 @@
 """These rules say which jobs a model can run, whatever the recipe."""
 
-from autotune.schema.adapters import adaptable, target_name
+from autotune.schema.adapters import DEFAULT_TARGETS, HEAD_PATH, adaptable, target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.tasks import TASKS, tasks_of
+from autotune.workload.blocks.experts import EXPERTS_PATH
 
 
 def check_job(problem: Problem) -> None:
@@ -35,9 +36,20 @@ def _check_seq_len(problem: Problem) -> None:
 
 def check_targets(problem: Problem) -> None:
     """Raise BadInput if `job.lora_targets` names a matrix that cannot be adapted."""
-    known = list(dict.fromkeys(map(target_name, adaptable(problem.model))))
-    for target in problem.job.lora_targets:
-        if target not in known:
+    job, workload = problem.job, problem.workload
+    known = list(dict.fromkeys(map(target_name, adaptable(workload.stack))))
+    if HEAD_PATH in job.lora_targets and workload.has_new_head:
+        raise BadInput(
+            f"job.lora_targets={HEAD_PATH} does not go with job.task={job.task}, whose head is new "
+            "and is trained in full. Leave it out."
+        )
+    if EXPERTS_PATH in job.lora_targets and job.adapter == "dora":
+        raise BadInput(
+            f"job.lora_targets={EXPERTS_PATH} does not go with job.adapter=dora, which PEFT has "
+            "only for linear layers. Use job.adapter=lora."
+        )
+    for target in job.lora_targets:
+        if target not in (*known, DEFAULT_TARGETS):
             raise BadInput(
                 f"job.lora_targets={target} is no matrix that can be adapted here: "
                 f"{', '.join(known)}."

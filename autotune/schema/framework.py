@@ -80,6 +80,8 @@ class Framework:
     """
     offload_runtime: Literal["generic", "per_tensor"] = "generic"
     """How state is offloaded. `per_tensor` sends each gradient to the host once it is ready."""
+    rl_sharding: Literal["deepspeed", "fsdp1", "fsdp2"] = "deepspeed"
+    """The library with which TRL shards a reference model, and gathers weights to generate."""
 
     # How it works, from its source code.
     vocab_multiple: int = 1

@@ -36,6 +36,8 @@ class Job:
     vllm_share: float | None = None
     """The share of each device that a colocated vLLM takes to generate, for `grpo`. `null` means
     transformers' `generate`, and 0 a vLLM server on other devices."""
+    vllm_tp: int = 1
+    """The devices that split each of vLLM's copies of the model."""
     grad_clip: float | None = 1.0
     """The largest gradient norm. `null` turns clipping off."""
     learning_rate: float = 3e-4
@@ -53,7 +55,8 @@ class Job:
     """The rank of the adapter's matrices."""
     lora_targets: tuple[str, ...] = ()
     """The matrices that carry the adapter: any of `query`, `key`, `value`, `out`, `gate`, `up` and
-    `down`, or Hugging Face's `q_proj` and so on. By default all of them do."""
+    `down`, or Hugging Face's `q_proj` and so on, and `experts` and `head`. The default, `all`, is
+    every matrix of the layers, but none of the MLPs or experts of an MoE model."""
     lengths: Lengths | None = None
     """The sequences' lengths in tokens, if they differ: a file of lengths, or `MEAN,MAX`."""
     packing: bool = False
@@ -88,6 +91,7 @@ class Job:
             tokens=self.tokens,
             source_len=self.source_len,
             labels=self.labels,
+            vllm_tp=self.vllm_tp,
         )
         self._check_task()
         if not 0 <= self.image_tokens <= self.seq_len:

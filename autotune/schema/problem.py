@@ -54,7 +54,7 @@ class Problem:
 
     def chunks(self, recipe: Recipe, split: StageSplit) -> tuple[range, ...]:
         """Return the numbers of the layers in each chunk of the recipe's pipeline."""
-        return partition(self.model.stack, recipe.pp * recipe.vpp, split, self.job.seq_len)
+        return partition(self.workload.stack, recipe.pp * recipe.vpp, split, self.job.seq_len)
 
     def tokens_per_s_per_device(self, step_time_s: Any) -> Any:
         """Return the speed at this step time, which may be a number or an array."""

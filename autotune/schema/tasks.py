@@ -40,7 +40,7 @@ TASKS: dict[TaskName, Task] = {
         title="GRPO",
         kinds=("decoder",),
         example="completion",
-        settings=("prompt_len", "kl_beta", "vllm_share"),
+        settings=("prompt_len", "kl_beta", "vllm_share", "vllm_tp"),
     ),
     "mlm": Task(title="masked language modelling", kinds=("encoder",)),
     "classify": Task(

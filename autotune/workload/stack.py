@@ -79,6 +79,11 @@ class Stack:
         return dict(Counter((*self.layers, *self.mtp_layers, *self.tower_layers)))
 
     @cached_property
+    def decoding_layers(self) -> dict[Layer, int]:
+        """The same for only the layers that a generated token goes through."""
+        return dict(Counter(self.layers))
+
+    @cached_property
     def kind_numbers(self) -> tuple[int, ...]:
         """For each layer outside the towers, the place of its kind in `layer_counts`."""
         places = {layer: place for place, layer in enumerate(self.layer_counts)}

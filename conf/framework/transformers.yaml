@@ -3,6 +3,7 @@ name: transformers
 target: transformers
 aliases: [hf-trainer]
 model_code: transformers
+rl_sharding: fsdp2
 choices:
   tp: [1]
   cp: [1]

@@ -124,7 +124,7 @@ def test_frozen_weights_on_one_card_are_held_once(job, framework):
     # Torchtitan always wraps a model in FSDP2, which computes on a 16-bit copy of the adapters.
     problem = explained(words).estimate.problem
     model, job = problem.model, problem.job
-    adapters = sum(adapter_parameters(model, job, layer) for layer in model.stack.layers)
+    adapters = sum(adapter_parameters(model.stack, job, layer) for layer in model.stack.layers)
     assert memory_of(words)["gathered"] == (2 * adapters if framework == "torchtitan" else 0)
     assert explained(words).estimate.prediction.fit_probability > 0.5
 

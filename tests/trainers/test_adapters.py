@@ -76,7 +76,7 @@ def test_it_trains_as_peft_does(model, adapter):
     assert our_losses == pytest.approx(their_losses, abs=1e-4)
     assert our_losses[-1] < our_losses[0] - 0.05
     job = Job(seq_len=16, global_batch=1, adapter=adapter, lora_rank=RANK, lora_targets=targets)
-    assert our_count == their_count == model.layers * adapter_parameters(model, job)
+    assert our_count == their_count == model.layers * adapter_parameters(model.stack, job)
 
 
 def test_nf4_has_torchaos_values_in_the_papers_bits():

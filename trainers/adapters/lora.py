@@ -100,9 +100,9 @@ def apply_adapters(
     if job.adapter == "none":
         return
     decoder.requires_grad_(False)
-    targets = adapted(decoder.model, job)
+    targets = adapted(decoder.model.stack, job)
     # QLoRA also packs the matrices that get no adapter.
-    replaced = adaptable(decoder.model) if job.adapter == "qlora" else targets
+    replaced = adaptable(decoder.model.stack) if job.adapter == "qlora" else targets
     for layer in decoder.modules_of(Layer):
         for path, module in list(layer.named_modules()):
             name = matrix_name(path)

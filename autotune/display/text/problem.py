@@ -20,7 +20,7 @@ def problem_sentence(problem: Problem) -> str:
 def describe_job(problem: Problem) -> str:
     """Return the model, its adapter and a step's batch in one phrase."""
     model, job = problem.model, problem.job
-    text = f"{model.name} ({model.parameters:,} parameters)"
+    text = f"{model.name} ({problem.workload.stack.parameters:,} parameters)"
     if job.task != "lm":
         text += f", {TASKS[job.task].title}"
     if job.adapter != "none":

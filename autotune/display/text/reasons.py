@@ -17,6 +17,7 @@ TIME_NAMES = {
     "bubble": "the pipeline bubble",
     "dp": "data-parallel communication",
     "optimizer": "the optimizer",
+    "reference": "the reference model",
 }
 # A change that is a smaller share of the baseline's step is not named.
 SMALLEST_SHARE = 0.01

@@ -11,6 +11,7 @@ from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
 from autotune.frameworks.limits import FieldLimit
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES, divisors, micro_batches_of
+from autotune.schema.adapters import targets_beyond_default
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
 from autotune.schema.offload import PARAMETERS_ONLY, offloaded
@@ -341,8 +342,10 @@ def _only_estimated(problem: Problem) -> list[str]:
 def left_to_transformers(problem: Problem) -> list[str]:
     """Return the settings for which `framework=transformers` is the default."""
     model, job = problem.model, problem.job
+    other_targets = targets_beyond_default(model.stack, job)
     unsupported = {
         f"job.task={job.task}": job.task != "lm",
+        f"job.lora_targets={'+'.join(other_targets)}": other_targets,
         f"model.architecture={model.architecture}": model.architecture,
         f"job.image_tokens={job.image_tokens}": job.image_tokens,
     }

@@ -11,6 +11,7 @@ from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
+from autotune.workload.blocks.experts import EXPERTS_PATH
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OPTIMIZERS = {
@@ -20,6 +21,7 @@ OPTIMIZERS = {
     "galore8bit": "galore_adamw_8bit",
 }
 MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
+EXPERT_PARAMETERS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def left_to_trl(recipe: Recipe) -> Recipe:
@@ -138,10 +140,14 @@ def nf4_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
 def peft_config(problem: Problem) -> dict[str, Any]:
     """Return the keywords of the adapter's LoraConfig."""
     job = problem.job
-    modules = [MODULES[name] for name in named_adapter_targets(problem)]
-    return {
+    names = named_adapter_targets(problem)
+    modules = [MODULES[name] for name in names if name != EXPERTS_PATH]
+    config = {
         "task_type": "CAUSAL_LM",
         "r": job.lora_rank,
         "use_dora": job.adapter == "dora",
-        "target_modules": modules or "all-linear",
+        "target_modules": modules if names else "all-linear",
     }
+    if EXPERTS_PATH in names:
+        config["target_parameters"] = list(EXPERT_PARAMETERS)
+    return config

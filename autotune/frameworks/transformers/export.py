@@ -164,6 +164,8 @@ def _trl(problem: Problem, recipe: Recipe) -> dict[str, Any]:
             config["lora_r"] = peft["r"]
         if job.states("lora_targets"):
             config["lora_target_modules"] = peft["target_modules"]
+        if "target_parameters" in peft:
+            config["lora_target_parameters"] = peft["target_parameters"]
     if job.adapter == "qlora":
         nf4 = nf4_config(problem, recipe)
         config |= {

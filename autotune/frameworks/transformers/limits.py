@@ -1,10 +1,11 @@
 """These are the recipes and jobs that the Hugging Face Trainer cannot be told to run."""
 
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
-from autotune.schema.adapters import TARGET_ALIASES, adapted, target_name
+from autotune.schema.adapters import TARGET_ALIASES, adapted, target_name, targets_beyond_default
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
+from autotune.workload.blocks.experts import EXPERTS_PATH
 
 LIMITS = (
     Limit(
@@ -54,14 +55,20 @@ def named_adapter_targets(problem: Problem) -> list[str]:
     model, job = problem.model, problem.job
     if job.adapter == "none" or not (job.lora_targets or model.experts):
         return []
-    return list(dict.fromkeys(map(target_name, adapted(model, job))))
+    return list(dict.fromkeys(map(target_name, adapted(problem.workload.stack, job))))
 
 
 def unsupported_settings(problem: Problem) -> dict[str, object]:
     """Return the settings that the export cannot describe, each true if the problem has it."""
+    model = problem.model
+    # TRL refuses an adapter on the head. In an MoE model, PEFT takes an MLP's names for experts.
+    beyond_default = targets_beyond_default(problem.workload.stack, problem.job)
+    named = set(TARGET_ALIASES.values()).difference(beyond_default)
+    if model.gated_mlp:
+        named.add(EXPERTS_PATH)
     unknown_to_peft = [
         name
         for name in named_adapter_targets(problem)
-        if name not in TARGET_ALIASES.values() or problem.model.learned_positions
+        if name not in named or model.learned_positions
     ]
     return {f"adapters on this model's {', '.join(unknown_to_peft)}": unknown_to_peft}

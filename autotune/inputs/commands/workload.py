@@ -10,7 +10,7 @@ from autotune.inputs.config.models import build_model
 from autotune.inputs.config.typed import convert
 from autotune.inputs.huggingface.hub_config import HubConfig
 from autotune.inputs.huggingface.models import read_model_config, section_of
-from autotune.schema.adapters import adaptable, target_name
+from autotune.schema.adapters import adaptable, adapted_by_default, target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.lengths import Lengths
 from autotune.schema.reports import Setup
@@ -96,8 +96,10 @@ def _lora_targets(setup: Setup, model: dict[str, Any] | None) -> list[str]:
     targets = parse_lora_targets(list(setup.lora_targets))
     if model is None:
         return list(targets)
-    known = set(map(target_name, adaptable(build_model(model))))
-    return [] if known <= set(targets) else [name for name in targets if name in known]
+    stack = build_model(model).stack
+    known = set(map(target_name, adaptable(stack)))
+    chosen = [name for name in targets if name in known]
+    return [] if set(chosen) == set(map(target_name, adapted_by_default(stack))) else chosen
 
 
 def _stand_in(name: str, config: dict[str, Any], parameters: int | None) -> dict[str, Any] | None:

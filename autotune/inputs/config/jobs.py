@@ -7,13 +7,14 @@ from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.lengths import build_lengths
 from autotune.inputs.config.typed import build, convert
 from autotune.inputs.files import absolute_path
-from autotune.schema.adapters import TARGET_ALIASES
+from autotune.schema.adapters import DEFAULT_TARGETS, TARGET_ALIASES
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.job import Job
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.tasks import TASKS, default_task
+from autotune.schema.units import format_bytes
 
 DEFAULT_SEQ_LEN_ON_CPU = 128
 DEFAULT_SEQ_LEN_ON_GPU = 4096
@@ -57,7 +58,7 @@ def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> tuple[
         values["data"] = absolute_path(values["data"])
     values["lora_targets"] = parse_lora_targets(values.get("lora_targets"))
     job = build(Job, "job", values)
-    return job, [*notes, *_notes(job, lengths, asked_seq_len)]
+    return job, [*notes, *_notes(job, lengths, asked_seq_len), *_vllm_notes(job, model, cluster)]
 
 
 def parse_lora_targets(given: Any) -> tuple[str, ...]:
@@ -66,7 +67,8 @@ def parse_lora_targets(given: Any) -> tuple[str, ...]:
     names = {str(word).strip() for word in words} - {""}
     if names <= ALL_TARGETS:
         return ()
-    return tuple(sorted({TARGET_ALIASES.get(name, name) for name in names}))
+    aliases = TARGET_ALIASES | dict.fromkeys(ALL_TARGETS, DEFAULT_TARGETS)
+    return tuple(sorted({aliases.get(name, name) for name in names}))
 
 
 def _default_seq_len(model: Model, cluster: Cluster, lengths: Lengths | None) -> int:
@@ -115,3 +117,16 @@ def _notes(job: Job, lengths: Lengths | None, asked_seq_len: int) -> Iterator[st
         for setting in task.settings:
             if name != job.task and getattr(job, setting) != getattr(Job, setting):
                 yield f"job.{setting} changes nothing without job.task={name}."
+
+
+def _vllm_notes(job: Job, model: Model, cluster: Cluster) -> Iterator[str]:
+    if job.task != "grpo" or not job.vllm_share:
+        return
+    share_bytes = job.vllm_share * cluster.memory_bytes
+    weights_bytes = 2 * model.parameters / job.vllm_tp
+    if share_bytes <= weights_bytes:
+        yield (
+            f"job.vllm_share={job.vllm_share:g} is {format_bytes(share_bytes)}, which cannot hold "
+            f"vLLM's {format_bytes(weights_bytes)} of weights. The estimate gives it the least "
+            "that it needs. Raise job.vllm_share or job.vllm_tp."
+        )

@@ -19,6 +19,14 @@ FUSED_TRAFFIC_BYTES = 12
 IN_PLACE_TRAFFIC_BYTES = 32
 UNFUSED_TRAFFIC_BYTES = 44
 CHUNKS_OF_A_CHUNKED_BACKWARD = 8
+# TRL makes the logits in tiles of so many tokens and so much of the vocabulary.
+TILE_TOKENS, TILE_VOCAB = 4096, 32768
+OPERATORS_PER_TILE = 10
+# Without Triton, it holds this much of fp32 temporaries and masks for each logit of a tile.
+EAGER_TILE_BYTES = 29
+EAGER_TILE_GRADIENT_BYTES = 29
+# The share of a loss's traffic and operators that belongs to its forward pass.
+FORWARD_SHARE = 0.5
 
 
 class Loss:
@@ -26,6 +34,16 @@ class Loss:
 
     def __init__(self, layouts: "Layouts") -> None:
         self._layouts = layouts
+
+    @cached_property
+    def token_share(self) -> Column:
+        """The share of a micro-batch's tokens that get logits."""
+        return self._layouts.problem.workload.head_share
+
+    @cached_property
+    def tokens(self) -> Column:
+        """The tokens of a micro-batch that get logits."""
+        return self._layouts.tokens * self.token_share
 
     @cached_property
     def bytes_per_logit(self) -> Column:
@@ -56,12 +74,17 @@ class Loss:
         )
         return self._softmax_cost(traffic_bytes, memory_bytes_per_s)
 
+    def forward_cost(self, memory_bytes_per_s: float) -> Tally:
+        """Return the same for a pass that has no backward."""
+        cost: Tally = self.cost(memory_bytes_per_s, head_forward_s=0.0) * FORWARD_SHARE
+        return cost
+
     def _unfused_traffic_bytes(self) -> int:
         in_place = self._layouts.problem.framework.in_place_loss
         return IN_PLACE_TRAFFIC_BYTES if in_place else UNFUSED_TRAFFIC_BYTES
 
     def _softmax_cost(self, traffic_bytes: Column, memory_bytes_per_s: float) -> Tally:
-        logits = self._layouts.tokens * self._layouts.vocab
+        logits = self.tokens * self._layouts.vocab
         return Tally(memory_bound=logits * traffic_bytes / memory_bytes_per_s, operators=OPERATORS)
 
 
@@ -115,4 +138,64 @@ class ChunkedLoss(ChunkedBackwardLoss):
         return super().cost(memory_bytes_per_s, head_forward_s) + recomputed
 
 
+class TiledLogProbs(Loss):
+    """TRL's fused head, which makes each tile of logits in forward, and again in backward."""
+
+    @cached_property
+    def token_share(self) -> Column:
+        # Only its Triton path leaves the prompts out.
+        layouts = self._layouts
+        return np.where(layouts.fused_loss & layouts.on_cpu, 1, layouts.problem.workload.head_share)
+
+    def _fused_bytes_per_logit(self) -> Column:
+        return self._tile_bytes(EAGER_TILE_BYTES) / (self.tokens * self._layouts.vocab)
+
+    @cached_property
+    def gradient_bytes_per_logit(self) -> Column:
+        layouts = self._layouts
+        size_bytes = self._tile_bytes(EAGER_TILE_GRADIENT_BYTES)
+        if not layouts.frozen:
+            # The matrix's gradient is added up in fp32, and then cast unless the weights are fp32.
+            is_cast = (layouts.loaded_bytes < FP32_BYTES) | layouts.sharding.stores_shards
+            added_bytes = FP32_BYTES - when(~is_cast, layouts.compute_bytes)
+            size_bytes += added_bytes * layouts.vocab * layouts.problem.workload.stack.hidden
+        fused = size_bytes / (self.tokens * layouts.vocab)
+        return np.where(layouts.fused_loss, fused, layouts.compute_bytes)
+
+    def _tile_bytes(self, eager_bytes_per_logit: int) -> Column:
+        layouts = self._layouts
+        row_bytes = TILE_VOCAB * layouts.compute_bytes
+        if layouts.on_cpu:
+            row_bytes = row_bytes + np.minimum(layouts.vocab, TILE_VOCAB) * eager_bytes_per_logit
+        return np.minimum(self.tokens, TILE_TOKENS) * row_bytes
+
+    def cost(self, memory_bytes_per_s: float, head_forward_s: Column) -> Tally:
+        layouts = self._layouts
+        tiles = np.ceil(self.tokens / TILE_TOKENS) * np.ceil(layouts.vocab / TILE_VOCAB)
+        tiling = Tally(recompute=head_forward_s, operators=OPERATORS_PER_TILE * tiles)
+        return super().cost(memory_bytes_per_s, head_forward_s) + tiling.when(layouts.fused_loss)
+
+
+class DirectLoss(Loss):
+    """A loss on a few scores, or a mean squared error. It has no softmax to fuse."""
+
+    @cached_property
+    def bytes_per_logit(self) -> Column:
+        # The outputs lie beside their targets and their gradient in fp32.
+        return self._layouts.compute_bytes + 2 * FP32_BYTES
+
+    def cost(self, memory_bytes_per_s: float, head_forward_s: Column) -> Tally:
+        return self._softmax_cost(2 * self.bytes_per_logit, memory_bytes_per_s)
+
+
 LOSS_KERNELS = {"overwrite": Loss, "chunked": ChunkedLoss, "chunked_backward": ChunkedBackwardLoss}
+
+
+def loss_of(layouts: "Layouts") -> Loss:
+    """Return the loss of the job's task. Only the cross-entropy differs by framework."""
+    by_objective = {
+        "cross_entropy": LOSS_KERNELS[layouts.problem.framework.loss_kernel],
+        "log_probs": TiledLogProbs,
+        "direct": DirectLoss,
+    }
+    return by_objective[layouts.problem.workload.objective](layouts)

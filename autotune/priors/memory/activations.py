@@ -1,7 +1,7 @@
 """What a micro-batch leaves behind for backward: in one layer, in the head, and on a stage."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,19 @@ from autotune.priors.columns import Column, take, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
+from autotune.schema.adapters import target_name
 from autotune.workload.blocks.block import Saved
+from autotune.workload.blocks.experts import EXPERTS_PATH
+from autotune.workload.matrices import weights_of
 from autotune.workload.shard import Shard
 from autotune.workload.stack import Layer
+
+# A gated MLP holds its gate, its up and their product. Beside them are the embeddings, the layer's
+# input, the sum after attention and its norm.
+WIDE_TENSORS_IN_FORWARD = 3
+STREAM_TENSORS_IN_FORWARD = 4
+# Backward makes the whole gradient of one merged tensor at a time. The larger is gate and up.
+MERGED_GRADIENT_SHARE = 2 / 3
 
 
 class LayerBytes(NamedTuple):
@@ -85,6 +95,34 @@ def _scaled_tokens(layouts: Layouts) -> Column:
     return layouts.tokens * overheads(layouts.problem).activation_factor
 
 
+def _with_merged_experts(layouts: Layouts, layer: Layer, sizes: LayerBytes) -> LayerBytes:
+    """Return the sizes with the copy of the experts' weights to which PEFT adds their adapters."""
+    paths = layouts.shard.adapted_paths & layer.matrices.keys()
+    experts = [layer.matrices[path] for path in paths if target_name(path) == EXPERTS_PATH]
+    if not (experts and layouts.shard.transformers_code):
+        return sizes
+    merged = weights_of(experts) * layouts.compute_bytes / (layouts.ep * layouts.expert_tp)
+    kept = layouts.by_recompute(none=merged, mlp=0, selective=0, full=0)
+    return sizes._replace(
+        kept=sizes.kept + kept,
+        rebuilt=sizes.rebuilt + merged - kept,
+        gradients=sizes.gradients + MERGED_GRADIENT_SHARE * merged,
+    )
+
+
+def forward_bytes_per_token(stage: Stage) -> Column:
+    """Return the most that a layer holds of one token in a pass that saves nothing."""
+    layouts = stage.layouts
+
+    def widest(layer: Layer) -> Column:
+        widths = (width for block in layer.blocks for width in block.matmul_outputs(layouts.shard))
+        return reduce(np.maximum, widths, 0)
+
+    hidden = layouts.shard.residual_width(layouts.problem.workload.stack.hidden)
+    in_stream = STREAM_TENSORS_IN_FORWARD * hidden * layouts.loaded_bytes
+    return in_stream + WIDE_TENSORS_IN_FORWARD * stage.largest(widest) * layouts.compute_bytes
+
+
 class Activations:
     """The sizes, in bytes, that are the same on every stage."""
 
@@ -96,10 +134,11 @@ class Activations:
     def by_layer(self) -> dict[Layer, LayerBytes]:
         """The activations of each kind of layer."""
         mixed, mixes = self._layouts.layer_mixes
-        return {
-            layer: LayerBytes(*(take(column, mixes) for column in layer_bytes(mixed, layer)))
-            for layer in self._stack.layer_counts
-        }
+        by_layer = {}
+        for layer in self._stack.layer_counts:
+            sizes = _with_merged_experts(mixed, layer, layer_bytes(mixed, layer))
+            by_layer[layer] = LayerBytes(*(take(column, mixes) for column in sizes))
+        return by_layer
 
     @cached_property
     def final_norm(self) -> Column:
@@ -112,7 +151,8 @@ class Activations:
     @cached_property
     def logit_count(self) -> Column:
         """The number of a micro-batch's logits, and not their size."""
-        return _scaled_tokens(self._layouts) * self._layouts.vocab
+        layouts = self._layouts
+        return _scaled_tokens(layouts) * layouts.loss.token_share * layouts.vocab
 
     @cached_property
     def loss(self) -> Column:

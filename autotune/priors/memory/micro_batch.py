@@ -8,10 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
-from autotune.priors.memory.activations import StageActivations
+from autotune.priors.memory.activations import StageActivations, forward_bytes_per_token
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.gradient_buffers import GradientBuffers
+from autotune.priors.memory.reference import ReferenceModel
 from autotune.priors.memory.state import State
+from autotune.workload.passes import REFERENCE
 from autotune.workload.shard import FP32_BYTES
 
 # Quantising a matrix takes this many fp32 copies of it.
@@ -42,6 +44,8 @@ class MicroBatchPhases:
         phases = [self.backward_of_last_layer()]
         if layouts.frozen and layouts.sharding.copies_out_of_gathers:
             phases.append(self.forward_of_last_layer())
+        if REFERENCE in layouts.problem.workload.passes:
+            phases += self.reference_pass()
         if np.any(stage.last):
             phases += [self.loss(), self.backward_of_head(), self.reduction_of_head()]
         phases.append(self.backward_of_first_layer())
@@ -63,6 +67,26 @@ class MicroBatchPhases:
         return Tally(
             activations=held.on_device - held.one_layer, gathered=self._gathered.in_layers(3)
         )
+
+    def reference_pass(self) -> list[Tally]:
+        """Return what is held while the reference runs a layer, and then its head.
+
+        DPO's follows the policy's forward pass. GRPO's comes before all the micro-batches.
+        """
+        layouts, stage = self._layouts, self._stage
+        workload = layouts.problem.workload
+        held = Tally(gradients=when(~self._state.frees_gradients, self._state.gradients))
+        logits = when(stage.last, self._activations.loss)
+        saved_logits = 0.0
+        if workload.passes[0] != REFERENCE:
+            held = self._at_head
+            # Unfused, the policy's log-probabilities are one of the copies that the loss holds.
+            is_saved = stage.last & ~layouts.fused_loss
+            saved_logits = when(is_saved, FP32_BYTES * self._activations.logit_count)
+        if workload.has_reference_model:
+            held = held + {"reference": ReferenceModel(stage).gathered}
+        in_layer = layouts.tokens * forward_bytes_per_token(stage)
+        return [held + Tally(activations=in_layer, logits=saved_logits), held + {"logits": logits}]
 
     def loss(self) -> Tally:
         """Return what is held while the loss is worked out."""

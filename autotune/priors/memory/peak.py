@@ -6,11 +6,14 @@ from functools import reduce
 import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
+from autotune.priors.generation import GenerationSizes
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
 from autotune.priors.memory.gathered import GatheredWeights
+from autotune.priors.memory.generation import GenerationPhases
 from autotune.priors.memory.micro_batch import MicroBatchPhases
 from autotune.priors.memory.per_tensor_offload import PerTensorOffloadPhases
+from autotune.priors.memory.reference import ReferenceModel
 from autotune.priors.memory.state import HOST_STAGING, State
 from autotune.priors.memory.torch_pipeline import TorchPipelinePhases
 from autotune.priors.stages import Stage
@@ -22,12 +25,13 @@ class StageMemory:
     def __init__(self, stage: Stage, activations: Activations) -> None:
         state, held = State(stage), StageActivations(stage, activations)
         self._lasting = Tally(weights=state.weights, optimizer=state.optimizer)
+        self._lasting += _other_models(stage)
         self._phases = list(_phases(held, state))
         self._phase_bytes = [when(occurs, phase.total) for occurs, phase in self._phases]
         lasting_bytes = self._lasting.total
         fullest_phase_bytes = reduce(np.maximum, self._phase_bytes)
 
-        # Weights, gradients and optimizer state.
+        # Weights, gradients and optimizer state, with any other model's.
         self.state_bytes = lasting_bytes + state.gradients
         # The live tensors at the peak.
         self.allocated_bytes = lasting_bytes + fullest_phase_bytes
@@ -50,12 +54,29 @@ class StageMemory:
         return self._lasting + fullest + {"reserve": self.reserved_bytes - self.allocated_bytes}
 
 
+def _other_models(stage: Stage) -> Tally:
+    """Return what the reference model and a colocated vLLM hold for the whole step."""
+    layouts, workload = stage.layouts, stage.layouts.problem.workload
+    held = Tally()
+    if workload.has_reference_model:
+        held["reference"] = ReferenceModel(stage).weights
+    if workload.generation and workload.generation.vllm_share:
+        held["vllm"] = GenerationSizes(layouts, workload.generation).vllm_bytes
+    return held
+
+
 def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tally]]:
     """Yield each phase of a step, with whether a recipe goes through it."""
     layouts = held.stage.layouts
     gathered = GatheredWeights(held.stage, state)
     optimizer_scratch = state.step_scratch + state.matrix_scratch
     yield np.True_, Tally(gradients=state.gradients, buffers=optimizer_scratch)
+
+    generation = layouts.problem.workload.generation
+    if generation and not generation.uses_vllm:
+        sizes = GenerationSizes(layouts, generation)
+        for phase in GenerationPhases(held.stage, state, sizes).all():
+            yield np.True_, phase
 
     per_tensor = layouts.offloads_per_tensor
     if np.any(per_tensor):

@@ -42,7 +42,10 @@ class DataParallel:
         """How often a step gathers the weights."""
         layouts = self._layouts
         if_kept = layouts.pipeline_runtime.gathers_per_step(layouts)
-        return np.where(self._sharding.gathers_each_pass, 2 * layouts.micro_batches, if_kept)
+        passes = layouts.problem.workload.passes
+        each_micro_batch = sum(2 if one_pass.has_backward else 1 for one_pass in passes)
+        if_freed = each_micro_batch * layouts.micro_batches
+        return np.where(self._sharding.gathers_each_pass, if_freed, if_kept)
 
     @cached_property
     def reductions(self) -> Column:

@@ -44,7 +44,7 @@ class LayerCosts:
         self._rates = rates
         self._pass = one_pass
         self._has_backward = one_pass.has_backward
-        self._matmuls = MatmulCosts(layouts, rates, trains_weights=one_pass.trains_weights)
+        self._matmuls = MatmulCosts(layouts, rates, one_pass)
         self._tp = Group(rates, layouts.tp)
         hidden = hidden or layouts.problem.workload.stack.hidden
         self._activation_bytes = layouts.tokens * hidden * layouts.compute_bytes
@@ -81,9 +81,14 @@ class LayerCosts:
     def of_head(self) -> Tally:
         """Return the cost of the head and the loss, with the embedding's sum over the tp ranks."""
         layouts = self._layouts
-        shape = MatmulShape(layouts.tokens, layouts.problem.workload.stack.hidden, layouts.vocab)
-        products = self._matmuls.products(shape)
-        loss = layouts.loss.cost(self._rates.memory_bytes_per_s, products.forward["matmul"])
+        shape = MatmulShape(
+            layouts.loss.tokens, layouts.problem.workload.stack.hidden, layouts.vocab
+        )
+        products = self._matmuls.head_cost(shape)
+        if self._has_backward:
+            loss = layouts.loss.cost(self._rates.memory_bytes_per_s, products.forward["matmul"])
+        else:
+            loss = layouts.loss.forward_cost(self._rates.memory_bytes_per_s)
         tp_sum = Tally(tp=self._tp.all_reduce_s(self._activation_bytes))
         total = products.forward + loss + tp_sum
         if self._has_backward:

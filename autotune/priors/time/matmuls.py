@@ -11,11 +11,13 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.stages import NF4_BYTES
 from autotune.priors.time.costs import PassCosts
+from autotune.schema.adapters import HEAD_PATH
 from autotune.schema.formats import Format, bits_of, computing_format, format_of
 from autotune.schema.quantised import passed_over
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 from autotune.workload.kernels import Matmuls
 from autotune.workload.matrices import fused
+from autotune.workload.passes import Pass
 
 NO_CAST = Format(multiple=1, rate_share=1.0, cast_bytes=0)
 # Without `compile`, each step of torchao's casts is a kernel of its own.
@@ -41,10 +43,11 @@ class MatmulShape(NamedTuple):
 class MatmulCosts:
     """The costs of matmuls on one kind of device, in one pass over the stack."""
 
-    def __init__(self, layouts: Layouts, rates: Rates, *, trains_weights: bool) -> None:
+    def __init__(self, layouts: Layouts, rates: Rates, one_pass: Pass) -> None:
         self._layouts = layouts
         self._rates = rates
-        self._trains_weights = trains_weights
+        self._trains_weights = one_pass.trains_weights
+        self._adapted_paths = frozenset() if one_pass.is_reference else layouts.shard.adapted_paths
         recipes, formats = layouts.recipes, ("precision", "scaling")
         self._is_low = recipes.have("precision", *LOW_PRECISIONS)
         self._format = Format(*layouts.for_each_mix(formats, _format_of))
@@ -61,7 +64,7 @@ class MatmulCosts:
         """Return the cost of a block's matmuls, in a layer that is quantised or not."""
         layouts = self._layouts
         paths = tuple(kernel.matrices) if kernel.paths is None else kernel.paths
-        adapted_paths = layouts.shard.adapted_paths.intersection(paths)
+        adapted_paths = self._adapted_paths.intersection(paths)
         total = PassCosts()
         for matrix in fused(kernel.matrices):
             inputs, outputs = matrix.sides(kernel.tp)
@@ -69,9 +72,16 @@ class MatmulCosts:
             total += self._products_with_casts(shape, paths, quantised)
             if layouts.problem.job.adapter == "qlora":
                 total += self._unpacking(shape)
-            if adapted_paths:
+            if adapted_paths and kernel.experts is not None and layouts.shard.transformers_code:
+                total += self._merged_adapters(shape)
+            elif adapted_paths:
                 total += self._adapters(shape) * (len(adapted_paths) / len(paths))
         return total
+
+    def head_cost(self, shape: MatmulShape) -> PassCosts:
+        """Return the cost of the head's matmuls and of its adapter. It is never quantised."""
+        products = self.products(shape)
+        return products + self._adapters(shape) if HEAD_PATH in self._adapted_paths else products
 
     def products(self, shape: MatmulShape, *, quantised: bool = False) -> PassCosts:
         """Return the cost of the forward product and of those for the two gradients."""
@@ -166,7 +176,7 @@ class MatmulCosts:
         shard = self._layouts.shard
         # It reads the input, and then writes, scales and adds the output.
         output_passes = np.where(shard.fused_elementwise, 2, 6)
-        elements = shape.tokens * (shape.inputs + output_passes * shape.outputs)
+        elements = shape.batch * shape.tokens * (shape.inputs + output_passes * shape.outputs)
         moved_bytes = elements * shard.compute_bytes
         # DoRA's norm reads the weights, and scales the output.
         dora_bytes = 2 * shape.inputs * shape.outputs + moved_bytes if shard.dora else 0
@@ -175,6 +185,15 @@ class MatmulCosts:
             Tally(memory_bound=(moved_bytes + dora_bytes) / bytes_per_s, operators=8),
             Tally(memory_bound=(2 * moved_bytes + dora_bytes) / bytes_per_s, operators=14),
         )
+
+    def _merged_adapters(self, shape: MatmulShape) -> PassCosts:
+        """Return the cost of PEFT's adapters on experts, which it adds to a copy of the weights.
+
+        Backward then works out the whole copy's gradient, and reads it for each of the two factors.
+        """
+        size_bytes = shape.batch * shape.inputs * shape.outputs * self._layouts.compute_bytes
+        merging = Tally(memory_bound=2 * size_bytes / self._rates.memory_bytes_per_s, operators=8)
+        return PassCosts(merging, merging + self.products(shape).forward)
 
 
 def _format_of(precision: Precision, scaling: Scaling | None) -> Format:

@@ -15,9 +15,10 @@ HOST_SHARPNESS = 3
 TIME_CATEGORIES = (
     *("matmul", "attention", "memory_bound", "quantisation", "recompute", "launch"),
     *("tp", "cp", "ep", "pp", "bubble", "dp", "optimizer", "offload"),
+    *("reference", "generation"),
 )
 COLLECTIVES = ("tp", "cp", "ep", "pp")
-KERNELS = ("matmul", "attention", "recompute")
+KERNELS = ("matmul", "attention", "recompute", "reference")
 
 
 class UnitTimes:
@@ -33,9 +34,7 @@ class UnitTimes:
         """Return the time of one micro-batch through so many of each unit."""
         device_s = sum(count * time_s for count, time_s in zip(counts, self._device_s, strict=True))
         host_s = sum(count * time_s for count, time_s in zip(counts, self._host_s, strict=True))
-        # A GPU runs while the host issues operators, so the time is a soft maximum of the two.
-        together_s = (device_s**HOST_SHARPNESS + host_s**HOST_SHARPNESS) ** (1 / HOST_SHARPNESS)
-        return np.where(self._asynchronous, together_s, device_s + host_s)
+        return _together_s(device_s, host_s, self._asynchronous)
 
     def on_device(self, counts: Sequence[Column]) -> Tally:
         """Return the device's part of that time, by category."""
@@ -65,6 +64,7 @@ def step_time(work: StepWork, overheads: Framework) -> Tally:
         dp=exposed_dp_s(work, overheads, work.dp_s, slowest_s),
         optimizer=work.optimizer_s * overheads.traffic_factor,
         offload=host_step_s + _exposed_s(work.streaming_s, all_passes_s),
+        generation=_generation_s(work, overheads),
     )
     all_micro_batches: Tally = micro_batch * work.micro_batches
     return once_a_step + all_micro_batches
@@ -78,6 +78,18 @@ def exposed_dp_s(
     compute_s = work.dp_window * micro_batch_s
     straggling_s = work.straggling * work.micro_batches * micro_batch_s
     return _exposed_s(traffic_s * overheads.network_factor, compute_s, share) + straggling_s
+
+
+def _together_s(device_s: Column, host_s: Column, asynchronous: Column) -> Column:
+    # A GPU runs while the host issues operators, so the time is a soft maximum of the two.
+    together_s = (device_s**HOST_SHARPNESS + host_s**HOST_SHARPNESS) ** (1 / HOST_SHARPNESS)
+    return np.where(asynchronous, together_s, device_s + host_s)
+
+
+def _generation_s(work: StepWork, overheads: Framework) -> Column:
+    device_s = work.generation_s + work.generation_network_s * overheads.network_factor
+    host_s = work.generation_operators * overheads.launch_us * 1e-6
+    return _together_s(device_s, host_s, work.asynchronous)
 
 
 def _slowest_stage(work: StepWork, units: UnitTimes) -> tuple[Column, list[Column]]:

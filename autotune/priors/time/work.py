@@ -14,7 +14,8 @@ from autotune.priors.pipeline import all_layers, stage_at
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Holding, Stage
 from autotune.priors.time.data_parallel import DataParallel
-from autotune.priors.time.layer import LayerCosts
+from autotune.priors.time.generation import generation_work
+from autotune.priors.time.layer import DEVICE_CATEGORIES, LayerCosts
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
 from autotune.schema.cluster import Cluster
@@ -63,6 +64,10 @@ class StepWork:
     copying_s: Column
     optimizer_s: Column
 
+    generation_s: Column
+    generation_operators: Column
+    generation_network_s: Column
+
     streaming_s: Column
     host_step_s: Column
     host_step_window: Column
@@ -89,6 +94,7 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
     link_slowdown = rates.slowdown_by_tiers(host_bytes, node_link_bytes_per_s)
     step_slowdown = rates.slowdown_by_tiers(host_bytes, rates.host_step_bytes_per_s)
     is_zero_bubble = layouts.recipes.have("pp_schedule", "zero_bubble")
+    generation = generation_work(layouts)
     return StepWork(
         unit_costs=_unit_costs(layouts, units),
         stage_counts=[[held.get(unit, 0) for unit in units] for held in stage_units],
@@ -103,6 +109,9 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
         straggling=_straggling(layouts),
         copying_s=weights["copying"],
         optimizer_s=weights["optimizer"],
+        generation_s=generation.device_s,
+        generation_operators=generation.operators,
+        generation_network_s=generation.network_s,
         streaming_s=(weights["streaming"] + _activation_streaming_s(layouts)) * link_slowdown,
         host_step_s=weights["host_link"] + weights["host_step"] * step_slowdown,
         host_step_window=when(layouts.steps_in_backward & rates.asynchronous, BACKWARD_SHARE),
@@ -133,14 +142,21 @@ def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
 
     def cost_of(unit: Unit) -> Tally:
         total = Tally()
-        for costs in costs_by_cluster[unit.cluster]:
+        for one_pass, costs in zip(passes, costs_by_cluster[unit.cluster], strict=True):
             if unit.layer is None:
-                total += costs.of_head().take(mixes)
+                cost = costs.of_head().take(mixes)
             else:
-                total += costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes) + hooks
+                cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes) + hooks
+            total += _as_reference(cost) if one_pass.is_reference else cost
         return total
 
     return [cost_of(unit) for unit in units]
+
+
+def _as_reference(cost: Tally) -> Tally:
+    """Return the cost with all of the device's own work under the one category, "reference"."""
+    others = {name: part for name, part in cost.items() if name not in DEVICE_CATEGORIES}
+    return Tally(others, reference=cost.total_of(*DEVICE_CATEGORIES))
 
 
 def _weight_work(layouts: Layouts) -> Tally:

@@ -127,6 +127,10 @@ class Attention(Block):
             output=heads * self.value_dim,
         )
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        widths = self.widths(shard)
+        return min(self.window or tokens, tokens) * (widths.key + widths.value)
+
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         widths = self.widths(shard)
         queries = widths.query + widths.output if self.gated else widths.query

@@ -80,6 +80,10 @@ class Block(ABC):
         """Return a token's forward FLOPs that involve no weight, such as attention's."""
         return 0
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        """Return what a rank keeps of a sequence of so many tokens, in order to generate more."""
+        return 0
+
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         """Return the width of each matmul's result, in the order in which they run."""
         return [matrix.sides(shard.tp)[1] for matrix in self.matrices.values()]

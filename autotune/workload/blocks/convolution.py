@@ -37,6 +37,9 @@ class ShortConvolution(Block):
     def other_parameters(self) -> int:
         return self.hidden * self.conv_kernel
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        return self.hidden * self.conv_kernel / shard.tp
+
     def saved(self, shard: Shard) -> list[Saved]:
         channels = self.hidden / shard.tp
         return [

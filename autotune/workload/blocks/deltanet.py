@@ -62,6 +62,9 @@ class GatedDeltaNet(Block):
         # A key reads the state and writes to it, and a query reads it.
         return 6 * self.width * self.key_dim
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        return (self.width * self.key_dim + self.conv_width * self.conv_kernel) / shard.tp
+
     def saved(self, shard: Shard) -> list[Saved]:
         if shard.torch_fallback:
             return self._saved_by_fallback(shard)

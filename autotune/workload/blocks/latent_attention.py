@@ -50,6 +50,10 @@ class LatentAttention(Attention):
         """Return all of a rank's heads, since keys and values are rebuilt for each."""
         return self.heads / shard.tp
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        """Return the size of the latents, which every rank keeps whole."""
+        return min(self.window or tokens, tokens) * (self.kv_rank + self.rope_head_dim)
+
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         if not shard.native_code:
             return super().matmul_outputs(shard)

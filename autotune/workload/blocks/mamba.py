@@ -60,6 +60,9 @@ class Mamba(Block):
         # A token writes to the state and reads from it. This counts no chunk's inner products.
         return 4 * self.width * self.state
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        return (self.width * self.state + self.conv_width * self.conv_kernel) / shard.tp
+
     def saved(self, shard: Shard) -> list[Saved]:
         saved = [
             Saved("input", shard.input_width(self.hidden)),

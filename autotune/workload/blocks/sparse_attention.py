@@ -55,6 +55,9 @@ class SparseAttention(LatentAttention):
         # The indexer's scores are gone by then, but recomputing a layer makes them again.
         return super().gradient_bytes(shard) + self._index_score_bytes(shard)
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        return super().cached_elements(shard, tokens) + tokens * self.index_head_dim
+
     def kernels(self, shard: Shard) -> list[Kernel]:
         # Transformers scores the masked half too.
         keys = shard.seq_len if shard.transformers_code else shard.seq_len / 2
