@@ -15,5 +15,5 @@ TRANSFORMER_BLOCKS = (Norms, Attention, LatentAttention, Mlp, Experts)
 
 def unknown_blocks(model: Model, known: Collection[type[Block]]) -> list[str]:
     """Return the model's kinds of block that are not among the known ones, in words."""
-    kinds = {type(block) for layer in model.stack.layer_counts for block in layer.blocks}
+    kinds = {type(block) for layer in model.stack.layers for block in layer.blocks}
     return sorted(f"{kind.__name__} blocks" for kind in kinds if kind not in known)

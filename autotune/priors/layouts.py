@@ -195,6 +195,7 @@ class Layouts:
             has_flash_window=has_flash & (self.compute_bytes < FP32_BYTES),
             on_cpu=self.on_cpu,
             packed=job.packing,
+            padded=job.padded is not None,
             frozen=self.frozen,
             adapted_paths=frozenset(adapted(self.problem.workload.stack, job)),
             lora_rank=job.lora_rank,

@@ -1,6 +1,7 @@
 """The `model` section: flat settings that describe one stack of blocks."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive
@@ -35,6 +36,9 @@ class Model:
     describe. They are then only its main sizes. Reading a config.json sets it."""
     profile: str | None = field(default=None, compare=False, repr=False)
     """What transformers' own code showed of the model, as JSON. Reading a config.json sets it."""
+    trust_remote_code: bool = field(default=False, compare=False)
+    """Whether Python files that come with a config.json may run, if transformers lacks its model
+    type. It counts only on the command line, and never in a file."""
 
     layers: int
     """The number of layers. With `layer_pattern`, it is the pattern's length unless stated."""
@@ -264,11 +268,11 @@ class Model:
             return bool(self.dense_layers or not self.experts)
         return letter == ATTENTION or (letter == EXPERTS and bool(self.experts))
 
-    @property
+    @cached_property
     def profiled(self) -> Profile | None:
         """The profile, if the model has one and still has the sizes at which it was taken."""
         profile = parse_profile(self.profile) if self.profile else None
-        return profile if profile and not profile.changed_keys(vars(self)) else None
+        return profile if profile and not profile.changed_keys(self) else None
 
     @property
     def kind(self) -> ModelKind:

@@ -18,7 +18,9 @@ Identity = dict[str, Any]
 """A sweep's settings, by their dotted config keys."""
 
 # These change nothing that a trial measures.
-LABELS = ("model.name", "model.approximate", "model.profile", "job.tokens", "job.stated")
+LABELS = ("model.name", "model.approximate", "job.tokens", "job.stated")
+# The config inside the profile stands for these.
+OF_THE_CONFIG = ("model.profile", "model.trust_remote_code")
 
 
 def identity_of(request: Request) -> Identity:
@@ -62,8 +64,12 @@ def _workload_identity(request: Request) -> Identity:
         for field in fields(settings):
             key = f"{section}.{field.name}"
             value = getattr(settings, field.name)
-            if value != field.default and key not in LABELS:
+            if value != field.default and key not in (*LABELS, *OF_THE_CONFIG):
                 identity[key] = value
+    model = request.problem.model
+    if model.profiled and (model.architecture or job.image_tokens):
+        config = json.dumps(model.profiled.config, sort_keys=True)
+        identity["model.profile"] = f"of a config.json with SHA-256 {_digest(config)[:16]}"
     if job.data is not None:
         identity["job.data"] = f"text with SHA-256 {_digest(request.text)[:16]}"
     if job.lengths is not None:

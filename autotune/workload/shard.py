@@ -68,6 +68,8 @@ class Shard:
     on_cpu: bool = False
     packed: bool = False
     """Several sequences share a row."""
+    padded: bool = False
+    """Rows end in padding, which attention must mask."""
 
     frozen: bool = False
     """Only adapters are trained."""

@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from autotune.workload.blocks.block import Block
+from autotune.workload.blocks.block import Block, Saved
 from autotune.workload.blocks.embedding import Embedding, Head
 from autotune.workload.matrices import Matrix
+from autotune.workload.shard import Figure, Shard
 from autotune.workload.towers import Tower
 
 
@@ -31,6 +32,18 @@ class Layer:
     def mixing_flops(self, seq_len: int) -> int:
         """Return a token's forward FLOPs that involve no weight, such as attention's."""
         return sum(block.mixing_flops(seq_len) for block in self.blocks)
+
+    def saved(self, shard: Shard) -> list[tuple[Block, Saved]]:
+        """Return the tensors that backward needs, each with the block that saves it."""
+        return [(block, tensor) for block in self.blocks for tensor in block.saved(shard)]
+
+    def gradient_bytes(self, shard: Shard) -> Figure:
+        """Return the most that backward holds of a token's activation gradients."""
+        return sum(block.gradient_bytes(shard) for block in self.blocks)
+
+    def input_bytes(self, shard: Shard, hidden: int) -> Figure:
+        """Return the size of a token's input, which is all that full recompute keeps."""
+        return shard.residual_width(hidden) * shard.compute_bytes
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:

@@ -10,12 +10,20 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.distributed.tensor import _sharding_prop
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
+    "VALUE_ERRORS",
+    "FakeTensorMode",
     "TorchDispatchMode",
     "active_fake_mode",
     "fake_results_uncached",
@@ -25,8 +33,12 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "kernels_wrapped",
     "tree_leaves",
+    "tree_map_only",
     "unset_fake_temporarily",
 ]
+
+# A fake tensor raises these when an operator needs its values.
+VALUE_ERRORS = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 def has_wrapper_subclass(types: Sequence[type]) -> bool:

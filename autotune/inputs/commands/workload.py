@@ -8,7 +8,6 @@ from typing import Any
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.typed import convert
-from autotune.inputs.huggingface.hub_config import HubConfig
 from autotune.inputs.huggingface.models import read_model_config, section_of
 from autotune.schema.adapters import adaptable, adapted_by_default, target_name
 from autotune.schema.errors import BadInput
@@ -31,7 +30,7 @@ HEAD_DIM = 64
 def model_section(setup: Setup) -> tuple[dict[str, Any] | None, list[str]]:
     """Return the `model` section, or None if the set-up names no model, and notes for the user."""
     name = Path(setup.model_name).name or "model"
-    config = HubConfig(setup.model_name, setup.model_config)
+    config = setup.model_config
     if setup.parameters is None:  # Nothing has run.
         if not setup.model_name:
             return None, []
@@ -40,10 +39,10 @@ def model_section(setup: Setup) -> tuple[dict[str, Any] | None, list[str]]:
         except BadInput as error:
             return None, [f"The command's model cannot be read. {error}"]
     try:
-        section, notes = section_of(config, name)
+        section, notes = section_of(config, name, setup.model_name)
         build_model(section)
     except BadInput:
-        return _stand_in(name, config.values, setup.parameters), []
+        return _stand_in(name, config, setup.parameters), []
     # The notes are on what an estimate leaves out, and a run has all of that.
     return section, notes if setup.parameters is None else []
 

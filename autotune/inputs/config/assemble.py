@@ -29,6 +29,7 @@ from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.search import build_search
 from autotune.inputs.config.typed import build, convert, require_keys
+from autotune.inputs.huggingface.notes import notes_on_profile
 from autotune.inputs.machine.local import NodeFinder
 from autotune.inputs.machine.rate_cache import read_cached_rates, states_a_rate
 from autotune.rules.jobs import check_job
@@ -289,6 +290,7 @@ def _architecture_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
     for model in dict.fromkeys(models):
         if model.approximate:
             yield f"{model.name} is approximate: {model.approximate}."
+        yield from notes_on_profile(model, job)
         asks_for_groups = model.expert_groups > model.expert_groups_per_token
         if model.experts and asks_for_groups and not model.routes_by_group:
             yield (

@@ -8,6 +8,7 @@ from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_prese
 from autotune.inputs.config.keys import WHAT_TAKES_LISTS, Config, check_sections
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets, preset_called
+from autotune.inputs.config.typed import convert
 from autotune.inputs.config.values import with_values
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.huggingface.models import import_model
@@ -17,6 +18,7 @@ from autotune.schema.sweep_files import MANIFEST
 
 # Two models' shapes, or two clusters' rates, must never blend.
 REPLACED_WHOLE = ("model", "cluster", "framework")
+TRUST_KEY = "model.trust_remote_code"
 ALTERNATIVES_TO_A_PRESET = {
     "model": " Or name a config.json, its folder, or a hub id such as openai-community/gpt2.",
     "cluster": " Or name a YAML file.",
@@ -48,7 +50,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     if isinstance(saved.get("baseline"), str):
         values = {"baseline": saved.pop("baseline"), **values}
     named_groups = _take_groups(overrides, saved)
-    groups, outside_sections, notes = _find_choices(named_groups, presets)
+    is_trusted = convert(TRUST_KEY, values.get(TRUST_KEY, False), bool)
+    groups, outside_sections, notes = _find_choices(named_groups, presets, is_trusted)
 
     config = compose_presets(groups, presets, config_dir)
     for name, section in (overrides.found | saved | outside_sections).items():
@@ -61,6 +64,9 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     if isinstance(config.get("framework"), dict):
         config["framework"] = standalone_section(config["framework"], presets)
     check_sections(config, presets)
+    # A file that gets passed around must be safe to use, so only the user's own word counts.
+    if config["model"].get("trust_remote_code"):
+        config["model"]["trust_remote_code"] = is_trusted
 
     config, baseline_notes = with_values(config, values, presets)
     return Composed(
@@ -100,7 +106,9 @@ def _take_groups(overrides: Overrides, saved: Config) -> Groups:
     return groups
 
 
-def _find_choices(named: Groups, presets: Presets) -> tuple[Groups, Config, list[str]]:
+def _find_choices(
+    named: Groups, presets: Presets, trust_remote_code: bool
+) -> tuple[Groups, Config, list[str]]:
     """Return the choices that are presets, the sections of those from outside, and notes."""
     groups: Groups = {}
     sections: Config = {}
@@ -111,7 +119,7 @@ def _find_choices(named: Groups, presets: Presets) -> tuple[Groups, Config, list
         elif group == "framework" and (profile := profile_name(choice, presets)):
             groups[group] = profile
         elif group == "model" and _is_outside_model(choice):
-            sections["model"], notes = import_model(choice)
+            sections["model"], notes = import_model(choice, trust_remote_code=trust_remote_code)
         elif group == "cluster" and ("/" in choice or choice.endswith(YAML_SUFFIXES)):
             sections["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
         elif name := preset_called(choice, presets[group]):

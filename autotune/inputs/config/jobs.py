@@ -74,6 +74,8 @@ def parse_lora_targets(given: Any) -> tuple[str, ...]:
 def _default_seq_len(model: Model, cluster: Cluster, lengths: Lengths | None) -> int:
     if lengths:
         seq_len = lengths.max
+    elif model.profiled and model.profiled.seq_len:
+        return model.profiled.seq_len
     else:
         seq_len = DEFAULT_SEQ_LEN_ON_CPU if cluster.platform == "cpu" else DEFAULT_SEQ_LEN_ON_GPU
         if model.sliding_window and not model.full_attention_layers:

@@ -1,103 +1,78 @@
-"""Import a model's shape from a Hugging Face config.json.
+"""Import a model from a Hugging Face config.json, as transformers or diffusers builds it.
 
-Only that file is read: no weights, and no remote code.
+No weights are read, and no remote code runs unless the user allows it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from autotune.inputs.files import exists, read_mapping, user_path
-from autotune.inputs.huggingface.architectures import ARCHITECTURES, MODEL_TYPE_ALIASES
-from autotune.inputs.huggingface.common_fields import Fields
-from autotune.inputs.huggingface.hub_config import HubConfig
+from autotune.inputs.huggingface.notes import notes_on_config
+from autotune.inputs.huggingface.reader import read_section
 from autotune.schema.errors import BadInput
+from autotune.schema.model import Model
+from autotune.schema.profile import Profile
 
-# The keys of dropout rates, with their defaults.
-DROPOUTS = {"attention_dropout": 0.0}
-GPT2_DROPOUTS = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1}
-# The architecture to suggest for an unknown model type that has this word in it.
-ARCHITECTURE_BY_FAMILY = {"gemma": "gemma3_text", "qwen": "qwen3", "olmo": "olmo2", "phi": "phi3"}
+Section = dict[str, Any]
+
+# These change nothing that is built, and some of them are long.
+UNREAD_KEYS = ("quantization_config", "label2id", "transformers_version", "_name_or_path")
+# Unless a config states one of these keys, the size follows from the others.
+DERIVED_SIZES = {"head_dim": "head_dim", "kv_heads": "num_key_value_heads"}
 
 
-def import_model(source: str) -> tuple[dict[str, Any], list[str]]:
+def import_model(source: str, *, trust_remote_code: bool = False) -> tuple[Section, list[str]]:
     """Return the `model` section, and notes on what it leaves out.
 
     `source` is a config.json, its folder or a hub id.
     """
-    return section_of(*read_model_config(source))
+    remote_source = source if trust_remote_code else None
+    if remote_source and exists(path := user_path(source)):
+        remote_source = str((path if path.is_dir() else path.parent).resolve())
+    return section_of(*read_model_config(source), source, remote_source)
 
 
-def read_model_config(source: str) -> tuple[HubConfig, str]:
-    """Return the config.json that `source` stands for, and a name for the model."""
+def read_model_config(source: str) -> tuple[dict[str, Any], str]:
+    """Return the contents of the config.json that `source` stands for, and the model's name."""
     path, name = _locate(source)
-    return HubConfig(source, read_mapping(path)), name
+    return read_mapping(path), name
 
 
-def section_of(whole_config: HubConfig, name: str) -> tuple[dict[str, Any], list[str]]:
-    """Return the `model` section for a config, and notes on what it leaves out."""
-    text_config = _text_config(whole_config)
-    config = text_config or whole_config
-    fields = model_fields(config)
-
-    notes = []
-    if text_config:
-        notes.append(f"{name} has more than a language model, which is all that is counted.")
-    notes += _notes_on_features_left_out(name, config)
-    if whole_config.get("quantization_config", dict, None):
-        notes.append(f"{name} is a quantised checkpoint. Its architecture is trained unquantised.")
-    return {"name": name, **fields}, notes
-
-
-def model_fields(config: HubConfig) -> Fields:
-    """Return the keys of the `model` section, or raise BadInput for an unknown architecture."""
-    model_type = config.get("model_type", str)
-    read_fields = ARCHITECTURES.get(MODEL_TYPE_ALIASES.get(model_type, model_type))
-    if read_fields is None:
-        raise BadInput(
-            f"model={config.source} is a {model_type}, which cannot be estimated. "
-            f"The nearest architecture that can is {_nearest_architecture(config, model_type)}. "
-            "To estimate it as that, start from a preset and set its sizes, such as model.layers=. "
-            f"Supported: {', '.join(ARCHITECTURES)}."
-        )
-    return read_fields(config)
+def section_of(
+    config: Mapping[str, Any], name: str, source: str, remote_source: str | None = None
+) -> tuple[Section, list[str]]:
+    """Return the `model` section for the contents of a config.json, and notes."""
+    read = {key: value for key, value in config.items() if key not in UNREAD_KEYS}
+    if isinstance(read.get("id2label"), dict):
+        read["num_labels"] = len(read.pop("id2label"))
+    section = read_section(source, read, remote_source=remote_source)
+    is_flat = section["architecture"] is None
+    if is_flat:
+        section |= _derived_sizes(section, config.get("text_config") or config)
+    return {"name": name, **section}, list(notes_on_config(name, dict(config), is_flat=is_flat))
 
 
-def _text_config(config: HubConfig) -> HubConfig | None:
-    """Return the language model's part of a multimodal config, or None for any other config."""
-    values = config.get("text_config", dict, None)
-    if not values:
-        return None
-    if "tie_word_embeddings" in config.values:  # it may be stated only for the whole model
-        values = {"tie_word_embeddings": config.values["tie_word_embeddings"], **values}
-    return HubConfig(f"{config.source} (text_config)", values)
+def read_again(model: Model, profile: Profile, *, is_reduced: bool = False) -> Section:
+    """Return the section of a model whose config.json gets the sizes that the user has set."""
+    section = read_section(
+        model.name,
+        profile.config,
+        remote_source=profile.remote_source if model.trust_remote_code else None,
+        sizes=profile.changed_keys(model),
+        is_reduced=is_reduced,
+    )
+    return {"name": model.name, "trust_remote_code": model.trust_remote_code, **section}
 
 
-def _notes_on_features_left_out(name: str, config: HubConfig) -> Iterator[str]:
-    dropouts = GPT2_DROPOUTS if config.values["model_type"] == "gpt2" else DROPOUTS
-    if any(config.get(key, float, default) for key, default in dropouts.items()):
-        yield f"{name} is configured with dropout, which is left out."
-    rope = config.get("rope_scaling", dict, None) or config.get("rope_parameters", dict, {})
-    scaling = rope.get("rope_type") or rope.get("type")
-    if scaling not in (None, "default"):
-        yield (
-            f"{name} is configured with {scaling} RoPE scaling, "
-            "which costs nothing and is left out."
-        )
-    if config.get("num_nextn_predict_layers", int, 0):
-        yield f"{name} has a multi-token prediction layer, which is left out."
-
-
-def _nearest_architecture(config: HubConfig, model_type: str) -> str:
-    stated = {key for key, value in config.values.items() if value}
-    if "kv_lora_rank" in stated:
-        return "deepseek_v3"
-    if stated & {"num_experts", "num_local_experts", "n_routed_experts"}:
-        return "qwen3_moe" if "moe_intermediate_size" in stated else "mixtral"
-    for family, architecture in ARCHITECTURE_BY_FAMILY.items():
-        if family in model_type:
-            return architecture
-    return "llama" if "rms_norm_eps" in stated else "gpt2"
+def _derived_sizes(section: Section, text_config: Mapping[str, Any]) -> Section:
+    """Return null for the sizes that follow from others, so that they follow a change of those."""
+    derived = {"head_dim": section["hidden"] / section["heads"], "kv_heads": section["heads"]}
+    return {
+        name: None
+        for name, key in DERIVED_SIZES.items()
+        if section[name] == derived[name] and not text_config.get(key)
+    }
 
 
 def _locate(source: str) -> tuple[Path, str]:

@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.files import user_path
 from autotune.inputs.machine import host
+from autotune.inputs.machine.cache import cache_folder, installed_version
 from autotune.schema.cluster import RATE_ENDINGS, Cluster
 from autotune.schema.errors import BadInput
 
@@ -23,9 +21,8 @@ def states_a_rate(section: Mapping[str, Any]) -> bool:
 
 def rates_path(cluster: Cluster) -> Path | None:
     """Return the file that caches this cluster's rates, or None if the cache is turned off."""
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
-    folder = os.environ.get("AUTOTUNE_CACHE_DIR", cache_home / "autotune")
-    if not folder:
+    folder = cache_folder()
+    if folder is None:
         return None
     # Machines of several kinds may share a home folder.
     identity = (
@@ -34,10 +31,10 @@ def rates_path(cluster: Cluster) -> Path | None:
         cluster.devices_on_a_node,
         cluster.formats,
         host.cpu_name(),
-        _torch_version(),
+        installed_version("torch"),
     )
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-    return Path(folder) / f"{cluster.device}-{digest}.json"
+    return folder / f"{cluster.device}-{digest}.json"
 
 
 def read_cached_rates(cluster: Cluster) -> dict[str, float]:
@@ -51,10 +48,3 @@ def read_cached_rates(cluster: Cluster) -> dict[str, float]:
     except (OSError, ValueError, TypeError, AttributeError, BadInput):
         return {}
     return rates if all(key.endswith(RATE_ENDINGS) for key in rates) else {}
-
-
-def _torch_version() -> str:
-    try:
-        return version("torch")
-    except PackageNotFoundError:
-        return ""

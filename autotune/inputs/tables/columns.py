@@ -14,7 +14,9 @@ from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.tasks import TASKS
 
 MODEL_COLUMNS = tuple(
-    field.name for field in fields(Model) if field.name not in ("name", "approximate")
+    field.name
+    for field in fields(Model)
+    if field.name not in ("name", "approximate", "trust_remote_code")
 )
 TASK_COLUMNS = (
     "task",

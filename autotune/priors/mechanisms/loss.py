@@ -56,6 +56,9 @@ class Loss:
 
     def _unfused_bytes_per_logit(self) -> Column:
         layouts = self._layouts
+        measured = layouts.problem.workload.stack.head.measured_bytes_per_logit
+        if measured and layouts.shard.transformers_code:
+            return measured.of(layouts.shard)
         if layouts.problem.framework.in_place_loss:
             return FP32_BYTES + layouts.compute_bytes
         # It holds the log-probabilities, their gradient and the logits' gradient.

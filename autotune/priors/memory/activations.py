@@ -53,21 +53,20 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
         layouts = layouts.in_tower(layer.tower)
     shard = layouts.shard
     whole = scores = in_mlp = attention_output = normed = 0.0
-    for block in layer.blocks:
-        for tensor in block.saved(shard):
-            size_bytes = saved_bytes(tensor, shard)
-            whole = whole + size_bytes
-            if block.is_mlp:
-                in_mlp = in_mlp + size_bytes
-            if tensor.role == "scores":
-                scores = scores + size_bytes
-            elif tensor.role == "attention_output":
-                attention_output = attention_output + size_bytes
-            elif tensor.role == "norm":
-                normed = normed + tensor.elements
+    for block, tensor in layer.saved(shard):
+        size_bytes = saved_bytes(tensor, shard)
+        whole = whole + size_bytes
+        if block.is_mlp:
+            in_mlp = in_mlp + size_bytes
+        if tensor.role == "scores":
+            scores = scores + size_bytes
+        elif tensor.role == "attention_output":
+            attention_output = attention_output + size_bytes
+        elif tensor.role == "norm":
+            normed = normed + tensor.elements
 
     outputs = [width for block in layer.blocks for width in block.matmul_outputs(shard)]
-    layer_input = shard.residual_width(hidden) * shard.compute_bytes
+    layer_input = layer.input_bytes(shard, hidden)
     kept = layouts.by_recompute(
         none=whole,
         attention=whole - scores,
@@ -80,7 +79,7 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     return LayerBytes(
         kept=tokens * kept,
         rebuilt=tokens * (whole - kept),
-        gradients=tokens * sum(block.gradient_bytes(shard) for block in layer.blocks),
+        gradients=tokens * layer.gradient_bytes(shard),
         output_gradients=tokens * (sum(outputs) + normed) * shard.compute_bytes,
     )
 

@@ -56,7 +56,7 @@ class LayerCosts:
         if layer.tower is None:
             return self._of_layer(layer, quantised)
         if not layer.tower.tokens:
-            return Tally(operators=0.0)
+            return Tally(matmul=0.0, operators=0.0)
         in_tower = self._layouts.in_tower(layer.tower)
         costs = LayerCosts(in_tower, self._rates, self._pass.over(layer), layer.tower.hidden)
         return costs._of_layer(layer, quantised)

@@ -98,7 +98,7 @@ class SweepRuns:
             f"{section}.{key}": value
             for section in PARAM_SECTIONS
             for key, value in config[section].items()
-            if f"{section}.{key}" not in stored
+            if f"{section}.{key}" not in stored and key != "profile"  # too long for a parameter
         }
 
     def _log_finalists(self, verdict: Verdict, step: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from autotune.workload.blocks.block import Saved, saved_by_norm
 from autotune.workload.blocks.norms import Norm, norm_parameters
+from autotune.workload.measured import ByMode
 from autotune.workload.shard import Shard
 
 
@@ -31,6 +32,10 @@ class Head:
     norm: Norm = "rmsnorm"
     tied: bool = False
     """Its matrix is the embedding's."""
+    measured_bytes: ByMode | None = None
+    """What transformers' own code saves of a token outside the layers, apart from the logits."""
+    measured_bytes_per_logit: ByMode | None = None
+    """The most that its own loss holds at once."""
 
     @property
     def active_weights(self) -> int:
@@ -44,6 +49,8 @@ class Head:
 
     def saved(self, shard: Shard) -> list[Saved]:
         """Return the tensors that backward needs, apart from the logits."""
+        if shard.transformers_code and self.measured_bytes:
+            return [Saved("profiled tensors", self.measured_bytes.of(shard), 1)]
         return [
             saved_by_norm("norm", shard.residual_width(self.hidden), shard),
             Saved("input", shard.input_width(self.hidden), when=shard.saves_input_of("head")),
