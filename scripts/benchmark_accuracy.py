@@ -2,12 +2,13 @@
 
     .venv/bin/python scripts/benchmark_accuracy.py RUN_TABLES
 
-The first table is the shipped prior's. In the second, each framework is left out of the fit and
-estimated as `generic`.
+The first table is the shipped prior's. The second has its runs of hybrids alone. In the third, each
+framework is left out of the fit and estimated as `generic`.
 """
 
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmark_common import new_parser, print_header, print_row
@@ -68,6 +69,21 @@ def print_shipped(runs: Sequence[PublishedRun]) -> None:
         )
 
 
+def print_hybrids(runs: Sequence[PublishedRun]) -> None:
+    """Print the accuracy on hybrids. Few rows say what was recomputed, so both ends are tried."""
+    print_header("Hybrids", *ACCURACY_COLUMNS, "Predicted not to fit", "Nor with recompute=full")
+    hybrids = [run for run in runs if run.ok and run.row and run.row.problem.model.layer_pattern]
+    for table in dict.fromkeys(run.table for run in hybrids):
+        rows = [run.row for run in hybrids if run.table == table]
+        estimates = predict_rows(rows)
+        recomputing = [replace(row, recipe=replace(row.recipe, recompute="full")) for row in rows]
+        unfit = [
+            sum(estimate.fit_probability < 0.5 for estimate in predicted)
+            for predicted in (estimates, predict_rows(recomputing))
+        ]
+        print_row(table, *accuracy_cells(estimates), *map(str, unfit))
+
+
 def print_left_out(runs: Sequence[PublishedRun]) -> None:
     """Print the accuracy on each framework of a `generic` profile that is fitted to the others."""
     print_header("Left out", *ACCURACY_COLUMNS)
@@ -93,11 +109,13 @@ def print_left_out(runs: Sequence[PublishedRun]) -> None:
 
 
 def main() -> None:
-    """Print the first table, and the second if there are enough frameworks to leave one out."""
+    """Print two tables, and the third if there are enough frameworks to leave one out."""
     parser = new_parser(__doc__)
     parser.add_argument("runs", type=Path, help="a folder of run tables")
     runs = read_runs(parser.parse_args().runs)
     print_shipped(runs)
+    print()
+    print_hybrids(runs)
     if len({run.framework for run in runs if run.is_usable}) > 2:
         print()
         print_left_out(runs)

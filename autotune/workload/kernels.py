@@ -57,6 +57,19 @@ class Scan:
     """Its inputs and its result, which context parallelism sends between ranks."""
     fused: bool
     """It runs as its package's kernels, and not as torch's operators in fp32."""
+    looped_bytes: Figure = 0
+    """What backward alone moves, because a fallback loops over the chunks in Python."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution:
+    """A causal depthwise convolution over a few tokens, with its activation function."""
+
+    elements: Figure
+    fused: bool
+    """It runs as causal_conv1d's kernel, and not as torch's operators."""
+    repeated: bool = False
+    """Backward runs it again, since its result is not saved."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,4 +89,6 @@ class ExpertExchange:
     size_bytes: Figure
 
 
-Kernel = Matmuls | Elementwise | DotProductAttention | Scan | IndexScores | ExpertExchange
+Kernel = (
+    Matmuls | Elementwise | DotProductAttention | Scan | Convolution | IndexScores | ExpertExchange
+)

@@ -32,12 +32,14 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
+from autotune.schema.layer_pattern import MAMBA
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
 
 MAX_WORDS_IN_A_NOTE = 5
+OPTIONAL_WIDTHS = ("kv_lora_rank", "q_lora_rank", "v_head_dim", "index_topk", "moe_latent")
 
 
 class RowReader:
@@ -227,12 +229,19 @@ def _recipe_value(field: str, text: str) -> Any:
 @cache
 def _model(cells: Cells, seq_len: int) -> Model:
     section = _as_section(cells)
+    if "layer_pattern" in section:
+        # Megatron parts stages with |, and adds a / and some blocks for each depth of MTP.
+        pattern, *depths = section["layer_pattern"].upper().replace("|", "").split("/")
+        section = {"mtp_layers": len(depths)} | section | {"layer_pattern": pattern}
     # Published tables state neither the norm nor the positions. A model whose MLP has no gate is
-    # taken to have GPT's.
+    # taken to have GPT's, or Nemotron-H's if it has Mamba-2 blocks.
     if "norm" not in section and not convert("gated_mlp", section.get("gated_mlp", True), bool):
-        section = {"norm": "layernorm", "learned_positions": seq_len} | section
+        if MAMBA in section.get("layer_pattern", ""):
+            section = {"activation": "relu2", "rope_share": 0} | section
+        else:
+            section = {"norm": "layernorm", "learned_positions": seq_len} | section
     # A spreadsheet may hold 0 for what a dense model does not have.
-    for column in ("experts", "dense_layers", "kv_lora_rank", "q_lora_rank"):
+    for column in ("experts", "dense_layers", *OPTIONAL_WIDTHS):
         if section.get(column) == "0":
             del section[column]
     return build_model(section)

@@ -14,7 +14,7 @@ from autotune.schema.adapters import target_name
 from autotune.workload.blocks.block import Saved
 from autotune.workload.blocks.experts import EXPERTS_PATH
 from autotune.workload.matrices import weights_of
-from autotune.workload.shard import Shard
+from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.stack import Layer
 
 # A gated MLP holds its gate, its up and their product. Beside them are the embeddings, the layer's
@@ -141,11 +141,19 @@ class Activations:
 
     @cached_property
     def final_norm(self) -> Column:
-        """What the head saves, apart from the logits."""
+        """What the head saves, apart from the logits of the last loss."""
         mixed, mixes = self._layouts.layer_mixes
         saved = self._stack.head.saved(mixed.shard)
         token_bytes = sum(saved_bytes(tensor, mixed.shard) for tensor in saved)
-        return take(_scaled_tokens(mixed) * token_bytes, mixes)
+        return take(_scaled_tokens(mixed) * token_bytes, mixes) + self._mtp_losses
+
+    @cached_property
+    def _mtp_losses(self) -> Column:
+        """What the losses of multi-token prediction save: at most their softmax, in fp32."""
+        depths = len(self._stack.mtp_layers)
+        if not depths:
+            return 0.0
+        return depths * np.minimum(self.loss, self.logit_count * FP32_BYTES)
 
     @cached_property
     def logit_count(self) -> Column:

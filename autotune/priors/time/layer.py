@@ -11,9 +11,10 @@ from autotune.priors.rates import Rates
 from autotune.priors.time.attention import attention_cost
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
 from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
-from autotune.priors.time.scan import index_cost, scan_cost
+from autotune.priors.time.scan import convolution_cost, index_cost, scan_cost
 from autotune.workload.blocks.block import Block
 from autotune.workload.kernels import (
+    Convolution,
     DotProductAttention,
     Elementwise,
     ExpertExchange,
@@ -25,7 +26,7 @@ from autotune.workload.kernels import (
 from autotune.workload.passes import Pass
 from autotune.workload.stack import Layer
 
-DEVICE_CATEGORIES = ("matmul", "attention", "memory_bound", "quantisation")
+DEVICE_CATEGORIES = ("matmul", "attention", "scan", "memory_bound", "quantisation")
 # For each sum over the tp ranks.
 OPERATORS_PER_TP_RANK = 0.25
 # Under torch's tensor parallelism, issuing an operator takes this many times as long.
@@ -74,6 +75,10 @@ class LayerCosts:
         total = costs.forward
         if self._has_backward:
             total = total + costs.backward + self._recomputed(costs.forward, mlp.forward)
+        if "scan" in total:
+            # Only recompute tells a scan from attention, whose place it takes in the results.
+            others = Tally({name: figure for name, figure in total.items() if name != "scan"})
+            total = others + Tally(attention=total["scan"])
         uses_torch_tp = layouts.problem.framework.casts_weights & (layouts.tp > 1)
         slowdown = np.where(uses_torch_tp & ~layouts.compiled, DTENSOR_SLOWDOWN, 1)
         return Tally(total, operators=total["operators"] * slowdown)
@@ -117,7 +122,9 @@ class LayerCosts:
                 )
                 return costs + layouts.context_parallel.cost(rates, layouts.shard, kernel, costs)
             case Scan():
-                return scan_cost(layouts, rates, kernel, self._matmuls.unquantised_flops_per_s)
+                return scan_cost(layouts, rates, kernel)
+            case Convolution():
+                return convolution_cost(layouts, rates, kernel)
             case IndexScores():
                 return index_cost(rates, kernel, self._matmuls.unquantised_flops_per_s)
             case ExpertExchange():
@@ -154,7 +161,7 @@ class LayerCosts:
         by_recompute = layouts.by_recompute
         # Selective recompute keeps attention, every other matmul and the reduce-scatters.
         selective_s = SELECTIVE_MATMUL_SHARE * forward["matmul"]
-        selective_s = selective_s + forward.total_of("memory_bound", "quantisation")
+        selective_s = selective_s + forward.total_of("scan", "memory_bound", "quantisation")
         kernels_s = by_recompute(
             none=0.0,
             attention=forward.total_of("attention"),

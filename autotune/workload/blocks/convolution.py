@@ -1,20 +1,13 @@
-"""LFM2's gated short convolution, and the causal convolution that Mamba-2 and DeltaNet share."""
+"""The gated short convolution, which takes attention's place in most of LFM2's layers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from autotune.workload.blocks.block import Block, Saved
-from autotune.workload.kernels import Elementwise, Kernel, Matmuls
+from autotune.workload.kernels import Convolution, Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard, where
-
-
-def causal_convolution(shard: Shard, channels: Figure) -> Elementwise:
-    """Return the work of a depthwise convolution, with its activation function."""
-    # The fused kernel reads and writes once. Torch also transposes, and activates apart.
-    tensors, operators = (6, 6) if shard.torch_fallback else (2, 3)
-    return Elementwise(shard.tokens * channels * tensors * shard.compute_bytes, operators)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +54,6 @@ class ShortConvolution(Block):
         tensors = where(shard.fused_elementwise, 6, 8)
         return [
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
-            causal_convolution(shard, channels),
+            Convolution(elements=shard.tokens * channels, fused=not shard.torch_fallback),
             Elementwise(shard.tokens * channels * tensors * shard.compute_bytes, operators=7),
         ]

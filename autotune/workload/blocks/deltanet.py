@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from autotune.workload.blocks.block import Block, Saved
-from autotune.workload.blocks.convolution import causal_convolution
 from autotune.workload.blocks.norms import gated_norm
-from autotune.workload.kernels import Elementwise, Kernel, Matmuls, Scan
+from autotune.workload.kernels import Convolution, Elementwise, Kernel, Matmuls, Scan
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, Figure, Shard
 
 # The tokens that the scan takes at a time, in fla and in transformers' fallback.
 CHUNK = 64
-FALLBACK_OPERATORS_PER_CHUNK = 18
+FALLBACK_OPERATORS_PER_CHUNK = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +92,9 @@ class GatedDeltaNet(Block):
         normed_bytes = 2 * self._repeated_keys / shard.tp * shard.compute_bytes
         return [
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
-            causal_convolution(shard, self.conv_width / shard.tp),
+            Convolution(
+                elements=shard.tokens * self.conv_width / shard.tp, fused=not shard.torch_fallback
+            ),
             # Queries and keys are normalised, and the two rates are activated.
             Elementwise(2 * shard.tokens * normed_bytes, operators=12),
             self.scan(shard),
@@ -104,11 +105,15 @@ class GatedDeltaNet(Block):
         """Return the scan's work: a triangular system in each chunk, and a state between chunks."""
         keys, values, scores = self._repeated_keys, self.width, self.value_heads * CHUNK
         flops = 6 * values * self.key_dim + CHUNK * (6 * keys + 4 * values)
-        operators = 15.0
+        operators, looped_bytes = 15.0, 0.0
         if shard.torch_fallback:
-            tensors = 30 * keys + 20 * values + 16 * scores + 9 * self._chunk_states
+            tensors = 36 * keys + 26 * values + 22 * scores + 9 * self._chunk_states
             moved_bytes = FP32_BYTES * tensors
-            operators = 70 + FALLBACK_OPERATORS_PER_CHUNK * shard.seq_len / CHUNK
+            chunks = shard.seq_len / CHUNK
+            operators = 70 + FALLBACK_OPERATORS_PER_CHUNK * chunks
+            # The gradient of each chunk's slice is as large as the whole tensor, and is made and
+            # added in four passes. So backward takes quadratic time.
+            looped_bytes = chunks * 4 * FP32_BYTES * (3 * keys + 2 * values + scores)
         else:
             # Five kernels pass on the system, the corrected keys and values, and the states.
             tensors = 7 * keys + 6 * values + 2 * scores + 2 * self._chunk_states
@@ -120,6 +125,7 @@ class GatedDeltaNet(Block):
             operators=operators,
             exchanged_bytes=tokens * (self.projected_width + self.width) * shard.compute_bytes,
             fused=not shard.torch_fallback,
+            looped_bytes=tokens * looped_bytes,
         )
 
     @property
@@ -146,8 +152,11 @@ class GatedDeltaNet(Block):
     def _saved_by_fallback(self, shard: Shard) -> list[Saved]:
         """Return what transformers' torch code saves. It works in fp32, on a copy for each head."""
         keys, values = self._repeated_keys / shard.tp, self.width / shard.tp
+        # In fp32 no cast makes the heads contiguous, so the matmuls save copies of their own.
+        is_fp32 = shard.compute_bytes == FP32_BYTES
         return [
             Saved("input", shard.input_width(self.hidden)),
+            Saved("contiguous queries and keys", 4 * keys, when=is_fp32),
             Saved("the convolution's input and result", 2 * self.conv_width / shard.tp),
             Saved("queries and keys, scaled and decayed", 8 * keys, FP32_BYTES),
             Saved("values, and their corrections", 3 * values, FP32_BYTES),

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from autotune.workload.blocks.block import Block, Saved
-from autotune.workload.blocks.convolution import causal_convolution
 from autotune.workload.blocks.norms import gated_norm
-from autotune.workload.kernels import Kernel, Matmuls, Scan
+from autotune.workload.kernels import Convolution, Elementwise, Kernel, Matmuls, Scan
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, Figure, Shard, where
 
@@ -90,9 +89,15 @@ class Mamba(Block):
         return (FP32_BYTES * in_fp32 + shard.compute_bytes * elements) / shard.tp
 
     def kernels(self, shard: Shard) -> list[Kernel]:
+        tokens, fused = shard.tokens / shard.tp, not shard.torch_fallback
+        # Megatron's tensors have the sequence first and the scan's the batch, so it copies them.
+        has_a_batch = shard.tokens * shard.cp > shard.seq_len
+        transposes = has_a_batch & (not shard.transformers_code)
+        transposed_bytes = tokens * (self.projected_width + self.width) * shard.compute_bytes
         return [
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
-            causal_convolution(shard, self.conv_width / shard.tp),
+            Elementwise(where(transposes, 2 * transposed_bytes, 0), operators=4),
+            Convolution(elements=tokens * self.conv_width, fused=fused, repeated=fused),
             self.scan(shard),
             gated_norm(shard, self.width / shard.tp),
         ]
@@ -103,7 +108,7 @@ class Mamba(Block):
         scored = self.heads if shard.torch_fallback else self.groups
         flops = 4 * self.width * self.state + 2 * CHUNK * (self.width + scored * self.state)
         if shard.torch_fallback:
-            tensors = 14.0 * self.heads * (CHUNK + self.state) + 20 * self.width
+            tensors = 16.0 * self.heads * (CHUNK + self.state) + 20 * self.width
             moved_bytes = FP32_BYTES * (tensors + 8 * self._chunk_states)
         else:
             # Two kernels read the input. States are written and read in fp32, and again in 16 bits.
