@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
+from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts, unknown_blocks
 from autotune.frameworks.launch import Launch
 from autotune.frameworks.limits import FieldLimit, NotWritten
 from autotune.frameworks.log_format import LogFormat
@@ -36,6 +36,10 @@ class Target:
     """
     blocks: Collection[type[Block]] = TRANSFORMER_BLOCKS
     """The kinds of block that the export knows. A model with any other is refused."""
+    varied_keys: Collection[str] = ()
+    """Those of a model's `variations` that the export writes. A model with any other is refused."""
+    writes_the_model: bool = True
+    """The export states the architecture. Otherwise the user's script builds it, whatever it is."""
     tasks: tuple[TaskName, ...] = ("lm",)
     """The tasks that the export can express."""
     left_to_the_script: Collection[str] = ()
@@ -77,7 +81,14 @@ class Target:
         settings = [setting for setting, is_set in unsupported.items() if is_set]
         if problem.job.task not in self.tasks:
             settings.append(f"job.task={problem.job.task}")
-        return settings + unknown_blocks(problem.model, self.blocks)
+        return settings + self._inexpressible_parts(problem)
+
+    def _inexpressible_parts(self, problem: Problem) -> list[str]:
+        model, image_tokens = problem.model, problem.job.image_tokens
+        if not self.writes_the_model:
+            return [] if model.architecture else unknown_blocks(model, self.blocks)
+        images = [f"job.image_tokens={image_tokens}"] if image_tokens else []
+        return images + unbuilt_parts(model, self.blocks, self.varied_keys)
 
     @cached_property
     def limits_by_field(self) -> dict[str, list[FieldLimit]]:

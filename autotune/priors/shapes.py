@@ -50,7 +50,7 @@ def _size_to_match(shape: Model, field: str, original: Model) -> float | None:
     """Return the value of a size at which the shape has as many parameters as the original."""
     size: int = getattr(shape, field)
     larger = _changed(shape, **{field: size + 1})
-    if larger is None:
+    if larger is None or larger.parameters == shape.parameters:  # or no block has that size
         return None
     return size + (original.parameters - shape.parameters) / (larger.parameters - shape.parameters)
 
@@ -82,6 +82,8 @@ def _wider_experts(shape: Model) -> list[Model]:
 
 def _other_widths(shape: Model, original: Model) -> Iterator[Model]:
     """Yield shapes that are wider and shallower, or narrower and deeper."""
+    if shape.layer_pattern:  # the pattern fixes the depth
+        return
     narrowest, widest = (share * shape.hidden for share in WIDTH_RANGE)
     step = ALIGNED
     while (widest - narrowest) / step > MOST_WIDTHS:

@@ -12,12 +12,16 @@ from typing import Any
 from autotune.priors.kernels import TILE
 from autotune.rules.recipes import divisors
 from autotune.schema.formats import format_of
+from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.model import Model
+from autotune.schema.model_blocks import scans_of
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
+from autotune.workload.blocks.mamba import Mamba
 
 ALIGNED = 64  # elements
 FAST_HEAD_SIZES = (64, 128)
+SCAN_HEAD_SIZES = (32, 64, 128)
 LONG_SEQUENCE = 8192
 
 
@@ -50,7 +54,7 @@ def round_up(size: float, multiple: int) -> int:
 
 def other_heads(model: Model) -> Iterator[dict[str, int]]:
     """Yield the same widths of queries, keys and values, in heads that kernels are built for."""
-    if model.kv_lora_rank:
+    if model.kv_lora_rank or model.v_head_dim or not model.has(ATTENTION):
         return
     for size in FAST_HEAD_SIZES:
         if size != model.head_dim and model.kv_width % size == 0:
@@ -93,6 +97,7 @@ def ffn_alignment(problem: Problem, recipe: Recipe) -> Proposals:
     expert_tp = max(1, recipe.tp // recipe.ep)
     yield from _padding("ffn_hidden", problem.model.ffn_hidden, recipe.tp)
     yield from _padding("expert_ffn_hidden", problem.model.expert_ffn_hidden, expert_tp)
+    yield from _padding("moe_latent", problem.model.moe_latent or 0, 1)
 
 
 @sizing_rule
@@ -107,6 +112,26 @@ def head_size(problem: Problem, recipe: Recipe) -> Proposals:
     fault = f"{problem.model.heads} heads of {problem.model.head_dim} make attention slow"
     for heads in other_heads(problem.model):
         yield Proposal(fault, f"use {heads['heads']} heads of {heads['head_dim']}", model=heads)
+
+
+@sizing_rule
+def scan_alignment(problem: Problem, recipe: Recipe) -> Proposals:
+    """Cut a scan's width into other heads, since its first projection has outputs for each head."""
+    for scan in scans_of(problem.model):
+        outputs = scan.projected_width // recipe.tp
+        if outputs % ALIGNED == 0:
+            continue
+        fault = (
+            f"a rank's projection into the scan has {outputs} outputs, not a multiple of {ALIGNED}"
+        )
+        keys = ("delta_value_heads", "delta_value_dim")
+        if isinstance(scan, Mamba):
+            keys = ("mamba_heads", "mamba_head_dim")
+        for size in SCAN_HEAD_SIZES:
+            heads, left_over = divmod(scan.width, size)
+            if not left_over:
+                sizes = dict(zip(keys, (heads, size), strict=True))
+                yield Proposal(fault, f"use {heads} heads of {size}", model=sizes)
 
 
 @sizing_rule
@@ -211,6 +236,18 @@ def uneven_stages(problem: Problem, recipe: Recipe) -> Proposals:
 
 
 @sizing_rule
+def unlike_stages(problem: Problem, recipe: Recipe) -> Proposals:
+    """Use a number of stages that gives each the same mix of a hybrid's blocks."""
+    pattern = problem.model.layer_pattern
+    if not pattern:
+        return
+    alike = math.gcd(*(pattern.count(letter) for letter in set(pattern)))
+    if alike % recipe.pp:
+        fault = f"{recipe.pp} stages cannot each have the same mix of model.layer_pattern's blocks"
+        yield from _other_values(fault, "pp", divisors(math.gcd(alike, problem.cluster.devices)))
+
+
+@sizing_rule
 def needless_sharding(problem: Problem, recipe: Recipe) -> Proposals:
     """Shard less, or only within a node."""
     if recipe.zero >= 2:
@@ -289,8 +326,9 @@ def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
         "hidden": 1,
         "ffn_hidden": recipe.tp,
         "expert_ffn_hidden": expert_tp,
+        "moe_latent": 1,
     }.items():
-        size, multiple = getattr(problem.model, name), low_format.multiple * shards
+        size, multiple = getattr(problem.model, name) or 0, low_format.multiple * shards
         if size % multiple:
             padded[name] = round_up(size, multiple)
     fault = (

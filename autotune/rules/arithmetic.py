@@ -1,6 +1,8 @@
 """A recorded run must satisfy this much to be estimated. It did run, so no other rule applies."""
 
+from autotune.rules.hybrids import sizes_split_by_tp
 from autotune.schema.errors import BadInput
+from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
@@ -18,8 +20,10 @@ def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None =
         raise BadInput(
             f"micro_batch x dp = {recipe.micro_batch} x {dp} must divide global_batch={batch}."
         )
-    if model.heads % recipe.tp:
-        raise BadInput(f"tp={recipe.tp} must divide heads={model.heads}.")
+    heads = {"heads": model.heads} if model.has(ATTENTION) else {}
+    for name, size in (heads | sizes_split_by_tp(model)).items():
+        if size % recipe.tp:
+            raise BadInput(f"tp={recipe.tp} must divide {name}={size}.")
     if recipe.pp * recipe.vpp > model.layers + 2:
         raise BadInput(
             f"pp x vpp = {recipe.pp} x {recipe.vpp} is more than {model.layers} layers can fill."

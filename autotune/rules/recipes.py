@@ -8,8 +8,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import Literal, get_args, get_origin, get_type_hints
 
+from autotune.rules.hybrids import broken_cp_rule, sizes_split_by_tp
 from autotune.rules.legal import Legal
 from autotune.schema.formats import computing_format
+from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.offload import PARAMETERS_ONLY, OffloadPart, offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
@@ -61,14 +63,17 @@ def _switch(can_be_on: bool, rule: str) -> Legal:
 def _tp(problem: Problem) -> Legal:
     model, cluster, framework = problem.model, problem.cluster, problem.framework
     heads = "heads" if framework.replicates_kv else "kv_heads"
-    names = (heads, "ffn_hidden", "expert_ffn_hidden", "shared_expert_ffn_hidden")
+    names = [heads] if model.has(ATTENTION) else []
+    names += ["ffn_hidden", "expert_ffn_hidden", "shared_expert_ffn_hidden"]
     widths = {name: getattr(model, name) for name in names if getattr(model, name)}
+    widths |= sizes_split_by_tp(model)
     if framework.tp_across_nodes:
         devices, scope = cluster.devices, "the cluster"
     else:
         devices, scope = cluster.devices_on_a_node, "a node"
     splits = divisors(math.gcd(devices, *widths.values()))
-    values = tuple(tp for tp in splits if model.kv_heads % tp == 0 or tp % model.kv_heads == 0)
+    kv_heads = model.kv_heads if model.has(ATTENTION) else 1
+    values = tuple(tp for tp in splits if kv_heads % tp == 0 or tp % kv_heads == 0)
     settings = ", ".join(f"model.{name}={width}" for name, width in widths.items())
     return Legal(
         values,
@@ -83,10 +88,15 @@ def _tp(problem: Problem) -> Legal:
 def _cp(problem: Problem, tp: int) -> Legal:
     devices, seq_len = problem.cluster.devices // tp, problem.job.seq_len
     values = tuple(cp for cp in divisors(devices) if cp == 1 or seq_len % (2 * cp) == 0)
+    rule = (
+        f"cp must divide cluster.devices / tp = {devices}, "
+        f"and twice cp must divide job.seq_len={seq_len}"
+    )
+    broken = {cp: broken_cp_rule(problem.model, tp, cp) for cp in values[1:]}
+    values = tuple(cp for cp in values if not broken.get(cp))
     return Legal(
         values,
-        f"cp must divide cluster.devices / tp = {devices}, "
-        f"and twice cp must divide job.seq_len={seq_len}",
+        ", and ".join([rule, *dict.fromkeys(filter(None, broken.values()))]),
         searched=tuple(cp for cp in values if cp == 1 or seq_len // cp >= SHORTEST_CP_SHARD),
     )
 

@@ -79,6 +79,12 @@ def block_of(model: "Model", letter: str, window: int | None = None) -> Block:
     return _mlp(model, model.ffn_hidden)
 
 
+def scans_of(model: "Model") -> list[Mamba | GatedDeltaNet]:
+    """Return each kind of block with a scan that the model has."""
+    scans: dict[str, Mamba | GatedDeltaNet] = {MAMBA: _mamba(model), DELTANET: _deltanet(model)}
+    return [scan for letter, scan in scans.items() if model.has(letter)]
+
+
 def _norms(model: "Model", blocks: int) -> Norms:
     """Return the norms of a layer of so many blocks."""
     per_block = 2 if model.pre_norms and model.post_norms else 1

@@ -60,6 +60,45 @@ def test_megatron(tmp_path):
             assert sum(map(sum, found["layout"])) == problem.model.layers
 
 
+def test_megatron_hybrids(tmp_path):
+    models = (
+        "nemotron3-nano",
+        "nemotron3-super model.layer_pattern=MEM*EMEMEM*E model.mtp_layers=2",
+        "nemotron-h-56b model.layer_pattern=MMMM",
+        "qwen3.5-35b-a3b model.mtp_layers=1",
+        "qwen3.5-27b",
+        "glm-5 model.layers=6 model.index_topk=null model.mtp_layers=1",
+    )
+    jobs = jobs_on((B200,), models)
+    for problem, recipe, found in parsed("megatron", jobs, tmp_path, *EXAMPLE.split()):
+        assert_has(found, megatron_hybrid(problem.model), recipe)
+        assert_has(found, megatron_layout(problem, recipe), recipe)
+        assert_has(found, megatron_memory_and_precision(recipe), recipe)
+        if problem.model.layer_pattern:
+            blocks = found["hybrid_layer_pattern"].partition("/")[0].replace("|", "")
+            assert blocks == problem.model.layer_pattern.replace("D", "G")
+
+
+def megatron_hybrid(model):
+    expected = {
+        "num_layers": len(model.layer_pattern) if model.layer_pattern else model.layers,
+        "mtp_num_layers": model.mtp_layers or None,
+        "moe_latent_size": model.moe_latent,
+        "moe_shared_expert_gate": model.shared_expert_gate,
+        "attention_output_gate": model.attention_gate,
+        "activation": {"silu": "silu", "relu2": "squared_relu"}[model.activation],
+        "position_embedding_type": "rope" if model.rope_share else "none",
+        "rotary_percent": model.rope_share or 1,
+    }
+    if model.has("M"):
+        expected |= {"mamba_num_heads": model.mamba_heads, "mamba_state_dim": model.mamba_state}
+    if model.has("D"):
+        expected["linear_num_value_heads"] = model.delta_value_heads
+    if model.v_head_dim:
+        expected["v_head_dim"] = model.v_head_dim
+    return expected
+
+
 def megatron_model(model):
     activations = {"silu": "silu", "gelu_tanh": "gelu", "clamped_swiglu": "quick_gelu"}
     expected = {

@@ -211,6 +211,18 @@ def test_every_preset_loads_and_describes_itself():
         ("gpt-oss-20b", 20_914_757_184),
         ("instella-3b", 3_112_675_840),
         ("olmoe-1b-7b", 6_919_161_856),
+        # Transformers 5.27 counts these, for the config.json that each preset cites.
+        ("deepseek-v3.2", 671_877_929_216),
+        ("glm-5", 743_911_199_232),
+        ("gpt-oss-120b", 116_829_156_672),
+        ("kimi-k2", 1_026_408_209_408),
+        ("minimax-m2.5", 228_689_748_992),
+        ("nemotron-h-56b", 56_324_350_464),
+        ("nemotron3-nano", 31_577_937_344),
+        ("nemotron3-super", 120_668_687_360),
+        ("qwen3.5-27b", 26_895_998_464),
+        ("qwen3.5-35b-a3b", 34_660_610_688),
+        ("qwen3.5-397b-a17b", 396_346_350_336),
     ],
 )
 def test_presets_have_their_published_parameter_counts(name, parameters):

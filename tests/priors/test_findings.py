@@ -12,11 +12,16 @@ from support.requests import explained, request_of, step_s
 GPT = "model=gpt3-2.7b cluster=a100-80gb recipe.zero=1"
 LLAMA = "model=llama3-8b cluster=h100 framework=megatron"
 MOE = "model=qwen3-30b-a3b cluster=h200 cluster.devices=32 framework=megatron"
+HYBRID = "model=nemotron-h-56b cluster=h200 framework=megatron"
 BROKEN = {
     "vocab_alignment": GPT,
     "ffn_alignment": f"{LLAMA} model.ffn_hidden=10922",
     "hidden_alignment": f"{LLAMA} model.hidden=4100 model.head_dim=128",
     "head_size": GPT,
+    "scan_alignment": (
+        f"{HYBRID} model.layer_pattern=M-M* model.mamba_heads=252 model.mamba_groups=1"
+    ),
+    "unlike_stages": f"{HYBRID} model.layer_pattern=MMM*---- recipe.pp=4",
     "wave_quantisation": (
         f"{GPT} job.seq_len=1024 model.ffn_hidden=10496 recipe.compile=true framework.launch_us=1"
     ),

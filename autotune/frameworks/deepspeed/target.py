@@ -1,5 +1,6 @@
 """This describes DeepSpeed as a target."""
 
+from autotune.frameworks.blocks import ALL_BLOCKS
 from autotune.frameworks.deepspeed.export import SCRIPT_FIELDS, WRITTEN_FIELDS, export
 from autotune.frameworks.deepspeed.limits import LIMITS
 from autotune.frameworks.deepspeed.log import LOG_FORMATS, logging_every_step
@@ -10,6 +11,8 @@ TARGET = Target(
     release="DeepSpeed 0.20.3",
     write=export,
     recipe_fields=(*WRITTEN_FIELDS, *SCRIPT_FIELDS),
+    blocks=ALL_BLOCKS,
+    writes_the_model=False,
     left_to_the_script=SCRIPT_FIELDS,
     limits=LIMITS,
     log_formats=LOG_FORMATS,

@@ -1,7 +1,8 @@
-"""Export a run as the flags of Megatron-LM's pretrain_gpt.py."""
+"""Export a run as the flags of Megatron-LM's pretrain_gpt.py, or of its pretrain_hybrid.py."""
 
 import math
 
+from autotune.frameworks.blocks import TRANSFORMER_BLOCKS
 from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
 from autotune.frameworks.launch import (
     SCRIPT,
@@ -10,6 +11,12 @@ from autotune.frameworks.launch import (
     flags,
     steps_of,
     torchrun,
+)
+from autotune.frameworks.megatron.hybrid import (
+    PATTERN,
+    layers_in_megatron,
+    scan_flags,
+    written_pattern,
 )
 from autotune.frameworks.megatron.kept import kept_environment, with_kept_flags
 from autotune.frameworks.megatron.keys import (
@@ -23,18 +30,35 @@ from autotune.frameworks.megatron.keys import (
 )
 from autotune.frameworks.megatron.limits import needs_whole_sequences
 from autotune.schema.formats import computing_format
+from autotune.schema.layer_pattern import ATTENTION, DELTANET, MAMBA
 from autotune.schema.model import Model
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 from autotune.schema.strategies import recomputed_layers
+from autotune.workload.blocks.block import Block
+from autotune.workload.blocks.deltanet import GatedDeltaNet
+from autotune.workload.blocks.latent_experts import LatentExperts
+from autotune.workload.blocks.mamba import Mamba
+from autotune.workload.blocks.multi_token import MtpProjection
 
 WRITTEN_FIELDS = (
     *FLAGS,
     *("vpp", "pp_schedule", "offload", "zero", "shard_group", "optimizer"),
     *("attention_kernel", "recompute", "recompute_share"),
     *("precision", "scaling", "bf16_last_layers", "grad_dtype"),
+)
+WRITTEN_BLOCKS: tuple[type[Block], ...] = (
+    *TRANSFORMER_BLOCKS,
+    Mamba,
+    GatedDeltaNet,
+    LatentExperts,
+    MtpProjection,
+)
+VARIED_KEYS = (
+    *("layer_pattern", "attention_gate", "v_head_dim", "rope_share"),
+    *("shared_expert_gate", "activation"),
 )
 LOW_PRECISION_FLAGS: dict[str, Flags] = {
     "fp8-tensorwise": {"fp8-format": "hybrid", "fp8-recipe": "tensorwise"},
@@ -45,10 +69,11 @@ LOW_PRECISION_FLAGS: dict[str, Flags] = {
 # As in the built-in trainer, one learning rate serves Muon and AdamW.
 MUON_FLAGS: Flags = {"optimizer": "muon", "muon-extra-scale-factor": 0.2}
 HYPERPARAMETER_FLAGS = {"learning_rate": "lr", "adam_eps": "adam-eps", "grad_clip": "clip-grad"}
-EXAMPLE = "pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer --train-iters 20"
+EXAMPLE_FLAGS = "--mock-data --tokenizer-type NullTokenizer --train-iters 20"
 ACTIVATION_FLAGS: dict[str, Flags] = {
     "silu": {"swiglu": True},
     "gelu": {"no-bias-gelu-fusion": True},
+    "relu2": {"squared-relu": True},
     "clamped_swiglu": {
         "quick-geglu": True,
         "activation-func-clamp-value": 7.0,
@@ -64,14 +89,16 @@ def export(run: Run) -> Launch:
     values = {
         **_model(model, problem.job.seq_len),
         **_attention(model),
+        **scan_flags(model),
         **_experts(model),
         **_job(problem),
         **recipe_flags(problem, recipe),
     }
     values = with_kept_flags(values, run.kept, recipe)
+    example = f"pretrain_{'hybrid' if model.layer_pattern else 'gpt'}.py {EXAMPLE_FLAGS}"
     return Launch(
         command=[*torchrun(problem.cluster), [SCRIPT], *flags(values)],
-        example=EXAMPLE if problem.job.states("learning_rate") else f"{EXAMPLE} --lr YOUR_RATE",
+        example=example if problem.job.states("learning_rate") else f"{example} --lr YOUR_RATE",
         environment={CONNECTIONS: connections(recipe, values), **kept_environment(values)},
         changes=_changes(problem, recipe),
     )
@@ -83,7 +110,7 @@ def recipe_flags(problem: Problem, recipe: Recipe) -> Flags:
         **_layout(problem, recipe),
         **_sharding(problem, recipe),
         **_memory(problem.model, recipe),
-        **_precision(recipe),
+        **_precision(problem.model, recipe),
     }
 
 
@@ -112,7 +139,11 @@ def _changes(problem: Problem, recipe: Recipe) -> list[str]:
         changes.append("Set Muon's momentum. Trials use --muon-momentum 0.95 --muon-nesterov.")
     if job.lengths:
         changes.append(f"Feed it {describe_batches(problem)}.")
-    if not problem.model.learned_positions:
+    if problem.model.has(MAMBA):
+        changes.append("Install mamba-ssm and causal-conv1d.")
+    if problem.model.has(DELTANET):
+        changes.append("Install flash-linear-attention.")
+    if _positions(problem.model) == "rope":
         changes.append("If your checkpoint scales RoPE, add its flags, such as --use-rope-scaling.")
     if problem.model.experts:
         changes.append("Add your load balancing, such as --moe-aux-loss-coeff.")
@@ -128,11 +159,19 @@ def _copied(recipe: Recipe, *fields: str) -> Flags:
     return {FLAGS[field]: getattr(recipe, field) for field in fields}
 
 
+def _positions(model: Model) -> str:
+    if model.learned_positions:
+        return "learned_absolute"
+    return "rope" if model.rope_share and model.has(ATTENTION) else "none"
+
+
 def _model(model: Model, seq_len: int) -> Flags:
+    has_rope = _positions(model) == "rope"
     return {
-        "num-layers": model.layers,
+        "num-layers": layers_in_megatron(model, model.layers),
+        "mtp-num-layers": model.mtp_layers or None,
         "hidden-size": model.hidden,
-        "ffn-hidden-size": model.ffn_hidden or model.expert_ffn_hidden,
+        "ffn-hidden-size": model.ffn_hidden or model.expert_ffn_hidden or None,
         "vocab-size": model.vocab,
         "untie-embeddings-and-output-weights": not model.tied_embeddings,
         **ACTIVATION_FLAGS.get(model.activation, {}),
@@ -140,18 +179,23 @@ def _model(model: Model, seq_len: int) -> Flags:
         "norm-epsilon": model.norm_eps,
         "disable-bias-linear": not model.mlp_bias,
         "add-qkv-bias": model.qkv_bias,
-        "position-embedding-type": "learned_absolute" if model.learned_positions else "rope",
+        "position-embedding-type": _positions(model),
         "max-position-embeddings": model.learned_positions or seq_len,
-        "rotary-base": None if model.learned_positions else round(model.rope_theta),
+        "rotary-base": round(model.rope_theta) if has_rope else None,
+        "rotary-percent": model.rope_share if has_rope and model.rope_share < 1 else None,
     }
 
 
 def _attention(model: Model) -> Flags:
+    if not model.has(ATTENTION):
+        # Megatron asks for heads all the same, and for tp to divide them.
+        return {"num-attention-heads": model.mamba_groups or model.delta_key_heads or model.hidden}
     values: Flags = {
         "num-attention-heads": model.heads,
         "kv-channels": model.head_dim,
         "qk-layernorm": model.qk_norm == "per_head" or bool(model.kv_lora_rank),
         "softmax-type": "learnable" if model.attention_sinks else None,
+        "attention-output-gate": model.attention_gate,
     }
     if model.kv_lora_rank:
         return values | {
@@ -160,7 +204,7 @@ def _attention(model: Model) -> Flags:
             "kv-lora-rank": model.kv_lora_rank,
             "qk-head-dim": model.head_dim,
             "qk-pos-emb-head-dim": model.rope_head_dim,
-            "v-head-dim": model.head_dim,
+            "v-head-dim": model.v_head_dim or model.head_dim,
             "rope-type": "rope",
             "no-rope-fusion": True,  # latent attention fuses only YaRN
         }
@@ -182,8 +226,10 @@ def _experts(model: Model) -> Flags:
         "num-experts": model.experts,
         "moe-ffn-hidden-size": model.expert_ffn_hidden,
         "moe-shared-expert-intermediate-size": model.shared_expert_ffn_hidden or None,
+        "moe-shared-expert-gate": model.shared_expert_gate,
+        "moe-latent-size": model.moe_latent,
     }
-    if model.dense_layers:
+    if model.dense_layers and not model.layer_pattern:
         values["moe-layer-freq"] = f"[0]*{model.dense_layers}+[1]*{model.expert_layers}"
     values |= {
         "moe-router-topk": model.experts_per_token,
@@ -215,10 +261,13 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
     if recipe.cp > 1 and needs_whole_sequences(model):
         values["cp-comm-type"] = "a2a"
     values |= _copied(recipe, "pp")
-    if model.layers % (recipe.pp * recipe.vpp):
+    is_uneven = model.layers % (recipe.pp * recipe.vpp)
+    if model.layer_pattern:
+        values[PATTERN] = written_pattern(model, problem.chunks(recipe, "blocks"))
+    elif is_uneven:
         chunks = problem.chunks(recipe, "blocks")
         layers = [f"t*{len(chunk)}" if chunk else "" for chunk in chunks]
-        values[LAYOUT] = f"E{'|'.join(layers)}L"
+        values[LAYOUT] = f"E{'|'.join(layers)}{'m' * model.mtp_layers}L"
     elif recipe.vpp > 1:
         values[VIRTUAL_STAGES] = recipe.vpp
     if model.experts:
@@ -254,7 +303,7 @@ def _memory(model: Model, recipe: Recipe) -> Flags:
         values["attention-backend"] = "unfused"
     values |= _copied(recipe, "fused_loss")
     if "activations" in offloaded(recipe.offload):
-        values["cpu-offloading-num-layers"] = model.layers - 1
+        values["cpu-offloading-num-layers"] = layers_in_megatron(model, model.layers) - 1
     if recipe.steps_on_host:
         values |= {
             "optimizer-cpu-offload": True,
@@ -277,11 +326,11 @@ def _recompute(model: Model, recipe: Recipe) -> Flags:
     return {
         "recompute-granularity": "full",
         "recompute-method": method,
-        "recompute-num-layers": layers,
+        "recompute-num-layers": layers_in_megatron(model, layers),
     }
 
 
-def _precision(recipe: Recipe) -> Flags:
+def _precision(model: Model, recipe: Recipe) -> Flags:
     dtype = computing_format(recipe.precision)
     values: Flags = {
         "bf16": dtype == "bf16",
@@ -294,6 +343,6 @@ def _precision(recipe: Recipe) -> Flags:
         values |= {
             "first-last-layers-bf16": True,
             "num-layers-at-start-in-bf16": 0,
-            "num-layers-at-end-in-bf16": recipe.bf16_last_layers,
+            "num-layers-at-end-in-bf16": layers_in_megatron(model, recipe.bf16_last_layers),
         }
     return values

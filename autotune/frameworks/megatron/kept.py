@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, PATTERN
 from autotune.frameworks.megatron.keys import (
     LAYOUT,
     OFF_SWITCHES,
@@ -306,7 +307,9 @@ def with_kept_flags(values: Flags, kept: KeptSettings | None, recipe: Recipe) ->
         for name, value in arguments.items():
             values.pop(name.replace("_", "-"), None)
             values[flag_of(name)] = not value if name in OFF_SWITCHES else value
-        if group is UNEVEN_STAGES:  # A layout has the virtual stages in it.
+        if group is UNEVEN_STAGES and PATTERN in values:  # They take the separators' place.
+            values[PATTERN] = str(values[PATTERN]).replace(CHUNK_SEPARATOR, "")
+        elif group is UNEVEN_STAGES:  # A layout has the virtual stages in it.
             values[VIRTUAL_STAGES] = None if values[LAYOUT] or recipe.vpp == 1 else recipe.vpp
     layout, depth = values.get(LAYOUT), values.get("mtp-num-layers")
     if isinstance(layout, str) and isinstance(depth, int) and "m" not in layout:

@@ -1,13 +1,26 @@
 """These are the recipes, models and jobs that Megatron cannot be told to run."""
 
 from autotune.frameworks.limits import NO_FLASH_1, Limit
+from autotune.schema.layer_pattern import MAMBA, MLP
 from autotune.schema.model import Model
+from autotune.schema.model_blocks import scans_of
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import LOW_PRECISIONS
+
+MAMBA_CONV_KERNEL = 4
 
 
 def needs_whole_sequences(model: Model) -> bool:
     """Return whether attention has a window or sinks, which ring attention cannot run."""
     return bool(model.sliding_window) or model.attention_sinks
+
+
+def _scans_suit(problem: Problem, precision: str) -> bool:
+    """Return whether the first projection of each scan has a width that this precision takes."""
+    if precision not in LOW_PRECISIONS:
+        return True
+    multiple = 32 if precision == "mxfp8" else 16
+    return all(scan.projected_width % multiple == 0 for scan in scans_of(problem.model))
 
 
 LIMITS = (
@@ -66,6 +79,10 @@ LIMITS = (
         lambda _, optimizer, precision: (optimizer, precision) != ("muon", "fp16"),
     ),
     Limit(
+        "under 16 bits, a scan's first projection needs a width that 16 divides, or 32 in mxfp8",
+        _scans_suit,
+    ),
+    Limit(
         "the layers in BF16 must all be on the last stage",
         lambda problem, pp, bf16_last_layers: bf16_last_layers <= problem.model.layers // pp,
     ),
@@ -86,6 +103,25 @@ def unsupported_settings(problem: Problem) -> dict[str, object]:
         "a sigmoid router without model.normalized_routing": (
             model.router == "sigmoid" and not model.normalized_routing
         ),
+        "model.v_head_dim without latent attention": (
+            model.v_head_dim not in (None, model.head_dim) and not model.kv_lora_rank
+        ),
+        "model.rope_share with latent attention": model.kv_lora_rank and model.rope_share != 1,
+        "model.mtp_layers with learned positions": model.mtp_layers and model.learned_positions,
+        **(_unsupported_in_a_hybrid(model) if model.layer_pattern else {}),
+    }
+
+
+def _unsupported_in_a_hybrid(model: Model) -> dict[str, object]:
+    return {
+        "latent attention in a hybrid": model.kv_lora_rank,
+        "model.sliding_window in a hybrid": model.sliding_window,
+        "biases in a hybrid": model.mlp_bias,  # its one switch would give the scans biases too
+        f"Mamba-2 with model.conv_kernel={model.conv_kernel}": (
+            model.has(MAMBA) and model.conv_kernel != MAMBA_CONV_KERNEL
+        ),
+        # Its parser would take the pattern for a flag.
+        "a model.layer_pattern that begins with an MLP": model.pattern.startswith(MLP),
     }
 
 
@@ -94,4 +130,5 @@ def _has_activation(model: Model) -> bool:
     if model.gated_mlp:
         return model.activation in ("silu", "clamped_swiglu")
     # Only the kernel that also adds the bias has the tanh form.
-    return model.activation == "gelu" or (model.activation == "gelu_tanh" and model.mlp_bias)
+    has_tanh_form = model.activation == "gelu_tanh" and model.mlp_bias
+    return model.activation in ("gelu", "relu2") or has_tanh_form

@@ -1,6 +1,6 @@
 """This describes Megatron-LM as a target."""
 
-from autotune.frameworks.megatron.export import WRITTEN_FIELDS, export
+from autotune.frameworks.megatron.export import VARIED_KEYS, WRITTEN_BLOCKS, WRITTEN_FIELDS, export
 from autotune.frameworks.megatron.kept import unsuited_settings
 from autotune.frameworks.megatron.limits import LIMITS, unsupported_settings
 from autotune.frameworks.megatron.log import LOG_FORMATS, logging_every_step
@@ -11,6 +11,8 @@ TARGET = Target(
     release="Megatron Core 0.21.0",
     write=export,
     recipe_fields=WRITTEN_FIELDS,
+    blocks=WRITTEN_BLOCKS,
+    varied_keys=VARIED_KEYS,
     limits=LIMITS,
     unsupported_settings=unsupported_settings,
     log_formats=LOG_FORMATS,

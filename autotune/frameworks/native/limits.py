@@ -7,7 +7,7 @@ its own rules, written like those of `autotune.rules.recipes`. None means that o
 from collections.abc import Callable, Mapping
 from typing import get_args
 
-from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unknown_blocks
+from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts
 from autotune.frameworks.limits import FieldLimit
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES, divisors, micro_batches_of
@@ -81,10 +81,12 @@ def _tp(problem: Problem) -> Legal | None:
 
 
 @_limit
-def _cp(problem: Problem, tp: int) -> Legal:
+def _cp(problem: Problem, tp: int) -> Legal | None:
     if problem.job.padded:
         return Legal((1,), f"cp needs a length that it divides, and {_VARYING_SHAPES}")
     heads = problem.model.heads // tp
+    if not heads:
+        return None
     return Legal(
         divisors(heads),
         f"the trainer's cp shares out the heads, so it must divide model.heads / tp = {heads}",
@@ -346,11 +348,10 @@ def left_to_transformers(problem: Problem) -> list[str]:
     unsupported = {
         f"job.task={job.task}": job.task != "lm",
         f"job.lora_targets={'+'.join(other_targets)}": other_targets,
-        f"model.architecture={model.architecture}": model.architecture,
         f"job.image_tokens={job.image_tokens}": job.image_tokens,
     }
     settings = [setting for setting, is_set in unsupported.items() if is_set]
-    return settings + unknown_blocks(model, TRANSFORMER_BLOCKS)
+    return settings + unbuilt_parts(model, TRANSFORMER_BLOCKS)
 
 
 def check_trainable(problem: Problem) -> None:

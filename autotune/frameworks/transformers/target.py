@@ -1,5 +1,6 @@
 """This describes the Hugging Face Trainer as a target."""
 
+from autotune.frameworks.blocks import ALL_BLOCKS
 from autotune.frameworks.targets import Target
 from autotune.frameworks.transformers.arguments import logging_every_step
 from autotune.frameworks.transformers.export import SCRIPT_FIELDS, WRITTEN_FIELDS, export
@@ -10,6 +11,8 @@ TARGET = Target(
     release="transformers 5.27 and Accelerate 1.16",
     write=export,
     recipe_fields=(*WRITTEN_FIELDS, *SCRIPT_FIELDS),
+    blocks=ALL_BLOCKS,
+    writes_the_model=False,
     left_to_the_script=SCRIPT_FIELDS,
     limits=LIMITS,
     unsupported_settings=unsupported_settings,

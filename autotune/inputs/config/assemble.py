@@ -24,6 +24,7 @@ from autotune.inputs.config.compose import Composed
 from autotune.inputs.config.frameworks import build_framework, named_framework
 from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
+from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import Config
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
@@ -97,6 +98,7 @@ def assemble_request(
         if other_models:
             model_axes = ("name",)  # a case's own model has the case's name
 
+    is_this_machine = ray.address is None and is_local(config["cluster"])
     return Request(
         problem=problem,
         axes=choices.axes,
@@ -119,6 +121,7 @@ def assemble_request(
             *_architecture_notes([problem.model, *(case.model for case in cases)], job),
             *job_notes,
             *framework_notes,
+            *kernel_package_notes(problem, is_this_machine=is_this_machine),
             *rated.notes,
             *choices.notes,
             *kept_notes,

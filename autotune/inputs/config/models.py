@@ -18,7 +18,7 @@ from autotune.schema.profile_blocks import profiled_stack
 from autotune.schema.recipe import as_typed
 
 # Null in one of these means that it follows from the other fields.
-DERIVED_FIELDS = ("kv_heads", "head_dim", "ffn_hidden")
+DERIVED_FIELDS = ("layers", "heads", "kv_heads", "head_dim", "ffn_hidden")
 MAX_MODELS = 1000
 
 
@@ -92,7 +92,7 @@ def _model_as_stated(section: dict[str, Any]) -> Model:
     stated = {
         name: value
         for name, value in section.items()
-        if value is not None or name not in (*DERIVED_FIELDS, "layers", "heads")
+        if value is not None or name not in DERIVED_FIELDS
     }
     pattern = convert("model.layer_pattern", stated.get("layer_pattern"), str | None)
     if pattern is None:

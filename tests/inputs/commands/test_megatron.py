@@ -81,6 +81,22 @@ def test_the_flags_give_the_model_the_job_and_the_recipe():
     assert "No estimate" not in tuning.notes
 
 
+def test_a_hybrids_pattern_gives_its_blocks_and_is_edited_for_other_stages():
+    tuning = Tuning(
+        f"{TORCHRUN} pretrain_hybrid.py --hybrid-layer-pattern 'M-|G-|M-|*-/*-' --hidden-size 1024 "
+        "--num-attention-heads 16 --mamba-state-dim 64 --squared-relu --vocab-size 32000 "
+        "--position-embedding-type none --seq-length 1024 --micro-batch-size 1 --bf16 "
+        "--global-batch-size 64 --pipeline-model-parallel-size 2"
+    )
+    model = tuning.problem.model
+    assert (model.layer_pattern, model.layers, model.mtp_layers) == ("M-D-M-*-", 8, 1)
+    assert (model.mamba_heads, model.mamba_state, model.delta_value_heads) == (32, 64, 32)
+    assert (model.activation, model.rope_share, tuning.baseline.vpp) == ("relu2", 0, 2)
+    assert tuning.edits(vpp=1, pp_schedule="1f1b") == {
+        "--hybrid-layer-pattern": ("M-|G-|M-|*-/*-", "M-G-|M-*-/*-")
+    }
+
+
 def test_what_is_not_stated_has_megatrons_default():
     tuning = Tuning(GPT)
     model = tuning.problem.model
@@ -105,7 +121,7 @@ def test_the_vocabulary_is_the_tokenizers_or_is_said_to_be_assumed(here):
 
 
 @pytest.mark.parametrize(
-    "command", [f"{DENSE} --hybrid-layer-pattern M*M-", "python pretrain_gpt.py"]
+    "command", [f"{DENSE} --hybrid-layer-pattern M*K-", "python pretrain_gpt.py"]
 )
 def test_a_model_that_cannot_be_told_is_none(command):
     assert reading_of(command).model is None

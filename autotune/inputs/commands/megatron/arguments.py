@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, MTP_SEPARATOR
 from autotune.frameworks.megatron.kept import USUAL
 from autotune.frameworks.megatron.keys import OFF_SWITCHES, RENAMED_FLAGS, Arguments, flag_of
 from autotune.inputs.commands.words import flag_name
@@ -56,6 +57,18 @@ MODEL_DEFAULTS: Arguments = {
     **dict.fromkeys(("disable_bias_linear", "add_qkv_bias", "moe_router_pre_softmax"), False),
     **dict.fromkeys(("untie_embeddings_and_output_weights", "no_position_embedding"), False),
     **dict.fromkeys(("use_rotary_position_embeddings", "no_bias_gelu_fusion"), False),
+    **dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern")),
+    **dict.fromkeys(("mamba_num_heads", "moe_latent_size")),
+    **dict.fromkeys(("attention_output_gate", "moe_shared_expert_gate"), False),
+    "mamba_head_dim": 64,
+    "mamba_state_dim": 128,
+    "mamba_num_groups": 8,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rotary_percent": 1.0,
     "num_query_groups": 1,
     "normalization": "LayerNorm",
     "norm_epsilon": 1e-5,
@@ -127,6 +140,10 @@ def final_arguments(stated: Arguments, devices: int | None) -> Arguments:
     if min(tp, cp, pp, arguments["expert_model_parallel_size"]) < 1:
         raise BadInput("Each of Megatron's parallel sizes must be at least 1.")
     arguments["num_layers"] = arguments["num_layers"] or _whole(stated.get("encoder_num_layers"))
+    pattern = arguments["hybrid_layer_pattern"] or arguments["hybrid_override_pattern"]
+    if pattern:
+        arguments["hybrid_layer_pattern"] = str(pattern)
+        arguments["num_layers"] = len(_main_pattern(arguments).replace(CHUNK_SEPARATOR, ""))
     arguments["seq_length"] = arguments["seq_length"] or _whole(stated.get("encoder_seq_length"))
     arguments["virtual_pipeline_model_parallel_size"] = _virtual_stages(arguments)
     arguments["expert_tensor_parallel_size"] = arguments["expert_tensor_parallel_size"] or tp
@@ -163,10 +180,17 @@ def _whole(word: object) -> int | None:
     return int(word) if isinstance(word, str) and word.isdecimal() else None
 
 
+def _main_pattern(arguments: Arguments) -> str:
+    """Return a hybrid's pattern without its depths of multi-token prediction."""
+    return str(arguments["hybrid_layer_pattern"]).partition(MTP_SEPARATOR)[0]
+
+
 def _virtual_stages(arguments: Arguments) -> int | None:
     pp = arguments["pipeline_model_parallel_size"]
     stages = arguments["num_virtual_stages_per_pipeline_rank"]
-    if layout := arguments["pipeline_model_parallel_layout"]:
+    if arguments["hybrid_layer_pattern"]:
+        stages = len(_main_pattern(arguments).split(CHUNK_SEPARATOR)) // pp
+    elif layout := arguments["pipeline_model_parallel_layout"]:
         stages = _chunks_in(str(layout)) // pp
     elif layers_per_chunk := arguments["num_layers_per_virtual_pipeline_stage"]:
         if arguments["num_layers"] is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.frameworks.megatron.export import WRITTEN_FIELDS, connections, recipe_flags
+from autotune.frameworks.megatron.hybrid import MTP_SEPARATOR, OLDER_PATTERN, PATTERN
 from autotune.frameworks.megatron.kept import GROUPS, UNEVEN_STAGES, with_kept_flags
 from autotune.frameworks.megatron.keys import (
     CONNECTIONS,
@@ -78,6 +79,8 @@ def _pinned_fields(
         yield BATCH_FIELDS, "every batch of the schedule would have to suit them"
     if arguments.get("ckpt_format") == "torch" and flags.has("load"):
         yield ("tp", "pp", "vpp", "ep", "zero"), "--ckpt-format torch loads in one layout only"
+    if flags.has(OLDER_PATTERN):
+        yield ("pp", "vpp"), f"a release that needs --{OLDER_PATTERN} cannot be told its stages"
     if arguments["use_torch_fsdp2"]:
         yield ("ep",), "--use-torch-fsdp2 has no expert parallelism"
     if arguments["deterministic_mode"]:
@@ -135,6 +138,12 @@ def _flags_of(
     values = with_kept_flags(recipe_flags(problem, recipe), kept, recipe)
     if not flags.has("overlap-param-gather"):
         values.pop("overlap-param-gather", None)
+    if PATTERN in values:
+        # The user's own blocks for multi-token prediction stay as they are.
+        flag = OLDER_PATTERN if flags.has(OLDER_PATTERN) else PATTERN
+        main = str(values.pop(PATTERN)).partition(MTP_SEPARATOR)[0]
+        _, separator, depths = str(flags.value_of(flag)).partition(MTP_SEPARATOR)
+        values[flag] = main + separator + depths
     prefers_layers = flags.has(LAYERS_PER_CHUNK) or not flags.exists(VIRTUAL_STAGES)
     is_even = not any(values.get(flag_of(name)) for name in UNEVEN_STAGES.usual)
     if values.get(VIRTUAL_STAGES) and prefers_layers and is_even:

@@ -4,17 +4,20 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from autotune.frameworks.megatron.hybrid import read_pattern
 from autotune.frameworks.megatron.keys import Arguments
 from autotune.inputs.files import read_mapping, user_path
 from autotune.schema.errors import BadInput
+from autotune.schema.layer_pattern import ATTENTION, DELTANET, EXPERTS, MAMBA
 
 REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 # Any of these arguments gives the model layers that the `model` section cannot describe.
 OTHER_ARCHITECTURES = (
-    *("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model", "decoder_num_layers"),
-    *("experimental_attention_variant", "heterogeneous_layers_config_path", "yaml_cfg"),
+    *("decoder_num_layers", "experimental_attention_variant"),
+    *("heterogeneous_layers_config_path", "yaml_cfg"),
 )
-OTHER_PROGRAMS = re.compile(r"bert|t5|mamba|hybrid|vlm|vision|retro")
+OTHER_PROGRAMS = re.compile(r"bert|t5|vlm|vision|retro")
+HYBRID_PROGRAMS = re.compile(r"mamba|hybrid")
 VOCAB_BY_TOKENIZER = {
     "GPT2BPETokenizer": 50_257,
     "Llama2Tokenizer": 32_000,
@@ -29,6 +32,10 @@ def model_section(arguments: Arguments, program: str) -> dict[str, Any] | None:
     """Return the model that the arguments describe, or None if they describe none that we can."""
     is_other = OTHER_PROGRAMS.search(program) or any(map(arguments.get, OTHER_ARCHITECTURES))
     if is_other or not all(map(arguments.get, REQUIRED)):
+        return None
+    hybrid = _hybrid(arguments)
+    is_hybrid = HYBRID_PROGRAMS.search(program) or arguments.get("is_hybrid_model")
+    if not hybrid and (is_hybrid or arguments["hybrid_layer_pattern"]):
         return None
     differences: list[str] = []
     has_biases = not arguments["disable_bias_linear"]
@@ -46,12 +53,45 @@ def model_section(arguments: Arguments, program: str) -> dict[str, Any] | None:
         "tied_embeddings": not arguments["untie_embeddings_and_output_weights"],
         "learned_positions": arguments["max_position_embeddings"] if is_learned else None,
         "rope_theta": arguments["rotary_base"],
-        **_mlp(arguments, differences),
-        **_attention(arguments, differences),
+        "mtp_layers": arguments["mtp_num_layers"] or 0,
+        **_mlp(arguments),
+        **_attention(arguments),
     }
-    if arguments["num_experts"]:
+    if arguments["num_experts"] and EXPERTS in hybrid.get("layer_pattern", EXPERTS):
         section |= _experts(arguments, section["ffn_hidden"], differences)
-    return section | {"approximate": "; ".join(differences) or None}
+    return section | hybrid | {"approximate": "; ".join(differences) or None}
+
+
+def _hybrid(arguments: Arguments) -> dict[str, Any]:
+    """Return a hybrid's keys, or none if it has no pattern whose blocks we know."""
+    read = read_pattern(arguments["hybrid_layer_pattern"] or "")
+    if read is None:
+        return {}
+    pattern, depth = read
+    section: dict[str, Any] = {
+        "name": "megatron-hybrid",
+        "layer_pattern": pattern,
+        "dense_layers": 0,
+        "mtp_layers": depth or arguments["mtp_num_layers"] or 0,
+    }
+    if ATTENTION not in pattern and section["mtp_layers"]:
+        return {}
+    if MAMBA in pattern:
+        section |= {
+            "mamba_heads": arguments["mamba_num_heads"] or 0,
+            "mamba_head_dim": arguments["mamba_head_dim"],
+            "mamba_state": arguments["mamba_state_dim"],
+            "mamba_groups": arguments["mamba_num_groups"],
+        }
+    if DELTANET in pattern:
+        section |= {
+            "delta_key_heads": arguments["linear_num_key_heads"],
+            "delta_value_heads": arguments["linear_num_value_heads"],
+            "delta_key_dim": arguments["linear_key_head_dim"],
+            "delta_value_dim": arguments["linear_value_head_dim"],
+            "conv_kernel": arguments["linear_conv_kernel_dim"],
+        }
+    return section
 
 
 def _vocab(arguments: Arguments, differences: list[str]) -> Any:
@@ -68,19 +108,19 @@ def _vocab(arguments: Arguments, differences: list[str]) -> Any:
     return vocab
 
 
-def _mlp(arguments: Arguments, differences: list[str]) -> dict[str, Any]:
+def _mlp(arguments: Arguments) -> dict[str, Any]:
     hidden = arguments["hidden_size"]
     default_width = int(4 * hidden * 2 / 3 / 64) * 64 if arguments["swiglu"] else 4 * hidden
     if arguments["swiglu"]:
         activation = "silu"
     elif arguments["quick_geglu"]:
         activation = "clamped_swiglu"
+    elif arguments["squared_relu"]:
+        activation = "relu2"
     elif arguments["disable_bias_linear"] or arguments["no_bias_gelu_fusion"]:
         activation = "gelu"
     else:
         activation = "gelu_tanh"  # as in the kernel that also adds the bias
-    if arguments["squared_relu"]:
-        differences.append("its squared ReLU is estimated as GELU")
     return {
         "ffn_hidden": arguments["ffn_hidden_size"] or default_width,
         "gated_mlp": arguments["swiglu"] or arguments["quick_geglu"],
@@ -88,7 +128,7 @@ def _mlp(arguments: Arguments, differences: list[str]) -> dict[str, Any]:
     }
 
 
-def _attention(arguments: Arguments, differences: list[str]) -> dict[str, Any]:
+def _attention(arguments: Arguments) -> dict[str, Any]:
     heads = arguments["num_attention_heads"]
     section = {
         "heads": heads,
@@ -98,7 +138,7 @@ def _attention(arguments: Arguments, differences: list[str]) -> dict[str, Any]:
     }
     if arguments["multi_latent_attention"]:
         if arguments["v_head_dim"] != arguments["qk_head_dim"]:
-            differences.append("its values are estimated as wide as --qk-head-dim")
+            section["v_head_dim"] = arguments["v_head_dim"]
         return section | {
             "head_dim": arguments["qk_head_dim"],
             "rope_head_dim": arguments["qk_pos_emb_head_dim"],
@@ -106,6 +146,9 @@ def _attention(arguments: Arguments, differences: list[str]) -> dict[str, Any]:
             "q_lora_rank": arguments["q_lora_rank"],
         }
     section["qk_norm"] = "per_head" if arguments["qk_layernorm"] else "none"
+    section["attention_gate"] = arguments["attention_output_gate"]
+    has_positions = arguments["position_embedding_type"] != "none"
+    section["rope_share"] = arguments["rotary_percent"] if has_positions else 0
     if window := re.match(r"\(?(\d+)", str(arguments["window_size"])):
         section["sliding_window"] = int(window[1]) + 1  # Megatron's does not count the token itself
         layers, skips = arguments["num_layers"], arguments["window_attn_skip_freq"] or 0
@@ -125,11 +168,14 @@ def _experts(arguments: Arguments, dense_width: int, differences: list[str]) -> 
         has_experts = _pattern("moe-layer-freq", frequency)
     if has_experts != sorted(has_experts):
         differences.append("its dense layers are estimated as if they all came first")
+    shared_width = arguments["moe_shared_expert_intermediate_size"] or 0
     return {
         "experts": arguments["num_experts"],
         "experts_per_token": arguments["moe_router_topk"],
         "expert_ffn_hidden": arguments["moe_ffn_hidden_size"] or dense_width,
-        "shared_expert_ffn_hidden": arguments["moe_shared_expert_intermediate_size"] or 0,
+        "shared_expert_ffn_hidden": shared_width,
+        "shared_expert_gate": arguments["moe_shared_expert_gate"] and shared_width > 0,
+        "moe_latent": arguments["moe_latent_size"],
         "dense_layers": has_experts.count(0),
         "router": "softmax" if arguments["moe_router_score_function"] == "softmax" else "sigmoid",
         "normalized_routing": (

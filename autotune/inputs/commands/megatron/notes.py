@@ -17,7 +17,7 @@ HARMLESS = re.compile(
     | (no_)?(save|load)(_.*)? | .*ckpt.* | finetune | async_save | pretrained_checkpoint
     | exit_.* | eval_.* | log_(interval|throughput|progress) | logging_level | .*tensorboard.*
     | wandb_.* | .*one_logger.* | distributed_(backend|timeout_.*) | local_rank
-    | use_mcore_models | use_flash_attn | .*rope_scaling.* | rotary_(percent|scaling_factor)
+    | use_mcore_models | use_flash_attn | .*rope_scaling.* | rotary_scaling_factor
     | rope_type | mscale.* | apply_layernorm_1p | glu_linear_offset
     | moe_(aux|z)_loss_coeff | moe_router_(load_balancing_type|enable_expert_bias|bias_update_rate)
     | mtp_loss_scaling_factor | calculate_per_token_loss | megatron_fsdp_main_grads_dtype
