@@ -34,9 +34,8 @@ def _mean_over_timed(request: Request, trial: Trial) -> float:
         return by_real_tokens
     # A rare long row pads its whole micro-batch, and the timed steps may not have had one.
     sequences = trial.recipe.micro_batch * job.sequences_per_example
-    padded_tokens = job.sequences_per_step * _expected_longest(
-        setup.longest_rows.lengths, sequences
-    )
+    lengths = setup.longest_rows.sequence_lengths(job.sequences_per_example)
+    padded_tokens = job.sequences_per_step * _expected_longest(lengths, sequences)
     return max(by_real_tokens, padded_tokens / observed.padded_tokens_per_step)
 
 

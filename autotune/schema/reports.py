@@ -3,6 +3,7 @@
 `trainers/attach/` writes these records as JSON. `plan` fills in a `Setup` from config files alone.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -69,6 +70,14 @@ class LongestRows:
     """The longest rows, the longest first."""
     lengths: tuple[int, ...]
     """An even sample of the rows' lengths in tokens, with the longest. Prompts have none."""
+    lengths_in_pairs: tuple[int, ...] = ()
+    """The same for each sequence on its own, if the rows are pairs that could be told apart."""
+
+    def sequence_lengths(self, sequences_per_row: int) -> tuple[int, ...]:
+        """Return the sample for a task whose rows have so many sequences."""
+        if sequences_per_row > 1 and self.lengths_in_pairs:
+            return self.lengths_in_pairs
+        return tuple(math.ceil(length / sequences_per_row) for length in self.lengths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +101,13 @@ class Setup:
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"
     lora_rank: int = 16
     lora_targets: tuple[str, ...] = ()
+    method: str | None = None
+    """The tool's name for its method, such as `dpo`, or "" for plain training.
+
+    It is None in the reports of a release that knew no tasks, whose sweeps keep their job.
+    """
+    task_arguments: dict[str, Any] = field(default_factory=dict)
+    """The arguments that belong to that method, under TRL's names."""
     attention_backends: tuple[str, ...] = ()
     """The values of `attn_implementation` that the model has, beside `eager`."""
     can_checkpoint: bool = True

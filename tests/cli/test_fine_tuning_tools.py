@@ -69,6 +69,7 @@ def test_trls_other_tasks_keep_their_examples(task, user):
     assert (second["status"], second["memory_measured_on"]) == ("ok", "the worst batch")
     assert second["tokens_per_step"] == pytest.approx(first["tokens_per_step"], rel=0.1)
     assert abs(second["loss_difference"]) < 1e-4
+    assert f"task: {task}" in Path(result["out"], "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

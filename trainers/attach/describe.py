@@ -11,6 +11,7 @@ import torch
 
 from ..probe import describe_gpus
 from .in_force import model_config
+from .tasks import describe_task
 
 TOOLS = ("axolotl", "llamafactory", "swift", "trl")  # The first three build on TRL.
 OPTIONAL_PACKAGES = ("deepspeed", "liger_kernel", "flash_attn", "bitsandbytes")
@@ -61,6 +62,7 @@ def describe_trainer(trainer: Any) -> dict[str, Any]:
         **describe_process(arguments.world_size, arguments.device.type == "cuda"),
         **describe_model(trainer.model, model_config(trainer)),
         **_adapter(trainer.model),
+        **describe_task(trainer, model_config(trainer)),
         "tool": next((tool for tool in TOOLS if tool in packages), "transformers"),
         "replicas_per_rank": max(1, arguments.n_gpu),
         "installed": [name for name in OPTIONAL_PACKAGES if importlib.util.find_spec(name)],

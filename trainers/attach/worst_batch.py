@@ -23,6 +23,7 @@ LAYOUTS = (
     [("prompt_ids", "chosen_ids"), ("prompt_ids", "rejected_ids")],
     [("prompt_input_ids", "chosen_input_ids"), ("prompt_input_ids", "rejected_input_ids")],
     [("chosen_input_ids",), ("rejected_input_ids",)],
+    [("chosen_ids",), ("rejected_ids",)],
 )
 
 
@@ -39,11 +40,13 @@ def scan(trainer: Any) -> dict[str, Any] | None:
     )
     lengths = sorted(map(sum, sequences))
     stride = max(1, len(lengths) // LENGTHS_REPORTED)
+    in_pairs = sorted(length for row in sequences if len(row) > 1 for length in row)
     return {
         "rows": len(dataset),
         "rows_seen": len(sequences),
         "indices": by_longest,
         "lengths": [] if generates(trainer) else lengths[::-stride],
+        "lengths_in_pairs": in_pairs[::-stride],
     }
 
 

@@ -80,7 +80,13 @@ TRAINER_KEYS = {
 TRANSFORMERS = Tool(name="transformers", keys=TRAINER_KEYS)
 TRL = Tool(
     name="trl",
-    programs=("trl", "trl.scripts.sft", "trl.scripts.dpo", "trl.scripts.grpo"),
+    programs=(
+        "trl",
+        "trl.scripts.sft",
+        "trl.scripts.dpo",
+        "trl.scripts.grpo",
+        "trl.scripts.reward",
+    ),
     marks=("model_name_or_path", "per_device_train_batch_size"),
     keys=TRAINER_KEYS
     | {

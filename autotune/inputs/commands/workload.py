@@ -9,10 +9,11 @@ from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.typed import convert
 from autotune.inputs.huggingface.models import read_model_config, section_of
-from autotune.schema.adapters import adaptable, adapted_by_default, target_name
+from autotune.schema.adapters import DEFAULT_TARGETS, adaptable, adapted_by_default, target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.lengths import Lengths
 from autotune.schema.reports import Setup
+from autotune.schema.tasks import TASKS
 
 STAND_IN = "a decoder of about its size stands in for it, so only the measurements can be trusted"
 STAND_IN_ERROR = 0.5  # of the logarithm of its time and of its memory
@@ -58,29 +59,49 @@ def framework_section(model: dict[str, Any] | None) -> dict[str, Any]:
     return section
 
 
-def job_section(setup: Setup, model: dict[str, Any] | None, max_length: Any) -> dict[str, Any]:
-    """Return the `job` settings. `max_length` is where the tool cuts or packs rows, if known."""
-    job: dict[str, Any] = {}
+def job_section(
+    setup: Setup,
+    model: dict[str, Any] | None,
+    max_length: Any,
+    task_keys: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the `job` settings. `max_length` is where the tool cuts or packs rows, if known.
+
+    `task_keys` are `job.task` with its own keys. They are left out if the model cannot do that
+    task, as the decoder that stands in for an unknown model may not.
+    """
+    job = dict(task_keys or {})
+    if job and model and build_model(model).kind not in TASKS[job["task"]].kinds:
+        job = {}
     if setup.global_batch:
         job["global_batch"] = setup.global_batch
-    lengths = setup.longest_rows.lengths if setup.longest_rows else ()
+    lengths = _sequence_lengths(setup, TASKS[job.get("task", "lm")].sequences, max_length)
     is_packed = setup.settings is not None and setup.settings.packing
     if len(set(lengths)) > 1 and not is_packed:
         job |= {
             "seq_len": max(lengths),
             "lengths": asdict(Lengths.of_sample([max(1, n) for n in lengths])),
         }
-    elif seq_len := _row_length(setup, lengths, max_length):
+    elif "seq_len" not in job and (seq_len := _row_length(setup, lengths, max_length)):
         job["seq_len"] = convert("the command's sequence length", seq_len, int)
     if "seq_len" in job and setup.settings and setup.settings.cp > 1:
         multiple = 2 * setup.settings.cp  # The tools pad the rows to split them.
         job["seq_len"] = math.ceil(job["seq_len"] / multiple) * multiple
-    if model and model.get("learned_positions") and "seq_len" in job:  # A DPO row has two.
+    if model and model.get("learned_positions") and "seq_len" in job:
         job["seq_len"] = min(job["seq_len"], model["learned_positions"])
+        if job.get("prompt_len", 0) >= job["seq_len"]:
+            job["prompt_len"] = job["seq_len"] // 2
     if setup.adapter != "none":
         job |= {"adapter": setup.adapter, "lora_rank": setup.lora_rank}
         job["lora_targets"] = _lora_targets(setup, model)
     return job
+
+
+def _sequence_lengths(setup: Setup, sequences_per_row: int, max_length: Any) -> tuple[int, ...]:
+    lengths = setup.longest_rows.sequence_lengths(sequences_per_row) if setup.longest_rows else ()
+    if sequences_per_row > 1 and isinstance(max_length, int):  # TRL cuts a pair as it collates it.
+        return tuple(min(length, max_length) for length in lengths)
+    return lengths
 
 
 def _row_length(setup: Setup, lengths: tuple[int, ...], max_length: Any) -> Any:
@@ -96,9 +117,12 @@ def _lora_targets(setup: Setup, model: dict[str, Any] | None) -> list[str]:
     if model is None:
         return list(targets)
     stack = build_model(model).stack
-    known = set(map(target_name, adaptable(stack)))
+    by_default = set(map(target_name, adapted_by_default(stack)))
+    known = {*map(target_name, adaptable(stack)), DEFAULT_TARGETS}
+    if setup.method is None:  # The release that stored this set-up knew no other targets.
+        known = by_default
     chosen = [name for name in targets if name in known]
-    return [] if set(chosen) == set(map(target_name, adapted_by_default(stack))) else chosen
+    return [] if set(chosen) - {DEFAULT_TARGETS} == by_default else chosen
 
 
 def _stand_in(name: str, config: dict[str, Any], parameters: int | None) -> dict[str, Any] | None:

@@ -257,8 +257,8 @@ def test_a_plan_shows_yours_and_the_edits_and_writes_nothing(here):
 
 def test_another_task_and_an_unknown_architecture_are_marked():
     Path("model/config.json").write_text(json.dumps(MODEL | {"model_type": "novel"}))
-    notes = " ".join(planned("llamafactory-cli train factory.yaml").notes)
-    assert "dpo is estimated as plain fine-tuning" in notes
+    notes = " ".join(planned("llamafactory-cli train factory.yaml stage=kto").notes)
+    assert "kto is estimated as plain fine-tuning" in notes
     assert "model is approximate" in notes
 
 

@@ -8,12 +8,19 @@ from typing import Any
 from autotune.inputs.commands.documents import read_config, value_at
 from autotune.inputs.commands.launchers import launched_ranks, picked_gpus
 from autotune.inputs.commands.trainer.stated import Stated
-from autotune.inputs.commands.trainer.unknown_keys import SHARDING_KEYS, unknown_key_notes
+from autotune.inputs.commands.trainer.tasks import stated_method, stated_task_arguments
+from autotune.inputs.commands.trainer.unknown_keys import (
+    PARAMETER_TARGET_KEYS,
+    SHARDING_KEYS,
+    unknown_key_notes,
+)
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.typed import build, convert
 from autotune.inputs.files import exists, user_path
+from autotune.schema.adapters import DEFAULT_TARGETS
 from autotune.schema.reports import Settings, Setup
+from autotune.workload.blocks.experts import EXPERTS_PATH
 
 SWITCHED_ON_OR_OFF = (
     *("checkpointing", "compile", "chunked_loss", "offloads_activations", "use_liger_kernel"),
@@ -58,6 +65,7 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
             "sync_each_batch": bool(value_at(accumulation, "sync_each_batch")),
         },
     )
+    method = stated_method(stated, command)
     setup = Setup(
         tool=stated.tool.name,
         settings=settings,
@@ -65,6 +73,8 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
         adapter=adapter,
         lora_rank=convert("the LoRA rank", stated.setting("lora_rank"), int),
         lora_targets=_lora_targets(stated),
+        method=method,
+        task_arguments=stated_task_arguments(stated, method),
         arguments={key: stated.values.get(key) for key in SHARDING_KEYS},
         ranks=ranks,
         ranks_per_node=launched_ranks(command).per_node,
@@ -230,6 +240,9 @@ def _adapter(stated: Stated) -> Any:
 
 
 def _lora_targets(stated: Stated) -> tuple[str, ...]:
-    if stated.values.get("lora_target_linear"):
-        return ()
-    return parse_lora_targets(stated.setting("lora_targets"))
+    values = stated.values
+    named = parse_lora_targets(stated.setting("lora_targets"))
+    modules = () if values.get("lora_target_linear") else named
+    if any(EXPERTS_PATH in str(values.get(key)) for key in PARAMETER_TARGET_KEYS):
+        return (*(modules or [DEFAULT_TARGETS]), EXPERTS_PATH)
+    return modules

@@ -23,6 +23,7 @@ from autotune.inputs.commands.trainer.sharding import (
     stop_fsdp_checkpointing,
 )
 from autotune.inputs.commands.trainer.stated import Stated
+from autotune.inputs.commands.trainer.tasks import task_keys, task_notes
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.commands.workload import framework_section, job_section, model_section
 from autotune.schema.errors import BadInput
@@ -35,7 +36,6 @@ from autotune.schema.tuned import Edit
 AXOLOTL_LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
 AXOLOTL_LIGER_KERNELS = ("liger_rms_norm", "liger_glu_activation", "liger_rope")
 IN_THE_MODEL = "the call of gradient_checkpointing_enable or prepare_model_for_kbit_training"
-OTHER_TASKS = ("dpo", "grpo", "kto", "orpo", "ppo", "rm", "rlhf", "reward", "rloo", "ipo", "simpo")
 
 
 def tool_named_by(command: UserCommand) -> Tool | None:
@@ -67,7 +67,7 @@ class TrainerStack(Stack):
         self._notes = list(notes)
         if setup is None:
             setup, unknown_keys = setup_from_files(self._stated, command)
-            self._notes += [*unknown_keys, *self._task_notes()]
+            self._notes += unknown_keys
         assert setup.settings is not None
         self.setup, self._settings = setup, setup.settings
 
@@ -77,7 +77,7 @@ class TrainerStack(Stack):
         choices = editable_choices(editor, settings)
         baseline: dict[str, Any] = recipe_fields(setup)
         model, model_notes = model_section(setup)
-        job = job_section(setup, model, self._max_length())
+        job = job_section(setup, model, self._max_length(), task_keys(setup))
         if "global_batch" not in job:
             baseline["accumulation_steps"] = settings.accumulation_steps
         # The user's own value is legal, whatever can be searched beside it.
@@ -92,6 +92,9 @@ class TrainerStack(Stack):
             framework["needs"]["offload"] = {"zero": [1, 2, 3]}
         axes = default_axes(editor, settings)
         library = library_to_edit(self._stated, setup, settings)
+        in_force = library if settings.library == "none" else settings.library
+        if "task" in job and in_force != "none":
+            framework["rl_sharding"] = in_force
         if not baseline["master_weights"] and has_master_weights(setup, library):
             # The copy comes with the sharding, so the field follows `zero`.
             framework["needs"]["zero"] = {"master_weights": [True]}
@@ -107,7 +110,7 @@ class TrainerStack(Stack):
             baseline=baseline,
             axes=axes,
             editable=frozenset(choices),
-            notes=(*self._notes, *model_notes),
+            notes=(*self._notes, *task_notes(setup), *model_notes),
         )
 
     def edit(self, draft: Draft, problem: Problem, baseline: Recipe, recipe: Recipe) -> None:
@@ -228,15 +231,6 @@ class TrainerStack(Stack):
         if name == "attn_implementation":  # It refuses the older keys beside the new one.
             for key in values.keys() & {"flash_attention", "sdp_attention", "eager_attention"}:
                 editor.set(key, values[key], None)
-
-    def _task_notes(self) -> list[str]:
-        values = self._stated.values
-        named = (*self.command.arguments[:1], values.get("stage"), values.get("rl"))
-        return [
-            f"{task} is estimated as plain fine-tuning, which needs less time and memory."
-            for task in named
-            if task in OTHER_TASKS
-        ]
 
 
 def _package_for(name: str, value: Choice) -> str | None:

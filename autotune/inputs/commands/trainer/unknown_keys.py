@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autotune.inputs.commands.trainer.stated import Stated
+from autotune.inputs.commands.trainer.tasks import METHOD_KEYS, TASK_KEYS
 
 SHARDING_KEYS = ("deepspeed", "fsdp", "fsdp_config", "fsdp_version")
+PARAMETER_TARGET_KEYS = ("lora_target_parameters", "target_parameters")
 LAUNCH_KEYS = re.compile(
     r"config|config_file|accelerate_config|num_processes|num_machines|nproc_per_node|nnodes"
     r"|num_gpus|num_nodes|distributed_type|mixed_precision|multi_gpu|use_fsdp|use_deepspeed"
@@ -30,7 +32,7 @@ HARMLESS_KEYS = re.compile(
 # These have such a word, and do bear on them.
 MISLEADING_KEYS = (
     *("modules_to_save", "lora_modules_to_save", "adapter_name_or_path", "lora_model_dir"),
-    *("use_adam_mini", "precompute_ref_log_probs", "image_do_pan_and_scan"),
+    *("use_adam_mini", "image_do_pan_and_scan"),
     *("n_samples_per_prompt", "ppo_epochs", "num_ppo_epochs"),
 )
 
@@ -38,7 +40,8 @@ MISLEADING_KEYS = (
 def unknown_key_notes(stated: Stated, sharding_config: Mapping[str, Any]) -> Iterator[str]:
     """Yield a note that names them, if there are any."""
     known = {key.name for first in stated.tool.keys.values() for key in first.with_older}
-    known |= set(SHARDING_KEYS)
+    known |= {*SHARDING_KEYS, *PARAMETER_TARGET_KEYS, *METHOD_KEYS, *TASK_KEYS}
+    known |= {"num_generations", "gpu_memory_utilization", "tensor_parallel_size"}
     everything = {**stated.accelerate, **stated.launcher_flags, **stated.values, **sharding_config}
     unknown = dict.fromkeys(_unknown_keys(everything, known))
     # These keys are known, but not with such a value.
