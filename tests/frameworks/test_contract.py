@@ -5,7 +5,7 @@ import io
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -68,7 +68,7 @@ class ModelWithANewBlock(Model):
 @every_target
 def test_a_block_that_it_does_not_know_is_refused_and_not_left_out(name):
     problem = request_of(f"{JOB} framework={name}").problem
-    problem = replace(problem, model=ModelWithANewBlock(**vars(problem.model)))
+    problem = replace(problem, model=ModelWithANewBlock(**asdict(problem.model)))
     assert target_named(name).inexpressible(problem) == ["NewMlp blocks"]
     assert untrainable(problem) == ["NewMlp blocks"]
 

@@ -22,11 +22,12 @@ PARTS = {
     "model=deepseek-v3 model.shared_expert_gate=true": "model.shared_expert_gate",
     "model=qwen3-30b-a3b model.moe_latent=512": "model.moe_latent",
     "model=deepseek-v3.2": "model.index_topk",
-    "model=llama3-8b model.architecture=Other": "model.architecture=Other",
 }
 BEYOND_MEGATRON = (
-    *("short convolutions", "model.v_head_dim", "model.activation=relu2", "model.index_topk"),
-    "model.architecture=Other",
+    "short convolutions",
+    "model.v_head_dim",
+    "model.activation=relu2",
+    "model.index_topk",
 )
 
 
@@ -44,8 +45,12 @@ def test_a_part_is_named_wherever_it_cannot_be_built(words, part):
     assert refusal("transformers") == refusal("deepspeed") == ""
 
 
-def test_only_a_script_that_builds_the_model_takes_images():
+def test_only_a_script_that_builds_the_model_takes_another_architecture_or_images():
     problem = request_of(f"model=llama3-8b {JOB}").problem
-    problem = replace(problem, job=replace(problem.job, image_tokens=256))
-    assert target_named("megatron").inexpressible(problem) == ["job.image_tokens=256"]
-    assert target_named("deepspeed").inexpressible(problem) == []
+    model = replace(problem.model, architecture="Other")
+    problem = replace(problem, model=model, job=replace(problem.job, image_tokens=256))
+    parts = ["job.image_tokens=256", "model.architecture=Other"]
+    for target in ("native", "megatron", "torchtitan"):
+        assert target_named(target).inexpressible(problem) == parts
+    for target in ("transformers", "deepspeed"):
+        assert target_named(target).inexpressible(problem) == []
