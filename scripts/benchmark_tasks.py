@@ -64,7 +64,8 @@ DPO = f"job.task=dpo {PAIRS}"
 REWARD = f"job.task=reward {PAIRS}"
 GRPO = "job.task=grpo job.seq_len=64 job.prompt_len=48 job.global_batch=4 recipe.micro_batch=2"
 # With many completions and a small micro-batch, generation holds the peak.
-ROLLOUTS = "job.task=grpo job.seq_len=48 job.global_batch=96 recipe.micro_batch=1 job.adapter=lora"
+ROLLOUTS = "job.task=grpo job.seq_len=48 job.global_batch=96 recipe.micro_batch=1"
+LORA = "job.adapter=lora"
 RECOMPUTE = "recipe.recompute=full"
 BF16 = "recipe.precision=bf16"
 PURE_BF16 = f"{BF16} recipe.master_weights=false recipe.grad_dtype=bf16"
@@ -86,7 +87,7 @@ CASES = (
     Case("DPO, mixed BF16", "llama", f"{DPO} {RECOMPUTE} {BF16}"),
     Case("DPO, pure BF16", "llama", f"{DPO} {RECOMPUTE} {PURE_BF16}"),
     Case("DPO, precomputed", "llama", f"{DPO} {RECOMPUTE} job.precompute_reference=true"),
-    Case("DPO, LoRA", "llama", f"{DPO} {RECOMPUTE} job.adapter=lora"),
+    Case("DPO, LoRA", "llama", f"{DPO} {RECOMPUTE} {LORA}"),
     Case(
         "DPO, LoRA on experts",
         "moe",
@@ -94,14 +95,20 @@ CASES = (
     ),
     Case("Reward", "llama", REWARD),
     Case("Reward, checkpointing", "llama", f"{REWARD} {RECOMPUTE}"),
-    Case("Reward, LoRA", "llama", f"{REWARD} {RECOMPUTE} job.adapter=lora"),
+    Case("Reward, LoRA", "llama", f"{REWARD} {RECOMPUTE} {LORA}"),
     Case("GRPO", "llama", f"{GRPO} {RECOMPUTE}"),
     Case("GRPO, reference", "llama", f"{GRPO} {RECOMPUTE} job.kl_beta=0.04"),
-    Case("GRPO, long prompts", "deep", f"{ROLLOUTS} job.prompt_len=44"),
-    Case("GRPO, long completions", "deep", f"{ROLLOUTS} job.prompt_len=4"),
-    Case("GRPO, sliding window", "window", f"{ROLLOUTS} job.prompt_len=44"),
+    Case("GRPO, long prompts", "deep", f"{ROLLOUTS} {LORA} job.prompt_len=44"),
+    Case("GRPO, long completions", "deep", f"{ROLLOUTS} {LORA} job.prompt_len=4"),
+    Case("GRPO, sliding window", "window", f"{ROLLOUTS} {LORA} job.prompt_len=44"),
+    Case("GRPO, mixed BF16", "deep", f"{ROLLOUTS} {BF16} job.prompt_len=4"),
     Case("DPO, FSDP2 ZeRO-3", "llama", f"job.task=dpo {SHORT_PAIRS} recipe.zero=3", "fsdp2"),
     Case("DPO, FSDP2 ZeRO-2", "llama", f"job.task=dpo {SHORT_PAIRS} recipe.zero=2", "fsdp2"),
+    Case(
+        "DPO, DeepSpeed ZeRO-3", "llama", f"job.task=dpo {SHORT_PAIRS} recipe.zero=3", "deepspeed"
+    ),
+    Case("GRPO, DeepSpeed ZeRO-3", "llama", f"{GRPO} {RECOMPUTE} recipe.zero=3", "deepspeed"),
+    Case("GRPO, FSDP2 ZeRO-3", "llama", f"{GRPO} {RECOMPUTE} recipe.zero=3", "fsdp2"),
 )
 
 
@@ -120,6 +127,8 @@ def predicted(case: Case, folder: Path) -> Explanation:
         "framework.fused_optimizer=true",  # as the Trainer's default AdamW is
         "recipe.fused_loss=true",
     ]
+    if case.library:
+        words.append(f"framework.rl_sharding={case.library}")
     if "precision" not in case.words:
         words.append("recipe.precision=fp32")
     return explain(load_request([*words, *case.words.split()]))
@@ -135,7 +144,23 @@ def as_trl_runs_it(case: Case, explanation: Explanation, folder: Path) -> dict[s
         "bf16": recipe.precision == "bf16",
         "model_init_kwargs": {"dtype": "float32" if recipe.master_weights else "bfloat16"},
     }
-    if case.library:
+    if case.library == "deepspeed":
+        sizes = (
+            "reduce_bucket_size",
+            "stage3_prefetch_bucket_size",
+            "stage3_param_persistence_threshold",
+        )
+        batch = (
+            "train_micro_batch_size_per_gpu",
+            "gradient_accumulation_steps",
+            "train_batch_size",
+        )
+        zero = {"stage": recipe.zero, **dict.fromkeys(sizes, "auto")}
+        # By default DeepSpeed keeps a billion parameters gathered, which here would be all of them.
+        layer = problem.workload.stack.layers[0].parameters
+        zero |= {"stage3_max_reuse_distance": layer, "stage3_max_live_parameters": layer}
+        arguments["deepspeed"] = {"zero_optimization": zero, **dict.fromkeys(batch, "auto")}
+    elif case.library:
         arguments["fsdp"] = True
         arguments["fsdp_config"] = {"version": 2, "reshard_after_forward": recipe.zero == 3}
         # The prior takes gradients to be reduced after every micro-batch.

@@ -28,14 +28,14 @@ class GenerationSizes:
 
     @cached_property
     def cache_element_bytes(self) -> Column:
-        """The size of one element of the cache.
+        """The mean size of one element of the cache.
 
-        Under autocast, RoPE makes the keys fp32 beside fp32 weights, and the cache follows them.
+        Under autocast the values are 16-bit, but RoPE makes the keys as wide as the weights.
         """
         layouts = self._layouts
         if self.generation.uses_vllm:
             return VLLM_ELEMENT_BYTES
-        return layouts.compute_bytes if layouts.frozen else self.weight_bytes
+        return (layouts.compute_bytes + self.weight_bytes) / 2
 
     @cached_property
     def gathers(self) -> Column:

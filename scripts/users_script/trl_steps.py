@@ -46,17 +46,15 @@ class RestartAfterFirstStep(TrainerCallback):
             self._meter.restart()
 
 
-def save_model(folder: Path) -> Path:
+def save_model(folder: Path) -> None:
     """Save random weights for the folder's config.json, with a tokenizer of whole words."""
-    own_folder = folder / f"rank{RANK}"
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(own_folder)
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder)
     vocabulary = {word: index for index, word in enumerate([*SPECIAL_TOKENS.values(), *WORDS])}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, **SPECIAL_TOKENS)
-    tokenizer.save_pretrained(own_folder)
-    return own_folder
+    tokenizer.save_pretrained(folder)
 
 
 def text(words: int) -> str:
@@ -116,7 +114,8 @@ def trainer_of(case: Case, folder: Path) -> Any:
 
 def peak_bytes(case: Case) -> int:
     """Return the most that live tensors take in the second step."""
-    folder = save_model(Path(case["folder"]))
+    random.seed(0)  # All ranks must have the same data.
+    folder = Path(case["folder"])
     meter = Meter(limit_bytes=2**32)
     with meter.watching():
         trainer = trainer_of(case, folder)
@@ -131,9 +130,13 @@ def peak_bytes(case: Case) -> int:
 
 
 def main() -> None:
+    cases = json.loads(Path(sys.argv[1]).read_text())
+    if RANK == 0:  # The other rank waits for this as the process group forms.
+        for case in cases:
+            save_model(Path(case["folder"]))
     if "ON_A_CPU" in os.environ:
         importlib.import_module("sharding_on_a_cpu")
-    for case in json.loads(Path(sys.argv[1]).read_text()):
+    for case in cases:
         size_bytes = peak_bytes(case)
         gc.collect()
         if RANK == 0:

@@ -116,7 +116,7 @@ def _lora_targets(setup: Setup, model: dict[str, Any] | None) -> list[str]:
     targets = parse_lora_targets(list(setup.lora_targets))
     if model is None:
         return list(targets)
-    stack = build_model(model).stack
+    stack = build_model(model).stack_in("transformers")
     by_default = set(map(target_name, adapted_by_default(stack)))
     known = {*map(target_name, adaptable(stack)), DEFAULT_TARGETS}
     if setup.method is None:  # The release that stored this set-up knew no other targets.

@@ -10,9 +10,7 @@ from autotune.priors.columns import Column, take, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
-from autotune.schema.adapters import target_name
 from autotune.workload.blocks.block import Saved
-from autotune.workload.blocks.experts import EXPERTS_PATH
 from autotune.workload.matrices import weights_of
 from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.stack import Layer
@@ -97,7 +95,7 @@ def _scaled_tokens(layouts: Layouts) -> Column:
 def _with_merged_experts(layouts: Layouts, layer: Layer, sizes: LayerBytes) -> LayerBytes:
     """Return the sizes with the copy of the experts' weights to which PEFT adds their adapters."""
     paths = layouts.shard.adapted_paths & layer.matrices.keys()
-    experts = [layer.matrices[path] for path in paths if target_name(path) == EXPERTS_PATH]
+    experts = [layer.matrices[path] for path in paths if layer.matrices[path].copies > 1]
     if not (experts and layouts.shard.transformers_code):
         return sizes
     merged = weights_of(experts) * layouts.compute_bytes / (layouts.ep * layouts.expert_tp)
@@ -119,7 +117,9 @@ def forward_bytes_per_token(stage: Stage) -> Column:
 
     hidden = layouts.shard.residual_width(layouts.problem.workload.stack.hidden)
     in_stream = STREAM_TENSORS_IN_FORWARD * hidden * layouts.loaded_bytes
-    return in_stream + WIDE_TENSORS_IN_FORWARD * stage.largest(widest) * layouts.compute_bytes
+    # An adapter's result lies beside its matrix's until they are added.
+    wide_tensors = WIDE_TENSORS_IN_FORWARD + (1 if layouts.frozen else 0)
+    return in_stream + wide_tensors * stage.largest(widest) * layouts.compute_bytes
 
 
 class Activations:

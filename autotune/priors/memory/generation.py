@@ -31,30 +31,34 @@ class GenerationPhases:
     def prefill(self) -> Tally:
         """Return what is held while the last layer reads all the prompts at once."""
         prompt_len = self._sizes.generation.prompt_len
-        token_bytes = forward_bytes_per_token(self._stage)
-        return self._with_cache(prompt_len) + {
-            "activations": self._sizes.sequences * prompt_len * token_bytes
-        }
+        # A sliding window is at first a view of the whole prompt's keys, which keeps them all.
+        state = self._cache_bytes(0)
+        cache = state + prompt_len * (self._cache_bytes(1) - state)
+        in_layer = self._sizes.sequences * prompt_len * forward_bytes_per_token(self._stage)
+        return self._throughout + Tally(kv_cache=cache, activations=in_layer)
 
     def last_attention(self) -> Tally:
         """Return what is held while a layer attends for the last token."""
         sizes, seq_len = self._sizes, self._sizes.generation.seq_len
         expanded = self._stage.largest(lambda layer: sizes.expanded_bytes(layer, seq_len))
-        return self._with_cache(seq_len) + {"kv_cache": expanded}
+        return self._throughout + {"kv_cache": self._cache_bytes(seq_len) + expanded}
 
     def last_sampling(self) -> Tally:
         """Return what is held while the last token is drawn."""
         logits = self._sizes.sequences * self._layouts.vocab * FP32_BYTES * SAMPLING_COPIES
-        held = self._with_cache(self._sizes.generation.seq_len)
-        return held + {"logits": when(self._stage.last, logits)}
+        cache = self._cache_bytes(self._sizes.generation.seq_len)
+        return self._throughout + Tally(kv_cache=cache, logits=when(self._stage.last, logits))
 
-    def _with_cache(self, tokens: int) -> Tally:
+    def _cache_bytes(self, tokens: int) -> Column:
         decoding = self._layouts.problem.workload.stack.decoding_layers
-        cache = self._stage.total(
+        return self._stage.total(
             lambda layer: self._sizes.cache_bytes(layer, tokens) if layer in decoding else 0
         )
+
+    @cached_property
+    def _throughout(self) -> Tally:
         gradients = when(~self._state.frees_gradients, self._state.gradients)
-        return Tally(kv_cache=cache, gradients=gradients, gathered=self._weights_copy)
+        return Tally(gradients=gradients, gathered=self._weights_copy)
 
     @cached_property
     def _weights_copy(self) -> Column:

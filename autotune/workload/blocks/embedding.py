@@ -25,7 +25,7 @@ class Embedding:
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """The final norm, and the matrix that makes the logits. It is never quantised or adapted."""
+    """The final norm, and the matrix that makes the logits. It is never quantised."""
 
     vocab: int
     hidden: int

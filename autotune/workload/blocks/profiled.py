@@ -65,6 +65,16 @@ class Profiled(Block):
             flops += 2 * call.queries * keys * call.heads * (call.qk_head_dim + call.v_head_dim)
         return round(flops)
 
+    def cached_elements(self, shard: Shard, tokens: int) -> Figure:
+        # Unfused attention does two FLOPs with each cached element. A recurrence is taken to do
+        # four with each element of its state: two to update it, and two to read it.
+        flops = self.work.mixing_flops
+        elements = tokens * flops.per_key / 2 + flops.fixed / 4
+        for call in self.measured.attention:
+            keys = call.keys or min(call.window or tokens, tokens)
+            elements += keys * call.kv_heads * (call.qk_head_dim + call.v_head_dim)
+        return max(0, elements) / shard.tp
+
     def saved(self, shard: Shard) -> list[Saved]:
         return self.measured.saved(shard)
 
