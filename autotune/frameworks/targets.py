@@ -69,9 +69,11 @@ class Target:
     def export(self, run: Run) -> Launch:
         """Return the run's launch. Raise BadInput if the model or the job cannot be described."""
         if settings := self.inexpressible(run.problem):
+            advice = "Choose another framework."
+            if run.problem.job.task not in self.tasks:
+                advice = "Put your own command after --, and `plan` or `sweep` will edit that."
             raise BadInput(
-                f"An export to {self.name} cannot express {', or '.join(settings)}. "
-                "Choose another framework."
+                f"An export to {self.name} cannot express {', or '.join(settings)}. {advice}"
             )
         return self.write(run)
 

@@ -140,7 +140,7 @@ def wave_quantisation(problem: Problem, recipe: Recipe) -> Proposals:
     model, units = problem.model, problem.cluster.compute_units
     if not units or not model.ffn_hidden:
         return
-    tile_rows = math.ceil(recipe.micro_batch * problem.job.seq_len / recipe.cp / TILE)
+    tile_rows = math.ceil(recipe.micro_batch * problem.job.example_len / recipe.cp / TILE)
     tile_columns = math.ceil(model.mlp_inputs * model.ffn_hidden / recipe.tp / TILE)
     waves = tile_rows * tile_columns / units
     fitting_columns = math.floor(waves) * units // tile_rows
@@ -156,7 +156,7 @@ def wave_quantisation(problem: Problem, recipe: Recipe) -> Proposals:
 @sizing_rule
 def small_micro_batch(problem: Problem, recipe: Recipe) -> Proposals:
     """Raise the micro-batch."""
-    tokens = recipe.micro_batch * problem.job.seq_len // recipe.cp
+    tokens = recipe.micro_batch * problem.job.example_len // recipe.cp
     fault = f"a micro-batch of {tokens:,} tokens leaves the device waiting, and a larger one fits"
     return _other_values(fault, "micro_batch", _larger_micro_batches(problem, recipe))
 
@@ -282,7 +282,7 @@ def expert_tile_padding(problem: Problem, recipe: Recipe) -> Proposals:
     if not model.experts or recipe.token_rounding:
         return
     sequence_shards = recipe.cp * min(recipe.tp, recipe.ep)
-    routed_by_a_rank = recipe.micro_batch * problem.job.seq_len / sequence_shards
+    routed_by_a_rank = recipe.micro_batch * problem.job.example_len / sequence_shards
     tokens = routed_by_a_rank * recipe.ep * model.experts_per_token / model.experts
     if tokens < 8 * TILE:
         wasted = TILE / (2 * tokens + TILE)

@@ -349,7 +349,7 @@ def _token_rounding(problem: Problem, tp: int, cp: int, micro_batch: int, ep: in
     model = problem.model
     if not model.experts:
         return Legal((False,), "the model has no experts")
-    rank_tokens = micro_batch * problem.job.seq_len // (cp * min(tp, ep))
+    rank_tokens = micro_batch * problem.job.example_len // (cp * min(tp, ep))
     expert_tokens = rank_tokens * model.experts_per_token // model.experts
     return _switch(
         expert_tokens >= FEWEST_ROUNDED_TOKENS,

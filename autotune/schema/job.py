@@ -150,6 +150,11 @@ class Job:
         return TASKS[self.task].sequences
 
     @property
+    def example_len(self) -> int:
+        """Return the tokens in one of those examples, if its sequences have the full length."""
+        return self.sequences_per_example * self.seq_len
+
+    @property
     def sequences_per_step(self) -> int:
         """Return the sequences in one optimizer step."""
         return self.global_batch * self.sequences_per_example

@@ -32,6 +32,15 @@ CONFIGS = {
     | {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8}
     | {"qk_nope_head_dim": 16, "v_head_dim": 16},
 }
+# Reading a config.json takes seconds, so the simpler models are stated by their keys.
+FLAT_SIZES = (
+    "model=tiny model.layers=3 model.hidden=64 model.ffn_hidden=96 model.heads=4 model.kv_heads=4 "
+    "model.head_dim=16 model.vocab=160"
+)
+FLAT_KEYS = {
+    "llama": "model.tied_embeddings=true",
+    "qwen": "model.experts=8 model.experts_per_token=2 model.expert_ffn_hidden=24",
+}
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 DENSE_UP = ["layers.0.mlp.up_proj", "shared_experts.up_proj"]
@@ -53,6 +62,8 @@ def trained_by_peft(name, keywords):
 
 
 def words_for(name, folder, words):
+    if name in FLAT_KEYS:
+        return f"{FLAT_SIZES} {FLAT_KEYS[name]} {LORA} job.seq_len=64 {words}"
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     return f"model={folder / 'config.json'} {LORA} job.seq_len=64 {words}"
 

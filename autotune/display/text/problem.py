@@ -44,6 +44,8 @@ def _describe_batch(problem: Problem) -> str:
     lengths = f"{job.lengths.mean:,.0f} tokens on average and {job.lengths.max:,} at most"
     if job.packing:
         return f"{tokens}, packed from sequences of {lengths}"
+    if job.sequences_per_example > 1:
+        return f"{examples} a step, of sequences of {lengths}"
     return f"{examples} a step of {lengths}"
 
 

@@ -64,6 +64,7 @@ COLUMNS = (
     *EVIDENCE_COLUMNS,
 )
 
+CASE_SENSITIVE_COLUMNS = ("architecture", "profile")
 # A cell with one of these, in any case, counts as empty.
 EMPTY_CELLS = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 # Each of these result columns holds one of a few words.

@@ -10,6 +10,7 @@ from autotune.inputs.config.frameworks import profile_name
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.tables.column_names import column_synonyms, with_standard_names
 from autotune.inputs.tables.columns import (
+    CASE_SENSITIVE_COLUMNS,
     COLUMNS,
     EMPTY_CELLS,
     NUMERIC_COLUMNS,
@@ -67,7 +68,9 @@ def _stated_cells(columns_and_cells: Iterable[tuple[str, str]]) -> dict[str, str
     """Return the cells that are not empty, by column and in their standard spelling."""
     stated = {}
     for column, cell in columns_and_cells:
-        text = unicodedata.normalize("NFKC", from_text(cell)).strip().lower()
+        text = unicodedata.normalize("NFKC", from_text(cell)).strip()
+        if column not in CASE_SENSITIVE_COLUMNS or text.lower() in EMPTY_CELLS:
+            text = text.lower()
         if text not in EMPTY_CELLS:
             stated[column] = VALUE_SYNONYMS.get(column, {}).get(text, text)
     return stated
