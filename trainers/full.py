@@ -31,7 +31,7 @@ def train(run: Run, rank: Rank) -> Iterator[Event]:
 
 
 def _measure(run: Run, device: torch.device) -> Iterator[Event]:
-    yield Started(device_name=device_name(device), peak_flops_per_s=_peak_flops_per_s(run, device))
+    yield started(run, device)
 
     training = Training(run, device)
     meter = memory_meter(device, run.problem.cluster.memory_bytes)
@@ -75,10 +75,11 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         yield step
 
 
-def _peak_flops_per_s(run: Run, device: torch.device) -> float:
-    """Return rank 0's peak rate on every rank.
+def started(run: Run, device: torch.device) -> Started:
+    """Return a run's first event, which has rank 0's peak rate on every rank.
 
     The others wait while it measures, so that ranks on shared cores do not lower the peak.
     """
     rate = peak_flops_per_s(run, device) if dist.get_rank() == 0 else 0.0
-    return from_every_rank([rate], device).max().item()
+    rate = from_every_rank([rate], device).max().item()
+    return Started(device_name=device_name(device), peak_flops_per_s=rate)

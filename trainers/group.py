@@ -27,11 +27,17 @@ def _store(rank: Rank, world_size: int) -> dist.Store | None:
 
 
 @contextmanager
-def process_group(rank: Rank, world_size: int, device: torch.device) -> Iterator[None]:
-    """Join the run's process group, on NCCL or gloo, and destroy it afterwards."""
+def process_group(
+    rank: Rank, world_size: int, device: torch.device, *, with_the_host: bool = False
+) -> Iterator[None]:
+    """Join the run's process group, on NCCL or gloo, and destroy it afterwards.
+
+    `with_the_host`, a GPU's group also takes tensors that are offloaded.
+    """
     on_gpu = device.type == "cuda"
+    gpu_backend = "cuda:nccl,cpu:gloo" if with_the_host else "nccl"
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        gpu_backend if on_gpu else "gloo",
         store=_store(rank, world_size),
         rank=rank.index,
         world_size=world_size,

@@ -31,7 +31,7 @@ def varied_micro_batches(
         lengths = job.lengths
         if longest:
             lengths = Lengths(max=lengths.max, strata=(lengths.max,))
-        by_row = [_fill_row(lengths, job.seq_len, generator) for _ in range(job.global_batch)]
+        by_row = [fill_row(lengths, job.seq_len, generator) for _ in range(job.global_batch)]
         return [
             micro_batch._replace(documents=list(chain.from_iterable(by_row[span])))
             for micro_batch, span in zip(full_length, spans, strict=True)
@@ -47,7 +47,7 @@ def varied_micro_batches(
     ]
 
 
-def _fill_row(lengths: Lengths, seq_len: int, generator: random.Random) -> list[int]:
+def fill_row(lengths: Lengths, seq_len: int, generator: random.Random) -> list[int]:
     """Return the lengths of documents that fill one row. The last is cut at the row's end."""
     documents = []
     tokens_left = seq_len

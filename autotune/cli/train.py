@@ -15,7 +15,7 @@ from pathlib import Path
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.cli.output import print_json
-from autotune.schema.errors import AutotuneError, NothingFits
+from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.outcome import Outcome
 from autotune.schema.outcome_json import run_json
 from autotune.schema.request import Request
@@ -52,6 +52,11 @@ def _write_run_file(request: Request, path: Path, *, as_json: bool) -> None:
     from autotune.storage.files import write_json
     from autotune.tuning.train import choose_run
 
+    if request.problem.trials_in_transformers:
+        raise BadInput(
+            "--write makes a run file for the built-in trainer, not for "
+            f"framework={request.problem.framework.name}. `autotune export` writes its launch."
+        )
     with console_observer(request.problem) as observer:
         chosen, _ = choose_run(request, observer)
         write_json(path, chosen.to_json())

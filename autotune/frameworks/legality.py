@@ -7,6 +7,7 @@ from typing import Any
 from autotune.frameworks.limits import FieldLimit
 from autotune.frameworks.native.limits import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.frameworks.targets import target_of
+from autotune.frameworks.transformers.trials import TRIAL_LIMITS, check_trainable_in_transformers
 from autotune.rules.jobs import check_job
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES
@@ -27,7 +28,7 @@ def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple
     if limited:
         if field in TRAINER_LIMITS:
             names += TRAINER_LIMITS[field].reads
-        for limit in _target_limits(problem, field):
+        for limit in (*_target_limits(problem, field), *_transformers_limits(problem, field)):
             names += limit.reads
     return tuple(dict.fromkeys(names))
 
@@ -44,7 +45,7 @@ def legal_values(
     """Return what the general rule and the framework's profile allow, given the earlier fields.
 
     Args:
-        for_trials: Also leave out what the built-in trainer cannot run.
+        for_trials: Also leave out what the problem's trials cannot run.
         limited: Also keep to the limits of the framework's target.
         unexportable: Of those limits, skip the ones that only the export has.
     """
@@ -64,6 +65,12 @@ def legal_values(
 def _target_limits(problem: Problem, field: str) -> Sequence[FieldLimit]:
     target = target_of(problem.framework)
     return target.limits_by_field[field] if target else ()
+
+
+def _transformers_limits(problem: Problem, field: str) -> Sequence[FieldLimit]:
+    if not problem.trials_in_transformers:
+        return ()
+    return [limit for limit in TRIAL_LIMITS if limit.field == field]
 
 
 def _within_profile(
@@ -86,6 +93,10 @@ def _within_profile(
 def _within_trials(
     legal: Legal, problem: Problem, field: str, earlier: Mapping[str, Choice]
 ) -> Legal:
+    if problem.trials_in_transformers:  # they run what the export writes
+        for limit in (*_target_limits(problem, field), *_transformers_limits(problem, field)):
+            legal = limit.narrow(legal, problem, earlier)
+        return legal
     if not problem.framework.built_in:
         textbook = apply_rule(RULES[field], replace(problem, framework=TEXTBOOK), earlier)
         if not textbook.allows_any:
@@ -143,11 +154,19 @@ def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) ->
     return changed
 
 
+def check_trials_can_run(problem: Problem) -> None:
+    """Raise BadInput if the problem's trials cannot run it, whatever the recipe."""
+    if problem.trials_in_transformers:
+        check_trainable_in_transformers(problem)
+    else:
+        check_trainable(problem)
+
+
 def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) -> None:
     """Raise BadInput with the first rule that the job or the recipe breaks."""
     check_job(problem)
     if for_trials:
-        check_trainable(problem)
+        check_trials_can_run(problem)
     values = recipe.values
     for field in RECIPE_FIELDS:
         legal_values(problem, field, values, for_trials=for_trials).check(field, values[field])

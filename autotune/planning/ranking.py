@@ -67,7 +67,7 @@ class Ranker:
     """Ranks recipes under the legality rules of whatever is to run them."""
 
     for_trials: bool = False
-    """The built-in trainer is to run them, so its limits apply."""
+    """Trials are to run them, so their trainer's limits apply."""
     own_command: bool = False
     """The user's command is to run them, and its release may have other limits than ours."""
 

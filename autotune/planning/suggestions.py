@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from autotune.frameworks.legality import stays_expressible
-from autotune.frameworks.native.limits import check_trainable
+from autotune.frameworks.legality import check_trials_can_run, stays_expressible
 from autotune.inputs.sizes import parse_bytes
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranking import Ranker, Ranking
@@ -303,7 +302,7 @@ class Suggester:
             return None
         try:
             if self._ranker.for_trials:
-                check_trainable(problem)
+                check_trials_can_run(problem)
             ranking = self._ranker.rank(problem, axes, self._min_fit_probability)
         except BadInput:
             return None
@@ -323,7 +322,7 @@ def _low_memory_axes(request: Request, ranker: Ranker) -> Axes:
 
 def _is_trainable(problem: Problem, axes: Axes) -> bool:
     with suppress(BadInput):
-        check_trainable(problem)
+        check_trials_can_run(problem)
         Ranker(for_trials=True).space(problem, axes)
         return True
     return False

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from autotune.frameworks.native.limits import left_to_transformers
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.proxies.memory import (
@@ -78,7 +79,8 @@ class Proxied:
         problem, recipe = self.problem, self.recipe
         if self.trace:
             return traced_memory(problem, recipe, self.trace), "traced"
-        if self.slices:
+        # The flat keys can describe a slice of the built-in trainer's models only.
+        if self.slices and not left_to_transformers(problem):
             slice_recipe = slices_of(problem, recipe)[0]
             return projected_memory(problem, recipe, slice_recipe, self.slices[0]), "projected"
         return predicted_memory(problem, recipe), "predicted"

@@ -24,6 +24,8 @@ def untraceable(problem: Problem, recipe: Recipe) -> str | None:
         return "compile=true, since the compiler plans its own buffers"
     if recipe.optimizer.endswith("8bit"):
         return f"optimizer={recipe.optimizer}, whose step torchao compiles"
+    if problem.trials_in_transformers:
+        return _untraceable_in_transformers(problem, recipe)
     if recipe.optimizer in MATRIX_OPTIMIZERS and recipe.zero == 1:
         return f"optimizer={recipe.optimizer} with zero=1, which deals its matrices out unevenly"
     if recipe.token_rounding:
@@ -33,8 +35,40 @@ def untraceable(problem: Problem, recipe: Recipe) -> str | None:
     return None
 
 
+def _untraceable_in_transformers(problem: Problem, recipe: Recipe) -> str | None:
+    job = problem.job
+    reasons = {
+        "job.task=grpo, which samples its tokens": job.task == "grpo",
+        "job.precompute_reference=true, which stores its scores": job.precompute_reference,
+        "job.adapter=qlora, whose kernels bitsandbytes calls itself": job.adapter == "qlora",
+        f"offload={recipe.offload}, since FSDP needs a GPU for it": recipe.offload != "none",
+        f"optimizer={recipe.optimizer}, which needs values": recipe.optimizer != "adamw",
+        f"precision={recipe.precision}, which Accelerate has only on a GPU": (
+            recipe.precision not in ("fp32", "bf16")
+        ),
+        "Liger's kernels, which need a GPU": (
+            recipe.fused_norm or (recipe.fused_loss and job.task == "lm")
+        ),
+        "FlashAttention on packed rows, which needs a GPU": (
+            job.packing and recipe.attention_kernel == "flash"
+        ),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _kinds_in_transformers(problem: Problem, recipe: Recipe) -> list[LayerKind]:
+    layers = problem.workload.stack.layers
+    distinct = list(dict.fromkeys(layers))
+    plain = LayerKind(
+        sparse=False, windowed=False, quantised=False, recomputed=recipe.recompute != "none"
+    )
+    return [plain._replace(variant=distinct.index(layer)) for layer in layers]
+
+
 def layer_kinds(problem: Problem, recipe: Recipe) -> list[LayerKind]:
-    """Return the kind of each layer, as the built-in trainer runs it under this recipe."""
+    """Return the kind of each layer, as trials run it under this recipe."""
+    if problem.trials_in_transformers:
+        return _kinds_in_transformers(problem, recipe)
     model, seq_len = problem.model, problem.job.seq_len
     quantised_layers = 0
     if recipe.precision in LOW_PRECISIONS:

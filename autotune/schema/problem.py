@@ -23,6 +23,8 @@ class Problem:
     framework: Framework = field(default_factory=Framework)
     emulate: bool = False
     """Formats that the device lacks are legal, and their numerics are worked out in fp32."""
+    trials_in_transformers: bool = False
+    """Trials train transformers' own model, and so keep to other limits than the built-in ones."""
 
     @property
     def workload(self) -> Workload:

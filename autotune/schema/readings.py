@@ -85,6 +85,8 @@ class LayerKind(NamedTuple):
     windowed: bool
     quantised: bool
     recomputed: bool
+    variant: int = 0
+    """It tells apart transformers' layers that differ in any other way, as a hybrid's do."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -253,9 +253,11 @@ class Request:
 
     def run(self, recipe: Recipe, model: Model | None = None) -> Run:
         """Return what a trainer is given for one trial of the recipe."""
+        problem = self.problem_of(model)
+        if not problem.trials_in_transformers:  # other trainers have no use for a profile
+            problem = replace(problem, framework=Framework())
         return Run(
-            # A trainer has no use for a framework's profile.
-            problem=replace(self.problem_of(model), framework=Framework()),
+            problem=problem,
             recipe=recipe,
             steps=self.trainer.steps,
             warmup_steps=self.trainer.warmup_steps,

@@ -8,6 +8,12 @@ from autotune.schema.logs import compiled
 from autotune.schema.run import check_entry, check_steps
 
 FULL_ENTRY = "autotune.trainers.full.train"
+TRANSFORMERS_ENTRIES = {
+    "entry": "autotune.trainers.huggingface.full.train",
+    "slice_entry": "autotune.trainers.huggingface.slice.time_slice",
+    "trace_entry": "autotune.trainers.huggingface.trace.trace",
+}
+"""The defaults of those settings under `framework=transformers`."""
 
 TrainerKind = Literal["auto", "attached", "command", "trace", "slice", "full"]
 
@@ -55,8 +61,9 @@ class TrainerSettings:
     screen: bool | None = None
     """Whether traces and slices screen the recipes when `trainer=auto` finds the whole cluster.
     By default they do if that saves much."""
-    entry: str
-    """The dotted name of the trainer function. It is imported inside the workers only."""
+    entry: str = FULL_ENTRY
+    """The dotted name of the trainer function. It is imported inside the workers only. By default
+    it is the built-in trainer, or with `framework=transformers` the Hugging Face Trainer."""
     slice_entry: str = "autotune.trainers.proxies.slice.time_slice"
     """The dotted name of the function that times a slice."""
     trace_entry: str = "autotune.trainers.proxies.trace.trace"
@@ -97,7 +104,7 @@ class TrainerSettings:
         needs_proxies = self.screen or not self.capabilities.runs_whole_job
         if needs_proxies and not self.has_built_in_entry:
             raise BadInput(
-                "Traces and slices are of the built-in trainer, so they say nothing of "
+                "Traces and slices are of autotune's own trainers, so they say nothing of "
                 f"trainer.entry={self.entry}. Use trainer=full."
             )
 
@@ -130,5 +137,5 @@ class TrainerSettings:
 
     @property
     def has_built_in_entry(self) -> bool:
-        """Whether `entry` names the built-in trainer, the only one with traces and slices."""
-        return self.entry == FULL_ENTRY
+        """Whether `entry` names one of our own trainers, the only ones with traces and slices."""
+        return self.entry in (FULL_ENTRY, TRANSFORMERS_ENTRIES["entry"])

@@ -35,7 +35,7 @@ def legal_space(
 ) -> Space:
     """Return the recipes that can be exported, or else those that the framework can run.
 
-    Raise BadInput if the axes leave none of either. With `for_trials`, only what the built-in
+    Raise BadInput if the axes leave none of either. With `for_trials`, only what the trials'
     trainer runs is legal. Without `for_export`, all that the framework's profile allows is legal.
     That is also the last resort for the built-in trainer, and for the user's `own_command`, which
     may run another release.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.frameworks.legality import check_recipe, legal_values
-from autotune.frameworks.native.limits import check_trainable
+from autotune.frameworks.legality import check_recipe, check_trials_can_run, legal_values
+from autotune.frameworks.native.limits import untrainable
 from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
 from autotune.planning.history import read_past
@@ -57,7 +57,10 @@ def find_candidates(
     candidates = Candidates(spaces, surrogate, request.baseline)
 
     if ranker.own_command:
-        _note_unchecked_choices(spaces[0][1], request.baseline, observer)
+        _note_unchecked_choices(spaces[0][1], request.baseline, "your script", observer)
+    elif beyond := untrainable(request.problem):
+        subject = f"{' or '.join(beyond)}, which the built-in trainer lacks"
+        _note_unchecked_choices(spaces[0][1], request.baseline, subject, observer)
     _note_many_formats(request, candidates, observer)
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
@@ -113,7 +116,7 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
         try:
             check_job(problem)
             if ranker.for_trials:
-                check_trainable(problem)
+                check_trials_can_run(problem)
             ranking = ranker.rank(problem, request.axes, request.search.likely_to_fit)
         except BadInput as error:
             if not spaces:
@@ -218,14 +221,15 @@ def _note_stand_in(request: Request, observer: Observer) -> None:
         )
 
 
-def _note_unchecked_choices(recipes: Recipes, baseline: Recipe | None, observer: Observer) -> None:
+def _note_unchecked_choices(
+    recipes: Recipes, baseline: Recipe | None, subject: str, observer: Observer
+) -> None:
     rows, _ = recipes.distinct(LOSSY_FIELDS)
     own = set(baseline.lossy_choices if baseline else ())
     lossy = sorted({choice for row in rows for choice in recipes[row].lossy_choices} - own)
     if lossy:
         observer.note(
-            "No quality gate runs on your script, so check what it learns with: "
-            f"{', '.join(lossy)}."
+            f"No quality gate runs on {subject}, so check what it learns with: {', '.join(lossy)}."
         )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from autotune.frameworks.native.limits import untrainable
 from autotune.schema.gate import Curve, GateResult
 from autotune.schema.lossy_choices import choice_label, choice_of, needs_the_gate
 from autotune.schema.model import Model
@@ -47,6 +48,8 @@ class Gate:
     def is_due(self, model: Model, recipe: Recipe) -> bool:
         """Return whether the gate must run before this recipe has a trial."""
         if not (self._request.gate.steps and self._request.trainer.capabilities.runs_quality_gate):
+            return False
+        if untrainable(self._request.problem_of(model)):  # the gate trains in the built-in trainer
             return False
         return needs_the_gate(recipe) and self.result_for(model, recipe) is None
 

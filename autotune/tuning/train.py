@@ -1,4 +1,4 @@
-"""`autotune train` runs one recipe in the built-in trainer, for as many steps as asked."""
+"""`autotune train` runs one recipe as a full trial does, for as many steps as asked."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outc
 
 def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run, Prediction]:
     """Return the run to train. A field that is left open has its simplest value that should fit."""
-    _check_built_in_trainer(request)
+    _check_trainer(request)
     candidates = find_candidates(replace(request, baseline=None), observer or Observer())
     forecast = candidates.surrogate.forecast()
     likely = np.flatnonzero(forecast.fit_probability >= max(0.5, request.search.likely_to_fit))
@@ -45,8 +45,8 @@ def choose_run(request: Request, observer: Observer | None = None) -> tuple[Run,
     return request.run(chosen.recipe), chosen.prediction
 
 
-def _check_built_in_trainer(request: Request) -> None:
-    """Raise BadInput unless the request is for the whole job in the built-in trainer."""
+def _check_trainer(request: Request) -> None:
+    """Raise BadInput unless the request is for the whole job in one of our own trainers."""
     trainer, framework = request.trainer, request.problem.framework
     if not trainer.capabilities.runs_whole_job:
         raise BadInput(
@@ -58,7 +58,7 @@ def _check_built_in_trainer(request: Request) -> None:
             f"`autotune train` runs the built-in trainer, not trainer={trainer.kind}. "
             "Each trial's own command is in the sweep's folder, as trials/NN/command.txt."
         )
-    if not framework.built_in:
+    if request.stand_in:
         raise BadInput(
             f"`autotune train` runs the built-in trainer, not framework={framework.name}. "
             "`autotune export` writes a launch."

@@ -1,6 +1,6 @@
 # The whole job for a few steps, on all its devices.
 kind: full
-entry: autotune.trainers.full.train
+entry: null
 steps: 8
 warmup_steps: 2
 timeout_s: null

@@ -60,12 +60,13 @@ def model_config(trainer: Any) -> Any:
 
 
 def _is_checkpointed(module: torch.nn.Module) -> bool:
-    is_wrapped = type(module).__name__ == "CheckpointWrapper"  # by FSDP or Axolotl
+    # FSDP or Axolotl may have wrapped it. FSDP2 puts its own name before that of a class.
+    is_wrapped = type(module).__name__.endswith("CheckpointWrapper")
     return is_wrapped or any(vars(module).get(name) is True for name in CHECKPOINTING)
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:
-    return type(module).__name__ == "OptimizedModule" or bool(
+    return type(module).__name__.endswith("OptimizedModule") or bool(
         vars(module).get("_compiled_call_impl")
     )
 

@@ -1,22 +1,18 @@
 """Watch a Hugging Face Trainer: its ordinary steps are timed, and one more has the worst batch."""
 
 import itertools
-import operator
-import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from transformers import TrainerCallback
-
 from ..meter import most_resident_bytes
-from .clock import StepClock
 from .counting import count
 from .describe import describe_trainer
 from .in_force import has_fp32_weights, settings_in_force
 from .isolation import drop_callbacks
 from .patching import wrap
+from .steps import StepWatcher
 from .trial import Trial
 from .worst_batch import is_stream, scan, worst_micro_batch
 
@@ -39,33 +35,25 @@ def watch(trainer_class: Any, trial: Trial, origins: list[dict[str, Any]]) -> No
     wrap(trainer_class, "train", train)
 
 
-class TrialCallback(TrainerCallback):
+class TrialCallback(StepWatcher):
     """This reports the set-up and each step of one rank, and ends the trial."""
 
     def __init__(self, trainer: Any, trial: Trial, origin: dict[str, Any]) -> None:
-        self._trainer = trainer
+        super().__init__(trainer)
         self._trial = trial
         self._rank = trainer.args.process_index
         self._has_own_optimizer = trainer.optimizer is not None or _deepspeed_names_one(trainer)
         self._has_fp32_weights = has_fp32_weights(trainer.model)
-        self._clock = StepClock(trainer.args.device.type == "cuda")
         self._longest_rows = self._find_longest_rows()
         self._setup = describe_trainer(trainer) | {
             "origin": origin,
             "longest_rows": self._longest_rows,
             "resident_bytes": most_resident_bytes(),
         }
-        self._steps = 0
         self._memory_caveat = ""
-        # These are of the step that is under way.
-        self._batches: list[Mapping[str, Any]] = []
-        self._losses: list[Any] = []
-        self._wait_s = 0.0
-        self._is_counted = False
+        self._wait_s = 0.0  # for data, in the step that is under way
 
         wrap(trainer, "get_batch_samples", self._get_batch_samples)
-        wrap(trainer, "training_step", self._training_step)
-        wrap(trainer, "compute_loss", self._compute_loss)
         if hasattr(trainer, "set_initial_training_values"):
             wrap(trainer, "set_initial_training_values", self._plan_enough_steps)
         # The model may not even fit as it is wrapped, so the driver hears of it now.
@@ -77,10 +65,8 @@ class TrialCallback(TrainerCallback):
         self._report_setup(has_begun=True)
         self._clock.restart()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def step_ended(self, figures: dict[str, Any]) -> None:
         """Report the step. The one after the ordinary steps had the worst batch."""
-        figures = self._clock.read()
-        self._steps += 1
         if self._steps > self._trial.steps:
             self._trial.end(self._rank, memory_caveat=self._memory_caveat, **figures)
         self._trial.report(
@@ -88,31 +74,14 @@ class TrialCallback(TrainerCallback):
             "step",
             **figures,
             **count(self._batches),
-            **self._step_losses(),
+            **self.step_losses(),
             wait_s=self._wait_s,
         )
-        self._batches, self._losses, self._wait_s = [], [], 0.0
-        self._clock.restart()
+        self._wait_s = 0.0
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """End a trial whose training was over before the worst batch."""
         self._trial.end(self._rank, memory_caveat="ordinary batches, since the training ended")
-
-    def _step_losses(self) -> dict[str, float]:
-        """Return the step's loss, and what it would be if each token had the same weight.
-
-        The two differ if the Trainer takes a mean of each micro-batch, and then a mean of those.
-        """
-        losses = [float(loss.sum()) for loss in self._losses]
-        targets = [count([batch])["targets"] for batch in self._batches]
-        if (
-            self._trainer.model_accepts_loss_kwargs
-            or len(targets) != len(losses)
-            or not any(targets)
-        ):
-            return {"loss": sum(losses)}
-        token_loss = len(losses) * statistics.fmean(map(operator.mul, losses, targets))
-        return {"loss": sum(losses), "token_loss": token_loss / statistics.fmean(targets)}
 
     def _report_setup(self, *, has_begun: bool) -> None:
         settings = settings_in_force(self._trainer, has_own_optimizer=self._has_own_optimizer)
@@ -163,24 +132,6 @@ class TrialCallback(TrainerCallback):
             return batches
         self._memory_caveat = worst[0][1]
         return itertools.chain((batch for batch, _ in worst), batches)
-
-    def _training_step(
-        self, original: Any, model: Any, batch: Any, *others: Any, **kwargs: Any
-    ) -> Any:
-        # GRPO's batch is only prompts, so its tokens are counted as they reach the loss.
-        self._is_counted = isinstance(batch, Mapping)
-        if self._is_counted:
-            self._batches.append(dict(batch))  # The Trainer may pop the labels.
-        loss = original(model, batch, *others, **kwargs)
-        self._losses.append(loss)
-        return loss
-
-    def _compute_loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        batch = args[1] if len(args) > 1 else kwargs.get("inputs")
-        if not self._is_counted and isinstance(batch, Mapping):
-            self._batches.append(dict(batch))
-            self._is_counted = True
-        return original(*args, **kwargs)
 
 
 def _deepspeed_names_one(trainer: Any) -> bool:

@@ -62,7 +62,7 @@ def generates(trainer: Any) -> bool:
 
 def worst_micro_batch(trainer: Any, longest: dict[str, Any] | None) -> tuple[Any, str]:
     """Return the micro-batch of the longest rows, and what it may have missed, if anything."""
-    from accelerate.utils import send_to_device  # type: ignore[import-untyped]
+    from accelerate.utils import send_to_device
 
     loader = data_loader_of(trainer)
     size = trainer._train_batch_size

@@ -30,6 +30,7 @@ __all__ = [
     "fake_tensors",
     "has_wrapper_subclass",
     "is_fake",
+    "is_in_backward",
     "is_traceable_wrapper_subclass",
     "kernels_wrapped",
     "tree_leaves",
@@ -68,12 +69,13 @@ def kernels_wrapped(
 
 
 @contextmanager
-def fake_tensors() -> Iterator[None]:
+def fake_tensors(mode: FakeTensorMode | None = None) -> Iterator[FakeTensorMode]:
     """Give the tensors that are made in the block a shape and no memory.
 
-    Meshes and parallel plans must be made before it.
+    Meshes and parallel plans must be made outside it. To go on with the tensors of an earlier
+    block, pass the `mode` that it yielded.
     """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = mode or FakeTensorMode(allow_non_fake_inputs=True)
     swap = torch.utils.swap_tensors
 
     def forget_and_swap(one: Tensor, other: Tensor) -> None:
@@ -86,7 +88,7 @@ def fake_tensors() -> Iterator[None]:
     # the rank's.
     own_mode = mock.patch.object(_sharding_prop, "detect_fake_mode", lambda *_: None)
     with own_mode, mock.patch.object(torch.utils, "swap_tensors", forget_and_swap), mode:
-        yield
+        yield mode
 
 
 def fake_results_uncached() -> AbstractContextManager[Any]:
@@ -97,3 +99,8 @@ def fake_results_uncached() -> AbstractContextManager[Any]:
 def is_fake(tensor: Tensor) -> bool:
     """Return whether the tensor has a shape and no values."""
     return isinstance(tensor, FakeTensor)
+
+
+def is_in_backward() -> bool:
+    """Return whether autograd is running this code, as it does a layer that is recomputed."""
+    return bool(torch._C._current_graph_task_id() != -1)

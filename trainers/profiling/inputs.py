@@ -70,6 +70,8 @@ def image_inputs(function: Any, config: Any) -> Iterator[Inputs]:
     image = pixels(config, rows=1)
     sizes = {"image_sizes": torch.tensor([image.shape[-2:]])} if "image_sizes" in rest else {}
     yield {names[0]: image, **sizes}
+    if sizes:  # LLaVA takes them only if its tower is Pixtral's.
+        yield {names[0]: image}
     yield {names[0]: image[None] + 1, **sizes}  # Where a row has several, a black one is padding.
 
 

@@ -14,13 +14,16 @@ from ..internals.collectives import CollectiveCall
 from ..parallel.meshes import Meshes
 
 
-def described(call: CollectiveCall, result: object, meshes: Meshes) -> Collective | None:
-    """Return what a finished call communicated, or None if its group has only one rank."""
+def described(call: CollectiveCall, result: object, meshes: Meshes | None) -> Collective | None:
+    """Return what a finished call communicated, or None if its group has only one rank.
+
+    Without `meshes`, all ranks are data-parallel.
+    """
     first, *others = dist.get_process_group_ranks(call.group)
     if not others:
         return None
     return Collective(
-        purpose=_purpose(call, meshes),
+        purpose=_purpose(call, meshes) if meshes else "dp",
         kind=call.kind,
         size_bytes=max(_total_bytes(call.inputs), _total_bytes(call.outputs or [result])),
         ranks=1 + len(others),

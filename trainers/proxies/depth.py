@@ -57,9 +57,13 @@ def depths_for(chunks: Sequence[range], kinds: Sequence[LayerKind]) -> Depths:
 def _runs_of_similar_layers(
     chunks: Sequence[range], kinds: Sequence[LayerKind]
 ) -> Iterator[list[int]]:
-    """Yield each chunk's runs of consecutive layers that differ at most in their window."""
+    """Yield each chunk's runs of consecutive layers that may repeat a pattern."""
+
+    def likeness(number: int) -> LayerKind:
+        return kinds[number]._replace(windowed=False, variant=0)
+
     for chunk in chunks:
-        for _, run in groupby(chunk, lambda number: kinds[number]._replace(windowed=False)):
+        for _, run in groupby(chunk, likeness):
             yield list(run)
 
 

@@ -67,7 +67,7 @@ Entry = NewPass | Mark | SizeChange | Collective
 class Ledger(StorageWatcher):
     """A ledger collects the entries of one step. Make it inside the fake mode."""
 
-    def __init__(self, meshes: Meshes, *, on_gloo: bool) -> None:
+    def __init__(self, meshes: Meshes | None, *, on_gloo: bool) -> None:
         super().__init__()
         self.entries: list[Entry] = []
         self._meshes = meshes
@@ -116,16 +116,17 @@ class Ledger(StorageWatcher):
             return
         self.entries.append(collective)
         if call.kind == "send":
-            self._categorise(call.inputs, "buffers")
+            self.categorise(call.inputs, "buffers")
         elif call.kind == "all_gather":
-            self._categorise(call.outputs, "gathered")
+            self.categorise(call.outputs, "gathered")
         elif call.kind == "reduce_scatter" and call.outputs and self._on_gloo:
             # Gloo sums a copy of the whole input.
             copy = Allocation(self._mark, self._pass, known_category="buffers")
             self.entries.append(SizeChange(copy, collective.size_bytes))
             self.entries.append(SizeChange(copy, -collective.size_bytes))
 
-    def _categorise(self, tensors: list[Tensor], category: str) -> None:
+    def categorise(self, tensors: list[Tensor], category: str) -> None:
+        """State what these live tensors are for."""
         for tensor in tensors:
             allocation = self._live.get(id(tensor.untyped_storage()))
             if allocation is not None:

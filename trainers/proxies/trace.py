@@ -4,7 +4,7 @@ It gives each stage's peak memory and its collectives.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,16 +33,26 @@ ADAMW_MOMENTS = 2
 SECOND_MICRO_BATCH_PASS = 3
 
 
-class _TracedStep(NamedTuple):
+class TracedStep(NamedTuple):
     """This is what one step with a few layers showed."""
 
     peaks: dict[Segment, Counter[str]]
     collectives: tuple[Collective, ...]
-    shares: Shares
+    shares: Shares | None = None
+    """Only ZeRO-1 needs them."""
+
+
+TraceStep = Callable[[Run, Sequence[int], Mapping[int, int]], TracedStep]
+"""It traces one step of this rank, with the kept layers and those that repeat one of them."""
 
 
 def trace(run: Run, rank: Rank) -> Iterator[Event]:
     """Yield the run's Trace. This needs no peers and no device, whatever the run's cluster is."""
+    return run_trace(run, rank, _trace_step)
+
+
+def run_trace(run: Run, rank: Rank, trace_step: TraceStep) -> Iterator[Event]:
+    """Yield the Trace that follows from a trainer's steps at a few depths."""
     check_recipe(run.problem, run.recipe, for_trials=True)
     if reason := untraceable(run.problem, run.recipe):
         raise BadInput(f"A trace cannot follow {reason}.")
@@ -51,7 +61,8 @@ def trace(run: Run, rank: Rank) -> Iterator[Event]:
         torch.cuda.set_device(rank.device_index)
     try:
         stages = _distinct_stages(run).items()
-        yield Trace(stages=tuple(_trace_stage(run, stage, chunks) for stage, chunks in stages))
+        traces = [_trace_stage(run, stage, chunks, trace_step) for stage, chunks in stages]
+        yield Trace(stages=tuple(traces))
     except Exception as error:
         yield failure_of(error)
 
@@ -76,7 +87,9 @@ def _distinct_stages(run: Run) -> dict[int, Sequence[range]]:
     return {stage: chunks_by_stage[stage] for stage in sorted(chosen)}
 
 
-def _trace_stage(run: Run, stage: int, chunks: Sequence[range]) -> StageTrace:
+def _trace_stage(
+    run: Run, stage: int, chunks: Sequence[range], trace_step: TraceStep
+) -> StageTrace:
     """Trace a stage at a few depths, and extrapolate to all its layers.
 
     With depth the peak moves, such as from the start of backward to its end. So each segment is
@@ -85,20 +98,22 @@ def _trace_stage(run: Run, stage: int, chunks: Sequence[range]) -> StageTrace:
     depths = depths_for(chunks, layer_kinds(run.problem, run.recipe))
     devices = run.problem.cluster.devices
     with fake_process_group(stage * devices // run.recipe.pp, devices):
-        base = _trace_step(run, depths.kept, {})
+        base = trace_step(run, depths.kept, {})
         deeper = [
-            (_trace_step(run, depths.kept, more.repeats), more.times) for more in depths.deeper
+            (trace_step(run, depths.kept, more.repeats), more.times) for more in depths.deeper
         ]
     # The base counts once, and each deeper step's difference from it so many times.
     terms = [(base, 1 - sum(times for _, times in deeper)), *deeper]
     all_layers = [number for chunk in chunks for number in chunk]
-    zero1_state_bytes = ADAMW_MOMENTS * base.shares.most_owned_bytes(all_layers)
+    zero1_state_bytes = 0
+    if run.recipe.zero == 1 and base.shares:
+        zero1_state_bytes = ADAMW_MOMENTS * base.shares.most_owned_bytes(all_layers)
 
     def at_full_depth(segment: Segment) -> Counter[str]:
         total = Counter[str]()
         for step, times in terms:
             total.update({name: times * size for name, size in step.peaks[segment].items()})
-        if run.recipe.zero == 1 and total["optimizer"]:
+        if zero1_state_bytes and total["optimizer"]:
             total["optimizer"] = zero1_state_bytes
         return total
 
@@ -111,7 +126,7 @@ def _trace_stage(run: Run, stage: int, chunks: Sequence[range]) -> StageTrace:
     )
 
 
-def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _TracedStep:
+def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> TracedStep:
     """Trace one step of this rank, with the `kept` layers and those in `repeats`."""
 
     def mark(mark: Mark) -> None:
@@ -140,10 +155,10 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> _T
     untraced = 0
     if recipe.pp == 1:
         untraced = max(0, run.problem.accumulation_steps(recipe) - PROXY_MICRO_BATCHES)
-    return _TracedStep(peaks_of(entries, repeats), _collectives(entries, untraced), shares)
+    return TracedStep(peaks_of(entries, repeats), step_collectives(entries, untraced), shares)
 
 
-def _collectives(entries: list[Entry], untraced_micro_batches: int) -> tuple[Collective, ...]:
+def step_collectives(entries: list[Entry], untraced_micro_batches: int) -> tuple[Collective, ...]:
     """Return the step's collectives. Each micro-batch that was left out counts as the second."""
     weighted = []
     pass_number = 0

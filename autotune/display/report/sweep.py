@@ -141,7 +141,7 @@ def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:
     """Return the script that `export` would write, since a reader may lack the sweep's folder."""
     request = result.request.pinned_to(best.recipe, best.model)
     target = target_of(request.problem.framework)
-    if not request.stand_in or target is None:
+    if not (request.stand_in or request.problem.trials_in_transformers) or target is None:
         return []
     if refusal := why_not_exported(request, best.recipe):
         return [(f"that will be refused. {refusal}", "")]

@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from autotune.frameworks.transformers.adapters import modules_of, named_targets
 from autotune.frameworks.transformers.arguments import common_arguments
-from autotune.frameworks.transformers.limits import named_adapter_targets
-from autotune.schema.adapters import TARGET_ALIASES
 from autotune.schema.formats import computing_format
+from autotune.schema.job import Job
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
@@ -20,7 +20,6 @@ OPTIMIZERS = {
     "galore": "galore_adamw",
     "galore8bit": "galore_adamw_8bit",
 }
-MODULES = {ours: theirs for theirs, ours in TARGET_ALIASES.items()}
 EXPERT_PARAMETERS = ("experts.gate_up_proj", "experts.down_proj")
 
 
@@ -137,17 +136,52 @@ def nf4_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     }
 
 
+def trl_task_settings(job: Job) -> dict[str, Any] | None:
+    """Return the settings of TRL's trainer for the job's task, or None if TRL has no trainer."""
+    if job.task == "grpo":
+        return _grpo_settings(job)
+    by_task: dict[str, dict[str, Any]] = {
+        "lm": {"max_length": job.seq_len, "packing": job.packing},
+        "dpo": {"max_length": job.seq_len, "precompute_ref_log_probs": job.precompute_reference},
+        "reward": {"max_length": job.seq_len},
+    }
+    return by_task.get(job.task)
+
+
+def _grpo_settings(job: Job) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "max_completion_length": job.seq_len - max(1, job.prompt_len),
+        "beta": job.kl_beta,
+        "use_vllm": job.vllm_share is not None,
+    }
+    if job.vllm_share:
+        settings |= {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": job.vllm_share}
+    elif job.vllm_share == 0:
+        settings["vllm_mode"] = "server"
+    return settings
+
+
 def peft_config(problem: Problem) -> dict[str, Any]:
     """Return the keywords of the adapter's LoraConfig."""
     job = problem.job
-    names = named_adapter_targets(problem)
-    modules = [MODULES[name] for name in names if name != EXPERTS_PATH]
+    names = named_targets(problem)
+    modules = [module for name in names for module in modules_of(problem.model, name)]
     config = {
-        "task_type": "CAUSAL_LM",
+        "task_type": _peft_task(problem),
         "r": job.lora_rank,
         "use_dora": job.adapter == "dora",
-        "target_modules": modules if names else "all-linear",
+        "target_modules": list(dict.fromkeys(modules)) if names else "all-linear",
     }
+    if problem.model.kind == "vision":  # SEQ_CLS does this for a classifier of text
+        config["modules_to_save"] = ["classifier"]
     if EXPERTS_PATH in names:
         config["target_parameters"] = list(EXPERT_PARAMETERS)
     return config
+
+
+def _peft_task(problem: Problem) -> str | None:
+    """Return PEFT's name for the task. It has none for masked text or for images."""
+    task, kind = problem.job.task, problem.model.kind
+    if task in ("classify", "reward"):
+        return None if kind == "vision" else "SEQ_CLS"
+    return {"decoder": "CAUSAL_LM", "encoder_decoder": "SEQ_2_SEQ_LM"}.get(kind)

@@ -29,6 +29,7 @@ from autotune.frameworks.transformers.configs import (
     nf4_config,
     peft_config,
     training_arguments,
+    trl_task_settings,
 )
 from autotune.frameworks.transformers.merged_config import merging_configs
 from autotune.schema.problem import Problem
@@ -62,7 +63,7 @@ def export(run: Run) -> Launch:
         files=_files(problem, recipe),
         config=ACCELERATE,
         variant=_trl_variant(problem, recipe),
-        preparation=merging_configs(TRL),
+        preparation=merging_configs(TRL) if trl_task_settings(problem.job) else "",
         changes=list(_changes(problem, recipe)),
         warnings=warnings,
     )
@@ -83,8 +84,9 @@ def _files(problem: Problem, recipe: Recipe) -> dict[str, str]:
     files = {
         ACCELERATE: yaml.safe_dump(accelerate_config(problem, recipe), sort_keys=False),
         MODEL: as_json(model_keywords(problem, recipe)),
-        TRL: yaml.safe_dump(_trl(problem, recipe), sort_keys=False),
     }
+    if trl_task_settings(problem.job):
+        files[TRL] = yaml.safe_dump(_trl(problem, recipe), sort_keys=False)
     if problem.job.adapter == "qlora":
         files[QUANTISATION] = as_json(nf4_config(problem, recipe))
     if problem.job.adapter != "none":
@@ -104,10 +106,11 @@ def _changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         )
     if problem.job.adapter != "none":
         yield f"Wrap the model with get_peft_model and a LoraConfig, with the keywords in {PEFT}."
-    yield (
-        f"A script that uses TRL's parser needs none of that: add --config and the path of {TRL}, "
-        "beside any --config of your own."
-    )
+    if trl_task_settings(problem.job):
+        yield (
+            f"A script that uses TRL's parser needs none of that: add --config and the path of "
+            f"{TRL}, beside any --config of your own."
+        )
     yield left_to_the_user(problem.job)
     if problem.job.adapter != "none":
         yield from _adapter_changes(problem)
@@ -121,8 +124,9 @@ def _adapter_changes(problem: Problem) -> Iterator[str]:
     assumed = {"lora_rank": f"a rank of {job.lora_rank}", "lora_targets": "all matrices adapted"}
     for name, words in assumed.items():
         if not job.states(name):
+            unset = f", which {TRL} does not set" if trl_task_settings(job) else ""
             yield (
-                f"The estimate and {PEFT} assume {words}, which {TRL} does not set. "
+                f"The estimate and {PEFT} assume {words}{unset}. "
                 f"Export with job.{name}= to state yours."
             )
 
@@ -154,12 +158,14 @@ def _launcher(problem: Problem) -> list[CommandLine]:
 
 def _trl(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     job = problem.job
-    config = {**model_keywords(problem, recipe), "max_length": job.seq_len, "packing": job.packing}
+    config = {**model_keywords(problem, recipe), **(trl_task_settings(job) or {})}
     if liger := liger_config(left_to_trl(recipe)):
         config["liger_kernel_config"] = liger
     if job.adapter != "none":
         peft = peft_config(problem)
         config |= {"use_peft": True, "use_dora": peft["use_dora"]}
+        if job.task == "reward":
+            config["lora_task_type"] = peft["task_type"]
         if job.states("lora_rank"):
             config["lora_r"] = peft["r"]
         if job.states("lora_targets"):

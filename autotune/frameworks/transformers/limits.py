@@ -1,11 +1,10 @@
 """These are the recipes and jobs that the Hugging Face Trainer cannot be told to run."""
 
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
-from autotune.schema.adapters import TARGET_ALIASES, adapted, target_name, targets_beyond_default
+from autotune.frameworks.transformers.adapters import targets_unknown_to_peft
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
-from autotune.workload.blocks.experts import EXPERTS_PATH
 
 LIMITS = (
     Limit(
@@ -47,28 +46,7 @@ LIMITS = (
 )
 
 
-def named_adapter_targets(problem: Problem) -> list[str]:
-    """Return the adapted matrices if peft must be given their names, or else an empty list.
-
-    Its "all-linear" needs no names, but does not reach experts.
-    """
-    model, job = problem.model, problem.job
-    if job.adapter == "none" or not (job.lora_targets or model.experts):
-        return []
-    return list(dict.fromkeys(map(target_name, adapted(problem.workload.stack, job))))
-
-
 def unsupported_settings(problem: Problem) -> dict[str, object]:
     """Return the settings that the export cannot describe, each true if the problem has it."""
-    model = problem.model
-    # TRL refuses an adapter on the head. In an MoE model, PEFT takes an MLP's names for experts.
-    beyond_default = targets_beyond_default(problem.workload.stack, problem.job)
-    named = set(TARGET_ALIASES.values()).difference(beyond_default)
-    if model.gated_mlp:
-        named.add(EXPERTS_PATH)
-    unknown_to_peft = [
-        name
-        for name in named_adapter_targets(problem)
-        if name not in named or model.learned_positions
-    ]
-    return {f"adapters on this model's {', '.join(unknown_to_peft)}": unknown_to_peft}
+    unknown = targets_unknown_to_peft(problem)
+    return {f"adapters on this model's {', '.join(unknown)}": unknown}

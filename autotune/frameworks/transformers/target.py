@@ -13,6 +13,8 @@ TARGET = Target(
     recipe_fields=(*WRITTEN_FIELDS, *SCRIPT_FIELDS),
     blocks=ALL_BLOCKS,
     writes_the_model=False,
+    # The scripts of diffusers have loops of their own, which take none of these flags.
+    tasks=("lm", "dpo", "reward", "grpo", "mlm", "classify"),
     left_to_the_script=SCRIPT_FIELDS,
     limits=LIMITS,
     unsupported_settings=unsupported_settings,

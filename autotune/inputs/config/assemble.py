@@ -45,7 +45,7 @@ from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe
 from autotune.schema.request import Case, PlanSettings, RaySettings, Request, SearchSettings
 from autotune.schema.template import Template
 from autotune.schema.text import read_training_text
-from autotune.schema.trainer import TrainerSettings
+from autotune.schema.trainer import FULL_ENTRY, TRANSFORMERS_ENTRIES, TrainerSettings
 
 
 class _RatedCluster(NamedTuple):
@@ -86,6 +86,7 @@ def assemble_request(
     problem = Problem(model=models[0], job=job, cluster=rated.cluster)
     framework, framework_notes = _framework(composed, problem, presets)
     problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)
+    problem, trainer = _with_its_trainer(problem, trainer, config["trainer"])
     check_job(problem)
     choices = _recipe_choices(composed, baseline_section, problem, trainer)
     search = _search_settings(config, rated.cluster)
@@ -128,15 +129,18 @@ def assemble_request(
             *case_notes,
         ),
         awaits_calibration=rated.awaits_calibration,
-        stand_in=_stand_in(problem.framework, trainer, presets),
+        stand_in=_stand_in(problem, trainer, presets),
     )
 
 
 def _ray_and_trainer(config: Config) -> tuple[RaySettings, TrainerSettings]:
-    require_keys("trainer", config["trainer"], ["entry", "steps", "warmup_steps"])
+    require_keys("trainer", config["trainer"], ["steps", "warmup_steps"])
     ray = build(RaySettings, "ray", config["ray"])
     batch_flags = as_list(config["trainer"].get("batch_flags", []))
-    trainer = build(TrainerSettings, "trainer", config["trainer"] | {"batch_flags": batch_flags})
+    section = config["trainer"] | {"batch_flags": batch_flags}
+    if section.get("entry") is None:
+        section["entry"] = FULL_ENTRY
+    trainer = build(TrainerSettings, "trainer", section)
     is_template_on_ray = ray.address and not trainer.capabilities.edits_command
     needs_ray_workers = config["cases"] or is_template_on_ray or listed_fields(config["model"])
     if trainer.capabilities.runs_own_command and needs_ray_workers:
@@ -193,6 +197,31 @@ def _framework(
         "framework=megatron."
     )
     return named_framework("transformers", presets) or framework, [note]
+
+
+def _with_its_trainer(
+    problem: Problem, trainer: TrainerSettings, section: dict[str, Any]
+) -> tuple[Problem, TrainerSettings]:
+    """Return both with the Hugging Face Trainer chosen, if it is to run the trials.
+
+    A stored config states its entry, so a sweep that began with the stand-in keeps it.
+    """
+    entry, own_entry = section.get("entry"), TRANSFORMERS_ENTRIES["entry"]
+    if trainer.capabilities.runs_own_command:
+        return problem, trainer
+    if problem.framework.target != "transformers":
+        if entry == own_entry:
+            raise BadInput(
+                f"trainer.entry={entry} needs framework=transformers, and not "
+                f"framework={problem.framework.name}. Set trainer.entry=null."
+            )
+        return problem, trainer
+    if entry in (None, own_entry):
+        unstated = {key: name for key, name in TRANSFORMERS_ENTRIES.items() if not section.get(key)}
+        trainer = replace(trainer, **unstated)  # type: ignore[arg-type]
+    elif entry == FULL_ENTRY or not left_to_transformers(problem):
+        return problem, trainer
+    return replace(problem, trials_in_transformers=True), trainer
 
 
 def _recipe_choices(
@@ -304,8 +333,9 @@ def _architecture_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
         yield f"job.expert_imbalance changes nothing, since {models[0].name} has no experts."
 
 
-def _stand_in(framework: Framework, trainer: TrainerSettings, presets: Presets) -> Framework | None:
+def _stand_in(problem: Problem, trainer: TrainerSettings, presets: Presets) -> Framework | None:
     """Return the built-in trainer's profile, if it runs the trials for another framework."""
-    if framework.built_in or trainer.capabilities.runs_own_command:
+    runs_itself = problem.framework.built_in or problem.trials_in_transformers
+    if runs_itself or trainer.capabilities.runs_own_command:
         return None
     return named_framework("native", presets)

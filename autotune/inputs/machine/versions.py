@@ -16,6 +16,11 @@ from autotune.schema.request import Request
 from autotune.schema.template import Template
 
 BUILT_IN_TRAINER_PACKAGES = ("torch", "torchao", "triton")
+TRANSFORMERS_PACKAGES = (
+    *BUILT_IN_TRAINER_PACKAGES,
+    *("transformers", "accelerate", "peft", "trl", "diffusers", "bitsandbytes"),
+    *("flash-attn", "liger-kernel", "mamba-ssm", "causal-conv1d", "flash-linear-attention"),
+)
 COMMAND_PACKAGES = (
     *BUILT_IN_TRAINER_PACKAGES,
     # Fine-tuning
@@ -64,6 +69,8 @@ print(json.dumps(found))
 
 def package_versions(request: Request) -> dict[str, str]:
     """Return each package's version by its name. No package is imported."""
+    if request.problem.trials_in_transformers:
+        return {name: _own_version(name) for name in TRANSFORMERS_PACKAGES}
     if not request.trainer.command:
         return {name: _own_version(name) for name in BUILT_IN_TRAINER_PACKAGES}
     template = Template(request.trainer.command)

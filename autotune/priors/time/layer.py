@@ -148,7 +148,7 @@ class LayerCosts:
         overlaps = layouts.recipes.have("tp_overlap", True)
 
         def beside(costs: Tally) -> Tally:
-            compute_s = when(overlaps, costs["matmul"])
+            compute_s = when(overlaps, costs.total_of("matmul"))
             return Tally(
                 tp=exposed_s(self._rates, count * one_sum_s, compute_s), operators=operators
             )
@@ -160,7 +160,7 @@ class LayerCosts:
         layouts = self._layouts
         by_recompute = layouts.by_recompute
         # Selective recompute keeps attention, every other matmul and the reduce-scatters.
-        selective_s = SELECTIVE_MATMUL_SHARE * forward["matmul"]
+        selective_s = SELECTIVE_MATMUL_SHARE * forward.total_of("matmul")
         selective_s = selective_s + forward.total_of("scan", "memory_bound", "quantisation")
         kernels_s = by_recompute(
             none=0.0,
