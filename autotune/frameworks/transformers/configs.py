@@ -156,6 +156,8 @@ def _grpo_settings(job: Job) -> dict[str, Any]:
     }
     if job.vllm_share:
         settings |= {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": job.vllm_share}
+        if job.vllm_tp > 1:
+            settings["vllm_tensor_parallel_size"] = job.vllm_tp
     elif job.vllm_share == 0:
         settings["vllm_mode"] = "server"
     return settings
