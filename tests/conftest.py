@@ -1,6 +1,7 @@
 """The environment, options and fixtures that all tests share."""
 
 import gc
+import json
 import os
 import shutil
 from collections import Counter
@@ -62,6 +63,19 @@ def _tests_the_trainer(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("heavy") and not item.config.getoption("--heavy"):
         pytest.skip("run with --heavy")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def configs_read_here():
+    """Have transformers read configs in this process. Importing it anew for each takes seconds."""
+
+    def ask(request):
+        from autotune.trainers.profiling.answers import answer
+
+        return json.loads(json.dumps(answer(**json.loads(request))))
+
+    with mock.patch("autotune.inputs.huggingface.reader.ask", ask):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,12 @@ class Shapes:
 def shape(request: Request) -> Shapes:
     """Return the similar shapes that are faster. Raise NothingFits if the original does not fit."""
     problem = request.problem
+    if problem.model.architecture:
+        raise BadInput(
+            f"`autotune shape` changes the flat model.* keys, and {problem.model.name} is a "
+            f"{problem.model.architecture}, which they do not describe. Plan each size that you "
+            "consider, as with model.layers= and model.hidden=."
+        )
     likely = request.search.likely_to_fit
     ranker = Ranker.for_plan(request)
     ranking = ranker.rank(problem, request.axes, likely)

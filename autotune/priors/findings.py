@@ -47,6 +47,8 @@ def _finding(
     rule: str, proposal: Proposal, problem: Problem, recipe: Recipe, before: Prediction
 ) -> Finding | None:
     """Return None if the fix is illegal, gains too little, or takes the recipe out of memory."""
+    if proposal.model and problem.model.architecture:  # another size would take another reading
+        return None
     try:
         fixed_problem = replace(problem, model=replace(problem.model, **proposal.model))
         fixed = adjusted(fixed_problem, recipe, proposal.recipe)

@@ -189,7 +189,7 @@ class Layouts:
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",
-            has_master_weights=self.has_master_weights,
+            autocast=self.has_master_weights & (self.frozen | (self.zero < 2)),
             one_qkv_projection=not framework.casts_weights,
             keeps_gathered_inputs=framework.keeps_gathered_inputs,
             has_flash_window=has_flash & (self.compute_bytes < FP32_BYTES),
@@ -243,6 +243,8 @@ class Layouts:
         fields = fields_read_by("layer")
         if self._rounds_recompute_share:
             fields += ("pp", "vpp")
+        if self.problem.framework.model_code == "transformers":
+            fields += ("zero", "master_weights")
         return self.distinct(fields)
 
     def in_tower(self, tower: Tower) -> "Layouts":

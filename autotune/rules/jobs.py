@@ -11,6 +11,7 @@ def check_job(problem: Problem) -> None:
     """Raise BadInput with the first rule that the job breaks."""
     check_task(problem)
     _check_seq_len(problem)
+    _check_towers(problem)
     check_targets(problem)
     _check_expert_imbalance(problem)
 
@@ -31,6 +32,21 @@ def _check_seq_len(problem: Problem) -> None:
         raise BadInput(
             f"job.seq_len={seq_len} is longer than the model's {positions} learned positions. "
             f"Shorten it, or set model.learned_positions={seq_len}."
+        )
+
+
+def _check_towers(problem: Problem) -> None:
+    model, job = problem.model, problem.job
+    towers = {layer.tower.reads for layer in model.stack.tower_layers if layer.tower}
+    if job.image_tokens and "images" not in towers:
+        raise BadInput(
+            f"job.image_tokens={job.image_tokens} needs a model with a vision tower, and "
+            f"{model.name} has none. Name the config.json of one with model=."
+        )
+    if job.source_len and "source" not in towers:
+        raise BadInput(
+            f"job.source_len={job.source_len} needs an encoder-decoder, and {model.name} is none. "
+            "Leave it out."
         )
 
 

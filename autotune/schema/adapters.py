@@ -11,6 +11,8 @@ from autotune.workload.stack import Layer, Stack
 
 LORA_SCALE = 2.0  # alpha over the rank
 HEAD_PATH = "head"
+# PEFT refuses this one, since Mamba's fused kernel reads its weight and would miss an adapter.
+MAMBA_OUT_PATH = "mamba.out_proj"
 DEFAULT_TARGETS = "all"
 """Beside other targets, this one stands for those that are adapted by default."""
 # Hugging Face's names for the matrices, and ours.
@@ -46,7 +48,7 @@ def adaptable(stack: Stack) -> dict[str, Matrix]:
 
 def adapted_by_default(stack: Stack) -> list[str]:
     """Return the paths of all the layers' matrices, or in an MoE model of those outside MLPs."""
-    paths = [path for path in adaptable(stack) if path != HEAD_PATH]
+    paths = [path for path in adaptable(stack) if path not in (HEAD_PATH, MAMBA_OUT_PATH)]
     if EXPERTS_PATH not in map(target_name, paths):
         return paths
     in_mlps = {path for block in _blocks(stack) if _is_mlp(block) for path in block.matrices}

@@ -272,7 +272,7 @@ class Model:
     def profiled(self) -> Profile | None:
         """The profile, if the model has one and still has the sizes at which it was taken."""
         profile = parse_profile(self.profile) if self.profile else None
-        return profile if profile and not profile.changed_keys(self) else None
+        return profile if profile and not profile.changed_keys(Model, vars(self)) else None
 
     @property
     def kind(self) -> ModelKind:

@@ -4,6 +4,7 @@ Sweeps store it, so every key here is released. A new key needs a default for ol
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,16 +16,16 @@ from autotune.workload.towers import TowerInput
 if TYPE_CHECKING:
     from autotune.schema.model import Model
 
-NOT_SIZES = ("name", "approximate", "architecture", "profile", "trust_remote_code")
+NOT_SIZES = {"name", "approximate", "architecture", "profile", "trust_remote_code"}
 """The `model` keys that say what a model is called and where it came from."""
-RESIZABLE = {
+RESIZABLE = (
     *("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn_hidden", "vocab"),
-    *("experts", "experts_per_token", "expert_ffn_hidden"),
-}
+    *("experts", "experts_per_token", "expert_ffn_hidden", "learned_positions"),
+)
 """The `model` keys that can be written into any config.json."""
 ModelKind = Literal["decoder", "encoder", "encoder_decoder", "vision", "diffusion"]
-Modes = tuple[float, float, float, float, float]
-"""A figure in fp32, in BF16 and under autocast, and then with frozen weights in fp32 and BF16."""
+Modes = tuple[float, float, float, float, float, float]
+"""A figure in fp32, in BF16 and under autocast, and then the same with frozen weights."""
 
 
 class FormulaRecord(TypedDict):
@@ -85,6 +86,8 @@ class LayerRecord(TypedDict):
     blocks: list[BlockRecord]
     input_bytes: Modes | None
     """The size of a token's input. It is None if the layer did not run, and so is assumed."""
+    cast_parameters: int | None
+    """Those of its parameters that autocast copies to 16 bits, if it ran."""
 
 
 class TowerRecord(TypedDict):
@@ -136,11 +139,13 @@ class Profile:
     failure: str
     """Why some layers could not be run on fake tensors, if any could not."""
 
-    def changed_keys(self, model: "Model") -> dict[str, Any]:
-        """Return those of the model's settings that are no longer as they were read."""
-        read = {field.name: self.keys.get(field.name, field.default) for field in fields(model)}
-        values = {name: getattr(model, name) for name in read if name not in NOT_SIZES}
-        return {name: value for name, value in values.items() if value != read[name]}
+    def changed_keys(self, kind: type["Model"], values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of a model's settings that are no longer as they were read."""
+        defaults = {field.name: field.default for field in fields(kind)}
+        read = {name: self.keys.get(name, defaults[name]) for name in defaults.keys() - NOT_SIZES}
+        return {
+            name: values[name] for name in values if name in read and values[name] != read[name]
+        }
 
     def to_json(self) -> str:
         """Return the text that `model.profile` holds."""

@@ -9,7 +9,14 @@ from autotune.schema.adapters import target_name
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import ModelCode
 from autotune.schema.model_blocks import block_of, flat_stack
-from autotune.schema.profile import BlockRecord, FormulaRecord, LayerRecord, Modes, Profile
+from autotune.schema.profile import (
+    BlockRecord,
+    FormulaRecord,
+    LayerRecord,
+    Modes,
+    Profile,
+    parse_profile,
+)
 from autotune.workload.blocks.block import Block
 from autotune.workload.blocks.embedding import Embedding, Head
 from autotune.workload.blocks.experts import EXPERTS_PATH
@@ -40,16 +47,16 @@ SMALLEST_MODEL: dict[str, Any] = {
 
 def stack_of(model: "Model", model_code: ModelCode) -> Stack:
     """Return the blocks of a model that has a profile, as they are when that code runs them."""
+    assert model.profile is not None
     profile = model.profiled
-    if profile is None and model.architecture:
+    if profile and (model.architecture or model_code == "transformers"):
+        return profiled_stack(profile)
+    if model.architecture:
         raise BadInput(
             f"{model.name} is a {model.architecture}, whose sizes change only with its config.json."
         )
-    if profile is None:
-        return flat_stack(model)
-    if model.architecture or model_code == "transformers":
-        return profiled_stack(profile)
-    return _beside_towers(flat_stack(model), profile)
+    # Its towers stay as they were read, even beside a language model of other sizes.
+    return _beside_towers(flat_stack(model), parse_profile(model.profile))
 
 
 @lru_cache(maxsize=64)
@@ -132,6 +139,7 @@ def _layer(profile: Profile, record: LayerRecord, tower: Tower | None = None) ->
         eager=tuple(eager),
         parameter_count=sum(block["parameters"] for block in record["blocks"]),
         measured_input_bytes=_by_mode(record["input_bytes"]),
+        measured_cast_parameters=record["cast_parameters"],
     )
 
 

@@ -20,13 +20,14 @@ class ByMode(NamedTuple):
     """The weights are fp32, and matmuls run in 16 bits."""
     frozen_fp32: float = 0
     frozen_bf16: float = 0
+    frozen_autocast: float = 0
+    """The frozen weights are 16-bit, and the adapters fp32."""
 
     def of(self, shard: Shard) -> Figure:
         """Return the figure for each recipe's mode."""
-        in_fp32 = shard.compute_bytes == FP32_BYTES
-        if shard.frozen:
-            return where(in_fp32, self.frozen_fp32, self.frozen_bf16)
-        return where(in_fp32, self.fp32, where(shard.has_master_weights, self.autocast, self.bf16))
+        fp32, bf16, autocast = self[3:] if shard.frozen else self[:3]
+        in_16_bits = where(shard.autocast, autocast, bf16)
+        return where(shard.compute_bytes == FP32_BYTES, fp32, in_16_bits)
 
 
 class TokenBytes(NamedTuple):
@@ -126,7 +127,7 @@ class Measured:
             saved += call.saved(shard)
         for linear in self._adapted(shard):
             # PEFT casts the input to the dtype of the adapter, so each has a copy of its own.
-            is_cast = shard.has_master_weights & (shard.compute_bytes < FP32_BYTES)
+            is_cast = shard.autocast & (shard.compute_bytes < FP32_BYTES)
             saved.append(Saved("input", linear.inputs, when=is_cast | linear.saves_new_input))
             saved.append(Saved("adapter", shard.lora_rank + (linear.outputs if shard.dora else 0)))
         return saved

@@ -27,10 +27,15 @@ class ProfiledLayer(Layer):
     eager: tuple[Eager | None, ...]
     """One for each block, or None where that block's own figures hold."""
     measured_input_bytes: ByMode | None
+    measured_cast_parameters: int | None
 
     @cached_property
     def parameters(self) -> int:
         return self.parameter_count
+
+    @property
+    def cast_parameters(self) -> int:
+        return self.measured_cast_parameters or super().cast_parameters
 
     def saved(self, shard: Shard) -> list[tuple[Block, Saved]]:
         saved = []

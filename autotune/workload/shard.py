@@ -58,8 +58,8 @@ class Shard:
     """The layers are the built-in trainer's, whose every saved tensor is known."""
     transformers_code: bool = False
     """The layers are those of transformers, which a profile describes."""
-    has_master_weights: Figure = True
-    """The weights that are trained are kept in fp32, whatever the precision that computes."""
+    autocast: Figure = True
+    """In 16 bits, trained weights are fp32 as their operators see them. FSDP casts them before."""
     one_qkv_projection: bool = False
     keeps_gathered_inputs: bool = False
     """Under sequence parallelism a matmul saves its whole input, and not this rank's shard."""

@@ -55,6 +55,11 @@ class Layer:
         """All of its parameters."""
         return sum(block.parameters for block in self.blocks)
 
+    @property
+    def cast_parameters(self) -> int:
+        """Those that autocast copies to 16 bits. It leaves the experts' grouped matmul alone."""
+        return self.parameters - self.expert_parameters
+
     @cached_property
     def tensors(self) -> int:
         """How many tensors its weights are stored in, biases aside."""

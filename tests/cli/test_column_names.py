@@ -122,7 +122,7 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
 
 def test_unrelated_columns_pass_without_a_note(run):
     names = (
-        "model source dp_overlap expert_tp v_head_dim stage_layers lora_alpha grad_norm "
+        "model source dp_overlap expert_tp qk_head_dim stage_layers lora_alpha grad_norm "
         "min_length mfu nodes"
     )
     beside_ours = "batch_size dtype throughput"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
@@ -36,16 +36,42 @@ def test_parameters_and_windows_equal_transformers(here, name):
     assert [window for window in windows if window] == [model.sliding_window] * windowed
 
 
-def test_a_nested_text_config_gives_the_language_model(here):
+def test_a_vision_tower_is_counted_and_the_outer_config_ties_the_head(here):
+    vision = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2, "image_size": 56}
     nested = {
         "model_type": "mistral3",
         "tie_word_embeddings": True,
-        "text_config": CONFIGS["mistral"],
+        "text_config": CONFIGS["mistral"] | {"tie_word_embeddings": False},
+        "vision_config": vision | {"patch_size": 14},
     }
-    (here / "nested.json").write_text(json.dumps(nested))
+    (here / "config.json").write_text(json.dumps(nested))
     (here / "flat.json").write_text(json.dumps(CONFIGS["mistral"] | {"tie_word_embeddings": True}))
-    assert load("nested.json", "model.name=flat").problem.model == load("flat.json").problem.model
-    assert "more than a language model" in load("nested.json").notes[0]
+    request = load("config.json", "model.name=flat")
+    assert request.problem.model == load("flat.json").problem.model
+    assert "vision tower, which is only stored" in request.notes[0]
+    with torch.device("meta"):
+        theirs = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(here))
+    assert request.problem.model.parameters == theirs.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        CONFIGS["llama"] | {"model_type": "granite"},  # Llama's weights, with scales of its own
+        DEEP_CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 2},
+        CONFIGS["llama"] | {"hidden_act": "mish"},
+    ],
+    ids=["granite", "dense layers among experts", "another activation"],
+)
+def test_a_model_that_the_flat_keys_do_not_describe_is_not_taken_for_one_that_they_do(here, config):
+    (here / "config.json").write_text(json.dumps(config))
+    model = load("config.json").problem.model
+    with torch.device("meta"):
+        theirs = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(here))
+    assert (model.architecture, model.parameters) == (
+        type(theirs).__name__,
+        theirs.num_parameters(),
+    )
 
 
 def test_dropout_is_not_dropped_silently(here):
@@ -59,31 +85,14 @@ def test_dropout_is_not_dropped_silently(here):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            json.dumps(CONFIGS["llama"] | {"model_type": "gemma2"}),
-            "is a gemma2, .* nearest .* is gemma3_text",
-        ),
-        (
-            json.dumps({"model_type": "jamba", "num_experts": 16}),
-            "is a jamba, .* nearest .* is mixtral",
-        ),
-        (
-            json.dumps({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}),
-            "is a llama4_text",
-        ),
-        (json.dumps(DEEP_CONFIGS["qwen3_moe"] | {"decoder_sparse_step": 2}), "dense layers among"),
-        (json.dumps(DEEP_CONFIGS["deepseek_v3"] | {"v_head_dim": 4}), "v_head_dim"),
-        (
-            json.dumps(CONFIGS["qwen3"] | {"layer_types": ["linear_attention"] * 2}),
-            "with linear_attention",
-        ),
-        (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "does not state hidden_size"),
-        (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size=wide is not valid"),
-        (
-            json.dumps(CONFIGS["llama"] | {"hidden_act": "relu2"}),
-            "hidden_act=relu2 is not supported",
-        ),
-        (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": -1}), "greater than 0"),
+        (json.dumps({"model_type": "lama"}), "has no model type lama. The nearest is llama"),
+        (json.dumps({"hidden_size": 64}), "does not state model_type"),
+        (json.dumps({"model_type": "clap"}), "has no class that trains a clap"),
+        (json.dumps({"_class_name": "UNet2DModel"}), "UNet2DModel is not a diffusion transformer"),
+        (json.dumps(CONFIGS["llama"] | {"hidden_size": None}), "hidden_size"),
+        (json.dumps(CONFIGS["llama"] | {"hidden_size": "wide"}), "hidden_size.*wide"),
+        (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": -1}), "num_hidden_layers=-1"),
+        (json.dumps(CONFIGS["llama"] | {"num_hidden_layers": 10**9}), "at most 4,096"),
         ('{\n"model_type": }', "line 2"),
         ("[1]", "must hold keys"),
         ("[" * 100_000, "nested more than 32 deep"),

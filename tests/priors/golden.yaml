@@ -45,7 +45,7 @@ model=llama3-8b cluster=h100 cluster.devices=32 framework=nanotron job.seq_len=4
 
 model=qwen3-8b cluster=rtx4090 cluster.devices=1 framework=transformers job.adapter=qlora job.lengths=600,2048 job.global_batch=16:
   micro_batch=4 recompute=full: {step_s: 9.6279621202, peak_gib: 27.165801161}
-  fused_loss=true optimizer=adamw8bit: {step_s: 6.1207722869, peak_gib: 25.648777606}
+  fused_loss=true optimizer=adamw8bit: {step_s: 6.1207722869, peak_gib: 25.733978778}
 
 model=llama3.2-1b cluster=l40s cluster.devices=2 job.adapter=dora job.seq_len=2048 job.global_batch=8:
   zero=0: {step_s: 0.75049345829, peak_gib: 10.613493652}

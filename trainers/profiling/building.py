@@ -23,6 +23,8 @@ AUTO_CLASSES: dict[str, ModelKind] = {
     "IMAGE_CLASSIFICATION": "vision",
     "SEQUENCE_CLASSIFICATION": "encoder",
 }
+DEPTH_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth")
+MOST_LAYERS = 4096
 REMOTE_AUTO_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForCausalLM",
@@ -62,6 +64,8 @@ def build(
     if not isinstance(resolved, model_class.config_class):  # it is the text model of a larger one
         resolved = resolved.get_text_config()
     text = resolved.get_text_config()
+    # Where layers differ in a size, the config's own value is the main one.
+    text.allow_global_per_layer_attribute_access = True
     # A default padding token may lie beyond a smaller vocabulary. It changes no weight's size.
     if (getattr(text, "pad_token_id", None) or 0) >= (
         getattr(text, "vocab_size", None) or math.inf
@@ -74,6 +78,7 @@ def resolved_config(config: Mapping[str, Any]) -> Any:
     """Return transformers' config object, with its defaults for whatever is not stated."""
     if "model_type" not in config:
         raise BadInput("it does not state model_type")
+    _check_depths(config)
     if _is_known(config):
         return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(dict(config)))
     # A model may reuse another's classes under a type of its own, as Kimi-K2 does DeepSeek-V3's.
@@ -106,6 +111,15 @@ def kind_of(model: nn.Module) -> ModelKind:
     if kinds:
         return "decoder" if kinds[0] == "encoder_decoder" else kinds[0]
     return "encoder" if type(model).__name__.endswith("ForMaskedLM") else "decoder"
+
+
+def _check_depths(config: Mapping[str, Any]) -> None:
+    """Raise BadInput for a depth that is no model's, before minutes are spent on building it."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depths(value)
+        elif key in DEPTH_KEYS and isinstance(value, int) and not 0 < value <= MOST_LAYERS:
+            raise BadInput(f"{key}={value} must be at least 1 and at most {MOST_LAYERS:,}")
 
 
 def _is_known(config: Mapping[str, Any]) -> bool:
@@ -152,6 +166,7 @@ def _remote_class(config: Mapping[str, Any], autos: tuple[str, ...], source: str
 
 
 def _diffusion_model(config: Mapping[str, Any]) -> nn.Module:
+    _check_depths(config)
     try:
         import diffusers
     except ImportError as error:

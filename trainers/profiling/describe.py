@@ -20,6 +20,8 @@ from .records import LayerGroup
 from .runs import BF16, MODES
 from .sampling import Sample, image_sample, main_samples
 
+BATCHES_HELD = 2  # Accelerate fetches the next one ahead
+
 
 def describe(config: Mapping[str, Any], remote_source: str | None = None) -> dict[str, Any]:
     """Return the `model` section for a config.json, with its profile and without a name."""
@@ -35,9 +37,9 @@ class _Reader:
         self._model = model
         self._kind = kind_of(model)
         is_text = self._kind not in ("vision", "diffusion")
-        # The runs change the model's own config.
-        self._config = deepcopy(model.config.get_text_config(decoder=True) if is_text else None)
-        self._config = self._config or model.config
+        self._config = model.config
+        if is_text:  # The runs change the model's own config.
+            self._config = deepcopy(model.config.get_text_config(decoder=True))
         self._embedding = model.get_input_embeddings() if is_text else None
         self._layers, self._towers = find_layers(model, self._kind)
         self._head = self._find_head()
@@ -174,12 +176,16 @@ class _Reader:
             "bytes_per_logit": None,
         }
         if lengths and self._samples[0].runs[BF16].logits_bytes:
-            runs = [self._samples[0].runs[mode] for mode in MODES]
-            tokens = self._samples[0].rows * lengths[0]
-            record["saved_bytes"] = as_modes([run.saved_outside_bytes / tokens for run in runs])
-            record["bytes_per_logit"] = as_modes(
-                [run.logits_bytes / tokens / vocab for run in runs]
-            )
+            sample = self._samples[0]
+            tokens = sample.rows * lengths[0]
+            batches = BATCHES_HELD * sample.batch_elements
+            saved_bytes = [
+                sample.runs[mode].saved_outside_bytes + batches * mode.dtype.itemsize
+                for mode in MODES
+            ]
+            logits_bytes = [sample.runs[mode].logits_bytes for mode in MODES]
+            record["saved_bytes"] = as_modes([size / tokens for size in saved_bytes])
+            record["bytes_per_logit"] = as_modes([size / tokens / vocab for size in logits_bytes])
         return record
 
     def _find_head(self) -> Any:

@@ -21,6 +21,7 @@ from ..internals.dispatch import (
     unset_fake_temporarily,
 )
 
+MOST_RANDOM_ELEMENTS = 2**20
 MOST_REAL_ELEMENTS = 2**27
 
 
@@ -37,9 +38,11 @@ class RealIndices(TorchDispatchMode):
             return _on_random_values(func, args, kwargs)
         if not any(map(_is_fake_index, tree_leaves(result))):
             return result
-        if torch.Tag.pointwise in func.tags:  # A comparison may be large, and any answer will do.
+        # A comparison or a maximum over attention's scores is large, and any answer will do.
+        is_large = isinstance(args[0], Tensor) and args[0].numel() > MOST_RANDOM_ELEMENTS
+        if is_large or torch.Tag.pointwise in func.tags:
             with unset_fake_temporarily():
-                return torch.zeros(result.shape, dtype=result.dtype)
+                return tree_map_only(Tensor, _as_real_zeros, result)
         return _on_random_values(func, args, kwargs)
 
 
@@ -73,6 +76,10 @@ def fake_weights(model: nn.Module, dtype: torch.dtype, *, trained: bool) -> Iter
 
 def _is_fake_index(value: Any) -> bool:
     return is_fake(value) and not (value.is_floating_point() or value.is_complex())
+
+
+def _as_real_zeros(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype) if _is_fake_index(tensor) else tensor
 
 
 def _on_random_values(func: Any, args: Any, kwargs: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, cast
 from autotune.schema.profile import AttentionRecord, FiguresRecord, Modes
 
 from .recorder import Reading
-from .runs import BF16, FROZEN_FP32, MODES, LayerRun, Mode
+from .runs import AUTOCAST, BF16, FROZEN_FP32, MODES, LayerRun, Mode
 from .sampling import Sample
 
-SIGNIFICANT_DIGITS = 6
+DECIMALS = 4
 
 
 class LayerFigures:
@@ -31,6 +31,11 @@ class LayerFigures:
         """The size of one token's input."""
         tokens = self._rows * self._lengths[0]
         return as_modes([self.calls * self._runs[0][mode].input_bytes / tokens for mode in MODES])
+
+    @property
+    def cast_parameters(self) -> int:
+        """The parameters that autocast copies to 16 bits."""
+        return self._runs[0][AUTOCAST].cast_parameters
 
     def of_block(self, path: str, window: int | None, *, of_any_length: bool) -> FiguresRecord:
         """Return a block's figures. Unless it is `of_any_length`, its keys stay as many."""
@@ -66,14 +71,19 @@ class LayerFigures:
         return as_modes(fixed), as_modes(per_key)
 
     def _per_token(self, figure: Callable[[LayerRun], float], mode: Mode) -> tuple[float, float]:
-        values = [
-            figure(runs[mode]) / (self._rows * length)
-            for runs, length in zip(self._runs, self._lengths, strict=True)
-            if mode in runs
-        ]
-        fixed, per_key = _line_through(self._lengths, values)
-        # What shrinks with the length is the same for every batch, and too small to matter.
-        return (fixed, per_key) if per_key >= 0 else (_rounded(values[-1]), 0)
+        short, long = self._lengths[0], self._lengths[-1]
+        # A mode that ran at one length only is taken to grow as BF16 does.
+        with_both = mode if mode in self._runs[-1] else BF16
+        at_short, at_long = (figure(self._runs[end][with_both]) / self._rows for end in (0, -1))
+        per_token = figure(self._runs[0][mode]) / self._rows / short
+        if short == long or not at_short:
+            return _rounded(per_token), 0
+        _, per_key = _line_through(self._lengths, (at_short / short, at_long / long))
+        if per_key >= 0:
+            return _rounded(per_token - per_key * short), per_key
+        # Some of it is the same at any length, and so too small to matter in a real job.
+        marginal = (at_long - at_short) / (long - short)
+        return _rounded(per_token + marginal - at_short / short), 0
 
     def _attention(
         self, path: str, window: int | None, of_any_length: bool
@@ -128,5 +138,5 @@ def _line_through(lengths: Sequence[int], values: Sequence[float]) -> tuple[floa
 
 
 def _rounded(value: float) -> float:
-    rounded = float(f"{value:.{SIGNIFICANT_DIGITS}g}")
+    rounded = round(float(value), DECIMALS)
     return int(rounded) if rounded.is_integer() else rounded

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from autotune.schema.errors import BadInput
-from autotune.schema.layer_pattern import ATTENTION, EXPERTS, MLP
+from autotune.schema.layer_pattern import ATTENTION, DELTANET, EXPERTS, MAMBA, MLP
 from autotune.schema.model import Model, evenly_spread
 from autotune.schema.profile import FormulaRecord, LayerRecord
 from autotune.schema.profile_blocks import NORMS
@@ -19,6 +19,7 @@ FLAT_TYPES = {
     *("llama", "mistral", "mixtral", "phi3", "gpt2", "gpt_oss", "olmo2", "olmoe", "deepseek_v3"),
     *("qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "gemma3_text"),
     *("qwen3", "qwen3_moe", "qwen3_vl_text", "qwen3_vl_moe_text"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"),
 }
 GEMMA_DIFFERENCES = (
     "its scales on embeddings and queries and its second RoPE base, which cost nothing, are absent"
@@ -69,11 +70,14 @@ def whole_description(
     keys |= _dense_layers(layers, keys) | _window_keys(layers) | _numerics(config)
     if keys.get("experts"):
         keys |= _routing(config)
+    letters = "".join(formula["letter"] for formula in _formulas(layers))
+    if {MAMBA, DELTANET}.intersection(letters):
+        keys |= {"layer_pattern": letters, "dense_layers": 0}
+        keys.setdefault("ffn_hidden", 0)
     try:
         model = Model(**keys)
     except (BadInput, TypeError):  # A size is missing, since a block was not recognised.
         return None
-    letters = "".join(formula["letter"] for formula in _formulas(layers))
     return keys if (model.pattern, model.parameters) == (letters, parameters) else None
 
 
@@ -117,6 +121,11 @@ def _numerics(config: Any) -> Keys:
     keys = {"norm_eps": first_stated(config, "rms_norm_eps", "layer_norm_epsilon")}
     if rope := getattr(config, "rope_parameters", None):
         keys["rope_theta"] = float(rope.get("full_attention", rope)["rope_theta"])
+        keys["rope_share"] = float(rope.get("partial_rotary_factor", 1))
+    if config.model_type == "phi3":  # The built-in trainer rotates whole heads, at the same cost.
+        del keys["rope_share"]
+    if config.model_type == "nemotron_h":
+        keys["rope_share"] = 0.0
     if config.model_type == "olmo2":
         keys |= {"pre_norms": False, "post_norms": True}
     if config.model_type == "gemma3_text":
@@ -126,7 +135,7 @@ def _numerics(config: Any) -> Keys:
 
 def _routing(config: Any) -> Keys:
     keys = {"normalized_routing": bool(getattr(config, "norm_topk_prob", True))}
-    if config.model_type != "deepseek_v3":
+    if config.model_type not in ("deepseek_v3", "nemotron_h"):
         return keys
     groups = config.n_group or 1
     return keys | {

@@ -44,6 +44,7 @@ class Section:
         self.block = REST
         self.in_backward = False
         self.live_bytes = 0
+        self.cast_parameters = 0
         self.saved_storages: set[int] = set()
 
     @property
@@ -73,6 +74,11 @@ class Recorder(StorageWatcher):
         with attention, saving, self.watching():
             yield
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # Most calls ask this of a fake tensor.
+            return args[0].device
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Run one operator, and note its work and the storages that it makes."""
         result = func(*args, **kwargs)
@@ -83,6 +89,8 @@ class Recorder(StorageWatcher):
         new = [tensor for tensor in outputs if storage_key(tensor) not in read]
         if read and read <= self._weights:
             self._weights.update(map(storage_key, new))
+            if func is torch.ops.aten._to_copy.default and result.dtype == torch.bfloat16:
+                self.section.cast_parameters += result.numel()
             return result
         for tensor in new:
             are_logits = self.section is self.outside and self._is_logits(tensor)
@@ -119,12 +127,12 @@ class Recorder(StorageWatcher):
             reading.moved_bytes += sum(map(_touched_bytes, (*activations, *_tensors(result))))
 
     def _pack(self, tensor: Tensor) -> tuple[Tensor, str]:
-        section, number = self.section, serial_number(tensor)
-        is_own = self._makers.get(storage_key(tensor)) is section
-        if is_own and number not in section.saved_storages:
-            section.saved_storages.add(number)
-            section.reading.saved_bytes += tensor.untyped_storage().nbytes()
-        return tensor.detach(), section.block
+        # A layer may also save what was made before the layers, such as an encoder's result.
+        maker, number = self._makers.get(storage_key(tensor)), serial_number(tensor)
+        if maker and maker in (self.section, self.outside) and number not in maker.saved_storages:
+            maker.saved_storages.add(number)
+            maker.reading.saved_bytes += tensor.untyped_storage().nbytes()
+        return tensor.detach(), self.section.block
 
     def _unpack(self, packed: tuple[Tensor, str]) -> Tensor:
         # Backward is in the block whose saved tensors it asks for.

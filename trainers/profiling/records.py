@@ -61,8 +61,11 @@ class LayerGroup:
             ]
             if shared_keys and runs_once:
                 self._add_formulas(layer, blocks, shared_keys)
-            input_bytes = figures.input_bytes if figures else None
-            by_kind[kind] = {"blocks": blocks, "input_bytes": input_bytes}
+            by_kind[kind] = {
+                "blocks": blocks,
+                "input_bytes": figures.input_bytes if figures else None,
+                "cast_parameters": figures.cast_parameters if figures else None,
+            }
         return [by_kind[kind] for kind in self.kinds.values()]
 
     def _block(
@@ -121,6 +124,8 @@ def _norms_formula(layer: nn.Module, blocks: int) -> FormulaRecord:
 
 def _window_of(layer: nn.Module, number: int, config: Any) -> int | None:
     """Return how far back the layer with this number attends, or None if it sees all."""
+    if getattr(config, "is_heterogeneous", False) and number < len(config.per_layer_config):
+        config = config.per_layer_config[number]
     layer_types = getattr(config, "layer_types", None) or ()
     window = vars(config).get("sliding_window")
     if number < len(layer_types):

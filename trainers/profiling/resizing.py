@@ -21,6 +21,7 @@ CONFIG_KEYS = {
     "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
     "experts_per_token": ("num_experts_per_tok", "top_k_experts"),
     "expert_ffn_hidden": ("moe_intermediate_size",),
+    "learned_positions": ("max_position_embeddings",),
 }
 REDUCED_SIZES = {
     "layers": 4,
@@ -119,7 +120,7 @@ def _with_sizes(
         stated = [key for key in keys if _is_a_size(values.get(key))]
         if name == "layers":
             depths = [values[key] for key in stated] or [len(values.get("layers_block_type") or ())]
-            values = _at_depth(values, depths[0], size)
+            values = _at_depth(values, depths[0], size) if depths[0] else values
         elif must_have and not stated:
             raise BadInput(f"model.{name}={size} cannot be set for it. Edit its config.json")
         values |= dict.fromkeys(stated, size)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ BF16 = Mode(torch.bfloat16)
 AUTOCAST = Mode(torch.float32, autocast=True)
 FROZEN_FP32 = Mode(torch.float32, trained=False)
 FROZEN_BF16 = Mode(torch.bfloat16, trained=False)
-MODES = (FP32, BF16, AUTOCAST, FROZEN_FP32, FROZEN_BF16)  # in the order of `ByMode`
+FROZEN_AUTOCAST = Mode(torch.bfloat16, trained=False, autocast=True)
+# They are in the order of `ByMode`.
+MODES = (FP32, BF16, AUTOCAST, FROZEN_FP32, FROZEN_BF16, FROZEN_AUTOCAST)
 
 Forward = Callable[[torch.dtype], Any]
 """It runs the model on inputs of this dtype, and returns the result."""
@@ -42,6 +45,7 @@ class LayerRun:
 
     input_shape: torch.Size
     input_bytes: int
+    cast_parameters: int
     readings: Mapping[str, Reading]
     new_inputs: list[str]
     """The paths of the linear layers whose input nothing saved, once for each such input."""
@@ -103,10 +107,10 @@ class _LayerRunner:
         self._recorder.section = Section()
         key = kind, _activations((args, kwargs))[0].shape
         if key not in self._results:
-            self._results[key] = self._run(layer, kind, forward, args, kwargs)
-        result = tree_map_only(Tensor, _cut_off, self._results[key])
+            result = self._run(layer, kind, forward, args, kwargs)
+            self._results[key] = tree_map_only(Tensor, _cut_off, result)
         self._recorder.section = self._recorder.outside
-        return result
+        return self._results[key]
 
     def _run(self, layer: nn.Module, kind: Hashable, forward: Any, args: Any, kwargs: Any) -> Any:
         section, original = self._recorder.section, _activations((args, kwargs))[0]
@@ -136,11 +140,12 @@ class _LayerRunner:
         run = LayerRun(
             input_shape=original.shape,
             input_bytes=original.nbytes,
-            readings=dict(section.readings),
+            cast_parameters=section.cast_parameters,
+            readings=deepcopy(section.readings),
             new_inputs=list(unsaved.values()),
         )
         self.runs.setdefault(kind, run)
-        return tree_map_only(Tensor, Tensor.detach, result)
+        return result
 
 
 @contextmanager

@@ -22,29 +22,36 @@ Kinds = Mapping[nn.Module, Hashable]
 LENGTHS = (256, 512)
 # A single row would hide the copies that a reshape makes.
 ROWS = 2
-LINEAR_WITHIN = 1.001
+# A block with more operators than this loops over its tokens, and so runs at a shorter length.
+MOST_OPERATORS = 256
+LENGTH_OF_LOOPS = 64
+# Growth within this factor is taken to be the same in every mode, so BF16's run tells it.
+LINEAR_WITHIN = 1.05
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 
 
 class Sample(NamedTuple):
     """A model's runs at one length. One of them is always in BF16."""
 
-    runs: Mapping[Mode, ModelRun]
+    runs: dict[Mode, ModelRun]
     rows: int
     seq_len: int | None
     """It is None where the model decides the length, as it does for an image."""
+    batch_elements: int = 0
+    """The floating-point elements of the batch, such as its pixels."""
 
 
 def main_samples(model: Any, kind: ModelKind, kinds: Kinds, vocab: int) -> list[Sample]:
     """Return the runs of the main stack, and of an encoder-decoder's encoder."""
     model.train()
     if kind == "diffusion":
-        forward = partial(_denoise, model, latent_inputs(model, ROWS))
-        return [Sample(_runs(model, kinds, forward, vocab), ROWS, None)]
+        inputs = latent_inputs(model, ROWS)
+        runs = _runs(model, kinds, partial(_denoise, model, inputs), vocab)
+        return [Sample(runs, ROWS, None, _float_elements(inputs))]
     if kind == "vision":
         inputs = {"pixel_values": pixels(model.config, ROWS), "labels": _class_labels(model)}
-        forward = partial(_call, model, inputs)
-        return [Sample(_runs(model, kinds, forward, vocab), ROWS, None)]
+        runs = _runs(model, kinds, partial(_call, model, inputs), vocab)
+        return [Sample(runs, ROWS, None, _float_elements(inputs))]
 
     text_config = model.config.get_text_config(decoder=True)
     text_config.use_cache = False
@@ -54,10 +61,17 @@ def main_samples(model: Any, kind: ModelKind, kinds: Kinds, vocab: int) -> list[
             setattr(text_config, key, max(getattr(text_config, key), 2 * max(LENGTHS)))
     short, long = _lengths_within(getattr(text_config, "max_position_embeddings", None))
     sample = partial(_text_sample, model, kind, kinds, vocab)
-    shorter, longer = sample(short, MODES), sample(long, [BF16])
+    shorter = sample(min(short, LENGTH_OF_LOOPS), [BF16])
+    if _operators(shorter.runs[BF16]) > MOST_OPERATORS:
+        short = min(short, LENGTH_OF_LOOPS)
+        long = 2 * short
+    else:
+        shorter = sample(short, [BF16])
+    longer = sample(long, [BF16])
+    other_modes = [mode for mode in MODES if mode != BF16]
+    shorter.runs.update(sample(short, other_modes).runs)
     if _outgrows(longer.runs[BF16], shorter.runs[BF16], long / short):
-        others = sample(long, [mode for mode in MODES if mode != BF16])
-        longer = longer._replace(runs={**longer.runs, **others.runs})
+        longer.runs.update(sample(long, other_modes).runs)
     return [shorter, longer]
 
 
@@ -71,7 +85,8 @@ def image_sample(model: Any, tower: FoundTower, kinds: Kinds) -> tuple[Sample, i
         for inputs in image_inputs(encode, config):
             with suppress(Exception):  # The next form may be the right one.
                 runs = _runs(model, kinds, partial(_call, encode, inputs), vocab=0)
-                return Sample(runs, 1, None), _feature_elements(runs[BF16].result)
+                features = getattr(runs[BF16].result, "pooler_output", runs[BF16].result)
+                return Sample(runs, 1, None), _float_elements(features)
     *others, last = image_inputs(tower.module.forward, config)
     for inputs in others:
         with suppress(Exception):
@@ -86,6 +101,12 @@ def _lengths_within(positions: Any) -> tuple[int, int]:
     if not isinstance(positions, int) or positions <= 0 or positions >= max(LENGTHS) + 2:
         return LENGTHS
     return max(1, positions // 4), max(2, positions // 2)
+
+
+def _operators(run: ModelRun) -> int:
+    """Return the most operators that one block ran in its forward pass."""
+    readings = (reading for layer in run.layers.values() for reading in layer.readings.values())
+    return max(reading.operators for reading in readings)
 
 
 def _outgrows(longer: ModelRun, shorter: ModelRun, ratio: float) -> bool:
@@ -139,6 +160,6 @@ def _class_labels(model: Any) -> torch.Tensor:
     return torch.zeros(ROWS, dtype=torch.long if model.config.num_labels > 1 else torch.float32)
 
 
-def _feature_elements(features: Any) -> int:
-    pooled = getattr(features, "pooler_output", features)
-    return sum(leaf.numel() for leaf in tree_leaves(pooled) if isinstance(leaf, torch.Tensor))
+def _float_elements(values: Any) -> int:
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return sum(tensor.numel() for tensor in tensors if tensor.is_floating_point())

@@ -1,20 +1,14 @@
 """Read the `model` section, and derive the sizes that it leaves out."""
 
 import math
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from pydantic import TypeAdapter
-
-from autotune.inputs.config.reduced import reduced
+from autotune.inputs.config.profiles import with_current_profile
 from autotune.inputs.config.typed import convert, convert_fields, require_keys
-from autotune.inputs.huggingface.models import read_again
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.layer_pattern import ATTENTION, MAMBA, MLP, check_letters
 from autotune.schema.model import Model
-from autotune.schema.profile import RESIZABLE, Profile, parse_profile
-from autotune.schema.profile_blocks import profiled_stack
 from autotune.schema.recipe import as_typed
 
 # Null in one of these means that it follows from the other fields.
@@ -48,50 +42,9 @@ def listed_fields(section: dict[str, Any]) -> list[str]:
 
 def build_model(section: dict[str, Any]) -> Model:
     """Return the model of a section that has one value for each field."""
-    model = _model_as_stated(section)
-    profile = _checked_profile(model)
-    if profile is None or model.profiled:
-        return model
-    # Its sizes have been changed since it was read.
-    if model.architecture or (profile.towers and profile.changed_keys(model).keys() <= RESIZABLE):
-        return _model_as_stated(read_again(model, profile))
-    return replace(model, profile=None)
-
-
-def reduced_section(section: dict[str, Any]) -> dict[str, Any]:
-    """Return the section of the same architecture, small enough to train on a laptop."""
-    if section.get("profile") is None:
-        return reduced(section)
-    model = _model_as_stated(section)
-    profile = _checked_profile(model)
-    if profile is None or not (model.architecture or profile.towers):
-        return reduced(section)
-    return read_again(model, profile, is_reduced=True) | {"name": f"{model.name}-reduced"}
-
-
-def _checked_profile(model: Model) -> Profile | None:
-    if model.profile is None:
-        if model.architecture:
-            raise BadInput(
-                f"model.architecture={model.architecture} is set by reading a config.json, "
-                "together with model.profile. Name that file with model=."
-            )
-        return None
-    try:
-        TypeAdapter(Profile).validate_json(model.profile)
-        profile = parse_profile(model.profile)
-        profiled_stack(profile)
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise BadInput(
-            "model.profile is damaged. Name the model's config.json with model= to read it again."
-        ) from error
-    return profile
-
-
-def _model_as_stated(section: dict[str, Any]) -> Model:
     stated = {
         name: value
-        for name, value in section.items()
+        for name, value in with_current_profile(section).items()
         if value is not None or name not in DERIVED_FIELDS
     }
     pattern = convert("model.layer_pattern", stated.get("layer_pattern"), str | None)

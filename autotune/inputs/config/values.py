@@ -9,9 +9,9 @@ from omegaconf.errors import OmegaConfBaseException
 from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.baseline import read_baseline
 from autotune.inputs.config.keys import Config, check_override
-from autotune.inputs.config.models import reduced_section
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.profiles import reduced_section
 from autotune.inputs.config.typed import convert
 from autotune.schema.errors import BadInput
 from autotune.schema.job import HYPERPARAMETERS

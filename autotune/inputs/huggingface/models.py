@@ -11,8 +11,6 @@ from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.inputs.huggingface.notes import notes_on_config
 from autotune.inputs.huggingface.reader import read_section
 from autotune.schema.errors import BadInput
-from autotune.schema.model import Model
-from autotune.schema.profile import Profile
 
 Section = dict[str, Any]
 
@@ -51,18 +49,6 @@ def section_of(
     if is_flat:
         section |= _derived_sizes(section, config.get("text_config") or config)
     return {"name": name, **section}, list(notes_on_config(name, dict(config), is_flat=is_flat))
-
-
-def read_again(model: Model, profile: Profile, *, is_reduced: bool = False) -> Section:
-    """Return the section of a model whose config.json gets the sizes that the user has set."""
-    section = read_section(
-        model.name,
-        profile.config,
-        remote_source=profile.remote_source if model.trust_remote_code else None,
-        sizes=profile.changed_keys(model),
-        is_reduced=is_reduced,
-    )
-    return {"name": model.name, "trust_remote_code": model.trust_remote_code, **section}
 
 
 def _derived_sizes(section: Section, text_config: Mapping[str, Any]) -> Section:

@@ -9,6 +9,7 @@ from autotune.priors.columns import Column, Tally, when
 from autotune.priors.generation import GenerationSizes
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
+from autotune.priors.memory.autograd import AutogradPhases
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.generation import GenerationPhases
 from autotune.priors.memory.micro_batch import MicroBatchPhases
@@ -90,7 +91,11 @@ def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tall
             yield pipelined, phase
 
     in_turn = ~pipelined & ~per_tensor
-    for is_last, occurs in ((True, in_turn), (False, in_turn & (layouts.micro_batches > 1))):
-        if np.any(occurs):
-            for phase in MicroBatchPhases(held, state, gathered, is_last=is_last).all():
-                yield occurs, phase
+    is_unwrapped = np.False_
+    if layouts.shard.transformers_code and layouts.problem.cluster.devices == 1:
+        is_unwrapped = layouts.recipes.have("offload", "none")
+    for kind, runs in ((AutogradPhases, is_unwrapped), (MicroBatchPhases, in_turn & ~is_unwrapped)):
+        for is_last, occurs in ((True, runs), (False, runs & (layouts.micro_batches > 1))):
+            if np.any(occurs):
+                for phase in kind(held, state, gathered, is_last=is_last).all():
+                    yield occurs, phase

@@ -53,7 +53,16 @@ class State:
         count = self._held(stage.parameters, self._sharding.stores_shards)
         element_bytes = np.where(self._stores_only_master, FP32_BYTES, stage.bytes_per_weight)
         # DeepSpeed's second copy lasts, and FSDP's does not.
-        return count * element_bytes + when(~self._sharding.casts, self._second_copy)
+        second_copy = when(~self._sharding.casts, self._second_copy)
+        return count * element_bytes + self._adapters + second_copy
+
+    @cached_property
+    def _adapters(self) -> Column:
+        """The adapters' weights, unless they are master weights and count with the optimizer."""
+        if not self._layouts.frozen:
+            return 0.0
+        count = self._held(self._stage.trained, self._sharding.stores_shards)
+        return when(self._master_bytes == 0, count * self._layouts.compute_bytes)
 
     @cached_property
     def _second_copy(self) -> Column:
@@ -150,7 +159,19 @@ class State:
         """What an optimizer that is not fused holds while it steps: one more copy of a moment."""
         if self._layouts.problem.framework.fused_optimizer:
             return 0.0
-        return when(self._steps_on_device, sum(self._stepped) * self._bytes_per_moment)
+        elements = sum(self._stepped)
+        if self._layouts.on_cpu:  # Torch steps one tensor at a time there, in two operators.
+            elements = np.minimum(
+                elements, when(not self._layouts.frozen, 2 * self._largest_tensor)
+            )
+        return when(self._steps_on_device, elements * self._bytes_per_moment)
+
+    @cached_property
+    def _largest_tensor(self) -> Column:
+        """The size of the largest weight, which may be a table of positions."""
+        stage, embedding = self._stage, self._layouts.problem.workload.stack.embedding
+        at_the_ends = np.maximum(stage.larger_end, embedding.other_parameters)
+        return np.maximum(at_the_ends, stage.largest_matrix)
 
     @cached_property
     def matrix_scratch(self) -> Column:

@@ -1,0 +1,89 @@
+"""Keep a `model` section's profile true of its sizes, when the user changes those."""
+
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from autotune.inputs.config.reduced import reduced
+from autotune.inputs.config.typed import convert, convert_fields
+from autotune.inputs.huggingface.reader import read_section
+from autotune.schema.errors import BadInput
+from autotune.schema.model import Model
+from autotune.schema.profile import RESIZABLE, Profile, parse_profile
+from autotune.schema.profile_blocks import profiled_stack
+from autotune.schema.recipe import as_typed
+
+Section = dict[str, Any]
+
+
+def with_current_profile(section: Section) -> Section:
+    """Return the section, read again from its config.json if that must take changed sizes.
+
+    A model that the flat keys describe needs no profile, and goes on without it.
+    """
+    profile = _profile_of(section)
+    if profile is None:
+        return section
+    stated = {
+        key: value for key, value in section.items() if value is not None or key not in RESIZABLE
+    }
+    changed = profile.changed_keys(Model, convert_fields(Model, "model", stated))
+    if not changed:
+        return section
+    others = {key: value for key, value in changed.items() if key not in RESIZABLE}
+    if others and section.get("architecture"):
+        key, value = next(iter(others.items()))
+        raise BadInput(
+            f"model.{key}={as_typed(value)} cannot be set for a {profile.architecture}. Edit its "
+            f"config.json, or set one of these: {', '.join(RESIZABLE)}."
+        )
+    if others or not _needs_its_config(section, profile):
+        return section | {"profile": None}
+    return _read_again(section, profile, sizes=changed)
+
+
+def reduced_section(section: Section) -> Section:
+    """Return the section of the same architecture, small enough to train on a laptop."""
+    profile = _profile_of(section)
+    if profile is None or not _needs_its_config(section, profile):
+        return reduced(section)
+    small = _read_again(section, profile, is_reduced=True)
+    return small | {"name": f"{small['name']}-reduced"}
+
+
+def _needs_its_config(section: Section, profile: Profile) -> bool:
+    """Return whether the model is more than the flat keys can resize."""
+    return bool(section.get("architecture") or profile.towers or section.get("layer_pattern"))
+
+
+def _read_again(section: Section, profile: Profile, **changes: Any) -> Section:
+    name, is_trusted = section.get("name", Model.name), section.get("trust_remote_code", False)
+    remote_source = profile.remote_source if is_trusted else None
+    read = read_section(name, profile.config, remote_source=remote_source, **changes)
+    return {"name": name, "trust_remote_code": is_trusted, **read}
+
+
+@cache
+def _profile_type() -> TypeAdapter[Profile]:
+    return TypeAdapter(Profile)
+
+
+def _profile_of(section: Section) -> Profile | None:
+    text = convert("model.profile", section.get("profile"), str | None)
+    if text is None:
+        if section.get("architecture"):
+            raise BadInput(
+                f"model.architecture={section['architecture']} is set by reading a config.json, "
+                "together with model.profile. Name that file with model=."
+            )
+        return None
+    try:
+        _profile_type().validate_json(text)
+        profile = parse_profile(text)
+        profiled_stack(profile)
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise BadInput(
+            "model.profile is damaged. Name the model's config.json with model= to read it again."
+        ) from error
+    return profile

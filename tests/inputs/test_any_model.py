@@ -1,0 +1,219 @@
+"""Models beyond the flat keys: read through transformers, recognised or profiled, and resized."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from autotune.inputs.config.request import load_request
+from autotune.inputs.config.saved_config import to_config
+from autotune.inputs.huggingface import reader
+from autotune.inputs.huggingface.reader import ask as ask_another_process
+from autotune.priors.account import account_of
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import Recipe
+from autotune.storage.identity import identity_of
+from autotune.trainers.profiling.building import build
+from autotune.trainers.profiling.resizing import reduced
+from support.huggingface import CONFIGS
+
+GRANITE = CONFIGS["llama"] | {"model_type": "granite"}
+RECIPE = Recipe(precision="bf16", grad_dtype="fp32", fused_norm=False)
+REMOTE_CODE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path({marker!r}).touch()
+
+class OursConfig(LlamaConfig):
+    model_type = "ours"
+
+class OursForCausalLM(LlamaForCausalLM):
+    config_class = OursConfig
+"""
+
+
+@pytest.fixture
+def load(here):
+    def load(config, *words):
+        (here / "config.json").write_text(json.dumps(config))
+        return load_request(["model=config.json", "cluster=h100", "cluster.devices=1", *words])
+
+    return load
+
+
+def block_names(model):
+    return {type(block).__name__ for layer in model.stack.layers for block in layer.blocks}
+
+
+def their_parameters(model):
+    with torch.device("meta"):
+        built = build(model.profiled.config, model.profiled.architecture)
+    return sum(weight.numel() for weight in built.parameters())
+
+
+def memory_of(request):
+    return account_of(request.problem, RECIPE).fullest.memory_bytes
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("model_type", "blocks"),
+    [
+        ("qwen3_next", {"GatedDeltaNet", "Attention", "Experts"}),
+        ("nemotron_h", {"Mamba", "Attention", "Experts", "Mlp"}),
+        ("deepseek_v32", {"SparseAttention", "Experts", "Mlp"}),
+    ],
+)
+def test_blocks_with_formulas_are_recognised(load, model_type, blocks):
+    request = load(reduced({"model_type": model_type}))
+    model = request.problem.model
+    assert block_names(model) == {"Norms", *blocks}
+    assert model.parameters == their_parameters(model)
+    assert not any("no formula" in note for note in request.notes)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind", "task"),
+    [
+        ({"model_type": "bert"}, "encoder", "mlm"),
+        ({"model_type": "vit"}, "vision", "classify"),
+        pytest.param({"model_type": "t5"}, "encoder_decoder", "lm", marks=pytest.mark.heavy),
+        pytest.param(
+            {"_class_name": "DiTTransformer2DModel"},
+            "diffusion",
+            "denoise",
+            marks=pytest.mark.heavy,
+        ),
+    ],
+)
+def test_other_stacks_are_profiled_and_labelled(load, config, kind, task):
+    request = load(config)
+    model = request.problem.model
+    assert (model.kind, request.problem.job.task) == (kind, task)
+    assert model.parameters == their_parameters(model)
+    assert any("profiled on fake tensors" in note for note in request.notes)
+    assert not model.profiled.failure
+
+
+def test_a_profile_has_the_textbook_flops_of_bert_and_an_image_s_patches(load):
+    layer = load({"model_type": "bert"}).problem.model.stack.layers[0]
+    assert layer.active_weights == 12 * 768**2
+    assert layer.mixing_flops(512) == 4 * 512 * 768
+    assert load({"model_type": "vit"}).problem.job.seq_len == 14 * 14 + 1
+
+
+def test_a_vision_tower_costs_what_the_job_gives_it(load):
+    idle, frozen, trained = (
+        load(
+            reduced({"model_type": "qwen3_vl"}),
+            "framework=transformers",
+            "job.seq_len=1024",
+            *words,
+        )
+        for words in (
+            [],
+            ["job.image_tokens=512", "job.freeze_vision=true"],
+            ["job.image_tokens=512"],
+        )
+    )
+    tower = trained.problem.workload.stack.tower_layers[0].tower
+    assert tower.tokens == 4 * 512  # four patches merge into a token
+    assert memory_of(idle) == memory_of(frozen)
+    assert memory_of(idle)["weights"] == memory_of(trained)["weights"]
+    for category in ("optimizer", "activations"):
+        assert memory_of(trained)[category] > 1.2 * memory_of(frozen)[category]
+    flops = [request.problem.flops_per_token for request in (idle, frozen, trained)]
+    assert flops[2] - flops[0] == pytest.approx(3 * (flops[1] - flops[0]), rel=1e-3)
+    assert flops[1] > flops[0]
+
+
+def test_sizes_are_changed_in_the_config_and_read_again(load):
+    model = load(GRANITE, "model.layers=5", "model.ffn_hidden=96").problem.model
+    same = load(GRANITE | {"num_hidden_layers": 5, "intermediate_size": 96}).problem.model
+    assert model == same
+    assert model.parameters == same.parameters == their_parameters(model)
+    small = load(GRANITE, "model.reduced=true").problem.model
+    assert (small.layers, small.hidden, small.parameters) == (4, 128, their_parameters(small))
+    with pytest.raises(BadInput, match=r"model\.qkv_bias=true cannot be set"):
+        load(GRANITE, "model.qkv_bias=true")
+    with pytest.raises(BadInput, match=r"sizes change only with its config\.json"):
+        _ = replace(model, layers=3).parameters
+
+
+def test_a_saved_config_needs_no_reading_and_another_config_is_another_sweep(
+    load, here, monkeypatch
+):
+    request = load(GRANITE | {"comment": "${oc.env:HOME}"})
+    other = load(GRANITE | {"residual_multiplier": 0.5})
+    assert request.problem.model == other.problem.model
+    assert identity_of(request) != identity_of(other)
+
+    monkeypatch.setattr(reader, "_cached_answer", None)
+    config = to_config(request)
+    (here / "saved.yaml").write_text(json.dumps(config))
+    assert memory_of(load_request(["saved.yaml"])) == memory_of(request)
+    config["model"]["profile"] = config["model"]["profile"].replace('"blocks"', '"block"')
+    (here / "saved.yaml").write_text(json.dumps(config))
+    with pytest.raises(BadInput, match=r"model\.profile is damaged"):
+        load_request(["saved.yaml"])
+
+
+def test_layers_that_do_not_run_are_estimated_from_their_matrices_and_labelled(load, monkeypatch):
+    def forward(*_, **__):
+        raise NotImplementedError("needs a GPU")
+
+    monkeypatch.setattr(transformers.BertModel, "forward", forward)
+    request = load({"model_type": "bert", "num_hidden_layers": 3})
+    assert any("(NotImplementedError: needs a GPU), so" in note for note in request.notes)
+    assert request.problem.model.stack.layers[0].active_weights == 12 * 768**2
+    assert memory_of(request)["activations"] > 0
+
+
+@pytest.mark.heavy
+def test_another_process_reads_a_config_once_for_each_release(load, here, monkeypatch):
+    asked = []
+
+    def ask(request):
+        asked.append(request)
+        return ask_another_process(request) if len(asked) == 1 else {"refusal": "asked again"}
+
+    def read_anew():
+        reader._cached_answer.cache_clear()
+        return load(GRANITE).problem.model
+
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(here / "cache"))
+    monkeypatch.setattr(reader, "ask", ask)
+    assert read_anew().profile == read_anew().profile
+    monkeypatch.setattr(reader, "installed_version", lambda _: "99")
+    with pytest.raises(BadInput, match="asked again"):
+        read_anew()
+    reader._cached_answer.cache_clear()
+
+
+@pytest.mark.heavy
+def test_remote_code_runs_only_on_the_user_s_own_word(load, here, monkeypatch):
+    monkeypatch.setattr(reader, "ask", ask_another_process)
+    monkeypatch.setenv("HF_HOME", str(here / "home"))
+    marker = here / "ran"
+    (here / "ours.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    auto_map = {"AutoConfig": "ours.OursConfig", "AutoModelForCausalLM": "ours.OursForCausalLM"}
+    config = CONFIGS["llama"] | {"model_type": "ours", "auto_map": auto_map}
+    with pytest.raises(BadInput, match=r"model\.trust_remote_code=true"):
+        load(config | {"trust_remote_code": True})
+    assert not marker.exists()
+
+    request = load(config, "model.trust_remote_code=true")
+    assert marker.exists()
+    assert request.problem.model.architecture == "OursForCausalLM"
+    (here / "saved.yaml").write_text(json.dumps(to_config(request)))
+    assert not load_request(["saved.yaml"]).problem.model.trust_remote_code
+
+
+def test_a_reader_that_dies_is_reported_with_its_last_words(monkeypatch):
+    monkeypatch.setattr(reader, "READER", "no_such_reader")
+    refusal = ask_another_process("{}")["refusal"]
+    assert refusal.endswith(f"{sys.executable}: No module named no_such_reader")
