@@ -111,9 +111,12 @@ def _check_parameters(model: Any, problem: Problem) -> None:
 
 
 def _set_for_the_job(model: Any, problem: Problem) -> None:
-    if problem.job.task == "classify" and problem.model.kind != "vision":
+    if problem.model.kind not in ("vision", "diffusion"):
         config = model.config.get_text_config()
-        config.pad_token_id = config.pad_token_id or 0  # a decoder scores the last token before it
+        # The Trainer turns off only the outer config's cache, and FSDP's recompute would refill it.
+        config.use_cache = False
+        if problem.job.task == "classify":  # a decoder scores the last token before the padding
+            config.pad_token_id = config.pad_token_id or 0
     for name in _frozen_towers(model, problem):
         model.get_submodule(name).requires_grad_(False)
     hold_routing(model, problem)
