@@ -150,6 +150,7 @@ def test_a_slice_has_each_kind_of_layer_and_grows_with_the_depth(workers):
     [
         ("bert", "job.lengths=20,32"),
         ("bert", "job.task=classify job.labels=3 job.adapter=lora job.lora_targets=query,value"),
+        ("bert", "job.task=classify cluster.devices=2 recipe.zero=3"),
         ("t5", "job.source_len=24"),
         ("vit", "job.seq_len="),
         ("llava", "job.image_tokens=16 job.freeze_vision=true"),
@@ -163,6 +164,14 @@ def test_every_kind_of_model_trains_and_is_traced(workers, tmp_path, model_type,
     # A trace does not count the inputs, which are a few percent of so small a model's peak.
     run = run_of(f"model={tmp_path} job.global_batch=2 {words}")
     assert_traces_the_real_peak(workers, run, tolerance=0.05)
+
+
+def test_weights_that_fsdp_cannot_share_are_named_as_the_cause(workers, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", **TEXT}))
+    run = run_of(f"model={tmp_path} cluster.devices=2 recipe.zero=3")
+    outcome = workers.train(run, TRANSFORMERS_ENTRIES["entry"])
+    assert outcome.status == "failed"
+    assert "share a weight. Use recipe.zero=0" in outcome.message
 
 
 def test_dpo_starts_at_its_reference_which_precomputing_spares(workers):

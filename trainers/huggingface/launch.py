@@ -18,6 +18,7 @@ from autotune.frameworks.transformers.configs import (
     liger_config,
     training_arguments,
 )
+from autotune.schema.errors import AutotuneError
 from autotune.schema.run import Run
 
 TRIAL_FLAGS = {
@@ -27,6 +28,9 @@ TRIAL_FLAGS = {
     "disable_tqdm": True,
     "train_sampling_strategy": "sequential",  # so that all recipes have the same rows in a step
 }
+# Any other key of Accelerate's config is its variable in lower case.
+RENAMED = {"fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP"}
+SHARED_ACROSS_GROUPS = "already managed by another FSDP group"  # in torch's message
 RAM_EFFICIENT_LOADING = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 
@@ -41,6 +45,13 @@ def launched(run: Run, device: torch.device) -> Iterator[str]:
     with mock.patch.dict(os.environ, variables), tempfile.TemporaryDirectory() as folder:
         try:
             yield folder
+        except ValueError as error:
+            if SHARED_ACROSS_GROUPS not in str(error):
+                raise
+            raise AutotuneError(
+                f"Accelerate cannot run recipe.zero={run.recipe.zero} on {run.problem.model.name}, "
+                "since modules that it shards apart share a weight. Use recipe.zero=0."
+            ) from error
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
@@ -74,7 +85,9 @@ def _variables(config: Mapping[str, Any], device: torch.device) -> dict[str, str
     for section, switch in switches.items():
         if section in config:
             variables[switch] = True
-            variables |= {key.upper(): value for key, value in config[section].items()}
+            variables |= {
+                RENAMED.get(key, key.upper()): value for key, value in config[section].items()
+            }
     return {
         name: str(value).lower() if isinstance(value, bool) else str(value)
         for name, value in variables.items()

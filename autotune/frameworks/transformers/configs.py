@@ -8,6 +8,7 @@ from autotune.frameworks.transformers.adapters import modules_of, named_targets
 from autotune.frameworks.transformers.arguments import common_arguments
 from autotune.schema.formats import computing_format
 from autotune.schema.job import Job
+from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
@@ -66,12 +67,25 @@ def accelerate_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
             "fsdp_cpu_ram_efficient_loading": not is_quantised,
             "fsdp_state_dict_type": "SHARDED_STATE_DICT",
         }
+        if layers := _layers_to_wrap(problem.model):
+            config["fsdp_config"]["fsdp_transformer_layer_cls_to_wrap"] = ",".join(layers)
     if recipe.shard_group and recipe.shard_group < cluster.devices:
         config["parallelism_config"] = {
             "parallelism_config_dp_replicate_size": cluster.devices // recipe.shard_group,
             "parallelism_config_dp_shard_size": recipe.shard_group,
         }
     return config
+
+
+def _layers_to_wrap(model: Model) -> list[str]:
+    """Return the classes of the layers, where Accelerate must not choose what FSDP wraps.
+
+    An encoder also lists its embeddings as a unit, and Accelerate would shard their matrix twice.
+    """
+    if model.profiled is None or model.kind not in ("encoder", "vision"):
+        return []
+    blocks = [block for layer in model.profiled.layer_kinds for block in layer["blocks"]]
+    return sorted({block["name"] for block in blocks if not block["path"]})
 
 
 def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
