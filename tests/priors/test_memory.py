@@ -121,11 +121,13 @@ def test_each_schedule_holds_its_own_number_of_micro_batches(recipe, in_flight):
 )
 def test_frozen_weights_on_one_card_are_held_once(job, framework):
     words = f"{job} framework={framework} cluster.devices=1 job.seq_len=512 recipe.recompute=full"
-    # Torchtitan always wraps a model in FSDP2, which computes on a 16-bit copy of the adapters.
+    # Torchtitan's FSDP2 and the Trainer's autocast compute on a 16-bit copy of the adapters.
     problem = explained(words).estimate.problem
     model, job = problem.model, problem.job
     adapters = sum(adapter_parameters(model.stack, job, layer) for layer in model.stack.layers)
-    assert memory_of(words)["gathered"] == (2 * adapters if framework == "torchtitan" else 0)
+    # Autocast's is gone by backward, so the peak has it only if that falls in the forward pass.
+    copies = {"native": [0], "torchtitan": [2 * adapters], "transformers": [0, 2 * adapters]}
+    assert memory_of(words)["gathered"] in copies[framework]
     assert explained(words).estimate.prediction.fit_probability > 0.5
 
 

@@ -7,6 +7,7 @@ import pytest
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.run_table import read_run_table
 from autotune.storage.run_table import _problem_columns
+from autotune.trainers.profiling.resizing import reduced
 from support.requests import problem_of
 from support.tables import as_csv
 
@@ -26,7 +27,6 @@ def read_back(problem, folder):
         "job.task=grpo job.prompt_len=128 job.kl_beta=0.04 job.vllm_share=0.35 job.vllm_tp=2",
         "job.task=grpo job.vllm_share=0",
         "job.task=classify job.labels=7",
-        "job.image_tokens=64 job.freeze_vision=true job.source_len=32",
     ],
 )
 def test_the_task_and_its_keys_are_read_back(words, tmp_path):
@@ -35,10 +35,17 @@ def test_the_task_and_its_keys_are_read_back(words, tmp_path):
 
 
 @pytest.mark.heavy
-def test_a_profiled_model_is_read_back(tmp_path):
-    config = {"model_type": "bert", "architectures": ["BertForMaskedLM"], "num_hidden_layers": 2}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    problem = problem_of(f"model={tmp_path / 'config.json'} {HARDWARE}")
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [
+        ("bert", ""),
+        ("t5", "job.source_len=32"),
+        ("qwen3_vl", "job.image_tokens=64 job.freeze_vision=true"),
+    ],
+)
+def test_a_profiled_model_is_read_back_with_what_its_towers_get(tmp_path, model_type, words):
+    (tmp_path / "config.json").write_text(json.dumps(reduced({"model_type": model_type})))
+    problem = problem_of(f"model={tmp_path / 'config.json'} {HARDWARE} {words}")
     stored = read_back(problem, tmp_path)
-    assert (stored.job.task, stored.model.architecture) == ("mlm", "BertForMaskedLM")
+    assert (stored.job, stored.model.architecture) == (problem.job, problem.model.architecture)
     assert stored.flops_per_step == problem.flops_per_step
