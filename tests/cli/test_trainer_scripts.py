@@ -82,10 +82,11 @@ def test_a_trial_that_is_not_its_recipe_cannot_win(quirk, flags, status, message
     assert (result["verdict"], result["edits"]) == ("keep_yours", [])
 
 
-def test_an_unknown_model_with_no_seed_and_a_short_training_is_tuned_by_measurement(user):
+def test_another_architecture_with_no_seed_and_a_short_training_is_tuned(user):
     command = f"QUIRK='other architecture' python with_flags.py {SMALL_BATCHES} --max_steps 2"
     result = sweep(user, f"{LARGE_BATCHES} -- {command}")
-    assert "stands in" in result["approximate"]
+    assert result["approximate"] is None
+    assert "architecture: BloomForCausalLM" in Path(result["out"], "config.yaml").read_text()
     assert result["parameters"] == 512 * 32 + 2 * (12 * 32 * 32 + 13 * 32) + 4 * 32
     assert abs(result["trials"][1]["loss_difference"]) < 1e-5
     best = result["best"]

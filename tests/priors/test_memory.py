@@ -125,9 +125,9 @@ def test_frozen_weights_on_one_card_are_held_once(job, framework):
     problem = explained(words).estimate.problem
     model, job = problem.model, problem.job
     adapters = sum(adapter_parameters(model.stack, job, layer) for layer in model.stack.layers)
-    # Autocast's is gone by backward, so the peak has it only if that falls in the forward pass.
-    copies = {"native": [0], "torchtitan": [2 * adapters], "transformers": [0, 2 * adapters]}
-    assert memory_of(words)["gathered"] in copies[framework]
+    # Autocast's is gone by backward, so only the 70B model's peak, in its loss, has it.
+    has_copy = framework == "torchtitan" or (framework == "transformers" and model.layers == 80)
+    assert memory_of(words)["gathered"] == (2 * adapters if has_copy else 0)
     assert explained(words).estimate.prediction.fit_probability > 0.5
 
 

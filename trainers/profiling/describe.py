@@ -64,7 +64,7 @@ class _Reader:
         layers = self._main.records(
             self._samples, lengths, shared_keys=keys if self._kind == "decoder" else None
         )
-        towers = [self._tower(tower, keys["hidden"]) for tower in self._towers]
+        towers = [self._tower(tower) for tower in self._towers]
         head = self._head_record(lengths)
         keys |= {
             "layers": len(layers),
@@ -109,14 +109,14 @@ class _Reader:
             self._failures.append(one_line(error))
             return []
 
-    def _tower(self, tower: FoundTower, main_hidden: int) -> tuple[TowerRecord, list[LayerRecord]]:
+    def _tower(self, tower: FoundTower) -> tuple[TowerRecord, list[LayerRecord]]:
         group, config = self._groups[tower.name], self._config_of(tower)
         samples: list[Sample] = self._samples if tower.reads == "source" else []
         patches_per_token = first_stated(config, "spatial_merge_size", default=1) ** 2
-        feature_elements = None
+        feature_tokens = None
         if tower.reads == "images":
             try:
-                sample, feature_elements = image_sample(self._model, tower, self._kinds)
+                sample, feature_tokens = image_sample(self._model, tower, self._kinds)
                 samples = [sample]
             except Exception as error:
                 self._failures.append(one_line(error))
@@ -125,8 +125,8 @@ class _Reader:
             samples = []
         elif len(set(lengths)) == 1:
             samples, lengths = samples[:1], lengths[:1]
-        if lengths and feature_elements:
-            patches_per_token = lengths[0] * main_hidden / feature_elements
+        if lengths and feature_tokens:
+            patches_per_token = lengths[0] / feature_tokens
         has_one_length = tower.reads == "source" and len(lengths) == 1
         of_any_length = tower.reads == "source" or not getattr(config, "image_size", None)
         record: TowerRecord = {

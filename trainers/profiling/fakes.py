@@ -6,6 +6,7 @@ so code may index with them, count them and loop over them.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,21 +52,27 @@ def fake_weights(model: nn.Module, dtype: torch.dtype, *, trained: bool) -> Iter
     """Give a model that was built on the meta device fake weights on the CPU, for the block."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
+    @cache
     def fake(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
+        if not (tensor.is_floating_point() or tensor.is_complex()):
             return torch.zeros(tensor.shape, dtype=tensor.dtype)
-        is_weight = isinstance(tensor, nn.Parameter)
         with mode:
-            empty = torch.empty(tensor.shape, dtype=dtype if is_weight else tensor.dtype)
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype if tensor.is_complex() else dtype)
         return empty.requires_grad_(trained and tensor.requires_grad)
 
-    fakes = {tensor: fake(tensor) for tensor in (*model.parameters(), *model.buffers())}
     stores: list[dict[str, Any]] = []
     for module in model.modules():
-        stores += [module._parameters, module._buffers]
-    originals = [dict(store) for store in stores]
-    for store in stores:
-        store.update({name: fakes[tensor] for name, tensor in store.items() if tensor is not None})
+        stores += [module._parameters, module._buffers, vars(module)]
+    originals = [
+        {
+            name: value
+            for name, value in store.items()
+            if isinstance(value, Tensor) and value.is_meta
+        }
+        for store in stores
+    ]
+    for store, original in zip(stores, originals, strict=True):
+        store.update({name: fake(tensor) for name, tensor in original.items()})
     try:
         with RealIndices():  # type: ignore[no-untyped-call]
             yield

@@ -51,7 +51,8 @@ def main_sizes(layers: Sequence[LayerRecord], config: Any, keys: Keys) -> Keys:
     heads = heads if isinstance(heads, int) and heads > 0 else 1
     pairs = max(1, min(keys["hidden"] // heads, 512) // 2)
     sizes = {"heads": heads, "kv_heads": heads, "head_dim": 2 * pairs}
-    if config.model_type in FLAT_TYPES:  # Heads that no formula fits get the flat keys' own error.
+    # Heads that no formula fits get the flat keys' own error.
+    if getattr(config, "model_type", None) in FLAT_TYPES:
         sizes["kv_heads"] = first_stated(config, "num_key_value_heads", default=heads)
     sizes["ffn_hidden"] = max(
         (max(sides) for block in layers[-1]["blocks"] for sides in block["linears"].values()),

@@ -1,7 +1,6 @@
 """Choose what to run: the main stack at two lengths, and each vision tower on one image."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,17 +13,19 @@ from autotune.schema.profile import ModelKind
 from ..internals.dispatch import tree_leaves
 from .inputs import Inputs, image_inputs, in_dtype, latent_inputs, pixels, source_inputs, token_ids
 from .layers import FoundTower
+from .recognition import first_stated
 from .runs import BF16, MODES, Forward, Mode, ModelRun, run_model
 
 Kinds = Mapping[nn.Module, Hashable]
 
-# Two lengths tell what grows with the sequence. Both fill whole chunks of a scan.
-LENGTHS = (256, 512)
+# This length and twice that tell what grows with the sequence. Both fill whole chunks of a scan.
+SHORTER_LEN = 256
 # A single row would hide the copies that a reshape makes.
 ROWS = 2
-# A block with more operators than this loops over its tokens, and so runs at a shorter length.
+# A block with more operators than this has a loop, within a chunk or over all its tokens.
 MOST_OPERATORS = 256
-LENGTH_OF_LOOPS = 64
+CHUNK_LEN = 64
+FEW_TOKENS = 16
 # Growth within this factor is taken to be the same in every mode, so BF16's run tells it.
 LINEAR_WITHIN = 1.05
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
@@ -58,63 +59,69 @@ def main_samples(model: Any, kind: ModelKind, kinds: Kinds, vocab: int) -> list[
     # Otherwise only the longer run might have a window's mask. A formula adds it where it applies.
     for key in WINDOW_KEYS:
         if isinstance(vars(text_config).get(key), int):
-            setattr(text_config, key, max(getattr(text_config, key), 2 * max(LENGTHS)))
-    short, long = _lengths_within(getattr(text_config, "max_position_embeddings", None))
+            setattr(text_config, key, max(getattr(text_config, key), 4 * SHORTER_LEN))
     sample = partial(_text_sample, model, kind, kinds, vocab)
-    shorter = sample(min(short, LENGTH_OF_LOOPS), [BF16])
-    if _operators(shorter.runs[BF16]) > MOST_OPERATORS:
-        short = min(short, LENGTH_OF_LOOPS)
-        long = 2 * short
-    else:
-        shorter = sample(short, [BF16])
-    longer = sample(long, [BF16])
+    positions = first_stated(text_config, "max_position_embeddings", "max_target_positions")
+    shorter = _shorter_sample(sample, _length_within(positions))
+    assert shorter.seq_len is not None
+    longer = sample(2 * shorter.seq_len, [BF16])
     other_modes = [mode for mode in MODES if mode != BF16]
-    shorter.runs.update(sample(short, other_modes).runs)
-    if _outgrows(longer.runs[BF16], shorter.runs[BF16], long / short):
-        longer.runs.update(sample(long, other_modes).runs)
+    shorter.runs.update(sample(shorter.seq_len, other_modes).runs)
+    if _outgrows(longer.runs[BF16], shorter.runs[BF16]):
+        longer.runs.update(sample(2 * shorter.seq_len, other_modes).runs)
     return [shorter, longer]
 
 
 def image_sample(model: Any, tower: FoundTower, kinds: Kinds) -> tuple[Sample, int | None]:
-    """Return a vision tower's runs on one image, and the elements that the main stack gets of it.
+    """Return a vision tower's runs on one image, and the tokens that the main stack gets of it.
 
     Those are None if only the tower ran, without the projector behind it.
     """
     config = getattr(tower.module, "config", None) or model.config.vision_config
-    if encode := getattr(model.base_model, "get_image_features", None):
-        for inputs in image_inputs(encode, config):
-            with suppress(Exception):  # The next form may be the right one.
-                runs = _runs(model, kinds, partial(_call, encode, inputs), vocab=0)
-                features = getattr(runs[BF16].result, "pooler_output", runs[BF16].result)
-                return Sample(runs, 1, None), _float_elements(features)
-    *others, last = image_inputs(tower.module.forward, config)
-    for inputs in others:
-        with suppress(Exception):
-            forward = partial(_call, tower.module, inputs)
-            return Sample(_runs(model, kinds, forward, vocab=0), 1, None), None
-    forward = partial(_call, tower.module, last)
-    return Sample(_runs(model, kinds, forward, vocab=0), 1, None), None
+    encoders = (getattr(owner, "get_image_features", None) for owner in (model.base_model, model))
+    encode = next(filter(None, encoders), None)
+    errors = []
+    for function in filter(None, (encode, tower.module.forward)):
+        for inputs in image_inputs(function, config):
+            try:
+                runs = _runs(model, kinds, partial(_call, function, inputs), vocab=0)
+            except Exception as error:  # The next form may be the right one.
+                errors.append(error)
+                continue
+            tokens = _feature_tokens(runs[BF16].result) if function is encode else None
+            return Sample(runs, 1, None), tokens
+    raise errors[0]
 
 
-def _lengths_within(positions: Any) -> tuple[int, int]:
+def _shorter_sample(sample: Callable[[int, list[Mode]], Sample], seq_len: int) -> Sample:
+    """Return the run in BF16 at this length, or at a shorter one if a Python loop makes it slow."""
+    one_chunk = sample(min(seq_len, CHUNK_LEN), [BF16])
+    if _operators(one_chunk) <= MOST_OPERATORS:
+        return sample(seq_len, [BF16])
+    few_tokens = sample(min(seq_len, FEW_TOKENS), [BF16])
+    loops_over_tokens = 2 * _operators(few_tokens) < _operators(one_chunk)
+    return few_tokens if loops_over_tokens else one_chunk
+
+
+def _length_within(positions: Any) -> int:
     # RoBERTa's first two positions are for padding.
-    if not isinstance(positions, int) or positions <= 0 or positions >= max(LENGTHS) + 2:
-        return LENGTHS
-    return max(1, positions // 4), max(2, positions // 2)
+    if isinstance(positions, int) and 0 < positions < 2 * SHORTER_LEN + 2:
+        return max(1, positions // 4)
+    return SHORTER_LEN
 
 
-def _operators(run: ModelRun) -> int:
+def _operators(sample: Sample) -> int:
     """Return the most operators that one block ran in its forward pass."""
-    readings = (reading for layer in run.layers.values() for reading in layer.readings.values())
-    return max(reading.operators for reading in readings)
+    layers = sample.runs[BF16].layers.values()
+    return max(reading.operators for layer in layers for reading in layer.readings.values())
 
 
-def _outgrows(longer: ModelRun, shorter: ModelRun, ratio: float) -> bool:
+def _outgrows(longer: ModelRun, shorter: ModelRun) -> bool:
     """Return whether some block's memory grows faster than the tokens do."""
     for kind, run in shorter.layers.items():
         for path, reading in run.readings.items():
             later = longer.layers[kind].readings[path]
-            if later.peak_bytes > LINEAR_WITHIN * ratio * reading.peak_bytes:
+            if later.peak_bytes > LINEAR_WITHIN * 2 * reading.peak_bytes:
                 return True
     return False
 
@@ -160,6 +167,15 @@ def _class_labels(model: Any) -> torch.Tensor:
     return torch.zeros(ROWS, dtype=torch.long if model.config.num_labels > 1 else torch.float32)
 
 
-def _float_elements(values: Any) -> int:
+def _float_tensors(values: Any) -> list[torch.Tensor]:
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-    return sum(tensor.numel() for tensor in tensors if tensor.is_floating_point())
+    return [tensor for tensor in tensors if tensor.is_floating_point()]
+
+
+def _float_elements(inputs: Inputs) -> int:
+    return sum(tensor.numel() for tensor in _float_tensors(inputs))
+
+
+def _feature_tokens(result: Any) -> int:
+    features = first_stated(result, "pooler_output", "last_hidden_state", default=result)
+    return sum(tensor.numel() // tensor.shape[-1] for tensor in _float_tensors(features))
