@@ -144,6 +144,15 @@ def test_sizes_are_changed_in_the_config_and_read_again(load):
         _ = replace(model, layers=3).parameters
 
 
+def test_a_resized_llama_is_the_same_model_in_any_framework_and_keeps_its_profile_in_its_own(load):
+    words = ["model.hidden=96", "model.layers=3"]
+    native = load(CONFIGS["llama"], *words).problem.model
+    own = load(CONFIGS["llama"], *words, "framework=transformers").problem.model
+    assert (own, own.head_dim) == (native, 16)
+    assert native.profiled is None
+    assert own.profiled.parameters == native.parameters
+
+
 def test_a_saved_config_needs_no_reading_and_another_config_is_another_sweep(
     load, here, monkeypatch
 ):

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.schema.errors import BadInput
-
 from .building import is_of_diffusers, resolved_config
 
 Config = dict[str, Any]
@@ -62,14 +60,14 @@ TOKEN_ID_ENDINGS = ("_token_id", "_token_index")
 def resized(config: Mapping[str, Any], sizes: Mapping[str, int]) -> Config:
     """Return the config with these values of `model.*` keys in its main stack."""
     if is_of_diffusers(config):
-        return _with_sizes(dict(config), {}, sizes, must_have=True)
+        return _with_sizes(dict(config), {}, sizes)
     resolved = resolved_config(config)
     values, text = resolved.to_dict(), resolved.get_text_config()
     for name in resolved.sub_configs:
         if getattr(resolved, name) is text:
-            own = _with_sizes(values[name], text.attribute_map, sizes, must_have=True)
+            own = _with_sizes(values[name], text.attribute_map, sizes)
             return {**values, name: own}
-    return _with_sizes(values, resolved.attribute_map, sizes, must_have=True)
+    return _with_sizes(values, resolved.attribute_map, sizes)
 
 
 def reduced(config: Mapping[str, Any]) -> Config:
@@ -111,9 +109,7 @@ def _capped(values: Config) -> Config:
     return capped
 
 
-def _with_sizes(
-    values: Config, aliases: Mapping[str, str], sizes: Mapping[str, int], *, must_have: bool = False
-) -> Config:
+def _with_sizes(values: Config, aliases: Mapping[str, str], sizes: Mapping[str, int]) -> Config:
     values = dict(values)
     for name, size in sizes.items():
         keys = [aliases.get(key, key) for key in CONFIG_KEYS.get(name, ())]
@@ -121,8 +117,6 @@ def _with_sizes(
         if name == "layers":
             depths = [values[key] for key in stated] or [len(values.get("layers_block_type") or ())]
             values = _at_depth(values, depths[0], size) if depths[0] else values
-        elif must_have and not stated:
-            raise BadInput(f"model.{name}={size} cannot be set for it. Edit its config.json")
         values |= dict.fromkeys(stated, size)
     return values
 

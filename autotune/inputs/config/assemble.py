@@ -28,6 +28,7 @@ from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import Config
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.search import build_search
 from autotune.inputs.config.typed import build, convert, require_keys
 from autotune.inputs.huggingface.notes import notes_on_profile
@@ -76,7 +77,9 @@ def assemble_request(
     """Return the request in a composed config. `load_request` describes the two options."""
     config = composed.config
     ray, trainer = _ray_and_trainer(config)
-    models, model_notes = build_models(config["model"])
+    models, model_notes = build_models(
+        config["model"], needs_profile=runs_transformers_code(config)
+    )
     rated = _rated_cluster(composed, presets, node_finder, ray, trainer, cached_rates)
     baseline_section, kept, kept_notes = split_kept(config["baseline"])
     baseline_section, job_section = derive_global_batch(

@@ -16,10 +16,14 @@ DERIVED_FIELDS = ("layers", "heads", "kv_heads", "head_dim", "ffn_hidden")
 MAX_MODELS = 1000
 
 
-def build_models(section: dict[str, Any]) -> tuple[list[Model], list[str]]:
+def build_models(
+    section: dict[str, Any], *, needs_profile: bool = False
+) -> tuple[list[Model], list[str]]:
     """Return a model for each legal combination of the listed values, and notes on the others."""
     axes = {name: section[name] for name in listed_fields(section)}
     _check_axes(axes)
+    if not axes:  # Reading a config.json again for each of many shapes would take too long.
+        section = with_current_profile(section, needs_profile=needs_profile)
     models = []
     errors = {}
     for values in product(*axes.values()):

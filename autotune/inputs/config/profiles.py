@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from autotune.inputs.config.keys import Config
 from autotune.inputs.config.reduced import reduced
 from autotune.inputs.config.typed import convert, convert_fields
 from autotune.inputs.huggingface.reader import read_section
@@ -17,10 +18,10 @@ from autotune.schema.recipe import as_typed
 Section = dict[str, Any]
 
 
-def with_current_profile(section: Section) -> Section:
+def with_current_profile(section: Section, *, needs_profile: bool = False) -> Section:
     """Return the section, read again from its config.json if that must take changed sizes.
 
-    A model that the flat keys describe needs no profile, and goes on without it.
+    A model that the flat keys describe goes on without its profile, unless it `needs_profile`.
     """
     profile = _profile_of(section)
     if profile is None:
@@ -38,18 +39,40 @@ def with_current_profile(section: Section) -> Section:
             f"model.{key}={as_typed(value)} cannot be set for a {profile.architecture}. Edit its "
             f"config.json, or set one of these: {', '.join(RESIZABLE)}."
         )
-    if others or not _needs_its_config(section, profile):
+    if others or not (needs_profile or _needs_its_config(section, profile)):
         return section | {"profile": None}
-    return _read_again(section, profile, sizes=changed)
+
+    sizes = changed | _derived_sizes(section, profile.keys | changed, changed)
+    resized = _read_again(section, profile, sizes=sizes)
+    for key, size in changed.items():
+        if resized.get(key) != size:
+            raise BadInput(
+                f"model.{key}={size} cannot be set for a {profile.architecture}, which has no "
+                "such size or derives it from others. Edit its config.json."
+            )
+    return resized
 
 
-def reduced_section(section: Section) -> Section:
+def reduced_section(section: Section, *, needs_profile: bool) -> Section:
     """Return the section of the same architecture, small enough to train on a laptop."""
     profile = _profile_of(section)
-    if profile is None or not _needs_its_config(section, profile):
+    if profile is None or not (needs_profile or _needs_its_config(section, profile)):
         return reduced(section)
     small = _read_again(section, profile, is_reduced=True)
     return small | {"name": f"{small['name']}-reduced"}
+
+
+def runs_transformers_code(config: Config) -> bool:
+    """Return whether the config's framework runs the code that a profile is of."""
+    return bool(config["framework"].get("model_code") == "transformers")
+
+
+def _derived_sizes(section: Section, sizes: Section, changed: Section) -> Section:
+    """Return the sizes that the section leaves to follow from those that have changed."""
+    if changed.keys().isdisjoint({"hidden", "heads"}) or not sizes["heads"]:
+        return {}
+    derived = {"kv_heads": sizes["heads"], "head_dim": sizes["hidden"] // sizes["heads"]}
+    return {key: size for key, size in derived.items() if section.get(key) is None}
 
 
 def _needs_its_config(section: Section, profile: Profile) -> bool:
