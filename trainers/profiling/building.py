@@ -61,9 +61,9 @@ def build(
         return model_class._from_config(resolved, **options)
     resolved = resolved_config(config)
     model_class = getattr(transformers, architecture or _architecture_of(resolved))
-    if not isinstance(resolved, model_class.config_class):  # it is the text model of a larger one
-        resolved = resolved.get_text_config()
     text = resolved.get_text_config()
+    if type(text) is model_class.config_class:  # The class may be a larger model's text alone.
+        resolved = text
     # Where layers differ in a size, the config's own value is the main one.
     text.allow_global_per_layer_attribute_access = True
     # A default padding token may lie beyond a smaller vocabulary. It changes no weight's size.
