@@ -51,7 +51,7 @@ def read_past(
     usable = _usable_rows(rows, problem, note)
 
     past = []
-    for past_problem, indices in by_problem(usable).items():
+    for past_problem, indices in by_problem(usable):
         runs = [_with_switches(usable[index], extra_axes or {}) for index in indices]
         prior = prior_of(runs, model_axes)
         observations = observations_of(runs, prior)

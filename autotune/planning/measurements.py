@@ -15,7 +15,7 @@ def prior_of(rows: Sequence[RunRow], model_axes: Sequence[str] = ()) -> Prior:
     """Return the prior of these rows, in their order. It reads none of their outcomes."""
     parts = []
     order = []
-    for problem, indices in by_problem(rows).items():
+    for problem, indices in by_problem(rows):
         recipes = Recipes.of([rows[index].recipe for index in indices])
         parts.append(Prior.of(problem, recipes, model_axes))
         order += indices

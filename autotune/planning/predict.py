@@ -58,19 +58,20 @@ def predict_table(
 def predict_rows(rows: Sequence[RunRow]) -> list[PredictedRow]:
     """Return each row with its prediction. The rows of one problem are estimated at once."""
     predicted = {}
-    for problem, indices in by_problem(rows).items():
+    for problem, indices in by_problem(rows):
         estimates = estimate_recipes(problem, Recipes.of([rows[index].recipe for index in indices]))
         for place, index in enumerate(indices):
             predicted[index] = _predicted_row(rows[index], estimates, place)
     return [predicted[index] for index in range(len(rows))]
 
 
-def by_problem(rows: Sequence[RunRow]) -> dict[Problem, list[int]]:
-    """Return the indices of each problem's rows."""
+def by_problem(rows: Sequence[RunRow]) -> list[tuple[Problem, list[int]]]:
+    """Return each problem with the indices of its rows."""
     indices = defaultdict(list)
     for index, row in enumerate(rows):
-        indices[row.problem].append(index)
-    return indices
+        # Models with equal settings may differ in their profiles, such as in a tower's depth.
+        indices[row.problem, row.problem.model.profile].append(index)
+    return [(problem, own) for (problem, _), own in indices.items()]
 
 
 def median_error(ratios: Iterable[float | None]) -> tuple[float, int] | None:

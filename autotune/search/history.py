@@ -77,6 +77,9 @@ def _stated_facts(problem: Problem) -> dict[str, object]:
         facts["adapters"] = (job.lora_rank, job.lora_targets)
     if job.task != "lm":
         facts["task"] = (job.task, [getattr(job, name) for name in TASKS[job.task].settings])
+    if model.architecture or model.stack.tower_layers:
+        facts["built"] = (model.architecture, model.parameters)
+        facts["towers"] = (job.image_tokens, job.freeze_vision, job.source_len)
     if job.lengths:
         facts["lengths"] = (round(job.lengths.mean), job.packing)
     if cluster.nodes > 1:

@@ -67,7 +67,8 @@ def _workload_identity(request: Request) -> Identity:
             if value != field.default and key not in (*LABELS, *OF_THE_CONFIG):
                 identity[key] = value
     model = request.problem.model
-    if model.profiled and (model.architecture or job.image_tokens):
+    builds_config = model.architecture or request.problem.trials_in_transformers
+    if model.profiled and builds_config:
         config = json.dumps(model.profiled.config, sort_keys=True)
         identity["model.profile"] = f"of a config.json with SHA-256 {_digest(config)[:16]}"
     if job.data is not None:

@@ -54,6 +54,8 @@ def locate(request: Request) -> Location:
 def differing_settings(stored: Manifest, request: Request, opened: Collection[str]) -> list[str]:
     """Describe the settings that make the request another sweep, apart from the opened axes."""
     ignored = {f"recipe.{field}" for field in opened}
+    if request.problem.model.profile and "model.rope_theta" not in stored.identity:
+        ignored.add("model.rope_theta")  # Format 1 lacks it where a config.json left it unstated.
     asked = {key: value for key, value in identity_of(request).items() if key not in ignored}
     return differences(stored.identity, asked)
 

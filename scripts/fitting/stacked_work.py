@@ -18,7 +18,7 @@ BY_UNIT = ("unit_costs", "stage_counts", "model_counts")
 def stacked_work(rows: Sequence[RunRow]) -> StepWork:
     """Return the work of each row. A row has zeros for the units and stages that it lacks."""
     parts = []
-    for problem, places in by_problem(rows).items():
+    for problem, places in by_problem(rows):
         layouts = Layouts(problem, Recipes.of([rows[place].recipe for place in places]))
         parts.append((places, step_work(layouts, slowest_candidates(layouts))))
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,12 @@ from autotune.inputs.config.request import load_request
 from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.huggingface import reader
 from autotune.inputs.huggingface.reader import ask as ask_another_process
+from autotune.planning.predict import by_problem
 from autotune.priors.account import account_of
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
+from autotune.schema.trainer import FULL_ENTRY
+from autotune.search.history import is_same
 from autotune.storage.identity import identity_of
 from autotune.trainers.profiling.building import build
 from autotune.trainers.profiling.resizing import reduced
@@ -131,6 +135,23 @@ def test_a_vision_tower_costs_what_the_job_gives_it(load):
     assert flops[1] > flops[0]
 
 
+@pytest.mark.heavy
+def test_models_that_differ_only_in_their_towers_are_never_taken_for_each_other(load):
+    config = reduced({"model_type": "qwen3_vl"})
+    deeper = config | {"vision_config": config["vision_config"] | {"depth": 8}}
+    one, other = (load(own, "framework=transformers") for own in (config, deeper))
+    rows = [SimpleNamespace(problem=request.problem) for request in (one, other)]
+    assert len(by_problem(rows)) == 2
+    assert identity_of(one) != identity_of(other)
+    assert not is_same(one.problem, other.problem)
+    assert not is_same(
+        one.problem, load(config, "framework=transformers", "job.image_tokens=8").problem
+    )
+    assert (
+        load(config, "model.norm_eps=0.1").problem.model.parameters == one.problem.model.parameters
+    )
+
+
 def test_sizes_are_changed_in_the_config_and_read_again(load):
     model = load(GRANITE, "model.layers=5", "model.ffn_hidden=96").problem.model
     same = load(GRANITE | {"num_hidden_layers": 5, "intermediate_size": 96}).problem.model
@@ -220,9 +241,25 @@ def test_remote_code_runs_only_on_the_user_s_own_word(load, here, monkeypatch):
     assert request.problem.model.architecture == "OursForCausalLM"
     (here / "saved.yaml").write_text(json.dumps(to_config(request)))
     assert not load_request(["saved.yaml"]).problem.model.trust_remote_code
+    with_a_case = to_config(request) | {"cases": {"a": "model.trust_remote_code=true"}}
+    (here / "saved.yaml").write_text(json.dumps(with_a_case))
+    with pytest.raises(BadInput, match="a case cannot set it"):
+        load_request(["saved.yaml"])
+    with pytest.raises(BadInput, match="code of its own reads its config"):
+        load_request(["saved.yaml", "model.layers=1"])
 
 
 def test_a_reader_that_dies_is_reported_with_its_last_words(monkeypatch):
     monkeypatch.setattr(reader, "READER", "no_such_reader")
     refusal = ask_another_process("{}")["refusal"]
     assert refusal.endswith(f"{sys.executable}: No module named no_such_reader")
+
+
+def test_the_built_in_trainer_stands_in_for_a_stored_sweep_and_for_a_model_of_no_class(here):
+    words = ["model=tiny", "cluster=cpu", "framework=transformers", "out=old"]
+    assert load_request(words).stand_in is None
+    assert load_request([*words, "model.norm=layernorm"]).stand_in.built_in
+    stored = load_request([*words, f"trainer.entry={FULL_ENTRY}"])
+    (here / "old").mkdir()
+    (here / "old/config.yaml").write_text(json.dumps(to_config(stored)))
+    assert identity_of(load_request(words)) == identity_of(stored)

@@ -10,12 +10,12 @@ from typing import Any
 
 from autotune.schema.errors import BadInput
 from autotune.schema.model import Model
+from autotune.schema.profile import NOT_SIZES
 from autotune.schema.recipe import as_typed
 
 Config = dict[str, Any]
 """Some keys of a config.json."""
 
-LABELS = ("name", "approximate", "architecture", "profile", "trust_remote_code")
 ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh", "clamped_swiglu": "silu"}
 LAYER_TYPES = {"*": "full_attention", "D": "linear_attention", "C": "conv"}
 NEMOTRON_BLOCKS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
@@ -116,7 +116,7 @@ class Architecture:
         misfits = [key for key in self.needs if not getattr(model, key)]
         for setting in fields(model):
             key = setting.name
-            if key in (*LABELS, *self.keys, *self.derived) or setting.default is MISSING:
+            if key in (*NOT_SIZES, *self.keys, *self.derived) or setting.default is MISSING:
                 continue
             if getattr(model, key) != self.forced.get(key, setting.default):
                 misfits.append(key)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from autotune.frameworks.native.limits import left_to_transformers
 from autotune.inputs.config.axes import AUTO, ExtraAxes, as_list, build_axes, build_extra_axes
 from autotune.inputs.config.baseline import build_baseline, derive_global_batch
 from autotune.inputs.config.cases import build_cases
@@ -21,7 +20,6 @@ from autotune.inputs.config.command import (
     narrow_axes,
 )
 from autotune.inputs.config.compose import Composed
-from autotune.inputs.config.frameworks import build_framework, named_framework
 from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
@@ -30,6 +28,7 @@ from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.search import build_search
+from autotune.inputs.config.trainers import framework_for, stand_in_for, with_its_trainer
 from autotune.inputs.config.typed import build, convert, require_keys
 from autotune.inputs.huggingface.notes import notes_on_profile
 from autotune.inputs.machine.local import NodeFinder
@@ -37,7 +36,6 @@ from autotune.inputs.machine.rate_cache import read_cached_rates, states_a_rate
 from autotune.rules.jobs import check_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
-from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.model import Model
@@ -46,7 +44,7 @@ from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe
 from autotune.schema.request import Case, PlanSettings, RaySettings, Request, SearchSettings
 from autotune.schema.template import Template
 from autotune.schema.text import read_training_text
-from autotune.schema.trainer import FULL_ENTRY, TRANSFORMERS_ENTRIES, TrainerSettings
+from autotune.schema.trainer import FULL_ENTRY, TrainerSettings
 
 
 class _RatedCluster(NamedTuple):
@@ -87,9 +85,9 @@ def assemble_request(
     )
     job, job_notes = build_job(job_section, models[0], rated.cluster)
     problem = Problem(model=models[0], job=job, cluster=rated.cluster)
-    framework, framework_notes = _framework(composed, problem, presets)
+    framework, framework_notes = framework_for(composed, problem, presets)
     problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)
-    problem, trainer = _with_its_trainer(problem, trainer, config["trainer"])
+    problem, trainer = with_its_trainer(problem, trainer, config)
     check_job(problem)
     choices = _recipe_choices(composed, baseline_section, problem, trainer)
     search = _search_settings(config, rated.cluster)
@@ -132,7 +130,7 @@ def assemble_request(
             *case_notes,
         ),
         awaits_calibration=rated.awaits_calibration,
-        stand_in=_stand_in(problem, trainer, presets),
+        stand_in=stand_in_for(problem, trainer, presets),
     )
 
 
@@ -182,49 +180,6 @@ def _rated_cluster(
     if note:
         notes.append(note)
     return _RatedCluster(cluster, wants_calibration and not rates, notes)
-
-
-def _framework(
-    composed: Composed, problem: Problem, presets: Presets
-) -> tuple[Framework, list[str]]:
-    """Return the framework and its notes. Unless one is named, it is one that runs the problem."""
-    framework = build_framework(composed.config["framework"])
-    if composed.names_framework or not framework.built_in:
-        return framework, []
-    beyond = left_to_transformers(problem)
-    if not beyond:
-        return framework, []
-    note = (
-        f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes "
-        "framework=transformers. For tensor, pipeline and expert parallelism, plan with "
-        "framework=megatron."
-    )
-    return named_framework("transformers", presets) or framework, [note]
-
-
-def _with_its_trainer(
-    problem: Problem, trainer: TrainerSettings, section: dict[str, Any]
-) -> tuple[Problem, TrainerSettings]:
-    """Return both with the Hugging Face Trainer chosen, if it is to run the trials.
-
-    A stored config states its entry, so a sweep that began with the stand-in keeps it.
-    """
-    entry, own_entry = section.get("entry"), TRANSFORMERS_ENTRIES["entry"]
-    if trainer.capabilities.runs_own_command:
-        return problem, trainer
-    if problem.framework.target != "transformers":
-        if entry == own_entry:
-            raise BadInput(
-                f"trainer.entry={entry} needs framework=transformers, and not "
-                f"framework={problem.framework.name}. Set trainer.entry=null."
-            )
-        return problem, trainer
-    if entry in (None, own_entry):
-        unstated = {key: name for key, name in TRANSFORMERS_ENTRIES.items() if not section.get(key)}
-        trainer = replace(trainer, **unstated)  # type: ignore[arg-type]
-    elif entry == FULL_ENTRY or not left_to_transformers(problem):
-        return problem, trainer
-    return replace(problem, trials_in_transformers=True), trainer
 
 
 def _recipe_choices(
@@ -334,11 +289,3 @@ def _architecture_notes(models: Sequence[Model], job: Job) -> Iterator[str]:
             )
     if job.expert_imbalance != Job.expert_imbalance and not any(model.experts for model in models):
         yield f"job.expert_imbalance changes nothing, since {models[0].name} has no experts."
-
-
-def _stand_in(problem: Problem, trainer: TrainerSettings, presets: Presets) -> Framework | None:
-    """Return the built-in trainer's profile, if it runs the trials for another framework."""
-    runs_itself = problem.framework.built_in or problem.trials_in_transformers
-    if runs_itself or trainer.capabilities.runs_own_command:
-        return None
-    return named_framework("native", presets)

@@ -10,7 +10,7 @@ from autotune.frameworks.legality import broken_limit
 from autotune.inputs.config.axes import recipe_value
 from autotune.inputs.config.baseline import stated_recipe
 from autotune.inputs.config.jobs import build_job
-from autotune.inputs.config.keys import KEYS_OF_LISTS, Config
+from autotune.inputs.config.keys import KEYS_OF_LISTS, TRUST_KEY, Config
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets
@@ -98,6 +98,8 @@ def _parse_case(text: Any) -> Overrides:
         raise BadInput(f"{text} is not a line of overrides, such as recipe.tp=2 recipe.zero=3.")
     overrides = parse_overrides(text.split(), ["model"])
     for key, value in overrides.values.items():
+        if key == TRUST_KEY:
+            raise BadInput(f"{key} counts only on the command line, so a case cannot set it.")
         may_be_set = key.startswith(("model.", "job.", "recipe.")) and key not in SHARED_KEYS
         has_several_values = isinstance(value, list) and key not in KEYS_OF_LISTS
         if has_several_values or not may_be_set:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.inputs.config.frameworks import profile_name, standalone_section
 from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_presets
-from autotune.inputs.config.keys import WHAT_TAKES_LISTS, Config, check_sections
+from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets, preset_called
 from autotune.inputs.config.typed import convert
@@ -18,7 +18,6 @@ from autotune.schema.sweep_files import MANIFEST
 
 # Two models' shapes, or two clusters' rates, must never blend.
 REPLACED_WHOLE = ("model", "cluster", "framework")
-TRUST_KEY = "model.trust_remote_code"
 ALTERNATIVES_TO_A_PRESET = {
     "model": " Or name a config.json, its folder, or a hub id such as openai-community/gpt2.",
     "cluster": " Or name a YAML file.",

@@ -43,6 +43,7 @@ KEYS = (
         for field in fields(kind)
     ),
 )
+TRUST_KEY = "model.trust_remote_code"
 KEYS_OF_LISTS = (
     "cluster.formats",
     "framework.aliases",

@@ -39,6 +39,8 @@ def with_current_profile(section: Section, *, needs_profile: bool = False) -> Se
             f"model.{key}={as_typed(value)} cannot be set for a {profile.architecture}. Edit its "
             f"config.json, or set one of these: {', '.join(RESIZABLE)}."
         )
+    if others and profile.towers:  # The profile still describes those.
+        return section
     if others or not (needs_profile or _needs_its_config(section, profile)):
         return section | {"profile": None}
 
@@ -81,10 +83,13 @@ def _needs_its_config(section: Section, profile: Profile) -> bool:
 
 
 def _read_again(section: Section, profile: Profile, **changes: Any) -> Section:
-    name, is_trusted = section.get("name", Model.name), section.get("trust_remote_code", False)
-    remote_source = profile.remote_source if is_trusted else None
-    read = read_section(name, profile.config, remote_source=remote_source, **changes)
-    return {"name": name, "trust_remote_code": is_trusted, **read}
+    name = section.get("name", Model.name)
+    if profile.remote_source:
+        raise BadInput(
+            f"The sizes of {name} cannot be changed here, since code of its own reads its config. "
+            "Edit its config.json."
+        )
+    return {"name": name, **read_section(name, profile.config, **changes)}
 
 
 @cache

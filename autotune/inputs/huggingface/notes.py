@@ -56,7 +56,8 @@ def notes_on_profile(model: Model, job: Job) -> Iterator[str]:
     if any(tower["reads"] == "images" for tower in profile.towers) and not job.image_tokens:
         yield (
             f"{model.name} has a vision tower, which is only stored, since the job has no images. "
-            "Set job.image_tokens to the tokens that images take of a sequence."
+            "Set job.image_tokens to the tokens that images take of a sequence. The built-in "
+            "trainer, and exports to Megatron and torchtitan, build its language model alone."
         )
     if idle := [tower["name"] for tower in profile.towers if tower["reads"] == "other"]:
         yield f"Of {model.name}'s {', '.join(idle)}, only the weights are counted."
