@@ -9,6 +9,7 @@ from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts, unknow
 from autotune.frameworks.launch import Launch
 from autotune.frameworks.limits import FieldLimit, NotWritten
 from autotune.frameworks.log_format import LogFormat
+from autotune.frameworks.script_model import with_the_scripts_model, without_towers
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
 from autotune.schema.kept import KeptSettings
@@ -68,14 +69,19 @@ class Target:
 
     def export(self, run: Run) -> Launch:
         """Return the run's launch. Raise BadInput if the model or the job cannot be described."""
-        if settings := self.inexpressible(run.problem):
+        self.check_expressible(run.problem)
+        complete = without_towers if self.writes_the_model else with_the_scripts_model
+        return complete(self.write(run), run.problem)
+
+    def check_expressible(self, problem: Problem) -> None:
+        """Raise BadInput if the model or the job cannot be described, whatever the recipe."""
+        if settings := self.inexpressible(problem):
             advice = "Choose another framework."
-            if run.problem.job.task not in self.tasks:
+            if problem.job.task not in self.tasks:
                 advice = "Put your own command after --, and `plan` or `sweep` will edit that."
             raise BadInput(
                 f"An export to {self.name} cannot express {', or '.join(settings)}. {advice}"
             )
-        return self.write(run)
 
     def inexpressible(self, problem: Problem) -> list[str]:
         """Return the settings of the problem's model and job that the export cannot describe."""

@@ -67,13 +67,14 @@ def export(request: Request, to: str | None = None) -> Exported:
             f"framework={problem.framework.name} has no export. "
             f"Add --to with one of {', '.join(TARGET_NAMES)}."
         )
+    target, out = target_named(target_name), _output_folder(request, target_name)
+    target.check_expressible(problem)
     try:
         estimate, notes = _chosen(request)
         check_exportable(problem, estimate.recipe)
     except BadInput as error:
         raise BadInput(f"No exact export to {target_name}. {error}") from error
 
-    target, out = target_named(target_name), _output_folder(request, target_name)
     launch = target.export(request.run(estimate.recipe))
     title = (
         f"{slug(problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."
@@ -100,7 +101,11 @@ def _in_framework(request: Request, to: str) -> Request:
     own = request.problem.framework
     if framework.target == own.target and framework.name in (own.name, own.target):
         return request
-    return replace(request, problem=replace(request.problem, framework=framework, emulate=False))
+    problem = replace(
+        request.problem, framework=framework, emulate=False, trials_in_transformers=False
+    )
+    notes = tuple(note for note in request.notes if note not in request.framework_notes)
+    return replace(request, problem=problem, notes=notes, framework_notes=())
 
 
 def _chosen(request: Request) -> tuple[Estimate, list[str]]:

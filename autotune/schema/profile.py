@@ -112,6 +112,14 @@ class HeadRecord(TypedDict):
     bytes_per_logit: Modes | None
 
 
+class ClassifierRecord(TypedDict):
+    """This is the model with a head of labels, each of which has a row and perhaps a bias."""
+
+    other_parameters: int
+    width: int
+    has_bias: bool
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Profile:
     """One model, as the library that builds it showed it."""
@@ -138,6 +146,10 @@ class Profile:
     towers: list[TowerRecord]
     failure: str
     """Why some layers could not be run on fake tensors, if any could not."""
+    classifier: ClassifierRecord | None = None
+    """The model as a classifier, if its type has one."""
+    is_resized: bool = False
+    """Whether `config` has sizes that the user's config.json does not."""
 
     def changed_keys(self, kind: type["Model"], values: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of a model's settings that are no longer as they were read."""

@@ -192,6 +192,8 @@ class Request:
     """The content of `job.data`."""
     notes: tuple[str, ...] = ()
     """What was changed or left out as the settings were read, for the user to see."""
+    framework_notes: tuple[str, ...] = ()
+    """Those of the notes that hold only for this framework."""
     awaits_calibration: bool = False
     """Whether the cluster is this machine, and its rates are neither stated nor cached."""
     stand_in: Framework | None = None

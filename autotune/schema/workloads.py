@@ -7,6 +7,7 @@ from typing import assert_never
 from autotune.schema.framework import ModelCode
 from autotune.schema.job import Job
 from autotune.schema.model import Model
+from autotune.schema.profile import Profile
 from autotune.schema.tasks import default_task
 from autotune.workload.passes import (
     ADAPTER_TRAINING,
@@ -64,9 +65,23 @@ def _scoring(model: Model, stack: Stack, job: Job, training: Pass, labels: int) 
     """Return the workload of a model whose head gives each sequence so many scores."""
     # A decoder scores every token and keeps the last. Any other model scores a single token.
     head_share = 1 if model.kind == "decoder" else 1 / job.seq_len
-    return Workload(
-        _with_one_head(stack, labels), (training,), "direct", head_share, has_new_head=True
-    )
+    stack = _with_one_head(stack, labels)
+    if model.profiled:
+        stack = _as_its_classifier(stack, model.profiled)
+    return Workload(stack, (training,), "direct", head_share, has_new_head=True)
+
+
+@lru_cache(maxsize=256)
+def _as_its_classifier(stack: Stack, profile: Profile) -> Stack:
+    """Return the stack with what its classifier has around the head, such as a pooler."""
+    if profile.classifier is None:
+        return stack
+    head = replace(stack.head, hidden=profile.classifier["width"])
+    in_head = head.vocab * (head.hidden + profile.classifier["has_bias"])
+    stack = replace(stack, head=head)
+    missing = profile.classifier["other_parameters"] + in_head - stack.parameters
+    others = stack.embedding.other_parameters + missing
+    return replace(stack, embedding=replace(stack.embedding, other_parameters=others))
 
 
 def _own_labels(model: Model, stack: Stack) -> int:

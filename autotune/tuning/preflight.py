@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.frameworks.legality import check_recipe, check_trials_can_run, legal_values
 from autotune.frameworks.native.limits import untrainable
+from autotune.frameworks.transformers.trials import check_trainable_in_transformers
 from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
 from autotune.planning.history import read_past
@@ -219,6 +220,11 @@ def _note_stand_in(request: Request, observer: Observer) -> None:
             f"The built-in trainer stands in for {name}, so only what both can run is searched, "
             f"and the figures are projected. trainer=command measures {name} itself."
         )
+    if request.stand_in and request.problem.framework.target == "transformers":
+        try:
+            check_trainable_in_transformers(request.problem)
+        except BadInput as error:
+            observer.note(f"Its own Trainer cannot run these trials. {error}")
 
 
 def _note_unchecked_choices(

@@ -12,6 +12,8 @@ from autotune.storage.identity import identity_of
 from support.commands import SMALL, autotune, in_process
 
 TRANSFORMERS = [*SMALL, "framework=transformers"]
+# Without the entry, the built-in trainer would stand in for a job that only it can run.
+IN_THE_TRAINER = f"framework=transformers trainer.entry={TRANSFORMERS_ENTRIES['entry']}"
 QUICK = ["search.trials=2", "search.repeats=0", "--json"]
 
 
@@ -49,7 +51,9 @@ def test_a_sweep_that_began_with_the_stand_in_keeps_it(here, fake_ray):
     assert "stands in for transformers" in resumed.stderr
     assert len(json.loads(resumed.stdout)["trials"]) == 2
     assert evidence_of(json.loads(resumed.stdout)) == {("projected", "projected")}
-    assert "trainer.entry" in in_process("sweep", *words, status=2).stderr
+    assert "stands in for transformers" in in_process("sweep", *words, "search.trials=2").stderr
+    own_entry = f"trainer.entry={TRANSFORMERS_ENTRIES['entry']}"
+    assert "trainer.entry" in in_process("sweep", *words, own_entry, status=2).stderr
     in_process("report", "out")
     in_process("export", "out")
 
@@ -91,13 +95,13 @@ def test_the_default_framework_is_one_that_can_run_the_job(words, framework):
     [
         ("framework=native job.task=classify", "With framework=transformers they train"),
         ("job.task=dpo", "Run `pip install trl`"),
-        ("framework=transformers job.adapter=qlora", "Run `pip install bitsandbytes`"),
+        (f"{IN_THE_TRAINER} job.adapter=qlora", "Run `pip install bitsandbytes`"),
         ("framework=transformers recipe.fused_loss=true", "pip install liger-kernel"),
         (
             "framework=transformers cluster.formats=fp32,fp16 recipe.precision=fp16",
             "in fp32 on a CPU",
         ),
-        ("framework=transformers model.norm=layernorm", "cannot have model.norm=layernorm"),
+        (f"{IN_THE_TRAINER} model.norm=layernorm", "cannot have model.norm=layernorm"),
         ("job.task=grpo job.vllm_share=0.3", "Trials cannot run job.vllm_share=0.3"),
         (f"trainer.entry={TRANSFORMERS_ENTRIES['entry']}", "needs framework=transformers"),
     ],

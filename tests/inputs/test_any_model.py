@@ -13,6 +13,7 @@ from autotune.inputs.config.request import load_request
 from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.huggingface import reader
 from autotune.inputs.huggingface.reader import ask as ask_another_process
+from autotune.planning.export import export
 from autotune.planning.predict import by_problem
 from autotune.priors.account import account_of
 from autotune.schema.errors import BadInput
@@ -101,6 +102,50 @@ def test_other_stacks_are_profiled_and_labelled(load, config, kind, task):
     assert model.parameters == their_parameters(model)
     assert any("profiled on fake tensors" in note for note in request.notes)
     assert not model.profiled.failure
+
+
+@pytest.mark.parametrize(
+    ("model_type", "auto_class"),
+    [("bert", "AutoModelForSequenceClassification"), ("vit", "AutoModelForImageClassification")],
+)
+def test_a_classifier_has_its_own_class_s_parameters(load, model_type, auto_class):
+    problem = load({"model_type": model_type}, "job.task=classify", "job.labels=7").problem
+    config = transformers.AutoConfig.for_model(model_type, num_labels=7)
+    with torch.device("meta"):
+        theirs = getattr(transformers, auto_class).from_config(config)
+    assert problem.workload.stack.parameters == theirs.num_parameters()
+
+
+def test_an_export_says_what_its_files_leave_out_of_the_model(load, here):
+    vision = reduced({"model_type": "qwen3_vl"})
+    frozen = export(load(vision, "job.image_tokens=64", "job.freeze_vision=true"), "deepspeed")
+    assert any("Freeze the vision tower" in change for change in frozen.launch.changes)
+    assert any("language model alone" in line for line in export(load(vision), "megatron").warnings)
+
+    resized = export(load(GRANITE, "model.layers=5", "job.task=classify", "job.labels=7"))
+    assert json.loads(resized.files["config.json"])["num_hidden_layers"] == 5
+    assert any("num_labels=7" in change for change in resized.launch.changes)
+    with pytest.raises(BadInput, match=r"cannot express model\.architecture=GraniteForCausalLM"):
+        export(load(GRANITE), "native")
+
+
+def test_an_export_to_megatron_has_no_notes_on_transformers_which_cannot_take_mtp(here):
+    words = ["model=nemotron3-nano", "model.reduced=true", "cluster=h100", "cluster.devices=1"]
+    assert "transformers" in " ".join(load_request(words).notes)
+    assert "transformers" not in " ".join(export(load_request(words), "megatron").notes)
+    with_mtp = load_request([*words, "model.mtp_layers=1"])
+    assert with_mtp.problem.framework.name == "megatron"
+    with pytest.raises(BadInput, match="cannot express multi-token prediction"):
+        export(with_mtp, "transformers")
+
+
+@pytest.mark.heavy
+def test_a_config_with_an_infinity_is_read_as_transformers_saves_it(load, here):
+    config = reduced({"model_type": "mamba2"})
+    assert config["time_step_limit"][1] == float("inf")
+    transformers.Mamba2Config(**config).save_pretrained(here / "saved")
+    tagged = json.loads((here / "saved/config.json").read_text())
+    assert load(tagged).problem.model.parameters == load(config).problem.model.parameters
 
 
 def test_a_profile_has_the_textbook_flops_of_bert_and_an_image_s_patches(load):

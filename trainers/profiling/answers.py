@@ -21,7 +21,7 @@ def answer(
             config = reduced(config)
         if sizes:
             config = resized(config, sizes)
-        return {"section": describe(config, remote_source)}
+        return {"section": describe(config, remote_source, is_resized=is_reduced or bool(sizes))}
     except BadInput as error:
         return {"refusal": str(error)}
     except Exception as error:  # A config that makes no sense can fail anywhere in its library.

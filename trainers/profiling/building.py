@@ -1,8 +1,8 @@
 """Build the model that a config.json describes, with transformers' or diffusers' own code."""
 
+import json
 import math
 from collections.abc import Mapping
-from copy import deepcopy
 from typing import Any
 
 import transformers
@@ -55,7 +55,7 @@ def build(
         return _diffusion_model(config)
     if remote_source and "auto_map" in config and not _is_known(config):
         config_class = _remote_class(config, ("AutoConfig",), remote_source)
-        resolved = config_class.from_dict(deepcopy(dict(config)))
+        resolved = config_class.from_dict(_decoded(config))
         resolved.name_or_path = remote_source
         model_class = _remote_class(config, REMOTE_AUTO_CLASSES, remote_source)
         return model_class._from_config(resolved, **options)
@@ -80,11 +80,11 @@ def resolved_config(config: Mapping[str, Any]) -> Any:
         raise BadInput("it does not state model_type")
     _check_depths(config)
     if _is_known(config):
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(dict(config)))
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(_decoded(config))
     # A model may reuse another's classes under a type of its own, as Kimi-K2 does DeepSeek-V3's.
     if named := _named_class(config.get("architectures")):
         own_type = {"model_type": named.config_class.model_type}
-        return named.config_class.from_dict(deepcopy({**config, **own_type}))
+        return named.config_class.from_dict(_decoded({**config, **own_type}))
 
     model_type = str(config["model_type"])
     unknown = f"transformers {transformers.__version__} has no model type {model_type}"
@@ -105,12 +105,21 @@ def kind_of(model: nn.Module) -> ModelKind:
         return "diffusion"
     if config.is_encoder_decoder:
         return "encoder_decoder"
-    if type(model).__name__ in _class_names("CAUSAL_LM").values():
+    if type(model).__name__ in class_names("CAUSAL_LM").values():
         return "decoder"
-    kinds = [kind for auto, kind in AUTO_CLASSES.items() if config.model_type in _class_names(auto)]
+    kinds = [kind for auto, kind in AUTO_CLASSES.items() if config.model_type in class_names(auto)]
     if kinds:
         return "decoder" if kinds[0] == "encoder_decoder" else kinds[0]
     return "encoder" if type(model).__name__.endswith("ForMaskedLM") else "decoder"
+
+
+def _decoded(config: Mapping[str, Any]) -> Any:
+    """Return a copy of the config, with an infinity that transformers has tagged as a number."""
+
+    def untagged(values: dict[str, Any]) -> Any:
+        return float(values["__float__"]) if values.keys() == {"__float__"} else values
+
+    return json.loads(json.dumps(config), object_hook=untagged)
 
 
 def _check_depths(config: Mapping[str, Any]) -> None:
@@ -127,7 +136,7 @@ def _is_known(config: Mapping[str, Any]) -> bool:
     return isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
 
 
-def _class_names(auto: str) -> Mapping[str, str]:
+def class_names(auto: str) -> Mapping[str, str]:
     """Return the name of the class that one of the Auto classes builds for each model type."""
     names = getattr(modeling_auto, f"MODEL_FOR_{auto}_MAPPING_NAMES")
     return {key: name if isinstance(name, str) else name[0] for key, name in names.items()}
@@ -136,7 +145,7 @@ def _class_names(auto: str) -> Mapping[str, str]:
 def _named_class(architectures: Any) -> Any:
     """Return the class that a config names, if transformers has it and a task can train it."""
     name = architectures[0] if isinstance(architectures, list) and architectures else None
-    if any(name in _class_names(auto).values() for auto in AUTO_CLASSES):
+    if any(name in class_names(auto).values() for auto in AUTO_CLASSES):
         return getattr(transformers, str(name))
     return None
 
@@ -150,7 +159,7 @@ def _architecture_of(config: Any) -> str:
             continue
         if kind == "encoder" and getattr(config, "is_decoder", False):
             continue
-        if name := _class_names(auto).get(config.model_type):
+        if name := class_names(auto).get(config.model_type):
             return name
     raise BadInput(
         f"transformers has no class that trains a {config.model_type} as a language model or as "

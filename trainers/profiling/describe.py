@@ -12,6 +12,7 @@ from torch import nn
 from autotune.schema.profile import HeadRecord, LayerRecord, Profile, TowerRecord
 
 from .building import build, kind_of
+from .classifiers import classifier_of
 from .figures import as_modes
 from .flat_keys import main_sizes, shared_keys, whole_description
 from .layers import FoundTower, count_parameters, find_layers, linears_of
@@ -23,11 +24,13 @@ from .sampling import Sample, image_sample, main_samples
 BATCHES_HELD = 2  # Accelerate fetches the next one ahead
 
 
-def describe(config: Mapping[str, Any], remote_source: str | None = None) -> dict[str, Any]:
+def describe(
+    config: Mapping[str, Any], remote_source: str | None = None, *, is_resized: bool = False
+) -> dict[str, Any]:
     """Return the `model` section for a config.json, with its profile and without a name."""
     with torch.device("meta"):
         model = build(config, remote_source=remote_source)
-    return _Reader(model).section(config, remote_source)
+    return _Reader(model).section(config, remote_source, is_resized)
 
 
 class _Reader:
@@ -57,7 +60,9 @@ class _Reader:
             self._kinds |= group.kinds
         self._samples = self._run_main_stack()
 
-    def section(self, config: Mapping[str, Any], remote_source: str | None) -> dict[str, Any]:
+    def section(
+        self, config: Mapping[str, Any], remote_source: str | None, is_resized: bool
+    ) -> dict[str, Any]:
         """Return the `model` section."""
         model, lengths = self._model, self._lengths(self._main, self._samples)
         keys = shared_keys(self._decoder(), self._layers[0], self._config, self._hidden())
@@ -98,6 +103,8 @@ class _Reader:
             towers=[tower | {"layers": _numbered(own, kinds)} for tower, own in towers],
             layer_kinds=kinds,
             failure=next(iter(self._failures), ""),
+            classifier=classifier_of(model, config, self._kind),
+            is_resized=is_resized,
         )
         architecture = None if whole else profile.architecture
         return keys | {"architecture": architecture, "profile": profile.to_json()}

@@ -49,4 +49,7 @@ LIMITS = (
 def unsupported_settings(problem: Problem) -> dict[str, object]:
     """Return the settings that the export cannot describe, each true if the problem has it."""
     unknown = targets_unknown_to_peft(problem)
-    return {f"adapters on this model's {', '.join(unknown)}": unknown}
+    return {
+        f"adapters on this model's {', '.join(unknown)}": unknown,
+        "multi-token prediction (model.mtp_layers)": problem.workload.stack.mtp_layers,
+    }

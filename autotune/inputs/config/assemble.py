@@ -101,6 +101,7 @@ def assemble_request(
             model_axes = ("name",)  # a case's own model has the case's name
 
     is_this_machine = ray.address is None and is_local(config["cluster"])
+    framework_notes += kernel_package_notes(problem, is_this_machine=is_this_machine)
     return Request(
         problem=problem,
         axes=choices.axes,
@@ -123,12 +124,12 @@ def assemble_request(
             *_architecture_notes([problem.model, *(case.model for case in cases)], job),
             *job_notes,
             *framework_notes,
-            *kernel_package_notes(problem, is_this_machine=is_this_machine),
             *rated.notes,
             *choices.notes,
             *kept_notes,
             *case_notes,
         ),
+        framework_notes=tuple(framework_notes),
         awaits_calibration=rated.awaits_calibration,
         stand_in=stand_in_for(problem, trainer, presets),
     )
@@ -201,6 +202,11 @@ def _recipe_choices(
     choices = _RecipeChoices(axes, extra_axes, baseline, notes)
     if trainer.capabilities.edits_command:
         return choices
+    if problem.workload.objective == "log_probs" and True not in (axes["fused_loss"] or ()):
+        notes.append(
+            "Without recipe.fused_loss=true all the logits are held, as in TRL before 1.20. "
+            "Set it for a later release, which always fuses the head."
+        )
     if trainer.command:
         return _narrow_to_command(choices, Template(trainer.command), composed, problem)
     if extra_axes:

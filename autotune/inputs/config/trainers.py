@@ -27,12 +27,12 @@ def framework_for(
     beyond = left_to_transformers(problem)
     if not beyond:
         return framework, []
-    note = (
-        f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes "
-        "framework=transformers. For tensor, pipeline and expert parallelism, plan with "
-        "framework=megatron."
-    )
-    return named_framework("transformers", presets) or framework, [note]
+    name = "megatron" if problem.model.mtp_layers else "transformers"  # which does not build MTP
+    note = f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes framework={name}."
+    is_pretraining = problem.model.kind == "decoder" and problem.job.task == "lm"
+    if name == "transformers" and is_pretraining:
+        note += " For tensor, pipeline and expert parallelism, plan with framework=megatron."
+    return named_framework(name, presets) or framework, [note]
 
 
 def with_its_trainer(
