@@ -73,6 +73,12 @@ def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def width_of(layer: nn.Module) -> int:
+    """Return the width of a layer's input, which its first matrix reads."""
+    sides = list(linears_of(layer).values())
+    return sides[0][0] if sides else next(layer.parameters()).shape[0]
+
+
 def signature_of(layer: nn.Module) -> Hashable:
     """Return what is equal in layers that do the same work: their shapes and their switches."""
     shapes = tuple((path, tuple(weight.shape)) for path, weight in layer.named_parameters())

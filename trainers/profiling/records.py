@@ -1,5 +1,6 @@
 """Describe each kind of layer of a stack or a tower, from its modules and its runs."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -33,6 +34,15 @@ class LayerGroup:
             own = self._own[layer] = set(layer.parameters()) - counted
             counted |= own
             self.kinds[layer] = id(self), signature_of(layer), len(own), self._windows[layer]
+
+    def input_lengths(self, samples: Sequence[Sample]) -> list[int]:
+        """Return the length of the first layer's input in each sample in which these layers ran."""
+        lengths = []
+        for sample in samples:
+            runs = sample.runs[BF16].layers
+            if shapes := [runs[kind].input_shape for kind in self.kinds.values() if kind in runs]:
+                lengths.append(_positions_in(shapes[0]) // sample.rows)
+        return lengths
 
     def records(
         self,
@@ -114,6 +124,12 @@ class LayerGroup:
             block["formula"] = formula if block["parameters"] else None
         if not rest["linears"]:
             rest["formula"] = _norms_formula(layer, len(others))
+
+
+def _positions_in(shape: Sequence[int]) -> int:
+    """Return the tokens or pixels in a layer's input. A convolution's has its channels first."""
+    channels_first = len(shape) == 4 and shape[1] != shape[2]
+    return math.prod(shape) // shape[1 if channels_first else -1]
 
 
 def _norms_formula(layer: nn.Module, blocks: int) -> FormulaRecord:
