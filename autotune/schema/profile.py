@@ -109,6 +109,8 @@ class HeadRecord(TypedDict):
     width: int
     tied: bool
     saved_bytes: Modes | None
+    input_bytes: Modes | None
+    """The part of those that feeds the layers, such as the batch, and so outlasts them."""
     bytes_per_logit: Modes | None
 
 

@@ -72,7 +72,11 @@ def profiled_stack(profile: Profile) -> Stack:
         measured_bytes_per_logit=_by_mode(record["bytes_per_logit"]),
     )
     # An embedding that is narrower than the stream counts as fewer, wider rows.
-    embedding = Embedding(vocab=profile.embedding_elements // hidden, hidden=hidden)
+    embedding = Embedding(
+        vocab=profile.embedding_elements // hidden,
+        hidden=hidden,
+        measured_bytes=_by_mode(record["input_bytes"]),
+    )
     stack = Stack(
         embedding=embedding,
         layers=tuple(kinds[kind] for kind in profile.layers),

@@ -1,12 +1,12 @@
 """Build a model on the meta device, run its layers on fake tensors, and return its profile."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from autotune.schema.profile import HeadRecord, LayerRecord, Profile
+from autotune.schema.profile import HeadRecord, LayerRecord, Modes, Profile
 
 from .building import build
 from .classifiers import classifier_of
@@ -15,11 +15,9 @@ from .flat_keys import main_sizes, shared_keys, whole_description
 from .layers import count_parameters
 from .parts import Parts
 from .recognition import Keys
-from .runs import BF16, MODES
+from .runs import BF16, MODES, ModelRun
 from .sampling import Sample, main_samples
 from .towers import DescribedTower, describe_tower
-
-BATCHES_HELD = 2  # Accelerate fetches the next one ahead
 
 
 def describe(
@@ -105,18 +103,22 @@ def _head_record(parts: Parts, samples: Sequence[Sample], lengths: Sequence[int]
         "width": width,
         "tied": parts.head.weight is getattr(parts.embedding, "weight", None),
         "saved_bytes": None,
+        "input_bytes": None,
         "bytes_per_logit": None,
     }
     if not (lengths and samples[0].runs[BF16].logits_bytes):
         return record
     sample = samples[0]
     tokens = sample.rows * lengths[0]
-    batches = BATCHES_HELD * sample.batch_elements
-    saved_bytes = [
-        sample.runs[mode].saved_outside_bytes + batches * mode.dtype.itemsize for mode in MODES
-    ]
+
+    def with_the_batch(saved_bytes: Callable[[ModelRun], int]) -> Modes:
+        elements = sample.batch_elements
+        sizes = [saved_bytes(sample.runs[mode]) + elements * mode.dtype.itemsize for mode in MODES]
+        return as_modes([size / tokens for size in sizes])
+
+    record["saved_bytes"] = with_the_batch(lambda run: run.saved_outside_bytes)
+    record["input_bytes"] = with_the_batch(lambda run: run.saved_before_head_bytes)
     logits_bytes = [sample.runs[mode].logits_bytes for mode in MODES]
-    record["saved_bytes"] = as_modes([size / tokens for size in saved_bytes])
     record["bytes_per_logit"] = as_modes([size / tokens / vocab for size in logits_bytes])
     return record
 

@@ -58,6 +58,8 @@ class ModelRun:
     layers: dict[Hashable, LayerRun]
     calls: Counter[Hashable]
     saved_outside_bytes: int
+    saved_before_head_bytes: int
+    """The part of that which was saved by the time that the last layer had run."""
     logits_bytes: int
     """The most that the logits and all tensors of their shape took at once."""
     result: Any
@@ -84,6 +86,7 @@ def run_model(
         layers=layers.runs,
         calls=layers.calls,
         saved_outside_bytes=recorder.outside.reading.saved_bytes,
+        saved_before_head_bytes=layers.saved_outside_bytes,
         logits_bytes=recorder.logits.reading.peak_bytes,
         result=result,
     )
@@ -95,6 +98,7 @@ class _LayerRunner:
     def __init__(self, recorder: Recorder) -> None:
         self.runs: dict[Hashable, LayerRun] = {}
         self.calls: Counter[Hashable] = Counter()
+        self.saved_outside_bytes = 0
         self._recorder = recorder
         self._results: dict[Hashable, Any] = {}
 
@@ -110,6 +114,7 @@ class _LayerRunner:
             result = self._run(layer, kind, forward, args, kwargs)
             self._results[key] = tree_map_only(Tensor, _cut_off, result)
         self._recorder.section = self._recorder.outside
+        self.saved_outside_bytes = self._recorder.outside.reading.saved_bytes
         return self._results[key]
 
     def _run(self, layer: nn.Module, kind: Hashable, forward: Any, args: Any, kwargs: Any) -> Any:

@@ -40,7 +40,7 @@ class AutogradPhases(MicroBatchPhases):
         is_new = stage.tied | ~self._buffers.accumulates
         return Tally(
             gradients=self._buffers.earlier + when(is_new, self._new_gradient(stage.head)),
-            activations=held.on_device + held.in_first_backward,
+            activations=held.on_device + held.in_first_backward + self._inputs,
             gathered=np.maximum(self._saved_copies, self._layer_copy),
             buffers=self._new_gradient(stage.largest_matrix),
         )
@@ -53,7 +53,7 @@ class AutogradPhases(MicroBatchPhases):
         waiting = when(stage.tied & accumulates, self._new_gradient(stage.head))
         return Tally(
             gradients=self._state.gradients - when(~accumulates, to_come),
-            activations=held.one_layer + held.in_backward,
+            activations=held.one_layer + held.in_backward + self._inputs,
             gathered=self._layer_copy,
             buffers=self._new_gradient(stage.largest_matrix) + waiting,
         )
@@ -76,6 +76,13 @@ class AutogradPhases(MicroBatchPhases):
             activations=self._held.at_head + self._activations.final_norm,
             gathered=self._saved_copies + self._head_copy,
         )
+
+    @cached_property
+    def _inputs(self) -> Column:
+        """What feeds the layers and outlasts them, such as a batch of images."""
+        layouts = self._layouts
+        measured = layouts.problem.workload.stack.embedding.measured_bytes
+        return layouts.tokens * measured.of(layouts.shard) if measured else 0.0
 
     def _new_gradient(self, elements: Column) -> Column:
         # Adapters are too small to count.

@@ -16,6 +16,8 @@ class Embedding:
     hidden: int
     other_parameters: int = 0
     """The parameters beside the tokens' vectors, such as those of learned positions."""
+    measured_bytes: ByMode | None = None
+    """What transformers' own code holds of a token to feed the layers. The head counts it too."""
 
     @property
     def parameters(self) -> int:
