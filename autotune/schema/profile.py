@@ -150,6 +150,8 @@ class Profile:
     """Why some layers could not be run on fake tensors, if any could not."""
     classifier: ClassifierRecord | None = None
     """The model as a classifier, if its type has one."""
+    can_checkpoint: bool = True
+    """Whether its class has activation checkpointing."""
     is_resized: bool = False
     """Whether `config` has sizes that the user's config.json does not."""
 

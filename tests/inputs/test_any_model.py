@@ -148,6 +148,12 @@ def test_a_config_with_an_infinity_is_read_as_transformers_saves_it(load, here):
     assert load(tagged).problem.model.parameters == load(config).problem.model.parameters
 
 
+def test_a_class_without_checkpointing_is_not_told_to_checkpoint(load):
+    config = {"model_type": "openai-gpt", "n_layer": 2}
+    with pytest.raises(BadInput, match="has no checkpointing"):
+        export(load(config, "recipe.recompute=full"))
+
+
 def test_a_profile_has_the_textbook_flops_of_bert_and_an_image_s_patches(load):
     layer = load({"model_type": "bert"}).problem.model.stack.layers[0]
     assert layer.active_weights == 12 * 768**2

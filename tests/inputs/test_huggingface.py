@@ -74,6 +74,13 @@ def test_a_model_that_the_flat_keys_do_not_describe_is_not_taken_for_one_that_th
     )
 
 
+def test_a_size_that_is_saved_as_text_or_with_a_point_is_read(here):
+    untidy = {"hidden_size": 48.0, "num_hidden_layers": "2"}
+    (here / "untidy.json").write_text(json.dumps(CONFIGS["llama"] | untidy))
+    (here / "clean.json").write_text(json.dumps(CONFIGS["llama"]))
+    assert load("untidy.json", "model.name=clean").problem.model == load("clean.json").problem.model
+
+
 def test_dropout_is_not_dropped_silently(here):
     # GPT-2's is on unless the config turns it off.
     (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))

@@ -58,6 +58,7 @@ def describe(
         layer_kinds=kinds,
         failure=next(map(one_line, failures), ""),
         classifier=classifier_of(model, config, parts.kind),
+        can_checkpoint=getattr(model, "supports_gradient_checkpointing", True),
         is_resized=is_resized,
     )
     architecture = None if is_flat else profile.architecture

@@ -6,6 +6,12 @@ from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 
+
+def _can_checkpoint(problem: Problem) -> bool:
+    profile = problem.model.profiled
+    return profile is None or profile.can_checkpoint
+
+
 LIMITS = (
     Limit(
         "FSDP offloads the parameters together with their optimizer, and nothing else",
@@ -14,6 +20,10 @@ LIMITS = (
     Limit("DDP is zero=0, and FSDP is 2 or 3", lambda _, zero: zero != 1),
     STREAMING_NEEDS_ZERO_3,
     NO_FLASH_1,
+    Limit(
+        "this model's class has no checkpointing, so only FSDP's own can recompute it",
+        lambda problem, zero, recompute: recompute == "none" or zero or _can_checkpoint(problem),
+    ),
     Limit(
         "GaLore needs zero=0",
         lambda _, zero, optimizer: not (zero and optimizer.startswith("galore")),

@@ -3,6 +3,7 @@
 No weights are read, and no remote code runs unless the user allows it.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ Section = dict[str, Any]
 
 # These change nothing that is built, and some of them are long.
 UNREAD_KEYS = ("quantization_config", "label2id", "transformers_version", "_name_or_path")
+SIZE_ENDINGS = ("_size", "_layers", "_heads", "_dim", "_experts", "_window")
 # Unless a config states one of these keys, the size follows from the others.
 DERIVED_SIZES = {"head_dim": "head_dim", "kv_heads": "num_key_value_heads"}
 
@@ -41,7 +43,9 @@ def section_of(
     config: Mapping[str, Any], name: str, source: str, remote_source: str | None = None
 ) -> tuple[Section, list[str]]:
     """Return the `model` section for the contents of a config.json, and notes."""
-    read = {key: value for key, value in config.items() if key not in UNREAD_KEYS}
+    read = {
+        key: value for key, value in _with_whole_sizes(config).items() if key not in UNREAD_KEYS
+    }
     if isinstance(read.get("id2label"), dict):
         read["num_labels"] = len(read.pop("id2label"))
     section = read_section(source, read, remote_source=remote_source)
@@ -49,6 +53,17 @@ def section_of(
     if is_flat:
         section |= _derived_sizes(section, config.get("text_config") or config)
     return {"name": name, **section}, list(notes_on_config(name, dict(config), is_flat=is_flat))
+
+
+def _with_whole_sizes(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config with a size such as 2048.0 or "2048" as an integer, as it must be."""
+    values = dict(config)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            values[key] = _with_whole_sizes(value)
+        elif key.endswith(SIZE_ENDINGS) and re.fullmatch(r"[0-9]{1,12}(\.0)?", str(value)):
+            values[key] = int(float(value))
+    return values
 
 
 def _derived_sizes(section: Section, text_config: Mapping[str, Any]) -> Section:
