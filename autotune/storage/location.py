@@ -1,5 +1,6 @@
 """A sweep uses the folder that `out=` names, or else one whose trials it can reuse."""
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -54,8 +55,10 @@ def locate(request: Request) -> Location:
 def differing_settings(stored: Manifest, request: Request, opened: Collection[str]) -> list[str]:
     """Describe the settings that make the request another sweep, apart from the opened axes."""
     ignored = {f"recipe.{field}" for field in opened}
-    if request.problem.model.profile and "model.rope_theta" not in stored.identity:
-        ignored.add("model.rope_theta")  # Format 1 lacks it where a config.json left it unstated.
+    profile = request.problem.model.profiled
+    is_unstated = profile is not None and "rope_theta" not in json.dumps(profile.config)
+    if is_unstated and "model.rope_theta" not in stored.identity:
+        ignored.add("model.rope_theta")  # Format 1 lacks transformers' default for it.
     asked = {key: value for key, value in identity_of(request).items() if key not in ignored}
     return differences(stored.identity, asked)
 

@@ -225,6 +225,28 @@ def test_a_resized_llama_is_the_same_model_in_any_framework_and_keeps_its_profil
     assert own.profiled.parameters == native.parameters
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "change", ["model.ffn_hidden=128", "model.hidden=96", "model.reduced=true"]
+)
+def test_sizes_that_a_config_cannot_take_alone_still_give_the_flat_model(load, change):
+    own = load(CONFIGS["gpt2"], change, "framework=transformers").problem.model
+    assert own.parameters == load(CONFIGS["gpt2"], change).problem.model.parameters
+
+
+def test_a_case_may_be_reduced_and_its_preset_cannot_allow_remote_code(here):
+    (here / "conf/model").mkdir(parents=True)
+    preset = {"layers": 2, "hidden": 64, "heads": 2, "ffn_hidden": 64, "vocab": 256}
+    (here / "conf/model/mine.yaml").write_text(json.dumps(preset | {"trust_remote_code": True}))
+    cases = {"small": "model.reduced=true", "theirs": "model=mine"}
+    (here / "cases.yaml").write_text(
+        json.dumps({"model": "tiny", "cluster": "cpu", "cases": cases})
+    )
+    small, theirs = load_request(["cases.yaml"], config_dir=here / "conf").cases
+    assert small.model.hidden == 128
+    assert not theirs.model.trust_remote_code
+
+
 def test_a_saved_config_needs_no_reading_and_another_config_is_another_sweep(
     load, here, monkeypatch
 ):

@@ -388,6 +388,11 @@ def config_of(model: Model) -> Config:
     """Return the config.json that builds the model. Raise BadInput if transformers has none."""
     if model.profiled:
         return model.profiled.config
+    if model.stack.tower_layers:
+        raise BadInput(
+            f"Transformers builds {model.name} and its tower from their config.json, which cannot "
+            "take the model.* settings that you changed. Edit that file instead."
+        )
     if model.architecture:
         raise BadInput(
             f"Trials build model.architecture={model.architecture} from its config.json, and "

@@ -14,6 +14,7 @@ from autotune.inputs.config.keys import KEYS_OF_LISTS, TRUST_KEY, Config
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.values import escaped, with_values
 from autotune.inputs.files import read_mapping
 from autotune.schema.errors import BadInput, suggest
@@ -87,7 +88,12 @@ def _read_case(
         problem = replace(problem, job=job)
     # A case's own job is looked up by its model, so that model too gets the case's name.
     if preset or overrides.sets_any("model.", "job."):
-        problem = replace(problem, model=build_model(sections["model"] | {"name": name}))
+        # Only the command line can allow remote code, and never a case's preset.
+        labels = {"name": name, "trust_remote_code": problem.model.trust_remote_code}
+        model = build_model(
+            sections["model"] | labels, needs_profile=runs_transformers_code(config)
+        )
+        problem = replace(problem, model=model)
     return problem, fields
 
 

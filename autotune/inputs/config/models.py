@@ -4,7 +4,7 @@ import math
 from itertools import product
 from typing import Any
 
-from autotune.inputs.config.profiles import with_current_profile
+from autotune.inputs.config.profiles import with_current_profile, with_new_profile
 from autotune.inputs.config.typed import convert, convert_fields, require_keys
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.layer_pattern import ATTENTION, MAMBA, MLP, check_letters
@@ -23,7 +23,7 @@ def build_models(
     axes = {name: section[name] for name in listed_fields(section)}
     _check_axes(axes)
     if not axes:  # Reading a config.json again for each of many shapes would take too long.
-        section = with_current_profile(section, needs_profile=needs_profile)
+        return [build_model(section, needs_profile=needs_profile)], []
     models = []
     errors = {}
     for values in product(*axes.values()):
@@ -44,11 +44,21 @@ def listed_fields(section: dict[str, Any]) -> list[str]:
     return [name for name, values in section.items() if isinstance(values, list)]
 
 
-def build_model(section: dict[str, Any]) -> Model:
-    """Return the model of a section that has one value for each field."""
+def build_model(section: dict[str, Any], *, needs_profile: bool = False) -> Model:
+    """Return the model of a section that has one value for each field.
+
+    If it `needs_profile`, a config.json is read again even for sizes that formulas could take.
+    """
+    model = _model_of(with_current_profile(section))
+    if needs_profile and section.get("profile") and model.profile is None:
+        return with_new_profile(model, section["profile"])
+    return model
+
+
+def _model_of(section: dict[str, Any]) -> Model:
     stated = {
         name: value
-        for name, value in with_current_profile(section).items()
+        for name, value in section.items()
         if value is not None or name not in DERIVED_FIELDS
     }
     pattern = convert("model.layer_pattern", stated.get("layer_pattern"), str | None)

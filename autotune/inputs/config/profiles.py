@@ -1,5 +1,7 @@
 """Keep a `model` section's profile true of its sizes, when the user changes those."""
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,10 +20,10 @@ from autotune.schema.recipe import as_typed
 Section = dict[str, Any]
 
 
-def with_current_profile(section: Section, *, needs_profile: bool = False) -> Section:
+def with_current_profile(section: Section) -> Section:
     """Return the section, read again from its config.json if that must take changed sizes.
 
-    A model that the flat keys describe goes on without its profile, unless it `needs_profile`.
+    A model that the flat keys describe goes on without its profile.
     """
     profile = _profile_of(section)
     if profile is None:
@@ -41,7 +43,7 @@ def with_current_profile(section: Section, *, needs_profile: bool = False) -> Se
         )
     if others and profile.towers:  # The profile still describes those.
         return section
-    if others or not (needs_profile or _needs_its_config(section, profile)):
+    if others or not _needs_its_config(section, profile):
         return section | {"profile": None}
 
     sizes = changed | _derived_sizes(section, profile.keys | changed, changed)
@@ -55,13 +57,27 @@ def with_current_profile(section: Section, *, needs_profile: bool = False) -> Se
     return resized
 
 
-def reduced_section(section: Section, *, needs_profile: bool) -> Section:
+def reduced_section(section: Section) -> Section:
     """Return the section of the same architecture, small enough to train on a laptop."""
     profile = _profile_of(section)
-    if profile is None or not (needs_profile or _needs_its_config(section, profile)):
+    if profile is None or not _needs_its_config(section, profile):
         return reduced(section)
     small = _read_again(section, profile, is_reduced=True)
     return small | {"name": f"{small['name']}-reduced"}
+
+
+def with_new_profile(model: Model, earlier_profile: str) -> Model:
+    """Return a resized flat model with a profile, if its config.json can take just those sizes."""
+    profile = parse_profile(earlier_profile)
+    sizes = profile.changed_keys(Model, vars(model))
+    if profile.remote_source or not sizes.keys() <= set(RESIZABLE):
+        return model
+    with suppress(BadInput):  # The formulas also cover sizes that transformers refuses.
+        read = read_section(model.name, profile.config, sizes=sizes)
+        profiled = replace(model, profile=read["profile"])
+        if profiled.profiled and not read["architecture"]:
+            return profiled
+    return model
 
 
 def runs_transformers_code(config: Config) -> bool:

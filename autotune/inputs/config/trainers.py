@@ -27,9 +27,10 @@ def framework_for(
     beyond = left_to_transformers(problem)
     if not beyond:
         return framework, []
-    name = "megatron" if problem.model.mtp_layers else "transformers"  # which does not build MTP
-    note = f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes framework={name}."
     is_pretraining = problem.model.kind == "decoder" and problem.job.task == "lm"
+    # Transformers does not build multi-token prediction, and no other task uses it.
+    name = "megatron" if problem.model.mtp_layers and is_pretraining else "transformers"
+    note = f"The built-in trainer cannot run {' or '.join(beyond)}, so this takes framework={name}."
     if name == "transformers" and is_pretraining:
         note += " For tensor, pipeline and expert parallelism, plan with framework=megatron."
     return named_framework(name, presets) or framework, [note]

@@ -11,7 +11,7 @@ from autotune.inputs.config.baseline import read_baseline
 from autotune.inputs.config.keys import Config, check_override
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
-from autotune.inputs.config.profiles import reduced_section, runs_transformers_code
+from autotune.inputs.config.profiles import reduced_section
 from autotune.inputs.config.typed import convert
 from autotune.schema.errors import BadInput
 from autotune.schema.job import HYPERPARAMETERS
@@ -30,9 +30,7 @@ def with_values(
         notes = _set_baseline(config, values.pop("baseline"))
     reduced_in_file = config["model"].pop("reduced", False)
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
-        config["model"] = reduced_section(
-            config["model"], needs_profile=runs_transformers_code(config)
-        )
+        config["model"] = reduced_section(config["model"])
 
     for key, value in values.items():
         if key.startswith(("recipe.extra.", "baseline.extra.")):

@@ -106,8 +106,10 @@ class Profiled(Block):
 
 
 def _attention_kernel(call: AttentionCall, shard: Shard) -> DotProductAttention:
+    # A kernel's window is at most the sequence, so any keys beyond that count as more heads.
+    windows = max(1, (call.keys or 0) / shard.seq_len)
     return DotProductAttention(
-        heads=call.queries * call.heads / shard.tp,
+        heads=windows * call.queries * call.heads / shard.tp,
         kv_heads=larger(1, call.kv_heads / shard.tp),
         qk_head_dim=call.qk_head_dim,
         v_head_dim=call.v_head_dim,
