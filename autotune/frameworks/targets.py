@@ -69,19 +69,15 @@ class Target:
 
     def export(self, run: Run) -> Launch:
         """Return the run's launch. Raise BadInput if the model or the job cannot be described."""
-        self.check_expressible(run.problem)
-        complete = without_towers if self.writes_the_model else with_the_scripts_model
-        return complete(self.write(run), run.problem)
-
-    def check_expressible(self, problem: Problem) -> None:
-        """Raise BadInput if the model or the job cannot be described, whatever the recipe."""
-        if settings := self.inexpressible(problem):
+        if settings := self.inexpressible(run.problem):
             advice = "Choose another framework."
-            if problem.job.task not in self.tasks:
+            if run.problem.job.task not in self.tasks:
                 advice = "Put your own command after --, and `plan` or `sweep` will edit that."
             raise BadInput(
                 f"An export to {self.name} cannot express {', or '.join(settings)}. {advice}"
             )
+        complete = without_towers if self.writes_the_model else with_the_scripts_model
+        return complete(self.write(run), run.problem)
 
     def inexpressible(self, problem: Problem) -> list[str]:
         """Return the settings of the problem's model and job that the export cannot describe."""

@@ -67,14 +67,13 @@ def export(request: Request, to: str | None = None) -> Exported:
             f"framework={problem.framework.name} has no export. "
             f"Add --to with one of {', '.join(TARGET_NAMES)}."
         )
-    target, out = target_named(target_name), _output_folder(request, target_name)
-    target.check_expressible(problem)
     try:
         estimate, notes = _chosen(request)
         check_exportable(problem, estimate.recipe)
     except BadInput as error:
         raise BadInput(f"No exact export to {target_name}. {error}") from error
 
+    target, out = target_named(target_name), _output_folder(request, target_name)
     launch = target.export(request.run(estimate.recipe))
     title = (
         f"{slug(problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."

@@ -42,7 +42,11 @@ def test_a_part_is_named_wherever_it_cannot_be_built(words, part):
     assert part in refusal("native")
     assert part in refusal("torchtitan")
     assert part in refusal("megatron") if part in BEYOND_MEGATRON else not refusal("megatron")
-    assert refusal("transformers") == refusal("deepspeed") == ""
+    assert refusal("deepspeed") == ""
+    # Transformers has a class for all but multi-token prediction.
+    assert (
+        part in refusal("transformers") if problem.model.mtp_layers else not refusal("transformers")
+    )
 
 
 def test_only_a_script_that_builds_the_model_takes_another_architecture_or_images():

@@ -125,7 +125,7 @@ def test_an_export_says_what_its_files_leave_out_of_the_model(load, here):
     resized = export(load(GRANITE, "model.layers=5", "job.task=classify", "job.labels=7"))
     assert json.loads(resized.files["config.json"])["num_hidden_layers"] == 5
     assert any("num_labels=7" in change for change in resized.launch.changes)
-    with pytest.raises(BadInput, match=r"cannot express model\.architecture=GraniteForCausalLM"):
+    with pytest.raises(BadInput, match=r"model\.architecture=GraniteForCausalLM in the built-in"):
         export(load(GRANITE), "native")
 
 
