@@ -97,7 +97,8 @@ def test_trls_other_tasks_keep_their_examples(task, user):
 )
 def test_a_tool_is_tuned_in_its_own_keys_and_leaves_no_trace(stack, command, edits, project):
     before = files_in(project)
-    result = sweep(environment(stack, project), f"{FASTER} -- {command}")
+    # A step takes about 20 ms, so with only two timed ones a single slow one makes a tie.
+    result = sweep(environment(stack, project), f"{FASTER} -- {command}", steps=16)
     assert files_in(project) == before
     second = result["trials"][1]
     assert (second["status"], second["memory_measured_on"]) == ("ok", "the worst batch")

@@ -39,9 +39,9 @@ def environment(stack, project):
     return variables
 
 
-def sweep(variables, text):
+def sweep(variables, text, steps=4):
     """Run the baseline and one more trial, as these words say, and return the JSON."""
-    quick = ["--json", "search.trials=2", "search.repeats=0", "trainer.steps=4"]
+    quick = ["--json", "search.trials=2", "search.repeats=0", f"trainer.steps={steps}"]
     return json.loads(in_process("sweep", *quick, *shlex.split(text), env=variables).stdout)
 
 
