@@ -76,7 +76,7 @@ def _transformers_limits(problem: Problem, field: str) -> Sequence[FieldLimit]:
 def _within_profile(
     legal: Legal, framework: Framework, field: str, earlier: Mapping[str, Choice]
 ) -> Legal:
-    if field in framework.choices:
+    if field in framework.choices and not legal.implied:
         # Null is no technique, so a profile that lists fp8's scalings need not list it for MX.
         choices = (None, *framework.choices[field])
         legal = legal.narrowed(choices, f"{framework.name} does not have it")

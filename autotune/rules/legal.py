@@ -29,6 +29,8 @@ class Legal:
     """They all run the same here, so one stands for the rest."""
     allows_any: bool = False
     """The values are only examples."""
+    implied: bool = False
+    """An earlier field has decided this one, so a profile's choices for it do not count."""
     wider: "Legal | None" = None
     """What was legal before this rule narrowed it."""
 

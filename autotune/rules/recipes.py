@@ -18,9 +18,11 @@ from autotune.schema.recipe import (
     FP8_SCALINGS,
     LOW_PRECISIONS,
     RECIPE_FIELDS,
+    LossKernel,
     Precision,
     Recipe,
     Recompute,
+    ShardingBackend,
 )
 from autotune.schema.routing import EXPERT_TILE
 
@@ -176,6 +178,14 @@ def _ep(problem: Problem, tp: int, pp: int) -> Legal:
 
 
 @_rule
+def _expert_tp(problem: Problem, pp: int, ep: int) -> Legal:
+    model, devices = problem.model, problem.cluster.devices // (pp * ep)
+    if not model.experts:
+        return Legal((None,), "the model has no experts")
+    return Legal((None, *divisors(math.gcd(devices, model.expert_ffn_hidden))))
+
+
+@_rule
 def _sequence_parallel(problem: Problem, tp: int, cp: int, ep: int) -> Legal:
     seq_len = problem.job.seq_len
     can_be_on = tp > 1 and seq_len % (tp * cp) == 0
@@ -230,6 +240,11 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
     return Legal((0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=searched, alike=nothing_to_shard)
 
 
+@_rule
+def _sharding_backend(problem: Problem, zero: int) -> Legal:
+    return Legal((None, *get_args(ShardingBackend)))
+
+
 def _at_link_boundaries(problem: Problem, tp: int, groups: tuple[int, ...]) -> list[int]:
     """Return the groups that end where the links get slower: at a package's two dies, or a node."""
     boundaries = [problem.cluster.linked_devices]
@@ -265,7 +280,15 @@ def _secondary_shard_group(
 
 
 @_rule
-def _recompute(problem: Problem, attention_kernel: str) -> Legal:
+def _recompute_modules(problem: Problem) -> Legal:
+    return Legal((None,), allows_any=True)
+
+
+@_rule
+def _recompute(problem: Problem, attention_kernel: str, recompute_modules: str | None) -> Legal:
+    if recompute_modules:
+        rule = f"recompute_modules={recompute_modules} is what recompute=selective works out again"
+        return Legal(("selective",), rule, implied=True)
     if attention_kernel == "math":
         return Legal(get_args(Recompute), searched=("none", "attention", "selective", "full"))
     # A fused kernel keeps no scores, so recomputing attention alone saves nothing.
@@ -277,6 +300,23 @@ def _recompute_share(problem: Problem, recompute: str) -> Legal:
     if recompute == "none":
         return Legal((1.0,), "a share of the layers needs a recompute mode")
     return Legal((1.0, 0.75, 0.5, 0.25), allows_any=True)
+
+
+@_rule
+def _loss_kernel(problem: Problem) -> Legal:
+    kernels = get_args(LossKernel)
+    return Legal((None, *kernels), searched=kernels)
+
+
+@_rule
+def _fused_loss(problem: Problem, loss_kernel: str | None) -> Legal:
+    if loss_kernel is None:
+        return Legal((False, True))
+    if loss_kernel == "in_place":  # some call it fused, and some do not
+        return Legal((False, True), alike=True)
+    is_fused = loss_kernel == "chunked"
+    rule = f"loss_kernel={loss_kernel} is {'a' if is_fused else 'no'} fused loss"
+    return Legal((is_fused,), rule, implied=True)
 
 
 @_rule

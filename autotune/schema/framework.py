@@ -18,7 +18,7 @@ OVERHEADS = (
     "exposed_share",
     "activation_factor",
 )
-LABELS = ("name", "aliases")
+LABELS = ("name", "aliases", "version")
 NOT_HOW_IT_WORKS = (*LABELS, "choices", "needs", "usual", *OVERHEADS, "time_error", "memory_error")
 
 
@@ -34,6 +34,8 @@ class Framework:
     """The label in summaries and run tables. It changes no estimate, rule or export."""
     aliases: tuple[str, ...] = ()
     """Other names by which `framework=` and run tables find the profile. They are not inherited."""
+    version: str | None = None
+    """The release that the profile describes. It is a label, like the name."""
     target: str | None = None
     """The framework that recipes are exported to, and whose release's limits they must keep to.
 
@@ -102,6 +104,10 @@ class Framework:
     """The optimizer's step is a fused kernel, with no temporary copy of its state."""
     late_zero1_sum: bool = False
     """ZeRO-1 all-reduces the whole gradient, and only once backward is over."""
+    kbit_upcast: bool = False
+    """Under `qlora` it casts the weights that are not quantised to fp32, unless the job says."""
+    tf32: bool = False
+    """Its fp32 matmuls run in TF32, unless the job says."""
 
     # The overheads, which scripts/fit_priors.py fits.
     kernel_factor: float = 1.0

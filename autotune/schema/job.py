@@ -57,11 +57,18 @@ class Job:
     """The matrices that carry the adapter: any of `query`, `key`, `value`, `out`, `gate`, `up` and
     `down`, or Hugging Face's `q_proj` and so on, and `experts` and `head`. The default, `all`, is
     every matrix of the layers, but none of the MLPs or experts of an MoE model."""
+    kbit_upcast: bool | None = None
+    """Whether PEFT's `prepare_model_for_kbit_training` runs under `qlora`, which casts the weights
+    that are not quantised to fp32. `null` means the framework's habit."""
+    tf32: bool | None = None
+    """Whether fp32 matmuls run in TF32. `null` means the framework's habit."""
     lengths: Lengths | None = None
     """The sequences' lengths in tokens, if they differ: a file of lengths, or `MEAN,MAX`."""
     packing: bool = False
     """Whether sequences are packed end to end into full rows, and not padded. It needs
     `job.lengths`."""
+    group_by_length: bool = False
+    """Whether each batch holds sequences of like length, so that little of it is padding."""
     image_tokens: int = 0
     """How many of each sequence's tokens come from images. With none, a vision tower is only
     stored."""

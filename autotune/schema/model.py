@@ -59,6 +59,8 @@ class Model:
     convolution, `*` attention, `-` MLP and `E` experts. It has one or two for each layer."""
     mtp_layers: int = 0
     """The depth of multi-token prediction (MTP). Each adds a layer, and its own logits and loss."""
+    dropout: float = 0.0
+    """The share of attention's scores, and of each block's output, that dropout zeroes."""
 
     gated_mlp: bool = True
     """The MLP has a gate, as in SwiGLU."""
@@ -165,6 +167,8 @@ class Model:
             self._check_attention()
             self._check_indexer()
         self._check_experts()
+        if not 0 <= self.dropout < 1:
+            raise BadInput(f"model.dropout={self.dropout} must be at least 0 and below 1.")
         if self.activation == "clamped_swiglu" and not self.gated_mlp:
             raise BadInput("model.activation=clamped_swiglu needs model.gated_mlp=true.")
         if not (self.pre_norms or self.post_norms):

@@ -17,6 +17,10 @@ Recompute = Literal["none", "attention", "mlp", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 AttentionKernel = Literal["flash", "flash1", "math"]
 Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
+ShardingBackend = Literal["fsdp1", "fsdp2", "deepspeed"]
+LossKernel = Literal["fp32", "bf16", "in_place", "chunked"]
+ExpertKernel = Literal["grouped", "loop"]
+Dispatcher = Literal["alltoall", "allgather", "deepep", "hybridep", "flex"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
@@ -38,6 +42,11 @@ EXTRA_PREFIX = "extra."
 def _has_other_gradients(recipe: "Recipe", default: "Recipe") -> bool:
     """Return whether one of the two keeps fp32 gradients and the other 16-bit ones."""
     return recipe.master_weights and (recipe.grad_dtype == "fp32") != (default.grad_dtype == "fp32")
+
+
+def _has_other_loss(recipe: "Recipe", default: "Recipe") -> bool:
+    """Return whether the two differ in `fused_loss`, and no kernel's name says so already."""
+    return recipe.loss_kernel is None and recipe.fused_loss != default.fused_loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +112,24 @@ class Recipe:
     )
     """Expert parallelism: the ranks that share out the experts, taken from tp, cp and dp."""
 
+    expert_tp: int | None = recipe_field(
+        None, Label("etp{}", 62), positive=True, changes_checkpoints=True
+    )
+    """The ranks that split each expert's matrices. Null means the part of tp that ep leaves."""
+
+    expert_kernel: ExpertKernel = recipe_field(
+        "grouped",
+        Label("{}-experts", 64, "when_not_default"),
+        costs=("layer",),
+        in_published_runs=("grouped",),
+    )
+    """One grouped matmul runs all the experts, or Python loops over them, as in Transformers 4."""
+
+    moe_dispatcher: Dispatcher = recipe_field(
+        "alltoall", Label("{}", 66, "when_not_default"), costs=("layer",)
+    )
+    """How tokens reach their experts. `flex` is Megatron's name for either DeepEP or HybridEP."""
+
     sequence_parallel: bool = recipe_field(
         False, Label("+sp"), refines="tp", costs=("layer",), last_resort=5
     )
@@ -132,6 +159,11 @@ class Recipe:
     )
     """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, 3 (FSDP) everything."""
 
+    sharding_backend: ShardingBackend | None = recipe_field(
+        None, Label("{}", 82, "when_not_default"), costs=("weights",), changes_checkpoints=True
+    )
+    """The library that shards. Null means the framework's own, which is `framework.sharding`."""
+
     shard_group: int | None = recipe_field(
         None,
         Label("/{}"),
@@ -147,6 +179,30 @@ class Recipe:
     )
     """The ranks that share a second copy of the weights for backward, as in ZeRO++'s hpZ."""
 
+    sync_each_batch: bool = recipe_field(
+        True,
+        Label({True: "sync-each-batch", False: "no-sync"}, 92, "when_not_default"),
+        costs=("weights",),
+        saves_memory=True,
+    )
+    """Sharded gradients are reduced after each micro-batch. Otherwise, as under `no_sync`, each
+    rank holds them whole until the step's last."""
+
+    sharded_loading: bool = recipe_field(
+        True,
+        Label({True: "sharded-loading", False: "whole-loading"}, 94, "when_not_default"),
+        costs=(),
+        saves_memory=True,
+    )
+    """Each device loads only its shard. Otherwise it builds the whole model, and then shards it."""
+
+    dp_overlap: bool = recipe_field(
+        True,
+        Label({True: "dp-overlap", False: "no-dp-overlap"}, 96, "when_not_default"),
+        costs=("weights",),
+    )
+    """The data-parallel ranks reduce gradients and gather weights beside their compute."""
+
     attention_kernel: AttentionKernel = recipe_field(
         "flash",
         Label("{}-attention", 120, "when_not_default"),
@@ -154,6 +210,12 @@ class Recipe:
         in_published_runs=("flash", "math"),
     )
     """FlashAttention, its first version, or unfused attention that keeps its scores."""
+
+    recompute_modules: str | None = recipe_field(
+        None, Label("({})", 102), costs=("layer",), in_published_runs=(None,)
+    )
+    """What `recompute=selective` works out again, by Megatron's names joined by +: core_attn,
+    mla_up_proj, moe_act, layernorm, mlp, moe and shared_experts. Stating it implies that mode."""
 
     recompute: Recompute = recipe_field(
         "none", Label("recompute-{}", 100), costs=("layer",), last_resort=6, saves_memory=True
@@ -172,9 +234,15 @@ class Recipe:
     )
     """Each RMSNorm is one kernel."""
 
+    loss_kernel: LossKernel | None = recipe_field(
+        None, Label("{}-loss", 138, "when_not_default"), costs=("layer",)
+    )
+    """The cross-entropy: torch's on `fp32` or on `bf16` logits, one that works `in_place`, or one
+    that holds a `chunked` part of them. Null means what the framework has for `fused_loss`."""
+
     fused_loss: bool = recipe_field(
         False,
-        Label({True: "fused-loss", False: "unfused-loss"}, 140, "when_not_default"),
+        Label({True: "fused-loss", False: "unfused-loss"}, 140, _has_other_loss),
         costs=("layer",),
         saves_memory=True,
         searched_when_memory_is_short=True,
@@ -222,6 +290,14 @@ class Recipe:
     )
     """The layers at the end that a precision under 16 bits leaves in BF16."""
 
+    fp8_param_gather: bool = recipe_field(
+        False,
+        Label({True: "fp8-gather", False: "bf16-gather"}, 205, "when_not_default"),
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """Weights are gathered and kept in FP8, with no BF16 copy."""
+
     master_weights: bool = recipe_field(
         True, Label("no-master", 170), lossy=(False,), costs=("weights",), changes_checkpoints=True
     )
@@ -234,6 +310,18 @@ class Recipe:
 
     compile: bool = recipe_field(False, Label("compile", 190), costs=("layer",))
     """Each layer is compiled with torch.compile."""
+
+    moe_overlap: bool = recipe_field(
+        False,
+        Label({True: "moe-overlap", False: "no-moe-overlap"}, 68, "when_not_default"),
+        costs=("layer",),
+    )
+    """The experts' traffic runs beside the compute of another micro-batch."""
+
+    cuda_graphs: bool = recipe_field(
+        False, Label({True: "cuda-graphs", False: "no-cuda-graphs"}, 192, "when_not_default")
+    )
+    """Kernels are replayed from CUDA graphs, so the host does not launch each one."""
 
     token_rounding: bool = recipe_field(
         False,

@@ -29,7 +29,19 @@ from autotune.schema.recipe import (
 
 TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     **dict.fromkeys(RECIPE_FIELDS),
+    "expert_tp": (None,),
+    "expert_kernel": ("grouped",),
+    "moe_dispatcher": ("alltoall",),
+    "sharding_backend": (None,),
+    "sync_each_batch": (True,),
+    "sharded_loading": (True,),
+    "dp_overlap": (True,),
     "attention_kernel": ("flash", "math"),
+    "recompute_modules": (None,),
+    "loss_kernel": (None,),
+    "fp8_param_gather": (False,),
+    "moe_overlap": (False,),
+    "cuda_graphs": (False,),
 }
 """The values of each field that the trainer implements. None means all that are legal.
 

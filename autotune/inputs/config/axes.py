@@ -9,6 +9,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.offload import normal_offload
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order
+from autotune.schema.recompute_modules import joined_modules
 
 AUTO = "auto"
 MAX_EXTRA_COMBINATIONS = 10_000
@@ -58,6 +59,8 @@ def recipe_value(field: str, given: Any) -> Choice:
     value: Choice = convert_fields(Recipe, "recipe", {field: given})[field]
     if field == "offload":
         return normal_offload(str(value))
+    if field == "recompute_modules" and value is not None:
+        return joined_modules(str(value).split("+"))
     only_this_field: dict[str, Any] = {field: value}
     Recipe(**only_this_field)  # raises for a size that is out of range
     return value

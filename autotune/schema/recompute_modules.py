@@ -1,0 +1,31 @@
+"""`recipe.recompute_modules` names the parts of a layer that backward works out again."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Literal, get_args
+
+from autotune.schema.errors import BadInput, suggest
+
+RecomputeModule = Literal[
+    "core_attn", "mla_up_proj", "moe_act", "layernorm", "mlp", "moe", "shared_experts"
+]
+"""These are Megatron's names."""
+RECOMPUTE_MODULES: tuple[RecomputeModule, ...] = get_args(RecomputeModule)
+
+
+@cache
+def recomputed_modules(setting: str | None) -> frozenset[str]:
+    """Return the modules in a value of `recipe.recompute_modules`."""
+    return frozenset(setting.split("+")) if setting else frozenset()
+
+
+def joined_modules(names: Iterable[str]) -> str:
+    """Return the one way in which these modules are written, or raise BadInput."""
+    names = list(names)
+    for name in names:
+        if name not in RECOMPUTE_MODULES:
+            raise BadInput(
+                f"recipe.recompute_modules={'+'.join(names)} has no module called "
+                f"{name or 'nothing'}. {suggest(name, RECOMPUTE_MODULES)} Join several with +."
+            )
+    return "+".join(name for name in RECOMPUTE_MODULES if name in names)
