@@ -42,6 +42,18 @@ class Problem:
         return self.flops_per_token * self.job.tokens_per_step
 
     @property
+    def kbit_upcast(self) -> bool:
+        """Whether a quantised model's other weights are cast to fp32, by the job or by habit."""
+        stated = self.job.kbit_upcast
+        is_on = self.framework.kbit_upcast if stated is None else stated
+        return is_on and self.job.adapter == "qlora"
+
+    @property
+    def tf32(self) -> bool:
+        """Whether fp32 matmuls may run in TF32, by the job or by the framework's habit."""
+        return self.framework.tf32 if self.job.tf32 is None else self.job.tf32
+
+    @property
     def routing_json(self) -> dict[str, float | None]:
         """The keys that a JSON result has only for a model with experts."""
         return {"expert_imbalance": self.job.expert_imbalance} if self.model.experts else {}
