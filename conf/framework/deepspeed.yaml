@@ -1,5 +1,6 @@
 # DeepSpeed 0.20, with the model code of Megatron-DeepSpeed.
 name: deepspeed
+version: DeepSpeed 0.20
 target: deepspeed
 aliases: [megatron-deepspeed]
 choices:

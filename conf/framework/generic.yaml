@@ -1,5 +1,6 @@
 # Any other framework: a textbook one, with the overheads that suit all the others at once.
 name: generic
+version: no release in particular
 target: null
 usual:
   grad_dtype: bf16

@@ -1,5 +1,6 @@
 # Megatron-LM and Megatron-Core 0.21, and NeMo and Megatron Bridge on top of them.
 name: megatron
+version: Megatron-Core 0.21
 target: megatron
 aliases: [megatron-lm, megatron-core, megatron-bridge, nemo]
 choices:

@@ -1,5 +1,6 @@
 # Hugging Face's nanotron, as in the Ultra-Scale Playbook.
 name: nanotron
+version: commit 67c5ebb6
 target: null
 choices:
   cp: [1]

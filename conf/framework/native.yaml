@@ -1,6 +1,7 @@
 # The trainer that ships with autotune: torch's FSDP2 and DTensor.
 # It has no GPU runs, so it takes the generic profile's time overheads.
 name: native
+version: torch 2.13
 target: native
 model_code: native
 sharding: fsdp2

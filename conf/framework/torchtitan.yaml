@@ -1,5 +1,6 @@
 # PyTorch's torchtitan, 0.3.
 name: torchtitan
+version: torchtitan 0.3
 target: torchtitan
 sharding: fsdp2
 pipeline_runtime: torch

@@ -1,24 +1,34 @@
-# The Hugging Face Trainer and TRL, under Accelerate.
+# The Hugging Face Trainer, under Accelerate.
 name: transformers
+version: Transformers 5.27
 target: transformers
 aliases: [hf-trainer]
 model_code: transformers
+loss_kernel: chunked  # Liger's
 rl_sharding: fsdp2
 choices:
   tp: [1]
   cp: [1]
   pp: [1]
   ep: [1]
+  expert_tp: [null]
+  moe_dispatcher: [alltoall]
   secondary_shard_group: [null]
+  dp_overlap: [true]
+  recompute_modules: [null]
   recompute: [none, full]
   recompute_share: [1.0]
   optimizer: [adamw, adamw8bit, galore, galore8bit]
   precision: [fp32, bf16, fp16, fp8]
+  fp8_param_gather: [false]
+  moe_overlap: [false]
+  cuda_graphs: [false]
   token_rounding: [false]
 usual:
+  sync_each_batch: false
   fused_norm: false
 casts_weights: true
-fused_optimizer: false
+fused_optimizer: true  # its default is adamw_torch_fused from torch 2.8
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.09

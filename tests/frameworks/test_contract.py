@@ -114,7 +114,11 @@ def neighbours(problem, recipe, field):
 def meaning(problem, recipe):
     """Return the recipe's values, in one form where there are several ways to say the same."""
     shard_group = recipe.shard_group or problem.dp(recipe) * recipe.cp
-    return recipe.values | {"offload": offloaded(recipe.offload), "shard_group": shard_group}
+    return recipe.values | {
+        "offload": offloaded(recipe.offload),
+        "shard_group": shard_group,
+        "sync_each_batch": recipe.sync_each_batch or recipe.zero < 2,
+    }
 
 
 def is_legal(problem, recipe):

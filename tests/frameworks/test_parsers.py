@@ -332,7 +332,9 @@ def assert_training_arguments(problem, recipe, arguments):
     for word in ("galore", "8bit"):
         assert (word in arguments["optim"]) == (word in recipe.optimizer)
     accumulation = arguments["accelerator_config"]["gradient_accumulation_kwargs"]
-    assert accumulation == ({"sync_each_batch": True} if recipe.zero else None)
+    assert accumulation == (
+        {"sync_each_batch": True} if recipe.zero and recipe.sync_each_batch else None
+    )
 
 
 def assert_trl(job, recipe, found):

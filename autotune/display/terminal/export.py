@@ -5,7 +5,7 @@ import shlex
 from autotune.display.terminal.console import new_console, print_line, print_lines, print_next
 from autotune.display.text.launch import NextCommand
 from autotune.display.text.lines import under_heading
-from autotune.display.text.problem import describe_problem
+from autotune.display.text.problem import describe_framework, describe_problem
 from autotune.frameworks.launch import LAUNCH, SLURM
 from autotune.planning.export import Exported
 from autotune.schema.units import format_bytes, rounded
@@ -20,7 +20,7 @@ def print_export(exported: Exported) -> None:
     print_line(console, "Recipe", f"{estimate.label}, for {exported.release}", "bold green")
     predicted = (
         f"{rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
-        f"peak {format_bytes(prediction.peak_bytes)}, in {problem.framework.name}"
+        f"peak {format_bytes(prediction.peak_bytes)}, in {describe_framework(problem.framework)}"
     )
     print_line(console, "Predicted", predicted)
     print_line(console, "Wrote", f"{exported.out}: {', '.join(exported.files)}")

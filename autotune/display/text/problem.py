@@ -1,5 +1,6 @@
 """Describe the problem that is being solved: the model, the job and the cluster."""
 
+from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.tasks import TASKS
 from autotune.schema.units import counted, format_bytes
@@ -14,7 +15,12 @@ def describe_problem(problem: Problem) -> str:
 
 def problem_sentence(problem: Problem) -> str:
     """Return the sentence that opens a summary. It also names the framework."""
-    return f"{describe_problem(problem)}, in {problem.framework.name}."
+    return f"{describe_problem(problem)}, in {describe_framework(problem.framework)}."
+
+
+def describe_framework(framework: Framework) -> str:
+    """Return the profile's name with its version, such as "trl (TRL 1.20)"."""
+    return f"{framework.name} ({framework.version})" if framework.version else framework.name
 
 
 def describe_job(problem: Problem) -> str:

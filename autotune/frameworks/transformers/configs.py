@@ -6,6 +6,7 @@ from typing import Any
 
 from autotune.frameworks.transformers.adapters import modules_of, named_targets
 from autotune.frameworks.transformers.arguments import common_arguments
+from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW
 from autotune.schema.formats import computing_format
 from autotune.schema.job import Job
 from autotune.schema.model import Model
@@ -16,7 +17,7 @@ from autotune.workload.blocks.experts import EXPERTS_PATH
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OPTIMIZERS = {
-    "adamw": "adamw_torch",
+    "adamw": UNFUSED_ADAMW,
     "adamw8bit": "adamw_torch_8bit",
     "galore": "galore_adamw",
     "galore8bit": "galore_adamw_8bit",
@@ -91,6 +92,8 @@ def _layers_to_wrap(model: Model) -> list[str]:
 def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
     """Return the values of the Trainer's flags."""
     optimizer = OPTIMIZERS[recipe.optimizer]
+    if optimizer == UNFUSED_ADAMW and problem.framework.fused_optimizer:
+        optimizer = FUSED_ADAMW
     values = common_arguments(
         problem,
         recipe,
@@ -102,7 +105,7 @@ def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
         "use_liger_kernel": str(bool(liger_config(recipe))),
         "optim": f"{optimizer}_layerwise" if recipe.optimizer_in_backward else optimizer,
     }
-    if recipe.zero:  # or it would keep whole gradients from one micro-batch to the next
+    if recipe.zero and recipe.sync_each_batch:
         values["accelerator_config"] = json.dumps(
             {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         )

@@ -43,7 +43,7 @@ QUANTISATION = "nf4.json"
 TRL = "trl.yaml"
 
 WRITTEN_FIELDS = (
-    *("micro_batch", "offload", "zero", "shard_group", "recompute", "compile"),
+    *("micro_batch", "offload", "zero", "shard_group", "sync_each_batch", "recompute", "compile"),
     *("optimizer", "optimizer_in_backward", "precision", "scaling", "master_weights", "grad_dtype"),
 )
 SCRIPT_FIELDS = ("attention_kernel", "fused_norm", "fused_loss")

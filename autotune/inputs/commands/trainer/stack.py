@@ -86,7 +86,7 @@ class TrainerStack(Stack):
         legal["master_weights"] = [True, baseline["master_weights"]]
         framework = framework_section(model)
         framework.update(choices=legal, loss_kernel="chunked")
-        framework["usual"] = {"fused_loss": baseline["fused_loss"]}  # Labels then leave it out.
+        framework["usual"] = {"fused_loss": baseline["fused_loss"], "sync_each_batch": True}
         framework["needs"] = {}
         if "parameters" in legal.get("offload", ()):
             framework["needs"]["offload"] = {"zero": [1, 2, 3]}
