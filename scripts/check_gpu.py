@@ -58,13 +58,14 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def use_this_checkout() -> None:
-    """Make the checkout importable as an install would, with trainers/ as autotune.trainers."""
+    """Make the checkout importable as an install would: trainers/ and conf/ go in autotune."""
     sys.path.insert(0, str(ROOT))
-    spec = importlib.util.spec_from_file_location(
-        "autotune.trainers", ROOT / "trainers" / "__init__.py"
-    )
-    assert spec is not None
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    for folder in ("trainers", "conf"):
+        spec = importlib.util.spec_from_file_location(
+            f"autotune.{folder}", ROOT / folder / "__init__.py"
+        )
+        assert spec is not None
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
 
 def main() -> int:

@@ -40,9 +40,7 @@ GPUS = {
     "mi300x": Gpu("AMD Radeon Graphics", "rocm", 192 * GIB, True, architecture="gfx942"),
     "rtx4060": Gpu("NVIDIA GeForce RTX 4060", "cuda", 8 * GIB, True, (8, 9)),
     "nvidia-t1000": Gpu("NVIDIA T1000", "cuda", 4 * GIB, False, (7, 5)),
-    "amd-radeon-rx-7900-xtx": Gpu(
-        "AMD Radeon RX 7900 XTX", "rocm", 24 * GIB, True, architecture="gfx1100"
-    ),
+    "rx7900xtx": Gpu("AMD Radeon RX 7900 XTX", "rocm", 24 * GIB, True, architecture="gfx1100"),
 }
 
 

@@ -10,6 +10,7 @@ import argparse
 from autotune.cli.arguments import add_config_dir, add_json
 from autotune.cli.output import print_json
 from autotune.inputs.config.presets import find_presets
+from autotune.inputs.machine.catalogue import is_instance
 from autotune.schema.errors import BadInput, suggest
 
 
@@ -34,6 +35,20 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     for group, descriptions in listing.items():
         print(f"{group}=")
-        for name, description in descriptions.items():
-            print(f"  {name:<16} {description}".rstrip())
+        instances = [name for name in descriptions if group == "cluster" and is_instance(name)]
+        _print_lines({name: text for name, text in descriptions.items() if name not in instances})
+        if instances and arguments.group:
+            print("cloud instances:")
+            by_cloud = sorted(instances, key=lambda name: descriptions[name].partition(":")[0])
+            _print_lines({name: descriptions[name] for name in by_cloud})
+        elif instances:
+            print(
+                f"  And {len(instances)} cloud instances, which `autotune presets cluster` lists."
+            )
     return 0
+
+
+def _print_lines(descriptions: dict[str, str]) -> None:
+    width = max([16, *map(len, descriptions)])
+    for name, description in descriptions.items():
+        print(f"  {name:<{width}} {description}".rstrip())

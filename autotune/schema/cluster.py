@@ -8,6 +8,7 @@ from autotune.schema.errors import BadInput, require_at_most, require_positive
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
+Fabric = Literal["infiniband", "roce", "efa", "tcpxo", "tcpx", "tcp"]
 
 RATE_ENDINGS = ("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us", "_share")
 """A cluster's setting is a rate if its name ends in one of these."""
@@ -41,6 +42,10 @@ class Cluster:
     """The device's name. It is set by the preset or the file, and cannot be overridden."""
     name: str | None = None
     """A label, such as that of a rental offer. By default it is the YAML file's name."""
+    driver_names: tuple[str, ...] = ()
+    """The names that the driver gives the device, by which `cluster=local` finds its preset."""
+    architecture: str | None = None
+    """An AMD device's architecture, such as gfx942. It identifies one that has no name."""
     platform: Platform
     """The kind of device. Trials run on `cpu`, `cuda` and `rocm`; the rest are for planning."""
     devices: int
@@ -51,12 +56,16 @@ class Cluster:
     memory_bytes: int
     """The memory of each device, written with its unit: `80GiB`, `512MiB` or `24GB` (10^9 bytes).
     On a CPU the default, and the maximum, is a safe share of the machine's memory."""
+    unified_memory: bool = False
+    """Whether that memory is also the host's, so that offload to the host frees nothing."""
     formats: tuple[Precision, ...] = ("fp32",)
     """The precisions that the device runs natively."""
     blockwise_fp8: bool = False
     """Whether torch has kernels for blockwise FP8 scaling on this device, as on Hopper."""
     fp32_tflops: float | None = None
     """The device's dense peak in fp32, in TFLOP/s."""
+    tf32_tflops: float | None = None
+    """The device's dense peak in TF32, in TFLOP/s. A device without TF32 has none."""
     bf16_tflops: float | None = None
     """The device's dense peak in BF16 and FP16, in TFLOP/s."""
     fp8_tflops: float | None = None
@@ -76,10 +85,20 @@ class Cluster:
     are devices 0 and 1, 2 and 3, and so on."""
     topology: Literal["switch", "reducing_switch", "mesh", "pcie"] = "switch"
     """How the devices of a node are linked. A `reducing_switch` is one with NVLink SHARP."""
+    peer_to_peer: bool = True
+    """Whether devices on PCIe write to each other directly. GeForce cards go through the host."""
+    bridge_gb_per_s: float | None = None
+    """The bandwidth of the optional bridge (NVLink or Infinity Fabric) between two PCIe cards, one
+    way, in GB/s. It counts only with `cluster.bridged`."""
+    bridged: bool = False
+    """Whether bridges are fitted. They join devices 0 and 1, 2 and 3, and so on."""
     link_domain: int | None = None
     """The number of devices that those links join, if it is more than a node's: 72 for NVL72."""
     nic_gbps_per_node: float | None = None
     """The bandwidth between nodes (InfiniBand or Ethernet), over all of a node's NICs, in Gb/s."""
+    fabric: Fabric | None = None
+    """The kind of network between nodes. It sets the share of the NICs' rate that is reached, and
+    the latency. `tcpx` and `tcpxo` are Google's GPUDirect-TCPX and -TCPXO."""
 
     host_link_gb_per_s: float | None = None
     """The bandwidth between a device and its host, in GB/s."""
@@ -125,7 +144,7 @@ class Cluster:
         numbers = {}
         for field in fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, int | float) and field.name != "blockwise_fp8":
+            if isinstance(value, int | float) and not isinstance(value, bool):
                 numbers[field.name.removesuffix("_bytes")] = value
         require_positive("cluster", **numbers)
         require_at_most("cluster", 2**20, devices=self.devices)

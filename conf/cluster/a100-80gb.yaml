@@ -2,12 +2,14 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (bandwidth,
 # NICs).
 device: a100-80gb
+driver_names: [NVIDIA A100-SXM4-80GB]
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 80GiB
 formats: [fp32, bf16, fp16]
 fp32_tflops: 19.5  # unverified
+tf32_tflops: 156  # half of the BF16 peak
 bf16_tflops: 312
 compute_units: 108
 memory_gb_per_s: 2039

@@ -2,12 +2,14 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book; public nvidia-smi output (memory).
 # Unverified: the host link.
 device: b200
+driver_names: [NVIDIA B200]
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 183359MiB
 formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
 fp32_tflops: 75  # unverified
+tf32_tflops: 1125  # half of the BF16 peak
 bf16_tflops: 2250
 fp8_tflops: 4500
 fp4_tflops: 9000

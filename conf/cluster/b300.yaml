@@ -2,12 +2,14 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory, host
 # link). Some parts have 152 SMs.
 device: b300
+driver_names: [NVIDIA B300, NVIDIA B300 SXM6 AC]
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 275040MiB
 formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
 fp32_tflops: 75  # unverified
+tf32_tflops: 1125  # half of the BF16 peak
 bf16_tflops: 2250
 fp8_tflops: 4500
 fp4_tflops: 12600

@@ -3,12 +3,14 @@
 # racks).
 # Unverified: the SMs and the NICs.
 device: gb200
+driver_names: [NVIDIA GB200]
 platform: cuda
 devices: 4
 devices_per_node: 4
 memory: 189471MiB
 formats: [fp32, bf16, fp16, fp8, mxfp8, mxfp4, nvfp4]
 fp32_tflops: 80  # unverified
+tf32_tflops: 1250  # half of the BF16 peak
 bf16_tflops: 2500
 fp8_tflops: 5000
 fp4_tflops: 10000

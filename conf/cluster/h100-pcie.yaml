@@ -3,6 +3,7 @@
 # (power); mag-/gpu_benchmark (best matmul).
 # Unverified: the node size and the NIC, which vary.
 device: h100-pcie
+driver_names: [NVIDIA H100 PCIe]
 platform: cuda
 devices: 8
 devices_per_node: 8
@@ -10,6 +11,7 @@ memory: 81559MiB
 formats: [fp32, bf16, fp16, fp8]
 blockwise_fp8: true
 fp32_tflops: 51  # unverified
+tf32_tflops: 378  # half of the BF16 peak
 bf16_tflops: 756
 fp8_tflops: 1513
 compute_units: 114

@@ -1,6 +1,7 @@
 # NVIDIA H100 SXM, 80 GB.
 # Source: Stas Bekman, Machine Learning Engineering Open Book; public nvidia-smi output (memory).
 device: h100
+driver_names: [NVIDIA H100 80GB HBM3]
 platform: cuda
 devices: 8
 devices_per_node: 8
@@ -8,6 +9,7 @@ memory: 81559MiB
 formats: [fp32, bf16, fp16, fp8]
 blockwise_fp8: true
 fp32_tflops: 67  # unverified
+tf32_tflops: 494.5  # half of the BF16 peak
 bf16_tflops: 989
 fp8_tflops: 1979
 compute_units: 132

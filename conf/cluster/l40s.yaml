@@ -2,12 +2,14 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book; NVIDIA AIConfigurator (memory).
 # Unverified: the node size and the NIC, which vary. PCIe servers can be far slower than this.
 device: l40s
+driver_names: [NVIDIA L40S]
 platform: cuda
 devices: 8
 devices_per_node: 8
 memory: 46068MiB
 formats: [fp32, bf16, fp16, fp8]
 fp32_tflops: 91.6  # unverified
+tf32_tflops: 181  # half of the BF16 peak
 bf16_tflops: 362
 fp8_tflops: 733
 compute_units: 142

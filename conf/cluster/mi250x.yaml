@@ -3,6 +3,8 @@
 # has 200 GB/s to its twin and 50-100 to some others.
 # Unverified: the exact memory, and the mean link rate.
 device: mi250x
+driver_names: [AMD Instinct MI250X, AMD Instinct MI250X/MI250]
+architecture: gfx90a
 platform: rocm
 devices: 8
 devices_per_node: 8

@@ -3,12 +3,15 @@
 # driver output (memory); AMD's ZAYA1 post (NICs).
 # Unverified: the host link.
 device: mi300x
+driver_names: [AMD Instinct MI300X, AMD Instinct MI300X VF]
+architecture: gfx942
 platform: rocm
 devices: 8
 devices_per_node: 8
 memory: 196592MiB
 formats: [fp32, bf16, fp16, fp8]
 fp32_tflops: 163  # unverified
+tf32_tflops: 653.5  # half of the BF16 peak
 bf16_tflops: 1307
 fp8_tflops: 2610
 compute_units: 304

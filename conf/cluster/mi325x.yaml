@@ -2,12 +2,15 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book; ROCm documentation (CUs).
 # Unverified: the exact memory, the NICs and the host link.
 device: mi325x
+driver_names: [AMD Instinct MI325X, AMD Instinct MI325X VF]
+architecture: gfx942
 platform: rocm
 devices: 8
 devices_per_node: 8
 memory: 256GiB
 formats: [fp32, bf16, fp16, fp8]
 fp32_tflops: 163  # unverified
+tf32_tflops: 653.5  # half of the BF16 peak
 bf16_tflops: 1307
 fp8_tflops: 2610
 compute_units: 304

@@ -2,6 +2,8 @@
 # Source: Stas Bekman, Machine Learning Engineering Open Book.
 # Unverified: the exact memory, MX support, the NICs and the host link.
 device: mi355x
+driver_names: [AMD Instinct MI355X, AMD Instinct MI355X VF]
+architecture: gfx950
 platform: rocm
 devices: 8
 devices_per_node: 8

@@ -1,12 +1,14 @@
 # NVIDIA GeForce RTX 3090, 24 GB. The peak is with fp32 accumulation.
 # Unverified: every figure.
 device: rtx3090
+driver_names: [NVIDIA GeForce RTX 3090]
 platform: cuda
 devices: 1
 devices_per_node: 8
 memory: 24GiB
 formats: [fp32, bf16, fp16]
 fp32_tflops: 35.6  # unverified
+tf32_tflops: 35.6  # half of the BF16 peak
 bf16_tflops: 71
 compute_units: 82
 memory_gb_per_s: 936

@@ -2,12 +2,14 @@
 # Source: derived from llm.c (peaks, SMs); public specifications (bandwidth).
 # Unverified: the exact memory, the links and power.
 device: rtx4060
+driver_names: [NVIDIA GeForce RTX 4060]
 platform: cuda
 devices: 1
 devices_per_node: 2
 memory: 8188MiB
 formats: [fp32, bf16, fp16, fp8]
 fp32_tflops: 15.1  # unverified
+tf32_tflops: 15.1  # half of the BF16 peak
 bf16_tflops: 30.2
 fp8_tflops: 60.5
 compute_units: 24

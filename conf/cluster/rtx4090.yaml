@@ -3,12 +3,14 @@
 # matmul).
 # Unverified: power, and the links: peers go through the host, at half of PCIe 4 x16.
 device: rtx4090
+driver_names: [NVIDIA GeForce RTX 4090]
 platform: cuda
 devices: 1
 devices_per_node: 8
 memory: 24564MiB
 formats: [fp32, bf16, fp16, fp8]
 fp32_tflops: 82.6  # unverified
+tf32_tflops: 82.6  # half of the BF16 peak
 bf16_tflops: 165.2
 fp8_tflops: 330.3
 compute_units: 128

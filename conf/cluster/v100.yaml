@@ -3,6 +3,7 @@
 # Book.
 # Unverified: the exact memory, the topology, the NIC, the host link and power.
 device: v100
+driver_names: [Tesla V100-SXM2-32GB, Tesla V100-SXM2-32GB-LS]
 platform: cuda
 devices: 8
 devices_per_node: 8

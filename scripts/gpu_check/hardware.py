@@ -50,6 +50,7 @@ def gpu_cluster(gpu: Gpu) -> Cluster:
     entry = _preset("cluster", gpu.device) if is_in_catalogue(gpu.device) else {}
     found: dict[str, Any] = {
         "device": gpu.device,
+        "driver_names": tuple(entry.get("driver_names", ())),
         "platform": gpu.platform,
         "devices": 1,
         "devices_per_node": 1,

@@ -42,10 +42,10 @@ def test_a_known_gpu_gets_the_catalogue_rates_and_its_own_memory(with_gpus):
 
 
 def test_an_unknown_gpu_has_no_peak_and_its_own_formats(with_gpus):
-    with_gpus(T4)
+    with_gpus(Gpu("Tesla P40", "cuda", 24 * GIB, bf16=False))
     request = load("cluster=local")
     cluster = request.problem.cluster
-    assert (cluster.device, cluster.bf16_tflops) == ("tesla-t4", None)
+    assert (cluster.device, cluster.bf16_tflops) == ("tesla-p40", None)
     assert request.axes["precision"] == ("fp32",)
 
 
@@ -53,9 +53,9 @@ def test_an_unknown_gpu_has_no_peak_and_its_own_formats(with_gpus):
     ("name", "device"),
     [
         ("NVIDIA H100 PCIe", "h100-pcie"),
-        ("NVIDIA H100 NVL", "nvidia-h100-nvl"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
         ("NVIDIA GeForce RTX 4060 Ti", "nvidia-geforce-rtx-4060-ti"),
-        ("NVIDIA GH200 480GB", "nvidia-gh200-480gb"),
+        ("NVIDIA GH200 480GB", "gh200"),
         ("NVIDIA GB200", "gb200"),
         ("AMD Instinct MI300X", "mi300x"),
     ],

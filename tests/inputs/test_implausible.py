@@ -183,7 +183,7 @@ def test_calibrating_an_unknown_gpu_needs_only_its_formats(here):
 
 
 def test_an_unknown_local_gpu_awaits_calibration_and_its_saved_config_opens(here, monkeypatch):
-    monkeypatch.setattr(host, "gpus", lambda: (Gpu("Tesla T4", "cuda", 15 * GIB, False, (7, 5)),))
+    monkeypatch.setattr(host, "gpus", lambda: (Gpu("Tesla T10", "cuda", 15 * GIB, False, (7, 5)),))
     request = load("cluster=local")
     assert request.awaits_calibration
     assert request.problem.cluster.formats == ("fp32", "fp16")

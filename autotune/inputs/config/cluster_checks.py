@@ -51,9 +51,11 @@ PLAUSIBLE_RANGES = {
     "fp8_tflops": PlausibleRange(0.1, 100_000, "TFLOPS"),
     "fp4_tflops": PlausibleRange(0.1, 100_000, "TFLOPS"),
     "fp32_tflops": PlausibleRange(0.1, 10_000, "TFLOPS"),
+    "tf32_tflops": PlausibleRange(0.1, 100_000, "TFLOPS"),
     "memory_gb_per_s": PlausibleRange(20, 100_000, "GB/s"),
     "link_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "twin_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
+    "bridge_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "host_link_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "host_memory_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "disk_gb_per_s": PlausibleRange(0, 1_000, "GB/s"),
@@ -66,6 +68,11 @@ PLAUSIBLE_RANGES = {
 }
 
 
+def is_generated(section: Mapping[str, Any]) -> bool:
+    """Return whether autotune wrote this section, in a sweep's folder or by calibration."""
+    return all(key in section for key in KEYS_OF_A_GENERATED_FILE)
+
+
 def check_ranges(
     cluster: Cluster, section: Mapping[str, Any], typed_keys: Collection[str], *, is_stored: bool
 ) -> list[str]:
@@ -74,7 +81,6 @@ def check_ranges(
     A stored sweep must still open, and calibration may overshoot, so their figures get only a note.
     A figure that was typed on the command line is always refused.
     """
-    is_generated = all(key in section for key in KEYS_OF_A_GENERATED_FILE)
     notes = []
     for key in (*SHARE_KEYS, *PLAUSIBLE_RANGES):
         value = getattr(cluster, key)
@@ -86,7 +92,7 @@ def check_ranges(
             message = _range_error(key, value, is_gpu=cluster.platform != "cpu")
         if message is None:
             continue
-        may_be_calibrated = is_generated and value <= MAX_CALIBRATED_SHARES.get(key, 0)
+        may_be_calibrated = is_generated(section) and value <= MAX_CALIBRATED_SHARES.get(key, 0)
         if f"cluster.{key}" in typed_keys or not (is_stored or may_be_calibrated):
             raise BadInput(message)
         notes.append(

@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from autotune.inputs.config.cluster_checks import SHARE_KEYS
-from autotune.inputs.config.presets import Presets, preset_called
+from autotune.inputs.config.cluster_checks import SHARE_KEYS, is_generated
+from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
+from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.spelling import from_percent, standard_spelling
 from autotune.inputs.config.typed import build, convert, require_keys
 from autotune.inputs.files import absolute_path, read_mapping
@@ -12,7 +13,7 @@ from autotune.inputs.machine import host
 from autotune.inputs.machine.host import Node
 from autotune.inputs.sizes import format_exact_bytes, parse_bytes
 from autotune.schema.cluster import Cluster, HostTier
-from autotune.schema.errors import BadInput, require_positive, suggest
+from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.trainer import TrainerSettings
 from autotune.schema.units import format_bytes
 
@@ -74,7 +75,8 @@ def _with_defaults(section: dict[str, Any], presets: Presets, node: Node | None)
     stated = {key: value for key, value in section.items() if value is not None}
     require_keys("cluster", stated, ["device"])
     device = convert("cluster.device", stated.pop("device"), str).lower()
-    device = preset_called(device, presets["cluster"]) or device
+    if not is_generated(section):  # A stored sweep keeps the name that it knew its device by.
+        device = cluster_called(device, presets) or device
     if device == "local":
         known = _node_section(node or host.this_node(), presets)
     else:
@@ -85,7 +87,7 @@ def _with_defaults(section: dict[str, Any], presets: Presets, node: Node | None)
     if missing:
         raise BadInput(
             f"cluster.device={device} is not in the catalogue, so {' and '.join(missing)} "
-            f"must be set. {suggest(device, presets['cluster'])}"
+            f"must be set. {cluster_suggestion(device, presets)}"
         )
     devices = convert("cluster.devices", values["devices"], int)
     require_positive("cluster", devices=devices)
@@ -172,8 +174,17 @@ def _runs_only_slices(trainer: TrainerSettings, ranks: int) -> bool:
 
 
 def _catalogue_entry(device: str, presets: Presets) -> dict[str, Any]:
-    """Return the keys of the device's preset, or none if it has no preset."""
-    preset = presets["cluster"].get(device)
+    """Return the keys of the device's preset, or none if it has no preset.
+
+    A cloud instance's preset names its device, and has those of its keys that it does not state.
+    """
+    own = _preset_keys(device, presets)
+    named_device = str(own.get("device", device))
+    return own if named_device == device else _preset_keys(named_device, presets) | own
+
+
+def _preset_keys(name: str, presets: Presets) -> dict[str, Any]:
+    preset = presets["cluster"].get(name)
     if preset is None:
         return {}
     return {key: value for key, value in read_mapping(preset.path).items() if key != "defaults"}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
 from autotune.inputs.config.frameworks import profile_name, standalone_section
 from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_presets
 from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
@@ -121,11 +122,17 @@ def _find_choices(
             sections["model"], notes = import_model(choice, trust_remote_code=trust_remote_code)
         elif group == "cluster" and ("/" in choice or choice.endswith(YAML_SUFFIXES)):
             sections["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
-        elif name := preset_called(choice, presets[group]):
+        elif name := _respelt_preset(group, choice, presets):
             groups[group] = name
         else:
             raise _unknown_preset(group, choice, presets)
     return groups, sections, notes
+
+
+def _respelt_preset(group: str, choice: str, presets: Presets) -> str | None:
+    if group == "cluster":
+        return cluster_called(choice, presets)
+    return preset_called(choice, presets[group])
 
 
 def _is_outside_model(choice: str) -> bool:
@@ -136,6 +143,8 @@ def _unknown_preset(group: str, choice: str, presets: Presets) -> BadInput:
     if "," in choice:
         return BadInput(f"{group}={choice} names several presets. Name one; {WHAT_TAKES_LISTS}.")
     alternatives = ALTERNATIVES_TO_A_PRESET.get(group, "")
-    return BadInput(
-        f"{group}={choice} is not a preset. {suggest(choice, presets[group])}{alternatives}"
-    )
+    if group == "cluster":
+        suggestion = cluster_suggestion(choice, presets)
+    else:
+        suggestion = suggest(choice, presets[group])
+    return BadInput(f"{group}={choice} is not a preset. {suggestion}{alternatives}")

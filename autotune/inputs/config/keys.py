@@ -45,6 +45,7 @@ KEYS = (
 )
 TRUST_KEY = "model.trust_remote_code"
 KEYS_OF_LISTS = (
+    "cluster.driver_names",
     "cluster.formats",
     "framework.aliases",
     "job.lora_targets",

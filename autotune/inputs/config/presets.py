@@ -15,7 +15,7 @@ CONF_MODULE = "autotune.conf"
 # The entry of a Hydra `defaults` list that stands for the file's own keys.
 SELF = "_self_"
 # A user's preset of one of these names may be older than ours, and so it wins.
-# List every preset here that a release adds.
+# List every preset here that a release adds, except for a cluster.
 REPLACEABLE_PRESETS = (
     "parallelism=all",
     "experiment=smoke",
@@ -25,6 +25,11 @@ REPLACEABLE_PRESETS = (
     "trainer=slice",
     "trainer=trace",
     "trainer=command",
+)
+# These are the first release's clusters. A user's preset wins over any that is newer.
+FIRST_CLUSTERS = re.compile(
+    r"cpu|local|v100|a100-[48]0gb|h100|h100-pcie|h200|g?b[23]00|l40s|rtx(3090|4060|4090)"
+    r"|mi(250|300|325|355)x|gaudi[23]|m2-ultra"
 )
 HUB_ID_IN_BRACKETS = re.compile(r"\([\w.-]+/(?P<name>[\w.-]+)\)")
 
@@ -61,13 +66,19 @@ def find_presets(config_dir: Path | None = None) -> Presets:
     for path in sorted(config_dir.glob("*/*.yaml")):
         group = presets.setdefault(path.parent.name, {})
         is_taken = path.stem in group and not path.samefile(group[path.stem].path)
-        if is_taken and f"{path.parent.name}={path.stem}" not in REPLACEABLE_PRESETS:
+        if is_taken and not _is_replaceable(path.parent.name, path.stem):
             raise BadInput(
                 f"{path} has the name of a built-in preset, which would hide it. Rename the file."
             )
         check_limits(path)
         group[path.stem] = Preset(path)
     return presets
+
+
+def _is_replaceable(group: str, name: str) -> bool:
+    if group == "cluster":
+        return not FIRST_CLUSTERS.fullmatch(name)
+    return f"{group}={name}" in REPLACEABLE_PRESETS
 
 
 def preset_called(typed: str, group: dict[str, Preset]) -> str | None:

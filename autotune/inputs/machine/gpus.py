@@ -3,48 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from autotune.inputs.machine.catalogue import Entry, device_names, entries_called, entry_of
+from autotune.inputs.sizes import parse_bytes
 from autotune.schema.cluster import Platform
-from autotune.schema.units import GIB, MIB
+from autotune.schema.units import MIB
 
-# The catalogue's name for each pattern of the name that torch reports.
-CATALOGUE_NAMES = {
-    r"V100-SXM2-32GB": "v100",
-    r"A100-SXM4-40GB": "a100-40gb",
-    r"A100-SXM4-80GB": "a100-80gb",
-    r"H100 (80GB HBM3|SXM)": "h100",
-    r"H100 PCIe": "h100-pcie",
-    r"\bH200\b(?! NVL)": "h200",
-    r"\bB200\b": "b200",
-    r"\bB300\b": "b300",
-    r"\bGB200\b": "gb200",
-    r"\bGB300\b": "gb300",
-    r"\bL40S\b": "l40s",
-    r"RTX 3090$": "rtx3090",
-    r"RTX 4090$": "rtx4090",
-    r"RTX 4060$": "rtx4060",
-    r"MI250X": "mi250x",
-    r"MI300X": "mi300x",
-    r"MI325X": "mi325x",
-    r"MI355X": "mi355x",
-}
-
-
-class AmdPart(NamedTuple):
-    """The properties that identify an AMD GPU, which ROCm often calls "AMD Radeon Graphics"."""
-
-    architecture: str
-    compute_units: int
-    memory_bytes: int
-
-
-AMD_PARTS = {
-    "mi250x": AmdPart("gfx90a", 110, 64 * GIB),
-    "mi300x": AmdPart("gfx942", 304, 192 * GIB),
-    "mi325x": AmdPart("gfx942", 304, 256 * GIB),
-    "mi355x": AmdPart("gfx950", 256, 288 * GIB),
-}
 MEMORY_TOLERANCE = 0.05  # the driver keeps some for itself
 # A trial names an AMD GPU like this. See `device_name` in trainers/device.py.
 AMD_TRIAL_NAME = re.compile(
@@ -120,20 +84,22 @@ class Gpu:
         by_name = _catalogue_name_in(self.name)
         if self.architecture is None:
             return by_name
-        matches = (device for device, part in AMD_PARTS.items() if self._has_properties_of(part))
-        by_properties = next(matches, None)
+        # ROCm often calls a GPU "AMD Radeon Graphics", so its properties must identify it.
+        by_properties = [name for name in device_names() if self._has_properties_of(entry_of(name))]
         # If the name says which part it is, the two must agree. An MI350X differs from an MI355X
         # only in its name, and a partition from the whole GPU only in its properties.
-        if re.search(r"MI\d{2}", self.name) and by_name != by_properties:
-            return None
-        return by_properties
+        if re.search(r"(MI|RX |W)\d{2}", self.name):
+            return by_name if by_name in by_properties else None
+        return max(by_properties, key=lambda name: entry_of(name)["bf16_tflops"], default=None)
 
-    def _has_properties_of(self, part: AmdPart) -> bool:
-        return (
-            self.architecture == part.architecture
-            and self.compute_units in (None, part.compute_units)
-            and abs(self.memory_bytes / part.memory_bytes - 1) < MEMORY_TOLERANCE
-        )
+    def _has_properties_of(self, entry: Entry) -> bool:
+        if self.architecture != entry.get("architecture"):
+            return False
+        units = entry["compute_units"]
+        if entry["architecture"].startswith("gfx1"):  # torch counts a Radeon's CUs in pairs
+            units //= 2
+        memory_share = self.memory_bytes / parse_bytes("cluster.memory", entry["memory"])
+        return self.compute_units in (None, units) and abs(memory_share - 1) < MEMORY_TOLERANCE
 
 
 def gpu_called(name: str) -> Gpu:
@@ -167,10 +133,8 @@ def _cuda_formats(capability: tuple[int, int]) -> list[str]:
 
 
 def _catalogue_name_in(name: str) -> str | None:
-    for pattern, device in CATALOGUE_NAMES.items():
-        if re.search(pattern, name):
-            return device
-    return None
+    devices = [device for device in entries_called(name) if "driver_names" in entry_of(device)]
+    return devices[0] if len(devices) == 1 else None
 
 
 def _hyphenated(name: str) -> str:

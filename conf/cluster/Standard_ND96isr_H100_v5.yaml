@@ -1,0 +1,9 @@
+# Azure: 8 x h100, 3200 Gb/s of InfiniBand.
+# Source: Azure/azurehpc-health-checks.
+device: h100
+name: Standard_ND96isr_H100_v5
+devices: 8
+devices_per_node: 8
+nic_gbps_per_node: 3200
+fabric: infiniband
+host_memory: 1870GiB  # as the operating system sees it

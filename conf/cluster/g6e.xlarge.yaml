@@ -1,0 +1,9 @@
+# AWS: 1 x l40s, 2.5 Gb/s of TCP.
+# Source: EC2's instance descriptions, as getmoto/moto 5.2.7 holds them.
+device: l40s
+name: g6e.xlarge
+devices: 1
+devices_per_node: 1
+nic_gbps_per_node: 2.5  # sustained; it bursts to 20 Gb/s
+fabric: tcp
+host_memory: 32GiB
