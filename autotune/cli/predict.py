@@ -1,6 +1,7 @@
 """Add predicted throughput and memory to each row of a run table.
 
-The same CSV comes out, with more columns. If it has measurements, the errors go to stderr.
+The same CSV comes out, with more columns: the speed with its 80% interval, three kinds of peak
+memory and the chance of fitting. If it has measurements, the errors go to stderr.
 
 examples:
   autotune predict runs.csv > predicted.csv
@@ -27,6 +28,9 @@ ADDED_COLUMNS = (
     "predicted_allocated_gib",
     "predicted_reserved_gib",
     "fit_probability",
+    "predicted_device_gib",
+    "predicted_low_tokens_per_s_per_device",
+    "predicted_high_tokens_per_s_per_device",
     "problem",
 )
 
@@ -44,7 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     for note in table.notes:
         print(f"note: {note}", file=sys.stderr)
     predicted = [result for result in results if not isinstance(result, BadInput)]
-    scores = [*_errors(predicted), *_fit_scores(predicted), *_unscored(predicted)]
+    scores = [
+        *_errors(predicted),
+        *_interval_score(predicted),
+        *_fit_scores(predicted),
+        *_unscored(predicted),
+    ]
     for sentence in (*_coverage(table, results), *scores):
         print(sentence, file=sys.stderr)
     return 0
@@ -64,12 +73,16 @@ def _write_table(table: "CsvTable", results: Sequence["PredictedRow | BadInput"]
 def _added_cells(result: "PredictedRow | BadInput") -> list[str]:
     """Return a row's cells in the order of ADDED_COLUMNS."""
     if isinstance(result, BadInput):
-        return ["", "", "", "", str(result)]
+        return [""] * (len(ADDED_COLUMNS) - 1) + [str(result)]
+    low_speed, high_speed = result.speed_interval()
     return [
         f"{result.tokens_per_s_per_device:.6g}",
         f"{result.allocated_bytes / GIB:.6g}",
         f"{result.reserved_bytes / GIB:.6g}",
         f"{result.fit_probability:.4f}",
+        f"{result.device_bytes / GIB:.6g}",
+        f"{low_speed:.6g}",
+        f"{high_speed:.6g}",
         "",
     ]
 
@@ -98,6 +111,16 @@ def _errors(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
         if score:
             error, runs = score
             yield f"{name}: median absolute error {error:.1%} over {counted(runs, 'run')}."
+
+
+def _interval_score(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
+    """Yield how many measured speeds lie within their interval."""
+    from autotune.priors.uncertainty import INTERVAL
+
+    timed = [result for result in predicted if result.speed_ratio]
+    if timed:
+        inside = sum(result.is_within_interval() for result in timed)
+        yield f"Within the {INTERVAL:.0%} interval: {inside:,} of {counted(len(timed), 'run')}."
 
 
 def _fit_scores(predicted: Sequence["PredictedRow"]) -> Iterator[str]:

@@ -30,6 +30,8 @@ class Estimate:
     prediction: Prediction
     host_bytes: float  # offloaded to each node's memory
     disk_bytes: float  # offloaded to each node's disk
+    transfer_share: float  # of the step
+    launch_share: float  # of the step
 
     @classmethod
     def of(cls, ranking: Ranking, row: int) -> Self:
@@ -41,6 +43,8 @@ class Estimate:
             prediction=estimates.prediction(ranking.problem, row),
             host_bytes=float(estimates.host_bytes[row]),
             disk_bytes=float(estimates.disk_bytes[row]),
+            transfer_share=float(estimates.transfer_share[row]),
+            launch_share=float(estimates.launch_share[row]),
         )
 
     @classmethod
@@ -62,7 +66,7 @@ class Estimate:
     @property
     def uncertainty(self) -> Uncertainty:
         """How far the predicted speed can be trusted."""
-        return uncertainty_of(self.problem, self.recipe)
+        return uncertainty_of(self.problem, self.recipe, self.transfer_share, self.launch_share)
 
     @property
     def speed_interval(self) -> tuple[float, float]:

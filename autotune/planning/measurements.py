@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autotune.inputs.tables.run_row import RunRow
-from autotune.planning.predict import by_problem, predict_rows
+from autotune.planning.predict import by_problem, predict_as_read
 from autotune.priors.columns import Recipes
 from autotune.search.prior import Prior
 from autotune.search.residuals import Observation
@@ -29,7 +29,7 @@ def observations_of(rows: Sequence[RunRow], prior: Prior) -> list[Observation]:
     only the peak's ratio to the prediction of its own kind is used.
     """
     observations = []
-    for index, predicted in enumerate(predict_rows(rows)):
+    for index, predicted in enumerate(predict_as_read(rows)):
         row, ratio = predicted.row, predicted.memory_ratio
         observation = Observation(
             row=index,

@@ -3,17 +3,27 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
+from scipy.special import ndtr
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.csv_file import CsvTable
 from autotune.inputs.tables.run_row import RunRow
 from autotune.inputs.tables.run_table import read_run_table
+from autotune.planning.unstated import PossibleRun, possible_runs, weight_of
 from autotune.priors.columns import Recipes
+from autotune.priors.evidence import Evidence
 from autotune.priors.predict import PriorEstimates, estimate_recipes
+from autotune.priors.uncertainty import INTERVAL, uncertainty_of
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
+
+# An interval is sought at so many speeds, within so many standard deviations of the possible runs.
+INTERVAL_POINTS = 200
+INTERVAL_REACH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +31,38 @@ class PredictedRow:
     """A row of a run table with its prediction. The memory is of the rank that the row names."""
 
     row: RunRow
+    """The row, with the likeliest value in each setting that it leaves unstated."""
     tokens_per_s_per_device: float
     allocated_bytes: float
     reserved_bytes: float
+    device_bytes: float
     memory_error: float
     memory_use: float
     fit_probability: float
+    transfer_share: float
+    launch_share: float
+    possible_speeds: tuple[tuple[float, float], ...]
+    """The weight and the speed of each run that the row may describe. The weights add up to 1."""
+
+    def speed_interval(self, evidence: Evidence | None = None) -> tuple[float, float]:
+        """Return the prediction interval of the tokens/s/device, over all the possible runs."""
+        problem, recipe = self.row.problem, self.row.recipe
+        shares = self.transfer_share, self.launch_share
+        uncertainty = uncertainty_of(problem, recipe, *shares, evidence)
+        if len(self.possible_speeds) == 1:
+            return uncertainty.interval(self.tokens_per_s_per_device)
+        weights, speeds = np.array(self.possible_speeds).T
+        centres, reach = np.log(speeds), INTERVAL_REACH * uncertainty.error
+        points = np.linspace(centres.min() - reach, centres.max() + reach, INTERVAL_POINTS)
+        chances_below = ndtr((points[:, None] - centres) / uncertainty.error) @ weights
+        tail = (1 - INTERVAL) / 2
+        low, high = np.exp(np.interp([tail, 1 - tail], chances_below, points))
+        return float(low), float(high)
+
+    def is_within_interval(self, evidence: Evidence | None = None) -> bool:
+        """Return whether the run has a measured speed, and that lies within the interval."""
+        low, high = self.speed_interval(evidence)
+        return low <= (self.row.tokens_per_s_per_device or 0) <= high
 
     @property
     def speed_ratio(self) -> float | None:
@@ -43,6 +79,8 @@ class PredictedRow:
             return self.reserved_bytes / self.row.reserved_bytes
         if self.row.allocated_bytes:
             return self.allocated_bytes / self.row.allocated_bytes
+        if self.row.device_bytes:
+            return self.device_bytes / self.row.device_bytes
         return None
 
 
@@ -56,7 +94,33 @@ def predict_table(
 
 
 def predict_rows(rows: Sequence[RunRow]) -> list[PredictedRow]:
-    """Return each row with its prediction. The rows of one problem are estimated at once."""
+    """Return each row with its prediction, as a mixture of the runs that it may describe.
+
+    The speed and the memory are those of the likeliest of them. The chance of fitting and the
+    speed's interval are over them all.
+    """
+    runs_by_row = [possible_runs(row) for row in rows]
+    predictions = iter(predict_as_read([run.row for runs in runs_by_row for run in runs]))
+    return [_mixture(runs, [next(predictions) for _ in runs]) for runs in runs_by_row]
+
+
+def _mixture(runs: Sequence[PossibleRun], predictions: Sequence[PredictedRow]) -> PredictedRow:
+    chances = [predicted.fit_probability for predicted in predictions]
+    speeds = [predicted.tokens_per_s_per_device for predicted in predictions]
+    weights = np.array(list(map(weight_of, runs, chances)))
+    weights /= weights.sum()
+    return replace(
+        predictions[np.argmax(weights)],
+        fit_probability=float(weights @ chances),
+        possible_speeds=tuple(zip(weights.tolist(), speeds, strict=True)),
+    )
+
+
+def predict_as_read(rows: Sequence[RunRow]) -> list[PredictedRow]:
+    """Return each row with its prediction, at the default of each setting that it leaves unstated.
+
+    The rows of one problem are estimated at once.
+    """
     predicted = {}
     for problem, indices in by_problem(rows):
         estimates = estimate_recipes(problem, Recipes.of([rows[index].recipe for index in indices]))
@@ -81,19 +145,22 @@ def median_error(ratios: Iterable[float | None]) -> tuple[float, int] | None:
 
 
 def _predicted_row(row: RunRow, estimates: PriorEstimates, place: int) -> PredictedRow:
-    if row.first_stage_only:
-        allocated_bytes = estimates.first_stage_allocated_bytes
-        reserved_bytes = estimates.first_stage_reserved_bytes
-    else:
-        allocated_bytes = estimates.allocated_bytes
-        reserved_bytes = estimates.reserved_bytes
-    step_time_s = float(estimates.step_time_s[place])
+    allocated_bytes, reserved_bytes = {
+        "first": (estimates.first_stage_allocated_bytes, estimates.first_stage_reserved_bytes),
+        "last": (estimates.last_stage_allocated_bytes, estimates.last_stage_reserved_bytes),
+        "fullest": (estimates.allocated_bytes, estimates.reserved_bytes),
+    }[row.memory_stage]
+    speed = row.problem.tokens_per_s_per_device(float(estimates.step_time_s[place]))
     return PredictedRow(
         row=row,
-        tokens_per_s_per_device=row.problem.tokens_per_s_per_device(step_time_s),
+        tokens_per_s_per_device=speed,
         allocated_bytes=float(allocated_bytes[place]),
         reserved_bytes=float(reserved_bytes[place]),
+        device_bytes=float(reserved_bytes[place] + estimates.context_bytes[place]),
         memory_error=float(estimates.memory_error[place]),
         memory_use=float(estimates.memory_use[place]),
         fit_probability=float(estimates.fit_probability[place]),
+        transfer_share=float(estimates.transfer_share[place]),
+        launch_share=float(estimates.launch_share[place]),
+        possible_speeds=((1.0, speed),),
     )

@@ -1,19 +1,19 @@
 """The prior's entry point: step time, memory and the chance of fitting, for many recipes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import reduce
 
 import numpy as np
 
-from autotune.priors.columns import Column, Recipes, Tally
+from autotune.priors.columns import Column, Indices, Recipes, Tally
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.peak import StageMemory
 from autotune.priors.pipeline import fullest_candidates, slowest_candidates
 from autotune.priors.rates import overheads
-from autotune.priors.time.step import TIME_CATEGORIES, step_time
+from autotune.priors.time.step import TIME_CATEGORIES, TRANSFERS, step_time
 from autotune.priors.time.work import step_work
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, chance_of_fitting, memory_error
 from autotune.schema.cluster import Cluster
@@ -34,6 +34,10 @@ class PriorEstimates:
     reserved_bytes: Column
     first_stage_allocated_bytes: Column
     first_stage_reserved_bytes: Column
+    last_stage_allocated_bytes: Column
+    last_stage_reserved_bytes: Column
+    context_bytes: Column
+    """What the driver and the collectives take beside the reserved memory."""
     memory_error: Column
     memory_use: Column
     """The least memory that the rank needs, as a share of its capacity."""
@@ -41,6 +45,10 @@ class PriorEstimates:
     """What a whole node offloads to its memory."""
     disk_bytes: Column
     fit_probability: Column
+    transfer_share: Column
+    """The share of the step that waits for other ranks or for the host's memory."""
+    launch_share: Column
+    """The share of the step that waits for the host to launch kernels."""
 
     # These are None unless the estimates are itemised.
     offload_fit_probability: Column = None
@@ -69,9 +77,7 @@ def estimate_recipes(
     columns = {name: np.empty(count) for name in names}
     if itemised:
         columns["time_shares"] = np.empty((count, len(TIME_CATEGORIES)), np.float32)
-    # Recipes with as many stages go together, since fewer stages take less work.
-    order = np.argsort(np.broadcast_to(recipes.number("pp"), count), kind="stable")
-    for rows in np.array_split(order, math.ceil(count / BATCH_SIZE)):
+    for rows in _batches(recipes):
         estimates = _estimate_batch(Layouts(problem, recipes.take(rows)), itemised)
         for name, column in columns.items():
             column[rows] = getattr(estimates, name)
@@ -82,6 +88,17 @@ def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Predict
     """Return the main figures of each of a few recipes."""
     estimates = estimate_recipes(problem, Recipes.of(recipes))
     return {recipe: estimates.prediction(problem, row) for row, recipe in enumerate(recipes)}
+
+
+def _batches(recipes: Recipes) -> Iterator[Indices]:
+    """Yield the rows in batches, each of which has one sharding library."""
+    count = len(recipes)
+    stages = np.broadcast_to(recipes.number("pp"), count)
+    for backend in recipes.values_of("sharding_backend"):
+        rows = recipes.rows_with({"sharding_backend": backend})
+        # Recipes with as many stages go together, since fewer stages take less work.
+        rows = rows[np.argsort(stages[rows], kind="stable")]
+        yield from np.array_split(rows, math.ceil(len(rows) / BATCH_SIZE))
 
 
 def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
@@ -99,17 +116,23 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
 
     work = step_work(layouts, slowest_candidates(layouts), host_bytes)
     seconds = step_time(work, overheads(problem))
+    step_s = seconds.total
     return PriorEstimates(
-        step_time_s=seconds.total,
+        step_time_s=step_s,
         allocated_bytes=_most(stage.allocated_bytes for stage in stages),
         reserved_bytes=_most(stage.reserved_bytes for stage in stages),
         first_stage_allocated_bytes=stages[0].allocated_bytes,
         first_stage_reserved_bytes=stages[0].reserved_bytes,
+        last_stage_allocated_bytes=stages[-1].allocated_bytes,
+        last_stage_reserved_bytes=stages[-1].reserved_bytes,
+        context_bytes=cluster.memory_bytes - stages[0].capacity_bytes,
         memory_error=error,
         memory_use=memory_use,
         host_bytes=host_bytes,
         disk_bytes=disk_bytes,
         fit_probability=device_fits * offload_fits,
+        transfer_share=seconds.total_of(*TRANSFERS) / step_s,
+        launch_share=seconds["launch"] / step_s,
         offload_fit_probability=offload_fits,
         state_share=state_share,
         time_shares=_time_shares(seconds, len(layouts.recipes)) if itemised else None,

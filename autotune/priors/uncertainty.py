@@ -1,14 +1,16 @@
 """How far to trust a prediction: the chance of fitting, and an interval for the speed."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
 from autotune.priors.columns import Column
+from autotune.priors.evidence import Evidence, hardware_of, shipped_evidence, techniques_of
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import DECLARATIONS, Recipe, as_typed
+from autotune.schema.recipe import Recipe
 
 INTERVAL = 0.8
 # A recipe is borderline if its chance of fitting lies between these two.
@@ -24,18 +26,11 @@ HOST_MEMORY_ERROR = 0.08
 # The error in state, as a share of that in activations. Frameworks differ by only a few of the
 # 16 bytes that a parameter takes.
 STATE_ERROR_SHARE = 0.3
-# These two are assumed, since there are no runs to measure them on.
-UNSEEN_HARDWARE_ERROR = 0.25
-UNSEEN_TECHNIQUE_ERROR = 0.12
-# Experts add this, because dispatchers and their kernels differ widely.
-EXPERTS_ERROR = 0.2
 # Generation adds this. It is assumed: its pace is the host's, and completions may end early.
 GENERATION_ERROR = 0.4
-
-# What the published runs behind the fit cover. Each recipe field declares its own values.
-SEEN_WITH_EXPERTS = ("a100-80gb", "h100", "h200", "b200", "b300", "gb200", "gb300")
-SEEN_DEVICES = (*SEEN_WITH_EXPERTS, "a100-40gb", "mi300x")
-MOST_DEVICES_SEEN = 2304
+# The search learns each kind of time apart, and scales them all by the error of a step like this.
+TYPICAL_TRANSFER_SHARE = 0.3
+TYPICAL_LAUNCH_SHARE = 0.2
 
 
 def memory_error(problem: Problem, state_share: Column) -> Column:
@@ -81,42 +76,51 @@ class Uncertainty:
         return figure / factor, figure * factor
 
 
-def uncertainty_of(problem: Problem, recipe: Recipe) -> Uncertainty:
-    """Return the uncertainty of a recipe's predicted time."""
+def uncertainty_of(
+    problem: Problem,
+    recipe: Recipe,
+    transfer_share: float = TYPICAL_TRANSFER_SHARE,
+    launch_share: float = TYPICAL_LAUNCH_SHARE,
+    evidence: Evidence | None = None,
+) -> Uncertainty:
+    """Return the uncertainty of a recipe's predicted time, given the shares of it that wait."""
     if problem.cluster.platform == "cpu":
         return Uncertainty(CPU_TIME_ERROR, ("a CPU",))
-    hardware, techniques = _unseen_hardware(problem), _unseen_techniques(problem, recipe)
+    evidence = evidence or shipped_evidence()
+    hardware, techniques = unseen_in(problem, recipe, evidence.seen)
     errors = [problem.framework.time_error]
-    if problem.model.experts:
-        errors.append(EXPERTS_ERROR)
+    for name, size in exposures(
+        problem, recipe, transfer_share, launch_share, evidence.seen
+    ).items():
+        errors.append(size * getattr(evidence, name))
     if problem.workload.generation:
         errors.append(GENERATION_ERROR)
-    errors += [UNSEEN_HARDWARE_ERROR for _ in hardware]
-    errors += [UNSEEN_TECHNIQUE_ERROR for _ in techniques]
     return Uncertainty(math.hypot(*errors), (*hardware, *techniques))
 
 
-def _unseen_hardware(problem: Problem) -> list[str]:
-    device = problem.cluster.device
-    if device not in SEEN_DEVICES:
-        return [device]
-    if problem.model.experts and device not in SEEN_WITH_EXPERTS:
-        return [f"experts on {device}"]
-    return []
+def exposures(
+    problem: Problem,
+    recipe: Recipe,
+    transfer_share: float,
+    launch_share: float,
+    seen: Collection[str],
+) -> dict[str, float]:
+    """Return how much of each of the errors in `Evidence` a run has."""
+    hardware, techniques = unseen_in(problem, recipe, seen)
+    return {
+        "transfer_error": transfer_share,
+        "launch_error": launch_share,
+        "experts_error": 1.0 if problem.model.experts else 0.0,
+        "unseen_hardware_error": math.sqrt(len(hardware)),
+        "unseen_technique_error": math.sqrt(len(techniques)),
+    }
 
 
-def _unseen_techniques(problem: Problem, recipe: Recipe) -> list[str]:
-    techniques = []
-    for field, declared in DECLARATIONS.items():
-        value = getattr(recipe, field)
-        if declared.in_published_runs is not None and value not in declared.in_published_runs:
-            techniques.append(f"{field}={as_typed(value)}")
-    if problem.job.adapter == "dora":
-        techniques.append("adapter=dora")
-    if problem.job.task != "lm":
-        techniques.append(f"task={problem.job.task}")
-    if problem.job.lengths:
-        techniques.append("sequences that differ in length")
-    if problem.cluster.devices > MOST_DEVICES_SEEN:
-        techniques.append(f"more than {MOST_DEVICES_SEEN:,} devices")
-    return techniques
+def unseen_in(
+    problem: Problem, recipe: Recipe, seen: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the run's hardware and its techniques that are not among those seen."""
+    hardware = [name for name in hardware_of(problem) if name not in seen]
+    techniques = [name for name in techniques_of(problem, recipe) if name not in seen]
+    # An unseen device is unseen with experts too, which adds nothing.
+    return hardware[:1], techniques

@@ -6,6 +6,7 @@ import io
 import pytest
 
 from autotune.cli.main import main
+from autotune.cli.predict import ADDED_COLUMNS
 from autotune.inputs.tables.columns import COLUMNS
 from autotune.inputs.tables.foreign_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
 from support.tables import as_csv
@@ -50,7 +51,7 @@ def renamed(column, name, **cells):
 
 
 def predictions(out):
-    return [row[-5:] for row in csv.reader(io.StringIO(out))][1:]
+    return [row[-len(ADDED_COLUMNS) :] for row in csv.reader(io.StringIO(out))][1:]
 
 
 def test_every_synonym_stands_for_exactly_one_existing_column():
@@ -122,7 +123,7 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
 
 def test_unrelated_columns_pass_without_a_note(run):
     names = (
-        "model source dp_overlap expert_tp qk_head_dim stage_layers lora_alpha grad_norm "
+        "model source pp_overlap vision_tp qk_head_dim stage_layers lora_alpha grad_norm "
         "min_length mfu nodes"
     )
     beside_ours = "batch_size dtype throughput"
@@ -161,8 +162,9 @@ def test_a_measurement_in_other_units_is_named_and_not_scored(run):
 )
 def test_a_misspelt_framework_is_not_estimated(run, typed, meant):
     [cells] = predictions(run(ROW | {"framework": typed})[1])
-    assert cells[:4] == ["", "", "", ""]
-    assert f"Did you mean {meant}?" in cells[4]
+    *figures, problem = cells
+    assert set(figures) == {""}
+    assert f"Did you mean {meant}?" in problem
 
 
 @pytest.mark.parametrize("command", ["predict runs.csv", "replay runs.csv", PLAN])

@@ -79,7 +79,7 @@ def test_labels_and_measurements_change_no_prediction(predicted):
         "step_time_s": "9",
     }
     unlabelled, labelled = predicted(as_csv(ROW, ROW | other | {"peak_reserved_gib": "3"}))[0]
-    assert list(unlabelled.values())[-5:] == list(labelled.values())[-5:]
+    assert list(unlabelled.values())[-8:] == list(labelled.values())[-8:]
 
 
 def test_a_measurement_that_is_not_a_number_is_not_scored_and_its_row_is_still_estimated(predicted):

@@ -33,6 +33,9 @@ JOB_COLUMNS = (
     "mean_length",
     "max_length",
     "packing",
+    "group_by_length",
+    "kbit_upcast",
+    "tf32",
     *TASK_COLUMNS,
 )
 CLUSTER_COLUMNS = (
@@ -41,12 +44,20 @@ CLUSTER_COLUMNS = (
     "devices_per_node",
     "device_memory_gib",
     "nic_gbps_per_node",
+    "link_gb_per_s",
+    "fabric",
+    "peer_to_peer",
+    "bridged",
+    "host_memory_gib",
 )
+# These columns are in GiB, where the cluster's settings carry their unit.
+SETTINGS_BY_GIB_COLUMN = {"device_memory_gib": "memory", "host_memory_gib": "host_memory"}
 MEASUREMENT_COLUMNS = (
     "step_time_s",
     "tokens_per_s_per_device",
     "peak_allocated_gib",
     "peak_reserved_gib",
+    "peak_device_gib",
 )
 EVIDENCE_COLUMNS = ("memory_rank", "time_evidence", "memory_evidence")
 # These say what a run showed, and change no prediction.
@@ -72,7 +83,7 @@ RESULT_WORDS = {
     "status": get_args(Status),
     "time_evidence": get_args(Evidence),
     "memory_evidence": get_args(Evidence),
-    "memory_rank": ("0", "max"),
+    "memory_rank": ("0", "last", "max"),
 }
 VALUE_SYNONYMS = {
     "status": {
@@ -108,7 +119,7 @@ def _columns_of_type(kind: type) -> set[str]:
 
 
 FLOAT_COLUMNS = frozenset(
-    {*_columns_of_type(float), *MEASUREMENT_COLUMNS, "mean_length", "device_memory_gib"}
+    {*_columns_of_type(float), *MEASUREMENT_COLUMNS, "mean_length", *SETTINGS_BY_GIB_COLUMN}
 )
 # A table may write a truth value as 0 or 1, so those columns count as numeric too.
 NUMERIC_COLUMNS = FLOAT_COLUMNS.union(

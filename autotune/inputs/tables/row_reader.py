@@ -9,12 +9,13 @@ from typing import Any
 
 from autotune.frameworks.legality import completed
 from autotune.inputs.config.axes import recipe_value
+from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
 from autotune.inputs.config.clusters import build_cluster
 from autotune.inputs.config.frameworks import named_framework, profile_name
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.lengths import build_lengths
 from autotune.inputs.config.models import build_model
-from autotune.inputs.config.presets import Presets, preset_called
+from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.spelling import squashed
 from autotune.inputs.config.typed import build, convert, convert_fields, require_keys
 from autotune.inputs.files import read_mapping
@@ -24,12 +25,13 @@ from autotune.inputs.tables.columns import (
     JOB_COLUMNS,
     MODEL_COLUMNS,
     RESULT_WORDS,
+    SETTINGS_BY_GIB_COLUMN,
 )
-from autotune.inputs.tables.run_row import Cells, RunRow
+from autotune.inputs.tables.run_row import Cells, MemoryStage, RunRow
 from autotune.rules.arithmetic import check_arithmetic
 from autotune.rules.jobs import check_targets, check_task
 from autotune.schema.cluster import Cluster
-from autotune.schema.errors import BadInput, suggest
+from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.layer_pattern import MAMBA
@@ -39,6 +41,7 @@ from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
 from autotune.schema.units import GIB
 
 MAX_WORDS_IN_A_NOTE = 5
+STAGES_BY_MEMORY_RANK: dict[str, MemoryStage] = {"0": "first", "last": "last"}
 OPTIONAL_WIDTHS = ("kv_lora_rank", "q_lora_rank", "v_head_dim", "index_topk", "moe_latent")
 
 
@@ -91,7 +94,7 @@ class RowReader:
                     f"The profiles are: {', '.join(self._presets['framework'])}."
                 )
             elif column == "memory_rank":
-                yield f"{setting} is neither 0 nor max, and is taken as max."
+                yield f"{setting} is not 0, last or max, and is taken as max."
             else:
                 yield (
                     f"{setting} is unknown, so those runs' figures are not used. "
@@ -112,18 +115,17 @@ class RowReader:
     def _build_cluster(self, cells: Cells) -> Cluster:
         stated = dict(cells)
         require_keys("cluster", stated, ["device", "devices"])
-        device = preset_called(stated["device"], self._presets["cluster"]) or stated["device"]
+        device = cluster_called(stated["device"], self._presets) or stated["device"]
         if self._like and squashed(device) == squashed(self._like.cluster.device):
             return _resized(self._like.cluster, stated)
 
         catalogue = [name for name in self._presets["cluster"] if name != "local"]
         if device not in catalogue:
-            raise BadInput(f"device={device} is not in the catalogue. {suggest(device, catalogue)}")
-        section = stated | {"device": device}
-        memory_gib = _positive_number(stated, "device_memory_gib")
-        if memory_gib:
-            del section["device_memory_gib"]
-            section["memory"] = f"{memory_gib * GIB:.0f}B"
+            suggestion = cluster_suggestion(device, self._presets)
+            raise BadInput(f"device={device} is not in the catalogue. {suggestion}")
+        section = _other_settings(stated) | {"device": device}
+        for setting, size_bytes in _sizes_bytes(stated).items():
+            section[setting] = f"{size_bytes}B"
         cluster, _ = build_cluster(section, self._presets, here=False)
         return cluster
 
@@ -200,25 +202,41 @@ def _with_results(problem: Problem, recipe: Recipe, stated: dict[str, str]) -> R
         emulated=emulated,
         switches=_cells(stated, (name for name in stated if name.startswith(EXTRA_PREFIX))),
         status=stated.get("status", "ok"),
-        first_stage_only=stated.get("memory_rank") == "0",
+        memory_stage=STAGES_BY_MEMORY_RANK.get(stated.get("memory_rank", ""), "fullest"),
         memory_is_measured=measurements.is_measured("memory_evidence"),
         tokens_per_s_per_device=measurements.speed(problem),
         allocated_bytes=measurements.memory_bytes("peak_allocated_gib"),
         reserved_bytes=measurements.memory_bytes("peak_reserved_gib"),
+        device_bytes=measurements.memory_bytes("peak_device_gib"),
         unread=tuple(measurements.errors),
     )
 
 
 def _resized(cluster: Cluster, stated: dict[str, str]) -> Cluster:
     """Return the cluster with the sizes that a row states."""
-    sizes = {
+    settings = convert_fields(Cluster, "cluster", _other_settings(stated))
+    for setting, size_bytes in _sizes_bytes(stated).items():
+        settings[f"{setting}_bytes"] = size_bytes
+    return replace(cluster, **settings)
+
+
+def _sizes_bytes(stated: dict[str, str]) -> dict[str, int]:
+    """Return the sizes of memory that a row states, by the cluster's setting."""
+    sizes_bytes = {}
+    for column, setting in SETTINGS_BY_GIB_COLUMN.items():
+        size_gib = _positive_number(stated, column)
+        if size_gib:
+            sizes_bytes[setting] = round(size_gib * GIB)
+    return sizes_bytes
+
+
+def _other_settings(stated: dict[str, str]) -> dict[str, str]:
+    """Return the row's cells on the cluster, but for its device and its sizes of memory."""
+    return {
         column: _without_zero_decimal(text)
         for column, text in stated.items()
-        if column not in ("device", "device_memory_gib")
+        if column not in ("device", *SETTINGS_BY_GIB_COLUMN)
     }
-    memory_gib = _positive_number(stated, "device_memory_gib")
-    memory_bytes = round(memory_gib * GIB) if memory_gib else cluster.memory_bytes
-    return replace(cluster, **convert_fields(Cluster, "cluster", sizes), memory_bytes=memory_bytes)
 
 
 @cache

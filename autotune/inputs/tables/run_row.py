@@ -1,12 +1,14 @@
 """A row of a run table, once it has been read."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 Cells = tuple[tuple[str, str], ...]
 """Some of a row's cells that are not empty, each as its column and its text."""
+MemoryStage = Literal["first", "last", "fullest"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +23,8 @@ class RunRow:
     stated: frozenset[str]
     """The columns that are not empty."""
     status: str
-    first_stage_only: bool
-    """The memory figures are those of the first pipeline stage, and not of the peak stage."""
+    memory_stage: MemoryStage
+    """The pipeline stage that the memory figures are of."""
     memory_is_measured: bool
     emulated: bool = False
     switches: Cells = ()
@@ -30,6 +32,8 @@ class RunRow:
     tokens_per_s_per_device: float | None
     allocated_bytes: float | None
     reserved_bytes: float | None
+    device_bytes: float | None
+    """The peak as nvidia-smi shows it: the reserved memory, and the driver's context."""
     unread: tuple[str, ...]
     """A message for each measurement that is not a valid number."""
 
@@ -50,5 +54,10 @@ class RunRow:
             return None
         if self.status == "oom":
             return False
-        has_a_figure = self.tokens_per_s_per_device or self.allocated_bytes or self.reserved_bytes
+        has_a_figure = self.tokens_per_s_per_device or self.has_peak
         return True if self.finished and has_a_figure else None
+
+    @property
+    def has_peak(self) -> bool:
+        """Whether the run has a measured peak of any kind."""
+        return bool(self.allocated_bytes or self.reserved_bytes or self.device_bytes)

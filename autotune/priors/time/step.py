@@ -18,6 +18,7 @@ TIME_CATEGORIES = (
     *("reference", "generation"),
 )
 COLLECTIVES = ("tp", "cp", "ep", "pp")
+TRANSFERS = (*COLLECTIVES, "dp", "offload")
 KERNELS = ("matmul", "attention", "recompute", "reference")
 
 

@@ -1,0 +1,65 @@
+"""A run table's row may leave settings unstated. It then stands for several possible runs."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from autotune.frameworks.legality import legal_values
+from autotune.inputs.tables.run_row import RunRow
+from autotune.schema.recipe import Choice
+
+# The settings that people often change without saying so, with the values that they change to.
+OFTEN_UNSTATED: dict[str, tuple[Choice, ...]] = {
+    "recompute": ("none", "selective", "full"),
+    "zero": (0, 1),
+    "tp_overlap": (False, True),
+    "fused_loss": (False, True),
+    "moe_dispatcher": ("alltoall", "deepep"),
+    "compile": (False, True),
+}
+# Stating the one settles the other.
+SETTLED_BY = {"fused_loss": "loss_kernel", "recompute": "recompute_modules"}
+# The odds of each other value against the framework's default. They are assumed.
+ODDS_AGAINST_DEFAULT = 0.15
+# People seldom keep a setting that runs out of memory if another fits. This share is assumed too.
+KEPT_THOUGH_UNFIT = 0.05
+
+
+class PossibleRun(NamedTuple):
+    """One run that a row may describe, with its odds before memory is taken into account."""
+
+    row: RunRow
+    odds: float
+
+
+def possible_runs(row: RunRow) -> list[PossibleRun]:
+    """Return the row as it was read, and then with each unstated setting changed in turn."""
+    others = [*_with_other_recipes(row), *_with_other_jobs(row)]
+    return [PossibleRun(row, 1.0), *(PossibleRun(other, ODDS_AGAINST_DEFAULT) for other in others)]
+
+
+def weight_of(run: PossibleRun, fit_probability: float) -> float:
+    """Return a possible run's weight among its row's. It reads none of the row's results."""
+    return run.odds * (fit_probability + KEPT_THOUGH_UNFIT * (1 - fit_probability))
+
+
+def _with_other_recipes(row: RunRow) -> list[RunRow]:
+    values = row.recipe.values
+    rows = []
+    for field, choices in OFTEN_UNSTATED.items():
+        is_stated = field in row.stated or SETTLED_BY.get(field) in row.stated
+        if is_stated or values[field] not in choices:
+            continue
+        legal = legal_values(row.problem, field, values)
+        for value in choices:
+            if value != values[field] and legal.allows(value):
+                change: dict[str, Any] = {field: value}
+                rows.append(replace(row, recipe=replace(row.recipe, **change)))
+    return rows
+
+
+def _with_other_jobs(row: RunRow) -> list[RunRow]:
+    problem = row.problem
+    if "tf32" in row.stated or row.recipe.precision != "fp32" or not problem.cluster.tf32_tflops:
+        return []
+    job = replace(problem.job, tf32=not problem.tf32)
+    return [replace(row, problem=replace(problem, job=job))]

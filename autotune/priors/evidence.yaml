@@ -1,0 +1,94 @@
+# Written by scripts/fit_priors.py. evidence.py says what each key means.
+transfer_error: 0.4
+launch_error: 0.4
+experts_error: 0.2
+unseen_hardware_error: 0.25
+unseen_technique_error: 0.12
+seen:
+- a100-40gb
+- a100-80gb
+- a100-80gb-pcie
+- a5000
+- adapter=dora
+- adapter=lora
+- adapter=qlora
+- attention_kernel=math
+- b200
+- b300
+- compile=true
+- cp
+- cuda_graphs=true
+- dp_overlap=false
+- ep
+- expert_tp
+- experts on a100-80gb
+- experts on a100-80gb without expert parallelism
+- experts on b200
+- experts on b300
+- experts on gb200
+- experts on gb300
+- experts on h100
+- experts on mi355x
+- fused_loss=true
+- fused_norm=false
+- gb200
+- gb300
+- gh200
+- grad_dtype=bf16
+- grad_dtype=fp16
+- h100
+- h100-pcie
+- h200
+- l40s
+- loss_kernel=chunked
+- loss_kernel=fp32
+- loss_kernel=in_place
+- master_weights=false
+- mi300x
+- mi325x
+- mi355x
+- micro_batch
+- moe_dispatcher=deepep
+- moe_dispatcher=flex
+- more than 512 devices
+- more than 64 devices
+- offload=activations
+- offload=activations+optimizer
+- offload=activations+optimizer+parameters
+- offload=activations+parameters
+- offload=optimizer
+- offload=optimizer+parameters
+- offload=parameters
+- optimizer=adamw8bit
+- optimizer=muon
+- optimizer_in_backward=true
+- pp
+- pp_schedule=interleaved
+- precision=bf16
+- precision=fp16
+- precision=fp32
+- precision=fp8
+- precision=mxfp8
+- precision=nvfp4
+- recompute=attention
+- recompute=full
+- recompute=mlp
+- recompute=selective
+- rtx-pro-6000
+- rtx3090
+- rtx4090
+- rtx5060ti
+- rtx6000-ada
+- scaling=rowwise
+- scaling=tensorwise
+- sequence_parallel=true
+- sequences that differ in length
+- shard_group
+- sharding_backend=deepspeed
+- sharding_backend=fsdp1
+- sync_each_batch=false
+- tp
+- tp_overlap=true
+- v100
+- vpp
+- zero
