@@ -39,6 +39,16 @@ class Collective:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Reserve:
+    """This is what torch's caching allocator holds on a GPU beyond the peak of the live tensors."""
+
+    most_bytes: int
+    """What it holds if there is memory to spare."""
+    least_bytes: int
+    """What it holds even when memory is so short that it keeps emptying its cache."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageTrace:
     """This is what the first rank of a pipeline stage holds and sends in one step at full depth."""
 
@@ -46,6 +56,8 @@ class StageTrace:
     memory_bytes: dict[str, int]
     """The live tensors at the peak, by category."""
     collectives: tuple[Collective, ...]
+    reserve: Reserve | None = None
+    """It comes from a replay of the step's allocations, and is None if there was no replay."""
 
     @property
     def peak_bytes(self) -> int:
