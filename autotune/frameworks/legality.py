@@ -14,7 +14,15 @@ from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Choice, Recipe, as_typed
+from autotune.schema.recipe import (
+    IMPLIED_FIELDS,
+    RECIPE_FIELDS,
+    SIMPLEST,
+    Axes,
+    Choice,
+    Recipe,
+    as_typed,
+)
 from autotune.schema.request import Request
 
 # The built-in trainer keeps to this one's rules, whichever framework it stands in for.
@@ -113,10 +121,40 @@ def _within_trials(
 
 def default_value(problem: Problem, field: str, legal: Legal) -> Choice:
     """Return the framework's default for the field if that is legal, or else the simplest value."""
-    default = problem.framework.usual.get(field, getattr(SIMPLEST, field))
+    default = legal.default or problem.framework.usual.get(field, getattr(SIMPLEST, field))
     if legal.allows(default) or not legal.values:
         return default
     return legal.values[0]
+
+
+def _runnable_default(problem: Problem, field: str, earlier: Mapping[str, Choice]) -> Choice:
+    """Return the field's default, but never a usual value that the framework's release refuses."""
+    legal = legal_values(problem, field, earlier)
+    if field in problem.framework.usual:
+        limited = legal_values(problem, field, earlier, limited=True, unexportable=True)
+        if limited.values:
+            legal = limited
+    return default_value(problem, field, legal)
+
+
+def overruled_defaults(problem: Problem, axes: Axes) -> list[str]:
+    """Return the unstated fields whose usual value would rule out what is asked of a later one.
+
+    They are then null. For example, a usual `loss_kernel=chunked` yields to `fused_loss=false`.
+    """
+    overruled = []
+    for field, implied in IMPLIED_FIELDS.items():
+        usual, asked = problem.framework.usual.get(field), axes.get(implied, ())
+        if usual is None or axes.get(field, ()) != ():
+            continue
+        if asked is None or not all(map(_implied_values(problem, field, usual).allows, asked)):
+            overruled.append(field)
+    return overruled
+
+
+def _implied_values(problem: Problem, field: str, value: Choice) -> Legal:
+    """Return what this value leaves legal for the field that it implies."""
+    return apply_rule(RULES[IMPLIED_FIELDS[field]], problem, SIMPLEST.values | {field: value})
 
 
 def completed(problem: Problem, stated: Mapping[str, Choice], *, checked: bool = False) -> Recipe:
@@ -125,9 +163,11 @@ def completed(problem: Problem, stated: Mapping[str, Choice], *, checked: bool =
     If it is to be `checked`, raise BadInput at the first value that is illegal.
     """
     values: dict[str, Any] = dict(stated)
+    asked: Axes = {field: (value,) for field, value in stated.items()}
+    values |= dict.fromkeys(overruled_defaults(problem, asked))
     for field in RECIPE_FIELDS:
         if field not in values:
-            values[field] = default_value(problem, field, legal_values(problem, field, values))
+            values[field] = _runnable_default(problem, field, values)
         if checked:
             legal_values(problem, field, values).check(field, values[field])
     return Recipe(**values)
@@ -140,13 +180,17 @@ def adjusted(problem: Problem, recipe: Recipe, changes: Mapping[str, Choice]) ->
     a limit where the recipe broke none.
     """
     values: dict[str, Any] = replace(recipe, extra=()).values | dict(changes)
+    for field, implied in IMPLIED_FIELDS.items():
+        if implied in changes and field not in changes:
+            is_kept = _implied_values(problem, field, values[field]).allows(changes[implied])
+            values[field] = values[field] if is_kept else None
     for field, value in values.items():
         legal = legal_values(problem, field, values)
         if legal.allows(value):
             continue
         if field in changes or not legal.values:
             raise BadInput(legal.refusal(field, value))
-        values[field] = default_value(problem, field, legal)
+        values[field] = _runnable_default(problem, field, values)
     changed = Recipe(**values, extra=recipe.extra)
     refusal = unlaunchable(problem, changed)
     if refusal and not unlaunchable(problem, recipe):

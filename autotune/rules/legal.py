@@ -27,10 +27,18 @@ class Legal:
     """The values that `auto` tries, if it does not try them all."""
     alike: bool = False
     """They all run the same here, so one stands for the rest."""
+    has_no_effect: bool = False
+    """The field means nothing here. So any value is taken, and of several only the default."""
+    null_means: Choice = None
+    """The value that null stands for here. Only one of the two is tried."""
+    default: Choice = None
+    """The default here, if an earlier field overrules the framework's."""
     allows_any: bool = False
     """The values are only examples."""
     implied: bool = False
     """An earlier field has decided this one, so a profile's choices for it do not count."""
+    is_long: bool = False
+    """The values are too many to list in a message, which lists those that are searched."""
     wider: "Legal | None" = None
     """What was legal before this rule narrowed it."""
 
@@ -57,10 +65,15 @@ class Legal:
         broken = self
         while broken.wider and not any(map(broken.wider.allows, refused)):
             broken = broken.wider
-        suggestion = (
-            f"Legal values: {as_typed(*self.values)}." if self.values else "No value is legal."
-        )
-        return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {suggestion}"
+        return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {self._listed()}"
+
+    def _listed(self) -> str:
+        if not self.values:
+            return "No value is legal."
+        if self.is_long:
+            examples = filter(self.allows, self.searched or ())
+            return f"Legal values include: {as_typed(*examples)}."
+        return f"Legal values: {as_typed(*self.values)}."
 
 
 @cache

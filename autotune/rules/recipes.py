@@ -11,19 +11,24 @@ from typing import Literal, get_args, get_origin, get_type_hints
 from autotune.rules.hybrids import broken_cp_rule, sizes_split_by_tp
 from autotune.rules.legal import Legal
 from autotune.schema.formats import computing_format
-from autotune.schema.layer_pattern import ATTENTION
+from autotune.schema.layer_pattern import ATTENTION, MLP
 from autotune.schema.offload import PARAMETERS_ONLY, OffloadPart, offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
+    FP8_PRECISIONS,
     FP8_SCALINGS,
     LOW_PRECISIONS,
     RECIPE_FIELDS,
+    Dispatcher,
+    ExpertKernel,
     LossKernel,
     Precision,
     Recipe,
     Recompute,
     ShardingBackend,
+    expert_tp_size,
 )
+from autotune.schema.recompute_modules import RECOMPUTE_MODULES, combinations_of, joined_modules
 from autotune.schema.routing import EXPERT_TILE
 
 SHORTEST_CP_SHARD = 1024  # tokens; splitting a sequence finer is legal, and never pays
@@ -31,6 +36,7 @@ LARGEST_SEARCHED_TP = 16
 MOST_SEARCHED_CHUNKS = 12
 SENSITIVE_LAYER_SHARE = 0.15  # the share at the end that `auto` tries in BF16
 FEWEST_ROUNDED_TOKENS = 2 * EXPERT_TILE  # SonicMoE, arXiv 2512.14080
+NO_EXPERTS = "the model has no experts"
 
 Rule = Callable[..., Legal]
 
@@ -59,6 +65,15 @@ def micro_batches_of(problem: Problem, tp: int, cp: int, pp: int, micro_batch: i
 
 def _switch(can_be_on: bool, rule: str) -> Legal:
     return Legal((False, True) if can_be_on else (False,), rule)
+
+
+def _is_gpu(problem: Problem) -> bool:
+    return problem.cluster.platform in ("cuda", "rocm")
+
+
+def _has_replicas(problem: Problem, tp: int, pp: int) -> bool:
+    """Return whether several data-parallel or context-parallel ranks have the same weights."""
+    return problem.cluster.devices > tp * pp
 
 
 @_rule
@@ -169,7 +184,7 @@ def _pp_schedule(problem: Problem, pp: int, vpp: int) -> Legal:
 def _ep(problem: Problem, tp: int, pp: int) -> Legal:
     experts, devices = problem.model.experts, problem.cluster.devices // pp
     if not experts:
-        return Legal((1,), "the model has no experts")
+        return Legal((1,), NO_EXPERTS)
     return Legal(
         tuple(ep for ep in divisors(math.gcd(experts, devices)) if ep % tp == 0 or tp % ep == 0),
         f"ep must divide model.experts={experts} and cluster.devices / pp = {devices}, "
@@ -178,11 +193,36 @@ def _ep(problem: Problem, tp: int, pp: int) -> Legal:
 
 
 @_rule
-def _expert_tp(problem: Problem, pp: int, ep: int) -> Legal:
+def _expert_tp(problem: Problem, tp: int, pp: int, ep: int) -> Legal:
     model, devices = problem.model, problem.cluster.devices // (pp * ep)
     if not model.experts:
-        return Legal((None,), "the model has no experts")
-    return Legal((None, *divisors(math.gcd(devices, model.expert_ffn_hidden))))
+        return Legal((None,), NO_EXPERTS)
+    sizes = divisors(math.gcd(devices, model.expert_ffn_hidden))
+    return Legal(
+        (None, *sizes),
+        f"expert_tp must divide model.expert_ffn_hidden={model.expert_ffn_hidden} "
+        f"and cluster.devices / (pp x ep) = {devices}",
+        searched=(None, *(size for size in sizes if size in (1, tp))),
+        null_means=expert_tp_size(tp, ep, None),
+    )
+
+
+@_rule
+def _expert_kernel(problem: Problem) -> Legal:
+    if not problem.model.experts:
+        return Legal(("grouped",), NO_EXPERTS)
+    return Legal(get_args(ExpertKernel))
+
+
+@_rule
+def _moe_dispatcher(problem: Problem, tp: int, ep: int, expert_tp: int | None) -> Legal:
+    if not problem.model.experts:
+        return Legal(("alltoall",), NO_EXPERTS)
+    rule = "DeepEP and HybridEP need a GPU, and an ep or an expert_tp above 1"
+    stays_on_the_rank = ep * expert_tp_size(tp, ep, expert_tp) == 1
+    if stays_on_the_rank or not _is_gpu(problem):
+        return Legal(("alltoall", "allgather"), rule, has_no_effect=stays_on_the_rank)
+    return Legal(get_args(Dispatcher), searched=("alltoall", "allgather", "deepep", "hybridep"))
 
 
 @_rule
@@ -209,6 +249,12 @@ def _tp_overlap(problem: Problem, sequence_parallel: bool) -> Legal:
 
 
 @_rule
+def _sharding_backend(problem: Problem) -> Legal:
+    backends, own = get_args(ShardingBackend), problem.framework.sharding
+    return Legal((None, *backends), null_means=own if own in backends else None)
+
+
+@_rule
 def _offload(problem: Problem) -> Legal:
     cluster = problem.cluster
     if cluster.platform == "mps":
@@ -232,17 +278,12 @@ def _offload(problem: Problem) -> Legal:
 
 @_rule
 def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
-    nothing_to_shard = problem.cluster.devices == tp * pp  # there is one data-parallel rank
+    nothing_to_shard = not _has_replicas(problem, tp, pp)
     if "parameters" in offloaded(offload) and not nothing_to_shard:
         return Legal((3,), "streaming parameters needs zero=3")
     # A pipeline keeps its gathered weights, which makes stages 2 and 3 the same.
     searched = (0, 1, 3) if pp > 1 else None
     return Legal((0, 1, 2, 3), "ZeRO has stages 0 to 3", searched=searched, alike=nothing_to_shard)
-
-
-@_rule
-def _sharding_backend(problem: Problem, zero: int) -> Legal:
-    return Legal((None, *get_args(ShardingBackend)))
 
 
 def _at_link_boundaries(problem: Problem, tp: int, groups: tuple[int, ...]) -> list[int]:
@@ -280,8 +321,56 @@ def _secondary_shard_group(
 
 
 @_rule
+def _sync_each_batch(
+    problem: Problem,
+    tp: int,
+    cp: int,
+    pp: int,
+    micro_batch: int,
+    sharding_backend: str | None,
+    zero: int,
+) -> Legal:
+    if sharding_backend == "deepspeed":
+        return Legal((True,), "DeepSpeed reduces sharded gradients after every micro-batch")
+    accumulates = micro_batches_of(problem, tp, cp, pp, micro_batch) > 1
+    matters = accumulates and zero >= 2 and _has_replicas(problem, tp, pp)
+    # Whole gradients undo much of the sharding, so only a framework that defaults to them tries.
+    is_usual = problem.framework.usual.get("sync_each_batch") is False
+    return Legal((True, False), searched=None if is_usual else (True,), has_no_effect=not matters)
+
+
+@_rule
+def _sharded_loading(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
+    matters = zero >= 2 and _has_replicas(problem, tp, pp)
+    return Legal((True, False), has_no_effect=not matters)
+
+
+@_rule
+def _dp_overlap(problem: Problem, tp: int, pp: int) -> Legal:
+    return Legal((True, False), has_no_effect=not _has_replicas(problem, tp, pp))
+
+
+@_rule
 def _recompute_modules(problem: Problem) -> Legal:
-    return Legal((None,), allows_any=True)
+    model = problem.model
+    is_there = {
+        "core_attn": model.has(ATTENTION),
+        "mla_up_proj": model.kv_lora_rank,
+        "moe_act": model.experts,
+        "layernorm": True,
+        "mlp": model.has(MLP),
+        "moe": model.experts,
+        "shared_experts": model.experts and model.shared_expert_ffn_hidden,
+    }
+    modules = tuple(name for name in RECOMPUTE_MODULES if is_there[name])
+    # These cost little to work out again, so they are also tried together.
+    cheap = joined_modules(set(modules) & {"mla_up_proj", "moe_act", "layernorm"})
+    return Legal(
+        (None, *combinations_of(modules)),
+        f"the model has only the modules {', '.join(modules)}",
+        searched=tuple(dict.fromkeys((None, *modules, cheap))),
+        is_long=True,
+    )
 
 
 @_rule
@@ -305,15 +394,17 @@ def _recompute_share(problem: Problem, recompute: str) -> Legal:
 @_rule
 def _loss_kernel(problem: Problem) -> Legal:
     kernels = get_args(LossKernel)
-    return Legal((None, *kernels), searched=kernels)
+    offered = problem.framework.choices.get("loss_kernel", kernels)
+    # Null is always one of the others, so it is searched only if the profile names none.
+    return Legal((None, *kernels), searched=tuple(filter(None, offered)) or (None,))
 
 
 @_rule
 def _fused_loss(problem: Problem, loss_kernel: str | None) -> Legal:
     if loss_kernel is None:
         return Legal((False, True))
-    if loss_kernel == "in_place":  # some call it fused, and some do not
-        return Legal((False, True), alike=True)
+    if loss_kernel == "in_place":  # Some call it fused, and some do not.
+        return Legal((False, True), has_no_effect=True)
     is_fused = loss_kernel == "chunked"
     rule = f"loss_kernel={loss_kernel} is {'a' if is_fused else 'no'} fused loss"
     return Legal((is_fused,), rule, implied=True)
@@ -364,31 +455,62 @@ def _bf16_last_layers(problem: Problem, precision: str) -> Legal:
 
 
 @_rule
+def _fp8_param_gather(problem: Problem, zero: int, precision: str) -> Legal:
+    return _switch(
+        zero > 0 and precision in FP8_PRECISIONS,
+        "gathering weights in FP8 needs zero above 0, and precision=fp8 or mxfp8",
+    )
+
+
+@_rule
 def _master_weights(problem: Problem, precision: str) -> Legal:
     values = (True,) if precision == "fp32" else (True, False)
     return Legal(values, "fp32 weights are their own master")
 
 
 @_rule
-def _grad_dtype(problem: Problem, precision: Precision, master_weights: bool) -> Legal:
+def _grad_dtype(
+    problem: Problem, sharding_backend: str | None, precision: Precision, master_weights: bool
+) -> Legal:
     dtype = computing_format(precision)
     return Legal(
         (dtype, "fp32") if master_weights and dtype != "fp32" else (dtype,),
         "gradients have the dtype of the weights that compute, or of the master weights",
+        default=dtype if sharding_backend == "deepspeed" else None,  # its grad_accum_dtype
     )
 
 
 @_rule
 def _compile(problem: Problem) -> Legal:
-    is_gpu = problem.cluster.platform in ("cuda", "rocm")
-    return Legal((False, True), searched=None if is_gpu else (False,))
+    return Legal((False, True), searched=None if _is_gpu(problem) else (False,))
+
+
+@_rule
+def _moe_overlap(
+    problem: Problem, tp: int, cp: int, pp: int, micro_batch: int, ep: int, moe_dispatcher: str
+) -> Legal:
+    has_neighbour = micro_batches_of(problem, tp, cp, pp, micro_batch) > 1
+    if ep == 1 or moe_dispatcher == "allgather" or not _is_gpu(problem):
+        return Legal(
+            (False,), "it needs a GPU, an ep above 1, and a moe_dispatcher other than allgather"
+        )
+    # A step's only micro-batch has no other to run beside.
+    return Legal((False, True), has_no_effect=not has_neighbour)
+
+
+@_rule
+def _cuda_graphs(problem: Problem) -> Legal:
+    return _switch(
+        _is_gpu(problem) and not problem.job.padded,
+        "CUDA graphs need a GPU, and micro-batches of one shape, which padded job.lengths lack",
+    )
 
 
 @_rule
 def _token_rounding(problem: Problem, tp: int, cp: int, micro_batch: int, ep: int) -> Legal:
     model = problem.model
     if not model.experts:
-        return Legal((False,), "the model has no experts")
+        return Legal((False,), NO_EXPERTS)
     rank_tokens = micro_batch * problem.job.example_len // (cp * min(tp, ep))
     expert_tokens = rank_tokens * model.experts_per_token // model.experts
     return _switch(

@@ -9,6 +9,8 @@ from autotune.schema.tasks import TASKS, TaskName
 
 HYPERPARAMETERS = ("learning_rate", "adam_eps", "grad_clip", "seed", "lora_rank", "lora_targets")
 """The settings that a user's script has values of its own for."""
+STATED_DROPOUT = "dropout"
+"""The name in `job.stated` of `model.dropout`, the one hyperparameter that the model holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +127,7 @@ class Job:
         if not 0 <= self.seed < 2**32:
             raise BadInput(f"job.seed={self.seed} must be from 0 to {2**32 - 1}.")
         for name in self.stated:
-            if name not in HYPERPARAMETERS:
+            if name not in (*HYPERPARAMETERS, STATED_DROPOUT):
                 raise BadInput(f"job.stated has {name}. {suggest(name, HYPERPARAMETERS)}")
 
     def _check_task(self) -> None:

@@ -97,7 +97,10 @@ class Problem:
 
     def label(self, recipe: Recipe) -> str:
         """Return the recipe's short name, beside the framework's default recipe."""
-        return recipe.label_beside(self.framework.default_recipe)
+        default = self.framework.default_recipe
+        if not self.model.experts:
+            default = replace(default, expert_kernel=recipe.expert_kernel)
+        return recipe.label_beside(default)
 
     def complexity(self, recipe: Recipe) -> tuple[int, ...]:
         """Return a key that sorts the simplest recipe first."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.offload import OffloadPart as OffloadPart
@@ -23,6 +23,7 @@ ExpertKernel = Literal["grouped", "loop"]
 Dispatcher = Literal["alltoall", "allgather", "deepep", "hybridep", "flex"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
+FP8_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
 # These step whole matrices.
 MATRIX_OPTIMIZERS: tuple[Optimizer, ...] = ("galore", "galore8bit", "muon")
@@ -42,6 +43,38 @@ EXTRA_PREFIX = "extra."
 def _has_other_gradients(recipe: "Recipe", default: "Recipe") -> bool:
     """Return whether one of the two keeps fp32 gradients and the other 16-bit ones."""
     return recipe.master_weights and (recipe.grad_dtype == "fp32") != (default.grad_dtype == "fp32")
+
+
+def _differs_where(
+    name: str, matters: Callable[["Recipe"], object]
+) -> Callable[["Recipe", "Recipe"], bool]:
+    """Return the test that a recipe differs from the default in a field that matters to it.
+
+    A field that is turned on is taken to matter.
+    """
+
+    def differs(recipe: "Recipe", default: "Recipe") -> bool:
+        value = getattr(recipe, name)
+        is_on = value != getattr(SIMPLEST, name)
+        return value != getattr(default, name) and bool(is_on or matters(recipe))
+
+    return differs
+
+
+def _splits_experts(recipe: "Recipe") -> bool:
+    return recipe.ep > 1
+
+
+def _shards_gradients(recipe: "Recipe") -> bool:
+    return recipe.zero >= 2
+
+
+def _may_skip_syncs(recipe: "Recipe") -> bool:
+    return _shards_gradients(recipe) and recipe.sharding_backend != "deepspeed"
+
+
+def _multiplies_in_fp8(recipe: "Recipe") -> bool:
+    return recipe.precision in FP8_PRECISIONS
 
 
 def _has_other_loss(recipe: "Recipe", default: "Recipe") -> bool:
@@ -126,7 +159,9 @@ class Recipe:
     """One grouped matmul runs all the experts, or Python loops over them, as in Transformers 4."""
 
     moe_dispatcher: Dispatcher = recipe_field(
-        "alltoall", Label("{}", 66, "when_not_default"), costs=("layer",)
+        "alltoall",
+        Label("{}", 66, _differs_where("moe_dispatcher", _splits_experts)),
+        costs=("layer",),
     )
     """How tokens reach their experts. `flex` is Megatron's name for either DeepEP or HybridEP."""
 
@@ -137,6 +172,14 @@ class Recipe:
 
     tp_overlap: bool = recipe_field(False, Label("+overlap"), refines="tp", costs=("layer",))
     """The collectives of tp run beside its matmuls."""
+
+    sharding_backend: ShardingBackend | None = recipe_field(
+        None,
+        Label({name: name for name in get_args(ShardingBackend)}, 82, "when_not_default"),
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """The library that shards. Null means the framework's own, which is `framework.sharding`."""
 
     offload: str = recipe_field(
         "none",
@@ -159,11 +202,6 @@ class Recipe:
     )
     """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, 3 (FSDP) everything."""
 
-    sharding_backend: ShardingBackend | None = recipe_field(
-        None, Label("{}", 82, "when_not_default"), costs=("weights",), changes_checkpoints=True
-    )
-    """The library that shards. Null means the framework's own, which is `framework.sharding`."""
-
     shard_group: int | None = recipe_field(
         None,
         Label("/{}"),
@@ -181,7 +219,11 @@ class Recipe:
 
     sync_each_batch: bool = recipe_field(
         True,
-        Label({True: "sync-each-batch", False: "no-sync"}, 92, "when_not_default"),
+        Label(
+            {True: "sync-each-batch", False: "no-sync"},
+            92,
+            _differs_where("sync_each_batch", _may_skip_syncs),
+        ),
         costs=("weights",),
         saves_memory=True,
     )
@@ -190,7 +232,11 @@ class Recipe:
 
     sharded_loading: bool = recipe_field(
         True,
-        Label({True: "sharded-loading", False: "whole-loading"}, 94, "when_not_default"),
+        Label(
+            {True: "sharded-loading", False: "whole-loading"},
+            94,
+            _differs_where("sharded_loading", _shards_gradients),
+        ),
         costs=(),
         saves_memory=True,
     )
@@ -212,7 +258,7 @@ class Recipe:
     """FlashAttention, its first version, or unfused attention that keeps its scores."""
 
     recompute_modules: str | None = recipe_field(
-        None, Label("({})", 102), costs=("layer",), in_published_runs=(None,)
+        None, Label("({})", 102), implies="recompute", costs=("layer",), in_published_runs=(None,)
     )
     """What `recompute=selective` works out again, by Megatron's names joined by +: core_attn,
     mla_up_proj, moe_act, layernorm, mlp, moe and shared_experts. Stating it implies that mode."""
@@ -235,7 +281,7 @@ class Recipe:
     """Each RMSNorm is one kernel."""
 
     loss_kernel: LossKernel | None = recipe_field(
-        None, Label("{}-loss", 138, "when_not_default"), costs=("layer",)
+        None, Label("{}-loss", 138), implies="fused_loss", costs=("layer",)
     )
     """The cross-entropy: torch's on `fp32` or on `bf16` logits, one that works `in_place`, or one
     that holds a `chunked` part of them. Null means what the framework has for `fused_loss`."""
@@ -292,7 +338,11 @@ class Recipe:
 
     fp8_param_gather: bool = recipe_field(
         False,
-        Label({True: "fp8-gather", False: "bf16-gather"}, 205, "when_not_default"),
+        Label(
+            {True: "fp8-gather", False: "bf16-gather"},
+            205,
+            _differs_where("fp8_param_gather", _multiplies_in_fp8),
+        ),
         costs=("weights",),
         changes_checkpoints=True,
     )
@@ -313,7 +363,11 @@ class Recipe:
 
     moe_overlap: bool = recipe_field(
         False,
-        Label({True: "moe-overlap", False: "no-moe-overlap"}, 68, "when_not_default"),
+        Label(
+            {True: "moe-overlap", False: "no-moe-overlap"},
+            68,
+            _differs_where("moe_overlap", _splits_experts),
+        ),
         costs=("layer",),
     )
     """The experts' traffic runs beside the compute of another micro-batch."""
@@ -446,6 +500,9 @@ def _last_resorts_first(names: Iterable[str]) -> tuple[str, ...]:
 
 RECIPE_FIELDS = tuple(DECLARATIONS)
 SIZE_FIELDS = fields_that(lambda declared: declared.positive)
+IMPLIED_FIELDS = {
+    name: declared.implies for name, declared in DECLARATIONS.items() if declared.implies
+}
 LOSSY_FIELDS = _last_resorts_first(fields_that(lambda declared: declared.lossy))
 # All that decides what a recipe learns: the lossy fields, and those that refine one.
 LEARNING_FIELDS = fields_that(lambda declared: declared.lossy or declared.refines in LOSSY_FIELDS)
@@ -454,6 +511,11 @@ LAST_RESORTS_FIRST = _last_resorts_first(
     fields_that(lambda declared: declared.last_resort is not None)
 )
 SIMPLEST = Recipe()
+
+
+def expert_tp_size(tp: int, ep: int, expert_tp: int | None) -> int:
+    """Return the ranks that split each expert's matrices."""
+    return expert_tp or max(1, tp // ep)
 
 
 def as_typed(*values: Choice) -> str:

@@ -38,6 +38,8 @@ class Declaration:
     label: Label
     refines: str | None = None
     """The field without which this one means nothing. Its word is joined to that field's."""
+    implies: str | None = None
+    """The later field that this one decides, unless it is null."""
     lossy: tuple[Choice, ...] = ()
     """The values that change what is learned."""
     positive: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from itertools import combinations
 from typing import Literal, get_args
 
 from autotune.schema.errors import BadInput, suggest
@@ -29,3 +30,10 @@ def joined_modules(names: Iterable[str]) -> str:
                 f"{name or 'nothing'}. {suggest(name, RECOMPUTE_MODULES)} Join several with +."
             )
     return "+".join(name for name in RECOMPUTE_MODULES if name in names)
+
+
+@cache
+def combinations_of(modules: tuple[str, ...]) -> tuple[str, ...]:
+    """Return every value that names some of these modules, the shortest first."""
+    counts = range(1, len(modules) + 1)
+    return tuple(joined_modules(some) for count in counts for some in combinations(modules, count))

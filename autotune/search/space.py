@@ -6,12 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from autotune.frameworks.legality import default_value, fields_read, legal_values
+from autotune.frameworks.legality import (
+    default_value,
+    fields_read,
+    legal_values,
+    overruled_defaults,
+)
 from autotune.priors.columns import Indices, Recipes
 from autotune.rules.legal import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed
+from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed, in_order
 
 MAX_RECIPES = 5_000_000
 
@@ -73,6 +78,7 @@ def _build_space(
     legal_values_of = partial(
         legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable
     )
+    axes = axes | dict.fromkeys(overruled_defaults(problem, axes), (None,))
     recipes = Recipes(1, {}, {})
     most_lenient: dict[str, Legal] = {}  # of each field's rules, the one that is worth quoting
     for field in RECIPE_FIELDS:
@@ -87,6 +93,8 @@ def _build_space(
         if not any(values_by_group):
             raise BadInput(most_lenient[field].refusal(field, *(axes[field] or ())))
         recipes = _branch(recipes, field, values_by_group, group_of_row)
+        if field == "zero":
+            recipes = _with_one_unsharded(problem, recipes)
 
     notes = [
         _note_left_out(field, asked, recipes, most_lenient[field])
@@ -105,7 +113,27 @@ def _values_to_try(
     elif not asked:
         asked = (default_value(problem, field, legal),)
     allowed = [value for value in asked if legal.allows(value)]
-    return allowed[:1] if legal.alike else allowed
+    if len(allowed) < 2:
+        return allowed
+    default = default_value(problem, field, legal)
+    if legal.has_no_effect and default in allowed:
+        return [default]
+    if legal.alike or legal.has_no_effect:
+        return allowed[:1]
+    if legal.null_means and {None, legal.null_means} <= set(allowed):
+        allowed.remove(None if default == legal.null_means else legal.null_means)
+    return allowed
+
+
+def _with_one_unsharded(problem: Problem, recipes: Recipes) -> Recipes:
+    """Return the recipes with zero=0 under only one version of FSDP, which then does not run."""
+    backends = in_order(recipes.values_of("sharding_backend") - {"deepspeed"})
+    if len(backends) < 2:
+        return recipes
+    usual = problem.framework.usual.get("sharding_backend")
+    kept = usual if usual in backends else backends[0]
+    is_needed = ~recipes.have("zero", 0) | recipes.have("sharding_backend", kept, "deepspeed")
+    return recipes.take(np.flatnonzero(is_needed))
 
 
 def _branch(
@@ -136,7 +164,9 @@ def _note_left_out(
     illegal = [value for value in unreached if not legal.allows(value)]
     if illegal:
         return f"Left out: {legal.refusal(field, *illegal)}"
-    if unreached and not legal.alike:
+    if legal.null_means:
+        unreached = [value for value in unreached if value not in (None, legal.null_means)]
+    if unreached and not (legal.alike or legal.has_no_effect):
         return (
             f"Left out: recipe.{field}={as_typed(*unreached)} is in no legal recipe "
             "with the other axes."

@@ -38,6 +38,7 @@ NOT_ESTIMATE_INPUTS = (
     "cluster.disk_path",
     "framework.name",
     "framework.aliases",
+    "framework.version",
     "framework.target",
     "framework.time_error",
     "framework.memory_error",

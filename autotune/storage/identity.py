@@ -7,6 +7,7 @@ from typing import Any
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
+from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.lengths import Lengths
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST
@@ -67,6 +68,8 @@ def _workload_identity(request: Request) -> Identity:
             if value != field.default and key not in (*LABELS, *OF_THE_CONFIG):
                 identity[key] = value
     model = request.problem.model
+    if model.profiled and STATED_DROPOUT not in job.stated:
+        identity.pop("model.dropout", None)  # It is the config's, which earlier releases ignored.
     builds_config = model.architecture or request.problem.trials_in_transformers
     if model.profiled and builds_config:
         config = json.dumps(model.profiled.config, sort_keys=True)

@@ -61,6 +61,9 @@ def _problem_columns(problem: Problem) -> dict[str, Any]:
         "mean_length": round(job.lengths.mean, 2) if job.lengths else None,
         "max_length": job.lengths.max if job.lengths else None,
         "packing": job.packing,
+        "group_by_length": job.group_by_length,
+        "kbit_upcast": job.kbit_upcast,
+        "tf32": job.tf32,
         **{column: getattr(job, column) for column in TASK_COLUMNS},
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
         "device": cluster.device,
@@ -68,6 +71,8 @@ def _problem_columns(problem: Problem) -> dict[str, Any]:
         "devices_per_node": cluster.devices_on_a_node,
         "device_memory_gib": cluster.memory_bytes / GIB,
         "nic_gbps_per_node": cluster.nic_gbps_per_node,
+        "link_gb_per_s": cluster.link_gb_per_s,
+        "host_memory_gib": cluster.host_memory_bytes / GIB if cluster.host_memory_bytes else None,
     }
 
 

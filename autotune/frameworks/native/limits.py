@@ -14,6 +14,7 @@ from autotune.rules.recipes import RULES, divisors, micro_batches_of
 from autotune.schema.adapters import targets_beyond_default
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
+from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.offload import PARAMETERS_ONLY, offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import matrices, passed_over
@@ -349,6 +350,11 @@ def _only_estimated(problem: Problem) -> list[str]:
         "latent attention with model.qk_norm": model.kv_lora_rank and model.qk_norm != "none",
         "latent attention with model.qkv_bias": model.kv_lora_rank and model.qkv_bias,
         f"an odd model.rope_head_dim={model.rope_head_dim}": model.rope_head_dim % 2,
+        # The dropout of a config.json is left out with a note, and one that was typed is refused.
+        f"model.dropout={model.dropout}": model.dropout and STATED_DROPOUT in job.stated,
+        "job.group_by_length=true": job.group_by_length and job.padded,
+        "job.kbit_upcast=true": job.kbit_upcast and job.adapter == "qlora",
+        "job.tf32=true": job.tf32,
     }
     return [setting for setting, is_set in unsupported.items() if is_set]
 

@@ -14,7 +14,7 @@ from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import reduced_section
 from autotune.inputs.config.typed import convert
 from autotune.schema.errors import BadInput
-from autotune.schema.job import HYPERPARAMETERS
+from autotune.schema.job import HYPERPARAMETERS, STATED_DROPOUT
 
 ADAPTER_KEYS = ("adapter", "lora_rank", "lora_targets")
 
@@ -39,6 +39,8 @@ def with_values(
             check_override(key, value, presets)
             _set_value(config, key, value)
     _mark_as_stated(config["job"], [name for name in HYPERPARAMETERS if f"job.{name}" in values])
+    if "model.dropout" in values:
+        _mark_as_stated(config["job"], [STATED_DROPOUT])
     return _resolved(config), notes
 
 
