@@ -12,7 +12,7 @@ from autotune.priors.mechanisms.context_parallel import CONTEXT_PARALLEL
 from autotune.priors.mechanisms.loss import loss_of
 from autotune.priors.mechanisms.pipeline_runtime import PIPELINE_RUNTIMES
 from autotune.priors.mechanisms.rl_sharding import RL_SHARDINGS
-from autotune.priors.mechanisms.sharding import SHARDINGS
+from autotune.priors.mechanisms.sharding import sharding_of
 from autotune.schema.adapters import adapted
 from autotune.schema.offload import OffloadPart, offloaded
 from autotune.schema.problem import Problem
@@ -60,11 +60,17 @@ class Layouts:
         self.frozen = job.adapter != "none"
         self.on_cpu = problem.cluster.platform == "cpu"
         self.native_code = framework.model_code == "native"
-        self.sharding = SHARDINGS[framework.sharding](self)
+        self.sharding = sharding_of(self)
         self.pipeline_runtime = PIPELINE_RUNTIMES[framework.pipeline_runtime]
         self.context_parallel = CONTEXT_PARALLEL[framework.context_parallel]
         self.loss = loss_of(self)
-        self.rl_sharding = RL_SHARDINGS[framework.rl_sharding]
+        self.rl_sharding = RL_SHARDINGS[self.sharding_backend or framework.rl_sharding]
+
+    @cached_property
+    def sharding_backend(self) -> str | None:
+        """The library that the recipes name. They must all name the same, or none."""
+        (backend,) = self.recipes.values_of("sharding_backend")
+        return None if backend is None else str(backend)
 
     @cached_property
     def seq_len(self) -> Column:

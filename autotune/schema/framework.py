@@ -18,6 +18,13 @@ OVERHEADS = (
     "exposed_share",
     "activation_factor",
 )
+DEEPSPEED_SIZES = (
+    "deepspeed_reduce_bucket",
+    "deepspeed_prefetch_bucket",
+    "deepspeed_max_live_parameters",
+    "deepspeed_max_reuse_distance",
+    "deepspeed_sub_group",
+)
 LABELS = ("name", "aliases", "version")
 NOT_HOW_IT_WORKS = (*LABELS, "choices", "needs", "usual", *OVERHEADS, "time_error", "memory_error")
 
@@ -68,8 +75,9 @@ class Framework:
     model_code: ModelCode = "generic"
     """Whose layers run. Those of the built-in trainer are known tensor by tensor, and so are those
     of transformers for a model that was read from a config.json."""
-    sharding: Literal["generic", "fsdp2"] = "generic"
-    """The library that gathers weights and reduces gradients."""
+    sharding: Literal["generic", "flat_buffers", "fsdp1", "fsdp2", "deepspeed"] = "generic"
+    """The library that gathers weights and reduces gradients, unless `recipe.sharding_backend`
+    names another. `flat_buffers` is textbook ZeRO, as in Megatron, and `generic` means the same."""
     pipeline_runtime: Literal["generic", "torch"] = "generic"
     """What runs the pipeline's schedule. `torch` is torch.distributed.pipelining."""
     context_parallel: Literal["ring", "all_to_all"] = "ring"
@@ -83,7 +91,8 @@ class Framework:
     offload_runtime: Literal["generic", "per_tensor"] = "generic"
     """How state is offloaded. `per_tensor` sends each gradient to the host once it is ready."""
     rl_sharding: Literal["deepspeed", "fsdp1", "fsdp2"] = "deepspeed"
-    """The library with which TRL shards a reference model, and gathers weights to generate."""
+    """The library with which TRL shards a reference model, and gathers weights to generate,
+    unless `recipe.sharding_backend` names another."""
 
     # How it works, from its source code.
     vocab_multiple: int = 1
@@ -108,6 +117,18 @@ class Framework:
     """Under `qlora` it casts the weights that are not quantised to fp32, unless the job says."""
     tf32: bool = False
     """Its fp32 matmuls run in TF32, unless the job says."""
+
+    # DeepSpeed's own settings. Sizes count elements.
+    deepspeed_reduce_bucket: int | None = None
+    """DeepSpeed's `reduce_bucket_size`. Null is the Trainer's "auto", the hidden size squared."""
+    deepspeed_prefetch_bucket: int | None = None
+    """Its `stage3_prefetch_bucket_size`. Null is "auto", 0.9 of the hidden size squared."""
+    deepspeed_max_live_parameters: int = 10**9
+    """Its `stage3_max_live_parameters`: it prefetches no more once so many are gathered."""
+    deepspeed_max_reuse_distance: int = 10**9
+    """Its `stage3_max_reuse_distance`: a weight stays gathered if its next use is so near."""
+    deepspeed_sub_group: int = 10**9
+    """Its `sub_group_size`: ZeRO-3 steps so many of a rank's parameters at a time."""
 
     # The overheads, which scripts/fit_priors.py fits.
     kernel_factor: float = 1.0
@@ -138,6 +159,9 @@ class Framework:
         require_positive("framework", **{name: getattr(self, name) for name in positive})
         if not 0 <= self.exposed_share <= 1:
             raise BadInput(f"framework.exposed_share={self.exposed_share} must be from 0 to 1.")
+        for name in DEEPSPEED_SIZES:
+            if (getattr(self, name) or 0) < 0:
+                raise BadInput(f"framework.{name}={getattr(self, name)} must not be negative.")
         self._check_recipe_fields()
 
     def _check_recipe_fields(self) -> None:

@@ -76,7 +76,17 @@ class Sharding:
     def reduces_each_micro_batch(self) -> Column:
         """Whether gradients are reduced after every micro-batch, and not once a step."""
         layouts = self._layouts
-        return ((layouts.zero >= 2) & (layouts.pp == 1)) | layouts.offloads_per_tensor
+        scatters = (layouts.zero >= 2) & (layouts.pp == 1) & ~self.defers_reduction
+        return scatters | layouts.offloads_per_tensor
+
+    @cached_property
+    def defers_reduction(self) -> Column:
+        """Whether `no_sync` keeps whole gradients until the step's last micro-batch."""
+        layouts = self._layouts
+        skips_sync = layouts.recipes.have("sync_each_batch", False)
+        if not np.any(skips_sync):
+            return np.False_
+        return skips_sync & (layouts.zero >= 2) & (layouts.pp == 1) & (layouts.micro_batches > 1)
 
     @cached_property
     def sums_late(self) -> Column:
@@ -140,4 +150,15 @@ class Fsdp2(Sharding):
         return np.where(one_by_one, passing, stage.largest_layer)
 
 
-SHARDINGS = {"generic": Sharding, "fsdp2": Fsdp2}
+SHARDINGS = {
+    "generic": Sharding,
+    "flat_buffers": Sharding,
+    "fsdp1": Sharding,
+    "fsdp2": Fsdp2,
+    "deepspeed": Sharding,
+}
+
+
+def sharding_of(layouts: "Layouts") -> Sharding:
+    """Return the library that the recipes name, or else the framework's own."""
+    return SHARDINGS[layouts.sharding_backend or layouts.problem.framework.sharding](layouts)
