@@ -257,7 +257,7 @@ def _sharding_backend(problem: Problem) -> Legal:
 @_rule
 def _offload(problem: Problem) -> Legal:
     cluster = problem.cluster
-    if cluster.platform == "mps":
+    if cluster.unified_memory or cluster.platform == "mps":
         return Legal(("none",), f"{cluster.device} shares one memory with its host")
     combinations: list[tuple[str, ...]] = [()]
     for part in get_args(OffloadPart):

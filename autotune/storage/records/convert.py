@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from autotune.schema.gate import GateResult
 from autotune.schema.outcome import Figures, Launched, Outcome
 from autotune.schema.prediction import Prediction
-from autotune.schema.readings import Collective, StageTrace, Trace
+from autotune.schema.readings import Collective, Reserve, StageTrace, Trace
 from autotune.schema.reports import Observed
 from autotune.schema.result import Repeat
 from autotune.schema.run import Probe, Step
@@ -247,17 +247,21 @@ def _load_trace(record: TraceRecord) -> Trace:
 
 
 def _dump_stage(stage: StageTrace) -> StageRecord:
-    return {
+    record: StageRecord = {
         "stage": stage.stage,
         "memory_bytes": stage.memory_bytes,
         "collectives": [_dump_collective(collective) for collective in stage.collectives],
     }
+    if reserve := stage.reserve:
+        record["reserve"] = {"most_bytes": reserve.most_bytes, "least_bytes": reserve.least_bytes}
+    return record
 
 
 def _load_stage(record: StageRecord) -> StageTrace:
     return StageTrace(
         stage=record["stage"],
         memory_bytes=record["memory_bytes"],
+        reserve=Reserve(**record["reserve"]) if "reserve" in record else None,
         collectives=tuple(_load_collective(collective) for collective in record["collectives"]),
     )
 

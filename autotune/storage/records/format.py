@@ -87,12 +87,20 @@ class CollectiveRecord(TypedDict):
     calls: float
 
 
+class ReserveRecord(TypedDict):
+    """This is what a GPU's allocator holds beyond a stage's live tensors."""
+
+    most_bytes: int
+    least_bytes: int
+
+
 class StageRecord(TypedDict):
     """This is the traced memory and communication of one pipeline stage."""
 
     stage: int
     memory_bytes: dict[str, int]
     collectives: list[CollectiveRecord]
+    reserve: NotRequired[ReserveRecord]
 
 
 class TraceRecord(TypedDict):
