@@ -16,9 +16,11 @@ from autotune.priors.mechanisms.sharding import sharding_of
 from autotune.schema.adapters import adapted
 from autotune.schema.offload import OffloadPart, offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import fields_read_by
+from autotune.schema.recipe import expert_tp_size, fields_read_by
+from autotune.schema.recompute_modules import recomputed_modules
 from autotune.schema.routing import rank_imbalance
 from autotune.schema.strategies import recomputed_layers
+from autotune.workload.blocks.block import RecomputeModule
 from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.towers import Tower
 
@@ -128,8 +130,10 @@ class Layouts:
 
     @cached_property
     def expert_tp(self) -> Column:
-        """The ranks that split each expert. They are what ep leaves of tp's."""
-        return np.maximum(1, self.tp / self.ep)
+        """The ranks that split each expert. Unless stated, they are what ep leaves of tp's."""
+        if np.all(self.recipes.have("expert_tp", None)):
+            return np.maximum(1, self.tp / self.ep)
+        return self.for_each_mix(("tp", "ep", "expert_tp"), expert_tp_size)
 
     @cached_property
     def expert_peers(self) -> Column:
@@ -145,8 +149,9 @@ class Layouts:
         """Return how many of a group of so many peers hold the same experts."""
         if not self.problem.model.experts:
             return ranks
-        spread_over = self.ep * self.expert_tp / self.tp
-        return ranks / np.gcd(ranks.astype(int), spread_over.astype(int))
+        # Experts are spread over the tp ranks of those peers too.
+        devices, spread_over = ranks * self.tp, np.rint(self.ep * self.expert_tp)
+        return devices / np.gcd(devices.astype(int), spread_over.astype(int))
 
     def offloads(self, part: OffloadPart) -> Column:
         """Return whether this part leaves the device."""
@@ -166,6 +171,13 @@ class Layouts:
         if self.problem.framework.offload_runtime != "per_tensor":
             return np.False_
         return self.offloads("optimizer") & (self.pp == 1)
+
+    @cached_property
+    def accumulates_in_flat_buffer(self) -> Column:
+        """Whether matmuls add their weights' gradients straight to one buffer that lasts."""
+        if not self.problem.framework.fused_gradient_accumulation or self.frozen:
+            return np.False_
+        return (self.zero < 2) & ~self.offloads("optimizer")
 
     @cached_property
     def shard(self) -> Shard:
@@ -192,6 +204,7 @@ class Layouts:
             fused_norm=self.compiled | recipes.have("fused_norm", True) | always_fuses_norm,
             math_attention=recipes.have("attention_kernel", "math"),
             recomputes_attention=recipes.have("recompute", "attention"),
+            gathers_tokens=recipes.have("moe_dispatcher", "allgather"),
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",
@@ -226,6 +239,12 @@ class Layouts:
     @cached_property
     def _rounds_recompute_share(self) -> bool:
         return self.native_code and not np.all(self.recipes.have("recompute_share", 1))
+
+    def recomputes(self, module: RecomputeModule) -> Column:
+        """Return whether `recipe.recompute_modules` names this module."""
+        return self.recipes.map(
+            "recompute_modules", lambda text: module in recomputed_modules(text)
+        )
 
     def by_recompute(self, *, none: Column, **by_mode: Column) -> Column:
         """Return a figure's mean over a stage's layers, given its value under each mode.

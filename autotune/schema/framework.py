@@ -75,6 +75,9 @@ class Framework:
     model_code: ModelCode = "generic"
     """Whose layers run. Those of the built-in trainer are known tensor by tensor, and so are those
     of transformers for a model that was read from a config.json."""
+    layer_library: Literal["torch", "megatron", "transformer_engine"] = "torch"
+    """Whose matmuls the layers are made of. Megatron's own share a scratch buffer. Transformer
+    Engine's have workspaces, and in FP8 or FP4 they keep quantised inputs and copies of weights."""
     sharding: Literal["generic", "flat_buffers", "fsdp1", "fsdp2", "deepspeed"] = "generic"
     """The library that gathers weights and reduces gradients, unless `recipe.sharding_backend`
     names another. `flat_buffers` is textbook ZeRO, as in Megatron, and `generic` means the same."""
@@ -109,6 +112,8 @@ class Framework:
     """Attention runs the kernel that was written for the device, and not FlashAttention-2."""
     in_place_loss: bool = False
     """The unfused cross-entropy works in place on the logits, and so holds fewer copies of them."""
+    fused_gradient_accumulation: bool = False
+    """Below ZeRO-2, matmuls add their weights' gradients straight to one flat buffer."""
     fused_optimizer: bool = True
     """The optimizer's step is a fused kernel, with no temporary copy of its state."""
     late_zero1_sum: bool = False

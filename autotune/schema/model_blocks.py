@@ -88,7 +88,13 @@ def scans_of(model: "Model") -> list[Mamba | GatedDeltaNet]:
 def _norms(model: "Model", blocks: int) -> Norms:
     """Return the norms of a layer of so many blocks."""
     per_block = 2 if model.pre_norms and model.post_norms else 1
-    return Norms(hidden=model.hidden, count=blocks * per_block, norm=model.norm, sums=blocks)
+    return Norms(
+        hidden=model.hidden,
+        count=blocks * per_block,
+        norm=model.norm,
+        sums=blocks,
+        dropout=model.dropout > 0,
+    )
 
 
 def _mamba(model: "Model") -> Mamba:
@@ -128,6 +134,7 @@ def _attention(model: "Model", window: int | None) -> Attention:
         "norm": model.norm,
         "qkv_bias": model.qkv_bias,
         "out_bias": model.out_bias,
+        "dropout": model.dropout > 0,
     }
     if model.kv_lora_rank is None:
         return Attention(**shared)

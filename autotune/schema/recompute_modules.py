@@ -3,14 +3,11 @@
 from collections.abc import Iterable
 from functools import cache
 from itertools import combinations
-from typing import Literal, get_args
+from typing import get_args
 
 from autotune.schema.errors import BadInput, suggest
+from autotune.workload.blocks.block import RecomputeModule
 
-RecomputeModule = Literal[
-    "core_attn", "mla_up_proj", "moe_act", "layernorm", "mlp", "moe", "shared_experts"
-]
-"""These are Megatron's names."""
 RECOMPUTE_MODULES: tuple[RecomputeModule, ...] = get_args(RecomputeModule)
 
 

@@ -8,6 +8,7 @@ Figure: TypeAlias = Any
 """A number or a truth value, or a NumPy array of them with one element for each recipe."""
 
 FP32_BYTES = 4
+MASK_BYTES = 1
 
 
 def where(condition: Figure, if_true: Figure, if_false: Figure) -> Figure:
@@ -51,6 +52,8 @@ class Shard:
     math_attention: Figure = False
     """Attention is unfused, and keeps its scores."""
     recomputes_attention: Figure = False
+    gathers_tokens: Figure = False
+    """Every rank of an expert group gets every token, as with Megatron's allgather dispatcher."""
     rounds_tokens: Figure = False
     """Each expert gets whole tiles of tokens."""
 

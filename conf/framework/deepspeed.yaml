@@ -22,6 +22,7 @@ usual:
   grad_dtype: bf16
 stage_split: even
 vocab_multiple: 128
+layer_library: megatron
 fused_elementwise: true
 in_place_loss: true
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, take, when
 from autotune.priors.layouts import Layouts
+from autotune.priors.memory.low_precision import saved_input_bytes
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
 from autotune.workload.blocks.block import Saved
@@ -42,6 +43,11 @@ def saved_bytes(tensor: Saved, shard: Shard) -> Column:
     return when(tensor.when, tensor.elements * element_bytes)
 
 
+def _is_dropped(layouts: Layouts, tensor: Saved) -> Column:
+    """Return whether a module in each recipe's `recompute_modules` does without the tensor."""
+    return reduce(np.logical_or, map(layouts.recomputes, tensor.dropped_by), np.False_)
+
+
 def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     """Return a layer's activations, from the tensors that its blocks declare."""
     if not layer.is_trained:
@@ -50,10 +56,16 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     if layer.tower:
         layouts = layouts.in_tower(layer.tower)
     shard = layouts.shard
-    whole = scores = in_mlp = attention_output = normed = 0.0
+    names_modules = ~layouts.recipes.have("recompute_modules", None)
+    input_bytes = saved_input_bytes(layouts)
+    whole = scores = in_mlp = in_modules = attention_output = normed = 0.0
     for block, tensor in layer.saved(shard):
+        if tensor.role == "matmul_input":
+            tensor = tensor._replace(element_bytes=input_bytes)
         size_bytes = saved_bytes(tensor, shard)
         whole = whole + size_bytes
+        if np.any(names_modules):
+            in_modules = in_modules + when(_is_dropped(layouts, tensor), size_bytes)
         if block.is_mlp:
             in_mlp = in_mlp + size_bytes
         if tensor.role == "scores":
@@ -65,12 +77,13 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
 
     outputs = [width for block in layer.blocks for width in block.matmul_outputs(shard)]
     layer_input = layer.input_bytes(shard, hidden)
+    # Torch's per-operator policy keeps attention's output and every other matmul's.
+    by_operator = layer_input + attention_output + sum(outputs[::2]) * shard.compute_bytes
     kept = layouts.by_recompute(
         none=whole,
         attention=whole - scores,
         mlp=whole - in_mlp + shard.input_width(hidden) * shard.compute_bytes,
-        # Torch's per-operator policy keeps attention's output and every other matmul's.
-        selective=layer_input + attention_output + sum(outputs[::2]) * shard.compute_bytes,
+        selective=np.where(names_modules, whole - in_modules, by_operator),
         full=layer_input,
     )
     tokens = _scaled_tokens(layouts)

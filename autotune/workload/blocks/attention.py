@@ -2,27 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
-from autotune.workload.blocks.block import Block, Saved, saved_by_norm
+from autotune.workload.blocks.block import Block, RecomputeModule, Saved, saved_by_norm
 from autotune.workload.blocks.norms import Norm, norm_parameters, norm_traffic_bytes
 from autotune.workload.kernels import DotProductAttention, Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
-from autotune.workload.shard import FP32_BYTES, Figure, Shard, larger, where
+from autotune.workload.shard import FP32_BYTES, MASK_BYTES, Figure, Shard, larger, where
 
 QkNorm = Literal["none", "per_head", "full_width"]
 
 # The built-in trainer adds these to a head to carry its sink. Fused kernels take multiples of 8.
 SINK_CHANNELS = 8
-# Unfused attention saves the softmax, the dropout mask and their product
-# (Korthikanti et al., arXiv 2205.05198).
-BYTES_PER_SCORE = 5
-GRADIENT_BYTES_PER_SCORE = 4
 
 
 def window_block(window: int, seq_len: int) -> int:
     """Return how many queries the built-in trainer masks at a time. It is at least a window."""
     return -(-seq_len // max(1, seq_len // window))
+
+
+def _bytes_per_score(shard: Shard, dropout: bool) -> Figure:
+    """Return what unfused attention saves of a score (Korthikanti et al., arXiv 2205.05198)."""
+    # Transformers takes the softmax in fp32, and then casts it.
+    softmax_bytes = FP32_BYTES if shard.transformers_code else shard.compute_bytes
+    if dropout:
+        return softmax_bytes + MASK_BYTES + shard.compute_bytes
+    return softmax_bytes + where(softmax_bytes > shard.compute_bytes, shard.compute_bytes, 0)
 
 
 class Widths(NamedTuple):
@@ -37,6 +42,10 @@ class Widths(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Attention(Block):
     """Causal attention with its projections."""
+
+    modules_that_drop_input: ClassVar[tuple[RecomputeModule, ...]] = ()
+    """There are none here, since Transformer Engine makes the norm a part of the projection."""
+    modules_that_drop_qkv: ClassVar[tuple[RecomputeModule, ...]] = ()
 
     hidden: int
     heads: int
@@ -53,6 +62,8 @@ class Attention(Block):
     norm: Norm = "rmsnorm"
     qkv_bias: bool = False
     out_bias: bool = False
+    dropout: bool = False
+    """Its scores go through dropout."""
 
     @property
     def qk_head_dim(self) -> int:
@@ -146,6 +157,7 @@ class Attention(Block):
             padded_head_dim=self.padded_head_dim if shard.native_code else None,
             window=self.window,
             masks_window=self._masks_window(shard),
+            dropout=self.dropout,
         )
 
     def kernels(self, shard: Shard) -> list[Kernel]:
@@ -161,29 +173,42 @@ class Attention(Block):
         if self.qk_norm != "none":
             kernels.append(Elementwise(queries_and_keys * norm_traffic_bytes(shard), operators=0))
         if self.rotary:
-            moved_bytes = where(shard.fused_elementwise, 2, 8) * shard.compute_bytes
-            operators = where(shard.fused_elementwise, 4, 14)
-            kernels.append(Elementwise(queries_and_keys * moved_bytes, operators))
+            kernels.append(self.rotation(shard))
         if self.gated:
             gated_bytes = shard.tokens * widths.output * shard.compute_bytes
             tensors = where(shard.fused_elementwise, 3, 5)
             kernels.append(Elementwise(tensors * gated_bytes, operators=3))
         return kernels
 
+    def rotation(self, shard: Shard) -> Elementwise:
+        """Return the work of RoPE."""
+        widths = self.widths(shard)
+        element_bytes = where(shard.fused_elementwise, 2, 8) * shard.compute_bytes
+        operators = where(shard.fused_elementwise, 4, 14)
+        return Elementwise(shard.tokens * (widths.query + widths.key) * element_bytes, operators)
+
+    def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
+        return {"core_attn": [self.dot_product(shard)]}
+
     def saved(self, shard: Shard) -> list[Saved]:
-        projections = [path for path in self.matrices if path != "attention.out"]
-        inputs = shard.input_width(self.hidden) + self.latent_width
+        saves_inputs = shard.saves_input_of(*self.matrices.keys() - {"attention.out"})
+        inputs = Saved("input", shard.input_width(self.hidden), None, saves_inputs, "matmul_input")
+        scores = Saved("scores", self._score_bytes(shard), 1, shard.math_attention, "scores")
         saved = [
-            Saved("inputs", inputs, when=shard.saves_input_of(*projections)),
+            inputs._replace(dropped_by=self.modules_that_drop_input),
+            inputs._replace(name="latents", elements=self.latent_width),
             saved_by_norm("norms", self.latent_width + self._qk_normed(shard), shard),
-            Saved("scores", self._score_bytes(shard), 1, shard.math_attention, "scores"),
+            scores._replace(dropped_by=("core_attn",)),
         ]
         widths = self.widths(shard)
         if self.gated:
             saved.append(Saved("the gate, and the gated output", 2 * widths.output))
         if shard.native_code:
             return saved + self._saved_by_native_code(shard)
-        saved.append(Saved("queries, keys and values", widths.query + widths.key + widths.value))
+        heads = widths.query + widths.key + widths.value
+        saved.append(
+            Saved("queries, keys and values", heads, dropped_by=self.modules_that_drop_qkv)
+        )
         saved.append(Saved("output", widths.output, role="attention_output"))
         if self.rotary and shard.one_qkv_projection:
             # The values are a view of the projection's result, which keeps all of it alive.
@@ -192,8 +217,11 @@ class Attention(Block):
         return saved
 
     def gradient_bytes(self, shard: Shard) -> Figure:
-        ratio = 2 if shard.native_code else GRADIENT_BYTES_PER_SCORE / BYTES_PER_SCORE
-        return where(shard.math_attention, ratio * self._score_bytes(shard), 0)
+        # The softmax's backward reads one gradient of the scores, and writes another.
+        if shard.native_code:
+            return where(shard.math_attention, 2 * self._score_bytes(shard), 0)
+        scores = self.heads / shard.tp * shard.seq_len
+        return where(shard.math_attention, 2 * scores * shard.compute_bytes, 0)
 
     def _qk_normed(self, shard: Shard) -> Figure:
         """Return the elements of a token's queries and keys that go through a norm."""
@@ -207,7 +235,7 @@ class Attention(Block):
         """Return what unfused attention keeps of one token's scores."""
         heads = self.heads / shard.tp
         if not shard.native_code:
-            return heads * (shard.seq_len * BYTES_PER_SCORE)
+            return heads * shard.seq_len * _bytes_per_score(shard, self.dropout)
         keys = self.span(shard.seq_len)
         if keys < shard.seq_len:
             keys += window_block(keys, shard.seq_len)

@@ -8,6 +8,11 @@ from autotune.workload.kernels import Kernel
 from autotune.workload.matrices import Matrix, weights_of
 from autotune.workload.shard import Figure, Shard
 
+RecomputeModule = Literal[
+    "core_attn", "mla_up_proj", "moe_act", "layernorm", "mlp", "moe", "shared_experts"
+]
+"""Megatron's names for the parts of a layer that it can recompute one by one."""
+
 
 class Saved(NamedTuple):
     """A tensor that the forward pass keeps for backward."""
@@ -19,8 +24,11 @@ class Saved(NamedTuple):
     """The size of one element. None means the size of an activation."""
     when: Figure = True
     """Whether a recipe saves it at all."""
-    role: Literal["norm", "scores", "attention_output"] | None = None
-    """`recompute=attention` drops the scores, and `selective` keeps attention's output."""
+    role: Literal["norm", "scores", "attention_output", "matmul_input"] | None = None
+    """`recompute=attention` drops the scores, and `selective` keeps attention's output. A matmul
+    may save its input in its own low precision."""
+    dropped_by: tuple[RecomputeModule, ...] = ()
+    """The modules whose recompute does without it."""
 
 
 def saved_by_norm(name: str, elements: Figure, shard: Shard) -> Saved:
@@ -50,6 +58,10 @@ class Block(ABC):
     @abstractmethod
     def kernels(self, shard: Shard) -> list[Kernel]:
         """Return the work of one micro-batch."""
+
+    def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
+        """Return the forward work that backward repeats, for each module that is recomputed."""
+        return {}
 
     @property
     def other_parameters(self) -> int:

@@ -71,7 +71,7 @@ class GatedDeltaNet(Block):
         # Megatron repeats the queries and keys for each value head.
         key_heads = self.key_heads / shard.tp if shard.transformers_code else heads
         return [
-            Saved("input", shard.input_width(self.hidden)),
+            Saved("input", shard.input_width(self.hidden), role="matmul_input"),
             Saved("the projections' results", self.projected_width / shard.tp),
             Saved("queries, keys and values", 2 * key_heads * self.key_dim + width),
             Saved("each chunk's solved system", heads * CHUNK),

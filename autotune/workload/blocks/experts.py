@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-from autotune.workload.blocks.block import Block, Saved
+from autotune.workload.blocks.block import Block, RecomputeModule, Saved
 from autotune.workload.blocks.mlp import Mlp
+from autotune.workload.blocks.norms import residual_norm
 from autotune.workload.kernels import Elementwise, ExpertExchange, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, Figure, Shard, larger, where
@@ -87,12 +88,13 @@ class Experts(Block):
 
     def saved(self, shard: Shard) -> list[Saved]:
         seen, sent, served = self.routing(shard)
-        wide = served * self.expert.wide_tensors(shard) * self.expert.width / shard.expert_tp
-        saved = [Saved("wide tensors", wide)]
-        if self.shared:
-            saved += self.shared.saved(shard)
-        if self.shared_gate:
-            saved.append(Saved("the shared expert's result", shard.residual_width(self.hidden)))
+        width = served * self.expert.width / shard.expert_tp
+        wide, activated = self.expert.saved_between_matmuls(shard, width)
+        saved = [
+            wide._replace(dropped_by=("moe",)),
+            activated._replace(dropped_by=("moe", "moe_act")),
+            *self._saved_by_shared_expert(shard),
+        ]
         if shard.native_code:
             # The router's input is the shared expert's too, unless each gathers its own.
             has_own_input = (shard.sequence_shards > 1) | (self.shared is None)
@@ -106,13 +108,33 @@ class Experts(Block):
                 Saved("copies as they return to be weighed", sent * self.expert.hidden),
             ]
         # Fused routing weighs a copy before the last matmul, and so need not keep it afterwards.
-        copies = served * self.expert.hidden * where(shard.fused_elementwise, 1, 2)
+        copies = served * self.expert.hidden
+        routed = [
+            Saved("the router's scores", 4 * self.count / shard.sequence_shards),
+            Saved("copies as they arrive", copies, role="matmul_input"),
+            Saved("copies as they return to be weighed", where(shard.fused_elementwise, 0, copies)),
+        ]
         return [
             *saved,
-            Saved("the router's input", shard.input_width(self.hidden), when=self.shared is None),
-            Saved("the router's scores", 4 * self.count / shard.sequence_shards),
-            Saved("copies of the tokens", copies),
+            *(tensor._replace(dropped_by=("moe",)) for tensor in routed),
+            Saved("input", shard.input_width(self.hidden), dropped_by=("layernorm",)),
         ]
+
+    def _saved_by_shared_expert(self, shard: Shard) -> list[Saved]:
+        if self.shared is None:
+            return []
+        if shard.native_code:
+            saved = self.shared.saved(shard)
+        else:  # its input is the router's
+            saved = list(self.shared.saved_between_matmuls(shard, self.shared.width / shard.tp))
+        if self.shared_gate:
+            saved.append(Saved("the shared expert's result", shard.residual_width(self.hidden)))
+        return [tensor._replace(dropped_by=("moe", "shared_experts")) for tensor in saved]
+
+    def gathered_width(self, shard: Shard) -> Figure:
+        """Return the elements that the allgather dispatcher gathers for each of a rank's tokens."""
+        ranks = shard.ep * shard.expert_tp
+        return where(shard.gathers_tokens & (ranks > 1), ranks / shard.tp * self.expert.hidden, 0)
 
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         seen, _, served = self.routing(shard)
@@ -128,7 +150,8 @@ class Experts(Block):
             narrow = self.expert.hidden
             widest = larger(narrow, self.expert.width / shard.expert_tp)
             return self.routing(shard).served * (narrow + widest) * shard.compute_bytes
-        return self.per_token * self.expert.gradient_bytes(shard)
+        gathered_bytes = self.gathered_width(shard) * shard.compute_bytes
+        return self.per_token * self.expert.gradient_bytes(shard) + gathered_bytes
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         routing = self.routing(shard)
@@ -160,12 +183,22 @@ class Experts(Block):
                 tp=shard.expert_tp,
                 experts=local_experts,
             ),
-            self.expert.activation_function(
-                shard, served_tokens * self.expert.width / shard.expert_tp
-            ),
+            self._activation_function(shard),
         ]
         if self.shared_gate:
             # The gate reads the token. Its product reads and writes the shared expert's result.
             token_bytes = shard.residual_width(self.hidden) * shard.compute_bytes
             kernels.append(Elementwise(3 * shard.tokens * token_bytes, operators=3))
         return kernels + self.shared.kernels(shard) if self.shared else kernels
+
+    def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
+        return {
+            "moe": self.kernels(shard),
+            "moe_act": [self._activation_function(shard)],
+            "shared_experts": self.shared.kernels(shard) if self.shared else [],
+            "layernorm": [residual_norm(shard, self.hidden)],
+        }
+
+    def _activation_function(self, shard: Shard) -> Elementwise:
+        width = self.routing(shard).served * self.expert.width / shard.expert_tp
+        return self.expert.activation_function(shard, shard.tokens * width)

@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from autotune.workload.blocks.attention import Attention
+from autotune.workload.blocks.block import RecomputeModule
+from autotune.workload.blocks.norms import residual_norm
+from autotune.workload.kernels import Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard
 
@@ -11,6 +15,9 @@ from autotune.workload.shard import Figure, Shard
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Attention):
     """Attention whose keys and values, and perhaps queries, come from low-rank latents."""
+
+    modules_that_drop_input: ClassVar[tuple[RecomputeModule, ...]] = ("layernorm",)
+    modules_that_drop_qkv: ClassVar[tuple[RecomputeModule, ...]] = ("mla_up_proj",)
 
     kv_rank: int
     query_rank: int | None = None
@@ -44,6 +51,16 @@ class LatentAttention(Attention):
             **latents,
             "attention.key_value": Matrix(self.kv_rank, kv_width, "outputs"),
             "attention.out": Matrix(out_width, self.hidden, "inputs"),
+        }
+
+    def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
+        paths = ("attention.query", "attention.key_value")
+        widening = {path: self.matrices[path] for path in paths}
+        up_projections = Matmuls(matrices=widening, tokens=shard.tokens, tp=shard.tp)
+        return {
+            **super().repeated_kernels(shard),
+            "mla_up_proj": [up_projections, self.rotation(shard)],
+            "layernorm": [residual_norm(shard, self.hidden)],
         }
 
     def local_kv_heads(self, shard: Shard) -> Figure:

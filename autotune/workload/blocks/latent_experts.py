@@ -43,7 +43,7 @@ class LatentExperts(Experts):
 
     def saved(self, shard: Shard) -> list[Saved]:
         summed = Saved("the experts' sum", shard.residual_width(self.expert.hidden))
-        return [*super().saved(shard), summed]
+        return [*super().saved(shard), summed._replace(dropped_by=("moe",))]
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         tokens = shard.tokens / shard.sequence_shards

@@ -64,7 +64,7 @@ class Mamba(Block):
 
     def saved(self, shard: Shard) -> list[Saved]:
         saved = [
-            Saved("input", shard.input_width(self.hidden)),
+            Saved("input", shard.input_width(self.hidden), role="matmul_input"),
             Saved("the projection's result", self.projected_width / shard.tp),
         ]
         if shard.torch_fallback:

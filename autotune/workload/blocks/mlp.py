@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from autotune.workload.blocks.block import Block, Saved
+from autotune.workload.blocks.block import Block, RecomputeModule, Saved
 from autotune.workload.kernels import Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard, where
@@ -61,12 +61,19 @@ class Mlp(Block):
     def saved(self, shard: Shard) -> list[Saved]:
         saves_input = shard.saves_input_of(*self.widening_paths)
         saved = [
-            Saved("input", shard.input_width(self.hidden), when=saves_input),
-            Saved("wide tensors", self.wide_tensors(shard) * self.width / shard.tp),
+            Saved("input", shard.input_width(self.hidden), when=saves_input, role="matmul_input"),
+            *self.saved_between_matmuls(shard, self.width / shard.tp),
         ]
         if shard.native_code:
             saved.append(self.saved_by_adapters(shard))
-        return saved
+        return [tensor._replace(dropped_by=("mlp",)) for tensor in saved]
+
+    def saved_between_matmuls(self, shard: Shard, width: Figure) -> tuple[Saved, Saved]:
+        """Return what the activation function saves, and its result, at this width on a rank."""
+        return (
+            Saved("wide tensors", (self.wide_tensors(shard) - 1) * width),
+            Saved("the last matmul's input", width, role="matmul_input"),
+        )
 
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
         widened = [self.width / shard.tp for _ in self.widening_paths]
@@ -80,6 +87,9 @@ class Mlp(Block):
             Matmuls(matrices=self.matrices, tokens=shard.tokens, tp=shard.tp),
             self.activation_function(shard, shard.tokens * self.width / shard.tp),
         ]
+
+    def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
+        return {"mlp": self.kernels(shard)}
 
     def activation_function(self, shard: Shard, elements: Figure) -> Elementwise:
         """Return the activation function's work. Its count of operators includes the matmuls."""

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from autotune.workload.blocks.block import Block, Saved, saved_by_norm
 from autotune.workload.kernels import Elementwise, Kernel
 from autotune.workload.matrices import Matrix
-from autotune.workload.shard import FP32_BYTES, Figure, Shard, where
+from autotune.workload.shard import FP32_BYTES, MASK_BYTES, Figure, Shard, where
 
 Norm = Literal["rmsnorm", "layernorm"]
 
@@ -23,6 +23,12 @@ def norm_traffic_bytes(shard: Shard) -> Figure:
     An unfused RMSNorm casts to fp32 and makes four passes.
     """
     return where(shard.fused_norm, 2 * shard.compute_bytes, 44 - 4 * shard.compute_bytes)
+
+
+def residual_norm(shard: Shard, hidden: int) -> Elementwise:
+    """Return the work of one norm of the residual stream."""
+    elements = shard.tokens * shard.residual_width(hidden)
+    return Elementwise(elements * norm_traffic_bytes(shard), operators=2)
 
 
 def gated_norm(shard: Shard, width: Figure) -> Elementwise:
@@ -43,6 +49,8 @@ class Norms(Block):
     count: int
     norm: Norm
     sums: int = 2
+    dropout: bool = False
+    """A block's result goes through dropout before it is added."""
 
     @property
     def matrices(self) -> Mapping[str, Matrix]:
@@ -57,7 +65,11 @@ class Norms(Block):
         return self.count
 
     def saved(self, shard: Shard) -> list[Saved]:
-        return [saved_by_norm("norms", self.count * shard.residual_width(self.hidden), shard)]
+        width = shard.residual_width(self.hidden)
+        saved = [saved_by_norm("norms", self.count * width, shard)]
+        if self.dropout:
+            saved.append(Saved("dropout masks", self.sums * width, MASK_BYTES))
+        return saved
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         # Each sum reads two tensors and writes one.
@@ -65,4 +77,13 @@ class Norms(Block):
         moved_bytes = shard.tokens * shard.residual_width(self.hidden) * element_bytes
         # The counts are for two blocks, with the operators that split and join attention's heads.
         operators = where(shard.compiled, 8, where(shard.fused_norm, 14, 26))
-        return [Elementwise(moved_bytes, operators * self.sums / 2)]
+        kernels: list[Kernel] = [Elementwise(moved_bytes, operators * self.sums / 2)]
+        if self.dropout:
+            kernels.append(self._dropout(shard))
+        return kernels
+
+    def _dropout(self, shard: Shard) -> Elementwise:
+        """Return the work of dropout before each sum. Fused with it, it only writes its mask."""
+        element_bytes = MASK_BYTES + where(shard.fused_elementwise, 0, 2 * shard.compute_bytes)
+        elements = self.sums * shard.tokens * shard.residual_width(self.hidden)
+        return Elementwise(elements * element_bytes, operators=self.sums)

@@ -1,0 +1,76 @@
+"""The phases of a step in Megatron, whose matmuls add gradients straight to one flat buffer.
+
+That buffer lasts and is reduced in place, so backward makes and copies almost no gradient.
+"""
+
+import numpy as np
+
+from autotune.priors.columns import Column, Tally, when
+from autotune.priors.memory.activations import StageActivations
+from autotune.workload.shard import FP32_BYTES
+
+
+class FlatBufferPhases:
+    """Each phase is what the rank holds, by category, beside its weights and optimizer state."""
+
+    def __init__(self, held: StageActivations, gradient_bytes: Column) -> None:
+        self._held = held
+        self._stage = held.stage
+        self._layouts = held.stage.layouts
+        self._activations = held.activations
+        self._gradient_bytes = gradient_bytes
+
+    def all(self) -> list[Tally]:
+        """Return every phase that this stage can go through."""
+        phases = [self.backward_of_last_layer(), self.optimizer_step()]
+        if np.any(self._stage.last):
+            phases += [self.loss(), self.backward_of_head()]
+        if np.any(self._stage.first):
+            phases.append(self.backward_of_embedding())
+        return [phase + {"gradients": self._gradient_bytes} for phase in phases]
+
+    def loss(self) -> Tally:
+        """Return what is held while the loss is worked out."""
+        return self._at_head(Tally(logits=self._activations.loss))
+
+    def backward_of_head(self) -> Tally:
+        """Return what is held while the logits' gradient becomes the head's."""
+        placeholder = self._placeholder_bytes(self._stage.head)
+        return self._at_head(Tally(logits=self._activations.logit_gradient, buffers=placeholder))
+
+    def backward_of_last_layer(self) -> Tally:
+        """Return what is held as backward enters the layers, with all activations still there."""
+        stage, held = self._stage, self._held
+        # A tied matrix's placeholder waits for the embedding's gradient.
+        elements = stage.largest_matrix + when(stage.tied, stage.head)
+        return Tally(
+            activations=held.on_device + held.in_backward,
+            buffers=self._placeholder_bytes(elements),
+        )
+
+    def backward_of_embedding(self) -> Tally:
+        """Return what is held while torch builds the embedding's gradient, which is not fused."""
+        stage = self._stage
+        gradient = self._layouts.compute_bytes * stage.embedding
+        # Autograd adds it to a tied matrix's placeholder.
+        summed = when(stage.tied, gradient + self._placeholder_bytes(stage.head))
+        return Tally(
+            activations=self._held.of_other_micro_batches,
+            buffers=when(stage.first, gradient + summed),
+        )
+
+    def optimizer_step(self) -> Tally:
+        """Return what is held while the optimizer steps, which widens 16-bit gradients to fp32."""
+        layouts, trained = self._layouts, self._stage.trained
+        stepped = np.where(layouts.zero >= 1, trained.sharded(layouts), trained.whole)
+        return Tally(gradients=when(layouts.grad_bytes < FP32_BYTES, FP32_BYTES * stepped))
+
+    def _at_head(self, added: Tally) -> Tally:
+        added = added + {"activations": self._activations.final_norm}
+        return Tally(activations=self._held.at_head) + added.when(self._stage.last)
+
+    def _placeholder_bytes(self, elements: Column) -> Column:
+        """Return the size of the empty gradients that matmuls hand to autograd."""
+        if self._layouts.problem.framework.layer_library == "transformer_engine":
+            return 0.0  # it keeps them, so they count with the workspaces
+        return self._layouts.compute_bytes * elements
