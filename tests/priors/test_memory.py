@@ -49,28 +49,25 @@ def test_qlora_weights_take_four_bits_but_for_the_tables():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "published_bytes", "tensor_shards"),
+    ("recipe", "published_bytes"),
     [
-        ("recipe.tp=1", 2_868_903_936, 1),
-        ("recipe.tp=8 recipe.sequence_parallel=false", 578_813_952, 1),
-        ("recipe.tp=8", 358_612_992, 8),
-        ("recipe.tp=8 recipe.recompute=attention", 106_954_752, 8),
-        ("recipe.tp=8 recipe.sequence_parallel=false recipe.recompute=full", 50_331_648, None),
+        ("recipe.tp=1", 2_868_903_936),
+        ("recipe.tp=8 recipe.sequence_parallel=false", 578_813_952),
+        ("recipe.tp=8", 358_612_992),
+        ("recipe.tp=8 recipe.recompute=attention", 106_954_752),
+        ("recipe.tp=8 recipe.sequence_parallel=false recipe.recompute=full", 50_331_648),
     ],
 )
-def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(
-    recipe, published_bytes, tensor_shards
-):
+def test_a_gpt_layers_activations_are_those_of_korthikanti_et_al(recipe, published_bytes):
     words = (
-        "model=gpt3-175b cluster=a100-80gb framework=megatron "
+        "model=gpt3-175b model.dropout=0.1 cluster=a100-80gb framework=megatron "
         f"framework.activation_factor=1 {recipe}"
     )
     estimate = explained(f"{words} recipe.attention_kernel=math").estimate
     layouts = Layouts(estimate.problem, Recipes.of([estimate.recipe]))
-    dropout_masks = 2 * 2048 * 12288 / tensor_shards if tensor_shards else 0  # which we leave out
     assert (
         StageActivations(stage_at(layouts, 0), Activations(layouts)).one_micro_batch / 96
-        == published_bytes - dropout_masks
+        == published_bytes
     )
 
 

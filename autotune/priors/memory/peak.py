@@ -10,6 +10,7 @@ from autotune.priors.generation import GenerationSizes
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
 from autotune.priors.memory.autograd import AutogradPhases
+from autotune.priors.memory.flat_buffer import FlatBufferPhases
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.generation import GenerationPhases
 from autotune.priors.memory.micro_batch import MicroBatchPhases
@@ -17,6 +18,7 @@ from autotune.priors.memory.per_tensor_offload import PerTensorOffloadPhases
 from autotune.priors.memory.reference import ReferenceModel
 from autotune.priors.memory.state import HOST_STAGING, State
 from autotune.priors.memory.torch_pipeline import TorchPipelinePhases
+from autotune.priors.memory.workspaces import library_buffers
 from autotune.priors.stages import Stage
 
 
@@ -26,7 +28,7 @@ class StageMemory:
     def __init__(self, stage: Stage, activations: Activations) -> None:
         state, held = State(stage), StageActivations(stage, activations)
         self._lasting = Tally(weights=state.weights, optimizer=state.optimizer)
-        self._lasting += _other_models(stage)
+        self._lasting += _other_models(stage) + library_buffers(held)
         self._phases = list(_phases(held, state))
         self._phase_bytes = [when(occurs, phase.total) for occurs, phase in self._phases]
         lasting_bytes = self._lasting.total
@@ -90,7 +92,12 @@ def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tall
         for phase in TorchPipelinePhases(held, state, gathered).all():
             yield pipelined, phase
 
-    in_turn = ~pipelined & ~per_tensor
+    in_flat_buffer = layouts.accumulates_in_flat_buffer
+    if np.any(in_flat_buffer):
+        for phase in FlatBufferPhases(held, state.gradients).all():
+            yield in_flat_buffer, phase
+
+    in_turn = ~pipelined & ~per_tensor & ~in_flat_buffer
     is_unwrapped = np.False_
     if layouts.shard.transformers_code and layouts.problem.cluster.devices == 1:
         is_unwrapped = layouts.recipes.have("offload", "none")
