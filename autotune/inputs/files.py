@@ -78,6 +78,16 @@ def read_text(path: Path) -> str:
         ) from error
 
 
+def read_log(path: Path, most_bytes: int) -> str:
+    """Return the start of a log, in which any program may have left bytes that are not text."""
+    with path.open("rb") as file:
+        content = file.read(most_bytes)
+    try:
+        return decode(content, complete=False)
+    except UnicodeDecodeError:
+        return content.decode(errors="replace")
+
+
 def check_limits(path: Path) -> None:
     """Raise BadInput if a YAML file is too large or too deep to hand to Hydra.
 

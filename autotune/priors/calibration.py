@@ -9,12 +9,12 @@ from scipy.optimize import least_squares
 from autotune.priors.columns import Recipes, as_float
 from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forward_s, gemm_s
 from autotune.priors.layouts import Layouts
+from autotune.priors.links import FABRICS
 from autotune.priors.network import collective_s
 from autotune.priors.rates import (
     CPU_LAUNCH_US,
     HOST_LINK_EFFICIENCY,
     MEMORY_EFFICIENCY,
-    NIC_EFFICIENCY,
     Rates,
     achieved_rates,
     overheads,
@@ -149,7 +149,10 @@ def _launch(cluster: Cluster, calibration: Calibration) -> RateSettings:
 
 def _links(cluster: Cluster, calibration: Calibration) -> RateSettings:
     rates = achieved_rates(cluster)
-    if cluster.platform == "cpu":
+    is_one_bridge = cluster.bridged and cluster.linked_devices == 2
+    if cluster.link_busbw_gb_per_s or is_one_bridge:  # link_efficiency has no effect on these
+        start = {"link_busbw_gb_per_s": (rates.pair_bytes_per_s or rates.link_bytes_per_s) / 1e9}
+    elif cluster.platform == "cpu":
         start = {"link_gb_per_s": rates.link_bytes_per_s / 1e9}
     else:  # a GPU's link_gb_per_s is the vendor's, and having one says that it has NVLink
         start = {"link_efficiency": 0.75}
@@ -165,7 +168,11 @@ def _links(cluster: Cluster, calibration: Calibration) -> RateSettings:
 def _nics(cluster: Cluster, calibration: Calibration) -> RateSettings:
     rates = achieved_rates(cluster)
     node_bytes_per_s = rates.nic_bytes_per_s * cluster.devices_per_node
-    start = {"nic_gbps_per_node": node_bytes_per_s * 8e-9 / NIC_EFFICIENCY}
+    if cluster.nic_busbw_gb_per_s or cluster.fabric == "tcp":  # the NICs do not set these rates
+        start = {"nic_busbw_gb_per_s": node_bytes_per_s / 1e9}
+    else:
+        efficiency = FABRICS[cluster.fabric].efficiency
+        start = {"nic_gbps_per_node": node_bytes_per_s * 8e-9 / efficiency}
     if cluster.linked_devices == 1:  # there was no link to find the latency on
         start["link_latency_us"] = rates.link_latency_s * 1e6
     timings = [

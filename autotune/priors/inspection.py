@@ -123,7 +123,7 @@ def _slow_devices(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
 
 def _slow_links(cluster: Cluster, calibration: Calibration) -> Iterator[str]:
     # Only links of one kind compare: those within a package, within a node, and between nodes.
-    package = 2 if cluster.twin_gb_per_s else 1
+    package = 2 if cluster.pair_gb_per_s else 1
     domains = package, cluster.devices_on_a_node, cluster.linked_devices
     rates_by_kind: dict[tuple[bool, ...], dict[tuple[int, int], float]] = defaultdict(dict)
     for link in calibration.links:

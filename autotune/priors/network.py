@@ -3,14 +3,10 @@
 import numpy as np
 
 from autotune.priors.columns import Column, as_float, when
+from autotune.priors.links import FABRICS, link_share
 from autotune.priors.rates import Rates
+from autotune.schema.cluster import FEWEST_RANKS_FOR_SWITCH_REDUCTION, SWITCH_REDUCTION_GAIN
 from autotune.schema.readings import Collective
-
-NIC_STEP_S = 6e-6  # one step of a ring that leaves the node
-NIC_SEND_S = 17e-6
-# A switch that reduces, as with NVLink SHARP, speeds up an all-reduce of enough ranks.
-SWITCH_REDUCTION_GAIN = 1.3
-FEWEST_RANKS_FOR_SWITCH_REDUCTION = 6
 
 
 class Group:
@@ -25,24 +21,18 @@ class Group:
         # Those of the ranks that reach each other without a NIC.
         self._linked = np.clip(np.floor(rates.cluster.linked_devices / stride), 1, ranks)
         self._crosses_nodes = self._linked < ranks
-        self._link_bytes_per_s = rates.link_bytes_per_s * self._link_share(stride)
+        self._stride = stride
+        self._fabric = FABRICS[rates.cluster.fabric]
+        share = link_share(rates.cluster, self._linked, stride)
+        self._link_bytes_per_s = self._unless_a_pair(rates.link_bytes_per_s * share)
         self._link_latency_s = rates.link_latency_s * (np.minimum(self._linked, 16) + 4) / 12
 
-    def _link_share(self, stride: Column) -> Column:
-        """Return the share of a device's link bandwidth that this group can use."""
-        cluster, linked = self._rates.cluster, self._linked
-        if cluster.topology == "mesh":  # there is one link to each peer
-            share = np.clip((linked - 1) / max(1, cluster.devices_per_node - 1), 1e-9, 1)
-        elif cluster.topology == "pcie":  # beyond a pair, devices share the host's lanes
-            share = np.minimum(1, 2 / np.minimum(linked * stride, cluster.devices_on_a_node))
-        elif self._rates.asynchronous:  # a small ring cannot keep every port of a switch busy
-            share = np.minimum(1, 1.07 - 0.56 / linked)
-        else:
-            share = 1.0
-        if cluster.twin_gb_per_s and cluster.link_gb_per_s:
-            are_twins = (linked == 2) & (stride == 1)
-            return np.where(are_twins, cluster.twin_gb_per_s / cluster.link_gb_per_s, share)
-        return share
+    def _unless_a_pair(self, bytes_per_s: Column) -> Column:
+        """Return this bandwidth, or that of the faster link if the group is just one pair."""
+        if self._rates.pair_bytes_per_s is None:
+            return bytes_per_s
+        is_a_pair = (self._linked == 2) & (self._stride == 1)
+        return np.where(is_a_pair, self._rates.pair_bytes_per_s, bytes_per_s)
 
     def ring_s(self, size_bytes: Column, calls: Column = 1) -> Column:
         """Return the time of all-gathers or reduce-scatters of so many bytes in all."""
@@ -77,8 +67,8 @@ class Group:
         """Return the time to send to the next rank. The slowest hop sets the pace."""
         rates, cluster = self._rates, self._rates.cluster
         links = max(1, cluster.devices_per_node - 1) if cluster.topology == "mesh" else 1
-        near_s = size_bytes / (rates.link_bytes_per_s / links)
-        far_s = size_bytes / rates.nic_bytes_per_s + NIC_SEND_S
+        near_s = size_bytes / self._unless_a_pair(rates.link_bytes_per_s / links)
+        far_s = size_bytes / rates.nic_bytes_per_s + self._fabric.send_s
         hop_s = np.where(self._crosses_nodes, far_s, near_s) + rates.link_latency_s / 2
         return when(self._ranks > 1, hop_s)
 
@@ -92,7 +82,7 @@ class Group:
         return when(self._ranks > 1, _with_latency(wire_s, calls * latency_s))
 
     def _latency_s(self, steps: Column) -> Column:
-        nic_s = NIC_STEP_S * np.minimum(steps, 64 * np.log2(2 * steps))
+        nic_s = self._fabric.step_s * np.minimum(steps, 64 * np.log2(2 * steps))
         return self._link_latency_s + when(self._crosses_nodes, nic_s)
 
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from autotune.priors import links
 from autotune.priors.columns import Column
 from autotune.schema.cluster import Cluster
 from autotune.schema.formats import bits_of
@@ -14,7 +15,6 @@ from autotune.schema.recipe import Precision
 
 # The shares of the vendor's rates that are reached.
 MEMORY_EFFICIENCY = 0.8
-NIC_EFFICIENCY = 0.93
 HOST_LINK_EFFICIENCY = 0.72
 HOST_MEMORY_GB_PER_S = 100  # what a GPU node's CPUs sustain in an optimizer step
 CPU_LAUNCH_US = 30.0
@@ -27,6 +27,8 @@ class Rates:
     cluster: Cluster
     fp32_flops_per_s: float
     """The peak rate in fp32."""
+    tf32_flops_per_s: float
+    """The peak rate of an fp32 matmul that may use TF32. Without TF32 it is that of fp32."""
     bf16_flops_per_s: float
     """The peak rate in BF16."""
     gemm_efficiency: float
@@ -35,6 +37,8 @@ class Rates:
     memory_bytes_per_s: float
     link_bytes_per_s: float
     """The bus bandwidth of a large ring."""
+    pair_bytes_per_s: float | None
+    """The bus bandwidth within one package or over a bridge, if the devices are in such pairs."""
     link_latency_s: float
     """The latency of a ring of eight."""
     nic_bytes_per_s: float
@@ -46,6 +50,16 @@ class Rates:
     """One device's share of the node's disk."""
     asynchronous: bool
     """The device computes while the host issues operators and the links carry tensors."""
+
+    @property
+    def link_is_measured(self) -> bool:
+        """Return whether the rate inside a node was measured, here or on the same boards."""
+        return bool(self.cluster.link_busbw_gb_per_s or self.cluster.link_efficiency)
+
+    @property
+    def nic_is_measured(self) -> bool:
+        """Return whether the rate between nodes was measured, and not taken from the NICs' own."""
+        return bool(self.cluster.nic_busbw_gb_per_s)
 
     def peak_flops_per_s(self, precision: Precision) -> float:
         """Return the stated peak in a precision, or else assume that half the bits double it."""
@@ -75,17 +89,21 @@ def achieved_rates(cluster: Cluster) -> Rates:
 def _cpu_rates(cluster: Cluster) -> Rates:
     """Assume round figures for one core of an AMD EPYC with AVX-512, and for gloo on loopback."""
     assumed_bf16_flops_per_s = 330e9 if "bf16" in cluster.formats else 10e9
+    fp32_flops_per_s = cluster.peak_flops_per_s("fp32") or 80e9
+    node_nic_gb_per_s = cluster.nic_busbw_gb_per_s or (cluster.nic_gbps_per_node or 8) / 8
     return Rates(
         cluster=cluster,
-        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or 80e9,
+        fp32_flops_per_s=fp32_flops_per_s,
+        tf32_flops_per_s=fp32_flops_per_s,
         bf16_flops_per_s=cluster.peak_flops_per_s("bf16") or assumed_bf16_flops_per_s,
         gemm_efficiency=cluster.gemm_efficiency or 0.9,
         gemm_latency_s=(cluster.gemm_latency_us or 0) * 1e-6,
         attention_efficiency=cluster.attention_efficiency or 0.9,
         memory_bytes_per_s=(cluster.memory_gb_per_s or 8) * 1e9,
-        link_bytes_per_s=(cluster.link_gb_per_s or 1) * 1e9,
+        link_bytes_per_s=(cluster.link_busbw_gb_per_s or cluster.link_gb_per_s or 1) * 1e9,
+        pair_bytes_per_s=None,
         link_latency_s=(cluster.link_latency_us or 1500) * 1e-6,
-        nic_bytes_per_s=(cluster.nic_gbps_per_node or 8) * 1e9 / 8 / cluster.devices_per_node,
+        nic_bytes_per_s=node_nic_gb_per_s * 1e9 / cluster.devices_per_node,
         host_bytes_per_s=(cluster.host_link_gb_per_s or 8) * 1e9,
         host_step_bytes_per_s=(cluster.host_memory_gb_per_s or 8 * cluster.devices_on_a_node) * 1e9,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 2) * 1e9 / cluster.devices_on_a_node,
@@ -96,18 +114,21 @@ def _cpu_rates(cluster: Cluster) -> Rates:
 def _gpu_rates(cluster: Cluster) -> Rates:
     """Assume that an unknown GPU is a PCIe card, with the typical efficiencies of measured ones."""
     bf16_flops_per_s = cluster.peak_flops_per_s("bf16") or 150e12
-    node_nic_bytes_per_s = (cluster.nic_gbps_per_node or 100) * 1e9 / 8
+    fp32_flops_per_s = cluster.peak_flops_per_s("fp32") or bf16_flops_per_s / 8
+    link_bytes_per_s = links.link_efficiency(cluster) * (cluster.link_gb_per_s or 25) * 1e9
     return Rates(
         cluster=cluster,
-        fp32_flops_per_s=cluster.peak_flops_per_s("fp32") or bf16_flops_per_s / 8,
+        fp32_flops_per_s=fp32_flops_per_s,
+        tf32_flops_per_s=(cluster.tf32_tflops or 0) * 1e12 or fp32_flops_per_s,
         bf16_flops_per_s=bf16_flops_per_s,
         gemm_efficiency=cluster.gemm_efficiency or 0.75,
         gemm_latency_s=(cluster.gemm_latency_us or 3) * 1e-6,
         attention_efficiency=cluster.attention_efficiency or 0.6,
         memory_bytes_per_s=MEMORY_EFFICIENCY * (cluster.memory_gb_per_s or 900) * 1e9,
-        link_bytes_per_s=(cluster.link_efficiency or 0.75) * (cluster.link_gb_per_s or 25) * 1e9,
+        link_bytes_per_s=links.stated_link_bytes_per_s(cluster) or link_bytes_per_s,
+        pair_bytes_per_s=links.pair_bytes_per_s(cluster),
         link_latency_s=(cluster.link_latency_us or 20) * 1e-6,
-        nic_bytes_per_s=NIC_EFFICIENCY * node_nic_bytes_per_s / cluster.devices_per_node,
+        nic_bytes_per_s=links.node_nic_bytes_per_s(cluster) / cluster.devices_per_node,
         host_bytes_per_s=HOST_LINK_EFFICIENCY * (cluster.host_link_gb_per_s or 31) * 1e9,
         host_step_bytes_per_s=(cluster.host_memory_gb_per_s or HOST_MEMORY_GB_PER_S) * 1e9,
         disk_bytes_per_s=(cluster.disk_gb_per_s or 7) * 1e9 / cluster.devices_on_a_node,

@@ -13,6 +13,10 @@ Fabric = Literal["infiniband", "roce", "efa", "tcpxo", "tcpx", "tcp"]
 RATE_ENDINGS = ("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us", "_share")
 """A cluster's setting is a rate if its name ends in one of these."""
 
+# A switch that reduces, as with NVLink SHARP, speeds up an all-reduce of enough ranks.
+SWITCH_REDUCTION_GAIN = 1.3
+FEWEST_RANKS_FOR_SWITCH_REDUCTION = 6
+
 
 @dataclass(frozen=True, kw_only=True)
 class HostTier:
@@ -99,6 +103,14 @@ class Cluster:
     fabric: Fabric | None = None
     """The kind of network between nodes. It sets the share of the NICs' rate that is reached, and
     the latency. `tcpx` and `tcpxo` are Google's GPUDirect-TCPX and -TCPXO."""
+    link_busbw_gb_per_s: float | None = None
+    """The bus bandwidth that a large all-gather achieves inside a node, in GB/s, as nccl-tests
+    prints it. It takes the place of `cluster.link_gb_per_s` and `cluster.link_efficiency`."""
+    link_busbw_devices: int | None = None
+    """The number of devices that it was measured on. By default it is the job's in one node."""
+    nic_busbw_gb_per_s: float | None = None
+    """The bus bandwidth that a large all-gather achieves over all the devices of several nodes, in
+    GB/s. It takes the place of `cluster.nic_gbps_per_node`."""
 
     host_link_gb_per_s: float | None = None
     """The bandwidth between a device and its host, in GB/s."""
@@ -137,6 +149,8 @@ class Cluster:
     sustained_share: float = 1.0
     """The share of its own rate that a kernel keeps when a whole step holds the device at its
     power limit."""
+    sustained_low_precision_share: float | None = None
+    """The same for a matmul under 16 bits, which draws another power. Null means the same share."""
     flash2_share: float = 1.0
     """FlashAttention-2's rate, as a share of that of the vendor's kernel for this device."""
 
@@ -151,6 +165,11 @@ class Cluster:
         if self.host_tiers and self.host_memory_bytes is None:
             raise BadInput(
                 "cluster.host_tiers add to cluster.host_memory, so that must be set too."
+            )
+        if self.bridged and self.bridge_gb_per_s is None:
+            raise BadInput(
+                f"cluster.bridged=true needs cluster.bridge_gb_per_s, and {self.device} is not "
+                "known to take a bridge. Set that, or leave out cluster.bridged."
             )
         if self.devices % self.devices_on_a_node:
             raise BadInput(
@@ -200,6 +219,11 @@ class Cluster:
         return linked_nodes * self.devices_on_a_node
 
     @property
+    def pair_gb_per_s(self) -> float | None:
+        """Return the bandwidth of the faster link that joins devices in pairs, if there is one."""
+        return self.bridge_gb_per_s if self.bridged else self.twin_gb_per_s
+
+    @property
     def default_precision(self) -> Precision:
         """Return BF16 where it is native, or else FP16, or else fp32."""
         if "bf16" in self.formats:
@@ -207,6 +231,12 @@ class Cluster:
         if "fp16" in self.formats:
             return "fp16"
         return "fp32"
+
+    def all_reduce_gain(self, ranks: int) -> float:
+        """Return an all-reduce's bus bandwidth on the links, as a multiple of a ring's."""
+        if self.topology == "reducing_switch" and ranks >= FEWEST_RANKS_FOR_SWITCH_REDUCTION:
+            return SWITCH_REDUCTION_GAIN
+        return 1.0
 
     def with_rates(self, rates: Mapping[str, float]) -> "Cluster":
         """Return a copy with these rates, which are keyed by their settings' names."""

@@ -18,6 +18,7 @@ compute_units: 114
 memory_gb_per_s: 2000
 link_gb_per_s: 63
 topology: pcie
+bridge_gb_per_s: 300  # unverified
 nic_gbps_per_node: 400
 host_link_gb_per_s: 63
 host_memory: 1TiB  # assumed

@@ -12,8 +12,10 @@ tf32_tflops: 35.6  # half of the BF16 peak
 bf16_tflops: 71
 compute_units: 82
 memory_gb_per_s: 936
-link_gb_per_s: 16
+link_gb_per_s: 31
 topology: pcie
+peer_to_peer: false
+bridge_gb_per_s: 56.25
 nic_gbps_per_node: 10
 host_link_gb_per_s: 31
 host_memory: 64GiB  # assumed

@@ -14,8 +14,9 @@ bf16_tflops: 30.2
 fp8_tflops: 60.5
 compute_units: 24
 memory_gb_per_s: 272
-link_gb_per_s: 8
+link_gb_per_s: 16
 topology: pcie
+peer_to_peer: false
 nic_gbps_per_node: 1
 host_link_gb_per_s: 16
 host_memory: 32GiB  # assumed

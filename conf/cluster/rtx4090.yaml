@@ -1,7 +1,7 @@
 # NVIDIA GeForce RTX 4090, 24 GB. The peak is with fp32 accumulation.
 # Source: llm.c (peaks, SMs); public nvidia-smi output and specifications; mag-/gpu_benchmark (best
 # matmul).
-# Unverified: power, and the links: peers go through the host, at half of PCIe 4 x16.
+# Unverified: power, and the links.
 device: rtx4090
 driver_names: [NVIDIA GeForce RTX 4090]
 platform: cuda
@@ -15,8 +15,9 @@ bf16_tflops: 165.2
 fp8_tflops: 330.3
 compute_units: 128
 memory_gb_per_s: 1008
-link_gb_per_s: 16
+link_gb_per_s: 31
 topology: pcie
+peer_to_peer: false
 nic_gbps_per_node: 10
 host_link_gb_per_s: 31
 host_memory: 64GiB  # assumed

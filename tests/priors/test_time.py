@@ -66,7 +66,7 @@ def test_topology_decides_what_a_group_gets():
 
     assert share("mi300x", 2) == pytest.approx(1 / 7, rel=0.05)  # one link of seven
     assert share("a100-80gb", 2) > 0.7
-    assert share("l40s", 2) > 3
+    assert share("l40s", 2) == pytest.approx(0.63 / 0.35, rel=0.05)  # medians of PCIe servers
     assert share("gb200 cluster.devices=64", 8, stride=8.0) > 0.95  # one rack
     assert share("b200 cluster.devices=64", 8, stride=8.0) < 0.1  # one NIC
 

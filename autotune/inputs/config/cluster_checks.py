@@ -17,6 +17,7 @@ SHARE_KEYS = (
     "attention_efficiency",
     "link_efficiency",
     "sustained_share",
+    "sustained_low_precision_share",
     "flash2_share",
 )
 # Calibration may fit a share above 1: a card boosts past its rated peak, and NVLink may be taken
@@ -56,6 +57,8 @@ PLAUSIBLE_RANGES = {
     "link_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "twin_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "bridge_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
+    "link_busbw_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
+    "nic_busbw_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "host_link_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "host_memory_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "disk_gb_per_s": PlausibleRange(0, 1_000, "GB/s"),
@@ -159,9 +162,11 @@ def assumed_rates_note(cluster: Cluster) -> str | None:
         if name != "fp32" or cluster.default_precision == "fp32"
     ]
     relevant.append("memory_gb_per_s")
-    if cluster.devices_on_a_node > 1 and cluster.link_efficiency is None:
+    if cluster.devices_on_a_node > 1 and not (
+        cluster.link_efficiency or cluster.link_busbw_gb_per_s
+    ):
         relevant.append("link_gb_per_s")
-    if cluster.nodes > 1:
+    if cluster.nodes > 1 and not cluster.nic_busbw_gb_per_s:
         relevant.append("nic_gbps_per_node")
     unknown = [f"cluster.{key}" for key in dict.fromkeys(relevant) if getattr(cluster, key) is None]
     if not unknown:

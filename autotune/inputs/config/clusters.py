@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.inputs.config.cluster_checks import SHARE_KEYS, is_generated
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
+from autotune.inputs.config.measured_links import impossible_busbw_notes, with_measured_links
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.spelling import from_percent, standard_spelling
 from autotune.inputs.config.typed import build, convert, require_keys
@@ -33,11 +34,15 @@ def build_cluster(
     """
     values = _with_defaults(section, presets, node)
     stated_memory = values["memory"]
+    logs = values.pop("nccl_tests", [])
     values = _parse_values(values)
     notes: list[str] = []
     if here and _is_cpu(values):
         values, notes = _fit_to_this_machine(values, stated_memory, trainer)
-    return build(Cluster, "cluster", values), notes
+    cluster = build(Cluster, "cluster", values)
+    paths = [str(log) for log in (logs if isinstance(logs, list) else [logs])]
+    cluster, link_notes = with_measured_links(cluster, paths)
+    return cluster, [*notes, *link_notes, *impossible_busbw_notes(cluster)]
 
 
 def cluster_section(cluster: Cluster) -> dict[str, Any]:

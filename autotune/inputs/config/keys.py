@@ -37,6 +37,7 @@ KEYS = (
     "baseline",
     "baseline.kept",
     "model.reduced",
+    "cluster.nccl_tests",
     *(
         f"{name}.{field.name.removesuffix('_bytes')}"
         for name, kind in SECTIONS.items()
@@ -47,6 +48,7 @@ TRUST_KEY = "model.trust_remote_code"
 KEYS_OF_LISTS = (
     "cluster.driver_names",
     "cluster.formats",
+    "cluster.nccl_tests",
     "framework.aliases",
     "job.lora_targets",
     "job.stated",

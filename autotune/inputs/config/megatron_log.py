@@ -6,8 +6,8 @@ from typing import Any
 
 from autotune.frameworks.megatron.arguments import ARGUMENT_BY_FIELD, recipe_fields
 from autotune.frameworks.megatron.kept import with_kept_settings
+from autotune.inputs.files import read_log
 from autotune.schema.errors import BadInput
-from autotune.schema.text import decode
 from autotune.schema.units import MIB
 
 SEARCHED_BYTES = 16 * MIB  # at the start of a log
@@ -27,14 +27,9 @@ ENUM_MEMBER = re.compile(r"<?[A-Z]\w+\.([a-z_]\w*)(?:: [^>]+>)?")
 def megatron_arguments(path: Path) -> dict[str, Any]:
     """Return the arguments that are printed in a log, or none if it is not Megatron's."""
     try:
-        with path.open("rb") as file:
-            content = file.read(SEARCHED_BYTES)
+        text = read_log(path, SEARCHED_BYTES)
     except OSError:
         return {}  # the reader of config files comes next, and it reports the error
-    try:
-        text = decode(content, complete=False)
-    except UnicodeDecodeError:
-        text = content.decode(errors="replace")
     arguments = {name: _literal(value.strip()) for name, value in ARGUMENT.findall(text)}
     return arguments if ARGUMENT_BY_FIELD["tp"] in arguments else {}
 

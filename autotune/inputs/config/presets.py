@@ -25,6 +25,10 @@ REPLACEABLE_PRESETS = (
     "trainer=slice",
     "trainer=trace",
     "trainer=command",
+    "framework=trl",
+    "framework=axolotl",
+    "framework=llamafactory",
+    "framework=swift",
 )
 # These are the first release's clusters. A user's preset wins over any that is newer.
 FIRST_CLUSTERS = re.compile(

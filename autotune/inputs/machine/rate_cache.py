@@ -11,12 +11,13 @@ from autotune.inputs.machine.cache import cache_folder, installed_version
 from autotune.schema.cluster import RATE_ENDINGS, Cluster
 from autotune.schema.errors import BadInput
 
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
 
 
 def states_a_rate(section: Mapping[str, Any]) -> bool:
     """Return whether a `cluster` section sets any of the rates that calibration measures."""
-    return any(key.endswith(RATE_ENDINGS) for key, value in section.items() if value is not None)
+    stated = [key for key, value in section.items() if value is not None]
+    return "nccl_tests" in stated or any(key.endswith(RATE_ENDINGS) for key in stated)
 
 
 def rates_path(cluster: Cluster) -> Path | None:
