@@ -8,6 +8,7 @@ from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Choice, Recipe
 
 Choices = dict[str, tuple[Choice, ...]]
 """The values that are allowed for some recipe fields."""
+FusedLoss = Literal["overwrite", "in_place", "chunked", "chunked_backward", "liger", "tiled"]
 ModelCode = Literal["generic", "native", "transformers"]
 
 OVERHEADS = (
@@ -85,11 +86,14 @@ class Framework:
     """What runs the pipeline's schedule. `torch` is torch.distributed.pipelining."""
     context_parallel: Literal["ring", "all_to_all"] = "ring"
     """Whether cp passes keys and values round a ring, or trades sequence for heads like Ulysses."""
-    loss_kernel: Literal["overwrite", "chunked", "chunked_backward"] = "overwrite"
-    """What `recipe.fused_loss` does.
+    loss_kernel: FusedLoss = "overwrite"
+    """What `recipe.fused_loss` does, where `recipe.loss_kernel` is null.
 
-    `overwrite` writes the logits' gradient over the logits. `chunked` makes the logits in chunks,
-    and again in backward. `chunked_backward` runs forward and backward on each of eight chunks.
+    `overwrite` writes the logits' gradient over the logits, as Transformer Engine does. `in_place`
+    works on an fp32 copy, as Megatron does. The others hold a part of the logits, and are also what
+    `recipe.loss_kernel=chunked` means: `chunked` makes them in chunks and again in backward,
+    `chunked_backward` runs forward and backward on each of eight chunks, `liger` takes the
+    gradients in forward, and `tiled` is TRL's.
     """
     offload_runtime: Literal["generic", "per_tensor"] = "generic"
     """How state is offloaded. `per_tensor` sends each gradient to the host once it is ready."""
@@ -114,6 +118,13 @@ class Framework:
     """The unfused cross-entropy works in place on the logits, and so holds fewer copies of them."""
     fused_gradient_accumulation: bool = False
     """Below ZeRO-2, matmuls add their weights' gradients straight to one flat buffer."""
+    shards_logits: bool = True
+    """Under tp, each rank takes the loss of its share of the vocabulary, and gathers no logits."""
+    expandable_segments: bool = False
+    """Torch's allocator runs with `expandable_segments:True`, and so reserves less.
+
+    An allocator setting in your environment, such as `PYTORCH_CUDA_ALLOC_CONF`, overrules this.
+    """
     fused_optimizer: bool = True
     """The optimizer's step is a fused kernel, with no temporary copy of its state."""
     late_zero1_sum: bool = False

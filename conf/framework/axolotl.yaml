@@ -9,3 +9,4 @@ usual:
   master_weights: false
 kbit_upcast: false  # it calls prepare_model_for_kbit_training, and then casts back
 tf32: true
+expandable_segments: true  # it sets this itself, unless you have

@@ -6,3 +6,4 @@ aliases: [llama-factory]
 # It casts the trained weights to fp32 unless pure_bf16 is set, and leaves the frozen ones alone.
 usual:
   recompute: full
+expandable_segments: true  # its launcher sets this, though only when it starts torchrun

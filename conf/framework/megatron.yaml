@@ -24,7 +24,10 @@ replicates_kv: true
 vocab_multiple: 128
 fused_elementwise: true
 vendor_attention: true
+layer_library: transformer_engine
+fused_gradient_accumulation: true
 in_place_loss: true
+loss_kernel: in_place  # the exported --cross-entropy-loss-fusion keeps an fp32 softmax
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.02

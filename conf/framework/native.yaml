@@ -8,6 +8,7 @@ sharding: fsdp2
 pipeline_runtime: torch
 context_parallel: all_to_all
 loss_kernel: chunked
+expandable_segments: true
 offload_runtime: per_tensor
 stage_split: flops
 tp_across_nodes: false

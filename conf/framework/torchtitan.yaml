@@ -5,6 +5,7 @@ target: torchtitan
 sharding: fsdp2
 pipeline_runtime: torch
 loss_kernel: chunked_backward
+expandable_segments: true
 choices:
   offload: [none, parameters, optimizer+parameters]
   zero: [0, 2, 3]

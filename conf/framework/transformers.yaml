@@ -4,7 +4,8 @@ version: Transformers 5.27
 target: transformers
 aliases: [hf-trainer]
 model_code: transformers
-loss_kernel: chunked  # Liger's
+loss_kernel: liger
+shards_logits: false  # its tp plan gathers the output of lm_head
 rl_sharding: fsdp2
 choices:
   tp: [1]

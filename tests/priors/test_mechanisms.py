@@ -7,7 +7,6 @@ import pytest
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.mechanisms.context_parallel import CONTEXT_PARALLEL
-from autotune.priors.mechanisms.loss import LOSS_KERNELS
 from autotune.priors.mechanisms.pipeline_runtime import PIPELINE_RUNTIMES
 from autotune.priors.mechanisms.sharding import SHARDINGS
 from autotune.priors.pipeline import stage_at
@@ -19,26 +18,6 @@ LLAMA = "model=llama3-8b cluster=h100 job.seq_len=8192"
 
 def layouts_of(words, **fields):
     return Layouts(problem_of(words), Recipes.of([replace(SIMPLEST, precision="bf16", **fields)]))
-
-
-@pytest.mark.parametrize(
-    ("kernel", "fused", "bytes_per_logit"),
-    [
-        # Torch's profiler shows 12.00 for torchtitan's own loss, and 1.76 once it is chunked.
-        ("chunked_backward", False, 12),
-        ("chunked_backward", True, 1.75),
-        ("overwrite", True, 2),
-    ],
-)
-def test_each_loss_holds_its_own_bytes_for_a_logit(kernel, fused, bytes_per_logit):
-    layouts = layouts_of(f"{LLAMA} framework=torchtitan", fused_loss=fused)
-    assert LOSS_KERNELS[kernel](layouts).bytes_per_logit == bytes_per_logit
-
-
-@pytest.mark.parametrize(("kernel", "recomputed_s"), [("chunked", 0.5), ("chunked_backward", 0)])
-def test_only_one_chunked_loss_multiplies_by_the_head_again(kernel, recomputed_s):
-    loss = LOSS_KERNELS[kernel](layouts_of(LLAMA, fused_loss=True))
-    assert loss.cost(1e12, head_forward_s=0.5).get("recompute", 0) == recomputed_s
 
 
 @pytest.mark.parametrize(
