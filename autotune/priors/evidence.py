@@ -22,8 +22,10 @@ class Evidence:
     Each adds in quadrature to the profile's `time_error`.
     """
 
-    transfer_error: float
-    """That of a step which does nothing but wait for links whose rate nobody measured."""
+    measured_links_error: float
+    """That of a step which does nothing but wait for links whose rate has been measured."""
+    assumed_links_error: float
+    """The same for PCIe or a network, where only a nominal rate is known."""
     launch_error: float
     """That of a step which does nothing but wait for the host."""
     experts_error: float

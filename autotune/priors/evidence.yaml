@@ -1,5 +1,6 @@
 # Written by scripts/fit_priors.py. evidence.py says what each key means.
-transfer_error: 0.4
+measured_links_error: 0.3
+assumed_links_error: 0.5
 launch_error: 0.4
 experts_error: 0.2
 unseen_hardware_error: 0.25

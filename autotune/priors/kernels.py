@@ -1,7 +1,5 @@
 """The time of one matmul or one attention call, from its shape."""
 
-import math
-
 import numpy as np
 
 from autotune.priors.columns import Column, when
@@ -22,6 +20,11 @@ ALIGNMENT = {
 }
 # Fused attention over so few keys runs at half its best rate.
 HALF_RATE_SPAN = 900
+# It has a kernel for each of these head sizes, and runs any other in the next larger one.
+FLASH_HEAD_SIZES = (32, 64, 96, 128, 192, 256)
+# A head that is not a multiple of 8 is first copied into a padded one. With this share, a head of
+# 132 runs at 219 TFLOP/s where one of 128 has 370 (Dao-AILab/flash-attention, issue 1141).
+COPIED_HEAD_SHARE = 0.86
 # Its backward pass does 2.5 times the FLOPs of forward, at 0.83 of the rate.
 FLASH_BACKWARD_COST = 3.0
 
@@ -94,14 +97,19 @@ def flash_forward_s(
     if not rates.asynchronous:
         return _cpu_flash_forward_s(rates, queries, keys, span, qk_dim + v_dim, element_bytes)
     flops = 2 * queries * keys * (qk_dim + v_dim)
-    # Kernels pad a head to a multiple of 32, and a small head spends more time in the softmax.
-    padded_dim = math.ceil(qk_dim / 32) * 32
-    head_share = qk_dim / padded_dim * min(1.0, padded_dim / 128) ** 0.4
     # Too few blocks of queries leave some of the device idle.
     occupancy = queries / (queries + TILE * (rates.cluster.compute_units or 0) / 2)
     span_share = span / (span + HALF_RATE_SPAN)
-    rate = flops_per_s * rates.attention_efficiency * head_share * occupancy * span_share
+    rate = flops_per_s * rates.attention_efficiency * _head_share(qk_dim) * occupancy * span_share
     return rates.gemm_latency_s + flops / rate
+
+
+def _head_share(head_dim: int) -> float:
+    """Return the share of its best rate that fused attention keeps with heads of this size."""
+    padded_dim = min((size for size in FLASH_HEAD_SIZES if size >= head_dim), default=head_dim)
+    # A small head spends more of its time in the softmax.
+    share: float = head_dim / padded_dim * min(1.0, padded_dim / 128) ** 0.4
+    return share if head_dim % 8 == 0 else share * COPIED_HEAD_SHARE
 
 
 def _cpu_flash_forward_s(

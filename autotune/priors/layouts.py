@@ -78,6 +78,8 @@ class Layouts:
     def seq_len(self) -> Column:
         """The length that a micro-batch is padded to."""
         job = self.problem.job
+        if self._typical and job.padded and job.group_by_length:
+            return job.padded.mean  # a batch's sequences are so alike that they need no padding
         if self._typical and job.padded:
             longest_of, sequences = job.padded.longest_of, job.sequences_per_example
             return self.recipes.map("micro_batch", lambda count: longest_of(count * sequences))
@@ -87,7 +89,8 @@ class Layouts:
     def attended_len(self) -> Column:
         """The length of the sequence that a token attends within. Packing shortens it."""
         job = self.problem.job
-        return job.attended_len if self._typical and job.packing else self.seq_len
+        is_unpadded = job.packing or job.group_by_length
+        return job.attended_len if self._typical and is_unpadded else self.seq_len
 
     @cached_property
     def tokens(self) -> Column:

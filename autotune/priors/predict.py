@@ -77,7 +77,7 @@ def estimate_recipes(
     columns = {name: np.empty(count) for name in names}
     if itemised:
         columns["time_shares"] = np.empty((count, len(TIME_CATEGORIES)), np.float32)
-    for rows in _batches(recipes):
+    for rows in batches(recipes):
         estimates = _estimate_batch(Layouts(problem, recipes.take(rows)), itemised)
         for name, column in columns.items():
             column[rows] = getattr(estimates, name)
@@ -90,7 +90,7 @@ def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Predict
     return {recipe: estimates.prediction(problem, row) for row, recipe in enumerate(recipes)}
 
 
-def _batches(recipes: Recipes) -> Iterator[Indices]:
+def batches(recipes: Recipes) -> Iterator[Indices]:
     """Yield the rows in batches, each of which has one sharding library."""
     count = len(recipes)
     stages = np.broadcast_to(recipes.number("pp"), count)

@@ -16,7 +16,7 @@ from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.model import Model
 from autotune.schema.model_blocks import scans_of
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import Recipe, expert_tp_size
 from autotune.workload.blocks.mamba import Mamba
 
 ALIGNED = 64  # elements
@@ -94,7 +94,7 @@ def vocab_alignment(problem: Problem, recipe: Recipe) -> Proposals:
 @sizing_rule
 def ffn_alignment(problem: Problem, recipe: Recipe) -> Proposals:
     """Pad the width of the MLP or of the experts."""
-    expert_tp = max(1, recipe.tp // recipe.ep)
+    expert_tp = expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp)
     yield from _padding("ffn_hidden", problem.model.ffn_hidden, recipe.tp)
     yield from _padding("expert_ffn_hidden", problem.model.expert_ffn_hidden, expert_tp)
     yield from _padding("moe_latent", problem.model.moe_latent or 0, 1)
@@ -112,6 +112,11 @@ def head_size(problem: Problem, recipe: Recipe) -> Proposals:
     fault = f"{problem.model.heads} heads of {problem.model.head_dim} make attention slow"
     for heads in other_heads(problem.model):
         yield Proposal(fault, f"use {heads['heads']} heads of {heads['head_dim']}", model=heads)
+    model = problem.model
+    nearest = min(FAST_HEAD_SIZES, key=lambda size: abs(size - model.head_dim))
+    # No other count of heads has the same width, so the attention becomes a little wider or narrower.
+    if model.has(ATTENTION) and model.head_dim % 8 and not any(other_heads(model)):
+        yield Proposal(fault, f"use heads of {nearest}", model={"head_dim": nearest})
 
 
 @sizing_rule
@@ -320,7 +325,7 @@ def low_precision_alignment(problem: Problem, recipe: Recipe) -> Proposals:
     low_format = format_of(recipe.precision, recipe.scaling)
     if low_format is None:
         return
-    expert_tp = max(1, recipe.tp // recipe.ep)
+    expert_tp = expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp)
     padded = {}
     for name, shards in {
         "hidden": 1,

@@ -9,6 +9,7 @@ import numpy as np
 
 from autotune.priors.columns import Column
 from autotune.priors.evidence import Evidence, hardware_of, shipped_evidence, techniques_of
+from autotune.priors.rates import achieved_rates
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
@@ -107,8 +108,12 @@ def exposures(
 ) -> dict[str, float]:
     """Return how much of each of the errors in `Evidence` a run has."""
     hardware, techniques = unseen_in(problem, recipe, seen)
+    rates = achieved_rates(problem.cluster)
+    crosses_nodes = problem.cluster.linked_devices < problem.cluster.devices
+    is_measured = rates.link_is_measured and (rates.nic_is_measured or not crosses_nodes)
     return {
-        "transfer_error": transfer_share,
+        "measured_links_error": transfer_share if is_measured else 0.0,
+        "assumed_links_error": 0.0 if is_measured else transfer_share,
         "launch_error": launch_share,
         "experts_error": 1.0 if problem.model.experts else 0.0,
         "unseen_hardware_error": math.sqrt(len(hardware)),

@@ -25,6 +25,7 @@ vocab_multiple: 128
 layer_library: megatron
 fused_elementwise: true
 in_place_loss: true
+tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.02

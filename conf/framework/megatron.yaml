@@ -1,8 +1,8 @@
-# Megatron-LM and Megatron-Core 0.21, and NeMo and Megatron Bridge on top of them.
+# Megatron-LM and Megatron-Core 0.21, as an ordinary job runs them. megatron-bridge has NVIDIA's tuning.
 name: megatron
 version: Megatron-Core 0.21
 target: megatron
-aliases: [megatron-lm, megatron-core, megatron-bridge, nemo]
+aliases: [megatron-lm, megatron-core]
 choices:
   pp_schedule: [1f1b, interleaved]
   offload: [none, activations, optimizer, activations+optimizer]
@@ -28,6 +28,7 @@ layer_library: transformer_engine
 fused_gradient_accumulation: true
 in_place_loss: true
 loss_kernel: in_place  # the exported --cross-entropy-loss-fusion keeps an fp32 softmax
+tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.02

@@ -45,6 +45,8 @@ CLUSTER_COLUMNS = (
     "device_memory_gib",
     "nic_gbps_per_node",
     "link_gb_per_s",
+    "link_busbw_gb_per_s",
+    "nic_busbw_gb_per_s",
     "fabric",
     "peer_to_peer",
     "bridged",

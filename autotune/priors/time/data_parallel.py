@@ -131,10 +131,14 @@ class DataParallel:
         stepped_bytes = np.where(
             steps_master & (layouts.zero == 1), FP32_BYTES, layouts.compute_bytes
         )
+        # An MX format needs its weights in both orientations, so it gathers as many bytes.
+        recipes = layouts.recipes
+        in_fp8 = recipes.have("fp8_param_gather", True) & recipes.have("precision", "fp8")
+        width = np.where(in_fp8, 0.5, 1)
         sizes = (
             np.where(
                 sharding.stores_shards, every * stage.bytes_per_weight, trained * stepped_bytes
             )
             for every, trained in zip(stage.parameters, stage.trained, strict=True)
         )
-        return Parameters(*sizes)
+        return Parameters(*(width * size_bytes for size_bytes in sizes))

@@ -10,6 +10,7 @@ from autotune.priors.network import Group
 from autotune.priors.rates import Rates
 from autotune.priors.time.attention import attention_cost
 from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
+from autotune.priors.time.experts import exchange_cost, loop_cost
 from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
 from autotune.priors.time.scan import convolution_cost, index_cost, scan_cost
 from autotune.workload.blocks.block import Block
@@ -27,12 +28,15 @@ from autotune.workload.passes import Pass
 from autotune.workload.stack import Layer
 
 DEVICE_CATEGORIES = ("matmul", "attention", "scan", "memory_bound", "quantisation")
+PARTS_OF_MOE = ("moe_act", "shared_experts")
 # For each sum over the tp ranks.
 OPERATORS_PER_TP_RANK = 0.25
 # Under torch's tensor parallelism, issuing an operator takes this many times as long.
 DTENSOR_SLOWDOWN = 3
 # The share of forward's matmul time that selective recompute repeats.
 SELECTIVE_MATMUL_SHARE = 0.4
+# The share of a block's launches that stays under CUDA graphs. It is assumed.
+OPERATORS_LEFT_BY_GRAPHS = 0.1
 
 
 class LayerCosts:
@@ -75,6 +79,9 @@ class LayerCosts:
         total = costs.forward
         if self._has_backward:
             total = total + costs.backward + self._recomputed(costs.forward, mlp.forward)
+            total += self._recomputed_modules(layer, quantised)
+        if "ep" in total:
+            total = self._with_overlapped_exchange(total)
         if "scan" in total:
             # Only recompute tells a scan from attention, whose place it takes in the results.
             others = Tally({name: figure for name, figure in total.items() if name != "scan"})
@@ -106,14 +113,36 @@ class LayerCosts:
         if (block, quantised) not in self._block_costs:
             kernels = block.kernels(self._layouts.shard)
             costs = (self._of_kernel(kernel, quantised) for kernel in kernels)
-            self._block_costs[block, quantised] = sum(costs, PassCosts())
+            self._block_costs[block, quantised] = self._in_graphs(block, sum(costs, PassCosts()))
         return self._block_costs[block, quantised]
+
+    def _in_graphs(self, block: Block, costs: PassCosts) -> PassCosts:
+        """Return a block's costs without the operators that CUDA graphs replay."""
+        has_graphs = self._layouts.recipes.have("cuda_graphs", True)
+        # The experts' shapes change with the routing, so a graph cannot hold them.
+        if block.expert_parameters or not np.any(has_graphs):
+            return costs
+        share = np.where(has_graphs, OPERATORS_LEFT_BY_GRAPHS, 1)
+        forward, backward = (
+            Tally(tally, operators=share * tally.total_of("operators"))
+            for tally in (costs.forward, costs.backward)
+        )
+        return PassCosts(forward, backward)
+
+    def _with_overlapped_exchange(self, cost: Tally) -> Tally:
+        """Return a layer's cost without the experts' traffic that another micro-batch hides."""
+        overlaps = self._layouts.recipes.have("moe_overlap", True)
+        compute_s = when(overlaps, cost.total_of(*DEVICE_CATEGORIES))
+        return Tally(cost, ep=exposed_s(self._rates, cost["ep"], compute_s))
 
     def _of_kernel(self, kernel: Kernel, quantised: bool) -> PassCosts:
         layouts, rates = self._layouts, self._rates
         match kernel:
             case Matmuls():
-                return self._matmuls.cost(kernel, quantised=quantised)
+                costs = self._matmuls.cost(kernel, quantised=quantised)
+                if kernel.experts is None:
+                    return costs
+                return costs + loop_cost(layouts, kernel.experts)
             case Elementwise():
                 return elementwise_cost(rates, kernel)
             case DotProductAttention():
@@ -128,9 +157,7 @@ class LayerCosts:
             case IndexScores():
                 return index_cost(rates, kernel, self._matmuls.unquantised_flops_per_s)
             case ExpertExchange():
-                group = Group(rates, layouts.ep, layouts.expert_tp)
-                there_and_back = Tally(ep=2 * group.all_to_all_s(kernel.size_bytes))
-                return PassCosts(there_and_back, there_and_back)
+                return exchange_cost(layouts, rates, kernel)
             case _:
                 assert_never(kernel)
 
@@ -186,4 +213,22 @@ class LayerCosts:
             for category, share in repeated_shares.items()
             if category in forward
         }
-        return Tally(repeated, recompute=kernels_s)
+        # Named modules take the place of the selective policy, and are costed apart.
+        has_policy = layouts.recipes.have("recompute_modules", None)
+        is_by_mode = has_policy | layouts.recipes.have("recompute", "full")
+        return Tally(repeated, recompute=kernels_s).when(is_by_mode)
+
+    def _recomputed_modules(self, layer: Layer, quantised: bool) -> Tally:
+        """Return what backward repeats of the modules that `recompute_modules` names."""
+        layouts, repeated = self._layouts, Tally()
+        if np.all(layouts.recipes.have("recompute_modules", None)):
+            return repeated
+        for block in layer.blocks:
+            for module, kernels in block.repeated_kernels(layouts.shard).items():
+                is_repeated = layouts.recomputes(module)
+                if module in PARTS_OF_MOE:
+                    is_repeated = is_repeated & ~layouts.recomputes("moe")
+                for kernel in kernels:
+                    repeated += self._of_kernel(kernel, quantised).forward.when(is_repeated)
+        others = {name: part for name, part in repeated.items() if name not in DEVICE_CATEGORIES}
+        return Tally(others, recompute=repeated.total_of(*DEVICE_CATEGORIES))

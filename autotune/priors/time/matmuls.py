@@ -20,8 +20,10 @@ from autotune.workload.matrices import fused
 from autotune.workload.passes import Pass
 
 NO_CAST = Format(multiple=1, rate_share=1.0, cast_bytes=0)
-# Without `compile`, each step of torchao's casts is a kernel of its own.
-EAGER_CAST_COST = 3
+# Without `compile`, each step of torchao's casts is a kernel of its own. Together they move so many
+# bytes for each element.
+EAGER_CAST_BYTES = 82
+EAGER_CAST_OPERATORS = 9
 # Transformer Engine casts inside the norm or the activation function before the matmul.
 FUSED_CAST_COST = 0.5
 OPERATORS_PER_CAST = 3
@@ -53,11 +55,15 @@ class MatmulCosts:
         self._format = Format(*layouts.for_each_mix(formats, _format_of))
         self._is_emulated, in_fp32 = layouts.for_each_mix(formats, self._emulation)
 
-        sustained = rates.cluster.sustained_share
-        unquantised_peak = np.where(in_fp32, rates.fp32_flops_per_s, rates.bf16_flops_per_s)
-        self.unquantised_flops_per_s = sustained * unquantised_peak
+        cluster = rates.cluster
+        fp32_peak = rates.fp32_flops_per_s
+        if layouts.problem.tf32 and cluster.tf32_tflops:
+            fp32_peak = cluster.tf32_tflops * 1e12
+        unquantised_peak = np.where(in_fp32, fp32_peak, rates.bf16_flops_per_s)
+        self.unquantised_flops_per_s = cluster.sustained_share * unquantised_peak
         native_peak = recipes.map("precision", rates.peak_flops_per_s) * self._format.rate_share
         quantised_peak = np.where(self._is_emulated, rates.fp32_flops_per_s, native_peak)
+        sustained = cluster.sustained_low_precision_share or cluster.sustained_share
         self._quantised_flops_per_s = sustained * quantised_peak
 
     def cost(self, kernel: Matmuls, *, quantised: bool) -> PassCosts:
@@ -145,18 +151,22 @@ class MatmulCosts:
         """Return the cost of casting the input and the weight, and the output's gradient."""
         layouts, rates = self._layouts, self._rates
         framework = layouts.problem.framework
+        cast_bytes: Column = self._format.cast_bytes
+        operators: Column = OPERATORS_PER_CAST
+        weight_share = 0.5
         if framework.fused_elementwise:
-            factor: Column = FUSED_CAST_COST
-        else:
-            factor = np.where(framework.casts_weights & ~layouts.compiled, EAGER_CAST_COST, 1)
+            cast_bytes, operators = FUSED_CAST_COST * cast_bytes, FUSED_CAST_COST * operators
+            weight_share = 0  # it casts a weight once a step, and keeps that copy
+        elif framework.casts_weights:
+            cast_bytes = np.where(layouts.compiled, cast_bytes, EAGER_CAST_BYTES)
+            operators = np.where(layouts.compiled, operators, EAGER_CAST_OPERATORS)
         emulated_bytes = layouts.recipes.map(
             "precision", lambda precision: EMULATED_CAST_BYTES.get(bits_of(precision), 0)
         )
-        cast_bytes = np.where(self._is_emulated, emulated_bytes, factor * self._format.cast_bytes)
+        cast_bytes = np.where(self._is_emulated, emulated_bytes, cast_bytes)
         element_s = shape.batch * cast_bytes / rates.memory_bytes_per_s
-        operators = OPERATORS_PER_CAST * factor
         latency_s = operators * rates.gemm_latency_s
-        forward_elements = (shape.tokens + shape.outputs / 2) * shape.inputs
+        forward_elements = (shape.tokens + weight_share * shape.outputs) * shape.inputs
         backward_elements = shape.tokens * shape.outputs
         return PassCosts(
             Tally(

@@ -24,6 +24,9 @@ from autotune.workload.stack import Layer
 
 ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
 OPERATORS_PER_UNIT = 30  # FSDP's hooks, for each layer and micro-batch
+# DeepSpeed's ZeRO-3 fetches and frees each module's weights in each pass, from Python. It is assumed.
+OPERATORS_PER_MODULE = 40
+MATRICES_PER_EXPERT = 3
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
 
@@ -105,7 +108,7 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
         bubble_share=np.where(is_zero_bubble, ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
         dp_s=weights["dp"],
         dp_window=_dp_window(layouts),
-        prefetches=layouts.sharding.reduces_each_micro_batch & rates.asynchronous,
+        prefetches=_meets_each_micro_batch(layouts) & rates.asynchronous,
         straggling=_straggling(layouts),
         copying_s=weights["copying"],
         optimizer_s=weights["optimizer"],
@@ -138,7 +141,6 @@ def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
         cluster: [LayerCosts(mixed, achieved_rates(cluster), one_pass) for one_pass in passes]
         for cluster in {unit.cluster for unit in units}
     }
-    hooks = Tally(operators=when(layouts.sharding.works_in_units, OPERATORS_PER_UNIT))
 
     def cost_of(unit: Unit) -> Tally:
         total = Tally()
@@ -146,11 +148,25 @@ def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
             if unit.layer is None:
                 cost = costs.of_head().take(mixes)
             else:
-                cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes) + hooks
+                cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes)
+                cost += {"operators": _hook_operators(layouts, unit.layer)}
             total += _as_reference(cost) if one_pass.is_reference else cost
         return total
 
     return [cost_of(unit) for unit in units]
+
+
+def _hook_operators(layouts: Layouts, layer: Layer) -> Column:
+    """Return the work of the sharding library's hooks on the host, for one layer's micro-batch."""
+    by_unit = when(layouts.sharding.works_in_units, OPERATORS_PER_UNIT)
+    hooks_each_module = layouts.recipes.have("sharding_backend", "deepspeed") & (layouts.zero == 3)
+    if not np.any(hooks_each_module):
+        return by_unit
+    modules = layer.tensors
+    if layer.expert_parameters:
+        loops = layouts.recipes.have("expert_kernel", "loop")
+        modules += when(loops, MATRICES_PER_EXPERT * layouts.problem.model.experts)
+    return np.where(hooks_each_module, modules * OPERATORS_PER_MODULE, by_unit)
 
 
 def _as_reference(cost: Tally) -> Tally:
@@ -207,20 +223,27 @@ def _dp_window(layouts: Layouts) -> Column:
     # Interleaving ends the backward of the later chunks early.
     last_round = 1 + (layouts.pp - 1) * (1 - 1 / layouts.vpp)
     once_a_step = when(~sharding.sums_late, last_round)
-    window = np.where(sharding.reduces_each_micro_batch, layouts.micro_batches, once_a_step)
-    return when(~layouts.offloads_per_tensor, window)
+    window = np.where(_meets_each_micro_batch(layouts), layouts.micro_batches, once_a_step)
+    return when(layouts.recipes.have("dp_overlap", True) & ~layouts.offloads_per_tensor, window)
+
+
+def _meets_each_micro_batch(layouts: Layouts) -> Column:
+    """Return whether the data-parallel ranks have collectives in every micro-batch."""
+    sharding = layouts.sharding
+    gathers = sharding.gathers_each_pass & sharding.stores_shards
+    return sharding.reduces_each_micro_batch | gathers
 
 
 def _straggling(layouts: Layouts) -> Column:
     """Return the share by which ranks wait for the one with the longest sequences."""
     lengths = layouts.problem.job.padded
-    if not lengths:
+    if not lengths or layouts.problem.job.group_by_length:
         return 0.0
     sequences_at_once = layouts.micro_batch * layouts.peers / layouts.cp
     counts, mixes = np.unique(sequences_at_once, return_inverse=True)
     longest = np.array([lengths.longest_of(count) for count in counts])[mixes]
     # If the ranks meet only once a step, luck evens out over the micro-batches.
-    meets_each_time = layouts.sharding.reduces_each_micro_batch
+    meets_each_time = _meets_each_micro_batch(layouts)
     return (longest / layouts.seq_len - 1) / np.where(
         meets_each_time, 1, layouts.micro_batches**0.5
     )
