@@ -155,6 +155,11 @@ class Profile:
     is_resized: bool = False
     """Whether `config` has sizes that the user's config.json does not."""
 
+    @property
+    def blocks(self) -> list[BlockRecord]:
+        """The blocks of every kind of layer."""
+        return [block for layer in self.layer_kinds for block in layer["blocks"]]
+
     def changed_keys(self, kind: type["Model"], values: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of a model's settings that are no longer as they were read."""
         defaults = {field.name: field.default for field in fields(kind)}

@@ -84,7 +84,8 @@ def test_a_size_that_is_saved_as_text_or_with_a_point_is_read(here):
 def test_dropout_is_not_dropped_silently(here):
     # GPT-2's is on unless the config turns it off.
     (here / "config.json").write_text(json.dumps(CONFIGS["gpt2"]))
-    assert "dropout" in load("config.json").notes[0]
+    request = load("config.json")
+    assert request.problem.model.dropout == 0.1 and "dropout" in request.notes[0]
     (here / "config.json").write_text(json.dumps(CONFIGS["llama"]))
     assert load("config.json").notes == ()
 

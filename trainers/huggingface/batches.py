@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from autotune.schema.run import Run
 
 from ..data import PADDING
-from ..profiling.inputs import Inputs, latent_inputs, pixels, source_inputs
+from ..profiling.inputs import Inputs, in_dtype, latent_inputs, pixels, source_inputs
 from .images import Images
 from .rows import Row
 
@@ -68,10 +68,8 @@ class Collator:
             generator = torch.Generator().manual_seed(self._job.seed)
             for name, value in inputs.items():
                 if name in NOISY_INPUTS:  # A norm of zeros would have a huge gradient.
-                    value = value + torch.rand(value.shape[-1], generator=generator)
-                is_float = isinstance(value, Tensor) and value.is_floating_point()
-                inputs[name] = value.to(self._dtype) if is_float else value
-            self._made_up[rows] = inputs
+                    inputs[name] = value + torch.rand(value.shape[-1], generator=generator)
+            self._made_up[rows] = in_dtype(inputs, self._dtype)
         return self._made_up[rows]
 
     def _shaped_inputs(self, rows: int) -> Inputs:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import transformers
 from accelerate import init_empty_weights
 from peft import LoraConfig
-from transformers.models.auto import modeling_auto
 
 from autotune.frameworks.transformers.architectures import config_of
 from autotune.frameworks.transformers.configs import model_keywords, peft_config
@@ -18,7 +17,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.run import Run
 
 from ..internals.dispatch import kernels_wrapped
-from ..profiling.building import build
+from ..profiling.building import build, class_names
 from ..profiling.layers import count_parameters, find_layers
 from .launch import RAM_EFFICIENT_LOADING
 from .nf4 import quantise
@@ -92,10 +91,10 @@ def _architecture(problem: Problem) -> str:
     of_its_kind = "SEQ_TO_SEQ_CAUSAL_LM" if model.kind == "encoder_decoder" else "CAUSAL_LM"
     auto_class = AUTO_CLASS_BY_TASK.get(task, of_its_kind)
     model_type = config_of(model)["model_type"]
-    name = getattr(modeling_auto, f"MODEL_FOR_{auto_class}_MAPPING_NAMES").get(model_type)
+    name = class_names(auto_class).get(model_type)
     if name is None:
         raise BadInput(f"transformers has no class of {model_type} for job.task={task}.")
-    return str(name)
+    return name
 
 
 def _check_parameters(model: Any, problem: Problem) -> None:

@@ -28,6 +28,10 @@ MOVED_WINDOWS = (
     "its layers with full attention are spread evenly, and not where the config has them"
 )
 POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
+DROPOUT_KEYS = (
+    *("attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "resid_pdrop"),
+    *("hidden_dropout", "hidden_dropout_prob", "dropout", "dropout_rate"),
+)
 MAIN_SIZES = (
     *("heads", "kv_heads", "head_dim", "ffn_hidden"),
     *("experts", "experts_per_token", "expert_ffn_hidden", "shared_expert_ffn_hidden"),
@@ -42,7 +46,14 @@ def shared_keys(decoder: nn.Module, layer: nn.Module, config: Any, hidden: int) 
     positions = first_stated(config, "max_position_embeddings", "max_target_positions")
     if positions and any(path.endswith(POSITION_TABLES) for path in tables):
         keys["learned_positions"] = positions
+    if dropout := _highest_dropout(config):
+        keys["dropout"] = dropout
     return keys
+
+
+def _highest_dropout(config: Any) -> float:
+    rates = (getattr(config, key, None) for key in DROPOUT_KEYS)
+    return max((rate for rate in rates if isinstance(rate, float) and rate < 1), default=0.0)
 
 
 def main_sizes(layers: Sequence[LayerRecord], config: Any, keys: Keys) -> Keys:

@@ -42,10 +42,7 @@ def modules_of(model: Model, target: str) -> list[str]:
     if model.profiled is None:
         return [] if model.learned_positions else names  # GPT-2 fuses its projections
     linears = {
-        path.rpartition(".")[2]
-        for layer in model.profiled.layer_kinds
-        for block in layer["blocks"]
-        for path in block["linears"]
+        path.rpartition(".")[2] for block in model.profiled.blocks for path in block["linears"]
     }
     return [name for name in dict.fromkeys([*names, target]) if name in linears]
 

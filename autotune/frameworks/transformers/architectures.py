@@ -90,6 +90,7 @@ NEMOTRON = {
     "moe_latent": "moe_latent_size",
 }
 GROUPS = ("expert_groups", "expert_groups_per_token")
+GPT2_DROPOUTS = ("attn_pdrop", "embd_pdrop", "resid_pdrop")
 ALL_BIASES = {"qkv_bias": True, "out_bias": True, "mlp_bias": True}
 
 
@@ -293,7 +294,8 @@ ARCHITECTURES = (
         },
         forced={"gated_mlp": False, "norm": "layernorm", **ALL_BIASES},
         needs=("learned_positions",),
-        derive=lambda _: {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+        derive=lambda model: dict.fromkeys(GPT2_DROPOUTS, model.dropout),
+        derived=("dropout",),
         unsuited=lambda model: _has_whole_heads(model) + _has_no_gqa(model),
     ),
     Architecture(model_type="mixtral", keys=LLAMA | WINDOW | ONLY_EXPERTS, needs=("experts",)),
@@ -388,16 +390,16 @@ def config_of(model: Model) -> Config:
     """Return the config.json that builds the model. Raise BadInput if transformers has none."""
     if model.profiled:
         return model.profiled.config
-    if model.stack.tower_layers:
-        raise BadInput(
-            f"Transformers builds {model.name} and its tower from their config.json, which cannot "
-            "take the model.* settings that you changed. Edit that file instead."
-        )
     if model.architecture:
         raise BadInput(
             f"Trials build model.architecture={model.architecture} from its config.json, and "
             f"{model.name} no longer has that file's sizes. Name a config.json with the sizes "
             "that you want."
+        )
+    if model.stack.tower_layers:
+        raise BadInput(
+            f"Transformers builds {model.name} and its tower from their config.json, which cannot "
+            "take the model.* settings that you changed. Edit that file instead."
         )
     nearest = min(ARCHITECTURES, key=lambda architecture: len(architecture.misfits(model)))
     misfits = dict.fromkeys(nearest.misfits(model))

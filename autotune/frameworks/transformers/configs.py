@@ -85,8 +85,7 @@ def _layers_to_wrap(model: Model) -> list[str]:
     """
     if model.profiled is None or model.kind not in ("encoder", "vision"):
         return []
-    blocks = [block for layer in model.profiled.layer_kinds for block in layer["blocks"]]
-    return sorted({block["name"] for block in blocks if not block["path"]})
+    return sorted({block["name"] for block in model.profiled.blocks if not block["path"]})
 
 
 def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:

@@ -30,8 +30,7 @@ def _has_sdpa(model: Model) -> bool:
     profile = model.profiled
     if profile is None or profile.failure:
         return not model.attention_sinks
-    blocks = [block for layer in profile.layer_kinds for block in layer["blocks"]]
-    return any(block["figures"]["attention"] for block in blocks)
+    return any(block["figures"]["attention"] for block in profile.blocks)
 
 
 TRIAL_LIMITS = (

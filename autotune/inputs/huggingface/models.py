@@ -49,10 +49,9 @@ def section_of(
     if isinstance(read.get("id2label"), dict):
         read["num_labels"] = len(read.pop("id2label"))
     section = read_section(source, read, remote_source=remote_source)
-    is_flat = section["architecture"] is None
-    if is_flat:
+    if section["architecture"] is None:
         section |= _derived_sizes(section, config.get("text_config") or config)
-    return {"name": name, **section}, list(notes_on_config(name, dict(config), is_flat=is_flat))
+    return {"name": name, **section}, list(notes_on_config(name, dict(config), section))
 
 
 def _with_whole_sizes(config: Mapping[str, Any]) -> dict[str, Any]:

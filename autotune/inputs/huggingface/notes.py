@@ -7,19 +7,15 @@ from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.profile import Profile
 
-# The keys of dropout rates, with their defaults.
-DROPOUTS = {"attention_dropout": 0.0}
-GPT2_DROPOUTS = {"attn_pdrop": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1}
 MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
-def notes_on_config(name: str, config: dict[str, Any], *, is_flat: bool) -> Iterator[str]:
-    """Yield what a config.json states and an estimate leaves out."""
+def notes_on_config(name: str, config: dict[str, Any], section: dict[str, Any]) -> Iterator[str]:
+    """Yield what a config.json states, and an estimate or a trial of its `section` leaves out."""
     text = config.get("text_config") or config
-    if is_flat:
-        dropouts = GPT2_DROPOUTS if text.get("model_type") == "gpt2" else DROPOUTS
-        if any(text.get(key, default) for key, default in dropouts.items()):
-            yield f"{name} is configured with dropout, which only framework=transformers counts."
+    if section["architecture"] is None:
+        if section.get("dropout"):
+            yield f"{name} is configured with dropout, which the built-in trainer leaves out."
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
         scaling = rope.get("rope_type") or rope.get("type")
         if scaling not in (None, "default"):
