@@ -15,7 +15,6 @@ choices:
   expert_tp: [null]
   moe_dispatcher: [alltoall]
   secondary_shard_group: [null]
-  dp_overlap: [true]
   recompute_modules: [null]
   recompute: [none, full]
   recompute_share: [1.0]

@@ -73,6 +73,7 @@ def check_in_force(trainer: Any, run: Run) -> None:
         "checkpointing": recipe.recompute == "full",
         "compile": recipe.compile,
         "precision": recipe.precision,
+        "sync_each_batch": recipe.sync_each_batch and recipe.zero > 0,
     }
     for name, value in wanted.items():
         if in_force[name] != value:

@@ -13,11 +13,8 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import DistributedType, check_cuda_p2p_ib_support
 from transformers import HfArgumentParser
 
-from autotune.frameworks.transformers.configs import (
-    accelerate_config,
-    liger_config,
-    training_arguments,
-)
+from autotune.frameworks.transformers.accelerate import accelerate_config
+from autotune.frameworks.transformers.configs import liger_config, training_arguments
 from autotune.schema.errors import AutotuneError
 from autotune.schema.run import Run
 
@@ -55,7 +52,8 @@ def launched(run: Run, device: torch.device) -> Iterator[str]:
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
-            if run.recipe.compile and device.type == "cuda":  # the Trainer has turned TF32 on
+            has_set_tf32 = run.recipe.compile or run.problem.tf32 or run.problem.job.tf32 is False
+            if has_set_tf32 and device.type == "cuda":  # the Trainer does so for the whole process
                 torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
                 torch.set_float32_matmul_precision(allowed_tf32)
 
@@ -100,6 +98,8 @@ def parsed_arguments(
     """Return the Trainer's arguments of this kind, parsed from the flags that an export writes."""
     flags = training_arguments(run.problem, run.recipe) | TRIAL_FLAGS | dict(own_flags)
     flags |= {"max_steps": run.steps, "output_dir": folder, "use_cpu": device.type == "cpu"}
+    if device.type == "cpu":  # A trace stands in for a GPU, but the Trainer would refuse this.
+        flags.pop("tf32", None)
     words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     parser = HfArgumentParser(kind)  # type: ignore[arg-type]
     [arguments] = parser.parse_args_into_dataclasses(words, look_for_args_file=False)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from peft import prepare_model_for_kbit_training
 from transformers import BitsAndBytesConfig
 from transformers.integrations.bitsandbytes import replace_with_bnb_linear
 from transformers.pytorch_utils import Conv1D
@@ -29,3 +30,5 @@ def quantise(model: Any, run: Run, device: torch.device) -> None:
     model.to(device)  # bitsandbytes quantises each matrix as it arrives
     model.is_loaded_in_4bit = True
     model.quantization_method = config.quant_method
+    if run.problem.kbit_upcast:
+        prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)

@@ -1,10 +1,15 @@
 """Export a run as DeepSpeed's JSON. The script owns the model, so changes to that are listed."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from autotune.frameworks.deepspeed.trainer import TRAINER_CONFIG, trainer_config, trainer_variant
-from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
+from autotune.frameworks.deepspeed.config import (
+    CPU_ENVIRONMENT,
+    TRAINER_CONFIG,
+    deepspeed_config,
+    trainer_config,
+)
+from autotune.frameworks.deepspeed.trainer import trainer_variant
+from autotune.frameworks.hyperparameters import left_to_the_user
 from autotune.frameworks.launch import (
     SCRIPT,
     Launch,
@@ -14,24 +19,27 @@ from autotune.frameworks.launch import (
     steps_of,
     torchrun,
 )
+from autotune.frameworks.transformers.arguments import KBIT_UPCAST
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 
 CONFIG = "ds_config.json"
-CPU_ENVIRONMENT = {"DS_ACCELERATOR": "cpu"}
 WRITTEN_FIELDS = (
     "micro_batch",
+    "sharding_backend",
     "offload",
     "zero",
     "secondary_shard_group",
+    "dp_overlap",
     "precision",
     "grad_dtype",
 )
 SCRIPT_FIELDS = (
     *("tp", "cp", "pp", "ep", "tp_overlap", "recompute", "recompute_share"),
-    *("attention_kernel", "fused_norm", "fused_loss"),
+    *("attention_kernel", "fused_norm", "fused_loss", "loss_kernel", "expert_kernel"),
+    "sharded_loading",
 )
 # The script sets these fields. Megatron-DeepSpeed has flags for them.
 LAYOUT_FLAGS = {
@@ -40,12 +48,18 @@ LAYOUT_FLAGS = {
     "cp": "--ds-sequence-parallel-size",
     "ep": "--moe-expert-parallel-size",
 }
+LOSS_KERNELS = {
+    "fp32": "with torch's kernel, on logits that are cast to fp32",
+    "bf16": "with torch's kernel, on the logits as they are",
+    "in_place": "in place on the logits, as Liger's or Megatron's kernel does",
+    "chunked": "on a chunk of the logits at a time, as Liger's fused linear kernel does",
+}
 
 
 def export(run: Run) -> Launch:
     """Return the launch, with one config for the user's own loop and one for the Trainer."""
     problem, recipe = run.problem, run.recipe
-    config, variant = _config(problem, recipe), trainer_variant(problem, recipe)
+    config, variant = deepspeed_config(problem, recipe), trainer_variant(problem, recipe)
     files = {CONFIG: as_json(config)}
     if not variant.refusal:
         files[TRAINER_CONFIG] = as_json(trainer_config(config))
@@ -71,52 +85,6 @@ def export(run: Run) -> Launch:
     )
 
 
-def _config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    job = problem.job
-    config = {
-        "train_batch_size": job.global_batch,
-        "train_micro_batch_size_per_gpu": recipe.micro_batch,
-        "gradient_accumulation_steps": problem.accumulation_steps(recipe),
-        **stated_values(job, {"grad_clip": "gradient_clipping"}),
-        "bf16": {"enabled": recipe.precision == "bf16"},
-        "fp16": {"enabled": recipe.precision == "fp16"},
-        "data_types": {"grad_accum_dtype": recipe.grad_dtype},
-        "communication_data_type": recipe.grad_dtype,
-        "zero_optimization": _zero(problem, recipe),
-    }
-    # Unasked, a section would put DeepSpeed's learning rate in the place of the user's.
-    if adamw := stated_values(job, {"learning_rate": "lr", "adam_eps": "eps"}):
-        config["optimizer"] = adamw_section(adamw, on_a_cpu=problem.cluster.platform == "cpu")
-    if "activations" in offloaded(recipe.offload):
-        config["activation_checkpointing"] = {
-            "partition_activations": True,
-            "cpu_checkpointing": True,
-        }
-    return config
-
-
-def adamw_section(settings: dict[str, object], *, on_a_cpu: bool) -> dict[str, Any]:
-    """Return a config's optimizer. DeepSpeed has its own defaults for the settings not given."""
-    if on_a_cpu:  # its own AdamW would be compiled first
-        settings = settings | {"torch_adam": True}
-    return {"type": "AdamW", "params": settings}
-
-
-def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    parts = offloaded(recipe.offload)
-    zero: dict[str, Any] = {"stage": recipe.zero, "overlap_comm": problem.cluster.platform != "cpu"}
-    if recipe.secondary_shard_group:
-        zero["zero_hpz_partition_size"] = recipe.secondary_shard_group
-    if "disk" in parts:
-        destination = {"device": "nvme", "nvme_path": problem.cluster.disk_path or "/tmp"}
-    else:
-        destination = {"device": "cpu"}
-    for part, key in (("optimizer", "offload_optimizer"), ("parameters", "offload_param")):
-        if part in parts:
-            zero[key] = destination | {"pin_memory": True}
-    return zero
-
-
 def _training_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
     """Yield what the user must do in their training loop."""
     yield left_to_the_user(problem.job)
@@ -124,6 +92,10 @@ def _training_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
     optimizer = "DeepSpeedCPUAdam" if recipe.steps_on_host else "AdamW"
     yield f"Give it your own {optimizer} too, or put all its settings under optimizer in {CONFIG}."
     yield f"Feed it {describe_batches(problem)}, {recipe.micro_batch} at a time."
+    if problem.job.group_by_length:
+        yield "Put sequences of like length into each batch."
+    if problem.tf32:
+        yield 'Turn TF32 on with torch.set_float32_matmul_precision("high").'
     if steps := steps_of(problem):
         yield f"Train for {steps} steps."
     if problem.job.states("seed"):
@@ -145,7 +117,7 @@ def _model_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
             "Give deepspeed.initialize your process groups as mpu, "
             "or it takes every rank for a data-parallel one."
         )
-    if recipe.zero == 3:
+    if recipe.zero == 3 and recipe.sharded_loading:
         yield "Build the model inside deepspeed.zero.Init, so that no rank ever holds all of it."
     if recipe.recompute == "full":
         share = recipe.recompute_share
@@ -159,18 +131,24 @@ def _model_changes(problem: Problem, recipe: Recipe) -> Iterator[str]:
         yield f"Point nvme_path in {CONFIG} at the disk, or export with cluster.disk_path."
     if kernels := _fused_kernels(recipe):
         yield f"Use fused kernels for: {', '.join(kernels)}."
+    if recipe.loss_kernel:
+        yield f"Compute the cross-entropy {LOSS_KERNELS[recipe.loss_kernel]}."
+    if recipe.expert_kernel == "loop":
+        yield "Run the experts one at a time, as DeepSpeed's MoE layer does."
     if job.adapter != "none":
         targets = ", ".join(job.lora_targets) or "all matrices"
         yield (
             f"Apply {job.adapter} of rank {job.lora_rank} to {targets}; "
             "`--to transformers` writes peft's settings."
         )
+    if problem.kbit_upcast:
+        yield KBIT_UPCAST
 
 
 def _fused_kernels(recipe: Recipe) -> list[str]:
     kernels = {
         "attention": recipe.attention_kernel == "flash",
         "norm": recipe.fused_norm,
-        "linear cross-entropy": recipe.fused_loss,
+        "linear cross-entropy": recipe.fused_loss and recipe.loss_kernel is None,
     }
     return [name for name, is_fused in kernels.items() if is_fused]

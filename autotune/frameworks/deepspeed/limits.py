@@ -4,6 +4,10 @@ from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
 
 LIMITS = (
     Limit(
+        "DeepSpeed does the sharding",
+        lambda _, sharding_backend: sharding_backend in (None, "deepspeed"),
+    ),
+    Limit(
         "cp deals out the heads, and does not go with tp",
         lambda problem, tp, cp: cp == 1 or (tp == 1 and problem.model.kv_heads % cp == 0),
     ),

@@ -4,7 +4,8 @@ import json
 import re
 from dataclasses import replace
 
-from autotune.frameworks.deepspeed.export import CONFIG, CPU_ENVIRONMENT, adamw_section
+from autotune.frameworks.deepspeed.config import CPU_ENVIRONMENT, adamw_section
+from autotune.frameworks.deepspeed.export import CONFIG
 from autotune.frameworks.launch import Launch, as_json
 from autotune.frameworks.log_format import NUMBER, LogFormat
 from autotune.frameworks.transformers import arguments as trainer_arguments

@@ -1,14 +1,12 @@
 """The Hugging Face Trainer starts DeepSpeed itself, with other flags and its own optimizer."""
 
-from typing import Any
-
+from autotune.frameworks.deepspeed.config import TRAINER_CONFIG
 from autotune.frameworks.launch import SCRIPT, Variant, beside_the_script, flags, torchrun
 from autotune.frameworks.transformers.arguments import IMPORTS_TRL, common_arguments
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST, Recipe, as_typed
 
-TRAINER_CONFIG = "ds_trainer.json"
 FIELDS_WITHOUT_A_FLAG = ("tp", "cp", "pp", "ep", "recompute_share")
 
 
@@ -42,12 +40,3 @@ def _refusal(recipe: Recipe) -> str | None:
         return None
     settings = " ".join(f"recipe.{field}={as_typed(value)}" for field, value in needed.items())
     return f"The Hugging Face Trainer cannot be told to run this recipe. For it, use {settings}."
-
-
-def trainer_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a DeepSpeed config with the optimizer and the clipping left to the Trainer."""
-    kept = {key: value for key, value in config.items() if key != "optimizer"}
-    zero = config["zero_optimization"]
-    if zero["stage"] == 3:  # or save_model would write no weights
-        zero = zero | {"stage3_gather_16bit_weights_on_model_save": True}
-    return kept | {"gradient_clipping": "auto", "zero_optimization": zero}

@@ -12,6 +12,7 @@ HYPERPARAMETER_FLAGS = {
     "seed": "seed",
 }
 IMPORTS_TRL = r"(from|import) trl\b"
+KBIT_UPCAST = "Call PEFT's prepare_model_for_kbit_training on the model before it gets its adapter."
 
 
 def common_arguments(
@@ -27,7 +28,18 @@ def common_arguments(
         "bf16": str(mixed_precision == "bf16"),
         "fp16": str(mixed_precision == "fp16"),
         "gradient_checkpointing": str(checkpointing),
+        **_job_arguments(problem),
     }
+
+
+def _job_arguments(problem: Problem) -> dict[str, object]:
+    arguments: dict[str, object] = {}
+    # The Trainer refuses the flag on a device without TF32, where the estimate has none either.
+    if (problem.tf32 or problem.job.tf32 is False) and problem.cluster.tf32_tflops:
+        arguments["tf32"] = str(problem.tf32)
+    if problem.job.group_by_length:
+        arguments["train_sampling_strategy"] = "group_by_length"
+    return arguments
 
 
 def logging_every_step(launch: Launch) -> Launch:

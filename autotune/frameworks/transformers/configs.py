@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from autotune.frameworks.transformers.accelerate import mixed_precision
 from autotune.frameworks.transformers.adapters import modules_of, named_targets
 from autotune.frameworks.transformers.arguments import common_arguments
+from autotune.frameworks.transformers.libraries import is_deepspeed, uses_fsdp
 from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW
 from autotune.schema.formats import computing_format
 from autotune.schema.job import Job
-from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.strategies import GALORE_STEPS_PER_BASIS, galore_rank
@@ -27,65 +28,7 @@ EXPERT_PARAMETERS = ("experts.gate_up_proj", "experts.down_proj")
 
 def left_to_trl(recipe: Recipe) -> Recipe:
     """Return the recipe without the fused loss, since TRL has its own and refuses Liger's."""
-    return replace(recipe, fused_loss=False)
-
-
-def mixed_precision(recipe: Recipe) -> str:
-    """Return the format that Accelerate computes in on fp32 weights.
-
-    Without master weights the model is loaded in 16 bits, and nothing is mixed.
-    """
-    return recipe.precision if recipe.master_weights and recipe.precision != "fp32" else "no"
-
-
-def _distributed_type(problem: Problem, recipe: Recipe) -> str:
-    if recipe.zero:
-        return "FSDP"
-    return "MULTI_GPU" if problem.cluster.devices > 1 else "NO"
-
-
-def accelerate_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    """Return Accelerate's config file."""
-    cluster = problem.cluster
-    config: dict[str, Any] = {
-        "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": _distributed_type(problem, recipe),
-        "num_machines": cluster.nodes,
-        "num_processes": cluster.devices,
-        "same_network": True,
-        "mixed_precision": mixed_precision(recipe),
-    }
-    if recipe.precision == "fp8":
-        config["fp8_config"] = {"backend": "AO"}
-    if recipe.zero:
-        is_quantised = problem.job.adapter == "qlora" or recipe.precision == "fp8"
-        config["fsdp_config"] = {
-            "fsdp_version": 2,
-            "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            "fsdp_reshard_after_forward": recipe.zero == 3,
-            "fsdp_offload_params": recipe.steps_on_host,
-            "fsdp_activation_checkpointing": recipe.recompute == "full",
-            "fsdp_cpu_ram_efficient_loading": not is_quantised,
-            "fsdp_state_dict_type": "SHARDED_STATE_DICT",
-        }
-        if layers := _layers_to_wrap(problem.model):
-            config["fsdp_config"]["fsdp_transformer_layer_cls_to_wrap"] = ",".join(layers)
-    if recipe.shard_group and recipe.shard_group < cluster.devices:
-        config["parallelism_config"] = {
-            "parallelism_config_dp_replicate_size": cluster.devices // recipe.shard_group,
-            "parallelism_config_dp_shard_size": recipe.shard_group,
-        }
-    return config
-
-
-def _layers_to_wrap(model: Model) -> list[str]:
-    """Return the classes of the layers, where Accelerate must not choose what FSDP wraps.
-
-    An encoder also lists its embeddings as a unit, and Accelerate would shard their matrix twice.
-    """
-    if model.profiled is None or model.kind not in ("encoder", "vision"):
-        return []
-    return sorted({block["name"] for block in model.profiled.blocks if not block["path"]})
+    return replace(recipe, fused_loss=False, loss_kernel=None)
 
 
 def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
@@ -97,14 +40,14 @@ def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
         problem,
         recipe,
         mixed_precision=mixed_precision(recipe),
-        checkpointing=recipe.recompute == "full" and not recipe.zero,
+        checkpointing=recipe.recompute == "full" and not uses_fsdp(problem, recipe),
     )
     values |= {
         "torch_compile": str(recipe.compile),
         "use_liger_kernel": str(bool(liger_config(recipe))),
         "optim": f"{optimizer}_layerwise" if recipe.optimizer_in_backward else optimizer,
     }
-    if recipe.zero and recipe.sync_each_batch:
+    if uses_fsdp(problem, recipe) and recipe.sync_each_batch:
         values["accelerator_config"] = json.dumps(
             {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         )
@@ -117,27 +60,37 @@ def training_arguments(problem: Problem, recipe: Recipe) -> dict[str, object]:
 
 def liger_config(recipe: Recipe) -> dict[str, bool] | None:
     """Return the liger_kernel_config, if any kernel is wanted. By default Liger fuses them all."""
-    if not (recipe.fused_norm or recipe.fused_loss):
-        return None
-    return {
+    is_in_place = recipe.loss_kernel == "in_place"
+    kernels = {
         "rms_norm": recipe.fused_norm,
-        "fused_linear_cross_entropy": recipe.fused_loss,
+        "fused_linear_cross_entropy": recipe.fused_loss and not is_in_place,
         "rope": False,
         "swiglu": False,
-        "cross_entropy": False,
+        "cross_entropy": is_in_place,
     }
+    return kernels if any(kernels.values()) else None
 
 
 def model_keywords(problem: Problem, recipe: Recipe) -> dict[str, str]:
     """Return the keywords of from_pretrained."""
-    # Frozen weights need no master copy.
-    in_fp32 = recipe.master_weights and problem.job.adapter == "none"
+    # Frozen weights need no master copy, and DeepSpeed makes its own.
+    in_fp32 = (
+        recipe.master_weights
+        and problem.job.adapter == "none"
+        and not is_deepspeed(problem, recipe.sharding_backend)
+    )
     # Only FlashAttention keeps packed sequences apart without a mask.
     fused = "flash_attention_2" if problem.job.packing else "sdpa"
     return {
         "dtype": DTYPES["fp32" if in_fp32 else computing_format(recipe.precision)],
         "attn_implementation": fused if recipe.attention_kernel == "flash" else "eager",
+        **expert_keywords(recipe),
     }
+
+
+def expert_keywords(recipe: Recipe) -> dict[str, str]:
+    """Return the keyword of from_pretrained that loops over the experts, if they are to loop."""
+    return {"experts_implementation": "eager"} if recipe.expert_kernel == "loop" else {}
 
 
 def nf4_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:

@@ -2,31 +2,124 @@
 
 from autotune.frameworks.limits import NO_FLASH_1, STREAMING_NEEDS_ZERO_3, Limit
 from autotune.frameworks.transformers.adapters import targets_unknown_to_peft
+from autotune.frameworks.transformers.libraries import is_deepspeed, library_of
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 
 
-def _can_checkpoint(problem: Problem) -> bool:
+def _can_offload(problem: Problem, sharding_backend: str | None, offload: str) -> bool:
+    parts = offloaded(offload)
+    if is_deepspeed(problem, sharding_backend):
+        return "activations" not in parts
+    return parts in (set(), {"optimizer", "parameters"})
+
+
+def _can_shard_in_groups(
+    problem: Problem, sharding_backend: str | None, shard_group: int | None
+) -> bool:
+    cluster, library = problem.cluster, library_of(problem, sharding_backend)
+    if library == "fsdp2" or shard_group in (None, cluster.devices):
+        return True
+    return library == "fsdp1" and shard_group == cluster.devices_on_a_node
+
+
+def _can_recompute(
+    problem: Problem, sharding_backend: str | None, zero: int, recompute: str
+) -> bool:
+    has_fsdp = zero > 0 and not is_deepspeed(problem, sharding_backend)
     profile = problem.model.profiled
-    return profile is None or profile.can_checkpoint
+    return recompute == "none" or has_fsdp or profile is None or profile.can_checkpoint
+
+
+def _has_that_loss(problem: Problem, loss_kernel: str | None) -> bool:
+    return loss_kernel is None or problem.job.task == "lm"
+
+
+def _lacks_torchao(problem: Problem, sharding_backend: str | None, zero: int) -> bool:
+    """Return whether the library is one that torchao's tensors cannot be sharded by."""
+    library = library_of(problem, sharding_backend)
+    return library == "deepspeed" or (library == "fsdp1" and zero > 0)
+
+
+def _has_those_gradients(
+    problem: Problem,
+    sharding_backend: str | None,
+    zero: int,
+    precision: str,
+    master_weights: bool,
+    grad_dtype: str,
+) -> bool:
+    if is_deepspeed(problem, sharding_backend):
+        return zero > 0 or grad_dtype == precision
+    return grad_dtype == "fp32" or not master_weights
 
 
 LIMITS = (
     Limit(
-        "FSDP offloads the parameters together with their optimizer, and nothing else",
-        lambda _, offload: offloaded(offload) in (set(), {"optimizer", "parameters"}),
+        "FSDP offloads the parameters together with their optimizer, and nothing else. "
+        "With sharding_backend=deepspeed, all but the activations can be offloaded",
+        _can_offload,
     ),
-    Limit("DDP is zero=0, and FSDP is 2 or 3", lambda _, zero: zero != 1),
+    Limit(
+        "DDP is zero=0, and FSDP is 2 or 3. Only sharding_backend=deepspeed has zero=1",
+        lambda problem, sharding_backend, zero: (
+            zero != 1 or is_deepspeed(problem, sharding_backend)
+        ),
+    ),
     STREAMING_NEEDS_ZERO_3,
+    Limit(
+        "only a sharded optimizer is offloaded",
+        lambda _, offload, zero: zero > 0 or offload == "none",
+    ),
+    Limit(
+        "only FSDP2 shards in groups of any size, and FSDP1's group is a node", _can_shard_in_groups
+    ),
+    Limit(
+        "the export has no setting that loads the whole model onto each device",
+        lambda _, zero, sharded_loading: sharded_loading or zero < 2,
+        export_only=True,
+    ),
+    Limit(
+        "only DeepSpeed can be told not to overlap its reductions",
+        lambda problem, sharding_backend, dp_overlap: (
+            dp_overlap or is_deepspeed(problem, sharding_backend)
+        ),
+    ),
+    Limit(
+        "Transformers casts the logits to fp32, and has no setting to stop that",
+        lambda _, loss_kernel: loss_kernel != "bf16",
+        export_only=True,
+    ),
+    Limit("only job.task=lm has a choice of loss kernels", _has_that_loss, export_only=True),
     NO_FLASH_1,
     Limit(
         "this model's class has no checkpointing, so only FSDP's own can recompute it",
-        lambda problem, zero, recompute: recompute == "none" or zero or _can_checkpoint(problem),
+        _can_recompute,
     ),
     Limit(
         "GaLore needs zero=0",
         lambda _, zero, optimizer: not (zero and optimizer.startswith("galore")),
+    ),
+    Limit(
+        "under FSDP1 and DeepSpeed, the export writes only AdamW",
+        lambda problem, sharding_backend, zero, optimizer: (
+            optimizer == "adamw" or not _lacks_torchao(problem, sharding_backend, zero)
+        ),
+        export_only=True,
+    ),
+    Limit(
+        "fp8 goes with DDP and FSDP2 only",
+        lambda problem, sharding_backend, zero, precision: (
+            precision != "fp8" or not _lacks_torchao(problem, sharding_backend, zero)
+        ),
+        export_only=True,
+    ),
+    Limit(
+        "DeepSpeed always keeps master weights",
+        lambda problem, sharding_backend, master_weights: (
+            master_weights or not is_deepspeed(problem, sharding_backend)
+        ),
     ),
     Limit(
         "8-bit AdamW is not offloaded",
@@ -50,8 +143,9 @@ LIMITS = (
         lambda _, precision, master_weights: master_weights or precision == "bf16",
     ),
     Limit(
-        "gradients have the dtype of the weights that are stepped",
-        lambda _, master_weights, grad_dtype: grad_dtype == "fp32" or not master_weights,
+        "gradients have the dtype of the weights that are stepped. DeepSpeed's may have the one "
+        "that computes, and under zero=0 they must",
+        _has_those_gradients,
     ),
 )
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from autotune.frameworks.limits import Limit
 from autotune.frameworks.transformers.adapters import targets_unknown_to_peft
 from autotune.frameworks.transformers.architectures import config_of
+from autotune.frameworks.transformers.libraries import library_of
 from autotune.schema.errors import BadInput
 from autotune.schema.job import Job
 from autotune.schema.model import Model
@@ -34,6 +35,16 @@ def _has_sdpa(model: Model) -> bool:
 
 
 TRIAL_LIMITS = (
+    Limit(
+        "trials run DDP and FSDP2. To measure another library, use `autotune sweep -- COMMAND`",
+        lambda problem, sharding_backend: library_of(problem, sharding_backend) == "fsdp2",
+    ),
+    Limit(
+        "an in-place loss needs a GPU and Liger (`pip install liger-kernel`)",
+        lambda problem, loss_kernel: (
+            loss_kernel != "in_place" or _has_gpu_kernels(problem, "liger_kernel")
+        ),
+    ),
     Limit(
         "this model has no SDPA, so a trial runs its eager code",
         lambda problem, attention_kernel: attention_kernel == "math" or _has_sdpa(problem.model),
@@ -106,6 +117,8 @@ def check_trainable_in_transformers(problem: Problem) -> None:
     unsupported = {
         f"cluster.platform={platform}": platform in ("hpu", "mps"),
         f"job.vllm_share={job.vllm_share}": job.vllm_share is not None,
+        "job.group_by_length=true": job.group_by_length and job.padded,
+        f"job.kbit_upcast with job.task={job.task}": problem.kbit_upcast and job.task in TRL_TASKS,
         "job.lengths with job.task=grpo": job.lengths and job.task == "grpo",
         "job.global_batch=1 with job.task=grpo": job.global_batch == 1 and job.task == "grpo",
         "job.lengths with job.image_tokens": job.lengths and job.image_tokens,
