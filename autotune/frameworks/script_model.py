@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from autotune.frameworks.launch import Launch, as_json
+from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.problem import Problem
 
 MODEL_CONFIG = "config.json"
@@ -42,5 +43,7 @@ def _changes(problem: Problem) -> Iterator[str]:
         yield f"The estimate is for images that take {job.image_tokens:,} tokens of a sequence."
     if job.image_tokens and job.freeze_vision:
         yield "Freeze the vision tower with requires_grad_(False), and put no adapter on it."
+    if STATED_DROPOUT in job.stated:
+        yield f"Set the model's dropout to {problem.model.dropout:g}."
     if job.source_len:
         yield f"The estimate is for sources of {job.source_len:,} tokens."

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from autotune.schema.recipe import Precision
+from autotune.schema.recipe import ExpertKernel, Precision
 
 ShardingLibrary = Literal["none", "fsdp1", "fsdp2", "deepspeed"]
 
@@ -33,6 +33,20 @@ class Settings:
     """Whether Accelerate mixes precisions, so that the weights need not be in `precision`."""
     has_fp32_weights: bool = True
     """Whether the trained weights were loaded in fp32."""
+    sharded_loading: bool = True
+    dp_overlap: bool = True
+    """DeepSpeed's `overlap_comm`. The other libraries always overlap."""
+    has_fp32_gradients: bool = False
+    """Whether DeepSpeed is told to add up its gradients in fp32."""
+    deepspeed_sizes: dict[str, Any] = field(default_factory=dict)
+    """The keys of DeepSpeed's `zero_optimization`, among which are the sizes of its buffers."""
+    in_place_loss: bool = False
+    """Whether Liger's cross-entropy runs on the whole logits."""
+    expert_kernel: ExpertKernel = "grouped"
+    kbit_upcast: bool | None = None
+    """Whether a 4-bit model's other weights are in fp32, or None if that is not known."""
+    tf32: bool | None = None
+    """Whether fp32 matmuls run in TF32, or None if that is not known."""
 
     # The rest are searched as switches of the same name, such as recipe.extra.packing.
     attn_implementation: str | None = None
@@ -86,6 +100,8 @@ class Setup:
 
     tool: str
     """It is transformers, trl, axolotl, llamafactory or swift, or else `script`."""
+    tool_version: str | None = None
+    """The tool's release, or "" if that is not known. Earlier releases of ours report None."""
     settings: Settings | None = None
     """A script that does not use the Trainer has none that can be read."""
     script_precision: Precision | None = None
@@ -146,6 +162,11 @@ class Setup:
     gpus_per_rank: int = 1
     peak_bytes: int = 0
     ran_out_of_memory: bool = False
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        """Whether a release without the tools' profiles stored it. Its sweep keeps its settings."""
+        return self.tool_version is None
 
     @property
     def devices(self) -> int | None:

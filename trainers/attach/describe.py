@@ -58,12 +58,14 @@ def describe_trainer(trainer: Any) -> dict[str, Any]:
     """Return what a Hugging Face Trainer trains."""
     arguments = trainer.args
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
+    tool = next((tool for tool in TOOLS if tool in packages), "transformers")
     description = {
         **describe_process(arguments.world_size, arguments.device.type == "cuda"),
         **describe_model(trainer.model, model_config(trainer)),
         **_adapter(trainer.model),
         **describe_task(trainer, model_config(trainer)),
-        "tool": next((tool for tool in TOOLS if tool in packages), "transformers"),
+        "tool": tool,
+        "tool_version": str(getattr(sys.modules[tool], "__version__", "")),
         "replicas_per_rank": max(1, arguments.n_gpu),
         "installed": [name for name in OPTIONAL_PACKAGES if importlib.util.find_spec(name)],
         "arguments": _values(arguments, EDITABLE_ARGUMENTS),

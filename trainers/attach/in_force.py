@@ -35,6 +35,9 @@ def settings_in_force(trainer: Any, *, has_own_optimizer: bool) -> dict[str, Any
         ),
         "compile": any(map(_is_compiled, modules)) if has_begun else arguments.torch_compile,
         "chunked_loss": _has_chunked_loss(trainer),
+        "in_place_loss": _has_in_place_loss(trainer),
+        "expert_kernel": _expert_kernel(model_config(trainer)),
+        "tf32": _has_tf32() if arguments.device.type == "cuda" else None,
         **_sharding(trainer),
         **_parallelism(trainer),
         **_precision(trainer),
@@ -96,6 +99,26 @@ def _has_chunked_loss(trainer: Any) -> bool:
     )
 
 
+def _has_in_place_loss(trainer: Any) -> bool:
+    arguments = trainer.args
+    kernels = getattr(arguments, "liger_kernel_config", None) or {}
+    is_asked_for = arguments.use_liger_kernel and kernels.get("cross_entropy")
+    return bool(is_asked_for or _tool_setting(trainer, "liger_cross_entropy"))
+
+
+def _expert_kernel(config: Any) -> str:
+    """Return how the model would run experts. Transformers 4 has no choice but the loop."""
+    implementation = getattr(config, "_experts_implementation", None)
+    return "loop" if implementation in (None, "eager") else "grouped"
+
+
+def _has_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):  # torch refuses the older name once this one is set
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)
+
+
 def _is_padding_free(trainer: Any) -> bool:
     if hasattr(trainer, "padding_free"):  # TRL may have turned its argument down.
         return bool(trainer.padding_free)
@@ -128,6 +151,7 @@ def _sharding(trainer: Any) -> dict[str, Any]:
     if kind == "DEEPSPEED":
         config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
         zero = config.get("zero_optimization", {})
+        overlap = zero.get("overlap_comm")
 
         def offloads(section: str) -> bool:
             return (zero.get(section) or {}).get("device") in ("cpu", "nvme")
@@ -137,6 +161,11 @@ def _sharding(trainer: Any) -> dict[str, Any]:
             "zero": zero.get("stage", 0),
             "offloads_optimizer": offloads("offload_optimizer"),
             "offloads_parameters": offloads("offload_param") and zero.get("stage") == 3,
+            "dp_overlap": overlap if isinstance(overlap, bool) else zero.get("stage") == 3,
+            "has_fp32_gradients": config.get("data_types", {}).get("grad_accum_dtype") == "fp32",
+            "deepspeed_sizes": {
+                key: size for key, size in zero.items() if isinstance(size, (int, float, str))
+            },
         }
     if kind == "FSDP":
         plugin = trainer.accelerator.state.fsdp_plugin
@@ -167,11 +196,31 @@ def _parallelism(trainer: Any) -> dict[str, int]:
     return {"tp": tp, "cp": max(cp * sp, _tool_setting(trainer, "sequence_parallel_size") or 1)}
 
 
-def has_fp32_weights(model: torch.nn.Module) -> bool:
-    """Return whether the trained weights are in fp32. Ask before a library has cast them."""
-    return (
-        _commonest_format(weight for weight in model.parameters() if weight.requires_grad) == "fp32"
+def settings_as_loaded(trainer: Any) -> dict[str, bool]:
+    """Return the settings that say how the model was loaded.
+
+    Ask before a library has wrapped it.
+    """
+    weights = list(trainer.model.parameters())
+    trained = (weight for weight in weights if weight.requires_grad)
+    unquantised = (
+        weight
+        for weight in weights
+        if not weight.requires_grad and type(weight).__name__ != "Params4bit"
     )
+    return {
+        "has_fp32_weights": _commonest_format(trained) == "fp32",
+        "kbit_upcast": _commonest_format(unquantised) == "fp32",
+        "sharded_loading": _is_loaded_in_shards(_sharding(trainer), weights),
+    }
+
+
+def _is_loaded_in_shards(sharding: dict[str, Any], weights: list[Any]) -> bool:
+    if sharding["library"] == "deepspeed":  # It moves a whole model to the device.
+        return sharding["zero"] != 3 or any(hasattr(weight, "ds_numel") for weight in weights)
+    # FSDP takes a model on the host to the device one layer at a time.
+    is_whole = all(weight.is_cuda and type(weight).__name__ != "DTensor" for weight in weights)
+    return sharding["library"] == "none" or not is_whole
 
 
 def _precision(trainer: Any) -> dict[str, Any]:

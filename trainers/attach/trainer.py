@@ -9,7 +9,7 @@ from typing import Any
 from ..meter import most_resident_bytes
 from .counting import count
 from .describe import describe_trainer
-from .in_force import has_fp32_weights, settings_in_force
+from .in_force import settings_as_loaded, settings_in_force
 from .isolation import drop_callbacks
 from .patching import wrap
 from .steps import StepWatcher
@@ -43,7 +43,7 @@ class TrialCallback(StepWatcher):
         self._trial = trial
         self._rank = trainer.args.process_index
         self._has_own_optimizer = trainer.optimizer is not None or _deepspeed_names_one(trainer)
-        self._has_fp32_weights = has_fp32_weights(trainer.model)
+        self._as_loaded = settings_as_loaded(trainer)
         self._longest_rows = self._find_longest_rows()
         self._setup = describe_trainer(trainer) | {
             "origin": origin,
@@ -85,7 +85,7 @@ class TrialCallback(StepWatcher):
 
     def _report_setup(self, *, has_begun: bool) -> None:
         settings = settings_in_force(self._trainer, has_own_optimizer=self._has_own_optimizer)
-        settings["has_fp32_weights"] = self._has_fp32_weights
+        settings |= self._as_loaded
         self._trial.report(
             self._rank, "setup", **self._setup, settings=settings, has_begun=has_begun
         )

@@ -18,7 +18,7 @@ class Key:
     spellings: Mapping[Any, Any] = field(default_factory=dict)
     """The tool's value for each of ours, where they differ."""
     older: "Key | None" = None
-    """The key that earlier releases have in its place."""
+    """The key that earlier releases, or a plugin, have in its place."""
 
     @property
     def with_older(self) -> list["Key"]:
@@ -50,6 +50,7 @@ class Tool:
     """Its keys, by the names of the fields of `Settings` and a few more for the model and job."""
 
 
+EXPERT_KERNELS = {"loop": "eager", "grouped": "grouped_mm"}
 TRAINER_KEYS = {
     "model": Key("model_name_or_path"),
     "max_length": Key("max_length", older=Key("max_seq_length", older=Key("block_size"))),
@@ -69,6 +70,7 @@ TRAINER_KEYS = {
     "dataloader_num_workers": Key("dataloader_num_workers", 0),
     "bf16": Key("bf16", False),
     "fp16": Key("fp16", False),
+    "tf32": Key("tf32"),
     "dtype": Key("dtype", "float32", older=Key("torch_dtype")),
     "adapter": Key("use_peft", "none", {"lora": True, "none": False}),
     "quantised": Key("load_in_4bit", False),
@@ -110,7 +112,9 @@ AXOLOTL = Tool(
         "max_length": Key("sequence_len", 512),
         "micro_batch": Key("micro_batch_size", 1),
         "checkpointing": Key("gradient_checkpointing", False),
-        "chunked_loss": Key("chunked_cross_entropy", False),
+        "chunked_loss": Key("chunked_cross_entropy", False, older=Key("cut_cross_entropy")),
+        "in_place_loss": Key("liger_cross_entropy", False),
+        "expert_kernel": Key("experts_implementation", "grouped", EXPERT_KERNELS),
         "offloads_activations": Key("activation_offloading", False),
         "attn_implementation": Key(
             "attn_implementation",
@@ -164,6 +168,7 @@ SWIFT = Tool(
         "packing": Key("packing", False),
         "group_by_length": Key("group_by_length", False),
         "bf16": Key("bf16", True),
+        "expert_kernel": Key("experts_impl", "grouped", EXPERT_KERNELS),
         "dtype": Key("torch_dtype", "auto"),
         "adapter": Key(
             "tuner_type", "lora", {"none": "full"}, Key("train_type", None, {"none": "full"})

@@ -22,6 +22,8 @@ SWITCH_BY_FIELD = {
     "fused_norm": "use_liger_kernel",
     "optimizer": "optim",
 }
+# Each of these switches is another name for the recipe field, where a command can edit that.
+SWITCHES_THAT_ARE_FIELDS = ("sync_each_batch",)
 FUSED_ADAMW, UNFUSED_ADAMW = "adamw_torch_fused", "adamw_torch"
 
 
@@ -61,6 +63,21 @@ def recipe_fields(setup: Setup) -> dict[str, Choice]:
         "compile": settings.compile,
         **implied_fields(switches_of(settings)),
     }
+
+
+def library_fields(settings: Settings) -> dict[str, Choice]:
+    """Return the recipe fields that say how the Trainer's libraries work, where they apply."""
+    fields: dict[str, Choice] = {"expert_kernel": settings.expert_kernel}
+    if settings.in_place_loss:
+        fields["loss_kernel"] = "in_place"
+    if settings.library == "none":
+        return fields
+    fields |= {"sharding_backend": settings.library, "sharded_loading": settings.sharded_loading}
+    if settings.library != "deepspeed":
+        return fields | {"sync_each_batch": settings.sync_each_batch}
+    if settings.has_fp32_gradients:
+        fields["grad_dtype"] = "fp32"
+    return fields | {"dp_overlap": settings.dp_overlap}
 
 
 def has_master_weights(setup: Setup, library: ShardingLibrary) -> bool:

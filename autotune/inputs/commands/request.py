@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD
+from autotune.frameworks.transformers.keys import TOOLS
+from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_THAT_ARE_FIELDS
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.stacks import unrun_stack
 from autotune.inputs.commands.words import UserCommand, parse_command
@@ -112,6 +113,9 @@ class CommandSettings:
             if size and "cluster.devices" not in self.typed.values:
                 values.setdefault(f"cluster.{key}", size)
 
+        for field in reading.editable.intersection(SWITCHES_THAT_ARE_FIELDS):
+            if SWITCH_PREFIX + field in values:
+                values[f"recipe.{field}"] = values.pop(SWITCH_PREFIX + field)
         recipe = self._recipe_section(reading)
         switches = recipe.pop("extra", {})
         for key in [key for key in values if key.startswith(SWITCH_PREFIX)]:
@@ -185,7 +189,7 @@ def load_plan_requests(
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:
     refusal = f"recipe.{field}={as_typed(*as_list(value))} cannot be set in this command."
-    if field in SWITCH_BY_FIELD and reading.framework.get("extends") == "transformers":
+    if field in SWITCH_BY_FIELD and reading.framework.get("extends") in TOOLS:
         return f"{refusal} Use {SWITCH_PREFIX}{SWITCH_BY_FIELD[field]}, with the Trainer's values."
     fields = ", ".join(sorted(reading.editable)) or "none without trainer.batch_flags"
     return f"{refusal} These fields can: {fields}. Name any other key as {SWITCH_PREFIX}KEY=a,b."

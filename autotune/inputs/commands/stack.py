@@ -33,6 +33,8 @@ class Reading:
     devices_per_node: int | None = None
     baseline: dict[str, Any] = field(default_factory=dict)
     """Its own recipe. `accumulation_steps` may stand in for `job.global_batch`."""
+    trainer_fields: frozenset[str] = frozenset()
+    """The baseline's fields that mean something only in the Hugging Face Trainer."""
     axes: dict[str, Any] = field(default_factory=dict)
     """The `recipe` section: what is searched unasked. Any other field keeps the command's value."""
     editable: frozenset[str] = frozenset()

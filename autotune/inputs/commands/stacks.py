@@ -100,8 +100,10 @@ def read_config_file(path: Path, document: dict[str, Any]) -> Reading | None:
         stated = {field: reading.baseline[field] for field in ("zero", "offload", "precision")}
         if reading.baseline["recompute"] != "none":
             stated["recompute"] = reading.baseline["recompute"]
+        in_the_file = reading.trainer_fields - {"sync_each_batch", "expert_kernel"}
+        stated |= {field: reading.baseline[field] for field in in_the_file}
         notes = tuple(note for note in reading.notes if note != ASSUMED_BATCH)
-        return Reading(baseline=stated, notes=notes)
+        return Reading(baseline=stated, trainer_fields=in_the_file, notes=notes)
     for tool in TOOLS.values():
         if not document.keys().isdisjoint(tool.marks):
             command = UserCommand(program=tool.name, arguments=("--config", str(path)))

@@ -61,7 +61,8 @@ def _read_file(path: Path) -> Reading:
     document = read_mapping(path)
     if is_deepspeed_config(document):
         fields, job = from_deepspeed(document)
-        return Reading(baseline=fields, job=job)
+        backend = {"sharding_backend": "deepspeed"}
+        return Reading(baseline=fields | backend, trainer_fields=frozenset(backend), job=job)
     match document:
         case {"recipe": dict(fields), "baseline": {"kept": dict(kept)}}:
             return Reading(baseline=fields | {"kept": kept})

@@ -11,7 +11,7 @@ from autotune.inputs.config.baseline import read_baseline
 from autotune.inputs.config.keys import Config, check_override
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
-from autotune.inputs.config.profiles import reduced_section
+from autotune.inputs.config.profiles import reduced_section, runs_transformers_code
 from autotune.inputs.config.typed import convert
 from autotune.schema.errors import BadInput
 from autotune.schema.job import HYPERPARAMETERS, STATED_DROPOUT
@@ -56,7 +56,9 @@ def _set_baseline(config: Config, source: str | None) -> tuple[str, ...]:
         config["baseline"] = {}
         return ()
     reading = read_baseline(source)
-    config["baseline"] = escaped(reading.baseline)
+    left_out = () if runs_transformers_code(config) else reading.trainer_fields
+    fields = {name: value for name, value in reading.baseline.items() if name not in left_out}
+    config["baseline"] = escaped(fields)
     open_keys = [key for key, value in config["job"].items() if value == AUTO]
     if config["job"].get("adapter") == "none":
         open_keys += ADAPTER_KEYS

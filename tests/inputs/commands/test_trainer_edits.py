@@ -57,6 +57,7 @@ def request_for(text, *words, settings=None, arguments=None, **changes):
     )
     setup = Setup(
         tool="transformers",
+        tool_version="5.27.1",
         settings=replace(in_force, **settings or {}),
         has_begun=True,
         model_name="llama",
@@ -89,7 +90,7 @@ def edits_of(draft):
 def test_only_what_can_gain_is_searched(here):
     _, request = request_for("torchrun t.py")
     varied = find_candidates(request, Observer()).varied
-    assert varied == ["micro_batch", "zero", "recompute", "compile", "extra.sync_each_batch"]
+    assert varied == ["micro_batch", "zero", "sync_each_batch", "recompute", "compile"]
 
     _, request = request_for(
         "trl sft",
@@ -100,7 +101,7 @@ def test_only_what_can_gain_is_searched(here):
     )
     assert request.extra_axes.keys() == {
         *("attn_implementation", "use_liger_kernel", "padding_free", "optim"),
-        *("dataloader_num_workers", "sync_each_batch"),
+        "dataloader_num_workers",
     }
     candidates = find_candidates(request, Observer())
     fastest = candidates.recipes[int(candidates.surrogate.prior.speed.argmax())]
@@ -109,7 +110,7 @@ def test_only_what_can_gain_is_searched(here):
     assert (switches["optim"], fastest.optimizer) == ("adamw_torch_fused", "adamw")
     # A switch is never tried where it has no effect.
     assert not len(candidates.recipes.rows_with({"micro_batch": 1, "extra.padding_free": True}))
-    assert not len(candidates.recipes.rows_with({"zero": 0, "extra.sync_each_batch": True}))
+    assert not len(candidates.recipes.rows_with({"zero": 0, "sync_each_batch": True}))
 
 
 def test_skipping_the_reduction_between_micro_batches_costs_whole_gradients(here):
@@ -117,9 +118,7 @@ def test_skipping_the_reduction_between_micro_batches_costs_whole_gradients(here
     candidates = find_candidates(request, Observer())
     peaks = [
         candidates.surrogate.prior.peak_bytes[candidates.recipes.rows_with(values)]
-        for values in (
-            request.baseline.values | {"extra.sync_each_batch": on} for on in (False, True)
-        )
+        for values in (request.baseline.values | {"sync_each_batch": on} for on in (False, True))
     ]
     assert peaks[0] - peaks[1] == pytest.approx(2 * request.problem.model.parameters)
 

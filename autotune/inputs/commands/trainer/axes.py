@@ -3,11 +3,16 @@
 Each switch costs trials, so it is searched only if the first run shows that it can gain.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from autotune.frameworks.transformers.settings import FUSED_ADAMW, UNFUSED_ADAMW, has_master_weights
 from autotune.inputs.commands.trainer.editor import Editor
-from autotune.inputs.commands.trainer.sharding import library_to_edit
+from autotune.inputs.commands.trainer.sharding import (
+    has_deepspeed_json,
+    library_to_edit,
+    turns_off_sharded_loading,
+)
 from autotune.inputs.config.axes import AUTO
 from autotune.inputs.machine import host
 from autotune.schema.recipe import Choice
@@ -27,6 +32,7 @@ def editable_choices(editor: Editor, settings: Settings) -> dict[str, list[Choic
         ("recompute", "checkpointing", ["none", "full"]),
         ("compile", "compile", [False, True]),
         ("fused_loss", "chunked_loss", [False, True]),
+        ("expert_kernel", "expert_kernel", ["grouped", "loop"]),
     ):
         if editor.has_key_for(setting):
             choices[field] = list(values)
@@ -45,13 +51,19 @@ def editable_choices(editor: Editor, settings: Settings) -> dict[str, list[Choic
         choices["offload"] = ["none", "activations"]
     if library != "none" and settings.offloads_activations:
         del choices["offload"]
+    choices["sync_each_batch"] = [True, False]
+    if library == "deepspeed" and has_deepspeed_json(editor):
+        choices["dp_overlap"] = [True, False]
+    if library == "deepspeed" and turns_off_sharded_loading(editor):
+        choices["sharded_loading"] = [True, False]
     return choices
 
 
-def default_axes(editor: Editor, settings: Settings) -> dict[str, Any]:
+def default_axes(
+    editor: Editor, settings: Settings, choices: Mapping[str, list[Choice] | None]
+) -> dict[str, Any]:
     """Return the `recipe` section that is searched unless the user says otherwise."""
     setup = editor.setup
-    choices = editable_choices(editor, settings)
     is_on_a_cpu = bool(setup.argv) and not setup.gpus
     fields = ["micro_batch", "recompute"]
     # On a CPU, the ranks share the host's memory and its cores.
@@ -69,6 +81,14 @@ def default_axes(editor: Editor, settings: Settings) -> dict[str, Any]:
         axes["offload"] = choices["offload"]  # `auto` would wait for the prior to see the need.
     if "compile" in axes and settings.compile:
         axes["compile"] = choices["compile"]
+    is_promising = {
+        "sync_each_batch": "zero" in axes or settings.library != "none",
+        "dp_overlap": not (settings.dp_overlap or is_on_a_cpu),
+        "sharded_loading": not settings.sharded_loading,
+        # A release that has only the loop has no key for it.
+        "expert_kernel": editor.stated.setting("expert_kernel") == "loop",
+    }
+    axes |= {field: choices[field] for field in choices if is_promising.get(field)}
     if switches := _promising_switches(editor, settings, may_shard="zero" in axes):
         axes["extra"] = switches
     return axes
@@ -98,7 +118,7 @@ def _promising_switches(
 
     better = {name: value for name, value in better.items() if editor.has_key_for(name)}
     library = library_to_edit(editor.stated, setup, settings) if may_shard else settings.library
-    if setup.argv and library.startswith("fsdp"):
+    if setup.is_of_earlier_release and setup.argv and library.startswith("fsdp"):
         better["sync_each_batch"] = not settings.sync_each_batch
     return {
         name: [getattr(settings, name), value]

@@ -15,6 +15,7 @@ from autotune.inputs.commands.trainer.unknown_keys import (
     unknown_key_notes,
 )
 from autotune.inputs.commands.words import UserCommand
+from autotune.inputs.config.deepspeed_json import OFFLOAD_DEVICES
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.typed import build, convert
 from autotune.inputs.files import exists, user_path
@@ -28,6 +29,11 @@ SWITCHED_ON_OR_OFF = (
 )
 # The configs that TRL and ms-swift ship are named like zero3_offload.
 SHIPPED_ZERO = re.compile(r"zero_?(?P<stage>[0-3])(?P<offload>.*offload)?")
+# Where ms-swift's differ from DeepSpeed's defaults, by their stage. TRL's state none of these.
+SWIFT_ZERO_SECTIONS: dict[int, dict[str, Any]] = {
+    **{stage: {"reduce_bucket_size": 2 * 10**8} for stage in (0, 1, 2)},
+    3: {"reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto", "overlap_comm": False},
+}
 SHIPPED_RANKS = 8  # in each of TRL's configs for several GPUs
 SWIFT_GLOBAL_BATCH = 16  # ms-swift accumulates up to this unless it is told otherwise
 DEEPSPEED_MICRO_BATCH = "train_micro_batch_size_per_gpu"
@@ -62,12 +68,14 @@ def setup_from_files(stated: Stated, command: UserCommand) -> tuple[Setup, list[
             **_batch(stated, deepspeed, ranks),
             **sharding,
             **_precision(stated, launch, deepspeed),
+            **_kernels(stated),
             "sync_each_batch": bool(value_at(accumulation, "sync_each_batch")),
         },
     )
     method = stated_method(stated, command)
     setup = Setup(
         tool=stated.tool.name,
+        tool_version="",
         settings=settings,
         model_name=str(stated.setting("model") or ""),
         adapter=adapter,
@@ -144,13 +152,14 @@ def _sharding(stated: Stated, launch: Mapping[str, Any]) -> tuple[dict[str, Any]
     shipped = str(values.get("accelerate_config", "")) if not stated.accelerate_path else ""
     deepspeed = values.get("deepspeed") or launch.get("deepspeed_config_file")
     if deepspeed or "zero" in shipped:
-        config = _deepspeed_config(deepspeed or shipped)
-        zero = config.get("zero_optimization") or {}
-        devices = [value_at(zero, f"offload_{part}.device") for part in ("optimizer", "param")]
-        return _zero_fields(zero.get("stage", 0), *devices), config
+        config = _deepspeed_config(stated, deepspeed or shipped)
+        # The Trainer's own argument always loads in shards.
+        return _zero_fields(config, {} if values.get("deepspeed") else launch), config
     if launch.get("use_deepspeed") or launch.get("distributed_type") == "DEEPSPEED":
-        devices = [launch.get(f"offload_{part}_device") for part in ("optimizer", "param")]
-        return _zero_fields(launch.get("zero_stage", 2), *devices), {}
+        zero = {"stage": launch.get("zero_stage", 2)}
+        for part in ("optimizer", "param"):
+            zero[f"offload_{part}"] = {"device": launch.get(f"offload_{part}_device")}
+        return _zero_fields({"zero_optimization": zero}, launch), {}
     if values.get("fsdp") or values.get("fsdp_config") or "fsdp" in shipped:
         config = _as_mapping(values.get("fsdp_config"))
         return _fsdp_fields(values | config, str(values.get("fsdp") or shipped)), config
@@ -160,12 +169,14 @@ def _sharding(stated: Stated, launch: Mapping[str, Any]) -> tuple[dict[str, Any]
     return {"library": "none"}, {}
 
 
-def _deepspeed_config(value: Any) -> dict[str, Any]:
+def _deepspeed_config(stated: Stated, value: Any) -> dict[str, Any]:
     shipped = SHIPPED_ZERO.fullmatch(str(value).removeprefix("deepspeed_"))
     if not shipped or exists(user_path(str(value))):
         return _as_mapping(value)
     device = {"device": "cpu" if shipped["offload"] else "none"}
     zero = {"stage": int(shipped["stage"]), "offload_optimizer": device, "offload_param": device}
+    if stated.tool.name == "swift":
+        zero |= SWIFT_ZERO_SECTIONS[int(shipped["stage"])]
     return {"zero_optimization": zero}
 
 
@@ -176,12 +187,20 @@ def _as_mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _zero_fields(stage: Any, optimizer_device: Any, parameter_device: Any) -> dict[str, Any]:
+def _zero_fields(config: Mapping[str, Any], launch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Settings` for DeepSpeed's config, and the launch that starts it."""
+    zero = config.get("zero_optimization") or {}
+    stage, overlap = zero.get("stage", 0), zero.get("overlap_comm")
     return {
         "library": "deepspeed",
         "zero": stage,
-        "offloads_optimizer": optimizer_device in ("cpu", "nvme"),
-        "offloads_parameters": parameter_device in ("cpu", "nvme") and stage == 3,
+        "offloads_optimizer": value_at(zero, "offload_optimizer.device") in OFFLOAD_DEVICES,
+        "offloads_parameters": value_at(zero, "offload_param.device") in OFFLOAD_DEVICES
+        and stage == 3,
+        "sharded_loading": stage != 3 or launch.get("zero3_init_flag") is not False,
+        "dp_overlap": overlap if isinstance(overlap, bool) else stage == 3,
+        "has_fp32_gradients": value_at(config, "data_types.grad_accum_dtype") == "fp32",
+        "deepspeed_sizes": zero,
     }
 
 
@@ -227,6 +246,24 @@ def _precision(
         "precision": dtype if mixed == "no" else mixed,
         "is_mixed": mixed != "no",
         "has_fp32_weights": dtype == "fp32",
+    }
+
+
+def _kernels(stated: Stated) -> dict[str, Any]:
+    """Return the fields of `Settings` that choose kernels, and the dtypes that they run in."""
+    in_trl = value_at(stated.values, "model_init_kwargs.experts_implementation")
+    is_looping = stated.setting("expert_kernel") == "loop" or in_trl == "eager"
+    has_ligers = value_at(stated.values, "liger_kernel_config.cross_entropy")
+    tf32 = stated.setting("tf32")
+    # TRL calls no upcast, but it loads fp32 unless it is given a dtype.
+    is_loaded_in_fp32 = stated.tool.name == "trl" and stated.setting("dtype") == "float32"
+    return {
+        "expert_kernel": "loop" if is_looping else "grouped",
+        "in_place_loss": bool(
+            stated.setting("in_place_loss") or (has_ligers and stated.setting("use_liger_kernel"))
+        ),
+        "tf32": tf32 if isinstance(tf32, bool) else None,
+        "kbit_upcast": True if is_loaded_in_fp32 else None,
     }
 
 

@@ -14,6 +14,7 @@ from autotune.schema.tuned import Edit
 FSDP_STRATEGIES = {2: "shard_grad_op", 3: "full_shard"}
 STATE_DICT_VARIABLE, FULL_STATE_DICT = "FSDP_STATE_DICT_TYPE", "FULL_STATE_DICT"
 SHARDING_FLAGS = ("use_fsdp", "use_deepspeed", "zero_stage", "fsdp_reshard_after_forward")
+SHARDED_LOADING_KEY = "deepspeed_config.zero3_init_flag"  # in Accelerate's config
 NEW_DEEPSPEED_CONFIG = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -42,6 +43,18 @@ def library_to_edit(stated: Stated, setup: Setup, settings: Settings) -> Shardin
         return "none" if setup.tool == "swift" else settings.library  # It ships its config.
     has_flags = any(flag in stated.launcher_flags for flag in SHARDING_FLAGS)
     return settings.library if stated.accelerate_path and not has_flags else "none"
+
+
+def has_deepspeed_json(editor: Editor) -> bool:
+    """Return whether DeepSpeed has a config of its own, and not only Accelerate's few keys."""
+    in_accelerate = value_at(editor.stated.accelerate, "deepspeed_config.deepspeed_config_file")
+    return bool(editor.setup.arguments.get("deepspeed") or in_accelerate)
+
+
+def turns_off_sharded_loading(editor: Editor) -> bool:
+    """Return whether Accelerate's config has ZeRO-3 load the whole model onto each device."""
+    is_off = value_at(editor.stated.accelerate, SHARDED_LOADING_KEY) is False
+    return is_off and not editor.setup.arguments.get("deepspeed")
 
 
 def edit_sharding(editor: Editor, old: Settings, new: Settings) -> None:
@@ -95,6 +108,15 @@ def _edit_deepspeed(editor: Editor, old: Settings, new: Settings) -> None:
             changes[f"zero_optimization.offload_{part}.device"] = "cpu" if is_on else "none"
     if new.zero == 3 and old.zero != 3:  # Otherwise the script would save no weights.
         changes["zero_optimization.stage3_gather_16bit_weights_on_model_save"] = True
+    if new.dp_overlap != old.dp_overlap:
+        changes["zero_optimization.overlap_comm"] = new.dp_overlap
+    loads_in_shards = new.zero == 3 and new.sharded_loading
+    if (
+        loads_in_shards
+        and (old.zero != 3 or not old.sharded_loading)
+        and turns_off_sharded_loading(editor)
+    ):
+        editor.set_in(editor.accelerate_copy(), SHARDED_LOADING_KEY, True)
 
     stated = editor.stated
     own = stated.values.get("deepspeed") or editor.setup.arguments.get("deepspeed")

@@ -8,7 +8,7 @@ from typing import Any
 from autotune.frameworks.transformers.keys import TOOLS, TRANSFORMERS, Tool
 from autotune.frameworks.transformers.settings import (
     SWITCHES,
-    has_master_weights,
+    library_fields,
     recipe_fields,
     switches_of,
 )
@@ -17,6 +17,7 @@ from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.from_files import setup_from_files
+from autotune.inputs.commands.trainer.profile import command_profile, gains_master_weights, job_keys
 from autotune.inputs.commands.trainer.sharding import (
     edit_sharding,
     library_to_edit,
@@ -25,7 +26,7 @@ from autotune.inputs.commands.trainer.sharding import (
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.trainer.tasks import task_keys, task_notes
 from autotune.inputs.commands.words import UserCommand
-from autotune.inputs.commands.workload import framework_section, job_section, model_section
+from autotune.inputs.commands.workload import job_section, model_section
 from autotune.schema.errors import BadInput
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
@@ -70,44 +71,34 @@ class TrainerStack(Stack):
             self._notes += unknown_keys
         assert setup.settings is not None
         self.setup, self._settings = setup, setup.settings
+        self._library = self._settings.library
+        if self._library == "none":
+            self._library = library_to_edit(self._stated, setup, self._settings)
 
     def read(self) -> Reading:
         setup, settings = self.setup, self._settings
         editor = self._editor(Draft(self.command, Path()))
         choices = editable_choices(editor, settings)
-        baseline: dict[str, Any] = recipe_fields(setup)
         model, model_notes = model_section(setup)
-        job = job_section(setup, model, self._max_length(), task_keys(setup))
+        job = job_section(setup, model, self._max_length(), task_keys(setup)) | job_keys(setup)
+        of_the_libraries = self._library_fields(model)
+        baseline: dict[str, Any] = recipe_fields(setup) | of_the_libraries
+        choices = {field: choices[field] for field in choices if field in baseline}
+        axes = default_axes(editor, settings, choices)
+        if gains_master_weights(setup, baseline, self._library):
+            axes["master_weights"] = None
+        framework = command_profile(setup, model, baseline, choices, self._library)
         if "global_batch" not in job:
             baseline["accumulation_steps"] = settings.accumulation_steps
-        # The user's own value is legal, whatever can be searched beside it.
-        legal = {name: [*values, baseline[name]] for name, values in choices.items() if values}
-        legal |= {name: [baseline[name]] for name in ("tp", "cp", "optimizer")}
-        legal["master_weights"] = [True, baseline["master_weights"]]
-        framework = framework_section(model)
-        framework.update(choices=legal, loss_kernel="chunked")
-        framework["usual"] = {"fused_loss": baseline["fused_loss"], "sync_each_batch": True}
-        framework["needs"] = {}
-        if "parameters" in legal.get("offload", ()):
-            framework["needs"]["offload"] = {"zero": [1, 2, 3]}
-        axes = default_axes(editor, settings)
-        library = library_to_edit(self._stated, setup, settings)
-        in_force = library if settings.library == "none" else settings.library
-        if "task" in job and in_force != "none":
-            framework["rl_sharding"] = in_force
-        if not baseline["master_weights"] and has_master_weights(setup, library):
-            # The copy comes with the sharding, so the field follows `zero`.
-            framework["needs"]["zero"] = {"master_weights": [True]}
-            framework["usual"]["master_weights"] = False
-            axes["master_weights"] = None
         return Reading(
-            framework=framework | {"extends": "transformers"},
+            framework=framework,
             model=model,
             job=job,
             devices=setup.devices,
             devices_per_node=setup.ranks_per_node
             and setup.ranks_per_node * setup.replicas_per_rank,
             baseline=baseline,
+            trainer_fields=frozenset(of_the_libraries),
             axes=axes,
             editable=frozenset(choices),
             notes=(*self._notes, *task_notes(setup), *model_notes),
@@ -129,6 +120,13 @@ class TrainerStack(Stack):
             editor.change(name, getattr(old, name), getattr(new, name))
         for name in ("bf16", "fp16"):
             editor.change(name, old.precision == name, new.precision == name)
+        changes = recipe.changes_from(baseline)
+        if "expert_kernel" in changes:
+            editor.change("expert_kernel", baseline.expert_kernel, recipe.expert_kernel)
+        if "sync_each_batch" in changes:
+            self._edit_sync_each_batch(editor, recipe.sync_each_batch)
+        if "dp_overlap" in changes:
+            new = replace(new, dp_overlap=recipe.dp_overlap)
         edit_sharding(editor, old, new)
 
     def switch_value(self, name: str, listed: Sequence[Choice] = ()) -> Choice:
@@ -160,6 +158,17 @@ class TrainerStack(Stack):
     def _editor(self, draft: Draft) -> Editor:
         return Editor(draft, self._stated, self.setup, takes_keys=self._takes_keys)
 
+    def _library_fields(self, model: dict[str, Any] | None) -> dict[str, Choice]:
+        """Return the baseline's fields that say how the Trainer's libraries work."""
+        if self.setup.is_of_earlier_release:
+            return {}
+        fields = library_fields(self._settings)
+        if self._library.startswith("fsdp"):  # even if only an edit would bring it in
+            fields["sync_each_batch"] = self._settings.sync_each_batch
+        if model is not None and not model.get("experts"):
+            del fields["expert_kernel"]
+        return fields
+
     def _max_length(self) -> Any:
         return self.setup.arguments.get("max_length") or self._stated.setting("max_length")
 
@@ -175,6 +184,7 @@ class TrainerStack(Stack):
             compile=recipe.compile,
             chunked_loss=self._settings.chunked_loss if has_liger else recipe.fused_loss,
             zero=recipe.zero,
+            sharded_loading=recipe.sharded_loading,
             precision=recipe.precision,
         )
         if recipe.offload == recipe_fields(self.setup)["offload"]:

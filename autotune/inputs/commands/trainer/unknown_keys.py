@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from autotune.frameworks.deepspeed.sizes import SIZES
 from autotune.inputs.commands.trainer.stated import Stated
 from autotune.inputs.commands.trainer.tasks import METHOD_KEYS, TASK_KEYS
 
@@ -16,7 +17,8 @@ LAUNCH_KEYS = re.compile(
     r"|(fsdp_)?(version|reshard_after_forward|sharding_strategy|offload_params|cpu_offload)"
     r"|(fsdp_)?activation_checkpointing|zero_stage|stage|offload_(optimizer|param)(_device)?"
     r"|deepspeed_config_file|gradient_accumulation_steps|train_.*batch_size.*|device|enabled"
-    r"|sync_each_batch|lora_target_linear|sdp_attention"
+    r"|sync_each_batch|lora_target_linear|sdp_attention|zero3_init_flag|overlap_comm"
+    r"|grad_accum_dtype|experts_implementation"
 )
 # A key with one of these as a whole word does not bear on the speed or the memory of a step.
 HARMLESS_KEYS = re.compile(
@@ -41,6 +43,7 @@ def unknown_key_notes(stated: Stated, sharding_config: Mapping[str, Any]) -> Ite
     """Yield a note that names them, if there are any."""
     known = {key.name for first in stated.tool.keys.values() for key in first.with_older}
     known |= {*SHARDING_KEYS, *PARAMETER_TARGET_KEYS, *METHOD_KEYS, *TASK_KEYS}
+    known |= {size.key for size in SIZES.values()}
     known |= {"num_generations", "gpu_memory_utilization", "tensor_parallel_size"}
     everything = {**stated.accelerate, **stated.launcher_flags, **stated.values, **sharding_config}
     unknown = dict.fromkeys(_unknown_keys(everything, known))

@@ -5,7 +5,11 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune.frameworks.transformers.settings import changes_training, values_in_force
+from autotune.frameworks.transformers.settings import (
+    changes_training,
+    library_fields,
+    values_in_force,
+)
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, LEARNING_FIELDS, Recipe, as_typed
 from autotune.schema.reports import Setup, StepReport
@@ -90,6 +94,10 @@ class Expectation:
             del in_force[f"{EXTRA_PREFIX}padding_free"]
         if self.problem.cluster.devices == 1:  # There is nothing to shard.
             del in_force["zero"]
+        if self.reference:  # These are checked only where they were edited.
+            edited = self.recipe.changes_from(self.reference.recipe)
+            found = library_fields(setup.settings)
+            in_force |= {name: found[name] for name in found if edited.get(name) is not None}
         differences = [
             f"{name.removeprefix(EXTRA_PREFIX)} is {as_typed(value)}, not {as_typed(wanted[name])}"
             for name, value in in_force.items()
