@@ -61,9 +61,15 @@ def _prior_of_group(problem: Problem, setup: Setup, recipes: Recipes) -> Prior:
     )
     problem = replace(problem, framework=framework)
     job = problem.job
+    if job.group_by_length and not switches["group_by_length"]:
+        job = replace(job, group_by_length=False)
+        problem = replace(problem, job=job)
     if switches["packing"] and job.padded:
         row_length = max(job.seq_len, setup.arguments.get("max_length") or 0)
         problem = replace(problem, job=replace(job, packing=True, seq_len=row_length))
+    if "sync_each_batch" in dict(recipes[0].extra):  # as in a sweep of an earlier release
+        syncs = bool(switches["sync_each_batch"])
+        recipes = Recipes.of([replace(recipe, sync_each_batch=syncs) for recipe in recipes])
     prior = Prior.of(problem, recipes)
 
     speed = prior.speed
@@ -72,25 +78,9 @@ def _prior_of_group(problem: Problem, setup: Setup, recipes: Recipes) -> Prior:
         speed = Prior.of(replace(problem, job=_without_padding(job)), recipes).speed
     if int(switches["dataloader_num_workers"] or 0) > setup.settings.dataloader_num_workers:
         speed = speed / (1 - setup.data_wait_share)
-    prior = replace(prior, speed=speed)
-    if switches["sync_each_batch"] or setup.settings.library == "deepspeed":
-        return prior
-    return prior.with_overhead(_unsharded_gradient_bytes(problem, recipes))
+    return replace(prior, speed=speed)
 
 
 def _without_padding(job: Job) -> Job:
     assert job.lengths is not None
     return replace(job, lengths=None, seq_len=max(1, round(job.lengths.mean)))
-
-
-def _unsharded_gradient_bytes(problem: Problem, recipes: Recipes) -> np.ndarray:
-    """Return what FSDP holds more of when it skips the reduction between micro-batches."""
-    trained = problem.model.parameters if problem.job.adapter == "none" else 0
-    return np.array(
-        [
-            trained * (4 if recipe.precision == "fp32" else 2)
-            if recipe.zero > 1 and problem.accumulation_steps(recipe) > 1
-            else 0
-            for recipe in recipes
-        ]
-    )

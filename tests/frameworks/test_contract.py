@@ -15,6 +15,7 @@ from autotune.frameworks.launch import LAUNCH, SLURM, launch_script
 from autotune.frameworks.legality import completed, legal_values, unlaunchable
 from autotune.frameworks.native.limits import untrainable
 from autotune.frameworks.targets import target_named
+from autotune.frameworks.transformers.libraries import library_of
 from autotune.inputs.config.request import load_request
 from autotune.planning.export import export
 from autotune.schema.environment import ALLOCATOR_VARIABLE
@@ -118,7 +119,16 @@ def meaning(problem, recipe):
         "offload": offloaded(recipe.offload),
         "shard_group": shard_group,
         "sync_each_batch": recipe.sync_each_batch or recipe.zero < 2,
+        "sharded_loading": recipe.sharded_loading or recipe.zero < 2,
+        "sharding_backend": library_meant(problem, recipe),
     }
+
+
+def library_meant(problem, recipe):
+    if problem.framework.target != "transformers":
+        return None  # It has only its own.
+    library = library_of(problem, recipe.sharding_backend)
+    return library if recipe.zero or library == "deepspeed" else "ddp"
 
 
 def is_legal(problem, recipe):

@@ -262,15 +262,21 @@ def test_deepspeed(tmp_path):
             "cpu_checkpointing": "activations" in parts,
         }
         assert_has(found, expected, recipe)
-        zero = found["zero"]
-        assert zero["stage"] == recipe.zero
-        assert zero["zero_hpz_partition_size"] == (recipe.secondary_shard_group or 1)
-        destination = ("nvme", "/nvme") if "disk" in parts else ("cpu", None)
-        for part, key in {"optimizer": "offload_optimizer", "parameters": "offload_param"}.items():
-            if part in parts:
-                assert (zero[key]["device"], zero[key]["nvme_path"]) == destination
-            else:
-                assert zero[key] is None
+        assert_zero(problem, recipe, found["zero"])
+
+
+def assert_zero(problem, recipe, zero):
+    parts = offloaded(recipe.offload)
+    assert (zero["stage"], zero["overlap_comm"]) == (recipe.zero, recipe.dp_overlap)
+    assert zero["zero_hpz_partition_size"] == (recipe.secondary_shard_group or 1)
+    bucket = problem.framework.deepspeed_reduce_bucket or problem.model.hidden**2
+    assert zero["reduce_bucket_size"] == bucket
+    destination = ("nvme", "/nvme") if "disk" in parts else ("cpu", None)
+    for part, key in {"optimizer": "offload_optimizer", "parameters": "offload_param"}.items():
+        if part in parts:
+            assert (zero[key]["device"], zero[key]["nvme_path"]) == destination
+        else:
+            assert zero[key] is None
 
 
 def test_transformers(tmp_path):
@@ -280,10 +286,15 @@ def test_transformers(tmp_path):
         f"model=llama3-8b {H100} {JOB}",
         f"model=llama3-8b cluster=h100 cluster.devices=4 {JOB} {qlora}",
         f"model=qwen2.5-1.5b cluster=rtx4090 cluster.devices=1 {JOB} {dora}",
+        f"model=qwen3-30b-a3b {H100} {JOB} job.group_by_length=true job.tf32=false",
     ]
     results = parsed("transformers", jobs, tmp_path, "train.py", recipes_per_job=10)
     for problem, recipe, found in results:
-        assert_accelerate(problem.cluster, recipe, found)
+        if recipe.sharding_backend == "deepspeed":
+            assert_zero(problem, recipe, found["zero"])
+            assert found["deepspeed"]["data_types"]["grad_accum_dtype"] == recipe.grad_dtype
+        else:
+            assert_accelerate(problem.cluster, recipe, found)
         assert_training_arguments(problem, recipe, found["training"])
         assert_training_arguments(problem, recipe, found["trl"])
         assert_trl(problem.job, recipe, found)
@@ -299,22 +310,30 @@ def assert_accelerate(cluster, recipe, found):
     assert_has(found["launcher"], launcher, recipe)
     environment = found["env"]
     assert environment["ACCELERATE_MIXED_PRECISION"] == mixed_precision(recipe)
-    assert environment.get("FSDP_VERSION") == ("2" if recipe.zero else None)
+    version = "1" if recipe.sharding_backend == "fsdp1" else "2"
+    assert environment.get("FSDP_VERSION") == (version if recipe.zero else None)
     if not recipe.zero:
         return
     switches = {
-        "FSDP_RESHARD_AFTER_FORWARD": recipe.zero == 3,
         "FSDP_OFFLOAD_PARAMS": recipe.steps_on_host,
         "FSDP_ACTIVATION_CHECKPOINTING": recipe.recompute == "full",
     }
     if recipe.precision == "fp8":
         switches["FSDP_CPU_RAM_EFFICIENT_LOADING"] = False
     assert_has(environment, {key: str(is_on).lower() for key, is_on in switches.items()}, recipe)
+    if version == "1":
+        strategy = found["fsdp1_strategy"]
+        assert (strategy in ("FULL_SHARD", "HYBRID_SHARD")) == (recipe.zero == 3)
+        assert ("HYBRID" in strategy) == (recipe.shard_group not in (None, cluster.devices))
+        return
+    assert environment["FSDP_RESHARD_AFTER_FORWARD"] == str(recipe.zero == 3).lower()
     shards = environment.get("PARALLELISM_CONFIG_DP_SHARD_SIZE", cluster.devices)
     assert int(shards) == (recipe.shard_group or cluster.devices)
 
 
 def assert_training_arguments(problem, recipe, arguments):
+    has_fsdp = recipe.zero > 0 and recipe.sharding_backend != "deepspeed"
+    has_ligers_loss = recipe.fused_loss or recipe.loss_kernel == "in_place"
     expected = {
         "learning_rate": 1e-4,
         "adam_beta2": 0.999,  # the Trainer's own default
@@ -324,16 +343,18 @@ def assert_training_arguments(problem, recipe, arguments):
         "gradient_accumulation_steps": problem.accumulation_steps(recipe),
         "bf16": mixed_precision(recipe) == "bf16",
         "fp16": mixed_precision(recipe) == "fp16",
-        "activation_checkpointing": recipe.recompute == "full" and not recipe.zero,
+        "activation_checkpointing": recipe.recompute == "full" and not has_fsdp,
         "torch_compile": recipe.compile,
-        "use_liger_kernel": recipe.fused_norm or recipe.fused_loss,
+        "use_liger_kernel": recipe.fused_norm or has_ligers_loss,
+        "tf32": problem.job.tf32,
+        "train_sampling_strategy": "group_by_length" if problem.job.group_by_length else "random",
     }
     assert_has(arguments, expected, recipe)
     for word in ("galore", "8bit"):
         assert (word in arguments["optim"]) == (word in recipe.optimizer)
     accumulation = arguments["accelerator_config"]["gradient_accumulation_kwargs"]
     assert accumulation == (
-        {"sync_each_batch": True} if recipe.zero and recipe.sync_each_batch else None
+        {"sync_each_batch": True} if has_fsdp and recipe.sync_each_batch else None
     )
 
 
@@ -345,6 +366,9 @@ def assert_trl(job, recipe, found):
         "use_dora": job.adapter == "dora",
         **found["model"],
     }
+    loop = {"experts_implementation": expected.pop("experts_implementation", None)}
+    assert (loop["experts_implementation"] == "eager") == (recipe.expert_kernel == "loop")
+    expected["model_init_kwargs"] = loop if recipe.expert_kernel == "loop" else None
     assert_has(found["trl"], expected, recipe)
     liger = found["trl"]["liger_kernel_config"] or {}
     # TRL fuses the loss itself, and refuses Liger's.

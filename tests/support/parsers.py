@@ -165,24 +165,55 @@ def deepspeed(launch):
     }
 
 
-def transformers(launch):
+def under_accelerate(launch):
+    """Return what Accelerate's launcher finds, and the script's words."""
+    from accelerate import FullyShardedDataParallelPlugin
     from accelerate.commands.launch import _validate_launch_command, launch_command_parser
     from accelerate.utils import launch as launching
-    from peft import LoraConfig
-    from transformers import BitsAndBytesConfig, HfArgumentParser, TrainingArguments
-    from trl import ModelConfig, SFTConfig, TrlParser
 
     given, *_ = _validate_launch_command(launch_command_parser().parse_args(launch["argv"][2:]))
     with mock.patch.object(launching, "is_port_in_use", return_value=False):
         environment = launching.prepare_multi_gpu_env(given)
-    folder, words = Path(launch["folder"]), [*given.training_script_args, "--use_cpu"]
+    found = {"launcher": vars(given), "env": environment}
+    if environment.get("FSDP_VERSION") == "1":
+        # The two that are turned off would need a GPU.
+        on_a_cpu = {"FSDP_SYNC_MODULE_STATES": "false", "FSDP_CPU_RAM_EFFICIENT_LOADING": "false"}
+        with mock.patch.dict(os.environ, environment | on_a_cpu):
+            found["fsdp1_strategy"] = FullyShardedDataParallelPlugin().sharding_strategy.name
+    return found, given.training_script_args
+
+
+def with_deepspeed(launch):
+    """Return what DeepSpeed finds once the Trainer has checked its config, and the other words."""
+    from deepspeed.runtime.zero.config import get_zero_config
+    from transformers import HfArgumentParser, TrainingArguments
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+    _, [flag, path, *words] = under_torchrun(launch)
+    assert flag == "--deepspeed"
+    parser = HfArgumentParser(TrainingArguments)
+    [arguments] = parser.parse_args_into_dataclasses([*words, "--use_cpu"])
+    config = HfTrainerDeepSpeedConfig(path)
+    with mock.patch.object(TrainingArguments, "world_size", launch["dp"]):
+        config.trainer_config_process(arguments)
+    assert not config.mismatches, config.mismatches
+    zero = get_zero_config(config.config).model_dump(mode="json")
+    return {"deepspeed": config.config, "zero": zero}, words
+
+
+def transformers(launch):
+    from peft import LoraConfig
+    from transformers import BitsAndBytesConfig, HfArgumentParser, TrainingArguments
+    from trl import ModelConfig, SFTConfig, TrlParser
+
+    read = with_deepspeed if "--deepspeed" in launch["argv"] else under_accelerate
+    found, words = read(launch)
+    folder, words = Path(launch["folder"]), [*words, "--use_cpu"]
     [training] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(words)
     model, sft = TrlParser((ModelConfig, SFTConfig)).parse_args_and_config(
         [*words, "--config", f"{folder}/trl.yaml"]
     )
-    found = {
-        "launcher": vars(given),
-        "env": environment,
+    found |= {
         "training": training.to_dict(),
         "trl": vars(model) | sft.to_dict(),
         "model": json.loads((folder / "model.json").read_text()),

@@ -43,6 +43,7 @@ def accelerate_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
         config["fsdp_config"] |= {
             "fsdp_version": 1,
             "fsdp_reshard_after_forward": strategies[recipe.zero],
+            "fsdp_sharding_strategy": strategies[recipe.zero],  # Its default would outrank that.
             "fsdp_use_orig_params": True,
             "fsdp_sync_module_states": True,  # Only rank 0 may have loaded the weights.
         }

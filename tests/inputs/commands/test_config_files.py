@@ -8,6 +8,7 @@ import pytest
 
 from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.request import load_request
+from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.tuning.preflight import find_candidates
 from support.commands import in_process
@@ -288,10 +289,15 @@ def test_bad_input_is_explained(words, message):
     ("name", "label", "global_batch", "adapter"),
     [
         ("sft.yaml", "mb2 recompute-full fused-loss bf16", 64, "qlora"),
-        ("axolotl.yml", "mb3 zero2 offload-optimizer bf16", 48, "none"),
+        (
+            "axolotl.yml",
+            "mb3 zero2 deepspeed no-dp-overlap offload-optimizer bf16-grads bf16",
+            48,
+            "none",
+        ),
         ("swift.sh", "mb4 recompute-full no-master bf16", 32, "none"),
         ("factory.yaml", "mb4 math-attention bf16", 32, "none"),
-        ("fsdp.yaml", "mb1 zero2 recompute-full bf16", 64, "none"),
+        ("fsdp.yaml", "mb1 zero2 fsdp2 recompute-full bf16", 64, "none"),
     ],
 )
 def test_each_file_is_a_baseline(name, label, global_batch, adapter):
@@ -310,3 +316,58 @@ def test_the_baselines_own_precision_is_searched():
     recipes = find_candidates(request, Observer()).recipes
     assert recipes.values_of("precision") == {"bf16", "fp8"}
     assert len(recipes.rows_with({"precision": "fp8", "scaling": "blockwise"})) > 10
+
+
+def test_another_framework_takes_only_the_general_part_of_a_baseline():
+    request = load_request(["model=./model", "cluster=h100", "baseline=axolotl.yml"])
+    assert (
+        request.problem.label(request.baseline) == "mb3 zero2 offload-optimizer unfused-norm bf16"
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "backend"),
+    [
+        ("trl sft --config sft.yaml --accelerate_config fsdp1", "trl", "fsdp1"),
+        ("axolotl train axolotl.yml", "axolotl", "deepspeed"),
+        ("llamafactory-cli train factory.yaml", "llamafactory", None),
+        ("swift sft --model model --fsdp fsdp2", "swift", "fsdp2"),
+        (f"accelerate launch --config_file fsdp.yaml t.py {SCRIPT_FLAGS}", "transformers", "fsdp2"),
+    ],
+)
+def test_a_command_has_its_tools_profile_and_its_sharding_library(command, name, backend):
+    request = planned(command)
+    assert (request.problem.framework.name, request.baseline.sharding_backend) == (name, backend)
+    assert request.baseline.sync_each_batch == (backend == "deepspeed")
+
+
+def test_deepspeeds_sizes_are_its_own_defaults_unless_they_are_stated_or_auto():
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_max_live_parameters": 3e7}
+    config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+    Path("ds.json").write_text(json.dumps(config | {"zero_optimization": zero}))
+    request = planned(f"deepspeed t.py {SCRIPT_FLAGS} --deepspeed ds.json")
+    framework = request.problem.framework
+    assert framework.deepspeed_reduce_bucket is None
+    assert framework.deepspeed_prefetch_bucket == 5 * 10**7
+    assert framework.deepspeed_max_live_parameters == 3 * 10**7
+    assert request.baseline.grad_dtype == "fp32"
+    assert not any("not understood" in note for note in request.notes)
+
+    Path("ds.json").write_text(json.dumps({"zero_optimization": zero | {"sub_group_size": "big"}}))
+    with pytest.raises(BadInput, match="sub_group_size is 'big'"):
+        planned(f"deepspeed t.py {SCRIPT_FLAGS} --deepspeed ds.json")
+
+
+def test_the_kernels_and_the_dtypes_are_read():
+    Path("axolotl.yml").write_text(
+        "base_model: model\nliger_cross_entropy: true\nexperts_implementation: eager\n"
+        "group_by_length: true\ntf32: false\n"
+    )
+    Path("model/config.json").write_text(json.dumps(MODEL | {"model_type": "mixtral"}))
+    request = planned("axolotl train axolotl.yml")
+    assert (request.baseline.loss_kernel, request.baseline.expert_kernel) == ("in_place", "loop")
+    assert set(request.axes["expert_kernel"]) == {"grouped", "loop"}
+    assert request.problem.job.group_by_length and not request.problem.tf32
+    # Unless it is given a dtype, TRL loads in fp32 whatever it does not quantise.
+    assert planned("trl sft --config sft.yaml").problem.kbit_upcast
+    assert not planned("trl sft --config sft.yaml --dtype bfloat16").problem.kbit_upcast

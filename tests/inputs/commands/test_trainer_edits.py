@@ -17,6 +17,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.recipe import Recipe
 from autotune.schema.reports import LongestRows, Observed, Origin, Settings, Setup
+from autotune.storage.identity import identity_of
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.attached.sharing import copies_side_by_side
 from support.outcomes import measured
@@ -308,3 +309,53 @@ def test_rare_long_rows_count_in_the_time_of_the_whole_training(here):
         trial = SimpleNamespace(recipe=recipe, outcome=outcome)
         padded_length = 4000 - 3900 * 0.99**micro_batch
         assert training_time_s(request, trial) == pytest.approx(10 * padded_length / 100, rel=1e-3)
+
+
+def test_syncing_each_batch_is_an_edit_under_either_of_its_names(here):
+    for key in ("recipe.sync_each_batch", "recipe.extra.sync_each_batch"):
+        stack, request = request_for(
+            "torchrun t.py", f"{key}=true", settings=SHARDED, arguments={"fsdp": True}
+        )
+        assert request.axes["sync_each_batch"] == (True,) and not request.extra_axes
+    assert edits_of(draft_with(stack, request, sync_each_batch=True)) == {
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    }
+
+
+def test_deepspeed_is_told_to_overlap_and_to_load_in_shards(here):
+    Path("ds.json").write_text('{"zero_optimization": {"stage": 3, "overlap_comm": false}}')
+    section = {"deepspeed_config_file": "ds.json", "zero3_init_flag": False}
+    config = {"distributed_type": "DEEPSPEED", "deepspeed_config": section}
+    Path("launch.yaml").write_text(yaml.safe_dump(config))
+    settings = {"library": "deepspeed", "zero": 3, "dp_overlap": False, "sharded_loading": False}
+    stack, request = request_for(
+        "accelerate launch --config_file launch.yaml t.py", settings=settings
+    )
+    assert {"dp_overlap", "sharded_loading"} <= set(find_candidates(request, Observer()).varied)
+    assert edits_of(draft_with(stack, request, dp_overlap=True, sharded_loading=True)) == {
+        "zero_optimization.overlap_comm": True,
+        "deepspeed_config.zero3_init_flag": True,
+    }
+
+
+def test_fsdp1_gets_its_stage_where_accelerate_reads_it(here):
+    settings = {"zero": 3, "library": "fsdp1"}
+    stack, request = request_for("torchrun t.py", settings=settings, arguments={"fsdp": True})
+    assert edits_of(draft_with(stack, request, zero=2))["FSDP_SHARDING_STRATEGY"] == "SHARD_GRAD_OP"
+
+
+def test_the_first_run_of_an_earlier_release_gives_the_identity_that_it_stored(here):
+    settings = SHARDED | {"group_by_length": True}
+    _, request = request_for(
+        "trl sft", tool="trl", tool_version=None, settings=settings, arguments={"fsdp": True}
+    )
+    identity = identity_of(request)
+    assert identity["framework"] == "transformers" and "job.group_by_length" not in identity
+    assert {key for key in identity if "sync" in key} == {"recipe.extra.sync_each_batch"}
+    assert identity["baseline"] == {
+        "zero": 3,
+        "recompute": "full",
+        "fused_norm": False,
+        "precision": "bf16",
+        "extra.sync_each_batch": False,
+    }

@@ -39,6 +39,8 @@ def command_profile(
         "fused_elementwise": settings.use_liger_kernel,
     }
     section["usual"] |= {field: baseline[field] for field in USUAL_FIELDS if field in baseline}
+    if baseline.get("sharding_backend") == "deepspeed":
+        section["usual"]["grad_dtype"] = baseline.get("grad_dtype", settings.precision)
     if gains_master_weights(setup, baseline, library):
         section["usual"]["master_weights"] = False
     if setup.tool_version:

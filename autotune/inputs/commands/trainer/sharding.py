@@ -195,9 +195,13 @@ def _add_fsdp(editor: Editor, new: Settings) -> None:
     editor.set("fsdp", None, f"{FSDP_STRATEGIES[new.zero]} auto_wrap{offload}")
     editor.set("fsdp_config", None, {"version": 2})
     # With Accelerate's default, some releases of transformers save no final model.
-    editor.draft.set_variable(STATE_DICT_VARIABLE, FULL_STATE_DICT)
-    edit = Edit(key=STATE_DICT_VARIABLE, old=None, new=FULL_STATE_DICT, place="the environment")
-    editor.draft.edits.append(edit)
+    _set_variable(editor, STATE_DICT_VARIABLE, FULL_STATE_DICT)
+
+
+def _set_variable(editor: Editor, name: str, value: str) -> None:
+    old = editor.draft.command.environment.get(name)
+    editor.draft.set_variable(name, value)
+    editor.draft.edits.append(Edit(key=name, old=old, new=value, place="the environment"))
 
 
 def _edit_axolotl_fsdp(editor: Editor, new: Settings) -> None:
@@ -217,6 +221,8 @@ def _edit_trainer_fsdp(editor: Editor, old: Settings, new: Settings) -> None:
         return
     strategy: Any = FSDP_STRATEGIES[new.zero]
     options = {"reshard_after_forward": strategy if old.library == "fsdp1" else new.zero == 3}
+    if old.library == "fsdp1" and new.zero != old.zero:  # Accelerate reads only this.
+        _set_variable(editor, "FSDP_SHARDING_STRATEGY", strategy.upper())
     if new.offloads_optimizer != old.offloads_optimizer:
         options["cpu_offload"] = new.offloads_optimizer
     if isinstance(words, str | list):
@@ -237,10 +243,11 @@ def _edit_accelerate_fsdp(editor: Editor, old: Settings, new: Settings) -> None:
     key = "fsdp_config.fsdp_reshard_after_forward"
     if old.library == "fsdp2":
         editor.set_in(document, key, new.zero == 3)
-    else:
-        older_key = "fsdp_config.fsdp_sharding_strategy"
-        key = older_key if document.get(older_key) else key
-        editor.set_in(document, key, FSDP_STRATEGIES[new.zero].upper())
+    else:  # Under FSDP1 the older key wins, even with its default value.
+        strategy = FSDP_STRATEGIES[new.zero].upper()
+        editor.set_in(document, "fsdp_config.fsdp_sharding_strategy", strategy)
+        if document.get(key):
+            editor.set_in(document, key, strategy)
     if new.offloads_optimizer != old.offloads_optimizer:
         editor.set_in(document, "fsdp_config.fsdp_offload_params", new.offloads_optimizer)
 
