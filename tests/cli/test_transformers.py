@@ -102,6 +102,8 @@ def test_the_default_framework_is_one_that_can_run_the_job(words, framework):
             "in fp32 on a CPU",
         ),
         (f"{IN_THE_TRAINER} model.norm=layernorm", "cannot have model.norm=layernorm"),
+        ("framework=trl recipe.sharding_backend=deepspeed", "trials run DDP and FSDP2"),
+        ("framework=swift recipe.loss_kernel=in_place", "an in-place loss needs a GPU and Liger"),
         ("job.task=grpo job.vllm_share=0.3", "Trials cannot run job.vllm_share=0.3"),
         (f"trainer.entry={TRANSFORMERS_ENTRIES['entry']}", "needs framework=transformers"),
     ],

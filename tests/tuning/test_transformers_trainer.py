@@ -111,15 +111,16 @@ def test_a_run_over_the_memory_limit_is_an_oom_and_leaves_nothing_behind(workers
     assert workers.call(live_parameters) == 0
 
 
-@pytest.mark.parametrize("zero", [0, 3])
-def test_a_trace_of_a_few_layers_has_the_peak_and_the_traffic_of_all(workers, zero):
-    run = run_of(f"{LLAMA} model.layers=8 cluster.devices=2 recipe.zero={zero}")
+@pytest.mark.parametrize(("zero", "syncs"), [(0, False), (3, True), (3, False)])
+def test_a_trace_of_a_few_layers_has_the_peak_and_the_traffic_of_all(workers, zero, syncs):
+    sharding = f"cluster.devices=2 recipe.zero={zero} recipe.sync_each_batch={syncs}"
+    run = run_of(f"{LLAMA} model.layers=8 job.global_batch=8 {sharding}")
     sent_bytes = Counter()
     for collective in assert_traces_the_real_peak(workers, run).collectives:
         sent_bytes[collective.kind] += collective.calls * collective.size_bytes
     gradient_bytes = 4 * run.problem.model.parameters
-    if zero:  # FSDP reduces after each of the two micro-batches
-        assert sent_bytes["reduce_scatter"] == 2 * gradient_bytes
+    if zero:  # There are four micro-batches.
+        assert sent_bytes["reduce_scatter"] == (4 if syncs else 1) * gradient_bytes
     else:
         assert sent_bytes == {"all_reduce": gradient_bytes}
 
@@ -127,6 +128,17 @@ def test_a_trace_of_a_few_layers_has_the_peak_and_the_traffic_of_all(workers, ze
 def test_a_hybrid_with_experts_and_an_adapter_is_traced(workers):
     words = "model=qwen3.5-35b-a3b model.reduced=true job.adapter=lora recipe.precision=bf16"
     assert_traces_the_real_peak(workers, run_of(f"{words} job.global_batch=2"))
+
+
+def test_a_loop_over_the_experts_trains_as_the_grouped_kernel_does(workers):
+    job = "model=qwen3-30b-a3b model.reduced=true job.global_batch=2"
+    grouped, loop = (
+        trained(workers, run_of(f"{job} recipe.expert_kernel={kernel}"))
+        for kernel in ("grouped", "loop")
+    )
+    assert loop.steps[-1].loss == pytest.approx(grouped.steps[-1].loss, abs=1e-4)
+    assert loop.figures.peak_bytes != grouped.figures.peak_bytes
+    assert_traces_the_real_peak(workers, run_of(f"{job} recipe.expert_kernel=loop"))
 
 
 def test_a_slice_has_each_kind_of_layer_and_grows_with_the_depth(workers):
@@ -189,6 +201,7 @@ def test_dpo_starts_at_its_reference_which_precomputing_spares(workers):
         "job.task=reward job.adapter=lora",
         "job.task=grpo job.prompt_len=28 job.kl_beta=0.04",
         "job.adapter=qlora",
+        "job.adapter=qlora job.kbit_upcast=true recipe.precision=bf16",
     ],
 )
 def test_a_job_that_needs_trl_or_bitsandbytes_trains_and_is_sliced(workers, words):
