@@ -136,7 +136,7 @@ def test_a_bad_profile_is_refused(conf, profiles, message, find):
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_new_name_changes_nothing_else(name):
-    assert "target" in read_mapping(SHIPPED[name].path)
+    assert read_mapping(SHIPPED[name].path).keys() & {"target", "extends"}
     label = "native" if name == "generic" else "mine"
     assert chosen(None, name, f"framework.name={label}") == replace(shipped(name), name=label)
 
@@ -154,7 +154,8 @@ def test_what_the_first_release_saved_is_still_the_built_in_trainer(here, file):
 @pytest.mark.parametrize("find", [chosen, looked_up])
 def test_a_profile_of_the_first_release_takes_from_its_name_only_what_the_name_gave(conf, find):
     write_profiles(conf, known="name: torchtitan\nlaunch_us: 9\n", unknown="name: unknown\n")
-    mechanisms = {key: getattr(shipped("torchtitan"), key) for key in MECHANISMS}
+    later_keys = (*MECHANISMS, "version", "expandable_segments")
+    mechanisms = {key: getattr(shipped("torchtitan"), key) for key in later_keys}
     assert find(conf, "known") == Framework(
         name="torchtitan", target="torchtitan", launch_us=9, **mechanisms
     )
