@@ -23,8 +23,9 @@ def stated_values(
     return {key: no_clipping if value is None else value for key, value in values.items()}
 
 
-def left_to_the_user(job: Job) -> str:
+def left_to_the_user(job: Job, *, writes_dropout: bool = False) -> str:
     """Return the sentence that lists what the export does not set."""
     unstated = [words for name, words in WORDS.items() if not job.states(name)]
-    settings = ["data", "tokenizer", *unstated, "betas", "weight decay", "dropout", "schedule"]
+    dropout = [] if writes_dropout else ["dropout"]
+    settings = ["data", "tokenizer", *unstated, "betas", "weight decay", *dropout, "schedule"]
     return f"Keep or set your own {', '.join(settings)} and checkpoints."

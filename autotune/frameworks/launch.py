@@ -11,6 +11,7 @@ from textwrap import indent
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.environment import ALLOCATOR_VARIABLE, ALLOCATOR_VARIABLES
+from autotune.schema.job import Job
 from autotune.schema.problem import Problem
 
 LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
@@ -128,7 +129,16 @@ def describe_batches(problem: Problem) -> str:
         return f"sequences of {job.seq_len} tokens"
     if job.packing:
         return f"sequences packed into rows of {job.seq_len} tokens"
+    if job.group_by_length:
+        return "sequences of like length, padded to the longest"
     return "sequences padded to the longest"
+
+
+def tf32_environment(job: Job) -> dict[str, str]:
+    """Return the variable that turns TF32 on or off in any script, if the job says which."""
+    if job.tf32 is None:
+        return {}
+    return {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"} if job.tf32 else {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 def launch_script(launch: Launch, title: str) -> str:

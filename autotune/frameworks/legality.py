@@ -147,7 +147,8 @@ def overruled_defaults(problem: Problem, axes: Axes) -> list[str]:
         usual, asked = problem.framework.usual.get(field), axes.get(implied, ())
         if usual is None or axes.get(field, ()) != ():
             continue
-        if asked is None or not all(map(_implied_values(problem, field, usual).allows, asked)):
+        left = _implied_values(problem, field, usual)
+        if left.implied and (asked is None or not all(map(left.allows, asked))):
             overruled.append(field)
     return overruled
 

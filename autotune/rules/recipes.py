@@ -17,6 +17,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import (
     FP8_PRECISIONS,
     FP8_SCALINGS,
+    LOSS_KERNELS_EITHER_WAY,
     LOW_PRECISIONS,
     RECIPE_FIELDS,
     Dispatcher,
@@ -28,7 +29,7 @@ from autotune.schema.recipe import (
     ShardingBackend,
     expert_tp_size,
 )
-from autotune.schema.recompute_modules import RECOMPUTE_MODULES, combinations_of, joined_modules
+from autotune.schema.recompute_modules import combinations_of, joined_modules, modules_of
 from autotune.schema.routing import EXPERT_TILE
 
 SHORTEST_CP_SHARD = 1024  # tokens; splitting a sequence finer is legal, and never pays
@@ -287,9 +288,9 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
 
 
 def _at_link_boundaries(problem: Problem, tp: int, groups: tuple[int, ...]) -> list[int]:
-    """Return the groups that end where the links get slower: at a package's two dies, or a node."""
+    """Return the groups that end where the links get slower: at a pair of devices, or at a node."""
     boundaries = [problem.cluster.linked_devices]
-    if problem.cluster.twin_gb_per_s:
+    if problem.cluster.pair_gb_per_s:
         boundaries.append(2)
     return [ranks for ranks in groups if ranks * tp in boundaries]
 
@@ -353,22 +354,19 @@ def _dp_overlap(problem: Problem, tp: int, pp: int) -> Legal:
 @_rule
 def _recompute_modules(problem: Problem) -> Legal:
     model = problem.model
-    is_there = {
-        "core_attn": model.has(ATTENTION),
-        "mla_up_proj": model.kv_lora_rank,
-        "moe_act": model.experts,
-        "layernorm": True,
-        "mlp": model.has(MLP),
-        "moe": model.experts,
-        "shared_experts": model.experts and model.shared_expert_ffn_hidden,
-    }
-    modules = tuple(name for name in RECOMPUTE_MODULES if is_there[name])
+    modules = modules_of(
+        latent_attention=model.kv_lora_rank,
+        experts=model.experts,
+        shared_experts=model.shared_expert_ffn_hidden,
+    )
+    # recompute=attention stands for core_attn.
+    singly = [name for name in modules if name != "core_attn" and (name != "mlp" or model.has(MLP))]
     # These cost little to work out again, so they are also tried together.
     cheap = joined_modules(set(modules) & {"mla_up_proj", "moe_act", "layernorm"})
     return Legal(
         (None, *combinations_of(modules)),
         f"the model has only the modules {', '.join(modules)}",
-        searched=tuple(dict.fromkeys((None, *modules, cheap))),
+        searched=tuple(dict.fromkeys((None, *singly, cheap))),
         is_long=True,
     )
 
@@ -401,10 +399,8 @@ def _loss_kernel(problem: Problem) -> Legal:
 
 @_rule
 def _fused_loss(problem: Problem, loss_kernel: str | None) -> Legal:
-    if loss_kernel is None:
+    if loss_kernel in LOSS_KERNELS_EITHER_WAY:
         return Legal((False, True))
-    if loss_kernel == "in_place":  # Some call it fused, and some do not.
-        return Legal((False, True), has_no_effect=True)
     is_fused = loss_kernel == "chunked"
     rule = f"loss_kernel={loss_kernel} is {'a' if is_fused else 'no'} fused loss"
     return Legal((is_fused,), rule, implied=True)
@@ -500,10 +496,10 @@ def _moe_overlap(
 
 @_rule
 def _cuda_graphs(problem: Problem) -> Legal:
-    return _switch(
-        _is_gpu(problem) and not problem.job.padded,
-        "CUDA graphs need a GPU, and micro-batches of one shape, which padded job.lengths lack",
-    )
+    if not _is_gpu(problem):
+        return Legal((False,), "CUDA graphs need a GPU")
+    # A graph has one shape, so every micro-batch would have to be padded to the longest.
+    return Legal((False, True), searched=(False,) if problem.job.padded else None)
 
 
 @_rule

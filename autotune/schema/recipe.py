@@ -25,6 +25,8 @@ Dispatcher = Literal["alltoall", "allgather", "deepep", "hybridep", "flex"]
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8")
 FP8_SCALINGS: tuple[Scaling, ...] = ("tensorwise", "rowwise", "blockwise")
+# These leave `fused_loss` open. In place, an unfused loss works on an fp32 copy of the logits.
+LOSS_KERNELS_EITHER_WAY: tuple[LossKernel | None, ...] = (None, "in_place")
 # These step whole matrices.
 MATRIX_OPTIMIZERS: tuple[Optimizer, ...] = ("galore", "galore8bit", "muon")
 # The built-in trainer's 8-bit AdamW steps this many values at a time on a CPU.
@@ -79,7 +81,7 @@ def _multiplies_in_fp8(recipe: "Recipe") -> bool:
 
 def _has_other_loss(recipe: "Recipe", default: "Recipe") -> bool:
     """Return whether the two differ in `fused_loss`, and no kernel's name says so already."""
-    return recipe.loss_kernel is None and recipe.fused_loss != default.fused_loss
+    return recipe.loss_kernel in LOSS_KERNELS_EITHER_WAY and recipe.fused_loss != default.fused_loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,7 +286,8 @@ class Recipe:
         None, Label("{}-loss", 138), implies="fused_loss", costs=("layer",)
     )
     """The cross-entropy: torch's on `fp32` or on `bf16` logits, one that works `in_place`, or one
-    that holds a `chunked` part of them. Null means what the framework has for `fused_loss`."""
+    that holds a `chunked` part of them. All but `in_place` decide `fused_loss`, and null means what
+    the framework has for that."""
 
     fused_loss: bool = recipe_field(
         False,

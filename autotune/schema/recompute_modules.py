@@ -17,6 +17,19 @@ def recomputed_modules(setting: str | None) -> frozenset[str]:
     return frozenset(setting.split("+")) if setting else frozenset()
 
 
+def modules_of(
+    *, latent_attention: object, experts: object, shared_experts: object
+) -> tuple[str, ...]:
+    """Return the modules of a model that has those of these parts which are true."""
+    is_there = {
+        "mla_up_proj": latent_attention,
+        "moe_act": experts,
+        "moe": experts,
+        "shared_experts": experts and shared_experts,
+    }
+    return tuple(name for name in RECOMPUTE_MODULES if is_there.get(name, True))
+
+
 def joined_modules(names: Iterable[str]) -> str:
     """Return the one way in which these modules are written, or raise BadInput."""
     names = list(names)

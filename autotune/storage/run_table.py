@@ -12,6 +12,11 @@ from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
 
+LINK_COLUMNS = (
+    *("link_gb_per_s", "link_busbw_gb_per_s", "nic_busbw_gb_per_s"),
+    *("fabric", "peer_to_peer", "bridged"),
+)
+
 
 def run_table(result: SweepResult) -> str:
     """Return the sweep's trials as CSV. It must have at least one."""
@@ -71,7 +76,7 @@ def _problem_columns(problem: Problem) -> dict[str, Any]:
         "devices_per_node": cluster.devices_on_a_node,
         "device_memory_gib": cluster.memory_bytes / GIB,
         "nic_gbps_per_node": cluster.nic_gbps_per_node,
-        "link_gb_per_s": cluster.link_gb_per_s,
+        **{column: getattr(cluster, column) for column in LINK_COLUMNS},
         "host_memory_gib": cluster.host_memory_bytes / GIB if cluster.host_memory_bytes else None,
     }
 

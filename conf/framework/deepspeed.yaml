@@ -14,6 +14,12 @@ choices:
   precision: [fp32, bf16, fp16]
   master_weights: [true]
   compile: [false]
+  moe_dispatcher: [alltoall]
+  sync_each_batch: [true]
+  recompute_modules: [null]
+  moe_overlap: [false]
+  cuda_graphs: [false]
+  sharding_backend: [deepspeed]
   token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}

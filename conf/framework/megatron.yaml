@@ -14,6 +14,9 @@ choices:
   scaling: [tensorwise, blockwise]
   master_weights: [true]
   compile: [false]
+  sharding_backend: [fsdp2]
+  sync_each_batch: [true]
+  loss_kernel: [in_place]
   token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}

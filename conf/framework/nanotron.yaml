@@ -18,6 +18,16 @@ choices:
   optimizer_in_backward: [false]
   precision: [fp32, bf16]
   compile: [false]
+  expert_tp: [null]
+  moe_dispatcher: [alltoall]
+  sharding_backend: [null]
+  sync_each_batch: [true]
+  sharded_loading: [true]
+  recompute_modules: [null]
+  fp8_param_gather: [false]
+  moe_overlap: [false]
+  cuda_graphs: [false]
+  loss_kernel: [in_place]
   token_rounding: [false]
 usual:
   sequence_parallel: true

@@ -18,6 +18,16 @@ choices:
   optimizer_in_backward: [false]
   precision: [fp32, bf16, fp8, mxfp8, nvfp4]
   scaling: [tensorwise, rowwise]
+  expert_kernel: [grouped]
+  moe_dispatcher: [alltoall, deepep, hybridep]
+  sharding_backend: [fsdp2]
+  sync_each_batch: [true]
+  sharded_loading: [true]
+  dp_overlap: [true]
+  recompute_modules: [null]
+  fp8_param_gather: [false]
+  moe_overlap: [false]
+  loss_kernel: [fp32, chunked]
   token_rounding: [false]
 needs:
   tp_overlap: {compile: [true]}

@@ -23,7 +23,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.logs import compiled
 from autotune.schema.model import Model
 from autotune.schema.offload import offloaded
-from autotune.schema.recipe import RECIPE_FIELDS
+from autotune.schema.recipe import RECIPE_FIELDS, expert_tp_size
 from autotune.workload.blocks.mlp import Mlp
 from autotune.workload.stack import Layer
 from support.exports import drawn
@@ -115,7 +115,13 @@ def neighbours(problem, recipe, field):
 def meaning(problem, recipe):
     """Return the recipe's values, in one form where there are several ways to say the same."""
     shard_group = recipe.shard_group or problem.dp(recipe) * recipe.cp
+    has_replicas = problem.dp(recipe) * recipe.cp > 1
     return recipe.values | {
+        "zero": recipe.zero if has_replicas else None,
+        "expert_tp": expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp),
+        "sharding_backend": recipe.sharding_backend or problem.framework.sharding,
+        "sharded_loading": recipe.sharded_loading or recipe.zero < 2,
+        "loss_kernel": recipe.loss_kernel == "in_place" and recipe.fused_loss,
         "offload": offloaded(recipe.offload),
         "shard_group": shard_group,
         "sync_each_batch": recipe.sync_each_batch or recipe.zero < 2,

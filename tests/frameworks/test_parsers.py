@@ -4,6 +4,7 @@ from itertools import chain, cycle
 
 import pytest
 
+from autotune.frameworks.megatron.limits import needs_no_dropout
 from autotune.schema.offload import offloaded
 from autotune.schema.recipe import LOW_PRECISIONS
 from support.exports import parsed
@@ -36,6 +37,7 @@ def test_megatron(tmp_path):
         "mistral-7b",
         "qwen3-30b-a3b",
         "deepseek-v3 model.layers=6",
+        "mixtral-8x7b model.dropout=0.2",
     )
     jobs = jobs_on((H100, B200), models)
     results = parsed("megatron", jobs, tmp_path, *EXAMPLE.split(), recipes_per_job=10)
@@ -50,6 +52,7 @@ def test_megatron(tmp_path):
     for problem, recipe, found in results:
         assert_has(found, job, recipe)
         assert_has(found, megatron_model(problem.model), recipe)
+        assert_has(found, megatron_dropout(problem.model, recipe), recipe)
         assert_has(found, megatron_layout(problem, recipe), recipe)
         assert_has(found, megatron_memory_and_precision(recipe), recipe)
         fp8_recipe = {"fp8": recipe.scaling, "mxfp8": "mxfp8"}.get(recipe.precision)
@@ -116,7 +119,6 @@ def megatron_model(model):
         "window_size": model.sliding_window and [model.sliding_window - 1, 0],
         "num_moe_experts": model.experts or None,
         "multi_latent_attention": bool(model.kv_lora_rank),
-        "hidden_dropout": 0.1,  # Megatron's own default
     }
     if model.experts:
         expected["moe_ffn_hidden_size"] = model.expert_ffn_hidden
@@ -128,8 +130,28 @@ def megatron_model(model):
     return expected
 
 
+def megatron_dropout(model, recipe):
+    replays_masks = needs_no_dropout(
+        recipe.recompute, recipe.recompute_modules, recipe.moe_overlap, recipe.cuda_graphs
+    )
+    dropout = model.dropout or (0 if replays_masks else 0.1)  # Megatron's own default
+    return {"hidden_dropout": dropout, "attention_dropout": dropout}
+
+
+def megatron_experts(recipe):
+    has_backend = recipe.moe_dispatcher in ("deepep", "hybridep")
+    return {
+        "expert_tensor_parallel_size": recipe.expert_tp or max(1, recipe.tp // recipe.ep),
+        "moe_grouped_gemm": recipe.expert_kernel == "grouped",
+        "moe_token_dispatcher_type": "flex" if has_backend else recipe.moe_dispatcher,
+        "moe_flex_dispatcher_backend": recipe.moe_dispatcher if has_backend else "deepep",
+        "overlap_moe_expert_parallel_comm": recipe.moe_overlap,
+    }
+
+
 def megatron_layout(problem, recipe):
     model, dp = problem.model, problem.dp(recipe)
+    in_torch = recipe.sharding_backend == "fsdp2"
     expected = {
         "micro_batch_size": recipe.micro_batch,
         "data_parallel_size": dp,
@@ -141,12 +163,17 @@ def megatron_layout(problem, recipe):
         "expert_model_parallel_size": recipe.ep,
         "sequence_parallel": recipe.sequence_parallel,
         "tp_comm_overlap": recipe.tp_overlap,
-        "use_megatron_fsdp": recipe.zero >= 2,
-        "use_distributed_optimizer": recipe.zero >= 1,
+        "use_torch_fsdp2": in_torch,
+        "torch_fsdp2_reshard_after_forward": not (in_torch and recipe.zero == 2),
+        "use_megatron_fsdp": recipe.zero >= 2 and not in_torch,
+        "use_distributed_optimizer": recipe.zero >= 1 and not in_torch,
+        "init_model_with_meta_device": recipe.zero >= 2 and recipe.sharded_loading,
+        "overlap_grad_reduce": recipe.dp_overlap,
+        "overlap_param_gather": recipe.dp_overlap and recipe.zero >= 1 and not in_torch,
     }
     if model.experts:
-        expected["expert_tensor_parallel_size"] = max(1, recipe.tp // recipe.ep)
-    if recipe.zero >= 2:
+        expected |= megatron_experts(recipe)
+    if recipe.zero >= 2 and not in_torch:
         strategies = {2: "optim_grads", 3: "optim_grads_params"}
         expected["data_parallel_sharding_strategy"] = strategies[recipe.zero]
     if recipe.shard_group:
@@ -157,13 +184,23 @@ def megatron_layout(problem, recipe):
 def megatron_memory_and_precision(recipe):
     dtype = "bf16" if recipe.precision in LOW_PRECISIONS else recipe.precision
     torch_dtypes = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
-    granularities = {"none": None, "attention": "selective", "full": "full"}
+    granularities = {
+        "none": None,
+        "attention": "selective",
+        "selective": "selective",
+        "full": "full",
+    }
+    overwrites_logits = recipe.fused_loss and recipe.loss_kernel == "in_place"
     return {
         "optimizer": {"adamw": "adam", "muon": "muon"}[recipe.optimizer],
         "optimizer_cpu_offload": recipe.steps_on_host,
         "cpu_offloading": "activations" in recipe.offload,
         "recompute_granularity": granularities[recipe.recompute],
+        "recompute_modules": (recipe.recompute_modules or "core_attn").split("+"),
         "cross_entropy_loss_fusion": recipe.fused_loss,
+        "cross_entropy_fusion_impl": "te" if overwrites_logits else "native",
+        "fp8_param_gather": recipe.fp8_param_gather,
+        "cuda_graph_impl": "transformer_engine" if recipe.cuda_graphs else "none",
         "params_dtype": torch_dtypes[dtype],
         "accumulate_allreduce_grads_in_fp32": dtype != "fp32" and recipe.grad_dtype == "fp32",
         "first_last_layers_bf16": recipe.bf16_last_layers > 0,
@@ -206,6 +243,7 @@ def assert_torchtitan_training(problem, recipe, found):
         "local_batch_size": 64 // problem.dp(recipe) if recipe.pp > 1 else recipe.micro_batch,
         "mixed_precision_param": "float32" if recipe.precision == "fp32" else "bfloat16",
         "enable_cpu_offload": recipe.steps_on_host,
+        "disable_cuda_graphs": not recipe.cuda_graphs,
     }
     assert_has(found["training"], training, recipe)
     compiler = {"enable": recipe.compile, "enable_async_tensor_parallel": recipe.tp_overlap}
@@ -214,14 +252,19 @@ def assert_torchtitan_training(problem, recipe, found):
 
 def assert_torchtitan_model(model, recipe, found):
     recompute = {"none": "NoneType", "selective": "SelectiveAC.Config", "full": "FullAC.Config"}
+    is_built = recipe.precision not in LOW_PRECISIONS and recipe.moe_dispatcher == "alltoall"
     expected = {
         "recompute": recompute[recipe.recompute],
         "loss": "ChunkedLossWrapper.Config" if recipe.fused_loss else "CrossEntropyLoss.Config",
-        "parameters": None if recipe.precision in LOW_PRECISIONS else model.parameters,
+        "parameters": model.parameters if is_built else None,
         "norm_eps": [model.norm_eps],
         "rope_theta": model.rope_theta,
     }
     assert_has(found, expected, recipe)
+    if recipe.moe_dispatcher != "alltoall":
+        assert [name.lower() for name in found["dispatchers"]] == [
+            f"{recipe.moe_dispatcher}tokendispatcher.config"
+        ]
     prefix = {"fp8": "Float8", "mxfp8": "MXFP8", "nvfp4": "NVFP4"}.get(recipe.precision, "")
     quantised_layers = tuple(
         f"layers.{layer}." for layer in range(model.layers - recipe.bf16_last_layers)

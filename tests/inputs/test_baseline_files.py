@@ -86,6 +86,11 @@ def test_a_megatron_log_gives_the_recipe_and_the_job(here, prefix, encoding):
             },
             {"recompute": "full", "recompute_share": 0.25},
         ),
+        (
+            {"recompute_granularity": "selective", "recompute_modules": "['mlp', 'layernorm']"},
+            {"recompute": "selective", "recompute_modules": "layernorm+mlp"},
+        ),
+        ({"overlap_grad_reduce": False}, {"dp_overlap": False}),
         ({"num_distributed_optimizer_instances": 2}, {"shard_group": 2}),
     ],
 )
@@ -125,7 +130,6 @@ def test_settings_without_a_recipe_field_are_named_and_reach_the_baselines_trial
         "decoder_first_pipeline_num_layers": ["15"],
         "cuda_graph_impl": ["transformer_engine"],
         "cuda_graph_modules": ["attn", "mlp"],
-        "recompute_modules": ["layernorm", "mlp"],
     }
     assert request.kept.arguments.keys() == expected.keys()
     assert all(name in " ".join(request.notes) for name in expected)
@@ -134,11 +138,24 @@ def test_settings_without_a_recipe_field_are_named_and_reach_the_baselines_trial
 
 def test_a_kept_setting_stays_only_with_recipes_that_it_suits(here):
     request = from_log(here, ARGUMENTS | UNHELD, TEMPLATE)
-    flags = trial_flags(request, here, pp=4, offload="none", recompute="full")
+    flags = trial_flags(request, here, pp=4, offload="none", cuda_graphs=False)
     assert flags.keys() & request.kept.arguments == {
         "exp_avg_dtype",
         "use_precision_aware_optimizer",
     }
+
+
+def test_a_stored_setting_that_is_a_field_now_goes_with_the_same_recipes_as_before(here):
+    fields = {"micro_batch": 1, "zero": 1, "precision": "fp8", "scaling": "tensorwise"}
+    arguments = {"overlap_grad_reduce": False, "fp8_param_gather": True}
+    kept = {"target": "megatron", "arguments": arguments, "made_for": fields}
+    (here / "old.yaml").write_text(
+        json.dumps({"baseline": fields | {"kept": kept}, "recipe": fields})
+    )
+    request = load_request([*JOB, "framework=megatron", "baseline=old.yaml", TEMPLATE])
+    watched = {"overlap_grad_reduce", "overlap_param_gather", "fp8_param_gather"}
+    assert trial_flags(request, here).keys() & watched == {"fp8_param_gather"}
+    assert trial_flags(request, here, zero=0).keys() & watched == set()
 
 
 def test_a_winners_config_keeps_them_for_the_export_and_as_a_baseline(here):
@@ -181,7 +198,7 @@ def from_script(here, text):
 def test_a_launch_script_is_read_and_not_run(here, monkeypatch):
     monkeypatch.setenv("TP", "4")
     request = from_script(here, SCRIPT)
-    assert request.baseline.label == "mb2 tp4+sp bf16"
+    assert request.baseline.label == "mb2 tp4+sp no-dp-overlap bf16"
     assert (request.problem.job.seq_len, request.problem.job.global_batch) == (2048, 128)
     assert request.kept.arguments["manual_gc"] is True
     assert "--nnodes $(wc -l < hosts), --save $1." in " ".join(request.notes)

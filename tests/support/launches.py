@@ -56,7 +56,8 @@ class Tuning:
                 wanted = legal.values[:4] if axis is None else axis or [self.baseline.values[field]]
                 if not (choices := list(filter(legal.allows, wanted))):
                     break
-                values[field] = generator.choice(choices)
+                value = generator.choice(choices)
+                values[field] = None if value == legal.null_means else value
             else:
                 recipes.append(Recipe(**values))
             if len(recipes) == count:

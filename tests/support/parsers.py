@@ -83,6 +83,7 @@ def torchtitan(launch):
     from torchtitan.config import ConfigManager
     from torchtitan.distributed import ParallelDims
     from torchtitan.models.common import Linear, RMSNorm
+    from torchtitan.models.common.token_dispatcher import LocalTokenDispatcher
 
     ranks, words = under_torchrun(launch)
     sys.modules.pop("tuned_recipe", None)
@@ -95,8 +96,12 @@ def torchtitan(launch):
         name: type(linear).__qualname__ for name, linear, *_ in model.traverse(Linear.Config)
     }
     model.update_from_config(config=config)
+    dispatchers = {
+        type(part).__qualname__ for _, part, *_ in model.traverse(LocalTokenDispatcher.Config)
+    }
+    needs_deep_ep = any("EPTokenDispatcher" in name for name in dispatchers)  # it is for GPUs
     parameters = None
-    if set(linears.values()) == {"Linear.Config"}:
+    if set(linears.values()) == {"Linear.Config"} and not needs_deep_ep:
         with torch.device("meta"):
             parameters = sum(weight.numel() for weight in model.build().parameters())
     return {
@@ -109,6 +114,7 @@ def torchtitan(launch):
         "recompute": type(config.activation_checkpoint).__qualname__,
         "loss": type(config.loss).__qualname__,
         "linears": linears,
+        "dispatchers": dispatchers,
         "parameters": parameters,
         "norm_eps": list({norm.eps for _, norm, *_ in model.traverse(RMSNorm.Config)}),
         "rope_theta": model.layers[-1].attention.rope.theta,

@@ -3,10 +3,13 @@
 import math
 from typing import Any
 
+from autotune.frameworks.megatron.experts import expert_fields
 from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES, Arguments
+from autotune.schema.recompute_modules import joined_modules, modules_of
 
 ZERO_BY_STRATEGY = {strategy: zero for zero, strategy in SHARDING_STRATEGIES.items()}
 OPTIMIZER_NAMES = {"adam": "adamw", "dist_muon": "muon"}
+DEFAULT_MODULES = ["core_attn"]
 # Each of these recipe fields has the value of one argument.
 ARGUMENT_BY_FIELD = {
     **{field: flag.replace("-", "_") for field, flag in FLAGS.items()},
@@ -23,6 +26,9 @@ def recipe_fields(arguments: Arguments) -> dict[str, Any]:
         **_sharding(arguments),
         **_recompute(arguments),
         **_precision(arguments),
+        **expert_fields(arguments),
+        "loss_kernel": "in_place" if overwrites_logits(arguments) else None,
+        "cuda_graphs": uses_cuda_graphs(arguments),
         "vpp": vpp,
         "pp_schedule": "interleaved" if vpp > 1 else "1f1b",
         "offload": _offload(arguments),
@@ -35,22 +41,66 @@ def _vpp(arguments: Arguments) -> Any:
     return arguments.get(ARGUMENT_BY_FIELD["vpp"]) or 1
 
 
+def overwrites_logits(arguments: Arguments) -> bool:
+    """Return whether the loss is Transformer Engine's. The others keep the softmax in fp32."""
+    is_fused = arguments.get(ARGUMENT_BY_FIELD["fused_loss"])
+    return bool(is_fused) and arguments.get("cross_entropy_fusion_impl") == "te"
+
+
+def uses_cuda_graphs(arguments: Arguments) -> bool:
+    """Return whether CUDA graphs are on, by today's flag or by an older one."""
+    is_on_by_older_flag = arguments.get("enable_cuda_graph") or arguments.get("external_cuda_graph")
+    return bool(is_on_by_older_flag) or arguments.get("cuda_graph_impl") not in (None, "none")
+
+
+def uses_megatron_fsdp(arguments: Arguments) -> bool:
+    """Return whether Megatron's own FSDP is on, by today's flag or by the older one."""
+    return bool(arguments.get("use_megatron_fsdp") or arguments.get("use_custom_fsdp"))
+
+
+def zero_stage(arguments: Arguments) -> int:
+    """Return the ZeRO stage."""
+    if arguments.get("use_torch_fsdp2"):
+        return 3 if arguments.get("torch_fsdp2_reshard_after_forward", True) else 2
+    if uses_megatron_fsdp(arguments):
+        return ZERO_BY_STRATEGY[arguments["data_parallel_sharding_strategy"]]
+    return int(arguments["use_distributed_optimizer"])
+
+
 def _sharding(arguments: Arguments) -> dict[str, Any]:
-    zero = 3 if arguments.get("use_torch_fsdp2") else int(arguments["use_distributed_optimizer"])
-    if arguments.get("use_megatron_fsdp") or arguments.get("use_custom_fsdp"):
-        zero = ZERO_BY_STRATEGY[arguments["data_parallel_sharding_strategy"]]
+    fields: dict[str, Any] = {"zero": zero_stage(arguments)}
+    if arguments.get("use_torch_fsdp2"):
+        fields["sharding_backend"] = "fsdp2"
+    if fields["zero"] >= 2:  # FSDP always overlaps.
+        fields["sharded_loading"] = bool(arguments.get("init_model_with_meta_device"))
+        fields["dp_overlap"] = True
+    else:
+        fields["dp_overlap"] = arguments.get("overlap_grad_reduce")
     replicas = arguments.get("num_distributed_optimizer_instances") or 1
-    if replicas == 1:
-        return {"zero": zero}
-    ranks = arguments["data_parallel_size"] * arguments.get("context_parallel_size", 1)
-    return {"zero": zero, "shard_group": ranks // replicas}
+    if replicas > 1:
+        ranks = arguments["data_parallel_size"] * arguments.get("context_parallel_size", 1)
+        fields["shard_group"] = ranks // replicas
+    return fields
+
+
+def known_modules(arguments: Arguments) -> list[str]:
+    """Return those of the recomputed modules that a recipe can name, or else the default one."""
+    known = modules_of(
+        latent_attention=arguments.get("multi_latent_attention"),
+        experts=arguments.get("num_experts"),
+        shared_experts=arguments.get("moe_shared_expert_intermediate_size"),
+    )
+    listed = arguments.get("recompute_modules") or ()
+    return [name for name in listed if name in known] or DEFAULT_MODULES
 
 
 def _recompute(arguments: Arguments) -> dict[str, Any]:
     granularity = arguments["recompute_granularity"]
     if granularity == "selective":
-        # This stands for any list of modules. A list other than the default is a kept setting.
-        return {"recompute": "attention"}
+        modules = known_modules(arguments)
+        if modules == DEFAULT_MODULES:
+            return {"recompute": "attention"}
+        return {"recompute": "selective", "recompute_modules": joined_modules(modules)}
     if granularity == "full" and arguments["recompute_method"] == "block":
         chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
         recomputed_layers = arguments["recompute_num_layers"]
@@ -68,7 +118,10 @@ def _precision(arguments: Arguments) -> dict[str, Any]:
     else:
         dtype = "fp32"
     grad_dtype = "fp32" if arguments["accumulate_allreduce_grads_in_fp32"] else dtype
-    fields = {"precision": dtype, "grad_dtype": grad_dtype}
+    fields: dict[str, Any] = {"precision": dtype, "grad_dtype": grad_dtype}
+    # Megatron turns it off under torch's FSDP2.
+    can_gather_fp8 = arguments.get("fp8") and not arguments.get("use_torch_fsdp2")
+    fields["fp8_param_gather"] = bool(can_gather_fp8 and arguments.get("fp8_param_gather"))
 
     if arguments.get("fp4"):
         fields["precision"] = "nvfp4"

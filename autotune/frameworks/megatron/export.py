@@ -10,8 +10,10 @@ from autotune.frameworks.launch import (
     describe_batches,
     flags,
     steps_of,
+    tf32_environment,
     torchrun,
 )
+from autotune.frameworks.megatron.experts import OVERLAP, expert_flags
 from autotune.frameworks.megatron.hybrid import (
     PATTERN,
     layers_in_megatron,
@@ -21,20 +23,21 @@ from autotune.frameworks.megatron.hybrid import (
 from autotune.frameworks.megatron.kept import kept_environment, with_kept_flags
 from autotune.frameworks.megatron.keys import (
     CONNECTIONS,
-    EXPERT_TP,
     FLAGS,
     LAYOUT,
     SHARDING_STRATEGIES,
     VIRTUAL_STAGES,
     Flags,
 )
-from autotune.frameworks.megatron.limits import needs_whole_sequences
+from autotune.frameworks.megatron.limits import needs_no_dropout, needs_whole_sequences
 from autotune.schema.formats import computing_format
+from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.layer_pattern import ATTENTION, DELTANET, MAMBA
 from autotune.schema.model import Model
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
+from autotune.schema.recompute_modules import recomputed_modules
 from autotune.schema.run import Run
 from autotune.schema.strategies import recomputed_layers
 from autotune.workload.blocks.block import Block
@@ -47,7 +50,10 @@ WRITTEN_FIELDS = (
     *FLAGS,
     *("vpp", "pp_schedule", "offload", "zero", "shard_group", "optimizer"),
     *("attention_kernel", "recompute", "recompute_share"),
-    *("precision", "scaling", "bf16_last_layers", "grad_dtype"),
+    *("precision", "scaling", "bf16_last_layers", "grad_dtype", "fp8_param_gather"),
+    *("expert_tp", "expert_kernel", "moe_dispatcher", "moe_overlap"),
+    *("sharding_backend", "sharded_loading", "dp_overlap"),
+    *("recompute_modules", "loss_kernel", "cuda_graphs"),
 )
 WRITTEN_BLOCKS: tuple[type[Block], ...] = (
     *TRANSFORMER_BLOCKS,
@@ -91,6 +97,7 @@ def export(run: Run) -> Launch:
         **_attention(model),
         **scan_flags(model),
         **_experts(model),
+        **_dropout(problem, recipe),
         **_job(problem),
         **recipe_flags(problem, recipe),
     }
@@ -99,8 +106,13 @@ def export(run: Run) -> Launch:
     return Launch(
         command=[*torchrun(problem.cluster), [SCRIPT], *flags(values)],
         example=example if problem.job.states("learning_rate") else f"{example} --lr YOUR_RATE",
-        environment={CONNECTIONS: connections(recipe, values), **kept_environment(values)},
-        changes=_changes(problem, recipe),
+        environment={
+            CONNECTIONS: connections(recipe, values),
+            **graph_environment(values),
+            **tf32_environment(problem.job),
+            **kept_environment(values),
+        },
+        changes=_changes(problem, recipe, values),
     )
 
 
@@ -111,6 +123,7 @@ def recipe_flags(problem: Problem, recipe: Recipe) -> Flags:
         **_sharding(problem, recipe),
         **_memory(problem.model, recipe),
         **_precision(problem.model, recipe),
+        **_cuda_graphs(problem.model, recipe),
     }
 
 
@@ -119,17 +132,30 @@ def connections(recipe: Recipe, values: Flags) -> str:
 
     tp and cp need one connection. FSDP refuses that, and it would undo the overlap of ep.
     """
-    overlaps_ep = values.get("overlap-moe-expert-parallel-comm")
+    overlaps_ep = values.get(OVERLAP)
     needs_one = recipe.tp * recipe.cp > 1 and not _uses_fsdp(recipe) and not overlaps_ep
     return "1" if needs_one else CUDA_DEFAULT_CONNECTIONS
 
 
-def _changes(problem: Problem, recipe: Recipe) -> list[str]:
+def graph_environment(values: Flags) -> dict[str, str]:
+    """Return the variable without which Megatron refuses graphs beside expandable segments."""
+    has_graphs = values.get("cuda-graph-impl") == "transformer_engine"
+    return {"NCCL_GRAPH_REGISTER": "0"} if has_graphs else {}
+
+
+def _changes(problem: Problem, recipe: Recipe, values: Flags) -> list[str]:
     job = problem.job
-    changes = [
-        left_to_the_user(job),
-        "Its --attention-dropout and --hidden-dropout default to 0.1. The estimate is for 0.",
-    ]
+    writes_dropout = "hidden-dropout" in values
+    changes = [left_to_the_user(job, writes_dropout=writes_dropout)]
+    if not writes_dropout:
+        changes.append(
+            "Its --attention-dropout and --hidden-dropout default to 0.1. The estimate is for 0, "
+            "which model.dropout=0 writes."
+        )
+    if recipe.moe_dispatcher not in ("alltoall", "allgather"):
+        changes.append(f"Install DeepEP for recipe.moe_dispatcher={recipe.moe_dispatcher}.")
+    if values.get("cross-entropy-fusion-impl") == "te":
+        changes.append("Install Transformer Engine 2.19 or later, for its cross-entropy.")
     if not job.states("learning_rate"):
         changes.append("Add --lr, without which it does not start.")
     if job.states("seed") and not job.seed:
@@ -241,7 +267,18 @@ def _experts(model: Model) -> Flags:
     if model.routes_by_group:
         values["moe-router-num-groups"] = model.expert_groups
         values["moe-router-group-topk"] = model.expert_groups_per_token
-    return values | {"moe-token-dispatcher-type": "alltoall", "moe-grouped-gemm": True}
+    return values
+
+
+def _dropout(problem: Problem, recipe: Recipe) -> Flags:
+    """Return the dropouts, unless the user has said nothing and the recipe suits any."""
+    dropout = problem.model.dropout
+    is_needed = needs_no_dropout(
+        recipe.recompute, recipe.recompute_modules, recipe.moe_overlap, recipe.cuda_graphs
+    )
+    if not (dropout or is_needed or STATED_DROPOUT in problem.job.stated):
+        return {}
+    return {"attention-dropout": dropout, "hidden-dropout": dropout}
 
 
 def _job(problem: Problem) -> Flags:
@@ -271,18 +308,24 @@ def _layout(problem: Problem, recipe: Recipe) -> Flags:
     elif recipe.vpp > 1:
         values[VIRTUAL_STAGES] = recipe.vpp
     if model.experts:
-        values |= _copied(recipe, "ep")
-        values[EXPERT_TP] = max(1, recipe.tp // recipe.ep)
+        values |= expert_flags(recipe)
     return values
 
 
 def _sharding(problem: Problem, recipe: Recipe) -> Flags:
     values: Flags = {
         **(MUON_FLAGS if recipe.optimizer == "muon" else {"optimizer": "adam"}),
-        "overlap-grad-reduce": True,
-        "use-distributed-optimizer": recipe.zero > 0,
-        "overlap-param-gather": recipe.zero > 0,
+        "overlap-grad-reduce": recipe.dp_overlap,
+        "init-model-with-meta-device": _uses_fsdp(recipe) and recipe.sharded_loading,
     }
+    if recipe.sharding_backend == "fsdp2":
+        return values | {
+            "use-torch-fsdp2": True,
+            "torch-fsdp2-no-reshard-after-forward": recipe.zero == 2,
+            "no-gradient-accumulation-fusion": True,
+        }
+    values["use-distributed-optimizer"] = recipe.zero > 0
+    values["overlap-param-gather"] = recipe.zero > 0 and recipe.dp_overlap
     if recipe.shard_group:
         copies = problem.dp(recipe) * recipe.cp // recipe.shard_group
         values["num-distributed-optimizer-instances"] = copies
@@ -302,6 +345,8 @@ def _memory(model: Model, recipe: Recipe) -> Flags:
     if recipe.attention_kernel == "math":
         values["attention-backend"] = "unfused"
     values |= _copied(recipe, "fused_loss")
+    if recipe.fused_loss and recipe.loss_kernel == "in_place":
+        values["cross-entropy-fusion-impl"] = "te"
     if "activations" in offloaded(recipe.offload):
         values["cpu-offloading-num-layers"] = layers_in_megatron(model, model.layers) - 1
     if recipe.steps_on_host:
@@ -314,6 +359,9 @@ def _memory(model: Model, recipe: Recipe) -> Flags:
 
 
 def _recompute(model: Model, recipe: Recipe) -> Flags:
+    if recipe.recompute_modules:
+        modules = recipe.recompute_modules.split("+")
+        return {"recompute-granularity": "selective", "recompute-modules": modules}
     if recipe.recompute == "attention":
         return {"recompute-granularity": "selective", "recompute-modules": "core_attn"}
     if recipe.recompute != "full":
@@ -338,6 +386,7 @@ def _precision(model: Model, recipe: Recipe) -> Flags:
         "grad-reduce-in-bf16": recipe.grad_dtype == "bf16",
         "accumulate-allreduce-grads-in-fp32": dtype != "fp32" and recipe.grad_dtype == "fp32",
         **LOW_PRECISION_FLAGS.get(recipe.format_name, {}),
+        "fp8-param-gather": recipe.fp8_param_gather,
     }
     if recipe.bf16_last_layers:
         values |= {
@@ -346,3 +395,16 @@ def _precision(model: Model, recipe: Recipe) -> Flags:
             "num-layers-at-end-in-bf16": layers_in_megatron(model, recipe.bf16_last_layers),
         }
     return values
+
+
+def _cuda_graphs(model: Model, recipe: Recipe) -> Flags:
+    """Return the flags that capture whole layers, or else the parts whose shapes never change."""
+    if not recipe.cuda_graphs:
+        return {}
+    values: Flags = {"cuda-graph-impl": "transformer_engine"}
+    if not model.experts:
+        return values
+    modules = ["attn", "mamba"] if model.has(MAMBA) else ["attn"]
+    if "moe" not in recomputed_modules(recipe.recompute_modules):
+        modules += ["moe_router", "moe_preprocess"]
+    return values | {"cuda-graph-modules": modules}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autotune.frameworks.megatron.keys import Flags
+from autotune.frameworks.megatron.keys import Arguments, Flags
 from autotune.schema.layer_pattern import ATTENTION, DELTANET, EXPERTS, MAMBA, MLP
 from autotune.schema.model import Model
 from autotune.schema.model_blocks import mtp_pattern
@@ -12,6 +12,22 @@ OLDER_PATTERN = "hybrid-override-pattern"
 LETTERS = {MAMBA: "M", DELTANET: "G", ATTENTION: "*", MLP: "-", EXPERTS: "E"}
 """Megatron's letter for each of ours. Its own D and C are kinds of attention."""
 CHUNK_SEPARATOR, MTP_SEPARATOR = "|", "/"
+SCAN_FLAGS = {
+    MAMBA: {
+        "mamba_heads": "mamba-num-heads",
+        "mamba_head_dim": "mamba-head-dim",
+        "mamba_state": "mamba-state-dim",
+        "mamba_groups": "mamba-num-groups",
+    },
+    DELTANET: {
+        "delta_key_heads": "linear-num-key-heads",
+        "delta_value_heads": "linear-num-value-heads",
+        "delta_key_dim": "linear-key-head-dim",
+        "delta_value_dim": "linear-value-head-dim",
+        "conv_kernel": "linear-conv-kernel-dim",
+    },
+}
+"""The flag of each of the model's keys, by the kind of block that has it."""
 
 
 def layers_in_megatron(model: Model, layers: int) -> int:
@@ -38,20 +54,16 @@ def read_pattern(written: str) -> tuple[str, int] | None:
 
 def scan_flags(model: Model) -> Flags:
     """Return the sizes of the model's Mamba-2 and DeltaNet blocks."""
-    values: Flags = {}
-    if model.has(MAMBA):
-        values |= {
-            "mamba-num-heads": model.mamba_heads,
-            "mamba-head-dim": model.mamba_head_dim,
-            "mamba-state-dim": model.mamba_state,
-            "mamba-num-groups": model.mamba_groups,
-        }
-    if model.has(DELTANET):
-        values |= {
-            "linear-num-key-heads": model.delta_key_heads,
-            "linear-num-value-heads": model.delta_value_heads,
-            "linear-key-head-dim": model.delta_key_dim,
-            "linear-value-head-dim": model.delta_value_dim,
-            "linear-conv-kernel-dim": model.conv_kernel,
-        }
-    return values
+    return {flag: getattr(model, key) for key, flag in _scan_keys(model.pattern).items()}
+
+
+def scan_sizes(pattern: str, arguments: Arguments) -> dict[str, int]:
+    """Return the model's keys for the blocks in this pattern. An unstated size is 0."""
+    return {
+        key: arguments[flag.replace("-", "_")] or 0 for key, flag in _scan_keys(pattern).items()
+    }
+
+
+def _scan_keys(pattern: str) -> dict[str, str]:
+    tables = (flags for letter, flags in SCAN_FLAGS.items() if letter in pattern)
+    return {key: flag for flags in tables for key, flag in flags.items()}

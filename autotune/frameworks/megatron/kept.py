@@ -8,6 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from autotune.frameworks.megatron.arguments import (
+    known_modules,
+    overwrites_logits,
+    uses_megatron_fsdp,
+    zero_stage,
+)
+from autotune.frameworks.megatron.experts import dispatcher_of
 from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, PATTERN
 from autotune.frameworks.megatron.keys import (
     LAYOUT,
@@ -19,6 +26,7 @@ from autotune.frameworks.megatron.keys import (
 )
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import SIMPLEST, Recipe
+from autotune.schema.recompute_modules import recomputed_modules
 
 TARGET_NAME = "megatron"
 
@@ -68,13 +76,29 @@ def _has_experts(arguments: Arguments) -> object:
     return arguments.get("num_experts", True)
 
 
-def _uses_megatron_fsdp(arguments: Arguments) -> object:
-    return arguments.get("use_megatron_fsdp") or arguments.get("use_custom_fsdp")
+def _usual_dispatcher_type(arguments: Arguments) -> str:
+    dispatcher = dispatcher_of(arguments)
+    return dispatcher if dispatcher in ("alltoall", "allgather") else "flex"
 
 
-def _usual_expert_tp(arguments: Arguments) -> object:
-    ep = arguments.get("expert_model_parallel_size", 1)
-    return max(1, arguments["tensor_model_parallel_size"] // ep)
+def _usual_flex_backend(arguments: Arguments) -> str:
+    return "hybridep" if dispatcher_of(arguments) == "hybridep" else "deepep"
+
+
+def _leaves_shared_experts(
+    moe_dispatcher: str, recompute_modules: str | None, moe_overlap: bool
+) -> bool:
+    """Return whether the shared experts are free to run beside the dispatch."""
+    is_recomputed = "shared_experts" in recomputed_modules(recompute_modules)
+    return moe_dispatcher != "allgather" and not is_recomputed and not moe_overlap
+
+
+def _can_overlap_experts(ep: int, recompute: str, pp: int, vpp: int) -> bool:
+    return ep > 1 and recompute != "full" and (pp == 1 or vpp > 1)
+
+
+def _can_gather_quantised(zero: int, offload: str) -> bool:
+    return zero > 0 and "optimizer" not in offload
 
 
 def _usual_fp8_format(arguments: Arguments) -> str:
@@ -117,10 +141,10 @@ GROUPS = (
         needs=lambda offload: "optimizer" in offload,
     ),
     # Data parallelism
-    Group(_on("overlap_grad_reduce"), replaces=("overlap-param-gather",)),
     Group(
-        _on("overlap_param_gather"),
-        matters=lambda arguments: arguments["use_distributed_optimizer"],
+        {"overlap_param_gather": lambda arguments: arguments.get("overlap_grad_reduce", True)},
+        matters=lambda arguments: zero_stage(arguments) == 1,
+        tied_to=("dp_overlap",),
     ),
     Group(_off("overlap_param_gather_with_optimizer_step"), tied_to=("zero", "pp", "vpp")),
     Group(
@@ -128,20 +152,11 @@ GROUPS = (
         | _off("ddp_average_in_collective", "ddp_pad_buckets_for_high_nccl_busbw", "use_sharp")
         | _off("use_tp_pp_dp_mapping")
     ),
-    Group(
-        _off("use_torch_fsdp2") | _on("torch_fsdp2_reshard_after_forward"),
-        tied_to=("zero",),
-        needs=lambda ep, shard_group: ep == 1 and not shard_group,
-        replaces=(
-            *("use-megatron-fsdp", "data-parallel-sharding-strategy", "ckpt-format"),
-            *("megatron-fsdp-main-grads-dtype", "use-distributed-optimizer"),
-            "overlap-param-gather",
-        ),
-    ),
+    Group(_off("init_model_with_meta_device"), matters=lambda arguments: zero_stage(arguments) < 2),
     Group(
         _off("fsdp_double_buffer", "keep_fp8_transpose_cache")
         | {"outer_dp_sharding_strategy": "no_shard"},
-        matters=_uses_megatron_fsdp,
+        matters=uses_megatron_fsdp,
         tied_to=("zero", "shard_group"),
     ),
     # Pipelines
@@ -162,10 +177,10 @@ GROUPS = (
         tied_to=("tp", "cp"),
     ),
     # Activations
-    Group(
-        {"recompute_modules": ["core_attn"]},
+    Group(  # The list is kept only if it has a module that no recipe names.
+        {"recompute_modules": known_modules},
         matters=lambda arguments: arguments["recompute_granularity"] == "selective",
-        tied_to=("recompute",),
+        tied_to=("recompute", "recompute_modules"),
     ),
     Group(
         {"recompute_num_layers": 1},
@@ -193,29 +208,21 @@ GROUPS = (
     # Experts
     Group(
         _unset("moe_router_dtype", "moe_expert_capacity_factor")
-        | _off("moe_permute_fusion", "moe_router_fusion", "moe_shared_expert_overlap")
-        | _off("moe_pad_expert_input_to_capacity", "moe_router_force_load_balancing")
-        | _on("moe_grouped_gemm"),
+        | _off("moe_permute_fusion", "moe_router_fusion")
+        | _off("moe_pad_expert_input_to_capacity", "moe_router_force_load_balancing"),
         matters=_has_experts,
     ),
+    Group(_off("moe_shared_expert_overlap"), matters=_has_experts, needs=_leaves_shared_experts),
     Group(
-        {"moe_token_dispatcher_type": "alltoall", "moe_flex_dispatcher_backend": "deepep"}
+        {"moe_token_dispatcher_type": _usual_dispatcher_type}
+        | {"moe_flex_dispatcher_backend": _usual_flex_backend}
         | _off("moe_enable_deepep")
         | _unset("moe_flex_dispatcher_num_sms"),
         matters=_has_experts,
+        tied_to=("moe_dispatcher",),
         needs=lambda tp, ep: tp * ep > 1,
     ),
-    Group(
-        _off("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
-        needs=lambda ep, recompute, pp, vpp: (
-            ep > 1 and recompute != "full" and (pp == 1 or vpp > 1)
-        ),
-    ),
-    Group(
-        {"expert_tensor_parallel_size": _usual_expert_tp},
-        matters=_has_experts,
-        tied_to=("tp", "pp", "ep"),
-    ),
+    Group(_off("delay_wgrad_compute"), tied_to=("moe_overlap",), needs=_can_overlap_experts),
     # Precision
     Group(
         {"fp8": _usual_fp8_format, "fp8_recipe": _usual_fp8_recipe, "fp8_margin": 0}
@@ -225,9 +232,9 @@ GROUPS = (
         tied_to=("precision", "scaling"),
     ),
     Group(
-        _off("fp8_param_gather", "fp4_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"),
-        tied_to=("precision",),
-        needs=lambda zero, offload: zero > 0 and "optimizer" not in offload,
+        _off("fp4_param_gather", "reuse_grad_buf_for_mxfp8_param_ag"),
+        tied_to=("precision", "fp8_param_gather"),
+        needs=_can_gather_quantised,
     ),
     Group(
         {"num_layers_at_start_in_bf16": 0},
@@ -240,17 +247,29 @@ GROUPS = (
         tied_to=("precision", "bf16_last_layers"),
     ),
     # Kernels and the host
-    Group(
+    Group(  # `cuda_graphs` says only whether there are any. These say which.
         {"cuda_graph_impl": "none", "cuda_graph_modules": None, "cuda_graph_scope": "full"}
         | _off("enable_cuda_graph", "external_cuda_graph"),
+        tied_to=("cuda_graphs",),
         needs=lambda recompute, offload: recompute != "full" and "activations" not in offload,
+        replaces=("cuda-graph-impl", "cuda-graph-modules"),
     ),
     Group(
         {"attention_backend": "auto"},
         matters=lambda arguments: arguments.get("attention_backend") != "unfused",
         tied_to=("attention_kernel",),
     ),
-    Group({"cross_entropy_fusion_impl": "native"}),
+    Group(
+        {"cross_entropy_fusion_impl": "native"},
+        matters=lambda arguments: not overwrites_logits(arguments),
+        tied_to=("loss_kernel",),
+    ),
+    Group(  # `model.dropout` holds one value for both.
+        _unset("attention_dropout", "hidden_dropout"),
+        matters=lambda arguments: (
+            arguments.get("attention_dropout") != arguments.get("hidden_dropout")
+        ),
+    ),
     Group(_unset("tp_comm_overlap_cfg"), needs=lambda tp_overlap: tp_overlap),
     Group(
         _on("apply_rope_fusion"),
@@ -258,7 +277,7 @@ GROUPS = (
     ),
     Group(
         _on("gradient_accumulation_fusion"),
-        matters=lambda arguments: not _uses_megatron_fsdp(arguments),
+        matters=lambda arguments: not uses_megatron_fsdp(arguments),
     ),
     Group(
         {"transformer_impl": "transformer_engine", "mtp_num_layers": None}
@@ -266,11 +285,27 @@ GROUPS = (
         | _on("bias_dropout_fusion", "bias_swiglu_fusion", "masked_softmax_fusion")
         | _on("create_attention_mask_in_dataloader")
         | _off("manual_gc", "te_rng_tracker", "deterministic_mode", "fp32_residual_connection")
-        | _off("attention_softmax_in_fp32", "init_model_with_meta_device")
-        | _off("use_transformer_engine_op_fuser")
+        | _off("attention_softmax_in_fp32", "use_transformer_engine_op_fuser")
     ),
 )
 USUAL: Arguments = {name: value for group in GROUPS for name, value in group.usual.items()}
+# Recipe fields hold these now. Sweeps that were stored before that have them among their kept ones.
+STORED_GROUPS = (
+    Group(_on("overlap_grad_reduce"), replaces=("overlap-param-gather",)),
+    Group(
+        _off("use_torch_fsdp2") | _on("torch_fsdp2_reshard_after_forward"),
+        tied_to=("zero",),
+        needs=lambda ep, shard_group: ep == 1 and not shard_group,
+        replaces=(
+            *("use-megatron-fsdp", "data-parallel-sharding-strategy", "ckpt-format"),
+            *("megatron-fsdp-main-grads-dtype", "use-distributed-optimizer"),
+            *("overlap-param-gather", "init-model-with-meta-device"),
+        ),
+    ),
+    Group(_off("overlap_moe_expert_parallel_comm"), needs=_can_overlap_experts),
+    Group(_unset("expert_tensor_parallel_size"), tied_to=("tp", "pp", "ep")),
+    Group(_off("fp8_param_gather"), tied_to=("precision",), needs=_can_gather_quantised),
+)
 
 
 def kept_settings(fields: dict[str, Any], arguments: Arguments) -> KeptSettings | None:
@@ -334,8 +369,10 @@ def _groups(
     made_for: dict[str, Any] = kept.made_for
     baseline = replace(SIMPLEST, **made_for)
     # An argument that a user added to a saved config goes with every recipe.
-    others = Group(_unset(*(name for name in kept.arguments if name not in USUAL)))
-    for group in (*GROUPS, others):
+    groups = (*STORED_GROUPS, *GROUPS)
+    known = {name for group in groups for name in group.usual}
+    others = Group(_unset(*(name for name in kept.arguments if name not in known)))
+    for group in (*groups, others):
         arguments = {name: kept.arguments[name] for name in group.usual if name in kept.arguments}
         if arguments and group.suits(recipe, baseline) == suiting:
             yield group, arguments

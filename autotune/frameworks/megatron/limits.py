@@ -6,6 +6,7 @@ from autotune.schema.model import Model
 from autotune.schema.model_blocks import scans_of
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
+from autotune.schema.recompute_modules import recomputed_modules
 
 MAMBA_CONV_KERNEL = 4
 
@@ -13,6 +14,22 @@ MAMBA_CONV_KERNEL = 4
 def needs_whole_sequences(model: Model) -> bool:
     """Return whether attention has a window or sinks, which ring attention cannot run."""
     return bool(model.sliding_window) or model.attention_sinks
+
+
+def needs_no_dropout(
+    recompute: str, recompute_modules: str | None, moe_overlap: bool, cuda_graphs: bool
+) -> bool:
+    """Return whether backward would have to draw dropout's masks again where it cannot."""
+    if moe_overlap and recompute == "full":
+        return True
+    with_dropout = recomputed_modules(recompute_modules) & {"core_attn", "mlp"}
+    return cuda_graphs and (recompute == "attention" or bool(with_dropout))
+
+
+def _can_overlap_recompute(problem: Problem, recompute: str, modules: str | None) -> bool:
+    if recompute == "full":
+        return not problem.model.dropout and problem.model.mtp_layers <= 1
+    return "moe" not in recomputed_modules(modules)
 
 
 def _scans_suit(problem: Problem, precision: str) -> bool:
@@ -37,6 +54,10 @@ LIMITS = (
         lambda problem, tp, ep: ep >= tp or not (problem.model.experts and problem.model.mlp_bias),
     ),
     Limit(
+        "experts with biases cannot be split",
+        lambda problem, expert_tp: expert_tp in (None, 1) or not problem.model.mlp_bias,
+    ),
+    Limit(
         "experts under tp need sequence parallelism",
         lambda problem, tp, sequence_parallel: (
             sequence_parallel or tp == 1 or not problem.model.experts
@@ -46,6 +67,25 @@ LIMITS = (
         "a pipeline cannot offload activations",
         lambda _, pp, offload: pp == 1 or "activations" not in offload,
     ),
+    Limit(
+        "torch's FSDP2 has no pipelines, no expert parallelism and no tied embeddings",
+        lambda problem, pp, ep, sharding_backend: (
+            not sharding_backend or (pp == ep == 1 and not problem.model.tied_embeddings)
+        ),
+    ),
+    Limit(
+        "torch's FSDP2 needs zero=2 or 3",
+        lambda _, sharding_backend, zero: not sharding_backend or zero >= 2,
+    ),
+    Limit(
+        "torch's FSDP2 has no shard groups",
+        lambda _, sharding_backend, shard_group: not (sharding_backend and shard_group),
+    ),
+    Limit(
+        "torch's FSDP2 does not run in fp16",
+        lambda _, sharding_backend, precision: not sharding_backend or precision != "fp16",
+    ),
+    Limit("FSDP always overlaps", lambda _, zero, dp_overlap: dp_overlap or zero < 2),
     Limit(
         "an offloaded optimizer needs zero=1",
         lambda _, offload, zero: zero == 1 or "optimizer" not in offload,
@@ -58,6 +98,12 @@ LIMITS = (
     Limit(
         "cp needs a fused attention kernel",
         lambda _, cp, attention_kernel: cp == 1 or attention_kernel == "flash",
+    ),
+    Limit(
+        "recomputing moe_act needs expert_kernel=grouped",
+        lambda _, expert_kernel, recompute_modules: (
+            expert_kernel == "grouped" or "moe_act" not in recomputed_modules(recompute_modules)
+        ),
     ),
     Limit(
         "offloaded activations cannot also be recomputed",
@@ -85,6 +131,45 @@ LIMITS = (
     Limit(
         "the layers in BF16 must all be on the last stage",
         lambda problem, pp, bf16_last_layers: bf16_last_layers <= problem.model.layers // pp,
+    ),
+    Limit(
+        "weights stay in FP8 only with the optimizer on the device, and not under torch's FSDP2",
+        lambda _, sharding_backend, offload, fp8_param_gather: (
+            not fp8_param_gather or not (sharding_backend or "optimizer" in offload)
+        ),
+    ),
+    Limit(
+        "overlapping the experts' traffic needs a precision other than fp32, "
+        "and a vpp above 1 in a pipeline",
+        lambda _, pp, vpp, precision, moe_overlap: (
+            not moe_overlap or (precision != "fp32" and (pp == 1 or vpp > 1))
+        ),
+    ),
+    Limit(
+        "a hybrid has no schedule that overlaps the experts' traffic",
+        lambda problem, moe_overlap: not (moe_overlap and problem.model.layer_pattern),
+    ),
+    Limit(
+        "it cannot go with recomputing moe, nor with recompute=full in a model with dropout or "
+        "with several depths of MTP",
+        lambda problem, recompute_modules, recompute, moe_overlap: (
+            not moe_overlap or _can_overlap_recompute(problem, recompute, recompute_modules)
+        ),
+    ),
+    Limit(
+        "graphs of layers cannot go with recompute=full or with offloaded activations",
+        lambda _, offload, recompute, cuda_graphs: (
+            not cuda_graphs or (recompute != "full" and "activations" not in offload)
+        ),
+    ),
+    Limit(
+        "a graph cannot recompute a module that has dropout",
+        lambda problem, recompute_modules, recompute, cuda_graphs: (
+            not (
+                problem.model.dropout
+                and needs_no_dropout(recompute, recompute_modules, False, cuda_graphs)
+            )
+        ),
     ),
 )
 

@@ -9,9 +9,11 @@ from autotune.frameworks.launch import (
     describe_batches,
     slug,
     steps_of,
+    tf32_environment,
     torchrun,
 )
 from autotune.frameworks.torchtitan.keys import (
+    DISPATCHER_BACKENDS,
     MODULES_BY_CHUNK,
     RECOMPUTE_CLASSES,
     local_batch_size,
@@ -29,6 +31,7 @@ WRITTEN_FIELDS = (
     *("tp", "cp", "pp", "micro_batch", "vpp", "pp_schedule", "ep"),
     *("sequence_parallel", "tp_overlap", "offload", "zero", "shard_group"),
     *("recompute", "fused_loss", "compile", "precision", "scaling", "bf16_last_layers"),
+    *("moe_dispatcher", "sharding_backend", "loss_kernel", "cuda_graphs"),
 )
 LONGEST_ONE_LINE_ARGUMENTS = 70  # characters
 RECOMPUTE = {mode: f"{name}.Config()" for mode, name in RECOMPUTE_CLASSES.items()} | {
@@ -81,6 +84,8 @@ def export(run: Run) -> Launch:
         changes.append(
             "It balances the experts with a bias, by load_balance_coeff=0.001. Set your own."
         )
+    if run.recipe.moe_dispatcher != "alltoall":
+        changes.append(f"Install DeepEP for recipe.moe_dispatcher={run.recipe.moe_dispatcher}.")
     if problem.job.padded:
         changes.append(
             f"Its loader packs sequences. Give it one that yields {describe_batches(problem)}."
@@ -94,7 +99,7 @@ def export(run: Run) -> Launch:
         files={f"{MODULE}.py": _module(problem, run.recipe)},
         config=f"{MODULE}.py",
         is_imported=True,
-        environment={ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS},
+        environment={ALLOCATOR_VARIABLE: EXPANDABLE_SEGMENTS, **tf32_environment(problem.job)},
         changes=changes,
     )
 
@@ -108,7 +113,7 @@ def _module(problem: Problem, recipe: Recipe) -> str:
     return TEMPLATE.format(
         family=family_of(model),
         flavor=slug(model.name),
-        model=indent(_model(model, problem.job.seq_len), "    ").lstrip(),
+        model=indent(_model(model, problem.job.seq_len, recipe), "    ").lstrip(),
         norm_eps=model.norm_eps,
         conversions=indent("".join(conversions), "    "),
         trainer=indent(_trainer(problem, recipe), "    ").lstrip(),
@@ -125,7 +130,7 @@ def _call(name: str, **arguments: object) -> Code:
     return Code(f"{name}(\n{indent(lines, '    ')})")
 
 
-def _model(model: Model, seq_len: int) -> Code:
+def _model(model: Model, seq_len: int, recipe: Recipe) -> Code:
     family, hidden = family_of(model), model.hidden
     embedding_init = "_EMBEDDING_SKIP_INIT" if model.tied_embeddings else "_EMBEDDING_INIT"
     head_init = "_LINEAR_INIT" if family == "qwen3" else f"_output_linear_init({hidden})"
@@ -140,7 +145,7 @@ def _model(model: Model, seq_len: int) -> Code:
             embedding_dim=hidden,
             param_init=Code(f"{family}.{embedding_init}"),
         ),
-        layers=_layers(model, seq_len),
+        layers=_layers(model, seq_len, recipe),
         norm=_call(
             "RMSNorm.Config", normalized_shape=hidden, param_init=Code(f"{family}._NORM_INIT")
         ),
@@ -153,7 +158,7 @@ def _model(model: Model, seq_len: int) -> Code:
     )
 
 
-def _layers(model: Model, seq_len: int) -> Code:
+def _layers(model: Model, seq_len: int, recipe: Recipe) -> Code:
     family = family_of(model)
     mlp: dict[str, object]
     if model.experts:
@@ -162,7 +167,7 @@ def _layers(model: Model, seq_len: int) -> Code:
             "moe_hidden_dim": model.expert_ffn_hidden,
             "num_experts": model.experts,
             "top_k": model.experts_per_token,
-            "moe_comm_backend": "standard",
+            "moe_comm_backend": DISPATCHER_BACKENDS[recipe.moe_dispatcher],
         }
     else:
         builder = f"_build_{family}_layers"
@@ -212,7 +217,7 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
         **stated_values(job, {"grad_clip": "max_norm"}, no_clipping=Code("float('inf')")),
         mixed_precision_param="float32" if recipe.precision == "fp32" else "bfloat16",
         enable_cpu_offload=recipe.steps_on_host,
-        disable_cuda_graphs=True,  # their memory is not estimated
+        disable_cuda_graphs=not recipe.cuda_graphs,
     )
     return _call(
         "Trainer.Config",

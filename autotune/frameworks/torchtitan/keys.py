@@ -39,6 +39,7 @@ SCHEDULES = {
     "zero_bubble": "InterleavedZeroBubble",
 }
 RECOMPUTE_CLASSES = {"selective": "SelectiveAC", "full": "FullAC"}
+DISPATCHER_BACKENDS = {"alltoall": "standard", "deepep": "deepep", "hybridep": "hybridep"}
 
 
 def local_batch_size(problem: Problem, recipe: Recipe) -> int:

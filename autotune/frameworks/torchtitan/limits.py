@@ -4,6 +4,7 @@ from autotune.frameworks.limits import Limit
 from autotune.rules.recipes import micro_batches_of
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import LOW_PRECISIONS
 
 
 def family_of(model: Model) -> str:
@@ -25,6 +26,16 @@ LIMITS = (
         _has_schedule,
     ),
     Limit("an ep above 1 must be at least tp", lambda _, tp, ep: ep == 1 or ep >= tp),
+    Limit(
+        "DeepEP and HybridEP need an ep above 1",
+        lambda _, ep, moe_dispatcher: ep > 1 or moe_dispatcher == "alltoall",
+    ),
+    Limit(
+        "DeepEP cannot pad tokens, as a precision under 16 bits needs",
+        lambda _, moe_dispatcher, precision: (
+            moe_dispatcher != "deepep" or precision not in LOW_PRECISIONS
+        ),
+    ),
     Limit(
         "with cp, sequence parallelism needs 2 x cp x tp to divide job.seq_len",
         lambda problem, tp, cp, sequence_parallel: (
@@ -60,6 +71,12 @@ LIMITS = (
         lambda _, master_weights: master_weights,
     ),
     Limit("gradients are summed in fp32", lambda _, grad_dtype: grad_dtype == "fp32"),
+    Limit(
+        "CUDA graphs cannot go with a pipeline, with an offload, or with expert parallelism",
+        lambda _, pp, ep, offload, cuda_graphs: (
+            not cuda_graphs or (pp == 1 and offload == "none" and ep == 1)
+        ),
+    ),
 )
 
 
@@ -72,6 +89,7 @@ def unsupported_settings(problem: Problem) -> dict[str, object]:
         "norms other than an RMSNorm before each block": (
             model.norm != "rmsnorm" or model.post_norms
         ),
+        f"model.dropout={model.dropout}": model.dropout,
         "biases": model.qkv_bias or model.out_bias or model.mlp_bias,
         "model.learned_positions": model.learned_positions,
         "model.sliding_window": model.sliding_window and model.sliding_window < job.seq_len,

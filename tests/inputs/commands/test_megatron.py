@@ -43,6 +43,12 @@ FP8 = (
     "--use-distributed-optimizer --cuda-graph-impl transformer_engine --cuda-graph-modules attn "
     "--attention-backend flash --sequence-parallel --grad-reduce-in-bf16"
 )
+DISPATCHED = (
+    f"{BATCHED} --num-experts 16 --moe-ffn-hidden-size 1024 --expert-model-parallel-size 4 "
+    "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer "
+    "--moe-token-dispatcher-type flex --moe-flex-dispatcher-backend hybridep --overlap-grad-reduce "
+    "--overlap-moe-expert-parallel-comm --cross-entropy-loss-fusion --cross-entropy-fusion-impl te"
+)
 GPT = (
     f"{TORCHRUN} pretrain_gpt.py --num-layers 24 --hidden-size 1024 --num-attention-heads 16 "
     "--seq-length 2048 --max-position-embeddings 2048 --micro-batch-size 4 --fp16 --lr 1e-4 "
@@ -105,10 +111,56 @@ def test_what_is_not_stated_has_megatrons_default():
     assert (tuning.problem.job.global_batch, tuning.baseline.grad_dtype) == (4 * 16, "fp16")
 
 
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (BATCHED, {"dp_overlap": False, "cuda_graphs": False, "loss_kernel": None}),
+        (INTERLEAVED, {"dp_overlap": True, "recompute_modules": None}),
+        (EXPERTS, {"moe_dispatcher": "deepep", "recompute_modules": "moe_act+layernorm"}),
+        (f"{EXPERTS} --no-moe-grouped-gemm", {"expert_kernel": "loop", "expert_tp": None}),
+        (DISPATCHED, {"moe_dispatcher": "hybridep", "moe_overlap": True, "expert_tp": 2}),
+        (DISPATCHED, {"loss_kernel": "in_place", "fused_loss": True}),
+        (FP8, {"fp8_param_gather": True, "cuda_graphs": True}),
+        (f"{BATCHED} --moe-token-dispatcher-type flex", {"moe_dispatcher": "alltoall"}),
+        (f"{BATCHED} --use-megatron-fsdp", {"sharded_loading": False, "dp_overlap": True}),
+        (
+            f"{BATCHED} --use-torch-fsdp2 --init-model-with-meta-device",
+            {"sharding_backend": "fsdp2", "zero": 3, "sharded_loading": True},
+        ),
+    ],
+)
+def test_a_tuning_flag_is_a_recipe_field_and_is_handed_back_untouched(command, expected):
+    tuning = Tuning(command)
+    assert expected.items() <= tuning.baseline.values.items()
+    assert tuning.draft().command.arguments == tuning.stack.command.arguments
+
+
+def test_only_what_no_field_holds_is_kept():
+    assert Tuning(DISPATCHED).request.kept.arguments == {"overlap_param_gather": False}
+    tuning = Tuning(f"{BATCHED} --recompute-activations --recompute-modules mlp gdn")
+    assert tuning.baseline.recompute_modules == "mlp"
+    assert tuning.request.kept.arguments == {"recompute_modules": ["mlp", "gdn"]}
+
+
+def test_a_flag_that_rules_out_other_recipes_is_also_tried_without():
+    axes = Tuning(DISPATCHED).request.axes
+    assert (axes["moe_overlap"], axes["expert_tp"]) == ((False, True), (None, 2))
+    assert (axes["moe_dispatcher"], axes["cuda_graphs"]) == (("alltoall", "hybridep"), (False,))
+
+
+@pytest.mark.parametrize(("command", "dropout"), [(GPT, "0.1"), (BATCHED, "0.0")])
+def test_the_commands_dropout_is_estimated_and_exported(tmp_path, command, dropout):
+    tuning = Tuning(command)
+    assert tuning.problem.model.dropout == float(dropout)
+    flags = flag_values(TARGET.export(tuning.request.run(tuning.baseline)).arguments(tmp_path))
+    assert flags["hidden_dropout"] == flags["attention_dropout"] == [dropout]
+
+
 def test_what_no_estimate_includes_is_named():
     notes = Tuning(f"{EXPERTS} --qk-clip --a-forks-flag 3 --hidden-dropout 0.1").notes
-    assert "--hidden-dropout, --qk-clip, --a-forks-flag." in notes
-    for setting in ("moe_router_dtype=fp32", "exp_avg_dtype=bf16", "overlap_grad_reduce=false"):
+    assert ": --qk-clip, --a-forks-flag." in notes
+    assert "both are estimated as 0.1" in notes
+    for setting in ("moe_router_dtype=fp32", "exp_avg_dtype=bf16", "attention_dropout=0.0"):
         assert setting in notes
     assert "lr-decay-style" not in notes
 
@@ -160,6 +212,36 @@ def test_bad_flags_are_refused(flags, message):
             {"--recompute-method": ("uniform", "block"), "--recompute-num-layers": (2, 8)},
         ),
         (BATCHED, {"zero": 1}, {"--use-distributed-optimizer": (False, True)}),
+        (
+            f"{BATCHED} --use-distributed-optimizer",
+            {"dp_overlap": True},
+            {"--overlap-grad-reduce": (False, True), "--overlap-param-gather": (False, True)},
+        ),
+        (
+            DISPATCHED,
+            {"moe_dispatcher": "alltoall", "expert_tp": None},
+            {
+                "--expert-tensor-parallel-size": (None, 1),
+                "--moe-token-dispatcher-type": ("flex", "alltoall"),
+                "--moe-flex-dispatcher-backend": ("hybridep", None),
+            },
+        ),
+        (
+            EXPERTS,
+            {"recompute": "none"},
+            {
+                "--recompute-granularity": ("selective", None),
+                "--recompute-modules": (["moe_act", "layernorm"], None),
+            },
+        ),
+        (
+            FP8,
+            {"cuda_graphs": False},
+            {
+                "--cuda-graph-impl": ("transformer_engine", None),
+                "--cuda-graph-modules": (["attn"], None),
+            },
+        ),
         (INTERLEAVED, {"recompute": "none"}, {"--recompute-activations": (True, False)}),
         (
             INTERLEAVED,
@@ -252,6 +334,7 @@ DERIVED = {
 
 
 COMMANDS = {"gpt": GPT, "interleaved": INTERLEAVED, "experts": EXPERTS, "fp8": FP8}
+COMMANDS["dispatched"] = DISPATCHED
 OWN_FLAGS = "--mock-data --tokenizer-type NullTokenizer --train-iters 9 --lr 1e-4"
 
 

@@ -243,9 +243,10 @@ def test_a_config_function_gives_the_model_the_job_and_the_recipe(real):
         tuning, parameters = real[name]
         assert tuning.problem.model.parameters == parameters, name
     dense = real["dense"][0]
-    assert dense.baseline.label == "mb4 zero3 recompute-full fused-loss bf16"
+    assert dense.baseline.label == "mb4 zero3 recompute-full fused-loss cuda-graphs bf16"
     assert (dense.problem.job.global_batch, dense.problem.job.learning_rate) == (64, 3e-4)
-    assert dense.notes.endswith("memory: CUDA graphs (training.disable_cuda_graphs=False).")
+    assert "No estimate includes" not in dense.notes
+    assert dense.request.axes["cuda_graphs"] == (False, True)
     assert real["fp8"][0].baseline.format_name == "fp8-rowwise"
     lora = real["lora"][0]
     assert (lora.problem.job.lora_rank, lora.baseline.format_name) == (8, "fp8-tensorwise")

@@ -42,6 +42,13 @@ RECIPE_DEFAULTS: Arguments = {
     **dict.fromkeys(("bf16", "fp16", "first_last_layers_bf16", "recompute_activations"), False),
     **dict.fromkeys(("accumulate_allreduce_grads_in_fp32", "grad_reduce_in_bf16"), False),
     "use_precision_aware_optimizer": False,
+    "expert_tensor_parallel_size": None,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_flex_dispatcher_backend": "deepep",
+    "recompute_modules": ["core_attn"],
+    **dict.fromkeys(("moe_grouped_gemm", "torch_fsdp2_reshard_after_forward"), True),
+    **dict.fromkeys(("overlap_moe_expert_parallel_comm", "fp8_param_gather"), False),
+    "use_torch_fsdp2": False,
 }
 """Megatron's default for each argument that decides the recipe."""
 
@@ -90,6 +97,7 @@ JOB_DEFAULTS: Arguments = {
     "clip_grad": 1.0,
     "adam_eps": 1e-8,
     "seed": 1234,
+    **dict.fromkeys(("attention_dropout", "hidden_dropout"), 0.1),
 }
 """Megatron's default for each argument that describes the job."""
 

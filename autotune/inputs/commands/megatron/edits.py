@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autotune.frameworks.megatron.export import WRITTEN_FIELDS, connections, recipe_flags
+from autotune.frameworks.megatron.experts import OVERLAP
+from autotune.frameworks.megatron.export import (
+    WRITTEN_FIELDS,
+    connections,
+    graph_environment,
+    recipe_flags,
+)
 from autotune.frameworks.megatron.hybrid import MTP_SEPARATOR, OLDER_PATTERN, PATTERN
 from autotune.frameworks.megatron.kept import GROUPS, UNEVEN_STAGES, with_kept_flags
 from autotune.frameworks.megatron.keys import (
@@ -21,7 +27,7 @@ from autotune.inputs.commands.megatron.flags import MegatronFlags
 from autotune.schema.errors import BadInput
 from autotune.schema.kept import KeptSettings
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, as_typed
+from autotune.schema.recipe import SIMPLEST, Recipe, as_typed
 
 # Another optimizer would need hyperparameters of its own.
 EDITABLE = frozenset(WRITTEN_FIELDS) - {"optimizer"}
@@ -40,7 +46,10 @@ FOLLOWERS = {
     "offload": ("optimizer-cpu-offload", "cpu-offloading-num-layers"),
     "zero": ("use-custom-fsdp",),
     "recompute": RECOMPUTE_FLAGS,
+    "recompute_modules": RECOMPUTE_FLAGS,
     "fused_loss": (FLAGS["fused_loss"],),
+    "moe_overlap": (OVERLAP,),
+    "fp8_param_gather": ("fp8-param-gather",),
 }
 """The flags that a change of each field may remove, also where the export has another spelling."""
 
@@ -48,9 +57,15 @@ SEARCHED = (
     *("tp", "cp", "pp", "micro_batch", "vpp", "pp_schedule", "ep", "sequence_parallel"),
     *("tp_overlap", "offload", "recompute", "recompute_share", "fused_loss"),
 )
+# Each of these rules out other choices. So where a command has one, it is also tried without.
+ALSO_TRIED_OFF = (
+    *("shard_group", "expert_tp", "moe_dispatcher", "recompute_modules"),
+    *("fp8_param_gather", "moe_overlap", "cuda_graphs"),
+)
+OVERLAP_FLAGS = ("overlap-grad-reduce", "overlap-param-gather")
 BATCH_FIELDS = ("tp", "cp", "pp", "micro_batch", "vpp")
 # These fields cannot move unless the one that they are listed under does.
-DEPENDENTS = {"vpp": ("pp_schedule",), "recompute": ("recompute_share",)}
+DEPENDENTS = {"vpp": ("pp_schedule",), "recompute": ("recompute_share", "recompute_modules")}
 
 
 def search_axes(
@@ -60,8 +75,10 @@ def search_axes(
     axes: dict[str, Any] = dict.fromkeys(SEARCHED, "auto")
     if fields["zero"] == 0:  # Unlike FSDP, this keeps the checkpoint's format.
         axes["zero"] = [0, 1]
-    if fields.get("shard_group"):
-        axes["shard_group"] = [None, fields["shard_group"]]
+    for field in ALSO_TRIED_OFF:
+        off = getattr(SIMPLEST, field)
+        if fields.get(field, off) != off:
+            axes[field] = [off, fields[field]]
     notes = []
     for pinned, reason in _pinned_fields(arguments, flags):
         names = [name for name in pinned if axes.pop(name, None)]
@@ -117,6 +134,8 @@ def edit_flags(
     new = _flags_of(recipe, problem, kept, flags)
     to_settle = [flag for flag in new | old if (old.get(flag) or None) != (new.get(flag) or None)]
     to_settle += [flag for field in changes for flag in FOLLOWERS.get(field, ())]
+    if baseline.zero >= 2 > recipe.zero:  # FSDP overlaps with or without them.
+        to_settle += OVERLAP_FLAGS
     # Unless they are stated, these two follow from other flags.
     if "tp" in changes and EXPERT_TP in new and new[EXPERT_TP] != recipe.tp:
         to_settle.append(EXPERT_TP)
@@ -129,6 +148,9 @@ def edit_flags(
         if not is_implied:
             flags.change(draft, flag, new.get(flag))
     _edit_connections(draft, flags, connections(baseline, old), connections(recipe, new), recipe)
+    if recipe.cuda_graphs and not baseline.cuda_graphs:
+        for name, value in graph_environment(new).items():
+            flags.change_variable(draft, name, value)
 
 
 def _flags_of(
@@ -136,7 +158,7 @@ def _flags_of(
 ) -> Flags:
     """Return an export's flags in the spelling of the user's release, and without its extras."""
     values = with_kept_flags(recipe_flags(problem, recipe), kept, recipe)
-    if not flags.has("overlap-param-gather"):
+    if flags.has("overlap-grad-reduce") and not flags.has("overlap-param-gather"):
         values.pop("overlap-param-gather", None)
     if PATTERN in values:
         # The user's own blocks for multi-token prediction stay as they are.

@@ -4,11 +4,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from autotune.frameworks.megatron.hybrid import read_pattern
+from autotune.frameworks.megatron.hybrid import read_pattern, scan_sizes
 from autotune.frameworks.megatron.keys import Arguments
 from autotune.inputs.files import read_mapping, user_path
 from autotune.schema.errors import BadInput
-from autotune.schema.layer_pattern import ATTENTION, DELTANET, EXPERTS, MAMBA
+from autotune.schema.layer_pattern import ATTENTION, EXPERTS
 
 REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 # Any of these arguments gives the model layers that the `model` section cannot describe.
@@ -54,6 +54,7 @@ def model_section(arguments: Arguments, program: str) -> dict[str, Any] | None:
         "learned_positions": arguments["max_position_embeddings"] if is_learned else None,
         "rope_theta": arguments["rotary_base"],
         "mtp_layers": arguments["mtp_num_layers"] or 0,
+        "dropout": _dropout(arguments, differences),
         **_mlp(arguments),
         **_attention(arguments),
     }
@@ -76,22 +77,7 @@ def _hybrid(arguments: Arguments) -> dict[str, Any]:
     }
     if ATTENTION not in pattern and section["mtp_layers"]:
         return {}
-    if MAMBA in pattern:
-        section |= {
-            "mamba_heads": arguments["mamba_num_heads"] or 0,
-            "mamba_head_dim": arguments["mamba_head_dim"],
-            "mamba_state": arguments["mamba_state_dim"],
-            "mamba_groups": arguments["mamba_num_groups"],
-        }
-    if DELTANET in pattern:
-        section |= {
-            "delta_key_heads": arguments["linear_num_key_heads"],
-            "delta_value_heads": arguments["linear_num_value_heads"],
-            "delta_key_dim": arguments["linear_key_head_dim"],
-            "delta_value_dim": arguments["linear_value_head_dim"],
-            "conv_kernel": arguments["linear_conv_kernel_dim"],
-        }
-    return section
+    return section | scan_sizes(pattern, arguments)
 
 
 def _vocab(arguments: Arguments, differences: list[str]) -> Any:
@@ -106,6 +92,13 @@ def _vocab(arguments: Arguments, differences: list[str]) -> Any:
     vocab = VOCAB_BY_TOKENIZER.get(tokenizer, ASSUMED_VOCAB)
     differences.append(f"no flag gives its vocabulary, so model.vocab={vocab} is assumed")
     return vocab
+
+
+def _dropout(arguments: Arguments, differences: list[str]) -> float:
+    dropouts = {float(arguments[name]) for name in ("attention_dropout", "hidden_dropout")}
+    if len(dropouts) > 1:
+        differences.append(f"its two dropouts differ, and both are estimated as {max(dropouts)}")
+    return max(dropouts)
 
 
 def _mlp(arguments: Arguments) -> dict[str, Any]:

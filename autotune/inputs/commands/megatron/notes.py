@@ -25,16 +25,11 @@ HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-DROPOUTS = ("attention_dropout", "hidden_dropout")
 
 
 def unknown_flag_notes(flags: dict[str, list[str]]) -> Iterator[str]:
     """Yield a note that names those flags, if there are any."""
-    unknown = [
-        f"--{flag.replace('_', '-')}"
-        for flag, words in flags.items()
-        if not (_is_known(flag) or (flag in DROPOUTS and words in (["0"], ["0.0"])))
-    ]
+    unknown = [f"--{flag.replace('_', '-')}" for flag in flags if not _is_known(flag)]
     if unknown:
         yield (
             "No estimate includes these flags, which may bear on speed or memory: "

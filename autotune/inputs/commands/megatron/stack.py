@@ -27,6 +27,7 @@ from autotune.inputs.commands.shell_script import trainer_call
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.words import UserCommand, flag_values, typed_value
 from autotune.schema.errors import BadInput
+from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
 
@@ -102,9 +103,12 @@ class MegatronStack(Stack):
         layers, pp = self._arguments["num_layers"] or 0, self._fields["pp"]
         if not self._flags.exists(LAYOUT) and layers % (pp * self._fields["vpp"]) == 0:
             framework["stage_split"] = "even"
+        model = model_section(self._arguments, self._call.command.name) if is_told else None
+        if model and not model["dropout"]:
+            job["stated"] = [STATED_DROPOUT]  # or an export would leave Megatron's own
         return Reading(
             framework=framework,
-            model=model_section(self._arguments, self._call.command.name) if is_told else None,
+            model=model,
             job=job,
             devices=self._ranks.total,
             devices_per_node=self._ranks.per_node,

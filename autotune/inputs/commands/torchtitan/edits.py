@@ -29,7 +29,7 @@ FIELDS_BY_KEY = {
     keys.LOCAL_BATCH: (*DEGREES, "micro_batch", "vpp"),
     keys.GLOBAL_BATCH: (*DEGREES, "micro_batch"),
     keys.OFFLOAD: ("offload",),
-    keys.NO_CUDA_GRAPHS: ("pp", "ep", "offload"),
+    keys.NO_CUDA_GRAPHS: ("cuda_graphs",),
     keys.RECOMPUTE_MODE: ("recompute",),
     keys.SELECTIVE_OPTION: ("recompute",),
 }
@@ -42,6 +42,8 @@ def editable_fields(config: TitanConfig) -> tuple[frozenset[str], list[str]]:
         note = "Only recompute and compile are searched, since this release cannot accumulate."
         return frozenset({"recompute", "compile"}), [note]
     fields, notes = EDITABLE, []
+    if not isinstance(config, TomlConfig):
+        fields |= {"cuda_graphs"}
     if named_chunks(config) or config.get("parallelism.pipeline_parallel_schedule_csv"):
         fields -= set(PIPELINE_FIELDS)
         notes.append("The pipeline is not searched, since the config spells out its stages.")
@@ -57,6 +59,8 @@ def search_axes(fields: dict[str, Any], editable: frozenset[str]) -> dict[str, A
     axes: dict[str, Any] = dict.fromkeys(editable, "auto") | {
         "vpp": [1, DEFAULT_CHUNKS],  # No layers_per_stage need give any other number.
         "pp_schedule": sorted({"1f1b", "interleaved", fields["pp_schedule"]}),
+        # Graphs rule out pipelines and more, so a config that has them is also tried without.
+        "cuda_graphs": sorted({False, fields["cuda_graphs"]}),
     }
     return {field: axes[field] for field in sorted(editable)}
 
@@ -101,8 +105,8 @@ def _wanted_values(
     if isinstance(config, TomlConfig):
         if recipe.recompute == "selective":
             values[keys.SELECTIVE_OPTION] = "op"
-    elif recipe.pp > 1 or recipe.ep > baseline.ep == 1 or recipe.steps_on_host:
-        values[keys.NO_CUDA_GRAPHS] = True
+    else:
+        values[keys.NO_CUDA_GRAPHS] = not recipe.cuda_graphs
     return values
 
 

@@ -39,7 +39,7 @@ USUAL = {
 }
 ON_BY_DEFAULT = ("activation_checkpoint.preserve_rng_state",)
 UNUSED_WITHOUT_A_CONVERTER = ("float8.", "mx.", "quantize.")
-SPECIAL_PARTS = re.compile(r"DeepEP|HybridEP|AsyncEP|AllGather", re.IGNORECASE)
+SPECIAL_PARTS = re.compile(r"AsyncEP|AllGather", re.IGNORECASE)
 
 
 def config_notes(config: TitanConfig, tree: Tree | None, is_quantised: bool) -> Iterator[str]:
@@ -55,8 +55,6 @@ def config_notes(config: TitanConfig, tree: Tree | None, is_quantised: bool) -> 
         unknown += sorted(filter(SPECIAL_PARTS.search, types))
         if any("LoRA" in name for name in types):
             yield "LoRA is estimated on every matrix. If it has fewer, add job.lora_targets=."
-        if not config.get(keys.NO_CUDA_GRAPHS):
-            unknown.append(f"CUDA graphs ({keys.NO_CUDA_GRAPHS}=False)")
     if unknown:
         yield (
             "No estimate includes these settings, which may bear on speed or memory: "

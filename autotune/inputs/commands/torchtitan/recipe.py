@@ -47,6 +47,9 @@ def recipe_fields(
         "offload": "parameters" if config.get(keys.OFFLOAD) else "none",
         "recompute": mode if mode in ("none", "full") else "selective",
         "fused_loss": "Chunked" in loss.get(TYPE, ""),
+        "moe_dispatcher": _dispatcher(tree, fields["ep"]),
+        # Releases that take a TOML file have no CUDA graphs.
+        "cuda_graphs": tree is not None and not config.get(keys.NO_CUDA_GRAPHS),
         "optimizer": "muon" if "Muon" in str(config.get("optimizer.name")) else "adamw",
     }
 
@@ -84,6 +87,13 @@ def named_chunks(config: TitanConfig) -> int | None:
             is_text = isinstance(split_points, str)
             return len(split_points.split(",") if is_text else split_points) + 1
     return len(config.get(keys.MODULES_BY_CHUNK) or ()) or None
+
+
+def _dispatcher(tree: Tree | None, ep: int) -> str:
+    if tree is None or ep == 1:
+        return "alltoall"
+    types = " ".join(part.get(TYPE, "") for part in parts_of(tree.get("model_spec"))).lower()
+    return next((name for name in ("deepep", "hybridep") if name in types), "alltoall")
 
 
 def _pipeline(config: TitanConfig, pp: int, layers: int | None) -> dict[str, Any]:
