@@ -151,6 +151,8 @@ class Cluster:
     power limit."""
     sustained_low_precision_share: float | None = None
     """The same for a matmul under 16 bits, which draws another power. Null means the same share."""
+    grouped_share: float = 1.0
+    """The rate of the experts' grouped matmuls, as a share of plain ones' of the same shape."""
     flash2_share: float = 1.0
     """FlashAttention-2's rate, as a share of that of the vendor's kernel for this device."""
 

@@ -18,6 +18,7 @@ SHARE_KEYS = (
     "link_efficiency",
     "sustained_share",
     "sustained_low_precision_share",
+    "grouped_share",
     "flash2_share",
 )
 # Calibration may fit a share above 1: a card boosts past its rated peak, and NVLink may be taken
