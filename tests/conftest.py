@@ -23,6 +23,8 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled",
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in [name for name in os.environ if name.endswith("_ALLOC_CONF")]:  # estimates read these
+    del os.environ[name]
 # The processes outnumber the cores, so an idle thread that spins takes another test's time.
 os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
 # Otherwise every process that compiles first tries the CPU's instruction sets in new Pythons.

@@ -11,6 +11,7 @@ from autotune.schema.cluster import Platform
 ALLOCATOR_VARIABLE = "PYTORCH_ALLOC_CONF"
 ALLOCATOR_VARIABLES = (ALLOCATOR_VARIABLE, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 EXPANDABLE_SEGMENTS = "expandable_segments:True"
+EXPANDABLE_SEGMENTS_KEY = "framework.expandable_segments"
 
 # Of torch, the collective libraries and the network plug-ins beneath them.
 TUNING_VARIABLE = re.compile(
@@ -34,6 +35,15 @@ def tuning_variables(environment: Mapping[str, str]) -> dict[str, str]:
 def has_allocator_settings(environment: Mapping[str, str]) -> bool:
     """Return whether the user has configured torch's allocator."""
     return any(environment.get(name) for name in ALLOCATOR_VARIABLES)
+
+
+def states_expandable_segments(environment: Mapping[str, str]) -> bool | None:
+    """Return whether the user's allocator settings turn expandable segments on, or None if none."""
+    # Torch reads the first that is set, and tries the older names first.
+    for name in (*ALLOCATOR_VARIABLES[1:], ALLOCATOR_VARIABLE):
+        if settings := environment.get(name):
+            return EXPANDABLE_SEGMENTS in settings.replace(" ", "").split(",")
+    return None
 
 
 def allocator_default(platform: Platform, environment: Mapping[str, str]) -> dict[str, str]:

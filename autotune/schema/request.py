@@ -257,7 +257,9 @@ class Request:
         """Return what a trainer is given for one trial of the recipe."""
         problem = self.problem_of(model)
         if not problem.trials_in_transformers:  # other trainers have no use for a profile
-            problem = replace(problem, framework=Framework())
+            # A trace replays its allocations as the framework's own allocator would serve them.
+            expandable = problem.framework.expandable_segments
+            problem = replace(problem, framework=Framework(expandable_segments=expandable))
         return Run(
             problem=problem,
             recipe=recipe,

@@ -27,3 +27,20 @@ def test_expandable_segments_are_the_default_on_a_gpu(cluster, own, expected):
         ["bash", "-c", script, "launch.sh"], env={"PATH": os.environ["PATH"], **own}
     )
     assert [line for line in printed.decode().splitlines() if "ALLOC_CONF" in line] == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "own", "expandable"),
+    [
+        ("framework=transformers", {}, False),
+        ("framework=axolotl", {}, True),
+        ("framework=transformers", {"PYTORCH_ALLOC_CONF": "x:1, expandable_segments:True"}, True),
+        ("framework=native", {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:128"}, False),
+        ("framework.expandable_segments=true", {"PYTORCH_CUDA_ALLOC_CONF": "x:1"}, True),
+    ],
+)
+def test_the_users_allocator_settings_overrule_the_profile(monkeypatch, words, own, expandable):
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    request = load_request(["model=tiny", "cluster=h100", words])
+    assert request.problem.framework.expandable_segments is expandable

@@ -23,6 +23,7 @@ MECHANISMS = (
     "pipeline_runtime",
     "context_parallel",
     "loss_kernel",
+    "expandable_segments",
     "offload_runtime",
 )
 LINKS = {"extends": "extends: {}\n", "defaults": "defaults: [{}]\n"}

@@ -13,6 +13,7 @@ from ..profiling.fakes import RealIndices
 from ..proxies.ledger import Entry, Ledger, peaks_of
 from ..proxies.segments import Mark
 from ..proxies.trace import TracedStep, run_trace, step_collectives
+from ..proxies.whole_stage import changes_of
 from .proxy import Proxy
 from .replicas import Replica
 from .setup import Setup
@@ -29,7 +30,8 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> Tr
     proxy = _TracedProxy(run, {*kept, *repeats})
     proxy.train(steps=1)
     untraced = run.problem.accumulation_steps(run.recipe) - proxy.micro_batches
-    return TracedStep(peaks_of(proxy.entries, repeats), step_collectives(proxy.entries, untraced))
+    collectives = step_collectives(proxy.entries, untraced)
+    return TracedStep(peaks_of(proxy.entries, repeats), collectives, changes_of(proxy.entries))
 
 
 class _IndexingLedger(Ledger):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from autotune.schema.readings import Collective
@@ -55,6 +56,8 @@ class SizeChange(NamedTuple):
 
     allocation: Allocation
     growth_bytes: int
+    stream: int = 0
+    """The number of the stream that was current. On a GPU, each has its own cache of memory."""
 
 
 class NewPass(NamedTuple):
@@ -75,6 +78,7 @@ class Ledger(StorageWatcher):
         self._live: dict[int, Allocation] = {}
         self._mark = Mark("build")
         self._pass = 0
+        self._streams: dict[object, int] = {}
 
     def mark(self, mark: Mark, *, new_pass: bool = False) -> None:
         """Start a new segment, and with `new_pass` a new pass too."""
@@ -94,7 +98,9 @@ class Ledger(StorageWatcher):
     def changed(self, key: int, growth_bytes: int, cause: Cause) -> None:
         """Log the change in a storage's size, and what it shows of the storage's life."""
         allocation = self._live.setdefault(key, Allocation(self._mark, self._pass))
-        self.entries.append(SizeChange(allocation, growth_bytes))
+        # FSDP switches between the CPU's stand-ins for streams just as it does on a GPU.
+        stream = self._streams.setdefault(torch.cpu.current_stream(), len(self._streams))
+        self.entries.append(SizeChange(allocation, growth_bytes, stream))
         if cause == "resized":
             allocation.known_category = "gathered"
         if cause == "freed":

@@ -12,7 +12,7 @@ import torch
 from autotune.frameworks.legality import check_recipe
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, layer_kinds, untraceable
 from autotune.schema.errors import BadInput
-from autotune.schema.readings import Collective, StageTrace, Trace
+from autotune.schema.readings import Collective, Reserve, StageTrace, Trace
 from autotune.schema.run import Event, Rank, Run
 
 from ..failures import failure_of
@@ -21,16 +21,22 @@ from ..internals.dispatch import fake_tensors
 from ..internals.pipelining import sends_held
 from ..training import Batch, as_micro_batches
 from .collectives import summed
-from .depth import depths_for
+from .depth import Depths, depths_for
 from .fakes import FakeHost, attention_as_on, state_expert_counts
 from .ledger import Entry, Ledger, NewPass, Segment, peaks_of
 from .replay import replay_later_micro_batches
+from .reserve import reserve_of
 from .segments import Mark, MarkedTraining
 from .shares import Shares
+from .whole_stage import Change, WholeStage, changes_of
 
 ADAMW_MOMENTS = 2
 # A ledger's passes are the build, the start of the step, and then the micro-batches.
 SECOND_MICRO_BATCH_PASS = 3
+# The first step makes the optimizer's state, and the cache has mostly settled by the third.
+REPLAYED_STEPS = 3
+# Only a pipeline with hundreds of micro-batches has more in a step. So many take a few seconds.
+MOST_REPLAYED_REQUESTS = 300_000
 
 
 class TracedStep(NamedTuple):
@@ -38,6 +44,7 @@ class TracedStep(NamedTuple):
 
     peaks: dict[Segment, Counter[str]]
     collectives: tuple[Collective, ...]
+    changes: Sequence[Change] = ()
     shares: Shares | None = None
     """Only ZeRO-1 needs them."""
 
@@ -123,7 +130,21 @@ def _trace_stage(
         stage=stage,
         memory_bytes={name: size for name, size in peak.items() if size > 0},
         collectives=summed(weighted),
+        reserve=_replayed_reserve(run, base, [step for step, _ in deeper], depths),
     )
+
+
+def _replayed_reserve(
+    run: Run, base: TracedStep, deeper: Sequence[TracedStep], depths: Depths
+) -> Reserve | None:
+    """Return what a GPU's allocator adds to the whole stage, unless that takes too long to find."""
+    if run.problem.cluster.platform == "cpu":
+        return None
+    stage = WholeStage(base.changes, [step.changes for step in deeper], depths.deeper)
+    if len(stage) > MOST_REPLAYED_REQUESTS:
+        return None
+    expandable = run.problem.framework.expandable_segments
+    return reserve_of(stage.requests(REPLAYED_STEPS), expandable=expandable)
 
 
 def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> TracedStep:
@@ -155,7 +176,8 @@ def _trace_step(run: Run, kept: Sequence[int], repeats: Mapping[int, int]) -> Tr
     untraced = 0
     if recipe.pp == 1:
         untraced = max(0, run.problem.accumulation_steps(recipe) - PROXY_MICRO_BATCHES)
-    return TracedStep(peaks_of(entries, repeats), step_collectives(entries, untraced), shares)
+    collectives = step_collectives(entries, untraced)
+    return TracedStep(peaks_of(entries, repeats), collectives, changes_of(entries), shares)
 
 
 def step_collectives(entries: list[Entry], untraced_micro_batches: int) -> tuple[Collective, ...]:

@@ -21,6 +21,7 @@ from autotune.inputs.config.values import escaped
 from autotune.inputs.machine import host
 from autotune.inputs.machine.gpus import Gpu
 from autotune.inputs.machine.local import NodeFinder
+from autotune.schema.environment import EXPANDABLE_SEGMENTS_KEY, states_expandable_segments
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, as_typed
 from autotune.schema.reports import Setup
@@ -112,6 +113,9 @@ class CommandSettings:
         for key, size in sizes.items():
             if size and "cluster.devices" not in self.typed.values:
                 values.setdefault(f"cluster.{key}", size)
+        expandable = states_expandable_segments(self._command.environment)
+        if expandable is not None:
+            values.setdefault(EXPANDABLE_SEGMENTS_KEY, expandable)
 
         for field in reading.editable.intersection(SWITCHES_THAT_ARE_FIELDS):
             if SWITCH_PREFIX + field in values:

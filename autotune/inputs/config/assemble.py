@@ -28,7 +28,12 @@ from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.search import build_search
-from autotune.inputs.config.trainers import framework_for, stand_in_for, with_its_trainer
+from autotune.inputs.config.trainers import (
+    framework_for,
+    stand_in_for,
+    with_its_trainer,
+    with_own_allocator,
+)
 from autotune.inputs.config.typed import build, convert, require_keys
 from autotune.inputs.huggingface.notes import notes_on_profile
 from autotune.inputs.machine.local import NodeFinder
@@ -86,6 +91,7 @@ def assemble_request(
     job, job_notes = build_job(job_section, models[0], rated.cluster)
     problem = Problem(model=models[0], job=job, cluster=rated.cluster)
     framework, framework_notes = framework_for(composed, problem, presets)
+    framework = with_own_allocator(framework, composed)
     problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)
     problem, trainer = with_its_trainer(problem, trainer, config)
     check_job(problem)

@@ -1,5 +1,6 @@
 """Choose the default framework, and whose code runs the trials."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from autotune.inputs.config.frameworks import build_framework, named_framework
 from autotune.inputs.config.keys import Config
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.schema.environment import EXPANDABLE_SEGMENTS_KEY, states_expandable_segments
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
@@ -34,6 +36,14 @@ def framework_for(
     if name == "transformers" and is_pretraining:
         note += " For tensor, pipeline and expert parallelism, plan with framework=megatron."
     return named_framework(name, presets) or framework, [note]
+
+
+def with_own_allocator(framework: Framework, composed: Composed) -> Framework:
+    """Return the framework with the allocator setting of this environment, unless one was typed."""
+    expandable = states_expandable_segments(os.environ)
+    if expandable is None or EXPANDABLE_SEGMENTS_KEY in composed.typed:
+        return framework
+    return replace(framework, expandable_segments=expandable)
 
 
 def with_its_trainer(

@@ -41,16 +41,22 @@ class StagePeak(NamedTuple):
     """One stage's live tensors at their peak, and what the allocator would reserve beside them."""
 
     live_bytes: float
-    reserve_bytes: float
+    most_reserve_bytes: float
+    least_reserve_bytes: float
 
 
 def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> RankMemory:
     """Return the memory that follows from a trace's live tensors."""
     peaks = []
     for stage in trace.stages:
+        if stage.reserve:
+            peaks.append(
+                StagePeak(stage.peak_bytes, stage.reserve.most_bytes, stage.reserve.least_bytes)
+            )
+            continue
         state_bytes = sum(stage.memory_bytes.get(category, 0) for category in STATE_CATEGORIES)
         reserve = reserve_bytes(problem.cluster, stage.peak_bytes, stage.peak_bytes - state_bytes)
-        peaks.append(StagePeak(stage.peak_bytes, reserve))
+        peaks.append(StagePeak(stage.peak_bytes, reserve, PINNED_SHARE * reserve))
     return _fullest_rank(Layouts(problem, Recipes.of([recipe])), peaks)
 
 
@@ -70,7 +76,11 @@ def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Rank
     activations = Activations(layouts)
     stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
     peaks = [
-        StagePeak(ratio * as_float(stage.allocated_bytes), ratio * as_float(stage.reserve_bytes))
+        StagePeak(
+            ratio * as_float(stage.allocated_bytes),
+            ratio * as_float(stage.reserve_bytes),
+            ratio * as_float(stage.needed_bytes - stage.allocated_bytes),
+        )
         for stage in stages
     ]
     return _fullest_rank(layouts, peaks)
@@ -97,8 +107,8 @@ def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
 
 def _fullest_rank(layouts: Layouts, peaks: Sequence[StagePeak]) -> RankMemory:
     capacity = as_float(capacity_bytes(layouts, layouts.problem.cluster))
-    needed = max(peak.live_bytes + PINNED_SHARE * peak.reserve_bytes for peak in peaks)
-    wanted = max(peak.live_bytes + peak.reserve_bytes for peak in peaks)
+    needed = max(peak.live_bytes + peak.least_reserve_bytes for peak in peaks)
+    wanted = max(peak.live_bytes + peak.most_reserve_bytes for peak in peaks)
     return RankMemory(
         peak_bytes=round(np.clip(capacity, needed, wanted)),
         needed_bytes=round(needed),

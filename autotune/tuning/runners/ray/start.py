@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune.frameworks.targets import target_of
 from autotune.schema.cluster import Cluster
 from autotune.schema.environment import tuning_variables
 from autotune.schema.request import Request
@@ -50,11 +49,10 @@ def warm_pool(
     from autotune.tuning.runners.ray.pool import Pool
     from autotune.tuning.runners.ray.rank import RankEnvironment
 
-    target = target_of(request.problem.framework)
     # A worker on another node has that node's environment, not the one that the user set here.
     environment = RankEnvironment(
         variables=tuning_variables(os.environ),
-        expandable_segments=target is not None and target.expandable_segments,
+        expandable_segments=request.problem.framework.expandable_segments,
     )
     with connected(request.ray, cluster, worker_groups) as is_our_instance:
         pool = Pool(note, sweep, request.trainer.hang_s)
