@@ -149,7 +149,8 @@ def test_a_slice_has_each_kind_of_layer_and_grows_with_the_depth(workers):
     assert len(measured.layers) == 2
     for part in measured.layers.values():
         assert part.trained == run.problem.model.stack.layers[0].parameters / 8
-        assert {one.kind for one in part.passes[1].collectives} == {"all_gather", "reduce_scatter"}
+        second, last = ({one.kind for one in cost.collectives} for cost in part.passes[1:])
+        assert (second, last) == ({"all_gather"}, {"all_gather", "reduce_scatter"})  # no_sync
     deeper = run_of(f"{words} model.layers=80 model.full_attention_layers=20")
     step_s, deeper_s = (
         projected_step_s(one.problem, one.recipe, [measured]) for one in (run, deeper)
