@@ -137,25 +137,28 @@ def _runnable_default(problem: Problem, field: str, earlier: Mapping[str, Choice
     return default_value(problem, field, legal)
 
 
-def overruled_defaults(problem: Problem, axes: Axes) -> list[str]:
-    """Return the unstated fields whose usual value would rule out what is asked of a later one.
+def yielding_defaults(problem: Problem, axes: Axes) -> dict[str, tuple[Choice, ...]]:
+    """Return what to try for each unstated field whose usual value rules out what is asked.
 
-    They are then null. For example, a usual `loss_kernel=chunked` yields to `fused_loss=false`.
+    Null comes first. For example, a usual `loss_kernel=chunked` yields to `fused_loss=false`, and
+    is tried beside null for `fused_loss=auto`.
     """
-    overruled = []
+    yielding: dict[str, tuple[Choice, ...]] = {}
     for field, implied in IMPLIED_FIELDS.items():
         usual, asked = problem.framework.usual.get(field), axes.get(implied, ())
         if usual is None or axes.get(field, ()) != ():
             continue
         left = _implied_values(problem, field, usual)
-        if left.implied and (asked is None or not all(map(left.allows, asked))):
-            overruled.append(field)
-    return overruled
+        if asked is None:
+            asked = _implied_values(problem, field, None).values
+        if not all(map(left.allows, asked)):
+            yielding[field] = (None, usual)
+    return yielding
 
 
 def _implied_values(problem: Problem, field: str, value: Choice) -> Legal:
     """Return what this value leaves legal for the field that it implies."""
-    return apply_rule(RULES[IMPLIED_FIELDS[field]], problem, SIMPLEST.values | {field: value})
+    return legal_values(problem, IMPLIED_FIELDS[field], SIMPLEST.values | {field: value})
 
 
 def completed(problem: Problem, stated: Mapping[str, Choice], *, checked: bool = False) -> Recipe:
@@ -165,7 +168,7 @@ def completed(problem: Problem, stated: Mapping[str, Choice], *, checked: bool =
     """
     values: dict[str, Any] = dict(stated)
     asked: Axes = {field: (value,) for field, value in stated.items()}
-    values |= dict.fromkeys(overruled_defaults(problem, asked))
+    values |= dict.fromkeys(yielding_defaults(problem, asked))
     for field in RECIPE_FIELDS:
         if field not in values:
             values[field] = _runnable_default(problem, field, values)

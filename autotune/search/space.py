@@ -10,7 +10,7 @@ from autotune.frameworks.legality import (
     default_value,
     fields_read,
     legal_values,
-    overruled_defaults,
+    yielding_defaults,
 )
 from autotune.priors.columns import Indices, Recipes
 from autotune.rules.legal import Legal
@@ -78,7 +78,7 @@ def _build_space(
     legal_values_of = partial(
         legal_values, problem, for_trials=for_trials, limited=limited, unexportable=unexportable
     )
-    axes = axes | dict.fromkeys(overruled_defaults(problem, axes), (None,))
+    tried = axes | yielding_defaults(problem, axes)
     recipes = Recipes(1, {}, {})
     most_lenient: dict[str, Legal] = {}  # of each field's rules, the one that is worth quoting
     for field in RECIPE_FIELDS:
@@ -88,7 +88,7 @@ def _build_space(
         legal_by_group = [legal_values_of(field, recipes.row(row, reads)) for row in examples]
         most_lenient[field] = max(legal_by_group, key=lambda legal: len(legal.values))
         values_by_group = [
-            _values_to_try(problem, field, legal, axes[field]) for legal in legal_by_group
+            _values_to_try(problem, field, legal, tried[field]) for legal in legal_by_group
         ]
         if not any(values_by_group):
             raise BadInput(most_lenient[field].refusal(field, *(axes[field] or ())))

@@ -20,6 +20,7 @@ choices:
   token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}
+  loss_kernel: {fused_loss: [true]}  # in_place is Transformer Engine's
 usual:
   sequence_parallel: true
   zero: 1

@@ -113,9 +113,9 @@ def test_they_give_way_elsewhere_and_are_then_not_in_the_label():
     assert problem.label(recipe) == "mb1 bf16"
 
 
-def test_they_give_way_to_a_search_of_the_field_that_they_imply():
+def test_they_do_not_narrow_a_search_of_the_field_that_they_imply():
     found = searched(f"{DENSE} recipe.fused_loss=auto", "loss_kernel", "fused_loss", **TUNED)
-    assert found == {(None, False), (None, True)}
+    assert found == {(None, False), (None, True), ("chunked", True)}
 
 
 def test_they_give_way_to_the_limits_of_the_release():
