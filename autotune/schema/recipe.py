@@ -283,7 +283,10 @@ class Recipe:
     """Each RMSNorm is one kernel."""
 
     loss_kernel: LossKernel | None = recipe_field(
-        None, Label("{}-loss", 138), implies="fused_loss", costs=("layer",)
+        None,
+        Label("{}-loss", 138, _differs_where("loss_kernel", lambda _: False)),
+        implies="fused_loss",
+        costs=("layer",),
     )
     """The cross-entropy: torch's on `fp32` or on `bf16` logits, one that works `in_place`, or one
     that holds a `chunked` part of them. All but `in_place` decide `fused_loss`, and null means what

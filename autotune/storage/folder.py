@@ -22,6 +22,7 @@ from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST, TRIALS
 from autotune.storage.conditions import conditions_of
 from autotune.storage.files import write_json, write_text, write_yaml
 from autotune.storage.identity import identity_of
+from autotune.storage.later_fields import later_fields
 from autotune.storage.location import differing_settings, join_briefly, locate
 from autotune.storage.manifest import (
     RESULT,
@@ -139,12 +140,13 @@ def _claim(path: Path, request: Request) -> None:
     write_manifest(path, _new_manifest(request))
 
 
-def _new_manifest(request: Request) -> Manifest:
+def _new_manifest(request: Request, later: Sequence[str] = ()) -> Manifest:
+    """Return a manifest. The `later` fields stay out, so that their defaults stay as they were."""
     return Manifest(
         id=uuid.uuid4().hex,
         identity=identity_of(request),
         declined_axes=declined_axes(request),
-        recipe_fields=list(RECIPE_FIELDS),
+        recipe_fields=[field for field in RECIPE_FIELDS if field not in later],
         conditions={},
     )
 
@@ -174,7 +176,7 @@ def _resume(path: Path, request: Request) -> list[str]:
     _require_scripts(path, stored)
     if changes := changes_since(path, stored, conditions_of(request)):
         earlier = set_aside(path, stored)
-        write_manifest(path, _new_manifest(request))
+        write_manifest(path, _new_manifest(request, later_fields(stored)))
         return [not_reused_note(changes, earlier)]
 
     notes = []
@@ -207,7 +209,7 @@ def _require_scripts(path: Path, stored: Manifest) -> None:
 
 def _renew_manifest(path: Path, stored: Manifest, request: Request) -> None:
     """Bring a resumed sweep's manifest up to this request's axes and this release's terms."""
-    current = _new_manifest(request)
+    current = _new_manifest(request, later_fields(stored))
     renewed = replace(
         stored,
         identity=current.identity,

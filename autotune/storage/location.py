@@ -12,6 +12,7 @@ from autotune.schema.request import Request
 from autotune.schema.sweep_files import MANIFEST
 from autotune.storage.conditions import conditions_of
 from autotune.storage.identity import differences, fingerprint, identity_of
+from autotune.storage.later_fields import with_stored_defaults
 from autotune.storage.manifest import Manifest, changes_since, read_manifest
 from autotune.storage.widening import opened_by_a_release
 
@@ -52,8 +53,15 @@ def locate(request: Request) -> Location:
     return Location(_first_free(default), note)
 
 
+def as_resumed(request: Request) -> Request:
+    """Return the request with the defaults of the sweep that it resumes, if there is one."""
+    stored = _manifest_in(locate(request).path)
+    return with_stored_defaults(request, stored) if stored else request
+
+
 def differing_settings(stored: Manifest, request: Request, opened: Collection[str]) -> list[str]:
     """Describe the settings that make the request another sweep, apart from the opened axes."""
+    request = with_stored_defaults(request, stored)
     ignored = {f"recipe.{field}" for field in opened}
     profile = request.problem.model.profiled
     is_unstated = profile is not None and "rope_theta" not in json.dumps(profile.config)

@@ -32,7 +32,7 @@ class Manifest:
     declined_axes: list[str] | None = None
     """The axes that were searched by default, and which the user left out."""
     recipe_fields: list[str] | None = None
-    """The recipe fields of the release that wrote it."""
+    """The recipe fields of the release that began the sweep."""
     conditions: Conditions | None = None
     files: dict[str, str] = field(default_factory=dict)
     """The digest of each of the user's files, by its path."""

@@ -5,8 +5,8 @@ A wider space keeps every stored trial valid, so the sweep can go on in it.
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping
-from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.request import Request
+from autotune.storage.later_fields import later_fields, with_stored_defaults
 from autotune.storage.manifest import Manifest
 
 # What was searched by default in the release whose manifests have no `declined_axes`.
@@ -44,6 +44,7 @@ def declined_axes(request: Request) -> list[str]:
 
 def opened_axes(stored: Manifest, request: Request) -> list[str]:
     """Return the fields that had their default in the stored sweep, and may still have it."""
+    request = with_stored_defaults(request, stored)
     defaults = request.problem.framework.default_recipe.values
     return [
         field
@@ -57,5 +58,5 @@ def opened_by_a_release(stored: Manifest, request: Request) -> list[str]:
     """Return the axes that a later release has opened, as opposed to a different command."""
     declined = FIRST_DEFAULT_AXES if stored.declined_axes is None else stored.declined_axes
     new_defaults = set(default_axes()) - set(declined)
-    new_fields = set(RECIPE_FIELDS) - set(stored.recipe_fields or RECIPE_FIELDS)
+    new_fields = set(later_fields(stored))
     return [field for field in opened_axes(stored, request) if field in new_defaults | new_fields]

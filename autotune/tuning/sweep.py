@@ -13,6 +13,7 @@ from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
 from autotune.search.study import open_study
 from autotune.storage.folder import Folder, folder_path, open_folder
+from autotune.storage.location import as_resumed
 from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
@@ -38,6 +39,7 @@ def sweep(
     `started_s` is when its time budget began, by `time.monotonic`, if that was before this call.
     """
     observer = observer or Observer()
+    request = as_resumed(request)
     budget = TimeBudget(request, started_s)
     own_table = folder_path(request) / RUN_TABLE
     candidates = find_candidates(request, observer, own_table)

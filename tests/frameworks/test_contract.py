@@ -119,8 +119,6 @@ def meaning(problem, recipe):
     return recipe.values | {
         "zero": recipe.zero if has_replicas else None,
         "expert_tp": expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp),
-        "sharding_backend": recipe.sharding_backend or problem.framework.sharding,
-        "sharded_loading": recipe.sharded_loading or recipe.zero < 2,
         "loss_kernel": recipe.loss_kernel == "in_place" and recipe.fused_loss,
         "offload": offloaded(recipe.offload),
         "shard_group": shard_group,
