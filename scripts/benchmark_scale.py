@@ -17,7 +17,7 @@ import psutil
 from benchmark_common import new_parser
 
 from autotune.inputs.config.request import load_request
-from autotune.planning.ranking import Ranker
+from autotune.planning.ranker import Ranker
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Figures, Outcome
 from autotune.schema.problem import Problem

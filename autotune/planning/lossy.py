@@ -46,7 +46,6 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
     """
     estimates = ranking.estimates
     fitting = ranking.fastest_first(min_fit_probability)[:MOST_FITTING_RETRIED]
-    # Compare like with like: the fastest recipe, whether or not it is borderline.
     step_s = float(estimates.step_time_s[fitting[0]])
     faster = np.flatnonzero(estimates.step_time_s < step_s)
     faster = faster[np.argsort(estimates.reserved_bytes[faster])[:MOST_FASTER_RETRIED]]

@@ -6,7 +6,8 @@ import numpy as np
 
 from autotune.frameworks.legality import broken_limit, why_not_exported
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Ranking
 from autotune.planning.suggestions import HOST_HEADROOM, Suggester
 from autotune.priors.account import account_of
 from autotune.priors.columns import Column

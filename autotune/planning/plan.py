@@ -15,7 +15,8 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Ranking
 from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
@@ -28,8 +29,6 @@ NO_EXPORT = "The best recipe has no export."
 UNUSED_BASELINE = (
     "`plan` does not estimate a baseline. `plan -- COMMAND` does, and `sweep` measures it."
 )
-# The least lead in speed for which a borderline recipe heads the list.
-WORTH_A_RISK = 0.03
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,13 +39,15 @@ class ClusterPlan:
     recipes_scored: int = 0
     recipes_fitting: int = 0
     passed_over: int = 0
-    """The number of borderline recipes that are left out for leading a safe one by too little."""
+    """The number of borderline recipes that are faster than the recommended one."""
     ranked: list[Estimate] = field(default_factory=list)
-    """The best recipes, the fastest first. If it is empty, `problem` says why."""
+    """The recommended recipe, and then the next fastest. If it is empty, `problem` says why."""
     front: list[Estimate] = field(default_factory=list)
     """The Pareto front of speed against memory, if it was asked for."""
     safest: Estimate | None = None
     """The fastest recipe that is not borderline."""
+    borderline: Estimate | None = None
+    """The fastest recipe that is likely to fit, if it was passed over for a safe one."""
     limit: Bottleneck | None = None
     """What holds the best recipe back."""
     lossy: list[LossyChoice] = field(default_factory=list)
@@ -71,6 +72,7 @@ class ClusterPlan:
             "passed_over": self.passed_over,
             "best": self.ranked[0].to_json() if self.ranked else None,
             "safest": self.safest.to_json() if self.safest else None,
+            "borderline": self.borderline.to_json() if self.borderline else None,
             "limit": asdict(self.limit) if self.limit else None,
             "lossy": [choice.to_json() for choice in self.lossy],
             "findings": [asdict(finding) for finding in self.findings],
@@ -179,14 +181,10 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
             cluster=problem.cluster, recipes_scored=len(ranking.recipes), problem="nothing fits"
         )
 
-    safe_places = np.flatnonzero(ranking.estimates.fit_probability[order] >= SAFE)
-    safest = Estimate.of(ranking, order[safe_places[0]]) if len(safe_places) else None
-    passed_over = 0
-    if safest and len(order) > request.plan.top:
-        fastest_s = ranking.estimates.step_time_s[order[0]]
-        if safest.prediction.step_time_s < (1 + WORTH_A_RISK) * fastest_s:
-            passed_over = int(safe_places[0])
-
+    fit_probability = ranking.estimates.fit_probability[order]
+    safe_rows = order[fit_probability >= SAFE]
+    required = ranking.probability_to_recommend(request.search)
+    passed_over = int(np.argmax(fit_probability >= required))
     ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
     best = ranked[0]
     yours, edits = _of_the_command(request, ranking, best)
@@ -200,9 +198,10 @@ def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> Clust
         passed_over=passed_over,
         ranked=ranked,
         front=[Estimate.of(ranking, row) for row in front_rows],
-        safest=safest,
+        safest=Estimate.of(ranking, safe_rows[0]) if len(safe_rows) else None,
+        borderline=Estimate.of(ranking, order[0]) if passed_over else None,
         limit=bottleneck_of(ranking, best),
-        lossy=lossy_gains(ranking, best, likely),
+        lossy=lossy_gains(ranking, best, required),
         findings=findings_of(problem, best.recipe, model_only=True),
         yours=yours,
         edits=edits,

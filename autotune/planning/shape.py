@@ -6,7 +6,7 @@ from typing import Any
 from autotune.frameworks.legality import may_be_advised
 from autotune.planning.estimate import Estimate
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import Ranker
+from autotune.planning.ranker import Ranker
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.model import Model
@@ -68,6 +68,7 @@ def shape(request: Request) -> Shapes:
     likely = request.search.likely_to_fit
     ranker = Ranker.for_plan(request)
     ranking = ranker.rank(problem, request.axes, likely)
+    likely = ranking.probability_to_recommend(request.search)
     leading = ranking.fastest_first(likely)[:LEADING_RECIPES]
     if not len(leading):
         raise NothingFits(explain_nothing_fits(request, ranker))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from autotune.frameworks.legality import check_trials_can_run, stays_expressible
 from autotune.inputs.sizes import parse_bytes
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Ranking
 from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, capacity_to_fit

@@ -60,16 +60,21 @@ class Grid:
     @classmethod
     def joined(cls, parts: Sequence["Grid"]) -> Self:
         """Return the rows of one grid after those of another. They must have the same fields."""
-        grid = cls(sum(map(len, parts)), {}, {})
+        values = {}
+        codes = {}
         for field in parts[0].fields:
-            options: list[Choice] = []
-            picks = []
-            for part in parts:
-                codes = part._codes.get(field, np.zeros(len(part))).astype(np.intp)
-                picks.append(len(options) + codes)
-                options += part._values[field]
-            grid = grid.with_field(field, options, np.concatenate(picks))
-        return grid
+            options = [value for part in parts for value in part._values[field]]
+            code_of = {value: code for code, value in enumerate(dict.fromkeys(options))}
+            values[field] = tuple(code_of)
+            if len(code_of) > 1:
+                codes[field] = np.concatenate([part._recoded(field, code_of) for part in parts])
+        return cls(sum(map(len, parts)), values, codes)
+
+    def _recoded(self, field: str, code_of: Mapping[Choice, int]) -> NDArray[Any]:
+        """Return each row's code for its value of the field, by another numbering."""
+        code_type = np.min_scalar_type(len(code_of))
+        codes = self.map(field, lambda value: code_type.type(code_of[value]))
+        return np.broadcast_to(codes, self._count)
 
     def __len__(self) -> int:
         return self._count
@@ -106,6 +111,22 @@ class Grid:
             code_type = np.min_scalar_type(len(code_of))
             codes[field] = np.array([code_of[value] for value in options], code_type)[picks]
         return type(self)(self._count, {**self._values, field: tuple(code_of)}, codes)
+
+    def branched(
+        self, field: str, values_by_group: Sequence[Sequence[Choice]], group_of_row: Indices
+    ) -> tuple[Self, Indices, Indices]:
+        """Return a child of each row for each value that its group has for the field.
+
+        With the grid come each child's parent, and the place of its value among its group's.
+        """
+        counts = np.array([len(values) for values in values_by_group])
+        children = counts[group_of_row]
+        parents = np.repeat(np.arange(len(self)), children)
+        places = np.arange(len(parents)) - (np.cumsum(children) - children)[parents]
+        first_value = (np.cumsum(counts) - counts)[group_of_row]
+        all_values = [value for values in values_by_group for value in values]
+        grid = self.take(parents).with_field(field, all_values, first_value[parents] + places)
+        return grid, parents, places
 
     def take(self, rows: Indices) -> Self:
         """Return a grid of these rows."""

@@ -100,9 +100,13 @@ class Run:
         )
 
 
-def _cluster_from_json(formats: Any, host_tiers: Any = (), **others: Any) -> Cluster:
+def _cluster_from_json(
+    formats: Any, host_tiers: Any = (), driver_names: Any = (), **others: Any
+) -> Cluster:
     tiers = tuple(HostTier(**tier) for tier in host_tiers)
-    return Cluster(formats=tuple(formats), host_tiers=tiers, **others)
+    return Cluster(
+        formats=tuple(formats), host_tiers=tiers, driver_names=tuple(driver_names), **others
+    )
 
 
 def _job_from_json(

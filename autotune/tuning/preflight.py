@@ -11,9 +11,11 @@ from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
 from autotune.planning.history import read_past
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.ranking import Ranker, Ranking
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Ranking
 from autotune.planning.switches import prior_with_switches, with_implied_fields
 from autotune.priors.columns import Recipes
+from autotune.priors.uncertainty import SAFE
 from autotune.rules.jobs import check_job
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.observer import Observer
@@ -28,6 +30,7 @@ from autotune.search.space import MAX_RECIPES
 from autotune.search.surrogate import Surrogate
 
 FORMAT_FIELDS = ("precision", "scaling", "bf16_last_layers", "master_weights", "grad_dtype")
+WORTH_A_NOTE = 0.1  # the gain in speed of a recipe that trials cannot run
 
 ModelRecipes = tuple[Problem, Recipes]
 """One model's problem, with the recipes that may be tried for it."""
@@ -133,11 +136,37 @@ def _legal_spaces(request: Request, observer: Observer, ranker: Ranker) -> list[
             recipes = with_implied_fields(problem, request.setup.settings, recipes)
         spaces.append((problem, recipes))
         notes += ranking.notes
+        if ranker.for_trials and problem == request.problem:
+            notes += _faster_than_trials(request, ranking)
         if request.is_native:
             notes += _scalings_left_out(ranking, request.axes)
     for note in dict.fromkeys(notes):
         observer.note(note)
     return spaces
+
+
+def _faster_than_trials(request: Request, ranking: Ranking) -> list[str]:
+    """Return a note if a plan recommends a clearly faster recipe, which trials cannot run."""
+    problem = request.problem
+    if problem.cluster.platform == "cpu":  # there, the prior is too rough for that to be news
+        return []
+    try:
+        planned = Ranker.for_plan(request).rank(problem, request.axes, request.search.likely_to_fit)
+    except BadInput:  # Trials can run some recipes that have no export.
+        return []
+    ours, theirs = ranking.fastest_first(SAFE), planned.fastest_first(SAFE)
+    if not len(ours) or not len(theirs):
+        return []
+    gain = ranking.estimates.step_time_s[ours[0]] / planned.estimates.step_time_s[theirs[0]] - 1
+    if gain < WORTH_A_NOTE:
+        return []
+    recipe = planned.recipes[theirs[0]]
+    try:
+        check_recipe(problem, recipe, for_trials=True)
+    except BadInput as error:
+        label = problem.label(recipe)
+        return [f"`autotune plan` recommends {label}, and predicts it {gain:.0%} faster. {error}"]
+    return []
 
 
 def _scalings_left_out(ranking: Ranking, axes: Axes) -> list[str]:

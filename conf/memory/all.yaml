@@ -1,5 +1,5 @@
 # @package recipe
-# Also activation checkpointing of some layers, a fused loss, and the optimizer step in backward.
+# The same, but every recipe tries partial checkpointing, a fused loss and the step in backward.
 recompute: auto
 recompute_share: auto
 offload: auto

@@ -1,4 +1,4 @@
 # @package recipe
-# Activation checkpointing. If memory is short, also fused loss, the step in backward, and offload.
+# Activation checkpointing, minor choices such as a fused loss for the best recipes, then offload.
 recompute: auto
 offload: auto

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from autotune.inputs.config.request import load_request
-from autotune.planning.ranking import Ranker
+from autotune.planning.ranker import Ranker
 from autotune.schema.errors import NothingFits
 from autotune.schema.observer import Observer
 from autotune.tuning.preflight import find_candidates
@@ -134,7 +134,7 @@ def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, stat
             "cluster.memory recipe.zero recipe.offload recipe.optimizer job.adapter",
         ),
         (
-            "model=llama3-8b cluster=h100 job.seq_len=1048576",
+            "model=llama3-8b cluster=h100 job.seq_len=1048576 recipe.fused_loss=false",
             "cluster.memory recipe.fused_loss cluster.devices job.seq_len",
         ),
         (

@@ -151,7 +151,7 @@ def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noti
 
 def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypatch):
     first, _ = run_sweep(*MADE_UP)
-    monkeypatch.setattr("autotune.inputs.machine.versions.version", lambda name: "99.0")
+    monkeypatch.setattr("autotune.inputs.machine.cache.version", lambda name: "99.0")
     second, notes = run_sweep(*MADE_UP)
     assert "the version of torch was" in notes
     assert second["out"] == f"{first['out']}-2"

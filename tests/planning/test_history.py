@@ -14,7 +14,15 @@ def planned(here, capsys):
         if rows is not None:
             (here / "past.csv").write_text(as_csv(*rows))
             words += " search.history=past.csv"
-        assert main(["plan", *f"{PROBLEM} {AXES} plan.top=999 {words} --json".split()]) == 0
+        assert (
+            main(
+                [
+                    "plan",
+                    *f"{PROBLEM} {AXES} recipe.offload=none plan.top=999 {words} --json".split(),
+                ]
+            )
+            == 0
+        )
         return json.loads(capsys.readouterr().out)["ranked"]
 
     return run

@@ -1,15 +1,23 @@
 """`plan`, `explain` and `shape` rank and advise by the prior alone."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
+from autotune.display.report.plan import plan_page
+from autotune.display.terminal.plan import print_plan
+from autotune.display.text.predictions import risk_lines
 from autotune.inputs.config.request import load_requests
+from autotune.planning.estimate import Estimate
 from autotune.planning.plan import plan
 from autotune.planning.shape import shape
 from autotune.schema.errors import BadInput, NothingFits
 from support.requests import explained, request_of, step_s
 
+ONE_LAYOUT = (
+    "model=llama3-8b cluster=h100 parallelism=none memory=none recipe.zero=3 recipe.micro_batch=1"
+)
 LLAMA = "model=llama3-8b cluster=h100 framework=megatron"
 
 
@@ -64,19 +72,45 @@ def test_a_lossy_choice_is_estimated_but_not_chosen_and_only_where_it_exists():
     assert planned(f"{LLAMA} cluster=a100-80gb").clusters[0].lossy == []
 
 
-def test_a_borderline_recipe_heads_the_list_only_for_a_real_gain():
-    job = (
-        "model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 job.global_batch=128 "
-        "framework=megatron"
-    )
-    [barely_ahead] = planned(f"{job} cluster.memory=76GiB").clusters
-    assert (barely_ahead.ranked[0].fit, barely_ahead.passed_over > 0) == ("fits", True)
-    words = (
-        "model=llama3-8b cluster=h100 parallelism=none recipe.zero=3 recipe.micro_batch=2 "
-        "recipe.recompute=none,full"
-    )
-    [far_ahead] = planned(f"{words} plan.top=1").clusters
-    assert (far_ahead.ranked[0].fit, far_ahead.safest.recipe.recompute) == ("borderline", "full")
+def memory_that_just_holds(words):
+    """Return the setting under which the fastest recipe is more likely to fit than not, barely."""
+    fastest = planned(f"{words} search.min_fit_probability=0").answers[0]
+    size_bytes = fastest.prediction.peak_bytes
+    while True:
+        setting = f"cluster.memory={size_bytes:.0f}B"
+        cluster = replace(fastest.problem.cluster, memory_bytes=round(size_bytes))
+        problem = replace(fastest.problem, cluster=cluster)
+        if Estimate.of_recipe(problem, fastest.recipe).prediction.fit_probability > 0.6:
+            return setting
+        size_bytes *= 1.005
+
+
+def test_a_safe_recipe_is_recommended_and_a_faster_borderline_one_is_shown_beside_it(capsys):
+    words = f"{ONE_LAYOUT} recipe.recompute=none,full"
+    words += f" {memory_that_just_holds(words)}"
+    result = planned(words)
+    [cluster] = result.clusters
+    assert (cluster.ranked[0].recipe.recompute, cluster.ranked[0].fit) == ("full", "fits")
+    assert (cluster.borderline.recipe.recompute, cluster.borderline.fit) == ("none", "borderline")
+
+    [entry] = result.to_json()["clusters"]
+    assert entry["best"] == entry["safest"] == result.to_json()["ranked"][0]
+    assert (entry["borderline"], entry["passed_over"]) == (cluster.borderline.to_json(), 1)
+    print_plan(result, words.split())
+    assert f"Riskier: {cluster.borderline.label}" in " ".join(capsys.readouterr().out.split())
+    page = plan_page(planned(words), words.split())
+    assert "Riskier" in dict(page.sections["Why it leads"][0].lines)
+
+
+def test_a_borderline_recipe_leads_if_the_user_takes_the_risk_or_none_is_safe():
+    memory = memory_that_just_holds(f"{ONE_LAYOUT} recipe.recompute=none")
+    words = f"{ONE_LAYOUT} {memory} recipe.recompute=none"
+    [daring] = planned(f"{words},full search.min_fit_probability=0.5").clusters
+    assert (daring.ranked[0].fit, daring.borderline) == ("borderline", None)
+    assert list(dict(risk_lines(daring))) == ["Safer"]
+    [cornered] = planned(words).clusters
+    assert cornered.ranked[0].fit == "borderline"
+    assert list(dict(risk_lines(cornered))) == ["Risk"]
 
 
 def test_days_cost_and_energy_follow_from_the_speed():
@@ -128,7 +162,7 @@ def test_llama_8b_does_not_fit_two_48_gb_cards_but_would_with_offload_or_an_adap
     for suggestion in suggestions:
         assert planned(f"{words} recipe.offload=none {suggestion}").clusters[0].safest
     # Offload is the last resort, unless it is ruled out.
-    assert planned(words).answers[0].recipe.offload == "optimizer"
+    assert "optimizer" in planned(words).answers[0].recipe.offload
     assert planned(LLAMA).answers[0].recipe.offload == "none"
 
 

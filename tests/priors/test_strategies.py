@@ -76,11 +76,14 @@ def test_plan_agrees_with_a_published_result(fits, does_not):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (GALORE, "recipe.optimizer=galore8bit recipe.optimizer_in_backward=true"),
-        (GALORE, "cluster.devices=3 job.global_batch=1"),
+        (GALORE, "recipe.optimizer=galore8bit"),
+        (GALORE, "cluster.devices=2 job.global_batch=1"),
         (f"{GPT_10B} recipe.offload=none", "recipe.offload=optimizer"),
         pytest.param(GPT_175B, "cluster.disk=", marks=pytest.mark.heavy),
-        (f"{QWEN} job.adapter=qlora job.seq_len=4096", "recipe.fused_loss=true"),
+        (
+            f"{QWEN} job.adapter=qlora job.seq_len=4096 recipe.fused_loss=false",
+            "recipe.fused_loss=true",
+        ),
         (
             f"{BF16_3B} recipe.offload=none cluster.memory=48GiB",
             "job.grad_clip=null recipe.optimizer_in_backward=true",
@@ -102,7 +105,8 @@ def test_the_advice_is_the_least_that_would_do_and_what_the_trainer_runs():
     [size] = re.findall(r"cluster.host_memory=([\d.]+)GiB", " ".join(advice(words)))
     with pytest.raises(NothingFits):
         planned(f"{words} cluster.host_memory={0.75 * float(size)}GiB")
-    assert "offload" not in " ".join(advice(f"{GALORE} recipe.optimizer=galore8bit"))
+    galore = f"{GALORE} recipe.optimizer=galore8bit recipe.optimizer_in_backward=false"
+    assert "offload" not in " ".join(advice(galore))
 
 
 def test_a_fused_loss_is_searched_unasked_where_it_spares_the_recompute():

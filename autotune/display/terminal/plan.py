@@ -32,10 +32,11 @@ from autotune.display.text.predictions import (
     limit_lines,
     pinned_arguments,
     risk_lines,
+    riskier_on_clusters,
     training_figures,
     training_headers,
 )
-from autotune.display.text.problem import describe_job, problem_sentence
+from autotune.display.text.problem import describe_framework, describe_job, problem_sentence
 from autotune.display.text.tuned import edit_lines
 from autotune.inputs.commands.request import AXIS_GROUPS
 from autotune.planning.estimate import Estimate
@@ -114,7 +115,7 @@ def _recipes_table(ranked: Sequence[Estimate]) -> Table:
 
 def _print_clusters(console: Console, plan: Plan) -> None:
     problem = plan.answers[0].problem
-    console.print(f"{describe_job(problem)}, in {problem.framework.name}.")
+    console.print(f"{describe_job(problem)}, in {describe_framework(problem.framework)}.")
     recipes = counted(plan.recipes_scored, "legal recipe")
     console.print(f"{recipes} on {len(plan.clusters)} clusters. Every figure is predicted.")
     print_table(console, _clusters_table(plan))
@@ -122,6 +123,7 @@ def _print_clusters(console: Console, plan: Plan) -> None:
     print_line(console, "Fastest", describe_cluster_verdict(plan.fastest))
     if plan.cheapest:
         print_line(console, "Cheapest", describe_cluster_verdict(plan.cheapest))
+    print_lines(console, under_heading("Riskier", riskier_on_clusters(plan)))
     print_lines(console, under_heading("No recipe", clusters_without_recipe(plan)))
     print_lines(console, caveat_lines(plan.answers))
 

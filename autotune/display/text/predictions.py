@@ -9,13 +9,15 @@ from autotune.display.text.numerics import emulated_line
 from autotune.display.text.problem import describe_routing
 from autotune.frameworks.legality import completed
 from autotune.planning.estimate import Estimate
-from autotune.planning.plan import WORTH_A_RISK, ClusterPlan, ClusterVerdict, Plan
+from autotune.planning.plan import ClusterPlan, ClusterVerdict, Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.recipe import LOW_PRECISIONS, Choice, as_typed
 from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 
 SPEED_HEADER = f"tokens/s/device\n({INTERVAL:.0%} interval)"
 ESTIMATE_HEADERS = SPEED_HEADER, "step", "MFU", "peak", "fit"
+# The least lead in speed for which a borderline recipe is shown beside the best.
+WORTH_A_RISK = 0.03
 
 
 def speed_cell(estimate: Estimate) -> str:
@@ -67,9 +69,41 @@ def risk_lines(cluster: ClusterPlan) -> Iterator[Line]:
     if safest and safest != best:
         slowdown = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
         yield "Safer", f"{safest.label} is {slowdown:.1%} slower, and not borderline"
-    if cluster.passed_over:
+    if safest is None:
+        yield "Risk", "no recipe fits safely, so try the best before you rely on it"
+    if borderline := riskier(cluster):
+        yield "Riskier", _describe_riskier(borderline, best)
+    elif cluster.passed_over:
         skipped = counted(cluster.passed_over, "borderline recipe")
         yield "Skipped", f"{skipped} that would gain under {WORTH_A_RISK:.0%}"
+
+
+def riskier(cluster: ClusterPlan) -> Estimate | None:
+    """Return the borderline recipe to show beside the best, if one is enough faster."""
+    if cluster.borderline and _gain(cluster.borderline, cluster.ranked[0]) >= WORTH_A_RISK:
+        return cluster.borderline
+    return None
+
+
+def riskier_on_clusters(plan: Plan) -> list[str]:
+    """Return each cluster that has such a recipe, with the recipe."""
+    return [
+        f"{entry.cluster.label}: {_describe_riskier(borderline, entry.ranked[0])}"
+        for entry in plan.clusters
+        if (borderline := riskier(entry))
+    ]
+
+
+def _describe_riskier(borderline: Estimate, best: Estimate) -> str:
+    peak = format_bytes(borderline.prediction.peak_bytes)
+    return (
+        f"{borderline.label} is {_gain(borderline, best):.0%} faster, but peaks at {peak}: "
+        f"{fit_cell(borderline)} to fit"
+    )
+
+
+def _gain(estimate: Estimate, over: Estimate) -> float:
+    return over.prediction.step_time_s / estimate.prediction.step_time_s - 1
 
 
 def limit_lines(cluster: ClusterPlan) -> Iterator[Line]:

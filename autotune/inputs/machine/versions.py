@@ -7,9 +7,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from autotune.inputs.machine.cache import installed_version
 from autotune.inputs.source_files import source_files
 from autotune.schema.errors import AutotuneError
 from autotune.schema.request import Request
@@ -70,21 +70,16 @@ print(json.dumps(found))
 def package_versions(request: Request) -> dict[str, str]:
     """Return each package's version by its name. No package is imported."""
     if request.problem.trials_in_transformers:
-        return {name: _own_version(name) for name in TRANSFORMERS_PACKAGES}
+        return {name: installed_version(name) or NOT_INSTALLED for name in TRANSFORMERS_PACKAGES}
     if not request.trainer.command:
-        return {name: _own_version(name) for name in BUILT_IN_TRAINER_PACKAGES}
+        return {
+            name: installed_version(name) or NOT_INSTALLED for name in BUILT_IN_TRAINER_PACKAGES
+        }
     template = Template(request.trainer.command)
     environment = {**os.environ, **template.variables}
     python = next(_candidate_pythons(request, template, environment.get("PATH")), sys.executable)
     found = _versions_in(python, environment)
     return {name: found.get(name, NOT_INSTALLED) for name in COMMAND_PACKAGES}
-
-
-def _own_version(name: str) -> str:
-    try:
-        return version(name)
-    except PackageNotFoundError:
-        return NOT_INSTALLED
 
 
 def _candidate_pythons(

@@ -1,0 +1,118 @@
+"""List the legal recipes of a request with their estimates, opening last resorts as needed."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
+from autotune.planning.refinement import refined
+from autotune.priors.columns import Recipes
+from autotune.priors.predict import estimate_recipes
+from autotune.priors.uncertainty import SAFE
+from autotune.rules.recipes import RULES
+from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Axes, Choice, fields_that
+from autotune.schema.request import Request
+from autotune.schema.template import Template
+from autotune.search.space import Space, legal_space
+
+LOW_MEMORY_FIELDS = fields_that(lambda declared: declared.searched_when_memory_is_short)
+NO_OFFLOAD: Axes = {"offload": ("none",)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranker:
+    """Ranks recipes under the legality rules of whatever is to run them."""
+
+    for_trials: bool = False
+    """Trials are to run them, so their trainer's limits apply."""
+    own_command: bool = False
+    """The user's command is to run them, and its release may have other limits than ours."""
+    refines: bool = True
+    """Whatever runs them follows every field, so minor choices are searched unasked."""
+
+    @classmethod
+    def for_plan(cls, request: Request) -> Self:
+        """Return the ranker for a command that runs nothing."""
+        own_command = request.trainer.capabilities.runs_own_command
+        return cls(own_command=own_command, refines=_follows_every_field(request))
+
+    @classmethod
+    def for_sweep(cls, request: Request) -> Self:
+        """Return the ranker for a command that runs trials."""
+        own_command = request.trainer.capabilities.runs_own_command
+        return cls(
+            for_trials=not own_command,
+            own_command=own_command,
+            refines=_follows_every_field(request),
+        )
+
+    def space(self, problem: Problem, axes: Axes) -> Space:
+        """Return the legal recipes on these axes. Raise BadInput if there is none."""
+        return legal_space(problem, axes, for_trials=self.for_trials, own_command=self.own_command)
+
+    def rank(
+        self,
+        problem: Problem,
+        axes: Axes,
+        min_fit_probability: float,
+        estimator: Estimator = estimate_recipes,
+    ) -> Ranking:
+        """Return the legal recipes with their estimates. Raise BadInput if there is none.
+
+        `offload=auto` is a last resort. It is searched only if nothing fits safely without it.
+        """
+        searches_memory = axes["offload"] is None or axes["recompute"] is None
+
+        def ranked(changes: Axes) -> Ranking:
+            space = self.space(problem, axes | changes)
+            estimates = estimator(problem, space.recipes)
+            ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
+            if not (self.refines and searches_memory):
+                return ranking
+            return refined(ranking, axes | changes, min_fit_probability, for_trials=self.for_trials)
+
+        if axes["offload"] is not None:
+            return ranked({})
+        safe = max(min_fit_probability, SAFE) if min_fit_probability else 0
+        low_memory: Axes = {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
+
+        ranking = ranked(NO_OFFLOAD)
+        best = ranking.best(safe)
+        if best:
+            # Where memory is short, trials may find the prior wrong about which recipes need the
+            # built-in trainer's low-memory loss or update. So every recipe gets them.
+            is_short = axes["recompute"] is None and best.recompute != "none"
+            if is_short and low_memory and self.for_trials and problem.framework.built_in:
+                return ranked(NO_OFFLOAD | low_memory)
+            return ranking
+
+        ranking = ranked(low_memory)
+        if self.for_trials or ranking.best(min_fit_probability) or _steps_on_host(ranking.recipes):
+            return ranking
+        # A pinned field keeps the built-in trainer from offloading. A plan estimates the offload
+        # all the same, and says that no trial can run it.
+        with suppress(BadInput):
+            offloading = ranked({"offload": _optimizer_offloads(problem)})
+            if offloading.best(min_fit_probability):
+                return offloading
+        return ranking
+
+
+def _follows_every_field(request: Request) -> bool:
+    """Return whether a field that no axis names would reach the trainer. A user's may ignore it."""
+    trainer = request.trainer
+    if not trainer.capabilities.runs_own_command:
+        return trainer.has_built_in_entry
+    if trainer.capabilities.edits_command or not trainer.command:
+        return False
+    return Template(trainer.command).uses_the_export
+
+
+def _optimizer_offloads(problem: Problem) -> tuple[Choice, ...]:
+    return tuple(filter(offloads_optimizer, RULES["offload"](problem).searched or ()))
+
+
+def _steps_on_host(recipes: Recipes) -> bool:
+    return any(map(offloads_optimizer, recipes.values_of("offload")))
