@@ -7,10 +7,8 @@ Exits with 1 if an error is over 15%.
 """
 
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -19,36 +17,14 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from benchmark_common import new_parser, print_header, print_row
+from real_trainers import LLAMA, measured_peaks
 
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import Explanation, explain
 from autotune.schema.units import MIB
 
 MAX_ERROR = 0.15
-ROOT = Path(__file__).parents[1]
-TRL_PYTHON = ROOT / ".venv/stacks/trl/bin/python"
-ENVIRONMENT = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
-    "WANDB_MODE": "disabled",
-    "DS_ACCELERATOR": "cpu",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/fine_tuning/project'}",
-}
 
-LLAMA = {
-    "model_type": "llama",
-    "num_hidden_layers": 6,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "vocab_size": 2048,
-    "pad_token_id": 1,
-    "eos_token_id": 2,
-    "tie_word_embeddings": False,
-}
 DEEP = LLAMA | {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 256}
 DEEP |= {"num_attention_heads": 4, "vocab_size": 256}
 MODELS = {
@@ -176,20 +152,6 @@ def as_trl_runs_it(case: Case, explanation: Explanation, folder: Path) -> dict[s
     return {"folder": str(folder), "job": asdict(problem.job), "arguments": arguments, "lora": lora}
 
 
-def measured_bytes(runs: Sequence[dict[str, Any]], library: str | None, scratch: Path) -> list[int]:
-    """Run these cases in one process, or in one pair of ranks, and return their peaks."""
-    (scratch / "cases.json").write_text(json.dumps(runs))
-    variables = os.environ | ENVIRONMENT | {"HF_HOME": str(scratch / "cache")}
-    command = [str(TRL_PYTHON)]
-    if library:
-        variables["ON_A_CPU"] = library
-        command += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [str(ROOT / "scripts/users_script/trl_steps.py"), str(scratch / "cases.json")]
-    finished = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr
-    return [int(size) for size in re.findall(r"^peak_bytes (\d+)", finished.stdout, re.MULTILINE)]
-
-
 def errors_of(cases: Sequence[Case], scratch: Path) -> list[float]:
     """Print a row for each case, and return the errors of their predicted peaks."""
     errors = []
@@ -198,7 +160,7 @@ def errors_of(cases: Sequence[Case], scratch: Path) -> list[float]:
         folders = [scratch / f"model{cases.index(case)}" for case in alike]
         explanations = list(map(predicted, alike, folders))
         runs = list(map(as_trl_runs_it, alike, explanations, folders))
-        peaks = measured_bytes(runs, library, scratch)
+        peaks = measured_peaks("trl_steps.py", runs, scratch, library, 2 if library else 1)
         for case, explanation, peak_bytes in zip(alike, explanations, peaks, strict=True):
             expected_bytes = explanation.estimate.prediction.peak_bytes
             errors.append(expected_bytes / peak_bytes - 1)

@@ -211,7 +211,7 @@ class Layouts:
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",
-            autocast=self.has_master_weights & (self.frozen | (self.zero < 2)),
+            autocast=self.sharding.autocasts,
             one_qkv_projection=not framework.casts_weights,
             keeps_gathered_inputs=framework.keeps_gathered_inputs,
             has_flash_window=has_flash & (self.compute_bytes < FP32_BYTES),
@@ -222,6 +222,7 @@ class Layouts:
             adapted_paths=frozenset(adapted(self.problem.workload.stack, job)),
             lora_rank=job.lora_rank,
             dora=job.adapter == "dora",
+            upcast=self.problem.kbit_upcast,
         )
 
     @cached_property

@@ -110,7 +110,8 @@ class Stage:
         return when(self.first, self.embedding) + when(self.last & ~self.tied, self.head)
 
     @cached_property
-    def _outside_layers(self) -> Column:
+    def outside_layers(self) -> Column:
+        """The parameters of its embedding and its head."""
         others = self.layouts.problem.workload.stack.embedding.other_parameters
         return self._embeddings + when(self.first, others)
 
@@ -118,7 +119,7 @@ class Stage:
     def parameters(self) -> Parameters:
         """All of its parameters."""
         return Parameters(
-            dense=self.total(self._dense_parameters) + self._outside_layers,
+            dense=self.total(self._dense_parameters) + self.outside_layers,
             experts=self.total(self._expert_parameters),
         )
 
@@ -128,7 +129,7 @@ class Stage:
         if self.layouts.frozen:
             return self._adapters()
         return Parameters(
-            dense=self._in_trained_layers(self._dense_parameters) + self._outside_layers,
+            dense=self._in_trained_layers(self._dense_parameters) + self.outside_layers,
             experts=self._in_trained_layers(self._expert_parameters),
         )
 
@@ -151,7 +152,7 @@ class Stage:
     @cached_property
     def share_in_layers(self) -> Column:
         """The share of its parameters that lie in layers."""
-        return 1 - self._outside_layers / np.maximum(1, self.parameters.whole)
+        return 1 - self.outside_layers / np.maximum(1, self.parameters.whole)
 
     @cached_property
     def largest_layer(self) -> Column:

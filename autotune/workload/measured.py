@@ -126,7 +126,7 @@ class Measured:
         for call in self.attention:
             saved += call.saved(shard)
         for linear in self._adapted(shard):
-            has_own_input = self._casts_inputs(shard) | linear.saves_new_input
+            has_own_input = shard.casts_inputs | linear.saves_new_input
             saved.append(Saved("input", linear.inputs, when=has_own_input))
             saved.append(Saved("adapter", shard.lora_rank + (linear.outputs if shard.dora else 0)))
         return saved
@@ -136,13 +136,9 @@ class Measured:
         of_attention = sum(call.transient_bytes(shard) for call in self.attention)
         # An adapter's gradient of its input is widened to fp32, as its copy of that input is freed.
         widest_input = max((linear.inputs for linear in self._adapted(shard)), default=0)
-        widening_bytes = where(self._casts_inputs(shard), FP32_BYTES - shard.compute_bytes, 0)
+        widening_bytes = where(shard.casts_inputs, FP32_BYTES - shard.compute_bytes, 0)
         of_adapters = widening_bytes * widest_input
         return larger(0, self.transient_bytes.of(shard) + of_attention + of_adapters)
-
-    def _casts_inputs(self, shard: Shard) -> Figure:
-        """Return whether PEFT casts each adapter's input, as it does to the adapter's dtype."""
-        return shard.autocast & (shard.compute_bytes < FP32_BYTES)
 
     def _adapted(self, shard: Shard) -> list[Adaptable]:
         return [linear for linear in self.linears if shard.adapted_paths.intersection(linear.paths)]

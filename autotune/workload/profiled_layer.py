@@ -56,7 +56,7 @@ class ProfiledLayer(Layer):
         return reduce(larger, sizes)
 
     def input_bytes(self, shard: Shard, hidden: int) -> Figure:
-        if self.measured_input_bytes is None or not shard.transformers_code:
+        if self.measured_input_bytes is None or not shard.transformers_code or shard.upcast:
             return super().input_bytes(shard, hidden)
         return self.measured_input_bytes.of(shard)
 
@@ -64,6 +64,8 @@ class ProfiledLayer(Layer):
 def _runs_eagerly(block: Block, eager: Eager | None, shard: Shard) -> Figure:
     """Return whether each recipe runs the very code that was measured."""
     if eager is None or not shard.transformers_code:
+        return False
+    if shard.upcast and block.is_mlp:  # No run of transformers shows what bitsandbytes returns.
         return False
     is_replaced = shard.compiled
     if isinstance(block, Norms) and block.norm == "rmsnorm":

@@ -79,6 +79,8 @@ class Shard:
     adapted_paths: frozenset[str] = frozenset()
     lora_rank: int = 0
     dora: bool = False
+    upcast: bool = False
+    """The weights that QLoRA does not quantise are fp32, and so is what the matrices return."""
 
     @property
     def torch_fallback(self) -> bool:
@@ -86,9 +88,30 @@ class Shard:
         return self.transformers_code and self.on_cpu
 
     @property
+    def casts_inputs(self) -> Figure:
+        """Whether each trained matrix or adapter saves a 16-bit cast of its input for itself."""
+        if not self.transformers_code:
+            return False
+        return self.autocast & (self.compute_bytes < FP32_BYTES)
+
+    @property
+    def result_bytes(self) -> Figure:
+        """The size of one element of a matrix's result. Bitsandbytes returns its input's dtype."""
+        return FP32_BYTES if self.upcast else self.compute_bytes
+
+    @property
+    def stream_bytes(self) -> Figure:
+        """The size of one element of the residual stream, which has the embedding's dtype."""
+        if self.frozen:
+            return self.result_bytes
+        return where(self.casts_inputs, FP32_BYTES, self.compute_bytes)
+
+    @property
     def norm_bytes(self) -> Figure:
-        """What a norm saves of one element. An unfused RMSNorm also keeps its input in fp32."""
-        return self.compute_bytes + where(self.fused_norm, 0, FP32_BYTES)
+        """What a norm saves of one element. An unfused RMSNorm keeps its input in fp32."""
+        # It also keeps what it multiplies by its weight, if that is trained.
+        for_the_weight = 0 if self.frozen and self.transformers_code else self.stream_bytes
+        return where(self.fused_norm, self.stream_bytes, FP32_BYTES + for_the_weight)
 
     def residual_width(self, hidden: int) -> Figure:
         """Return the elements of the residual stream that this rank holds of a token."""
@@ -104,6 +127,11 @@ class Shard:
 
     def saves_input_of(self, *paths: str) -> bool:
         """Return whether these matrices save their input. Frozen ones do only for an adapter."""
-        if not (self.native_code and self.frozen):
+        if not (self.frozen and (self.native_code or self.transformers_code)):
             return True
         return not self.adapted_paths.isdisjoint(paths)
+
+    def input_copies(self, *paths: str) -> Figure:
+        """Return how many copies these matrices save of the input that they share."""
+        savers = sum(self.saves_input_of(path) for path in paths)
+        return where(self.casts_inputs, savers, min(1, savers))

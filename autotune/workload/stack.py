@@ -43,7 +43,7 @@ class Layer:
 
     def input_bytes(self, shard: Shard, hidden: int) -> Figure:
         """Return the size of a token's input, which is all that full recompute keeps."""
-        return shard.residual_width(hidden) * shard.compute_bytes
+        return shard.residual_width(hidden) * shard.stream_bytes
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:

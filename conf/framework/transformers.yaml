@@ -6,6 +6,7 @@ aliases: [hf-trainer]
 model_code: transformers
 loss_kernel: liger
 shards_logits: false  # its tp plan gathers the output of lm_head
+sharding: fsdp2
 rl_sharding: fsdp2
 choices:
   tp: [1]

@@ -105,7 +105,9 @@ def test_peft_keeps_a_merged_copy_of_the_experts_unless_it_recomputes_them():
 
     def added_bytes(recompute):
         sizes = [memory_of(f"{job} recipe.recompute={recompute}") for job in (words, MIXTRAL)]
-        return sizes[0]["activations"] - sizes[1]["activations"]
+        # Without the copy, the peak comes in forward, where one more layer is gathered.
+        with_copy, without = (size["activations"] + size["gathered"] for size in sizes)
+        return with_copy - without
 
     assert added_bytes("none") == pytest.approx(experts_bytes, rel=0.05)
     assert 0 < added_bytes("full") < 2 * experts_bytes / 32

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from autotune.priors.columns import Column, when
+from autotune.priors.mechanisms.deepspeed import reduce_bucket
+from autotune.workload.shard import FP32_BYTES
 
 if TYPE_CHECKING:
     from autotune.priors.layouts import Layouts
@@ -89,9 +91,38 @@ class Sharding:
         return skips_sync & (layouts.zero >= 2) & (layouts.pp == 1) & (layouts.micro_batches > 1)
 
     @cached_property
+    def reduced_bytes(self) -> Column:
+        """The size of one gradient as it travels between ranks."""
+        return self._layouts.grad_bytes
+
+    @cached_property
     def sums_late(self) -> Column:
         """Whether ZeRO-1 all-reduces the whole gradient, and only once backward is over."""
         return (self._layouts.zero == 1) & self._layouts.problem.framework.late_zero1_sum
+
+    @cached_property
+    def leaves_unwrapped(self) -> Column:
+        """Whether autograd works on the stored weights themselves, alone or under DDP."""
+        layouts = self._layouts
+        is_alone = layouts.problem.cluster.devices == 1
+        if not (is_alone and layouts.problem.framework.model_code == "transformers"):
+            return np.False_
+        return layouts.recipes.have("offload", "none")
+
+    @cached_property
+    def autocasts(self) -> Column:
+        """Whether operators see the trained weights in fp32, and cast them and their inputs."""
+        layouts = self._layouts
+        return layouts.has_master_weights & (layouts.frozen | (layouts.zero < 2))
+
+    @cached_property
+    def frees_gradients(self) -> Column:
+        """Whether gradients are freed after a step, as in torch, and have no lasting buffer."""
+        return self.casts | ~self._layouts.has_master_weights
+
+    def lasting_buffer_bytes(self, stage: "Stage", gradient_bytes: Column) -> Column:
+        """Return what it allocates once beside the state, given the stored gradients' size."""
+        return 0.0
 
     def embedding_copy_bytes(self, stage: "Stage") -> Column:
         """Return the size of the embedding's copy, or of the head's on a stage with only that."""
@@ -150,15 +181,105 @@ class Fsdp2(Sharding):
         return np.where(one_by_one, passing, stage.largest_layer)
 
 
+class BesideDdp(Sharding):
+    """A library that only shards. At `zero=0`, torch's DDP replicates the model in its place."""
+
+    @cached_property
+    def leaves_unwrapped(self) -> Column:
+        layouts = self._layouts
+        is_plain = (layouts.zero == 0) & (layouts.tp == 1) & (layouts.pp == 1)
+        return self.casts & is_plain
+
+    @cached_property
+    def works_in_units(self) -> Column:
+        return self._layouts.zero >= 2
+
+    @cached_property
+    def reduced_bytes(self) -> Column:
+        # These libraries reduce in the format that computes, whatever they add up in.
+        layouts = self._layouts
+        return np.where(layouts.zero == 0, layouts.grad_bytes, layouts.compute_bytes)
+
+    def lasting_buffer_bytes(self, stage: "Stage", gradient_bytes: Column) -> Column:
+        # DDP's buckets are a second copy of all the gradients.
+        return when(self.leaves_unwrapped & (self._layouts.peers > 1), gradient_bytes)
+
+
+class Fsdp1(BesideDdp):
+    """Torch's `FullyShardedDataParallel`."""
+
+
+class AccelerateFsdp2(BesideDdp):
+    """Torch's `fully_shard`, as Accelerate applies it to a model of transformers."""
+
+    @cached_property
+    def autocasts(self) -> Column:
+        # It gathers the adapters in 16 bits too.
+        return self._layouts.has_master_weights & (self._layouts.zero < 2)
+
+
+class DeepSpeed(BesideDdp):
+    """DeepSpeed's ZeRO. It computes on 16-bit weights, and steps its own fp32 partition."""
+
+    @cached_property
+    def casts(self) -> Column:
+        layouts = self._layouts
+        is_ddp = (layouts.zero == 0) & ~layouts.offloads("optimizer")
+        return layouts.problem.framework.casts_weights & is_ddp
+
+    @cached_property
+    def defers_reduction(self) -> Column:
+        return np.False_  # ZeRO-2 and ZeRO-3 have no `no_sync`.
+
+    @cached_property
+    def autocasts(self) -> Column:
+        # Only ZeRO-3 leaves the adapters in fp32.
+        layouts = self._layouts
+        keeps_fp32 = (layouts.zero == 0) | (layouts.frozen & (layouts.zero == 3))
+        return layouts.has_master_weights & keeps_fp32
+
+    @cached_property
+    def frees_gradients(self) -> Column:
+        layouts = self._layouts
+        has_bf16_optimizer = (layouts.zero == 1) & (layouts.grad_bytes > layouts.compute_bytes)
+        has_buffer = (layouts.zero == 3) | has_bf16_optimizer
+        return np.where(layouts.zero == 0, super().frees_gradients, ~has_buffer)
+
+    def lasting_buffer_bytes(self, stage: "Stage", gradient_bytes: Column) -> Column:
+        layouts = self._layouts
+        trained, is_offloaded = stage.trained, layouts.offloads("optimizer")
+        bucket = reduce_bucket(layouts.problem) * layouts.compute_bytes
+        # The others step a separate fp32 partition even of fp32 weights.
+        is_fp32 = layouts.compute_bytes == FP32_BYTES
+        before_stage_3 = when(is_fp32 & ~is_offloaded, FP32_BYTES * trained.sharded(layouts))
+        if layouts.frozen:
+            # They compute on a 16-bit copy of the adapters, while ZeRO-3 adds up their gradients
+            # in fp32.
+            before_stage_3 += when(~is_fp32, layouts.compute_bytes * trained.whole)
+            bucket += gradient_bytes * (FP32_BYTES / layouts.grad_bytes - 1)
+        else:
+            # Gradients on the host return through one buffer to be added up.
+            largest = np.maximum(stage.larger_end, stage.largest_matrix)
+            before_stage_3 += when(is_offloaded, layouts.compute_bytes * largest)
+        sharded = np.where(layouts.zero == 3, bucket, before_stage_3)
+        return np.where(
+            layouts.zero == 0, super().lasting_buffer_bytes(stage, gradient_bytes), sharded
+        )
+
+
 SHARDINGS = {
     "generic": Sharding,
     "flat_buffers": Sharding,
-    "fsdp1": Sharding,
+    "fsdp1": Fsdp1,
     "fsdp2": Fsdp2,
-    "deepspeed": Sharding,
+    "deepspeed": DeepSpeed,
 }
 
 
 def sharding_of(layouts: "Layouts") -> Sharding:
     """Return the library that the recipes name, or else the framework's own."""
-    return SHARDINGS[layouts.sharding_backend or layouts.problem.framework.sharding](layouts)
+    framework = layouts.problem.framework
+    name = layouts.sharding_backend or framework.sharding
+    if name == "fsdp2" and framework.model_code == "transformers":
+        return AccelerateFsdp2(layouts)
+    return SHARDINGS[name](layouts)

@@ -1,4 +1,4 @@
-"""The phases of a micro-batch when transformers' model runs on one device, with no wrapper.
+"""The phases of a micro-batch when a model runs on one device with no wrapper, or under DDP.
 
 Autograd makes each gradient as backward reaches it. Autocast copies a matrix to 16 bits when it is
 first used, and frees the copy once both the forward pass and that matrix's backward are over.
@@ -13,9 +13,6 @@ from autotune.priors.memory.micro_batch import MicroBatchPhases
 from autotune.workload.shard import FP32_BYTES
 from autotune.workload.stack import Layer
 
-# The forward pass of the loss holds the logits' fp32 copy and their log-probabilities.
-FORWARD_BYTES_PER_LOGIT = 2 * FP32_BYTES
-
 
 class AutogradPhases(MicroBatchPhases):
     """Nothing is gathered or reduced here, so copies and gradients last only as long as needed."""
@@ -23,9 +20,8 @@ class AutogradPhases(MicroBatchPhases):
     def loss(self) -> Tally:
         """Return what is held at the fuller of the loss's forward pass and its backward."""
         backward = super().loss()
-        logit_bytes = self._layouts.compute_bytes + FORWARD_BYTES_PER_LOGIT
-        logits = np.minimum(backward["logits"], logit_bytes * self._activations.logit_count)
-        forward = Tally(backward, logits=logits, gathered=self._all_copies + self._head_copy)
+        copies = self._all_copies + self._head_copy
+        forward = Tally(backward, logits=self._forward_logits, gathered=copies)
         is_fuller = forward.total > backward.total
         return forward.when(is_fuller) + backward.when(~is_fuller)
 
@@ -42,20 +38,19 @@ class AutogradPhases(MicroBatchPhases):
             gradients=self._buffers.earlier + when(is_new, self._new_gradient(stage.head)),
             activations=held.on_device + held.in_first_backward + self._inputs,
             gathered=np.maximum(self._saved_copies, self._layer_copy),
-            buffers=self._new_gradient(stage.largest_matrix),
+            buffers=self._new_gradient(stage.largest_matrix) + self._unpacked_matrix,
         )
 
     def backward_of_first_layer(self) -> Tally:
         """Return what is held as backward enters the first layer, whose gradients are to come."""
         stage, held, accumulates = self._stage, self._held, self._buffers.accumulates
-        outside_layers = (1 - stage.share_in_layers) * stage.parameters.whole
-        to_come = self._new_gradient(stage.largest_layer + outside_layers - stage.head)
+        to_come = self._new_gradient(stage.largest_layer + stage.outside_layers - stage.head)
         waiting = when(stage.tied & accumulates, self._new_gradient(stage.head))
         return Tally(
             gradients=self._state.gradients - when(~accumulates, to_come),
             activations=held.one_layer + held.in_backward + self._inputs,
             gathered=self._layer_copy,
-            buffers=self._new_gradient(stage.largest_matrix) + waiting,
+            buffers=self._new_gradient(stage.largest_matrix) + self._unpacked_matrix + waiting,
         )
 
     def backward_of_embedding(self) -> Tally:
@@ -97,7 +92,8 @@ class AutogradPhases(MicroBatchPhases):
 
     @cached_property
     def _head_copy(self) -> Column:
-        return 0.0 if self._layouts.frozen else self._copy_bytes * self._stage.head
+        is_fp32 = not self._layouts.frozen or self._layouts.problem.kbit_upcast
+        return self._copy_bytes * self._stage.head if is_fp32 else 0.0
 
     @cached_property
     def _all_copies(self) -> Column:

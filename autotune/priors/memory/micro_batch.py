@@ -18,6 +18,8 @@ from autotune.workload.shard import FP32_BYTES
 
 # Quantising a matrix takes this many fp32 copies of it.
 COPIES_TO_QUANTISE = 2.3
+# The forward pass of the loss holds the logits' fp32 copy and their log-probabilities.
+FORWARD_BYTES_PER_LOGIT = 2 * FP32_BYTES
 
 
 class MicroBatchPhases:
@@ -159,7 +161,23 @@ class MicroBatchPhases:
 
     @cached_property
     def _layer_buffers(self) -> Column:
-        return self._buffers.in_a_layer + self._activations.unpacked_matrix
+        return self._buffers.in_a_layer + self._unpacked_matrix
+
+    @cached_property
+    def _unpacked_matrix(self) -> Column:
+        """The largest 4-bit matrix while it is in use. Bitsandbytes unpacks it in one kernel."""
+        layouts = self._layouts
+        if layouts.native_code or layouts.problem.job.adapter != "qlora":
+            return self._activations.unpacked_matrix
+        matrices = layouts.problem.workload.stack.matrices.values()
+        return layouts.compute_bytes * max(matrix.elements for matrix in matrices) / layouts.tp
+
+    @cached_property
+    def _forward_logits(self) -> Column:
+        """The most that the loss holds before its backward begins."""
+        activations = self._activations
+        logit_bytes = self._layouts.compute_bytes + FORWARD_BYTES_PER_LOGIT
+        return np.minimum(activations.loss, logit_bytes * activations.logit_count)
 
     @cached_property
     def _at_head(self) -> Tally:

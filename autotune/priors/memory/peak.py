@@ -7,12 +7,18 @@ import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
 from autotune.priors.generation import GenerationSizes
+from autotune.priors.layouts import Layouts
+from autotune.priors.mechanisms.sharding import AccelerateFsdp2, DeepSpeed, Fsdp1, Sharding
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
 from autotune.priors.memory.autograd import AutogradPhases
 from autotune.priors.memory.flat_buffer import FlatBufferPhases
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.generation import GenerationPhases
+from autotune.priors.memory.libraries.deepspeed import DeepSpeedPhases
+from autotune.priors.memory.libraries.fsdp1 import Fsdp1Phases
+from autotune.priors.memory.libraries.fsdp2 import Fsdp2Phases
+from autotune.priors.memory.loading import loading_phase, loads_whole
 from autotune.priors.memory.micro_batch import MicroBatchPhases
 from autotune.priors.memory.per_tensor_offload import PerTensorOffloadPhases
 from autotune.priors.memory.reference import ReferenceModel
@@ -21,13 +27,22 @@ from autotune.priors.memory.torch_pipeline import TorchPipelinePhases
 from autotune.priors.memory.workspaces import library_buffers
 from autotune.priors.stages import Stage
 
+# The phases of each library that has its own, and the lowest ZeRO stage that the library has.
+LIBRARY_PHASES: dict[type[Sharding], tuple[type[MicroBatchPhases], int]] = {
+    Fsdp1: (Fsdp1Phases, 2),
+    AccelerateFsdp2: (Fsdp2Phases, 2),
+    DeepSpeed: (DeepSpeedPhases, 1),
+}
+
 
 class StageMemory:
     """The memory that one rank of a stage needs."""
 
     def __init__(self, stage: Stage, activations: Activations) -> None:
         state, held = State(stage), StageActivations(stage, activations)
-        self._lasting = Tally(weights=state.weights, optimizer=state.optimizer)
+        self._lasting = Tally(
+            weights=state.weights, optimizer=state.optimizer, buffers=state.buffers
+        )
         self._lasting += _other_models(stage) + library_buffers(held)
         self._phases = list(_phases(held, state))
         self._phase_bytes = [when(occurs, phase.total) for occurs, phase in self._phases]
@@ -75,6 +90,9 @@ def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tall
     optimizer_scratch = state.step_scratch + state.matrix_scratch
     yield np.True_, Tally(gradients=state.gradients, buffers=optimizer_scratch)
 
+    if np.any(loads_whole(layouts)):
+        yield loads_whole(layouts), loading_phase(held.stage, state)
+
     generation = layouts.problem.workload.generation
     if generation and not generation.uses_vllm:
         sizes = GenerationSizes(layouts, generation)
@@ -98,11 +116,22 @@ def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tall
             yield in_flat_buffer, phase
 
     in_turn = ~pipelined & ~per_tensor & ~in_flat_buffer
-    is_unwrapped = np.False_
-    if layouts.shard.transformers_code and layouts.problem.cluster.devices == 1:
-        is_unwrapped = layouts.recipes.have("offload", "none")
-    for kind, runs in ((AutogradPhases, is_unwrapped), (MicroBatchPhases, in_turn & ~is_unwrapped)):
+    for kind, runs in _kinds_of_micro_batch(layouts, in_turn):
         for is_last, occurs in ((True, runs), (False, runs & (layouts.micro_batches > 1))):
             if np.any(occurs):
                 for phase in kind(held, state, gathered, is_last=is_last).all():
                     yield occurs, phase
+
+
+def _kinds_of_micro_batch(
+    layouts: Layouts, in_turn: Column
+) -> Iterator[tuple[type[MicroBatchPhases], Column]]:
+    """Yield each way to run micro-batches one after the other, with the recipes that take it."""
+    is_unwrapped = layouts.sharding.leaves_unwrapped
+    yield AutogradPhases, in_turn & is_unwrapped
+    others = in_turn & ~is_unwrapped
+    if type(layouts.sharding) in LIBRARY_PHASES:
+        kind, lowest_stage = LIBRARY_PHASES[type(layouts.sharding)]
+        yield kind, others & (layouts.zero >= lowest_stage)
+        others = others & (layouts.zero < lowest_stage)
+    yield MicroBatchPhases, others

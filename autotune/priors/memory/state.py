@@ -54,7 +54,17 @@ class State:
         element_bytes = np.where(self._stores_only_master, FP32_BYTES, stage.bytes_per_weight)
         # DeepSpeed's second copy lasts, and FSDP's does not.
         second_copy = when(~self._sharding.casts, self._second_copy)
-        return count * element_bytes + self._adapters + second_copy
+        return count * element_bytes + self._upcast + self._adapters + second_copy
+
+    @cached_property
+    def _upcast(self) -> Column:
+        """What fp32 adds to the weights that QLoRA does not quantise."""
+        layouts, stage = self._layouts, self._stage
+        if not layouts.problem.kbit_upcast:
+            return 0.0
+        unquantised = Parameters(dense=stage.outside_layers, experts=0.0)
+        count = self._held(unquantised, self._sharding.stores_shards)
+        return count * (FP32_BYTES - layouts.compute_bytes)
 
     @cached_property
     def _adapters(self) -> Column:
@@ -104,7 +114,12 @@ class State:
     @cached_property
     def frees_gradients(self) -> Column:
         """Whether gradients are freed after a step, as in torch, and have no lasting buffer."""
-        return self._sharding.casts | ~self._layouts.has_master_weights
+        return self._sharding.frees_gradients
+
+    @cached_property
+    def buffers(self) -> Column:
+        """What the sharding library allocates once, such as DDP's buckets."""
+        return self._sharding.lasting_buffer_bytes(self._stage, self.gradients)
 
     @cached_property
     def optimizer(self) -> Column:

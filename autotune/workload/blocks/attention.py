@@ -210,11 +210,25 @@ class Attention(Block):
             Saved("queries, keys and values", heads, dropped_by=self.modules_that_drop_qkv)
         )
         saved.append(Saved("output", widths.output, role="attention_output"))
+        if shard.transformers_code:
+            saved.append(self._saved_casts(shard))
         if self.rotary and shard.one_qkv_projection:
             # The values are a view of the projection's result, which keeps all of it alive.
             unrotated = where(shard.fused_elementwise, 0, widths.query + widths.key)
             saved.append(Saved("queries and keys before RoPE", unrotated))
         return saved
+
+    def _saved_casts(self, shard: Shard) -> Saved:
+        """Return the inputs that autocast makes a matrix save for itself, and not share."""
+        readers = [
+            path
+            for path, matrix in self.matrices.items()
+            if path != "attention.out" and matrix.inputs == self.hidden
+        ]
+        elements = larger(0, shard.input_copies(*readers) - 1) * shard.input_width(self.hidden)
+        if "attention.out" in shard.adapted_paths:
+            elements += where(shard.casts_inputs, self.widths(shard).output, 0)
+        return Saved("casts of inputs", elements)
 
     def gradient_bytes(self, shard: Shard) -> Figure:
         # The softmax's backward reads one gradient of the scores, and writes another.

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from autotune.workload.blocks.block import Block, RecomputeModule, Saved
 from autotune.workload.kernels import Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
-from autotune.workload.shard import Figure, Shard, where
+from autotune.workload.shard import FP32_BYTES, Figure, Shard, where
 
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"]
 
@@ -59,9 +59,9 @@ class Mlp(Block):
         return count if shard.saves_input_of(f"{self.path}.down") else count - 1
 
     def saved(self, shard: Shard) -> list[Saved]:
-        saves_input = shard.saves_input_of(*self.widening_paths)
+        inputs = shard.input_copies(*self.widening_paths) * shard.input_width(self.hidden)
         saved = [
-            Saved("input", shard.input_width(self.hidden), when=saves_input, role="matmul_input"),
+            Saved("input", inputs, role="matmul_input"),
             *self.saved_between_matmuls(shard, self.width / shard.tp),
         ]
         if shard.native_code:
@@ -70,9 +70,11 @@ class Mlp(Block):
 
     def saved_between_matmuls(self, shard: Shard, width: Figure) -> tuple[Saved, Saved]:
         """Return what the activation function saves, and its result, at this width on a rank."""
+        # The built-in trainer's count has left out an input that is not saved.
+        saves_input = shard.native_code or shard.saves_input_of(f"{self.path}.down")
         return (
-            Saved("wide tensors", (self.wide_tensors(shard) - 1) * width),
-            Saved("the last matmul's input", width, role="matmul_input"),
+            Saved("wide tensors", (self.wide_tensors(shard) - 1) * width, shard.result_bytes),
+            Saved("the last matmul's input", width, when=saves_input, role="matmul_input"),
         )
 
     def matmul_outputs(self, shard: Shard) -> list[Figure]:
@@ -80,7 +82,15 @@ class Mlp(Block):
         return [*widened, shard.output_width(self.hidden)]
 
     def gradient_bytes(self, shard: Shard) -> Figure:
-        return 2 * self.width / shard.tp * shard.compute_bytes
+        width = self.width / shard.tp
+        if not shard.transformers_code:
+            return 2 * width * shard.compute_bytes
+        # Under adapters, a frozen matrix's wide result lies beside the one that is added to it.
+        wide_bytes = (3 if shard.frozen else 2) * shard.result_bytes
+        if shard.frozen and shard.saves_input_of(f"{self.path}.down"):
+            # An fp32 adapter's gradient of its input is widened.
+            wide_bytes += where(shard.casts_inputs, FP32_BYTES - shard.result_bytes, 0)
+        return width * wide_bytes + shard.residual_width(self.hidden) * shard.stream_bytes
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         return [

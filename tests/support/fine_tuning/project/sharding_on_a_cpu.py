@@ -19,6 +19,8 @@ else:
         is_asked_for = fsdp_plugin or os.environ.get("ACCELERATE_USE_FSDP") == "true"
         if is_asked_for and state.distributed_type != DistributedType.FSDP:
             state.fsdp_plugin = fsdp_plugin or FullyShardedDataParallelPlugin()
+            if state.mixed_precision != "no":
+                state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
             state.distributed_type = DistributedType.FSDP
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 

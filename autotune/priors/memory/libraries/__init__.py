@@ -1,0 +1,1 @@
+"""The phases of a step under each library that shards a model of plain torch modules."""
