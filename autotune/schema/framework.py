@@ -127,6 +127,9 @@ class Framework:
     """
     fused_optimizer: bool = True
     """The optimizer's step is a fused kernel, with no temporary copy of its state."""
+    reentrant_recompute: bool = False
+    """Checkpointing is torch's reentrant kind, and wraps each of FSDP's units from outside, as in
+    Transformers 4. FSDP1 then keeps the input of every frozen layer until backward is over."""
     late_zero1_sum: bool = False
     """ZeRO-1 all-reduces the whole gradient, and only once backward is over."""
     kbit_upcast: bool = False

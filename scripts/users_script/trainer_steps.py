@@ -4,6 +4,7 @@
 """
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,34 @@ from metering import (
     print_peaks,
 )
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
+from torch.utils.checkpoint import checkpoint
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+
+class Reentrant(torch.nn.Module):
+    """This checkpoints a wrapped layer from outside, as the models of Transformers 4 did."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden: torch.Tensor, **keywords: Any) -> Any:
+        return checkpoint(partial(self.layer, **keywords), hidden, use_reentrant=True)
+
+
+class CheckpointFromOutside(TrainerCallback):
+    def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
+        model.enable_input_require_grads()
+        model.config.use_cache = False
+        layers = model.get_decoder().layers
+        for index, layer in enumerate(layers):
+            layers[index] = Reentrant(layer)
 
 
 def model_of(case: Case) -> Any:
@@ -40,7 +68,8 @@ def trainer_of(case: Case) -> Trainer:
     arguments = TrainingArguments(f"{case['folder']}/out", **QUIET_ARGUMENTS, **case["arguments"])
     ids = torch.arange(case["seq_len"]) % 100 + 3
     rows = [{"input_ids": ids, "labels": ids}] * (STEPS * case["global_batch"])
-    return Trainer(model=model_of(case), args=arguments, train_dataset=rows)
+    callbacks = [CheckpointFromOutside()] if case["reentrant"] else []
+    return Trainer(model=model_of(case), args=arguments, train_dataset=rows, callbacks=callbacks)
 
 
 def peak_bytes(case: Case) -> int:

@@ -208,6 +208,12 @@ class BesideDdp(Sharding):
 class Fsdp1(BesideDdp):
     """Torch's `FullyShardedDataParallel`."""
 
+    @cached_property
+    def casts(self) -> Column:
+        # It does so in any framework that it is brought into.
+        layouts = self._layouts
+        return ~(layouts.offloads("optimizer") | layouts.offloads("parameters"))
+
 
 class AccelerateFsdp2(BesideDdp):
     """Torch's `fully_shard`, as Accelerate applies it to a model of transformers."""

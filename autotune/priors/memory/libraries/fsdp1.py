@@ -48,7 +48,21 @@ class Fsdp1Phases(FsdpPhases):
             ),
             gathered=self._root + np.where(self._keeps_layers, self._all_layers, self._layer),
             buffers=self._gradient_of(self._stage.head),
+            activations=self._retained_inputs,
         )
+
+    @cached_property
+    def _retained_inputs(self) -> Column:
+        """The inputs of the layers that backward has left, with their gradients.
+
+        A frozen unit hooks its input, to learn when it can free its weights. Under reentrant
+        checkpointing that input is a leaf, which the hook keeps alive until backward is over.
+        """
+        layouts, held = self._layouts, self._held
+        if not (layouts.frozen and layouts.problem.framework.reentrant_recompute):
+            return 0.0
+        inputs = held.one_micro_batch - held.one_layer
+        return when(layouts.recipes.have("recompute", "full"), 2 * inputs)
 
     def _layer_reduction_bytes(self) -> Column:
         return 2 * self._gradient_of(self._stage.largest_layer)
