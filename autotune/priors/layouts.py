@@ -212,6 +212,7 @@ class Layouts:
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",
             autocast=self.sharding.autocasts,
+            norm_in_matmul=framework.layer_library == "transformer_engine",
             one_qkv_projection=not framework.casts_weights,
             keeps_gathered_inputs=framework.keeps_gathered_inputs,
             has_flash_window=has_flash & (self.compute_bytes < FP32_BYTES),

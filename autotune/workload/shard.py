@@ -63,6 +63,8 @@ class Shard:
     """The layers are those of transformers, which a profile describes."""
     autocast: Figure = True
     """In 16 bits, trained weights are fp32 as their operators see them. FSDP casts them before."""
+    norm_in_matmul: bool = False
+    """As in Transformer Engine, the norm before a dense projection is a part of that module."""
     one_qkv_projection: bool = False
     keeps_gathered_inputs: bool = False
     """Under sequence parallelism a matmul saves its whole input, and not this rank's shard."""

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.priors.columns import Column, take, when
+from autotune.priors.columns import Column, Tally, take, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.low_precision import saved_input_bytes
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
-from autotune.workload.blocks.block import Saved
+from autotune.workload.blocks.block import Block, Saved
 from autotune.workload.matrices import weights_of
 from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.stack import Layer
@@ -29,8 +29,8 @@ class LayerBytes(NamedTuple):
 
     kept: Column
     """What stays from forward to backward."""
-    rebuilt: Column
-    """What recompute drops, and backward makes again."""
+    in_backward: Column
+    """The most that its backward adds: what recompute has dropped, and gradients."""
     gradients: Column
     """The most that its backward holds of the activations' gradients."""
     output_gradients: Column
@@ -48,6 +48,31 @@ def _is_dropped(layouts: Layouts, tensor: Saved) -> Column:
     return reduce(np.logical_or, map(layouts.recomputes, tensor.dropped_by), np.False_)
 
 
+def _saved_by_blocks(layouts: Layouts, layer: Layer) -> dict[Block, Tally]:
+    """Return what each block saves of a token, in the order of the blocks.
+
+    `whole` is all of its bytes, and `in_modules` those that `recompute_modules` drops. The others
+    are the bytes of each role, and the elements that are `normed`.
+    """
+    shard, input_bytes = layouts.shard, saved_input_bytes(layouts)
+    names_modules = not np.all(layouts.recipes.have("recompute_modules", None))
+    sizes = {block: Tally(whole=0.0) for block in layer.blocks}
+    for block, tensor in layer.saved(shard):
+        is_input = tensor.role == "matmul_input"
+        size_bytes = saved_bytes(
+            tensor._replace(element_bytes=input_bytes) if is_input else tensor, shard
+        )
+        parts = {"whole": size_bytes}
+        if names_modules:
+            parts["in_modules"] = when(_is_dropped(layouts, tensor), size_bytes)
+        if tensor.role == "norm":
+            parts["normed"] = tensor.elements
+        elif tensor.role in ("scores", "attention_output"):
+            parts[tensor.role] = size_bytes
+        sizes[block] += parts
+    return sizes
+
+
 def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     """Return a layer's activations, from the tensors that its blocks declare."""
     if not layer.is_trained:
@@ -56,43 +81,55 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     if layer.tower:
         layouts = layouts.in_tower(layer.tower)
     shard = layouts.shard
-    names_modules = ~layouts.recipes.have("recompute_modules", None)
-    input_bytes = saved_input_bytes(layouts)
-    whole = scores = in_mlp = in_modules = attention_output = normed = 0.0
-    for block, tensor in layer.saved(shard):
-        if tensor.role == "matmul_input":
-            tensor = tensor._replace(element_bytes=input_bytes)
-        size_bytes = saved_bytes(tensor, shard)
-        whole = whole + size_bytes
-        if np.any(names_modules):
-            in_modules = in_modules + when(_is_dropped(layouts, tensor), size_bytes)
-        if block.is_mlp:
-            in_mlp = in_mlp + size_bytes
-        if tensor.role == "scores":
-            scores = scores + size_bytes
-        elif tensor.role == "attention_output":
-            attention_output = attention_output + size_bytes
-        elif tensor.role == "norm":
-            normed = normed + tensor.elements
+    by_block = _saved_by_blocks(layouts, layer)
+    saved = sum(by_block.values(), Tally())
+    whole = saved["whole"]
+    in_mlp = sum(sizes["whole"] for block, sizes in by_block.items() if block.is_mlp)
 
     outputs = [width for block in layer.blocks for width in block.matmul_outputs(shard)]
     layer_input = layer.input_bytes(shard, hidden)
     # Torch's per-operator policy keeps attention's output and every other matmul's.
-    by_operator = layer_input + attention_output + sum(outputs[::2]) * shard.compute_bytes
+    kept_outputs = saved.total_of("attention_output") + sum(outputs[::2]) * shard.compute_bytes
+    has_policy = layouts.recipes.have("recompute_modules", None)
     kept = layouts.by_recompute(
         none=whole,
-        attention=whole - scores,
+        attention=whole - saved.total_of("scores"),
         mlp=whole - in_mlp + shard.input_width(hidden) * shard.compute_bytes,
-        selective=np.where(names_modules, whole - in_modules, by_operator),
+        selective=np.where(
+            has_policy, layer_input + kept_outputs, whole - saved.total_of("in_modules")
+        ),
         full=layer_input,
     )
+    if shard.native_code or shard.transformers_code:
+        in_backward = whole - kept + layer.gradient_bytes(shard)
+    else:
+        in_backward = _in_backward_by_block(layouts, by_block, whole - kept)
     tokens = _scaled_tokens(layouts)
     return LayerBytes(
         kept=tokens * kept,
-        rebuilt=tokens * (whole - kept),
+        in_backward=tokens * in_backward,
         gradients=tokens * layer.gradient_bytes(shard),
-        output_gradients=tokens * (sum(outputs) + normed) * shard.compute_bytes,
+        output_gradients=tokens * (sum(outputs) + saved.total_of("normed")) * shard.compute_bytes,
     )
+
+
+def _in_backward_by_block(
+    layouts: Layouts, by_block: dict[Block, Tally], rebuilt: Column
+) -> Column:
+    """Return the most that a layer's backward adds to what a token keeps.
+
+    It goes through the blocks from the last, and frees each one's tensors. A part that is
+    recomputed by itself is made again only when backward reaches it.
+    """
+    freed = most = 0.0
+    for block, sizes in reversed(by_block.items()):
+        rebuilt_here = layouts.by_recompute(
+            none=0.0, attention=sizes.total_of("scores"), selective=sizes.total_of("in_modules")
+        )
+        most = np.maximum(most, rebuilt_here + block.gradient_bytes(layouts.shard) - freed)
+        freed = freed + sizes["whole"] - rebuilt_here
+        rebuilt = rebuilt - rebuilt_here
+    return rebuilt + most
 
 
 def _scaled_tokens(layouts: Layouts) -> Column:
@@ -113,10 +150,11 @@ def _with_merged_experts(layouts: Layouts, layer: Layer, sizes: LayerBytes) -> L
         return sizes
     merged = weights_of(experts) * layouts.compute_bytes / (layouts.ep * layouts.expert_tp)
     kept = layouts.by_recompute(none=merged, mlp=0, selective=0, full=0)
+    gradient = MERGED_GRADIENT_SHARE * merged
     return sizes._replace(
         kept=sizes.kept + kept,
-        rebuilt=sizes.rebuilt + merged - kept,
-        gradients=sizes.gradients + MERGED_GRADIENT_SHARE * merged,
+        in_backward=sizes.in_backward + merged - kept + gradient,
+        gradients=sizes.gradients + gradient,
     )
 
 
@@ -255,7 +293,7 @@ class StageActivations:
     def in_backward(self) -> Column:
         """What a layer's backward adds: the tensors that it rebuilds, and their gradients."""
         by_layer = self.activations.by_layer
-        return self.stage.largest(lambda layer: by_layer[layer].rebuilt + by_layer[layer].gradients)
+        return self.stage.largest(lambda layer: by_layer[layer].in_backward)
 
     @cached_property
     def in_first_backward(self) -> Column:

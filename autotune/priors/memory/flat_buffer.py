@@ -43,8 +43,10 @@ class FlatBufferPhases:
         stage, held = self._stage, self._held
         # A tied matrix's placeholder waits for the embedding's gradient.
         elements = stage.largest_matrix + when(stage.tied, stage.head)
+        # The residual stream's gradient lies beside that of a block's result.
+        in_stream = 2 * self._activations.between_stages
         return Tally(
-            activations=held.on_device + held.in_backward,
+            activations=held.on_device + held.in_backward + in_stream,
             buffers=self._placeholder_bytes(elements),
         )
 

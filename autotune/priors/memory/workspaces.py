@@ -30,7 +30,7 @@ def library_buffers(held: StageActivations) -> Tally:
     stage = held.stage
     if stage.layouts.on_cpu:
         return Tally()
-    buffers = _cublas_bytes(stage) + _shared_buffer_bytes(stage) + _placeholder_bytes(stage)
+    buffers = cublas_bytes(stage) + _shared_buffer_bytes(stage) + _placeholder_bytes(stage)
     return Tally(weights=quantised_weights_bytes(stage), buffers=buffers + _graph_bytes(held))
 
 
@@ -39,7 +39,7 @@ def _is_hopper_or_later(cluster: Cluster) -> bool:
     return "fp8" in cluster.formats
 
 
-def _cublas_bytes(stage: Stage) -> Column:
+def cublas_bytes(stage: Stage) -> Column:
     """Return the size of the matmuls' workspaces."""
     layouts, is_recent = stage.layouts, _is_hopper_or_later(stage.cluster)
     in_torch = TORCH_WORKSPACES * (WORKSPACE_BYTES if is_recent else OLDER_TORCH_WORKSPACE_BYTES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
 from autotune.workload.blocks.block import Block, RecomputeModule, Saved, saved_by_norm
-from autotune.workload.blocks.norms import Norm, norm_parameters, norm_traffic_bytes
+from autotune.workload.blocks.norms import Norm, norm_parameters, norm_traffic_bytes, residual_norm
 from autotune.workload.kernels import DotProductAttention, Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, MASK_BYTES, Figure, Shard, larger, where
@@ -43,8 +43,6 @@ class Widths(NamedTuple):
 class Attention(Block):
     """Causal attention with its projections."""
 
-    modules_that_drop_input: ClassVar[tuple[RecomputeModule, ...]] = ()
-    """There are none here, since Transformer Engine makes the norm a part of the projection."""
     modules_that_drop_qkv: ClassVar[tuple[RecomputeModule, ...]] = ()
 
     hidden: int
@@ -188,14 +186,21 @@ class Attention(Block):
         return Elementwise(shard.tokens * (widths.query + widths.key) * element_bytes, operators)
 
     def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
-        return {"core_attn": [self.dot_product(shard)]}
+        norms: list[Kernel] = (
+            [residual_norm(shard, self.hidden)] if self.has_norm_apart(shard) else []
+        )
+        return {"core_attn": [self.dot_product(shard)], "layernorm": norms}
+
+    def has_norm_apart(self, shard: Shard) -> bool:
+        """Return whether the norm before it is a module of its own, as it always is in MLA."""
+        return bool(self.latent_width) or not shard.norm_in_matmul
 
     def saved(self, shard: Shard) -> list[Saved]:
         saves_inputs = shard.saves_input_of(*self.matrices.keys() - {"attention.out"})
         inputs = Saved("input", shard.input_width(self.hidden), None, saves_inputs, "matmul_input")
         scores = Saved("scores", self._score_bytes(shard), 1, shard.math_attention, "scores")
         saved = [
-            inputs._replace(dropped_by=self.modules_that_drop_input),
+            inputs._replace(dropped_by=("layernorm",) if self.has_norm_apart(shard) else ()),
             inputs._replace(name="latents", elements=self.latent_width),
             saved_by_norm("norms", self.latent_width + self._qk_normed(shard), shard),
             scores._replace(dropped_by=("core_attn",)),
@@ -235,7 +240,8 @@ class Attention(Block):
         if shard.native_code:
             return where(shard.math_attention, 2 * self._score_bytes(shard), 0)
         scores = self.heads / shard.tp * shard.seq_len
-        return where(shard.math_attention, 2 * scores * shard.compute_bytes, 0)
+        tensors = where(shard.fused_elementwise, 1, 2)  # Megatron's fused one works in place
+        return where(shard.math_attention, tensors * scores * shard.compute_bytes, 0)
 
     def _qk_normed(self, shard: Shard) -> Figure:
         """Return the elements of a token's queries and keys that go through a norm."""

@@ -150,8 +150,19 @@ class Experts(Block):
             narrow = self.expert.hidden
             widest = larger(narrow, self.expert.width / shard.expert_tp)
             return self.routing(shard).served * (narrow + widest) * shard.compute_bytes
-        gathered_bytes = self.gathered_width(shard) * shard.compute_bytes
-        return self.per_token * self.expert.gradient_bytes(shard) + gathered_bytes
+        in_experts = self.per_token * self.expert.gradient_bytes(shard)
+        if shard.transformers_code:
+            return in_experts
+        return larger(in_experts, self._in_transit(shard) * shard.compute_bytes)
+
+    def _in_transit(self, shard: Shard) -> Figure:
+        """Return the elements that the dispatcher holds for each token, as the experts end."""
+        results = self.routing(shard).served * self.expert.hidden
+        sent = self.per_token / shard.tp * self.expert.hidden
+        # The results are sorted to be sent back, and summed if ranks share an expert. The copies
+        # that were sent, and those that arrived, are still there.
+        all_to_all = results + sent * where(shard.expert_tp > 1, 3, 2)
+        return results + where(shard.gathers_tokens, self.gathered_width(shard), all_to_all)
 
     def kernels(self, shard: Shard) -> list[Kernel]:
         routing = self.routing(shard)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from autotune.workload.blocks.attention import Attention
 from autotune.workload.blocks.block import RecomputeModule
-from autotune.workload.blocks.norms import residual_norm
 from autotune.workload.kernels import Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import Figure, Shard
@@ -16,7 +15,6 @@ from autotune.workload.shard import Figure, Shard
 class LatentAttention(Attention):
     """Attention whose keys and values, and perhaps queries, come from low-rank latents."""
 
-    modules_that_drop_input: ClassVar[tuple[RecomputeModule, ...]] = ("layernorm",)
     modules_that_drop_qkv: ClassVar[tuple[RecomputeModule, ...]] = ("mla_up_proj",)
 
     kv_rank: int
@@ -60,7 +58,6 @@ class LatentAttention(Attention):
         return {
             **super().repeated_kernels(shard),
             "mla_up_proj": [up_projections, self.rotation(shard)],
-            "layernorm": [residual_norm(shard, self.hidden)],
         }
 
     def local_kv_heads(self, shard: Shard) -> Figure:

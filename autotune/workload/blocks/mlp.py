@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from autotune.workload.blocks.block import Block, RecomputeModule, Saved
+from autotune.workload.blocks.norms import residual_norm
 from autotune.workload.kernels import Elementwise, Kernel, Matmuls
 from autotune.workload.matrices import Matrix
 from autotune.workload.shard import FP32_BYTES, Figure, Shard, where
@@ -60,13 +61,15 @@ class Mlp(Block):
 
     def saved(self, shard: Shard) -> list[Saved]:
         inputs = shard.input_copies(*self.widening_paths) * shard.input_width(self.hidden)
+        module: RecomputeModule = "mlp" if shard.norm_in_matmul else "layernorm"
+        inside = self.saved_between_matmuls(shard, self.width / shard.tp)
         saved = [
-            Saved("input", inputs, role="matmul_input"),
-            *self.saved_between_matmuls(shard, self.width / shard.tp),
+            Saved("input", inputs, role="matmul_input", dropped_by=(module,)),
+            *(tensor._replace(dropped_by=("mlp",)) for tensor in inside),
         ]
         if shard.native_code:
             saved.append(self.saved_by_adapters(shard))
-        return [tensor._replace(dropped_by=("mlp",)) for tensor in saved]
+        return saved
 
     def saved_between_matmuls(self, shard: Shard, width: Figure) -> tuple[Saved, Saved]:
         """Return what the activation function saves, and its result, at this width on a rank."""
@@ -99,7 +102,10 @@ class Mlp(Block):
         ]
 
     def repeated_kernels(self, shard: Shard) -> dict[RecomputeModule, list[Kernel]]:
-        return {"mlp": self.kernels(shard)}
+        norm = residual_norm(shard, self.hidden)
+        if shard.norm_in_matmul:
+            return {"mlp": [norm, *self.kernels(shard)]}
+        return {"mlp": self.kernels(shard), "layernorm": [norm]}
 
     def activation_function(self, shard: Shard, elements: Figure) -> Elementwise:
         """Return the activation function's work. Its count of operators includes the matmuls."""

@@ -178,7 +178,8 @@ def _keep_values(func, args, kwargs, inputs, outputs):
         return
     # In a collective, every peer is taken to send what this rank does.
     if func is ALL_GATHER:
-        values = [_read(args[1]).repeat(args[0].numel() // args[1].numel())]
+        peers = args[0].numel() // args[1].numel()
+        values = [torch.cat([_read(args[1]).flatten()] * peers).view(args[0].shape)]
     elif func.namespace == "_c10d_functional" and outputs[0].shape == inputs[0].shape:
         values = [known_values(inputs[0])]
     elif func is aten.zeros_like.default:
