@@ -160,7 +160,9 @@ def layouts_of(case: Case) -> Layouts:
     """Return the case as the prior sees it, in pure BF16."""
     words = dict(word.split("=") for word in f"{JOB} {case.settings}".split())
     problem = load_request([f"{key}={value}" for key, value in words.items()]).problem
-    recipe = replace(SIMPLEST, precision="bf16", master_weights=False, **case.recipe)
+    recipe = replace(
+        SIMPLEST, precision="bf16", master_weights=False, grad_dtype="bf16", **case.recipe
+    )
     return Layouts(problem, Recipes.of([recipe]))
 
 

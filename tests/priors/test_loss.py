@@ -27,14 +27,15 @@ def loss_of(words, *recipes):
         ("framework=torchtitan", {}, 12),
         ("framework=torchtitan", {"tp": 2}, 16),
         # An eighth of the logits, and the gradients of the head's matrix and of its input.
-        ("framework=torchtitan", FUSED, 14 / 8 + 1 + 4 * HIDDEN / VOCAB),
-        ("framework=torchtitan", CHUNKED, 14 / 8 + 1 + 4 * HIDDEN / VOCAB),
+        ("framework=torchtitan", FUSED, 14 / 8 + 2 + 4 * HIDDEN / VOCAB),
+        ("framework=torchtitan", CHUNKED, 14 / 8 + 2 + 4 * HIDDEN / VOCAB),
         ("framework=megatron", {}, 6),
         ("framework=megatron", FUSED, 6),
         ("framework=megatron framework.loss_kernel=overwrite", FUSED, 2),
         ("framework=megatron", {"loss_kernel": "fp32"}, 12),
         ("framework=transformers", {"loss_kernel": "bf16"}, 6),
-        ("framework=transformers", {"loss_kernel": "in_place"}, 6),
+        ("framework=transformers", {"loss_kernel": "in_place"}, 8),
+        ("framework=megatron", {"loss_kernel": "in_place"}, 6),
         ("framework=megatron", {"loss_kernel": "in_place", **FUSED}, 2),
     ],
 )

@@ -119,6 +119,9 @@ class InPlaceLoss(LossKernel):
 
     @property
     def bytes_per_logit(self) -> Column:
+        if self._layouts.shard.transformers_code:
+            # Such kernels patch the loss of Transformers 4, which gets a shifted second copy.
+            return 2 * FP32_BYTES
         return _with_fp32_copy(self._layouts.compute_bytes)
 
 
@@ -154,7 +157,8 @@ class ChunkedBackwardLoss(Fp32Loss):
 
     @property
     def _of_earlier_chunks(self) -> Column:
-        return self._matrix_gradient(self._layouts.compute_bytes) + self._input_gradient(FP32_BYTES)
+        # FSDP adds up the matrix's gradient in the format in which it reduces.
+        return self._matrix_gradient(self._layouts.grad_bytes) + self._input_gradient(FP32_BYTES)
 
     def cost(self, memory_bytes_per_s: float, head_forward_s: Column) -> Tally:
         chunking = self._chunking_cost(CHUNKS_OF_A_CHUNKED_BACKWARD, memory_bytes_per_s)
