@@ -393,8 +393,8 @@ def _recompute_share(problem: Problem, recompute: str) -> Legal:
 def _loss_kernel(problem: Problem) -> Legal:
     kernels = get_args(LossKernel)
     offered = problem.framework.choices.get("loss_kernel", kernels)
-    # Null is always one of the others, so it is searched only if the profile names none.
-    return Legal((None, *kernels), searched=tuple(filter(None, offered)) or (None,))
+    # Where a framework has torch's own loss, that is what null stands for.
+    return Legal((None, *kernels), searched=kernels if "fp32" in offered else None)
 
 
 @_rule
@@ -461,7 +461,9 @@ def _fp8_param_gather(problem: Problem, zero: int, precision: str) -> Legal:
 @_rule
 def _master_weights(problem: Problem, precision: str) -> Legal:
     values = (True,) if precision == "fp32" else (True, False)
-    return Legal(values, "fp32 weights are their own master")
+    # PEFT keeps adapters in fp32, whatever the dtype of the model.
+    default = True if problem.job.adapter != "none" else None
+    return Legal(values, "fp32 weights are their own master", default=default)
 
 
 @_rule

@@ -141,18 +141,12 @@ def _branch(
 ) -> Recipes:
     """Return a child of each recipe for each value that its group has for the new field."""
     counts = np.array([len(values) for values in values_by_group])
-    children = counts[group_of_row]
-    if children.sum() > MAX_RECIPES:
+    if counts[group_of_row].sum() > MAX_RECIPES:
         raise BadInput(
             f"The axes give over {MAX_RECIPES:,} recipes. Pin some fields, such as recipe.{field}."
         )
-    all_values = [value for values in values_by_group for value in values]
-    parents = np.repeat(np.arange(len(recipes)), children)
-    # A child's value is its group's first, plus its place among its siblings.
-    first_value = (np.cumsum(counts) - counts)[group_of_row]
-    first_child = np.cumsum(children) - children
-    value_indices = (first_value - first_child)[parents] + np.arange(len(parents))
-    return recipes.take(parents).with_field(field, all_values, value_indices)
+    children, _, _ = recipes.branched(field, values_by_group, group_of_row)
+    return children
 
 
 def _note_left_out(
