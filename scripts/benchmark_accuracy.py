@@ -1,124 +1,72 @@
-"""Print the prior's error on a folder of run tables, with their labels hidden.
+"""Print the prior's error on each run table, when it is fitted to all the other tables.
 
     .venv/bin/python scripts/benchmark_accuracy.py RUN_TABLES
 
-The first table is the shipped prior's. The second has its runs of hybrids alone. In the third, each
-framework is left out of the fit and estimated as `generic`.
+Every coefficient and every error is refitted for each table, and the rows' labels are hidden. Rows
+that are set aside are never fitted to, and are scored after the others.
 """
 
-import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 
 from benchmark_common import new_parser, print_header, print_row
 
-from autotune.planning.predict import PredictedRow, median_error, predict_rows
-from autotune.priors.uncertainty import uncertainty_of
-from fitting.generic import GenericFit
-from fitting.overheads import TrainingSet
-from fitting.runs import PublishedRun, read_runs, with_framework
+from autotune.planning.predict import predict_rows
+from fitting.constants import count_assumed_in_catalogue, count_named_constants
+from fitting.prior_fit import PriorFit, PriorFitter
+from fitting.runs import PublishedRun, add_table_arguments, read_runs, split_aside
+from fitting.scores import CONFIDENT, Scores, mean_over_tables, scores_of
 
-ACCURACY_COLUMNS = ("Throughput (runs)", "Memory (runs)", "In the interval")
-
-
-def error_cell(ratios: Iterable[float | None]) -> str:
-    """Return the median absolute error, with the number of runs in brackets."""
-    result = median_error(ratios)
-    return f"{result[0]:.1%} ({result[1]:,})" if result else "-"
-
-
-def coverage(estimates: Sequence[PredictedRow]) -> float | None:
-    """Return the share of measured speeds that lie in their 80% interval, if any was measured."""
-    inside = []
-    for estimate in estimates:
-        if estimate.speed_ratio:
-            row = estimate.row
-            uncertainty = uncertainty_of(row.problem, row.recipe)
-            low, high = uncertainty.interval(estimate.tokens_per_s_per_device)
-            inside.append(low <= row.tokens_per_s_per_device <= high)
-    return statistics.mean(inside) if inside else None
+COLUMNS = (
+    "Throughput",
+    "Memory",
+    "In the interval",
+    "Wrong fit verdicts",
+    f"OOMs among runs rated {CONFIDENT:.0%}",
+)
 
 
-def accuracy_cells(estimates: Sequence[PredictedRow]) -> list[str]:
-    """Return the cells of ACCURACY_COLUMNS."""
-    covered = coverage(estimates)
-    return [
-        error_cell(estimate.speed_ratio for estimate in estimates),
-        error_cell(estimate.memory_ratio for estimate in estimates),
-        "-" if covered is None else f"{covered:.0%}",
-    ]
+def print_scores(name: str, scores: Scores) -> None:
+    """Print one row, with each score's number of runs in brackets."""
+    print_row(name, *(f"{score.figure:.1%} ({score.runs:,})" if score else "-" for score in scores))
 
 
-def print_shipped(runs: Sequence[PublishedRun]) -> None:
-    """Print the shipped prior's accuracy on each table, and on all together."""
-    print_header("Table", *ACCURACY_COLUMNS, "Estimated", "Wrongly predicted not to fit")
-    finished = [run for run in runs if run.ok]
-    readable = [run for run in finished if run.row]
-    predicted = predict_rows([run.row for run in readable])
-    estimate_of = dict(zip(map(id, readable), predicted, strict=True))
-    for table in [*dict.fromkeys(run.table for run in finished), "All"]:
-        in_table = [run for run in finished if table in (run.table, "All")]
-        estimates = [estimate_of[id(run)] for run in in_table if run.row]
-        unfit = [estimate_of[id(run)].fit_probability < 0.5 for run in in_table if run.is_usable]
-        print_row(
-            table,
-            *accuracy_cells(estimates),
-            f"{len(estimates) / len(in_table):.2%}",
-            f"{statistics.mean(unfit):.2%}" if unfit else "-",
-        )
+def print_left_out(runs: Sequence[PublishedRun], fitter: PriorFitter) -> list[Scores]:
+    """Print and return each table's scores under a fit that has not seen it."""
+    print_header("Left out", *COLUMNS)
+    all_scores = []
+    for table in dict.fromkeys(run.table for run in runs):
+        fit = fitter.without(table)
+        rows = [run.row for run in runs if run.table == table and run.row]
+        all_scores.append(scores_of(predict_rows(fit.applied_to(rows)), fit.evidence))
+        print_scores(table, all_scores[-1])
+    return all_scores
 
 
-def print_hybrids(runs: Sequence[PublishedRun]) -> None:
-    """Print the accuracy on hybrids. Few rows say what was recomputed, so both ends are tried."""
-    print_header("Hybrids", *ACCURACY_COLUMNS, "Predicted not to fit", "Nor with recompute=full")
-    hybrids = [run for run in runs if run.ok and run.row and run.row.problem.model.layer_pattern]
-    for table in dict.fromkeys(run.table for run in hybrids):
-        rows = [run.row for run in hybrids if run.table == table]
-        estimates = predict_rows(rows)
-        recomputing = [replace(row, recipe=replace(row.recipe, recompute="full")) for row in rows]
-        unfit = [
-            sum(estimate.fit_probability < 0.5 for estimate in predicted)
-            for predicted in (estimates, predict_rows(recomputing))
-        ]
-        print_row(table, *accuracy_cells(estimates), *map(str, unfit))
-
-
-def print_left_out(runs: Sequence[PublishedRun]) -> None:
-    """Print the accuracy on each framework of a `generic` profile that is fitted to the others."""
-    print_header("Left out", *ACCURACY_COLUMNS)
-    generic = GenericFit(TrainingSet(runs, as_generic=True))
-    speed_errors = []
-    coverages = []
-    all_estimates = []
-    for name in generic.frameworks:
-        unseen = generic.without(name)
-        rows = [run.as_generic for run in runs if run.framework == name and run.ok]
-        estimates = predict_rows([with_framework(row, unseen) for row in rows if row])
-        speed_errors.append(median_error(estimate.speed_ratio for estimate in estimates)[0])
-        coverages.append(coverage(estimates))
-        all_estimates += estimates
-        print_row(name, *accuracy_cells(estimates))
-    print_row(
-        "Median of these",
-        f"{statistics.median(speed_errors):.1%}",
-        "",
-        f"{statistics.median(coverages):.0%}",
-    )
-    print_row("All runs together", *accuracy_cells(all_estimates))
+def print_counts(runs: Sequence[PublishedRun], fit: PriorFit) -> None:
+    """Print how many rows were estimated, and how many figures the cost model rests on."""
+    known = [run for run in runs if run.ok]
+    refused = [run.table for run in known if run.row is None]
+    print(f"Estimated: {len(known) - len(refused):,} of {len(known):,} runs that finished.")
+    for table in dict.fromkeys(refused):
+        print(f"Refused: {refused.count(table)} in {table}.")
+    errors = sum(name.endswith("_error") for name in (*vars(fit), *vars(fit.evidence)))
+    print(f"Fitted: {len(fit.coefficients)} coefficients of time, and {errors} sizes of errors.")
+    print(f"Not fitted: {count_named_constants()} numbers in named constants.")
+    print(f"Assumed in the catalogue: {count_assumed_in_catalogue()} figures.")
 
 
 def main() -> None:
-    """Print two tables, and the third if there are enough frameworks to leave one out."""
     parser = new_parser(__doc__)
-    parser.add_argument("runs", type=Path, help="a folder of run tables")
-    runs = read_runs(parser.parse_args().runs)
-    print_shipped(runs)
-    print()
-    print_hybrids(runs)
-    if len({run.framework for run in runs if run.is_usable}) > 2:
+    add_table_arguments(parser)
+    arguments = parser.parse_args()
+    runs, aside = split_aside(read_runs(arguments.runs), arguments.aside)
+    fitter = PriorFitter(runs)
+    print_scores("Mean of the tables", mean_over_tables(print_left_out(runs, fitter)))
+    if aside:
         print()
-        print_left_out(runs)
+        print_left_out(aside, fitter)
+    print()
+    print_counts(runs, fitter.without())
 
 
 if __name__ == "__main__":

@@ -18,13 +18,11 @@ from benchmark_common import new_parser, print_header, print_row
 from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.measurements import observations_of, prior_of
 from autotune.planning.replay import Replay, search
-from autotune.schema.framework import Framework
 from autotune.schema.request import SearchSettings
 from autotune.schema.units import GIB
 from autotune.search.surrogate import Surrogate
-from fitting.generic import GenericFit
-from fitting.overheads import TrainingSet
-from fitting.runs import PublishedRun, read_runs, with_framework
+from fitting.prior_fit import PriorFit, PriorFitter
+from fitting.runs import PublishedRun, add_table_arguments, read_runs, split_aside
 
 FEWEST_TIMED = 8
 FEWEST_GROUPS = 10
@@ -44,14 +42,18 @@ def candidates_of(rows: Group) -> Group:
     return [row for row in rows if row.timed or row.status == "oom"]
 
 
-def groups_of(runs: Sequence[PublishedRun], profile: Framework | None = None) -> list[Group]:
-    """Return the groups with enough timed runs. A profile takes the place of their frameworks'."""
+def groups_of(runs: Sequence[PublishedRun], fit: PriorFit | None = None) -> list[Group]:
+    """Return the groups with enough timed runs. A fit takes the place of the shipped one."""
     groups: dict[str, Group] = {}
     for run in runs:
         if run.row:
-            row = with_framework(run.as_generic, profile) if profile else run.row
-            groups.setdefault(run.group, []).append(row)
+            groups.setdefault(run.group, []).extend(fit.applied_to([run.row]) if fit else [run.row])
     return [rows for rows in groups.values() if sum(row.timed for row in rows) >= FEWEST_TIMED]
+
+
+def states_recompute(rows: Group) -> bool:
+    """Return whether the rows say what they recomputed, without which they are not recipes."""
+    return all("recompute" in row.stated for row in rows)
 
 
 def capped(row: RunRow, cap_gib: float) -> RunRow:
@@ -233,21 +235,20 @@ def plot(results: dict[str, ReplaysByMethod], path: Path) -> None:
 def main() -> None:
     """Print the tables, and draw the plot if asked."""
     parser = new_parser(__doc__)
-    parser.add_argument("runs", type=Path, help="a folder of run tables")
+    add_table_arguments(parser)
     parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()
 
-    runs = read_runs(arguments.runs)
-    generic = GenericFit(TrainingSet(runs, as_generic=True))
+    runs, _ = split_aside(read_runs(arguments.runs), arguments.aside)
+    fitter = PriorFitter(runs)
     shipped = {}
     unseen = {}
     for table in dict.fromkeys(run.table for run in runs):
         in_table = [run for run in runs if run.table == table]
         groups = groups_of(in_table)
-        if len(groups) >= FEWEST_GROUPS and any(run.is_usable for run in in_table):
+        if len(groups) >= FEWEST_GROUPS and all(map(states_recompute, groups)):
             shipped[table] = groups
-            profile = generic.without(*{run.framework for run in in_table})
-            unseen[f"{table}, unseen"] = groups_of(in_table, profile)
+            unseen[f"{table}, unseen"] = groups_of(in_table, fitter.without(table))
 
     results = compare_methods(shipped | unseen)
     for name, groups in (shipped | unseen).items():

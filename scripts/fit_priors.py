@@ -1,84 +1,99 @@
-"""Refit every fitted figure of the prior, and write it into conf/.
+"""Refit every fitted figure of the prior, and write it into conf/ and the prior's evidence.
 
-.venv/bin/python scripts/fit_priors.py RUN_TABLES --kernels KERNEL_TABLES
+    .venv/bin/python scripts/fit_priors.py RUN_TABLES --kernels KERNEL_TABLES
 
-RUN_TABLES is a folder of run tables. KERNEL_TABLES has gemm.csv, attention.csv and collectives.csv.
+KERNEL_TABLES is a folder with gemm.csv, attention.csv and collectives.csv.
 """
 
-import argparse
-import math
 import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
+import yaml
+from benchmark_common import new_parser
+
+from autotune.inputs.config.clusters import build_cluster
+from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
-from autotune.schema.framework import OVERHEADS, Framework
-from fitting.generic import GenericFit
+from autotune.inputs.files import read_mapping
+from autotune.priors.evidence import EVIDENCE_FILE, Evidence
+from autotune.schema.cluster import Cluster
 from fitting.hardware import fit_devices
-from fitting.overheads import TIME_OVERHEADS, TrainingSet, spread, weights
-from fitting.runs import PublishedRun, profile, read_runs
+from fitting.prior_fit import PriorFit, PriorFitter
+from fitting.runs import add_table_arguments, read_runs, split_aside
 
-FITTED = (*OVERHEADS, "time_error", "memory_error")
+HEADING = "# Written by scripts/fit_priors.py."
 
 
-def write_preset(group: str, name: str, values: dict[str, float]) -> None:
+def rounded(value: float) -> float:
+    """Return a figure to three digits."""
+    return float(f"{value:.3g}")
+
+
+def set_keys(path: Path, values: Mapping[str, float]) -> None:
     """Set these keys in a preset's file, line by line so that its comments are kept."""
-    path = find_presets()[group][name].path
     text = path.read_text()
     for key, value in values.items():
-        line = f"{key}: {float(f'{value:.3g}')}"
+        line = f"{key}: {rounded(value)}"
         text, replaced = re.subn(rf"^{key}: \S+", line, text, flags=re.MULTILINE)
         if not replaced:
-            text += f"{line}\n"
+            text = text.replace(f"\n{HEADING}", f"{line}\n\n{HEADING}")
     path.write_text(text)
 
 
-def fit_profile(name: str, data: TrainingSet, generic: Framework) -> Framework:
-    """Return a framework's profile, fitted to its own runs from the generic overheads."""
-
-    def is_own(run: PublishedRun) -> bool:
-        return run.framework == name
-
-    generic_overheads = {key: getattr(generic, key) for key in TIME_OVERHEADS}
-    fitted = data.fit(replace(profile(name), activation_factor=1.0, **generic_overheads), is_own)
-    errors = {}
-    for key, runs, errors_of in (
-        ("time_error", data.timed, data.speed_errors),
-        ("memory_error", data.sized, data.scaled_memory_errors),
-    ):
-        error = getattr(generic, key)
-        weight = weights(runs, is_own)
-        if weight.any():
-            # The user's cluster and release are not those of the fit, so half the variance is
-            # that of an unseen framework.
-            error = math.hypot(spread(errors_of(fitted), weight), error) / math.sqrt(2)
-        errors[key] = error
-    return replace(fitted, **errors)
+def write_fitted_lines(path: Path, values: Mapping[str, float]) -> None:
+    """Replace the end of a preset's file, from its heading on, with these keys."""
+    stated = path.read_text().partition(HEADING)[0].rstrip()
+    lines = [f"{key}: {rounded(value)}" for key, value in values.items()]
+    path.write_text("\n".join([stated, "", HEADING, *lines, ""]))
 
 
-def fit_profiles(runs: list[PublishedRun]) -> dict[str, Framework]:
-    """Return every profile by its name, with fitted overheads and errors."""
-    generic = GenericFit(TrainingSet(runs, as_generic=True)).without()
-    data = TrainingSet(runs, as_generic=False)
-    fits = {"generic": generic}
-    for name in sorted(set(find_presets()["framework"]) - {"generic", "native"}):
-        fits[name] = fit_profile(name, data, generic)
-    # The built-in trainer has no GPU runs. Its memory is known by tensor, and needs no factor.
-    borrowed = {key: getattr(generic, key) for key in (*TIME_OVERHEADS, "time_error")}
-    fits["native"] = replace(profile("native"), **borrowed)
-    return fits
+def write_profiles(fit: PriorFit) -> None:
+    """Write each profile that has fitted lines. The others inherit them."""
+    presets = find_presets()
+    for name, preset in presets["framework"].items():
+        framework = named_framework(name, presets)
+        if framework and HEADING in preset.path.read_text():
+            values = fit.of_profile(framework)
+            print(f"{name:<16} {listed(values)}")
+            write_fitted_lines(preset.path, values)
 
 
-def listed(values: dict[str, float]) -> str:
+def write_devices(fit: PriorFit) -> None:
+    """Write each accelerator's shares. A cloud instance takes those of its device."""
+    presets = find_presets()
+    for name, preset in presets["cluster"].items():
+        if read_mapping(preset.path).get("platform", "cpu") != "cpu":
+            cluster, _ = build_cluster({"device": name}, presets, here=False)
+            write_fitted_lines(preset.path, shares_that_apply(cluster, fit.of_device(cluster)))
+
+
+def shares_that_apply(cluster: Cluster, shares: Mapping[str, float]) -> dict[str, float]:
+    """Return the shares without those of formats and links that the device lacks."""
+    applies = {
+        "sustained_low_precision_share": cluster.fp8_tflops is not None,
+        "pcie_share": cluster.topology == "pcie",
+    }
+    return {name: share for name, share in shares.items() if applies.get(name, True)}
+
+
+def write_evidence(evidence: Evidence) -> None:
+    """Write the sizes of the errors, and what the runs cover."""
+    errors = {name: rounded(size) for name, size in asdict(evidence).items() if name != "seen"}
+    print(listed(errors))
+    document = yaml.safe_dump(errors | {"seen": sorted(evidence.seen)}, sort_keys=False)
+    EVIDENCE_FILE.write_text(f"{HEADING} evidence.py says what each key means.\n{document}")
+
+
+def listed(values: Mapping[str, float]) -> str:
     """Return the values on one line."""
     return ", ".join(f"{key} {value:.3g}" for key, value in values.items())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("runs", type=Path)
+    parser = new_parser(__doc__)
+    add_table_arguments(parser)
     parser.add_argument("--kernels", type=Path)
     arguments = parser.parse_args()
 
@@ -88,12 +103,13 @@ def main() -> None:
                 f"{fit.table:<12}{fit.device:<11}{fit.rows:>5} rows, "
                 f"median error {fit.median_error:5.1%}: {listed(fit.values)}"
             )
-            write_preset("cluster", fit.device, fit.values)
+            set_keys(find_presets()["cluster"][fit.device].path, fit.values)
 
-    for name, framework in fit_profiles(read_runs(arguments.runs)).items():
-        values = {key: getattr(framework, key) for key in FITTED}
-        print(f"{name:<13} {listed(values)}")
-        write_preset("framework", name, values)
+    runs, _ = split_aside(read_runs(arguments.runs), arguments.aside)
+    prior_fit = PriorFitter(runs).without()
+    write_profiles(prior_fit)
+    write_devices(prior_fit)
+    write_evidence(prior_fit.evidence)
 
 
 if __name__ == "__main__":

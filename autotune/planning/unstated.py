@@ -44,7 +44,7 @@ def weight_of(run: PossibleRun, fit_probability: float) -> float:
 
 def _with_other_recipes(row: RunRow) -> list[RunRow]:
     values = row.recipe.values
-    rows = []
+    rows = _with_half_recomputed(row)
     for field, choices in OFTEN_UNSTATED.items():
         is_stated = field in row.stated or SETTLED_BY.get(field) in row.stated
         if is_stated or values[field] not in choices:
@@ -55,6 +55,17 @@ def _with_other_recipes(row: RunRow) -> list[RunRow]:
                 change: dict[str, Any] = {field: value}
                 rows.append(replace(row, recipe=replace(row.recipe, **change)))
     return rows
+
+
+def _with_half_recomputed(row: RunRow) -> list[RunRow]:
+    """Return the run with checkpointing in every other layer, if the row allows that."""
+    if row.stated & {"recompute", "recompute_share", "recompute_modules"}:
+        return []
+    recipe = replace(row.recipe, recompute="full", recompute_share=0.5)
+    for field in ("recompute", "recompute_share"):
+        if not legal_values(row.problem, field, recipe.values).allows(getattr(recipe, field)):
+            return []
+    return [replace(row, recipe=recipe)]
 
 
 def _with_other_jobs(row: RunRow) -> list[RunRow]:

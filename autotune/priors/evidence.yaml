@@ -1,10 +1,10 @@
 # Written by scripts/fit_priors.py. evidence.py says what each key means.
-measured_links_error: 0.3
-assumed_links_error: 0.5
-launch_error: 0.4
-experts_error: 0.2
-unseen_hardware_error: 0.25
-unseen_technique_error: 0.12
+measured_links_error: 0.254
+assumed_links_error: 0.496
+launch_error: 0.378
+experts_error: 0.208
+unseen_hardware_error: 0.178
+unseen_technique_error: 0.089
 seen:
 - a100-40gb
 - a100-80gb
@@ -30,6 +30,7 @@ seen:
 - experts on gb300
 - experts on h100
 - experts on mi355x
+- fp8_param_gather=true
 - fused_loss=true
 - fused_norm=false
 - gb200
@@ -51,11 +52,10 @@ seen:
 - micro_batch
 - moe_dispatcher=deepep
 - moe_dispatcher=flex
+- moe_overlap=true
 - more than 512 devices
 - more than 64 devices
 - offload=activations
-- offload=activations+optimizer
-- offload=activations+optimizer+parameters
 - offload=activations+parameters
 - offload=optimizer
 - offload=optimizer+parameters
@@ -73,12 +73,9 @@ seen:
 - precision=nvfp4
 - recompute=attention
 - recompute=full
-- recompute=mlp
 - recompute=selective
-- rtx-pro-6000
 - rtx3090
 - rtx4090
-- rtx5060ti
 - rtx6000-ada
 - scaling=rowwise
 - scaling=tensorwise

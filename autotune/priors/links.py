@@ -75,7 +75,8 @@ def link_efficiency(cluster: Cluster) -> float:
         return cluster.link_efficiency
     if cluster.topology != "pcie":
         return TYPICAL_LINK_EFFICIENCY
-    return PCIE_PAIR_EFFICIENCY if cluster.peer_to_peer else PCIE_THROUGH_HOST_EFFICIENCY
+    typical = PCIE_PAIR_EFFICIENCY if cluster.peer_to_peer else PCIE_THROUGH_HOST_EFFICIENCY
+    return cluster.pcie_share * typical
 
 
 def stated_link_bytes_per_s(cluster: Cluster) -> float | None:
@@ -101,7 +102,7 @@ def node_nic_bytes_per_s(cluster: Cluster) -> float:
     if cluster.nic_busbw_gb_per_s:
         return cluster.nic_busbw_gb_per_s * 1e9
     wire_bytes_per_s = (cluster.nic_gbps_per_node or 100) * 1e9 / 8
-    bytes_per_s = FABRICS[cluster.fabric].efficiency * wire_bytes_per_s
+    bytes_per_s = cluster.nic_share * FABRICS[cluster.fabric].efficiency * wire_bytes_per_s
     if cluster.fabric != "tcp":
         return bytes_per_s
     if cluster.devices_per_node == 1:  # with one GPU a node, the copies keep up with 32 Gb/s

@@ -114,7 +114,7 @@ def head_size(problem: Problem, recipe: Recipe) -> Proposals:
         yield Proposal(fault, f"use {heads['heads']} heads of {heads['head_dim']}", model=heads)
     model = problem.model
     nearest = min(FAST_HEAD_SIZES, key=lambda size: abs(size - model.head_dim))
-    # No other count of heads has the same width, so the attention becomes a little wider or narrower.
+    # No other count of heads has the same width, so the width changes a little.
     if model.has(ATTENTION) and model.head_dim % 8 and not any(other_heads(model)):
         yield Proposal(fault, f"use heads of {nearest}", model={"head_dim": nearest})
 

@@ -153,6 +153,11 @@ class Cluster:
     """The same for a matmul under 16 bits, which draws another power. Null means the same share."""
     grouped_share: float = 1.0
     """The rate of the experts' grouped matmuls, as a share of plain ones' of the same shape."""
+    pcie_share: float = 1.0
+    """The share of PCIe's typical rate in a benchmark that training gets. It does not apply to a
+    rate that was measured."""
+    nic_share: float = 1.0
+    """The same for the network between nodes, which a job shares with others."""
     flash2_share: float = 1.0
     """FlashAttention-2's rate, as a share of that of the vendor's kernel for this device."""
 

@@ -22,3 +22,10 @@ host_memory: 512GiB  # assumed
 power_w: 150
 gemm_efficiency: 0.7  # assumed: that of the l4
 attention_efficiency: 0.58  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.888
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

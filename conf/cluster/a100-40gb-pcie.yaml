@@ -23,3 +23,10 @@ host_memory: 512GiB  # assumed
 power_w: 250
 gemm_efficiency: 0.76  # assumed: that of the a100-80gb-pcie
 attention_efficiency: 0.63  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.888
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

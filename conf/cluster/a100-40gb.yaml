@@ -23,3 +23,9 @@ gemm_efficiency: 0.818
 attention_efficiency: 0.658
 link_efficiency: 0.7
 link_latency_us: 31.4
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.919
+flash2_share: 1.0
+grouped_share: 0.788
+nic_share: 0.721

@@ -24,3 +24,10 @@ host_memory: 1TiB  # assumed
 power_w: 300
 gemm_efficiency: 0.76  # 0.93 of its best published matmul, 256.4 TFLOPS
 attention_efficiency: 0.63  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.888
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -24,3 +24,9 @@ gemm_latency_us: 4.93
 attention_efficiency: 0.66
 link_efficiency: 0.7
 link_latency_us: 31.4
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.888
+flash2_share: 1.0
+grouped_share: 0.788
+nic_share: 0.721

@@ -24,3 +24,9 @@ gemm_latency_us: 4.93  # assumed: that of the a100-80gb
 attention_efficiency: 0.66  # assumed: that of the a100-80gb
 link_efficiency: 0.7  # assumed: that of the a100-80gb
 link_latency_us: 31.4  # assumed: that of the a100-80gb
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.888
+flash2_share: 1.0
+grouped_share: 0.788
+nic_share: 0.721

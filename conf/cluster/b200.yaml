@@ -26,5 +26,10 @@ gemm_latency_us: 2.34
 attention_efficiency: 0.445
 link_efficiency: 0.643
 link_latency_us: 23.0
-sustained_share: 0.85  # assumed
-flash2_share: 0.5  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.759
+sustained_low_precision_share: 0.809
+flash2_share: 0.279
+grouped_share: 0.788
+nic_share: 0.721

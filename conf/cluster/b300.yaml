@@ -26,5 +26,10 @@ gemm_latency_us: 2.11
 attention_efficiency: 0.567
 link_efficiency: 0.65
 link_latency_us: 21.1
-sustained_share: 0.85  # assumed
-flash2_share: 0.5  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.771
+sustained_low_precision_share: 0.822
+flash2_share: 0.279
+grouped_share: 0.788
+nic_share: 0.721

@@ -28,5 +28,10 @@ gemm_latency_us: 2.27
 attention_efficiency: 0.413
 link_efficiency: 0.642
 link_latency_us: 23.6
-sustained_share: 0.85  # assumed
-flash2_share: 0.5  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.761
+sustained_low_precision_share: 0.812
+flash2_share: 0.279
+grouped_share: 0.788
+nic_share: 0.721

@@ -28,5 +28,10 @@ gemm_latency_us: 2.42
 attention_efficiency: 0.546
 link_efficiency: 0.658
 link_latency_us: 22.7
-sustained_share: 0.85  # assumed
-flash2_share: 0.5  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.771
+sustained_low_precision_share: 0.822
+flash2_share: 0.279
+grouped_share: 0.788
+nic_share: 0.721

@@ -26,5 +26,10 @@ power_w: 900
 gemm_efficiency: 0.8  # 0.93 of its best published matmul, 852.5 TFLOPS
 gemm_latency_us: 2.53  # assumed: that of the h100
 attention_efficiency: 0.652  # assumed: that of the h100
-sustained_share: 0.85  # assumed: that of the h100
-flash2_share: 0.65  # assumed: that of the h100
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.851
+sustained_low_precision_share: 0.863
+flash2_share: 0.504
+grouped_share: 0.788
+nic_share: 0.721

@@ -25,5 +25,11 @@ host_memory: 1TiB  # assumed
 power_w: 400
 gemm_efficiency: 0.54  # 0.93 of its best published matmul, 488.5 TFLOPS
 attention_efficiency: 0.45  # assumed
-sustained_share: 0.85  # assumed
-flash2_share: 0.65  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.851
+sustained_low_precision_share: 0.863
+flash2_share: 0.504
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

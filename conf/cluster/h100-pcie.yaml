@@ -25,5 +25,11 @@ host_memory: 1TiB  # assumed
 power_w: 350
 gemm_efficiency: 0.64  # just under its best published matmul
 attention_efficiency: 0.55  # assumed
-sustained_share: 0.85  # assumed
-flash2_share: 0.65  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.851
+sustained_low_precision_share: 0.863
+flash2_share: 0.504
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -25,5 +25,10 @@ gemm_latency_us: 2.53
 attention_efficiency: 0.652
 link_efficiency: 0.734
 link_latency_us: 16.4
-sustained_share: 0.85  # assumed
-flash2_share: 0.65  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.814
+sustained_low_precision_share: 0.826
+flash2_share: 0.504
+grouped_share: 0.788
+nic_share: 0.721

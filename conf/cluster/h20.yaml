@@ -26,3 +26,10 @@ gemm_efficiency: 0.88  # assumed: that of the l40
 attention_efficiency: 0.73  # assumed
 link_efficiency: 0.734  # assumed: that of the h100
 link_latency_us: 16.4  # assumed: that of the h100
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.851
+sustained_low_precision_share: 0.863
+flash2_share: 0.504
+grouped_share: 0.788
+nic_share: 0.721

@@ -23,3 +23,11 @@ power_w: 350
 gemm_efficiency: 0.612
 gemm_latency_us: 0.366
 attention_efficiency: 0.638
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+sustained_low_precision_share: 0.861
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -15,3 +15,9 @@ nic_gbps_per_node: 10
 power_w: 295
 gemm_efficiency: 0.75  # assumed
 attention_efficiency: 0.5  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+flash2_share: 1.0
+grouped_share: 0.788
+nic_share: 0.721

@@ -23,3 +23,9 @@ host_memory: 512GiB  # assumed
 power_w: 280
 gemm_efficiency: 0.594
 attention_efficiency: 0.35  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.842
+flash2_share: 0.53
+grouped_share: 0.788
+nic_share: 0.721

@@ -26,3 +26,10 @@ gemm_efficiency: 0.48  # just under its best published matmul
 attention_efficiency: 0.3  # assumed
 link_efficiency: 0.699
 link_latency_us: 14.1
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.842
+sustained_low_precision_share: 0.87
+flash2_share: 0.53
+grouped_share: 0.788
+nic_share: 0.721

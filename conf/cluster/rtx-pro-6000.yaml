@@ -26,3 +26,11 @@ host_memory: 512GiB  # assumed
 power_w: 600
 gemm_efficiency: 0.71  # assumed: that of the rtx6000-ada
 attention_efficiency: 0.59  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+sustained_low_precision_share: 0.861
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -23,3 +23,11 @@ host_memory: 32GiB  # assumed
 power_w: 115
 gemm_efficiency: 0.95  # assumed
 attention_efficiency: 0.85  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+sustained_low_precision_share: 0.861
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

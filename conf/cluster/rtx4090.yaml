@@ -24,3 +24,11 @@ host_memory: 64GiB  # assumed
 power_w: 450
 gemm_efficiency: 1.0  # cards run above the reference clock
 attention_efficiency: 0.85  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+sustained_low_precision_share: 0.861
+flash2_share: 1.0
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -23,3 +23,10 @@ host_memory: 64GiB  # assumed
 power_w: 355
 gemm_efficiency: 0.86  # 0.93 of its best published matmul, 113.3 TFLOPS
 attention_efficiency: 0.35  # assumed
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.842
+flash2_share: 0.53
+grouped_share: 0.788
+pcie_share: 0.522
+nic_share: 0.721

@@ -21,3 +21,9 @@ host_memory: 512GiB  # assumed
 power_w: 300
 gemm_efficiency: 0.674
 attention_efficiency: 0.3  # assumed: FlashAttention does not run on it
+
+# Written by scripts/fit_priors.py.
+sustained_share: 0.839
+flash2_share: 1.0
+grouped_share: 0.788
+nic_share: 0.721

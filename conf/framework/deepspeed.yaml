@@ -34,11 +34,10 @@ in_place_loss: true
 tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.02
-traffic_factor: 0.764
-launch_us: 39.6
-network_factor: 0.996
-exposed_share: 0.877
-activation_factor: 1.0
-time_error: 0.164
-memory_error: 0.277
+kernel_factor: 1.04
+traffic_factor: 1.02
+launch_us: 42.5
+network_factor: 1.32
+exposed_share: 0.334
+time_error: 0.11
+memory_error: 0.23

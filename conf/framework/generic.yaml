@@ -9,11 +9,10 @@ vocab_multiple: 64
 in_place_loss: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.09
-traffic_factor: 0.816
-launch_us: 38.9
-network_factor: 1.12
-exposed_share: 0.946
-activation_factor: 1.24
-time_error: 0.219
-memory_error: 0.277
+kernel_factor: 1.0
+traffic_factor: 1.02
+launch_us: 42.6
+network_factor: 1.08
+exposed_share: 0.334
+time_error: 0.102
+memory_error: 0.161

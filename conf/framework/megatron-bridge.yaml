@@ -15,10 +15,10 @@ usual:
 expandable_segments: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.02
-traffic_factor: 0.709
-launch_us: 41.7
-network_factor: 0.88
-exposed_share: 0.697
-time_error: 0.159
-memory_error: 0.277
+kernel_factor: 0.954
+traffic_factor: 1.27
+launch_us: 58.4
+network_factor: 1.12
+exposed_share: 0.334
+time_error: 0.11
+memory_error: 0.23

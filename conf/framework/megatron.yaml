@@ -35,11 +35,10 @@ loss_kernel: in_place  # the exported --cross-entropy-loss-fusion keeps an fp32 
 tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.02
-traffic_factor: 0.709
-launch_us: 41.7
-network_factor: 0.88
-exposed_share: 0.697
-activation_factor: 1.0
-time_error: 0.159
-memory_error: 0.277
+kernel_factor: 0.948
+traffic_factor: 1.05
+launch_us: 58.3
+network_factor: 1.12
+exposed_share: 0.334
+time_error: 0.11
+memory_error: 0.23

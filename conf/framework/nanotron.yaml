@@ -37,11 +37,10 @@ in_place_loss: true
 late_zero1_sum: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.95
-traffic_factor: 0.87
-launch_us: 41.6
-network_factor: 1.32
-exposed_share: 1.0
-activation_factor: 1.08
-time_error: 0.169
-memory_error: 0.241
+kernel_factor: 1.0
+traffic_factor: 1.02
+launch_us: 42.0
+network_factor: 1.0
+exposed_share: 0.586
+time_error: 0.11
+memory_error: 0.23

@@ -1,5 +1,5 @@
 # The trainer that ships with autotune: torch's FSDP2 and DTensor.
-# It has no GPU runs, so it takes the generic profile's time overheads.
+# It has no GPU runs, so it takes the overheads that all the other frameworks share.
 name: native
 version: torch 2.13
 target: native
@@ -14,13 +14,12 @@ stage_split: flops
 tp_across_nodes: false
 casts_weights: true
 keeps_gathered_inputs: true
-activation_factor: 1.0
-memory_error: 0.2  # assumed: the tensors are known, but not what a GPU's allocator adds
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.09
-traffic_factor: 0.816
-launch_us: 38.9
-network_factor: 1.12
-exposed_share: 0.946
-time_error: 0.219
+kernel_factor: 1.0
+traffic_factor: 1.02
+launch_us: 42.6
+network_factor: 1.08
+exposed_share: 0.334
+time_error: 0.102
+memory_error: 0.23

@@ -41,11 +41,10 @@ casts_weights: true
 keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.32
-traffic_factor: 1.14
-launch_us: 42.1
-network_factor: 1.03
-exposed_share: 1.0
-activation_factor: 0.999
-time_error: 0.193
-memory_error: 0.266
+kernel_factor: 1.1
+traffic_factor: 0.88
+launch_us: 42.6
+network_factor: 1.18
+exposed_share: 0.334
+time_error: 0.11
+memory_error: 0.23

@@ -32,11 +32,10 @@ casts_weights: true
 fused_optimizer: true  # its default is adamw_torch_fused from torch 2.8
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.09
-traffic_factor: 0.788
-launch_us: 39.3
-network_factor: 1.44
-exposed_share: 0.946
-activation_factor: 1.21
-time_error: 0.178
-memory_error: 0.223
+kernel_factor: 0.961
+traffic_factor: 1.27
+launch_us: 15.1
+network_factor: 1.08
+exposed_share: 0.334
+time_error: 0.11
+memory_error: 0.23

@@ -1,15 +1,19 @@
 """Read a folder of run tables, with the labels hidden from the prior."""
 
+import argparse
 import csv
 import tempfile
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.inputs.config.frameworks import named_framework
+import numpy as np
+
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.run_row import RunRow
 from autotune.inputs.tables.run_table import read_run_table
-from autotune.schema.framework import Framework
+from autotune.priors.columns import Column
 
 LABELS = ("source", "model", "notes", "group")
 
@@ -19,36 +23,47 @@ class PublishedRun:
     """One row of a run table."""
 
     table: str
-    """The file's name, for reports only."""
+    """The file's name. Its rows share a cluster and a release, so they are left out together."""
     group: str
     """The tuning problem that it belongs to."""
     framework: str
-    """The name of its profile, or its own name if it has none."""
+    """The framework as the table names it."""
     ok: bool
     row: RunRow | None
     """None if the prior cannot estimate it."""
-    as_generic: RunRow | None
-    """The same row, as it would be read if its framework had no profile."""
-
-    @property
-    def is_usable(self) -> bool:
-        """Whether it can be fitted to. A row that does not say what was recomputed cannot."""
-        return self.ok and self.row is not None and "recompute" in self.row.stated
-
-    @property
-    def has_memory(self) -> bool:
-        """Whether it reports a peak."""
-        return bool(self.row.reserved_bytes or self.row.allocated_bytes)
 
 
-def profile(name: str) -> Framework:
-    """Return the profile of this name."""
-    return named_framework(name, find_presets())
+def add_table_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the folder of run tables, and the option that sets some of their rows aside."""
+    parser.add_argument("runs", type=Path, help="a folder of run tables")
+    parser.add_argument(
+        "--aside",
+        type=lambda text: text.split(","),
+        default=[],
+        metavar="NAME,NAME",
+        help="never fit to the rows of these frameworks, or else of the tables with these names",
+    )
 
 
-def with_framework(row: RunRow, framework: Framework) -> RunRow:
-    """Return the row with another profile."""
-    return replace(row, problem=replace(row.problem, framework=framework))
+def split_aside(
+    runs: Sequence[PublishedRun], names: Sequence[str]
+) -> tuple[list[PublishedRun], list[PublishedRun]]:
+    """Return the runs that may be fitted to, and those that the names set aside."""
+    frameworks = {run.framework for run in runs}.intersection(names)
+    tables = set(names) - frameworks
+    if unknown := tables - {run.table for run in runs}:
+        raise SystemExit(f"--aside {','.join(sorted(unknown))} names no framework and no table.")
+    kept: list[PublishedRun] = []
+    aside: list[PublishedRun] = []
+    for run in runs:
+        (aside if run.framework in frameworks or run.table in tables else kept).append(run)
+    return kept, aside
+
+
+def table_weights(tables: Sequence[str]) -> Column:
+    """Return a weight for each row, given its table, such that every table's add up to 1."""
+    sizes = Counter(tables)
+    return np.array([1 / sizes[table] for table in tables])
 
 
 def read_runs(folder: Path) -> list[PublishedRun]:
@@ -62,23 +77,20 @@ def read_runs(folder: Path) -> list[PublishedRun]:
 def _read_table(path: Path) -> list[PublishedRun]:
     with path.open(newline="", encoding="utf-8-sig") as file:
         records = list(csv.DictReader(file))
-    rows = _read_without(records, LABELS)
-    generic_rows = _read_without(records, (*LABELS, "framework"))
-
-    runs = []
-    for record, row, as_generic in zip(records, rows, generic_rows, strict=True):
-        framework = record.get("framework", "")
-        if row is not None and row.problem.framework.name != "generic":
-            framework = row.problem.framework.name
-        ok = record.get("status", "ok") == "ok"
-        runs.append(
-            PublishedRun(path.stem, record.get("group", ""), framework, ok, row, as_generic)
+    return [
+        PublishedRun(
+            table=path.stem,
+            group=record.get("group", ""),
+            framework=record.get("framework", ""),
+            ok=record.get("status", "ok") == "ok",
+            row=row,
         )
-    return runs
+        for record, row in zip(records, _read_without_labels(records), strict=True)
+    ]
 
 
-def _read_without(records: list[dict[str, str]], hidden: tuple[str, ...]) -> list[RunRow | None]:
-    columns = [name for name in records[0] if name not in hidden]
+def _read_without_labels(records: list[dict[str, str]]) -> list[RunRow | None]:
+    columns = [name for name in records[0] if name not in LABELS]
     with tempfile.NamedTemporaryFile("w", newline="", suffix=".csv") as file:
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()

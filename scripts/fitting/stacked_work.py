@@ -10,6 +10,7 @@ from autotune.planning.predict import by_problem
 from autotune.priors.columns import Recipes, Tally
 from autotune.priors.layouts import Layouts
 from autotune.priors.pipeline import slowest_candidates
+from autotune.priors.predict import batches
 from autotune.priors.time.work import StepWork, step_work
 
 BY_UNIT = ("unit_costs", "stage_counts", "model_counts")
@@ -19,8 +20,10 @@ def stacked_work(rows: Sequence[RunRow]) -> StepWork:
     """Return the work of each row. A row has zeros for the units and stages that it lacks."""
     parts = []
     for problem, places in by_problem(rows):
-        layouts = Layouts(problem, Recipes.of([rows[place].recipe for place in places]))
-        parts.append((places, step_work(layouts, slowest_candidates(layouts))))
+        recipes = Recipes.of([rows[place].recipe for place in places])
+        for batch in batches(recipes):
+            layouts = Layouts(problem, recipes.take(batch))
+            parts.append((np.take(places, batch), step_work(layouts, slowest_candidates(layouts))))
 
     units = max((len(work.unit_costs) for _, work in parts), default=1)
     stages = max((len(work.stage_counts) for _, work in parts), default=1)

@@ -19,6 +19,8 @@ SHARE_KEYS = (
     "sustained_share",
     "sustained_low_precision_share",
     "grouped_share",
+    "pcie_share",
+    "nic_share",
     "flash2_share",
 )
 # Calibration may fit a share above 1: a card boosts past its rated peak, and NVLink may be taken

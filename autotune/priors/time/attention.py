@@ -14,8 +14,8 @@ from autotune.workload.kernels import DotProductAttention
 SHARE_IN_A_STEP = 0.9
 # FlashAttention-1's rate, as a share of FlashAttention-2's. It is assumed.
 FLASH1_SHARE = 0.5
-# What unfused attention's mask, softmax and dropout read and write.
-SOFTMAX_BYTES_PER_SCORE = 13
+# What unfused attention's mask, softmax and dropout read and write for each score, in elements.
+SOFTMAX_ELEMENTS_PER_SCORE = 6.5
 
 
 def attention_cost(
@@ -35,7 +35,9 @@ def _flash_cost(
     seq_len = layouts.problem.job.seq_len
     window = min(kernel.window or seq_len, seq_len)
     kernel_len = layouts.context_parallel.kernel_len(layouts.cp, layouts.attended_len)
-    kernel_share = 1.0 if layouts.problem.framework.vendor_attention else rates.cluster.flash2_share
+    # FlashAttention-3 and -4 have no dropout. What does have it is assumed to be as slow as -2.
+    has_best_kernel = layouts.problem.framework.vendor_attention and not kernel.dropout
+    kernel_share = 1.0 if has_best_kernel else rates.cluster.flash2_share
     forward_s = flash_forward_s(
         rates,
         queries=layouts.tokens * kernel.heads,
@@ -84,7 +86,8 @@ def _math_cost(
 
     scores_s = product_s(keys, kernel.qk_head_dim)
     values_s = product_s(kernel.v_head_dim, keys)
-    softmax_s = batch * queries * keys * SOFTMAX_BYTES_PER_SCORE / rates.memory_bytes_per_s
+    score_bytes = SOFTMAX_ELEMENTS_PER_SCORE * layouts.compute_bytes
+    softmax_s = batch * queries * keys * score_bytes / rates.memory_bytes_per_s
     return PassCosts(
         Tally(attention=scores_s + values_s + softmax_s, operators=6),
         Tally(attention=scores_s + 3 * values_s + 1.2 * softmax_s, operators=9),

@@ -70,7 +70,9 @@ class DataParallel:
         """Return the time of all the step's gathers and reductions."""
         total_s = self._gathers_s()
         for shard_group, trained in zip(self._groups, self._stage.trained, strict=False):
-            total_s = total_s + self._reductions_s(shard_group, trained * self._layouts.grad_bytes)
+            total_s = total_s + self._reductions_s(
+                shard_group, trained * self._sharding.reduced_bytes
+            )
         return total_s
 
     @cached_property

@@ -35,6 +35,12 @@ OPERATORS_PER_TP_RANK = 0.25
 DTENSOR_SLOWDOWN = 3
 # The share of forward's matmul time that selective recompute repeats.
 SELECTIVE_MATMUL_SHARE = 0.4
+# Torch's checkpoint passes every saved tensor through Python hooks. With them, a layer of
+# transformers costs the host as much as so many more forward passes, as measured on a CPU.
+CHECKPOINTED_OPERATORS = 5
+# The share of the experts' traffic that hides behind another micro-batch. With it, Qwen3-30B-A3B on
+# 16 H100s gains about the quarter that Megatron Bridge's documentation reports.
+MOE_OVERLAP_HIDES = 0.5
 # The share of a block's launches that stays under CUDA graphs. It is assumed.
 OPERATORS_LEFT_BY_GRAPHS = 0.1
 
@@ -131,9 +137,9 @@ class LayerCosts:
 
     def _with_overlapped_exchange(self, cost: Tally) -> Tally:
         """Return a layer's cost without the experts' traffic that another micro-batch hides."""
-        overlaps = self._layouts.recipes.have("moe_overlap", True)
+        overlaps = self._layouts.recipes.have("moe_overlap", True) & self._rates.asynchronous
         compute_s = when(overlaps, cost.total_of(*DEVICE_CATEGORIES))
-        return Tally(cost, ep=exposed_s(self._rates, cost["ep"], compute_s))
+        return Tally(cost, ep=cost["ep"] - MOE_OVERLAP_HIDES * np.minimum(cost["ep"], compute_s))
 
     def _of_kernel(self, kernel: Kernel, quantised: bool) -> PassCosts:
         layouts, rates = self._layouts, self._rates
@@ -200,9 +206,11 @@ class LayerCosts:
         with_policy = np.where(layouts.compiled, 1, 4)
         # The built-in trainer's policy does not keep what cp and ep exchange.
         exchanges = 1 if layouts.native_code else 0
+        in_transformers = layouts.shard.transformers_code & ~layouts.compiled
+        with_hooks = np.where(in_transformers, CHECKPOINTED_OPERATORS, 1)
         repeated_shares = {
             "operators": by_recompute(
-                none=0, attention=0.3, mlp=0.4, selective=with_policy, full=1
+                none=0, attention=0.3, mlp=0.4, selective=with_policy, full=with_hooks
             ),
             "tp": by_recompute(none=0, selective=0.5, full=1),
             "cp": by_recompute(none=0, selective=exchanges, full=1),

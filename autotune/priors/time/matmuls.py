@@ -40,6 +40,7 @@ class MatmulShape(NamedTuple):
     inputs: Column
     outputs: Column
     batch: Column = 1
+    is_grouped: bool = False
 
 
 class MatmulCosts:
@@ -56,9 +57,7 @@ class MatmulCosts:
         self._is_emulated, in_fp32 = layouts.for_each_mix(formats, self._emulation)
 
         cluster = rates.cluster
-        fp32_peak = rates.fp32_flops_per_s
-        if layouts.problem.tf32 and cluster.tf32_tflops:
-            fp32_peak = cluster.tf32_tflops * 1e12
+        fp32_peak = rates.tf32_flops_per_s if layouts.problem.tf32 else rates.fp32_flops_per_s
         unquantised_peak = np.where(in_fp32, fp32_peak, rates.bf16_flops_per_s)
         self.unquantised_flops_per_s = cluster.sustained_share * unquantised_peak
         native_peak = recipes.map("precision", rates.peak_flops_per_s) * self._format.rate_share
@@ -74,7 +73,9 @@ class MatmulCosts:
         total = PassCosts()
         for matrix in fused(kernel.matrices):
             inputs, outputs = matrix.sides(kernel.tp)
-            shape = MatmulShape(self._padded_tokens(kernel), inputs, outputs, _batch_of(kernel))
+            shape = MatmulShape(self._padded_tokens(kernel), inputs, outputs)
+            if kernel.experts is not None:
+                shape = shape._replace(batch=kernel.experts, is_grouped=True)
             total += self._products_with_casts(shape, paths, quantised)
             if layouts.problem.job.adapter == "qlora":
                 total += self._unpacking(shape)
@@ -91,8 +92,10 @@ class MatmulCosts:
 
     def products(self, shape: MatmulShape, *, quantised: bool = False) -> PassCosts:
         """Return the cost of the forward product and of those for the two gradients."""
-        tokens, inputs, outputs, batch = shape
+        tokens, inputs, outputs, batch, is_grouped = shape
         peak = self._quantised_flops_per_s if quantised else self.unquantised_flops_per_s
+        if is_grouped:
+            peak = peak * self._rates.cluster.grouped_share
         product_s = partial(
             gemm_s,
             self._rates,
@@ -208,7 +211,3 @@ class MatmulCosts:
 
 def _format_of(precision: Precision, scaling: Scaling | None) -> Format:
     return format_of(precision, scaling) or NO_CAST
-
-
-def _batch_of(kernel: Matmuls) -> Column:
-    return 1 if kernel.experts is None else kernel.experts

@@ -15,6 +15,7 @@ from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Holding, Stage
 from autotune.priors.time.data_parallel import DataParallel
 from autotune.priors.time.generation import generation_work
+from autotune.priors.time.hooks import hook_operators
 from autotune.priors.time.layer import DEVICE_CATEGORIES, LayerCosts
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
@@ -23,10 +24,6 @@ from autotune.schema.recipe import fields_read_by
 from autotune.workload.stack import Layer
 
 ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
-OPERATORS_PER_UNIT = 30  # FSDP's hooks, for each layer and micro-batch
-# DeepSpeed's ZeRO-3 fetches and frees each module's weights in each pass, from Python. It is assumed.
-OPERATORS_PER_MODULE = 40
-MATRICES_PER_EXPERT = 3
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
 
@@ -149,24 +146,11 @@ def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
                 cost = costs.of_head().take(mixes)
             else:
                 cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes)
-                cost += {"operators": _hook_operators(layouts, unit.layer)}
+                cost += {"operators": hook_operators(layouts, unit.layer)}
             total += _as_reference(cost) if one_pass.is_reference else cost
         return total
 
     return [cost_of(unit) for unit in units]
-
-
-def _hook_operators(layouts: Layouts, layer: Layer) -> Column:
-    """Return the work of the sharding library's hooks on the host, for one layer's micro-batch."""
-    by_unit = when(layouts.sharding.works_in_units, OPERATORS_PER_UNIT)
-    hooks_each_module = layouts.recipes.have("sharding_backend", "deepspeed") & (layouts.zero == 3)
-    if not np.any(hooks_each_module):
-        return by_unit
-    modules = layer.tensors
-    if layer.expert_parameters:
-        loops = layouts.recipes.have("expert_kernel", "loop")
-        modules += when(loops, MATRICES_PER_EXPERT * layouts.problem.model.experts)
-    return np.where(hooks_each_module, modules * OPERATORS_PER_MODULE, by_unit)
 
 
 def _as_reference(cost: Tally) -> Tally:
