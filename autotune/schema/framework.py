@@ -17,6 +17,7 @@ OVERHEADS = (
     "launch_us",
     "network_factor",
     "exposed_share",
+    "prefetch_exposed_share",
     "activation_factor",
 )
 DEEPSPEED_SIZES = (
@@ -160,12 +161,17 @@ class Framework:
     """The factor on the time of collectives."""
     exposed_share: float = 0.5
     """The share of a step's gradient reduction that could overlap with compute, and does not."""
+    prefetch_exposed_share: float = 0.2
+    """The same for the gathers and reductions of FSDP and ZeRO, which go layer by layer."""
     activation_factor: float = 1.0
-    """The factor on the bytes of activations and logits."""
+    """A factor on the bytes of activations and logits, for your own profile. It is not fitted."""
 
     # The errors that remain, from the same script.
     time_error: float = 0.2
-    """The standard deviation of log(measured / predicted) for the step time."""
+    """The standard deviation of log(measured / predicted) for a step that only computes.
+
+    Waiting for links or for the host adds to it, as does what no published run covers.
+    """
     memory_error: float = 0.15
     """The standard deviation of log(measured / predicted) for a peak that is all activations.
 
@@ -173,14 +179,13 @@ class Framework:
     """
 
     def __post_init__(self) -> None:
-        factors = [name for name in OVERHEADS if name != "exposed_share"]
+        shares = [name for name in OVERHEADS if name.endswith("exposed_share")]
+        factors = [name for name in OVERHEADS if name not in shares]
         positive = (*factors, "time_error", "memory_error", "vocab_multiple")
         require_positive("framework", **{name: getattr(self, name) for name in positive})
-        if not 0 <= self.exposed_share <= 1:
-            raise BadInput(f"framework.exposed_share={self.exposed_share} must be from 0 to 1.")
-        for name in DEEPSPEED_SIZES:
-            if (getattr(self, name) or 0) < 0:
-                raise BadInput(f"framework.{name}={getattr(self, name)} must not be negative.")
+        for name in shares:
+            if not 0 <= getattr(self, name) <= 1:
+                raise BadInput(f"framework.{name}={getattr(self, name)} must be from 0 to 1.")
         self._check_recipe_fields()
 
     def _check_recipe_fields(self) -> None:
