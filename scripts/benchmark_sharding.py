@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from benchmark_common import new_parser, print_header, print_row
-from real_trainers import LLAMA, measured_peaks
+from real_trainers import LLAMA, deepspeed_config, measured_peaks
 
 from autotune.frameworks.transformers.configs import nf4_config, peft_config
 from autotune.inputs.config.request import load_request
@@ -50,6 +50,8 @@ SMALL = (
     "framework.deepspeed_max_reuse_distance=1000000 framework.deepspeed_sub_group=1000000 "
     "framework.deepspeed_max_live_parameters=1000000"
 )
+OFFLOAD = "recipe.offload=optimizer"
+WHOLE_LOADING = f"recipe.sharded_loading=false {LORA} job.lora_rank=2"
 BUCKET = "framework.deepspeed_reduce_bucket=3000000"
 
 
@@ -119,6 +121,9 @@ def _deepspeed_cases() -> list[Case]:
         Case(library, "ZeRO-3, default limits, long rows", f"{zero3} {LONG} {KEEP}"),
         Case(library, "ZeRO-3, LoRA", f"{zero3} {SMALL} {LORA}", "wide"),
         Case(library, "ZeRO-3, LoRA, default limits", f"{zero3} {LORA}"),
+        Case(library, "ZeRO-2, offload", f"{zero2} {OFFLOAD}", "wide"),
+        Case(library, "ZeRO-3, offload", f"{zero3} {SMALL} {OFFLOAD}", "wide"),
+        Case(library, "ZeRO-3, whole loading", f"{zero3} {SMALL} {WHOLE_LOADING}", "deep"),
         Case(library, "ZeRO-2, 4 ranks", zero2, "wide", ranks=4),
         Case(library, "ZeRO-3, 4 ranks", f"{zero3} {SMALL}", "wide", ranks=4),
     ]
@@ -147,8 +152,12 @@ def predicted(case: Case, folder: Path) -> Explanation:
     """Write the case's config.json in the folder, and return the prior's account of it."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(MODELS[case.model]))
+    return explain(load_request([f"model={folder / 'config.json'}", *settings_of(case)]))
+
+
+def settings_of(case: Case) -> list[str]:
+    """Return all of a case's settings but for its model."""
     defaults = [
-        f"model={folder / 'config.json'}",
         "cluster=cpu",
         f"cluster.devices={case.ranks}",
         "cluster.memory=4GiB",
@@ -172,7 +181,7 @@ def predicted(case: Case, folder: Path) -> Explanation:
     if case.library == "DeepSpeed":
         defaults += ["recipe.grad_dtype=fp32", "recipe.dp_overlap=false"]
     by_key = {word.partition("=")[0]: word for word in [*defaults, *case.words.split()]}
-    return explain(load_request(list(by_key.values())))
+    return list(by_key.values())
 
 
 def as_the_trainer_runs_it(problem: Problem, recipe: Recipe, folder: Path) -> dict[str, Any]:
@@ -190,7 +199,7 @@ def as_the_trainer_runs_it(problem: Problem, recipe: Recipe, folder: Path) -> di
         "ddp_find_unused_parameters": False,
     }
     if recipe.sharding_backend == "deepspeed":
-        arguments["deepspeed"] = _deepspeed_config(problem, recipe)
+        arguments["deepspeed"] = deepspeed_config(problem, recipe)
     elif recipe.zero:
         arguments |= _fsdp_arguments(recipe)
     return {
@@ -202,6 +211,8 @@ def as_the_trainer_runs_it(problem: Problem, recipe: Recipe, folder: Path) -> di
         "variables": {"FSDP_SHARDING_STRATEGY": FSDP1_STRATEGIES.get(recipe.zero, "NO_SHARD")},
         "model_keywords": {"dtype": "bfloat16" if in_bf16 and not loads_fp32 else "float32"},
         "nf4": nf4_config(problem, recipe) if job.adapter == "qlora" else None,
+        "sharded_loading": recipe.sharded_loading,
+        "offloads": recipe.steps_on_host,
         "reentrant": is_reentrant,
         "kbit_upcast": problem.kbit_upcast,
         "lora": peft_config(problem) if job.adapter != "none" else None,
@@ -223,27 +234,6 @@ def _fsdp_arguments(recipe: Recipe) -> dict[str, Any]:
         "fsdp": True,
         "fsdp_config": config,
         "accelerator_config": {"gradient_accumulation_kwargs": accumulation},
-    }
-
-
-def _deepspeed_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
-    framework = problem.framework
-    batch = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
-    return {
-        **dict.fromkeys(batch, "auto"),
-        "gradient_clipping": "auto",
-        "bf16": {"enabled": "auto"},
-        "data_types": {"grad_accum_dtype": recipe.grad_dtype},
-        "zero_optimization": {
-            "stage": recipe.zero,
-            "overlap_comm": recipe.dp_overlap,
-            "reduce_bucket_size": framework.deepspeed_reduce_bucket or "auto",
-            "stage3_prefetch_bucket_size": framework.deepspeed_prefetch_bucket or "auto",
-            "stage3_param_persistence_threshold": "auto",
-            "stage3_max_live_parameters": framework.deepspeed_max_live_parameters,
-            "stage3_max_reuse_distance": framework.deepspeed_max_reuse_distance,
-            "sub_group_size": framework.deepspeed_sub_group,
-        },
     }
 
 

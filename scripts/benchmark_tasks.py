@@ -17,13 +17,14 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from benchmark_common import new_parser, print_header, print_row
-from real_trainers import LLAMA, measured_peaks
+from real_trainers import LLAMA, deepspeed_config, measured_peaks
 
 from autotune.inputs.config.request import load_request
 from autotune.planning.explain import Explanation, explain
 from autotune.schema.units import MIB
 
 MAX_ERROR = 0.15
+LAYER_PARAMETERS = 754_176
 
 DEEP = LLAMA | {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 256}
 DEEP |= {"num_attention_heads": 4, "vocab_size": 256}
@@ -104,7 +105,11 @@ def predicted(case: Case, folder: Path) -> Explanation:
         "recipe.fused_loss=true",
     ]
     if case.library:
-        words.append(f"framework.rl_sharding={case.library}")
+        words += [f"recipe.sharding_backend={case.library}", "recipe.sync_each_batch=true"]
+    if case.library == "deepspeed":
+        # By default DeepSpeed keeps a billion parameters gathered, which here would be all of them.
+        limits = ("max_reuse_distance", "max_live_parameters")
+        words += [f"framework.deepspeed_{limit}={LAYER_PARAMETERS}" for limit in limits]
     if "precision" not in case.words:
         words.append("recipe.precision=fp32")
     return explain(load_request([*words, *case.words.split()]))
@@ -121,25 +126,10 @@ def as_trl_runs_it(case: Case, explanation: Explanation, folder: Path) -> dict[s
         "model_init_kwargs": {"dtype": "float32" if recipe.master_weights else "bfloat16"},
     }
     if case.library == "deepspeed":
-        sizes = (
-            "reduce_bucket_size",
-            "stage3_prefetch_bucket_size",
-            "stage3_param_persistence_threshold",
-        )
-        batch = (
-            "train_micro_batch_size_per_gpu",
-            "gradient_accumulation_steps",
-            "train_batch_size",
-        )
-        zero = {"stage": recipe.zero, **dict.fromkeys(sizes, "auto")}
-        # By default DeepSpeed keeps a billion parameters gathered, which here would be all of them.
-        layer = problem.workload.stack.layers[0].parameters
-        zero |= {"stage3_max_reuse_distance": layer, "stage3_max_live_parameters": layer}
-        arguments["deepspeed"] = {"zero_optimization": zero, **dict.fromkeys(batch, "auto")}
+        arguments["deepspeed"] = deepspeed_config(problem, recipe)
     elif case.library:
         arguments["fsdp"] = True
         arguments["fsdp_config"] = {"version": 2, "reshard_after_forward": recipe.zero == 3}
-        # The prior takes gradients to be reduced after every micro-batch.
         arguments["accelerator_config"] = {
             "gradient_accumulation_kwargs": {"sync_each_batch": True}
         }

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
 from autotune.tuning.runners.command.process import free_port
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +38,30 @@ LLAMA = {
 }
 # Accelerate shards with these only on a GPU, unless it is patched.
 SHARDING_LIBRARIES = ("fsdp1", "fsdp2", "deepspeed")
+
+
+def deepspeed_config(problem: Problem, recipe: Recipe) -> dict[str, Any]:
+    """Return the config with which the Trainer runs this recipe under DeepSpeed on a CPU."""
+    framework = problem.framework
+    batch = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
+    return {
+        **dict.fromkeys(batch, "auto"),
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "data_types": {"grad_accum_dtype": recipe.grad_dtype},
+        "zero_force_ds_cpu_optimizer": False,  # It would be compiled.
+        "zero_optimization": {
+            "offload_optimizer": {"device": "cpu" if recipe.steps_on_host else "none"},
+            "stage": recipe.zero,
+            "overlap_comm": recipe.dp_overlap,
+            "reduce_bucket_size": framework.deepspeed_reduce_bucket or "auto",
+            "stage3_prefetch_bucket_size": framework.deepspeed_prefetch_bucket or "auto",
+            "stage3_param_persistence_threshold": "auto",
+            "stage3_max_live_parameters": framework.deepspeed_max_live_parameters,
+            "stage3_max_reuse_distance": framework.deepspeed_max_reuse_distance,
+            "sub_group_size": framework.deepspeed_sub_group,
+        },
+    }
 
 
 def measured_peaks(

@@ -18,6 +18,13 @@ OFTEN_UNSTATED: dict[str, tuple[Choice, ...]] = {
 }
 # Stating the one settles the other.
 SETTLED_BY = {"fused_loss": "loss_kernel", "recompute": "recompute_modules"}
+# No column gives the release. This is how the Trainer of Transformers 4 differs from its profile.
+TRANSFORMERS_4: dict[str, Any] = {
+    "fused_optimizer": False,
+    "reentrant_recompute": True,
+    "sharding": "fsdp1",
+    "rl_sharding": "fsdp1",
+}
 # The odds of each other value against the framework's default. They are assumed.
 ODDS_AGAINST_DEFAULT = 0.15
 # People seldom keep a setting that runs out of memory if another fits. This share is assumed too.
@@ -32,14 +39,35 @@ class PossibleRun(NamedTuple):
 
 
 def possible_runs(row: RunRow) -> list[PossibleRun]:
-    """Return the row as it was read, and then with each unstated setting changed in turn."""
-    others = [*_with_other_recipes(row), *_with_other_jobs(row)]
+    """Return the row as it most likely ran, and then with each unstated setting changed in turn."""
+    row, *releases = _in_each_release(row)
+    others = [*releases, *_with_other_recipes(row), *_with_other_jobs(row), *_on_larger_hosts(row)]
     return [PossibleRun(row, 1.0), *(PossibleRun(other, ODDS_AGAINST_DEFAULT) for other in others)]
 
 
 def weight_of(run: PossibleRun, fit_probability: float) -> float:
     """Return a possible run's weight among its row's. It reads none of the row's results."""
     return run.odds * (fit_probability + KEPT_THOUGH_UNFIT * (1 - fit_probability))
+
+
+def _in_each_release(row: RunRow) -> list[RunRow]:
+    """Return the run in each release of its framework, with the likeliest first."""
+    problem = row.problem
+    if problem.framework.model_code != "transformers":
+        return [row]
+    framework = replace(problem.framework, **TRANSFORMERS_4)
+    earlier = replace(row, problem=replace(problem, framework=framework))
+    # Transformers 5 deprecates FSDP1.
+    return [earlier, row] if row.recipe.sharding_backend == "fsdp1" else [row, earlier]
+
+
+def _on_larger_hosts(row: RunRow) -> list[RunRow]:
+    """Return a run that offloads as if its host had room. A GPU's name does not say how much."""
+    problem = row.problem
+    if row.recipe.offload == "none" or "host_memory_gib" in row.stated:
+        return []
+    cluster = replace(problem.cluster, host_memory_bytes=None, host_tiers=())
+    return [replace(row, problem=replace(problem, cluster=cluster))]
 
 
 def _with_other_recipes(row: RunRow) -> list[RunRow]:

@@ -28,6 +28,9 @@ usual:
   grad_dtype: bf16
 stage_split: even
 vocab_multiple: 128
+sharding: deepspeed
+deepspeed_reduce_bucket: 500000000  # only the Hugging Face Trainer has "auto"
+deepspeed_prefetch_bucket: 50000000
 layer_library: megatron
 fused_elementwise: true
 in_place_loss: true

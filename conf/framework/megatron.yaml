@@ -3,6 +3,7 @@ name: megatron
 version: Megatron-Core 0.21
 target: megatron
 aliases: [megatron-lm, megatron-core]
+sharding: flat_buffers
 choices:
   pp_schedule: [1f1b, interleaved]
   offload: [none, activations, optimizer, activations+optimizer]

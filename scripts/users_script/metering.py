@@ -5,7 +5,7 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,11 @@ class Meter(LiveTensorBytes):
     def restart(self) -> None:
         gc.collect()
         self.peak_bytes = self._live_bytes
+
+    def leave_out(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Stop counting these lasting tensors, which beside a GPU would be on the host."""
+        storages = {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}
+        self._live_bytes -= sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
 
 class RestartAfterFirstStep(TrainerCallback):

@@ -26,6 +26,7 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 
 class Reentrant(torch.nn.Module):
@@ -48,6 +49,30 @@ class CheckpointFromOutside(TrainerCallback):
             layers[index] = Reentrant(layer)
 
 
+class LeaveOutOffloaded(TrainerCallback):
+    """After the first step, this takes the state that DeepSpeed has offloaded off the meter."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def on_step_end(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        if state.global_step == 1:
+            self._meter.leave_out(offloaded_tensors(optimizer.optimizer))
+
+
+def offloaded_tensors(zero: Any) -> list[torch.Tensor]:
+    """Return what a ZeRO optimizer keeps on the host under `offload_optimizer`."""
+    if hasattr(zero, "fp32_partitioned_groups_flat"):  # ZeRO-3
+        masters, others = zero.fp32_partitioned_groups_flat, [zero.grad_partitions_flat_buffer]
+    else:
+        masters = zero.single_partition_of_fp32_groups
+        others = [zero.temp_grad_buffer_for_cpu_offload]
+        others += zero.param_buffer_of_bit16_for_cpu_offload_groups
+        others += [buffer for buffer in zero.accumulated_grads_in_cpu if buffer is not None]
+    moments = [moment for state in zero.optimizer.state.values() for moment in state.values()]
+    return [*masters, *(master.grad for master in masters), *moments, *others]
+
+
 def model_of(case: Case) -> Any:
     keywords = dict(case["model_keywords"])
     if case["nf4"]:
@@ -64,20 +89,26 @@ def model_of(case: Case) -> Any:
 
 def trainer_of(case: Case) -> Trainer:
     os.environ.update(case["variables"])
-    # The arguments come first, so that ZeRO-3 shards the model as it is built.
+    # ZeRO-3 shards a model as it is built, but only if the arguments exist by then.
+    unset_hf_deepspeed_config()
+    whole_model = None if case["sharded_loading"] else model_of(case)
     arguments = TrainingArguments(f"{case['folder']}/out", **QUIET_ARGUMENTS, **case["arguments"])
+    model = whole_model or model_of(case)
     ids = torch.arange(case["seq_len"]) % 100 + 3
     rows = [{"input_ids": ids, "labels": ids}] * (STEPS * case["global_batch"])
     callbacks = [CheckpointFromOutside()] if case["reentrant"] else []
-    return Trainer(model=model_of(case), args=arguments, train_dataset=rows, callbacks=callbacks)
+    return Trainer(model=model, args=arguments, train_dataset=rows, callbacks=callbacks)
 
 
 def peak_bytes(case: Case) -> int:
-    """Return the most that live tensors take in the second step."""
+    """Return the most that live tensors take in the second step, or since a whole model loaded."""
     meter = Meter()
     with meter.watching():
         trainer = trainer_of(case)
-        trainer.add_callback(RestartAfterFirstStep(meter))
+        if case["offloads"]:
+            trainer.add_callback(LeaveOutOffloaded(meter))
+        if case["sharded_loading"]:
+            trainer.add_callback(RestartAfterFirstStep(meter))
         trainer.train()
     return meter.peak_bytes
 

@@ -117,7 +117,7 @@ class MicroBatchPhases:
         return Tally(
             gradients=buffers.earlier + when(stage.last, head_gradient),
             activations=held.on_device + held.in_first_backward,
-            gathered=self._gathered.in_layers(2),
+            gathered=self._gathered.in_layers(2) - self._freed_by_backward(),
             buffers=self._layer_buffers - self._gradients_in_freed_memory(),
         )
 
@@ -210,6 +210,17 @@ class MicroBatchPhases:
         freed_layers = np.where(layouts.offloads("activations"), 1, 2)
         freed = held.in_first_backward + freed_layers * held.one_layer
         return when(layouts.sharding.copies_trained_weights, np.minimum(self._buffers.layer, freed))
+
+    def _freed_by_backward(self) -> Column:
+        """Return what FSDP2 has freed of a whole copy, by the time that it reduces a first layer.
+
+        In a step's last micro-batch, each unit is freed once its backward is over.
+        """
+        stage, sharding = self._stage, self._layouts.sharding
+        if not (self._is_last and sharding.allocates_gradients_late) or self._layouts.frozen:
+            return 0.0
+        units = when(stage.last & ~stage.tied, self._gathered.head) + stage.largest_layer_bytes
+        return when(sharding.stores_shards & ~sharding.gathers_each_pass, units)
 
     def _shards_still_to_come(self) -> Column:
         """Return the gradients' shards that the two gathered layers do not have yet."""

@@ -23,7 +23,8 @@ class DeepSpeedPhases(LibraryPhases):
     def all(self) -> list[Tally]:
         if not self._is_last:
             return super().all()
-        return [*super().all(), self.all_reduce_after_backward(), self.optimizer_step()]
+        after_backward = [self.all_reduce_after_backward(), self.widening_of_gradients()]
+        return [*super().all(), *after_backward, self.optimizer_step()]
 
     def all_reduce_after_backward(self) -> Tally:
         """Return what is held while ZeRO-1 sums its whole gradients, and copies out its part."""
@@ -36,31 +37,45 @@ class DeepSpeedPhases(LibraryPhases):
         )
         return Tally(gradients=self._all_gradients, buffers=buffers).when(layouts.zero == 1)
 
+    def widening_of_gradients(self) -> Tally:
+        """Return what is held while the step takes the gradients' norm, joins and widens them."""
+        layouts = self._layouts
+        widened = when(layouts.grad_bytes < FP32_BYTES, FP32_BYTES)
+        joined = when(~self._steps_in_place, (layouts.grad_bytes + widened) * self._stepped_at_once)
+        copies = np.maximum(joined, self._norm_bytes(self._largest_trained))
+        return Tally(gradients=self._stored_at_step, buffers=copies).when(self._steps_on_device)
+
     def optimizer_step(self) -> Tally:
-        """Return what is held while the gradients' norm is taken, and the optimizer steps."""
+        """Return what is held while the optimizer steps a partition, or a sub-group of one."""
         layouts, state = self._layouts, self._state
+        # ZeRO-1 and ZeRO-2 free the gradients that they have widened.
+        stored = when((layouts.zero == 3) | self._steps_in_place, self._stored_at_step)
+        widened = when(~self._steps_in_place, FP32_BYTES * self._stepped_at_once)
+        share = self._stepped_at_once / self._stage.trained.sharded(layouts)
+        scratch = share * state.step_scratch + state.matrix_scratch
+        return Tally(gradients=stored + widened, buffers=scratch).when(self._steps_on_device)
+
+    @cached_property
+    def _stepped_at_once(self) -> Column:
+        """The weights that are stepped together: a rank's partition, or ZeRO-3's sub-group."""
+        layouts = self._layouts
         partition = self._stage.trained.sharded(layouts)
-        is_stage_3 = layouts.zero == 3
-        # A sub-group ends with the tensor that fills it.
+        # A sub-group ends only with the tensor that fills it.
         largest = self._largest_trained / layouts.shards
         sub_group = np.maximum(layouts.problem.framework.deepspeed_sub_group, largest)
-        stepped = np.where(is_stage_3, np.minimum(partition, sub_group), partition)
-        scratch = state.step_scratch * stepped / partition + state.matrix_scratch
+        return np.where(layouts.zero == 3, np.minimum(partition, sub_group), partition)
 
-        # The stored gradients are joined into one tensor, which is then widened.
-        is_16_bit = layouts.grad_bytes < FP32_BYTES
-        widened = FP32_BYTES * stepped
-        joined = layouts.grad_bytes * stepped + when(is_16_bit, widened)
-        in_place = ~is_stage_3 & ~is_16_bit & (layouts.compute_bytes < FP32_BYTES)
-        stored = np.where(layouts.zero == 1, layouts.grad_bytes * partition, state.gradients)
-        stored = np.where(self._has_bf16_optimizer, self._all_gradients, stored)
-        norm = FP64_BYTES * np.where(
-            is_stage_3, largest, np.minimum(partition, self._largest_trained)
-        )
-        before = stored + np.maximum(when(~in_place, joined), norm)
-        # ZeRO-1 and ZeRO-2 have freed their own copy by the time that the optimizer runs.
-        during = when(is_stage_3 | in_place, stored) + when(~in_place, widened) + scratch
-        return Tally(gradients=when(self._steps_on_device, np.maximum(before, during)))
+    @cached_property
+    def _steps_in_place(self) -> Column:
+        """Whether the gradients were added up in the flat fp32 buffer that the optimizer reads."""
+        layouts = self._layouts
+        return (layouts.zero < 3) & (layouts.grad_bytes > layouts.compute_bytes)
+
+    @cached_property
+    def _stored_at_step(self) -> Column:
+        """The gradients as the step begins. ZeRO-1 has freed those outside its partition."""
+        has_only_partition = (self._layouts.zero == 1) & ~self._has_bf16_optimizer
+        return np.where(has_only_partition, self._partition, self._all_gradients)
 
     @cached_property
     def _steps_on_device(self) -> Column:
@@ -172,10 +187,28 @@ class DeepSpeedPhases(LibraryPhases):
         return self._in_loss()
 
     def _in_head_reduction(self) -> Tally:
-        head = self._gradient_of(self._stage.head)
-        scattering = self._if_gathered(self._gloo_copy_of(head))
         still_live = np.maximum(0, self._live - self._head)
-        return self._in_backward + Tally(gathered=still_live, buffers=head + scattering)
+        reducing = self._reduction_of(self._stage.head)
+        return self._in_backward + Tally(gathered=still_live, buffers=reducing)
+
+    def _reduction_of(self, elements: Column) -> Column:
+        """Return what the gradient of a matrix at either end takes until it has been stored."""
+        gradient = self._gradient_of(elements)
+        scattering = self._if_gathered(self._gloo_copy_of(gradient))
+        # Its norm is taken before it leaves for the host.
+        norm = when(~self._steps_on_device, self._norm_bytes(elements))
+        return gradient + np.maximum(scattering, norm)
+
+    def _norm_bytes(self, elements: Column) -> Column:
+        """Return the size of the fp64 copy in which a rank takes the norm of its part of a matrix.
+
+        ZeRO-3 splits each tensor. The others split all the tensors laid end to end.
+        """
+        layouts = self._layouts
+        if layouts.frozen:
+            return 0.0
+        end_to_end = np.minimum(elements, self._stage.trained.sharded(layouts))
+        return FP64_BYTES * np.where(layouts.zero == 3, elements / layouts.shards, end_to_end)
 
     @cached_property
     def _waiting(self) -> Column:
@@ -207,6 +240,5 @@ class DeepSpeedPhases(LibraryPhases):
         gradient = self._gradient_of(self._stage.embedding)
         # A tied matrix has a gradient from each end, and then their sum.
         building = np.where(self._stage.tied, 3 * gradient, gradient)
-        reducing = gradient + self._if_gathered(self._gloo_copy_of(gradient))
-        buffers = np.maximum(building, reducing)
+        buffers = np.maximum(building, self._reduction_of(self._stage.embedding))
         return [self._at_the_end + Tally(gathered=self._embedding, buffers=buffers)]
