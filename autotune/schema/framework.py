@@ -17,7 +17,6 @@ OVERHEADS = (
     "launch_us",
     "network_factor",
     "exposed_share",
-    "prefetch_exposed_share",
     "activation_factor",
 )
 DEEPSPEED_SIZES = (
@@ -161,8 +160,6 @@ class Framework:
     """The factor on the time of collectives."""
     exposed_share: float = 0.5
     """The share of a step's gradient reduction that could overlap with compute, and does not."""
-    prefetch_exposed_share: float = 0.2
-    """The same for the gathers and reductions of FSDP and ZeRO, which go layer by layer."""
     activation_factor: float = 1.0
     """A factor on the bytes of activations and logits, for your own profile. It is not fitted."""
 
@@ -179,13 +176,14 @@ class Framework:
     """
 
     def __post_init__(self) -> None:
-        shares = [name for name in OVERHEADS if name.endswith("exposed_share")]
-        factors = [name for name in OVERHEADS if name not in shares]
+        factors = [name for name in OVERHEADS if name != "exposed_share"]
         positive = (*factors, "time_error", "memory_error", "vocab_multiple")
         require_positive("framework", **{name: getattr(self, name) for name in positive})
-        for name in shares:
-            if not 0 <= getattr(self, name) <= 1:
-                raise BadInput(f"framework.{name}={getattr(self, name)} must be from 0 to 1.")
+        if not 0 <= self.exposed_share <= 1:
+            raise BadInput(f"framework.exposed_share={self.exposed_share} must be from 0 to 1.")
+        for name in DEEPSPEED_SIZES:
+            if (getattr(self, name) or 0) < 0:
+                raise BadInput(f"framework.{name}={getattr(self, name)} must not be negative.")
         self._check_recipe_fields()
 
     def _check_recipe_fields(self) -> None:

@@ -24,7 +24,6 @@ PROFILE_STARTS = {
     "launch_us": 25.0,
     "network_factor": 1.0,
     "exposed_share": 0.5,
-    "prefetch_exposed_share": 0.2,
 }
 # Transformers' operators are torch's own. One costs the host 4 to 6 us (benchmark_host.py), and
 # launching its kernel is assumed to add as much.
@@ -58,7 +57,6 @@ SPREADS: dict[str, dict[tuple[str, ...], float]] = {
         ("launch_us",): 0.4,
         ("network_factor",): 0.2,
         ("exposed_share",): 1.0,
-        ("prefetch_exposed_share",): 1.0,
     },
     "generation": {
         SUSTAINED: 0.08,
@@ -114,7 +112,7 @@ def coefficients_of(groups: Iterable[Group]) -> list[Coefficient]:
 
 def quantity(name: str, start: Column, offset: Column) -> Column:
     """Return a quantity, given the sum of the coefficients that apply to it. No share passes 1."""
-    if name.endswith("exposed_share"):
+    if name == "exposed_share":
         return expit(logit(start) + offset)
     figure = start * np.exp(offset)
     if name in SUSTAINED:

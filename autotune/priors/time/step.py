@@ -8,8 +8,8 @@ from autotune.priors.columns import Column, Tally, when
 from autotune.priors.time.work import StepWork
 from autotune.schema.framework import Framework
 
-# The share of offloaded traffic that is sent a layer ahead and still delays the compute beside it.
-OFFLOAD_EXPOSED_SHARE = 0.2
+# The share of traffic that is sent a layer ahead and still delays the compute beside it.
+PREFETCH_EXPOSED_SHARE = 0.2
 # Kernels differ in length, so the host holds some back even when it keeps up on average.
 HOST_SHARPNESS = 3
 TIME_CATEGORIES = (
@@ -75,7 +75,7 @@ def exposed_dp_s(
     work: StepWork, overheads: Framework, traffic_s: Column, micro_batch_s: Column
 ) -> Column:
     """Return how long a step waits for its data-parallel traffic, and for its slowest rank."""
-    share = np.where(work.prefetches, overheads.prefetch_exposed_share, overheads.exposed_share)
+    share = np.where(work.prefetches, PREFETCH_EXPOSED_SHARE, overheads.exposed_share)
     compute_s = work.dp_window * micro_batch_s
     straggling_s = work.straggling * work.micro_batches * micro_batch_s
     return _exposed_s(traffic_s * overheads.network_factor, compute_s, share) + straggling_s
@@ -122,6 +122,6 @@ def _device_seconds(cost: Tally, overheads: Framework) -> Tally:
 
 
 def _exposed_s(
-    traffic_s: Column, compute_s: Column, exposed_share: Column = OFFLOAD_EXPOSED_SHARE
+    traffic_s: Column, compute_s: Column, exposed_share: Column = PREFETCH_EXPOSED_SHARE
 ) -> Column:
     return traffic_s - (1 - exposed_share) * np.minimum(traffic_s, compute_s)
