@@ -208,6 +208,8 @@ class Layouts:
             math_attention=recipes.have("attention_kernel", "math"),
             recomputes_attention=recipes.have("recompute", "attention"),
             gathers_tokens=recipes.have("moe_dispatcher", "allgather"),
+            fused_dispatch=recipes.have("moe_dispatcher", "deepep", "hybridep", "flex")
+            & (self.ep > 1),
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",

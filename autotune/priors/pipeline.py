@@ -28,7 +28,6 @@ class PipelineLayout:
     vpp: int
     pp_schedule: Schedule
     bf16_last_layers: int
-    moe_overlap: bool = False
 
     def chunks(self, stage: int) -> tuple[range, ...]:
         """Return the numbers of the layers in each of a stage's chunks."""
@@ -54,14 +53,10 @@ class PipelineLayout:
         if self.pp_schedule == "gpipe" and self.pp > 1:  # it runs all the forward passes first
             return [InFlight(np.inf, np.inf)] * self.pp
         sizes = ([len(chunk) for chunk in self.chunks(stage)] for stage in range(self.pp))
-        in_flight = [
+        return [
             self.runtime.in_flight(self.pp_schedule, self.pp, stage, its_sizes)
             for stage, its_sizes in enumerate(sizes)
         ]
-        if not (self.moe_overlap and self.pp > 1):
-            return in_flight
-        # One more chunk warms up, so that no forward pass waits for the backward pass beside it.
-        return [InFlight(*(count + 1 / self.vpp for count in counts)) for counts in in_flight]
 
     @cached_property
     def table(self) -> np.ndarray:
@@ -138,7 +133,7 @@ def _pipelines(layouts: Layouts) -> tuple[list[PipelineLayout], Column]:
     stack, seq_len = problem.workload.stack, problem.job.seq_len
     split: StageSplit = "flops" if layouts.native_code else problem.framework.stage_split
     shared = stack, split, seq_len, layouts.pipeline_runtime
-    fields = ("pp", "vpp", "pp_schedule", "bf16_last_layers", "moe_overlap")
+    fields = ("pp", "vpp", "pp_schedule", "bf16_last_layers")
     rows, mixes = recipes.distinct(fields)
     return [_cached_pipeline(*shared, **recipes.row(row, fields)) for row in rows], mixes
 

@@ -54,6 +54,8 @@ class Shard:
     recomputes_attention: Figure = False
     gathers_tokens: Figure = False
     """Every rank of an expert group gets every token, as with Megatron's allgather dispatcher."""
+    fused_dispatch: Figure = False
+    """One kernel sends tokens to their experts, and another sums their results, as in DeepEP."""
     rounds_tokens: Figure = False
     """Each expert gets whole tiles of tokens."""
 

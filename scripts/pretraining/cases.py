@@ -29,6 +29,7 @@ SHORT_LLAMA = "model=llama3-8b model.layers=6 model.vocab=32768 job.seq_len=512"
 LLAMA_WITH_LOGITS = "model=llama3-8b model.layers=2 job.seq_len=8192"
 DEEP_LLAMA = "model=llama3-8b model.layers=8 model.vocab=8192 job.seq_len=8192"
 QWEN_MOE = "model=qwen3-30b-a3b model.layers=3 model.experts=16 model.vocab=8192 job.seq_len=8192"
+DEEP_QWEN_MOE = f"{QWEN_MOE} model.layers=8"
 DEEPSEEK = (
     "model=deepseek-v3 model.layers=3 model.dense_layers=1 model.hidden=2048 model.heads=32 "
     "model.kv_heads=32 model.ffn_hidden=8192 model.experts=16 model.expert_groups=1 "
@@ -122,6 +123,8 @@ CASES = (
     _megatron("experts, allgather", QWEN_MOE, ep=8, moe_dispatcher="allgather"),
     _megatron("expert_tp 1 under tp 4", QWEN_MOE, micro_batch=2, tp=4, ep=2, expert_tp=1),
     _megatron("expert_tp 2", QWEN_MOE, micro_batch=2, tp=2, ep=4, expert_tp=2),
+    _megatron("moe_overlap", DEEP_QWEN_MOE, ep=8, moe_overlap=True),
+    _megatron("moe_overlap, interleaved", DEEP_QWEN_MOE, 0, 4, pp=2, vpp=2, ep=4, moe_overlap=True),
     _megatron("recompute moe", QWEN_MOE, ep=8, recompute_modules="moe"),
     _megatron("MLA and shared experts", DEEPSEEK, ep=8),
     _megatron("recompute mla_up_proj", DEEPSEEK, ep=8, recompute_modules="mla_up_proj"),
@@ -135,6 +138,9 @@ CASES = (
     _torchtitan("full recompute", LLAMA, micro_batch=2, recompute="full"),
     _torchtitan("whole loss", LLAMA_WITH_LOGITS, fused_loss=False),
     _torchtitan("chunked loss", LLAMA_WITH_LOGITS, micro_batch=2, fused_loss=True),
+    _torchtitan("experts", QWEN_MOE, ep=8, recompute="none"),
+    _torchtitan("experts, selective recompute", QWEN_MOE, ep=8),
+    _torchtitan("unspread experts, selective recompute", QWEN_MOE),
     _torchtitan("tp and sp", LLAMA, micro_batch=4, tp=4, recompute="none"),
     _torchtitan("tp and logits", LLAMA_WITH_LOGITS, micro_batch=4, tp=4, recompute="full"),
 )

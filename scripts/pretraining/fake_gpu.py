@@ -104,6 +104,8 @@ def install(guard: ctypes.CDLL) -> None:
     dist.init_process_group = start_process_group
     gather_objects = dist.all_gather_object
     dist.all_gather_object = lambda gathered, own, group=None: gather_objects(gathered, own)
+    trace_only = torch.compile
+    torch.compile = lambda *args, backend=None, **kwargs: trace_only(*args, **kwargs)
     # Without a CUDA kernel, torch would break this into operators with temporaries of their own.
     driver.state.kernels.impl("silu_backward", driver.nothing, "CUDA")
     torch.autograd.set_multithreading_enabled(False)

@@ -71,14 +71,17 @@ def _no_data_loaders(*_: Any, **__: Any) -> tuple[None, None, None]:
     return None, None, None
 
 
-def _forward_step(_: None, model: nn.Module) -> tuple[Tensor, Callable[..., Any]]:
+def _forward_step(
+    _: None, model: nn.Module, return_schedule_plan: bool = False
+) -> tuple[Any, Callable[..., Any]]:
     """Run one micro-batch of made-up tokens, as the function of that name in pretrain_gpt.py."""
     args = megatron.get_args()
     shape = args.micro_batch_size, args.seq_length
     tokens, positions, labels = (
         torch.zeros(shape, dtype=torch.long, device="cuda") for _ in range(3)
     )
-    return model(tokens, positions, None, labels=labels), _summed_loss
+    run = model.build_schedule_plan if return_schedule_plan else model
+    return run(tokens, positions, None, labels=labels), _summed_loss
 
 
 def _summed_loss(losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:

@@ -88,8 +88,7 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
 
     outputs = [width for block in layer.blocks for width in block.matmul_outputs(shard)]
     layer_input = layer.input_bytes(shard, hidden)
-    # Torch's per-operator policy keeps attention's output and every other matmul's.
-    kept_outputs = saved.total_of("attention_output") + sum(outputs[::2]) * shard.compute_bytes
+    kept_outputs = saved.total_of("attention_output") + _kept_by_policy(layer, shard)
     has_policy = layouts.recipes.have("recompute_modules", None)
     kept = layouts.by_recompute(
         none=whole,
@@ -111,6 +110,13 @@ def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
         gradients=tokens * layer.gradient_bytes(shard),
         output_gradients=tokens * (sum(outputs) + saved.total_of("normed")) * shard.compute_bytes,
     )
+
+
+def _kept_by_policy(layer: Layer, shard: Shard) -> Column:
+    """Return what torch's per-operator policy keeps of a token, beside attention's output."""
+    outputs = [width for block in layer.blocks for width in block.selectable_outputs(shard)]
+    exchanged = sum(block.exchanged_width(shard) for block in layer.blocks)
+    return (sum(outputs[::2]) + exchanged) * shard.compute_bytes
 
 
 def _in_backward_by_block(
@@ -262,7 +268,20 @@ class StageActivations:
     @cached_property
     def in_flight(self) -> Column:
         """What all the micro-batches in flight keep, on the device and off it."""
-        return self.one_micro_batch * self.stage.in_flight
+        return self.one_micro_batch * self.stage.in_flight + self._overlapped
+
+    @cached_property
+    def _overlapped(self) -> Column:
+        """What `moe_overlap` adds.
+
+        One more micro-batch is in flight. But its forward pass fills a layer only as the backward
+        pass beside it empties one, so it is never more than a layer ahead.
+        """
+        layouts = self.stage.layouts
+        overlaps = layouts.recipes.have("moe_overlap", True)
+        if not np.any(overlaps):
+            return 0.0
+        return when(overlaps & (layouts.ep > 1) & (layouts.micro_batches > 1), self.one_layer)
 
     @cached_property
     def _offloaded(self) -> Column:

@@ -100,6 +100,14 @@ class Block(ABC):
         """Return the width of each matmul's result, in the order in which they run."""
         return [matrix.sides(shard.tp)[1] for matrix in self.matrices.values()]
 
+    def selectable_outputs(self, shard: Shard) -> list[Figure]:
+        """Return those of `matmul_outputs` of which selective recompute keeps every other one."""
+        return self.matmul_outputs(shard)
+
+    def exchanged_width(self, shard: Shard) -> Figure:
+        """Return the elements of a token that selective recompute keeps to spare an all-to-all."""
+        return 0
+
     def gradient_bytes(self, shard: Shard) -> Figure:
         """Return the most that backward holds of a token's activation gradients in this block."""
         return 0

@@ -107,18 +107,24 @@ class Experts(Block):
                 Saved("copies as they arrive", served * self.expert.hidden, when=trains),
                 Saved("copies as they return to be weighed", sent * self.expert.hidden),
             ]
-        # Fused routing weighs a copy before the last matmul, and so need not keep it afterwards.
         copies = served * self.expert.hidden
         routed = [
             Saved("the router's scores", 4 * self.count / shard.sequence_shards),
             Saved("copies as they arrive", copies, role="matmul_input"),
-            Saved("copies as they return to be weighed", where(shard.fused_elementwise, 0, copies)),
+            Saved("copies as they return to be weighed", copies, self._weighed_bytes(shard)),
         ]
         return [
             *saved,
             *(tensor._replace(dropped_by=("moe",)) for tensor in routed),
             Saved("input", shard.input_width(self.hidden), dropped_by=("layernorm",)),
         ]
+
+    def _weighed_bytes(self, shard: Shard) -> Figure:
+        """Return what is saved of one element of an expert's result, to be weighed by its score."""
+        # Fused routing weighs a copy before the last matmul, and so need not keep it afterwards.
+        is_weighed_early = shard.fused_dispatch | where(shard.compiled, 0, shard.fused_elementwise)
+        stays_narrow = shard.compiled | shard.transformers_code
+        return where(is_weighed_early, 0, where(stays_narrow, shard.compute_bytes, FP32_BYTES))
 
     def _saved_by_shared_expert(self, shard: Shard) -> list[Saved]:
         if self.shared is None:
@@ -145,6 +151,19 @@ class Experts(Block):
         shared = self.shared.matmul_outputs(shard) if self.shared else []
         return [seen * self.count, *outputs, *shared]
 
+    def selectable_outputs(self, shard: Shard) -> list[Figure]:
+        if shard.native_code:
+            return self.matmul_outputs(shard)
+        # torchtitan's policy never keeps the result of a grouped matmul.
+        shared = self.shared.matmul_outputs(shard) if self.shared else []
+        return [self.routing(shard).seen * self.count, *shared]
+
+    def exchanged_width(self, shard: Shard) -> Figure:
+        if shard.native_code:
+            return 0
+        _, sent, served = self.routing(shard)
+        return where(shard.ep > 1, (sent + served) * self.expert.hidden, 0)
+
     def gradient_bytes(self, shard: Shard) -> Figure:
         if shard.native_code:
             narrow = self.expert.hidden
@@ -153,7 +172,10 @@ class Experts(Block):
         in_experts = self.per_token * self.expert.gradient_bytes(shard)
         if shard.transformers_code:
             return in_experts
-        return larger(in_experts, self._in_transit(shard) * shard.compute_bytes)
+        # The backward of the weighing holds the gradients of its result and of its two factors.
+        weighing = 3 * self.routing(shard).sent * self.expert.hidden * self._weighed_bytes(shard)
+        in_transit = self._in_transit(shard) * shard.compute_bytes
+        return larger(in_experts, larger(in_transit, weighing))
 
     def _in_transit(self, shard: Shard) -> Figure:
         """Return the elements that the dispatcher holds for each token, as the experts end."""
