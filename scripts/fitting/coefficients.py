@@ -63,7 +63,6 @@ SPREADS: dict[str, dict[tuple[str, ...], float]] = {
         ("sustained_low_precision_share",): 0.12,
         ("flash2_share",): 0.15,
     },
-    "device": {SUSTAINED: 0.06},
     "profile": {
         ("kernel_factor",): 0.07,
         ("traffic_factor",): 0.25,
@@ -84,7 +83,7 @@ SPREADS: dict[str, dict[tuple[str, ...], float]] = {
 
 
 class Group(NamedTuple):
-    """The runs of one table, profile, device or generation of devices, or all the runs."""
+    """The runs of one table, profile or generation of devices, or all the runs."""
 
     kind: str
     name: str
@@ -144,9 +143,9 @@ def device_starts(cluster: Cluster) -> dict[str, float]:
     return DEVICE_STARTS | {"flash2_share": FLASH2_STARTS.get(_generation(cluster), 1.0)}
 
 
-def device_groups(cluster: Cluster) -> list[Group]:
-    """Return the groups of a device and of its generation."""
-    return [Group("generation", _generation(cluster)), Group("device", cluster.device)]
+def generation_group(cluster: Cluster) -> Group:
+    """Return the group of the device's generation."""
+    return Group("generation", _generation(cluster))
 
 
 def _generation(cluster: Cluster) -> str:

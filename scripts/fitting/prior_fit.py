@@ -16,8 +16,8 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from fitting.coefficients import (
     Coefficient,
-    device_groups,
     device_starts,
+    generation_group,
     profile_groups,
     profile_starts,
     quantities_for,
@@ -51,7 +51,9 @@ class PriorFit:
 
     def of_device(self, cluster: Cluster) -> dict[str, float]:
         """Return the fitted keys of the cluster's device."""
-        return quantities_for(device_groups(cluster), self.coefficients, device_starts(cluster))
+        return quantities_for(
+            [generation_group(cluster)], self.coefficients, device_starts(cluster)
+        )
 
     def applied_to(self, rows: Sequence[RunRow]) -> list[RunRow]:
         """Return the rows with this fit's figures in place of the shipped ones."""

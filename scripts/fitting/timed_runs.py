@@ -20,8 +20,8 @@ from fitting.coefficients import (
     Coefficient,
     Group,
     coefficients_of,
-    device_groups,
     device_starts,
+    generation_group,
     profile_groups,
     profile_starts,
     quantity,
@@ -137,7 +137,7 @@ class TimedRuns:
 
 def _groups_of(row: RunRow) -> list[Group]:
     problem = row.problem
-    return [ALL, *device_groups(problem.cluster), *profile_groups(problem.framework.name)]
+    return [ALL, generation_group(problem.cluster), *profile_groups(problem.framework.name)]
 
 
 def _plus(work: StepWork, other: StepWork, times: Column) -> StepWork:
