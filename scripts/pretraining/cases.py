@@ -117,6 +117,7 @@ CASES = (
     _megatron("interleaved, last stage", DEEP_LLAMA, 1, 4, pp=2, vpp=2),
     _megatron("DDP", SHORT_LLAMA, zero=0),
     _megatron("distributed optimizer", SHORT_LLAMA, zero=1),
+    _megatron("Megatron-FSDP", SHORT_LLAMA, zero=3),
     _megatron("16-bit gradients", SHORT_LLAMA, zero=0, grad_dtype="bf16"),
     _megatron("16-bit gradients, distributed", SHORT_LLAMA, tp=4, grad_dtype="bf16"),
     _megatron("experts, alltoall", QWEN_MOE, ep=8),

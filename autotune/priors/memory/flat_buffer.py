@@ -1,13 +1,29 @@
 """The phases of a step in Megatron, whose matmuls add gradients straight to one flat buffer.
 
 That buffer lasts and is reduced in place, so backward makes and copies almost no gradient.
+From ZeRO-2 on, Megatron-FSDP has buckets in its place, and the phases of `micro_batch.py`.
 """
 
 import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
 from autotune.priors.memory.activations import StageActivations
+from autotune.priors.stages import Stage
 from autotune.workload.shard import FP32_BYTES
+
+# Megatron-FSDP lets the gradients of two layers wait to be reduced, up to so many elements.
+QUEUED_LAYERS = 2
+MOST_QUEUED_ELEMENTS = 10**9
+
+
+def queued_gradient_bytes(stage: Stage) -> Column:
+    """Return the whole gradients that wait in Megatron-FSDP's queue, late in a backward pass."""
+    layouts = stage.layouts
+    if not layouts.problem.framework.fused_gradient_accumulation or layouts.frozen:
+        return 0.0
+    queued = np.minimum(QUEUED_LAYERS, np.maximum(0, stage.layers - 1)) * stage.largest_layer
+    size_bytes = np.minimum(queued, MOST_QUEUED_ELEMENTS) * layouts.grad_bytes
+    return when((layouts.zero >= 2) & (layouts.shards > 1), size_bytes)
 
 
 class FlatBufferPhases:

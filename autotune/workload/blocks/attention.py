@@ -216,7 +216,7 @@ class Attention(Block):
         )
         saved.append(Saved("output", widths.output, role="attention_output"))
         if shard.transformers_code:
-            saved.append(self._saved_casts(shard))
+            saved += [self._saved_casts(shard), self.saved_by_adapters(shard)]
         if self.rotary and shard.one_qkv_projection:
             # The values are a view of the projection's result, which keeps all of it alive.
             unrotated = where(shard.fused_elementwise, 0, widths.query + widths.key)

@@ -67,7 +67,7 @@ class Mlp(Block):
             Saved("input", inputs, role="matmul_input", dropped_by=(module,)),
             *(tensor._replace(dropped_by=("mlp",)) for tensor in inside),
         ]
-        if shard.native_code:
+        if shard.native_code or shard.transformers_code:
             saved.append(self.saved_by_adapters(shard))
         return saved
 
