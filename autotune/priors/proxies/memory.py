@@ -9,16 +9,14 @@ import numpy as np
 from autotune.priors.columns import Recipes, as_float
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
-from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
+from autotune.priors.memory.allocator import capacity_bytes
 from autotune.priors.memory.peak import StageMemory
-from autotune.priors.pipeline import fullest_candidates
+from autotune.priors.pipeline import fullest_candidates, stage_at
 from autotune.priors.predict import estimate_recipes
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, slice_layers
 from autotune.schema.problem import Problem
 from autotune.schema.readings import Slice, Trace
 from autotune.schema.recipe import Recipe
-
-STATE_CATEGORIES = ("weights", "gradients", "optimizer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +44,16 @@ class StagePeak(NamedTuple):
 
 
 def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> RankMemory:
-    """Return the memory that follows from a trace's live tensors."""
+    """Return the memory that follows from a trace. Without a replay, the reserve is predicted."""
+    layouts = Layouts(problem, Recipes.of([recipe]))
     peaks = []
     for stage in trace.stages:
-        if stage.reserve:
-            peaks.append(
-                StagePeak(stage.peak_bytes, stage.reserve.most_bytes, stage.reserve.least_bytes)
-            )
-            continue
-        state_bytes = sum(stage.memory_bytes.get(category, 0) for category in STATE_CATEGORIES)
-        reserve = reserve_bytes(problem.cluster, stage.peak_bytes, stage.peak_bytes - state_bytes)
-        peaks.append(StagePeak(stage.peak_bytes, reserve, PINNED_SHARE * reserve))
-    return _fullest_rank(Layouts(problem, Recipes.of([recipe])), peaks)
+        if reserve := stage.reserve:
+            peaks.append(StagePeak(stage.peak_bytes, reserve.most_bytes, reserve.least_bytes))
+        else:
+            predicted = StageMemory(stage_at(layouts, stage.stage), Activations(layouts))
+            peaks.append(_predicted_peak(predicted)._replace(live_bytes=stage.peak_bytes))
+    return _fullest_rank(layouts, peaks)
 
 
 def projected_memory(
@@ -75,15 +71,13 @@ def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Rank
     layouts = Layouts(problem, Recipes.of([recipe]))
     activations = Activations(layouts)
     stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
-    peaks = [
-        StagePeak(
-            ratio * as_float(stage.allocated_bytes),
-            ratio * as_float(stage.reserve_bytes),
-            ratio * as_float(stage.needed_bytes - stage.allocated_bytes),
-        )
-        for stage in stages
-    ]
-    return _fullest_rank(layouts, peaks)
+    return _fullest_rank(layouts, [_predicted_peak(stage, ratio) for stage in stages])
+
+
+def _predicted_peak(stage: StageMemory, ratio: float = 1) -> StagePeak:
+    pinned_bytes = stage.needed_bytes - stage.allocated_bytes
+    sizes_bytes = (stage.allocated_bytes, stage.reserve_bytes, pinned_bytes)
+    return StagePeak(*(ratio * as_float(size_bytes) for size_bytes in sizes_bytes))
 
 
 def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
