@@ -125,6 +125,7 @@ def test_they_give_way_to_the_limits_of_the_release():
     assert completed(problem, stated | {"vpp": 2}).moe_overlap
     assert not completed(problem, stated).moe_overlap
     assert not completed(problem, stated | {"recompute": "full"}).cuda_graphs
+    assert not completed(problem, BF16 | {"ep": 2, "zero": 3}).cuda_graphs
 
 
 def test_changing_the_implied_field_drops_the_one_that_refined_it():

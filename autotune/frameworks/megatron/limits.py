@@ -163,6 +163,10 @@ LIMITS = (
         ),
     ),
     Limit(
+        "under FSDP, graphs of layers cannot go with moe_overlap",
+        lambda _, zero, moe_overlap, cuda_graphs: not (cuda_graphs and moe_overlap and zero >= 2),
+    ),
+    Limit(
         "a graph cannot recompute a module that has dropout",
         lambda problem, recompute_modules, recompute, cuda_graphs: (
             not (
