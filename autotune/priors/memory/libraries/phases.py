@@ -146,7 +146,7 @@ class FsdpPhases(LibraryPhases):
     def _gradients_before(self, elements: Column) -> Column:
         """Return the stored gradients while backward has yet to reach so many weights."""
         share = 0.0 if self._layouts.frozen else elements / self._stage.parameters.whole
-        done = np.where(self._reduces, self._state.gradients, self._whole_gradients)
+        done: Column = np.where(self._reduces, self._state.gradients, self._whole_gradients)
         return share * self._earlier + (1 - share) * done
 
     @cached_property
