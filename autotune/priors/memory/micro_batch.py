@@ -9,6 +9,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
 from autotune.priors.memory.activations import StageActivations, forward_bytes_per_token
+from autotune.priors.memory.flat_buffer import queued_gradient_bytes
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.gradient_buffers import GradientBuffers
 from autotune.priors.memory.reference import ReferenceModel
@@ -125,11 +126,14 @@ class MicroBatchPhases:
         """Return what is held as backward leaves the layers, with nearly all gradients there."""
         held, gathered, at_end = self._held, self._gathered, self._at_end
         resident = np.where(self._keeps_copy, self._whole_copy, gathered.embedding_in_layers)
+        waiting = when(self._stage.tied, self._buffers.head.new) + queued_gradient_bytes(
+            self._stage
+        )
         return Tally(
             gradients=at_end["gradients"] - self._shards_still_to_come(),
             activations=at_end["activations"] + held.one_layer + held.in_backward,
             gathered=resident + 2 * gathered.one_layer,
-            buffers=self._layer_buffers + when(self._stage.tied, self._buffers.head.new),
+            buffers=self._layer_buffers + waiting,
         )
 
     def backward_of_embedding(self) -> Tally:

@@ -10,7 +10,7 @@ from autotune.priors.generation import GenerationSizes
 from autotune.priors.layouts import Layouts
 from autotune.priors.mechanisms.sharding import AccelerateFsdp2, DeepSpeed, Fsdp1, Sharding
 from autotune.priors.memory.activations import Activations, StageActivations
-from autotune.priors.memory.allocator import PINNED_SHARE, capacity_bytes, reserve_bytes
+from autotune.priors.memory.allocator import capacity_bytes, estimated_reserve
 from autotune.priors.memory.autograd import AutogradPhases
 from autotune.priors.memory.flat_buffer import FlatBufferPhases
 from autotune.priors.memory.gathered import GatheredWeights
@@ -53,11 +53,10 @@ class StageMemory:
         self.state_bytes = lasting_bytes + state.gradients
         # The live tensors at the peak.
         self.allocated_bytes = lasting_bytes + fullest_phase_bytes
-        transient_bytes = np.maximum(0, fullest_phase_bytes - state.gradients)
         # What the allocator would reserve beside them, given memory to spare.
-        self.reserve_bytes = reserve_bytes(stage.cluster, self.allocated_bytes, transient_bytes)
+        self.reserve_bytes, pinned_bytes = estimated_reserve(held, state, self.allocated_bytes)
         # The least that the rank can make do with.
-        self.needed_bytes = self.allocated_bytes + PINNED_SHARE * self.reserve_bytes
+        self.needed_bytes = self.allocated_bytes + pinned_bytes
         self.capacity_bytes = capacity_bytes(stage.layouts, stage.cluster)
         # The peak that torch reports as reserved.
         self.reserved_bytes = np.clip(
