@@ -41,7 +41,13 @@ class PossibleRun(NamedTuple):
 def possible_runs(row: RunRow) -> list[PossibleRun]:
     """Return the row as it most likely ran, and then with each unstated setting changed in turn."""
     row, *releases = _in_each_release(row)
-    others = [*releases, *_with_other_recipes(row), *_with_other_jobs(row), *_on_larger_hosts(row)]
+    others = [
+        *releases,
+        *_with_other_recipes(row),
+        *_with_other_jobs(row),
+        *_on_larger_hosts(row),
+        *_with_bridges(row),
+    ]
     return [PossibleRun(row, 1.0), *(PossibleRun(other, ODDS_AGAINST_DEFAULT) for other in others)]
 
 
@@ -68,6 +74,14 @@ def _on_larger_hosts(row: RunRow) -> list[RunRow]:
         return []
     cluster = replace(problem.cluster, host_memory_bytes=None, host_tiers=())
     return [replace(row, problem=replace(problem, cluster=cluster))]
+
+
+def _with_bridges(row: RunRow) -> list[RunRow]:
+    """Return a run on PCIe cards as if their optional NVLink bridges were fitted."""
+    problem, cluster = row.problem, row.problem.cluster
+    if "bridged" in row.stated or not cluster.bridge_gb_per_s or cluster.devices_on_a_node % 2:
+        return []
+    return [replace(row, problem=replace(problem, cluster=replace(cluster, bridged=True)))]
 
 
 def _with_other_recipes(row: RunRow) -> list[RunRow]:

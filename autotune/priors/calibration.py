@@ -166,6 +166,9 @@ def _links(cluster: Cluster, calibration: Calibration) -> RateSettings:
 
 
 def _nics(cluster: Cluster, calibration: Calibration) -> RateSettings:
+    # The catalogue's share is for networks that nobody has measured.
+    is_discounted = cluster.nic_share < 1
+    cluster = cluster.with_rates({"nic_share": 1.0})
     rates = achieved_rates(cluster)
     node_bytes_per_s = rates.nic_bytes_per_s * cluster.devices_per_node
     if cluster.nic_busbw_gb_per_s or cluster.fabric == "tcp":  # the NICs do not set these rates
@@ -178,7 +181,8 @@ def _nics(cluster: Cluster, calibration: Calibration) -> RateSettings:
     timings = [
         timing for timing in calibration.collectives if leaves_the_links(cluster, timing.collective)
     ]
-    return _fit_collectives(cluster, start, timings)
+    settings = _fit_collectives(cluster, start, timings)
+    return settings | {"nic_share": 1.0} if settings and is_discounted else settings
 
 
 def _fit_timings(cluster: Cluster, start: RateSettings, timings: Sequence[Timing]) -> RateSettings:

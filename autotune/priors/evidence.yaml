@@ -1,10 +1,10 @@
 # Written by scripts/fit_priors.py. evidence.py says what each key means.
-measured_links_error: 0.254
-assumed_links_error: 0.496
-launch_error: 0.378
-experts_error: 0.208
-unseen_hardware_error: 0.178
-unseen_technique_error: 0.089
+measured_links_error: 0.249
+assumed_links_error: 0.495
+launch_error: 0.394
+experts_error: 0.2
+unseen_hardware_error: 0.19
+unseen_technique_error: 0.0933
 seen:
 - a100-40gb
 - a100-80gb

@@ -10,6 +10,7 @@ import numpy as np
 from autotune.priors.columns import Column, Indices, Recipes, Tally
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
+from autotune.priors.memory.allocator import context_bytes
 from autotune.priors.memory.peak import StageMemory
 from autotune.priors.pipeline import fullest_candidates, slowest_candidates
 from autotune.priors.rates import overheads
@@ -125,7 +126,7 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
         first_stage_reserved_bytes=stages[0].reserved_bytes,
         last_stage_allocated_bytes=stages[-1].allocated_bytes,
         last_stage_reserved_bytes=stages[-1].reserved_bytes,
-        context_bytes=cluster.memory_bytes - stages[0].capacity_bytes,
+        context_bytes=context_bytes(layouts, cluster),
         memory_error=error,
         memory_use=memory_use,
         host_bytes=host_bytes,

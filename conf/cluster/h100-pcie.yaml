@@ -27,9 +27,9 @@ gemm_efficiency: 0.64  # just under its best published matmul
 attention_efficiency: 0.55  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.851
-sustained_low_precision_share: 0.863
-flash2_share: 0.504
-grouped_share: 0.788
-pcie_share: 0.522
-nic_share: 0.721
+sustained_share: 0.797
+sustained_low_precision_share: 0.801
+flash2_share: 0.491
+grouped_share: 0.808
+pcie_share: 0.52
+nic_share: 0.691

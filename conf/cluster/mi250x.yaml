@@ -25,7 +25,7 @@ gemm_efficiency: 0.594
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.842
-flash2_share: 0.53
-grouped_share: 0.788
-nic_share: 0.721
+sustained_share: 0.924
+flash2_share: 0.57
+grouped_share: 0.808
+nic_share: 0.691

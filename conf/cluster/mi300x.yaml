@@ -28,8 +28,8 @@ link_efficiency: 0.699
 link_latency_us: 14.1
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.842
-sustained_low_precision_share: 0.87
-flash2_share: 0.53
-grouped_share: 0.788
-nic_share: 0.721
+sustained_share: 0.924
+sustained_low_precision_share: 0.829
+flash2_share: 0.57
+grouped_share: 0.808
+nic_share: 0.691

@@ -26,8 +26,8 @@ gemm_latency_us: 10.7
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.842
-sustained_low_precision_share: 0.87
-flash2_share: 0.53
-grouped_share: 0.788
-nic_share: 0.721
+sustained_share: 0.924
+sustained_low_precision_share: 0.829
+flash2_share: 0.57
+grouped_share: 0.808
+nic_share: 0.691

@@ -22,8 +22,8 @@ gemm_efficiency: 0.7  # assumed: that of the l4
 attention_efficiency: 0.3  # assumed: FlashAttention does not run on it
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.839
+sustained_share: 0.88
 flash2_share: 1.0
-grouped_share: 0.788
-pcie_share: 0.522
-nic_share: 0.721
+grouped_share: 0.808
+pcie_share: 0.52
+nic_share: 0.691

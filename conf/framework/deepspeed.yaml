@@ -37,10 +37,10 @@ in_place_loss: true
 tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.04
-traffic_factor: 1.02
-launch_us: 42.5
-network_factor: 1.32
-exposed_share: 0.334
-time_error: 0.11
-memory_error: 0.23
+kernel_factor: 1.03
+traffic_factor: 0.95
+launch_us: 42.7
+network_factor: 1.31
+exposed_share: 0.319
+time_error: 0.101
+memory_error: 0.212

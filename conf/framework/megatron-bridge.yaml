@@ -15,10 +15,10 @@ usual:
 expandable_segments: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.954
-traffic_factor: 1.27
-launch_us: 58.4
-network_factor: 1.12
-exposed_share: 0.334
-time_error: 0.11
-memory_error: 0.23
+kernel_factor: 0.925
+traffic_factor: 1.34
+launch_us: 59.2
+network_factor: 1.11
+exposed_share: 0.319
+time_error: 0.101
+memory_error: 0.212

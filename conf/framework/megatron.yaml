@@ -36,10 +36,10 @@ loss_kernel: in_place  # the exported --cross-entropy-loss-fusion keeps an fp32 
 tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.948
-traffic_factor: 1.05
-launch_us: 58.3
-network_factor: 1.12
-exposed_share: 0.334
-time_error: 0.11
-memory_error: 0.23
+kernel_factor: 0.907
+traffic_factor: 1.03
+launch_us: 60.9
+network_factor: 1.11
+exposed_share: 0.319
+time_error: 0.101
+memory_error: 0.212

@@ -38,9 +38,9 @@ late_zero1_sum: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.0
-traffic_factor: 1.02
-launch_us: 42.0
-network_factor: 1.0
-exposed_share: 0.586
-time_error: 0.11
-memory_error: 0.23
+traffic_factor: 0.95
+launch_us: 42.3
+network_factor: 0.99
+exposed_share: 0.582
+time_error: 0.101
+memory_error: 0.212

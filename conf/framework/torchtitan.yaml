@@ -41,10 +41,10 @@ casts_weights: true
 keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 1.1
-traffic_factor: 0.88
-launch_us: 42.6
-network_factor: 1.18
-exposed_share: 0.334
-time_error: 0.11
-memory_error: 0.23
+kernel_factor: 1.07
+traffic_factor: 0.841
+launch_us: 43.2
+network_factor: 1.19
+exposed_share: 0.319
+time_error: 0.101
+memory_error: 0.212

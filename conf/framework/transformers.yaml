@@ -32,10 +32,10 @@ casts_weights: true
 fused_optimizer: true  # its default is adamw_torch_fused from torch 2.8
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.961
-traffic_factor: 1.27
-launch_us: 15.1
-network_factor: 1.08
-exposed_share: 0.334
-time_error: 0.11
-memory_error: 0.23
+kernel_factor: 0.943
+traffic_factor: 1.13
+launch_us: 17.3
+network_factor: 1.07
+exposed_share: 0.319
+time_error: 0.101
+memory_error: 0.212

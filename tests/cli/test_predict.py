@@ -19,7 +19,7 @@ from support.tables import as_csv
 
 ROW = {
     "model": "llama",
-    "framework": "nemo",
+    "framework": "megatron-lm",
     "layers": "32",
     "hidden": "4096",
     "heads": "32",
@@ -114,6 +114,49 @@ def test_memory_rank_0_is_the_first_stage(predicted):
     figures = [float(row["predicted_reserved_gib"]) for row in (first, peak)]
     assert figures == pytest.approx([stage.peak_bytes / GIB for stage in stages], rel=1e-5)
     assert first["fit_probability"] == peak["fit_probability"]
+
+
+def test_memory_rank_last_is_the_last_stage(predicted):
+    row = ROW | {"recompute": "none", "pp": "4", "vocab": "1024", "memory_rank": "last"}
+    [last], _ = predicted(as_csv(row))
+    stages = explained(f"{WORDS} recipe.pp=4 model.vocab=1024").account.stages
+    assert stages[-1].peak_bytes < 0.9 * stages[0].peak_bytes
+    assert float(last["predicted_reserved_gib"]) == pytest.approx(stages[-1].peak_bytes / GIB, 1e-5)
+
+
+def test_the_devices_memory_adds_the_context_and_is_scored(predicted):
+    [row], _ = predicted(as_csv(ROW))
+    device_gib = float(row["predicted_device_gib"])
+    assert 0.5 < device_gib - float(row["predicted_reserved_gib"]) < 4
+    _, score = predicted(as_csv(ROW | {"peak_device_gib": str(device_gib / 1.2)}))
+    assert "Memory: median absolute error 20.0% over 1 run." in score
+
+
+def interval(row):
+    return [float(row[f"predicted_{end}_tokens_per_s_per_device"]) for end in ("low", "high")]
+
+
+def test_a_row_that_states_everything_has_explains_interval(predicted):
+    stated = {"recompute": "none", "zero": "1", "tp_overlap": "false", "fused_loss": "false"}
+    [row], _ = predicted(as_csv(ROW | stated))
+    assert interval(row) == pytest.approx(explained(WORDS).estimate.speed_interval, rel=1e-5)
+    low, high = interval(row)
+    timed = [ROW | stated | {"tokens_per_s_per_device": rate} for rate in (low * 1.01, high * 1.01)]
+    assert "Within the 80% interval: 1 of 2 runs." in predicted(as_csv(*timed))[1]
+
+
+def test_an_unstated_setting_widens_the_interval_and_leaves_the_defaults_speed(predicted):
+    (stated, unstated), _ = predicted(as_csv(ROW | {"recompute": "none"}, ROW | {"recompute": ""}))
+    assert speed(unstated) == speed(stated)
+    assert interval(unstated)[0] < 0.97 * interval(stated)[0]
+
+
+def test_a_run_that_fits_only_with_an_unstated_setting_probably_had_it(predicted):
+    row = ROW | {"micro_batch": "16"}
+    rows, _ = predicted(as_csv(*(row | {"recompute": mode} for mode in ("none", "full", ""))))
+    without, with_it, unstated = (float(row["fit_probability"]) for row in rows)
+    assert without < 0.1 < 0.5 < unstated < 0.9 < with_it
+    assert speed(rows[2]) == speed(rows[1])
 
 
 def test_predict_scores_itself_on_measurements_and_never_on_predictions(predicted):

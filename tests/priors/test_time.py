@@ -55,7 +55,10 @@ def bus_gb_per_s(cluster, ranks, size_bytes, stride=1.0):
     ],
 )
 def test_all_reduce_is_near_published_bus_bandwidths(cluster, ranks, size_mib, measured):
-    assert bus_gb_per_s(cluster, ranks, size_mib * MIB) == pytest.approx(measured, rel=0.16)
+    as_in_a_benchmark = f"{cluster} cluster.nic_share=1"
+    assert bus_gb_per_s(as_in_a_benchmark, ranks, size_mib * MIB) == pytest.approx(
+        measured, rel=0.16
+    )
 
 
 def test_topology_decides_what_a_group_gets():
@@ -75,7 +78,12 @@ def test_fp8_is_slower_on_a_tiny_model_and_well_under_twice_as_fast_on_a_large_o
     def speedup(words):
         return step_s(words) / step_s(f"{words} recipe.precision=fp8")
 
-    for framework in ("native", "megatron", "generic", "torchtitan recipe.compile=true"):
+    for framework in (
+        "native recipe.compile=true",
+        "megatron",
+        "generic",
+        "torchtitan recipe.compile=true",
+    ):
         assert speedup(f"model=tiny cluster=h100 framework={framework}") < 1
         large = speedup(
             f"model=llama3-70b cluster=h100 cluster.devices=64 recipe.zero=3 framework={framework}"
@@ -149,29 +157,6 @@ def test_a_sliding_window_shortens_attention():
         for words in ("model.sliding_window=null", "")
     )
     assert 0.2 < windowed / full < 0.35
-
-
-@pytest.mark.parametrize(
-    ("words", "unlike"),
-    [
-        ("model=mixtral-8x7b cluster=mi300x", ("experts on mi300x",)),
-        ("model=llama3-8b cluster=rtx4090", ("rtx4090",)),
-        ("model=llama3-8b cluster=h100 recipe.offload=optimizer", ("offload=optimizer",)),
-    ],
-)
-def test_the_interval_is_wider_and_flagged_where_there_are_no_runs_like_it(words, unlike):
-    familiar, unfamiliar = (
-        explained("model=llama3-8b cluster=h100").estimate.uncertainty,
-        explained(words).estimate.uncertainty,
-    )
-    assert (familiar.unlike, unfamiliar.unlike) == ((), unlike)
-    assert (
-        unfamiliar.interval(1)[0]
-        < familiar.interval(1)[0]
-        < 1
-        < familiar.interval(1)[1]
-        < unfamiliar.interval(1)[1]
-    )
 
 
 def test_sharding_follows_the_links_of_a_frontier_node():

@@ -39,7 +39,7 @@ SELECTIVE_MATMUL_SHARE = 0.4
 # transformers costs the host as much as so many more forward passes, as measured on a CPU.
 CHECKPOINTED_OPERATORS = 5
 # The share of the experts' traffic that hides behind another micro-batch. With it, Qwen3-30B-A3B on
-# 16 H100s gains about the quarter that Megatron Bridge's documentation reports.
+# 16 H100s hides the 10 s a step that Megatron Bridge's documentation reports.
 MOE_OVERLAP_HIDES = 0.5
 # The share of a block's launches that stays under CUDA graphs. It is assumed.
 OPERATORS_LEFT_BY_GRAPHS = 0.1
