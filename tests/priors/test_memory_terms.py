@@ -7,7 +7,7 @@ import pytest
 from autotune.priors.columns import Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations, StageActivations
-from autotune.priors.memory.allocator import capacity_bytes, reserve_bytes
+from autotune.priors.memory.allocator import capacity_bytes
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.gradient_buffers import GradientBuffers
 from autotune.priors.memory.micro_batch import MicroBatchPhases
@@ -73,12 +73,6 @@ def test_no_activation_is_left_when_the_embeddings_gradient_is_built():
     phase = phases_of(stage_of(zero=3)).backward_of_embedding()
     assert phase["activations"] == 0
     assert phase["buffers"] == 2 * EMBEDDING + 4 * LAYER
-
-
-def test_the_allocator_reserves_more_for_tensors_that_come_and_go():
-    cluster = stage_of().cluster
-    assert reserve_bytes(cluster, 50 * GIB, 0) == pytest.approx(GIB)
-    assert reserve_bytes(cluster, 50 * GIB, 10 * GIB) == pytest.approx(2 * GIB)
 
 
 def test_each_process_group_takes_from_the_capacity():

@@ -103,11 +103,3 @@ def context_bytes(layouts: Layouts, cluster: Cluster) -> Column:
     degrees = (layouts.peers, layouts.tp, layouts.cp, layouts.pp, layouts.ep)
     process_groups = sum(degree > 1 for degree in degrees)
     return CONTEXT_BYTES + COLLECTIVES_BYTES + PROCESS_GROUP_BYTES * process_groups
-
-
-PINNED_SHARE = 0.4
-
-
-def reserve_bytes(cluster: Cluster, allocated_bytes: Column, transient_bytes: Column) -> Column:
-    """Return the flat reserve, until peak.py calls `estimated_reserve`."""
-    return 0.0 if cluster.platform == "cpu" else 0.02 * allocated_bytes + 0.1 * transient_bytes
