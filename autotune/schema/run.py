@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from autotune.schema.calibration import Calibration
 from autotune.schema.cluster import Cluster, HostTier
 from autotune.schema.errors import BadInput
+from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
 from autotune.schema.lengths import Lengths
@@ -73,6 +74,7 @@ class Run:
             "cluster": asdict(self.problem.cluster),
             "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,
+            "expandable_segments": self.problem.framework.expandable_segments,
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
         }
@@ -89,6 +91,7 @@ class Run:
             cluster=_cluster_from_json(**document["cluster"]),
             job=_job_from_json(**document["job"]),
             model=Model(**document["model"]),
+            framework=Framework(expandable_segments=document.get("expandable_segments", False)),
             emulate=document.get("emulate", False),
         )
         return cls(

@@ -52,8 +52,8 @@ cases:
   zero1: recipe.zero=1
   zero2: recipe.zero=2
   zero3: recipe.zero=3
-  hybrid-sharding: recipe.zero=3 recipe.shard_group=2
-  second-copy: recipe.zero=3 recipe.secondary_shard_group=2
+  hybrid-sharding: recipe.zero=3 recipe.shard_group=2 recipe.sharding_backend=fsdp2
+  second-copy: recipe.zero=3 recipe.secondary_shard_group=2 recipe.loss_kernel=fp32
   tensor: recipe.tp=2 recipe.micro_batch=2
   sequence: recipe.tp=2 recipe.sequence_parallel=true recipe.micro_batch=2
   tensor-overlap: recipe.tp=2 recipe.sequence_parallel=true recipe.tp_overlap=true
@@ -68,7 +68,7 @@ cases:
   half-recompute: recipe.recompute=full recipe.recompute_share=0.5
   mlp-recompute: recipe.recompute=mlp
   attention-recompute: recipe.recompute=attention recipe.attention_kernel=math
-  chunked-loss: recipe.fused_loss=true
+  chunked-loss: recipe.loss_kernel=chunked
   unfused-norms: recipe.fused_norm=false
   step-in-backward: job.grad_clip=null recipe.optimizer_in_backward=true recipe.micro_batch=2
     recipe.zero=3
