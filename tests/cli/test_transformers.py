@@ -38,8 +38,8 @@ def test_a_sweep_on_ray_is_measured_and_exports_what_it_ran(here):
 
 @pytest.mark.heavy
 def test_a_machine_that_is_smaller_than_the_cluster_runs_slices(here, fake_ray):
-    words = [*TRANSFORMERS, "cluster.devices=4096", "job.global_batch=4096", "search.trials=1"]
-    done = in_process("sweep", *words, "search.repeats=0", "--json")
+    words = [*SMALL, "framework=trl", "cluster.devices=4096", "job.global_batch=4096"]
+    done = in_process("sweep", *words, "search.trials=1", "search.repeats=0", "--json")
     assert evidence_of(json.loads(done.stdout)) == {("projected", "traced")}
 
 

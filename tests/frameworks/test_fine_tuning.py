@@ -173,13 +173,22 @@ def test_trl_trains_with_a_fused_loss_beside_the_users_config_and_keeps_its_sett
 
 
 @pytest.mark.heavy
-def test_the_trainer_trains_under_deepspeed_with_its_own_optimizer(tmp_path):
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "framework=deepspeed",
+        pytest.param(
+            "framework=transformers recipe.sharding_backend=deepspeed", marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_the_trainer_trains_under_deepspeed_with_its_own_optimizer(tmp_path, framework):
     (tmp_path / "train.py").write_text(TRAINER_SCRIPT)
     own = (
         "--learning_rate 0.02 --adam_beta2 0.98 --max_grad_norm 0.3 --max_steps 3 "
         "--logging_steps 1 --use_cpu --report_to none --save_strategy no"
     )
-    train(ZERO_3, tmp_path, "train.py", *own.split())
+    train(ZERO_3.replace("framework=deepspeed", framework), tmp_path, "train.py", *own.split())
     found = json.loads((tmp_path / "found.json").read_text())
     assert_learns(found.pop("history"), learning_rate=0.02)
     assert found == {
