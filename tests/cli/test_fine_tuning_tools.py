@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support.fine_tuning import edits_of, environment, sweep
 
@@ -100,6 +101,8 @@ def test_a_tool_is_tuned_in_its_own_keys_and_leaves_no_trace(stack, command, edi
     # A step takes about 20 ms, so with only two timed ones a single slow one makes a tie.
     result = sweep(environment(stack, project), f"{FASTER} -- {command}", steps=16)
     assert files_in(project) == before
+    framework = yaml.safe_load(Path(result["out"], "config.yaml").read_text())["framework"]
+    assert framework["name"] == stack and framework["version"].startswith("version ")
     second = result["trials"][1]
     assert (second["status"], second["memory_measured_on"]) == ("ok", "the worst batch")
     assert abs(second["loss_difference"]) < 1e-3

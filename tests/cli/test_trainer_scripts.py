@@ -100,6 +100,7 @@ def test_deepspeed_changes_its_stage_and_its_own_batch_size(user):
     command = f"{launcher} with_flags.py {SMALL_BATCHES} --deepspeed ds.json"
     result = sweep(user, f"{LARGE_BATCHES} recipe.zero=2 -- {command}")
     assert [trial["recipe"]["zero"] for trial in result["trials"]] == [3, 2]
+    assert {trial["recipe"]["sharding_backend"] for trial in result["trials"]} == {"deepspeed"}
     assert abs(result["trials"][1]["loss_difference"]) < 1e-4
     assert json.loads(Path(result["out"], "trials/01/ds.json").read_text()) == config | {
         "train_micro_batch_size_per_gpu": 4,

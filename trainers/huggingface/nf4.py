@@ -31,4 +31,4 @@ def quantise(model: Any, run: Run, device: torch.device) -> None:
     model.is_loaded_in_4bit = True
     model.quantization_method = config.quant_method
     if run.problem.kbit_upcast:
-        prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+        prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)  # type: ignore[no-untyped-call]

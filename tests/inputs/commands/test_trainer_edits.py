@@ -114,14 +114,24 @@ def test_only_what_can_gain_is_searched(here):
     assert not len(candidates.recipes.rows_with({"zero": 0, "sync_each_batch": True}))
 
 
-def test_skipping_the_reduction_between_micro_batches_costs_whole_gradients(here):
-    _, request = request_for("torchrun t.py", settings=SHARDED, arguments={"fsdp": True})
+@pytest.mark.parametrize(
+    ("name", "tool_version"), [("sync_each_batch", "5.27.1"), ("extra.sync_each_batch", None)]
+)
+def test_skipping_the_reduction_between_micro_batches_costs_whole_gradients(
+    here, name, tool_version
+):
+    on_eight = {"ranks": 8, "ranks_per_node": 8, "tool_version": tool_version}
+    _, request = request_for(
+        "torchrun t.py", settings=SHARDED, arguments={"fsdp": True}, **on_eight
+    )
     candidates = find_candidates(request, Observer())
     peaks = [
         candidates.surrogate.prior.peak_bytes[candidates.recipes.rows_with(values)]
-        for values in (request.baseline.values | {"sync_each_batch": on} for on in (False, True))
+        for values in (request.baseline.values | {name: on} for on in (False, True))
     ]
-    assert peaks[0] - peaks[1] == pytest.approx(2 * request.problem.model.parameters)
+    # Whole 16-bit gradients take the place of an fp32 shard. The allocator's reserve grows too.
+    more_bytes = (2 - 4 / 8) * request.problem.model.parameters
+    assert peaks[0] - peaks[1] == pytest.approx(more_bytes, rel=0.15)
 
 
 def test_the_fp32_copy_of_16_bit_weights_follows_the_sharding(here):

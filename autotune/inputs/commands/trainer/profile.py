@@ -29,20 +29,15 @@ def command_profile(
     """
     settings = setup.settings
     assert settings is not None, "only for the Trainer"
-    section = framework_section(model) | {
+    section: dict[str, Any] = framework_section(model) | {
         # The profile's name is part of a stored sweep's identity.
         "extends": "transformers" if setup.is_of_earlier_release else setup.tool,
         "choices": _legal_values(baseline, choices),
         "needs": _needs(setup, baseline, choices, library),
-        "usual": {"sync_each_batch": True, "master_weights": True},
+        "usual": _usual(setup, baseline, library),
         "fused_optimizer": settings.optim != UNFUSED_ADAMW,
         "fused_elementwise": settings.use_liger_kernel,
     }
-    section["usual"] |= {field: baseline[field] for field in USUAL_FIELDS if field in baseline}
-    if baseline.get("sharding_backend") == "deepspeed":
-        section["usual"]["grad_dtype"] = baseline.get("grad_dtype", settings.precision)
-    if gains_master_weights(setup, baseline, library):
-        section["usual"]["master_weights"] = False
     if setup.tool_version:
         section["version"] = f"version {setup.tool_version}"
     if library != "none":
@@ -71,6 +66,19 @@ def job_keys(setup: Setup) -> dict[str, bool]:
     if settings.kbit_upcast is not None and setup.adapter == "qlora":
         keys["kbit_upcast"] = settings.kbit_upcast
     return keys
+
+
+def _usual(
+    setup: Setup, baseline: Mapping[str, Choice], library: ShardingLibrary
+) -> dict[str, Choice]:
+    """Return the values that a recipe has in the fields that are not searched."""
+    usual: dict[str, Choice] = {
+        "sync_each_batch": True,
+        "master_weights": not gains_master_weights(setup, baseline, library),
+    }
+    if baseline.get("sharding_backend") == "deepspeed":
+        usual["grad_dtype"] = baseline.get("grad_dtype", baseline["precision"])
+    return usual | {field: baseline[field] for field in USUAL_FIELDS if field in baseline}
 
 
 def _legal_values(
