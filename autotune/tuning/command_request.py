@@ -11,12 +11,13 @@ from autotune.inputs.commands.stacks import logging_stack, stack_for
 from autotune.inputs.commands.trainer.stack import TrainerStack
 from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.request import load_request
+from autotune.inputs.files import exists, read_mapping
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.observer import Observer
 from autotune.schema.recipe import SIMPLEST
 from autotune.schema.reports import Setup
 from autotune.schema.request import Request
-from autotune.schema.sweep_files import FIRST_RUN
+from autotune.schema.sweep_files import CONFIG, FIRST_RUN
 from autotune.storage.command_folder import (
     command_folder,
     remember_command,
@@ -104,4 +105,12 @@ def _first_setup(request: Request, command: UserCommand, folder: Path) -> Setup 
             "speed setting helps. Load the model in 16 or 4 bits, or sharded. "
             f"Its log is in {folder / FIRST_RUN}."
         )
+    if _is_of_earlier_release(folder):
+        from_files = replace(from_files, tool_version=None)
     return replace(from_files, ran_out_of_memory=True)
+
+
+def _is_of_earlier_release(folder: Path) -> bool:
+    """Return whether the folder's sweep was stored before profiles named their versions."""
+    config = folder / CONFIG
+    return exists(config) and read_mapping(config).get("framework", {}).get("version") is None

@@ -359,6 +359,7 @@ def test_the_first_run_of_an_earlier_release_gives_the_identity_that_it_stored(h
     _, request = request_for(
         "trl sft", tool="trl", tool_version=None, settings=settings, arguments={"fsdp": True}
     )
+    assert request.problem.framework.version is None
     identity = identity_of(request)
     assert identity["framework"] == "transformers" and "job.group_by_length" not in identity
     assert {key for key in identity if "sync" in key} == {"recipe.extra.sync_each_batch"}

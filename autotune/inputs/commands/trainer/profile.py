@@ -38,7 +38,9 @@ def command_profile(
         "fused_optimizer": settings.optim != UNFUSED_ADAMW,
         "fused_elementwise": settings.use_liger_kernel,
     }
-    if setup.tool_version:
+    if setup.is_of_earlier_release:
+        section["version"] = None  # Its saved config is known by that, however often it resumes.
+    elif setup.tool_version:
         section["version"] = f"version {setup.tool_version}"
     if library != "none":
         section |= {"sharding": library, "rl_sharding": library}
