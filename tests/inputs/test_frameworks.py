@@ -93,8 +93,10 @@ def test_a_profile_is_found_by_the_name_that_run_tables_give_it(conf):
 
 
 def test_hydras_order_of_defaults_holds_in_a_look_up_too(conf):
-    write_profiles(conf, mine="defaults: [_self_, megatron]\nkernel_factor: 5\nsharding: fsdp2\n")
-    expected = replace(shipped("megatron"), aliases=(), sharding="fsdp2")
+    write_profiles(
+        conf, mine="defaults: [_self_, megatron]\nkernel_factor: 5\nlate_zero1_sum: true\n"
+    )
+    expected = replace(shipped("megatron"), aliases=(), late_zero1_sum=True)
     assert chosen(conf, "mine") == looked_up(conf, "mine") == expected
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from autotune.frameworks.deepspeed.sizes import written_sizes
 from autotune.priors.columns import Column, when
-from autotune.priors.mechanisms.deepspeed import reduce_bucket
 from autotune.workload.shard import FP32_BYTES
 
 if TYPE_CHECKING:
@@ -254,8 +254,8 @@ class DeepSpeed(BesideDdp):
     def lasting_buffer_bytes(self, stage: "Stage", gradient_bytes: Column) -> Column:
         layouts = self._layouts
         trained, is_offloaded = stage.trained, layouts.offloads("optimizer")
-        bucket = reduce_bucket(layouts.problem) * layouts.compute_bytes
-        # The others step a separate fp32 partition even of fp32 weights.
+        bucket = written_sizes(layouts.problem)["reduce_bucket_size"] * layouts.compute_bytes
+        # ZeRO-1 and ZeRO-2 step a separate fp32 partition even of fp32 weights.
         is_fp32 = layouts.compute_bytes == FP32_BYTES
         before_stage_3 = when(is_fp32 & ~is_offloaded, FP32_BYTES * trained.sharded(layouts))
         if layouts.frozen:

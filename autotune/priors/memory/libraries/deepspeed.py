@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from autotune.frameworks.deepspeed.sizes import written_sizes
 from autotune.priors.columns import Column, Tally, when
-from autotune.priors.mechanisms.deepspeed import prefetch_bucket, reduce_bucket
 from autotune.priors.memory.libraries.phases import LibraryPhases
 from autotune.workload.shard import FP32_BYTES
 
@@ -78,6 +78,15 @@ class DeepSpeedPhases(LibraryPhases):
         return np.where(has_only_partition, self._partition, self._all_gradients)
 
     @cached_property
+    def _bucket_elements(self) -> Column:
+        return written_sizes(self._layouts.problem)["reduce_bucket_size"]
+
+    @cached_property
+    def _prefetched_elements(self) -> Column:
+        """How many weights each module that runs under ZeRO-3 fetches ahead."""
+        return written_sizes(self._layouts.problem)["stage3_prefetch_bucket_size"]
+
+    @cached_property
     def _steps_on_device(self) -> Column:
         return ~self._layouts.offloads("optimizer")
 
@@ -121,13 +130,13 @@ class DeepSpeedPhases(LibraryPhases):
         """The buckets that ZeRO-1 and ZeRO-2 allocate in backward. ZeRO-3's one lasts."""
         layouts = self._layouts
         count = np.where(layouts.recipes.have("dp_overlap", True), 2, 1)
-        return count * reduce_bucket(layouts.problem) * layouts.compute_bytes
+        return count * self._bucket_elements * layouts.compute_bytes
 
     @cached_property
     def _flattened_bucket(self) -> Column:
         """The copy of a full bucket that is reduced. A larger tensor is reduced where it lies."""
         layouts, stage = self._layouts, self._stage
-        elements = np.minimum(reduce_bucket(layouts.problem), stage.trained.whole)
+        elements = np.minimum(self._bucket_elements, stage.trained.whole)
         return layouts.compute_bytes * elements
 
     @cached_property
@@ -153,7 +162,7 @@ class DeepSpeedPhases(LibraryPhases):
         """
         problem, stage = self._layouts.problem, self._stage
         elements = problem.framework.deepspeed_max_reuse_distance / 2
-        if prefetch_bucket(problem):
+        if self._prefetched_elements:
             elements = max(elements, problem.framework.deepspeed_max_live_parameters)
         elements = np.clip(elements, stage.largest_matrix, stage.parameters.whole)
         adapter_bytes = FP32_BYTES * self._adapter_elements / stage.parameters.whole
@@ -179,7 +188,7 @@ class DeepSpeedPhases(LibraryPhases):
 
     def _phases_of_head(self) -> list[Tally]:
         # Tensors that are fetched together share a buffer, out of which each is then copied.
-        is_small = prefetch_bucket(self._layouts.problem) < self._stage.largest_matrix
+        is_small = self._prefetched_elements < self._stage.largest_matrix
         buffer = when(self._layouts.frozen | ~is_small, self._head)
         return [*super()._phases_of_head(), self._at_head + {"gathered": buffer}]
 
