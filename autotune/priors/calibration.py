@@ -19,8 +19,8 @@ from autotune.priors.rates import (
     achieved_rates,
     overheads,
 )
+from autotune.priors.time.hooks import OPERATORS_PER_UNIT
 from autotune.priors.time.layer import LayerCosts
-from autotune.priors.time.work import OPERATORS_PER_UNIT
 from autotune.schema.calibration import Calibration, CollectiveTiming, Timing, Work, small_job
 from autotune.schema.cluster import Cluster
 from autotune.schema.formats import bits_of, peak_key
