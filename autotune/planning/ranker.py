@@ -14,7 +14,6 @@ from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, fields_that
 from autotune.schema.request import Request
-from autotune.schema.template import Template
 from autotune.search.space import Space, legal_space
 
 LOW_MEMORY_FIELDS = fields_that(lambda declared: declared.searched_when_memory_is_short)
@@ -71,7 +70,9 @@ class Ranker:
             ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
             if not (self.refines and searches_memory):
                 return ranking
-            return refined(ranking, axes | changes, min_fit_probability, for_trials=self.for_trials)
+            # Nobody asked for these choices, so the built-in trainer must be able to run them.
+            for_trials = self.for_trials or problem.framework.built_in
+            return refined(ranking, axes | changes, min_fit_probability, for_trials=for_trials)
 
         if axes["offload"] is not None:
             return ranked({})
@@ -103,11 +104,7 @@ class Ranker:
 def _follows_every_field(request: Request) -> bool:
     """Return whether a field that no axis names would reach the trainer. A user's may ignore it."""
     trainer = request.trainer
-    if not trainer.capabilities.runs_own_command:
-        return trainer.has_built_in_entry
-    if trainer.capabilities.edits_command or not trainer.command:
-        return False
-    return Template(trainer.command).uses_the_export
+    return trainer.has_built_in_entry and not trainer.capabilities.runs_own_command
 
 
 def _optimizer_offloads(problem: Problem) -> tuple[Choice, ...]:

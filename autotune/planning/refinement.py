@@ -29,6 +29,7 @@ ROUNDS = (
 )
 KINDS_OF_RECOMPUTE = ("recompute_modules", "recompute_share")
 RECIPES_OF_EACH_KIND = 200
+RECIPES_OF_EACH_MICRO_BATCH = 50
 # Each further setting must gain this share of the step. It keeps near copies out of a plan's list.
 WORTH_A_SETTING = 0.005
 WITHIN_REACH = 1.15  # a variant whose step is longer than this many of the best one's is dropped
@@ -41,7 +42,9 @@ def refined(
 
     A field that the axes name is left as they have it.
     """
-    closed = () if axes["recompute"] is None else KINDS_OF_RECOMPUTE
+    closed = [] if axes["recompute"] is None else [*KINDS_OF_RECOMPUTE]
+    if ranking.problem.framework.usual.get("fused_loss"):  # such a tool may have no other loss
+        closed.append("fused_loss")
     bars = sorted({min_fit_probability, max(min_fit_probability, SAFE)})
     for fields in ROUNDS:
         open_fields = [field for field in fields if axes[field] == () and field not in closed]
@@ -72,8 +75,14 @@ def _promising_rows(ranking: Ranking, bars: Sequence[float]) -> Indices:
         _least(step_time_s, estimates.fit_probability >= bars[0]),
         _least(step_time_s, recomputes & (memory_use < 1)),  # they may recompute fewer layers
         _least(memory_use, is_faster),  # they nearly fit
-        _least(memory_use, is_faster & ~recomputes),
     ]
+    # A fused loss saves most at a large micro-batch, where a recipe may be far from fitting.
+    micro_batch = ranking.recipes.number("micro_batch")
+    for size in ranking.recipes.values_of("micro_batch"):
+        has_size = is_faster & (micro_batch == size)
+        for is_alike in (has_size & recomputes, has_size & ~recomputes):
+            kinds.append(_least(memory_use, is_alike, RECIPES_OF_EACH_MICRO_BATCH))
+            kinds.append(_front(step_time_s, memory_use, is_alike))
     return np.unique(np.concatenate(kinds))
 
 
@@ -82,12 +91,21 @@ def _fastest_s(ranking: Ranking, min_fit_probability: float) -> float:
     return float(ranking.estimates.step_time_s.min(where=fits, initial=np.inf))
 
 
-def _least(figures: np.ndarray, is_eligible: np.ndarray) -> Indices:
+def _least(
+    figures: np.ndarray, is_eligible: np.ndarray, count: int = RECIPES_OF_EACH_KIND
+) -> Indices:
     """Return the eligible rows with the least figures, in no order."""
     rows = np.flatnonzero(is_eligible)
-    if len(rows) <= RECIPES_OF_EACH_KIND:
+    if len(rows) <= count:
         return rows
-    return rows[np.argpartition(figures[rows], RECIPES_OF_EACH_KIND)[:RECIPES_OF_EACH_KIND]]
+    return rows[np.argpartition(figures[rows], count)[:count]]
+
+
+def _front(step_time_s: np.ndarray, memory_use: np.ndarray, is_eligible: np.ndarray) -> Indices:
+    """Return the eligible rows that need less memory than every faster one."""
+    rows = np.flatnonzero(is_eligible)
+    rows = rows[np.argsort(step_time_s[rows])]
+    return rows[memory_use[rows] == np.minimum.accumulate(memory_use[rows])]
 
 
 def _best_variants(tried: Ranking, variants: Variants, min_fit_probability: float) -> Indices:

@@ -35,6 +35,8 @@ def planned(words):
         "model=llama3-8b cluster=a100-80gb framework=deepspeed job.seq_len=16384",
         "model=llama3-8b cluster=rtx4090 cluster.host_memory=256GiB job.seq_len=2048",
         EXPERTS,
+        "model=qwen3-30b-a3b cluster=a100-40gb cluster.devices=16 framework=torchtitan "
+        "job.seq_len=2048",
     ],
 )
 def test_the_default_finds_what_the_whole_space_has_in_a_part_of_it(words):
@@ -86,6 +88,11 @@ def test_a_sweep_says_when_its_trials_cannot_run_the_plans_recipe(monkeypatch):
     [note] = [note for note in notes if "`autotune plan` recommends" in note]
     assert "fused-loss" in note
     assert "pip install liger-kernel" in note
+
+
+def test_a_loss_that_is_fused_by_default_stays_fused():
+    ranked = planned("model=qwen3-8b cluster=h100 framework=trl plan.top=99").ranked
+    assert all(estimate.recipe.fused_loss for estimate in ranked)
 
 
 def test_no_recipe_is_listed_twice():

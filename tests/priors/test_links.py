@@ -37,7 +37,8 @@ def busbw(rates, ranks, stride=1, size_bytes=16 * GIB):
     ],
 )
 def test_a_large_ring_is_near_the_published_bandwidth(device, stated, ranks, measured):
-    assert busbw(rates_of(device, **stated), ranks) == pytest.approx(measured, rel=0.15)
+    in_a_benchmark = rates_of(device, pcie_share=1, nic_share=1, **stated)  # training gets less
+    assert busbw(in_a_benchmark, ranks) == pytest.approx(measured, rel=0.15)
 
 
 def test_a_bridge_joins_only_neighbours():
