@@ -13,11 +13,11 @@ import sys
 from itertools import islice
 
 from benchmark_common import new_parser, print_header, print_row
-from pretraining.cases import CASES, FRAMEWORKS, Case
-from pretraining.tracing import Traced, trace
 
 from autotune.priors.columns import as_float
 from autotune.schema.units import GIB
+from pretraining.cases import CASES, FRAMEWORKS, Case
+from pretraining.tracing import Traced, trace
 
 MAX_ERROR = 0.05
 ITEMISED_KINDS = 18

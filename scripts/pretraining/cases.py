@@ -131,6 +131,8 @@ CASES = (
     _megatron("recompute mla_up_proj", DEEPSEEK, ep=8, recompute_modules="mla_up_proj"),
     _megatron("recompute shared_experts", DEEPSEEK, ep=8, recompute_modules="shared_experts"),
     _megatron("recompute layernorm", DEEPSEEK, ep=8, recompute_modules="layernorm"),
+    _megatron("MTP", f"{LLAMA_WITH_LOGITS} model.mtp_layers=1"),
+    _megatron("tied embeddings", f"{LLAMA_WITH_LOGITS} model.tied_embeddings=true job.seq_len=512"),
     _torchtitan("FSDP", SHORT_LLAMA, recompute="none"),
     _torchtitan("FSDP, accumulation", SHORT_LLAMA, 0, 2, recompute="none"),
     _torchtitan("ZeRO-2", SHORT_LLAMA, zero=2, recompute="none"),

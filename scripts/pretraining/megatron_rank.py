@@ -18,7 +18,7 @@ from megatron import training as megatron  # noqa: E402
 from megatron.core.enums import ModelType  # noqa: E402
 from megatron.core.models.backends import LocalSpecProvider  # noqa: E402
 from megatron.core.optimizer import clip_grads  # noqa: E402
-from megatron.core.transformer import multi_latent_attention  # noqa: E402
+from megatron.core.transformer import multi_latent_attention, multi_token_prediction  # noqa: E402
 from megatron.core.transformer.moe import router  # noqa: E402
 from megatron.core.transformer.torch_norm import WrappedTorchNorm  # noqa: E402
 from megatron.training import argument_utils, arguments, global_vars, initialize, training  # noqa: E402
@@ -42,7 +42,9 @@ def train(words: list[str]) -> Traced:
     WrappedTorchNorm.__new__ = megatron_kernels.fused_norm
     torch.optim.AdamW.__init__ = partialmethod(torch.optim.AdamW.__init__, fused=True)
     clip_grads.l2_norm_impl = megatron_kernels.gradient_norm
-    multi_latent_attention.QuantizedTensor = ()  # without Transformer Engine, no tensor is one
+    # These ask whether something is of one of Transformer Engine's classes.
+    multi_latent_attention.QuantizedTensor = ()
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     nn.Module._apply = _converted
     initialize._compile_dependencies = lambda: None
     training.set_jit_fusion_options = training.warmup_training_kernels = lambda *_, **__: None

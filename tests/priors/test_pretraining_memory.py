@@ -1,8 +1,6 @@
 """The memory of Megatron and torchtitan, against their own loops and their libraries' sources."""
 
 import pytest
-from pretraining.cases import CASES
-from pretraining.tracing import trace
 
 from autotune.priors.columns import Recipes, as_float
 from autotune.priors.layouts import Layouts
@@ -12,6 +10,8 @@ from autotune.priors.memory.workspaces import cublas_bytes, library_buffers
 from autotune.priors.pipeline import stage_at
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB, MIB
+from pretraining.cases import CASES
+from pretraining.tracing import trace
 from support.exports import install_targets
 from support.fake_cuda import built_guard
 from support.requests import problem_of
@@ -24,6 +24,7 @@ TRACED_GIB = {
     "megatron: unfused attention, dropout": 6.777,
     "megatron: attention recompute": 3.366,
     "megatron: recompute mlp": 17.990,
+    "megatron: Megatron-FSDP": 8.035,
     "megatron: 16-bit gradients": 29.876,
     "megatron: experts, allgather": 4.527,
     "megatron: expert_tp 1 under tp 4": 3.101,

@@ -21,9 +21,11 @@ def queued_gradient_bytes(stage: Stage) -> Column:
     layouts = stage.layouts
     if not layouts.problem.framework.fused_gradient_accumulation or layouts.frozen:
         return 0.0
-    queued = np.minimum(QUEUED_LAYERS, np.maximum(0, stage.layers - 1)) * stage.largest_layer
-    size_bytes = np.minimum(queued, MOST_QUEUED_ELEMENTS) * layouts.grad_bytes
-    return when((layouts.zero >= 2) & (layouts.shards > 1), size_bytes)
+    layer = stage.largest_layer
+    # It shortens the queue to its capacity, and then adds the layer that has just ended.
+    queued = np.minimum(QUEUED_LAYERS * layer, MOST_QUEUED_ELEMENTS) + layer
+    elements = np.minimum(queued, np.maximum(0, stage.layers - 1) * layer)
+    return when((layouts.zero >= 2) & (layouts.shards > 1), elements * layouts.grad_bytes)
 
 
 class FlatBufferPhases:
