@@ -27,6 +27,9 @@ MODELS = (
 )
 LEAST_BYTES, MOST_BYTES = 4 * GIB, 100 * GIB
 
+TracedStage = tuple[int, int, Sequence[Request]]
+"""It is a stage's number, the peak of its live bytes, and its requests."""
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -40,13 +43,21 @@ class Sample:
     """What the replay reserves, by whether segments are expandable."""
 
 
-def samples_of(seed: int, cache: Path) -> list[Sample]:
-    """Return the stages of the job that this seed draws. Its requests are kept in the cache."""
+def traced_job(seed: int, cache: Path) -> tuple[list[str], dict[str, Any], list[TracedStage]]:
+    """Return the settings, recipe fields and stages of the job that this seed draws.
+
+    The cache keeps them for the next time.
+    """
     path = cache / f"{seed}.pickle"
     if not path.exists():
         settings, fields = next(job for job in _jobs(random.Random(seed)) if _is_suitable(*job))
         path.write_bytes(pickle.dumps((settings, fields, _traced(settings, fields, cache))))
-    settings, fields, stages = pickle.loads(path.read_bytes())
+    return pickle.loads(path.read_bytes())
+
+
+def samples_of(seed: int, cache: Path) -> list[Sample]:
+    """Return the stages of the job that this seed draws, each with its replays."""
+    settings, fields, stages = traced_job(seed, cache)
     return [
         Sample(
             settings,
@@ -104,10 +115,8 @@ def _is_suitable(settings: list[str], fields: dict[str, Any]) -> bool:
     return LEAST_BYTES < allocated_bytes < MOST_BYTES and not built_in.untraceable(problem, recipe)
 
 
-def _traced(
-    settings: list[str], fields: dict[str, Any], folder: Path
-) -> list[tuple[int, int, Sequence[Request]]]:
-    """Return each traced stage's number, live peak and requests. A trace that fails has none."""
+def _traced(settings: list[str], fields: dict[str, Any], folder: Path) -> list[TracedStage]:
+    """Return the job's traced stages. A trace that fails has none."""
     from autotune.trainers.huggingface import trace as in_transformers
 
     request = load_request(settings)

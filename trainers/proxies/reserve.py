@@ -7,6 +7,8 @@ from autotune.schema.readings import Reserve
 
 from .caching_allocator import Block, CachingAllocator, OutOfMemory, new_allocator
 
+MOST_TIGHT_REPLAYS = 6
+
 
 class Request(NamedTuple):
     """A request allocates the block with this number, or frees it if the size is 0."""
@@ -21,13 +23,25 @@ def reserve_of(requests: Sequence[Request], *, expandable: bool) -> Reserve:
     live_bytes = peak_live_bytes(requests)
     roomy = new_allocator(expandable=expandable)
     replay(requests, roomy)
-    # This one empties its cache before it takes more, and gets only what it cannot do without.
-    tight = new_allocator(expandable=expandable, limit_bytes=live_bytes)
-    replay(requests, tight, raises_limit=True)
-    least_bytes = min(tight.peak_reserved_bytes, roomy.peak_reserved_bytes)
+    limit_bytes = _limit_that_suffices(requests, live_bytes, expandable=expandable)
     return Reserve(
-        most_bytes=roomy.peak_reserved_bytes - live_bytes, least_bytes=least_bytes - live_bytes
+        most_bytes=roomy.peak_reserved_bytes - live_bytes,
+        least_bytes=min(limit_bytes, roomy.peak_reserved_bytes) - live_bytes,
     )
+
+
+def _limit_that_suffices(requests: Sequence[Request], limit_bytes: int, *, expandable: bool) -> int:
+    """Raise the limit by what each request lacks, until a whole replay fits under it.
+
+    One replay is not enough: a higher limit keeps more segments for small tensors to settle in.
+    """
+    for _ in range(MOST_TIGHT_REPLAYS):
+        allocator = new_allocator(expandable=expandable, limit_bytes=limit_bytes)
+        replay(requests, allocator, raises_limit=True)
+        if allocator.limit_bytes == limit_bytes:
+            break
+        limit_bytes = int(allocator.limit_bytes)
+    return limit_bytes
 
 
 def replay(

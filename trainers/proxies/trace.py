@@ -36,7 +36,7 @@ SECOND_MICRO_BATCH_PASS = 3
 # The first step makes the optimizer's state, and the cache has mostly settled by the third.
 REPLAYED_STEPS = 3
 # Only a pipeline with hundreds of micro-batches has more in a step. So many take a few seconds.
-MOST_REPLAYED_REQUESTS = 300_000
+MOST_REPLAYED_REQUESTS = 200_000
 
 
 class TracedStep(NamedTuple):
