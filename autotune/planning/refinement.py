@@ -105,7 +105,8 @@ def _front(step_time_s: np.ndarray, memory_use: np.ndarray, is_eligible: np.ndar
     """Return the eligible rows that need less memory than every faster one."""
     rows = np.flatnonzero(is_eligible)
     rows = rows[np.argsort(step_time_s[rows])]
-    return rows[memory_use[rows] == np.minimum.accumulate(memory_use[rows])]
+    least_so_far = np.minimum.accumulate(memory_use[rows])
+    return rows[np.flatnonzero(memory_use[rows] == least_so_far)]
 
 
 def _best_variants(tried: Ranking, variants: Variants, min_fit_probability: float) -> Indices:
