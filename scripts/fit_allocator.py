@@ -27,7 +27,7 @@ from autotune.priors.pipeline import stage_at
 
 Array = NDArray[np.float64]
 
-JOBS = 80
+JOBS = 76
 FOLDS = 5
 REWEIGHTINGS = 10
 # Errors above this count by their size, and not by its square.

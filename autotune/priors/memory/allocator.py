@@ -29,21 +29,21 @@ class Shares(NamedTuple):
 # Printed by scripts/fit_allocator.py, for `framework.expandable_segments` off and on.
 SHARES = {
     False: Shares(
-        most={"fixed": 0.26, "live": 0.05, "gradients": 0.48, "logits": 0.049, "gathered": 1.449},
-        least={"fixed": 0.268, "logits": 0.121, "layer": 0.333},
+        most={"fixed": 0.29, "live": 0.04, "gradients": 0.461, "logits": 0.089, "gathered": 1.062},
+        least={"fixed": 0.185, "live": 0.012, "logits": 0.125, "layer": 0.205},
     ),
     True: Shares(
-        most={"fixed": 0.106, "live": 0.017, "gradients": 0.54, "logits": 0.149, "gathered": 0.312},
-        least={"fixed": 0.108},
+        most={"fixed": 0.122, "live": 0.007, "gradients": 0.491, "logits": 0.165, "gathered": 0.89},
+        least={"fixed": 0.097},
     ),
 }
 
-# The context, and what NCCL adds to it. They are the middle of the figures in Stas Bekman's Machine
-# Learning Engineering Open Book and NVIDIA's AIConfigurator.
+# The context, and what NCCL adds to it. They are assumed, within the ranges that Stas Bekman's
+# Machine Learning Engineering Open Book gives.
 CONTEXT_BYTES = 0.5 * GIB
 COLLECTIVES_BYTES = 0.6 * GIB
 PROCESS_GROUP_BYTES = 0.4 * GIB
-# The driver keeps this share of the memory for itself, and nvidia-smi does not count it as used.
+# The driver keeps about this share of the memory, which nvidia-smi is taken not to count as used.
 DRIVER_SHARE = 0.006
 # A limit of a few GiB is a cap on a larger card, whose context lies outside it.
 MOST_OUTSIDE_SHARE = 0.1
