@@ -110,7 +110,7 @@ def _mixture(runs: Sequence[PossibleRun], predictions: Sequence[PredictedRow]) -
     weights = np.array(list(map(weight_of, runs, chances)))
     weights /= weights.sum()
     return replace(
-        predictions[np.argmax(weights)],
+        predictions[int(weights.argmax())],
         fit_probability=float(weights @ chances),
         possible_speeds=tuple(zip(weights.tolist(), speeds, strict=True)),
     )

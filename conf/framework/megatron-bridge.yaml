@@ -8,6 +8,7 @@ usual:
   moe_dispatcher: flex
   tp_overlap: true
   loss_kernel: in_place
+  fused_loss: true
   grad_dtype: bf16
   fp8_param_gather: true
   moe_overlap: true
