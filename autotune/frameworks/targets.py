@@ -64,8 +64,6 @@ class Target:
     checkpoint_advice: str = ""
     """What a change of layout means for an existing checkpoint."""
     needs_gpus: bool = True
-    expandable_segments: bool = False
-    """Its launch turns on the allocator's expandable segments, so trials do too."""
 
     def export(self, run: Run) -> Launch:
         """Return the run's launch. Raise BadInput if the model or the job cannot be described."""

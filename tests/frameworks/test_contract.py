@@ -87,7 +87,8 @@ def test_a_recipe_within_its_limits_has_a_launch(name):
         launch = target.export(request_of(words).run(recipe))
         assert launch.config is None or launch.config in launch.files
         assert not launch.files.keys() & {LAUNCH, SLURM}
-        assert (ALLOCATOR_VARIABLE in launch.environment) == target.expandable_segments
+        expandable = request_of(words).problem.framework.expandable_segments
+        assert (ALLOCATOR_VARIABLE in launch.environment) == expandable
         if target.logging_every_step:
             assert target.logging_every_step(launch) != launch
     subprocess.run(["bash", "-n"], input=launch_script(launch, "title"), text=True, check=True)

@@ -13,5 +13,4 @@ TARGET = Target(
     recipe_fields=RECIPE_FIELDS,
     limits=tuple(TRAINER_LIMITS.values()),
     needs_gpus=False,
-    expandable_segments=True,
 )

@@ -17,5 +17,4 @@ TARGET = Target(
     checkpoint_advice=(
         "torchtitan reshards the weights, but the data loader's state needs the same dp"
     ),
-    expandable_segments=True,
 )
