@@ -7,9 +7,9 @@ from autotune.frameworks.legality import legal_values
 from autotune.inputs.tables.run_row import RunRow
 from autotune.schema.recipe import Choice
 
-# The settings that people often change without saying so, with the values that they change to.
-OFTEN_UNSTATED: dict[str, tuple[Choice, ...]] = {
-    "recompute": ("none", "selective", "full"),
+RECOMPUTE_MODES = ("none", "selective", "full")
+# The other settings that people change without saying so, with the values that they choose among.
+SWITCHES: dict[str, tuple[Choice, ...]] = {
     "zero": (0, 1),
     "tp_overlap": (False, True),
     "fused_loss": (False, True),
@@ -25,10 +25,12 @@ TRANSFORMERS_4: dict[str, Any] = {
     "sharding": "fsdp1",
     "rl_sharding": "fsdp1",
 }
-# The odds of each other value against the framework's default. They are assumed.
-ODDS_AGAINST_DEFAULT = 0.15
+# The odds against the default are assumed. Reports often pass over checkpointing and the machine,
+# but seldom over a switch that somebody turned on.
+ODDS_IF_OFTEN_OMITTED = 0.2
+ODDS_IF_SELDOM_OMITTED = 0.05
 # People seldom keep a setting that runs out of memory if another fits. This share is assumed too.
-KEPT_THOUGH_UNFIT = 0.05
+KEPT_THOUGH_UNFIT = 0.1
 
 
 class PossibleRun(NamedTuple):
@@ -41,14 +43,20 @@ class PossibleRun(NamedTuple):
 def possible_runs(row: RunRow) -> list[PossibleRun]:
     """Return the row as it most likely ran, and then with each unstated setting changed in turn."""
     row, *releases = _in_each_release(row)
-    others = [
+    often_omitted = [
         *releases,
-        *_with_other_recipes(row),
-        *_with_other_jobs(row),
+        *_with_other_values(row, "recompute", RECOMPUTE_MODES),
+        *_with_half_recomputed(row),
+        *_with_other_tf32(row),
         *_on_larger_hosts(row),
         *_with_bridges(row),
     ]
-    return [PossibleRun(row, 1.0), *(PossibleRun(other, ODDS_AGAINST_DEFAULT) for other in others)]
+    runs = [PossibleRun(row, 1.0)]
+    runs += [PossibleRun(other, ODDS_IF_OFTEN_OMITTED) for other in often_omitted]
+    for field, choices in SWITCHES.items():
+        others = _with_other_values(row, field, choices)
+        runs += [PossibleRun(other, ODDS_IF_SELDOM_OMITTED) for other in others]
+    return runs
 
 
 def weight_of(run: PossibleRun, fit_probability: float) -> float:
@@ -84,18 +92,17 @@ def _with_bridges(row: RunRow) -> list[RunRow]:
     return [replace(row, problem=replace(problem, cluster=replace(cluster, bridged=True)))]
 
 
-def _with_other_recipes(row: RunRow) -> list[RunRow]:
-    values = row.recipe.values
-    rows = _with_half_recomputed(row)
-    for field, choices in OFTEN_UNSTATED.items():
-        is_stated = field in row.stated or SETTLED_BY.get(field) in row.stated
-        if is_stated or values[field] not in choices:
-            continue
-        legal = legal_values(row.problem, field, values)
-        for value in choices:
-            if value != values[field] and legal.allows(value):
-                change: dict[str, Any] = {field: value}
-                rows.append(replace(row, recipe=replace(row.recipe, **change)))
+def _with_other_values(row: RunRow, field: str, choices: tuple[Choice, ...]) -> list[RunRow]:
+    """Return the run with each other legal value of a recipe field, unless the row states it."""
+    default = getattr(row.recipe, field)
+    if field in row.stated or SETTLED_BY.get(field) in row.stated or default not in choices:
+        return []
+    legal = legal_values(row.problem, field, row.recipe.values)
+    rows = []
+    for value in choices:
+        if value != default and legal.allows(value):
+            change: dict[str, Any] = {field: value}
+            rows.append(replace(row, recipe=replace(row.recipe, **change)))
     return rows
 
 
@@ -110,7 +117,8 @@ def _with_half_recomputed(row: RunRow) -> list[RunRow]:
     return [replace(row, recipe=recipe)]
 
 
-def _with_other_jobs(row: RunRow) -> list[RunRow]:
+def _with_other_tf32(row: RunRow) -> list[RunRow]:
+    """Return a run in fp32 with TF32 switched the other way, if its device has that."""
     problem = row.problem
     if "tf32" in row.stated or row.recipe.precision != "fp32" or not problem.cluster.tf32_tflops:
         return []

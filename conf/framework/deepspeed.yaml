@@ -43,4 +43,4 @@ launch_us: 42.7
 network_factor: 1.31
 exposed_share: 0.319
 time_error: 0.101
-memory_error: 0.212
+memory_error: 0.194

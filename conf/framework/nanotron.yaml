@@ -43,4 +43,4 @@ launch_us: 42.3
 network_factor: 0.99
 exposed_share: 0.582
 time_error: 0.101
-memory_error: 0.212
+memory_error: 0.194

@@ -47,4 +47,4 @@ launch_us: 43.2
 network_factor: 1.19
 exposed_share: 0.319
 time_error: 0.101
-memory_error: 0.212
+memory_error: 0.194

@@ -38,4 +38,4 @@ launch_us: 17.3
 network_factor: 1.07
 exposed_share: 0.319
 time_error: 0.101
-memory_error: 0.212
+memory_error: 0.194

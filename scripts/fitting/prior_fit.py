@@ -30,6 +30,8 @@ from fitting.timed_runs import TimedRuns
 MOST_RUNS_OF_A_TABLE = 150
 # A row's likeliest run is chosen with this error of memory, and not with a fitted one.
 NEUTRAL_MEMORY_ERROR = 0.15
+# How an unknown framework works is a guess. Too few tables show by how much, so this is assumed.
+GENERIC_WIDENING = 1.3
 
 Tables = frozenset[str]
 
@@ -47,7 +49,9 @@ class PriorFit:
         """Return the fitted keys of a shipped profile."""
         groups = profile_groups(framework.name)
         overheads = quantities_for(groups, self.coefficients, profile_starts(framework))
-        return overheads | {"time_error": self.time_error, "memory_error": self.memory_error}
+        widening = 1.0 if groups else GENERIC_WIDENING
+        errors = {"time_error": self.time_error, "memory_error": self.memory_error}
+        return overheads | {name: widening * error for name, error in errors.items()}
 
     def of_device(self, cluster: Cluster) -> dict[str, float]:
         """Return the fitted keys of the cluster's device."""

@@ -93,7 +93,7 @@ def first_choice(words):
 def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order():
     words = (
         "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 "
-        "job.global_batch=128"
+        "job.global_batch=128 framework.exposed_share=1"
     )
     assert first_choice(f"{words} model.ffn_hidden=14336") == (2, 16)
     assert first_choice(f"{words} model.ffn_hidden=14344") == (1, 16)
@@ -102,7 +102,7 @@ def test_a_width_that_tp_would_misalign_moves_that_trial_down_the_order():
 def test_a_pair_of_ranks_on_a_mesh_moves_down_the_order():
     words = (
         "cluster=a100-80gb recipe.tp=1,2 recipe.micro_batch=1,16 job.seq_len=512 "
-        "job.global_batch=128"
+        "job.global_batch=128 framework.exposed_share=1"
     )
     assert first_choice(f"{words} cluster.topology=switch") == (2, 16)
     assert first_choice(f"{words} cluster.topology=mesh") == (1, 16)
