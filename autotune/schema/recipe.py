@@ -138,7 +138,6 @@ class Recipe:
         "1f1b",
         Label({"gpipe": "gpipe", "zero_bubble": "zero_bubble"}, 50),
         costs=(),
-        in_published_runs=("1f1b", "interleaved"),
     )
     """The order in which a pipeline runs its forward and backward passes."""
 
@@ -156,7 +155,6 @@ class Recipe:
         "grouped",
         Label("{}-experts", 64, "when_not_default"),
         costs=("layer",),
-        in_published_runs=("grouped",),
     )
     """One grouped matmul runs all the experts, or Python loops over them, as in Transformers 4."""
 
@@ -189,7 +187,6 @@ class Recipe:
         costs=("weights",),
         last_resort=1,
         changes_checkpoints=True,
-        in_published_runs=("none", "activations"),
     )
     """What leaves the device: none, or activations, optimizer, parameters and disk joined by +.
     `parameters` takes the optimizer along, and `parameters_only` does not."""
@@ -215,7 +212,7 @@ class Recipe:
     """Hybrid sharding (HSDP): the ranks that share one sharded copy. Null means all of dp x cp."""
 
     secondary_shard_group: int | None = recipe_field(
-        None, Label("hpz{}", 90), positive=True, costs=("weights",), in_published_runs=(None,)
+        None, Label("hpz{}", 90), positive=True, costs=("weights",)
     )
     """The ranks that share a second copy of the weights for backward, as in ZeRO++'s hpZ."""
 
@@ -255,12 +252,11 @@ class Recipe:
         "flash",
         Label("{}-attention", 120, "when_not_default"),
         costs=("layer",),
-        in_published_runs=("flash", "math"),
     )
     """FlashAttention, its first version, or unfused attention that keeps its scores."""
 
     recompute_modules: str | None = recipe_field(
-        None, Label("({})", 102), implies="recompute", costs=("layer",), in_published_runs=(None,)
+        None, Label("({})", 102), implies="recompute", costs=("layer",)
     )
     """What `recompute=selective` works out again, by Megatron's names joined by +: core_attn,
     mla_up_proj, moe_act, layernorm, mlp, moe and shared_experts. Stating it implies that mode."""
@@ -307,7 +303,6 @@ class Recipe:
         lossy=("adamw8bit", *MATRIX_OPTIMIZERS),
         costs=("weights",),
         changes_checkpoints=True,
-        in_published_runs=("adamw", "adamw8bit", "muon"),
     )
     """The optimizer. All but AdamW keep less state, and change what is learned."""
 
@@ -324,7 +319,6 @@ class Recipe:
         Label("{}", 200, "always"),
         lossy=LOW_PRECISIONS,
         last_resort=0,
-        in_published_runs=("bf16", "fp16", "fp8", "mxfp8", "nvfp4"),
     )
     """The format of the matmuls' inputs. Under 16 bits, all else computes in BF16."""
 
@@ -333,7 +327,6 @@ class Recipe:
         Label("-{}"),
         refines="precision",
         costs=("layer",),
-        in_published_runs=(None, "tensorwise", "rowwise"),
     )
     """What shares one FP8 scale. An MX format rounds its scales up, unless this is floor."""
 
@@ -388,7 +381,6 @@ class Recipe:
         Label("token-rounding", 70),
         lossy=(True,),
         costs=("layer",),
-        in_published_runs=(False,),
     )
     """Each expert gets whole tiles of tokens, as in SonicMoE."""
 

@@ -54,8 +54,6 @@ class Declaration:
     """A plan searches it unasked if the default axes leave too little memory."""
     changes_checkpoints: bool = False
     """A checkpoint that was saved under another value may not load."""
-    in_published_runs: tuple[Choice, ...] | None = None
-    """The values in the runs that the prior was fitted to, if those runs do not cover them all."""
 
 
 def recipe_field(simplest: Value, label: Label, **declared: Any) -> Value:

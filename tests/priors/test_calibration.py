@@ -59,6 +59,7 @@ def test_the_fit_finds_the_rates_that_gave_the_times_and_keeps_the_vendors_peaks
         "link_efficiency": 0.55,
         "link_latency_us": 30,
         "nic_gbps_per_node": 800,
+        "nic_share": 1,
     }
     assert calibrated(H100, calibration_of(H100.with_rates(true))) == pytest.approx(true, rel=0.02)
 

@@ -238,7 +238,7 @@ def test_a_reported_dpo_run_that_ran_out_of_memory_does_not_fit(tmp_path):
     sizes = {"layers": 24, "hidden": 896, "heads": 14, "kv_heads": 2, "ffn_hidden": 4864}
     row = sizes | {"vocab": 151936, "tied_embeddings": True, "framework": "hf-trainer"}
     row |= {"seq_len": 1024, "global_batch": 8, "micro_batch": 8, "precision": "fp32"}
-    row |= {"device": "a100-80gb", "devices": 1}
+    row |= {"device": "a100-80gb", "devices": 1, "recompute": "none"}
     (tmp_path / "runs.csv").write_text(as_csv(row | {"task": "dpo"}, row | {"task": "lm"}))
     lines = in_process("predict", str(tmp_path / "runs.csv")).stdout.splitlines()
     dpo, plain = (float(row["fit_probability"]) for row in csv.DictReader(lines))
