@@ -157,12 +157,12 @@ def test_each_technique_lowers_the_peak(technique):
 
 
 def test_llama_8b_on_eight_h100s_is_near_the_published_run():
-    # torchao's training benchmarks: FSDP2, compile and per-operator recompute reserve 34 to 48 GiB,
-    # by device and release.
+    # torchao's training benchmarks: FSDP2, compile and per-operator recompute reserve 47.65 GiB on
+    # H100s.
     prediction = explained(
         f"{LLAMA} job.seq_len=8192 recipe.zero=3 recipe.recompute=selective recipe.compile=true"
     ).estimate.prediction
-    assert 33 * GIB < prediction.peak_bytes < 48 * GIB
+    assert prediction.peak_bytes == pytest.approx(47.65 * GIB, rel=0.05)
     assert prediction.fit_probability > 0.99
 
 
