@@ -5,7 +5,7 @@ the traces that fit_allocator.py draws: with memory to spare, with the least tha
 and with half of that reserve. It needs g++, and exits with 1 if any figure differs.
 
 example:
-  pip install --no-deps --target /tmp/cuda torch==2.11.0 nvidia-cuda-runtime nvidia-cuda-crt
+  pip install --no-deps -t /tmp/cuda torch==2.11.0 nvidia-cuda-{runtime==13.0.96,crt==13.0.88}
   python scripts/check_allocator.py /tmp/cuda /tmp/traces
 """
 

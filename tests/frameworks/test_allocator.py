@@ -8,6 +8,7 @@ import pytest
 
 from autotune.frameworks.launch import launch_script
 from autotune.frameworks.native import export
+from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.request import load_request
 from autotune.schema.recipe import Recipe
 
@@ -43,4 +44,13 @@ def test_the_users_allocator_settings_overrule_the_profile(monkeypatch, words, o
     for name, value in own.items():
         monkeypatch.setenv(name, value)
     request = load_request(["model=tiny", "cluster=h100", words])
+    assert request.problem.framework.expandable_segments is expandable
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_a_setting_in_front_of_the_command_counts(here, expandable):
+    (here / "train.py").write_text("")
+    setting = f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{expandable}"
+    command = [setting, "python", "train.py", "--per_device_train_batch_size", "2"]
+    (request,) = load_plan_requests(["model=tiny", "cluster=h100"], command, None)
     assert request.problem.framework.expandable_segments is expandable
