@@ -1,10 +1,10 @@
 # Written by scripts/fit_priors.py. evidence.py says what each key means.
-measured_links_error: 0.249
-assumed_links_error: 0.495
-launch_error: 0.394
-experts_error: 0.2
-unseen_hardware_error: 0.19
-unseen_technique_error: 0.0933
+measured_links_error: 0.239
+assumed_links_error: 0.481
+launch_error: 0.35
+experts_error: 0.194
+unseen_hardware_error: 0.182
+unseen_technique_error: 0.0738
 seen:
 - a100-40gb
 - a100-80gb

@@ -26,7 +26,7 @@ link_efficiency: 0.7
 link_latency_us: 31.4
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.942
+sustained_share: 0.943
 flash2_share: 1.0
 grouped_share: 0.808
 nic_share: 0.691

@@ -25,8 +25,8 @@ gemm_efficiency: 0.79  # 0.93 of its best published matmul, 93.9 TFLOPS
 attention_efficiency: 0.66  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.942
+sustained_share: 0.943
 flash2_share: 1.0
 grouped_share: 0.808
-pcie_share: 0.52
+pcie_share: 0.521
 nic_share: 0.691

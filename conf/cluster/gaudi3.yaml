@@ -20,8 +20,8 @@ gemm_efficiency: 0.69  # just under its best published matmul
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.88
-sustained_low_precision_share: 0.885
+sustained_share: 0.883
+sustained_low_precision_share: 0.887
 flash2_share: 1.0
 grouped_share: 0.808
 nic_share: 0.691

@@ -23,8 +23,8 @@ gemm_efficiency: 0.71  # assumed: that of the rtx6000-ada
 attention_efficiency: 0.59  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.798
-sustained_low_precision_share: 0.91
+sustained_share: 0.8
+sustained_low_precision_share: 0.912
 flash2_share: 0.249
 grouped_share: 0.808
 nic_share: 0.691

@@ -30,8 +30,8 @@ link_efficiency: 0.642
 link_latency_us: 23.6
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.798
-sustained_low_precision_share: 0.91
+sustained_share: 0.8
+sustained_low_precision_share: 0.912
 flash2_share: 0.249
 grouped_share: 0.808
 nic_share: 0.691

@@ -27,9 +27,9 @@ gemm_efficiency: 0.64  # just under its best published matmul
 attention_efficiency: 0.55  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.797
-sustained_low_precision_share: 0.801
+sustained_share: 0.798
+sustained_low_precision_share: 0.802
 flash2_share: 0.491
 grouped_share: 0.808
-pcie_share: 0.52
+pcie_share: 0.521
 nic_share: 0.691

@@ -27,8 +27,8 @@ link_efficiency: 0.761
 link_latency_us: 17.0
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.797
-sustained_low_precision_share: 0.801
+sustained_share: 0.798
+sustained_low_precision_share: 0.802
 flash2_share: 0.491
 grouped_share: 0.808
 nic_share: 0.691

@@ -24,9 +24,9 @@ gemm_efficiency: 0.88  # assumed: that of the l40
 attention_efficiency: 0.73  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.938
-sustained_low_precision_share: 0.941
+sustained_share: 0.943
+sustained_low_precision_share: 0.946
 flash2_share: 1.0
 grouped_share: 0.808
-pcie_share: 0.52
+pcie_share: 0.521
 nic_share: 0.691

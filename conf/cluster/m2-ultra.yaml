@@ -17,7 +17,7 @@ gemm_efficiency: 0.75  # assumed
 attention_efficiency: 0.5  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.88
+sustained_share: 0.883
 flash2_share: 1.0
 grouped_share: 0.808
 nic_share: 0.691

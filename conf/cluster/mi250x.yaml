@@ -25,7 +25,7 @@ gemm_efficiency: 0.594
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.924
+sustained_share: 0.927
 flash2_share: 0.57
 grouped_share: 0.808
 nic_share: 0.691

@@ -25,8 +25,8 @@ gemm_efficiency: 0.56  # just under its best published matmul
 attention_efficiency: 0.33  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.924
-sustained_low_precision_share: 0.829
+sustained_share: 0.927
+sustained_low_precision_share: 0.83
 flash2_share: 0.57
 grouped_share: 0.808
 nic_share: 0.691

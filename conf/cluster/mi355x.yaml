@@ -26,8 +26,8 @@ gemm_latency_us: 10.7
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.924
-sustained_low_precision_share: 0.829
+sustained_share: 0.927
+sustained_low_precision_share: 0.83
 flash2_share: 0.57
 grouped_share: 0.808
 nic_share: 0.691

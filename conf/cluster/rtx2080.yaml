@@ -25,8 +25,8 @@ gemm_efficiency: 0.93  # assumed: that of the a10g
 attention_efficiency: 0.3  # assumed: FlashAttention does not run on it
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.88
+sustained_share: 0.883
 flash2_share: 1.0
 grouped_share: 0.808
-pcie_share: 0.52
+pcie_share: 0.521
 nic_share: 0.691

@@ -25,8 +25,8 @@ gemm_efficiency: 0.86  # 0.93 of its best published matmul, 113.3 TFLOPS
 attention_efficiency: 0.35  # assumed
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.924
+sustained_share: 0.927
 flash2_share: 0.57
 grouped_share: 0.808
-pcie_share: 0.52
+pcie_share: 0.521
 nic_share: 0.691

@@ -23,7 +23,7 @@ gemm_efficiency: 0.674
 attention_efficiency: 0.3  # assumed: FlashAttention does not run on it
 
 # Written by scripts/fit_priors.py.
-sustained_share: 0.88
+sustained_share: 0.883
 flash2_share: 1.0
 grouped_share: 0.808
 nic_share: 0.691

@@ -38,9 +38,9 @@ tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.03
-traffic_factor: 0.95
-launch_us: 42.7
+traffic_factor: 0.949
+launch_us: 43.3
 network_factor: 1.31
-exposed_share: 0.319
-time_error: 0.101
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

@@ -10,9 +10,9 @@ in_place_loss: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.0
-traffic_factor: 0.95
-launch_us: 43.2
-network_factor: 1.07
-exposed_share: 0.319
-time_error: 0.132
+traffic_factor: 0.949
+launch_us: 45.7
+network_factor: 1.08
+exposed_share: 0.318
+time_error: 0.122
 memory_error: 0.252

@@ -16,10 +16,10 @@ usual:
 expandable_segments: true
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.925
+kernel_factor: 0.926
 traffic_factor: 1.34
-launch_us: 59.2
+launch_us: 59.5
 network_factor: 1.11
-exposed_share: 0.319
-time_error: 0.101
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

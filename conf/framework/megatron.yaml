@@ -36,10 +36,10 @@ loss_kernel: in_place  # the exported --cross-entropy-loss-fusion keeps an fp32 
 tf32: true  # NVIDIA's containers turn it on
 
 # Written by scripts/fit_priors.py.
-kernel_factor: 0.907
+kernel_factor: 0.908
 traffic_factor: 1.03
-launch_us: 60.9
+launch_us: 62.1
 network_factor: 1.11
-exposed_share: 0.319
-time_error: 0.101
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

@@ -38,9 +38,9 @@ late_zero1_sum: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.0
-traffic_factor: 0.95
-launch_us: 42.3
-network_factor: 0.99
+traffic_factor: 0.949
+launch_us: 43.3
+network_factor: 0.991
 exposed_share: 0.582
-time_error: 0.101
+time_error: 0.0938
 memory_error: 0.194

@@ -17,9 +17,9 @@ keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.0
-traffic_factor: 0.95
-launch_us: 43.2
-network_factor: 1.07
-exposed_share: 0.319
-time_error: 0.101
+traffic_factor: 0.949
+launch_us: 45.7
+network_factor: 1.08
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

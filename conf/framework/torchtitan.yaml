@@ -42,9 +42,9 @@ keeps_gathered_inputs: true
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 1.07
-traffic_factor: 0.841
-launch_us: 43.2
+traffic_factor: 0.84
+launch_us: 45.7
 network_factor: 1.19
-exposed_share: 0.319
-time_error: 0.101
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

@@ -33,9 +33,9 @@ fused_optimizer: true  # its default is adamw_torch_fused from torch 2.8
 
 # Written by scripts/fit_priors.py.
 kernel_factor: 0.943
-traffic_factor: 1.13
-launch_us: 17.3
-network_factor: 1.07
-exposed_share: 0.319
-time_error: 0.101
+traffic_factor: 1.14
+launch_us: 10.0
+network_factor: 1.08
+exposed_share: 0.318
+time_error: 0.0938
 memory_error: 0.194

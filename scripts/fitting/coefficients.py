@@ -54,10 +54,11 @@ SPREADS: dict[str, dict[tuple[str, ...], float]] = {
         ("nic_share",): 0.4,
         ("kernel_factor",): 0.07,
         ("traffic_factor",): 0.4,
-        ("launch_us",): 0.4,
         ("network_factor",): 0.2,
         ("exposed_share",): 1.0,
     },
+    # The round figure for a launch is corrected only in the profiles that start from it.
+    "unmeasured host": {("launch_us",): 0.4},
     "generation": {
         SUSTAINED: 0.08,
         ("sustained_low_precision_share",): 0.12,
@@ -159,6 +160,14 @@ def _generation(cluster: Cluster) -> str:
     if "fp8" in cluster.formats:
         return "Ada and later cards"
     return "Ampere" if "bf16" in cluster.formats else "Volta and Turing"
+
+
+def framework_groups(framework: Framework) -> list[Group]:
+    """Return the groups that a run is in because of its framework."""
+    groups = list(profile_groups(framework.name))
+    if profile_starts(framework) == PROFILE_STARTS:
+        groups.append(Group("unmeasured host", ""))
+    return groups
 
 
 @cache

@@ -17,6 +17,7 @@ from autotune.schema.framework import Framework
 from fitting.coefficients import (
     Coefficient,
     device_starts,
+    framework_groups,
     generation_group,
     profile_groups,
     profile_starts,
@@ -47,9 +48,9 @@ class PriorFit:
 
     def of_profile(self, framework: Framework) -> dict[str, float]:
         """Return the fitted keys of a shipped profile."""
-        groups = profile_groups(framework.name)
+        groups = framework_groups(framework)
         overheads = quantities_for(groups, self.coefficients, profile_starts(framework))
-        widening = 1.0 if groups else GENERIC_WIDENING
+        widening = 1.0 if profile_groups(framework.name) else GENERIC_WIDENING
         errors = {"time_error": self.time_error, "memory_error": self.memory_error}
         return overheads | {name: widening * error for name, error in errors.items()}
 

@@ -21,8 +21,8 @@ from fitting.coefficients import (
     Group,
     coefficients_of,
     device_starts,
+    framework_groups,
     generation_group,
-    profile_groups,
     profile_starts,
     quantity,
 )
@@ -137,7 +137,7 @@ class TimedRuns:
 
 def _groups_of(row: RunRow) -> list[Group]:
     problem = row.problem
-    return [ALL, generation_group(problem.cluster), *profile_groups(problem.framework.name)]
+    return [ALL, generation_group(problem.cluster), *framework_groups(problem.framework)]
 
 
 def _plus(work: StepWork, other: StepWork, times: Column) -> StepWork:

@@ -50,14 +50,14 @@ def test_the_command_to_type_next_explains_the_fastest_recipe(output, framework)
 
 def test_a_comparison_has_a_row_for_each_cluster_and_flags_what_is_uncertain(output):
     text = output(
-        "plan model=mixtral-8x7b cluster=h200,mi300x cluster.devices=8,16 "
-        "job.tokens=1e11 parallelism=data"
+        "plan model=mixtral-8x7b cluster=h100,mi300x cluster.devices=8,16 "
+        "job.tokens=1e11 parallelism=data recipe.ep=8"
     )
     rows = {match[1]: match[0] for match in re.finditer(r"^(\d+ x \w+) .*", text, re.MULTILINE)}
     assert {name: "*" in row for name, row in rows.items()} == {
         f"{devices} x {device}": device == "mi300x"
         for devices in (8, 16)
-        for device in ("h200", "mi300x")
+        for device in ("h100", "mi300x")
     }
     assert "experts on mi300x" in text
     assert re.search(r"days +kWh", text)

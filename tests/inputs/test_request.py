@@ -242,7 +242,10 @@ def test_every_catalogue_device_names_its_source():
             assert re.search(r"^# (Source|Unverified): ", preset.path.read_text(), re.MULTILINE)
 
 
-@pytest.mark.parametrize(("alias", "name"), [("nemo", "megatron"), ("HF_Trainer", "transformers")])
+@pytest.mark.parametrize(
+    ("alias", "name"),
+    [("megatron-lm", "megatron"), ("nemo", "megatron-bridge"), ("HF_Trainer", "transformers")],
+)
 def test_a_framework_is_found_by_any_of_its_names(alias, name):
     assert load(f"framework={alias}").problem.framework.name == name
 

@@ -178,7 +178,9 @@ def test_generation_can_hold_the_peak_whatever_the_micro_batch():
     words = f"{GRPO} job.adapter=lora job.global_batch=2048 recipe.recompute=full"
     memory = memory_of(words)
     assert memory["kv_cache"] > 256 * 32 * 2 * 8 * 128 * 1024 * 2
-    assert memory_of(f"{words} recipe.micro_batch=2") == memory
+    # The allocator keeps a little of what training freed.
+    with_its_reserve = memory | {"reserve": pytest.approx(memory["reserve"], rel=0.05)}
+    assert memory_of(f"{words} recipe.micro_batch=2") == with_its_reserve
 
 
 def test_deepspeed_gathers_all_weights_to_generate_and_fsdp_each_layer_for_each_token():
@@ -238,7 +240,7 @@ def test_a_reported_dpo_run_that_ran_out_of_memory_does_not_fit(tmp_path):
     sizes = {"layers": 24, "hidden": 896, "heads": 14, "kv_heads": 2, "ffn_hidden": 4864}
     row = sizes | {"vocab": 151936, "tied_embeddings": True, "framework": "hf-trainer"}
     row |= {"seq_len": 1024, "global_batch": 8, "micro_batch": 8, "precision": "fp32"}
-    row |= {"device": "a100-80gb", "devices": 1, "recompute": "none"}
+    row |= {"device": "a100-80gb", "devices": 1, "recompute": "none", "fused_loss": False}
     (tmp_path / "runs.csv").write_text(as_csv(row | {"task": "dpo"}, row | {"task": "lm"}))
     lines = in_process("predict", str(tmp_path / "runs.csv")).stdout.splitlines()
     dpo, plain = (float(row["fit_probability"]) for row in csv.DictReader(lines))

@@ -206,8 +206,9 @@ class LayerCosts:
         with_policy = np.where(layouts.compiled, 1, 4)
         # The built-in trainer's policy does not keep what cp and ep exchange.
         exchanges = 1 if layouts.native_code else 0
-        in_transformers = layouts.shard.transformers_code & ~layouts.compiled
-        with_hooks = np.where(in_transformers, CHECKPOINTED_OPERATORS, 1)
+        framework = layouts.problem.framework
+        has_hooks = layouts.shard.transformers_code and not framework.reentrant_recompute
+        with_hooks = np.where(has_hooks & ~layouts.compiled, CHECKPOINTED_OPERATORS, 1)
         repeated_shares = {
             "operators": by_recompute(
                 none=0, attention=0.3, mlp=0.4, selective=with_policy, full=with_hooks
