@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from scipy.special import ndtr
 
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.csv_file import CsvTable
@@ -51,6 +50,8 @@ class PredictedRow:
         uncertainty = uncertainty_of(problem, recipe, *shares, evidence)
         if len(self.possible_speeds) == 1:
             return uncertainty.interval(self.tokens_per_s_per_device)
+        from scipy.special import ndtr  # here, so that `plan` does not wait for its import
+
         weights, speeds = np.array(self.possible_speeds).T
         centres, reach = np.log(speeds), INTERVAL_REACH * uncertainty.error
         points = np.linspace(centres.min() - reach, centres.max() + reach, INTERVAL_POINTS)
@@ -99,6 +100,14 @@ def predict_rows(rows: Sequence[RunRow]) -> list[PredictedRow]:
     The speed and the memory are those of the likeliest of them. The chance of fitting and the
     speed's interval are over them all.
     """
+    predicted: dict[int, PredictedRow] = {}
+    # One problem at a time, so that a large table's possible runs are never all in memory.
+    for _, indices in by_problem(rows):
+        predicted.update(zip(indices, _mixtures([rows[index] for index in indices]), strict=True))
+    return [predicted[index] for index in range(len(rows))]
+
+
+def _mixtures(rows: Sequence[RunRow]) -> list[PredictedRow]:
     runs_by_row = [possible_runs(row) for row in rows]
     predictions = iter(predict_as_read([run.row for runs in runs_by_row for run in runs]))
     return [_mixture(runs, [next(predictions) for _ in runs]) for runs in runs_by_row]

@@ -30,8 +30,8 @@ STATE_ERROR_SHARE = 0.3
 # Generation adds this. It is assumed: its pace is the host's, and completions may end early.
 GENERATION_ERROR = 0.4
 # The search learns each kind of time apart, and scales them all by the error of a step like this.
-TYPICAL_TRANSFER_SHARE = 0.3
-TYPICAL_LAUNCH_SHARE = 0.2
+TYPICAL_TRANSFER_SHARE = 0.4
+TYPICAL_LAUNCH_SHARE = 0.3
 
 
 def memory_error(problem: Problem, state_share: Column) -> Column:

@@ -309,6 +309,7 @@ class Recipe:
     optimizer_in_backward: bool = recipe_field(
         False,
         Label("step-in-backward", 160),
+        may_always_be_off=True,
         costs=("weights",),
         searched_when_memory_is_short=True,
     )
@@ -367,6 +368,7 @@ class Recipe:
             68,
             _differs_where("moe_overlap", _splits_experts),
         ),
+        may_always_be_off=True,
         costs=("layer",),
     )
     """The experts' traffic runs beside the compute of another micro-batch."""
@@ -379,6 +381,7 @@ class Recipe:
     token_rounding: bool = recipe_field(
         False,
         Label("token-rounding", 70),
+        may_always_be_off=True,
         lossy=(True,),
         costs=("layer",),
     )

@@ -46,6 +46,8 @@ class Declaration:
     """It is a size or a share, and must be above zero."""
     costs: tuple[CostPart, ...] = ("layer", "weights")
     """The parts of the time model that read it. Each runs once for each mix of its fields."""
+    may_always_be_off: bool = False
+    """No rule or limit forbids its simplest value, so a space that leaves it off asks none."""
     last_resort: int | None = None
     """Its rank among the techniques that an engineer avoids, with 0 for the most avoided."""
     saves_memory: bool = False

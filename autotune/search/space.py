@@ -16,7 +16,15 @@ from autotune.priors.columns import Indices, Recipes
 from autotune.rules.legal import Legal
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, as_typed, in_order
+from autotune.schema.recipe import (
+    DECLARATIONS,
+    RECIPE_FIELDS,
+    SIMPLEST,
+    Axes,
+    Choice,
+    as_typed,
+    in_order,
+)
 
 MAX_RECIPES = 5_000_000
 
@@ -82,6 +90,10 @@ def _build_space(
     recipes = Recipes(1, {}, {})
     most_lenient: dict[str, Legal] = {}  # of each field's rules, the one that is worth quoting
     for field in RECIPE_FIELDS:
+        if tried[field] == () and _is_off_by_default(problem, field):
+            first_value = np.zeros(len(recipes), np.intp)
+            recipes = recipes.with_field(field, [getattr(SIMPLEST, field)], first_value)
+            continue
         # The rules are asked once for each group of recipes that agree in the fields they read.
         reads = fields_read(problem, field, limited=limited)
         examples, group_of_row = recipes.distinct(reads)
@@ -102,6 +114,14 @@ def _build_space(
         if asked
     ]
     return Space(recipes, tuple(filter(None, notes)))
+
+
+def _is_off_by_default(problem: Problem, field: str) -> bool:
+    """Return whether the field's default is its simplest value, whatever the earlier fields are."""
+    framework, off = problem.framework, getattr(SIMPLEST, field)
+    demands = [framework.choices, *framework.needs.values()]
+    is_allowed = all(off in choices.get(field, (off,)) for choices in demands)
+    return DECLARATIONS[field].may_always_be_off and is_allowed and field not in framework.usual
 
 
 def _values_to_try(

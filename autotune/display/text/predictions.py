@@ -96,10 +96,14 @@ def riskier_on_clusters(plan: Plan) -> list[str]:
 
 def _describe_riskier(borderline: Estimate, best: Estimate) -> str:
     peak = format_bytes(borderline.prediction.peak_bytes)
-    return (
+    text = (
         f"{borderline.label} is {_gain(borderline, best):.0%} faster, but peaks at {peak}: "
         f"{fit_cell(borderline)} to fit"
     )
+    unseen = [name for name in borderline.uncertainty.unlike if name not in best.uncertainty.unlike]
+    if unseen:
+        text += f". Its speed is unsure, since no published run has {', or '.join(unseen)}"
+    return text
 
 
 def _gain(estimate: Estimate, over: Estimate) -> float:
