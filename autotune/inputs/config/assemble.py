@@ -20,6 +20,7 @@ from autotune.inputs.config.command import (
     narrow_axes,
 )
 from autotune.inputs.config.compose import Composed
+from autotune.inputs.config.earlier_clusters import with_fitted_pcie
 from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
@@ -173,6 +174,7 @@ def _rated_cluster(
     here = ray.address is None and trainer.capabilities.times_steps
     cluster, notes = build_cluster(section, presets, here=here, trainer=trainer, node=node)
     notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
+    cluster = with_fitted_pcie(cluster, section, composed.typed)
     if node:
         notes += node_finder.notes
     else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
+from autotune.inputs.config.earlier_clusters import with_measured_network
 from autotune.inputs.config.frameworks import profile_name, standalone_section
 from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_presets
 from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
@@ -121,7 +122,8 @@ def _find_choices(
         elif group == "model" and _is_outside_model(choice):
             sections["model"], notes = import_model(choice, trust_remote_code=trust_remote_code)
         elif group == "cluster" and ("/" in choice or choice.endswith(YAML_SUFFIXES)):
-            sections["cluster"] = {"name": Path(choice).stem, **read_mapping(user_path(choice))}
+            stated = with_measured_network(read_mapping(user_path(choice)))
+            sections["cluster"] = {"name": Path(choice).stem, **stated}
         elif name := _respelt_preset(group, choice, presets):
             groups[group] = name
         else:
