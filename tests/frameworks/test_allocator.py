@@ -48,9 +48,12 @@ def test_the_users_allocator_settings_overrule_the_profile(monkeypatch, words, o
 
 
 @pytest.mark.parametrize("expandable", [False, True])
-def test_a_setting_in_front_of_the_command_counts(here, expandable):
+@pytest.mark.parametrize(
+    "before", ["", "env", "srun /usr/bin/env A=1", "PYTORCH_CUDA_ALLOC_CONF=x:1 env"]
+)
+def test_a_setting_in_front_of_the_command_counts(here, before, expandable):
     (here / "train.py").write_text("")
     setting = f"PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{expandable}"
-    command = [setting, "python", "train.py", "--per_device_train_batch_size", "2"]
+    command = [*before.split(), setting, "python", "train.py", "--per_device_train_batch_size", "2"]
     (request,) = load_plan_requests(["model=tiny", "cluster=h100"], command, None)
     assert request.problem.framework.expandable_segments is expandable

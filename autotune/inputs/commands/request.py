@@ -113,7 +113,7 @@ class CommandSettings:
         for key, size in sizes.items():
             if size and "cluster.devices" not in self.typed.values:
                 values.setdefault(f"cluster.{key}", size)
-        expandable = states_expandable_segments(self._command.environment)
+        expandable = states_expandable_segments(self._command.program_environment)
         if expandable is not None:
             values.setdefault(EXPANDABLE_SEGMENTS_KEY, expandable)
 

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,18 @@ class UserCommand:
     def environment(self) -> dict[str, str]:
         """The variables that the command sets, by their names."""
         return dict(word.split("=", 1) for word in self.variables)
+
+    @property
+    def program_environment(self) -> dict[str, str]:
+        """Those variables, and on top of them the ones that an `env` before the program sets."""
+        words = self.words[len(self.variables) :]
+        environment = self.environment
+        # Before an unknown launcher, such as bash, `env` itself counts as the program.
+        for index, word in enumerate(self.start or (self.program,)):
+            if Path(word).name == "env":
+                assignments = takewhile(ASSIGNMENT.match, words[index + 1 :])
+                environment |= dict(assignment.split("=", 1) for assignment in assignments)
+        return environment
 
     @property
     def name(self) -> str:
