@@ -363,10 +363,15 @@ def _recompute_modules(problem: Problem) -> Legal:
     singly = [name for name in modules if name != "core_attn" and (name != "mlp" or model.has(MLP))]
     # These cost little to work out again, so they are also tried together.
     cheap = joined_modules(set(modules) & {"mla_up_proj", "moe_act", "layernorm"})
+    searched = dict.fromkeys((None, *singly, cheap))
+    # Transformer Engine runs a norm inside the next matmul, except before experts and in MLA.
+    has_norms_apart = model.experts or model.kv_lora_rank
+    if problem.framework.layer_library == "transformer_engine" and not has_norms_apart:
+        del searched["layernorm"]
     return Legal(
         (None, *combinations_of(modules)),
         f"the model has only the modules {', '.join(modules)}",
-        searched=tuple(dict.fromkeys((None, *singly, cheap))),
+        searched=tuple(searched),
         is_long=True,
     )
 

@@ -73,6 +73,18 @@ def test_what_cannot_run_is_refused_with_its_rule(words, message):
         searched(words)
 
 
+def test_norms_that_run_inside_matmuls_are_not_searched_for_recompute():
+    def searches_norms(model, modules="auto"):
+        words = f"model={model} {JOB} framework=megatron recipe.recompute_modules={modules}"
+        return ("layernorm",) in searched(
+            f"{words} recipe.recompute=selective", "recompute_modules"
+        )
+
+    assert not searches_norms("llama3-8b")
+    assert searches_norms("llama3-8b", "layernorm")
+    assert searches_norms("qwen3-30b-a3b")
+
+
 def test_modules_have_one_order():
     request = request_of(f"{EXPERTS} recipe.recompute_modules=layernorm+moe_act,moe_act+layernorm")
     assert request.axes["recompute_modules"] == ("moe_act+layernorm",)
