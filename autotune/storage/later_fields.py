@@ -26,6 +26,11 @@ def later_fields(stored: Manifest) -> list[str]:
     return [field for field in RECIPE_FIELDS if field not in stored.recipe_fields]
 
 
+def is_of_first_release(stored: Manifest) -> bool:
+    """Return whether the sweep was begun with the first release's fields, resumed since or not."""
+    return set(ADDED_SINCE_THE_FIRST) <= set(later_fields(stored))
+
+
 def with_stored_defaults(request: Request, stored: Manifest) -> Request:
     """Return the request as the stored sweep would have understood it.
 

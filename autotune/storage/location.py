@@ -14,7 +14,7 @@ from autotune.storage.conditions import conditions_of
 from autotune.storage.identity import differences, fingerprint, identity_of
 from autotune.storage.later_fields import with_stored_defaults
 from autotune.storage.manifest import Manifest, changes_since, read_manifest
-from autotune.storage.widening import opened_by_a_release
+from autotune.storage.widening import opened_axes, opened_by_a_release
 
 SWEEPS = Path("sweeps")
 MAX_LISTED = 5
@@ -57,6 +57,14 @@ def as_resumed(request: Request) -> Request:
     """Return the request with the defaults of the sweep that it resumes, if there is one."""
     stored = _manifest_in(locate(request).path)
     return with_stored_defaults(request, stored) if stored else request
+
+
+def resumed_manifest(request: Request) -> Manifest | None:
+    """Return the manifest of the stored sweep that the request goes on with, if there is one."""
+    stored = _manifest_in(locate(request).path)
+    if stored is None or differing_settings(stored, request, opened_axes(stored, request)):
+        return None
+    return stored
 
 
 def differing_settings(stored: Manifest, request: Request, opened: Collection[str]) -> list[str]:

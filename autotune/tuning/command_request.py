@@ -4,12 +4,14 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from autotune.inputs.commands.request import CommandSettings, template_setting
 from autotune.inputs.commands.stacks import logging_stack, stack_for
 from autotune.inputs.commands.trainer.stack import TrainerStack
 from autotune.inputs.commands.words import UserCommand, parse_command
+from autotune.inputs.config.frameworks import FORMER_PROFILES
 from autotune.inputs.config.request import load_request
 from autotune.inputs.files import exists, read_mapping
 from autotune.schema.errors import BadInput, NothingFits
@@ -26,6 +28,8 @@ from autotune.storage.command_folder import (
     why_stale,
 )
 from autotune.storage.folder import locked, refuse_secrets
+from autotune.storage.later_fields import is_of_first_release
+from autotune.storage.location import resumed_manifest
 from autotune.tuning.runners.attached.first_run import read_first_run, run_first, setup_of
 from autotune.tuning.runners.ray.discovery import ray_gpu_node
 
@@ -48,9 +52,7 @@ def load_sweep_request(
     elif command_words and (template := template_setting(command_words)):
         words, command_words = [*words, template], None
     if command_words is None:
-        return load_request(
-            words, config_dir=config_dir, for_sweep=True, find_ray_node=ray_gpu_node
-        )
+        return _request_of_settings(words, config_dir, observer)
 
     command = parse_command(command_words)
     settings = CommandSettings(words, command, config_dir)
@@ -73,6 +75,31 @@ def load_sweep_request(
     if may_run:
         remember_command(folder, request, command.words, words)
     return request
+
+
+def _request_of_settings(
+    words: Sequence[str], config_dir: Path | None, observer: Observer
+) -> Request:
+    """Return the request, in the profile that its framework's name gave when its sweep began."""
+    load = partial(
+        load_request, words, config_dir=config_dir, for_sweep=True, find_ray_node=ray_gpu_node
+    )
+    request = load()
+    name = request.problem.framework.name
+    if name not in FORMER_PROFILES or resumed_manifest(request):
+        return request
+    try:
+        former = load(former_profiles=True)
+    except BadInput:  # The former profile refuses these settings, so it began no such sweep.
+        return request
+    stored = resumed_manifest(former)
+    if stored is None or not is_of_first_release(stored):
+        return request
+    observer.note(
+        f"This sweep began when {name} was another name for {FORMER_PROFILES[name]}, and goes on "
+        f"in that profile. Another out= starts one in {name}'s own."
+    )
+    return former
 
 
 def _begin(

@@ -10,6 +10,7 @@ from autotune.schema.observer import Observer
 from autotune.storage.folder import open_folder
 from autotune.storage.later_fields import ADDED_SINCE_THE_FIRST
 from autotune.storage.location import as_resumed
+from autotune.tuning.command_request import load_sweep_request
 from autotune.tuning.preflight import find_candidates
 
 SWEEP = [
@@ -51,3 +52,28 @@ def test_a_later_field_that_is_pinned_makes_another_sweep(here):
     request = as_resumed(load_request([*words, "recipe.sync_each_batch=false"]))
     with pytest.raises(BadInput, match="sync_each_batch"), open_folder(request):
         pass
+
+
+def in_framework(name, *more):
+    return [*SWEEP[:4], f"framework={name}", *SWEEP[5:7], f"trainer.command={COMMANDS[0]}", *more]
+
+
+def opened(words):
+    """Return the profile and the folder in which a sweep of these words runs."""
+    request = as_resumed(load_sweep_request(words, None, None, Observer()))
+    with open_folder(request) as folder:
+        return request.problem.framework.name, folder.path
+
+
+@pytest.mark.parametrize(("name", "out"), [("nemo", []), ("megatron-bridge", ["out=old"])])
+def test_a_sweep_begun_under_a_former_alias_resumes_in_that_profile(here, name, out):
+    path = begun_earlier(in_framework("megatron", *out))
+    for _ in range(2):
+        assert opened(in_framework(name, *out)) == ("megatron", path)
+    assert opened(in_framework(name, "out=new"))[0] == "megatron-bridge"
+
+
+def test_a_later_sweep_of_megatron_is_not_one_of_megatron_bridge(here):
+    _, path = opened(in_framework("megatron"))
+    name, other_path = opened(in_framework("nemo"))
+    assert (name, other_path == path) == ("megatron-bridge", False)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
 from autotune.inputs.config.earlier_clusters import with_measured_network
-from autotune.inputs.config.frameworks import profile_name, standalone_section
+from autotune.inputs.config.frameworks import FORMER_PROFILES, profile_name, standalone_section
 from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_presets
 from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
 from autotune.inputs.config.overrides import Overrides
@@ -53,6 +53,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     named_groups = _take_groups(overrides, saved)
     is_trusted = convert(TRUST_KEY, values.get(TRUST_KEY, False), bool)
     groups, outside_sections, notes = _find_choices(named_groups, presets, is_trusted)
+    if overrides.former_profiles and groups.get("framework") in FORMER_PROFILES:
+        groups["framework"] = FORMER_PROFILES[groups["framework"]]
 
     config = compose_presets(groups, presets, config_dir)
     for name, section in (overrides.found | saved | outside_sections).items():

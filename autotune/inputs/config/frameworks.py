@@ -28,6 +28,8 @@ FIRST_RELEASE_KEYS = frozenset(
         *("activation_factor", "time_error", "memory_error"),
     }
 )
+# Each of these profiles' names was an alias of another profile in the first release.
+FORMER_PROFILES = {"megatron-bridge": "megatron"}
 
 
 def profile_name(name: str, presets: Presets) -> str | None:

@@ -43,6 +43,8 @@ class Overrides:
     """The value of each single key that is set, as in job.seq_len=512."""
     found: dict[str, Any] = field(default_factory=dict)
     """The sections that were read from the user's command. Single keys outrank them."""
+    former_profiles: bool = False
+    """Whether a framework's name stands for the profile that it did in the first release."""
 
     def sets_any(self, *prefixes: str) -> bool:
         """Return whether a key that starts with one of the prefixes is set."""

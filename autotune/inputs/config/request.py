@@ -29,6 +29,7 @@ def load_request(
     cached_rates: bool = True,
     reads_text: bool = True,
     for_sweep: bool = False,
+    former_profiles: bool = False,
     find_ray_node: FindRayNode | None = None,
 ) -> Request:
     """Return the request that the words describe, or raise BadInput.
@@ -42,11 +43,13 @@ def load_request(
             catalogue's rates, and another device need not state any.
         reads_text: Pass False if nothing will be trained. `job.data` then need not exist.
         for_sweep: Let cluster=cpu alone stand for the CPU demo.
+        former_profiles: Let a framework's name mean what it did in the first release.
         find_ray_node: Lets cluster=local stand for a node of the Ray cluster, if this machine has
             no GPU.
     """
     presets = find_presets(config_dir)
     overrides = _parse(words, presets, BEST_CONFIG if one_recipe else CONFIG)
+    overrides.former_profiles = former_profiles
     if one_recipe:
         _check_one_recipe(overrides)
     request = request_from(
