@@ -60,6 +60,8 @@ def random_recipe(problem, random):
         "model=gpt3-2.7b cluster=l40s cluster.devices=24 framework=megatron",
         "model=llama3-8b cluster=h100 cluster.devices=32 framework=nanotron",
         "model=tiny cluster=cpu cluster.devices=4 job.adapter=dora",
+        "model=qwen3-30b-a3b cluster=h100 cluster.devices=32 framework=megatron-bridge",
+        "model=qwen3-30b-a3b cluster=h100 job.adapter=lora framework=trl",
     ],
 )
 def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(words):
@@ -81,7 +83,7 @@ def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(w
             recipe
         )
         assert account.fullest.peak_bytes == pytest.approx(
-            together.reserved_bytes[row], rel=0.02
+            together.reserved_bytes[row], rel=1e-6
         ), recipe
         assert sum(stage.layers for stage in account.stages) == problem.model.layers
 
@@ -97,3 +99,11 @@ def test_every_device_gives_finite_positive_figures(device):
         (estimates.allocated_bytes > 0) & (estimates.allocated_bytes <= estimates.reserved_bytes)
     )
     assert np.all((estimates.fit_probability >= 0) & (estimates.fit_probability <= 1))
+
+
+def test_a_first_stage_gains_no_head_from_being_estimated_beside_a_whole_model():
+    problem = problem_of("model=llama3-8b cluster=h100 cluster.devices=16 framework=torchtitan")
+    pipelined = Recipe(tp=4, cp=2, pp=2, zero=3, offload="optimizer+parameters")
+    alone = estimate_recipes(problem, Recipes.of([pipelined]))
+    together = estimate_recipes(problem, Recipes.of([pipelined, replace(pipelined, pp=1)]))
+    assert together.first_stage_allocated_bytes[0] == alone.first_stage_allocated_bytes[0]

@@ -50,12 +50,14 @@ class MicroBatchPhases:
         if REFERENCE in layouts.problem.workload.passes:
             phases += self.reference_pass()
         if np.any(stage.last):
-            phases += [self.loss(), self.backward_of_head(), self.reduction_of_head()]
+            of_head = (self.loss(), self.backward_of_head(), self.reduction_of_head())
+            phases += [phase.when(stage.last) for phase in of_head]
         phases.append(self.backward_of_first_layer())
         if layouts.frozen and layouts.native_code:
             phases.append(self.initialisation())
         if np.any(stage.first):
-            phases += [self.backward_of_embedding(), self.reduction_of_embedding()]
+            of_embedding = (self.backward_of_embedding(), self.reduction_of_embedding())
+            phases += [phase.when(stage.first) for phase in of_embedding]
         return phases
 
     def initialisation(self) -> Tally:
@@ -93,12 +95,12 @@ class MicroBatchPhases:
 
     def loss(self) -> Tally:
         """Return what is held while the loss is worked out."""
-        return self._at_head + {"logits": when(self._stage.last, self._activations.loss)}
+        return self._at_head + {"logits": self._activations.loss}
 
     def backward_of_head(self) -> Tally:
         """Return what is held while the logits' gradient becomes the head's."""
         new = Tally(logits=self._activations.logit_gradient, buffers=self._buffers.head.new)
-        return self._at_head + new.when(self._stage.last)
+        return self._at_head + new
 
     def reduction_of_head(self) -> Tally:
         """Return what is held while an untied head's gradient is reduced."""
@@ -107,7 +109,7 @@ class MicroBatchPhases:
         return Tally(
             self._at_head,
             gathered=self._at_head["gathered"] - freed_copy,
-            buffers=when(stage.last & ~stage.tied, self._buffers.head.reduction),
+            buffers=when(~stage.tied, self._buffers.head.reduction),
         )
 
     def backward_of_last_layer(self) -> Tally:
@@ -143,7 +145,7 @@ class MicroBatchPhases:
         # the head's gradient, and then their sum.
         in_torch = np.where(layouts.tp > 1, layouts.tp + 1, 1) + when(stage.tied, 2)
         copies = np.where(layouts.sharding.casts, in_torch, 1)
-        building = when(stage.first, copies * buffers.embedding.new)
+        building = copies * buffers.embedding.new
         return self._at_end + {"buffers": buffers.layer_reduction + building}
 
     def reduction_of_embedding(self) -> Tally:
@@ -151,7 +153,7 @@ class MicroBatchPhases:
         return Tally(
             self._at_end,
             gathered=when(self._keeps_copy, self._whole_copy),
-            buffers=when(self._stage.first, self._buffers.embedding.reduction),
+            buffers=self._buffers.embedding.reduction,
         )
 
     @cached_property
