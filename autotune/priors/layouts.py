@@ -24,6 +24,9 @@ from autotune.workload.blocks.block import RecomputeModule
 from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.towers import Tower
 
+# These send a token once to each node, however many of its experts lie there.
+FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
+
 
 class Layouts:
     """Many recipes of one problem. Each figure is a column, with one element for each recipe.
@@ -208,8 +211,7 @@ class Layouts:
             math_attention=recipes.have("attention_kernel", "math"),
             recomputes_attention=recipes.have("recompute", "attention"),
             gathers_tokens=recipes.have("moe_dispatcher", "allgather"),
-            fused_dispatch=recipes.have("moe_dispatcher", "deepep", "hybridep", "flex")
-            & (self.ep > 1),
+            fused_dispatch=recipes.have("moe_dispatcher", *FUSED_DISPATCHERS) & (self.ep > 1),
             rounds_tokens=recipes.have("token_rounding", True),
             native_code=self.native_code,
             transformers_code=framework.model_code == "transformers",

@@ -4,18 +4,13 @@ import csv
 import io
 from typing import Any
 
-from autotune.inputs.tables.columns import MODEL_COLUMNS, TASK_COLUMNS
+from autotune.inputs.tables.columns import LINK_COLUMNS, MODEL_COLUMNS, TASK_COLUMNS
 from autotune.inputs.tables.csv_file import as_text
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
-
-LINK_COLUMNS = (
-    *("link_gb_per_s", "link_busbw_gb_per_s", "nic_busbw_gb_per_s"),
-    *("fabric", "peer_to_peer", "bridged"),
-)
 
 
 def run_table(result: SweepResult) -> str:

@@ -157,7 +157,7 @@ def test_what_the_first_release_saved_is_still_the_built_in_trainer(here, file):
 @pytest.mark.parametrize("find", [chosen, looked_up])
 def test_a_profile_of_the_first_release_takes_from_its_name_only_what_the_name_gave(conf, find):
     write_profiles(conf, known="name: torchtitan\nlaunch_us: 9\n", unknown="name: unknown\n")
-    later_keys = (*MECHANISMS, "version", "expandable_segments")
+    later_keys = (*MECHANISMS, "version")
     mechanisms = {key: getattr(shipped("torchtitan"), key) for key in later_keys}
     assert find(conf, "known") == Framework(
         name="torchtitan", target="torchtitan", launch_us=9, **mechanisms

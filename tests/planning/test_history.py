@@ -14,15 +14,8 @@ def planned(here, capsys):
         if rows is not None:
             (here / "past.csv").write_text(as_csv(*rows))
             words += " search.history=past.csv"
-        assert (
-            main(
-                [
-                    "plan",
-                    *f"{PROBLEM} {AXES} recipe.offload=none plan.top=999 {words} --json".split(),
-                ]
-            )
-            == 0
-        )
+        command = f"plan {PROBLEM} {AXES} recipe.offload=none plan.top=999 {words} --json"
+        assert main(command.split()) == 0
         return json.loads(capsys.readouterr().out)["ranked"]
 
     return run

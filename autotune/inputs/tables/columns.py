@@ -38,18 +38,21 @@ JOB_COLUMNS = (
     "tf32",
     *TASK_COLUMNS,
 )
-CLUSTER_COLUMNS = (
-    "device",
-    "devices",
-    "devices_per_node",
-    "device_memory_gib",
-    "nic_gbps_per_node",
+LINK_COLUMNS = (
     "link_gb_per_s",
     "link_busbw_gb_per_s",
     "nic_busbw_gb_per_s",
     "fabric",
     "peer_to_peer",
     "bridged",
+)
+CLUSTER_COLUMNS = (
+    "device",
+    "devices",
+    "devices_per_node",
+    "device_memory_gib",
+    "nic_gbps_per_node",
+    *LINK_COLUMNS,
     "host_memory_gib",
 )
 # These columns are in GiB, where the cluster's settings carry their unit.

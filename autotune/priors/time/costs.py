@@ -8,6 +8,8 @@ from autotune.priors.columns import Column, Tally
 from autotune.priors.rates import Rates
 from autotune.workload.kernels import Elementwise
 
+# The categories of a device's own work, as against its waits for links and for the host.
+DEVICE_CATEGORIES = ("matmul", "attention", "scan", "memory_bound", "quantisation")
 # Memory-bound work in backward, as a multiple of that in forward.
 BACKWARD_TRAFFIC = 1.7
 BACKWARD_OPERATORS = 1.5
@@ -31,6 +33,12 @@ class PassCosts:
     def when(self, condition: Column) -> "PassCosts":
         """Return these costs for the recipes that meet the condition, and none for the others."""
         return PassCosts(self.forward.when(condition), self.backward.when(condition))
+
+
+def filed_under(category: str, cost: Tally) -> Tally:
+    """Return the cost with all of the device's own work under this one category."""
+    others = {name: part for name, part in cost.items() if name not in DEVICE_CATEGORIES}
+    return Tally({**others, category: cost.total_of(*DEVICE_CATEGORIES)})
 
 
 def elementwise_cost(rates: Rates, kernel: Elementwise) -> PassCosts:

@@ -3,14 +3,12 @@
 import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
-from autotune.priors.layouts import Layouts
+from autotune.priors.layouts import FUSED_DISPATCHERS, Layouts
 from autotune.priors.network import Group
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts
 from autotune.workload.kernels import ExpertExchange
 
-# These send a token once to each node, however many of its experts lie there.
-FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
 # A loop finds an expert's tokens, gathers them, runs its MLP, weighs the result and adds it up.
 OPERATORS_PER_LOOPED_EXPERT = 12
 

@@ -9,9 +9,10 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.network import Group
 from autotune.priors.rates import Rates
 from autotune.priors.time.attention import attention_cost
-from autotune.priors.time.costs import PassCosts, elementwise_cost, exposed_s
+from autotune.priors.time.costs import DEVICE_CATEGORIES, PassCosts, elementwise_cost, exposed_s
 from autotune.priors.time.experts import exchange_cost, loop_cost
 from autotune.priors.time.matmuls import MatmulCosts, MatmulShape
+from autotune.priors.time.recompute import repeated_by_mode, repeated_modules
 from autotune.priors.time.scan import convolution_cost, index_cost, scan_cost
 from autotune.workload.blocks.block import Block
 from autotune.workload.kernels import (
@@ -27,17 +28,10 @@ from autotune.workload.kernels import (
 from autotune.workload.passes import Pass
 from autotune.workload.stack import Layer
 
-DEVICE_CATEGORIES = ("matmul", "attention", "scan", "memory_bound", "quantisation")
-PARTS_OF_MOE = ("moe_act", "shared_experts")
 # For each sum over the tp ranks.
 OPERATORS_PER_TP_RANK = 0.25
 # Under torch's tensor parallelism, issuing an operator takes this many times as long.
 DTENSOR_SLOWDOWN = 3
-# The share of forward's matmul time that selective recompute repeats.
-SELECTIVE_MATMUL_SHARE = 0.4
-# Torch's checkpoint passes every saved tensor through Python hooks. With them, a layer of
-# transformers costs the host as much as so many more forward passes, as measured on a CPU.
-CHECKPOINTED_OPERATORS = 5
 # The share of the experts' traffic that hides behind another micro-batch. With it, Qwen3-30B-A3B on
 # 16 H100s hides the 10 s a step that Megatron Bridge's documentation reports.
 MOE_OVERLAP_HIDES = 0.5
@@ -84,8 +78,10 @@ class LayerCosts:
 
         total = costs.forward
         if self._has_backward:
-            total = total + costs.backward + self._recomputed(costs.forward, mlp.forward)
-            total += self._recomputed_modules(layer, quantised)
+            total = total + costs.backward + repeated_by_mode(layouts, costs.forward, mlp.forward)
+            total += repeated_modules(
+                layouts, layer, lambda kernel: self._of_kernel(kernel, quantised).forward
+            )
         if "ep" in total:
             total = self._with_overlapped_exchange(total)
         if "scan" in total:
@@ -187,57 +183,3 @@ class LayerCosts:
             )
 
         return PassCosts(beside(compute.forward), beside(compute.backward))
-
-    def _recomputed(self, forward: Tally, mlp: Tally) -> Tally:
-        """Return what backward repeats of a layer's forward pass."""
-        layouts = self._layouts
-        by_recompute = layouts.by_recompute
-        # Selective recompute keeps attention, every other matmul and the reduce-scatters.
-        selective_s = SELECTIVE_MATMUL_SHARE * forward.total_of("matmul")
-        selective_s = selective_s + forward.total_of("scan", "memory_bound", "quantisation")
-        kernels_s = by_recompute(
-            none=0.0,
-            attention=forward.total_of("attention"),
-            mlp=mlp.total_of(*DEVICE_CATEGORIES),
-            selective=selective_s,
-            full=forward.total_of(*DEVICE_CATEGORIES),
-        )
-        # It also asks a Python policy about every operator, in forward and again in backward.
-        with_policy = np.where(layouts.compiled, 1, 4)
-        # The built-in trainer's policy does not keep what cp and ep exchange.
-        exchanges = 1 if layouts.native_code else 0
-        framework = layouts.problem.framework
-        has_hooks = layouts.shard.transformers_code and not framework.reentrant_recompute
-        with_hooks = np.where(has_hooks & ~layouts.compiled, CHECKPOINTED_OPERATORS, 1)
-        repeated_shares = {
-            "operators": by_recompute(
-                none=0, attention=0.3, mlp=0.4, selective=with_policy, full=with_hooks
-            ),
-            "tp": by_recompute(none=0, selective=0.5, full=1),
-            "cp": by_recompute(none=0, selective=exchanges, full=1),
-            "ep": by_recompute(none=0, mlp=1, selective=exchanges, full=1),
-        }
-        repeated = {
-            category: forward[category] * share
-            for category, share in repeated_shares.items()
-            if category in forward
-        }
-        # Named modules take the place of the selective policy, and are costed apart.
-        has_policy = layouts.recipes.have("recompute_modules", None)
-        is_by_mode = has_policy | layouts.recipes.have("recompute", "full")
-        return Tally(repeated, recompute=kernels_s).when(is_by_mode)
-
-    def _recomputed_modules(self, layer: Layer, quantised: bool) -> Tally:
-        """Return what backward repeats of the modules that `recompute_modules` names."""
-        layouts, repeated = self._layouts, Tally()
-        if np.all(layouts.recipes.have("recompute_modules", None)):
-            return repeated
-        for block in layer.blocks:
-            for module, kernels in block.repeated_kernels(layouts.shard).items():
-                is_repeated = layouts.recomputes(module)
-                if module in PARTS_OF_MOE:
-                    is_repeated = is_repeated & ~layouts.recomputes("moe")
-                for kernel in kernels:
-                    repeated += self._of_kernel(kernel, quantised).forward.when(is_repeated)
-        others = {name: part for name, part in repeated.items() if name not in DEVICE_CATEGORIES}
-        return Tally(others, recompute=repeated.total_of(*DEVICE_CATEGORIES))

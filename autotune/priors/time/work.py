@@ -13,10 +13,11 @@ from autotune.priors.network import Group
 from autotune.priors.pipeline import all_layers, stage_at
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Holding, Stage
+from autotune.priors.time.costs import filed_under
 from autotune.priors.time.data_parallel import DataParallel
 from autotune.priors.time.generation import generation_work
 from autotune.priors.time.hooks import hook_operators
-from autotune.priors.time.layer import DEVICE_CATEGORIES, LayerCosts
+from autotune.priors.time.layer import LayerCosts
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
 from autotune.schema.cluster import Cluster
@@ -147,16 +148,10 @@ def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
             else:
                 cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes)
                 cost += {"operators": hook_operators(layouts, unit.layer)}
-            total += _as_reference(cost) if one_pass.is_reference else cost
+            total += filed_under("reference", cost) if one_pass.is_reference else cost
         return total
 
     return [cost_of(unit) for unit in units]
-
-
-def _as_reference(cost: Tally) -> Tally:
-    """Return the cost with all of the device's own work under the one category, "reference"."""
-    others = {name: part for name, part in cost.items() if name not in DEVICE_CATEGORIES}
-    return Tally(others, reference=cost.total_of(*DEVICE_CATEGORIES))
 
 
 def _weight_work(layouts: Layouts) -> Tally:
