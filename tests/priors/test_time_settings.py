@@ -146,3 +146,15 @@ def test_eager_fp8_casts_move_82_bytes_where_compiled_ones_move_8():
     words = "model=llama3-8b cluster=h100 job.seq_len=32768 recipe.precision=fp8 recipe.compile="
     ratio = time_s(f"{words}false")["quantisation"] / time_s(f"{words}true")["quantisation"]
     assert ratio == pytest.approx(82 / 8, rel=0.05)
+
+
+def test_logits_that_are_not_sharded_take_time_to_gather():
+    def added_s(tp):
+        sharded, gathered = (
+            time_s(f"{DENSE} recipe.tp={tp} framework.shards_logits={shards}").get("tp", 0)
+            for shards in ("true", "false")
+        )
+        return gathered - sharded
+
+    assert added_s(tp=1) == 0
+    assert added_s(tp=2) > 0

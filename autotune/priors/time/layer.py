@@ -105,6 +105,8 @@ class LayerCosts:
             loss = layouts.loss.forward_cost(self._rates.memory_bytes_per_s)
         tp_sum = Tally(tp=self._tp.all_reduce_s(self._activation_bytes))
         total = products.forward + loss + tp_sum
+        if not layouts.problem.framework.shards_logits:
+            total += Tally(tp=self._tp.ring_s(layouts.loss.gathered_bytes))
         if self._has_backward:
             total = total + products.backward + tp_sum
         # Each depth of multi-token prediction has its own logits and loss.
