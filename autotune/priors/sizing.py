@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.priors.kernels import TILE
-from autotune.rules.recipes import divisors
+from autotune.rules.counts import divisors
 from autotune.schema.formats import format_of
 from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.model import Model

@@ -8,7 +8,7 @@ from functools import lru_cache
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.reduced import reduced
 from autotune.priors.predict import predict
-from autotune.rules.recipes import FEWEST_ROUNDED_TOKENS
+from autotune.rules.fields.experts import FEWEST_ROUNDED_TOKENS
 from autotune.schema.gate import GateSettings
 from autotune.schema.lossy_choices import choice_of, reference_of
 from autotune.schema.model import Model

@@ -1,7 +1,7 @@
 """The built-in trainer's limits apply to every trial that it runs, and to plans for it.
 
 `TRAINER_RUNS` says which techniques it has, since the prior estimates more. `TRAINER_LIMITS` are
-its own rules, written like those of `autotune.rules.recipes`. None means that one does not apply.
+its own rules, written like those of `autotune.rules.fields`. None means that one does not apply.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,8 +9,9 @@ from typing import get_args
 
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts
 from autotune.frameworks.limits import FieldLimit
+from autotune.rules.counts import divisors, micro_batches_of
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
-from autotune.rules.recipes import RULES, divisors, micro_batches_of
+from autotune.rules.recipes import RULES
 from autotune.schema.adapters import targets_beyond_default
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format

@@ -1,7 +1,7 @@
 """These are the recipes, models and jobs that torchtitan cannot be told to run."""
 
 from autotune.frameworks.limits import Limit
-from autotune.rules.recipes import micro_batches_of
+from autotune.rules.counts import micro_batches_of
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS

@@ -1,0 +1,78 @@
+"""The rules of the formats that matmuls, weights and gradients have."""
+
+import math
+from typing import get_args
+
+from autotune.rules.fields.table import RuleTable, switch
+from autotune.rules.legal import Legal
+from autotune.schema.formats import computing_format
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import FP8_PRECISIONS, FP8_SCALINGS, LOW_PRECISIONS, Precision
+
+SENSITIVE_LAYER_SHARE = 0.15  # the share at the end that `auto` tries in BF16
+
+RULES = RuleTable()
+
+
+@RULES.add
+def _precision(problem: Problem) -> Legal:
+    cluster = problem.cluster
+    runnable = {"fp32", *cluster.formats}
+    if cluster.platform == "cpu":
+        runnable.add("bf16")  # every CPU takes BF16, in hardware or not
+    rule = f"{cluster.device} lacks that format"
+    if problem.framework.built_in:
+        rule += ", and trainer.emulate is off"
+    values = tuple(name for name in get_args(Precision) if name in runnable or problem.emulate)
+    return Legal(values, rule)
+
+
+@RULES.add
+def _scaling(problem: Problem, precision: str) -> Legal:
+    if precision in ("mxfp8", "mxfp4"):
+        rule = "an MX format rounds its scales up, or down by OCP's rule"
+        return Legal((None, "floor"), rule, searched=(None,))
+    if precision == "fp8":
+        return Legal(FP8_SCALINGS, "fp8 scales by tensor, by row or by block")
+    return Legal((None,), "only fp8 and the MX formats have a choice of scaling")
+
+
+@RULES.add
+def _bf16_last_layers(problem: Problem, precision: str) -> Legal:
+    if precision not in LOW_PRECISIONS:
+        return Legal((0,), "only a precision under 16 bits leaves layers in BF16")
+    layers = problem.model.layers
+    sensitive_layers = min(layers - 1, math.ceil(SENSITIVE_LAYER_SHARE * layers))
+    return Legal(
+        tuple(range(layers)),
+        f"it must be below model.layers={layers}",
+        searched=(0, sensitive_layers) if sensitive_layers else (0,),
+    )
+
+
+@RULES.add
+def _fp8_param_gather(problem: Problem, zero: int, precision: str) -> Legal:
+    return switch(
+        zero > 0 and precision in FP8_PRECISIONS,
+        "gathering weights in FP8 needs zero above 0, and precision=fp8 or mxfp8",
+    )
+
+
+@RULES.add
+def _master_weights(problem: Problem, precision: str) -> Legal:
+    values = (True,) if precision == "fp32" else (True, False)
+    # PEFT keeps adapters in fp32, whatever the dtype of the model.
+    default = True if problem.job.adapter != "none" else None
+    return Legal(values, "fp32 weights are their own master", default=default)
+
+
+@RULES.add
+def _grad_dtype(
+    problem: Problem, sharding_backend: str | None, precision: Precision, master_weights: bool
+) -> Legal:
+    dtype = computing_format(precision)
+    return Legal(
+        (dtype, "fp32") if master_weights and dtype != "fp32" else (dtype,),
+        "gradients have the dtype of the weights that compute, or of the master weights",
+        default=dtype if sharding_backend == "deepspeed" else None,  # its grad_accum_dtype
+    )
