@@ -21,5 +21,5 @@ traffic_factor: 0.949
 launch_us: 45.7
 network_factor: 1.08
 exposed_share: 0.318
-time_error: 0.0938
+time_error: 0.122
 memory_error: 0.194

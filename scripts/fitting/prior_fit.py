@@ -16,6 +16,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from fitting.coefficients import (
     Coefficient,
+    Group,
     device_starts,
     framework_groups,
     generation_group,
@@ -31,8 +32,9 @@ from fitting.timed_runs import TimedRuns
 MOST_RUNS_OF_A_TABLE = 150
 # A row's likeliest run is chosen with this error of memory, and not with a fitted one.
 NEUTRAL_MEMORY_ERROR = 0.15
-# How an unknown framework works is a guess. Too few tables show by how much, so this is assumed.
-GENERIC_WIDENING = 1.3
+# The errors of a framework that is not known are so much larger. Too few tables show by how much,
+# so it is assumed.
+WIDENING = 1.3
 
 Tables = frozenset[str]
 
@@ -45,14 +47,19 @@ class PriorFit:
     evidence: Evidence
     time_error: float
     memory_error: float
+    timed_profiles: frozenset[Group]
 
     def of_profile(self, framework: Framework) -> dict[str, float]:
         """Return the fitted keys of a shipped profile."""
         groups = framework_groups(framework)
         overheads = quantities_for(groups, self.coefficients, profile_starts(framework))
-        widening = 1.0 if profile_groups(framework.name) else GENERIC_WIDENING
-        errors = {"time_error": self.time_error, "memory_error": self.memory_error}
-        return overheads | {name: widening * error for name, error in errors.items()}
+        own_groups = profile_groups(framework.name)
+        has_runs = not self.timed_profiles.isdisjoint(own_groups)
+        return overheads | {
+            "time_error": self.time_error * (1 if has_runs else WIDENING),
+            # A profile's memory is from its source, so only that of `generic` is a guess.
+            "memory_error": self.memory_error * (1 if own_groups else WIDENING),
+        }
 
     def of_device(self, cluster: Cluster) -> dict[str, float]:
         """Return the fitted keys of the cluster's device."""
@@ -99,6 +106,7 @@ class PriorFitter:
             evidence=Evidence(**errors, seen=self._seen(left_out)),
             time_error=time_error,
             memory_error=self._memory_error(left_out),
+            timed_profiles=self._timed_profiles(left_out),
         )
 
     def _time_errors(self, left_out: Tables) -> dict[str, float]:
@@ -131,6 +139,13 @@ class PriorFitter:
         if not tables:
             return NEUTRAL_MEMORY_ERROR
         return covering_deviation(np.array(residuals), table_weights(tables))
+
+    def _timed_profiles(self, left_out: Tables) -> frozenset[Group]:
+        groups: set[Group] = set()
+        for table, row in zip(self._timed.tables, self._timed.rows, strict=True):
+            if table not in left_out:
+                groups.update(profile_groups(row.problem.framework.name))
+        return frozenset(groups)
 
     def _seen(self, left_out: Tables) -> frozenset[str]:
         return frozenset().union(

@@ -41,6 +41,7 @@ JOB_COLUMNS = (
 LINK_COLUMNS = (
     "link_gb_per_s",
     "link_busbw_gb_per_s",
+    "link_busbw_devices",
     "nic_busbw_gb_per_s",
     "fabric",
     "peer_to_peer",
