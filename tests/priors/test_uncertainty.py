@@ -46,3 +46,8 @@ def test_it_is_wider_and_flagged_where_there_are_no_runs_like_it(words, unlike):
     assert (familiar.unlike, unfamiliar.unlike) == ((), unlike)
     (low, high), (lower, higher) = familiar.interval(1), unfamiliar.interval(1)
     assert lower < low < 1 < high < higher
+
+
+def test_a_framework_without_gpu_runs_has_a_wider_interval_than_one_with_them():
+    words = "model=llama3-8b cluster=h100 recipe.zero=3 recipe.recompute=selective framework="
+    assert uncertainty(f"{words}native").error > 1.15 * uncertainty(f"{words}torchtitan").error
