@@ -238,7 +238,7 @@ def why_not_exported(request: Request, recipe: Recipe) -> str | None:
         return None
     try:
         check_exportable(request.problem, recipe)
-        target.export(request.run(recipe))
+        target.export(request.run_to_export(recipe))
     except BadInput as error:
         return str(error)
     return None

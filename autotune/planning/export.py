@@ -74,7 +74,7 @@ def export(request: Request, to: str | None = None) -> Exported:
         raise BadInput(f"No exact export to {target_name}. {error}") from error
 
     target, out = target_named(target_name), _output_folder(request, target_name)
-    launch = target.export(request.run(estimate.recipe))
+    launch = target.export(request.run_to_export(estimate.recipe))
     title = (
         f"{slug(problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."
     )

@@ -269,6 +269,11 @@ class Request:
             kept=self.kept,
         )
 
+    def run_to_export(self, recipe: Recipe) -> Run:
+        """Return the run that an export writes. Another framework's needs its whole profile."""
+        run = self.run(recipe)
+        return run if self.problem.framework.built_in else replace(run, problem=self.problem)
+
     def pinned_to(self, recipe: Recipe, model: Model | None = None) -> "Request":
         """Return the request that runs this one recipe in full, and searches nothing."""
         kind = self.trainer.kind if self.trainer.capabilities.runs_own_command else "full"

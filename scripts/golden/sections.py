@@ -121,7 +121,7 @@ def exports(_: list[Path]) -> Cases:
         for number, recipe in enumerate(drawn_recipes(request.problem, 40)):
             try:
                 check_exportable(request.problem, recipe)
-                launch = target.export(request.run(recipe))
+                launch = target.export(request.run_to_export(recipe))
             except BadInput as error:
                 yield f"{name} #{number}", str(error)
                 continue

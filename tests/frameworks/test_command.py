@@ -8,6 +8,7 @@ import pytest
 from autotune.frameworks.legality import completed
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
+from autotune.schema.recipe import expert_tp_size
 from autotune.tuning.runners.command.trial_command import trial_command
 from support.exports import drawn, run_parser
 
@@ -75,6 +76,21 @@ def test_torchtitan_takes_the_log_flag(tmp_path):
     assert (found["metrics"]["log_freq"], found["training"]["steps"]) == (1, 9)
 
 
+def as_megatron_says_it(problem, recipe):
+    """Return the same run, in the one spelling that Megatron's arguments have for it."""
+    if recipe.shard_group == problem.dp(recipe) * recipe.cp:
+        recipe = replace(recipe, shard_group=None)
+    if recipe.expert_tp == expert_tp_size(recipe.tp, recipe.ep, None):
+        recipe = replace(recipe, expert_tp=None)
+    if recipe.recompute_modules == "core_attn":
+        recipe = replace(recipe, recompute="attention", recompute_modules=None)
+    if recipe.moe_dispatcher == "flex":  # its default back end
+        recipe = replace(recipe, moe_dispatcher="deepep")
+    if recipe.zero < 2:  # there are no shards to load
+        recipe = replace(recipe, sharded_loading=True)
+    return recipe
+
+
 @pytest.mark.heavy
 def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_path):
     cases = []
@@ -97,9 +113,6 @@ def test_megatron_takes_the_log_flags_and_its_dump_gives_the_recipe_back(tmp_pat
         ]
         request = load_request(words)
         assert (request.problem.job.seq_len, request.problem.job.global_batch) == (1024, 64)
-        # A group of all the ranks is another way to say null.
-        if recipe.shard_group == request.problem.dp(recipe) * recipe.cp:
-            recipe = replace(recipe, shard_group=None)
-        if changes := request.baseline.changes_from(recipe):
+        if changes := request.baseline.changes_from(as_megatron_says_it(request.problem, recipe)):
             misread[recipe.label] = changes
     assert misread == {}

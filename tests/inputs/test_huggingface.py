@@ -1,6 +1,7 @@
 """Read config.json. tests/trainers/test_model.py checks the shapes against transformers itself."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -121,11 +122,13 @@ def test_a_missing_path_is_not_sent_to_the_hub(here, source):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    ("hub_id", "preset"),
-    [("HuggingFaceTB/SmolLM2-135M", "smollm2-135m"), ("openai-community/gpt2", "gpt2")],
+    ("hub_id", "preset", "dropout"),
+    [("HuggingFaceTB/SmolLM2-135M", "smollm2-135m", 0), ("openai-community/gpt2", "gpt2", 0.1)],
 )
-def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset):
-    assert load(hub_id, f"model.name={preset}").problem.model == load(preset).problem.model
+def test_a_hub_id_gives_the_preset_of_the_same_model(hub_id, preset, dropout):
+    # Presets have no dropout, since the built-in trainer has none.
+    expected = replace(load(preset).problem.model, dropout=dropout)
+    assert load(hub_id, f"model.name={preset}").problem.model == expected
 
 
 @pytest.mark.parametrize(("name", "is_exact"), [("qwen2-windowed", False), ("gpt_oss", True)])

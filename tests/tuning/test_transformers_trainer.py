@@ -201,7 +201,8 @@ def test_dpo_starts_at_its_reference_which_precomputing_spares(workers):
     [
         "job.task=reward job.adapter=lora",
         "job.task=grpo job.prompt_len=28 job.kl_beta=0.04",
-        "job.adapter=qlora",
+        # Without bitsandbytes in the driver, this request is for the built-in trainer.
+        "job.adapter=qlora recipe.sync_each_batch=true",
         "job.adapter=qlora job.kbit_upcast=true recipe.precision=bf16",
     ],
 )

@@ -145,7 +145,7 @@ def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:
         return []
     if refusal := why_not_exported(request, best.recipe):
         return [(f"that will be refused. {refusal}", "")]
-    launch = target.export(request.run(best.recipe))
+    launch = target.export(request.run_to_export(best.recipe))
     script = launch_script(launch, f"For {target.release}.")
     return [(f"which writes this {LAUNCH}", script.strip())]
 

@@ -70,7 +70,7 @@ def _trial_launch(request: Request, recipe: Recipe, template: Template) -> Launc
     assert target is not None  # the template was checked with the config
     recipe = replace(recipe, extra=())
     check_exportable(request.problem, recipe)
-    launch = suited_to(template, target.export(request.run(recipe)))
+    launch = suited_to(template, target.export(request.run_to_export(recipe)))
     return target.logging_every_step(launch) if target.logging_every_step else launch
 
 
