@@ -61,7 +61,11 @@ def test_any_legal_recipe_equals_one_process(ranks, seed):
     grad_clip = generator.choice([None, problem.job.grad_clip])
     problem = replace(problem, job=replace(problem.job, grad_clip=grad_clip))
     # Another optimizer, or no master weights, would change what is learned.
-    recipe = drawn_recipe(problem, generator, at_default=("compile", "optimizer", "master_weights"))
+    at_default = ("compile", "optimizer", "master_weights")
+    if model == DEEP_MODELS["olmo"] and grad_clip is None:
+        # Unclipped, its BF16 gradient norm is 24% from fp32's by step three, even in one process.
+        at_default += ("precision",)
+    recipe = drawn_recipe(problem, generator, at_default)
     assert_trains_as_one_process(ranks, problem, recipe)
 
 
