@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from autotune.frameworks.legality import legal_values
 from autotune.inputs.tables.run_row import RunRow
-from autotune.schema.recipe import Choice
+from autotune.schema.recipe import IMPLIED_FIELDS, Choice
 
 RECOMPUTE_MODES = ("none", "selective", "full")
 # The other settings that people change without saying so, with the values that they choose among.
@@ -17,7 +17,7 @@ SWITCHES: dict[str, tuple[Choice, ...]] = {
     "compile": (False, True),
 }
 # Stating the one settles the other.
-SETTLED_BY = {"fused_loss": "loss_kernel", "recompute": "recompute_modules"}
+SETTLED_BY = {implied: field for field, implied in IMPLIED_FIELDS.items()}
 # No column gives the release. This is how the Trainer of Transformers 4 differs from its profile.
 TRANSFORMERS_4: dict[str, Any] = {
     "fused_optimizer": False,

@@ -23,7 +23,7 @@ HALF_RATE_SPAN = 900
 # It has a kernel for each of these head sizes, and runs any other in the next larger one.
 FLASH_HEAD_SIZES = (32, 64, 96, 128, 192, 256)
 # A head that is not a multiple of 8 is first copied into a padded one. With this share, a head of
-# 132 runs at 219 TFLOP/s where one of 128 has 370 (Dao-AILab/flash-attention, issue 1141).
+# 132 runs at 219 TFLOP/s where one of 128 has 370 (Dao-AILab/flash-attention#1141).
 COPIED_HEAD_SHARE = 0.86
 # Its backward pass does 2.5 times the FLOPs of forward, at 0.83 of the rate.
 FLASH_BACKWARD_COST = 3.0

@@ -77,6 +77,11 @@ class Layouts:
         (backend,) = self.recipes.values_of("sharding_backend")
         return None if backend is None else str(backend)
 
+    @property
+    def sharding_library(self) -> str:
+        """The library that shards: the one that the recipes name, or else the framework's own."""
+        return self.sharding_backend or self.problem.framework.sharding
+
     @cached_property
     def seq_len(self) -> Column:
         """The length that a micro-batch is padded to."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,6 +78,13 @@ class Uncertainty:
         return figure / factor, figure * factor
 
 
+class Unseen(NamedTuple):
+    """What a run has, in words, that no run behind the fit has."""
+
+    hardware: list[str]
+    techniques: list[str]
+
+
 def uncertainty_of(
     problem: Problem,
     recipe: Recipe,
@@ -88,26 +96,19 @@ def uncertainty_of(
     if problem.cluster.platform == "cpu":
         return Uncertainty(CPU_TIME_ERROR, ("a CPU",))
     evidence = evidence or shipped_evidence()
-    hardware, techniques = unseen_in(problem, recipe, evidence.seen)
+    unseen = unseen_in(problem, recipe, evidence.seen)
     errors = [problem.framework.time_error]
-    for name, size in exposures(
-        problem, recipe, transfer_share, launch_share, evidence.seen
-    ).items():
+    for name, size in exposures(problem, unseen, transfer_share, launch_share).items():
         errors.append(size * getattr(evidence, name))
     if problem.workload.generation:
         errors.append(GENERATION_ERROR)
-    return Uncertainty(math.hypot(*errors), (*hardware, *techniques))
+    return Uncertainty(math.hypot(*errors), (*unseen.hardware, *unseen.techniques))
 
 
 def exposures(
-    problem: Problem,
-    recipe: Recipe,
-    transfer_share: float,
-    launch_share: float,
-    seen: Collection[str],
+    problem: Problem, unseen: Unseen, transfer_share: float, launch_share: float
 ) -> dict[str, float]:
     """Return how much of each of the errors in `Evidence` a run has."""
-    hardware, techniques = unseen_in(problem, recipe, seen)
     rates = achieved_rates(problem.cluster)
     crosses_nodes = problem.cluster.linked_devices < problem.cluster.devices
     is_measured = rates.link_is_measured and (rates.nic_is_measured or not crosses_nodes)
@@ -116,16 +117,14 @@ def exposures(
         "assumed_links_error": 0.0 if is_measured else transfer_share,
         "launch_error": launch_share,
         "experts_error": 1.0 if problem.model.experts else 0.0,
-        "unseen_hardware_error": math.sqrt(len(hardware)),
-        "unseen_technique_error": math.sqrt(len(techniques)),
+        "unseen_hardware_error": math.sqrt(len(unseen.hardware)),
+        "unseen_technique_error": math.sqrt(len(unseen.techniques)),
     }
 
 
-def unseen_in(
-    problem: Problem, recipe: Recipe, seen: Collection[str]
-) -> tuple[list[str], list[str]]:
+def unseen_in(problem: Problem, recipe: Recipe, seen: Collection[str]) -> Unseen:
     """Return the run's hardware and its techniques that are not among those seen."""
     hardware = [name for name in hardware_of(problem) if name not in seen]
     techniques = [name for name in techniques_of(problem, recipe) if name not in seen]
     # An unseen device is unseen with experts too, which adds nothing.
-    return hardware[:1], techniques
+    return Unseen(hardware[:1], techniques)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.time.step import COLLECTIVES, TIME_CATEGORIES
+from autotune.priors.time.step import TIME_CATEGORIES, TRANSFERS
 from autotune.priors.uncertainty import STATE_ERROR_SHARE
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients
@@ -27,7 +27,6 @@ MEMORY_CAPACITY = 0.15  # in what the device has free, which no measured peak sh
 ASSUMED_SIZES_IN_TRIALS = 4
 MAX_VARIANCE_INFLATION = 9
 
-TRANSFERS = (*COLLECTIVES, "dp", "offload")
 RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 
 

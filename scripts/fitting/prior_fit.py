@@ -11,7 +11,7 @@ from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.predict import PredictedRow, predict_rows
 from autotune.priors.evidence import Evidence, hardware_of, techniques_of
 from autotune.priors.time.step import TRANSFERS
-from autotune.priors.uncertainty import exposures
+from autotune.priors.uncertainty import exposures, unseen_in
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from fitting.coefficients import (
@@ -125,7 +125,8 @@ class PriorFitter:
             for place in places:
                 problem, recipe = timed.rows[place].problem, timed.rows[place].recipe
                 shares = transfer_shares[place], launch_shares[place]
-                sizes.append({"time_error": 1.0} | exposures(problem, recipe, *shares, seen))
+                unlike = unseen_in(problem, recipe, seen)
+                sizes.append({"time_error": 1.0} | exposures(problem, unlike, *shares))
         return fit_errors(np.array(residuals), sizes, table_weights(tables))
 
     def _memory_error(self, left_out: Tables) -> float:

@@ -284,8 +284,7 @@ SHARDINGS = {
 
 def sharding_of(layouts: "Layouts") -> Sharding:
     """Return the library that the recipes name, or else the framework's own."""
-    framework = layouts.problem.framework
-    name = layouts.sharding_backend or framework.sharding
-    if name == "fsdp2" and framework.model_code == "transformers":
+    name = layouts.sharding_library
+    if name == "fsdp2" and layouts.problem.framework.model_code == "transformers":
         return AccelerateFsdp2(layouts)
     return SHARDINGS[name](layouts)

@@ -20,7 +20,7 @@ def hook_operators(layouts: Layouts, layer: Layer) -> Column:
     by_unit = when(layouts.sharding.works_in_units, OPERATORS_PER_UNIT)
     if not layouts.shard.transformers_code:
         return by_unit
-    backend = layouts.sharding_backend or layouts.problem.framework.sharding
+    backend = layouts.sharding_library
     if backend != "deepspeed":
         return np.where(layouts.zero >= 2, OPERATORS_BY_FSDP.get(backend, by_unit), by_unit)
     # ZeRO-3 fetches and frees each module's weights by itself. Looped experts are modules too.
