@@ -22,6 +22,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.request import SearchSettings
 from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
+from autotune.search.cost import TrialCost
 from autotune.search.history import History
 from autotune.search.residuals import Observation
 from autotune.search.sampler import report
@@ -103,12 +104,16 @@ def replay(
 
 
 def search(
-    surrogate: Surrogate, reveal: Callable[[int], Observation], settings: SearchSettings
+    surrogate: Surrogate,
+    reveal: Callable[[int], Observation],
+    settings: SearchSettings,
+    cost: TrialCost | None = None,
 ) -> Iterator[tuple[int, bool]]:
     """Yield each row as it is picked, and whether a sweep would have stopped before it."""
     # Two rows may hold one recipe, so a row's number is its only parameter.
     grid = Grid.of_rows([{"row": row} for row in range(len(surrogate.prior))])
     sampler = build_sampler(surrogate, settings, grid)
+    sampler.cost = cost or sampler.cost
     study = optuna.create_study(sampler=sampler, direction="maximize")
     while True:
         state = sampler.search_state(study)

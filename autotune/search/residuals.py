@@ -40,6 +40,7 @@ class Observation:
     peak_bytes: float | None = None
     fitted: bool | None = None
     untimed: bool = False  # it finished, but with a time that is only predicted
+    probe: bool = False  # it showed only that the candidate fits, which is still untried
 
 
 class SpeedResiduals:

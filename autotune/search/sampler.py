@@ -28,6 +28,7 @@ from autotune.priors.columns import Grid
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import Choice, in_order
 from autotune.search.acquisition import LIKELY, Aim, Outlook, best_row, outlook
+from autotune.search.cost import TrialCost
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
 from autotune.search.residuals import RUN_NOISE, Observation
@@ -47,11 +48,13 @@ def report(
     speed: float | None = None,
     noise: float = RUN_NOISE,
     timed: bool = True,
+    probe: bool = False,
 ) -> None:
     """Tell the sampler more about a trial than its value.
 
     `oom` says that the trial ran out of memory. `speed` stands in for the value, and `noise` is its
     standard deviation, as a share of it. The value of a trial that was not `timed` is ignored.
+    A `probe` shows only whether its candidate fits. One that does is still given a trial.
     """
     figures = {"peak_bytes": peak_bytes, "speed": speed, "noise": max(noise, RUN_NOISE)}
     reported = {
@@ -60,6 +63,8 @@ def report(
     reported["oom"] = bool(oom)
     if not timed:
         reported["timed"] = False
+    if probe:
+        reported["probe"] = True
     trial.set_user_attr(REPORT_KEY, reported)
 
 
@@ -100,7 +105,8 @@ class BeliefSampler(BaseSampler):
     """This sampler gives each trial the untried candidate with the most expected improvement.
 
     Once no candidate is left, `study.optimize` ends. `params` are each candidate's parameters in
-    the study, if those are not the prior's own. The attribute `belief` is the surrogate model.
+    the study, if those are not the prior's own. The attribute `belief` is the surrogate model,
+    and `cost` says how long trials take.
     """
 
     def __init__(
@@ -108,6 +114,7 @@ class BeliefSampler(BaseSampler):
     ) -> None:
         self.belief = prior if isinstance(prior, Surrogate) else Surrogate(prior)
         self.aim = aim or Aim()
+        self.cost = TrialCost.assumed(typical_speed=float(self.belief.prior.speed.max()))
         self._params = self.belief.prior.grid if params is None else params
         # Each trial's row, by study name and trial number. None means that it does not count.
         self._rows: dict[str, dict[int, int | None]] = defaultdict(dict)
@@ -130,7 +137,7 @@ class BeliefSampler(BaseSampler):
             answers = [row for row in answers if forecast.peak_bytes[row] <= allowed_bytes[row]]
         expected = [row for row in running if forecast.fit_probability[row] >= 0.5]
         is_untried = np.ones(len(self._params), bool)
-        is_untried[[trial.row for trial in observations] + running] = False
+        is_untried[_tried_rows(observations, running)] = False
         may_fit = forecast.fit_probability >= self.aim.min_fit_probability
         return SearchState(
             observations=observations,
@@ -219,9 +226,7 @@ class BeliefSampler(BaseSampler):
         """Stop the study once every candidate has had a trial."""
         if trial.number + 1 < len(self._params):
             return
-        observations, running = self._read(study)
-        tried = {observation.row for observation in observations} | set(running)
-        if len(tried) == len(self._params):
+        if len(set(_tried_rows(*self._read(study)))) == len(self._params):
             with suppress(RuntimeError):  # only `optimize` can be stopped
                 study.stop()
 
@@ -288,12 +293,18 @@ def distributions_of(grid: Grid) -> dict[str, BaseDistribution]:
     }
 
 
+def _tried_rows(observations: list[Observation], running: list[int]) -> list[int]:
+    return [trial.row for trial in observations if not trial.probe] + running
+
+
 def _observation_of(study: optuna.Study, trial: FrozenTrial, row: int) -> Observation:
     """Return what a finished trial showed, by its report and its value."""
     reported = trial.user_attrs.get(REPORT_KEY, {})
     peak_bytes = reported.get("peak_bytes")
     if reported.get("oom"):
         return Observation(row=row, peak_bytes=peak_bytes, fitted=False)
+    if reported.get("probe"):
+        return Observation(row=row, peak_bytes=peak_bytes, fitted=True, probe=True)
     if trial.state == TrialState.FAIL:
         return Observation(row=row)
     if not reported.get("timed", True):
