@@ -143,6 +143,18 @@ class Outcome:
         """Return what the peak rests on, or else what the memory that was needed rests on."""
         return self.figures.memory_evidence if self.figures else self.needed_evidence
 
+    @property
+    def overflowed(self) -> bool:
+        """Return whether a device ran out of memory, or a proxy found that one would."""
+        return self.status == "oom" and not self.of_host and self.needed_evidence != "predicted"
+
+    @property
+    def settles_memory(self) -> bool:
+        """Return whether the run showed its peak memory, or that it does not fit."""
+        if self.figures:
+            return self.figures.memory_evidence != "predicted"
+        return self.overflowed
+
     @classmethod
     def from_events(
         cls,

@@ -10,6 +10,7 @@ from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
 from autotune.schema.model import Model
+from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
 from autotune.schema.reports import Setup
@@ -229,6 +230,18 @@ class Request:
     def most_peak_bytes(self) -> float:
         """The highest peak memory that still leaves the headroom, as a winner should."""
         return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
+
+    def leaves_headroom(self, outcome: Outcome) -> bool:
+        """Return whether a run finished, and nothing shows that it left too little memory free.
+
+        A peak that is only predicted does not count against a whole job that has run.
+        """
+        figures = outcome.figures
+        if figures is None:
+            return False
+        if outcome.is_full and figures.memory_evidence == "predicted":
+            return True
+        return figures.peak_bytes <= self.most_peak_bytes
 
     def complexity(self, recipe: Recipe) -> tuple[int, ...]:
         """Return a sort key that puts simpler recipes first. Changed switches break a tie."""
