@@ -9,8 +9,10 @@ __all__ = [
     "NothingFits",
     "Observer",
     "Plan",
+    "PredictedTable",
     "SweepResult",
     "plan",
+    "predict",
     "sweep",
 ]
 
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
         NothingFits,
         Observer,
         Plan,
+        PredictedTable,
         SweepResult,
         plan,
+        predict,
         sweep,
     )
 else:

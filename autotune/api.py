@@ -1,4 +1,4 @@
-"""`autotune.plan` and `autotune.sweep` take the command line's settings, and print nothing."""
+"""`plan`, `predict` and `sweep` take the command line's settings, and print nothing."""
 
 import json
 import os
@@ -11,8 +11,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.overrides import VERBATIM_KEYS
+from autotune.inputs.config.search import load_history_setting
 from autotune.planning import plan as planning
 from autotune.planning.plan import Plan
+from autotune.planning.predict_table import PredictedTable, predict_table
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.observer import Observer
 from autotune.schema.result import SweepResult
@@ -23,8 +25,10 @@ __all__ = [
     "NothingFits",
     "Observer",
     "Plan",
+    "PredictedTable",
     "SweepResult",
     "plan",
+    "predict",
     "sweep",
 ]
 
@@ -40,6 +44,17 @@ def plan(*settings: Settings, config_dir: str | Path | None = None, **named: obj
     """
     words, command = _settings_and_command(settings, named)
     return planning.plan(load_plan_requests(words, command, _path(config_dir)))
+
+
+def predict(
+    table: str | os.PathLike[str], *settings: Settings, config_dir: str | Path | None = None
+) -> PredictedTable:
+    """Predict each row of a run table. The only setting is `search.history`.
+
+    >>> predict("runs.csv", "search.history=ours.csv").rows[0].tokens_per_s_per_device
+    """
+    history = load_history_setting(_words(*settings), _path(config_dir))
+    return predict_table(Path(table), _path(config_dir), history)
 
 
 def sweep(

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from autotune.inputs.config.request import load_request
 from autotune.inputs.machine.gpus import Gpu
 from autotune.planning.history import read_past
-from autotune.planning.predict import predict_table
+from autotune.planning.predict_table import predict_table
 from autotune.schema.units import GIB
 from gpu_check import cases, hardware, output, sizing
 from gpu_check.check import what_is_unexpected
@@ -77,7 +77,8 @@ def bare_python(folder, packages):
 def assert_read_with_the_same_predictions(table, config_dir=None):
     with table.open() as file:
         rows = list(csv.DictReader(file))
-    read, predictions = predict_table(table, config_dir)
+    predicted = predict_table(table, config_dir)
+    read, predictions = predicted.table, predicted.rows
     assert read.notes == ()
     rows_by_case = {}
     for row, predicted in zip(rows, predictions, strict=True):

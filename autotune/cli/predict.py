@@ -6,6 +6,7 @@ memory and the chance of fitting. If it has measurements, the errors go to stder
 examples:
   autotune predict runs.csv > predicted.csv
   autotune predict sweeps/mine/runs.csv
+  autotune predict runs.csv search.history=ours.csv      corrected by your own runs
 """
 
 import argparse
@@ -34,23 +35,35 @@ ADDED_COLUMNS = (
     "problem",
 )
 
+Interval = tuple[float, float]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_table(parser)
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="search.history=RUNS",
+        help="earlier runs that correct the predictions",
+    )
     add_config_dir(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.planning.predict import predict_table
+    from autotune.inputs.config.search import load_history_setting
+    from autotune.planning.predict_table import predict_table
 
-    table, results = predict_table(arguments.table, arguments.config_dir)
-    _write_table(table, results)
-    for note in table.notes:
-        print(f"note: {note}", file=sys.stderr)
+    history = load_history_setting(arguments.overrides, arguments.config_dir)
+    predicted_table = predict_table(arguments.table, arguments.config_dir, history)
+    table, results = predicted_table.table, predicted_table.rows
     predicted = [result for result in results if not isinstance(result, BadInput)]
+    intervals = [result.speed_interval() for result in predicted]
+    _write_table(table, results, iter(intervals))
+    for note in predicted_table.notes:
+        print(f"note: {note}", file=sys.stderr)
     scores = [
         *_errors(predicted),
-        *_interval_score(predicted),
+        *_interval_score(predicted, intervals),
         *_fit_scores(predicted),
         *_unscored(predicted),
     ]
@@ -59,7 +72,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _write_table(table: "CsvTable", results: Sequence["PredictedRow | BadInput"]) -> None:
+def _write_table(
+    table: "CsvTable", results: Sequence["PredictedRow | BadInput"], intervals: Iterator[Interval]
+) -> None:
+    """Write the table. There is an interval for each row that has a prediction."""
     # The columns that an earlier `predict` added are replaced.
     kept = [index for index, column in enumerate(table.columns) if column not in ADDED_COLUMNS]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -67,14 +83,16 @@ def _write_table(table: "CsvTable", results: Sequence["PredictedRow | BadInput"]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow([*(table.header[index] for index in kept), *ADDED_COLUMNS])
     for cells, result in zip(table.rows, results, strict=True):
-        writer.writerow([*(cells[index] for index in kept), *_added_cells(result)])
+        if isinstance(result, BadInput):
+            added = [""] * (len(ADDED_COLUMNS) - 1) + [str(result)]
+        else:
+            added = _added_cells(result, next(intervals))
+        writer.writerow([*(cells[index] for index in kept), *added])
 
 
-def _added_cells(result: "PredictedRow | BadInput") -> list[str]:
+def _added_cells(result: "PredictedRow", interval: Interval) -> list[str]:
     """Return a row's cells in the order of ADDED_COLUMNS."""
-    if isinstance(result, BadInput):
-        return [""] * (len(ADDED_COLUMNS) - 1) + [str(result)]
-    low_speed, high_speed = result.speed_interval()
+    low_speed, high_speed = interval
     return [
         f"{result.tokens_per_s_per_device:.6g}",
         f"{result.allocated_bytes / GIB:.6g}",
@@ -113,14 +131,20 @@ def _errors(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
             yield f"{name}: median absolute error {error:.1%} over {counted(runs, 'run')}."
 
 
-def _interval_score(predicted: Sequence["PredictedRow"]) -> Iterator[str]:
+def _interval_score(
+    predicted: Sequence["PredictedRow"], intervals: Sequence[Interval]
+) -> Iterator[str]:
     """Yield how many measured speeds lie within their interval."""
     from autotune.priors.uncertainty import INTERVAL
 
-    timed = [result for result in predicted if result.speed_ratio]
-    if timed:
-        inside = sum(result.is_within_interval() for result in timed)
-        yield f"Within the {INTERVAL:.0%} interval: {inside:,} of {counted(len(timed), 'run')}."
+    within = [
+        result.is_within(interval)
+        for result, interval in zip(predicted, intervals, strict=True)
+        if result.speed_ratio
+    ]
+    if within:
+        runs = counted(len(within), "run")
+        yield f"Within the {INTERVAL:.0%} interval: {sum(within):,} of {runs}."
 
 
 def _fit_scores(predicted: Sequence["PredictedRow"]) -> Iterator[str]:

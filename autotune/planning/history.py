@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,11 @@ import numpy as np
 from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
 from autotune.inputs.tables.history import read_history
 from autotune.inputs.tables.run_row import RunRow
+from autotune.planning.correction import CorrectedEstimates
 from autotune.planning.measurements import observations_of, prior_of
-from autotune.planning.predict import by_problem
+from autotune.planning.predict import by_problem, predict_rows
 from autotune.planning.ranking import Estimator
-from autotune.priors.columns import Recipes
+from autotune.priors.columns import Column, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe, as_typed
@@ -22,14 +22,65 @@ from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
 from autotune.search.prior import Prior
+from autotune.search.surrogate import Forecast
 
 RECIPES_AT_A_TIME = 50_000
+PEAK_COLUMNS = (
+    *("allocated_bytes", "first_stage_allocated_bytes", "last_stage_allocated_bytes"),
+    *("reserved_bytes", "first_stage_reserved_bytes", "last_stage_reserved_bytes"),
+    "memory_use",
+)
+
+
+class Corrector:
+    """A corrector estimates the recipes of any problem, given some earlier runs."""
+
+    def __init__(self, rows: Sequence[RunRow]) -> None:
+        self._rows = [row for row in rows if row.is_measured]
+        self._past_by_rows: dict[tuple[int, ...], list[Runs]] = {}
+
+    def estimate(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
+        """Return the prior's estimates, corrected if any of the runs bears on the problem."""
+        estimates = estimate_recipes(problem, recipes)
+        past = self._past_for(problem)
+        if not past:
+            return estimates
+        forecasts = self._forecast(problem, recipes, past)
+
+        def joined(name: str) -> Column:
+            return np.concatenate([getattr(forecast, name) for forecast in forecasts])
+
+        # Only one kind of peak is learned, and the others keep their ratio to it.
+        memory_factor = joined("peak_bytes") / estimates.reserved_bytes
+        peaks = {name: getattr(estimates, name) * memory_factor for name in PEAK_COLUMNS}
+        corrected = {
+            "step_time_s": problem.step_time_s(joined("speed")),
+            "speed_error": joined("speed_error"),
+            "memory_error": joined("memory_error"),
+            "fit_probability": joined("fit_probability"),
+            "runs": np.full(len(recipes), sum(len(runs.observations) for runs in past)),
+        }
+        return CorrectedEstimates(**(vars(estimates) | peaks | corrected))
+
+    def _forecast(self, problem: Problem, recipes: Recipes, past: list[Runs]) -> list[Forecast]:
+        """Return the forecasts of the recipes, in parts that are small enough to hold."""
+        history = History([problem], recipes, past)
+        count = len(recipes)
+        chunks = np.array_split(np.arange(count), math.ceil(count / RECIPES_AT_A_TIME))
+        priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)
+        return [history.surrogate_for(prior).forecast() for prior in priors]
+
+    def _past_for(self, problem: Problem) -> list[Runs]:
+        usable = tuple(index for index, row in enumerate(self._rows) if _bears_on(row, problem))
+        if usable not in self._past_by_rows:
+            self._past_by_rows[usable] = _grouped([self._rows[index] for index in usable])
+        return self._past_by_rows[usable]
 
 
 def estimator_for(request: Request, note: Callable[[str], None]) -> Estimator:
     """Return the prior, corrected by the request's history if it has one."""
-    past = read_past(request.problem, request.search.history, note)
-    return partial(_corrected_estimates, past) if past else estimate_recipes
+    rows = _read_usable_rows(request.problem, request.search.history, note)
+    return Corrector(rows).estimate if rows else estimate_recipes
 
 
 def read_past(
@@ -42,33 +93,52 @@ def read_past(
     extra_axes: Mapping[str, Sequence[Choice]] | None = None,
 ) -> list[Runs]:
     """Return the measured runs that say something about this problem, grouped by their own."""
-    if not paths:
-        return []
-    rows, faults = read_history(paths, problem, own_table, note)
-    if faults:
-        count = counted(len(faults), "row")
-        note(f"Left out of search.history, in whole or in part: {count}. {faults[0]}")
-    usable = _usable_rows(rows, problem, note)
+    rows = _read_usable_rows(problem, paths, note, own_table)
+    return _grouped(rows, model_axes, extra_axes)
 
+
+def likeliest_runs(rows: Sequence[RunRow]) -> list[RunRow]:
+    """Return each row as `predict` reads it, so that the errors learned are of that reading.
+
+    That reading favours settings that fit. So a run that did not fit stays as it is written.
+    """
+    return [
+        row if row.fitted is False else predicted.row
+        for row, predicted in zip(rows, predict_rows(rows), strict=True)
+    ]
+
+
+def _grouped(
+    rows: Sequence[RunRow],
+    model_axes: Sequence[str] = (),
+    extra_axes: Mapping[str, Sequence[Choice]] | None = None,
+) -> list[Runs]:
+    """Return the runs of each problem, with the prior's estimates of them."""
     past = []
-    for past_problem, indices in by_problem(usable):
-        runs = [_with_switches(usable[index], extra_axes or {}) for index in indices]
+    for problem, indices in by_problem(rows):
+        runs = [_with_switches(rows[index], extra_axes or {}) for index in indices]
         prior = prior_of(runs, model_axes)
         observations = observations_of(runs, prior)
-        if past_problem.cluster.platform == "cpu" and not past_problem.framework.built_in:
+        if problem.cluster.platform == "cpu" and not problem.framework.built_in:
             # On a CPU, the peak of a command is that of its whole process.
             prior = prior.with_overhead(RANK_RUNTIME_BYTES)
-        past.append(Runs(past_problem, prior, observations))
+        past.append(Runs(problem, prior, observations))
     return past
 
 
-def _usable_rows(
-    rows: Sequence[RunRow], problem: Problem, note: Callable[[str], None]
+def _read_usable_rows(
+    problem: Problem,
+    paths: Sequence[str],
+    note: Callable[[str], None],
+    own_table: Path | None = None,
 ) -> list[RunRow]:
     """Return the rows that can correct this problem's prior, and note why the others cannot."""
-    measured = [row for row in rows if row.fitted is not None or row.timed]
+    if not paths:
+        return []
+    rows = read_history(paths, problem, own_table, note)
+    measured = [row for row in rows if row.is_measured]
     related = [row for row in measured if is_related(row.problem, problem)]
-    usable = [row for row in related if row.emulated == _emulated(problem, row.recipe)]
+    usable = [row for row in related if _bears_on(row, problem)]
 
     same = sum(is_same(row.problem, problem) for row in usable)
     message = (
@@ -84,7 +154,16 @@ def _usable_rows(
     if reasons:
         message += f" Left out: {', '.join(reasons)}."
     note(message)
-    return usable
+    # The problem settles the framework's release and the machine, so only the recipe is guessed.
+    return [
+        replace(row, recipe=likeliest.recipe)
+        for row, likeliest in zip(usable, likeliest_runs(usable), strict=True)
+    ]
+
+
+def _bears_on(row: RunRow, problem: Problem) -> bool:
+    """Return whether a measured run can correct this problem's prior."""
+    return is_related(row.problem, problem) and row.emulated == _emulated(problem, row.recipe)
 
 
 def _with_switches(row: RunRow, extra_axes: Mapping[str, Sequence[Choice]]) -> RunRow:
@@ -103,21 +182,3 @@ def _with_switches(row: RunRow, extra_axes: Mapping[str, Sequence[Choice]]) -> R
 
 def _emulated(problem: Problem, recipe: Recipe) -> bool:
     return problem.framework.built_in and problem.cluster.emulates(recipe.precision, recipe.scaling)
-
-
-def _corrected_estimates(past: list[Runs], problem: Problem, recipes: Recipes) -> PriorEstimates:
-    estimates = estimate_recipes(problem, recipes)
-    history = History([problem], recipes, past)
-    chunks = np.array_split(np.arange(len(recipes)), math.ceil(len(recipes) / RECIPES_AT_A_TIME))
-    priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)
-    forecasts = [history.surrogate_for(prior).forecast() for prior in priors]
-
-    speed = np.concatenate([forecast.speed for forecast in forecasts])
-    peak_bytes = np.concatenate([forecast.peak_bytes for forecast in forecasts])
-    return replace(
-        estimates,
-        step_time_s=problem.step_time_s(speed),
-        reserved_bytes=peak_bytes,
-        memory_use=estimates.memory_use * peak_bytes / estimates.reserved_bytes,
-        fit_probability=np.concatenate([forecast.fit_probability for forecast in forecasts]),
-    )

@@ -4,20 +4,17 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
-from autotune.inputs.config.presets import find_presets
-from autotune.inputs.tables.csv_file import CsvTable
 from autotune.inputs.tables.run_row import RunRow
-from autotune.inputs.tables.run_table import read_run_table
+from autotune.planning.correction import Correction, correction_of
+from autotune.planning.ranking import Estimator
 from autotune.planning.unstated import PossibleRun, possible_runs, weight_of
 from autotune.priors.columns import Recipes
 from autotune.priors.evidence import Evidence
 from autotune.priors.predict import PriorEstimates, estimate_recipes
-from autotune.priors.uncertainty import INTERVAL, uncertainty_of
-from autotune.schema.errors import BadInput
+from autotune.priors.uncertainty import INTERVAL, Uncertainty, uncertainty_of
 from autotune.schema.problem import Problem
 
 # An interval is sought at so many speeds, within so many standard deviations of the possible runs.
@@ -42,12 +39,12 @@ class PredictedRow:
     launch_share: float
     possible_speeds: tuple[tuple[float, float], ...]
     """The weight and the speed of each run that the row may describe. The weights add up to 1."""
+    correction: Correction | None = None
+    """How `search.history` changed these figures, if it did."""
 
     def speed_interval(self, evidence: Evidence | None = None) -> tuple[float, float]:
         """Return the prediction interval of the tokens/s/device, over all the possible runs."""
-        problem, recipe = self.row.problem, self.row.recipe
-        shares = self.transfer_share, self.launch_share
-        uncertainty = uncertainty_of(problem, recipe, *shares, evidence)
+        uncertainty = self._uncertainty(evidence)
         if len(self.possible_speeds) == 1:
             return uncertainty.interval(self.tokens_per_s_per_device)
         from scipy.special import ndtr  # here, so that `plan` does not wait for its import
@@ -60,9 +57,15 @@ class PredictedRow:
         low, high = np.exp(np.interp([tail, 1 - tail], chances_below, points))
         return float(low), float(high)
 
-    def is_within_interval(self, evidence: Evidence | None = None) -> bool:
-        """Return whether the run has a measured speed, and that lies within the interval."""
-        low, high = self.speed_interval(evidence)
+    def _uncertainty(self, evidence: Evidence | None) -> Uncertainty:
+        if self.correction:
+            return Uncertainty(self.correction.speed_error, unlike=())
+        shares = self.transfer_share, self.launch_share
+        return uncertainty_of(self.row.problem, self.row.recipe, *shares, evidence)
+
+    def is_within(self, interval: tuple[float, float]) -> bool:
+        """Return whether the run has a measured speed, and that lies within this interval."""
+        low, high = interval
         return low <= (self.row.tokens_per_s_per_device or 0) <= high
 
     @property
@@ -83,15 +86,6 @@ class PredictedRow:
         if self.row.device_bytes:
             return self.device_bytes / self.row.device_bytes
         return None
-
-
-def predict_table(
-    path: Path, config_dir: Path | None = None
-) -> tuple[CsvTable, list[PredictedRow | BadInput]]:
-    """Return the table as it was read and, for each row, its prediction or why it has none."""
-    table, rows = read_run_table(path, find_presets(config_dir))
-    predicted = iter(predict_rows([row for row in rows if isinstance(row, RunRow)]))
-    return table, [next(predicted) if isinstance(row, RunRow) else row for row in rows]
 
 
 def predict_rows(rows: Sequence[RunRow]) -> list[PredictedRow]:
@@ -125,14 +119,16 @@ def _mixture(runs: Sequence[PossibleRun], predictions: Sequence[PredictedRow]) -
     )
 
 
-def predict_as_read(rows: Sequence[RunRow]) -> list[PredictedRow]:
+def predict_as_read(
+    rows: Sequence[RunRow], estimator: Estimator = estimate_recipes
+) -> list[PredictedRow]:
     """Return each row with its prediction, at the default of each setting that it leaves unstated.
 
     The rows of one problem are estimated at once.
     """
     predicted = {}
     for problem, indices in by_problem(rows):
-        estimates = estimate_recipes(problem, Recipes.of([rows[index].recipe for index in indices]))
+        estimates = estimator(problem, Recipes.of([rows[index].recipe for index in indices]))
         for place, index in enumerate(indices):
             predicted[index] = _predicted_row(rows[index], estimates, place)
     return [predicted[index] for index in range(len(rows))]
@@ -172,4 +168,5 @@ def _predicted_row(row: RunRow, estimates: PriorEstimates, place: int) -> Predic
         transfer_share=float(estimates.transfer_share[place]),
         launch_share=float(estimates.launch_share[place]),
         possible_speeds=((1.0, speed),),
+        correction=correction_of(estimates, place),
     )

@@ -41,7 +41,7 @@ class Ranking:
             if column is not None
         }
         recipes = Recipes.joined([self.recipes, other.recipes.take(rows)])
-        return replace(self, recipes=recipes, estimates=PriorEstimates(**columns))
+        return replace(self, recipes=recipes, estimates=replace(self.estimates, **columns))
 
     def probability_to_recommend(self, search: SearchSettings) -> float:
         """Return how likely to fit the recommended recipe must be.

@@ -59,6 +59,11 @@ def possible_runs(row: RunRow) -> list[PossibleRun]:
     return runs
 
 
+def unstated_columns(row: RunRow) -> frozenset[str]:
+    """Return the recipe's settings that the row leaves to be guessed."""
+    return frozenset({"recompute", *SWITCHES}) - row.stated
+
+
 def weight_of(run: PossibleRun, fit_probability: float) -> float:
     """Return a possible run's weight among its row's. It reads none of the row's results."""
     return run.odds * (fit_probability + KEPT_THOUGH_UNFIT * (1 - fit_probability))

@@ -169,7 +169,7 @@ def _variables() -> str:
 
 def _history_digest(request: Request) -> str:
     """Return a phrase that changes whenever the measured speeds in `search.history` do."""
-    rows, _ = read_history(request.search.history, request.problem, own=None)
+    rows = read_history(request.search.history, request.problem, own=None)
     speeds = sorted(row.tokens_per_s_per_device or 0 for row in rows if row.timed)
     if not speeds:
         return ""

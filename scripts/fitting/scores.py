@@ -32,10 +32,11 @@ def scores_of(predictions: Sequence[PredictedRow], evidence: Evidence) -> Scores
     timed = [predicted for predicted in predictions if predicted.speed_ratio]
     judged = [predicted for predicted in predictions if predicted.row.fitted is not None]
     confident = [predicted for predicted in judged if predicted.fit_probability >= CONFIDENT]
+    within = [predicted.is_within(predicted.speed_interval(evidence)) for predicted in timed]
     return Scores(
         throughput_error=_median(predicted.speed_ratio for predicted in timed),
         memory_error=_median(predicted.memory_ratio for predicted in predictions),
-        within_interval=_share([predicted.is_within_interval(evidence) for predicted in timed]),
+        within_interval=_share(within),
         wrong_verdicts=_share([has_wrong_verdict(predicted) for predicted in judged]),
         ooms_among_confident=_share([not predicted.row.fitted for predicted in confident]),
     )

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from autotune.cli.main import main
-from autotune.planning.predict import predict_table
+from autotune.planning.predict_table import predict_table
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB

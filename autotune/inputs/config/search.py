@@ -52,6 +52,19 @@ def load_replay_settings(words: Sequence[str], config_dir: Path | None = None) -
     return build_search(config["search"])
 
 
+def load_history_setting(words: Sequence[str], config_dir: Path | None = None) -> tuple[str, ...]:
+    """Return `search.history` from the settings of `predict`, which takes no other."""
+    if not words:
+        return ()
+    for word in words:
+        if word.lstrip("+").partition("=")[0] != "search.history":
+            raise BadInput(
+                f"{word} means nothing to `predict`, which takes a run table and search.history. "
+                "The table's columns state each run."
+            )
+    return load_replay_settings(words, config_dir).history
+
+
 def _objectives(given: Any) -> list[Any]:
     if isinstance(given, list):
         return list(dict.fromkeys(map(str, given)))

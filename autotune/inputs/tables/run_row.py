@@ -58,6 +58,11 @@ class RunRow:
         return True if self.finished and has_a_figure else None
 
     @property
+    def is_measured(self) -> bool:
+        """Whether the run shows its speed, or whether it fitted."""
+        return self.timed or self.fitted is not None
+
+    @property
     def has_peak(self) -> bool:
         """Whether the run has a measured peak of any kind."""
         return bool(self.allocated_bytes or self.reserved_bytes or self.device_bytes)

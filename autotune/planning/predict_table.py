@@ -1,0 +1,84 @@
+"""Predict a whole run table, as `autotune predict` does: by the prior, or with a history."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.inputs.config.presets import find_presets
+from autotune.inputs.tables.csv_file import CsvTable
+from autotune.inputs.tables.history import read_history
+from autotune.inputs.tables.run_row import RunRow
+from autotune.inputs.tables.run_table import read_run_table
+from autotune.planning.history import Corrector, likeliest_runs
+from autotune.planning.predict import PredictedRow, predict_as_read, predict_rows
+from autotune.planning.unstated import unstated_columns
+from autotune.schema.errors import BadInput
+from autotune.schema.units import counted
+
+
+@dataclass(frozen=True)
+class PredictedTable:
+    """The result of `autotune predict`."""
+
+    table: CsvTable
+    """The table as it was read."""
+    rows: list[PredictedRow | BadInput]
+    """Each row's prediction, or why it has none."""
+    notes: list[str]
+
+
+def predict_table(
+    path: Path, config_dir: Path | None = None, history: Sequence[str] = ()
+) -> PredictedTable:
+    """Return the prediction of each row, corrected by the runs that `history` names."""
+    presets = find_presets(config_dir)
+    table, rows = read_run_table(path, presets)
+    notes = list(table.notes)
+    predictions = predict_rows([row for row in rows if isinstance(row, RunRow)])
+    if history:
+        past = read_history(history, note=notes.append, presets=presets)
+        predictions = corrected_rows(predictions, past)
+        notes.append(_describe_correction(predictions, past))
+    in_order = iter(predictions)
+    results = [next(in_order) if isinstance(row, RunRow) else row for row in rows]
+    return PredictedTable(table, results, notes)
+
+
+def corrected_rows(
+    predictions: Sequence[PredictedRow], past: Sequence[RunRow]
+) -> list[PredictedRow]:
+    """Return the prior's predictions, each corrected by the earlier runs that bear on it."""
+    corrector = Corrector(likeliest_runs(past))
+    corrected = predict_as_read([predicted.row for predicted in predictions], corrector.estimate)
+    never_stated = frozenset.intersection(*map(unstated_columns, past)) if past else frozenset()
+    return [
+        _over_possible_runs(after, before, never_stated) if after.correction else before
+        for before, after in zip(predictions, corrected, strict=True)
+    ]
+
+
+def _over_possible_runs(
+    after: PredictedRow, before: PredictedRow, never_stated: frozenset[str]
+) -> PredictedRow:
+    """Return the corrected prediction with the other runs that its row may still describe.
+
+    A setting that the history leaves unstated too is taken to be the same there. Its effect is
+    then part of the correction, and no longer widens the interval.
+    """
+    if unstated_columns(before.row) <= never_stated:
+        return after
+    factor = after.tokens_per_s_per_device / before.tokens_per_s_per_device
+    speeds = tuple((weight, factor * speed) for weight, speed in before.possible_speeds)
+    return replace(after, possible_speeds=speeds)
+
+
+def _describe_correction(predictions: Sequence[PredictedRow], past: Sequence[RunRow]) -> str:
+    measured = counted(sum(row.is_measured for row in past), "measured run")
+    corrected = sum(predicted.correction is not None for predicted in predictions)
+    message = (
+        f"search.history has {measured}, and corrects the predictions of {corrected:,} of "
+        f"{counted(len(predictions), 'row')}."
+    )
+    if corrected < len(predictions):
+        message += " The others share neither a device nor a framework with any of those runs."
+    return message
