@@ -25,7 +25,7 @@ from autotune.search.alternatives import build_sampler
 from autotune.search.cost import TrialCost
 from autotune.search.history import History
 from autotune.search.residuals import Observation
-from autotune.search.sampler import report
+from autotune.search.sampler import BeliefSampler, report
 from autotune.search.surrogate import Surrogate
 
 
@@ -110,17 +110,28 @@ def search(
     cost: TrialCost | None = None,
 ) -> Iterator[tuple[int, bool]]:
     """Yield each row as it is picked, and whether a sweep would have stopped before it."""
-    # Two rows may hold one recipe, so a row's number is its only parameter.
-    grid = Grid.of_rows([{"row": row} for row in range(len(surrogate.prior))])
-    sampler = build_sampler(surrogate, settings, grid)
+    sampler = build_sampler(surrogate, settings, row_numbers(len(surrogate.prior)))
     sampler.cost = cost or sampler.cost
+    for row, converged in picks_of(sampler, reveal):
+        yield row, settings.stops_by_itself and converged
+
+
+def row_numbers(count: int) -> Grid:
+    """Return a grid whose only parameter is a row's number, since two rows may hold one recipe."""
+    return Grid.of_rows([{"row": row} for row in range(count)])
+
+
+def picks_of(
+    sampler: BeliefSampler, reveal: Callable[[int], Observation]
+) -> Iterator[tuple[int, bool]]:
+    """Yield each row as the sampler picks it, and whether the search had converged before it."""
     study = optuna.create_study(sampler=sampler, direction="maximize")
     while True:
         state = sampler.search_state(study)
         if not len(state.untried):
             return
         row = sampler.choose(state, state.eligible if len(state.eligible) else state.untried)
-        yield row, settings.stops_by_itself and state.converged
+        yield row, state.converged
 
         trial = sampler.ask(study, row)
         outcome = reveal(row)

@@ -20,6 +20,8 @@ class TrialCost:
     """With it, a speed gives the time of a step."""
     job_steps: float | None = None
     """The steps of the whole training, if they are known."""
+    oom_steps: int = 1
+    """The steps that a trial takes before it runs out of memory."""
 
     @classmethod
     def assumed(cls, typical_speed: float) -> "TrialCost":
@@ -35,8 +37,8 @@ class TrialCost:
         return self.startup_s + self.steps * self.step_s(speed)
 
     def oom_s(self, speed: Column) -> Column:
-        """Return the time of a trial that runs out of memory, as it does in its first step."""
-        return self.startup_s + self.step_s(speed)
+        """Return the time of a trial that runs out of memory."""
+        return self.startup_s + self.oom_steps * self.step_s(speed)
 
     def expected_s(self, speed: Column, fit_probability: Column) -> Column:
         """Return the mean time of a trial that may run out of memory."""

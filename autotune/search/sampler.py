@@ -49,12 +49,14 @@ def report(
     noise: float = RUN_NOISE,
     timed: bool = True,
     probe: bool = False,
+    fitted: bool = False,
 ) -> None:
     """Tell the sampler more about a trial than its value.
 
     `oom` says that the trial ran out of memory. `speed` stands in for the value, and `noise` is its
     standard deviation, as a share of it. The value of a trial that was not `timed` is ignored.
     A `probe` shows only whether its candidate fits. One that does is still given a trial.
+    `fitted` says that a trial which failed had taken whole steps, so that its candidate fits.
     """
     figures = {"peak_bytes": peak_bytes, "speed": speed, "noise": max(noise, RUN_NOISE)}
     reported = {
@@ -65,6 +67,8 @@ def report(
         reported["timed"] = False
     if probe:
         reported["probe"] = True
+    if fitted:
+        reported["fitted"] = True
     trial.set_user_attr(REPORT_KEY, reported)
 
 
@@ -306,7 +310,7 @@ def _observation_of(study: optuna.Study, trial: FrozenTrial, row: int) -> Observ
     if reported.get("probe"):
         return Observation(row=row, peak_bytes=peak_bytes, fitted=True, probe=True)
     if trial.state == TrialState.FAIL:
-        return Observation(row=row)
+        return Observation(row=row, fitted=reported.get("fitted"))
     if not reported.get("timed", True):
         fitted = True if peak_bytes else None
         return Observation(row=row, peak_bytes=peak_bytes, fitted=fitted, untimed=True)
