@@ -60,22 +60,20 @@ class Attempt:
         """
         sweep = self.sweep
         best = int(np.argmax(sweep.speed * sweep.fits))
-        return sum(map(sweep.device_seconds, self.order[:trials])) / sweep.device_seconds(best)
+        return float(sweep.device_seconds[self.order[:trials]].sum() / sweep.device_seconds[best])
 
 
 def attempt(method: Method, sweep: Sweep) -> Attempt:
-    """Follow the method until it has both been near the best and stopped, or is given up on."""
+    """Follow the method for a sweep's trials, and on until it is near the best or given up on."""
     order: list[int] = []
     stops_after = SWEEP_TRIALS
     found = False
     for row, converged in method(sweep):
         if converged:
             stops_after = min(stops_after, len(order))
-        if found and len(order) >= stops_after:
-            break
         order.append(row)
         found = found or sweep.regret(row) <= NEAR_THE_BEST
-        if len(order) == MOST_TRIALS or (found and len(order) >= stops_after):
+        if len(order) == MOST_TRIALS or (found and len(order) >= SWEEP_TRIALS):
             break
     return Attempt(sweep, order, min(stops_after, len(order)))
 

@@ -8,12 +8,11 @@ import numpy as np
 
 from autotune.priors.columns import Recipes
 from autotune.schema.problem import Problem
-from autotune.search.cost import TrialCost
 from autotune.search.prior import Prior
 from autotune.search.residuals import Observation
 from searching.causes import hide_causes
 from searching.problems import SpaceKind, draw_space
-from searching.sweep import Sweep
+from searching.sweep import Sweep, device_seconds_of, trial_cost
 from searching.truth import ordinary_world
 
 SEEDS = {"tuning": range(200), "report": range(10_000, 10_200)}
@@ -21,7 +20,6 @@ RUN_NOISE = 0.01
 FEWEST_THAT_FIT = 3
 # These are assumed: from a small script on one node, to a job that loads a large checkpoint.
 STARTUP_RANGE_S = (20, 240)
-TRIAL_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +65,9 @@ def simulate(seed: int) -> SimulatedSweep:
         prior=Prior.of(problem, recipes),
         outcomes=outcomes,
         cost=trial_cost(problem, startup_s),
-        devices=problem.cluster.devices,
         speed=truth.speed,
         fits=truth.fits,
+        device_seconds=device_seconds_of(problem, startup_s, truth.speed, truth.fits),
         seed=seed,
         problem=problem,
         recipes=recipes,
@@ -78,9 +76,3 @@ def simulate(seed: int) -> SimulatedSweep:
         shows_peaks=shows_peaks,
         causes=causes,
     )
-
-
-def trial_cost(problem: Problem, startup_s: float) -> TrialCost:
-    """Return the cost of the problem's trials, if they take this long to start."""
-    tokens = problem.job.tokens_per_step / problem.cluster.devices
-    return TrialCost(startup_s=startup_s, steps=TRIAL_STEPS, tokens_per_step_per_device=tokens)

@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from autotune.priors.columns import Column
+from autotune.schema.problem import Problem
 from autotune.search.cost import TrialCost
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
 from autotune.search.residuals import Observation
+
+TRIAL_STEPS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,10 +23,11 @@ class Sweep:
     outcomes: Sequence[Observation]
     """What a trial of each row shows."""
     cost: TrialCost
-    devices: int
     speed: Array
     """Each row's true tokens/s/device. For an OOM it is that of the step that fails."""
     fits: Array
+    device_seconds: Array
+    """What a trial of each row costs."""
     seed: int = 0
     """The seed of the methods that draw at random."""
 
@@ -30,7 +37,14 @@ class Sweep:
             return 1.0
         return float(1 - self.speed[row] / self.speed[self.fits].max())
 
-    def device_seconds(self, row: int) -> float:
-        """Return what a trial of this row costs. No method's trials are cut short."""
-        seconds = self.cost.finished_s if self.fits[row] else self.cost.oom_s
-        return float(self.devices * seconds(self.speed[row]))
+
+def trial_cost(problem: Problem, startup_s: float) -> TrialCost:
+    """Return the cost of the problem's trials, if they take this long to start."""
+    tokens = problem.job.tokens_per_step / problem.cluster.devices
+    return TrialCost(startup_s=startup_s, steps=TRIAL_STEPS, tokens_per_step_per_device=tokens)
+
+
+def device_seconds_of(problem: Problem, startup_s: float, speed: Column, fits: Column) -> Column:
+    """Return what trials at these speeds cost. No method's trials are cut short by pruning."""
+    cost = trial_cost(problem, startup_s)
+    return problem.cluster.devices * np.where(fits, cost.finished_s(speed), cost.oom_s(speed))

@@ -23,11 +23,14 @@ FRAMEWORK_SPREADS = {
 }
 CLUSTER_SPREADS = {"nic_share": 0.2, "link_gb_per_s": 0.15}
 CATEGORY_SPREAD = 0.1
-SETTING_TIME_SPREAD = 0.015
-SETTING_MEMORY_SPREAD = 0.015
+SETTING_TIME_SPREAD = 0.025
+SETTING_MEMORY_SPREAD = 0.03
 RECIPE_TIME_SPREAD = 0.015
-RECIPE_MEMORY_SPREAD = 0.015
-COMMON_MEMORY_SPREAD = 0.04
+RECIPE_MEMORY_SPREAD = 0.02
+COMMON_MEMORY_SPREAD = 0.02
+# The prior is fitted to runs that had hidden causes too, most of which slow a step. So it is right
+# for the median sweep, and a sweep without any is faster than it says.
+TIME_WITHOUT_CAUSES = 0.94
 # Above this share of the memory, an allocator that thrashes starts to empty its cache.
 THRASHING_FROM = 0.8
 
@@ -118,6 +121,7 @@ def ordinary_world(problem: Problem, recipes: Recipes, generator: Generator) -> 
         world.category_factors[category] = generator.lognormal(0, CATEGORY_SPREAD)
 
     world.time_factor = generator.lognormal(0, RECIPE_TIME_SPREAD, len(recipes))
+    world.time_factor *= TIME_WITHOUT_CAUSES
     world.memory_factor = generator.lognormal(0, RECIPE_MEMORY_SPREAD, len(recipes))
     world.memory_factor *= generator.lognormal(0, COMMON_MEMORY_SPREAD)
     for setting in filter(world.varies, recipes.fields):
