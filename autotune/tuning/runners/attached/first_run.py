@@ -15,6 +15,7 @@ from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES
 from autotune.inputs.commands.outputs import output_folders
 from autotune.inputs.commands.words import UserCommand
+from autotune.inputs.logs.steps import LoggedSteps
 from autotune.inputs.source_files import source_files
 from autotune.schema.errors import AutotuneError
 from autotune.schema.observer import Observer
@@ -29,7 +30,6 @@ from autotune.tuning.runners.attached.workers import command_workers
 from autotune.tuning.runners.command.pool import LOG, POLL_S, write_run_files
 from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.runner import check_program
-from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.hook.figures import data_wait_share, timed_steps
 from autotune.tuning.runners.hook.files import copy_hook, hooked
 from autotune.tuning.runners.hook.reports import RunReports

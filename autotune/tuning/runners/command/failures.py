@@ -2,8 +2,8 @@
 
 import signal
 
+from autotune.inputs.logs.output import ProcessOutput
 from autotune.schema.run import Failure
-from autotune.tuning.runners.output import ProcessOutput
 
 # A program does not send itself these. A shell reports them as 128 plus the signal's number.
 OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from autotune.inputs.commands.outputs import output_folders
 from autotune.inputs.config.command import fields_passed_on
+from autotune.inputs.logs.steps import LoggedSteps
 from autotune.inputs.source_files import source_files
 from autotune.schema.errors import AutotuneError
 from autotune.schema.outcome import Launched, Outcome
@@ -18,7 +19,6 @@ from autotune.schema.template import Command, Template
 from autotune.tuning.runners.command.busy_gpus import held_at_the_oom, held_before_the_trial
 from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.running_command import RunningCommand
-from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.command.trial_command import trial_command
 from autotune.tuning.runners.hook.checks import Expectation, Reference
 from autotune.tuning.runners.hook.files import copy_hook, hooked

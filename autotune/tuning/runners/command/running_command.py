@@ -5,17 +5,17 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.inputs.logs.log_file import LogFile
+from autotune.inputs.logs.output import ProcessOutput
+from autotune.inputs.logs.steps import LoggedSteps
 from autotune.priors.account import account_of
 from autotune.priors.rates import achieved_rates
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.run import Event, Failure, PruningPoint, Run, Started, Step
 from autotune.tuning.runners.command import failures
-from autotune.tuning.runners.command.log_file import LogFile
 from autotune.tuning.runners.command.process import Process
-from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.hangs import hang_failure, has_stalled, longest_silence_s
-from autotune.tuning.runners.output import ProcessOutput
 
 OOM_GRACE_S = 60
 """The time to recover or to exit after an OOM. Ranks that wait in a collective never will."""

@@ -4,12 +4,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.inputs.logs.steps import LoggedSteps
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.run import Failure, PruningPoint, Run, Step
 from autotune.tuning.runners.command.process import Process
 from autotune.tuning.runners.command.running_command import RunningCommand
-from autotune.tuning.runners.command.steps import LoggedSteps
 from autotune.tuning.runners.hook.checks import Expectation
 from autotune.tuning.runners.hook.figures import outcome_of, steps_of
 from autotune.tuning.runners.hook.reports import RunReports

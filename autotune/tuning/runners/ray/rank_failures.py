@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from autotune.inputs.logs.output import ProcessOutput, shortened
 from autotune.schema.run import Failure
-from autotune.tuning.runners.output import ProcessOutput, shortened
 
 # Ray and Python answer a fatal signal with pages of stack frames, which follow the reason and
 # would hide it.

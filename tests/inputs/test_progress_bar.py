@@ -6,9 +6,9 @@ import json
 import pytest
 from tqdm import std, tqdm
 
+from autotune.inputs.logs.log_file import COLOUR
+from autotune.inputs.logs.steps import LoggedSteps
 from autotune.schema.recipe import Recipe
-from autotune.tuning.runners.command.log_file import COLOUR
-from autotune.tuning.runners.command.steps import LoggedSteps
 from support.requests import request_of
 
 JOB = "model=gpt2 cluster=h100 cluster.devices=2 job.global_batch=8 trainer.steps=6"

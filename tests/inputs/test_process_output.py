@@ -2,7 +2,7 @@
 
 import pytest
 
-from autotune.tuning.runners.output import ProcessOutput
+from autotune.inputs.logs.output import ProcessOutput
 
 PEER = "RuntimeError: Connection closed by peer"
 OWN = "ValueError: no tokenizer"

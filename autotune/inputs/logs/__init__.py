@@ -1,0 +1,1 @@
+"""Read what a training has printed: its steps, its memory and how it ended."""
