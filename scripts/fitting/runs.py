@@ -33,12 +33,19 @@ class PublishedRun:
     """None if the prior cannot estimate it."""
 
 
-def add_table_arguments(parser: argparse.ArgumentParser) -> None:
+def names_in(text: str) -> list[str]:
+    """Return the names in an option's value, which has commas between them."""
+    return text.split(",")
+
+
+def add_table_arguments(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     """Add the folder of run tables, and the option that sets some of their rows aside."""
-    parser.add_argument("runs", type=Path, help="a folder of run tables")
+    parser.add_argument(
+        "runs", type=Path, nargs="?" if optional else None, help="a folder of run tables"
+    )
     parser.add_argument(
         "--aside",
-        type=lambda text: text.split(","),
+        type=names_in,
         default=[],
         metavar="NAME,NAME",
         help="never fit to the rows of these frameworks, or else of the tables with these names",
