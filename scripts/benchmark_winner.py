@@ -1,10 +1,14 @@
 """Compare the winners of default sweeps with the best of an exhaustive one, on this machine's CPU.
 
     .venv/bin/python scripts/benchmark_winner.py
+    .venv/bin/python scripts/benchmark_winner.py --simulate 2000
 
 The fastest trial of an exhaustive sweep is partly the luckiest. So its leaders and the short
 sweeps' winners run again side by side, and only those runs are compared. It takes about 25 minutes,
 on a machine with nothing else to do.
+
+--simulate runs nothing. It gives the confirmation runs drawn step times whose truth is known, and
+counts how often the intervals hold it and how often the winner is wrong.
 """
 
 import contextlib
@@ -13,6 +17,7 @@ import statistics
 import tempfile
 
 from benchmark_common import measure, new_parser
+from simulated_verdicts import print_simulation
 
 from autotune.inputs.config.request import load_request
 from autotune.schema.recipe import Recipe
@@ -61,7 +66,11 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help=f"by default {PROBLEM}")
     parser.add_argument("--sweeps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--simulate", type=int, metavar="SWEEPS", help="of each kind of noise")
     arguments = parser.parse_args()
+    if arguments.simulate:
+        print_simulation(arguments.simulate)
+        return
 
     problem = " ".join(arguments.overrides) or PROBLEM
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -141,6 +141,8 @@ def _explain_all_out_of_memory(result: SweepResult) -> str:
 
 
 def _explain_failure(result: SweepResult, trial: Trial) -> str:
+    from autotune.display.text.paths import shown_path
+
     outcome = trial.outcome
     lines = [
         f"No trial finished. Trial {trial.number} ended as {outcome.status}: {outcome.message}"
@@ -150,7 +152,7 @@ def _explain_failure(result: SweepResult, trial: Trial) -> str:
         path, line = frames[-1]
         lines.append(f"It was raised at {path}:{line}.")
     if outcome.log:
-        lines.append(f"Its log is {result.out / outcome.log}.")
+        lines.append(f"Its log is {shown_path(result.out / outcome.log)}.")
     if outcome.status in ("failed", "timeout"):
         lines.append("Once the cause is fixed, the same command tries them again.")
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """A sweep's result holds its trials and the verdict on them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -16,9 +17,14 @@ from autotune.schema.tuned import TunedCommand
 from autotune.schema.units import GIB
 
 StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
+Place = Literal["winner", "tie", "unconfirmed", "dropped"]
 
 CONFIDENCE = 0.9
 """The confidence level of the interval around a measured speed or speedup."""
+PROBE_KEYS = (
+    *("number", "model", "recipe", "trainer", "status", "message"),
+    *("peak_gib", "needed_gib", "memory_evidence", "device_s"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,34 +36,44 @@ class Repeat:
     finalists: tuple[int, ...]
     """The numbers of the trials whose repeats were interleaved with it."""
     outcome: Outcome
+    pools_all_rounds: bool = False
+    """Whether the verdict is to pool every round. Earlier releases used only the last series."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finalist:
-    """A finalist is a leading trial, with what its confirmation runs measured."""
+class Standing:
+    """A standing is what all the runs of one trial's recipe add up to."""
 
     trial: Trial
-    """The trial, with the figures of its repeats if it has any."""
+    """The trial with its one set of figures: pooled if it ran again, and else its single run's."""
+    first_run: Outcome
+    """The trial's own run, as it was before any pooling."""
     repeats: tuple[float, ...] = ()
-    """The speed of each repeat, in tokens/s/device."""
+    """The speed of each repeat that was pooled, in tokens/s/device."""
     interval: tuple[float, float] | None = None
-    """The confidence interval of its speed, in tokens/s/device."""
+    """The confidence interval of its speed in tokens/s/device, or None for a single run."""
+    ratio_interval: tuple[float, float] | None = None
+    """The confidence interval of its speed over the winner's, if the winner ran again."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """The verdict names a sweep's winner, and says how it compares with the other finalists."""
+    """The verdict names a sweep's winner, and says how it compares with the other trials."""
 
-    best: Finalist
-    baseline: Finalist | None
+    best: Standing
+    baseline: Standing | None
     keep_yours: bool
     """Whether the advice is to keep the user's own recipe."""
-    finalists: tuple[Finalist, ...]
-    """All the finalists, the fastest first."""
-    fastest: Finalist
+    finalists: tuple[Standing, ...]
+    """The trials that were chosen to run again, the fastest first."""
+    fastest: Standing
     """The fastest of the finalists that are allowed to win."""
+    standings: Mapping[int, Standing]
+    """Every trial whose time compares with the winner's, by its number."""
     tied: tuple[int, ...]
-    """The numbers of the other trials that, like the winner, cannot be told from the fastest."""
+    """The numbers of the other repeated trials that cannot be told from the fastest either."""
+    unconfirmed: tuple[int, ...]
+    """The numbers of the trials that may be as fast, but were not repeated beside the winner."""
     speedup_interval: tuple[float, float] | None
     front: tuple[Trial, ...]
     """The Pareto front, the fastest first, if there are several objectives."""
@@ -80,15 +96,22 @@ class SweepResult:
     """The sweep's folder."""
     request: Request
     trials: tuple[Trial, ...]
-    """The trials in order of number, each with the figures of its own run and not of repeats."""
+    """The trials in order of number, each with its pooled figures. See `standing_of`."""
     stop_reason: StopReason
     verdict: Verdict | None
     """The verdict, or None if no trial finished."""
     repeats: tuple[Repeat, ...] = ()
     retried: tuple[Trial, ...] = ()
     """The failed trials that a resumed sweep has run again, under new numbers."""
+    probes: tuple[Trial, ...] = ()
+    """The memory probes, which settle whether a recipe fits. They are numbered among the trials."""
     tuned: TunedCommand | None = None
     """The winner as the user's own command, if the sweep was given one after `--`."""
+
+    def __post_init__(self) -> None:
+        # The trials take their pooled figures here, so that no reader can find a second figure.
+        pooled = tuple(self.standing_of(trial).trial for trial in self.trials)
+        object.__setattr__(self, "trials", pooled)
 
     @property
     def problem(self) -> Problem:
@@ -128,7 +151,7 @@ class SweepResult:
 
     @property
     def ranked(self) -> list[Trial]:
-        """Return the trials that have figures, the best first, as judged by their first runs.
+        """Return the trials that have figures, the best figure first, whether or not it may win.
 
         A full trial takes the place of its proxy.
         """
@@ -150,8 +173,8 @@ class SweepResult:
 
     @property
     def device_s(self) -> dict[Fidelity, float]:
-        """Return the device-seconds of all trials and confirmation runs, by fidelity level."""
-        outcomes = [trial.outcome for trial in (*self.trials, *self.retried)]
+        """Return the device-seconds of all trials, probes and repeats, by fidelity level."""
+        outcomes = [trial.outcome for trial in (*self.trials, *self.retried, *self.probes)]
         outcomes += [repeat.outcome for repeat in self.repeats]
         spent_s = dict.fromkeys(get_args(Fidelity), 0.0)
         for outcome in outcomes:
@@ -160,6 +183,30 @@ class SweepResult:
                 device_s = self.problem.cluster.devices * sum(step.time_s for step in outcome.steps)
             spent_s[outcome.trainer] += device_s
         return spent_s
+
+    def standing_of(self, trial: Trial) -> Standing:
+        """Return the trial with the interval of its speed, and the single runs behind it."""
+        if self.verdict and trial.number in self.verdict.standings:
+            return self.verdict.standings[trial.number]
+        return Standing(trial=trial, first_run=trial.outcome)
+
+    def runs_of(self, trial: Trial) -> list[Outcome]:
+        """Return each single run of the trial's recipe: its own, and then its repeats."""
+        repeats = [repeat.outcome for repeat in self.repeats if repeat.number == trial.number]
+        return [self.standing_of(trial).first_run, *repeats]
+
+    def place_of(self, trial: Trial) -> Place | None:
+        """Return how the verdict names the trial, or None if it does not."""
+        verdict = self.verdict
+        if verdict is None or self.request.search.must_pass:
+            return None
+        if trial.number == verdict.best.trial.number:
+            return "winner"
+        if trial.number in verdict.tied:
+            return "tie"
+        if trial.number in verdict.unconfirmed:
+            return "unconfirmed"
+        return "dropped" if trial.number in verdict.dropped else None
 
     def proxy_of(self, trial: Trial) -> Trial | None:
         """Return the trace or slice that screened the trial's recipe, which may be the trial."""
@@ -179,7 +226,7 @@ class SweepResult:
 
     def has_headroom(self, trial: Trial) -> bool:
         """Return whether the trial left `search.headroom` of the memory free."""
-        return figures_of(trial).peak_bytes <= self.request.most_peak_bytes
+        return self.request.leaves_headroom(trial.outcome)
 
     def to_json(self) -> dict[str, Any]:
         """Return what `autotune sweep --json` prints."""
@@ -197,18 +244,20 @@ class SweepResult:
             "device_s": sum(self.device_s.values()),
             "device_s_by_trainer": self.device_s,
             "verdict": verdict.kind if verdict else None,
-            "best": self._finalist_json(verdict.best) if verdict else None,
-            "baseline": self._finalist_json(verdict.baseline) if verdict else None,
+            "best": self._trial_json(self.best) if self.best else None,
+            "baseline": self._trial_json(self.baseline) if self.baseline else None,
             "speedup": self.speedup,
             "speedup_interval": _interval_json(verdict.speedup_interval) if verdict else None,
             "changes": {key: {"from": old, "to": new} for key, (old, new) in self.changes.items()},
             "tied": list(verdict.tied) if verdict else [],
+            "unconfirmed": list(verdict.unconfirmed) if verdict else [],
             "dropped": list(verdict.dropped) if verdict else [],
             "unmeasured": [trial.number for trial in self.unmeasured],
-            "finalists": [self._finalist_json(finalist) for finalist in finalists],
+            "finalists": [self._trial_json(finalist.trial) for finalist in finalists],
             "pareto_front": [self._trial_json(trial) for trial in pareto_front],
             "trials": [self._trial_json(trial) for trial in self.trials],
             "retried": [self._trial_json(trial) for trial in self.retried],
+            "probes": [self._probe_json(probe) for probe in self.probes],
             **self._tuned_json(),
         }
 
@@ -230,22 +279,17 @@ class SweepResult:
         tokens = self.problem.job.tokens_per_step if trial.outcome.figures else None
         return {"tokens_per_step": tokens}
 
-    def _finalist_json(self, finalist: Finalist | None) -> dict[str, Any] | None:
-        if finalist is None:
-            return None
-        return {
-            **self._trial_json(finalist.trial),
-            "tokens_per_s_per_device_interval": _interval_json(finalist.interval),
-            "tokens_per_s_per_device_repeats": list(finalist.repeats),
-        }
-
     def _trial_json(self, trial: Trial) -> dict[str, Any]:
+        standing = self.standing_of(trial)
         return {
             "number": trial.number,
             "model": self.request.shape_of(trial.model),
             "parameters": self._parameters_of(trial.model),
             **self._nominal_tokens_json(trial),
             **entry_json(self.problem_of(trial), trial.recipe, trial.outcome),
+            "tokens_per_s_per_device_interval": _interval_json(standing.interval),
+            "tokens_per_s_per_device_repeats": list(standing.repeats),
+            "single_runs": [_single_run_json(run) for run in self.runs_of(trial)],
             "has_headroom": self.has_headroom(trial) if trial.outcome.figures else None,
             "gate": trial.gate.to_json() if trial.gate else None,
             "predicted": {
@@ -256,6 +300,11 @@ class SweepResult:
             },
         }
 
+    def _probe_json(self, probe: Trial) -> dict[str, Any]:
+        """Return a probe's entry without its times, which are only predicted."""
+        entry = self._trial_json(probe)
+        return {key: entry[key] for key in PROBE_KEYS}
+
     def _settings_of(self, model: Model, recipe: Recipe) -> dict[str, Choice]:
         """Return the model's searched fields and all of the recipe's, by their dotted keys."""
         settings = {f"model.{name}": value for name, value in self.request.shape_of(model).items()}
@@ -264,3 +313,15 @@ class SweepResult:
 
 def _interval_json(interval: tuple[float, float] | None) -> list[float] | None:
     return list(interval) if interval else None
+
+
+def _single_run_json(run: Outcome) -> dict[str, Any]:
+    figures = run.figures
+    return {
+        "status": run.status,
+        "tokens_per_s_per_device": figures.tokens_per_s_per_device if figures else None,
+        "step_time_s": figures.step_time_s if figures else None,
+        "step_time_spread_s": figures.step_time_spread_s if figures else None,
+        "mfu": figures.mfu if figures else None,
+        "peak_gib": figures.peak_bytes / GIB if figures else None,
+    }

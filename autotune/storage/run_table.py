@@ -8,7 +8,7 @@ from autotune.inputs.tables.columns import LINK_COLUMNS, MODEL_COLUMNS, TASK_COL
 from autotune.inputs.tables.csv_file import as_text
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
-from autotune.schema.result import SweepResult
+from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
 
@@ -40,6 +40,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         **trial.recipe.values,
         "status": "failed" if is_dropped or trial.outcome.of_host else trial.outcome.status,
         **_figure_columns(trial.outcome),
+        **_pooling_columns(result.standing_of(trial)),
         "emulated": problem.emulates(trial.recipe),
         "notes": f"trial={trial.number}",
     }
@@ -86,3 +87,9 @@ def _figure_columns(outcome: Outcome) -> dict[str, Any]:
         "time_evidence": figures.time_evidence if figures else None,
         "memory_evidence": outcome.memory_evidence,
     }
+
+
+def _pooling_columns(standing: Standing) -> dict[str, Any]:
+    """Return how many repeats the speed pools, and its interval. With 0 it is one run."""
+    low, high = standing.interval or (None, None)
+    return {"repeats": len(standing.repeats), "interval_low": low, "interval_high": high}

@@ -35,6 +35,12 @@ def holds(new, stored):
     return new == stored
 
 
+def has_first_runs(trials, old):
+    """Return whether the trials begin with the stored ones, which were given by their first run."""
+    pairs = zip(trials[: len(old["trials"])], old["trials"], strict=True)
+    return all(holds(new | new["single_runs"][0], stored) for new, stored in pairs)
+
+
 @pytest.mark.parametrize(
     "words", [["old"], [*AS_FIRST_TYPED, "search.trials=3", "search.repeats=1"]]
 )
@@ -42,9 +48,8 @@ def test_an_old_sweep_opens_with_all_its_trials(old, words, quick_mlflow):
     done = in_process("sweep", *words, "--json")
     assert "Starting the workers" not in done.stderr
     result = json.loads(done.stdout)
-    assert all(
-        holds(new, stored) for new, stored in zip(result["trials"], old["trials"], strict=True)
-    )
+    assert len(result["trials"]) == 3
+    assert has_first_runs(result["trials"], old)
     assert holds(result["best"], old["best"])
 
 
@@ -59,7 +64,7 @@ def test_an_old_sweep_resumes_in_a_wider_space_and_repeats_no_trial(old, fake_ra
         "--json",
     ]
     trials = json.loads(in_process("sweep", *words).stdout)["trials"]
-    assert all(holds(new, stored) for new, stored in zip(trials, old["trials"], strict=False))
+    assert has_first_runs(trials, old)
     assert [trial["status"] for trial in trials] == ["ok"] * 12
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == 12
     assert any(trial["recipe"]["pp"] > 1 for trial in trials)

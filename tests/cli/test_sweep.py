@@ -3,6 +3,7 @@
 test_sweep_logic.py has the tests that need no real Ray.
 """
 
+import csv
 import json
 import os
 import re
@@ -15,14 +16,14 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from statistics import geometric_mean
 from urllib.parse import quote
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 import pytest
 
-from support.browser import opened
+from autotune.storage.mlflow.tracking import Tracking
+from support.browser import Dom, opened
 from support.commands import GRID_SWEEP, SMALL, autotune, in_process, running, still_running
 
 SWEEP = ["sweep", *SMALL, "cluster.memory=5MiB", "recipe.precision=fp32", "search.prune=false"]
@@ -63,17 +64,47 @@ def test_a_sweep_shows_progress_then_a_ranked_table_and_the_winner(swept):
         repeats = finalist["tokens_per_s_per_device_repeats"]
         assert done.stderr.count(f"trial {finalist['number']} again: ok") >= len(repeats) >= 2
     ranked = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
-    rows = [line.split() for line in done.stdout.splitlines() if "measured" in line.split()[-3:]]
+    rows = [line.split() for line in done.stdout.splitlines() if re.match(r" +\d  mb", line)]
     assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]
     best, baseline = result["best"], result["baseline"]
     assert best in result["finalists"]
-    assert best["tokens_per_s_per_device"] == pytest.approx(
-        geometric_mean(best["tokens_per_s_per_device_repeats"])
-    )
     assert baseline["number"] == 0
     speedup = best["tokens_per_s_per_device"] / baseline["tokens_per_s_per_device"]
     assert f"Speed-up: {speedup:.2f}x" in done.stdout
     assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
+
+
+def test_the_winner_has_one_speed_in_the_terminal_the_json_the_report_the_table_and_mlflow(
+    swept, monkeypatch
+):
+    folder, done = swept
+    result = result_in(folder)
+    number, speed = result["best"]["number"], result["best"]["tokens_per_s_per_device"]
+    assert result["best"] == result["trials"][number]
+    assert speed != result["best"]["single_runs"][0]["tokens_per_s_per_device"]
+
+    [row] = re.findall(rf"^ +{number}  mb.*?  +([\d,]+)  .* winner", done.stdout, re.MULTILINE)
+    [verdict] = re.findall(r"([\d,]+) tokens/s/device", done.stdout)
+    report = Dom((folder / result["out"] / "report.html").read_text())
+    tile = report.texts[report.texts.index("tokens/s/device") - 1]
+    finalist, trial = (row for row in report.rows if row[0] == str(number))
+    assert {row, verdict, tile, finalist[2], trial[3]} == {f"{speed:,.0f}"}
+
+    figures = map(json.loads, report.data)
+    speed_charts = [chart for chart in figures if "tokens/s" in str(chart["layout"]["yaxis"])]
+    traces = [trace for chart in speed_charts for trace in chart["data"]]
+    assert [trace["y"] for trace in traces if trace["name"] == "winner"] == [[speed]] * 3
+
+    with (folder / result["out"] / "runs.csv").open() as table:
+        assert float(list(csv.DictReader(table))[number]["tokens_per_s_per_device"]) == speed
+
+    monkeypatch.chdir(folder)
+    client = Tracking.from_environment().client()
+    runs = client.search_runs([client.get_experiment_by_name("autotune").experiment_id])
+    metrics = {run.data.tags.get("role"): run.data.metrics for run in runs}
+    assert metrics["sweep"]["tokens_per_s_per_device"] == speed
+    assert metrics["winner"]["tokens_per_s_per_device"] == speed
+    assert metrics["winner"]["final_tokens_per_s_per_device"] == speed
 
 
 def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept):
@@ -90,9 +121,10 @@ def test_the_same_command_again_runs_nothing_and_prints_one_json_document(swept)
 def test_the_commands_to_type_next_work(swept, here, fake_ray):
     folder, done = swept
     shutil.copytree(folder / "sweeps", here / "sweeps", ignore=shutil.ignore_patterns("ml*"))
-    lines = [line.strip() for line in done.stdout.partition("Next:")[2].splitlines()]
+    others, _, verdict = done.stdout.partition("Other commands:")[2].partition("\n\n")
+    lines = [line.strip() for line in (*others.splitlines(), verdict.splitlines()[-1])]
     commands = [shlex.split(line) for line in lines if line and not line.startswith("#")]
-    _, search_further, train, torchrun, export = commands
+    torchrun, export, _, search_further, train = commands
 
     def output_of(command):
         process = subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600)
@@ -115,7 +147,8 @@ def test_the_commands_to_type_next_work(swept, here, fake_ray):
     assert through_torchrun["steps"][-1]["loss"] < through_torchrun["steps"][0]["loss"] - 0.5
 
     trials = output_in_process(search_further)["trials"]
-    assert trials[:3] == result_in(folder)["trials"]
+    first_runs = [trial["single_runs"][0] for trial in result_in(folder)["trials"]]
+    assert [trial["single_runs"][0] for trial in trials[:3]] == first_runs
     assert len({json.dumps(trial["recipe"]) for trial in trials}) == len(trials) == 6
 
 
@@ -139,6 +172,8 @@ def test_the_ui_serves_the_runs_and_stops_cleanly(swept):
 def test_the_link_opens_the_trials_in_a_browser_to_sort_filter_and_compare(swept):
     result = result_in(swept[0])
     fastest_first = sorted(result["trials"], key=lambda trial: -trial["tokens_per_s_per_device"])
+    numbers = [result["best"]["number"], *result["tied"]]
+    numbers += [trial["number"] for trial in fastest_first if trial["number"] not in numbers]
 
     def names(url):
         return [text for text in opened(url)[0].texts if re.match(r"\d\d mb", text)]
@@ -147,7 +182,8 @@ def test_the_link_opens_the_trials_in_a_browser_to_sort_filter_and_compare(swept
         link = ui.stdout.readline().strip()
         page, _ = opened(link)
         listed = [text for text in page.texts if re.match(r"\d\d mb", text)]
-        assert [int(name[:2]) for name in listed] == [trial["number"] for trial in fastest_first]
+        assert [int(name[:2]) for name in listed] == numbers
+        assert listed[0].endswith("★ winner")
         assert {
             Path(result["out"]).name,
             "tokens_per_s_per_device",

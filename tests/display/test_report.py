@@ -1,6 +1,7 @@
 """The HTML report shows a sweep or a plan truthfully, and keeps the user's text as text."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.run import Probe
 from autotune.schema.units import MIB
 from support.browser import Dom, opened
-from support.outcomes import make_result, make_trial, measured
+from support.outcomes import make_result, make_trial, measured, repeated_result
 from support.requests import request_of
 
 WORDS = (
@@ -124,9 +125,26 @@ def test_a_choice_is_measured_by_the_trial_that_differs_in_it_alone_and_otherwis
     assert (estimated.evidence, estimated.trial, estimated.fastest_with_it) == (
         "predicted",
         None,
-        (4, 1),
+        (4, 1, "from single runs"),
     )
     assert estimated.speed_gain == pytest.approx(now_s / then_s - 1)
+
+
+def test_a_difference_has_its_interval_or_is_noise_or_is_from_a_single_run():
+    runs = {1: [3.0], 2: [0.9, 1.02, 0.99], 4: [1.01, 0.98, 1.01], 8: [1.1, 1.5, 1.51]}
+    page = Dom(sweep_page(repeated_result(runs, "cluster=cpu")).html())
+    rows = {row[2]: (row[4], row[6]) for row in page.rows if row[0] == "micro_batch"}
+    assert rows["1"] == ("from a single run", "measured, trial 0")
+    assert rows["2"] == ("within the noise", "trial 1")
+    assert re.fullmatch(r"-\d+\.\d% to -\d+\.\d%", rows["8"][0])
+
+
+def test_a_speedup_that_the_repeats_cannot_tell_from_none_is_not_called_measured():
+    runs = {1: [1.0, 1.1, 0.95, 1.1, 0.96], 2: [1.0, 0.95, 1.05, 0.95, 1.05]}
+    page = sweep_page(repeated_result(runs))
+    [tile] = (tile for tile in page.tiles if tile.name == "over the baseline")
+    assert re.fullmatch(r"0\.\d\d-1\.\d\d, within the noise", tile.detail)
+    assert "Why" not in Dom(page.html()).texts
 
 
 def test_a_recipe_that_ran_out_of_memory_is_not_recommended():

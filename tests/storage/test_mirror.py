@@ -1,5 +1,6 @@
 """The mirror is tested against a real MLflow store and a real server."""
 
+import json
 import select
 import shutil
 import socket
@@ -10,10 +11,12 @@ import pytest
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Outcome
+from autotune.schema.result import Repeat
 from autotune.storage.folder import open_folder
 from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.mlflow.tracking import Tracking
 from autotune.storage.mlflow.ui_server import choose_port, ui_server
+from autotune.storage.mlflow.view import VIEW_TAG, save_view
 from support.commands import still_running
 from support.outcomes import make_result, make_trial, measured
 
@@ -24,15 +27,15 @@ TRIALS = (
 )
 
 
-def mirror_sweep(trials):
-    request = load_request([])
+def mirror_sweep(trials, repeats=(), words=()):
+    request = load_request(words)
     warnings = []
     with open_folder(request) as folder:
-        result = make_result(request, folder.path, trials)
+        result = make_result(request, folder.path, trials, repeats)
         folder.write_result(result)
         mirror = Mirror(request, folder, warnings.append)
         for count in range(len(trials) + 1):
-            mirror.log_trials(result.trials[:count])
+            mirror.log_trials(trials[:count])
         mirror.log_result(result)
     return warnings
 
@@ -58,7 +61,7 @@ def test_a_resumed_sweep_has_one_parent_and_one_child_a_trial(here):
     client, parent, children = stored_runs()
     assert [(run.info.run_name, run.info.status) for run in children] == [
         ("00 mb1 fp32", "FINISHED"),
-        ("01 mb4 zero3 fp32", "FINISHED"),
+        ("01 mb4 zero3 fp32 ★ winner", "FINISHED"),
         ("02 mb1 tp2 fp32", "FAILED"),
     ]
     assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
@@ -82,6 +85,55 @@ def test_a_resumed_sweep_has_one_parent_and_one_child_a_trial(here):
     assert artifacts_of(client, parent) == result_files
     assert artifacts_of(client, failed) == {"traceback.txt"}
     assert [path.name for path in here.iterdir()] == ["sweeps"]
+
+
+def in_the_view(client, experiment_id):
+    """Return the trials' runs in the order of the view that `autotune ui` opens."""
+    key = save_view(client, experiment_id, None)
+    view = json.loads(client.get_experiment(experiment_id).tags[VIEW_TAG.format(key)])
+    order = f"{view['orderByKey']} {'ASC' if view['orderByAsc'] else 'DESC'}"
+    runs = client.search_runs([experiment_id], view["searchFilter"], order_by=[order])
+    return [run for run in runs if run.data.tags.get("role") != "sweep"]
+
+
+def rounds_of(step_times_s):
+    """Return the repeats of rounds. `step_times_s` has those of each finalist, by its number."""
+    return [
+        Repeat(
+            number=number,
+            finalists=tuple(step_times_s),
+            outcome=measured(step_s),
+            pools_all_rounds=True,
+        )
+        for round_ in zip(*step_times_s.values(), strict=True)
+        for number, step_s in zip(step_times_s, round_, strict=True)
+    ]
+
+
+def test_the_winner_and_its_tie_are_marked_and_come_first_until_a_resume_beats_them(
+    here, quick_mlflow
+):
+    too_tight = make_trial(0, measured(0.5, peak_bytes=2**40), micro_batch=8)
+    close = [make_trial(size, measured(1.0), micro_batch=size) for size in (1, 2)]
+    repeats = rounds_of({1: (1.12, 1.08), 2: (1.08, 1.1)})
+    assert mirror_sweep([too_tight, *close], repeats, ["cluster.memory=1GiB"]) == []
+    client, parent, _ = stored_runs()
+    winner, tie, _ = runs = in_the_view(client, parent.info.experiment_id)
+    names = [run.info.run_name for run in runs]
+    assert names == ["02 mb2 fp32 ★ winner", "01 mb1 fp32 ☆ tie", "00 mb8 fp32"]
+    assert [run.data.tags.get("place") for run in runs] == ["winner", "tie", None]
+    assert tie.data.tags["mlflow.note.content"] in parent.data.tags["mlflow.note.content"]
+    assert winner.data.metrics["step_time_s"] == pytest.approx((1.08 * 1.1) ** 0.5)
+
+    faster = make_trial(3, measured(0.6), micro_batch=4)
+    repeats += rounds_of({3: (0.6, 0.61)})
+    assert mirror_sweep([too_tight, *close, faster], repeats, ["cluster.memory=1GiB"]) == []
+    runs = in_the_view(client, parent.info.experiment_id)
+    names = [run.info.run_name for run in runs]
+    assert names == ["03 mb4 fp32 ★ winner", "00 mb8 fp32", "02 mb2 fp32", "01 mb1 fp32"]
+    assert not [run for run in runs[1:] if {"place", "mlflow.note.content"} & run.data.tags.keys()]
+    single_runs = metric_history(client, winner, "single_run_tokens_per_s_per_device")
+    assert sorted(step for step, _ in single_runs) == [0, 1, 2]
 
 
 @pytest.mark.heavy

@@ -3,64 +3,20 @@
 import csv
 import math
 from dataclasses import replace
-from itertools import chain, repeat
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import pytest
 
 from autotune.inputs.config.request import load_request
 from autotune.schema.gate import GateResult
-from autotune.schema.outcome import Outcome
 from autotune.schema.result import Repeat
-from autotune.schema.units import MIB
 from autotune.storage.run_table import run_table
 from autotune.tuning.confirmation.finalists import Confirmation
 from autotune.tuning.time_budget import TimeBudget
-from support.outcomes import make_result, make_trial, measured
+from support.outcomes import SWEEP, judge, make_result, make_trial, measured, run
 from support.requests import request_of
-
-SWEEP = (
-    "model=tiny cluster=h100 cluster.devices=2 job.global_batch=16 cluster.memory=100MiB "
-    "recipe.precision=fp32"
-)
-
-
-def run(step_s, peak_mib=50):
-    """Return the outcome of a run with this step time, or with this status if it is a string."""
-    if isinstance(step_s, str):
-        return Outcome(status=step_s)
-    return measured(step_s, step_s, peak_bytes=peak_mib * MIB)
-
-
-def judge(runs, words="", peaks_mib=None):
-    """Return the sweep's result, and the micro-batches in the order that they ran again.
-
-    `runs` has the step times of each micro-batch's runs. The last one holds for all later runs.
-    """
-    request = request_of(f"{SWEEP} {words}")
-    peaks_mib = peaks_mib or {}
-    left = {size: chain(times_s, repeat(times_s[-1])) for size, times_s in runs.items()}
-
-    def next_run(size):
-        return run(next(left[size]), peaks_mib.get(size, 50))
-
-    trials = [
-        make_trial(number, next_run(size), request.problem.model, micro_batch=size)
-        for number, size in enumerate(runs)
-    ]
-    repeats = []
-    order = []
-    while True:
-        confirmation = Confirmation(request, trials, repeats)
-        due = confirmation.rest_of_round()
-        if not due:
-            return make_result(request, Path("out"), trials, repeats), order
-        size = due[0].recipe.micro_batch
-        order.append(size)
-        repeats.append(
-            Repeat(number=due[0].number, finalists=confirmation.numbers, outcome=next_run(size))
-        )
 
 
 def winner(result):
@@ -83,6 +39,50 @@ def test_a_tie_is_called_one_and_the_lower_peak_wins_it():
     result, _ = judge(runs, peaks_mib={2: 40, 4: 60})
     assert (*winner(result), result.verdict.tied) == ("tie", 2, (2,))
     assert winner(judge(runs, peaks_mib={2: 60, 4: 40})[0]) == ("tie", 4)
+
+
+def test_a_recipe_has_the_same_figure_in_every_part_of_the_result():
+    runs = {1: [3.0], 2: [0.8, 1.0], 4: [0.9]}
+    result, _ = judge(runs, "search.objective=throughput,memory cluster=cpu", {1: 20, 2: 30})
+    assert [trial.recipe.micro_batch for trial in result.ranked] == [4, 2, 1]
+    assert result.best in result.trials
+    document = result.to_json()
+    for entry in (document["best"], *document["finalists"], *document["pareto_front"]):
+        assert entry == document["trials"][entry["number"]]
+    lucky = document["trials"][1]
+    assert lucky["step_time_s"] == pytest.approx(1.0)
+    assert [run["step_time_s"] for run in lucky["single_runs"]][:3] == [0.8, 1.0, 1.0]
+    assert document["trials"][0]["tokens_per_s_per_device_interval"] is None
+
+
+def test_a_tie_names_only_trials_that_ran_again():
+    runs = {size: [1 + size / 1000, 0.95, 1.05] for size in (1, 2, 4, 8)}
+    result, order = judge(runs, "search.finalists=2")
+    assert set(order) == {1, 2}
+    assert (result.verdict.tied, result.verdict.unconfirmed) == ((1,), (2, 3))
+
+
+def test_every_round_is_pooled_and_a_recipe_that_missed_the_slow_ones_gains_nothing():
+    request = request_of(f"{SWEEP} search.repeats=0")
+    trials = [make_trial(number, run(1.0), micro_batch=2**number) for number in range(3)]
+    rounds = [{0: 2.0, 1: 2.4}, {0: 2.02, 1: 2.4}, {0: 1.0, 2: 1.1}, {0: 1.01, 2: 1.1}]
+    repeats = [
+        Repeat(number=number, finalists=tuple(round_), outcome=run(step_s), pools_all_rounds=True)
+        for round_ in rounds
+        for number, step_s in round_.items()
+    ]
+    result = make_result(request, Path("out"), trials, repeats)
+    in_all, _, in_the_fast = (trial.outcome.figures.step_time_s for trial in result.trials)
+    assert in_all == pytest.approx(geometric_mean([2.0, 2.02, 1.0, 1.01]))
+    assert in_the_fast / in_all == pytest.approx(1.1, rel=0.03)
+
+
+def test_a_peak_that_is_only_predicted_does_not_rule_out_a_run_that_finished():
+    fast = run(1.0, peak_mib=99)
+    fast = replace(fast, figures=replace(fast.figures, memory_evidence="predicted"))
+    trials = [make_trial(0, run(2.0)), make_trial(1, fast, micro_batch=2)]
+    result = make_result(request_of(SWEEP), Path("out"), trials)
+    assert (result.best.number, result.has_headroom(result.best)) == (1, True)
 
 
 def test_drift_that_slows_a_whole_round_does_not_hide_a_steady_lead():
@@ -142,7 +142,7 @@ def test_a_pruned_trial_wins_once_the_faster_one_is_out():
     result = make_result(request, Path("out"), trials, repeats)
     assert (result.best.number, result.best.outcome.status) == (2, "ok")
     rows = csv.DictReader(run_table(result).splitlines())
-    assert [row["status"] for row in rows] == ["ok", "failed", "pruned"]
+    assert [row["status"] for row in rows] == ["ok", "failed", "ok"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ GREEN, BLUE, ORANGE, GREY, RED = "#0a7d55", "#3b76c0", "#d9822b", "#8a94a3", "#b
 MARKERS_BY_ROLE = {
     "winner": {"color": GREEN, "size": 17, "symbol": "star"},
     "best": {"color": GREEN, "size": 17, "symbol": "star"},
+    "tie": {"color": GREEN, "size": 11, "symbol": "diamond"},
+    "unconfirmed": {"color": GREEN, "size": 10, "symbol": "diamond-open"},
     "baseline": {"color": ORANGE, "size": 11, "symbol": "square"},
     "on the front": {"color": GREY, "size": 7},
     "pruned": {"color": GREY, "size": 9},
@@ -52,6 +54,8 @@ class Point:
     """The text that is written beside it."""
     role: str = ""
     """Its entry in the legend, which also chooses its marker."""
+    y_interval: tuple[float, float] | None = None
+    """The ends of its error bar."""
 
 
 def size_unit(size_bytes: float) -> tuple[str, int]:
@@ -181,7 +185,8 @@ def _bars(
 
 
 def _speed_axis(points: Sequence[Point]) -> PlotlyJson:
-    return {"title": "tokens/s/device", "range": [0, 1.18 * max(point.y for point in points)]}
+    top = max(point.y_interval[1] if point.y_interval else point.y for point in points)
+    return {"title": "tokens/s/device", "range": [0, 1.18 * top]}
 
 
 def _line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> PlotlyJson:
@@ -207,7 +212,7 @@ def _markers(
         if tagged:
             scatter["mode"] = "markers+text"
             scatter["text"] = [escape(point.tag) for point in members]
-            scatter["textposition"] = "top center"
+            scatter["textposition"] = "top right" if "error_y" in scatter else "top center"
         series.append(scatter)
     return series
 
@@ -215,7 +220,7 @@ def _markers(
 def _scatter(
     points: Sequence[Point], name: str, marker: PlotlyJson, x_unit: int = 1, y_unit: int = 1
 ) -> PlotlyJson:
-    return {
+    scatter = {
         "x": [point.x / x_unit for point in points],
         "y": [point.y / y_unit for point in points],
         "hovertext": [_hover_text(point) for point in points],
@@ -224,6 +229,24 @@ def _scatter(
         "name": name,
         "marker": marker,
     }
+    if any(point.y_interval for point in points):
+        scatter["error_y"] = _error_bars(points, y_unit) | {"color": marker["color"]}
+    return scatter
+
+
+def _error_bars(points: Sequence[Point], y_unit: int) -> PlotlyJson:
+    """Return plotly's lengths above and below each point. None leaves a point without a bar."""
+    above: list[float | None] = []
+    below: list[float | None] = []
+    for point in points:
+        if point.y_interval:
+            low, high = point.y_interval
+            above.append((high - point.y) / y_unit)
+            below.append((point.y - low) / y_unit)
+        else:
+            above.append(None)
+            below.append(None)
+    return {"array": above, "arrayminus": below, "symmetric": False, "thickness": 1, "width": 4}
 
 
 def _hover_text(point: Point) -> str:

@@ -31,6 +31,8 @@ class Cell(NamedTuple):
 
     text: str
     order: float | None = None
+    note: str = ""
+    """The small text under it."""
 
 
 @dataclass(frozen=True)

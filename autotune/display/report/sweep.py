@@ -17,10 +17,16 @@ from autotune.display.text.lines import Line
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.reasons import why_it_wins
 from autotune.display.text.scope import unsearched_lines, untested_lines
+from autotune.display.text.speeds import (
+    count_repeats,
+    interval_cell,
+    is_within_noise,
+    speedup_certainty,
+)
 from autotune.display.text.trials import footnote_lines
 from autotune.display.text.verdict import (
     count_trials,
-    interval_cell,
+    detail_lines,
     stop_sentence,
     verdict_lines,
     winner_figures,
@@ -91,27 +97,29 @@ def _sections(result: SweepResult) -> dict[str, list[Content]]:
 
 
 def _tiles(result: SweepResult, verdict: Verdict) -> Iterator[Tile]:
-    figures = figures_of(verdict.best.trial)
+    best, baseline = verdict.best.trial, result.baseline
+    figures = figures_of(best)
     detail: str = figures.time_evidence
+    if figures.time_evidence != "predicted":
+        detail += f", {count_repeats(result, best)}"
     if verdict.best.interval:
-        detail += f", {interval_cell(verdict.best)} at {CONFIDENCE:.0%}"
+        detail += f", {interval_cell(result, best)} at {CONFIDENCE:.0%}"
     yield Tile(f"{figures.tokens_per_s_per_device:,.0f}", "tokens/s/device", detail)
-    if result.speedup and result.baseline != result.best:
-        yield _speedup_tile(result, verdict, result.speedup)
+    if result.speedup and baseline and baseline != best:
+        yield _speedup_tile(result, baseline, result.speedup)
     capacity = format_bytes(result.problem.cluster.memory_bytes)
     yield Tile(format_bytes(figures.peak_bytes), f"peak, of {capacity}", figures.memory_evidence)
     step = format_seconds(figures.step_time_s)
     yield Tile(f"{figures.mfu:.1%}", f"MFU, at {step} a step", figures.time_evidence)
 
 
-def _speedup_tile(result: SweepResult, verdict: Verdict, speedup: float) -> Tile:
-    detail: str = figures_of(verdict.best.trial).time_evidence
-    if verdict.speedup_interval:
-        low, high = verdict.speedup_interval
-        detail += f", {low:.2f}-{high:.2f} at {CONFIDENCE:.0%}"
+def _speedup_tile(result: SweepResult, baseline: Trial, speedup: float) -> Tile:
+    details = [speedup_certainty(result, baseline)]
+    if not is_within_noise(result, baseline):
+        details.insert(0, figures_of(baseline).time_evidence)
     relation = "over" if speedup >= 1 else "the speed of"
-    baseline = "your recipe" if result.request.baseline else "the baseline"
-    return Tile(f"{speedup:.2f}x", f"{relation} {baseline}", detail)
+    name = "your recipe" if result.request.baseline else "the baseline"
+    return Tile(f"{speedup:.2f}x", f"{relation} {name}", ", ".join(filter(None, details)))
 
 
 def _summary_lines(result: SweepResult) -> Iterator[Line]:
@@ -120,6 +128,7 @@ def _summary_lines(result: SweepResult) -> Iterator[Line]:
         yield from verdict_lines(result, result.verdict)
         if why := why_it_wins(result):
             yield "Why", why
+        yield from detail_lines(result, result.verdict)
     objective = result.request.search.objective
     if objective != SearchSettings.objective:
         yield "Objective", ", then ".join(objective)

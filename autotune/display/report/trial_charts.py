@@ -2,11 +2,13 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from autotune.display.report import charts
 from autotune.display.report.charts import Point
 from autotune.display.report.page import Chart, Content
+from autotune.display.text.speeds import INTERVAL_HEADER, describe_speed
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
 from autotune.schema.units import format_bytes, format_seconds, format_share
@@ -24,12 +26,11 @@ def search_section(result: SweepResult) -> list[Content]:
 
 def _pareto_chart(result: SweepResult, trials: Sequence[Trial], eligible: Sequence[Trial]) -> Chart:
     points = {
-        trial.number: _point(result, trial, figures_of(trial).peak_bytes, _speed(trial))
-        for trial in trials
+        trial.number: _speed_point(result, trial, figures_of(trial).peak_bytes) for trial in trials
     }
     evidence = _either(figures_of(trial).evidence for trial in trials)
     caption = (
-        f"Each trial's first run, {evidence}. "
+        f"Each recipe, {evidence}. {_bars_caption(result)}"
         f"The winner must leave the shaded {format_share(result.request.search.headroom)} free."
     )
     ooms = [trial for trial in result.failed if trial.outcome.status == "oom"]
@@ -47,12 +48,10 @@ def _pareto_chart(result: SweepResult, trials: Sequence[Trial], eligible: Sequen
 def _progress_chart(
     result: SweepResult, trials: Sequence[Trial], eligible: Sequence[Trial]
 ) -> Chart:
-    caption = "The line follows the fastest first run that leaves that much free."
-    if result.repeats:
-        caption += " Confirmation runs settle close ones."
+    caption = "The line follows the fastest recipe that leaves that much free."
     if result.request.search.seeks_memory:
         caption += " The winner is chosen by memory, and not by speed."
-    points = [_point(result, trial, trial.number, _speed(trial)) for trial in trials]
+    points = [_speed_point(result, trial, trial.number) for trial in trials]
     failed = [
         Point(trial.number, 0, tooltip=f"{result.label(trial)}\n{trial.outcome.status}")
         for trial in result.failed
@@ -89,8 +88,7 @@ def prediction_section(result: SweepResult) -> list[Content]:
 
 def _speed_prediction_chart(result: SweepResult, trials: Sequence[Trial]) -> Chart:
     points = [
-        _point(result, trial, trial.prediction.tokens_per_s_per_device, _speed(trial))
-        for trial in trials
+        _speed_point(result, trial, trial.prediction.tokens_per_s_per_device) for trial in trials
     ]
     evidence = _either(figures_of(trial).time_evidence for trial in trials)
     figure = charts.against_the_prediction(points, "tokens/s/device", evidence)
@@ -116,11 +114,22 @@ def _error_caption(points: Sequence[Point]) -> str:
     )
 
 
+def _bars_caption(result: SweepResult) -> str:
+    if any(result.standing_of(trial).interval for trial in result.trials):
+        return f"A bar is the {INTERVAL_HEADER} of its repeats, and a point with none is one run. "
+    return "None was repeated. "
+
+
+def _speed_point(result: SweepResult, trial: Trial, x: float) -> Point:
+    point = _point(result, trial, x, _speed(trial))
+    return replace(point, y_interval=result.standing_of(trial).interval)
+
+
 def _point(result: SweepResult, trial: Trial, x: float, y: float) -> Point:
     figures = figures_of(trial)
     tooltip = (
         f"trial {trial.number}: {result.label(trial)}\n"
-        f"{_speed(trial):,.0f} tokens/s/device, step {format_seconds(figures.step_time_s)}, "
+        f"{describe_speed(result, trial)}, step {format_seconds(figures.step_time_s)}, "
         f"peak {format_bytes(figures.peak_bytes)}, {figures.evidence}"
     )
     return Point(x, y, tooltip=tooltip, tag=str(trial.number), role=_role(result, trial))
@@ -128,13 +137,10 @@ def _point(result: SweepResult, trial: Trial, x: float, y: float) -> Point:
 
 def _role(result: SweepResult, trial: Trial) -> str:
     """Return the trial's entry in a chart's legend."""
-    if result.verdict:
-        best = result.verdict.best.trial
-        if trial.number == best.number:
-            return "winner"
-        if trial.number in result.verdict.dropped:
-            return "dropped"
-        if figures_of(trial).time_evidence != figures_of(best).time_evidence:
+    if place := result.place_of(trial):
+        return place
+    if result.best:
+        if figures_of(trial).time_evidence != figures_of(result.best).time_evidence:
             return "screened"
         if result.baseline and trial.number == result.baseline.number:
             return "baseline"

@@ -3,10 +3,15 @@
 from autotune.display.report.page import Cell, Content, HtmlRow, Lines, Table
 from autotune.display.text.effects import Effect, effects
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.display.text.speeds import (
+    INTERVAL_HEADER,
+    WITHIN_NOISE,
+    interval_cell,
+    pooling_caption,
+)
 from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
-from autotune.display.text.verdict import INTERVAL_HEADER, interval_cell
 from autotune.schema.gate import GateResult
-from autotune.schema.result import Finalist, SweepResult
+from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import format_bytes
 
@@ -16,6 +21,7 @@ EFFECT_HEADERS = (
     "winner",
     "changed to",
     "throughput",
+    "how sure",
     "peak",
     "evidence",
     "fastest trial\nwith that value",
@@ -31,7 +37,7 @@ def trials_section(result: SweepResult) -> list[Content]:
     rows = [_trial_row(result, trial) for trial in (*result.ranked, *result.failed, *superseded)]
     predicted_headers = "predicted\ntokens/s", "predicted\npeak"
     headers = ["trial", "recipe", "status", *TRIAL_HEADERS, *predicted_headers]
-    caption = "Each trial's first run. Click a heading to sort."
+    caption = f"{pooling_caption(result)} Click a heading to sort.".lstrip()
     return [Table(headers, rows, caption, name_column=1)]
 
 
@@ -41,7 +47,7 @@ def _trial_row(result: SweepResult, trial: Trial) -> HtmlRow:
         Cell(str(trial.number), trial.number),
         Cell(result.label(trial)),
         Cell(trial.outcome.status),
-        *_figure_cells(trial),
+        *_figure_cells(result, trial),
         _speed_cell(prediction.tokens_per_s_per_device),
         _size_cell(prediction.peak_bytes),
     ]
@@ -51,16 +57,17 @@ def _trial_row(result: SweepResult, trial: Trial) -> HtmlRow:
     return HtmlRow(cells, style=style, note=_finished_note(result, trial))
 
 
-def _figure_cells(trial: Trial) -> list[Cell]:
+def _figure_cells(result: SweepResult, trial: Trial) -> list[Cell]:
     """Return the cells under TRIAL_HEADERS, with the values that they sort by."""
-    speed, step, spread, mfu, peak, evidence = trial_cells(trial)
+    speed, _, step, spread, mfu, peak, evidence = trial_cells(result, trial)
     figures = trial.outcome.figures
     if figures is None:
-        blanks = [Cell("")] * 4  # The status has a column of its own in this table.
+        blanks = [Cell("")] * 5  # The status has a column of its own in this table.
         return [*blanks, Cell(peak, trial.outcome.needed_bytes), Cell(evidence)]
     spread_s = figures.step_time_spread_s
     return [
         Cell(speed, figures.tokens_per_s_per_device),
+        _interval_cell(result, trial),
         Cell(step, figures.step_time_s),
         Cell(spread, None if spread_s is None else spread_s / figures.step_time_s),
         Cell(mfu, figures.mfu),
@@ -82,8 +89,6 @@ def _finished_note(result: SweepResult, trial: Trial) -> str:
         for case in result.request.cases
         if (case.model, case.recipe) == (trial.model, trial.recipe)
     ]
-    if _is_winner(result, trial):
-        remarks.append("winner")
     remarks.append(remarks_on(result, trial))
     return ", ".join(filter(None, remarks))
 
@@ -92,23 +97,31 @@ def confirmation_section(result: SweepResult) -> list[Content]:
     """Return the table of the finalists, if they were run again."""
     if result.verdict is None or not result.verdict.best.repeats:
         return []
-    headers = ["trial", "finalist", "tokens/s\n/device", INTERVAL_HEADER, "repeats", "peak"]
+    single_runs = "first run\n(single)", "repeats\n(single runs)"
+    headers = ["trial", "finalist", "tokens/s\n/device", INTERVAL_HEADER, *single_runs, "peak"]
     rows = [_finalist_row(result, finalist) for finalist in result.verdict.finalists]
-    caption = "The finalists ran again in turn, and these figures are of those repeats alone."
-    return [Table(headers, rows, caption)]
+    caption = (
+        "The finalists ran again in turn, and each one's speed is the geometric mean of those "
+        "repeats, corrected for drift if it missed some rounds. Its first run chose it, and so "
+        "tends to be lucky: that counts only towards the noise and the peak."
+    )
+    return [Table(headers, rows, caption, name_column=1)]
 
 
-def _finalist_row(result: SweepResult, finalist: Finalist) -> HtmlRow:
+def _finalist_row(result: SweepResult, finalist: Standing) -> HtmlRow:
     trial, figures = finalist.trial, figures_of(finalist.trial)
+    first = finalist.first_run.figures or figures
     cells = [
         Cell(str(trial.number), trial.number),
         Cell(result.label(trial)),
         _speed_cell(figures.tokens_per_s_per_device),
-        Cell(interval_cell(finalist), finalist.interval[0] if finalist.interval else None),
-        Cell("  ".join(f"{speed:,.0f}" for speed in finalist.repeats), len(finalist.repeats)),
+        _interval_cell(result, trial),
+        _speed_cell(first.tokens_per_s_per_device),
+        Cell(" · ".join(f"{speed:,.0f}" for speed in finalist.repeats)),
         _size_cell(figures.peak_bytes),
     ]
-    return HtmlRow(cells, style="winner" if _is_winner(result, trial) else "")
+    style = "winner" if _is_winner(result, trial) else ""
+    return HtmlRow(cells, style=style, note=remarks_on(result, trial))
 
 
 def effects_section(result: SweepResult) -> list[Content]:
@@ -118,7 +131,8 @@ def effects_section(result: SweepResult) -> list[Content]:
         return []
     caption = (
         "What changing one of the winner's choices does to it. Where a trial ran that very recipe, "
-        "the two first runs are compared, noise and all. Otherwise the prior estimates both. "
+        f"the two speeds are compared, with a {INTERVAL_HEADER} if both were repeated. "
+        "Otherwise the prior estimates both. "
         "The last column's trial may differ in other choices too."
     )
     return [Table(EFFECT_HEADERS, rows, caption)]
@@ -126,18 +140,29 @@ def effects_section(result: SweepResult) -> list[Content]:
 
 def _effect_row(effect: Effect) -> HtmlRow:
     cells = [Cell(effect.setting), Cell(effect.value), Cell(effect.other)]
-    for gain in (effect.speed_gain, effect.peak_gain):
-        cells.append(Cell("") if effect.failure else Cell(f"{gain:+.1%}", gain))
-    evidence = effect.failure or effect.evidence
-    if effect.trial is not None:
-        evidence += f", trial {effect.trial}"
-    cells.append(Cell(evidence))
+    if effect.failure:
+        cells += [Cell("")] * 3
+    else:
+        cells += [
+            _gain_cell(effect.speed_gain),
+            Cell(effect.certainty),
+            _gain_cell(effect.peak_gain),
+        ]
+    cells.append(Cell(_effect_evidence(effect)))
     if effect.fastest_with_it:
-        number, gain = effect.fastest_with_it
-        cells.append(Cell(f"trial {number}, {gain:+.1%}", gain))
+        number, gain, certainty = effect.fastest_with_it
+        cells.append(Cell(f"trial {number}, {gain:+.1%}", gain, note=certainty))
     else:
         cells.append(Cell("none finished"))
     return HtmlRow(cells)
+
+
+def _effect_evidence(effect: Effect) -> str:
+    if effect.trial is None:
+        return effect.evidence
+    if effect.certainty == WITHIN_NOISE:  # both ran, but no difference was measured
+        return f"trial {effect.trial}"
+    return f"{effect.failure or effect.evidence}, trial {effect.trial}"
 
 
 def gate_section(result: SweepResult) -> list[Content]:
@@ -171,6 +196,15 @@ def _leading_number_cell(text: str) -> Cell:
 
 def _speed_cell(speed: float) -> Cell:
     return Cell(f"{speed:,.0f}", speed)
+
+
+def _interval_cell(result: SweepResult, trial: Trial) -> Cell:
+    interval = result.standing_of(trial).interval
+    return Cell(interval_cell(result, trial), interval[0] if interval else None)
+
+
+def _gain_cell(gain: float) -> Cell:
+    return Cell(f"{gain:+.1%}", gain)
 
 
 def _size_cell(size_bytes: float) -> Cell:

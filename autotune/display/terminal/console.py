@@ -53,13 +53,19 @@ def print_table(console: Console, table: Table) -> None:
     console.print()
 
 
-def print_line(console: Console, heading: str, text: str, style: str | None = None) -> None:
+def print_line(
+    console: Console,
+    heading: str,
+    text: str,
+    style: str | None = None,
+    heading_width: int = HEADING_WIDTH,
+) -> None:
     """Print a heading, and its text wrapped in a column beside it."""
     lead = f"{heading}:" if heading else ""
     wrapper = TextWrapper(
         width=min(console.width, WIDEST_TEXT),
-        initial_indent=lead.ljust(HEADING_WIDTH),
-        subsequent_indent=" " * HEADING_WIDTH,
+        initial_indent=lead.ljust(heading_width),
+        subsequent_indent=" " * heading_width,
         break_long_words=False,
         break_on_hyphens=False,
     )
@@ -72,9 +78,9 @@ def print_lines(console: Console, lines: Iterable[Line], style: str | None = Non
         print_line(console, heading, text, style)
 
 
-def print_next(console: Console, commands: Iterable[tuple[str, str]]) -> None:
+def print_next(console: Console, commands: Iterable[tuple[str, str]], title: str = "Next") -> None:
     """Print the commands to type next. Each follows its purpose, unless that is empty."""
-    console.print("\nNext:", style="bold")
+    console.print(f"\n{title}:", style="bold")
     for purpose, command in commands:
         if purpose:
             console.print(f"  # {purpose}", style="dim")

@@ -1,7 +1,6 @@
-"""Print a sweep's summary: the ranked trials, the verdict, and what to type next."""
+"""Print a sweep's summary: the ranked trials, the details, and last a short verdict."""
 
-import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
@@ -11,67 +10,109 @@ from autotune.display.terminal.console import (
     executable,
     new_console,
     new_table,
+    print_line,
     print_next,
     print_table,
 )
 from autotune.display.text.launch import NextCommand, launch_commands
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.display.text.paths import shown_path
+from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell, pooling_caption
 from autotune.display.text.trials import TRIAL_HEADERS, footnote_lines, remarks_on, trial_cells
 from autotune.display.text.verdict import (
-    INTERVAL_HEADER,
     count_trials,
     describe_winner,
-    interval_cell,
+    detail_lines,
     stop_sentence,
     verdict_lines,
     winner_figures,
 )
-from autotune.schema.result import Finalist, SweepResult, Verdict
-from autotune.schema.trial import current_trials, figures_of
+from autotune.schema.result import SweepResult, Verdict
+from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import format_bytes
 from autotune.storage.folder import REPORT
+
+HEADING_WIDTH = 10
+# A terminal that is too narrow for the table of trials loses these columns, in this order.
+SPARE_COLUMNS = "spread", "step", "MFU"
+STYLES_BY_PLACE = {"winner": "bold green", "tie": "green"}
 
 
 def print_summary(result: SweepResult) -> None:
     """Print the result of `autotune sweep`. One with `search.must_pass` is a test: nothing wins."""
     console = new_console()
     is_test = result.request.search.must_pass
+    verdict = None if is_test else result.verdict
     if result.trials:
-        print_table(console, _trials_table(result))
+        print_table(console, _trials_table(console, result))
+    if caption := pooling_caption(result):
+        console.print(caption, style="dim")
     if not is_test or result.stop_reason != "exhausted":
         console.print(stop_sentence(result))
     _print_gate(console, result)
-    if is_test:
+    if verdict:
+        if verdict.front:
+            print_table(console, _front_table(result, verdict.front))
+        _print_lines(console, detail_lines(result, verdict))
+    _print_lines(console, footnote_lines(result))
+
+    next_command, *others = _commands(result)
+    if others:
+        print_next(console, others, title="Other commands")
+    console.print()
+    if verdict:
+        _print_verdict(console, result, verdict)
+    elif is_test:
         passed = f"{len(result.ranked)} of {count_trials(result)}"
-        _print_unwrapped(console, [("Passed", passed)], "red" if result.failed else "green")
-    elif result.verdict is not None:
-        _print_verdict(console, result, result.verdict)
-    _print_unwrapped(console, [*footnote_lines(result), ("Results", str(result.out))])
-    report = result.out / REPORT
-    if report.is_file():
-        _print_unwrapped(console, [("Report", str(report))])
-    print_next(console, _next_commands(result))
+        _print_lines(console, [("Passed", passed)], "red" if result.failed else "green")
+    _print_ending(console, result, next_command)
 
 
-def _print_unwrapped(console: Console, lines: Iterable[Line], style: str | None = None) -> None:
+def _print_lines(console: Console, lines: Iterable[Line], style: str | None = None) -> None:
+    """Print lines, wrapped on a terminal. In a file each stays whole, to be searched for."""
     for heading, text in lines:
-        lead = f"{heading}:" if heading else ""
-        console.print(f"{lead:<10}{text}", style=style)
+        if console.is_terminal:
+            print_line(console, heading, text, style, HEADING_WIDTH)
+        else:
+            _print_unwrapped(console, heading, text, style)
 
 
-def _trials_table(result: SweepResult) -> Table:
+def _print_unwrapped(console: Console, heading: str, text: str, style: str | None = None) -> None:
+    lead = f"{heading}:" if heading else ""
+    console.print(f"{lead:<{HEADING_WIDTH}}{text}", style=style)
+
+
+def _trials_table(console: Console, result: SweepResult) -> Table:
+    """Return the table of trials, with as many columns as the console has room for."""
     finished = result.ranked
     if result.request.search.must_pass:
         finished = sorted(finished, key=lambda trial: trial.number)
-    table = new_table("trial", "recipe", *TRIAL_HEADERS, "", text=["recipe", ""])
-    for trial in (*finished, *result.failed):
+    trials = [*finished, *result.failed]
+    spare = list(SPARE_COLUMNS)
+    if all(figures_of(trial).evidence == "measured" for trial in finished):
+        spare.insert(1, "evidence")
+    hidden: list[str] = []
+    table = _table_without(hidden, result, trials)
+    unlimited = console.options.update_width(10_000)
+    while spare and console.measure(table, options=unlimited).maximum > console.width:
+        hidden.append(spare.pop(0))
+        table = _table_without(hidden, result, trials)
+    return table
+
+
+def _table_without(hidden: list[str], result: SweepResult, trials: list[Trial]) -> Table:
+    headers = [header for header in TRIAL_HEADERS if header not in hidden]
+    table = new_table("trial", "recipe", *headers, "", text=["recipe", ""])
+    for trial in trials:
+        cells = dict(zip(TRIAL_HEADERS, trial_cells(result, trial), strict=True))
+        style = STYLES_BY_PLACE.get(result.place_of(trial) or "")
         table.add_row(
             str(trial.number),
             result.label(trial),
-            *trial_cells(trial),
+            *(cells[header] for header in headers),
             remarks_on(result, trial),
-            style=None if trial.outcome.figures else "red",
+            style=style if trial.outcome.figures else "red",
         )
     return table
 
@@ -84,52 +125,60 @@ def _print_gate(console: Console, result: SweepResult) -> None:
     for label, gate in gates.items():
         table.add_row(label, *gate_cells(gate), gate.verdict, style="red" if gate.faults else None)
     print_table(console, table)
-    _print_unwrapped(console, gate_lines(gates.values()))
+    _print_lines(console, gate_lines(gates.values()))
 
 
-def _print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> None:
-    if verdict.best.repeats:
-        print_table(console, _finalists_table(result, "finalist", verdict.finalists))
-    if verdict.front:
-        front = [Finalist(trial=trial) for trial in verdict.front]
-        print_table(console, _finalists_table(result, "Pareto\nfront", front))
-    _print_unwrapped(console, [("Winner", describe_winner(result, verdict))], "bold green")
-    _print_unwrapped(console, [("", winner_figures(result, verdict))])
-    _print_unwrapped(console, verdict_lines(result, verdict))
-
-
-def _finalists_table(result: SweepResult, title: str, finalists: Sequence[Finalist]) -> Table:
-    has_repeats = any(finalist.repeats for finalist in finalists)
-    headers = [title, "recipe", "tokens/s\n/device"]
-    if has_repeats:
-        headers += [INTERVAL_HEADER, "repeats"]
-    table = new_table(*headers, "peak", text=["recipe"])
-    for finalist in finalists:
-        trial, figures = finalist.trial, figures_of(finalist.trial)
-        cells = [str(trial.number), result.label(trial), f"{figures.tokens_per_s_per_device:,.0f}"]
-        if has_repeats:
-            speeds = " ".join(f"{speed:,.0f}" for speed in finalist.repeats)
-            cells += [interval_cell(finalist), speeds]
-        table.add_row(*cells, format_bytes(figures.peak_bytes))
+def _front_table(result: SweepResult, front: Iterable[Trial]) -> Table:
+    headers = "Pareto\nfront", "recipe", "tokens/s\n/device", INTERVAL_HEADER, "peak"
+    table = new_table(*headers, text=["recipe"])
+    for trial in front:
+        figures = figures_of(trial)
+        table.add_row(
+            str(trial.number),
+            result.label(trial),
+            f"{figures.tokens_per_s_per_device:,.0f}",
+            interval_cell(result, trial),
+            format_bytes(figures.peak_bytes),
+        )
     return table
 
 
-def _next_commands(result: SweepResult) -> list[NextCommand]:
+def _print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> None:
+    _print_lines(console, [("Winner", describe_winner(result, verdict))], "bold green")
+    _print_lines(console, [("", winner_figures(result, verdict))])
+    _print_lines(console, verdict_lines(result, verdict))
+
+
+def _print_ending(console: Console, result: SweepResult, next_command: NextCommand) -> None:
+    """Print where the results are and what to type. Neither is wrapped, so both can be pasted."""
+    report = result.out / REPORT
+    if report.is_file():
+        _print_unwrapped(console, "Report", shown_path(report))
+    else:
+        _print_unwrapped(console, "Results", shown_path(result.out))
+    purpose, command = next_command
+    _print_unwrapped(console, "Next", f"# {purpose}")
+    _print_unwrapped(console, "", command, "bold")
+
+
+def _commands(result: SweepResult) -> list[NextCommand]:
+    """Return the commands that the user may want, the likeliest first."""
     autotune = autotune_command()
     search = result.request.search
-    out = shlex.quote(str(result.out))
+    out = shown_path(result.out)
     resume = f"{autotune} sweep {out}"
-    commands = [("compare the trials in MLflow", f"{autotune} ui {out}")]
+    commands = []
     if result.stop_reason == "interrupted":
         commands.append(("resume", resume))
-    elif result.stop_reason == "time":
+    if result.best is not None and not search.must_pass:
+        torchrun = executable("torchrun")
+        commands += launch_commands(result, result.best, autotune=autotune, torchrun=torchrun)
+    commands.append(("compare the trials in MLflow", f"{autotune} ui {out}"))
+    if result.stop_reason == "time":
         commands.append(("go on without a time limit", f"{resume} search.time_s=null"))
     elif result.stop_reason in ("trials", "converged"):
         further = f"{resume} search.trials={2 * len(current_trials(result.trials))}"
         if search.stops_by_itself:
             further += " search.tolerance=0"
         commands.append(("search further", further))
-    if result.best is not None and not search.must_pass:
-        torchrun = executable("torchrun")
-        commands += launch_commands(result, result.best, autotune=autotune, torchrun=torchrun)
     return commands

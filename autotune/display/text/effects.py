@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autotune.display.text.speeds import gain_certainty
 from autotune.frameworks.legality import adjusted
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
@@ -32,10 +33,12 @@ class Effect:
     peak_gain: float
     """The change in peak memory, as a share of the winner's."""
     evidence: str
+    certainty: str
+    """How well the change in speed is known, as `gain_certainty` words it."""
     trial: int | None
     """The number of the trial that ran the changed recipe, if one did."""
-    fastest_with_it: tuple[int, float] | None
-    """The number and the speed gain of the fastest trial with that value, whatever else differs."""
+    fastest_with_it: tuple[int, float, str] | None
+    """The number, gain and certainty of the fastest trial with that value. More may differ."""
     failure: Status | None = None
     """How the trial of the changed recipe failed, if it did. This overrules the gains."""
 
@@ -47,14 +50,8 @@ class _Gains(NamedTuple):
 
 
 def effects(result: SweepResult) -> list[Effect]:
-    """Return the effect of each other value that any trial had, the costliest change first.
-
-    Trials are compared by their first runs, since only the finalists have any other.
-    """
-    if result.best is None:
-        return []
-    first_runs = {trial.number: trial for trial in result.ranked}
-    best = first_runs.get(result.best.number)
+    """Return the effect of each other value that any trial had, the costliest change first."""
+    best = result.best
     if best is None:
         return []
     tried = [choice for trial in result.trials for choice in _choices(result, trial).items()]
@@ -81,8 +78,10 @@ def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> Ef
         changed = _on_other_model(result, best.recipe, wanted)
 
     trial = _trial_with(result, _comparable_trials(result, best), wanted)
+    certainty = ""
     if trial:
         gains = _observed_gains(best, trial)
+        certainty = gain_certainty(result, trial)
     elif changed:
         gains = _predicted_gains(result.problem_of(best), best.recipe, *changed)
         trial = _trial_with(result, result.failed, wanted)
@@ -95,6 +94,7 @@ def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> Ef
         speed_gain=gains.speed,
         peak_gain=gains.peak,
         evidence=gains.evidence,
+        certainty=certainty,
         trial=trial.number if trial else None,
         fastest_with_it=_fastest_with(result, best, setting, value),
         failure=trial.outcome.status if trial and not trial.outcome.figures else None,
@@ -133,7 +133,7 @@ def _trial_with(
 def _observed_gains(best: Trial, other: Trial) -> _Gains:
     before, after = figures_of(best), figures_of(other)
     return _Gains(
-        speed=before.step_time_s / after.step_time_s - 1,
+        speed=before.time_per_batch_s / after.time_per_batch_s - 1,
         peak=after.peak_bytes / max(1, before.peak_bytes) - 1,
         evidence=after.evidence,
     )
@@ -153,13 +153,16 @@ def _predicted_gains(
 
 def _fastest_with(
     result: SweepResult, best: Trial, setting: str, value: Choice
-) -> tuple[int, float] | None:
-    speed_gains = {
-        trial.number: _observed_gains(best, trial).speed
+) -> tuple[int, float, str] | None:
+    with_value = [
+        trial
         for trial in _comparable_trials(result, best)
         if _choices(result, trial)[setting] == value
-    }
-    return max(speed_gains.items(), key=lambda item: item[1], default=None)
+    ]
+    if not with_value:
+        return None
+    fastest = min(with_value, key=lambda trial: figures_of(trial).time_per_batch_s)
+    return fastest.number, _observed_gains(best, fastest).speed, gain_certainty(result, fastest)
 
 
 def _describe_change(setting: str, winning: SettingValues, wanted: SettingValues) -> str:

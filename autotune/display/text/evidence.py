@@ -8,11 +8,12 @@ from autotune.schema.readings import StageTrace
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
-from autotune.schema.units import format_bytes, rounded
+from autotune.schema.units import counted, format_bytes, rounded
 
 # A part that is a smaller share of the total is not named.
 SMALLEST_SHARE = 0.001
 FIDELITY_NAMES = {"trace": "traces", "slice": "traces and slices", "full": "full trials"}
+PROBE_FINDINGS = {"ok": "fitted", "oom": "did not fit"}
 
 
 def evidence_of(request: Request, trial: Trial) -> str:
@@ -40,6 +41,8 @@ def evidence_lines(result: SweepResult) -> Iterator[Line]:
         proxy = result.proxy_of(result.best)
         if proxy:
             yield from _proxy_lines(proxy, result.best)
+    if result.probes:
+        yield "Probed", _describe_probes(result)
     yield from _device_time_lines(result)
 
 
@@ -89,6 +92,15 @@ def _traced_collectives(stage: StageTrace) -> str:
 def _largest(sizes_bytes: Counter[str]) -> list[tuple[str, int]]:
     smallest_bytes = SMALLEST_SHARE * sizes_bytes.total()
     return [(name, size) for name, size in sizes_bytes.most_common() if size >= smallest_bytes]
+
+
+def _describe_probes(result: SweepResult) -> str:
+    """Return what the probes found, such as "the memory of 2 recipes (traced): 1 did not fit"."""
+    recipes = {(probe.model, probe.recipe): probe.outcome for probe in result.probes}
+    findings = Counter(PROBE_FINDINGS.get(run.status, "not settled") for run in recipes.values())
+    ways = dict.fromkeys("run briefly" if run.is_full else "traced" for run in recipes.values())
+    counts = ", ".join(f"{count} {finding}" for finding, count in findings.items())
+    return f"the memory of {counted(len(recipes), 'recipe')} ({' or '.join(ways)}): {counts}"
 
 
 def _device_time_lines(result: SweepResult) -> Iterator[Line]:

@@ -1,7 +1,6 @@
 """List the commands that take a sweep's winner to its real run."""
 
-import shlex
-
+from autotune.display.text.paths import shown_path
 from autotune.frameworks import TARGET_NAMES
 from autotune.frameworks.launch import LAUNCH
 from autotune.schema.result import SweepResult
@@ -25,8 +24,8 @@ def launch_commands(
         return _native_commands(result, best, autotune, torchrun)
     if result.request.trainer.capabilities.edits_command:
         script = result.out / TUNED / LAUNCH
-        return [("train with the winner's settings", f"bash {shlex.quote(str(script))}")]
-    out = shlex.quote(str(result.out))
+        return [("train with the winner's settings", f"bash {shown_path(script)}")]
+    out = shown_path(result.out)
     target = result.problem.framework.target
     commands = []
     if best.outcome.launched:
@@ -49,7 +48,7 @@ def _own_command_purpose(result: SweepResult, best: Trial) -> str:
 def _native_commands(
     result: SweepResult, best: Trial, autotune: str, torchrun: str
 ) -> list[NextCommand]:
-    out = shlex.quote(str(result.out))
+    out = shown_path(result.out)
     if best.outcome.is_full:
         train_purpose = "train the winner for longer"
     else:
@@ -66,12 +65,12 @@ def _native_commands(
 def _torchrun_command(result: SweepResult, torchrun: str) -> NextCommand:
     cluster = result.problem.cluster
     if cluster.nodes > 1:
-        purpose = "or without Ray, on every node"
+        purpose = "train it without Ray, on every node"
         rendezvous = f"--nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29400"
     else:
-        purpose = "or without Ray"
+        purpose = "train it without Ray"
         rendezvous = "--standalone"
-    run_file = shlex.quote(str(result.out / BEST_RUN))
+    run_file = shown_path(result.out / BEST_RUN)
     command = (
         f"{torchrun} {rendezvous} --nproc-per-node {cluster.devices_on_a_node} "
         f"-m autotune.trainers {run_file} --steps {LONGER_RUN_STEPS}"

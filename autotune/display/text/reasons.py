@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from autotune.display.text.speeds import is_within_noise
 from autotune.priors.account import account_of
 from autotune.schema.result import SweepResult
 from autotune.schema.units import format_seconds
@@ -25,12 +26,14 @@ MOST_PARTS_NAMED = 3
 
 
 def why_it_wins(result: SweepResult) -> str | None:
-    """Return where the winner saves time, or None if it is no faster than the baseline.
+    """Return where the winner saves time, or None if it is not clearly faster than the baseline.
 
     A trial times only the whole step, so the parts are the prior's.
     """
     best, baseline = result.best, result.baseline
     if best is None or baseline is None or (result.speedup or 1) <= 1:
+        return None
+    if is_within_noise(result, baseline):
         return None
     before_s = account_of(result.problem_of(baseline), baseline.recipe).time_s
     after_s = account_of(result.problem_of(best), best.recipe).time_s

@@ -6,22 +6,24 @@ from autotune.display.text.evidence import evidence_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import format_lines
 from autotune.display.text.problem import describe_routing
+from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import format_bytes, format_seconds
 
-TRIAL_HEADERS = "tokens/s\n/device", "step", "spread", "MFU", "peak", "evidence"
+TRIAL_HEADERS = "tokens/s\n/device", INTERVAL_HEADER, "step", "spread", "MFU", "peak", "evidence"
 
 
-def trial_cells(trial: Trial) -> list[str]:
+def trial_cells(result: SweepResult, trial: Trial) -> list[str]:
     """Return a trial's figures in the order of TRIAL_HEADERS. If it failed, its status leads."""
     outcome, figures = trial.outcome, trial.outcome.figures
     if figures is None:
         needed = format_bytes(outcome.needed_bytes) if outcome.needed_bytes else ""
-        return [outcome.status, "", "", "", needed, outcome.memory_evidence or ""]
+        return [outcome.status, "", "", "", "", needed, outcome.memory_evidence or ""]
     spread_s = figures.step_time_spread_s
     return [
         f"{figures.tokens_per_s_per_device:,.0f}",
+        interval_cell(result, trial),
         format_seconds(figures.step_time_s),
         "-" if spread_s is None else f"{spread_s / figures.step_time_s:.1%}",
         f"{figures.mfu:.1%}",
@@ -31,10 +33,12 @@ def trial_cells(trial: Trial) -> list[str]:
 
 
 def remarks_on(result: SweepResult, trial: Trial) -> str:
-    """Return the words that set a finished trial apart, such as "baseline, tight"."""
+    """Return the words that set a finished trial apart, such as "winner, baseline"."""
     if not trial.outcome.figures:
         return ""
-    remarks = []
+    remarks: list[str] = []
+    if place := result.place_of(trial):
+        remarks.append(place)
     is_baseline = result.baseline is not None and result.baseline.number == trial.number
     if is_baseline and not result.request.search.must_pass:
         remarks.append("yours" if result.request.baseline else "baseline")

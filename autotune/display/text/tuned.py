@@ -29,9 +29,8 @@ def edit_lines(edits: Sequence[Edit]) -> Iterator[Line]:
     yield from under_heading("Edit", texts)
 
 
-def tuned_lines(tuned: TunedCommand) -> Iterator[Line]:
-    """Yield the edits, the time for the whole training, and the settings that were not searched."""
-    yield from edit_lines(tuned.edits)
+def training_lines(tuned: TunedCommand) -> Iterator[Line]:
+    """Yield the time for the whole training, before and after the edits."""
     before_s, after_s = tuned.training_s
     if after_s:
         times = _duration(after_s)
@@ -40,6 +39,10 @@ def tuned_lines(tuned: TunedCommand) -> Iterator[Line]:
         yield "Training", f"{times} for all its steps, projected, without saving or evaluation"
         if before_s and after_s > before_s and tuned.edits:
             yield "Caution", SLOWER_OVER_ALL
+
+
+def suggestion_lines(tuned: TunedCommand) -> Iterator[Line]:
+    """Yield the settings that would be faster, but were not searched."""
     if tuned.suggestions:
         gains = [f"{item.setting} {item.gain:+.0%}" for item in tuned.suggestions]
         yield from under_heading(

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 
 from autotune.display.text.evidence import evidence_of
 from autotune.display.text.lines import Line
-from autotune.display.text.tuned import observed_lines, tuned_lines
+from autotune.display.text.speeds import describe_speed, speedup_certainty
+from autotune.display.text.tuned import edit_lines, observed_lines, suggestion_lines, training_lines
 from autotune.frameworks.transformers.settings import changes_training
 from autotune.schema.recipe import as_typed
-from autotune.schema.result import CONFIDENCE, Finalist, SweepResult, Verdict
+from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import counted, format_bytes, format_share
 
-INTERVAL_HEADER = f"{CONFIDENCE:.0%} interval"
 # This many unmeasured trials get a line each, and the rest share one.
 MOST_UNMEASURED_NAMED = 3
 STOP_REASONS = {
     "trials": "search.trials is reached",
     "time": "search.time_s leaves no time for another",
-    "converged": "nothing untried is likely to gain more than {tolerance}",
+    "converged": "no other is expected to gain enough to be worth its device time",
     "exhausted": "it has tried every recipe that is likely to fit",
     "failing": "trial after trial fails with the same error",
     "interrupted": "interrupted",
@@ -27,8 +27,7 @@ STOP_REASONS = {
 
 def stop_sentence(result: SweepResult) -> str:
     """Return the sentence that says when and why the search stopped."""
-    tolerance = format_share(result.request.search.tolerance)
-    reason = STOP_REASONS[result.stop_reason].format(tolerance=tolerance)
+    reason = STOP_REASONS[result.stop_reason]
     gate_rejected_some = any(trial.gate and trial.gate.faults for trial in result.trials)
     if result.stop_reason == "exhausted" and gate_rejected_some:
         reason += " and to pass the quality gate"
@@ -47,48 +46,43 @@ def describe_winner(result: SweepResult, verdict: Verdict) -> str:
     return f"keep yours, {winner}" if verdict.keep_yours else winner
 
 
-def interval_cell(finalist: Finalist) -> str:
-    """Return the confidence interval of a finalist's speed, or "" if it has none."""
-    if finalist.interval is None:
-        return ""
-    low, high = finalist.interval
-    return f"{low:,.0f}-{high:,.0f}"
-
-
 def winner_figures(result: SweepResult, verdict: Verdict) -> str:
     """Return the winner's speed and peak memory, with their evidence."""
     best = verdict.best.trial
-    figures = figures_of(best)
-    speed = f"{figures.tokens_per_s_per_device:,.0f} tokens/s/device"
-    if figures.time_evidence != "predicted":
-        speed += f" ({interval_cell(verdict.best) or 'one run'})"
     capacity = format_bytes(result.problem.cluster.memory_bytes)
-    peak = f"peak {format_bytes(figures.peak_bytes)} of {capacity}"
-    return f"{speed}, {peak}, {evidence_of(result.request, best)}"
+    peak = f"peak {format_bytes(figures_of(best).peak_bytes)} of {capacity}"
+    return f"{describe_speed(result, best)}, {peak}, {evidence_of(result.request, best)}"
 
 
 def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
-    """Yield how the winner compares with the other trials, and what to beware of."""
+    """Yield how the winner compares with the other trials, and what to change to get it."""
     best = verdict.best.trial
-    cluster = result.problem.cluster
-    if cost := cluster.cost_per_billion_tokens(figures_of(best).tokens_per_s_per_device):
-        price = f"{cluster.price_per_device_hour:g} a device-hour"
-        yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}"
-    if verdict.tied:
-        yield "Tie", f"with {_name_trials(verdict.tied)}, within the noise; {_tie_break(verdict)}"
     yield from _baseline_lines(result, verdict)
+    yield from _rival_lines(verdict)
     if result.tuned:
-        yield from tuned_lines(result.tuned)
+        yield from edit_lines(result.tuned.edits)
+        yield from training_lines(result.tuned)
     elif result.changes:
         changes = [
             f"{key} {as_typed(old)} -> {as_typed(new)}"
             for key, (old, new) in result.changes.items()
         ]
         yield "Change", ", ".join(changes)
-    yield from observed_lines(result, best)
     for caution in _cautions(result, best):
         yield "Caution", caution
-    yield from _headroom_lines(result, best)
+
+
+def detail_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
+    """Yield what else is known of the winner, and of the trials that could not be judged."""
+    best = verdict.best.trial
+    cluster = result.problem.cluster
+    if cost := cluster.cost_per_billion_tokens(figures_of(best).tokens_per_s_per_device):
+        price = f"{cluster.price_per_device_hour:g} a device-hour"
+        yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}"
+    if result.tuned:
+        yield from suggestion_lines(result.tuned)
+    yield from observed_lines(result, best)
+    yield from _tight_lines(result, best)
     if verdict.dropped:
         yield "Dropped", f"{_name_trials(verdict.dropped)}, which failed when run again"
     yield from _unmeasured_lines(result)
@@ -97,16 +91,29 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
             yield "Rejected", f"trial {trial.number}. {trial.outcome.message}"
 
 
+def _rival_lines(verdict: Verdict) -> Iterator[Line]:
+    """Yield the trials that may be as fast as the winner, and why it was preferred."""
+    if verdict.tied:
+        yield "Tie", f"with {_name_trials(verdict.tied)}, within the noise; {_tie_break(verdict)}"
+    if not verdict.unconfirmed:
+        return
+    trials = _name_trials(verdict.unconfirmed)
+    if verdict.best.repeats:
+        yield "Unsure", f"{trials} may be as fast, but ran only once: not confirmed"
+    elif figures_of(verdict.best.trial).time_evidence == "predicted":
+        yield "Unsure", f"the prediction for {trials} is as fast; {_tie_break(verdict)}"
+    else:
+        text = f"{trials} may be as fast, but no repeats confirm it; {_tie_break(verdict)}"
+        yield "Unsure", text
+
+
 def _tie_break(verdict: Verdict) -> str:
-    """Return why the winner was preferred to the trials that it is tied with."""
+    """Return why the winner was preferred to the trials that may be as fast."""
     if verdict.keep_yours:
         return "yours needs no change"
-    reason = "the winner is the lowest-memory finalist among them"
-    peak_bytes = figures_of(verdict.best.trial).peak_bytes
-    tied = [other.trial for other in verdict.finalists if other.trial.number in verdict.tied]
-    if any(figures_of(trial).peak_bytes < peak_bytes for trial in tied):
-        reason += " that is as fast as the baseline"
-    return reason
+    if verdict.best == verdict.fastest:
+        return "the winner has the best figure"
+    return "the winner needs less memory than the fastest"
 
 
 def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
@@ -126,6 +133,8 @@ def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
             f"an MFU of {mfu:.0%} is impossible: "
             "a step of the script does less work than the job describes"
         )
+    if not result.has_headroom(best):
+        yield f"no trial leaves {_headroom(result)} free, and the winner comes nearest"
     if best.model.approximate:
         yield f"the model is approximate: {best.model.approximate}"
 
@@ -146,10 +155,12 @@ def _new_lossy_choices(result: SweepResult, best: Trial) -> list[str]:
     return choices
 
 
-def _headroom_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
-    headroom = f"search.headroom={format_share(result.request.search.headroom)}"
+def _headroom(result: SweepResult) -> str:
+    return f"search.headroom={format_share(result.request.search.headroom)}"
+
+
+def _tight_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
     if not result.has_headroom(best):
-        yield "Caution", f"no trial leaves {headroom} free, and the winner comes nearest"
         return
     best_s = figures_of(best).time_per_batch_s
     faster = [
@@ -158,7 +169,8 @@ def _headroom_lines(result: SweepResult, best: Trial) -> Iterator[Line]:
         if not result.has_headroom(trial) and figures_of(trial).time_per_batch_s < best_s
     ]
     if faster:
-        yield "Tight", f"{_name_trials(faster)} ran faster, but with less than {headroom} free"
+        text = f"{_name_trials(faster)} looked faster, but left less than {_headroom(result)} free"
+        yield "Tight", text
 
 
 def _unmeasured_lines(result: SweepResult) -> Iterator[Line]:
@@ -225,10 +237,11 @@ def _why_keep_yours(result: SweepResult, verdict: Verdict) -> str:
 
 def _describe_speedup(result: SweepResult, verdict: Verdict, baseline: Trial) -> str:
     text = f"{result.speedup:.2f}x"
-    if verdict.speedup_interval:
-        low, high = verdict.speedup_interval
-        text += f" ({low:.2f}-{high:.2f})"
+    if certainty := speedup_certainty(result, baseline):
+        text += f" ({certainty})"
     text += f" over {result.label(baseline)}, {_name_baseline(result, baseline)}"
+    if verdict.best.repeats and not result.standing_of(baseline).repeats:
+        text += " (run once)"
     evidence = figures_of(verdict.best.trial).time_evidence
     if evidence != "measured":
         text += f" ({evidence})"
@@ -252,4 +265,4 @@ def _name_baseline(result: SweepResult, baseline: Trial) -> str:
 
 def _name_trials(numbers: Sequence[int]) -> str:
     noun = "trials" if len(numbers) > 1 else "trial"
-    return f"{noun} {', '.join(map(str, numbers))}"
+    return f"{noun} {', '.join(map(str, sorted(numbers)))}"

@@ -8,12 +8,13 @@ from typing import Any
 from autotune.inputs.config.saved_config import to_config
 from autotune.schema.excerpts import excerpt_of
 from autotune.schema.request import Request
-from autotune.schema.result import Finalist, SweepResult, Verdict, figures_of
+from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import MIB
 from autotune.storage.folder import Folder
 from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
 from autotune.storage.mlflow.trial_values import (
+    DESCRIPTION_TAG,
     MetricPoint,
     measured_metrics,
     points_at,
@@ -21,12 +22,22 @@ from autotune.storage.mlflow.trial_values import (
     trial_params,
     trial_tags,
 )
+from autotune.storage.mlflow.verdict_values import (
+    RANK_METRIC,
+    ROLE_TAG,
+    SINGLE_RUN_METRIC,
+    in_rank_order,
+    run_name,
+    single_run_points,
+    sweep_description,
+    verdict_metrics,
+    verdict_tags,
+)
 
 SWEEP_TAG = "autotune.sweep_id"
 TRIAL_TAG = "autotune.trial"
-ROLE_TAG = "role"
 RUN_STATUS = {"ok": "FINISHED", "pruned": "KILLED", "timeout": "KILLED"}
-PARAM_SECTIONS = ("model", "job", "cluster", "recipe", "baseline")
+PARAM_SECTIONS = ("model", "job", "cluster", "framework", "recipe", "baseline")
 MAX_LOG_FILES = 8
 MAX_LOG_BYTES = MIB
 
@@ -43,7 +54,6 @@ class SweepRuns:
         # A trial is known by its number, as its tag spells it.
         self._run_ids: dict[str, str] = {}
         self._logged: set[str] = set()
-        self._with_a_role: set[str] = set()
         parent_id = None
         for run in self._stored_runs():
             number = run.data.tags.get(TRIAL_TAG)
@@ -53,8 +63,6 @@ class SweepRuns:
             self._run_ids[number] = run.info.run_id
             if run.info.status != "RUNNING":
                 self._logged.add(number)
-            if ROLE_TAG in run.data.tags:
-                self._with_a_role.add(number)
         self._parent_id = parent_id or self._create_run(folder.path.resolve().name, time.time(), {})
         self._client.update_run(self._parent_id, "RUNNING")
 
@@ -66,16 +74,21 @@ class SweepRuns:
                 self._logged.add(str(trial.number))
 
     def log_result(self, result: SweepResult) -> None:
-        """Log the settings, the verdict and the result files in the parent run, and end it."""
+        """Log the verdict in every run, the settings and files in the parent run, and end that."""
         params = self._new_parent_params()
+        # MLflow shows a metric's value at its highest step, and of those the one logged last.
         step = len(result.trials)
-        tags: dict[str, str] = {"stop_reason": result.stop_reason, ROLE_TAG: "sweep"}
+        self._log_verdict(result, step)
+        tags = {
+            "stop_reason": result.stop_reason,
+            ROLE_TAG: "sweep",
+            DESCRIPTION_TAG: sweep_description(result),
+        }
         metrics: dict[str, float | None] = {
             "trials": float(len(result.trials)),
             "device_s": sum(result.device_s.values()),
         }
         if result.verdict is not None:
-            self._log_finalists(result.verdict, step)
             tags["best"] = result.label(result.verdict.best.trial)
             tags["verdict"] = result.verdict.kind
             metrics |= measured_metrics(result.verdict.best.trial.outcome)
@@ -101,16 +114,31 @@ class SweepRuns:
             if f"{section}.{key}" not in stored and key != "profile"  # too long for a parameter
         }
 
-    def _log_finalists(self, verdict: Verdict, step: int) -> None:
-        """Give each finalist its role and its interval, and clear the roles of earlier ones."""
-        finalists = {str(finalist.trial.number): finalist for finalist in verdict.finalists}
-        for number in self._with_a_role - finalists.keys():
-            self._client.delete_tag(self._run_ids[number], ROLE_TAG)
-        self._with_a_role = set(finalists)
-        for number, finalist in finalists.items():
-            tags = {ROLE_TAG: "winner" if finalist is verdict.best else "finalist"}
-            points = points_at(step, _confirmed_metrics(finalist))
-            self._log(self._run_ids[number], {}, tags, points, time.time())
+    def _log_verdict(self, result: SweepResult, step: int) -> None:
+        """Bring each trial's run up to this verdict, whatever an earlier verdict made of it."""
+        stored = {run.data.tags.get(TRIAL_TAG): run for run in self._stored_runs()}
+        for rank, trial in enumerate(in_rank_order(result), start=1):
+            run = stored[str(trial.number)]
+            run_id = run.info.run_id
+            metrics = verdict_metrics(result, trial) | {RANK_METRIC: rank}
+            tags = verdict_tags(result, trial)
+            new_tags = _differing(tags, run.data.tags)
+            points = points_at(step, _differing(metrics, run.data.metrics))
+            points += self._new_single_runs(run_id, single_run_points(result, trial))
+            if points or any(new_tags.values()):
+                self._log(run_id, {}, new_tags, points, time.time())
+            for tag, value in new_tags.items():
+                if value is None:
+                    self._client.delete_tag(run_id, tag)
+            name = run_name(self._request, trial, result.place_of(trial))
+            if name != run.info.run_name:
+                self._client.update_run(run_id, name=name)
+
+    def _new_single_runs(self, run_id: str, points: Sequence[MetricPoint]) -> list[MetricPoint]:
+        if not points:
+            return []
+        steps = {point.step for point in self._client.get_metric_history(run_id, SINGLE_RUN_METRIC)}
+        return [point for point in points if point.step not in steps]
 
     def _log_trial(self, trial: Trial) -> None:
         run_id = self._run_of(trial)
@@ -156,7 +184,7 @@ class SweepRuns:
         """Return the id of the trial's run, which is created if it is missing."""
         number = str(trial.number)
         if number not in self._run_ids:
-            name = f"{trial.number:02} {self._request.label(trial.model, trial.recipe)}"
+            name = run_name(self._request, trial)
             tags = {"mlflow.parentRunId": self._parent_id, TRIAL_TAG: number}
             self._run_ids[number] = self._create_run(name, trial.started_at_s, tags)
         return self._run_ids[number]
@@ -185,15 +213,8 @@ class SweepRuns:
         )
 
 
-def _confirmed_metrics(finalist: Finalist) -> dict[str, float | None]:
-    if finalist.interval is None:
-        return {}
-    low, high = finalist.interval
-    return {
-        "final_tokens_per_s_per_device": figures_of(finalist.trial).tokens_per_s_per_device,
-        "final_interval_low": low,
-        "final_interval_high": high,
-    }
+def _differing(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in wanted.items() if value != stored.get(name)}
 
 
 def _sweep_status(result: SweepResult) -> str:

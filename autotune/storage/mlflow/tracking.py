@@ -56,7 +56,7 @@ class Tracking:
 
     def client(self) -> "MlflowClient":
         """Return a client of the store, which is created if it is embedded and missing."""
-        _configure_mlflow()
+        configure_mlflow()
         from mlflow import MlflowClient
 
         if self.embedded and EMBEDDED_STORE.exists():
@@ -68,7 +68,7 @@ class Tracking:
             return MlflowClient(self.uri)
 
 
-def _configure_mlflow() -> None:
+def configure_mlflow() -> None:
     """Set the variables that MLflow reads when it is imported. A UI server inherits them."""
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")

@@ -10,6 +10,7 @@ from autotune.schema.run import Step
 from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
 
+DESCRIPTION_TAG = "mlflow.note.content"
 MAX_NOTE_LENGTH = 2000
 
 
@@ -49,7 +50,7 @@ def trial_tags(request: Request, trial: Trial) -> dict[str, str | None]:
         "trainer": outcome.trainer_name,
         "emulated": str(request.problem.emulates(trial.recipe)).lower(),
         "gate": trial.gate.verdict if trial.gate else None,
-        "mlflow.note.content": outcome.message[:MAX_NOTE_LENGTH],
+        DESCRIPTION_TAG: outcome.message[:MAX_NOTE_LENGTH],
     }
 
 

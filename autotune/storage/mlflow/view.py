@@ -1,9 +1,10 @@
-"""A saved view of MLflow's runs table shows one sweep's trials, with the fastest first."""
+"""A saved view of MLflow's runs table shows one sweep's trials, the winner and its ties first."""
 
 import json
 from typing import TYPE_CHECKING, Any
 
-from autotune.storage.mlflow.sweep_runs import ROLE_TAG, SWEEP_TAG, TRIAL_TAG
+from autotune.storage.mlflow.sweep_runs import SWEEP_TAG, TRIAL_TAG
+from autotune.storage.mlflow.verdict_values import PLACE_TAG, RANK_METRIC
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -11,8 +12,21 @@ if TYPE_CHECKING:
 # The experiment's tag that the UI's own Share button writes.
 VIEW_TAG = "mlflow.sharedViewState.{}"
 ID_DIGITS = 8  # so that the search box has room for more
-METRICS = ("tokens_per_s_per_device", "peak_gib", "mfu")
-TAGS = ("status", ROLE_TAG, "time_evidence")
+RANK = f"metrics.`{RANK_METRIC}`"
+SPEED = "metrics.`tokens_per_s_per_device`"
+COLUMN_WIDTHS = {
+    RANK: 80,
+    f"tags.`{PLACE_TAG}`": 110,
+    SPEED: 200,
+    "metrics.`final_interval_low`": 150,
+    "metrics.`final_interval_high`": 155,
+    "metrics.`repeats`": 90,
+    "metrics.`peak_gib`": 110,
+    "metrics.`mfu`": 110,
+    "tags.`status`": 90,
+    "tags.`time_evidence`": 130,
+}
+NAME_WIDTH = {"attributes.`Run Name`": 400}  # so that the end of the winner's name shows
 
 
 def save_view(client: "MlflowClient", experiment_id: str, sweep_id: str | None) -> str | None:
@@ -26,14 +40,16 @@ def save_view(client: "MlflowClient", experiment_id: str, sweep_id: str | None) 
     if not latest:
         return None
     sweep_id = latest[0].data.tags[SWEEP_TAG]
-    columns = [*(f"metrics.`{name}`" for name in METRICS), *(f"tags.`{name}`" for name in TAGS)]
+    # A sweep has no ranks until it first stops, nor has one that an earlier release logged.
+    ranked = f"tags.`{SWEEP_TAG}` = '{sweep_id}' AND {RANK} > 0"
+    has_ranks = bool(client.search_runs([experiment_id], ranked, max_results=1))
     view: dict[str, Any] = {
         "searchFilter": f"tags.{SWEEP_TAG} LIKE '{sweep_id[:ID_DIGITS]}%'",
-        "orderByKey": columns[0],
-        "orderByAsc": False,
-        "selectedColumns": columns,
-        "columnOrder": columns,
-        "columnWidths": {columns[0]: 220},
+        "orderByKey": RANK if has_ranks else SPEED,
+        "orderByAsc": has_ranks,
+        "selectedColumns": list(COLUMN_WIDTHS),
+        "columnOrder": list(COLUMN_WIDTHS),
+        "columnWidths": COLUMN_WIDTHS | NAME_WIDTH,
     }
     key = f"autotune-{sweep_id}"
     client.set_experiment_tag(experiment_id, VIEW_TAG.format(key), json.dumps(view))

@@ -75,6 +75,8 @@ def dump_repeat(repeat: Repeat) -> Any:
         "finalists": list(repeat.finalists),
         "outcome": _dump_outcome(repeat.outcome),
     }
+    if repeat.pools_all_rounds:
+        record["pools_all_rounds"] = True
     return _REPEAT.dump_python(record, mode="json")
 
 
@@ -85,6 +87,7 @@ def load_repeat(document: Any) -> Repeat:
         number=record["number"],
         finalists=tuple(record["finalists"]),
         outcome=_load_outcome(record["outcome"]),
+        pools_all_rounds=record.get("pools_all_rounds", False),
     )
 
 

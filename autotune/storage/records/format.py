@@ -171,6 +171,7 @@ class RepeatRecord(TypedDict):
     number: int
     finalists: list[int]
     outcome: OutcomeRecord
+    pools_all_rounds: NotRequired[bool]
 
 
 class ManifestRecord(TypedDict):

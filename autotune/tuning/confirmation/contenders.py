@@ -43,9 +43,12 @@ class Contenders:
         return "oom" in statuses or "rejected" in statuses or failures >= CRASHES_TO_DROP
 
     def _find_fitting(self) -> list[Trial]:
-        limit_bytes = self._request.most_peak_bytes
-        fitting = [trial for trial in self.comparable if self._peak_bytes(trial) <= limit_bytes]
+        fitting = [trial for trial in self.comparable if self._leaves_headroom(trial)]
         return fitting or sorted(self.comparable, key=self._peak_bytes)[:1]
+
+    def _leaves_headroom(self, trial: Trial) -> bool:
+        runs = [trial.outcome, *(repeat.outcome for repeat in self._repeats_of(trial))]
+        return all(self._request.leaves_headroom(run) for run in runs if run.figures)
 
     def _find_possible_winners(self) -> list[Trial]:
         settings = self._request.search

@@ -3,11 +3,14 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from autotune.schema.outcome import Outcome
 from autotune.schema.request import Request
-from autotune.schema.result import Finalist, Repeat, Verdict, figures_of
+from autotune.schema.result import Repeat, Standing, Verdict, figures_of
 from autotune.schema.trial import Trial
 from autotune.tuning.confirmation.contenders import Contenders, step_s
+from autotune.tuning.confirmation.pool import Pool, lead
 from autotune.tuning.confirmation.repeat_rounds import RepeatRounds
 
 # A finalist's first run may trail the fastest by the tolerance, and by so many times the noise.
@@ -54,34 +57,50 @@ class Confirmation:
         """Return the finalists that have yet to run in this round, or none if all is settled."""
         return self._series[-1].rest_of_round() if self._series else []
 
+    def repeat_of(self, trial: Trial, outcome: Outcome) -> Repeat:
+        """Return the record of a finalist's run in the current round."""
+        return Repeat(
+            number=trial.number, finalists=self.numbers, outcome=outcome, pools_all_rounds=True
+        )
+
     def verdict(self) -> Verdict | None:
         """Return the verdict of the runs so far, or None if no trial has finished."""
         if not self._series:
             return None
         series = self._series[-1] if self._series[-1].whole_rounds else self._series[0]
-        standings = self._standings(series)
+        # An earlier release's sweep keeps the winner that its files name, until it runs again.
+        pools_all = any(repeat.pools_all_rounds for repeat in self._repeats)
+        pool = self._pool_of(self._repeats if pools_all else series.repeats)
         baseline_trial = self._contenders.baseline
-        baseline = standings[baseline_trial.number] if baseline_trial else None
-        fastest, tied = self._fastest_and_tied(series)
-        best = self._break_tie(_taking_part(tied, series), baseline)
-        tied_with_best = tied if best in tied else []
+        baseline = pool.standings[baseline_trial.number] if baseline_trial else None
+        fastest, close = self._fastest_and_close(pool, series)
+        best = self._break_tie(_taking_part(close, series), baseline)
+        rivals = [other for other in close if other != best] if best in close else []
+        # Only repeats show a tie. A single run says no more than that there may be one.
+        tied = [other for other in rivals if other.repeats and best.repeats]
 
         speedup_interval = None
         if baseline is not None and baseline != best and best.repeats:
-            lead = _lead(best, baseline)
-            margin = _margin(series, best, baseline)
-            speedup_interval = math.exp(lead - margin), math.exp(lead + margin)
+            speedup_interval = pool.ratio_interval(best, baseline)
         front: tuple[Trial, ...] = ()
         if self._settings.seeks_speed and self._settings.seeks_memory:
             fitting = self._contenders.fitting
-            front = _pareto_front([standings[trial.number].trial for trial in fitting])
+            front = _pareto_front([pool.standings[trial.number].trial for trial in fitting])
+        standings = _compared_with(best, pool)
+        finalists = [
+            standing
+            for number, standing in standings.items()
+            if standing.repeats or number in series.numbers
+        ]
         return Verdict(
-            best=best,
-            baseline=baseline,
+            best=standings[best.trial.number],
+            baseline=standings[baseline.trial.number] if baseline else None,
             keep_yours=self._request.baseline is not None and best == baseline,
-            finalists=tuple(_fastest_first(series.standings.values())),
-            fastest=fastest,
-            tied=tuple(other.trial.number for other in tied_with_best if other != best),
+            finalists=tuple(_fastest_first(finalists)),
+            fastest=standings[fastest.trial.number],
+            standings=standings,
+            tied=tuple(other.trial.number for other in tied),
+            unconfirmed=tuple(other.trial.number for other in rivals if other not in tied),
             speedup_interval=speedup_interval,
             front=front,
             dropped=self._contenders.dropped,
@@ -104,14 +123,15 @@ class Confirmation:
         """
         if len(first.trials) * self._rounds > self._settings.trials:
             return None  # confirmation has already cost more than the search
-        fastest, tied = self._fastest_and_tied(first)
-        others = [finalist for finalist in tied if finalist != fastest]
-        others.sort(key=lambda finalist: not self._is_baseline(finalist))
+        # This goes by the first series alone, so that the second's runs cannot change its members.
+        fastest, close = self._fastest_and_close(self._pool_of(first.repeats), first)
+        others = [standing for standing in close if standing != fastest]
+        others.sort(key=lambda standing: not self._is_baseline(standing))
         chosen = [fastest, *others][: self._settings.finalists]
         if _taking_part(chosen, first) != chosen:
-            trials = [self._contenders.by_number[finalist.trial.number] for finalist in chosen]
+            trials = [self._contenders.by_number[standing.trial.number] for standing in chosen]
             return self._series_of(trials, self._rounds)
-        if any(_lead(fastest, other) > self._log_tolerance for other in _taking_part(tied, first)):
+        if any(lead(fastest, other) > self._log_tolerance for other in _taking_part(close, first)):
             return self._series_of(first.trials, 2 * self._rounds)
         return None
 
@@ -120,47 +140,41 @@ class Confirmation:
         baseline = self._contenders.baseline
         if self._request.baseline and baseline and baseline not in trials:
             trials = [*trials, baseline]
-        return RepeatRounds(trials, self._repeats, rounds, self._noise_within_runs())
+        return RepeatRounds(trials, self._repeats, rounds)
 
-    def _standings(self, series: RepeatRounds) -> dict[int, Finalist]:
-        """Return every comparable trial, by its number, with its latest figures."""
-        first_runs = {trial.number: Finalist(trial=trial) for trial in self._contenders.comparable}
-        return first_runs | self._series[0].standings | series.standings
+    def _pool_of(self, repeats: Sequence[Repeat]) -> Pool:
+        return Pool(self._contenders.comparable, repeats, self._noise_within_runs())
 
-    def _fastest_and_tied(self, series: RepeatRounds) -> tuple[Finalist, list[Finalist]]:
-        """Return the series' fastest contender, and all within the noise of it, itself included."""
-        contenders = _fastest_first(
-            finalist
-            for number, finalist in self._standings(series).items()
-            if number in self._contenders.by_number
-        )
+    def _fastest_and_close(
+        self, pool: Pool, series: RepeatRounds
+    ) -> tuple[Standing, list[Standing]]:
+        """Return the series' fastest contender, and all that it does not clearly lead, with it."""
+        contenders = _fastest_first(pool.standings[number] for number in self._contenders.by_number)
         fastest = _taking_part(contenders, series)[0]
-        tied = [
-            other
-            for other in contenders
-            if _lead(fastest, other) <= _margin(series, fastest, other)
+        close = [
+            other for other in contenders if lead(fastest, other) <= pool.margin(fastest, other)
         ]
-        return fastest, tied
+        return fastest, close
 
-    def _break_tie(self, tied: list[Finalist], baseline: Finalist | None) -> Finalist:
+    def _break_tie(self, tied: list[Standing], baseline: Standing | None) -> Standing:
         """Return the user's recipe if it is as good, or else the tied one with the lowest peak."""
         if baseline is None or baseline.trial.number not in self._contenders.by_number:
             return min(tied, key=_peak_bytes)
         if self._request.baseline is not None and self._is_as_good(baseline, tied):
             return baseline
-        not_slower = [finalist for finalist in tied if _lead(finalist, baseline) >= 0]
+        not_slower = [finalist for finalist in tied if lead(finalist, baseline) >= 0]
         return min(not_slower or tied, key=_peak_bytes)
 
-    def _is_as_good(self, baseline: Finalist, tied: list[Finalist]) -> bool:
+    def _is_as_good(self, baseline: Standing, tied: list[Standing]) -> bool:
         """Return whether changing from the baseline would gain nothing that matters."""
-        if baseline not in tied and _lead(tied[0], baseline) > self._log_tolerance:
+        if baseline not in tied and lead(tied[0], baseline) > self._log_tolerance:
             return False
         if not self._settings.seeks_memory:
             return True
         peak_ratio = _peak_bytes(baseline) / min(map(_peak_bytes, tied))
         return math.log(peak_ratio) <= self._log_tolerance
 
-    def _is_baseline(self, finalist: Finalist) -> bool:
+    def _is_baseline(self, finalist: Standing) -> bool:
         baseline = self._contenders.baseline
         return baseline is not None and finalist.trial.number == baseline.number
 
@@ -168,27 +182,26 @@ class Confirmation:
         return statistics.median(figures_of(trial).noise for trial in self._contenders.comparable)
 
 
-def _taking_part(finalists: Sequence[Finalist], series: RepeatRounds) -> list[Finalist]:
+def _taking_part(finalists: Sequence[Standing], series: RepeatRounds) -> list[Standing]:
     """Return those of the finalists that run in this series."""
-    return [finalist for finalist in finalists if finalist.trial.number in series.standings]
+    return [finalist for finalist in finalists if finalist.trial.number in series.numbers]
 
 
-def _lead(one: Finalist, other: Finalist) -> float:
-    """Return the logarithm of how many times faster one is than the other."""
-    return math.log(step_s(other.trial) / step_s(one.trial))
+def _compared_with(best: Standing, pool: Pool) -> dict[int, Standing]:
+    """Return the pool's standings. If the winner ran again, the others get their ratio to it."""
+    standings = dict(pool.standings)
+    for number, standing in pool.standings.items():
+        if best.repeats and standing != best:
+            interval = pool.ratio_interval(standing, best)
+            standings[number] = replace(standing, ratio_interval=interval)
+    return standings
 
 
-def _margin(series: RepeatRounds, one: Finalist, other: Finalist) -> float:
-    """Return the lead over the other that noise alone could give to one of the series."""
-    interleaved = other.trial.number in series.standings
-    return series.noise.margin_of_lead(one, other, interleaved=interleaved)
-
-
-def _peak_bytes(finalist: Finalist) -> int:
+def _peak_bytes(finalist: Standing) -> int:
     return figures_of(finalist.trial).peak_bytes
 
 
-def _fastest_first(finalists: Iterable[Finalist]) -> list[Finalist]:
+def _fastest_first(finalists: Iterable[Standing]) -> list[Standing]:
     return sorted(finalists, key=lambda finalist: step_s(finalist.trial))
 
 

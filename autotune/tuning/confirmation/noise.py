@@ -1,55 +1,59 @@
 """Run noise is how much log(step time) varies from one run of a recipe to the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.special import stdtrit
 
-from autotune.schema.result import CONFIDENCE, Finalist
+from autotune.schema.result import CONFIDENCE
+
+MAX_DRIFT_RATIO = 1e4  # without a cap, runs that agree exactly would make a singular covariance
 
 
 class RunNoise:
     """The noise gives margins: the half-widths of confidence intervals, in log(step time)."""
 
-    def __init__(self, step_times_s: Sequence[Sequence[float]], within_runs: float) -> None:
-        """Estimate the noise from a row for each finalist, which has its runs in order.
+    margin_alone: float
+    """The margin of one run, with the drift that it shares with the rest of its round."""
+    margin_interleaved: float
+    """The margin of one run without that drift, which does not change who leads in a round."""
+    drift_ratio: float
+    """The variance of the drift, over that of the rest of the noise."""
+
+    def __init__(self, step_times_s: Sequence[Mapping[int, float]], within_runs: float) -> None:
+        """Estimate the noise from a mapping for each recipe, which has its runs by their round.
 
         `within_runs` is the noise between the steps of a run. It stands in if none ran twice.
         """
-        residuals = [np.log(runs) - np.log(runs).mean() for runs in step_times_s]
+        self.margin_alone = self.margin_interleaved = _margin(within_runs**2, math.inf)
+        self.drift_ratio = 0
+        repeated = [runs for runs in step_times_s if len(runs) > 1]
+        if not repeated:
+            return
+        logs = [np.log(list(runs.values())) for runs in repeated]
+        residuals = [runs - runs.mean() for runs in logs]
         degrees = sum(len(runs) - 1 for runs in residuals)
-        if degrees:
-            self._margin_alone = _pooled_margin(residuals, degrees)
-        else:
-            self._margin_alone = _margin(within_runs**2, math.inf)
+        variance = float(sum(runs @ runs for runs in residuals)) / degrees
+        self.margin_alone = self.margin_interleaved = _margin(variance, degrees)
 
-        self._margin_interleaved = self._margin_alone
-        rounds = len(residuals[0])
-        if degrees > rounds - 1 and all(len(runs) == rounds for runs in residuals):
-            # What slows a whole round does not change who leads in it.
-            drift = np.mean(residuals, axis=0)
-            without_drift = [runs - drift for runs in residuals]
-            self._margin_interleaved = _pooled_margin(without_drift, degrees - (rounds - 1))
-
-    def margin_of_figure(self, finalist: Finalist) -> float:
-        """Return the margin of one finalist's step time."""
-        return self._margin_alone / math.sqrt(_runs(finalist))
-
-    def margin_of_lead(self, one: Finalist, other: Finalist, *, interleaved: bool) -> float:
-        """Return the margin of one's lead over the other. It is free of drift if `interleaved`."""
-        margin = self._margin_interleaved if interleaved else self._margin_alone
-        return margin * math.sqrt(1 / _runs(one) + 1 / _runs(other))
+        rest, drift_degrees = _remove_drift(np.concatenate(residuals), repeated)
+        if degrees > drift_degrees and variance > 0:
+            rest_variance = float(rest @ rest) / (degrees - drift_degrees)
+            self.margin_interleaved = _margin(rest_variance, degrees - drift_degrees)
+            self.drift_ratio = max(0, variance / max(rest_variance, variance / MAX_DRIFT_RATIO) - 1)
 
 
-def _runs(finalist: Finalist) -> int:
-    """Return the number of runs that the finalist's figures are the mean of."""
-    return max(1, len(finalist.repeats))
-
-
-def _pooled_margin(residuals: Sequence[np.ndarray], degrees: int) -> float:
-    sum_of_squares = float(sum(runs @ runs for runs in residuals))
-    return _margin(sum_of_squares / degrees, degrees)
+def _remove_drift(
+    residuals: np.ndarray, step_times_s: Sequence[Mapping[int, float]]
+) -> tuple[np.ndarray, int]:
+    """Fit an effect for each round. Return what is left, and the degrees of freedom that took."""
+    rounds = sorted({round_ for runs in step_times_s for round_ in runs})
+    in_round = [np.equal.outer(list(runs), rounds) for runs in step_times_s]
+    # The residuals are from each recipe's own mean, so the indicators must be too.
+    design = np.concatenate([block - block.mean(axis=0) for block in in_round])
+    effects, _, rank, _ = np.linalg.lstsq(design, residuals, rcond=1e-9)
+    return residuals - design @ effects, int(rank)
 
 
 def _margin(variance: float, degrees: float) -> float:

@@ -37,7 +37,7 @@ def confirm_finalists(sweep: SweepState) -> None:
             announced = confirmation.numbers
             sweep.observer.status(f"Measuring {counted(len(announced), 'finalist')} again.")
         outcome = _run_again(sweep, runner, trial)
-        if not record_repeat(sweep, runner, trial, confirmation.numbers, outcome):
+        if not record_repeat(sweep, runner, trial, confirmation.repeat_of(trial, outcome)):
             return
 
 

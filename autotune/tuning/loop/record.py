@@ -29,16 +29,14 @@ def record_trial(
     sweep.mirror.log_trials(sweep.study.trials)
 
 
-def record_repeat(
-    sweep: SweepState, runner: Runner, trial: Trial, finalists: tuple[int, ...], outcome: Outcome
-) -> bool:
+def record_repeat(sweep: SweepState, runner: Runner, trial: Trial, repeat: Repeat) -> bool:
     """Show and store a confirmation run's outcome. Return False if the time budget cut it off."""
-    outcome = _comparable(sweep, runner, outcome, trial.model, trial.recipe)
+    outcome = _comparable(sweep, runner, repeat.outcome, trial.model, trial.recipe)
     sweep.observer.trial_finished(trial.number, outcome)
     if _was_cut_off(sweep, outcome):
         return False
     sweep.provenance.record(trial.recipe, outcome)
-    sweep.study.add_repeat(Repeat(number=trial.number, finalists=finalists, outcome=outcome))
+    sweep.study.add_repeat(replace(repeat, outcome=outcome))
     return True
 
 
