@@ -1,7 +1,7 @@
 """The candidates are all that a sweep may try: each model's legal recipes."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -37,8 +37,11 @@ class Candidates:
         spaces: Sequence[tuple[Problem, Recipes]],
         surrogate: Surrogate,
         baseline: Recipe | None,
+        estimated_switches: Collection[tuple[str, Choice]] = (),
     ) -> None:
+        """`estimated_switches` has the field and value of each switch that the prior knows."""
         self.surrogate = surrogate
+        self._estimated_switches = estimated_switches
         self._spaces = spaces
         self._first_problem, self._first_recipes = spaces[0]
         self._starts = [0, *accumulate(len(recipes) for _, recipes in spaces)]
@@ -92,13 +95,14 @@ class Candidates:
         ]
 
     @cached_property
-    def by_switch_value(self) -> list[Indices]:
-        """The first problem's rows, as one group for each value of each of the user's switches."""
+    def by_unknown_switch(self) -> list[Indices]:
+        """The first problem's rows, as one group for each switch's value that the prior lacks."""
         recipes = self._first_recipes
         return [
             recipes.rows_with({field: value})
             for field in recipes.extra_fields
             for value in in_order(recipes.values_of(field))
+            if (field, value) not in self._estimated_switches
         ]
 
     @property

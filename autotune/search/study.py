@@ -33,7 +33,9 @@ from autotune.storage.records.convert import dump_repeat, dump_trial, load_repea
 
 STUDY_NAME = "sweep"
 RECORD_KEY = "record"  # a trial's user attribute, which holds its record once it has finished
+PROBE_KEY = "probe"  # holds the record instead, if that trial was a memory probe
 REPEAT_KEY = "repeat {}"  # the study's user attribute for each confirmation run
+STEPS_TO_FIT = 2  # The second step is the first to meet the optimizer's state.
 PROJECTION_NOISE = 0.05  # the error of one projection, beyond what all of them share
 DIRECTIONS = {
     "throughput": StudyDirection.MAXIMIZE,
@@ -48,12 +50,14 @@ class _OpenTrial(NamedTuple):
     handle: optuna.Trial
     candidate: Candidate
     started_at_s: float
+    is_probe: bool
 
 
 class Study:
     """A study holds a sweep's trials and repeats, and stores each as soon as it finishes.
 
-    `attempts` holds every finished trial, and `trials` those that no retry has replaced.
+    `attempts` holds every finished trial, and `trials` those that no retry has replaced. Memory
+    `probes` have the same record and share the trials' numbers, but do not count as trials.
     """
 
     def __init__(self, storage: RDBStorage, sampler: BeliefSampler, request: Request) -> None:
@@ -70,6 +74,7 @@ class Study:
         self._running: dict[int, _OpenTrial] = {}
         self.attempts: list[Trial] = []
         self.trials: list[Trial] = []
+        self.probes: list[Trial] = []
         for stored in self._study.get_trials(deepcopy=False):
             self._restore(stored)
         self._forget_superseded()
@@ -77,23 +82,35 @@ class Study:
 
     @property
     def trials_left(self) -> int:
-        """How many more trials `search.trials` allows, beside the finished and running ones."""
+        """How many more trials `search.trials` allows, beside the finished and running ones.
+
+        A running probe keeps a trial free for its recipe.
+        """
         used = len(current_trials(self.trials)) + len(self._running)
         return max(0, self._request.search.trials - used)
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether a full trial has run to its end, and left the headroom."""
+        return self._best_speed() > 0
 
     def search_state(self) -> SearchState:
         """Return what the trials have shown, and what is left to try."""
         return self._sampler.search_state(self._study)
 
-    def ask(self, candidate: Candidate) -> int:
-        """Start a trial of the candidate, and return its number."""
+    def ask(self, candidate: Candidate, *, is_probe: bool = False) -> int:
+        """Start a trial of the candidate, or a probe of its memory, and return its number."""
         handle = self._sampler.ask(self._study, candidate.row)
-        self._running[handle.number] = _OpenTrial(handle, candidate, time.time())
+        self._running[handle.number] = _OpenTrial(handle, candidate, time.time(), is_probe)
         return handle.number
 
+    def is_probing(self, number: int) -> bool:
+        """Return whether this is the number of a memory probe that is running."""
+        return number in self._running and self._running[number].is_probe
+
     def should_prune(self, number: int, steps: Sequence[Step]) -> bool:
-        """Report a running trial's steps, and return whether to cut it short."""
-        handle, candidate, _ = self._running[number]
+        """Report a running trial's steps, and return whether it is clearly slow."""
+        handle, candidate, *_ = self._running[number]
         for step in steps:
             if not step.warmup:
                 handle.report(candidate.problem.tokens_per_s_per_device(step.time_s), step.number)
@@ -101,7 +118,7 @@ class Study:
 
     def tell(self, number: int, outcome: Outcome, gate: GateResult | None = None) -> None:
         """Store a running trial's outcome, and let the sampler learn from it."""
-        handle, candidate, started_at_s = self._running.pop(number)
+        handle, candidate, started_at_s, is_probe = self._running.pop(number)
         trial = Trial(
             number=number,
             model=candidate.problem.model,
@@ -113,11 +130,11 @@ class Study:
             gate=gate,
             timeout_s=self._request.trainer.timeout_s,
         )
-        self._report(handle, outcome)
+        self._report(handle, outcome, is_probe=is_probe)
         # This one write makes the trial count. If the driver dies after it, the next one closes it.
-        handle.set_user_attr(RECORD_KEY, dump_trial(trial))
-        self.attempts.append(trial)
-        self._close(number, trial)
+        handle.set_user_attr(PROBE_KEY if is_probe else RECORD_KEY, dump_trial(trial))
+        (self.probes if is_probe else self.attempts).append(trial)
+        self._close(number, None if is_probe else trial)
         self._forget_superseded()
 
     def drop(self, number: int) -> None:
@@ -133,21 +150,25 @@ class Study:
 
     def _restore(self, stored: FrozenTrial) -> None:
         """Take over a trial from an earlier run of the sweep."""
-        trial = _trial_in(stored)
-        self._sampler.recall(self._study, stored, None if trial is None else _values_of(trial))
+        trial, probe = _record_in(stored, RECORD_KEY), _record_in(stored, PROBE_KEY)
+        record = trial or probe
+        self._sampler.recall(self._study, stored, None if record is None else _values_of(record))
         if trial is not None:
             self.attempts.append(trial)
+        if probe is not None:
+            self.probes.append(probe)
         # Its driver is gone, since this one holds the folder's lock.
         if stored.state == TrialState.RUNNING:
             self._close(stored.number, trial)
 
-    def _report(self, handle: optuna.Trial, outcome: Outcome) -> None:
+    def _report(self, handle: optuna.Trial, outcome: Outcome, *, is_probe: bool) -> None:
         """Tell the sampler whatever in the outcome is not merely predicted."""
         figures = outcome.figures
         if figures is None:
-            device_overflowed = outcome.status == "oom" and not outcome.of_host
-            if device_overflowed and outcome.needed_evidence != "predicted":
+            if outcome.overflowed:
                 report(handle, oom=True, peak_bytes=outcome.needed_bytes)
+            elif _fitted_before_it_ended(outcome):
+                report(handle, fitted=True)
             return
         noise = figures.noise
         if figures.time_evidence == "projected":
@@ -158,8 +179,11 @@ class Study:
             noise=noise,
             timed=figures.time_evidence != "predicted",
             peak_bytes=figures.peak_bytes if figures.memory_evidence != "predicted" else None,
+            probe=is_probe,
         )
         excess_bytes = figures.peak_bytes - self._request.most_peak_bytes
+        if self._request.leaves_headroom(outcome):
+            excess_bytes = min(0, excess_bytes)
         handle.set_constraint("headroom_gib", excess_bytes / GIB)
 
     def _forget_superseded(self) -> None:
@@ -169,18 +193,21 @@ class Study:
         for trial in self.attempts:
             if trial.number not in current:
                 self._sampler.forget(self._study, trial.number)
+        outcomes = {(trial.model, trial.recipe): trial.outcome for trial in self.trials}
+        for probe in self.probes:
+            in_full = outcomes.get((probe.model, probe.recipe))
+            if not probe.outcome.settles_memory or (in_full and in_full.settles_memory):
+                self._sampler.forget(self._study, probe.number)
 
     def _best_speed(self) -> float:
         """Return the best speed of a full trial that left its headroom, or 0 if there is none."""
         finished = [
-            figures_of(trial)
-            for trial in self.trials
-            if trial.outcome.is_full and trial.outcome.status == "ok"
+            trial for trial in self.trials if trial.outcome.is_full and trial.outcome.status == "ok"
         ]
         speeds = [
-            figures.tokens_per_s_per_device
-            for figures in finished
-            if figures.peak_bytes <= self._request.most_peak_bytes
+            figures_of(trial).tokens_per_s_per_device
+            for trial in finished
+            if self._request.leaves_headroom(trial.outcome)
         ]
         return max(speeds, default=0)
 
@@ -200,6 +227,14 @@ class Study:
             self._study.tell(number, [values[name] for name in self._request.search.objective])
 
 
+def _fitted_before_it_ended(outcome: Outcome) -> bool:
+    """Return whether a run with no figures still shows that its recipe fits.
+
+    A crash does not, since a lack of memory can be behind any error.
+    """
+    return outcome.status in ("timeout", "rejected") and len(outcome.steps) >= STEPS_TO_FIT
+
+
 def _values_of(trial: Trial) -> dict[str, Choice]:
     """Return every setting of the trial that could be a parameter of the search."""
     model = trial.model
@@ -207,11 +242,14 @@ def _values_of(trial: Trial) -> dict[str, Choice]:
     return trial.recipe.values | shape
 
 
-def _trial_in(stored: FrozenTrial) -> Trial | None:
-    """Return the trial that Optuna's holds, or None if it never finished."""
-    if RECORD_KEY not in stored.user_attrs:
-        return None
-    return load_trial(stored.user_attrs[RECORD_KEY])
+def _record_in(stored: FrozenTrial, key: str) -> Trial | None:
+    """Return the trial or the probe that Optuna's trial holds under this key, if it has one."""
+    return load_trial(stored.user_attrs[key]) if key in stored.user_attrs else None
+
+
+def _records_in(study: optuna.Study, key: str) -> list[Trial]:
+    records = [_record_in(stored, key) for stored in study.get_trials(deepcopy=False)]
+    return [record for record in records if record is not None]
 
 
 def _repeats_in(study: optuna.Study) -> list[Repeat]:
@@ -246,11 +284,21 @@ def _create(path: Path) -> None:
 
 def read_study(path: Path) -> tuple[list[Trial], list[Repeat]]:
     """Return the stored trials and repeats. It writes nothing, so the sweep may be running."""
+    with _stored_study(path) as study:
+        return _records_in(study, RECORD_KEY), _repeats_in(study)
+
+
+def read_probes(path: Path) -> list[Trial]:
+    """Return the stored memory probes. It writes nothing, so the sweep may be running."""
+    with _stored_study(path) as study:
+        return _records_in(study, PROBE_KEY)
+
+
+@contextmanager
+def _stored_study(path: Path) -> Iterator[optuna.Study]:
     with _storage(path, skip_table_creation=True) as storage:
         try:
-            study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
-            trials = [_trial_in(stored) for stored in study.get_trials(deepcopy=False)]
-            return [trial for trial in trials if trial is not None], _repeats_in(study)
+            yield optuna.load_study(study_name=STUDY_NAME, storage=storage)
         except (KeyError, ValidationError) as error:
             raise AutotuneError(f"{path} is not a sweep's study.") from error
 

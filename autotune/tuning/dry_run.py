@@ -18,6 +18,7 @@ from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.selection import requested_runner
 from autotune.tuning.scheduler import NextTrial, next_trial
 from autotune.tuning.time_budget import max_finalists, repeats_per_finalist
+from autotune.tuning.trial_cost import trial_cost
 
 FIRST_TRIALS = 3
 
@@ -75,10 +76,9 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     trials = min(request.search.trials, len(candidates))
     repeats = repeats_per_finalist(request) * min(trials, max_finalists(request))
 
-    on_a_cpu = request.problem.cluster.platform == "cpu"
-    start_s = runner.startup.expected_on_a_cpu_s if on_a_cpu else runner.startup.expected_s
-    steps = request.trainer.steps
-    runs_s = [start_s + steps * candidate.prediction.step_time_s for candidate, _ in first]
+    cost = trial_cost(request)
+    speeds = [candidate.prediction.tokens_per_s_per_device for candidate, _ in first]
+    runs_s = [float(cost.finished_s(speed)) for speed in speeds]
     later_runs = trials - len(first) + repeats
     total_s = sum(runs_s) + later_runs * runs_s[-1]
     total_s = min(total_s, request.search.time_s or total_s)
@@ -88,7 +88,7 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
         recipes=len(candidates),
         trials=trials,
         repeats=repeats,
-        start_s=start_s,
+        start_s=runner.startup.expected_on(request.problem.cluster),
         minutes=total_s / 60 if runner.fidelity == "full" else None,
     )
 
@@ -96,9 +96,12 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
 def first_trials(request: Request, candidates: Candidates) -> Iterator[Candidate]:
     """Yield the sweep's first choices, as they are if each trial goes as predicted."""
     sampler = build_sampler(candidates.surrogate, request.search)
+    sampler.cost = trial_cost(request)
     study = optuna.create_study(sampler=sampler, direction="maximize")
-    for _ in range(min(FIRST_TRIALS, request.search.trials)):
-        choice = next_trial(candidates, sampler, sampler.search_state(study), request.search)
+    for number in range(min(FIRST_TRIALS, request.search.trials)):
+        state = sampler.search_state(study)
+        is_last = number + 1 == request.search.trials
+        choice = next_trial(candidates, sampler, state, request.search, is_last=is_last)
         if not isinstance(choice, NextTrial):
             return
         yield choice.candidate

@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.frameworks.legality import check_recipe, check_trials_can_run, legal_values
 from autotune.frameworks.native.limits import untrainable
+from autotune.frameworks.transformers.settings import SWITCHES
 from autotune.frameworks.transformers.trials import check_trainable_in_transformers
 from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
@@ -20,7 +21,7 @@ from autotune.rules.jobs import check_job
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.observer import Observer
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import FP8_SCALINGS, LOSSY_FIELDS, Axes, Recipe
+from autotune.schema.recipe import EXTRA_PREFIX, FP8_SCALINGS, LOSSY_FIELDS, Axes, Choice, Recipe
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes
 from autotune.search.candidates import Candidates
@@ -58,7 +59,7 @@ def find_candidates(
     if peaks_are_processes:
         prior = prior.with_overhead(_process_overhead_bytes(request))
     surrogate = _with_history(request, prior, spaces, observer, own_table)
-    candidates = Candidates(spaces, surrogate, request.baseline)
+    candidates = Candidates(spaces, surrogate, request.baseline, _estimated_switches(request))
 
     if ranker.own_command:
         _note_unchecked_choices(spaces[0][1], request.baseline, "your script", observer)
@@ -87,6 +88,27 @@ def _prior_of(request: Request, spaces: list[ModelRecipes]) -> Prior:
     return Prior.joined(
         [Prior.of(problem, recipes, request.model_axes) for problem, recipes in spaces]
     )
+
+
+def _estimated_switches(request: Request) -> set[tuple[str, Choice]]:
+    """Return the field and the value of each searched switch whose effect the prior estimates."""
+    if not (request.setup and request.setup.settings):
+        return set()
+    return {
+        (EXTRA_PREFIX + name, value)
+        for name, values in request.extra_axes.items()
+        for value in values
+        if _is_estimated(name, value)
+    }
+
+
+def _is_estimated(switch: str, value: Choice) -> bool:
+    """Return whether the prior has this value of a switch of the Trainer, and not just its like."""
+    if switch == "optim":
+        return "adamw" in str(value)
+    if switch == "attn_implementation":
+        return value in ("eager", "sdpa")
+    return switch in SWITCHES
 
 
 def _process_overhead_bytes(request: Request) -> int:

@@ -23,7 +23,8 @@ def next_promotion(request: Request, trials: Sequence[Trial]) -> Trial | None:
         contender = _low_memory_contender(request, trials)
     else:
         contender = _fastest_contender(request, trials)
-    if contender is not None and not any(_has_headroom(request, trial) for trial in measured):
+    has_an_answer = any(request.leaves_headroom(trial.outcome) for trial in measured)
+    if contender is not None and not has_an_answer:
         return contender
     baseline = _baseline(request, trials)
     if baseline in screened:
@@ -43,7 +44,7 @@ def next_promotion(request: Request, trials: Sequence[Trial]) -> Trial | None:
 
 def _fastest_contender(request: Request, trials: Sequence[Trial]) -> Trial | None:
     """Return the fastest screened trial, if it may become a finalist or should win."""
-    fitting = [trial for trial in current_trials(trials) if _has_headroom(request, trial)]
+    fitting = [trial for trial in current_trials(trials) if request.leaves_headroom(trial.outcome)]
     screened = [trial for trial in fitting if not trial.outcome.is_full]
     fastest = min(screened, key=_step_s, default=None)
     measured_s = [_step_s(trial) for trial in fitting if trial.outcome.is_full]
@@ -63,7 +64,7 @@ def _low_memory_contender(request: Request, trials: Sequence[Trial]) -> Trial | 
     def expected_step_s(trial: Trial) -> float:
         return _step_s(trial) if trial.outcome.is_full else _step_s(trial) * correction
 
-    fitting = [trial for trial in current_trials(trials) if _has_headroom(request, trial)]
+    fitting = [trial for trial in current_trials(trials) if request.leaves_headroom(trial.outcome)]
     fitting.sort(key=lambda trial: (_peak_bytes(trial), expected_step_s(trial)))
     front = fitting[:1]
     for trial in fitting[1:]:
@@ -104,11 +105,6 @@ def _projection_correction(trials: Sequence[Trial]) -> float:
     }
     ratios = [step_s / projected_s[key] for key, step_s in full_s.items() if key in projected_s]
     return statistics.geometric_mean(ratios or [1])
-
-
-def _has_headroom(request: Request, trial: Trial) -> bool:
-    figures = trial.outcome.figures
-    return figures is not None and figures.peak_bytes <= request.most_peak_bytes
 
 
 def _step_s(trial: Trial) -> float:

@@ -1,6 +1,7 @@
 """The scheduler says which recipe a sweep tries next, or why it should stop.
 
-The baseline comes first, then the choices that the prior cannot judge, and then the sampler's.
+The user's own recipe comes first. Without one, the sampler's favourite does, and the simplest
+recipe follows as the baseline. Next is whatever the prior cannot judge, and then the sampler's.
 """
 
 import re
@@ -17,8 +18,11 @@ from autotune.schema.result import StopReason
 from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
 from autotune.search.sampler import BeliefSampler, SearchState
+from autotune.tuning.probing import MemoryProbe
 
-SAFE_TO_BEGIN = 0.98  # the probability of fitting at which the simplest recipe runs first
+SAFE_TO_BEGIN = (
+    0.98  # the probability of fitting at which a baseline runs before memory is measured
+)
 FAILURES_ALIKE = 3  # this many trials in a row with the same error stop a sweep
 
 
@@ -30,28 +34,43 @@ class NextTrial:
     is_baseline: bool = False
     is_emulated: bool = False
     """Its number format is emulated, so it runs for its numerics and not for its speed."""
+    probe: MemoryProbe | None = None
+    """A probe of its memory that runs instead, after which the choice is made again."""
 
 
 def next_trial(
-    candidates: Candidates, sampler: BeliefSampler, state: SearchState, settings: SearchSettings
+    candidates: Candidates,
+    sampler: BeliefSampler,
+    state: SearchState,
+    settings: SearchSettings,
+    *,
+    is_last: bool = False,
 ) -> NextTrial | StopReason:
-    """Return the next trial, or the reason that there is none."""
+    """Return the next trial, or the reason that there is none.
+
+    `is_last` says that `search.trials` allows no trial after it.
+    """
+
+    def best_of(rows: Indices) -> Candidate:
+        if is_last and not state.answers and not state.running:
+            rows = _safe_if_any(rows, state)  # an OOM would leave the sweep without an answer
+        return candidates.at(sampler.choose(state, rows), state.forecast)
+
     baseline_row = _baseline_due(candidates, state)
+    if _opens_with_the_favourite(candidates, state, settings):
+        favourite = best_of(state.eligible)
+        return NextTrial(favourite, is_baseline=favourite.row == baseline_row)
     if baseline_row is not None:
         return NextTrial(candidates.at(baseline_row, state.forecast), is_baseline=True)
     if not len(state.eligible):
         return "exhausted"
-
-    def best_of(rows: Indices) -> Candidate:
-        return candidates.at(sampler.choose(state, rows), state.forecast)
-
     if settings.sampler == "belief":
         # An emulated format was asked for because of its numerics.
         rows = _first_untried_group(candidates.emulated, state)
         if rows is not None:
             return NextTrial(best_of(rows), is_emulated=True)
         # Only a trial shows what a switch of the user's own script does.
-        rows = _first_untried_group(candidates.by_switch_value, state)
+        rows = _first_untried_group(candidates.by_unknown_switch, state)
         if rows is not None:
             return NextTrial(best_of(rows))
     if settings.stops_by_itself and state.converged:
@@ -79,6 +98,24 @@ def _error_kind(outcome: Outcome) -> str:
     return re.sub(r"0x[\da-f]+|\d+", "", outcome.message)
 
 
+def _opens_with_the_favourite(
+    candidates: Candidates, state: SearchState, settings: SearchSettings
+) -> bool:
+    """Return whether the first trial is still to come, and is the sampler's to choose.
+
+    The likely winner goes before the simplest recipe, so that a sweep that is cut short has it.
+    """
+    if settings.sampler != "belief" or candidates.users_row is not None:
+        return False
+    only_probed = all(seen.row in state.untried for seen in state.observations)
+    return only_probed and not state.running and len(state.eligible) > 0
+
+
+def _safe_if_any(rows: Indices, state: SearchState) -> Indices:
+    safe: Indices = rows[state.forecast.fit_probability[rows] >= SAFE]
+    return safe if len(safe) else rows
+
+
 def _first_untried_group(groups: Sequence[Indices], state: SearchState) -> Indices | None:
     """Return the eligible rows of the first group that has some, and has had no trial yet."""
     for rows in groups:
@@ -93,7 +130,7 @@ def _baseline_due(candidates: Candidates, state: SearchState) -> int | None:
     """Return the baseline's row if it should run now.
 
     The user's own recipe comes first. Without one, the baseline is the simplest recipe that fits.
-    That comes first if it is safe, and otherwise once a trial has measured the memory.
+    That is due at once if it is safe, and otherwise once a trial has measured the memory.
     """
     if candidates.users_row is not None:
         return candidates.users_row if candidates.users_row in state.untried else None

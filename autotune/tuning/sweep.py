@@ -117,6 +117,7 @@ def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepRe
         verdict=state.confirmation().verdict(),
         repeats=tuple(study.repeats),
         retried=tuple(trial for trial in study.attempts if trial not in study.trials),
+        probes=tuple(study.probes),
     )
     result = replace(result, tuned=hand_back(result, state.candidates, state.observer))
     folder.write_result(result)

@@ -1,13 +1,13 @@
 """The time budget says what still fits in `search.time_s`, beside the confirmation runs."""
 
 import math
-import statistics
 import time
 from collections.abc import Sequence
 
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
 from autotune.schema.trial import Trial
+from autotune.tuning.trial_cost import measured_proxy_s, measured_startup_s, wall_s
 
 SLACK = 1.2  # a factor on the expected time of what is still to come
 
@@ -60,13 +60,13 @@ class TimeBudget:
 
         With `then_in_full` each finalist gets a full trial, and its repeats are full runs too.
         """
-        proxies = [trial for trial in trials if trial.outcome.figures and not trial.outcome.is_full]
-        if not proxies:
+        proxy_s = measured_proxy_s(trials)
+        if proxy_s is None:
             return self._has_time_without_an_answer(trials)
         search = self._request.search
-        proxy_s = statistics.median(map(_wall_s, proxies))
         if then_in_full:
-            steps_s = sorted(figures_of(trial).step_time_s for trial in proxies)
+            outcomes = [trial.outcome for trial in trials if not trial.outcome.is_full]
+            steps_s = sorted(outcome.figures.step_time_s for outcome in outcomes if outcome.figures)
             finalist_steps_s = steps_s[: search.finalists]
             finalists_s = self._full_runs_s(finalist_steps_s * (1 + search.repeats), trials)
         else:
@@ -76,7 +76,7 @@ class TimeBudget:
     def has_time_for_round(self, finalists: Sequence[Trial], trials: Sequence[Trial]) -> bool:
         """Return whether one more run of each of these finalists fits."""
         if not all(trial.outcome.is_full for trial in finalists):
-            return sum(map(_wall_s, finalists)) <= self.left_s
+            return sum(map(wall_s, finalists)) <= self.left_s
         steps_s = [figures_of(trial).step_time_s for trial in finalists]
         return self._full_runs_s(steps_s, trials) <= self.left_s
 
@@ -91,15 +91,5 @@ class TimeBudget:
     def _full_runs_s(self, step_times_s: Sequence[float], trials: Sequence[Trial]) -> float:
         """Return the expected seconds of full runs with these step times, one after another."""
         steps = self._request.trainer.steps
-        # Beside its steps, a run builds its model and is slow to warm up.
-        overheads_s = [
-            max(0, _wall_s(trial) - steps * figures_of(trial).step_time_s)
-            for trial in trials
-            if trial.outcome.status == "ok" and trial.outcome.is_full
-        ]
-        overhead_s = statistics.median_low(overheads_s or [0])
-        return sum(overhead_s + steps * step_time_s for step_time_s in step_times_s)
-
-
-def _wall_s(trial: Trial) -> float:
-    return trial.finished_at_s - trial.started_at_s
+        startup_s = measured_startup_s(self._request, trials) or 0
+        return sum(startup_s + steps * step_time_s for step_time_s in step_times_s)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from autotune.search.cost import TrialCost
+from autotune.search.surrogate import Forecast
 from support.commands import in_process
 from support.fine_tuning import edits_of, sweep
 
@@ -64,6 +66,19 @@ def test_a_baseline_that_overflows_only_on_the_longest_rows_is_mended(user):
     assert abs(second["loss_difference"]) < 1e-5  # The ordinary steps had finished.
     assert edits_of(result)["gradient_accumulation_steps"] == (1, 4)
     assert trained_by(Path(result["out"], "tuned/launch.sh").absolute(), user)["micro_batch"] == 2
+
+
+def test_a_probe_meets_the_longest_rows_in_a_few_short_steps(user, monkeypatch):
+    # These make every recipe borderline, and an OOM costly.
+    monkeypatch.setattr(Forecast, "chance_of_headroom", lambda self, _: self.fit_probability / 2)
+    monkeypatch.setattr(TrialCost, "oom_s", lambda self, speed: 0 * speed + 10**4)
+    flags = f"{FLAGS} --per_device_train_batch_size 1 --gradient_accumulation_steps 16"
+    axes = "recipe.micro_batch=4 recipe.recompute=none recipe.extra.dataloader_num_workers=0"
+    result = sweep(user, f"{axes} -- QUIRK='small device' python with_flags.py {flags}")
+    [baseline], [probe] = result["trials"], result["probes"]
+    assert (baseline["status"], probe["status"]) == ("ok", "oom")
+    command = Path(result["out"], "trials/01/command.txt").read_text()
+    assert "--per_device_train_batch_size 4 --gradient_accumulation_steps 3" in command
 
 
 @pytest.mark.parametrize(

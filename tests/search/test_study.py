@@ -74,12 +74,14 @@ def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host
         assert sweep.next_trial().candidate.recipe != candidate.recipe
 
 
-def test_the_simplest_recipe_comes_first_and_nothing_that_cannot_fit_is_tried(here):
+def test_the_baseline_follows_the_favourite_and_nothing_that_cannot_fit_is_tried(here):
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()
         assert sweep.next_trial() == "exhausted"
         assert len(sweep.study.search_state().untried)
-    assert order[0] == Recipe()
+    favourite, baseline = (trial.prediction for trial in sweep.study.trials[:2])
+    assert order[1] == Recipe()
+    assert favourite.step_time_s < baseline.step_time_s
     assert len(set(order)) == len(order) > 50
     assert min(trial.prediction.fit_probability for trial in sweep.study.trials) >= 0.1
 
@@ -108,10 +110,46 @@ def test_the_users_recipe_comes_first_even_off_the_axes_and_predicted_not_to_fit
 
 def test_after_the_simplest_overflows_the_next_simplest_is_the_baseline(here):
     with sweep_in(here, "search.trials=4") as sweep:
-        order = sweep.run(oom=lambda recipe: recipe.zero == 0 and recipe.tp == recipe.pp == 1)
-    assert order[0] == Recipe()
-    assert Recipe(zero=1) in order
-    assert [trial.outcome.status for trial in sweep.study.trials] == ["oom", "ok", "ok", "ok"]
+        order = sweep.run(oom=lambda recipe: recipe == Recipe())
+    assert order[1:3] == [Recipe(), Recipe(zero=1)]
+    assert [trial.outcome.status for trial in sweep.study.trials] == ["ok", "oom", "ok", "ok"]
+
+
+def with_figures(outcome, **figures):
+    return replace(outcome, figures=replace(outcome.figures, **figures))
+
+
+OK = measured(1.0, 1.0, peak_bytes=2**26)
+NO_PEAK = with_figures(OK, memory_evidence="predicted")
+TRACED = replace(with_figures(OK, time_evidence="predicted"), trainer="trace")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "fitted", "has_speed", "peak_bytes"),
+    [
+        (OK, True, True, 2**26),
+        (NO_PEAK, True, True, None),
+        (replace(NO_PEAK, status="pruned"), True, True, None),
+        (TRACED, True, False, 2**26),
+        (with_figures(TRACED, memory_evidence="predicted"), None, False, None),
+        (Outcome(status="oom"), False, False, None),
+        (Outcome(status="oom", needed_bytes=2**27, needed_evidence="traced"), False, False, 2**27),
+        (Outcome(status="oom", needed_bytes=2**27, needed_evidence="predicted"), None, False, None),
+        (Outcome(status="oom", of_host=True), None, False, None),
+        (Outcome(status="timeout", steps=OK.steps), True, False, None),
+        (Outcome(status="timeout", steps=OK.steps[:1]), None, False, None),
+        (Outcome(status="rejected", steps=OK.steps), True, False, None),
+        (Outcome(status="failed", steps=OK.steps), None, False, None),
+    ],
+)
+def test_the_sampler_hears_all_that_an_outcome_shows(here, outcome, fitted, has_speed, peak_bytes):
+    with sweep_in(here) as sweep:
+        number, candidate = sweep.start()
+        sweep.study.tell(number, outcome)
+        state = sweep.study.search_state()
+    [seen] = state.observations
+    assert (seen.fitted, bool(seen.speed), seen.peak_bytes) == (fitted, has_speed, peak_bytes)
+    assert candidate.row not in state.untried
 
 
 def test_running_trials_are_not_asked_again_and_count_against_the_budget(here):

@@ -14,7 +14,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.result import StopReason, SweepResult
 from autotune.schema.sweep_files import MANIFEST
 from autotune.schema.trial import latest_attempts
-from autotune.search.study import read_study
+from autotune.search.study import read_probes, read_study
 from autotune.storage.folder import REPORT, STUDY
 from autotune.storage.location import SWEEPS
 from autotune.storage.manifest import RESULT, read_manifest
@@ -73,6 +73,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         verdict=Confirmation(request, trials, repeats).verdict(),
         repeats=tuple(repeats),
         retried=tuple(trial for trial in attempts if trial not in trials),
+        probes=tuple(read_probes(folder / STUDY)),
     )
 
 

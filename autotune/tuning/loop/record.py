@@ -19,7 +19,11 @@ def record_trial(
     model, recipe = candidate.problem.model, candidate.recipe
     outcome = sweep.gate.add_device_time(outcome)
     outcome = _comparable(sweep, runner, outcome, model, recipe)
-    if _was_cut_off(sweep, outcome):
+    if outcome.status == "pruned" and not sweep.request.leaves_headroom(outcome):
+        steps = f"{outcome.steps[-1].number} of {sweep.request.trainer.steps} steps"
+        message = f"It leaves less than search.headroom free, so cut short after {steps}."
+        outcome = replace(outcome, message=message)
+    if was_cut_off(sweep, outcome):
         sweep.study.drop(number)
         outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
     else:
@@ -33,7 +37,7 @@ def record_repeat(sweep: SweepState, runner: Runner, trial: Trial, repeat: Repea
     """Show and store a confirmation run's outcome. Return False if the time budget cut it off."""
     outcome = _comparable(sweep, runner, repeat.outcome, trial.model, trial.recipe)
     sweep.observer.trial_finished(trial.number, outcome)
-    if _was_cut_off(sweep, outcome):
+    if was_cut_off(sweep, outcome):
         return False
     sweep.provenance.record(trial.recipe, outcome)
     sweep.study.add_repeat(replace(repeat, outcome=outcome))
@@ -51,5 +55,6 @@ def _comparable(
     )
 
 
-def _was_cut_off(sweep: SweepState, outcome: Outcome) -> bool:
+def was_cut_off(sweep: SweepState, outcome: Outcome) -> bool:
+    """Return whether it was the time budget that ended the run."""
     return outcome.status == "timeout" and sweep.is_out_of_time

@@ -1,8 +1,11 @@
 """The search gives new recipes their first trial, as many at once as the runner can take."""
 
+from dataclasses import replace
+
 from autotune.schema.lossy_choices import choice_label
 from autotune.schema.result import StopReason
 from autotune.search.candidates import Candidate
+from autotune.tuning.loop.probe import probe_for, record_probe, submit_probe
 from autotune.tuning.loop.record import record_trial
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.loop.trials import pass_quality_gate, submit_trial, wait_for_run
@@ -15,17 +18,28 @@ def search(sweep: SweepState) -> StopReason:
     while True:
         choice = _choose(sweep)
         if isinstance(choice, NextTrial) and _can_begin(sweep, choice.candidate, running):
-            if pass_quality_gate(sweep, choice.candidate):
+            if choice.probe:
+                running[submit_probe(sweep, choice.candidate, choice.probe)] = choice.candidate
+            elif pass_quality_gate(sweep, choice.candidate):
                 running[_begin(sweep, choice)] = choice.candidate
         elif running:
-            runner = sweep.runners.search
-            number, outcome = wait_for_run(sweep, runner)
-            record_trial(sweep, runner, number, running.pop(number), outcome)
+            _collect_one(sweep, running)
         else:
             assert not isinstance(choice, NextTrial), (
                 "a runner with nothing to run has idle workers"
             )
             return choice
+
+
+def _collect_one(sweep: SweepState, running: dict[int, Candidate]) -> None:
+    """Wait for the next trial or probe to end, record it and take it out of `running`."""
+    runner = sweep.runners.search
+    number, outcome = wait_for_run(sweep, runner)
+    candidate = running.pop(number)
+    if sweep.study.is_probing(number):
+        record_probe(sweep, number, candidate, outcome)
+    else:
+        record_trial(sweep, runner, number, candidate, outcome)
 
 
 def _choose(sweep: SweepState) -> NextTrial | StopReason:
@@ -35,11 +49,18 @@ def _choose(sweep: SweepState) -> NextTrial | StopReason:
         return "trials"
     if sweep.is_failing:
         return "failing"
-    choice = next_trial(sweep.candidates, sweep.sampler, sweep.study.search_state(), settings)
-    if not isinstance(choice, NextTrial) or not settings.time_s:
+    state = sweep.search_state()
+    is_last = sweep.study.trials_left == 1
+    choice = next_trial(sweep.candidates, sweep.sampler, state, settings, is_last=is_last)
+    if not isinstance(choice, NextTrial):
+        return choice
+    candidate = choice.candidate
+    probe = None if choice.is_baseline else probe_for(sweep, state, candidate)
+    if probe and _has_time(sweep, candidate, after_s=probe.expected_s):
+        return replace(choice, probe=probe)
+    if not settings.time_s:
         return choice
 
-    candidate = choice.candidate
     model, recipe = candidate.problem.model, candidate.recipe
     if not _has_time(sweep, candidate):
         return "time"

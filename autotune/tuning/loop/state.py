@@ -12,7 +12,7 @@ from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate, Candidates
-from autotune.search.sampler import BeliefSampler
+from autotune.search.sampler import BeliefSampler, SearchState
 from autotune.search.study import Study
 from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.provenance import Provenance
@@ -24,6 +24,7 @@ from autotune.tuning.runners.retries import Retrier
 from autotune.tuning.runners.selection import Runners, choose_runners
 from autotune.tuning.scheduler import fail_alike
 from autotune.tuning.time_budget import TimeBudget
+from autotune.tuning.trial_cost import trial_cost
 
 
 @dataclass(kw_only=True)
@@ -94,6 +95,11 @@ class SweepState:
     def forget_failures(self) -> None:
         """Leave the attempts so far out of `is_failing`."""
         self._forgotten_attempts = len(self.study.attempts)
+
+    def search_state(self) -> SearchState:
+        """Return what the sampler makes of the trials so far, at the cost that those have shown."""
+        self.sampler.cost = trial_cost(self.request, self.study.trials)
+        return self.study.search_state()
 
     def candidate_of(self, trial: Trial) -> Candidate | None:
         """Return a stored trial's recipe with its latest prediction, if it is still a candidate."""

@@ -1,11 +1,12 @@
 """These are the steps of one trial: the quality gate, its submission and its wait."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import PruningPoint, Run
+from autotune.schema.run import PruningPoint, Run, Step
 from autotune.search.candidates import Candidate
 from autotune.search.pruner import STEPS_TO_JUDGE
 from autotune.tuning.loop.record import record_trial
@@ -41,8 +42,16 @@ def submit_trial(
 
 
 def wait_for_run(sweep: SweepState, runner: Runner) -> tuple[int, Outcome]:
-    """Return the number and the outcome of the next of the runner's runs to end."""
-    return wait_for_outcome(sweep.started(runner).updates(), sweep.observer)
+    """Return the number and the outcome of the next of the runner's runs to end.
+
+    A probe's steps are not shown, since their times are not the job's.
+    """
+    updates = (
+        (number, update)
+        for number, update in sweep.started(runner).updates()
+        if isinstance(update, Outcome) or not sweep.study.is_probing(number)
+    )
+    return wait_for_outcome(updates, sweep.observer)
 
 
 def pass_quality_gate(sweep: SweepState, candidate: Candidate) -> bool:
@@ -90,4 +99,11 @@ def _pruning_point(sweep: SweepState, number: int, run: Run) -> PruningPoint | N
     step = run.warmup_steps + STEPS_TO_JUDGE
     if step >= run.steps:
         return None
-    return PruningPoint(step, partial(sweep.study.should_prune, number))
+    return PruningPoint(step, partial(_cannot_win, sweep, number))
+
+
+def _cannot_win(sweep: SweepState, number: int, steps: Sequence[Step]) -> bool:
+    """Return whether a trial is clearly slow, or lacks the headroom that another one has left."""
+    is_slow = sweep.study.should_prune(number, steps)
+    lacks_headroom = max(step.peak_bytes for step in steps) > sweep.request.most_peak_bytes
+    return is_slow or (lacks_headroom and sweep.study.has_answer)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
+from autotune.schema.cluster import Cluster
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Fidelity, Outcome
@@ -34,6 +35,9 @@ class Submission:
     """Where the run may be cut short. Only a runner that `can_prune` is given one."""
     first_outcome: Outcome | None = None
     """For a confirmation run, the outcome to confirm. Its time must be measured anew."""
+    probe: Fidelity | None = None
+    """For a memory probe, one of the runner's `probe_fidelities`. Its run may have a smaller global
+    batch and fewer steps than the sweep's trials."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +65,10 @@ class StartupTimes:
     expected_on_a_cpu_s: float
     allowed_s: float
     """What the default deadline allows."""
+
+    def expected_on(self, cluster: Cluster) -> float:
+        """Return the seconds that are expected on this cluster's devices."""
+        return self.expected_on_a_cpu_s if cluster.platform == "cpu" else self.expected_s
 
 
 class Runner(Protocol):
@@ -90,6 +98,11 @@ class Runner(Protocol):
         """Return the command of that trial for a dry run to show, or None if it has none."""
         return None
 
+    @classmethod
+    def steps_before_oom(cls, request: Request) -> int:
+        """Return how many steps a borderline trial takes before it runs out of memory."""
+        return 1
+
     def check(self, first_trials: Iterable[Candidate], observer: Observer) -> None:
         """Raise BadInput if the sweep's first trials could not be started."""
         return
@@ -107,6 +120,11 @@ class Runner(Protocol):
     def can_prune(self) -> bool:
         """Whether a run can be cut short, and its steps compare with the sweep's figures."""
         return False
+
+    @property
+    def probe_fidelities(self) -> tuple[Fidelity, ...]:
+        """The ways in which it can probe a recipe's memory: by a trace, or by a short run."""
+        return ()
 
     def submit(self, submission: Submission) -> None:
         """Begin or queue a run, without waiting for it."""

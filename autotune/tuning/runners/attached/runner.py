@@ -8,7 +8,7 @@ from typing import Self
 
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Launched, Outcome
+from autotune.schema.outcome import Fidelity, Launched, Outcome
 from autotune.schema.recipe import EXTRA_PREFIX, Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Run, Step
@@ -54,6 +54,13 @@ class AttachedRunner(Runner):
         folder = new_folder(folder_path(request), number)
         return trial_command(request, stack_of(request), recipe, folder)[0]
 
+    @classmethod
+    def steps_before_oom(cls, request: Request) -> int:
+        # The hook tries the longest rows last, and a CPU's peak is judged only then.
+        problem = request.problem
+        peak_comes_last = problem.job.padded or problem.cluster.platform == "cpu"
+        return request.trainer.steps if request.setup and peak_comes_last else 1
+
     def check(self, first_trials: Iterable[Candidate], observer: Observer) -> None:
         request = self._request
         stack = stack_of(request)
@@ -97,6 +104,12 @@ class AttachedRunner(Runner):
     def can_prune(self) -> bool:
         return self._request.setup is None
 
+    @property
+    def probe_fidelities(self) -> tuple[Fidelity, ...]:
+        # Only in the Trainer is the accumulation both edited and seen to be in force.
+        setup = self._request.setup
+        return ("full",) if setup and setup.settings else ()
+
     def submit(self, submission: Submission) -> None:
         run = submission.run
         if self._first_run and run.recipe == self._request.baseline:
@@ -104,7 +117,11 @@ class AttachedRunner(Runner):
             self._first_run = None
         else:
             self._pool.submit(
-                submission.number, run, submission.timeout_s, submission.pruning_point
+                submission.number,
+                run,
+                submission.timeout_s,
+                submission.pruning_point,
+                is_probe=submission.probe is not None,
             )
 
     def updates(self) -> Updates:
@@ -154,13 +171,15 @@ class AttachedPool(CommandPool):
                 self._busy.pop(number, None)
             yield number, update
 
-    def _command(self, number: int, recipe: Recipe, folder: Path) -> tuple[Command, dict[str, str]]:
+    def _command(
+        self, request: Request, number: int, recipe: Recipe, folder: Path
+    ) -> tuple[Command, dict[str, str]]:
         port = None
         if self._workers:
             # The first idle one is taken, so that all confirmation runs have the same devices.
             self._busy[number] = next(w for w in self._workers if w not in self._busy.values())
             port = self._busy[number].free_port() if len(self._workers) > 1 else None
-        return trial_command(self._request, self._stack, recipe, folder, port)
+        return trial_command(request, self._stack, recipe, folder, port)
 
     def _start(self, number: int, command: Command, log: Path) -> Process:
         if number in self._busy:

@@ -33,6 +33,7 @@ UNSEEN_IN_TEMPLATES = ("fused_loss", "fused_norm", "master_weights", "optimizer"
 @dataclass(frozen=True)
 class _CommandTrial:
     recipe: Recipe
+    is_probe: bool
     process: RunningCommand
     logged: LoggedSteps
     launched: Launched
@@ -66,12 +67,22 @@ class CommandPool:
         return len(self._running) < (self._request.search.concurrency or 1)
 
     def submit(
-        self, number: int, run: Run, timeout_s: float, pruning_point: PruningPoint | None = None
+        self,
+        number: int,
+        run: Run,
+        timeout_s: float,
+        pruning_point: PruningPoint | None = None,
+        *,
+        is_probe: bool = False,
     ) -> None:
-        """Write the trial's files and start its command."""
-        trainer = self._request.trainer
+        """Write the trial's files and start its command.
+
+        A memory probe has the batch and the steps of its own run, so it compares with no other.
+        """
+        request = _with_the_steps_of(run, self._request) if is_probe else self._request
+        trainer = request.trainer
         folder = new_folder(self._sweep, number)
-        command, files = self._command(number, run.recipe, folder)
+        command, files = self._command(request, number, run.recipe, folder)
         busy_gpu = self._check_gpus(number, command)
         logged = LoggedSteps(run, trainer.pattern, self._known_figures)
         write_run_files(folder, command, files)
@@ -82,14 +93,16 @@ class CommandPool:
             process = RunningCommand(*watch)
         else:
             expected = Expectation(
-                problem=self._request.problem,
+                problem=request.problem,
                 recipe=run.recipe,
                 fields=fields,
-                reference=self._reference,
+                reference=None if is_probe else self._reference,
             )
             process = HookedCommand(*watch, expected=expected, needs_hook=self.needs_hook)
         launched = Launched(command=str(command), log=str((folder / LOG).relative_to(self._sweep)))
-        self._running[number] = _CommandTrial(run.recipe, process, logged, launched, busy_gpu)
+        self._running[number] = _CommandTrial(
+            run.recipe, is_probe, process, logged, launched, busy_gpu
+        )
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
         """Yield what happens to each trial, with its number, until one ends."""
@@ -109,18 +122,19 @@ class CommandPool:
         for trial in self._running.values():
             trial.process.stop()
 
-    def _command(self, number: int, recipe: Recipe, folder: Path) -> tuple[Command, dict[str, str]]:
+    def _command(
+        self, request: Request, number: int, recipe: Recipe, folder: Path
+    ) -> tuple[Command, dict[str, str]]:
         """Return a run's command, and the files that it expects in its folder."""
-        command, files = trial_command(self._request, recipe, folder)
+        command, files = trial_command(request, recipe, folder)
         if self._hooked_fields(recipe) is None:
             return command, files
-        steps = self._request.trainer.steps
-        outputs = output_folders(command.words, source_files(self._request))
+        outputs = output_folders(command.words, source_files(request))
         command, hook_files = hooked(
             command,
             copy_hook(self._sweep),
             folder,
-            steps=steps,
+            steps=request.trainer.steps,
             times_any_loop=False,
             output_folders=outputs,
         )
@@ -158,7 +172,8 @@ class CommandPool:
         """Return an ended trial's outcome. An OOM on a busy GPU is an infrastructure failure."""
         problem = self._request.problem
         outcome = trial.process.collect(problem)
-        self._keep_as_reference(trial)
+        if not trial.is_probe:
+            self._keep_as_reference(trial)
         launched = replace(trial.launched, null_figures=trial.logged.null_figures)
         outcome = replace(outcome, launched=launched)
         self._known_figures |= outcome.logged_figures
@@ -181,6 +196,15 @@ class CommandPool:
                 self._reference = Reference(
                     recipe=trial.recipe, setup=reports.setup, steps=reports.steps
                 )
+
+
+def _with_the_steps_of(run: Run, request: Request) -> Request:
+    """Return the request whose trials have the run's global batch and its number of steps."""
+    return replace(
+        request,
+        problem=replace(request.problem, job=run.problem.job),
+        trainer=replace(request.trainer, steps=run.steps, warmup_steps=run.warmup_steps),
+    )
 
 
 def write_run_files(folder: Path, command: Command, files: Mapping[str, str]) -> None:

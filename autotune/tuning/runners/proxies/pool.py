@@ -132,7 +132,7 @@ class ProxyPool:
             self._take_trace(trial, report)
 
     def _take_trace(self, trial: _ProxyTrial, report: RunReport) -> None:
-        if self._fidelity != "trace":  # workers that only trace hold no device
+        if self._request.trainer.capabilities.times_steps:  # workers that only trace hold no device
             trial.device_s += report.device_s
         trial.readings = replace(trial.readings, trace=report.first(Trace))
         if trial.readings.trace is not None:

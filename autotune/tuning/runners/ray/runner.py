@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 from autotune.priors.stand_in import carried_over
 from autotune.schema.cluster import Cluster
 from autotune.schema.model import Model
-from autotune.schema.outcome import Outcome
+from autotune.schema.outcome import Fidelity, Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Run
@@ -20,6 +20,7 @@ from autotune.tuning.runners.protocol import (
     Submission,
     Updates,
 )
+from autotune.tuning.runners.proxies.pool import ProxyPool
 from autotune.tuning.runners.ray.start import warm_pool
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class FullRunner(RayRunner):
 
     fidelity = "full"
     can_calibrate = True
+    _traces: ProxyPool
 
     @classmethod
     def for_sweep(cls, request: Request, candidates: Candidates) -> Self:
@@ -87,19 +89,41 @@ class FullRunner(RayRunner):
             max_groups = 1  # each trial is promised the whole host
         return cls(request, LazyPool(group_cluster=request.problem.cluster, max_groups=max_groups))
 
+    def start(self, context: RunnerContext) -> None:
+        super().start(context)
+        self._traces = ProxyPool(
+            self._request,
+            self._pool,
+            fidelity="trace",
+            max_trials=1,
+            checks_device=False,
+            note=context.observer.note,
+            limit_timeout=context.limit_timeout,
+        )
+
     @property
     def has_idle_workers(self) -> bool:
-        return self._pool.has_idle_workers
+        # A trace that is waiting needs the idle workers.
+        return self._pool.has_idle_workers and self._traces.has_idle_workers
 
     @property
     def can_prune(self) -> bool:
         # A stand-in's steps do not compare with the best trial's, which have been carried over.
         return self._request.stand_in is None
 
+    @property
+    def probe_fidelities(self) -> tuple[Fidelity, ...]:
+        # Another trainer has no trace, and its peak may depend on the global batch.
+        return ("trace", "full") if self._request.trainer.has_built_in_entry else ()
+
     def submit(self, submission: Submission) -> None:
-        self._pool.submit(
-            submission.number, submission.run, submission.timeout_s, submission.pruning_point
-        )
+        if submission.probe == "trace":
+            self._traces.submit(submission)
+        else:
+            self._pool.submit(
+                submission.number, submission.run, submission.timeout_s, submission.pruning_point
+            )
 
     def updates(self) -> Updates:
-        return self._pool.updates()
+        traced = list(self._traces.updates())
+        return iter(traced) if traced else self._pool.updates()
