@@ -12,6 +12,7 @@ Change the search with the `tuning` seeds in view, and keep the `report` seeds f
 """
 
 import argparse
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Benchmark:
         results = {}
         for method in methods:
             if method in self.methods:
-                own = sweeps[: self.gp_sweeps] if method == "gp" else sweeps
+                own = _spread_sample(sweeps, self.gp_sweeps) if method == "gp" else sweeps
                 results[method] = [attempt(METHODS[method], sweep) for sweep in own]
         return results
 
@@ -117,6 +118,12 @@ class Benchmark:
         return results_by_name
 
 
+def _spread_sample(sweeps: Sequence[Sweep], most: int) -> Sequence[Sweep]:
+    """Return evenly spaced sweeps. The stride is odd, so that it meets each simulated kind."""
+    stride = math.ceil(len(sweeps) / most)
+    return sweeps[:: stride if stride % 2 else stride + 1]
+
+
 def _sweeps_of(groups: Sequence[published.Group]) -> list[Sweep]:
     return [published.sweep_of(rows, seed) for seed, rows in enumerate(groups)]
 
@@ -140,7 +147,7 @@ def parse_arguments() -> argparse.Namespace:
         type=int,
         default=GP_SWEEPS,
         metavar="COUNT",
-        help="the GP sampler is slow, so it has only the first %(default)s sweeps of each set",
+        help="the GP sampler is slow, so it has at most %(default)s sweeps of each set",
     )
     parser.add_argument("--plot", type=Path, metavar="FILE")
     arguments = parser.parse_args()

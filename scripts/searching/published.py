@@ -36,7 +36,7 @@ def groups_by_table(
         row = run.row
         if row and row.status == "failed" and run.table in failed_is_oom:
             row = replace(row, status="oom")
-        if row and (row.timed or row.status == "oom"):
+        if row and (row.finished or row.status == "oom"):
             groups[run.table, run.group].append(row)
 
     by_table = defaultdict(list)
@@ -47,7 +47,13 @@ def groups_by_table(
     return {table: own for table, own in by_table.items() if len(own) >= FEWEST_GROUPS}
 
 
-def _is_large_enough(rows: Group) -> bool:
+def _candidates_of(rows: Group) -> Group:
+    """Return the rows that have an outcome to reveal. One with only a peak has it under a cap."""
+    return [row for row in rows if row.timed or row.status == "oom"]
+
+
+def _is_large_enough(group: Group) -> bool:
+    rows = _candidates_of(group)
     timed = sum(row.timed for row in rows)
     if has_ooms(rows):
         return len(rows) >= FEWEST_RUNS_WITH_AN_OOM and timed >= FEWEST_TIMED_WITH_AN_OOM
@@ -75,8 +81,9 @@ def _capped(row: RunRow, cap_gib: float) -> RunRow:
     return replace(row, problem=replace(row.problem, cluster=cluster), status=status)
 
 
-def sweep_of(rows: Group, seed: int) -> Sweep:
+def sweep_of(group: Group, seed: int) -> Sweep:
     """Return the sweep of a group. The step that runs out of memory takes the prior's time."""
+    rows = _candidates_of(group)
     prior = prior_of(rows)
     outcomes = observations_of(rows, prior)
     fits = np.array([row.timed for row in rows])
