@@ -68,17 +68,17 @@ def test_a_baseline_that_overflows_only_on_the_longest_rows_is_mended(user):
     assert trained_by(Path(result["out"], "tuned/launch.sh").absolute(), user)["micro_batch"] == 2
 
 
-def test_a_probe_meets_the_longest_rows_in_a_few_short_steps(user, monkeypatch):
+def test_a_probe_finds_a_trials_peak_with_less_accumulation(user, monkeypatch):
     # These make every recipe borderline, and an OOM costly.
     monkeypatch.setattr(Forecast, "chance_of_headroom", lambda self, _: self.fit_probability / 2)
     monkeypatch.setattr(TrialCost, "oom_s", lambda self, speed: 0 * speed + 10**4)
-    flags = f"{FLAGS} --per_device_train_batch_size 1 --gradient_accumulation_steps 16"
-    axes = "recipe.micro_batch=4 recipe.recompute=none recipe.extra.dataloader_num_workers=0"
-    result = sweep(user, f"{axes} -- QUIRK='small device' python with_flags.py {flags}")
-    [baseline], [probe] = result["trials"], result["probes"]
-    assert (baseline["status"], probe["status"]) == ("ok", "oom")
-    command = Path(result["out"], "trials/01/command.txt").read_text()
-    assert "--per_device_train_batch_size 4 --gradient_accumulation_steps 3" in command
+    axes = "recipe.micro_batch=2 recipe.recompute=none recipe.extra.attn_implementation=eager"
+    result = sweep(user, f"{axes} recipe.extra.dataloader_num_workers=0 -- python in_code.py")
+    [probe], [_, trial] = result["probes"], result["trials"]
+    assert (probe["status"], probe["recipe"]) == ("ok", trial["recipe"])
+    assert probe["peak_gib"] == pytest.approx(trial["peak_gib"], rel=0.03)
+    edits = json.loads(Path(result["out"], "trials/01/arguments-in-code.json").read_text())
+    assert edits["values"]["gradient_accumulation_steps"] == 3
 
 
 @pytest.mark.parametrize(

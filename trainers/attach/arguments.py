@@ -17,11 +17,17 @@ FILE_PARSERS = {"parse_json_file": "json_file", "parse_yaml_file": "yaml_file"}
 FLAG_PARSER = "parse_args_into_dataclasses"
 
 
-def override(values: dict[str, Any], kind: str | None, rows_per_rank: int) -> None:
+def override(
+    values: dict[str, Any],
+    kind: str | None,
+    rows_per_rank: int,
+    edited_rows_per_rank: int | None = None,
+) -> None:
     """Give these values to the training that was tuned, whatever the script passes.
 
     A command may train more than once. That training is the process's first, its arguments are of
-    this `kind`, and its micro-batch times its accumulation steps is `rows_per_rank`.
+    this `kind`, and its micro-batch times its accumulation steps is `rows_per_rank`. A memory
+    probe's edits make that `edited_rows_per_rank`.
     """
     checkpointing = next((values[name] for name in CHECKPOINTING if name in values), None)
     if checkpointing is not None:  # The newer name outranks the older.
@@ -32,7 +38,7 @@ def override(values: dict[str, Any], kind: str | None, rows_per_rank: int) -> No
         if has_trained or kind not in (None, type(arguments).__name__):
             return False
         rows = arguments.per_device_train_batch_size * arguments.gradient_accumulation_steps
-        return bool(rows == rows_per_rank)
+        return rows in (rows_per_rank, edited_rows_per_rank)
 
     def assign(arguments: Any, names: Iterable[str]) -> None:
         if arguments is not None and is_tuned(arguments):

@@ -41,6 +41,9 @@ def trial_command(
     A trial that runs beside others needs a `port` of its own.
     """
     draft = draft_for(request, stack, recipe, folder)
+    if draft.in_code:
+        accumulation_steps = request.problem.accumulation_steps(recipe)
+        draft.tuned_training["edited_rows_per_rank"] = recipe.micro_batch * accumulation_steps
     stack.isolate(draft, folder.absolute() / SCRATCH)
     if port:
         use_port(draft, port)
