@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from autotune.schema.lesson import Lesson
 from autotune.schema.model import Model
 from autotune.schema.outcome import Fidelity, Outcome
 from autotune.schema.outcome_json import entry_json
@@ -105,6 +106,8 @@ class SweepResult:
     """The failed trials that a resumed sweep has run again, under new numbers."""
     probes: tuple[Trial, ...] = ()
     """The memory probes, which settle whether a recipe fits. They are numbered among the trials."""
+    lessons: tuple[Lesson, ...] = ()
+    """What the search inferred of the cluster and the framework."""
     tuned: TunedCommand | None = None
     """The winner as the user's own command, if the sweep was given one after `--`."""
 
@@ -258,6 +261,7 @@ class SweepResult:
             "trials": [self._trial_json(trial) for trial in self.trials],
             "retried": [self._trial_json(trial) for trial in self.retried],
             "probes": [self._probe_json(probe) for probe in self.probes],
+            "lessons": [lesson.to_json() for lesson in self.lessons],
             **self._tuned_json(),
         }
 

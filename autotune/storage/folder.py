@@ -23,6 +23,7 @@ from autotune.storage.conditions import conditions_of
 from autotune.storage.files import write_json, write_text, write_yaml
 from autotune.storage.identity import identity_of
 from autotune.storage.later_fields import later_fields
+from autotune.storage.learned import write_learned
 from autotune.storage.location import differing_settings, join_briefly, locate
 from autotune.storage.manifest import (
     RESULT,
@@ -67,10 +68,11 @@ class Folder:
         write_yaml(self.path / CONFIG, {**to_config(request), "out": None})
 
     def write_result(self, result: SweepResult) -> None:
-        """Save the result, its run table, and the winner's config and run file."""
+        """Save the result, its run table, its lessons, and the winner's config and run file."""
         write_json(self.path / RESULT, result.to_json())
         if result.trials:
             write_text(self.path / RUN_TABLE, run_table(result))
+        write_learned(self.path, result)
         best = result.best
         if best is None:
             return

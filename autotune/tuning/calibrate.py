@@ -4,10 +4,6 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from autotune.inputs.config.clusters import cluster_section
-from autotune.inputs.config.values import escaped
 from autotune.inputs.files import user_path
 from autotune.inputs.machine.gpus import gpu_called
 from autotune.inputs.machine.rate_cache import rates_path
@@ -21,6 +17,7 @@ from autotune.schema.observer import Observer
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Started
+from autotune.storage.cluster_file import cluster_yaml
 from autotune.storage.files import write_json, write_text
 from autotune.tuning.runners.devices import worker_group_limit
 from autotune.tuning.runners.ray.start import warm_pool
@@ -75,7 +72,8 @@ def calibrate(
             f"The workers have {gpu.device}, and the file will call it "
             f"cluster.device={cluster.device}."
         )
-    write_text(out, _cluster_file(cluster.with_rates(rates), device_name))
+    header = f"{HEADER} on {cluster.devices} x {device_name}.\n"
+    write_text(out, header + cluster_yaml(cluster.with_rates(rates)))
     if request.awaits_calibration:
         _cache_rates(cluster, rates, observer)
     return Calibrated(
@@ -126,15 +124,6 @@ def _measure(request: Request, entry: str) -> tuple[str, Calibration]:
             f"The calibration ended as {report.failure.status}: {report.failure.message}"
         )
     return started.device_name, calibration
-
-
-def _cluster_file(cluster: Cluster, device_name: str) -> str:
-    """Return the YAML text that describes the calibrated cluster."""
-    section = cluster_section(cluster)
-    if cluster.devices_per_node == cluster.devices == 1:
-        del section["devices_per_node"]  # it is left to the catalogue, for a job that has more
-    stated = {key: escaped(value) for key, value in section.items() if value not in (None, {})}
-    return f"{HEADER} on {cluster.devices} x {device_name}.\n{OmegaConf.to_yaml(stated)}"
 
 
 def _output_path(request: Request) -> Path:

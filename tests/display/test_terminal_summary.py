@@ -46,6 +46,13 @@ def test_a_rival_that_never_ran_again_is_not_called_a_tie(here, capsys):
     assert "trial 1 may be as fast, but no repeats confirm it" in printed
 
 
+def test_a_gain_that_the_noise_hides_is_followed_by_more_repeats(here, capsys):
+    runs = {1: [1.0, 1.4, 0.9], 2: [1.0, 0.9, 1.1]}
+    printed = summary(repeated_result(runs, "baseline.micro_batch=1 search.trials=2"), capsys)
+    assert "unproven" in printed
+    assert printed.endswith(" sweep out search.repeats=4\n")
+
+
 def test_memory_probes_are_counted_and_have_no_speed(here, capsys):
     result = repeated_result(TIE)
     outcome = Outcome(status="oom", trainer="trace", needed_evidence="traced", device_s=0)

@@ -85,6 +85,11 @@ def test_a_peak_that_is_only_predicted_does_not_rule_out_a_run_that_finished():
     assert (result.best.number, result.has_headroom(result.best)) == (1, True)
 
 
+def test_noise_that_is_not_drift_does_not_hide_a_fourfold_gain():
+    runs = {1: [0.15, 0.239, 0.131], 8: [0.042, 0.04, 0.049]}
+    assert winner(judge(runs, "baseline.micro_batch=1 search.trials=3")[0]) == ("winner", 8)
+
+
 def test_drift_that_slows_a_whole_round_does_not_hide_a_steady_lead():
     result, _ = judge({2: [1.04, 1.352, 1.145], 4: [1.0, 1.3, 1.1]}, peaks_mib={2: 40, 4: 60})
     assert winner(result) == ("winner", 4)
@@ -107,7 +112,7 @@ def test_the_intervals_hold_the_truth_nine_times_in_ten():
 
 def test_a_trial_that_repeats_show_to_be_within_the_noise_gets_a_second_series():
     result, order = judge({1: [1.06], 2: [1.0, 1.2, 1.21]})
-    assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "tie", 1, 1)
+    assert (order, *winner(result), result.speedup) == ([2, 2, 1, 2, 2, 1], "winner", 1, 1)
 
 
 @pytest.mark.parametrize(("cluster", "finalists"), [("h100", {2}), ("cpu", {1, 2})])

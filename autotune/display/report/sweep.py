@@ -13,6 +13,7 @@ from autotune.display.report.trial_tables import (
     trials_section,
 )
 from autotune.display.text.launch import NextCommand, launch_commands
+from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.reasons import why_it_wins
@@ -84,6 +85,7 @@ def _sections(result: SweepResult) -> dict[str, list[Content]]:
     return {
         summary_title: [Lines(list(_summary_lines(result)))],
         "Launch it": _launch_section(result),
+        "What the search learned": _lessons_section(result),
         "The search": search_section(result),
         "Which choices mattered": effects_section(result),
         "Where time and memory go": _winner_breakdown(result),
@@ -144,6 +146,15 @@ def _launch_section(result: SweepResult) -> list[Content]:
         return []
     commands = [*launch_commands(result, result.best), *_export_preview(result, result.best)]
     return [Commands(commands)]
+
+
+def _lessons_section(result: SweepResult) -> list[Content]:
+    if not result.lessons:
+        return []
+    blocks: list[Content] = [Lines(lesson_lines(result))]
+    if commands := lesson_commands(result):
+        blocks.append(Commands(commands))
+    return blocks
 
 
 def _export_preview(result: SweepResult, best: Trial) -> list[NextCommand]:

@@ -160,7 +160,7 @@ def _effect_row(effect: Effect) -> HtmlRow:
 def _effect_evidence(effect: Effect) -> str:
     if effect.trial is None:
         return effect.evidence
-    if effect.certainty == WITHIN_NOISE:  # both ran, but no difference was measured
+    if WITHIN_NOISE in effect.certainty:  # both ran, but no difference was measured
         return f"trial {effect.trial}"
     return f"{effect.failure or effect.evidence}, trial {effect.trial}"
 

@@ -16,6 +16,7 @@ from autotune.schema.sweep_files import MANIFEST
 from autotune.schema.trial import latest_attempts
 from autotune.search.study import read_probes, read_study
 from autotune.storage.folder import REPORT, STUDY
+from autotune.storage.learned import stored_lessons
 from autotune.storage.location import SWEEPS
 from autotune.storage.manifest import RESULT, read_manifest
 from autotune.tuning.confirmation.finalists import Confirmation
@@ -73,6 +74,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         verdict=Confirmation(request, trials, repeats).verdict(),
         repeats=tuple(repeats),
         retried=tuple(trial for trial in attempts if trial not in trials),
+        lessons=stored_lessons(folder),
         probes=tuple(read_probes(folder / STUDY)),
     )
 

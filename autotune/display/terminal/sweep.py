@@ -15,6 +15,7 @@ from autotune.display.terminal.console import (
     print_table,
 )
 from autotune.display.text.launch import NextCommand, launch_commands
+from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
 from autotune.display.text.paths import shown_path
@@ -24,6 +25,7 @@ from autotune.display.text.verdict import (
     count_trials,
     describe_winner,
     detail_lines,
+    may_hide_a_gain,
     stop_sentence,
     verdict_lines,
     winner_figures,
@@ -56,6 +58,7 @@ def print_summary(result: SweepResult) -> None:
             print_table(console, _front_table(result, verdict.front))
         _print_lines(console, detail_lines(result, verdict))
     _print_lines(console, footnote_lines(result))
+    _print_lines(console, lesson_lines(result))
 
     next_command, *others = _commands(result)
     if others:
@@ -170,9 +173,13 @@ def _commands(result: SweepResult) -> list[NextCommand]:
     commands = []
     if result.stop_reason == "interrupted":
         commands.append(("resume", resume))
+    elif result.verdict and may_hide_a_gain(result, result.verdict):
+        more = f"{resume} search.repeats={max(2, 2 * search.repeats)}"
+        commands.append(("repeat more, to see whether the faster recipe really is", more))
     if result.best is not None and not search.must_pass:
         torchrun = executable("torchrun")
         commands += launch_commands(result, result.best, autotune=autotune, torchrun=torchrun)
+    commands += lesson_commands(result, autotune)
     commands.append(("compare the trials in MLflow", f"{autotune} ui {out}"))
     if result.stop_reason == "time":
         commands.append(("go on without a time limit", f"{resume} search.time_s=null"))

@@ -54,7 +54,7 @@ def gain_certainty(result: SweepResult, trial: Trial) -> str:
     if standing.ratio_interval is None:
         return "from single runs"
     if is_within_noise(result, trial):
-        return WITHIN_NOISE
+        return WITHIN_NOISE if standing.repeats else f"{SINGLE_RUN}, {WITHIN_NOISE}"
     if not standing.repeats:
         return f"from a {SINGLE_RUN}"
     low, high = standing.ratio_interval

@@ -33,9 +33,10 @@ def trial_cells(result: SweepResult, trial: Trial) -> list[str]:
 
 
 def remarks_on(result: SweepResult, trial: Trial) -> str:
-    """Return the words that set a finished trial apart, such as "winner, baseline"."""
+    """Return the words that set a trial apart, such as "winner, baseline"."""
     if not trial.outcome.figures:
-        return ""
+        is_yours = (trial.model, trial.recipe) == (result.problem.model, result.request.baseline)
+        return "yours" if is_yours else ""
     remarks: list[str] = []
     if place := result.place_of(trial):
         remarks.append(place)

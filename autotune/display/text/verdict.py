@@ -99,7 +99,7 @@ def _rival_lines(verdict: Verdict) -> Iterator[Line]:
         return
     trials = _name_trials(verdict.unconfirmed)
     if verdict.best.repeats:
-        yield "Unsure", f"{trials} may be as fast, but ran only once: not confirmed"
+        yield "Unsure", f"{trials} may be as fast, but that is from a single run: not confirmed"
     elif figures_of(verdict.best.trial).time_evidence == "predicted":
         yield "Unsure", f"the prediction for {trials} is as fast; {_tie_break(verdict)}"
     else:
@@ -223,16 +223,25 @@ def _why_no_baseline(result: SweepResult, verdict: Verdict) -> str:
     return f"there is no baseline whose time is {evidence}"
 
 
+def may_hide_a_gain(result: SweepResult, verdict: Verdict) -> bool:
+    """Return whether only the noise keeps the user's recipe ahead of one that ran much faster."""
+    return verdict.keep_yours and _lead_of_fastest(verdict) > 1 + result.request.search.tolerance
+
+
+def _lead_of_fastest(verdict: Verdict) -> float:
+    best, fastest = figures_of(verdict.best.trial), figures_of(verdict.fastest.trial)
+    return best.time_per_batch_s / fastest.time_per_batch_s
+
+
 def _why_keep_yours(result: SweepResult, verdict: Verdict) -> str:
-    tolerance = result.request.search.tolerance
-    fastest = verdict.fastest.trial
-    lead = figures_of(verdict.best.trial).time_per_batch_s / figures_of(fastest).time_per_batch_s
-    if lead > 1 + tolerance:
+    if may_hide_a_gain(result, verdict):
         return (
-            f"unproven: trial {fastest.number} ran {lead:.2f}x as fast as yours, "
-            "but the noise is as large. Resume with a higher search.repeats to tell"
+            f"unproven: trial {verdict.fastest.trial.number} ran {_lead_of_fastest(verdict):.2f}x "
+            "as fast as yours, but the noise is as large"
         )
-    return f"no trial is more than {format_share(tolerance)} better than yours"
+    return (
+        f"no trial is more than {format_share(result.request.search.tolerance)} better than yours"
+    )
 
 
 def _describe_speedup(result: SweepResult, verdict: Verdict, baseline: Trial) -> str:

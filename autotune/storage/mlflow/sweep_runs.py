@@ -1,5 +1,6 @@
 """In MLflow, a sweep is a parent run with a child run for each trial."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import MIB
 from autotune.storage.folder import Folder
+from autotune.storage.learned import learned_files
 from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
 from autotune.storage.mlflow.trial_values import (
     DESCRIPTION_TAG,
@@ -23,6 +25,7 @@ from autotune.storage.mlflow.trial_values import (
     trial_tags,
 )
 from autotune.storage.mlflow.verdict_values import (
+    FINAL_METRICS,
     RANK_METRIC,
     ROLE_TAG,
     SINGLE_RUN_METRIC,
@@ -98,6 +101,9 @@ class SweepRuns:
         self._log(self._parent_id, params, tags, points_at(step, metrics), time.time())
         for path in self._folder.result_files:
             self._client.log_artifact(self._parent_id, str(path))
+        for path in learned_files(self._folder.path):
+            subfolder = path.parent.relative_to(self._folder.path)
+            self._client.log_artifact(self._parent_id, str(path), subfolder.as_posix())
         self._client.set_terminated(self._parent_id, _sweep_status(result))
 
     def _new_parent_params(self) -> dict[str, Any]:
@@ -121,6 +127,10 @@ class SweepRuns:
             run = stored[str(trial.number)]
             run_id = run.info.run_id
             metrics = verdict_metrics(result, trial) | {RANK_METRIC: rank}
+            # A metric cannot be deleted, so a pooled figure that no longer holds becomes NaN.
+            for name in set(FINAL_METRICS) - metrics.keys():
+                if not math.isnan(run.data.metrics.get(name, math.nan)):
+                    metrics[name] = math.nan
             tags = verdict_tags(result, trial)
             new_tags = _differing(tags, run.data.tags)
             points = points_at(step, _differing(metrics, run.data.metrics))

@@ -15,10 +15,10 @@ ROLE_TAG = "role"
 PLACE_TAG = "place"
 RANK_METRIC = "rank"
 SINGLE_RUN_METRIC = "single_run_tokens_per_s_per_device"
+FINAL_METRICS = "final_tokens_per_s_per_device", "final_interval_low", "final_interval_high"
 COLOUR_TAG = "mlflow.runColor"  # the UI's dot beside a run's name, and its colour in charts
 NAME_ENDINGS = {"winner": " ★ winner", "tie": " ☆ tie"}
 COLOURS = {"winner": "#0a7d55", "tie": "#7cc4a4"}
-OTHER_COLOUR = "#8a94a3"
 PLACE_SENTENCES = {
     "winner": "The winner",
     "tie": "Tied with the winner, within the noise",
@@ -51,7 +51,7 @@ def verdict_tags(result: SweepResult, trial: Trial) -> dict[str, str | None]:
     return {
         ROLE_TAG: _role(result, trial),
         PLACE_TAG: place,
-        COLOUR_TAG: COLOURS.get(place or "", OTHER_COLOUR),
+        COLOUR_TAG: COLOURS.get(place or ""),
         "status": trial.outcome.status,
         DESCRIPTION_TAG: _trial_description(result, trial)[:MAX_NOTE_LENGTH] or None,
     }
@@ -64,8 +64,8 @@ def verdict_metrics(result: SweepResult, trial: Trial) -> dict[str, float | None
     if trial.outcome.figures:
         metrics["repeats"] = len(standing.repeats)
     if standing.interval:
-        metrics["final_tokens_per_s_per_device"] = figures_of(trial).tokens_per_s_per_device
-        metrics["final_interval_low"], metrics["final_interval_high"] = standing.interval
+        values = figures_of(trial).tokens_per_s_per_device, *standing.interval
+        metrics.update(zip(FINAL_METRICS, values, strict=True))
     return metrics
 
 
@@ -82,12 +82,15 @@ def single_run_points(result: SweepResult, trial: Trial) -> list[MetricPoint]:
 
 
 def sweep_description(result: SweepResult) -> str:
-    """Return the parent run's description in Markdown: the winner and whatever may be as fast."""
+    """Return the parent run's description in Markdown: the winner, its rivals and the lessons."""
     lines = [
         f"- **Trial {trial.number}, `{result.label(trial)}`.** {_trial_description(result, trial)}"
         for trial in in_rank_order(result)
         if result.place_of(trial)
     ]
+    if result.lessons:
+        lines += ["", "Inferred from the trials, and not measured:", ""]
+        lines += [f"- {lesson.sentence}" for lesson in result.lessons]
     return "\n".join(lines)
 
 

@@ -17,16 +17,16 @@ SPEED = "metrics.`tokens_per_s_per_device`"
 COLUMN_WIDTHS = {
     RANK: 80,
     f"tags.`{PLACE_TAG}`": 110,
-    SPEED: 200,
+    SPEED: 190,
+    "metrics.`peak_gib`": 100,
     "metrics.`final_interval_low`": 150,
     "metrics.`final_interval_high`": 155,
     "metrics.`repeats`": 90,
-    "metrics.`peak_gib`": 110,
     "metrics.`mfu`": 110,
     "tags.`status`": 90,
     "tags.`time_evidence`": 130,
 }
-NAME_WIDTH = {"attributes.`Run Name`": 400}  # so that the end of the winner's name shows
+NAME_WIDTH = {"attributes.`Run Name`": 330}  # so that the end of the winner's name shows
 
 
 def save_view(client: "MlflowClient", experiment_id: str, sweep_id: str | None) -> str | None:
@@ -48,7 +48,7 @@ def save_view(client: "MlflowClient", experiment_id: str, sweep_id: str | None) 
         "orderByKey": RANK if has_ranks else SPEED,
         "orderByAsc": has_ranks,
         "selectedColumns": list(COLUMN_WIDTHS),
-        "columnOrder": list(COLUMN_WIDTHS),
+        "columnOrder": [*NAME_WIDTH, *COLUMN_WIDTHS],
         "columnWidths": COLUMN_WIDTHS | NAME_WIDTH,
     }
     key = f"autotune-{sweep_id}"

@@ -37,6 +37,8 @@ class Confirmation:
         self._request = request
         self._settings = request.search
         self._repeats = repeats
+        # An earlier release's sweep keeps the verdict that its files give, until it runs again.
+        self._pools_all_rounds = any(repeat.pools_all_rounds for repeat in repeats)
         self._log_tolerance = math.log1p(request.search.tolerance)
         self._contenders = Contenders(request, trials, repeats)
         evidence = {figures_of(trial).time_evidence for trial in self._contenders.comparable}
@@ -68,9 +70,7 @@ class Confirmation:
         if not self._series:
             return None
         series = self._series[-1] if self._series[-1].whole_rounds else self._series[0]
-        # An earlier release's sweep keeps the winner that its files name, until it runs again.
-        pools_all = any(repeat.pools_all_rounds for repeat in self._repeats)
-        pool = self._pool_of(self._repeats if pools_all else series.repeats)
+        pool = self._pool_of(self._repeats if self._pools_all_rounds else series.repeats)
         baseline_trial = self._contenders.baseline
         baseline = pool.standings[baseline_trial.number] if baseline_trial else None
         fastest, close = self._fastest_and_close(pool, series)
@@ -143,7 +143,12 @@ class Confirmation:
         return RepeatRounds(trials, self._repeats, rounds)
 
     def _pool_of(self, repeats: Sequence[Repeat]) -> Pool:
-        return Pool(self._contenders.comparable, repeats, self._noise_within_runs())
+        return Pool(
+            self._contenders.comparable,
+            repeats,
+            self._noise_within_runs(),
+            assumes_drift=not self._pools_all_rounds,
+        )
 
     def _fastest_and_close(
         self, pool: Pool, series: RepeatRounds

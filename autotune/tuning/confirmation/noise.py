@@ -21,10 +21,17 @@ class RunNoise:
     drift_ratio: float
     """The variance of the drift, over that of the rest of the noise."""
 
-    def __init__(self, step_times_s: Sequence[Mapping[int, float]], within_runs: float) -> None:
+    def __init__(
+        self,
+        step_times_s: Sequence[Mapping[int, float]],
+        within_runs: float,
+        *,
+        assumes_drift: bool,
+    ) -> None:
         """Estimate the noise from a mapping for each recipe, which has its runs by their round.
 
         `within_runs` is the noise between the steps of a run. It stands in if none ran twice.
+        With `assumes_drift`, each round is given an effect even if the runs show none.
         """
         self.margin_alone = self.margin_interleaved = _margin(within_runs**2, math.inf)
         self.drift_ratio = 0
@@ -38,10 +45,14 @@ class RunNoise:
         self.margin_alone = self.margin_interleaved = _margin(variance, degrees)
 
         rest, drift_degrees = _remove_drift(np.concatenate(residuals), repeated)
-        if degrees > drift_degrees and variance > 0:
-            rest_variance = float(rest @ rest) / (degrees - drift_degrees)
+        if degrees == drift_degrees:
+            return
+        rest_variance = float(rest @ rest) / (degrees - drift_degrees)
+        shows_drift = rest_variance < variance
+        if shows_drift or assumes_drift:
             self.margin_interleaved = _margin(rest_variance, degrees - drift_degrees)
-            self.drift_ratio = max(0, variance / max(rest_variance, variance / MAX_DRIFT_RATIO) - 1)
+        if shows_drift:
+            self.drift_ratio = variance / max(rest_variance, variance / MAX_DRIFT_RATIO) - 1
 
 
 def _remove_drift(

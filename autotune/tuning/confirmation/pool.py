@@ -37,9 +37,14 @@ class Pool:
     """Each trial's standing, by its number."""
 
     def __init__(
-        self, trials: Sequence[Trial], repeats: Sequence[Repeat], within_runs: float
+        self,
+        trials: Sequence[Trial],
+        repeats: Sequence[Repeat],
+        within_runs: float,
+        *,
+        assumes_drift: bool,
     ) -> None:
-        """Pool the whole rounds among the repeats. `within_runs` is as in `RunNoise`."""
+        """Pool the whole rounds among the repeats. The other arguments are as in `RunNoise`."""
         numbers = {trial.number for trial in trials}
         self._runs = [
             _Run(repeat.number, round_number, repeat.outcome.figures)
@@ -48,7 +53,11 @@ class Pool:
             if repeat.number in numbers and repeat.outcome.figures
         ]
         in_order = sorted(trials, key=lambda trial: trial.number)
-        self._noise = RunNoise([self._step_times_s(trial) for trial in in_order], within_runs)
+        self._noise = RunNoise(
+            [self._step_times_s(trial) for trial in in_order],
+            within_runs,
+            assumes_drift=assumes_drift,
+        )
         rounds = [run.round_number for run in self._runs]
         self._same_round = np.equal.outer(rounds, rounds)
         self._weights = self._fit_weights()

@@ -1,0 +1,40 @@
+"""Say what a sweep learned of the cluster and the framework, and how a plan can use it."""
+
+from autotune.display.text.launch import NextCommand
+from autotune.display.text.lines import Line, under_heading
+from autotune.display.text.paths import shown_path
+from autotune.inputs.config.presets import find_presets
+from autotune.schema.result import SweepResult
+from autotune.storage.learned import (
+    CLUSTER_FILE,
+    LEARNED,
+    PROFILE_FILE,
+    PROFILE_NAME,
+    learned_files,
+)
+
+
+def lesson_lines(result: SweepResult) -> list[Line]:
+    """Return a line for each lesson, and one that says what they rest on."""
+    if not result.lessons:
+        return []
+    sentences = [lesson.sentence for lesson in result.lessons]
+    return under_heading("Learned", [*sentences, "(inferred from the trials, and not measured)"])
+
+
+def lesson_commands(result: SweepResult, autotune: str = "autotune") -> list[NextCommand]:
+    """Return the command that plans with the lessons, if the sweep has written them to files."""
+    files = learned_files(result.out)
+    if result.out / CLUSTER_FILE not in files:
+        return []
+    presets = find_presets()
+    problem = result.problem
+    words = [autotune, "plan"]
+    if problem.model.name in presets["model"]:
+        words.append(f"model={problem.model.name}")
+    words.append(f"cluster={shown_path(result.out / CLUSTER_FILE)}")
+    if result.out / PROFILE_FILE in files:
+        words += [f"framework={PROFILE_NAME}", "--config-dir", shown_path(result.out / LEARNED)]
+    elif problem.framework.name in presets["framework"]:
+        words.append(f"framework={problem.framework.name}")
+    return [("plan with what was learned, for any model= and job", " ".join(words))]
