@@ -5,6 +5,7 @@ A recipe field that is not named has the framework's default value.
 examples:
   autotune explain model=llama3-8b cluster=h100 cluster.devices=8 recipe.zero=3 recipe.micro_batch=2
   autotune explain sweeps/mine                     that sweep's winner
+  autotune explain sweeps/mine search.history=sweeps/mine     corrected by its trials
 """
 
 import argparse
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False
     )
     explanation = explain(request)
-    print_notes(notes_on_estimate(request, explanation.estimate))
+    print_notes(notes_on_estimate(request, explanation.estimate, explanation.notes))
     if arguments.json:
         print_json(explanation.to_json())
     else:

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     request = load_request(arguments.overrides, config_dir=arguments.config_dir, model_axes=False)
     shapes = shape(request)
-    print_notes(notes_on_estimate(request, shapes.original.estimate))
+    print_notes(notes_on_estimate(request, shapes.original.estimate, shapes.notes))
     if arguments.json:
         print_json(shapes.to_json())
     else:

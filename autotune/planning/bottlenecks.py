@@ -6,7 +6,6 @@ import numpy as np
 
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranking import Ranking
-from autotune.priors.account import account_of
 from autotune.schema.units import format_bytes
 
 # A wait that takes a smaller share of the step is no bottleneck: the arithmetic itself is.
@@ -35,8 +34,8 @@ class Bottleneck:
 
 def bottleneck_of(ranking: Ranking, best: Estimate) -> Bottleneck:
     """Return the limit whose removal would shorten the best recipe's step most."""
-    time_s = account_of(best.problem, best.recipe).time_s
-    total_s = sum(time_s.values())  # the step, before any history corrects it
+    time_s = best.account.time_s
+    total_s = sum(time_s.values())
     by_share = {}
     waiting_s = 0.0
     for name, (parts, words) in WAITS.items():

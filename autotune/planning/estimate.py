@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from autotune.planning.ranking import Ranking
-from autotune.priors.account import speed_of_light_s
+from autotune.planning.correction import Correction, corrected_account, correction_of
+from autotune.planning.ranking import Estimator, Ranking
+from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import Uncertainty, fit_verdict, uncertainty_of
@@ -32,6 +33,8 @@ class Estimate:
     disk_bytes: float  # offloaded to each node's disk
     transfer_share: float  # of the step
     launch_share: float  # of the step
+    correction: Correction | None = None
+    """How `search.history` changed the prediction, if it did."""
 
     @classmethod
     def of(cls, ranking: Ranking, row: int) -> Self:
@@ -45,13 +48,16 @@ class Estimate:
             disk_bytes=float(estimates.disk_bytes[row]),
             transfer_share=float(estimates.transfer_share[row]),
             launch_share=float(estimates.launch_share[row]),
+            correction=correction_of(estimates, row),
         )
 
     @classmethod
-    def of_recipe(cls, problem: Problem, recipe: Recipe) -> Self:
-        """Return the prior's estimate of one recipe."""
+    def of_recipe(
+        cls, problem: Problem, recipe: Recipe, estimator: Estimator = estimate_recipes
+    ) -> Self:
+        """Return the estimate of one recipe, which by default is the prior's own."""
         recipes = Recipes.of([recipe])
-        return cls.of(Ranking(problem, recipes, estimate_recipes(problem, recipes)), 0)
+        return cls.of(Ranking(problem, recipes, estimator(problem, recipes)), 0)
 
     @property
     def label(self) -> str:
@@ -64,8 +70,16 @@ class Estimate:
         return speed_of_light_s(self.problem, self.recipe) / self.prediction.step_time_s
 
     @property
+    def account(self) -> Account:
+        """Where the memory and the time go. The parts add up to the prediction."""
+        account = account_of(self.problem, self.recipe)
+        return corrected_account(account, self.prediction) if self.correction else account
+
+    @property
     def uncertainty(self) -> Uncertainty:
         """How far the predicted speed can be trusted."""
+        if self.correction:
+            return self.correction.uncertainty
         return uncertainty_of(self.problem, self.recipe, self.transfer_share, self.launch_share)
 
     @property
@@ -150,6 +164,7 @@ class Estimate:
             "emulated": self.emulated,
             "time_evidence": "predicted",
             "memory_evidence": "predicted",
+            "corrected_by_runs": self.correction.runs if self.correction else 0,
             "days": self.days,
             "cost": self.cost,
             "cost_per_billion_tokens": self.cost_per_billion_tokens,

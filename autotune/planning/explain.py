@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from autotune.planning.estimate import Estimate
+from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
-from autotune.priors.account import Account, account_of, speed_of_light_s
+from autotune.priors.account import Account, speed_of_light_s
 from autotune.priors.findings import Finding, findings_of
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Axes, Recipe
@@ -25,20 +26,15 @@ class Explanation:
     estimate: Estimate
     account: Account
     findings: list[Finding]
+    in_backward: Estimate | None = None
+    """The recipe with its update in backward, if that lowers the peak by enough to mention."""
+    notes: tuple[str, ...] = ()
+    """What was made of `search.history`."""
 
     @property
     def speed_of_light_s(self) -> float:
         """The step time if the model's FLOPs ran at the devices' peak rate."""
         return speed_of_light_s(self.estimate.problem, self.estimate.recipe)
-
-    @property
-    def in_backward(self) -> Estimate | None:
-        """The recipe with its update in backward, if that lowers the peak by enough to mention."""
-        other = with_step_in_backward(self.estimate)
-        most_bytes = (1 - SMALLEST_SAVING) * self.estimate.prediction.peak_bytes
-        if other and other.prediction.peak_bytes <= most_bytes:
-            return other
-        return None
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that `explain --json` prints."""
@@ -71,11 +67,22 @@ def explain(request: Request) -> Explanation:
     """
     problem = request.problem
     recipe = _stated_recipe(request)
+    notes: list[str] = []
+    estimator = estimator_for(request, notes.append)
+    estimate = Estimate.of_recipe(problem, recipe, estimator)
     return Explanation(
-        estimate=Estimate.of_recipe(problem, recipe),
-        account=account_of(problem, recipe),
+        estimate=estimate,
+        account=estimate.account,
         findings=findings_of(problem, recipe),
+        in_backward=_if_smaller(with_step_in_backward(estimate, estimator), estimate),
+        notes=tuple(notes),
     )
+
+
+def _if_smaller(other: Estimate | None, estimate: Estimate) -> Estimate | None:
+    """Return the other estimate if its peak is lower by enough to mention."""
+    most_bytes = (1 - SMALLEST_SAVING) * estimate.prediction.peak_bytes
+    return other if other and other.prediction.peak_bytes <= most_bytes else None
 
 
 def _stated_recipe(request: Request) -> Recipe:

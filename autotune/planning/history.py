@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.inputs.history.records import Subject
 from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
-from autotune.inputs.tables.history import read_history
 from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.correction import CorrectedEstimates
 from autotune.planning.measurements import observations_of, prior_of
@@ -23,6 +23,7 @@ from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
 from autotune.search.prior import Prior
 from autotune.search.surrogate import Forecast
+from autotune.storage.history.read import read_history
 
 RECIPES_AT_A_TIME = 50_000
 PEAK_COLUMNS = (
@@ -77,9 +78,15 @@ class Corrector:
         return self._past_by_rows[usable]
 
 
-def estimator_for(request: Request, note: Callable[[str], None]) -> Estimator:
-    """Return the prior, corrected by the request's history if it has one."""
-    rows = _read_usable_rows(request.problem, request.search.history, note)
+def estimator_for(
+    request: Request, note: Callable[[str], None], compared: Sequence[Problem] = ()
+) -> Estimator:
+    """Return the prior, corrected by the request's history if it has one.
+
+    A log is never taken to share with the request what differs among the `compared` problems.
+    """
+    subject = Subject.of(request.problem, request.baseline, compared)
+    rows = _read_usable_rows(request.problem, subject, request.search.history, note)
     return Corrector(rows).estimate if rows else estimate_recipes
 
 
@@ -88,12 +95,13 @@ def read_past(
     paths: Sequence[str],
     note: Callable[[str], None],
     *,
+    baseline: Recipe | None = None,
     model_axes: Sequence[str] = (),
     own_table: Path | None = None,
     extra_axes: Mapping[str, Sequence[Choice]] | None = None,
 ) -> list[Runs]:
     """Return the measured runs that say something about this problem, grouped by their own."""
-    rows = _read_usable_rows(problem, paths, note, own_table)
+    rows = _read_usable_rows(problem, Subject.of(problem, baseline), paths, note, own_table)
     return _grouped(rows, model_axes, extra_axes)
 
 
@@ -128,6 +136,7 @@ def _grouped(
 
 def _read_usable_rows(
     problem: Problem,
+    subject: Subject,
     paths: Sequence[str],
     note: Callable[[str], None],
     own_table: Path | None = None,
@@ -135,7 +144,7 @@ def _read_usable_rows(
     """Return the rows that can correct this problem's prior, and note why the others cannot."""
     if not paths:
         return []
-    rows = read_history(paths, problem, own_table, note)
+    rows = read_history(paths, subject, own_table, note)
     measured = [row for row in rows if row.is_measured]
     related = [row for row in measured if is_related(row.problem, problem)]
     usable = [row for row in related if _bears_on(row, problem)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.frameworks.legality import adjusted, check_recipe, may_be_advised, unlaunchable
 from autotune.planning.estimate import Estimate
-from autotune.planning.ranking import Ranking, offloads_optimizer
+from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
 from autotune.priors.columns import Column, Recipes
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -70,7 +70,7 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
     return sorted(choices, key=lambda choice: -choice.gain)
 
 
-def with_step_in_backward(estimate: Estimate) -> Estimate | None:
+def with_step_in_backward(estimate: Estimate, estimator: Estimator) -> Estimate | None:
     """Return the same recipe with its update in backward and no clipping, if that is legal."""
     problem = _without_clipping(estimate.problem)
     recipe = replace(estimate.recipe, optimizer_in_backward=True)
@@ -80,7 +80,7 @@ def with_step_in_backward(estimate: Estimate) -> Estimate | None:
         return None
     if unlaunchable(problem, recipe):
         return None
-    return Estimate.of_recipe(problem, recipe)
+    return Estimate.of_recipe(problem, recipe, estimator)
 
 
 def _unclipped_gain(
@@ -100,7 +100,7 @@ def _unclipped_gain(
     in_backward = _with_values(recipes.take(rows), {"optimizer_in_backward": True})
     retried = ranking.with_recipes(_without_clipping(problem), in_backward)
     for gain, estimate in _gains_over(step_s, retried, min_fit_probability):
-        if with_step_in_backward(estimate):
+        if with_step_in_backward(estimate, ranking.estimator):
             setting = "job.grad_clip=null recipe.optimizer_in_backward=true"
             return LossyChoice(setting, gain, estimate)
     return None

@@ -16,7 +16,7 @@ from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
-from autotune.planning.ranking import Ranking
+from autotune.planning.ranking import Estimator, Ranking
 from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
@@ -156,10 +156,12 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     clusters = []
     for request in requests:
         notes += request.notes
-        if request.baseline is not None and not request.trainer.capabilities.edits_command:
+        is_baseline_used = request.trainer.capabilities.edits_command or request.search.history
+        if request.baseline is not None and not is_baseline_used:
             notes.append(UNUSED_BASELINE)
+        estimator = estimator_for(request, notes.append, [other.problem for other in requests])
         try:
-            clusters.append(_plan_cluster(request, notes, with_front))
+            clusters.append(_plan_cluster(request, estimator, notes, with_front))
         except BadInput as error:
             clusters.append(ClusterPlan(cluster=request.problem.cluster, problem=str(error)))
             if request is largest:
@@ -169,10 +171,11 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     raise error_of_largest or NothingFits(explain_nothing_fits(largest, Ranker.for_plan(largest)))
 
 
-def _plan_cluster(request: Request, notes: list[str], with_front: bool) -> ClusterPlan:
+def _plan_cluster(
+    request: Request, estimator: Estimator, notes: list[str], with_front: bool
+) -> ClusterPlan:
     problem = request.problem
     likely = request.search.likely_to_fit
-    estimator = estimator_for(request, notes.append)
     ranking = Ranker.for_plan(request).rank(problem, request.axes, likely, estimator)
     notes += ranking.notes
     order = ranking.fastest_first(likely)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.inputs.config.presets import find_presets
+from autotune.inputs.history.records import Subject
 from autotune.inputs.tables.csv_file import CsvTable
-from autotune.inputs.tables.history import read_history
 from autotune.inputs.tables.run_row import RunRow
 from autotune.inputs.tables.run_table import read_run_table
 from autotune.planning.history import Corrector, likeliest_runs
@@ -14,6 +14,7 @@ from autotune.planning.predict import PredictedRow, predict_as_read, predict_row
 from autotune.planning.unstated import unstated_columns
 from autotune.schema.errors import BadInput
 from autotune.schema.units import counted
+from autotune.storage.history.read import read_history
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ def predict_table(
     presets = find_presets(config_dir)
     table, rows = read_run_table(path, presets)
     notes = list(table.notes)
-    predictions = predict_rows([row for row in rows if isinstance(row, RunRow)])
+    runs = [row for row in rows if isinstance(row, RunRow)]
+    predictions = predict_rows(runs)
     if history:
-        past = read_history(history, note=notes.append, presets=presets)
+        problems = dict.fromkeys(row.problem for row in runs)
+        past = read_history(history, Subject(list(problems)), note=notes.append, presets=presets)
         predictions = corrected_rows(predictions, past)
         notes.append(_describe_correction(predictions, past))
     in_order = iter(predictions)

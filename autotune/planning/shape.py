@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.frameworks.legality import may_be_advised
 from autotune.planning.estimate import Estimate
+from autotune.planning.history import estimator_for
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
@@ -46,6 +47,8 @@ class Shapes:
     original: Shape
     faster: list[Shape]
     shapes_scored: int
+    notes: tuple[str, ...] = ()
+    """What was made of `search.history`."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that `shape --json` prints."""
@@ -67,7 +70,9 @@ def shape(request: Request) -> Shapes:
         )
     likely = request.search.likely_to_fit
     ranker = Ranker.for_plan(request)
-    ranking = ranker.rank(problem, request.axes, likely)
+    notes: list[str] = []
+    estimator = estimator_for(request, notes.append)
+    ranking = ranker.rank(problem, request.axes, likely, estimator)
     likely = ranking.probability_to_recommend(request.search)
     leading = ranking.fastest_first(likely)[:LEADING_RECIPES]
     if not len(leading):
@@ -81,7 +86,7 @@ def shape(request: Request) -> Shapes:
 
     def fastest_for(model: Model) -> Estimate | None:
         try:
-            ranking = ranker.rank(replace(problem, model=model), axes, likely)
+            ranking = ranker.rank(replace(problem, model=model), axes, likely, estimator)
         except BadInput:
             return None
         rows = ranking.fastest_first(likely)
@@ -99,6 +104,7 @@ def shape(request: Request) -> Shapes:
         original=_compared(best, best),
         faster=_worth_their_changes(faster)[: request.plan.top],
         shapes_scored=len(models),
+        notes=tuple(notes),
     )
 
 

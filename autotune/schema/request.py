@@ -18,6 +18,7 @@ from autotune.schema.run import Run
 from autotune.schema.trainer import TrainerSettings
 
 Objective = Literal["throughput", "memory", "cost"]
+MLFLOW_PREFIX = "mlflow:"  # before an experiment's name, in `search.history`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,8 @@ class SearchSettings:
     """Whether slow trials are cut short. By default they are, except with the `grid` sampler, the
     `memory` objective or a Pareto front."""
     history: tuple[str, ...] = ()
-    """Earlier runs to learn from: run tables, and the folders of sweeps."""
+    """Earlier runs to learn from: run tables, the folders of sweeps, training logs, and MLflow's
+    runs, as `mlflow:EXPERIMENT` or the path of a store."""
     min_fit_probability: float | None = None
     """Recipes less likely than this to fit are not ranked or tried, and `0` takes any. By default
     a plan and the start of a sweep need 0.5, and a trial needs 0.1."""

@@ -2,6 +2,7 @@
 
 MANIFEST = "sweep.json"
 CONFIG = "config.yaml"
+RUN_TABLE = "runs.csv"
 BEST_RUN = "best.json"
 TRIALS = "trials"
 """This folder holds a folder for each run."""

@@ -12,14 +12,15 @@ from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs.config.clusters import cluster_section
+from autotune.inputs.history.records import Subject
 from autotune.inputs.machine import host
 from autotune.inputs.machine.versions import package_versions
-from autotune.inputs.tables.history import read_history
 from autotune.schema.environment import tuning_variables
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.template import Template
+from autotune.storage.history.read import read_history
 
 Conditions = dict[str, Any]
 """Each condition's value, under a config key or a phrase.
@@ -169,7 +170,7 @@ def _variables() -> str:
 
 def _history_digest(request: Request) -> str:
     """Return a phrase that changes whenever the measured speeds in `search.history` do."""
-    rows = read_history(request.search.history, request.problem, own=None)
+    rows = read_history(request.search.history, Subject.of(request.problem, request.baseline))
     speeds = sorted(row.tokens_per_s_per_device or 0 for row in rows if row.timed)
     if not speeds:
         return ""

@@ -12,13 +12,12 @@ from autotune.frameworks.launch import slug
 from autotune.inputs.config.baseline import BEST_CONFIG
 from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.suffixes import CODE_SUFFIXES
-from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.schema.secrets import secret_in
-from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST, TRIALS
+from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST, RUN_TABLE, TRIALS
 from autotune.storage.conditions import conditions_of
 from autotune.storage.files import write_json, write_text, write_yaml
 from autotune.storage.identity import identity_of

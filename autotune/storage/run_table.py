@@ -4,10 +4,9 @@ import csv
 import io
 from typing import Any
 
-from autotune.inputs.tables.columns import LINK_COLUMNS, MODEL_COLUMNS, TASK_COLUMNS
 from autotune.inputs.tables.csv_file import as_text
+from autotune.inputs.tables.problem_columns import problem_columns
 from autotune.schema.outcome import Outcome
-from autotune.schema.problem import Problem
 from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial
 from autotune.schema.units import GIB
@@ -35,7 +34,7 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
     return {
         "source": "autotune",
         "group": result.out.resolve().name,
-        **_problem_columns(problem),
+        **problem_columns(problem),
         "dp": problem.dp(trial.recipe),
         **trial.recipe.values,
         "status": "failed" if is_dropped or trial.outcome.of_host else trial.outcome.status,
@@ -43,37 +42,6 @@ def _row(result: SweepResult, trial: Trial) -> dict[str, Any]:
         **_pooling_columns(result.standing_of(trial)),
         "emulated": problem.emulates(trial.recipe),
         "notes": f"trial={trial.number}",
-    }
-
-
-def _problem_columns(problem: Problem) -> dict[str, Any]:
-    model = problem.model
-    job = problem.job
-    cluster = problem.cluster
-    return {
-        "framework": problem.framework.name,
-        "model": model.name,
-        **{column: getattr(model, column) for column in MODEL_COLUMNS},
-        "seq_len": job.seq_len,
-        "global_batch": job.global_batch,
-        "adapter": job.adapter,
-        "lora_rank": job.lora_rank if job.adapter != "none" else None,
-        "lora_targets": "+".join(job.lora_targets),
-        "mean_length": round(job.lengths.mean, 2) if job.lengths else None,
-        "max_length": job.lengths.max if job.lengths else None,
-        "packing": job.packing,
-        "group_by_length": job.group_by_length,
-        "kbit_upcast": job.kbit_upcast,
-        "tf32": job.tf32,
-        **{column: getattr(job, column) for column in TASK_COLUMNS},
-        "expert_imbalance": problem.routing_json.get("expert_imbalance"),
-        "device": cluster.device,
-        "devices": cluster.devices,
-        "devices_per_node": cluster.devices_on_a_node,
-        "device_memory_gib": cluster.memory_bytes / GIB,
-        "nic_gbps_per_node": cluster.nic_gbps_per_node,
-        **{column: getattr(cluster, column) for column in LINK_COLUMNS},
-        "host_memory_gib": cluster.host_memory_bytes / GIB if cluster.host_memory_bytes else None,
     }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import optuna
 
-from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.observer import Observer
 from autotune.schema.request import Request
+from autotune.schema.sweep_files import RUN_TABLE
 from autotune.schema.template import Command
 from autotune.schema.units import GIB
 from autotune.search.alternatives import build_sampler

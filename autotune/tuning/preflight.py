@@ -255,6 +255,7 @@ def _with_history(
         request.problem,
         request.search.history,
         observer.note,
+        baseline=request.baseline,
         model_axes=request.model_axes,
         own_table=own_table,
         extra_axes=request.extra_axes,

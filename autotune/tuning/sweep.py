@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from autotune.inputs.tables.history import RUN_TABLE
 from autotune.schema.observer import Observer
 from autotune.schema.request import Request
 from autotune.schema.result import StopReason, SweepResult
+from autotune.schema.sweep_files import RUN_TABLE
 from autotune.schema.trial import current_trials
 from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import autotune
 from autotune.cli.main import main
 from support.tables import AXES, PROBLEM, as_csv, rows_of
 
@@ -94,3 +95,70 @@ def test_history_is_named_when_it_is_why_nothing_fits(here, capsys):
         == 3
     )
     assert "leave search.history out" in capsys.readouterr().err
+
+
+RECIPE = {"tp": 2, "pp": 2, "micro_batch": 2, "recompute": "full"}
+PINNED = f"{PROBLEM} parallelism=none " + " ".join(f"recipe.{k}={v}" for k, v in RECIPE.items())
+HISTORY = "search.history=past.csv"
+
+
+@pytest.fixture
+def past(here):
+    """Write three runs of another job, 30% slower and 10% larger than the prior expects."""
+    rows = rows_of("job.seq_len=2048", slowdown=lambda recipe: 1.3, bloat=1.1)
+    finished = [row for row in rows if row["status"] == "ok"]
+    chosen = finished[:: len(finished) // 3][:3]
+    (here / "past.csv").write_text(as_csv(*chosen))
+    return chosen
+
+
+@pytest.fixture
+def printed(capsys):
+    def run(words):
+        assert main(words.split()) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_explain_is_corrected_with_a_narrower_interval_and_parts_that_add_up(past, printed):
+    prior, corrected = (
+        json.loads(printed(f"explain {PINNED} {end} --json")) for end in ("", HISTORY)
+    )
+    assert corrected["step_time_s"] / prior["step_time_s"] == pytest.approx(1.3, rel=0.1)
+    assert corrected["peak_gib"] > 1.03 * prior["peak_gib"]
+    assert sum(corrected["time_s"].values()) == pytest.approx(corrected["step_time_s"])
+    assert sum(corrected["memory_gib"].values()) == pytest.approx(corrected["peak_gib"])
+    assert corrected["memory_gib"]["weights"] == prior["memory_gib"]["weights"]
+
+
+@pytest.mark.parametrize("command", ["plan", "explain", "shape"])
+def test_each_command_says_that_its_figures_are_corrected_predictions(past, printed, command):
+    text = " ".join(printed(f"{command} {PINNED} {HISTORY}").split())
+    assert "Every figure is predicted, and corrected by 3 earlier runs." in text
+
+
+def test_a_row_of_the_history_is_predicted_near_its_measurement(past):
+    for predicted in autotune.predict("past.csv", {"search.history": "past.csv"}).rows:
+        assert predicted.speed_ratio == pytest.approx(1, abs=0.03)
+        assert predicted.memory_ratio == pytest.approx(1, abs=0.02)
+
+
+def test_a_history_is_read_as_the_rows_that_it_corrects_are(here):
+    # Without checkpointing this would not fit, so it is taken to have some.
+    stated = next(row for row in rows_of("job.seq_len=32768") if row["status"] == "ok")
+    row = stated | {"status": "ok", "step_time_s": 50, "peak_reserved_gib": ""}
+    row = {name: value for name, value in row.items() if not name.startswith("recompute")}
+    (here / "past.csv").write_text(as_csv(row))
+    [predicted] = autotune.predict("past.csv", HISTORY).rows
+    assert predicted.row.recipe.recompute == "full"
+    assert predicted.speed_ratio == pytest.approx(1, abs=0.05)
+
+
+def test_predict_leaves_unrelated_rows_to_the_prior_and_takes_no_other_setting(past, here):
+    (here / "runs.csv").write_text(as_csv(rows_of("cluster=a100-80gb framework=deepspeed")[0]))
+    table = autotune.predict("runs.csv", HISTORY)
+    assert table.rows == autotune.predict("runs.csv").rows
+    assert "corrects the predictions of 0 of 1 row" in table.notes[-1]
+    with pytest.raises(autotune.BadInput, match=r"search\.trials=3 means nothing"):
+        autotune.predict("runs.csv", "search.trials=3")

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from autotune.inputs.config.presets import find_presets
+from autotune.inputs.tables.problem_columns import problem_columns
 from autotune.inputs.tables.run_table import read_run_table
-from autotune.storage.run_table import _problem_columns
 from autotune.trainers.profiling.resizing import reduced
 from support.requests import problem_of
 from support.tables import as_csv
@@ -15,7 +15,7 @@ HARDWARE = "cluster=h100 framework=transformers job.seq_len=512"
 
 
 def read_back(problem, folder):
-    (folder / "runs.csv").write_text(as_csv(_problem_columns(problem)))
+    (folder / "runs.csv").write_text(as_csv(problem_columns(problem)))
     _, [row] = read_run_table(folder / "runs.csv", find_presets())
     return row.problem
 

@@ -138,6 +138,27 @@ def torchtitan_config(launch):
         return {"tree": tree, "parameters": sum(weight.numel() for weight in weights)}
 
 
+def torchtitan_log(launch):
+    """Return the config as a command's stack gets it, with what a training logs of it."""
+    without_a_gpu()
+    from torchtitan.config import ConfigManager
+    from torchtitan.distributed import ParallelDims
+    from torchtitan.tools.logging import logger
+
+    found = torchtitan_config(launch)
+    ranks, words = under_torchrun(launch)
+    with mock.patch.object(logger, "info") as info:
+        config = ConfigManager().parse_args(words)
+        config.maybe_log()
+        dist.init_process_group("fake", rank=0, world_size=ranks)
+        try:
+            with mock.patch("torchtitan.distributed.parallel_dims.device_type", "cpu"):
+                ParallelDims.from_config(config.parallelism, ranks).build_mesh()
+        finally:
+            dist.destroy_process_group()
+    return found | {"log": [call.args[0] for call in info.call_args_list]}
+
+
 def deepspeed(launch):
     import deepspeed
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -233,7 +254,7 @@ def transformers(launch):
 
 PARSERS = {
     parse.__name__: parse
-    for parse in (megatron, torchtitan, torchtitan_config, deepspeed, transformers)
+    for parse in (megatron, torchtitan, torchtitan_config, torchtitan_log, deepspeed, transformers)
 }
 
 

@@ -23,6 +23,7 @@ from autotune.display.text.predictions import (
     count_recipes,
     describe_cluster_verdict,
     estimate_cells,
+    evidence_sentence,
     fit_cell,
     limit_lines,
     pinned_arguments,
@@ -139,7 +140,7 @@ def _estimates_table(ranked: Sequence[Estimate]) -> Table:
     training_names = training_headers(ranked)
     headers = ["#", "cluster", "recipe", *ESTIMATE_HEADERS, "tokens/s", *training_names]
     rows = [_row(place, estimate, training_names) for place, estimate in enumerate(ranked, start=1)]
-    return Table(headers, rows, "Every figure is predicted. Click a heading to sort.")
+    return Table(headers, rows, f"{evidence_sentence(ranked)} Click a heading to sort.")
 
 
 def _row(place: int, estimate: Estimate, training_names: Sequence[str]) -> HtmlRow:

@@ -14,9 +14,6 @@ from autotune.priors.findings import Finding
 from autotune.schema.request import Request
 from autotune.schema.units import format_bytes
 
-UNUSED_HISTORY = (
-    "search.history is not used here: these figures are the prior's own. `plan` and `sweep` use it."
-)
 TRAINING_PHRASES = {
     "days": "{} days",
     "cost": "a cost of {}",
@@ -25,11 +22,9 @@ TRAINING_PHRASES = {
 }
 
 
-def notes_on_estimate(request: Request, estimate: Estimate) -> list[str]:
-    """Return the notes of a command that estimates one recipe by the prior alone."""
-    notes = list(request.notes)
-    if request.search.history:
-        notes.append(UNUSED_HISTORY)
+def notes_on_estimate(request: Request, estimate: Estimate, of_history: Sequence[str]) -> list[str]:
+    """Return the notes of a command that estimates one recipe."""
+    notes = [*request.notes, *of_history]
     if reason := why_not_exported(request, estimate.recipe):
         notes.append(f"This recipe has no export. {reason}")
     return notes

@@ -13,7 +13,7 @@ from autotune.display.terminal.estimates import (
     print_trial_limits,
 )
 from autotune.display.text.lines import under_heading
-from autotune.display.text.predictions import caveat_lines, fit_cell, speed_cell
+from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, speed_cell
 from autotune.display.text.problem import problem_sentence
 from autotune.planning.explain import Explanation
 from autotune.priors.account import Account
@@ -32,7 +32,7 @@ def print_explanation(explanation: Explanation) -> None:
     problem, recipe = estimate.problem, estimate.recipe
     console.print(problem_sentence(problem))
     derived = f"dp={problem.dp(recipe)} and accumulation_steps={problem.accumulation_steps(recipe)}"
-    console.print(f"{estimate.label}, with {derived}. Every figure is predicted.\n")
+    console.print(f"{estimate.label}, with {derived}. {evidence_sentence([estimate])}\n")
 
     _print_memory(console, explanation)
     _print_memory_advice(console, explanation)

@@ -29,6 +29,7 @@ from autotune.display.text.predictions import (
     count_recipes,
     describe_cluster_verdict,
     estimate_cells,
+    evidence_sentence,
     limit_lines,
     pinned_arguments,
     risk_lines,
@@ -59,7 +60,7 @@ def _print_recipes(
     [cluster] = plan.clusters
     best = cluster.ranked[0]
     console.print(problem_sentence(best.problem))
-    console.print(f"{count_recipes(cluster)}. Every figure is predicted.")
+    console.print(f"{count_recipes(cluster)}. {evidence_sentence(cluster.ranked)}")
     print_table(console, _recipes_table(cluster.ranked))
 
     print_line(console, "Best", best.label, "bold green")
@@ -117,7 +118,7 @@ def _print_clusters(console: Console, plan: Plan) -> None:
     problem = plan.answers[0].problem
     console.print(f"{describe_job(problem)}, in {describe_framework(problem.framework)}.")
     recipes = counted(plan.recipes_scored, "legal recipe")
-    console.print(f"{recipes} on {len(plan.clusters)} clusters. Every figure is predicted.")
+    console.print(f"{recipes} on {len(plan.clusters)} clusters. {evidence_sentence(plan.answers)}")
     print_table(console, _clusters_table(plan))
 
     print_line(console, "Fastest", describe_cluster_verdict(plan.fastest))

@@ -9,7 +9,12 @@ from autotune.display.terminal.console import (
     print_lines,
     print_table,
 )
-from autotune.display.text.predictions import SPEED_HEADER, caveat_lines, speed_cell
+from autotune.display.text.predictions import (
+    SPEED_HEADER,
+    caveat_lines,
+    evidence_sentence,
+    speed_cell,
+)
 from autotune.display.text.problem import problem_sentence
 from autotune.planning.shape import Shapes
 
@@ -21,7 +26,7 @@ def print_shapes(shapes: Shapes) -> None:
     console.print(problem_sentence(original.problem))
     console.print(
         f"{shapes.shapes_scored} other shapes, each with its own best recipe. "
-        "Every figure is predicted."
+        f"{evidence_sentence([original])}"
     )
     print_table(console, _shapes_table(shapes))
     if shapes.faster:

@@ -20,6 +20,17 @@ ESTIMATE_HEADERS = SPEED_HEADER, "step", "MFU", "peak", "fit"
 WORTH_A_RISK = 0.03
 
 
+def evidence_sentence(estimates: Sequence[Estimate]) -> str:
+    """Return a sentence that says what these estimates rest on."""
+    counts = {estimate.correction.runs if estimate.correction else 0 for estimate in estimates}
+    if counts == {0}:
+        return "Every figure is predicted."
+    runs = counted(max(counts), "earlier run")
+    if len(counts) > 1:
+        runs = f"up to {runs}"
+    return f"Every figure is predicted, and corrected by {runs}."
+
+
 def speed_cell(estimate: Estimate) -> str:
     """Return the speed and its interval. A star marks a run unlike those behind the prior."""
     low, high = map(rounded, estimate.speed_interval)

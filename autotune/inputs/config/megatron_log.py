@@ -30,6 +30,11 @@ def megatron_arguments(path: Path) -> dict[str, Any]:
         text = read_log(path, SEARCHED_BYTES)
     except OSError:
         return {}  # the reader of config files comes next, and it reports the error
+    return printed_arguments(text)
+
+
+def printed_arguments(text: str) -> dict[str, Any]:
+    """Return the arguments in the text of a log, or none if it is not Megatron's."""
     arguments = {name: _literal(value.strip()) for name, value in ARGUMENT.findall(text)}
     return arguments if ARGUMENT_BY_FIELD["tp"] in arguments else {}
 

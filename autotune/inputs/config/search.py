@@ -11,7 +11,7 @@ from autotune.inputs.config.spelling import from_percent
 from autotune.inputs.config.typed import build
 from autotune.inputs.files import absolute_path, exists, user_path
 from autotune.schema.errors import BadInput
-from autotune.schema.request import SearchSettings
+from autotune.schema.request import MLFLOW_PREFIX, SearchSettings
 
 SHARE_KEYS = ("tolerance", "headroom")
 SWEEP_ONLY_KEYS = (
@@ -30,7 +30,7 @@ def build_search(section: dict[str, Any]) -> SearchSettings:
     values = dict(section)
     if "objective" in values:
         values["objective"] = _objectives(values["objective"])
-    values["history"] = [absolute_path(str(path)) for path in _paths(values.get("history"))]
+    values["history"] = [_history_entry(str(path)) for path in _paths(values.get("history"))]
     for key in SHARE_KEYS:
         if key in values:
             values[key] = from_percent(values[key])
@@ -63,6 +63,17 @@ def load_history_setting(words: Sequence[str], config_dir: Path | None = None) -
                 "The table's columns state each run."
             )
     return load_replay_settings(words, config_dir).history
+
+
+def _history_entry(text: str) -> str:
+    """Return an entry of `search.history` in a form that means the same from any folder."""
+    if "://" in text and not exists(user_path(text)):
+        # The address is not quoted, since it may hold a password.
+        raise BadInput(
+            "search.history takes no address. For an MLflow store, put that in "
+            f"MLFLOW_TRACKING_URI, and give search.history={MLFLOW_PREFIX}EXPERIMENT."
+        )
+    return text if text.startswith(MLFLOW_PREFIX) else absolute_path(text)
 
 
 def _objectives(given: Any) -> list[Any]:

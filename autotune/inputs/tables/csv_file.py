@@ -21,6 +21,10 @@ PUNCTUATION = re.compile(r"[\W_]+")
 FORMULA_START = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 
 
+class NoHeader(BadInput):
+    """The file is not a run table at all."""
+
+
 @dataclass(frozen=True)
 class CsvTable:
     """The cells of a CSV file, as text."""
@@ -93,7 +97,7 @@ def _read_text(path: Path) -> str:
         # This is Excel's encoding. A wrong guess does no harm, as only labels go beyond ASCII.
         text = content.decode("cp1252", errors="replace")
     if "\0" in text:
-        raise BadInput(f"{path} is not a text file. Save it as CSV.")
+        raise NoHeader(f"{path} is not a text file. Save it as CSV.")
     return text
 
 
@@ -111,7 +115,7 @@ def _find_header(path: Path, lines: list[str], known: Collection[str]) -> tuple[
             names = _normalised_names(line.split(delimiter), known)
             if sum(name in known for name in names) >= MIN_KNOWN_COLUMNS:
                 return index, delimiter
-    raise BadInput(
+    raise NoHeader(
         f"{path} has no header line with a run table's columns, "
         "such as layers, hidden, seq_len and device."
     )

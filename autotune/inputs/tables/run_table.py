@@ -45,7 +45,7 @@ def read_run_table(
     reader = RowReader(presets, like)
     rows: list[RunRow | BadInput] = []
     for cells in table.rows:
-        stated = _stated_cells((table.columns[index], cells[index]) for index in reading_order)
+        stated = stated_cells((table.columns[index], cells[index]) for index in reading_order)
         try:
             rows.append(reader.read(stated))
         except BadInput as error:
@@ -64,7 +64,7 @@ def faults_of(table: CsvTable, rows: Sequence[RunRow | BadInput]) -> list[str]:
     return messages
 
 
-def _stated_cells(columns_and_cells: Iterable[tuple[str, str]]) -> dict[str, str]:
+def stated_cells(columns_and_cells: Iterable[tuple[str, str]]) -> dict[str, str]:
     """Return the cells that are not empty, by column and in their standard spelling."""
     stated = {}
     for column, cell in columns_and_cells:

@@ -104,19 +104,11 @@ class TitanConfig:
         return IN_THE_COMMAND
 
 
-class TomlConfig(TitanConfig):
-    """This is the TOML file of a release up to 0.2, with the command's flags on top."""
+class EarlierConfig(TitanConfig):
+    """This is the config of a release up to 0.2, in which some keys have other names."""
 
-    def __init__(self, call: TrainerCall) -> None:
-        self._flags = _typed_flags(call.command.arguments)
-        self._path = self._flags.pop(CONFIG_FILE, None)
-        # A script names its file itself, and torchtitan takes the first that is named.
-        self._has_copy = self._path is not None and CONFIG_FILE not in call.fixed
-        in_file = {}
-        if self._path is not None:
-            _require_resolved(CONFIG_FILE, self._path)
-            in_file = dict(_flattened(read_config(user_path(str(self._path)))))
-        values = in_file | self._flags
+    def __init__(self, sections: Mapping[str, Any]) -> None:
+        values = dict(_flattened(sections))
         super().__init__(values, values)
         for key, default in DEFAULTS.items():
             _check_type(self.spelling(key), self.get(key), default)
@@ -129,6 +121,21 @@ class TomlConfig(TitanConfig):
         if key == keys.KEYS["tp_overlap"] or (key == keys.KEYS["compile"] and is_0_1):
             return older[0]
         return key
+
+
+class TomlConfig(EarlierConfig):
+    """This is the TOML file of a release up to 0.2, with the command's flags on top."""
+
+    def __init__(self, call: TrainerCall) -> None:
+        self._flags = _typed_flags(call.command.arguments)
+        self._path = self._flags.pop(CONFIG_FILE, None)
+        # A script names its file itself, and torchtitan takes the first that is named.
+        self._has_copy = self._path is not None and CONFIG_FILE not in call.fixed
+        in_file = {}
+        if self._path is not None:
+            _require_resolved(CONFIG_FILE, self._path)
+            in_file = dict(_flattened(read_config(user_path(str(self._path)))))
+        super().__init__(in_file | self._flags)
 
     def set(self, draft: Draft, key: str, value: object) -> str:
         key = self.spelling(key)
@@ -144,6 +151,11 @@ def config_of(call: TrainerCall) -> tuple[TitanConfig, dict[str, Any] | None]:
     if "module" not in flag_values(call.command.arguments):
         return TomlConfig(call), None
     tree = resolved_config(call.command)
+    return python_config(tree), tree
+
+
+def python_config(tree: Mapping[str, Any]) -> TitanConfig:
+    """Return the config in the tree of one that is Python code."""
     sections = {name: section for name, section in tree.items() if name != "model_spec"}
     values = dict(_flattened(sections))
     classes = {f"{name}.Config": mode for mode, name in keys.RECOMPUTE_CLASSES.items()}
@@ -152,7 +164,7 @@ def config_of(call: TrainerCall) -> tuple[TitanConfig, dict[str, Any] | None]:
     group: dict[str, Any] = next(iter(values.get("optimizer.param_groups") or ()), {})
     values |= {keys.RECOMPUTE_MODE: mode, "optimizer.name": group.get("optimizer_name", "AdamW")}
     values |= dict(_flattened({"optimizer": group.get("optimizer_kwargs", {})}))
-    return TitanConfig(values, dict(_flattened(sections, only_changed=True))), tree
+    return TitanConfig(values, dict(_flattened(sections, only_changed=True)))
 
 
 def is_subcommand(word: str) -> bool:

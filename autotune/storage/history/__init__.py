@@ -1,0 +1,1 @@
+"""Gather the runs that `search.history` names, from files and from MLflow."""
