@@ -106,6 +106,10 @@ def test_a_log_from_windows_reads_the_same(read, encoding):
     assert read(megatron_log().replace("\n", "\r\n").encode(encoding)) == read(megatron_log())
 
 
+def test_a_log_from_a_web_page_reads_the_same(read):
+    assert read(megatron_log().replace(" ", "\N{NO-BREAK SPACE}")) == read(megatron_log())
+
+
 @pytest.mark.parametrize("steps", ["", megatron_steps(9, 2, 2), megatron_steps(*[2] * 400)])
 def test_a_crash_for_lack_of_memory_is_an_oom(read, steps):
     row, _ = read(megatron_log(steps + OOM))

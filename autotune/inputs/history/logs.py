@@ -61,6 +61,7 @@ def _read_text(path: Path) -> str:
                 text += "\n" + file.read(TAIL_BYTES).decode(errors="replace")
     except OSError as error:
         raise BadInput(f"It cannot be read: {error.strerror}.") from error
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log that is copied from a web page
     # A progress bar ends its lines with a carriage return.
     return COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
