@@ -1,12 +1,18 @@
 """Describe how earlier runs have changed an estimate."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from autotune.inputs.tables.run_row import RunRow
 from autotune.priors.account import Account, StageAccount
 from autotune.priors.columns import Column
+from autotune.priors.evidence import Evidence, hardware_of, shipped_evidence, techniques_of
 from autotune.priors.predict import PriorEstimates
-from autotune.priors.uncertainty import Uncertainty
+from autotune.priors.uncertainty import Uncertainty, unseen_in
 from autotune.schema.prediction import Prediction
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
 
 # These follow from the number of parameters, so an error is seldom theirs.
 COUNTED_MEMORY = ("weights", "gradients", "optimizer", "reference")
@@ -18,28 +24,58 @@ class CorrectedEstimates(PriorEstimates):
 
     speed_error: Column
     """The standard deviation of log(measured / predicted) that is left."""
-    runs: Column
-    """The number of runs that corrected them."""
+    basis: "Basis"
+
+
+@dataclass(frozen=True)
+class Basis:
+    """A basis is the earlier runs that correct the estimates of one problem."""
+
+    runs: int
+    seen: frozenset[str]
+    """Their hardware and their techniques, in words."""
+
+    @classmethod
+    def of(cls, rows: Sequence[RunRow]) -> "Basis":
+        """Return the basis of these runs. One that was not timed shows no technique's speed."""
+        seen: set[str] = set()
+        for row in rows:
+            if row.timed:
+                seen.update(hardware_of(row.problem), techniques_of(row.problem, row.recipe))
+        return cls(len(rows), frozenset(seen))
 
 
 @dataclass(frozen=True)
 class Correction:
-    """A correction says how many runs stand behind one estimate, and what error is left."""
+    """A correction says which runs stand behind one estimate, and what error they leave."""
 
-    runs: int
+    basis: Basis
     speed_error: float
 
     @property
-    def uncertainty(self) -> Uncertainty:
-        """How far the corrected speed can be trusted."""
-        return Uncertainty(self.speed_error, unlike=())
+    def runs(self) -> int:
+        """The number of earlier runs."""
+        return self.basis.runs
+
+    def uncertainty(
+        self, problem: Problem, recipe: Recipe, evidence: Evidence | None = None
+    ) -> Uncertainty:
+        """Return how far the corrected speed can be trusted.
+
+        A technique that neither the published runs nor these have is as unsure as it was.
+        """
+        evidence = evidence or shipped_evidence()
+        unseen = unseen_in(problem, recipe, evidence.seen | self.basis.seen)
+        unseen_error = evidence.unseen_technique_error * math.sqrt(len(unseen.techniques))
+        error = math.hypot(self.speed_error, unseen_error)
+        return Uncertainty(error, (*unseen.hardware, *unseen.techniques))
 
 
 def correction_of(estimates: PriorEstimates, row: int) -> Correction | None:
     """Return the correction of one row, or None if the estimates are the prior's own."""
     if not isinstance(estimates, CorrectedEstimates):
         return None
-    return Correction(int(estimates.runs[row]), float(estimates.speed_error[row]))
+    return Correction(estimates.basis, float(estimates.speed_error[row]))
 
 
 def corrected_account(account: Account, prediction: Prediction) -> Account:

@@ -79,7 +79,7 @@ class Estimate:
     def uncertainty(self) -> Uncertainty:
         """How far the predicted speed can be trusted."""
         if self.correction:
-            return self.correction.uncertainty
+            return self.correction.uncertainty(self.problem, self.recipe)
         return uncertainty_of(self.problem, self.recipe, self.transfer_share, self.launch_share)
 
     @property

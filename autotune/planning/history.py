@@ -10,7 +10,7 @@ import numpy as np
 from autotune.inputs.history.records import Subject
 from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
 from autotune.inputs.tables.run_row import RunRow
-from autotune.planning.correction import CorrectedEstimates
+from autotune.planning.correction import Basis, CorrectedEstimates
 from autotune.planning.measurements import observations_of, prior_of
 from autotune.planning.predict import by_problem, predict_rows
 from autotune.planning.ranking import Estimator
@@ -38,12 +38,12 @@ class Corrector:
 
     def __init__(self, rows: Sequence[RunRow]) -> None:
         self._rows = [row for row in rows if row.is_measured]
-        self._past_by_rows: dict[tuple[int, ...], list[Runs]] = {}
+        self._past_by_rows: dict[tuple[int, ...], tuple[list[Runs], Basis]] = {}
 
     def estimate(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
         """Return the prior's estimates, corrected if any of the runs bears on the problem."""
         estimates = estimate_recipes(problem, recipes)
-        past = self._past_for(problem)
+        past, basis = self._past_for(problem)
         if not past:
             return estimates
         forecasts = self._forecast(problem, recipes, past)
@@ -59,7 +59,7 @@ class Corrector:
             "speed_error": joined("speed_error"),
             "memory_error": joined("memory_error"),
             "fit_probability": joined("fit_probability"),
-            "runs": np.full(len(recipes), sum(len(runs.observations) for runs in past)),
+            "basis": basis,
         }
         return CorrectedEstimates(**(vars(estimates) | peaks | corrected))
 
@@ -71,10 +71,11 @@ class Corrector:
         priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)
         return [history.surrogate_for(prior).forecast() for prior in priors]
 
-    def _past_for(self, problem: Problem) -> list[Runs]:
+    def _past_for(self, problem: Problem) -> tuple[list[Runs], Basis]:
         usable = tuple(index for index, row in enumerate(self._rows) if _bears_on(row, problem))
         if usable not in self._past_by_rows:
-            self._past_by_rows[usable] = _grouped([self._rows[index] for index in usable])
+            rows = [self._rows[index] for index in usable]
+            self._past_by_rows[usable] = _grouped(rows), Basis.of(rows)
         return self._past_by_rows[usable]
 
 

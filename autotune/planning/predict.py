@@ -59,7 +59,7 @@ class PredictedRow:
 
     def _uncertainty(self, evidence: Evidence | None) -> Uncertainty:
         if self.correction:
-            return self.correction.uncertainty
+            return self.correction.uncertainty(self.row.problem, self.row.recipe, evidence)
         shares = self.transfer_share, self.launch_share
         return uncertainty_of(self.row.problem, self.row.recipe, *shares, evidence)
 

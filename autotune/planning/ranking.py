@@ -38,7 +38,7 @@ class Ranking:
         columns = {
             name: np.concatenate([column, getattr(other.estimates, name)[rows]])
             for name, column in vars(self.estimates).items()
-            if column is not None
+            if isinstance(column, np.ndarray)
         }
         recipes = Recipes.joined([self.recipes, other.recipes.take(rows)])
         return replace(self, recipes=recipes, estimates=replace(self.estimates, **columns))

@@ -162,3 +162,16 @@ def test_predict_leaves_unrelated_rows_to_the_prior_and_takes_no_other_setting(p
     assert "corrects the predictions of 0 of 1 row" in table.notes[-1]
     with pytest.raises(autotune.BadInput, match=r"search\.trials=3 means nothing"):
         autotune.predict("runs.csv", "search.trials=3")
+
+
+def test_a_technique_that_no_run_has_stays_unsure(past, printed):
+    def explained(words):
+        return json.loads(printed(f"explain {PINNED} {words} {HISTORY} --json"))
+
+    def width(entry):
+        low, high = entry["tokens_per_s_per_device_interval"]
+        return high / low
+
+    usual, unusual = explained(""), explained("recipe.recompute_share=0.5")
+    assert (usual["no_runs_like"], unusual["no_runs_like"]) == ([], ["recompute_share"])
+    assert width(unusual) > width(usual)

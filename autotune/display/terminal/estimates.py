@@ -61,9 +61,11 @@ def _node_use(used_bytes: float, setting: str, capacity_bytes: float | None) -> 
     return f"{used} (set {setting} to check it)"
 
 
-def print_findings(console: Console, findings: Sequence[Finding]) -> None:
-    """Print each sizing finding with the name of its rule."""
+def print_findings(console: Console, findings: Sequence[Finding], estimate: Estimate) -> None:
+    """Print each of the estimate's sizing findings, with the name of its rule."""
     texts = [f"{finding.message} [{finding.rule}]" for finding in findings]
+    if texts and estimate.correction:
+        texts.append("these gains are the prior's own, which search.history does not correct")
     print_lines(console, under_heading("Findings", texts))
 
 

@@ -45,7 +45,7 @@ def print_explanation(explanation: Explanation) -> None:
     console.print()
 
     if explanation.findings:
-        print_findings(console, explanation.findings)
+        print_findings(console, explanation.findings, estimate)
     else:
         print_line(console, "Findings", "no sizing rule has a fix that gains and fits")
 

@@ -74,7 +74,7 @@ def _print_recipes(
     print_offload(console, best)
     print_training(console, best)
     print_lines(console, limit_lines(cluster))
-    print_findings(console, cluster.findings)
+    print_findings(console, cluster.findings, best)
     print_trial_limits(console, best)
     print_lines(console, caveat_lines(cluster.ranked, cluster.yours))
     if cluster.yours:

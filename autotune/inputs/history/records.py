@@ -111,8 +111,8 @@ class RecordReader:
 
 def _missing_error(missing: Sequence[str]) -> BadInput:
     ways_out = [WAYS_OUT[name] for name in missing if name in WAYS_OUT]
-    if len(ways_out) < len(missing):
-        ways_out.append("Ask about that run's own problem alone")
+    if not ways_out:
+        ways_out.append("Ask about one problem that has the same")
     return BadInput(
         f"It does not state its {_listed(missing)}, and nothing else settles that. "
         f"{'. '.join(ways_out)}, {IN_A_TABLE}."
