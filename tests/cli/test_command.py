@@ -113,7 +113,7 @@ def test_a_dry_run_prints_commands_that_a_shell_reads_and_writes_nothing(here):
     printed = in_process("sweep", *words, "out=out", "--dry-run").stdout
     commands = [trial["command"] for trial in result["first"]]
     scratch = f"{here}/out/trials/00/scratch"
-    assert shlex.split(commands[0]) == ["srun", "train.py", "--batch", "1", "--out", scratch]
+    assert shlex.split(commands[0]) == ["srun", "train.py", "--batch", "8", "--out", scratch]
     assert len(commands) == 3
     assert set(commands) <= set(printed.splitlines())
     assert (result["searched"], result["trials"], result["repeats"]) == (["micro_batch"], 4, 6)

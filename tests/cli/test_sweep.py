@@ -68,7 +68,7 @@ def test_a_sweep_shows_progress_then_a_ranked_table_and_the_winner(swept):
     assert [int(row[0]) for row in rows] == [trial["number"] for trial in ranked]
     best, baseline = result["best"], result["baseline"]
     assert best in result["finalists"]
-    assert baseline["number"] == 0
+    assert baseline["number"] == 1  # It follows the favourite.
     speedup = best["tokens_per_s_per_device"] / baseline["tokens_per_s_per_device"]
     assert f"Speed-up: {speedup:.2f}x" in done.stdout
     assert all(trial["peak_gib"] <= 5 / 1024 for trial in ranked)
