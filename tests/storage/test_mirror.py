@@ -4,6 +4,7 @@ import json
 import select
 import shutil
 import socket
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -125,12 +126,13 @@ def test_the_winner_and_its_tie_are_marked_and_come_first_until_a_resume_beats_t
     assert tie.data.tags["mlflow.note.content"] in parent.data.tags["mlflow.note.content"]
     assert winner.data.metrics["step_time_s"] == pytest.approx((1.08 * 1.1) ** 0.5)
 
-    faster = make_trial(3, measured(0.6), micro_batch=4)
+    faster = make_trial(3, replace(measured(0.6), status="pruned"), micro_batch=4)
     repeats += rounds_of({3: (0.6, 0.61)})
     assert mirror_sweep([too_tight, *close, faster], repeats, ["cluster.memory=1GiB"]) == []
     runs = in_the_view(client, parent.info.experiment_id)
     names = [run.info.run_name for run in runs]
     assert names == ["03 mb4 fp32 ★ winner", "00 mb8 fp32", "02 mb2 fp32", "01 mb1 fp32"]
+    assert (runs[0].info.status, runs[0].data.tags["status"]) == ("FINISHED", "ok")
     assert not [run for run in runs[1:] if {"place", "mlflow.note.content"} & run.data.tags.keys()]
     single_runs = metric_history(client, winner, "single_run_tokens_per_s_per_device")
     assert sorted(step for step, _ in single_runs) == [0, 1, 2]

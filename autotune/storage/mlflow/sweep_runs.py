@@ -124,25 +124,32 @@ class SweepRuns:
         """Bring each trial's run up to this verdict, whatever an earlier verdict made of it."""
         stored = {run.data.tags.get(TRIAL_TAG): run for run in self._stored_runs()}
         for rank, trial in enumerate(in_rank_order(result), start=1):
-            run = stored[str(trial.number)]
-            run_id = run.info.run_id
-            metrics = verdict_metrics(result, trial) | {RANK_METRIC: rank}
-            # A metric cannot be deleted, so a pooled figure that no longer holds becomes NaN.
-            for name in set(FINAL_METRICS) - metrics.keys():
-                if not math.isnan(run.data.metrics.get(name, math.nan)):
-                    metrics[name] = math.nan
-            tags = verdict_tags(result, trial)
-            new_tags = _differing(tags, run.data.tags)
-            points = points_at(step, _differing(metrics, run.data.metrics))
-            points += self._new_single_runs(run_id, single_run_points(result, trial))
-            if points or any(new_tags.values()):
-                self._log(run_id, {}, new_tags, points, time.time())
-            for tag, value in new_tags.items():
-                if value is None:
-                    self._client.delete_tag(run_id, tag)
-            name = run_name(self._request, trial, result.place_of(trial))
-            if name != run.info.run_name:
-                self._client.update_run(run_id, name=name)
+            self._update_trial(stored[str(trial.number)], result, trial, rank, step)
+
+    def _update_trial(
+        self, run: Any, result: SweepResult, trial: Trial, rank: int, step: int
+    ) -> None:
+        """Write whatever differs from what the trial's run already has."""
+        run_id = run.info.run_id
+        metrics = verdict_metrics(result, trial) | {RANK_METRIC: rank}
+        # A metric cannot be deleted, so a pooled figure that no longer holds becomes NaN.
+        for name in set(FINAL_METRICS) - metrics.keys():
+            if not math.isnan(run.data.metrics.get(name, math.nan)):
+                metrics[name] = math.nan
+        points = points_at(step, _differing(metrics, run.data.metrics))
+        points += self._new_single_runs(run_id, single_run_points(result, trial))
+        tags = _differing(verdict_tags(result, trial), run.data.tags)
+        if points or any(tags.values()):
+            self._log(run_id, {}, tags, points, time.time())
+        for tag, value in tags.items():
+            if value is None:
+                self._client.delete_tag(run_id, tag)
+
+        name = run_name(self._request, trial, result.place_of(trial))
+        if name != run.info.run_name:
+            self._client.update_run(run_id, name=name)
+        if _run_status(trial) != run.info.status:  # a pruned trial has since run to its end
+            self._client.set_terminated(run_id, _run_status(trial), _ms(trial.finished_at_s))
 
     def _new_single_runs(self, run_id: str, points: Sequence[MetricPoint]) -> list[MetricPoint]:
         if not points:
@@ -160,8 +167,7 @@ class SweepRuns:
             self._log_output(run_id, self._folder.path / outcome.log)
         if outcome.traceback:
             self._client.log_text(run_id, outcome.traceback, "traceback.txt")
-        status = RUN_STATUS.get(outcome.status, "FAILED")
-        self._client.set_terminated(run_id, status, _ms(trial.finished_at_s))
+        self._client.set_terminated(run_id, _run_status(trial), _ms(trial.finished_at_s))
 
     def _log_output(self, run_id: str, log: Path) -> None:
         """Log an excerpt of a command's log file, or of the first ranks' files in a folder.
@@ -225,6 +231,10 @@ class SweepRuns:
 
 def _differing(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in wanted.items() if value != stored.get(name)}
+
+
+def _run_status(trial: Trial) -> str:
+    return RUN_STATUS.get(trial.outcome.status, "FAILED")
 
 
 def _sweep_status(result: SweepResult) -> str:

@@ -91,8 +91,8 @@ class Pool:
 
     def _plain_weights(self, number: int) -> np.ndarray:
         """Return the weight of every repeat in the plain mean of one trial's."""
-        is_own = np.array([run.number == number for run in self._runs])
-        return is_own / is_own.sum()
+        is_own = [run.number == number for run in self._runs]
+        return np.array(is_own, dtype=float) / sum(is_own)
 
     def _fit_weights(self) -> dict[int, np.ndarray]:
         """Return the weight of every repeat in each repeated trial's log(step time).
