@@ -40,7 +40,7 @@ SPLITS: dict[str, Callable[[SimulatedSweep], bool]] = {
 }
 MEMORY_BIASES = (-0.25, 0.25)
 # A fit of the Gaussian process takes many times as long as any other method's choice.
-GP_SWEEPS = 16
+GP_SWEEPS = 40
 
 
 @dataclass
@@ -84,20 +84,24 @@ class Benchmark:
         runs, _ = split_aside(read_runs(arguments.runs), arguments.aside)
         fitter = PriorFitter(runs)
         results_by_name = {}
+        sweeps_by_name = {}
         with_ooms = defaultdict(list)
         for table, groups in published.groups_by_table(runs, arguments.failed_is_oom).items():
             fit = fitter.without(table)
             unseen = [fit.applied_to(rows) for rows in groups]
+            name = f"{table}, unseen"
+            sweeps_by_name[name] = _sweeps_of(unseen)
             if any(map(published.has_ooms, groups)):
-                results = results_by_name[f"{table}, unseen"] = self.compare(_sweeps_of(unseen))
+                results = results_by_name[name] = self.compare(sweeps_by_name[name])
                 for method, attempts in results.items():
                     with_ooms[method] += attempts
                 continue
             self.ample[table] = self.compare(_sweeps_of(groups), ("belief", "prior"))
-            self.ample[f"{table}, unseen"] = self.compare(_sweeps_of(unseen))
+            self.ample[name] = self.compare(sweeps_by_name[name])
             results_by_name |= self._run_capped(table, list(published.capped_groups(unseen)))
         if with_ooms:
             self.tight["tables with OOMs"] = results_by_name["tables with OOMs"] = with_ooms
+        output.print_difficulty(sweeps_by_name)
         output.print_methods(self.ample | results_by_name)
 
     def _run_capped(self, table: str, groups: Sequence[published.Group]) -> dict[str, Results]:

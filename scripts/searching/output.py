@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from benchmark_common import print_header, print_row
 
+from autotune.search.regression import Array
 from searching.methods import by_prior
 from searching.scores import SWEEP_TRIALS, Attempt, Score, score
-from searching.simulation import SimulatedSweep
+from searching.sweep import Sweep
 
 Results = Mapping[str, Sequence[Attempt]]
 """Each method's attempts at one set of sweeps."""
@@ -85,7 +86,7 @@ def _by_cause(attempts: Sequence[Attempt]) -> dict[str, list[int]]:
     return trials
 
 
-def print_difficulty(sweeps_by_name: Mapping[str, Sequence[SimulatedSweep]]) -> None:
+def print_difficulty(sweeps_by_name: Mapping[str, Sequence[Sweep]]) -> None:
     """Print how large and tight the median sweep is, and how far its prior is off."""
     print()
     print_header(
@@ -93,16 +94,32 @@ def print_difficulty(sweeps_by_name: Mapping[str, Sequence[SimulatedSweep]]) -> 
         *("Error in memory", "Its spread within"),
     )
     for name, sweeps in sweeps_by_name.items():
-        recipes, *shares = np.median([_difficulty_of(sweep) for sweep in sweeps], axis=0)
-        print_row(name, f"{recipes:,.0f}", *(f"{share:.1%}" for share in shares))
+        speeds = [_ratios(sweep, "speed") for sweep in sweeps]
+        peaks = [_ratios(sweep, "peak_bytes") for sweep in sweeps]
+        print_row(
+            name,
+            f"{statistics.median(len(sweep.fits) for sweep in sweeps):,.0f}",
+            f"{statistics.median(1 - sweep.fits.mean() for sweep in sweeps):.0%}",
+            *_error_cells(speeds),
+            *_error_cells(peaks),
+        )
 
 
-def _difficulty_of(sweep: SimulatedSweep) -> list[float]:
-    figures = [len(sweep.fits), 1 - sweep.fits.mean()]
-    for ratios in (sweep.prior.speed / sweep.speed, sweep.prior.peak_bytes / sweep.peak_bytes):
-        of_fitting = ratios[sweep.fits]
-        figures += [np.median(np.abs(of_fitting - 1)), np.log(of_fitting).std(ddof=1)]
-    return figures
+def _ratios(sweep: Sweep, figure: str) -> Array:
+    """Return predicted over measured, for each trial that fits and shows this figure."""
+    measured = np.array([getattr(outcome, figure) or 0 for outcome in sweep.outcomes])
+    is_shown = sweep.fits & (measured > 0)
+    return getattr(sweep.prior, figure)[is_shown] / measured[is_shown]
+
+
+def _error_cells(ratios_by_sweep: Sequence[Array]) -> list[str]:
+    """Return the median sweep's median error, and the standard deviation of its log ratios."""
+    shown = [ratios for ratios in ratios_by_sweep if len(ratios) > 1]
+    if not shown:
+        return ["-", "-"]
+    error = np.median([np.median(np.abs(ratios - 1)) for ratios in shown])
+    spread = np.median([np.log(ratios).std(ddof=1) for ratios in shown])
+    return [f"{error:.1%}", f"{spread:.1%}"]
 
 
 def print_targets(
