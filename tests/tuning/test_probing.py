@@ -205,9 +205,9 @@ def test_a_sweep_that_is_stopped_after_a_probe_does_not_repeat_it(submissions, m
 def test_without_a_probe_a_trial_that_lacks_the_headroom_is_cut_short(submissions, monkeypatch):
     monkeypatch.setattr(TightRunner, "probe_fidelities", ())
     TightRunner.gib_by_micro_batch[4] = 79
-    result = json.loads(in_process(*BORDERLINE).stdout)
-    assert statuses_of(result["trials"]) == [(1, "ok"), (4, "pruned")]
-    assert "search.headroom free, so cut short after 4 of 8" in result["trials"][1]["message"]
+    done = in_process(*BORDERLINE)
+    assert statuses_of(json.loads(done.stdout)["trials"]) == [(1, "ok"), (4, "pruned")]
+    assert "search.headroom free, so cut short after 4 of 8" in done.stderr
 
 
 @pytest.mark.heavy

@@ -69,7 +69,8 @@ class ConsoleObserver(Observer):
         self.bars.remove_task(self._tasks.pop(number))
         start = f"{self._names.pop(number)}: {outcome.status}"
         if outcome.figures:
-            self._console.print(f"{start}, {outcome.figures.evidence} {outcome.figures}")
+            reason = f". {outcome.message}" if outcome.status == "pruned" else ""
+            self._console.print(f"{start}, {outcome.figures.evidence} {outcome.figures}{reason}")
         else:
             self._console.print(f"{start}, {_first_line(outcome.message)}", style="red")
 
