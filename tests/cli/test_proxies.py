@@ -81,8 +81,9 @@ def test_a_job_with_more_ranks_than_this_machine_holds_is_sliced_and_slices_are_
     )
     assert "so trials are slices" in stderr
     assert [evidence(trial) for trial in result["trials"]] == [("slice", "projected", "traced")] * 2
+    first_runs = [trial["single_runs"][0] for trial in result["trials"]]
     relative_spreads = {
-        trial["step_time_spread_s"] / trial["step_time_s"] // 1e-9 for trial in result["trials"]
+        run["step_time_spread_s"] / run["step_time_s"] // 1e-9 for run in first_runs
     }
     assert len(relative_spreads) == 1
     assert result["best"]["tokens_per_s_per_device_repeats"]
