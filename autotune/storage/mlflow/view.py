@@ -17,16 +17,16 @@ SPEED = "metrics.`tokens_per_s_per_device`"
 COLUMN_WIDTHS = {
     RANK: 80,
     f"tags.`{PLACE_TAG}`": 110,
+    "tags.`status`": 75,
     SPEED: 190,
     "metrics.`peak_gib`": 100,
     "metrics.`final_interval_low`": 150,
     "metrics.`final_interval_high`": 155,
     "metrics.`repeats`": 90,
     "metrics.`mfu`": 110,
-    "tags.`status`": 90,
     "tags.`time_evidence`": 130,
 }
-NAME_WIDTH = {"attributes.`Run Name`": 330}  # so that the end of the winner's name shows
+NAME_WIDTH = {"attributes.`Run Name`": 310}  # so that the end of the winner's name shows
 
 
 def save_view(client: "MlflowClient", experiment_id: str, sweep_id: str | None) -> str | None:
