@@ -92,7 +92,7 @@ class Pool:
     def _plain_weights(self, number: int) -> np.ndarray:
         """Return the weight of every repeat in the plain mean of one trial's."""
         is_own = [run.number == number for run in self._runs]
-        return np.array(is_own, dtype=float) / sum(is_own)
+        return np.where(is_own, 1 / sum(is_own), 0)
 
     def _fit_weights(self) -> dict[int, np.ndarray]:
         """Return the weight of every repeat in each repeated trial's log(step time).
