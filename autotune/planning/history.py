@@ -65,7 +65,7 @@ class Corrector:
 
     def _forecast(self, problem: Problem, recipes: Recipes, past: list[Runs]) -> list[Forecast]:
         """Return the forecasts of the recipes, in parts that are small enough to hold."""
-        history = History([problem], recipes, past)
+        history = History([problem], past)
         count = len(recipes)
         chunks = np.array_split(np.arange(count), math.ceil(count / RECIPES_AT_A_TIME))
         priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)

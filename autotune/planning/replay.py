@@ -94,10 +94,7 @@ def replay(
         problem = rows[0].problem
         prior = prior_of(rows)
         past = read_past(problem, settings.history, observer.note, own_table=path)
-        if past:
-            surrogate = History([problem], prior.grid, past).surrogate_for(prior)
-        else:
-            surrogate = Surrogate(prior)
+        surrogate = History([problem], past).surrogate_for(prior)
         outcomes = observations_of(rows, prior)
         replays.append(_replay_group(group, candidates, surrogate, outcomes, settings))
     return replays

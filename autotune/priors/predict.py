@@ -85,6 +85,16 @@ def estimate_recipes(
     return PriorEstimates(**columns)
 
 
+def estimate_step_times_s(problem: Problem, recipes: Recipes, host_bytes: Column) -> Column:
+    """Return the step times alone, which is quick, given the `host_bytes` of the estimates."""
+    step_time_s = np.empty(len(recipes))
+    for rows in batches(recipes):
+        layouts = Layouts(problem, recipes.take(rows))
+        work = step_work(layouts, slowest_candidates(layouts), host_bytes[rows])
+        step_time_s[rows] = step_time(work, overheads(problem)).total
+    return step_time_s
+
+
 def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Prediction]:
     """Return the main figures of each of a few recipes."""
     estimates = estimate_recipes(problem, Recipes.of(recipes))

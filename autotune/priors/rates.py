@@ -83,7 +83,27 @@ class Rates:
 @lru_cache(maxsize=64)
 def achieved_rates(cluster: Cluster) -> Rates:
     """Return the cluster's rates."""
-    return _cpu_rates(cluster) if cluster.platform == "cpu" else _gpu_rates(cluster)
+    return _slowed(_cpu_rates(cluster) if cluster.platform == "cpu" else _gpu_rates(cluster))
+
+
+def _slowed(rates: Rates) -> Rates:
+    """Return the rates with their cluster's slowdowns. Those of overheads come in `overheads`."""
+    cluster = rates.cluster
+    pair_bytes_per_s = rates.pair_bytes_per_s
+    return replace(
+        rates,
+        gemm_efficiency=rates.gemm_efficiency / cluster.matmul_slowdown,
+        attention_efficiency=rates.attention_efficiency / cluster.attention_slowdown,
+        link_bytes_per_s=rates.link_bytes_per_s / cluster.link_slowdown,
+        pair_bytes_per_s=pair_bytes_per_s and pair_bytes_per_s / cluster.link_slowdown,
+        link_latency_s=rates.link_latency_s * cluster.link_slowdown,
+        nic_bytes_per_s=rates.nic_bytes_per_s / cluster.nic_slowdown,
+        host_bytes_per_s=rates.host_bytes_per_s
+        / cluster.host_link_slowdown
+        / cluster.step_slowdown,
+        host_step_bytes_per_s=rates.host_step_bytes_per_s / cluster.step_slowdown,
+        disk_bytes_per_s=rates.disk_bytes_per_s / cluster.step_slowdown,
+    )
 
 
 def _cpu_rates(cluster: Cluster) -> Rates:
@@ -138,9 +158,23 @@ def _gpu_rates(cluster: Cluster) -> Rates:
 
 def overheads(problem: Problem) -> Framework:
     """Return the profile whose overheads apply. A framework's were fitted on GPUs, not on a CPU."""
-    if problem.cluster.platform != "cpu":
-        return problem.framework
-    return _cpu_overheads(problem.cluster.launch_us or CPU_LAUNCH_US)
+    cluster = problem.cluster
+    if cluster.platform == "cpu":
+        return _slowed_overheads(_cpu_overheads(cluster.launch_us or CPU_LAUNCH_US), cluster)
+    return _slowed_overheads(problem.framework, cluster)
+
+
+def _slowed_overheads(profile: Framework, cluster: Cluster) -> Framework:
+    step = cluster.step_slowdown
+    if step == cluster.launch_slowdown == cluster.elementwise_slowdown == 1:
+        return profile
+    return replace(
+        profile,
+        kernel_factor=profile.kernel_factor * step,
+        traffic_factor=profile.traffic_factor * step * cluster.elementwise_slowdown,
+        launch_us=profile.launch_us * step * cluster.launch_slowdown,
+        network_factor=profile.network_factor * step,
+    )
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,10 @@ from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 Fabric = Literal["infiniband", "roce", "efa", "tcpxo", "tcpx", "tcp"]
 
-RATE_ENDINGS = ("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us", "_share")
+RATE_ENDINGS = (
+    *("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us"),
+    *("_share", "_slowdown"),
+)
 """A cluster's setting is a rate if its name ends in one of these."""
 
 # A switch that reduces, as with NVLink SHARP, speeds up an all-reduce of enough ranks.
@@ -160,6 +163,24 @@ class Cluster:
     """The same for the network between nodes, which a job shares with others."""
     flash2_share: float = 1.0
     """FlashAttention-2's rate, as a share of that of the vendor's kernel for this device."""
+
+    nic_slowdown: float = 1.0
+    """How many times as long traffic between nodes takes as the rates above imply. A sweep infers
+    this slowdown and those below from its trials. Below 1, the work is faster."""
+    link_slowdown: float = 1.0
+    """The same for traffic inside a node."""
+    host_link_slowdown: float = 1.0
+    """The same for copies between a device and its host."""
+    launch_slowdown: float = 1.0
+    """The same for the host's issuing of operators."""
+    matmul_slowdown: float = 1.0
+    """The same for matmuls."""
+    attention_slowdown: float = 1.0
+    """The same for fused attention."""
+    elementwise_slowdown: float = 1.0
+    """The same for memory-bound work, such as norms and the optimizer's step."""
+    step_slowdown: float = 1.0
+    """The same for all the work of a step, on top of the other slowdowns."""
 
     def __post_init__(self) -> None:
         numbers = {}

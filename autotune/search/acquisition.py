@@ -1,21 +1,23 @@
-"""The acquisition function is a candidate's expected improvement, times its chance of fitting."""
+"""The acquisition function is a trial's expected improvement, over its expected cost."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.priors.uncertainty import LOGISTIC_SLOPE, SAFE, chance_above_zero
+from autotune.priors.uncertainty import HOPELESS, LOGISTIC_SLOPE, chance_above_zero
+from autotune.search.cost import TrialCost
 from autotune.search.regression import Array
 from autotune.search.surrogate import Forecast
 
-# A gain with less chance than this is worth neither a trial nor a risk.
-LIKELY = 0.1
 # Breaks ties in a search for the least memory: of two equal peaks, the faster is better.
 SPEED_WEIGHT_BESIDE_MEMORY = 0.01
 # The area under a Pareto front is counted up to this factor beyond its slowest and largest points.
 FRONT_REFERENCE_FACTOR = 2
 # Keeps a logarithm finite.
 TINY = 1e-300
+# An OOM says nothing of speed, while a trial that fits helps to choose the next. So the chance of
+# fitting counts to this power.
+FIT_POWER = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +32,9 @@ class Aim:
     """A gain of this share or less does not matter."""
     headroom: float = 0.0
     """The share of the memory that an answer must leave free."""
-    min_fit_probability: float = LIKELY
+    min_fit_probability: float = HOPELESS
     """A candidate with less chance of fitting is not eligible for a trial."""
-    caution: float = 5
+    caution: float = 0.2
     """Until there is an answer, 1% of risk weighs as much as this many percent of the objective."""
 
 
@@ -41,19 +43,22 @@ class Outlook:
     """An outlook says what a trial may gain. Each array has one element for each candidate."""
 
     worth: Array
-    """The logarithm of the expected gain."""
+    """The logarithm of the expected gain for each second that the trial takes."""
     gain_probability: Array
     """The chance that the candidate fits, and gains more than the tolerance."""
+    pays: Array
+    """Whether such a gain is expected to save the job more time than the trial takes."""
 
 
-def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
+def outlook(forecast: Forecast, answers: list[int], aim: Aim, cost: TrialCost) -> Outlook:
     """Return what each candidate may gain over the answers so far.
 
     `answers` are the rows that have finished with their headroom, or are expected to.
     """
     fit_chance = forecast.chance_of_headroom(aim.headroom)
-    log_fit_chance = np.log(fit_chance + TINY)
-    log_speed = np.log(forecast.speed)
+    trial_s = cost.expected_s(forecast.hedged_speed, forecast.fit_probability) + TINY
+    log_fit_chance, log_trial_s = np.log(fit_chance + TINY), np.log(trial_s)
+    log_speed = np.log(forecast.hedged_speed)
     log_peak = np.log(forecast.peak_bytes)
     if aim.speed:
         merit = log_speed
@@ -62,7 +67,11 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
         merit = SPEED_WEIGHT_BESIDE_MEMORY * log_speed - log_peak
         error = forecast.memory_error
     if not answers:
-        return Outlook(worth=merit + aim.caution * log_fit_chance, gain_probability=fit_chance)
+        return Outlook(
+            worth=merit + aim.caution * (log_fit_chance - log_trial_s),
+            gain_probability=fit_chance,
+            pays=np.ones(len(merit), bool),
+        )
 
     margin = np.log1p(aim.tolerance)
     if aim.speed and aim.memory:
@@ -70,23 +79,14 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim) -> Outlook:
     else:
         to_beat = merit[answers].max()
         gain = _expected_gain(merit - to_beat, error)
+    lead = merit - to_beat - margin
+    gain_probability = fit_chance * chance_above_zero(lead, error)
+    gain_that_matters = fit_chance * _expected_gain(lead, error) + margin * gain_probability
     return Outlook(
-        worth=np.log(gain + TINY) + log_fit_chance,
-        gain_probability=fit_chance * chance_above_zero(merit - to_beat - margin, error),
+        worth=np.log(gain + TINY) + FIT_POWER * log_fit_chance - log_trial_s,
+        gain_probability=gain_probability,
+        pays=gain_that_matters * cost.job_s(forecast.speed[answers].max()) > trial_s,
     )
-
-
-def best_row(forecast: Forecast, gains: Outlook, rows: Array) -> int:
-    """Return the one of the rows that is most worth a trial.
-
-    A risk is taken only for a gain that is likely, or when no safe row is left.
-    """
-    fit_probability = forecast.fit_probability[rows]
-    sensible = rows[(fit_probability >= SAFE) | (gains.gain_probability[rows] >= LIKELY)]
-    if len(sensible):
-        return int(sensible[np.argmax(gains.worth[sensible])])
-    cautious_worth = gains.worth[rows] + Aim.caution * np.log(fit_probability + TINY)
-    return int(rows[np.argmax(cautious_worth)])
 
 
 def _expected_gain(lead: Array, error: Array) -> Array:

@@ -17,8 +17,6 @@ from autotune.search.surrogate import Surrogate
 
 # Optuna's default of 10 would be random search for the whole of a short sweep.
 TPE_STARTUP_TRIALS = 4
-# Traces are there to settle what is uncertain, and one that overflows costs no device time.
-CAUTION_WITH_TRACES = 0.2
 
 
 class GridSampler(BeliefSampler):
@@ -98,11 +96,7 @@ SAMPLERS = {
 
 
 def build_sampler(
-    surrogate: Surrogate,
-    settings: SearchSettings,
-    params: Grid | None = None,
-    *,
-    only_traces: bool = False,
+    surrogate: Surrogate, settings: SearchSettings, params: Grid | None = None
 ) -> BeliefSampler:
     """Return the sampler that the settings ask for. `params` are as in `BeliefSampler`."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -116,7 +110,6 @@ def build_sampler(
         tolerance=settings.tolerance,
         headroom=settings.headroom,
         min_fit_probability=min_fit_probability,
-        caution=CAUTION_WITH_TRACES if only_traces else Aim.caution,
     )
     sampler = SAMPLERS[settings.sampler](surrogate, aim, params=params)
     if isinstance(sampler, RandomSampler):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from autotune.priors.columns import Column
 
-# Where the job's length is not stated, it is assumed to last as long as this many trials.
-ASSUMED_JOB_IN_TRIALS = 200
+# A job is assumed to last at least as long as this many trials. A shorter one is mostly a test.
+SHORTEST_JOB_IN_TRIALS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,5 @@ class TrialCost:
 
     def job_s(self, speed: float) -> float:
         """Return the time of the whole training at this speed, of which a gain saves its share."""
-        if self.job_steps is None:
-            return float(ASSUMED_JOB_IN_TRIALS * self.finished_s(speed))
-        return float(self.job_steps * self.step_s(speed))
+        stated_s = (self.job_steps or 0) * self.step_s(speed)
+        return float(max(stated_s, SHORTEST_JOB_IN_TRIALS * self.finished_s(speed)))

@@ -1,80 +1,99 @@
 """Features turn settings into numbers, through which one trial informs other candidates."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeGuard
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from autotune.frameworks.transformers.settings import SWITCHES
 from autotune.priors.columns import Grid
-from autotune.schema.recipe import Choice, in_order
+from autotune.schema.recipe import DECLARATIONS, EXTRA_PREFIX, SIMPLEST, Choice, in_order
 from autotune.search.regression import Array
 
-MAX_FEATURES_PER_SIZE = 8
-# The prior knows nothing of a user's own switch, so all of its effect is left to learn.
-USER_SWITCH_SCALE = 5
+# How much each kind of setting counts, where doubling a size counts as 1.
+# Recipes that differ only in one of our switches are near-twins, whose gap the prior knows well.
+SWITCH_WEIGHT = 0.6
+TRAINER_SWITCH_WEIGHT = 1.5  # the prior estimates the Trainer's switches only roughly
+USER_SWITCH_WEIGHT = 8  # it knows nothing of a switch of the user's own script
 
-Feature = Callable[[Choice], float]
-"""A function from a field's value to a number from 0 to 1."""
+
+class Feature(NamedTuple):
+    """A feature is one value of a field, or one doubling of a field that is a size."""
+
+    field: str
+    value: Choice = None
+    doubling: int | None = None
+    """The step from 2^n to 2^(n+1). Near sizes share most of theirs."""
+
+    def of(self, value: Choice) -> float:
+        """Return how much of this feature a value of its field has."""
+        return _encoded(self.field, value).get(self, 0.0)
 
 
 class Features:
-    """The features encode the fields in which some grids' rows differ.
+    """The features of some grids' rows, in a fixed order.
 
-    A category is one-hot. A size has one feature for each doubling, so that near sizes share most
-    of theirs. Each feature runs from -0.5 to 0.5.
+    A value has the same features whatever else is in the grid, and the simplest recipe has none.
+    So what is expected of a recipe does not depend on its rivals.
     """
 
-    def __init__(self, grids: Sequence[Grid]) -> None:
-        self._features: list[tuple[str, Feature]] = []
-        for field in grids[0].fields:
-            values = {value for grid in grids for value in grid.values_of(field)}
-            self._features += [(field, feature) for feature in _features_for(values)]
+    def __init__(self, grids: Sequence[Grid], known: Iterable[Feature] = ()) -> None:
+        found = list(known)
+        for field in dict.fromkeys(field for grid in grids for field in grid.fields):
+            values = {v for grid in grids if field in grid.fields for v in grid.values_of(field)}
+            found += _features_of_field(field, in_order(values))
+        self.all = list(dict.fromkeys(found))
+
+    def __len__(self) -> int:
+        return len(self.all)
 
     def of(self, grid: Grid) -> Array:
         """Return a matrix with the grid's rows, and a column for each feature."""
-        # A feature is defined only on the values in use: a logarithm cannot take a leftover 0.
-        grid = grid.without_unused_values()
-        matrix = np.empty((len(grid), len(self._features)), np.float32, order="F")
-        for column, (field, feature) in enumerate(self._features):
-            scale = USER_SWITCH_SCALE if field in grid.extra_fields else 1
-            matrix[:, column] = (grid.map(field, feature) - 0.5) * scale
+        matrix = np.zeros((len(grid), len(self)), np.float32, order="F")
+        for column, feature in enumerate(self.all):
+            if feature.field in grid.fields:
+                matrix[:, column] = grid.map(feature.field, feature.of)
         return matrix
 
 
-def _features_for(values: set[Choice]) -> list[Feature]:
-    """Return the features that tell one field's values apart."""
-    if len(values) == 1:
-        return []
-    sizes = [value for value in values if _is_size(value)]
-    if len(sizes) == len(values):
-        return _ramps_over(sizes)
-    categories = in_order(values)
-    if len(categories) == 2:  # one feature tells two values apart
-        categories = categories[1:]
-    return [partial(_equals, category) for category in categories]
+def _features_of_field(field: str, values: Sequence[Choice]) -> list[Feature]:
+    encodings = [_encoded(field, value) for value in values]
+    features = [feature for encoding in encodings for feature in encoding]
+    if field in DECLARATIONS:
+        return features
+    # Any other field has no simplest value, so what all its values share is left out.
+    return [
+        feature
+        for feature in features
+        if len({encoding.get(feature) for encoding in encodings}) > 1
+    ]
 
 
-def _is_size(value: Choice) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+def _encoded(field: str, value: Choice) -> dict[Feature, float]:
+    """Return the features of one value that are not 0."""
+    if field in DECLARATIONS and value == SIMPLEST.values[field]:
+        return {}
+    weight = _weight_of(field)
+    if not _is_size(field, value):
+        # Without a simplest value, each of two values has a feature, and their distance is still 1.
+        return {Feature(field, value): weight if field in DECLARATIONS else weight / math.sqrt(2)}
+    assert isinstance(value, int | float)
+    low, high = sorted((0, math.log2(value)))
+    return {
+        Feature(field, doubling=step): weight * (min(high, step + 1) - max(low, step))
+        for step in range(math.floor(low), math.ceil(high))
+    }
 
 
-def _ramps_over(sizes: list[float]) -> list[Feature]:
-    """Return ramps that rise one after another, from the smallest size to the largest."""
-    low = math.log2(min(sizes))
-    doublings = math.log2(max(sizes)) - low
-    at_least = min(len(sizes) - 1, 2)
-    count = min(MAX_FEATURES_PER_SIZE, max(math.ceil(doublings), at_least))
-    width = doublings / count
-    return [partial(_ramp, low + index * width, width) for index in range(count)]
+def _is_size(field: str, value: Choice) -> bool:
+    if field in DECLARATIONS and not (DECLARATIONS[field].positive and SIMPLEST.values[field]):
+        return False
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
-def _ramp(start: float, width: float, size: Choice) -> float:
-    """Return 0 where log2(size) is below `start`, rising to 1 over `width`."""
-    assert isinstance(size, int | float)
-    return min(1.0, max(0.0, (math.log2(size) - start) / width))
-
-
-def _equals(category: Choice, value: Choice) -> float:
-    return float(category == value)
+def _weight_of(field: str) -> float:
+    if field.startswith(EXTRA_PREFIX):
+        is_trainers = field.removeprefix(EXTRA_PREFIX) in SWITCHES
+        return TRAINER_SWITCH_WEIGHT if is_trainers else USER_SWITCH_WEIGHT
+    return SWITCH_WEIGHT if isinstance(SIMPLEST.values.get(field), bool) else 1.0

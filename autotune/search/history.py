@@ -3,27 +3,46 @@
 The more that a run has in common with this problem, the more it says.
 """
 
-import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from autotune.priors.columns import Grid
+import numpy as np
+
 from autotune.schema.problem import Problem
 from autotune.schema.tasks import TASKS
+from autotune.search.errors import Errors, local_correlation
 from autotune.search.features import Features
+from autotune.search.hypotheses import LOG_CHANCES
 from autotune.search.prior import Prior
-from autotune.search.regression import Coefficients, Information
-from autotune.search.residuals import MemoryResiduals, Observation, SpeedResiduals
-from autotune.search.surrogate import Surrogate, WarmStart
+from autotune.search.regression import Array, Coefficients, square_root
+from autotune.search.residuals import Observation, Residuals
+from autotune.search.surrogate import MEMORY, TIME, Observed, Quantity, Surrogate, WarmStart
 
-# The assumed shares of the variance of the prior's errors, by what has them in common.
-RELATED_VARIANCE = 0.15  # all runs with the same device, or with the same framework
-SETUP_VARIANCE = 0.65  # all runs with both
-PROBLEM_VARIANCE = 0.2  # the runs of one problem
-# On top of those comes what may have changed since the runs.
-DRIFT_VARIANCE = 0.02
-DRIFT_NOISE = 0.02  # of one recipe's log(speed)
+
+class Sharing(NamedTuple):
+    """These are the shares of an error's variance, by what has them in common. They add up to 1."""
+
+    framework: float
+    device: float
+    setup: float
+    """The same framework on the same device."""
+    near_in_framework: float = 0
+    """Problems of like sizes in the same framework."""
+    near_in_setup: float = 0
+    problem: float = 0
+
+
+# A factor on all steps belongs to the machine and the software. The other errors vary with the job.
+OF_INTERCEPT = Sharing(framework=0.6, device=0.1, setup=0.28, problem=0.02)
+OF_OTHER_FEATURES = Sharing(
+    framework=0.3, device=0.1, setup=0.2, near_in_framework=0.2, near_in_setup=0.15, problem=0.05
+)
+# Problems are still near if their parameters, length and devices differ by so many doublings.
+NEAR_DOUBLINGS = 4
+EXPERTS_IN_DOUBLINGS = 3
+# The algebra grows with the cube of the runs, and those beyond the nearest add little.
+MOST_RUNS_OF_OTHER_PROBLEMS = 300
 
 MODEL_SIZES = (
     "layers",
@@ -99,77 +118,105 @@ class History:
     The problems differ only in their model, and all of `past` is related to them.
     """
 
-    def __init__(self, problems: Sequence[Problem], candidates: Grid, past: Sequence[Runs]) -> None:
-        self._features = Features([candidates, *(runs.prior.grid for runs in past)])
-        self._same_problem: list[Runs] = []
-        by_setup: dict[Setup, list[Runs]] = defaultdict(list)
+    def __init__(self, problems: Sequence[Problem], past: Sequence[Runs]) -> None:
+        self._problem = problems[0]
+        same_problem, others = [], []
         for runs in past:
             if any(is_same(runs.problem, problem) for problem in problems):
-                self._same_problem.append(runs)
+                same_problem.append(Observed(runs.prior, runs.observations))
             else:
-                by_setup[_setup_of(runs.problem)].append(runs)
-        self._same_setup = by_setup.pop(_setup_of(problems[0]), [])
-        self._other_setups = list(by_setup.values())
-        self._speed_weights = self._learn(SpeedResiduals, past[0])
-        self._memory_weights = self._learn(MemoryResiduals, past[0])
+                others.append(runs)
+        self._start = WarmStart(same_problem=same_problem)
+        if others:
+            others = self._nearest(others)
+            features = Features([runs.prior.grid for runs in others])
+            self._start = replace(
+                self._start,
+                features=features.all,
+                time_weights=self._learn(TIME, others, features),
+                memory_weights=self._learn(MEMORY, others, features),
+            )
 
     def surrogate_for(self, prior: Prior) -> Surrogate:
         """Return a surrogate for the prior's candidates that starts from the earlier runs."""
-        warm_start = WarmStart(
-            features=self._features,
-            speed_weights=self._speed_weights,
-            memory_weights=self._memory_weights,
-            observations=self._earlier_observations(prior),
+        return Surrogate(prior, self._start)
+
+    def _nearest(self, others: Sequence[Runs]) -> list[Runs]:
+        """Return the runs that have the most in common with this problem, up to the limit."""
+        problems = [self._problem, *(runs.problem for runs in others)]
+        shared = _shared_variance(problems, OF_OTHER_FEATURES)[0, 1:]
+        nearest, room = [], MOST_RUNS_OF_OTHER_PROBLEMS
+        for index in np.argsort(-shared, kind="stable"):
+            runs = others[index]
+            nearest.append(replace(runs, observations=runs.observations[:room]))
+            room -= len(nearest[-1].observations)
+            if not room:
+                break
+        return nearest
+
+    def _learn(
+        self, quantity: Quantity, others: Sequence[Runs], features: Features
+    ) -> Coefficients:
+        """Return this problem's weights, given the runs of the others."""
+        parts = [quantity.of_earlier(Observed(r.prior, r.observations), features) for r in others]
+        errors = Errors.joined([errors for errors, _ in parts])
+        readings = [reading for _, readings in parts for reading in readings]
+        problem_of_run = np.repeat(np.arange(len(others)), [len(errors) for errors, _ in parts])
+        problems = [self._problem, *(runs.problem for runs in others)]
+
+        # A run's residual follows this problem's weights in part. The rest gets weights of its own.
+        linear = errors.features.astype(float)
+        rest = np.zeros((len(errors), len(errors)))
+        for columns, sharing in ((slice(1), OF_INTERCEPT), (slice(1, None), OF_OTHER_FEATURES)):
+            shared = _shared_variance(problems, sharing)
+            with_this = shared[0, 1:][problem_of_run]
+            with_each_other = shared[1:, 1:][np.ix_(problem_of_run, problem_of_run)]
+            products = linear[:, columns] @ linear[:, columns].T
+            rest += (with_each_other - np.outer(with_this, with_this)) * products
+            linear[:, columns] *= with_this[:, None]
+        local = np.outer(errors.local, errors.local)
+        local *= local_correlation(errors.squared_distances(errors))
+        rest += local * (problem_of_run[:, None] == problem_of_run)
+        # A hidden cause lies in one cluster or in one framework.
+        same_setup = np.array(
+            [_setup_of(runs.problem) == _setup_of(self._problem) for runs in others]
         )
-        return Surrogate(prior, warm_start)
-
-    def _learn(self, kind: type[SpeedResiduals | MemoryResiduals], example: Runs) -> Coefficients:
-        """Return one regression's weights, learned from the most distant runs to the nearest."""
-
-        def residuals_of(runs: Runs) -> SpeedResiduals | MemoryResiduals:
-            return kind(runs.prior, self._features.of(runs.prior.grid))
-
-        size = residuals_of(example).features.shape[1]
-
-        def information_on_setup(runs_of_setup: Sequence[Runs]) -> Information:
-            total = Information.none(size)
-            for runs in runs_of_setup:
-                learned = residuals_of(runs).learn(Coefficients.unknown(size), runs.observations)
-                total += learned.information().blurred(PROBLEM_VARIANCE)
-            return total
-
-        weights = Coefficients.unknown(size, RELATED_VARIANCE)
-        for runs_of_setup in self._other_setups:
-            weights = weights.given(information_on_setup(runs_of_setup).blurred(SETUP_VARIANCE))
-        weights = weights.widened(SETUP_VARIANCE).given(information_on_setup(self._same_setup))
-        weights = weights.widened(PROBLEM_VARIANCE)
-        for runs in self._same_problem:
-            weights = residuals_of(runs).learn(weights, runs.observations)
-        return weights.widened(DRIFT_VARIANCE) if self._same_problem else weights
-
-    def _earlier_observations(self, prior: Prior) -> list[Observation]:
-        """Return one observation for each of the prior's candidates that has been run before."""
-        by_row = defaultdict(list)
-        for runs in self._same_problem:
-            for observation in runs.observations:
-                values = runs.prior.grid.row(observation.row, prior.grid.fields)
-                for row in prior.grid.rows_with(values).tolist():
-                    if runs.prior.limit_bytes[observation.row] == prior.limit_bytes[row]:
-                        by_row[row].append(observation)
-                    else:  # whether it fitted under another limit says nothing
-                        by_row[row].append(replace(observation, fitted=None))
-        return [_merged(row, observations) for row, observations in by_row.items()]
+        seen_from_here = replace(
+            errors,
+            features=np.hstack([linear, square_root(rest)]),
+            effects=errors.effects * same_setup[problem_of_run, None],
+            local=np.zeros(len(errors)),
+        )
+        start = Coefficients.unknown(LOG_CHANCES)
+        learned = Residuals(start, quantity.loadings, seen_from_here, readings)
+        return learned.weights.resized(linear.shape[1])
 
 
-def _merged(row: int, observations: Sequence[Observation]) -> Observation:
-    """Return several runs of one candidate as one: their median speed, and their worst memory."""
-    speeds = [run.speed for run in observations if run.speed]
-    peaks_bytes = [run.peak_bytes for run in observations if run.peak_bytes]
-    fitted = [run.fitted for run in observations if run.fitted is not None]
-    return Observation(
-        row=row,
-        speed=statistics.median(speeds) if speeds else None,
-        noise=DRIFT_NOISE,
-        peak_bytes=max(peaks_bytes, default=None),
-        fitted=all(fitted) if fitted else None,
+def _shared_variance(problems: Sequence[Problem], sharing: Sharing) -> Array:
+    """Return the share of the variance of the prior's errors that each two problems share."""
+    same_framework = _are_equal([problem.framework.implementation for problem in problems])
+    same_device = _are_equal([problem.cluster.device for problem in problems])
+    sizes = np.array([_sizes_of(problem) for problem in problems])
+    squared_distances = ((sizes[:, None] - sizes) ** 2).sum(axis=-1)
+    nearness = np.exp(-squared_distances / (2 * NEAR_DOUBLINGS**2))
+    in_framework = sharing.framework + sharing.near_in_framework * nearness
+    in_setup = sharing.setup + sharing.near_in_setup * nearness
+    shared: Array = (
+        in_framework * same_framework
+        + sharing.device * same_device
+        + in_setup * (same_framework & same_device)
+        + sharing.problem * np.eye(len(problems))
     )
+    return shared
+
+
+def _are_equal(values: Sequence[object]) -> Array:
+    codes = np.array([values.index(value) for value in values])
+    equal: Array = codes[:, None] == codes
+    return equal
+
+
+def _sizes_of(problem: Problem) -> list[float]:
+    """Return the sizes by which problems are near each other, in doublings."""
+    sizes = [problem.model.parameters, problem.job.seq_len, problem.cluster.devices]
+    return [*np.log2(sizes), EXPERTS_IN_DOUBLINGS if problem.model.experts else 0]

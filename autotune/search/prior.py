@@ -1,11 +1,12 @@
 """The prior is what is expected of each candidate before any trial."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
+from autotune.priors.causes import MEMORY_SCENARIOS, TIME_SCENARIOS, effects_of
 from autotune.priors.columns import Grid, Indices, Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.time.step import TIME_CATEGORIES
@@ -17,6 +18,9 @@ from autotune.search.regression import Array
 
 MODEL_PREFIX = "model."
 NO_LIMIT_BYTES = 2.0**53
+PLAIN = replace(SIMPLEST, precision="bf16")
+NO_EFFECTS = np.empty(0)
+EFFECTS = {"time_effects": TIME_SCENARIOS, "memory_effects": MEMORY_SCENARIOS}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,16 @@ class Prior:
     memory_error: Array
     offload_fit_probability: Array
     """The chance that what is offloaded fits on the host and the disk."""
+    time_effects: Array = field(default_factory=lambda: NO_EFFECTS)
+    """The share by which the step would be longer, with a column for each of TIME_SCENARIOS."""
+    memory_effects: Array = field(default_factory=lambda: NO_EFFECTS)
+    """The share by which more memory would be needed, with one for each of MEMORY_SCENARIOS."""
+
+    def __post_init__(self) -> None:
+        # A prior that does not come from the cost model knows of no hidden cause.
+        for name, scenarios in EFFECTS.items():
+            if getattr(self, name) is NO_EFFECTS:
+                object.__setattr__(self, name, np.zeros((len(self), len(scenarios)), np.float32))
 
     def __len__(self) -> int:
         return len(self.grid)
@@ -53,6 +67,7 @@ class Prior:
         Each model field in `model_axes` becomes a parameter, so that several models can be joined.
         """
         estimates = estimate_recipes(problem, recipes, itemised=True)
+        time_effects, memory_effects = effects_of(problem, recipes, estimates)
         ones = np.ones(len(recipes))
         first_value = np.zeros(len(recipes), np.intp)
         for name in model_axes:
@@ -62,13 +77,15 @@ class Prior:
             grid=recipes,
             speed=problem.tokens_per_s_per_device(estimates.step_time_s),
             time_shares=estimates.time_shares,
-            time_error=ones * uncertainty_of(problem, replace(SIMPLEST, precision="bf16")).error,
+            time_error=ones * uncertainty_of(problem, PLAIN, 0, 0).error,
             peak_bytes=estimates.reserved_bytes,
             limit_bytes=ones * problem.cluster.memory_bytes,
             fullness=estimates.memory_use,
             state_share=estimates.state_share,
             memory_error=ones * memory_error(problem, state_share=0),
             offload_fit_probability=estimates.offload_fit_probability,
+            time_effects=time_effects,
+            memory_effects=memory_effects,
         )
 
     @classmethod
@@ -120,11 +137,13 @@ class Prior:
         The search learns ratios, so it could not learn a constant that dwarfs the tensors.
         """
         peak_bytes = self.peak_bytes + overhead_bytes
+        tensor_share = self.peak_bytes / peak_bytes
         return replace(
             self,
             peak_bytes=peak_bytes,
             fullness=self.fullness + overhead_bytes / self.limit_bytes,
-            state_share=self.state_share * self.peak_bytes / peak_bytes,
+            state_share=self.state_share * tensor_share,
+            memory_effects=self.memory_effects * tensor_share[:, None].astype(np.float32),
         )
 
     def take(self, rows: Indices) -> "Prior":
@@ -133,7 +152,7 @@ class Prior:
         return Prior(grid=self.grid.take(rows), **columns)
 
 
-ARRAYS = tuple(field.name for field in fields(Prior) if field.name != "grid")
+ARRAYS = tuple(column.name for column in fields(Prior) if column.name != "grid")
 
 
 def _estimates(name: str, values: Sequence[float], count: int) -> Array:

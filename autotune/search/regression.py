@@ -1,7 +1,10 @@
-"""This is Bayesian linear regression, with outliers and with targets that are only a bound."""
+"""This is Bayesian linear regression, with outliers and with targets that are only a bound.
+
+It runs under several hypotheses at once. They shift the targets, and share one covariance.
+"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,113 +13,110 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 STUDENT_T_DEGREES = 3  # of freedom, for the noise of targets that may be outliers
-REWEIGHTINGS = 6
+REWEIGHTINGS = 4
 FAR_TAIL = -20.0  # below this many deviations, the normal's tail is its asymptote
 
 
 @dataclass(frozen=True)
-class Information:
-    """This is evidence on the weights in information form, in which independent data add up."""
-
-    precision: Array
-    weighted_mean: Array  # the precision times the mean
-
-    @classmethod
-    def none(cls, size: int) -> "Information":
-        """Return the information in no data at all."""
-        return cls(np.zeros((size, size)), np.zeros(size))
-
-    def __add__(self, other: "Information") -> "Information":
-        return Information(
-            self.precision + other.precision, self.weighted_mean + other.weighted_mean
-        )
-
-    def blurred(self, variance: float) -> "Information":
-        """Return what the data say about other weights, which differ by this variance."""
-        damping = np.eye(len(self.weighted_mean)) + variance * self.precision
-        return Information(
-            np.linalg.solve(damping, self.precision), np.linalg.solve(damping, self.weighted_mean)
-        )
-
-
-@dataclass(frozen=True)
 class Coefficients:
-    """This is a normal distribution over the weights.
+    """This is a normal distribution over the weights, for each hypothesis.
 
     Features are scaled so that, before any data, it is the standard normal.
     """
 
-    mean: Array
+    means: Array
+    """One row for each weight, and one column for each hypothesis."""
     covariance: Array
+    log_chances: Array
+    """The logarithm of each hypothesis's chance, up to a constant."""
 
     @classmethod
-    def unknown(cls, size: int, variance: float = 1.0) -> "Coefficients":
-        """Return the distribution before any data."""
-        return cls(np.zeros(size), variance * np.eye(size))
+    def unknown(cls, log_chances: Array) -> "Coefficients":
+        """Return a distribution that has no weights yet."""
+        return cls(np.zeros((0, len(log_chances))), np.zeros((0, 0)), log_chances)
 
-    def widened(self, variance: float) -> "Coefficients":
-        """Return the distribution with this variance added to every weight."""
-        return Coefficients(self.mean, self.covariance + variance * np.eye(len(self.mean)))
+    @property
+    def chances(self) -> Array:
+        """The chance of each hypothesis."""
+        return chances_from(self.log_chances)
 
-    def information(self) -> Information:
-        """Return all that was learned since the standard normal."""
-        precision = np.linalg.inv(self.covariance)
-        return Information(precision - np.eye(len(self.mean)), precision @ self.mean)
+    def resized(self, size: int) -> "Coefficients":
+        """Return the distribution of the first `size` weights. Nothing is known of any new one."""
+        kept = min(size, len(self.means))
+        means = np.zeros((size, len(self.log_chances)))
+        means[:kept] = self.means[:kept]
+        covariance = np.eye(size)
+        covariance[:kept, :kept] = self.covariance[:kept, :kept]
+        return replace(self, means=means, covariance=covariance)
 
-    def given(self, data: Information) -> "Coefficients":
-        """Return the posterior."""
-        identity = np.eye(len(self.mean))
-        covariance = np.linalg.solve(identity + self.covariance @ data.precision, self.covariance)
-        mean = self.mean + covariance @ (data.weighted_mean - data.precision @ self.mean)
-        return Coefficients(mean, (covariance + covariance.T) / 2)
-
-    def given_targets(
-        self, features: Array, targets: Array, variances: Array | float
-    ) -> "Coefficients":
-        """Return the posterior, given a target with normal noise for each row of features."""
-        weighted = features.T.astype(float) / variances
-        return self.given(Information(weighted @ features, weighted @ targets))
+    def given_targets(self, features: Array, targets: Array, variances: Array) -> "Coefficients":
+        """Return the posterior, given a row of targets with normal noise for each of features."""
+        shared = features @ self.covariance
+        precision = np.linalg.inv(shared @ features.T + np.diag(variances))
+        errors = targets - features @ self.means
+        gain = shared.T @ precision
+        misfits = (errors * (precision @ errors)).sum(axis=0)
+        return Coefficients(
+            self.means + gain @ errors,
+            self.covariance - gain @ shared,
+            self.log_chances - misfits / 2,
+        )
 
     def given_targets_with_outliers(
-        self, features: Array, targets: Array, variances: Array
+        self, features: Array, targets: Array, variances: Array, first_variances: Array
     ) -> "Coefficients":
-        """Return the posterior in which a target that nothing else explains counts for less."""
-        weights = self.given_targets(features, targets, variances)
+        """Return the posterior in which a target that nothing else explains counts for less.
+
+        The first fit has `first_variances`, which must be wide enough that it follows no outlier.
+        """
+        weights = self.given_targets(features, targets, first_variances)
         for _ in range(REWEIGHTINGS):
-            squares = (targets - features @ weights.mean) ** 2
+            squares = (targets - features @ weights.means) ** 2 @ weights.chances
             inflated = (STUDENT_T_DEGREES * variances + squares) / STUDENT_T_DEGREES
             weights = self.given_targets(features, targets, inflated)
         return weights
 
-    def given_above(self, features: Array, bound: float, variance: float) -> "Coefficients":
-        """Return the normal nearest to the posterior, given that one target is above a bound."""
+    def given_above(self, features: Array, bounds: Array, variance: float) -> "Coefficients":
+        """Return the normals nearest to the posterior, given that one target is above a bound."""
         direction = self.covariance @ features
         deviation = math.sqrt(features @ direction + variance)
-        margin = float(features @ self.mean - bound) / deviation
-        ratio = _inverse_mills_ratio(margin)
-        shrink = min(1.0, ratio * (ratio + margin)) / deviation**2
+        margins = (features @ self.means - bounds) / deviation
+        log_likelihoods = np.array([_log_chance_below(margin) for margin in margins])
+        ratios = np.exp(_log_density(margins) - log_likelihoods)
+        log_chances = self.log_chances + log_likelihoods
+        shrink = np.clip(ratios * (ratios + margins), 0, 1) @ chances_from(log_chances)
         return Coefficients(
-            self.mean + direction * ratio / deviation,
-            self.covariance - shrink * np.outer(direction, direction),
+            self.means + np.outer(direction, ratios) / deviation,
+            self.covariance - shrink * np.outer(direction, direction) / deviation**2,
+            log_chances,
         )
 
-    def chi_squared(self, features: Array, targets: Array, variances: Array) -> float:
-        """Return the targets' misfit, which is about their number if they are as expected."""
-        posterior = self.given_targets(features, targets, variances)
-        errors_before = targets - features @ self.mean
-        errors_after = targets - features @ posterior.mean
-        return float(errors_before / variances @ errors_after)
-
-    def predict(self, features: Array) -> tuple[Array, Array]:
-        """Return the mean and the variance of the target, for each row of features."""
-        means = features @ self.mean.astype(features.dtype)
+    def variances(self, features: Array) -> Array:
+        """Return the variance of the target under one hypothesis, for each row of features."""
         spread = features @ self.covariance.astype(features.dtype)
-        variances = np.einsum("ij,ij->i", spread, features)
-        return means.astype(float), np.maximum(0, variances.astype(float))
+        variances: Array = np.maximum(0, np.einsum("ij,ij->i", spread, features))
+        return variances
 
 
-def _inverse_mills_ratio(x: float) -> float:
-    """Return the standard normal's density at x, over its probability below x."""
+def chances_from(log_chances: Array) -> Array:
+    """Return chances that add up to 1, from their logarithms."""
+    odds: Array = np.exp(log_chances - log_chances.max())
+    return odds / float(odds.sum())
+
+
+def square_root(covariance: Array) -> Array:
+    """Return a matrix that gives the covariance when it is multiplied by its transpose."""
+    variances, directions = np.linalg.eigh(covariance)
+    root: Array = directions * np.sqrt(np.maximum(0, variances))
+    return root
+
+
+def _log_density(x: Any) -> Any:
+    return -(x**2 + math.log(2 * math.pi)) / 2
+
+
+def _log_chance_below(x: float) -> float:
+    """Return the logarithm of the standard normal's probability below x."""
     if x < FAR_TAIL:
-        return -x - 1 / x
-    return math.sqrt(2 / math.pi) * math.exp(-(x**2) / 2) / math.erfc(-x / math.sqrt(2))
+        return float(_log_density(x)) - math.log(-x - 1 / x)
+    return math.log(math.erfc(-x / math.sqrt(2)) / 2)

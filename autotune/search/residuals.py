@@ -1,33 +1,29 @@
-"""Speed and memory each have a regression of their residual, log(measured / predicted)."""
+"""Step time and memory each have a regression of their residual, log(measured / predicted)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from autotune.priors.time.step import TIME_CATEGORIES, TRANSFERS
-from autotune.priors.uncertainty import STATE_ERROR_SHARE
+from autotune.search.errors import Errors, local_correlation
+from autotune.search.hypotheses import of_likeliest_cause
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients
 
-# How large each part of a residual may be, as a share of the prior's error.
-SPEED_INTERCEPT = 1.5  # common to all candidates
-SPEED_CATEGORY = 1.0  # on each category of the step's time
-SPEED_TRANSFER = 2.0  # on a category that moves data: links vary more than kernels do
-SPEED_SETTING = 0.15  # on each feature of the settings
-SPEED_SETTING_ALONE = 0.5  # the same, where the time has no categories
-SPEED_OWN = 0.3  # of one candidate alone
-SPEED_OWN_TRANSFER = 1.3  # more of that, for a step that does nothing but move data
-MEMORY_INTERCEPT = 0.5
-MEMORY_SETTING = 0.15
-MEMORY_OWN = 0.15
-MEMORY_CAPACITY = 0.15  # in what the device has free, which no measured peak shows
-
-# Once a sweep has had more trials than this, they say more about those sizes than the table does.
-ASSUMED_SIZES_IN_TRIALS = 4
-MAX_VARIANCE_INFLATION = 9
-
 RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
+DRIFT = 0.02  # how much all of today's runs may differ from earlier ones
+SAME_RECIPE = 1e-4  # a squared distance between settings that is only rounding
+JITTER = 1e-4  # keeps the local parts of two runs of one recipe apart, for the algebra
+LEAST_SHARE_LEFT = 0.1  # no hidden cause leaves less of a figure than this
+# The places of some weights.
+DRIFT_WEIGHT, LIMIT_WEIGHT = -2, -1
+
+# Once a sweep has had more trials than this, they say more about the size of the errors than the
+# assumed sizes do.
+ASSUMED_SIZES_IN_TRIALS = 4
+MIN_VARIANCE_INFLATION = 1
+MAX_VARIANCE_INFLATION = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,161 +39,165 @@ class Observation:
     probe: bool = False  # it showed only that the candidate fits, which is still untried
 
 
-class SpeedResiduals:
-    """This regresses the speed's residual on a step's time shares and a recipe's settings."""
+class Reading(NamedTuple):
+    """A reading is what one run showed of one residual."""
 
-    def __init__(self, prior: Prior, setting_features: Array) -> None:
-        self._log_speed = np.log(prior.speed)
-        shares = prior.time_shares
-        is_transfer = np.isin(TIME_CATEGORIES, TRANSFERS)
-        own_share = SPEED_OWN**2 + SPEED_OWN_TRANSFER**2 * (shares @ is_transfer)
-        self._own_variance = own_share * prior.time_error**2
-        columns = [
-            np.full((len(prior), 1), SPEED_INTERCEPT),
-            np.where(is_transfer, SPEED_TRANSFER, SPEED_CATEGORY) * shares,
-            (SPEED_SETTING if shares.any() else SPEED_SETTING_ALONE) * setting_features,
-        ]
-        self.features = _scaled(columns, prior.time_error)
+    residual: float | None
+    noise: float = 0
+    fitted: bool | None = None
+    room: float = 0
+    """The residual at which the recipe would no longer fit."""
+    is_earlier: bool = False
+    """Whether the run was not one of this sweep's."""
 
-    def learn(self, weights: Coefficients, observations: Sequence[Observation]) -> Coefficients:
-        """Return the weights, given the observations."""
-        rows, residuals, noise_variances = self._measured(observations)
-        variances = self._own_variance[rows] + noise_variances
-        return weights.given_targets_with_outliers(self.features[rows], residuals, variances)
-
-    def variance_inflation(
-        self, weights: Coefficients, observations: Sequence[Observation]
-    ) -> float:
-        """Return the factor by which the variances have proved too small.
-
-        `weights` must be those from before the observations.
-        """
-        rows, residuals, noise_variances = self._measured(observations)
-        variances = self._own_variance[rows] + noise_variances
-        misfit = weights.chi_squared(self.features[rows], residuals, variances)
-        factor = (ASSUMED_SIZES_IN_TRIALS + misfit) / (ASSUMED_SIZES_IN_TRIALS + len(rows))
-        return min(MAX_VARIANCE_INFLATION, max(1, factor))
-
-    def remember(self, weights: Coefficients, observations: Sequence[Observation]) -> None:
-        """Move the prior's speed of each observed row by what the weights leave unexplained.
-
-        `weights` must have learned from the observations.
-        """
-        rows, residuals, noise_variances = self._measured(observations)
-        unexplained = residuals - self.features[rows] @ weights.mean
-        self._log_speed[rows] += self._trust(rows, noise_variances) * unexplained
-
-    def assume_expected(self, weights: Coefficients, rows: Sequence[int]) -> Coefficients:
-        """Return the weights as if these rows had given just what is expected of them."""
-        features = self.features[list(rows)]
-        variances = self._own_variance[list(rows)]
-        return weights.given_targets(features, features @ weights.mean, variances)
-
-    def predict(
-        self, weights: Coefficients, observations: Sequence[Observation]
-    ) -> tuple[Array, Array]:
-        """Return each row's log(speed) and its variance.
-
-        `weights` must have learned from the observations.
-        """
-        means, variances = weights.predict(self.features)
-        rows, residuals, noise_variances = self._measured(observations)
-        trust = self._trust(rows, noise_variances)
-        means[rows] += trust * (residuals - means[rows])
-        variances += self._own_variance
-        variances[rows] = trust * noise_variances
-        return self._log_speed + means, variances
-
-    def _trust(self, rows: Array, noise_variances: Array) -> Array:
-        """Return the share of an unexplained residual that is its candidate's own, not noise."""
-        trust: Array = self._own_variance[rows] / (self._own_variance[rows] + noise_variances)
-        return trust
-
-    def _measured(self, observations: Sequence[Observation]) -> tuple[Array, Array, Array]:
-        """Return the timed rows, their residuals and the variances of their noise."""
-        timed = [trial for trial in observations if trial.speed]
-        rows = np.array([trial.row for trial in timed], np.intp)
-        speeds = np.array([trial.speed for trial in timed], float)
-        noises = np.array([trial.noise for trial in timed])
-        return rows, np.log(speeds) - self._log_speed[rows], noises**2
+    @property
+    def is_blank(self) -> bool:
+        """Whether the run showed nothing of this residual."""
+        return self.residual is None and self.fitted is None
 
 
-class MemoryResiduals:
-    """This regresses the memory's residual on what the peak holds and a recipe's settings.
+def time_reading(prior: Prior, seen: Observation) -> Reading:
+    """Return what the run showed of its step time."""
+    residual = float(np.log(prior.speed[seen.row] / seen.speed)) if seen.speed else None
+    return Reading(residual, seen.noise)
 
-    The last feature is the device's capacity. An error there makes a recipe overflow, and leaves
-    its peak as it was.
+
+def memory_reading(prior: Prior, seen: Observation) -> Reading:
+    """Return what the run showed of its memory."""
+    residual = None
+    if seen.peak_bytes:
+        residual = float(np.log(seen.peak_bytes / prior.peak_bytes[seen.row]))
+    return Reading(residual, fitted=seen.fitted, room=-float(np.log(prior.fullness[seen.row])))
+
+
+class Predicted(NamedTuple):
+    """This is what is expected of each recipe's residual."""
+
+    likeliest: Array
+    """Its mean under the likeliest cause. Before any run that is 0."""
+    mean: Array
+    """Its mean over all causes, most of which make it larger."""
+    variance: Array
+
+
+class Residuals:
+    """This is what some runs have shown about the residuals of one figure.
+
+    The weights are those of the features, then one for each run's local part, then those of the
+    drift and of the limit. So it is a Gaussian process, written as a linear regression.
     """
 
-    def __init__(self, prior: Prior, setting_features: Array) -> None:
-        self._log_peak = np.log(prior.peak_bytes)
-        self._log_memory_use = np.log(prior.fullness)
-        self._own_variance = (MEMORY_OWN * prior.memory_error) ** 2
-        ones = np.ones((len(prior), 1))
-        state_share = prior.state_share[:, None]
-        columns = [
-            MEMORY_INTERCEPT * ones,
-            1 - state_share,
-            STATE_ERROR_SHARE * state_share,
-            MEMORY_SETTING * setting_features,
-            MEMORY_CAPACITY * ones,
-        ]
-        self.features = _scaled(columns, prior.memory_error)
-        self._is_capacity = np.zeros(self.features.shape[1], bool)
-        self._is_capacity[-1] = True
+    def __init__(
+        self, start: Coefficients, loadings: Array, runs: Errors, readings: Sequence[Reading]
+    ) -> None:
+        self._loadings = loadings
+        self._runs = runs
+        correlation = local_correlation(runs.squared_distances(runs).astype(float))
+        root = np.linalg.cholesky(correlation + JITTER * np.eye(len(runs)))
+        self._whitening = np.linalg.inv(root).T.astype(np.float32)
 
-    def learn(self, weights: Coefficients, observations: Sequence[Observation]) -> Coefficients:
-        """Return the weights, given the measured peaks, and given what fitted and what did not."""
-        rows, residuals = self._measured(observations)
-        peak_features = np.where(self._is_capacity, 0, self.features[rows])
-        weights = weights.given_targets(peak_features, residuals, self._own_variance[rows])
+        features = self._features_of(runs, runs.squared_distances(runs)).astype(float)
+        features[[reading.is_earlier for reading in readings], DRIFT_WEIGHT] = 0
+        shifts = self._shifts(runs)
+        self._measured = [run for run, seen in enumerate(readings) if seen.residual is not None]
+        self._targets = np.array([readings[run].residual for run in self._measured])
+        self._noises = np.array([readings[run].noise for run in self._measured])
+        self._run_features, self._run_shifts = features, shifts
 
-        peak_residuals = dict(zip(rows.tolist(), residuals.tolist(), strict=True))
+        self._start = start.resized(runs.features.shape[1]).resized(features.shape[1])
+        self.weights = self._given_bounds(self._given_measurements(self._start), readings)
+
+    def _given_measurements(self, start: Coefficients) -> Coefficients:
+        runs = self._measured
+        variances = self._runs.own[runs] ** 2 + self._noises**2
+        targets = self._targets[:, None] - self._run_shifts[runs]
+        return start.given_targets_with_outliers(
+            self._run_features[runs], targets, variances, variances + self._runs.local[runs] ** 2
+        )
+
+    def _given_bounds(self, weights: Coefficients, readings: Sequence[Reading]) -> Coefficients:
         # What fitted comes first, so that an OOM that contradicts it has the last word.
-        for trial in observations:
-            if trial.fitted:
-                weights = self._given_fit(weights, trial.row, peak_residuals.get(trial.row))
-        for trial in observations:
-            if trial.fitted is not None and not trial.fitted:
-                weights = self._given_overflow(weights, trial.row)
+        for fitted, sign in ((True, -1), (False, 1)):
+            for run, reading in enumerate(readings):
+                if reading.fitted is not fitted:
+                    continue
+                features = self._run_features[run].copy()
+                features[LIMIT_WEIGHT] = self._runs.limit[run]
+                bounds = reading.room - self._run_shifts[run]
+                variance = self._runs.own[run] ** 2
+                weights = weights.given_above(sign * features, sign * bounds, variance)
         return weights
 
-    def predict(
-        self, weights: Coefficients, observations: Sequence[Observation]
-    ) -> tuple[Array, Array, Array]:
-        """Return each row's residual of its peak, that of its memory use, and the variance."""
-        means, variances = weights.predict(self.features)
-        capacity_residuals = self.features[:, -1] * weights.mean[-1]
-        rows, peak_residuals = self._measured(observations)
-        means[rows] = peak_residuals + capacity_residuals[rows]
-        return means - capacity_residuals, means, variances + self._own_variance
+    def assume_expected(self, runs: Sequence[int]) -> None:
+        """Narrow the weights as if these runs had given just what is expected of them."""
+        features = self._run_features[list(runs)]
+        variances = self._runs.own[list(runs)] ** 2 + RUN_NOISE**2
+        expected = features @ self.weights.means
+        self.weights = self.weights.given_targets(features, expected, variances)
 
-    def _given_fit(
-        self, weights: Coefficients, row: int, peak_residual: float | None
-    ) -> Coefficients:
-        """Return the weights, given that the row's log(memory use) + residual is below 0."""
-        features = self.features[row].astype(float)
-        log_memory_use = self._log_memory_use[row]
-        if peak_residual is not None:  # the peak is known, so only the capacity is uncertain
-            features = np.where(self._is_capacity, features, 0)
-            log_memory_use += peak_residual
-        return weights.given_above(-features, log_memory_use, self._own_variance[row])
+    def variance_inflation(self, chances: Array) -> float:
+        """Return the factor by which the variances have proved too small."""
+        runs = self._measured
+        targets = self._targets[:, None] - self._run_shifts[runs]
+        variances = self._runs.own[runs] ** 2 + self._noises**2
+        after = self._start.given_targets(self._run_features[runs], targets, variances)
+        misfit = 2 * (self._start.log_chances - after.log_chances) @ chances
+        factor = (ASSUMED_SIZES_IN_TRIALS + misfit) / (ASSUMED_SIZES_IN_TRIALS + len(runs))
+        return float(np.clip(factor, MIN_VARIANCE_INFLATION, MAX_VARIANCE_INFLATION))
 
-    def _given_overflow(self, weights: Coefficients, row: int) -> Coefficients:
-        """Return the weights, given that the row's log(memory use) + residual is above 0."""
-        features = self.features[row].astype(float)
-        return weights.given_above(features, -self._log_memory_use[row], self._own_variance[row])
+    def left_after(self, loading: Array) -> Array:
+        """Return each measured residual, less the effect of the cause that has this loading."""
+        left: Array = self._targets - np.log1p(self._runs.effects[self._measured] @ loading)
+        return left
 
-    def _measured(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
-        """Return the rows with a measured peak, and their residuals."""
-        with_peak = [trial for trial in observations if trial.peak_bytes]
-        rows = np.array([trial.row for trial in with_peak], np.intp)
-        peaks_bytes = np.array([trial.peak_bytes for trial in with_peak], float)
-        return rows, np.log(peaks_bytes) - self._log_peak[rows]
+    def predict(self, recipes: Errors, chances: Array) -> Predicted:
+        """Return what is expected of each recipe, given the chance of each hypothesis."""
+        distances = recipes.squared_distances(self._runs)
+        features = self._features_of(recipes, distances)
+        by_hypothesis = self._shifts(recipes) + features @ self.weights.means.astype(np.float32)
+        self._add_own_parts(by_hypothesis, recipes, distances)
+        chances = chances.astype(np.float32)
+        mean = by_hypothesis @ chances
 
+        between_hypotheses = (by_hypothesis - mean[:, None]) ** 2 @ chances
+        local_features = features[:, recipes.features.shape[1] : DRIFT_WEIGHT]
+        explained = np.einsum("ij,ij->i", local_features, local_features)
+        unexplained = np.maximum(0, recipes.local**2 - explained) + recipes.own**2
+        return Predicted(
+            likeliest=by_hypothesis @ of_likeliest_cause(chances),
+            mean=mean,
+            variance=between_hypotheses + self.weights.variances(features) + unexplained,
+        )
 
-def _scaled(columns: Sequence[Array], errors: Array) -> Array:
-    """Return the columns as one matrix, with each row multiplied by the prior's error."""
-    features = np.ascontiguousarray(np.concatenate(columns, axis=1, dtype=np.float32))
-    features *= errors[:, None]
-    return features
+    def _add_own_parts(self, by_hypothesis: Array, recipes: Errors, distances: Array) -> None:
+        """Give each recipe that has been measured what the weights leave unexplained of it."""
+        runs = self._measured
+        is_same = distances[:, runs] < SAME_RECIPE
+        rows = np.flatnonzero(is_same.any(axis=1))
+        shares = is_same[rows] / is_same[rows].sum(axis=1, keepdims=True)
+        fitted = self._run_shifts[runs] + self._run_features[runs] @ self.weights.means
+        unexplained = shares @ (self._targets[:, None] - fitted)
+        # What is far beyond the noise is the recipe's own, however small that was expected to be.
+        own_variances = recipes.own[rows, None] ** 2 + unexplained**2
+        noise_variances = shares**2 @ self._noises[:, None] ** 2
+        by_hypothesis[rows] += unexplained * own_variances / (own_variances + noise_variances)
+
+    def limit_residuals(self, recipes: Errors, chances: Array) -> tuple[Array, Array]:
+        """Return by how much less room there is than predicted, and the variance of that."""
+        mean, variance = (
+            self.weights.means[LIMIT_WEIGHT] @ chances,
+            self.weights.covariance[LIMIT_WEIGHT, LIMIT_WEIGHT],
+        )
+        return recipes.limit * mean, recipes.limit**2 * variance
+
+    def _features_of(self, recipes: Errors, squared_distances: Array) -> Array:
+        local = local_correlation(squared_distances) @ self._whitening
+        local *= recipes.local[:, None]
+        drift_and_limit = np.broadcast_to(np.array([DRIFT, 0], np.float32), (len(recipes), 2))
+        return np.concatenate([recipes.features, local, drift_and_limit], axis=1)
+
+    def _shifts(self, recipes: Errors) -> Array:
+        """Return each recipe's residual under each hypothesis, before any weight."""
+        factors = np.maximum(LEAST_SHARE_LEFT, 1 + recipes.effects @ self._loadings)
+        shifts: Array = np.log(factors)
+        return shifts

@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.priors.columns import Grid
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import Choice, in_order
-from autotune.search.acquisition import LIKELY, Aim, Outlook, best_row, outlook
+from autotune.search.acquisition import Aim, Outlook, outlook
 from autotune.search.cost import TrialCost
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
@@ -96,8 +96,8 @@ class SearchState:
 
     @property
     def converged(self) -> bool:
-        """Whether there is an answer, and no candidate is likely to beat it."""
-        return bool(self.answers) and self.gain_probability < LIKELY
+        """Whether there is an answer, and no trial is expected to gain what it costs."""
+        return bool(self.answers) and not self.outlook.pays[self.eligible].any()
 
 
 # These are their released names.
@@ -106,7 +106,7 @@ Belief = Surrogate
 
 
 class BeliefSampler(BaseSampler):
-    """This sampler gives each trial the untried candidate with the most expected improvement.
+    """This sampler gives each trial the untried candidate that should gain most for its cost.
 
     Once no candidate is left, `study.optimize` ends. `params` are each candidate's parameters in
     the study, if those are not the prior's own. The attribute `belief` is the surrogate model,
@@ -135,11 +135,13 @@ class BeliefSampler(BaseSampler):
         """Return what the study's trials have shown, and what is left to try."""
         observations, running = self._read(study)
         forecast = self.belief.forecast(observations, running)
-        answers = [trial.row for trial in observations if trial.speed]
-        if self.aim.headroom:
-            allowed_bytes = (1 - self.aim.headroom) * forecast.limit_bytes
-            answers = [row for row in answers if forecast.peak_bytes[row] <= allowed_bytes[row]]
+        answers = [trial.row for trial in observations if trial.speed and self._has_headroom(trial)]
         expected = [row for row in running if forecast.fit_probability[row] >= 0.5]
+        # Where trials report no peak, nothing shows whether one has left its headroom.
+        ran = [trial for trial in observations if trial.fitted]
+        aim = self.aim
+        if ran and not any(trial.peak_bytes for trial in ran):
+            aim = replace(aim, headroom=0)
         is_untried = np.ones(len(self._params), bool)
         is_untried[_tried_rows(observations, running)] = False
         may_fit = forecast.fit_probability >= self.aim.min_fit_probability
@@ -148,7 +150,7 @@ class BeliefSampler(BaseSampler):
             running=running,
             answers=answers,
             forecast=forecast,
-            outlook=outlook(forecast, [*answers, *expected], self.aim),
+            outlook=outlook(forecast, [*answers, *expected], aim, self.cost),
             untried=np.flatnonzero(is_untried),
             eligible=np.flatnonzero(is_untried & may_fit & self._is_allowed),
         )
@@ -161,7 +163,7 @@ class BeliefSampler(BaseSampler):
 
     def choose(self, situation: SearchState, rows: Array) -> int:
         """Return the one of the rows to try next. Override this to choose in another way."""
-        return best_row(situation.forecast, situation.outlook, rows)
+        return int(rows[np.argmax(situation.outlook.worth[rows])])
 
     def ask(self, study: optuna.Study, row: int) -> optuna.Trial:
         """Start a trial of the candidate in this row, and return it."""
@@ -233,6 +235,12 @@ class BeliefSampler(BaseSampler):
         if len(set(_tried_rows(*self._read(study)))) == len(self._params):
             with suppress(RuntimeError):  # only `optimize` can be stopped
                 study.stop()
+
+    def _has_headroom(self, trial: Observation) -> bool:
+        if not self.aim.headroom or not trial.peak_bytes:
+            return True
+        limit_bytes = self.belief.prior.limit_bytes[trial.row]
+        return bool(trial.peak_bytes <= (1 - self.aim.headroom) * limit_bytes)
 
     def _distributions_for(self, row: int) -> dict[str, BaseDistribution]:
         """Return the distributions for a trial of this row.

@@ -1,18 +1,30 @@
 """The surrogate model is the prior, corrected by all that has been measured."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from autotune.priors.columns import Indices
 from autotune.priors.uncertainty import SAFE, chance_above_zero, chance_of_fitting
-from autotune.search.features import Features
+from autotune.search.errors import Errors, memory_errors, time_errors
+from autotune.search.features import Feature, Features
+from autotune.search.hypotheses import LOG_CHANCES, MEMORY_LOADINGS, TIME_LOADINGS
 from autotune.search.prior import Prior
-from autotune.search.regression import Array, Coefficients
-from autotune.search.residuals import MemoryResiduals, Observation, SpeedResiduals
+from autotune.search.regression import Array, Coefficients, chances_from
+from autotune.search.residuals import (
+    Observation,
+    Predicted,
+    Reading,
+    Residuals,
+    memory_reading,
+    time_reading,
+)
 
 # After an OOM, a candidate that is predicted to need as much keeps this share of its chance.
 CHANCE_KEPT_AFTER_OOM = 0.1
+ROWS_AT_A_TIME = 8000  # so that the arrays stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +35,9 @@ class Forecast:
     """
 
     speed: Array
+    """The speed under the likeliest cause. Before any run, it is the prior's."""
+    hedged_speed: Array
+    """The geometric mean over all causes, by which trials are chosen."""
     speed_error: Array
     peak_bytes: Array
     limit_bytes: Array
@@ -39,14 +54,56 @@ class Forecast:
         return chance
 
 
+class Observed(NamedTuple):
+    """These are some runs, each of which is of one row of the prior."""
+
+    prior: Prior
+    observations: Sequence[Observation]
+
+
+class Quantity(NamedTuple):
+    """This is how the residuals of one figure are modelled and read."""
+
+    errors: Callable[[Prior, Array], Errors]
+    reading: Callable[[Prior, Observation], Reading]
+    loadings: Array
+
+    def of_earlier(self, runs: Observed, features: Features) -> tuple[Errors, list[Reading]]:
+        """Return the errors of the recipes of earlier runs, and what the runs showed of them."""
+        rows, readings = self.read(runs)
+        prior = runs.prior.take(rows)
+        earlier = [reading._replace(is_earlier=True) for reading in readings]
+        return self.errors(prior, features.of(prior.grid)), earlier
+
+    def read(self, runs: Observed) -> tuple[Indices, list[Reading]]:
+        """Return the rows of the runs that showed anything of this figure, and what they showed."""
+        rows, readings = [], []
+        for seen in runs.observations:
+            reading = self.reading(runs.prior, seen)
+            if not reading.is_blank:
+                rows.append(seen.row)
+                readings.append(reading)
+        return np.array(rows, np.intp), readings
+
+
+TIME = Quantity(time_errors, time_reading, TIME_LOADINGS)
+MEMORY = Quantity(memory_errors, memory_reading, MEMORY_LOADINGS)
+
+
+def _unknown() -> Coefficients:
+    return Coefficients.unknown(LOG_CHANCES)
+
+
 @dataclass(frozen=True, kw_only=True)
 class WarmStart:
     """A warm start is what a surrogate takes over from earlier runs."""
 
-    features: Features
-    speed_weights: Coefficients
-    memory_weights: Coefficients
-    observations: Sequence[Observation]  # earlier runs of the candidates themselves
+    features: Sequence[Feature] = ()
+    """The features of the settings that the weights have."""
+    time_weights: Coefficients = field(default_factory=_unknown)
+    memory_weights: Coefficients = field(default_factory=_unknown)
+    """The weights are what the runs of other problems have shown."""
+    same_problem: Sequence[Observed] = ()
 
 
 class Surrogate:
@@ -54,56 +111,107 @@ class Surrogate:
 
     def __init__(self, prior: Prior, warm_start: WarmStart | None = None) -> None:
         self.prior = prior
-        features = warm_start.features if warm_start else Features([prior.grid])
-        setting_features = features.of(prior.grid)
-        self._speed = SpeedResiduals(prior, setting_features)
-        self._memory = MemoryResiduals(prior, setting_features)
-        self._start = warm_start or WarmStart(
-            features=features,
-            speed_weights=Coefficients.unknown(self._speed.features.shape[1]),
-            memory_weights=Coefficients.unknown(self._memory.features.shape[1]),
-            observations=(),
-        )
-        self._speed.remember(self._start.speed_weights, self._start.observations)
+        self.start = warm_start or WarmStart()
+        grids = [prior.grid, *(runs.prior.grid for runs in self.start.same_problem)]
+        self.features = Features(grids, self.start.features)
+        settings = self.features.of(prior.grid)
+        self.time_errors = time_errors(prior, settings)
+        self.memory_errors = memory_errors(prior, settings)
+        self.overflowed_earlier = [
+            row for runs in self.start.same_problem for row in _rows_that_overflowed(prior, runs)
+        ]
 
     def forecast(
         self, observations: Sequence[Observation] = (), running: Sequence[int] = ()
     ) -> Forecast:
         """Return the forecast, given the finished trials and the rows that are still running."""
-        start = self._start
-        speed_weights = self._speed.learn(start.speed_weights, observations)
-        speed_weights = self._speed.assume_expected(speed_weights, running)
-        log_speed, speed_variances = self._speed.predict(speed_weights, observations)
-        speed_variances *= self._speed.variance_inflation(start.speed_weights, observations)
+        return Posterior(self, observations, running).forecast()
 
-        known = [*start.observations, *observations]
-        memory_weights = self._memory.learn(start.memory_weights, observations)
-        peak_residuals, use_residuals, memory_variances = self._memory.predict(
-            memory_weights, known
-        )
-        memory_error = np.sqrt(memory_variances)
-        return Forecast(
-            speed=np.exp(log_speed),
-            speed_error=np.sqrt(speed_variances),
-            peak_bytes=self.prior.peak_bytes * np.exp(peak_residuals),
-            limit_bytes=self.prior.limit_bytes,
-            memory_error=memory_error,
-            fit_probability=self._fit_probability(use_residuals, memory_error, known, running),
-        )
 
-    def _fit_probability(
+def _rows_that_overflowed(prior: Prior, earlier: Observed) -> list[int]:
+    """Return the prior's rows whose recipes ran out of memory in those runs, with as much."""
+    found = []
+    for seen in earlier.observations:
+        if seen.fitted is False:
+            rows = prior.grid.rows_with(earlier.prior.grid.row(seen.row, prior.grid.fields))
+            found += rows[prior.limit_bytes[rows] <= earlier.prior.limit_bytes[seen.row]].tolist()
+    return found
+
+
+class Posterior:
+    """A posterior is all that the trials so far say about the candidates."""
+
+    def __init__(
         self,
-        use_residuals: Array,
-        memory_error: Array,
-        observations: Sequence[Observation],
-        running: Sequence[int],
-    ) -> Array:
-        memory_use = self.prior.fullness
+        surrogate: Surrogate,
+        observations: Sequence[Observation] = (),
+        running: Sequence[int] = (),
+    ) -> None:
+        self._surrogate = surrogate
+        self._observations = observations
+        self._running = running
+        start = surrogate.start
+        self.time = self._learn(TIME, surrogate.time_errors, start.time_weights, running)
+        self.time.assume_expected(range(len(running)))
+        self.memory = self._learn(MEMORY, surrogate.memory_errors, start.memory_weights)
+        # Each regression began with the chances from before any run.
+        self.chances = chances_from(
+            self.time.weights.log_chances + self.memory.weights.log_chances - LOG_CHANCES
+        )
+        self._inflation = self.time.variance_inflation(self.chances)
+
+    def _learn(
+        self, quantity: Quantity, errors: Errors, start: Coefficients, running: Sequence[int] = ()
+    ) -> Residuals:
+        """Return what the runs show of one figure. Any that are running come first."""
+        surrogate = self._surrogate
+        rows, finished = quantity.read(Observed(surrogate.prior, self._observations))
+        parts = [errors.take(np.array([*running, *rows], np.intp))]
+        readings = [Reading(None)] * len(running) + finished
+        for runs in surrogate.start.same_problem:
+            earlier_errors, earlier = quantity.of_earlier(runs, surrogate.features)
+            parts.append(earlier_errors)
+            readings += earlier
+        return Residuals(start, quantity.loadings, Errors.joined(parts), readings)
+
+    def forecast(self) -> Forecast:
+        """Return what each candidate is expected to do."""
+        surrogate, prior = self._surrogate, self._surrogate.prior
+        time = self._predict(self.time, surrogate.time_errors)
+        peak = self._predict(self.memory, surrogate.memory_errors)
+        limit_residuals, limit_variances = self.memory.limit_residuals(
+            surrogate.memory_errors, self.chances
+        )
+        memory_error = np.sqrt(peak.variance + limit_variances)
+        return Forecast(
+            speed=prior.speed * np.exp(-time.likeliest),
+            hedged_speed=prior.speed * np.exp(-time.mean),
+            speed_error=np.sqrt(time.variance * self._inflation),
+            peak_bytes=prior.peak_bytes * np.exp(peak.likeliest),
+            limit_bytes=prior.limit_bytes,
+            memory_error=memory_error,
+            fit_probability=self._fit_probability(peak.mean + limit_residuals, memory_error),
+        )
+
+    def _predict(self, residuals: Residuals, errors: Errors) -> Predicted:
+        parts = [
+            residuals.predict(errors.take(slice(start, start + ROWS_AT_A_TIME)), self.chances)
+            for start in range(0, len(errors), ROWS_AT_A_TIME)
+        ]
+        return Predicted(
+            *(np.concatenate(columns, dtype=float) for columns in zip(*parts, strict=True))
+        )
+
+    def _fit_probability(self, use_residuals: Array, memory_error: Array) -> Array:
+        prior, running = self._surrogate.prior, self._running
+        memory_use = prior.fullness
         chances: Array = chance_above_zero(-np.log(memory_use) - use_residuals, memory_error)
-        chances *= self.prior.offload_fit_probability
-        too_much = self._least_use_that_overflowed(observations)
-        chances[memory_use >= too_much] *= CHANCE_KEPT_AFTER_OOM
-        chances[[trial.row for trial in observations if trial.fitted is False]] = 0
+        chances *= prior.offload_fit_probability
+        chances[memory_use >= self._least_use_that_overflowed()] *= CHANCE_KEPT_AFTER_OOM
+        chances[self._surrogate.overflowed_earlier] = 0
+        for seen in self._observations:
+            if seen.fitted is not None:
+                chances[seen.row] = seen.fitted
 
         # A risky trial's result is worth waiting for, before the same risk is taken again.
         risky_uses = [memory_use[row] for row in running if chances[row] < SAFE]
@@ -113,13 +221,16 @@ class Surrogate:
             chances[same_risk] *= CHANCE_KEPT_AFTER_OOM
         return chances
 
-    def _least_use_that_overflowed(self, observations: Sequence[Observation]) -> float:
-        """Return the least predicted memory use of a candidate that ran out of memory.
+    def _least_use_that_overflowed(self) -> float:
+        """Return the least predicted memory use of a recipe that ran out of memory.
 
-        Where a candidate with more has fitted, the prior's order is wrong, and is not used.
+        Where a recipe with more has fitted, the prior's order is wrong, and is not used.
         """
-        memory_use = self.prior.fullness
-        fitted = [memory_use[trial.row] for trial in observations if trial.fitted]
-        overflowed = [memory_use[trial.row] for trial in observations if trial.fitted is False]
-        most_that_fitted = max(fitted, default=0)
-        return float(min((use for use in overflowed if use >= most_that_fitted), default=np.inf))
+        surrogate = self._surrogate
+        uses: dict[bool | None, list[float]] = {True: [], False: [], None: []}
+        today = Observed(surrogate.prior, self._observations)
+        for prior, observations in (today, *surrogate.start.same_problem):
+            for seen in observations:
+                uses[seen.fitted].append(prior.fullness[seen.row])
+        most_that_fitted = max(uses[True], default=0)
+        return float(min((use for use in uses[False] if use >= most_that_fitted), default=np.inf))

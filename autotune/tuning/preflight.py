@@ -260,9 +260,7 @@ def _with_history(
         own_table=own_table,
         extra_axes=request.extra_axes,
     )
-    if not past:
-        return Surrogate(prior)
-    return History([problem for problem, _ in spaces], prior.grid, past).surrogate_for(prior)
+    return History([problem for problem, _ in spaces], past).surrogate_for(prior)
 
 
 def _note_stand_in(request: Request, observer: Observer) -> None:

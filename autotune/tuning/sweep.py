@@ -60,8 +60,7 @@ def sweep(
         legal = counted(len(candidates), "legal recipe")
         observer.status(f"{legal}, {count_fitting(request, candidates):,} predicted to fit.")
 
-        only_traces = not request.trainer.capabilities.times_steps
-        sampler = build_sampler(candidates.surrogate, request.search, only_traces=only_traces)
+        sampler = build_sampler(candidates.surrogate, request.search)
         with open_study(folder.study_path, sampler, request) as study:
             if study.trials:
                 stored = counted(len(current_trials(study.trials)), "trial")

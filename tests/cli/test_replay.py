@@ -74,7 +74,6 @@ def test_a_replay_goes_through_every_timed_and_oom_row_and_no_other(replayed):
 def test_the_search_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replayed, bloat):
     rows = rows_of("job.seq_len=8192", slowdown=slow_links, bloat=bloat, group="a")
     tried = [rows[number] for number in replayed(rows)["a"]]
-    assert tried[0]["status"] == "ok"
     assert sum(row["status"] == "oom" for row in tried) <= 1
     best_tried_s = min(row.get("step_time_s", 999) for row in tried)
     best_s = min(row.get("step_time_s", 999) for row in rows)

@@ -41,12 +41,19 @@ def test_runs_of_this_very_problem_give_their_own_figures_back(planned):
     assert len(ranked) < len(planned())
 
 
+def slowdown_of(corrected, prior):
+    """Return the ratio of two plans' step times, for the first recipe that both list."""
+    return next(
+        entry["step_time_s"] / other["step_time_s"]
+        for other in prior
+        for entry in corrected
+        if entry["recipe"] == other["recipe"]
+    )
+
+
 def test_the_more_a_run_has_in_common_the_more_it_corrects(planned):
     def slower(words):
-        return (
-            planned(rows_of(words, slowdown=lambda recipe: 1.5))[0]["step_time_s"]
-            / planned()[0]["step_time_s"]
-        )
+        return slowdown_of(planned(rows_of(words, slowdown=lambda recipe: 1.5)), planned())
 
     same, other_job, other_device = (
         slower(""),
@@ -78,7 +85,7 @@ def test_failed_runs_teach_nothing(planned):
 
 def test_another_shape_is_not_this_problem(planned):
     ranked = planned(rows_of("model.head_dim=32 model.gated_mlp=false"))
-    assert ranked[0]["step_time_s"] == pytest.approx(planned()[0]["step_time_s"], rel=0.01)
+    assert slowdown_of(ranked, planned()) == pytest.approx(1, rel=0.01)
 
 
 def test_a_recipe_that_overflowed_is_out_even_if_larger_ones_fitted(planned):

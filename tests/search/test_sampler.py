@@ -12,6 +12,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
 from autotune.search.acquisition import Aim
 from autotune.search.alternatives import build_sampler
+from autotune.search.cost import TrialCost
 from autotune.search.prior import Prior
 from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, report
@@ -75,8 +76,30 @@ def row_of(batch, kernel):
     return CANDIDATES.index({"batch": batch, "kernel": kernel})
 
 
-def test_the_first_trial_is_safe_and_the_next_takes_the_capacity_that_it_found():
-    assert [batch for batch, _ in picks(optimize(trials=2))] == [8, 16]
+def test_the_first_trial_is_the_fastest_that_may_well_fit_unless_the_aim_is_cautious():
+    assert picks(optimize(trials=1)) == [(16, "a")]
+    cautious = BeliefSampler(make_prior(), Aim(caution=5))
+    assert picks(optimize(trials=1, sampler=cautious)) == [(8, "a")]
+
+
+def first_pick(speeds, peaks_bytes, **cost):
+    candidates = [{"recipe": name} for name in ("safe", "bold")]
+    sampler = BeliefSampler(
+        Prior.from_estimates(candidates, speeds, peaks_bytes=peaks_bytes, limit_bytes=LIMIT)
+    )
+    if cost:
+        sampler.cost = TrialCost(tokens_per_step_per_device=100, **cost)
+    return optuna.create_study(sampler=sampler).ask(sampler.distributions).params["recipe"]
+
+
+def test_a_recipe_with_an_even_chance_to_fit_goes_first_if_it_is_clearly_faster():
+    assert first_pick([100, 120], [50, 101]) == "bold"
+    assert first_pick([100, 103], [50, 101]) == "safe"
+
+
+def test_a_risk_is_taken_sooner_where_an_oom_costs_less():
+    assert first_pick([100, 107], [50, 101], startup_s=1, steps=50) == "bold"
+    assert first_pick([100, 107], [50, 101], startup_s=500, steps=5) == "safe"
 
 
 def test_it_learns_which_choice_the_prior_misjudged():
@@ -99,11 +122,11 @@ def test_a_value_to_minimize_is_a_time():
 
 
 @pytest.mark.parametrize(
-    ("factor", "batch"), [(1.5, 8), (0.6, 32)], ids=["too bold", "too cautious"]
+    ("factor", "batch", "oom_count"), [(1.5, 8, 1), (0.6, 32, 0)], ids=["too bold", "too cautious"]
 )
-def test_a_measured_peak_corrects_a_biased_prior_without_an_oom(factor, batch):
+def test_the_first_trial_corrects_a_biased_prior(factor, batch, oom_count):
     study = optimize(peak=lambda *params: factor * expected_peak(*params), trials=4)
-    assert (study.best_params["batch"], ooms(study)) == (batch, 0)
+    assert (study.best_params["batch"], ooms(study)) == (batch, oom_count)
 
 
 def test_an_oom_counts_against_all_that_need_as_much_and_a_failure_against_none():
@@ -172,7 +195,7 @@ def test_a_sampler_can_be_pickled_and_used_for_another_study():
 
 
 def test_a_range_that_does_not_hold_the_candidate_is_refused():
-    with pytest.raises(BadInput, match="batch=8, and the trial asks for 1 to 2"):
+    with pytest.raises(BadInput, match="batch=16, and the trial asks for 1 to 2"):
         optuna.create_study(sampler=BeliefSampler(make_prior())).ask().suggest_int("batch", 1, 2)
 
 
@@ -213,6 +236,9 @@ def test_it_goes_on_from_a_stored_study_and_heeds_an_enqueued_trial(tmp_path):
 
 
 def test_it_has_converged_sooner_for_a_wider_tolerance():
+    def speed(batch, kernel):
+        return expected_speed(batch, kernel) * (1.1 if kernel == "b" else 1)
+
     def trials_until_converged(tolerance):
         sampler = BeliefSampler(make_prior(), Aim(tolerance=tolerance))
 
@@ -220,8 +246,8 @@ def test_it_has_converged_sooner_for_a_wider_tolerance():
             if sampler.situation(study).converged:
                 study.stop()
 
-        study = optimize(trials=100, sampler=sampler, callbacks=[stop_once_converged])
-        return len(study.trials), study.best_value / expected_speed(16, "a")
+        study = optimize(speed, trials=100, sampler=sampler, callbacks=[stop_once_converged])
+        return len(study.trials), study.best_value / speed(16, "b")
 
     few, roughly = trials_until_converged(0.5)
     many, exactly = trials_until_converged(0.02)
