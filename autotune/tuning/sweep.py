@@ -19,6 +19,7 @@ from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
 from autotune.tuning.dry_run import first_trials
 from autotune.tuning.hand_back import hand_back
+from autotune.tuning.learning import sweep_lessons
 from autotune.tuning.loop.run import run_loop
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.preflight import count_fitting, find_candidates
@@ -119,6 +120,9 @@ def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepRe
         probes=tuple(study.probes),
     )
     result = replace(result, tuned=hand_back(result, state.candidates, state.observer))
+    if stop_reason != "error":  # The error may be the surrogate's, and the result must be saved.
+        observations = study.search_state().observations
+        result = replace(result, lessons=sweep_lessons(result, state.candidates, observations))
     folder.write_result(result)
     return result
 
