@@ -17,7 +17,8 @@ from support.requests import problem_of
 JOB = "model=llama3-8b job.seq_len=2048 job.global_batch=64"
 SWEEP = (
     f"sweep {JOB} cluster=h100 cluster.devices=32 trainer=full recipe.precision=bf16 recipe.cp=1 "
-    "recipe.zero=3 recipe.recompute=none search.trials=5 search.tolerance=0 search.repeats=0 out=mine --json"
+    "recipe.zero=3 recipe.recompute=none search.trials=5 search.tolerance=0 "
+    "search.repeats=0 out=mine --json"
 ).split()
 
 
