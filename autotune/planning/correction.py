@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from autotune.inputs.tables.run_row import RunRow
-from autotune.priors.account import Account, StageAccount
+from autotune.priors.account import Account, StageAccount, account_of
 from autotune.priors.columns import Column
 from autotune.priors.evidence import Evidence, hardware_of, shipped_evidence, techniques_of
 from autotune.priors.predict import PriorEstimates
 from autotune.priors.uncertainty import Uncertainty, unseen_in
+from autotune.schema.lesson import Lesson
 from autotune.schema.prediction import Prediction
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -24,6 +26,8 @@ class CorrectedEstimates(PriorEstimates):
 
     speed_error: Column
     """The standard deviation of log(measured / predicted) that is left."""
+    speed_factor: Column
+    """The corrected speed over the prior's."""
     basis: "Basis"
 
 
@@ -34,6 +38,8 @@ class Basis:
     runs: int
     seen: frozenset[str]
     """Their hardware and their techniques, in words."""
+    lessons: tuple[Lesson, ...] = field(default=(), compare=False)
+    """What they say of the cluster and the framework."""
 
     @classmethod
     def of(cls, rows: Sequence[RunRow]) -> "Basis":
@@ -51,6 +57,7 @@ class Correction:
 
     basis: Basis
     speed_error: float
+    speed_factor: float
 
     @property
     def runs(self) -> int:
@@ -58,16 +65,24 @@ class Correction:
         return self.basis.runs
 
     def uncertainty(
-        self, problem: Problem, recipe: Recipe, evidence: Evidence | None = None
+        self,
+        problem: Problem,
+        recipe: Recipe,
+        of_prior: Uncertainty,
+        evidence: Evidence | None = None,
     ) -> Uncertainty:
         """Return how far the corrected speed can be trusted.
 
-        A technique that neither the published runs nor these have is as unsure as it was.
+        A technique that neither the published runs nor these have is as unsure as it was. Runs
+        widen the prior's interval only if they move the speed out of it.
         """
         evidence = evidence or shipped_evidence()
         unseen = unseen_in(problem, recipe, evidence.seen | self.basis.seen)
         unseen_error = evidence.unseen_technique_error * math.sqrt(len(unseen.techniques))
         error = math.hypot(self.speed_error, unseen_error)
+        low, high = of_prior.interval(1)
+        if low <= self.speed_factor <= high:
+            error = min(error, of_prior.error)
         return Uncertainty(error, (*unseen.hardware, *unseen.techniques))
 
 
@@ -75,11 +90,27 @@ def correction_of(estimates: PriorEstimates, row: int) -> Correction | None:
     """Return the correction of one row, or None if the estimates are the prior's own."""
     if not isinstance(estimates, CorrectedEstimates):
         return None
-    return Correction(estimates.basis, float(estimates.speed_error[row]))
+    return Correction(
+        estimates.basis, float(estimates.speed_error[row]), float(estimates.speed_factor[row])
+    )
 
 
-def corrected_account(account: Account, prediction: Prediction) -> Account:
-    """Return the prior's account of a recipe, scaled to add up to its corrected prediction."""
+def corrected_account(
+    problem: Problem, recipe: Recipe, prediction: Prediction, lessons: Sequence[Lesson]
+) -> Account:
+    """Return an account of the recipe that adds up to its corrected prediction.
+
+    A cause that was learned, such as a slow network, shows in its own parts. The rest is spread.
+    """
+    for lesson in lessons:
+        cluster: dict[str, Any] = dict(lesson.cluster)
+        framework: dict[str, Any] = dict(lesson.framework)
+        problem = replace(
+            problem,
+            cluster=replace(problem.cluster, **cluster),
+            framework=replace(problem.framework, **framework),
+        )
+    account = account_of(problem, recipe)
     time_factor = prediction.step_time_s / sum(account.time_s.values())
     memory_factor = prediction.peak_bytes / account.fullest.peak_bytes
     return replace(

@@ -72,15 +72,19 @@ class Estimate:
     @property
     def account(self) -> Account:
         """Where the memory and the time go. The parts add up to the prediction."""
-        account = account_of(self.problem, self.recipe)
-        return corrected_account(account, self.prediction) if self.correction else account
+        if self.correction is None:
+            return account_of(self.problem, self.recipe)
+        lessons = self.correction.basis.lessons
+        return corrected_account(self.problem, self.recipe, self.prediction, lessons)
 
     @property
     def uncertainty(self) -> Uncertainty:
         """How far the predicted speed can be trusted."""
-        if self.correction:
-            return self.correction.uncertainty(self.problem, self.recipe)
-        return uncertainty_of(self.problem, self.recipe, self.transfer_share, self.launch_share)
+        problem, recipe = self.problem, self.recipe
+        of_prior = uncertainty_of(problem, recipe, self.transfer_share, self.launch_share)
+        return (
+            self.correction.uncertainty(problem, recipe, of_prior) if self.correction else of_prior
+        )
 
     @property
     def speed_interval(self) -> tuple[float, float]:

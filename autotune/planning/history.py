@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from autotune.frameworks.legality import completed
 from autotune.inputs.history.records import Subject
 from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
 from autotune.inputs.tables.run_row import RunRow
@@ -16,11 +18,13 @@ from autotune.planning.predict import by_problem, predict_rows
 from autotune.planning.ranking import Estimator
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
+from autotune.schema.lesson import Lesson
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe, as_typed
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
+from autotune.search.lessons import lessons_of
 from autotune.search.prior import Prior
 from autotune.search.surrogate import Forecast
 from autotune.storage.history.read import read_history
@@ -39,14 +43,23 @@ class Corrector:
     def __init__(self, rows: Sequence[RunRow]) -> None:
         self._rows = [row for row in rows if row.is_measured]
         self._past_by_rows: dict[tuple[int, ...], tuple[list[Runs], Basis]] = {}
+        # A plan estimates one problem's recipes in many rounds.
+        self._history_for = lru_cache(maxsize=2)(self._learn)
 
-    def estimate(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
+    def lessons(self, problem: Problem, recipe: Recipe) -> tuple[Lesson, ...]:
+        """Return what the runs say of the problem's cluster and framework. Any recipe will do."""
+        prior = Prior.of(problem, Recipes.of([recipe]))
+        return lessons_of(problem, self._history_for(problem).surrogate_for(prior))
+
+    def estimate(
+        self, problem: Problem, recipes: Recipes, lessons: tuple[Lesson, ...] = ()
+    ) -> PriorEstimates:
         """Return the prior's estimates, corrected if any of the runs bears on the problem."""
         estimates = estimate_recipes(problem, recipes)
         past, basis = self._past_for(problem)
         if not past:
             return estimates
-        forecasts = self._forecast(problem, recipes, past)
+        forecasts = self._forecast(problem, recipes)
 
         def joined(name: str) -> Column:
             return np.concatenate([getattr(forecast, name) for forecast in forecasts])
@@ -54,22 +67,28 @@ class Corrector:
         # Only one kind of peak is learned, and the others keep their ratio to it.
         memory_factor = joined("peak_bytes") / estimates.reserved_bytes
         peaks = {name: getattr(estimates, name) * memory_factor for name in PEAK_COLUMNS}
+        step_time_s = problem.step_time_s(joined("speed"))
         corrected = {
-            "step_time_s": problem.step_time_s(joined("speed")),
+            "step_time_s": step_time_s,
+            "speed_factor": estimates.step_time_s / step_time_s,
             "speed_error": joined("speed_error"),
             "memory_error": joined("memory_error"),
             "fit_probability": joined("fit_probability"),
-            "basis": basis,
+            "basis": replace(basis, lessons=lessons),
         }
         return CorrectedEstimates(**(vars(estimates) | peaks | corrected))
 
-    def _forecast(self, problem: Problem, recipes: Recipes, past: list[Runs]) -> list[Forecast]:
+    def _forecast(self, problem: Problem, recipes: Recipes) -> list[Forecast]:
         """Return the forecasts of the recipes, in parts that are small enough to hold."""
-        history = History([problem], past)
+        history = self._history_for(problem)
         count = len(recipes)
         chunks = np.array_split(np.arange(count), math.ceil(count / RECIPES_AT_A_TIME))
         priors = (Prior.of(problem, recipes.take(rows)) for rows in chunks)
         return [history.surrogate_for(prior).forecast() for prior in priors]
+
+    def _learn(self, problem: Problem) -> History:
+        past, _ = self._past_for(problem)
+        return History([problem], past)
 
     def _past_for(self, problem: Problem) -> tuple[list[Runs], Basis]:
         usable = tuple(index for index, row in enumerate(self._rows) if _bears_on(row, problem))
@@ -88,7 +107,19 @@ def estimator_for(
     """
     subject = Subject.of(request.problem, request.baseline, compared)
     rows = _read_usable_rows(request.problem, subject, request.search.history, note)
-    return Corrector(rows).estimate if rows else estimate_recipes
+    if not rows:
+        return estimate_recipes
+    corrector = Corrector(rows)
+    lessons = corrector.lessons(request.problem, completed(request.problem, {}))
+    if lessons:
+        note(describe_lessons(request.problem, lessons))
+    return partial(corrector.estimate, lessons=lessons)
+
+
+def describe_lessons(problem: Problem, lessons: Sequence[Lesson]) -> str:
+    """Return the note that says what a history has shown of a problem's cluster and framework."""
+    sentences = "; ".join(lesson.sentence for lesson in lessons)
+    return f"search.history shows that on {problem.cluster.label}, {sentences}."
 
 
 def read_past(

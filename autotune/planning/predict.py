@@ -58,10 +58,11 @@ class PredictedRow:
         return float(low), float(high)
 
     def _uncertainty(self, evidence: Evidence | None) -> Uncertainty:
+        problem, recipe = self.row.problem, self.row.recipe
+        of_prior = uncertainty_of(problem, recipe, self.transfer_share, self.launch_share, evidence)
         if self.correction:
-            return self.correction.uncertainty(self.row.problem, self.row.recipe, evidence)
-        shares = self.transfer_share, self.launch_share
-        return uncertainty_of(self.row.problem, self.row.recipe, *shares, evidence)
+            return self.correction.uncertainty(problem, recipe, of_prior, evidence)
+        return of_prior
 
     def is_within(self, interval: tuple[float, float]) -> bool:
         """Return whether the run has a measured speed, and that lies within this interval."""

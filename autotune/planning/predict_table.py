@@ -1,6 +1,6 @@
 """Predict a whole run table, as `autotune predict` does: by the prior, or with a history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,9 +9,10 @@ from autotune.inputs.history.records import Subject
 from autotune.inputs.tables.csv_file import CsvTable
 from autotune.inputs.tables.run_row import RunRow
 from autotune.inputs.tables.run_table import read_run_table
-from autotune.planning.history import Corrector, likeliest_runs
+from autotune.planning.history import Corrector, describe_lessons, likeliest_runs
 from autotune.planning.predict import PredictedRow, predict_as_read, predict_rows
 from autotune.planning.unstated import unstated_columns
+from autotune.priors.causes import WHOLE_STEPS
 from autotune.schema.errors import BadInput
 from autotune.schema.units import counted
 from autotune.storage.history.read import read_history
@@ -40,18 +41,20 @@ def predict_table(
     if history:
         problems = dict.fromkeys(row.problem for row in runs)
         past = read_history(history, Subject(list(problems)), note=notes.append, presets=presets)
-        predictions = corrected_rows(predictions, past)
+        corrector = Corrector(likeliest_runs(past))
+        predictions = corrected_rows(predictions, past, corrector)
         notes.append(_describe_correction(predictions, past))
+        notes += _lesson_notes(predictions, corrector)
     in_order = iter(predictions)
     results = [next(in_order) if isinstance(row, RunRow) else row for row in rows]
     return PredictedTable(table, results, notes)
 
 
 def corrected_rows(
-    predictions: Sequence[PredictedRow], past: Sequence[RunRow]
+    predictions: Sequence[PredictedRow], past: Sequence[RunRow], corrector: Corrector | None = None
 ) -> list[PredictedRow]:
     """Return the prior's predictions, each corrected by the earlier runs that bear on it."""
-    corrector = Corrector(likeliest_runs(past))
+    corrector = corrector or Corrector(likeliest_runs(past))
     corrected = predict_as_read([predicted.row for predicted in predictions], corrector.estimate)
     never_stated = frozenset.intersection(*map(unstated_columns, past)) if past else frozenset()
     return [
@@ -73,6 +76,20 @@ def _over_possible_runs(
     factor = after.tokens_per_s_per_device / before.tokens_per_s_per_device
     speeds = tuple((weight, factor * speed) for weight, speed in before.possible_speeds)
     return replace(after, possible_speeds=speeds)
+
+
+def _lesson_notes(predictions: Sequence[PredictedRow], corrector: Corrector) -> Iterator[str]:
+    """Yield what was learned of each device and framework, at the largest of its clusters."""
+    rows = [predicted.row for predicted in predictions if predicted.correction]
+    rows.sort(key=lambda row: row.problem.cluster.devices)
+    is_one_problem = len({row.problem for row in rows}) == 1
+    by_setup = {(row.problem.cluster.device, row.problem.framework.name): row for row in rows}
+    for row in by_setup.values():
+        lessons = corrector.lessons(row.problem, row.recipe)
+        if not is_one_problem:  # The factor on whole steps is that of one problem's own runs.
+            lessons = tuple(kept for kept in lessons if WHOLE_STEPS.setting not in kept.cluster)
+        if lessons:
+            yield describe_lessons(row.problem, lessons)
 
 
 def _describe_correction(predictions: Sequence[PredictedRow], past: Sequence[RunRow]) -> str:

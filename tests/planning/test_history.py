@@ -1,11 +1,13 @@
 """Earlier measurements correct the prior."""
 
+import csv
 import json
 
 import pytest
 
 import autotune
 from autotune.cli.main import main
+from support.requests import explained
 from support.tables import AXES, PROBLEM, as_csv, rows_of
 
 
@@ -128,6 +130,29 @@ def printed(capsys):
     return run
 
 
+def width(entry):
+    low, high = entry["tokens_per_s_per_device_interval"]
+    return high / low
+
+
+def test_plan_explain_and_predict_give_one_recipe_the_same_figures(past, planned, printed, here):
+    alone = json.loads(printed(f"explain {PINNED} {HISTORY} --json"))
+    [entry] = [entry for entry in planned(words=HISTORY) if entry["recipe"] == alone["recipe"]]
+    [row] = [row for row in rows_of() if alone["recipe"].items() <= row.items()]
+    (here / "runs.csv").write_text(as_csv(row))
+    [predicted] = csv.DictReader(printed(f"predict runs.csv {HISTORY}").splitlines())
+    columns = [f"predicted_{end}tokens_per_s_per_device" for end in ("", "low_", "high_")]
+
+    def figures(entry):
+        speeds = [entry["tokens_per_s_per_device"], *entry["tokens_per_s_per_device_interval"]]
+        return pytest.approx([*speeds, entry["peak_gib"]], rel=1e-4)
+
+    in_the_table = [float(predicted[name]) for name in (*columns, "predicted_reserved_gib")]
+    assert in_the_table == figures(entry)
+    assert in_the_table == figures(alone)
+    assert (entry["corrected_by_runs"], entry["time_evidence"]) == (3, "predicted")
+
+
 def test_explain_is_corrected_with_a_narrower_interval_and_parts_that_add_up(past, printed):
     prior, corrected = (
         json.loads(printed(f"explain {PINNED} {end} --json")) for end in ("", HISTORY)
@@ -137,6 +162,7 @@ def test_explain_is_corrected_with_a_narrower_interval_and_parts_that_add_up(pas
     assert sum(corrected["time_s"].values()) == pytest.approx(corrected["step_time_s"])
     assert sum(corrected["memory_gib"].values()) == pytest.approx(corrected["peak_gib"])
     assert corrected["memory_gib"]["weights"] == prior["memory_gib"]["weights"]
+    assert width(corrected) < width(prior)
 
 
 @pytest.mark.parametrize("command", ["plan", "explain", "shape"])
@@ -172,13 +198,31 @@ def test_predict_leaves_unrelated_rows_to_the_prior_and_takes_no_other_setting(p
 
 
 def test_a_technique_that_no_run_has_stays_unsure(past, printed):
-    def explained(words):
+    def entry_of(words):
         return json.loads(printed(f"explain {PINNED} {words} {HISTORY} --json"))
 
-    def width(entry):
-        low, high = entry["tokens_per_s_per_device_interval"]
-        return high / low
-
-    usual, unusual = explained(""), explained("recipe.recompute_share=0.5")
+    usual, unusual = entry_of(""), entry_of("recipe.recompute_share=0.5")
     assert (usual["no_runs_like"], unusual["no_runs_like"]) == ([], ["recompute_share"])
     assert width(unusual) > width(usual)
+
+
+def test_distant_runs_that_agree_with_the_prior_never_widen_its_interval(here, printed):
+    (here / "past.csv").write_text(as_csv(*rows_of("cluster=a100-80gb")[:3]))
+    prior, corrected = (
+        json.loads(printed(f"explain {PINNED} {end} --json")) for end in ("", HISTORY)
+    )
+    assert corrected["corrected_by_runs"] == 3
+    assert width(corrected) <= width(prior) + 1e-9
+
+
+def test_a_slow_network_is_named_and_shows_in_its_own_part_of_the_step(here, capsys):
+    rows = [row for row in rows_of("cluster.nic_slowdown=8") if row["status"] == "ok"]
+    (here / "past.csv").write_text(as_csv(*rows))
+    for command in (f"plan {PINNED}", f"shape {PINNED}", "predict past.csv", f"explain {PINNED}"):
+        flags = [] if command.startswith("predict") else ["--json"]
+        assert main([*command.split(), HISTORY, *flags]) == 0
+        output = capsys.readouterr()
+        assert "collectives across nodes are" in " ".join(output.err.split())
+    time_s = json.loads(output.out)["time_s"]
+    true_s = explained(f"{PINNED} cluster.nic_slowdown=8").account.time_s
+    assert time_s == pytest.approx(true_s, rel=0.15, abs=0.005)
