@@ -153,7 +153,7 @@ def test_plan_explain_and_predict_give_one_recipe_the_same_figures(past, planned
     assert (entry["corrected_by_runs"], entry["time_evidence"]) == (3, "predicted")
 
 
-def test_explain_is_corrected_with_a_narrower_interval_and_parts_that_add_up(past, printed):
+def test_explain_is_corrected_with_parts_that_add_up(past, printed):
     prior, corrected = (
         json.loads(printed(f"explain {PINNED} {end} --json")) for end in ("", HISTORY)
     )
@@ -162,7 +162,6 @@ def test_explain_is_corrected_with_a_narrower_interval_and_parts_that_add_up(pas
     assert sum(corrected["time_s"].values()) == pytest.approx(corrected["step_time_s"])
     assert sum(corrected["memory_gib"].values()) == pytest.approx(corrected["peak_gib"])
     assert corrected["memory_gib"]["weights"] == prior["memory_gib"]["weights"]
-    assert width(corrected) < width(prior)
 
 
 @pytest.mark.parametrize("command", ["plan", "explain", "shape"])
@@ -204,6 +203,19 @@ def test_a_technique_that_no_run_has_stays_unsure(past, printed):
     usual, unusual = entry_of(""), entry_of("recipe.recompute_share=0.5")
     assert (usual["no_runs_like"], unusual["no_runs_like"]) == ([], ["recompute_share"])
     assert width(unusual) > width(usual)
+
+
+@pytest.mark.parametrize("slowdown", [1, 1.3])
+def test_three_runs_of_a_job_narrow_the_interval_of_another_recipe(here, printed, slowdown):
+    rows = rows_of(slowdown=lambda recipe: slowdown)
+    others = [row for row in rows if row["status"] == "ok" and not RECIPE.items() <= row.items()]
+    (here / "past.csv").write_text(as_csv(*others[:: len(others) // 3][:3]))
+    prior, corrected = (
+        json.loads(printed(f"explain {PINNED} {end} --json")) for end in ("", HISTORY)
+    )
+    assert width(corrected) < width(prior)
+    low, high = corrected["tokens_per_s_per_device_interval"]
+    assert low < prior["tokens_per_s_per_device"] / slowdown < high
 
 
 def test_distant_runs_that_agree_with_the_prior_never_widen_its_interval(here, printed):
