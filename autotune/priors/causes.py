@@ -112,7 +112,7 @@ CAUSES = (
         subject="collectives inside a node are",
         chance=0.06,
         factors=LINK_FACTORS,
-        spread=0.5,
+        spread=0.4,
         can_matter=_has_links,
     ),
     Cause(
@@ -121,7 +121,7 @@ CAUSES = (
         subject="copies to and from the host are",
         chance=0.04,
         factors=KERNEL_FACTORS,
-        spread=0.5,
+        spread=0.3,
         can_matter=_offloads,
     ),
     Cause(

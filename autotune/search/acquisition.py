@@ -17,7 +17,9 @@ FRONT_REFERENCE_FACTOR = 2
 TINY = 1e-300
 # An OOM says nothing of speed, while a trial that fits helps to choose the next. So the chance of
 # fitting counts to this power.
-FIT_POWER = 1.5
+FIT_POWER = 2
+# However long the job, a gain with less chance than this is too far out in the tail to trust.
+LEAST_GAIN_PROBABILITY = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,7 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim, cost: TrialCost) -
     log_peak = np.log(forecast.peak_bytes)
     if aim.speed:
         merit = log_speed
-        error = forecast.speed_error
+        error = forecast.upside_error
     else:
         merit = SPEED_WEIGHT_BESIDE_MEMORY * log_speed - log_peak
         error = forecast.memory_error
@@ -80,12 +82,15 @@ def outlook(forecast: Forecast, answers: list[int], aim: Aim, cost: TrialCost) -
         to_beat = merit[answers].max()
         gain = _expected_gain(merit - to_beat, error)
     lead = merit - to_beat - margin
-    gain_probability = fit_chance * chance_above_zero(lead, error)
-    gain_that_matters = fit_chance * _expected_gain(lead, error) + margin * gain_probability
+    beats_if_it_fits = chance_above_zero(lead, error)
+    gain_that_matters = _expected_gain(lead, error) + margin * beats_if_it_fits
+    job_s = cost.job_s(forecast.speed[answers].max())
+    saved_s = job_s * gain_that_matters * fit_chance**FIT_POWER
+    gain_probability = fit_chance * beats_if_it_fits
     return Outlook(
         worth=np.log(gain + TINY) + FIT_POWER * log_fit_chance - log_trial_s,
         gain_probability=gain_probability,
-        pays=gain_that_matters * cost.job_s(forecast.speed[answers].max()) > trial_s,
+        pays=(saved_s > trial_s) & (gain_probability >= LEAST_GAIN_PROBABILITY),
     )
 
 

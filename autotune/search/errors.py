@@ -32,7 +32,7 @@ TIME_OWN = 0.2
 # Links vary far more than kernels do. These are for a step that does nothing but move data.
 TRANSFER_CATEGORY = 0.25
 TRANSFER_LOCAL = 0.1
-TRANSFER_OWN = 0.03
+TRANSFER_OWN = 0.08
 # An estimate with no categories may be in any unit, and all its error lies in its settings.
 BARE_INTERCEPT = 25
 BARE_SETTING = 0.5
@@ -44,7 +44,7 @@ MEMORY_ACTIVATIONS = 0.5
 MEMORY_SETTING = 0.15
 MEMORY_LOCAL = 0.15
 MEMORY_OWN = 0.05
-MEMORY_CAPACITY = 0.15  # in what the device has free, which no measured peak shows
+MEMORY_CAPACITY = 0.25  # in what the device has free, which no measured peak shows
 
 # Recipes whose settings are this far apart share 61% of their local part's variance.
 LOCAL_REACH = 1.0

@@ -78,6 +78,8 @@ class Predicted(NamedTuple):
     mean: Array
     """Its mean over all causes, most of which make it larger."""
     variance: Array
+    lower_variance: Array
+    """The variance of a normal distribution that reaches as far below the mean."""
 
 
 class Residuals:
@@ -159,14 +161,16 @@ class Residuals:
         chances = chances.astype(np.float32)
         mean = by_hypothesis @ chances
 
-        between_hypotheses = (by_hypothesis - mean[:, None]) ** 2 @ chances
+        deviations = by_hypothesis - mean[:, None]
         local_features = features[:, recipes.features.shape[1] : DRIFT_WEIGHT]
         explained = np.einsum("ij,ij->i", local_features, local_features)
         unexplained = np.maximum(0, recipes.local**2 - explained) + recipes.own**2
+        within_a_hypothesis = self.weights.variances(features) + unexplained
         return Predicted(
             likeliest=by_hypothesis @ of_likeliest_cause(chances),
             mean=mean,
-            variance=between_hypotheses + self.weights.variances(features) + unexplained,
+            variance=within_a_hypothesis + deviations**2 @ chances,
+            lower_variance=within_a_hypothesis + 2 * np.minimum(0, deviations) ** 2 @ chances,
         )
 
     def _add_own_parts(self, by_hypothesis: Array, recipes: Errors, distances: Array) -> None:

@@ -23,7 +23,8 @@ from autotune.search.residuals import (
 )
 
 # After an OOM, a candidate that is predicted to need as much keeps this share of its chance.
-CHANCE_KEPT_AFTER_OOM = 0.1
+CHANCE_KEPT_AFTER_OOM = 0.3
+CHANCE_KEPT_WHILE_AT_RISK = 0.1  # the same, while a trial that may be an OOM is running
 ROWS_AT_A_TIME = 8000  # so that the arrays stay in the processor's cache
 
 
@@ -36,9 +37,11 @@ class Forecast:
 
     speed: Array
     """The speed under the likeliest cause. Before any run, it is the prior's."""
+    speed_error: Array
     hedged_speed: Array
     """The geometric mean over all causes, by which trials are chosen."""
-    speed_error: Array
+    upside_error: Array
+    """How far the speed may be above that. A hidden cause seldom speeds a recipe up."""
     peak_bytes: Array
     limit_bytes: Array
     memory_error: Array
@@ -187,6 +190,7 @@ class Posterior:
             speed=prior.speed * np.exp(-time.likeliest),
             hedged_speed=prior.speed * np.exp(-time.mean),
             speed_error=np.sqrt(time.variance * self._inflation),
+            upside_error=np.sqrt(time.lower_variance * self._inflation),
             peak_bytes=prior.peak_bytes * np.exp(peak.likeliest),
             limit_bytes=prior.limit_bytes,
             memory_error=memory_error,
@@ -218,7 +222,7 @@ class Posterior:
         if risky_uses:
             same_risk = memory_use >= min(risky_uses)
             same_risk[list(running)] = False
-            chances[same_risk] *= CHANCE_KEPT_AFTER_OOM
+            chances[same_risk] *= CHANCE_KEPT_WHILE_AT_RISK
         return chances
 
     def _least_use_that_overflowed(self) -> float:

@@ -70,14 +70,16 @@ def test_a_replay_goes_through_every_timed_and_oom_row_and_no_other(replayed):
     assert sorted(replayed([*rows, *others], "search.trials=999")["a"]) == list(range(len(rows)))
 
 
-@pytest.mark.parametrize("bloat", [0.75, 1, 1.33])
-def test_the_search_finds_the_best_with_one_oom_at_most_whatever_the_priors_bias(replayed, bloat):
-    rows = rows_of("job.seq_len=8192", slowdown=slow_links, bloat=bloat, group="a")
-    tried = [rows[number] for number in replayed(rows)["a"]]
-    assert sum(row["status"] == "oom" for row in tried) <= 1
-    best_tried_s = min(row.get("step_time_s", 999) for row in tried)
-    best_s = min(row.get("step_time_s", 999) for row in rows)
-    assert best_tried_s <= 1.02 * best_s
+def test_whatever_the_priors_bias_the_best_takes_three_trials_and_a_sweep_under_one_oom(replayed):
+    ooms = []
+    for bloat in (0.75, 1, 1.33):
+        rows = rows_of("job.seq_len=8192", slowdown=slow_links, bloat=bloat, group="a")
+        tried = [rows[number] for number in replayed(rows)["a"]]
+        ooms.append(sum(row["status"] == "oom" for row in tried))
+        best_tried_s = min(row.get("step_time_s", 999) for row in tried[:3])
+        best_s = min(row.get("step_time_s", 999) for row in rows)
+        assert best_tried_s <= 1.02 * best_s
+    assert sum(ooms) < len(ooms)
 
 
 def test_without_json_a_summary_is_printed(here, capsys):
