@@ -7,8 +7,8 @@ import pytest
 
 from autotune.inputs.config.request import load_request
 from autotune.planning.replay import picks_of
+from autotune.search.observations import Observation
 from autotune.search.prior import Prior
-from autotune.search.residuals import Observation
 from autotune.search.space import legal_space
 from fitting.runs import read_runs
 from searching import output, published

@@ -7,8 +7,8 @@ import numpy as np
 from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.predict import by_problem, predict_as_read
 from autotune.priors.columns import Recipes
+from autotune.search.observations import Observation
 from autotune.search.prior import Prior
-from autotune.search.residuals import Observation
 
 
 def prior_of(rows: Sequence[RunRow], model_axes: Sequence[str] = ()) -> Prior:

@@ -24,7 +24,7 @@ from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
 from autotune.search.cost import TrialCost
 from autotune.search.history import History
-from autotune.search.residuals import Observation
+from autotune.search.observations import Observation
 from autotune.search.sampler import BeliefSampler, report
 from autotune.search.surrogate import Surrogate
 

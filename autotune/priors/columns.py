@@ -149,7 +149,7 @@ class Grid:
         `convert` also sees values that are in no row, unless `without_unused_values` came first.
         """
         converted = np.array([convert(value) for value in self._values[field]])
-        return converted.take(self._codes[field]) if field in self._codes else converted[0]
+        return converted.take(self._codes[field], axis=0) if field in self._codes else converted[0]
 
     def number(self, field: str) -> Column:
         """Return each row's value as a number. Null counts as 0."""

@@ -10,8 +10,8 @@ from optuna.study import StudyDirection
 from autotune.priors.columns import Grid
 from autotune.schema.request import SearchSettings
 from autotune.search.acquisition import Aim
+from autotune.search.observations import Observation
 from autotune.search.regression import Array
-from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, SearchState, distributions_of
 from autotune.search.surrogate import Surrogate
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from autotune.priors.columns import Column
 
 # A job is assumed to last at least as long as this many trials. A shorter one is mostly a test.
-SHORTEST_JOB_IN_TRIALS = 400
+SHORTEST_JOB_IN_TRIALS = 600
 
 
 @dataclass(frozen=True, kw_only=True)

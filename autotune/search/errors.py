@@ -16,23 +16,24 @@ from autotune.priors.uncertainty import STATE_ERROR_SHARE
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
 
-COEFFICIENTS = [
-    column
-    for column, scenario in enumerate(TIME_SCENARIOS)
-    if scenario.factor == 2 and scenario.cause.spread
+# The scenarios in which a coefficient doubles, and each one's usual error.
+DOUBLINGS = [
+    scenario for scenario in TIME_SCENARIOS if scenario.factor == 2 and scenario.cause.spread
 ]
-SPREADS = np.array([TIME_SCENARIOS[column].cause.spread for column in COEFFICIENTS])
+DOUBLING_COLUMNS = [TIME_SCENARIOS.index(scenario) for scenario in DOUBLINGS]
+SPREADS = np.array([scenario.cause.spread for scenario in DOUBLINGS])
 
+# docs/benchmarks.md says how the sizes below were chosen.
 # The standard deviation of each part of a step time's residual, as a share of the prior's error.
 TIME_INTERCEPT = 1.6  # common to all recipes
 TIME_CATEGORY = 0.5  # on each category of the step's time
-TIME_SETTING = 0.3  # on each feature of the settings
+TIME_SETTING = 0.4  # on each feature of the settings
 TIME_LOCAL = 0.3
 TIME_OWN = 0.2
 # Links vary far more than kernels do. These are for a step that does nothing but move data.
-TRANSFER_CATEGORY = 0.25
-TRANSFER_LOCAL = 0.1
-TRANSFER_OWN = 0.08
+TRANSFER_CATEGORY = 0.3
+TRANSFER_LOCAL = 0.12
+TRANSFER_OWN = 0.1
 # An estimate with no categories may be in any unit, and all its error lies in its settings.
 BARE_INTERCEPT = 25
 BARE_SETTING = 0.5
@@ -46,7 +47,7 @@ MEMORY_LOCAL = 0.15
 MEMORY_OWN = 0.05
 MEMORY_CAPACITY = 0.25  # in what the device has free, which no measured peak shows
 
-# Recipes whose settings are this far apart share 61% of their local part's variance.
+# Recipes whose settings are this far apart have a correlation of 0.61 in their local parts.
 LOCAL_REACH = 1.0
 
 
@@ -82,7 +83,7 @@ class Errors:
 
     def squared_distances(self, other: "Errors") -> Array:
         """Return how far apart the settings of each row and each of the other's are, squared."""
-        ours, theirs = self.settings, other.settings
+        ours, theirs = self.settings.astype(float), other.settings.astype(float)
         squares = np.einsum("ij,ij->i", ours, ours)[:, None] + np.einsum("ij,ij->i", theirs, theirs)
         distances: Array = np.maximum(0, squares - 2 * ours @ theirs.T)
         return distances
@@ -100,7 +101,7 @@ def time_errors(prior: Prior, settings: Array) -> Errors:
     is_bare = not shares.any()
     is_transfer = np.isin(TIME_CATEGORIES, TRANSFERS)
     # A coefficient's weight is in doublings, each of which has the effect of its scenario.
-    by_doubling = np.log1p(prior.time_effects[:, COEFFICIENTS])
+    by_doubling = np.log1p(prior.time_effects[:, DOUBLING_COLUMNS])
     columns = [
         (BARE_INTERCEPT if is_bare else TIME_INTERCEPT) * error,
         SPREADS * by_doubling,

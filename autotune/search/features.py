@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +27,6 @@ class Feature(NamedTuple):
     doubling: int | None = None
     """The step from 2^n to 2^(n+1). Near sizes share most of theirs."""
 
-    def of(self, value: Choice) -> float:
-        """Return how much of this feature a value of its field has."""
-        return _encoded(self.field, value).get(self, 0.0)
-
 
 class Features:
     """The features of some grids' rows, in a fixed order.
@@ -44,6 +41,9 @@ class Features:
             values = {v for grid in grids if field in grid.fields for v in grid.values_of(field)}
             found += _features_of_field(field, in_order(values))
         self.all = list(dict.fromkeys(found))
+        self._columns_by_field: dict[str, list[int]] = {}
+        for column, feature in enumerate(self.all):
+            self._columns_by_field.setdefault(feature.field, []).append(column)
 
     def __len__(self) -> int:
         return len(self.all)
@@ -51,10 +51,14 @@ class Features:
     def of(self, grid: Grid) -> Array:
         """Return a matrix with the grid's rows, and a column for each feature."""
         matrix = np.zeros((len(grid), len(self)), np.float32, order="F")
-        for column, feature in enumerate(self.all):
-            if feature.field in grid.fields:
-                matrix[:, column] = grid.map(feature.field, feature.of)
+        for field, columns in self._columns_by_field.items():
+            if field in grid.fields:
+                matrix[:, columns] = grid.map(field, partial(self._of_value, field))
         return matrix
+
+    def _of_value(self, field: str, value: Choice) -> list[float]:
+        encoding = _encoded(field, value)
+        return [encoding.get(self.all[column], 0) for column in self._columns_by_field[field]]
 
 
 def _features_of_field(field: str, values: Sequence[Choice]) -> list[Feature]:

@@ -14,10 +14,11 @@ from autotune.schema.tasks import TASKS
 from autotune.search.errors import Errors, local_correlation
 from autotune.search.features import Features
 from autotune.search.hypotheses import LOG_CHANCES
+from autotune.search.observations import MEMORY, TIME, Observation, Observed, Quantity
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients, square_root
-from autotune.search.residuals import Observation, Residuals
-from autotune.search.surrogate import MEMORY, TIME, Observed, Quantity, Surrogate, WarmStart
+from autotune.search.residuals import Misfit, Residuals
+from autotune.search.surrogate import Surrogate, WarmStart
 
 
 class Sharing(NamedTuple):
@@ -42,7 +43,7 @@ OF_OTHER_FEATURES = Sharing(
 NEAR_DOUBLINGS = 4
 EXPERTS_IN_DOUBLINGS = 3
 # The algebra grows with the cube of the runs, and those beyond the nearest add little.
-MOST_RUNS_OF_OTHER_PROBLEMS = 300
+MOST_RUNS_OF_OTHER_PROBLEMS = 100
 
 MODEL_SIZES = (
     "layers",
@@ -130,11 +131,14 @@ class History:
         if others:
             others = self._nearest(others)
             features = Features([runs.prior.grid for runs in others])
-            self._start = replace(
-                self._start,
+            time_weights, time_misfit = self._learn(TIME, others, features)
+            memory_weights, _ = self._learn(MEMORY, others, features)
+            self._start = WarmStart(
                 features=features.all,
-                time_weights=self._learn(TIME, others, features),
-                memory_weights=self._learn(MEMORY, others, features),
+                time_weights=time_weights,
+                memory_weights=memory_weights,
+                time_misfit=time_misfit,
+                same_problem=same_problem,
             )
 
     def surrogate_for(self, prior: Prior) -> Surrogate:
@@ -156,8 +160,8 @@ class History:
 
     def _learn(
         self, quantity: Quantity, others: Sequence[Runs], features: Features
-    ) -> Coefficients:
-        """Return this problem's weights, given the runs of the others."""
+    ) -> tuple[Coefficients, Misfit]:
+        """Return this problem's weights, given the runs of the others, and those runs' misfit."""
         parts = [quantity.of_earlier(Observed(r.prior, r.observations), features) for r in others]
         errors = Errors.joined([errors for errors, _ in parts])
         readings = [reading for _, readings in parts for reading in readings]
@@ -189,7 +193,7 @@ class History:
         )
         start = Coefficients.unknown(LOG_CHANCES)
         learned = Residuals(start, quantity.loadings, seen_from_here, readings)
-        return learned.weights.resized(linear.shape[1])
+        return learned.weights.resized(linear.shape[1]), learned.misfit(learned.weights.chances)
 
 
 def _shared_variance(problems: Sequence[Problem], sharing: Sharing) -> Array:

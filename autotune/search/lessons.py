@@ -8,10 +8,10 @@ from autotune.priors.causes import CAUSES, TIME_SCENARIOS, WHOLE_STEPS, Cause
 from autotune.schema.lesson import Lesson
 from autotune.schema.problem import Problem
 from autotune.search.hypotheses import HYPOTHESES, is_of, loading_of
-from autotune.search.residuals import Observation
+from autotune.search.observations import Observation
 from autotune.search.surrogate import Posterior, Surrogate
 
-SURE_ENOUGH = 0.75  # the chance from which a cause is named
+SURE_ENOUGH = 0.7  # the chance from which a cause is named
 WORTH_SAYING = 1.05  # the least factor that makes a lesson
 
 

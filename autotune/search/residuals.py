@@ -1,17 +1,16 @@
 """Step time and memory each have a regression of their residual, log(measured / predicted)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from autotune.search.errors import Errors, local_correlation
 from autotune.search.hypotheses import of_likeliest_cause
-from autotune.search.prior import Prior
+from autotune.search.observations import RUN_NOISE, Reading
 from autotune.search.regression import Array, Coefficients
 
-RUN_NOISE = 0.01  # the least by which two runs of one recipe differ
 DRIFT = 0.02  # how much all of today's runs may differ from earlier ones
 SAME_RECIPE = 1e-4  # a squared distance between settings that is only rounding
 JITTER = 1e-4  # keeps the local parts of two runs of one recipe apart, for the algebra
@@ -19,55 +18,27 @@ LEAST_SHARE_LEFT = 0.1  # no hidden cause leaves less of a figure than this
 # The places of some weights.
 DRIFT_WEIGHT, LIMIT_WEIGHT = -2, -1
 
-# Once a sweep has had more trials than this, they say more about the size of the errors than the
-# assumed sizes do.
-ASSUMED_SIZES_IN_TRIALS = 4
-MIN_VARIANCE_INFLATION = 1
-MAX_VARIANCE_INFLATION = 9
+# Beyond this many runs, they say more about the size of the errors than the assumed sizes do.
+ASSUMED_SIZES_IN_RUNS = 2
+VARIANCE_FACTORS = (0.25, 9)  # the least and the most by which they change the variances
 
 
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    """An observation is what one trial showed of a candidate. What it did not show is None."""
+class Misfit(NamedTuple):
+    """This says how far some runs were from what was expected of them."""
 
-    row: int
-    speed: float | None = None
-    noise: float = RUN_NOISE  # the standard deviation of log(speed)
-    peak_bytes: float | None = None
-    fitted: bool | None = None
-    untimed: bool = False  # it finished, but with a time that is only predicted
-    probe: bool = False  # it showed only that the candidate fits, which is still untried
+    chi_squared: float = 0
+    """It is about the number of runs if the errors have their assumed sizes."""
+    runs: int = 0
 
-
-class Reading(NamedTuple):
-    """A reading is what one run showed of one residual."""
-
-    residual: float | None
-    noise: float = 0
-    fitted: bool | None = None
-    room: float = 0
-    """The residual at which the recipe would no longer fit."""
-    is_earlier: bool = False
-    """Whether the run was not one of this sweep's."""
+    def plus(self, other: "Misfit") -> "Misfit":
+        """Return the misfit of these runs and the other's together."""
+        return Misfit(self.chi_squared + other.chi_squared, self.runs + other.runs)
 
     @property
-    def is_blank(self) -> bool:
-        """Whether the run showed nothing of this residual."""
-        return self.residual is None and self.fitted is None
-
-
-def time_reading(prior: Prior, seen: Observation) -> Reading:
-    """Return what the run showed of its step time."""
-    residual = float(np.log(prior.speed[seen.row] / seen.speed)) if seen.speed else None
-    return Reading(residual, seen.noise)
-
-
-def memory_reading(prior: Prior, seen: Observation) -> Reading:
-    """Return what the run showed of its memory."""
-    residual = None
-    if seen.peak_bytes:
-        residual = float(np.log(seen.peak_bytes / prior.peak_bytes[seen.row]))
-    return Reading(residual, fitted=seen.fitted, room=-float(np.log(prior.fullness[seen.row])))
+    def variance_factor(self) -> float:
+        """The factor on the assumed variances that the runs suggest."""
+        factor = (ASSUMED_SIZES_IN_RUNS + self.chi_squared) / (ASSUMED_SIZES_IN_RUNS + self.runs)
+        return float(np.clip(factor, *VARIANCE_FACTORS))
 
 
 class Predicted(NamedTuple):
@@ -94,28 +65,33 @@ class Residuals:
     ) -> None:
         self._loadings = loadings
         self._runs = runs
-        correlation = local_correlation(runs.squared_distances(runs).astype(float))
-        root = np.linalg.cholesky(correlation + JITTER * np.eye(len(runs)))
-        self._whitening = np.linalg.inv(root).T.astype(np.float32)
+        distances = runs.squared_distances(runs)
+        root = np.linalg.cholesky(local_correlation(distances) + JITTER * np.eye(len(runs)))
+        self._whitening = np.linalg.inv(root).T
 
-        features = self._features_of(runs, runs.squared_distances(runs)).astype(float)
+        features = self._features_of(runs, distances).astype(float)
         features[[reading.is_earlier for reading in readings], DRIFT_WEIGHT] = 0
-        shifts = self._shifts(runs)
+        self._run_features, self._run_shifts = features, self._shifts(runs)
         self._measured = [run for run, seen in enumerate(readings) if seen.residual is not None]
         self._targets = np.array([readings[run].residual for run in self._measured])
         self._noises = np.array([readings[run].noise for run in self._measured])
-        self._run_features, self._run_shifts = features, shifts
 
-        self._start = start.resized(runs.features.shape[1]).resized(features.shape[1])
+        self._start = start.resized(features.shape[1])
         self.weights = self._given_bounds(self._given_measurements(self._start), readings)
 
     def _given_measurements(self, start: Coefficients) -> Coefficients:
         runs = self._measured
         variances = self._runs.own[runs] ** 2 + self._noises**2
         targets = self._targets[:, None] - self._run_shifts[runs]
-        return start.given_targets_with_outliers(
+        weights = start.given_targets_with_outliers(
             self._run_features[runs], targets, variances, variances + self._runs.local[runs] ** 2
         )
+        # The size of the errors is itself uncertain. So a hypothesis gains much by explaining the
+        # runs exactly, and little by being the least bad.
+        chi_squared = 2 * (start.log_chances - weights.log_chances)
+        power = (ASSUMED_SIZES_IN_RUNS + len(runs)) / 2
+        log_likelihoods = -power * np.log1p(chi_squared / ASSUMED_SIZES_IN_RUNS)
+        return replace(weights, log_chances=start.log_chances + log_likelihoods)
 
     def _given_bounds(self, weights: Coefficients, readings: Sequence[Reading]) -> Coefficients:
         # What fitted comes first, so that an OOM that contradicts it has the last word.
@@ -137,15 +113,14 @@ class Residuals:
         expected = features @ self.weights.means
         self.weights = self.weights.given_targets(features, expected, variances)
 
-    def variance_inflation(self, chances: Array) -> float:
-        """Return the factor by which the variances have proved too small."""
+    def misfit(self, chances: Array) -> Misfit:
+        """Return how far the measured runs were from what was expected before them."""
         runs = self._measured
         targets = self._targets[:, None] - self._run_shifts[runs]
         variances = self._runs.own[runs] ** 2 + self._noises**2
         after = self._start.given_targets(self._run_features[runs], targets, variances)
-        misfit = 2 * (self._start.log_chances - after.log_chances) @ chances
-        factor = (ASSUMED_SIZES_IN_TRIALS + misfit) / (ASSUMED_SIZES_IN_TRIALS + len(runs))
-        return float(np.clip(factor, MIN_VARIANCE_INFLATION, MAX_VARIANCE_INFLATION))
+        chi_squared = 2 * (self._start.log_chances - after.log_chances) @ chances
+        return Misfit(float(chi_squared), len(runs))
 
     def left_after(self, loading: Array) -> Array:
         """Return each measured residual, less the effect of the cause that has this loading."""
@@ -188,17 +163,15 @@ class Residuals:
 
     def limit_residuals(self, recipes: Errors, chances: Array) -> tuple[Array, Array]:
         """Return by how much less room there is than predicted, and the variance of that."""
-        mean, variance = (
-            self.weights.means[LIMIT_WEIGHT] @ chances,
-            self.weights.covariance[LIMIT_WEIGHT, LIMIT_WEIGHT],
-        )
+        mean = self.weights.means[LIMIT_WEIGHT] @ chances
+        variance = self.weights.covariance[LIMIT_WEIGHT, LIMIT_WEIGHT]
         return recipes.limit * mean, recipes.limit**2 * variance
 
     def _features_of(self, recipes: Errors, squared_distances: Array) -> Array:
         local = local_correlation(squared_distances) @ self._whitening
         local *= recipes.local[:, None]
-        drift_and_limit = np.broadcast_to(np.array([DRIFT, 0], np.float32), (len(recipes), 2))
-        return np.concatenate([recipes.features, local, drift_and_limit], axis=1)
+        drift_and_limit = np.broadcast_to([DRIFT, 0], (len(recipes), 2))
+        return np.concatenate([recipes.features, local, drift_and_limit], axis=1, dtype=np.float32)
 
     def _shifts(self, recipes: Errors) -> Array:
         """Return each recipe's residual under each hypothesis, before any weight."""

@@ -29,9 +29,9 @@ from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import Choice, in_order
 from autotune.search.acquisition import Aim, Outlook, outlook
 from autotune.search.cost import TrialCost
+from autotune.search.observations import RUN_NOISE, Observation
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
-from autotune.search.residuals import RUN_NOISE, Observation
 from autotune.search.surrogate import Forecast, Surrogate
 
 # The user attribute that holds a report. Its keys are stored in studies, so they never change.

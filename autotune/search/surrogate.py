@@ -1,26 +1,18 @@
 """The surrogate model is the prior, corrected by all that has been measured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from autotune.priors.columns import Indices
 from autotune.priors.uncertainty import SAFE, chance_above_zero, chance_of_fitting
 from autotune.search.errors import Errors, memory_errors, time_errors
 from autotune.search.features import Feature, Features
-from autotune.search.hypotheses import LOG_CHANCES, MEMORY_LOADINGS, TIME_LOADINGS
+from autotune.search.hypotheses import LOG_CHANCES
+from autotune.search.observations import MEMORY, TIME, Observation, Observed, Quantity, Reading
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients, chances_from
-from autotune.search.residuals import (
-    Observation,
-    Predicted,
-    Reading,
-    Residuals,
-    memory_reading,
-    time_reading,
-)
+from autotune.search.residuals import Misfit, Predicted, Residuals
 
 # After an OOM, a candidate that is predicted to need as much keeps this share of its chance.
 CHANCE_KEPT_AFTER_OOM = 0.3
@@ -57,42 +49,6 @@ class Forecast:
         return chance
 
 
-class Observed(NamedTuple):
-    """These are some runs, each of which is of one row of the prior."""
-
-    prior: Prior
-    observations: Sequence[Observation]
-
-
-class Quantity(NamedTuple):
-    """This is how the residuals of one figure are modelled and read."""
-
-    errors: Callable[[Prior, Array], Errors]
-    reading: Callable[[Prior, Observation], Reading]
-    loadings: Array
-
-    def of_earlier(self, runs: Observed, features: Features) -> tuple[Errors, list[Reading]]:
-        """Return the errors of the recipes of earlier runs, and what the runs showed of them."""
-        rows, readings = self.read(runs)
-        prior = runs.prior.take(rows)
-        earlier = [reading._replace(is_earlier=True) for reading in readings]
-        return self.errors(prior, features.of(prior.grid)), earlier
-
-    def read(self, runs: Observed) -> tuple[Indices, list[Reading]]:
-        """Return the rows of the runs that showed anything of this figure, and what they showed."""
-        rows, readings = [], []
-        for seen in runs.observations:
-            reading = self.reading(runs.prior, seen)
-            if not reading.is_blank:
-                rows.append(seen.row)
-                readings.append(reading)
-        return np.array(rows, np.intp), readings
-
-
-TIME = Quantity(time_errors, time_reading, TIME_LOADINGS)
-MEMORY = Quantity(memory_errors, memory_reading, MEMORY_LOADINGS)
-
-
 def _unknown() -> Coefficients:
     return Coefficients.unknown(LOG_CHANCES)
 
@@ -106,6 +62,7 @@ class WarmStart:
     time_weights: Coefficients = field(default_factory=_unknown)
     memory_weights: Coefficients = field(default_factory=_unknown)
     """The weights are what the runs of other problems have shown."""
+    time_misfit: Misfit = field(default_factory=Misfit)
     same_problem: Sequence[Observed] = ()
 
 
@@ -161,7 +118,8 @@ class Posterior:
         self.chances = chances_from(
             self.time.weights.log_chances + self.memory.weights.log_chances - LOG_CHANCES
         )
-        self._inflation = self.time.variance_inflation(self.chances)
+        misfit = self.time.misfit(self.chances).plus(start.time_misfit)
+        self._variance_factor = misfit.variance_factor
 
     def _learn(
         self, quantity: Quantity, errors: Errors, start: Coefficients, running: Sequence[int] = ()
@@ -189,8 +147,8 @@ class Posterior:
         return Forecast(
             speed=prior.speed * np.exp(-time.likeliest),
             hedged_speed=prior.speed * np.exp(-time.mean),
-            speed_error=np.sqrt(time.variance * self._inflation),
-            upside_error=np.sqrt(time.lower_variance * self._inflation),
+            speed_error=np.sqrt(time.variance * self._variance_factor),
+            upside_error=np.sqrt(time.lower_variance * self._variance_factor),
             peak_bytes=prior.peak_bytes * np.exp(peak.likeliest),
             limit_bytes=prior.limit_bytes,
             memory_error=memory_error,
@@ -202,9 +160,8 @@ class Posterior:
             residuals.predict(errors.take(slice(start, start + ROWS_AT_A_TIME)), self.chances)
             for start in range(0, len(errors), ROWS_AT_A_TIME)
         ]
-        return Predicted(
-            *(np.concatenate(columns, dtype=float) for columns in zip(*parts, strict=True))
-        )
+        columns = zip(*parts, strict=True)
+        return Predicted(*(np.concatenate(column, dtype=float) for column in columns))
 
     def _fit_probability(self, use_residuals: Array, memory_error: Array) -> Array:
         prior, running = self._surrogate.prior, self._running

@@ -7,7 +7,7 @@ from autotune.schema.lesson import Lesson
 from autotune.schema.result import SweepResult
 from autotune.search.candidates import Candidates
 from autotune.search.lessons import lessons_of
-from autotune.search.residuals import Observation
+from autotune.search.observations import Observation
 
 
 def sweep_lessons(

@@ -8,8 +8,8 @@ import numpy as np
 
 from autotune.priors.columns import Recipes
 from autotune.schema.problem import Problem
+from autotune.search.observations import Observation
 from autotune.search.prior import Prior
-from autotune.search.residuals import Observation
 from searching.causes import hide_causes
 from searching.problems import SpaceKind, draw_space
 from searching.sweep import Sweep, device_seconds_of, trial_cost

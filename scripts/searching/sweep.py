@@ -8,9 +8,9 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.schema.problem import Problem
 from autotune.search.cost import TrialCost
+from autotune.search.observations import Observation
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
-from autotune.search.residuals import Observation
 
 TRIAL_STEPS = 10
 

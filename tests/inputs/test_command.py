@@ -9,7 +9,7 @@ from autotune.inputs.tables.csv_file import as_text, from_text
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.units import MIB
-from autotune.search.residuals import Observation
+from autotune.search.observations import Observation
 from autotune.tuning.preflight import find_candidates
 
 

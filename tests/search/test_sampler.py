@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -13,8 +14,8 @@ from autotune.schema.request import SearchSettings
 from autotune.search.acquisition import Aim
 from autotune.search.alternatives import build_sampler
 from autotune.search.cost import TrialCost
+from autotune.search.observations import Observation
 from autotune.search.prior import Prior
-from autotune.search.residuals import Observation
 from autotune.search.sampler import BeliefSampler, report
 from autotune.search.surrogate import Surrogate
 
@@ -253,6 +254,26 @@ def test_it_has_converged_sooner_for_a_wider_tolerance():
     many, exactly = trials_until_converged(0.02)
     assert few == 1 < many < len(CANDIDATES) / 2
     assert 1 / 1.5 < roughly < exactly == 1
+
+
+def test_a_longer_job_is_worth_more_trials():
+    def trials_until_converged(job_steps):
+        sampler = BeliefSampler(make_prior())
+        sampler.cost = replace(sampler.cost, job_steps=job_steps)
+
+        def stop_once_converged(study, trial):
+            if sampler.situation(study).converged:
+                study.stop()
+
+        return len(optimize(trials=100, sampler=sampler, callbacks=[stop_once_converged]).trials)
+
+    assert trials_until_converged(None) < trials_until_converged(1e9) < len(CANDIDATES)
+
+
+def test_estimates_may_be_in_any_unit():
+    in_other_units = optimize(lambda *params: expected_speed(*params) / 500, trials=4)
+    assert in_other_units.best_params == {"batch": 16, "kernel": "a"}
+    assert picks(in_other_units) == picks(optimize(trials=4))
 
 
 def test_the_aim_decides_where_it_looks():
