@@ -124,7 +124,9 @@ def test_the_commands_to_type_next_work(swept, here, fake_ray):
     others, _, verdict = done.stdout.partition("Other commands:")[2].partition("\n\n")
     lines = [line.strip() for line in (*others.splitlines(), verdict.splitlines()[-1])]
     commands = [shlex.split(line) for line in lines if line and not line.startswith("#")]
-    torchrun, export, _, search_further, train = commands
+    # Whether it offers more repeats, or a plan with its lessons, depends on the machine.
+    commands = [command for command in commands if "search.repeats" not in command[-1]]
+    torchrun, export, *plans, _, search_further, train = commands
 
     def output_of(command):
         process = subprocess.run([*command, "--json"], capture_output=True, check=True, timeout=600)
@@ -145,6 +147,9 @@ def test_the_commands_to_type_next_work(swept, here, fake_ray):
     assert output_of(export)["recipe"] == through_torchrun["recipe"]
     assert len(through_torchrun["steps"]) == 100
     assert through_torchrun["steps"][-1]["loss"] < through_torchrun["steps"][0]["loss"] - 0.5
+
+    assert len(plans) == bool(result_in(folder)["lessons"])
+    assert all(output_in_process(plan) for plan in plans)
 
     trials = output_in_process(search_further)["trials"]
     first_runs = [trial["single_runs"][0] for trial in result_in(folder)["trials"]]

@@ -14,7 +14,7 @@ from support.commands import SMALL, autotune, in_process
 TRANSFORMERS = [*SMALL, "framework=transformers"]
 # Without the entry, the built-in trainer would stand in for a job that only it can run.
 IN_THE_TRAINER = f"framework=transformers trainer.entry={TRANSFORMERS_ENTRIES['entry']}"
-QUICK = ["search.trials=2", "search.repeats=0", "--json"]
+QUICK = ["search.trials=2", "search.tolerance=0", "search.repeats=0", "--json"]
 
 
 def evidence_of(result):

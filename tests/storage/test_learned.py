@@ -33,7 +33,7 @@ def saved(here, *lessons, words=WORDS):
     return result
 
 
-@pytest.mark.parametrize("more_words", ["", "framework.launch_us=7"])
+@pytest.mark.parametrize("more_words", ["", "framework.launch_us=7 model.layers=6 job.seq_len=256"])
 def test_the_printed_command_plans_with_the_lessons_and_all_else_as_it_was(
     here, capsys, more_words
 ):
@@ -42,7 +42,7 @@ def test_the_printed_command_plans_with_the_lessons_and_all_else_as_it_was(
     [line] = re.findall(r" plan (.*)", capsys.readouterr().out.replace("# plan", ""))
     *settings, flag, config_dir = shlex.split(line)
     problem = load_request(settings, config_dir=here / config_dir).problem
-    assert problem.model == result.problem.model
+    assert (problem.model, problem.job) == (result.problem.model, result.problem.job)
     assert replace(problem.cluster, name=None) == replace(
         result.problem.cluster, name=None, nic_busbw_gb_per_s=11.0
     )
