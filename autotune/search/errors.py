@@ -13,6 +13,7 @@ from autotune.priors.causes import TIME_SCENARIOS
 from autotune.priors.columns import Indices
 from autotune.priors.time.step import TIME_CATEGORIES, TRANSFERS
 from autotune.priors.uncertainty import STATE_ERROR_SHARE
+from autotune.search.features import Encoded
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
 
@@ -28,12 +29,12 @@ SPREADS = np.array([scenario.cause.spread for scenario in DOUBLINGS])
 TIME_INTERCEPT = 1.6  # common to all recipes
 TIME_CATEGORY = 0.5  # on each category of the step's time
 TIME_SETTING = 0.4  # on each feature of the settings
-TIME_LOCAL = 0.3
-TIME_OWN = 0.2
+TIME_LOCAL = 0.35
+TIME_OWN = 0.1
 # Links vary far more than kernels do. These are for a step that does nothing but move data.
 TRANSFER_CATEGORY = 0.3
-TRANSFER_LOCAL = 0.12
-TRANSFER_OWN = 0.1
+TRANSFER_LOCAL = 0.2
+TRANSFER_OWN = 0.03
 # An estimate with no categories may be in any unit, and all its error lies in its settings.
 BARE_INTERCEPT = 25
 BARE_SETTING = 0.5
@@ -48,7 +49,7 @@ MEMORY_OWN = 0.05
 MEMORY_CAPACITY = 0.25  # in what the device has free, which no measured peak shows
 
 # Recipes whose settings are this far apart have a correlation of 0.61 in their local parts.
-LOCAL_REACH = 1.0
+LOCAL_REACH = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class Errors:
     features: Array
     """Each is scaled so that its weight is a standard normal. The intercept comes first,
     and the settings last."""
-    settings: Array
+    positions: Array
     local: Array
     """The standard deviation of the local part."""
     own: Array
@@ -83,7 +84,7 @@ class Errors:
 
     def squared_distances(self, other: "Errors") -> Array:
         """Return how far apart the settings of each row and each of the other's are, squared."""
-        ours, theirs = self.settings.astype(float), other.settings.astype(float)
+        ours, theirs = self.positions.astype(float), other.positions.astype(float)
         squares = np.einsum("ij,ij->i", ours, ours)[:, None] + np.einsum("ij,ij->i", theirs, theirs)
         distances: Array = np.maximum(0, squares - 2 * ours @ theirs.T)
         return distances
@@ -95,7 +96,7 @@ def local_correlation(squared_distances: Array) -> Array:
     return correlation
 
 
-def time_errors(prior: Prior, settings: Array) -> Errors:
+def time_errors(prior: Prior, settings: Encoded) -> Errors:
     """Return the errors of the step times, given the features of the settings."""
     shares, error = prior.time_shares, prior.time_error[:, None]
     is_bare = not shares.any()
@@ -106,33 +107,33 @@ def time_errors(prior: Prior, settings: Array) -> Errors:
         (BARE_INTERCEPT if is_bare else TIME_INTERCEPT) * error,
         SPREADS * by_doubling,
         np.hypot(TIME_CATEGORY * error, TRANSFER_CATEGORY * is_transfer) * shares,
-        (BARE_SETTING if is_bare else TIME_SETTING) * error * settings,
+        (BARE_SETTING if is_bare else TIME_SETTING) * error * settings.features,
     ]
     transfers = np.sqrt(shares @ is_transfer)
     local_share = BARE_LOCAL if is_bare else TIME_LOCAL
     return Errors(
         effects=prior.time_effects,
         features=np.concatenate(columns, axis=1, dtype=np.float32),
-        settings=settings,
+        positions=settings.positions,
         local=np.hypot(local_share * prior.time_error, TRANSFER_LOCAL * transfers),
         own=np.hypot(TIME_OWN * prior.time_error, TRANSFER_OWN * transfers),
         limit=np.zeros(len(prior)),
     )
 
 
-def memory_errors(prior: Prior, settings: Array) -> Errors:
+def memory_errors(prior: Prior, settings: Encoded) -> Errors:
     """Return the errors of the peaks, given the features of the settings."""
     state_share, error = prior.state_share[:, None], prior.memory_error[:, None]
     columns = [
         MEMORY_INTERCEPT * error,
         MEMORY_ACTIVATIONS * error * (1 - state_share),
         STATE_ERROR_SHARE * error * state_share,
-        MEMORY_SETTING * error * settings,
+        MEMORY_SETTING * error * settings.features,
     ]
     return Errors(
         effects=prior.memory_effects,
         features=np.concatenate(columns, axis=1, dtype=np.float32),
-        settings=settings,
+        positions=settings.positions,
         local=MEMORY_LOCAL * prior.memory_error,
         own=MEMORY_OWN * prior.memory_error,
         limit=MEMORY_CAPACITY * prior.memory_error,

@@ -13,10 +13,20 @@ from autotune.schema.recipe import DECLARATIONS, EXTRA_PREFIX, SIMPLEST, Choice,
 from autotune.search.regression import Array
 
 # How much each kind of setting counts, where doubling a size counts as 1.
-# Recipes that differ only in one of our switches are near-twins, whose gap the prior knows well.
 SWITCH_WEIGHT = 0.6
 TRAINER_SWITCH_WEIGHT = 1.5  # the prior estimates the Trainer's switches only roughly
 USER_SWITCH_WEIGHT = 8  # it knows nothing of a switch of the user's own script
+# Recipes that differ only in such a switch are near-twins, with nearly the same local errors.
+# So it counts for only this share of its weight in the distance between two recipes.
+SWITCH_DISTANCE = 0.3
+
+
+class Encoded(NamedTuple):
+    """These are some recipes' settings as numbers, with a row for each recipe."""
+
+    features: Array
+    positions: Array
+    """The nearer two of these are, the more their recipes have in common."""
 
 
 class Feature(NamedTuple):
@@ -48,13 +58,14 @@ class Features:
     def __len__(self) -> int:
         return len(self.all)
 
-    def of(self, grid: Grid) -> Array:
-        """Return a matrix with the grid's rows, and a column for each feature."""
+    def of(self, grid: Grid) -> Encoded:
+        """Return the settings of the grid's rows, with a column for each feature."""
         matrix = np.zeros((len(grid), len(self)), np.float32, order="F")
         for field, columns in self._columns_by_field.items():
             if field in grid.fields:
                 matrix[:, columns] = grid.map(field, partial(self._of_value, field))
-        return matrix
+        scales = [SWITCH_DISTANCE if _is_switch(feature.field) else 1 for feature in self.all]
+        return Encoded(matrix, matrix * np.array(scales, np.float32))
 
     def _of_value(self, field: str, value: Choice) -> list[float]:
         encoding = _encoded(field, value)
@@ -100,4 +111,8 @@ def _weight_of(field: str) -> float:
     if field.startswith(EXTRA_PREFIX):
         is_trainers = field.removeprefix(EXTRA_PREFIX) in SWITCHES
         return TRAINER_SWITCH_WEIGHT if is_trainers else USER_SWITCH_WEIGHT
-    return SWITCH_WEIGHT if isinstance(SIMPLEST.values.get(field), bool) else 1.0
+    return SWITCH_WEIGHT if _is_switch(field) else 1.0
+
+
+def _is_switch(field: str) -> bool:
+    return isinstance(SIMPLEST.values.get(field), bool)

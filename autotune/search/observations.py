@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.priors.columns import Indices
 from autotune.search.errors import Errors, memory_errors, time_errors
-from autotune.search.features import Features
+from autotune.search.features import Encoded, Features
 from autotune.search.hypotheses import MEMORY_LOADINGS, TIME_LOADINGS
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
@@ -70,7 +70,7 @@ class Observed(NamedTuple):
 class Quantity(NamedTuple):
     """This is how the residuals of one figure are modelled and read."""
 
-    errors: Callable[[Prior, Array], Errors]
+    errors: Callable[[Prior, Encoded], Errors]
     reading: Callable[[Prior, Observation], Reading]
     loadings: Array
 

@@ -18,8 +18,8 @@ LEAST_SHARE_LEFT = 0.1  # no hidden cause leaves less of a figure than this
 # The places of some weights.
 DRIFT_WEIGHT, LIMIT_WEIGHT = -2, -1
 
-# Beyond this many runs, they say more about the size of the errors than the assumed sizes do.
-ASSUMED_SIZES_IN_RUNS = 2
+# The assumed sizes of the errors weigh as much as this many runs. Clusters differ widely in them.
+ASSUMED_SIZES_IN_RUNS = 0.5
 VARIANCE_FACTORS = (0.25, 9)  # the least and the most by which they change the variances
 
 

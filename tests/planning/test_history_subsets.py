@@ -32,7 +32,7 @@ def test_features_of_a_subset_ignore_the_values_that_it_left_out(left_out):
     subset = Grid.of_rows([{"size": value} for value in (left_out, 2, 8, 4)]).take(
         np.array([1, 2, 3])
     )
-    assert Features([subset]).of(subset).tolist() == [[0, 0], [1, 1], [1, 0]]
+    assert Features([subset]).of(subset).features.tolist() == [[0, 0], [1, 1], [1, 0]]
 
 
 @pytest.mark.parametrize(
