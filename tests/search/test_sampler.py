@@ -11,7 +11,7 @@ from optuna.trial import TrialState
 
 from autotune.schema.errors import BadInput
 from autotune.schema.request import SearchSettings
-from autotune.search.acquisition import Aim
+from autotune.search.acquisition import Aim, outlook
 from autotune.search.alternatives import build_sampler
 from autotune.search.cost import TrialCost
 from autotune.search.observations import Observation
@@ -256,18 +256,18 @@ def test_it_has_converged_sooner_for_a_wider_tolerance():
     assert 1 / 1.5 < roughly < exactly == 1
 
 
-def test_a_longer_job_is_worth_more_trials():
-    def trials_until_converged(job_steps):
-        sampler = BeliefSampler(make_prior())
-        sampler.cost = replace(sampler.cost, job_steps=job_steps)
+def test_a_longer_job_makes_smaller_gains_worth_a_trial_but_never_a_hopeless_one():
+    speeds = np.linspace(100, 50, 200)
+    prior = Prior.from_estimates([{"name": f"r{row}"} for row in range(len(speeds))], speeds)
+    forecast = Surrogate(prior).forecast(
+        [Observation(row=row, speed=speeds[row]) for row in (0, 9)]
+    )
 
-        def stop_once_converged(study, trial):
-            if sampler.situation(study).converged:
-                study.stop()
+    def paying(job_steps):
+        cost = replace(TrialCost.assumed(100), job_steps=job_steps)
+        return outlook(forecast, [0], Aim(), cost).pays.sum()
 
-        return len(optimize(trials=100, sampler=sampler, callbacks=[stop_once_converged]).trials)
-
-    assert trials_until_converged(None) < trials_until_converged(1e9) < len(CANDIDATES)
+    assert 0 < paying(10) == paying(None) < paying(1e9) < len(speeds)
 
 
 def test_estimates_may_be_in_any_unit():
