@@ -53,6 +53,7 @@ class TunedCommand:
         return {
             "command": list(self.words),
             "edits": [edit.to_json() for edit in self.edits],
+            "edit_places": [edit.place for edit in self.edits],
             "edits_in_code": [edit.key for edit in self.edits if edit.is_in_code],
             "training_time_s": {"from": before_s, "to": after_s},
             "suggestions": [vars(suggestion) for suggestion in self.suggestions],

@@ -1,6 +1,7 @@
 """Write the report of a stored sweep or of a plan."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -19,6 +20,7 @@ from autotune.storage.folder import REPORT, STUDY
 from autotune.storage.learned import stored_lessons
 from autotune.storage.location import SWEEPS
 from autotune.storage.manifest import RESULT, read_manifest
+from autotune.storage.tuned_command import stored_tuned_command
 from autotune.tuning.confirmation.finalists import Confirmation
 
 
@@ -66,7 +68,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
     request = load_request([str(folder)], config_dir=config_dir, reads_text=False)
     attempts, repeats = read_study(folder / STUDY)
     trials = latest_attempts(attempts)
-    return SweepResult(
+    result = SweepResult(
         out=folder,
         request=request,
         trials=tuple(trials),
@@ -77,6 +79,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         lessons=stored_lessons(folder),
         probes=tuple(read_probes(folder / STUDY)),
     )
+    return replace(result, tuned=stored_tuned_command(result))
 
 
 def _stop_reason(folder: Path, trial_count: int) -> StopReason:
