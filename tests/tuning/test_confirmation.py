@@ -41,6 +41,24 @@ def test_a_tie_is_called_one_and_the_lower_peak_wins_it():
     assert winner(judge(runs, peaks_mib={2: 60, 4: 40})[0]) == ("tie", 4)
 
 
+@pytest.mark.parametrize(("words", "best"), [("", 4), ("search.tolerance=10%", 2)])
+def test_a_lower_peak_does_not_win_a_tie_from_further_behind_than_the_tolerance(words, best):
+    runs = {2: [1.0, 1.15, 0.97, 0.98, 1.14], 4: [1.0, 0.92, 1.08, 1.07, 0.93]}
+    result, _ = judge(runs, words, peaks_mib={1: 20, 2: 40, 4: 60})
+    assert winner(result) == ("tie", best)
+
+
+@pytest.mark.parametrize(("rival_s", "widening"), [(1.01, 1.960 / 1.645), (2.0, 1)])
+def test_the_intervals_of_a_tied_winner_reach_further_down(rival_s, widening):
+    result, _ = judge({1: [3.0], 2: [1.0, 0.97, 1.03], 4: [rival_s]})
+    verdict, speed = result.verdict, result.best.outcome.figures.tokens_per_s_per_device
+    intervals = {speed: verdict.best.interval, result.speedup: verdict.speedup_interval}
+    for figure, (low, high) in intervals.items():
+        assert math.log(figure / low) == pytest.approx(widening * math.log(high / figure), rel=1e-3)
+    low, high = verdict.speedup_interval
+    assert verdict.baseline.ratio_interval == pytest.approx((1 / high, 1 / low))
+
+
 def test_a_recipe_has_the_same_figure_in_every_part_of_the_result():
     runs = {1: [3.0], 2: [0.8, 1.0], 4: [0.9]}
     result, _ = judge(runs, "search.objective=throughput,memory cluster=cpu", {1: 20, 2: 30})
@@ -75,6 +93,20 @@ def test_every_round_is_pooled_and_a_recipe_that_missed_the_slow_ones_gains_noth
     in_all, _, in_the_fast = (trial.outcome.figures.step_time_s for trial in result.trials)
     assert in_all == pytest.approx(geometric_mean([2.0, 2.02, 1.0, 1.01]))
     assert in_the_fast / in_all == pytest.approx(1.1, rel=0.03)
+
+
+def test_an_earlier_winner_still_wins_if_a_resumed_sweep_repeats_only_slower_recipes():
+    request = request_of(f"{SWEEP} search.trials=3 search.finalists=2")
+    first_runs_s = [1.02, 1.01, 1.0]
+    trials = [make_trial(n, run(step_s), micro_batch=2**n) for n, step_s in enumerate(first_runs_s)]
+    rounds = [{0: 0.9, 1: 1.01}, {0: 0.91, 1: 1.0}, {1: 1.0, 2: 1.0}, {1: 1.01, 2: 1.02}]
+    repeats = [
+        Repeat(number=number, finalists=tuple(round_), outcome=run(step_s), pools_all_rounds=True)
+        for round_ in rounds
+        for number, step_s in round_.items()
+    ]
+    result = make_result(request, Path("out"), trials, repeats)
+    assert (result.best.number, result.ranked[0].number) == (0, 0)
 
 
 def test_a_peak_that_is_only_predicted_does_not_rule_out_a_run_that_finished():

@@ -10,6 +10,7 @@ from autotune.schema.request import Request
 from autotune.schema.result import Repeat, Standing, Verdict, figures_of
 from autotune.schema.trial import Trial
 from autotune.tuning.confirmation.contenders import Contenders, step_s
+from autotune.tuning.confirmation.noise import widened_for_luck
 from autotune.tuning.confirmation.pool import Pool, lead
 from autotune.tuning.confirmation.repeat_rounds import RepeatRounds
 
@@ -79,23 +80,21 @@ class Confirmation:
         # Only repeats show a tie. A single run says no more than that there may be one.
         tied = [other for other in rivals if other.repeats and best.repeats]
 
+        keep_yours = self._request.baseline is not None and best == baseline
+        chosen_among = 1 + len(rivals) if self._pools_all_rounds and not keep_yours else 1
+        standings = _compared_with(best, pool, chosen_among)
         speedup_interval = None
         if baseline is not None and baseline != best and best.repeats:
-            speedup_interval = pool.ratio_interval(best, baseline)
+            speedup_interval = widened_for_luck(pool.ratio_interval(best, baseline), chosen_among)
         front: tuple[Trial, ...] = ()
         if self._settings.seeks_speed and self._settings.seeks_memory:
             fitting = self._contenders.fitting
             front = _pareto_front([pool.standings[trial.number].trial for trial in fitting])
-        standings = _compared_with(best, pool)
-        finalists = [
-            standing
-            for number, standing in standings.items()
-            if standing.repeats or number in series.numbers
-        ]
+        finalists = _taking_part(standings.values(), series)
         return Verdict(
             best=standings[best.trial.number],
             baseline=standings[baseline.trial.number] if baseline else None,
-            keep_yours=self._request.baseline is not None and best == baseline,
+            keep_yours=keep_yours,
             finalists=tuple(_fastest_first(finalists)),
             fastest=standings[fastest.trial.number],
             standings=standings,
@@ -153,7 +152,7 @@ class Confirmation:
     def _fastest_and_close(
         self, pool: Pool, series: RepeatRounds
     ) -> tuple[Standing, list[Standing]]:
-        """Return the series' fastest contender, and all that it does not clearly lead, with it."""
+        """Return the fastest finalist, and all that it does not clearly lead, with it."""
         contenders = _fastest_first(pool.standings[number] for number in self._contenders.by_number)
         fastest = _taking_part(contenders, series)[0]
         close = [
@@ -162,13 +161,19 @@ class Confirmation:
         return fastest, close
 
     def _break_tie(self, tied: list[Standing], baseline: Standing | None) -> Standing:
-        """Return the user's recipe if it is as good, or else the tied one with the lowest peak."""
+        """Return the user's recipe if it is as good, or else the lowest peak of the fastest few.
+
+        Noise may hide a real loss, so the winner's figure must also be within the tolerance.
+        """
+        near = tied
+        if self._pools_all_rounds:
+            near = [finalist for finalist in tied if lead(tied[0], finalist) <= self._log_tolerance]
         if baseline is None or baseline.trial.number not in self._contenders.by_number:
-            return min(tied, key=_peak_bytes)
+            return min(near, key=_peak_bytes)
         if self._request.baseline is not None and self._is_as_good(baseline, tied):
             return baseline
-        not_slower = [finalist for finalist in tied if lead(finalist, baseline) >= 0]
-        return min(not_slower or tied, key=_peak_bytes)
+        not_slower = [finalist for finalist in near if lead(finalist, baseline) >= 0]
+        return min(not_slower or near, key=_peak_bytes)
 
     def _is_as_good(self, baseline: Standing, tied: list[Standing]) -> bool:
         """Return whether changing from the baseline would gain nothing that matters."""
@@ -187,18 +192,30 @@ class Confirmation:
         return statistics.median(figures_of(trial).noise for trial in self._contenders.comparable)
 
 
-def _taking_part(finalists: Sequence[Standing], series: RepeatRounds) -> list[Standing]:
-    """Return those of the finalists that run in this series."""
-    return [finalist for finalist in finalists if finalist.trial.number in series.numbers]
+def _taking_part(finalists: Iterable[Standing], series: RepeatRounds) -> list[Standing]:
+    """Return those that run in this series, or whose repeats in an earlier one were pooled."""
+    return [
+        finalist
+        for finalist in finalists
+        if finalist.repeats or finalist.trial.number in series.numbers
+    ]
 
 
-def _compared_with(best: Standing, pool: Pool) -> dict[int, Standing]:
-    """Return the pool's standings. If the winner ran again, the others get their ratio to it."""
-    standings = dict(pool.standings)
+def _compared_with(best: Standing, pool: Pool, chosen_among: int) -> dict[int, Standing]:
+    """Return the pool's standings. If the winner ran again, the others get their ratio to it.
+
+    Every interval that involves the winner allows for its luck.
+    """
+    if best.interval is None:
+        return pool.standings
+    standings = {}
     for number, standing in pool.standings.items():
-        if best.repeats and standing != best:
-            interval = pool.ratio_interval(standing, best)
-            standings[number] = replace(standing, ratio_interval=interval)
+        if standing == best:
+            interval = widened_for_luck(best.interval, chosen_among)
+            standings[number] = replace(best, interval=interval)
+        else:
+            low, high = widened_for_luck(pool.ratio_interval(best, standing), chosen_among)
+            standings[number] = replace(standing, ratio_interval=(1 / high, 1 / low))
     return standings
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from autotune.schema.result import CONFIDENCE
 
@@ -53,6 +53,19 @@ class RunNoise:
             self.margin_interleaved = _margin(rest_variance, degrees - drift_degrees)
         if shows_drift:
             self.drift_ratio = variance / max(rest_variance, variance / MAX_DRIFT_RATIO) - 1
+
+
+def widened_for_luck(interval: tuple[float, float], chosen_among: int) -> tuple[float, float]:
+    """Return the interval of a speed that was picked as the best of so many, all within the noise.
+
+    The best of several tends to be a lucky one. So the chance that the truth is below the interval
+    is divided among them (Bonferroni's correction), which moves the lower end down.
+    """
+    low, high = interval
+    tail = (1 - CONFIDENCE) / 2
+    widening = float(ndtri(tail / chosen_among) / ndtri(tail))
+    margin = math.log(high / low) / 2
+    return low * math.exp((1 - widening) * margin), high
 
 
 def _remove_drift(
