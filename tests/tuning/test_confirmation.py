@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import numpy as np
 import pytest
 
+from autotune.display.text.speeds import is_within_noise
 from autotune.inputs.config.request import load_request
 from autotune.schema.gate import GateResult
 from autotune.schema.result import Repeat
@@ -57,6 +58,15 @@ def test_the_intervals_of_a_tied_winner_reach_further_down(rival_s, widening):
         assert math.log(figure / low) == pytest.approx(widening * math.log(high / figure), rel=1e-3)
     low, high = verdict.speedup_interval
     assert verdict.baseline.ratio_interval == pytest.approx((1 / high, 1 / low))
+
+
+def test_whatever_is_shown_as_within_the_noise_of_a_tied_winner_is_named_in_the_verdict():
+    generator = np.random.default_rng(0)
+    for _ in range(40):
+        result, _ = judge({size: np.exp(generator.normal(0, 0.03, 7)) for size in (1, 2, 4, 8)})
+        for trial in result.trials:
+            is_rival = result.place_of(trial) in ("tie", "unconfirmed")
+            assert is_within_noise(result, trial) == is_rival
 
 
 def test_a_recipe_has_the_same_figure_in_every_part_of_the_result():

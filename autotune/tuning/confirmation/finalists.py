@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from autotune.schema.outcome import Outcome
@@ -77,12 +77,14 @@ class Confirmation:
         fastest, close = self._fastest_and_close(pool, series)
         best = self._break_tie(_taking_part(close, series), baseline)
         rivals = [other for other in close if other != best] if best in close else []
-        # Only repeats show a tie. A single run says no more than that there may be one.
-        tied = [other for other in rivals if other.repeats and best.repeats]
-
         keep_yours = self._request.baseline is not None and best == baseline
         chosen_among = 1 + len(rivals) if self._pools_all_rounds and not keep_yours else 1
         standings = _compared_with(best, pool, chosen_among)
+        if chosen_among > 1:  # its luck widens the intervals, which may then hold more rivals
+            rivals = self._rivals_by_interval(rivals, standings)
+        # Only repeats show a tie. A single run says no more than that there may be one.
+        tied = [other for other in rivals if other.repeats and best.repeats]
+
         speedup_interval = None
         if baseline is not None and baseline != best and best.repeats:
             speedup_interval = widened_for_luck(pool.ratio_interval(best, baseline), chosen_among)
@@ -159,6 +161,17 @@ class Confirmation:
             other for other in contenders if lead(fastest, other) <= pool.margin(fastest, other)
         ]
         return fastest, close
+
+    def _rivals_by_interval(
+        self, rivals: Sequence[Standing], standings: Mapping[int, Standing]
+    ) -> list[Standing]:
+        """Return the rivals, and any other contender whose interval reaches the winner's speed."""
+        numbers = {rival.trial.number for rival in rivals}
+        for number in self._contenders.by_number:
+            interval = standings[number].ratio_interval
+            if interval and interval[1] >= 1:
+                numbers.add(number)
+        return _fastest_first(standings[number] for number in sorted(numbers))
 
     def _break_tie(self, tied: list[Standing], baseline: Standing | None) -> Standing:
         """Return the user's recipe if it is as good, or else the lowest peak of the fastest few.
