@@ -9,6 +9,7 @@ import pytest
 
 from autotune.display.report.sweep import sweep_page
 from autotune.display.terminal.sweep import print_summary
+from autotune.display.text.lessons import lesson_commands
 from autotune.inputs.config.request import load_request
 from autotune.schema.lesson import Lesson
 from autotune.storage.folder import Folder
@@ -49,6 +50,15 @@ def test_the_printed_command_plans_with_the_lessons_and_all_else_as_it_was(
     assert problem.framework == replace(result.problem.framework, aliases=(), kernel_factor=1.5)
     pinned = ["recipe.tp=1", "recipe.pp=1", "--json"]
     assert json.loads(in_process("plan", *settings, flag, config_dir, *pinned).stdout)["ranked"]
+
+
+def test_a_model_that_no_preset_names_is_asked_for(here):
+    result = saved(here, NETWORK)
+    problem = replace(result.problem, model=replace(result.problem.model, name="ours"))
+    result = replace(result, request=replace(result.request, problem=problem))
+    [(purpose, command)] = lesson_commands(result)
+    assert purpose.endswith("add your model= and job")
+    assert "model=" not in command
 
 
 def test_they_are_shown_everywhere_as_inferred_and_are_stored(here, capsys):

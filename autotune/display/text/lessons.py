@@ -35,7 +35,14 @@ def lesson_commands(result: SweepResult, autotune: str = "autotune") -> list[Nex
     presets = find_presets()
     problem = result.problem
     words = [autotune, "plan"]
-    if problem.model.name in presets["model"]:
+    purpose = "plan with what was learned"
+    is_users_command = result.request.trainer.capabilities.edits_command
+    if is_users_command:
+        purpose += "; add -- and your command, or model= and a job"
+    elif problem.model.name not in presets["model"]:
+        purpose += "; add your model= and job"
+    else:
+        purpose += ", for any model= and job"
         words += _preset_words(problem.model)
         job = problem.job
         words += [f"job.seq_len={job.seq_len}", f"job.global_batch={job.global_batch}"]
@@ -46,7 +53,7 @@ def lesson_commands(result: SweepResult, autotune: str = "autotune") -> list[Nex
         words += [f"framework={PROFILE_NAME}", "--config-dir", shown_path(result.out / LEARNED)]
     elif problem.framework.name in presets["framework"]:
         words.append(f"framework={problem.framework.name}")
-    return [("plan with what was learned, for any model= and job", " ".join(words))]
+    return [(purpose, " ".join(words))]
 
 
 def _preset_words(model: Model) -> list[str]:
