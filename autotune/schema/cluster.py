@@ -247,6 +247,12 @@ class Cluster:
         return linked_nodes * self.devices_on_a_node
 
     @property
+    def slowdowns(self) -> dict[str, float]:
+        """Return each slowdown that is not 1, by its setting's name."""
+        names = [field.name for field in fields(self) if field.name.endswith("_slowdown")]
+        return {name: getattr(self, name) for name in names if getattr(self, name) != 1}
+
+    @property
     def pair_gb_per_s(self) -> float | None:
         """Return the bandwidth of the faster link that joins devices in pairs, if there is one."""
         return self.bridge_gb_per_s if self.bridged else self.twin_gb_per_s

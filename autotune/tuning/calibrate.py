@@ -60,7 +60,7 @@ def calibrate(
     For `cluster=local` it also renews the cached rates.
     """
     observer = observer or Observer()
-    cluster = request.problem.cluster
+    cluster = _without_slowdowns(request.problem.cluster, observer)
     out = _output_path(request)
     worker_group_limit(request)  # it raises if the devices are not here
     observer.status(f"Timing the kernels and links of {cluster.label}.")
@@ -110,6 +110,14 @@ def with_quick_calibration(request: Request, observer: Observer) -> Request | No
         observer.note(f"Not timed: {line}")
     problem = replace(request.problem, cluster=cluster.with_rates(rates))
     return replace(request, problem=problem, awaits_calibration=False)
+
+
+def _without_slowdowns(cluster: Cluster, observer: Observer) -> Cluster:
+    """Return the cluster with no slowdown. Measured rates include it, so it would count twice."""
+    if cluster.slowdowns:
+        settings = ", ".join(f"cluster.{name}" for name in cluster.slowdowns)
+        observer.note(f"The measured rates take the place of {settings}.")
+    return cluster.with_rates(dict.fromkeys(cluster.slowdowns, 1.0))
 
 
 def _measure(request: Request, entry: str) -> tuple[str, Calibration]:

@@ -43,13 +43,15 @@ def test_calibrate_writes_a_cluster_that_commands_take_and_renews_the_cache(here
 
 
 @pytest.mark.heavy
-def test_links_between_nodes_are_measured_separately(here, fake_ray):
-    done = in_process(
-        "calibrate", "cluster=cpu", "cluster.devices=4", "cluster.devices_per_node=2", "--quick"
-    )
+def test_links_between_nodes_are_measured_separately_and_replace_a_slowdown(here, fake_ray):
+    cluster = "cluster=cpu cluster.devices=4 cluster.devices_per_node=2 cluster.nic_slowdown=4"
+    done = in_process("calibrate", *cluster.split(), "--quick")
     for phrase in ("2 ranks inside a node", "4 ranks between nodes", "catalogue"):
         assert phrase in done.stdout
-    assert yaml.safe_load((here / "cpu-x4.yaml").read_text())["nic_gbps_per_node"] > 0
+    written = yaml.safe_load((here / "cpu-x4.yaml").read_text())
+    assert written["nic_gbps_per_node"] > 0
+    assert written["nic_slowdown"] == 1
+    assert "take the place of cluster.nic_slowdown" in done.stderr
 
 
 @pytest.mark.heavy
