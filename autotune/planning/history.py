@@ -14,7 +14,7 @@ from autotune.inputs.machine.host import RANK_RUNTIME_BYTES
 from autotune.inputs.tables.run_row import RunRow
 from autotune.planning.correction import Basis, CorrectedEstimates
 from autotune.planning.measurements import observations_of, prior_of
-from autotune.planning.predict import by_problem, predict_rows
+from autotune.planning.predict import by_problem, predict_as_read, predict_rows
 from autotune.planning.ranking import Estimator
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
@@ -24,12 +24,14 @@ from autotune.schema.recipe import EXTRA_PREFIX, Choice, Recipe, as_typed
 from autotune.schema.request import Request
 from autotune.schema.units import counted
 from autotune.search.history import History, Runs, is_related, is_same
-from autotune.search.lessons import lessons_of
+from autotune.search.lessons import FEWEST_RUNS, lessons_of
 from autotune.search.prior import Prior
 from autotune.search.surrogate import Forecast
 from autotune.storage.history.read import read_history
 
 RECIPES_AT_A_TIME = 50_000
+# A run that is this many times faster or slower than predicted may have a figure in the wrong unit.
+SUSPECT_FACTOR = 10
 PEAK_COLUMNS = (
     *("allocated_bytes", "first_stage_allocated_bytes", "last_stage_allocated_bytes"),
     *("reserved_bytes", "first_stage_reserved_bytes", "last_stage_reserved_bytes"),
@@ -48,6 +50,9 @@ class Corrector:
 
     def lessons(self, problem: Problem, recipe: Recipe) -> tuple[Lesson, ...]:
         """Return what the runs say of the problem's cluster and framework. Any recipe will do."""
+        _, basis = self._past_for(problem)
+        if basis.runs < FEWEST_RUNS:
+            return ()
         prior = Prior.of(problem, Recipes.of([recipe]))
         return lessons_of(problem, self._history_for(problem).surrogate_for(prior))
 
@@ -120,6 +125,24 @@ def describe_lessons(problem: Problem, lessons: Sequence[Lesson]) -> str:
     """Return the note that says what a history has shown of a problem's cluster and framework."""
     sentences = "; ".join(lesson.sentence for lesson in lessons)
     return f"search.history shows that on {problem.cluster.label}, {sentences}."
+
+
+def note_suspect_runs(rows: Sequence[RunRow], note: Callable[[str], None]) -> None:
+    """Tell the user of any runs whose speed is too far from the prior's to be believed."""
+    suspects = [
+        predicted
+        for predicted in predict_as_read([row for row in rows if row.timed])
+        if not 1 / SUSPECT_FACTOR < (predicted.speed_ratio or 1) < SUSPECT_FACTOR
+    ]
+    if not suspects:
+        return
+    first = suspects[0]
+    note(
+        f"search.history has {counted(len(suspects), 'run')} over {SUSPECT_FACTOR}x faster or "
+        f"slower than predicted. The first has {first.row.tokens_per_s_per_device:,.1f} "
+        f"tokens/s/device, where {first.tokens_per_s_per_device:,.1f} are predicted. "
+        "Check its units, its global batch and its number of devices."
+    )
 
 
 def read_past(
@@ -195,6 +218,7 @@ def _read_usable_rows(
     if reasons:
         message += f" Left out: {', '.join(reasons)}."
     note(message)
+    note_suspect_runs(usable, note)
     # The problem settles the framework's release and the machine, so only the recipe is guessed.
     return [
         replace(row, recipe=likeliest.recipe)

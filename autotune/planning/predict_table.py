@@ -9,7 +9,7 @@ from autotune.inputs.history.records import Subject
 from autotune.inputs.tables.csv_file import CsvTable
 from autotune.inputs.tables.run_row import RunRow
 from autotune.inputs.tables.run_table import read_run_table
-from autotune.planning.history import Corrector, describe_lessons, likeliest_runs
+from autotune.planning.history import Corrector, describe_lessons, likeliest_runs, note_suspect_runs
 from autotune.planning.predict import PredictedRow, predict_as_read, predict_rows
 from autotune.planning.unstated import unstated_columns
 from autotune.priors.causes import WHOLE_STEPS
@@ -44,6 +44,7 @@ def predict_table(
         corrector = Corrector(likeliest_runs(past))
         predictions = corrected_rows(predictions, past, corrector)
         notes.append(_describe_correction(predictions, past))
+        note_suspect_runs(past, notes.append)
         notes += _lesson_notes(predictions, corrector)
     in_order = iter(predictions)
     results = [next(in_order) if isinstance(row, RunRow) else row for row in rows]

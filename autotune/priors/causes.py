@@ -54,9 +54,9 @@ class Cause:
         if not self.is_coefficient:
             return self.subject
         more, less = ("larger", "smaller") if self.moves_memory else ("slower", "faster")
-        if factor < 1:
-            return f"{self.subject} {1 / factor:.3g}x {less} than predicted"
-        return f"{self.subject} {factor:.3g}x {more} than predicted"
+        times, direction = (1 / factor, less) if factor < 1 else (factor, more)
+        number = f"{times:.3g}" if times < 100 else f"{times:,.0f}"
+        return f"{self.subject} {number}x {direction} than predicted"
 
     def applied_to(self, problem: Problem, factor: float) -> Problem:
         """Return the problem with this cause at work."""

@@ -13,6 +13,7 @@ from autotune.search.surrogate import Posterior, Surrogate
 
 SURE_ENOUGH = 0.7  # the chance from which a cause is named
 WORTH_SAYING = 1.05  # the least factor that makes a lesson
+FEWEST_RUNS = 2  # One run cannot tell a cause from a mishap of its own.
 
 
 def lessons_of(
@@ -34,7 +35,7 @@ def lessons_of(
             loading = loading_of(cause, factor, TIME_SCENARIOS)
 
     left = posterior.time.left_after(loading)
-    if len(left) and abs(np.median(left)) >= np.log(WORTH_SAYING):
+    if len(left) >= FEWEST_RUNS and abs(np.median(left)) >= np.log(WORTH_SAYING):
         prefix = "apart from that, " if lessons else ""
         lessons.append(_lesson(problem, WHOLE_STEPS, _rounded(np.exp(np.median(left))), prefix))
     return tuple(lessons)

@@ -227,6 +227,14 @@ def test_distant_runs_that_agree_with_the_prior_never_widen_its_interval(here, p
     assert width(corrected) <= width(prior) + 1e-9
 
 
+@pytest.mark.parametrize(("slowdown", "is_suspect"), [(0.001, True), (3, False), (1000, True)])
+def test_a_run_in_the_wrong_unit_gets_a_note(here, slowdown, is_suspect):
+    rows = [row for row in rows_of(slowdown=lambda recipe: slowdown) if row["status"] == "ok"]
+    (here / "past.csv").write_text(as_csv(rows[0]))
+    for result in (autotune.plan(*PINNED.split(), HISTORY), autotune.predict("past.csv", HISTORY)):
+        assert ("has 1 run over 10x faster or slower" in " ".join(result.notes)) == is_suspect
+
+
 def test_a_slow_network_is_named_and_shows_in_its_own_part_of_the_step(here, capsys):
     rows = [row for row in rows_of("cluster.nic_slowdown=8") if row["status"] == "ok"]
     (here / "past.csv").write_text(as_csv(*rows))

@@ -92,6 +92,14 @@ def test_before_any_trial_the_forecast_is_the_priors_and_there_is_no_lesson():
     assert lessons_of(problem, Surrogate(prior)) == ()
 
 
+def test_a_factor_on_all_steps_takes_two_runs():
+    problem, _, prior = space()
+    runs = [Observation(row=row, speed=prior.speed[row] / 1200) for row in (0, 1)]
+    assert lessons_of(problem, Surrogate(prior), runs[:1]) == ()
+    [lesson] = lessons_of(problem, Surrogate(prior), runs)
+    assert lesson.sentence == "whole steps are 1,200x slower than predicted"
+
+
 def test_a_prior_that_is_right_teaches_no_lesson():
     problem, _, prior = space()
     assert lessons_of(problem, Surrogate(prior), swept(outcomes_in(problem))) == ()

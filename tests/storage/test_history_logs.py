@@ -121,6 +121,28 @@ def test_the_end_of_a_long_log_is_read_too(read, monkeypatch):
     assert read(megatron_log(megatron_steps(*[2] * 99) + OOM))[0].fitted is False
 
 
+def test_a_job_that_started_several_times_is_read_from_its_last_start_with_steps(read):
+    attempts = (
+        megatron_log(megatron_steps(*[5] * 300) + megatron_memory(2, 70000), micro_batch_size=4),
+        megatron_log(micro_batch_size=2),
+        megatron_log("", micro_batch_size=1),
+    )
+    start = "------------------------ arguments ------------------------\n"
+    row, _ = read("".join(start + attempt for attempt in attempts))
+    assert (row.recipe.micro_batch, row.reserved_bytes) == (2, 51200 * MIB)
+    assert step_s_of(row) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("runs", "names_a_cause"), [(1, False), (2, True)])
+def test_it_takes_two_ooms_to_name_a_cause(here, capsys, runs, names_a_cause):
+    for run in range(runs):
+        (here / f"{run}.log").write_text(megatron_log(OOM))
+    command = "plan model=llama3-8b cluster=h100 cluster.devices=16 framework=megatron"
+    assert main([*command.split(), "search.history=."]) == 0
+    notes = " ".join(capsys.readouterr().err.split())
+    assert ("activations are" in notes) == names_a_cause
+
+
 def test_an_oom_that_the_run_got_over_is_none(read):
     assert read(megatron_log(OOM + megatron_steps(9, 2, 2)))[0].fitted
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from autotune.frameworks.transformers.progress_bar import TrainingBar
 from autotune.inputs.files import read_log
-from autotune.inputs.history.megatron import has_settled_peak, megatron_record
+from autotune.inputs.history.megatron import START_LINE, has_settled_peak, megatron_record
 from autotune.inputs.history.records import ReadRun, RecordReader, RunRecord
 from autotune.inputs.history.torchtitan import torchtitan_record
 from autotune.inputs.history.trainer import logged_figures, trainer_record, with_summary
@@ -34,7 +34,7 @@ NO_MEASUREMENT = (
 
 def read_log_run(path: Path, reader: RecordReader) -> ReadRun:
     """Return the run in a log, with notes on what was assumed. Raise BadInput if it has none."""
-    text = _read_text(path)
+    text = _last_attempt(_read_text(path))
     figures = logged_figures(text)
     if not (figures or _may_have_results(text)):
         raise BadInput(NO_MEASUREMENT)
@@ -64,6 +64,12 @@ def _read_text(path: Path) -> str:
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log that is copied from a web page
     # A progress bar ends its lines with a carriage return.
     return COLOUR.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _last_attempt(text: str) -> str:
+    """Return the last start of Megatron that has a result. Earlier ones may have other settings."""
+    attempts = START_LINE.split(text)[1:]
+    return next(filter(_may_have_results, reversed(attempts)), text)
 
 
 def _may_have_results(text: str) -> bool:

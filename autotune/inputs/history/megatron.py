@@ -13,6 +13,7 @@ from autotune.schema.errors import BadInput
 
 # The tokenizer is built after the arguments are printed.
 VOCAB_LINE = re.compile(r"padded vocab \(size: (\d{1,9})\)")
+START_LINE = re.compile(r"-{8} arguments -{8}")  # before them, each time that the job starts
 MEMORY_LINE = re.compile(r"\(after (\d{1,12}) iterations\) memory")
 
 
