@@ -38,7 +38,7 @@ def test_arguments_in_the_code_are_tuned_without_a_trace(user):
         "attn_implementation": ("eager", "sdpa"),
     }
     assert result["edits_in_code"] == list(edits_of(result))
-    assert all("in_code.py" in place for place in result["edit_places"])
+    assert result["edit_places"][0].startswith("the training arguments at in_code.py:")
     in_process("report", result["out"], "out=again.html")
     assert "per_device_train_batch_size: 1 -&gt; 8" in Path("again.html").read_text()
     assert abs(result["best"]["loss_difference"]) < 1e-5
