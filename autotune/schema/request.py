@@ -112,7 +112,7 @@ class SearchSettings:
 
     @property
     def stops_by_itself(self) -> bool:
-        """Whether the search ends once nothing untried is likely to win."""
+        """Whether the search ends once no further trial is worth its cost."""
         return self.sampler == "belief" and self.tolerance > 0
 
     @property

@@ -1,4 +1,4 @@
-# Start from the prior, learn its errors, and stop when nothing untried is likely to win.
+# Start from the prior, learn its errors, and stop when no trial is worth its cost.
 sampler: belief
 objective: throughput
 trials: 8
