@@ -83,7 +83,7 @@ def test_a_fix_that_would_not_fit_is_not_offered():
 def first_choice(words):
     """The sampler's, as (tp, micro_batch)."""
     request = request_of(
-        f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=1 {words}"
+        f"model=llama3-8b cluster.memory=1TiB memory=none parallelism=none recipe.zero=0 {words}"
     )
     sampler = BeliefSampler(find_candidates(request, Observer()).surrogate)
     params = optuna.create_study(sampler=sampler).ask(sampler.distributions).params
