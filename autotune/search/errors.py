@@ -31,6 +31,8 @@ TIME_CATEGORY = 0.5  # on each category of the step's time
 TIME_SETTING = 0.4  # on each feature of the settings
 TIME_LOCAL = 0.35
 TIME_OWN = 0.1
+# Beyond this, the prior's error is that of an unknown machine, and common to all recipes.
+MOST_ERROR_BETWEEN_RECIPES = 0.3
 # Links vary far more than kernels do. These are for a step that does nothing but move data.
 TRANSFER_CATEGORY = 0.3
 TRANSFER_LOCAL = 0.2
@@ -98,25 +100,29 @@ def local_correlation(squared_distances: Array) -> Array:
 
 def time_errors(prior: Prior, settings: Encoded) -> Errors:
     """Return the errors of the step times, given the features of the settings."""
-    shares, error = prior.time_shares, prior.time_error[:, None]
-    is_bare = not shares.any()
+    shares = prior.time_shares
+    if shares.any():
+        intercept, setting_share, local_share = TIME_INTERCEPT, TIME_SETTING, TIME_LOCAL
+        error = np.minimum(prior.time_error, MOST_ERROR_BETWEEN_RECIPES)
+    else:
+        intercept, setting_share, local_share = BARE_INTERCEPT, BARE_SETTING, BARE_LOCAL
+        error = prior.time_error
     is_transfer = np.isin(TIME_CATEGORIES, TRANSFERS)
     # A coefficient's weight is in doublings, each of which has the effect of its scenario.
     by_doubling = np.log1p(prior.time_effects[:, DOUBLING_COLUMNS])
     columns = [
-        (BARE_INTERCEPT if is_bare else TIME_INTERCEPT) * error,
+        intercept * prior.time_error[:, None],
         SPREADS * by_doubling,
-        np.hypot(TIME_CATEGORY * error, TRANSFER_CATEGORY * is_transfer) * shares,
-        (BARE_SETTING if is_bare else TIME_SETTING) * error * settings.features,
+        np.hypot(TIME_CATEGORY * error[:, None], TRANSFER_CATEGORY * is_transfer) * shares,
+        setting_share * error[:, None] * settings.features,
     ]
     transfers = np.sqrt(shares @ is_transfer)
-    local_share = BARE_LOCAL if is_bare else TIME_LOCAL
     return Errors(
         effects=prior.time_effects,
         features=np.concatenate(columns, axis=1, dtype=np.float32),
         positions=settings.positions,
-        local=np.hypot(local_share * prior.time_error, TRANSFER_LOCAL * transfers),
-        own=np.hypot(TIME_OWN * prior.time_error, TRANSFER_OWN * transfers),
+        local=np.hypot(local_share * error, TRANSFER_LOCAL * transfers),
+        own=np.hypot(TIME_OWN * error, TRANSFER_OWN * transfers),
         limit=np.zeros(len(prior)),
     )
 

@@ -163,3 +163,13 @@ def test_a_near_twin_is_known_far_better_than_another_layout():
     )
     forecast = surrogate.forecast([Observation(row=row, speed=0.8 * surrogate.prior.speed[row])])
     assert forecast.speed_error[twin] < 0.7 * forecast.speed_error[other]
+
+
+def test_an_unknown_cpus_pace_is_not_put_down_to_the_settings_of_the_first_trial():
+    request = request_of("model=tiny cluster=cpu recipe.attention_kernel=flash,math")
+    recipes = legal_space(request.problem, request.axes).recipes
+    prior = Prior.of(request.problem, recipes)
+    unfused = recipes.rows_with({"attention_kernel": "math"})[0]
+    [fused] = recipes.rows_with(recipes[unfused].values | {"attention_kernel": "flash"})
+    forecast = Surrogate(prior).forecast([Observation(row=unfused, speed=4 * prior.speed[unfused])])
+    assert forecast.speed[fused] / prior.speed[fused] == pytest.approx(4, rel=0.07)
