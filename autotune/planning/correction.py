@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from autotune.inputs.tables.run_row import RunRow
 from autotune.priors.account import Account, StageAccount, account_of
@@ -103,13 +102,7 @@ def corrected_account(
     A cause that was learned, such as a slow network, shows in its own parts. The rest is spread.
     """
     for lesson in lessons:
-        cluster: dict[str, Any] = dict(lesson.cluster)
-        framework: dict[str, Any] = dict(lesson.framework)
-        problem = replace(
-            problem,
-            cluster=replace(problem.cluster, **cluster),
-            framework=replace(problem.framework, **framework),
-        )
+        problem = lesson.applied_to(problem)
     account = account_of(problem, recipe)
     time_factor = prediction.step_time_s / sum(account.time_s.values())
     memory_factor = prediction.peak_bytes / account.fullest.peak_bytes

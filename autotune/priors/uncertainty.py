@@ -30,9 +30,6 @@ HOST_MEMORY_ERROR = 0.08
 STATE_ERROR_SHARE = 0.3
 # Generation adds this. It is assumed: its pace is the host's, and completions may end early.
 GENERATION_ERROR = 0.4
-# The search learns each kind of time apart, and scales them all by the error of a step like this.
-TYPICAL_TRANSFER_SHARE = 0.4
-TYPICAL_LAUNCH_SHARE = 0.3
 
 
 def memory_error(problem: Problem, state_share: Column) -> Column:
@@ -88,8 +85,8 @@ class Unseen(NamedTuple):
 def uncertainty_of(
     problem: Problem,
     recipe: Recipe,
-    transfer_share: float = TYPICAL_TRANSFER_SHARE,
-    launch_share: float = TYPICAL_LAUNCH_SHARE,
+    transfer_share: float,
+    launch_share: float,
     evidence: Evidence | None = None,
 ) -> Uncertainty:
     """Return the uncertainty of a recipe's predicted time, given the shares of it that wait."""

@@ -149,12 +149,12 @@ class History:
         """Return the runs that have the most in common with this problem, up to the limit."""
         problems = [self._problem, *(runs.problem for runs in others)]
         shared = _shared_variance(problems, OF_OTHER_FEATURES)[0, 1:]
-        nearest, room = [], MOST_RUNS_OF_OTHER_PROBLEMS
+        nearest, runs_left = [], MOST_RUNS_OF_OTHER_PROBLEMS
         for index in np.argsort(-shared, kind="stable"):
             runs = others[index]
-            nearest.append(replace(runs, observations=runs.observations[:room]))
-            room -= len(nearest[-1].observations)
-            if not room:
+            nearest.append(replace(runs, observations=runs.observations[:runs_left]))
+            runs_left -= len(nearest[-1].observations)
+            if not runs_left:
                 break
         return nearest
 

@@ -35,7 +35,7 @@ class Reading(NamedTuple):
     residual: float | None
     noise: float = 0
     fitted: bool | None = None
-    room: float = 0
+    overflows_at: float = 0
     """The residual at which the recipe would no longer fit."""
     is_earlier: bool = False
     """Whether the run was not one of this sweep's."""
@@ -57,7 +57,8 @@ def memory_reading(prior: Prior, seen: Observation) -> Reading:
     residual = None
     if seen.peak_bytes:
         residual = float(np.log(seen.peak_bytes / prior.peak_bytes[seen.row]))
-    return Reading(residual, fitted=seen.fitted, room=-float(np.log(prior.fullness[seen.row])))
+    memory_use = prior.fullness[seen.row]
+    return Reading(residual, fitted=seen.fitted, overflows_at=-float(np.log(memory_use)))
 
 
 class Observed(NamedTuple):

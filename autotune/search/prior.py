@@ -18,7 +18,7 @@ from autotune.search.regression import Array
 
 MODEL_PREFIX = "model."
 NO_LIMIT_BYTES = 2.0**53
-PLAIN = replace(SIMPLEST, precision="bf16")
+BF16_RECIPE = replace(SIMPLEST, precision="bf16")
 NO_EFFECTS = np.empty(0)
 EFFECTS = {"time_effects": TIME_SCENARIOS, "memory_effects": MEMORY_SCENARIOS}
 
@@ -68,6 +68,8 @@ class Prior:
         """
         estimates = estimate_recipes(problem, recipes, itemised=True)
         time_effects, memory_effects = effects_of(problem, recipes, estimates)
+        # What waiting for links or for the host adds to this is learned cause by cause.
+        compute_error = uncertainty_of(problem, BF16_RECIPE, transfer_share=0, launch_share=0).error
         ones = np.ones(len(recipes))
         first_value = np.zeros(len(recipes), np.intp)
         for name in model_axes:
@@ -77,7 +79,7 @@ class Prior:
             grid=recipes,
             speed=problem.tokens_per_s_per_device(estimates.step_time_s),
             time_shares=estimates.time_shares,
-            time_error=ones * uncertainty_of(problem, PLAIN, 0, 0).error,
+            time_error=ones * compute_error,
             peak_bytes=estimates.reserved_bytes,
             limit_bytes=ones * problem.cluster.memory_bytes,
             fullness=estimates.memory_use,

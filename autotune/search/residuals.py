@@ -101,7 +101,7 @@ class Residuals:
                     continue
                 features = self._run_features[run].copy()
                 features[LIMIT_WEIGHT] = self._runs.limit[run]
-                bounds = reading.room - self._run_shifts[run]
+                bounds = reading.overflows_at - self._run_shifts[run]
                 variance = self._runs.own[run] ** 2
                 weights = weights.given_above(sign * features, sign * bounds, variance)
         return weights
@@ -162,7 +162,7 @@ class Residuals:
         by_hypothesis[rows] += unexplained * own_variances / (own_variances + noise_variances)
 
     def limit_residuals(self, recipes: Errors, chances: Array) -> tuple[Array, Array]:
-        """Return by how much less room there is than predicted, and the variance of that."""
+        """Return by how much the capacity is below its prediction, and the variance of that."""
         mean = self.weights.means[LIMIT_WEIGHT] @ chances
         variance = self.weights.covariance[LIMIT_WEIGHT, LIMIT_WEIGHT]
         return recipes.limit * mean, recipes.limit**2 * variance

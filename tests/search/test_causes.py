@@ -1,6 +1,5 @@
 """A search infers the hidden cause that misleads its prior, and says what it was."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -65,9 +64,7 @@ def spread_over(outcomes, count):
 
 def corrected(problem, lessons):
     for lesson in lessons:
-        cluster = replace(problem.cluster, **lesson.cluster)
-        framework = replace(problem.framework, **lesson.framework)
-        problem = replace(problem, cluster=cluster, framework=framework)
+        problem = lesson.applied_to(problem)
     return problem
 
 

@@ -21,7 +21,7 @@ ReadRun = tuple[RunRow, list[str]]
 """A run, and the notes on what was assumed of it."""
 
 IN_A_TABLE = "or write the run as a row of a run table"
-WAYS_OUT = {
+SUGGESTIONS = {
     "recipe": "Give `plan` or `sweep` the command that ran after --, or name it with baseline=",
     "device": "Name it after the source, as in search.history=train.log@h100",
 }
@@ -110,12 +110,12 @@ class RecordReader:
 
 
 def _missing_error(missing: Sequence[str]) -> BadInput:
-    ways_out = [WAYS_OUT[name] for name in missing if name in WAYS_OUT]
-    if not ways_out:
-        ways_out.append("Ask about one problem that has the same")
+    suggestions = [SUGGESTIONS[name] for name in missing if name in SUGGESTIONS]
+    if not suggestions:
+        suggestions.append("Ask about one problem that has the same")
     return BadInput(
         f"It does not state its {_listed(missing)}, and nothing else settles that. "
-        f"{'. '.join(ways_out)}, {IN_A_TABLE}."
+        f"{'. '.join(suggestions)}, {IN_A_TABLE}."
     )
 
 
