@@ -12,6 +12,7 @@ from autotune.schema.run import Failure, Run, Step
 from autotune.schema.units import counted, format_bytes
 from autotune.tuning.runners.hook.checks import Expectation
 from autotune.tuning.runners.hook.reports import RunReports
+from autotune.tuning.runners.hook.step_times import times_at_mean_batch_s
 
 SHORT_BATCH_SHARE = 0.75
 """A step with fewer examples than this share of the usual is the end of an epoch, and not timed."""
@@ -106,15 +107,7 @@ def _figures(
     problem = expected.problem
     tokens = statistics.fmean(step.tokens for step in timed)
     padded = statistics.fmean(step.padded for step in timed)
-    # Batches differ in length, so each step's time is scaled to the mean batch. The median then
-    # resists a slow step without favouring the short batches.
-    times_s = [step.time_s * (padded / step.padded if step.padded else 1) for step in timed]
-    # Where only some steps generate, the median would leave those out.
-    cycle = setup.steps_per_cycle
-    times_s = [
-        statistics.fmean(times_s[end - cycle : end])
-        for end in range(cycle, len(times_s) + 1, cycle)
-    ]
+    times_s = times_at_mean_batch_s(timed, setup.steps_per_cycle)
     step_time_s = statistics.median(times_s)
     batch_share = tokens / problem.job.tokens_per_step or 1
     speed = problem.tokens_per_s_per_device(step_time_s) * batch_share
