@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.fine_tuning import edits_of, environment, sweep
+from support.fine_tuning import edits_of, environment, sweep, with_slow_passes
 
 pytestmark = pytest.mark.heavy
 
@@ -29,7 +29,8 @@ def changed_lines(before, after):
 
 def test_trl_sft_is_tuned_with_no_setting_and_the_tuned_command_trains(user, project):
     before = files_in(project)
-    result = sweep(user, "recipe.extra.dataloader_num_workers=0 -- trl sft --config sft.yaml")
+    words = "recipe.extra.dataloader_num_workers=0 -- trl sft --config sft.yaml"
+    result = sweep(with_slow_passes(user), words)
     assert files_in(project) == before
     tuned = Path(result["out"], "tuned").absolute()
     assert result["command"] == ["trl", "sft", "--config", str(tuned / "sft.yaml")]
@@ -98,8 +99,9 @@ def test_trls_other_tasks_keep_their_examples(task, user):
 )
 def test_a_tool_is_tuned_in_its_own_keys_and_leaves_no_trace(stack, command, edits, project):
     before = files_in(project)
-    # A step takes about 20 ms, so with only two timed ones a single slow one makes a tie.
-    result = sweep(environment(stack, project), f"{FASTER} -- {command}", steps=16)
+    variables = with_slow_passes(environment(stack, project))
+    # With only two timed steps, a single stall of the machine would move their median.
+    result = sweep(variables, f"{FASTER} -- {command}", steps=8)
     assert files_in(project) == before
     framework = yaml.safe_load(Path(result["out"], "config.yaml").read_text())["framework"]
     assert framework["name"] == stack and framework["version"].startswith("version ")

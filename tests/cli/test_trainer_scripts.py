@@ -9,7 +9,7 @@ import pytest
 from autotune.search.cost import TrialCost
 from autotune.search.surrogate import Forecast
 from support.commands import in_process
-from support.fine_tuning import edits_of, sweep
+from support.fine_tuning import edits_of, sweep, with_slow_passes
 
 pytestmark = pytest.mark.heavy
 
@@ -30,7 +30,8 @@ def test_arguments_in_the_code_are_tuned_without_a_trace(user):
     Path("out/logs/notes.txt").write_text("mine")
     Path("out/checkpoint-9").mkdir()  # A trial that resumed from this would fail.
 
-    result = sweep(user, "recipe.extra.dataloader_num_workers=0 -- python in_code.py")
+    words = "recipe.extra.dataloader_num_workers=0 -- python in_code.py"
+    result = sweep(with_slow_passes(user), words)
     assert edits_of(result) == {
         "per_device_train_batch_size": (1, 8),
         "gradient_accumulation_steps": (8, 1),
@@ -102,7 +103,7 @@ def test_a_trial_that_is_not_its_recipe_cannot_win(quirk, flags, status, message
 
 def test_another_architecture_with_no_seed_and_a_short_training_is_tuned(user):
     command = f"QUIRK='other architecture' python with_flags.py {SMALL_BATCHES} --max_steps 2"
-    result = sweep(user, f"{LARGE_BATCHES} -- {command}")
+    result = sweep(with_slow_passes(user), f"{LARGE_BATCHES} -- {command}")
     assert result["approximate"] is None
     assert "architecture: BloomForCausalLM" in Path(result["out"], "config.yaml").read_text()
     assert result["parameters"] == 512 * 32 + 2 * (12 * 32 * 32 + 13 * 32) + 4 * 32

@@ -39,6 +39,14 @@ def environment(stack, project):
     return variables
 
 
+def with_slow_passes(variables):
+    """Return variables with which the recipe with the fewest micro-batches wins, on any machine.
+
+    The tiny model's own steps take about 30 ms, and differ by little more than their noise.
+    """
+    return variables | {"PYTHONPATH": str(Path(__file__).parent / "slow_passes")}
+
+
 def sweep(variables, text, steps=4):
     """Run the baseline and one more trial, as these words say, and return the JSON."""
     quick = ["--json", "search.trials=2", "search.repeats=0", f"trainer.steps={steps}"]
