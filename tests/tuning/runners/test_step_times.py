@@ -33,17 +33,23 @@ def test_one_stalled_step_does_not_move_the_median(stalled):
 
 
 def test_noise_among_like_batches_is_kept_and_not_taken_for_their_cost():
-    padded = [1000, 1001, 1002]
-    assert scaled([1, 2, 3], padded) == pytest.approx([1, 2, 3], rel=2e-3)
-    assert scaled([3, 2, 1], padded) == pytest.approx([3, 2, 1])
+    padded = [1000, 1001, 1002, 1003, 1004]
+    assert scaled([1, 2, 3, 4, 5], padded) == pytest.approx([1, 2, 3, 4, 5], rel=3e-3)
+    assert scaled([5, 4, 3, 2, 1], padded) == pytest.approx([5, 4, 3, 2, 1])
 
 
-@pytest.mark.parametrize("padded", [[256, 512], [256, 256, 256], [0, 0, 0]])
-def test_times_stay_as_measured_where_no_line_can_be_fitted(padded):
-    times_s = [1, 2, 4][: len(padded)]
-    assert scaled(times_s, padded) == pytest.approx(times_s)
+def test_a_fixed_cost_is_fitted_only_to_enough_steps_to_outvote_a_stall():
+    stalled_first = scaled([3, 1.1, 2, 1.5], [1000, 1100, 2000, 1500])
+    assert stalled_first == pytest.approx([4.2, 1.4, 1.4, 1.4])
+    assert scaled([1] * 5, PADDED[:5]) == pytest.approx([1] * 5)
+
+
+@pytest.mark.parametrize("tokens", [256, 0])
+def test_times_stay_as_measured_if_batches_are_equal_or_not_counted(tokens):
+    assert scaled([1, 2, 4, 8, 16], [tokens] * 5) == pytest.approx([1, 2, 4, 8, 16])
 
 
 def test_a_step_that_generates_is_shared_among_its_cycle():
     times_s = [9, 1, 9, 1, 9, 1, 9]
-    assert scaled(times_s, [256] * 7, steps_per_cycle=2) == pytest.approx([5, 5, 5])
+    padded = [100, 300, 300, 100, 200, 200, 200]
+    assert scaled(times_s, padded, steps_per_cycle=2) == pytest.approx([5, 5, 5])
