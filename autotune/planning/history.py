@@ -185,7 +185,7 @@ def _grouped(
         if problem.cluster.platform == "cpu" and not problem.framework.built_in:
             # On a CPU, the peak of a command is that of its whole process.
             prior = prior.with_overhead(RANK_RUNTIME_BYTES)
-        past.append(Runs(problem, prior, observations))
+        past.append(Runs(prior=prior, observations=observations, problem=problem))
     return past
 
 

@@ -14,7 +14,7 @@ from autotune.schema.tasks import TASKS
 from autotune.search.errors import Errors, local_correlation
 from autotune.search.features import Features
 from autotune.search.hypotheses import LOG_CHANCES
-from autotune.search.observations import MEMORY, TIME, Observation, Observed, Quantity
+from autotune.search.observations import MEMORY, TIME, ObservedRuns, Quantity
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients, square_root
 from autotune.search.residuals import Misfit, Residuals
@@ -62,12 +62,10 @@ Setup = tuple[str, object]
 
 
 @dataclass(frozen=True)
-class Runs:
-    """These are the earlier runs of one problem. Each is one row of the prior."""
+class Runs(ObservedRuns):
+    """These are the earlier runs of one problem."""
 
     problem: Problem
-    prior: Prior
-    observations: Sequence[Observation]
 
 
 def is_related(one: Problem, other: Problem) -> bool:
@@ -124,7 +122,7 @@ class History:
         same_problem, others = [], []
         for runs in past:
             if any(is_same(runs.problem, problem) for problem in problems):
-                same_problem.append(Observed(runs.prior, runs.observations))
+                same_problem.append(runs)
             else:
                 others.append(runs)
         self._start = WarmStart(same_problem=same_problem)
@@ -162,7 +160,7 @@ class History:
         self, quantity: Quantity, others: Sequence[Runs], features: Features
     ) -> tuple[Coefficients, Misfit]:
         """Return this problem's weights, given the runs of the others, and those runs' misfit."""
-        parts = [quantity.of_earlier(Observed(r.prior, r.observations), features) for r in others]
+        parts = [quantity.of_earlier(runs, features) for runs in others]
         errors = Errors.joined([errors for errors, _ in parts])
         readings = [reading for _, readings in parts for reading in readings]
         problem_of_run = np.repeat(np.arange(len(others)), [len(errors) for errors, _ in parts])

@@ -61,7 +61,8 @@ def memory_reading(prior: Prior, seen: Observation) -> Reading:
     return Reading(residual, fitted=seen.fitted, overflows_at=-float(np.log(memory_use)))
 
 
-class Observed(NamedTuple):
+@dataclass(frozen=True)
+class ObservedRuns:
     """These are some runs, each of which is of one row of the prior."""
 
     prior: Prior
@@ -75,14 +76,14 @@ class Quantity(NamedTuple):
     reading: Callable[[Prior, Observation], Reading]
     loadings: Array
 
-    def of_earlier(self, runs: Observed, features: Features) -> tuple[Errors, list[Reading]]:
+    def of_earlier(self, runs: ObservedRuns, features: Features) -> tuple[Errors, list[Reading]]:
         """Return the errors of the recipes of earlier runs, and what the runs showed of them."""
         rows, readings = self.read(runs)
         prior = runs.prior.take(rows)
         earlier = [reading._replace(is_earlier=True) for reading in readings]
         return self.errors(prior, features.of(prior.grid)), earlier
 
-    def read(self, runs: Observed) -> tuple[Indices, list[Reading]]:
+    def read(self, runs: ObservedRuns) -> tuple[Indices, list[Reading]]:
         """Return the rows of the runs that showed anything of this figure, and what they showed."""
         rows, readings = [], []
         for seen in runs.observations:

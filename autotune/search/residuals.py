@@ -79,12 +79,17 @@ class Residuals:
         self._start = start.resized(features.shape[1])
         self.weights = self._given_bounds(self._given_measurements(self._start), readings)
 
+    def _measurements(self) -> tuple[Array, Array, Array]:
+        """Return the measured runs' features, their targets by hypothesis, and their variances."""
+        runs = self._measured
+        targets = self._targets[:, None] - self._run_shifts[runs]
+        return self._run_features[runs], targets, self._runs.own[runs] ** 2 + self._noises**2
+
     def _given_measurements(self, start: Coefficients) -> Coefficients:
         runs = self._measured
-        variances = self._runs.own[runs] ** 2 + self._noises**2
-        targets = self._targets[:, None] - self._run_shifts[runs]
+        features, targets, variances = self._measurements()
         weights = start.given_targets_with_outliers(
-            self._run_features[runs], targets, variances, variances + self._runs.local[runs] ** 2
+            features, targets, variances, variances + self._runs.local[runs] ** 2
         )
         # The size of the errors is itself uncertain. So a hypothesis gains much by explaining the
         # runs exactly, and little by being the least bad.
@@ -115,12 +120,9 @@ class Residuals:
 
     def misfit(self, chances: Array) -> Misfit:
         """Return how far the measured runs were from what was expected before them."""
-        runs = self._measured
-        targets = self._targets[:, None] - self._run_shifts[runs]
-        variances = self._runs.own[runs] ** 2 + self._noises**2
-        after = self._start.given_targets(self._run_features[runs], targets, variances)
+        after = self._start.given_targets(*self._measurements())
         chi_squared = 2 * (self._start.log_chances - after.log_chances) @ chances
-        return Misfit(float(chi_squared), len(runs))
+        return Misfit(float(chi_squared), len(self._measured))
 
     def left_after(self, loading: Array) -> Array:
         """Return each measured residual, less the effect of the cause that has this loading."""

@@ -9,7 +9,7 @@ from autotune.priors.uncertainty import SAFE, chance_above_zero, chance_of_fitti
 from autotune.search.errors import Errors, memory_errors, time_errors
 from autotune.search.features import Feature, Features
 from autotune.search.hypotheses import LOG_CHANCES
-from autotune.search.observations import MEMORY, TIME, Observation, Observed, Quantity, Reading
+from autotune.search.observations import MEMORY, TIME, Observation, ObservedRuns, Quantity, Reading
 from autotune.search.prior import Prior
 from autotune.search.regression import Array, Coefficients, chances_from
 from autotune.search.residuals import Misfit, Predicted, Residuals
@@ -63,7 +63,7 @@ class WarmStart:
     memory_weights: Coefficients = field(default_factory=_unknown)
     """The weights are what the runs of other problems have shown."""
     time_misfit: Misfit = field(default_factory=Misfit)
-    same_problem: Sequence[Observed] = ()
+    same_problem: Sequence[ObservedRuns] = ()
 
 
 class Surrogate:
@@ -88,7 +88,7 @@ class Surrogate:
         return Posterior(self, observations, running).forecast()
 
 
-def _rows_that_overflowed(prior: Prior, earlier: Observed) -> list[int]:
+def _rows_that_overflowed(prior: Prior, earlier: ObservedRuns) -> list[int]:
     """Return the prior's rows whose recipes ran out of memory in those runs, with as much."""
     found = []
     for seen in earlier.observations:
@@ -126,7 +126,7 @@ class Posterior:
     ) -> Residuals:
         """Return what the runs show of one figure. Any that are running come first."""
         surrogate = self._surrogate
-        rows, finished = quantity.read(Observed(surrogate.prior, self._observations))
+        rows, finished = quantity.read(ObservedRuns(surrogate.prior, self._observations))
         parts = [errors.take(np.array([*running, *rows], np.intp))]
         readings = [Reading(None)] * len(running) + finished
         for runs in surrogate.start.same_problem:
@@ -189,9 +189,9 @@ class Posterior:
         """
         surrogate = self._surrogate
         uses: dict[bool | None, list[float]] = {True: [], False: [], None: []}
-        today = Observed(surrogate.prior, self._observations)
-        for prior, observations in (today, *surrogate.start.same_problem):
-            for seen in observations:
-                uses[seen.fitted].append(prior.fullness[seen.row])
+        today = ObservedRuns(surrogate.prior, self._observations)
+        for runs in (today, *surrogate.start.same_problem):
+            for seen in runs.observations:
+                uses[seen.fitted].append(runs.prior.fullness[seen.row])
         most_that_fitted = max(uses[True], default=0)
         return float(min((use for use in uses[False] if use >= most_that_fitted), default=np.inf))
