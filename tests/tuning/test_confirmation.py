@@ -24,6 +24,15 @@ def winner(result):
     return result.verdict.kind, result.best.recipe.micro_batch
 
 
+def repeats_of(rounds):
+    """Return the repeats of rounds, each of which maps a trial's number to its step time."""
+    return [
+        Repeat(number=number, finalists=tuple(round_), outcome=run(step_s), pools_all_rounds=True)
+        for round_ in rounds
+        for number, step_s in round_.items()
+    ]
+
+
 def test_close_trials_run_again_interleaved_and_a_lucky_first_run_does_not_win():
     result, order = judge({1: [3.0], 2: [0.99, 1.1], 4: [1.0], 8: ["oom"]})
     # The first two rounds cannot tell a lead of 10% from the noise.
@@ -94,12 +103,7 @@ def test_every_round_is_pooled_and_a_recipe_that_missed_the_slow_ones_gains_noth
     request = request_of(f"{SWEEP} search.repeats=0")
     trials = [make_trial(number, run(1.0), micro_batch=2**number) for number in range(3)]
     rounds = [{0: 2.0, 1: 2.4}, {0: 2.02, 1: 2.4}, {0: 1.0, 2: 1.1}, {0: 1.01, 2: 1.1}]
-    repeats = [
-        Repeat(number=number, finalists=tuple(round_), outcome=run(step_s), pools_all_rounds=True)
-        for round_ in rounds
-        for number, step_s in round_.items()
-    ]
-    result = make_result(request, Path("out"), trials, repeats)
+    result = make_result(request, Path("out"), trials, repeats_of(rounds))
     in_all, _, in_the_fast = (trial.outcome.figures.step_time_s for trial in result.trials)
     assert in_all == pytest.approx(geometric_mean([2.0, 2.02, 1.0, 1.01]))
     assert in_the_fast / in_all == pytest.approx(1.1, rel=0.03)
@@ -110,12 +114,7 @@ def test_an_earlier_winner_still_wins_if_a_resumed_sweep_repeats_only_slower_rec
     first_runs_s = [1.02, 1.01, 1.0]
     trials = [make_trial(n, run(step_s), micro_batch=2**n) for n, step_s in enumerate(first_runs_s)]
     rounds = [{0: 0.9, 1: 1.01}, {0: 0.91, 1: 1.0}, {1: 1.0, 2: 1.0}, {1: 1.01, 2: 1.02}]
-    repeats = [
-        Repeat(number=number, finalists=tuple(round_), outcome=run(step_s), pools_all_rounds=True)
-        for round_ in rounds
-        for number, step_s in round_.items()
-    ]
-    result = make_result(request, Path("out"), trials, repeats)
+    result = make_result(request, Path("out"), trials, repeats_of(rounds))
     assert (result.best.number, result.ranked[0].number) == (0, 0)
 
 

@@ -9,10 +9,10 @@ from autotune.priors.predict import predict
 from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Started, Step
-from autotune.tuning.runners.protocol import Runner, StartupTimes
 from autotune.tuning.runners.selection import RUNNERS
 from support.commands import in_process
 from support.requests import problem_of
+from support.runners import OneTrialRunner
 
 JOB = "model=llama3-8b job.seq_len=2048 job.global_batch=64"
 SWEEP = (
@@ -22,26 +22,8 @@ SWEEP = (
 ).split()
 
 
-class SlowNetworkRunner(Runner):
+class SlowNetworkRunner(OneTrialRunner):
     """Each run goes as the prior says it would if collectives across nodes were 4x slower."""
-
-    fidelity = "full"
-    startup = StartupTimes(expected_s=20, expected_on_a_cpu_s=20, allowed_s=100)
-    running = None
-
-    @classmethod
-    def for_sweep(cls, request, candidates):
-        return cls()
-
-    def start(self, context):
-        pass
-
-    @property
-    def has_idle_workers(self):
-        return self.running is None
-
-    def submit(self, submission):
-        self.running = submission
 
     def updates(self):
         submission, self.running = self.running, None

@@ -14,13 +14,14 @@ from autotune.search.sampler import BeliefSampler
 from autotune.search.study import read_probes
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.probing import worthwhile_probe
-from autotune.tuning.runners.protocol import Runner, RunnerContext, StartupTimes, Submission
+from autotune.tuning.runners.protocol import RunnerContext, Submission
 from autotune.tuning.runners.ray.runner import FullRunner
 from autotune.tuning.runners.selection import RUNNERS
 from autotune.tuning.trial_cost import trial_cost
 from support.commands import SMALL, in_process
 from support.outcomes import make_trial, measured
 from support.requests import request_of
+from support.runners import OneTrialRunner
 
 ON_A_NODE = "model=llama3-8b cluster=h100 cluster.devices=8 trainer=full recipe.precision=bf16"
 LONG_STEPS = f"{ON_A_NODE} job.global_batch=2048"
@@ -86,30 +87,17 @@ def test_the_cost_is_assumed_until_trials_have_measured_it():
     assert slices.finished_s(speed=1) == slices.oom_s(speed=1) == 2
 
 
-class TightRunner(Runner):
+class TightRunner(OneTrialRunner):
     """A recipe's micro-batch alone decides its speed and its peak."""
 
-    fidelity = "full"
-    startup = StartupTimes(expected_s=20, expected_on_a_cpu_s=20, allowed_s=100)
     probe_fidelities = ("full",)
     can_prune = True
     gib_by_micro_batch = None
     submissions = None
 
-    @classmethod
-    def for_sweep(cls, request, candidates):
-        return cls()
-
-    def start(self, context):
-        self.running = None
-
-    @property
-    def has_idle_workers(self):
-        return self.running is None
-
     def submit(self, submission):
         self.submissions.append(submission)
-        self.running = submission
+        super().submit(submission)
 
     def updates(self):
         submission, self.running = self.running, None

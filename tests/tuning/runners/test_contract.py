@@ -18,12 +18,13 @@ from autotune.schema.trainer import CAPABILITIES, TrainerKind
 from autotune.tuning.command_request import load_sweep_request
 from autotune.tuning.dry_run import first_trials
 from autotune.tuning.preflight import find_candidates
-from autotune.tuning.runners.protocol import Runner, RunnerContext, StartupTimes, Submission
+from autotune.tuning.runners.protocol import RunnerContext, StartupTimes, Submission
 from autotune.tuning.runners.retries import Retrier
 from autotune.tuning.runners.selection import RUNNERS
 from support.commands import GRID_SWEEP, SMALL, in_process
 from support.outcomes import PREDICTION, measured
 from support.problems import make_run
+from support.runners import OneTrialRunner
 
 SCRIPT = shlex.quote(str(Path(__file__).parents[2] / "support/script.py"))
 JOB = [*SMALL, "cluster.devices=1", "parallelism=none", "memory=none", "recipe.precision=fp32"]
@@ -118,31 +119,22 @@ def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_r
     assert not any(actor.is_alive() for actor in fake_ray.actors)
 
 
-class ScriptedRunner(Runner):
-    """This is a minimal runner. Its first runs end as `outcomes` says, and later ones are ok."""
+class ScriptedRunner(OneTrialRunner):
+    """Its first runs end as `outcomes` says, and later ones are ok."""
 
-    fidelity = "full"
     startup = StartupTimes(expected_s=1, expected_on_a_cpu_s=1, allowed_s=10)
 
     def __init__(self, *outcomes):
         self.outcomes = list(outcomes)
         self.submissions = []
-        self.running = None
 
     @classmethod
     def for_sweep(cls, request, candidates):
         return cls(LOST_RANK)
 
-    def start(self, context):
-        pass
-
-    @property
-    def has_idle_workers(self):
-        return self.running is None
-
     def submit(self, submission):
         self.submissions.append(submission)
-        self.running = submission
+        super().submit(submission)
 
     def updates(self):
         if self.running:
