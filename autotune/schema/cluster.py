@@ -1,10 +1,11 @@
 """The `cluster` section describes the hardware that one job runs on."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, fields, replace
+from math import gcd
+from typing import Any, Literal
 
-from autotune.schema.errors import BadInput, require_at_most, require_positive
+from autotune.schema.errors import BadInput, require_at_most, require_positive, suggest
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
@@ -19,6 +20,12 @@ RATE_ENDINGS = (
 # A switch that reduces, as with NVLink SHARP, speeds up an all-reduce of enough ranks.
 SWITCH_REDUCTION_GAIN = 1.3
 FEWEST_RANKS_FOR_SWITCH_REDUCTION = 6
+
+# Pools seldom share a fast fabric, so they are assumed to meet on the site's ordinary Ethernet.
+ASSUMED_POOL_LINK_GBPS = 100.0
+ASSUMED_POOL_LINK_FABRIC: Fabric = "tcp"
+POOL_FIELDS = ("pools", "pool_link_gbps_per_node", "pool_link_fabric")
+"""Only a mixed cluster has these."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +50,7 @@ class Cluster:
     """A cluster is the devices of one job, with their links and their hosts.
 
     Peak rates are the vendor's: dense, and in one direction. None means that a figure is unknown.
+    A mixed cluster has `pools`, and its own figures only sum them up: see `schema.pools`.
     """
 
     device: str
@@ -114,6 +122,16 @@ class Cluster:
     nic_busbw_gb_per_s: float | None = None
     """The bus bandwidth that a large all-gather achieves over all the devices of several nodes, in
     GB/s. It takes the place of `cluster.nic_gbps_per_node`."""
+
+    pools: tuple["Cluster", ...] = ()
+    """The parts of a mixed cluster, by name. Each takes the keys of a cluster of one kind, such as
+    `{fast: {device: h100, devices: 32}, slow: {device: a100-80gb, devices: 64}}`."""
+    pool_link_gbps_per_node: float | None = None
+    """The bandwidth from a node of one pool to the nodes of another, in Gb/s. By default it is
+    assumed to be 100, or the rate of the slowest pool's NICs if that is less."""
+    pool_link_fabric: Fabric | None = None
+    """The kind of network between pools. By default it is assumed to be `tcp` up to 100 Gb/s, and
+    some kind of RDMA above."""
 
     host_link_gb_per_s: float | None = None
     """The bandwidth between a device and its host, in GB/s."""
@@ -199,6 +217,12 @@ class Cluster:
                 f"cluster.bridged=true needs cluster.bridge_gb_per_s, and {self.device} is not "
                 "known to take a bridge. Set that, or leave out cluster.bridged."
             )
+        if self.pools and self.devices != sum(pool.devices for pool in self.pools):
+            raise BadInput(
+                f"cluster.devices={self.devices} cannot be set on a mixed cluster, which has the "
+                f"devices of its pools: {self.label}. Set a pool's own, such as "
+                f"cluster.pools.{self.pools[0].name}.devices={2 * self.pools[0].devices}."
+            )
         if self.devices % self.devices_on_a_node:
             raise BadInput(
                 f"cluster.devices={self.devices} must fill whole nodes of "
@@ -209,8 +233,49 @@ class Cluster:
     @property
     def label(self) -> str:
         """Return a short description, such as "8 x H100 (my-offer)"."""
-        label = f"{self.devices} x {self.device}"
+        parts = []
+        for pool in self.pools:
+            is_named_for_its_device = pool.name == pool.device
+            parts.append(replace(pool, name=None).label if is_named_for_its_device else pool.label)
+        label = " + ".join(parts) or f"{self.devices} x {self.device}"
         return f"{label} ({self.name})" if self.name else label
+
+    @property
+    def pool_names(self) -> tuple[str, ...]:
+        """Return the pools' names, which `recipe.stage_devices` uses."""
+        return tuple(str(pool.name) for pool in self.pools)
+
+    def pool(self, name: str) -> "Cluster":
+        """Return one pool as a cluster of its own, slowed as the whole cluster is."""
+        if name not in self.pool_names:
+            raise BadInput(
+                f"{self.label} has no pool called {name}. {suggest(name, self.pool_names)}"
+            )
+        pool = self.pools[self.pool_names.index(name)]
+        slowdowns = {key: getattr(pool, key) * factor for key, factor in self.slowdowns.items()}
+        return pool.with_rates(slowdowns) if slowdowns else pool
+
+    @property
+    def pool_link(self) -> tuple[float, Fabric | None]:
+        """Return a node's Gb/s to the other pools, and the kind of network, stated or assumed."""
+        gbps = self.pool_link_gbps_per_node
+        if gbps is None:
+            nics_gbps = [pool.nic_gbps_per_node for pool in self.pools if pool.nic_gbps_per_node]
+            gbps = min([ASSUMED_POOL_LINK_GBPS, *nics_gbps])
+        if self.pool_link_fabric is None and gbps <= ASSUMED_POOL_LINK_GBPS:
+            return gbps, ASSUMED_POOL_LINK_FABRIC
+        return gbps, self.pool_link_fabric
+
+    def across_pools(self, name: str) -> "Cluster":
+        """Return a pool with the link between pools as its NICs, for the traffic that leaves it."""
+        gbps, fabric = self.pool_link
+        return replace(
+            self.pool(name),
+            nic_gbps_per_node=gbps,
+            fabric=fabric,
+            nic_busbw_gb_per_s=None,
+            link_domain=None,
+        )
 
     @property
     def devices_on_a_node(self) -> int:
@@ -220,11 +285,15 @@ class Cluster:
     @property
     def nodes(self) -> int:
         """Return the number of nodes that the job uses."""
+        if self.pools:
+            return sum(pool.nodes for pool in self.pools)
         return self.devices // self.devices_on_a_node
 
     @property
     def one_device(self) -> "Cluster":
-        """Return a cluster of just one of these devices."""
+        """Return a cluster of just one of these devices, from the first pool if it is mixed."""
+        if self.pools:
+            return self.pool(self.pool_names[0]).one_device
         return replace(self, devices=1, devices_per_node=1)
 
     @property
@@ -240,6 +309,8 @@ class Cluster:
 
         A job is spread evenly over link domains: 256 devices take 64 of each domain of 72.
         """
+        if self.pools:
+            return gcd(*(pool.linked_devices for pool in self.pools))
         nodes_in_a_domain = max(1, (self.link_domain or 0) // self.devices_per_node)
         linked_nodes = min(nodes_in_a_domain, self.nodes)
         while self.nodes % linked_nodes:
@@ -275,6 +346,13 @@ class Cluster:
     def with_rates(self, rates: Mapping[str, float]) -> "Cluster":
         """Return a copy with these rates, which are keyed by their settings' names."""
         return replace(self, **rates)  # type: ignore[arg-type]
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields as plain data. A cluster of one kind has none about pools."""
+        values = asdict(self)
+        if self.pools:
+            return values | {"pools": [pool.to_json() for pool in self.pools]}
+        return {name: value for name, value in values.items() if name not in POOL_FIELDS}
 
     def copies_in(self, devices_by_node: Iterable[int]) -> int:
         """Return how many such jobs can run at once on nodes with these numbers of devices."""

@@ -71,7 +71,7 @@ class Run:
             # The fields of Model, Job, Lengths, Cluster and HostTier are this file's released keys.
             "model": asdict(self.problem.model),
             "job": asdict(self.problem.job),
-            "cluster": asdict(self.problem.cluster),
+            "cluster": self.problem.cluster.to_json(),
             "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,
             "expandable_segments": self.problem.framework.expandable_segments,
@@ -104,11 +104,15 @@ class Run:
 
 
 def _cluster_from_json(
-    formats: Any, host_tiers: Any = (), driver_names: Any = (), **others: Any
+    formats: Any, host_tiers: Any = (), driver_names: Any = (), pools: Any = (), **others: Any
 ) -> Cluster:
     tiers = tuple(HostTier(**tier) for tier in host_tiers)
     return Cluster(
-        formats=tuple(formats), host_tiers=tiers, driver_names=tuple(driver_names), **others
+        formats=tuple(formats),
+        host_tiers=tiers,
+        driver_names=tuple(driver_names),
+        pools=tuple(_cluster_from_json(**pool) for pool in pools),
+        **others,
     )
 
 

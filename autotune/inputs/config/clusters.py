@@ -1,6 +1,5 @@
 """Read the `cluster` section, and complete it from the catalogue of devices or this machine."""
 
-from dataclasses import asdict
 from typing import Any
 
 from autotune.inputs.config.cluster_checks import SHARE_KEYS, is_generated
@@ -48,7 +47,7 @@ def build_cluster(
 def cluster_section(cluster: Cluster) -> dict[str, Any]:
     """Return the section that `build_cluster` reads back to the same cluster."""
     section = {}
-    for field, value in asdict(cluster).items():
+    for field, value in cluster.to_json().items():
         is_size = field.endswith("_bytes") and bool(value)
         section[field.removesuffix("_bytes")] = format_exact_bytes(value) if is_size else value
     section["host_tiers"] = {
