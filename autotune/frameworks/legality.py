@@ -58,7 +58,7 @@ def legal_values(
         unexportable: Of those limits, skip the ones that only the export has.
     """
     legal = apply_rule(RULES[field], problem, earlier)
-    if legal.values == (getattr(SIMPLEST, field),):
+    if legal.values == (getattr(SIMPLEST, field),) and not legal.broken_rule:
         return legal  # the technique does not apply, so there is nothing to narrow
     legal = _within_profile(legal, problem.framework, field, earlier)
     if limited:
@@ -107,7 +107,7 @@ def _within_trials(
         return legal
     if not problem.framework.built_in:
         textbook = apply_rule(RULES[field], replace(problem, framework=TEXTBOOK), earlier)
-        if not textbook.allows_any:
+        if not (textbook.allows_any or textbook.broken_rule):
             legal = legal.narrowed(textbook.values, f"in trials, {textbook.rule}")
     if field in TRAINER_LIMITS:
         legal = TRAINER_LIMITS[field].narrow(legal, problem, earlier)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Protocol
 
 from autotune.rules.legal import Legal
@@ -39,8 +40,8 @@ class Limit(FieldLimit):
 
     def narrow(self, legal: Legal, problem: Problem, earlier: Mapping[str, Choice]) -> Legal:
         arguments = [earlier[name] for name in self.reads]
-        allowed = [value for value in legal.values if self._test(problem, *arguments, value)]
-        return legal.narrowed(allowed, f"in {problem.framework.name}, {self._rule}")
+        test = partial(self._test, problem, *arguments)
+        return legal.where(test, f"in {problem.framework.name}, {self._rule}")
 
 
 class NotWritten(FieldLimit):

@@ -39,12 +39,17 @@ class Legal:
     """An earlier field has decided this one, so a profile's choices for it do not count."""
     is_long: bool = False
     """The values are too many to list in a message, which lists those that are searched."""
+    broken_rule: Callable[[Choice], str | None] | None = None
+    """For a field whose values cannot be listed: the rule that one besides `values` breaks, if any.
+    It is never asked about null."""
     wider: "Legal | None" = None
     """What was legal before this rule narrowed it."""
 
     def allows(self, value: Choice) -> bool:
         """Return whether the value is legal."""
-        return self.allows_any or value in self.values
+        if self.allows_any or value in self.values:
+            return True
+        return value is not None and self.broken_rule is not None and not self.broken_rule(value)
 
     def check(self, field: str, value: Choice) -> None:
         """Raise BadInput unless the value is legal."""
@@ -54,9 +59,23 @@ class Legal:
     def narrowed(self, allowed: Collection[Choice], rule: str) -> "Legal":
         """Return the values that a further rule allows too."""
         values = tuple(value for value in self.values if value in allowed)
-        if values == self.values:
+        if values == self.values and not self.broken_rule:
             return self
-        return replace(self, values=values, allows_any=False, rule=rule, wider=self)
+        return replace(
+            self, values=values, allows_any=False, broken_rule=None, rule=rule, wider=self
+        )
+
+    def where(self, test: Callable[[Choice], object], rule: str) -> "Legal":
+        """Return the values that pass a further rule's test too, be they listed or not."""
+        narrowed = self.narrowed(list(filter(test, self.values)), rule)
+        earlier_rule = self.broken_rule
+        if earlier_rule is None:
+            return narrowed
+        return replace(
+            narrowed,
+            rule=self.rule if narrowed.values == self.values else rule,
+            broken_rule=lambda value: earlier_rule(value) or (None if test(value) else rule),
+        )
 
     def refusal(self, field: str, *refused: Choice) -> str:
         """Return the message for these values. It quotes the widest rule that refuses them all."""
@@ -65,7 +84,12 @@ class Legal:
         broken = self
         while broken.wider and not any(map(broken.wider.allows, refused)):
             broken = broken.wider
-        return f"recipe.{field}={as_typed(*refused)} is illegal: {broken.rule}. {self._listed()}"
+        illegal = f"recipe.{field}={as_typed(*refused)} is illegal"
+        if broken.broken_rule is None:
+            return f"{illegal}: {broken.rule}. {self._listed()}"
+        if refused[0] is None:
+            return f"{illegal}: {broken.rule}."
+        return f"{illegal}: {broken.broken_rule(refused[0])}. With auto it is chosen for you."
 
     def _listed(self) -> str:
         if not self.values:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from autotune.schema.problem import Problem
 from autotune.schema.readings import LayerKind
 from autotune.schema.recipe import LOW_PRECISIONS, MATRIX_OPTIMIZERS, Recipe
-from autotune.schema.strategies import recomputed_layers
-from autotune.workload.partition import partition
 
 # The first micro-batch gathers and the last one reduces. All between them are alike.
 PROXY_MICRO_BATCHES = 3
@@ -15,7 +13,7 @@ SLICE_LAYERS = 3  # at the least
 
 def trainer_chunks(problem: Problem, recipe: Recipe) -> tuple[range, ...]:
     """Return the numbers of the layers in each chunk of the built-in trainer's pipeline."""
-    return partition(problem.model.stack, recipe.pp * recipe.vpp, "flops", problem.job.seq_len)
+    return problem.chunks(recipe, "flops")
 
 
 def untraceable(problem: Problem, recipe: Recipe) -> str | None:
@@ -74,14 +72,14 @@ def layer_kinds(problem: Problem, recipe: Recipe) -> list[LayerKind]:
     if recipe.precision in LOW_PRECISIONS:
         quantised_layers = model.layers - recipe.bf16_last_layers
     kinds = []
-    for chunk in trainer_chunks(problem, recipe):
-        recomputed = chunk[: recomputed_layers(recipe.recompute_share, len(chunk))]
+    chunks = trainer_chunks(problem, recipe)
+    for chunk, recomputed in zip(chunks, problem.recomputed(recipe, "flops"), strict=True):
         for number in chunk:
             kind = LayerKind(
                 sparse=model.experts > 0 and number >= model.dense_layers,
                 windowed=(model.window_of(number) or seq_len) < seq_len,
                 quantised=number < quantised_layers,
-                recomputed=recipe.recompute != "none" and number in recomputed,
+                recomputed=number in recomputed,
             )
             kinds.append(kind)
     return kinds
@@ -94,6 +92,7 @@ def slices_of(problem: Problem, recipe: Recipe) -> list[Recipe]:
     recipes share one.
     """
     simplified = replace(recipe, vpp=1, pp_schedule="1f1b", tp_overlap=False, recompute_share=1.0)
+    simplified = replace(simplified, stage_layers=None, stage_recompute=None)
     needed = dict.fromkeys(kind.recomputed for kind in layer_kinds(problem, recipe))
     return [
         simplified if recomputed else replace(simplified, recompute="none") for recomputed in needed

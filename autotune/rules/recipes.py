@@ -5,13 +5,18 @@ They are written in `fields/`. A field that has no rule there may have any value
 
 from typing import Literal, get_args, get_origin, get_type_hints
 
-from autotune.rules.fields import experts, kernels, parallelism, precision, sharding
+from autotune.rules.fields import experts, kernels, parallelism, precision, sharding, stages
 from autotune.rules.fields.table import Rule
 from autotune.rules.legal import Legal
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 
 _WRITTEN_RULES = (
-    parallelism.RULES | experts.RULES | sharding.RULES | kernels.RULES | precision.RULES
+    parallelism.RULES
+    | stages.RULES
+    | experts.RULES
+    | sharding.RULES
+    | kernels.RULES
+    | precision.RULES
 )
 
 

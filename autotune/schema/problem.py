@@ -7,9 +7,12 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
+from autotune.schema.placement import Placement, placement_of
 from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
+from autotune.schema.stages import stage_counts
+from autotune.schema.strategies import recomputed_layers
 from autotune.schema.workloads import workload_of
-from autotune.workload.partition import StageSplit, partition
+from autotune.workload.partition import StageSplit, chunks_of_sizes, partition
 from autotune.workload.passes import Workload
 
 
@@ -66,9 +69,46 @@ class Problem:
         """Return how many micro-batches a rank runs in one step."""
         return self.job.global_batch // (recipe.micro_batch * self.dp(recipe))
 
-    def chunks(self, recipe: Recipe, split: StageSplit) -> tuple[range, ...]:
-        """Return the numbers of the layers in each chunk of the recipe's pipeline."""
-        return partition(self.workload.stack, recipe.pp * recipe.vpp, split, self.job.seq_len)
+    @property
+    def stage_split(self) -> StageSplit:
+        """How layers are dealt out to stages where a recipe does not say."""
+        return "flops" if self.framework.model_code == "native" else self.framework.stage_split
+
+    def chunks(self, recipe: Recipe, split: StageSplit | None = None) -> tuple[range, ...]:
+        """Return the numbers of the layers in each chunk. Chunk i lies on stage i mod pp.
+
+        `recipe.stage_layers` decides, or else `split`, or else the framework.
+        """
+        return self.split_layers(recipe.pp * recipe.vpp, recipe.stage_layers, split)
+
+    def split_layers(
+        self, chunks: int, stage_layers: str | None, split: StageSplit | None = None
+    ) -> tuple[range, ...]:
+        """Return what `chunks` does, for a rule that has only these fields of a recipe."""
+        if stage_layers is not None:
+            return chunks_of_sizes(stage_counts(stage_layers))
+        return partition(self.workload.stack, chunks, split or self.stage_split, self.job.seq_len)
+
+    def recomputed(self, recipe: Recipe, split: StageSplit | None = None) -> tuple[range, ...]:
+        """Return the numbers of the recomputed layers in each chunk, which are its first ones."""
+        chunks = self.chunks(recipe, split)
+        if recipe.recompute == "none":
+            return tuple(chunk[:0] for chunk in chunks)
+        counts = tuple(recomputed_layers(recipe.recompute_share, len(chunk)) for chunk in chunks)
+        if recipe.stage_recompute is not None:
+            counts = stage_counts(recipe.stage_recompute)
+        return tuple(chunk[:count] for chunk, count in zip(chunks, counts, strict=True))
+
+    def stage_pools(self, recipe: Recipe) -> Placement:
+        """Return the name of each replica's pool, for each stage. A cluster of one kind has none.
+
+        Ranks are numbered by stage first, and then by replica.
+        """
+        dp = self.dp(recipe)
+        return tuple(
+            tuple(name for name in names for _ in range(dp // len(names)))
+            for names in placement_of(self.cluster, recipe.pp, recipe.stage_devices)
+        )
 
     def tokens_per_s_per_device(self, step_time_s: Any) -> Any:
         """Return the speed at this step time, which may be a number or an array."""

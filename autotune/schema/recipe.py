@@ -10,6 +10,7 @@ from autotune.schema.offload import normal_offload as normal_offload
 from autotune.schema.offload import offloaded as offloaded
 from autotune.schema.recipe_fields import Choice as Choice
 from autotune.schema.recipe_fields import CostPart, Declaration, Label, recipe_field
+from autotune.schema.stages import short_stages_text
 
 Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
@@ -123,6 +124,12 @@ class Recipe:
     )
     """Pipeline parallelism: the stages that the layers are dealt out to."""
 
+    stage_devices: str | None = recipe_field(
+        None, Label(lambda text: f"on:{short_stages_text(text)}", 46), costs=("weights",)
+    )
+    """The pool of a mixed cluster that each stage runs on, such as `h100/a100/a100`. In a stage,
+    `+` parts the pools of its replicas. Null fills the pools in their order."""
+
     micro_batch: int = recipe_field(
         1, Label("mb{}", 10, "always"), positive=True, last_resort=8, saves_memory=True
     )
@@ -140,6 +147,16 @@ class Recipe:
         costs=(),
     )
     """The order in which a pipeline runs its forward and backward passes."""
+
+    stage_layers: str | None = recipe_field(
+        None,
+        Label(lambda text: f"layers:{short_stages_text(text)}", 44),
+        may_always_be_off=True,
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """The layers of each stage, such as `3/4/4/2`, or of each of pp x vpp chunks in the model's
+    order. Null is the framework's own split. Unless it is stated, a plan solves for it."""
 
     ep: int = recipe_field(
         1, Label("ep{}", 60), positive=True, saves_memory=True, changes_checkpoints=True
@@ -270,6 +287,16 @@ class Recipe:
         1.0, Label("-{:.0%}"), refines="recompute", positive=True, costs=("layer",)
     )
     """The share of the layers that are recomputed."""
+
+    stage_recompute: str | None = recipe_field(
+        None,
+        Label(lambda text: f":{short_stages_text(text)}"),
+        refines="recompute",
+        may_always_be_off=True,
+        costs=(),
+    )
+    """How many of its first layers each stage or chunk recomputes, such as `3/2/1/0`. It takes the
+    place of `recompute_share`. Unless it is stated, a plan solves for it."""
 
     fused_norm: bool = recipe_field(
         True,

@@ -17,8 +17,8 @@ Value = TypeVar("Value")
 class Label:
     """This is how a field appears in a recipe's short name, such as "mb4 tp2+sp zero3 bf16"."""
 
-    text: str | Mapping[Choice, str]
-    """A format string for the value, or a word for each value that has one."""
+    text: str | Mapping[Choice, str] | Callable[[str], str]
+    """A format string for the value, a word for each value that has one, or a function of it."""
     place: int = 1000
     """Words are sorted by this."""
     shown: Literal["when_on", "always", "when_not_default"] | Callable[[Any, Any], bool] = "when_on"
@@ -28,6 +28,8 @@ class Label:
         """Return the word for this value, which may be empty."""
         if isinstance(self.text, str):
             return self.text.format(value)
+        if callable(self.text):
+            return self.text(str(value))
         return self.text.get(value, "")
 
 

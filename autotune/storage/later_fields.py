@@ -8,6 +8,7 @@ from dataclasses import replace
 from autotune.inputs.config.command import fields_passed_on
 from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Recipe
 from autotune.schema.request import Request
+from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.template import Template
 from autotune.storage.manifest import Manifest
 
@@ -16,6 +17,7 @@ ADDED_SINCE_THE_FIRST = (
     *("expert_tp", "expert_kernel", "moe_dispatcher", "moe_overlap"),
     *("sharding_backend", "sync_each_batch", "sharded_loading", "dp_overlap"),
     *("recompute_modules", "loss_kernel", "fp8_param_gather", "cuda_graphs"),
+    *STAGE_FIELDS,
 )
 
 

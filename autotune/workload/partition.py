@@ -4,6 +4,7 @@ The trainer, the exports and the prior all ask here, so they agree on what a sta
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Literal
@@ -29,6 +30,11 @@ def partition(stack: Stack, chunks: int, split: StageSplit, seq_len: int) -> tup
         sizes = _sizes_with_ends_as_layers(layers, chunks)
     else:
         sizes = [layers // chunks] * chunks
+    return chunks_of_sizes(sizes)
+
+
+def chunks_of_sizes(sizes: Iterable[int]) -> tuple[range, ...]:
+    """Return the numbers of the layers in consecutive chunks of these sizes."""
     return tuple(range(start, end) for start, end in pairwise([0, *accumulate(sizes)]))
 
 

@@ -10,6 +10,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.offload import normal_offload
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe, in_order
 from autotune.schema.recompute_modules import joined_modules
+from autotune.schema.stages import STAGE_FIELDS, normal_stages
 
 AUTO = "auto"
 MAX_EXTRA_COMBINATIONS = 10_000
@@ -27,6 +28,8 @@ def build_axes(
     `could_emulate`, the note about them suggests it.
     """
     axes = {field: _axis(field, section.get(field), cluster) for field in RECIPE_FIELDS}
+    # These are solved for by default, so a null that is stated differs from none.
+    axes |= {field: (None,) for field in STAGE_FIELDS if field in section and axes[field] == ()}
     precisions = axes["precision"] or ()
     native = tuple(name for name in precisions if name in ("fp32", *cluster.formats))
     lacking = [str(name) for name in precisions if name not in native]
@@ -56,6 +59,8 @@ def build_extra_axes(section: Any) -> ExtraAxes:
 
 def recipe_value(field: str, given: Any) -> Choice:
     """Return one value of a recipe field in its standard form, or raise BadInput."""
+    if field in STAGE_FIELDS and given is not None:
+        return normal_stages(field, str(given))
     value: Choice = convert_fields(Recipe, "recipe", {field: given})[field]
     if field == "offload":
         return normal_offload(str(value))
