@@ -107,7 +107,7 @@ class Plan:
         if len(self.clusters) == 1:
             return self.clusters[0].ranked
         bests = [cluster.ranked[0] for cluster in self.clusters if cluster.ranked]
-        return sorted(bests, key=lambda estimate: estimate.prediction.step_time_s)
+        return sorted(bests, key=_seconds_per_token)
 
     @property
     def recipes_scored(self) -> int:
@@ -116,8 +116,8 @@ class Plan:
 
     @property
     def fastest(self) -> ClusterVerdict:
-        """The answer with the shortest step."""
-        return _verdict(self.answers, lambda estimate: estimate.prediction.step_time_s)
+        """The answer with the highest throughput."""
+        return _verdict(self.answers, _seconds_per_token)
 
     @property
     def cheapest(self) -> ClusterVerdict | None:
@@ -221,6 +221,10 @@ def _of_the_command(
     yours = Estimate.of(ranking.with_recipes(request.problem, Recipes.of([baseline])), 0)
     stack = unrun_stack(command_of(request.trainer))
     return yours, tuple(edited(stack, Path(), request.problem, baseline, best.recipe).edits)
+
+
+def _seconds_per_token(estimate: Estimate) -> float:
+    return 1 / estimate.tokens_per_s
 
 
 def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -> ClusterVerdict:

@@ -24,7 +24,8 @@ FEWEST_RANKS_FOR_SWITCH_REDUCTION = 6
 # Pools seldom share a fast fabric, so they are assumed to meet on the site's ordinary Ethernet.
 ASSUMED_POOL_LINK_GBPS = 100.0
 ASSUMED_POOL_LINK_FABRIC: Fabric = "tcp"
-POOL_FIELDS = ("pools", "pool_link_gbps_per_node", "pool_link_fabric")
+POOL_LINK_FIELDS = ("pool_link_gbps_per_node", "pool_link_fabric")
+POOL_FIELDS = ("pools", *POOL_LINK_FIELDS)
 """Only a mixed cluster has these."""
 
 
@@ -153,6 +154,18 @@ class Cluster:
     """The rated power of each device, in watts."""
     price_per_device_hour: float | None = None
     """The price of one device for one hour, in any currency."""
+    device_hours_per_failure: float | None = None
+    """The mean device-hours between failures that stop a job. By default 30,000 is assumed, as on
+    Meta's RSC-1 (arXiv 2410.21680)."""
+    restart_s: float | None = None
+    """The seconds from a failure until the job trains again. By default 600 is assumed, of the 5
+    to 20 minutes in that paper."""
+    checkpoint_gb_per_s_per_node: float | None = None
+    """The rate at which each node writes a checkpoint, in GB/s. By default 0.7 is assumed, and at
+    most 273 for the whole job, as on Selene (arXiv 2104.04473)."""
+    checkpoint_s: float | None = None
+    """The seconds for which a checkpoint pauses the training, such as 6 for an asynchronous one.
+    It takes the place of `cluster.checkpoint_gb_per_s_per_node`."""
 
     gemm_efficiency: float | None = None
     """The share of the peak FLOP/s that a large matrix multiplication reaches on its own."""
@@ -336,6 +349,11 @@ class Cluster:
         if "fp16" in self.formats:
             return "fp16"
         return "fp32"
+
+    def lacking(self, *precisions: str) -> str:
+        """Return the devices to name for not running these formats: of pools, only some may be."""
+        pools = [pool for pool in self.pools if not set(precisions) <= {"fp32", *pool.formats}]
+        return " or ".join(dict.fromkeys(pool.device for pool in pools)) or self.device
 
     def all_reduce_gain(self, ranks: int) -> float:
         """Return an all-reduce's bus bandwidth on the links, as a multiple of a ring's."""

@@ -13,6 +13,13 @@ ADDITIVE_FIELDS = (
     *("fp32_tflops", "tf32_tflops", "bf16_tflops", "fp8_tflops", "fp4_tflops"),
     *("power_w", "price_per_device_hour"),
 )
+# The whole job waits for its worst pool, so it has the worst of these that any pool states.
+WORST_OF = {
+    "device_hours_per_failure": min,
+    "checkpoint_gb_per_s_per_node": min,
+    "restart_s": max,
+    "checkpoint_s": max,
+}
 # `recipe.stage_devices` parts the pools' names with these, and a list of values with commas.
 RESERVED_IN_NAMES = "/+, "
 MAX_POOLS = 8
@@ -36,6 +43,8 @@ def join_pools(
     _check_platforms(named)
     slowest = min(named, key=device_flops_per_s)
     figures: dict[str, Any] = {field: _mean(named, field) for field in ADDITIVE_FIELDS}
+    for field, worst in WORST_OF.items():
+        figures[field] = worst(filter(None, (getattr(pool, field) for pool in named)), default=None)
     figures |= dict.fromkeys(slowest.slowdowns, 1.0)  # Each pool keeps its own.
     return replace(
         slowest,

@@ -12,6 +12,7 @@ from autotune.inputs.config.cluster_checks import (
     check_ranges,
     check_required_keys,
 )
+from autotune.inputs.config.cluster_pools import POOL_PREFIX, build_mixed
 from autotune.inputs.config.clusters import build_cluster, is_local, stated_keys
 from autotune.inputs.config.command import (
     check_on_off_fields,
@@ -169,6 +170,17 @@ def _rated_cluster(
     cached_rates: bool,
 ) -> _RatedCluster:
     section = composed.config["cluster"]
+
+    def build_pool(pool: dict[str, Any]) -> tuple[Cluster, list[str]]:
+        own_prefix = f"{POOL_PREFIX}{pool['name']}."
+        typed = frozenset(key.replace(own_prefix, "cluster.") for key in composed.typed)
+        alone = replace(composed, config=composed.config | {"cluster": pool}, typed=typed)
+        rated = _rated_cluster(alone, presets, node_finder, ray, trainer, cached_rates)
+        return rated.cluster, rated.notes
+
+    if section.get("pools"):
+        cluster, notes = build_mixed(section, build_pool)
+        return _RatedCluster(cluster, False, notes)
     node = node_finder.node(ray) if is_local(section) else None
     # A trace, which times no step, holds no real tensor either.
     here = ray.address is None and trainer.capabilities.times_steps

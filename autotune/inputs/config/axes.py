@@ -36,7 +36,8 @@ def build_axes(
     # If none is native the user asked for just these, and the rules allow or refuse them.
     if emulate or not lacking or not native:
         return axes, []
-    note = f"Left out: {', '.join(lacking)}, which this {cluster.device} does not run natively."
+    device = cluster.lacking(*lacking)
+    note = f"Left out: {', '.join(lacking)}, which this {device} does not run natively."
     if could_emulate:
         note += " With trainer.emulate=true, trials have a format's numerics without its speed."
     return axes | {"precision": native}, [note]

@@ -62,6 +62,7 @@ PLAUSIBLE_RANGES = {
     "bridge_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "link_busbw_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "nic_busbw_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
+    "pool_link_gbps_per_node": PlausibleRange(0, 200_000, "Gb/s"),
     "host_link_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "host_memory_gb_per_s": PlausibleRange(0, 20_000, "GB/s"),
     "disk_gb_per_s": PlausibleRange(0, 1_000, "GB/s"),
@@ -105,6 +106,13 @@ def check_ranges(
             f"cluster.{key}={value:g} is outside its plausible range, and is used as it was saved."
         )
     return notes
+
+
+def check_pool_link(cluster: Cluster) -> None:
+    """Raise BadInput if the link between a mixed cluster's pools is faster than any network."""
+    gbps, _ = cluster.pool_link
+    if message := _range_error("pool_link_gbps_per_node", gbps, is_gpu=False):
+        raise BadInput(message)
 
 
 def _share_error(key: str, share: float) -> str | None:

@@ -1,5 +1,6 @@
 """Read the `cluster` section, and complete it from the catalogue of devices or this machine."""
 
+from dataclasses import replace
 from typing import Any
 
 from autotune.inputs.config.cluster_checks import SHARE_KEYS, is_generated
@@ -12,7 +13,7 @@ from autotune.inputs.files import absolute_path, read_mapping
 from autotune.inputs.machine import host
 from autotune.inputs.machine.host import Node
 from autotune.inputs.sizes import format_exact_bytes, parse_bytes
-from autotune.schema.cluster import Cluster, HostTier
+from autotune.schema.cluster import POOL_LINK_FIELDS, Cluster, HostTier
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.trainer import TrainerSettings
 from autotune.schema.units import format_bytes
@@ -46,6 +47,10 @@ def build_cluster(
 
 def cluster_section(cluster: Cluster) -> dict[str, Any]:
     """Return the section that `build_cluster` reads back to the same cluster."""
+    if cluster.pools:
+        own = {key: getattr(cluster, key) for key in ("name", *POOL_LINK_FIELDS)}
+        pools = {pool.name: cluster_section(replace(pool, name=None)) for pool in cluster.pools}
+        return own | cluster.slowdowns | {"pools": pools}
     section = {}
     for field, value in cluster.to_json().items():
         is_size = field.endswith("_bytes") and bool(value)

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
-from autotune.inputs.config.earlier_clusters import with_measured_network
+from autotune.inputs.config.cluster_parts import (
+    file_section,
+    has_parts,
+    is_cluster_file,
+    parts_section,
+)
+from autotune.inputs.config.cluster_pools import chosen_section
 from autotune.inputs.config.frameworks import FORMER_PROFILES, profile_name, standalone_section
 from autotune.inputs.config.groups import BUILT_IN_GROUPS, Groups, compose_presets
 from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, check_sections
@@ -12,9 +18,8 @@ from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets, preset_called
 from autotune.inputs.config.typed import convert
 from autotune.inputs.config.values import with_values
-from autotune.inputs.files import exists, read_mapping, user_path
+from autotune.inputs.files import exists, read_mapping
 from autotune.inputs.huggingface.models import import_model
-from autotune.inputs.suffixes import YAML_SUFFIXES
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.sweep_files import MANIFEST
 
@@ -52,7 +57,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         values = {"baseline": saved.pop("baseline"), **values}
     named_groups = _take_groups(overrides, saved)
     is_trusted = convert(TRUST_KEY, values.get(TRUST_KEY, False), bool)
-    groups, outside_sections, notes = _find_choices(named_groups, presets, is_trusted)
+    groups, outside_sections, notes = _find_choices(named_groups, presets, config_dir, is_trusted)
     if overrides.former_profiles and groups.get("framework") in FORMER_PROFILES:
         groups["framework"] = FORMER_PROFILES[groups["framework"]]
 
@@ -72,9 +77,10 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         config["model"]["trust_remote_code"] = is_trusted
 
     config, baseline_notes = with_values(config, values, presets)
+    config["cluster"], pool_notes = chosen_section(config["cluster"])
     return Composed(
         config=config,
-        notes=[*notes, *baseline_notes],
+        notes=[*notes, *baseline_notes, *pool_notes],
         typed=frozenset(overrides.values),
         is_stored=overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST)),
         names_framework=(
@@ -110,7 +116,7 @@ def _take_groups(overrides: Overrides, saved: Config) -> Groups:
 
 
 def _find_choices(
-    named: Groups, presets: Presets, trust_remote_code: bool
+    named: Groups, presets: Presets, config_dir: Path | None, trust_remote_code: bool
 ) -> tuple[Groups, Config, list[str]]:
     """Return the choices that are presets, the sections of those from outside, and notes."""
     groups: Groups = {}
@@ -123,9 +129,10 @@ def _find_choices(
             groups[group] = profile
         elif group == "model" and _is_outside_model(choice):
             sections["model"], notes = import_model(choice, trust_remote_code=trust_remote_code)
-        elif group == "cluster" and ("/" in choice or choice.endswith(YAML_SUFFIXES)):
-            stated = with_measured_network(read_mapping(user_path(choice)))
-            sections["cluster"] = {"name": Path(choice).stem, **stated}
+        elif group == "cluster" and has_parts(choice):
+            sections["cluster"] = parts_section(choice, presets, config_dir)
+        elif group == "cluster" and is_cluster_file(choice):
+            sections["cluster"] = file_section(choice)
         elif name := _respelt_preset(group, choice, presets):
             groups[group] = name
         else:

@@ -6,12 +6,13 @@ from contextlib import contextmanager, suppress
 
 import yaml
 
+from autotune.inputs.config.cluster_pools import POOL_PREFIX, split_pool_key
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.files import line_of, read_mapping, user_path
 from autotune.schema.errors import BadInput
 
 # An error about one setting begins with its key.
-LEADING_KEY = re.compile(r"(?:In the baseline: )?(?P<key>\w+\.\w+)[ =]")
+LEADING_KEY = re.compile(r"(?:In the baseline: )?(?P<key>cluster\.pools\.[^\s=]+|\w+\.\w+)[ =]")
 
 
 @contextmanager
@@ -31,8 +32,9 @@ def locating_errors(overrides: Overrides) -> Iterator[None]:
 
 def _location_of(key: str, overrides: Overrides) -> str | None:
     section, _, name = key.partition(".")
+    path = ["pools", *split_pool_key(key)] if key.startswith(POOL_PREFIX) else [name]
     if overrides.saved:
-        line = line_of(overrides.saved, [section, name])
+        line = line_of(overrides.saved, [section, *path])
         if line:
             return f"{overrides.saved}, line {line}"
 
@@ -42,7 +44,7 @@ def _location_of(key: str, overrides: Overrides) -> str | None:
     if section in ("model", "baseline") and ("/" in source or source.endswith(".json")):
         return source  # the file has its own name for the setting, so the line is not known
     if section == "cluster" and user_path(source).is_file():
-        line = line_of(user_path(source), [name])
+        line = line_of(user_path(source), path)
         if line:
             return f"{source}, line {line}"
     return None

@@ -38,6 +38,7 @@ KEYS = (
     "baseline.kept",
     "model.reduced",
     "cluster.nccl_tests",
+    "cluster.only_pool",
     *(
         f"{name}.{field.name.removesuffix('_bytes')}"
         for name, kind in SECTIONS.items()

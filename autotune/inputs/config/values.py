@@ -8,6 +8,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.baseline import read_baseline
+from autotune.inputs.config.cluster_pools import (
+    POOL_PREFIX,
+    clear_in_pools,
+    named_pools,
+    pool_with_key,
+    split_pool_key,
+)
 from autotune.inputs.config.keys import Config, check_override
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
@@ -32,12 +39,22 @@ def with_values(
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
         config["model"] = reduced_section(config["model"])
 
+    if config["cluster"].get("pools"):
+        config["cluster"]["pools"] = named_pools(config["cluster"]["pools"])
+    # One pool's key outranks that of all the pools, wherever it is typed.
+    of_pools = {key: values.pop(key) for key in list(values) if key.startswith(POOL_PREFIX)}
+
     for key, value in values.items():
         if key.startswith(("recipe.extra.", "baseline.extra.")):
             _set_switch(config, key, value)
         else:
             check_override(key, value, presets)
             _set_value(config, key, value)
+    for key, value in of_pools.items():
+        pool = pool_with_key(config["cluster"], key)
+        _, name = split_pool_key(key)
+        check_override(f"cluster.{name}", value, presets)
+        pool[name] = value
     _mark_as_stated(config["job"], [name for name in HYPERPARAMETERS if f"job.{name}" in values])
     if "model.dropout" in values:
         _mark_as_stated(config["job"], [STATED_DROPOUT])
@@ -82,6 +99,8 @@ def _set_value(config: Config, key: str, value: Any) -> None:
     if section_name == "model" and isinstance(value, list):
         # The first value is the baseline's, so the model's own goes first if it is listed.
         value = sorted(value, key=lambda listed: listed != section.get(name))
+    if section_name == "cluster":
+        clear_in_pools(section, name)
     section[name] = escaped(value) if key in VERBATIM_KEYS else value
 
 
