@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
+from autotune.schema import recipe_labels as labels
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.offload import OffloadPart as OffloadPart
 from autotune.schema.offload import normal_offload as normal_offload
@@ -22,6 +23,7 @@ ShardingBackend = Literal["fsdp1", "fsdp2", "deepspeed"]
 LossKernel = Literal["fp32", "bf16", "in_place", "chunked"]
 ExpertKernel = Literal["grouped", "loop"]
 Dispatcher = Literal["alltoall", "allgather", "deepep", "hybridep", "flex"]
+StateDtype = Literal["fp32", "bf16", "fp16", "fp8"]
 
 LOW_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8", "mxfp4", "nvfp4")
 FP8_PRECISIONS: tuple[Precision, ...] = ("fp8", "mxfp8")
@@ -41,48 +43,6 @@ None means all that are worth searching, and () means the framework's default.
 Extra = tuple[tuple[str, Choice], ...]
 """Switches of the user's own script, as names and values. No rule or estimate reads them."""
 EXTRA_PREFIX = "extra."
-
-
-def _has_other_gradients(recipe: "Recipe", default: "Recipe") -> bool:
-    """Return whether one of the two keeps fp32 gradients and the other 16-bit ones."""
-    return recipe.master_weights and (recipe.grad_dtype == "fp32") != (default.grad_dtype == "fp32")
-
-
-def _differs_where(
-    name: str, matters: Callable[["Recipe"], object]
-) -> Callable[["Recipe", "Recipe"], bool]:
-    """Return the test that a recipe differs from the default in a field that matters to it.
-
-    A field that is turned on is taken to matter.
-    """
-
-    def differs(recipe: "Recipe", default: "Recipe") -> bool:
-        value = getattr(recipe, name)
-        is_on = value != getattr(SIMPLEST, name)
-        return value != getattr(default, name) and bool(is_on or matters(recipe))
-
-    return differs
-
-
-def _splits_experts(recipe: "Recipe") -> bool:
-    return recipe.ep > 1
-
-
-def _shards_gradients(recipe: "Recipe") -> bool:
-    return recipe.zero >= 2
-
-
-def _may_skip_syncs(recipe: "Recipe") -> bool:
-    return _shards_gradients(recipe) and recipe.sharding_backend != "deepspeed"
-
-
-def _multiplies_in_fp8(recipe: "Recipe") -> bool:
-    return recipe.precision in FP8_PRECISIONS
-
-
-def _has_other_loss(recipe: "Recipe", default: "Recipe") -> bool:
-    """Return whether the two differ in `fused_loss`, and no kernel's name says so already."""
-    return recipe.loss_kernel in LOSS_KERNELS_EITHER_WAY and recipe.fused_loss != default.fused_loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +137,7 @@ class Recipe:
 
     moe_dispatcher: Dispatcher = recipe_field(
         "alltoall",
-        Label("{}", 66, _differs_where("moe_dispatcher", _splits_experts)),
+        Label("{}", 66, labels.differs_where("moe_dispatcher", labels.splits_experts)),
         costs=("layer",),
     )
     """How tokens reach their experts. `flex` is Megatron's name for either DeepEP or HybridEP."""
@@ -218,6 +178,11 @@ class Recipe:
     )
     """The ZeRO stage: 0 is DDP, 1 shards optimizer state, 2 gradients too, 3 (FSDP) everything."""
 
+    offload_share: float = recipe_field(
+        1.0, Label("-{:.0%}"), refines="offload", positive=True, costs=("weights",)
+    )
+    """The share of an offloaded optimizer that the host keeps and steps. The rest stays."""
+
     shard_group: int | None = recipe_field(
         None,
         Label("/{}"),
@@ -238,7 +203,7 @@ class Recipe:
         Label(
             {True: "sync-each-batch", False: "no-sync"},
             92,
-            _differs_where("sync_each_batch", _may_skip_syncs),
+            labels.differs_where("sync_each_batch", labels.may_skip_syncs),
         ),
         costs=("weights",),
         saves_memory=True,
@@ -251,7 +216,7 @@ class Recipe:
         Label(
             {True: "sharded-loading", False: "whole-loading"},
             94,
-            _differs_where("sharded_loading", _shards_gradients),
+            labels.differs_where("sharded_loading", labels.shards_gradients),
         ),
         costs=(),
         saves_memory=True,
@@ -307,7 +272,7 @@ class Recipe:
 
     loss_kernel: LossKernel | None = recipe_field(
         None,
-        Label("{}-loss", 138, _differs_where("loss_kernel", lambda _: False)),
+        Label("{}-loss", 138, labels.differs_where("loss_kernel", lambda _: False)),
         implies="fused_loss",
         costs=("layer",),
     )
@@ -317,7 +282,13 @@ class Recipe:
 
     fused_loss: bool = recipe_field(
         False,
-        Label({True: "fused-loss", False: "unfused-loss"}, 140, _has_other_loss),
+        Label(
+            {True: "fused-loss", False: "unfused-loss"},
+            140,
+            labels.differs_only_where(
+                "fused_loss", labels.has("loss_kernel", *LOSS_KERNELS_EITHER_WAY)
+            ),
+        ),
         costs=("layer",),
         saves_memory=True,
         searched_when_memory_is_short=True,
@@ -368,7 +339,7 @@ class Recipe:
         Label(
             {True: "fp8-gather", False: "bf16-gather"},
             205,
-            _differs_where("fp8_param_gather", _multiplies_in_fp8),
+            labels.differs_where("fp8_param_gather", labels.has("precision", *FP8_PRECISIONS)),
         ),
         costs=("weights",),
         changes_checkpoints=True,
@@ -381,9 +352,27 @@ class Recipe:
     """The optimizer steps an fp32 copy of the weights."""
 
     grad_dtype: Literal["fp32", "bf16", "fp16"] = recipe_field(
-        "fp32", Label("{}-grads", 180, _has_other_gradients), costs=("weights",)
+        "fp32", Label("{}-grads", 180, labels.has_other_gradients), costs=("weights",)
     )
     """The format in which gradients are added up and reduced."""
+
+    optimizer_state_dtype: StateDtype = recipe_field(
+        "fp32",
+        Label("{}-state", 184),
+        lossy=("bf16", "fp16", "fp8"),
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """The format in which AdamW stores its two moments. Below fp32 it changes what is learned."""
+
+    precision_aware_optimizer: bool = recipe_field(
+        False,
+        Label("precision-aware", 182),
+        costs=("weights",),
+        changes_checkpoints=True,
+    )
+    """Transformer Engine's AdamW reads 16-bit gradients as they are, and stores only the 2 bytes
+    of a master weight that its BF16 copy lacks. Under FP8 it saves neither."""
 
     compile: bool = recipe_field(False, Label("compile", 190), costs=("layer",))
     """Each layer is compiled with torch.compile."""
@@ -393,7 +382,7 @@ class Recipe:
         Label(
             {True: "moe-overlap", False: "no-moe-overlap"},
             68,
-            _differs_where("moe_overlap", _splits_experts),
+            labels.differs_where("moe_overlap", labels.splits_experts),
         ),
         may_always_be_off=True,
         costs=("layer",),
@@ -432,8 +421,9 @@ class Recipe:
         require_positive("recipe", **{name: getattr(self, name) for name in SIZE_FIELDS})
         if self.bf16_last_layers < 0:
             raise BadInput(f"recipe.bf16_last_layers={self.bf16_last_layers} must not be negative.")
-        if self.recompute_share > 1:
-            raise BadInput(f"recipe.recompute_share={self.recompute_share} must be at most 1.")
+        for name in ("recompute_share", "offload_share"):
+            if getattr(self, name) > 1:
+                raise BadInput(f"recipe.{name}={getattr(self, name)} must be at most 1.")
 
     @property
     def values(self) -> dict[str, Choice]:
@@ -458,28 +448,9 @@ class Recipe:
 
         It leaves out the techniques that are off, and the kernels that `default` has too.
         """
-        words: dict[str, str] = {}
-        for name, declared in DECLARATIONS.items():
-            if not self._shows(name, default):
-                continue
-            word = declared.label.word(getattr(self, name))
-            if declared.refines is None:
-                words[name] = word
-            elif declared.refines in words:
-                words[declared.refines] += word
-        names = sorted(words, key=lambda name: DECLARATIONS[name].label.place)
-        in_place = [words[name] for name in names]
+        words = labels.field_words(self, default, DECLARATIONS)
         switches = [f"{name}={as_typed(value)}" for name, value in self.extra]
-        return " ".join(filter(None, in_place + switches))
-
-    def _shows(self, name: str, default: "Recipe") -> bool:
-        shown = DECLARATIONS[name].label.shown
-        if callable(shown):
-            return shown(self, default)
-        if shown == "always":
-            return True
-        reference = default if shown == "when_not_default" else SIMPLEST
-        return bool(getattr(self, name) != getattr(reference, name))
+        return " ".join(filter(None, words + switches))
 
     @property
     def format_name(self) -> str:

@@ -17,6 +17,7 @@ ADDED_SINCE_THE_FIRST = (
     *("expert_tp", "expert_kernel", "moe_dispatcher", "moe_overlap"),
     *("sharding_backend", "sync_each_batch", "sharded_loading", "dp_overlap"),
     *("recompute_modules", "loss_kernel", "fp8_param_gather", "cuda_graphs"),
+    *("offload_share", "optimizer_state_dtype", "precision_aware_optimizer"),
     *STAGE_FIELDS,
 )
 

@@ -17,6 +17,8 @@ choices:
   moe_dispatcher: [alltoall]
   sync_each_batch: [true]
   recompute_modules: [null]
+  optimizer_state_dtype: [fp32]
+  precision_aware_optimizer: [false]
   moe_overlap: [false]
   cuda_graphs: [false]
   sharding_backend: [deepspeed]

@@ -22,6 +22,7 @@ choices:
 needs:
   pp: {zero: [0, 1]}
   loss_kernel: {fused_loss: [true]}  # in_place is Transformer Engine's
+  optimizer_state_dtype: {precision_aware_optimizer: [true]}
 usual:
   sequence_parallel: true
   zero: 1

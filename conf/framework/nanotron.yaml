@@ -25,6 +25,8 @@ choices:
   sharded_loading: [true]
   recompute_modules: [null]
   fp8_param_gather: [false]
+  optimizer_state_dtype: [fp32]
+  precision_aware_optimizer: [false]
   moe_overlap: [false]
   cuda_graphs: [false]
   loss_kernel: [in_place]

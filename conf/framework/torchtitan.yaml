@@ -26,6 +26,8 @@ choices:
   dp_overlap: [true]
   recompute_modules: [null]
   fp8_param_gather: [false]
+  optimizer_state_dtype: [fp32, bf16]
+  precision_aware_optimizer: [false]
   moe_overlap: [false]
   loss_kernel: [fp32, chunked]
   token_rounding: [false]

@@ -22,6 +22,8 @@ choices:
   optimizer: [adamw, adamw8bit, galore, galore8bit]
   precision: [fp32, bf16, fp16, fp8]
   fp8_param_gather: [false]
+  optimizer_state_dtype: [fp32]
+  precision_aware_optimizer: [false]
   moe_overlap: [false]
   cuda_graphs: [false]
   token_rounding: [false]

@@ -35,6 +35,7 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     "expert_kernel": ("grouped",),
     "moe_dispatcher": ("alltoall",),
     "sharding_backend": (None, "fsdp2"),
+    "offload_share": (1.0,),
     "sync_each_batch": (True,),
     "sharded_loading": (True,),
     "dp_overlap": (True,),
@@ -42,6 +43,8 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     "recompute_modules": (None,),
     "loss_kernel": (None, "fp32", "chunked"),
     "fp8_param_gather": (False,),
+    "optimizer_state_dtype": ("fp32",),
+    "precision_aware_optimizer": (False,),
     "moe_overlap": (False,),
     "cuda_graphs": (False,),
 }

@@ -3,13 +3,21 @@
 import math
 from typing import get_args
 
-from autotune.rules.fields.table import RuleTable, switch
+from autotune.rules.fields.table import RuleTable, is_gpu, switch
 from autotune.rules.legal import Legal
 from autotune.schema.formats import computing_format
+from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import FP8_PRECISIONS, FP8_SCALINGS, LOW_PRECISIONS, Precision
+from autotune.schema.recipe import (
+    FP8_PRECISIONS,
+    FP8_SCALINGS,
+    LOW_PRECISIONS,
+    Precision,
+    StateDtype,
+)
 
 SENSITIVE_LAYER_SHARE = 0.15  # the share at the end that `auto` tries in BF16
+ADAMW_ON_THE_GPU = "optimizer=adamw with master weights, on a GPU and not offloaded"
 
 RULES = RuleTable()
 
@@ -20,7 +28,8 @@ def _precision(problem: Problem) -> Legal:
     runnable = {"fp32", *cluster.formats}
     if cluster.platform == "cpu":
         runnable.add("bf16")  # every CPU takes BF16, in hardware or not
-    rule = f"{cluster.device} lacks that format"
+    of_any_pool = {name for pool in cluster.pools for name in pool.formats}
+    rule = f"{cluster.lacking(*of_any_pool)} lacks that format"
     if problem.framework.built_in:
         rule += ", and trainer.emulate is off"
     values = tuple(name for name in get_args(Precision) if name in runnable or problem.emulate)
@@ -76,3 +85,34 @@ def _grad_dtype(
         "gradients have the dtype of the weights that compute, or of the master weights",
         default=dtype if sharding_backend == "deepspeed" else None,  # its grad_accum_dtype
     )
+
+
+def _steps_adamw_on_the_gpu(
+    problem: Problem, offload: str, optimizer: str, master_weights: bool
+) -> bool:
+    is_on_the_gpu = is_gpu(problem) and "optimizer" not in offloaded(offload)
+    return is_on_the_gpu and optimizer == "adamw" and master_weights
+
+
+@RULES.add
+def _optimizer_state_dtype(
+    problem: Problem, offload: str, optimizer: str, master_weights: bool
+) -> Legal:
+    if not _steps_adamw_on_the_gpu(problem, offload, optimizer, master_weights):
+        return Legal(("fp32",), f"narrower moments need {ADAMW_ON_THE_GPU}")
+    # Moments in fp16 take as much room as in BF16, and need scales.
+    return Legal(get_args(StateDtype), searched=("fp32", "bf16", "fp8"))
+
+
+@RULES.add
+def _precision_aware_optimizer(
+    problem: Problem,
+    offload: str,
+    optimizer: str,
+    precision: str,
+    master_weights: bool,
+) -> Legal:
+    if not _steps_adamw_on_the_gpu(problem, offload, optimizer, master_weights):
+        return Legal((False,), f"it needs {ADAMW_ON_THE_GPU}")
+    saves_nothing = precision in ("fp32", *FP8_PRECISIONS)
+    return Legal((False, True), alike=saves_nothing)

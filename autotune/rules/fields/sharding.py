@@ -64,6 +64,20 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
 
 
 @RULES.add
+def _offload_share(
+    problem: Problem, sharding_backend: str | None, offload: str, zero: int
+) -> Legal:
+    if offloaded(offload) - {"activations"} != {"optimizer"}:
+        return Legal((1.0,), "a share needs offload=optimizer or activations+optimizer")
+    backend = sharding_backend or problem.framework.sharding
+    if backend in ("fsdp1", "fsdp2"):
+        return Legal((1.0,), "torch's FSDP offloads all of the optimizer or none")
+    if backend == "deepspeed" and zero != 3:
+        return Legal((1.0,), "DeepSpeed offloads a part of the optimizer only under zero=3")
+    return Legal((1.0, 0.75, 0.5, 0.25), allows_any=True)
+
+
+@RULES.add
 def _shard_group(problem: Problem, tp: int, pp: int, zero: int) -> Legal:
     ranks = problem.cluster.devices // (tp * pp)
     groups = divisors(ranks)[1:] if zero else ()
