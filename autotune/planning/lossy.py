@@ -57,7 +57,7 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
             changed = adjusted(best.problem, best.recipe, {field: value})
         except BadInput:
             continue
-        recipes = _with_values(candidates, changed.changes_from(best.recipe))
+        recipes = candidates.with_values(changed.changes_from(best.recipe))
         retried = ranking.with_recipes(best.problem, recipes)
         for gain, estimate in _gains_over(step_s, retried, min_fit_probability):
             if may_be_advised(
@@ -97,7 +97,7 @@ def _unclipped_gain(
     rows = np.flatnonzero(may_gain & _has_one_micro_batch(problem, recipes))
     if not len(rows):
         return None
-    in_backward = _with_values(recipes.take(rows), {"optimizer_in_backward": True})
+    in_backward = recipes.take(rows).with_values({"optimizer_in_backward": True})
     retried = ranking.with_recipes(_without_clipping(problem), in_backward)
     for gain, estimate in _gains_over(step_s, retried, min_fit_probability):
         if with_step_in_backward(estimate, ranking.estimator):
@@ -122,12 +122,6 @@ def _has_one_micro_batch(problem: Problem, recipes: Recipes) -> Column:
     replica_devices = recipes.number("tp") * recipes.number("cp") * recipes.number("pp")
     dp = problem.cluster.devices / replica_devices
     return recipes.number("micro_batch") * dp == problem.job.global_batch
-
-
-def _with_values(recipes: Recipes, values: dict[str, Choice]) -> Recipes:
-    for field, value in values.items():
-        recipes = recipes.with_field(field, [value], np.zeros(len(recipes), np.intp))
-    return recipes
 
 
 def _without_clipping(problem: Problem) -> Problem:

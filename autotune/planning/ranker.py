@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from autotune.planning.pruning import pruned
 from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
 from autotune.planning.refinement import refined
 from autotune.priors.columns import Recipes
@@ -14,10 +15,11 @@ from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, fields_that
 from autotune.schema.request import Request
-from autotune.search.space import Space, legal_space
+from autotune.search.space import MAX_RECIPES, Space, legal_space
 
 LOW_MEMORY_FIELDS = fields_that(lambda declared: declared.searched_when_memory_is_short)
 NO_OFFLOAD: Axes = {"offload": ("none",)}
+MOST_LISTED_IN_A_PLAN = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,8 @@ class Ranker:
     """The user's command is to run them, and its release may have other limits than ours."""
     refines: bool = True
     """Whatever runs them follows every field, so minor choices are searched unasked."""
+    most_listed: int = MOST_LISTED_IN_A_PLAN
+    """A space with more recipes is pruned by bounds."""
 
     @classmethod
     def for_plan(cls, request: Request) -> Self:
@@ -45,11 +49,18 @@ class Ranker:
             for_trials=not own_command,
             own_command=own_command,
             refines=_follows_every_field(request),
+            most_listed=MAX_RECIPES,  # trials may overrule the prior, so less is left out
         )
 
     def space(self, problem: Problem, axes: Axes) -> Space:
         """Return the legal recipes on these axes. Raise BadInput if there is none."""
-        return legal_space(problem, axes, for_trials=self.for_trials, own_command=self.own_command)
+        return legal_space(
+            problem,
+            axes,
+            for_trials=self.for_trials,
+            own_command=self.own_command,
+            most_listed=self.most_listed,
+        )
 
     def rank(
         self,
@@ -66,8 +77,11 @@ class Ranker:
 
         def ranked(changes: Axes) -> Ranking:
             space = self.space(problem, axes | changes)
-            estimates = estimator(problem, space.recipes)
-            ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
+            if space.unlisted:
+                ranking = pruned(space, space.unlisted, estimator)
+            else:
+                estimates = estimator(problem, space.recipes)
+                ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
             if not (self.refines and searches_memory):
                 return ranking
             # Nobody asked for these choices, so the built-in trainer must be able to run them.

@@ -1,20 +1,27 @@
 """Put recipes in order by their estimates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.priors.columns import Indices, Recipes
+from autotune.priors.columns import Column, Indices, Recipes
 from autotune.priors.predict import PriorEstimates, estimate_recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Choice, Recipe
+from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe, fields_that
 from autotune.schema.request import SearchSettings
 
 Estimator = Callable[[Problem, Recipes], PriorEstimates]
 """A function that estimates many recipes at once: the prior, or the prior with a history."""
+
+PARALLEL_SIZES = ("tp", "cp", "pp", "ep")
+BESIDE_PIPELINE_DETAILS = tuple(
+    field
+    for field in fields_that(lambda declared: declared.refines != "pp")
+    if field != "pp_schedule"
+)
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,27 @@ class Ranking:
         """Return this ranking with these rows of another added."""
         if not len(rows):
             return self
+        return self.joined([other.take(rows)])
+
+    def take(self, rows: Indices) -> "Ranking":
+        """Return a ranking of these rows."""
+        columns = {name: column[rows] for name, column in self._columns().items()}
+        estimates = replace(self.estimates, **columns)
+        return replace(self, recipes=self.recipes.take(rows), estimates=estimates)
+
+    def joined(self, others: Sequence["Ranking"]) -> "Ranking":
+        """Return this ranking with all the rows of the others added."""
+        parts = [self, *others]
         columns = {
-            name: np.concatenate([column, getattr(other.estimates, name)[rows]])
-            for name, column in vars(self.estimates).items()
-            if isinstance(column, np.ndarray)
+            name: np.concatenate([getattr(part.estimates, name) for part in parts])
+            for name in self._columns()
         }
-        recipes = Recipes.joined([self.recipes, other.recipes.take(rows)])
+        recipes = Recipes.joined([part.recipes for part in parts])
         return replace(self, recipes=recipes, estimates=replace(self.estimates, **columns))
+
+    def _columns(self) -> dict[str, Column]:
+        figures = vars(self.estimates).items()
+        return {name: column for name, column in figures if isinstance(column, np.ndarray)}
 
     def probability_to_recommend(self, search: SearchSettings) -> float:
         """Return how likely to fit the recommended recipe must be.
@@ -57,6 +78,20 @@ class Ranking:
         rows = self._fitting(min_fit_probability)
         step_time_s = self.estimates.step_time_s[rows].round(9)
         return rows[np.lexsort((self.estimates.memory_use[rows], step_time_s))]
+
+    def varied(self, rows: Indices, count: int) -> Indices:
+        """Return so many of these rows, in their order, with as few near copies as can be.
+
+        The first row of each way to divide the devices comes before any second one.
+        """
+        ordered = self.recipes.take(rows)
+        places: list[int] = []
+        for fields in (PARALLEL_SIZES, BESIDE_PIPELINE_DETAILS, RECIPE_FIELDS):
+            firsts, _ = ordered.distinct(fields)
+            places += np.setdiff1d(firsts, places)[: count - len(places)].tolist()
+            if len(places) == count:
+                break
+        return rows[sorted(places)]
 
     def pareto_front(self, min_fit_probability: float) -> Indices:
         """Return the rows that should fit and need less memory than every faster one."""

@@ -1,6 +1,6 @@
 """List the variants of a few recipes along minor fields, which would multiply a whole space."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from autotune.priors.columns import Indices, Recipes
 from autotune.rules.legal import Legal
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Choice
+
+Options = Callable[[str, Choice, Mapping[str, Choice]], list[Choice]]
+"""A function from a field, its value and the earlier fields' to the values that it is to take."""
 
 
 class Variants(NamedTuple):
@@ -27,25 +30,40 @@ def variants_of(
     problem: Problem, recipes: Recipes, fields: Collection[str], *, for_trials: bool
 ) -> Variants:
     """Return the recipes, and every legal and exportable mix of these fields' values in them."""
-    legal_values_of = partial(legal_values, problem, for_trials=for_trials, limited=True)
+
+    def options(field: str, own: Choice, earlier: Mapping[str, Choice]) -> list[Choice]:
+        legal = legal_values(problem, field, earlier, for_trials=for_trials, limited=True)
+        return _options(own, legal, is_open=field in fields)
+
+    return varied(recipes, fields, partial(fields_read, problem, limited=True), options)
+
+
+def varied(
+    recipes: Recipes,
+    fields: Collection[str],
+    reads: Callable[[str], Sequence[str]],
+    options: Options,
+) -> Variants:
+    """Return the recipes with each of their options for these fields.
+
+    Any later field that `reads` a changed one takes its options too.
+    """
     variants = Variants(recipes, np.arange(len(recipes)), np.zeros(len(recipes), np.intp))
-    varied: set[str] = set()
+    changed: set[str] = set()
     # The rules of a field read only earlier ones, so one pass in their order checks every change.
     for field in RECIPE_FIELDS:
-        reads = fields_read(problem, field, limited=True)
-        if field not in fields and varied.isdisjoint(reads):
+        if field not in fields and changed.isdisjoint(reads(field)):
             continue
-        grid = variants.recipes
-        examples, group_of_row = grid.distinct([*reads, field])
+        grid, known_fields = variants.recipes, [*reads(field), field]
+        examples, group_of_row = grid.distinct(known_fields)
         options_by_group = []
         for row in examples:
-            known = grid.row(row, [*reads, field])
-            own = known.pop(field)
-            legal = legal_values_of(field, known)
-            options_by_group.append(_options(own, legal, is_open=field in fields))
+            earlier = grid.row(row, known_fields)
+            own = earlier.pop(field)
+            options_by_group.append(options(field, own, earlier))
             if options_by_group[-1] != [own]:
-                varied.add(field)
-        if field in varied:
+                changed.add(field)
+        if field in changed:
             variants = _with_options(variants, field, options_by_group, group_of_row)
     return variants
 

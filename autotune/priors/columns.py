@@ -112,6 +112,17 @@ class Grid:
             codes[field] = np.array([code_of[value] for value in options], code_type)[picks]
         return type(self)(self._count, {**self._values, field: tuple(code_of)}, codes)
 
+    def with_values(self, values: Mapping[str, Choice]) -> Self:
+        """Return the grid with these values in every row."""
+        codes = {name: column for name, column in self._codes.items() if name not in values}
+        options = {field: (value,) for field, value in values.items()}
+        return type(self)(self._count, {**self._values, **options}, codes)
+
+    def with_fields_of(self, other: "Grid") -> Self:
+        """Return the grid with each row's values in another of as many rows, for all its fields."""
+        codes = {name: column for name, column in self._codes.items() if name not in other._values}
+        return type(self)(self._count, {**self._values, **other._values}, {**codes, **other._codes})
+
     def branched(
         self, field: str, values_by_group: Sequence[Sequence[Choice]], group_of_row: Indices
     ) -> tuple[Self, Indices, Indices]:
@@ -167,9 +178,16 @@ class Grid:
     def distinct(self, fields: Sequence[str]) -> tuple[Indices, Indices]:
         """Return one row for each mix of these fields that occurs, and the mix of every row."""
         key = np.zeros(self._count, np.int64)
+        keys = 1
         for field in fields:
-            if field in self._codes:
-                key = key * len(self._values[field]) + self._codes[field]
+            if field not in self._codes:
+                continue
+            size = len(self._values[field])
+            if keys * size > np.iinfo(np.int64).max:  # so number the mixes that occur anew
+                used, key = np.unique(key, return_inverse=True)
+                keys = len(used)
+            key = key * size + self._codes[field]
+            keys *= size
         _, rows, mixes = np.unique(key, return_index=True, return_inverse=True)
         return rows, mixes
 

@@ -1,6 +1,6 @@
 """A matrix's three matmuls in the recipe's format, with their casts and adapters."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -133,14 +133,21 @@ class MatmulCosts:
                 power_of_two_in(shape.inputs, shape.outputs) >= self._format.multiple, 1, 0
             )
         matrices = layouts.problem.workload.stack.matrices
-        elements = {path: matrices[path].elements for path in paths}
+        quantised = sum(matrices[path].elements * self._is_quantised[path] for path in paths)
+        return quantised / max(1, sum(matrices[path].elements for path in paths))
 
-        def share(tp: int, ep: int, precision: Precision, scaling: Scaling | None) -> float:
-            kept = passed_over(layouts.problem, tp, ep, precision, scaling)
-            quantised = sum(count for path, count in elements.items() if path not in kept)
-            return quantised / max(1, sum(elements.values()))
+    @cached_property
+    def _is_quantised(self) -> dict[str, Column]:
+        """For each matrix, whether the built-in trainer quantises it under a low precision."""
+        problem = self._layouts.problem
+        paths = list(problem.workload.stack.matrices)
 
-        return layouts.for_each_mix(("tp", "ep", "precision", "scaling"), share)
+        def flags(tp: int, ep: int, precision: Precision, scaling: Scaling | None) -> list[bool]:
+            kept = passed_over(problem, tp, ep, precision, scaling)
+            return [path not in kept for path in paths]
+
+        columns = self._layouts.for_each_mix(("tp", "ep", "precision", "scaling"), flags)
+        return dict(zip(paths, columns, strict=True))
 
     def _emulation(self, precision: Precision, scaling: Scaling | None) -> tuple[bool, bool]:
         """Return whether the format is emulated, and whether unquantised matmuls run in fp32."""
