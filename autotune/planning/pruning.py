@@ -4,9 +4,9 @@ A layout's other settings trade step time against memory, and its front holds th
 beat in both. The search goes in three steps:
 
 1. Find the fronts of a sample of layouts.
-2. Estimate every layout with the settings on the front of the nearest sampled one. That bounds the
-   step time at which it can fit.
-3. Find the fronts of the layouts whose bound is near the best step time, and drop the others.
+2. Estimate every layout with settings borrowed from those fronts. The least step time and the least
+   memory among them bound what it can reach.
+3. Find the fronts of the layouts that could fit and beat the best so far, and drop the others.
 
 The bounds are the prior's own figures with a margin. They are not proofs.
 """
@@ -33,6 +33,7 @@ from autotune.search.choices import Choices
 from autotune.search.space import LAYOUT_FIELDS, Space, Unlisted
 
 SAMPLED_LAYOUTS = 200
+LENDERS = 50
 MOST_LAYOUTS_SEARCHED = 300
 POINTS_BORROWED = 4  # of a front, from its fastest to its smallest
 POINTS_SEARCHED = 6
@@ -47,7 +48,7 @@ def pruned(space: Space, unlisted: Unlisted, estimator: Estimator) -> Ranking:
     """Return a ranking of the recipes that the search estimates, among which are the best."""
     search = _Search(unlisted.choices, estimator)
     sampled = search.fronts(search.estimated(_in_some_layouts(space.recipes)))
-    borrowed = search.estimated(search.legal(_with_nearest_settings(unlisted.layouts, sampled)))
+    borrowed = search.estimated(search.legal(_with_borrowed_settings(unlisted.layouts, sampled)))
     search.fronts(borrowed.take(_within_reach(borrowed)))
 
     ranking = search.everything()
@@ -163,13 +164,18 @@ def _unusual_settings(ranking: Ranking) -> Indices:
     return counts
 
 
-def _with_nearest_settings(layouts: Recipes, sampled: Ranking) -> Recipes:
-    """Return each layout with each of the settings on the front of the nearest sampled layout."""
-    fronts = sampled.recipes.take(_on_fronts(sampled, LAYOUT_FIELDS, POINTS_BORROWED))
-    examples, layout_of_point = fronts.distinct(LAYOUT_FIELDS)
-    nearest = _nearest(layouts, fronts.take(examples))
-    own_rows, points = np.nonzero(nearest[:, np.newaxis] == layout_of_point)
-    return fronts.take(points).with_fields_of(layouts.take(own_rows))
+def _with_borrowed_settings(layouts: Recipes, sampled: Ranking) -> Recipes:
+    """Return each layout with the settings on the fronts of the best lender and of its nearest.
+
+    Only the better of the sampled layouts lend, since what suits a slow one may not suit the best.
+    """
+    sampled = sampled.take(_on_fronts(sampled, LAYOUT_FIELDS, POINTS_BORROWED))
+    examples, layout_of_point = sampled.recipes.distinct(LAYOUT_FIELDS)
+    lenders = np.argsort(_least_by_layout(_promise_s(sampled), layout_of_point))[:LENDERS]
+    nearest = lenders[_nearest(layouts, sampled.recipes.take(examples[lenders]))]
+    borrows = (nearest[:, np.newaxis] == layout_of_point) | (lenders[0] == layout_of_point)
+    own_rows, points = np.nonzero(borrows)
+    return sampled.recipes.take(points).with_fields_of(layouts.take(own_rows))
 
 
 def _nearest(layouts: Recipes, others: Recipes) -> Indices:
@@ -199,21 +205,25 @@ def _within_reach(borrowed: Ranking) -> Indices:
     If too many could, the most promising are taken. If few could, the smallest make up the number,
     so that a job that fits nowhere is told the least that it needs.
     """
-    step_time_s, memory_use = borrowed.estimates.step_time_s, borrowed.estimates.memory_use
-    examples, layout_of_row = borrowed.recipes.distinct(LAYOUT_FIELDS)
-
-    def least_by_layout(figures: Column) -> Column:
-        least = np.full(len(examples), np.inf)
-        np.minimum.at(least, layout_of_row, figures)
-        return least
-
-    best_s = step_time_s.min(where=borrowed.estimates.fit_probability >= SAFE, initial=np.inf)
-    time_bound_s = least_by_layout(step_time_s) / MARGIN
-    memory_bound = least_by_layout(memory_use) / MARGIN
+    estimates = borrowed.estimates
+    _, layout_of_row = borrowed.recipes.distinct(LAYOUT_FIELDS)
+    best_s = estimates.step_time_s.min(where=estimates.fit_probability >= SAFE, initial=np.inf)
+    time_bound_s = _least_by_layout(estimates.step_time_s, layout_of_row) / MARGIN
+    memory_bound = _least_by_layout(estimates.memory_use, layout_of_row) / MARGIN
     is_in_reach = (time_bound_s < best_s) & (memory_bound < 1)
 
-    # Between two borrowed points, a recipe gives up some speed for the memory that it lacks.
-    shortage = np.maximum(1, memory_use * MARGIN)
-    promise_s = least_by_layout(step_time_s * np.sqrt(shortage))
+    promise_s = _least_by_layout(_promise_s(borrowed), layout_of_row)
     order = np.lexsort((np.where(is_in_reach, promise_s, memory_bound), ~is_in_reach))
     return np.flatnonzero(np.isin(layout_of_row, order[:MOST_LAYOUTS_SEARCHED]))
+
+
+def _promise_s(ranking: Ranking) -> Column:
+    """Return roughly each recipe's step time, once it has given up speed for missing memory."""
+    shortage = np.maximum(1, ranking.estimates.memory_use * MARGIN)
+    return ranking.estimates.step_time_s * np.sqrt(shortage)
+
+
+def _least_by_layout(figures: Column, layout_of_row: Indices) -> Column:
+    least = np.full(layout_of_row.max() + 1, np.inf)
+    np.minimum.at(least, layout_of_row, figures)
+    return least
