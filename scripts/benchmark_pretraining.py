@@ -16,19 +16,33 @@ from benchmark_common import new_parser, print_header, print_row
 
 from autotune.priors.columns import as_float
 from autotune.schema.units import GIB
+from autotune.tuning.runners.script_trace.process import TracedRank, Untraced
 from pretraining.cases import CASES, FRAMEWORKS, Case
-from pretraining.tracing import Traced, trace
+from pretraining.tracing import tracing_process
 
 MAX_ERROR = 0.05
 ITEMISED_KINDS = 18
 
 
-def itemise(case: Case, traced: Traced) -> None:
+def itemise(case: Case, traced: TracedRank) -> None:
     """Print the largest kinds of tensor at the traced peak, and the parts of the estimate."""
-    for kind, size_bytes in islice(traced.at_peak.items(), ITEMISED_KINDS):
+    for kind, size_bytes in islice(traced.kinds.items(), ITEMISED_KINDS):
         print(f"    {size_bytes / GIB:7.3f} {kind}")
     parts = (f"{name} {as_float(size) / GIB:.3f}" for name, size in case.memory.at_peak().items())
     print(f"    between steps {traced.between_steps_bytes / GIB:.3f}; prior: {', '.join(parts)}")
+
+
+def compare(case: Case, traced: TracedRank | Untraced, *, itemises: bool) -> float:
+    """Print the case's row, and return the size of the prior's error."""
+    if isinstance(traced, Untraced):
+        print_row(case.target, case.name, f"{traced.status}: {traced.reason}", "", "")
+        return math.inf
+    sizes = sum(traced.in_step.values()), case.estimated_bytes()
+    error = sizes[1] / sizes[0] - 1
+    print_row(case.target, case.name, *(f"{size / GIB:.2f}" for size in sizes), f"{error:+.1%}")
+    if itemises:
+        itemise(case, traced)
+    return abs(error)
 
 
 def main() -> int:
@@ -44,19 +58,10 @@ def main() -> int:
     print_header("Framework", "Case", "Traced, GiB", "Prior, GiB", "Error")
     errors = []
     for target in FRAMEWORKS:
-        cases = [case for case in chosen if case.target == target]
-        results = trace(target, [(case.run, case.rank) for case in cases]) if cases else []
-        for case, traced in zip(cases, results, strict=True):
-            if traced is None:
-                errors.append(math.inf)
-                print_row(target, case.name, "failed", "", "")
-                continue
-            sizes = traced.peak_bytes, case.estimated_bytes()
-            error = sizes[1] / sizes[0] - 1
-            errors.append(abs(error))
-            print_row(target, case.name, *(f"{size / GIB:.2f}" for size in sizes), f"{error:+.1%}")
-            if options.itemise:
-                itemise(case, traced)
+        with tracing_process(target, chosen[0].run.problem.cluster) as process:
+            for case in chosen:
+                if case.target == target:
+                    errors.append(compare(case, case.trace(process), itemises=options.itemise))
     median = statistics.median(errors)
     print(f"\n{len(errors)} cases: median absolute error {median:.1%}, worst {max(errors):.1%}")
     return 0 if max(errors) <= MAX_ERROR else 1

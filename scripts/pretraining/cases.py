@@ -14,6 +14,8 @@ from autotune.priors.pipeline import stage_at
 from autotune.priors.stages import Stage
 from autotune.schema.recipe import Choice
 from autotune.schema.run import Run
+from autotune.tuning.runners.script_trace.process import TracedRank, TracingProcess, Untraced
+from pretraining.tracing import trace_export
 
 COMMON = "cluster=h100 cluster.devices=8 framework.activation_factor=1"
 # Transformer Engine needs a GPU, so Megatron is traced and estimated with its own layers.
@@ -72,6 +74,11 @@ class Case:
     def memory(self) -> StageMemory:
         """The prior's estimate."""
         return StageMemory(self._stage, Activations(self._stage.layouts))
+
+    def trace(self, process: TracingProcess) -> TracedRank | Untraced:
+        """Return the rank's memory, without what Transformer Engine or a data loader would add."""
+        flags = ["--no-create-attention-mask-in-dataloader"] if self.target == "megatron" else []
+        return trace_export(process, self.run, self.rank, flags, keeps_placeholders=False)
 
     def estimated_bytes(self) -> float:
         """Return the prior's allocated peak, without the workspaces that a fake GPU lacks."""

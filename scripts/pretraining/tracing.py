@@ -1,70 +1,66 @@
-"""Start a process that traces some runs, each with the command that `export` writes for it."""
+"""Trace some runs, each with the command that `export` writes for it."""
 
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, TypedDict
 
 from autotune.frameworks.targets import target_named
+from autotune.schema.cluster import Cluster
 from autotune.schema.run import Run
+from autotune.tuning.runners.script_trace.process import (
+    RankLaunch,
+    Script,
+    TracedRank,
+    TracingProcess,
+    Untraced,
+    rank_variables,
+)
 
-ROOT = Path(__file__).parents[2]
-IMPORT_PATHS = (ROOT / "scripts", ROOT / "tests", ROOT / ".venv/targets")
-RESULT = "traced.json"
-
-
-class RankLaunch(TypedDict):
-    """What one rank of a framework is started with."""
-
-    arguments: list[str]
-    environment: dict[str, str]
-    folder: str
-    """It holds the export's files, and gets the rank's log and its result."""
-
-
-class Traced(NamedTuple):
-    """A rank's allocated memory in its second step. The first lacks the optimizer's state."""
-
-    peak_bytes: int
-    between_steps_bytes: int
-    at_peak: dict[str, int]
-    """The bytes of each kind of tensor, which is named by its operator, shape and dtype."""
+TARGETS = Path(__file__).parents[2] / ".venv/targets"
+PRETRAIN_GPT = Path(__file__).with_name("pretrain_gpt.py")
+MEGATRON_FLAGS = "--train-iters 4 --lr 1e-4"
+TIMEOUT_S = 900
+LOG_TAIL_CHARACTERS = 3000
 
 
-def trace(target: str, ranks: Sequence[tuple[Run, int]]) -> list[Traced | None]:
-    """Return the memory of some ranks, each given as a run and a number. None is a failure."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(scratch, str(number)) for number in range(len(ranks))]
-        launches = [
-            _launch(target, run, rank, folder)
-            for (run, rank), folder in zip(ranks, folders, strict=True)
-        ]
-        subprocess.run(
-            [sys.executable, "-m", "pretraining.ranks", target],
-            input=json.dumps(launches),
-            text=True,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, IMPORT_PATHS))},
-            check=True,
-        )
-        return [_result(folder / RESULT) for folder in folders]
-
-
-def _result(path: Path) -> Traced | None:
-    return Traced(*json.loads(path.read_text())) if path.exists() else None
-
-
-def _launch(target: str, run: Run, rank: int, folder: Path) -> RankLaunch:
-    launch = target_named(target).export(run)
-    folder.mkdir()
-    for name, text in launch.files.items():
-        (folder / name).write_text(text)
-    place = {"WORLD_SIZE": str(run.problem.cluster.devices), "RANK": str(rank), "LOCAL_RANK": "0"}
-    return RankLaunch(
-        arguments=launch.arguments(folder),
-        environment=launch.environment | place,
-        folder=str(folder),
+def tracing_process(target: str, cluster: Cluster) -> closing[TracingProcess]:
+    """Return a process for that framework, as `scripts/setup-targets` installs it."""
+    script = Script(
+        framework=target,
+        python=[sys.executable],
+        program=str(PRETRAIN_GPT) if target == "megatron" else "torchtitan.train",
+        is_module=target != "megatron",
+        environment={"PYTHONPATH": str(TARGETS)},
     )
+    return closing(TracingProcess(script, cluster))
+
+
+def trace_export(
+    process: TracingProcess,
+    run: Run,
+    rank: int,
+    flags: Sequence[str] = (),
+    *,
+    keeps_placeholders: bool = True,
+) -> TracedRank | Untraced:
+    """Return one rank's memory, with these flags added. A failure prints the end of its log."""
+    target = run.problem.framework.target
+    export = target_named(target).export(run)
+    own_flags = MEGATRON_FLAGS.split() if target == "megatron" else []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in export.files.items():
+            Path(folder, name).write_text(text)
+        launch = RankLaunch(
+            arguments=[*export.arguments(Path(folder)), *own_flags, *flags],
+            environment=export.environment | rank_variables(rank, run.problem.cluster),
+            vocab=run.problem.model.vocab,
+            import_paths=[folder],
+            keeps_placeholders=keeps_placeholders,
+        )
+        log = Path(folder, "log.txt")
+        traced = process.trace(launch, TIMEOUT_S, log)
+        if isinstance(traced, Untraced) and traced.status != "unfollowed":
+            print(log.read_text()[-LOG_TAIL_CHARACTERS:], file=sys.stderr)
+    return traced

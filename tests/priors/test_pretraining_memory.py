@@ -11,9 +11,9 @@ from autotune.priors.pipeline import stage_at
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB, MIB
 from pretraining.cases import CASES
-from pretraining.tracing import trace
+from pretraining.tracing import tracing_process
 from support.exports import install_targets
-from support.fake_cuda import built_guard
+from support.fake_cuda import guard_cache
 from support.requests import problem_of
 
 BY_NAME = {f"{case.target}: {case.name}": case for case in CASES}
@@ -56,12 +56,13 @@ def test_the_prior_agrees_with_what_was_traced(name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", ["megatron: no dropout", "torchtitan: FSDP"])
-def test_the_frameworks_own_loop_takes_what_was_traced(name):
-    built_guard()
+def test_the_frameworks_own_loop_takes_what_was_traced(name, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", guard_cache())
     install_targets()
     case = BY_NAME[name]
-    [traced] = trace(case.target, [(case.run, case.rank)])
-    assert traced.peak_bytes / GIB == pytest.approx(TRACED_GIB[name], rel=0.01)
+    with tracing_process(case.target, case.run.problem.cluster) as process:
+        traced = case.trace(process)
+    assert sum(traced.in_step.values()) / GIB == pytest.approx(TRACED_GIB[name], rel=0.01)
 
 
 def test_dropout_saves_a_byte_for_each_element_of_two_blocks_results():

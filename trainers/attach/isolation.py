@@ -57,7 +57,7 @@ def isolate(trial: Trial) -> None:
     scratch = Path(trial.scratch)
     mirror = Mirror(trial.scratch, trial.output_folders, trial.started_s)
     OutputGuard(mirror).install()
-    _isolate_trackers(scratch)
+    isolate_trackers(scratch)
     _isolate_trainer(str(scratch / "output"), mirror)
     _isolate_tools(str(scratch / "output"), trial.cache)
 
@@ -69,7 +69,8 @@ def drop_callbacks(trainer: Any) -> None:
             trainer.remove_callback(callback)
 
 
-def _isolate_trackers(scratch: Path) -> None:
+def isolate_trackers(scratch: Path) -> None:
+    """Turn off the experiment trackers, or send what they log to the scratch folder."""
     mlflow_uri = f"sqlite:///{scratch / 'mlflow.db'}"
     os.environ.update(TRACKER_VARIABLES, MLFLOW_TRACKING_URI=mlflow_uri, TRACKIO_DIR=str(scratch))
 

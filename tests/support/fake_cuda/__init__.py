@@ -1,6 +1,6 @@
-"""This package runs the real trainer's GPU branches on a CPU build of torch.
+"""This package runs the real trainer's GPU branches on the fake GPU of `trainers/fake_gpu`.
 
-`FakeGpu` is the way in. The other modules change torch for good, so only its own process imports
+`FakeGpu` is the way in. The other modules import torch, so only its own process imports
 them. docs/contributing.md says what a fake GPU can check.
 """
 
@@ -20,25 +20,12 @@ import pytest
 
 from autotune.schema.run import Failure, Rank, Step
 from autotune.schema.units import MIB
+from autotune.trainers.fake_gpu import guard, records
+from autotune.trainers.fake_gpu.records import Properties
 
-GUARD_SOURCE = Path(__file__).with_name("guard.cpp")
 GUARD_CACHE = Path(__file__).with_name("__pycache__")
 FULL = "autotune.trainers.full.train"
 TIMEOUT_S = 600
-
-
-@dataclass(frozen=True)
-class Properties:
-    """This is what `torch.cuda.get_device_properties` returns, under torch's names."""
-
-    name: str
-    total_memory: int
-    major: int
-    minor: int
-    multi_processor_count: int
-    L2_cache_size: int
-    gcnArchName: str = ""
-    is_integrated: int = 0
 
 
 # The keys are the catalogue's names.
@@ -55,23 +42,11 @@ GPUS = {
 
 
 @dataclass
-class Record:
+class Record(records.Record):
     """A record says what one rank did in one run."""
 
     events: list = field(default_factory=list)
-    calls: list = field(default_factory=list)
-    """The calls to the caches and to the communicator, in their order."""
     graphs: int = 0
-    operators: set = field(default_factory=set)
-    """The operators that ran on the GPU, compiled or not."""
-    host_operators: set = field(default_factory=set)
-    """The operators that made a floating-point matrix on the host."""
-    pinned_copies: int = 0
-    """The non-blocking copies between the GPU and pinned memory."""
-    pageable_copies: int = 0
-    """The non-blocking copies between the GPU and other host memory."""
-    bytes_left: int = 0
-    """The size of the tensors that were still on the GPU when its cache was last emptied."""
 
     @property
     def steps(self):
@@ -83,45 +58,32 @@ class Record:
 
 
 def built_guard():
-    """Return the guard's library, which is built once for each source and release of torch."""
-    if shutil.which("g++") is None:
-        pytest.skip("needs g++")
-    torch_folder = Path(find_spec("torch").origin).parent
-    gpu_libraries = ("lib/libtorch_cuda.*", "lib/libtorch_hip.*")
-    if any(any(torch_folder.glob(pattern)) for pattern in gpu_libraries):
-        pytest.skip("needs a CPU build of torch")
-    key = hashlib.sha256(GUARD_SOURCE.read_bytes() + version("torch").encode()).hexdigest()[:16]
-    library = GUARD_CACHE / f"guard-{key}.so"
-    if not library.exists():
-        _compile_guard(torch_folder, library)
-    return library
+    """Return the guard's library, or skip the test if it cannot be built."""
+    if guard.compiler() is None:
+        pytest.skip("needs a C++ compiler")
+    return guard.built_guard(GUARD_CACHE / "fake-gpu")
 
 
-def _compile_guard(torch_folder, library):
-    GUARD_CACHE.mkdir(exist_ok=True)
-    # Another test may be building it too, so it is moved into place only when it is whole.
-    with tempfile.TemporaryDirectory(dir=GUARD_CACHE) as folder:
-        built = Path(folder) / library.name
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", GUARD_SOURCE, "-o", built]
-        command += [f"-I{torch_folder}/include", f"-L{torch_folder}/lib", "-lc10", "-ltorch_cpu"]
-        subprocess.run([*command, f"-Wl,-rpath,{torch_folder}/lib"], check=True)
-        built.replace(library)
+def guard_cache():
+    """Return an AUTOTUNE_CACHE_DIR that has the guard's library already."""
+    built_guard()
+    return str(GUARD_CACHE)
 
 
-def _install(guard, name):
-    import ctypes
-
+def _install(library, name):
     os.environ["OMP_NUM_THREADS"] = "1"
-    library = ctypes.CDLL(str(guard))  # before torch first looks for CUDA
-    from support.fake_cuda import driver
+    loaded = guard.load_guard(library)
+    from autotune.trainers.fake_gpu import driver
+    from support.fake_cuda import worker
 
-    driver.install(library, GPUS[name])
+    driver.install(loaded, GPUS[name])
+    worker.shorten_timing_loops()
 
 
 def _record(*arguments):
-    from support.fake_cuda import driver
+    from support.fake_cuda import worker
 
-    return driver.record(*arguments)
+    return worker.record(*arguments)
 
 
 class FakeGpu:

@@ -46,8 +46,8 @@ C10_REGISTER_GUARD_IMPL(CUDA, FakeGuard);
 
 namespace at {
 
-struct CUDAHooks : CUDAHooksInterface {
-  explicit CUDAHooks(CUDAHooksArgs) {}
+struct FakeCUDAHooks : CUDAHooksInterface {
+  explicit FakeCUDAHooks(CUDAHooksArgs) {}
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
@@ -58,9 +58,15 @@ struct CUDAHooks : CUDAHooksInterface {
   Generator getNewGenerator(DeviceIndex) const override { return detail::createCPUGenerator(); }
 };
 
-REGISTER_CUDA_HOOKS(CUDAHooks)
+// A CUDA build registers hooks of this name too, and torch exits if two have the same priority.
+C10_REGISTER_CLASS_WITH_PRIORITY(
+    CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, FakeCUDAHooks)
 
 }  // namespace at
 
+// A CUDA build replaces the guard with its own as it loads, so this is called after that.
+extern "C" void fake_cuda_take_over() {
+  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new FakeGuard());
+}
 extern "C" int fake_cuda_get_device() { return current_index; }
 extern "C" void fake_cuda_set_device(int index) { current_index = index; }

@@ -7,11 +7,15 @@ and so do the float64 figures that the ranks report.
 
 import threading
 import weakref
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .records import Record
 
 aten = torch.ops.aten
 BARRIER = torch.ops.c10d.barrier.default  # its tensor only picks the backend
@@ -32,22 +36,23 @@ class ThreadSafeFakeMode(FakeTensorMode):
     _of_thread = threading.local()
 
     @property
-    def in_kernel_invocation(self):
+    def in_kernel_invocation(self) -> bool:
         return getattr(self._of_thread, "in_kernel", False)
 
     @in_kernel_invocation.setter
-    def in_kernel_invocation(self, value):
+    def in_kernel_invocation(self, value: bool) -> None:
         self._of_thread.in_kernel = value
 
 
 FAKE_MODE = ThreadSafeFakeMode(allow_non_fake_inputs=True)
 
 
-def is_on_gpu(tensor):
+def is_on_gpu(tensor: object) -> bool:
+    """Return whether this is a tensor on the fake GPU."""
     return isinstance(tensor, FakeTensor) and tensor.fake_device.type == "cuda"
 
 
-def known_values(tensor):
+def known_values(tensor: Tensor) -> Any:
     """Return the tensor's values on the host, or None if it has none."""
     return getattr(tensor, "known_values", None) if isinstance(tensor, FakeTensor) else tensor
 
@@ -57,19 +62,19 @@ class Gpu(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, record, device):
+    def __init__(self, record: Record, device: torch.device) -> None:
         super().__init__()
         self.record = record
         self.device = device
-        self.storages = weakref.WeakSet()  # on the GPU
-        self.pinned_addresses = set()
+        self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # on the GPU
+        self.pinned_addresses: set[int] = set()
         self._lock = threading.RLock()  # it guards the fake mode's caches
 
     @classmethod
-    def ignore_compile_internals(cls):
+    def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # This makes torch.tensor(..., device="cuda") copy by an operator. Each thread has its own
         # setting.
@@ -89,7 +94,7 @@ class Gpu(TorchDispatchMode):
         with self._lock:
             return self._on_gpu(func, args, kwargs, tensors)
 
-    def _on_host(self, func, args, kwargs):
+    def _on_host(self, func: Any, args: Any, kwargs: Any) -> Any:
         if kwargs.get("pin_memory"):
             pinned = func(*args, **{**kwargs, "pin_memory": False})
             address = pinned.untyped_storage().data_ptr()
@@ -102,7 +107,7 @@ class Gpu(TorchDispatchMode):
             self.record.host_operators.add(str(func))
         return result
 
-    def _on_gpu(self, func, args, kwargs, tensors):
+    def _on_gpu(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.record.operators.add(str(func))
         if func is aten._local_scalar_dense.default:
             return _read(args[0]).item()
@@ -122,7 +127,7 @@ class Gpu(TorchDispatchMode):
                 return func(a.bfloat16(), b.bfloat16(), *others, **kwargs).to(a.dtype)
         return self._on_fake_tensors(func, args, kwargs, tensors)
 
-    def _on_fake_tensors(self, func, args, kwargs, tensors):
+    def _on_fake_tensors(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         # The cache of results would keep a storage that is an argument alive.
         FAKE_MODE.cache_enabled = not any(isinstance(arg, torch.UntypedStorage) for arg in args)
         try:
@@ -143,7 +148,7 @@ class Gpu(TorchDispatchMode):
         _keep_values(func, args, kwargs, tensors, outputs)
         return result
 
-    def _transfer(self, target, source, non_blocking=False):
+    def _transfer(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         source.expand_as(target)  # it raises if the shapes disagree
         on_host = source if is_on_gpu(target) else target
         if non_blocking and on_host.untyped_storage().data_ptr() in self.pinned_addresses:
@@ -153,13 +158,13 @@ class Gpu(TorchDispatchMode):
         return target if is_on_gpu(target) else target.fill_(1)
 
 
-def _read(tensor):
+def _read(tensor: Tensor) -> Any:
     """Return a GPU tensor's values. Unknown ones, such as a loss or a norm, read as 1."""
     values = known_values(tensor)
     return torch.ones(tensor.shape, dtype=tensor.dtype) if values is None else values
 
 
-def _values_of(func, args, kwargs):
+def _values_of(func: Any, args: Any, kwargs: Any) -> Any:
     """Return the result of the operator on the host, from its inputs' known values."""
     args, kwargs = tree_map_only(FakeTensor, known_values, (args, kwargs))
     if "device" in kwargs:
@@ -167,7 +172,7 @@ def _values_of(func, args, kwargs):
     return func(*args, **kwargs)
 
 
-def _keep_values(func, args, kwargs, inputs, outputs):
+def _keep_values(func: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]) -> None:
     """Attach their values to those outputs whose values can be known."""
     if func is aten.topk.default:
         outputs[1].known_values = _made_up_choices(outputs[1].shape, args[0].shape[-1])
@@ -192,7 +197,7 @@ def _keep_values(func, args, kwargs, inputs, outputs):
         output.known_values = its_values
 
 
-def _made_up_choices(shape, options):
+def _made_up_choices(shape: torch.Size, options: int) -> Tensor:
     """Give the experts uneven numbers of tokens, which are no multiples of a kernel's tile."""
     firsts = torch.randint(options, (*shape[:-1], 1), generator=torch.Generator().manual_seed(0))
     return (firsts + torch.arange(shape[-1])) % options

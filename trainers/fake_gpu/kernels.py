@@ -1,6 +1,10 @@
 """These stand in for the parts of a CUDA build that choose or generate kernels."""
 
+from collections.abc import Callable
+from typing import Any, NoReturn
+
 import torch
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -9,7 +13,7 @@ aten = torch.ops.aten
 MOST_FLASH_HEAD_SIZE = 256
 
 
-def registered_kernels():
+def registered_kernels() -> torch.library.Library:
     """Return a library whose kernels last as long as it does."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
@@ -18,21 +22,21 @@ def registered_kernels():
     return library
 
 
-def _never_called(*_, **__):
+def _never_called(*_: Any, **__: Any) -> NoReturn:
     raise AssertionError("A fake tensor reached a real kernel.")
 
 
 def _attention(
-    query,
-    key,
-    value,
-    attn_mask=None,
-    dropout_p=0.0,
-    is_causal=False,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
     *,
-    scale=None,
-    enable_gqa=False,
-):
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
     """Choose a kernel by torch's rules, but never fall back to the one that holds every score."""
     if not torch.backends.cuda.flash_sdp_enabled():
         return aten._scaled_dot_product_attention_math(
@@ -52,10 +56,10 @@ def _attention(
     )[0]
 
 
-def tracing_backend(note_operator):
+def tracing_backend(note_operator: Callable[[str], None]) -> Any:
     """Return a backend that traces and partitions as Inductor does, but writes no Triton."""
 
-    def compile_graph(module, _):
+    def compile_graph(module: Any, _: object) -> Any:
         for node in module.graph.nodes:
             note_operator(str(node.target))
         _only_allocate_outputs(module)
@@ -68,7 +72,7 @@ def tracing_backend(note_operator):
     )
 
 
-def _only_allocate_outputs(module):
+def _only_allocate_outputs(module: Any) -> None:
     """Make the graph allocate its outputs and compute nothing.
 
     Tracing has checked every operator, and to run them in each layer would take most of the time.

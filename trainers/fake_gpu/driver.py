@@ -1,13 +1,14 @@
-"""This module fakes `torch.cuda` and NCCL, so that the trainer runs on them as it is."""
+"""This module fakes `torch.cuda` and NCCL, so that a trainer runs on them as it is."""
 
+import ctypes
 import gc
 import threading
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import torch
@@ -18,15 +19,14 @@ import torch._inductor.compile_fx
 import torch.distributed as dist
 import torch.distributed.fsdp
 import torch.distributed.tensor
-from torch._dynamo.utils import counters
 from torch._subclasses import fake_tensor
 from torch.distributed.pipelining import schedules
 
-from autotune.schema.units import MIB
-from support.fake_cuda import Record, faults
-from support.fake_cuda.kernels import registered_kernels, tracing_backend
-from support.fake_cuda.tensors import FAKE_MODE, Gpu
+from .kernels import registered_kernels, tracing_backend
+from .records import Properties, Record
+from .tensors import FAKE_MODE, Gpu
 
+MIB = 2**20
 CONTEXT_BYTES = 700 * MIB
 COMMUNICATOR_BYTES = 2500 * MIB
 DEVICES = 8
@@ -34,55 +34,59 @@ DEVICES = 8
 state = SimpleNamespace(gpu=None, kernels=None, held_bytes=0, fraction=1.0)
 
 
-def nothing(*_, **__):
-    return None
+def nothing(*_: Any, **__: Any) -> None:
+    """Stand in for a function that has no effect on memory."""
 
 
 class Event:
+    """An event has always happened already."""
+
     __init__ = record = wait = synchronize = nothing
 
-    def query(self):
+    def query(self) -> bool:
         return True
 
-    def elapsed_time(self, _):
+    def elapsed_time(self, _: object) -> float:
         return 1.0
 
 
 class Stream:
+    """A stream has always done its work already."""
+
     wait_stream = wait_event = synchronize = nothing
 
-    def __init__(self, *_, **__):
+    def __init__(self, *_: Any, **__: Any) -> None:
         self.device = state.gpu.device
 
-    def record_event(self, *_):
+    def record_event(self, *_: Any) -> Event:
         return Event()
 
-    def is_capturing(self):
+    def is_capturing(self) -> bool:
         return False
 
 
-class DeviceContext(nullcontext):
+class DeviceContext(nullcontext[Any]):
     """This is a class because the compiler asks `isinstance` of `torch.cuda.device`."""
 
 
-def _note(call):
+def _note(call: str) -> None:
     state.gpu.record.calls.append(call)
 
 
-def _reserved_bytes(*_):
+def _reserved_bytes(*_: Any) -> int:
     return sum(storage.nbytes() for storage in state.gpu.storages)
 
 
-def _empty_cache():
+def _empty_cache() -> None:
     _note("empty_cache")
     state.gpu.record.bytes_left = _reserved_bytes()
 
 
-def _set_fraction(fraction, *_):
+def _set_fraction(fraction: float, *_: Any) -> None:
     state.fraction = fraction
 
 
-def _memory_info(properties, *_):
+def _memory_info(properties: Properties, *_: Any) -> tuple[int, int]:
     _note("mem_get_info")
     own_bytes = CONTEXT_BYTES + _reserved_bytes()
     if dist.is_initialized():
@@ -90,13 +94,14 @@ def _memory_info(properties, *_):
     return max(0, properties.total_memory - state.held_bytes - own_bytes), properties.total_memory
 
 
-def _register_host_memory(address, *_):
+def _register_host_memory(address: int, *_: Any) -> int:
     state.gpu.pinned_addresses.add(address)
     return 0
 
 
-def install(guard, properties):
+def install(guard: ctypes.CDLL, properties: Properties) -> None:
     """Make torch see a node of such GPUs, for the rest of this process's life."""
+    guard.fake_cuda_take_over()
     state.gpu = Gpu(Record(), torch.device("cuda", 0))
     state.kernels = registered_kernels()
     if properties.gcnArchName:
@@ -109,18 +114,17 @@ def install(guard, properties):
     _install_compiler()
     _install_threads()
     _load_torchao()
-    _shorten_timing_loops()
     gc.freeze()  # as a worker does
     gc.disable()  # it slows tracing, and the trainer collects at the end of each run
 
 
-def _replace(module, name, replacement):
+def _replace(module: object, name: str, replacement: Any) -> None:
     """Replace a function by a new one, since the compiler's table needs each to be distinct."""
     assert hasattr(module, name), name
     setattr(module, name, lambda *args, **kwargs: replacement(*args, **kwargs))
 
 
-def _install_cuda_module(guard, properties):
+def _install_cuda_module(guard: ctypes.CDLL, properties: Properties) -> None:
     runtime = SimpleNamespace(cudaHostRegister=_register_host_memory, cudaHostUnregister=nothing)
     replacements = {
         **dict.fromkeys(
@@ -155,19 +159,19 @@ def _install_cuda_module(guard, properties):
     torch._C._host_emptyCache = partial(_note, "empty_host_cache")
 
 
-def _install_fake_tensors():
+def _install_fake_tensors() -> None:
     fake_tensor.init_gpu_context = nothing
     fake_tensor.FakeTensorMode.avoid_device_init = True
     torch._C._set_only_lift_cpu_tensors(True)
     real_swap = torch.utils.swap_tensors
     storage_device = torch.UntypedStorage.device
 
-    def swap(one, other):
+    def swap(one: torch.Tensor, other: torch.Tensor) -> None:
         # The fake mode's weak references would forbid the swap.
         FAKE_MODE.fake_tensor_converter.tensor_memo.clear()
         real_swap(one, other)
 
-    def device_of(storage):
+    def device_of(storage: torch.UntypedStorage) -> Any:
         if storage in state.gpu.storages:
             return state.gpu.device
         return storage_device.__get__(storage)
@@ -176,22 +180,22 @@ def _install_fake_tensors():
     torch.UntypedStorage.device = property(device_of)
 
 
-def _install_communicator():
+def _install_communicator() -> None:
     real_start, real_end = dist.init_process_group, dist.destroy_process_group
 
-    def start(backend, *, rank, world_size, device_id=None, **_):
+    def start(backend: str, *, rank: int, world_size: int, device_id: Any = None, **_: Any) -> None:
         assert backend == "fake" or device_id == state.gpu.device
         _note(f"init_process_group({backend})")
         real_start("fake", rank=rank, world_size=world_size)
 
-    def end():
+    def end() -> None:
         _note("destroy_process_group")
         real_end()
 
-    def gather_objects(gathered, mine):
+    def gather_objects(gathered: list[Any], mine: object, group: object = None) -> None:
         gathered[:] = [mine] * len(gathered)
 
-    def use_stated_shapes(_, stages, *__, **___):
+    def use_stated_shapes(_: object, stages: Any, *__: Any, **___: Any) -> None:
         """A pipeline's stages would vote on this, and there are no peers to answer."""
         for stage in stages:
             stage._inference_mode = schedules.InferenceMode.STATIC
@@ -201,21 +205,21 @@ def _install_communicator():
     schedules._PipelineSchedule._warmup_p2p = use_stated_shapes
 
 
-def _install_compiler():
+def _install_compiler() -> None:
     real_compile = torch.compile
     backend = tracing_backend(lambda name: state.gpu.record.operators.add(name))
 
-    def trace_only(function=None, options=None, **others):
+    def trace_only(function: Any = None, options: Any = None, **others: Any) -> Any:
         return real_compile(function, backend=backend, **others)
 
     torch.compile = trace_only
 
 
-def _install_threads():
+def _install_threads() -> None:
     """Enter the GPU's dispatch mode on every new thread, such as those that offload starts."""
     real_run = threading.Thread.run
 
-    def run(thread):
+    def run(thread: threading.Thread) -> None:
         torch._C._push_on_torch_dispatch_stack(state.gpu)
         try:
             real_run(thread)
@@ -225,7 +229,7 @@ def _install_threads():
     threading.Thread.run = run
 
 
-def _load_torchao():
+def _load_torchao() -> None:
     """Import torchao, which must see the GPU to pick its FP8 types.
 
     Its MX casts must not see it, or they would import Triton.
@@ -234,32 +238,3 @@ def _load_torchao():
         import_module("torchao.float8.config")
         with mock.patch.object(torch.cuda, "is_available", lambda: False):
             import_module("torchao.prototype.mx_formats.kernels")
-
-
-def _shorten_timing_loops():
-    """Cut the timing loops short. These constants are all that is changed of the trainers."""
-    from autotune.trainers import device
-    from autotune.trainers.calibration import measure
-
-    device.MATMUL_PROBE_S = 0.05
-    measure.ROUNDS = measure.QUICK_ROUNDS = 1
-    measure.GPU_REPEAT_S = 1e-6
-
-
-def record(run, entry, rank, steps, held_bytes, fault):
-    """Run one rank, and return its `Record`."""
-    found = Record()
-    device = torch.device("cuda", rank.device_index)
-    if device != state.gpu.device:
-        FAKE_MODE.cache_clear()  # it remembers which GPU a bare "cuda" meant
-    state.gpu = Gpu(found, device)
-    state.held_bytes = held_bytes
-    graphs_before = counters["stats"]["unique_graphs"]
-    planted = getattr(faults, fault)() if fault else nullcontext()
-    with planted, state.gpu, closing(resolve_name(entry)(run, rank)) as events:
-        for event in events:
-            found.events.append(event)
-            if len(found.steps) == steps:
-                break
-    found.graphs = counters["stats"]["unique_graphs"] - graphs_before
-    return found

@@ -4,6 +4,7 @@ Each allocates and saves what the real one does, and computes nothing.
 """
 
 import sys
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 SOFTMAX_EXTENSIONS = ("scaled_upper_triang_masked_softmax_cuda", "scaled_masked_softmax_cuda")
-# A Triton kernel is launched as kernel[grid](...).
-_IDLE_KERNEL = type("Kernel", (), {"__getitem__": lambda *_: lambda *_, **__: None})()
+# Backward sends and receives the keys and values, and their gradients too.
+RING_BUFFERS = 4
 
 
 def install_extensions() -> None:
@@ -23,22 +24,43 @@ def install_extensions() -> None:
             backward=lambda gradient, *_: gradient,  # it works in place
             get_batch_per_block=lambda *_: 4,
         )
-    # Triton itself is a mock, which would keep every tensor that a kernel is given.
-    triton = sys.modules["triton"]
-    triton.jit = lambda function=None, **_: _IDLE_KERNEL if function else triton.jit
-    triton.autotune = triton.heuristics = lambda *_, **__: triton.jit
-    triton.next_power_of_2 = lambda count: 1 << (count - 1).bit_length()
-    triton.cdiv = lambda count, size: -(-count // size)
     sys.modules["fused_weight_gradient_mlp_cuda"] = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda *_: None, wgrad_gemm_accum_fp16=lambda *_: None
     )
 
 
+def install_layers(*, has_flash: bool, keeps_placeholders: bool) -> None:
+    """Put the stand-ins in Megatron's local layers."""
+    from megatron.core.models.backends import LocalSpecProvider
+    from megatron.core.optimizer import clip_grads
+    from megatron.core.tensor_parallel import layers
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    if has_flash:
+        LocalSpecProvider.core_attention = lambda _: FlashAttention
+    if keeps_placeholders:
+        layers.HAVE_TE = True
+        layers.get_dummy_wgrad = lambda shape, dtype, zero=False: _kept(tuple(shape), dtype).detach()
+    WrappedTorchNorm.__new__ = _fused_norm
+    clip_grads.l2_norm_impl = _gradient_norm
+    # These ask whether something is of one of Transformer Engine's classes.
+    multi_latent_attention.QuantizedTensor = ()
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
+
+
+@cache
+def _kept(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return what a matmul hands to autograd once it has added its gradient to the flat buffer."""
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
 class FlashAttention(nn.Module):
     """Causal attention on tensors of [sequence, batch, heads, head size]."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, config: Any, *_: Any, **__: Any) -> None:
         super().__init__()
+        self._ring_size = config.context_parallel_size
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """Return the output, with its heads joined."""
@@ -46,29 +68,38 @@ class FlashAttention(nn.Module):
         storages = {id(tensor.untyped_storage()) for tensor in (query, key, value)}
         if len(storages) > 1:
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        return _FlashKernel.apply(query, key, value)
+        return _FlashKernel.apply(query, key, value, self._ring_size)
 
 
 class _FlashKernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring_size: int) -> Tensor:
         length, batch, heads, _ = query.shape
         output = query.new_empty(length, batch, heads * value.shape[-1])
         log_sum_exp = query.new_empty(batch, heads, length, dtype=torch.float32)
         ctx.save_for_backward(query, key, value, output, log_sum_exp)
+        ctx.ring_size = ring_size
         return output
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.new_empty(tensor.shape) for tensor in ctx.saved_tensors[:3])
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors[:3]
+        in_ring = [_like(tensor) for tensor in inputs[1:] * RING_BUFFERS if ctx.ring_size > 1]
+        gradients = [_like(tensor) for tensor in inputs]
+        del in_ring
+        return (*gradients, None)
 
 
-def gradient_norm(*_: Any) -> tuple[Tensor, None]:
+def _like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def _gradient_norm(*_: Any) -> tuple[Tensor, None]:
     """Return the norm of many tensors. Megatron's own fallback would read each one's values."""
     return torch.ones(1, device="cuda"), None
 
 
-def fused_norm(_: type, config: Any, hidden_size: int, eps: float = 1e-5, **__: Any) -> nn.Module:
+def _fused_norm(_: type, config: Any, hidden_size: int, eps: float = 1e-5, **__: Any) -> nn.Module:
     """Return torch's fused norm. Megatron's own wrapper of it refuses sequence parallelism."""
     kind = nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
     norm = kind(hidden_size, eps=eps, device="cuda", dtype=config.params_dtype)

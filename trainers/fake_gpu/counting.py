@@ -1,21 +1,20 @@
-"""The tests' fake H100, with a ledger of its memory and what else the frameworks ask of it."""
+"""The fake GPU with a ledger of its memory, and what else Megatron and torchtitan ask of it."""
 
 import ctypes
-import gc
+import os
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from pretraining.ledger import Ledger
-from pretraining.tracing import Traced
-from support.fake_cuda import GPUS, Record, driver
-from support.fake_cuda.tensors import Gpu, is_on_gpu, known_values
+from . import driver
+from .ledger import Ledger
+from .records import Properties, Record
+from .tensors import Gpu, is_on_gpu, known_values
 
 aten = torch.ops.aten
 # On a GPU these return their argument, but their fake kernels make a new tensor.
@@ -25,7 +24,8 @@ WITHOUT_FAKE_KERNELS = (
     torch.ops.c10d.allreduce_coalesced_.default,
     torch.ops.c10d.reduce_scatter_tensor_coalesced_.default,
 )
-TRACED_STEP = 2
+# A value that is not known would read as true, and the run would stop as if it had diverged.
+CHECKS_OF_VALUES = (aten.isnan.default, aten.isinf.default)
 
 
 class CountingGpu(Gpu):
@@ -35,7 +35,7 @@ class CountingGpu(Gpu):
         super().__init__(Record(), torch.device("cuda", 0))
         self.ledger = Ledger()
 
-    def _on_gpu(self, func: Any, args: Any, kwargs: Any, tensors: Any) -> Any:
+    def _on_gpu(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if func in IN_PLACE:
             return args[0]
         if func in WITHOUT_FAKE_KERNELS:
@@ -47,12 +47,22 @@ class CountingGpu(Gpu):
         if "generator" in kwargs:
             kwargs = {**kwargs, "generator": None}
         result = super()._on_gpu(func, args, kwargs, tensors)
+        if func in CHECKS_OF_VALUES:
+            result.known_values = torch.tensor(False).expand(result.shape)
+        if func is aten.topk.default:
+            result[1].known_values = balanced_choices(result[1].shape, args[0].shape[-1])
         for tensor in filter(is_on_gpu, tree_leaves(result)):
-            kind = f"{func.__name__} {list(tensor.shape)} {tensor.dtype}"
-            self.ledger.add(tensor.untyped_storage(), kind)
+            self._count(tensor, func)
         return result
 
-    def _upload(self, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _count(self, tensor: Tensor, func: Any) -> None:
+        storage = tensor.untyped_storage()
+        if storage in self.ledger:
+            self.ledger.update(storage)
+        else:
+            self.ledger.add(storage, f"{func.__name__} {list(tensor.shape)} {tensor.dtype}")
+
+    def _upload(self, source: Tensor, dtype: torch.dtype) -> Any:
         """Return a host tensor's copy. Torch's fake kernel would try to make a real one."""
         options = {"dtype": dtype, "device": self.device}
         copy = self._on_gpu(aten.empty.memory_format, (source.shape,), options, [])
@@ -60,57 +70,45 @@ class CountingGpu(Gpu):
         return copy
 
 
-class StepTraced(BaseException):
-    """This ends the framework's loop. Its own handlers of exceptions let it pass."""
+def balanced_choices(shape: torch.Size, options: int) -> Tensor:
+    """Return the indices of a top-k that takes all the options in turn."""
+    return torch.arange(shape.numel()).view(shape) % options
 
 
-class StepTracer:
-    """It wraps a framework's training step, and stops the run once it has traced one."""
+def install(guard: ctypes.CDLL, properties: Properties) -> CountingGpu:
+    """Make torch see such a GPU for the rest of this process's life, and return it.
 
-    def __init__(self) -> None:
-        self.traced: Traced | None = None
-        self._steps = 0
-
-    def wrap(self, train_step: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the step, with its memory counted."""
-
-        def counted_step(*args: Any, **kwargs: Any) -> Any:
-            ledger = driver.state.gpu.ledger
-            gc.collect()
-            ledger.reset_peak()
-            result = train_step(*args, **kwargs)
-            self._steps += 1
-            if self._steps < TRACED_STEP:
-                return result
-            self.traced = Traced(ledger.peak_bytes, ledger.allocated_bytes, ledger.at_peak())
-            raise StepTraced
-
-        return counted_step
-
-    def run(self, train: Callable[[], object]) -> Traced:
-        """Run the framework's loop on the fake GPU, and return what its wrapped step took."""
-        with suppress(StepTraced), driver.state.gpu:
-            train()
-        assert self.traced, "The framework stopped before its second step."
-        return self.traced
-
-
-def install(guard: ctypes.CDLL) -> None:
-    """Make torch see the fake GPU, for the rest of this process's life."""
+    Operators run on it inside `with gpu:`. Every process group is fake, whichever backend is asked
+    for, and takes its place from RANK and WORLD_SIZE.
+    """
     start_process_group = dist.init_process_group
-    driver.install(guard, GPUS["h100"])
-    driver.state.gpu = CountingGpu()
-    # Both frameworks can ask for a fake process group themselves.
-    dist.init_process_group = start_process_group
-    gather_objects = dist.all_gather_object
-    dist.all_gather_object = lambda gathered, own, group=None: gather_objects(gathered, own)
+    driver.install(guard, properties)
+    gpu = driver.state.gpu = CountingGpu()
+    _fake_every_process_group(start_process_group)
     trace_only = torch.compile
     torch.compile = lambda *args, backend=None, **kwargs: trace_only(*args, **kwargs)
     # Without a CUDA kernel, torch would break this into operators with temporaries of their own.
     driver.state.kernels.impl("silu_backward", driver.nothing, "CUDA")
     torch.autograd.set_multithreading_enabled(False)
-    _count_resizes(driver.state.gpu.ledger)
-    _complete_cuda_module()
+    _count_resizes(gpu.ledger)
+    _complete_cuda_module(gpu.ledger)
+    return gpu
+
+
+def _fake_every_process_group(real_start: Any) -> None:
+    real_new_group = dist.new_group
+
+    def start(*_: Any, **__: Any) -> None:
+        real_start("fake", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
+
+    def new_group(ranks: Any = None, *_: Any, **options: Any) -> Any:
+        for name in ("backend", "pg_options", "device_id"):
+            options.pop(name, None)
+        return real_new_group(ranks, **options)
+
+    dist.init_process_group, dist.new_group = start, new_group
+    # Every peer is taken to have what this rank has.
+    dist.broadcast_object_list = dist.monitored_barrier = driver.nothing
 
 
 def _count_resizes(ledger: Ledger) -> None:
@@ -124,7 +122,7 @@ def _count_resizes(ledger: Ledger) -> None:
     torch.UntypedStorage.resize_ = counted_resize
 
 
-def _complete_cuda_module() -> None:
+def _complete_cuda_module(ledger: Ledger) -> None:
     """Stand in for the random generators and the statistics, which our own trainer never uses."""
     generator = SimpleNamespace(set_state=driver.nothing, get_state=torch.cuda.get_rng_state)
     torch.cuda.default_generators = (generator,)
@@ -132,5 +130,10 @@ def _complete_cuda_module() -> None:
     torch.cuda.manual_seed = lambda seed: None
     torch.cuda.default_stream = lambda *_: driver.Stream()
     torch.cuda.memory_stats = lambda *_: defaultdict(int)
+    torch.cuda.memory_allocated = lambda *_: ledger.allocated_bytes
+    torch.cuda.max_memory_allocated = lambda *_: ledger.peak_bytes
+    torch.cuda.device_memory_used = lambda *_: 0
+    torch.cuda.nvtx.range_push = lambda message: 0
+    torch.cuda.nvtx.range_pop = lambda: 0
     torch.Tensor.record_stream = driver.nothing
     torch.accelerator.empty_host_cache = lambda: None
