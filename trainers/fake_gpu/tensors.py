@@ -172,7 +172,9 @@ def _values_of(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _keep_values(func: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]) -> None:
+def _keep_values(
+    func: Any, args: Any, kwargs: Any, inputs: list[Tensor], outputs: list[Any]
+) -> None:
     """Attach their values to those outputs whose values can be known."""
     if func is aten.topk.default:
         outputs[1].known_values = _made_up_choices(outputs[1].shape, args[0].shape[-1])

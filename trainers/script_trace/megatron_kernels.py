@@ -41,7 +41,9 @@ def install_layers(*, has_flash: bool, keeps_placeholders: bool) -> None:
         LocalSpecProvider.core_attention = lambda _: FlashAttention
     if keeps_placeholders:
         layers.HAVE_TE = True
-        layers.get_dummy_wgrad = lambda shape, dtype, zero=False: _kept(tuple(shape), dtype).detach()
+        layers.get_dummy_wgrad = lambda shape, dtype, zero=False: _kept(
+            tuple(shape), dtype
+        ).detach()
     WrappedTorchNorm.__new__ = _fused_norm
     clip_grads.l2_norm_impl = _gradient_norm
     # These ask whether something is of one of Transformer Engine's classes.

@@ -59,7 +59,12 @@ def _adapt_training(args: Namespace, tracer: StepTracer) -> None:
 
 
 def _step(
-    training: Any, args: Namespace, tracer: StepTracer, train_step: Any, *others: Any, **options: Any
+    training: Any,
+    args: Namespace,
+    tracer: StepTracer,
+    train_step: Any,
+    *others: Any,
+    **options: Any,
 ) -> Any:
     """Take the step with no more micro-batches than it needs to reach its peak."""
     stages = args.pipeline_model_parallel_size
