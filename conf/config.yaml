@@ -9,6 +9,7 @@ defaults:
   - memory: default
   - search: default
   - trainer: auto
+  - launcher: local
   - experiment: null
 
 job:

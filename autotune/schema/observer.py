@@ -19,6 +19,12 @@ class Observer:
     ) -> None:
         """Receive the start of a run. A repeat has its trial's number, and no prediction."""
 
+    def job_changed(self, number: int | None, message: str) -> None:
+        """Receive news of a trial's job: that it waits in a queue and why, or that it runs.
+
+        A command's first run and the quality gate's runs have no number.
+        """
+
     def step_finished(self, number: int, step: Step) -> None:
         """Receive one step of the trial with this number."""
 

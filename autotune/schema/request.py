@@ -9,6 +9,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
+from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
@@ -44,7 +45,11 @@ class SearchSettings:
     trials: int = 8
     """The most distinct recipes to try in all. The baseline counts, and repeats do not."""
     time_s: float | None = None
-    """The time for one command, in seconds, with its start-up and its confirmation runs."""
+    """The time for one command, in seconds, with its start-up and its confirmation runs. It
+    stands still while all the sweep's jobs wait in a queue."""
+    gpu_hours: float | None = None
+    """The GPU-hours that the sweep may spend in all, over every command that resumes it. Only the
+    time for which runs hold their devices counts, and not their wait in a queue."""
     tolerance: float = 0.02
     """A gain of this share or less does not matter. It may be written as `2%`."""
     headroom: float = 0.05
@@ -64,7 +69,7 @@ class SearchSettings:
     a plan and the start of a sweep need 0.5, and a trial needs 0.1."""
     concurrency: int | None = None
     """The most trials to run at once. By default it is as many as there are devices for, or one if
-    they may offload or run your own command."""
+    they may offload or run your own command. With `launcher=slurm`, it is three jobs."""
     seed: int = 0
     """The seed of the `tpe` and `random` samplers."""
     must_pass: bool = False
@@ -76,6 +81,7 @@ class SearchSettings:
             "search",
             trials=self.trials,
             time_s=self.time_s,
+            gpu_hours=self.gpu_hours,
             finalists=self.finalists,
             concurrency=self.concurrency,
         )
@@ -189,6 +195,7 @@ class Request:
     trainer: TrainerSettings
     gate: GateSettings = field(default_factory=GateSettings)
     ray: RaySettings
+    launcher: LauncherSettings = field(default_factory=LauncherSettings)
     out: str | None = None
     """The sweep's folder, or what `calibrate`, `export` or `report` writes."""
     text: str = field(repr=False)
@@ -216,6 +223,11 @@ class Request:
     def is_native(self) -> bool:
         """Whether the built-in trainer both runs the trials and is the framework being tuned."""
         return self.problem.framework.built_in and not self.trainer.capabilities.runs_own_command
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether trials run on this machine, and not on a Ray cluster or in a queue."""
+        return self.ray.address is None and not self.launcher.is_queued
 
     @property
     def problems(self) -> list[Problem]:
@@ -303,5 +315,6 @@ class Request:
             baseline=None,
             search=replace(self.search, history=()),
             trainer=replace(self.trainer, kind=kind, screen=None),
+            launcher=LauncherSettings(),
             out=None,
         )

@@ -17,7 +17,9 @@ from autotune.schema.trial import figures_of as figures_of
 from autotune.schema.tuned import TunedCommand
 from autotune.schema.units import GIB
 
-StopReason = Literal["trials", "time", "converged", "exhausted", "failing", "interrupted", "error"]
+StopReason = Literal[
+    "trials", "time", "gpu_hours", "converged", "exhausted", "failing", "interrupted", "error"
+]
 Place = Literal["winner", "tie", "unconfirmed", "dropped"]
 
 CONFIDENCE = 0.9
@@ -110,6 +112,8 @@ class SweepResult:
     """What the search inferred of the cluster and the framework."""
     tuned: TunedCommand | None = None
     """The winner as the user's own command, if the sweep was given one after `--`."""
+    lost_device_s: float = 0
+    """The device-seconds of runs that no trial records, such as preempted and cancelled jobs."""
 
     def __post_init__(self) -> None:
         # The trials take their pooled figures here, so that no reader can find a second figure.
@@ -187,6 +191,12 @@ class SweepResult:
             spent_s[outcome.trainer] += device_s
         return spent_s
 
+    @property
+    def gpu_hours(self) -> float:
+        """Return all that the sweep has spent, as `search.gpu_hours` counts it."""
+        spent_s = self.device_s
+        return (spent_s["slice"] + spent_s["full"] + self.lost_device_s) / 3600
+
     def standing_of(self, trial: Trial) -> Standing:
         """Return the trial with the interval of its speed, and the single runs behind it."""
         if self.verdict and trial.number in self.verdict.standings:
@@ -246,6 +256,9 @@ class SweepResult:
             "stop_reason": self.stop_reason,
             "device_s": sum(self.device_s.values()),
             "device_s_by_trainer": self.device_s,
+            "gpu_hours": self.gpu_hours,
+            "gpu_hours_lost": self.lost_device_s / 3600,
+            "gpu_hours_budget": self.request.search.gpu_hours,
             "verdict": verdict.kind if verdict else None,
             "best": self._trial_json(self.best) if self.best else None,
             "baseline": self._trial_json(self.baseline) if self.baseline else None,

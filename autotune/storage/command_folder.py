@@ -27,7 +27,7 @@ from autotune.storage.manifest import changes_since, read_manifest
 from autotune.storage.widening import opened_axes
 
 # With other values of these, it is still the same sweep.
-BUDGET_KEYS = ("search.", "ray.", "plan.", "trainer.timeout_s", "trainer.hang_s")
+BUDGET_KEYS = ("search.", "ray.", "launcher", "plan.", "trainer.timeout_s", "trainer.hang_s")
 
 
 class StoredCommand(NamedTuple):

@@ -93,8 +93,10 @@ def conditions_of(request: Request) -> Conditions:
         conditions["what ~ and $NAME give"] = " ".join(paths)
     if request.trainer.capabilities.times_steps:
         conditions["the environment"] = _variables()
-        if cluster.platform == "cpu" and request.ray.address is None:
+        if cluster.platform == "cpu" and request.runs_here:
             conditions["the CPU"] = host.cpu_name()
+        if request.launcher.is_queued:
+            conditions["launcher.container_image"] = request.launcher.container_image
     else:
         # The times are then the prior's, as the earlier measurements correct it.
         conditions["search.history"] = _history_digest(request)

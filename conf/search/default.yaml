@@ -3,6 +3,7 @@ sampler: belief
 objective: throughput
 trials: 8
 time_s: null
+gpu_hours: null
 tolerance: 0.02
 headroom: 0.05
 finalists: 3

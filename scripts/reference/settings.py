@@ -16,6 +16,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
+from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import PlanSettings, RaySettings, SearchSettings
@@ -31,6 +32,7 @@ SECTIONS = {
     "trainer": TrainerSettings,
     "gate": GateSettings,
     "ray": RaySettings,
+    "launcher": LauncherSettings,
     "plan": PlanSettings,
 }
 # The default presets of the groups that a user seldom chooses. A later file overrides an earlier.

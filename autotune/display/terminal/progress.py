@@ -57,6 +57,12 @@ class ConsoleObserver(Observer):
         self._names[number] = name
         self._tasks[number] = self.bars.add_task(name, total=run.steps, latest="starting")
 
+    def job_changed(self, number: int | None, message: str) -> None:
+        if number is not None and number in self._tasks:
+            self.bars.update(self._tasks[number], latest=message)
+            message = f"{self._names[number]}: {message}"
+        self._console.print(message, style="dim")
+
     def step_finished(self, number: int, step: Step) -> None:
         latest = f"step {step.number}"
         if step.loss is not None:

@@ -112,6 +112,20 @@ def _device_time_lines(result: SweepResult) -> Iterator[Line]:
                 f"{rounded(time_s)} in {FIDELITY_NAMES[fidelity]}"
                 for fidelity, time_s in spent_s.items()
             )
-        yield "Spent", text
+        yield "Spent", _with_gpu_hours(text, result)
+    elif result.lost_device_s:
+        yield "Spent", _with_gpu_hours("no device-seconds in trials", result)
     elif not result.request.trainer.capabilities.times_steps:
         yield "Spent", "no device-seconds"
+
+
+def _with_gpu_hours(text: str, result: SweepResult) -> str:
+    budget = result.request.search.gpu_hours
+    if result.problem.cluster.platform == "cpu" and not budget:
+        return text
+    total = f"{rounded(result.gpu_hours)} GPU-hours"
+    if budget:
+        total += f" of search.gpu_hours={budget:g}"
+    if result.lost_device_s:
+        total += f", {rounded(result.lost_device_s / 3600)} of them in runs that were cut off"
+    return f"{text}; in all, {total}"

@@ -17,6 +17,7 @@ MOST_UNMEASURED_NAMED = 3
 STOP_REASONS = {
     "trials": "search.trials is reached",
     "time": "search.time_s leaves no time for another",
+    "gpu_hours": "search.gpu_hours leaves none for another",
     "converged": "no other is expected to gain enough to be worth its device time",
     "exhausted": "it has tried every recipe that is likely to fit",
     "failing": "trial after trial fails with the same error",

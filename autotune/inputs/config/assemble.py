@@ -26,6 +26,7 @@ from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import Config
+from autotune.inputs.config.launcher import build_launcher, named_cluster_section
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
@@ -45,6 +46,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
+from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Axes, Recipe
@@ -82,10 +84,11 @@ def assemble_request(
     """Return the request in a composed config. `load_request` describes the two options."""
     config = composed.config
     ray, trainer = _ray_and_trainer(config)
+    launcher = build_launcher(config["launcher"], ray, trainer)
     models, model_notes = build_models(
         config["model"], needs_profile=runs_transformers_code(config)
     )
-    rated = _rated_cluster(composed, presets, node_finder, ray, trainer, cached_rates)
+    rated = _rated_cluster(composed, presets, node_finder, ray, launcher, trainer, cached_rates)
     baseline_section, kept, kept_notes = split_kept(config["baseline"])
     baseline_section, job_section = derive_global_batch(
         baseline_section, config["job"], config["recipe"], rated.cluster.devices
@@ -124,6 +127,7 @@ def assemble_request(
         trainer=trainer,
         gate=build(GateSettings, "gate", config["gate"]),
         ray=ray,
+        launcher=launcher,
         out=convert("out", config["out"], str | None),
         text=read_training_text(job.data) if reads_text else "",
         notes=(
@@ -166,16 +170,19 @@ def _rated_cluster(
     presets: Presets,
     node_finder: NodeFinder,
     ray: RaySettings,
+    launcher: LauncherSettings,
     trainer: TrainerSettings,
     cached_rates: bool,
 ) -> _RatedCluster:
     section = composed.config["cluster"]
+    if launcher.is_queued:
+        section = named_cluster_section(section)
 
     def build_pool(pool: dict[str, Any]) -> tuple[Cluster, list[str]]:
         own_prefix = f"{POOL_PREFIX}{pool['name']}."
         typed = frozenset(key.replace(own_prefix, "cluster.") for key in composed.typed)
         alone = replace(composed, config=composed.config | {"cluster": pool}, typed=typed)
-        rated = _rated_cluster(alone, presets, node_finder, ray, trainer, cached_rates)
+        rated = _rated_cluster(alone, presets, node_finder, ray, launcher, trainer, cached_rates)
         return rated.cluster, rated.notes
 
     if section.get("pools"):
@@ -183,7 +190,7 @@ def _rated_cluster(
         return _RatedCluster(cluster, False, notes)
     node = node_finder.node(ray) if is_local(section) else None
     # A trace, which times no step, holds no real tensor either.
-    here = ray.address is None and trainer.capabilities.times_steps
+    here = ray.address is None and not launcher.is_queued and trainer.capabilities.times_steps
     cluster, notes = build_cluster(section, presets, here=here, trainer=trainer, node=node)
     notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
     cluster = with_fitted_pcie(cluster, section, composed.typed)

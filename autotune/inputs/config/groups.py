@@ -33,6 +33,7 @@ BUILT_IN_GROUPS = (
     "memory",
     "search",
     "trainer",
+    "launcher",
     "experiment",
 )
 
@@ -68,6 +69,11 @@ def _check_no_code_is_named(config: Config, groups: Groups, config_dir: Path) ->
     if other_groups == groups:
         return
     without_them = _compose_groups(other_groups, config_dir)
+    if config.get("launcher") != without_them.get("launcher"):
+        raise BadInput(
+            f"A model or cluster preset in {config_dir} sets launcher.*, which would run code. "
+            "Move those keys to a preset in the launcher folder."
+        )
     for name in ("trainer", "gate"):
         if not isinstance(config.get(name), dict):
             continue

@@ -10,6 +10,7 @@ from autotune.schema.errors import BadInput, suggest
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
 from autotune.schema.job import Job
+from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import PlanSettings, RaySettings, SearchSettings
@@ -30,6 +31,7 @@ SECTIONS = {
     "trainer": TrainerSettings,
     "gate": GateSettings,
     "ray": RaySettings,
+    "launcher": LauncherSettings,
 }
 # A size is typed with its unit, so its key has none.
 KEYS = (

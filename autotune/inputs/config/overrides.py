@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 
 from autotune.inputs.config.ambiguous_commas import check_commas
 from autotune.schema.errors import BadInput
+from autotune.schema.launcher import TEXT_SETTINGS
 
 # These are taken as typed, since the grammar refuses much that a path may hold.
 VERBATIM_KEYS = (
@@ -27,6 +28,7 @@ VERBATIM_KEYS = (
     "cluster.name",
     "trainer.command",
     "trainer.pattern",
+    *(f"launcher.{name}" for name in TEXT_SETTINGS),
 )
 MAX_AXIS_VALUES = 10_000
 
@@ -79,7 +81,7 @@ def _verbatim_value(key: str, text: str) -> str | None:
     if text == "null":
         return None
     # The outer quotes of a command such as "my python" "train.py" are not a pair.
-    if key == "trainer.command" and text[0] in text[1:-1]:
+    if key.startswith(("trainer.command", "launcher.")) and text[0] in text[1:-1]:
         return text
     return _unquoted(text)
 

@@ -30,6 +30,8 @@ def to_config(request: Request) -> Config:
         config["cases"] = {case.name: case.overrides for case in request.cases}
     for name in ("plan", "search", "trainer", "gate", "ray"):
         config[name] = asdict(getattr(request, name))
+    if request.launcher.is_queued:
+        config["launcher"] = asdict(request.launcher)
     config["out"] = request.out
     with_lists_for_tuples: Config = json.loads(json.dumps(escaped(config)))
     return with_lists_for_tuples

@@ -17,6 +17,7 @@ SHARE_KEYS = ("tolerance", "headroom")
 SWEEP_ONLY_KEYS = (
     "objective",
     "time_s",
+    "gpu_hours",
     "prune",
     "finalists",
     "repeats",

@@ -31,13 +31,15 @@ UNSEEN_IN_TEMPLATES = ("fused_loss", "fused_norm", "master_weights", "optimizer"
 
 
 @dataclass(frozen=True)
-class _CommandTrial:
+class FollowedRun:
+    """This is a run whose command has been started, with all that its outcome needs."""
+
     recipe: Recipe
     is_probe: bool
-    process: RunningCommand
+    running: RunningCommand
     logged: LoggedSteps
     launched: Launched
-    busy_gpu: str  # what held its GPUs as it started, if anything
+    busy_gpu: str = ""  # what held its GPUs as it started, if anything
 
 
 class CommandPool:
@@ -57,7 +59,7 @@ class CommandPool:
         self._request = request
         self._sweep = sweep
         self._note = note
-        self._running: dict[int, _CommandTrial] = {}
+        self._running: dict[int, FollowedRun] = {}
         self._known_figures = {name for outcome in earlier for name in outcome.logged_figures}
         self._reference: Reference | None = None
 
@@ -79,18 +81,41 @@ class CommandPool:
 
         A memory probe has the batch and the steps of its own run, so it compares with no other.
         """
+        folder = new_folder(self._sweep, number)
+        command = self.write_run(number, run, folder, is_probe=is_probe)
+        busy_gpu = self._check_gpus(number, command)
+        process = self._start(number, command, folder / LOG)
+        followed = self.follow(
+            process, run, folder, command, timeout_s, pruning_point, is_probe=is_probe
+        )
+        self._running[number] = replace(followed, busy_gpu=busy_gpu)
+
+    def write_run(self, number: int, run: Run, folder: Path, *, is_probe: bool = False) -> Command:
+        """Make a run's folder with its files, and return its command. Nothing is started."""
+        request = _with_the_steps_of(run, self._request) if is_probe else self._request
+        command, files = self._command(request, number, run.recipe, folder)
+        write_run_files(folder, command, files)
+        return command
+
+    def follow(
+        self,
+        process: Process,
+        run: Run,
+        folder: Path,
+        command: Command | str,
+        timeout_s: float,
+        pruning_point: PruningPoint | None = None,
+        *,
+        is_probe: bool = False,
+    ) -> FollowedRun:
+        """Begin to read the log and the reports in a run's folder. Its clock starts now."""
         request = _with_the_steps_of(run, self._request) if is_probe else self._request
         trainer = request.trainer
-        folder = new_folder(self._sweep, number)
-        command, files = self._command(request, number, run.recipe, folder)
-        busy_gpu = self._check_gpus(number, command)
         logged = LoggedSteps(run, trainer.pattern, self._known_figures)
-        write_run_files(folder, command, files)
-        started = self._start(number, command, folder / LOG)
-        watch = (started, folder / LOG, run, logged, timeout_s, trainer.hang_s, pruning_point)
+        watch = (process, folder / LOG, run, logged, timeout_s, trainer.hang_s, pruning_point)
         fields = self._hooked_fields(run.recipe)
         if fields is None:
-            process = RunningCommand(*watch)
+            running = RunningCommand(*watch)
         else:
             expected = Expectation(
                 problem=request.problem,
@@ -98,20 +123,18 @@ class CommandPool:
                 fields=fields,
                 reference=None if is_probe else self._reference,
             )
-            process = HookedCommand(*watch, expected=expected, needs_hook=self.needs_hook)
+            running = HookedCommand(*watch, expected=expected, needs_hook=self.needs_hook)
         launched = Launched(command=str(command), log=str((folder / LOG).relative_to(self._sweep)))
-        self._running[number] = _CommandTrial(
-            run.recipe, is_probe, process, logged, launched, busy_gpu
-        )
+        return FollowedRun(run.recipe, is_probe, running, logged, launched)
 
     def updates(self) -> Iterator[tuple[int, Step | Outcome]]:
         """Yield what happens to each trial, with its number, until one ends."""
         while self._running:
             for number, trial in self._running.items():
-                for step in trial.process.receive():
+                for step in trial.running.receive():
                     yield number, step
-                if trial.process.is_over:
-                    outcome = self._collect(trial)
+                if trial.running.is_over:
+                    outcome = self.collect(trial)
                     del self._running[number]
                     yield number, outcome
                     return
@@ -120,7 +143,7 @@ class CommandPool:
     def close(self) -> None:
         """Stop every command that is still running."""
         for trial in self._running.values():
-            trial.process.stop()
+            trial.running.stop()
 
     def _command(
         self, request: Request, number: int, recipe: Recipe, folder: Path
@@ -168,10 +191,10 @@ class CommandPool:
             )
         return busy_gpu
 
-    def _collect(self, trial: _CommandTrial) -> Outcome:
+    def collect(self, trial: FollowedRun) -> Outcome:
         """Return an ended trial's outcome. An OOM on a busy GPU is an infrastructure failure."""
         problem = self._request.problem
-        outcome = trial.process.collect(problem)
+        outcome = trial.running.collect(problem)
         if not trial.is_probe:
             self._keep_as_reference(trial)
         launched = replace(trial.launched, null_figures=trial.logged.null_figures)
@@ -188,10 +211,10 @@ class CommandPool:
         )
         return replace(outcome, status="failed", message=message, of_machine=True)
 
-    def _keep_as_reference(self, trial: _CommandTrial) -> None:
+    def _keep_as_reference(self, trial: FollowedRun) -> None:
         """Compare later runs with this one, if it is the first that the hook saw train well."""
-        if self._reference is None and isinstance(trial.process, HookedCommand):
-            reports = trial.process.reports
+        if self._reference is None and isinstance(trial.running, HookedCommand):
+            reports = trial.running.reports
             if reports.setup and reports.end:
                 self._reference = Reference(
                     recipe=trial.recipe, setup=reports.setup, steps=reports.steps

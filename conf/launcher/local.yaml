@@ -1,0 +1,2 @@
+# Trials run on this machine, or on the Ray cluster that ray.address names.
+kind: local
