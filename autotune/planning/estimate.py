@@ -1,9 +1,12 @@
 """One recipe's predicted figures, as `plan`, `explain` and `shape` report them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from autotune.planning.correction import Correction, corrected_account, correction_of
+from autotune.planning.duration import Duration
+from autotune.planning.goodput import interruptions_of
 from autotune.planning.ranking import Estimator, Ranking
 from autotune.priors.account import Account, account_of, speed_of_light_s
 from autotune.priors.columns import Recipes
@@ -14,16 +17,13 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB
 
-HOUR_S = 3600
-DAY_S = 24 * HOUR_S
-
 
 @dataclass(frozen=True)
 class Estimate:
     """A recipe with its prediction, and the figures that follow from that.
 
-    `days`, `cost` and `energy_kwh` are for `job.tokens`, and None without it. They leave out
-    restarts, evaluation and checkpoints.
+    `days`, `cost` and `energy_kwh` are for `job.tokens`, and None without it. They include
+    failures, restarts and checkpoints, and leave out evaluation.
     """
 
     problem: Problem
@@ -106,32 +106,48 @@ class Estimate:
         """The cost of a billion tokens, if the cluster has a price."""
         return self.problem.cluster.cost_per_billion_tokens(self.prediction.tokens_per_s_per_device)
 
+    @cached_property
+    def duration(self) -> Duration | None:
+        """The time of the whole training, with what interrupts it."""
+        job = self.problem.job
+        if job.tokens is None:
+            return None
+        return Duration(
+            training_s=job.tokens / self.tokens_per_s,
+            step_s=self.prediction.step_time_s,
+            time_error=self.uncertainty.error,
+            interruptions=interruptions_of(self.problem, self.recipe),
+            deadline_days=job.days,
+        )
+
     @property
     def days(self) -> float | None:
         """How long the training takes."""
-        tokens = self.problem.job.tokens
-        return None if tokens is None else tokens / self.tokens_per_s / DAY_S
+        return self.duration.days if self.duration else None
+
+    @property
+    def days_interval(self) -> tuple[float, float] | None:
+        """The prediction interval of the days, over both the speed and the failure rate."""
+        return self.duration.days_interval if self.duration else None
 
     @property
     def cost(self) -> float | None:
         """The cost of the training, if the cluster has a price."""
-        tokens = self.problem.job.tokens
         price = self.problem.cluster.price_per_device_hour
-        if tokens is None or price is None:
+        if self.days is None or price is None:
             return None
-        return price * self._device_hours(tokens)
+        return price * self._device_hours(self.days)
 
     @property
     def energy_kwh(self) -> float | None:
         """The energy that the devices alone use in the training, at their rated power."""
-        tokens = self.problem.job.tokens
         power_w = self.problem.cluster.power_w
-        if tokens is None or power_w is None:
+        if self.days is None or power_w is None:
             return None
-        return power_w / 1000 * self._device_hours(tokens)
+        return power_w / 1000 * self._device_hours(self.days)
 
-    def _device_hours(self, tokens: float) -> float:
-        return tokens / self.prediction.tokens_per_s_per_device / HOUR_S
+    def _device_hours(self, days: float) -> float:
+        return 24 * days * self.problem.cluster.devices
 
     @property
     def emulated(self) -> bool:
@@ -170,6 +186,8 @@ class Estimate:
             "memory_evidence": "predicted",
             "corrected_by_runs": self.correction.runs if self.correction else 0,
             "days": self.days,
+            "days_interval": list(self.duration.days_interval) if self.duration else None,
+            "training": self.duration.to_json() if self.duration else None,
             "cost": self.cost,
             "cost_per_billion_tokens": self.cost_per_billion_tokens,
             "energy_kwh": self.energy_kwh,

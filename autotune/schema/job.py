@@ -84,6 +84,9 @@ class Job:
     load to the router."""
     tokens: float | None = None
     """The tokens of the whole training, such as `1T`, for its days, cost and energy."""
+    days: float | None = None
+    """The deadline for `job.tokens`, in days. A plan says whether it is met, and with
+    `cluster.devices=min` finds the fewest devices that meet it."""
     stated: tuple[str, ...] = field(default=(), compare=False)
     """The hyperparameters that an export writes even at their defaults, such as `[seed]`. Any that
     is typed on the command line is added."""
@@ -98,10 +101,16 @@ class Job:
             adam_eps=self.adam_eps,
             lora_rank=self.lora_rank,
             tokens=self.tokens,
+            days=self.days,
             source_len=self.source_len,
             labels=self.labels,
             vllm_tp=self.vllm_tp,
         )
+        if self.days and not self.tokens:
+            raise BadInput(
+                f"job.days={self.days:g} needs the tokens to train on in that time. "
+                "Add job.tokens, such as job.tokens=2T."
+            )
         self._check_task()
         if not 0 <= self.image_tokens <= self.seq_len:
             raise BadInput(

@@ -19,7 +19,7 @@ Identity = dict[str, Any]
 """A sweep's settings, by their dotted config keys."""
 
 # These change nothing that a trial measures.
-LABELS = ("model.name", "model.approximate", "job.tokens", "job.stated")
+LABELS = ("model.name", "model.approximate", "job.tokens", "job.days", "job.stated")
 # The config inside the profile stands for these.
 OF_THE_CONFIG = ("model.profile", "model.trust_remote_code")
 

@@ -116,6 +116,8 @@ def test_a_borderline_recipe_leads_if_the_user_takes_the_risk_or_none_is_safe():
 def test_days_cost_and_energy_follow_from_the_speed():
     best = planned(f"{LLAMA} job.tokens=1e11 cluster.price_per_device_hour=2.5").answers[0]
     hours = 1e11 / (8 * best.prediction.tokens_per_s_per_device) / 3600
+    assert 0.97 < best.duration.goodput < 1
+    hours /= best.duration.goodput
     assert (best.days, best.cost, best.energy_kwh) == pytest.approx(
         (hours / 24, hours * 8 * 2.5, hours * 8 * 0.7)
     )

@@ -15,6 +15,7 @@ from autotune.display.report.page import (
     Tile,
 )
 from autotune.display.report.recipe import breakdown_section, findings_section
+from autotune.display.text.duration import days_range, duration_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.predictions import (
     ESTIMATE_HEADERS,
@@ -74,8 +75,12 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     )
     step = format_seconds(prediction.step_time_s)
     yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
-    if best.days:
-        yield Tile(rounded(best.days), "days", f"predicted, for {problem.job.tokens:.3g} tokens")
+    if duration := best.duration:
+        yield Tile(
+            rounded(duration.days),
+            f"days, for {problem.job.tokens:.3g} tokens",
+            f"predicted, {INTERVAL:.0%} interval {days_range(duration)}",
+        )
 
 
 def _summary_lines(plan: Plan) -> Iterator[Line]:
@@ -86,6 +91,8 @@ def _summary_lines(plan: Plan) -> Iterator[Line]:
     if close := plan.fastest.too_close_to_call:
         others = counted(len(close), "other cluster" if compares_clusters else "other recipe")
         yield "Close", f"too close to call against {others}: only trials can order them"
+    if best.duration:
+        yield from duration_lines(best.duration)
     if compares_clusters and plan.cheapest:
         yield "Cheapest", describe_cluster_verdict(plan.cheapest)
     yield from risk_lines(best_cluster)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from autotune.display.terminal.console import print_line, print_lines
+from autotune.display.text.duration import duration_lines
 from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import training_figures
 from autotune.frameworks.legality import broken_limit, why_not_exported
@@ -33,12 +34,15 @@ def notes_on_estimate(request: Request, estimate: Estimate, of_history: Sequence
 def print_training(console: Console, estimate: Estimate) -> None:
     """Print the days, cost and energy of the whole training run, if any of them is known."""
     figures = training_figures(estimate)
+    figures.pop("deadline", None)  # It has a line of its own.
     if not figures:
         return
     text = ", ".join(TRAINING_PHRASES[name].format(figure) for name, figure in figures.items())
     if tokens := estimate.problem.job.tokens:
         text = f"{tokens:.3g} tokens take {text}"
     print_line(console, "Training", text)
+    if estimate.duration:
+        print_lines(console, duration_lines(estimate.duration))
 
 
 def print_offload(console: Console, estimate: Estimate) -> None:

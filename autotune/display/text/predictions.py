@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
+from autotune.display.text.duration import assumed_lines, days_range, deadline_cell
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import emulated_line
 from autotune.display.text.problem import describe_routing
@@ -134,6 +135,8 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     """Yield what these estimates assume, and where they are less certain."""
     if routing := describe_routing(estimates[0].problem):
         yield "Routing", routing
+    durations = [estimate.duration for estimate in estimates if estimate.duration]
+    yield from assumed_lines(durations)
     yield from _lossy_lines(estimates, yours.recipe.lossy_choices if yours else [])
     emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulated]
     if emulated:
@@ -162,7 +165,12 @@ def training_figures(estimate: Estimate) -> dict[str, str]:
     figures = {"days": estimate.days, "cost": estimate.cost, "kWh": estimate.energy_kwh}
     if not estimate.cost:
         figures["cost/Gtoken"] = estimate.cost_per_billion_tokens
-    return {name: rounded(figure) for name, figure in figures.items() if figure}
+    texts = {name: rounded(figure) for name, figure in figures.items() if figure}
+    if duration := estimate.duration:
+        texts["days"] += f" ({days_range(duration)})"
+        if duration.deadline_days:
+            texts["deadline"] = deadline_cell(duration)
+    return texts
 
 
 def training_headers(estimates: Sequence[Estimate]) -> list[str]:

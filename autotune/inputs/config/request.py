@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,12 @@ from autotune.inputs.config.demo import compose_with_demo
 from autotune.inputs.config.error_locations import locating_errors
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets, find_presets
+from autotune.inputs.config.unsized import (
+    DEVICES_KEY,
+    ONLY_FOR_PLANS,
+    asks_for_fewest,
+    unsized_request,
+)
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.machine.local import FindRayNode, NodeFinder
 from autotune.schema.errors import BadInput
@@ -77,6 +84,8 @@ def request_from(
     for_sweep: bool = False,
 ) -> Request:
     """Return the request for overrides that are already parsed. `load_request` has the options."""
+    if any(map(asks_for_fewest, as_list(overrides.values.get(DEVICES_KEY, AUTO)))):
+        raise BadInput(ONLY_FOR_PLANS)
     with locating_errors(overrides):
         composed = compose_with_demo(
             overrides, presets, config_dir, node_finder, for_sweep=for_sweep
@@ -90,7 +99,8 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
     """Return a request for each cluster that the lists in `cluster=` and `cluster.devices=` give.
 
     All have the same job, so that they compare. A cluster that is not valid is left out, with a
-    note in the first request.
+    note in the first request. `cluster.devices=min` gives an `UnsizedRequest`, whose job may yet
+    change with its size.
     """
     presets = find_presets(config_dir)
     return requests_from(_parse(words, presets, CONFIG), presets, config_dir)
@@ -108,11 +118,14 @@ def requests_from(overrides: Overrides, presets: Presets, config_dir: Path | Non
     for name, one_cluster in _split_by_cluster(overrides).items():
         with locating_errors(one_cluster):
             composed = compose_with_demo(one_cluster, presets, config_dir, node_finder)
+        sized = partial(_sized_request, one_cluster, composed, presets, node_finder)
         for devices in sizes:
-            sized_overrides, sized_config = _with_devices(one_cluster, composed, devices)
             try:
-                with locating_errors(sized_overrides):
-                    requests.append(assemble_request(sized_config, presets, node_finder))
+                if asks_for_fewest(devices):
+                    has_own_batch = composed.config["job"]["global_batch"] != AUTO
+                    requests.append(unsized_request(sized, has_own_batch=has_own_batch))
+                else:
+                    requests.append(sized(devices))
             except BadInput as error:
                 label = name if devices == AUTO else f"{devices} x {name or 'local'}"
                 errors[label] = error
@@ -151,6 +164,14 @@ def _split_by_cluster(overrides: Overrides) -> dict[str, Overrides]:
         name: replace(overrides, groups=overrides.groups | {"cluster": name.strip()})
         for name in names
     }
+
+
+def _sized_request(
+    overrides: Overrides, composed: Composed, presets: Presets, finder: NodeFinder, devices: Any
+) -> Request:
+    sized_overrides, sized_config = _with_devices(overrides, composed, devices)
+    with locating_errors(sized_overrides):
+        return assemble_request(sized_config, presets, finder)
 
 
 def _with_devices(
