@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from textwrap import indent
 
+from autotune.frameworks.nodes import NodeGroup
 from autotune.schema.cluster import Cluster
 from autotune.schema.environment import ALLOCATOR_VARIABLE, ALLOCATOR_VARIABLES
 from autotune.schema.job import Job
@@ -18,6 +19,8 @@ LAUNCH, SLURM = "launch.sh", "slurm.sbatch"
 DEFAULT_PORT = 29500
 LIBRARY_VARIABLE = "SCRIPT_USES"
 """It names the library that the script uses, in place of a look at its source."""
+FIRST_NODE_VARIABLE = "FIRST_NODE_RANK"
+"""On a mixed cluster, Slurm numbers each group's nodes from 0. This is the rank of that node."""
 
 
 class Shell(str):
@@ -29,6 +32,7 @@ CommandLine = Sequence[str]
 
 SCRIPT = Shell('"$script"')
 NODE_RANK = Shell('"${NODE_RANK:-${SLURM_NODEID:?set NODE_RANK to the number of this node}}"')
+MIXED_NODE_RANK, MIXED_DEVICES = Shell('"$node_rank"'), Shell('"$devices"')
 MASTER_ADDR = Shell('"${MASTER_ADDR:?set MASTER_ADDR to the address of node 0}"')
 MASTER_PORT = Shell(f'"${{MASTER_PORT:-{DEFAULT_PORT}}}"')
 
@@ -60,6 +64,12 @@ class Launch:
     """The name of the file that the framework is pointed at."""
     is_imported: bool = False
     """The files are Python modules, so their folder must be on Python's path."""
+    default_script: str | None = None
+    """The file that is run unless the first argument names a Python script."""
+    release: str | None = None
+    """The one of the target's releases that runs it, if the others do not."""
+    node_groups: tuple[NodeGroup, ...] = ()
+    """The nodes of a mixed cluster, in the order of their ranks."""
     variant: Variant | None = None
     preparation: str = ""
     """Shell code that may change the user's arguments before the command gets them."""
@@ -99,13 +109,14 @@ def flags(values: Mapping[str, object]) -> list[CommandLine]:
 
 def torchrun(cluster: Cluster) -> list[CommandLine]:
     """Return the lines that start one rank for each device of a node."""
-    first = ["torchrun", "--nproc-per-node", str(cluster.devices_on_a_node)]
+    devices = MIXED_DEVICES if cluster.pools else str(cluster.devices_on_a_node)
+    first = ["torchrun", "--nproc-per-node", devices]
     if cluster.nodes == 1:
         return [[*first, "--standalone"]]
     nodes = ["--nnodes", str(cluster.nodes)]
     return [
         [*first, *nodes],
-        ["--node-rank", NODE_RANK],
+        ["--node-rank", MIXED_NODE_RANK if cluster.pools else NODE_RANK],
         ["--master-addr", MASTER_ADDR],
         ["--master-port", MASTER_PORT],
     ]
@@ -150,17 +161,42 @@ def launch_script(launch: Launch, title: str) -> str:
         "set -euo pipefail",
         'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)',
     ]
-    if any(SCRIPT in line for line in launch.command):
+    if launch.default_script:
+        lines.append(f"script={beside_the_script(launch.default_script)}")
+        lines.append('case "${1:-}" in *=*) ;; *.py) script=$1; shift ;; esac')
+    elif any(SCRIPT in line for line in launch.command):
         lines += ["script=${1:?name your training script first}", "shift"]
     lines += [_export_line(name, value) for name, value in launch.environment.items()]
     if launch.is_imported:
         lines.append('export PYTHONPATH="$here${PYTHONPATH:+:$PYTHONPATH}"')
+    if launch.node_groups:
+        lines += ["", *_node_group_lines(launch.node_groups)]
     if launch.preparation:
         lines += ["", launch.preparation]
     if launch.variant:
         lines += ["", *_variant_lines(launch.variant)]
     lines += ["", _exec_line(launch.command)]
     return "\n".join(lines) + "\n"
+
+
+def describe_nodes(group: NodeGroup) -> str:
+    """Return, in words, which node ranks a pool has."""
+    ranks = f"{group.first_node}-{group.last_node}" if group.nodes > 1 else group.first_node
+    return f"NODE_RANK {ranks} on {slug(str(group.pool.name))}"
+
+
+def _node_group_lines(groups: tuple[NodeGroup, ...]) -> list[str]:
+    in_slurm = f"${{{FIRST_NODE_VARIABLE}:-0}} + ${{SLURM_NODEID:?set NODE_RANK for this node}}"
+    lines = [
+        "# The order of the nodes puts each pipeline stage on its pool.",
+        f"node_rank=${{NODE_RANK:-$(({in_slurm}))}}",
+    ]
+    for group in groups:
+        devices = f"devices={group.pool.devices_on_a_node}"
+        lines.append(
+            f'[ "$node_rank" -lt {group.first_node} ] || {devices}  # {describe_nodes(group)}'
+        )
+    return lines
 
 
 def _variant_lines(variant: Variant) -> list[str]:
@@ -191,33 +227,6 @@ def _export_line(name: str, value: str) -> str:
     # As in a trial, the user's own allocator settings win.
     own_settings = "".join(f"${{{variable}:-}}" for variable in ALLOCATOR_VARIABLES)
     return f'[ -n "{own_settings}" ] || {line}'
-
-
-def slurm_script(problem: Problem, folder: Path) -> str:
-    """Return the text of slurm.sbatch, which runs the folder's launch.sh on every node."""
-    cluster = problem.cluster
-    if cluster.platform == "cpu":
-        resources = [f"--cpus-per-task={cluster.devices_on_a_node}"]
-    else:
-        resources = [f"--gpus-per-node={cluster.devices_on_a_node}", "--exclusive", "--mem=0"]
-    lines = [
-        "#!/usr/bin/env bash",
-        f"#SBATCH --job-name={slug(problem.model.name)}",
-        f"#SBATCH --nodes={cluster.nodes}",
-        "#SBATCH --ntasks-per-node=1",
-        *(f"#SBATCH {resource}" for resource in resources),
-        f"# It takes the arguments of {LAUNCH}. Give sbatch your account, partition and time.",
-        "set -euo pipefail",
-        "",
-        "# Slurm runs a copy of this file. Set EXPORT_DIR if the folder has moved.",
-        f"written_to={shlex.quote(str(folder.absolute()))}",
-        'MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)',
-        "export MASTER_ADDR",
-        "unset NODE_RANK  # each task takes its own from Slurm",
-        'exec srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_ON_NODE" \\',
-        f'  bash "${{EXPORT_DIR:-$written_to}}/{LAUNCH}" "$@"',
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def slug(name: str) -> str:

@@ -2,13 +2,15 @@
 
 import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts, unknown_blocks
-from autotune.frameworks.launch import Launch
+from autotune.frameworks.cautions import Caution
+from autotune.frameworks.launch import MIXED_DEVICES, SLURM, Launch, describe_nodes
 from autotune.frameworks.limits import FieldLimit, NotWritten
 from autotune.frameworks.log_format import LogFormat
+from autotune.frameworks.nodes import WHOLE_NODES_RULE, node_groups
 from autotune.frameworks.script_model import with_the_scripts_model, without_towers
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
@@ -50,6 +52,8 @@ class Target:
 
     Its profile may allow more, since that also predicts the runs of other and patched releases.
     """
+    cautions: Sequence[Caution] = ()
+    """What this release runs, but warns of."""
     unsupported_settings: Callable[[Problem], Mapping[str, object]] | None = None
     """It returns what the export cannot describe of models and jobs, whatever the recipe.
 
@@ -75,7 +79,28 @@ class Target:
                 f"An export to {self.name} cannot express {', or '.join(settings)}. {advice}"
             )
         complete = without_towers if self.writes_the_model else with_the_scripts_model
-        return complete(self.write(run), run.problem)
+        launch = complete(self.write(run), run.problem)
+        cautions = [caution.sentence for caution in self.cautions_of(run.problem, run.recipe)]
+        launch = replace(launch, warnings=[*launch.warnings, *cautions])
+        return self._placed_on_pools(launch, run) if run.problem.cluster.pools else launch
+
+    def cautions_of(self, problem: Problem, recipe: Recipe) -> list[Caution]:
+        """Return what the release would warn of."""
+        return [caution for caution in self.cautions if caution.applies(problem, recipe)]
+
+    def _placed_on_pools(self, launch: Launch, run: Run) -> Launch:
+        cluster, recipe = run.problem.cluster, run.recipe
+        refusal = f"An export to {self.name} cannot launch {recipe.label} on {cluster.label}"
+        if not any(MIXED_DEVICES in line for line in launch.command):
+            raise BadInput(f"{refusal}: its launcher takes one kind of node. Use one pool.")
+        groups = node_groups(cluster, recipe.pp, recipe.stage_devices)
+        if not groups:
+            raise BadInput(f"{refusal}: {WHOLE_NODES_RULE}. Change recipe.stage_devices or pp.")
+        change = (
+            f"Start {', and '.join(map(describe_nodes, groups))}. {SLURM} asks for each pool as "
+            "a --constraint: put your site's feature or partition there."
+        )
+        return replace(launch, node_groups=groups, changes=[*launch.changes, change])
 
     def inexpressible(self, problem: Problem) -> list[str]:
         """Return the settings of the problem's model and job that the export cannot describe."""

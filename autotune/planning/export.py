@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from autotune.frameworks import TARGET_NAMES
-from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slug, slurm_script
+from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slug
 from autotune.frameworks.legality import check_exportable
+from autotune.frameworks.sbatch import slurm_script
 from autotune.frameworks.targets import Target, target_named
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping, user_path
+from autotune.planning.cautions import without_cautions
 from autotune.planning.estimate import Estimate
 from autotune.planning.explain import explain
-from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import Choice, Recipe, as_typed, fields_that
@@ -56,7 +57,8 @@ class Exported:
 def export(request: Request, to: str | None = None) -> Exported:
     """Write the request's recipe for the framework `to`, which defaults to the request's own.
 
-    Fields that the request leaves open are as `plan` chooses them.
+    Fields that the request leaves open are as `plan` chooses them, among the recipes that the
+    framework does not warn of.
     """
     if to:
         request = _in_framework(request, to)
@@ -68,21 +70,20 @@ def export(request: Request, to: str | None = None) -> Exported:
             f"Add --to with one of {', '.join(TARGET_NAMES)}."
         )
     try:
-        estimate, notes = _chosen(request)
+        estimate, notes = _chosen(request, target_named(target_name))
         check_exportable(problem, estimate.recipe)
     except BadInput as error:
         raise BadInput(f"No exact export to {target_name}. {error}") from error
 
     target, out = target_named(target_name), _output_folder(request, target_name)
     launch = target.export(request.run_to_export(estimate.recipe))
-    title = (
-        f"{slug(problem.model.name)}: {estimate.label}, for {target.release}. Written by autotune."
-    )
-    scripts = {LAUNCH: launch_script(launch, title), SLURM: slurm_script(problem, out)}
+    release = launch.release or target.release
+    title = f"{slug(problem.model.name)}: {estimate.label}, for {release}. Written by autotune."
+    scripts = {LAUNCH: launch_script(launch, title), SLURM: slurm_script(problem, launch, out)}
     exported = Exported(
         out=out,
         estimate=estimate,
-        release=target.release,
+        release=release,
         launch=launch,
         files=launch.files | scripts,
         warnings=[*launch.warnings, *_warnings(request, estimate, target_name)],
@@ -107,12 +108,11 @@ def _in_framework(request: Request, to: str) -> Request:
     return replace(request, problem=problem, notes=notes, framework_notes=())
 
 
-def _chosen(request: Request) -> tuple[Estimate, list[str]]:
+def _chosen(request: Request, target: Target) -> tuple[Estimate, list[str]]:
     """Return the recipe to export, with notes. One that is stated in full need not fit."""
     if all(request.axes.values()):
         return explain(request).estimate, list(request.notes)
-    planned = plan([replace(request, baseline=None)])
-    return planned.answers[0], planned.notes
+    return without_cautions(replace(request, baseline=None), target)
 
 
 def stored_sweep(request: Request) -> Path | None:

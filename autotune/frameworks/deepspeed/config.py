@@ -60,6 +60,8 @@ def _zero(problem: Problem, recipe: Recipe) -> dict[str, Any]:
     for part, key in (("optimizer", "offload_optimizer"), ("parameters", "offload_param")):
         if part in parts:
             zero[key] = destination | {"pin_memory": True}
+    if recipe.offload_share < 1:
+        zero["offload_optimizer"]["ratio"] = recipe.offload_share
     return zero
 
 

@@ -30,6 +30,7 @@ WRITTEN_FIELDS = (
     "micro_batch",
     "sharding_backend",
     "offload",
+    "offload_share",
     "zero",
     "secondary_shard_group",
     "dp_overlap",

@@ -1,8 +1,10 @@
 """These flags say how Megatron runs the experts. An export writes them, and a baseline has them."""
 
+import math
 from typing import Any
 
 from autotune.frameworks.megatron.keys import EXPERT_TP, FLAGS, Arguments, Flags
+from autotune.schema.cluster import Cluster
 from autotune.schema.recipe import Recipe, expert_tp_size
 
 DISPATCHER, FLEX_BACKEND = "moe-token-dispatcher-type", "moe-flex-dispatcher-backend"
@@ -22,6 +24,30 @@ def expert_flags(recipe: Recipe) -> Flags:
         GROUPED: recipe.expert_kernel == "grouped",
         NOT_GROUPED: recipe.expert_kernel == "loop",
         OVERLAP: recipe.moe_overlap,
+    }
+
+
+def routing_flags(cluster: Cluster, recipe: Recipe) -> Flags:
+    """Return what an export adds for any model with experts. An edited command keeps its own.
+
+    Megatron warns of a 16-bit router with 32 experts or more, and with any flex dispatcher.
+    """
+    values: Flags = {"moe-router-dtype": "fp32", "moe-permute-fusion": True}
+    if recipe.moe_dispatcher == "flex":  # DeepEP does not use NVLink between nodes.
+        values[FLEX_BACKEND] = "hybridep" if cluster.link_domain else "deepep"
+    return values
+
+
+def dispatcher_environment(cluster: Cluster, recipe: Recipe, values: Flags) -> dict[str, str]:
+    """Return the variables that tell HybridEP which ranks share NVLink, as in NVIDIA's recipes."""
+    if values.get(FLEX_BACKEND) != "hybridep":
+        return {}
+    dispatching_ranks = recipe.ep * expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp)
+    linked_ranks = math.gcd(dispatching_ranks, cluster.linked_devices)
+    return {
+        "NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": str(linked_ranks),
+        "NVLINK_DOMAIN_SIZE": str(cluster.link_domain or cluster.devices_per_node),
+        "USE_MNNVL": "1" if cluster.link_domain else "0",
     }
 
 

@@ -1,19 +1,37 @@
 """These are the recipes, models and jobs that Megatron cannot be told to run."""
 
 from autotune.frameworks.limits import NO_FLASH_1, Limit
+from autotune.frameworks.nodes import WHOLE_NODES
 from autotune.schema.layer_pattern import MAMBA, MLP
 from autotune.schema.model import Model
 from autotune.schema.model_blocks import scans_of
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 from autotune.schema.recompute_modules import recomputed_modules
+from autotune.schema.stages import stage_counts
 
 MAMBA_CONV_KERNEL = 4
+NEEDS_DISTRIBUTED_OPTIMIZER = (
+    "the precision-aware optimizer needs a zero above 0, and not torch's FSDP2"
+)
 
 
 def needs_whole_sequences(model: Model) -> bool:
     """Return whether attention has a window or sinks, which ring attention cannot run."""
     return bool(model.sliding_window) or model.attention_sinks
+
+
+def selective_modules(model: Model, recompute: str, recompute_modules: str | None) -> list[str]:
+    """Return the modules that Megatron's selective recompute is given, if it is used."""
+    if recompute_modules:
+        return recompute_modules.split("+")
+    if recompute == "attention":
+        return ["core_attn"]
+    if recompute != "mlp":
+        return []
+    if not model.experts:
+        return ["mlp"]
+    return ["mlp", "moe"] if model.has(MLP) else ["moe"]
 
 
 def needs_no_dropout(
@@ -23,13 +41,29 @@ def needs_no_dropout(
     if moe_overlap and recompute == "full":
         return True
     with_dropout = recomputed_modules(recompute_modules) & {"core_attn", "mlp"}
-    return cuda_graphs and (recompute == "attention" or bool(with_dropout))
+    return cuda_graphs and (recompute in ("attention", "mlp") or bool(with_dropout))
 
 
 def _can_overlap_recompute(problem: Problem, recompute: str, modules: str | None) -> bool:
     if recompute == "full":
         return not problem.model.dropout and problem.model.mtp_layers <= 1
-    return "moe" not in recomputed_modules(modules)
+    return "moe" not in selective_modules(problem.model, recompute, modules)
+
+
+def _has_one_recomputed_count(
+    problem: Problem,
+    pp: int,
+    vpp: int,
+    stage_layers: str | None,
+    recompute: str,
+    stage_recompute: str | None,
+) -> bool:
+    if stage_recompute is None:
+        return True
+    counts = stage_counts(stage_recompute)
+    chunks = problem.split_layers(pp * vpp, stage_layers)
+    in_megatron = tuple(min(max(counts), len(chunk)) for chunk in chunks)
+    return recompute == "full" and any(counts) and counts == in_megatron
 
 
 def _scans_suit(problem: Problem, precision: str) -> bool:
@@ -41,6 +75,7 @@ def _scans_suit(problem: Problem, precision: str) -> bool:
 
 
 LIMITS = (
+    WHOLE_NODES,
     Limit(
         "with a window or sinks, cp deals out the heads, so tp x cp must divide model.kv_heads",
         lambda problem, tp, cp: (
@@ -113,11 +148,27 @@ LIMITS = (
         "only recompute=full takes a share of the layers",
         lambda _, recompute, recompute_share: recompute == "full" or recompute_share == 1,
     ),
+    Limit(
+        "recompute=full takes one count of layers for all chunks, and a shorter chunk has them all",
+        _has_one_recomputed_count,
+    ),
     Limit("norms are always fused", lambda _, fused_norm: fused_norm),
     Limit(
         "Muon runs on the device, under zero=0 or 1, without a shard group",
         lambda _, offload, zero, shard_group, optimizer: (
             optimizer == "adamw" or (zero <= 1 and not shard_group and "optimizer" not in offload)
+        ),
+    ),
+    Limit(
+        NEEDS_DISTRIBUTED_OPTIMIZER,
+        lambda _, sharding_backend, zero, optimizer_state_dtype: (
+            optimizer_state_dtype == "fp32" or (zero >= 1 and not sharding_backend)
+        ),
+    ),
+    Limit(
+        NEEDS_DISTRIBUTED_OPTIMIZER,
+        lambda _, sharding_backend, zero, precision_aware_optimizer: (
+            not precision_aware_optimizer or (zero >= 1 and not sharding_backend)
         ),
     ),
     Limit(

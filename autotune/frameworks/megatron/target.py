@@ -1,5 +1,6 @@
 """This describes Megatron-LM as a target."""
 
+from autotune.frameworks.megatron.cautions import CAUTIONS
 from autotune.frameworks.megatron.export import VARIED_KEYS, WRITTEN_BLOCKS, WRITTEN_FIELDS, export
 from autotune.frameworks.megatron.kept import unsuited_settings
 from autotune.frameworks.megatron.limits import LIMITS, unsupported_settings
@@ -14,6 +15,7 @@ TARGET = Target(
     blocks=WRITTEN_BLOCKS,
     varied_keys=VARIED_KEYS,
     limits=LIMITS,
+    cautions=CAUTIONS,
     unsupported_settings=unsupported_settings,
     log_formats=LOG_FORMATS,
     logging_every_step=logging_every_step,

@@ -54,6 +54,7 @@ WRITTEN_FIELDS = (
     *("micro_batch", "sharding_backend", "offload", "zero", "shard_group", "sync_each_batch"),
     *("sharded_loading", "dp_overlap", "recompute", "compile", "optimizer"),
     *("optimizer_in_backward", "precision", "scaling", "master_weights", "grad_dtype"),
+    "offload_share",
 )
 SCRIPT_FIELDS = ("expert_kernel", "attention_kernel", "fused_norm", "loss_kernel", "fused_loss")
 

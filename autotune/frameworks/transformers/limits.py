@@ -57,6 +57,12 @@ def _has_those_gradients(
 
 LIMITS = (
     Limit(
+        "only DeepSpeed offloads a share of the optimizer",
+        lambda _, sharding_backend, offload_share: (
+            offload_share == 1 or sharding_backend == "deepspeed"
+        ),
+    ),
+    Limit(
         "FSDP offloads the parameters together with their optimizer, and nothing else. "
         "With sharding_backend=deepspeed, all but the activations can be offloaded",
         _can_offload,
