@@ -6,13 +6,16 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 from autotune.schema.environment import allocator_default
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.event_lines import event_line
 from autotune.schema.outcome import Outcome
 from autotune.schema.outcome_json import run_json
-from autotune.schema.run import Failure, Rank, Run, Step
+from autotune.schema.run import Failure, Rank, Run, Step, Trainer
 from autotune.schema.text import decode
+from autotune.schema.trainer import FULL_ENTRY
 
 
 def _read_run(path: Path, steps: int | None) -> Run:
@@ -68,6 +71,21 @@ def _train_and_print(run: Run, rank: Rank, *, as_json: bool) -> int:
     return NothingFits.exit_status if outcome.status == "oom" else AutotuneError.exit_status
 
 
+def _train_and_print_events(run: Run, rank: Rank, entry: str) -> int:
+    """Run a sweep's trial, whose outcome is read from the log. Rank 0 speaks for all that agree."""
+    if run.problem.framework.expandable_segments:
+        os.environ.update(allocator_default(run.problem.cluster.platform, os.environ))
+    trainer: Trainer = resolve_name(entry)
+    status = 0
+    for event in trainer(run, rank):
+        if isinstance(event, Failure):
+            status = AutotuneError.exit_status
+        if rank.index == 0 or isinstance(event, Failure):
+            sys.stdout.write(f"{event_line(event)}\n")  # One write keeps the ranks' lines apart.
+            sys.stdout.flush()
+    return status
+
+
 def main() -> int:
     """Train this process's rank of the run file, and return the exit status."""
     parser = argparse.ArgumentParser(
@@ -78,9 +96,15 @@ def main() -> int:
     )
     parser.add_argument("--steps", type=int, help="optimizer steps, warm-up included")
     parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
+    parser.add_argument(
+        "--events", action="store_true", help="print each event as a JSON line, as a trial does"
+    )
+    parser.add_argument("--entry", default=FULL_ENTRY, help="with --events, the trainer to run")
     arguments = parser.parse_args()
     try:
         run = _read_run(arguments.run_file, arguments.steps)
+        if arguments.events:
+            return _train_and_print_events(run, _torchrun_rank(run), arguments.entry)
         return _train_and_print(run, _torchrun_rank(run), as_json=arguments.json)
     except AutotuneError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -4,7 +4,7 @@ Users write trainers against this module, so its public names and fields must st
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 from autotune.schema.calibration import Calibration
@@ -66,7 +66,7 @@ class Run:
 
     def to_json(self) -> dict[str, Any]:
         """Return the run file for torchrun's ranks. It names the text and does not hold it."""
-        return {
+        document = {
             "format": RUN_FILE_FORMAT,
             # The fields of Model, Job, Lengths, Cluster and HostTier are this file's released keys.
             "model": asdict(self.problem.model),
@@ -78,6 +78,9 @@ class Run:
             "steps": self.steps,
             "warmup_steps": self.warmup_steps,
         }
+        if self.problem.trials_in_transformers:  # Only that trainer reads a profile.
+            document["transformers_profile"] = asdict(self.problem.framework)
+        return document
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Run":
@@ -94,6 +97,9 @@ class Run:
             framework=Framework(expandable_segments=document.get("expandable_segments", False)),
             emulate=document.get("emulate", False),
         )
+        if profile := document.get("transformers_profile"):
+            framework = Framework(**profile | {"aliases": tuple(profile["aliases"])})
+            problem = replace(problem, framework=framework, trials_in_transformers=True)
         return cls(
             problem=problem,
             recipe=Recipe(**document["recipe"]),
