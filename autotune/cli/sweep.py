@@ -124,7 +124,14 @@ def _explain_all_out_of_memory(result: SweepResult) -> str:
     if result.trials and all(trial.outcome.of_host for trial in result.trials):
         first_message = result.trials[0].outcome.message
         return f"Every trial ran out of host memory or disk to offload to. {first_message}"
-    if result.request.trainer.capabilities.edits_command:
+    capabilities = result.request.trainer.capabilities
+    if result.trials and capabilities.edits_command and not capabilities.runs_whole_job:
+        subject = "Your command does not fit" if len(result.trials) == 1 else "Nothing tried fits"
+        return (
+            f"{subject}. {result.trials[0].outcome.message} Raise search.trials to try other "
+            "recipes, or cluster.devices, or search recipe.recompute=full, recipe.tp or recipe.pp."
+        )
+    if capabilities.edits_command:
         return (
             "Every trial ran out of memory. Shorten the sequences, train an adapter, load the "
             "model in 16 or 4 bits, use more devices, or search an 8-bit optimizer with "

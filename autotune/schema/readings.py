@@ -10,6 +10,8 @@ CollectiveKind = Literal[
 ]
 Purpose = Literal["tp", "cp", "ep", "pp", "dp"]
 """The kind of parallelism that a collective serves."""
+WORKSPACES = "workspaces"
+"""The one category of a traced stage's memory that is predicted, since a fake GPU has none."""
 
 
 @dataclass(frozen=True, kw_only=True)

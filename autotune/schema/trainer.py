@@ -15,7 +15,7 @@ TRANSFORMERS_ENTRIES = {
 }
 """The defaults of those settings under `framework=transformers`."""
 
-TrainerKind = Literal["auto", "attached", "command", "trace", "slice", "full"]
+TrainerKind = Literal["auto", "attached", "attached_trace", "command", "trace", "slice", "full"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,9 @@ CAPABILITIES: dict[TrainerKind, Capabilities] = {
     "slice": Capabilities(runs_whole_job=False),
     "trace": Capabilities(runs_whole_job=False, times_steps=False),
     "attached": Capabilities(runs_own_command=True, edits_command=True),
+    "attached_trace": Capabilities(
+        runs_own_command=True, edits_command=True, runs_whole_job=False, times_steps=False
+    ),
     "command": Capabilities(runs_own_command=True),
 }
 
@@ -56,8 +59,8 @@ class TrainerSettings:
     kind: TrainerKind = "full"
     """What runs a trial, as `trainer=` sets it: the whole job (`full`), a few layers on one device
     (`slice`), one rank on fake tensors (`trace`), a template of your launcher (`command`), or
-    what the devices at hand allow (`auto`). A command after `--` makes it `attached`. It can also
-    be given beside a saved config."""
+    what the devices at hand allow (`auto`). A command after `--` makes it `attached`, or with
+    `trainer=trace` `attached_trace`. It can also be given beside a saved config."""
     screen: bool | None = None
     """Whether traces and slices screen the recipes when `trainer=auto` finds the whole cluster.
     By default they do if that saves much."""

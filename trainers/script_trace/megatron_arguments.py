@@ -29,11 +29,11 @@ UNFOLLOWED = {
     "yaml_cfg": "--yaml-cfg, which replaces the flags",
 }
 # Transformer Engine fuses these, and Megatron has plain code that saves the same tensors.
-FUSIONS = {
-    "apply_rope_fusion": "RoPE",
+ROPE_FUSIONS = {"apply_rope_fusion": "fused RoPE"}
+EXPERT_FUSIONS = {
     "moe_grouped_gemm": "grouped GEMM",
-    "moe_permute_fusion": "the experts' permutation",
-    "moe_router_fusion": "the router",
+    "moe_permute_fusion": "fused permutation",
+    "moe_router_fusion": "fused routing",
 }
 # These name the user's files or services. None bears on a step's memory.
 UNSET = (
@@ -103,10 +103,9 @@ def with_local_layers(args: Namespace) -> Iterator[str]:
     args.transformer_impl = "local"
     args.no_persist_layer_norm, args.persist_layer_norm = True, False
     has_rope = args.position_embedding_type == "rope" or args.use_rotary_position_embeddings
-    args.apply_rope_fusion = args.apply_rope_fusion and has_rope
-    fused = [name for name in FUSIONS if getattr(args, name, False)]
-    vars(args).update(dict.fromkeys(fused, False))
-    if fused:
-        yield f"plain code for the fused kernels of {', '.join(FUSIONS[name] for name in fused)}"
+    in_use = (ROPE_FUSIONS if has_rope else {}) | (EXPERT_FUSIONS if args.num_experts else {})
+    if fused := [kernel for name, kernel in in_use.items() if getattr(args, name, False)]:
+        yield f"plain code for the kernels of {', '.join(fused)}"
+    vars(args).update(dict.fromkeys(ROPE_FUSIONS | EXPERT_FUSIONS, False))
     if args.num_experts:
         yield "equal loads on the experts for the router's choices"

@@ -38,11 +38,11 @@ def trace_rank(session: Session, launch: RankLaunch, framework: Any) -> dict[str
         return {"unfollowed": list(refusal.args)}
     except SystemExit as exit:
         if exit.code:
-            return {"error": f"It exited with {exit.code}", "is_in_log": isinstance(exit.code, int)}
+            return {"error": f"exited with {exit.code}", "is_in_log": isinstance(exit.code, int)}
     except Exception as error:
         traceback.print_exc()
         return _result_of(error)
-    return {"error": "It ended before its second training step"}
+    return {"error": "ended before its second training step"}
 
 
 def _run_program(session: Session) -> None:
@@ -58,4 +58,4 @@ def _result_of(error: Exception) -> dict[str, Any]:
         return {"unfollowed": [f"the operator {error.func}, which needs real values"]}
     if isinstance(error, ImportError) and (error.name or "").split(".")[0] in GPU_LIBRARIES:
         return {"unfollowed": [f"the import of {error.name}, whose kernels need a GPU"]}
-    return {"error": f"{type(error).__name__}: {error}"}
+    return {"error": f"stopped at {type(error).__name__}: {error}"}

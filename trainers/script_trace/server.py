@@ -97,7 +97,7 @@ def _wait_for(rank: int, result: Path) -> Any:
         return json.loads(result.read_text())
     code = os.waitstatus_to_exitcode(status)
     ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    return {"error": f"Its process {ending}"}
+    return {"error": ending}
 
 
 def _answer(descriptor: int, answer: Any) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from autotune.display.text.lines import Line
-from autotune.schema.readings import StageTrace
+from autotune.schema.readings import WORKSPACES, StageTrace
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
@@ -68,6 +68,8 @@ def _proxy_lines(proxy: Trial, best: Trial) -> Iterator[Line]:
 
 def _traced_memory(trial: Trial, stage: StageTrace) -> str:
     sizes_bytes = Counter(stage.memory_bytes)
+    if WORKSPACES in sizes_bytes:
+        sizes_bytes[f"{WORKSPACES} (predicted)"] = sizes_bytes.pop(WORKSPACES)
     figures = trial.outcome.figures
     if figures and figures.peak_bytes > stage.peak_bytes:
         sizes_bytes["the allocator's reserve (predicted)"] = figures.peak_bytes - stage.peak_bytes

@@ -53,14 +53,14 @@ def unsearched_lines(result: SweepResult) -> Iterator[Line]:
 def untested_lines(result: SweepResult) -> Iterator[Line]:
     """Yield the parts of a real training run that the trials left out."""
     trainer = result.request.trainer
-    if trainer.capabilities.edits_command:
+    if not trainer.capabilities.times_steps:
+        yield from UNTESTED_BY_TRACE.items()
+    elif trainer.capabilities.edits_command:
         yield "Saving, evaluation", "trials do neither. Each can raise the peak"
     elif trainer.capabilities.runs_own_command:
         yield from UNTESTED_BY_OWN_COMMAND.items()
-    elif trainer.capabilities.times_steps:
-        yield from UNTESTED_BY_BUILT_IN_TRAINER.items()
     else:
-        yield from UNTESTED_BY_TRACE.items()
+        yield from UNTESTED_BY_BUILT_IN_TRAINER.items()
     if trainer.capabilities.times_steps:
         too_few = "too few to show convergence, fragmentation or throttling"
         yield "A long run", f"a trial has {trainer.steps} steps: {too_few}"

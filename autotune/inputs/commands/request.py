@@ -9,7 +9,7 @@ from typing import Any
 from autotune.frameworks.transformers.keys import TOOLS
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_THAT_ARE_FIELDS
 from autotune.inputs.commands.stack import Reading, Stack
-from autotune.inputs.commands.stacks import unrun_stack
+from autotune.inputs.commands.stacks import logging_stack, on_other_devices, unrun_stack
 from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.axes import as_list
 from autotune.inputs.config.compose import compose_config
@@ -47,7 +47,16 @@ class CommandSettings:
         for key, value in self.typed.values.items():
             if not key.startswith((SWITCH_PREFIX, "cluster.devices")):
                 check_override(key, value, self._presets)
+        self._is_traced = self.typed.groups.get("trainer") == "trace"
+        if self._is_traced and not logging_stack(command):
+            raise BadInput(
+                "trainer=trace follows a Megatron-LM or torchtitan command, and "
+                f"{command.title} is neither. Leave it out to run real trials, or estimate with "
+                "`autotune plan`."
+            )
         for group in self.typed.groups.keys() & {"trainer", "experiment"}:
+            if group == "trainer" and self._is_traced:
+                continue
             raise BadInput(f"{group}= cannot stand beside a command after --. Leave it out.")
 
     def first_run_request(self) -> Request:
@@ -66,7 +75,9 @@ class CommandSettings:
         """Return the request to tune the command. `setup` is what its first run showed."""
         reading = stack.read()
         typed_devices = self.typed.values.get("cluster.devices", reading.devices)
-        if reading.devices and typed_devices != reading.devices:
+        if self._is_traced and typed_devices != reading.devices:
+            reading = _read_on(stack, reading, typed_devices)
+        elif reading.devices and typed_devices != reading.devices:
             raise BadInput(
                 f"cluster.devices={typed_devices}, but the command trains on {reading.devices}. "
                 "Change its launcher, or leave that setting out."
@@ -97,7 +108,7 @@ class CommandSettings:
         return request_from(overrides, self._presets, self._config_dir, node_finder or NodeFinder())
 
     def _with_command(self, overrides: Overrides) -> Overrides:
-        overrides.values["trainer.kind"] = "attached"
+        overrides.values["trainer.kind"] = "attached_trace" if self._is_traced else "attached"
         overrides.values["trainer.command"] = shlex.join(self._command.words)
         return overrides
 
@@ -189,6 +200,18 @@ def load_plan_requests(
         return load_requests(words, config_dir=config_dir)
     command = parse_command(command_words)
     return CommandSettings(words, command, config_dir).plan_requests(unrun_stack(command))
+
+
+def _read_on(stack: Stack, reading: Reading, devices: Any) -> Reading:
+    """Return the reading for as many ranks as a trace is asked for, whatever the launcher says."""
+    if not reading.devices or not isinstance(devices, int) or devices < 1:
+        return reading
+    note = (
+        f"The command starts {reading.devices} ranks, and is traced as if it started "
+        f"cluster.devices={devices}. Change its launcher before you queue it."
+    )
+    resized = on_other_devices(stack, devices).read()
+    return replace(resized, notes=(*resized.notes, note))
 
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:

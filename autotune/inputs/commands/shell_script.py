@@ -136,7 +136,7 @@ def _as_seen_from_here(command: ShellCommand) -> Iterator[str]:
     is_elsewhere = command.folder != str(Path.cwd())
     for word in command.words:
         flag, sign, value = word.rpartition("=")
-        is_a_path = "/" in value or value.lower().endswith(CONFIG_SUFFIXES)
+        is_a_path = "/" in value or value.lower().endswith((*CONFIG_SUFFIXES, ".py"))
         if is_elsewhere and is_a_path and exists(Path(command.folder, value)):
             value = str(Path(command.folder, value))
         yield flag + sign + value

@@ -6,12 +6,12 @@ from typing import Any
 from autotune.frameworks.transformers.keys import TOOLS, TRAINER_KEYS, TRANSFORMERS
 from autotune.inputs.commands.documents import read_config
 from autotune.inputs.commands.draft import Draft
-from autotune.inputs.commands.megatron.stack import MegatronStack
+from autotune.inputs.commands.megatron.stack import MegatronStack, is_megatron
 from autotune.inputs.commands.script import ScriptStack
-from autotune.inputs.commands.shell_script import is_shell_script, trainer_call
+from autotune.inputs.commands.shell_script import TrainerCall, is_shell_script, trainer_call
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.torchtitan.config import CONFIG_FILE
-from autotune.inputs.commands.torchtitan.stack import TorchtitanStack
+from autotune.inputs.commands.torchtitan.stack import TorchtitanStack, is_torchtitan
 from autotune.inputs.commands.trainer.from_files import ASSUMED_BATCH
 from autotune.inputs.commands.trainer.stack import TrainerStack, tool_named_by
 from autotune.inputs.commands.words import UserCommand, flag_values
@@ -30,6 +30,22 @@ ACCELERATE_MARKS = ("distributed_type", "compute_environment")
 def logging_stack(command: UserCommand) -> MegatronStack | TorchtitanStack | None:
     """Return the command's stack if it needs no hook, since its log has the steps."""
     return next((kind(command) for kind in LOGGING_STACKS if kind.recognises(command)), None)
+
+
+def logging_call(command: UserCommand) -> TrainerCall | None:
+    """Return the Megatron-LM or torchtitan command that this is, or that its shell script runs."""
+    return trainer_call(command, is_megatron) or trainer_call(command, is_torchtitan)
+
+
+def on_other_devices(stack: Stack, devices: int) -> Stack:
+    """Return the stack of a Megatron-LM or torchtitan command, as if it started so many ranks."""
+    call = logging_call(stack.command)
+    if call is None or call.command.launcher != "torchrun":
+        return stack
+    draft = Draft(call.command, Path())
+    draft.set_launcher_flag("--nnodes", 1)
+    draft.set_launcher_flag("--nproc-per-node", devices)
+    return logging_stack(draft.command) or stack
 
 
 def unrun_stack(command: UserCommand) -> Stack:

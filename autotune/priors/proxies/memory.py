@@ -11,6 +11,7 @@ from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.allocator import capacity_bytes
 from autotune.priors.memory.peak import StageMemory
+from autotune.priors.memory.workspaces import cublas_bytes
 from autotune.priors.pipeline import fullest_candidates, stage_at
 from autotune.priors.predict import estimate_recipes
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, slice_layers
@@ -54,6 +55,15 @@ def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> RankMemory:
             predicted = StageMemory(stage_at(layouts, stage.stage), Activations(layouts))
             peaks.append(_predicted_peak(predicted)._replace(live_bytes=stage.peak_bytes))
     return _fullest_rank(layouts, peaks)
+
+
+def workspaces_by_stage(problem: Problem, recipe: Recipe) -> dict[int, int]:
+    """Return the stages that may be the fullest, each with what its matmuls' workspaces take.
+
+    A fake GPU has none of those.
+    """
+    stages = fullest_candidates(Layouts(problem, Recipes.of([recipe])))
+    return {round(as_float(stage.index)): round(as_float(cublas_bytes(stage))) for stage in stages}
 
 
 def projected_memory(

@@ -19,6 +19,7 @@ from autotune.tuning.runners.protocol import Runner
 from autotune.tuning.runners.proxies.runner import SliceRunner, TraceRunner
 from autotune.tuning.runners.ray.runner import FullRunner
 from autotune.tuning.runners.ray.start import joined
+from autotune.tuning.runners.script_trace.runner import ScriptTraceRunner
 
 RUNNERS: dict[TrainerKind, type[Runner]] = {
     "auto": FullRunner,  # unless the devices at hand call for slices
@@ -26,6 +27,7 @@ RUNNERS: dict[TrainerKind, type[Runner]] = {
     "slice": SliceRunner,
     "trace": TraceRunner,
     "attached": AttachedRunner,
+    "attached_trace": ScriptTraceRunner,
     "command": CommandRunner,
 }
 

@@ -4,16 +4,10 @@
 them. docs/contributing.md says what a fake GPU can check.
 """
 
-import hashlib
 import multiprocessing
 import os
-import shutil
-import subprocess
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest

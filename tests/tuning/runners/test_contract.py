@@ -25,6 +25,7 @@ from support.commands import GRID_SWEEP, SMALL, in_process
 from support.outcomes import PREDICTION, measured
 from support.problems import make_run
 from support.runners import OneTrialRunner
+from support.traces import TOY_GPT, TRACED, allow_traces
 
 SCRIPT = shlex.quote(str(Path(__file__).parents[2] / "support/script.py"))
 JOB = [*SMALL, "cluster.devices=1", "parallelism=none", "memory=none", "recipe.precision=fp32"]
@@ -34,7 +35,12 @@ SETTINGS = {
     "slice": [],
     "command": [f"trainer.command={{python}} {SCRIPT} {{recipe}}"],
     "attached": [],
+    "attached_trace": [],
 }
+KINDS = [
+    pytest.param(kind, marks=[pytest.mark.heavy] if kind == "attached_trace" else [])
+    for kind in SETTINGS
+]
 LOST_RANK = Outcome(status="failed", message="Rank 1 was lost.", of_machine=True, device_s=3)
 # This stands in for Megatron-LM, whose command needs no first run.
 STEPS = """import time
@@ -49,6 +55,8 @@ def request_for(kind):
     words = [*JOB, "search.concurrency=1", "out=mine", *SETTINGS[kind]]
     if not CAPABILITIES[kind].edits_command:
         return load_request([*words, f"trainer={kind}"])
+    if kind == "attached_trace":
+        return load_sweep_request([*TRACED, "out=mine"], TOY_GPT, None, Observer(), may_run=False)
     words = [word for word in words if not word.startswith("job.global_batch")]
     return load_sweep_request(words, MEGATRON, None, Observer(), may_run=False)
 
@@ -73,8 +81,10 @@ def finish(runner, submission):
     return outcome
 
 
-@pytest.mark.parametrize("kind", SETTINGS)
-def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_ray):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_ray, monkeypatch):
+    if kind == "attached_trace":
+        allow_traces(monkeypatch)
     request = request_for(kind)
     capabilities = request.trainer.capabilities
     candidates = find_candidates(request, Observer())

@@ -34,10 +34,9 @@ _answers: dict[str, _Answer] = {}
 
 def resolved_config(command: UserCommand) -> dict[str, Any]:
     """Return the config with the command's flags applied, or raise BadInput."""
-    variables = {name: as_the_shell_sees(value) for name, value in command.environment.items()}
-    known = {name: value for name, value in variables.items() if value is not None}
+    known = known_variables(command)
     environment = {**os.environ, **known, **OFFLINE}
-    python = _python_of(command, environment.get("PATH"))
+    python = python_of(command, environment.get("PATH"))
     arguments = [shown(word) for word in command.arguments if as_the_shell_sees(word) != ""]
     key = json.dumps([python, arguments, known, environment.get("PYTHONPATH"), str(Path.cwd())])
     answer = _answers.get(key)
@@ -45,6 +44,13 @@ def resolved_config(command: UserCommand) -> dict[str, Any]:
         document = _ask(python, arguments, environment)
         answer = _answers[key] = _Answer(document["config"], _change_times(document["files"]))
     return answer.config
+
+
+def known_variables(command: UserCommand) -> dict[str, str]:
+    """Return the variables that the command sets, without those that only a run could tell."""
+    stated = command.program_environment
+    variables = {name: as_the_shell_sees(value) for name, value in stated.items()}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _ask(python: list[str], arguments: list[str], environment: dict[str, str]) -> Any:
@@ -75,7 +81,7 @@ def _ask(python: list[str], arguments: list[str], environment: dict[str, str]) -
     raise BadInput(f"{failure}. It said: {reason.rstrip('.') or 'nothing'}. {advice}")
 
 
-def _python_of(command: UserCommand, search_path: str | None) -> list[str]:
+def python_of(command: UserCommand, search_path: str | None) -> list[str]:
     """Return the words that start the Python in which the command's ranks would run."""
     start = list(command.start)
     is_in_runner = bool(start) and Path(start[0]).name in ENVIRONMENT_RUNNERS

@@ -24,7 +24,7 @@ import psutil
 from autotune.inputs.machine.cache import cache_folder
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
-from autotune.schema.units import GIB, format_bytes, format_seconds
+from autotune.schema.units import GIB, format_bytes
 
 MOST_MEMORY_BYTES = 4 * GIB
 START_TIMEOUT_S = 600
@@ -80,7 +80,7 @@ class Untraced:
 
     status: Literal["unfollowed", "failed", "timeout"]
     reason: str
-    """The settings that cannot be followed, or else a sentence without its full stop."""
+    """The settings that cannot be followed, or else what follows "The trace" in a sentence."""
 
 
 def rank_variables(rank: int, cluster: Cluster) -> dict[str, str]:
@@ -118,7 +118,9 @@ class TracingProcess:
         except OSError as error:
             raise BadInput(f"trainer=trace cannot start `{python}`: {error.strerror}.") from error
         answer = self._ask(self._session(), START_TIMEOUT_S)
-        reason = answer.reason if isinstance(answer, Untraced) else answer.get("cannot_start")
+        reason = (
+            f"it {answer.reason}" if isinstance(answer, Untraced) else answer.get("cannot_start")
+        )
         if reason:
             self._stop()
             raise BadInput(
@@ -181,15 +183,15 @@ class TracingProcess:
         while not select.select([server.stdout], [], [], POLL_S)[0]:
             if time.monotonic() > deadline_s:
                 self._stop()
-                return Untraced("timeout", f"It did not end within {format_seconds(timeout_s)}")
+                return Untraced("timeout", "did not end by its deadline")
             if _largest_process_bytes(server.pid) > self._most_memory_bytes:
                 self._stop()
                 limit = format_bytes(self._most_memory_bytes)
-                return Untraced("failed", f"It took over {limit} of this machine's memory")
+                return Untraced("failed", f"took over {limit} of this machine's memory")
         if line := server.stdout.readline():
             return dict(json.loads(line))
         self._stop()
-        return Untraced("failed", f"Its process ended, and said: {self._last_line()}")
+        return Untraced("failed", f"ended, and said: {self._last_line()}")
 
     def _result_of(self, answer: dict[str, Any]) -> TracedRank | Untraced:
         if "memory" in answer:
