@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from autotune.frameworks.legality import check_recipe
+from autotune.schema.rank_pools import cluster_of_rank
 from autotune.schema.run import Event, Rank, Run, Started, Step
 
 from .device import device_name, peak_flops_per_s, synchronize
@@ -34,7 +35,8 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
     yield started(run, device)
 
     training = Training(run, device)
-    meter = memory_meter(device, run.problem.cluster.memory_bytes)
+    own_cluster = cluster_of_rank(run.problem, run.recipe, dist.get_rank())
+    meter = memory_meter(device, own_cluster.memory_bytes)
     with meter.watching():
         training.materialize()
     for number in range(1, run.steps + 1):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
+from autotune.schema.rank_pools import cluster_of_rank
 from autotune.schema.run import Event, Failure, Rank, Run
 
 from .device import claim_device
@@ -21,7 +22,7 @@ def run_on_device(
     work: Callable[[Run, torch.device], Iterator[Event]],
 ) -> Iterator[Event]:
     """Claim the rank's device, join its group, and yield the work's events or failure."""
-    cluster = run.problem.cluster
+    cluster = cluster_of_rank(run.problem, run.recipe, rank.index)
     with ExitStack() as stack:
         try:
             device = claim_device(cluster.platform, rank.device_index)

@@ -77,14 +77,14 @@ class Decoder(nn.Module):
         """
         super().__init__()
         self.model = model
-        self.span = range(model.layers) if layers is None else layers
+        span = range(model.layers) if layers is None else layers
         self.first_position = 0  # of the tokens that it is given, in their sequence
         self.embedding = nn.Embedding(model.vocab, model.hidden) if first else None
         self.positions: nn.Embedding | None = None
         if first and model.learned_positions:
             self.positions = nn.Embedding(model.learned_positions, model.hidden)
         self.layers = nn.ModuleList(
-            Layer(model, number) for number in self.span if only is None or number in only
+            Layer(model, number) for number in span if only is None or number in only
         )
         self.norm = make_norm(model, model.hidden, present=last)
         self.head = nn.Linear(model.hidden, model.vocab, bias=False) if last else None

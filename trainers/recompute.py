@@ -4,6 +4,7 @@ It drops a layer's activations in forward, and computes them again in backward.
 """
 
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch.utils.checkpoint import (
 )
 
 from autotune.schema.recipe import Recipe
-from autotune.schema.strategies import recomputed_layers
 
 from .blocks.core import CoreAttention
 from .blocks.experts import SparseMLP
@@ -108,15 +108,12 @@ class RecomputedSparseMLP(_RecomputedPart, SparseMLP):
     """These are a sparse layer's experts under `recompute=mlp`."""
 
 
-def apply_recompute(decoder: Decoder, recipe: Recipe) -> None:
-    """Checkpoint the layers, or the part of each that the recipe names.
+def apply_recompute(decoder: Decoder, recipe: Recipe, numbers: Collection[int]) -> None:
+    """Checkpoint the layers with these numbers, or the part of each that the recipe names.
 
-    A `recompute_share` takes the first layers: by the time that backward reaches them, the others
-    have freed their memory.
+    They are a chunk's first layers: by the time that backward reaches them, the others have freed
+    their memory.
     """
-    if recipe.recompute == "none":
-        return
-    numbers = decoder.span[: recomputed_layers(recipe.recompute_share, len(decoder.span))]
     layers = [layer for layer in decoder.modules_of(Layer) if layer.number in numbers]
     for index, layer in enumerate(layers):
         if recipe.recompute == "attention":

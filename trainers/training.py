@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor.parallel import loss_parallel
 
 from autotune.schema.quantised import passed_over
+from autotune.schema.rank_pools import cluster_of_rank
 from autotune.schema.run import Run
 
 from .adapters.lora import apply_adapters
@@ -76,7 +77,7 @@ class Training:
         self._tokens = tokenize(run.text, problem.model.vocab)
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # the time that the last step lost to attempts that overflowed
-        self.host = host or Host(problem.cluster)
+        self.host = host or Host(cluster_of_rank(problem, recipe, dist.get_rank()))
         self.meshes = meshes = Meshes(problem, recipe, device.type)
         length = problem.job.seq_len // recipe.cp
         self._positions = range(meshes.cp_rank * length, (meshes.cp_rank + 1) * length)
@@ -87,17 +88,20 @@ class Training:
             )
         routed = routed_positions(self._positions, recipe, meshes.tp_rank)
         routed_S = torch.tensor(routed, device=device)
-        layout = replace(recipe, pp=1, vpp=1) if without_pipeline else recipe
+        layout = recipe
+        if without_pipeline:
+            layout = replace(recipe, pp=1, vpp=1, stage_layers=None, stage_recompute=None)
         self.chunks = build_chunks(problem, layout, meshes.stage, layers)
         self.decoder = self.chunks[0]  # without a pipeline, the whole model
-        for chunk in self.chunks:
-            self._apply_techniques(chunk, routed_S, kept_in_bf16)
+        recomputed = problem.recomputed(layout, "flops")[meshes.stage :: layout.pp]
+        for chunk, recomputed_layers in zip(self.chunks, recomputed, strict=True):
+            self._apply_techniques(chunk, routed_S, kept_in_bf16, recomputed_layers)
         self.pipeline = None
         if meshes.pp is not None and not without_pipeline:
             self.pipeline = Pipeline(self.chunks, problem, recipe, meshes.pp, device)
 
     def _apply_techniques(
-        self, chunk: Decoder, routed_S: Tensor, kept_in_bf16: Collection[str]
+        self, chunk: Decoder, routed_S: Tensor, kept_in_bf16: Collection[str], recomputed: range
     ) -> None:
         """Apply every technique in order. Each does nothing unless the recipe or job asks."""
         job, recipe, meshes = self._problem.job, self._recipe, self.meshes
@@ -109,7 +113,7 @@ class Training:
         apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
         apply_adapters(chunk, job, trained_dtype(recipe), self._device)
         apply_precision(chunk, recipe, self._problem.cluster, kept_in_bf16)
-        apply_recompute(chunk, recipe)
+        apply_recompute(chunk, recipe, recomputed)
         apply_compile(chunk, recipe, meshes.tp)
         apply_activation_offload(chunk, recipe, self.host, self._device)
         apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)

@@ -60,6 +60,7 @@ def calibrate(
     For `cluster=local` it also renews the cached rates.
     """
     observer = observer or Observer()
+    _check_is_of_one_kind(request.problem.cluster)
     cluster = _without_slowdowns(request.problem.cluster, observer)
     out = _output_path(request)
     worker_group_limit(request)  # it raises if the devices are not here
@@ -85,6 +86,15 @@ def calibrate(
         slow=slow_parts(cluster, calibration),
         failed=failed_work(calibration),
     )
+
+
+def _check_is_of_one_kind(cluster: Cluster) -> None:
+    if cluster.pools:
+        raise BadInput(
+            f"A calibration times one kind of device, and {cluster.label} is mixed. Calibrate each "
+            f"pool on its own machines, with cluster.only_pool={cluster.pool_names[0]} and so on, "
+            "and then join the files, as in cluster=first.yaml+second.yaml."
+        )
 
 
 def with_quick_calibration(request: Request, observer: Observer) -> Request | None:

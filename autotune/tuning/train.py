@@ -10,6 +10,7 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.prediction import Prediction
 from autotune.schema.request import Request
 from autotune.schema.run import Run
+from autotune.tuning.mixed_clusters import check_trials_on_pools
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.deadlines import deadline_s
 from autotune.tuning.runners.devices import worker_group_limit
@@ -22,6 +23,7 @@ def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outc
     """Train the request's recipe, and return the run with its outcome."""
     observer = observer or Observer()
     run, prediction = choose_run(request, observer)
+    check_trials_on_pools(request)
     worker_group_limit(request)  # it raises if the devices are not here
     timeout_s = deadline_s(request.trainer, FullRunner.startup, run.recipe, prediction.step_time_s)
     observer.status("Starting the workers.")

@@ -63,6 +63,8 @@ cases:
   1f1b: recipe.pp=2
   interleaved: model.layers=4 recipe.pp=2 recipe.vpp=2
   zero-bubble: recipe.pp=2 recipe.pp_schedule=zero_bubble
+  uneven-stages: model.layers=3 recipe.pp=2 recipe.stage_layers=2/1 recipe.recompute=full
+    recipe.stage_recompute=1/0
   selective-recompute: recipe.recompute=selective
   full-recompute: recipe.recompute=full
   half-recompute: recipe.recompute=full recipe.recompute_share=0.5

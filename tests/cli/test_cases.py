@@ -103,7 +103,7 @@ def test_the_smoke_test_has_every_technique_that_trials_run():
         tried = {getattr(recipe, field) for recipe in recipes}
         if runs:
             assert tried >= set(runs), field
-        elif field != "tp_overlap":  # it needs a GPU
+        elif field not in ("tp_overlap", "stage_devices"):  # they need a GPU, and pools
             assert tried > {getattr(SIMPLEST, field)}, field
     assert {recipe.optimizer for recipe in recipes} == {*get_args(Optimizer)}
     assert {recipe.recompute for recipe in recipes} == {*get_args(Recompute)}

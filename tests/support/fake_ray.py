@@ -163,7 +163,7 @@ class FakeRay:
     def _nodes(self):
         return [{"Alive": True, "Resources": {"CPU": self.devices, "GPU": self.devices}}]
 
-    def _placement_group(self, bundles, strategy):
+    def _placement_group(self, bundles, strategy, bundle_label_selector):
         wanted = int(sum(bundle["CPU"] for bundle in bundles))
         taken = {device for group in self._groups for device in group.devices}
         free = [device for device in range(self.devices) if device not in taken]

@@ -48,6 +48,14 @@ def test_the_traced_peak_is_real_where_gradients_outweigh_activations(ranks, fie
 
 
 @heavy
+@pytest.mark.parametrize(("layers", "recomputed"), [("7/1", "2/0"), ("0/8", "0/5")])
+def test_the_traced_peak_is_real_for_uneven_stages(ranks, layers, recomputed):
+    problem = deep_problem(replace(TRACED_MODELS["llama"], layers=8), 2)
+    stages = {"pp": 2, "stage_layers": layers, "recompute": "full", "stage_recompute": recomputed}
+    assert_traces_the_real_peak(ranks, problem, legal_recipe(problem, stages))
+
+
+@heavy
 @pytest.mark.parametrize("seed", range(4))
 def test_the_traced_peak_is_real_for_any_legal_recipe(ranks, seed):
     model = list(TRACED_MODELS.values())[seed]

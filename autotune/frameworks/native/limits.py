@@ -28,6 +28,7 @@ from autotune.schema.recipe import (
     Recompute,
     Scaling,
 )
+from autotune.schema.stages import stage_counts
 
 TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     **dict.fromkeys(RECIPE_FIELDS),
@@ -75,6 +76,8 @@ class TrainerLimit(FieldLimit):
         allowed = apply_rule(self._rule, problem, earlier)
         if allowed is None:
             return legal
+        if allowed.broken_rule:  # the field's values are tested, and not listed
+            return legal.where(allowed.allows, allowed.rule)
         if allowed.wider:
             legal = legal.narrowed(allowed.wider.values, allowed.wider.rule)
         return legal.narrowed(allowed.values, allowed.rule)
@@ -126,6 +129,16 @@ def _pp_schedule(problem: Problem, tp: int, cp: int, pp: int, micro_batch: int) 
         rule = f"zero_bubble needs pp={pp} to divide the {micro_batches} micro-batches of a step"
         return Legal(("1f1b", "gpipe"), rule)
     return None
+
+
+@_limit
+def _stage_layers(problem: Problem) -> Legal:
+    rule = "torch's stages need weights, so only the first chunk and the last may have no layer"
+
+    def broken_rule(value: Choice) -> str | None:
+        return None if all(stage_counts(str(value))[1:-1]) else rule
+
+    return Legal((None,), rule, broken_rule=broken_rule)
 
 
 @_limit

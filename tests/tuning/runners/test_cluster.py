@@ -1,4 +1,8 @@
-"""Worker groups are placed on a Ray cluster of two nodes, each with 2 CPUs and 2 logical GPUs."""
+"""Worker groups are placed on a Ray cluster of two nodes, each with 2 CPUs and 2 logical GPUs.
+
+The first is the pool `fast` by its label and has H100s. The second is `slow` by a resource, with
+A100s.
+"""
 
 import json
 import os
@@ -15,6 +19,7 @@ import pytest
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
+from autotune.schema.pools import join_pools
 from autotune.schema.recipe import Recipe
 from autotune.schema.template import Command
 from autotune.tuning.runners.attached.workers import command_workers
@@ -23,11 +28,19 @@ from autotune.tuning.runners.ray.start import warm_pool
 from support.commands import in_process, still_running
 from support.fine_tuning import PROJECT_FILES
 from support.pools import RetriedTrials
-from support.problems import make_problem, make_run
+from support.problems import LLAMA, make_problem, make_run
 
 pytestmark = pytest.mark.heavy
 
 STAND_IN = "trainer.entry=support.trainers.reports_its_place"
+NODES = (
+    ({"pool": "fast"}, {"accelerator_type:H100": 1}),
+    ({}, {"accelerator_type:A100": 1, "slow": 1}),
+)
+CPU_POOLS = (
+    "cluster=2xcpu+2xcpu",
+    "cluster.pools={fast:{device:cpu,memory:1GiB},slow:{device:cpu,memory:512MiB}}",
+)
 
 
 @contextmanager
@@ -38,11 +51,12 @@ def two_nodes():
 
     with mock.patch.object(Node, "start_api_server"):
         cluster = Cluster()
-        for _ in range(2):
+        for labels, resources in NODES:
             cluster.add_node(
                 num_cpus=2,
                 num_gpus=2,
-                resources={"TPU": 0},
+                resources={"TPU": 0, **resources},
+                labels=labels,
                 include_dashboard=False,
                 object_store_memory=2**27,
             )
@@ -169,6 +183,79 @@ def test_a_worker_group_that_can_never_be_placed_is_an_error_and_not_a_wait(addr
         pytest.raises(BadInput, match=r"1 node with 4 GPUs each.*\[2, 2\]"),
         warm_pool(request, worker_groups=1),
     ):
+        pass
+
+
+def node_with(resource):
+    import ray
+
+    [node] = [node for node in ray.nodes() if resource in node["Resources"]]
+    return node["NodeID"]
+
+
+@pytest.mark.parametrize(
+    ("words", "fast", "slow"),
+    [
+        (" ".join(CPU_POOLS), "fast", "slow"),
+        ("cluster=2xa100-80gb+2xh100", "h100", "a100-80gb"),
+    ],
+    ids=["by label and resource", "by accelerator type"],
+)
+def test_each_rank_runs_on_its_pool(address, tmp_path, words, fast, slow):
+    request = request_on(address, f"{words} job.seed=4 {STAND_IN}")
+    pools_by_placement = {
+        f"{fast}/{slow}": [fast, fast, slow, slow],
+        f"{slow}/{fast}": [slow, slow, fast, fast],
+        f"{slow}+{fast}/{fast}+{slow}": [slow, fast, fast, slow],
+    }
+    with warm_pool(request, worker_groups=8) as pool:
+        nodes = {fast: node_with("accelerator_type:H100"), slow: node_with("slow")}
+        for placement, pools in pools_by_placement.items():
+            folder = tmp_path / str(len(list(tmp_path.iterdir())))
+            folder.mkdir()
+            run = request.run(Recipe(pp=2, stage_devices=placement))
+            pool.submit(0, replace(run, text=str(folder)), timeout_s=60)
+            assert [outcome.status for outcome in finish(pool)] == ["ok"]
+
+            found = [json.loads(file.read_text()) for file in folder.iterdir()]
+            by_rank = {place["rank"]: place["node"] for place in found}
+            assert by_rank == {rank: nodes[name] for rank, name in enumerate(pools)}
+            for place in found:
+                assert place["assigned"] in ([], [str(place["device_index"])])
+
+
+def test_uneven_stages_train_on_their_pools_each_within_its_own_memory(address, ranks):
+    pools = "cluster.pools={fast:{device:cpu,devices:1},slow:{device:cpu,devices:1}}"
+    request = request_on(address, f"{CPU_POOLS[0]} {pools}")
+    alike = make_problem(replace(LLAMA, layers=6, hidden=64))
+    stages = {"pp": 2, "stage_layers": "5/1"}
+    expected = ranks.train(make_run(alike, **stages))
+    # The slow pool has the memory for the second stage, but not for the first.
+    fast = replace(alike.cluster.one_device, name="fast")
+    slow = replace(fast, name="slow", memory_bytes=expected.figures.peak_bytes // 2)
+    mixed = replace(alike, cluster=join_pools([fast, slow]))
+
+    with warm_pool(request, worker_groups=1) as pool:
+        pool.submit(0, make_run(mixed, **stages, stage_devices="fast/slow"), timeout_s=120)
+        [placed_well] = finish(pool)
+        pool.submit(1, make_run(mixed, **stages, stage_devices="slow/fast"), timeout_s=120)
+        [placed_badly] = finish(pool)
+
+    assert [step.loss for step in placed_well.steps] == [step.loss for step in expected.steps]
+    assert placed_badly.status == "oom"
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ("2xh100+2xv100", "lacks the pool v100: .*have pool=fast, accelerator_type:A100"),
+        ("4xh100+2xa100-80gb", r"pools\.h100\.devices=4 needs 1 node with 4 GPUs each.*\[2\]"),
+        ("1xa100-40gb+1xa100-80gb", "do not tell the pool a100-40gb from the pool a100-80gb"),
+    ],
+)
+def test_a_pool_that_ray_lacks_is_an_error_and_not_a_wait(address, cluster, message):
+    request = request_on(address, f"cluster={cluster}")
+    with pytest.raises(BadInput, match=message), warm_pool(request, worker_groups=1):
         pass
 
 

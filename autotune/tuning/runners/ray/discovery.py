@@ -11,9 +11,8 @@ from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.request import RaySettings
 from autotune.tuning.runners.interrupts import interruptible
 from autotune.tuning.runners.ray.connection import connected, prepare_environment
+from autotune.tuning.runners.ray.pool_nodes import GPU_KIND_PREFIX
 
-GPU_KIND_PREFIX = "accelerator_type:"
-"""Ray names the kind of a node's GPUs by a resource that starts with this."""
 ANY_CLUSTER = Cluster(device="cpu", platform="cpu", devices=1, devices_per_node=1, memory_bytes=1)
 """`connected` takes a cluster only to size an instance of our own, which joining never starts."""
 
@@ -32,7 +31,8 @@ def ray_gpu_node(settings: RaySettings) -> tuple[Node, int] | None:
         if len(kinds) > 1:
             raise BadInput(
                 f"ray.address={settings.address} has GPUs of several kinds: {', '.join(kinds)}. "
-                "Their trials would not compare, so join a Ray cluster of one kind."
+                "Name them as pools, as in cluster=32xh100+64xa100-80gb, or join a Ray cluster "
+                "of one kind."
             )
         # A rank takes one GPU and one CPU. Of sizes that are equally common, the largest wins.
         nodes_by_size = Counter(int(min(node["GPU"], node["CPU"])) for node in nodes)

@@ -17,9 +17,10 @@ from autotune.schema.trainer import TrainerSettings
 from autotune.schema.units import counted
 from autotune.tuning.runners.interrupts import POLL_S, interruptible, raise_if_interrupted
 from autotune.tuning.runners.ray import rank_logs
+from autotune.tuning.runners.ray.pool_nodes import device_resource, find_pools, ranks_by_node
 from autotune.tuning.runners.ray.rank import RankEnvironment
 from autotune.tuning.runners.ray.running_trial import RunningTrial, SingleWorker
-from autotune.tuning.runners.ray.worker_group import WorkerGroup, WorkerLost, device_resource
+from autotune.tuning.runners.ray.worker_group import WorkerGroup, WorkerLost
 from autotune.tuning.runners.trial_folders import new_folder
 
 SPARE_GROUP_WAIT_S = 2
@@ -306,16 +307,21 @@ def _wait_for_events(trials: Iterable[RunningTrial]) -> None:
 @interruptible
 def usable_devices(cluster: Cluster) -> list[int]:
     """Return how many ranks each live node of the Ray cluster could hold, if nothing else ran."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [int(min(node.get(device_resource(cluster), 0), node.get("CPU", 0))) for node in nodes]
+    return ranks_by_node(cluster, ray.nodes())
 
 
+@interruptible
 def _max_worker_groups(cluster: Cluster) -> int:
     """Return how many worker groups the Ray cluster could hold.
 
     Raise `BadInput` if it could hold none, since Ray would wait for that one for ever.
     """
-    devices_by_node = usable_devices(cluster)
+    if cluster.pools:
+        return min(
+            cluster.pool(name).copies_in(ranks_by_node(cluster, own.nodes))
+            for name, own in find_pools(cluster, ray.nodes()).items()
+        )
+    devices_by_node = ranks_by_node(cluster, ray.nodes())
     worker_groups = cluster.copies_in(devices_by_node)
     if not worker_groups:
         raise BadInput(

@@ -51,7 +51,8 @@ class RunningTrial:
             self._logs = {0: worker_group.new_log(single_worker.index)}
             streams = [worker_group.start_alone(run, single_worker.entry, single_worker.index)]
         else:
-            self._logs = {rank: worker_group.new_log(rank) for rank in range(worker_group.size)}
+            actors = worker_group.actors_by_rank(run)
+            self._logs = {rank: worker_group.new_log(actor) for rank, actor in enumerate(actors)}
             streams = worker_group.start(run, pruning_point.step if pruning_point else None)
         self.worker_group = worker_group
         self.streams = _with_ranks(streams)

@@ -2,7 +2,8 @@
 
 import time
 import uuid
-from typing import Any
+from collections import defaultdict, deque
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
@@ -11,8 +12,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import AutotuneError
+from autotune.schema.rank_pools import rank_pools
 from autotune.schema.run import Rank, Run
 from autotune.tuning.runners.interrupts import interruptible
+from autotune.tuning.runners.ray.pool_nodes import PoolNodes, device_resource, find_pools
 from autotune.tuning.runners.ray.rank import RankActor, RankEnvironment, WorkerLocation
 from autotune.tuning.runners.ray.rank_logs import RankLog
 
@@ -28,9 +31,34 @@ class WorkerLost(AutotuneError):
     """A worker died between runs."""
 
 
-def device_resource(cluster: Cluster) -> str:
-    """Return the name of the Ray resource that stands for one of the cluster's devices."""
-    return "CPU" if cluster.platform == "cpu" else "GPU"
+class _Bundle(NamedTuple):
+    """A bundle is the devices that a worker group reserves on one node."""
+
+    pool: str | None
+    devices: int
+    resources: dict[str, float]
+    labels: dict[str, str]
+
+
+def _bundles(cluster: Cluster) -> list[_Bundle]:
+    """Return a bundle for each of the job's nodes. Those of a mixed cluster are tied to pools.
+
+    A bundle is never split over nodes, and tp divides its size, so no tensor-parallel group is
+    split either.
+    """
+
+    def of_one_kind(part: Cluster, name: str | None, marks: PoolNodes) -> list[_Bundle]:
+        size = part.devices_on_a_node
+        devices = dict.fromkeys(("CPU", device_resource(part)), float(size))
+        return [_Bundle(name, size, {**marks.resources, **devices}, {**marks.labels})] * part.nodes
+
+    if not cluster.pools:
+        return of_one_kind(cluster, None, PoolNodes(nodes=()))
+    return [
+        bundle
+        for name, nodes in find_pools(cluster, ray.nodes()).items()
+        for bundle in of_one_kind(cluster.pool(name), name, nodes)
+    ]
 
 
 class WorkerGroup:
@@ -49,12 +77,18 @@ class WorkerGroup:
         self._entry = entry
         self._start_timeout_s = start_timeout_s
         self._environment = environment
-        # A bundle is never split over nodes, and tp divides its size, so no tensor-parallel group
-        # is split either.
-        bundle = dict.fromkeys(("CPU", device_resource(cluster)), float(cluster.devices_on_a_node))
-        self._placement = placement_group([bundle] * cluster.nodes, strategy="PACK")
+        self._bundles = _bundles(cluster)
+        self._placement = placement_group(
+            [bundle.resources for bundle in self._bundles],
+            strategy="PACK",
+            bundle_label_selector=[bundle.labels for bundle in self._bundles],
+        )
+        self._bundle_of_actor = [
+            index for index, bundle in enumerate(self._bundles) for _ in range(bundle.devices)
+        ]
         self.size = cluster.devices
         self._actors: list[Any] = []
+        self._ranks: list[Any] = []  # the actors, in the order of the last run's ranks
         self._locations: list[WorkerLocation] = []
         self._loading: list[Any] = []
 
@@ -69,14 +103,13 @@ class WorkerGroup:
         actor_class: Any = ray.remote(RankActor)
         gpus_per_actor = 0 if self._cluster.platform == "cpu" else 1
 
-        def spawn_rank(rank: int) -> Any:
-            bundle_index = rank // self._cluster.devices_on_a_node
+        def spawn_in(bundle_index: int) -> Any:
             strategy = PlacementGroupSchedulingStrategy(self._placement, bundle_index)
             return actor_class.options(
                 num_cpus=1, num_gpus=gpus_per_actor, scheduling_strategy=strategy
             ).remote()
 
-        self._actors = [spawn_rank(rank) for rank in range(self.size)]
+        self._actors = [spawn_in(index) for index in self._bundle_of_actor]
 
     def load(self) -> None:
         """Wait until the actors have started, and have them begin to import the trainer."""
@@ -98,14 +131,26 @@ class WorkerGroup:
         self._actors[index].print_to.remote(path)
         return RankLog(location.node_id, location.host, path)
 
+    def actors_by_rank(self, run: Run) -> list[int]:
+        """Return the index of each rank's actor. On a mixed cluster, it is of the rank's pool."""
+        if not self._cluster.pools:
+            return list(range(self.size))
+        unused: dict[str | None, deque[int]] = defaultdict(deque)
+        for actor_index, bundle_index in enumerate(self._bundle_of_actor):
+            unused[self._bundles[bundle_index].pool].append(actor_index)
+        return [unused[pool].popleft() for pool in rank_pools(run.problem, run.recipe)]
+
     def start(self, run: Run, pause_after_step: int | None) -> list[EventStream]:
         """Begin a run on every rank, and return each rank's stream of events."""
         one_node = len({location.node_id for location in self._locations}) == 1
-        [rendezvous] = self._get([self._actors[0].rendezvous.remote(one_node)])
+        actor_indices = self.actors_by_rank(run)
+        self._ranks = [self._actors[index] for index in actor_indices]
+        [rendezvous] = self._get([self._ranks[0].rendezvous.remote(one_node)])
         shared_run = run if one_node else ray.put(run)
         streams = []
-        for index, actor in enumerate(self._actors):
-            rank = Rank(index=index, device_index=self._device_index(index), rendezvous=rendezvous)
+        for index, actor in enumerate(self._ranks):
+            device_index = self._device_index(actor_indices[index])
+            rank = Rank(index=index, device_index=device_index, rendezvous=rendezvous)
             streams.append(actor.train.remote(shared_run, rank, pause_after_step))
         return streams
 
@@ -115,14 +160,14 @@ class WorkerGroup:
 
     def resume(self, *, stop: bool) -> list[EventStream]:
         """Let paused ranks go on to the end of the run, or with `stop` straight to its teardown."""
-        return [actor.resume.remote(stop) for actor in self._actors]
+        return [actor.resume.remote(stop) for actor in self._ranks]
 
     @interruptible
     def kill(self) -> None:
         """Kill the actors, but keep their devices."""
         for actor in self._actors:
             ray.kill(actor)
-        self._actors = []
+        self._actors, self._ranks = [], []
 
     @interruptible
     def release(self) -> None:
