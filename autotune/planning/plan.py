@@ -15,6 +15,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
+from autotune.planning.pools_alone import PoolAlone, better_alone, pools_alone
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Estimator, Ranking
 from autotune.priors.columns import Recipes
@@ -41,7 +42,7 @@ class ClusterPlan:
     passed_over: int = 0
     """The number of borderline recipes that are faster than the recommended one."""
     ranked: list[Estimate] = field(default_factory=list)
-    """The recommended recipe, and then the next fastest. If it is empty, `problem` says why."""
+    """The recommended recipe, and then the best of other layouts. If none, `problem` says why."""
     front: list[Estimate] = field(default_factory=list)
     """The Pareto front of speed against memory, if it was asked for."""
     safest: Estimate | None = None
@@ -60,6 +61,8 @@ class ClusterPlan:
     """The estimate of the command after `--`, as it is."""
     edits: tuple[Edit, ...] = ()
     """What turns that command into the best recipe."""
+    pools_alone: list[PoolAlone] = field(default_factory=list)
+    """What each pool of a mixed cluster does alone, the fastest first."""
 
     def to_json(self) -> dict[str, Any]:
         """Return one entry of `clusters` in the plan's document."""
@@ -78,6 +81,33 @@ class ClusterPlan:
             "findings": [asdict(finding) for finding in self.findings],
             "problem": self.problem,
             **self._command_json(),
+            **self._pools_json(),
+        }
+
+    def _pools_json(self) -> dict[str, Any]:
+        if not self.cluster.pools:
+            return {}
+        stages = None
+        if self.ranked:
+            best = self.ranked[0]
+            stages = [
+                "+".join(dict.fromkeys(names)) for names in best.problem.stage_pools(best.recipe)
+            ]
+        gbps, fabric = self.cluster.pool_link
+        better = better_alone(self.pools_alone)
+        return {
+            "pools": [
+                {"name": pool.name, "device": pool.device, "devices": pool.devices}
+                for pool in self.cluster.pools
+            ],
+            "pool_link": {
+                "gbps_per_node": gbps,
+                "fabric": fabric,
+                "assumed": self.cluster.pool_link_gbps_per_node is None,
+            },
+            "stage_pools": stages,
+            "pools_alone": [alone.to_json() for alone in self.pools_alone],
+            "better_alone": better.pool if better else None,
         }
 
     def _command_json(self) -> dict[str, Any]:
@@ -161,14 +191,22 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
             notes.append(UNUSED_BASELINE)
         estimator = estimator_for(request, notes.append, [other.problem for other in requests])
         try:
-            clusters.append(_plan_cluster(request, estimator, notes, with_front))
+            planned = _plan_cluster(request, estimator, notes, with_front)
         except BadInput as error:
-            clusters.append(ClusterPlan(cluster=request.problem.cluster, problem=str(error)))
+            planned = ClusterPlan(cluster=request.problem.cluster, problem=str(error))
             if request is largest:
                 error_of_largest = error
+        compared = pools_alone(request, estimator, planned.safest)
+        clusters.append(replace(planned, pools_alone=compared))
     if any(cluster.ranked for cluster in clusters):
         return Plan(clusters=clusters, notes=list(dict.fromkeys(notes)))
-    raise error_of_largest or NothingFits(explain_nothing_fits(largest, Ranker.for_plan(largest)))
+    failure = error_of_largest or NothingFits(
+        explain_nothing_fits(largest, Ranker.for_plan(largest))
+    )
+    if alone := better_alone(clusters[requests.index(largest)].pools_alone):
+        settings = " ".join(alone.settings)
+        raise type(failure)(f"{failure}\nThe pool {alone.pool} alone can run it: add {settings}.")
+    raise failure
 
 
 def _plan_cluster(
@@ -188,7 +226,8 @@ def _plan_cluster(
     safe_rows = order[fit_probability >= SAFE]
     required = ranking.probability_to_recommend(request.search)
     passed_over = int(np.argmax(fit_probability >= required))
-    ranked = [Estimate.of(ranking, row) for row in order[passed_over:][: request.plan.top]]
+    rows = ranking.varied(order[passed_over:], request.plan.top)
+    ranked = [Estimate.of(ranking, row) for row in rows]
     best = ranked[0]
     yours, edits = _of_the_command(request, ranking, best)
     if yours is None and (reason := why_not_exported(request, best.recipe)):
@@ -235,4 +274,5 @@ def _verdict(estimates: Sequence[Estimate], cost: Callable[[Estimate], float]) -
 
 
 def _total_memory_bytes(request: Request) -> float:
-    return request.problem.cluster.devices * request.problem.cluster.memory_bytes
+    cluster = request.problem.cluster
+    return sum(part.devices * part.memory_bytes for part in cluster.pools or [cluster])

@@ -15,7 +15,9 @@ from autotune.priors.columns import Indices, Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, capacity_to_fit
 from autotune.rules.recipes import RULES
+from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
+from autotune.schema.pools import with_pools, with_settings
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, as_typed, fields_that
 from autotune.schema.request import Request
@@ -193,30 +195,42 @@ class Suggester:
 
     def _more_devices(self) -> Suggestion | None:
         """Find the fewest devices by doubling, and then by trying counts that it passed over."""
+        if self._problem.cluster.pools:
+            return self._larger_pools()
         too_few = self._problem.cluster.devices
-        while (devices := self._in_whole_nodes(2 * too_few)) <= MOST_DEVICES:
+        while (devices := _in_whole_nodes(2 * too_few, self._problem.cluster)) <= MOST_DEVICES:
             if enough := self._on_devices(devices):
                 return self._fewest_between(too_few, devices) or enough
             too_few = devices
         return None
 
+    def _larger_pools(self) -> Suggestion | None:
+        """Double every pool of a mixed cluster, in whole nodes, until the job fits."""
+        cluster, job = self._problem.cluster, self._problem.job
+        while 2 * cluster.devices <= MOST_DEVICES:
+            pools = [
+                replace(pool, devices=_in_whole_nodes(2 * pool.devices, pool))
+                for pool in cluster.pools
+            ]
+            cluster = with_pools(cluster, pools)
+            batch = math.ceil(job.global_batch / cluster.devices) * cluster.devices
+            problem = replace(self._with_job(global_batch=batch), cluster=cluster)
+            if found := self._best(problem):
+                sizes = [f"cluster.pools.{pool.name}.devices={pool.devices}" for pool in pools]
+                overrides = " ".join([*sizes, f"job.global_batch={batch}"])
+                return Suggestion(overrides, "with as much memory each", found)
+        return None
+
     def _fewest_between(self, too_few: int, enough: int) -> Suggestion | None:
         stride = (enough - too_few) / MOST_DEVICE_COUNTS_TRIED
         counts = {
-            self._in_whole_nodes(too_few + stride * index)
+            _in_whole_nodes(too_few + stride * index, self._problem.cluster)
             for index in range(1, MOST_DEVICE_COUNTS_TRIED)
         }
         for devices in sorted(counts - {enough}):
             if suggestion := self._on_devices(devices):
                 return suggestion
         return None
-
-    def _in_whole_nodes(self, devices: float) -> int:
-        """Round a number of devices up, to whole nodes if it is more than one node."""
-        per_node = self._problem.cluster.devices_per_node
-        if devices <= per_node:
-            return math.ceil(devices)
-        return math.ceil(devices / per_node) * per_node
 
     def _on_devices(self, devices: int) -> Suggestion | None:
         """Suggest so many devices. The global batch grows to a multiple only if it has to."""
@@ -277,7 +291,7 @@ class Suggester:
     # Searching a changed problem.
 
     def _with_cluster(self, **changes: Any) -> Problem:
-        return replace(self._problem, cluster=replace(self._problem.cluster, **changes))
+        return replace(self._problem, cluster=with_settings(self._problem.cluster, **changes))
 
     def _with_job(self, **changes: Any) -> Problem:
         return replace(self._problem, job=replace(self._problem.job, **changes))
@@ -319,6 +333,14 @@ def _low_memory_axes(request: Request, ranker: Ranker) -> Axes:
     except BadInput:  # a field that the user pinned needs one of the other values
         return request.axes
     return request.axes | pins
+
+
+def _in_whole_nodes(devices: float, cluster: Cluster) -> int:
+    """Round a number of devices up, to whole nodes if it is more than one node."""
+    per_node = cluster.devices_per_node
+    if devices <= per_node:
+        return math.ceil(devices)
+    return math.ceil(devices / per_node) * per_node
 
 
 def _is_trainable(problem: Problem, axes: Axes) -> bool:

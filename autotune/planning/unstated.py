@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from autotune.frameworks.legality import legal_values
 from autotune.inputs.tables.run_row import RunRow
+from autotune.schema.pools import with_settings
 from autotune.schema.recipe import IMPLIED_FIELDS, Choice
 
 RECOMPUTE_MODES = ("none", "selective", "full")
@@ -85,16 +86,17 @@ def _on_larger_hosts(row: RunRow) -> list[RunRow]:
     problem = row.problem
     if row.recipe.offload == "none" or "host_memory_gib" in row.stated:
         return []
-    cluster = replace(problem.cluster, host_memory_bytes=None, host_tiers=())
+    cluster = with_settings(problem.cluster, host_memory_bytes=None, host_tiers=())
     return [replace(row, problem=replace(problem, cluster=cluster))]
 
 
 def _with_bridges(row: RunRow) -> list[RunRow]:
     """Return a run on PCIe cards as if their optional NVLink bridges were fitted."""
     problem, cluster = row.problem, row.problem.cluster
-    if "bridged" in row.stated or not cluster.bridge_gb_per_s or cluster.devices_on_a_node % 2:
+    take_bridges = all(part.bridge_gb_per_s for part in cluster.pools or [cluster])
+    if "bridged" in row.stated or not take_bridges or cluster.devices_on_a_node % 2:
         return []
-    return [replace(row, problem=replace(problem, cluster=replace(cluster, bridged=True)))]
+    return [replace(row, problem=replace(problem, cluster=with_settings(cluster, bridged=True)))]
 
 
 def _with_other_values(row: RunRow, field: str, choices: tuple[Choice, ...]) -> list[RunRow]:

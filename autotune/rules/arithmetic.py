@@ -1,10 +1,13 @@
 """A recorded run must satisfy this much to be estimated. It did run, so no other rule applies."""
 
 from autotune.rules.hybrids import sizes_split_by_tp
+from autotune.rules.legal import apply_rule
+from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
 from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
+from autotune.schema.stages import STAGE_FIELDS
 
 
 def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None = None) -> None:
@@ -33,7 +36,12 @@ def check_arithmetic(problem: Problem, recipe: Recipe, stated_dp: float | None =
     for group in (recipe.shard_group, recipe.secondary_shard_group):
         if group and dp * recipe.cp % group:
             raise BadInput(f"A shard group of {group} must divide dp x cp = {dp * recipe.cp}.")
+    for field in STAGE_FIELDS:
+        value = getattr(recipe, field)
+        if value is not None or cluster.pools:
+            apply_rule(RULES[field], problem, recipe.values).check(field, value)
     if recipe.zero not in range(4):
         raise BadInput(f"zero={recipe.zero} must be from 0 to 3.")
     if recipe.precision not in ("fp32", *cluster.formats) and cluster.platform != "cpu":
-        raise BadInput(f"{cluster.device} does not run precision={recipe.precision} natively.")
+        device = cluster.lacking(recipe.precision)
+        raise BadInput(f"{device} does not run precision={recipe.precision} natively.")

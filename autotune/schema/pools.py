@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from autotune.schema.cluster import Cluster, Fabric
+from autotune.schema.cluster import POOL_LINK_FIELDS, Cluster, Fabric
 from autotune.schema.errors import BadInput
 
 # The whole cluster has the mean of these over its devices, so that its totals are the pools' sums.
@@ -63,6 +63,19 @@ def join_pools(
         pool_link_fabric=pool_link_fabric,
         **figures,
     )
+
+
+def with_pools(cluster: Cluster, pools: Sequence[Cluster]) -> Cluster:
+    """Return the mixed cluster with these pools in place of its own."""
+    link: dict[str, Any] = {field: getattr(cluster, field) for field in POOL_LINK_FIELDS}
+    return join_pools(pools, name=cluster.name, **link).with_rates(cluster.slowdowns)
+
+
+def with_settings(cluster: Cluster, **changes: Any) -> Cluster:
+    """Return the cluster with these fields changed, in every pool if it is mixed."""
+    if not cluster.pools:
+        return replace(cluster, **changes)
+    return with_pools(cluster, [replace(pool, **changes) for pool in cluster.pools])
 
 
 def device_flops_per_s(pool: Cluster) -> float:

@@ -17,6 +17,7 @@ from autotune.display.report.page import (
 from autotune.display.report.recipe import breakdown_section, findings_section
 from autotune.display.text.duration import days_range, duration_lines
 from autotune.display.text.lines import Line
+from autotune.display.text.pools import pool_lines
 from autotune.display.text.predictions import (
     ESTIMATE_HEADERS,
     caveat_lines,
@@ -32,7 +33,7 @@ from autotune.display.text.predictions import (
     training_figures,
     training_headers,
 )
-from autotune.display.text.problem import problem_sentence
+from autotune.display.text.problem import describe_memory, problem_sentence
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import NO_EXPORT, ClusterPlan, Plan
 from autotune.priors.uncertainty import INTERVAL
@@ -70,7 +71,7 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     )
     yield Tile(
         format_bytes(prediction.peak_bytes),
-        f"peak, of {format_bytes(problem.cluster.memory_bytes)}",
+        f"peak, of {describe_memory(problem.cluster)}",
         f"predicted, {fit_cell(best)}",
     )
     step = format_seconds(prediction.step_time_s)
@@ -95,6 +96,7 @@ def _summary_lines(plan: Plan) -> Iterator[Line]:
         yield from duration_lines(best.duration)
     if compares_clusters and plan.cheapest:
         yield "Cheapest", describe_cluster_verdict(plan.cheapest)
+    yield from pool_lines(best_cluster)
     yield from risk_lines(best_cluster)
     yield from limit_lines(best_cluster)
     yield from caveat_lines(plan.answers)

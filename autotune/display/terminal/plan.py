@@ -22,6 +22,7 @@ from autotune.display.terminal.estimates import (
     print_trial_limits,
 )
 from autotune.display.text.lines import under_heading
+from autotune.display.text.pools import arguments_alone, pool_lines
 from autotune.display.text.predictions import (
     ESTIMATE_HEADERS,
     caveat_lines,
@@ -42,6 +43,7 @@ from autotune.display.text.tuned import edit_lines
 from autotune.inputs.commands.request import AXIS_GROUPS
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
+from autotune.planning.pools_alone import better_alone
 from autotune.schema.units import counted, format_bytes, rounded
 
 
@@ -70,6 +72,7 @@ def _print_recipes(
     if cluster.yours:
         print_line(console, "Yours", _describe_yours(cluster.yours, best))
         print_lines(console, edit_lines(cluster.edits))
+    print_lines(console, pool_lines(cluster))
     print_lines(console, risk_lines(cluster))
     print_offload(console, best)
     print_training(console, best)
@@ -85,7 +88,13 @@ def _print_recipes(
         )
     else:
         next_command = "", f"{autotune_command()} explain {pinned_arguments(words, best)}"
-    print_next(console, [next_command])
+    next_commands = [next_command]
+    if alone := better_alone(cluster.pools_alone):
+        arguments = arguments_alone(words, alone)
+        if command:
+            arguments += f" -- {shlex.join(command)}"
+        next_commands.append((f"use {alone.pool} alone", f"{autotune_command()} plan {arguments}"))
+    print_next(console, next_commands)
 
 
 def _describe_yours(yours: Estimate, best: Estimate) -> str:
@@ -124,6 +133,10 @@ def _print_clusters(console: Console, plan: Plan) -> None:
     print_line(console, "Fastest", describe_cluster_verdict(plan.fastest))
     if plan.cheapest:
         print_line(console, "Cheapest", describe_cluster_verdict(plan.cheapest))
+    for entry in plan.clusters:
+        if entry.cluster.pools:
+            print_line(console, "Mixed", entry.cluster.label)
+            print_lines(console, pool_lines(entry))
     print_lines(console, under_heading("Riskier", riskier_on_clusters(plan)))
     print_lines(console, under_heading("No recipe", clusters_without_recipe(plan)))
     print_lines(console, caveat_lines(plan.answers))

@@ -1,5 +1,6 @@
 """Describe the problem that is being solved: the model, the job and the cluster."""
 
+from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.tasks import TASKS
@@ -9,8 +10,14 @@ from autotune.schema.units import counted, format_bytes
 def describe_problem(problem: Problem) -> str:
     """Return the model, the job and the cluster in one phrase."""
     cluster = problem.cluster
-    devices = counted(cluster.devices, "CPU rank") if cluster.platform == "cpu" else cluster.label
-    return f"{describe_job(problem)}, on {devices} with {format_bytes(cluster.memory_bytes)} each"
+    is_cpu_ranks = cluster.platform == "cpu" and not cluster.pools
+    devices = counted(cluster.devices, "CPU rank") if is_cpu_ranks else cluster.label
+    return f"{describe_job(problem)}, on {devices} with {describe_memory(cluster)} each"
+
+
+def describe_memory(cluster: Cluster) -> str:
+    """Return a device's memory, or that of each pool's, such as "80 GiB and 40 GiB"."""
+    return " and ".join(format_bytes(part.memory_bytes) for part in cluster.pools or [cluster])
 
 
 def problem_sentence(problem: Problem) -> str:

@@ -39,8 +39,8 @@ def with_values(
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
         config["model"] = reduced_section(config["model"])
 
-    if config["cluster"].get("pools"):
-        config["cluster"]["pools"] = named_pools(config["cluster"]["pools"])
+    if pools := values.pop("cluster.pools", config["cluster"].get("pools")):
+        config["cluster"]["pools"] = named_pools(pools)
     # One pool's key outranks that of all the pools, wherever it is typed.
     of_pools = {key: values.pop(key) for key in list(values) if key.startswith(POOL_PREFIX)}
 

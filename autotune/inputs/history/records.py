@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from autotune.inputs.config.presets import Presets
-from autotune.inputs.tables.columns import CLUSTER_COLUMNS, JOB_COLUMNS, MODEL_COLUMNS
+from autotune.inputs.tables.columns import CLUSTER_COLUMNS, JOB_COLUMNS, MODEL_COLUMNS, POOL_COLUMNS
 from autotune.inputs.tables.problem_columns import problem_columns
 from autotune.inputs.tables.row_reader import RowReader
 from autotune.inputs.tables.run_row import RunRow
@@ -95,7 +95,7 @@ class RecordReader:
         """Return each part of a run that the columns lack, with the subject's values for it."""
         common = self.subject.common
         baseline = self.subject.baseline
-        of_the_machine = [name for name in CLUSTER_COLUMNS if name != "devices"]
+        of_the_machine = [name for name in (*CLUSTER_COLUMNS, *POOL_COLUMNS) if name != "devices"]
         of_the_job = [name for name in JOB_COLUMNS if name != "global_batch"]
         parts = {
             "model": ("hidden" in columns, common(MODEL_COLUMNS)),

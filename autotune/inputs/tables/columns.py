@@ -6,7 +6,7 @@ The model's and the recipe's columns are derived from their fields, so a new fie
 from dataclasses import fields
 from typing import Any, get_args, get_type_hints
 
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import POOL_FIELDS, Cluster
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.outcome import Evidence, Status
@@ -56,6 +56,8 @@ CLUSTER_COLUMNS = (
     *LINK_COLUMNS,
     "host_memory_gib",
 )
+# Only a mixed cluster has these. `pools` holds each pool's own cluster columns, as JSON.
+POOL_COLUMNS = POOL_FIELDS
 # These columns are in GiB, where the cluster's settings carry their unit.
 SETTINGS_BY_GIB_COLUMN = {"device_memory_gib": "memory", "host_memory_gib": "host_memory"}
 MEASUREMENT_COLUMNS = (
@@ -73,6 +75,7 @@ COLUMNS = (
     *MODEL_COLUMNS,
     *JOB_COLUMNS,
     *CLUSTER_COLUMNS,
+    *POOL_COLUMNS,
     "dp",
     *RECIPE_FIELDS,
     "status",
@@ -81,7 +84,7 @@ COLUMNS = (
     *EVIDENCE_COLUMNS,
 )
 
-CASE_SENSITIVE_COLUMNS = ("architecture", "profile")
+CASE_SENSITIVE_COLUMNS = ("architecture", "profile", "pools", "stage_devices")
 # A cell with one of these, in any case, counts as empty.
 EMPTY_CELLS = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 # Each of these result columns holds one of a few words.

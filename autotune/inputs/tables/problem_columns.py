@@ -1,8 +1,15 @@
 """Write a problem as the columns of a run table."""
 
+import json
 from typing import Any
 
-from autotune.inputs.tables.columns import LINK_COLUMNS, MODEL_COLUMNS, TASK_COLUMNS
+from autotune.inputs.tables.columns import (
+    CLUSTER_COLUMNS,
+    LINK_COLUMNS,
+    MODEL_COLUMNS,
+    TASK_COLUMNS,
+)
+from autotune.schema.cluster import POOL_LINK_FIELDS, Cluster
 from autotune.schema.problem import Problem
 from autotune.schema.units import GIB
 
@@ -11,7 +18,6 @@ def problem_columns(problem: Problem) -> dict[str, Any]:
     """Return the value of each column that describes the problem. An empty one is None."""
     model = problem.model
     job = problem.job
-    cluster = problem.cluster
     return {
         "framework": problem.framework.name,
         "model": model.name,
@@ -29,6 +35,26 @@ def problem_columns(problem: Problem) -> dict[str, Any]:
         "tf32": job.tf32,
         **{column: getattr(job, column) for column in TASK_COLUMNS},
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
+        **_cluster_columns(problem.cluster),
+    }
+
+
+def _cluster_columns(cluster: Cluster) -> dict[str, Any]:
+    """Return the cluster's columns. A mixed one leaves those that differ by pool to `pools`."""
+    if not cluster.pools:
+        return _columns_of_one_kind(cluster)
+    pools = {pool.name: _columns_of_one_kind(pool) for pool in cluster.pools}
+    return {
+        **dict.fromkeys(CLUSTER_COLUMNS),
+        "device": cluster.device,
+        "devices": cluster.devices,
+        "pools": json.dumps(pools),
+        **{column: getattr(cluster, column) for column in POOL_LINK_FIELDS},
+    }
+
+
+def _columns_of_one_kind(cluster: Cluster) -> dict[str, Any]:
+    return {
         "device": cluster.device,
         "devices": cluster.devices,
         "devices_per_node": cluster.devices_on_a_node,

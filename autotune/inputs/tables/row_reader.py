@@ -24,20 +24,24 @@ from autotune.inputs.tables.columns import (
     CLUSTER_COLUMNS,
     JOB_COLUMNS,
     MODEL_COLUMNS,
+    POOL_COLUMNS,
     RESULT_WORDS,
     SETTINGS_BY_GIB_COLUMN,
 )
+from autotune.inputs.tables.pool_cells import PoolCells, described_pools, placed_pools
 from autotune.inputs.tables.run_row import Cells, MemoryStage, RunRow
 from autotune.rules.arithmetic import check_arithmetic
 from autotune.rules.jobs import check_targets, check_task
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import POOL_LINK_FIELDS, Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.layer_pattern import MAMBA
 from autotune.schema.model import Model
+from autotune.schema.pools import join_pools
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe
+from autotune.schema.stages import stage_pool_names, stages_text
 from autotune.schema.units import GIB
 
 MAX_WORDS_IN_A_NOTE = 5
@@ -66,6 +70,8 @@ class RowReader:
             if column in stated and stated[column] not in words:
                 self._unknown_words_by_column[column].add(stated[column])
 
+        if "stage_devices" in stated and "pools" not in stated:
+            stated = stated | {"stage_devices": self._with_catalogue_names(stated["stage_devices"])}
         recipe_fields = {
             field: _recipe_value(field, text) for field, text in _cells(stated, RECIPE_FIELDS)
         }
@@ -75,6 +81,8 @@ class RowReader:
             stated = stated | {"devices": f"{dp * math.prod(sizes):.0f}"}
 
         problem = self._problem(stated)
+        if not problem.cluster.pools:
+            recipe_fields.pop("stage_devices", None)  # all its stages name the one device
         recipe_fields.setdefault("precision", problem.cluster.default_precision)
         if recipe_fields.get("pp_schedule") == "interleaved":
             recipe_fields.setdefault("vpp", 2)
@@ -107,17 +115,71 @@ class RowReader:
         return Problem(
             model=_model(_cells(stated, MODEL_COLUMNS), job.seq_len),
             job=job,
-            cluster=self._cluster(_cells(stated, CLUSTER_COLUMNS)),
+            cluster=self._cluster(
+                _cells(stated, (*CLUSTER_COLUMNS, *POOL_COLUMNS, "stage_devices"))
+            ),
             framework=self._framework(stated.get("framework", "generic")),
             emulate=emulate,
         )
 
+    def _device_called(self, written: str) -> str:
+        return cluster_called(written, self._presets) or written
+
+    def _with_catalogue_names(self, stage_devices: str) -> str:
+        stages = stage_pool_names(_recipe_value("stage_devices", stage_devices))
+        return stages_text("+".join(map(self._device_called, names)) for names in stages)
+
     def _build_cluster(self, cells: Cells) -> Cluster:
         stated = dict(cells)
+        shared = dict(_cells(stated, CLUSTER_COLUMNS))
+        pools = self._pool_cells(stated)
+        if len(pools) < 2:
+            return self._of_one_kind(next(iter(pools.values()), {}) | shared)
+
+        link = dict(_cells(stated, POOL_LINK_FIELDS))
+        if "pools" not in stated:  # A table that states one network means it for all the nodes.
+            for column, key in zip(("nic_gbps_per_node", "fabric"), POOL_LINK_FIELDS, strict=True):
+                if column in stated:
+                    link.setdefault(key, stated[column])
+        cluster = join_pools(
+            [
+                replace(self._of_one_kind(shared | own, pool=name), name=name)
+                for name, own in pools.items()
+            ],
+            **convert_fields(Cluster, "cluster", link),
+        )
+        stated_devices = _positive_number(stated, "devices") or cluster.devices
+        if stated_devices != cluster.devices:
+            raise BadInput(f"devices={stated['devices']} is not the sum of {cluster.label}.")
+        return cluster
+
+    def _pool_cells(self, stated: dict[str, str]) -> PoolCells:
+        """Return the cells of each pool that the row names, if it names any."""
+        if "pools" in stated:
+            return described_pools(stated["pools"])
+        device = stated.get("device", "")
+        if "stage_devices" not in stated:
+            if "+" in device:
+                raise BadInput(f"device={device} is mixed, so stage_devices must be set.")
+            return {}
+        require_keys("cluster", stated, ["devices"])
+        devices = convert("devices", _without_zero_decimal(stated["devices"]), int)
+        pools = placed_pools(stated["stage_devices"], devices)
+        if device and {self._device_called(kind.strip()) for kind in device.split("+")} != {*pools}:
+            raise BadInput(
+                f"stage_devices={stated['stage_devices']} must name the kinds of device={device}."
+            )
+        return pools
+
+    def _of_one_kind(self, stated: dict[str, str], pool: str | None = None) -> Cluster:
         require_keys("cluster", stated, ["device", "devices"])
-        device = cluster_called(stated["device"], self._presets) or stated["device"]
-        if self._like and squashed(device) == squashed(self._like.cluster.device):
-            return _resized(self._like.cluster, stated)
+        device = self._device_called(stated["device"])
+        if self._like:
+            own = self._like.cluster
+            # Of several pools with this device, the one of the same name comes first.
+            for like in sorted(own.pools or [own], key=lambda like: like.name != pool):
+                if squashed(device) == squashed(like.device):
+                    return _resized(like, stated)
 
         catalogue = [name for name in self._presets["cluster"] if name != "local"]
         if device not in catalogue:

@@ -37,10 +37,7 @@ NODES = (
     ({"pool": "fast"}, {"accelerator_type:H100": 1}),
     ({}, {"accelerator_type:A100": 1, "slow": 1}),
 )
-CPU_POOLS = (
-    "cluster=2xcpu+2xcpu",
-    "cluster.pools={fast:{device:cpu,memory:1GiB},slow:{device:cpu,memory:512MiB}}",
-)
+CPU_POOLS = "cluster.pools={fast:{device:cpu},slow:{device:cpu}} cluster=cpu+cpu"
 
 
 @contextmanager
@@ -196,7 +193,7 @@ def node_with(resource):
 @pytest.mark.parametrize(
     ("words", "fast", "slow"),
     [
-        (" ".join(CPU_POOLS), "fast", "slow"),
+        (CPU_POOLS, "fast", "slow"),
         ("cluster=2xa100-80gb+2xh100", "h100", "a100-80gb"),
     ],
     ids=["by label and resource", "by accelerator type"],
@@ -225,8 +222,8 @@ def test_each_rank_runs_on_its_pool(address, tmp_path, words, fast, slow):
 
 
 def test_uneven_stages_train_on_their_pools_each_within_its_own_memory(address, ranks):
-    pools = "cluster.pools={fast:{device:cpu,devices:1},slow:{device:cpu,devices:1}}"
-    request = request_on(address, f"{CPU_POOLS[0]} {pools}")
+    sizes = "cluster.pools.fast.devices=1 cluster.pools.slow.devices=1"
+    request = request_on(address, f"{CPU_POOLS} {sizes}")
     alike = make_problem(replace(LLAMA, layers=6, hidden=64))
     stages = {"pp": 2, "stage_layers": "5/1"}
     expected = ranks.train(make_run(alike, **stages))
