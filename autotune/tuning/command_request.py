@@ -30,6 +30,7 @@ from autotune.storage.command_folder import (
 from autotune.storage.folder import locked, refuse_secrets
 from autotune.storage.later_fields import is_of_first_release
 from autotune.storage.location import resumed_manifest
+from autotune.tuning.mixed_clusters import check_trials_on_pools
 from autotune.tuning.runners.attached.first_run import read_first_run, run_first, setup_of
 from autotune.tuning.runners.ray.discovery import ray_gpu_node
 
@@ -58,6 +59,7 @@ def load_sweep_request(
     settings = CommandSettings(words, command, config_dir)
     how_to_run = settings.first_run_request()
     refuse_secrets(how_to_run)
+    check_trials_on_pools(how_to_run)
     folder = command_folder(how_to_run, command.title, settings.typed)
     reasons = why_stale(folder, how_to_run)
     if may_run:

@@ -12,6 +12,7 @@ from autotune.schema.request import Request
 from autotune.schema.trainer import TrainerKind
 from autotune.schema.units import counted
 from autotune.search.candidates import Candidates
+from autotune.tuning.mixed_clusters import check_trials_on_pools
 from autotune.tuning.runners.attached.runner import AttachedRunner
 from autotune.tuning.runners.command.runner import CommandRunner
 from autotune.tuning.runners.devices import devices_for_slices, wrong_device_error
@@ -60,9 +61,12 @@ def choose_runners(
     A Ray cluster shows its devices only once it is joined. If the choice depends on them, it stays
     joined until `exit_stack` closes. Without an `exit_stack`, it is taken to be large enough.
     """
+    check_trials_on_pools(request)
     trainer = request.trainer
     # Proxies stand in for the built-in trainer only, and pass no test in its place.
     can_use_proxies = trainer.has_built_in_entry and not request.search.must_pass
+    if request.problem.cluster.pools:  # A slice on one device says nothing of the other pools.
+        can_use_proxies = False
     if not (trainer.capabilities.falls_back_to_proxies and can_use_proxies):
         runner = requested_runner(request).for_sweep(request, candidates)
         return Runners(search=runner, full=runner if runner.fidelity == "full" else None)
