@@ -188,7 +188,7 @@ class Layouts:
         """Whether matmuls add their weights' gradients straight to one buffer that lasts."""
         if not self.problem.framework.fused_gradient_accumulation or self.frozen:
             return np.False_
-        return (self.zero < 2) & ~self.offloads("optimizer")
+        return self.zero < 2
 
     @cached_property
     def shard(self) -> Shard:

@@ -8,7 +8,7 @@ choices:
   pp_schedule: [1f1b, interleaved]
   offload: [none, activations, optimizer, activations+optimizer]
   secondary_shard_group: [null]
-  recompute: [none, attention, full]
+  recompute: [none, attention, mlp, full]
   optimizer: [adamw, muon]
   optimizer_in_backward: [false]
   precision: [fp32, bf16, fp16, fp8, mxfp8, nvfp4]

@@ -6,6 +6,7 @@ from autotune.priors.columns import Recipes, as_float
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.low_precision import quantised_weights_bytes
+from autotune.priors.memory.state import State
 from autotune.priors.memory.workspaces import cublas_bytes, library_buffers
 from autotune.priors.pipeline import stage_at
 from autotune.schema.recipe import Recipe
@@ -130,3 +131,31 @@ def test_cuda_graphs_keep_each_layers_input_and_one_backward_pass():
 def test_the_ranks_that_experts_leave_over_hold_copies_of_them(expert_tp, peers):
     layouts = held_by(QWEN, tp=4, ep=2, expert_tp=expert_tp).stage.layouts
     assert layouts.expert_peers == layouts.expert_shards == peers
+
+
+AWARE = {"precision_aware_optimizer": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "bytes_per_parameter"),
+    [
+        ({}, 12),
+        (AWARE, 10),
+        (AWARE | {"optimizer_state_dtype": "bf16"}, 6),
+        (AWARE | {"optimizer_state_dtype": "fp8"}, 4),
+        # A master weight has a remainder only beside a BF16 weight that the kernel itself writes.
+        (AWARE | {"precision": "fp16"}, 12),
+        (AWARE | {"precision": "fp8", "scaling": "blockwise", "optimizer_state_dtype": "bf16"}, 8),
+        ({"offload": "optimizer"}, 0),
+        ({"offload": "optimizer", "offload_share": 0.25}, 9),
+    ],
+)
+def test_the_optimizers_state_on_the_device(settings, bytes_per_parameter):
+    problem = problem_of(f"{LLAMA} cluster=h100")
+    recipe = Recipe(**{"zero": 1, "precision": "bf16"} | settings)
+    state = State(stage_at(Layouts(problem, Recipes.of([recipe])), 0))
+
+    parameters = problem.model.parameters
+    assert as_float(state.optimizer) == pytest.approx(bytes_per_parameter * parameters / 8)
+    # Megatron's buffer of gradients stays where it is.
+    assert as_float(state.gradients) == pytest.approx(4 * parameters)

@@ -2,8 +2,13 @@
 
 import pytest
 
+from autotune.priors.columns import Recipes, as_float
 from autotune.priors.kernels import flash_forward_s
+from autotune.priors.layouts import Layouts
 from autotune.priors.rates import achieved_rates
+from autotune.priors.time.experts import FUSED_NIC_SHARE, exchange_cost
+from autotune.schema.recipe import Recipe
+from autotune.workload.kernels import ExpertExchange
 from support.requests import explained, problem_of, step_s
 
 DENSE = "model=llama3-8b cluster=h100 framework=megatron"
@@ -24,8 +29,38 @@ def test_a_fused_dispatcher_sends_a_token_to_each_node_once():
         time_s(f"{ORDINARY_MOE} recipe.moe_dispatcher={name}")["ep"]
         for name in ("alltoall", "deepep")
     )
-    # Four of a token's eight experts lie on the other node.
-    assert plain / fused == pytest.approx(4, rel=0.25)
+    # Four of a token's eight experts lie on the other node, and DeepEP gets more from the NICs.
+    nic_gain = FUSED_NIC_SHARE / problem_of(ORDINARY_MOE).cluster.nic_share
+    assert plain / fused == pytest.approx(4 * nic_gain, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("ep", "places_reached", "gb_per_s"), [(8, 5.25, 158), (16, 2, 43), (32, 3.6, 57), (64, 4, 50)]
+)
+def test_a_fused_combine_is_as_fast_as_deepeps_readme_says(ep, places_reached, gb_per_s):
+    """Its bandwidths count a copy of a token for each node that it reaches, or in a node rank."""
+    problem = problem_of("model=deepseek-v3 cluster=h800 cluster.devices=64 job.seq_len=4096")
+    layouts = Layouts(problem, Recipes.of([Recipe(ep=ep, moe_dispatcher="deepep")]))
+    token_bytes = 4096 * 7168 * 2
+    cost = exchange_cost(layouts, achieved_rates(problem.cluster), ExpertExchange(8 * token_bytes))
+
+    published_s = places_reached * token_bytes / (gb_per_s * 1e9)
+    assert as_float(cost.forward["ep"]) / 2 == pytest.approx(published_s, rel=0.15)
+
+
+def test_ranks_that_split_an_expert_exchange_its_tokens_without_any_ep():
+    words = "model=mixtral-8x7b cluster=h100 framework=megatron recipe.expert_tp="
+    assert time_s(f"{words}1").get("ep", 0) == 0
+    assert 0 < time_s(f"{words}2")["ep"] < time_s(f"{words}4")["ep"]
+
+
+def test_a_partial_offload_costs_its_share_of_the_hosts_step_and_the_rest_of_the_devices():
+    whole, quarter = (
+        time_s(f"{DENSE} recipe.offload=optimizer recipe.offload_share={share}")
+        for share in (1, 0.25)
+    )
+    assert quarter["offload"] == pytest.approx(0.25 * whole["offload"])
+    assert quarter["optimizer"] == pytest.approx(0.75 * time_s(DENSE)["optimizer"])
 
 
 def test_the_allgather_dispatcher_costs_most_where_a_token_has_few_experts():

@@ -8,6 +8,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, Tally, when
 from autotune.priors.memory.activations import StageActivations
+from autotune.priors.optimizer_state import host_share, steps_16_bit_tensors
 from autotune.priors.stages import Stage
 from autotune.workload.shard import FP32_BYTES
 
@@ -83,7 +84,8 @@ class FlatBufferPhases:
         """Return what is held while the optimizer steps, which widens 16-bit gradients to fp32."""
         layouts, trained = self._layouts, self._stage.trained
         stepped = np.where(layouts.zero >= 1, trained.sharded(layouts), trained.whole)
-        return Tally(gradients=when(layouts.grad_bytes < FP32_BYTES, FP32_BYTES * stepped))
+        widens = (layouts.grad_bytes < FP32_BYTES) & ~steps_16_bit_tensors(layouts)
+        return Tally(gradients=when(widens, FP32_BYTES * stepped * (1 - host_share(layouts))))
 
     def _at_head(self, added: Tally) -> Tally:
         added = added + {"activations": self._activations.final_norm}

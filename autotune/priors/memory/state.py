@@ -6,6 +6,7 @@ import numpy as np
 
 from autotune.priors.columns import Column, when
 from autotune.priors.matrix_optimizers import mean_matrix
+from autotune.priors.optimizer_state import host_share, moment_bytes, saved_master_bytes
 from autotune.priors.stages import Parameters, Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
 from autotune.schema.strategies import GALORE_RANK_SHARE
@@ -40,7 +41,8 @@ class State:
         is_mixed = layouts.has_master_weights & (layouts.compute_bytes < FP32_BYTES)
         self._master_bytes = when(is_mixed, FP32_BYTES)
         self._stores_only_master = is_mixed & self._sharding.casts & (not layouts.frozen)
-        self._steps_on_device = ~layouts.offloads("optimizer")
+        self._host_share = host_share(layouts)
+        self._device_share = 1 - self._host_share
 
     @cached_property
     def weights(self) -> Column:
@@ -109,7 +111,9 @@ class State:
         element_bytes = self.bytes_per_gradient
         if layouts.problem.framework.keeps_16_bit_gradients:
             element_bytes = element_bytes + when(element_bytes == FP32_BYTES, 2)
-        return when(self._steps_on_device & ~layouts.steps_in_backward, count * element_bytes)
+        # A flat buffer stays whole on the device, wherever the optimizer is.
+        share = np.where(layouts.accumulates_in_flat_buffer, 1, self._device_share)
+        return when(~layouts.steps_in_backward, share * count * element_bytes)
 
     @cached_property
     def frees_gradients(self) -> Column:
@@ -128,7 +132,7 @@ class State:
         # With no master weights, the optimizer steps its own copy of those that are on the host.
         needs_a_copy = layouts.offloads("parameters") & (self._master_bytes == 0)
         copy_bytes = when(needs_a_copy, sum(self._stepped) * layouts.compute_bytes)
-        return when(self._steps_on_device, self._optimizer_state + copy_bytes)
+        return self._device_share * (self._optimizer_state + copy_bytes)
 
     @cached_property
     def _stepped(self) -> tuple[Column, Column]:
@@ -152,7 +156,7 @@ class State:
     @cached_property
     def _bytes_per_moment(self) -> Column:
         is_8_bit = self._layouts.recipes.have("optimizer", "adamw8bit", "galore8bit")
-        return np.where(is_8_bit, 1, self._bytes_per_value)
+        return np.where(is_8_bit, 1, np.minimum(self._bytes_per_value, moment_bytes(self._layouts)))
 
     @cached_property
     def _optimizer_state(self) -> Column:
@@ -166,7 +170,7 @@ class State:
         return (
             moments * self._bytes_per_moment
             + basis * self._bytes_per_value
-            + master_weights * self._master_bytes
+            + master_weights * (self._master_bytes - saved_master_bytes(self._layouts))
         )
 
     @cached_property
@@ -179,7 +183,7 @@ class State:
             elements = np.minimum(
                 elements, when(not self._layouts.frozen, 2 * self._largest_tensor)
             )
-        return when(self._steps_on_device, elements * self._bytes_per_moment)
+        return self._device_share * elements * self._bytes_per_moment
 
     @cached_property
     def _largest_tensor(self) -> Column:
@@ -206,7 +210,7 @@ class State:
             own_copy_bytes + gradient_bytes
         )
         streamed = when(streams_weights, self._stored_weights)
-        return streamed + when(~self._steps_on_device, for_the_step)
+        return streamed + self._host_share * for_the_step
 
     @cached_property
     def disk(self) -> Column:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from autotune.priors.columns import Column, when
+from autotune.priors.optimizer_state import host_share
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Stage
 from autotune.priors.time.optimizer import stepped_parameters
@@ -25,7 +26,7 @@ def host_link_s(stage: Stage) -> Column:
     write_back_s = stepped_parameters(stage) * layouts.compute_bytes / _weights_bytes_per_s(stage)
     return np.where(
         layouts.offloads("optimizer"),
-        transfer_s,
+        host_share(layouts) * transfer_s,
         when(layouts.offloads("parameters"), write_back_s),
     )
 
@@ -47,7 +48,7 @@ def host_step_s(stage: Stage) -> Column:
     disk_bytes = DISK_STEP_BYTES - when(layouts.steps_in_backward, layouts.grad_bytes)
     disk_s = when(layouts.offloads("disk"), disk_bytes / rates.disk_bytes_per_s)
     step_s = stepped_parameters(stage) * np.maximum(host_s, disk_s)
-    return when(layouts.offloads("optimizer"), step_s)
+    return host_share(layouts) * step_s
 
 
 def streaming_s(stage: Stage, gathers: Column) -> Column:

@@ -5,10 +5,12 @@ import numpy as np
 from autotune.priors.columns import Column, when
 from autotune.priors.matrix_optimizers import mean_matrix
 from autotune.priors.network import Group
+from autotune.priors.optimizer_state import host_share, moment_bytes, saved_master_bytes
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Stage
 from autotune.schema.recipe import MATRIX_OPTIMIZERS
 from autotune.schema.strategies import GALORE_RANK_SHARE, GALORE_STEPS_PER_BASIS
+from autotune.workload.shard import FP32_BYTES
 
 # What the norm, the clip and AdamW read and write for one parameter.
 FUSED_STEP_BYTES = 40
@@ -30,11 +32,14 @@ def stepped_parameters(stage: Stage) -> Column:
 
 
 def optimizer_s(stage: Stage, shard_group: Group) -> Column:
-    """Return the time of one step, unless it runs on the host."""
+    """Return the time of one step, without the part that runs on the host."""
     layouts = stage.layouts
     step_bytes = (
         FUSED_STEP_BYTES if layouts.problem.framework.fused_optimizer else UNFUSED_STEP_BYTES
     )
+    # Both moments and the master weight are read, and written again.
+    saved_bytes = 2 * (FP32_BYTES - moment_bytes(layouts)) + saved_master_bytes(layouts)
+    step_bytes = step_bytes - 2 * saved_bytes
     is_eager = layouts.native_code and layouts.on_cpu
     added_bytes = EAGER_8_BIT_STEP_BYTES if is_eager else -SAVED_BY_8_BIT_STATE_BYTES
     in_8_bits = layouts.recipes.map("optimizer", lambda name: SHARE_STEPPED_IN_8_BITS.get(name, 0))
@@ -42,7 +47,7 @@ def optimizer_s(stage: Stage, shard_group: Group) -> Column:
     width = np.where(layouts.has_master_weights, 1, 0.5)
     moved_bytes = stepped_parameters(stage) * (step_bytes + in_8_bits * added_bytes) * width
     elementwise_s = moved_bytes / achieved_rates(stage.cluster).memory_bytes_per_s
-    return when(~layouts.offloads("optimizer"), elementwise_s) + _matrix_step_s(stage, shard_group)
+    return (1 - host_share(layouts)) * elementwise_s + _matrix_step_s(stage, shard_group)
 
 
 def _matrix_step_s(stage: Stage, shard_group: Group) -> Column:
