@@ -90,9 +90,7 @@ def _print_recipes(
         next_command = "", f"{autotune_command()} explain {pinned_arguments(words, best)}"
     next_commands = [next_command]
     if alone := better_alone(cluster.pools_alone):
-        arguments = arguments_alone(words, alone)
-        if command:
-            arguments += f" -- {shlex.join(command)}"
+        arguments = arguments_alone(words, alone, command)
         next_commands.append((f"use {alone.pool} alone", f"{autotune_command()} plan {arguments}"))
     print_next(console, next_commands)
 

@@ -22,11 +22,14 @@ def pool_lines(cluster: ClusterPlan) -> Iterator[Line]:
     yield "Alone", _describe_alone(cluster.pools_alone)
 
 
-def arguments_alone(words: Sequence[str], alone: PoolAlone) -> str:
+def arguments_alone(words: Sequence[str], alone: PoolAlone, command: Sequence[str] = ()) -> str:
     """Return a command's arguments, changed to run the same job on one pool."""
-    replaced = ("job.global_batch=", "recipe.stage_devices=")
+    replaced = ("job.global_batch=", "recipe.stage_devices=", "cluster.devices=")
     kept = [word for word in words if not word.lstrip("+").startswith(replaced)]
-    return shlex.join([*kept, *alone.settings])
+    arguments = [*kept, *alone.settings]
+    if command and alone.best:  # The user's launcher counts the devices of all the pools.
+        arguments += [f"cluster.devices={alone.best.problem.cluster.devices}", "--", *command]
+    return shlex.join(arguments)
 
 
 def _describe_stages(estimate: Estimate) -> Iterator[str]:

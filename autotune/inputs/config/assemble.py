@@ -12,7 +12,7 @@ from autotune.inputs.config.cluster_checks import (
     check_ranges,
     check_required_keys,
 )
-from autotune.inputs.config.cluster_pools import POOL_PREFIX, build_mixed
+from autotune.inputs.config.cluster_pools import build_mixed
 from autotune.inputs.config.clusters import build_cluster, is_local, stated_keys
 from autotune.inputs.config.command import (
     check_on_off_fields,
@@ -25,7 +25,7 @@ from autotune.inputs.config.earlier_clusters import with_fitted_pcie
 from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
-from autotune.inputs.config.keys import Config
+from autotune.inputs.config.keys import POOL_PREFIX, Config
 from autotune.inputs.config.launcher import build_launcher, named_cluster_section
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets

@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from autotune.inputs.config.cluster_checks import check_pool_link
-from autotune.inputs.config.keys import KEYS
+from autotune.inputs.config.keys import KEYS, POOL_PREFIX
 from autotune.inputs.config.typed import convert_fields, unknown_key
 from autotune.schema.cluster import POOL_FIELDS, POOL_LINK_FIELDS, Cluster
 from autotune.schema.errors import BadInput, suggest
@@ -18,7 +18,6 @@ from autotune.schema.pools import join_pools
 
 Section = dict[str, Any]
 
-POOL_PREFIX = "cluster.pools."
 ONLY_POOL = "only_pool"
 SLOWDOWNS = tuple(field.name for field in fields(Cluster) if field.name.endswith("_slowdown"))
 KEYS_OF_THE_WHOLE = ("name", ONLY_POOL, *POOL_FIELDS, *SLOWDOWNS)
@@ -36,7 +35,7 @@ def named_pools(given: Any) -> dict[str, Section]:
     if isinstance(given, dict):
         names = [str(name) for name in given]
     else:
-        names = numbered([str(pool.get("name") or pool.get("device", "pool")) for pool in given])
+        names = _numbered([str(pool.get("name") or pool.get("device", "pool")) for pool in given])
     pools = {}
     for name, section in zip(names, sections, strict=True):
         for key in section:
@@ -45,7 +44,15 @@ def named_pools(given: Any) -> dict[str, Section]:
     return pools
 
 
-def numbered(names: Sequence[str]) -> list[str]:
+def set_pools(section: Section, given: Any) -> None:
+    """Give a section these pools. A total that only restates theirs goes, since they may change."""
+    section["pools"] = pools = named_pools(given)
+    counts = [pool.get("devices") for pool in pools.values()]
+    if section.get("devices") == sum(count for count in counts if isinstance(count, int)):
+        del section["devices"]
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
     """Return the names, with those that repeat told apart as h100-1 and h100-2."""
     seen: Counter[str] = Counter()
     distinct = []
@@ -116,13 +123,6 @@ def build_mixed(
 ) -> tuple[Cluster, list[str]]:
     """Return the mixed cluster whose pools `build_pool` builds, and notes for the user."""
     sections = _pool_sections(section)
-    if section.get("devices") is not None:
-        first = next(iter(sections))
-        raise BadInput(
-            f"cluster.devices={section['devices']} cannot be set on a mixed cluster, which has the "
-            f"devices of its pools: {', '.join(sections)}. Count them in cluster=, or set a "
-            f"pool's own, such as {POOL_PREFIX}{first}.devices."
-        )
     pools, notes = [], []
     for name, pool_section in sections.items():
         try:
@@ -137,6 +137,12 @@ def build_mixed(
     slowdowns = _stated(section, SLOWDOWNS)
     cluster = join_pools(pools, **own).with_rates(slowdowns)
     check_pool_link(cluster)
+    if section.get("devices") not in (None, cluster.devices):
+        raise BadInput(
+            f"cluster.devices={section['devices']} cannot be set on a mixed cluster, which has the "
+            f"{cluster.devices} devices of its pools: {cluster.label}. Count them in cluster=, or "
+            f"set a pool's own, such as {POOL_PREFIX}{cluster.pool_names[0]}.devices."
+        )
     return cluster, [*notes, *_mixed_notes(cluster)]
 
 

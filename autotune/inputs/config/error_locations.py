@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 import yaml
 
-from autotune.inputs.config.cluster_pools import POOL_PREFIX, split_pool_key
+from autotune.inputs.config.cluster_pools import split_pool_key
+from autotune.inputs.config.keys import POOL_PREFIX
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.files import line_of, read_mapping, user_path
 from autotune.schema.errors import BadInput

@@ -47,6 +47,7 @@ KEYS = (
         for field in fields(kind)
     ),
 )
+POOL_PREFIX = "cluster.pools."
 TRUST_KEY = "model.trust_remote_code"
 KEYS_OF_LISTS = (
     "cluster.driver_names",
@@ -88,6 +89,8 @@ def check_sections(config: Config, presets: Presets) -> None:
 
 def check_override(key: str, value: Any, presets: Presets) -> None:
     """Raise `BadInput` if the key is unknown, or cannot be overridden with this value."""
+    if key.startswith(POOL_PREFIX):  # It is checked once the cluster's pools are known.
+        return
     if key not in KEYS:
         raise unknown_key(key, [*KEYS, *presets])
     if key == "cluster.device":  # Alone, it would put one device's name on another's figures.

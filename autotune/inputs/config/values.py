@@ -9,13 +9,12 @@ from omegaconf.errors import OmegaConfBaseException
 from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.baseline import read_baseline
 from autotune.inputs.config.cluster_pools import (
-    POOL_PREFIX,
     clear_in_pools,
-    named_pools,
     pool_with_key,
+    set_pools,
     split_pool_key,
 )
-from autotune.inputs.config.keys import Config, check_override
+from autotune.inputs.config.keys import POOL_PREFIX, Config, check_override
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import reduced_section, runs_transformers_code
@@ -40,7 +39,7 @@ def with_values(
         config["model"] = reduced_section(config["model"])
 
     if pools := values.pop("cluster.pools", config["cluster"].get("pools")):
-        config["cluster"]["pools"] = named_pools(pools)
+        set_pools(config["cluster"], pools)
     # One pool's key outranks that of all the pools, wherever it is typed.
     of_pools = {key: values.pop(key) for key in list(values) if key.startswith(POOL_PREFIX)}
 
