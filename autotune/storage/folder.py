@@ -17,7 +17,7 @@ from autotune.schema.recipe import RECIPE_FIELDS
 from autotune.schema.request import Request
 from autotune.schema.result import SweepResult
 from autotune.schema.secrets import secret_in
-from autotune.schema.sweep_files import BEST_RUN, CONFIG, MANIFEST, RUN_TABLE, TRIALS
+from autotune.schema.sweep_files import BEST_RUN, CONFIG, LOST_TIME, MANIFEST, RUN_TABLE, TRIALS
 from autotune.storage.conditions import conditions_of
 from autotune.storage.files import write_json, write_text, write_yaml
 from autotune.storage.identity import identity_of
@@ -233,7 +233,7 @@ def set_aside(path: Path, stored: Manifest, also: Sequence[str] = ()) -> Path:
         for name in (MANIFEST, CONFIG):
             if (path / name).exists():
                 shutil.copyfile(path / name, earlier / name)
-        for name in (*also, *RESULT_FILES, REPORT, TRIALS, f"{STUDY}-journal", STUDY):
+        for name in (*also, *RESULT_FILES, REPORT, LOST_TIME, TRIALS, f"{STUDY}-journal", STUDY):
             if name != CONFIG and (path / name).exists():
                 (path / name).rename(earlier / name)
     except OSError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from autotune.inputs.source_files import digest_of, source_files
 from autotune.inputs.suffixes import CODE_SUFFIXES
 from autotune.schema.outcome import Outcome
-from autotune.schema.recipe import Recipe
+from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.schema.request import Request
 from autotune.schema.trial import Trial
 from autotune.storage.conditions import conditions_of, relevant_conditions
@@ -44,6 +44,10 @@ class Provenance:
         """Record a run's conditions. Call this first, so that no stored trial lacks them."""
         self._count_rewrites()
         self._update_manifest(recipe, outcome)
+
+    def record_ahead(self) -> None:
+        """Record what every run depends on, before one begins that may outlive this driver."""
+        self._update_manifest(SIMPLEST, Outcome(status="failed"))
 
     def cautions(self) -> Iterator[str]:
         """Yield what the user should know of their files, once the trials are over."""

@@ -17,6 +17,7 @@ from autotune.storage.folder import STUDY, folder_path
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.selection import requested_runner
 from autotune.tuning.scheduler import NextTrial, next_trial
+from autotune.tuning.spending import Spending, full_runs_s, is_stated, on_full_runs, on_slices
 from autotune.tuning.time_budget import max_finalists, repeats_per_finalist
 from autotune.tuning.trial_cost import trial_cost
 
@@ -40,6 +41,8 @@ class DryRun:
     """The seconds that each run is assumed to take beside its steps."""
     minutes: float | None
     """The time for full trials, run one at a time. That of traces and slices is not known."""
+    spending: Spending | None = None
+    """The GPU-hours, if its runs hold GPUs."""
 
     def to_json(self) -> dict[str, Any]:
         """Return what `sweep --dry-run --json` prints."""
@@ -55,7 +58,12 @@ class DryRun:
             }
             for candidate, command in self.first
         ]
-        return vars(self) | {"first": first}
+        plain = {name: value for name, value in vars(self).items() if name != "spending"}
+        return plain | {
+            "first": first,
+            "gpu_hours": self.spending.expected if self.spending else None,
+            "most_gpu_hours": self.spending.most if self.spending else None,
+        }
 
 
 def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
@@ -76,12 +84,11 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     trials = min(request.search.trials, len(candidates))
     repeats = repeats_per_finalist(request) * min(trials, max_finalists(request))
 
-    cost = trial_cost(request)
-    speeds = [candidate.prediction.tokens_per_s_per_device for candidate, _ in first]
-    runs_s = [float(cost.finished_s(speed)) for speed in speeds]
-    later_runs = trials - len(first) + repeats
-    total_s = sum(runs_s) + later_runs * runs_s[-1]
+    chosen = [candidate for candidate, _ in first]
+    total_s = full_runs_s(request, chosen, trials + repeats)
     total_s = min(total_s, request.search.time_s or total_s)
+    spend = on_full_runs if runner.fidelity == "full" else on_slices
+    spending = spend(request, chosen, trials + repeats).within(request.search.gpu_hours)
     return DryRun(
         first=first,
         searched=candidates.varied,
@@ -90,6 +97,7 @@ def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
         repeats=repeats,
         start_s=runner.startup.expected_on(request.problem.cluster),
         minutes=total_s / 60 if runner.fidelity == "full" else None,
+        spending=spending if is_stated(request) else None,
     )
 
 

@@ -1,8 +1,10 @@
-"""The time budget says what still fits in `search.time_s`, beside the confirmation runs."""
+"""A budget says what still fits in it, beside the confirmation runs."""
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from autotune.schema.request import Request
 from autotune.schema.result import figures_of
@@ -24,17 +26,19 @@ def repeats_per_finalist(request: Request) -> int:
     return request.search.repeats if request.trainer.capabilities.times_steps else 0
 
 
-class TimeBudget:
-    """The clock starts at `started_s`, or now. Runs are expected to go as the trials so far did."""
+class Budget(ABC):
+    """A budget has seconds left for runs, which are expected to go as the trials so far did."""
 
-    def __init__(self, request: Request, started_s: float | None = None) -> None:
+    setting: ClassVar[str]
+    """The key that sets it."""
+
+    def __init__(self, request: Request) -> None:
         self._request = request
-        self._end_s = (started_s or time.monotonic()) + (request.search.time_s or math.inf)
 
     @property
+    @abstractmethod
     def left_s(self) -> float:
-        """The seconds that are left, which are infinite without `search.time_s`."""
-        return self._end_s - time.monotonic()
+        """The seconds that are left, which are infinite if the budget is not set."""
 
     def has_time_for_trial(
         self,
@@ -93,3 +97,23 @@ class TimeBudget:
         steps = self._request.trainer.steps
         startup_s = measured_startup_s(self._request, trials) or 0
         return sum(startup_s + steps * step_time_s for step_time_s in step_times_s)
+
+
+class TimeBudget(Budget):
+    """The clock of `search.time_s` starts at `started_s`, or now."""
+
+    setting = "search.time_s"
+
+    def __init__(self, request: Request, started_s: float | None = None) -> None:
+        super().__init__(request)
+        if request.launcher.is_queued:  # A first run may have waited in the queue since then.
+            started_s = None
+        self._end_s = (started_s or time.monotonic()) + (request.search.time_s or math.inf)
+
+    @property
+    def left_s(self) -> float:
+        return self._end_s - time.monotonic()
+
+    def leave_out(self, seconds: float) -> None:
+        """Do not count these seconds, which have passed."""
+        self._end_s += seconds

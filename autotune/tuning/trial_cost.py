@@ -63,9 +63,12 @@ def wall_s(trial: Trial) -> float:
 
 
 def _run_s(request: Request, trial: Trial) -> float:
-    """Return the time of a trial's run. A command's first run is over before its trial begins."""
+    """Return the time of a trial's run. A command's first run is over before its trial begins.
+
+    A job's wait in a queue is no part of its run either.
+    """
     outcome = trial.outcome
-    if outcome.launched and outcome.device_s:
+    if (outcome.launched or request.launcher.is_queued) and outcome.device_s:
         return outcome.device_s / request.problem.cluster.devices
     return wall_s(trial)
 

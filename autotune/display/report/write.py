@@ -20,6 +20,7 @@ from autotune.search.study import read_probes, read_study
 from autotune.storage.folder import REPORT, STUDY
 from autotune.storage.learned import stored_lessons
 from autotune.storage.location import SWEEPS
+from autotune.storage.lost_time import lost_device_s
 from autotune.storage.manifest import RESULT, read_manifest
 from autotune.storage.tuned_command import stored_tuned_command
 from autotune.tuning.confirmation.finalists import Confirmation
@@ -81,6 +82,7 @@ def stored_result(folder: Path, config_dir: Path | None = None) -> SweepResult:
         retried=tuple(trial for trial in attempts if trial not in trials),
         lessons=stored_lessons(folder),
         probes=tuple(read_probes(folder / STUDY)),
+        lost_device_s=lost_device_s(folder),
     )
     return replace(result, tuned=stored_tuned_command(result))
 

@@ -31,6 +31,10 @@ def print_dry_run(request: Request, result: DryRun) -> None:
             f"for {counted(result.trials, 'full trial')} and {counted(result.repeats, 'repeat')}, "
             f"if each run takes {result.start_s} s to start"
         )
+        if request.launcher.is_queued:
+            duration += ", beside the waits in the queue"
         print_line(console, "Time", duration)
+    if result.spending:
+        print_line(console, "GPU-hours", result.spending.describe(request))
     caveat = "Each result steers the trials after it, and the search may stop sooner"
     print_line(console, "", f"nothing was run. {caveat}")

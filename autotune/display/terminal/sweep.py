@@ -183,6 +183,9 @@ def _commands(result: SweepResult) -> list[NextCommand]:
     commands.append(("compare the trials in MLflow", f"{autotune} ui {out}"))
     if result.stop_reason == "time":
         commands.append(("go on without a time limit", f"{resume} search.time_s=null"))
+    elif result.stop_reason == "gpu_hours" and search.gpu_hours:
+        more = f"{resume} search.gpu_hours={2 * search.gpu_hours:g}"
+        commands.append(("go on with twice the budget", more))
     elif result.stop_reason in ("trials", "converged"):
         further = f"{resume} search.trials={2 * len(current_trials(result.trials))}"
         if search.stops_by_itself:

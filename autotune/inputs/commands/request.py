@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.transformers.keys import TOOLS
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_THAT_ARE_FIELDS
+from autotune.inputs.commands.job_size import sized_for
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.stacks import logging_stack, on_other_devices, unrun_stack
 from autotune.inputs.commands.words import UserCommand, parse_command
@@ -32,7 +34,7 @@ AXIS_GROUPS = ("parallelism", "memory", "precision")
 SWITCH_PREFIX = "recipe.extra."
 # A sweep takes these from the command, and cannot be told otherwise.
 FROM_THE_COMMAND = ("baseline", "trainer.command", "trainer.kind", "job.global_batch")
-RUN_SETTINGS = ("trainer.", "ray.", "search.", "out")
+RUN_SETTINGS: tuple[str, ...] = ("trainer.", "ray.", "launcher.", "search.", "out")
 LEAST_FIT_PROBABILITY = 0.001
 
 
@@ -58,18 +60,29 @@ class CommandSettings:
             if group == "trainer" and self._is_traced:
                 continue
             raise BadInput(f"{group}= cannot stand beside a command after --. Leave it out.")
+        self._notes: list[str] = []
+        self._is_queued = self._names_a_queue()
+        if self._is_queued:
+            self._size_the_command()
+
+    @property
+    def command(self) -> UserCommand:
+        """The command. For a job in a queue, its torchrun has the sizes of the cluster."""
+        return self._command
 
     def first_run_request(self) -> Request:
-        """Return a request that says how to run the command. Its problem is a placeholder."""
+        """Return a request that says how to run the command. Its problem is a placeholder.
+
+        Only a job in a queue has its real cluster, since it must ask for its nodes.
+        """
         for key in self.typed.values:
             if key.startswith(FROM_THE_COMMAND):
                 raise BadInput(f"{key} comes from the command after --. Change it there.")
-        values = {
-            key: value for key, value in self.typed.values.items() if key.startswith(RUN_SETTINGS)
-        }
-        values.pop("search.objective", None)  # A cost needs the real cluster's price.
-        groups = {"model": "tiny", "cluster": "cpu"}
-        return self._request(self._with_command(Overrides(groups=groups, values=values)))
+        sizes = {}
+        if self._is_queued:
+            with suppress(BadInput):  # Its first run may show what its files do not.
+                sizes = self._cluster_sizes(unrun_stack(self._command).read())
+        return self._placeholder_request(sizes)
 
     def sweep_request(self, stack: Stack, setup: Setup | None, out: Path) -> Request:
         """Return the request to tune the command. `setup` is what its first run showed."""
@@ -95,7 +108,7 @@ class CommandSettings:
                     "cluster.formats", [*own, reading.baseline["precision"]]
                 )
         request = self._request(overrides, NodeFinder(known=node))
-        return replace(request, setup=setup, notes=(*reading.notes, *request.notes))
+        return replace(request, setup=setup, notes=(*self._notes, *reading.notes, *request.notes))
 
     def plan_requests(self, stack: Stack) -> list[Request]:
         """Return a request for each cluster that is asked about."""
@@ -103,6 +116,42 @@ class CommandSettings:
         requests = requests_from(self._overrides(stack, reading), self._presets, self._config_dir)
         requests[0] = replace(requests[0], notes=(*reading.notes, *requests[0].notes))
         return requests
+
+    def _names_a_queue(self) -> bool:
+        groups = {name: choice for name, choice in self.typed.groups.items() if name == "launcher"}
+        kind = self.typed.values.get("launcher.kind")
+        if groups and not kind:
+            composed = compose_config(Overrides(groups=groups), self._presets, self._config_dir)
+            kind = composed.config["launcher"].get("kind")
+        return kind == "slurm"
+
+    def _size_the_command(self) -> None:
+        cluster = self._placeholder_request({}).problem.cluster
+        has_devices = "cluster.devices" in self.typed.values
+        sized = sized_for(self._command, cluster, has_devices=has_devices)
+        if sized.launcher_options != self._command.launcher_options:
+            options = shlex.join(sized.launcher_options)
+            self._notes.append(f"To span the cluster, the command runs as torchrun {options}.")
+        self._command = sized
+
+    def _placeholder_request(self, sizes: dict[str, int]) -> Request:
+        groups, prefixes = {"model": "tiny", "cluster": "cpu"}, RUN_SETTINGS
+        if self._is_queued:
+            groups["cluster"] = self.typed.groups.get("cluster", "local")
+            prefixes = (*prefixes, "cluster.")
+        if "launcher" in self.typed.groups:
+            groups["launcher"] = self.typed.groups["launcher"]
+        typed = {key: value for key, value in self.typed.values.items() if key.startswith(prefixes)}
+        typed.pop("search.objective", None)  # A cost needs the real cluster's price.
+        return self._request(self._with_command(Overrides(groups=groups, values=sizes | typed)))
+
+    def _cluster_sizes(self, reading: Reading) -> dict[str, int]:
+        """Return the sizes that the command gives the cluster, by their keys."""
+        # A job must ask for the very nodes that its command expects.
+        if "cluster.devices" in self.typed.values and not self._is_queued:
+            return {}
+        sizes = {"devices": reading.devices, "devices_per_node": reading.devices_per_node}
+        return {f"cluster.{key}": size for key, size in sizes.items() if size}
 
     def _request(self, overrides: Overrides, node_finder: NodeFinder | None = None) -> Request:
         return request_from(overrides, self._presets, self._config_dir, node_finder or NodeFinder())
@@ -120,10 +169,7 @@ class CommandSettings:
                 "The command's flags and config files do not give its model."
                 f"{reasons} Add model=, with a preset, a config.json or a hub id."
             )
-        sizes = {"devices": reading.devices, "devices_per_node": reading.devices_per_node}
-        for key, size in sizes.items():
-            if size and "cluster.devices" not in self.typed.values:
-                values.setdefault(f"cluster.{key}", size)
+        values = self._cluster_sizes(reading) | values
         expandable = states_expandable_segments(self._command.program_environment)
         if expandable is not None:
             values.setdefault(EXPANDABLE_SEGMENTS_KEY, expandable)
@@ -198,8 +244,8 @@ def load_plan_requests(
     """Return a plan's requests. A command after `--` is read from its files, and is not run."""
     if command_words is None:
         return load_requests(words, config_dir=config_dir)
-    command = parse_command(command_words)
-    return CommandSettings(words, command, config_dir).plan_requests(unrun_stack(command))
+    settings = CommandSettings(words, parse_command(command_words), config_dir)
+    return settings.plan_requests(unrun_stack(settings.command))
 
 
 def _read_on(stack: Stack, reading: Reading, devices: Any) -> Reading:

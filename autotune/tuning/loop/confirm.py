@@ -1,18 +1,20 @@
 """Confirmation runs measure the finalists again, in interleaved rounds."""
 
+from operator import methodcaller
+
 from autotune.schema.outcome import Outcome
 from autotune.schema.result import figures_of
 from autotune.schema.trial import Trial
 from autotune.schema.units import counted
 from autotune.tuning.loop.record import record_repeat
 from autotune.tuning.loop.state import SweepState
-from autotune.tuning.loop.trials import wait_for_run
+from autotune.tuning.loop.trials import submit_run, wait_for_run
 from autotune.tuning.runners.deadlines import deadline_s
 from autotune.tuning.runners.protocol import Runner, Submission
 
 
 def confirm_finalists(sweep: SweepState) -> None:
-    """Run the confirmation runs that are due, for as long as the time budget allows.
+    """Run the confirmation runs that are due, for as long as the budgets allow.
 
     They run one at a time and on one worker group, so that all finalists meet the same conditions.
     """
@@ -22,9 +24,10 @@ def confirm_finalists(sweep: SweepState) -> None:
         due = confirmation.rest_of_round()
         if not due:
             return
-        if not sweep.budget.has_time_for_round(due, sweep.study.trials):
+        has_time = methodcaller("has_time_for_round", due, sweep.study.trials)
+        if short := sweep.budget_without(has_time):
             sweep.observer.note(
-                "search.time_s leaves no time for the rest of the confirmation runs. "
+                f"{short.setting} leaves no time for the rest of the confirmation runs. "
                 "Resume with more to run them."
             )
             return
@@ -54,6 +57,6 @@ def _run_again(sweep: SweepState, runner: Runner, trial: Trial) -> Outcome:
         first_outcome=trial.outcome,
     )
     sweep.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
-    sweep.started(runner).submit(submission)
+    submit_run(sweep, runner, submission)
     _, outcome = wait_for_run(sweep, runner)
     return outcome

@@ -4,8 +4,9 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.units import format_bytes
 from autotune.search.candidates import Candidate
 from autotune.search.sampler import SearchState
-from autotune.tuning.loop.record import was_cut_off
+from autotune.tuning.loop.record import cut_off_by
 from autotune.tuning.loop.state import SweepState
+from autotune.tuning.loop.trials import submit_run
 from autotune.tuning.probing import MemoryProbe, memory_alone, worthwhile_probe
 from autotune.tuning.runners.deadlines import deadline_s
 from autotune.tuning.runners.protocol import Submission
@@ -27,7 +28,7 @@ def probe_for(sweep: SweepState, state: SearchState, candidate: Candidate) -> Me
 def submit_probe(sweep: SweepState, candidate: Candidate, probe: MemoryProbe) -> int:
     """Begin the probe, and return its number."""
     request, runner, prediction = sweep.request, sweep.runners.search, candidate.prediction
-    retrier = sweep.started(runner)
+    sweep.started(runner)
     number = sweep.study.ask(candidate, is_probe=True)
     label = request.label(candidate.problem.model, candidate.recipe)
     method = "a trace" if probe.fidelity == "trace" else f"{probe.run.steps} short steps"
@@ -45,17 +46,17 @@ def submit_probe(sweep: SweepState, candidate: Candidate, probe: MemoryProbe) ->
         timeout_s=sweep.limit_timeout(timeout_s),
         probe=probe.fidelity,
     )
-    retrier.submit(submission)
+    submit_run(sweep, runner, submission)
     return number
 
 
 def record_probe(sweep: SweepState, number: int, candidate: Candidate, outcome: Outcome) -> None:
-    """Store and show what a probe found. One that the time budget cut off is dropped."""
+    """Store and show what a probe found. One that a budget cut off is dropped."""
     outcome = sweep.runners.search.carry_over(outcome, candidate.problem.model, candidate.recipe)
     outcome = memory_alone(outcome, candidate)
-    if was_cut_off(sweep, outcome):
+    if setting := cut_off_by(sweep, outcome):
         sweep.study.drop(number)
-        sweep.observer.status(f"probe {number}: stopped, since search.time_s is over")
+        sweep.observer.status(f"probe {number}: stopped, since {setting} is over")
         return
     sweep.provenance.record(candidate.recipe, outcome)
     sweep.study.tell(number, outcome)

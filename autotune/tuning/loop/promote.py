@@ -1,5 +1,7 @@
 """Promotion gives the best of the screened recipes a full trial, one at a time."""
 
+from operator import methodcaller
+
 from autotune.schema.trial import Trial
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.loop.trials import run_trial
@@ -23,11 +25,12 @@ def promote_best(sweep: SweepState) -> bool:
         runner = sweep.runners.full
         if runner is None:
             break
-        if not sweep.budget.has_time_for_promotion(
-            candidate.prediction.step_time_s, sweep.study.trials
-        ):
+        step_time_s = candidate.prediction.step_time_s
+        has_time = methodcaller("has_time_for_promotion", step_time_s, sweep.study.trials)
+        if short := sweep.budget_without(has_time):
             sweep.observer.note(
-                "search.time_s leaves no time for the full trials that are due. Resume with more."
+                f"{short.setting} leaves no time for the full trials that are due. "
+                "Resume with more."
             )
             break
         sweep.observer.status(f"The recipe of trial {screened.number} gets a full trial.")

@@ -15,7 +15,7 @@ from autotune.tuning.runners.protocol import Runner
 def record_trial(
     sweep: SweepState, runner: Runner, number: int, candidate: Candidate, outcome: Outcome
 ) -> None:
-    """Store, show and mirror a trial's outcome. One that the time budget cut off is dropped."""
+    """Store, show and mirror a trial's outcome. One that a budget cut off is dropped."""
     model, recipe = candidate.problem.model, candidate.recipe
     outcome = sweep.gate.add_device_time(outcome)
     outcome = _comparable(sweep, runner, outcome, model, recipe)
@@ -23,9 +23,9 @@ def record_trial(
         steps = f"{outcome.steps[-1].number} of {sweep.request.trainer.steps} steps"
         message = f"It leaves less than search.headroom free, so cut short after {steps}."
         outcome = replace(outcome, message=message)
-    if was_cut_off(sweep, outcome):
+    if setting := cut_off_by(sweep, outcome):
         sweep.study.drop(number)
-        outcome = replace(outcome, message="search.time_s is over, so this trial does not count.")
+        outcome = replace(outcome, message=f"{setting} is over, so this trial does not count.")
     else:
         sweep.provenance.record(recipe, outcome)
         sweep.study.tell(number, outcome, sweep.gate.result_for(model, recipe))
@@ -34,10 +34,10 @@ def record_trial(
 
 
 def record_repeat(sweep: SweepState, runner: Runner, trial: Trial, repeat: Repeat) -> bool:
-    """Show and store a confirmation run's outcome. Return False if the time budget cut it off."""
+    """Show and store a confirmation run's outcome. Return False if a budget cut it off."""
     outcome = _comparable(sweep, runner, repeat.outcome, trial.model, trial.recipe)
     sweep.observer.trial_finished(trial.number, outcome)
-    if was_cut_off(sweep, outcome):
+    if cut_off_by(sweep, outcome):
         return False
     sweep.provenance.record(trial.recipe, outcome)
     sweep.study.add_repeat(replace(repeat, outcome=outcome))
@@ -55,6 +55,19 @@ def _comparable(
     )
 
 
-def was_cut_off(sweep: SweepState, outcome: Outcome) -> bool:
-    """Return whether it was the time budget that ended the run."""
-    return outcome.status == "timeout" and sweep.is_out_of_time
+def cut_off_by(sweep: SweepState, outcome: Outcome) -> str | None:
+    """Return the setting of the budget that ended the run, if one did.
+
+    Such a run is not stored, so its device time is counted here.
+    """
+    if outcome.status != "timeout":
+        return None
+    if sweep.gpu_budget.is_used_up_by(outcome):
+        setting = sweep.gpu_budget.setting
+    elif sweep.is_out_of_time:
+        setting = sweep.budget.setting
+    else:
+        return None
+    if outcome.trainer != "trace":
+        sweep.gpu_budget.count_dropped(outcome.device_s or 0)
+    return setting

@@ -26,7 +26,7 @@ def submit_trial(
     sweep: SweepState, runner: Runner, candidate: Candidate, *, may_prune: bool
 ) -> int:
     """Begin a new trial of the candidate, and return its number."""
-    retrier = sweep.started(runner)  # the workers start before the trial's clock does
+    sweep.started(runner)  # the workers start before the trial's clock does
     number, run = _open_trial(sweep, candidate)
     step_time_s = candidate.prediction.step_time_s
     timeout_s = deadline_s(sweep.request.trainer, runner.startup, run.recipe, step_time_s)
@@ -37,8 +37,15 @@ def submit_trial(
         timeout_s=sweep.limit_timeout(timeout_s),
         pruning_point=_pruning_point(sweep, number, run) if may_prune else None,
     )
-    retrier.submit(submission)
+    submit_run(sweep, runner, submission)
     return number
+
+
+def submit_run(sweep: SweepState, runner: Runner, submission: Submission) -> None:
+    """Begin any run, and keep room for it in the GPU budget."""
+    sweep.started(runner).submit(submission)
+    timeout_s = min(submission.timeout_s, sweep.request.launcher.time_limit_s or math.inf)
+    sweep.gpu_budget.begin(submission.number, timeout_s)
 
 
 def wait_for_run(sweep: SweepState, runner: Runner) -> tuple[int, Outcome]:
@@ -51,7 +58,9 @@ def wait_for_run(sweep: SweepState, runner: Runner) -> tuple[int, Outcome]:
         for number, update in sweep.started(runner).updates()
         if isinstance(update, Outcome) or not sweep.study.is_probing(number)
     )
-    return wait_for_outcome(updates, sweep.observer)
+    number, outcome = wait_for_outcome(updates, sweep.observer)
+    sweep.gpu_budget.end(number)
+    return number, outcome
 
 
 def pass_quality_gate(sweep: SweepState, candidate: Candidate) -> bool:

@@ -1,6 +1,7 @@
 """The `Runner` protocol is all that a sweep knows of whatever runs its trials."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,12 @@ class RunnerContext:
     """The outcomes of the trials that the sweep has already stored."""
     limit_timeout: Callable[[float], float]
     """It shortens a timeout, in seconds, to the time that the sweep has left."""
+    device_s_left: Callable[[], float] = lambda: math.inf
+    """It returns the device-seconds of `search.gpu_hours` that no ended run has spent."""
+    waited: Callable[[float], None] = lambda seconds: None
+    """It is told of seconds that all runs spent in a queue, which count against no budget."""
+    stored_logs: Collection[str] = ()
+    """The logs of all the runs that the sweep has stored, confirmation runs included."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +89,7 @@ class Runner(Protocol):
     fidelity: ClassVar[Fidelity]
     """The fidelity level of its outcomes."""
     startup: ClassVar[StartupTimes]
-    retries_by_itself: ClassVar[bool] = False
+    retries_by_itself: bool = False
     """Whether it repeats work after an infrastructure failure, so that the sweep need not."""
     can_calibrate: ClassVar[bool] = False
     """Whether its devices can time their kernels and links before the sweep."""
@@ -131,6 +138,10 @@ class Runner(Protocol):
 
     def updates(self) -> Updates:
         """Yield what happens to the submitted runs until one ends. If none is left, yield none."""
+
+    def cancel(self) -> None:
+        """End the runs that could outlive the driver. The sweep calls this before it saves."""
+        return
 
     def carry_over(self, outcome: Outcome, model: Model, recipe: Recipe) -> Outcome:
         """Return the outcome as it would be in the framework that is being tuned."""

@@ -1,5 +1,6 @@
 """An infrastructure failure says nothing of the recipe, so the run is tried once more."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,12 +13,17 @@ class Retrier:
     """A retrier submits runs to any runner, and hides one infrastructure failure of each."""
 
     def __init__(
-        self, runner: Runner, limit_timeout: Callable[[float], float], note: Callable[[str], None]
+        self,
+        runner: Runner,
+        limit_timeout: Callable[[float], float],
+        note: Callable[[str], None],
+        device_s_left: Callable[[], float] = lambda: math.inf,
     ) -> None:
         """`limit_timeout` shortens a timeout to the time that the sweep has left."""
         self._runner = runner
         self._limit_timeout = limit_timeout
         self._note = note
+        self._device_s_left = device_s_left
         # Each running trial's number is a key of exactly one of these.
         self._first_attempts: dict[int, Submission] = {}
         self._lost_device_s: dict[int, float] = {}
@@ -50,7 +56,9 @@ class Retrier:
         submission = self._first_attempts.pop(number, None)
         if submission is None or not outcome.of_machine or self._runner.retries_by_itself:
             return False
-        timeout_s = self._limit_timeout(submission.timeout_s)
+        left_device_s = self._device_s_left() - (outcome.device_s or 0)
+        affordable_s = left_device_s / submission.run.problem.cluster.devices
+        timeout_s = self._limit_timeout(min(submission.timeout_s, affordable_s))
         if timeout_s <= 0:
             return False
         self._note(

@@ -21,6 +21,7 @@ from autotune.tuning.runners.proxies.runner import SliceRunner, TraceRunner
 from autotune.tuning.runners.ray.runner import FullRunner
 from autotune.tuning.runners.ray.start import joined
 from autotune.tuning.runners.script_trace.runner import ScriptTraceRunner
+from autotune.tuning.runners.slurm.built_in import BuiltInJobRunner
 
 RUNNERS: dict[TrainerKind, type[Runner]] = {
     "auto": FullRunner,  # unless the devices at hand call for slices
@@ -50,7 +51,8 @@ class Runners:
 
 def requested_runner(request: Request) -> type[Runner]:
     """Return the type of runner that the request names, whatever devices are at hand."""
-    return RUNNERS[request.trainer.kind]
+    runner = RUNNERS[request.trainer.kind]
+    return BuiltInJobRunner if runner is FullRunner and request.launcher.is_queued else runner
 
 
 def choose_runners(
@@ -66,6 +68,8 @@ def choose_runners(
     # Proxies stand in for the built-in trainer only, and pass no test in its place.
     can_use_proxies = trainer.has_built_in_entry and not request.search.must_pass
     if request.problem.cluster.pools:  # A slice on one device says nothing of the other pools.
+        can_use_proxies = False
+    if request.launcher.is_queued:  # A job always gets the whole cluster.
         can_use_proxies = False
     if not (trainer.capabilities.falls_back_to_proxies and can_use_proxies):
         runner = requested_runner(request).for_sweep(request, candidates)

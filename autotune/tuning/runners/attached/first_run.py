@@ -7,6 +7,7 @@ import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,25 +20,27 @@ from autotune.inputs.logs.steps import LoggedSteps
 from autotune.inputs.source_files import source_files
 from autotune.schema.errors import AutotuneError
 from autotune.schema.observer import Observer
+from autotune.schema.outcome import Launched, Outcome
 from autotune.schema.recipe import SIMPLEST
 from autotune.schema.reports import Setup
 from autotune.schema.request import Request
 from autotune.schema.run import Failure, Run
-from autotune.schema.sweep_files import FIRST_RUN, HOOK
+from autotune.schema.sweep_files import FIRST_RUN, HOOK, UNFINISHED_FIRST_RUN
+from autotune.schema.template import Command
 from autotune.storage.files import write_text
 from autotune.tuning.runners.attached.trial_command import runnable
 from autotune.tuning.runners.attached.workers import command_workers
 from autotune.tuning.runners.command.pool import LOG, POLL_S, write_run_files
 from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.runner import check_program
-from autotune.tuning.runners.hook.figures import data_wait_share, timed_steps
+from autotune.tuning.runners.hook.checks import Expectation
+from autotune.tuning.runners.hook.figures import data_wait_share, outcome_of, timed_steps
 from autotune.tuning.runners.hook.files import copy_hook, hooked
 from autotune.tuning.runners.hook.reports import RunReports
 from autotune.tuning.runners.hook.running import HookedCommand
+from autotune.tuning.runners.slurm.first_run import first_run_as_a_job
 
 RECORD = "outcome.json"
-UNFINISHED = f"{FIRST_RUN}.new"
-"""A first run has this folder until it has gone well, so that an earlier one is not lost."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,14 +59,51 @@ _RECORD = TypeAdapter(FirstRun)
 
 def run_first(request: Request, command: UserCommand, sweep: Path, observer: Observer) -> Path:
     """Run the command, and return the run's folder. Any failure but an OOM is an AutotuneError."""
-    folder = sweep / UNFINISHED
-    for left_over in (folder, sweep / HOOK):
-        shutil.rmtree(left_over, ignore_errors=True)
-    as_it_is = runnable(Draft(command, folder))
-    if request.ray.address is None:
-        check_program(as_it_is, "The command")
+    folder = sweep / UNFINISHED_FIRST_RUN
+    if request.runs_here:
+        check_program(runnable(Draft(command, folder)), "The command")
+    observer.status(f"Running your command as it is, for {request.trainer.steps} steps.")
+
+    def write_files() -> Command:
+        for left_over in (folder, sweep / HOOK):
+            shutil.rmtree(left_over, ignore_errors=True)
+        return write_first_run(request, command, sweep, folder)
+
+    given_gpus: tuple[str | None, ...] = ()
+    if request.launcher.is_queued:
+        follow = partial(follow_first_run, request=request, folder=folder)
+        failure, elapsed_s = first_run_as_a_job(request, folder, observer, write_files, follow)
+    else:
+        failure, elapsed_s, given_gpus = _run_at_once(request, write_files(), folder)
+    save_first_run(folder, command, elapsed_s, failure, given_gpus)
+    return folder
+
+
+def save_first_run(
+    folder: Path,
+    command: UserCommand,
+    elapsed_s: float,
+    failure: Failure | None,
+    given_gpus: tuple[str | None, ...],
+) -> None:
+    """Store how the run in this folder ended. Any failure but an OOM is an AutotuneError."""
+    if failure and failure.status != "oom":
+        raise AutotuneError(
+            f"Your command, run as it is, failed. {failure.message}\nIts log is {folder / LOG}."
+        )
+    record = FirstRun(
+        command=str(runnable(Draft(command, folder))),
+        elapsed_s=elapsed_s,
+        out_of_memory=failure,
+        given_gpus=given_gpus,
+    )
+    write_text(folder / RECORD, _RECORD.dump_json(record, indent=2).decode())
+
+
+def write_first_run(request: Request, command: UserCommand, sweep: Path, folder: Path) -> Command:
+    """Make the first run's folder, and return the command with the hook in it."""
     launch, files = hooked(
-        as_it_is,
+        runnable(Draft(command, folder)),
         copy_hook(sweep),
         folder,
         steps=request.trainer.steps,
@@ -71,34 +111,7 @@ def run_first(request: Request, command: UserCommand, sweep: Path, observer: Obs
         output_folders=output_folders(command.words, source_files(request)),
     )
     write_run_files(folder, launch, files)
-    observer.status(f"Running your command as it is, for {request.trainer.steps} steps.")
-
-    with ExitStack() as exit_stack:
-        process: Process
-        if request.ray.address is None:
-            given_gpus = tuple(os.environ.get(name) for name in VISIBLE_GPUS_VARIABLES)
-            process = LocalProcess(launch, folder / LOG)
-        else:
-            starting = command_workers(request.ray, request.problem.cluster, None, most=1)
-            [worker] = exit_stack.enter_context(starting)
-            given_gpus = worker.visible_gpus()
-            process = worker.start(launch, folder / LOG)
-        exit_stack.callback(process.stop)
-        running = _watch(process, request, folder)
-        failure = running.end()
-
-    if failure and failure.status != "oom":
-        raise AutotuneError(
-            f"Your command, run as it is, failed. {failure.message}\nIts log is {folder / LOG}."
-        )
-    record = FirstRun(
-        command=str(as_it_is),
-        elapsed_s=running.elapsed_s,
-        out_of_memory=failure,
-        given_gpus=given_gpus,
-    )
-    write_text(folder / RECORD, _RECORD.dump_json(record, indent=2).decode())
-    return folder
+    return launch
 
 
 def read_first_run(sweep: Path) -> tuple[FirstRun, RunReports] | None:
@@ -110,6 +123,17 @@ def read_first_run(sweep: Path) -> tuple[FirstRun, RunReports] | None:
     except (OSError, ValueError, ValidationError):
         return None
     return record, reports
+
+
+def first_outcome(request: Request, run: Run, record: FirstRun, reports: RunReports) -> Outcome:
+    """Return the first run's outcome, as that of the baseline's trial."""
+    problem = request.problem
+    expected = Expectation(problem=problem, recipe=run.recipe, fields=())
+    return replace(
+        outcome_of(run, reports, expected, record.out_of_memory),
+        device_s=problem.cluster.devices * record.elapsed_s,
+        launched=Launched(command=record.command, log=f"{FIRST_RUN}/{LOG}"),
+    )
 
 
 def setup_of(record: FirstRun, reports: RunReports, run: Run) -> Setup | None:
@@ -133,22 +157,42 @@ def setup_of(record: FirstRun, reports: RunReports, run: Run) -> Setup | None:
     )
 
 
-def _watch(process: Process, request: Request, folder: Path) -> HookedCommand:
-    """Wait until the command is over. Nothing predicts its time, so only a hang ends it early."""
+def _run_at_once(
+    request: Request, launch: Command, folder: Path
+) -> tuple[Failure | None, float, tuple[str | None, ...]]:
+    """Run the command here or on Ray. Return any failure, its seconds and its GPUs' variables."""
+    with ExitStack() as exit_stack:
+        process: Process
+        if request.ray.address is None:
+            given_gpus = tuple(os.environ.get(name) for name in VISIBLE_GPUS_VARIABLES)
+            process = LocalProcess(launch, folder / LOG)
+        else:
+            starting = command_workers(request.ray, request.problem.cluster, None, most=1)
+            [worker] = exit_stack.enter_context(starting)
+            given_gpus = worker.visible_gpus()
+            process = worker.start(launch, folder / LOG)
+        exit_stack.callback(process.stop)
+        running = follow_first_run(process, request, folder)
+        running.receive()
+        while not running.is_over:
+            time.sleep(POLL_S)
+            running.receive()
+        return running.end(), running.elapsed_s, given_gpus
+
+
+def follow_first_run(
+    process: Process, request: Request, folder: Path, timeout_s: float | None = None
+) -> HookedCommand:
+    """Begin to read the run's output. Nothing predicts its time, so it has no default deadline."""
     run, trainer = request.run(SIMPLEST), request.trainer
-    running = HookedCommand(
+    return HookedCommand(
         process,
         folder / LOG,
         run,
         LoggedSteps(run, trainer.pattern),
-        trainer.timeout_s or math.inf,
+        timeout_s or trainer.timeout_s or math.inf,
         trainer.hang_s,
         pruning_point=None,
         expected=None,
         needs_hook=True,
     )
-    while True:
-        running.receive()
-        if running.is_over:
-            return running
-        time.sleep(POLL_S)

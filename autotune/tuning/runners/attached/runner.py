@@ -1,34 +1,31 @@
 """This runner's trials are edited copies of the command after `--`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD
 from autotune.schema.observer import Observer
-from autotune.schema.outcome import Fidelity, Launched, Outcome
+from autotune.schema.outcome import Fidelity, Outcome
 from autotune.schema.recipe import EXTRA_PREFIX, Recipe
 from autotune.schema.request import Request
-from autotune.schema.run import Run, Step
-from autotune.schema.sweep_files import FIRST_RUN
+from autotune.schema.run import Step
 from autotune.schema.template import Command
 from autotune.schema.units import counted
 from autotune.search.candidates import Candidate, Candidates
 from autotune.storage.folder import folder_path
-from autotune.tuning.runners.attached.first_run import FirstRun, read_first_run
+from autotune.tuning.runners.attached.first_run import FirstRun, first_outcome, read_first_run
 from autotune.tuning.runners.attached.sharing import copies_side_by_side
 from autotune.tuning.runners.attached.trial_command import draft_for, stack_of, trial_command
 from autotune.tuning.runners.attached.workers import Worker, command_workers
-from autotune.tuning.runners.command.pool import LOG, CommandPool
+from autotune.tuning.runners.command.pool import CommandPool
 from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.runner import CommandRunner, check_program
-from autotune.tuning.runners.hook.checks import Expectation, Reference
-from autotune.tuning.runners.hook.figures import outcome_of
+from autotune.tuning.runners.hook.checks import Reference
 from autotune.tuning.runners.hook.files import copy_hook
 from autotune.tuning.runners.hook.reports import RunReports
 from autotune.tuning.runners.protocol import Runner, RunnerContext, Submission, Updates
+from autotune.tuning.runners.slurm.pool import JobPool, check_job_can_run
 from autotune.tuning.runners.trial_folders import new_folder
 
 
@@ -37,11 +34,12 @@ class AttachedRunner(Runner):
 
     fidelity = "full"
     startup = CommandRunner.startup
-    _pool: "AttachedPool"
+    _pool: "AttachedPool | JobPool"
 
     def __init__(self, request: Request, searched_fields: Sequence[str]) -> None:
         self._request = request
         self._searched_fields = searched_fields
+        self.retries_by_itself = request.launcher.is_queued
         self._first_run: tuple[FirstRun, RunReports] | None = None
         self._answered: list[tuple[int, Outcome]] = []
 
@@ -52,7 +50,8 @@ class AttachedRunner(Runner):
     @classmethod
     def command_for(cls, request: Request, number: int, recipe: Recipe) -> Command:
         folder = new_folder(folder_path(request), number)
-        return trial_command(request, stack_of(request), recipe, folder)[0]
+        stack, ends_itself = stack_of(request), request.launcher.is_queued
+        return trial_command(request, stack, recipe, folder, ends_itself=ends_itself)[0]
 
     @classmethod
     def steps_before_oom(cls, request: Request) -> int:
@@ -74,7 +73,9 @@ class AttachedRunner(Runner):
                 "recipe.extra.workers=0,4 or trainer.batch_flags=batch_size,grad_accum."
             )
         assert request.baseline is not None, "the command is the baseline"
-        if request.setup is None and request.ray.address is None:
+        if request.launcher.is_queued:
+            check_job_can_run(request, self.command_for(request, 0, request.baseline))
+        elif request.setup is None and request.runs_here:
             check_program(self.command_for(request, 0, request.baseline), "The command")
         # Each of these raises BadInput if the command cannot be told to run it.
         for name, values in request.extra_axes.items():
@@ -91,9 +92,13 @@ class AttachedRunner(Runner):
             copy_hook(context.folder)
         # A resumed sweep that retries its baseline must run it anew.
         self._first_run = None if context.earlier_outcomes else first_run
-        workers = _start_workers(request, context, first_run[0] if first_run else None)
-        pool = AttachedPool(request, context, workers, first_run[1] if first_run else None)
-        self._pool = context.exit_stack.enter_context(closing(pool))
+        record, reports = first_run or (None, None)
+        if request.launcher.is_queued:
+            self._pool = JobPool(request, context, AttachedPool(request, context, [], reports))
+        else:
+            workers = _start_workers(request, context, record)
+            self._pool = AttachedPool(request, context, workers, reports)
+        context.exit_stack.callback(self._pool.close)
 
     @property
     def has_idle_workers(self) -> bool:
@@ -108,12 +113,15 @@ class AttachedRunner(Runner):
     def probe_fidelities(self) -> tuple[Fidelity, ...]:
         # Only in the Trainer is the accumulation both edited and seen to be in force.
         setup = self._request.setup
+        if self._request.launcher.is_queued:  # A probe would cost a second wait in the queue.
+            return ()
         return ("full",) if setup and setup.settings else ()
 
     def submit(self, submission: Submission) -> None:
         run = submission.run
         if self._first_run and run.recipe == self._request.baseline:
-            self._answered.append((submission.number, self._first_outcome(run, *self._first_run)))
+            outcome = first_outcome(self._request, run, *self._first_run)
+            self._answered.append((submission.number, outcome))
             self._first_run = None
         else:
             self._pool.submit(
@@ -130,14 +138,9 @@ class AttachedRunner(Runner):
         else:
             yield from self._pool.updates()
 
-    def _first_outcome(self, run: Run, record: FirstRun, reports: RunReports) -> Outcome:
-        problem = self._request.problem
-        expected = Expectation(problem=problem, recipe=run.recipe, fields=())
-        return replace(
-            outcome_of(run, reports, expected, record.out_of_memory),
-            device_s=problem.cluster.devices * record.elapsed_s,
-            launched=Launched(command=record.command, log=f"{FIRST_RUN}/{LOG}"),
-        )
+    def cancel(self) -> None:
+        if isinstance(self._pool, JobPool):
+            self._pool.close()
 
 
 class AttachedPool(CommandPool):
@@ -179,7 +182,8 @@ class AttachedPool(CommandPool):
             # The first idle one is taken, so that all confirmation runs have the same devices.
             self._busy[number] = next(w for w in self._workers if w not in self._busy.values())
             port = self._busy[number].free_port() if len(self._workers) > 1 else None
-        return trial_command(request, self._stack, recipe, folder, port)
+        ends_itself = request.launcher.is_queued  # A job may outlive its driver.
+        return trial_command(request, self._stack, recipe, folder, port, ends_itself=ends_itself)
 
     def _start(self, number: int, command: Command, log: Path) -> Process:
         if number in self._busy:

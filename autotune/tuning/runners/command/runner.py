@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +21,7 @@ from autotune.tuning.runners.protocol import (
     Submission,
     Updates,
 )
+from autotune.tuning.runners.slurm.pool import JobPool, check_job_can_run
 from autotune.tuning.runners.trial_folders import new_folder
 
 
@@ -31,11 +31,12 @@ class CommandRunner(Runner):
     fidelity = "full"
     # A command starts its processes anew, and may also build its kernels and index its data.
     startup = StartupTimes(expected_s=60, expected_on_a_cpu_s=15, allowed_s=1200)
-    _pool: CommandPool
+    _pool: CommandPool | JobPool
 
     def __init__(self, request: Request, searched_fields: Sequence[str]) -> None:
         self._request = request
         self._searched_fields = searched_fields
+        self.retries_by_itself = request.launcher.is_queued
 
     @classmethod
     def for_sweep(cls, request: Request, candidates: Candidates) -> Self:
@@ -52,15 +53,17 @@ class CommandRunner(Runner):
         observer.status(f"Searching {searched}.")
         for number, candidate in enumerate(first_trials):
             command = self.command_for(self._request, number, candidate.recipe)
+            if self._request.launcher.is_queued:
+                check_job_can_run(self._request, command)
             # A program in the trial's own folder is yet to be written.
-            if not command.words[0].startswith(str(_next_folder(self._request, number))):
+            elif not command.words[0].startswith(str(_next_folder(self._request, number))):
                 check_program(command, "trainer.command")
 
     def start(self, context: RunnerContext) -> None:
-        pool = CommandPool(
-            self._request, context.folder, context.observer.note, context.earlier_outcomes
-        )
-        self._pool = context.exit_stack.enter_context(closing(pool))
+        request = self._request
+        here = CommandPool(request, context.folder, context.observer.note, context.earlier_outcomes)
+        self._pool = JobPool(request, context, here) if request.launcher.is_queued else here
+        context.exit_stack.callback(self._pool.close)
 
     @property
     def has_idle_workers(self) -> bool:
@@ -77,6 +80,10 @@ class CommandRunner(Runner):
 
     def updates(self) -> Updates:
         return self._pool.updates()
+
+    def cancel(self) -> None:
+        if isinstance(self._pool, JobPool):
+            self._pool.close()
 
 
 def _next_folder(request: Request, number: int) -> Path:

@@ -48,6 +48,7 @@ class RunningCommand:
         self._pruning_point = pruning_point
         self._timeout_s = timeout_s
         self._hang_s = hang_s
+        self._lag_s = 0.0
 
         self._steps: list[Step] = []
         # An error after which the script took another step was not its end, so this holds only
@@ -95,6 +96,12 @@ class RunningCommand:
     def _oom(self) -> Failure | None:
         on_a_cpu = self._run.problem.cluster.platform == "cpu"
         return failures.oom_failure(self._output, on_a_cpu=on_a_cpu)
+
+    def allow_for(self, running_s: float, lag_s: float) -> None:
+        """Allow for a job that has run for so long already, and whose files show `lag_s` late."""
+        self._start_s -= running_s
+        self._deadline_s -= running_s
+        self._lag_s = lag_s
 
     def receive(self) -> list[Step]:
         """Read more of the log, and return the steps that are new."""
@@ -148,6 +155,16 @@ class RunningCommand:
             text = after_last_step
         self._output.read(text)
 
+    def _take_steps(self, steps: list[Step], text: str) -> None:
+        """Take the steps so far, which were reported in another way, and the log's next lines."""
+        if text:
+            self._last_output_s = time.monotonic()
+        if len(steps) > len(self._steps):
+            self._last_output_s = time.monotonic()
+            self._begin_next_step()
+        self._steps = steps
+        self._output.read(text)
+
     def _begin_next_step(self) -> None:
         self._step_interval_s = self._last_output_s - self._last_step_s
         self._last_step_s = self._last_output_s
@@ -155,7 +172,7 @@ class RunningCommand:
 
     def _check_for_hang(self) -> None:
         min_silence_s = max(self._hang_s, PAUSE_IN_INTERVALS * self._step_interval_s)
-        limit_s = longest_silence_s(self._run, self._steps, min_silence_s)
+        limit_s = longest_silence_s(self._run, self._steps, min_silence_s) + self._lag_s
         now_s = time.monotonic()
         is_silent = now_s > self._last_output_s + limit_s
         only_prints = now_s > self._last_step_s + PRINTING_PATIENCE * limit_s

@@ -83,14 +83,7 @@ class HookedCommand(RunningCommand):
         if self.reports.setup is None:
             super()._read(text)
             return
-        steps = steps_of(self._run, self.reports.steps)
-        if text:
-            self._last_output_s = time.monotonic()
-        if len(steps) > len(self._steps):
-            self._last_output_s = time.monotonic()
-            self._begin_next_step()
-        self._steps = steps
-        self._output.read(text)
+        self._take_steps(steps_of(self._run, self.reports.steps), text)
 
     def _check_for_hang(self) -> None:
         # The step on the worst batch may take any multiple of an ordinary one's time.
@@ -109,7 +102,7 @@ class HookedCommand(RunningCommand):
         silent_ranks = self.reports.silent_ranks
         if not (trains_unseen or silent_ranks):
             self._all_reported_s = now_s
-        elif now_s > self._all_reported_s + REPORT_DELAY_S:
+        elif now_s > self._all_reported_s + max(REPORT_DELAY_S, self._lag_s):
             who = f"rank {silent_ranks[0]}" if silent_ranks else "its process"
             return f"{CANNOT_BE_HOOKED} it trains, but {who} reports nothing. {WAYS_TO_HOOK}"
         if not self._needs_hook or self.reports.setup or now_s < self._next_search_s:

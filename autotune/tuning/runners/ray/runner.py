@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
-from autotune.priors.stand_in import carried_over
 from autotune.schema.cluster import Cluster
-from autotune.schema.model import Model
 from autotune.schema.outcome import Fidelity, Outcome
-from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Run
 from autotune.search.candidates import Candidates
@@ -22,6 +19,7 @@ from autotune.tuning.runners.protocol import (
 )
 from autotune.tuning.runners.proxies.pool import ProxyPool
 from autotune.tuning.runners.ray.start import warm_pool
+from autotune.tuning.runners.stand_in import StandIn
 
 if TYPE_CHECKING:
     from autotune.tuning.runners.ray.pool import Pool
@@ -51,7 +49,7 @@ class LazyPool:
         return self._pool
 
 
-class RayRunner(Runner):
+class RayRunner(StandIn, Runner):
     """This is the base of the runners whose trials run in Ray's warm workers."""
 
     # The workers stay warm, so a run only builds its model and its process groups.
@@ -64,12 +62,6 @@ class RayRunner(Runner):
 
     def start(self, context: RunnerContext) -> None:
         self._pool = self.workers.start(self._request, context)
-
-    def carry_over(self, outcome: Outcome, model: Model, recipe: Recipe) -> Outcome:
-        stand_in = self._request.stand_in
-        if stand_in is None:
-            return outcome
-        return carried_over(outcome, self._request.problem_of(model), recipe, stand_in)
 
     def side_by_side(self, runs: Sequence[Run], entry: str, timeout_s: float) -> list[Outcome]:
         return self._pool.side_by_side(runs, entry, timeout_s)
