@@ -106,9 +106,11 @@ def corrected_account(
     account = account_of(problem, recipe)
     time_factor = prediction.step_time_s / sum(account.time_s.values())
     memory_factor = prediction.peak_bytes / account.fullest.peak_bytes
-    return replace(
-        account,
-        stages=[_with_peak(stage, memory_factor * stage.peak_bytes) for stage in account.stages],
+    stages = [_with_peak(stage, memory_factor * stage.peak_bytes) for stage in account.stages]
+    return Account(
+        stages=[
+            replace(stage, micro_batch_s=time_factor * stage.micro_batch_s) for stage in stages
+        ],
         time_s={name: time_factor * part_s for name, part_s in account.time_s.items()},
     )
 

@@ -1,18 +1,19 @@
 """One recipe's memory and time, category by category."""
 
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
 
 from autotune.priors.columns import Recipes, Tally, as_float
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
-from autotune.priors.memory.allocator import capacity_bytes
 from autotune.priors.memory.peak import StageMemory
-from autotune.priors.pipeline import slowest_candidates, stage_at
+from autotune.priors.pipeline import stage_on_each_pool
 from autotune.priors.rates import achieved_rates, overheads
-from autotune.priors.time.step import TIME_CATEGORIES, step_time
+from autotune.priors.time.step import TIME_CATEGORIES, stage_times_s, step_time
 from autotune.priors.time.work import step_work
+from autotune.schema.cluster import Cluster
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
@@ -24,11 +25,23 @@ MEMORY_CATEGORIES = (
 
 @dataclass(frozen=True)
 class StageAccount:
-    """What one pipeline stage holds at its peak."""
+    """What one pipeline stage holds at its peak, and how long it works on a micro-batch.
+
+    A stage on several pools has the memory of the smallest device and the time of the slowest.
+    """
 
     layers: int
     micro_batches_in_flight: float
     memory_bytes: dict[str, float]
+    recomputed_layers: int
+    device: str
+    """The device, or on a mixed cluster the pools, joined by +."""
+    limit_bytes: int
+    """The device's memory."""
+    context_bytes: float
+    """What the driver and the collectives take beside the peak."""
+    micro_batch_s: float
+    """The forward and backward pass of one micro-batch, without the sends between stages."""
 
     @property
     def peak_bytes(self) -> float:
@@ -41,9 +54,12 @@ class Account:
     """The memory of every stage, and the time of a step."""
 
     stages: list[StageAccount]
-    context_bytes: float
-    """What the driver and the collectives take beside the peak."""
     time_s: dict[str, float]
+
+    @property
+    def context_bytes(self) -> float:
+        """What the driver and the collectives take beside the highest peak."""
+        return self.fullest.context_bytes
 
     @property
     def fullest(self) -> StageAccount:
@@ -53,21 +69,38 @@ class Account:
 
 def account_of(problem: Problem, recipe: Recipe) -> Account:
     """Return where a recipe's memory and time go."""
-    layouts, cluster = Layouts(problem, Recipes.of([recipe])), problem.cluster
+    layouts = Layouts(problem, Recipes.of([recipe]))
     activations = Activations(layouts)
-    accounts, host_bytes = [], 0.0
-    for index in range(recipe.pp):
-        stage = stage_at(layouts, index)
-        memory = StageMemory(stage, activations)
-        host_bytes = np.maximum(host_bytes, memory.host_bytes * cluster.devices_on_a_node)
-        at_peak = _by_category(memory.at_peak(), MEMORY_CATEGORIES)
-        accounts.append(StageAccount(round(stage.layers), float(stage.in_flight), at_peak))
-    work = step_work(layouts, slowest_candidates(layouts), host_bytes)
-    return Account(
-        stages=accounts,
-        context_bytes=cluster.memory_bytes - as_float(capacity_bytes(layouts, cluster)),
-        time_s=_by_category(step_time(work, overheads(problem)), TIME_CATEGORIES),
+    recomputed = [len(chunk) for chunk in problem.recomputed(recipe)]
+    on_pools = [stage_on_each_pool(layouts, index) for index in range(recipe.pp)]
+    memories = [[StageMemory(stage, activations) for stage in stages] for stages in on_pools]
+    host_bytes = max(
+        as_float(memory.host_bytes) * memory.stage.cluster.devices_on_a_node
+        for memory in chain(*memories)
     )
+    work = step_work(layouts, list(chain(*on_pools)), np.float64(host_bytes))
+    times_s = map(as_float, stage_times_s(work, overheads(problem)))
+
+    accounts = []
+    for index, on_each_pool in enumerate(memories):
+        memory = min(on_each_pool, key=lambda memory: as_float(memory.capacity_bytes))
+        stage, limit_bytes = memory.stage, memory.stage.cluster.memory_bytes
+        account = StageAccount(
+            layers=round(stage.layers),
+            micro_batches_in_flight=float(stage.in_flight),
+            memory_bytes=_by_category(memory.at_peak(), MEMORY_CATEGORIES),
+            recomputed_layers=sum(recomputed[index :: recipe.pp]),
+            device="+".join(_name_of(problem, one.stage.cluster) for one in on_each_pool),
+            limit_bytes=limit_bytes,
+            context_bytes=limit_bytes - as_float(memory.capacity_bytes),
+            micro_batch_s=max(islice(times_s, len(on_each_pool))),
+        )
+        accounts.append(account)
+    return Account(accounts, _by_category(step_time(work, overheads(problem)), TIME_CATEGORIES))
+
+
+def _name_of(problem: Problem, pool: Cluster) -> str:
+    return str(pool.name) if problem.cluster.pools else pool.device
 
 
 def speed_of_light_s(problem: Problem, recipe: Recipe) -> float:

@@ -8,11 +8,14 @@ import yaml
 
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Recipe, as_typed
+from autotune.schema.stages import STAGE_FIELDS
 
 EVIDENCE_FILE = Path(__file__).with_name("evidence.yaml")
 # A job of more devices than each of these is in another class of size.
 SIZE_CLASSES = (64, 512, 4096)
 MEMORY_ONLY_FIELDS = ("sharded_loading",)
+# These only deal out the work that other settings choose. Published runs have uneven stages too.
+UNJUDGED_FIELDS = (*MEMORY_ONLY_FIELDS, *STAGE_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +82,7 @@ def _chosen_settings(recipe: Recipe) -> list[str]:
     settings = []
     for field in RECIPE_FIELDS:
         value = getattr(recipe, field)
-        if value == getattr(SIMPLEST, field) or field in MEMORY_ONLY_FIELDS:
+        if value == getattr(SIMPLEST, field) or field in UNJUDGED_FIELDS:
             continue
         # A size counts as its technique, whatever the number.
         is_named = isinstance(value, str | bool)

@@ -19,6 +19,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import expert_tp_size, fields_read_by
 from autotune.schema.recompute_modules import recomputed_modules
 from autotune.schema.routing import rank_imbalance
+from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.strategies import recomputed_layers
 from autotune.workload.blocks.block import RecomputeModule
 from autotune.workload.shard import FP32_BYTES, Shard
@@ -26,6 +27,7 @@ from autotune.workload.towers import Tower
 
 # These send a token once to each node, however many of its experts lie there.
 FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
+PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule", "bf16_last_layers", *STAGE_FIELDS)
 
 
 class Layouts:
@@ -285,6 +287,17 @@ class Layouts:
         if self.problem.framework.model_code == "transformers":
             fields += ("zero", "master_weights")
         return self.distinct(fields)
+
+    @cached_property
+    def pipeline_mixes(self) -> tuple[Indices, Indices]:
+        """One row for each distinct pipeline, and the pipeline of every recipe."""
+        return self.recipes.distinct(PIPELINE_FIELDS)
+
+    @cached_property
+    def without_recompute(self) -> "Layouts":
+        """The layouts as a layer sees them that `recipe.stage_recompute` leaves out."""
+        recipes = self.recipes.with_values({"recompute": "none", "recompute_modules": None})
+        return Layouts(self.problem, recipes, typical=self._typical)
 
     def in_tower(self, tower: Tower) -> "Layouts":
         """Return the layouts as a tower sees them, with its own length of a sequence."""

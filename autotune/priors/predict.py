@@ -7,12 +7,17 @@ from functools import reduce
 
 import numpy as np
 
-from autotune.priors.columns import Column, Indices, Recipes, Tally
+from autotune.priors.columns import Column, Indices, Recipes, Tally, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
 from autotune.priors.memory.allocator import context_bytes
 from autotune.priors.memory.peak import StageMemory
-from autotune.priors.pipeline import fullest_candidates, slowest_candidates
+from autotune.priors.pipeline import (
+    fullest_candidates,
+    pools_of,
+    slowest_candidates,
+    states_its_stages,
+)
 from autotune.priors.rates import overheads
 from autotune.priors.time.step import TIME_CATEGORIES, TRANSFERS, step_time
 from autotune.priors.time.work import step_work
@@ -105,11 +110,21 @@ def batches(recipes: Recipes) -> Iterator[Indices]:
     """Yield the rows in batches, each of which has one sharding library."""
     count = len(recipes)
     stages = np.broadcast_to(recipes.number("pp"), count)
+    is_stated = np.broadcast_to(states_its_stages(recipes), count)
     for backend in recipes.values_of("sharding_backend"):
         rows = recipes.rows_with({"sharding_backend": backend})
-        # Recipes with as many stages go together, since fewer stages take less work.
+        # Recipes with as many stages go together, since fewer stages take less work. Those that
+        # state their stages take more, and so go apart.
         rows = rows[np.argsort(stages[rows], kind="stable")]
-        yield from np.array_split(rows, math.ceil(len(rows) / BATCH_SIZE))
+        for alike in (rows[~is_stated[rows]], rows[is_stated[rows]]):
+            if len(alike):
+                yield from np.array_split(alike, math.ceil(len(alike) / BATCH_SIZE))
+
+
+def stage_fit_probability(memory: StageMemory) -> Column:
+    """Return the chance that one stage fits on its device."""
+    error = memory_error(memory.stage.layouts.problem, memory.state_bytes / memory.needed_bytes)
+    return chance_of_fitting(memory.needed_bytes, memory.capacity_bytes, error)
 
 
 def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
@@ -117,13 +132,10 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
     activations = Activations(layouts)
     stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
     memory_use = _most(stage.needed_bytes / stage.capacity_bytes for stage in stages)
-    host_bytes = _most(stage.host_bytes for stage in stages) * cluster.devices_on_a_node
-    disk_bytes = _most(stage.disk_bytes for stage in stages) * cluster.devices_on_a_node
-    needed_bytes = _most(stage.needed_bytes for stage in stages)
-    state_share = _most(stage.state_bytes for stage in stages) / needed_bytes
-    error = memory_error(problem, state_share)
-    offload_fits = _offload_fit_probability(cluster, host_bytes, disk_bytes)
-    device_fits = chance_of_fitting(needed_bytes, needed_bytes / memory_use, error)
+    state_share, device_fits = _state_share_and_fit(layouts, stages, memory_use)
+    host_bytes, disk_bytes, offload_fits = _offloaded(cluster, stages)
+    firsts = [memory for memory in stages if np.any(memory.stage.first)]
+    lasts = [memory for memory in stages if np.any(memory.stage.last)]
 
     work = step_work(layouts, slowest_candidates(layouts), host_bytes)
     seconds = step_time(work, overheads(problem))
@@ -132,12 +144,18 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
         step_time_s=step_s,
         allocated_bytes=_most(stage.allocated_bytes for stage in stages),
         reserved_bytes=_most(stage.reserved_bytes for stage in stages),
-        first_stage_allocated_bytes=stages[0].allocated_bytes,
-        first_stage_reserved_bytes=stages[0].reserved_bytes,
-        last_stage_allocated_bytes=stages[-1].allocated_bytes,
-        last_stage_reserved_bytes=stages[-1].reserved_bytes,
+        first_stage_allocated_bytes=_most(
+            when(one.stage.first, one.allocated_bytes) for one in firsts
+        ),
+        first_stage_reserved_bytes=_most(
+            when(one.stage.first, one.reserved_bytes) for one in firsts
+        ),
+        last_stage_allocated_bytes=_most(
+            when(one.stage.last, one.allocated_bytes) for one in lasts
+        ),
+        last_stage_reserved_bytes=_most(when(one.stage.last, one.reserved_bytes) for one in lasts),
         context_bytes=context_bytes(layouts, cluster),
-        memory_error=error,
+        memory_error=memory_error(problem, state_share),
         memory_use=memory_use,
         host_bytes=host_bytes,
         disk_bytes=disk_bytes,
@@ -152,6 +170,43 @@ def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:
 
 def _most(columns: Iterable[Column]) -> Column:
     return reduce(np.maximum, columns)
+
+
+def _state_share_and_fit(
+    layouts: Layouts, stages: Sequence[StageMemory], memory_use: Column
+) -> tuple[Column, Column]:
+    """Return the share of the peak that is state, and the chance that the devices hold the peak."""
+    problem = layouts.problem
+    needed_bytes = _most(stage.needed_bytes for stage in stages)
+    state_share = _most(stage.state_bytes for stage in stages) / needed_bytes
+    error = memory_error(problem, state_share)
+    fits = chance_of_fitting(needed_bytes, needed_bytes / memory_use, error)
+    are_unlike = states_its_stages(layouts.recipes) | bool(problem.cluster.pools)
+    if not np.any(are_unlike):
+        return state_share, fits
+    # Such stages differ in their share of state, so the one that is least likely to fit decides.
+    least = np.inf
+    for stage in stages:
+        chance = stage_fit_probability(stage)
+        decides = are_unlike & (chance < least)
+        state_share = np.where(decides, stage.state_bytes / stage.needed_bytes, state_share)
+        least = np.minimum(least, chance)
+    return state_share, np.where(are_unlike, least, fits)
+
+
+def _offloaded(cluster: Cluster, stages: Sequence[StageMemory]) -> tuple[Column, Column, Column]:
+    """Return the most that a node offloads to its memory and its disk, and the chance of room."""
+    most_host_bytes, most_disk_bytes, probability = 0.0, 0.0, 1.0
+    for pool in pools_of(cluster).values():
+        on_pool = [memory for memory in stages if memory.stage.cluster.name == pool.name]
+        host_bytes = _most(stage.host_bytes for stage in on_pool) * pool.devices_on_a_node
+        disk_bytes = _most(stage.disk_bytes for stage in on_pool) * pool.devices_on_a_node
+        most_host_bytes = np.maximum(most_host_bytes, host_bytes)
+        most_disk_bytes = np.maximum(most_disk_bytes, disk_bytes)
+        probability = np.minimum(
+            probability, _offload_fit_probability(pool, host_bytes, disk_bytes)
+        )
+    return most_host_bytes, most_disk_bytes, probability
 
 
 def _offload_fit_probability(cluster: Cluster, host_bytes: Column, disk_bytes: Column) -> Column:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.priors.columns import Column, when
+from autotune.priors.holdings import Holding
 from autotune.priors.layouts import Layouts
 from autotune.schema.adapters import (
     adapter_parameters,
@@ -37,15 +38,6 @@ class Parameters(NamedTuple):
         return self.dense / layouts.shards + self.experts / layouts.expert_shards
 
 
-class Holding(NamedTuple):
-    """A stage's layers of one kind."""
-
-    layer: Layer
-    layers: Column
-    bf16_layers: Column
-    """Those of them that `recipe.bf16_last_layers` leaves unquantised."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     """One stage of each recipe's pipeline. Sizes are elements on one rank unless they say bytes."""
@@ -54,6 +46,8 @@ class Stage:
     cluster: Cluster
     """The devices that it runs on."""
     index: Column
+    parts: Column
+    """The equal parts in which its replicas lie on unlike pools, or 1 if they lie on one."""
     holdings: Sequence[Holding]
     in_flight: Column
     """The most micro-batches between their forward and their backward pass."""
@@ -88,6 +82,11 @@ class Stage:
     def layers(self) -> Column:
         """How many layers it holds, apart from those of towers."""
         return sum(holding.layers for holding in self.holdings if not holding.layer.tower)
+
+    @cached_property
+    def stored_layers(self) -> Column:
+        """How many of them `recipe.stage_recompute` leaves to store all their activations."""
+        return sum(holding.stored_layers for holding in self.holdings)
 
     @cached_property
     def embedding(self) -> Column:

@@ -6,9 +6,12 @@ from autotune.frameworks.legality import legal_values
 from autotune.inputs.config import kernel_packages
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.tables.run_table import read_run_table
-from autotune.priors.pipeline import PipelineLayout
+from autotune.priors.columns import Recipes
+from autotune.priors.layouts import Layouts
+from autotune.priors.pipeline import stage_at
 from autotune.priors.shapes import similar_shapes
 from autotune.schema.errors import BadInput
+from autotune.schema.recipe import Recipe
 from support.requests import explained, request_of, step_s
 
 MEGATRON = "cluster=b200 cluster.devices=64 framework=megatron"
@@ -76,8 +79,9 @@ def test_each_depth_of_mtp_adds_a_layer_and_a_loss_to_the_last_stage():
     added = layer.parameters + 2 * hidden**2 + 3 * hidden
     assert deeper.parameters == plain.parameters + 2 * added
 
-    pipeline = PipelineLayout(deeper.stack, "even", 1024, None, 2, 1, "1f1b", 0)
-    assert [counts[:2] for counts in pipeline.counts] == [[2, 0], [2, 2]]
+    layouts = Layouts(problem_of(f"{words} model.mtp_layers=2"), Recipes.of([Recipe(pp=2)]))
+    held = [[holding.layers for holding in stage_at(layouts, index).holdings] for index in (0, 1)]
+    assert held == [[2, 0], [2, 2]]
     # Two plain layers have no logits of their own.
     for figure in (step_s, peak_bytes):
         assert figure(f"{words} model.mtp_layers=2") > 1.2 * figure(f"{words} model.layers=6")

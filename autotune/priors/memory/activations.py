@@ -1,5 +1,6 @@
 """What a micro-batch leaves behind for backward: in one layer, in the head, and on a stage."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -189,7 +190,15 @@ class Activations:
     @cached_property
     def by_layer(self) -> dict[Layer, LayerBytes]:
         """The activations of each kind of layer."""
-        mixed, mixes = self._layouts.layer_mixes
+        return self._by_layer(self._layouts)
+
+    @cached_property
+    def by_stored_layer(self) -> dict[Layer, LayerBytes]:
+        """The same, for a layer that `recipe.stage_recompute` leaves out."""
+        return self._by_layer(self._layouts.without_recompute)
+
+    def _by_layer(self, layouts: Layouts) -> dict[Layer, LayerBytes]:
+        mixed, mixes = layouts.layer_mixes
         by_layer = {}
         for layer in self._stack.layer_counts:
             sizes = _with_merged_experts(mixed, layer, layer_bytes(mixed, layer))
@@ -253,17 +262,30 @@ class StageActivations:
     activations: Activations
 
     @cached_property
+    def _layers(self) -> list[tuple[Column, LayerBytes]]:
+        """How many layers the stage has of each size, with that size."""
+        by_layer, layers = self.activations.by_layer, []
+        for holding in self.stage.holdings:
+            stored = holding.stored_layers
+            layers.append((holding.layers - stored, by_layer[holding.layer]))
+            if np.any(stored):
+                layers.append((stored, self.activations.by_stored_layer[holding.layer]))
+        return layers
+
+    def _largest(self, figure: Callable[[LayerBytes], Column]) -> Column:
+        figures = (when(count > 0, figure(sizes)) for count, sizes in self._layers)
+        return reduce(np.maximum, figures)
+
+    @cached_property
     def one_micro_batch(self) -> Column:
         """What one micro-batch keeps in all the stage's layers."""
-        by_layer = self.activations.by_layer
         passes = self.stage.layouts.problem.workload.backward_passes
-        return passes * self.stage.total(lambda layer: by_layer[layer].kept)
+        return passes * sum(count * sizes.kept for count, sizes in self._layers)
 
     @cached_property
     def one_layer(self) -> Column:
         """The most that one micro-batch keeps in a single layer."""
-        by_layer = self.activations.by_layer
-        return self.stage.largest(lambda layer: by_layer[layer].kept)
+        return self._largest(lambda sizes: sizes.kept)
 
     @cached_property
     def in_flight(self) -> Column:
@@ -311,18 +333,17 @@ class StageActivations:
     @cached_property
     def in_backward(self) -> Column:
         """What a layer's backward adds: the tensors that it rebuilds, and their gradients."""
-        by_layer = self.activations.by_layer
-        return self.stage.largest(lambda layer: by_layer[layer].in_backward)
+        return self._largest(lambda sizes: sizes.in_backward)
 
     @cached_property
     def in_first_backward(self) -> Column:
         """The same, for the layer that backward begins with."""
-        layouts, by_layer = self.stage.layouts, self.activations.by_layer
+        layouts = self.stage.layouts
         if not layouts.native_code:
             return self.in_backward
         # The built-in trainer recomputes a chunk's first layers, so its last may rebuild nothing.
-        gradients = self.stage.largest(lambda layer: by_layer[layer].gradients)
-        return np.where(layouts.recompute_share < 1, gradients, self.in_backward)
+        ends_stored = (layouts.recompute_share < 1) | (self.stage.stored_layers >= layouts.vpp)
+        return np.where(ends_stored, self._largest(lambda sizes: sizes.gradients), self.in_backward)
 
     @cached_property
     def output_gradients(self) -> Column:

@@ -39,6 +39,7 @@ class StageMemory:
     """The memory that one rank of a stage needs."""
 
     def __init__(self, stage: Stage, activations: Activations) -> None:
+        self.stage = stage
         state, held = State(stage), StageActivations(stage, activations)
         self._lasting = Tally(
             weights=state.weights, optimizer=state.optimizer, buffers=state.buffers

@@ -25,11 +25,11 @@ KERNELS = ("matmul", "attention", "recompute", "reference")
 class UnitTimes:
     """What one micro-batch takes in each unit, on the device and on the host that drives it."""
 
-    def __init__(self, work: StepWork, overheads: Framework) -> None:
-        self._asynchronous = work.asynchronous
-        self._device = [_device_seconds(cost, overheads) for cost in work.unit_costs]
+    def __init__(self, costs: Sequence[Tally], asynchronous: Column, overheads: Framework) -> None:
+        self._asynchronous = asynchronous
+        self._device = [_device_seconds(cost, overheads) for cost in costs]
         self._device_s = [seconds.total for seconds in self._device]
-        self._host_s = [cost["operators"] * overheads.launch_us * 1e-6 for cost in work.unit_costs]
+        self._host_s = [cost["operators"] * overheads.launch_us * 1e-6 for cost in costs]
 
     def total_s(self, counts: Sequence[Column]) -> Column:
         """Return the time of one micro-batch through so many of each unit."""
@@ -45,12 +45,15 @@ class UnitTimes:
 
 def step_time(work: StepWork, overheads: Framework) -> Tally:
     """Return where the slowest stage's time goes. The categories add up to the step."""
-    units = UnitTimes(work, overheads)
+    units = UnitTimes(work.unit_costs, work.asynchronous, overheads)
     slowest_s, counts = _slowest_stage(work, units)
     micro_batch = units.on_device(counts)
     micro_batch["launch"] = slowest_s - micro_batch.total
     issuing_sends_s = work.send_operators * overheads.launch_us * 1e-6
     micro_batch["pp"] = work.send_s * overheads.network_factor + issuing_sends_s
+    if np.any(work.pool_link_s):  # compute cannot hide more of a slow link than its own length
+        unhidden_s = work.pool_link_s * overheads.network_factor - slowest_s
+        micro_batch["pp"] = np.maximum(micro_batch["pp"], unhidden_s)
 
     # While the pipeline fills and drains, the slowest stage waits for one micro-batch's way
     # through the others.
@@ -69,6 +72,12 @@ def step_time(work: StepWork, overheads: Framework) -> Tally:
     )
     all_micro_batches: Tally = micro_batch * work.micro_batches
     return once_a_step + all_micro_batches
+
+
+def stage_times_s(work: StepWork, overheads: Framework) -> list[Column]:
+    """Return one micro-batch's time on each of the stages that the work was made for."""
+    units = UnitTimes(work.unit_costs, work.asynchronous, overheads)
+    return [units.total_s(counts) for counts in work.stage_counts]
 
 
 def exposed_dp_s(

@@ -1,8 +1,9 @@
 """The work of a step, from physics alone. step.py lays it out with a framework's overheads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -10,31 +11,21 @@ from autotune.priors.columns import Column, Tally, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.network import Group
-from autotune.priors.pipeline import all_layers, stage_at
+from autotune.priors.pipeline import heaviest_candidates, layers_by_pool, pools_of
 from autotune.priors.rates import achieved_rates
-from autotune.priors.stages import Holding, Stage
-from autotune.priors.time.costs import filed_under
+from autotune.priors.stages import Stage
 from autotune.priors.time.data_parallel import DataParallel
 from autotune.priors.time.generation import generation_work
-from autotune.priors.time.hooks import hook_operators
-from autotune.priors.time.layer import LayerCosts
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
+from autotune.priors.time.units import Unit, unit_costs, unit_counts
 from autotune.schema.cluster import Cluster
+from autotune.schema.placement import placement_of
 from autotune.schema.recipe import fields_read_by
-from autotune.workload.stack import Layer
 
 ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
 BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
-
-
-class Unit(NamedTuple):
-    """A kind of layer, or with no layer the head, on one kind of device."""
-
-    cluster: Cluster
-    layer: Layer | None
-    quantised: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +43,8 @@ class StepWork:
     send_s: Column
     """One micro-batch's traffic between a stage and its neighbours."""
     send_operators: Column
+    pool_link_s: Column
+    """How long one micro-batch occupies the link between pools, hidden or not."""
     bubble_share: Column
     """How much of one micro-batch's way through the other stages the slowest stage waits for."""
 
@@ -86,8 +79,10 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
     if problem.job.lengths:
         layouts = Layouts(problem, layouts.recipes, typical=True)
 
-    stage_units = [_units(stage.cluster, stage.holdings, stage.last) for stage in stages]
-    model_units = _units(cluster, all_layers(layouts), has_head=np.True_)
+    stage_units = [unit_counts(stage.cluster, stage.holdings, stage.last) for stage in stages]
+    model_units: dict[Unit, Column] = {}
+    for pool, holdings, has_head in layers_by_pool(layouts):
+        model_units |= unit_counts(pool, holdings, has_head)
     units = list(dict.fromkeys(unit for held in (model_units, *stage_units) for unit in held))
 
     weights = _weight_work(layouts)
@@ -96,12 +91,17 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
     step_slowdown = rates.slowdown_by_tiers(host_bytes, rates.host_step_bytes_per_s)
     is_zero_bubble = layouts.recipes.have("pp_schedule", "zero_bubble")
     generation = generation_work(layouts)
+    between_pools_s = _one_send_between_pools_s(layouts)
+    one_send_s = np.maximum(_one_send_s(layouts, pools_of(cluster).values()), between_pools_s)
+    # An interleaved stage has another chunk to work on meanwhile, which hides most of a send.
+    exposed_chunks = np.where(layouts.vpp > 1, layouts.vpp / 4, 1)
     return StepWork(
-        unit_costs=_unit_costs(layouts, units),
+        unit_costs=unit_costs(layouts, units),
         stage_counts=[[held.get(unit, 0) for unit in units] for held in stage_units],
         model_counts=[model_units.get(unit, 0) for unit in units],
         micro_batches=layouts.micro_batches,
-        send_s=_send_s(layouts),
+        send_s=2 * one_send_s * exposed_chunks,
+        pool_link_s=layouts.vpp * between_pools_s,
         send_operators=when((layouts.pp > 1) & (layouts.vpp == 1), OPERATORS_PER_SEND),
         bubble_share=np.where(is_zero_bubble, ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
         dp_s=weights["dp"],
@@ -120,57 +120,35 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
     )
 
 
-def _units(cluster: Cluster, holdings: Sequence[Holding], has_head: Column) -> dict[Unit, Column]:
-    """Return how many of each unit these layers and perhaps the head come to."""
-    counts = {}
-    for holding in holdings:
-        counts[Unit(cluster, holding.layer)] = holding.layers - holding.bf16_layers
-        if np.any(holding.bf16_layers):
-            counts[Unit(cluster, holding.layer, quantised=False)] = holding.bf16_layers
-    counts[Unit(cluster, layer=None)] = when(has_head, 1)
-    return counts
-
-
-def _unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
-    """Return what one micro-batch costs in each unit, over all its passes."""
-    mixed, mixes = layouts.layer_mixes
-    passes = layouts.problem.workload.passes
-    costs_by_cluster = {
-        cluster: [LayerCosts(mixed, achieved_rates(cluster), one_pass) for one_pass in passes]
-        for cluster in {unit.cluster for unit in units}
-    }
-
-    def cost_of(unit: Unit) -> Tally:
-        total = Tally()
-        for one_pass, costs in zip(passes, costs_by_cluster[unit.cluster], strict=True):
-            if unit.layer is None:
-                cost = costs.of_head().take(mixes)
-            else:
-                cost = costs.of_layer(unit.layer, quantised=unit.quantised).take(mixes)
-                cost += {"operators": hook_operators(layouts, unit.layer)}
-            total += filed_under("reference", cost) if one_pass.is_reference else cost
-        return total
-
-    return [cost_of(unit) for unit in units]
-
-
 def _weight_work(layouts: Layouts) -> Tally:
-    """Return the seconds that the first stage spends on its weights.
-
-    That stage ends its backward last, so its gradients are the ones that a step waits for.
-    """
+    """Return the seconds that a step waits for each kind of work on the weights."""
     mixed, mixes = layouts.distinct(fields_read_by("weights"))
-    stage = stage_at(mixed, 0)
+    longest, *others = map(_weight_work_of, heaviest_candidates(mixed))
+    for work in others:
+        longest = Tally({name: np.maximum(longest[name], work[name]) for name in work})
+    return longest.take(mixes)
+
+
+def _weight_work_of(stage: Stage) -> Tally:
     data_parallel = DataParallel(stage)
-    work = Tally(
-        dp=data_parallel.collectives_s(),
+    collectives_s = data_parallel.collectives_s()
+    # Replicas on unlike pools reduce their gradients over the link between pools.
+    cluster = stage.layouts.problem.cluster
+    if np.any(stage.parts > 1):
+        part_devices = when(stage.parts > 1, cluster.devices / stage.layouts.pp / stage.parts)
+        across = cluster.across_pools(str(stage.cluster.name))
+        for devices in set(np.unique(part_devices)) - {0}:
+            part = replace(across, devices=math.gcd(int(devices), across.devices_on_a_node))
+            across_s = DataParallel(replace(stage, cluster=part)).collectives_s()
+            collectives_s = np.where(part_devices == devices, across_s, collectives_s)
+    return Tally(
+        dp=collectives_s,
         copying=data_parallel.copying_s(),
         optimizer=optimizer_s(stage, data_parallel.dense_group),
         streaming=streaming_s(stage, data_parallel.gathers),
         host_link=host_link_s(stage),
         host_step=host_step_s(stage),
     )
-    return work.take(mixes)
 
 
 def _activation_streaming_s(layouts: Layouts) -> Column:
@@ -178,22 +156,38 @@ def _activation_streaming_s(layouts: Layouts) -> Column:
     offloads = layouts.offloads("activations")
     if not np.any(offloads):
         return 0.0
-    held = StageActivations(stage_at(layouts, 0), Activations(layouts))
-    size_bytes = 2 * layouts.micro_batches * held.one_micro_batch
-    return when(offloads, size_bytes / achieved_rates(layouts.problem.cluster).host_bytes_per_s)
+    activations, longest_s = Activations(layouts), 0.0
+    for stage in heaviest_candidates(layouts):
+        held = StageActivations(stage, activations)
+        size_bytes = 2 * layouts.micro_batches * held.one_micro_batch
+        stage_s = size_bytes / achieved_rates(stage.cluster).host_bytes_per_s
+        longest_s = np.maximum(longest_s, stage_s)
+    return when(offloads, longest_s)
 
 
-def _send_s(layouts: Layouts) -> Column:
-    """Return the time for which a stage passes on a micro-batch's activations and gradients."""
+def _one_send_s(layouts: Layouts, clusters: Iterable[Cluster]) -> Column:
+    """Return the time to pass on one activation, over the slowest of these clusters' links."""
     if np.all(layouts.pp == 1):
         return 0.0
-    cluster, hidden = layouts.problem.cluster, layouts.problem.workload.stack.hidden
-    neighbours = Group(achieved_rates(cluster), layouts.pp, cluster.devices / layouts.pp)
-    share_s = neighbours.send_s(layouts.tokens * hidden * layouts.compute_bytes / layouts.tp)
-    shares_per_rank = layouts.tp / layouts.pipeline_runtime.senders_of_one_activation(layouts)
-    # An interleaved stage has another chunk to work on meanwhile, which hides most of a send.
-    exposed_chunks = np.where(layouts.vpp > 1, layouts.vpp / 4, 1)
-    return 2 * share_s * shares_per_rank * exposed_chunks
+    problem = layouts.problem
+    size_bytes = layouts.tokens * problem.workload.stack.hidden * layouts.compute_bytes / layouts.tp
+    stride = problem.cluster.devices / layouts.pp
+    hops = (Group(achieved_rates(cluster), layouts.pp, stride) for cluster in clusters)
+    share_s = reduce(np.maximum, (hop.send_s(size_bytes) for hop in hops))
+    return share_s * (layouts.tp / layouts.pipeline_runtime.senders_of_one_activation(layouts))
+
+
+def _one_send_between_pools_s(layouts: Layouts) -> Column:
+    """Return the same for the link between pools, or 0 if no replica's pipeline takes it."""
+    cluster = layouts.problem.cluster
+    if not cluster.pools:
+        return 0.0
+
+    def changes_pool(pp: int, stage_devices: str | None) -> bool:
+        return len(set(placement_of(cluster, pp, stage_devices))) > 1
+
+    send_s = _one_send_s(layouts, map(cluster.across_pools, cluster.pool_names))
+    return when(layouts.for_each_mix(("pp", "stage_devices"), changes_pool), send_s)
 
 
 def _dp_window(layouts: Layouts) -> Column:
