@@ -1,12 +1,16 @@
 """Explain one recipe: where its memory and time go, and which sizing rules it breaks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
+from autotune.planning.ranking import Estimator, Ranking
+from autotune.planning.stage_choices import StageChoices
+from autotune.planning.stage_search import solved_recipe
 from autotune.priors.account import Account, speed_of_light_s
+from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Axes, Recipe
@@ -44,10 +48,14 @@ class Explanation:
             "parameters": problem.workload.stack.parameters,
             "memory_gib": _in_gib(account.fullest.memory_bytes),
             "context_gib": account.context_bytes / GIB,
-            "memory_limit_gib": problem.cluster.memory_bytes / GIB,
+            "memory_limit_gib": account.fullest.limit_bytes / GIB,
             "stages": [
                 {
                     "layers": stage.layers,
+                    "recomputed_layers": stage.recomputed_layers,
+                    "device": stage.device,
+                    "micro_batch_s": stage.micro_batch_s,
+                    "memory_limit_gib": stage.limit_bytes / GIB,
                     "micro_batches_in_flight": stage.micro_batches_in_flight,
                     "peak_gib": stage.peak_bytes / GIB,
                     "memory_gib": _in_gib(stage.memory_bytes),
@@ -66,9 +74,9 @@ def explain(request: Request) -> Explanation:
     A field that it leaves open has the framework's default, whether or not that fits.
     """
     problem = request.problem
-    recipe = _stated_recipe(request)
     notes: list[str] = []
     estimator = estimator_for(request, notes.append)
+    recipe = _with_stages_asked_for(request, _stated_recipe(request), estimator)
     estimate = Estimate.of_recipe(problem, recipe, estimator)
     return Explanation(
         estimate=estimate,
@@ -77,6 +85,19 @@ def explain(request: Request) -> Explanation:
         in_backward=_if_smaller(with_step_in_backward(estimate, estimator), estimate),
         notes=tuple(notes),
     )
+
+
+def _with_stages_asked_for(request: Request, recipe: Recipe, estimator: Estimator) -> Recipe:
+    """Return the recipe with each of the stages' fields solved that the user has set to `auto`."""
+    problem, axes = request.problem, request.axes
+    choices = StageChoices(problem, axes, unasked=False, for_trials=problem.framework.built_in)
+    if not choices.are_any_open or request.trainer.capabilities.edits_command:
+        return recipe
+    if choices.is_open("stage_recompute") and recipe.recompute == "none" and not axes["recompute"]:
+        recipe = replace(recipe, recompute="full")
+    recipes = Recipes.of([recipe])
+    ranking = Ranking(problem, recipes, estimator(problem, recipes), estimator=estimator)
+    return solved_recipe(ranking, choices, request.search.likely_to_fit)
 
 
 def _if_smaller(other: Estimate | None, estimate: Estimate) -> Estimate | None:
@@ -89,6 +110,8 @@ def _stated_recipe(request: Request) -> Recipe:
     """Return the simplest legal recipe with the stated values, or raise the first refusal."""
     problem = request.problem
     axes: Axes = {field: values or () for field, values in request.axes.items()}
+    if problem.cluster.pools:  # which need a pipeline
+        axes["pp"] = request.axes["pp"] or None
     for_export = not request.trainer.capabilities.runs_own_command
     errors = []
     for opened in (None, *OPENED_IN_TURN):

@@ -7,6 +7,8 @@ from typing import Self
 from autotune.planning.pruning import pruned
 from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
 from autotune.planning.refinement import refined
+from autotune.planning.stage_choices import StageChoices
+from autotune.planning.stage_search import with_solved_stages
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import SAFE
@@ -32,6 +34,8 @@ class Ranker:
     """The user's command is to run them, and its release may have other limits than ours."""
     refines: bool = True
     """Whatever runs them follows every field, so minor choices are searched unasked."""
+    takes_risks: bool = False
+    """Borderline recipes are wanted too, since trials will decide or the user has set the risk."""
     most_listed: int = MOST_LISTED_IN_A_PLAN
     """A space with more recipes is pruned by bounds."""
 
@@ -39,7 +43,11 @@ class Ranker:
     def for_plan(cls, request: Request) -> Self:
         """Return the ranker for a command that runs nothing."""
         own_command = request.trainer.capabilities.runs_own_command
-        return cls(own_command=own_command, refines=_follows_every_field(request))
+        return cls(
+            own_command=own_command,
+            refines=_follows_every_field(request),
+            takes_risks=request.search.min_fit_probability is not None,
+        )
 
     @classmethod
     def for_sweep(cls, request: Request) -> Self:
@@ -49,6 +57,7 @@ class Ranker:
             for_trials=not own_command,
             own_command=own_command,
             refines=_follows_every_field(request),
+            takes_risks=True,
             most_listed=MAX_RECIPES,  # trials may overrule the prior, so less is left out
         )
 
@@ -82,11 +91,16 @@ class Ranker:
             else:
                 estimates = estimator(problem, space.recipes)
                 ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
-            if not (self.refines and searches_memory):
-                return ranking
             # Nobody asked for these choices, so the built-in trainer must be able to run them.
             for_trials = self.for_trials or problem.framework.built_in
-            return refined(ranking, axes | changes, min_fit_probability, for_trials=for_trials)
+            if self.refines and searches_memory:
+                ranking = refined(
+                    ranking, axes | changes, min_fit_probability, for_trials=for_trials
+                )
+            choices = StageChoices(problem, axes, unasked=self.refines, for_trials=for_trials)
+            return with_solved_stages(
+                ranking, choices, min_fit_probability, borderline=self.takes_risks
+            )
 
         if axes["offload"] is not None:
             return ranked({})

@@ -51,7 +51,7 @@ def shipped_evidence() -> Evidence:
 def hardware_of(problem: Problem) -> list[str]:
     """Return what a job runs on, in words. Each item is a special case of the one before."""
     cluster = problem.cluster
-    hardware = [cluster.device]
+    hardware = ["a mixed cluster" if cluster.pools else cluster.device]
     if problem.model.experts:
         hardware.append(f"experts on {cluster.device}")
     return hardware

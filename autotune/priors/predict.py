@@ -121,10 +121,10 @@ def batches(recipes: Recipes) -> Iterator[Indices]:
                 yield from np.array_split(alike, math.ceil(len(alike) / BATCH_SIZE))
 
 
-def stage_fit_probability(memory: StageMemory) -> Column:
-    """Return the chance that one stage fits on its device."""
+def stage_fit_probability(memory: StageMemory, factor: Column = 1.0) -> Column:
+    """Return the chance that one stage fits on its device, if it needs so many times as much."""
     error = memory_error(memory.stage.layouts.problem, memory.state_bytes / memory.needed_bytes)
-    return chance_of_fitting(memory.needed_bytes, memory.capacity_bytes, error)
+    return chance_of_fitting(factor * memory.needed_bytes, memory.capacity_bytes, error)
 
 
 def _estimate_batch(layouts: Layouts, itemised: bool) -> PriorEstimates:

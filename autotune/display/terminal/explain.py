@@ -1,23 +1,27 @@
 """Print an explanation: memory and time as bars, then the sizing findings."""
 
 from collections.abc import Callable
-from itertools import groupby
 
 from rich.console import Console
 
-from autotune.display.terminal.console import new_console, print_line, print_lines
+from autotune.display.terminal.console import (
+    new_console,
+    new_table,
+    print_line,
+    print_lines,
+    print_table,
+)
 from autotune.display.terminal.estimates import (
     print_findings,
     print_offload,
     print_training,
     print_trial_limits,
 )
-from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, speed_cell
 from autotune.display.text.problem import problem_sentence
 from autotune.planning.explain import Explanation
 from autotune.priors.account import Account
-from autotune.schema.units import counted, format_bytes, format_seconds
+from autotune.schema.units import format_bytes, format_seconds
 
 BAR_WIDTH = 40
 EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -38,6 +42,9 @@ def print_explanation(explanation: Explanation) -> None:
     _print_memory_advice(console, explanation)
     console.print()
 
+    if recipe.pp > 1:
+        _print_stages(console, explanation.account)
+
     _print_time(console, explanation)
     print_training(console, estimate)
     print_trial_limits(console, estimate)
@@ -53,7 +60,7 @@ def print_explanation(explanation: Explanation) -> None:
 def _print_memory(console: Console, explanation: Explanation) -> None:
     estimate, account = explanation.estimate, explanation.account
     is_pipelined = estimate.recipe.pp > 1
-    capacity_bytes = estimate.problem.cluster.memory_bytes
+    capacity_bytes = account.fullest.limit_bytes
     peak = f"peak {format_bytes(estimate.prediction.peak_bytes)}"
     if is_pipelined:
         peak += f" on stage {account.stages.index(account.fullest)}"
@@ -61,8 +68,6 @@ def _print_memory(console: Console, explanation: Explanation) -> None:
     print_line(console, "Memory", summary, "bold")
     sizes_bytes = account.fullest.memory_bytes | {"context": account.context_bytes}
     _print_bars(console, sizes_bytes, capacity_bytes, format_bytes)
-    if is_pipelined:
-        print_lines(console, under_heading("Stages", _describe_stages(account)))
     print_offload(console, estimate)
 
 
@@ -112,15 +117,19 @@ def _bar(console: Console, *, eighths: int) -> str:
     return "#" * blocks
 
 
-def _describe_stages(account: Account) -> list[str]:
-    """Return a line for each run of stages with as many layers. The last stage stands alone."""
-    stages = account.stages
-    last_stage = len(stages) - 1
-    runs = groupby(range(last_stage), key=lambda number: stages[number].layers)
-    texts = []
-    for numbers in [*(list(run) for _, run in runs), [last_stage]]:
-        first, last = numbers[0], numbers[-1]
-        span = f"stage {first}" if first == last else f"stages {first}-{last}"
-        peaks = dict.fromkeys(format_bytes(stages[number].peak_bytes) for number in (first, last))
-        texts.append(f"{span}: {counted(stages[first].layers, 'layer')}, peak {' to '.join(peaks)}")
-    return texts
+def _print_stages(console: Console, account: Account) -> None:
+    print_line(console, "Stages", "the time is of one micro-batch, forward and backward", "bold")
+    headers = ("stage", "device", "layers", "recomputed", "in flight", "peak", "memory", "time")
+    table = new_table(*headers, text=["device"])
+    for number, stage in enumerate(account.stages):
+        table.add_row(
+            str(number),
+            stage.device,
+            str(stage.layers),
+            str(stage.recomputed_layers),
+            f"{stage.micro_batches_in_flight:.3g}",
+            format_bytes(stage.peak_bytes),
+            format_bytes(stage.limit_bytes),
+            format_seconds(stage.micro_batch_s),
+        )
+    print_table(console, table)

@@ -98,7 +98,7 @@ def context_bytes(layouts: Layouts, cluster: Cluster) -> Column:
     """Return what nvidia-smi shows as used beside the memory that torch has reserved."""
     if cluster.platform == "cpu":
         return 0.0
-    if cluster.devices == 1:
+    if layouts.problem.cluster.devices == 1:
         return CONTEXT_BYTES
     degrees = (layouts.peers, layouts.tp, layouts.cp, layouts.pp, layouts.ep)
     process_groups = sum(degree > 1 for degree in degrees)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.priors.columns import Column, Tally, when
+from autotune.priors.columns import Column, Indices, Tally, take, when
 from autotune.priors.time.work import StepWork
 from autotune.schema.framework import Framework
 
@@ -31,11 +31,18 @@ class UnitTimes:
         self._device_s = [seconds.total for seconds in self._device]
         self._host_s = [cost["operators"] * overheads.launch_us * 1e-6 for cost in costs]
 
-    def total_s(self, counts: Sequence[Column]) -> Column:
-        """Return the time of one micro-batch through so many of each unit."""
-        device_s = sum(count * time_s for count, time_s in zip(counts, self._device_s, strict=True))
-        host_s = sum(count * time_s for count, time_s in zip(counts, self._host_s, strict=True))
-        return _together_s(device_s, host_s, self._asynchronous)
+    def total_s(self, counts: Sequence[Column], rows: Indices | None = None) -> Column:
+        """Return the time of one micro-batch through so many of each unit.
+
+        The counts are for the recipes in these `rows`, or else for each recipe in turn.
+        """
+
+        def summed(times_s: Sequence[Column]) -> Column:
+            if rows is not None:
+                times_s = [take(time_s, rows) for time_s in times_s]
+            return sum(count * time_s for count, time_s in zip(counts, times_s, strict=True))
+
+        return _together_s(summed(self._device_s), summed(self._host_s), self._asynchronous)
 
     def on_device(self, counts: Sequence[Column]) -> Tally:
         """Return the device's part of that time, by category."""

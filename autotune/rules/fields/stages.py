@@ -92,7 +92,7 @@ def _stage_recompute(
         for number, (count, chunk) in enumerate(zip(counts, chunks, strict=True), start=1):
             if count > len(chunk):
                 return f"entry {number} recomputes {count} layers, and has only {len(chunk)}"
-        return None if any(counts) else "it recomputes no layer, which is recipe.recompute=none"
+        return None
 
     return Legal((None,), broken_rule=broken_rule)
 
