@@ -34,6 +34,7 @@ from autotune.storage.records.convert import dump_repeat, dump_trial, load_repea
 STUDY_NAME = "sweep"
 RECORD_KEY = "record"  # a trial's user attribute, which holds its record once it has finished
 PROBE_KEY = "probe"  # holds the record instead, if that trial was a memory probe
+HANDED_OUT_KEY = "handed out"  # holds a record with no real outcome, from `ask` until `tell`
 REPEAT_KEY = "repeat {}"  # the study's user attribute for each confirmation run
 STEPS_TO_FIT = 2  # The second step is the first to meet the optimizer's state.
 PROJECTION_NOISE = 0.05  # the error of one projection, beyond what all of them share
@@ -58,11 +59,15 @@ class Study:
 
     `attempts` holds every finished trial, and `trials` those that no retry has replaced. Memory
     `probes` have the same record and share the trials' numbers, but do not count as trials.
+
+    `handed_out` has the trials that someone else is to run, by number. They stay open from one
+    driver to the next, and count as running only once they are reopened.
     """
 
     def __init__(self, storage: RDBStorage, sampler: BeliefSampler, request: Request) -> None:
         self._request = request
         self._sampler = sampler
+        self._storage = storage
         self._study = optuna.create_study(
             storage=storage,
             sampler=sampler,
@@ -75,6 +80,7 @@ class Study:
         self.attempts: list[Trial] = []
         self.trials: list[Trial] = []
         self.probes: list[Trial] = []
+        self.handed_out: dict[int, Trial] = {}
         for stored in self._study.get_trials(deepcopy=False):
             self._restore(stored)
         self._forget_superseded()
@@ -104,6 +110,21 @@ class Study:
         self._running[handle.number] = _OpenTrial(handle, candidate, time.time(), is_probe)
         return handle.number
 
+    def hand_out(self, number: int) -> None:
+        """Keep a running trial open after this driver ends, so that a later one can be told it."""
+        trial = self._record_of(number, Outcome(status="failed", message="It has not been told."))
+        self._running[number].handle.set_user_attr(HANDED_OUT_KEY, dump_trial(trial))
+        self.handed_out[number] = trial
+
+    def reopen(self, number: int, candidate: Candidate, started_at_s: float) -> None:
+        """Count a trial that was handed out as running, so that it can be told."""
+        study_id = self._storage.get_study_id_from_name(STUDY_NAME)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        stored = self._storage.get_trial(trial_id)
+        self._sampler.recall(self._study, stored, _values_of(self.handed_out[number]))
+        handle = optuna.Trial(self._study, trial_id)
+        self._running[number] = _OpenTrial(handle, candidate, started_at_s, is_probe=False)
+
     def is_probing(self, number: int) -> bool:
         """Return whether this is the number of a memory probe that is running."""
         return number in self._running and self._running[number].is_probe
@@ -118,18 +139,8 @@ class Study:
 
     def tell(self, number: int, outcome: Outcome, gate: GateResult | None = None) -> None:
         """Store a running trial's outcome, and let the sampler learn from it."""
-        handle, candidate, started_at_s, is_probe = self._running.pop(number)
-        trial = Trial(
-            number=number,
-            model=candidate.problem.model,
-            recipe=candidate.recipe,
-            prediction=candidate.prediction,
-            outcome=outcome,
-            started_at_s=started_at_s,
-            finished_at_s=time.time(),
-            gate=gate,
-            timeout_s=self._request.trainer.timeout_s,
-        )
+        trial = self._record_of(number, outcome, gate)
+        handle, *_, is_probe = self._running.pop(number)
         self._report(handle, outcome, is_probe=is_probe)
         # This one write makes the trial count. If the driver dies after it, the next one closes it.
         handle.set_user_attr(PROBE_KEY if is_probe else RECORD_KEY, dump_trial(trial))
@@ -148,6 +159,20 @@ class Study:
         self._study.set_user_attr(REPEAT_KEY.format(len(self.repeats)), dump_repeat(repeat))
         self.repeats.append(repeat)
 
+    def _record_of(self, number: int, outcome: Outcome, gate: GateResult | None = None) -> Trial:
+        _, candidate, started_at_s, _ = self._running[number]
+        return Trial(
+            number=number,
+            model=candidate.problem.model,
+            recipe=candidate.recipe,
+            prediction=candidate.prediction,
+            outcome=outcome,
+            started_at_s=started_at_s,
+            finished_at_s=time.time(),
+            gate=gate,
+            timeout_s=self._request.trainer.timeout_s,
+        )
+
     def _restore(self, stored: FrozenTrial) -> None:
         """Take over a trial from an earlier run of the sweep."""
         trial, probe = _record_in(stored, RECORD_KEY), _record_in(stored, PROBE_KEY)
@@ -157,8 +182,11 @@ class Study:
             self.attempts.append(trial)
         if probe is not None:
             self.probes.append(probe)
-        # Its driver is gone, since this one holds the folder's lock.
-        if stored.state == TrialState.RUNNING:
+        if stored.state != TrialState.RUNNING:
+            return
+        if record is None and (handed_out := _record_in(stored, HANDED_OUT_KEY)):
+            self.handed_out[stored.number] = handed_out
+        else:  # Its driver is gone, since this one holds the folder's lock.
             self._close(stored.number, trial)
 
     def _report(self, handle: optuna.Trial, outcome: Outcome, *, is_probe: bool) -> None:
@@ -213,6 +241,7 @@ class Study:
 
     def _close(self, number: int, trial: Trial | None) -> None:
         """Give Optuna's trial its final state and values."""
+        self.handed_out.pop(number, None)
         if trial is None or trial.outcome.figures is None:
             self._study.tell(number, state=TrialState.FAIL)
         elif trial.outcome.status == "pruned":

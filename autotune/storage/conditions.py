@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from autotune.inputs.config.cluster_pools import POOL_PREFIX, split_pool_key
 from autotune.inputs.config.clusters import cluster_section
 from autotune.inputs.history.records import Subject
 from autotune.inputs.machine import host
@@ -110,12 +111,15 @@ def conditions_of(request: Request) -> Conditions:
 
 
 def settings_in(config: Mapping[str, Any]) -> Conditions:
-    """Return a config's cluster and framework by their dotted keys."""
-    return {
+    """Return a config's cluster and framework by their dotted keys, and each pool's likewise."""
+    settings = {
         f"{section}.{key}": value
         for section in SECTIONS
         for key, value in config.get(section, {}).items()
     }
+    for name, pool in (settings.pop("cluster.pools", None) or {}).items():
+        settings |= {f"{POOL_PREFIX}{name}.{key}": value for key, value in pool.items()}
+    return settings
 
 
 def estimate_inputs(conditions: Conditions, *sections: str) -> Conditions:
@@ -123,7 +127,7 @@ def estimate_inputs(conditions: Conditions, *sections: str) -> Conditions:
     return {
         key: value
         for key, value in conditions.items()
-        if _section_of(key) in sections and key not in NOT_ESTIMATE_INPUTS
+        if _section_of(key) in sections and _without_pool(key) not in NOT_ESTIMATE_INPUTS
     }
 
 
@@ -140,9 +144,9 @@ def relevant_conditions(
     elif outcome.memory_evidence not in (None, "measured"):
         relevant |= estimate_inputs(conditions, "framework")
     if recipe.offload != "none" and not request.trainer.capabilities.runs_own_command:
-        relevant |= {key: conditions[key] for key in OFFLOAD_CAPACITY}
+        relevant |= _only(conditions, OFFLOAD_CAPACITY)
     if request.problem.emulates(recipe):
-        relevant |= {key: conditions[key] for key in FORMAT_SUPPORT}
+        relevant |= _only(conditions, FORMAT_SUPPORT)
     return relevant
 
 
@@ -153,6 +157,15 @@ def changed_conditions(stored: Conditions, current: Conditions) -> list[str]:
         for key, value in stored.items()
         if key in current and current[key] != value
     ]
+
+
+def _only(conditions: Conditions, keys: tuple[str, ...]) -> Conditions:
+    return {key: value for key, value in conditions.items() if _without_pool(key) in keys}
+
+
+def _without_pool(key: str) -> str:
+    """Return a pool's key as the same key of a cluster of one kind, and any other as it is."""
+    return f"cluster.{split_pool_key(key)[1]}" if key.startswith(POOL_PREFIX) else key
 
 
 def _section_of(key: str) -> str:

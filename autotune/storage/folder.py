@@ -4,7 +4,7 @@ import fcntl
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -40,6 +40,10 @@ REPORT = "report.html"
 RESULT_FILES = (CONFIG, RESULT, RUN_TABLE, BEST_CONFIG, BEST_RUN)
 EARLIER = "earlier"  # holds the sweeps whose conditions have changed
 ANOTHER_OUT = "Choose another out=."
+
+
+class SweepIsRunning(BadInput):
+    """Another process holds the folder's lock."""
 
 
 @dataclass(frozen=True)
@@ -105,21 +109,30 @@ def open_folder(request: Request) -> Iterator[Folder]:
         yield folder
 
 
+def locked(path: Path) -> AbstractContextManager[None]:
+    """Create the folder if need be, and hold its lock. Raise SweepIsRunning if another does."""
+    return _holding(path, ".lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def in_turn(path: Path) -> AbstractContextManager[None]:
+    """Wait for any other `ask` or `tell`. Whatever then holds the folder's lock is a sweep."""
+    return _holding(path, ".turn", fcntl.LOCK_EX)
+
+
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Create the folder if need be, and hold its lock."""
+def _holding(path: Path, name: str, operation: int) -> Iterator[None]:
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock = (path / ".lock").open("w")
+        lock = (path / name).open("w")
     except OSError as error:
         raise BadInput(
             f"out={path} cannot be written: {error.strerror}. Choose another folder."
         ) from error
     with lock:  # the system releases it, however this process ends
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, operation)
         except BlockingIOError as error:
-            raise BadInput(
+            raise SweepIsRunning(
                 f"Another sweep is running in {path}. Wait for it, or choose another out=."
             ) from error
         except OSError as error:

@@ -110,14 +110,19 @@ def _export_identity(request: Request) -> Identity:
     return identity
 
 
-def _cluster_identity(cluster: Cluster) -> Identity:
-    return {
-        "cluster.device": cluster.device,
-        "cluster.platform": cluster.platform,
-        "cluster.devices": cluster.devices,
-        "cluster.devices_per_node": cluster.devices_on_a_node,
-        "cluster.memory": f"{cluster.memory_bytes}B",
+def _cluster_identity(cluster: Cluster, prefix: str = "cluster") -> Identity:
+    identity = {
+        f"{prefix}.device": cluster.device,
+        f"{prefix}.platform": cluster.platform,
+        f"{prefix}.devices": cluster.devices,
+        f"{prefix}.devices_per_node": cluster.devices_on_a_node,
+        f"{prefix}.memory": f"{cluster.memory_bytes}B",
     }
+    if cluster.pools:  # Their order places the stages of a recipe that does not say.
+        identity["cluster.pools"] = list(cluster.pool_names)
+    for pool in cluster.pools:
+        identity |= _cluster_identity(pool, f"cluster.pools.{pool.name}")
+    return identity
 
 
 def _search_identity(request: Request) -> Identity:

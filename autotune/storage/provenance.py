@@ -11,7 +11,7 @@ from autotune.schema.outcome import Outcome
 from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.schema.request import Request
 from autotune.schema.trial import Trial
-from autotune.storage.conditions import conditions_of, relevant_conditions
+from autotune.storage.conditions import SECTIONS, Conditions, conditions_of, relevant_conditions
 from autotune.storage.location import join_briefly
 from autotune.storage.manifest import changed_files, read_manifest, write_manifest
 
@@ -48,6 +48,18 @@ class Provenance:
     def record_ahead(self) -> None:
         """Record what every run depends on, before one begins that may outlive this driver."""
         self._update_manifest(SIMPLEST, Outcome(status="failed"))
+
+    def take_conditions(self, elsewhere: Conditions) -> None:
+        """Record the environment and the versions of an earlier command, and not this one's."""
+        for key, value in elsewhere.items():
+            if key in self._conditions and not key.startswith(SECTIONS):
+                self._conditions[key] = value
+
+    def notice_rewrites(self, started_at_s: float, ended_at_s: float) -> None:
+        """Put down to the next recorded run, which is already over, the files written in it."""
+        for path, modified_ns in self._modified_ns.items():
+            if modified_ns and started_at_s <= modified_ns / 1e9 <= ended_at_s:
+                self._modified_ns[path] = None
 
     def cautions(self) -> Iterator[str]:
         """Yield what the user should know of their files, once the trials are over."""

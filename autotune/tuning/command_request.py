@@ -30,7 +30,7 @@ from autotune.storage.command_folder import (
 from autotune.storage.folder import locked, refuse_secrets
 from autotune.storage.later_fields import is_of_first_release
 from autotune.storage.location import resumed_manifest
-from autotune.tuning.mixed_clusters import check_trials_on_pools
+from autotune.tuning.mixed_clusters import check_command_on_pools
 from autotune.tuning.runners.attached.first_run import read_first_run, run_first, setup_of
 from autotune.tuning.runners.ray.discovery import ray_gpu_node
 
@@ -48,35 +48,89 @@ def load_sweep_request(
     The first word may be the folder of a sweep to resume. Without `may_run`, a command that has
     not had its first run is read from its config files.
     """
-    if command_words is None and words and (stored := stored_command(Path(words[0]))):
-        words, command_words = [*stored.settings, *words[1:], f"out={words[0]}"], stored.words
-    elif command_words and (template := template_setting(command_words)):
-        words, command_words = [*words, template], None
+    words, command_words = settings_and_command(words, command_words)
     if command_words is None:
         return _request_of_settings(words, config_dir, observer)
 
-    command = parse_command(command_words)
-    settings = CommandSettings(words, command, config_dir)
-    how_to_run = settings.first_run_request()
-    refuse_secrets(how_to_run)
-    check_trials_on_pools(how_to_run)
-    folder = command_folder(how_to_run, command.title, settings.typed)
-    reasons = why_stale(folder, how_to_run)
-    if may_run:
-        with locked(folder):
-            if reasons is not None:
-                _begin(how_to_run, command, folder, reasons, observer)
-    elif reasons is not None:
-        return settings.sweep_request(stack_for(command, None, how_to_run.trainer), None, folder)
+    sweep = CommandSweep(words, command_words, config_dir)
+    reasons = why_stale(sweep.folder, sweep.how_to_run)
+    if not may_run:
+        return sweep.request() if reasons is None else sweep.request_from_files()
+    with locked(sweep.folder):
+        if reasons is not None:
+            finished = None
+            if sweep.needs_first_run:
+                finished = run_first(sweep.how_to_run, sweep.command, sweep.folder, observer)
+            sweep.begin(finished, reasons, observer)
+    return sweep.remembered_request()
 
-    setup = _first_setup(how_to_run, command, folder)
-    request = settings.sweep_request(stack_for(command, setup, how_to_run.trainer), setup, folder)
-    if setup and setup.peak_bytes > request.problem.cluster.memory_bytes:
-        setup = replace(setup, ran_out_of_memory=True)  # It fitted, but not in cluster.memory.
-        request = settings.sweep_request(stack_for(command, setup, request.trainer), setup, folder)
-    if may_run:
-        remember_command(folder, request, command.words, words)
-    return request
+
+def settings_and_command(
+    words: Sequence[str], command_words: Sequence[str] | None
+) -> tuple[Sequence[str], Sequence[str] | None]:
+    """Return the settings and the command, once a folder or a template has been taken for them."""
+    if command_words is None and words and (stored := stored_command(Path(words[0]))):
+        return [*stored.settings, *words[1:], f"out={words[0]}"], stored.words
+    if command_words and (template := template_setting(command_words)):
+        return [*words, template], None
+    return words, command_words
+
+
+class CommandSweep:
+    """This is the sweep of a command after `--`, before anything is known of what it trains.
+
+    Attributes:
+        command: The user's command.
+        how_to_run: A request that says how to run it. Its problem is a placeholder.
+        folder: The sweep's folder, which need not exist.
+    """
+
+    def __init__(
+        self, words: Sequence[str], command_words: Sequence[str], config_dir: Path | None
+    ) -> None:
+        self._words = words
+        self._settings = CommandSettings(words, parse_command(command_words), config_dir)
+        self.command = self._settings.command
+        self.how_to_run = self._settings.first_run_request()
+        refuse_secrets(self.how_to_run)
+        check_command_on_pools(self._settings.typed, self.how_to_run, config_dir)
+        self.folder = command_folder(self.how_to_run, self.command.title, self._settings.typed)
+
+    @property
+    def needs_first_run(self) -> bool:
+        """Whether only a run shows what the command trains."""
+        return not logging_stack(self.command)
+
+    def begin(self, first_run: Path | None, reasons: list[str], observer: Observer) -> None:
+        """Set aside whatever the folder held, for these reasons, and take a finished first run."""
+        if note := start_afresh(self.folder, reasons):
+            observer.note(note)
+        if first_run:
+            shutil.rmtree(self.folder / FIRST_RUN, ignore_errors=True)
+            first_run.rename(self.folder / FIRST_RUN)
+
+    def request(self) -> Request:
+        """Return the request to tune the command, by its first run if it needs one."""
+        setup = first_setup(self.how_to_run, self.command, self.folder)
+        request = self._request_with(setup)
+        if setup and setup.peak_bytes > request.problem.cluster.memory_bytes:
+            # It fitted, but not in cluster.memory.
+            return self._request_with(replace(setup, ran_out_of_memory=True))
+        return request
+
+    def remembered_request(self) -> Request:
+        """Return that request, and store what was typed, so that the folder can resume it."""
+        request = self.request()
+        remember_command(self.folder, request, self.command.words, self._words)
+        return request
+
+    def request_from_files(self) -> Request:
+        """Return the request as the command's config files alone give it."""
+        return self._request_with(None)
+
+    def _request_with(self, setup: Setup | None) -> Request:
+        stack = stack_for(self.command, setup, self.how_to_run.trainer)
+        return self._settings.sweep_request(stack, setup, self.folder)
 
 
 def _request_of_settings(
@@ -104,19 +158,7 @@ def _request_of_settings(
     return former
 
 
-def _begin(
-    request: Request, command: UserCommand, folder: Path, reasons: list[str], observer: Observer
-) -> None:
-    """Give the command its first run, and only then set aside whatever the folder held."""
-    finished = None if logging_stack(command) else run_first(request, command, folder, observer)
-    if note := start_afresh(folder, reasons):
-        observer.note(note)
-    if finished:
-        shutil.rmtree(folder / FIRST_RUN, ignore_errors=True)
-        finished.rename(folder / FIRST_RUN)
-
-
-def _first_setup(request: Request, command: UserCommand, folder: Path) -> Setup | None:
+def first_setup(request: Request, command: UserCommand, folder: Path) -> Setup | None:
     """Return what the first run showed, or None for a command that needs no such run."""
     if logging_stack(command):
         return None

@@ -1,7 +1,7 @@
 """A sweep searches with real trials, keeps their record, and names the winner."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from autotune.schema.observer import Observer
@@ -11,9 +11,11 @@ from autotune.schema.sweep_files import RUN_TABLE
 from autotune.schema.trial import current_trials
 from autotune.schema.units import counted
 from autotune.search.alternatives import build_sampler
+from autotune.search.candidates import Candidates
 from autotune.search.study import open_study
 from autotune.storage.folder import Folder, folder_path, open_folder
 from autotune.storage.location import as_resumed
+from autotune.storage.lost_time import lost_device_s
 from autotune.storage.mlflow.mirror import Mirror
 from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
@@ -61,24 +63,32 @@ def sweep(
         legal = counted(len(candidates), "legal recipe")
         observer.status(f"{legal}, {count_fitting(request, candidates):,} predicted to fit.")
 
-        sampler = build_sampler(candidates.surrogate, request.search)
-        with open_study(folder.study_path, sampler, request) as study:
-            if study.trials:
-                stored = counted(len(current_trials(study.trials)), "trial")
+        with opened_state(request, candidates, folder, observer, budget) as state:
+            if state.study.trials:
+                stored = counted(len(current_trials(state.study.trials)), "trial")
                 observer.status(f"Resuming {folder.path}, which has {stored}.")
-            state = SweepState(
-                request=request,
-                candidates=candidates,
-                sampler=sampler,
-                study=study,
-                budget=budget,
-                folder=folder.path,
-                mirror=Mirror(request, folder, observer.note),
-                provenance=Provenance(folder.path, request, study.trials),
-                observer=observer,
-                exit_stack=ExitStack(),
-            )
             return _run_and_save(state, folder, write_report)
+
+
+@contextmanager
+def opened_state(
+    request: Request, candidates: Candidates, folder: Folder, observer: Observer, budget: TimeBudget
+) -> Iterator[SweepState]:
+    """Open the study in a locked folder, and yield the sweep's state. No runner is started."""
+    sampler = build_sampler(candidates.surrogate, request.search)
+    with open_study(folder.study_path, sampler, request) as study:
+        yield SweepState(
+            request=request,
+            candidates=candidates,
+            sampler=sampler,
+            study=study,
+            budget=budget,
+            folder=folder.path,
+            mirror=Mirror(request, folder, observer.note),
+            provenance=Provenance(folder.path, request, study.trials),
+            observer=observer,
+            exit_stack=ExitStack(),
+        )
 
 
 def _run_and_save(
@@ -97,16 +107,24 @@ def _run_and_save(
                 stop_reason = "interrupted"
                 state.observer.status("Interrupted. Saving the trials so far.")
             finally:
-                result = _save(state, folder, stop_reason)
-                _write_report(result, state.observer, write_report)
-                state.mirror.log_result(result)
+                result = conclude(state, folder, stop_reason, write_report)
     except KeyboardInterrupt:
         # It came while saving or tidying up, perhaps after an error that the same signal caused.
-        result = _save(state, folder, "interrupted")
+        result = save_result(state, folder, "interrupted")
     return result
 
 
-def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepResult:
+def conclude(
+    state: SweepState, folder: Folder, stop_reason: StopReason, write_report: ReportWriter | None
+) -> SweepResult:
+    """Save the result, write its report and log it to MLflow, and return it."""
+    result = save_result(state, folder, stop_reason)
+    _write_report(result, state.observer, write_report)
+    state.mirror.log_result(result)
+    return result
+
+
+def save_result(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepResult:
     """Write the result of the trials so far to the folder, and return it."""
     study = state.study
     result = SweepResult(
@@ -118,6 +136,7 @@ def _save(state: SweepState, folder: Folder, stop_reason: StopReason) -> SweepRe
         repeats=tuple(study.repeats),
         retried=tuple(trial for trial in study.attempts if trial not in study.trials),
         probes=tuple(study.probes),
+        lost_device_s=lost_device_s(folder.path),
     )
     result = replace(result, tuned=hand_back(result, state.candidates, state.observer))
     if stop_reason != "error":  # The error may be the surrogate's, and the result must be saved.

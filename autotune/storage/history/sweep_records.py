@@ -26,6 +26,8 @@ def trial_record(trial: StoredRun, parent: StoredRun | None, subject: Subject) -
         raise BadInput("Its sweep has not ended, and so has not logged its settings.")
     if "model.name" in trial.params:
         raise BadInput("It is a case with a model of its own. Name its sweep's folder.")
+    if "cluster.pools" in parent.params:
+        raise BadInput("MLflow does not hold its mixed cluster whole. Name its sweep's folder.")
     settings = {**parent.params, **trial.params}
     columns = {
         "framework": settings.get("framework.name"),
