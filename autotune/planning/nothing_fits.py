@@ -20,7 +20,7 @@ MOST_PARTS_NAMED = 4
 def explain_nothing_fits(request: Request, ranker: Ranker) -> str:
     """Return the message of the NothingFits error for this request."""
     if request.search.history and _fits_by_the_prior(request, ranker):
-        capacity = format_bytes(request.problem.cluster.memory_bytes)
+        capacity = request.problem.cluster.memory_in_words
         return (
             f"Nothing fits in {capacity} a device, by the peaks and OOMs in search.history. "
             "By the prior alone something would: leave search.history out to see what."
@@ -76,10 +76,15 @@ def _overflows_host(ranking: Ranking) -> Column:
 
 def _headline(smallest: Estimate, which: str) -> str:
     account = account_of(smallest.problem, smallest.recipe)
-    capacity = f"{format_bytes(smallest.problem.cluster.memory_bytes)} a device"
-    if account.context_bytes:
-        capacity += f", of which the runtime takes {format_bytes(account.context_bytes)}"
-    largest_first = sorted(account.fullest.memory_bytes.items(), key=lambda part: -part[1])
+    stage, peak_bytes = account.fullest, smallest.prediction.peak_bytes
+    device = "a device"
+    if smallest.problem.cluster.pools:  # The highest peak may be on a device that can hold it.
+        stage = max(account.stages, key=lambda stage: stage.peak_bytes / stage.limit_bytes)
+        device, peak_bytes = f"a device of {stage.device}", round(stage.peak_bytes)
+    capacity = f"{format_bytes(stage.limit_bytes)} {device}"
+    if stage.context_bytes:
+        capacity += f", of which the runtime takes {format_bytes(stage.context_bytes)}"
+    largest_first = sorted(stage.memory_bytes.items(), key=lambda part: -part[1])
     parts = [
         f"{name} {format_bytes(size_bytes)}"
         for name, size_bytes in largest_first[:MOST_PARTS_NAMED]
@@ -87,7 +92,7 @@ def _headline(smallest: Estimate, which: str) -> str:
     ]
     return (
         f"Nothing fits in {capacity}. The lowest-memory recipe {which}, {smallest.label}, is "
-        f"predicted to peak at {format_bytes(smallest.prediction.peak_bytes)}: {', '.join(parts)}."
+        f"predicted to peak at {format_bytes(peak_bytes)}: {', '.join(parts)}."
     )
 
 

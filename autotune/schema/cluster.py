@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive, suggest
 from autotune.schema.recipe import LOW_PRECISIONS, Precision, Scaling
+from autotune.schema.units import format_bytes
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 Fabric = Literal["infiniband", "roce", "efa", "tcpxo", "tcpx", "tcp"]
@@ -308,6 +309,17 @@ class Cluster:
         if self.pools:
             return self.pool(self.pool_names[0]).one_device
         return replace(self, devices=1, devices_per_node=1)
+
+    @property
+    def most_memory_bytes(self) -> int:
+        """Return the memory of the largest device, which bounds the highest peak of any rank."""
+        return max(part.memory_bytes for part in self.pools or [self])
+
+    @property
+    def memory_in_words(self) -> str:
+        """Return a device's memory, or each pool's, as in "80 GiB on h100 and 32 GiB on v100"."""
+        sizes = [f"{format_bytes(pool.memory_bytes)} on {pool.name}" for pool in self.pools]
+        return " and ".join(sizes) or format_bytes(self.memory_bytes)
 
     @property
     def host_capacity_bytes(self) -> int | None:

@@ -243,7 +243,7 @@ class Request:
     @property
     def most_peak_bytes(self) -> float:
         """The highest peak memory that still leaves the headroom, as a winner should."""
-        return (1 - self.search.headroom) * self.problem.cluster.memory_bytes
+        return (1 - self.search.headroom) * self.problem.cluster.most_memory_bytes
 
     def leaves_headroom(self, outcome: Outcome) -> bool:
         """Return whether a run finished, and nothing shows that it left too little memory free.

@@ -251,7 +251,7 @@ class SweepResult:
             "model": self.problem.model.name,
             "parameters": self._parameters_of(self.problem.model),
             "approximate": self.problem.model.approximate,
-            "memory_limit_gib": self.problem.cluster.memory_bytes / GIB,
+            "memory_limit_gib": self.problem.cluster.most_memory_bytes / GIB,
             "objective": list(self.request.search.objective),
             "stop_reason": self.stop_reason,
             "device_s": sum(self.device_s.values()),

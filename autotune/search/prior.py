@@ -81,7 +81,7 @@ class Prior:
             time_shares=estimates.time_shares,
             time_error=ones * compute_error,
             peak_bytes=estimates.reserved_bytes,
-            limit_bytes=ones * problem.cluster.memory_bytes,
+            limit_bytes=ones * problem.cluster.most_memory_bytes,
             fullness=estimates.memory_use,
             state_share=estimates.state_share,
             memory_error=ones * memory_error(problem, state_share=0),

@@ -33,7 +33,7 @@ from autotune.display.text.predictions import (
     training_figures,
     training_headers,
 )
-from autotune.display.text.problem import describe_memory, problem_sentence
+from autotune.display.text.problem import problem_sentence
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import NO_EXPORT, ClusterPlan, Plan
 from autotune.priors.uncertainty import INTERVAL
@@ -71,7 +71,7 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     )
     yield Tile(
         format_bytes(prediction.peak_bytes),
-        f"peak, of {describe_memory(problem.cluster)}",
+        f"peak, of {problem.cluster.memory_in_words}",
         f"predicted, {fit_cell(best)}",
     )
     step = format_seconds(prediction.step_time_s)
@@ -127,7 +127,7 @@ def _pareto_chart(plan: ClusterPlan) -> Chart:
     roles |= dict.fromkeys(plan.ranked, "listed")
     roles[plan.ranked[0]] = "best"
     points = [_point(estimate, role) for estimate, role in roles.items()]
-    capacity_bytes = plan.cluster.memory_bytes
+    capacity_bytes = plan.cluster.most_memory_bytes
     return Chart(
         "Throughput against memory",
         "Predicted. The front is of all the recipes that should fit.",

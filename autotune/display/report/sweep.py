@@ -109,7 +109,7 @@ def _tiles(result: SweepResult, verdict: Verdict) -> Iterator[Tile]:
     yield Tile(f"{figures.tokens_per_s_per_device:,.0f}", "tokens/s/device", detail)
     if result.speedup and baseline and baseline != best:
         yield _speedup_tile(result, baseline, result.speedup)
-    capacity = format_bytes(result.problem.cluster.memory_bytes)
+    capacity = result.problem.cluster.memory_in_words
     yield Tile(format_bytes(figures.peak_bytes), f"peak, of {capacity}", figures.memory_evidence)
     step = format_seconds(figures.step_time_s)
     yield Tile(f"{figures.mfu:.1%}", f"MFU, at {step} a step", figures.time_evidence)

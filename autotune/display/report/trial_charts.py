@@ -39,7 +39,7 @@ def _pareto_chart(result: SweepResult, trials: Sequence[Trial], eligible: Sequen
     figure = charts.speed_against_memory(
         list(points.values()),
         [points[trial.number] for trial in eligible],
-        result.problem.cluster.memory_bytes,
+        result.problem.cluster.most_memory_bytes,
         result.request.most_peak_bytes,
     )
     return Chart("Throughput against memory", caption, figure)

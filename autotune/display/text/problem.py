@@ -1,6 +1,5 @@
 """Describe the problem that is being solved: the model, the job and the cluster."""
 
-from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
 from autotune.schema.problem import Problem
 from autotune.schema.tasks import TASKS
@@ -12,12 +11,8 @@ def describe_problem(problem: Problem) -> str:
     cluster = problem.cluster
     is_cpu_ranks = cluster.platform == "cpu" and not cluster.pools
     devices = counted(cluster.devices, "CPU rank") if is_cpu_ranks else cluster.label
-    return f"{describe_job(problem)}, on {devices} with {describe_memory(cluster)} each"
-
-
-def describe_memory(cluster: Cluster) -> str:
-    """Return a device's memory, or that of each pool's, such as "80 GiB and 40 GiB"."""
-    return " and ".join(format_bytes(part.memory_bytes) for part in cluster.pools or [cluster])
+    memory = " and ".join(format_bytes(part.memory_bytes) for part in cluster.pools or [cluster])
+    return f"{describe_job(problem)}, on {devices} with {memory} each"
 
 
 def problem_sentence(problem: Problem) -> str:

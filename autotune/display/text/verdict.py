@@ -50,7 +50,7 @@ def describe_winner(result: SweepResult, verdict: Verdict) -> str:
 def winner_figures(result: SweepResult, verdict: Verdict) -> str:
     """Return the winner's speed and peak memory, with their evidence."""
     best = verdict.best.trial
-    capacity = format_bytes(result.problem.cluster.memory_bytes)
+    capacity = result.problem.cluster.memory_in_words
     peak = f"peak {format_bytes(figures_of(best).peak_bytes)} of {capacity}"
     return f"{describe_speed(result, best)}, {peak}, {evidence_of(result.request, best)}"
 

@@ -9,10 +9,9 @@ import numpy as np
 from autotune.priors.columns import Recipes, as_float
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.activations import Activations
-from autotune.priors.memory.allocator import capacity_bytes
 from autotune.priors.memory.peak import StageMemory
 from autotune.priors.memory.workspaces import cublas_bytes
-from autotune.priors.pipeline import fullest_candidates, stage_at
+from autotune.priors.pipeline import fullest_candidates, stage_on_each_pool
 from autotune.priors.predict import estimate_recipes
 from autotune.rules.proxies import PROXY_MICRO_BATCHES, slice_layers
 from autotune.schema.problem import Problem
@@ -42,19 +41,35 @@ class StagePeak(NamedTuple):
     live_bytes: float
     most_reserve_bytes: float
     least_reserve_bytes: float
+    capacity_bytes: float
+    """What the allocator can have on the stage's own device."""
+
+    @property
+    def needed_bytes(self) -> float:
+        """The peak once the allocator has given back all that it can."""
+        return self.live_bytes + self.least_reserve_bytes
+
+    @property
+    def reserved_bytes(self) -> float:
+        """The peak with as much reserve as the device has room for."""
+        wanted_bytes = self.live_bytes + self.most_reserve_bytes
+        return float(np.clip(self.capacity_bytes, self.needed_bytes, wanted_bytes))
 
 
 def traced_memory(problem: Problem, recipe: Recipe, trace: Trace) -> RankMemory:
     """Return the memory that follows from a trace. Without a replay, the reserve is predicted."""
     layouts = Layouts(problem, Recipes.of([recipe]))
+    activations = Activations(layouts)
     peaks = []
-    for stage in trace.stages:
-        if reserve := stage.reserve:
-            peaks.append(StagePeak(stage.peak_bytes, reserve.most_bytes, reserve.least_bytes))
-        else:
-            predicted = StageMemory(stage_at(layouts, stage.stage), Activations(layouts))
-            peaks.append(_predicted_peak(predicted)._replace(live_bytes=stage.peak_bytes))
-    return _fullest_rank(layouts, peaks)
+    for traced in trace.stages:
+        for stage in stage_on_each_pool(layouts, traced.stage):
+            peak = _predicted_peak(StageMemory(stage, activations))
+            if reserve := traced.reserve:
+                peak = peak._replace(
+                    most_reserve_bytes=reserve.most_bytes, least_reserve_bytes=reserve.least_bytes
+                )
+            peaks.append(peak._replace(live_bytes=traced.peak_bytes))
+    return _fullest_rank(peaks)
 
 
 def workspaces_by_stage(problem: Problem, recipe: Recipe) -> dict[int, int]:
@@ -81,13 +96,14 @@ def predicted_memory(problem: Problem, recipe: Recipe, ratio: float = 1) -> Rank
     layouts = Layouts(problem, Recipes.of([recipe]))
     activations = Activations(layouts)
     stages = [StageMemory(stage, activations) for stage in fullest_candidates(layouts)]
-    return _fullest_rank(layouts, [_predicted_peak(stage, ratio) for stage in stages])
+    return _fullest_rank([_predicted_peak(stage, ratio) for stage in stages])
 
 
 def _predicted_peak(stage: StageMemory, ratio: float = 1) -> StagePeak:
     pinned_bytes = stage.needed_bytes - stage.allocated_bytes
     sizes_bytes = (stage.allocated_bytes, stage.reserve_bytes, pinned_bytes)
-    return StagePeak(*(ratio * as_float(size_bytes) for size_bytes in sizes_bytes))
+    live, most_reserve, least_reserve = (ratio * as_float(size) for size in sizes_bytes)
+    return StagePeak(live, most_reserve, least_reserve, as_float(stage.capacity_bytes))
 
 
 def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
@@ -109,12 +125,11 @@ def _as_sliced(problem: Problem, recipe: Recipe) -> Problem:
     )
 
 
-def _fullest_rank(layouts: Layouts, peaks: Sequence[StagePeak]) -> RankMemory:
-    capacity = as_float(capacity_bytes(layouts, layouts.problem.cluster))
-    needed = max(peak.live_bytes + peak.least_reserve_bytes for peak in peaks)
-    wanted = max(peak.live_bytes + peak.most_reserve_bytes for peak in peaks)
+def _fullest_rank(peaks: Sequence[StagePeak]) -> RankMemory:
+    """Return the highest peak, with the need of the stage that fills most of its own device."""
+    tightest = max(peaks, key=lambda peak: peak.needed_bytes / peak.capacity_bytes)
     return RankMemory(
-        peak_bytes=round(np.clip(capacity, needed, wanted)),
-        needed_bytes=round(needed),
-        capacity_bytes=round(capacity),
+        peak_bytes=round(max(peak.reserved_bytes for peak in peaks)),
+        needed_bytes=round(tightest.needed_bytes),
+        capacity_bytes=round(tightest.capacity_bytes),
     )

@@ -16,7 +16,9 @@ from unittest import mock
 import psutil
 import pytest
 
+from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.request import load_request
+from autotune.inputs.tables.run_table import read_run_table
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.outcome import Outcome
 from autotune.schema.pools import join_pools
@@ -240,6 +242,20 @@ def test_uneven_stages_train_on_their_pools_each_within_its_own_memory(address, 
 
     assert [step.loss for step in placed_well.steps] == [step.loss for step in expected.steps]
     assert placed_badly.status == "oom"
+
+
+def test_a_sweep_on_pools_resumes_and_writes_a_table_that_reads_back(address, here, quick_mlflow):
+    words = [f"ray.address={address}", "model=tiny", *CPU_POOLS.split(), "search.repeats=0"]
+    words += ["search.trials=2", "trainer.entry=support.trainers.made_up_steps"]
+
+    result = json.loads(in_process("sweep", "--json", *words).stdout)
+    resumed = json.loads(in_process("sweep", "--json", result["out"]).stdout)
+
+    assert [trial["status"] for trial in result["trials"]] == ["ok", "ok"]
+    assert resumed["trials"] == result["trials"]
+    _, rows = read_run_table(Path(result["out"], "runs.csv"), find_presets())
+    assert [row.recipe.to_json() for row in rows] == [trial["recipe"] for trial in result["trials"]]
+    assert {row.problem.cluster.label for row in rows} == {"2 x cpu (fast) + 2 x cpu (slow)"}
 
 
 @pytest.mark.parametrize(
