@@ -1,12 +1,13 @@
 """List the legal recipes of a request with their estimates, opening last resorts as needed."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from autotune.planning.knobs import deferred_knobs, unproven_gain_notes, with_twins
 from autotune.planning.pruning import pruned
 from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
-from autotune.planning.refinement import refined
+from autotune.planning.refinement import refined, with_best_variants
 from autotune.planning.stage_choices import StageChoices
 from autotune.planning.stage_search import with_solved_stages
 from autotune.priors.columns import Recipes
@@ -15,7 +16,7 @@ from autotune.priors.uncertainty import SAFE
 from autotune.rules.recipes import RULES
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Axes, Choice, fields_that
+from autotune.schema.recipe import Axes, Choice, Recipe, fields_that
 from autotune.schema.request import Request
 from autotune.search.space import MAX_RECIPES, Space, legal_space
 
@@ -38,6 +39,10 @@ class Ranker:
     """Borderline recipes are wanted too, since trials will decide or the user has set the risk."""
     most_listed: int = MOST_LISTED_IN_A_PLAN
     """A space with more recipes is pruned by bounds."""
+    command_recipe: Recipe | None = None
+    """The recipe of a command that is edited. Its knobs are searched on promising recipes alone."""
+    runs_trials: bool = False
+    """Trials follow, and settle what the prior cannot."""
 
     @classmethod
     def for_plan(cls, request: Request) -> Self:
@@ -47,6 +52,7 @@ class Ranker:
             own_command=own_command,
             refines=_follows_every_field(request),
             takes_risks=request.search.min_fit_probability is not None,
+            command_recipe=_command_recipe(request),
         )
 
     @classmethod
@@ -58,6 +64,8 @@ class Ranker:
             own_command=own_command,
             refines=_follows_every_field(request),
             takes_risks=True,
+            command_recipe=_command_recipe(request),
+            runs_trials=True,
             most_listed=MAX_RECIPES,  # trials may overrule the prior, so less is left out
         )
 
@@ -82,15 +90,27 @@ class Ranker:
 
         `offload=auto` is a last resort. It is searched only if nothing fits safely without it.
         """
+        ranking = self._rank(problem, axes, min_fit_probability, estimator)
+        if self.runs_trials:
+            return ranking
+        notes = unproven_gain_notes(ranking, min_fit_probability)
+        return replace(ranking, notes=(*ranking.notes, *notes))
+
+    def _rank(
+        self, problem: Problem, axes: Axes, min_fit_probability: float, estimator: Estimator
+    ) -> Ranking:
+        knobs = deferred_knobs(axes, self.command_recipe) if self.command_recipe else {}
         searches_memory = axes["offload"] is None or axes["recompute"] is None
 
         def ranked(changes: Axes) -> Ranking:
-            space = self.space(problem, axes | changes)
+            space = self.space(problem, axes | knobs | changes)
             if space.unlisted:
                 ranking = pruned(space, space.unlisted, estimator)
             else:
                 estimates = estimator(problem, space.recipes)
                 ranking = Ranking(problem, space.recipes, estimates, space.notes, estimator)
+            if knobs:
+                ranking = with_best_variants(ranking, knobs, min_fit_probability, for_trials=False)
             # Nobody asked for these choices, so the built-in trainer must be able to run them.
             for_trials = self.for_trials or problem.framework.built_in
             if self.refines and searches_memory:
@@ -98,9 +118,10 @@ class Ranker:
                     ranking, axes | changes, min_fit_probability, for_trials=for_trials
                 )
             choices = StageChoices(problem, axes, unasked=self.refines, for_trials=for_trials)
-            return with_solved_stages(
+            ranking = with_solved_stages(
                 ranking, choices, min_fit_probability, borderline=self.takes_risks
             )
+            return with_twins(ranking, knobs, min_fit_probability) if knobs else ranking
 
         if axes["offload"] is not None:
             return ranked({})
@@ -133,6 +154,10 @@ def _follows_every_field(request: Request) -> bool:
     """Return whether a field that no axis names would reach the trainer. A user's may ignore it."""
     trainer = request.trainer
     return trainer.has_built_in_entry and not trainer.capabilities.runs_own_command
+
+
+def _command_recipe(request: Request) -> Recipe | None:
+    return request.baseline if request.trainer.capabilities.edits_command else None
 
 
 def _optimizer_offloads(problem: Problem) -> tuple[Choice, ...]:

@@ -4,7 +4,7 @@ Together they would multiply the space by ten or more. So they are tried only on
 and a variant is kept only where it is clearly faster, or fits where its recipe does not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from autotune.priors.columns import Indices
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.recipe import RECIPE_FIELDS, Axes
 
-# The fields that trade time for memory come first, and then those that change what is sent.
+# The fields that trade time for memory come first, then those that change what is sent, and last
+# those that change how state is kept.
 # Choices that need another library or much care, such as DeepEP or CUDA graphs, must be asked for.
 ROUNDS = (
     (
@@ -26,6 +27,7 @@ ROUNDS = (
         "optimizer_in_backward",
     ),
     ("expert_tp", "dp_overlap", "moe_overlap"),
+    ("offload_share", "fp8_param_gather", "precision_aware_optimizer"),
 )
 KINDS_OF_RECOMPUTE = ("recompute_modules", "recompute_share")
 RECIPES_OF_EACH_KIND = 200
@@ -45,9 +47,17 @@ def refined(
     closed = [] if axes["recompute"] is None else [*KINDS_OF_RECOMPUTE]
     if ranking.problem.framework.usual.get("fused_loss"):  # such a tool may have no other loss
         closed.append("fused_loss")
+    unstated = [field for field in RECIPE_FIELDS if axes[field] == () and field not in closed]
+    return with_best_variants(ranking, unstated, min_fit_probability, for_trials=for_trials)
+
+
+def with_best_variants(
+    ranking: Ranking, minor_fields: Collection[str], min_fit_probability: float, *, for_trials: bool
+) -> Ranking:
+    """Return the ranking with the best variants along those of these fields that are in a round."""
     bars = sorted({min_fit_probability, max(min_fit_probability, SAFE)})
     for fields in ROUNDS:
-        open_fields = [field for field in fields if axes[field] == () and field not in closed]
+        open_fields = [field for field in fields if field in minor_fields]
         promising = ranking.recipes.take(_promising_rows(ranking, bars))
         variants = variants_of(ranking.problem, promising, open_fields, for_trials=for_trials)
         if not variants.changes.any():

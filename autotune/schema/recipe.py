@@ -139,6 +139,7 @@ class Recipe:
         "alltoall",
         Label("{}", 66, labels.differs_where("moe_dispatcher", labels.splits_experts)),
         costs=("layer",),
+        settled_by_trial=True,
     )
     """How tokens reach their experts. `flex` is Megatron's name for either DeepEP or HybridEP."""
 
@@ -386,11 +387,14 @@ class Recipe:
         ),
         may_always_be_off=True,
         costs=("layer",),
+        settled_by_trial=True,
     )
     """The experts' traffic runs beside the compute of another micro-batch."""
 
     cuda_graphs: bool = recipe_field(
-        False, Label({True: "cuda-graphs", False: "no-cuda-graphs"}, 192, "when_not_default")
+        False,
+        Label({True: "cuda-graphs", False: "no-cuda-graphs"}, 192, "when_not_default"),
+        settled_by_trial=True,
     )
     """Kernels are replayed from CUDA graphs, so the host does not launch each one."""
 
@@ -503,6 +507,7 @@ IMPLIED_FIELDS = {
     name: declared.implies for name, declared in DECLARATIONS.items() if declared.implies
 }
 LOSSY_FIELDS = _last_resorts_first(fields_that(lambda declared: declared.lossy))
+SETTLED_BY_TRIAL = fields_that(lambda declared: declared.settled_by_trial)
 # All that decides what a recipe learns: the lossy fields, and those that refine one.
 LEARNING_FIELDS = fields_that(lambda declared: declared.lossy or declared.refines in LOSSY_FIELDS)
 # The reverse of the order in which an engineer reaches for each technique.

@@ -56,6 +56,8 @@ class Declaration:
     """Searching it may make a job fit, without changing what is learned."""
     searched_when_memory_is_short: bool = False
     """A plan searches it unasked if the default axes leave too little memory."""
+    settled_by_trial: bool = False
+    """It may gain or lose time in ways that the prior cannot know, so a sweep tries each value."""
     changes_checkpoints: bool = False
     """A checkpoint that was saved under another value may not load."""
 

@@ -9,11 +9,21 @@ import numpy as np
 
 from autotune.frameworks.transformers.settings import SWITCHES
 from autotune.priors.columns import Grid
-from autotune.schema.recipe import DECLARATIONS, EXTRA_PREFIX, SIMPLEST, Choice, in_order
+from autotune.schema.recipe import (
+    DECLARATIONS,
+    EXTRA_PREFIX,
+    SETTLED_BY_TRIAL,
+    SIMPLEST,
+    Choice,
+    in_order,
+)
+from autotune.schema.stages import STAGE_FIELDS
 from autotune.search.regression import Array
 
 # How much each kind of setting counts, where doubling a size counts as 1.
 SWITCH_WEIGHT = 0.6
+SOLVED_STAGES_WEIGHT = 0.3  # solved stages are a near twin of even ones, whatever their counts
+TRIAL_WEIGHT = 2  # the prior cannot tell whether these knobs gain or lose
 TRAINER_SWITCH_WEIGHT = 1.5  # the prior estimates the Trainer's switches only roughly
 USER_SWITCH_WEIGHT = 8  # it knows nothing of a switch of the user's own script
 # Recipes that differ only in such a switch are near-twins, with nearly the same local errors.
@@ -89,6 +99,8 @@ def _encoded(field: str, value: Choice) -> dict[Feature, float]:
     """Return the features of one value that are not 0."""
     if field in DECLARATIONS and value == SIMPLEST.values[field]:
         return {}
+    if field in STAGE_FIELDS:
+        return {Feature(field, True): SOLVED_STAGES_WEIGHT}
     weight = _weight_of(field)
     if not _is_size(field, value):
         # Without a simplest value, each of two values has a feature, and their distance is still 1.
@@ -111,8 +123,10 @@ def _weight_of(field: str) -> float:
     if field.startswith(EXTRA_PREFIX):
         is_trainers = field.removeprefix(EXTRA_PREFIX) in SWITCHES
         return TRAINER_SWITCH_WEIGHT if is_trainers else USER_SWITCH_WEIGHT
+    if field in SETTLED_BY_TRIAL:
+        return TRIAL_WEIGHT
     return SWITCH_WEIGHT if _is_switch(field) else 1.0
 
 
 def _is_switch(field: str) -> bool:
-    return isinstance(SIMPLEST.values.get(field), bool)
+    return field in SETTLED_BY_TRIAL or isinstance(SIMPLEST.values.get(field), bool)

@@ -29,6 +29,7 @@ from autotune.schema.errors import AutotuneError, BadInput
 from autotune.schema.recipe import Choice, in_order
 from autotune.search.acquisition import Aim, Outlook, outlook
 from autotune.search.cost import TrialCost
+from autotune.search.failed_knobs import shares_a_failed_knob
 from autotune.search.observations import RUN_NOISE, Observation
 from autotune.search.prior import Prior
 from autotune.search.regression import Array
@@ -145,6 +146,7 @@ class BeliefSampler(BaseSampler):
         is_untried = np.ones(len(self._params), bool)
         is_untried[_tried_rows(observations, running)] = False
         may_fit = forecast.fit_probability >= self.aim.min_fit_probability
+        is_allowed = self._is_allowed & ~shares_a_failed_knob(self._params, observations)
         return SearchState(
             observations=observations,
             running=running,
@@ -152,7 +154,7 @@ class BeliefSampler(BaseSampler):
             forecast=forecast,
             outlook=outlook(forecast, [*answers, *expected], aim, self.cost),
             untried=np.flatnonzero(is_untried),
-            eligible=np.flatnonzero(is_untried & may_fit & self._is_allowed),
+            eligible=np.flatnonzero(is_untried & may_fit & is_allowed),
         )
 
     situation = search_state  # its released name

@@ -13,6 +13,7 @@ import numpy as np
 from autotune.priors.columns import Indices
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.outcome import Outcome
+from autotune.schema.recipe import SETTLED_BY_TRIAL, SIMPLEST
 from autotune.schema.request import SearchSettings
 from autotune.schema.result import StopReason
 from autotune.schema.trial import Trial
@@ -73,9 +74,40 @@ def next_trial(
         rows = _first_untried_group(candidates.by_unknown_switch, state)
         if rows is not None:
             return NextTrial(best_of(rows))
+        # The last trials go to the leader's knobs, if the search has not come to them by itself.
+        twins = _unsettled_twins(candidates, state)
+        if twins and _trials_left(state, settings) <= min(len(twins), settings.trials // 2):
+            return NextTrial(best_of(np.concatenate(twins)))
     if settings.stops_by_itself and state.converged:
         return "converged"
     return NextTrial(best_of(state.eligible))
+
+
+def _unsettled_twins(candidates: Candidates, state: SearchState) -> list[Indices]:
+    """Return the leader's twins with just one knob turned on or off, for each that needs a trial.
+
+    A knob is left out if one of those twins has been tried, or none would pay for its trial.
+    """
+    grid = candidates.surrogate.prior.grid
+    knobs = [field for field in SETTLED_BY_TRIAL if field in candidates.varied]
+    if not (knobs and state.answers):
+        return []
+    leader = max(state.answers, key=lambda row: state.forecast.speed[row])
+    groups = []
+    for knob in knobs:
+        values, off = grid.row(leader, grid.fields), getattr(SIMPLEST, knob)
+        if values.pop(knob) != off:
+            values[knob] = off
+        twins = np.setdiff1d(grid.rows_with(values), [leader])
+        worth_a_trial = twins[np.isin(twins, state.eligible) & state.outlook.pays[twins]]
+        if len(worth_a_trial) and np.isin(twins, state.untried).all():
+            groups.append(worth_a_trial)
+    return groups
+
+
+def _trials_left(state: SearchState, settings: SearchSettings) -> int:
+    finished = sum(not seen.probe for seen in state.observations)
+    return settings.trials - finished - len(state.running)
 
 
 def fail_alike(trials: Sequence[Trial], since: int) -> bool:

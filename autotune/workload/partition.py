@@ -26,11 +26,18 @@ def partition(stack: Stack, chunks: int, split: StageSplit, seq_len: int) -> tup
         sizes = _sizes_by_flops(stack, chunks, seq_len)
     elif split == "weights":
         sizes = _sizes_by_weights(stack, chunks)
-    elif split == "blocks" or layers % chunks:
+    elif split == "blocks":
         sizes = _sizes_with_ends_as_layers(layers, chunks)
     else:
-        sizes = [layers // chunks] * chunks
+        sizes = even_sizes(layers, chunks)
     return chunks_of_sizes(sizes)
+
+
+def even_sizes(layers: int, chunks: int) -> list[int]:
+    """Return equal chunks, or failing that, count the embedding and the head as a layer each."""
+    if layers % chunks:
+        return _sizes_with_ends_as_layers(layers, chunks)
+    return [layers // chunks] * chunks
 
 
 def chunks_of_sizes(sizes: Iterable[int]) -> tuple[range, ...]:

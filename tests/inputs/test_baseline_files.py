@@ -4,10 +4,10 @@ tests/frameworks/test_command.py reads the real Megatron's logs.
 """
 
 import json
-from dataclasses import replace
 
 import pytest
 
+from autotune.frameworks.legality import adjusted
 from autotune.inputs.commands.words import flag_values
 from autotune.inputs.config.request import load_request
 from autotune.inputs.config.saved_config import to_config
@@ -117,7 +117,7 @@ TEMPLATE = "trainer.command=torchrun pretrain_gpt.py {flags}"
 
 
 def trial_flags(request, here, **changes):
-    command, _ = trial_command(request, replace(request.baseline, **changes), here)
+    command, _ = trial_command(request, adjusted(request.problem, request.baseline, changes), here)
     return flag_values(command.words)
 
 
@@ -126,13 +126,13 @@ def test_settings_without_a_recipe_field_are_named_and_reach_the_baselines_trial
     expected = {
         "exp_avg_dtype": ["bf16"],
         "use_precision_aware_optimizer": [],
-        "optimizer_offload_fraction": ["0.5"],
-        "decoder_first_pipeline_num_layers": ["15"],
         "cuda_graph_impl": ["transformer_engine"],
         "cuda_graph_modules": ["attn", "mlp"],
     }
     assert request.kept.arguments.keys() == expected.keys()
     assert all(name in " ".join(request.notes) for name in expected)
+    expected |= {"optimizer_offload_fraction": ["0.5"]}
+    expected |= {"pipeline_model_parallel_layout": ["Et*15|t*17L"]}
     assert expected.items() <= trial_flags(request, here).items()
 
 
@@ -160,13 +160,13 @@ def test_a_stored_setting_that_is_a_field_now_goes_with_the_same_recipes_as_befo
 
 def test_a_winners_config_keeps_them_for_the_export_and_as_a_baseline(here):
     request = from_log(here, ARGUMENTS | UNHELD)
-    winner = request.pinned_to(replace(request.baseline, offload="none"))
+    winner = request.pinned_to(adjusted(request.problem, request.baseline, {"cuda_graphs": False}))
     (here / "best.yaml").write_text(json.dumps(to_config(winner)))
     saved = load_request(["best.yaml"])
     assert saved.kept == load_request([*JOB, "baseline=best.yaml"]).kept == request.kept
     exported = export(saved)
     assert "--exp-avg-dtype bf16" in exported.files["launch.sh"]
-    assert "your baseline's optimizer_offload_fraction." in exported.warnings[0]
+    assert "your baseline's cuda_graph_impl" in exported.warnings[0]
 
 
 def test_they_are_in_the_identity_only_if_they_reach_the_trials(here):

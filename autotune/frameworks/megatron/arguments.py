@@ -1,15 +1,19 @@
 """Read a recipe from Megatron's arguments, whether a log printed them or a command gave them."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 from autotune.frameworks.megatron.experts import expert_fields
 from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES, Arguments
+from autotune.frameworks.megatron.stages import stage_layers
+from autotune.schema.recipe import StateDtype
 from autotune.schema.recompute_modules import joined_modules, modules_of
+from autotune.schema.stages import stage_counts, stages_text
 
 ZERO_BY_STRATEGY = {strategy: zero for zero, strategy in SHARDING_STRATEGIES.items()}
 OPTIMIZER_NAMES = {"adam": "adamw", "dist_muon": "muon"}
 DEFAULT_MODULES = ["core_attn"]
+MOMENT_DTYPES = ("exp_avg_dtype", "exp_avg_sq_dtype")
 # Each of these recipe fields has the value of one argument.
 ARGUMENT_BY_FIELD = {
     **{field: flag.replace("-", "_") for field, flag in FLAGS.items()},
@@ -31,7 +35,9 @@ def recipe_fields(arguments: Arguments) -> dict[str, Any]:
         "cuda_graphs": uses_cuda_graphs(arguments),
         "vpp": vpp,
         "pp_schedule": "interleaved" if vpp > 1 else "1f1b",
+        "stage_layers": stage_layers(arguments),
         "offload": _offload(arguments),
+        **_optimizer_state(arguments),
         "attention_kernel": "math" if has_unfused_attention else "flash",
         "optimizer": OPTIMIZER_NAMES.get(arguments["optimizer"], arguments["optimizer"]),
     }
@@ -102,8 +108,12 @@ def _recompute(arguments: Arguments) -> dict[str, Any]:
             return {"recompute": "attention"}
         return {"recompute": "selective", "recompute_modules": joined_modules(modules)}
     if granularity == "full" and arguments["recompute_method"] == "block":
-        chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
         recomputed_layers = arguments["recompute_num_layers"]
+        if uneven := stage_layers(arguments):
+            counts = [min(recomputed_layers, size) for size in stage_counts(uneven)]
+            is_all = stages_text(counts) == uneven
+            return {"recompute": "full", "stage_recompute": None if is_all else stages_text(counts)}
+        chunks = arguments["pipeline_model_parallel_size"] * _vpp(arguments)
         layers_per_chunk = math.ceil(arguments["num_layers"] / chunks)
         share = min(1, recomputed_layers / layers_per_chunk)
         return {"recompute": "full", "recompute_share": share}
@@ -146,6 +156,34 @@ def _offload(arguments: Arguments) -> str:
     offloads_modules = is_plain and arguments.get("fine_grained_activation_offloading")
     if arguments.get("cpu_offloading_num_layers") or offloads_modules:
         parts.append("activations")
-    if arguments.get("optimizer_cpu_offload"):
+    if _offloaded_share(arguments):
         parts.append("optimizer")
     return "+".join(parts) or "none"
+
+
+def _offloaded_share(arguments: Arguments) -> Any:
+    if not arguments.get("optimizer_cpu_offload"):
+        return 0
+    return arguments.get("optimizer_offload_fraction", 1.0)
+
+
+def state_dtype(arguments: Arguments) -> str:
+    """Return the dtype of AdamW's moments, or the wider one's if they differ.
+
+    An optimizer that is offloaded passes over both flags.
+    """
+    dtypes = {arguments.get(name, "fp32") for name in MOMENT_DTYPES}
+    if arguments.get("optimizer_cpu_offload") or not arguments.get("use_precision_aware_optimizer"):
+        return "fp32"
+    return next((dtype for dtype in get_args(StateDtype) if dtype in dtypes), "fp32")
+
+
+def _optimizer_state(arguments: Arguments) -> dict[str, Any]:
+    share = _offloaded_share(arguments)
+    is_precision_aware = arguments.get("use_precision_aware_optimizer")
+    return {
+        "offload_share": share or 1.0,
+        "optimizer_state_dtype": state_dtype(arguments),
+        # An offloaded optimizer needs the same flag, and has none of its savings.
+        "precision_aware_optimizer": bool(is_precision_aware and not share),
+    }

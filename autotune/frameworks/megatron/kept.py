@@ -9,8 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from autotune.frameworks.megatron.arguments import (
+    MOMENT_DTYPES,
     known_modules,
     overwrites_logits,
+    state_dtype,
     uses_megatron_fsdp,
     zero_stage,
 )
@@ -23,6 +25,12 @@ from autotune.frameworks.megatron.keys import (
     Arguments,
     Flags,
     flag_of,
+)
+from autotune.frameworks.megatron.stages import (
+    COUNTED_ENDS,
+    END_STAGES,
+    LAYOUT_ARGUMENT,
+    says_more_than_a_recipe,
 )
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import SIMPLEST, Recipe
@@ -109,33 +117,31 @@ def _usual_fp8_recipe(arguments: Arguments) -> object:
     return "tensorwise" if arguments["fp8_recipe"] == "delayed" else arguments["fp8_recipe"]
 
 
-STATE_DTYPES = dict.fromkeys(("exp_avg_dtype", "exp_avg_sq_dtype", "main_params_dtype"), "fp32")
-
-
-def _only_offloads(arguments: Arguments) -> bool:
-    """Return whether the optimizer is offloaded, with all of its state in fp32."""
-    names = (*STATE_DTYPES, "main_grads_dtype")
-    is_fp32 = all(arguments.get(name, "fp32") == "fp32" for name in names)
-    return is_fp32 and bool(arguments.get("optimizer_cpu_offload"))
+def _is_held_by_fields(arguments: Arguments) -> bool:
+    """Return whether the optimizer is precision-aware, with no dtype that the recipe lacks."""
+    held = dict.fromkeys(MOMENT_DTYPES, state_dtype(arguments))
+    held |= dict.fromkeys(("main_params_dtype", "main_grads_dtype"), "fp32")
+    return all(arguments.get(name, "fp32") == dtype for name, dtype in held.items()) and bool(
+        arguments.get("use_precision_aware_optimizer")
+    )
 
 
 UNEVEN_STAGES = Group(
-    _unset("pipeline_model_parallel_layout", "decoder_first_pipeline_num_layers")
-    | _unset("decoder_last_pipeline_num_layers")
-    | _off("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-    tied_to=("pp", "vpp"),
+    _unset(LAYOUT_ARGUMENT, *END_STAGES) | _off(*COUNTED_ENDS),
+    matters=says_more_than_a_recipe,
+    tied_to=("pp", "vpp", "stage_layers"),
     replaces=(LAYOUT,),
 )
 GROUPS = (
     # The optimizer
     Group(
-        STATE_DTYPES | {"use_precision_aware_optimizer": _only_offloads},
-        tied_to=("optimizer",),
+        dict.fromkeys(MOMENT_DTYPES, state_dtype)
+        | {"main_params_dtype": "fp32", "use_precision_aware_optimizer": _is_held_by_fields},
+        tied_to=("optimizer", "optimizer_state_dtype"),
     ),
     Group({"main_grads_dtype": "fp32"}, tied_to=("optimizer", "grad_dtype")),
     Group(
-        {"optimizer_offload_fraction": 1.0}
-        | _off("overlap_cpu_optimizer_d2h_h2d", "use_torch_optimizer_for_cpu_offload")
+        _off("overlap_cpu_optimizer_d2h_h2d", "use_torch_optimizer_for_cpu_offload")
         | _on("pin_cpu_grads", "pin_cpu_params"),
         matters=lambda arguments: arguments.get("optimizer_cpu_offload"),
         needs=lambda offload: "optimizer" in offload,
@@ -185,7 +191,7 @@ GROUPS = (
     Group(
         {"recompute_num_layers": 1},
         matters=lambda arguments: arguments.get("recompute_method") == "uniform",
-        tied_to=("recompute", "recompute_share", "pp", "vpp"),
+        tied_to=("recompute", "recompute_share", "stage_recompute", "pp", "vpp", "stage_layers"),
     ),
     Group(
         _off("distribute_saved_activations"),
@@ -304,6 +310,7 @@ STORED_GROUPS = (
     ),
     Group(_off("overlap_moe_expert_parallel_comm"), needs=_can_overlap_experts),
     Group(_unset("expert_tensor_parallel_size"), tied_to=("tp", "pp", "ep")),
+    Group({"optimizer_offload_fraction": 1.0}, needs=lambda offload: "optimizer" in offload),
     Group(_off("fp8_param_gather"), tied_to=("precision",), needs=_can_gather_quantised),
 )
 

@@ -12,6 +12,7 @@ from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_
 from autotune.inputs.commands.job_size import sized_for
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.stacks import logging_stack, on_other_devices, unrun_stack
+from autotune.inputs.commands.unproven import without_unproven_knobs
 from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.axes import as_list
 from autotune.inputs.config.compose import compose_config
@@ -28,6 +29,7 @@ from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, as_typed
 from autotune.schema.reports import Setup
 from autotune.schema.request import Request
+from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL
 
 AXIS_GROUPS = ("parallelism", "memory", "precision")
@@ -112,7 +114,7 @@ class CommandSettings:
 
     def plan_requests(self, stack: Stack) -> list[Request]:
         """Return a request for each cluster that is asked about."""
-        reading = stack.read()
+        reading = without_unproven_knobs(stack.read(), self.typed.values)
         requests = requests_from(self._overrides(stack, reading), self._presets, self._config_dir)
         requests[0] = replace(requests[0], notes=(*reading.notes, *requests[0].notes))
         return requests
@@ -204,6 +206,9 @@ class CommandSettings:
         for field, axis in self._chosen_by_groups().items():
             if field in reading.editable:
                 section[field] = pinned[field] if axis is None else axis
+        for field in STAGE_FIELDS:
+            if section[field] is None:  # A null that is stated would be part of a sweep's identity.
+                del section[field]
         for key, value in self.typed.values.items():
             field = key.removeprefix("recipe.")
             if field in RECIPE_FIELDS and field not in reading.editable and value != pinned[field]:

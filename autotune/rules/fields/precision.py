@@ -115,4 +115,5 @@ def _precision_aware_optimizer(
     if not _steps_adamw_on_the_gpu(problem, offload, optimizer, master_weights):
         return Legal((False,), f"it needs {ADAMW_ON_THE_GPU}")
     saves_nothing = precision in ("fp32", *FP8_PRECISIONS)
-    return Legal((False, True), alike=saves_nothing)
+    has_it = problem.framework.layer_library == "transformer_engine"
+    return Legal((False, True), searched=None if has_it and not saves_nothing else (False,))

@@ -70,7 +70,7 @@ def _offload_share(
     if offloaded(offload) - {"activations"} != {"optimizer"}:
         return Legal((1.0,), "a share needs offload=optimizer or activations+optimizer")
     backend = sharding_backend or problem.framework.sharding
-    if backend in ("fsdp1", "fsdp2"):
+    if backend in ("fsdp1", "fsdp2") and problem.framework.offload_runtime != "per_tensor":
         return Legal((1.0,), "torch's FSDP offloads all of the optimizer or none")
     if backend == "deepspeed" and zero != 3:
         return Legal((1.0,), "DeepSpeed offloads a part of the optimizer only under zero=3")

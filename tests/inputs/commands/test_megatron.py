@@ -144,7 +144,7 @@ def test_only_what_no_field_holds_is_kept():
 
 def test_a_flag_that_rules_out_other_recipes_is_also_tried_without():
     axes = Tuning(DISPATCHED).request.axes
-    assert (axes["moe_overlap"], axes["expert_tp"]) == ((False, True), (None, 2))
+    assert (axes["moe_overlap"], axes["expert_tp"]) == ((False, True), None)
     assert (axes["moe_dispatcher"], axes["cuda_graphs"]) == (("alltoall", "hybridep"), (False,))
 
 
@@ -335,6 +335,11 @@ DERIVED = {
 
 COMMANDS = {"gpt": GPT, "interleaved": INTERLEAVED, "experts": EXPERTS, "fp8": FP8}
 COMMANDS["dispatched"] = DISPATCHED
+ADDED_BY_EVERY_EXPORT = {
+    "moe_router_dtype",
+    "moe_permute_fusion",
+    "create_attention_mask_in_dataloader",
+}
 OWN_FLAGS = "--mock-data --tokenizer-type NullTokenizer --train-iters 9 --lr 1e-4"
 
 
@@ -431,4 +436,5 @@ def test_a_trial_logs_every_step_and_leaves_no_trace(parsed):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_export_of_the_baseline_has_every_kept_setting(parsed, name):
     _, found, _ = parsed
-    assert changes(found[name, "export"], found[name, 0]).keys() & USUAL.keys() == set()
+    changed = changes(found[name, "export"], found[name, 0]).keys()
+    assert changed & USUAL.keys() <= ADDED_BY_EVERY_EXPORT

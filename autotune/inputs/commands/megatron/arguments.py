@@ -4,9 +4,11 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from autotune.frameworks.megatron.arguments import MOMENT_DTYPES
 from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, MTP_SEPARATOR
 from autotune.frameworks.megatron.kept import USUAL
 from autotune.frameworks.megatron.keys import OFF_SWITCHES, RENAMED_FLAGS, Arguments, flag_of
+from autotune.frameworks.megatron.stages import END_STAGES, layout_chunks
 from autotune.inputs.commands.words import flag_name
 from autotune.inputs.shell.unresolved import is_unresolved, shown
 from autotune.schema.errors import BadInput
@@ -42,6 +44,9 @@ RECIPE_DEFAULTS: Arguments = {
     **dict.fromkeys(("bf16", "fp16", "first_last_layers_bf16", "recompute_activations"), False),
     **dict.fromkeys(("accumulate_allreduce_grads_in_fp32", "grad_reduce_in_bf16"), False),
     "use_precision_aware_optimizer": False,
+    **dict.fromkeys(MOMENT_DTYPES, "fp32"),
+    "optimizer_offload_fraction": 1.0,
+    **dict.fromkeys(END_STAGES),
     "expert_tensor_parallel_size": None,
     "moe_token_dispatcher_type": "alltoall",
     "moe_flex_dispatcher_backend": "deepep",
@@ -115,7 +120,6 @@ LISTS = (
 WHOLE_NUMBER = re.compile(
     r".*(_size|_layers|_iters|_samples|_stage|_rank|_instances|_length|_heads|_experts)"
 )
-MOST_LAYOUT_REPEATS = 2**12
 
 
 def stated_arguments(flags: dict[str, list[str]]) -> tuple[Arguments, dict[str, str]]:
@@ -199,19 +203,10 @@ def _virtual_stages(arguments: Arguments) -> int | None:
     if arguments["hybrid_layer_pattern"]:
         stages = len(_main_pattern(arguments).split(CHUNK_SEPARATOR)) // pp
     elif layout := arguments["pipeline_model_parallel_layout"]:
-        stages = _chunks_in(str(layout)) // pp
+        stages = len(layout_chunks(str(layout))) // pp
     elif layers_per_chunk := arguments["num_layers_per_virtual_pipeline_stage"]:
         if arguments["num_layers"] is None:
             raise BadInput("--num-layers-per-virtual-pipeline-stage needs a known --num-layers.")
         ends = (arguments[f"account_for_{end}_in_pipeline_split"] for end in ("embedding", "loss"))
         stages = (arguments["num_layers"] + sum(ends)) // (pp * layers_per_chunk)
     return stages if stages and stages > 1 else None
-
-
-def _chunks_in(layout: str) -> int:
-    """Return the chunks in a layout such as Et*3|(tt|)*29,m|L, where * stands for repeats."""
-    for repeat in (r"\(([^)]+)\)\*(\d+)", r"(\|)\*(\d+)"):
-        layout = re.sub(
-            repeat, lambda match: match[1] * min(int(match[2]), MOST_LAYOUT_REPEATS), layout
-        )
-    return layout.count("|") + 1

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.megatron.arguments import recipe_fields
+from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, MTP_SEPARATOR
 from autotune.frameworks.megatron.kept import kept_settings, with_kept_settings
 from autotune.frameworks.megatron.keys import LAYOUT, OFF_SWITCHES, flag_of
 from autotune.frameworks.megatron.log import EVERY_STEP_FLAGS
+from autotune.frameworks.megatron.stages import uneven_text
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.launchers import launched_ranks, show_every_rank
 from autotune.inputs.commands.megatron.arguments import (
@@ -19,7 +21,8 @@ from autotune.inputs.commands.megatron.arguments import (
     final_arguments,
     stated_arguments,
 )
-from autotune.inputs.commands.megatron.edits import EDITABLE, edit_flags, search_axes
+from autotune.inputs.commands.megatron.axes import forbidden_choices, search_axes
+from autotune.inputs.commands.megatron.edits import EDITABLE, edit_flags
 from autotune.inputs.commands.megatron.flags import MegatronFlags
 from autotune.inputs.commands.megatron.model import model_section
 from autotune.inputs.commands.megatron.notes import unknown_flag_notes
@@ -90,7 +93,14 @@ class MegatronStack(Stack):
         """Return what the command trains, and what is worth searching."""
         reading = self.read_baseline()
         axes, notes = search_axes(self._fields, self._arguments, self._flags)
-        return replace(reading, axes=axes, editable=EDITABLE, notes=(*reading.notes, *notes))
+        forbidden, reasons = forbidden_choices(self._fields, self._arguments)
+        return replace(
+            reading,
+            framework={**reading.framework, **forbidden},
+            axes=axes,
+            editable=EDITABLE,
+            notes=(*reading.notes, *notes, *reasons),
+        )
 
     def read_baseline(self) -> Reading:
         """Return what the flags say, with Megatron's defaults for the rest."""
@@ -175,6 +185,10 @@ class MegatronStack(Stack):
                 "--num-layers and --recompute-num-layers, a sharding strategy must be one of "
                 "Megatron's, and --num-distributed-optimizer-instances needs a number of ranks."
             ) from error
+        # A hybrid's pattern has its stages in it.
+        blocks = str(self._arguments["hybrid_layer_pattern"]).partition(MTP_SEPARATOR)[0]
+        if CHUNK_SEPARATOR in blocks:
+            fields["stage_layers"] = uneven_text(list(map(len, blocks.split(CHUNK_SEPARATOR))))
         return fields | {"micro_batch": fields["micro_batch"] or "auto"}
 
     def _job(self) -> dict[str, Any]:

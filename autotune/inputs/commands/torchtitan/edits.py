@@ -59,8 +59,6 @@ def search_axes(fields: dict[str, Any], editable: frozenset[str]) -> dict[str, A
     axes: dict[str, Any] = dict.fromkeys(editable, "auto") | {
         "vpp": [1, DEFAULT_CHUNKS],  # No layers_per_stage need give any other number.
         "pp_schedule": sorted({"1f1b", "interleaved", fields["pp_schedule"]}),
-        # Graphs rule out pipelines and more, so a config that has them is also tried without.
-        "cuda_graphs": sorted({False, fields["cuda_graphs"]}),
     }
     return {field: axes[field] for field in sorted(editable)}
 

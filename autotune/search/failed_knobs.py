@@ -1,0 +1,32 @@
+"""A knob such as DeepEP needs a library that the user may lack. One failed trial shows that."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.priors.columns import Grid
+from autotune.schema.recipe import SETTLED_BY_TRIAL, SIMPLEST, Choice
+from autotune.search.observations import Observation
+
+
+def shares_a_failed_knob(grid: Grid, observations: Sequence[Observation]) -> NDArray[np.bool_]:
+    """Return whether each row has all the knobs that a trial failed with, and none has run with.
+
+    The prior may expect much of them, and would otherwise spend every trial on the same error.
+    """
+    is_doomed = np.zeros(len(grid), bool)
+    failed = [seen.row for seen in observations if seen.fitted is None and not seen.untimed]
+    ran = [seen.row for seen in observations if seen.fitted]
+    if not (failed and ran):  # Until something has run, the fault may lie anywhere.
+        return is_doomed
+    proven = set().union(*(_knobs_that_are_on(grid, row) for row in ran))
+    for row in failed:
+        if suspects := _knobs_that_are_on(grid, row) - proven:
+            is_doomed[grid.rows_with(dict(suspects))] = True
+    return is_doomed
+
+
+def _knobs_that_are_on(grid: Grid, row: int) -> set[tuple[str, Choice]]:
+    values = grid.row(row, [field for field in SETTLED_BY_TRIAL if field in grid.fields])
+    return {(field, value) for field, value in values.items() if value != getattr(SIMPLEST, field)}
