@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = [
+    "Asked",
     "AutotuneError",
     "BadInput",
     "NothingFits",
@@ -11,13 +12,17 @@ __all__ = [
     "Plan",
     "PredictedTable",
     "SweepResult",
+    "Told",
+    "ask",
     "plan",
     "predict",
     "sweep",
+    "tell",
 ]
 
 if TYPE_CHECKING:
     from autotune.api import (
+        Asked,
         AutotuneError,
         BadInput,
         NothingFits,
@@ -25,9 +30,12 @@ if TYPE_CHECKING:
         Plan,
         PredictedTable,
         SweepResult,
+        Told,
+        ask,
         plan,
         predict,
         sweep,
+        tell,
     )
 else:
 

@@ -1,4 +1,4 @@
-"""`plan`, `predict` and `sweep` take the command line's settings, and print nothing."""
+"""These functions take the command line's settings, and print nothing."""
 
 import json
 import os
@@ -17,10 +17,12 @@ from autotune.planning.fewest_devices import with_fewest_devices
 from autotune.planning.plan import Plan
 from autotune.planning.predict_table import PredictedTable, predict_table
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.handouts import Asked, Told
 from autotune.schema.observer import Observer
 from autotune.schema.result import SweepResult
 
 __all__ = [
+    "Asked",
     "AutotuneError",
     "BadInput",
     "NothingFits",
@@ -28,9 +30,12 @@ __all__ = [
     "Plan",
     "PredictedTable",
     "SweepResult",
+    "Told",
+    "ask",
     "plan",
     "predict",
     "sweep",
+    "tell",
 ]
 
 Settings = str | os.PathLike[str] | Mapping[str, object]
@@ -81,6 +86,44 @@ def sweep(
     words, command = _settings_and_command(settings, named)
     request = load_sweep_request(words, command, _path(config_dir), observer or Observer())
     return sweep(request, observer, write_sweep_report, started_s)
+
+
+def ask(
+    *settings: Settings,
+    config_dir: str | Path | None = None,
+    observer: Observer | None = None,
+    **named: object,
+) -> Asked:
+    """Hand out the next trial of the sweep with these settings, and run nothing.
+
+    >>> asked = ask("model=llama3-8b", "cluster=h100")
+    >>> asked.number, asked.command
+    """
+    from autotune.display.report.sweep import write_sweep_report
+    from autotune.tuning.handout.ask import ask
+
+    words, command = _settings_and_command(settings, named)
+    return ask(words, command, _path(config_dir), observer or Observer(), write_sweep_report)
+
+
+def tell(
+    sweep: str | os.PathLike[str],
+    number: int,
+    log: str | os.PathLike[str],
+    *,
+    ended: bool = False,
+    observer: Observer | None = None,
+) -> Told:
+    """Record a trial that `ask` handed out, from the file that holds its output.
+
+    `ended` says that the run is over, though its log does not show that. BadInput leaves the trial
+    open. While this runs, the process's working folder is the one in which the trial was asked for.
+    """
+    from autotune.display.report.sweep import write_sweep_report
+    from autotune.tuning.handout.tell import tell
+
+    observer = observer or Observer()
+    return tell(Path(sweep), number, os.fspath(log), observer, write_sweep_report, has_ended=ended)
 
 
 def _settings_and_command(

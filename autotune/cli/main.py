@@ -11,6 +11,7 @@ from types import FrameType
 
 from autotune import __version__
 from autotune.cli import (
+    ask,
     calibrate,
     config,
     explain,
@@ -22,6 +23,7 @@ from autotune.cli import (
     report,
     shape,
     sweep,
+    tell,
     train,
     ui,
 )
@@ -31,6 +33,8 @@ from autotune.schema.errors import AutotuneError, BadInput, suggest
 COMMANDS = {
     "sweep": sweep,
     "plan": plan,
+    "ask": ask,
+    "tell": tell,
     "explain": explain,
     "shape": shape,
     "calibrate": calibrate,
@@ -43,7 +47,7 @@ COMMANDS = {
     "config": config,
     "presets": presets,
 }
-TAKE_A_COMMAND = ("sweep", "plan")  # the user's own, after --
+TAKE_A_COMMAND = ("sweep", "plan", "ask")  # the user's own, after --
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     if request.search.must_pass:
         _check_all_passed(request, result)
     if result.best is None:
-        raise _no_winner_error(result)
+        raise no_winner_error(result)
     return 0
 
 
@@ -111,13 +111,14 @@ def _check_all_passed(request: Request, result: SweepResult) -> None:
         )
 
 
-def _no_winner_error(result: SweepResult) -> AutotuneError:
+def no_winner_error(result: SweepResult, retry: str = "the same command") -> AutotuneError:
+    """Return why no trial finished. `retry` is what runs the failed ones again."""
     not_oom = [trial for trial in current_trials(result.trials) if trial.outcome.status != "oom"]
     if not not_oom:
         return NothingFits(_explain_all_out_of_memory(result))
     # If one error stopped the sweep by coming again and again, the last trial has it.
     trial = not_oom[-1] if result.stop_reason == "failing" else not_oom[0]
-    return AutotuneError(_explain_failure(result, trial))
+    return AutotuneError(_explain_failure(result, trial, retry))
 
 
 def _explain_all_out_of_memory(result: SweepResult) -> str:
@@ -147,7 +148,7 @@ def _explain_all_out_of_memory(result: SweepResult) -> str:
     return message
 
 
-def _explain_failure(result: SweepResult, trial: Trial) -> str:
+def _explain_failure(result: SweepResult, trial: Trial, retry: str) -> str:
     from autotune.display.text.paths import shown_path
 
     outcome = trial.outcome
@@ -161,5 +162,5 @@ def _explain_failure(result: SweepResult, trial: Trial) -> str:
     if outcome.log:
         lines.append(f"Its log is {shown_path(result.out / outcome.log)}.")
     if outcome.status in ("failed", "timeout"):
-        lines.append("Once the cause is fixed, the same command tries them again.")
+        lines.append(f"Once the cause is fixed, {retry} tries them again.")
     return "\n".join(lines)

@@ -21,6 +21,7 @@ from autotune.storage.provenance import Provenance
 from autotune.tuning.calibrate import with_quick_calibration
 from autotune.tuning.dry_run import first_trials
 from autotune.tuning.hand_back import hand_back
+from autotune.tuning.handout.recording import record_waiting_logs, trials_out
 from autotune.tuning.learning import sweep_lessons
 from autotune.tuning.loop.run import run_loop
 from autotune.tuning.loop.state import SweepState
@@ -100,7 +101,14 @@ def _run_and_save(
         # Ray stops only after the result is saved: if it was signalled too, it may end the process.
         with state.exit_stack:
             try:
+                record_waiting_logs(state)
+                if numbers := ", ".join(map(str, trials_out(state))):
+                    state.observer.note(
+                        f"Handed out by `ask`, and not told: trial {numbers}. This sweep takes "
+                        "their recipes as untried, and they can still be told."
+                    )
                 stop_reason = run_loop(state)
+                record_waiting_logs(state)
                 for caution in state.provenance.cautions():
                     state.observer.note(caution)
             except KeyboardInterrupt:

@@ -66,6 +66,10 @@ class Stack(Protocol):
         It must not save, resume, evaluate or report to a tracker. These edits are not listed.
         """
 
+    def end_after(self, draft: Draft, steps: int) -> None:
+        """Make a trial's draft stop by itself after these steps, unless the hook ends it."""
+        return
+
     def switch_value(self, name: str, listed: Sequence[Choice] = ()) -> Choice:
         """Return the command's own value of `recipe.extra.NAME`, or None if it has none.
 

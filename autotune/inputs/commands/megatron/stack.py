@@ -155,6 +155,10 @@ class MegatronStack(Stack):
                 flags.set(draft, flag, value)
         show_every_rank(draft)
 
+    def end_after(self, draft: Draft, steps: int) -> None:
+        """Have Megatron exit at that step. Its schedules stay as they are."""
+        self._flags.set(draft, "exit-interval", steps)
+
     def switch_value(self, name: str, listed: Sequence[Choice] = ()) -> Choice:
         """Return the value of a flag, also if a script gives it or Megatron's default holds."""
         is_on_or_off = bool(listed) and all(isinstance(value, bool) for value in listed)

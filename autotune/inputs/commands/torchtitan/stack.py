@@ -121,6 +121,11 @@ class TorchtitanStack(Stack):
                 config.set(draft, key, path.name)
         show_every_rank(draft)
 
+    def end_after(self, draft: Draft, steps: int) -> None:
+        """Shorten the training, since torchtitan has no other way to stop early."""
+        config, _ = self._config_and_tree
+        config.set(draft, "training.steps", steps)
+
     @cached_property
     def _config_and_tree(self) -> tuple[TitanConfig, Tree | None]:
         return config_of(self._call)

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.launchers import use_port
-from autotune.inputs.commands.megatron.stack import MegatronStack
 from autotune.inputs.commands.outputs import output_folders
 from autotune.inputs.commands.stack import Stack
 from autotune.inputs.commands.stacks import edited, stack_for
-from autotune.inputs.commands.torchtitan.stack import TorchtitanStack
 from autotune.inputs.commands.words import command_of
 from autotune.inputs.source_files import source_files
 from autotune.schema.recipe import Recipe
@@ -17,11 +15,6 @@ from autotune.schema.request import Request
 from autotune.schema.sweep_files import HOOK, SCRATCH
 from autotune.schema.template import Command
 from autotune.tuning.runners.hook.files import hooked
-
-LAST_STEP_SWITCHES: dict[type[Stack], str] = {
-    MegatronStack: "exit_interval",
-    TorchtitanStack: "training.steps",
-}
 
 
 def stack_of(request: Request) -> Stack:
@@ -58,9 +51,9 @@ def trial_command(
     if draft.in_code:
         accumulation_steps = request.problem.accumulation_steps(recipe)
         draft.tuned_training["edited_rows_per_rank"] = recipe.micro_batch * accumulation_steps
-    if ends_itself and (switch := LAST_STEP_SWITCHES.get(type(stack))):
-        stack.set_switch(draft, switch, None, request.trainer.steps)
     stack.isolate(draft, folder.absolute() / SCRATCH)
+    if ends_itself:
+        stack.end_after(draft, request.trainer.steps)
     if port:
         use_port(draft, port)
     if request.setup is None:
