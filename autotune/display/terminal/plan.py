@@ -135,6 +135,8 @@ def _print_clusters(console: Console, plan: Plan) -> None:
         if entry.cluster.pools:
             print_line(console, "Mixed", entry.cluster.label)
             print_lines(console, pool_lines(entry))
+        if alone := better_alone(entry.pools_alone):
+            print_line(console, "", f"name this cluster alone, and add {' '.join(alone.settings)}")
     print_lines(console, under_heading("Riskier", riskier_on_clusters(plan)))
     print_lines(console, under_heading("No recipe", clusters_without_recipe(plan)))
     print_lines(console, caveat_lines(plan.answers))
