@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
+from autotune.priors.proxies.step_time import StageProjection
+from autotune.rules.proxies import slices_of
 from autotune.schema.errors import BadInput
 from autotune.trainers.group import fake_process_group
 from autotune.trainers.model import Layer
@@ -12,6 +14,7 @@ from autotune.trainers.recompute import RecomputedLayer
 from autotune.trainers.training import Training
 from support.parity import assert_trains_as_one_process, legal_recipe, parity_problem
 from support.problems import DEEP_MODELS, LLAMA, make_run
+from support.proxies import slice_of
 
 heavy, exhaustive = pytest.mark.heavy, pytest.mark.exhaustive
 
@@ -68,6 +71,23 @@ def test_a_rank_holds_and_recomputes_the_stated_layers(stage, held, recomputed):
     assert [[layer.number for layer in chunk.modules_of(Layer)] for chunk in chunks] == held
     wrappers = [chunk.modules_of(RecomputedLayer) for chunk in chunks]
     assert [[wrapper.layer.number for wrapper in chunk] for chunk in wrappers] == recomputed
+
+
+@heavy
+def test_slices_are_added_up_by_each_stages_layers_and_recompute(ranks):
+    problem = parity_problem(SIX_LAYERS, 2)
+    stages = {"pp": 2, "stage_layers": "5/1", "recompute": "full", "stage_recompute": "2/0"}
+    recipe = legal_recipe(problem, stages)
+    runs = [make_run(problem, **asdict(sliced)) for sliced in slices_of(problem, recipe)]
+
+    slices = [slice_of(ranks, run) for run in runs]
+
+    assert [[kind.recomputed for kind in one.layers] for one in slices] == [[True], [False]]
+    shorter = replace(recipe, stage_layers="4/2")
+    first_stages = [StageProjection(problem, one, slices).of_stage(0) for one in (recipe, shorter)]
+    [plain_layer] = slices[1].layers.values()
+    assert first_stages[0]["trained"] - first_stages[1]["trained"] == plain_layer.trained
+    assert first_stages[0]["passes"] > first_stages[1]["passes"]
 
 
 def test_a_middle_chunk_without_layers_is_refused():

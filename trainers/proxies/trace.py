@@ -80,11 +80,12 @@ def _distinct_stages(run: Run) -> dict[int, Sequence[range]]:
     kinds = layer_kinds(problem, recipe)
     all_chunks = problem.chunks(recipe, "flops")
     chunks_by_stage = [all_chunks[stage :: recipe.pp] for stage in range(recipe.pp)]
+    pools = problem.stage_pools(recipe)
 
     stages_by_contents: dict[object, list[int]] = defaultdict(list)
     for stage, chunks in enumerate(chunks_by_stage):
         layers = tuple(tuple(kinds[number] for number in chunk) for chunk in chunks)
-        stages_by_contents[stage == 0, stage == recipe.pp - 1, layers].append(stage)
+        stages_by_contents[stage == 0, stage == recipe.pp - 1, layers, pools[stage]].append(stage)
 
     # Of equal stages, the earliest holds the most micro-batches at once. Under zero_bubble, the
     # latest puts off the most weight gradients.

@@ -55,11 +55,10 @@ def _native_commands(
         train_purpose = "measure the winner, on the whole cluster"
     *others, last = (name for name in TARGET_NAMES if name != result.problem.framework.target)
     export_purpose = f"write its launch script; --to {', '.join(others)} or {last}"
-    return [
-        (train_purpose, f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}"),
-        _torchrun_command(result, torchrun),
-        (export_purpose, f"{autotune} export {out}"),
-    ]
+    commands = [(train_purpose, f"{autotune} train {out} trainer.steps={LONGER_RUN_STEPS}")]
+    if not result.problem.cluster.pools:  # Only the export puts each rank on its pool.
+        commands.append(_torchrun_command(result, torchrun))
+    return [*commands, (export_purpose, f"{autotune} export {out}")]
 
 
 def _torchrun_command(result: SweepResult, torchrun: str) -> NextCommand:
