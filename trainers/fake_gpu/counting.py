@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -107,6 +108,8 @@ def _fake_every_process_group(real_start: Any) -> None:
         return real_new_group(ranks, **options)
 
     dist.init_process_group, dist.new_group = start, new_group
+    if not hasattr(dist, "ProcessGroupNCCL"):  # Megatron fills in its options
+        dist.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {"Options": mock.MagicMock})
     # Every peer is taken to have what this rank has.
     dist.broadcast_object_list = dist.monitored_barrier = driver.nothing
 

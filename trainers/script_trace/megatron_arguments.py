@@ -50,11 +50,12 @@ LEAST_STEPS = 3
 
 def require_followed(args: Namespace) -> None:
     """Raise CannotFollow, with each setting that a trace cannot follow and the reason."""
-    if reasons := list(_unfollowed(vars(args))):
+    if reasons := list(_unfollowed(args)):
         raise CannotFollow(*reasons)
 
 
-def _unfollowed(values: dict[str, object]) -> Iterator[str]:
+def _unfollowed(args: Namespace) -> Iterator[str]:
+    values = vars(args)  # Releases differ in which arguments they have.
     yield from (reason for name, reason in UNFOLLOWED.items() if values.get(name))
     if values.get("moe_token_dispatcher_type") == "flex" or values.get("moe_enable_deepep"):
         yield "--moe-token-dispatcher-type flex, whose buffers DeepEP allocates"
@@ -66,8 +67,10 @@ def _unfollowed(values: dict[str, object]) -> Iterator[str]:
     kernel = values.get("cross_entropy_fusion_impl", "native")
     if values.get("cross_entropy_loss_fusion") and kernel != "native":
         yield f"--cross-entropy-fusion-impl {kernel}, whose kernel needs a GPU"
-    pattern = str(values.get("hybrid_layer_pattern") or values.get("hybrid_override_pattern") or "")
-    if pattern:
+    is_local = args.transformer_impl == "local"
+    if values.get("multi_latent_attention") and not (is_local or uses_flash_attention(args)):
+        yield f"latent attention that is not fused, {ENGINE}"
+    if values.get("hybrid_layer_pattern") or values.get("hybrid_override_pattern"):
         yield "a hybrid's layers, whose kernels need a GPU"
     if "moe_act" in str(values.get("recompute_modules")):
         yield f"--recompute-modules moe_act, {ENGINE}"

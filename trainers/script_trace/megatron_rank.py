@@ -67,13 +67,13 @@ def _step(
     **options: Any,
 ) -> Any:
     """Take the step with no more micro-batches than it needs to reach its peak."""
-    stages = args.pipeline_model_parallel_size
+    stated, stages = training.get_num_microbatches(), args.pipeline_model_parallel_size
     if args.virtual_pipeline_model_parallel_size:
         least = getattr(args, "microbatch_group_size_per_vp_stage", None) or stages
-        enough = 2 * least
+        enough = 2 * least + stated % least  # Megatron checks this remainder
     else:
         least, enough = 1, stages - training.mpu.get_pipeline_model_parallel_rank() + 1
-    count = min(training.get_num_microbatches(), enough if tracer.step else least)
+    count = min(stated, enough if tracer.step else least)
     with mock.patch.object(training, "get_num_microbatches", lambda: count):
         return tracer.counted_step(train_step, *others, **options)
 

@@ -1,16 +1,21 @@
 """Adapt torchtitan to the fake GPU. Its own `Trainer` runs, built from the user's own config."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from ..attach.patching import wrap
 from ..fake_gpu.driver import nothing
 from .libraries import when_imported
 from .messages import CannotFollow, RankLaunch
+from .peer_stages import answer_for_peers
 from .steps import TRACED_STEP, StepTracer
 
 PLAIN_DISPATCHERS = ("LocalTokenDispatcher", "AllToAllTokenDispatcher")
@@ -23,7 +28,18 @@ def adapt(launch: RankLaunch, tracer: StepTracer) -> None:
         wrap(module.Trainer, "__init__", partial(_build, module, tracer))
         wrap(module.Trainer, "train_step", partial(_step, tracer))
 
+    answer_for_peers(Path(tempfile.gettempdir()))
+    when_imported("torchtitan", _require_release)
     when_imported("torchtitan.trainer", adapt_trainer)
+
+
+def _require_release(package: Any) -> None:
+    """Raise CannotFollow unless its trainer is 0.3's. A checkout states no version."""
+    folder = Path(package.__path__[0])
+    if (folder / "training_engine.py").exists():
+        raise CannotFollow("torchtitan 0.4 or later, since it follows only 0.3")
+    if not (folder / "trainer.py").exists():
+        raise CannotFollow("a torchtitan before 0.3, since it follows only 0.3")
 
 
 def _build(module: Any, tracer: StepTracer, init: Any, trainer: Any, config: Any) -> None:
@@ -49,8 +65,9 @@ def _unfollowed(module: Any, config: Any) -> Iterator[str]:
         yield "a quantised model, whose kernels need a GPU"
     if config.training.enable_cpu_offload:
         yield "--training.enable_cpu_offload, which holds real tensors on the host"
-    if config.parallelism.pipeline_parallel_degree > 1:
-        yield "torchtitan's pipeline parallelism, whose stages ask each other for their shapes"
+    takes_micro_batches = "arg_mbs" in signature(PipelineScheduleSingle.step).parameters
+    if config.parallelism.pipeline_parallel_degree > 1 and not takes_micro_batches:
+        yield f"pipeline parallelism, which this torchtitan cannot run on torch {torch.__version__}"
     if config.parallelism.context_parallel_degree > 1:
         yield "torchtitan's context parallelism, which shards the values of the attention mask"
     for name in _dispatchers(config).difference(PLAIN_DISPATCHERS):
