@@ -46,8 +46,6 @@ class RowTracer:
         if "layer_pattern=" in notes:  # Its columns describe a plain transformer.
             return Untraced("unfollowed", "a hybrid whose layers only its notes give")
         flags = ("--transformer-impl", "local") if "local_layers=true" in notes else ()
-        if problem.model.experts_per_token == 1:
-            flags += ("--moe-router-pre-softmax",)
         key = problem.model, problem.job, problem.cluster.devices, recipe, stage_of(row), flags
         if key not in self._traces:
             run = Run(problem=problem, recipe=recipe, steps=4, warmup_steps=2, text=b"")

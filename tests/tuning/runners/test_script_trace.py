@@ -5,6 +5,7 @@ import socket
 import sys
 from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,11 @@ srun {sys.executable} -m torch.distributed.run --nproc-per-node 8 --nnodes $SLUR
   --save checkpoints --load checkpoints --save-interval 1 --tensorboard-dir boards \\
   --wandb-project large --wandb-exp-name first
 """
+TITAN_PIPELINE = (
+    "--training.disable_cuda_graphs --training.local_batch_size 4 "
+    "--parallelism.tensor_parallel_degree 2 --parallelism.pipeline_parallel_degree 2 "
+    "--parallelism.pipeline_parallel_schedule 1F1B"
+)
 # Before it trains, this does whatever the variable DOES says.
 WAYWARD_SCRIPT = f"""
 import os, pathlib, runpy, signal, socket, time
@@ -212,22 +218,20 @@ def test_a_trace_that_hangs_is_ended_at_its_deadline(trace_wayward):
 
 
 @pytest.mark.heavy
-def test_torchtitans_later_stages_receive_what_its_first_sends(monkeypatch, tmp_path):
+def test_torchtitan_is_traced_without_its_assets_and_names_what_is_not(monkeypatch, tmp_path):
     allow_traces(monkeypatch)
-    arguments = (
-        "--module llama3 --config llama3_debugmodel --training.disable_cuda_graphs "
-        "--training.local_batch_size 2 --parallelism.tensor_parallel_degree 2 "
-        "--parallelism.pipeline_parallel_degree 2 --parallelism.pipeline_parallel_schedule 1F1B"
-    ).split()
     with tracing_process("torchtitan", CLUSTER) as process:
 
-        def trace(rank, *flags):
+        def trace(flags, rank=0):
+            arguments = f"--module llama3 --config llama3_debugmodel {flags}".split()
             environment = rank_variables(rank, CLUSTER)
-            launch = RankLaunch(arguments=[*arguments, *flags], environment=environment, vocab=0)
+            launch = RankLaunch(arguments=arguments, environment=environment, vocab=2048)
             return process.trace(launch, 600, tmp_path / "log.txt")
 
-        first, last, compiled = trace(0), trace(512), trace(0, "--compile.enable")
-    # Only the first stage looks up tokens.
-    assert any("embedding" in kind or "int64" in kind for kind in first.kinds)
-    assert last.in_step["activations"] > 0 and last.in_step != first.in_step
-    assert compiled.status == "unfollowed" and "--compile.enable" in compiled.reason
+        assert "flash attention for FlexAttention" in trace("").stand_ins[0]
+        assert trace("--compile.enable").reason.startswith("--compile.enable")
+        first, last = trace(TITAN_PIPELINE), trace(TITAN_PIPELINE, rank=512)
+    if version("torch").startswith("2.13"):  # Its schedules lack what torchtitan 0.3 calls.
+        assert first.status == "unfollowed" and "pipeline parallelism" in first.reason
+    else:  # Under 1F1B, the first of two stages holds twice as many micro-batches.
+        assert first.in_step["activations"] > last.in_step["activations"]
