@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from autotune.inputs.config.cluster_pools import POOL_PREFIX, split_pool_key
+from autotune.inputs.config.cluster_pools import split_pool_key
 from autotune.inputs.config.clusters import cluster_section
+from autotune.inputs.config.keys import POOL_PREFIX
 from autotune.inputs.history.records import Subject
 from autotune.inputs.machine import host
 from autotune.inputs.machine.versions import package_versions

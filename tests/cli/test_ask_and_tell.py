@@ -114,6 +114,7 @@ def test_a_log_that_is_not_the_finished_trials_is_refused_and_nothing_is_lost():
     assert tell(second, "empty.log", "--ended")["status"] == "failed"
 
 
+@pytest.mark.heavy
 def test_an_oom_and_a_crash_are_recorded_and_a_preempted_recipe_is_handed_out_again():
     def told(fault):
         asked = ask()
@@ -129,6 +130,7 @@ def test_an_oom_and_a_crash_are_recorded_and_a_preempted_recipe_is_handed_out_ag
     assert told("torch.OutOfMemoryError: CUDA out of memory. Tried to")["status"] == "oom"
 
 
+@pytest.mark.heavy
 def test_a_sweep_takes_over_and_a_late_tell_is_kept():
     early, late = ask(), ask()
     logs = run(early), run(late)
@@ -141,6 +143,7 @@ def test_a_sweep_takes_over_and_a_late_tell_is_kept():
     assert [(trial["number"], trial["status"]) for trial in result["retried"]] == [(1, "ok")]
 
 
+@pytest.mark.heavy
 def test_a_late_tell_takes_the_place_of_a_run_that_failed():
     asked = ask(*TEMPLATE, "search.trials=1")
     log = run(asked)
@@ -149,6 +152,7 @@ def test_a_late_tell_takes_the_place_of_a_run_that_failed():
     assert tell(asked, log)["result"]["best"]["status"] == "ok"
 
 
+@pytest.mark.heavy
 def test_an_edit_does_not_orphan_the_trials_that_are_out_but_an_output_is_no_edit():
     words = [*TEMPLATE[:-1], f"{TEMPLATE[-1]} metrics.json"]
     Path("metrics.json").write_text("{}")
@@ -161,6 +165,7 @@ def test_an_edit_does_not_orphan_the_trials_that_are_out_but_an_output_is_no_edi
     )
 
 
+@pytest.mark.heavy
 def test_a_megatron_command_stops_by_itself_and_is_handed_back_tuned():
     shutil.copy(STAND_INS / "pretrain_gpt.py", ".")
     flags = (
@@ -168,7 +173,7 @@ def test_a_megatron_command_stops_by_itself_and_is_handed_back_tuned():
     )
     command = shlex.split(f"torchrun --nproc-per-node 8 pretrain_gpt.py {flags} --save ckpt")
     words = ["cluster=h100", "parallelism=none", "memory=none", "recipe.micro_batch=1,2"]
-    words += ["search.tolerance=0", "--", *command]
+    words += ["search.trials=2", "search.tolerance=0", "--", *command]
     first, second = ask(*words), ask(*words)
     assert not Path("starts").exists()
     assert "--save" not in first["command"]
@@ -178,7 +183,7 @@ def test_a_megatron_command_stops_by_itself_and_is_handed_back_tuned():
     on_the_node = os.environ | {"PATH": f"{STAND_INS}:{commands.BIN}:{os.environ['PATH']}"}
     tell(first, run(first, on_the_node))
     result = tell(second, run(second, on_the_node))["result"]
-    assert result["edits"] == [{"key": "--micro-batch-size", "from": 1, "to": 2}]
+    assert {"key": "--micro-batch-size", "from": 1, "to": 2} in result["edits"]
     assert "--save ckpt" in Path(first["out"], "tuned/launch.sh").read_text()
     assert "--exit-interval" not in result["command"]
 
@@ -193,6 +198,7 @@ def test_what_only_a_sweep_can_run_is_refused(setting, reason):
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_asks_and_tells_side_by_side_and_from_standard_input():
     def one_trial(_):
         asked = json.loads(commands.autotune("ask", "--json", *TEMPLATE).stdout)

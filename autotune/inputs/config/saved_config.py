@@ -11,6 +11,7 @@ from autotune.inputs.config.models import DERIVED_FIELDS
 from autotune.inputs.config.values import escaped
 from autotune.schema.recipe import Choice
 from autotune.schema.request import Request
+from autotune.schema.stages import STAGE_FIELDS
 
 
 def to_config(request: Request) -> Config:
@@ -53,6 +54,9 @@ def _model_section(request: Request) -> dict[str, Any]:
 
 def _recipe_section(request: Request) -> dict[str, Any]:
     section = {field: _axis_as_written(axis) for field, axis in request.axes.items()}
+    for field in STAGE_FIELDS:
+        if request.axes[field] == ():  # A null would be read as "do not solve for it".
+            del section[field]
     if request.extra_axes:
         section["extra"] = request.extra_axes
     return section
