@@ -16,7 +16,7 @@ from pathlib import Path
 CLIENTS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo")
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 WHAT_SLURM_NEEDS = "it needs slurmctld, slurmd, slurm-client, ip, and root for its namespaces"
-PATIENCE_S = 180
+PATIENCE_S = 40
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -38,9 +38,9 @@ MailProg=/bin/true
 KillWait=2
 MessageTimeout=60
 GresTypes=gpu
-NodeName=DEFAULT CPUs=16 RealMemory=4000 Gres=gpu:h100:2 NodeHostname={host} NodeAddr=127.0.0.1
-NodeName=n1 Port=17001
-NodeName=n2 Port=17002
+NodeName=DEFAULT CPUs=16 RealMemory=4000 Gres=gpu:h100:2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002
 PartitionName=DEFAULT Nodes=ALL MaxTime=120 State=UP
 PartitionName=gpu Default=YES
 PartitionName=urgent PriorityTier=2

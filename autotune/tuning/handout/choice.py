@@ -9,7 +9,7 @@ from autotune.schema.trial import current_trials
 from autotune.search.candidates import Candidate
 from autotune.tuning.handout.recording import candidate_as_asked, trials_out
 from autotune.tuning.handout.runs import Elsewhere
-from autotune.tuning.loop.search import _within_gpu_hours, choose_next
+from autotune.tuning.loop.search import within_gpu_hours, choose_next
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.runners.selection import Runners
 from autotune.tuning.scheduler import NextTrial, fail_alike
@@ -56,7 +56,7 @@ def _without_the_gate(sweep: SweepState, running: dict[int, Candidate]) -> Candi
     """Return the search's choice, passing over the recipes that the quality gate has to judge."""
     left_out = []
     while True:
-        choice = _within_gpu_hours(sweep, choose_next(sweep), running)
+        choice = within_gpu_hours(sweep, choose_next(sweep), running)
         if not isinstance(choice, NextTrial):
             break
         model, recipe = choice.candidate.problem.model, choice.candidate.recipe

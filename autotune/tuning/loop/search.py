@@ -24,7 +24,7 @@ def search(sweep: SweepState, running: dict[int, Candidate]) -> StopReason:
     `running` holds the trials that have begun, by their numbers. It is left empty.
     """
     while True:
-        choice = _within_gpu_hours(sweep, choose_next(sweep), running)
+        choice = within_gpu_hours(sweep, choose_next(sweep), running)
         if isinstance(choice, NextTrial) and _can_begin(sweep, choice.candidate, running):
             if choice.probe:
                 running[submit_probe(sweep, choice.candidate, choice.probe)] = choice.candidate
@@ -86,7 +86,7 @@ def choose_next(sweep: SweepState) -> NextTrial | StopReason:
     return choose_next(sweep)
 
 
-def _within_gpu_hours(
+def within_gpu_hours(
     sweep: SweepState, choice: NextTrial | StopReason, running: dict[int, Candidate]
 ) -> NextTrial | StopReason:
     """Return the choice if `search.gpu_hours` has room for it, beside the running trials.
