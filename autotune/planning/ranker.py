@@ -8,7 +8,7 @@ from autotune.planning.knobs import deferred_knobs, unproven_gain_notes, with_tw
 from autotune.planning.pruning import pruned
 from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
 from autotune.planning.refinement import refined, with_best_variants
-from autotune.planning.stage_choices import StageChoices
+from autotune.planning.stage_choices import MOST_SOLVED, StageChoices
 from autotune.planning.stage_search import with_solved_stages
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
@@ -37,6 +37,8 @@ class Ranker:
     """Whatever runs them follows every field, so minor choices are searched unasked."""
     takes_risks: bool = False
     """Borderline recipes are wanted too, since trials will decide or the user has set the risk."""
+    most_solved: int = MOST_SOLVED
+    """The most recipes whose pipeline stages are solved."""
     most_listed: int = MOST_LISTED_IN_A_PLAN
     """A space with more recipes is pruned by bounds."""
     command_recipe: Recipe | None = None
@@ -79,6 +81,11 @@ class Ranker:
             most_listed=self.most_listed,
         )
 
+    def stage_choices(self, problem: Problem, axes: Axes) -> StageChoices:
+        """Return what these axes leave to the solver of pipeline stages."""
+        for_trials = self.for_trials or problem.framework.built_in
+        return StageChoices(problem, axes, self.refines, for_trials, self.most_solved)
+
     def rank(
         self,
         problem: Problem,
@@ -117,7 +124,7 @@ class Ranker:
                 ranking = refined(
                     ranking, axes | changes, min_fit_probability, for_trials=for_trials
                 )
-            choices = StageChoices(problem, axes, unasked=self.refines, for_trials=for_trials)
+            choices = self.stage_choices(problem, axes)
             ranking = with_solved_stages(
                 ranking, choices, min_fit_probability, borderline=self.takes_risks
             )

@@ -8,11 +8,13 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.ranker import Ranker
+from autotune.planning.stage_choices import FEW_SOLVED
 from autotune.priors.shapes import SHAPE_FIELDS, similar_shapes
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.model import Model
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, in_order
 from autotune.schema.request import Request
+from autotune.schema.stages import STAGE_FIELDS
 
 # Each shape is searched over the values that so many of the original's best recipes have.
 LEADING_RECIPES = 24
@@ -69,7 +71,7 @@ def shape(request: Request) -> Shapes:
             "consider, as with model.layers= and model.hidden=."
         )
     likely = request.search.likely_to_fit
-    ranker = Ranker.for_plan(request)
+    ranker = replace(Ranker.for_plan(request), most_solved=FEW_SOLVED)
     notes: list[str] = []
     estimator = estimator_for(request, notes.append)
     ranking = ranker.rank(problem, request.axes, likely, estimator)
@@ -83,6 +85,9 @@ def shape(request: Request) -> Shapes:
     axes: Axes = {field: in_order(recipes.values_of(field)) for field in RECIPE_FIELDS}
     if request.axes["vpp"] is None:
         axes["vpp"] = None  # another depth splits into other chunks
+    for field in STAGE_FIELDS:  # another shape has other stages, if this one needs its own at all
+        is_solved = getattr(best.recipe, field) is not None
+        axes[field] = request.axes[field] or (None if is_solved else (None,))
 
     def fastest_for(model: Model) -> Estimate | None:
         try:

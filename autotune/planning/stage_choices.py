@@ -15,6 +15,9 @@ from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Recipe
 from autotune.schema.stages import STAGE_FIELDS, stages_text
 
 MOST_POOLS_IN_EVERY_ORDER = 3
+MOST_SOLVED = 48
+# Enough to find the best of a ranking, where the others are not shown.
+FEW_SOLVED = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class StageChoices:
     unasked: bool
     """A field that no axis names is solved too. Otherwise only those that are `auto`."""
     for_trials: bool
+    most_solved: int = MOST_SOLVED
+    """The most recipes to solve. Each order of a mixed cluster's pools counts as one."""
 
     def is_open(self, field: str) -> bool:
         """Return whether one of the stages' fields may be solved."""

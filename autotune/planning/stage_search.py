@@ -27,8 +27,7 @@ WITHIN_REACH = 1.4
 MEMORY_WITHIN_REACH = 1.5
 SHORTLIST = 2000
 SHORTLIST_OF_A_LAYOUT = 20
-MOST_TASKS = 48
-# These bound the solver's time: about 5 microseconds for each span, on one core.
+# The solver's time grows with the spans, of which a model with many kinds of layer has many.
 MOST_SPANS = 30_000
 FEWEST_TASKS = 4
 
@@ -74,9 +73,10 @@ def _solve_rows(
     """Return the legal recipes that come of solving the first of these rows."""
     tasks: list[Task] = []
     spans = 0
-    for task in _tasks(ranking, choices, rows[:MOST_TASKS], min_fit_probability):
+    for task in _tasks(ranking, choices, rows[: choices.most_solved], min_fit_probability):
         spans += len(task.spans)
-        if len(tasks) == MOST_TASKS or (len(tasks) >= FEWEST_TASKS and spans > MOST_SPANS):
+        takes_too_long = len(tasks) >= FEWEST_TASKS and spans > MOST_SPANS
+        if takes_too_long or len(tasks) == choices.most_solved:
             break
         tasks.append(task)
     solved = {
@@ -105,7 +105,7 @@ def _tasks(
 def _leading_rows(ranking: Ranking, choices: StageChoices, min_fit_probability: float) -> Indices:
     """Return the pipelines to solve, the most promising first.
 
-    Each way to divide the devices has one before any has a second, as in a plan's list.
+    After the very best come other ways to divide the devices, since a plan lists those too.
     """
     rows = _shortlist(ranking, choices, min_fit_probability)
     if not len(rows):
@@ -113,9 +113,9 @@ def _leading_rows(ranking: Ranking, choices: StageChoices, min_fit_probability: 
     reachable_s = _reachable_s(ranking.take(rows), choices, min_fit_probability)
     rows = rows[np.argsort(reachable_s, kind="stable")]
     rows = _first_of_each(ranking.recipes, rows, (*LAYOUT, *KIND_OF_RECOMPUTE), 1)
-    fastest = rows[: MOST_TASKS // 4]
+    share = choices.most_solved // 4
     unlike = _first_of_each(ranking.recipes, rows, (*PARALLEL_SIZES, *LEARNING_FIELDS), 1)
-    in_turn = np.concatenate([fastest, unlike[: MOST_TASKS // 4], rows])
+    in_turn = np.concatenate([rows[:share], unlike[:share], rows])
     return in_turn[np.sort(np.unique(in_turn, return_index=True)[1])]
 
 

@@ -235,7 +235,7 @@ def pipeline_bubble(problem: Problem, recipe: Recipe) -> Proposals:
 def uneven_stages(problem: Problem, recipe: Recipe) -> Proposals:
     """Use a number of stages that divides the layers."""
     layers = problem.model.layers
-    if layers % recipe.pp:
+    if layers % recipe.pp and recipe.stage_layers is None:
         fault = f"{layers} layers do not split evenly over {recipe.pp} stages"
         yield from _other_values(fault, "pp", divisors(math.gcd(layers, problem.cluster.devices)))
 

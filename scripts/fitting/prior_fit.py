@@ -14,6 +14,7 @@ from autotune.priors.time.step import TRANSFERS
 from autotune.priors.uncertainty import exposures, unseen_in
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
+from autotune.schema.pools import with_pools
 from fitting.coefficients import (
     Coefficient,
     Group,
@@ -74,16 +75,22 @@ class PriorFit:
             problems[problem] = replace(
                 problem,
                 framework=replace(problem.framework, **self.of_profile(problem.framework)),
-                cluster=problem.cluster.with_rates(self.of_device(problem.cluster)),
+                cluster=self._with_fitted_rates(problem.cluster),
             )
         return [replace(row, problem=problems[row.problem]) for row in rows]
+
+    def _with_fitted_rates(self, cluster: Cluster) -> Cluster:
+        if cluster.pools:
+            return with_pools(cluster, [self._with_fitted_rates(pool) for pool in cluster.pools])
+        return cluster.with_rates(self.of_device(cluster))
 
 
 class PriorFitter:
     """Fits the prior to some published runs, again and again with other tables left out."""
 
     def __init__(self, runs: Sequence[PublishedRun]) -> None:
-        finished = [run for run in runs if run.ok and run.row]
+        # A fitted figure belongs to one kind of device, so runs on mixed ones are only scored.
+        finished = [run for run in runs if run.ok and run.row and not run.row.problem.cluster.pools]
         timed = _thinned([run for run in finished if run.row and run.row.timed])
         sized = _thinned([run for run in finished if run.row and run.row.has_peak])
         rows = [predicted.row for predicted in _likeliest(timed)]

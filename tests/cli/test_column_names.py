@@ -123,7 +123,7 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
 
 def test_unrelated_columns_pass_without_a_note(run):
     names = (
-        "model source pp_overlap vision_tp qk_head_dim stage_layers lora_alpha grad_norm "
+        "model source pp_overlap vision_tp qk_head_dim stage_count lora_alpha grad_norm "
         "min_length mfu nodes"
     )
     beside_ours = "batch_size dtype throughput"

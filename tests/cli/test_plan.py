@@ -82,8 +82,9 @@ def test_explain_draws_bars_in_proportion(output):
     bars = re.findall(r"^  (\w+) .* (\d+)%(?:  (█*))?", text, re.MULTILINE)
     assert {"weights", "activations", "matmul", "bubble"} <= {name for name, _, _ in bars}
     assert all(abs(len(bar) - 0.4 * int(share)) <= 1.2 for _, share, bar in bars)
-    for words in ("speed of light", "stage 1: 15 layers", "pad to 50304"):
+    for words in ("speed of light", "pad to 50304"):
         assert words in text
+    assert re.search(r"^ +1 +a100-80gb +15 +0 +1 +[\d.]+ GiB +80.00 GiB +[\d.]+ ms$", text, re.M)
 
 
 def test_shape_prints_overrides_that_give_its_fastest_shape(output):

@@ -103,3 +103,66 @@ def test_each_stage_is_estimated_on_its_own_device():
 def test_the_built_in_trainers_stages_are_those_that_it_runs_whatever_the_profile_says():
     words = "model=llama3.2-1b cluster=h100 recipe.pp=2 framework.stage_split=layers"
     assert [stage.layers for stage in explained(words).account.stages] == [10, 6]
+
+
+EVEN = "model=llama3-8b cluster=h100 framework=megatron recipe.pp=4"
+POOLS = "model=llama3-8b framework=megatron job.global_batch=64 cluster=8xh100+8xa100-80gb"
+
+
+def test_stating_the_frameworks_own_stages_changes_no_figure():
+    stated = explained(
+        f"{EVEN} recipe.stage_layers=8*4 recipe.recompute=full recipe.stage_recompute=8*4"
+    )
+    assert stated.account == explained(f"{EVEN} recipe.recompute=full").account
+
+
+def test_each_stage_pays_and_saves_for_the_layers_that_it_recomputes():
+    words = "model=llama3-8b cluster=h100 recipe.pp=4 recipe.stage_layers=8*4"
+    none, full, mixed = (
+        explained(f"{words} {recompute}").account.stages
+        for recompute in (
+            "recipe.recompute=none",
+            "recipe.recompute=full",
+            "recipe.recompute=full recipe.stage_recompute=8/4/0/0",
+        )
+    )
+    assert [stage.recomputed_layers for stage in mixed] == [8, 4, 0, 0]
+    for stage, alike in ((mixed[0], full[0]), (mixed[2], none[2])):
+        assert stage.peak_bytes == pytest.approx(alike.peak_bytes)
+        assert stage.micro_batch_s == pytest.approx(alike.micro_batch_s)
+    assert full[1].peak_bytes < mixed[1].peak_bytes < none[1].peak_bytes
+    halfway_s = (none[1].micro_batch_s + full[1].micro_batch_s) / 2
+    assert mixed[1].micro_batch_s == pytest.approx(halfway_s, rel=0.005)
+
+
+def test_a_middle_stage_with_the_most_layers_sets_the_time_and_the_peak():
+    uneven = explained(f"{EVEN} recipe.stage_layers=4/6/18/4")
+    prediction, stages = uneven.estimate.prediction, uneven.account.stages
+    assert prediction.peak_bytes == pytest.approx(stages[2].peak_bytes)
+    assert prediction.step_time_s > 32 * stages[2].micro_batch_s
+    assert uneven.account.time_s["optimizer"] > 1.5 * explained(EVEN).account.time_s["optimizer"]
+
+
+def test_a_stage_on_a_pool_is_as_on_a_cluster_of_only_that_kind():
+    mixed = explained(f"{POOLS} recipe.pp=2").account.stages
+    for index, device in enumerate(["h100", "a100-80gb"]):
+        words = f"{POOLS.partition(' cluster=')[0]} cluster={device} cluster.devices=16 recipe.pp=2"
+        assert mixed[index] == explained(words).account.stages[index]
+
+
+def test_only_the_pipeline_waits_for_the_link_between_pools_unless_a_stage_is_spread():
+    def slowed_by(recipe):
+        fast, slow = (
+            explained(f"{POOLS} cluster.pool_link_gbps_per_node={gbps} {recipe}").account.time_s
+            for gbps in (100, 10)
+        )
+        return {name for name in fast if slow[name] > 1.001 * fast[name]}
+
+    assert slowed_by("recipe.pp=2") == {"pp", "bubble"}
+    assert slowed_by("recipe.pp=1 recipe.stage_devices=h100+a100-80gb") == {"dp"}
+
+
+def test_a_spread_stage_keeps_the_pace_of_its_slowest_replica():
+    [spread] = explained(f"{POOLS} recipe.pp=1 recipe.stage_devices=h100+a100-80gb").account.stages
+    [slow] = explained(f"{POOLS.partition(' cluster=')[0]} cluster=a100-80gb").account.stages
+    assert spread.micro_batch_s == pytest.approx(slow.micro_batch_s)

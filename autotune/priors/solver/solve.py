@@ -15,6 +15,8 @@ from autotune.schema.stages import stages_text
 SAME_TIME = 1 + 1e-9
 # Among splits that take equally long, this weight picks the one that spreads memory most evenly.
 MEMORY_WEIGHT = 1e-5
+# Recompute adds a forward pass to a forward and a backward one, so at most about a third.
+RECOMPUTE_SLOWDOWN = 1.35
 
 
 def solve(tasks: Sequence[Task]) -> list[Recipe | None]:
@@ -30,6 +32,11 @@ def solve(tasks: Sequence[Task]) -> list[Recipe | None]:
         for place, (task, recipe) in enumerate(zip(tasks, solved, strict=True))
         if recipe and _deals_layers(task) and task.freedom.recompute != "fixed"
     }
+    if tasks and tasks[0].problem.workload.stack.mtp_layers:
+        # Only a recipe that recomputes every layer recomputes multi-token prediction too.
+        for place, task in enumerate(tasks):
+            if solved[place] is None and task.freedom.recompute != "fixed":
+                again[place] = replace(task, freedom=replace(task.freedom, recompute="fixed"))
     for place, recipe in zip(again, _solve_once(list(again.values())), strict=True):
         solved[place] = recipe
     return solved
@@ -102,7 +109,9 @@ def _best(task: Task, ways: Indices, times_s: np.ndarray, memory_use: np.ndarray
         recipe = _with_layers(task, task.spans.size[chosen].tolist())
     if task.freedom.recompute == "fixed" or _deals_layers(task):
         return recipe
-    return _with_recompute(task, recipe, ways[way, chosen].tolist())
+    has_mtp = bool(task.problem.workload.stack.mtp_layers)
+    spares_mtp = has_mtp and RECOMPUTE_SLOWDOWN * times_s[way, chosen[-1]] > limit_s
+    return _with_recompute(task, recipe, ways[way, chosen].tolist(), spares_mtp=spares_mtp)
 
 
 def _with_layers(task: Task, totals: Sequence[int]) -> Recipe:
@@ -134,7 +143,9 @@ def _dealt_beside_head(task: Task, layers: int) -> list[int]:
     return sizes
 
 
-def _with_recompute(task: Task, recipe: Recipe, totals: Sequence[int]) -> Recipe:
+def _with_recompute(
+    task: Task, recipe: Recipe, totals: Sequence[int], *, spares_mtp: bool
+) -> Recipe:
     """Return the recipe whose stages recompute so many layers, which their chunks take in turn."""
     sizes = [len(chunk) for chunk in task.problem.chunks(recipe)]
     counts = [0] * len(sizes)
@@ -145,6 +156,7 @@ def _with_recompute(task: Task, recipe: Recipe, totals: Sequence[int]) -> Recipe
             counts[chunk] += 1
     if not any(counts) and task.freedom.recompute_none:
         return replace(recipe, recompute="none")
-    if counts == sizes and not task.problem.workload.stack.mtp_layers:
+    # Under a count, multi-token prediction is not recomputed. That helps only a slow last stage.
+    if counts == sizes and not spares_mtp:
         return recipe
     return replace(recipe, stage_recompute=stages_text(counts))
