@@ -57,6 +57,8 @@ class Launch:
     command: list[CommandLine]
     example: str
     """An example of the arguments that the user adds."""
+    example_variables: str = ""
+    """An example of the variables that the user sets, as they stand before a command."""
     files: dict[str, str] = field(default_factory=dict)
     """The text of each file, by its name."""
     environment: dict[str, str] = field(default_factory=dict)
@@ -84,9 +86,17 @@ class Launch:
         paths = {beside_the_script(name): str(folder / name) for name in self.files}
         return [paths[word] if isinstance(word, Shell) else word for word in words[start:]]
 
+    def example_command(self, start: str) -> str:
+        """Return an example of a command that starts with these words."""
+        return " ".join(filter(None, (self.example_variables, start, self.example)))
+
     def with_flags(self, values: Mapping[str, object]) -> "Launch":
         """Return the launch with more flags."""
-        return replace(self, command=[*self.command, *flags(values)])
+        return self.with_lines(flags(values))
+
+    def with_lines(self, lines: Sequence[CommandLine]) -> "Launch":
+        """Return the launch with more arguments."""
+        return replace(self, command=[*self.command, *lines])
 
 
 def beside_the_script(name: str) -> Shell:
@@ -157,7 +167,7 @@ def launch_script(launch: Launch, title: str) -> str:
     lines = [
         "#!/usr/bin/env bash",
         f"# {title}",
-        f"# Run it on every node, such as: {LAUNCH} {launch.example}",
+        f"# Run it on every node, such as: {launch.example_command(LAUNCH)}",
         "set -euo pipefail",
         'here=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)',
     ]

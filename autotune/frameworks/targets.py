@@ -27,7 +27,7 @@ class Target:
     """This describes one release of a framework: what it can be told to run, and how."""
 
     name: str
-    """The name of its folder, and the value of `framework.target`."""
+    """The name of its folder with - for _, and the value of `framework.target`."""
     release: str
     """The release that the export is written for, and whose parser the tests use."""
     write: Callable[[Run], Launch]
@@ -135,7 +135,8 @@ def target_named(name: str) -> Target:
 
     A folder is imported only when it is asked for, so a trainer needs none of their dependencies.
     """
-    target: Target = importlib.import_module(f"autotune.frameworks.{name}.target").TARGET
+    folder = name.replace("-", "_")
+    target: Target = importlib.import_module(f"autotune.frameworks.{folder}.target").TARGET
     return target
 
 

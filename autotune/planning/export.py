@@ -136,7 +136,7 @@ def _warnings(request: Request, estimate: Estimate, target_name: str) -> Iterato
         )
     elif estimate.fit != "fits":
         peak = format_bytes(estimate.prediction.peak_bytes)
-        capacity = format_bytes(cluster.memory_bytes)
+        capacity = cluster.memory_in_words
         yield f"In {target_name} it may not fit: its peak is predicted at {peak} of {capacity}."
     if request.extra_axes:
         switches = [f"{name}={as_typed(*values)}" for name, values in request.extra_axes.items()]

@@ -212,10 +212,11 @@ class Framework:
     def implementation(self) -> tuple[object, ...]:
         """Return what profiles of the same software share, whatever their names and overheads.
 
-        That is the target. A profile without one is known by how it works.
+        That is the target, where Bridge is one more way to configure Megatron. A profile without
+        one is known by how it works.
         """
         if self.target:
-            return (self.target,)
+            return (self.target.removesuffix("-bridge"),)
         names = (field.name for field in fields(self))
         return tuple(getattr(self, name) for name in names if name not in NOT_HOW_IT_WORKS)
 

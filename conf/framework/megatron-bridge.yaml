@@ -3,6 +3,7 @@
 extends: megatron
 name: megatron-bridge
 version: Megatron Bridge 26.08
+target: megatron-bridge
 aliases: [nemo]
 usual:
   moe_dispatcher: flex

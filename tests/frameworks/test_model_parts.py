@@ -40,7 +40,7 @@ def test_a_part_is_named_wherever_it_cannot_be_built(words, part):
 
     assert part in " ".join(untrainable(problem))
     assert part in refusal("native")
-    assert part in refusal("torchtitan")
+    assert not refusal("torchtitan") if "qwen3.5" in words else part in refusal("torchtitan")
     assert part in refusal("megatron") if part in BEYOND_MEGATRON else not refusal("megatron")
     assert refusal("deepspeed") == ""
     # Transformers has a class for all but multi-token prediction.

@@ -89,7 +89,7 @@ def test_a_chain_of_profiles(conf, first, second, find):
 
 def test_a_profile_is_found_by_the_name_that_run_tables_give_it(conf):
     write_profiles(conf, mine="extends: nemo\nname: Our-Fork\n")
-    assert looked_up(conf, "our-fork").target == "megatron"
+    assert looked_up(conf, "our-fork").target == "megatron-bridge"
 
 
 def test_hydras_order_of_defaults_holds_in_a_look_up_too(conf):

@@ -73,9 +73,14 @@ def _draw_recipe(problem, generator):
     return Recipe(**values)
 
 
-def targets_environment():
-    """Return the variables with which a process finds the real frameworks, and stays offline."""
+def targets_environment(release=None):
+    """Return the variables with which a process finds the real frameworks, and stays offline.
+
+    A `release` that has a file in scripts/targets/ goes before the others.
+    """
     install_targets()
+    folders = [TARGETS / "releases" / str(release), TARGETS]
+    path = [*(str(folder) for folder in folders if folder.is_dir()), os.environ["PYTHONPATH"]]
     return os.environ | {
         "HF_DATASETS_OFFLINE": "1",
         "HF_HUB_OFFLINE": "1",
@@ -83,14 +88,14 @@ def targets_environment():
         "WANDB_MODE": "disabled",
         "DS_ACCELERATOR": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": f"{TARGETS}:{os.environ['PYTHONPATH']}",
+        "PYTHONPATH": os.pathsep.join(path),
     }
 
 
 def run_parser(target, launches, folder):
     """Return what the target's own parser finds in each launch, and all that it printed."""
     (folder / "launches.json").write_text(json.dumps(launches))
-    environment = targets_environment()
+    environment = targets_environment(target)
     command = [sys.executable, "-m", "support.parsers", target, "launches.json", "parsed.json"]
     done = subprocess.run(
         command, env=environment, cwd=folder, capture_output=True, text=True, timeout=900
@@ -99,30 +104,46 @@ def run_parser(target, launches, folder):
     return json.loads((folder / "parsed.json").read_text()), done.stdout
 
 
-def parsed(target, jobs, folder, *arguments, recipes_per_job=6):
-    """Export each job's planned recipe and some random ones, and have the target parse them.
+def launch_of(result, *arguments):
+    """Return what the export's launch.sh starts, with the facts that a parser needs besides."""
+    problem = result.estimate.problem
+    launch = started_by(result.out / "launch.sh", *arguments, **NODE, TITAN_ASSETS=str(result.out))
+    is_blackwell = "mxfp8" in problem.cluster.formats
+    return launch | {
+        "folder": str(result.out),
+        "dp": problem.dp(result.estimate.recipe),
+        "capability": 10 if is_blackwell else 9,
+        "device_name": f"NVIDIA {problem.cluster.device.upper()}",
+    }
 
-    Return the problem, the recipe and what was parsed, for each export.
-    """
-    estimates, launches = [], []
+
+def exports_of(target, jobs, folder, recipes_per_job=6):
+    """Export each job's planned recipe, and some random ones."""
+    results = []
     for job in jobs:
         words = f"{job} framework={target}"
         for recipe in [None, *drawn(words, recipes_per_job)]:
-            result = exported(words, folder / str(len(estimates)), recipe)
-            estimate = result.estimate
-            launch = started_by(result.out / "launch.sh", *arguments, **NODE)
-            launch |= {"folder": str(result.out), "dp": estimate.problem.dp(estimate.recipe)}
-            estimates.append(estimate)
-            launches.append(launch)
-    findings, _ = run_parser(target, launches, folder)
-    results = [
-        (estimate.problem, estimate.recipe, found)
-        for estimate, found in zip(estimates, findings, strict=True)
+            results.append(exported(words, folder / str(len(results)), recipe))
+    return results
+
+
+def read_back(parser, results, folder, *arguments):
+    """Return the problem, the recipe and what the parser finds, for each export."""
+    launches = [launch_of(result, *arguments) for result in results]
+    findings, _ = run_parser(parser, launches, folder)
+    read = [
+        (result.estimate.problem, result.estimate.recipe, found)
+        for result, found in zip(results, findings, strict=True)
     ]
     refusals = [
         f"{problem.model.name} {recipe.label}: {found['error']}"
-        for problem, recipe, found in results
+        for problem, recipe, found in read
         if "error" in found
     ]
     assert not refusals, "\n".join(refusals)
-    return results
+    return read
+
+
+def parsed(target, jobs, folder, *arguments, recipes_per_job=6):
+    """Export each job's planned recipe and some random ones, and have the target parse them."""
+    return read_back(target, exports_of(target, jobs, folder, recipes_per_job), folder, *arguments)

@@ -10,13 +10,19 @@ import os
 import sys
 import traceback
 import typing
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import typing_extensions
 from torch.distributed.run import get_args_parser
+
+from support import bridge
+from support.target_warnings import collected_warnings
+from support.torchtitan_0_4 import read_config
 
 
 def without_a_gpu():
@@ -38,6 +44,44 @@ def fused_adam(master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupl
     """Stand in for Transformer Engine's FusedAdam, in whose signature Megatron looks for these."""
 
 
+@contextmanager
+def megatron_on_a_gpu(launch):
+    """Stand in for the device and for Transformer Engine, which Megatron's checks ask about."""
+    major = launch.get("capability", 9)
+    device = SimpleNamespace(major=major, minor=0, name=launch.get("device_name", "NVIDIA H100"))
+    permutes = ("fused_permute", "fused_permute_with_probs", "fused_unpermute")
+    permutes += ("fused_sort_chunks_by_index", "fused_sort_chunks_by_index_with_probs")
+    ranks, words = under_torchrun(launch)
+    os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
+    with (
+        mock.patch("megatron.training.arguments.get_device_arch_version", return_value=major),
+        mock.patch("megatron.training.arguments.is_te_min_version", return_value=True),
+        mock.patch(
+            "megatron.core.transformer.transformer_config.is_te_min_version", return_value=True
+        ),
+        mock.patch("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb"),
+        mock.patch.multiple(
+            "megatron.core.transformer.moe.moe_utils", **dict.fromkeys(permutes, mock.DEFAULT)
+        ),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=device),
+        mock.patch.dict(
+            sys.modules, {"transformer_engine.pytorch.optimizers": mock.Mock(FusedAdam=fused_adam)}
+        ),
+    ):
+        yield words
+
+
+def transformer_config(config):
+    """Return the fields of Megatron Core's config of a model, with its layout as counts."""
+    layout = config.pipeline_model_parallel_layout
+    layers = layout and [
+        [sum(layer.name == "decoder" for layer in chunk) for chunk in stage]
+        for stage in layout.layout
+    ]
+    return vars(config) | {"layout": layers, "activation": config.activation_func.__name__}
+
+
 def megatron(launch):
     without_a_gpu()
     from megatron.training import arguments
@@ -46,34 +90,36 @@ def megatron(launch):
         pretrain_cfg_container_from_args,
     )
 
-    ranks, words = under_torchrun(launch)
-    os.environ.update(WORLD_SIZE=str(ranks), RANK="0")
     with (
+        megatron_on_a_gpu(launch) as words,
         mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
-        mock.patch.object(arguments, "get_device_arch_version", return_value=9),
-        mock.patch.object(arguments, "is_te_min_version", return_value=True),
-        mock.patch(
-            "megatron.core.transformer.transformer_config.is_te_min_version", return_value=True
-        ),
-        mock.patch("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb"),
-        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+        collected_warnings() as warned,
     ):
         args = arguments.validate_args(arguments.parse_args())
         config = core_transformer_config_from_args(args)
-        with mock.patch.dict(
-            sys.modules, {"transformer_engine.pytorch.optimizers": mock.Mock(FusedAdam=fused_adam)}
-        ):
-            pretrain_cfg_container_from_args(args).validate()
-    layout = config.pipeline_model_parallel_layout
-    layers = layout and [
-        [sum(layer.name == "decoder" for layer in chunk) for chunk in stage]
-        for stage in layout.layout
-    ]
-    return (
-        vars(args)
-        | vars(config)
-        | {"layout": layers, "activation": config.activation_func.__name__}
-    )
+        container = pretrain_cfg_container_from_args(args)
+        container.validate()
+    sections = {"model": transformer_config(config), "optimizer": vars(container.optimizer)}
+    sections["ddp"] = vars(container.ddp)
+    return vars(args) | sections["model"] | {"sections": sections, "warnings": warned}
+
+
+def megatron_bridge(launch):
+    without_a_gpu()
+    bridge.import_bridge()
+    script = get_args_parser().parse_args(launch["argv"][1:]).training_script
+    with megatron_on_a_gpu(launch) as words, collected_warnings() as warned:
+        config = bridge.validated_config(script, words)
+    names = ("optimizer", "ddp", "train", "dataset", "dist", "rng", "logger")
+    sections = {name: vars(getattr(config, name)) for name in names}
+    return sections | {"model": transformer_config(config.model), "warnings": warned}
+
+
+def torchtitan_0_4(launch):
+    without_a_gpu()
+    sys.modules.pop("tuned_recipe", None)
+    with mock.patch.object(sys, "path", [launch["env"]["PYTHONPATH"], *sys.path]):
+        return read_config(*under_torchrun(launch))
 
 
 def torchtitan(launch):
@@ -89,7 +135,10 @@ def torchtitan(launch):
     sys.modules.pop("tuned_recipe", None)
     for module in (float8, mx, nvfp4):
         module.has_cuda_capability = lambda *_: True
-    with mock.patch.object(sys, "path", [launch["env"]["PYTHONPATH"], *sys.path]):
+    with (
+        mock.patch.object(sys, "path", [launch["env"]["PYTHONPATH"], *sys.path]),
+        collected_warnings() as warned,
+    ):
         config = ConfigManager().parse_args(words)
     dims, model = ParallelDims.from_config(config.parallelism, ranks), config.model_spec.model
     linears = {
@@ -101,7 +150,8 @@ def torchtitan(launch):
     }
     needs_deep_ep = any("EPTokenDispatcher" in name for name in dispatchers)  # it is for GPUs
     parameters = None
-    if set(linears.values()) == {"Linear.Config"} and not needs_deep_ep:
+    is_quantised = any("8" in kind or "FP4" in kind for kind in linears.values())
+    if not is_quantised and not needs_deep_ep:
         with torch.device("meta"):
             parameters = sum(weight.numel() for weight in model.build().parameters())
     return {
@@ -118,6 +168,7 @@ def torchtitan(launch):
         "parameters": parameters,
         "norm_eps": list({norm.eps for _, norm, *_ in model.traverse(RMSNorm.Config)}),
         "rope_theta": model.layers[-1].attention.rope.theta,
+        "warnings": warned,
     }
 
 
@@ -255,7 +306,7 @@ def transformers(launch):
 PARSERS = {
     parse.__name__: parse
     for parse in (megatron, torchtitan, torchtitan_config, torchtitan_log, deepspeed, transformers)
-}
+} | {"megatron-bridge": megatron_bridge, "torchtitan-0.4": torchtitan_0_4}
 
 
 def outcome_of(parse, launch):

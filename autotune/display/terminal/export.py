@@ -30,9 +30,8 @@ def print_export(exported: Exported) -> None:
 
 
 def _next_commands(exported: Exported) -> list[NextCommand]:
-    arguments = exported.launch.example
-    bash = f"bash {shlex.quote(str(exported.out / LAUNCH))} {arguments}"
-    sbatch = f"sbatch {shlex.quote(str(exported.out / SLURM))} {arguments}"
+    bash = exported.launch.example_command(f"bash {shlex.quote(str(exported.out / LAUNCH))}")
+    sbatch = exported.launch.example_command(f"sbatch {shlex.quote(str(exported.out / SLURM))}")
     nodes = exported.estimate.problem.cluster.nodes
     purpose = ""
     if nodes > 1:

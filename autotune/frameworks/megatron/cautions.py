@@ -58,10 +58,6 @@ PARTIAL_RECOMPUTE_WITH_MTP = Caution(
     ),
     ways_out=({"recompute_share": (1.0,), "stage_recompute": (None,)},),
 )
-CAUTIONS = (
-    FSDP_WITH_TP,
-    OVERLAP_WITH_TP,
-    MXFP8_WITH_BF16_WEIGHTS,
-    RECOMPUTED_ATTENTION,
-    PARTIAL_RECOMPUTE_WITH_MTP,
-)
+CORE_CAUTIONS = (MXFP8_WITH_BF16_WEIGHTS, RECOMPUTED_ATTENTION, PARTIAL_RECOMPUTE_WITH_MTP)
+"""These come from Megatron Core. The others come from Megatron-LM's checks of its flags."""
+CAUTIONS = (FSDP_WITH_TP, OVERLAP_WITH_TP, *CORE_CAUTIONS)

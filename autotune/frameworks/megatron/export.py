@@ -21,11 +21,12 @@ from autotune.frameworks.megatron.kept import kept_environment, with_kept_flags
 from autotune.frameworks.megatron.keys import CONNECTIONS, FLAGS, Flags
 from autotune.frameworks.megatron.layout import layout_flags, sharding_flags, uses_fsdp
 from autotune.frameworks.megatron.limits import needs_no_dropout
-from autotune.frameworks.megatron.model import model_flags, positions
+from autotune.frameworks.megatron.model import has_constant_weights, model_flags, positions
 from autotune.frameworks.megatron.techniques import technique_flags
 from autotune.schema.environment import ALLOCATOR_VARIABLE, EXPANDABLE_SEGMENTS
 from autotune.schema.job import STATED_DROPOUT
 from autotune.schema.layer_pattern import DELTANET, MAMBA
+from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
@@ -73,6 +74,7 @@ def export(run: Run) -> Launch:
         example=example if problem.job.states("learning_rate") else f"{example} --lr YOUR_RATE",
         environment=environment(problem, recipe, values),
         changes=_changes(problem, recipe, values),
+        warnings=model_warnings(model),
     )
 
 
@@ -139,6 +141,16 @@ def packages_to_install(problem: Problem, recipe: Recipe, values: Flags) -> list
     if problem.model.has(DELTANET):
         sentences.append("Install flash-linear-attention.")
     return sentences
+
+
+def model_warnings(model: Model) -> list[str]:
+    """Return how the exported model differs from the stated one."""
+    if not has_constant_weights(model):
+        return []
+    return [
+        "Megatron cannot normalise the weight of a token's only expert, so it is exported as "
+        "model.normalized_routing=false."
+    ]
 
 
 def _changes(problem: Problem, recipe: Recipe, values: Flags) -> list[str]:

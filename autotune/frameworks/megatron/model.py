@@ -29,6 +29,11 @@ def positions(model: Model) -> str:
     return "rope" if model.rope_share and model.has(ATTENTION) else "none"
 
 
+def has_constant_weights(model: Model) -> bool:
+    """Return whether a token's one expert always has weight 1, which Megatron refuses."""
+    return model.experts_per_token == 1 and model.normalized_routing and model.router == "softmax"
+
+
 def _sizes(model: Model, seq_len: int) -> Flags:
     has_rope = positions(model) == "rope"
     return {
@@ -98,7 +103,7 @@ def _experts(model: Model) -> Flags:
     values |= {
         "moe-router-topk": model.experts_per_token,
         "moe-router-score-function": model.router,
-        "moe-router-pre-softmax": not model.normalized_routing,
+        "moe-router-pre-softmax": not model.normalized_routing or has_constant_weights(model),
     }
     if model.routing_scale != 1:
         values["moe-router-topk-scaling-factor"] = model.routing_scale

@@ -43,7 +43,9 @@ def _kernels(recipe: Recipe) -> Flags:
 def _offload(model: Model, recipe: Recipe) -> Flags:
     values: Flags = {}
     if "activations" in offloaded(recipe.offload):
-        values["cpu-offloading-num-layers"] = layers_in_megatron(model, model.layers) - 1
+        layers = layers_in_megatron(model, model.layers)
+        share = 1 if recipe.steps_on_host else recipe.offload_share  # or it is the optimizer's
+        values["cpu-offloading-num-layers"] = min(layers - 1, max(1, round(share * layers)))
     if recipe.steps_on_host:
         values["optimizer-cpu-offload"] = True
         values["optimizer-offload-fraction"] = recipe.offload_share

@@ -2,7 +2,6 @@
 
 import re
 
-from autotune.frameworks.launch import Launch
 from autotune.frameworks.log_format import NUMBER, LogFormat
 
 STEP_LINE = (
@@ -13,8 +12,3 @@ STEP_LINE = (
     r".*?[tw]ps:\s*(?P<tokens_per_s_per_device>[\d,]+)"  # it was wps until late 2024
 )
 LOG_FORMATS = (LogFormat(re.compile(STEP_LINE), markers=("tps:", "wps:")),)
-
-
-def logging_every_step(launch: Launch) -> Launch:
-    """Return the launch with that line logged for every step."""
-    return launch.with_flags({"metrics.log-freq": 1})
