@@ -37,8 +37,14 @@ def print_left_out(runs: Sequence[PublishedRun], fitter: PriorFitter) -> list[Sc
     for table in dict.fromkeys(run.table for run in runs):
         fit = fitter.without(table)
         rows = [run.row for run in runs if run.table == table and run.row]
-        all_scores.append(scores_of(predict_rows(fit.applied_to(rows)), fit.evidence))
+        predicted = predict_rows(fit.applied_to(rows))
+        all_scores.append(scores_of(predicted, fit.evidence))
         print_scores(table, all_scores[-1])
+        mixed = [one for one in predicted if one.row.problem.cluster.pools]
+        if 0 < len(mixed) < len(predicted):
+            others = [one for one in predicted if not one.row.problem.cluster.pools]
+            print_scores(f"{table}, mixed devices", scores_of(mixed, fit.evidence))
+            print_scores(f"{table}, one kind", scores_of(others, fit.evidence))
     return all_scores
 
 

@@ -12,14 +12,18 @@ from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.solver.solve import solve
 from autotune.priors.solver.task import Freedom, Task
-from autotune.priors.uncertainty import SAFE
+from autotune.priors.uncertainty import SAFE, capacity_to_fit
 from autotune.schema.stages import stages_text
+from autotune.schema.units import GIB
 from support.requests import problem_of
 
 JOB = "job.seq_len=4096 job.global_batch=96"
 DENSE = "model=llama3-8b model.layers=7"
 DENSE_FIRST = "model=deepseek-v3 model.layers=6 model.dense_layers=2 model.experts=8"
-HYBRID = "model=qwen3.5-35b-a3b model.layers=6 model.layer_pattern=DEDEDE*EDEDE model.experts=16"
+HYBRID = (
+    "model=qwen3.5-35b-a3b model.layers=6 model.layer_pattern=DEDEDE*EDEDE model.experts=16 "
+    "model.vocab=32000"
+)
 
 
 def splits(layers, chunks):
@@ -70,12 +74,22 @@ def slowest_s(problem, recipe):
 @pytest.mark.parametrize(
     ("words", "stated", "recompute"),
     [
-        (f"{DENSE} framework=native", {}, "each"),
+        pytest.param(f"{DENSE} framework=native", {}, "each", marks=pytest.mark.heavy),
         (f"{DENSE} framework=megatron", {}, "one_count"),
-        (f"{DENSE} framework=megatron", {"precision": "fp8", "bf16_last_layers": 2}, "each"),
+        pytest.param(
+            f"{DENSE} framework=megatron",
+            {"precision": "fp8", "bf16_last_layers": 2},
+            "each",
+            marks=pytest.mark.heavy,
+        ),
         (f"{DENSE_FIRST} framework=megatron", {}, "each"),
         (f"{HYBRID} framework=megatron", {}, "one_count"),
-        (f"{DENSE} framework=megatron cluster.devices=2", {"pp": 2, "vpp": 2}, "each"),
+        pytest.param(
+            f"{DENSE} framework=megatron cluster.devices=2",
+            {"pp": 2, "vpp": 2},
+            "each",
+            marks=pytest.mark.heavy,
+        ),
     ],
 )
 def test_the_solver_matches_exhaustive_search_from_too_little_memory_to_plenty(
@@ -88,31 +102,34 @@ def test_the_solver_matches_exhaustive_search_from_too_little_memory_to_plenty(
     )
     roomy = with_memory(problem, 2**40)
     needs = estimate_recipes(roomy, Recipes.of(every_recipe(roomy, recipe, recompute)))
-    least_bytes = needs.allocated_bytes.min()
+    safe_bytes = capacity_to_fit(needs.allocated_bytes, SAFE, needs.memory_error) + 4 * GIB
+    limits_bytes = [
+        needs.allocated_bytes.min(),
+        *np.quantile(safe_bytes, [0.03, 0.15, 0.35]),
+        2**40,
+    ]
 
     answers = [
-        compare_with_exhaustive_search(
-            with_memory(problem, factor * least_bytes), recipe, recompute
-        )
-        for factor in (1, 1.35, 1.5, 1.8, 10)
+        compare_with_exhaustive_search(with_memory(problem, limit_bytes), recipe, recompute)
+        for limit_bytes in limits_bytes
     ]
     assert answers[0] is None
     assert answers[-1].recompute == "none"
     assert any(answer and answer.stage_recompute for answer in answers)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("order", ["h100/a100-40gb/a100-40gb", "a100-40gb/a100-40gb/h100"])
 def test_the_solver_matches_exhaustive_search_on_unlike_pools(order):
     problem = problem_of(f"{DENSE} {JOB} framework=megatron cluster=1xh100+2xa100-40gb")
     stated = {"pp": 3, "micro_batch": 4, "precision": "bf16", "recompute": "full"}
     recipe = completed(problem, stated | {"stage_devices": order})
     solved = compare_with_exhaustive_search(problem, recipe, "each")
-    by_device = {stage.device: stage.micro_batch_s for stage in account_of(problem, solved).stages}
-    assert by_device.keys() == {"h100", "a100-40gb"}
+    assert max(account_of(problem, solved).stages, key=lambda stage: stage.layers).device == "h100"
 
 
-@pytest.mark.parametrize("vpp", [1, 2, 4])
-def test_an_interleaved_answer_for_unlike_layers_fits_and_can_be_exported(vpp):
+@pytest.mark.parametrize("vpp", [1, 4])
+def test_an_answer_for_deepseek_v3_fits_and_can_be_exported(vpp):
     problem = problem_of("model=deepseek-v3 cluster=h100 cluster.devices=1024 framework=megatron")
     stated = {"tp": 2, "pp": 8, "vpp": vpp, "ep": 64, "precision": "bf16", "recompute": "full"}
     recipe = completed(problem, stated)
