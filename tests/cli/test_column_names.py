@@ -124,9 +124,9 @@ def test_a_near_miss_is_refused_by_name(run, command, column, name):
 def test_unrelated_columns_pass_without_a_note(run):
     names = (
         "model source pp_overlap vision_tp qk_head_dim stage_count lora_alpha grad_norm "
-        "min_length mfu nodes"
+        "min_length mfu nodes pool"
     )
-    beside_ours = "batch_size dtype throughput"
+    beside_ours = "batch_size dtype throughput recompute_method"
     _, expected, score = run(ROW)
     status, out, err = run(ROW | dict.fromkeys(f"{names} {beside_ours}".split(), 7))
     assert (status, predictions(out), err) == (0, predictions(expected), score)

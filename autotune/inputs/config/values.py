@@ -38,8 +38,9 @@ def with_values(
     if convert("model.reduced", values.pop("model.reduced", reduced_in_file), bool):
         config["model"] = reduced_section(config["model"])
 
-    if pools := values.pop("cluster.pools", config["cluster"].get("pools")):
-        set_pools(config["cluster"], pools)
+    cluster = config.get("cluster", {})  # A case has none of its own.
+    if pools := values.pop("cluster.pools", cluster.get("pools")):
+        set_pools(cluster, pools)
     # One pool's key outranks that of all the pools, wherever it is typed.
     of_pools = {key: values.pop(key) for key in list(values) if key.startswith(POOL_PREFIX)}
 
@@ -50,7 +51,7 @@ def with_values(
             check_override(key, value, presets)
             _set_value(config, key, value)
     for key, value in of_pools.items():
-        pool = pool_with_key(config["cluster"], key)
+        pool = pool_with_key(cluster, key)
         _, name = split_pool_key(key)
         check_override(f"cluster.{name}", value, presets)
         pool[name] = value

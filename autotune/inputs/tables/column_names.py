@@ -19,6 +19,7 @@ from autotune.inputs.tables.foreign_names import (
 )
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import EXTRA_PREFIX
+from autotune.schema.stages import STAGE_FIELDS
 
 # A column may be named as its setting is, as in recipe.tp.
 SECTIONS = ("model", "job", "cluster", "recipe")
@@ -132,7 +133,7 @@ def _check_unknown_columns(
 
 
 def _columns_lacking(present: Collection[str]) -> list[str]:
-    covered = set(present)
+    covered = {*present, "pools"}  # Only a sweep writes that, and a `pool` is likely a label.
     for pair in ALTERNATIVE_COLUMNS:
         if covered.intersection(pair):
             covered.update(pair)
@@ -147,6 +148,8 @@ def _columns_resembled(name: str, columns: Collection[str]) -> Iterator[str]:
         spellings = [column, *SYNONYMS_BY_COLUMN.get(column, "").split()]
         related = RELATED_BY_COLUMN.get(column, "").split()
         same_subject = any(_subject(spelling) in subjects for spelling in spellings + related)
+        if column in STAGE_FIELDS and "stage" not in name:  # There, that word is no filler.
+            same_subject = False
         if same_subject or any(is_misspelling(name, spelling) for spelling in spellings):
             yield column
 
