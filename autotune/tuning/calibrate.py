@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from autotune.inputs.config.launcher import refuse_a_queue
 from autotune.inputs.files import user_path
 from autotune.inputs.machine.gpus import gpu_called
 from autotune.inputs.machine.rate_cache import rates_path
@@ -60,6 +61,7 @@ def calibrate(
     For `cluster=local` it also renews the cached rates.
     """
     observer = observer or Observer()
+    refuse_a_queue(request.launcher, "calibrate")
     _check_is_of_one_kind(request.problem.cluster)
     cluster = _without_slowdowns(request.problem.cluster, observer)
     out = _output_path(request)

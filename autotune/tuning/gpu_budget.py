@@ -60,8 +60,10 @@ class GpuBudget(Budget):
 
         A run that is alone needs no such room, since its deadline is cut to what is left.
         """
-        promised_s = sum(run.timeout_s for run in self._running.values())
-        return not self._running or promised_s + timeout_s <= self.left_s
+        timeouts_s = [timeout_s, *(run.timeout_s for run in self._running.values())]
+        limit_s = self._request.launcher.time_limit_s or math.inf
+        promised_s = sum(min(run_s, limit_s) for run_s in timeouts_s)
+        return not self._running or promised_s <= self.left_s
 
     def is_used_up_by(self, outcome: Outcome) -> bool:
         """Return whether a run that has just ended took all that was left."""

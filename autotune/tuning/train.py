@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.inputs.config.launcher import refuse_a_queue
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
@@ -23,6 +24,7 @@ def train(request: Request, observer: Observer | None = None) -> tuple[Run, Outc
     """Train the request's recipe, and return the run with its outcome."""
     observer = observer or Observer()
     run, prediction = choose_run(request, observer)
+    refuse_a_queue(request.launcher, "train")
     check_trials_on_pools(request)
     worker_group_limit(request)  # it raises if the devices are not here
     timeout_s = deadline_s(request.trainer, FullRunner.startup, run.recipe, prediction.step_time_s)

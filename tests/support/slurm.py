@@ -16,7 +16,7 @@ from pathlib import Path
 CLIENTS = ("sbatch", "squeue", "scancel", "scontrol", "sinfo")
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 WHAT_SLURM_NEEDS = "it needs slurmctld, slurmd, slurm-client, ip, and root for its namespaces"
-PATIENCE_S = 40
+PATIENCE_S = 300
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

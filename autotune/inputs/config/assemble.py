@@ -26,7 +26,7 @@ from autotune.inputs.config.jobs import build_job
 from autotune.inputs.config.kept import split_kept
 from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import POOL_PREFIX, Config
-from autotune.inputs.config.launcher import build_launcher, named_cluster_section
+from autotune.inputs.config.launcher import build_launcher, queue_cluster_section
 from autotune.inputs.config.models import build_models, listed_fields
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
@@ -111,7 +111,7 @@ def assemble_request(
         if other_models:
             model_axes = ("name",)  # a case's own model has the case's name
 
-    is_this_machine = ray.address is None and is_local(config["cluster"])
+    is_this_machine = ray.address is None and not launcher.is_queued and is_local(config["cluster"])
     framework_notes += kernel_package_notes(problem, is_this_machine=is_this_machine)
     return Request(
         problem=problem,
@@ -175,8 +175,9 @@ def _rated_cluster(
     cached_rates: bool,
 ) -> _RatedCluster:
     section = composed.config["cluster"]
+    queue_notes: list[str] = []
     if launcher.is_queued:
-        section = named_cluster_section(section)
+        section, queue_notes = queue_cluster_section(section, launcher, presets)
 
     def build_pool(pool: dict[str, Any]) -> tuple[Cluster, list[str]]:
         own_prefix = f"{POOL_PREFIX}{pool['name']}."
@@ -192,6 +193,7 @@ def _rated_cluster(
     # A trace, which times no step, holds no real tensor either.
     here = ray.address is None and not launcher.is_queued and trainer.capabilities.times_steps
     cluster, notes = build_cluster(section, presets, here=here, trainer=trainer, node=node)
+    notes += queue_notes
     notes += check_ranges(cluster, section, composed.typed, is_stored=composed.is_stored)
     cluster = with_fitted_pcie(cluster, section, composed.typed)
     if node:

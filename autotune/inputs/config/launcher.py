@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from autotune.inputs.config.cluster_names import cluster_called
 from autotune.inputs.config.clusters import is_local
+from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.typed import build
+from autotune.inputs.machine.partition import partition_gpus
 from autotune.schema.errors import BadInput
 from autotune.schema.launcher import LauncherSettings
 from autotune.schema.request import RaySettings
@@ -30,22 +33,49 @@ def build_launcher(
     return launcher
 
 
-def named_cluster_section(section: dict[str, Any]) -> dict[str, Any]:
-    """Return the `cluster` section of a queue's jobs, which takes nothing from this machine."""
+def queue_cluster_section(
+    section: dict[str, Any], launcher: LauncherSettings, presets: Presets
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the jobs' `cluster` section, which takes nothing from this machine, and notes."""
     if section.get("pools"):
         raise BadInput(
             "launcher=slurm asks for nodes of one kind, and this cluster has several pools. Name "
             "one of them, or start Ray in a heterogeneous job and use ray.address=."
         )
     if is_local(section):
-        raise BadInput(
-            "launcher=slurm runs trials on other nodes, so this machine cannot stand for them. "
-            "Name their devices, as in cluster=h100 cluster.devices=16."
-        )
+        return _with_the_partitions_gpus(section, launcher, presets)
     if section.get("platform") != "cpu":
-        return section
+        return section, []
     if section.get("memory") is None:
         raise BadInput(
             "launcher=slurm on CPUs needs cluster.memory, the memory of one rank, such as 4GiB."
         )
-    return section | {"formats": section.get("formats") or ["fp32"]}
+    return section | {"formats": section.get("formats") or ["fp32"]}, []
+
+
+def _with_the_partitions_gpus(
+    section: dict[str, Any], launcher: LauncherSettings, presets: Presets
+) -> tuple[dict[str, Any], list[str]]:
+    nodes = partition_gpus(launcher.partition)
+    where = f"partition {launcher.partition}" if launcher.partition else "the default partition"
+    listed = f"Slurm lists {' or '.join(map(str, nodes)) or 'no'} GPUs on a node of {where}"
+    device = cluster_called(nodes[0].kind, presets) if len(nodes) == 1 and nodes[0].kind else None
+    if device is None:
+        raise BadInput(
+            f"With launcher=slurm, this machine cannot stand for the cluster, and {listed}. "
+            "Name their kind, as in cluster=h100 cluster.devices=16. `autotune presets cluster` "
+            "lists the kinds."
+        )
+    per_node = nodes[0].per_node
+    stated = {key: value for key, value in section.items() if value is not None}
+    found = {"devices": per_node, "devices_per_node": per_node} | stated | {"device": device}
+    return found, [f"{listed}, so this takes cluster={device}."]
+
+
+def refuse_a_queue(launcher: LauncherSettings, command: str) -> None:
+    """Raise BadInput if a command that needs its devices at hand is given a queue."""
+    if launcher.is_queued:
+        raise BadInput(
+            f"Only `autotune sweep` submits jobs. Run `autotune {command}` inside an allocation, "
+            "without launcher=slurm, or submit the slurm.sbatch that `autotune export` writes."
+        )

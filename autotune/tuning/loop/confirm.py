@@ -1,5 +1,6 @@
 """Confirmation runs measure the finalists again, in interleaved rounds."""
 
+from collections.abc import Iterator
 from operator import methodcaller
 
 from autotune.schema.outcome import Outcome
@@ -17,6 +18,7 @@ def confirm_finalists(sweep: SweepState) -> None:
     """Run the confirmation runs that are due, for as long as the budgets allow.
 
     They run one at a time and on one worker group, so that all finalists meet the same conditions.
+    A queue gives each job other nodes anyway, so there the runs of a round wait side by side.
     """
     announced: tuple[int, ...] = ()
     while True:
@@ -39,24 +41,44 @@ def confirm_finalists(sweep: SweepState) -> None:
         if confirmation.numbers != announced:
             announced = confirmation.numbers
             sweep.observer.status(f"Measuring {counted(len(announced), 'finalist')} again.")
-        outcome = _run_again(sweep, runner, trial)
-        if not record_repeat(sweep, runner, trial, confirmation.repeat_of(trial, outcome)):
-            return
+        together = due if sweep.request.launcher.is_queued else [trial]
+        for finalist, outcome in _run_again(sweep, runner, together):
+            repeat = confirmation.repeat_of(finalist, outcome)
+            if not record_repeat(sweep, runner, finalist, repeat):
+                return
 
 
-def _run_again(sweep: SweepState, runner: Runner, trial: Trial) -> Outcome:
+def _run_again(
+    sweep: SweepState, runner: Runner, finalists: list[Trial]
+) -> Iterator[tuple[Trial, Outcome]]:
+    """Run the first finalist, and as many more as there is room for. Yield them in their order."""
+    begun: list[Trial] = []
+    for trial in finalists:
+        submission = _submission(sweep, runner, trial)
+        has_room = sweep.gpu_budget.has_room_beside_the_running(submission.timeout_s)
+        if begun and not (has_room and runner.has_idle_workers):
+            break
+        label = sweep.request.label(trial.model, trial.recipe)
+        sweep.observer.trial_started(trial.number, label, submission.run, None)
+        submit_run(sweep, runner, submission)
+        begun.append(trial)
+    outcomes: dict[int, Outcome] = {}
+    for trial in begun:
+        while trial.number not in outcomes:
+            number, outcome = wait_for_run(sweep, runner)
+            outcomes[number] = outcome
+        yield trial, outcomes[trial.number]
+
+
+def _submission(sweep: SweepState, runner: Runner, trial: Trial) -> Submission:
     request = sweep.request
     run = request.run(trial.recipe, trial.model)
     step_time_s = max(figures_of(trial).step_time_s, trial.prediction.step_time_s)
     timeout_s = deadline_s(request.trainer, runner.startup, trial.recipe, step_time_s)
-    submission = Submission(
+    return Submission(
         number=trial.number,
         run=run,
         prediction=trial.prediction,
         timeout_s=sweep.limit_timeout(timeout_s),
         first_outcome=trial.outcome,
     )
-    sweep.observer.trial_started(trial.number, request.label(trial.model, trial.recipe), run, None)
-    submit_run(sweep, runner, submission)
-    _, outcome = wait_for_run(sweep, runner)
-    return outcome

@@ -116,7 +116,6 @@ def within_gpu_hours(
     timeout_s = deadline_s(
         request.trainer, runner.startup, recipe, candidate.prediction.step_time_s
     )
-    timeout_s = min(timeout_s, request.launcher.time_limit_s or math.inf)
     has_room = own_s < budget.left_s and budget.has_room_beside_the_running(timeout_s)
     return choice if has_room and _has_time(sweep, budget, candidate, before_s) else "gpu_hours"
 

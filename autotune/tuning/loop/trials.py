@@ -44,8 +44,7 @@ def submit_trial(
 def submit_run(sweep: SweepState, runner: Runner, submission: Submission) -> None:
     """Begin any run, and keep room for it in the GPU budget."""
     sweep.started(runner).submit(submission)
-    timeout_s = min(submission.timeout_s, sweep.request.launcher.time_limit_s or math.inf)
-    sweep.gpu_budget.begin(submission.number, timeout_s)
+    sweep.gpu_budget.begin(submission.number, submission.timeout_s)
 
 
 def wait_for_run(sweep: SweepState, runner: Runner) -> tuple[int, Outcome]:

@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -13,15 +12,14 @@ import pytest
 from autotune.inputs.config.request import load_request
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
-from autotune.schema.run import PruningPoint, Step
+from autotune.schema.run import PruningPoint
 from autotune.schema.trainer import CAPABILITIES, TrainerKind
 from autotune.tuning.command_request import load_sweep_request
-from autotune.tuning.dry_run import first_trials
-from autotune.tuning.preflight import find_candidates
-from autotune.tuning.runners.protocol import RunnerContext, StartupTimes, Submission
+from autotune.tuning.runners.protocol import StartupTimes, Submission
 from autotune.tuning.runners.retries import Retrier
 from autotune.tuning.runners.selection import RUNNERS
 from support.commands import GRID_SWEEP, SMALL, in_process
+from support.contract import check_contract
 from support.outcomes import PREDICTION, measured
 from support.problems import make_run
 from support.runners import OneTrialRunner
@@ -66,66 +64,12 @@ def test_every_kind_of_trainer_has_capabilities_a_runner_and_a_contract_test():
     assert {RUNNERS[kind] for kind in SETTINGS} == {*RUNNERS.values()}
 
 
-def finish(runner, submission):
-    """Run one submission, check what holds of any run, and return its outcome."""
-    assert runner.has_idle_workers
-    runner.submit(submission)
-    assert not runner.has_idle_workers  # search.concurrency is 1
-    updates = list(runner.updates())
-    *steps, outcome = [update for _, update in updates]
-    assert {number for number, _ in updates} == {submission.number}
-    assert all(isinstance(step, Step) for step in steps)
-    assert outcome.trainer == runner.fidelity
-    assert runner.has_idle_workers
-    assert not list(runner.updates())
-    return outcome
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_runner_starts_lazily_runs_repeats_prunes_and_stops(kind, here, fake_ray, monkeypatch):
     if kind == "attached_trace":
         allow_traces(monkeypatch)
     request = request_for(kind)
-    capabilities = request.trainer.capabilities
-    candidates = find_candidates(request, Observer())
-    candidate = next(first_trials(request, candidates))
-
-    runner = RUNNERS[kind].for_sweep(request, candidates)
-    runner.check([candidate], Observer())
-    command = runner.command_for(request, 0, candidate.recipe)
-    assert (command is not None) == capabilities.runs_own_command
-    assert (runner.fidelity == "full") == capabilities.runs_whole_job
-    assert runner.startup.expected_s < runner.startup.allowed_s
-    assert not fake_ray.actors and not list(here.iterdir())
-
-    with ExitStack() as exit_stack:
-        context = RunnerContext(
-            folder=here / "mine",
-            observer=Observer(),
-            exit_stack=exit_stack,
-            max_concurrency=8,
-            earlier_outcomes=[],
-            limit_timeout=float,
-        )
-        runner.start(context)
-        run = request.run(candidate.recipe)
-        submission = Submission(number=7, run=run, prediction=candidate.prediction, timeout_s=300)
-        first = finish(runner, submission)
-        assert first.status == "ok", first.message
-        assert (first.figures.time_evidence != "predicted") == capabilities.times_steps
-        assert runner.carry_over(first, request.problem.model, run.recipe) == first
-
-        repeat = finish(runner, replace(submission, first_outcome=first))
-        assert (repeat.status, repeat.figures.evidence) == ("ok", first.figures.evidence)
-
-        if runner.can_prune:
-            at_step_3 = PruningPoint(3, should_stop=lambda steps: True)
-            longer = replace(submission, run=replace(run, steps=400), pruning_point=at_step_3)
-            assert finish(runner, longer).status == "pruned"
-
-        if capabilities.runs_quality_gate:
-            [outcome] = runner.side_by_side([run], "support.trainers.made_up_steps", 300)
-            assert outcome.status == "ok"
+    check_contract(request, here, lambda: not fake_ray.actors and not list(here.iterdir()))
     assert not any(actor.is_alive() for actor in fake_ray.actors)
 
 

@@ -1,5 +1,7 @@
 """A hooked command's first run is a job too."""
 
+import hashlib
+import json
 import math
 from collections.abc import Callable
 from contextlib import closing
@@ -10,8 +12,11 @@ from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.request import Request
 from autotune.schema.run import Failure
+from autotune.schema.sweep_files import FIRST_RUN, TRIALS
 from autotune.schema.template import Command
 from autotune.schema.units import counted, rounded
+from autotune.storage.conditions import conditions_of
+from autotune.storage.folder import STUDY
 from autotune.storage.lost_time import lost_device_s
 from autotune.tuning.runners.hook.running import HookedCommand
 from autotune.tuning.runners.slurm.job import Job
@@ -36,11 +41,14 @@ def first_run_as_a_job(
     `write_files` makes the folder anew, and returns the command.
     """
     cluster, sweep = request.problem.cluster, folder.parent
-    digests = [digest_of(path) for path in source_files(request)]
-    detail = f"{request.trainer.command} {request.trainer.steps} {cluster.devices} {digests}"
-    subject = Subject(detail=detail)
+    subject = _subject_of(request)
     retries = request.launcher.retries
-    with closing(Queue(request.launcher, sweep, observer)) as queue:
+    # A driver may be killed after the first run, and before the sweep has a study.
+    if not (sweep / STUDY).exists() and not folder.exists() and (sweep / FIRST_RUN).exists():
+        (sweep / FIRST_RUN).rename(folder)
+    # Any trials in the folder are about to be set aside, so their jobs are of no use.
+    stale = [str(path.relative_to(sweep)) for path in sweep.glob(f"{TRIALS}/*")]
+    with closing(Queue(request.launcher, sweep, observer, stored_logs=stale)) as queue:
         job = queue.take_over(subject, None)
         queue.cancel_left_behind()
         while True:
@@ -64,6 +72,14 @@ def first_run_as_a_job(
                 return failure, running_s
             observer.note(f"It runs again, since the machines may be at fault. {failure.message}")
             job, retries = None, retries - 1
+
+
+def _subject_of(request: Request) -> Subject:
+    """Return the subject of a job that is the same first run: of this command, files and all."""
+    trainer = request.trainer
+    digests = [digest_of(path) for path in source_files(request)]
+    facts = json.dumps([trainer.command, trainer.steps, digests, conditions_of(request)])
+    return Subject(detail=f"first run with SHA-256 {hashlib.sha256(facts.encode()).hexdigest()}")
 
 
 def _announced_timeout_s(request: Request, sweep: Path, observer: Observer) -> float:

@@ -82,6 +82,7 @@ def batch_script(
 autotune_note_the_end() {{
   local status=$? began=no
   set +eu
+  trap '' TERM
   cd {shlex.quote(str(folder))}
   [ -e {began} ] && began=yes
   {{
