@@ -7,6 +7,8 @@ examples:
   autotune sweep -- trl sft --config sft.yaml
   autotune sweep recipe.extra.packing=false,true -- accelerate launch train.py
   autotune sweep recipe.extra.workers=0,4 -- torchrun --nproc-per-node 2 loop.py --workers 0
+  autotune sweep launcher=slurm launcher.partition=gpu cluster.devices=64 search.gpu_hours=200 \\
+      -- torchrun pretrain_gpt.py --num-layers 48 ...
   autotune sweep                        a model that suits this machine's GPUs, or the CPU demo
   autotune sweep cluster=cpu            the CPU demo: a small model on two ranks
   autotune sweep experiment=smoke       every technique once, on the CPU
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     add_json(parser)
     parser.add_argument(
-        "--dry-run", action="store_true", help="print the first trials and the minutes; run nothing"
+        "--dry-run", action="store_true", help="print the first trials and their cost; run nothing"
     )
 
 
