@@ -9,6 +9,8 @@ import numpy as np
 from autotune.frameworks.legality import adjusted, check_recipe, may_be_advised, unlaunchable
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranking import Estimator, Ranking, offloads_optimizer
+from autotune.planning.stage_choices import FEW_SOLVED, StageChoices
+from autotune.planning.stage_search import with_solved_stages
 from autotune.priors.columns import Column, Recipes
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -38,7 +40,9 @@ class LossyChoice:
         return {"setting": self.setting, "gain": self.gain, **self.estimate.to_json()}
 
 
-def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) -> list[LossyChoice]:
+def lossy_gains(
+    ranking: Ranking, best: Estimate, min_fit_probability: float, stages: StageChoices
+) -> list[LossyChoice]:
     """Return the lossy choices that would be faster, the largest gain first.
 
     Each is tried on the recipes near the best, and on the faster ones that need least memory,
@@ -59,6 +63,9 @@ def lossy_gains(ranking: Ranking, best: Estimate, min_fit_probability: float) ->
             continue
         recipes = candidates.with_values(changed.changes_from(best.recipe))
         retried = ranking.with_recipes(best.problem, recipes)
+        if any(_gains_over(step_s, retried, min_fit_probability)):  # it may shift the best split
+            few = replace(stages, most_solved=FEW_SOLVED)
+            retried = with_solved_stages(retried, few, min_fit_probability, borderline=True)
         for gain, estimate in _gains_over(step_s, retried, min_fit_probability):
             if may_be_advised(
                 best.problem, estimate.recipe, instead_of=(best.problem, best.recipe)

@@ -214,7 +214,8 @@ def _plan_cluster(
 ) -> ClusterPlan:
     problem = request.problem
     likely = request.search.likely_to_fit
-    ranking = Ranker.for_plan(request).rank(problem, request.axes, likely, estimator)
+    ranker = Ranker.for_plan(request)
+    ranking = ranker.rank(problem, request.axes, likely, estimator)
     notes += ranking.notes
     order = ranking.fastest_first(likely)
     if not len(order):
@@ -243,7 +244,7 @@ def _plan_cluster(
         safest=Estimate.of(ranking, safe_rows[0]) if len(safe_rows) else None,
         borderline=Estimate.of(ranking, order[0]) if passed_over else None,
         limit=bottleneck_of(ranking, best),
-        lossy=lossy_gains(ranking, best, required),
+        lossy=lossy_gains(ranking, best, required, ranker.stage_choices(problem, request.axes)),
         findings=findings_of(problem, best.recipe, model_only=True),
         yours=yours,
         edits=edits,
