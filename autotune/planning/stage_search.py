@@ -28,7 +28,7 @@ MEMORY_WITHIN_REACH = 1.5
 SHORTLIST = 2000
 SHORTLIST_OF_A_LAYOUT = 20
 # The solver's time grows with the spans, of which a model with many kinds of layer has many.
-MOST_SPANS = 30_000
+SPANS_FOR_EACH_TASK = 600
 FEWEST_TASKS = 4
 
 
@@ -72,10 +72,10 @@ def _solve_rows(
 ) -> list[Recipe]:
     """Return the legal recipes that come of solving the first of these rows."""
     tasks: list[Task] = []
-    spans = 0
+    spans, most_spans = 0, SPANS_FOR_EACH_TASK * choices.most_solved
     for task in _tasks(ranking, choices, rows[: choices.most_solved], min_fit_probability):
         spans += len(task.spans)
-        takes_too_long = len(tasks) >= FEWEST_TASKS and spans > MOST_SPANS
+        takes_too_long = len(tasks) >= FEWEST_TASKS and spans > most_spans
         if takes_too_long or len(tasks) == choices.most_solved:
             break
         tasks.append(task)

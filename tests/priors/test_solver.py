@@ -102,10 +102,11 @@ def test_the_solver_matches_exhaustive_search_from_too_little_memory_to_plenty(
     )
     roomy = with_memory(problem, 2**40)
     needs = estimate_recipes(roomy, Recipes.of(every_recipe(roomy, recipe, recompute)))
-    safe_bytes = capacity_to_fit(needs.allocated_bytes, SAFE, needs.memory_error) + 4 * GIB
+    safe_bytes = capacity_to_fit(needs.allocated_bytes, SAFE, needs.memory_error) + 3 * GIB
+    short_bytes = np.linspace(safe_bytes.min(), safe_bytes[needs.step_time_s.argmin()], 5)[1:-1]
     limits_bytes = [
         needs.allocated_bytes.min(),
-        *np.quantile(safe_bytes, [0.03, 0.15, 0.35]),
+        *short_bytes,
         2**40,
     ]
 
