@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
 
 from autotune.schema.errors import AutotuneError
 from autotune.schema.sweep_files import LOST_TIME
 from autotune.storage.files import write_json
 
-_DEVICE_S_BY_RUN = TypeAdapter(dict[str, float], config={"allow_inf_nan": False})
+_DEVICE_S_BY_RUN = TypeAdapter(dict[str, NonNegativeFloat], config={"allow_inf_nan": False})
 
 
 def lost_device_s(sweep: Path) -> float:

@@ -9,6 +9,7 @@ from autotune.schema.trial import Trial
 from autotune.schema.units import rounded
 from autotune.search.candidates import Candidate
 from autotune.tuning.runners.deadlines import deadline_s
+from autotune.tuning.runners.protocol import StartupTimes
 from autotune.tuning.runners.proxies.runner import SliceRunner
 from autotune.tuning.runners.selection import requested_runner
 from autotune.tuning.trial_cost import trial_cost
@@ -60,12 +61,7 @@ def on_full_runs(
     request: Request, first: Sequence[Candidate], runs: int, stored: Sequence[Trial] = ()
 ) -> Spending:
     """Return the GPU-hours of so many runs of the whole job."""
-    startup = requested_runner(request).startup
-    longest_s = max(
-        deadline_s(request.trainer, startup, trial.recipe, trial.prediction.step_time_s)
-        for trial in first
-    )
-    longest_s = min(longest_s, request.launcher.time_limit_s or math.inf)
+    longest_s = _longest_deadline_s(request, requested_runner(request).startup, first)
     devices = request.problem.cluster.devices
     expected_s = min(full_runs_s(request, first, runs, stored), runs * longest_s)
     return Spending(devices * expected_s / 3600, devices * runs * longest_s / 3600)
@@ -74,9 +70,16 @@ def on_full_runs(
 def on_slices(request: Request, first: Sequence[Candidate], runs: int) -> Spending:
     """Return the GPU-hours of so many slices, each on one device."""
     startup = SliceRunner.startup
+    longest_s = _longest_deadline_s(request, startup, first)
+    expected_s = min(startup.expected_on(request.problem.cluster), longest_s)
+    return Spending(runs * expected_s / 3600, runs * longest_s / 3600)
+
+
+def _longest_deadline_s(
+    request: Request, startup: StartupTimes, first: Sequence[Candidate]
+) -> float:
     longest_s = max(
         deadline_s(request.trainer, startup, trial.recipe, trial.prediction.step_time_s)
         for trial in first
     )
-    expected_s = min(startup.expected_on(request.problem.cluster), longest_s)
-    return Spending(runs * expected_s / 3600, runs * longest_s / 3600)
+    return min(longest_s, request.launcher.time_limit_s or math.inf)

@@ -26,7 +26,7 @@ def finish(runner, submission):
     return outcome
 
 
-def check_contract(request, here, has_started_nothing):
+def check_contract(request, here, has_started_nothing, long_run_steps=400):
     """Check that the request's runner starts lazily, runs, repeats, prunes and stops."""
     capabilities = request.trainer.capabilities
     candidates = find_candidates(request, Observer())
@@ -62,7 +62,7 @@ def check_contract(request, here, has_started_nothing):
 
         if runner.can_prune:
             at_step_3 = PruningPoint(3, should_stop=lambda steps: True)
-            longer = replace(submission, run=replace(run, steps=400), pruning_point=at_step_3)
+            longer = replace(submission, run=replace(run, steps=long_run_steps), pruning_point=at_step_3)
             assert finish(runner, longer).status == "pruned"
 
         if capabilities.runs_quality_gate:

@@ -81,6 +81,14 @@ def swept(*settings, command=MEGATRON):
     return json.loads(done.stdout), done.stderr
 
 
+def check_contract_in_the_queue(request, slurm, here):
+    def has_started_nothing():
+        return not slurm.jobs() and not Path("mine").exists()
+
+    # A job does not pause to be judged, so the one to prune must outlast any delay.
+    check_contract(request, here, has_started_nothing, long_run_steps=100_000)
+
+
 def test_a_two_node_command_is_tuned_with_the_sites_options_though_squeue_often_fails(slurm):
     put_on_path("squeue", f'((RANDOM % 2)) && exec {slurm.bin}/squeue "$@"; exit 1')
     put_on_path("in-container", 'SITE="$SITE, $1" exec "${@:2}"')
@@ -121,7 +129,7 @@ def test_a_template_passes_the_runners_contract_on_the_gpus_that_the_partition_h
     settings = [*QUEUE, "model=tiny", "search.concurrency=1", f"trainer.command={template}"]
     request = load_request(settings)
     assert (request.problem.cluster.device, request.problem.cluster.devices) == ("h100", 2)
-    check_contract(request, here, lambda: not slurm.jobs() and not Path("mine").exists())
+    check_contract_in_the_queue(request, slurm, here)
 
 
 class Mishaps(Observer):
@@ -272,10 +280,10 @@ def test_the_built_in_trainer_passes_the_runners_contract(slurm, here):
     request = load_request(
         [
             *(*SMALL, *QUEUE, "cluster.devices=1", "cluster.memory=1GiB", "search.concurrency=1"),
-            "trainer.entry=support.trainers.made_up_steps",
+            "recipe.precision=fp32",
         ]
     )
-    check_contract(request, here, lambda: not slurm.jobs() and not Path("mine").exists())
+    check_contract_in_the_queue(request, slurm, here)
 
 
 def test_a_hooked_script_has_its_first_run_and_its_trials_in_the_queue(slurm):

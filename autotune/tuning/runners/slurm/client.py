@@ -16,8 +16,8 @@ CALL_TIMEOUT_S = 120
 PASSING_ERROR = re.compile(
     r"Socket timed out|Unable to contact slurm controller|Zero Bytes|temporarily unavailable"
     r"|Connection re(?:fused|set)|Communication .*failure|standby mode|Unexpected message"
-    r"|MaxSubmitJob|GrpSubmitJob"
 )
+TOO_MANY_JOBS = re.compile(r"(?:Max|Grp)SubmitJob")
 # These would hide our jobs from squeue and scancel, or change what sbatch returns.
 UNWANTED_VARIABLES = ("SQUEUE_", "SCANCEL_", "SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR")
 SITE_VARIABLES = ("SLURM_CONF", "SLURM_JWT")
@@ -48,15 +48,19 @@ def check_installed() -> None:
             )
 
 
-def submit(options: Sequence[str], script: Path) -> str:
-    """Submit a job, and return its id. Raise BadInput if Slurm refuses it for good."""
+def submit(options: Sequence[str], script: Path, *, has_other_jobs: bool) -> str:
+    """Submit a job, and return its id. Raise BadInput if Slurm refuses it for good.
+
+    A limit on submitted jobs is worth a wait only if the sweep `has_other_jobs`, which will end.
+    """
     done = _call(["sbatch", *options, "--parsable", str(script)])
     # A site's wrapper may print more, and the id may be followed by ;CLUSTER.
     ids = re.findall(r"^(\d+)(?:;.*)?$", done.stdout, re.MULTILINE)
     if done.returncode == 0 and ids:
         return str(ids[-1])
     error = _error_of(done)
-    if done.returncode <= 0 or PASSING_ERROR.search(error):
+    is_full_for_now = has_other_jobs and TOO_MANY_JOBS.search(error)
+    if done.returncode <= 0 or PASSING_ERROR.search(error) or is_full_for_now:
         raise NoAnswer(error)
     raise BadInput(
         f"Slurm refused the job: {error}. It was asked for with {' '.join(options)}. "

@@ -161,7 +161,9 @@ class JobPool:
         if not (followed.running.is_over if followed else job.has_exited()):
             return None
         self._queue.check_command_began(job)
-        outcome = queued.runs.collect(followed) if followed else Outcome(status="failed")
+        outcome = Outcome(status="failed", message="Its job did not start.")
+        if followed:
+            outcome = queued.runs.collect(followed)
         outcome = replace(outcome, device_s=job.record.devices * job.running_s)
         if outcome.status in ("failed", "timeout") and job.interruption:
             outcome = replace(outcome, status="failed", message=job.interruption, of_machine=True)

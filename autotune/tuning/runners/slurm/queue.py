@@ -1,5 +1,6 @@
 """The queue submits, polls and cancels one sweep's jobs, and finds those of an earlier driver."""
 
+import math
 import re
 import time
 import uuid
@@ -38,6 +39,7 @@ FIRST_POLL_S = 2
 """After a job is submitted or fails, squeue is called this soon, and then ever less often."""
 SILENCES_WORTH_A_NOTE = 3
 CANCEL_ATTEMPTS = 3
+ENDING_S = 300  # A job may take this long to leave the queue after its end.
 PORTS = range(20_000, 30_000)  # below those that the system hands out by itself
 # A job that waits for one of these reasons would wait for ever.
 SUGGESTIONS_BY_REASON = {
@@ -75,6 +77,7 @@ class Queue:
         self._silences = 0
         self._next_poll_s = self._poll_interval_s = 0.0
         self._last_wait_s = time.monotonic()
+        self._last_finish_s = -math.inf
         for folder, record in records_in(sweep):
             job = Job(folder, record, settings.file_lag_s)
             job.read_marks()
@@ -150,17 +153,18 @@ class Queue:
 
     def finish(self, job: Job, *, is_given_up: bool = False) -> None:
         """Stop following a job, and cancel it if it has not ended."""
-        self._numbers.pop(job, None)
-        if is_given_up:
-            job.remember(is_given_up=True)
         if not job.has_ended:
             self._to_cancel.append(job)
-            self._cancel_those_due()
+        self._numbers.pop(job, None)
+        self._last_finish_s = time.monotonic()
+        self._cancel_those_due()
+        if is_given_up:
+            job.remember(is_given_up=True)
 
     def discard(self, job: Job) -> None:
         """Finish a job whose outcome will not be stored, and count its time all the same."""
-        self._count_as_lost(job)
         self.finish(job, is_given_up=True)
+        self._count_as_lost(job)
 
     def check_command_began(self, job: Job) -> None:
         """Raise BadInput if the job ended before its command began, as any other would too."""
@@ -175,16 +179,19 @@ class Queue:
 
     def close(self) -> None:
         """Cancel every job of the sweep. One that has ended is kept for a resume to collect."""
-        jobs = [*self._numbers, *self._left_behind]
-        self._numbers, self._left_behind = {}, []
         cancelled = []
-        for job in jobs:
+        # Each job is let go only once it is dealt with, since a second Ctrl-C may come between.
+        self._numbers |= dict.fromkeys(self._left_behind)
+        self._left_behind = []
+        for job in list(self._numbers):
             job.read_marks()
-            if job.has_started and job.has_ended and not job.record.is_given_up:
+            if job.has_started and job.has_ended:
                 self._count_as_lost(job)
-            else:
-                cancelled += [job] if job.record.id and not job.has_ended else []
-                self.discard(job)
+                self.finish(job)
+                continue
+            if job.record.id and not job.has_ended:
+                cancelled.append(job)
+            self.discard(job)
         for attempt in range(CANCEL_ATTEMPTS):
             if self._to_cancel:
                 time.sleep(attempt)
@@ -203,11 +210,19 @@ class Queue:
         self._poll_soon()
 
     def _call_sbatch(self, job: Job) -> None:
+        options, script = job.record.sbatch_options, job.folder / BATCH_SCRIPT
         try:
-            job.remember(id=client.submit(job.record.sbatch_options, job.folder / BATCH_SCRIPT))
+            job_id = client.submit(options, script, has_other_jobs=self._had_jobs_lately())
+            job.remember(id=job_id)
+            self._tell(job, f"{job} is submitted")
         except client.NoAnswer as error:
             # The job may be in the queue all the same. The next poll looks for it by its name.
             self._tell(job, f"its job will be submitted again ({error})")
+
+    def _had_jobs_lately(self) -> bool:
+        """Return whether Slurm may count one of the sweep's jobs, also one that is ending."""
+        is_ending = time.monotonic() < self._last_finish_s + ENDING_S
+        return is_ending or any(job.record.id for job in self._numbers)
 
     def _poll_soon(self) -> None:
         self._poll_interval_s = min(FIRST_POLL_S, self._settings.poll_s)

@@ -48,7 +48,7 @@ def sbatch_options(
     """Return the job's options. They are words of a command line, where no text needs escaping."""
     site = {key: getattr(settings, key) for key in ("partition", "account", "qos", "constraint")}
     # The driver ends the run at its deadline. Slurm's limit is for a driver that has gone.
-    minutes = math.ceil(min(timeout_s + 60, settings.time_limit_s or math.inf) / 60)
+    minutes = math.ceil(min(max(0, timeout_s) + 60, settings.time_limit_s or math.inf) / 60)
     return (
         *(f"--{key}={value}" for key, value in site.items() if value),
         *_resources(settings, cluster, tasks),
