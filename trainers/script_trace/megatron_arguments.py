@@ -99,16 +99,16 @@ def uses_flash_attention(args: Namespace) -> bool:
 def with_local_layers(args: Namespace) -> Iterator[str]:
     """Take Transformer Engine out of the arguments, and yield what stands in for it."""
     if args.transformer_impl != "local":
-        kernel = "a flash" if uses_flash_attention(args) else "its unfused"
-        yield f"Megatron's local layers with {kernel} attention for Transformer Engine's"
+        kernel = "flash" if uses_flash_attention(args) else "unfused"
+        yield f"Megatron's local layers and {kernel} attention in place of Transformer Engine"
         if args.context_parallel_size > 1:
-            yield "a model of the ring's buffers for context parallelism"
+            yield "assumed buffers in place of its ring for context parallelism"
     args.transformer_impl = "local"
     args.no_persist_layer_norm, args.persist_layer_norm = True, False
     has_rope = args.position_embedding_type == "rope" or args.use_rotary_position_embeddings
     in_use = (ROPE_FUSIONS if has_rope else {}) | (EXPERT_FUSIONS if args.num_experts else {})
     if fused := [kernel for name, kernel in in_use.items() if getattr(args, name, False)]:
-        yield f"plain code for the kernels of {', '.join(fused)}"
+        yield f"plain code in place of {', '.join(fused)}"
     vars(args).update(dict.fromkeys(ROPE_FUSIONS | EXPERT_FUSIONS, False))
     if args.num_experts:
-        yield "equal loads on the experts for the router's choices"
+        yield "equal loads on the experts in place of the router's choices"

@@ -92,16 +92,16 @@ def _stand_ins(module: Any, config: Any) -> Iterator[str]:
         if any(model.traverse(kind.Config)):
             Decoder.get_attention_masks = nothing
             kind.forward = _flash_attention
-            yield f"torch's flash attention for {kind.__name__}"
+            yield f"torch's flash attention in place of {kind.__name__}"
     if config.parallelism.spmd_backend != "partial_dtensor":
-        yield f"the SPMD backend partial_dtensor for {config.parallelism.spmd_backend}"
+        yield f"the SPMD backend partial_dtensor in place of {config.parallelism.spmd_backend}"
         config.parallelism.spmd_backend = "partial_dtensor"
     if not config.training.disable_cuda_graphs:
         # One graph holds all of forward and backward, so its pool is as large as their peak.
         module.wrap_with_cuda_graph = lambda forward_and_backward: forward_and_backward
-        yield "the step that its CUDA graph captures for that graph"
+        yield "an eager step in place of the CUDA graph that captures it"
     if _dispatchers(config):
-        yield "equal loads on the experts for the router's choices"
+        yield "equal loads on the experts in place of the router's choices"
 
 
 def _step(tracer: StepTracer, train_step: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:

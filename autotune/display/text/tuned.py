@@ -29,14 +29,15 @@ def edit_lines(edits: Sequence[Edit]) -> Iterator[Line]:
     yield from under_heading("Edit", texts)
 
 
-def training_lines(tuned: TunedCommand) -> Iterator[Line]:
+def training_lines(tuned: TunedCommand, *, is_timed: bool = True) -> Iterator[Line]:
     """Yield the time for the whole training, before and after the edits."""
     before_s, after_s = tuned.training_s
     if after_s:
         times = _duration(after_s)
         if before_s and tuned.edits:
             times = f"{_duration(before_s)} -> {times}"
-        yield "Training", f"{times} for all its steps, projected, without saving or evaluation"
+        evidence = "projected" if is_timed else "predicted"
+        yield "Training", f"{times} for all its steps, {evidence}, without saving or evaluation"
         if before_s and after_s > before_s and tuned.edits:
             yield "Caution", SLOWER_OVER_ALL
 

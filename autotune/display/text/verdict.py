@@ -62,7 +62,8 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
     yield from _rival_lines(verdict)
     if result.tuned:
         yield from edit_lines(result.tuned.edits)
-        yield from training_lines(result.tuned)
+        is_timed = result.request.trainer.capabilities.times_steps
+        yield from training_lines(result.tuned, is_timed=is_timed)
     elif result.changes:
         changes = [
             f"{key} {as_typed(old)} -> {as_typed(new)}"

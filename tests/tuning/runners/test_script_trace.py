@@ -136,7 +136,11 @@ def test_each_stage_of_a_launch_scripts_moe_is_traced_without_its_files(
     assert outcome.trace.fullest.memory_bytes.keys() >= {"weights", "optimizer", "workspaces"}
     assert outcome.figures.peak_bytes > outcome.trace.fullest.peak_bytes  # by the reserve
     assert outcome.figures.peak_bytes == pytest.approx(trial.prediction.peak_bytes, rel=0.15)
-    for stand_in in ("for Transformer Engine's", "grouped GEMM", "equal loads on the experts"):
+    for stand_in in (
+        "in place of Transformer Engine",
+        "grouped GEMM",
+        "equal loads on the experts",
+    ):
         assert stand_in in outcome.message
     written = set(here.rglob("*")) - before
     assert {path.relative_to(here).parts[0] for path in written} == {"sweeps"}
@@ -228,7 +232,7 @@ def test_torchtitan_is_traced_without_its_assets_and_names_what_is_not(monkeypat
             launch = RankLaunch(arguments=arguments, environment=environment, vocab=2048)
             return process.trace(launch, 600, tmp_path / "log.txt")
 
-        assert "flash attention for FlexAttention" in trace("").stand_ins[0]
+        assert "flash attention in place of FlexAttention" in trace("").stand_ins[0]
         assert trace("--compile.enable").reason.startswith("--compile.enable")
         first, last = trace(TITAN_PIPELINE), trace(TITAN_PIPELINE, rank=512)
     if version("torch").startswith("2.13"):  # Its schedules lack what torchtitan 0.3 calls.

@@ -5,8 +5,11 @@ The user's own Python runs this file's text, so it imports nothing of autotune.
 
 import dataclasses
 import importlib
+import importlib.util
 import json
 import sys
+from contextlib import suppress
+from unittest import mock
 
 MARKER = "autotune-config:"
 TYPE, CHANGED = "__type__", "__changed__"
@@ -34,8 +37,21 @@ def as_data(value: object) -> object:
     return {TYPE: type(value).__qualname__, CHANGED: changed, **data}
 
 
+def stand_in_for_missing_imports() -> None:
+    """Provide the modules that torchtitan always imports, and that a laptop may lack."""
+    if importlib.util.find_spec("triton") is None:
+        for name in ("torch._inductor.compile_fx", "torchao"):  # They must see that it is missing.
+            with suppress(ImportError):
+                importlib.import_module(name)
+        for name in ("triton", "triton.language"):
+            sys.modules[name] = mock.MagicMock(__version__="3.5.0")
+    if importlib.util.find_spec("tensorboard") is None:
+        sys.modules["torch.utils.tensorboard"] = mock.MagicMock()
+
+
 def main() -> None:
     """Parse the process's arguments as torchtitan.train does, and print the result on one line."""
+    stand_in_for_missing_imports()
     config = importlib.import_module("torchtitan.config").ConfigManager().parse_args(sys.argv[1:])
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
     installed = (sys.prefix, sys.base_prefix)

@@ -107,6 +107,8 @@ class ScriptTraceRunner(Runner):
         deadline_s = monotonic() + submission.timeout_s
         stages, stand_ins = [], list[str]()
         for stage, workspace_bytes in workspaces_by_stage(request.problem, recipe).items():
+            if recipe.pp > 1:
+                self._context.observer.status(f"trial {submission.number}: tracing stage {stage}")
             launch = stage_launch(request, recipe, command, stage)
             traced = self._process.trace(launch, deadline_s - monotonic(), folder / LOG)
             if isinstance(traced, Untraced):
@@ -133,4 +135,4 @@ class ScriptTraceRunner(Runner):
 
 
 def _stand_in_remark(stand_ins: Sequence[str]) -> str:
-    return f"The trace takes {'; '.join(dict.fromkeys(stand_ins))}." if stand_ins else ""
+    return f"The trace uses {'; '.join(dict.fromkeys(stand_ins))}." if stand_ins else ""
