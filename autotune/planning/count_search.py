@@ -8,7 +8,7 @@ at about their size, and any count between two of them is tried unless even that
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-LUCK = 1.04
+LUCK = 1.03
 """A count may do this much better, for each device, than its neighbours that have more layouts."""
 FEW_COUNTS = 3  # So few are all tried.
 
@@ -55,7 +55,7 @@ def smallest_enough(
         stretch = [count for count in counts if count < 2 * counts[0]]
         end = richest(stretch)
         smaller = [count for count in stretch if count < end]
-        if found := search(smaller, (previous or counts[0], end)):
+        if found := search(smaller, (previous or end, end)):
             return found
         if try_count(end).is_enough:
             return end

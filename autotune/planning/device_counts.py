@@ -47,7 +47,9 @@ def fewest_at_peak_flops(request: Request) -> float:
     if not (problem.job.days and problem.job.tokens):
         return 0
     rates = achieved_rates(problem.cluster)
-    peak_flops_per_s = max(map(rates.peak_flops_per_s, problem.cluster.formats))
+    searched = request.axes["precision"] or problem.cluster.formats
+    formats = [name for name in problem.cluster.formats if name in searched]
+    peak_flops_per_s = max(map(rates.peak_flops_per_s, formats or problem.cluster.formats))
     flops = problem.flops_per_token * problem.job.tokens
     return flops / peak_flops_per_s / (problem.job.days * DAY_S)
 

@@ -72,6 +72,7 @@ def stored(out="mine"):
     return read_study(Path(out) / "study.db")[0]
 
 
+@pytest.mark.heavy
 def test_trials_are_out_at_once_and_the_last_tell_names_the_winner(here):
     asked = [ask() for _ in range(3)]
     assert [list(answer) for answer in asked] == [["out", "number", "command"]] * 3

@@ -9,7 +9,7 @@ from autotune.schema.trial import current_trials
 from autotune.search.candidates import Candidate
 from autotune.tuning.handout.recording import candidate_as_asked, trials_out
 from autotune.tuning.handout.runs import Elsewhere
-from autotune.tuning.loop.search import within_gpu_hours, choose_next
+from autotune.tuning.loop.search import choose_next, within_gpu_hours
 from autotune.tuning.loop.state import SweepState
 from autotune.tuning.runners.selection import Runners
 from autotune.tuning.scheduler import NextTrial, fail_alike

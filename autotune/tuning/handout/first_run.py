@@ -49,9 +49,9 @@ def finish_first_run(
     with locked(path):
         try:
             save_first_run(folder, sweep.command, elapsed_in(log), failure, given_gpus=())
-        except AutotuneError:
-            (folder / RECORD).unlink()  # The next `ask` hands it out again.
-            raise
+        except AutotuneError as error:
+            (folder / RECORD).unlink()
+            raise AutotuneError(f"{error}\nThe next `ask` hands it out again.") from error
         mark_told(folder, handout)
         sweep.begin(folder, ["your command or its files have changed"], observer)
     return sweep.remembered_request()
