@@ -4,6 +4,7 @@ In every recipe they would multiply the space by a thousand.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,20 +57,27 @@ def with_twins(ranking: Ranking, knobs: Collection[str], min_fit_probability: fl
         twins = variants_of(ranking.problem, recipes, unknown, for_trials=False).recipes
         ranking = ranking.joined([ranking.with_recipes(ranking.problem, twins)])
     firsts, _ = ranking.recipes.distinct(RECIPE_FIELDS)
-    return ranking.take(np.sort(firsts))
+    # Nobody asked for the values of `deferred_knobs`, so it is no news that one was left out.
+    unasked = tuple(f"Left out: recipe.{field}=" for field in knobs)
+    notes = tuple(note for note in ranking.notes if not note.startswith(unasked))
+    return replace(ranking.take(np.sort(firsts)), notes=notes)
 
 
-def unproven_gain_notes(ranking: Ranking, min_fit_probability: float) -> list[str]:
+def unproven_gain_notes(
+    ranking: Ranking, baseline: Recipe | None, min_fit_probability: float
+) -> list[str]:
     """Return a note if the best recipe was chosen with a knob whose gain only a trial can show."""
-    recipes = ranking.recipes
+    recipes, before = ranking.recipes, baseline or SIMPLEST
     searched = [field for field in SETTLED_BY_TRIAL if len(recipes.values_of(field)) > 1]
+    if not searched:
+        return []
     best = ranking.best(max(min_fit_probability, SAFE)) or ranking.best(min_fit_probability)
     if best is None:
         return []
     chosen = [
         f"{field}={as_typed(getattr(best, field))}"
         for field in searched
-        if getattr(best, field) != getattr(SIMPLEST, field)
+        if getattr(best, field) not in (getattr(SIMPLEST, field), getattr(before, field))
     ]
     if not chosen:
         return []

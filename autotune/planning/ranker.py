@@ -100,7 +100,7 @@ class Ranker:
         ranking = self._rank(problem, axes, min_fit_probability, estimator)
         if self.runs_trials:
             return ranking
-        notes = unproven_gain_notes(ranking, min_fit_probability)
+        notes = unproven_gain_notes(ranking, self.command_recipe, min_fit_probability)
         return replace(ranking, notes=(*ranking.notes, *notes))
 
     def _rank(

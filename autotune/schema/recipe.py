@@ -182,7 +182,8 @@ class Recipe:
     offload_share: float = recipe_field(
         1.0, Label("-{:.0%}"), refines="offload", positive=True, costs=("weights",)
     )
-    """The share of an offloaded optimizer that the host keeps and steps. The rest stays."""
+    """The share of an offloaded optimizer that the host keeps and steps. With
+    `offload=activations` alone, the share of the layers that offload theirs."""
 
     shard_group: int | None = recipe_field(
         None,

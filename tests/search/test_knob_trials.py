@@ -130,7 +130,7 @@ def test_a_plan_of_a_command_leaves_them_to_a_sweep():
     best = planned(request).best(SAFE)
 
     assert not any(is_on(best, field) for field in SETTLED_BY_TRIAL)
-    assert "A sweep also tries moe_dispatcher, moe_overlap, cuda_graphs" in " ".join(request.notes)
+    assert "sweep also tries moe_dispatcher, moe_overlap, cuda_graphs" in " ".join(request.notes)
 
 
 def test_a_plan_that_is_asked_to_search_one_calls_its_gain_assumed():

@@ -167,6 +167,14 @@ def _offloaded_share(arguments: Arguments) -> Any:
     return arguments.get("optimizer_offload_fraction", 1.0)
 
 
+def _share_of_offloaded_layers(arguments: Arguments) -> Any:
+    """Return the share of the layers that offload activations. All but the last counts as all."""
+    offloading, layers = arguments.get("cpu_offloading_num_layers"), arguments.get("num_layers")
+    if not offloading or not layers or offloading >= layers - 1:
+        return 1.0
+    return offloading / layers
+
+
 def state_dtype(arguments: Arguments) -> str:
     """Return the dtype of AdamW's moments, or the wider one's if they differ.
 
@@ -182,7 +190,7 @@ def _optimizer_state(arguments: Arguments) -> dict[str, Any]:
     share = _offloaded_share(arguments)
     is_precision_aware = arguments.get("use_precision_aware_optimizer")
     return {
-        "offload_share": share or 1.0,
+        "offload_share": share or _share_of_offloaded_layers(arguments),
         "optimizer_state_dtype": state_dtype(arguments),
         # An offloaded optimizer needs the same flag, and has none of its savings.
         "precision_aware_optimizer": bool(is_precision_aware and not share),

@@ -201,7 +201,10 @@ GROUPS = (
     Group(_off("moe_layer_recompute"), tied_to=("recompute",)),
     Group(
         {"cpu_offloading_num_layers": lambda arguments: arguments["num_layers"] - 1},
-        matters=lambda arguments: arguments.get("cpu_offloading_num_layers"),
+        # `offload_share` holds it, unless that is the optimizer's.
+        matters=lambda arguments: (
+            arguments.get("cpu_offloading_num_layers") and arguments.get("optimizer_cpu_offload")
+        ),
         needs=lambda offload: "activations" in offload,
     ),
     Group(

@@ -97,6 +97,8 @@ class CommandSettings:
                 f"cluster.devices={typed_devices}, but the command trains on {reading.devices}. "
                 "Change its launcher, or leave that setting out."
             )
+        if self._is_traced:
+            reading = without_unproven_knobs(reading, self.typed.values)
         overrides = self._overrides(stack, reading)
         overrides.values["out"] = str(out)
         if setup and setup.ran_out_of_memory:  # Whatever has any chance to fit is worth a trial.

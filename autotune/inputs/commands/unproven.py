@@ -1,4 +1,4 @@
-"""A plan of a command turns on no knob unasked whose gain only a trial can show."""
+"""A plan or a trace turns on no knob unasked whose gain only a timed trial can show."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,5 +20,5 @@ def without_unproven_knobs(reading: Reading, typed_keys: Collection[str]) -> Rea
             left_off.append(field)
     if not left_off:
         return replace(reading, axes=axes)
-    note = f"A sweep also tries {', '.join(left_off)}, whose gain only a trial can show."
+    note = f"A timed sweep also tries {', '.join(left_off)}, whose gain only a trial can show."
     return replace(reading, axes=axes, notes=(*reading.notes, note))

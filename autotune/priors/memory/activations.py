@@ -306,10 +306,17 @@ class StageActivations:
         return when(overlaps & (layouts.ep > 1) & (layouts.micro_batches > 1), self.one_layer)
 
     @cached_property
+    def offloaded_share(self) -> Column:
+        """The share of the layers that offload. Beside an offloaded optimizer, all of them do."""
+        layouts = self.stage.layouts
+        return np.where(layouts.offloads("optimizer"), 1, layouts.recipes.number("offload_share"))
+
+    @cached_property
     def _offloaded(self) -> Column:
         # The layer that is running and the next one stay on the device.
         beyond_two_layers = np.maximum(0, self.in_flight - 2 * self.one_layer)
-        return when(self.stage.layouts.offloads("activations"), beyond_two_layers)
+        offloaded = np.minimum(beyond_two_layers, self.offloaded_share * self.in_flight)
+        return when(self.stage.layouts.offloads("activations"), offloaded)
 
     @cached_property
     def on_device(self) -> Column:

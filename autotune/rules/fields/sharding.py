@@ -67,14 +67,19 @@ def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
 def _offload_share(
     problem: Problem, sharding_backend: str | None, offload: str, zero: int
 ) -> Legal:
+    any_share = Legal((1.0, 0.75, 0.5, 0.25), allows_any=True)
+    if offload == "activations":
+        if problem.framework.layer_library == "transformer_engine" or problem.framework.built_in:
+            return any_share
+        return Legal((1.0,), "only Transformer Engine offloads the activations of some layers")
     if offloaded(offload) - {"activations"} != {"optimizer"}:
-        return Legal((1.0,), "a share needs offload=optimizer or activations+optimizer")
+        return Legal((1.0,), "a share needs an offload of the optimizer or of activations alone")
     backend = sharding_backend or problem.framework.sharding
     if backend in ("fsdp1", "fsdp2") and problem.framework.offload_runtime != "per_tensor":
         return Legal((1.0,), "torch's FSDP offloads all of the optimizer or none")
     if backend == "deepspeed" and zero != 3:
         return Legal((1.0,), "DeepSpeed offloads a part of the optimizer only under zero=3")
-    return Legal((1.0, 0.75, 0.5, 0.25), allows_any=True)
+    return any_share
 
 
 @RULES.add

@@ -9,6 +9,7 @@ from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.errors import BadInput
 from support.launches import LLAMA_FLAGS, TORCHRUN, Tuning
+from support.requests import problem_of
 
 LLAMA = (
     f"{TORCHRUN} pretrain_gpt.py {LLAMA_FLAGS} --micro-batch-size 1 --global-batch-size 128 "
@@ -60,6 +61,20 @@ def test_nvidias_deepseek_v3_layout_is_legal_and_fits():
     assert_runs(request.problem, completed(request.problem, stated, checked=True))
 
 
+def test_llama_70b_fits_gb200s_under_fsdp_if_only_some_layers_offload():
+    problem = problem_of(
+        "model=llama3-70b cluster=gb200 cluster.devices=64 framework=megatron-bridge "
+        "job.seq_len=8192 job.global_batch=256"
+    )
+    layout = {"micro_batch": 2, "zero": 3, "precision": "fp8"}
+    offloads = [{}, {"offload": "activations", "offload_share": 0.5}, {"offload": "activations"}]
+    recipes = Recipes.of([completed(problem, layout | offload) for offload in offloads])
+
+    none, half, whole = estimate_recipes(problem, recipes).fit_probability
+
+    assert max(none, whole) < 0.1 < half  # All of them would overflow the host.
+
+
 def test_it_is_read_from_a_command_with_all_its_knobs():
     tuning = Tuning(DEEPSEEK_V3_COMMAND)
 
@@ -84,6 +99,7 @@ def test_it_is_read_from_a_command_with_all_its_knobs():
             {"offload": "optimizer", "offload_share": 0.4, "precision_aware_optimizer": False},
         ),
         (f"{AWARE} --optimizer-cpu-offload --optimizer-offload-fraction 0", {"offload": "none"}),
+        (f"{LLAMA} --cpu-offloading-num-layers 12", {"offload_share": 0.375}),
         (ENDS, {"stage_layers": "8/9/9/6"}),
         (
             f"{PIPELINED} --decoder-last-pipeline-num-layers 2 "
@@ -123,6 +139,11 @@ def test_a_knob_is_read_and_stays_as_it_is_when_another_changes(command, expecte
             f"{AWARE} --optimizer-cpu-offload",
             {"offload_share": 0.5},
             {"optimizer-offload-fraction": 0.5},
+        ),
+        (
+            f"{LLAMA} --cpu-offloading-num-layers 12",
+            {"offload_share": 0.5},
+            {"cpu-offloading-num-layers": 16},
         ),
         (LLAMA, {"grad_dtype": "bf16"}, {"grad-reduce-in-bf16": True}),
         (

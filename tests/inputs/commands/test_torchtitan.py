@@ -213,6 +213,8 @@ CONFIGS = {
     "dense": "--module llama3 --config llama3_8b --training.local_batch_size 4 "
     "--training.global_batch_size 64 --checkpoint.enable --metrics.enable_wandb "
     "--validator.enable activation-checkpoint:full",
+    "moments": "--module llama3 --config llama3_8b "
+    "--optimizer.implementation fused_opt_states_bf16",
     "experts": "--module qwen3 --config qwen3_moe_debug",
     "latent": "--module deepseek_v3 --config deepseek_v3_debugmodel",
     "windows": "--module gpt_oss --config gpt_oss_debugmodel",
@@ -250,6 +252,26 @@ def test_a_config_function_gives_the_model_the_job_and_the_recipe(real):
     assert real["fp8"][0].baseline.format_name == "fp8-rowwise"
     lora = real["lora"][0]
     assert (lora.problem.job.lora_rank, lora.baseline.format_name) == (8, "fp8-tensorwise")
+
+
+@pytest.mark.heavy
+def test_16_bit_moments_are_read_and_edited_but_not_searched_unasked(real):
+    narrow, dense = real["moments"][0], real["dense"][0]
+    assert narrow.request.axes["optimizer_state_dtype"] == ("bf16",)
+    assert "No estimate includes" not in narrow.notes
+    assert dense.edits(optimizer_state_dtype="bf16") == {
+        "optimizer.implementation": ("fused", "fused_opt_states_bf16")
+    }
+
+
+def test_the_modules_of_each_stage_are_its_stage_layers(here):
+    first = ["tok_embeddings", *(f"layers.{number}" for number in range(18))]
+    last = [*(f"layers.{number}" for number in range(18, 32)), "norm", "output"]
+    (here / "run.toml").write_text(
+        '[model]\nname = "llama3"\nflavor = "8B"\n[parallelism]\npipeline_parallel_degree = 2\n'
+        f"module_fqns_per_model_part = {[first, last]}\n"
+    )
+    assert Tuning(WITH_FILE).baseline.stage_layers == "18/14"
 
 
 def flattened(found):

@@ -6,10 +6,16 @@ from typing import Any
 from autotune.frameworks.torchtitan import keys
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.torchtitan.config import TitanConfig, TomlConfig
-from autotune.inputs.commands.torchtitan.recipe import DEFAULT_CHUNKS, named_chunks, weighted_layers
+from autotune.inputs.commands.torchtitan.recipe import (
+    DEFAULT_CHUNKS,
+    IMPLEMENTATION,
+    IMPLEMENTATIONS,
+    named_chunks,
+    weighted_layers,
+)
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, as_typed
+from autotune.schema.recipe import LOSSY_FIELDS, Recipe, as_typed
 from autotune.schema.tuned import Edit
 
 DEGREES = ("tp", "cp", "pp")
@@ -30,6 +36,7 @@ FIELDS_BY_KEY = {
     keys.GLOBAL_BATCH: (*DEGREES, "micro_batch"),
     keys.OFFLOAD: ("offload",),
     keys.NO_CUDA_GRAPHS: ("cuda_graphs",),
+    IMPLEMENTATION: ("optimizer_state_dtype",),
     keys.RECOMPUTE_MODE: ("recompute",),
     keys.SELECTIVE_OPTION: ("recompute",),
 }
@@ -43,7 +50,7 @@ def editable_fields(config: TitanConfig) -> tuple[frozenset[str], list[str]]:
         return frozenset({"recompute", "compile"}), [note]
     fields, notes = EDITABLE, []
     if not isinstance(config, TomlConfig):
-        fields |= {"cuda_graphs"}
+        fields |= {"cuda_graphs", "optimizer_state_dtype"}
     if named_chunks(config) or config.get("parallelism.pipeline_parallel_schedule_csv"):
         fields -= set(PIPELINE_FIELDS)
         notes.append("The pipeline is not searched, since the config spells out its stages.")
@@ -60,7 +67,7 @@ def search_axes(fields: dict[str, Any], editable: frozenset[str]) -> dict[str, A
         "vpp": [1, DEFAULT_CHUNKS],  # No layers_per_stage need give any other number.
         "pp_schedule": sorted({"1f1b", "interleaved", fields["pp_schedule"]}),
     }
-    return {field: axes[field] for field in sorted(editable)}
+    return {field: axes[field] for field in sorted(editable) if field not in LOSSY_FIELDS}
 
 
 def edit_config(
@@ -105,6 +112,7 @@ def _wanted_values(
             values[keys.SELECTIVE_OPTION] = "op"
     else:
         values[keys.NO_CUDA_GRAPHS] = not recipe.cuda_graphs
+        values[IMPLEMENTATION] = IMPLEMENTATIONS[recipe.optimizer_state_dtype]
     return values
 
 

@@ -7,7 +7,11 @@ from autotune.frameworks.torchtitan import keys
 from autotune.inputs.commands.torchtitan.config import DEFAULTS, OLDER_KEYS, TitanConfig
 from autotune.inputs.commands.torchtitan.model import Tree, parts_of
 from autotune.inputs.commands.torchtitan.probe import TYPE
-from autotune.inputs.commands.torchtitan.recipe import FLOAT8_RECIPE_KEYS
+from autotune.inputs.commands.torchtitan.recipe import (
+    FLOAT8_RECIPE_KEYS,
+    IMPLEMENTATION,
+    IMPLEMENTATIONS,
+)
 from autotune.inputs.shell.unresolved import shown
 
 READ = {
@@ -15,6 +19,7 @@ READ = {
     *(name for names in OLDER_KEYS.values() for name in names),
     *FLOAT8_RECIPE_KEYS,
     *(keys.NO_CUDA_GRAPHS, "float8.enable_float8_linear", "optimizer.param_groups"),
+    keys.MODULES_BY_CHUNK,
 }
 # These decide what is learned, read, saved or logged, and hardly what a step costs.
 HARMLESS = re.compile(
@@ -32,7 +37,6 @@ USUAL = {
     "compile.components": ["model", "loss"],
     "compile.backend": "inductor",
     "model.norm_type": "rmsnorm",
-    "optimizer.implementation": "fused",
     "parallelism.expert_tensor_parallel_degree": 1,
     "training.mixed_precision_reduce": "float32",
     "training.gc_freq": 50,
@@ -74,4 +78,6 @@ def config_notes(config: TitanConfig, tree: Tree | None, is_quantised: bool) -> 
 def _is_unknown(key: str, value: object) -> bool:
     if key in READ or HARMLESS.fullmatch(key) or value == USUAL.get(key):
         return False
+    if key == IMPLEMENTATION:
+        return value not in IMPLEMENTATIONS.values()
     return bool(value) or key in ON_BY_DEFAULT

@@ -8,6 +8,7 @@ from autotune.inputs.commands.torchtitan.config import TitanConfig
 from autotune.inputs.commands.torchtitan.model import Tree, parts_of
 from autotune.inputs.commands.torchtitan.probe import TYPE
 from autotune.schema.errors import BadInput
+from autotune.schema.stages import stages_text
 
 # Each schedule that no recipe names is read as the most similar one that does.
 FIELD_BY_SCHEDULE = {
@@ -19,6 +20,9 @@ FIELD_BY_SCHEDULE = {
 DEFAULT_CHUNKS = 2  # on each stage, in a schedule that takes several
 PRECISION_BY_LINEAR = {"Float8": "fp8", "MXFP8": "mxfp8", "NVFP4": "nvfp4"}
 FLOAT8_RECIPE_KEYS = ("quantize.linear.float8.recipe_name", "float8.recipe_name")
+IMPLEMENTATION = "optimizer.implementation"
+IMPLEMENTATIONS = {"fp32": "fused", "bf16": "fused_opt_states_bf16"}
+"""The optimizer's implementation for each `optimizer_state_dtype`."""
 
 
 def device_count(config: TitanConfig) -> int | None:
@@ -51,6 +55,7 @@ def recipe_fields(
         # Releases that take a TOML file have no CUDA graphs.
         "cuda_graphs": tree is not None and not config.get(keys.NO_CUDA_GRAPHS),
         "optimizer": "muon" if "Muon" in str(config.get("optimizer.name")) else "adamw",
+        "optimizer_state_dtype": _state_dtype(config),
     }
 
 
@@ -89,6 +94,20 @@ def named_chunks(config: TitanConfig) -> int | None:
     return len(config.get(keys.MODULES_BY_CHUNK) or ()) or None
 
 
+def _state_dtype(config: TitanConfig) -> str:
+    # Without master weights the moments have 16 bits anyway, which `master_weights` says.
+    has_master = config.get("training.dtype") == "float32"
+    is_narrow = has_master and config.get(IMPLEMENTATION) == IMPLEMENTATIONS["bf16"]
+    return "bf16" if is_narrow else "fp32"
+
+
+def _stage_layers(config: TitanConfig, layers: int | None) -> str | None:
+    """Return the layers of each chunk, if the config names their modules."""
+    chunks = config.get(keys.MODULES_BY_CHUNK) or ()
+    sizes = [sum(str(name).startswith("layers.") for name in chunk) for chunk in chunks]
+    return stages_text(sizes) if sizes and sum(sizes) == layers else None
+
+
 def _dispatcher(tree: Tree | None, ep: int) -> str:
     if tree is None or ep == 1:
         return "alltoall"
@@ -114,7 +133,12 @@ def _pipeline(config: TitanConfig, pp: int, layers: int | None) -> dict[str, Any
         if layers:
             vpp = math.ceil(weighted_layers(config, layers) / layers_per_chunk) // pp
     micro_batch = config.get(keys.PIPELINE_MICRO_BATCH)
-    return {"micro_batch": micro_batch, "vpp": vpp, "pp_schedule": schedule}
+    return {
+        "micro_batch": micro_batch,
+        "vpp": vpp,
+        "pp_schedule": schedule,
+        "stage_layers": _stage_layers(config, layers),
+    }
 
 
 def _sharding(config: TitanConfig, fields: dict[str, Any], devices: int | None) -> dict[str, Any]:
