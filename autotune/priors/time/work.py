@@ -159,7 +159,7 @@ def _activation_streaming_s(layouts: Layouts) -> Column:
     activations, longest_s = Activations(layouts), 0.0
     for stage in heaviest_candidates(layouts):
         held = StageActivations(stage, activations)
-        size_bytes = 2 * layouts.micro_batches * held.one_micro_batch
+        size_bytes = 2 * layouts.micro_batches * held.one_micro_batch * held.offloaded_share
         stage_s = size_bytes / achieved_rates(stage.cluster).host_bytes_per_s
         longest_s = np.maximum(longest_s, stage_s)
     return when(offloads, longest_s)
