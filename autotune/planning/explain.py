@@ -1,6 +1,6 @@
 """Explain one recipe: where its memory and time go, and which sizing rules it breaks."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from autotune.planning.estimate import Estimate
@@ -93,8 +93,6 @@ def _with_stages_asked_for(request: Request, recipe: Recipe, estimator: Estimato
     choices = StageChoices(problem, axes, unasked=False, for_trials=problem.framework.built_in)
     if not choices.are_any_open or request.trainer.capabilities.edits_command:
         return recipe
-    if choices.is_open("stage_recompute") and recipe.recompute == "none" and not axes["recompute"]:
-        recipe = replace(recipe, recompute="full")
     recipes = Recipes.of([recipe])
     ranking = Ranking(problem, recipes, estimator(problem, recipes), estimator=estimator)
     return solved_recipe(ranking, choices, request.search.likely_to_fit)

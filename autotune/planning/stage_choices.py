@@ -67,6 +67,16 @@ class StageChoices:
         allowed = (replace(recipe, **change) for change in others if self.allows(recipe, change))
         return [recipe, *allowed]
 
+    def with_recompute_to_solve(self, recipe: Recipe) -> Recipe:
+        """Return a recipe without recompute as one with it, if the solver may choose how much."""
+        is_open = self.is_open("stage_recompute") and not self.axes["recompute"]
+        if recipe.recompute != "none" or not is_open:
+            return recipe
+        counts = [min(1, len(chunk)) for chunk in self.problem.chunks(recipe)]
+        if self.allows(recipe, {"recompute": "full", "stage_recompute": stages_text(counts)}):
+            return replace(recipe, recompute="full")
+        return recipe
+
     def freedom(self, recipe: Recipe) -> Freedom:
         """Return what may change in the recipe, as the rules' answers to some examples show."""
         layers, chunks = self.problem.model.layers, recipe.pp * recipe.vpp
@@ -99,7 +109,7 @@ class StageChoices:
 
     def _may_recompute_none(self, recipe: Recipe) -> bool:
         modes = self.axes["recompute"]
-        return (modes is None or "none" in modes) and self.allows(recipe, {"recompute": "none"})
+        return (not modes or "none" in modes) and self.allows(recipe, {"recompute": "none"})
 
     def allows(self, recipe: Recipe, changes: Mapping[str, Choice]) -> bool:
         """Return whether these changes leave the recipe legal, and within its target's limits."""

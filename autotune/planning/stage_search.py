@@ -73,7 +73,7 @@ def _solve_rows(
     """Return the legal recipes that come of solving the first of these rows."""
     tasks: list[Task] = []
     spans, most_spans = 0, SPANS_FOR_EACH_TASK * choices.most_solved
-    for task in _tasks(ranking, choices, rows[: choices.most_solved], min_fit_probability):
+    for task in _tasks(ranking, choices, rows[: 2 * choices.most_solved], min_fit_probability):
         spans += len(task.spans)
         takes_too_long = len(tasks) >= FEWEST_TASKS and spans > most_spans
         if takes_too_long or len(tasks) == choices.most_solved:
@@ -95,7 +95,12 @@ def _tasks(
     if len(rows) and ranking.estimator is not estimate_recipes:
         by_the_prior = estimate_recipes(problem, recipes).memory_use
         memory_factors = ranking.estimates.memory_use[rows] / by_the_prior
-    for recipe, memory_factor in zip(recipes, memory_factors, strict=True):
+    seen = set()
+    for own, memory_factor in zip(recipes, memory_factors, strict=True):
+        recipe = choices.with_recompute_to_solve(own)
+        if recipe in seen:
+            continue
+        seen.add(recipe)
         freedom = choices.freedom(recipe)
         for placed in choices.placed(recipe):
             if freedom.layers or freedom.recompute != "fixed" or placed != recipe:

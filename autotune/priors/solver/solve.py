@@ -68,8 +68,11 @@ def _solve_batch(tasks: Sequence[Task]) -> list[Recipe | None]:
     )
     all_counts = np.concatenate([its_ways.ravel() for its_ways in ways])
     fits = all_counts >= fewest[all_spans]
+    # Several ways recompute the whole of a short span, which is then estimated once.
+    base = all_counts.max() + 1
+    distinct, places = np.unique((all_spans * base + all_counts)[fits], return_inverse=True)
     all_times_s = np.full(len(all_spans), np.inf)
-    all_times_s[fits] = costs.times_s(all_spans[fits], all_counts[fits])
+    all_times_s[fits] = costs.times_s(*np.divmod(distinct, base))[places]
     times_s = np.split(all_times_s, np.cumsum([its_ways.size for its_ways in ways]))
     return [
         _best(
