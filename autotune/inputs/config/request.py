@@ -113,7 +113,7 @@ def requests_from(overrides: Overrides, presets: Presets, config_dir: Path | Non
         raise BadInput("cluster.devices has no values.")
 
     node_finder = NodeFinder()
-    requests = []
+    requests: list[Request] = []
     errors = {}
     for name, one_cluster in _split_by_cluster(overrides).items():
         with locating_errors(one_cluster):

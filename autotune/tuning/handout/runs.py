@@ -9,7 +9,7 @@ from autotune.frameworks.megatron.arguments import ARGUMENT_BY_FIELD
 from autotune.inputs.config.megatron_log import printed_arguments
 from autotune.inputs.logs.steps import LoggedSteps
 from autotune.schema.errors import BadInput
-from autotune.schema.outcome import Launched, Outcome
+from autotune.schema.outcome import Fidelity, Launched, Outcome
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Failure, Run
@@ -27,20 +27,22 @@ from autotune.tuning.runners.command.pool import LOG, CommandPool, write_run_fil
 from autotune.tuning.runners.command.process import Process
 from autotune.tuning.runners.command.running_command import RunningCommand
 from autotune.tuning.runners.protocol import RunnerContext
-from autotune.tuning.runners.ray.runner import LazyPool, RayRunner
+from autotune.tuning.runners.ray.runner import FullRunner, LazyPool
 
 ASSUMED_STATUS = 1  # for a run whose log has no exit status
 # Megatron prints these as they were given. It may derive or rename the recipe's other fields.
 CHECKED_IN_MEGATRON = ("tp", "cp", "pp", "ep", "micro_batch")
 
 
-class Elsewhere(RayRunner):
+class Elsewhere(FullRunner):
     """This is the runner that the loop sees. It is never started, and offers no memory probe."""
-
-    fidelity = "full"
 
     def __init__(self, request: Request) -> None:
         super().__init__(request, LazyPool(group_cluster=request.problem.cluster, max_groups=0))
+
+    @property
+    def probe_fidelities(self) -> tuple[Fidelity, ...]:
+        return ()
 
 
 class EndedProcess(Process):
