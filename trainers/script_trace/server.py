@@ -92,7 +92,7 @@ def _wait_for(rank: int, result: Path) -> Any:
         if ended:
             break
         if select.select([sys.stdin], [], [], POLL_S)[0]:
-            os.killpg(os.getpid(), signal.SIGKILL)
+            os.killpg(os.getpgrp(), signal.SIGKILL)
     if result.exists():
         return json.loads(result.read_text())
     code = os.waitstatus_to_exitcode(status)

@@ -11,7 +11,8 @@ from autotune.frameworks.transformers.keys import TOOLS
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD, SWITCHES_THAT_ARE_FIELDS
 from autotune.inputs.commands.job_size import sized_for
 from autotune.inputs.commands.stack import Reading, Stack
-from autotune.inputs.commands.stacks import logging_stack, on_other_devices, unrun_stack
+from autotune.inputs.commands.stacks import logging_stack, unrun_stack
+from autotune.inputs.commands.traced import traced_reading
 from autotune.inputs.commands.unproven import without_unproven_knobs
 from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.axes import as_list
@@ -88,11 +89,9 @@ class CommandSettings:
 
     def sweep_request(self, stack: Stack, setup: Setup | None, out: Path) -> Request:
         """Return the request to tune the command. `setup` is what its first run showed."""
-        reading = stack.read()
+        reading = traced_reading(stack, self.typed.values) if self._is_traced else stack.read()
         typed_devices = self.typed.values.get("cluster.devices", reading.devices)
-        if self._is_traced and typed_devices != reading.devices:
-            reading = _read_on(stack, reading, typed_devices)
-        elif reading.devices and typed_devices != reading.devices:
+        if reading.devices and typed_devices != reading.devices and not self._is_traced:
             raise BadInput(
                 f"cluster.devices={typed_devices}, but the command trains on {reading.devices}. "
                 "Change its launcher, or leave that setting out."
@@ -253,18 +252,6 @@ def load_plan_requests(
         return load_requests(words, config_dir=config_dir)
     settings = CommandSettings(words, parse_command(command_words), config_dir)
     return settings.plan_requests(unrun_stack(settings.command))
-
-
-def _read_on(stack: Stack, reading: Reading, devices: Any) -> Reading:
-    """Return the reading for as many ranks as a trace is asked for, whatever the launcher says."""
-    if not reading.devices or not isinstance(devices, int) or devices < 1:
-        return reading
-    note = (
-        f"The command starts {reading.devices} ranks, and is traced as if it started "
-        f"cluster.devices={devices}. Change its launcher before you queue it."
-    )
-    resized = on_other_devices(stack, devices).read()
-    return replace(resized, notes=(*resized.notes, note))
 
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:

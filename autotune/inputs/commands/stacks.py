@@ -37,17 +37,6 @@ def logging_call(command: UserCommand) -> TrainerCall | None:
     return trainer_call(command, is_megatron) or trainer_call(command, is_torchtitan)
 
 
-def on_other_devices(stack: Stack, devices: int) -> Stack:
-    """Return the stack of a Megatron-LM or torchtitan command, as if it started so many ranks."""
-    call = logging_call(stack.command)
-    if call is None or call.command.launcher != "torchrun":
-        return stack
-    draft = Draft(call.command, Path())
-    draft.set_launcher_flag("--nnodes", 1)
-    draft.set_launcher_flag("--nproc-per-node", devices)
-    return logging_stack(draft.command) or stack
-
-
 def unrun_stack(command: UserCommand) -> Stack:
     """Return the command's stack, as its flags and files alone show it."""
     if stack := logging_stack(command):

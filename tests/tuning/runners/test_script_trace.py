@@ -91,6 +91,16 @@ def test_a_trace_may_have_more_ranks_than_the_launcher_starts_and_says_so(here):
     assert any("starts 8 ranks" in note for note in request.notes)
 
 
+def test_what_a_trace_cannot_follow_is_searched_only_if_it_is_yours_or_named(here):
+    assert request_for(TOY_GPT).axes["cuda_graphs"] == (False,)
+    assert request_for(TOY_GPT, "recipe.cuda_graphs=false,true").axes["cuda_graphs"] == (
+        False,
+        True,
+    )
+    with_graphs = [*TOY_GPT, "--cuda-graph-impl", "transformer_engine"]
+    assert request_for(with_graphs).axes["cuda_graphs"] == (False, True)
+
+
 def test_any_other_command_is_refused(here):
     with pytest.raises(BadInput, match=r"follows a Megatron-LM or torchtitan command.*train\.py"):
         request_for(["python", "train.py"])
