@@ -2,7 +2,7 @@
 # what an ordinary Megatron-LM job leaves off.
 extends: megatron
 name: megatron-bridge
-version: Megatron Bridge 26.08
+version: Megatron Bridge 0.8
 target: megatron-bridge
 aliases: [nemo]
 usual:

@@ -1,6 +1,6 @@
-# PyTorch's torchtitan, 0.3.
+# PyTorch's torchtitan, 0.3 and 0.4.
 name: torchtitan
-version: torchtitan 0.3
+version: torchtitan 0.3 and 0.4
 target: torchtitan
 sharding: fsdp2
 pipeline_runtime: torch

@@ -63,6 +63,8 @@ def test_several_nodes_need_an_address_and_a_script_needs_a_name(tmp_path):
 )
 def test_a_plan_proposes_only_what_can_be_exported(target, job):
     wide_search = "memory=all precision=all plan.top=300 cluster.host_memory=512GiB"
+    if target == "megatron":  # Its gradients stay on the device, and fit these only in 16 bits.
+        wide_search += " recipe.grad_dtype=bf16"
     planned = plan([request_of(f"{job} framework={target} {wide_search}")])
     assert planned.answers
     lossy = [choice.estimate for choice in planned.clusters[0].lossy]
