@@ -3,10 +3,9 @@
 import ctypes
 import gc
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -58,7 +57,7 @@ class Stream:
     def __init__(self, *_: Any, **__: Any) -> None:
         self.device = state.gpu.device
 
-    def record_event(self, *_: Any) -> Event:
+    def record_event(self, *_: Any) -> Any:
         return Event()
 
     def is_capturing(self) -> bool:
@@ -234,7 +233,7 @@ def _load_torchao() -> None:
 
     Its MX casts must not see it, or they would import Triton.
     """
-    if find_spec("torchao") is not None:
+    with suppress(ImportError, AttributeError):  # It is absent, or is for another torch.
         import_module("torchao.float8.config")
         with mock.patch.object(torch.cuda, "is_available", lambda: False):
             import_module("torchao.prototype.mx_formats.kernels")

@@ -183,6 +183,7 @@ def _keep_values(
         output.dtype not in KNOWN_DTYPES or output.numel() > MOST_KNOWN_VALUES for output in outputs
     ):
         return
+    values: list[Any]
     # In a collective, every peer is taken to send what this rank does.
     if func is ALL_GATHER:
         peers = args[0].numel() // args[1].numel()

@@ -37,7 +37,7 @@ def stand_in_for_libraries() -> None:
     if importlib.util.find_spec("tensorboard") is None:
         _module("torch.utils.tensorboard")
     if not hasattr(typing, "override"):  # Megatron is written for Python 3.12
-        typing.override = lambda method: method  # type: ignore[attr-defined]
+        typing.override = lambda method: method
 
 
 def _module(name: str) -> Any:

@@ -64,7 +64,7 @@ class FlashAttention(nn.Module):
         super().__init__()
         self._ring_size = config.context_parallel_size
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
         """Return the output, with its heads joined."""
         # Transformer Engine copies views of the projection's result, unless all three are such.
         storages = {id(tensor.untyped_storage()) for tensor in (query, key, value)}
