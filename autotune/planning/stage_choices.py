@@ -8,6 +8,7 @@ from itertools import permutations
 from autotune.frameworks.legality import fields_read, legal_values
 from autotune.frameworks.targets import target_of
 from autotune.priors.solver.task import Freedom
+from autotune.schema.cluster import Cluster
 from autotune.schema.placement import placement_of
 from autotune.schema.pools import device_flops_per_s
 from autotune.schema.problem import Problem
@@ -30,7 +31,7 @@ class StageChoices:
     """A field that no axis names is solved too. Otherwise only those that are `auto`."""
     for_trials: bool
     most_solved: int = MOST_SOLVED
-    """The most recipes to solve. Each order of a mixed cluster's pools counts as one."""
+    """The most recipes to solve, or half as many on a mixed cluster."""
 
     def is_open(self, field: str) -> bool:
         """Return whether one of the stages' fields may be solved."""
@@ -49,23 +50,29 @@ class StageChoices:
         """Whether there is anything to solve."""
         return any(map(self.is_open, STAGE_FIELDS))
 
+    @cached_property
+    def pool_orders(self) -> list[tuple[Cluster, ...]]:
+        """The orders of the pools that are worth trying. The first is as they are listed."""
+        pools = self.problem.cluster.pools
+        if len(pools) <= MOST_POOLS_IN_EVERY_ORDER:
+            return list(permutations(pools))
+        by_speed = tuple(sorted(pools, key=device_flops_per_s))
+        # The first stages hold the most micro-batches.
+        by_memory = tuple(sorted(pools, key=lambda pool: -pool.memory_bytes))
+        return list(dict.fromkeys([pools, by_speed, by_speed[::-1], by_memory]))
+
     def placed(self, recipe: Recipe) -> list[Recipe]:
-        """Return the recipe with the pools in each order that is worth trying."""
+        """Return the recipe with the pools in each of those orders that is legal."""
         cluster = self.problem.cluster
         if not (cluster.pools and self.is_open("stage_devices")) or recipe.stage_devices:
             return [recipe]
-        orders = list(permutations(cluster.pools))
-        if len(cluster.pools) > MOST_POOLS_IN_EVERY_ORDER:
-            by_speed = tuple(sorted(cluster.pools, key=device_flops_per_s))
-            # The first stages hold the most micro-batches.
-            by_memory = tuple(sorted(cluster.pools, key=lambda pool: -pool.memory_bytes))
-            orders = list(dict.fromkeys([cluster.pools, by_speed, by_speed[::-1], by_memory]))
-        others = []
-        for order in orders[1:]:
+        recipes = [recipe]
+        for order in self.pool_orders[1:]:
             placement = placement_of(replace(cluster, pools=order), recipe.pp, None)
-            others.append({"stage_devices": stages_text(name for (name,) in placement)})
-        allowed = (replace(recipe, **change) for change in others if self.allows(recipe, change))
-        return [recipe, *allowed]
+            names = stages_text(name for (name,) in placement)
+            if self.allows(recipe, {"stage_devices": names}):
+                recipes.append(replace(recipe, stage_devices=names))
+        return recipes
 
     def with_recompute_to_solve(self, recipe: Recipe) -> Recipe:
         """Return a recipe without recompute as one with it, if the solver may choose how much."""

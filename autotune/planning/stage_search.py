@@ -72,11 +72,13 @@ def _solve_rows(
 ) -> list[Recipe]:
     """Return the legal recipes that come of solving the first of these rows."""
     tasks: list[Task] = []
-    spans, most_spans = 0, SPANS_FOR_EACH_TASK * choices.most_solved
+    # Each order of the pools is a task, and many orders must not crowd out the layouts.
+    most_tasks = choices.most_solved * max(1, len(choices.pool_orders) // 2)
+    spans, most_spans = 0, SPANS_FOR_EACH_TASK * most_tasks
     for task in _tasks(ranking, choices, rows[: 2 * choices.most_solved], min_fit_probability):
         spans += len(task.spans)
         takes_too_long = len(tasks) >= FEWEST_TASKS and spans > most_spans
-        if takes_too_long or len(tasks) == choices.most_solved:
+        if takes_too_long or len(tasks) == most_tasks:
             break
         tasks.append(task)
     solved = {
@@ -173,7 +175,7 @@ def _with_excess_s(ranking: Ranking, min_fit_probability: float, rows: Indices) 
 def _most_use(memory_error: np.ndarray, min_fit_probability: float) -> np.ndarray:
     """Return the share of a device that a recipe may need, and still be likely enough to fit."""
     chance = np.clip(min_fit_probability, 1e-9, 1 - 1e-9)
-    return np.asarray(1 / capacity_to_fit(1, chance, memory_error))
+    return np.asarray(capacity_to_fit(1, chance, error=1) ** -memory_error)
 
 
 def _first_of_each(recipes: Recipes, rows: Indices, fields: Sequence[str], count: int) -> Indices:

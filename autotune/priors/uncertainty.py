@@ -49,9 +49,9 @@ def chance_of_fitting(need_bytes: Column, capacity_bytes: Column, error: Column)
     return chance_above_zero(np.log(capacity_bytes / np.maximum(1, need_bytes)), error)
 
 
-def capacity_to_fit(need_bytes: float, chance: float, error: Column) -> Column:
+def capacity_to_fit(need_bytes: float, chance: float, error: float) -> float:
     """Return the capacity in bytes at which `chance_of_fitting` gives this chance."""
-    return need_bytes * (chance / (1 - chance)) ** (error / LOGISTIC_SLOPE)
+    return float(need_bytes * (chance / (1 - chance)) ** (error / LOGISTIC_SLOPE))
 
 
 def fit_verdict(chance: float) -> str:

@@ -102,7 +102,8 @@ def test_the_solver_matches_exhaustive_search_from_too_little_memory_to_plenty(
     )
     roomy = with_memory(problem, 2**40)
     needs = estimate_recipes(roomy, Recipes.of(every_recipe(roomy, recipe, recompute)))
-    safe_bytes = capacity_to_fit(needs.allocated_bytes, SAFE, needs.memory_error) + 3 * GIB
+    headroom = capacity_to_fit(1, SAFE, error=1) ** needs.memory_error
+    safe_bytes = headroom * needs.allocated_bytes + 3 * GIB
     short_bytes = np.linspace(safe_bytes.min(), safe_bytes[needs.step_time_s.argmin()], 5)[1:-1]
     limits_bytes = [
         needs.allocated_bytes.min(),
