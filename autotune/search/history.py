@@ -102,6 +102,9 @@ def _stated_facts(problem: Problem) -> dict[str, object]:
         facts["lengths"] = (round(job.lengths.mean), job.packing)
     if cluster.nodes > 1:
         facts["network"] = cluster.nic_gbps_per_node
+    if cluster.pools:
+        pools = [(pool.name, pool.device, pool.devices) for pool in cluster.pools]
+        facts["pools"] = (pools, cluster.pool_link)
     if model.experts:
         facts["imbalance"] = job.expert_imbalance or 1
     return facts

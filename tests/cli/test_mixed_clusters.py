@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from autotune.inputs.config.request import load_request
+from autotune.search.history import is_same
 from autotune.storage.identity import identity_of
 from support.commands import in_process
 
@@ -72,6 +73,8 @@ def test_what_cannot_follow_the_pools_is_refused(here, quick_mlflow, words, reas
 def test_pools_of_other_sizes_or_in_another_order_make_another_sweep():
     choices = ("8xh100+16xv100", "16xh100+8xv100", "16xv100+8xh100")
 
-    identities = [identity_of(load_request([f"cluster={choice}"])) for choice in choices]
+    first, *others = (load_request([f"cluster={choice}"]) for choice in choices)
 
-    assert len({json.dumps(identity, sort_keys=True) for identity in identities}) == 3
+    for other in others:
+        assert identity_of(first) != identity_of(other)
+        assert not is_same(first.problem, other.problem)
