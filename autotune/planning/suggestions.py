@@ -158,7 +158,7 @@ class Suggester:
         peak_bytes = smallest.prediction.peak_bytes
         safe = self._min_fit_probability
         estimates = estimate_recipes(self._problem, recipes)
-        size_bytes = capacity_to_fit(peak_bytes, safe, estimates.memory_error[0])
+        size_bytes = float(capacity_to_fit(peak_bytes, safe, estimates.memory_error[0]))
         while estimates.fit_probability[0] < safe and size_bytes < 4 * peak_bytes:
             size_bytes *= 1.005
             problem = self._with_cluster(memory_bytes=round(size_bytes))
