@@ -232,6 +232,14 @@ def test_a_trace_that_hangs_is_ended_at_its_deadline(trace_wayward):
 
 
 @pytest.mark.heavy
+def test_torchtitans_config_is_read_where_triton_is_missing(here, monkeypatch):
+    allow_traces(monkeypatch)
+    words = "-m torch.distributed.run --nproc-per-node 8 -m torchtitan.train --module llama3"
+    request = request_for([sys.executable, *words.split(), "--config", "llama3_8b"])
+    assert request.problem.job.global_batch == 1024  # one row for each of the ranks asked for
+
+
+@pytest.mark.heavy
 def test_torchtitan_is_traced_without_its_assets_and_names_what_is_not(monkeypatch, tmp_path):
     allow_traces(monkeypatch)
     with tracing_process("torchtitan", CLUSTER) as process:

@@ -39,7 +39,7 @@ def as_data(value: object) -> object:
 
 def stand_in_for_missing_imports() -> None:
     """Provide the modules that torchtitan always imports, and that a laptop may lack."""
-    if importlib.util.find_spec("triton") is None:
+    if "torch" in sys.modules and importlib.util.find_spec("triton") is None:
         for name in ("torch._inductor.compile_fx", "torchao"):  # They must see that it is missing.
             with suppress(ImportError):
                 importlib.import_module(name)
@@ -51,8 +51,9 @@ def stand_in_for_missing_imports() -> None:
 
 def main() -> None:
     """Parse the process's arguments as torchtitan.train does, and print the result on one line."""
+    configs = importlib.import_module("torchtitan.config")
     stand_in_for_missing_imports()
-    config = importlib.import_module("torchtitan.config").ConfigManager().parse_args(sys.argv[1:])
+    config = configs.ConfigManager().parse_args(sys.argv[1:])
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
     installed = (sys.prefix, sys.base_prefix)
     own_files = [file for file in files if isinstance(file, str) and not file.startswith(installed)]
