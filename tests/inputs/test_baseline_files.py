@@ -138,7 +138,9 @@ def test_settings_without_a_recipe_field_are_named_and_reach_the_baselines_trial
 
 def test_a_kept_setting_stays_only_with_recipes_that_it_suits(here):
     request = from_log(here, ARGUMENTS | UNHELD, TEMPLATE)
-    flags = trial_flags(request, here, pp=4, offload="none", cuda_graphs=False)
+    changes = {"pp": 4, "offload": "none", "cuda_graphs": False}
+    assert trial_flags(request, here, **changes).keys() & request.kept.arguments == set()
+    flags = trial_flags(request, here, **changes, precision_aware_optimizer=True)
     assert flags.keys() & request.kept.arguments == {
         "exp_avg_dtype",
         "use_precision_aware_optimizer",

@@ -53,7 +53,8 @@ class Tuning:
             for field in RECIPE_FIELDS:
                 legal = legal_values(self.problem, field, values, limited=True)
                 axis = self.request.axes[field]
-                wanted = legal.values[:4] if axis is None else axis or [self.baseline.values[field]]
+                searched = (legal.searched or legal.values)[:4]
+                wanted = searched if axis is None else axis or [self.baseline.values[field]]
                 if not (choices := list(filter(legal.allows, wanted))):
                     break
                 value = generator.choice(choices)

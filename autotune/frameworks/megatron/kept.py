@@ -126,6 +126,10 @@ def _is_held_by_fields(arguments: Arguments) -> bool:
     )
 
 
+def _has_precision_aware_flag(offload: str, precision_aware_optimizer: bool) -> bool:
+    return precision_aware_optimizer or "optimizer" in offload
+
+
 UNEVEN_STAGES = Group(
     _unset(LAYOUT_ARGUMENT, *END_STAGES) | _off(*COUNTED_ENDS),
     matters=says_more_than_a_recipe,
@@ -138,8 +142,13 @@ GROUPS = (
         dict.fromkeys(MOMENT_DTYPES, state_dtype)
         | {"main_params_dtype": "fp32", "use_precision_aware_optimizer": _is_held_by_fields},
         tied_to=("optimizer", "optimizer_state_dtype"),
+        needs=_has_precision_aware_flag,
     ),
-    Group({"main_grads_dtype": "fp32"}, tied_to=("optimizer", "grad_dtype")),
+    Group(
+        {"main_grads_dtype": "fp32"},
+        tied_to=("optimizer", "grad_dtype"),
+        needs=_has_precision_aware_flag,
+    ),
     Group(
         _off("overlap_cpu_optimizer_d2h_h2d", "use_torch_optimizer_for_cpu_offload")
         | _on("pin_cpu_grads", "pin_cpu_params"),

@@ -365,11 +365,11 @@ def parsed(tmp_path_factory):
 
 
 def changes(found, original):
-    """Return the values that differ, but for objects that are printed with their address."""
+    """Return the arguments that differ, but for objects that are printed with their address."""
     return {
         name: value
         for name, value in found.items()
-        if value != original[name] and " at 0x" not in str(value)
+        if value != original[name] and " at 0x" not in str(value) and name != "warnings"
     }
 
 
@@ -437,4 +437,7 @@ def test_a_trial_logs_every_step_and_leaves_no_trace(parsed):
 def test_the_export_of_the_baseline_has_every_kept_setting(parsed, name):
     _, found, _ = parsed
     changed = changes(found[name, "export"], found[name, 0]).keys()
+    if name == "experts":  # The export states the same uneven stages as a layout.
+        assert "Et*18|t*14L" in str(found[name, "export"]["pipeline_model_parallel_layout"])
+        changed -= {"pipeline_model_parallel_layout", "decoder_last_pipeline_num_layers"}
     assert changed & USUAL.keys() <= ADDED_BY_EVERY_EXPORT

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, get_args
 
+from autotune.frameworks.megatron.arguments import MOMENT_DTYPES
 from autotune.frameworks.megatron.experts import FLEX_BACKEND, OVERLAP
 from autotune.frameworks.megatron.hybrid import OLDER_PATTERN
 from autotune.frameworks.megatron.kept import GROUPS
@@ -77,6 +78,9 @@ def _pinned_fields(
         could_be_on = STATE_FIELDS if arguments["fp8"] else ("precision_aware_optimizer",)
         off = tuple(field for field in could_be_on if not fields[field])
         yield off, "the checkpoint of --load has its state in another form"
+    dtypes = {arguments[name] for name in (*MOMENT_DTYPES, "main_params_dtype")}
+    if fields["precision_aware_optimizer"] and dtypes != {"fp32"}:
+        yield ("precision_aware_optimizer",), "the dtypes of the optimizer's state need it"
     if flags.has(OLDER_PATTERN):
         reason = f"a release that needs --{OLDER_PATTERN} cannot be told its stages"
         yield ("pp", "vpp", "stage_layers"), reason
