@@ -38,6 +38,8 @@ class Fewest:
     is_complete: bool
     """Whether every smaller count was planned or ruled out. Otherwise the search was cut short."""
     has_own_batch: bool
+    has_baseline: bool
+    """Whether there is a user's recipe, which rules out the counts on which it is illegal."""
     without_offload: int | None = None
     """The fewest devices with no offload, if the recommended recipe has to offload."""
 
@@ -115,6 +117,7 @@ def _fewest(request: UnsizedRequest) -> tuple[Request, Fewest]:
         counts_planned=len(search.attempts),
         is_complete=search.is_complete,
         has_own_batch=request.has_own_batch,
+        has_baseline=request.baseline is not None,
         without_offload=without_offload,
     )
 

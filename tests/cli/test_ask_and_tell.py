@@ -145,6 +145,7 @@ def test_a_sweep_takes_over_and_a_late_tell_is_kept():
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_a_late_tell_takes_the_place_of_a_run_that_failed():
     asked = ask(*TEMPLATE, "search.trials=1")
     log = run(asked)
@@ -154,6 +155,7 @@ def test_a_late_tell_takes_the_place_of_a_run_that_failed():
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_an_edit_does_not_orphan_the_trials_that_are_out_but_an_output_is_no_edit():
     words = [*TEMPLATE[:-1], f"{TEMPLATE[-1]} metrics.json"]
     Path("metrics.json").write_text("{}")
@@ -211,6 +213,7 @@ def test_asks_and_tells_side_by_side_and_from_standard_input():
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
 def test_the_built_in_trainer_runs_as_printed(fake_ray):
     words = [*SMALL, "cluster.devices=1", "parallelism=none", "memory=none", "search.trials=1"]
     asked = autotune.ask(*words, "search.repeats=0")

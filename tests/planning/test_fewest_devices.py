@@ -87,6 +87,12 @@ def test_the_command_to_type_next_has_the_number(capsys):
     assert "explain model=gpt2 cluster=h100 cluster.devices=1 " in capsys.readouterr().out
 
 
+def test_a_report_finds_the_number_and_shows_the_deadline(here):
+    words = "report model=gpt2 cluster=h100 cluster.devices=min job.tokens=10B job.days=1"
+    assert main([*words.split(), "memory=none"]) == 0
+    assert "job.days=1 is met at the median" in (here / "report.html").read_text()
+
+
 @pytest.mark.parametrize("command", ["sweep", "explain", "export --to native", "config", "shape"])
 def test_other_commands_send_min_to_plan(command, capsys):
     assert main([*command.split(), "model=gpt2", "cluster=h100", "cluster.devices=min"]) == 2

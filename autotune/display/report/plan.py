@@ -1,5 +1,6 @@
 """Build a plan's page."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from autotune.display.report import charts
@@ -174,4 +175,6 @@ def _row(place: int, estimate: Estimate, training_names: Sequence[str]) -> HtmlR
 
 
 def _number_cell(text: str | None) -> Cell:
-    return Cell(text, float(text.replace(",", ""))) if text else Cell("-")
+    """Return a cell that sorts by the first number in its text, such as days before their range."""
+    number = re.search(r"\d[\d.]*(e[+-]\d+)?", (text or "").replace(",", ""))
+    return Cell(text, float(number[0])) if text and number else Cell("-")

@@ -64,9 +64,11 @@ def fewest_sentence(fewest: Fewest) -> str:
     job = problem.job
     goal = f"finishes within job.days={job.days:g} at the median" if job.days else "fits safely"
     text = f"{problem.cluster.label} is the fewest that {goal}"
+    if fewest.has_baseline:
+        text += ", of the counts on which your own layout is legal"
     if not fewest.is_complete:
         planned = counted(fewest.counts_planned, "count")
-        text += f", of the {planned} that were planned. A few devices less may also do"
+        text += f". The search stopped after {planned}, so a few devices less may also do"
     if fewest.without_offload:
         text += f". It offloads to the host: with recipe.offload=none, {fewest.without_offload:,}"
         text += " are the fewest"
