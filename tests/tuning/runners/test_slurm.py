@@ -29,6 +29,7 @@ MEGATRON = [
     *("--num-attention-heads", "8", "--seq-length", "512", "--max-position-embeddings", "512"),
     *("--micro-batch-size", "1", "--global-batch-size", "16", "--vocab-size", "1024", "--bf16"),
 ]
+DAY_S = 24 * 3600
 QUEUE = ["launcher=slurm", "launcher.poll_s=0.2", "out=mine"]
 MICRO_BATCHES = [
     *("cluster=h100", "cluster.devices_per_node=2", "parallelism=none", "memory=none"),
@@ -133,10 +134,10 @@ def test_a_template_passes_the_runners_contract_on_the_gpus_that_the_partition_h
 
 
 class Mishaps(Observer):
-    """This keeps the first job waiting, has it preempted, and takes a node from the second."""
+    """This has the first job wait for a day and be preempted, and takes a node from the second."""
 
-    def __init__(self, slurm, wait_s):
-        self.slurm, self.wait_s = slurm, wait_s
+    def __init__(self, slurm, monkeypatch):
+        self.slurm, self.monkeypatch = slurm, monkeypatch
         self.news, self.notes, self.struck = [], [], []
 
     def note(self, message):
@@ -144,9 +145,9 @@ class Mishaps(Observer):
 
     def job_changed(self, number, message):
         self.news.append(message)
-        if "PartitionDown" in message and self.wait_s:
-            time.sleep(self.wait_s)
-            self.wait_s = 0
+        if "PartitionDown" in message and not self.struck:
+            monotonic = time.monotonic
+            self.monkeypatch.setattr(time, "monotonic", lambda: monotonic() + DAY_S)
             self.slurm.call("scontrol", "update", "partition=closed", "state=up")
 
     def step_finished(self, number, step):
@@ -160,27 +161,28 @@ class Mishaps(Observer):
             self.slurm.call("scontrol", "update", "node=n2", "state=down", "reason=test")
             self.slurm.call("scontrol", "update", "node=n2", "state=resume")
         else:
-            Path("hold").unlink()
+            Path("hold").unlink(missing_ok=True)
 
 
-def test_the_wait_in_the_queue_costs_nothing_and_preemption_and_node_failure_are_retried(slurm):
+def test_the_wait_in_the_queue_costs_nothing_and_preemption_and_node_failure_are_retried(
+    slurm, monkeypatch
+):
     Path("hold").touch()
-    observer = Mishaps(slurm, wait_s=3)
-    settings = [*ON_ONE_GPU, "cluster.devices=4", "search.trials=1", "launcher.partition=closed"]
-    began_s = time.monotonic()
+    observer = Mishaps(slurm, monkeypatch)
+    settings = [*ON_ONE_GPU, "cluster.devices=4", "search.trials=2", "launcher.partition=closed"]
+    settings += ["search.concurrency=1", "search.time_s=7200", "search.gpu_hours=10"]
     try:
         result = sweep(load_sweep_request(settings, MEGATRON, None, observer), observer)
     finally:
         slurm.call("scontrol", "update", "partition=closed", "state=down")
-    [trial] = result.trials
-    assert trial.outcome.status == "ok"
-    assert trial.outcome.log == "trials/00-3/log.txt"
+    assert [trial.outcome.status for trial in result.trials] == ["ok"] * 2
+    assert result.trials[0].outcome.log == "trials/00-3/log.txt"
     assert any("waits in the queue (PartitionDown)" in news for news in observer.news)
     first, second = (note for note in observer.notes if "runs again" in note)
     assert f"job {observer.struck[0]} was preempted" in first
     assert f"job {observer.struck[1]} lost a node" in second
     assert result.lost_device_s > 0
-    assert result.gpu_hours * 3600 < 4 * (time.monotonic() - began_s - 3)
+    assert result.gpu_hours < 10
 
 
 @pytest.mark.parametrize(
@@ -288,11 +290,13 @@ def test_the_built_in_trainer_passes_the_runners_contract(slurm, here):
 
 def test_a_hooked_script_has_its_first_run_and_its_trials_in_the_queue(slurm):
     shutil.copy(SUPPORT / "fine_tuning/project/loop.py", "loop.py")
-    result, _ = swept(
-        *(*QUEUE, "cluster=cpu", "cluster.devices=1", "cluster.memory=2GiB", "trainer.steps=4"),
-        *("recipe.extra.prefetch=false,true", "search.repeats=0"),
-        command=[sys.executable, "loop.py", "--batch", "4"],
-    )
+    settings = [*QUEUE, "cluster=cpu", "cluster.devices=1", "cluster.memory=2GiB"]
+    settings += ["trainer.steps=4", "recipe.extra.prefetch=false,true", "search.repeats=0"]
+    command = [sys.executable, "loop.py", "--batch", "4"]
+    load_sweep_request(settings, command, None, Observer())  # This driver gets no further.
+    first_job = Path("mine/first-run/job.json").read_text()
+    result, _ = swept(*settings, command=command)
+    assert Path("mine/first-run/job.json").read_text() == first_job
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 2
     assert [path.parent.name for path in sorted(Path("mine").rglob("job.json"))] == [
         "first-run",
