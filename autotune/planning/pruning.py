@@ -185,7 +185,8 @@ def _nearest(layouts: Recipes, others: Recipes) -> Indices:
     for field in LAYOUT_FIELDS:
         own, theirs = np.split(_places(both, field), [len(layouts)])
         distances += np.abs(own[:, np.newaxis] - theirs)
-    return np.argmin(distances, axis=1)
+    nearest: Indices = np.argmin(distances, axis=1)
+    return nearest
 
 
 def _places(layouts: Recipes, field: str) -> Column:

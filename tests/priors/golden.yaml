@@ -17,7 +17,7 @@ model=llama3-8b cluster=h100 cluster.devices=16 job.seq_len=8192 job.global_batc
 model=llama3-70b cluster=h100 cluster.devices=64 framework=megatron job.seq_len=8192 job.global_batch=128:
   tp=8 pp=4: {step_s: 18.909643098, peak_gib: 48.914538574}
   tp=4 pp=8 vpp=5 pp_schedule=interleaved tp_overlap=true precision=fp8: {step_s: 10.687054402, peak_gib: 76.027663574}
-  tp=8 cp=2 pp=2 offload=optimizer recompute=full: {step_s: 33.254384514, peak_gib: 9.9731314087}
+  tp=8 cp=2 pp=2 offload=optimizer recompute=full: {step_s: 33.254384514, peak_gib: 27.304423340}
 
 model=llama3-70b cluster=h100 cluster.devices=64 framework=torchtitan job.seq_len=8192 job.global_batch=128:
   tp=8: {step_s: 60.457609835, peak_gib: 31.400897175}
