@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import driver
 from .ledger import Ledger
@@ -92,6 +93,7 @@ def install(guard: ctypes.CDLL, properties: Properties) -> CountingGpu:
     driver.state.kernels.impl("silu_backward", driver.nothing, "CUDA")
     torch.autograd.set_multithreading_enabled(False)
     _count_resizes(gpu.ledger)
+    _read_listed_scalars()
     _complete_cuda_module(gpu.ledger)
     return gpu
 
@@ -123,6 +125,18 @@ def _count_resizes(ledger: Ledger) -> None:
         return storage
 
     torch.UntypedStorage.resize_ = counted_resize
+
+
+def _read_listed_scalars() -> None:
+    """Let `torch.tensor` take a list of the GPU's scalars. It reads them past any dispatch mode."""
+    real_tensor = torch.tensor
+
+    def tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(data, list | tuple) and not torch.compiler.is_compiling():
+            data = tree_map_only(FakeTensor, FakeTensor.item, data)
+        return real_tensor(data, *args, **kwargs)
+
+    torch.tensor = tensor
 
 
 def _complete_cuda_module(ledger: Ledger) -> None:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import runpy
 import sys
 import traceback
@@ -14,6 +15,8 @@ from .libraries import GPU_LIBRARIES
 from .messages import CannotFollow, RankLaunch, Session
 from .steps import StepTraced, StepTracer
 
+QUOTED_CHARACTERS = 400
+WITHOUT_A_KERNEL = re.compile(r"Could not run '(\S+)' with arguments from the 'CUDA' backend")
 LIMITS_OF_FAKE_TENSORS = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -58,4 +61,7 @@ def _result_of(error: Exception) -> dict[str, Any]:
         return {"unfollowed": [f"the operator {error.func}, which needs real values"]}
     if isinstance(error, ImportError) and (error.name or "").split(".")[0] in GPU_LIBRARIES:
         return {"unfollowed": [f"the import of {error.name}, whose kernels need a GPU"]}
-    return {"error": f"stopped at {type(error).__name__}: {error}"}
+    if isinstance(error, NotImplementedError) and (missing := WITHOUT_A_KERNEL.match(str(error))):
+        return {"unfollowed": [f"the operator {missing[1]}, which needs a GPU"]}
+    message = str(error).strip().partition("\n")[0][:QUOTED_CHARACTERS]
+    return {"error": f"stopped at {type(error).__name__}: {message}"}

@@ -40,7 +40,7 @@ srun {sys.executable} -m torch.distributed.run --nproc-per-node 8 --nnodes $SLUR
   pretrain_gpt.py {" ".join(TOY_FLAGS)} $MORE_FLAGS \\
   --tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 \\
   --num-experts 16 --expert-model-parallel-size 8 --moe-token-dispatcher-type alltoall \\
-  --moe-grouped-gemm --disable-bias-linear --swiglu \\
+  --moe-grouped-gemm --disable-bias-linear --swiglu --log-params-norm --log-num-zeros-in-grad \\
   --tokenizer-type HuggingFaceTokenizer --tokenizer-model $TOKENIZER --data-path missing/web \\
   --save checkpoints --load checkpoints --save-interval 1 --tensorboard-dir boards \\
   --wandb-project large --wandb-exp-name first
