@@ -1,5 +1,6 @@
 """Trace some runs, each with the command that `export` writes for it."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -25,14 +26,20 @@ TIMEOUT_S = 900
 LOG_TAIL_CHARACTERS = 3000
 
 
-def tracing_process(target: str, cluster: Cluster) -> closing[TracingProcess]:
-    """Return a process for that framework, as `scripts/setup-targets` installs it."""
+def tracing_process(
+    target: str, cluster: Cluster, release: str | None = None
+) -> closing[TracingProcess]:
+    """Return a process for that framework, as `scripts/setup-targets` installs it.
+
+    A `release` that has a file in scripts/targets/ takes the place of the one in targets.txt.
+    """
+    folders = [TARGETS / "releases" / release, TARGETS] if release else [TARGETS]
     script = Script(
         framework=target,
         python=[sys.executable],
         program=str(PRETRAIN_GPT) if target == "megatron" else "torchtitan.train",
         is_module=target != "megatron",
-        environment={"PYTHONPATH": str(TARGETS)},
+        environment={"PYTHONPATH": os.pathsep.join(map(str, folders))},
     )
     return closing(TracingProcess(script, cluster))
 

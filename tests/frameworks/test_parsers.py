@@ -8,6 +8,10 @@ from autotune.frameworks.megatron.limits import needs_no_dropout
 from autotune.schema.offload import offloaded
 from autotune.schema.recipe import LOW_PRECISIONS
 from support.exports import parsed
+from support.foreseen_warnings import (
+    assert_megatron_warns_as_foretold,
+    assert_torchtitan_0_3_warns_as_foretold,
+)
 
 pytestmark = pytest.mark.heavy
 
@@ -50,17 +54,19 @@ def test_megatron(tmp_path):
         "clip_grad": 0.5,
     }
     for problem, recipe, found in results:
+        assert_megatron_warns_as_foretold(problem, recipe, found)
         assert_has(found, job, recipe)
         assert_has(found, megatron_model(problem.model), recipe)
         assert_has(found, megatron_dropout(problem.model, recipe), recipe)
         assert_has(found, megatron_layout(problem, recipe), recipe)
-        assert_has(found, megatron_memory_and_precision(recipe), recipe)
+        assert_has(found, megatron_memory_and_precision(problem.model, recipe), recipe)
         fp8_recipe = {"fp8": recipe.scaling, "mxfp8": "mxfp8"}.get(recipe.precision)
         assert (found["fp8"] and found["fp8_recipe"]) == fp8_recipe
         assert (found["fp4"] and found["fp4_recipe"]) == {"nvfp4": "nvfp4"}.get(recipe.precision)
         assert ("unfused" in found["attention_backend"]) == (recipe.attention_kernel == "math")
         if found["layout"]:
-            assert sum(map(sum, found["layout"])) == problem.model.layers
+            chunks = list(chain(*zip(*found["layout"], strict=True)))
+            assert chunks == [len(chunk) for chunk in problem.chunks(recipe)]
 
 
 def test_megatron_hybrids(tmp_path):
@@ -74,9 +80,10 @@ def test_megatron_hybrids(tmp_path):
     )
     jobs = jobs_on((B200,), models)
     for problem, recipe, found in parsed("megatron", jobs, tmp_path, *EXAMPLE.split()):
+        assert_megatron_warns_as_foretold(problem, recipe, found)
         assert_has(found, megatron_hybrid(problem.model), recipe)
         assert_has(found, megatron_layout(problem, recipe), recipe)
-        assert_has(found, megatron_memory_and_precision(recipe), recipe)
+        assert_has(found, megatron_memory_and_precision(problem.model, recipe), recipe)
         if problem.model.layer_pattern:
             blocks = found["hybrid_layer_pattern"].partition("/")[0].replace("|", "")
             assert blocks == problem.model.layer_pattern.replace("D", "G")
@@ -141,6 +148,8 @@ def megatron_dropout(model, recipe):
 def megatron_experts(recipe):
     has_backend = recipe.moe_dispatcher in ("deepep", "hybridep")
     return {
+        "moe_router_dtype": "fp32",
+        "moe_permute_fusion": True,
         "expert_tensor_parallel_size": recipe.expert_tp or max(1, recipe.tp // recipe.ep),
         "moe_grouped_gemm": recipe.expert_kernel == "grouped",
         "moe_token_dispatcher_type": "flex" if has_backend else recipe.moe_dispatcher,
@@ -181,22 +190,30 @@ def megatron_layout(problem, recipe):
     return expected
 
 
-def megatron_memory_and_precision(recipe):
+def megatron_memory_and_precision(model, recipe):
     dtype = "bf16" if recipe.precision in LOW_PRECISIONS else recipe.precision
     torch_dtypes = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
     granularities = {
         "none": None,
         "attention": "selective",
+        "mlp": "selective",
         "selective": "selective",
         "full": "full",
     }
+    modules = (recipe.recompute_modules or "core_attn").split("+")
+    if recipe.recompute == "mlp":
+        modules = [module for letter, module in (("-", "mlp"), ("E", "moe")) if model.has(letter)]
     overwrites_logits = recipe.fused_loss and recipe.loss_kernel == "in_place"
     return {
         "optimizer": {"adamw": "adam", "muon": "muon"}[recipe.optimizer],
         "optimizer_cpu_offload": recipe.steps_on_host,
         "cpu_offloading": "activations" in recipe.offload,
         "recompute_granularity": granularities[recipe.recompute],
-        "recompute_modules": (recipe.recompute_modules or "core_attn").split("+"),
+        "recompute_modules": modules,
+        "optimizer_offload_fraction": recipe.offload_share if recipe.steps_on_host else 1,
+        "use_precision_aware_optimizer": recipe.precision_aware_optimizer or recipe.steps_on_host,
+        "exp_avg_dtype": recipe.optimizer_state_dtype,
+        "exp_avg_sq_dtype": recipe.optimizer_state_dtype,
         "cross_entropy_loss_fusion": recipe.fused_loss,
         "cross_entropy_fusion_impl": "te" if overwrites_logits else "native",
         "fp8_param_gather": recipe.fp8_param_gather,
@@ -214,9 +231,12 @@ def test_torchtitan(tmp_path):
         "qwen3-8b",
         "qwen3-30b-a3b model.layers=8",
         "llama2-7b model.norm_eps=1e-4",
+        "gpt-oss-20b model.layers=4 model.full_attention_layers=2",
+        "deepseek-v3 model.layers=4",
     )
     jobs = [*jobs_on((B200, H100), models), f"model=qwen3-30b-a3b model.layers=8 {B200} {JOB}"]
     for problem, recipe, found in parsed("torchtitan", jobs, tmp_path):
+        assert_torchtitan_0_3_warns_as_foretold(problem, recipe, found)
         assert_torchtitan_layout(problem, recipe, found)
         assert_torchtitan_training(problem, recipe, found)
         assert_torchtitan_model(problem.model, recipe, found)
@@ -246,6 +266,8 @@ def assert_torchtitan_training(problem, recipe, found):
         "disable_cuda_graphs": not recipe.cuda_graphs,
     }
     assert_has(found["training"], training, recipe)
+    has_bf16_moments = found["optimizer"]["implementation"] == "fused_opt_states_bf16"
+    assert has_bf16_moments == (recipe.optimizer_state_dtype == "bf16")
     compiler = {"enable": recipe.compile, "enable_async_tensor_parallel": recipe.tp_overlap}
     assert_has(found["compile"], compiler, recipe)
 
@@ -271,6 +293,7 @@ def assert_torchtitan_model(model, recipe, found):
     )
     for name, kind in found["linears"].items():
         is_quantised = name.startswith(quantised_layers) and "router" not in name
+        kind = kind.replace("ScaledBiasRowwise", "")  # gpt-oss's output projection
         expected_kind = f"{prefix}Linear.Config" if is_quantised else "Linear.Config"
         assert kind == expected_kind, (recipe.label, name)
 
@@ -320,6 +343,8 @@ def assert_zero(problem, recipe, zero):
             assert (zero[key]["device"], zero[key]["nvme_path"]) == destination
         else:
             assert zero[key] is None
+    if "optimizer" in parts:
+        assert zero["offload_optimizer"]["ratio"] == recipe.offload_share
 
 
 def test_transformers(tmp_path):

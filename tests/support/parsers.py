@@ -99,9 +99,13 @@ def megatron(launch):
         config = core_transformer_config_from_args(args)
         container = pretrain_cfg_container_from_args(args)
         container.validate()
-    sections = {"model": transformer_config(config), "optimizer": vars(container.optimizer)}
-    sections["ddp"] = vars(container.ddp)
-    return vars(args) | sections["model"] | {"sections": sections, "warnings": warned}
+    found = vars(args) | transformer_config(config)
+    container.optimizer.finalize_optimizer_config()
+    sections = {name: vars(getattr(container, name)) for name in ("optimizer", "ddp")}
+    return found | {
+        "sections": sections | {"model": transformer_config(config)},
+        "warnings": warned,
+    }
 
 
 def megatron_bridge(launch):

@@ -1,36 +1,27 @@
 """Read an export with torchtitan 0.4, on a CPU build of a torch that is older than its own."""
 
 import importlib
-import sys
 from functools import cache, partial
 from unittest import mock
 
 import torch
-from torch.distributed import pipelining
-from torch.distributed.pipelining import schedules
 
+from autotune.trainers.script_trace.newer_torch import provide_imports
 from support.target_warnings import collected_warnings
 
-# Its pipelines import these from torch 2.15. No config uses them.
-NEWER_NAMES = ("analyze_pipeline_activation_liveness", "PipelineStageInfo")
 # It imports kernels from these that only a torchao after 0.18 has.
 TORCHAO_KERNELS = (
     "torchao.prototype.mx_formats.kernels",
     "torchao.prototype.moe_training.nvfp4_training.nvfp4_linear",
 )
-CHAT_TEMPLATES = ("renderers", "renderers.configs")
 
 
 @cache
 def import_torchtitan():
     """Import the trainer and the models, with stand-ins for what is missing."""
-    for module in (pipelining, schedules):
-        for name in NEWER_NAMES:
-            vars(module).setdefault(name, type(name, (), {}))
+    provide_imports()
     for name in TORCHAO_KERNELS:
         importlib.import_module(name).__getattr__ = partial(getattr, mock.Mock())
-    for name in CHAT_TEMPLATES:
-        sys.modules[name] = mock.MagicMock(__path__=[], __spec__=None)
     importlib.import_module("torchtitan.trainer")
     for family in ("llama3", "qwen3", "qwen3_5", "deepseek_v3", "gpt_oss"):
         importlib.import_module(f"torchtitan.models.{family}")

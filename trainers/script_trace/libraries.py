@@ -27,20 +27,21 @@ def hide_gpu_libraries() -> None:
 
 def stand_in_for_libraries() -> None:
     """Provide what the frameworks import whether they use it or not. Torch must be imported."""
-    triton = _module("triton")
-    triton.language = _module("triton.language")
+    triton = stand_in_module("triton")
+    triton.language = stand_in_module("triton.language")
     # A mock would keep every tensor that a kernel is given.
     triton.jit = lambda function=None, **_: _IDLE_KERNEL if function else triton.jit
     triton.autotune = triton.heuristics = lambda *_, **__: triton.jit
     triton.next_power_of_2 = lambda count: 1 << (count - 1).bit_length()
     triton.cdiv = lambda count, size: -(-count // size)
     if importlib.util.find_spec("tensorboard") is None:
-        _module("torch.utils.tensorboard")
+        stand_in_module("torch.utils.tensorboard")
     if not hasattr(typing, "override"):  # Megatron is written for Python 3.12
         typing.override = lambda method: method
 
 
-def _module(name: str) -> Any:
+def stand_in_module(name: str) -> Any:
+    """Return a mock, which every import of that name now gets."""
     sys.modules[name] = mock.MagicMock(__version__="3.5.0", __spec__=ModuleSpec(name, None))
     return sys.modules[name]
 

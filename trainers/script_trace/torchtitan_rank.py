@@ -13,8 +13,10 @@ from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
 from ..attach.patching import wrap
 from ..fake_gpu.driver import nothing
+from . import torchtitan_0_4_rank
 from .libraries import when_imported
 from .messages import CannotFollow, RankLaunch
+from .newer_torch import provide_imports
 from .peer_stages import answer_for_peers
 from .steps import TRACED_STEP, StepTracer
 
@@ -25,7 +27,9 @@ def adapt(launch: RankLaunch, tracer: StepTracer) -> None:
     """Change torchtitan as the script imports it."""
 
     def adapt_trainer(module: Any) -> None:
-        wrap(module.Trainer, "__init__", partial(_build, module, tracer))
+        is_0_4 = hasattr(module, "TrainingEngine")
+        build = torchtitan_0_4_rank.build if is_0_4 else partial(_build, module)
+        wrap(module.Trainer, "__init__", partial(build, tracer))
         wrap(module.Trainer, "train_step", partial(_step, tracer))
 
     answer_for_peers(Path(tempfile.gettempdir()))
@@ -34,12 +38,12 @@ def adapt(launch: RankLaunch, tracer: StepTracer) -> None:
 
 
 def _require_release(package: Any) -> None:
-    """Raise CannotFollow unless its trainer is 0.3's. A checkout states no version."""
+    """Raise CannotFollow unless its trainer is 0.3's or 0.4's. A checkout states no version."""
     folder = Path(package.__path__[0])
     if (folder / "training_engine.py").exists():
-        raise CannotFollow("torchtitan 0.4 or later, since it follows only 0.3")
+        provide_imports()
     if not (folder / "trainer.py").exists():
-        raise CannotFollow("a torchtitan before 0.3, since it follows only 0.3")
+        raise CannotFollow("a torchtitan before 0.3, since it follows only 0.3 and 0.4")
 
 
 def _build(module: Any, tracer: StepTracer, init: Any, trainer: Any, config: Any) -> None:

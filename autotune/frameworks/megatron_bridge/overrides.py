@@ -70,6 +70,7 @@ WHEN_ABSENT: Flags = {
     "optimizer-cpu-offload": False,
     "exp-avg-dtype": "fp32",
     "exp-avg-sq-dtype": "fp32",
+    "no-gradient-accumulation-fusion": False,
     "first-last-layers-bf16": False,
     "cross-entropy-fusion-impl": "native",
     "attention-backend": "auto",

@@ -40,6 +40,7 @@ from megatron.bridge.models.{provider_module} import {provider}
 from megatron.bridge.training.config import (
     CheckpointConfig,
     ConfigContainer,
+    DistributedDataParallelConfig,
     GPTDatasetConfig,
     LoggerConfig,
     OptimizerConfig,
@@ -66,6 +67,7 @@ def config():
         validation=ValidationConfig(eval_iters=0),
         optimizer=OptimizerConfig(min_lr=0.0),
         scheduler=SchedulerConfig(),
+        ddp=DistributedDataParallelConfig(check_for_nan_in_grad=True),
         # Until dataset.data_path is set, the tokens are made up.
         dataset=GPTDatasetConfig(
             seq_length={seq_len},
@@ -124,13 +126,15 @@ def _provider_fields(problem: Problem) -> dict[str, object]:
         "gated_linear_unit": model.gated_mlp,
         "hidden_dropout": model.dropout,
         "attention_dropout": model.dropout,
-        # Megatron-LM turns these kernels on by itself.
+        # Megatron-LM has these without a flag.
         "apply_rope_fusion": values["position-embedding-type"] == "rope",
         "bias_activation_fusion": model.activation != "relu2",
         "bias_dropout_fusion": True,
         "masked_softmax_fusion": True,
         "persist_layer_norm": True,
         "attention_softmax_in_fp32": False,
+        "deallocate_pipeline_outputs": True,
+        "rotary_scaling_factor": 1.0 if model.kv_lora_rank else None,
     }
     for flag, value in values.items():
         if flag in NEGATED_FIELDS:
