@@ -1,6 +1,6 @@
 """Compare the prior's allocated memory with that of Megatron's and torchtitan's own loops.
 
-    .venv/bin/python scripts/benchmark_pretraining.py [--only PATTERN] [--itemise]
+    .venv/bin/python scripts/benchmark_pretraining.py [--only PATTERN] [--itemise] [--release NAME]
 
 Each runs as one rank on a fake GPU. That needs g++, and `scripts/setup-targets .venv/targets`.
 Exits with 1 if an error is over 5%.
@@ -50,6 +50,7 @@ def main() -> int:
     parser = new_parser(__doc__)
     parser.add_argument("--only", default="", help="the cases whose framework or name match this")
     parser.add_argument("--itemise", action="store_true", help="also list what each peak holds")
+    parser.add_argument("--release", help="one from scripts/targets/, such as torchtitan-0.4")
     options = parser.parse_args()
     chosen = [case for case in CASES if re.search(options.only, f"{case.target} {case.name}")]
     if not chosen:
@@ -58,7 +59,7 @@ def main() -> int:
     print_header("Framework", "Case", "Traced, GiB", "Prior, GiB", "Error")
     errors = []
     for target in FRAMEWORKS:
-        with tracing_process(target, chosen[0].run.problem.cluster) as process:
+        with tracing_process(target, chosen[0].run.problem.cluster, options.release) as process:
             for case in chosen:
                 if case.target == target:
                     errors.append(compare(case, case.trace(process), itemises=options.itemise))

@@ -44,6 +44,7 @@ USUAL_LOGGING, LOGGING_EVERY_STEP = "LOG_EVERY_STEPS = 10\n", "LOG_EVERY_STEPS =
 TEMPLATE = '''"""A recipe for torchtitan, written by autotune. It suits the installed release."""
 
 import os
+import sys
 
 import torchtitan.config
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss

@@ -96,6 +96,13 @@ LIMITS = (
         "experts have no NVFP4",
         lambda problem, precision: precision != "nvfp4" or not problem.model.experts,
     ),
+    Limit(
+        "under tp, quantising gpt-oss would add its attention's output bias once for each rank",
+        lambda problem, tp, precision: (
+            tp == 1 or precision not in LOW_PRECISIONS or family_of(problem.model) is not GPT_OSS
+        ),
+        export_only=True,
+    ),
     Limit("fp8 is scaled by row", lambda _, scaling: scaling != "tensorwise"),
     Limit(
         "the experts of all layers are quantised alike",

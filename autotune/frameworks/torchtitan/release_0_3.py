@@ -22,6 +22,7 @@ RECOMPUTE = {mode: f"{name}.Config()" for mode, name in RECOMPUTE_CLASSES.items(
 BIAS_UPDATE_RATE = 0.001  # as in all its MoE models
 
 BODY = """from torchtitan.components import quantization
+from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.optimizer import default_adamw
 from torchtitan.config import CompileConfig, ParallelismConfig
 from torchtitan.distributed.activation_checkpoint import FullAC, SelectiveAC
@@ -32,7 +33,9 @@ spec = family.model_registry("debugmodel")  # for its functions; the model is re
 spec.flavor = NAME
 spec.model = with_norm_eps({model})
 {conversions}optimizer = {optimizer}
-{moments}return {trainer}
+{moments}# This is its default, of which it warns unless a flag names a checkpoint to start from.
+loads_only_the_model = any("checkpoint.initial" in word for word in sys.argv)
+return {trainer}
 """
 
 
@@ -123,6 +126,7 @@ def _trainer(problem: Problem, recipe: Recipe) -> Code:
         parallelism=call(
             "ParallelismConfig", Code("**PARALLELISM"), **(pipeline if recipe.pp > 1 else {})
         ),
+        checkpoint=Code("CheckpointManager.Config(initial_load_model_only=loads_only_the_model)"),
         activation_checkpoint=Code(RECOMPUTE[recipe.recompute]),
         compile=call(
             "CompileConfig", enable=recipe.compile, enable_async_tensor_parallel=recipe.tp_overlap
