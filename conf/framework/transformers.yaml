@@ -9,8 +9,6 @@ shards_logits: false  # its tp plan gathers the output of lm_head
 sharding: fsdp2
 rl_sharding: fsdp2
 choices:
-  tp: [1]
-  cp: [1]
   pp: [1]
   ep: [1]
   expert_tp: [null]

@@ -4,6 +4,7 @@ import pytest
 
 from autotune.frameworks.legality import completed
 from autotune.frameworks.targets import target_named
+from autotune.planning.explain import explain
 from autotune.schema.errors import BadInput
 from support.exports import NODE, exported, started_by
 from support.large_jobs import DEEPSEEK_ON_A_RACK, LONG_CONTEXT, NVIDIA_H100_LAYOUT
@@ -119,3 +120,11 @@ def test_stages_that_would_share_a_node_with_another_pools_are_refused(tmp_path)
     layout = "recipe.pp=4 recipe.stage_devices=h100/a100-80gb/h100/a100-80gb"
     with pytest.raises(BadInput, match="must fill whole nodes"):
         exported(f"{MIXED} {layout} framework=megatron", tmp_path)
+
+
+@pytest.mark.parametrize("field", ["tp", "cp"])
+def test_the_trainer_has_tp_and_cp_though_its_export_does_not(field, tmp_path):
+    words = f"{SMALL} framework=transformers recipe.zero=3 recipe.{field}=2"
+    assert explain(request_of(words)).estimate.recipe.values[field] == 2
+    with pytest.raises(BadInput, match="the export to transformers has no setting for it"):
+        exported(words, tmp_path)

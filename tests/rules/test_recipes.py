@@ -107,7 +107,7 @@ def test_a_refusal_gives_the_rule_and_the_legal_values(problem, recipe, message)
 @pytest.mark.parametrize(
     ("words", "recipe", "message"),
     [
-        ("framework=transformers", {"tp": 2}, "transformers does not have it"),
+        ("framework=transformers", {"pp": 2}, "transformers does not have it"),
         (
             "framework=megatron",
             {"pp": 2, "zero": 3},
