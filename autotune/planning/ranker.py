@@ -23,6 +23,8 @@ from autotune.search.space import MAX_RECIPES, Space, legal_space
 LOW_MEMORY_FIELDS = fields_that(lambda declared: declared.searched_when_memory_is_short)
 NO_OFFLOAD: Axes = {"offload": ("none",)}
 MOST_LISTED_IN_A_PLAN = 1_000_000
+# Each knob that a command has on doubles its space, and a sweep estimates every recipe many times.
+MOST_LISTED_FOR_A_COMMAND = 300_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,8 @@ class Ranker:
             takes_risks=True,
             command_recipe=_command_recipe(request),
             runs_trials=True,
-            most_listed=MAX_RECIPES,  # trials may overrule the prior, so less is left out
+            # Trials may overrule the prior, so as little is left out as can be afforded.
+            most_listed=MOST_LISTED_FOR_A_COMMAND if _command_recipe(request) else MAX_RECIPES,
         )
 
     def space(self, problem: Problem, axes: Axes) -> Space:
