@@ -104,6 +104,8 @@ def measured_rows(path: Path, pattern: str) -> list[tuple[RunRow, str]]:
         notes = dict(zip(table.columns, cells, strict=False)).get("notes", "")
         is_measured = isinstance(row, RunRow) and row.allocated_bytes
         if is_measured and row.problem.framework.target == "megatron" and re.search(pattern, notes):
+            if "local_layers=true" in notes and row.problem.model.experts:  # no grouped GEMM
+                row = replace(row, recipe=replace(row.recipe, expert_kernel="loop"))
             chosen.append((row, notes))
     return chosen
 
