@@ -72,7 +72,8 @@ def test_megatron_lm_and_bridge_give_megatron_core_the_same_config(tmp_path):
         for name in ("micro_batch_size", "global_batch_size", "train_iters"):
             assert config["train"][name] == flags[name]
         assert config["dist"]["use_torch_fsdp2"] == flags["use_torch_fsdp2"]
-        for section in ("model", "optimizer", "ddp"):
+        ddp = [] if recipe.sharding_backend else ["ddp"]  # torch's FSDP2 does not read it
+        for section in ("model", "optimizer", *ddp):
             found = differences(config[section], flags["sections"][section], recipe)
             assert not found, (problem.model.name, recipe.label, found)
 

@@ -47,7 +47,8 @@ def test_megatron():
         at_start = traced(process, long).at_start
         last_stage = traced(process, uneven, rank=127)
     # Built whole, a rank's eighth of the weights would be on the device before FSDP shards it.
-    assert sum(at_start.values()) < long.problem.model.parameters * BF16_BYTES / 8
+    assert at_start["weights"] < long.problem.model.parameters * BF16_BYTES / 8 / 4
+    assert sum(at_start.values()) < long.problem.cluster.memory_bytes
     assert sum(last_stage.at_peak.values()) < uneven.problem.cluster.memory_bytes
 
 

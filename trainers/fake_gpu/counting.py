@@ -132,6 +132,7 @@ def _read_listed_scalars() -> None:
     real_tensor = torch.tensor
 
     def tensor(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        kwargs.pop("pin_memory", None)  # It would pin past the dispatch mode too.
         if isinstance(data, list | tuple) and not torch.compiler.is_compiling():
             data = tree_map_only(FakeTensor, FakeTensor.item, data)
         return real_tensor(data, *args, **kwargs)
