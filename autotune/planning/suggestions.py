@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from autotune.frameworks.legality import check_trials_can_run, stays_expressible
+from autotune.frameworks.legality import check_trials_can_run, stays_expressible, unlaunchable
 from autotune.inputs.sizes import parse_bytes
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranker import Ranker
@@ -76,6 +76,7 @@ class Suggester:
         # If the built-in trainer can run what was asked for, it must run what is suggested too.
         if self._problem.framework.built_in and _is_trainable(self._problem, self.low_memory_axes):
             self._ranker = replace(ranker, for_trials=True)
+        self._needs_an_export = _has_an_export(self._problem, self.low_memory_axes, ranker)
 
     def with_no_limit(self) -> Estimate | None:
         """Return the fastest recipe on devices with unlimited memory."""
@@ -309,7 +310,8 @@ class Suggester:
         if not fitting:
             return None
         ranking, rows = fitting
-        return Estimate.of(ranking, rows[0])
+        fastest = Estimate.of(ranking, rows[0])
+        return None if self._needs_an_export and unlaunchable(problem, fastest.recipe) else fastest
 
     def _fitting(self, problem: Problem, axes: Axes) -> tuple[Ranking, Indices] | None:
         """Return a ranking and its rows that safely fit, the fastest first. None if none does."""
@@ -341,6 +343,13 @@ def _in_whole_nodes(devices: float, cluster: Cluster) -> int:
     if devices <= per_node:
         return math.ceil(devices)
     return math.ceil(devices / per_node) * per_node
+
+
+def _has_an_export(problem: Problem, axes: Axes, ranker: Ranker) -> bool:
+    """Return whether the recipes can be exported. A space has only such recipes, or none."""
+    if problem.framework.built_in:
+        return False
+    return not unlaunchable(problem, ranker.space(problem, axes).recipes[0])
 
 
 def _is_trainable(problem: Problem, axes: Axes) -> bool:
