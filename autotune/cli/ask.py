@@ -53,7 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     elif asked.result:
         print_ending(asked.result, as_json=arguments.json)
         if asked.result.best is None:
-            raise no_winner_error(asked.result, retry="`autotune sweep`")
+            raise no_winner_error(
+                asked.result, retry="`autotune sweep`, or `ask` with another out=,"
+            )
     else:
         observer.status(
             f"There is no trial to hand out until {trials_named(asked.waiting)} told: "

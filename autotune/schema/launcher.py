@@ -11,12 +11,14 @@ TEXT_SETTINGS = (
     *("partition", "account", "qos", "constraint", "sbatch", "srun", "setup"),
     *("container_image", "container_mounts", "prefix"),
 )
+OUTPUT_OPTIONS = ("--output", "-o", "--error", "-e")
+OUTPUT_IS_KEPT = "Each job's output is kept in its trial's folder"
 # A sweep could not follow a job that had its own value for one of these.
-RESERVED_SBATCH_OPTIONS = {
+RESERVED_SBATCH_OPTIONS: dict[tuple[str, ...], str] = {
     ("--nodes", "-N"): "The nodes follow from cluster.devices",
     ("--time", "-t", "--time-min"): "Use launcher.time_limit_s",
     ("--job-name", "-J"): "A sweep finds its jobs by their names",
-    ("--output", "-o", "--error", "-e"): "Each job's output is kept in its trial's folder",
+    OUTPUT_OPTIONS: OUTPUT_IS_KEPT,
     ("--requeue",): "A job that is preempted is submitted anew, as launcher.retries says",
     ("--clusters", "-M"): "Run the sweep on a login node of that cluster",
     ("--array", "-a", "--wait", "-W", "--wrap", "--test-only"): "Leave it out",
@@ -94,9 +96,9 @@ class LauncherSettings:
             reason = str(error).lower()
             raise BadInput(f"launcher.{name} cannot be split into words: {reason}.") from error
 
-    def sbatch_option_among(self, *options: str) -> str | None:
-        """Return the first of these options that `launcher.sbatch` has, or None."""
-        for word in self.words("sbatch"):
+    def option_among(self, name: Literal["sbatch", "srun"], *options: str) -> str | None:
+        """Return the first of these options that the setting of this name has, or None."""
+        for word in self.words(name):
             # A short option's value may follow it at once, as in -N4.
             given = word.partition("=")[0] if word.startswith("--") else word[:2]
             if given in options:
@@ -123,5 +125,7 @@ class LauncherSettings:
                     "Give options alone, each with its dashes."
                 )
         for options, suggestion in RESERVED_SBATCH_OPTIONS.items():
-            if option := self.sbatch_option_among(*options):
+            if option := self.option_among("sbatch", *options):
                 raise BadInput(f"launcher.sbatch cannot have {option}. {suggestion}.")
+        if option := self.option_among("srun", *OUTPUT_OPTIONS):
+            raise BadInput(f"launcher.srun cannot have {option}. {OUTPUT_IS_KEPT}.")

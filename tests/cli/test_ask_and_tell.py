@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -132,6 +133,26 @@ def test_an_oom_and_a_crash_are_recorded_and_a_preempted_recipe_is_handed_out_ag
 
 
 @pytest.mark.heavy
+@pytest.mark.exhaustive
+def test_a_preempted_recipe_is_not_handed_out_again_once_the_gpu_hours_are_spent():
+    asked = ask(*TEMPLATE, "search.gpu_hours=1")
+    Path("fault").write_text("slurmstepd: error: *** JOB 7 CANCELLED DUE TO PREEMPTION ***")
+    log = run(asked)
+    log.write_text(re.sub(r"started at \d+", "started at 1", log.read_text()))
+    assert tell(asked, log)["result"]["stop_reason"] == "gpu_hours"
+
+
+@pytest.mark.heavy
+def test_a_script_that_the_hook_cannot_enter_is_stopped_before_it_saves():
+    Path("slow.py").write_text("import time, torch\ntime.sleep(600)\n")
+    Path("job.sh").write_text(f"PYTHONPATH=. {shlex.quote(sys.executable)} slow.py\ntouch saved\n")
+    asked = ask("--", "bash", "job.sh")
+    error = in_process("tell", asked["out"], 0, run(asked), status=1).stderr
+    assert "It cannot be hooked: one of its Pythons has torch, and no hook." in error
+    assert not Path("saved").exists()
+
+
+@pytest.mark.heavy
 def test_a_sweep_takes_over_and_a_late_tell_is_kept():
     early, late = ask(), ask()
     logs = run(early), run(late)
@@ -228,17 +249,21 @@ def test_any_script_has_its_first_run_as_trial_0_and_never_gets_to_save():
     shutil.copy(PROJECT_FILES / "loop.py", ".")
     Path("out").mkdir()
     Path("out/model.pt").write_text("mine")
-    Path("job.sh").write_text(f'{shlex.quote(sys.executable)} loop.py "$@"\ntouch uploaded\n')
+    Path("notes.py").write_text("open('notes.txt', 'w').close()\n")
+    python = shlex.quote(sys.executable)
+    Path("job.sh").write_text(f'{python} notes.py\n{python} loop.py "$@"\ntouch uploaded\n')
     words = ["trainer.steps=4", "recipe.micro_batch=8", "trainer.batch_flags=batch,accum"]
     words += ["search.tolerance=0", "--", "bash", "job.sh", "--batch", "2", "--accum", "4"]
     first = ask(*words)
     assert ask(*words)["waiting"] == [0]
+    Path("notes.txt").write_text("saved while the trial waited")
     assert tell(first, run(first))["status"] == "ok"
     second = ask(*words)
     assert second["command"].endswith("job.sh --batch 8 --accum 1")
     result = tell(second, run(second))["result"]
     assert [trial["tokens_per_step"] for trial in result["trials"]] == [8, 8]
     assert Path("out/model.pt").read_text() == "mine"
+    assert Path("notes.txt").read_text() == "saved while the trial waited"
     assert not Path("uploaded").exists()
     resumed = in_process("sweep", first["out"], "search.repeats=0", "--json")
     assert json.loads(resumed.stdout)["trials"] == result["trials"]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,13 @@ def test_a_run_that_the_budget_cuts_off_is_paid_for_and_is_no_tried_recipe(runne
     result = json.loads(in_process(*SWEEP, "search.gpu_hours=10").stdout)
     assert [trial["status"] for trial in result["trials"]] == ["ok"] * 4
     assert (result["gpu_hours"], result["gpu_hours_lost"]) == (4.5, 0.5)
+
+
+def test_a_commands_first_run_is_within_the_budget_too(here):
+    Path("endless.sh").write_text("sleep 600\n")
+    words = ["sweep", "search.gpu_hours=0.0001", "--", "bash", "endless.sh"]
+    assert "It used up search.gpu_hours=0.0001" in in_process(*words, status=1).stderr
+    assert "went to first runs that failed" in in_process(*words, status=2).stderr
 
 
 def test_a_dry_run_states_the_gpu_hours_that_it_expects_and_the_most(here):

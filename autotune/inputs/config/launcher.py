@@ -1,5 +1,7 @@
 """Read the `launcher` section, and check that the other sections suit a queue."""
 
+import os
+import re
 from typing import Any
 
 from autotune.inputs.config.cluster_names import cluster_called
@@ -11,6 +13,8 @@ from autotune.schema.errors import BadInput
 from autotune.schema.launcher import LauncherSettings
 from autotune.schema.request import RaySettings
 from autotune.schema.trainer import TrainerSettings
+
+PARTITION_OPTION = re.compile(r"(?:^| )(?:--partition[= ]|-p ?)(\S+)")
 
 
 def build_launcher(
@@ -56,8 +60,9 @@ def queue_cluster_section(
 def _with_the_partitions_gpus(
     section: dict[str, Any], launcher: LauncherSettings, presets: Presets
 ) -> tuple[dict[str, Any], list[str]]:
-    nodes = partition_gpus(launcher.partition)
-    where = f"partition {launcher.partition}" if launcher.partition else "the default partition"
+    partition = _partition_of(launcher)
+    nodes = partition_gpus(partition)
+    where = f"partition {partition}" if partition else "the default partition"
     listed = f"Slurm lists {' or '.join(map(str, nodes)) or 'no'} GPUs on a node of {where}"
     device = cluster_called(nodes[0].kind, presets) if len(nodes) == 1 and nodes[0].kind else None
     if device is None:
@@ -70,6 +75,14 @@ def _with_the_partitions_gpus(
     stated = {key: value for key, value in section.items() if value is not None}
     found = {"devices": per_node, "devices_per_node": per_node} | stated | {"device": device}
     return found, [f"{listed}, so this takes cluster={device}."]
+
+
+def _partition_of(launcher: LauncherSettings) -> str | None:
+    """Return the partition that sbatch will choose, or None if that is the cluster's default."""
+    among_options: list[str] = PARTITION_OPTION.findall(" ".join(launcher.words("sbatch")))
+    if among_options:
+        return among_options[-1]
+    return launcher.partition or os.environ.get("SBATCH_PARTITION")
 
 
 def refuse_a_queue(launcher: LauncherSettings, command: str) -> None:

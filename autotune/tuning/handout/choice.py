@@ -32,7 +32,8 @@ def choose(sweep: SweepState) -> Candidate | StopReason:
     if not request.search.must_pass and fail_alike(study.attempts, since=0):
         return "failing"
     if retry := _retry_due(sweep):
-        return retry
+        choice = within_gpu_hours(sweep, NextTrial(retry), running)
+        return choice.candidate if isinstance(choice, NextTrial) else choice
     # That budget is for one command, and no trial runs within this one.
     sweep.request = replace(request, search=replace(request.search, time_s=None))
     try:

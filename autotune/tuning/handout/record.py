@@ -55,7 +55,8 @@ def write_handout(
 ) -> Handout:
     """Add the script and the record to a run's folder, which has the run's own files."""
     token = uuid.uuid4().hex[:8]
-    write_text(folder / SCRIPT, run_script(folder.absolute(), number, token, os.environ))
+    script = run_script(folder, number, token, os.environ, needs_hook=first_run_of is not None)
+    write_text(folder / SCRIPT, script)
     variables = [f"{name}={value}" for name, value in command.environment.items()]
     handout = Handout(
         number=number,

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from autotune.schema.environment import tuning_variables
 from autotune.storage.conditions import OTHER_VARIABLES
-from autotune.tuning.runners.command.supervisor import STOPPING_NOTICE
-from autotune.tuning.runners.hook.files import REPORTS
+from autotune.tuning.runners.hook.watcher import watcher_functions
 
 SCRIPT = "run.sh"
 MARK = r"autotune: trial (?P<number>\d+) \[(?P<token>[0-9a-f]{8})\] "
@@ -23,41 +22,22 @@ TEXT = """\
 #!/usr/bin/env bash
 # Runs the command that follows as trial {number} of a sweep. Written by autotune.
 {variables}
-reports={reports}
 mark() {{ echo "autotune: trial {number} [{token}] $1 at $(date +%s)${{2:+ with status $2}}"; }}
-# A hooked rank reports its end and then waits, so that your script never goes on to save.
-hook_is_done() {{
-  grep -qs '"event": "end"' "$reports"/rank-*.jsonl &&
-    [ -z "$(grep -L '"event": "end"' "$reports"/rank-*.jsonl)" ]
-}}
-
+{watcher}
 cd {working_folder} || exit
 rm -f "$reports"/rank-*.jsonl  # those of an earlier attempt
 mark started
-set -m  # The command gets a process group, so that all of it can be stopped.
-env "$@" </dev/null 2>&1 &
-command=$!
-set +m
-trap 'kill -TERM -- "-$command"' HUP INT TERM
-
-status=
-while kill -0 "$command" 2>/dev/null; do
-  if [ -z "$status" ] && hook_is_done; then
-    echo {notice}
-    status=0
-    kill -TERM -- "-$command"
-  fi
-  sleep 0.2
-done
-wait "$command"
-status=${{status:-$?}}
+watched "$@"
+status=$?
 echo
 mark ended "$status"
 exit "$status"
 """
 
 
-def run_script(folder: Path, number: int, token: str, environment: Mapping[str, str]) -> str:
+def run_script(
+    folder: Path, number: int, token: str, environment: Mapping[str, str], *, needs_hook: bool
+) -> str:
     """Return the script for a run in this folder. `environment` is that of the `ask`."""
     # A scheduler need not pass these on, and the sweep records that its trials had them.
     variables = tuning_variables(environment) | {"PYTHONUNBUFFERED": "1"}
@@ -71,7 +51,6 @@ def run_script(folder: Path, number: int, token: str, environment: Mapping[str, 
         number=number,
         token=token,
         variables="\n".join(exports),
-        reports=shlex.quote(str(folder / REPORTS)),
+        watcher=watcher_functions(folder, needs_hook=needs_hook),
         working_folder=shlex.quote(str(Path.cwd())),
-        notice=shlex.quote(STOPPING_NOTICE.strip()),
     )

@@ -1,7 +1,13 @@
 """Every run has a deadline, which by default follows from its predicted time."""
 
+import math
+from pathlib import Path
+
+from autotune.schema.errors import BadInput
 from autotune.schema.recipe import Recipe
+from autotune.schema.request import Request
 from autotune.schema.trainer import TrainerSettings
+from autotune.storage.lost_time import lost_device_s
 from autotune.tuning.runners.protocol import StartupTimes
 
 DEADLINE_TO_COMPILE_S = 300
@@ -20,3 +26,14 @@ def deadline_s(
     before_steps_s = startup.allowed_s + DEADLINE_TO_COMPILE_S * compilations
     predicted_s = trainer.steps * step_time_s
     return before_steps_s + DEADLINE_PER_PREDICTED_S * predicted_s
+
+
+def first_run_allowance_s(request: Request, sweep: Path, devices: int) -> float:
+    """Return the seconds that `search.gpu_hours` leaves a first run. Raise BadInput if none."""
+    gpu_hours = request.search.gpu_hours
+    if not gpu_hours:
+        return math.inf
+    left_device_s = gpu_hours * 3600 - lost_device_s(sweep)
+    if left_device_s <= 0:
+        raise BadInput(f"search.gpu_hours={gpu_hours:g} went to first runs that failed. Raise it.")
+    return left_device_s / devices

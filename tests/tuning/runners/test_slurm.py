@@ -190,9 +190,15 @@ def test_the_wait_in_the_queue_costs_nothing_and_preemption_and_node_failure_are
     [
         (["launcher.partition=nowhere"], "invalid partition specified: nowhere"),
         (["launcher.partition=small", "cluster.devices=4"], "can never start: PartitionNodeLimit"),
-        (["launcher.partition=small"], "Set launcher.time_limit_s"),
+        pytest.param(
+            ["launcher.partition=small"], "Set launcher.time_limit_s", marks=pytest.mark.exhaustive
+        ),
         (["launcher.setup=module load cuda"], "module: command not found"),
-        (["launcher.container_image=nemo.sqsh"], "before its command began"),
+        pytest.param(
+            ["launcher.container_image=nemo.sqsh"],
+            "before its command began",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_a_job_that_can_never_run_is_an_error_and_no_tried_recipe(slurm, settings, words):
@@ -303,3 +309,11 @@ def test_a_hooked_script_has_its_first_run_and_its_trials_in_the_queue(slurm):
         "01",
     ]
     assert not Path("latest.pt").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_job_stops_a_script_that_the_hook_cannot_enter(slurm):
+    Path("slow.py").write_text("import time, torch\ntime.sleep(3600)\n")
+    settings = [*QUEUE, "cluster=cpu", "cluster.devices=1", "cluster.memory=2GiB"]
+    done = in_process("sweep", *settings, "--", sys.executable, "-I", "slow.py", status=1)
+    assert "It cannot be hooked: one of its Pythons has torch, and no hook." in done.stderr

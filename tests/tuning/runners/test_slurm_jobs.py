@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +17,9 @@ from autotune.schema.observer import Observer
 from autotune.schema.template import Command
 from autotune.storage.files import write_yaml
 from autotune.tuning.command_request import load_sweep_request
-from autotune.tuning.runners.slurm.client import Listing
+from autotune.tuning.runners.slurm.client import Listing, check_installed
 from autotune.tuning.runners.slurm.job import Job
-from autotune.tuning.runners.slurm.records import JobRecord, Subject
+from autotune.tuning.runners.slurm.records import JobRecord, Subject, records_in, write_record
 from autotune.tuning.runners.slurm.script import batch_script, marks_of, sbatch_options
 from autotune.tuning.runners.slurm.tasks import task_script, tasks_of
 from support.requests import request_of
@@ -80,6 +81,74 @@ def test_a_script_that_calls_srun_is_started_once(here):
     assert tasks_of(Command(("bash", "train.sh"), {}), SLURM, h100s(16)) == "node"
     Path("train.sh").write_text("srun torchrun a.py\n")
     assert tasks_of(Command(("bash", "train.sh"), {}), SLURM, h100s(16)) == "once"
+
+
+@pytest.mark.parametrize(
+    ("line", "devices", "expected"),
+    [
+        (f"python {MEGATRON}", 8, "device"),
+        (f"env A=1 python {MEGATRON}", 16, "device"),
+        ("python starts_its_own_ranks.py", 8, "node"),
+    ],
+)
+def test_plain_python_gets_a_task_for_each_rank_that_it_does_not_start(line, devices, expected):
+    assert tasks_of(Command(tuple(line.split()), {}), SLURM, h100s(devices)) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "message"),
+    [
+        ("torchrun a.py", {"sbatch": "--ntasks-per-node=8"}, "is started on each node"),
+        ("torchrun a.py", {"srun": "-n16"}, "launcher.srun has -n"),
+        ("torchrun a.py", {"srun": "--output=mine.log"}, "kept in its trial's folder"),
+        (f"srun python {MEGATRON}", {}, "leave srun out"),
+        ("bash train.sh", {}, "Add launcher.sbatch=--ntasks-per-node=8"),
+    ],
+)
+def test_a_job_with_the_wrong_ranks_or_no_log_is_refused(line, settings, message, here):
+    Path("train.sh").write_text("#!/bin/bash\n#SBATCH --ntasks-per-node 8\nsrun python a.py\n")
+    with pytest.raises(BadInput, match=message):
+        tasks_of(Command(tuple(line.split()), {}), replace(SLURM, **settings), h100s(16))
+
+
+def test_a_script_that_calls_srun_gets_the_tasks_that_the_user_asks_for():
+    settings = replace(SLURM, sbatch="--ntasks-per-node=4")
+    options = sbatch_options(settings, h100s(4), "once", name="a", folder=Path(), timeout_s=600)
+    expected = "--nodes=1 --gres=gpu:4 --cpus-per-gpu=4 --time=11 --ntasks-per-node=4"
+    assert " ".join(options).startswith(expected)
+
+
+@pytest.fixture
+def site(here, monkeypatch):
+    """Put programs on the PATH that all list a default partition of A100s, and one of H100s."""
+    for program in map(Path, ("sinfo", "sbatch", "squeue", "scancel")):
+        program.write_text("#!/bin/sh\necho 'old*|gpu:a100-80gb:4'; echo 'new|gpu:h100:8'\n")
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(here))
+
+
+@pytest.mark.parametrize(
+    ("variable", "settings", "device"),
+    [
+        ("", [], "a100-80gb"),
+        ("new", [], "h100"),
+        ("new", ["launcher.partition=old"], "a100-80gb"),
+        ("", ["launcher.sbatch=--mem=1G -p new"], "h100"),
+    ],
+)
+def test_the_gpus_are_those_of_the_partition_that_sbatch_will_choose(
+    variable, settings, device, site, monkeypatch
+):
+    monkeypatch.setenv("SBATCH_PARTITION", variable)
+    request = load_request(["model=tiny", "launcher=slurm", *settings])
+    assert request.problem.cluster.device == device
+
+
+def test_no_job_goes_to_a_cluster_where_it_could_not_be_cancelled(site, monkeypatch):
+    check_installed()
+    monkeypatch.setenv("SBATCH_CLUSTERS", "other")
+    with pytest.raises(BadInput, match="SBATCH_CLUSTERS=other"):
+        check_installed()
 
 
 def test_pyxis_gets_the_image_and_mounts_of_this_folder_and_the_sweeps(here):
@@ -154,9 +223,34 @@ def test_the_sites_settings_survive_in_a_saved_config(here):
 @pytest.fixture
 def job(tmp_path):
     record = JobRecord(
-        name="a", id="7", subject=Subject(), command="", sbatch_options=(), devices=8, timeout_s=600
+        name="a",
+        id="7",
+        sweep=str(tmp_path / "mine"),
+        subject=Subject(),
+        command="",
+        sbatch_options=(),
+        devices=8,
+        timeout_s=600,
     )
-    return Job(tmp_path, record, lag_s=600)
+    folder = tmp_path / "mine/trials/00"
+    folder.mkdir(parents=True)
+    return Job(folder, record, lag_s=600)
+
+
+def test_a_copy_of_a_sweeps_folder_leaves_the_originals_jobs_alone(job, tmp_path):
+    write_record(job.folder, job.record)
+    copy = shutil.copytree(tmp_path / "mine", tmp_path / "copy")
+    (tmp_path / "link").symlink_to("mine")
+    assert not list(records_in(copy))
+    assert [record for _, record in records_in(tmp_path / "link")] == [job.record]
+    shutil.rmtree(tmp_path / "mine")  # Now the folder has only moved.
+    assert [record for _, record in records_in(copy)] == [job.record]
+
+
+def test_a_job_that_squeue_missed_at_first_has_not_ended(job):
+    job.take_listing(None)
+    job.take_listing(Listing(name="a", id="7", state="PENDING", used_s=0, reason="Priority"))
+    assert not job.has_ended
 
 
 def test_a_job_that_slurm_has_forgotten_is_over_once_its_files_have_all_arrived(job):

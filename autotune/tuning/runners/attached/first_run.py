@@ -5,6 +5,7 @@ import os
 import shutil
 import statistics
 import time
+import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from autotune.inputs.commands.draft import Draft
-from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES
+from autotune.inputs.commands.launchers import VISIBLE_GPUS_VARIABLES, launched_ranks, picked_gpus
 from autotune.inputs.commands.outputs import output_folders
 from autotune.inputs.commands.words import UserCommand
 from autotune.inputs.logs.steps import LoggedSteps
@@ -28,11 +29,13 @@ from autotune.schema.run import Failure, Run
 from autotune.schema.sweep_files import FIRST_RUN, HOOK, UNFINISHED_FIRST_RUN
 from autotune.schema.template import Command
 from autotune.storage.files import write_text
+from autotune.storage.lost_time import record_lost_time
 from autotune.tuning.runners.attached.trial_command import runnable
 from autotune.tuning.runners.attached.workers import command_workers
 from autotune.tuning.runners.command.pool import LOG, POLL_S, write_run_files
 from autotune.tuning.runners.command.process import LocalProcess, Process
 from autotune.tuning.runners.command.runner import check_program
+from autotune.tuning.runners.deadlines import first_run_allowance_s
 from autotune.tuning.runners.hook.checks import Expectation
 from autotune.tuning.runners.hook.figures import data_wait_share, outcome_of, timed_steps
 from autotune.tuning.runners.hook.files import copy_hook, hooked
@@ -74,7 +77,16 @@ def run_first(request: Request, command: UserCommand, sweep: Path, observer: Obs
         follow = partial(follow_first_run, request=request, folder=folder)
         failure, elapsed_s = first_run_as_a_job(request, folder, observer, write_files, follow)
     else:
-        failure, elapsed_s, given_gpus = _run_at_once(request, write_files(), folder)
+        # Only this run will show its devices, so those that the command names are counted.
+        devices = launched_ranks(command).total or picked_gpus(command) or 1
+        allowed_s = first_run_allowance_s(request, sweep, devices)
+        timeout_s = min(request.trainer.timeout_s or math.inf, allowed_s)
+        failure, elapsed_s, given_gpus = _run_at_once(request, write_files(), folder, timeout_s)
+        if failure and failure.status != "oom" and request.search.gpu_hours:
+            record_lost_time(sweep, f"first-run-{uuid.uuid4().hex[:12]}", devices * elapsed_s)
+            if elapsed_s >= allowed_s:
+                message = f"It used up search.gpu_hours={request.search.gpu_hours:g}. Raise that."
+                failure = replace(failure, message=message)
     save_first_run(folder, command, elapsed_s, failure, given_gpus)
     return folder
 
@@ -158,7 +170,7 @@ def setup_of(record: FirstRun, reports: RunReports, run: Run) -> Setup | None:
 
 
 def _run_at_once(
-    request: Request, launch: Command, folder: Path
+    request: Request, launch: Command, folder: Path, timeout_s: float
 ) -> tuple[Failure | None, float, tuple[str | None, ...]]:
     """Run the command here or on Ray. Return any failure, its seconds and its GPUs' variables."""
     with ExitStack() as exit_stack:
@@ -172,7 +184,7 @@ def _run_at_once(
             given_gpus = worker.visible_gpus()
             process = worker.start(launch, folder / LOG)
         exit_stack.callback(process.stop)
-        running = follow_first_run(process, request, folder)
+        running = follow_first_run(process, request, folder, timeout_s)
         running.receive()
         while not running.is_over:
             time.sleep(POLL_S)

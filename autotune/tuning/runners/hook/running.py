@@ -23,6 +23,7 @@ WAYS_TO_HOOK = (
     "In a script, write PYTHONPATH=$PYTHONPATH:MORE. "
     "Or use trainer.command, which reads the log instead."
 )
+TORCH_WITHOUT_HOOK = f"{CANNOT_BE_HOOKED} one of its Pythons has torch, and no hook. {WAYS_TO_HOOK}"
 
 
 class HookedCommand(RunningCommand):
@@ -110,7 +111,7 @@ class HookedCommand(RunningCommand):
         self._next_search_s = now_s + SEARCH_EVERY_S
         if all(map(self.reports.has_hook, self._process.pids_with_torch())):
             return ""
-        return f"{CANNOT_BE_HOOKED} one of its Pythons has torch, and no hook. {WAYS_TO_HOOK}"
+        return TORCH_WITHOUT_HOOK
 
     def _failure(self, exit_status: int | None) -> Failure | None:
         if self._breach:

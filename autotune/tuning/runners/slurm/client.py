@@ -39,13 +39,18 @@ class Listing:
 
 
 def check_installed() -> None:
-    """Raise BadInput unless Slurm's programs are on this machine."""
+    """Raise BadInput unless Slurm's programs are on this machine, and reach the same cluster."""
     for program in PROGRAMS:
         if not shutil.which(program):
             raise BadInput(
                 f"launcher=slurm needs {program}, which is not a program here. Run the sweep on a "
                 "login node, or use `autotune ask` and `tell` to carry each trial there."
             )
+    if cluster := os.environ.get("SBATCH_CLUSTERS"):
+        raise BadInput(
+            f"SBATCH_CLUSTERS={cluster} sends jobs to where squeue and scancel do not look. Unset "
+            "it, and run the sweep on a login node of that cluster."
+        )
 
 
 def submit(options: Sequence[str], script: Path, *, has_other_jobs: bool) -> str:

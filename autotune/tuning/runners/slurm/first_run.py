@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
 from autotune.inputs.source_files import digest_of, source_files
-from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.request import Request
 from autotune.schema.run import Failure
@@ -17,7 +15,7 @@ from autotune.schema.template import Command
 from autotune.schema.units import counted, rounded
 from autotune.storage.conditions import conditions_of
 from autotune.storage.folder import STUDY
-from autotune.storage.lost_time import lost_device_s
+from autotune.tuning.runners.deadlines import first_run_allowance_s
 from autotune.tuning.runners.hook.running import HookedCommand
 from autotune.tuning.runners.slurm.job import Job
 from autotune.tuning.runners.slurm.queue import Queue
@@ -61,6 +59,7 @@ def first_run_as_a_job(
                     folder=folder,
                     cluster=cluster,
                     timeout_s=timeout_s,
+                    needs_hook=True,
                 )
             failure = _watch(queue, job, follow, request.launcher.file_lag_s)
             running_s = job.running_s
@@ -84,12 +83,9 @@ def _subject_of(request: Request) -> Subject:
 
 def _announced_timeout_s(request: Request, sweep: Path, observer: Observer) -> float:
     """Return the run's deadline, after telling the user what it may cost."""
-    cluster, budget = request.problem.cluster, request.search.gpu_hours
+    cluster = request.problem.cluster
     timeout_s = request.trainer.timeout_s or request.launcher.time_limit_s or DEFAULT_TIMEOUT_S
-    left_device_s = budget * 3600 - lost_device_s(sweep) if budget else math.inf
-    if left_device_s <= 0:
-        raise BadInput(f"search.gpu_hours={budget:g} went to first runs that failed. Raise it.")
-    timeout_s = min(timeout_s, left_device_s / cluster.devices)
+    timeout_s = min(timeout_s, first_run_allowance_s(request, sweep, cluster.devices))
     if cluster.platform != "cpu":
         most = rounded(cluster.devices * timeout_s / 3600)
         gpus = counted(cluster.devices, "GPU")

@@ -83,6 +83,8 @@ class Job(Process):
             self.state = FORGOTTEN
         if self._is_over_for_slurm:
             self._notice_the_end()
+        elif self._ending is None:  # An squeue that a site caches may have missed a new job.
+            self._end_noticed_s = None
 
     def read_marks(self) -> None:
         """Take in what the job has written of its start and its end."""

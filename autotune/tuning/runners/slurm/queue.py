@@ -108,6 +108,7 @@ class Queue:
         folder: Path,
         cluster: Cluster,
         timeout_s: float,
+        needs_hook: bool = False,
     ) -> Job:
         """Submit the command, whose files are in the folder. Raise BadInput if Slurm refuses it."""
         settings, token = self._settings, uuid.uuid4()
@@ -115,10 +116,12 @@ class Queue:
         timeout_s = min(timeout_s, settings.time_limit_s or timeout_s)
         tasks = tasks_of(command, settings, cluster)
         began = marks_of(folder.absolute(), name).began
-        write_text(folder / TASK_SCRIPT, task_script(command, tasks, cluster, port, began))
+        task = task_script(command, tasks, cluster, port, began, needs_hook=needs_hook)
+        write_text(folder / TASK_SCRIPT, task)
         write_text(folder / BATCH_SCRIPT, batch_script(settings, tasks, name, folder, self._sweep))
         record = JobRecord(
             name=name,
+            sweep=str(self._sweep.absolute()),
             subject=subject,
             command=str(command),
             sbatch_options=sbatch_options(

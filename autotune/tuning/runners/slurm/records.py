@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from autotune.inputs.files import exists
 from autotune.schema.errors import AutotuneError
 from autotune.schema.recipe import Choice
 from autotune.schema.sweep_files import TRIALS, UNFINISHED_FIRST_RUN
@@ -35,6 +36,8 @@ class JobRecord:
     """Its name in Slurm, which no other job has."""
     id: str | None = None
     """Its id, once sbatch or squeue has told it."""
+    sweep: str
+    """The absolute path of the sweep's folder, to which the job writes."""
     subject: Subject
     command: str
     sbatch_options: tuple[str, ...]
@@ -53,16 +56,22 @@ def write_record(folder: Path, record: JobRecord) -> None:
 
 
 def records_in(sweep: Path) -> Iterator[tuple[Path, JobRecord]]:
-    """Yield each job's folder and record, also of the trials that have been set aside."""
+    """Yield each job's folder and record, also of the trials that have been set aside.
+
+    In a copy of a sweep's folder, the jobs of the original are left out.
+    """
     for folders in (UNFINISHED_FIRST_RUN, f"{TRIALS}/*", f"{EARLIER}/*/{TRIALS}/*"):
         for path in sorted(sweep.glob(f"{folders}/{RECORD}")):
             try:
-                yield path.parent, _ADAPTER.validate_json(path.read_bytes())
+                record = _ADAPTER.validate_json(path.read_bytes())
             except (OSError, ValidationError) as error:
                 raise AutotuneError(
                     f"{path} is damaged, so its job cannot be followed. "
                     "Cancel that job if squeue shows it, and delete the file."
                 ) from error
+            original = Path(record.sweep)
+            if not exists(original) or original.samefile(sweep):
+                yield path.parent, record
 
 
 def subjects_left_behind(sweep: Path, stored_logs: Collection[str]) -> list[Subject]:

@@ -10,7 +10,7 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.launcher import LauncherSettings
 from autotune.tuning.runners.command.pool import LOG
 from autotune.tuning.runners.hook.files import REPORTS
-from autotune.tuning.runners.slurm.tasks import Tasks
+from autotune.tuning.runners.slurm.tasks import TASK_OPTIONS, Tasks
 
 BATCH_SCRIPT, TASK_SCRIPT = "job.sbatch", "task.sh"
 WHOLE_NODE_GPUS = 8
@@ -112,21 +112,27 @@ def _resources(settings: LauncherSettings, cluster: Cluster, tasks: Tasks) -> li
     """Return the options for nodes, GPUs, CPUs and memory that the user's own do not replace."""
     devices, has_gpus = cluster.devices_on_a_node, cluster.platform != "cpu"
     tasks_per_node = devices if tasks == "device" else 1
-    options = [f"--nodes={cluster.nodes}", f"--ntasks-per-node={tasks_per_node}"]
-    if has_gpus and not settings.sbatch_option_among(*GPU_OPTIONS):
+    has_own_tasks = settings.option_among("sbatch", *TASK_OPTIONS)
+    options = [f"--nodes={cluster.nodes}"]
+    if not has_own_tasks:
+        options.append(f"--ntasks-per-node={tasks_per_node}")
+    if has_gpus and not settings.option_among("sbatch", *GPU_OPTIONS):
         options.append(f"--gres=gpu:{devices}")
-    if (nodes := segment_nodes(cluster)) and not settings.sbatch_option_among("--segment"):
+    if (nodes := segment_nodes(cluster)) and not settings.option_among("sbatch", "--segment"):
         options.append(f"--segment={nodes}")
     is_exclusive = settings.exclusive
     if is_exclusive is None:
         is_exclusive = has_gpus and (cluster.nodes > 1 or devices >= WHOLE_NODE_GPUS)
     if is_exclusive:
         options.append("--exclusive")
-        if not settings.sbatch_option_among(*MEMORY_OPTIONS):
+        if not settings.option_among("sbatch", *MEMORY_OPTIONS):
             options.append("--mem=0")
-    elif not settings.sbatch_option_among(*CPU_OPTIONS):
+    elif not settings.option_among("sbatch", *CPU_OPTIONS):
         cpus = devices * CPUS_PER_GPU if has_gpus else devices
-        options.append(f"--cpus-per-task={cpus // tasks_per_node}")
+        if not has_own_tasks:
+            options.append(f"--cpus-per-task={cpus // tasks_per_node}")
+        elif has_gpus:
+            options.append(f"--cpus-per-gpu={CPUS_PER_GPU}")
     return options
 
 
