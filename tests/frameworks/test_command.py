@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.frameworks.legality import completed
+from autotune.frameworks.megatron.limits import selective_modules
 from autotune.inputs.config.request import load_request
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import expert_tp_size
@@ -84,6 +85,9 @@ def as_megatron_says_it(problem, recipe):
         recipe = replace(recipe, expert_tp=None)
     if recipe.recompute_modules == "core_attn":
         recipe = replace(recipe, recompute="attention", recompute_modules=None)
+    if recipe.recompute == "mlp":
+        modules = "+".join(selective_modules(problem.model, "mlp", None))
+        recipe = replace(recipe, recompute="selective", recompute_modules=modules)
     if recipe.moe_dispatcher == "flex":  # its default back end
         recipe = replace(recipe, moe_dispatcher="deepep")
     if recipe.zero < 2:  # there are no shards to load
