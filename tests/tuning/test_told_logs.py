@@ -1,5 +1,7 @@
 """A told log says whose it is, and how its run ended, however it was saved."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.schema.errors import BadInput
@@ -37,6 +39,22 @@ def test_any_node_that_fails_fails_the_run():
 def test_only_the_last_attempt_of_a_requeued_job_counts():
     log = log_of(HANDOUT, "log", run_log(10, 70, 143, "preempted") + run_log(200, 260, 0))
     assert (log.started_at_s, log.exit_status, "preempted" in log.text) == (200, 0, False)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_an_attempt_that_was_killed_and_the_wait_after_it_do_not_count(nodes):
+    killed = run_log(10, 70, 0, "lost").rpartition("autotune")[0]
+    log = log_of(replace(HANDOUT, nodes=nodes), "log", nodes * (killed + run_log(9000, 9060, 0)))
+    assert (log.started_at_s, log.ended_at_s, "lost" in log.text) == (9000, 9060, False)
+
+
+def test_a_node_that_starts_late_is_of_the_same_attempt():
+    text = run_log(10, 700, 0, "steps") + run_log(600, 700, 0)
+    assert log_of(replace(HANDOUT, nodes=2), "log", text).text == text
+
+
+def test_the_last_line_that_explains_a_crash_is_the_runs_own():
+    assert log_of(HANDOUT, "log", run_log(10, 70, 1, "No data.")).output.endswith("No data.\n")
 
 
 def test_the_same_number_of_another_sweep_is_refused():

@@ -95,7 +95,8 @@ def _hand_out(sweep: SweepState, candidate: Candidate) -> Asked:
     sweep.provenance.record_ahead()  # `tell` may run in another environment.
     number = sweep.study.ask(candidate)
     run, folder = sweep.request.run(recipe, model), new_folder(sweep.folder, number)
-    handout = write_handout(folder, number, write_run(sweep, number, run, folder))
+    command = write_run(sweep, number, run, folder)
+    handout = write_handout(folder, number, command, nodes=run.problem.cluster.nodes)
     sweep.study.hand_out(number)
     label = sweep.request.label(model, recipe)
     sweep.observer.trial_started(number, label, run, candidate.prediction)
@@ -120,7 +121,7 @@ def _ask_first_run(
         return Asked(out=sweep.folder, waiting=(0,))
     shutil.rmtree(folder, ignore_errors=True)
     command = write_first_run(request, sweep.command, sweep.folder, folder)
-    handout = write_handout(folder, 0, command, typed)
+    handout = write_handout(folder, 0, command, first_run_of=typed)
     observer.status(
         f"trial 0: your command as it is, for {request.trainer.steps} steps. "
         "The other trials follow from what it shows."

@@ -37,7 +37,7 @@ def finish_first_run(
     assert typed is not None, "the handout is a first run"
     config_dir = Path(typed.config_dir) if typed.config_dir else None
     sweep = CommandSweep([*typed.settings, f"out={path}"], typed.words, config_dir)
-    write_text(folder / LOG, log.text)
+    write_text(folder / LOG, log.output)
     if _has_begun_since(path, folder):
         mark_told(folder, handout)
         observer.status(

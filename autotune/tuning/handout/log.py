@@ -16,6 +16,8 @@ STANDARD_INPUT = "-"
 MOST_BYTES = 256 * MIB
 GZIP_START = b"\x1f\x8b"
 GROWTH_WAIT_S = 1
+SIDE_BY_SIDE_S = 60
+"""Starts that are closer than this belong to one attempt, however many they are."""
 ENDED_BY_WORD = "autotune: it was told that this run has ended"
 ERROR = re.compile(
     r"Traceback \(most recent call last\)|\b\w*(Error|Exception): |\berror: "
@@ -33,6 +35,12 @@ class ToldLog:
     """When the run started, in Unix time. A log that was not made under the script has none."""
     ended_at_s: float | None = None
     exit_status: int | None = None
+
+    @property
+    def output(self) -> str:
+        """The text without the lines on its end, so that the run's own last line is the last."""
+        lines = self.text.splitlines(keepends=True)
+        return "".join(line for line in lines if not (ENDED.search(line) or ENDED_BY_WORD in line))
 
     @property
     def is_said_to_have_ended(self) -> bool:
@@ -97,6 +105,9 @@ def log_of(handout: Handout, name: str, text: str) -> ToldLog:
     if not starts and not ends:
         return ToldLog(name=name, text=text)
 
+    if handout.nodes:
+        text = _without_killed_attempts(text, starts, handout.nodes)
+        starts, ends = list(STARTED.finditer(text)), list(ENDED.finditer(text))
     # A run that started after another had ended is a new attempt. Nodes start side by side.
     first = max(
         (start for start in starts if _follows_an_end(start, ends)), key=_time, default=None
@@ -113,6 +124,23 @@ def log_of(handout: Handout, name: str, text: str) -> ToldLog:
         started_at_s=started_at_s,
         ended_at_s=max(map(_time, ends)),
         exit_status=next(filter(None, (int(end["status"]) for end in ends)), 0),
+    )
+
+
+def _without_killed_attempts(text: str, starts: list[re.Match[str]], nodes: int) -> str:
+    """Return the text without the attempts that a requeued job made before its last.
+
+    One that was killed has no end, and shows only in that there are more starts than nodes.
+    """
+    if len(starts) <= nodes:
+        return text
+    times_s = sorted(map(_time, starts))
+    earliest_s = min(times_s[-nodes], times_s[-1] - SIDE_BY_SIDE_S)
+    limits = [start.start() for start in starts[1:]] + [len(text)]
+    return "".join(
+        text[start.start() : limit]
+        for start, limit in zip(starts, limits, strict=True)
+        if _time(start) >= earliest_s
     )
 
 

@@ -43,6 +43,8 @@ class Handout:
     line: str
     """That command under the run's script, as `ask` prints it."""
     working_folder: str
+    nodes: int | None = None
+    """The nodes that run it, which are not known before a first run."""
     first_run_of: TypedCommand | None = None
     is_told: bool = False
 
@@ -51,7 +53,12 @@ _HANDOUT = TypeAdapter(Handout)
 
 
 def write_handout(
-    folder: Path, number: int, command: Command, first_run_of: TypedCommand | None = None
+    folder: Path,
+    number: int,
+    command: Command,
+    *,
+    nodes: int | None = None,
+    first_run_of: TypedCommand | None = None,
 ) -> Handout:
     """Add the script and the record to a run's folder, which has the run's own files."""
     token = uuid.uuid4().hex[:8]
@@ -64,6 +71,7 @@ def write_handout(
         command=str(command),
         line=shlex.join(["bash", str(folder.absolute() / SCRIPT), *variables, *command.words]),
         working_folder=str(Path.cwd()),
+        nodes=nodes,
         first_run_of=first_run_of,
     )
     write_text(folder / "command.txt", f"{handout.line}\n")

@@ -82,7 +82,7 @@ def write_run(sweep: SweepState, number: int, run: Run, folder: Path) -> Command
 def read_run(sweep: SweepState, run: Run, folder: Path, handout: Handout, log: ToldLog) -> Outcome:
     """Keep the log in the run's folder, and return its outcome. Raise BadInput if it has none."""
     _check_megatrons_arguments(run, handout, log)
-    write_text(folder / LOG, log.text)
+    write_text(folder / LOG, log.output)
 
     def outcome_at(exit_status: int) -> Outcome:
         process = EndedProcess(exit_status)
