@@ -27,6 +27,7 @@ from autotune.workload.towers import Tower
 
 # These send a token once to each node, however many of its experts lie there.
 FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
+CHUNK_FIELDS = ("pp", "vpp", "stage_layers")
 PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule", "bf16_last_layers", *STAGE_FIELDS)
 
 
@@ -241,20 +242,29 @@ class Layouts:
     def recompute_share(self) -> Column:
         """The share of the layers that are recomputed.
 
-        The built-in trainer rounds it to whole layers of each chunk.
+        The built-in trainer rounds it to whole layers of each chunk. Megatron has one count for all
+        its chunks, which is that of the largest.
         """
         if not self._rounds_recompute_share:
             return self.recipes.number("recompute_share")
+        problem = self.problem
 
-        def in_whole_layers(recompute_share: float, pp: int, vpp: int) -> float:
-            layers = max(1, self.problem.model.layers // (pp * vpp))
-            return recomputed_layers(recompute_share, layers) / layers
+        def in_whole_layers(
+            recompute_share: float, pp: int, vpp: int, stage_layers: str | None
+        ) -> float:
+            if self.native_code:
+                sizes = [max(1, problem.model.layers // (pp * vpp))]
+            else:
+                sizes = [len(chunk) for chunk in problem.split_layers(pp * vpp, stage_layers)]
+            count = recomputed_layers(recompute_share, max(sizes))
+            return sum(min(count, size) for size in sizes) / sum(sizes)
 
-        return self.for_each_mix(("recompute_share", "pp", "vpp"), in_whole_layers)
+        return self.for_each_mix(("recompute_share", *CHUNK_FIELDS), in_whole_layers)
 
     @cached_property
     def _rounds_recompute_share(self) -> bool:
-        return self.native_code and not np.all(self.recipes.have("recompute_share", 1))
+        counts_layers = self.native_code or self.problem.framework.layer_library != "torch"
+        return counts_layers and not np.all(self.recipes.have("recompute_share", 1))
 
     def recomputes(self, module: RecomputeModule) -> Column:
         """Return whether `recipe.recompute_modules` names this module."""
@@ -283,7 +293,7 @@ class Layouts:
         """One layout for each mix of what a layer's costs read, and the mix of every recipe."""
         fields = fields_read_by("layer")
         if self._rounds_recompute_share:
-            fields += ("pp", "vpp")
+            fields += CHUNK_FIELDS
         if self.problem.framework.model_code == "transformers":
             fields += ("zero", "master_weights")
         return self.distinct(fields)

@@ -166,3 +166,16 @@ def test_a_spread_stage_keeps_the_pace_of_its_slowest_replica():
     [spread] = explained(f"{POOLS} recipe.pp=1 recipe.stage_devices=h100+a100-80gb").account.stages
     [slow] = explained(f"{POOLS.partition(' cluster=')[0]} cluster=a100-80gb").account.stages
     assert spread.micro_batch_s == pytest.approx(slow.micro_batch_s)
+
+
+def test_megatron_recomputes_whole_layers_and_one_count_of_them_in_every_chunk():
+    words = "model=llama3-8b cluster=h100 framework=megatron recipe.pp=4 recipe.recompute=full"
+
+    def recompute_s(more):
+        return explained(f"{words} {more}").account.time_s["recompute"]
+
+    # Three quarters of a chunk of two layers is both of them.
+    assert recompute_s("recipe.vpp=4 recipe.recompute_share=0.75") == recompute_s("recipe.vpp=4")
+    assert recompute_s("recipe.vpp=2 recipe.recompute_share=0.75") == pytest.approx(
+        0.75 * recompute_s("recipe.vpp=2")
+    )

@@ -37,6 +37,7 @@ def projected_step_s(problem: Problem, recipe: Recipe, slices: Sequence[Slice]) 
     # through the others.
     other_stages_s = (sum(stage["passes"] for stage in stages) - slowest_s) / micro_batches
     bubble_s = work.bubble_share * other_stages_s * (1 + sends_s / slowest_s)
+    bubble_s = bubble_s + work.stalled_micro_batches * slowest_s / micro_batches
     after_backward_s = (
         exposed_dp_s(work, framework, stage["dp"], slowest_s / micro_batches) + stage["optimizer"]
         for stage in stages

@@ -66,6 +66,7 @@ def step_time(work: StepWork, overheads: Framework) -> Tally:
     # through the others.
     other_stages_s = np.maximum(0, units.total_s(work.model_counts) - slowest_s)
     bubble_s = work.bubble_share * other_stages_s * (1 + micro_batch["pp"] / slowest_s)
+    bubble_s = bubble_s + work.stalled_micro_batches * slowest_s
 
     all_passes_s = when(work.asynchronous, work.micro_batches * slowest_s)
     host_step_s = _exposed_s(work.host_step_s, work.host_step_window * slowest_s)

@@ -16,6 +16,7 @@ from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Stage
 from autotune.priors.time.data_parallel import DataParallel
 from autotune.priors.time.generation import generation_work
+from autotune.priors.time.interleaving import BACKWARD_SHARE, stalled_micro_batches
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
 from autotune.priors.time.units import Unit, unit_costs, unit_counts
@@ -25,7 +26,6 @@ from autotune.schema.recipe import fields_read_by
 
 ZERO_BUBBLE_SHARE = 1 / 3  # of 1F1B's bubble
 OPERATORS_PER_SEND = 25  # the host waits for a stage's receive, and so falls behind
-BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,8 @@ class StepWork:
     """How long one micro-batch occupies the link between pools, hidden or not."""
     bubble_share: Column
     """How much of one micro-batch's way through the other stages the slowest stage waits for."""
+    stalled_micro_batches: Column
+    """How many of its own micro-batches' time it also waits, since chunks are unequal."""
 
     dp_s: Column
     dp_window: Column
@@ -104,6 +106,7 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
         pool_link_s=layouts.vpp * between_pools_s,
         send_operators=when((layouts.pp > 1) & (layouts.vpp == 1), OPERATORS_PER_SEND),
         bubble_share=np.where(is_zero_bubble, ZERO_BUBBLE_SHARE, 1) / layouts.vpp,
+        stalled_micro_batches=stalled_micro_batches(layouts),
         dp_s=weights["dp"],
         dp_window=_dp_window(layouts),
         prefetches=_meets_each_micro_batch(layouts) & rates.asynchronous,
