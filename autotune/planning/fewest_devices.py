@@ -101,9 +101,11 @@ def with_the_number(words: Sequence[str], answers: Sequence[Fewest]) -> list[str
 
 def _fewest(request: UnsizedRequest) -> tuple[Request, Fewest]:
     search = _Search(request)
-    attempt = search.run(at_least=fewest_at_peak_flops(request))
+    at_peak = fewest_at_peak_flops(request)
+    attempt = search.run(at_least=at_peak)
     if attempt is None:
-        attempt = search.run(at_least=0)  # This finds the best that can be done.
+        # The error names the soonest that can be done. Only so many devices could be any sooner.
+        attempt = search.run(at_least=at_peak / search.least_lateness)
     if attempt is None or attempt.best is None:
         raise search.error()
 
@@ -141,6 +143,12 @@ class _Search:
             smallest_enough(layouts, self._try)
         enough = [count for count, attempt in self.attempts.items() if _is_enough(attempt)]
         return self.attempts[min(enough)] if enough else None
+
+    @property
+    def least_lateness(self) -> float:
+        """The least days so far as a multiple of the deadline. It is infinite if nothing fitted."""
+        fitting = [attempt for attempt in self.attempts.values() if attempt.best]
+        return min((attempt.shortfall for attempt in fitting), default=math.inf)
 
     def error(self) -> AutotuneError:
         """Return why no count is enough."""

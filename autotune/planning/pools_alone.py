@@ -21,6 +21,8 @@ class PoolAlone:
     """It is None if no recipe that was asked for is legal and safely fits."""
     together: Estimate | None
     """The same on all the pools."""
+    is_placed: bool = False
+    """Whether the user has put the stages on pools, which a command for one pool must undo."""
 
     @property
     def speedup(self) -> float | None:
@@ -51,7 +53,10 @@ class PoolAlone:
         if self.best is None:
             return []
         batch = self.best.problem.job.global_batch
-        return [f"cluster.only_pool={self.pool}", f"job.global_batch={batch}"]
+        settings = [f"cluster.only_pool={self.pool}", f"job.global_batch={batch}"]
+        if self.is_placed:
+            settings.append("recipe.stage_devices=null")
+        return settings
 
     def to_json(self) -> dict[str, Any]:
         """Return one entry of `pools_alone` in the plan's document."""
@@ -70,7 +75,12 @@ def pools_alone(
 ) -> list[PoolAlone]:
     """Return what each pool does alone, the fastest first. A cluster of one kind has no pools."""
     compared = [
-        PoolAlone(pool=name, best=_safest_on(name, request, estimator), together=together)
+        PoolAlone(
+            pool=name,
+            best=_safest_on(name, request, estimator),
+            together=together,
+            is_placed=any(request.axes["stage_devices"] or ()),
+        )
         for name in request.problem.cluster.pool_names
     ]
     return sorted(compared, key=lambda alone: -alone.best.tokens_per_s if alone.best else 0)

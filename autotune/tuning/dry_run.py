@@ -14,6 +14,7 @@ from autotune.schema.units import GIB
 from autotune.search.alternatives import build_sampler
 from autotune.search.candidates import Candidate, Candidates
 from autotune.storage.folder import STUDY, folder_path
+from autotune.tuning.mixed_clusters import check_trials_on_pools
 from autotune.tuning.preflight import find_candidates
 from autotune.tuning.runners.selection import requested_runner
 from autotune.tuning.scheduler import NextTrial, next_trial
@@ -68,6 +69,7 @@ class DryRun:
 
 def dry_run(request: Request, observer: Observer | None = None) -> DryRun:
     """Return what the sweep would do from its start, whatever devices are at hand."""
+    check_trials_on_pools(request)
     observer = observer or Observer()
     folder = folder_path(request)
     candidates = find_candidates(request, observer, folder / RUN_TABLE)

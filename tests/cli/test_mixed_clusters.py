@@ -43,6 +43,14 @@ def test_behind_a_slow_link_the_faster_pool_alone_is_better_and_its_command_runs
     assert planned(" ".join(arguments))["safest"] == alone["best"]
 
 
+def test_the_settings_for_one_pool_undo_a_stated_placement():
+    words = f"{FEW_RECIPES} cluster=8xa100-80gb+8xh100 recipe.stage_devices=h100/a100-80gb"
+
+    settings = planned(words)["pools_alone"][0]["settings"]
+
+    assert planned(" ".join([words, *settings]))["device"] == "h100"
+
+
 def test_a_precision_that_one_pool_lacks_names_it_and_the_pool_that_has_it():
     words = f"{FEW_RECIPES} cluster=8xh100+8xa100-80gb recipe.precision=fp8"
 
@@ -58,6 +66,7 @@ def test_a_precision_that_one_pool_lacks_names_it_and_the_pool_that_has_it():
         ("calibrate", "A calibration times one kind of device"),
         ("train", "need ray.address="),
         ("sweep", "need ray.address="),
+        ("sweep --dry-run", "need ray.address="),
         ("sweep trainer=slice", "says nothing of the other pools"),
         ("sweep -- python absent.py", "Your own command cannot be tuned on a mixed cluster"),
     ],

@@ -74,6 +74,27 @@ def test_a_batch_that_caps_the_devices_is_named_with_the_best_that_can_be_done()
     assert autotune.plan(*words.split(), way_out).answers[0].duration.meets_deadline
 
 
+def test_a_refusal_plans_no_count_that_is_too_small_to_be_the_soonest(monkeypatch):
+    planned, rank = [], Ranker.rank
+
+    def counting_rank(ranker, problem, *rest):
+        planned.append(problem.cluster.devices)
+        return rank(ranker, problem, *rest)
+
+    monkeypatch.setattr(Ranker, "rank", counting_rank)
+    words = "model=llama3-8b cluster=h100 job.global_batch=64 job.tokens=1T job.days=12"
+    with pytest.raises(autotune.NothingFits, match="the soonest is 64 x h100"):
+        autotune.plan(*words.split(), "cluster.devices=min", "parallelism=data")
+    assert min(planned) > 8
+
+
+def test_an_answer_that_offloads_says_how_much_and_gives_the_fewest_without(capsys):
+    words = "plan model=llama3-8b cluster=a100-40gb cluster.devices=min parallelism=data"
+    assert main(words.split()) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "GiB to each node's host memory. With recipe.offload=none, the fewest is" in text
+
+
 def test_clusters_are_compared_each_at_its_own_fewest(capsys):
     words = "plan model=llama3-8b cluster=h100,a100-40gb cluster.devices=min recipe.offload=none"
     assert main([*words.split(), "parallelism=data"]) == 0

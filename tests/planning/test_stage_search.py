@@ -111,6 +111,7 @@ def test_the_order_in_which_pools_are_listed_does_not_change_the_answer():
     [
         (f"{MEGATRON} recipe.stage_layers=40/40", "each of the pp=8 stages, and has 2"),
         (f"{MEGATRON} recipe.stage_layers=9*8", "add up to model.layers=80, and come to 72"),
+        ("model=llama3-8b cluster=h100 recipe.stage_layers=10*3", "=32, and come to 30"),
         (f"{MEGATRON} recipe.stage_layers=10/x", "must have a count of layers for each stage"),
         (f"{MEGATRON} recipe.stage_layers=1*9999", "must have a count of layers for each stage"),
         (f"{MEGATRON} recipe.stage_recompute=11*8 recipe.recompute=full", "has only 10"),

@@ -62,7 +62,9 @@ def check_contract(request, here, has_started_nothing, long_run_steps=400):
 
         if runner.can_prune:
             at_step_3 = PruningPoint(3, should_stop=lambda steps: True)
-            longer = replace(submission, run=replace(run, steps=long_run_steps), pruning_point=at_step_3)
+            longer = replace(
+                submission, run=replace(run, steps=long_run_steps), pruning_point=at_step_3
+            )
             assert finish(runner, longer).status == "pruned"
 
         if capabilities.runs_quality_gate:

@@ -69,9 +69,10 @@ def fewest_sentence(fewest: Fewest) -> str:
     if not fewest.is_complete:
         planned = counted(fewest.counts_planned, "count")
         text += f". The search stopped after {planned}, so a few devices less may also do"
+    if fewest.best.host_bytes:
+        text += f". It offloads {format_bytes(fewest.best.host_bytes)} to each node's host memory"
     if fewest.without_offload:
-        text += f". It offloads to the host: with recipe.offload=none, {fewest.without_offload:,}"
-        text += " are the fewest"
+        text += f". With recipe.offload=none, the fewest is {fewest.without_offload:,}"
     if not fewest.has_own_batch:
         text += f". job.global_batch is not set, so it is that count's default, {job.global_batch}"
     return text

@@ -58,10 +58,11 @@ def _stage_devices(problem: Problem, tp: int, cp: int, pp: int) -> Legal:
 def _stage_layers(problem: Problem, pp: int, vpp: int) -> Legal:
     def broken_rule(value: Choice) -> str | None:
         counts, layers = stage_counts(str(value)), problem.model.layers
-        if len(counts) != pp * vpp:
-            return _one_count_for_each_chunk(pp, vpp, len(counts))
+        # The sum comes first, since it is wrong whichever pp is tried.
         if sum(counts) != layers:
             return f"the counts must add up to model.layers={layers}, and come to {sum(counts)}"
+        if len(counts) != pp * vpp:
+            return _one_count_for_each_chunk(pp, vpp, len(counts))
         return None
 
     return Legal((None,), broken_rule=broken_rule)
