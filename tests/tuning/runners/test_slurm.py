@@ -125,6 +125,15 @@ def test_a_two_node_command_is_tuned_with_the_sites_options_though_squeue_often_
     assert result["gpu_hours"] == pytest.approx(result["device_s"] / 3600)
 
 
+@pytest.mark.exhaustive
+def test_megatron_without_a_launcher_has_a_rank_for_each_gpu_of_one_node(slurm, monkeypatch):
+    monkeypatch.setenv("LAUNCH", "{}")
+    command = ["python3", *MEGATRON[1:]]
+    result, _ = swept(*ON_ONE_GPU, "cluster.devices=2", "search.trials=1", command=command)
+    assert [trial["status"] for trial in result["trials"]] == ["ok"]
+    assert len(starts()) == 2
+
+
 def test_a_template_passes_the_runners_contract_on_the_gpus_that_the_partition_has(slurm, here):
     template = shlex.join([sys.executable, str(SUPPORT / "script.py"), "{recipe}"])
     settings = [*QUEUE, "model=tiny", "search.concurrency=1", f"trainer.command={template}"]
