@@ -22,7 +22,7 @@ model=llama3-70b cluster=h100 cluster.devices=64 framework=megatron job.seq_len=
 model=llama3-70b cluster=h100 cluster.devices=64 framework=torchtitan job.seq_len=8192 job.global_batch=128:
   tp=8: {step_s: 60.457609835, peak_gib: 31.400897175}
   recompute=full compile=true precision=fp8: {step_s: 16.863805891, peak_gib: 47.821137772}
-  tp=4 pp=4 vpp=2 pp_schedule=interleaved: {step_s: 31.065680762, peak_gib: 76.869576172}
+  tp=4 pp=4 vpp=2 pp_schedule=interleaved: {step_s: 31.031145385, peak_gib: 76.869576172}
 
 model=deepseek-v3 cluster=b200 cluster.devices=256 framework=megatron job.seq_len=4096 job.global_batch=1024:
   pp=8 ep=32 precision=mxfp8: {step_s: 19.925441459, peak_gib: 156.04569458}

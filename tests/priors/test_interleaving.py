@@ -1,10 +1,15 @@
 """Unequal chunks stall an interleaved pipeline for as long as its schedule says."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from autotune.priors.time.interleaving import BACKWARD_SHARE, schedule_times
-from support.requests import explained
+from autotune.priors.columns import Recipes
+from autotune.priors.layouts import Layouts
+from autotune.priors.time.interleaving import BACKWARD_SHARE, schedule_times, stalled_micro_batches
+from autotune.schema.recipe import SIMPLEST
+from support.requests import explained, problem_of
 
 LAYOUT = (
     "model=llama3-70b cluster=h100 cluster.devices=32 framework=megatron job.global_batch=64 "
@@ -66,3 +71,12 @@ def test_stages_with_equal_totals_are_slower_if_their_chunks_are_unequal():
         for layers in ("10*8", "17*4/3*4")
     )
     assert 1.15 < unequal / equal < 1.35
+
+
+def test_a_last_chunk_that_is_left_to_the_head_hardly_stalls():
+    problem = problem_of("model=deepseek-v3 model.mtp_layers=1 cluster=h100 cluster.devices=16")
+    recipe = replace(SIMPLEST, pp=16, vpp=2, stage_layers="2/" * 15 + "1/" + "2/" * 15 + "0")
+
+    stalled = stalled_micro_batches(Layouts(problem, Recipes.of([recipe])))
+
+    assert stalled < 0.002 * problem.accumulation_steps(recipe)

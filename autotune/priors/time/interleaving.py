@@ -45,12 +45,15 @@ def _chunk_times(
     """Return figures in proportion to the chunks' times: their weights over their pool's peak."""
     stack, cluster = problem.workload.stack, problem.cluster
     weights = [sum(stack.layers[layer].active_weights for layer in chunk) for chunk in chunks]
-    weights[-1] += stack.head_weights
     speeds = [
         min((device_flops_per_s(cluster.pool(name)) for name in names), default=0) or 1
         for names in placement_of(cluster, pp, stage_devices)
     ]
-    return tuple(count / speeds[place % pp] for place, count in enumerate(weights))
+    *times, last = (count / speeds[place % pp] for place, count in enumerate(weights))
+    # A head runs faster than its weights say, by an amount that depends on the recipe. So it only
+    # fills the room that its chunk leaves beside the other stages' last chunks.
+    with_head = last + stack.head_weights / speeds[-1]
+    return (*times, max(last, min(with_head, max(times[1 - pp :]))))
 
 
 @lru_cache(maxsize=4096)
