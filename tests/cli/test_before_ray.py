@@ -78,7 +78,7 @@ def test_help_listings_and_plans_import_nothing_heavy(words):
         ("sweep model=mixtral-8x7b job.adapter=qlora", 2, "Trials cannot run job.adapter=qlora"),
         ("sweep job.expert_imbalance=0.2", 2, "1.2 is 20% more"),
         ("plan experiment=smoke", 2, "only `autotune sweep` runs"),
-        ("sweep framework=megatron recipe.recompute=mlp", 2, "recipe.recompute=mlp"),
+        ("sweep framework=megatron recipe.compile=true", 2, "recipe.compile=true"),
         ("train framework=megatron", 2, "not framework=megatron"),
         ("sweep trainer=command", 2, "needs trainer.command"),
         ("sweep trainer.command=no-such-launcher", 2, "is not a program here"),

@@ -137,7 +137,19 @@ def test_what_a_script_sets_and_no_flag_can_undo_is_not_searched(project):
     (project / "open.sh").write_text(f'{MEGATRON} --recompute-activations "$@"\n')
     tuning = Tuning("bash open.sh")
     assert tuning.request.axes["recompute"] == ("attention",)
-    assert "no added flag can undo what the script sets for them: recompute." in tuning.notes
+    assert "undo what the script sets for them: recompute, recompute_modules." in tuning.notes
+
+
+def test_presets_that_close_the_axes_close_their_knobs():
+    def searched(settings):
+        axes = Tuning(MEGATRON, settings).request.axes
+        return {field for field, values in axes.items() if values is None}
+
+    knobs = {"dp_overlap", "expert_tp", "precision_aware_optimizer"}
+    assert knobs <= searched("")
+    assert knobs & searched("parallelism=none") == {"precision_aware_optimizer"}
+    assert not knobs & searched("parallelism=none memory=none")
+    assert "cuda_graphs" in searched("parallelism=none recipe.cuda_graphs=auto")
 
 
 def test_a_scripts_own_toml_file_is_edited_by_flags(project):

@@ -10,6 +10,8 @@ from autotune.cli.main import main
 from support.requests import explained
 from support.tables import AXES, PROBLEM, as_csv, rows_of
 
+AS_IN_THE_ROWS = "recipe.offload=none recipe.stage_layers=null recipe.stage_recompute=null"
+
 
 @pytest.fixture
 def planned(here, capsys):
@@ -17,7 +19,7 @@ def planned(here, capsys):
         if rows is not None:
             (here / "past.csv").write_text(as_csv(*rows))
             words += " search.history=past.csv"
-        command = f"plan {PROBLEM} {AXES} recipe.offload=none plan.top=999 {words} --json"
+        command = f"plan {PROBLEM} {AXES} {AS_IN_THE_ROWS} plan.top=999 {words} --json"
         assert main(command.split()) == 0
         return json.loads(capsys.readouterr().out)["ranked"]
 

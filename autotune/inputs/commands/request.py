@@ -34,6 +34,14 @@ from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.template import FIELD, OF_THE_EXPORT, OF_THE_JOB, OF_THE_TRIAL
 
 AXIS_GROUPS = ("parallelism", "memory", "precision")
+# No preset names these knobs. So a preset that closes an axis also closes those that go with it.
+KNOBS_BY_AXIS = {
+    "pp": ("pp_schedule", "stage_layers"),
+    "ep": ("expert_tp", "moe_dispatcher", "moe_overlap"),
+    "zero": ("dp_overlap", "fp8_param_gather"),
+    "compile": ("cuda_graphs",),
+    "offload": ("offload_share", "precision_aware_optimizer"),
+}
 SWITCH_PREFIX = "recipe.extra."
 # A sweep takes these from the command, and cannot be told otherwise.
 FROM_THE_COMMAND = ("baseline", "trainer.command", "trainer.kind", "job.global_batch")
@@ -230,9 +238,11 @@ class CommandSettings:
             for choice in ({}, groups)
         )
         fields = default.keys() | chosen.keys()
-        return {
+        changed = {
             field: chosen.get(field) for field in fields if chosen.get(field) != default.get(field)
         }
+        closed = [field for field, axis in changed.items() if axis is None]
+        return {knob: None for field in closed for knob in KNOBS_BY_AXIS.get(field, ())} | changed
 
 
 def template_setting(words: Sequence[str]) -> str | None:
