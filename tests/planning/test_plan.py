@@ -211,3 +211,20 @@ def test_proposed_shapes_are_of_the_same_size_and_really_plan_faster(words, chan
         <= best.estimate.prediction.step_time_s * 1.001
         < planned(words).answers[0].prediction.step_time_s
     )
+
+
+def test_the_list_has_the_best_of_each_layout_before_any_near_copy():
+    words = "model=llama3-70b cluster=h100 cluster.devices=64 framework=megatron job.seq_len=8192"
+
+    def listed(*more):
+        answers = autotune.plan(*words.split(), "job.global_batch=128", *more).answers
+        times_s = [answer.prediction.step_time_s for answer in answers]
+        assert times_s == pytest.approx(sorted(times_s))
+        return [answer.recipe for answer in answers]
+
+    recipes = listed()
+    assert len({(recipe.tp, recipe.cp, recipe.pp) for recipe in recipes}) == len(recipes) == 10
+    # With one layout left, other micro-batches and recompute come before other values of vpp.
+    alike = listed("recipe.tp=8", "recipe.cp=1", "recipe.pp=2", "plan.top=4")
+    without_chunks = {replace(one, vpp=1, pp_schedule="1f1b", stage_layers=None) for one in alike}
+    assert len(without_chunks) == 4
