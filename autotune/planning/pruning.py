@@ -1,55 +1,53 @@
 """Rank a space that is too large to list, by bounding what each of its layouts could reach.
 
-A layout's other settings trade step time against memory, and its front holds those that no others
-beat in both. The search goes in three steps:
+A layout's other settings trade step time against memory along a front. The search has four steps:
 
-1. Find the fronts of a sample of layouts.
-2. Estimate every layout with settings borrowed from those fronts. The least step time and the least
-   memory among them bound what it can reach.
-3. Find the fronts of the layouts that could fit and beat the best so far, and drop the others.
+1. Find the fronts of a sample of layouts. The better ones lend their settings to the others.
+2. Estimate every layout with the fastest and the smallest settings of its nearest lender. Those
+   bound its step time and its memory, and the layouts that cannot fit and lead are dropped.
+3. Estimate those that are left with more borrowed settings, and drop more of them.
+4. Find the fronts of the rest.
 
 The bounds are the prior's own figures with a margin. They are not proofs.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+import math
 from dataclasses import replace
 
 import numpy as np
 
+from autotune.planning.fronts import FrontSearch, on_fronts
 from autotune.planning.ranking import Estimator, Ranking
-from autotune.planning.variants import Variants, varied
 from autotune.priors.columns import Column, Indices, Recipes
 from autotune.priors.uncertainty import SAFE
-from autotune.schema.recipe import (
-    DECLARATIONS,
-    IMPLIED_FIELDS,
-    RECIPE_FIELDS,
-    SIMPLEST,
-    SIZE_FIELDS,
-    Choice,
-)
+from autotune.schema.recipe import SIZE_FIELDS
 from autotune.schema.units import rounded
-from autotune.search.choices import Choices
 from autotune.search.space import LAYOUT_FIELDS, Space, Unlisted
 
-SAMPLED_LAYOUTS = 200
-LENDERS = 50
-MOST_LAYOUTS_SEARCHED = 300
+# Finding a front takes a step for each open setting. So with more of those, fewer are found.
+STEPS_FOR_THE_SAMPLE = 1200
+STEPS_FOR_THE_BEST = 1800
+LENDING_SHARE = 0.25
+MOST_LAYOUTS_LOOKED_AT_AGAIN = 3000
 POINTS_BORROWED = 4  # of a front, from its fastest to its smallest
-POINTS_SEARCHED = 6
 MARGIN = 1.15  # by which a layout's own settings may beat the borrowed ones, in time or in memory
 # Other settings are legal under another schedule, or with a size of 1. So those count as so many
 # more doublings apart.
 OTHER_RULES_APART = 2
-SETTINGS = tuple(field for field in RECIPE_FIELDS if field not in LAYOUT_FIELDS)
 
 
 def pruned(space: Space, unlisted: Unlisted, estimator: Estimator) -> Ranking:
     """Return a ranking of the recipes that the search estimates, among which are the best."""
-    search = _Search(unlisted.choices, estimator)
-    sampled = search.fronts(search.estimated(_in_some_layouts(space.recipes)))
-    borrowed = search.estimated(search.legal(_with_borrowed_settings(unlisted.layouts, sampled)))
-    search.fronts(borrowed.take(_within_reach(borrowed)))
+    search = FrontSearch(unlisted.choices, estimator)
+    steps = max(1, len(search.steps))
+    sample = _in_some_layouts(space.recipes, STEPS_FOR_THE_SAMPLE // steps)
+    lenders = _Lenders(search.fronts(search.estimated(sample)))
+
+    bounded = search.estimated(search.legal(lenders.with_ends(unlisted.layouts)))
+    near = bounded.recipes.take(_within_reach(bounded, MOST_LAYOUTS_LOOKED_AT_AGAIN))
+    layouts = near.take(near.distinct(LAYOUT_FIELDS)[0]).with_only(LAYOUT_FIELDS)
+    borrowed = search.estimated(search.legal(lenders.with_fronts(layouts)))
+    search.fronts(borrowed.take(_within_reach(borrowed, STEPS_FOR_THE_BEST // steps)))
 
     ranking = search.everything()
     note = (
@@ -60,122 +58,43 @@ def pruned(space: Space, unlisted: Unlisted, estimator: Estimator) -> Ranking:
     return replace(ranking, notes=(*space.notes, note))
 
 
-class _Search:
-    """Varies recipes within their axes, and keeps every estimate that it makes."""
-
-    def __init__(self, choices: Choices, estimator: Estimator) -> None:
-        self._choices = choices
-        self._estimator = estimator
-        self._estimated: list[Ranking] = []
-        # The same groups of recipes come up at every step, and their rules are slow to ask.
-        self._tried: dict[tuple[Choice, ...], list[Choice]] = {}
-
-    def estimated(self, recipes: Recipes) -> Ranking:
-        """Return the recipes with their estimates."""
-        problem = self._choices.problem
-        recipes = recipes.without_unused_values()
-        ranking = Ranking(problem, recipes, self._estimator(problem, recipes), (), self._estimator)
-        self._estimated.append(ranking)
-        return ranking
-
-    def everything(self) -> Ranking:
-        """Return all the recipes that were estimated, each once."""
-        first, *others = self._estimated
-        ranking = first.joined(others)
-        rows, _ = ranking.recipes.distinct(RECIPE_FIELDS)
-        # Of recipes with the same figures, a ranking prefers the first.
-        return ranking.take(rows[np.argsort(_unusual_settings(ranking)[rows], kind="stable")])
-
-    def legal(self, recipes: Recipes) -> Recipes:
-        """Return the recipes, with another value for each setting that their layout rules out."""
-        return self._varied(recipes, checked=SETTINGS, opened=()).recipes
-
-    def fronts(self, ranking: Ranking) -> Ranking:
-        """Return the fronts of these recipes' layouts, found by changing a setting at a time."""
-        # A small gain must not rule out a faster precision, so what could do so has its own front.
-        apart = [*LAYOUT_FIELDS, *self._choices.reads("precision")]
-        for fields in self._steps():
-            ranking = ranking.take(_on_fronts(ranking, apart, POINTS_SEARCHED))
-            variants = self._varied(ranking.recipes, checked=fields, opened=fields)
-            if variants.changes.any():
-                changed = variants.recipes.take(np.flatnonzero(variants.changes))
-                ranking = ranking.joined([self.estimated(changed)])
-        return ranking
-
-    def _steps(self) -> list[list[str]]:
-        """Return the open settings in groups. A setting changes with those that depend on it."""
-        leader_of = {implied: field for field, implied in IMPLIED_FIELDS.items()}
-        steps: dict[str, list[str]] = {}
-        for field in filter(self._choices.is_open, SETTINGS):
-            leader = DECLARATIONS[field].refines or field
-            steps.setdefault(leader_of.get(leader, leader), []).append(field)
-        return list(steps.values())
-
-    def _varied(
-        self, recipes: Recipes, *, checked: Collection[str], opened: Collection[str]
-    ) -> Variants:
-        def options(field: str, own: Choice, earlier: Mapping[str, Choice]) -> list[Choice]:
-            key = (field, *earlier.values())
-            if key not in self._tried:
-                self._tried[key] = self._choices.tried(field, self._choices.legal(field, earlier))
-            tried = self._tried[key]
-            values = sorted(tried, key=lambda value: value != own)
-            return values if field in opened else values[:1]
-
-        return varied(recipes, checked, self._choices.reads, options)
-
-
-def _in_some_layouts(sample: Recipes) -> Recipes:
-    """Return those of the sampled recipes that have one of a few random layouts."""
+def _in_some_layouts(sample: Recipes, count: int) -> Recipes:
+    """Return those of the sampled recipes that have one of so many random layouts."""
     examples, layout_of_row = sample.distinct(LAYOUT_FIELDS)
-    chosen = np.random.default_rng(0).permutation(len(examples))[:SAMPLED_LAYOUTS]
+    chosen = np.random.default_rng(0).permutation(len(examples))[:count]
     return sample.take(np.flatnonzero(np.isin(layout_of_row, chosen)))
 
 
-def _on_fronts(ranking: Ranking, apart: Sequence[str], most_points: int) -> Indices:
-    """Return the rows on the front of each mix of these fields.
+class _Lenders:
+    """The better of the sampled layouts, since what suits a slow one may not suit the best."""
 
-    A long front is thinned out. It keeps its ends, and its fastest recipe that safely fits.
-    """
-    estimates = ranking.estimates
-    _, mix_of_row = ranking.recipes.distinct(apart)
-    # The chance of fitting also counts, since it knows of the host's memory.
-    burden = estimates.memory_use - estimates.fit_probability
-    order = np.lexsort((_unusual_settings(ranking), burden, estimates.step_time_s, mix_of_row))
-    rows = []
-    for fastest_first in np.split(order, np.flatnonzero(np.diff(mix_of_row[order])) + 1):
-        least_so_far = np.minimum.accumulate(burden[fastest_first])
-        _, firsts = np.unique(-least_so_far, return_index=True)
-        front = fastest_first[firsts]
-        if len(front) > most_points:
-            spread = np.arange(most_points) * (len(front) - 1) // (most_points - 1)
-            first_to_fit = np.argmax(estimates.fit_probability[front] >= SAFE)
-            front = front[sorted({*spread, first_to_fit})]
-        rows.append(front)
-    return np.concatenate(rows)
+    def __init__(self, sampled: Ranking) -> None:
+        examples, layout_of_row = sampled.recipes.distinct(LAYOUT_FIELDS)
+        best_first = np.argsort(_least_by_layout(_promise_s(sampled), layout_of_row))
+        lenders = best_first[: math.ceil(LENDING_SHARE * len(examples))]
+        self._layouts = sampled.recipes.take(examples[lenders])
+        self._ranking = sampled
+        self._lenders, self._layout_of_row = lenders, layout_of_row
 
+    def with_ends(self, layouts: Recipes) -> Recipes:
+        """Return each layout with the fastest and the smallest settings of its nearest lender."""
+        points = on_fronts(self._ranking, LAYOUT_FIELDS, 2)
+        return self._lent(layouts, points, self._is_nearest(layouts, points))
 
-def _unusual_settings(ranking: Ranking) -> Indices:
-    """Return how many of each recipe's settings are not the framework's default."""
-    usual = SIMPLEST.values | dict(ranking.problem.framework.usual)
-    counts = np.zeros(len(ranking.recipes), np.intp)
-    for field in SETTINGS:
-        counts += ~ranking.recipes.have(field, usual[field])
-    return counts
+    def with_fronts(self, layouts: Recipes) -> Recipes:
+        """Return each layout with settings along the fronts of its nearest lender and the best."""
+        points = on_fronts(self._ranking, LAYOUT_FIELDS, POINTS_BORROWED)
+        is_the_bests = self._layout_of_row[points] == self._lenders[0]
+        return self._lent(layouts, points, self._is_nearest(layouts, points) | is_the_bests)
 
+    def _is_nearest(self, layouts: Recipes, points: Indices) -> Column:
+        """Return a table of whether each point is of each layout's nearest lender."""
+        nearest = self._lenders[_nearest(layouts, self._layouts)]
+        return nearest[:, np.newaxis] == self._layout_of_row[points]
 
-def _with_borrowed_settings(layouts: Recipes, sampled: Ranking) -> Recipes:
-    """Return each layout with the settings on the fronts of the best lender and of its nearest.
-
-    Only the better of the sampled layouts lend, since what suits a slow one may not suit the best.
-    """
-    sampled = sampled.take(_on_fronts(sampled, LAYOUT_FIELDS, POINTS_BORROWED))
-    examples, layout_of_point = sampled.recipes.distinct(LAYOUT_FIELDS)
-    lenders = np.argsort(_least_by_layout(_promise_s(sampled), layout_of_point))[:LENDERS]
-    nearest = lenders[_nearest(layouts, sampled.recipes.take(examples[lenders]))]
-    borrows = (nearest[:, np.newaxis] == layout_of_point) | (lenders[0] == layout_of_point)
-    own_rows, points = np.nonzero(borrows)
-    return sampled.recipes.take(points).with_fields_of(layouts.take(own_rows))
+    def _lent(self, layouts: Recipes, points: Indices, borrows: Column) -> Recipes:
+        rows, places = np.nonzero(borrows)
+        return self._ranking.recipes.take(points[places]).with_fields_of(layouts.take(rows))
 
 
 def _nearest(layouts: Recipes, others: Recipes) -> Indices:
@@ -200,8 +119,8 @@ def _places(layouts: Recipes, field: str) -> Column:
     return np.broadcast_to(places, len(layouts)).astype(np.float32)
 
 
-def _within_reach(borrowed: Ranking) -> Indices:
-    """Return the rows of the layouts that their own settings could bring near the best.
+def _within_reach(borrowed: Ranking, count: int) -> Indices:
+    """Return the rows of so many layouts that their own settings could bring near the best.
 
     If too many could, the most promising are taken. If few could, the smallest make up the number,
     so that a job that fits nowhere is told the least that it needs.
@@ -215,7 +134,7 @@ def _within_reach(borrowed: Ranking) -> Indices:
 
     promise_s = _least_by_layout(_promise_s(borrowed), layout_of_row)
     order = np.lexsort((np.where(is_in_reach, promise_s, memory_bound), ~is_in_reach))
-    return np.flatnonzero(np.isin(layout_of_row, order[:MOST_LAYOUTS_SEARCHED]))
+    return np.flatnonzero(np.isin(layout_of_row, order[:count]))
 
 
 def _promise_s(ranking: Ranking) -> Column:

@@ -118,6 +118,11 @@ class Grid:
         options = {field: (value,) for field, value in values.items()}
         return type(self)(self._count, {**self._values, **options}, codes)
 
+    def with_only(self, fields: Sequence[str]) -> Self:
+        """Return the grid without its other fields."""
+        codes = {field: self._codes[field] for field in fields if field in self._codes}
+        return type(self)(self._count, {field: self._values[field] for field in fields}, codes)
+
     def with_fields_of(self, other: "Grid") -> Self:
         """Return the grid with each row's values in another of as many rows, for all its fields."""
         codes = {name: column for name, column in self._codes.items() if name not in other._values}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import autotune
 from autotune.display.report.plan import plan_page
 from autotune.display.terminal.plan import print_plan
 from autotune.display.text.predictions import risk_lines
