@@ -57,6 +57,8 @@ def lossy_gains(
 
     choices = []
     for field, value in LOSSY_CHOICES:
+        if value in ranking.recipes.values_of(field):  # The best has been chosen from among these.
+            continue
         try:
             changed = adjusted(best.problem, best.recipe, {field: value})
         except BadInput:

@@ -29,6 +29,7 @@ from autotune.schema.recipe import Recipe
 
 # With this many recipes at a time, the arrays stay in the processor's cache.
 BATCH_SIZE = 16_000
+FEW_STAGES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,13 +111,15 @@ def batches(recipes: Recipes) -> Iterator[Indices]:
     """Yield the rows in batches, each of which has one sharding library."""
     count = len(recipes)
     stages = np.broadcast_to(recipes.number("pp"), count)
-    is_stated = np.broadcast_to(states_its_stages(recipes), count)
+    # Where stages are stated, or under zero-bubble, any stage may be the fullest. Such recipes
+    # would slow the others of their batch, so they go apart.
+    is_deep = recipes.have("pp_schedule", "zero_bubble") & (stages > FEW_STAGES)
+    is_slow = states_its_stages(recipes) | (is_deep & (count > BATCH_SIZE))
     for backend in recipes.values_of("sharding_backend"):
         rows = recipes.rows_with({"sharding_backend": backend})
-        # Recipes with as many stages go together, since fewer stages take less work. Those that
-        # state their stages take more, and so go apart.
+        # Recipes with as many stages go together, since fewer stages take less work.
         rows = rows[np.argsort(stages[rows], kind="stable")]
-        for alike in (rows[~is_stated[rows]], rows[is_stated[rows]]):
+        for alike in (rows[~is_slow[rows]], rows[is_slow[rows]]):
             if len(alike):
                 yield from np.array_split(alike, math.ceil(len(alike) / BATCH_SIZE))
 
