@@ -95,6 +95,7 @@ def test_the_environment_a_sourced_file_and_an_inner_shell_are_followed(here):
     [
         'source "$(dirname "$0")/sizes/model.sh"',
         'HERE="$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)"\n. "$HERE/sizes/model.sh"',
+        'here=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)\n. "$here/sizes/model.sh"',
         "cd sizes\nsource ./model.sh",
         "cd sizes; cd -; source sizes/model.sh",
         "mkdir build; cd build; cd ..; source sizes/model.sh",

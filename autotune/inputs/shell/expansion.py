@@ -119,7 +119,7 @@ class Scope:
 
     def _output(self, node: Node) -> str:
         """Return what $(...) prints. That is known for echo, expr and commands that give paths."""
-        commands = [self.words(command.children) for command in _plain_commands(node)]
+        commands = [self.words(_without_variables(command)) for command in _plain_commands(node)]
         is_known = not any(is_unresolved(word) for words in commands for word in words)
         match commands:
             case [["echo", *words]]:
@@ -207,6 +207,11 @@ def _plain_commands(node: Node) -> list[Node]:
         return []
     parts = [_plain_commands(child) for child in node.named_children]
     return list(chain.from_iterable(parts)) if all(parts) else []
+
+
+def _without_variables(command: Node) -> list[Node]:
+    """Return a command's words without the assignments before it, as in `CDPATH= cd`."""
+    return [child for child in command.children if child.type != "variable_assignment"]
 
 
 def _expansions_in(nodes: Sequence[Node]) -> Iterator[Node]:
