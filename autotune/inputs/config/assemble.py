@@ -89,7 +89,7 @@ def assemble_request(
         config["model"], needs_profile=runs_transformers_code(config)
     )
     rated = _rated_cluster(composed, presets, node_finder, ray, launcher, trainer, cached_rates)
-    baseline_section, kept, kept_notes = split_kept(config["baseline"])
+    baseline_section, kept, kept_notes = split_kept(config["baseline"], models[0])
     baseline_section, job_section = derive_global_batch(
         baseline_section, config["job"], config["recipe"], rated.cluster.devices
     )

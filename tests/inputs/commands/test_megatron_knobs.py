@@ -85,6 +85,7 @@ def test_it_is_read_from_a_command_with_all_its_knobs():
     )
     kept = {"delay_wgrad_compute", "moe_enable_deepep", "mtp_num_layers"}
     assert tuning.request.kept.arguments.keys() == kept
+    assert "delay_wgrad_compute" in tuning.notes and "mtp_num_layers" not in tuning.notes
     assert_runs(tuning.problem, tuning.baseline)
     assert tuning.edits(micro_batch=2) == {"--micro-batch-size": (1, 2)}
 
