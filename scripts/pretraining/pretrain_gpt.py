@@ -5,7 +5,14 @@ from functools import partial
 from megatron.core import mpu
 from megatron.core.enums import ModelType
 from megatron.core.utils import get_batch_on_this_cp_rank
-from megatron.training import argument_utils, arguments, get_args, global_vars, pretrain
+from megatron.training import (
+    argument_utils,
+    arguments,
+    get_args,
+    global_vars,
+    inprocess_restart,
+    pretrain,
+)
 from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
@@ -27,8 +34,9 @@ def forward_step(data_iterator, model, return_schedule_plan=False):
 
 
 if __name__ == "__main__":
+    train, store = inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
     args = arguments.parse_and_validate_args()
     model_config = argument_utils.gpt_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model_config)
     global_vars.set_run_config(config)
-    pretrain(config, build_gpt_datasets, ModelType.encoder_or_decoder, forward_step)
+    train(config, build_gpt_datasets, ModelType.encoder_or_decoder, forward_step, store=store)

@@ -43,7 +43,10 @@ UNSET = (
     *("tensorboard_dir", "wandb_project", "exit_interval", "exit_duration_in_mins"),
     *("gpu_sniff_test_interval", "flight_recorder_dump_path"),
 )
-SWITCHED_OFF = ("async_save", "enable_one_logger", "log_energy", "log_straggler", "skip_train")
+SWITCHED_OFF = (
+    *("async_save", "enable_one_logger", "log_energy", "log_straggler", "skip_train"),
+    *("enable_ft_package", "inprocess_restart"),
+)
 FLASH_BACKENDS = ("auto", "flash", "fused")
 LEAST_STEPS = 3
 

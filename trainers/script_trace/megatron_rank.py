@@ -41,6 +41,12 @@ def adapt(launch: RankLaunch, tracer: StepTracer) -> None:
     when_imported(
         "megatron.training.arguments", lambda module: wrap(module, "validate_args", validate_args)
     )
+    when_imported("megatron.training.inprocess_restart", _without_restarts)
+
+
+def _without_restarts(module: Any) -> None:
+    """Under --inprocess-restart, pretrain_gpt.py would open a store and wait for its peers."""
+    module.maybe_wrap_for_inprocess_restart = lambda pretrain: (pretrain, None)
 
 
 def _adapt_training(args: Namespace, tracer: StepTracer) -> None:

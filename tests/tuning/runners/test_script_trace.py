@@ -198,6 +198,12 @@ def test_the_scripts_own_tensors_count_and_its_writes_go_nowhere(trace_wayward, 
 
 
 @pytest.mark.heavy
+def test_fault_tolerance_waits_for_no_peer_and_no_monitor(trace_wayward):
+    traced = trace_wayward("", "--inprocess-restart", "--enable-ft-package")
+    assert traced.at_peak["weights"] > 0
+
+
+@pytest.mark.heavy
 def test_the_script_reaches_no_host(trace_wayward):
     with socket.create_server(("127.0.0.1", 0)) as server:
         ended = trace_wayward(f"socket.socket().connect({server.getsockname()})")
