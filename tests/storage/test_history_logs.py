@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from autotune.cli.main import main
-from autotune.inputs.commands.torchtitan import config as titan_config
+from autotune.inputs.commands.torchtitan import stack as titan_stack
 from autotune.inputs.history import logs
 from autotune.schema.errors import BadInput
 from autotune.schema.units import GIB, MIB
@@ -295,5 +295,5 @@ def test_what_the_real_torchtitan_prints_is_the_run_of_its_command(read, here):
         assert "error" not in found, found["error"]
         lines = "\n".join(found["log"]).splitlines()
         head = "".join(f"[rank0]:{line}\n[rank1]:{line}\n" for line in lines)
-        with mock.patch.object(titan_config, "resolved_config", return_value=found["tree"]):
+        with mock.patch.object(titan_stack, "resolved_config", return_value=found["tree"]):
             assert_same_run(read(head + titan_steps(9, 6000))[0], Tuning(command))

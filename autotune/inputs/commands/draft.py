@@ -55,6 +55,10 @@ class Draft:
         self._new_files[name] = text
         return str(self.folder / name)
 
+    def set_file(self, name: str, text: str) -> None:
+        """Add a file of just this name, or replace the one that was added before."""
+        self._new_files[name] = text
+
     def set_flag(self, flag: str, value: Any, old_words: int | None = None) -> None:
         """Give the program a flag, such as --seq-length, in the place where it has it already.
 

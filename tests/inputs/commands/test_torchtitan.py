@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from autotune.inputs.commands.torchtitan import config as titan_config
+from autotune.inputs.commands.torchtitan import stack as titan_stack
 from autotune.inputs.commands.torchtitan.probe import CHANGED
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.inputs.commands.torchtitan.stack import TorchtitanStack
@@ -232,7 +232,7 @@ def real(tmp_path_factory):
     assert [found["error"] for found in findings if "error" in found] == []
     results = {}
     for name, command, found in zip(CONFIGS, commands, findings, strict=True):
-        with mock.patch.object(titan_config, "resolved_config", return_value=found["tree"]):
+        with mock.patch.object(titan_stack, "resolved_config", return_value=found["tree"]):
             tuning = Tuning(command)
             tuning.stack.read()
         results[name] = tuning, found["parameters"]

@@ -10,7 +10,6 @@ from autotune.inputs.commands.documents import read_config
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.shell_script import TrainerCall
 from autotune.inputs.commands.torchtitan.probe import CHANGED, TYPE
-from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.inputs.commands.words import flag_values
 from autotune.inputs.files import user_path
 from autotune.inputs.shell.unresolved import is_unresolved, shown
@@ -108,7 +107,7 @@ class EarlierConfig(TitanConfig):
     """This is the config of a release up to 0.2, in which some keys have other names."""
 
     def __init__(self, sections: Mapping[str, Any]) -> None:
-        values = dict(_flattened(sections))
+        values = dict(flattened(sections))
         super().__init__(values, values)
         for key, default in DEFAULTS.items():
             _check_type(self.spelling(key), self.get(key), default)
@@ -134,7 +133,7 @@ class TomlConfig(EarlierConfig):
         in_file = {}
         if self._path is not None:
             _require_resolved(CONFIG_FILE, self._path)
-            in_file = dict(_flattened(read_config(user_path(str(self._path)))))
+            in_file = dict(flattened(read_config(user_path(str(self._path)))))
         super().__init__(in_file | self._flags)
 
     def set(self, draft: Draft, key: str, value: object) -> str:
@@ -146,25 +145,17 @@ class TomlConfig(EarlierConfig):
         return str(self._path)
 
 
-def config_of(call: TrainerCall) -> tuple[TitanConfig, dict[str, Any] | None]:
-    """Return the command's config, and the whole tree of one that is Python code."""
-    if "module" not in flag_values(call.command.arguments):
-        return TomlConfig(call), None
-    tree = resolved_config(call.command)
-    return python_config(tree), tree
-
-
 def python_config(tree: Mapping[str, Any]) -> TitanConfig:
-    """Return the config in the tree of one that is Python code."""
+    """Return the config in the tree of one that is Python code, in release 0.3."""
     sections = {name: section for name, section in tree.items() if name != "model_spec"}
-    values = dict(_flattened(sections))
+    values = dict(flattened(sections))
     classes = {f"{name}.Config": mode for mode, name in keys.RECOMPUTE_CLASSES.items()}
     recompute = tree.get("activation_checkpoint")
     mode = classes.get(recompute[TYPE], recompute[TYPE]) if recompute else "none"
     group: dict[str, Any] = next(iter(values.get("optimizer.param_groups") or ()), {})
     values |= {keys.RECOMPUTE_MODE: mode, "optimizer.name": group.get("optimizer_name", "AdamW")}
-    values |= dict(_flattened({"optimizer": group.get("optimizer_kwargs", {})}))
-    return TitanConfig(values, dict(_flattened(sections, only_changed=True)))
+    values |= dict(flattened({"optimizer": group.get("optimizer_kwargs", {})}))
+    return TitanConfig(values, dict(flattened(sections, only_changed=True)))
 
 
 def is_subcommand(word: str) -> bool:
@@ -194,12 +185,13 @@ def _set_flag(draft: Draft, key: str, value: object) -> None:
     draft.set_flag(flags[value], [])
 
 
-def _flattened(
+def flattened(
     tree: Mapping[str, Any], prefix: str = "", *, only_changed: bool = False
 ) -> Iterator[tuple[str, Any]]:
+    """Yield each value of a tree with its dotted key."""
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.", only_changed=only_changed)
+            yield from flattened(value, f"{prefix}{name}.", only_changed=only_changed)
         elif not only_changed or name in tree.get(CHANGED, ()):
             yield f"{prefix}{name}", value
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from autotune.frameworks.torchtitan import keys
 from autotune.inputs.commands.draft import Draft
+from autotune.inputs.commands.torchtitan import release_0_4
 from autotune.inputs.commands.torchtitan.config import TitanConfig, TomlConfig
 from autotune.inputs.commands.torchtitan.recipe import (
     DEFAULT_CHUNKS,
@@ -20,6 +21,7 @@ from autotune.schema.tuned import Edit
 
 DEGREES = ("tp", "cp", "pp")
 PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule")
+SHARDING_KEYS = (keys.REPLICAS, keys.SHARDS, keys.RESHARD)
 EDITABLE = frozenset(
     {*keys.KEYS, *PIPELINE_FIELDS, "micro_batch", "offload", "zero", "shard_group", "recompute"}
 )
@@ -39,12 +41,15 @@ FIELDS_BY_KEY = {
     IMPLEMENTATION: ("optimizer_state_dtype",),
     keys.RECOMPUTE_MODE: ("recompute",),
     keys.SELECTIVE_OPTION: ("recompute",),
+    **release_0_4.FIELDS_BY_KEY,
 }
 """A key is edited only if one of these fields changes."""
 
 
 def editable_fields(config: TitanConfig) -> tuple[frozenset[str], list[str]]:
     """Return the fields that the user's release has keys for, and notes on the others."""
+    if isinstance(config, release_0_4.WrappedConfig):
+        return release_0_4.EDITABLE, [release_0_4.NOT_EDITABLE]
     if config.spelling(keys.LOCAL_BATCH) != keys.LOCAL_BATCH:
         note = "Only recompute and compile are searched, since this release cannot accumulate."
         return frozenset({"recompute", "compile"}), [note]
@@ -97,6 +102,9 @@ def _wanted_values(
         del values[keys.SHARDS]
     if not recipe.zero or (recipe.zero == 3 and config.get(keys.RESHARD) != "never"):
         del values[keys.RESHARD]
+    if isinstance(config, release_0_4.WrappedConfig):
+        sharding = {key: values[key] for key in SHARDING_KEYS if key in values}
+        return sharding | config.wanted_values(problem, recipe)
     if recipe.tp == 1:
         del values[keys.KEYS["sequence_parallel"]]
     if recipe.pp > 1 and recipe.pp_schedule == baseline.pp_schedule and baseline.pp > 1:

@@ -12,6 +12,7 @@ from autotune.inputs.commands.torchtitan.recipe import (
     IMPLEMENTATION,
     IMPLEMENTATIONS,
 )
+from autotune.inputs.commands.torchtitan.release_0_4 import DEFAULT_REMAT, REMAT
 from autotune.inputs.shell.unresolved import shown
 
 READ = {
@@ -43,7 +44,7 @@ USUAL = {
 }
 ON_BY_DEFAULT = ("activation_checkpoint.preserve_rng_state",)
 UNUSED_WITHOUT_A_CONVERTER = ("float8.", "mx.", "quantize.")
-SPECIAL_PARTS = re.compile(r"AsyncEP|AllGather", re.IGNORECASE)
+SPECIAL_PARTS = re.compile(r"AsyncEP|AllGather(?!KV)", re.IGNORECASE)
 
 
 def config_notes(config: TitanConfig, tree: Tree | None, is_quantised: bool) -> Iterator[str]:
@@ -68,6 +69,8 @@ def config_notes(config: TitanConfig, tree: Tree | None, is_quantised: bool) -> 
     mode, option = config.get(keys.RECOMPUTE_MODE), config.get(keys.SELECTIVE_OPTION)
     if mode == "selective" and tree is None and option != "op":
         yield f"{keys.SELECTIVE_OPTION}={option} is estimated as if it were op."
+    elif config.get(REMAT) == DEFAULT_REMAT:
+        yield f"{DEFAULT_REMAT} is estimated as no recompute, so it may take less memory."
     elif mode not in ("none", *keys.RECOMPUTE_CLASSES):
         yield f"The activation checkpointing by {mode} is estimated as selective."
     schedule = config.get(keys.SCHEDULE)

@@ -1,4 +1,4 @@
-"""Print the config that torchtitan 0.3 makes of its arguments, as JSON. No training is started.
+"""Print the config that torchtitan makes of its arguments, as JSON. No training is started.
 
 The user's own Python runs this file's text, so it imports nothing of autotune.
 """
@@ -49,11 +49,24 @@ def stand_in_for_missing_imports() -> None:
         sys.modules["torch.utils.tensorboard"] = mock.MagicMock()
 
 
+def stand_in_for_newer_torch() -> None:
+    """Provide what release 0.4 imports for its pipelines and chat templates. No config uses it."""
+    for name in ("torch.distributed.pipelining", "torch.distributed.pipelining.schedules"):
+        for missing in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+            vars(importlib.import_module(name)).setdefault(missing, type(missing, (), {}))
+    if importlib.util.find_spec("renderers") is None:
+        sys.modules["renderers"] = sys.modules["renderers.configs"] = mock.MagicMock()
+
+
 def main() -> None:
     """Parse the process's arguments as torchtitan.train does, and print the result on one line."""
     configs = importlib.import_module("torchtitan.config")
     stand_in_for_missing_imports()
-    config = configs.ConfigManager().parse_args(sys.argv[1:])
+    if hasattr(configs, "ConfigLoader"):
+        stand_in_for_newer_torch()
+        config = configs.ConfigLoader().load(sys.argv[1:])
+    else:
+        config = configs.ConfigManager().parse_args(sys.argv[1:])
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if module]
     installed = (sys.prefix, sys.base_prefix)
     own_files = [file for file in files if isinstance(file, str) and not file.startswith(installed)]

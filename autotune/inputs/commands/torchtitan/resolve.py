@@ -1,4 +1,4 @@
-"""Ask the user's own Python for the config that a torchtitan 0.3 command would train with."""
+"""Ask the user's own Python for the config that a torchtitan command would train with."""
 
 import json
 import os

@@ -15,13 +15,16 @@ from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.torchtitan.config import (
     CONFIG_FILE,
     TitanConfig,
-    config_of,
+    TomlConfig,
     is_subcommand,
+    python_config,
 )
 from autotune.inputs.commands.torchtitan.edits import edit_config, editable_fields, search_axes
 from autotune.inputs.commands.torchtitan.model import Tree, model_section, preset_section
 from autotune.inputs.commands.torchtitan.notes import config_notes
 from autotune.inputs.commands.torchtitan.recipe import device_count, job_section, recipe_fields
+from autotune.inputs.commands.torchtitan.release_0_4 import WrappedConfig, is_release_0_4
+from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.inputs.commands.words import UserCommand, flag_values
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
@@ -36,7 +39,12 @@ OFF_IN_TRIALS = (
     *("profiling.enable_profiling", "profiling.enable_memory_snapshot"),
 )
 # These are inside the dump folder, unless they are absolute paths.
-OUTPUT_KEYS = ("comm.save_traces_folder", "debug.save_config_file", "job.save_config_file")
+OUTPUT_KEYS = (
+    "comm.save_traces_folder",
+    "debug.save_config_file",
+    "job.save_config_file",
+    "parallelism.save_parallelism_folder",
+)
 # Before 0.3, tp always splits the sequence too.
 TOML_NEEDS = {"tp": {"sequence_parallel": [True]}}
 
@@ -111,7 +119,10 @@ class TorchtitanStack(Stack):
         """Make the draft a trial's. It starts from random weights."""
         self._call.require_editable()
         config, tree = self._config_and_tree
-        config.set(draft, "dump_folder" if tree else "job.dump_folder", str(scratch))
+        if isinstance(config, WrappedConfig):
+            config.isolate(draft, str(scratch))
+        else:
+            config.set(draft, "dump_folder" if tree else "job.dump_folder", str(scratch))
         config.set(draft, "metrics.log_freq", 1)
         # A key that is on is one that the user's release has.
         for key in filter(config.get, OFF_IN_TRIALS):
@@ -128,7 +139,15 @@ class TorchtitanStack(Stack):
 
     @cached_property
     def _config_and_tree(self) -> tuple[TitanConfig, Tree | None]:
-        return config_of(self._call)
+        """The command's config, and the whole tree of one that is Python code."""
+        command = self._call.command
+        if "module" not in flag_values(command.arguments):
+            return TomlConfig(self._call), None
+        tree = resolved_config(command)
+        if not is_release_0_4(tree):
+            return python_config(tree), tree
+        config = WrappedConfig(tree, command)
+        return config, config.tree
 
 
 def _framework(fields: dict[str, Any], *, is_toml: bool) -> dict[str, Any]:
