@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from autotune.inputs.commands.torchtitan.model import parts_of
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from support.exports import exported, targets_environment
 from support.launches import Tuning
@@ -12,10 +13,18 @@ from support.launches import Tuning
 pytestmark = pytest.mark.heavy
 RECIPES = """
 from torchtitan.components.checkpointer import CheckpointManager
+from torchtitan.config.transform import TokenDispatcherTransform
+from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher
 from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel
 
 def latent():
     config = deepseek_v3_debugmodel()
+    config.parallelism.expert_parallel_degree = 2
+    config.training.disable_cuda_graphs = True
+    deepep = TokenDispatcherTransform(
+        dispatcher=DeepEPTokenDispatcher, num_max_tokens_per_rank=4096
+    )
+    config.model = deepep.transform(config.model)
     config.dataloader.max_num_documents = 32
     config.training.num_tokens_per_microbatch_per_dp_rank = 4096
     config.checkpointer = CheckpointManager.Config()
@@ -68,6 +77,8 @@ def test_a_trial_has_the_recipe_at_the_same_global_batch_and_saves_nothing(here)
     assert config["training"]["num_tokens_per_microbatch_per_dp_rank"] == 2048
     assert config["training"]["num_tokens_per_train_step"] == 16 * 2048
     assert config["dataloader"]["max_num_documents"] == 16
+    capacities = [part.get("num_max_tokens_per_rank") for part in parts_of(config["model"])]
+    assert set(filter(None, capacities)) == {2048}
     assert config["activation_remat"]["save_regions"] == []
     assert config["parallelism"]["fsdp_reshard_after_forward"] == "never"
     assert (config["checkpointer"], config["dump_folder"]) == (None, str(here / "scratch"))

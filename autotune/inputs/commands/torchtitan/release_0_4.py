@@ -27,11 +27,12 @@ STEP_TOKENS = "training.num_tokens_per_train_step"
 PIPELINE_MICRO_BATCHES = "parallelism.num_pp_microbatches"
 MODULES_BY_CHUNK = "parallelism.pipeline_parallel_module_fqns_per_model_part"
 DOCUMENTS = "dataloader.max_num_documents"
+DISPATCHER_CAPACITY = "token_dispatcher.num_max_tokens_per_rank"  # in each layer of the model
 REMAT = "activation_remat"
 DEFAULT_REMAT = "DefaultActivationRematConfig"
 FIELDS_BY_KEY = {
     **dict.fromkeys((MICRO_BATCH_TOKENS, STEP_TOKENS), ("micro_batch",)),
-    **dict.fromkeys((PIPELINE_MICRO_BATCHES, DOCUMENTS), ("micro_batch",)),
+    **dict.fromkeys((PIPELINE_MICRO_BATCHES, DOCUMENTS, DISPATCHER_CAPACITY), ("micro_batch",)),
     REMAT: ("recompute",),
 }
 EDITABLE = frozenset({"micro_batch", "recompute", "zero", "shard_group"})
@@ -61,6 +62,13 @@ def {function}():
     config = yours.{function}()
 '''
 WRAPPER_END = "    return config\n"
+SET_CAPACITY = """\
+    from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
+
+    for _, dispatcher, *_ in config.model.traverse(LocalTokenDispatcher.Config):
+        if hasattr(dispatcher, "num_max_tokens_per_rank"):
+            dispatcher.num_max_tokens_per_rank = {}
+"""
 
 
 def is_release_0_4(tree: Tree) -> bool:
@@ -79,6 +87,9 @@ class WrappedConfig(TitanConfig):
         values |= {**_batches(values), **_techniques(tree), **_optimizer(values)}
         values[keys.MODULES_BY_CHUNK] = values.get(MODULES_BY_CHUNK)
         values[REMAT] = (tree.get(REMAT) or {}).get(TYPE)
+        values[DISPATCHER_CAPACITY] = max(
+            part.get("num_max_tokens_per_rank") or 0 for part in parts_of(tree["model"])
+        )
         changed = flattened(sections, only_changed=True)
         super().__init__(
             values, {key: value for key, value in changed if not UNDERSTOOD.fullmatch(key)}
@@ -95,9 +106,10 @@ class WrappedConfig(TitanConfig):
             paths = filter(None, [str(draft.folder), users_path])
             draft.set_variable("PYTHONPATH", os.pathsep.join(paths))
             draft.set_flag("--module", wrapper)
-        source = value if isinstance(value, Code) else repr(value)
-        text = f"{text.removesuffix(WRAPPER_END)}    config.{key} = {source}\n{WRAPPER_END}"
-        draft.set_file(f"{wrapper}.py", text)
+        lines = f"    config.{key} = {value!r}\n"
+        if key == DISPATCHER_CAPACITY:
+            lines = SET_CAPACITY.format(value)
+        draft.set_file(f"{wrapper}.py", text.removesuffix(WRAPPER_END) + lines + WRAPPER_END)
         return f"{self._module}.{self._function}"
 
     def isolate(self, draft: Draft, scratch: str) -> None:
@@ -118,9 +130,10 @@ class WrappedConfig(TitanConfig):
             values[PIPELINE_MICRO_BATCHES] = problem.accumulation_steps(recipe)
         else:
             values[STEP_TOKENS] = problem.job.global_batch * problem.job.seq_len
-        # The loader pads a micro-batch that has reached this many documents.
-        if documents := self.get(DOCUMENTS):
-            values[DOCUMENTS] = math.ceil(documents * tokens / self.get(MICRO_BATCH_TOKENS))
+        # The loader pads a micro-batch that has reached its most documents, and DeepEP and HybridEP
+        # refuse more tokens than their buffers were made for.
+        for key in filter(self.get, (DOCUMENTS, DISPATCHER_CAPACITY)):
+            values[key] = math.ceil(self.get(key) * tokens / self.get(MICRO_BATCH_TOKENS))
         return values
 
 
