@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from autotune.inputs.commands.torchtitan import stack as titan_stack
-from autotune.inputs.commands.torchtitan.probe import CHANGED
+from autotune.inputs.commands.torchtitan.probe import CHANGED, TYPE
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.inputs.commands.torchtitan.stack import TorchtitanStack
 from autotune.inputs.commands.words import parse_command
@@ -207,6 +207,52 @@ def test_a_config_that_does_not_load_gets_the_reason(own_python):
         reading_of(f"{own_python} large")
     with pytest.raises(BadInput, match="No such file"):
         reading_of("/no/python -m torchtitan.train --module a --config b")
+
+
+TREE_OF_0_4 = {
+    "training": {
+        "max_context_length": 2048,
+        "num_tokens_per_microbatch_per_dp_rank": 4096,
+        "num_tokens_per_train_step": -1,
+    },
+    "parallelism": {"pipeline_parallel_degree": 1},
+    "optim": {"max_norm": 1.0},
+    "model": {TYPE: "NewModel.Config"},
+}
+OF_0_4 = f"{TRAIN} --module mine --config small"
+
+
+@pytest.fixture
+def release_0_4(here, monkeypatch):
+    monkeypatch.setattr(titan_stack, "resolved_config", lambda _: TREE_OF_0_4)
+
+
+@pytest.mark.parametrize(
+    ("line", "refusal"),
+    [
+        (f"export PYTHONPATH=/src; {OF_0_4}", "PYTHONPATH, which train.sh replaces"),
+        (f"env PYTHONPATH=/src {OF_0_4}", "PYTHONPATH, which train.sh replaces"),
+        (f"{OF_0_4} --resume-step 5", "cannot take --resume-step out of train.sh"),
+    ],
+)
+def test_a_script_in_which_every_trial_of_0_4_would_fail_is_refused(
+    here, release_0_4, line, refusal
+):
+    (here / "train.sh").write_text(f'{line} "$@"\n')
+    with pytest.raises(BadInput, match=refusal):
+        Tuning("bash train.sh", "model=llama3-8b").trial()
+
+
+def test_a_script_may_add_to_the_path_and_be_given_a_step_to_resume(here, release_0_4):
+    (here / "train.sh").write_text(f'export PYTHONPATH=/src:$PYTHONPATH; {OF_0_4} "$@"\n')
+    trial = Tuning("bash train.sh --resume-step 5", "model=llama3-8b").trial()
+    assert "--resume-step" not in trial.command.words
+    assert "config.checkpointer = None" in trial.files["mine_edited.py"]
+
+
+def test_an_unknown_model_of_0_4_is_asked_for_with_no_word_of_the_search(release_0_4):
+    with pytest.raises(BadInput, match=r"do not give its model\. Add model="):
+        Tuning(OF_0_4)
 
 
 CONFIGS = {

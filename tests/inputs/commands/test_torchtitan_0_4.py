@@ -64,7 +64,7 @@ def test_a_trial_has_the_recipe_at_the_same_global_batch_and_saves_nothing(here)
     )
     assert (tuning.baseline.micro_batch, tuning.problem.job.global_batch) == (2, 16)
     assert (tuning.problem.model.experts, tuning.problem.model.router) == (8, "sigmoid")
-    assert "torchtitan 0.4 builds the rest into the model's config" in tuning.notes
+    assert "torchtitan 0.4 builds the rest into each layer's config" in tuning.notes
     assert tuning.draft().command == tuning.stack.command
 
     draft = tuning.draft(micro_batch=1, recompute="full", zero=2)

@@ -38,7 +38,7 @@ FIELDS_BY_KEY = {
 EDITABLE = frozenset({"micro_batch", "recompute", "zero", "shard_group"})
 NOT_EDITABLE = (
     "Only the micro-batch, recompute and sharding are searched, since torchtitan 0.4 builds the "
-    "rest into the model's config. For another layout, use `autotune export --to torchtitan`."
+    "rest into each layer's config. For another layout, use `autotune export --to torchtitan`."
 )
 UNSET_IN_TRIALS = {"checkpointer": None, "validator": None, "create_seed_checkpoint": False}
 # These are read under other names, or hardly bear on what a step costs.

@@ -26,6 +26,7 @@ from autotune.inputs.commands.torchtitan.recipe import device_count, job_section
 from autotune.inputs.commands.torchtitan.release_0_4 import WrappedConfig, is_release_0_4
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
 from autotune.inputs.commands.words import UserCommand, flag_values
+from autotune.inputs.shell.unresolved import is_unresolved
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
@@ -121,6 +122,7 @@ class TorchtitanStack(Stack):
         config, tree = self._config_and_tree
         if isinstance(config, WrappedConfig):
             config.isolate(draft, str(scratch))
+            _require_wrapped(draft)
         else:
             config.set(draft, "dump_folder" if tree else "job.dump_folder", str(scratch))
         config.set(draft, "metrics.log_freq", 1)
@@ -148,6 +150,24 @@ class TorchtitanStack(Stack):
             return python_config(tree), tree
         config = WrappedConfig(tree, command)
         return config, config.tree
+
+
+def _require_wrapped(trial: Draft) -> None:
+    """Raise BadInput if the user's script would undo the edits that release 0.4 needs."""
+    call = trainer_call(trial.command, is_torchtitan)
+    assert call is not None, "the edits leave it a torchtitan command"
+    place = call.script or "the command"
+    search_path = call.command.program_environment["PYTHONPATH"]
+    if str(trial.folder) not in search_path and not is_unresolved(search_path):
+        raise BadInput(
+            f"A trial's edits are in a module on PYTHONPATH, which {place} replaces. Add to it "
+            "there, as in PYTHONPATH=yours:$PYTHONPATH, or export it before you run autotune."
+        )
+    if "resume_step" in flag_values(call.command.arguments):
+        raise BadInput(
+            f"A trial loads no checkpoint, and cannot take --resume-step out of {place}. "
+            "Move that flag to the script's arguments."
+        )
 
 
 def _framework(fields: dict[str, Any], *, is_toml: bool) -> dict[str, Any]:
