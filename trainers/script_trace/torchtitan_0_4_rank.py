@@ -77,15 +77,16 @@ def _stand_ins(config: Any) -> Iterator[str]:
     for kind in (FlexInnerAttention, VarlenInnerAttention):
         if any(config.model.traverse(kind.Config)):
             kind.forward = _flash_attention
-            yield f"torch's flash attention for {kind.__name__}"
+            yield f"torch's flash attention in place of {kind.__name__}"
     if config.model.local_compile_regions:
-        yield f"plain code for the compiled {', '.join(config.model.local_compile_regions)}"
+        regions = ", ".join(config.model.local_compile_regions)
+        yield f"plain code in place of the compiled {regions}"
         config.model.local_compile_regions = []
     if not config.training.disable_cuda_graphs:
         config.training.disable_cuda_graphs = True
-        yield "the step that its CUDA graph captures for that graph"
+        yield "an eager step in place of the CUDA graph that captures it"
     if _dispatchers(config):
-        yield "equal loads on the experts for the router's choices"
+        yield "equal loads on the experts in place of the router's choices"
 
 
 class _NoMetadata(dict[type, None]):
