@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.frameworks.legality import adjusted, check_recipe, completed
+from autotune.frameworks.legality import adjusted, check_recipe, completed, legal_values
 from autotune.schema.errors import BadInput
 from autotune.search.space import legal_space
 from support.requests import problem_of, request_of
@@ -160,3 +160,11 @@ def test_trials_refuse_what_the_built_in_trainer_does_not_do(setting, stated):
     problem = problem_of(f"{DENSE} {setting}")
     with pytest.raises(BadInput, match=r"[Tt]rials cannot run"):
         check_recipe(problem, completed(problem, BF16 | stated), for_trials=True)
+
+
+@pytest.mark.parametrize(("cluster", "has_deepep"), [("h100", True), ("gb200", False)])
+def test_a_rack_is_searched_with_hybridep_and_not_with_deepep(cluster, has_deepep):
+    problem = problem_of(f"{EXPERTS} cluster={cluster}")
+    legal = legal_values(problem, "moe_dispatcher", {"tp": 1, "ep": 8, "expert_tp": None})
+    assert "hybridep" in legal.searched and legal.allows("deepep")
+    assert ("deepep" in legal.searched) == has_deepep

@@ -58,7 +58,9 @@ def _moe_dispatcher(problem: Problem, tp: int, ep: int, expert_tp: int | None) -
     stays_on_the_rank = ep * expert_tp_size(tp, ep, expert_tp) == 1
     if stays_on_the_rank or not is_gpu(problem):
         return Legal(("alltoall", "allgather"), rule, has_no_effect=stays_on_the_rank)
-    return Legal(get_args(Dispatcher), searched=("alltoall", "allgather", "deepep", "hybridep"))
+    # DeepEP does not use the NVLink between a rack's nodes, which the estimate would count on.
+    fused = ("hybridep",) if problem.cluster.link_domain else ("deepep", "hybridep")
+    return Legal(get_args(Dispatcher), searched=("alltoall", "allgather", *fused))
 
 
 @RULES.add
