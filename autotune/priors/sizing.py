@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.priors.kernels import TILE
+from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
 from autotune.schema.formats import format_of
 from autotune.schema.layer_pattern import ATTENTION
@@ -264,12 +265,15 @@ def needless_sharding(problem: Problem, recipe: Recipe) -> Proposals:
 
 @sizing_rule
 def ep_across_nodes(problem: Problem, recipe: Recipe) -> Proposals:
-    """Keep expert parallelism within the fast links."""
+    """Keep expert parallelism within the fast links, or send a token to each node only once."""
     linked = problem.cluster.linked_devices
     if recipe.ep > linked:
         fault = f"ep={recipe.ep} sends tokens beyond the {linked} devices with fast links"
         yield from _other_values(fault, "ep", divisors(recipe.ep)[:-1])
         yield Proposal(fault, recipe={"ep": linked, "pp": recipe.pp * recipe.ep // linked})
+        if recipe.moe_dispatcher not in FUSED_DISPATCHERS:
+            dispatcher = "hybridep" if problem.cluster.link_domain else "deepep"
+            yield Proposal(fault, recipe={"moe_dispatcher": dispatcher})
 
 
 @sizing_rule

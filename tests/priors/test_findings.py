@@ -7,6 +7,7 @@ from autotune.priors.sizing import SIZING_RULES
 from autotune.schema.observer import Observer
 from autotune.search.sampler import BeliefSampler
 from autotune.tuning.preflight import find_candidates
+from support.large_jobs import NVIDIA_H100_LAYOUT
 from support.requests import explained, request_of, step_s
 
 GPT = "model=gpt3-2.7b cluster=a100-80gb recipe.zero=1"
@@ -55,6 +56,17 @@ def test_a_rules_cost_is_the_time_models_difference_once_its_fix_is_typed(rule):
         finding.gain
     )
     assert finding.gain > 0
+
+
+def test_experts_across_nodes_are_told_of_deepep_unless_they_have_its_like():
+    def fix(words):
+        findings = explained(f"{NVIDIA_H100_LAYOUT} {words}").findings
+        return next(finding.fix for finding in findings if finding.rule == "ep_across_nodes")
+
+    assert fix("framework=megatron recipe.moe_dispatcher=alltoall") == (
+        "recipe.moe_dispatcher=deepep",
+    )
+    assert "dispatcher" not in str(fix("framework=megatron recipe.moe_dispatcher=hybridep"))
 
 
 def test_an_odd_vocabulary_is_named_with_its_fix_and_a_padded_one_is_not():
