@@ -220,10 +220,13 @@ def check_recipe(problem: Problem, recipe: Recipe, *, for_trials: bool = False) 
         legal_values(problem, field, values, for_trials=for_trials).check(field, values[field])
 
 
-def check_exportable(problem: Problem, recipe: Recipe) -> None:
-    """Raise BadInput unless the framework can be told to run exactly this recipe."""
+def check_exportable(problem: Problem, recipe: Recipe, stated: Sequence[str] = ()) -> None:
+    """Raise BadInput unless the framework can be told to run exactly this recipe.
+
+    A field that the user has `stated` is blamed before one that a plan chose.
+    """
     check_recipe(problem, recipe, for_trials=problem.framework.built_in)
-    if refusal := unlaunchable(problem, recipe):
+    if refusal := unlaunchable(problem, recipe, stated) or unlaunchable(problem, recipe):
         raise BadInput(refusal)
 
 
@@ -244,10 +247,12 @@ def why_not_exported(request: Request, recipe: Recipe) -> str | None:
     return None
 
 
-def unlaunchable(problem: Problem, recipe: Recipe) -> str | None:
+def unlaunchable(
+    problem: Problem, recipe: Recipe, fields: Sequence[str] = RECIPE_FIELDS
+) -> str | None:
     """Return the first limit of the framework's target that a legal recipe breaks, if any."""
     values = recipe.values
-    for field in RECIPE_FIELDS:
+    for field in fields:
         if not _target_limits(problem, field):
             continue
         legal = legal_values(problem, field, values, limited=True)

@@ -23,7 +23,9 @@ def without_cautions(request: Request, target: Target) -> tuple[Estimate, list[s
         others = [_best_within(request, way_out, best) for way_out in caution.ways_out]
         if found := [other for other in others if other]:
             request, other = max(found, key=lambda pair: _speed(pair[1]))
-            notes.append(_note(caution, best, other))
+            # The search is not exhaustive, so a narrower one may find a faster recipe.
+            if _speed(best) > _speed(other):
+                notes.append(_note(caution, best, other))
             best = other
     return best, notes
 

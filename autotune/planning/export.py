@@ -18,7 +18,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.explain import explain
 from autotune.schema.errors import BadInput, suggest
 from autotune.schema.kept import KeptSettings
-from autotune.schema.recipe import Choice, Recipe, as_typed, fields_that
+from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe, as_typed, fields_that
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import CONFIG, MANIFEST
 from autotune.schema.units import format_bytes
@@ -71,7 +71,8 @@ def export(request: Request, to: str | None = None) -> Exported:
         )
     try:
         estimate, notes = _chosen(request, target_named(target_name))
-        check_exportable(problem, estimate.recipe)
+        stated = [field for field in RECIPE_FIELDS if request.axes[field]]
+        check_exportable(problem, estimate.recipe, stated)
     except BadInput as error:
         raise BadInput(f"No exact export to {target_name}. {error}") from error
 

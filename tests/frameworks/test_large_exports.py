@@ -1,10 +1,14 @@
 """Exports of jobs at their real sizes have what an expert's launch has."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.frameworks.legality import completed
 from autotune.frameworks.targets import target_named
+from autotune.planning import cautions
 from autotune.planning.explain import explain
+from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput
 from support.exports import NODE, exported, started_by
 from support.large_jobs import DEEPSEEK_ON_A_RACK, LONG_CONTEXT, NVIDIA_H100_LAYOUT
@@ -55,6 +59,26 @@ def test_a_caution_is_avoided_if_the_choice_is_open_and_else_foretold(tmp_path):
     assert "MXFP8 takes much more memory" in stated.warnings[0]
 
 
+@pytest.mark.parametrize(("warned_speed", "has_note"), [(110.0, True), (90.0, False)])
+def test_a_note_names_the_recipe_that_was_passed_over_only_if_it_is_faster(
+    tmp_path, monkeypatch, warned_speed, has_note
+):
+    def speed(estimate):
+        return 100.0 if estimate.recipe.zero == 1 else warned_speed
+
+    # The plan finds FSDP, and a narrower one the distributed optimizer.
+    def plan_with_the_highest_zero(requests):
+        [request] = requests
+        return plan([replace(request, axes=request.axes | {"zero": request.axes["zero"][-1:]})])
+
+    monkeypatch.setattr(cautions, "_speed", speed)
+    monkeypatch.setattr(cautions, "plan", plan_with_the_highest_zero)
+    words = f"{SMALL} parallelism=none memory=none recipe.tp=2 recipe.zero=1,3 framework=megatron"
+    result = exported(words, tmp_path)
+    assert result.estimate.recipe.zero == 1
+    assert any("recipe.zero=3" in note for note in result.notes) == has_note
+
+
 def test_nvidias_layout_is_exported_as_it_is(tmp_path):
     result = exported(f"{NVIDIA_H100_LAYOUT} framework=megatron", tmp_path)
     command = command_of(result.launch)
@@ -97,6 +121,14 @@ def test_bridge_gets_overrides_in_its_own_script_or_in_the_users(tmp_path):
     assert users == [*own[:start], "mine.py", *own[start + 1 :]]
 
 
+def test_bridges_default_of_16_bit_gradients_is_not_silent():
+    def to_do(**fields):
+        return " ".join(launch_with(f"{SMALL} framework=megatron-bridge", **fields).changes)
+
+    assert "gradients in BF16" in to_do(precision="bf16")
+    assert "gradients in BF16" not in to_do(precision="bf16", grad_dtype="fp32")
+
+
 def test_a_recipe_that_one_release_of_torchtitan_lacks_names_the_other():
     launch = launch_with(f"{SMALL} framework=torchtitan", precision="fp8", scaling="rowwise")
     assert launch.release == "torchtitan 0.3.0"
@@ -128,3 +160,8 @@ def test_the_trainer_has_tp_and_cp_though_its_export_does_not(field, tmp_path):
     assert explain(request_of(words)).estimate.recipe.values[field] == 2
     with pytest.raises(BadInput, match="the export to transformers has no setting for it"):
         exported(words, tmp_path)
+
+
+def test_a_refusal_names_the_stated_setting_and_not_one_that_the_plan_chose(tmp_path):
+    with pytest.raises(BadInput, match=r"recipe\.cp=2 is illegal: the export to transformers"):
+        exported("model=llama3-8b cluster=h100 framework=transformers recipe.cp=2", tmp_path)

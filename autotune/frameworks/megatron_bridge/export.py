@@ -11,6 +11,7 @@ from autotune.frameworks.megatron.export import (
 from autotune.frameworks.megatron_bridge.overrides import override_lines, overrides_of
 from autotune.frameworks.megatron_bridge.script import script_source
 from autotune.schema.problem import Problem
+from autotune.schema.recipe import Recipe
 from autotune.schema.run import Run
 
 SCRIPT_FILE = "tuned_model.py"
@@ -31,18 +32,23 @@ def export(run: Run) -> Launch:
         config=SCRIPT_FILE,
         default_script=SCRIPT_FILE,
         environment=environment(problem, recipe, values),
-        changes=[*_changes(problem), *packages_to_install(problem, recipe, values)],
+        changes=[*_changes(problem, recipe), *packages_to_install(problem, recipe, values)],
         warnings=model_warnings(problem.model),
     )
 
 
-def _changes(problem: Problem) -> list[str]:
+def _changes(problem: Problem, recipe: Recipe) -> list[str]:
     changes = [
         left_to_the_user(problem.job, writes_dropout=True),
         f"{SCRIPT_FILE} trains on made-up tokens until you add dataset.data_path=PREFIX and your "
         "tokenizer. To use your own Bridge script, name it first: it gets the same overrides.",
         f"If your checkpoint scales RoPE, set that in {SCRIPT_FILE}.",
     ]
+    if recipe.grad_dtype == "bf16":  # It is the default here, so the recipe's label leaves it out.
+        changes.append(
+            "It adds up and reduces gradients in BF16, as NVIDIA's tuned recipes do. If your "
+            "training needs fp32 there, export with recipe.grad_dtype=fp32."
+        )
     if problem.job.states("seed") and not problem.job.seed:
         changes.append("Add another rng.seed, since it refuses job.seed=0.")
     if problem.job.lengths:
