@@ -227,7 +227,9 @@ def _recipe_choices(
                 "recipe.compile=false,true keeps it in."
             )
     extra_axes = build_extra_axes(section.get("extra", {}))
-    baseline = build_baseline(baseline_section, problem, axes, extra_axes)
+    # A command is its own baseline, which a setting that is pinned for the search does not change.
+    shared_axes = {} if trainer.capabilities.edits_command else axes
+    baseline = build_baseline(baseline_section, problem, shared_axes, extra_axes)
     choices = _RecipeChoices(axes, extra_axes, baseline, notes)
     if trainer.capabilities.edits_command:
         return choices

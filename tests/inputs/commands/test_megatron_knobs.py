@@ -226,3 +226,20 @@ def test_a_knob_that_the_commands_other_flags_forbid_is_illegal(flags, changes):
     assert "Not searched" in tuning.notes
     with pytest.raises(BadInput, match="is illegal"):
         tuning.draft(**changes)
+
+
+@pytest.mark.parametrize(
+    ("command", "field", "value", "flag"),
+    [
+        (EXPERTS, "recompute_modules", "moe_act", "--recompute-modules"),
+        (EXPERTS, "expert_tp", 2, "--expert-tensor-parallel-size"),
+        (PIPELINED, "stage_layers", "7/9/9/7", "--pipeline-model-parallel-layout"),
+        (LLAMA, "shard_group", 8, "--num-distributed-optimizer-instances"),
+    ],
+)
+def test_a_pinned_knob_is_an_edit_and_does_not_pass_for_the_commands_own(
+    command, field, value, flag
+):
+    tuning = Tuning(command, f"recipe.{field}={value}")
+    assert tuning.baseline == Tuning(command).baseline
+    assert flag in tuning.edits(**{field: value})
