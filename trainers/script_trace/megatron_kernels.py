@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..attach.patching import wrap
+from ..fake_gpu.driver import nothing
+
 SOFTMAX_EXTENSIONS = ("scaled_upper_triang_masked_softmax_cuda", "scaled_masked_softmax_cuda")
+# Releases keep the extension behind `CheckpointWithoutOutput` in one of these.
+STORAGE_SHARING_MODULES = (
+    "megatron.core.activation_policy.recompute.checkpointing",
+    "megatron.core.tensor_parallel.random",
+)
 # Backward sends and receives the keys and values, and their gradients too.
 RING_BUFFERS = 4
 
@@ -29,14 +37,21 @@ def install_extensions() -> None:
     )
 
 
-def install_layers(*, has_flash: bool, keeps_placeholders: bool) -> None:
+def install_layers(*, has_engine: bool, has_flash: bool, keeps_placeholders: bool) -> None:
     """Put the stand-ins in Megatron's local layers."""
     from megatron.core.models.backends import LocalSpecProvider
     from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import layers
     from megatron.core.transformer import multi_latent_attention, multi_token_prediction
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
+    from megatron.core.transformer.transformer_layer import TransformerLayer
 
+    # It would compile C++ that points a discarded output at its recomputed copy. The copy is
+    # counted already, and lives as long.
+    for name in sys.modules.keys() & STORAGE_SHARING_MODULES:
+        vars(sys.modules[name])["_share_storage_ext"] = SimpleNamespace(share_storage=nothing)
+    if has_engine:
+        wrap(TransformerLayer, "__init__", _with_engines_norms)
     if has_flash:
         LocalSpecProvider.core_attention = lambda _: FlashAttention
     if keeps_placeholders:
@@ -49,6 +64,15 @@ def install_layers(*, has_flash: bool, keeps_placeholders: bool) -> None:
     # These ask whether something is of one of Transformer Engine's classes.
     multi_latent_attention.QuantizedTensor = ()
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
+
+
+def _with_engines_norms(init: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Build a layer that recomputes no norm which Transformer Engine would fuse with a matmul."""
+    init(layer, *args, **kwargs)
+    if not layer.config.multi_latent_attention:
+        layer.recompute_input_layernorm = False
+    if not layer.is_moe_layer:
+        layer.recompute_pre_mlp_layernorm = False
 
 
 @cache

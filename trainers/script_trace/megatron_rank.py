@@ -31,6 +31,7 @@ def adapt(launch: RankLaunch, tracer: StepTracer) -> None:
         megatron_arguments.require_followed(args)
         megatron_arguments.without_files(args, launch.vocab)
         megatron_kernels.install_layers(
+            has_engine=args.transformer_impl != "local",
             has_flash=megatron_arguments.uses_flash_attention(args),
             keeps_placeholders=launch.keeps_placeholders,
         )

@@ -1,5 +1,6 @@
 """`trainer=trace` with a command: what is traced, what is left alone, and how a trace can end."""
 
+import shlex
 import shutil
 import socket
 import sys
@@ -23,6 +24,7 @@ from autotune.tuning.runners.script_trace.launches import (
 from autotune.tuning.runners.script_trace.process import (
     RankLaunch,
     Script,
+    TracedRank,
     TracingProcess,
     rank_variables,
 )
@@ -195,6 +197,30 @@ def test_the_scripts_own_tensors_count_and_its_writes_go_nowhere(trace_wayward, 
     plain, with_more = (sum(trace_wayward(code).at_peak.values()) for code in ("", does))
     assert with_more - plain == pytest.approx(3 * GIB, abs=MIB)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"old.txt": "mine"}
+
+
+LATENT_FLAGS = shlex.split(
+    "--multi-latent-attention --q-lora-rank 128 --kv-lora-rank 128 --qk-head-dim 64 "
+    "--qk-pos-emb-head-dim 32 --v-head-dim 64 --position-embedding-type rope --rope-type rope "
+    "--disable-bias-linear"
+)
+
+
+@pytest.mark.heavy
+def test_recompute_that_discards_an_output_saves_what_it_would_in_the_real_run(trace_wayward):
+    def peak_bytes(flags, *modules):
+        recompute = ["--recompute-granularity", "selective", "--recompute-modules", *modules]
+        traced = trace_wayward("", *flags, *(recompute if modules else []))
+        assert isinstance(traced, TracedRank), traced
+        return sum(traced.in_step.values())
+
+    # Transformer Engine fuses a dense layer's norms with its matmuls, so none is recomputed.
+    assert peak_bytes([], "layernorm") == peak_bytes([])
+    # Before latent attention the norm stands alone. Each of four layers drops its BF16 output.
+    plain = peak_bytes(LATENT_FLAGS)
+    norms_bytes = 4 * (4 * 1024 * 512 * 2)
+    assert plain - peak_bytes(LATENT_FLAGS, "layernorm") == pytest.approx(norms_bytes, rel=0.05)
+    assert plain - peak_bytes(LATENT_FLAGS, "mla_up_proj") > 2 * norms_bytes
 
 
 @pytest.mark.heavy
