@@ -3,7 +3,7 @@
 In every recipe they would multiply the space by a thousand.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from autotune.planning.ranking import Ranking
 from autotune.planning.variants import variants_of
 from autotune.priors.uncertainty import SAFE
+from autotune.schema.framework import Framework
 from autotune.schema.recipe import (
     RECIPE_FIELDS,
     SETTLED_BY_TRIAL,
     SIMPLEST,
     Axes,
+    Choice,
     Recipe,
     as_typed,
     in_order,
@@ -28,10 +30,11 @@ KNOBS = (
 RECIPES_WITH_TWINS = 500  # the fastest that may fit, and as many that are safe
 
 
-def deferred_knobs(axes: Axes, baseline: Recipe) -> Axes:
+def deferred_knobs(framework: Framework, axes: Axes, baseline: Recipe) -> Axes:
     """Return the values that every recipe gets of each knob that is `auto`.
 
-    They are the command's own, and off, since a knob that is on may rule out a layout.
+    They are the command's own, and off, since a knob that is on may rule out a layout. With them
+    come those that another axis needs, as 16-bit moments need the precision-aware optimizer.
     """
     deferred: Axes = {}
     for field in KNOBS:
@@ -40,8 +43,15 @@ def deferred_knobs(axes: Axes, baseline: Recipe) -> Axes:
         if axes[field] is None and not would_overrule:
             own = getattr(baseline, field)
             off = own if field == "dp_overlap" else getattr(SIMPLEST, field)
-            deferred[field] = in_order({off, own})
+            deferred[field] = in_order({off, own, *_needed_values(framework, axes, field)})
     return deferred
+
+
+def _needed_values(framework: Framework, axes: Axes, field: str) -> Iterator[Choice]:
+    for switch, needs in framework.needs.items():
+        asked = axes[switch]
+        if asked is None or any(value != getattr(SIMPLEST, switch) for value in asked):
+            yield from needs.get(field, ())
 
 
 def with_twins(ranking: Ranking, knobs: Collection[str], min_fit_probability: float) -> Ranking:

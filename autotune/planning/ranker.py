@@ -109,7 +109,8 @@ class Ranker:
     def _rank(
         self, problem: Problem, axes: Axes, min_fit_probability: float, estimator: Estimator
     ) -> Ranking:
-        knobs = deferred_knobs(axes, self.command_recipe) if self.command_recipe else {}
+        own = self.command_recipe
+        knobs = deferred_knobs(problem.framework, axes, own) if own else {}
         searches_memory = axes["offload"] is None or axes["recompute"] is None
 
         def ranked(changes: Axes) -> Ranking:

@@ -4,6 +4,7 @@ import pytest
 
 from autotune.frameworks.legality import check_exportable, completed
 from autotune.inputs.config.request import load_request
+from autotune.planning.plan import plan
 from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import SAFE
@@ -243,3 +244,13 @@ def test_a_pinned_knob_is_an_edit_and_does_not_pass_for_the_commands_own(
     tuning = Tuning(command, f"recipe.{field}={value}")
     assert tuning.baseline == Tuning(command).baseline
     assert flag in tuning.edits(**{field: value})
+
+
+@pytest.mark.parametrize("dtypes", ["bf16", "fp32,bf16"])
+def test_narrow_moments_bring_the_precision_aware_optimizer_that_they_need(dtypes):
+    tuning = Tuning(LLAMA, f"parallelism=none recipe.optimizer_state_dtype={dtypes}")
+    planned = plan([tuning.request])
+    assert not [note for note in planned.notes if "optimizer_state_dtype" in note]
+    if dtypes == "bf16":
+        edited = {edit.key for edit in tuning.draft(planned.answers[0].recipe).edits}
+        assert edited >= {"--exp-avg-dtype", "--use-precision-aware-optimizer"}
