@@ -184,6 +184,7 @@ def test_a_model_that_cannot_be_told_is_none(command):
     [
         ("--tensor-model-parallel-size two", "two must be a whole number"),
         ("--pipeline-model-parallel-size 0", "at least 1"),
+        ("--num-experts 8 --expert-tensor-parallel-size 0", "at least 1"),
         ("--global-batch-size", "needs a value"),
         ("--num-experts 8 --moe-layer-freq 'open(0)'", "must be a number, or a list"),
         ("--recompute-granularity full --recompute-method block", "--recompute-num-layers"),

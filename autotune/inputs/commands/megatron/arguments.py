@@ -149,7 +149,10 @@ def final_arguments(stated: Arguments, devices: int | None) -> Arguments:
     tp, cp, pp = (
         arguments[f"{kind}_parallel_size"] for kind in ("tensor_model", "context", "pipeline_model")
     )
-    if min(tp, cp, pp, arguments["expert_model_parallel_size"]) < 1:
+    if arguments["expert_tensor_parallel_size"] is None:
+        arguments["expert_tensor_parallel_size"] = tp
+    expert_sizes = (arguments[f"expert_{kind}_parallel_size"] for kind in ("model", "tensor"))
+    if min(tp, cp, pp, *expert_sizes) < 1:
         raise BadInput("Each of Megatron's parallel sizes must be at least 1.")
     arguments["num_layers"] = arguments["num_layers"] or _whole(stated.get("encoder_num_layers"))
     pattern = arguments["hybrid_layer_pattern"] or arguments["hybrid_override_pattern"]
@@ -158,7 +161,6 @@ def final_arguments(stated: Arguments, devices: int | None) -> Arguments:
         arguments["num_layers"] = len(_main_pattern(arguments).replace(CHUNK_SEPARATOR, ""))
     arguments["seq_length"] = arguments["seq_length"] or _whole(stated.get("encoder_seq_length"))
     arguments["virtual_pipeline_model_parallel_size"] = _virtual_stages(arguments)
-    arguments["expert_tensor_parallel_size"] = arguments["expert_tensor_parallel_size"] or tp
     arguments["sequence_parallel"] = arguments["sequence_parallel"] and tp > 1
     if devices:
         arguments["data_parallel_size"] = devices // (tp * cp * pp)
