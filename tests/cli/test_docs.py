@@ -117,7 +117,8 @@ def sweeps_in_bash_blocks():
 @pytest.mark.heavy
 @pytest.mark.parametrize("line", sweeps_in_bash_blocks())
 def test_a_sweep_that_needs_hardware_or_time_has_a_first_trial(line, here):
-    assert dry_run(load_request(shlex.split(line, comments=True)[2:])).first
+    settings = [word for word in shlex.split(line, comments=True)[2:] if word != "--dry-run"]
+    assert dry_run(load_request(settings)).first
 
 
 def anchors(page):
