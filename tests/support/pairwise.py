@@ -144,7 +144,7 @@ class Grid:
 
 
 def seeds(*, quick, heavy, exhaustive):
-    """Return pytest's parameters for a test of random draws.
+    """Return pytest's parameters for a test that repeats, as with random draws.
 
     Each argument is the number of seeds that such a run of the suite has in all.
     """

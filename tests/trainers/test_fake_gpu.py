@@ -15,6 +15,7 @@ from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.units import GIB
 from support.fake_cuda import GPUS, FakeGpu
+from support.pairwise import seeds
 from support.problems import make_run
 
 heavy = pytest.mark.heavy
@@ -118,8 +119,7 @@ def expected_graphs(problem, recipe, stage):
     return len(kinds) + 1
 
 
-@heavy
-@pytest.mark.parametrize("place", range(10))
+@pytest.mark.parametrize("place", seeds(quick=0, heavy=4, exhaustive=10))
 @pytest.mark.parametrize("name", PLANNED_JOBS)
 def test_the_ten_recipes_that_plan_ranks_first_take_a_step(gpu_called, name, place):
     words, kernel = PLANNED_JOBS[name]

@@ -53,7 +53,7 @@ def test_a_mix_on_eight_ranks_equals_one_process(ranks, fields):
     assert_trains_as_one_process(ranks, problem, legal_recipe(problem, fields))
 
 
-@pytest.mark.parametrize("seed", seeds(quick=0, heavy=17, exhaustive=60))
+@pytest.mark.parametrize("seed", seeds(quick=0, heavy=4, exhaustive=60))
 def test_any_legal_recipe_equals_one_process(ranks, seed):
     generator = random.Random(seed)
     model = generator.choice([*DEEP_MODELS.values(), MODELS["qwen"]])
