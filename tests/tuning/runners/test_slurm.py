@@ -220,6 +220,26 @@ def test_a_job_that_can_never_run_is_an_error_and_no_tried_recipe(slurm, setting
         assert [trial["status"] for trial in result["trials"]] == ["ok"]
 
 
+@pytest.mark.parametrize(
+    ("vague_polls", "patience_s", "words"),
+    [(5, DAY_S, "can never start: PartitionTimeLimit"), (10**6, 0, "PartitionConfig. It asks")],
+)
+def test_a_slow_scheduler_is_given_time_to_name_the_limit(
+    slurm, monkeypatch, vague_polls, patience_s, words
+):
+    monkeypatch.setattr("autotune.tuning.runners.slurm.queue.SCHEDULER_PASS_S", patience_s)
+    put_on_path(
+        "squeue",
+        f"echo >>polls; (( $(wc -l <polls) <= {vague_polls} )) && edit=s/TimeLimit/Config/\n"
+        f'{slurm.bin}/squeue "$@" | sed "$edit"',
+    )
+    settings = [*ON_ONE_GPU, "launcher.partition=small"]
+    done = in_process("sweep", *settings, "--", *MEGATRON, status=2)
+    error = done.stderr.partition("error:")[2]
+    assert words in error
+    assert "launcher.time_limit_s" in error
+
+
 def test_ctrl_c_cancels_our_jobs_whether_they_run_or_wait_and_no_others(slurm):
     Path("hold").touch()
     other = slurm.submit("--job-name=autotune-other", "--gres=gpu:2", "--wrap=sleep 600")

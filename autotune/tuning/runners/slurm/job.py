@@ -49,6 +49,7 @@ class Job(Process):
     Attributes:
         state: Its state at the last call of squeue, or "" before the first.
         reason: Why it waits, as squeue said.
+        reason_since_s: When squeue first gave that reason, by the driver's clock.
         news: What the user was last told of it.
     """
 
@@ -57,6 +58,7 @@ class Job(Process):
         self.folder = folder
         self.record = record
         self.state = self.reason = self.news = ""
+        self.reason_since_s = time.monotonic()
         self._lag_s = lag_s
         self._marks = marks_of(folder, record.name)
         self._used_s = 0.0
@@ -78,6 +80,8 @@ class Job(Process):
         """Take in what squeue says of the job. None means that it does not list it."""
         if listing:
             self.remember(id=listing.id)
+            if listing.reason != self.reason:
+                self.reason_since_s = time.monotonic()
             self.state, self.reason, self._used_s = listing.state, listing.reason, listing.used_s
         elif self.record.id and not self._is_over_for_slurm:
             self.state = FORGOTTEN

@@ -41,14 +41,18 @@ SILENCES_WORTH_A_NOTE = 3
 CANCEL_ATTEMPTS = 3
 ENDING_S = 300  # A job may take this long to leave the queue after its end.
 PORTS = range(20_000, 30_000)  # below those that the system hands out by itself
+VAGUE_REASON = "PartitionConfig"
+SCHEDULER_PASS_S = 150
+"""Slurm gives the vague reason until its scheduler, which runs each minute, names the limit."""
 # A job that waits for one of these reasons would wait for ever.
 SUGGESTIONS_BY_REASON = {
     r"PartitionTimeLimit|.*MaxWallDurationPerJob.*": (
         "Set launcher.time_limit_s to the longest that is allowed"
     ),
-    r"Partition(NodeLimit|Config)|BadConstraints|(QOS|Assoc)(Max.*Per(Job|Node)|Min).*": (
+    r"PartitionNodeLimit|BadConstraints|(QOS|Assoc)(Max.*Per(Job|Node)|Min).*": (
         "Check cluster.devices, its devices_per_node, launcher.partition and launcher.constraint"
     ),
+    VAGUE_REASON: "Check launcher.partition, launcher.time_limit_s and cluster.devices",
     r"Invalid(Account|QOS)|(Account|QOS)NotAllowed": "Check launcher.account and launcher.qos",
     r"DependencyNeverSatisfied": "Check launcher.sbatch",
 }
@@ -290,6 +294,8 @@ def _listing_of(job: Job, listings: list[client.Listing]) -> client.Listing | No
 
 
 def _check_can_start(job: Job) -> None:
+    if job.reason == VAGUE_REASON and time.monotonic() < job.reason_since_s + SCHEDULER_PASS_S:
+        return
     for reasons, suggestion in SUGGESTIONS_BY_REASON.items():
         if re.fullmatch(reasons, job.reason):
             options = job.record.sbatch_options
