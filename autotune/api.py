@@ -13,7 +13,6 @@ from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.search import load_history_setting
 from autotune.planning import plan as planning
-from autotune.planning.fewest_devices import with_fewest_devices
 from autotune.planning.plan import Plan
 from autotune.planning.predict_table import PredictedTable, predict_table
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
@@ -49,8 +48,7 @@ def plan(*settings: Settings, config_dir: str | Path | None = None, **named: obj
     >>> found.answers[0].recipe
     """
     words, command = _settings_and_command(settings, named)
-    requests, _ = with_fewest_devices(load_plan_requests(words, command, _path(config_dir)))
-    return planning.plan(requests)
+    return planning.plan(load_plan_requests(words, command, _path(config_dir)))
 
 
 def predict(

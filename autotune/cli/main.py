@@ -47,7 +47,7 @@ COMMANDS = {
     "config": config,
     "presets": presets,
 }
-TAKE_A_COMMAND = ("sweep", "plan", "ask")  # the user's own, after --
+TAKE_A_COMMAND = ("sweep", "plan", "ask", "explain", "report")  # the user's own, after --
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -28,20 +28,21 @@ def run(arguments: argparse.Namespace) -> int:
     from autotune.display.text.duration import fewest_sentence
     from autotune.display.text.lines import under_heading
     from autotune.inputs.commands.request import load_plan_requests
-    from autotune.planning.fewest_devices import with_fewest_devices, with_the_number
+    from autotune.planning.fewest_devices import with_the_number
+    from autotune.planning.largest import with_the_size
     from autotune.planning.plan import plan
 
     requests = load_plan_requests(arguments.overrides, arguments.command, arguments.config_dir)
-    requests, fewest = with_fewest_devices(requests)
     result = plan(requests)
-    sentences = [fewest_sentence(answer) for answer in fewest]
+    sentences = [fewest_sentence(answer) for answer in result.fewest]
     print_notes(result.notes)
     if arguments.json:
         print_notes(f"{sentence}." for sentence in sentences)
         print_json(result.to_json())
     else:
         config_dir = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
-        words = with_the_number(arguments.overrides, fewest)
+        words = with_the_number(arguments.overrides, result.fewest)
+        words = with_the_size(words, result.largest)
         if sentences:
             console = new_console()
             print_lines(console, under_heading("Fewest", sentences), "bold green")

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from autotune.schema.dataset import DatasetLengths
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.framework import Framework
 from autotune.schema.gate import GateSettings
@@ -11,6 +12,7 @@ from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
 from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
+from autotune.schema.offers import Offer
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
@@ -28,6 +30,8 @@ class PlanSettings:
 
     top: int = 10
     """The number of recipes, or of model shapes, to list."""
+    prices: str | None = None
+    """A table of devices or instances with their hourly prices, which a plan ranks by cost."""
 
     def __post_init__(self) -> None:
         require_positive("plan", top=self.top)
@@ -210,6 +214,12 @@ class Request:
     """The built-in trainer's profile, if it runs the trials for another framework."""
     setup: Setup | None = field(default=None, repr=False)
     """What the first run of the command after `--` showed. It is not a part of the config."""
+    compared: tuple[tuple[str, Any], ...] = ()
+    """The keys and values that tell this request from the others of a plan, but for its cluster."""
+    offer: Offer | None = None
+    """The row of `plan.prices` that the cluster comes from."""
+    dataset: DatasetLengths | None = field(default=None, repr=False)
+    """What was read from `job.dataset`."""
 
     @property
     def extras(self) -> list[Extra]:

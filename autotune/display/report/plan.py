@@ -35,8 +35,9 @@ from autotune.display.text.predictions import (
     training_headers,
 )
 from autotune.display.text.problem import problem_sentence
+from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
 from autotune.planning.estimate import Estimate
-from autotune.planning.plan import NO_EXPORT, ClusterPlan, Plan
+from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 

@@ -10,7 +10,7 @@ from autotune.display.report.sweep import sweep_page
 from autotune.inputs.config.overrides import parse_overrides
 from autotune.inputs.config.request import load_request, load_requests
 from autotune.inputs.files import exists, read_mapping, user_path
-from autotune.planning.fewest_devices import with_fewest_devices, with_the_number
+from autotune.planning.fewest_devices import with_the_number
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput
 from autotune.schema.result import StopReason, SweepResult
@@ -38,9 +38,8 @@ def write_report(words: Sequence[str], *, config_dir: Path | None = None) -> Pat
 
     if words and not _names_folder(words[0]):
         folder = Path()
-        requests, fewest = with_fewest_devices(load_requests(words, config_dir=config_dir))
-        result = plan(requests, with_front=True)
-        words = with_the_number(words, fewest)
+        result = plan(load_requests(words, config_dir=config_dir), with_front=True)
+        words = with_the_number(words, result.fewest)
         if config_dir:
             words = [*words, "--config-dir", str(config_dir)]
         page = plan_page(result, words)

@@ -21,44 +21,47 @@ from autotune.display.terminal.estimates import (
     print_training,
     print_trial_limits,
 )
-from autotune.display.text.lines import under_heading
+from autotune.display.terminal.section import print_section
 from autotune.display.text.pools import arguments_alone, pool_lines
 from autotune.display.text.predictions import (
     ESTIMATE_HEADERS,
     caveat_lines,
-    clusters_without_recipe,
     count_recipes,
-    describe_cluster_verdict,
     estimate_cells,
     evidence_sentence,
     limit_lines,
     pinned_arguments,
     risk_lines,
-    riskier_on_clusters,
-    training_figures,
-    training_headers,
 )
-from autotune.display.text.problem import describe_framework, describe_job, problem_sentence
+from autotune.display.text.problem import problem_sentence
+from autotune.display.text.questions import lists_recipes, question_sections
 from autotune.display.text.tuned import edit_lines
 from autotune.inputs.commands.request import AXIS_GROUPS
+from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
-from autotune.schema.units import counted, format_bytes, rounded
+from autotune.schema.units import format_bytes, rounded
 
 
 def print_plan(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> None:
     """Print the result of `autotune plan`. The command to type next repeats what was typed."""
     console = new_console()
-    if len(plan.clusters) == 1:
-        _print_recipes(console, plan, words, command)
-    else:
-        _print_clusters(console, plan)
+    next_commands = []
+    if lists_recipes(plan):
+        _print_recipes(console, plan)
+        next_commands = _next_commands(plan.clusters[0], words, command)
+    for index, section in enumerate(question_sections(plan, words, command)):
+        if index or lists_recipes(plan):
+            console.print()
+        print_section(console, section)
+        next_commands += section.next_commands
+    if next_commands:
+        program = autotune_command()
+        print_next(console, [(purpose, f"{program} {rest}") for purpose, rest in next_commands])
 
 
-def _print_recipes(
-    console: Console, plan: Plan, words: Sequence[str], command: Sequence[str]
-) -> None:
+def _print_recipes(console: Console, plan: Plan) -> None:
     [cluster] = plan.clusters
     best = cluster.ranked[0]
     console.print(problem_sentence(best.problem))
@@ -80,19 +83,20 @@ def _print_recipes(
     print_findings(console, cluster.findings, best)
     print_trial_limits(console, best)
     print_lines(console, caveat_lines(cluster.ranked, cluster.yours))
+
+
+def _next_commands(
+    cluster: ClusterPlan, words: Sequence[str], command: Sequence[str]
+) -> list[tuple[str, str]]:
     if cluster.yours:
         choices = [word for word in words if word.startswith(("recipe.", *AXIS_GROUPS))]
-        next_command = (
-            "measure it",
-            f"{autotune_command()} sweep {shlex.join([*choices, '--', *command])}",
-        )
+        commands = [("measure it", f"sweep {shlex.join([*choices, '--', *command])}")]
     else:
-        next_command = "", f"{autotune_command()} explain {pinned_arguments(words, best)}"
-    next_commands = [next_command]
+        commands = [("", f"explain {pinned_arguments(words, cluster.ranked[0])}")]
     if alone := better_alone(cluster.pools_alone):
         arguments = arguments_alone(words, alone, command)
-        next_commands.append((f"use {alone.pool} alone", f"{autotune_command()} plan {arguments}"))
-    print_next(console, next_commands)
+        commands.append((f"use {alone.pool} alone", f"plan {arguments}"))
+    return commands
 
 
 def _describe_yours(yours: Estimate, best: Estimate) -> str:
@@ -117,45 +121,5 @@ def _recipes_table(ranked: Sequence[Estimate]) -> Table:
             str(estimate.problem.dp(estimate.recipe)),
             *estimate_cells(estimate),
             style="bold green" if place == 1 else None,
-        )
-    return table
-
-
-def _print_clusters(console: Console, plan: Plan) -> None:
-    problem = plan.answers[0].problem
-    console.print(f"{describe_job(problem)}, in {describe_framework(problem.framework)}.")
-    recipes = counted(plan.recipes_scored, "legal recipe")
-    console.print(f"{recipes} on {len(plan.clusters)} clusters. {evidence_sentence(plan.answers)}")
-    print_table(console, _clusters_table(plan))
-
-    print_line(console, "Fastest", describe_cluster_verdict(plan.fastest))
-    if plan.cheapest:
-        print_line(console, "Cheapest", describe_cluster_verdict(plan.cheapest))
-    for entry in plan.clusters:
-        if entry.cluster.pools:
-            print_line(console, "Mixed", entry.cluster.label)
-            print_lines(console, pool_lines(entry))
-        if alone := better_alone(entry.pools_alone):
-            print_line(console, "", f"name this cluster alone, and add {' '.join(alone.settings)}")
-    print_lines(console, under_heading("Riskier", riskier_on_clusters(plan)))
-    print_lines(console, under_heading("No recipe", clusters_without_recipe(plan)))
-    print_lines(console, caveat_lines(plan.answers))
-
-
-def _clusters_table(plan: Plan) -> Table:
-    training_names = training_headers(plan.answers)
-    headers = "cluster", "best recipe", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names
-    table = new_table(*headers, text=["cluster", "best recipe", "fit", "limit"])
-    bottlenecks = {entry.cluster: entry.limit.name for entry in plan.clusters if entry.limit}
-    for estimate in plan.answers:
-        cluster = estimate.problem.cluster
-        training = training_figures(estimate)
-        table.add_row(
-            cluster.label,
-            estimate.label,
-            rounded(estimate.tokens_per_s),
-            *estimate_cells(estimate),
-            bottlenecks[cluster],
-            *(training.get(name, "-") for name in training_names),
         )
     return table

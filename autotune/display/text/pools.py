@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from autotune.display.text.lines import Line, under_heading
+from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
-from autotune.planning.plan import ClusterPlan
 from autotune.planning.pools_alone import PoolAlone, better_alone
 from autotune.schema.stages import short_stages_text, stages_text
 from autotune.schema.units import format_seconds

@@ -9,8 +9,9 @@ from autotune.display.text.lines import Line
 from autotune.display.text.numerics import emulated_line
 from autotune.display.text.problem import describe_routing
 from autotune.frameworks.legality import completed
+from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
-from autotune.planning.plan import ClusterPlan, ClusterVerdict, Plan
+from autotune.planning.plan import ClusterVerdict, Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.recipe import LOW_PRECISIONS, Choice, as_typed
 from autotune.schema.units import counted, format_bytes, format_seconds, rounded

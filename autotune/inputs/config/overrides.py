@@ -17,7 +17,9 @@ from autotune.schema.launcher import TEXT_SETTINGS
 # These are taken as typed, since the grammar refuses much that a path may hold.
 VERBATIM_KEYS = (
     "job.data",
+    "job.dataset",
     "job.lengths",
+    "plan.prices",
     "cluster.disk_path",
     "out",
     "ray.address",
@@ -47,6 +49,8 @@ class Overrides:
     """The sections that were read from the user's command. Single keys outrank them."""
     former_profiles: bool = False
     """Whether a framework's name stands for the profile that it did in the first release."""
+    compared: dict[str, Any] = field(default_factory=dict)
+    """Those of the values that were each picked from a list, for a plan to compare."""
 
     def sets_any(self, *prefixes: str) -> bool:
         """Return whether a key that starts with one of the prefixes is set."""

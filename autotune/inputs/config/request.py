@@ -9,9 +9,11 @@ from typing import Any
 from autotune.inputs.config.assemble import assemble_request
 from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.baseline import BEST_CONFIG
+from autotune.inputs.config.comparisons import compared_requests
 from autotune.inputs.config.compose import Composed
 from autotune.inputs.config.demo import compose_with_demo
 from autotune.inputs.config.error_locations import locating_errors
+from autotune.inputs.config.largest import with_open_size
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets, find_presets
 from autotune.inputs.config.unsized import (
@@ -108,6 +110,13 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
 
 def requests_from(overrides: Overrides, presets: Presets, config_dir: Path | None) -> list[Request]:
     """Do what `load_requests` does, for overrides that are already parsed."""
+    load = partial(_requests_on_clusters, presets=presets, config_dir=config_dir)
+    return compared_requests(overrides, load)
+
+
+def _requests_on_clusters(
+    overrides: Overrides, presets: Presets, config_dir: Path | None
+) -> list[Request]:
     sizes = as_list(overrides.values.pop("cluster.devices", AUTO))
     if not sizes:
         raise BadInput("cluster.devices has no values.")
@@ -170,8 +179,13 @@ def _sized_request(
     overrides: Overrides, composed: Composed, presets: Presets, finder: NodeFinder, devices: Any
 ) -> Request:
     sized_overrides, sized_config = _with_devices(overrides, composed, devices)
-    with locating_errors(sized_overrides):
-        return assemble_request(sized_config, presets, finder)
+
+    def assemble(config: Composed) -> Request:
+        with locating_errors(sized_overrides):
+            request = assemble_request(config, presets, finder)
+        return replace(request, compared=tuple(overrides.compared.items()))
+
+    return with_open_size(sized_config, assemble)
 
 
 def _with_devices(

@@ -1,0 +1,73 @@
+"""Set a plan's clusters side by side."""
+
+from collections.abc import Iterator, Sequence
+
+from autotune.display.text.lines import Line, under_heading
+from autotune.display.text.pools import pool_lines
+from autotune.display.text.predictions import (
+    ESTIMATE_HEADERS,
+    caveat_lines,
+    clusters_without_recipe,
+    describe_cluster_verdict,
+    estimate_cells,
+    evidence_sentence,
+    riskier_on_clusters,
+    training_figures,
+    training_headers,
+)
+from autotune.display.text.problem import describe_framework, describe_job
+from autotune.display.text.section import Section, TextTable
+from autotune.planning.plan import Plan
+from autotune.planning.pools_alone import better_alone
+from autotune.schema.units import counted, rounded
+
+
+def comparison_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+    """Return the best recipe of each of several clusters, and the verdict among them."""
+    problem = plan.answers[0].problem
+    recipes = counted(plan.recipes_scored, "legal recipe")
+    opening = [
+        f"{describe_job(problem)}, in {describe_framework(problem.framework)}.",
+        f"{recipes} on {len(plan.clusters)} clusters. {evidence_sentence(plan.answers)}",
+    ]
+    return [
+        Section(title="Side by side", opening=opening, table=_table(plan), lines=list(_lines(plan)))
+    ]
+
+
+def _lines(plan: Plan) -> Iterator[Line]:
+    yield "Fastest", describe_cluster_verdict(plan.fastest)
+    if plan.cheapest:
+        yield "Cheapest", describe_cluster_verdict(plan.cheapest)
+    for entry in plan.clusters:
+        if entry.cluster.pools:
+            yield "Mixed", entry.cluster.label
+            yield from pool_lines(entry)
+        if alone := better_alone(entry.pools_alone):
+            yield "", f"name this cluster alone, and add {' '.join(alone.settings)}"
+    yield from under_heading("Riskier", riskier_on_clusters(plan))
+    yield from under_heading("No recipe", clusters_without_recipe(plan))
+    yield from caveat_lines(plan.answers)
+
+
+def _table(plan: Plan) -> TextTable:
+    training_names = training_headers(plan.answers)
+    headers = "cluster", "best recipe", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names
+    bottlenecks = {entry.cluster: entry.limit.name for entry in plan.clusters if entry.limit}
+    rows = []
+    for estimate in plan.answers:
+        cluster = estimate.problem.cluster
+        training = training_figures(estimate)
+        rows.append(
+            [
+                cluster.label,
+                estimate.label,
+                rounded(estimate.tokens_per_s),
+                *estimate_cells(estimate),
+                bottlenecks[cluster],
+                *(training.get(name, "-") for name in training_names),
+            ]
+        )
+    return TextTable(
+        headers=headers, rows=rows, text_columns=["cluster", "best recipe", "fit", "limit"]
+    )

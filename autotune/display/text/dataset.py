@@ -1,0 +1,10 @@
+"""Put the lengths of `job.dataset` into words."""
+
+from collections.abc import Sequence
+
+from autotune.display.text.section import Section
+from autotune.planning.plan import Plan
+
+
+def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+    return []

@@ -1,0 +1,27 @@
+"""Gather the sections that answer a plan's questions, for the terminal and the report alike."""
+
+from collections.abc import Sequence
+
+from autotune.display.text.comparison import comparison_sections
+from autotune.display.text.dataset import dataset_sections
+from autotune.display.text.largest import largest_sections
+from autotune.display.text.offers import offer_sections
+from autotune.display.text.section import Section
+from autotune.planning.plan import Plan
+
+
+def lists_recipes(plan: Plan) -> bool:
+    """Return whether the plan ranks the recipes of one job on one cluster, and compares nothing."""
+    return len(plan.clusters) == 1 and plan.offers is None
+
+
+def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+    """Return all but that ranking. The commands to type next repeat the `words` and `command`."""
+    sections = []
+    if plan.offers:
+        sections += offer_sections(plan, words, command)
+    elif not lists_recipes(plan):
+        sections += comparison_sections(plan, words, command)
+    sections += dataset_sections(plan, words, command)
+    sections += largest_sections(plan, words, command)
+    return sections

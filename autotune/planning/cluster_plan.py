@@ -1,0 +1,217 @@
+"""Rank the recipes of one job on one cluster, by the prior alone."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.frameworks.legality import why_not_exported
+from autotune.inputs.commands.stacks import edited, unrun_stack
+from autotune.inputs.commands.words import command_of
+from autotune.planning.bottlenecks import Bottleneck, bottleneck_of
+from autotune.planning.estimate import Estimate
+from autotune.planning.history import estimator_for
+from autotune.planning.lossy import LossyChoice, lossy_gains
+from autotune.planning.nothing_fits import explain_nothing_fits
+from autotune.planning.pools_alone import PoolAlone, better_alone, pools_alone
+from autotune.planning.ranker import Ranker
+from autotune.planning.ranking import Estimator, Ranking
+from autotune.priors.columns import Recipes
+from autotune.priors.findings import Finding, findings_of
+from autotune.priors.uncertainty import SAFE
+from autotune.schema.cluster import Cluster
+from autotune.schema.errors import BadInput, NothingFits
+from autotune.schema.request import Request
+from autotune.schema.tuned import Edit
+
+NO_EXPORT = "The best recipe has no export."
+UNUSED_BASELINE = (
+    "`plan` does not estimate a baseline. `plan -- COMMAND` does, and `sweep` measures it."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterPlan:
+    """The best recipes on one cluster, with advice about the first."""
+
+    request: Request = field(repr=False)
+    recipes_scored: int = 0
+    recipes_fitting: int = 0
+    passed_over: int = 0
+    """The number of borderline recipes that are faster than the recommended one."""
+    ranked: list[Estimate] = field(default_factory=list)
+    """The recommended recipe, and then the best of other layouts. If none, `problem` says why."""
+    front: list[Estimate] = field(default_factory=list)
+    """The Pareto front of speed against memory, if it was asked for."""
+    safest: Estimate | None = None
+    """The fastest recipe that is not borderline."""
+    borderline: Estimate | None = None
+    """The fastest recipe that is likely to fit, if it was passed over for a safe one."""
+    limit: Bottleneck | None = None
+    """What holds the best recipe back."""
+    lossy: list[LossyChoice] = field(default_factory=list)
+    """The choices that would be faster, but change what is learned."""
+    findings: list[Finding] = field(default_factory=list)
+    """The sizing rules that the model's shape breaks."""
+    problem: str | None = None
+    """Why this cluster has no recipe."""
+    yours: Estimate | None = None
+    """The estimate of the command after `--`, as it is."""
+    edits: tuple[Edit, ...] = ()
+    """What turns that command into the best recipe."""
+    pools_alone: list[PoolAlone] = field(default_factory=list)
+    """What each pool of a mixed cluster does alone, the fastest first."""
+
+    @property
+    def cluster(self) -> Cluster:
+        """The cluster that was planned for."""
+        return self.request.problem.cluster
+
+    def to_json(self) -> dict[str, Any]:
+        """Return one entry of `clusters` in the plan's document."""
+        return {
+            "device": self.cluster.device,
+            "devices": self.cluster.devices,
+            "name": self.cluster.name,
+            "recipes_scored": self.recipes_scored,
+            "recipes_fitting": self.recipes_fitting,
+            "passed_over": self.passed_over,
+            "best": self.ranked[0].to_json() if self.ranked else None,
+            "safest": self.safest.to_json() if self.safest else None,
+            "borderline": self.borderline.to_json() if self.borderline else None,
+            "limit": asdict(self.limit) if self.limit else None,
+            "lossy": [choice.to_json() for choice in self.lossy],
+            "findings": [asdict(finding) for finding in self.findings],
+            "problem": self.problem,
+            **self._command_json(),
+            **self._pools_json(),
+        }
+
+    def _pools_json(self) -> dict[str, Any]:
+        if not self.cluster.pools:
+            return {}
+        stages = None
+        if self.ranked:
+            best = self.ranked[0]
+            stages = [
+                "+".join(dict.fromkeys(names)) for names in best.problem.stage_pools(best.recipe)
+            ]
+        gbps, fabric = self.cluster.pool_link
+        better = better_alone(self.pools_alone)
+        return {
+            "pools": [
+                {"name": pool.name, "device": pool.device, "devices": pool.devices}
+                for pool in self.cluster.pools
+            ],
+            "pool_link": {
+                "gbps_per_node": gbps,
+                "fabric": fabric,
+                "assumed": self.cluster.pool_link_gbps_per_node is None,
+            },
+            "stage_pools": stages,
+            "pools_alone": [alone.to_json() for alone in self.pools_alone],
+            "better_alone": better.pool if better else None,
+        }
+
+    def _command_json(self) -> dict[str, Any]:
+        if self.yours is None:
+            return {}
+        return {"yours": self.yours.to_json(), "edits": [edit.to_json() for edit in self.edits]}
+
+
+def plan_clusters(
+    requests: Sequence[Request], *, with_front: bool
+) -> tuple[list[ClusterPlan], list[str]]:
+    """Return the plan of each request, and notes for the user.
+
+    Raise NothingFits or BadInput only if no cluster has an answer, and then for the cluster with
+    the most memory.
+    """
+    largest = max(requests, key=_total_memory_bytes)
+    error_of_largest = None
+    notes: list[str] = []
+    clusters = []
+    for request in requests:
+        notes += request.notes
+        is_baseline_used = request.trainer.capabilities.edits_command or request.search.history
+        if request.baseline is not None and not is_baseline_used:
+            notes.append(UNUSED_BASELINE)
+        estimator = estimator_for(request, notes.append, [other.problem for other in requests])
+        try:
+            planned = _plan_cluster(request, estimator, notes, with_front)
+        except BadInput as error:
+            planned = ClusterPlan(request=request, problem=str(error))
+            if request is largest:
+                error_of_largest = error
+        compared = pools_alone(request, estimator, planned.safest)
+        clusters.append(replace(planned, pools_alone=compared))
+    if any(cluster.ranked for cluster in clusters):
+        return clusters, list(dict.fromkeys(notes))
+    failure = error_of_largest or NothingFits(
+        explain_nothing_fits(largest, Ranker.for_plan(largest))
+    )
+    if alone := better_alone(clusters[requests.index(largest)].pools_alone):
+        settings = " ".join(alone.settings)
+        raise type(failure)(f"{failure}\nThe pool {alone.pool} alone can run it: add {settings}.")
+    raise failure
+
+
+def _plan_cluster(
+    request: Request, estimator: Estimator, notes: list[str], with_front: bool
+) -> ClusterPlan:
+    problem = request.problem
+    likely = request.search.likely_to_fit
+    ranker = Ranker.for_plan(request)
+    ranking = ranker.rank(problem, request.axes, likely, estimator)
+    notes += ranking.notes
+    order = ranking.fastest_first(likely)
+    if not len(order):
+        return ClusterPlan(
+            request=request, recipes_scored=len(ranking.recipes), problem="nothing fits"
+        )
+
+    fit_probability = ranking.estimates.fit_probability[order]
+    safe_rows = order[fit_probability >= SAFE]
+    required = ranking.probability_to_recommend(request.search)
+    passed_over = int(np.argmax(fit_probability >= required))
+    rows = ranking.varied(order[passed_over:], request.plan.top)
+    ranked = [Estimate.of(ranking, row) for row in rows]
+    best = ranked[0]
+    yours, edits = _of_the_command(request, ranking, best)
+    if yours is None and (reason := why_not_exported(request, best.recipe)):
+        notes.append(f"{NO_EXPORT} {reason}")
+    front_rows = ranking.pareto_front(likely) if with_front else ()
+    return ClusterPlan(
+        request=request,
+        recipes_scored=len(ranking.recipes),
+        recipes_fitting=len(order),
+        passed_over=passed_over,
+        ranked=ranked,
+        front=[Estimate.of(ranking, row) for row in front_rows],
+        safest=Estimate.of(ranking, safe_rows[0]) if len(safe_rows) else None,
+        borderline=Estimate.of(ranking, order[0]) if passed_over else None,
+        limit=bottleneck_of(ranking, best),
+        lossy=lossy_gains(ranking, best, required, ranker.stage_choices(problem, request.axes)),
+        findings=findings_of(problem, best.recipe, model_only=True),
+        yours=yours,
+        edits=edits,
+    )
+
+
+def _of_the_command(
+    request: Request, ranking: Ranking, best: Estimate
+) -> tuple[Estimate | None, tuple[Edit, ...]]:
+    """Return the estimate of the user's own command, if there is one, and its edits to the best."""
+    if request.baseline is None or not request.trainer.capabilities.edits_command:
+        return None, ()
+    baseline = replace(request.baseline, extra=())
+    yours = Estimate.of(ranking.with_recipes(request.problem, Recipes.of([baseline])), 0)
+    stack = unrun_stack(command_of(request.trainer))
+    return yours, tuple(edited(stack, Path(), request.problem, baseline, best.recipe).edits)
+
+
+def _total_memory_bytes(request: Request) -> float:
+    cluster = request.problem.cluster
+    return sum(part.devices * part.memory_bytes for part in cluster.pools or [cluster])
