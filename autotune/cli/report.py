@@ -6,6 +6,7 @@ examples:
   autotune report                                  the latest sweep under sweeps/
   autotune report sweeps/mine out=mine.html
   autotune report model=llama3-70b cluster=h100 cluster.devices=64 framework=megatron
+  autotune report cluster=h100 -- trl sft --config sft.yaml
 """
 
 import argparse
@@ -22,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from autotune.display.report.write import write_report
 
-    path = write_report(arguments.overrides, config_dir=arguments.config_dir)
+    path = write_report(
+        arguments.overrides, command=arguments.command, config_dir=arguments.config_dir
+    )
     if arguments.json:
         print_json({"out": str(path)})
     else:

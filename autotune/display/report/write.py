@@ -7,10 +7,12 @@ from typing import get_args
 
 from autotune.display.report.plan import plan_page
 from autotune.display.report.sweep import sweep_page
+from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.overrides import parse_overrides
-from autotune.inputs.config.request import load_request, load_requests
+from autotune.inputs.config.request import load_request
 from autotune.inputs.files import exists, read_mapping, user_path
 from autotune.planning.fewest_devices import with_the_number
+from autotune.planning.largest import with_the_size
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput
 from autotune.schema.result import StopReason, SweepResult
@@ -26,20 +28,22 @@ from autotune.storage.tuned_command import stored_tuned_command
 from autotune.tuning.confirmation.finalists import Confirmation
 
 
-def write_report(words: Sequence[str], *, config_dir: Path | None = None) -> Path:
+def write_report(
+    words: Sequence[str], *, command: Sequence[str] | None = None, config_dir: Path | None = None
+) -> Path:
     """Write the report that these arguments ask for, and return its path.
 
     The words are a sweep's folder, or a plan's overrides, or nothing for the latest sweep. `out=`
-    among them names the file.
+    among them names the file. With the user's `command`, the report is of its plan.
     """
     out_words = [word for word in words if word.lstrip("+").startswith("out=")]
     out = parse_overrides(out_words, ()).values.get("out")
     words = [word for word in words if word not in out_words]
 
-    if words and not _names_folder(words[0]):
+    if command is not None or (words and not _names_folder(words[0])):
         folder = Path()
-        result = plan(load_requests(words, config_dir=config_dir), with_front=True)
-        words = with_the_number(words, result.fewest)
+        result = plan(load_plan_requests(words, command, config_dir), with_front=True)
+        words = with_the_size(with_the_number(words, result.fewest), result.largest)
         if config_dir:
             words = [*words, "--config-dir", str(config_dir)]
         page = plan_page(result, words)
