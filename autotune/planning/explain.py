@@ -1,8 +1,13 @@
 """Explain one recipe: where its memory and time go, and which sizing rules it breaks."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from autotune.frameworks.legality import why_not_exported
+from autotune.inputs.commands.request import load_plan_requests
+from autotune.inputs.config.request import load_request
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
@@ -33,7 +38,7 @@ class Explanation:
     in_backward: Estimate | None = None
     """The recipe with its update in backward, if that lowers the peak by enough to mention."""
     notes: tuple[str, ...] = ()
-    """What was made of `search.history`."""
+    """What the user should know of how the settings and `search.history` were read."""
 
     @property
     def speed_of_light_s(self) -> float:
@@ -66,6 +71,24 @@ class Explanation:
             "speed_of_light_s": self.speed_of_light_s,
             "findings": [asdict(finding) for finding in self.findings],
         }
+
+
+def explain_settings(
+    words: Sequence[str],
+    command: Sequence[str] | None = None,
+    config_dir: Path | None = None,
+    log: Path | str | None = None,
+) -> Explanation:
+    """Return the explanation of the recipe in these settings, or in the user's command."""
+    if command is None:
+        request = load_request(words, config_dir=config_dir, one_recipe=True, reads_text=False)
+    else:
+        request = load_plan_requests(words, command, config_dir)[0]
+    explanation = explain(request)
+    notes = [*request.notes, *explanation.notes]
+    if reason := why_not_exported(request, explanation.estimate.recipe):
+        notes.append(f"This recipe has no export. {reason}")
+    return replace(explanation, notes=tuple(notes))
 
 
 def explain(request: Request) -> Explanation:
