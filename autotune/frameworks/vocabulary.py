@@ -1,17 +1,82 @@
-"""Name recipes and settings as the user's framework does."""
+"""Name recipes and settings as the user's framework does.
 
-from collections.abc import Mapping
+A fine-tuning tool's users read `per_device_train_batch_size=4`, and all others read `mb4`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from autotune.frameworks.transformers.job_words import job_setting_words
+from autotune.frameworks.transformers.recipe_words import RecipeWords
+from autotune.frameworks.transformers.tool_words import ToolWords, tool_of
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import Recipe, as_typed
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe, as_typed
+
+SEPARATOR = ", "
+
+
+def uses_tool_keys(problem: Problem) -> bool:
+    """Return whether a fine-tuning tool's keys are shown, which are too long for a narrow cell."""
+    return tool_of(problem.framework) is not None
 
 
 def recipe_in_words(problem: Problem, recipe: Recipe) -> str:
     """Return the recipe's name for a reader, in a fine-tuning tool's keys if one is used."""
-    return problem.label(recipe)
+    if not uses_tool_keys(problem):
+        return problem.label(recipe)
+    return SEPARATOR.join(RecipeWords(problem, recipe.values).of_the_recipe())
+
+
+def recipes_in_words(recipes: Sequence[tuple[Problem, Recipe]]) -> tuple[str, list[str]]:
+    """Return what the recipes of a table have in common, and the rest of each one's name.
+
+    Only a fine-tuning tool's long names are split, and each of those keeps its micro-batch.
+    """
+    if len(recipes) < 2 or not all(uses_tool_keys(problem) for problem, _ in recipes):
+        return "", [recipe_in_words(problem, recipe) for problem, recipe in recipes]
+    names = [RecipeWords(problem, recipe.values).of_the_recipe() for problem, recipe in recipes]
+    common = [word for word in names[0][1:] if all(word in name for name in names)]
+    rests = [SEPARATOR.join(word for word in name if word not in common) for name in names]
+    return SEPARATOR.join(common), rests
 
 
 def settings_in_words(problem: Problem, settings: Mapping[str, Any]) -> str:
-    """Return settings such as `job.seq_len` and `recipe.recompute`, in the same keys."""
-    return " ".join(f"{key}={as_typed(value)}" for key, value in settings.items())
+    """Return settings such as `job.seq_len` and `recipe.recompute`, in the same keys.
+
+    A recipe's field may come without `recipe.`. What is no business of the tool's, such as
+    `cluster.devices`, keeps autotune's key.
+    """
+    if not uses_tool_keys(problem):
+        return " ".join(f"{key}={as_typed(value)}" for key, value in settings.items())
+    fields = {field: value for key, value in settings.items() if (field := _recipe_field(key))}
+    recipe_words = RecipeWords(problem, problem.framework.default_recipe.values | fields)
+    words: list[str] = []
+    for key, value in settings.items():
+        if field := _recipe_field(key):
+            words += recipe_words.of_field(field)
+        else:
+            own = job_setting_words(problem, ToolWords(problem.framework), key, value)
+            words += own or [f"{key}={as_typed(value)}"]
+    return SEPARATOR.join(dict.fromkeys(words))
+
+
+def changes_in_words(problem: Problem, recipe: Recipe, fields: Iterable[str]) -> str:
+    """Return some fields of a recipe as `settings_in_words` does, given its sharding library."""
+    values = recipe.values
+    if not uses_tool_keys(problem):
+        return settings_in_words(problem, {field: values[field] for field in fields})
+    recipe_words = RecipeWords(problem, values)
+    words = [word for field in fields for word in recipe_words.of_field(field)]
+    return SEPARATOR.join(dict.fromkeys(words))
+
+
+def field_in_words(problem: Problem, field: str) -> str:
+    """Return the name of a recipe's field or switch without a value, such as `micro_batch`."""
+    if not (uses_tool_keys(problem) and _recipe_field(field)):
+        return field
+    return RecipeWords(problem, problem.framework.default_recipe.values).name_of(field)
+
+
+def _recipe_field(key: str) -> str | None:
+    field = key.removeprefix("recipe.")
+    return field if field in RECIPE_FIELDS or field.startswith(EXTRA_PREFIX) else None

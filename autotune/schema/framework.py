@@ -10,6 +10,7 @@ Choices = dict[str, tuple[Choice, ...]]
 """The values that are allowed for some recipe fields."""
 FusedLoss = Literal["overwrite", "in_place", "chunked", "chunked_backward", "liger", "tiled"]
 ModelCode = Literal["generic", "native", "transformers"]
+ToolName = Literal["transformers", "trl", "axolotl", "llamafactory", "swift"]
 
 OVERHEADS = (
     "kernel_factor",
@@ -26,7 +27,7 @@ DEEPSPEED_SIZES = (
     "deepspeed_max_reuse_distance",
     "deepspeed_sub_group",
 )
-LABELS = ("name", "aliases", "version")
+LABELS = ("name", "aliases", "version", "tool", "command_keys")
 NOT_HOW_IT_WORKS = (*LABELS, "choices", "needs", "usual", *OVERHEADS, "time_error", "memory_error")
 
 
@@ -44,6 +45,11 @@ class Framework:
     """Other names by which `framework=` and run tables find the profile. They are not inherited."""
     version: str | None = None
     """The release that the profile describes. It is a label, like the name."""
+    tool: ToolName | None = None
+    """The fine-tuning tool in whose keys recipes are shown. Null shows autotune's short names."""
+    command_keys: tuple[str, ...] = ()
+    """The keys that your command uses for settings that have several, such as `max_seq_length`.
+    Recipes are shown in them. They are read from a command after `--`."""
     target: str | None = None
     """The framework that recipes are exported to, and whose release's limits they must keep to.
 

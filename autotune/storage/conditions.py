@@ -46,6 +46,8 @@ NOT_ESTIMATE_INPUTS = (
     "framework.name",
     "framework.aliases",
     "framework.version",
+    "framework.tool",
+    "framework.command_keys",
     "framework.target",
     "framework.time_error",
     "framework.memory_error",

@@ -1,6 +1,7 @@
 # Axolotl, on the Hugging Face Trainer.
 extends: transformers
 name: axolotl
+tool: axolotl
 version: Axolotl 0.19
 # It loads 16-bit weights and steps those. Only FSDP and DeepSpeed add an fp32 copy.
 needs:

@@ -1,5 +1,6 @@
 # The Hugging Face Trainer, under Accelerate.
 name: transformers
+tool: transformers
 version: Transformers 5.27
 target: transformers
 aliases: [hf-trainer]

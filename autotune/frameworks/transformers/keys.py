@@ -4,7 +4,7 @@ Commands are read and edited from the same table. A setting that a tool lacks is
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -19,6 +19,8 @@ class Key:
     """The tool's value for each of ours, where they differ."""
     older: "Key | None" = None
     """The key that earlier releases, or a plugin, have in its place."""
+    is_known_by_older: bool = False
+    """The older key still works and is the one that users know, so recipes are shown in it."""
 
     @property
     def with_older(self) -> list["Key"]:
@@ -48,15 +50,46 @@ class Tool:
     """A config file with one of these keys is this tool's."""
     keys: Mapping[str, Key]
     """Its keys, by the names of the fields of `Settings` and a few more for the model and job."""
+    sharding_keys: Mapping[str, Key] = field(default_factory=dict)
+    """Its own keys in the place of those in `SHARDING_KEYS`."""
 
+
+FSDP_STRATEGIES = {2: "shard_grad_op", 3: "full_shard"}
+RESHARDS = {2: False, 3: True}
+OFFLOAD_DEVICES = {True: "cpu", False: "none"}
+# DeepSpeed's are in its JSON, and FSDP's among the Trainer's arguments.
+SHARDING_KEYS = {
+    "deepspeed_stage": Key("zero_optimization.stage"),
+    "deepspeed_optimizer": Key("zero_optimization.offload_optimizer.device", None, OFFLOAD_DEVICES),
+    "deepspeed_parameters": Key("zero_optimization.offload_param.device", None, OFFLOAD_DEVICES),
+    "deepspeed_overlap": Key("zero_optimization.overlap_comm"),
+    "fsdp1_stage": Key("fsdp", spellings=FSDP_STRATEGIES),
+    "fsdp2_stage": Key("fsdp", spellings=FSDP_STRATEGIES),
+    "fsdp_version": Key("fsdp_config.version"),
+    "fsdp_offload": Key("fsdp_config.cpu_offload"),
+    "sync_each_batch": Key("sync_each_batch", False),
+}
+# These stand for the same in Accelerate's config, under deepspeed_config or fsdp_config.
+ACCELERATE_KEYS = {
+    "deepspeed_stage": Key("zero_stage"),
+    "deepspeed_optimizer": Key("offload_optimizer_device", spellings=OFFLOAD_DEVICES),
+    "deepspeed_parameters": Key("offload_param_device", spellings=OFFLOAD_DEVICES),
+    "fsdp1_stage": Key("fsdp_sharding_strategy", spellings={2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}),
+    "fsdp2_stage": Key("fsdp_reshard_after_forward", spellings=RESHARDS),
+    "fsdp_version": Key("fsdp_version"),
+    "fsdp_offload": Key("fsdp_offload_params"),
+}
 
 EXPERT_KERNELS = {"loop": "eager", "grouped": "grouped_mm"}
+CHECKPOINTING = Key(
+    "activation_checkpointing", False, older=Key("gradient_checkpointing"), is_known_by_older=True
+)
 TRAINER_KEYS = {
     "model": Key("model_name_or_path"),
     "max_length": Key("max_length", older=Key("max_seq_length", older=Key("block_size"))),
     "micro_batch": Key("per_device_train_batch_size", 8),
     "accumulation_steps": Key("gradient_accumulation_steps", 1),
-    "checkpointing": Key("activation_checkpointing", False, older=Key("gradient_checkpointing")),
+    "checkpointing": CHECKPOINTING,
     "compile": Key("torch_compile", False),
     "attn_implementation": Key("attn_implementation", "sdpa"),
     "use_liger_kernel": Key("use_liger_kernel", False),
@@ -93,7 +126,7 @@ TRL = Tool(
     keys=TRAINER_KEYS
     | {
         "max_length": Key("max_length", 1024, older=Key("max_seq_length")),
-        "checkpointing": Key("activation_checkpointing", True, older=Key("gradient_checkpointing")),
+        "checkpointing": replace(CHECKPOINTING, default=True),
         "chunked_loss": Key("loss_type", True, {True: "chunked_nll", False: "nll"}),
         "offloads_activations": Key("activation_offloading", False),
         "padding_free": Key("padding_free", False),
@@ -114,6 +147,7 @@ AXOLOTL = Tool(
         "checkpointing": Key("gradient_checkpointing", False),
         "chunked_loss": Key("chunked_cross_entropy", False, older=Key("cut_cross_entropy")),
         "in_place_loss": Key("liger_cross_entropy", False),
+        "fused_norm": Key("liger_rms_norm", False),
         "expert_kernel": Key("experts_implementation", "grouped", EXPERT_KERNELS),
         "offloads_activations": Key("activation_offloading", False),
         "attn_implementation": Key(
@@ -131,6 +165,11 @@ AXOLOTL = Tool(
         "adapter": Key("adapter", "none"),
         "dora": Key("peft_use_dora", False),
         "lora_targets": Key("lora_target_modules", "all"),
+    },
+    sharding_keys={
+        "fsdp2_stage": Key("fsdp_config.reshard_after_forward", spellings=RESHARDS),
+        "fsdp_version": Key("fsdp_version"),
+        "fsdp_offload": Key("fsdp_config.offload_params"),
     },
 )
 LLAMAFACTORY = Tool(
@@ -176,6 +215,12 @@ SWIFT = Tool(
         "quantised": Key("quant_bits", False, {True: 4}),
         "lora_rank": Key("lora_rank", 8),
         "lora_targets": Key("target_modules", "all"),
+    },
+    # Its `deepspeed` and `fsdp` name a config that it ships, or a file.
+    sharding_keys={
+        "deepspeed_stage": Key("deepspeed", spellings={n: f"zero{n}" for n in range(4)}),
+        "fsdp1_stage": Key("fsdp_config.reshard_after_forward", spellings=FSDP_STRATEGIES),
+        "fsdp2_stage": Key("fsdp_config.reshard_after_forward", spellings=RESHARDS),
     },
 )
 TOOLS = {tool.name: tool for tool in (AXOLOTL, LLAMAFACTORY, SWIFT, TRL, TRANSFORMERS)}

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from autotune.frameworks.launch import as_json
+from autotune.frameworks.transformers.keys import ACCELERATE_KEYS, FSDP_STRATEGIES, SHARDING_KEYS
 from autotune.inputs.commands.documents import Document, value_at
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.stated import Stated
@@ -11,7 +12,6 @@ from autotune.inputs.files import exists, user_path
 from autotune.schema.reports import Settings, Setup, ShardingLibrary
 from autotune.schema.tuned import Edit
 
-FSDP_STRATEGIES = {2: "shard_grad_op", 3: "full_shard"}
 STATE_DICT_VARIABLE, FULL_STATE_DICT = "FSDP_STATE_DICT_TYPE", "FULL_STATE_DICT"
 SHARDING_FLAGS = ("use_fsdp", "use_deepspeed", "zero_stage", "fsdp_reshard_after_forward")
 SHARDED_LOADING_KEY = "deepspeed_config.zero3_init_flag"  # in Accelerate's config
@@ -49,6 +49,15 @@ def has_deepspeed_json(editor: Editor) -> bool:
     """Return whether DeepSpeed has a config of its own, and not only Accelerate's few keys."""
     in_accelerate = value_at(editor.stated.accelerate, "deepspeed_config.deepspeed_config_file")
     return bool(editor.setup.arguments.get("deepspeed") or in_accelerate)
+
+
+def is_sharded_by_accelerate(editor: Editor, settings: Settings) -> bool:
+    """Return whether Accelerate's config is where the stage and the offload are set."""
+    if settings.library == "none" or not editor.stated.accelerate_path:
+        return False
+    if settings.library == "deepspeed":
+        return not has_deepspeed_json(editor)
+    return not _has_own_fsdp(editor.stated, editor.setup)
 
 
 def turns_off_sharded_loading(editor: Editor) -> bool:
@@ -99,17 +108,17 @@ def _has_own_fsdp(stated: Stated, setup: Setup) -> bool:
 def _edit_deepspeed(editor: Editor, old: Settings, new: Settings) -> None:
     changes: dict[str, Any] = {}
     if new.zero != old.zero:
-        changes["zero_optimization.stage"] = new.zero
-    for part, was_on, is_on in (
-        ("optimizer", old.offloads_optimizer, new.offloads_optimizer),
-        ("param", old.offloads_parameters, new.offloads_parameters),
+        changes[SHARDING_KEYS["deepspeed_stage"].name] = new.zero
+    for key, was_on, is_on in (
+        (SHARDING_KEYS["deepspeed_optimizer"], old.offloads_optimizer, new.offloads_optimizer),
+        (SHARDING_KEYS["deepspeed_parameters"], old.offloads_parameters, new.offloads_parameters),
     ):
         if is_on != was_on:
-            changes[f"zero_optimization.offload_{part}.device"] = "cpu" if is_on else "none"
+            changes[key.name] = key.spelled(is_on)
     if new.zero == 3 and old.zero != 3:  # Otherwise the script would save no weights.
         changes["zero_optimization.stage3_gather_16bit_weights_on_model_save"] = True
     if new.dp_overlap != old.dp_overlap:
-        changes["zero_optimization.overlap_comm"] = new.dp_overlap
+        changes[SHARDING_KEYS["deepspeed_overlap"].name] = new.dp_overlap
     loads_in_shards = new.zero == 3 and new.sharded_loading
     if (
         loads_in_shards
@@ -168,12 +177,8 @@ def _write_deepspeed_file(editor: Editor, own: Any, changes: dict[str, Any], new
 
 
 def _edit_accelerate_deepspeed(editor: Editor, changes: dict[str, Any], new: Settings) -> None:
-    names = {
-        "zero_optimization.stage": "zero_stage",
-        "zero_optimization.offload_optimizer.device": "offload_optimizer_device",
-        "zero_optimization.offload_param.device": "offload_param_device",
-        "zero_optimization.stage3_gather_16bit_weights_on_model_save": "zero3_save_16bit_model",
-    }
+    names = {SHARDING_KEYS[setting].name: key.name for setting, key in ACCELERATE_KEYS.items()}
+    names["zero_optimization.stage3_gather_16bit_weights_on_model_save"] = "zero3_save_16bit_model"
     section = editor.stated.accelerate.get("deepspeed_config") or {}
     for key, value in (changes | _batch_changes(section, new)).items():
         editor.set_in(editor.accelerate_copy(), f"deepspeed_config.{names.get(key, key)}", value)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.frameworks.transformers.keys import TOOLS, TRANSFORMERS, Tool
+from autotune.frameworks.transformers.keys import ACCELERATE_KEYS, TOOLS, TRANSFORMERS, Tool
 from autotune.frameworks.transformers.settings import (
     SWITCHES,
     library_fields,
@@ -20,6 +20,7 @@ from autotune.inputs.commands.trainer.from_files import setup_from_files
 from autotune.inputs.commands.trainer.profile import command_profile, gains_master_weights, job_keys
 from autotune.inputs.commands.trainer.sharding import (
     edit_sharding,
+    is_sharded_by_accelerate,
     library_to_edit,
     stop_fsdp_checkpointing,
 )
@@ -88,6 +89,7 @@ class TrainerStack(Stack):
         if gains_master_weights(setup, baseline, self._library):
             axes["master_weights"] = None
         framework = command_profile(setup, model, baseline, choices, self._library)
+        framework |= {"tool": self._stated.tool.name, "command_keys": self._command_keys(editor)}
         if "global_batch" not in job:
             baseline["accumulation_steps"] = settings.accumulation_steps
         return Reading(
@@ -157,6 +159,14 @@ class TrainerStack(Stack):
 
     def _editor(self, draft: Draft) -> Editor:
         return Editor(draft, self._stated, self.setup, takes_keys=self._takes_keys)
+
+    def _command_keys(self, editor: Editor) -> list[str]:
+        """Return the keys that the user wrote, for the settings that have more than one."""
+        stated = self._stated
+        keys = [stated.key_for(setting) for setting, key in stated.tool.keys.items() if key.older]
+        if is_sharded_by_accelerate(editor, self._settings):
+            keys += ACCELERATE_KEYS.values()
+        return [key.name for key in keys if key]
 
     def _library_fields(self, model: dict[str, Any] | None) -> dict[str, Choice]:
         """Return the baseline's fields that say how the Trainer's libraries work."""
