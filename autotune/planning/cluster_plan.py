@@ -10,8 +10,11 @@ import numpy as np
 from autotune.frameworks.legality import why_not_exported
 from autotune.inputs.commands.stacks import edited, unrun_stack
 from autotune.inputs.commands.words import command_of
+from autotune.inputs.config.comparisons import RefusedRequest, typed_settings
+from autotune.inputs.config.keys import is_figure
 from autotune.planning.bottlenecks import Bottleneck, bottleneck_of
 from autotune.planning.estimate import Estimate
+from autotune.planning.figures import figure_of, has_own_figure, own_cluster
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.nothing_fits import explain_nothing_fits
@@ -25,7 +28,9 @@ from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
 from autotune.schema.tuned import Edit
+from autotune.schema.units import GIB
 
+JOB_KEYS_IN_JSON = ("seq_len", "global_batch", "adapter", "task")
 NO_EXPORT = "The best recipe has no export."
 UNUSED_BASELINE = (
     "`plan` does not estimate a baseline. `plan -- COMMAND` does, and `sweep` measures it."
@@ -34,7 +39,7 @@ UNUSED_BASELINE = (
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterPlan:
-    """The best recipes on one cluster, with advice about the first."""
+    """The best recipes of one job on one cluster, with advice about the first."""
 
     request: Request = field(repr=False)
     recipes_scored: int = 0
@@ -63,6 +68,34 @@ class ClusterPlan:
     """What turns that command into the best recipe."""
     pools_alone: list[PoolAlone] = field(default_factory=list)
     """What each pool of a mixed cluster does alone, the fastest first."""
+    least_peak_bytes: float | None = None
+    """The lowest peak of any recipe, if none fits."""
+    own_cluster: Cluster | None = field(default=None, repr=False)
+    """The cluster as its preset or file has it, if the plan lists values of a figure."""
+
+    @property
+    def compared(self) -> dict[str, Any]:
+        """The value that this entry takes from each list on a `job` key or a figure."""
+        return dict(self.request.compared)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether those values gave no job and cluster to plan. The request is then a stand-in."""
+        return isinstance(self.request, RefusedRequest)
+
+    @property
+    def is_hypothetical(self) -> bool:
+        """Whether a listed figure is not the cluster's own."""
+        figures = [] if self.is_refused else filter(is_figure, self.compared)
+        return not all(has_own_figure(self.cluster, self.own_cluster, key) for key in figures)
+
+    def compared_json(self) -> dict[str, Any]:
+        """Return the keys that tell this entry from the others. A size is in bytes."""
+        settings = self.compared
+        for key in () if self.is_refused else settings:
+            if is_figure(key):
+                settings[key] = figure_of(self.cluster, key)
+        return {"compared": settings, "hypothetical": self.is_hypothetical}
 
     @property
     def cluster(self) -> Cluster:
@@ -75,6 +108,8 @@ class ClusterPlan:
             "device": self.cluster.device,
             "devices": self.cluster.devices,
             "name": self.cluster.name,
+            "job": self._job_json(),
+            **self.compared_json(),
             "recipes_scored": self.recipes_scored,
             "recipes_fitting": self.recipes_fitting,
             "passed_over": self.passed_over,
@@ -85,9 +120,16 @@ class ClusterPlan:
             "lossy": [choice.to_json() for choice in self.lossy],
             "findings": [asdict(finding) for finding in self.findings],
             "problem": self.problem,
+            "least_peak_gib": self.least_peak_bytes and self.least_peak_bytes / GIB,
             **self._command_json(),
             **self._pools_json(),
         }
+
+    def _job_json(self) -> dict[str, Any]:
+        job = {name: getattr(self.request.problem.job, name) for name in JOB_KEYS_IN_JSON}
+        if not self.is_refused:
+            return job
+        return {name: self.compared.get(f"job.{name}", value) for name, value in job.items()}
 
     def _pools_json(self) -> dict[str, Any]:
         if not self.cluster.pools:
@@ -122,23 +164,29 @@ class ClusterPlan:
 
 
 def plan_clusters(
-    requests: Sequence[Request], *, with_front: bool
+    requests: Sequence[Request], *, with_front: bool, references: Sequence[Cluster] = ()
 ) -> tuple[list[ClusterPlan], list[str]]:
     """Return the plan of each request, and notes for the user.
 
     Raise NothingFits or BadInput only if no cluster has an answer, and then for the cluster with
-    the most memory.
+    the most memory. The `references` are the clusters with their own figures.
     """
-    largest = max(requests, key=_total_memory_bytes)
+    valid = [request for request in requests if not isinstance(request, RefusedRequest)]
+    largest = max(valid, key=_total_memory_bytes)
+    real_problems = [_on_own_cluster(request, references).problem for request in valid]
     error_of_largest = None
     notes: list[str] = []
     clusters = []
     for request in requests:
         notes += request.notes
+        if isinstance(request, RefusedRequest):
+            clusters.append(ClusterPlan(request=request, problem=request.reason))
+            continue
         is_baseline_used = request.trainer.capabilities.edits_command or request.search.history
         if request.baseline is not None and not is_baseline_used:
             notes.append(UNUSED_BASELINE)
-        estimator = estimator_for(request, notes.append, [other.problem for other in requests])
+        # Earlier runs were on the real hardware. Read as runs on a what-if, they would undo it.
+        estimator = estimator_for(_on_own_cluster(request, references), notes.append, real_problems)
         try:
             planned = _plan_cluster(request, estimator, notes, with_front)
         except BadInput as error:
@@ -146,16 +194,25 @@ def plan_clusters(
             if request is largest:
                 error_of_largest = error
         compared = pools_alone(request, estimator, planned.safest)
-        clusters.append(replace(planned, pools_alone=compared))
+        own = own_cluster(request.problem.cluster, references)
+        clusters.append(replace(planned, pools_alone=compared, own_cluster=own))
     if any(cluster.ranked for cluster in clusters):
         return clusters, list(dict.fromkeys(notes))
     failure = error_of_largest or NothingFits(
         explain_nothing_fits(largest, Ranker.for_plan(largest))
     )
+    if largest.compared:
+        settings = " ".join(typed_settings(dict(largest.compared)))
+        failure = type(failure)(f"None of the listed values has a plan. With {settings}: {failure}")
     if alone := better_alone(clusters[requests.index(largest)].pools_alone):
         settings = " ".join(alone.settings)
         raise type(failure)(f"{failure}\nThe pool {alone.pool} alone can run it: add {settings}.")
     raise failure
+
+
+def _on_own_cluster(request: Request, references: Sequence[Cluster]) -> Request:
+    own = own_cluster(request.problem.cluster, references)
+    return replace(request, problem=replace(request.problem, cluster=own)) if own else request
 
 
 def _plan_cluster(
@@ -168,8 +225,12 @@ def _plan_cluster(
     notes += ranking.notes
     order = ranking.fastest_first(likely)
     if not len(order):
+        smallest = Estimate.of(ranking, int(np.argmin(ranking.estimates.memory_use)))
         return ClusterPlan(
-            request=request, recipes_scored=len(ranking.recipes), problem="nothing fits"
+            request=request,
+            recipes_scored=len(ranking.recipes),
+            problem="nothing fits",
+            least_peak_bytes=smallest.prediction.peak_bytes,
         )
 
     fit_probability = ranking.estimates.fit_probability[order]

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
+from autotune.inputs.config.comparisons import ReferenceRequest, RefusedRequest, refused
 from autotune.planning.cluster_plan import ClusterPlan, plan_clusters
 from autotune.planning.data_summary import DataSummary, summarise_data
 from autotune.planning.estimate import Estimate
 from autotune.planning.fewest_devices import Fewest, with_fewest_devices
 from autotune.planning.largest import Largest, with_largest_sizes
 from autotune.planning.offers import RankedOffers, rank_offers
+from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.request import Request
 from autotune.schema.tabular import Tabular
 
@@ -24,7 +27,7 @@ class ClusterVerdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Tabular):
-    """The result of `autotune plan`: a ranking for each cluster that was asked about."""
+    """The result of `autotune plan`: a ranking for each job and cluster that was asked about."""
 
     clusters: list[ClusterPlan]
     notes: list[str]
@@ -44,6 +47,16 @@ class Plan(Tabular):
             return self.clusters[0].ranked
         bests = [cluster.ranked[0] for cluster in self.clusters if cluster.ranked]
         return sorted(bests, key=_seconds_per_token)
+
+    def entry_of(self, answer: Estimate) -> ClusterPlan:
+        """Return the entry of `clusters` that one of the answers comes from."""
+        # Two entries may have equal estimates, if what they compare changes nothing.
+        return next(entry for entry in self.clusters if any(own is answer for own in entry.ranked))
+
+    @property
+    def compared_keys(self) -> list[str]:
+        """The `job` keys and the cluster's figures that have lists."""
+        return list(self.clusters[0].compared)
 
     @property
     def recipes_scored(self) -> int:
@@ -66,14 +79,15 @@ class Plan(Tabular):
     def to_json(self) -> dict[str, Any]:
         """Return the document that `plan --json` prints."""
         answers = self.answers
+        indices = {id(estimate): index for index, estimate in enumerate(answers)}
 
         def as_indices(verdict: ClusterVerdict) -> dict[str, Any]:
-            close = [answers.index(estimate) for estimate in verdict.too_close_to_call]
-            return {"index": answers.index(verdict.winner), "too_close_to_call": close}
+            close = [indices[id(estimate)] for estimate in verdict.too_close_to_call]
+            return {"index": indices[id(verdict.winner)], "too_close_to_call": close}
 
         return {
             "recipes_scored": self.recipes_scored,
-            "ranked": [estimate.to_json() for estimate in answers],
+            "ranked": [one.to_json() | self.entry_of(one).compared_json() for one in answers],
             "fastest": as_indices(self.fastest),
             "cheapest": as_indices(self.cheapest) if self.cheapest else None,
             "clusters": [cluster.to_json() for cluster in self.clusters],
@@ -85,9 +99,10 @@ class Plan(Tabular):
 
 def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     """Return the plan for these requests. Raise NothingFits or BadInput if none has an answer."""
-    sized, fewest = with_fewest_devices(requests)
-    sized, largest = with_largest_sizes(sized)
-    clusters, notes = plan_clusters(sized, with_front=with_front)
+    references = [one.problem.cluster for one in requests if isinstance(one, ReferenceRequest)]
+    asked = [request for request in requests if not isinstance(request, ReferenceRequest)]
+    sized, fewest, largest = _with_sizes(asked)
+    clusters, notes = plan_clusters(sized, with_front=with_front, references=references)
     return Plan(
         clusters=clusters,
         notes=notes,
@@ -96,6 +111,35 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
         dataset=summarise_data(clusters),
         offers=rank_offers(clusters),
     )
+
+
+def _with_sizes(requests: Sequence[Request]) -> tuple[list[Request], list[Fewest], list[Largest]]:
+    """Return the requests with a number for each `min` and `max`, and how those were found.
+
+    A mix of compared values that has no such number keeps its place, with the reason.
+    """
+    sized: list[Request] = []
+    fewest: list[Fewest] = []
+    largest: list[Largest] = []
+    errors: list[AutotuneError] = []
+    for mix, group in groupby(requests, key=lambda request: request.compared):
+        of_mix = list(group)
+        if isinstance(of_mix[0], RefusedRequest):
+            sized += of_mix
+            continue
+        try:
+            found, fewest_of_mix = with_fewest_devices(of_mix)
+            found, largest_of_mix = with_largest_sizes(found)
+        except (BadInput, NothingFits) as error:
+            errors.append(error)
+            sized += [refused(request, mix, str(error)) for request in of_mix]
+            continue
+        sized += found
+        fewest += fewest_of_mix
+        largest += largest_of_mix
+    if all(isinstance(request, RefusedRequest) for request in sized):
+        raise errors[0]
+    return sized, fewest, largest
 
 
 def _seconds_per_token(estimate: Estimate) -> float:

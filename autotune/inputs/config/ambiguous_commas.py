@@ -3,10 +3,12 @@
 import re
 from itertools import pairwise
 
+from autotune.inputs.config.keys import is_comparable
 from autotune.schema.errors import BadInput
 
 NUMBERS_WITH_COMMAS = re.compile(r"(?P<digits>\d{1,18}(?:,\d{1,18})+)(\.\d+)? ?[A-Za-z]*")
 NUMBER_WITH_SEPARATORS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+BARE_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # The largest ratio between neighbours in a plausible list. The halves of 8,192 and 16,384, as of
 # many multiples of 1,024, are in a ratio of 24.
 MAX_RATIO_IN_A_LIST = 16
@@ -17,8 +19,11 @@ def check_commas(key: str, text: str) -> None:
     """Raise BadInput if a value's commas may be thousands separators.
 
     16,384 and 512,1,024 are refused, and 64,128 passes. So does any value in brackets or quotes,
-    which say what is meant.
+    which say what is meant. On a key that a plan compares, any list of numbers needs brackets.
     """
+    if is_comparable(key):
+        _check_has_brackets(key, text)
+        return
     match = NUMBERS_WITH_COMMAS.fullmatch(text)
     if not match:
         return
@@ -38,6 +43,24 @@ def check_commas(key: str, text: str) -> None:
             f"{key}={text} is ambiguous: commas separate the values of a list, and some of these "
             "look like thousands. Write each number without commas, or put the list in brackets."
         )
+
+
+def _check_has_brackets(key: str, text: str) -> None:
+    items = [item.strip() for item in text.split(",")]
+    is_enclosed = any(mark in text for mark in "[('\"")
+    if len(items) == 1 or is_enclosed or not any(map(BARE_NUMBER.fullmatch, items)):
+        return
+    in_brackets = f"To compare several values in `autotune plan`, write {key}=[{text}]."
+    match = NUMBERS_WITH_COMMAS.fullmatch(text)
+    if match and NUMBER_WITH_SEPARATORS.fullmatch(match["digits"]):
+        raise BadInput(
+            f"{key}={text} is ambiguous: it may be one number, and not the list {text}. "
+            f"Write a number without commas, as {key}={text.replace(',', '')}. {in_brackets}"
+        )
+    raise BadInput(
+        f"{key}={text} is ambiguous: a list of numbers needs brackets. {in_brackets} "
+        "Write one number without commas."
+    )
 
 
 def _may_be_one_number(key: str, first: str, second: str) -> bool:

@@ -1,5 +1,7 @@
 """List the config's sections and keys, and refuse any other."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -61,8 +63,30 @@ KEYS_OF_LISTS = (
 )
 WHAT_TAKES_LISTS = (
     "only recipe.* fields take lists, as do model.* in `autotune sweep`, "
-    "and cluster= and cluster.devices= in `autotune plan`"
+    "and cluster=, cluster.devices=, job.* and a cluster's sizes and rates in `autotune plan`"
 )
+TIER_KEY = re.compile(r"cluster\.host_tiers\.(?P<tier>[^.]+)\.(?P<figure>capacity|gb_per_s)")
+SIZE_FIGURES = ("memory", "host_memory", "disk")
+# More of each of these is better hardware, so a plan can say where more stops helping.
+FIGURE_KEYS = (
+    *(f"cluster.{name}" for name in (*SIZE_FIGURES, "link_domain")),
+    *(
+        key
+        for key in KEYS
+        if key.startswith("cluster.") and key.endswith(("_tflops", "_gb_per_s", "_gbps_per_node"))
+    ),
+)
+
+
+def is_figure(key: str) -> bool:
+    """Return whether the key is a size or a rate of the hardware, which a plan can vary."""
+    return key in FIGURE_KEYS or TIER_KEY.fullmatch(key) is not None
+
+
+def is_comparable(key: str) -> bool:
+    """Return whether a plan takes a list on this key as alternatives to set side by side."""
+    is_of_the_job = key.startswith("job.") and key in KEYS
+    return is_figure(key) or (is_of_the_job and key not in KEYS_OF_LISTS)
 
 
 def check_sections(config: Config, presets: Presets) -> None:
@@ -88,8 +112,10 @@ def check_sections(config: Config, presets: Presets) -> None:
 
 
 def check_override(key: str, value: Any, presets: Presets) -> None:
-    """Raise `BadInput` if the key is unknown, or cannot be overridden with this value."""
+    """Raise `BadInput` if the key is unknown, or no command takes this value for it."""
     if key.startswith(POOL_PREFIX):  # It is checked once the cluster's pools are known.
+        return
+    if is_comparable(key):
         return
     if key not in KEYS:
         raise unknown_key(key, [*KEYS, *presets])
@@ -103,3 +129,18 @@ def check_override(key: str, value: Any, presets: Presets) -> None:
             f"{key} takes one value, not the list {','.join(map(str, value))}: "
             f"{WHAT_TAKES_LISTS}. Write a number without commas."
         )
+
+
+def check_nothing_to_compare(values: Mapping[str, Any]) -> None:
+    """Raise `BadInput` if a key has a list that only a plan can compare."""
+    for key, value in values.items():
+        if not isinstance(value, list):
+            continue
+        listed = ",".join(map(str, value))
+        if is_comparable(key):
+            raise BadInput(
+                f"{key} takes one value here, not the list {listed}. "
+                "Compare them with `autotune plan`, and then give the one that you choose."
+            )
+        if key.startswith(POOL_PREFIX) and is_figure(f"cluster.{key.rpartition('.')[2]}"):
+            raise BadInput(f"{key} takes one value, not the list {listed}. Plan with each in turn.")

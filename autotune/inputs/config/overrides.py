@@ -77,8 +77,16 @@ def parse_overrides(
             overrides.values[key] = _verbatim_value(key, text)
         else:
             check_commas(key, text)
-            overrides.values[key] = _parsed_value(key, text)
+            value = _parsed_value(key, text)
+            overrides.values[key] = _adapter_value(value) if key == "job.adapter" else value
     return overrides
+
+
+def _adapter_value(value: Any) -> Any:
+    """Return `none` for `full`, which is what fine-tuners call training without an adapter."""
+    if isinstance(value, list):
+        return [_adapter_value(item) for item in value]
+    return "none" if str(value).lower() == "full" else value
 
 
 def _verbatim_value(key: str, text: str) -> str | None:

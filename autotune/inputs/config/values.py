@@ -14,7 +14,13 @@ from autotune.inputs.config.cluster_pools import (
     set_pools,
     split_pool_key,
 )
-from autotune.inputs.config.keys import POOL_PREFIX, Config, check_override
+from autotune.inputs.config.keys import (
+    POOL_PREFIX,
+    TIER_KEY,
+    Config,
+    check_nothing_to_compare,
+    check_override,
+)
 from autotune.inputs.config.overrides import VERBATIM_KEYS
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import reduced_section, runs_transformers_code
@@ -29,6 +35,7 @@ def with_values(
     config: Config, values: dict[str, Any], presets: Presets
 ) -> tuple[Config, tuple[str, ...]]:
     """Set these dotted keys. Return the config with its interpolations resolved, and notes."""
+    check_nothing_to_compare(values)
     values = dict(values)
     notes: tuple[str, ...] = ()
     # These two replace whole sections, so they come first and single keys override them.
@@ -43,6 +50,7 @@ def with_values(
         set_pools(cluster, pools)
     # One pool's key outranks that of all the pools, wherever it is typed.
     of_pools = {key: values.pop(key) for key in list(values) if key.startswith(POOL_PREFIX)}
+    of_tiers = {key: values.pop(key) for key in list(values) if TIER_KEY.fullmatch(key)}
 
     for key, value in values.items():
         if key.startswith(("recipe.extra.", "baseline.extra.")):
@@ -50,6 +58,8 @@ def with_values(
         else:
             check_override(key, value, presets)
             _set_value(config, key, value)
+    for key, value in of_tiers.items():
+        _set_tier_figure(cluster, key, value)
     for key, value in of_pools.items():
         pool = pool_with_key(cluster, key)
         _, name = split_pool_key(key)
@@ -91,6 +101,14 @@ def _set_switch(config: Config, key: str, value: Any) -> None:
     if not isinstance(switches, dict):
         switches = {}
     config[section]["extra"] = switches | {name: escaped(value)}
+
+
+def _set_tier_figure(cluster: dict[str, Any], key: str, value: Any) -> None:
+    *_, name, figure = key.split(".")
+    tiers = cluster.get("host_tiers") or {}
+    tier = tiers.get(name, {}) if isinstance(tiers, dict) else None
+    if isinstance(tier, dict):  # Any other is refused when the cluster is built.
+        cluster["host_tiers"] = tiers | {name: tier | {figure: value}}
 
 
 def _set_value(config: Config, key: str, value: Any) -> None:
