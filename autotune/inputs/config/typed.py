@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
+from autotune.inputs.config.maximum import refuse_max
 from autotune.inputs.config.spelling import standard_spelling
 from autotune.schema.errors import BadInput, nearest
 
@@ -39,6 +40,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
     except ValidationError as error:
         with suppress(ValidationError):
             return _adapter(kind).validate_python(standard_spelling(key, value))
+        refuse_max(key, value)
         shown = "null" if value is None else value
         reason = error.errors()[0]["msg"].replace("Input should", "it should").split(", unable")[0]
         raise BadInput(f"{key}={shown} is not valid: {reason}.") from error

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from autotune.inputs.config.axes import AUTO
+from autotune.inputs.config.largest import OpenRequest
 from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
 
@@ -41,6 +42,11 @@ def unsized_request(sized: Callable[[Any], Request], *, has_own_batch: bool) -> 
         except BadInput as error:
             errors.append(error)
             continue
+        if isinstance(request, OpenRequest):
+            raise BadInput(
+                f"{DEVICES_KEY}={FEWEST} and {request.key}=max each need the other's number. Give "
+                f"one of them, or a list such as {DEVICES_KEY}=1,2,4,8 for the most on each."
+            )
         cluster = request.problem.cluster
         if cluster.pools:
             raise BadInput(
