@@ -9,8 +9,9 @@ from autotune.inputs.config.largest import OpenRequest
 from autotune.inputs.config.maximum import SEQ_LEN_KEY
 from autotune.planning.estimate import Estimate
 from autotune.planning.nothing_fits import explain_nothing_fits
-from autotune.planning.reach import Reach, Sizer, fastest_that_fits, reach_of
+from autotune.planning.reach import Reach, fastest_that_fits, reach_of
 from autotune.planning.size_steps import Step, further_steps, steps_up_to
+from autotune.planning.sizer import Sizer
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.recipe import as_typed
 from autotune.schema.request import Request
@@ -85,7 +86,7 @@ def with_largest_sizes(requests: Sequence[Request]) -> tuple[list[Request], list
             sized.append(request)
             continue
         sizer = Sizer(request)
-        if reach := reach_of(sizer, {}):
+        if reach := reach_of(sizer, {}, exact=True):
             answers.append(_answer(sizer, reach, with_steps))
             sized.append(answers[-1].request)
             continue

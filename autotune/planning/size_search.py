@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 MOST_INTERPOLATIONS = 8  # After so many, bisection bounds the effort.
 MOST_GROWTH = 64
 NO_LOAD_SHRINK = 4
+STRIDE_GROWTH = 4
 
 
 def last_within_capacity(
@@ -50,10 +51,19 @@ def last_that_fits(sizes: Sequence[int], fits: Callable[[int], bool], guess: int
             fitting, index = index, index + stride
         else:
             failing, index = index, index - stride
-        stride *= 2
+        stride *= STRIDE_GROWTH
         if fitting >= 0 and failing < len(sizes):
             index = (fitting + failing) // 2
     return sizes[fitting] if fitting >= 0 else None
+
+
+def thinned(sizes: Sequence[int], first: int, ratio: float) -> list[int]:
+    """Return the sizes from `first` on that are at least this ratio apart, and the last."""
+    kept = [first]
+    for size in sizes:
+        if size >= ratio * kept[-1] or size == sizes[-1] > kept[-1]:
+            kept.append(size)
+    return kept
 
 
 def _size_at_capacity(points: Sequence[tuple[int, float]]) -> float:

@@ -9,7 +9,8 @@ from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.maximum import GLOBAL_BATCH_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY
 from autotune.planning.ranker import NO_OFFLOAD
-from autotune.planning.reach import Reach, Sizer, reach_of, searched_axes
+from autotune.planning.reach import Reach, low_memory_space, reach_of, searched_axes
+from autotune.planning.sizer import Sizer
 from autotune.planning.suggestions import MOST_DEVICES
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Axes, Recipe
@@ -79,11 +80,7 @@ def steps_up_to(sizer: Sizer, answer: Reach) -> list[Step]:
         steps.append(Step(name="yours", reach=reach_of(sizer, as_it_is)))
 
     plain = own or request.problem.framework.default_recipe
-    added = [
-        name
-        for name, fields in TECHNIQUES.items()
-        if not _uses(plain, fields) and _is_a_choice(sizer, answer, axes, fields)
-    ]
+    added = [name for name in _choices(sizer, axes) if not _uses(plain, TECHNIQUES[name])]
     start = None
     for count, name in enumerate(["plain", *added]):
         still_off = [field for later in added[count:] for field in TECHNIQUES[later]]
@@ -119,7 +116,7 @@ def _closed_techniques(sizer: Sizer, answer: Reach) -> Iterator[Step]:
         is_closed = all(axes[field] in ((), _off(field)) for field in fields)
         if not is_closed or _uses(answer.best.recipe, fields):
             continue
-        if _is_a_choice(sizer, answer, axes | opened, fields):
+        if name in _choices(sizer, axes | opened):
             settings = {f"recipe.{field}": AUTO for field in fields}
             yield Step(name=name, reach=reach_of(sizer, opened, answer.size), settings=settings)
 
@@ -188,20 +185,20 @@ def _step_with(
     )
 
 
-def _is_a_choice(sizer: Sizer, answer: Reach, axes: Axes, fields: tuple[str, ...]) -> bool:
-    """Return whether some legal recipe on these axes uses the technique, which they leave open."""
-    open_fields = [field for field in fields if _may_be_off(axes, field)]
-    if not open_fields:
-        return False
-    # The answer's own layout keeps the space small.
-    recipe = answer.best.recipe
-    layout = {name: (getattr(recipe, name),) for name in ("tp", "cp", "pp", "micro_batch")}
-    layout = {name: value for name, value in layout.items() if name not in fields}
+def _choices(sizer: Sizer, axes: Axes) -> list[StepName]:
+    """Return the techniques that these axes leave open, and that some legal recipe uses."""
     try:
-        recipes = sizer.ranker.space(answer.best.problem, axes | layout).recipes
+        recipes = low_memory_space(sizer.ranker, sizer.stand_in, axes).recipes
     except BadInput:
-        return False
-    return any(recipes.values_of(field) != set(_off(field)) for field in open_fields)
+        return []
+    return [
+        name
+        for name, fields in TECHNIQUES.items()
+        if any(
+            _may_be_off(axes, field) and recipes.values_of(field) != set(_off(field))
+            for field in fields
+        )
+    ]
 
 
 def _may_be_off(axes: Axes, field: str) -> bool:

@@ -7,8 +7,9 @@ from autotune.display.text.section import Section, TextTable
 from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words
 from autotune.planning.largest import MOST_ANSWERS_WITH_STEPS, Largest, name_in_a_list
 from autotune.planning.plan import Plan
-from autotune.planning.reach import MICRO_BATCHES_PER_STEP, Reach
+from autotune.planning.reach import Reach
 from autotune.planning.size_steps import Step
+from autotune.planning.sizer import MICRO_BATCHES_PER_STEP
 from autotune.schema.units import counted, format_bytes, rounded
 
 STEP_LABELS = {
@@ -42,6 +43,8 @@ def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
     if answer.further:
         opening += " Each `or` is one change to the answer."
     labels = [_label(step, "+ ") for step in answer.steps]
+    if answer.steps[0].name == "yours":
+        labels[1] = "+ tuned layout"  # The command's own techniques stay, so it is not plain.
     labels += [_label(step, "or ") for step in answer.further]
     table = TextTable(
         headers=("with", *_headers(answer)),
@@ -52,7 +55,7 @@ def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
     lines = [
         *_limit_lines(answer),
         *_batch_lines(answer),
-        *under_heading("Further", map(_further_sentence, answer.further)),
+        *under_heading("Further", (_further_sentence(step, answer) for step in answer.further)),
         *cautions,
         *_speed_lines(answer),
         _verdict(answer),
@@ -119,9 +122,11 @@ def _label(step: Step, prefix: str) -> str:
     return prefix + STEP_LABELS[step.name]
 
 
-def _further_sentence(step: Step) -> str:
+def _further_sentence(step: Step, answer: Largest) -> str:
     typed = " ".join(f"{key}={value}" for key, value in step.settings.items())
-    text = f"{typed} reaches {step.reach.size:,}" if step.reach else f"{typed} does not fit"
+    text = f"{typed} goes no further"
+    if step.reach and step.reach.size > answer.value:
+        text = f"{typed} reaches {step.reach.size:,}"
     if step.without_offload:
         text += f" ({step.without_offload:,} with no offload)"
     return f"{text}, and changes what is learned" if step.changes_learning else text
@@ -151,7 +156,7 @@ def _limit_lines(answer: Largest) -> Iterator[Line]:
         for step in (*answer.steps[:-1], *answer.further)
         if step.reach and step.reach.limit in ("rules", "global_batch")
     ]
-    if held_back:
+    if held_back and reach.limit != "global_batch":
         yield "", f"the global batch or a rule, and not memory, stops: {'; '.join(held_back)}"
 
 
@@ -196,10 +201,9 @@ def _speed_lines(answer: Largest) -> Iterator[Line]:
             yield "Faster", f"{text}, with {recipe}"
         else:
             yield "Faster", "no smaller micro-batch would gain 2%"
-    if len(answer.steps) > 1 and answer.steps[-1].name == "offload":
-        if before := answer.steps[-2].reach:
-            unit = counted(before.size, "token") if answer.is_length else f"{before.size:,}"
-            yield "On device", f"with no offload, the most is {unit}"
+    if answer.steps[-1].name == "offload" and (before := answer.steps[-2].reach):
+        size = counted(before.size, "token") if answer.is_length else f"{before.size:,}"
+        yield "On device", f"with no offload, the most is {size}"
 
 
 def _verdict(answer: Largest) -> Line:
