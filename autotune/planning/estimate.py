@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.correction import Correction, corrected_account, correction_of
 from autotune.planning.duration import Duration
 from autotune.planning.goodput import interruptions_of
@@ -61,8 +62,8 @@ class Estimate:
 
     @property
     def label(self) -> str:
-        """The recipe's short name, such as "mb4 zero3 bf16"."""
-        return self.problem.label(self.recipe)
+        """The recipe's name for a reader: "mb4 zero3 bf16", or a fine-tuning tool's own keys."""
+        return recipe_in_words(self.problem, self.recipe)
 
     @property
     def mfu(self) -> float:

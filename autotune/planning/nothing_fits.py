@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from autotune.frameworks.legality import broken_limit, why_not_exported
+from autotune.frameworks.vocabulary import advice_in_words
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Ranking
@@ -111,7 +112,8 @@ def _suggestion_lines(
     )
     for overrides, remark, estimate in suggestions:
         speed = estimate.prediction.tokens_per_s_per_device
-        yield f"  {overrides}, {remark}: {rounded(speed)} ({speed / full_speed - 1:+.0%})"
+        advice = advice_in_words(estimate.problem, overrides, estimate.recipe)
+        yield f"  {advice}, {remark}: {rounded(speed)} ({speed / full_speed - 1:+.0%})"
 
 
 def _offloads(estimate: Estimate) -> str:

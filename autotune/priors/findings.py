@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from autotune.frameworks.legality import adjusted, may_be_advised
+from autotune.frameworks.vocabulary import advice_in_words
 from autotune.priors.predict import predict
 from autotune.priors.sizing import SIZING_RULES, Proposal
 from autotune.schema.errors import BadInput
@@ -68,6 +69,6 @@ def _finding(
 
     fix = [f"model.{key}={as_typed(value)}" for key, value in proposal.model.items()]
     fix += [f"recipe.{key}={as_typed(value)}" for key, value in fixed.changes_from(recipe).items()]
-    advice = proposal.fix or f"set {' '.join(fix)}"
+    advice = proposal.fix or f"set {advice_in_words(problem, ' '.join(fix), fixed)}"
     shown_gain = f"{gain:+.0%}" if gain >= 0.02 else f"{gain:+.1%}"
     return Finding(rule, f"{proposal.fault}: {advice}, {shown_gain}", gain, tuple(fix))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.frameworks.vocabulary import changes_in_words
 from autotune.priors.kernels import TILE
 from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
@@ -257,7 +258,8 @@ def unlike_stages(problem: Problem, recipe: Recipe) -> Proposals:
 def needless_sharding(problem: Problem, recipe: Recipe) -> Proposals:
     """Shard less, or only within a node."""
     if recipe.zero >= 2:
-        fault = f"zero={recipe.zero} sends the model on every micro-batch, and less sharding fits"
+        stage = changes_in_words(problem, recipe, ["zero"])
+        fault = f"{stage} sends the model on every micro-batch, and less sharding fits"
         linked_peers = max(2, problem.cluster.linked_devices // recipe.tp)
         yield from _other_values(fault, "zero", range(recipe.zero))
         yield Proposal(fault, recipe={"shard_group": linked_peers})
@@ -304,7 +306,8 @@ def expert_tile_padding(problem: Problem, recipe: Recipe) -> Proposals:
 def needless_recompute(problem: Problem, recipe: Recipe) -> Proposals:
     """Recompute less."""
     if recipe.recompute != "none":
-        fault = f"recompute={recipe.recompute} repeats more than memory needs"
+        checkpointing = changes_in_words(problem, recipe, ["recompute"])
+        fault = f"{checkpointing} repeats more than memory needs"
         yield from _other_values(fault, "recompute", ("none", "attention", "selective"))
         yield from _other_values(fault, "recompute_share", (0.25, 0.5))
 
@@ -312,8 +315,9 @@ def needless_recompute(problem: Problem, recipe: Recipe) -> Proposals:
 @sizing_rule
 def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
     """Use FlashAttention."""
-    fault = f"attention_kernel={recipe.attention_kernel} is not the fastest"
-    yield Proposal(fault, recipe={"attention_kernel": "flash"})
+    if recipe.attention_kernel != "flash":
+        kernel = changes_in_words(problem, recipe, ["attention_kernel"])
+        yield Proposal(f"{kernel} is not the fastest", recipe={"attention_kernel": "flash"})
 
 
 @sizing_rule

@@ -8,6 +8,7 @@ from autotune.frameworks.legality import check_recipe, check_trials_can_run, leg
 from autotune.frameworks.native.limits import untrainable
 from autotune.frameworks.transformers.settings import SWITCHES
 from autotune.frameworks.transformers.trials import check_trainable_in_transformers
+from autotune.frameworks.vocabulary import recipe_in_words, typed_in_words
 from autotune.inputs.config.baseline import baseline_error
 from autotune.inputs.machine import host
 from autotune.planning.history import read_past
@@ -62,10 +63,10 @@ def find_candidates(
     candidates = Candidates(spaces, surrogate, request.baseline, _estimated_switches(request))
 
     if ranker.own_command:
-        _note_unchecked_choices(spaces[0][1], request.baseline, "your script", observer)
+        _note_unchecked_choices(request, spaces[0][1], "your script", observer)
     elif beyond := untrainable(request.problem):
         subject = f"{' or '.join(beyond)}, which the built-in trainer lacks"
-        _note_unchecked_choices(spaces[0][1], request.baseline, subject, observer)
+        _note_unchecked_choices(request, spaces[0][1], subject, observer)
     _note_many_formats(request, candidates, observer)
     # The user knows better than the prior whether their own recipes fit.
     if request.baseline is None and not request.cases and not count_fitting(request, candidates):
@@ -186,7 +187,7 @@ def _faster_than_trials(request: Request, ranking: Ranking) -> list[str]:
     try:
         check_recipe(problem, recipe, for_trials=True)
     except BadInput as error:
-        label = problem.label(recipe)
+        label = recipe_in_words(problem, recipe)
         return [f"`autotune plan` recommends {label}, and predicts it {gain:.0%} faster. {error}"]
     return []
 
@@ -278,14 +279,16 @@ def _note_stand_in(request: Request, observer: Observer) -> None:
 
 
 def _note_unchecked_choices(
-    recipes: Recipes, baseline: Recipe | None, subject: str, observer: Observer
+    request: Request, recipes: Recipes, subject: str, observer: Observer
 ) -> None:
+    baseline = request.baseline
     rows, _ = recipes.distinct(LOSSY_FIELDS)
     own = set(baseline.lossy_choices if baseline else ())
     lossy = sorted({choice for row in rows for choice in recipes[row].lossy_choices} - own)
     if lossy:
+        choices = ", ".join(typed_in_words(request.problem, choice) for choice in lossy)
         observer.note(
-            f"No quality gate runs on {subject}, so check what it learns with: {', '.join(lossy)}."
+            f"No quality gate runs on {subject}, so check what it learns with: {choices}."
         )
 
 

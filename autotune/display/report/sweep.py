@@ -17,6 +17,7 @@ from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.reasons import why_it_wins
+from autotune.display.text.recipes import trial_name
 from autotune.display.text.scope import unsearched_lines, untested_lines
 from autotune.display.text.speeds import (
     count_repeats,
@@ -66,7 +67,7 @@ def sweep_page(result: SweepResult) -> Page:
     return Page(
         subject=problem_sentence(result.problem_of(best)),
         kicker=f"{KICKERS[verdict.kind]}: trial {best.number}",
-        headline=result.label(best),
+        headline=trial_name(result, best),
         tiles=list(_tiles(result, verdict)),
         sections=_sections(result),
     )

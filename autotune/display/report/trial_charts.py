@@ -8,6 +8,7 @@ from itertools import accumulate
 from autotune.display.report import charts
 from autotune.display.report.charts import Point
 from autotune.display.report.page import Chart, Content
+from autotune.display.text.recipes import trial_name
 from autotune.display.text.speeds import INTERVAL_HEADER, describe_speed
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
@@ -53,7 +54,7 @@ def _progress_chart(
         caption += " The winner is chosen by memory, and not by speed."
     points = [_speed_point(result, trial, trial.number) for trial in trials]
     failed = [
-        Point(trial.number, 0, tooltip=f"{result.label(trial)}\n{trial.outcome.status}")
+        Point(trial.number, 0, tooltip=f"{trial_name(result, trial)}\n{trial.outcome.status}")
         for trial in result.failed
     ]
     figure = charts.best_so_far(points, _best_speeds(result, eligible), failed)
@@ -128,7 +129,7 @@ def _speed_point(result: SweepResult, trial: Trial, x: float) -> Point:
 def _point(result: SweepResult, trial: Trial, x: float, y: float) -> Point:
     figures = figures_of(trial)
     tooltip = (
-        f"trial {trial.number}: {result.label(trial)}\n"
+        f"trial {trial.number}: {trial_name(result, trial)}\n"
         f"{describe_speed(result, trial)}, step {format_seconds(figures.step_time_s)}, "
         f"peak {format_bytes(figures.peak_bytes)}, {figures.evidence}"
     )

@@ -3,6 +3,7 @@
 from autotune.display.report.page import Cell, Content, HtmlRow, Lines, Table
 from autotune.display.text.effects import Effect, effects
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
+from autotune.display.text.recipes import trial_name, trial_names
 from autotune.display.text.speeds import (
     INTERVAL_HEADER,
     WITHIN_NOISE,
@@ -10,6 +11,7 @@ from autotune.display.text.speeds import (
     pooling_caption,
 )
 from autotune.display.text.trials import TRIAL_HEADERS, remarks_on, trial_cells
+from autotune.frameworks.vocabulary import typed_in_words
 from autotune.schema.gate import GateResult
 from autotune.schema.result import Standing, SweepResult
 from autotune.schema.trial import Trial, current_trials, figures_of
@@ -34,18 +36,20 @@ def trials_section(result: SweepResult) -> list[Content]:
         return []
     current = current_trials(result.trials)
     superseded = [trial for trial in result.trials if trial not in current]
-    rows = [_trial_row(result, trial) for trial in (*result.ranked, *result.failed, *superseded)]
+    trials = [*result.ranked, *result.failed, *superseded]
+    shared, names = trial_names(result, trials)
+    rows = [_trial_row(result, trial, name) for trial, name in zip(trials, names, strict=True)]
     predicted_headers = "predicted\ntokens/s", "predicted\npeak"
     headers = ["trial", "recipe", "status", *TRIAL_HEADERS, *predicted_headers]
-    caption = f"{pooling_caption(result)} Click a heading to sort.".lstrip()
+    caption = " ".join(filter(None, [shared, pooling_caption(result), "Click a heading to sort."]))
     return [Table(headers, rows, caption, name_column=1)]
 
 
-def _trial_row(result: SweepResult, trial: Trial) -> HtmlRow:
+def _trial_row(result: SweepResult, trial: Trial, name: str) -> HtmlRow:
     prediction = trial.prediction
     cells = [
         Cell(str(trial.number), trial.number),
-        Cell(result.label(trial)),
+        Cell(name),
         Cell(trial.outcome.status),
         *_figure_cells(result, trial),
         _speed_cell(prediction.tokens_per_s_per_device),
@@ -113,7 +117,7 @@ def _finalist_row(result: SweepResult, finalist: Standing) -> HtmlRow:
     first = finalist.first_run.figures or figures
     cells = [
         Cell(str(trial.number), trial.number),
-        Cell(result.label(trial)),
+        Cell(trial_name(result, trial)),
         _speed_cell(figures.tokens_per_s_per_device),
         _interval_cell(result, trial),
         _speed_cell(first.tokens_per_s_per_device),
@@ -173,7 +177,8 @@ def gate_section(result: SweepResult) -> list[Content]:
         return [table, Lines(gate_lines(gates.values()))]
     lossy = [choice for trial in result.trials for choice in trial.recipe.lossy_choices]
     if lossy:
-        text = f"nothing checked what {', '.join(dict.fromkeys(lossy))} does to the loss"
+        choices = [typed_in_words(result.problem, choice) for choice in dict.fromkeys(lossy)]
+        text = f"nothing checked what {', '.join(choices)} does to the loss"
     else:
         text = "no trial had a choice that changes what is learned"
     return [Lines([("Not run", text)])]

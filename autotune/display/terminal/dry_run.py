@@ -3,6 +3,7 @@
 import math
 
 from autotune.display.terminal.console import new_console, print_line
+from autotune.frameworks.vocabulary import fields_in_words, trial_in_words
 from autotune.schema.request import Request
 from autotune.schema.units import counted, format_bytes, format_seconds
 from autotune.tuning.dry_run import DryRun
@@ -12,7 +13,7 @@ def print_dry_run(request: Request, result: DryRun) -> None:
     """Print the result of `autotune sweep --dry-run`."""
     console = new_console()
     for number, (candidate, command) in enumerate(result.first):
-        label = request.label(candidate.problem.model, candidate.recipe)
+        label = trial_in_words(request, candidate.problem.model, candidate.recipe)
         step = format_seconds(candidate.prediction.step_time_s)
         peak = format_bytes(candidate.prediction.peak_bytes)
         comment = f"# trial {number}: {label}, predicted step {step} and peak {peak}"
@@ -23,7 +24,7 @@ def print_dry_run(request: Request, result: DryRun) -> None:
             console.print(comment)
     console.print()
 
-    fields = ", ".join(result.searched) or "nothing"
+    fields = fields_in_words(request.problem, result.searched) or "nothing"
     print_line(console, "Searched", f"{fields}: {counted(result.recipes, 'legal recipe')}")
     if result.minutes is not None:
         duration = (

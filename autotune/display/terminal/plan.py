@@ -4,12 +4,10 @@ import shlex
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 
 from autotune.display.terminal.console import (
     autotune_command,
     new_console,
-    new_table,
     print_line,
     print_lines,
     print_next,
@@ -21,6 +19,7 @@ from autotune.display.terminal.estimates import (
     print_training,
     print_trial_limits,
 )
+from autotune.display.terminal.recipe_table import RECIPE, Row, recipe_table
 from autotune.display.terminal.section import print_section
 from autotune.display.text.pools import arguments_alone, pool_lines
 from autotune.display.text.predictions import (
@@ -35,13 +34,18 @@ from autotune.display.text.predictions import (
 )
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
+from autotune.display.text.recipes import estimate_names
 from autotune.display.text.tuned import edit_lines
+from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.inputs.commands.request import AXIS_GROUPS
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
 from autotune.schema.units import format_bytes, rounded
+
+# A terminal that is too narrow for a fine-tuning tool's keys loses these columns, in this order.
+SPARE_COLUMNS = "dp", "MFU", "step"
 
 
 def print_plan(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> None:
@@ -66,7 +70,7 @@ def _print_recipes(console: Console, plan: Plan) -> None:
     best = cluster.ranked[0]
     console.print(problem_sentence(best.problem))
     console.print(f"{count_recipes(cluster)}. {evidence_sentence(cluster.ranked)}")
-    print_table(console, _recipes_table(cluster.ranked))
+    _print_ranked(console, cluster.ranked)
 
     print_line(console, "Best", best.label, "bold green")
     if close := plan.fastest.too_close_to_call:
@@ -112,14 +116,15 @@ def _describe_yours(yours: Estimate, best: Estimate) -> str:
     )
 
 
-def _recipes_table(ranked: Sequence[Estimate]) -> Table:
-    table = new_table("#", "recipe", "dp", *ESTIMATE_HEADERS, text=["recipe", "fit"])
-    for place, estimate in enumerate(ranked, start=1):
-        table.add_row(
-            str(place),
-            estimate.label,
-            str(estimate.problem.dp(estimate.recipe)),
-            *estimate_cells(estimate),
-            style="bold green" if place == 1 else None,
-        )
-    return table
+def _print_ranked(console: Console, ranked: Sequence[Estimate]) -> None:
+    shared, names = estimate_names(ranked)
+    rows: list[Row] = []
+    for place, (estimate, name) in enumerate(zip(ranked, names, strict=True), start=1):
+        cells = {"#": str(place), RECIPE: name, "dp": str(estimate.problem.dp(estimate.recipe))}
+        cells.update(zip(ESTIMATE_HEADERS, estimate_cells(estimate), strict=True))
+        rows.append((cells, "bold green" if place == 1 else None))
+    in_tool_keys = uses_tool_keys(ranked[0].problem)
+    spare = SPARE_COLUMNS if in_tool_keys else ()
+    if shared:
+        console.print(shared)
+    print_table(console, recipe_table(console, rows, in_tool_keys=in_tool_keys, spare=spare))

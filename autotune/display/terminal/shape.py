@@ -16,6 +16,8 @@ from autotune.display.text.predictions import (
     speed_cell,
 )
 from autotune.display.text.problem import problem_sentence
+from autotune.display.text.recipes import estimate_names
+from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.planning.shape import Shapes
 
 
@@ -28,7 +30,10 @@ def print_shapes(shapes: Shapes) -> None:
         f"{shapes.shapes_scored} other shapes, each with its own best recipe. "
         f"{evidence_sentence([original])}"
     )
-    print_table(console, _shapes_table(shapes))
+    shared, names = estimate_names([shape.estimate for shape in [*shapes.faster, shapes.original]])
+    if shared:
+        console.print(shared)
+    print_table(console, _shapes_table(shapes, names))
     if shapes.faster:
         overrides = [f"model.{name}={size}" for name, size in shapes.faster[0].changes.items()]
         print_line(console, "Fastest", " ".join(overrides))
@@ -39,10 +44,12 @@ def print_shapes(shapes: Shapes) -> None:
     print_lines(console, caveat_lines([original]))
 
 
-def _shapes_table(shapes: Shapes) -> Table:
+def _shapes_table(shapes: Shapes, recipe_names: list[str]) -> Table:
     headers = "gain", "shape", "parameters", SPEED_HEADER, "MFU", "recipe"
     table = new_table(*headers, text=["shape", "recipe"])
-    for shape in [*shapes.faster, shapes.original]:
+    if uses_tool_keys(shapes.original.estimate.problem):  # Those keys need the room.
+        table.columns[headers.index("shape")].max_width = len("expert_ffn_hidden=14336")
+    for shape, recipe in zip([*shapes.faster, shapes.original], recipe_names, strict=True):
         changes = " ".join(f"{name}={size}" for name, size in shape.changes.items())
         table.add_row(
             f"{shape.gain:+.1%}",
@@ -50,6 +57,6 @@ def _shapes_table(shapes: Shapes) -> Table:
             f"{shape.parameter_change:+.1%}",
             speed_cell(shape.estimate),
             f"{shape.estimate.mfu:.1%}",
-            shape.estimate.label,
+            recipe,
         )
     return table

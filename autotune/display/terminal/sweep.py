@@ -14,11 +14,13 @@ from autotune.display.terminal.console import (
     print_next,
     print_table,
 )
+from autotune.display.terminal.recipe_table import RECIPE, Row, recipe_table
 from autotune.display.text.launch import NextCommand, launch_commands
 from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
 from autotune.display.text.paths import shown_path
+from autotune.display.text.recipes import trial_name, trial_names
 from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell, pooling_caption
 from autotune.display.text.trials import TRIAL_HEADERS, footnote_lines, remarks_on, trial_cells
 from autotune.display.text.verdict import (
@@ -30,6 +32,7 @@ from autotune.display.text.verdict import (
     verdict_lines,
     winner_figures,
 )
+from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import format_bytes
@@ -47,7 +50,7 @@ def print_summary(result: SweepResult) -> None:
     is_test = result.request.search.must_pass
     verdict = None if is_test else result.verdict
     if result.trials:
-        print_table(console, _trials_table(console, result))
+        _print_trials(console, result)
     if caption := pooling_caption(result):
         console.print(caption, style="dim")
     if not is_test or result.stop_reason != "exhausted":
@@ -86,8 +89,8 @@ def _print_unwrapped(console: Console, heading: str, text: str, style: str | Non
     console.print(f"{lead:<{HEADING_WIDTH}}{text}", style=style)
 
 
-def _trials_table(console: Console, result: SweepResult) -> Table:
-    """Return the table of trials, with as many columns as the console has room for."""
+def _print_trials(console: Console, result: SweepResult) -> None:
+    """Print the table of trials, with as many columns as the console has room for."""
     finished = result.ranked
     if result.request.search.must_pass:
         finished = sorted(finished, key=lambda trial: trial.number)
@@ -95,29 +98,20 @@ def _trials_table(console: Console, result: SweepResult) -> Table:
     spare = list(SPARE_COLUMNS)
     if all(figures_of(trial).evidence == "measured" for trial in finished):
         spare.insert(1, "evidence")
-    hidden: list[str] = []
-    table = _table_without(hidden, result, trials)
-    unlimited = console.options.update_width(10_000)
-    while spare and console.measure(table, options=unlimited).maximum > console.width:
-        hidden.append(spare.pop(0))
-        table = _table_without(hidden, result, trials)
-    return table
+    shared, names = trial_names(result, trials)
+    rows = [_trial_row(result, trial, name) for trial, name in zip(trials, names, strict=True)]
+    in_tool_keys = uses_tool_keys(result.problem)
+    print_table(console, recipe_table(console, rows, in_tool_keys=in_tool_keys, spare=spare))
+    if shared:
+        console.print(shared)
 
 
-def _table_without(hidden: list[str], result: SweepResult, trials: list[Trial]) -> Table:
-    headers = [header for header in TRIAL_HEADERS if header not in hidden]
-    table = new_table("trial", "recipe", *headers, "", text=["recipe", ""])
-    for trial in trials:
-        cells = dict(zip(TRIAL_HEADERS, trial_cells(result, trial), strict=True))
-        style = STYLES_BY_PLACE.get(result.place_of(trial) or "")
-        table.add_row(
-            str(trial.number),
-            result.label(trial),
-            *(cells[header] for header in headers),
-            remarks_on(result, trial),
-            style=style if trial.outcome.figures else "red",
-        )
-    return table
+def _trial_row(result: SweepResult, trial: Trial, name: str) -> Row:
+    cells = {"trial": str(trial.number), RECIPE: name}
+    cells.update(zip(TRIAL_HEADERS, trial_cells(result, trial), strict=True))
+    cells[""] = remarks_on(result, trial)
+    style = STYLES_BY_PLACE.get(result.place_of(trial) or "")
+    return cells, style if trial.outcome.figures else "red"
 
 
 def _print_gate(console: Console, result: SweepResult) -> None:
@@ -138,7 +132,7 @@ def _front_table(result: SweepResult, front: Iterable[Trial]) -> Table:
         figures = figures_of(trial)
         table.add_row(
             str(trial.number),
-            result.label(trial),
+            trial_name(result, trial),
             f"{figures.tokens_per_s_per_device:,.0f}",
             interval_cell(result, trial),
             format_bytes(figures.peak_bytes),

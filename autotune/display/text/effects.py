@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from autotune.display.text.speeds import gain_certainty
 from autotune.frameworks.legality import adjusted
+from autotune.frameworks.vocabulary import field_in_words, settings_in_words, value_in_words
 from autotune.priors.predict import predict
 from autotune.schema.errors import BadInput
 from autotune.schema.outcome import Status
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe, as_typed
+from autotune.schema.recipe import RECIPE_FIELDS, Choice, Recipe
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial, figures_of
 
@@ -88,9 +89,9 @@ def _effect(result: SweepResult, best: Trial, setting: str, value: Choice) -> Ef
     else:
         return None
     return Effect(
-        setting=setting,
-        value=as_typed(winning[setting]),
-        other=_describe_change(setting, winning, wanted),
+        setting=field_in_words(result.problem, setting),
+        value=value_in_words(result.problem, setting, winning[setting], best.recipe),
+        other=_describe_change(result.problem, best.recipe, setting, winning, wanted),
         speed_gain=gains.speed,
         peak_gain=gains.peak,
         evidence=gains.evidence,
@@ -165,12 +166,14 @@ def _fastest_with(
     return fastest.number, _observed_gains(best, fastest).speed, gain_certainty(result, fastest)
 
 
-def _describe_change(setting: str, winning: SettingValues, wanted: SettingValues) -> str:
+def _describe_change(
+    problem: Problem, recipe: Recipe, setting: str, winning: SettingValues, wanted: SettingValues
+) -> str:
     """Return the setting's new value with the changes that it forces, such as "2 (with zero=1)"."""
     forced = [
-        f"{name}={as_typed(value)}"
+        settings_in_words(problem, {name: value}, recipe)
         for name, value in wanted.items()
         if name != setting and value != winning[name]
     ]
-    text = as_typed(wanted[setting])
+    text = value_in_words(problem, setting, wanted[setting], recipe)
     return f"{text} (with {', '.join(forced)})" if forced else text

@@ -8,9 +8,12 @@ from autotune.display.text.duration import assumed_lines, days_range, deadline_c
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import emulated_line
 from autotune.display.text.problem import describe_routing
+from autotune.display.text.recipes import nested_key_lines
 from autotune.frameworks.legality import completed
+from autotune.frameworks.vocabulary import advice_in_words, typed_in_words, uses_tool_keys
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
+from autotune.planning.lossy import LossyChoice
 from autotune.planning.plan import ClusterVerdict, Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.recipe import LOW_PRECISIONS, Choice, as_typed
@@ -113,10 +116,20 @@ def _describe_riskier(borderline: Estimate, best: Estimate) -> str:
         f"{borderline.label} is {_gain(borderline, best):.0%} faster, but peaks at {peak}: "
         f"{fit_cell(borderline)} to fit"
     )
-    unseen = [name for name in borderline.uncertainty.unlike if name not in best.uncertainty.unlike]
+    unseen = [name for name in _unseen_features(borderline) if name not in _unseen_features(best)]
     if unseen:
         text += f". Its speed is unsure, since no published run has {', or '.join(unseen)}"
     return text
+
+
+def _unseen_features(estimate: Estimate) -> list[str]:
+    """Return what no published run has. Some of these are phrases, and some are settings."""
+    return [
+        name
+        if " " in name or "=" not in name
+        else typed_in_words(estimate.problem, name, estimate.recipe)
+        for name in estimate.uncertainty.unlike
+    ]
 
 
 def _gain(estimate: Estimate, over: Estimate) -> float:
@@ -128,12 +141,20 @@ def limit_lines(cluster: ClusterPlan) -> Iterator[Line]:
     if cluster.limit:
         yield "Limit", f"{cluster.limit.name}: {cluster.limit.message}"
     if cluster.lossy:
-        gains = ", ".join(f"{choice.setting} {choice.gain:+.0%}" for choice in cluster.lossy)
+        # One choice may take several of a fine-tuning tool's keys.
+        separator = "; " if uses_tool_keys(cluster.request.problem) else ", "
+        gains = separator.join(map(_describe_lossy, cluster.lossy))
         yield "Lossy", f"{gains}. Each changes what is learned"
+
+
+def _describe_lossy(choice: LossyChoice) -> str:
+    advice = advice_in_words(choice.estimate.problem, choice.setting, choice.estimate.recipe)
+    return f"{advice} {choice.gain:+.0%}"
 
 
 def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -> Iterator[Line]:
     """Yield what these estimates assume, and where they are less certain."""
+    yield from nested_key_lines(estimates)
     if routing := describe_routing(estimates[0].problem):
         yield "Routing", routing
     durations = [estimate.duration for estimate in estimates if estimate.duration]
@@ -142,7 +163,7 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     emulated = [estimate.recipe.format_name for estimate in estimates if estimate.emulated]
     if emulated:
         yield emulated_line(emulated)
-    unseen = dict.fromkeys(name for estimate in estimates for name in estimate.uncertainty.unlike)
+    unseen = dict.fromkeys(name for estimate in estimates for name in _unseen_features(estimate))
     if unseen:
         features = ", or ".join(unseen)
         text = f"no run that the prior was fitted to has {features}, so the interval is wider"
@@ -151,7 +172,8 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
 
 def _lossy_lines(estimates: Sequence[Estimate], users_own: list[str]) -> Iterator[Line]:
     lossy = [choice for estimate in estimates for choice in estimate.recipe.lossy_choices]
-    lossy = [choice for choice in lossy if choice not in users_own]
+    problem = estimates[0].problem
+    lossy = [typed_in_words(problem, choice) for choice in lossy if choice not in users_own]
     if not lossy:
         return
     text = f"what is learned changes with {' or '.join(dict.fromkeys(lossy))}"

@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 
 from autotune.display.text.lines import Line
-from autotune.schema.recipe import RECIPE_FIELDS, as_typed
+from autotune.frameworks.vocabulary import changes_in_words, uses_tool_keys
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import figures_of
 
+FINE_TUNING_FIELDS = (
+    *("micro_batch", "offload", "zero", "attention_kernel", "recompute", "fused_norm"),
+    *("fused_loss", "optimizer", "precision", "compile"),
+)
 UNTESTED_BY_OWN_COMMAND = {
     "Saving, evaluation": (
         "tested only if your script did them in a trial's steps. Each can raise the peak"
@@ -33,7 +39,10 @@ def unsearched_lines(result: SweepResult) -> Iterator[Line]:
         tried = {trial.recipe.values[field] for trial in result.trials}
         if len(tried) != 1:
             continue
-        setting = f"{field}={as_typed(*tried)}"
+        recipe = result.trials[0].recipe
+        if uses_tool_keys(result.problem) and _goes_without_saying(result.problem, recipe, field):
+            continue
+        setting = changes_in_words(result.problem, recipe, [field])
         axis = result.request.axes[field]
         if axis == ():
             defaults.append(setting)
@@ -48,6 +57,12 @@ def unsearched_lines(result: SweepResult) -> Iterator[Line]:
     if unvaried:
         reason = "Other values were illegal, unpromising or not reached"
         yield "Never varied", f"{', '.join(unvaried)}. {reason}"
+
+
+def _goes_without_saying(problem: Problem, recipe: Recipe, field: str) -> bool:
+    """Return whether the field is at its default, and is no usual choice in fine-tuning."""
+    is_default = getattr(recipe, field) == getattr(problem.framework.default_recipe, field)
+    return is_default and field not in FINE_TUNING_FIELDS
 
 
 def untested_lines(result: SweepResult) -> Iterator[Line]:

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from autotune.display.text.lines import Line, under_heading
+from autotune.frameworks.vocabulary import advice_in_words
 from autotune.inputs.commands.draft import as_word
+from autotune.schema.problem import Problem
 from autotune.schema.reports import Observed
 from autotune.schema.result import SweepResult
 from autotune.schema.trial import Trial
@@ -42,10 +44,13 @@ def training_lines(tuned: TunedCommand, *, is_timed: bool = True) -> Iterator[Li
             yield "Caution", SLOWER_OVER_ALL
 
 
-def suggestion_lines(tuned: TunedCommand) -> Iterator[Line]:
+def suggestion_lines(problem: Problem, tuned: TunedCommand) -> Iterator[Line]:
     """Yield the settings that would be faster, but were not searched."""
     if tuned.suggestions:
-        gains = [f"{item.setting} {item.gain:+.0%}" for item in tuned.suggestions]
+        gains = [
+            f"{advice_in_words(problem, item.setting)} {item.gain:+.0%}"
+            for item in tuned.suggestions
+        ]
         yield from under_heading(
             "Lossy",
             [*gains, "These gains are predicted. Each changes the training: add it to try it"],

@@ -4,10 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from autotune.display.text.evidence import evidence_of
 from autotune.display.text.lines import Line
+from autotune.display.text.recipes import trial_name
 from autotune.display.text.speeds import describe_speed, speedup_certainty
 from autotune.display.text.tuned import edit_lines, observed_lines, suggestion_lines, training_lines
 from autotune.frameworks.transformers.settings import changes_training
-from autotune.schema.recipe import as_typed
+from autotune.frameworks.vocabulary import (
+    field_in_words,
+    typed_in_words,
+    uses_tool_keys,
+    value_in_words,
+)
+from autotune.schema.recipe import EXTRA_PREFIX, as_typed
 from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import counted, format_bytes, format_share
@@ -43,7 +50,7 @@ def count_trials(result: SweepResult) -> str:
 def describe_winner(result: SweepResult, verdict: Verdict) -> str:
     """Return the winner's label and its trial's number."""
     best = verdict.best.trial
-    winner = f"{result.label(best)} (trial {best.number})"
+    winner = f"{trial_name(result, best)} (trial {best.number})"
     return f"keep yours, {winner}" if verdict.keep_yours else winner
 
 
@@ -65,13 +72,16 @@ def verdict_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
         is_timed = result.request.trainer.capabilities.times_steps
         yield from training_lines(result.tuned, is_timed=is_timed)
     elif result.changes:
-        changes = [
-            f"{key} {as_typed(old)} -> {as_typed(new)}"
-            for key, (old, new) in result.changes.items()
-        ]
-        yield "Change", ", ".join(changes)
+        yield "Change", ", ".join(_describe_changes(result, best))
     for caution in _cautions(result, best):
         yield "Caution", caution
+
+
+def _describe_changes(result: SweepResult, best: Trial) -> Iterator[str]:
+    problem = result.problem_of(best)
+    for key, values in result.changes.items():
+        old, new = (value_in_words(problem, key, value, best.recipe) for value in values)
+        yield f"{field_in_words(problem, key)} {old} -> {new}"
 
 
 def detail_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
@@ -82,7 +92,7 @@ def detail_lines(result: SweepResult, verdict: Verdict) -> Iterator[Line]:
         price = f"{cluster.price_per_device_hour:g} a device-hour"
         yield "Cost", f"{cost:,.2f} for a billion tokens, at {price}"
     if result.tuned:
-        yield from suggestion_lines(result.tuned)
+        yield from suggestion_lines(result.problem, result.tuned)
     yield from observed_lines(result, best)
     yield from _tight_lines(result, best)
     if verdict.dropped:
@@ -121,7 +131,7 @@ def _tie_break(verdict: Verdict) -> str:
 def _cautions(result: SweepResult, best: Trial) -> Iterator[str]:
     model_changes = [key for key in result.changes if key.startswith("model.")]
     lossy_choices = _new_lossy_choices(result, best)
-    lossy = [*lossy_choices, *model_changes]
+    lossy = [*(typed_in_words(result.problem, choice) for choice in lossy_choices), *model_changes]
     if lossy:
         text = f"{', '.join(lossy)} changes what is learned"
         if best.model != result.problem.model:
@@ -153,7 +163,8 @@ def _new_lossy_choices(result: SweepResult, best: Trial) -> list[str]:
         choices.append(f"precision={best.recipe.precision}")
     for name, value in best.recipe.extra:
         if (name, value) not in baseline.extra and changes_training(name, value):
-            choices.append(f"{name}={as_typed(value)}")
+            switch = EXTRA_PREFIX + name if uses_tool_keys(result.problem) else name
+            choices.append(f"{switch}={as_typed(value)}")
     return choices
 
 
@@ -186,7 +197,7 @@ def _unmeasured_lines(result: SweepResult) -> Iterator[Line]:
 def _describe_unmeasured(result: SweepResult, trial: Trial) -> str:
     outcome = trial.outcome
     text = (
-        f"{result.label(trial)} might win, but was never measured: "
+        f"{trial_name(result, trial)} might win, but was never measured: "
         f"trial {trial.number} ended as {outcome.status}. "
         f"It was predicted at {trial.prediction.tokens_per_s_per_device:,.0f} tokens/s/device"
     )
@@ -250,7 +261,7 @@ def _describe_speedup(result: SweepResult, verdict: Verdict, baseline: Trial) ->
     text = f"{result.speedup:.2f}x"
     if certainty := speedup_certainty(result, baseline):
         text += f" ({certainty})"
-    text += f" over {result.label(baseline)}, {_name_baseline(result, baseline)}"
+    text += f" over {trial_name(result, baseline)}, {_name_baseline(result, baseline)}"
     if verdict.best.repeats and not result.standing_of(baseline).repeats:
         text += " (run once)"
     evidence = figures_of(verdict.best.trial).time_evidence

@@ -220,7 +220,7 @@ SWIFT = Tool(
     sharding_keys={
         "deepspeed_stage": Key("deepspeed", spellings={n: f"zero{n}" for n in range(4)}),
         "fsdp1_stage": Key("fsdp_config.reshard_after_forward", spellings=FSDP_STRATEGIES),
-        "fsdp2_stage": Key("fsdp_config.reshard_after_forward", spellings=RESHARDS),
+        "fsdp2_stage": Key("fsdp", spellings={2: "fsdp2 without resharding", 3: "fsdp2"}),
     },
 )
 TOOLS = {tool.name: tool for tool in (AXOLOTL, LLAMAFACTORY, SWIFT, TRL, TRANSFORMERS)}

@@ -106,10 +106,12 @@ class RecipeWords:
     def _implied_values(self) -> dict[str, Any]:
         """Return the values that go without saying, where those are not the profile's defaults."""
         framework, values = self._problem.framework, self._values
-        implied: dict[str, Any] = {"precision": "bf16" if self._words.default("bf16") else "fp32"}
+        implied: dict[str, Any] = {"zero": 0, "offload": "none", "compile": False}
+        implied["precision"] = "bf16" if self._words.default("bf16") else "fp32"
         if not self._problem.model.experts:
             implied["expert_kernel"] = values["expert_kernel"]
-        if values["zero"] and framework.needs.get("zero", {}).get("master_weights") == (True,):
+        sharding_adds_masters = framework.needs.get("zero", {}).get("master_weights") == (True,)
+        if self._problem.job.adapter != "none" or (values["zero"] and sharding_adds_masters):
             implied["master_weights"] = True
         switches = {name: self._words.default(name) for name in SWITCHES} | self._switches
         by_switches = implied_fields(switches)

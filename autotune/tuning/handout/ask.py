@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.errors import BadInput
 from autotune.schema.handouts import Asked
 from autotune.schema.observer import Observer
@@ -98,7 +99,7 @@ def _hand_out(sweep: SweepState, candidate: Candidate) -> Asked:
     command = write_run(sweep, number, run, folder)
     handout = write_handout(folder, number, command, nodes=run.problem.cluster.nodes)
     sweep.study.hand_out(number)
-    label = sweep.request.label(model, recipe)
+    label = trial_in_words(sweep.request, model, recipe)
     sweep.observer.trial_started(number, label, run, candidate.prediction)
     return Asked(out=sweep.folder, number=number, command=handout.line)
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.errors import AutotuneError
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
@@ -65,7 +66,7 @@ def record_baseline(sweep: SweepState, handout: Handout) -> Trial:
     sweep.provenance.take_conditions(handout.first_run_of.conditions)
     candidate = sweep.candidates.at(row, sweep.search_state().forecast)
     number, run = sweep.study.ask(candidate), request.run(candidate.recipe)
-    label = request.label(candidate.problem.model, candidate.recipe)
+    label = trial_in_words(request, candidate.problem.model, candidate.recipe)
     sweep.observer.trial_started(number, label, run, candidate.prediction)
     outcome = first_outcome(request, run, *first_run)
     record_trial(sweep, Elsewhere(request), number, candidate, outcome)

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.errors import BadInput
 from autotune.schema.trial import Trial
 from autotune.search.candidates import Candidate
@@ -44,7 +45,7 @@ def record_told(sweep: SweepState, folder: Path, handout: Handout, log: ToldLog)
     if log.ended_at_s:
         # The marks have whole seconds.
         sweep.provenance.notice_rewrites(started_at_s, log.ended_at_s + 1)
-    label = sweep.request.label(asked.model, asked.recipe)
+    label = trial_in_words(sweep.request, asked.model, asked.recipe)
     sweep.observer.trial_started(number, label, run, asked.prediction)
     record_trial(sweep, Elsewhere(sweep.request), number, candidate, outcome)
     mark_told(folder, handout)

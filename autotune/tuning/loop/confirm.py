@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from operator import methodcaller
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.outcome import Outcome
 from autotune.schema.result import figures_of
 from autotune.schema.trial import Trial
@@ -58,7 +59,7 @@ def _run_again(
         has_room = sweep.gpu_budget.has_room_beside_the_running(submission.timeout_s)
         if begun and not (has_room and runner.has_idle_workers):
             break
-        label = sweep.request.label(trial.model, trial.recipe)
+        label = trial_in_words(sweep.request, trial.model, trial.recipe)
         sweep.observer.trial_started(trial.number, label, submission.run, None)
         submit_run(sweep, runner, submission)
         begun.append(trial)

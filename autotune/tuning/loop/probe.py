@@ -1,5 +1,6 @@
 """These are the steps of one memory probe: the choice of it, its submission and its record."""
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.outcome import Outcome
 from autotune.schema.units import format_bytes
 from autotune.search.candidates import Candidate
@@ -30,7 +31,7 @@ def submit_probe(sweep: SweepState, candidate: Candidate, probe: MemoryProbe) ->
     request, runner, prediction = sweep.request, sweep.runners.search, candidate.prediction
     sweep.started(runner)
     number = sweep.study.ask(candidate, is_probe=True)
-    label = request.label(candidate.problem.model, candidate.recipe)
+    label = trial_in_words(request, candidate.problem.model, candidate.recipe)
     method = "a trace" if probe.fidelity == "trace" else f"{probe.run.steps} short steps"
     sweep.observer.status(
         f"probe {number}: {label} may be too large, at a predicted peak of "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from autotune.frameworks.vocabulary import trial_in_words
 from autotune.schema.outcome import Outcome
 from autotune.schema.run import PruningPoint, Run, Step
 from autotune.search.candidates import Candidate
@@ -97,7 +98,7 @@ def _open_trial(sweep: SweepState, candidate: Candidate) -> tuple[int, Run]:
     model = candidate.problem.model
     number = sweep.study.ask(candidate)
     run = sweep.request.run(candidate.recipe, model)
-    label = sweep.request.label(model, run.recipe)
+    label = trial_in_words(sweep.request, model, run.recipe)
     sweep.observer.trial_started(number, label, run, candidate.prediction)
     return number, run
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from autotune.frameworks.transformers.settings import SWITCH_BY_FIELD
+from autotune.frameworks.vocabulary import fields_in_words
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Fidelity, Outcome
 from autotune.schema.recipe import EXTRA_PREFIX, Recipe
@@ -65,7 +66,7 @@ class AttachedRunner(Runner):
         stack = stack_of(request)
         implied = SWITCH_BY_FIELD if request.setup else {}
         fields = [name for name in self._searched_fields if name not in implied]
-        searched = ", ".join(name.removeprefix(EXTRA_PREFIX) for name in fields)
+        searched = fields_in_words(request.problem, fields).replace(EXTRA_PREFIX, "")
         observer.status(f"Searching {searched or 'nothing: there is one recipe'}.")
         if request.setup and request.setup.settings is None and not searched:
             observer.note(

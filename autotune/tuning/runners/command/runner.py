@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
+from autotune.frameworks.vocabulary import fields_in_words
 from autotune.schema.errors import BadInput
 from autotune.schema.observer import Observer
 from autotune.schema.recipe import Recipe
@@ -49,8 +50,8 @@ class CommandRunner(Runner):
         return command
 
     def check(self, first_trials: Iterable[Candidate], observer: Observer) -> None:
-        searched = ", ".join(self._searched_fields) or "nothing: there is one recipe"
-        observer.status(f"Searching {searched}.")
+        searched = fields_in_words(self._request.problem, self._searched_fields)
+        observer.status(f"Searching {searched or 'nothing: there is one recipe'}.")
         for number, candidate in enumerate(first_trials):
             command = self.command_for(self._request, number, candidate.recipe)
             if self._request.launcher.is_queued:

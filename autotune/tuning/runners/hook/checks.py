@@ -10,8 +10,9 @@ from autotune.frameworks.transformers.settings import (
     library_fields,
     values_in_force,
 )
+from autotune.frameworks.vocabulary import settings_in_words, uses_tool_keys
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import EXTRA_PREFIX, LEARNING_FIELDS, Recipe, as_typed
+from autotune.schema.recipe import EXTRA_PREFIX, LEARNING_FIELDS, Choice, Recipe, as_typed
 from autotune.schema.reports import Setup, StepReport
 from autotune.tuning.runners.hook.reports import RunReports
 
@@ -99,7 +100,7 @@ class Expectation:
             found = library_fields(setup.settings)
             in_force |= {name: found[name] for name in found if edited.get(name) is not None}
         differences = [
-            f"{name.removeprefix(EXTRA_PREFIX)} is {as_typed(value)}, not {as_typed(wanted[name])}"
+            _describe_difference(self.problem, name, value, wanted[name])
             for name, value in in_force.items()
             if name in self.fields and value != wanted[name]
         ]
@@ -157,3 +158,10 @@ def _is_lossless(recipe: Recipe, baseline: Recipe) -> bool:
         name in LEARNING_FIELDS or changes_training(name.removeprefix(EXTRA_PREFIX), value)
         for name, value in recipe.changes_from(baseline).items()
     )
+
+
+def _describe_difference(problem: Problem, field: str, found: Choice, wanted: Choice) -> str:
+    text = f"{field.removeprefix(EXTRA_PREFIX)} is {as_typed(found)}, not {as_typed(wanted)}"
+    if not uses_tool_keys(problem):
+        return text
+    return f"it has {settings_in_words(problem, {field: found})} ({text})"

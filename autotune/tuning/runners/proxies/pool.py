@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from autotune.frameworks.vocabulary import recipe_in_words, uses_tool_keys
 from autotune.inputs.machine.gpus import gpu_called
 from autotune.priors.proxied import Proxied
 from autotune.rules.proxies import slices_of, untraceable
@@ -140,7 +141,7 @@ class ProxyPool:
         if report.failure.status == "timeout" or self._request.search.must_pass:
             trial.failure = report.failure
         else:
-            label = trial.run.recipe.label
+            label = _name_of(trial.run)
             self._remark(trial, f"The trace of {label} failed: {report.failure.message}")
 
     def _slice(self, trials: Sequence[_ProxyTrial]) -> None:
@@ -171,7 +172,7 @@ class ProxyPool:
         # not recomputed.
         job_may_fit = trial.readings.trace or trial.run.recipe.pp > 1 or len(reports) > 1
         if failure.status == "oom" and job_may_fit:
-            label = trial.run.recipe.label
+            label = _name_of(trial.run)
             self._remark(trial, f"The slice of {label} did not fit, so its time is predicted.")
         else:
             trial.failure = failure
@@ -211,3 +212,9 @@ class ProxyPool:
             outcome = replace(outcome, trace=None)
         message = " ".join(filter(None, [outcome.message, *trial.remarks]))
         return replace(outcome, message=message, trainer=self._fidelity, device_s=trial.device_s)
+
+
+def _name_of(run: Run) -> str:
+    if uses_tool_keys(run.problem):
+        return recipe_in_words(run.problem, run.recipe)
+    return run.recipe.label
