@@ -48,7 +48,10 @@ def _shapes_table(shapes: Shapes, recipe_names: list[str]) -> Table:
     headers = "gain", "shape", "parameters", SPEED_HEADER, "MFU", "recipe"
     table = new_table(*headers, text=["shape", "recipe"])
     if uses_tool_keys(shapes.original.estimate.problem):  # Those keys need the room.
-        table.columns[headers.index("shape")].max_width = len("expert_ffn_hidden=14336")
+        sizes = [
+            f"{name}={size}" for shape in shapes.faster for name, size in shape.changes.items()
+        ]
+        table.columns[headers.index("shape")].max_width = max(map(len, sizes), default=None)
     for shape, recipe in zip([*shapes.faster, shapes.original], recipe_names, strict=True):
         changes = " ".join(f"{name}={size}" for name, size in shape.changes.items())
         table.add_row(
