@@ -24,22 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.inputs.config.request import load_request
-    from autotune.tuning.runners.ray.discovery import ray_gpu_node
+    from autotune.api import calibrate
+    from autotune.display.terminal.progress import ConsoleObserver
 
-    words = arguments.overrides
-    has_saved_config = any("=" not in word for word in words)
-    if not has_saved_config and not any(word.startswith("cluster=") for word in words):
-        words = ["cluster=local", *words]  # The default cluster is the demo's.
-    request = load_request(
-        words, config_dir=arguments.config_dir, cached_rates=False, find_ray_node=ray_gpu_node
+    result = calibrate(
+        *arguments.overrides,
+        config_dir=arguments.config_dir,
+        observer=ConsoleObserver(every_step=False),
+        quick=arguments.quick,
     )
 
     from autotune.display.terminal.calibrate import print_calibration
-    from autotune.display.terminal.progress import ConsoleObserver
-    from autotune.tuning.calibrate import calibrate
 
-    result = calibrate(request, ConsoleObserver(every_step=False), quick=arguments.quick)
     if arguments.json:
         print_json(result.to_json())
     else:

@@ -18,18 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from omegaconf import OmegaConf
+    from autotune.inputs.config.resolved import resolve_config
 
-    from autotune.inputs.config.request import load_request
-    from autotune.inputs.config.saved_config import to_config
-
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, for_sweep=True)
-    for note in request.notes:
+    config = resolve_config(arguments.overrides, arguments.config_dir)
+    for note in config.notes:
         print(f"note: {note}", file=sys.stderr)
-    config = to_config(request)
     if arguments.json:
-        print_json(config)
+        print_json(config.to_json())
     else:
-        print(f"# {request.problem.model.parameters:,} parameters")
-        print(OmegaConf.to_yaml(config), end="")
+        print(config.to_yaml(), end="")
     return 0

@@ -27,15 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from autotune.api import export
     from autotune.display.terminal.console import print_notes
     from autotune.display.terminal.export import print_export
-    from autotune.inputs.config.request import load_request
-    from autotune.planning.export import export
 
-    request = load_request(
-        arguments.overrides, config_dir=arguments.config_dir, one_recipe=True, reads_text=False
-    )
-    exported = export(request, arguments.to)
+    exported = export(*arguments.overrides, config_dir=arguments.config_dir, to=arguments.to)
     print_notes(exported.notes)
     if arguments.json:
         print_json(exported.to_json())

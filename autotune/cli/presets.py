@@ -9,9 +9,8 @@ import argparse
 
 from autotune.cli.arguments import add_config_dir, add_json
 from autotune.cli.output import print_json
-from autotune.inputs.config.presets import find_presets
+from autotune.inputs.config.preset_listing import list_presets
 from autotune.inputs.machine.catalogue import is_instance
-from autotune.schema.errors import BadInput, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,19 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    presets = find_presets(arguments.config_dir)
-    if arguments.group and arguments.group not in presets:
-        raise BadInput(
-            f"{arguments.group} is not a config group. {suggest(arguments.group, presets)}"
-        )
-    groups = [arguments.group] if arguments.group else list(presets)
-    listing = {}
-    for group in groups:
-        listing[group] = {name: preset.description for name, preset in presets[group].items()}
+    listing = list_presets(arguments.group, arguments.config_dir)
     if arguments.json:
-        print_json(listing)
+        print_json(listing.to_json())
         return 0
-    for group, descriptions in listing.items():
+    for group, descriptions in listing.groups.items():
         print(f"{group}=")
         instances = [name for name in descriptions if group == "cluster" and is_instance(name)]
         _print_lines({name: text for name, text in descriptions.items() if name not in instances})

@@ -23,16 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from autotune.api import replay
     from autotune.display.terminal.progress import ConsoleObserver
     from autotune.display.terminal.replay import print_replays
-    from autotune.inputs.config.search import load_replay_settings
-    from autotune.planning.replay import replay
 
-    settings = load_replay_settings(arguments.overrides, arguments.config_dir)
-    observer = ConsoleObserver(every_step=False)
-    groups = replay(arguments.table, settings, observer, arguments.config_dir)
+    replays = replay(
+        arguments.table,
+        *arguments.overrides,
+        config_dir=arguments.config_dir,
+        observer=ConsoleObserver(every_step=False),
+    )
     if arguments.json:
-        print_json({"groups": [group.to_json() for group in groups]})
+        print_json(replays.to_json())
     else:
-        print_replays(groups)
+        print_replays(replays.groups)
     return 0

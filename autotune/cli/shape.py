@@ -17,15 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from autotune.api import shape
     from autotune.display.terminal.console import print_notes
-    from autotune.display.terminal.estimates import notes_on_estimate
     from autotune.display.terminal.shape import print_shapes
-    from autotune.inputs.config.request import load_request
-    from autotune.planning.shape import shape
 
-    request = load_request(arguments.overrides, config_dir=arguments.config_dir, model_axes=False)
-    shapes = shape(request)
-    print_notes(notes_on_estimate(request, shapes.original.estimate, shapes.notes))
+    shapes = shape(*arguments.overrides, config_dir=arguments.config_dir)
+    print_notes(shapes.notes)
     if arguments.json:
         print_json(shapes.to_json())
     else:

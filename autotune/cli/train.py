@@ -15,11 +15,11 @@ from pathlib import Path
 
 from autotune.cli.arguments import add_json, add_overrides
 from autotune.cli.output import print_json
-from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.errors import AutotuneError, NothingFits
 from autotune.schema.outcome import Outcome
-from autotune.schema.outcome_json import run_json
 from autotune.schema.request import Request
 from autotune.schema.run import Run
+from autotune.schema.trained import Trained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.inputs.config.request import load_request
-    from autotune.tuning.runners.ray.discovery import ray_gpu_node
+    from autotune.tuning.requests import load_train_request
 
-    request = load_request(
-        arguments.overrides,
-        config_dir=arguments.config_dir,
-        one_recipe=True,
-        find_ray_node=ray_gpu_node,
-    )
+    request = load_train_request(arguments.overrides, arguments.config_dir)
     if arguments.write:
         _write_run_file(request, arguments.write, as_json=arguments.json)
     else:
@@ -49,18 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _write_run_file(request: Request, path: Path, *, as_json: bool) -> None:
     from autotune.display.terminal.progress import console_observer
-    from autotune.storage.files import write_json
-    from autotune.tuning.train import choose_run
+    from autotune.tuning.run_file import write_run_file
 
-    if request.problem.trials_in_transformers:
-        raise BadInput(
-            "--write makes a run file for the built-in trainer, not for "
-            f"framework={request.problem.framework.name}. `autotune export` writes its launch."
-        )
     with console_observer(request.problem) as observer:
-        chosen, _ = choose_run(request, observer)
-        write_json(path, chosen.to_json())
-        observer.status(f"Wrote {chosen.recipe.label} to {path}.")
+        chosen = write_run_file(request, path, observer)
     if as_json:
         print_json(chosen.to_json())
 
@@ -72,14 +58,15 @@ def _train(request: Request, *, as_json: bool) -> None:
     with console_observer(request.problem, every_step=True) as observer:
         chosen, outcome = train(request, observer)
     if as_json:
-        print_json(run_json(chosen, outcome))
+        print_json(Trained(chosen, outcome).to_json())
     else:
         _print_figures(chosen, outcome)
+    name = _name_of(chosen)
     if outcome.status == "oom":
-        raise NothingFits(f"{chosen.recipe.label} ran out of memory. {outcome.message}")
+        raise NothingFits(f"{name} ran out of memory. {outcome.message}")
     if outcome.status != "ok":
         print(outcome.traceback, end="", file=sys.stderr)
-        raise AutotuneError(f"{chosen.recipe.label} ended as {outcome.status}: {outcome.message}")
+        raise AutotuneError(f"{name} ended as {outcome.status}: {outcome.message}")
 
 
 def _print_figures(chosen: Run, outcome: Outcome) -> None:
@@ -89,10 +76,18 @@ def _print_figures(chosen: Run, outcome: Outcome) -> None:
     problem, recipe, figures = chosen.problem, chosen.recipe, outcome.figures
     if figures is None:
         return
-    print(f"{recipe.label}: {figures} ({figures.time_evidence} on {outcome.device_name})")
+    print(f"{_name_of(chosen)}: {figures} ({figures.time_evidence} on {outcome.device_name})")
     if kept := describe_kept_in_bf16(problem, recipe):
         print(f"In BF16: {kept}")
     if problem.emulates(recipe):
         print(f"Emulated: {EMULATED}")
     if routing := describe_routing(problem):
         print(f"Routing: {routing}")
+
+
+def _name_of(chosen: Run) -> str:
+    from autotune.frameworks.vocabulary import recipe_in_words
+
+    if chosen.problem.framework.built_in:
+        return chosen.recipe.label
+    return recipe_in_words(chosen.problem, chosen.recipe)

@@ -18,8 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.mlflow_ui import serve_ui
+    from autotune.display.mlflow_ui import MlflowUi
 
     print("Opening MLflow. The link follows when it is ready.", file=sys.stderr)
-    serve_ui(arguments.port, on_link=lambda link: print(link, flush=True), sweep=arguments.sweep)
+    with MlflowUi(arguments.sweep, arguments.port) as ui:
+        print(ui.link, flush=True)
+        ui.wait()
     return 0

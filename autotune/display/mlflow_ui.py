@@ -1,7 +1,10 @@
 """Open the sweeps' runs in the MLflow UI."""
 
-from collections.abc import Callable
+import atexit
+import subprocess
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 from autotune.schema.errors import AutotuneError, BadInput
 from autotune.storage.manifest import read_manifest
@@ -16,25 +19,54 @@ from autotune.storage.mlflow.view import save_view
 from autotune.tuning.runners.command import supervisor
 
 
-def serve_ui(port: int | None, on_link: Callable[[str], None], sweep: Path | None = None) -> None:
-    """Serve the UI until interrupted, and call `on_link` once it is ready.
+class MlflowUi:
+    """This is an MLflow UI that answers at `link`, until `stop` or the end of this process.
 
-    The link opens that sweep's trials, or else the latest sweep's. A tracking server has a UI of
-    its own, so for one there is only the link.
+    A tracking server has a UI of its own, so for one there is only the link, and nothing to stop.
     """
-    tracking = Tracking.from_environment()
-    runs_table = _runs_table_path(tracking, sweep)
-    if tracking.is_server:
-        on_link(tracking.address + runs_table)
-        return
-    port = choose_port(port)
-    with ui_server(tracking, port, supervisor.supervised) as server:
-        on_link(f"http://{HOST}:{port}{runs_table}")
-        assert server.stdout is not None
+
+    def __init__(self, sweep: Path | None = None, port: int | None = None) -> None:
+        """Start the UI. The link opens that sweep's trials, or else the latest sweep's."""
+        self._cleanup = ExitStack()
+        self._server: subprocess.Popen[bytes] | None = None
+        tracking = Tracking.from_environment()
+        runs_table = _runs_table_path(tracking, sweep)
+        if tracking.is_server:
+            self.link = tracking.address + runs_table
+            return
+        port = choose_port(port)
+        self._server = self._cleanup.enter_context(ui_server(tracking, port, supervisor.supervised))
+        self.link = f"http://{HOST}:{port}{runs_table}"
+        # This also keeps the server going for a caller who holds on to the link alone.
+        atexit.register(self.stop)
+
+    def wait(self) -> None:
+        """Wait for the server to end, and raise AutotuneError if it fails."""
+        if self._server is None:
+            return
+        assert self._server.stdout is not None
         # The supervisor prints the server's exit status.
-        status = int(server.stdout.read() or server.wait())
+        status = int(self._server.stdout.read() or self._server.wait())
         if status != 0:
             raise AutotuneError(f"The MLflow UI stopped with status {status}.")
+
+    def stop(self) -> None:
+        """End the server, if it still runs."""
+        atexit.unregister(self.stop)
+        self._server = None
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        """Return the UI, which stops at the end of the `with` block."""
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Stop the UI."""
+        self.stop()
+
+    def __repr__(self) -> str:
+        """Return the link, for a notebook or a prompt to show."""
+        return f"<MlflowUi: {self.link} >"
 
 
 def _runs_table_path(tracking: Tracking, sweep: Path | None) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from autotune.inputs.config.presets import find_presets
@@ -14,12 +15,24 @@ from autotune.planning.predict import PredictedRow, predict_as_read, predict_row
 from autotune.planning.unstated import unstated_columns
 from autotune.priors.causes import WHOLE_STEPS
 from autotune.schema.errors import BadInput
-from autotune.schema.units import counted
+from autotune.schema.tabular import Tabular
+from autotune.schema.units import GIB, counted
 from autotune.storage.history.read import read_history
+
+ADDED_COLUMNS = (
+    "predicted_tokens_per_s_per_device",
+    "predicted_allocated_gib",
+    "predicted_reserved_gib",
+    "fit_probability",
+    "predicted_device_gib",
+    "predicted_low_tokens_per_s_per_device",
+    "predicted_high_tokens_per_s_per_device",
+    "problem",
+)
 
 
 @dataclass(frozen=True)
-class PredictedTable:
+class PredictedTable(Tabular):
     """The result of `autotune predict`."""
 
     table: CsvTable
@@ -27,6 +40,39 @@ class PredictedTable:
     rows: list[PredictedRow | BadInput]
     """Each row's prediction, or why it has none."""
     notes: list[str]
+
+    @cached_property
+    def speed_intervals(self) -> list[tuple[float, float] | None]:
+        """Each row's prediction interval in tokens/s/device, if it has a prediction."""
+        return [None if isinstance(row, BadInput) else row.speed_interval() for row in self.rows]
+
+    @property
+    def kept_columns(self) -> list[int]:
+        """The indices of the table's own columns. Those of an earlier `predict` are replaced."""
+        return [index for index, name in enumerate(self.table.columns) if name not in ADDED_COLUMNS]
+
+    @property
+    def added_cells(self) -> list[dict[str, float | str]]:
+        """Each row's values in ADDED_COLUMNS: either its figures or its `problem`."""
+        pairs = zip(self.rows, self.speed_intervals, strict=True)
+        return [_added_cells(row, interval) for row, interval in pairs]
+
+
+def _added_cells(
+    row: PredictedRow | BadInput, speed_interval: tuple[float, float] | None
+) -> dict[str, float | str]:
+    if isinstance(row, BadInput) or speed_interval is None:
+        return {"problem": str(row)}
+    low_speed, high_speed = speed_interval
+    return {
+        "predicted_tokens_per_s_per_device": row.tokens_per_s_per_device,
+        "predicted_allocated_gib": row.allocated_bytes / GIB,
+        "predicted_reserved_gib": row.reserved_bytes / GIB,
+        "fit_probability": row.fit_probability,
+        "predicted_device_gib": row.device_bytes / GIB,
+        "predicted_low_tokens_per_s_per_device": low_speed,
+        "predicted_high_tokens_per_s_per_device": high_speed,
+    }
 
 
 def predict_table(

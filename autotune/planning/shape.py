@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.frameworks.legality import may_be_advised
+from autotune.frameworks.legality import may_be_advised, why_not_exported
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.nothing_fits import explain_nothing_fits
@@ -15,6 +15,7 @@ from autotune.schema.model import Model
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, in_order
 from autotune.schema.request import Request
 from autotune.schema.stages import STAGE_FIELDS
+from autotune.schema.tabular import Tabular
 
 # Each shape is searched over the values that so many of the original's best recipes have.
 LEADING_RECIPES = 24
@@ -43,14 +44,14 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Shapes:
+class Shapes(Tabular):
     """The result of `autotune shape`: the original shape, and the faster ones in order."""
 
     original: Shape
     faster: list[Shape]
     shapes_scored: int
     notes: tuple[str, ...] = ()
-    """What was made of `search.history`."""
+    """What the user should know of how the settings and `search.history` were read."""
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that `shape --json` prints."""
@@ -72,7 +73,7 @@ def shape(request: Request) -> Shapes:
         )
     likely = request.search.likely_to_fit
     ranker = replace(Ranker.for_plan(request), most_solved=FEW_SOLVED)
-    notes: list[str] = []
+    notes = list(request.notes)
     estimator = estimator_for(request, notes.append)
     ranking = ranker.rank(problem, request.axes, likely, estimator)
     likely = ranking.probability_to_recommend(request.search)
@@ -80,6 +81,8 @@ def shape(request: Request) -> Shapes:
     if not len(leading):
         raise NothingFits(explain_nothing_fits(request, ranker))
     best = Estimate.of(ranking, leading[0])
+    if reason := why_not_exported(request, best.recipe):
+        notes.append(f"This recipe has no export. {reason}")
 
     recipes = ranking.recipes.take(leading)
     axes: Axes = {field: in_order(recipes.values_of(field)) for field in RECIPE_FIELDS}

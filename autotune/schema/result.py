@@ -12,6 +12,7 @@ from autotune.schema.outcome_json import entry_json
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
 from autotune.schema.request import Request
+from autotune.schema.tabular import Tabular
 from autotune.schema.trial import Trial, current_trials
 from autotune.schema.trial import figures_of as figures_of
 from autotune.schema.tuned import TunedCommand
@@ -92,7 +93,7 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SweepResult:
+class SweepResult(Tabular):
     """This is all that a sweep found, and what `autotune.sweep` returns."""
 
     out: Path

@@ -6,9 +6,9 @@ import io
 import pytest
 
 from autotune.cli.main import main
-from autotune.cli.predict import ADDED_COLUMNS
 from autotune.inputs.tables.columns import COLUMNS
 from autotune.inputs.tables.foreign_names import RELATED_BY_COLUMN, SYNONYMS_BY_COLUMN
+from autotune.planning.predict_table import ADDED_COLUMNS
 from support.tables import as_csv
 
 ROW = {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.table import Table
 
 from autotune.display.terminal.console import new_console, new_table, print_table
-from autotune.planning.replay import Replay
+from autotune.planning.replay_results import Replay
 from autotune.schema.units import counted
 
 NEAR_THE_BEST = 0.02
