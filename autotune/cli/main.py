@@ -13,6 +13,7 @@ from autotune import __version__
 from autotune.cli import (
     ask,
     calibrate,
+    completion,
     config,
     explain,
     export,
@@ -46,6 +47,7 @@ COMMANDS = {
     "ui": ui,
     "config": config,
     "presets": presets,
+    "completion": completion,
 }
 TAKE_A_COMMAND = ("sweep", "plan", "ask", "explain", "report")  # the user's own, after --
 
@@ -94,6 +96,10 @@ def _discard_output(descriptor: int) -> None:
 
 def _dispatch(words: list[str]) -> int:
     parser, command_parsers = _build_parsers()
+    if "_ARGCOMPLETE" in os.environ:  # The script of `autotune completion` sets this at a Tab.
+        from autotune.cli.completers import complete
+
+        complete(parser)
     if not words or words[0].startswith("-"):
         parser.parse_args(words)  # This exits for --help, --version and unknown flags.
         parser.print_help(sys.stderr)
