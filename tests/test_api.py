@@ -57,7 +57,7 @@ def test_the_package_loads_nothing_until_it_is_used_and_a_plan_no_heavy_library(
 import sys, autotune
 assert "numpy" not in sys.modules
 autotune.plan(model="gpt2", cluster="h100")
-print([name for name in ("torch", "ray", "mlflow") if name in sys.modules])
+print([name for name in ("torch", "ray", "mlflow", "pandas", "plotly") if name in sys.modules])
 """
     assert (
         subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout

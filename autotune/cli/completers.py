@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import argcomplete
 from argcomplete.completers import BaseCompleter, FilesCompleter
+from argcomplete.finders import CompletionFinder
 from argcomplete.lexers import split_line
 
 from autotune.frameworks import TARGET_NAMES
@@ -20,8 +20,8 @@ from autotune.inputs.config.presets import Presets, find_presets
 from autotune.schema.errors import BadInput
 
 GROUPS_THAT_TAKE_PATHS = "model", "cluster"
-# A list's last item follows a comma or a bracket. A mixed cluster reads 32xh100+64xa100-80gb.
-BEFORE_THE_LAST_ITEM = re.compile(r"(.*[,\[])?")
+# A list's last item follows a comma, a bracket or a plus. A device may follow a count: 8xh100.
+BEFORE_THE_LAST_ITEM = re.compile(r"(.*[,\[+])?")
 BEFORE_THE_LAST_DEVICE = re.compile(r"(.*[,\[+])?(\d+x)?")
 
 
@@ -31,9 +31,25 @@ def complete(parser: argparse.ArgumentParser) -> None:
     if "--" in earlier_words:  # Our flags and settings mean nothing in the user's own command.
         parser = argparse.ArgumentParser(add_help=False)
         parser.add_argument("command", nargs=argparse.REMAINDER)
-    argcomplete.autocomplete(
-        parser, always_complete_options=False, default_completer=ArgumentCompleter()
-    )
+    IntermixedFinder()(parser, always_complete_options=False, default_completer=ArgumentCompleter())
+
+
+class IntermixedFinder(CompletionFinder):
+    """This goes on completing settings after a flag, where argparse takes them to have ended."""
+
+    def collect_completions(
+        self,
+        active_parsers: list[argparse.ArgumentParser],
+        parsed_args: argparse.Namespace,
+        cword_prefix: str,
+    ) -> list[str]:
+        """Return argcomplete's own candidates, or else the settings that start with the prefix."""
+        completions = super().collect_completions(active_parsers, parsed_args, cword_prefix)
+        last = self.visited_positionals[-1]
+        if completions or not isinstance(last, argparse.Action) or last.dest != "overrides":
+            return completions
+        candidates = ArgumentCompleter()(prefix=cword_prefix, action=last, parsed_args=parsed_args)
+        return [candidate for candidate in candidates if candidate.startswith(cword_prefix)]
 
 
 class ArgumentCompleter(BaseCompleter):

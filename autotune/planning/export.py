@@ -41,6 +41,10 @@ class Exported:
     warnings: list[str]
     notes: list[str]
 
+    def __repr__(self) -> str:
+        """Return where the files are, without their text."""
+        return f"<Exported: {', '.join(self.files)} in {self.out}, for {self.release}>"
+
     def to_json(self) -> dict[str, Any]:
         """Return the export as --json prints it."""
         return {

@@ -18,6 +18,7 @@ from autotune.schema.observer import Observer
 from autotune.schema.recipe import Recipe
 from autotune.schema.request import Request
 from autotune.schema.run import Started
+from autotune.schema.tabular import Tabular
 from autotune.storage.cluster_file import cluster_yaml
 from autotune.storage.files import write_json, write_text
 from autotune.tuning.runners.devices import worker_group_limit
@@ -30,7 +31,7 @@ HEADER = "# Written by `autotune calibrate`"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibrated:
+class Calibrated(Tabular):
     """This is what `autotune calibrate` found, and where it wrote it."""
 
     out: Path

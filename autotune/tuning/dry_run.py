@@ -9,6 +9,7 @@ import optuna
 from autotune.schema.observer import Observer
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import RUN_TABLE
+from autotune.schema.tabular import Tabular
 from autotune.schema.template import Command
 from autotune.schema.units import GIB
 from autotune.search.alternatives import build_sampler
@@ -26,7 +27,7 @@ FIRST_TRIALS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class DryRun:
+class DryRun(Tabular):
     """This is what a sweep that has not begun would do."""
 
     first: list[tuple[Candidate, Command | None]]

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from autotune.inputs.config.keys import KEYS, SECTIONS
+from autotune.schema import offload
 from autotune.schema.recipe import as_typed
 
 KEYS_OF_PATHS = (
@@ -29,7 +30,7 @@ UNTYPED_VALUES = {
     "job.task": ("auto",),
     "model.reduced": ("false", "true"),
     "recipe.micro_batch": ("max",),
-    "recipe.offload": ("none", "activations", "optimizer", "parameters"),
+    "recipe.offload": ("none", *offload.WORDS),
     "recipe.zero": ("0", "1", "2", "3"),
 }
 

@@ -1,0 +1,108 @@
+"""A result shows itself as a table in a notebook, and gives a DataFrame."""
+
+import html
+import math
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import autotune
+from autotune.display.report.write import stored_result
+
+STORED = Path(__file__).parents[1] / "stored" / "format1"
+MARKUP = "<b>mine</b>&"
+GPT2 = "model=gpt2", "cluster=h100", "cluster.devices=1"
+
+
+def body_rows(result):
+    """Return the text of each cell of the result's first table."""
+    body = result._repr_html_().partition("<tbody>")[2].partition("</tbody>")[0]
+    return [
+        [html.unescape(cell) for cell in re.findall(r"<td[^>]*>(.*?)</td>", row)]
+        for row in body.strip().splitlines()
+    ]
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return autotune.plan(
+        *GPT2,
+        {"model.name": MARKUP, "job.tokens": 1e10, "cluster.price_per_device_hour": 2},
+        framework="trl",
+    )
+
+
+def test_a_plans_frame_has_a_row_of_numbers_for_each_answer(plan):
+    frame = plan.to_dataframe()
+    assert list(frame["recipe.micro_batch"]) == [
+        answer.recipe.micro_batch for answer in plan.answers
+    ]
+    best, row = plan.answers[0], frame.iloc[0]
+    assert row["peak_gib"] == best.prediction.peak_bytes / 2**30
+    assert row["low_tokens_per_s_per_device"] < row["tokens_per_s_per_device"]
+    assert row["hours"] == pytest.approx(1e10 / best.tokens_per_s / 3600, rel=0.05)
+    assert row["cost"] == pytest.approx(2 * row["hours"])
+    assert set(frame["time_evidence"]) == {"predicted"}
+
+
+def test_a_plans_table_is_escaped_and_in_the_frameworks_words(plan):
+    page, rows = plan._repr_html_(), body_rows(plan)
+    assert MARKUP not in page
+    assert html.escape(MARKUP) in page
+    assert "Every figure is predicted" in page
+    assert len(rows) == len(plan.answers)
+    assert f"per_device_train_batch_size={plan.answers[0].recipe.micro_batch}" in rows[0][-1]
+    assert len(repr(plan)) < 400
+
+
+def test_compared_settings_are_columns_and_an_unknown_figure_is_nan():
+    compared = autotune.plan(*GPT2, "job.adapter=lora", {"job.lora_rank": [8, 64]})
+    frame = compared.to_dataframe()
+    ranks = [answer.problem.job.lora_rank for answer in compared.answers]
+    assert list(frame["job.lora_rank"]) == ranks
+    assert sorted(ranks) == [8, 64]
+    assert frame["cost"].dtype == float
+    assert frame["cost"].isna().all()
+
+
+def test_a_sweep_has_a_row_for_each_trial_and_names_its_winner(here):
+    folder = shutil.copytree(STORED, here / "old")
+    with closing(sqlite3.connect(folder / "study.db")) as database:
+        database.executescript((STORED / "study.sql").read_text())
+    result = stored_result(folder)
+    assert isinstance(result, autotune.SweepResult)
+    frame = result.to_dataframe().set_index("trial")
+    assert list(frame.index) == [0, 1, 2]
+    winner = frame.loc[result.best.number]
+    assert (winner["place"], winner["time_evidence"]) == ("winner", "measured")
+    assert winner["step_time_s"] == result.best.outcome.figures.step_time_s
+    assert winner["predicted_step_time_s"] == result.best.prediction.step_time_s
+    [shown] = [row for row in body_rows(result) if row[0] == str(result.best.number)]
+    assert "measured" in shown
+    assert "winner" in shown[-2]
+    assert len(repr(result)) < 400
+
+
+def test_a_predicted_table_keeps_its_own_columns_and_its_bad_rows(here):
+    (here / "runs.csv").write_text(
+        "model,device,devices,seq_len,global_batch,micro_batch,remark\n"
+        f"gpt2,h100,1,1024,8,8,{MARKUP}\ngpt2,abacus,1,1024,8,8,\n"
+    )
+    predicted = autotune.predict("runs.csv")
+    frame = predicted.to_dataframe()
+    speed, unknown = frame["predicted_tokens_per_s_per_device"]
+    assert speed == predicted.rows[0].tokens_per_s_per_device
+    assert math.isnan(unknown)
+    assert "abacus" in frame["problem"][1]
+    assert (list(frame["seq_len"]), frame["remark"][0]) == ([1024, 1024], MARKUP)
+    assert MARKUP not in predicted._repr_html_()
+
+
+def test_a_long_table_says_what_it_leaves_out():
+    listing = autotune.presets()
+    assert len(body_rows(listing)) == 60
+    assert f"first 60 of {len(listing.to_dataframe())} rows" in listing._repr_html_()
