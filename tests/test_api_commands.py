@@ -15,9 +15,10 @@ from support.commands import SMALL, in_process
 
 FUNCTIONS = [name for name in autotune.__all__ if name.islower()]
 GPT2 = ["model=gpt2", "cluster=h100", "cluster.devices=1"]
-RUNS = """model,device,devices,seq_len,global_batch,micro_batch,tokens_per_s_per_device
-gpt2,h100,1,1024,8,1,90000
-gpt2,h100,1,1024,8,8,200000
+RUNS = """\
+layers,hidden,heads,ffn_hidden,vocab,device,devices,seq_len,global_batch,micro_batch,step_time_s
+12,768,12,3072,50304,h100,1,1024,8,1,0.09
+12,768,12,3072,50304,h100,1,1024,8,8,0.04
 """
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from autotune.inputs.config.key_values import KEYS_NOT_TYPED, KEYS_OF_PATHS, UNTYPED_VALUES
 from autotune.inputs.config.keys import KEYS
+from autotune.inputs.config.overrides import VERBATIM_KEYS
 from support.commands import BIN, in_process
 
 # Ctrl-T writes the line as it stands to a pipe, and clears it.
@@ -101,11 +102,11 @@ def test_an_answer_loads_nothing_slow():
     assert done.stdout == "recipe.recompute=selective "
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argcomplete" in imported
-    assert imported.isdisjoint({"hydra", "numpy", "pydantic", "rich"})
+    assert imported.isdisjoint({"hydra", "numpy", "optuna", "rich"})
 
 
 def test_the_keys_that_are_listed_by_hand_exist():
-    assert {*KEYS_OF_PATHS, *KEYS_NOT_TYPED, *UNTYPED_VALUES} - set(KEYS) == set()
+    assert {*KEYS_OF_PATHS, *KEYS_NOT_TYPED, *UNTYPED_VALUES} <= {*KEYS, *VERBATIM_KEYS}
 
 
 @pytest.mark.parametrize(

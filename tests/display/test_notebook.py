@@ -69,6 +69,12 @@ def test_compared_settings_are_columns_and_an_unknown_figure_is_nan():
     assert frame["cost"].isna().all()
 
 
+def test_a_compared_size_is_a_number_with_its_unit_and_may_be_hypothetical():
+    frame = autotune.plan(*GPT2, {"cluster.memory": ["20GiB", "40GiB"]}).to_dataframe()
+    assert sorted(frame["cluster.memory_gib"]) == [20, 40]
+    assert frame["hypothetical"].all()
+
+
 def test_a_sweep_has_a_row_for_each_trial_and_names_its_winner(here):
     folder = shutil.copytree(STORED, here / "old")
     with closing(sqlite3.connect(folder / "study.db")) as database:
@@ -89,8 +95,9 @@ def test_a_sweep_has_a_row_for_each_trial_and_names_its_winner(here):
 
 def test_a_predicted_table_keeps_its_own_columns_and_its_bad_rows(here):
     (here / "runs.csv").write_text(
-        "model,device,devices,seq_len,global_batch,micro_batch,remark\n"
-        f"gpt2,h100,1,1024,8,8,{MARKUP}\ngpt2,abacus,1,1024,8,8,\n"
+        "layers,hidden,heads,ffn_hidden,vocab,device,devices,seq_len,global_batch,remark\n"
+        f"12,768,12,3072,50304,h100,1,1024,8,{MARKUP}\n"
+        "12,768,12,3072,50304,abacus,1,1024,8,\n"
     )
     predicted = autotune.predict("runs.csv")
     frame = predicted.to_dataframe()

@@ -25,18 +25,25 @@ from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.schema.tabular import Row, html_of, rows_of, summary_of
-from autotune.schema.units import counted, rounded
+from autotune.schema.units import GIB, counted, rounded
 
 
 @rows_of.register
 def _plan_rows(plan: Plan) -> list[Row]:
     """Return a row for each answer, which starts with the settings that were compared."""
-    compared = {
-        id(estimate): dict(cluster.request.compared)
-        for cluster in plan.clusters
-        for estimate in cluster.ranked
-    }
-    return [compared[id(answer)] | estimate_row(answer) for answer in plan.answers]
+    return [_compared_columns(plan.entry_of(one)) | estimate_row(one) for one in plan.answers]
+
+
+def _compared_columns(entry: ClusterPlan) -> Row:
+    document = entry.compared_json()
+    columns: Row = {}
+    for key, value in document["compared"].items():
+        is_size = hasattr(entry.cluster, f"{key.removeprefix('cluster.')}_bytes")
+        if is_size:
+            columns[f"{key}_gib"] = None if value is None else value / GIB
+        else:
+            columns[key] = value
+    return columns | {"hypothetical": document["hypothetical"]} if columns else {}
 
 
 @summary_of.register
