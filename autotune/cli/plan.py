@@ -2,11 +2,14 @@
 
 Lists of clusters or sizes compare them. With job.tokens and a price, it gives days, cost and
 energy. cluster.devices=min finds the fewest devices that fit, or that finish within job.days.
+A list on a job key compares jobs, and one on a figure of the cluster shows what more of it buys.
 
 examples:
   autotune plan cluster=h100 -- axolotl train lora.yaml      from its config, without running it
   autotune plan model=llama3-70b cluster=h100 cluster.devices=64 job.seq_len=8192 framework=megatron
   autotune plan model=llama3-8b cluster=h100,mi300x cluster.devices=8,16,32,64 job.tokens=1e12
+  autotune plan model=qwen3-8b cluster=g5.12xlarge job.adapter=lora,qlora,full
+  autotune plan model=llama3-8b cluster=h100 cluster.memory=40GiB,80GiB,160GiB
   autotune plan model=llama3-70b cluster=h100 cluster.devices=min job.tokens=2T job.days=30
   autotune plan model=qwen3-8b cluster=offer-a.yaml,offer-b.yaml job.tokens=2e10 job.adapter=lora
 """
@@ -25,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from autotune.display.terminal.console import new_console, print_lines, print_notes
     from autotune.display.terminal.plan import print_plan
-    from autotune.display.text.duration import fewest_sentence
     from autotune.display.text.lines import under_heading
+    from autotune.display.text.row_names import fewest_sentences
     from autotune.inputs.commands.request import load_plan_requests
     from autotune.planning.fewest_devices import with_the_number
     from autotune.planning.largest import with_the_size
@@ -34,15 +37,16 @@ def run(arguments: argparse.Namespace) -> int:
 
     requests = load_plan_requests(arguments.overrides, arguments.command, arguments.config_dir)
     result = plan(requests)
-    sentences = [fewest_sentence(answer) for answer in result.fewest]
+    sentences = fewest_sentences(result)
     print_notes(result.notes)
     if arguments.json:
         print_notes(f"{sentence}." for sentence in sentences)
         print_json(result.to_json())
     else:
         config_dir = ["--config-dir", str(arguments.config_dir)] if arguments.config_dir else []
-        words = with_the_number(arguments.overrides, result.fewest)
-        words = with_the_size(words, result.largest)
+        words = arguments.overrides
+        if not result.compared_keys:  # One job's number would not hold for the others.
+            words = with_the_size(with_the_number(words, result.fewest), result.largest)
         if sentences:
             console = new_console()
             print_lines(console, under_heading("Fewest", sentences), "bold green")

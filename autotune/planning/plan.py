@@ -12,6 +12,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.fewest_devices import Fewest, with_fewest_devices
 from autotune.planning.largest import Largest, with_largest_sizes
 from autotune.planning.offers import RankedOffers, rank_offers
+from autotune.planning.what_if import WhatIf, what_ifs
 from autotune.schema.errors import AutotuneError, BadInput, NothingFits
 from autotune.schema.request import Request
 from autotune.schema.tabular import Tabular
@@ -59,6 +60,11 @@ class Plan(Tabular):
         return list(self.clusters[0].compared)
 
     @property
+    def what_ifs(self) -> list[WhatIf]:
+        """The entries in the order of a listed figure, for each job and cluster."""
+        return what_ifs(self.clusters, seeks_fewest=bool(self.fewest))
+
+    @property
     def recipes_scored(self) -> int:
         """The number of legal recipes on all the clusters together."""
         return sum(cluster.recipes_scored for cluster in self.clusters)
@@ -91,6 +97,7 @@ class Plan(Tabular):
             "fastest": as_indices(self.fastest),
             "cheapest": as_indices(self.cheapest) if self.cheapest else None,
             "clusters": [cluster.to_json() for cluster in self.clusters],
+            "what_if": [what_if.to_json() for what_if in self.what_ifs],
             "largest": [answer.to_json() for answer in self.largest],
             "dataset": self.dataset.to_json() if self.dataset else None,
             "offers": self.offers.to_json() if self.offers else None,

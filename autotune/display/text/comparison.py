@@ -17,6 +17,7 @@ from autotune.display.text.predictions import (
 )
 from autotune.display.text.problem import describe_framework, describe_job
 from autotune.display.text.section import Section, TextTable
+from autotune.frameworks.vocabulary import recipes_in_words
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
 from autotune.schema.units import counted, rounded
@@ -45,27 +46,32 @@ def _lines(plan: Plan) -> Iterator[Line]:
             yield from pool_lines(entry)
         if alone := better_alone(entry.pools_alone):
             yield "", f"name this cluster alone, and add {' '.join(alone.settings)}"
+    if common := _recipe_names(plan)[0]:
+        yield "All have", common
     yield from under_heading("Riskier", riskier_on_clusters(plan))
     yield from under_heading("No recipe", clusters_without_recipe(plan))
     yield from caveat_lines(plan.answers)
 
 
+def _recipe_names(plan: Plan) -> tuple[str, list[str]]:
+    return recipes_in_words([(answer.problem, answer.recipe) for answer in plan.answers])
+
+
 def _table(plan: Plan) -> TextTable:
     training_names = training_headers(plan.answers)
-    headers = "cluster", "best recipe", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names
-    bottlenecks = {entry.cluster: entry.limit.name for entry in plan.clusters if entry.limit}
+    headers = "cluster", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names, "best recipe"
     rows = []
-    for estimate in plan.answers:
-        cluster = estimate.problem.cluster
+    for estimate, recipe in zip(plan.answers, _recipe_names(plan)[1], strict=True):
+        entry = plan.entry_of(estimate)
         training = training_figures(estimate)
         rows.append(
             [
-                cluster.label,
-                estimate.label,
+                entry.cluster.label,
                 rounded(estimate.tokens_per_s),
                 *estimate_cells(estimate),
-                bottlenecks[cluster],
+                entry.limit.name if entry.limit else "-",
                 *(training.get(name, "-") for name in training_names),
+                recipe,
             ]
         )
     return TextTable(

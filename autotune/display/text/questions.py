@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from autotune.display.text.comparison import comparison_sections
 from autotune.display.text.dataset import dataset_sections
+from autotune.display.text.job_comparison import job_section
 from autotune.display.text.largest import largest_sections
 from autotune.display.text.offers import offer_sections
 from autotune.display.text.section import Section
+from autotune.display.text.what_if import what_if_section
 from autotune.planning.plan import Plan
 
 
@@ -20,6 +22,10 @@ def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) 
     sections = []
     if plan.offers:
         sections += offer_sections(plan, words, command)
+    elif plan.what_ifs:
+        sections.append(what_if_section(plan, words, command))
+    elif plan.compared_keys:
+        sections.append(job_section(plan, words, command))
     elif not lists_recipes(plan):
         sections += comparison_sections(plan, words, command)
     sections += dataset_sections(plan, words, command)

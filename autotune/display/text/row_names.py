@@ -1,5 +1,6 @@
 """Name each row of a comparison by what tells it from the others."""
 
+from autotune.display.text.duration import fewest_sentence
 from autotune.inputs.config.comparisons import typed_settings
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.plan import Plan
@@ -18,6 +19,20 @@ def row_name(plan: Plan, entry: ClusterPlan) -> str:
     if has_several_clusters(plan) and not entry.is_refused:
         name += f" on {entry.cluster.label}"
     return name
+
+
+def fewest_sentences(plan: Plan) -> list[str]:
+    """Return each answer to `cluster.devices=min`, after the compared values that it is for."""
+    sentences = []
+    entries = [entry for entry in plan.clusters if not entry.is_refused]
+    for answer in plan.fewest:
+        sentence = fewest_sentence(answer)
+        alike = (one for one in entries if one.request.problem == answer.best.problem)
+        if plan.compared_keys and (entry := next(alike, None)):
+            entries.remove(entry)  # Two values may give the same problem.
+            sentence = f"with {' '.join(typed_settings(entry.compared))}, {sentence}"
+        sentences.append(sentence)
+    return sentences
 
 
 def has_several_clusters(plan: Plan) -> bool:

@@ -1,0 +1,160 @@
+"""Say how the best recipe and its speed move with one figure of the cluster."""
+
+from collections.abc import Iterator, Sequence
+
+from autotune.display.text.compared_table import (
+    compared_table,
+    plan_command,
+    table_notes,
+)
+from autotune.display.text.job_comparison import quality_lines
+from autotune.display.text.lines import Line, under_heading
+from autotune.display.text.predictions import evidence_sentence
+from autotune.display.text.problem import describe_framework, describe_job
+from autotune.display.text.section import Section
+from autotune.frameworks.vocabulary import changes_in_words
+from autotune.inputs.config.comparisons import typed_settings, typed_value
+from autotune.inputs.config.keys import is_figure
+from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.figures import figure_of, is_size, kind_of
+from autotune.planning.plan import Plan
+from autotune.planning.what_if import LEAST_GAIN, WhatIf
+from autotune.schema.units import counted, format_bytes
+
+
+def what_if_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Section:
+    """Return a row for each value in the figure's order, and where more of it stops helping."""
+    what_ifs = plan.what_ifs
+    first = next(what_if for what_if in what_ifs if what_if.enough)
+    chosen = first.enough
+    assert chosen is not None
+    problem = chosen.request.problem
+    opening = [
+        f"{describe_job(problem)}, on {problem.cluster.label}, "
+        f"in {describe_framework(problem.framework)}.",
+        f"What if {first.key} were different? {evidence_sentence(plan.answers)}",
+    ]
+    if len(what_ifs) > 1:
+        opening[0] = f"The first is {opening[0]}"
+    changes = [_prefix(plan, one) + text for one in what_ifs for text in _recipe_changes(one)]
+    lines = [
+        *_hypothetical_lines(plan),
+        *under_heading("Changes", changes),
+        *table_notes(plan),
+        *quality_lines(plan),
+        *under_heading("Verdict", [_prefix(plan, one) + _verdict(one) for one in what_ifs]),
+    ]
+    entries = [entry for what_if in what_ifs for entry in what_if.entries]
+    purpose = f"plan with {first.key}={_value(first, chosen)} alone"
+    return Section(
+        title="What if the hardware were different",
+        opening=opening,
+        table=compared_table(plan, entries, chosen if len(what_ifs) == 1 else None),
+        lines=lines,
+        next_commands=[(purpose, plan_command(words, chosen.compared, command))],
+    )
+
+
+def _value(what_if: WhatIf, entry: ClusterPlan) -> str:
+    return typed_value(what_if.key, entry.compared[what_if.key])
+
+
+def _prefix(plan: Plan, what_if: WhatIf) -> str:
+    """Return the words that tell this what-if from the plan's others, if it has any."""
+    parts = typed_settings(what_if.other_settings)
+    if len({_cluster_name(other) for other in plan.what_ifs}) > 1:
+        parts.append(_cluster_name(what_if))
+    return f"{', '.join(parts)}: " if parts else ""
+
+
+def _cluster_name(what_if: WhatIf) -> str:
+    cluster = what_if.entries[0].cluster
+    return kind_of(cluster) if what_if.goal == "devices" else cluster.label
+
+
+def _hypothetical_lines(plan: Plan) -> Iterator[Line]:
+    if not any(entry.is_hypothetical for entry in plan.clusters):
+        return
+    own_figures = []
+    for key in filter(is_figure, plan.compared_keys):
+        for entry in plan.clusters:
+            figure = figure_of(entry.own_cluster, key) if entry.own_cluster else None
+            if figure is None:
+                own_figures.append(f"{kind_of(entry.cluster)} has no {key} of its own")
+            else:
+                text = format_bytes(figure) if is_size(key) else f"{figure:g}"
+                own_figures.append(f"{kind_of(entry.cluster)}'s own {key} is {text}")
+    yield (
+        "Hardware",
+        f"{', and '.join(dict.fromkeys(own_figures))}. A hypothetical row assumes that all other "
+        "figures and efficiencies stay as they are",
+    )
+
+
+def _recipe_changes(what_if: WhatIf) -> Iterator[str]:
+    for lower, higher in what_if.recipe_changes:
+        before, after = lower.ranked[0], higher.ranked[0]
+        fields = after.recipe.changes_from(before.recipe)
+        gain = after.tokens_per_s / before.tokens_per_s - 1
+        yield (
+            f"from {_value(what_if, lower)} to {_value(what_if, higher)}, the recipe takes "
+            f"{changes_in_words(after.problem, after.recipe, fields)} ({gain:+.0%} tokens/s)"
+        )
+
+
+def _verdict(what_if: WhatIf) -> str:
+    enough, answered = what_if.enough, what_if.answered
+    if enough is None:
+        return f"no listed value of {what_if.key} has a recipe."
+    setting = f"{what_if.key}={_value(what_if, enough)}"
+    if len(answered) == 1:
+        return f"only {setting} has a recipe. List larger values to see what more would gain."
+    lowest, highest = answered[0], answered[-1]
+    if enough is highest:
+        return (
+            f"more still helps: {setting} {_gain(what_if, answered[-2], highest)}. "
+            "List larger values to find where that ends."
+        )
+    rest = f"more, up to {_value(what_if, highest)}, gains under {LEAST_GAIN:.0%}"
+    if what_if.goal == "devices":
+        rest = f"more, up to {_value(what_if, highest)}, saves no device"
+    if enough is lowest:
+        return f"{setting} is enough: {rest}. {_what_binds(what_if, highest)}"
+    return f"{setting} is enough: it {_gain(what_if, lowest, enough)}, and {rest}. " + _what_binds(
+        what_if, highest
+    )
+
+
+def _gain(what_if: WhatIf, lower: ClusterPlan, higher: ClusterPlan) -> str:
+    against = _value(what_if, lower)
+    if what_if.goal == "devices":
+        devices = counted(higher.cluster.devices, "device")
+        return f"needs {devices}, where {against} needs {lower.cluster.devices:,}"
+    if what_if.goal == "seq_len":
+        return (
+            f"fits {what_if.merit(higher):,} tokens, where {against} fits {what_if.merit(lower):,}"
+        )
+    gain = what_if.merit(higher) / what_if.merit(lower) - 1
+    if gain < LEAST_GAIN:  # The lower value was passed over for its risk alone.
+        return f"fits safely, where {against} is borderline"
+    return f"is {gain:.0%} faster than {against}"
+
+
+def _what_binds(what_if: WhatIf, highest: ClusterPlan) -> str:
+    """Return why still more of the figure would not help."""
+    cluster, best = highest.cluster, highest.ranked[0]
+    name = what_if.key.removeprefix("cluster.")
+    if name.startswith(("nic_", "link_domain")) and cluster.nodes == 1:
+        return "This job is on one node: raise cluster.devices to see the network count."
+    if name.startswith("link_") and cluster.devices == 1:
+        return "This job is on one device, and uses no link."
+    if name.startswith(("host_", "disk")) and not (best.host_bytes or best.disk_bytes):
+        return "The best recipe offloads nothing: set recipe.offload to see one that does."
+    if name.startswith("host_tiers") and best.host_bytes <= (cluster.host_memory_bytes or 0):
+        return "What is offloaded fits in cluster.host_memory, so the tier is not used."
+    precision = best.recipe.precision
+    figure = figure_of(cluster, what_if.key) or 0
+    if name.endswith("_tflops") and cluster.peak_flops_per_s(precision) != figure * 1e12:
+        return f"The best recipe computes in {precision}, which has another peak."
+    assert highest.limit is not None, "every entry with a recipe has a bottleneck"
+    return f"The limit there is {highest.limit.name}: {highest.limit.message}."
