@@ -128,6 +128,13 @@ class CommandSettings:
         requests[0] = replace(requests[0], notes=(*reading.notes, *requests[0].notes))
         return requests
 
+    def explained_request(self, stack: Stack, default_devices: int | None) -> Request:
+        """Return the request whose baseline is the command, on the one cluster that is named."""
+        reading = stack.read()
+        reading = replace(reading, devices=reading.devices or default_devices)
+        request = self._request(self._overrides(stack, reading))
+        return replace(request, notes=(*reading.notes, *request.notes))
+
     def _names_a_queue(self) -> bool:
         groups = {name: choice for name, choice in self.typed.groups.items() if name == "launcher"}
         kind = self.typed.values.get("launcher.kind")

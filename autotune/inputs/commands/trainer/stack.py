@@ -154,6 +154,10 @@ class TrainerStack(Stack):
         if self.setup.tool == "axolotl":
             self._follow_axolotl_switch(editor, name, new)
 
+    def change_setting(self, draft: Draft, setting: str, new: Any) -> None:
+        """Change a setting of the tool's table that is no recipe field, and list the edit."""
+        self._editor(draft).change(setting, self._stated.setting(setting), new)
+
     def isolate(self, draft: Draft, scratch: Path) -> None:
         """Leave the draft as it is. The hook isolates a Trainer, however it was started."""
 

@@ -1,0 +1,137 @@
+"""List what an edit may change beyond the recipe's layout: a kernel, the optimizer or the job."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from autotune.frameworks.transformers.keys import AXOLOTL, TOOLS
+from autotune.inputs.commands.stack import Stack
+from autotune.inputs.commands.trainer.stack import TrainerStack
+from autotune.planning.command_suggestions import PAGED_8_BIT_ADAMW
+from autotune.schema.pools import with_settings
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Choice, Recipe
+
+SHORTER_BY = (2, 4, 8)
+MORE_DEVICES_BY = (2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A variant is the run with one such change. Its recipe's layout is then searched."""
+
+    problem: Problem
+    fields: Mapping[str, Choice] = field(default_factory=dict)
+    """The recipe fields that it decides."""
+    job: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of the job that it changes."""
+    switches: Mapping[str, Choice] = field(default_factory=dict)
+    """The Trainer's switches that make the change in a command."""
+    tool_settings: Mapping[str, Any] = field(default_factory=dict)
+    """The other settings in the tool's table that do."""
+    consequence: str | None = None
+    """How it changes what is learned, if it does."""
+
+    def then(self, other: "Variant") -> "Variant":
+        """Return this variant with the changes of another, which was made from its problem."""
+        consequences = filter(None, (self.consequence, other.consequence))
+        return Variant(
+            other.problem,
+            {**self.fields, **other.fields},
+            {**self.job, **other.job},
+            {**self.switches, **other.switches},
+            {**self.tool_settings, **other.tool_settings},
+            " and ".join(consequences) or None,
+        )
+
+
+def with_kernels(variant: Variant, recipe: Recipe, stack: Stack | None) -> list[Variant]:
+    """Return the variant, and it with each of the Trainer's kernels that saves memory."""
+    variants = [variant]
+    if not isinstance(stack, TrainerStack):
+        return variants
+    problem = variant.problem
+    if recipe.attention_kernel == "math":
+        fields: dict[str, Choice] = {"attention_kernel": "flash"}
+        sdpa = Variant(problem, fields, switches={"attn_implementation": "sdpa"})
+        variants.append(variant.then(sdpa))
+    can_use_liger = problem.job.task == "lm" and problem.cluster.platform != "cpu"
+    if can_use_liger and not stack.switch_value("use_liger_kernel"):
+        liger = Variant(
+            replace(problem, framework=replace(problem.framework, fused_elementwise=True)),
+            {"fused_norm": True, "fused_loss": True},
+            switches={"use_liger_kernel": True},
+        )
+        variants.append(variants[-1].then(liger))
+    return variants
+
+
+def lossy_variants(problem: Problem, recipe: Recipe, stack: Stack | None) -> Iterator[Variant]:
+    """Yield the changes to what is learned, the mildest first."""
+    if stack is not None and not isinstance(stack, TrainerStack):
+        return  # Only its recipe can be edited.
+    job = problem.job
+    if job.adapter == "none":
+        yield from _smaller_state(problem, recipe, stack)
+        yield _with_adapter(problem, "lora", stack)
+    if job.adapter in ("none", "lora"):
+        yield _with_adapter(problem, "qlora", stack)
+    for divisor in SHORTER_BY if job.task != "grpo" else ():
+        seq_len = max(1, job.seq_len // divisor)
+        lengths = job.lengths.cut_at(seq_len) if job.lengths else None
+        yield Variant(
+            replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths)),
+            job={"seq_len": seq_len},
+            tool_settings={"max_length": seq_len},
+            consequence=f"cuts rows at {seq_len:,} tokens",
+        )
+
+
+def on_more_devices(problem: Problem) -> Iterator[Variant]:
+    """Yield the run on ever more devices, with the same global batch."""
+    for factor in MORE_DEVICES_BY if not problem.cluster.pools else ():
+        cluster = with_settings(problem.cluster, devices=factor * problem.cluster.devices)
+        yield Variant(replace(problem, cluster=cluster))
+
+
+def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None) -> list[Variant]:
+    variants = []
+    if recipe.optimizer == "adamw":
+        in_8_bits = Variant(
+            problem,
+            {"optimizer": "adamw8bit"},
+            switches={"optim": PAGED_8_BIT_ADAMW},
+            consequence="keeps the optimizer's state in 8 bits",
+        )
+        variants.append(in_8_bits)
+    # A sharding library keeps fp32 weights of its own, whatever a command loads.
+    if recipe.master_weights and recipe.precision == "bf16" and not (stack and recipe.zero):
+        in_bf16 = Variant(
+            problem,
+            {"master_weights": False} | ({"zero": 0} if stack else {}),
+            tool_settings={"dtype": "bfloat16"},
+            consequence="steps the weights in BF16",
+        )
+        variants += [in_bf16, *(variant.then(in_bf16) for variant in variants)]
+    return variants
+
+
+def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) -> Variant:
+    settings: dict[str, Any] = {"adapter": "lora"}
+    consequence = "trains a LoRA adapter and not the model"
+    if adapter == "qlora":
+        settings["quantised"] = True
+        consequence = "trains an adapter on 4-bit weights (QLoRA)"
+        if stack and TOOLS[stack.setup.tool] is AXOLOTL:
+            settings["adapter"] = "qlora"
+    job = replace(problem.job, adapter=adapter)
+    if stack and stack.setup.settings and stack.setup.settings.has_fp32_weights:
+        if "bf16" in problem.cluster.formats:  # The estimate is of frozen weights in 16 bits.
+            settings["dtype"] = "bfloat16"
+            job = replace(job, kbit_upcast=None)
+    return Variant(
+        replace(problem, job=job),
+        job={"adapter": adapter},
+        tool_settings=settings,
+        consequence=consequence,
+    )
