@@ -7,17 +7,18 @@ import numpy as np
 
 from autotune.inputs.logs.crash import Crash
 from autotune.planning.ranking import Estimator
-from autotune.priors.account import account_of
 from autotune.priors.columns import Column, Recipes
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.allocator import capacity_bytes
-from autotune.priors.predict import PriorEstimates
+from autotune.priors.memory.state import State
+from autotune.priors.pipeline import fullest_candidates
+from autotune.priors.predict import PriorEstimates, batches
 from autotune.priors.uncertainty import chance_of_fitting
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
-# A crash in one of these phases is mended only by an edit that shrinks what the phase holds.
-HELD_BY_PHASE = {"loading": ("weights",), "optimizer": ("weights", "gradients", "optimizer")}
+# These phases hold no activations, so only an edit that shrinks the state mends a crash in one.
+PHASES_OF_STATE = ("loading", "optimizer")
 LEAST_SAVING = 0.02
 
 
@@ -29,6 +30,11 @@ class CrashEstimator:
     predicted_tensors_bytes: float
     memory_use: float
     """The run's own predicted need, as a share of what the allocator can have."""
+    phase: str | None = None
+    """The phase of the crash, if it is one of PHASES_OF_STATE."""
+    held_bytes: float = 0
+    """The state that the run held in that phase."""
+    must_hold_less: bool = False
     factor: float = 1.0
     """How many times the predicted memory every recipe needs."""
     room_share: float = 1.0
@@ -42,6 +48,9 @@ class CrashEstimator:
         tensors_bytes = float(estimates.allocated_bytes[0])
         memory_use = float(estimates.memory_use[0])
         estimator = cls(base=base, predicted_tensors_bytes=tensors_bytes, memory_use=memory_use)
+        if crash.phase in PHASES_OF_STATE:
+            held_bytes = float(_held_bytes(problem, recipes, crash.phase)[0])
+            estimator = replace(estimator, phase=crash.phase, held_bytes=held_bytes)
         if crash.memory is None or crash.phase in ("evaluation", "saving"):
             return estimator
         room_bytes = crash.memory.capacity_bytes - crash.memory.outside_torch_bytes
@@ -54,34 +63,40 @@ class CrashEstimator:
 
     def knowing_it_does_not_fit(self) -> Self:
         """Return the estimator by which the run itself needs at least all the memory."""
-        return replace(self, factor=max(self.factor, self.room_share / self.memory_use))
+        factor = max(self.factor, self.room_share / self.memory_use)
+        return replace(self, factor=factor, must_hold_less=True)
 
     def __call__(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
         """Return the corrected estimates of these recipes."""
         estimates = self.base(problem, recipes)
         memory_use = estimates.memory_use * self.factor / self.room_share
-        fits = chance_of_fitting(memory_use, 1.0, estimates.memory_error)
+        room_bytes = problem.cluster.memory_bytes - estimates.context_bytes
+        fits = chance_of_fitting(memory_use * room_bytes, room_bytes, estimates.memory_error)
+        peak_bytes = estimates.reserved_bytes + (self.factor - 1) * estimates.allocated_bytes
+        if self.phase and self.must_hold_less:
+            held_bytes = _held_bytes(problem, recipes, self.phase)
+            fits = np.where(held_bytes < (1 - LEAST_SAVING) * self.held_bytes, fits, 0.0)
         return replace(
             estimates,
-            reserved_bytes=self._reserved_bytes(problem, estimates),
+            # The allocator gives up its reserve before it fails.
+            reserved_bytes=np.minimum(peak_bytes, np.maximum(1, memory_use) * room_bytes),
             memory_use=memory_use,
             fit_probability=np.minimum(fits, estimates.fit_probability),
         )
 
-    def _reserved_bytes(self, problem: Problem, estimates: PriorEstimates) -> Column:
-        """Return the peak with more tensors, and the same reserve beside them."""
-        return estimates.reserved_bytes + (self.factor - 1) * estimates.allocated_bytes
 
 
-def reaches_the_phase(
-    crash: Crash, before: tuple[Problem, Recipe], after: tuple[Problem, Recipe]
-) -> bool:
-    """Return whether an edit shrinks what the run held in the phase in which it crashed."""
-    categories = HELD_BY_PHASE.get(crash.phase or "")
-    if categories is None or (after[1].sharded_loading and not before[1].sharded_loading):
-        return True
-    old_bytes, new_bytes = (
-        sum(account_of(*run).fullest.memory_bytes[name] for name in categories)
-        for run in (before, after)
+def _held_bytes(problem: Problem, recipes: Recipes, phase: str) -> Column:
+    """Return the state that the fullest rank of each recipe holds in one of PHASES_OF_STATE."""
+    held_bytes = np.zeros(len(recipes))
+    for rows in batches(recipes):
+        for stage in fullest_candidates(Layouts(problem, recipes.take(rows))):
+            state = State(stage)
+            size_bytes = state.weights
+            if phase == "optimizer":
+                size_bytes = size_bytes + state.gradients + state.optimizer
+            held_bytes[rows] = np.maximum(held_bytes[rows], size_bytes)
+    # Whole loading holds more than the shards, whatever their size.
+    return np.where(
+        recipes.have("sharded_loading", False) & (phase == "loading"), np.inf, held_bytes
     )
-    return new_bytes <= (1 - LEAST_SAVING) * old_bytes

@@ -145,9 +145,9 @@ def _cause_of_a_run_that_fits(crash: Crash, memory: DeviceMemory) -> Cause:
             return "unknown"
     others_bytes = memory.other_processes_bytes
     is_short_beside_others = requested_bytes > memory.free_bytes + memory.unused_bytes
-    if _is_notable(others_bytes, memory):
-        if is_short_beside_others or others_bytes >= memory.unused_bytes:
-            return "other_process"
+    others_matter_most = is_short_beside_others or others_bytes >= memory.unused_bytes
+    if others_matter_most and _is_notable(others_bytes, memory):
+        return "other_process"
     return "fragmentation" if _is_notable(memory.unused_bytes, memory) else "shortage"
 
 

@@ -116,6 +116,10 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
     return variants
 
 
+def _loads_fp32(stack: TrainerStack | None) -> bool:
+    return bool(stack and stack.setup.settings and stack.setup.settings.has_fp32_weights)
+
+
 def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) -> Variant:
     settings: dict[str, Any] = {"adapter": "lora"}
     consequence = "trains a LoRA adapter and not the model"
@@ -125,10 +129,9 @@ def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) ->
         if stack and TOOLS[stack.setup.tool] is AXOLOTL:
             settings["adapter"] = "qlora"
     job = replace(problem.job, adapter=adapter)
-    if stack and stack.setup.settings and stack.setup.settings.has_fp32_weights:
-        if "bf16" in problem.cluster.formats:  # The estimate is of frozen weights in 16 bits.
-            settings["dtype"] = "bfloat16"
-            job = replace(job, kbit_upcast=None)
+    if _loads_fp32(stack) and "bf16" in problem.cluster.formats:
+        settings["dtype"] = "bfloat16"  # Frozen weights gain nothing from fp32.
+        job = replace(job, kbit_upcast=None)
     return Variant(
         replace(problem, job=job),
         job={"adapter": adapter},

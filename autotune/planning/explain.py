@@ -6,30 +6,44 @@ from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.legality import why_not_exported
-from autotune.inputs.commands.request import load_plan_requests
-from autotune.inputs.config.request import load_request
+from autotune.inputs.commands.explained import Explained, load_explained
+from autotune.inputs.files import user_path
+from autotune.inputs.logs.crash import Crash, read_crash
+from autotune.inputs.logs.crash_device import as_the_log_shows
+from autotune.planning.crash_estimator import CrashEstimator
+from autotune.planning.diagnosis import Diagnosis, diagnose
 from autotune.planning.estimate import Estimate
+from autotune.planning.failed_allocation import disproves_fused_loss, failed_tensor
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
 from autotune.planning.ranking import Estimator, Ranking
+from autotune.planning.smallest_edit import EditSearch, Fixes
 from autotune.planning.stage_choices import StageChoices
 from autotune.planning.stage_search import solved_recipe
 from autotune.priors.account import Account, speed_of_light_s
 from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
+from autotune.priors.uncertainty import SAFE
+from autotune.schema.environment import EXPANDABLE_SEGMENTS
 from autotune.schema.errors import BadInput
+from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Recipe
 from autotune.schema.request import Request
+from autotune.schema.tabular import Tabular
 from autotune.schema.units import GIB
 from autotune.search.space import legal_space
 
 # Where a stated field rules out the default of an earlier one, these are opened one by one.
 OPENED_IN_TURN = ("sequence_parallel", "vpp", "zero", "recompute", "micro_batch")
 SMALLEST_SAVING = 0.05  # of the peak
+WHOLE_LOGITS = (
+    "The failed request is the size of all the logits in fp32, so this run's loss was not chunked, "
+    "as in older releases of TRL. It is estimated so."
+)
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Tabular):
     """A recipe's estimate, with its breakdown and its sizing findings."""
 
     estimate: Estimate
@@ -39,6 +53,10 @@ class Explanation:
     """The recipe with its update in backward, if that lowers the peak by enough to mention."""
     notes: tuple[str, ...] = ()
     """What the user should know of how the settings and `search.history` were read."""
+    diagnosis: Diagnosis | None = None
+    """Why the run crashed, if its log was given."""
+    fixes: Fixes | None = None
+    """The edits that make it fit, if it needs any."""
 
     @property
     def speed_of_light_s(self) -> float:
@@ -70,6 +88,8 @@ class Explanation:
             "time_s": account.time_s,
             "speed_of_light_s": self.speed_of_light_s,
             "findings": [asdict(finding) for finding in self.findings],
+            "crash": self.diagnosis.to_json() if self.diagnosis else None,
+            **(self.fixes or Fixes()).to_json(),
         }
 
 
@@ -79,16 +99,29 @@ def explain_settings(
     config_dir: Path | None = None,
     log: Path | str | None = None,
 ) -> Explanation:
-    """Return the explanation of the recipe in these settings, or in the user's command."""
-    if command is None:
-        request = load_request(words, config_dir=config_dir, one_recipe=True, reads_text=False)
-    else:
-        request = load_plan_requests(words, command, config_dir)[0]
-    explanation = explain(request)
-    notes = [*request.notes, *explanation.notes]
-    if reason := why_not_exported(request, explanation.estimate.recipe):
+    """Return the explanation of the recipe in these settings, or in the user's command.
+
+    With the `log` of its crash, or `-` for standard input, it also says why that came. A crash, or
+    a command that does not safely fit, gets the smallest edit that does.
+    """
+    crash = None if log is None else read_crash(user_path(str(log)))
+    explained = load_explained(words, command, config_dir, crash)
+    request = explained.request
+    notes = list(request.notes)
+    if crash:
+        request = as_the_log_shows(request, crash, notes)
+    estimator = estimator_for(request, notes.append)
+    recipe = explained.recipe or _recipe_of(request, estimator)
+    if explained.stack is None and (reason := why_not_exported(request, recipe)):
         notes.append(f"This recipe has no export. {reason}")
-    return replace(explanation, notes=tuple(notes))
+    if crash:
+        return _explain_crash(crash, replace(explained, request=request), recipe, estimator, notes)
+
+    explanation = _explanation(request.problem, recipe, estimator, notes)
+    if explained.stack is None or explanation.estimate.prediction.fit_probability >= SAFE:
+        return explanation
+    fixes = EditSearch(explained, request.problem, recipe, estimator).fixes()
+    return replace(explanation, fixes=fixes)
 
 
 def explain(request: Request) -> Explanation:
@@ -96,10 +129,14 @@ def explain(request: Request) -> Explanation:
 
     A field that it leaves open has the framework's default, whether or not that fits.
     """
-    problem = request.problem
     notes: list[str] = []
     estimator = estimator_for(request, notes.append)
-    recipe = _with_stages_asked_for(request, _stated_recipe(request), estimator)
+    return _explanation(request.problem, _recipe_of(request, estimator), estimator, notes)
+
+
+def _explanation(
+    problem: Problem, recipe: Recipe, estimator: Estimator, notes: list[str]
+) -> Explanation:
     estimate = Estimate.of_recipe(problem, recipe, estimator)
     return Explanation(
         estimate=estimate,
@@ -108,6 +145,37 @@ def explain(request: Request) -> Explanation:
         in_backward=_if_smaller(with_step_in_backward(estimate, estimator), estimate),
         notes=tuple(notes),
     )
+
+
+def _explain_crash(
+    crash: Crash, explained: Explained, recipe: Recipe, estimator: Estimator, notes: list[str]
+) -> Explanation:
+    problem = explained.request.problem
+    # Evaluation has a batch of its own, and loading has none.
+    has_the_batch = crash.phase not in ("evaluation", "saving", "loading")
+    tensor = failed_tensor(problem, recipe, crash.requested_bytes) if has_the_batch else None
+    if disproves_fused_loss(tensor, recipe):
+        recipe = replace(recipe, fused_loss=False, loss_kernel=None)
+        notes.append(WHOLE_LOGITS)
+    explanation = _explanation(problem, recipe, estimator, notes)
+    corrected = CrashEstimator.of(crash, problem, recipe, estimator)
+    diagnosis = diagnose(crash, explained, explanation.estimate, tensor, corrected)
+    if not diagnosis.needs_edit:
+        return replace(explanation, diagnosis=diagnosis)
+
+    if not diagnosis.has_cure:
+        corrected = corrected.knowing_it_does_not_fit()
+    if diagnosis.allocator_setting and EXPANDABLE_SEGMENTS in diagnosis.allocator_setting:
+        problem = replace(problem, framework=replace(problem.framework, expandable_segments=True))
+    return replace(
+        explanation,
+        diagnosis=replace(diagnosis, correction=corrected.factor),
+        fixes=EditSearch(explained, problem, recipe, corrected).fixes(),
+    )
+
+
+def _recipe_of(request: Request, estimator: Estimator) -> Recipe:
+    return _with_stages_asked_for(request, _stated_recipe(request), estimator)
 
 
 def _with_stages_asked_for(request: Request, recipe: Recipe, estimator: Estimator) -> Recipe:

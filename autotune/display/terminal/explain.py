@@ -17,9 +17,20 @@ from autotune.display.terminal.estimates import (
     print_training,
     print_trial_limits,
 )
+from autotune.display.text.crash import (
+    advice_sentence,
+    cause_lines,
+    crash_lines,
+    measured_parts,
+    measured_remarks,
+)
+from autotune.display.text.fixes import fix_lines, fix_sentence
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, speed_cell
 from autotune.display.text.problem import problem_sentence
+from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words, uses_tool_keys
+from autotune.planning.diagnosis import Diagnosis
 from autotune.planning.explain import Explanation
+from autotune.planning.smallest_edit import Fixes
 from autotune.priors.account import Account
 from autotune.schema.units import format_bytes, format_seconds
 
@@ -36,7 +47,14 @@ def print_explanation(explanation: Explanation) -> None:
     problem, recipe = estimate.problem, estimate.recipe
     console.print(problem_sentence(problem))
     derived = f"dp={problem.dp(recipe)} and accumulation_steps={problem.accumulation_steps(recipe)}"
-    console.print(f"{estimate.label}, with {derived}. {evidence_sentence([estimate])}\n")
+    stated = f"{recipe_in_words(problem, recipe)}, with {derived}."
+    if uses_tool_keys(problem):  # Those keys have the accumulation steps.
+        stated = f"{recipe_in_words(problem, recipe)}."
+    if explanation.diagnosis:
+        console.print(f"{stated}\n")
+        _print_crash(console, explanation, explanation.diagnosis)
+        return
+    console.print(f"{stated} {evidence_sentence([estimate])}\n")
 
     _print_memory(console, explanation)
     _print_memory_advice(console, explanation)
@@ -51,13 +69,35 @@ def print_explanation(explanation: Explanation) -> None:
     print_lines(console, caveat_lines([estimate]))
     console.print()
 
-    if explanation.findings:
+    if explanation.fixes:  # The sizing rules are about speed, which is not yet the question.
+        print_lines(console, fix_lines(explanation.fixes))
+        advice = f"to fit safely, {fix_sentence(explanation.fixes)}"
+        print_line(console, "Fix", advice, "bold green")
+    elif explanation.findings:
         print_findings(console, explanation.findings, estimate)
     else:
         print_line(console, "Findings", "no sizing rule has a fix that gains and fits")
 
 
-def _print_memory(console: Console, explanation: Explanation) -> None:
+def _print_crash(console: Console, explanation: Explanation, diagnosis: Diagnosis) -> None:
+    estimate, fixes = explanation.estimate, explanation.fixes or Fixes()
+    print_lines(console, crash_lines(diagnosis))
+    console.print()
+    if memory := diagnosis.crash.memory:
+        capacity = format_bytes(memory.capacity_bytes)
+        print_line(console, "Measured", f"at the crash, by the log, of {capacity}", "bold")
+        _print_bars(console, measured_parts(memory), memory.capacity_bytes, format_bytes)
+        print_lines(console, measured_remarks(memory))
+        console.print()
+    _print_memory(console, explanation, "Predicted")
+    print_lines(console, caveat_lines([estimate]))
+    console.print()
+    print_lines(console, cause_lines(diagnosis))
+    print_lines(console, fix_lines(fixes))
+    print_line(console, "Fix", advice_sentence(diagnosis, estimate, fixes), "bold green")
+
+
+def _print_memory(console: Console, explanation: Explanation, heading: str = "Memory") -> None:
     estimate, account = explanation.estimate, explanation.account
     is_pipelined = estimate.recipe.pp > 1
     capacity_bytes = account.fullest.limit_bytes
@@ -65,7 +105,7 @@ def _print_memory(console: Console, explanation: Explanation) -> None:
     if is_pipelined:
         peak += f" on stage {account.stages.index(account.fullest)}"
     summary = f"{peak}, of {format_bytes(capacity_bytes)}: {fit_cell(estimate)}"
-    print_line(console, "Memory", summary, "bold")
+    print_line(console, heading, summary, "bold")
     sizes_bytes = account.fullest.memory_bytes | {"context": account.context_bytes}
     _print_bars(console, sizes_bytes, capacity_bytes, format_bytes)
     print_offload(console, estimate)
@@ -73,10 +113,13 @@ def _print_memory(console: Console, explanation: Explanation) -> None:
 
 def _print_memory_advice(console: Console, explanation: Explanation) -> None:
     estimate = explanation.estimate
+    if explanation.fixes:
+        return
     if in_backward := explanation.in_backward:
-        overrides = "recipe.optimizer_in_backward=true"
+        settings: dict[str, bool | None] = {"recipe.optimizer_in_backward": True}
         if estimate.problem.job.grad_clip is not None:
-            overrides = f"job.grad_clip=null {overrides}"
+            settings = {"job.grad_clip": None} | settings
+        overrides = settings_in_words(estimate.problem, settings)
         peak = format_bytes(in_backward.prediction.peak_bytes)
         print_line(console, "Tip", f"{overrides} would peak at {peak}")
     if estimate.prediction.fit_probability < 0.5:

@@ -21,7 +21,7 @@ PHASE_PHRASES = {
     "saving": " while a checkpoint was saved",
 }
 TENSOR_PHRASES = {"embedding": "the embedding, or its gradient or optimizer state"}
-# Below the first factor, the prediction is as good as right. Above the second, it is of another run.
+# Below the first factor, the prediction is as good as right. Above the second, it is suspect.
 NOTABLE_CORRECTION = 1.02
 SUSPECT_CORRECTION = 1.3
 
@@ -30,9 +30,9 @@ def measured_parts(memory: DeviceMemory) -> dict[str, float]:
     """Return the parts of the GPU's capacity at the crash, by their names."""
     return {
         "allocated": memory.allocated_bytes,
-        "reserved, unused": memory.unused_bytes,
+        "unused cache": memory.unused_bytes,
         "outside torch": memory.outside_torch_bytes,
-        "other processes": memory.other_processes_bytes,
+        "other process": memory.other_processes_bytes,
         "free": memory.free_bytes,
     }
 
@@ -42,7 +42,7 @@ def crash_lines(diagnosis: Diagnosis) -> Iterator[Line]:
     crash, tensor = diagnosis.crash, diagnosis.tensor
     when = PHASE_PHRASES.get(crash.phase or "", "")
     if crash.kind != "allocator":
-        yield "Crash", f"the log says{when and ','}{when}{when and ','} {crash.line!r}"
+        yield "Crash", f"the run ended{when} with {crash.line!r}"
         return
     size = "memory" if crash.requested_bytes is None else format_bytes(crash.requested_bytes)
     gpu = "" if crash.memory is None or crash.memory.gpu is None else f" on GPU {crash.memory.gpu}"
@@ -70,10 +70,10 @@ def measured_remarks(memory: DeviceMemory) -> Iterator[Line]:
         )
 
 
-def cause_lines(diagnosis: Diagnosis, estimate: Estimate) -> Iterator[Line]:
+def cause_lines(diagnosis: Diagnosis) -> Iterator[Line]:
     """Yield the cause, and how the log bears on the prediction."""
     yield from _disagreement_lines(diagnosis)
-    yield "Cause", _cause(diagnosis, estimate)
+    yield "Cause", _cause(diagnosis)
 
 
 def advice_sentence(diagnosis: Diagnosis, estimate: Estimate, fixes: Fixes) -> str:
@@ -86,7 +86,7 @@ def advice_sentence(diagnosis: Diagnosis, estimate: Estimate, fixes: Fixes) -> s
     if diagnosis.is_outside_training:
         edit = _advice_outside_training(diagnosis, estimate)
     else:
-        edit = fix_sentence(estimate, fixes)
+        edit = fix_sentence(fixes)
     if diagnosis.has_cure:
         return _sentence(f"{' and '.join(steps)}. That leaves little room, so to be safe, {edit}")
     if diagnosis.cause == "unknown":
@@ -122,7 +122,7 @@ def _disagreement_lines(diagnosis: Diagnosis) -> Iterator[Line]:
         )
 
 
-def _cause(diagnosis: Diagnosis, estimate: Estimate) -> str:
+def _cause(diagnosis: Diagnosis) -> str:
     crash, memory = diagnosis.crash, diagnosis.crash.memory
     if crash.kind == "killed":
         return "probably the host's memory, not the GPU's. The kernel kills so when that runs out"
@@ -134,7 +134,9 @@ def _cause(diagnosis: Diagnosis, estimate: Estimate) -> str:
     if memory is None:
         return "probably a real shortage. The log has no figures, so that rests on the prediction"
     if diagnosis.cause == "fragmentation":
-        unused = f"Torch held {format_bytes(memory.unused_bytes)} unused, in pieces too small to use"
+        unused = (
+            f"Torch had {format_bytes(memory.unused_bytes)} reserved but unused, in small pieces"
+        )
         if diagnosis.allocator_setting is None:
             unused += ", though expandable segments were on"
         return f"fragmentation. {unused}"
@@ -143,7 +145,7 @@ def _cause(diagnosis: Diagnosis, estimate: Estimate) -> str:
     if diagnosis.cause == "memory_cap":
         allowed = format_bytes(memory.allowed_bytes or 0)
         return f"a cap. The process was allowed only {allowed} of the GPU"
-    return f"a real shortage. {_shortage(diagnosis, memory, estimate)}"
+    return f"a real shortage. {_shortage(diagnosis, memory)}"
 
 
 def _others(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
@@ -154,14 +156,17 @@ def _others(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
     return f"{size} of the GPU was not this process's"
 
 
-def _shortage(diagnosis: Diagnosis, memory: DeviceMemory, estimate: Estimate) -> str:
-    room = format_bytes(memory.capacity_bytes - memory.outside_torch_bytes)
+def _shortage(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
+    room_bytes = memory.capacity_bytes - memory.outside_torch_bytes
     least_bytes = diagnosis.crash.least_need_bytes or 0
     need = f"The tensors needed at least {format_bytes(least_bytes)}"
     if not diagnosis.is_proven_short and diagnosis.predicted_tensors_bytes > least_bytes:
         predicted = format_bytes(diagnosis.predicted_tensors_bytes)
         need = f"The tensors are predicted to reach {predicted} later in the step"
-    text = f"{need}, and the GPU has room for {room}"
+    text = f"{need}, and the GPU has room for {format_bytes(room_bytes)}"
+    is_close = max(least_bytes, diagnosis.predicted_tensors_bytes) < room_bytes
+    if is_close:
+        return f"{text}, which leaves too little for the allocator and the rest of the step"
     if diagnosis.must_free_gpu or diagnosis.allocator_setting:
         spare = format_bytes(memory.other_processes_bytes + memory.unused_bytes)
         text += f" even with the {spare} back that lay unused or with other processes"

@@ -7,7 +7,6 @@ from autotune.display.text.lines import Line
 from autotune.display.text.tuned import edit_lines
 from autotune.frameworks.vocabulary import settings_in_words
 from autotune.inputs.commands.draft import as_word
-from autotune.planning.estimate import Estimate
 from autotune.planning.smallest_edit import IN_THE_SETTINGS, Fix, Fixes
 from autotune.schema.problem import Problem
 from autotune.schema.tuned import Edit
@@ -16,7 +15,7 @@ from autotune.schema.units import format_bytes
 LIGER_KEY_PART = "liger"
 
 
-def fix_lines(estimate: Estimate, fixes: Fixes) -> Iterator[Line]:
+def fix_lines(fixes: Fixes) -> Iterator[Line]:
     """Yield the smallest edit key by key, and then the other ways to fit."""
     smallest, faster, larger = fixes
     if smallest:
@@ -32,7 +31,7 @@ def fix_lines(estimate: Estimate, fixes: Fixes) -> Iterator[Line]:
         yield "Or", f"to keep what is learned, {_on_more_devices(larger)}"
 
 
-def fix_sentence(estimate: Estimate, fixes: Fixes) -> str:
+def fix_sentence(fixes: Fixes) -> str:
     """Return what to change, as a sentence without its capital."""
     fix = fixes.smallest
     if fix is None and fixes.on_more_devices:

@@ -127,8 +127,6 @@ def _with_config_as_command(
     # Beside a recipe or a framework of the user's choice, a baseline only describes the job.
     takes_baseline = not _sets(words, "framework") and (has_crashed or not _sets(words, "recipe"))
     for index, word in enumerate(words):
-        if not (index == 0 or (takes_baseline and word.startswith("baseline="))):
-            continue
         name = word.removeprefix("baseline=") if takes_baseline else word
         if exists(user_path(name)) and (command := _command_that_runs(user_path(name))):
             if command[0] == TRL.name:

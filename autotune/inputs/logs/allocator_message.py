@@ -6,6 +6,7 @@ From 2.1 it has sentences, and lists the processes on the GPU.
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from autotune.schema.units import GIB, MIB
 
@@ -90,7 +91,7 @@ def allocator_messages(text: str, most: int) -> list[AllocatorMessage]:
     """Return the last so many messages in one rank's output, in their order."""
     pieces = START.split(text)[-most - 1 :]
     messages = []
-    for before, after in zip(pieces, pieces[1:], strict=False):
+    for before, after in pairwise(pieces):
         message = LAYOUT.sub("", after[:MAX_MESSAGE_CHARS])
         messages.append(AllocatorMessage(_size("^{}", message), _memory(message), before))
     return messages

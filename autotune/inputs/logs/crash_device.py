@@ -1,10 +1,14 @@
 """Tell from the capacity in a crash's log which device of the catalogue it ran on."""
 
+from dataclasses import replace
+
 from autotune.inputs.logs.crash import Crash
 from autotune.inputs.machine.catalogue import device_names, entry_of
 from autotune.inputs.machine.gpus import MEMORY_TOLERANCE
 from autotune.inputs.sizes import parse_bytes
 from autotune.schema.errors import BadInput
+from autotune.schema.pools import with_settings
+from autotune.schema.request import Request
 from autotune.schema.units import MIB, format_bytes
 
 # Of several devices with the same memory, the first of these is assumed.
@@ -16,9 +20,29 @@ COMMON_DEVICES = (
 MOST_DRIVER_SHARE = 0.035
 
 
-def is_capacity_of(memory_bytes: float, capacity_bytes: float) -> bool:
-    """Return whether torch may report this capacity for a device with so much memory."""
-    return abs(capacity_bytes / memory_bytes - 1) < MEMORY_TOLERANCE
+def as_the_log_shows(request: Request, crash: Crash, notes: list[str]) -> Request:
+    """Return the request with the memory that the log has, and note what contradicts the log."""
+    cluster = request.problem.cluster
+    if crash.least_ranks > cluster.devices:
+        notes.append(
+            f"The log shows at least {crash.least_ranks} ranks, but this is estimated for "
+            f"{cluster.devices}. Set cluster.devices to the run's."
+        )
+    if crash.memory is None:
+        return request
+    capacity_bytes = crash.memory.capacity_bytes
+    parts = cluster.pools or [cluster]
+    if any(abs(capacity_bytes / part.memory_bytes - 1) < MEMORY_TOLERANCE for part in parts):
+        return request
+    contradiction = (
+        f"The GPU in the log has {format_bytes(capacity_bytes)}, but {cluster.device} has "
+        f"{format_bytes(cluster.memory_bytes)} here."
+    )
+    if cluster.pools or cluster.platform == "cpu":
+        raise BadInput(f"{contradiction} Name the cluster that the run had, or leave it out.")
+    notes.append(f"{contradiction} The log's figure is used. Check cluster=, and the log.")
+    cluster = with_settings(cluster, memory_bytes=round(capacity_bytes))
+    return replace(request, problem=replace(request.problem, cluster=cluster))
 
 
 def assumed_cluster(crash: Crash) -> tuple[list[str], str]:
