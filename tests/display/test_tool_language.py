@@ -1,0 +1,86 @@
+"""With a fine-tuning tool, all that a reader sees is in that tool's keys."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from autotune.display.report.sweep import sweep_page
+from autotune.display.terminal.sweep import print_summary
+from autotune.display.text.effects import effects
+from support.commands import in_process
+from support.fine_tuning import PROJECT_FILES
+from support.outcomes import repeated_result
+
+H100 = ("model=llama3-8b", "cluster=h100")
+RUNS = {1: [3.0], 2: [1.0, 1.02, 0.99]}
+SHORT_NAME = re.compile(r"\bmb\d|recompute-|\bzero\d")
+
+
+def printed(*words, status=0):
+    done = in_process(*words, status=status)
+    return re.sub(r"\x1b\[[\d;]*m", "", done.stdout + done.stderr)
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+def test_a_plan_wraps_between_keys(columns, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", str(columns))
+    text = printed("plan", *H100, "framework=trl", "recipe.recompute=full", "plan.top=3")
+    _, table, lines, _ = text.split("\n\n")
+    assert max(map(len, table.splitlines())) <= columns
+    assert len(re.findall(r"per_device_train_batch_size=\d", table)) == 3
+    assert ("MFU" in table) == (columns == 120)
+    assert "Each of these recipes also has gradient_checkpointing=true" in text
+    assert "gradient_checkpointing" not in table
+    assert re.match(r"Best: +per_device_train_batch_size=\d, gradient_checkpointing=true", lines)
+    assert "fp8 matmuls (recipe.precision=fp8)" in " ".join(lines.split())
+    assert not SHORT_NAME.search(text)
+
+
+def test_advice_can_still_be_typed():
+    small = ["cluster.devices=1", "cluster.memory=40GiB", "cluster.host_memory=64GiB"]
+    text = printed("plan", *H100, *small, "framework=llamafactory", status=3)
+    assert "  finetuning_type=lora (job.adapter=lora), which trains an adapter" in text
+    assert "  cluster.memory=" in text
+    assert not SHORT_NAME.search(text)
+
+
+def test_a_users_own_profile_speaks_as_the_one_that_it_extends(here):
+    (here / "conf/framework").mkdir(parents=True)
+    (here / "conf/framework/mine.yaml").write_text("extends: axolotl\nname: mine\n")
+    words = ["plan", *H100, "framework=mine", "--config-dir", "conf", "recipe.micro_batch=1"]
+    assert re.search(r"Best: +micro_batch_size=1, ", printed(*words))
+    assert re.search(r"Best: +mb1 ", printed(*words, "framework.tool=null"))
+
+
+def test_a_command_is_shown_in_the_keys_of_its_own_files(here):
+    shutil.copy(PROJECT_FILES / "sft.yaml", here)
+    config = Path("sft.yaml")
+    config.write_text(config.read_text().replace("gradient_checkp", "activation_checkp"))
+    Path("zero.yaml").write_text(
+        "distributed_type: DEEPSPEED\nnum_processes: 8\ndeepspeed_config: {zero_stage: 3}\n"
+    )
+    command = ["--", "trl", "sft", "--config", "sft.yaml", "--accelerate_config", "zero.yaml"]
+    yours = "per_device_train_batch_size=1, activation_checkpointing=true, zero_stage=3, bf16=false"
+    assert f"Yours:     {yours}:" in printed("plan", *H100, *command)
+    document = json.loads(in_process("plan", "--json", *H100, *command).stdout)
+    assert document["clusters"][0]["yours"]["recipe"]["recompute"] == "full"
+
+
+def test_a_sweeps_summary_and_page(here, capsys):
+    result = repeated_result(RUNS, "framework=axolotl")
+    print_summary(result)
+    summary = capsys.readouterr().out
+    assert "Winner:   micro_batch_size=2, gradient_checkpointing=false" in summary
+    assert "over micro_batch_size=1, gradient_checkpointing=false" in summary
+    assert "Change:   micro_batch_size 1 -> 2\n" in summary
+    [effect] = effects(result)
+    assert (effect.setting, effect.value) == ("micro_batch_size", "2")
+    assert sweep_page(result).headline.startswith("micro_batch_size=2, ")
+    assert not SHORT_NAME.search(summary)
+    # MLflow's runs are named by this.
+    assert result.label(result.best).startswith("mb2 ")
