@@ -18,7 +18,7 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 # These phases hold no activations, so only an edit that shrinks the state mends a crash in one.
-PHASES_OF_STATE = ("loading", "optimizer")
+HELD_BY_PHASE = {"loading": ("weights",), "optimizer": ("weights", "gradients", "optimizer")}
 LEAST_SAVING = 0.02
 
 
@@ -30,10 +30,11 @@ class CrashEstimator:
     predicted_tensors_bytes: float
     memory_use: float
     """The run's own predicted need, as a share of what the allocator can have."""
-    phase: str | None = None
-    """The phase of the crash, if it is one of PHASES_OF_STATE."""
+    held: tuple[str, ...] = ()
+    """The parts of the state that the phase of the crash holds, if it holds nothing else."""
     held_bytes: float = 0
-    """The state that the run held in that phase."""
+    """What those parts took in the run."""
+    was_loading_whole: bool = False
     must_hold_less: bool = False
     factor: float = 1.0
     """How many times the predicted memory every recipe needs."""
@@ -48,10 +49,14 @@ class CrashEstimator:
         tensors_bytes = float(estimates.allocated_bytes[0])
         memory_use = float(estimates.memory_use[0])
         estimator = cls(base=base, predicted_tensors_bytes=tensors_bytes, memory_use=memory_use)
-        if crash.phase in PHASES_OF_STATE:
-            held_bytes = float(_held_bytes(problem, recipes, crash.phase)[0])
-            estimator = replace(estimator, phase=crash.phase, held_bytes=held_bytes)
-        if crash.memory is None or crash.phase in ("evaluation", "saving"):
+        if held := HELD_BY_PHASE.get(crash.phase or ""):
+            estimator = replace(
+                estimator,
+                held=held,
+                held_bytes=float(state_bytes(problem, recipes, *held)[0]),
+                was_loading_whole=crash.phase == "loading" and not recipe.sharded_loading,
+            )
+        if crash.memory is None or crash.is_outside_training:
             return estimator
         room_bytes = crash.memory.capacity_bytes - crash.memory.outside_torch_bytes
         predicted_room_bytes = np.min(capacity_bytes(Layouts(problem, recipes), problem.cluster))
@@ -66,37 +71,48 @@ class CrashEstimator:
         factor = max(self.factor, self.room_share / self.memory_use)
         return replace(self, factor=factor, must_hold_less=True)
 
+    def in_16_bits(self, base: Estimator) -> Self:
+        """Return the estimator for a run that no longer has its frozen weights in fp32."""
+        return self if base is self.base else replace(self, base=base, must_hold_less=False)
+
     def __call__(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
         """Return the corrected estimates of these recipes."""
         estimates = self.base(problem, recipes)
-        memory_use = estimates.memory_use * self.factor / self.room_share
-        room_bytes = problem.cluster.memory_bytes - estimates.context_bytes
-        fits = chance_of_fitting(memory_use * room_bytes, room_bytes, estimates.memory_error)
-        peak_bytes = estimates.reserved_bytes + (self.factor - 1) * estimates.allocated_bytes
-        if self.phase and self.must_hold_less:
-            held_bytes = _held_bytes(problem, recipes, self.phase)
-            fits = np.where(held_bytes < (1 - LEAST_SAVING) * self.held_bytes, fits, 0.0)
-        return replace(
-            estimates,
-            # The allocator gives up its reserve before it fails.
-            reserved_bytes=np.minimum(peak_bytes, np.maximum(1, memory_use) * room_bytes),
-            memory_use=memory_use,
-            fit_probability=np.minimum(fits, estimates.fit_probability),
+        more_bytes = (self.factor - 1) * estimates.allocated_bytes
+        estimates = with_memory_use(
+            problem,
+            replace(estimates, reserved_bytes=estimates.reserved_bytes + more_bytes),
+            estimates.memory_use * self.factor / self.room_share,
         )
+        if not (self.held and self.must_hold_less):
+            return estimates
+        is_less = state_bytes(problem, recipes, *self.held) < (1 - LEAST_SAVING) * self.held_bytes
+        if self.was_loading_whole:  # which holds the whole model, however small the shards are
+            is_less = is_less | recipes.have("sharded_loading", True)
+        return replace(estimates, fit_probability=estimates.fit_probability * is_less)
 
 
-
-def _held_bytes(problem: Problem, recipes: Recipes, phase: str) -> Column:
-    """Return the state that the fullest rank of each recipe holds in one of PHASES_OF_STATE."""
-    held_bytes = np.zeros(len(recipes))
-    for rows in batches(recipes):
-        for stage in fullest_candidates(Layouts(problem, recipes.take(rows))):
-            state = State(stage)
-            size_bytes = state.weights
-            if phase == "optimizer":
-                size_bytes = size_bytes + state.gradients + state.optimizer
-            held_bytes[rows] = np.maximum(held_bytes[rows], size_bytes)
-    # Whole loading holds more than the shards, whatever their size.
-    return np.where(
-        recipes.have("sharded_loading", False) & (phase == "loading"), np.inf, held_bytes
+def with_memory_use(
+    problem: Problem, estimates: PriorEstimates, memory_use: Column
+) -> PriorEstimates:
+    """Return the estimates with this higher need, and the chance of fitting that follows."""
+    room_bytes = problem.cluster.memory_bytes - estimates.context_bytes
+    fits = chance_of_fitting(memory_use * room_bytes, room_bytes, estimates.memory_error)
+    # The allocator gives up its reserve before it fails.
+    most_bytes = np.maximum(1, memory_use) * room_bytes
+    return replace(
+        estimates,
+        reserved_bytes=np.minimum(estimates.reserved_bytes, most_bytes),
+        memory_use=memory_use,
+        fit_probability=np.minimum(fits, estimates.fit_probability),
     )
+
+
+def state_bytes(problem: Problem, recipes: Recipes, *parts: str) -> Column:
+    """Return what these parts of `State` take on the fullest rank of each recipe."""
+    sizes_bytes = np.zeros(len(recipes))
+    for rows in batches(recipes):
+        for state in map(State, fullest_candidates(Layouts(problem, recipes.take(rows)))):
+            on_stage_bytes = sum(getattr(state, part) for part in parts)
+            sizes_bytes[rows] = np.maximum(sizes_bytes[rows], on_stage_bytes)
+    return sizes_bytes

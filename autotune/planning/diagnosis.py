@@ -57,11 +57,6 @@ class Diagnosis:
     evaluation_edits: tuple[Edit, ...] = ()
 
     @property
-    def is_outside_training(self) -> bool:
-        """Whether the crash came where no setting of the training steps reaches."""
-        return self.crash.phase in ("evaluation", "saving")
-
-    @property
     def has_cure(self) -> bool:
         """Whether the run is likely to fit as it is, once it has memory back."""
         if self.cause == "fragmentation":
@@ -71,7 +66,7 @@ class Diagnosis:
     @property
     def needs_edit(self) -> bool:
         """Whether the recipe must change for the run to fit safely."""
-        if self.cause == "host" or self.is_outside_training:
+        if self.cause == "host" or self.crash.is_outside_training:
             return False
         return not self.has_cure or self.fit_probability < SAFE
 
@@ -120,7 +115,7 @@ def diagnose(
     if crash.is_on_the_host:
         return replace(diagnosis, cause="host")
     if memory is None:
-        is_expected = estimate.prediction.fit_probability < SAFE
+        is_expected = crash.is_outside_training or estimate.prediction.fit_probability < SAFE
         return diagnosis if is_expected else replace(diagnosis, cause="unknown")
 
     need_bytes = crash.least_need_bytes or 0
@@ -131,7 +126,9 @@ def diagnose(
         others_are_own_ranks=_are_own_ranks(memory, problem.cluster.devices),
         allocator_setting=_allocator_setting(crash, memory, explained),
     )
-    if diagnosis.is_proven_short or diagnosis.fit_probability < LIKELY:
+    # The prediction is of the training steps, and says nothing of any other phase.
+    is_predicted_short = diagnosis.fit_probability < LIKELY and not crash.is_outside_training
+    if diagnosis.is_proven_short or is_predicted_short:
         return diagnosis
     return replace(diagnosis, cause=_cause_of_a_run_that_fits(crash, memory))
 

@@ -8,6 +8,7 @@ from autotune.frameworks.transformers.keys import AXOLOTL, TOOLS
 from autotune.inputs.commands.stack import Stack
 from autotune.inputs.commands.trainer.stack import TrainerStack
 from autotune.planning.command_suggestions import PAGED_8_BIT_ADAMW
+from autotune.planning.fp32_weights import has_fp32_frozen_weights, loads_fp32
 from autotune.schema.pools import with_settings
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
@@ -71,25 +72,26 @@ def lossy_variants(problem: Problem, recipe: Recipe, stack: Stack | None) -> Ite
     if stack is not None and not isinstance(stack, TrainerStack):
         return  # Only its recipe can be edited.
     job = problem.job
+    if has_fp32_frozen_weights(stack, problem, recipe):
+        settings = {"dtype": _dtype_of_16_bits(problem)}
+        yield Variant(problem, tool_settings=settings, consequence="loads the weights in 16 bits")
     if job.adapter == "none":
         yield from _smaller_state(problem, recipe, stack)
         yield _with_adapter(problem, "lora", stack)
-    if job.adapter in ("none", "lora"):
-        yield _with_adapter(problem, "qlora", stack)
-    for divisor in SHORTER_BY if job.task != "grpo" else ():
-        seq_len = max(1, job.seq_len // divisor)
-        lengths = job.lengths.cut_at(seq_len) if job.lengths else None
-        yield Variant(
-            replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths)),
-            job={"seq_len": seq_len},
-            tool_settings={"max_length": seq_len},
-            consequence=f"cuts rows at {seq_len:,} tokens",
-        )
+    quantised = [_with_adapter(problem, "qlora", stack)] if job.adapter in ("none", "lora") else []
+    yield from quantised
+    if job.task == "grpo":  # Its length is the sum of two keys.
+        return
+    for variant in (Variant(problem), *quantised):
+        for divisor in SHORTER_BY:
+            yield variant.then(_with_shorter_rows(variant.problem, divisor))
 
 
 def on_more_devices(problem: Problem) -> Iterator[Variant]:
     """Yield the run on ever more devices, with the same global batch."""
-    for factor in MORE_DEVICES_BY if not problem.cluster.pools else ():
+    if problem.cluster.pools:
+        return
+    for factor in MORE_DEVICES_BY:
         cluster = with_settings(problem.cluster, devices=factor * problem.cluster.devices)
         yield Variant(replace(problem, cluster=cluster))
 
@@ -108,7 +110,7 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
     if recipe.master_weights and recipe.precision == "bf16" and not (stack and recipe.zero):
         in_bf16 = Variant(
             problem,
-            {"master_weights": False} | ({"zero": 0} if stack else {}),
+            {"master_weights": False} | ({"zero": 0} if stack else {"grad_dtype": "bf16"}),
             tool_settings={"dtype": "bfloat16"},
             consequence="steps the weights in BF16",
         )
@@ -116,8 +118,20 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
     return variants
 
 
-def _loads_fp32(stack: TrainerStack | None) -> bool:
-    return bool(stack and stack.setup.settings and stack.setup.settings.has_fp32_weights)
+def _with_shorter_rows(problem: Problem, divisor: int) -> Variant:
+    job = problem.job
+    seq_len = max(1, job.seq_len // divisor)
+    lengths = job.lengths.cut_at(seq_len) if job.lengths else None
+    return Variant(
+        replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths)),
+        job={"seq_len": seq_len},
+        tool_settings={"max_length": seq_len},
+        consequence=f"cuts rows at {seq_len:,} tokens",
+    )
+
+
+def _dtype_of_16_bits(problem: Problem) -> str:
+    return "bfloat16" if "bf16" in problem.cluster.formats else "float16"
 
 
 def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) -> Variant:
@@ -129,8 +143,8 @@ def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) ->
         if stack and TOOLS[stack.setup.tool] is AXOLOTL:
             settings["adapter"] = "qlora"
     job = replace(problem.job, adapter=adapter)
-    if _loads_fp32(stack) and "bf16" in problem.cluster.formats:
-        settings["dtype"] = "bfloat16"  # Frozen weights gain nothing from fp32.
+    if loads_fp32(stack):
+        settings["dtype"] = _dtype_of_16_bits(problem)  # Frozen weights gain nothing from fp32.
         job = replace(job, kbit_upcast=None)
     return Variant(
         replace(problem, job=job),

@@ -8,12 +8,18 @@ from typing import Any
 from autotune.frameworks.legality import why_not_exported
 from autotune.inputs.commands.explained import Explained, load_explained
 from autotune.inputs.files import user_path
-from autotune.inputs.logs.crash import Crash, read_crash
+from autotune.inputs.logs.crash import read_crash
 from autotune.inputs.logs.crash_device import as_the_log_shows
 from autotune.planning.crash_estimator import CrashEstimator
 from autotune.planning.diagnosis import Diagnosis, diagnose
 from autotune.planning.estimate import Estimate
 from autotune.planning.failed_allocation import disproves_fused_loss, failed_tensor
+from autotune.planning.fp32_weights import (
+    FP32_WEIGHTS_NOTE,
+    WithFp32Weights,
+    account_with_fp32_weights,
+    has_fp32_frozen_weights,
+)
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
 from autotune.planning.ranking import Estimator, Ranking
@@ -114,13 +120,27 @@ def explain_settings(
     recipe = explained.recipe or _recipe_of(request, estimator)
     if explained.stack is None and (reason := why_not_exported(request, recipe)):
         notes.append(f"This recipe has no export. {reason}")
-    if crash:
-        return _explain_crash(crash, replace(explained, request=request), recipe, estimator, notes)
+    explained = replace(explained, request=request)
+    problem, tensor = request.problem, None
+    # Evaluation has a batch of its own, and loading has none.
+    if crash and not crash.is_outside_training and crash.phase != "loading":
+        tensor = failed_tensor(problem, recipe, crash.requested_bytes)
+    if disproves_fused_loss(tensor, recipe):
+        recipe = replace(recipe, fused_loss=False, loss_kernel=None)
+        notes.append(WHOLE_LOGITS)
 
-    explanation = _explanation(request.problem, recipe, estimator, notes)
+    in_16_bits = estimator
+    if has_fp32_frozen_weights(explained.stack, problem, recipe):
+        estimator = WithFp32Weights(estimator)
+        notes.append(FP32_WEIGHTS_NOTE)
+    explanation = _explanation(problem, recipe, estimator, notes)
+    if crash:
+        corrected = CrashEstimator.of(crash, problem, recipe, estimator)
+        diagnosis = diagnose(crash, explained, explanation.estimate, tensor, corrected)
+        return _with_diagnosis(explanation, explained, diagnosis, corrected, in_16_bits)
     if explained.stack is None or explanation.estimate.prediction.fit_probability >= SAFE:
         return explanation
-    fixes = EditSearch(explained, request.problem, recipe, estimator).fixes()
+    fixes = EditSearch(explained, problem, recipe, estimator, in_16_bits).fixes()
     return replace(explanation, fixes=fixes)
 
 
@@ -138,28 +158,27 @@ def _explanation(
     problem: Problem, recipe: Recipe, estimator: Estimator, notes: list[str]
 ) -> Explanation:
     estimate = Estimate.of_recipe(problem, recipe, estimator)
+    account = estimate.account
+    if isinstance(estimator, WithFp32Weights):
+        account = account_with_fp32_weights(account, estimate.prediction.peak_bytes)
     return Explanation(
         estimate=estimate,
-        account=estimate.account,
+        account=account,
         findings=findings_of(problem, recipe),
         in_backward=_if_smaller(with_step_in_backward(estimate, estimator), estimate),
         notes=tuple(notes),
     )
 
 
-def _explain_crash(
-    crash: Crash, explained: Explained, recipe: Recipe, estimator: Estimator, notes: list[str]
+def _with_diagnosis(
+    explanation: Explanation,
+    explained: Explained,
+    diagnosis: Diagnosis,
+    corrected: CrashEstimator,
+    in_16_bits: Estimator,
 ) -> Explanation:
-    problem = explained.request.problem
-    # Evaluation has a batch of its own, and loading has none.
-    has_the_batch = crash.phase not in ("evaluation", "saving", "loading")
-    tensor = failed_tensor(problem, recipe, crash.requested_bytes) if has_the_batch else None
-    if disproves_fused_loss(tensor, recipe):
-        recipe = replace(recipe, fused_loss=False, loss_kernel=None)
-        notes.append(WHOLE_LOGITS)
-    explanation = _explanation(problem, recipe, estimator, notes)
-    corrected = CrashEstimator.of(crash, problem, recipe, estimator)
-    diagnosis = diagnose(crash, explained, explanation.estimate, tensor, corrected)
+    """Return the explanation with the cause of its crash, and the edits that it calls for."""
+    problem, recipe = explanation.estimate.problem, explanation.estimate.recipe
     if not diagnosis.needs_edit:
         return replace(explanation, diagnosis=diagnosis)
 
@@ -167,11 +186,9 @@ def _explain_crash(
         corrected = corrected.knowing_it_does_not_fit()
     if diagnosis.allocator_setting and EXPANDABLE_SEGMENTS in diagnosis.allocator_setting:
         problem = replace(problem, framework=replace(problem.framework, expandable_segments=True))
-    return replace(
-        explanation,
-        diagnosis=replace(diagnosis, correction=corrected.factor),
-        fixes=EditSearch(explained, problem, recipe, corrected).fixes(),
-    )
+    search = EditSearch(explained, problem, recipe, corrected, corrected.in_16_bits(in_16_bits))
+    diagnosis = replace(diagnosis, correction=corrected.factor)
+    return replace(explanation, diagnosis=diagnosis, fixes=search.fixes())
 
 
 def _recipe_of(request: Request, estimator: Estimator) -> Recipe:

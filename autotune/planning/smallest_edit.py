@@ -88,8 +88,15 @@ class EditSearch:
     """This searches the edits of one run. The estimator says how likely each is to fit."""
 
     def __init__(
-        self, explained: Explained, problem: Problem, recipe: Recipe, estimator: Estimator
+        self,
+        explained: Explained,
+        problem: Problem,
+        recipe: Recipe,
+        estimator: Estimator,
+        in_16_bits: Estimator,
     ) -> None:
+        """`in_16_bits` is the estimator for an edit that has the weights loaded in 16 bits."""
+        self._in_16_bits = in_16_bits
         self._explained, self._stack = explained, explained.stack
         self._problem, self._recipe, self._estimator = problem, recipe, estimator
         self._ranker = Ranker.for_plan(explained.request)
@@ -150,13 +157,14 @@ class EditSearch:
         differs = self._differences(recipes)
         counts = differs.sum(axis=1)
         own_changes = len(variant.switches) + len(variant.tool_settings) if self._stack else 0
+        estimator = self._in_16_bits if "dtype" in variant.tool_settings else self._estimator
         most_count = MOST_CHANGED_FIELDS
         for count in np.unique(counts):
             if count > most_count:
                 return
             rows = np.flatnonzero(counts == count)
             changed = recipes.take(rows).with_values(variant.fields)
-            ranking = Ranking(variant.problem, changed, self._estimator(variant.problem, changed))
+            ranking = Ranking(variant.problem, changed, estimator(variant.problem, changed))
             safe = ranking.fastest_first(SAFE)
             if len(safe):  # One more field may yet be fewer keys, or much faster.
                 most_count = min(most_count, count + 1)
@@ -184,7 +192,8 @@ class EditSearch:
         if isinstance(stack, TrainerStack):
             for name, value in variant.tool_settings.items():
                 stack.change_setting(draft, name, value)
-        return tuple(draft.edits)
+        places = [edit.place for edit in draft.edits]
+        return tuple(sorted(draft.edits, key=lambda edit: places.index(edit.place)))
 
     def _edits_of_settings(self, variant: Variant, changes: dict[str, Any]) -> tuple[Edit, ...]:
         sections = (("job", self._problem.job, variant.job), ("recipe", self._recipe, changes))

@@ -18,19 +18,16 @@ from autotune.display.terminal.estimates import (
     print_trial_limits,
 )
 from autotune.display.text.crash import (
-    advice_sentence,
-    cause_lines,
+    answer_lines,
     crash_lines,
     measured_parts,
     measured_remarks,
 )
-from autotune.display.text.fixes import fix_lines, fix_sentence
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, speed_cell
 from autotune.display.text.problem import problem_sentence
 from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words, uses_tool_keys
 from autotune.planning.diagnosis import Diagnosis
 from autotune.planning.explain import Explanation
-from autotune.planning.smallest_edit import Fixes
 from autotune.priors.account import Account
 from autotune.schema.units import format_bytes, format_seconds
 
@@ -70,9 +67,7 @@ def print_explanation(explanation: Explanation) -> None:
     console.print()
 
     if explanation.fixes:  # The sizing rules are about speed, which is not yet the question.
-        print_lines(console, fix_lines(explanation.fixes))
-        advice = f"to fit safely, {fix_sentence(explanation.fixes)}"
-        print_line(console, "Fix", advice, "bold green")
+        _print_answer(console, explanation)
     elif explanation.findings:
         print_findings(console, explanation.findings, estimate)
     else:
@@ -80,7 +75,6 @@ def print_explanation(explanation: Explanation) -> None:
 
 
 def _print_crash(console: Console, explanation: Explanation, diagnosis: Diagnosis) -> None:
-    estimate, fixes = explanation.estimate, explanation.fixes or Fixes()
     print_lines(console, crash_lines(diagnosis))
     console.print()
     if memory := diagnosis.crash.memory:
@@ -89,12 +83,16 @@ def _print_crash(console: Console, explanation: Explanation, diagnosis: Diagnosi
         _print_bars(console, measured_parts(memory), memory.capacity_bytes, format_bytes)
         print_lines(console, measured_remarks(memory))
         console.print()
-    _print_memory(console, explanation, "Predicted")
-    print_lines(console, caveat_lines([estimate]))
-    console.print()
-    print_lines(console, cause_lines(diagnosis))
-    print_lines(console, fix_lines(fixes))
-    print_line(console, "Fix", advice_sentence(diagnosis, estimate, fixes), "bold green")
+    if not diagnosis.crash.is_on_the_host:
+        _print_memory(console, explanation, "Predicted")
+        console.print()
+    _print_answer(console, explanation)
+
+
+def _print_answer(console: Console, explanation: Explanation) -> None:
+    *reasons, advice = answer_lines(explanation)
+    print_lines(console, reasons)
+    print_line(console, *advice, "bold green")
 
 
 def _print_memory(console: Console, explanation: Explanation, heading: str = "Memory") -> None:

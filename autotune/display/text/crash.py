@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from autotune.display.text.fixes import edits_in_words, fix_sentence
+from autotune.display.text.fixes import edits_in_words, fix_lines, fix_sentence
 from autotune.display.text.lines import Line
 from autotune.inputs.logs.allocator_message import DeviceMemory
 from autotune.inputs.logs.crash import Crash
 from autotune.planning.diagnosis import Diagnosis
 from autotune.planning.estimate import Estimate
+from autotune.planning.explain import Explanation
 from autotune.planning.smallest_edit import Fixes
 from autotune.schema.units import counted, format_bytes
 
@@ -70,20 +71,29 @@ def measured_remarks(memory: DeviceMemory) -> Iterator[Line]:
         )
 
 
-def cause_lines(diagnosis: Diagnosis) -> Iterator[Line]:
-    """Yield the cause, and how the log bears on the prediction."""
-    yield from _disagreement_lines(diagnosis)
-    yield "Cause", _cause(diagnosis)
+def answer_lines(explanation: Explanation) -> list[Line]:
+    """Return the cause of any crash, any edits, and last the sentence that says what to do."""
+    diagnosis, fixes = explanation.diagnosis, explanation.fixes
+    if diagnosis is None:
+        return (
+            [*fix_lines(fixes), ("Fix", f"To fit safely, {fix_sentence(fixes)}")] if fixes else []
+        )
+    fixes = fixes or Fixes()
+    return [
+        *_disagreement_lines(diagnosis),
+        ("Cause", _cause(diagnosis)),
+        *fix_lines(fixes),
+        ("Fix", _advice(diagnosis, explanation.estimate, fixes)),
+    ]
 
 
-def advice_sentence(diagnosis: Diagnosis, estimate: Estimate, fixes: Fixes) -> str:
-    """Return the sentence that ends the answer."""
+def _advice(diagnosis: Diagnosis, estimate: Estimate, fixes: Fixes) -> str:
     if diagnosis.cause == "host":
         return _host_advice(diagnosis.crash, estimate)
     steps = _steps_to_get_memory_back(diagnosis)
     if diagnosis.has_cure and not diagnosis.needs_edit:
         return _sentence(f"{' and '.join(steps)}, and leave your settings as they are.")
-    if diagnosis.is_outside_training:
+    if diagnosis.crash.is_outside_training:
         edit = _advice_outside_training(diagnosis, estimate)
     else:
         edit = fix_sentence(fixes)
@@ -106,7 +116,7 @@ def _disagreement_lines(diagnosis: Diagnosis) -> Iterator[Line]:
     evidence = "the run did not fit"
     if least_bytes and least_bytes > predicted_bytes:
         evidence = (
-            f"the log shows at least {format_bytes(least_bytes)} of tensors, and it has "
+            f"the log shows at least {format_bytes(least_bytes)} of tensors, against "
             f"{format_bytes(predicted_bytes)}"
         )
     yield (
@@ -132,7 +142,7 @@ def _cause(diagnosis: Diagnosis) -> str:
         lack = "shows enough free memory" if memory else "has no figures"
         return f"unknown. The run is predicted to fit, and the log {lack}"
     if memory is None:
-        return "probably a real shortage. The log has no figures, so that rests on the prediction"
+        return "probably a real shortage. The log has no figures to prove it"
     if diagnosis.cause == "fragmentation":
         unused = (
             f"Torch had {format_bytes(memory.unused_bytes)} reserved but unused, in small pieces"
@@ -160,11 +170,12 @@ def _shortage(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
     room_bytes = memory.capacity_bytes - memory.outside_torch_bytes
     least_bytes = diagnosis.crash.least_need_bytes or 0
     need = f"The tensors needed at least {format_bytes(least_bytes)}"
-    if not diagnosis.is_proven_short and diagnosis.predicted_tensors_bytes > least_bytes:
-        predicted = format_bytes(diagnosis.predicted_tensors_bytes)
+    peak_bytes = 0 if diagnosis.crash.is_outside_training else diagnosis.predicted_tensors_bytes
+    if not diagnosis.is_proven_short and peak_bytes > least_bytes:
+        predicted = format_bytes(peak_bytes)
         need = f"The tensors are predicted to reach {predicted} later in the step"
     text = f"{need}, and the GPU has room for {format_bytes(room_bytes)}"
-    is_close = max(least_bytes, diagnosis.predicted_tensors_bytes) < room_bytes
+    is_close = max(least_bytes, peak_bytes) < room_bytes
     if is_close:
         return f"{text}, which leaves too little for the allocator and the rest of the step"
     if diagnosis.must_free_gpu or diagnosis.allocator_setting:

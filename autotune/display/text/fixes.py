@@ -47,7 +47,7 @@ def fix_sentence(fixes: Fixes) -> str:
     text = f"set {edits_in_words(problem, fix.edits)}: " if fix.edits else "run it again: "
     text += f"it is then predicted to peak at {peak} of {capacity}, with the same global batch."
     if fix.consequence:
-        text += f" This changes what is learned, as it {fix.consequence}, but no other edit fits."
+        text += f" It {fix.consequence}, which changes what is learned, but no lossless edit fits."
     return text
 
 
@@ -70,7 +70,9 @@ def _new_value(edit: Edit) -> str:
         return f"no {edit.key}"
     if edit.key.startswith("-"):
         return edit.key if edit.new is True else f"{edit.key} {as_word(edit.new)}"
-    return f"{edit.key}={as_word(edit.new)}"
+    value = as_word(edit.new)
+    has_spaces = isinstance(edit.new, str) and " " in value
+    return f'{edit.key}="{value}"' if has_spaces else f"{edit.key}={value}"
 
 
 def _on_more_devices(fix: Fix) -> str:

@@ -50,9 +50,9 @@ def load_explained(
 ) -> Explained:
     """Return the run that the words and the command describe. A crash may stand for `cluster=`."""
     _refuse_a_bare_log(words)
-    notes: list[str] = []
+    reading_notes: list[str] = []
     if command is None:
-        words, command = _with_config_as_command(words, notes, has_crashed=crash is not None)
+        words, command = _with_config_as_command(words, reading_notes, has_crashed=bool(crash))
     if crash and command is None and not (_saved_path(words) or _sets(words, "model", "baseline")):
         raise BadInput(
             "--log needs the run that crashed. Add its command after --, its config file, or "
@@ -60,6 +60,7 @@ def load_explained(
         )
 
     devices = None
+    notes: list[str] = []
     if crash and not _names_a_cluster(words) and not crash.is_on_the_host and not host.gpus():
         cluster_words, note = assumed_cluster(crash)
         # The user's own `cluster.memory` comes later, and so holds.
@@ -74,12 +75,15 @@ def load_explained(
         else:
             explained = _of_command(words, command, config_dir, devices)
     except BadInput as error:
-        raise BadInput(" ".join([str(error), *notes])) from error
+        if not notes:
+            raise
+        raise BadInput(f"{error} Note that {notes[0]}") from error
 
     request = explained.request
     if devices == request.problem.cluster.devices and not _sets(words, "cluster.devices"):
         notes.append(f"cluster.devices={devices} is assumed, unless your command says so itself.")
-    return replace(explained, request=replace(request, notes=(*notes, *request.notes)))
+    notes = [*reading_notes, *notes, *request.notes]
+    return replace(explained, request=replace(request, notes=tuple(notes)))
 
 
 def _of_settings(

@@ -76,6 +76,11 @@ class Crash:
         return self.kind in ("host", "killed")
 
     @property
+    def is_outside_training(self) -> bool:
+        """Whether it came where no setting of the training steps reaches."""
+        return self.phase in ("evaluation", "saving")
+
+    @property
     def least_need_bytes(self) -> float | None:
         """What the tensors would have taken with the failed one. The peak is no lower."""
         if self.memory is None:
