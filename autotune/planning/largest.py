@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from autotune.inputs.config.comparisons import refused
 from autotune.inputs.config.largest import OpenRequest
-from autotune.inputs.config.maximum import SEQ_LEN_KEY
 from autotune.planning.estimate import Estimate
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.reach import Reach, fastest_that_fits, reach_of
 from autotune.planning.size_steps import Step, further_steps, steps_up_to
-from autotune.planning.sizer import Sizer
+from autotune.planning.sizer import Sizer, low_memory_space
 from autotune.schema.errors import BadInput, NothingFits
-from autotune.schema.recipe import as_typed
 from autotune.schema.request import Request
 
 MOST_ANSWERS_WITH_STEPS = 4  # A longer list gets its sizes alone, to stay quick and readable.
@@ -23,22 +23,22 @@ MOST_ANSWERS_WITH_STEPS = 4  # A longer list gets its sizes alone, to stay quick
 class Largest:
     """This is the answer to `max` for one job on one cluster."""
 
-    key: str
-    """The setting that was `max`."""
     request: Request = field(repr=False)
-    """The request with the number in its place."""
-    settings: dict[str, int]
-    """What to type in place of `max`, for the same plan."""
+    """The request with the number in place of `max`."""
     reach: Reach
-    fit_probability: float
-    """The least chance of fitting that counts."""
-    has_own_batch: bool
-    steps: list[Step] = field(default_factory=list)
-    """The plain recipe and each technique that the plan adds to it. The last reaches the answer."""
-    further: list[Step] = field(default_factory=list)
-    """The changes that the plan does not make by itself, each taken alone."""
-    fastest: Estimate | None = None
-    """For a micro-batch, the recipe that a plan recommends if it may choose any."""
+    sizer: Sizer = field(repr=False, compare=False)
+    has_steps: bool
+    """Whether it has `steps` and `further`. Those take most of the time, so they wait for a use."""
+
+    @property
+    def key(self) -> str:
+        """The setting that was `max`."""
+        return self.sizer.request.key
+
+    @property
+    def is_length(self) -> bool:
+        """Whether that is `job.seq_len`."""
+        return self.sizer.is_length
 
     @property
     def value(self) -> int:
@@ -51,9 +51,29 @@ class Largest:
         return self.reach.best
 
     @property
-    def is_length(self) -> bool:
-        """Whether the question was `job.seq_len=max`."""
-        return self.key == SEQ_LEN_KEY
+    def settings(self) -> dict[str, int]:
+        """What to type in place of `max`, for the same plan."""
+        return self.sizer.settings_at(self.value)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The plain recipe, and each technique that the plan adds to it to reach the answer."""
+        return steps_up_to(self.sizer, self.reach) if self.has_steps else []
+
+    @cached_property
+    def further(self) -> list[Step]:
+        """The changes that the plan does not make by itself, each taken alone."""
+        return further_steps(self.sizer, self.reach) if self.has_steps else []
+
+    @cached_property
+    def fastest(self) -> Estimate | None:
+        """For a micro-batch, the recipe that a plan recommends if it may choose any."""
+        if self.is_length or not self.has_steps:
+            return None
+        request = self.sizer.stand_in
+        with suppress(BadInput):  # A pinned field may suit no micro-batch of the default batch.
+            return fastest_that_fits(self.sizer, request, request.axes)
+        return None
 
     def to_json(self) -> dict[str, Any]:
         """Return one entry of `largest` in the plan's document."""
@@ -62,7 +82,7 @@ class Largest:
             "value": self.value,
             "next_value": self.reach.next_size,
             "limit": self.reach.limit,
-            "min_fit_probability": self.fit_probability,
+            "min_fit_probability": self.sizer.fit_probability,
             "settings": self.settings,
             "compared": dict(self.request.compared),
             "best": self.best.to_json(),
@@ -75,9 +95,9 @@ class Largest:
 def with_largest_sizes(requests: Sequence[Request]) -> tuple[list[Request], list[Largest]]:
     """Return the requests with a number in place of each `max`, and how each was found.
 
-    One that fits at no size gets the smallest, with a note. If none is left, NothingFits is raised.
+    One that fits at no size keeps its place, with the reason. If none is left, that is raised.
     """
-    with_steps = sum(isinstance(one, OpenRequest) for one in requests) <= MOST_ANSWERS_WITH_STEPS
+    has_steps = len(requests) <= MOST_ANSWERS_WITH_STEPS
     sized: list[Request] = []
     answers = []
     failed = []
@@ -86,14 +106,19 @@ def with_largest_sizes(requests: Sequence[Request]) -> tuple[list[Request], list
             sized.append(request)
             continue
         sizer = Sizer(request)
-        if reach := reach_of(sizer, {}, exact=True):
-            answers.append(_answer(sizer, reach, with_steps))
-            sized.append(answers[-1].request)
+        reach = reach_of(sizer, {}, exact=True)
+        if reach is None:
+            failed.append(sizer)
+            sized.append(
+                replace(refused(request, request.compared, _why_none(sizer)), notes=request.notes)
+            )
             continue
-        failed.append(sizer)
-        smallest = _in_place_of(request, _smallest_request(sizer))
-        note = f"For {name_in_a_list(request)}, {_no_size(sizer)} Its row is for that size."
-        sized.append(replace(smallest, notes=(*smallest.notes, note)))
+        found = sizer.at(reach.size)
+        # The open request was given these after it was assembled.
+        notes = (*request.notes, *found.notes)
+        found = replace(found, notes=notes, compared=request.compared, offer=request.offer)
+        sized.append(found)
+        answers.append(Largest(request=found, reach=reach, sizer=sizer, has_steps=has_steps))
     if len(failed) == len(requests):
         raise _nothing_fits(max(failed, key=_total_memory_bytes))
     return sized, answers
@@ -108,44 +133,24 @@ def with_the_size(words: Sequence[str], answers: Sequence[Largest]) -> list[str]
     return [*others, *(f"{key}={value}" for key, value in settings.items())]
 
 
-def name_in_a_list(request: Request) -> str:
-    """Return the cluster and the settings that tell a request from the others of its plan."""
-    compared = [f"{key}={as_typed(value)}" for key, value in request.compared]
-    return " ".join([request.problem.cluster.label, *compared])
-
-
-def _answer(sizer: Sizer, reach: Reach, with_steps: bool) -> Largest:
-    fastest = None
-    if not sizer.is_length:
-        with suppress(BadInput):  # A pinned field may suit no micro-batch of the default batch.
-            fastest = fastest_that_fits(sizer, sizer.stand_in, sizer.stand_in.axes)
-    return Largest(
-        key=sizer.request.key,
-        request=_in_place_of(sizer.request, sizer.at(reach.size)),
-        settings=sizer.settings_at(reach.size),
-        reach=reach,
-        fit_probability=sizer.fit_probability,
-        has_own_batch=sizer.has_own_batch,
-        steps=steps_up_to(sizer, reach) if with_steps else [],
-        further=further_steps(sizer, reach) if with_steps else [],
-        fastest=fastest,
-    )
-
-
-def _in_place_of(request: OpenRequest, sized: Request) -> Request:
-    """Return the sized request, with what the open one was given after it was assembled."""
-    notes = (*request.notes, *sized.notes)
-    return replace(sized, notes=notes, compared=request.compared, offer=request.offer)
-
-
 def _smallest_request(sizer: Sizer) -> Request:
     """Return the request at the smallest size, or else the stand-in if that size is illegal."""
     try:
         request = sizer.at(sizer.smallest)
-        sizer.ranker.space(request.problem, request.axes)
+        low_memory_space(sizer.ranker, request, request.axes)
     except BadInput:
         return sizer.stand_in
     return request
+
+
+def _why_none(sizer: Sizer) -> str:
+    """Return why a request has no answer: the rule that it breaks, or else the want of memory."""
+    request = _smallest_request(sizer)
+    try:
+        low_memory_space(sizer.ranker, request, request.axes)
+    except BadInput as error:
+        return str(error)
+    return _no_size(sizer)
 
 
 def _no_size(sizer: Sizer) -> str:

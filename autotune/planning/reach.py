@@ -10,17 +10,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.frameworks.legality import unlaunchable
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
-from autotune.planning.ranker import LOW_MEMORY_FIELDS, Ranker
 from autotune.planning.size_search import last_that_fits, last_within_capacity, thinned
-from autotune.planning.sizer import FINE_STEP_TOKENS, Limit, Sizer
-from autotune.planning.suggestions import LOWEST_MEMORY
+from autotune.planning.sizer import FINE_STEP_TOKENS, Limit, Sizer, low_memory_space
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import HOST_MEMORY_ERROR, LOGISTIC_SLOPE, capacity_to_fit
 from autotune.rules.counts import divisors
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import Axes
+from autotune.schema.recipe import Axes, Recipe
 from autotune.schema.request import Request
 from autotune.search.space import Space
 
@@ -60,23 +59,6 @@ def fastest_that_fits(sizer: Sizer, request: Request, axes: Axes) -> Estimate | 
     ranking = sizer.ranker.rank(request.problem, axes, request.search.likely_to_fit, estimator)
     rows = ranking.fastest_first(sizer.fit_probability)
     return Estimate.of(ranking, rows[0]) if len(rows) else None
-
-
-def searched_axes(ranker: Ranker, axes: Axes) -> Axes:
-    """Return the axes with the fields opened that a plan searches unasked if memory is short."""
-    if axes["offload"] is None or (ranker.refines and axes["recompute"] is None):
-        return axes | {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
-    return axes
-
-
-def low_memory_space(ranker: Ranker, request: Request, axes: Axes) -> Space:
-    """Return those of a plan's recipes among which the smallest is, or raise BadInput."""
-    axes = searched_axes(ranker, axes)
-    pins = {field: values for field, values in LOWEST_MEMORY.items() if axes[field] is None}
-    try:
-        return ranker.space(request.problem, axes | pins)
-    except BadInput:  # A field that the user pinned may need one of the other values.
-        return ranker.space(request.problem, axes)
 
 
 class _Search:
@@ -166,7 +148,10 @@ class _Search:
             try:
                 request = self._sizer.at(size)
                 axes = request.axes | self._changes
-                self._bests[size] = fastest_that_fits(self._sizer, request, axes)
+                best = fastest_that_fits(self._sizer, request, axes)
+                if best:
+                    self._check_export(request, best.recipe)
+                self._bests[size] = best
             except BadInput as error:
                 self._bests[size] = None
                 self._refusals[size] = str(error)
@@ -178,6 +163,7 @@ class _Search:
         try:
             request = sizer.at(size)
             recipes = self._low_memory_space(request, {}).recipes
+            self._check_export(request, recipes[0])  # A space has only such recipes, or none.
         except BadInput as error:
             self._refusals[size] = str(error)
             return math.inf
@@ -198,6 +184,15 @@ class _Search:
         odds_short = chance / (1 - chance) * (1 - chances) / chances
         loads = np.where(is_close, odds_short ** (estimates.memory_error / LOGISTIC_SLOPE), loads)
         return float(loads.min())
+
+    def _check_export(self, request: Request, recipe: Recipe) -> None:
+        """Raise BadInput if this size has left a plan only recipes that the framework lacks."""
+        problem = request.problem
+        if self._sizer.has_an_export and unlaunchable(problem, recipe):
+            raise BadInput(
+                f"job.global_batch={problem.job.global_batch} leaves no layout on "
+                f"{problem.cluster.label} that the export to {problem.framework.name} can write."
+            )
 
     def _low_memory_space(self, request: Request, changes: Axes) -> Space:
         return low_memory_space(self._sizer.ranker, request, request.axes | self._changes | changes)

@@ -9,8 +9,8 @@ from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.maximum import GLOBAL_BATCH_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY
 from autotune.planning.ranker import NO_OFFLOAD
-from autotune.planning.reach import Reach, low_memory_space, reach_of, searched_axes
-from autotune.planning.sizer import Sizer
+from autotune.planning.reach import Reach, reach_of
+from autotune.planning.sizer import Sizer, low_memory_space, searched_axes
 from autotune.planning.suggestions import MOST_DEVICES
 from autotune.schema.errors import BadInput
 from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Axes, Recipe
@@ -99,7 +99,7 @@ def further_steps(sizer: Sizer, answer: Reach) -> list[Step]:
     if answer.limit in ("positions", "data", "search"):
         return []
     steps = list(_another_global_batch(sizer, answer))
-    if answer.limit != "global_batch":
+    if answer.limit == "memory" or not steps:
         steps += _closed_techniques(sizer, answer)
         steps += _smaller_adapters(sizer, answer)
         steps += _more_devices(sizer, answer)
@@ -146,10 +146,16 @@ def _more_devices(sizer: Sizer, answer: Reach) -> Iterator[Step]:
 
 
 def _another_global_batch(sizer: Sizer, answer: Reach) -> Iterator[Step]:
-    """Yield the micro-batch that memory alone allows, if the stated batch holds it back."""
-    if sizer.is_length or not sizer.has_own_batch:
+    """Yield the size that memory alone allows, if the global batch holds it back."""
+    if sizer.is_length and answer.limit == "rules" and not sizer.has_own_batch:
+        batch: int | str = (
+            sizer.stand_in.problem.cluster.devices
+        )  # The default has fallen below it.
+    elif sizer.has_own_batch and not sizer.is_length:
+        batch = AUTO
+    else:
         return
-    step = _step_with("other_global_batch", {GLOBAL_BATCH_KEY: AUTO}, sizer, answer)
+    step = _step_with("other_global_batch", {GLOBAL_BATCH_KEY: batch}, sizer, answer)
     if step and step.reach and step.reach.size > answer.size:
         yield replace(step, settings={GLOBAL_BATCH_KEY: step.reach.best.problem.job.global_batch})
 

@@ -3,15 +3,19 @@
 from functools import cached_property
 from typing import Literal
 
+from autotune.frameworks.legality import unlaunchable
 from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.largest import OpenRequest, Settings
 from autotune.inputs.config.maximum import GLOBAL_BATCH_KEY, MICRO_BATCH_KEY, SEQ_LEN_KEY
 from autotune.planning.history import estimator_for
-from autotune.planning.ranker import Ranker
+from autotune.planning.ranker import LOW_MEMORY_FIELDS, Ranker
 from autotune.planning.ranking import Estimator
-from autotune.planning.suggestions import SHORTEST_SEQ_LEN
+from autotune.planning.suggestions import LOWEST_MEMORY, SHORTEST_SEQ_LEN
 from autotune.priors.uncertainty import SAFE
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import Axes
 from autotune.schema.request import Request
+from autotune.search.space import Space
 
 LONGEST_SEQ_LEN = 2**24  # `Job` takes no more, of tokens or of sequences.
 LARGEST_MICRO_BATCH = 4096
@@ -31,8 +35,9 @@ class Sizer:
         self.is_length = request.key == SEQ_LEN_KEY
         self._settings = dict(settings or {})
         self.stand_in = request.with_settings(self._settings)
-        frees_batch = self._settings.get(GLOBAL_BATCH_KEY) == AUTO
-        self.has_own_batch = request.has_own_batch and not frees_batch
+        self.has_own_batch = request.has_own_batch
+        if GLOBAL_BATCH_KEY in self._settings:
+            self.has_own_batch = self._settings[GLOBAL_BATCH_KEY] != AUTO
         self.ranker = Ranker.for_plan(request)
         stated = request.search.min_fit_probability
         self.fit_probability = SAFE if stated is None else stated
@@ -85,3 +90,32 @@ class Sizer:
     def estimator(self) -> Estimator:
         """The prior, corrected by any history."""
         return estimator_for(self.stand_in, lambda note: None)
+
+    @cached_property
+    def has_an_export(self) -> bool:
+        """Whether the job is for a framework's export, and has one at an ordinary size."""
+        request = self.stand_in
+        if request.problem.framework.built_in or self.ranker.own_command:
+            return False
+        try:
+            recipes = low_memory_space(self.ranker, request, request.axes).recipes
+        except BadInput:
+            return False
+        return not unlaunchable(request.problem, recipes[0])
+
+
+def searched_axes(ranker: Ranker, axes: Axes) -> Axes:
+    """Return the axes with the fields opened that a plan searches unasked if memory is short."""
+    if axes["offload"] is None or (ranker.refines and axes["recompute"] is None):
+        return axes | {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
+    return axes
+
+
+def low_memory_space(ranker: Ranker, request: Request, axes: Axes) -> Space:
+    """Return those of a plan's recipes among which the smallest is, or raise BadInput."""
+    axes = searched_axes(ranker, axes)
+    pins = {field: values for field, values in LOWEST_MEMORY.items() if axes[field] is None}
+    try:
+        return ranker.space(request.problem, axes | pins)
+    except BadInput:  # A field that the user pinned may need one of the other values.
+        return ranker.space(request.problem, axes)

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.section import Section, TextTable
 from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words
-from autotune.planning.largest import MOST_ANSWERS_WITH_STEPS, Largest, name_in_a_list
+from autotune.inputs.config.comparisons import typed_settings
+from autotune.planning.largest import MOST_ANSWERS_WITH_STEPS, Largest
 from autotune.planning.plan import Plan
 from autotune.planning.reach import Reach
 from autotune.planning.size_steps import Step
@@ -33,8 +34,11 @@ def largest_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
         return []
     if len(plan.clusters) == 1:
         return [_section(answers[0], "", list(_cautions(answers)))]
-    sections = [_section(one, f" for {_name(one)}", []) for one in answers if one.steps]
-    return [*sections, _side_by_side(answers)]
+    if len(plan.clusters) > MOST_ANSWERS_WITH_STEPS:
+        hint = "Steps", f"compare {MOST_ANSWERS_WITH_STEPS} or fewer to see how far each step goes"
+        return [_side_by_side(answers, [hint])]
+    sections = [_section(answer, f" for {_name(answer)}", []) for answer in answers]
+    return [*sections, _side_by_side(answers, [])]
 
 
 def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
@@ -63,7 +67,7 @@ def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
     return Section(title=_title(answer) + whose, opening=[opening], table=table, lines=lines)
 
 
-def _side_by_side(answers: Sequence[Largest]) -> Section:
+def _side_by_side(answers: Sequence[Largest], lines: list[Line]) -> Section:
     first = answers[0]
     most = max(answers, key=lambda answer: answer.value)
     size, *others = _headers(first)
@@ -71,9 +75,6 @@ def _side_by_side(answers: Sequence[Largest]) -> Section:
     for answer in answers:
         value, *cells = _cells(answer.reach)
         rows.append((_name(answer), value, answer.reach.limit.replace("_", " "), *cells))
-    lines = list(_cautions(answers))
-    if not first.steps:
-        lines.append(("Steps", f"ask about {MOST_ANSWERS_WITH_STEPS} or fewer to see each step"))
     heading, text = _verdict(most)
     return Section(
         title=_title(first),
@@ -84,7 +85,7 @@ def _side_by_side(answers: Sequence[Largest]) -> Section:
             text_columns=("for", "limit", "recipe"),
             best_row=answers.index(most),
         ),
-        lines=[*lines, (heading, f"for {_name(most)}, {text}")],
+        lines=[*lines, *_cautions(answers), (heading, f"for {_name(most)}, {text}")],
     )
 
 
@@ -93,7 +94,8 @@ def _title(answer: Largest) -> str:
 
 
 def _name(answer: Largest) -> str:
-    return name_in_a_list(answer.request)
+    request = answer.request
+    return " ".join([request.problem.cluster.label, *typed_settings(dict(request.compared))])
 
 
 def _headers(answer: Largest) -> tuple[str, ...]:
@@ -136,7 +138,7 @@ def _limit_lines(answer: Largest) -> Iterator[Line]:
     reach, problem = answer.reach, answer.best.problem
     reasons = {
         "memory": f"memory: at {reach.next_size or 0:,}, no recipe has a chance of "
-        f"{answer.fit_probability:.0%} to fit",
+        f"{answer.sizer.fit_probability:.0%} to fit",
         "positions": f"the model, and not memory: {problem.model.name} has {answer.value:,} "
         "positions",
         "data": "the data, and not memory: no sequence is longer. For what memory allows, leave "
@@ -164,9 +166,9 @@ def _batch_lines(answer: Largest) -> Iterator[Line]:
     problem, recipe = answer.best.problem, answer.best.recipe
     batch = problem.job.global_batch
     texts = []
-    if not answer.has_own_batch and answer.is_length:
+    if not answer.sizer.has_own_batch and answer.is_length:
         texts.append(f"job.global_batch is not set, so each length has its default: here {batch:,}")
-    elif not answer.has_own_batch:
+    elif not answer.sizer.has_own_batch:
         texts.append(
             f"job.global_batch is not set, so it is {MICRO_BATCHES_PER_STEP} micro-batches a "
             f"device: here {batch:,}. Set it to your training's"
