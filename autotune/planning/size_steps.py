@@ -147,10 +147,10 @@ def _more_devices(sizer: Sizer, answer: Reach) -> Iterator[Step]:
 
 def _another_global_batch(sizer: Sizer, answer: Reach) -> Iterator[Step]:
     """Yield the size that memory alone allows, if the global batch holds it back."""
+    batch: int | str
     if sizer.is_length and answer.limit == "rules" and not sizer.has_own_batch:
-        batch: int | str = (
-            sizer.stand_in.problem.cluster.devices
-        )  # The default has fallen below it.
+        # At great lengths the default batch has fewer sequences than there are devices.
+        batch = sizer.stand_in.problem.cluster.devices
     elif sizer.has_own_batch and not sizer.is_length:
         batch = AUTO
     else:

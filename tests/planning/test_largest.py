@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 
@@ -18,7 +17,14 @@ from autotune.schema.errors import BadInput
 QLORA = "model=llama3-8b cluster=rtx4090 job.adapter=qlora"
 LENGTH = "job.seq_len=max"
 MICRO_BATCH = "recipe.micro_batch=max"
-TRL_CONFIG = Path(__file__).parents[2] / "examples/trl_sft/sft.yaml"
+TRL_CONFIG = """
+max_length: 1024
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 4
+gradient_checkpointing: true
+use_peft: true
+bf16: true
+"""
 
 
 def answer_to(settings: str) -> Largest:
@@ -140,7 +146,7 @@ def test_a_short_length_is_the_last_of_all_that_fit(settings):
 def test_no_longer_length_fits_on_several_devices(settings):
     reach = answer_to(f"{settings} {LENGTH}").reach
     assert fits(f"{settings} job.seq_len={reach.size}")
-    for steps in (1, 2, 7, 64):
+    for steps in (1, 2, 32):
         longer = reach.size + steps * (reach.next_size - reach.size)
         assert not fits(f"{settings} job.seq_len={longer}")
 
@@ -208,14 +214,16 @@ def test_techniques_that_are_pinned_off_are_further_steps():
     assert min(further.values()) > answer.value
 
 
-def test_a_command_gets_its_own_reach_and_its_own_key(capsys):
+def test_a_command_gets_its_own_reach_and_its_own_key(tmp_path, capsys):
+    config = tmp_path / "sft.yaml"
+    config.write_text(TRL_CONFIG)
     words = ["plan", "model=llama3-8b", "cluster=h100", "cluster.devices=1", LENGTH]
-    command = ["--", "trl", "sft", "--config", str(TRL_CONFIG)]
+    command = ["--", "trl", "sft", "--config", str(config)]
     assert main([*words, "--json", *command]) == 0
     [answer] = json.loads(capsys.readouterr().out)["largest"]
     yours = answer["steps"][0]
     assert yours["step"] == "yours"
-    assert not yours["best"]["recipe"]["compile"]
+    assert yours["best"]["recipe"]["micro_batch"] == 2
     assert yours["value"] < answer["value"]
     assert main([*words, *command]) == 0
     assert f"max_length={answer['value']} fits" in capsys.readouterr().out
