@@ -21,6 +21,9 @@ job:
   adam_eps: 1.0e-8
   seed: 0
   data: null
+  dataset: null
+  dataset_columns: null
+  tokenizer: null
   adapter: none
   lora_rank: 16
   lora_targets: null

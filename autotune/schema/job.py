@@ -1,7 +1,7 @@
 """The `job` section describes the training, which stays the same whichever recipe runs it."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from autotune.schema.errors import BadInput, require_at_most, require_positive, suggest
 from autotune.schema.lengths import Lengths
@@ -11,6 +11,8 @@ HYPERPARAMETERS = ("learning_rate", "adam_eps", "grad_clip", "seed", "lora_rank"
 """The settings that a user's script has values of its own for."""
 STATED_DROPOUT = "dropout"
 """The name in `job.stated` of `model.dropout`, the one hyperparameter that the model holds."""
+DATASET_SETTINGS = ("dataset", "dataset_columns", "tokenizer")
+"""The settings that only say where `job.lengths` comes from."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,8 @@ class Job:
 
     seq_len: int
     """The sequence length in tokens, or the longest row if lengths differ. `auto` is 128 on a CPU
-    and 4,096 on a GPU, or the longest of `job.lengths`, or the model's limit if that is lower."""
+    and 4,096 on a GPU, or the longest of `job.lengths`, or a round length that holds 99% of
+    `job.dataset`, or the model's limit if that is lower."""
     global_batch: int
     """The sequences in one optimizer step, over all devices. `auto` is 8 a device, or fewer to stay
     within 4M tokens; where one a device would pass 16M tokens, devices share sequences. It
@@ -50,7 +53,17 @@ class Job:
     """The seed of the initial weights and of the batches."""
     data: str | None = None
     """A UTF-8 or UTF-16 text file to train on, of which the first 16 MiB are used. By default it
-    is the language reference that Python ships."""
+    is the language reference that Python ships. Only the built-in trainers' trials read it. To
+    plan for your own examples, use `job.dataset`."""
+    dataset: str | None = field(default=None, compare=False)
+    """A JSONL, JSON, Parquet or CSV file of your examples. Their tokens are counted, which gives
+    `job.lengths`, and one epoch as the default of `job.tokens`."""
+    dataset_columns: tuple[str, ...] = field(default=(), compare=False)
+    """The columns of `job.dataset` that make an example, in order, if they have no usual names.
+    For `dpo` and `reward`, the last two are the chosen and the rejected answer."""
+    tokenizer: str | None = field(default=None, compare=False)
+    """The folder or hub id of the tokenizer that counts `job.dataset`. By default it is the model's
+    own, and a preset has none. `estimate` assumes 4 bytes a token."""
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"
     """The adapter to fine-tune over frozen weights. With `none`, all the weights are trained."""
     lora_rank: int = 16
@@ -68,7 +81,7 @@ class Job:
     """The sequences' lengths in tokens, if they differ: a file of lengths, or `MEAN,MAX`."""
     packing: bool = False
     """Whether sequences are packed end to end into full rows, and not padded. It needs
-    `job.lengths`."""
+    `job.lengths` or `job.dataset`. `auto` packs only a `job.dataset`."""
     group_by_length: bool = False
     """Whether each batch holds sequences of like length, so that little of it is padding."""
     image_tokens: int = 0
@@ -83,7 +96,8 @@ class Job:
     """The busiest expert's load over the mean load, at which routing is held. `null` leaves the
     load to the router."""
     tokens: float | None = None
-    """The tokens of the whole training, such as `1T`, for its days, cost and energy."""
+    """The tokens of the whole training, such as `1T`, for its days, cost and energy. With
+    `job.dataset`, it is by default one epoch."""
     days: float | None = None
     """The deadline for `job.tokens`, in days. A plan says whether it is met, and with
     `cluster.devices=min` finds the fewest devices that meet it."""
@@ -125,7 +139,7 @@ class Job:
             )
         if self.packing and self.lengths is None:
             raise BadInput(
-                "job.packing=true needs job.lengths: "
+                "job.packing=true needs job.lengths or job.dataset: "
                 "without it every sequence already fills its row."
             )
         if self.lengths and self.lengths.max > self.seq_len:
@@ -157,6 +171,10 @@ class Job:
                 f"job.packing=true does not go with job.task={self.task}, which scores each "
                 "sequence in a row of its own. Set job.packing=false."
             )
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the settings to store. They hold a dataset's lengths, and so need no dataset."""
+        return {name: value for name, value in asdict(self).items() if name not in DATASET_SETTINGS}
 
     def states(self, name: str) -> bool:
         """Return whether the user chose this hyperparameter, and did not just get our default."""

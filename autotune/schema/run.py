@@ -70,7 +70,7 @@ class Run:
             "format": RUN_FILE_FORMAT,
             # The fields of Model, Job, Lengths, Cluster and HostTier are this file's released keys.
             "model": asdict(self.problem.model),
-            "job": asdict(self.problem.job),
+            "job": self.problem.job.to_json(),
             "cluster": self.problem.cluster.to_json(),
             "recipe": self.recipe.to_json(),
             "emulate": self.problem.emulate,

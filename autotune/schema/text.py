@@ -26,6 +26,10 @@ def read_training_text(data: str | None) -> str:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics))
+    if data.lower().endswith(".parquet"):
+        raise BadInput(
+            f"job.data={data} is not a text file. A file of examples goes in job.dataset."
+        )
     try:
         with Path(data).open("rb") as file:
             content = file.read(MAX_TEXT_BYTES)

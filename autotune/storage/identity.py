@@ -7,7 +7,7 @@ from typing import Any
 
 from autotune.schema.cluster import Cluster
 from autotune.schema.framework import Framework
-from autotune.schema.job import STATED_DROPOUT
+from autotune.schema.job import DATASET_SETTINGS, STATED_DROPOUT
 from autotune.schema.lengths import Lengths
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import SIMPLEST
@@ -20,6 +20,8 @@ Identity = dict[str, Any]
 
 # These change nothing that a trial measures.
 LABELS = ("model.name", "model.approximate", "job.tokens", "job.days", "job.stated")
+# The lengths stand for these, so a dataset may move but not change.
+OF_THE_DATASET = tuple(f"job.{name}" for name in DATASET_SETTINGS)
 # The config inside the profile stands for these.
 OF_THE_CONFIG = ("model.profile", "model.trust_remote_code")
 
@@ -65,7 +67,7 @@ def _workload_identity(request: Request) -> Identity:
         for field in fields(settings):
             key = f"{section}.{field.name}"
             value = getattr(settings, field.name)
-            if value != field.default and key not in (*LABELS, *OF_THE_CONFIG):
+            if value != field.default and key not in (*LABELS, *OF_THE_DATASET, *OF_THE_CONFIG):
                 identity[key] = value
     model = request.problem.model
     if model.profiled and STATED_DROPOUT not in job.stated:

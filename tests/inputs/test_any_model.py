@@ -291,7 +291,7 @@ def test_another_process_reads_a_config_once_for_each_release(load, here, monkey
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(here / "cache"))
     monkeypatch.setattr(reader, "ask", ask)
     assert read_anew().profile == read_anew().profile
-    monkeypatch.setattr(reader, "installed_version", lambda _: "99")
+    monkeypatch.setattr("autotune.inputs.machine.cache.installed_version", lambda _: "99")
     with pytest.raises(BadInput, match="asked again"):
         read_anew()
     reader._cached_answer.cache_clear()

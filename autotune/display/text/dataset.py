@@ -1,10 +1,180 @@
 """Put the lengths of `job.dataset` into words."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from autotune.display.text.section import Section
+from autotune.display.text.duration import TIME_UNITS
+from autotune.display.text.lines import Line, under_heading
+from autotune.display.text.section import Section, TextTable
+from autotune.frameworks.vocabulary import settings_in_words
+from autotune.planning.data_summary import PERCENTILES, DataSummary, Epoch
 from autotune.planning.plan import Plan
+from autotune.priors.uncertainty import INTERVAL
+from autotune.schema.dataset import (
+    BYTES_PER_TOKEN,
+    ESTIMATED,
+    GRPO_COMPLETIONS_PER_PROMPT,
+    DatasetLengths,
+    precise_share,
+)
+from autotune.schema.recipe import as_typed
+from autotune.schema.tasks import TaskName
+from autotune.schema.units import counted, rounded
+
+LEAST_SPEEDUP = 1.05  # that is worth a change
+NOUNS: dict[TaskName, str] = {"dpo": "pair", "reward": "pair", "grpo": "prompt"}
 
 
 def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
-    return []
+    """Return the dataset's lengths and cuts, and then an epoch of each job that is compared."""
+    summary = plan.dataset
+    if summary is None:
+        return []
+    first = summary.epochs[0]
+    noun = NOUNS.get(first.best.problem.job.task, "example")
+    opening = [_file_sentence(summary.dataset, noun), _lengths_sentence(summary.dataset, noun)]
+    table = _cuts_table(summary, noun)
+    if len(summary.epochs) == 1:
+        lines = [*_padding_lines(first), *_epoch_lines(first), _length_line(first, noun)]
+        return [Section(title="Your data", opening=opening, table=table, lines=lines)]
+
+    fastest = min(summary.epochs, key=lambda epoch: epoch.time_s)
+    lines = [*_padding_lines(fastest), *_epoch_lines(fastest), _length_line(fastest, noun)]
+    return [
+        Section(title="Your data", opening=opening, table=table),
+        Section(
+            title="One epoch",
+            opening=[f"One epoch with each best recipe. The lines below are for {_name(fastest)}."],
+            table=_epochs_table(summary.epochs, fastest),
+            lines=lines,
+        ),
+    ]
+
+
+def _file_sentence(dataset: DatasetLengths, noun: str) -> str:
+    is_approximate = dataset.is_sampled or dataset.tokenizer == ESTIMATED
+    tokens = f"about {rounded(dataset.tokens)}" if is_approximate else f"{dataset.tokens:,}"
+    text = (
+        f"{Path(dataset.path).name} has {counted(dataset.examples, noun)} and {tokens} tokens, "
+        f"in {dataset.read_as}."
+    )
+    if dataset.tokenizer == ESTIMATED:
+        text += f" The tokens are assumed, at {BYTES_PER_TOKEN} bytes each."
+    elif dataset.tokenizer:
+        text += f" The tokenizer is {dataset.tokenizer}."
+    if dataset.is_sampled:
+        text += (
+            f" The figures are from an even sample of {len(dataset.counted):,}, "
+            "which may have missed the longest."
+        )
+    return text
+
+
+def _lengths_sentence(dataset: DatasetLengths, noun: str) -> str:
+    median, *higher = PERCENTILES
+    within = ", ".join(f"{percent}% within {dataset.percentile(percent):,}" for percent in higher)
+    side = " on its longer side" if noun == "pair" else ""
+    longest = "the longest in the sample" if dataset.is_sampled else "the longest"
+    return (
+        f"The median {noun} has {dataset.percentile(median):,} tokens{side}, with {within}, "
+        f"and {longest} has {dataset.longest:,}."
+    )
+
+
+def _cuts_table(summary: DataSummary, noun: str) -> TextTable:
+    planned = {epoch.cut for epoch in summary.epochs}
+    rows = [
+        (
+            f"{cut.max_length:,}",
+            precise_share(cut.examples_cut_share),
+            precise_share(cut.tokens_lost_share),
+            "planned" if cut in planned else "",
+        )
+        for cut in summary.cuts
+    ]
+    return TextTable(
+        headers=("maximum length", f"{noun}s cut", "tokens lost", ""),
+        rows=rows,
+        text_columns=("",),
+        best_row=summary.cuts.index(summary.epochs[0].cut) if len(planned) == 1 else None,
+    )
+
+
+def _epochs_table(epochs: Sequence[Epoch], fastest: Epoch) -> TextTable:
+    rows = []
+    for epoch in epochs:
+        padding = "" if epoch.padding_share is None else f"{epoch.padding_share:.0%}"
+        cut = precise_share(epoch.cut.examples_cut_share)
+        rows.append((_name(epoch), *_time_and_range(epoch), f"{epoch.steps:,}", cut, padding))
+    return TextTable(
+        headers=("job", "epoch", f"{INTERVAL:.0%} interval", "steps", "cut", "padding"),
+        rows=rows,
+        text_columns=("job",),
+        best_row=next(index for index, epoch in enumerate(epochs) if epoch is fastest),
+    )
+
+
+def _name(epoch: Epoch) -> str:
+    request = epoch.planned.request
+    settings = [f"{key}={as_typed(value)}" for key, value in request.compared]
+    return " ".join([request.problem.cluster.label, *settings])
+
+
+def _time_and_range(epoch: Epoch) -> tuple[str, str]:
+    """Return the epoch's time and its interval, in one unit."""
+    units = ((name, unit_s) for name, least_s, unit_s in TIME_UNITS if epoch.time_s >= least_s)
+    name, unit_s = next(units, ("s", 1))
+    interval = "-".join(rounded(bound_s / unit_s) for bound_s in epoch.time_interval_s)
+    return f"{rounded(epoch.time_s / unit_s)} {name}", f"{interval} {name}"
+
+
+def _padding_lines(epoch: Epoch) -> list[Line]:
+    problem, micro_batch = epoch.best.problem, epoch.best.recipe.micro_batch
+    if problem.job.packing:
+        return [("Padding", "none is counted: packed rows are assumed to be full")]
+    if not problem.job.padded:
+        return []
+    if epoch.padding_share is None:
+        texts = ["none is counted: a batch's sequences are assumed to be of one length"]
+    elif epoch.padding_share:
+        texts = [f"{epoch.padding_share:.0%} of the tokens in micro-batches of {micro_batch}"]
+    else:
+        texts = [f"none, in micro-batches of {micro_batch}"]
+    for name, speedup in epoch.speedups.items():
+        if speedup >= LEAST_SPEEDUP:
+            setting = settings_in_words(problem, {f"job.{name}": True})
+            text = f"{setting} would make this recipe {speedup:.2f}x as fast"
+            if name == "packing":
+                examples = problem.job.seq_len / problem.job.padded.mean
+                text += f", with {examples:.1f}x the examples in a step"
+            texts.append(text)
+    return under_heading("Padding", texts)
+
+
+def _epoch_lines(epoch: Epoch) -> Iterator[Line]:
+    job = epoch.best.problem.job
+    time, interval = _time_and_range(epoch)
+    text = (
+        f"{time} ({INTERVAL:.0%} interval {interval}), "
+        f"for {counted(epoch.steps, 'step')} and {rounded(epoch.tokens)} tokens"
+    )
+    if job.task == "grpo":
+        text += f", if each prompt gets {GRPO_COMPLETIONS_PER_PROMPT} completions of full length"
+    if job.tokens and job.tokens != epoch.tokens:
+        text += f". job.tokens is {rounded(job.tokens / epoch.tokens)} epochs"
+    yield "Epoch", text
+
+
+def _length_line(epoch: Epoch, noun: str) -> Line:
+    cut, problem = epoch.cut, epoch.best.problem
+    share = precise_share(cut.examples_cut_share)
+    if problem.job.task == "grpo":
+        return "Length", f"train on prompts of up to {cut.max_length:,} tokens: {share} are longer"
+    setting = settings_in_words(problem, {"job.seq_len": cut.max_length})
+    if not (cut.examples_cut_share or epoch.dataset.is_sampled):
+        return "Length", f"train with {setting}, which cuts nothing"
+    text = f"train with {setting}, since memory is judged at that length. It cuts {share} of the "
+    text += f"{noun}s"
+    if problem.job.task == "reward":
+        text += ", which TRL would drop"
+    return "Length", text

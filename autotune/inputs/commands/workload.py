@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.jobs import parse_lora_targets
 from autotune.inputs.config.models import build_model
 from autotune.inputs.config.typed import convert
@@ -91,6 +92,11 @@ def job_section(
         job["seq_len"] = min(job["seq_len"], model["learned_positions"])
         if job.get("prompt_len", 0) >= job["seq_len"]:
             job["prompt_len"] = job["seq_len"] // 2
+    # These two matter only if `job.dataset` is given.
+    if setup.model_name:
+        job["tokenizer"] = setup.model_name
+    if is_packed:
+        job["packing"] = AUTO
     if setup.adapter != "none":
         job |= {"adapter": setup.adapter, "lora_rank": setup.lora_rank}
         job["lora_targets"] = _lora_targets(setup, model)

@@ -93,7 +93,9 @@ def assemble_request(
     baseline_section, job_section = derive_global_batch(
         baseline_section, config["job"], config["recipe"], rated.cluster.devices
     )
-    job, job_notes = build_job(job_section, models[0], rated.cluster)
+    job, dataset, job_notes = build_job(job_section, models[0], rated.cluster)
+    if "job.tokenizer" in composed.typed and dataset is None:
+        job_notes.append("job.tokenizer changes nothing without job.dataset.")
     problem = Problem(model=models[0], job=job, cluster=rated.cluster)
     framework, framework_notes = framework_for(composed, problem, presets)
     framework = with_own_allocator(framework, composed)
@@ -144,6 +146,7 @@ def assemble_request(
         framework_notes=tuple(framework_notes),
         awaits_calibration=rated.awaits_calibration,
         stand_in=stand_in_for(problem, trainer, presets),
+        dataset=dataset,
     )
 
 

@@ -23,7 +23,7 @@ from autotune.schema.recipe import Axes, Recipe
 from autotune.schema.request import Case
 
 # All the cases of a sweep have the same value of these.
-SHARED_KEYS = ("job.seq_len", "job.global_batch", "job.data")
+SHARED_KEYS = ("job.seq_len", "job.global_batch", "job.data", "job.dataset")
 
 
 def build_cases(
@@ -84,7 +84,7 @@ def _read_case(
         if value is not None
     }
     if overrides.sets_any("job."):
-        job, _ = build_job(sections["job"], problem.model, problem.cluster)
+        job = build_job(sections["job"], problem.model, problem.cluster).job
         problem = replace(problem, job=job)
     # A case's own job is looked up by its model, so that model too gets the case's name.
     if preset or overrides.sets_any("model.", "job."):

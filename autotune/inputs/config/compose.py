@@ -17,7 +17,7 @@ from autotune.inputs.config.keys import TRUST_KEY, WHAT_TAKES_LISTS, Config, che
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets, preset_called
 from autotune.inputs.config.typed import convert
-from autotune.inputs.config.values import with_values
+from autotune.inputs.config.values import escaped, with_values
 from autotune.inputs.files import exists, read_mapping
 from autotune.inputs.huggingface.models import import_model
 from autotune.schema.errors import BadInput, suggest
@@ -72,6 +72,8 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
     if isinstance(config.get("framework"), dict):
         config["framework"] = standalone_section(config["framework"], presets)
     check_sections(config, presets)
+    if "model" in outside_sections and not saved.get("job", {}).get("tokenizer"):
+        config["job"]["tokenizer"] = escaped(named_groups["model"])
     # A file that gets passed around must be safe to use, so only the user's own word counts.
     if config["model"].get("trust_remote_code"):
         config["model"]["trust_remote_code"] = is_trusted

@@ -1,19 +1,23 @@
 """Read the `job` section, and choose the values that it leaves to `auto`."""
 
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from autotune.inputs.config.axes import AUTO
+from autotune.inputs.config.job_dataset import column_names, dataset_of, with_dataset
 from autotune.inputs.config.lengths import build_lengths
 from autotune.inputs.config.typed import build, convert
+from autotune.inputs.datasets.formats import format_by_name
 from autotune.inputs.files import absolute_path
 from autotune.schema.adapters import DEFAULT_TARGETS, TARGET_ALIASES
 from autotune.schema.cluster import Cluster
+from autotune.schema.dataset import DatasetLengths
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.job import Job
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
-from autotune.schema.tasks import TASKS, default_task
+from autotune.schema.tasks import TASKS, TaskName, default_task
 from autotune.schema.units import format_bytes
 
 DEFAULT_SEQ_LEN_ON_CPU = 128
@@ -25,25 +29,32 @@ LARGEST_PLAUSIBLE_BATCH_TOKENS = 2**24  # Llama 3 405B ended its training at 16M
 ALL_TARGETS = frozenset({"all", "all-linear"})
 
 
-def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> tuple[Job, list[str]]:
-    """Return the job, and notes for the user."""
-    values = dict(section)
-    lengths = build_lengths(section.get("lengths"))
+class BuiltJob(NamedTuple):
+    """This is a job, with what was read from its dataset and notes for the user."""
 
+    job: Job
+    dataset: DatasetLengths | None
+    notes: list[str]
+
+
+def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> BuiltJob:
+    """Return the job that the section describes."""
+    values = dict(section)
     if values.get("task", AUTO) == AUTO:
         architecture = model.profiled.architecture if model.profiled else None
         values["task"] = default_task(model.kind, architecture)
-    if values["seq_len"] == AUTO:
-        values["seq_len"] = _default_seq_len(model, cluster, lengths)
-    asked_seq_len = convert("job.seq_len", values["seq_len"], int)
-    require_positive("job", seq_len=asked_seq_len)
-    seq_len = asked_seq_len
-    if lengths and not convert("job.packing", values.get("packing", False), bool):
-        seq_len = min(asked_seq_len, lengths.max)
-    values["seq_len"] = seq_len
-    values["lengths"] = lengths.cut_at(asked_seq_len) if lengths else None
+    values["task"] = convert("job.task", values["task"], TaskName)
+    dataset = dataset_of(values, model, values["task"])
+    if values.get("packing") == AUTO:
+        values["packing"] = dataset is not None and values["task"] in ("lm", "mlm")
+    if dataset:
+        values, length_notes = with_dataset(values, dataset, model)
+    else:
+        values, length_notes = _with_lengths(values, model, cluster)
+    values["dataset_columns"] = column_names(values.get("dataset_columns"))
 
     notes = []
+    seq_len = values["seq_len"]
     if values["global_batch"] == AUTO:
         batch = _default_batch(seq_len, cluster.devices)
         values["global_batch"] = batch
@@ -58,7 +69,36 @@ def build_job(section: dict[str, Any], model: Model, cluster: Cluster) -> tuple[
         values["data"] = absolute_path(values["data"])
     values["lora_targets"] = parse_lora_targets(values.get("lora_targets"))
     job = build(Job, "job", values)
-    return job, [*notes, *_notes(job, lengths, asked_seq_len), *_vllm_notes(job, model, cluster)]
+    notes += [*length_notes, *_notes(job), *_vllm_notes(job, model, cluster)]
+    return BuiltJob(job, dataset, notes)
+
+
+def _with_lengths(
+    section: dict[str, Any], model: Model, cluster: Cluster
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the section with `seq_len` and `lengths` read and made to agree, and notes."""
+    lengths = build_lengths(section.get("lengths"))
+    asked = section["seq_len"]
+    if asked == AUTO:
+        asked = _default_seq_len(model, cluster, lengths)
+    seq_len = convert("job.seq_len", asked, int)
+    require_positive("job", seq_len=seq_len)
+    if lengths is None:
+        return section | {"seq_len": seq_len}, []
+
+    notes = []
+    if lengths.max > seq_len:
+        notes.append(
+            f"job.lengths reaches {lengths.max:,} tokens. "
+            f"Longer sequences are cut to job.seq_len={seq_len}."
+        )
+    if lengths.max < seq_len and not convert("job.packing", section.get("packing", False), bool):
+        notes.append(
+            f"No sequence reaches job.seq_len={seq_len}, "
+            f"so memory is judged on the longest, of {lengths.max:,}."
+        )
+        seq_len = lengths.max
+    return section | {"seq_len": seq_len, "lengths": lengths.cut_at(seq_len)}, notes
 
 
 def parse_lora_targets(given: Any) -> tuple[str, ...]:
@@ -102,17 +142,14 @@ def _default_batch(seq_len: int, devices: int) -> int:
     return batch
 
 
-def _notes(job: Job, lengths: Lengths | None, asked_seq_len: int) -> Iterator[str]:
-    if lengths and lengths.max > job.seq_len:
+def _notes(job: Job) -> Iterator[str]:
+    if job.data and not job.dataset and format_by_name(Path(job.data)):
         yield (
-            f"job.lengths reaches {lengths.max:,} tokens. "
-            f"Longer sequences are cut to job.seq_len={job.seq_len}."
+            "job.data is only raw text for the built-in trainers' trials. To plan for the lengths "
+            f"of its examples, use job.dataset={Path(job.data).name}."
         )
-    if job.seq_len < asked_seq_len:
-        yield (
-            f"No sequence reaches job.seq_len={asked_seq_len}, "
-            f"so memory is judged on the longest, of {job.seq_len:,}."
-        )
+    if job.dataset_columns and not job.dataset:
+        yield "job.dataset_columns changes nothing without job.dataset."
     if job.lora_targets and job.adapter == "none":
         yield "job.lora_targets changes nothing without job.adapter."
     for name, task in TASKS.items():

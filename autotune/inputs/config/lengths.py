@@ -15,7 +15,11 @@ from autotune.schema.units import MIB
 
 MAX_FILE_BYTES = 256 * MIB
 MAX_LENGTH = 2**24
-USAGE = "Give a file with one length a line, or a mean and a maximum, such as job.lengths=600,4096."
+USE_A_DATASET = "A file of the examples themselves goes in job.dataset."
+USAGE = (
+    "Give a file with one length a line, or a mean and a maximum, such as job.lengths=600,4096. "
+    f"{USE_A_DATASET}"
+)
 # These match the heading of a table's column of lengths. The surest comes first.
 HEADING_PATTERNS = ("^length$", "(?<![a-z])(seq)?len(gths?)?(?![a-z])", "tokens")
 # NumPy and spreadsheets write a count as 512.0 or 5.12e+02 too.
@@ -80,7 +84,8 @@ def _read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise BadInput(
-                f"job.lengths={path} is too large. Keep a sample of it, with the longest sequence."
+                f"job.lengths={path} is too large. Keep a sample of it, with the longest sequence. "
+                f"{USE_A_DATASET}"
             )
         return decode(path.read_bytes())
     except OSError as error:
@@ -122,7 +127,8 @@ def _cells_of_table(path: Path, lines: list[NumberedText]) -> Iterator[NumberedT
     headed_columns = _columns_headed_as_lengths(first_row)
     if len(first_row) > 1 and len(headed_columns) != 1:
         raise BadInput(
-            f"job.lengths={path} has several columns, so exactly one must be headed `length`."
+            f"job.lengths={path} has several columns, so exactly one must be headed `length`. "
+            f"{USE_A_DATASET}"
         )
     column = 0
     if headed_columns:

@@ -19,7 +19,7 @@ def to_config(request: Request) -> Config:
     problem = request.problem
     config: Config = {
         "model": _model_section(request),
-        "job": asdict(problem.job),
+        "job": problem.job.to_json(),
         "cluster": cluster_section(problem.cluster),
         "framework": asdict(problem.framework),
         "recipe": _recipe_section(request),

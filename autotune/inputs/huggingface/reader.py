@@ -1,18 +1,13 @@
 """Have transformers read a config in another process, and keep its answers in the cache."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
 from functools import lru_cache
-from importlib.resources import files
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
-from autotune.inputs.machine.cache import cache_folder, installed_version
+from autotune.inputs.machine.cache import answer_path, read_answer, write_answer
 from autotune.schema.errors import BadInput
 
 READER = "autotune.trainers.profiling"
@@ -62,27 +57,10 @@ def ask(request: str) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _cached_answer(request: str) -> dict[str, Any]:
-    path = _cache_path(request)
-    if path:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # A damaged file is written anew.
-            return {"section": dict(json.loads(path.read_bytes())["section"])}
-    answer = ask(request)
-    if path and "section" in answer:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-                json.dump(answer, file)
-            Path(file.name).replace(path)
+    path = answer_path("models", request, LIBRARIES, READER)
+    answer = read_answer(path)
+    if not isinstance(answer.get("section"), dict):
+        answer = ask(request)
+        if "section" in answer:
+            write_answer(path, answer)
     return answer
-
-
-def _cache_path(request: str) -> Path | None:
-    """Return the file for the answer, whose name changes with anything that could change that."""
-    folder = cache_folder()
-    if folder is None:
-        return None
-    digest = hashlib.sha256(repr((request, *map(installed_version, LIBRARIES))).encode())
-    for module in sorted(files(READER).iterdir(), key=str):
-        if module.name.endswith(".py"):
-            digest.update(module.read_bytes())
-    return folder / "models" / f"{digest.hexdigest()[:32]}.json"

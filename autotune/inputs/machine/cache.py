@@ -1,8 +1,15 @@
 """The folder in which slow findings are kept from one command to the next."""
 
+import hashlib
+import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from importlib.resources import files
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
 
 from autotune.inputs.files import user_path
 
@@ -20,3 +27,33 @@ def installed_version(package: str) -> str:
         return version(package)
     except PackageNotFoundError:
         return ""
+
+
+def answer_path(kind: str, question: str, libraries: Sequence[str], package: str) -> Path | None:
+    """Return the file for a package's answer. Its name changes with all that could change that."""
+    folder = cache_folder()
+    if folder is None:
+        return None
+    digest = hashlib.sha256(repr((question, *map(installed_version, libraries))).encode())
+    for module in sorted(files(package).iterdir(), key=str):
+        if module.name.endswith(".py"):
+            digest.update(module.read_bytes())
+    return folder / kind / f"{digest.hexdigest()[:32]}.json"
+
+
+def read_answer(path: Path | None) -> dict[str, Any]:
+    """Return the answer that is kept in a file. It is empty if that is missing or damaged."""
+    if path:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def write_answer(path: Path | None, answer: dict[str, Any]) -> None:
+    """Keep an answer, if the cache is on and can be written."""
+    if path:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+                json.dump(answer, file)
+            Path(file.name).replace(path)

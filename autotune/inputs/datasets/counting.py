@@ -1,0 +1,128 @@
+"""Count the tokens of a dataset's examples. This runs in a process of its own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from autotune.inputs.datasets.cells import is_empty
+from autotune.inputs.datasets.layouts import (
+    Chat,
+    Instruction,
+    Layout,
+    Row,
+    Tokenisable,
+    column_name,
+    find_layout,
+)
+from autotune.inputs.datasets.question import NAME_A_TOKENIZER, Question
+from autotune.inputs.datasets.rows import Progress, read_sample
+from autotune.inputs.datasets.tokens import TokenCounter, estimated_tokens
+from autotune.schema.dataset import ESTIMATED
+from autotune.schema.errors import BadInput
+from autotune.schema.units import counted
+
+BATCH_EXAMPLES = 128
+IMAGE_COLUMNS = ("image", "images", "video", "videos", "audio")
+
+Examples = Mapping[str, list[Tokenisable]]
+"""The sequences of each example, by its place in the file."""
+
+
+def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
+    """Return the lengths and what they rest on. The answer holds none of the file's text."""
+    sample = read_sample(Path(question.path), progress)
+    if not sample.rows:
+        raise BadInput("it has no examples")
+    rows = {
+        place: {column_name(heading): cell for heading, cell in row.items()}
+        for place, row in sample.rows.items()
+    }
+    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    layout = find_layout(columns, question.task, question.columns)
+    examples = _examples(rows, layout)
+    sequences = [sequence for example in examples.values() for sequence in example]
+
+    tokenizer, vocab, has_template = question.tokenizer, None, True
+    if all(isinstance(sequence, int) for sequence in sequences):
+        tokenizer = None
+        lengths: list[Any] = list(examples.values())
+    elif tokenizer is None:
+        raise BadInput(f"{question.why_no_tokenizer}. {NAME_A_TOKENIZER}")
+    elif tokenizer == ESTIMATED:
+        lengths = [list(map(estimated_tokens, example)) for example in examples.values()]
+    else:
+        counter = TokenCounter(tokenizer, question.revision, question.trust_remote_code)
+        progress("Loading the tokenizer", 0, None)
+        vocab, has_template = len(counter.tokenizer), bool(counter.tokenizer.chat_template)
+        lengths = _tokenised_lengths(examples, counter, progress)
+
+    read = [*layout.columns, *(name for name in layout.optional if name in columns)]
+    return {
+        "tokenizer": tokenizer,
+        "vocab": vocab,
+        "read_as": f"{' + '.join(read)}, {_treatment(sequences, has_template)}",
+        "examples": round(sample.rows_in_file * len(examples) / len(rows)),
+        "counted": [[max(1, length) for length in example] for example in lengths],
+        "notes": list(_notes(rows, examples, layout)),
+    }
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"in {place}, {error}") from error
+
+
+def _examples(rows: Mapping[str, Row], layout: Layout) -> Examples:
+    examples = {}
+    for place, row in rows.items():
+        with _naming(place):
+            if sequences := layout.sequences(row):
+                examples[place] = sequences
+    if not examples:
+        raise BadInput(
+            f"`{layout.columns[0]}` is empty in every row. Name another with job.dataset_columns="
+        )
+    return examples
+
+
+def _tokenised_lengths(
+    examples: Examples, counter: TokenCounter, progress: Progress
+) -> list[list[int]]:
+    places = list(examples)
+    lengths: list[list[int]] = []
+    for start in range(0, len(places), BATCH_EXAMPLES):
+        batch = places[start : start + BATCH_EXAMPLES]
+        texts = []
+        for place in batch:
+            with _naming(place):
+                texts += map(counter.render, examples[place])
+        counts = iter(counter.count(texts))
+        lengths += [[next(counts) for _ in examples[place]] for place in batch]
+        progress("Tokenising", len(lengths), len(places))
+    return lengths
+
+
+def _treatment(sequences: list[Tokenisable], has_template: bool) -> str:
+    """Return how the sequences became tokens, in words."""
+    kinds = set(map(type, sequences))
+    if Instruction in kinds:
+        wording = "a chat of one turn" if has_template else "Alpaca's prompt"
+        return f"assumed to be worded as {wording}"
+    if Chat in kinds:
+        return "as chats"
+    return "as token ids" if int in kinds else "as plain text"
+
+
+def _notes(rows: Mapping[str, Row], examples: Examples, layout: Layout) -> Iterator[str]:
+    if empty := [place for place in rows if place not in examples]:
+        yield (
+            f"Left out: {len(empty):,} of the {counted(len(rows), 'row')} read from job.dataset, "
+            f"with nothing in `{layout.columns[0]}`. The first is {empty[0]}."
+        )
+    for column in IMAGE_COLUMNS:
+        if any(not is_empty(row.get(column)) for row in rows.values()):
+            yield f"Only the text of job.dataset is counted, and not what is in `{column}`."
