@@ -59,8 +59,8 @@ class Job:
     """A JSONL, JSON, Parquet or CSV file of your examples. Their tokens are counted, which gives
     `job.lengths`, and one epoch as the default of `job.tokens`."""
     dataset_columns: tuple[str, ...] = field(default=(), compare=False)
-    """The columns of `job.dataset` that make an example, in order, if they have no usual names.
-    For `dpo` and `reward`, the last two are the chosen and the rejected answer."""
+    """The columns of `job.dataset` that make an example, such as `title+body`, if they have no
+    usual names. For `dpo` and `reward`, the last two are the chosen and the rejected answer."""
     tokenizer: str | None = field(default=None, compare=False)
     """The folder or hub id of the tokenizer that counts `job.dataset`. By default it is the model's
     own, and a preset has none. `estimate` assumes 4 bytes a token."""

@@ -14,10 +14,10 @@ from autotune.schema.dataset import (
     BYTES_PER_TOKEN,
     ESTIMATED,
     GRPO_COMPLETIONS_PER_PROMPT,
+    MOST_CUT_SHARE,
     DatasetLengths,
     precise_share,
 )
-from autotune.schema.recipe import as_typed
 from autotune.schema.tasks import TaskName
 from autotune.schema.units import counted, rounded
 
@@ -35,18 +35,17 @@ def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
     opening = [_file_sentence(summary.dataset, noun), _lengths_sentence(summary.dataset, noun)]
     table = _cuts_table(summary, noun)
     if len(summary.epochs) == 1:
-        lines = [*_padding_lines(first), *_epoch_lines(first), _length_line(first, noun)]
+        lines = _lines(first, noun)
         return [Section(title="Your data", opening=opening, table=table, lines=lines)]
 
     fastest = min(summary.epochs, key=lambda epoch: epoch.time_s)
-    lines = [*_padding_lines(fastest), *_epoch_lines(fastest), _length_line(fastest, noun)]
     return [
         Section(title="Your data", opening=opening, table=table),
         Section(
             title="One epoch",
             opening=[f"One epoch with each best recipe. The lines below are for {_name(fastest)}."],
             table=_epochs_table(summary.epochs, fastest),
-            lines=lines,
+            lines=_lines(fastest, noun),
         ),
     ]
 
@@ -116,8 +115,8 @@ def _epochs_table(epochs: Sequence[Epoch], fastest: Epoch) -> TextTable:
 
 def _name(epoch: Epoch) -> str:
     request = epoch.planned.request
-    settings = [f"{key}={as_typed(value)}" for key, value in request.compared]
-    return " ".join([request.problem.cluster.label, *settings])
+    settings = settings_in_words(request.problem, dict(request.compared))
+    return ", ".join(filter(None, [request.problem.cluster.label, settings]))
 
 
 def _time_and_range(epoch: Epoch) -> tuple[str, str]:
@@ -126,6 +125,11 @@ def _time_and_range(epoch: Epoch) -> tuple[str, str]:
     name, unit_s = next(units, ("s", 1))
     interval = "-".join(rounded(bound_s / unit_s) for bound_s in epoch.time_interval_s)
     return f"{rounded(epoch.time_s / unit_s)} {name}", f"{interval} {name}"
+
+
+def _lines(epoch: Epoch, noun: str) -> list[Line]:
+    advice = [_length_advice(epoch, noun), *_longer_advice(epoch)]
+    return [*_padding_lines(epoch), *_epoch_lines(epoch), *under_heading("Length", advice)]
 
 
 def _padding_lines(epoch: Epoch) -> list[Line]:
@@ -165,16 +169,29 @@ def _epoch_lines(epoch: Epoch) -> Iterator[Line]:
     yield "Epoch", text
 
 
-def _length_line(epoch: Epoch, noun: str) -> Line:
+def _length_advice(epoch: Epoch, noun: str) -> str:
     cut, problem = epoch.cut, epoch.best.problem
     share = precise_share(cut.examples_cut_share)
     if problem.job.task == "grpo":
-        return "Length", f"train on prompts of up to {cut.max_length:,} tokens: {share} are longer"
+        return f"train on prompts of up to {cut.max_length:,} tokens: {share} are longer"
     setting = settings_in_words(problem, {"job.seq_len": cut.max_length})
     if not (cut.examples_cut_share or epoch.dataset.is_sampled):
-        return "Length", f"train with {setting}, which cuts nothing"
+        return f"train with {setting}, which cuts nothing"
     text = f"train with {setting}, since memory is judged at that length. It cuts {share} of the "
     text += f"{noun}s"
     if problem.job.task == "reward":
         text += ", which TRL would drop"
-    return "Length", text
+    return text
+
+
+def _longer_advice(epoch: Epoch) -> Iterator[str]:
+    """Yield the settings that would hold nearly all, if the job's own length does not."""
+    job, covering = epoch.best.problem.job, epoch.dataset.covering_length
+    if epoch.cut.max_length >= covering or epoch.cut.examples_cut_share <= MOST_CUT_SHARE:
+        return
+    settings = f"job.seq_len={covering}"
+    if job.task == "grpo":
+        seq_len = covering + job.seq_len - job.prompt_len
+        settings = f"job.prompt_len={covering} job.seq_len={seq_len}"
+    whole = precise_share(1 - epoch.dataset.cut_at(covering).examples_cut_share)
+    yield f"to keep {whole} whole, plan again with {settings}"

@@ -200,7 +200,7 @@ def _named_layout(columns: tuple[str, ...], task: TaskName) -> Layout:
         if len(columns) < 2:
             raise BadInput(
                 f"job.task={task} needs job.dataset_columns to end in the chosen and the rejected "
-                "answer, such as job.dataset_columns=question,good,bad"
+                "answer, such as job.dataset_columns=question+good+bad"
             )
         return Layout(columns, _named_pair)
     if task == "grpo":
