@@ -58,7 +58,7 @@ def with_dataset(
         sizes, notes = _sizes_of_examples(section, dataset, model)
     values = section | sizes | {"dataset": dataset.path}
     if values.get("tokens") is None:
-        values["tokens"] = epoch_tokens(dataset, section["task"], values["seq_len"])
+        values["tokens"] = epoch_tokens(dataset, section["task"], sizes["seq_len"])
     return values, [*dataset.notes, *_sample_notes(dataset), *notes]
 
 

@@ -12,12 +12,13 @@ from autotune.inputs.datasets.layouts import (
     Layout,
     Row,
     Tokenisable,
+    Untokenised,
     column_name,
     find_layout,
 )
 from autotune.inputs.datasets.question import NAME_A_TOKENIZER, Question
 from autotune.inputs.datasets.rows import Progress, read_sample
-from autotune.inputs.datasets.tokens import TokenCounter, estimated_tokens
+from autotune.inputs.datasets.tokens import Rendered, TokenCounter, estimated_tokens
 from autotune.schema.dataset import ESTIMATED
 from autotune.schema.errors import BadInput
 from autotune.schema.units import counted
@@ -44,18 +45,22 @@ def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
     sequences = [sequence for example in examples.values() for sequence in example]
 
     tokenizer, vocab, has_template = question.tokenizer, None, True
-    if all(isinstance(sequence, int) for sequence in sequences):
+    untokenised = {
+        place: [sequence for sequence in example if not isinstance(sequence, int)]
+        for place, example in examples.items()
+    }
+    if not any(untokenised.values()):
         tokenizer = None
         lengths: list[Any] = list(examples.values())
     elif tokenizer is None:
         raise BadInput(f"{question.why_no_tokenizer}. {NAME_A_TOKENIZER}")
     elif tokenizer == ESTIMATED:
-        lengths = [list(map(estimated_tokens, example)) for example in examples.values()]
+        lengths = [list(map(estimated_tokens, example)) for example in untokenised.values()]
     else:
         counter = TokenCounter(tokenizer, question.revision, question.trust_remote_code)
         progress("Loading the tokenizer", 0, None)
         vocab, has_template = len(counter.tokenizer), bool(counter.tokenizer.chat_template)
-        lengths = _tokenised_lengths(examples, counter, progress)
+        lengths = _tokenised_lengths(untokenised, counter, progress)
 
     read = [*layout.columns, *(name for name in layout.optional if name in columns)]
     return {
@@ -90,13 +95,13 @@ def _examples(rows: Mapping[str, Row], layout: Layout) -> Examples:
 
 
 def _tokenised_lengths(
-    examples: Examples, counter: TokenCounter, progress: Progress
+    examples: Mapping[str, list[Untokenised]], counter: TokenCounter, progress: Progress
 ) -> list[list[int]]:
     places = list(examples)
     lengths: list[list[int]] = []
     for start in range(0, len(places), BATCH_EXAMPLES):
         batch = places[start : start + BATCH_EXAMPLES]
-        texts = []
+        texts: list[Rendered] = []
         for place in batch:
             with _naming(place):
                 texts += map(counter.render, examples[place])

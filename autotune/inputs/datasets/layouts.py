@@ -45,7 +45,8 @@ class Instruction:
     messages: list[Message]
 
 
-Tokenisable = Text | Chat | Instruction | int
+Untokenised = Text | Chat | Instruction
+Tokenisable = Untokenised | int
 """One sequence. An integer is the length of one that is already tokenised."""
 
 

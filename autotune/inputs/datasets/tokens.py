@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from autotune.inputs.datasets.layouts import Chat, Instruction, Text
+from autotune.inputs.datasets.layouts import Chat, Instruction, Text, Untokenised
 from autotune.inputs.datasets.question import NAME_A_TOKENIZER
 from autotune.schema.dataset import BYTES_PER_TOKEN
 from autotune.schema.errors import BadInput
@@ -47,7 +47,7 @@ class TokenCounter:
                 f"the tokenizer {self._source} cannot be loaded: {reason}. {NAME_A_TOKENIZER}"
             ) from error
 
-    def render(self, sequence: Text | Chat | Instruction) -> Rendered:
+    def render(self, sequence: Untokenised) -> Rendered:
         """Return a sequence's text, with its template or its EOS."""
         if isinstance(sequence, Instruction):
             if self.tokenizer.chat_template:
@@ -85,7 +85,7 @@ class TokenCounter:
         return [counts[rendered] for rendered in texts]
 
 
-def estimated_tokens(sequence: Text | Chat | Instruction) -> int:
+def estimated_tokens(sequence: Untokenised) -> int:
     """Return the tokens that a sequence is assumed to have, without a tokenizer."""
     if isinstance(sequence, Text):
         return _tokens_by_size(sequence.text) + int(sequence.ends_with_eos)
