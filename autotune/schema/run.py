@@ -98,7 +98,9 @@ class Run:
             emulate=document.get("emulate", False),
         )
         if profile := document.get("transformers_profile"):
-            framework = Framework(**profile | {"aliases": tuple(profile["aliases"])})
+            # JSON has lists in place of tuples.
+            names = {key: tuple(profile.get(key, ())) for key in ("aliases", "command_keys")}
+            framework = Framework(**profile | names)
             problem = replace(problem, framework=framework, trials_in_transformers=True)
         return cls(
             problem=problem,

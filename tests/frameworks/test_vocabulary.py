@@ -1,6 +1,7 @@
 """Recipes and settings are named in the keys of the user's fine-tuning tool."""
 
 import itertools
+import json
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from autotune.frameworks.vocabulary import (
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.config.request import load_request
+from autotune.schema.run import Run
 
 TOOLS = ("transformers", "trl", "axolotl", "llamafactory", "swift")
 
@@ -143,3 +145,12 @@ def test_a_table_says_once_what_its_recipes_share(problems):
         "gradient_checkpointing=false",
         ["micro_batch_size=1", "micro_batch_size=1, torch_compile=true"],
     )
+
+
+def test_a_run_file_keeps_the_tool_and_its_keys(problems):
+    framework = replace(problems["trl"].framework, command_keys=("max_seq_length",))
+    problem = replace(problems["trl"], framework=framework, trials_in_transformers=True)
+    run = Run(problem=problem, recipe=recipe_of(problem), steps=2, warmup_steps=1)
+    read = Run.from_json(json.loads(json.dumps(run.to_json()))).problem
+    assert hash(read.framework) == hash(framework)
+    assert settings_in_words(read, {"job.seq_len": 512}) == "max_seq_length=512"
