@@ -150,7 +150,7 @@ def test_a_table_says_once_what_its_recipes_share(problems):
 def test_a_run_file_keeps_the_tool_and_its_keys(problems):
     framework = replace(problems["trl"].framework, command_keys=("max_seq_length",))
     problem = replace(problems["trl"], framework=framework, trials_in_transformers=True)
-    run = Run(problem=problem, recipe=recipe_of(problem), steps=2, warmup_steps=1)
+    run = Run(problem=problem, recipe=recipe_of(problem), steps=4, warmup_steps=2, text="")
     read = Run.from_json(json.loads(json.dumps(run.to_json()))).problem
     assert hash(read.framework) == hash(framework)
     assert settings_in_words(read, {"job.seq_len": 512}) == "max_seq_length=512"

@@ -1,6 +1,6 @@
 """Write a recipe in a fine-tuning tool's keys. What has no key there gets plain words."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.frameworks.transformers.configs import DTYPES, OPTIMIZERS
@@ -78,7 +78,7 @@ class RecipeWords:
             return [words.say(name, value) if name in SWITCHES else f"{name}={as_typed(value)}"]
         if field in SETTING_BY_FIELD:
             return [words.say(SETTING_BY_FIELD[field], value, _phrase(field, value))]
-        writers = {
+        writers: dict[str, Callable[[Any], list[str]]] = {
             "recompute": self._checkpointing,
             "zero": self._stage,
             "sharding_backend": self._sharding_backend,
