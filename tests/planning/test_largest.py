@@ -90,6 +90,7 @@ def test_the_plan_is_the_ordinary_one_at_the_longest_length(capsys):
     assert not fits(f"{QLORA} job.seq_len={answer['next_value']}")
 
 
+@pytest.mark.heavy
 def test_each_step_reaches_what_a_plan_with_its_settings_does():
     lora = "model=llama3-8b cluster=rtx4090 job.adapter=lora"
     answer = answer_to(f"{lora} {LENGTH}")
@@ -229,6 +230,7 @@ def test_a_command_gets_its_own_reach_and_its_own_key(tmp_path, capsys):
     assert f"max_length={answer['value']} fits" in capsys.readouterr().out
 
 
+@pytest.mark.heavy
 def test_each_of_a_list_gets_its_own_answer():
     settings = f"model=llama3-8b cluster=rtx4090 recipe.offload=none {LENGTH}"
     result = plan(load_requests([*settings.split(), "job.adapter=none,lora,qlora"]))
@@ -245,6 +247,7 @@ def test_the_next_command_has_the_number(capsys):
     assert "=max" not in output
 
 
+@pytest.mark.heavy
 def test_nothing_fitting_at_the_smallest_size_gives_the_usual_advice(capsys):
     assert main(["plan", "model=llama3-8b", "cluster=rtx4090", LENGTH]) == 3
     error = " ".join(capsys.readouterr().err.split())

@@ -74,7 +74,7 @@ def _open_key(composed: Composed) -> str | None:
 
 def _stand_in_seq_len(job: dict[str, Any]) -> int | str:
     """Return the default length, or a longer one if a prompt or images may not fit in that."""
-    fixed_tokens = max(
+    fixed_tokens: int = max(
         convert(f"job.{name}", job.get(name, 0), int) for name in ("prompt_len", "image_tokens")
     )
     if fixed_tokens < STAND_IN_MULTIPLE:
