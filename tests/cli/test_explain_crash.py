@@ -78,8 +78,8 @@ def test_the_example_ends_with_one_key_to_change(capsys):
         (LORA, "cluster=rtx4090", False),
         (LORA | {"dtype": "float32"}, "cluster=a100-40gb", False),
         (LORA | {"dtype": "float32"}, "cluster=rtx4090", True),
-        (FULL, "cluster=rtx4090", True),
-        (FULL, "cluster=rtx3060", True),
+        pytest.param(FULL, "cluster=rtx4090", True, marks=pytest.mark.heavy),
+        pytest.param(FULL, "cluster=rtx3060", True, marks=pytest.mark.heavy),
     ],
 )
 def test_the_edited_config_is_estimated_to_fit_with_the_same_batch(config, cluster, is_lossy):
@@ -191,6 +191,15 @@ def test_our_own_settings_and_megatrons_flags_are_edited_in_their_keys():
     )
     [edit] = explain_settings([], command.split(), log="crash.log").fixes.smallest.edits
     assert edit.key.startswith("--")
+
+
+def test_a_tools_micro_batch_is_advised_with_its_accumulation_steps(capsys):
+    Path("crash.log").write_text(crash_log())
+    words = (
+        "model=llama3-8b framework=trl job.adapter=lora recipe.micro_batch=32 job.global_batch=32"
+    )
+    text = printed(capsys, *words.split(), "--log=crash.log")
+    assert "Set per_device_train_batch_size=16, gradient_accumulation_steps=2:" in text
 
 
 @pytest.mark.parametrize(

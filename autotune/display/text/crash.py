@@ -75,9 +75,9 @@ def answer_lines(explanation: Explanation) -> list[Line]:
     """Return the cause of any crash, any edits, and last the sentence that says what to do."""
     diagnosis, fixes = explanation.diagnosis, explanation.fixes
     if diagnosis is None:
-        return (
-            [*fix_lines(fixes), ("Fix", f"To fit safely, {fix_sentence(fixes)}")] if fixes else []
-        )
+        if fixes is None:
+            return []
+        return [*fix_lines(fixes), ("Fix", f"To fit safely, {fix_sentence(fixes)}")]
     fixes = fixes or Fixes()
     return [
         *_disagreement_lines(diagnosis),
@@ -113,15 +113,15 @@ def _disagreement_lines(diagnosis: Diagnosis) -> Iterator[Line]:
     if factor < NOTABLE_CORRECTION:
         return
     predicted_bytes = diagnosis.predicted_tensors_bytes
-    evidence = "the run did not fit"
+    evidence = "if the run had the GPU to itself, the prediction is too low"
     if least_bytes and least_bytes > predicted_bytes:
         evidence = (
-            f"the log shows at least {format_bytes(least_bytes)} of tensors, against "
-            f"{format_bytes(predicted_bytes)}"
+            f"the prediction of {format_bytes(predicted_bytes)} of tensors is too low, since the "
+            f"log shows at least {format_bytes(least_bytes)}"
         )
     yield (
         "Caution",
-        f"the prediction is too low: {evidence}. The advice takes every recipe to need "
+        f"{evidence}. The advice takes every recipe to need "
         f"{factor:.2f} times its prediction, and the truth may be more",
     )
     if factor > SUSPECT_CORRECTION:

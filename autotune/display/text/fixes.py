@@ -5,7 +5,8 @@ from itertools import groupby
 
 from autotune.display.text.lines import Line
 from autotune.display.text.tuned import edit_lines
-from autotune.frameworks.vocabulary import settings_in_words
+from autotune.frameworks.transformers.keys import TRAINER_KEYS
+from autotune.frameworks.vocabulary import changes_in_words, settings_in_words, uses_tool_keys
 from autotune.inputs.commands.draft import as_word
 from autotune.planning.smallest_edit import IN_THE_SETTINGS, Fix, Fixes
 from autotune.schema.problem import Problem
@@ -25,7 +26,7 @@ def fix_lines(fixes: Fixes) -> Iterator[Line]:
             yield "", "it needs the package liger-kernel"
     if smallest and faster:
         gain = faster.estimate.tokens_per_s / smallest.estimate.tokens_per_s - 1
-        edits = edits_in_words(faster.estimate.problem, faster.edits)
+        edits = _fix_in_words(faster)
         yield "Faster", f"more keys are predicted to run {gain:.0%} faster, and fit too: {edits}"
     if smallest and larger:
         yield "Or", f"to keep what is learned, {_on_more_devices(larger)}"
@@ -44,7 +45,7 @@ def fix_sentence(fixes: Fixes) -> str:
     problem = fix.estimate.problem
     peak = format_bytes(fix.estimate.prediction.peak_bytes)
     capacity = format_bytes(problem.cluster.memory_bytes)
-    text = f"set {edits_in_words(problem, fix.edits)}: " if fix.edits else "run it again: "
+    text = f"set {_fix_in_words(fix)}: " if fix.edits else "run it again: "
     text += f"it is then predicted to peak at {peak} of {capacity}, with the same global batch."
     if fix.consequence:
         text += f" It {fix.consequence}, which changes what is learned, but no lossless edit fits."
@@ -59,6 +60,20 @@ def edits_in_words(problem: Problem, edits: Sequence[Edit]) -> str:
     for place, in_place in groupby(edits, key=lambda edit: edit.place):
         phrases.append(f"{', '.join(map(_new_value, in_place))} in {place}")
     return ", and ".join(phrases)
+
+
+def _fix_in_words(fix: Fix) -> str:
+    problem, recipe = fix.estimate.problem, fix.estimate.recipe
+    if not (_are_our_settings(fix.edits) and uses_tool_keys(problem)):
+        return edits_in_words(problem, fix.edits)
+    of_the_job = [edit for edit in fix.edits if edit.key.startswith("job.")]
+    fields = [edit.key.removeprefix("recipe.") for edit in fix.edits if edit not in of_the_job]
+    words = [edits_in_words(problem, of_the_job), changes_in_words(problem, recipe, fields)]
+    # We derive the accumulation steps from the global batch, but a tool's user must state them.
+    if "micro_batch" in fields:
+        key = TRAINER_KEYS["accumulation_steps"].name
+        words.append(f"{key}={problem.accumulation_steps(recipe)}")
+    return ", ".join(filter(None, words))
 
 
 def _are_our_settings(edits: Sequence[Edit]) -> bool:
@@ -77,5 +92,5 @@ def _new_value(edit: Edit) -> str:
 
 def _on_more_devices(fix: Fix) -> str:
     problem = fix.estimate.problem
-    edits = f", with {edits_in_words(problem, fix.edits)}" if fix.edits else ""
+    edits = f", with {_fix_in_words(fix)}" if fix.edits else ""
     return f"train on {problem.cluster.devices} devices{edits}"
