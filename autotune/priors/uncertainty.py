@@ -11,13 +11,14 @@ import numpy as np
 from autotune.priors.columns import Column
 from autotune.priors.evidence import Evidence, hardware_of, shipped_evidence, techniques_of
 from autotune.priors.rates import achieved_rates
+from autotune.schema.prediction import SAFE_TO_FIT
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 
 INTERVAL = 0.8
 # A recipe is borderline if its chance of fitting lies between these two.
 HOPELESS = 0.1
-SAFE = 0.9
+SAFE = SAFE_TO_FIT
 # This logistic curve is the nearest to the normal one, and its heavier tails suit these errors.
 LOGISTIC_SLOPE = 1.702
 

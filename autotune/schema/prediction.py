@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+SAFE_TO_FIT = 0.9
+"""A recipe is safe if it is at least this likely to fit."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:

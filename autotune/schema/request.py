@@ -12,7 +12,7 @@ from autotune.schema.job import Job
 from autotune.schema.kept import KeptSettings
 from autotune.schema.launcher import LauncherSettings
 from autotune.schema.model import Model
-from autotune.schema.offers import Offer
+from autotune.schema.offers import Offer, PriceList
 from autotune.schema.outcome import Outcome
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import RECIPE_FIELDS, Axes, Choice, Extra, Recipe, as_typed
@@ -31,7 +31,8 @@ class PlanSettings:
     top: int = 10
     """The number of recipes, or of model shapes, to list."""
     prices: str | None = None
-    """A table of devices or instances with their hourly prices, which a plan ranks by cost."""
+    """A CSV table of devices or instances with their hourly prices, in place of `cluster=`. A plan
+    ranks them by the cost of the job."""
 
     def __post_init__(self) -> None:
         require_positive("plan", top=self.top)
@@ -218,6 +219,8 @@ class Request:
     """The keys and values that tell this request from the others of a plan, but for its cluster."""
     offer: Offer | None = None
     """The row of `plan.prices` that the cluster comes from."""
+    price_list: PriceList | None = field(default=None, repr=False)
+    """The whole of that table, with the rows that gave no request."""
     dataset: DatasetLengths | None = field(default=None, repr=False)
     """What was read from `job.dataset`."""
 

@@ -1,10 +1,197 @@
 """Put the ranking of `plan.prices` into words."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from autotune.display.text.section import Section
+from autotune.display.text.duration import deadline_cell
+from autotune.display.text.lines import Line, under_heading
+from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell
+from autotune.display.text.price_list import money, reading_lines
+from autotune.display.text.problem import describe_framework, describe_job
+from autotune.display.text.section import Section, TextTable
+from autotune.display.text.tuned import edit_lines
+from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words
+from autotune.inputs.config.offer_requests import PRICES_KEY
+from autotune.inputs.config.unsized import DEVICES_KEY, FEWEST
+from autotune.planning.offers import JobQuotes, Quote, RankedOffers
 from autotune.planning.plan import Plan
+from autotune.priors.uncertainty import INTERVAL, SAFE
+from autotune.schema.recipe import as_typed
+from autotune.schema.units import counted, rounded
+
+MOST_NAMED = 4
 
 
 def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
-    return []
+    """Return a ranking for each job. The last also says how the table was read, and what to rent."""
+    offers = plan.offers
+    assert offers is not None
+    *earlier, last = [_job_section(job, offers) for job in offers.jobs]
+    choice = _choice(offers)
+    lines = [
+        *last.lines,
+        *reading_lines(offers.prices),
+        *caveat_lines([quote.estimate for quote in offers.quotes], choice.entry.yours),
+        *_advice_lines(offers, choice),
+    ]
+    next_commands = _next_commands(plan, offers, choice, words, command)
+    return [*earlier, replace(last, lines=lines, next_commands=next_commands)]
+
+
+def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
+    settings = settings_in_words(offers.quotes[0].estimate.problem, job.compared)
+    title = f"Offers, with {settings}" if settings else "Offers"
+    out = under_heading("Out", map(str, job.out))
+    if not job.quotes:
+        return Section(title=title, opening=[f"No offer can run {settings}."], lines=out)
+
+    problem = job.cheapest.estimate.problem
+    tokens = f"{problem.job.tokens:,.0f}" if problem.job.tokens else "a billion"
+    count = counted(len({quote.offer for quote in job.quotes}), "offer")
+    evidence = evidence_sentence([quote.estimate for quote in job.quotes])
+    opening = [
+        f"{describe_job(problem)}, in {describe_framework(problem.framework)}.",
+        f"{count} of {offers.prices.path}, by the cost of {tokens} tokens. {evidence}",
+    ]
+    if settings:
+        opening.insert(0, f"With {settings}:")
+    currency = offers.prices.currency
+    lines = [*_verdict_lines(job, currency), *out]
+    return Section(title=title, opening=opening, table=_table(job, currency), lines=lines)
+
+
+def _table(job: JobQuotes, currency: str | None) -> TextTable:
+    rows = [_cells(quote, job, currency) for quote in job.quotes]
+    return TextTable(
+        headers=list(rows[0]),
+        rows=[list(row.values()) for row in rows],
+        text_columns=["offer", "fit", "best recipe"],
+        best_row=job.quotes.index(job.choice) if job.choice else None,
+    )
+
+
+def _cells(quote: Quote, job: JobQuotes, currency: str | None) -> dict[str, str]:
+    """Return a row's cells by their headers."""
+    estimate = quote.estimate
+    interval = f"({INTERVAL:.0%} interval)"
+    star = "*" if estimate.uncertainty.unlike else ""
+    costs = "-".join(money(cost) for cost in quote.cost_interval)
+    hours = "-".join(map(rounded, quote.hours_interval))
+    cells = {
+        "line": str(quote.offer.line),
+        "offer": _label(quote),
+        f"{currency or 'price'}/h": f"{quote.price_per_hour:,.2f}",
+        f"cost\n{interval}": f"{money(quote.cost)} ({costs})",
+        f"hours\n{interval}": f"{rounded(quote.hours)} ({hours}){star}",
+    }
+    if estimate.duration and estimate.duration.deadline_days:
+        cells["deadline"] = deadline_cell(estimate.duration)
+    # With job.seq_len=max, each offer has its own.
+    if len({other.estimate.problem.job.seq_len for other in job.quotes}) > 1:
+        cells["seq_len"] = f"{estimate.problem.job.seq_len:,}"
+    if any(other.estimate.prediction.fit_probability < SAFE for other in job.quotes):
+        cells["fit"] = fit_cell(estimate)
+    return cells | {"best recipe": recipe_in_words(estimate.problem, estimate.recipe)}
+
+
+def _verdict_lines(job: JobQuotes, currency: str | None) -> Iterator[Line]:
+    if len(job.quotes) == 1:
+        return
+    yield "Cheapest", _with_close(job.cheapest, job.close_in_cost)
+    yield "Fastest", _with_close(job.fastest, job.close_in_hours)
+    cheapest, *dearer = job.worth_considering
+    trades = [
+        f"{_label(quote)} saves {_time(cheapest.hours - quote.hours)} "
+        f"for {money(quote.cost - cheapest.cost, currency)} more"
+        for quote in dearer
+        if quote.hours < cheapest.hours
+    ]
+    if not trades:
+        yield "Consider", "only the cheapest, since no other offer is faster"
+        return
+    if len(job.worth_considering) < len(job.quotes):
+        trades.append("every other offer is beaten on both cost and hours")
+    yield from under_heading("Consider", trades)
+
+
+def _with_close(winner: Quote, close: Sequence[Quote]) -> str:
+    if not close:
+        return _label(winner)
+    names = ", ".join(map(_label, close[:MOST_NAMED]))
+    if len(close) > MOST_NAMED:
+        names += f" and {len(close) - MOST_NAMED} more"
+    return f"{_label(winner)}, but too close to call against {names}"
+
+
+def _choice(offers: RankedOffers) -> Quote:
+    """Return the cheapest quote that meets the deadline, or else the fastest."""
+    in_time = [quote for quote in offers.quotes if quote.meets_deadline]
+    return in_time[0] if in_time else min(offers.quotes, key=lambda quote: quote.hours)
+
+
+def _advice_lines(offers: RankedOffers, choice: Quote) -> Iterator[Line]:
+    currency = offers.prices.currency
+    problem = choice.estimate.problem
+    figures = f"about {money(choice.cost, currency)} and {_time(choice.hours)}"
+    text = _label(choice)
+    if compared := choice.entry.request.compared:
+        text += f", with {settings_in_words(problem, dict(compared))}"
+    if offers.is_per_billion_tokens:
+        text += f": {figures} for each billion tokens. For the whole job, add job.tokens=, such as "
+        text += "200M, or job.dataset= with your data"
+    elif not choice.meets_deadline:
+        text += f" comes nearest, at {figures}, but no offer meets job.days={problem.job.days:g}. "
+        text += f"{DEVICES_KEY}={FEWEST} finds how many devices would"
+    else:
+        _, most = choice.cost_interval
+        text += f": {figures}"
+        if problem.job.days:
+            text += f", the cheapest that meets job.days={problem.job.days:g}"
+        text += f". Budget {money(most, currency)}, and add the time to set up and to evaluate"
+    yield "Rent", text
+    if choice.entry.yours:
+        yield from edit_lines(choice.entry.edits)
+
+
+def _next_commands(
+    plan: Plan, offers: RankedOffers, choice: Quote, words: Sequence[str], command: Sequence[str]
+) -> list[tuple[str, str]]:
+    after = ["--", *command] if command else []
+    arguments = _with_settings(words, _settings_of(choice), without=PRICES_KEY)
+    commands = [("see that offer's recipes", f"plan {shlex.join([*arguments, *after])}")]
+    needs_more = not choice.meets_deadline or any(job.out for job in offers.jobs)
+    if needs_more and not plan.fewest:
+        arguments = _with_settings(words, {DEVICES_KEY: FEWEST})
+        purpose = "give each offer as many devices as it needs"
+        commands.append((purpose, f"plan {shlex.join([*arguments, *after])}"))
+    return commands
+
+
+def _settings_of(quote: Quote) -> dict[str, str]:
+    """Return the settings that plan the same job on this offer alone."""
+    offer, request, cluster = quote.offer, quote.entry.request, quote.entry.cluster
+    settings = {"cluster": offer.cluster, DEVICES_KEY: str(cluster.devices)}
+    if cluster.nodes > 1 and not offer.is_machine:
+        settings["cluster.devices_per_node"] = str(cluster.devices_per_node)
+    settings["cluster.price_per_device_hour"] = f"{offer.price_per_device_hour:.6g}"
+    settings["job.global_batch"] = str(request.problem.job.global_batch)
+    return settings | {key: as_typed(value) for key, value in request.compared}
+
+
+def _with_settings(words: Sequence[str], settings: dict[str, str], without: str = "") -> list[str]:
+    """Return the words with these settings in place of their own, and before any flag."""
+    kept = [
+        word for word in words if word.lstrip("+").partition("=")[0] not in {*settings, without}
+    ]
+    flags_at = next((index for index, word in enumerate(kept) if word.startswith("--")), len(kept))
+    added = [f"{key}={value}" for key, value in settings.items()]
+    return [*kept[:flags_at], *added, *kept[flags_at:]]
+
+
+def _label(quote: Quote) -> str:
+    return quote.entry.cluster.label
+
+
+def _time(hours: float) -> str:
+    return f"{rounded(hours)} h" if hours >= 1 else f"{rounded(60 * hours)} min"

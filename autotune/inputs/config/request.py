@@ -14,6 +14,11 @@ from autotune.inputs.config.compose import Composed
 from autotune.inputs.config.demo import compose_with_demo
 from autotune.inputs.config.error_locations import locating_errors
 from autotune.inputs.config.largest import with_open_size
+from autotune.inputs.config.offer_requests import (
+    PRICES_KEY,
+    asked_price_list,
+    requests_on_offers,
+)
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets, find_presets
 from autotune.inputs.config.unsized import (
@@ -25,6 +30,7 @@ from autotune.inputs.config.unsized import (
 from autotune.inputs.files import exists, user_path
 from autotune.inputs.machine.local import FindRayNode, NodeFinder
 from autotune.schema.errors import BadInput
+from autotune.schema.offers import Offer, PriceList
 from autotune.schema.request import Request
 from autotune.schema.sweep_files import CONFIG
 
@@ -88,6 +94,12 @@ def request_from(
     """Return the request for overrides that are already parsed. `load_request` has the options."""
     if any(map(asks_for_fewest, as_list(overrides.values.get(DEVICES_KEY, AUTO)))):
         raise BadInput(ONLY_FOR_PLANS)
+    if prices := overrides.values.get(PRICES_KEY):
+        raise BadInput(
+            f"{PRICES_KEY}={prices} is a question for `autotune plan`, and this command takes one "
+            "cluster. Run `autotune plan` with the same settings, and give the cluster= that it "
+            "finds."
+        )
     with locating_errors(overrides):
         composed = compose_with_demo(
             overrides, presets, config_dir, node_finder, for_sweep=for_sweep
@@ -102,7 +114,7 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
 
     All have the same job, so that they compare. A cluster that is not valid is left out, with a
     note in the first request. `cluster.devices=min` gives an `UnsizedRequest`, whose job may yet
-    change with its size.
+    change with its size. With `plan.prices`, the clusters are the rows of that table.
     """
     presets = find_presets(config_dir)
     return requests_from(_parse(words, presets, CONFIG), presets, config_dir)
@@ -110,8 +122,27 @@ def load_requests(words: Sequence[str], *, config_dir: Path | None = None) -> li
 
 def requests_from(overrides: Overrides, presets: Presets, config_dir: Path | None) -> list[Request]:
     """Do what `load_requests` does, for overrides that are already parsed."""
-    load = partial(_requests_on_clusters, presets=presets, config_dir=config_dir)
-    return compared_requests(overrides, load)
+    price_list = asked_price_list(overrides, presets, config_dir)
+    if price_list:
+        load = partial(_requests_on_offers, prices=price_list)
+    else:
+        load = partial(_requests_on_clusters)
+    return compared_requests(overrides, partial(load, presets=presets, config_dir=config_dir))
+
+
+def _requests_on_offers(
+    overrides: Overrides, presets: Presets, config_dir: Path | None, prices: PriceList
+) -> list[Request]:
+    node_finder = NodeFinder()
+
+    def sized_request(composed: Composed, devices: int, offer: Offer, table: PriceList) -> Request:
+        request = _sized_request(
+            overrides, composed, presets, node_finder, devices, offer=offer, price_list=table
+        )
+        _check_one_model(request)
+        return request
+
+    return requests_on_offers(prices, overrides, presets, config_dir, sized_request)
 
 
 def _requests_on_clusters(
@@ -176,14 +207,22 @@ def _split_by_cluster(overrides: Overrides) -> dict[str, Overrides]:
 
 
 def _sized_request(
-    overrides: Overrides, composed: Composed, presets: Presets, finder: NodeFinder, devices: Any
+    overrides: Overrides,
+    composed: Composed,
+    presets: Presets,
+    finder: NodeFinder,
+    devices: Any,
+    *,
+    offer: Offer | None = None,
+    price_list: PriceList | None = None,
 ) -> Request:
     sized_overrides, sized_config = _with_devices(overrides, composed, devices)
 
     def assemble(config: Composed) -> Request:
         with locating_errors(sized_overrides):
             request = assemble_request(config, presets, finder)
-        return replace(request, compared=tuple(overrides.compared.items()))
+        compared = tuple(overrides.compared.items())
+        return replace(request, compared=compared, offer=offer, price_list=price_list)
 
     return with_open_size(sized_config, assemble)
 

@@ -47,9 +47,22 @@ def read_table(path: Path, known: Collection[str]) -> CsvTable:
 
     The header is the first line that has a few of the `known` column names.
     """
-    lines = io.StringIO(_read_text(path)).readlines()
+    lines = read_lines(path)
     start, delimiter = _find_header(path, lines, known)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    return table_under_header(path, lines[start:], delimiter, known, header_line=start + 1)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Return the lines of a file, or of standard input if the path is `-`, with their ends."""
+    return io.StringIO(_read_text(path)).readlines()
+
+
+def table_under_header(
+    path: Path, lines: list[str], delimiter: str, known: Collection[str] = (), *, header_line: int
+) -> CsvTable:
+    """Return the table whose header is the first of the lines, and has that number in the file."""
+    start = header_line - 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = next(reader)
         numbered_rows = [(start + reader.line_num, row) for row in reader if not _is_blank(row)]

@@ -5,6 +5,7 @@ between them: 0,5 has only one reading, and so has 4.096 in a column of whole nu
 """
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -68,6 +69,21 @@ def normalise_numbers(path: Path, table: CsvTable) -> None:
                 f"{path}, line {line}: {column}={text} may be {readings['.']} or {readings[',']}. "
                 "Save the table without thousands separators, and with one decimal mark."
             )
+
+
+def possible_values(texts: Sequence[str], delimiter: str) -> list[list[float]]:
+    """Return what each number in a column of fractions may be.
+
+    A text that is no number has no value, and one whose decimal mark cannot be told has two.
+    """
+    all_readings = [_readings(text, is_count=False) for text in texts]
+    marks_seen = {mark for readings in all_readings if len(readings) == 1 for mark in readings}
+    values = []
+    for text, readings in zip(texts, all_readings, strict=True):
+        mark = _decimal_mark(text, marks_seen, delimiter, is_count=False)
+        numbers = [readings[mark]] if mark and mark in readings else readings.values()
+        values.append(sorted(set(map(float, numbers))))
+    return values
 
 
 def _marked_cells(table: CsvTable) -> list[_MarkedCell]:

@@ -1,0 +1,240 @@
+"""Give each offer of `plan.prices` a request, for one and the same job."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from autotune.inputs.config.axes import AUTO, as_list
+from autotune.inputs.config.compose import Composed, compose_config
+from autotune.inputs.config.error_locations import locating_errors
+from autotune.inputs.config.offer_hardware import HardwareFinder
+from autotune.inputs.config.overrides import Overrides
+from autotune.inputs.config.presets import Presets
+from autotune.inputs.config.price_list import no_offer_error, read_price_list
+from autotune.inputs.config.typed import convert
+from autotune.inputs.config.unsized import DEVICES_KEY, asks_for_fewest, unsized_request
+from autotune.inputs.files import read_mapping
+from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.offers import LeftOut, Offer, PriceList
+from autotune.schema.prediction import SAFE_TO_FIT
+from autotune.schema.request import Request
+
+PRICES_KEY = "plan.prices"
+KEYS_FROM_THE_TABLE = ("cluster.price_per_device_hour", "cluster.name", "cluster.pools")
+MOST_PLANS = 200
+DEVICES_BEHIND_AN_OPEN_BATCH = 8  # With cluster.devices=min, the default batch is a usual node's.
+MOST_BATCH_GROWTH = 4
+
+SizedRequest = Callable[[Composed, int, Offer, PriceList], Request]
+"""It returns an offer's request in a config, on so many devices."""
+
+
+def asked_price_list(
+    overrides: Overrides, presets: Presets, config_dir: Path | None
+) -> PriceList | None:
+    """Return the table that `plan.prices` names, on the command line or in a saved config."""
+    saved_plan = read_mapping(overrides.saved).get("plan") if overrides.saved else None
+    saved_path = saved_plan.get("prices") if isinstance(saved_plan, dict) else None
+    path = overrides.values.get(PRICES_KEY, saved_path)
+    if path is None:
+        return None
+    if "cluster" in overrides.groups:
+        raise BadInput(
+            f"cluster={overrides.groups['cluster']} cannot stand beside {PRICES_KEY}={path}, whose "
+            "rows are the clusters. Leave it out, and add it to the table if it is not there."
+        )
+    for key in overrides.values:
+        if key.startswith(KEYS_FROM_THE_TABLE):
+            raise BadInput(f"{key} cannot be set for all of {PRICES_KEY}={path}. Leave it out.")
+    if not overrides.saved and not _names_a_model(overrides):
+        raise BadInput(
+            f"{PRICES_KEY}={path} needs a job to price. Add model=, such as model=qwen3-8b, or "
+            "your command after --."
+        )
+    return read_price_list(str(path), presets, config_dir)
+
+
+def requests_on_offers(
+    prices: PriceList,
+    overrides: Overrides,
+    presets: Presets,
+    config_dir: Path | None,
+    sized_request: SizedRequest,
+) -> list[Request]:
+    """Return a request for each offer, at each size that `cluster.devices` asks for."""
+    sizes = _sizes(overrides.values.get(DEVICES_KEY, AUTO), prices)
+    values = {key: value for key, value in overrides.values.items() if key != DEVICES_KEY}
+    with locating_errors(overrides):
+        composed = compose_config(replace(overrides, values=values), presets, config_dir)
+    builder = _Builder(
+        _with_only_safe_recipes(composed),
+        prices,
+        HardwareFinder(presets, config_dir),
+        sized_request,
+    )
+    builder = builder.with_remarks(_rounding_remarks(prices.offers, sizes))
+    if composed.config["job"]["global_batch"] == AUTO:
+        builder = _with_one_batch(builder, sizes)
+
+    requests, failed = builder.requests(sizes)
+    if not requests:
+        # The same error on every offer is one in the job's settings.
+        if len({row.reason for row in failed}) == 1:
+            raise BadInput(failed[0].reason)
+        raise no_offer_error(prices.path, [*prices.left_out, *failed])
+
+    prices = replace(builder.prices, left_out=(*prices.left_out, *failed))
+    if failed:  # Every request carries the table, which must now list those too.
+        requests, _ = replace(builder, prices=prices).requests(sizes)
+    requests[0] = replace(requests[0], notes=(*requests[0].notes, *_left_out_notes(prices)))
+    return requests
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """This puts each offer's cluster into a config that is composed only once."""
+
+    composed: Composed
+    prices: PriceList
+    finder: HardwareFinder
+    sized_request: SizedRequest
+
+    def with_remarks(self, remarks: Sequence[str]) -> Self:
+        """Return the builder with more for the reader to know."""
+        return replace(self, prices=replace(self.prices, remarks=(*self.prices.remarks, *remarks)))
+
+    def requests(self, sizes: Sequence[int | str]) -> tuple[list[Request], list[LeftOut]]:
+        """Return the request of each offer at each size, and why any has none."""
+        requests, failed = [], []
+        for offer in self.prices.offers:
+            for size in dict.fromkeys(_size_to_rent(offer, size) for size in sizes):
+                sized = partial(self.request, offer)
+                try:
+                    if isinstance(size, int):
+                        requests.append(sized(size))
+                    else:
+                        requests.append(unsized_request(sized, has_own_batch=True))
+                except BadInput as error:
+                    failed.append(
+                        LeftOut(line=offer.line, written=offer.written, reason=str(error))
+                    )
+        return requests, list(dict.fromkeys(failed))
+
+    def request(self, offer: Offer, devices: Any) -> Request:
+        """Return the request on so many of the offer's devices."""
+        devices = offer.devices if devices == AUTO else devices
+        if devices % offer.devices:
+            raise BadInput(f"{offer.written} is rented {offer.devices} devices at a time.")
+        config = self.composed.config | {"cluster": self._section(offer)}
+        composed = replace(self.composed, config=config)
+        return self.sized_request(composed, devices, offer, self.prices)
+
+    def _section(self, offer: Offer) -> dict[str, Any]:
+        section = self.finder.section(offer.cluster)
+        typed = {
+            name: value
+            for name, value in self.composed.config["cluster"].items()
+            if f"cluster.{name}" in self.composed.typed
+        }
+        if offer.devices > 1 and not offer.is_machine:  # Two of "4x H100" are two nodes.
+            usual_node = section.get("devices_per_node", offer.devices)
+            section = section | {"devices_per_node": min(offer.devices, usual_node)}
+        has_command = bool(self.composed.config["trainer"].get("command"))
+        if has_command and (offer.is_machine or offer.devices > 1):
+            typed.pop("devices_per_node", None)  # A launcher's ranks cannot resize a machine.
+        price = offer.price_per_device_hour
+        return section | typed | {"name": offer.name, "price_per_device_hour": price}
+
+
+def _names_a_model(overrides: Overrides) -> bool:
+    has_group = "model" in overrides.groups or "experiment" in overrides.groups
+    return has_group or "model" in overrides.found or overrides.sets_any("model.")
+
+
+def _sizes(given: Any, prices: PriceList) -> list[int | str]:
+    """Return the values of `cluster.devices`: numbers, `min`, or `auto` for each offer's own."""
+    sizes: list[int | str] = []
+    for size in as_list(given):
+        if size == AUTO or asks_for_fewest(size):
+            sizes.append(size)
+        else:
+            devices = convert(DEVICES_KEY, size, int)
+            require_positive("cluster", devices=devices)
+            sizes.append(devices)
+    if not sizes:
+        raise BadInput(f"{DEVICES_KEY} has no values.")
+    if len(sizes) * len(prices.offers) > MOST_PLANS:
+        raise BadInput(
+            f"{len(prices.offers)} offers at the {len(sizes)} sizes of {DEVICES_KEY} are more than "
+            f"the {MOST_PLANS} that a plan compares. List fewer sizes, or use {DEVICES_KEY}=min."
+        )
+    return sizes
+
+
+def _size_to_rent(offer: Offer, size: int | str) -> int | str:
+    if size == AUTO:
+        return offer.devices
+    return offer.devices_to_rent(size) if isinstance(size, int) else size
+
+
+def _rounding_remarks(offers: Sequence[Offer], sizes: Sequence[int | str]) -> list[str]:
+    remarks = []
+    for size in sizes:
+        if isinstance(size, int):
+            rounded_up = dict.fromkeys(
+                f"{offer.devices_to_rent(size)} on line {offer.line}"
+                for offer in offers
+                if size % offer.devices
+            )
+            if rounded_up:
+                remarks.append(
+                    f"A row is rented whole, and all its devices train, so {DEVICES_KEY}={size} "
+                    f"becomes {', '.join(rounded_up)}"
+                )
+    return remarks
+
+
+def _with_one_batch(builder: _Builder, sizes: Sequence[int | str]) -> _Builder:
+    """Return the builder with a global batch for all, since the default follows the devices."""
+    candidates = []
+    for offer in builder.prices.offers:
+        for size in sizes:
+            count = DEVICES_BEHIND_AN_OPEN_BATCH if asks_for_fewest(size) else size
+            candidates.append((int(_size_to_rent(offer, count)), offer))
+    for devices, offer in sorted(candidates, key=lambda candidate: -candidate[0]):
+        with suppress(BadInput):  # The error is reported when that offer gets its request.
+            largest = builder.request(offer, devices)
+            break
+    else:
+        return builder
+
+    batch = largest.problem.job.global_batch
+    source = f"as it would be on {devices} devices" if devices > 1 else "as it is on one device"
+    common = math.lcm(*(count for count, _ in candidates))
+    if batch % common and common <= MOST_BATCH_GROWTH * batch and largest.baseline is None:
+        batch = common * math.ceil(batch / common)
+        source = "which each offer's devices divide"
+    composed = _with_value(builder.composed, "job", "global_batch", batch)
+    remark = f"job.global_batch is not set, so on every offer it is {batch}, {source}"
+    return replace(builder, composed=composed).with_remarks([remark])
+
+
+def _with_only_safe_recipes(composed: Composed) -> Composed:
+    """Return the config in which no borderline recipe counts, unless the user has set the risk."""
+    if composed.config["search"].get("min_fit_probability") is not None:
+        return composed
+    return _with_value(composed, "search", "min_fit_probability", SAFE_TO_FIT)
+
+
+def _with_value(composed: Composed, section: str, name: str, value: Any) -> Composed:
+    config = composed.config
+    return replace(composed, config=config | {section: config[section] | {name: value}})
+
+
+def _left_out_notes(prices: PriceList) -> list[str]:
+    rows = dict.fromkeys(f"line {row.line} ({row.written or 'no name'})" for row in prices.left_out)
+    return [f"Left out of {prices.path}: {', '.join(rows)}."] if rows else []

@@ -1,0 +1,95 @@
+"""Read the currency and the units that stand round a price, in its cell or in its header."""
+
+import re
+from typing import NamedTuple
+
+from autotune.inputs.tables.number_formats import SPACERS
+from autotune.schema.offers import PricedBy
+
+CODE_BY_SIGN = {
+    **{"us$": "USD", "ca$": "CAD", "c$": "CAD", "au$": "AUD", "a$": "AUD", "s$": "SGD"},
+    **{"hk$": "HKD", "nz$": "NZD", "r$": "BRL", "€": "EUR", "£": "GBP", "₹": "INR", "₩": "KRW"},
+    **{"₽": "RUB", "元": "CNY", "円": "JPY", "zł": "PLN", "euros": "EUR", "euro": "EUR"},
+    **{"rmb": "CNY", "dollars": "$", "$": "$", "¥": "¥", "￥": "¥"},
+}
+CODES_BY_SHARED_SIGN = {"$": ("USD", "CAD", "AUD", "SGD", "HKD", "NZD"), "¥": ("JPY", "CNY")}
+CODES = "usd|eur|gbp|jpy|cny|inr|krw|chf|cad|aud|sgd|hkd|nzd|brl|rub|pln|sek|nok|dkk|czk|ils|aed"
+CURRENCY = re.compile(
+    rf"(?<![a-z])(?:{CODES}|euros?|rmb|dollars|zł)(?![a-z])"
+    r"|(?<![a-z])(?:us|ca|c|au|a|s|hk|nz|r)\$|[$€£¥￥₹₩₽元円]"
+)
+HOURS_BY_PERIOD = {
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours", "hourly"), 1.0),
+    **dict.fromkeys(("s", "sec", "second"), 1 / 3600),
+    **dict.fromkeys(("minute",), 1 / 60),
+    **dict.fromkeys(("day", "daily"), 24.0),
+    **dict.fromkeys(("week", "weekly"), 168.0),
+    **dict.fromkeys(("mo", "month", "monthly"), 730.0),
+}
+DEVICE_WORDS = frozenset({"gpu", "device", "card", "chip", "accelerator", "each"})
+ROW_WORDS = frozenset({"instance", "node", "machine", "server", "vm", "total", "row", "cluster"})
+FILLER_WORDS = frozenset({"per", "an", "a"})
+AMOUNT = re.compile(rf"[.,]?\d(?:[\d.,{SPACERS}]*\d)?(?:e[+-]?\d+)?")
+# In "3-month reserved", the month is the length of a contract, and not what the price is for.
+CONTRACT_LENGTH = re.compile(r"\d+[ _-]?(?:month|mo|week|day)s?")
+
+
+class Units(NamedTuple):
+    """This is what a cell or a header says of a price. None means that it does not say."""
+
+    currency: str | None = None
+    hours: float | None = None
+    """The time that the price pays for."""
+    priced_by: PricedBy | None = None
+
+
+def words_in(text: str) -> list[str]:
+    """Return the words of a text in lower case, whatever joins them, even in pricePerHour."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=GPU)(?=[A-Z])", " ", text)
+    return re.findall(r"[^\W\d_]+", spaced.lower())
+
+
+def units_in(text: str) -> Units:
+    """Return the units in a text such as "Price (USD/GPU/h)"."""
+    signs = CURRENCY.findall(text.lower())
+    currencies = {CODE_BY_SIGN.get(sign, sign.upper()) for sign in signs}
+    words = _unit_words(text)
+    priced_by: PricedBy | None = None
+    if ROW_WORDS.intersection(words):
+        priced_by = "row"
+    # "Total GPU price" is the row's, and "instance price per GPU" is a device's.
+    says_per_device = re.search(r"(per|/)[ _]*(gpu|device)", text.lower())
+    if DEVICE_WORDS.intersection(words) and (says_per_device or priced_by is None):
+        priced_by = "device"
+    return Units(
+        currency=" and ".join(sorted(distinct_currencies(currencies))) or None,
+        hours=next((HOURS_BY_PERIOD[word] for word in words if word in HOURS_BY_PERIOD), None),
+        priced_by=priced_by,
+    )
+
+
+def amount_in(cell: str) -> str:
+    """Return the number in a cell such as "$2.49 / GPU / hr", or "" if it is not one price."""
+    amounts = AMOUNT.findall(cell.lower())
+    known = {*HOURS_BY_PERIOD, *DEVICE_WORDS, *ROW_WORDS, *FILLER_WORDS}
+    rest = AMOUNT.sub(" ", cell.lower())
+    has_other_signs = re.search(r"[^\w\s/()*~'.-]", CURRENCY.sub(" ", rest))
+    is_negative = re.match(r"\D*[-(][^\w\s]? ?\d", cell)
+    if len(amounts) != 1 or has_other_signs or is_negative:
+        return ""
+    if not known.issuperset(_unit_words(rest)):
+        return ""
+    amount: str = amounts[0]
+    return f"0{amount}" if amount[0] in ".," else amount
+
+
+def distinct_currencies(currencies: set[str]) -> set[str]:
+    """Return the currencies of one price, without a sign that a code beside it explains."""
+    explained = {sign for sign, codes in CODES_BY_SHARED_SIGN.items() if currencies & set(codes)}
+    return currencies - explained
+
+
+def _unit_words(text: str) -> list[str]:
+    spaced = " ".join(re.split(r"(?<=[a-z])(?=[A-Z])", text)).lower()
+    spaced = re.sub(r"(per|/)[ _]*min\b", " minute", spaced)  # Alone, "min" is the least price.
+    return words_in(CURRENCY.sub(" ", CONTRACT_LENGTH.sub(" ", spaced)))

@@ -1,0 +1,198 @@
+"""Read a table of prices as people paste it from a spreadsheet or from a provider's page."""
+
+import csv
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.inputs.tables.csv_file import (
+    HEADER_SEARCH_LINES,
+    CsvTable,
+    from_text,
+    read_lines,
+    table_under_header,
+)
+from autotune.inputs.tables.number_formats import possible_values
+from autotune.inputs.tables.price_cells import amount_in, distinct_currencies, units_in
+from autotune.inputs.tables.price_columns import NAMING_ROLES, Role, role_of
+from autotune.schema.errors import BadInput
+from autotune.schema.offers import PricedBy
+
+MOST_ROWS = 100
+LONGEST_CELL = 300
+# A comma comes last, since it is also a decimal mark.
+DELIMITERS = "\t;|,"
+COUNT_CELL = re.compile(r"[x×]? ?(\d{1,6})(?:[.,]0)? ?(?:[x×]|gpus?)?", re.IGNORECASE)  # noqa: RUF001
+MOST_DEVICES_IN_A_NAME_COLUMN = 1024  # Above this a number is a name, as 4090 is.
+MARKDOWN_RULE = re.compile(r"[\s:-]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PriceRow:
+    """This is a row with its price read. What it rents is still as it was written."""
+
+    line: int
+    names: tuple[str, ...]
+    """The cells that may name the hardware, the most telling first."""
+    labels: tuple[str, ...]
+    count: str
+    vram: str
+    price_text: str
+    price_per_hour: float | None
+    priced_by: PricedBy | None
+    """What the price pays for, if its cell or its header says."""
+    currencies: frozenset[str]
+
+
+def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
+    """Return the rows of a table of prices, and remarks on how it was read."""
+    table = _read_table(path)
+    roles = [_role_by_content(table, index) for index in range(len(table.header))]
+    column, remarks = _price_column(table, roles)
+    of_header = units_in(table.header[column])
+    prices = _amounts(path, table, column)
+
+    rows = []
+    for cells, line, price in zip(table.rows, table.lines, prices, strict=True):
+        by_role: dict[Role | None, list[str]] = {}
+        for role, cell in zip(roles, cells, strict=True):
+            if cell:
+                by_role.setdefault(role, []).append(cell)
+        of_cell = units_in(cells[column])
+        hours = of_cell.hours or of_header.hours or 1
+        if price and hours != 1:
+            remarks.append(f"A price that is not by the hour is converted, {_conversion(hours)}")
+        stated = [units_in(cell).currency or cell.upper() for cell in by_role.get("currency", [])]
+        currencies = {of_cell.currency, of_header.currency, *stated}
+        rows.append(
+            PriceRow(
+                line=line,
+                names=tuple(cell for role in NAMING_ROLES for cell in by_role.get(role, [])),
+                labels=tuple(by_role.get("label", [])),
+                count=by_role.get("count", [""])[0],
+                vram=by_role.get("vram", [""])[0],
+                price_text=cells[column],
+                price_per_hour=price / hours if price else None,
+                priced_by=of_cell.priced_by or of_header.priced_by,
+                currencies=frozenset(distinct_currencies(set(filter(None, currencies)))),
+            )
+        )
+    return rows, list(dict.fromkeys(remarks))
+
+
+def _conversion(hours: float) -> str:
+    return f"as that of {hours:g} hours" if hours > 1 else f"at {1 / hours:g} times it"
+
+
+def _read_table(path: Path) -> CsvTable:
+    """Return the rows that hold something, with tidy cells."""
+    lines = read_lines(path)
+    # Text from a page may have its columns lined up with spaces.
+    aligned = [re.sub(r" {2,}", "\t", line.strip(" ")) for line in lines[: 10 * MOST_ROWS]]
+    table = (
+        _under_a_header(path, lines)
+        or _without_a_header(path, lines)
+        or _under_a_header(path, aligned)
+        or _without_a_header(path, aligned)
+    )
+    if table is None:
+        raise BadInput(
+            f"plan.prices={path} has no header with a column of devices and one of prices. Start "
+            "it with a line such as `device,price_per_hour`, and then rows such as `H100,2.50`."
+        )
+    if len(table.rows) > 2 * MOST_ROWS:
+        raise _too_many_rows(path, len(table.rows))
+    header = [_tidy(cell) for cell in table.header]
+    rows_by_line = {}
+    for line, row in zip(table.lines, table.rows, strict=True):
+        cells = [_tidy(cell) for cell in row]
+        if cells != header and not MARKDOWN_RULE.fullmatch("".join(cells)):
+            rows_by_line[line] = cells
+    if len(rows_by_line) > MOST_ROWS:
+        raise _too_many_rows(path, len(rows_by_line))
+    if not rows_by_line:
+        raise BadInput(f"plan.prices={path} has no rows. Add one for each offer: `H100,2.50`.")
+    return replace(table, header=header, rows=list(rows_by_line.values()), lines=list(rows_by_line))
+
+
+def _too_many_rows(path: Path, rows: int) -> BadInput:
+    return BadInput(
+        f"plan.prices={path} has {rows:,} rows, and a plan ranks at most {MOST_ROWS}. "
+        "Keep the offers that you could rent."
+    )
+
+
+def _under_a_header(path: Path, lines: list[str]) -> CsvTable | None:
+    for index, line in enumerate(lines[:HEADER_SEARCH_LINES]):
+        for delimiter in DELIMITERS:
+            cells = [cell for cell in _cells(line, delimiter) if not amount_in(cell)]
+            roles = {role_of(cell) for cell in cells}
+            if "price" in roles and roles & {*NAMING_ROLES, "count"}:
+                return table_under_header(path, lines[index:], delimiter, header_line=index + 1)
+    return None
+
+
+def _without_a_header(path: Path, lines: list[str]) -> CsvTable | None:
+    """Return the table of a file whose first line is already a name and a price."""
+    first = next((line for line in lines if line.strip()), "")
+    for delimiter in DELIMITERS:
+        cells = [cell for cell in _cells(first, delimiter) if cell]
+        if len(cells) == 2 and amount_in(cells[1]):
+            header = f"device{delimiter}price\n"
+            return table_under_header(path, [header, *lines], delimiter, header_line=0)
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    start = line[: MOST_ROWS * LONGEST_CELL].strip("\r\n").replace("\r", " ")
+    cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
+    return [_tidy(cell) for cell in cells]
+
+
+def _tidy(cell: str) -> str:
+    """Return the cell on one line, with nothing that a terminal would take for a command."""
+    words = from_text(cell[:LONGEST_CELL]).split()
+    return "".join(filter(str.isprintable, " ".join(words)))
+
+
+def _role_by_content(table: CsvTable, column: int) -> Role | None:
+    """Return the column's role. Under "GPU" or "GPUs" there may be either names or counts."""
+    role = role_of(table.header[column])
+    cells = [row[column] for row in table.rows if row[column]]
+    counts = [int(count[1]) for count in map(COUNT_CELL.fullmatch, cells) if count]
+    if role == "device" and len(counts) == len(cells):
+        return "count" if max(counts, default=0) <= MOST_DEVICES_IN_A_NAME_COLUMN else role
+    if role == "count" and not counts and any(re.search(r"[A-Za-z] ?\d", cell) for cell in cells):
+        return "device"
+    return role
+
+
+def _price_column(table: CsvTable, roles: list[Role | None]) -> tuple[int, list[str]]:
+    """Return the first column with prices by the hour, and a remark if there are others."""
+    columns = [index for index, role in enumerate(roles) if role == "price"]
+    filled = [index for index in columns if any(amount_in(row[index]) for row in table.rows)]
+    hourly = [index for index in filled if units_in(table.header[index]).hours in (None, 1)]
+    chosen = (hourly or filled or columns)[0]
+    unused = ", ".join(f"`{table.header[index]}`" for index in filled if index != chosen)
+    if not unused:
+        return chosen, []
+    return chosen, [
+        f"The prices are those under `{table.header[chosen]}`, and not {unused}. "
+        "To use another column, put it first"
+    ]
+
+
+def _amounts(path: Path, table: CsvTable, column: int) -> list[float | None]:
+    """Return the number in each row's price, or None where there is none above zero."""
+    texts = [amount_in(row[column]) for row in table.rows]
+    amounts = []
+    all_values = possible_values(texts, table.delimiter)
+    for line, text, values in zip(table.lines, texts, all_values, strict=True):
+        if len(values) > 1:
+            raise BadInput(
+                f"{path}, line {line}: the price {text} may be {values[0]:g} or {values[1]:g}. "
+                "Write it without a thousands separator, or with two or four decimals."
+            )
+        amounts.append(values[0] if values and 0 < values[0] < math.inf else None)
+    return amounts
