@@ -97,9 +97,9 @@ class JobQuotes:
         return min(self.quotes, key=lambda quote: quote.hours)
 
     @property
-    def choice(self) -> Quote | None:
-        """The cheapest quote that meets `job.days`, if any does."""
-        return next((quote for quote in self.quotes if quote.meets_deadline), None)
+    def choice(self) -> Quote:
+        """The cheapest quote that meets `job.days`, or the fastest if none does."""
+        return next((quote for quote in self.quotes if quote.meets_deadline), self.fastest)
 
     @property
     def close_in_cost(self) -> list[Quote]:
@@ -137,11 +137,6 @@ class RankedOffers:
         """The quotes of all the jobs, the cheapest first."""
         return sorted((quote for job in self.jobs for quote in job.quotes), key=_cost_then_hours)
 
-    @property
-    def is_per_billion_tokens(self) -> bool:
-        """Whether the costs and the hours are for a billion tokens, since `job.tokens` is unset."""
-        return self.quotes[0].estimate.duration is None
-
     def to_json(self) -> dict[str, Any]:
         """Return the `offers` key of a plan's document."""
         job_by_quote = {quote: job for job in self.jobs for quote in job.quotes}
@@ -152,7 +147,6 @@ class RankedOffers:
         return {
             "file": self.prices.path,
             "currency": self.prices.currency,
-            "per_billion_tokens": self.is_per_billion_tokens,
             "ranked": [_quote_json(quote, job_by_quote[quote]) for quote in self.quotes],
             "left_out": left_out,
             "remarks": list(self.prices.remarks),
@@ -198,6 +192,8 @@ def _cost_then_hours(quote: Quote) -> tuple[float, float]:
 def _why_out(entry: ClusterPlan) -> str:
     cluster = entry.cluster
     devices = f"{cluster.devices} x {cluster.device}"
+    if entry.is_refused:
+        return str(entry.problem)
     if not entry.recipes_scored:
         return f"On {devices}: {entry.problem}"
     chance = _best_chance_to_fit(entry.request)
@@ -226,6 +222,7 @@ def _quote_json(quote: Quote, job: JobQuotes) -> dict[str, Any]:
         "priced_by": offer.priced_by,
         "price_per_device_hour": offer.price_per_device_hour,
         "price_per_hour": quote.price_per_hour,
+        "tokens": quote.estimate.problem.job.tokens or TOKENS_WITHOUT_A_JOB,
         "cost": quote.cost,
         "cost_interval": list(quote.cost_interval),
         "hours": quote.hours,

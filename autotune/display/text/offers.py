@@ -11,31 +11,34 @@ from autotune.display.text.price_list import money, reading_lines
 from autotune.display.text.problem import describe_framework, describe_job
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
-from autotune.frameworks.vocabulary import recipe_in_words, settings_in_words
+from autotune.frameworks.vocabulary import recipes_in_words, settings_in_words
+from autotune.inputs.config.comparisons import typed_value
 from autotune.inputs.config.offer_requests import PRICES_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY, FEWEST
 from autotune.planning.offers import JobQuotes, Quote, RankedOffers
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL, SAFE
-from autotune.schema.recipe import as_typed
 from autotune.schema.units import counted, rounded
 
 MOST_NAMED = 4
 
 
 def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
-    """Return a ranking for each job. The last also says how the table was read, and what to rent."""
+    """Return each job's ranking. The last also says how the table was read, and what to rent."""
     offers = plan.offers
     assert offers is not None
     *earlier, last = [_job_section(job, offers) for job in offers.jobs]
-    choice = _choice(offers)
+    choices = [job.choice for job in offers.jobs if job.quotes]
+    cheapest = min(choices, key=lambda quote: (not quote.meets_deadline, quote.cost))
     lines = [
         *last.lines,
         *reading_lines(offers.prices),
-        *caveat_lines([quote.estimate for quote in offers.quotes], choice.entry.yours),
-        *_advice_lines(offers, choice),
+        *caveat_lines([quote.estimate for quote in offers.quotes], cheapest.entry.yours),
+        *under_heading("Rent", [_advice(choice, offers.prices.currency) for choice in choices]),
     ]
-    next_commands = _next_commands(plan, offers, choice, words, command)
+    if cheapest.entry.yours and len(choices) == 1:
+        lines += edit_lines(cheapest.entry.edits)
+    next_commands = _next_commands(plan, offers, cheapest, words, command)
     return [*earlier, replace(last, lines=lines, next_commands=next_commands)]
 
 
@@ -44,6 +47,8 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
     title = f"Offers, with {settings}" if settings else "Offers"
     out = under_heading("Out", map(str, job.out))
     if not job.quotes:
+        if len({row.reason for row in job.out}) == 1:
+            out = [("Out", job.out[0].reason)]
         return Section(title=title, opening=[f"No offer can run {settings}."], lines=out)
 
     problem = job.cheapest.estimate.problem
@@ -57,22 +62,25 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
     if settings:
         opening.insert(0, f"With {settings}:")
     currency = offers.prices.currency
-    lines = [*_verdict_lines(job, currency), *out]
-    return Section(title=title, opening=opening, table=_table(job, currency), lines=lines)
-
-
-def _table(job: JobQuotes, currency: str | None) -> TextTable:
-    rows = [_cells(quote, job, currency) for quote in job.quotes]
-    return TextTable(
+    common, names = recipes_in_words([(q.estimate.problem, q.estimate.recipe) for q in job.quotes])
+    rows = [
+        _cells(quote, job, currency) | {"best recipe": name}
+        for quote, name in zip(job.quotes, names, strict=True)
+    ]
+    table = TextTable(
         headers=list(rows[0]),
         rows=[list(row.values()) for row in rows],
         text_columns=["offer", "fit", "best recipe"],
-        best_row=job.quotes.index(job.choice) if job.choice else None,
+        best_row=job.quotes.index(job.choice),
     )
+    lines = [*_verdict_lines(job, currency), *out]
+    if common:
+        lines.insert(0, ("In all", common))
+    return Section(title=title, opening=opening, table=table, lines=lines)
 
 
 def _cells(quote: Quote, job: JobQuotes, currency: str | None) -> dict[str, str]:
-    """Return a row's cells by their headers."""
+    """Return a row's cells by their headers, but for its recipe."""
     estimate = quote.estimate
     interval = f"({INTERVAL:.0%} interval)"
     star = "*" if estimate.uncertainty.unlike else ""
@@ -92,7 +100,7 @@ def _cells(quote: Quote, job: JobQuotes, currency: str | None) -> dict[str, str]
         cells["seq_len"] = f"{estimate.problem.job.seq_len:,}"
     if any(other.estimate.prediction.fit_probability < SAFE for other in job.quotes):
         cells["fit"] = fit_cell(estimate)
-    return cells | {"best recipe": recipe_in_words(estimate.problem, estimate.recipe)}
+    return cells
 
 
 def _verdict_lines(job: JobQuotes, currency: str | None) -> Iterator[Line]:
@@ -124,34 +132,25 @@ def _with_close(winner: Quote, close: Sequence[Quote]) -> str:
     return f"{_label(winner)}, but too close to call against {names}"
 
 
-def _choice(offers: RankedOffers) -> Quote:
-    """Return the cheapest quote that meets the deadline, or else the fastest."""
-    in_time = [quote for quote in offers.quotes if quote.meets_deadline]
-    return in_time[0] if in_time else min(offers.quotes, key=lambda quote: quote.hours)
-
-
-def _advice_lines(offers: RankedOffers, choice: Quote) -> Iterator[Line]:
-    currency = offers.prices.currency
+def _advice(choice: Quote, currency: str | None) -> str:
+    """Return what to rent for one job, and what to expect of it."""
     problem = choice.estimate.problem
+    job = problem.job
     figures = f"about {money(choice.cost, currency)} and {_time(choice.hours)}"
-    text = _label(choice)
-    if compared := choice.entry.request.compared:
-        text += f", with {settings_in_words(problem, dict(compared))}"
-    if offers.is_per_billion_tokens:
-        text += f": {figures} for each billion tokens. For the whole job, add job.tokens=, such as "
-        text += "200M, or job.dataset= with your data"
-    elif not choice.meets_deadline:
-        text += f" comes nearest, at {figures}, but no offer meets job.days={problem.job.days:g}. "
-        text += f"{DEVICES_KEY}={FEWEST} finds how many devices would"
-    else:
-        _, most = choice.cost_interval
-        text += f": {figures}"
-        if problem.job.days:
-            text += f", the cheapest that meets job.days={problem.job.days:g}"
-        text += f". Budget {money(most, currency)}, and add the time to set up and to evaluate"
-    yield "Rent", text
-    if choice.entry.yours:
-        yield from edit_lines(choice.entry.edits)
+    offer = _label(choice)
+    if choice.entry.compared:
+        offer = f"with {settings_in_words(problem, choice.entry.compared)}, {offer}"
+    if job.tokens is None:
+        return (
+            f"{offer}: {figures} for each billion tokens. For the whole job, add job.tokens=, "
+            "such as 200M, or job.dataset= with your data"
+        )
+    if not choice.meets_deadline:
+        return f"{offer} comes nearest, at {figures}, but no offer meets job.days={job.days:g}"
+    if job.days:
+        figures += f", the cheapest that meets job.days={job.days:g}"
+    _, most = choice.cost_interval
+    return f"{offer}: {figures}. Budget {money(most, currency)}, plus set-up and evaluation"
 
 
 def _next_commands(
@@ -176,7 +175,7 @@ def _settings_of(quote: Quote) -> dict[str, str]:
         settings["cluster.devices_per_node"] = str(cluster.devices_per_node)
     settings["cluster.price_per_device_hour"] = f"{offer.price_per_device_hour:.6g}"
     settings["job.global_batch"] = str(request.problem.job.global_batch)
-    return settings | {key: as_typed(value) for key, value in request.compared}
+    return settings | {key: typed_value(key, value) for key, value in request.compared}
 
 
 def _with_settings(words: Sequence[str], settings: dict[str, str], without: str = "") -> list[str]:

@@ -1,6 +1,7 @@
 """Give each offer of `plan.prices` a request, for one and the same job."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -67,6 +68,7 @@ def requests_on_offers(
 ) -> list[Request]:
     """Return a request for each offer, at each size that `cluster.devices` asks for."""
     sizes = _sizes(overrides.values.get(DEVICES_KEY, AUTO), prices)
+    prices = _with_distinct_names(prices, are_resized=sizes != [AUTO])
     values = {key: value for key, value in overrides.values.items() if key != DEVICES_KEY}
     with locating_errors(overrides):
         composed = compose_config(replace(overrides, values=values), presets, config_dir)
@@ -173,6 +175,17 @@ def _sizes(given: Any, prices: PriceList) -> list[int | str]:
             f"the {MOST_PLANS} that a plan compares. List fewer sizes, or use {DEVICES_KEY}=min."
         )
     return sizes
+
+
+def _with_distinct_names(prices: PriceList, *, are_resized: bool) -> PriceList:
+    """Return the table with the line in the name of each offer that would look like another."""
+    looks = [(one.cluster, one.name, 0 if are_resized else one.devices) for one in prices.offers]
+    uses = Counter(looks)
+    offers = []
+    for offer, look in zip(prices.offers, looks, strict=True):
+        with_line = ", ".join(filter(None, [offer.name, f"line {offer.line}"]))
+        offers.append(replace(offer, name=with_line) if uses[look] > 1 else offer)
+    return replace(prices, offers=tuple(offers))
 
 
 def _size_to_rent(offer: Offer, size: int | str) -> int | str:

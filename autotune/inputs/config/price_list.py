@@ -1,9 +1,7 @@
 """Turn the rows of `plan.prices` into offers, and settle what each price pays for."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 
@@ -35,7 +33,7 @@ def read_price_list(path: str, presets: Presets, config_dir: Path | None) -> Pri
     _check_prices_are_of_rows(path, offers)
     return PriceList(
         path=path,
-        offers=_with_distinct_names(offers),
+        offers=tuple(offers),
         left_out=tuple(left_out),
         currency=currency,
         remarks=tuple(remarks),
@@ -102,16 +100,3 @@ def _check_prices_are_of_rows(path: str, offers: Sequence[Offer]) -> None:
                 f"{few.price_per_hour:g} for {few.devices}. Call the column price_per_device_hour "
                 "or price_per_instance_hour, or write the price with /GPU or /instance after it."
             )
-
-
-def _with_distinct_names(offers: Sequence[Offer]) -> tuple[Offer, ...]:
-    """Return the offers with their lines in the names that would otherwise be alike."""
-    uses = Counter((offer.cluster, offer.name) for offer in offers)
-    named = []
-    for offer in offers:
-        if uses[offer.cluster, offer.name] > 1:
-            name = ", ".join(filter(None, [offer.name, f"line {offer.line}"]))
-            named.append(replace(offer, name=name))
-        else:
-            named.append(offer)
-    return tuple(named)
