@@ -1,8 +1,9 @@
 """Put the ranking of `plan.prices` into words."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from autotune.display.text.duration import deadline_cell
 from autotune.display.text.lines import Line, under_heading
@@ -11,14 +12,16 @@ from autotune.display.text.price_list import money, reading_lines
 from autotune.display.text.problem import describe_framework, describe_job
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
-from autotune.frameworks.vocabulary import recipes_in_words, settings_in_words
-from autotune.inputs.config.comparisons import typed_value
+from autotune.frameworks.vocabulary import recipes_in_words, settings_in_words, uses_tool_keys
+from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.offer_requests import PRICES_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY, FEWEST
+from autotune.inputs.sizes import format_exact_bytes
 from autotune.planning.offers import JobQuotes, Quote, RankedOffers
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL, SAFE
-from autotune.schema.units import counted, rounded
+from autotune.schema.problem import Problem
+from autotune.schema.units import counted, format_bytes, rounded
 
 MOST_NAMED = 4
 
@@ -36,14 +39,18 @@ def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> 
         *caveat_lines([quote.estimate for quote in offers.quotes], cheapest.entry.yours),
         *under_heading("Rent", [_advice(choice, offers.prices.currency) for choice in choices]),
     ]
+    if any(choice.estimate.problem.job.tokens is None for choice in choices):
+        lines.append(("", "for the whole job, add job.tokens=, such as 200M, or job.dataset="))
     if cheapest.entry.yours and len(choices) == 1:
+        devices = counted(cheapest.entry.cluster.devices, "device")
+        lines.append(("", f"have your command's launcher start on {devices}"))
         lines += edit_lines(cheapest.entry.edits)
     next_commands = _next_commands(plan, offers, cheapest, words, command)
     return [*earlier, replace(last, lines=lines, next_commands=next_commands)]
 
 
 def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
-    settings = settings_in_words(offers.quotes[0].estimate.problem, job.compared)
+    settings = _compared_words(offers.quotes[0].estimate.problem, job.compared)
     title = f"Offers, with {settings}" if settings else "Offers"
     out = under_heading("Out", map(str, job.out))
     if not job.quotes:
@@ -73,7 +80,7 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
         text_columns=["offer", "fit", "best recipe"],
         best_row=job.quotes.index(job.choice),
     )
-    lines = [*_verdict_lines(job, currency), *out]
+    lines = [*_verdict_lines(job, currency), *_offload_lines(job), *out]
     if common:
         lines.insert(0, ("In all", common))
     return Section(title=title, opening=opening, table=table, lines=lines)
@@ -95,9 +102,6 @@ def _cells(quote: Quote, job: JobQuotes, currency: str | None) -> dict[str, str]
     }
     if estimate.duration and estimate.duration.deadline_days:
         cells["deadline"] = deadline_cell(estimate.duration)
-    # With job.seq_len=max, each offer has its own.
-    if len({other.estimate.problem.job.seq_len for other in job.quotes}) > 1:
-        cells["seq_len"] = f"{estimate.problem.job.seq_len:,}"
     if any(other.estimate.prediction.fit_probability < SAFE for other in job.quotes):
         cells["fit"] = fit_cell(estimate)
     return cells
@@ -123,6 +127,18 @@ def _verdict_lines(job: JobQuotes, currency: str | None) -> Iterator[Line]:
     yield from under_heading("Consider", trades)
 
 
+def _offload_lines(job: JobQuotes) -> Iterator[Line]:
+    """Yield the host memory that recipes need, since a table of prices does not give it."""
+    needs = [
+        f"{format_bytes(quote.estimate.host_bytes)} on {_label(quote)}"
+        for quote in job.quotes
+        if quote.estimate.host_bytes
+    ]
+    if needs:
+        text = f"check that a node has this much host memory to spare: {', '.join(needs)}"
+        yield "Offload", f"{text}. recipe.offload=none leaves such recipes out"
+
+
 def _with_close(winner: Quote, close: Sequence[Quote]) -> str:
     if not close:
         return _label(winner)
@@ -139,12 +155,9 @@ def _advice(choice: Quote, currency: str | None) -> str:
     figures = f"about {money(choice.cost, currency)} and {_time(choice.hours)}"
     offer = _label(choice)
     if choice.entry.compared:
-        offer = f"with {settings_in_words(problem, choice.entry.compared)}, {offer}"
+        offer = f"with {_compared_words(problem, choice.entry.compared)}, {offer}"
     if job.tokens is None:
-        return (
-            f"{offer}: {figures} for each billion tokens. For the whole job, add job.tokens=, "
-            "such as 200M, or job.dataset= with your data"
-        )
+        return f"{offer}: {figures} for each billion tokens"
     if not choice.meets_deadline:
         return f"{offer} comes nearest, at {figures}, but no offer meets job.days={job.days:g}"
     if job.days:
@@ -173,6 +186,8 @@ def _settings_of(quote: Quote) -> dict[str, str]:
     settings = {"cluster": offer.cluster, DEVICES_KEY: str(cluster.devices)}
     if cluster.nodes > 1 and not offer.is_machine:
         settings["cluster.devices_per_node"] = str(cluster.devices_per_node)
+    if quote.estimate.host_bytes and cluster.host_memory_bytes and not offer.is_machine:
+        settings["cluster.host_memory"] = format_exact_bytes(cluster.host_memory_bytes)
     settings["cluster.price_per_device_hour"] = f"{offer.price_per_device_hour:.6g}"
     settings["job.global_batch"] = str(request.problem.job.global_batch)
     return settings | {key: typed_value(key, value) for key, value in request.compared}
@@ -186,6 +201,12 @@ def _with_settings(words: Sequence[str], settings: dict[str, str], without: str 
     flags_at = next((index for index, word in enumerate(kept) if word.startswith("--")), len(kept))
     added = [f"{key}={value}" for key, value in settings.items()]
     return [*kept[:flags_at], *added, *kept[flags_at:]]
+
+
+def _compared_words(problem: Problem, compared: Mapping[str, Any]) -> str:
+    if uses_tool_keys(problem):
+        return settings_in_words(problem, compared)
+    return " ".join(typed_settings(compared))
 
 
 def _label(quote: Quote) -> str:

@@ -34,10 +34,10 @@ def _pricing_texts(prices: PriceList) -> Iterator[str]:
     by_row = [offer for offer in several if offer.priced_by == "row"]
     if not by_row:
         return
-    shares = [
-        f"line {offer.line} ({offer.devices} at {money(offer.price_per_device_hour, prices.currency)})"
-        for offer in by_row[:MOST_SPELT_OUT]
-    ]
+    shares = []
+    for offer in by_row[:MOST_SPELT_OUT]:
+        share = money(offer.price_per_device_hour, prices.currency)
+        shares.append(f"line {offer.line} ({offer.devices} at {share})")
     if by_row[MOST_SPELT_OUT:]:
         shares.append(_lines(by_row[MOST_SPELT_OUT:]))
     text = f"One price for all the row's devices: {', '.join(shares)}"

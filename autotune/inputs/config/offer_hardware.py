@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from autotune.inputs.config.cluster_names import cluster_called, cluster_suggestion
 from autotune.inputs.config.cluster_parts import file_section
-from autotune.inputs.config.clusters import build_cluster
+from autotune.inputs.config.clusters import build_cluster, is_local
 from autotune.inputs.config.groups import compose_presets
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.files import exists, read_mapping, user_path
@@ -87,6 +87,8 @@ class HardwareFinder:
             raise BadInput(
                 "It mixes devices, so give it its pools' prices and name it in cluster=."
             )
+        if is_local(section) or section.get("platform") == "cpu":
+            raise BadInput("It is no accelerator to rent. Name a device, such as h100.")
         return build_cluster(section, self.presets, here=False)[0]
 
     def _split_count(self, written: str) -> tuple[int | None, str]:

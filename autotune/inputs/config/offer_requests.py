@@ -1,6 +1,7 @@
 """Give each offer of `plan.prices` a request, for one and the same job."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typing import Any, Self
 from autotune.inputs.config.axes import AUTO, as_list
 from autotune.inputs.config.compose import Composed, compose_config
 from autotune.inputs.config.error_locations import locating_errors
+from autotune.inputs.config.maximum import SEQ_LEN_KEY, is_max
 from autotune.inputs.config.offer_hardware import HardwareFinder
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets
@@ -19,6 +21,7 @@ from autotune.inputs.config.price_list import no_offer_error, read_price_list
 from autotune.inputs.config.typed import convert
 from autotune.inputs.config.unsized import DEVICES_KEY, asks_for_fewest, unsized_request
 from autotune.inputs.files import read_mapping
+from autotune.inputs.sizes import format_exact_bytes, parse_bytes
 from autotune.schema.errors import BadInput, require_positive
 from autotune.schema.offers import LeftOut, Offer, PriceList
 from autotune.schema.prediction import SAFE_TO_FIT
@@ -72,6 +75,13 @@ def requests_on_offers(
     values = {key: value for key, value in overrides.values.items() if key != DEVICES_KEY}
     with locating_errors(overrides):
         composed = compose_config(replace(overrides, values=values), presets, config_dir)
+    if is_max(composed.config["job"]["seq_len"]):
+        clusters = ",".join(dict.fromkeys(offer.cluster for offer in prices.offers))
+        raise BadInput(
+            f"{SEQ_LEN_KEY}=max would give each offer another job, whose costs do not compare. "
+            f"Give a length, or find the longest first with cluster={shlex.quote(clusters)} in "
+            f"place of {PRICES_KEY}."
+        )
     builder = _Builder(
         _with_only_safe_recipes(composed),
         prices,
@@ -131,25 +141,38 @@ class _Builder:
         devices = offer.devices if devices == AUTO else devices
         if devices % offer.devices:
             raise BadInput(f"{offer.written} is rented {offer.devices} devices at a time.")
-        config = self.composed.config | {"cluster": self._section(offer)}
+        config = self.composed.config | {"cluster": self._section(offer, devices)}
         composed = replace(self.composed, config=config)
         return self.sized_request(composed, devices, offer, self.prices)
 
-    def _section(self, offer: Offer) -> dict[str, Any]:
+    def _section(self, offer: Offer, devices: int) -> dict[str, Any]:
         section = self.finder.section(offer.cluster)
+        if not offer.is_machine:
+            section = _on_rented_nodes(section, offer, devices)
+        config = self.composed.config
         typed = {
             name: value
-            for name, value in self.composed.config["cluster"].items()
+            for name, value in config["cluster"].items()
             if f"cluster.{name}" in self.composed.typed
         }
-        if offer.devices > 1 and not offer.is_machine:  # Two of "4x H100" are two nodes.
-            usual_node = section.get("devices_per_node", offer.devices)
-            section = section | {"devices_per_node": min(offer.devices, usual_node)}
-        has_command = bool(self.composed.config["trainer"].get("command"))
-        if has_command and (offer.is_machine or offer.devices > 1):
+        if config["trainer"].get("command") and (offer.is_machine or offer.devices > 1):
             typed.pop("devices_per_node", None)  # A launcher's ranks cannot resize a machine.
         price = offer.price_per_device_hour
         return section | typed | {"name": offer.name, "price_per_device_hour": price}
+
+
+def _on_rented_nodes(section: dict[str, Any], offer: Offer, devices: int) -> dict[str, Any]:
+    """Return a device's section with the nodes that come with so many of the offer's devices."""
+    section = dict(section)
+    node = section.get("devices_per_node", devices)
+    if offer.devices > 1:  # Two of "4x H100" are two nodes.
+        node = section["devices_per_node"] = min(offer.devices, node)
+    # Whoever rents one GPU of a server gets its share of the host, and cannot offload to it all.
+    share = min(devices, node) / section.get("devices", 1)
+    if share < 1 and section.get("host_memory"):
+        host_bytes = parse_bytes("cluster.host_memory", section["host_memory"])
+        section["host_memory"] = format_exact_bytes(int(share * host_bytes))
+    return section
 
 
 def _names_a_model(overrides: Overrides) -> bool:

@@ -6,12 +6,26 @@ from typing import NamedTuple
 from autotune.inputs.tables.number_formats import SPACERS
 from autotune.schema.offers import PricedBy
 
-CODE_BY_SIGN = {
-    **{"us$": "USD", "ca$": "CAD", "c$": "CAD", "au$": "AUD", "a$": "AUD", "s$": "SGD"},
-    **{"hk$": "HKD", "nz$": "NZD", "r$": "BRL", "€": "EUR", "£": "GBP", "₹": "INR", "₩": "KRW"},
-    **{"₽": "RUB", "元": "CNY", "円": "JPY", "zł": "PLN", "euros": "EUR", "euro": "EUR"},
-    **{"rmb": "CNY", "dollars": "$", "$": "$", "¥": "¥", "￥": "¥"},
+SIGNS_BY_CODE = {
+    "USD": "us$",
+    "CAD": "ca$ c$",
+    "AUD": "au$ a$",
+    "SGD": "s$",
+    "HKD": "hk$",
+    "NZD": "nz$",
+    "BRL": "r$",
+    "EUR": "€ euro euros",
+    "GBP": "£",
+    "INR": "₹",
+    "KRW": "₩",
+    "RUB": "₽",
+    "CNY": "元 rmb",
+    "JPY": "円",
+    "PLN": "zł",
+    "$": "dollars",
+    "¥": "￥",
 }
+CODE_BY_SIGN = {sign: code for code, signs in SIGNS_BY_CODE.items() for sign in signs.split()}
 CODES_BY_SHARED_SIGN = {"$": ("USD", "CAD", "AUD", "SGD", "HKD", "NZD"), "¥": ("JPY", "CNY")}
 CODES = "usd|eur|gbp|jpy|cny|inr|krw|chf|cad|aud|sgd|hkd|nzd|brl|rub|pln|sek|nok|dkk|czk|ils|aed"
 CURRENCY = re.compile(
@@ -21,7 +35,7 @@ CURRENCY = re.compile(
 HOURS_BY_PERIOD = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours", "hourly"), 1.0),
     **dict.fromkeys(("s", "sec", "second"), 1 / 3600),
-    **dict.fromkeys(("minute",), 1 / 60),
+    "minute": 1 / 60,
     **dict.fromkeys(("day", "daily"), 24.0),
     **dict.fromkeys(("week", "weekly"), 168.0),
     **dict.fromkeys(("mo", "month", "monthly"), 730.0),
