@@ -15,6 +15,7 @@ from autotune.schema.offers import LeftOut, Offer, PriceList
 from autotune.schema.request import Request, SearchSettings
 
 TOKENS_WITHOUT_A_JOB = 1e9
+NO_SIZE = "The search found no size that will do. Its note says why."
 # Two figures that agree this closely differ only by rounding.
 SAME = 1 + 1e-9
 
@@ -137,13 +138,18 @@ class RankedOffers:
         """The quotes of all the jobs, the cheapest first."""
         return sorted((quote for job in self.jobs for quote in job.quotes), key=_cost_then_hours)
 
+    @property
+    def is_per_billion_tokens(self) -> bool:
+        """Whether the costs and the hours are for a billion tokens, since `job.tokens` is unset."""
+        return self.quotes[0].estimate.duration is None
+
     def to_json(self) -> dict[str, Any]:
         """Return the `offers` key of a plan's document."""
         job_by_quote = {quote: job for job in self.jobs for quote in job.quotes}
-        left_out = [asdict(row) | {"compared": {}} for row in self.prices.left_out]
-        left_out += [
-            asdict(row) | {"compared": job.compared} for job in self.jobs for row in job.out
-        ]
+        left_out: list[dict[str, Any]] = []
+        for job in self.jobs:
+            rows = sorted((*self.prices.left_out, *job.out), key=lambda row: row.line)
+            left_out += [asdict(row) | {"compared": job.compared} for row in rows]
         return {
             "file": self.prices.path,
             "currency": self.prices.currency,
@@ -172,9 +178,9 @@ def _job_quotes(entries: Sequence[ClusterPlan], prices: PriceList) -> JobQuotes:
         else:
             out.append(LeftOut(line=offer.line, written=offer.written, reason=_why_out(entry)))
     # The search for `min` or `max` drops a cluster that has no answer, and leaves a note.
-    lines_seen = {row.line for row in (*out, *prices.left_out, *(q.offer for q in quotes))}
+    lines_seen = {row.line for row in (*out, *prices.left_out)} | {q.offer.line for q in quotes}
     out += [
-        LeftOut(line=offer.line, written=offer.written, reason="No size will do, as a note says.")
+        LeftOut(line=offer.line, written=offer.written, reason=NO_SIZE)
         for offer in prices.offers
         if offer.line not in lines_seen
     ]

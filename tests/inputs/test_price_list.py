@@ -63,6 +63,7 @@ def test_a_spreadsheets_encodings_keep_the_currency_and_the_lines(read, encoding
         ("device,devices,price_per_hour\nh100,8,24", ("h100", 8, 3)),
         ("device,devices,price_per_device_hour\nh100,8,3", ("h100", 8, 3)),
         ("device,count,total GPU price\nh100,8,24", ("h100", 8, 3)),
+        ("DEVICE,GPUS,PRICE_PER_HOUR\nh100,4,12", ("h100", 4, 3)),
         ("device,# GPUs,price\nh100,4,12", ("h100", 4, 3)),
         ("name,Number of GPUs,price\nh100,4,12", ("h100", 4, 3)),
         ("GPUs,price\n2x H100,6", ("h100", 2, 3)),
@@ -142,7 +143,8 @@ def test_labels_name_an_offer_and_stay_text(read):
     assert prices.offers[0].name == "p5.48xlarge, Ac[2Jme, eu"
 
 
-def test_a_second_column_of_prices_is_named(read):
-    prices = read("gpu,on-demand,spot\nH100,3,1\n")
+def test_columns_that_are_not_used_are_named(read):
+    prices = read("gpu,vCPUs,on-demand,spot\nH100,26,3,1\n")
     assert rented(prices) == [("h100", 1, 3)]
     assert "under `on-demand`, and not `spot`" in prices.remarks[0]
+    assert prices.remarks[1] == "These columns are not used: vCPUs"

@@ -39,7 +39,7 @@ def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> 
         *caveat_lines([quote.estimate for quote in offers.quotes], cheapest.entry.yours),
         *under_heading("Rent", [_advice(choice, offers.prices.currency) for choice in choices]),
     ]
-    if any(choice.estimate.problem.job.tokens is None for choice in choices):
+    if offers.is_per_billion_tokens:
         lines.append(("", "for the whole job, add job.tokens=, such as 200M, or job.dataset="))
     if cheapest.entry.yours and len(choices) == 1:
         devices = counted(cheapest.entry.cluster.devices, "device")

@@ -23,7 +23,7 @@ COUNTED_NAMES = (
     re.compile(r"(?P<count>\d{1,2}) (?P<name>[A-Za-z].*\d.*)"),  # 8 H100
     re.compile(rf"(?P<name>.+?)(?: {TIMES} ?|:)(?P<count>\d{{1,3}})"),  # H100 x8, H100:8
 )
-FILLER = re.compile(r"\b(gpus?|hgx|tensor core|vram)\b|[(),®™]", re.IGNORECASE)
+FILLER = re.compile(r"\b(gpus?|hgx|tensor core|vram)\b|[(),]", re.IGNORECASE)
 VRAM_CELL = re.compile(r"(\d{1,5})(?:[.,]\d+)? ?(?:gi?b?\b.*)?", re.IGNORECASE)
 
 

@@ -23,14 +23,13 @@ SIGNS_BY_CODE = {
     "JPY": "円",
     "PLN": "zł",
     "$": "dollars",
-    "¥": "￥",
 }
 CODE_BY_SIGN = {sign: code for code, signs in SIGNS_BY_CODE.items() for sign in signs.split()}
 CODES_BY_SHARED_SIGN = {"$": ("USD", "CAD", "AUD", "SGD", "HKD", "NZD"), "¥": ("JPY", "CNY")}
 CODES = "usd|eur|gbp|jpy|cny|inr|krw|chf|cad|aud|sgd|hkd|nzd|brl|rub|pln|sek|nok|dkk|czk|ils|aed"
 CURRENCY = re.compile(
     rf"(?<![a-z])(?:{CODES}|euros?|rmb|dollars|zł)(?![a-z])"
-    r"|(?<![a-z])(?:us|ca|c|au|a|s|hk|nz|r)\$|[$€£¥￥₹₩₽元円]"
+    r"|(?<![a-z])(?:us|ca|c|au|a|s|hk|nz|r)\$|[$€£¥₹₩₽元円]"
 )
 HOURS_BY_PERIOD = {
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours", "hourly"), 1.0),
@@ -59,7 +58,7 @@ class Units(NamedTuple):
 
 def words_in(text: str) -> list[str]:
     """Return the words of a text in lower case, whatever joins them, even in pricePerHour."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=GPU)(?=[A-Z])", " ", text)
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=GPU)(?=[A-Z][a-z])", " ", text)
     return re.findall(r"[^\W\d_]+", spaced.lower())
 
 

@@ -12,7 +12,7 @@ DEVICE = {"gpu", "device", "accelerator", "card", "chip", "hardware"}
 DEVICES = {"gpus", "devices", "accelerators", "cards", "ngpus"}
 INSTANCE = {"instance", "machine", "vm", "server", "node", "cluster", "sku", "preset"}
 NAME = {"name", "type", "model", "size", "offer", "product", "plan", "config", "configuration"}
-COUNT = {"count", "quantity", "qty", "number", "num", "n", "no"}
+COUNT = {"count", "quantity", "qty", "amount", "number", "num", "n", "no"}
 PRICE = {"price", "prices", "pricing", "cost", "rate", "hourly", "demand", "ondemand", "spot"}
 LABEL = {"provider", "vendor", "cloud", "region", "zone", "location", "label", "tier"}
 MEMORY = {"memory", "mem", "ram"}
@@ -22,7 +22,7 @@ OTHER_GOODS = {"storage", "egress", "disk", "network", "bandwidth", "cpu", "vcpu
 
 def role_of(header: str) -> Role | None:
     """Return what the column holds, or None if a plan has no use for it."""
-    words = set(words_in(header.replace("(s)", "s").replace("GPUs", "gpus"))) - {"of", "the"}
+    words = set(words_in(header.replace("(s)", "s"))) - {"of", "the"}
     if _is_price(header, words):
         return "price"
     if "vram" in header.lower() or (words & MEMORY and words & (DEVICE | {"video"})):

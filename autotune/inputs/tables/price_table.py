@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ LONGEST_CELL = 300
 DELIMITERS = "\t;|,"
 COUNT_CELL = re.compile(r"[x×]? ?(\d{1,6})(?:[.,]0)? ?(?:[x×]|gpus?)?", re.IGNORECASE)  # noqa: RUF001
 MOST_DEVICES_IN_A_NAME_COLUMN = 1024  # Above this a number is a name, as 4090 is.
-MARKDOWN_RULE = re.compile(r"[\s:-]*")
+MARKDOWN_RULE = re.compile(r"[\s:-]*|```\w*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,9 @@ def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
     table = _read_table(path)
     roles = [_role_by_content(table, index) for index in range(len(table.header))]
     column, remarks = _price_column(table, roles)
+    unused = [name for name, role in zip(table.header, roles, strict=True) if name and not role]
+    if unused:
+        remarks.append(f"These columns are not used: {', '.join(unused)}")
     of_header = units_in(table.header[column])
     prices = _amounts(path, table, column)
 
@@ -62,7 +66,7 @@ def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
         of_cell = units_in(cells[column])
         hours = of_cell.hours or of_header.hours or 1
         if price and hours != 1:
-            remarks.append(f"A price that is not by the hour is converted, {_conversion(hours)}")
+            remarks.append(_conversion_remark(hours))
         stated = [units_in(cell).currency or cell.upper() for cell in by_role.get("currency", [])]
         currencies = {of_cell.currency, of_header.currency, *stated}
         rows.append(
@@ -81,8 +85,10 @@ def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
     return rows, list(dict.fromkeys(remarks))
 
 
-def _conversion(hours: float) -> str:
-    return f"as that of {hours:g} hours" if hours > 1 else f"at {1 / hours:g} times it"
+def _conversion_remark(hours: float) -> str:
+    if hours > 1:
+        return f"A price for {hours:g} hours is divided by that, as if you paid by the hour"
+    return f"A price for less than an hour is multiplied by {1 / hours:g}"
 
 
 def _read_table(path: Path) -> CsvTable:
@@ -152,7 +158,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _tidy(cell: str) -> str:
     """Return the cell on one line, with nothing that a terminal would take for a command."""
-    words = from_text(cell[:LONGEST_CELL]).split()
+    # A page has trademark signs and no-break spaces, and an Asian keyboard has full-width digits.
+    plain = unicodedata.normalize("NFKC", re.sub("[®™]", "", cell[:LONGEST_CELL]))
+    words = from_text(plain).split()
     return "".join(filter(str.isprintable, " ".join(words)))
 
 
