@@ -65,3 +65,8 @@ class PriceList:
     """A code such as EUR, or a sign that several currencies share, if the table shows either."""
     remarks: tuple[str, ...] = ()
     """What else the reader should know of how the table was read and the offers were sized."""
+
+    @property
+    def title(self) -> str:
+        """The table's name for a reader."""
+        return "standard input" if self.path == "-" else self.path

@@ -83,7 +83,7 @@ def test_only_other_hardware_can_be_too_close_to_call(plan):
 def test_a_borderline_offer_wins_only_if_the_risk_is_asked_for(plan):
     table = "L40S,0.01\nH100,2\n"
     recipe = ["recipe.micro_batch=1", "recipe.recompute=none", "recipe.fused_loss=false"]
-    job = [*WHOLE_JOB, *recipe, "--json"]
+    job = ["model=qwen3-8b", "job.adapter=lora", "recipe.offload=none", *recipe, "--json"]
     safe = document(plan(table, *job))
     assert list(by_line(safe["offers"])) == [2]
     assert "only borderline on 1 x l40s" in safe["offers"]["left_out"][0]["reason"]

@@ -64,7 +64,7 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
     evidence = evidence_sentence([quote.estimate for quote in job.quotes])
     opening = [
         f"{describe_job(problem)}, in {describe_framework(problem.framework)}.",
-        f"{count} of {offers.prices.path}, by the cost of {tokens} tokens. {evidence}",
+        f"{count} from {offers.prices.title}, by the cost of {tokens} tokens. {evidence}",
     ]
     if settings:
         opening.insert(0, f"With {settings}:")

@@ -47,13 +47,13 @@ def _pricing_texts(prices: PriceList) -> Iterator[str]:
 
 
 def _name_texts(offers: Sequence[Offer]) -> Iterator[str]:
-    texts = [
-        f"{offer.written} is {offer.cluster}, and not {' or '.join(offer.other_readings)}"
-        for offer in offers
-        if offer.other_readings
-    ]
-    if texts:
-        yield ". ".join(dict.fromkeys(texts))
+    offers_by_reading: dict[str, list[Offer]] = {}
+    for offer in offers:
+        if offer.other_readings:
+            reading = f"The preset {offer.cluster}, and not {' or '.join(offer.other_readings)}"
+            offers_by_reading.setdefault(reading, []).append(offer)
+    for reading, alike in offers_by_reading.items():
+        yield f"{reading}: {_lines(alike)}"
 
 
 def _lines(offers: Sequence[Offer]) -> str:

@@ -273,4 +273,4 @@ def _with_value(composed: Composed, section: str, name: str, value: Any) -> Comp
 
 def _left_out_notes(prices: PriceList) -> list[str]:
     rows = dict.fromkeys(f"line {row.line} ({row.written or 'no name'})" for row in prices.left_out)
-    return [f"Left out of {prices.path}: {', '.join(rows)}."] if rows else []
+    return [f"Left out of {prices.title}: {', '.join(rows)}."] if rows else []
