@@ -11,6 +11,7 @@ from autotune.planning.plan import Plan
 from autotune.planning.reach import Reach
 from autotune.planning.size_steps import Step
 from autotune.planning.sizer import MICRO_BATCHES_PER_STEP
+from autotune.schema.request import Request
 from autotune.schema.units import counted, format_bytes, rounded
 
 STEP_LABELS = {
@@ -36,9 +37,9 @@ def largest_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
         return [_section(answers[0], "", list(_cautions(answers)))]
     if len(plan.clusters) > MOST_ANSWERS_WITH_STEPS:
         hint = "Steps", f"compare {MOST_ANSWERS_WITH_STEPS} or fewer to see how far each step goes"
-        return [_side_by_side(answers, [hint])]
-    sections = [_section(answer, f" for {_name(answer)}", []) for answer in answers]
-    return [*sections, _side_by_side(answers, [])]
+        return [_side_by_side(plan, [hint])]
+    sections = [_section(answer, f" for {_name(answer.request)}", []) for answer in answers]
+    return [*sections, _side_by_side(plan, [])]
 
 
 def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
@@ -67,14 +68,19 @@ def _section(answer: Largest, whose: str, cautions: list[Line]) -> Section:
     return Section(title=_title(answer) + whose, opening=[opening], table=table, lines=lines)
 
 
-def _side_by_side(answers: Sequence[Largest], lines: list[Line]) -> Section:
+def _side_by_side(plan: Plan, lines: list[Line]) -> Section:
+    answers = plan.largest
     first = answers[0]
     most = max(answers, key=lambda answer: answer.value)
     size, *others = _headers(first)
     rows = []
     for answer in answers:
         value, *cells = _cells(answer.reach)
-        rows.append((_name(answer), value, answer.reach.limit.replace("_", " "), *cells))
+        rows.append((_name(answer.request), value, answer.reach.limit.replace("_", " "), *cells))
+    for entry in plan.clusters:
+        if entry.problem:
+            reason, _, _ = entry.problem.partition(". ")
+            rows.append((_name(entry.request), "none", "", "", "", reason.rstrip(".")))
     heading, text = _verdict(most)
     return Section(
         title=_title(first),
@@ -85,7 +91,7 @@ def _side_by_side(answers: Sequence[Largest], lines: list[Line]) -> Section:
             text_columns=("for", "limit", "recipe"),
             best_row=answers.index(most),
         ),
-        lines=[*lines, *_cautions(answers), (heading, f"for {_name(most)}, {text}")],
+        lines=[*lines, *_cautions(answers), (heading, f"for {_name(most.request)}, {text}")],
     )
 
 
@@ -93,8 +99,7 @@ def _title(answer: Largest) -> str:
     return "The longest context" if answer.is_length else "The largest micro-batch"
 
 
-def _name(answer: Largest) -> str:
-    request = answer.request
+def _name(request: Request) -> str:
     return " ".join([request.problem.cluster.label, *typed_settings(dict(request.compared))])
 
 
