@@ -1,9 +1,11 @@
 """Each command has a Python function, which gives what the command prints as JSON."""
 
 import argparse
+import http.client
 import inspect
 import json
 import pkgutil
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import pytest
 import autotune
 import autotune.api
 from autotune.cli.main import COMMANDS
+from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
 from support.commands import SMALL, in_process
 
 FUNCTIONS = [name for name in autotune.__all__ if name.islower()]
@@ -89,3 +92,16 @@ def test_train_returns_each_step(here, fake_ray):
     assert trained.outcome.status == "ok"
     assert list(trained.to_dataframe()["loss"]) == [step.loss for step in trained.outcome.steps]
     assert "measured" in repr(trained)
+
+
+@pytest.mark.heavy
+def test_the_ui_answers_until_it_is_stopped(here, quick_mlflow):
+    Tracking.from_environment().client().create_experiment(EXPERIMENT)
+    with autotune.ui(port=0) as ui:
+        port = urlsplit(ui.link).port
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        connection.request("GET", "/health")
+        assert connection.getresponse().status == http.client.OK
+        connection.close()
+    with pytest.raises(ConnectionRefusedError):
+        connection.connect()

@@ -14,6 +14,12 @@ import autotune
 from autotune.display.report.write import stored_result
 
 STORED = Path(__file__).parents[1] / "stored" / "format1"
+CRASH = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total "
+    "capacity of 79.10 GiB of which 1.10 GiB is free. Including non-PyTorch memory, this process "
+    "has 78.00 GiB memory in use. Of the allocated memory 77.00 GiB is allocated by PyTorch, and "
+    "300.00 MiB is reserved by PyTorch but unallocated.\n"
+)
 MARKUP = "<b>mine</b>&"
 GPT2 = "model=gpt2", "cluster=h100", "cluster.devices=1"
 
@@ -107,6 +113,18 @@ def test_a_predicted_table_keeps_its_own_columns_and_its_bad_rows(here):
     assert "abacus" in frame["problem"][1]
     assert (list(frame["seq_len"]), frame["remark"][0]) == ([1024, 1024], MARKUP)
     assert MARKUP not in predicted._repr_html_()
+
+
+def test_an_explanation_lists_its_parts_and_ends_in_the_fix_for_a_crash(here):
+    (here / "crash.log").write_text(CRASH)
+    batch = {"job.global_batch": 256, "recipe.micro_batch": 256}
+    explanation = autotune.explain(*GPT2, batch, log=here / "crash.log")
+    frame = explanation.to_dataframe().set_index(["of", "part"])
+    step_time_s = explanation.estimate.prediction.step_time_s
+    assert frame["predicted_s"].sum() == pytest.approx(step_time_s)
+    weights_bytes = explanation.account.fullest.memory_bytes["weights"]
+    assert frame.loc[("memory", "weights"), "predicted_gib"] == weights_bytes / 2**30
+    assert "micro_batch" in explanation._repr_html_().partition("<b>Fix:</b>")[2]
 
 
 def test_a_long_table_says_what_it_leaves_out():

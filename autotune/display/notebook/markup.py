@@ -39,7 +39,7 @@ def _cell_text(value: object) -> str:
 
 
 def _section_parts(section: Section) -> list[str]:
-    parts = [f"<p>{escape(sentence)}</p>" for sentence in section.opening]
+    parts = [f"<p>{escape(sentence)}</p>" for sentence in section.opening if sentence]
     if section.table and section.table.rows:
         parts.append(_table_html(section.table))
     for heading, text in section.lines:

@@ -18,6 +18,8 @@ from autotune.display.text.predictions import (
 )
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
+from autotune.display.text.recipes import estimate_names
+from autotune.display.text.row_names import row_name
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
 from autotune.frameworks.vocabulary import recipe_in_words
@@ -49,7 +51,10 @@ def _compared_columns(entry: ClusterPlan) -> Row:
 @summary_of.register
 def _plan_summary(plan: Plan) -> str:
     first = plan.answers[0]
-    return f"{counted(len(plan.answers), 'answer')}; the first is {describe_estimate(first)}"
+    entry, described = plan.entry_of(first), describe_estimate(first)
+    if entry.compared:
+        described = f"{row_name(plan, entry)}: {described}"
+    return f"{counted(len(plan.answers), 'answer')}; the first is {described}"
 
 
 @html_of.register
@@ -79,9 +84,9 @@ def _recipes_section(cluster: ClusterPlan) -> Section:
         by_place["yours"] = cluster.yours
     of_training = training_headers(ranked)
     rows = []
-    for place, estimate in by_place.items():
+    shared, names = estimate_names(list(by_place.values()))
+    for (place, estimate), recipe in zip(by_place.items(), names, strict=True):
         training = [training_figures(estimate).get(name, "") for name in of_training]
-        recipe = recipe_in_words(estimate.problem, estimate.recipe)
         rows.append([place, *estimate_cells(estimate), *training, recipe])
     headers = ["#", *ESTIMATE_HEADERS, *of_training, "recipe"]
     return Section(
@@ -89,6 +94,7 @@ def _recipes_section(cluster: ClusterPlan) -> Section:
         opening=[
             problem_sentence(ranked[0].problem),
             f"{count_recipes(cluster)}. {evidence_sentence(ranked)}",
+            shared,
         ],
         table=TextTable(headers=headers, rows=rows, text_columns=["recipe"], best_row=0),
         lines=[

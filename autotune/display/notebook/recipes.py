@@ -1,13 +1,19 @@
 """Show the results of `explain` and `shape` in a notebook."""
 
+from collections.abc import Iterator
+
 from autotune.display.notebook.columns import estimate_row
 from autotune.display.notebook.markup import sections_html, table_of_rows
 from autotune.display.notebook.plan import describe_estimate
+from autotune.display.text.crash import advice_sentence, cause_lines, crash_lines, measured_parts
+from autotune.display.text.fixes import fix_lines, fix_sentence
+from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.section import Section
 from autotune.planning.explain import Explanation
 from autotune.planning.shape import Shapes
+from autotune.planning.smallest_edit import Fixes
 from autotune.priors.shapes import SHAPE_FIELDS
 from autotune.schema.tabular import Row, html_of, rows_of, summary_of
 from autotune.schema.units import GIB, counted, format_bytes
@@ -17,9 +23,10 @@ from autotune.schema.units import GIB, counted, format_bytes
 def _explanation_rows(explanation: Explanation) -> list[Row]:
     """Return a row for each part of the fullest device's memory, and then of the step's time."""
     account = explanation.account
+    sizes_bytes = account.fullest.memory_bytes | {"context": account.context_bytes}
     memory = [
         {"of": "memory", "part": part, "predicted_gib": size_bytes / GIB}
-        for part, size_bytes in account.fullest.memory_bytes.items()
+        for part, size_bytes in sizes_bytes.items()
     ]
     times = [
         {"of": "time", "part": part, "predicted_s": time_s}
@@ -38,14 +45,36 @@ def _explanation_summary(explanation: Explanation) -> str:
 @html_of.register
 def _explanation_html(explanation: Explanation) -> str:
     estimate = explanation.estimate
-    findings = [("Finding", finding.message) for finding in explanation.findings]
     section = Section(
         title="Memory and time",
-        opening=[f"{summary_of(explanation)}.", evidence_sentence([estimate])],
-        table=table_of_rows(rows_of(explanation)),
-        lines=[*findings, *caveat_lines([estimate])],
+        opening=[f"{summary_of(explanation)}."],
+        table=table_of_rows([row for row in rows_of(explanation) if _is_shown(row)]),
+        lines=[*caveat_lines([estimate]), *_advice_lines(explanation)],
     )
     return sections_html([section], explanation.notes)
+
+
+def _is_shown(part: Row) -> bool:
+    return bool(part.get("predicted_gib") or part.get("predicted_s"))
+
+
+def _advice_lines(explanation: Explanation) -> Iterator[Line]:
+    """Yield why the run crashed and what would fit, or else the sizing findings."""
+    diagnosis, fixes = explanation.diagnosis, explanation.fixes
+    if diagnosis:
+        yield from crash_lines(diagnosis)
+        if memory := diagnosis.crash.memory:
+            parts = measured_parts(memory).items()
+            sizes = ", ".join(f"{name} {format_bytes(size_bytes)}" for name, size_bytes in parts)
+            yield "Measured", f"at the crash, by the log: {sizes}"
+        yield from cause_lines(diagnosis)
+        yield from fix_lines(fixes or Fixes())
+        yield "Fix", advice_sentence(diagnosis, explanation.estimate, fixes or Fixes())
+    elif fixes:
+        yield from fix_lines(fixes)
+        yield "Fix", f"To fit safely, {fix_sentence(fixes)}"
+    else:
+        yield from under_heading("Findings", (finding.message for finding in explanation.findings))
 
 
 @rows_of.register

@@ -3,6 +3,7 @@
 from autotune.display.notebook.columns import figures, setting_columns, speed_columns
 from autotune.display.notebook.markup import sections_html
 from autotune.display.text.problem import problem_sentence
+from autotune.display.text.recipes import trial_name, trial_names
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.speeds import pooling_caption
 from autotune.display.text.trials import TRIAL_HEADERS, footnote_lines, remarks_on, trial_cells
@@ -13,10 +14,8 @@ from autotune.display.text.verdict import (
     verdict_lines,
     winner_figures,
 )
-from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.schema.result import SweepResult
 from autotune.schema.tabular import Row, html_of, rows_of, summary_of
-from autotune.schema.trial import Trial
 
 
 @rows_of.register
@@ -27,7 +26,7 @@ def _sweep_rows(result: SweepResult) -> list[Row]:
         rows.append(
             {
                 "trial": trial.number,
-                "recipe": _name_of(result, trial),
+                "recipe": trial_name(result, trial),
                 "status": entry["status"],
                 "place": result.place_of(trial),
                 **speed_columns(entry),
@@ -55,14 +54,11 @@ def _sweep_summary(result: SweepResult) -> str:
 
 @html_of.register
 def _sweep_html(result: SweepResult) -> str:
+    trials = [*result.ranked, *result.failed]
+    shared, names = trial_names(result, trials)
     rows = [
-        [
-            str(trial.number),
-            *trial_cells(result, trial),
-            remarks_on(result, trial),
-            _name_of(result, trial),
-        ]
-        for trial in (*result.ranked, *result.failed)
+        [str(trial.number), *trial_cells(result, trial), remarks_on(result, trial), name]
+        for trial, name in zip(trials, names, strict=True)
     ]
     places = [result.place_of(trial) for trial in result.ranked]
     table = TextTable(
@@ -79,10 +75,5 @@ def _sweep_html(result: SweepResult) -> str:
         lines.append(("", winner_figures(result, result.verdict)))
         lines += verdict_lines(result, result.verdict)
     lines += footnote_lines(result)
-    opening = [problem_sentence(result.problem), stop_sentence(result)]
+    opening = [problem_sentence(result.problem), stop_sentence(result), shared]
     return sections_html([Section(title="Trials", opening=opening, table=table, lines=lines)])
-
-
-def _name_of(result: SweepResult, trial: Trial) -> str:
-    recipe = recipe_in_words(result.problem_of(trial), trial.recipe)
-    return f"{result.request.shape_label(trial.model)} {recipe}".strip()
