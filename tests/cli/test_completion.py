@@ -10,7 +10,6 @@ import pytest
 
 from autotune.inputs.config.key_values import KEYS_NOT_TYPED, KEYS_OF_PATHS, UNTYPED_VALUES
 from autotune.inputs.config.keys import KEYS
-from autotune.inputs.config.overrides import VERBATIM_KEYS
 from support.commands import BIN, in_process
 
 # Ctrl-T writes the line as it stands to a pipe, and clears it.
@@ -106,7 +105,7 @@ def test_an_answer_loads_nothing_slow():
 
 
 def test_the_keys_that_are_listed_by_hand_exist():
-    assert {*KEYS_OF_PATHS, *KEYS_NOT_TYPED, *UNTYPED_VALUES} <= {*KEYS, *VERBATIM_KEYS}
+    assert {*KEYS_OF_PATHS, *KEYS_NOT_TYPED, *UNTYPED_VALUES} - set(KEYS) == set()
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from autotune.display.notebook.columns import estimate_row
 from autotune.display.notebook.markup import sections_html, table_of_rows
 from autotune.display.notebook.plan import describe_estimate
-from autotune.display.text.crash import advice_sentence, cause_lines, crash_lines, measured_parts
-from autotune.display.text.fixes import fix_lines, fix_sentence
+from autotune.display.text.crash import answer_lines, crash_lines, measured_parts
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.section import Section
 from autotune.planning.explain import Explanation
 from autotune.planning.shape import Shapes
-from autotune.planning.smallest_edit import Fixes
 from autotune.priors.shapes import SHAPE_FIELDS
 from autotune.schema.tabular import Row, html_of, rows_of, summary_of
 from autotune.schema.units import GIB, counted, format_bytes
@@ -60,19 +58,15 @@ def _is_shown(part: Row) -> bool:
 
 def _advice_lines(explanation: Explanation) -> Iterator[Line]:
     """Yield why the run crashed and what would fit, or else the sizing findings."""
-    diagnosis, fixes = explanation.diagnosis, explanation.fixes
+    diagnosis = explanation.diagnosis
     if diagnosis:
         yield from crash_lines(diagnosis)
         if memory := diagnosis.crash.memory:
             parts = measured_parts(memory).items()
             sizes = ", ".join(f"{name} {format_bytes(size_bytes)}" for name, size_bytes in parts)
             yield "Measured", f"at the crash, by the log: {sizes}"
-        yield from cause_lines(diagnosis)
-        yield from fix_lines(fixes or Fixes())
-        yield "Fix", advice_sentence(diagnosis, explanation.estimate, fixes or Fixes())
-    elif fixes:
-        yield from fix_lines(fixes)
-        yield "Fix", f"To fit safely, {fix_sentence(fixes)}"
+    if diagnosis or explanation.fixes:
+        yield from answer_lines(explanation)
     else:
         yield from under_heading("Findings", (finding.message for finding in explanation.findings))
 

@@ -14,6 +14,7 @@ KEYS_OF_PATHS = (
     "job.data",
     "job.dataset",
     "job.lengths",
+    "job.tokenizer",
     "plan.prices",
     "search.history",
     "cluster.disk_path",
