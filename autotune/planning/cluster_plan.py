@@ -95,7 +95,8 @@ class ClusterPlan:
         for key in () if self.is_refused else settings:
             if is_figure(key):
                 settings[key] = figure_of(self.cluster, key)
-        return {"compared": settings, "hypothetical": self.is_hypothetical}
+        is_named_so = "hypothetical" in self.cluster.label.lower()
+        return {"compared": settings, "hypothetical": self.is_hypothetical or is_named_so}
 
     @property
     def cluster(self) -> Cluster:

@@ -52,4 +52,6 @@ def own_cluster(cluster: Cluster, references: Sequence[Cluster]) -> Cluster | No
 
 def kind_of(cluster: Cluster) -> str:
     """Return what tells a cluster from the others of a plan, apart from its size and figures."""
-    return cluster.label if cluster.pools else cluster.name or cluster.device
+    if cluster.pools:
+        return cluster.label
+    return f"{cluster.device} ({cluster.name})" if cluster.name else cluster.device

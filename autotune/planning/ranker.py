@@ -14,6 +14,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.predict import estimate_recipes
 from autotune.priors.uncertainty import SAFE
 from autotune.rules.recipes import RULES
+from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes, Choice, Recipe, fields_that
@@ -22,6 +23,8 @@ from autotune.search.space import MAX_RECIPES, Space, legal_space
 
 LOW_MEMORY_FIELDS = fields_that(lambda declared: declared.searched_when_memory_is_short)
 NO_OFFLOAD: Axes = {"offload": ("none",)}
+# With a host link this fast, as a share of the device's own memory, offload may be the fastest way.
+POOLED_MEMORY_SHARE = 0.5
 MOST_LISTED_IN_A_PLAN = 1_000_000
 # Each knob that a command has on doubles its space, and a sweep estimates every recipe many times.
 MOST_LISTED_FOR_A_COMMAND = 300_000
@@ -98,7 +101,8 @@ class Ranker:
     ) -> Ranking:
         """Return the legal recipes with their estimates. Raise BadInput if there is none.
 
-        `offload=auto` is a last resort. It is searched only if nothing fits safely without it.
+        `offload=auto` is a last resort. It is searched only if nothing fits safely without it,
+        or if the host's memory is nearly as fast as the device's.
         """
         ranking = self._rank(problem, axes, min_fit_probability, estimator)
         if self.runs_trials:
@@ -134,7 +138,7 @@ class Ranker:
             )
             return with_twins(ranking, knobs, min_fit_probability) if knobs else ranking
 
-        if axes["offload"] is not None:
+        if axes["offload"] is not None or _has_pooled_memory(problem.cluster):
             return ranked({})
         safe = max(min_fit_probability, SAFE) if min_fit_probability else 0
         low_memory: Axes = {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
@@ -159,6 +163,12 @@ class Ranker:
             if offloading.best(min_fit_probability):
                 return offloading
         return ranking
+
+
+def _has_pooled_memory(cluster: Cluster) -> bool:
+    if cluster.platform == "cpu" or not (cluster.host_link_gb_per_s and cluster.memory_gb_per_s):
+        return False
+    return cluster.host_link_gb_per_s >= POOLED_MEMORY_SHARE * cluster.memory_gb_per_s
 
 
 def _follows_every_field(request: Request) -> bool:

@@ -6,7 +6,7 @@
 # The pool is described as the host's memory, so a recipe uses it by offloading. The cost model
 # leaves out paging of single tensors, the pool's latency, and collectives through the pool.
 device: fenghuang
-name: hypothetical
+name: hypothetical pooled memory
 platform: cuda
 formats: [fp32, bf16, fp16, fp8]
 blockwise_fp8: true

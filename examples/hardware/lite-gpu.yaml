@@ -5,7 +5,7 @@
 # here was checked against it. Each is derived from our h100 preset, or is our own assumption.
 # The cost model leaves out what the idea is for: yield, price, cooling and smaller failures.
 device: lite-gpu
-name: hypothetical
+name: hypothetical small dies
 platform: cuda
 formats: [fp32, bf16, fp16, fp8]
 blockwise_fp8: true
