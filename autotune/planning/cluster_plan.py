@@ -89,6 +89,11 @@ class ClusterPlan:
         figures = [] if self.is_refused else filter(is_figure, self.compared)
         return not all(has_own_figure(self.cluster, self.own_cluster, key) for key in figures)
 
+    @property
+    def varies_the_host(self) -> bool:
+        """Whether a listed figure is the host's, so that offload is always searched."""
+        return _varies_the_host(self.request)
+
     def compared_json(self) -> dict[str, Any]:
         """Return the keys that tell this entry from the others. A size is in bytes."""
         settings = self.compared
@@ -211,6 +216,10 @@ def plan_clusters(
     raise failure
 
 
+def _varies_the_host(request: Request) -> bool:
+    return any(key.startswith(("cluster.host_", "cluster.disk")) for key, _ in request.compared)
+
+
 def _on_own_cluster(request: Request, references: Sequence[Cluster]) -> Request:
     own = own_cluster(request.problem.cluster, references)
     return replace(request, problem=replace(request.problem, cluster=own)) if own else request
@@ -221,7 +230,7 @@ def _plan_cluster(
 ) -> ClusterPlan:
     problem = request.problem
     likely = request.search.likely_to_fit
-    ranker = Ranker.for_plan(request)
+    ranker = replace(Ranker.for_plan(request), searches_offload=_varies_the_host(request))
     ranking = ranker.rank(problem, request.axes, likely, estimator)
     notes += ranking.notes
     order = ranking.fastest_first(likely)

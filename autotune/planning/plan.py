@@ -108,7 +108,8 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     """Return the plan for these requests. Raise NothingFits or BadInput if none has an answer."""
     references = [one.problem.cluster for one in requests if isinstance(one, ReferenceRequest)]
     asked = [request for request in requests if not isinstance(request, ReferenceRequest)]
-    sized, fewest, largest = _with_sizes(asked)
+    sized, fewest = _with_fewest_of_each_mix(asked)
+    sized, largest = with_largest_sizes(sized)
     clusters, notes = plan_clusters(sized, with_front=with_front, references=references)
     return Plan(
         clusters=clusters,
@@ -120,33 +121,23 @@ def plan(requests: Sequence[Request], *, with_front: bool = False) -> Plan:
     )
 
 
-def _with_sizes(requests: Sequence[Request]) -> tuple[list[Request], list[Fewest], list[Largest]]:
-    """Return the requests with a number for each `min` and `max`, and how those were found.
-
-    A mix of compared values that has no such number keeps its place, with the reason.
-    """
+def _with_fewest_of_each_mix(requests: Sequence[Request]) -> tuple[list[Request], list[Fewest]]:
+    """Answer `cluster.devices=min`. A mix of values that has no answer stays, with the reason."""
     sized: list[Request] = []
-    fewest: list[Fewest] = []
-    largest: list[Largest] = []
+    answers: list[Fewest] = []
     errors: list[AutotuneError] = []
     for mix, group in groupby(requests, key=lambda request: request.compared):
         of_mix = list(group)
-        if isinstance(of_mix[0], RefusedRequest):
-            sized += of_mix
-            continue
         try:
-            found, fewest_of_mix = with_fewest_devices(of_mix)
-            found, largest_of_mix = with_largest_sizes(found)
+            found, fewest = with_fewest_devices(of_mix)
         except (BadInput, NothingFits) as error:
             errors.append(error)
-            sized += [refused(request, mix, str(error)) for request in of_mix]
-            continue
+            found, fewest = [refused(request, mix, str(error)) for request in of_mix], []
         sized += found
-        fewest += fewest_of_mix
-        largest += largest_of_mix
+        answers += fewest
     if all(isinstance(request, RefusedRequest) for request in sized):
         raise errors[0]
-    return sized, fewest, largest
+    return sized, answers
 
 
 def _seconds_per_token(estimate: Estimate) -> float:

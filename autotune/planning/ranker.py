@@ -50,6 +50,8 @@ class Ranker:
     """The recipe of a command that is edited. Its knobs are searched on promising recipes alone."""
     runs_trials: bool = False
     """Trials follow, and settle what the prior cannot."""
+    searches_offload: bool = False
+    """Offload is searched even if a recipe fits without it."""
 
     @classmethod
     def for_plan(cls, request: Request) -> Self:
@@ -138,19 +140,21 @@ class Ranker:
             )
             return with_twins(ranking, knobs, min_fit_probability) if knobs else ranking
 
-        if axes["offload"] is not None or _has_pooled_memory(problem.cluster):
+        if axes["offload"] is not None:
             return ranked({})
         safe = max(min_fit_probability, SAFE) if min_fit_probability else 0
         low_memory: Axes = {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
 
-        ranking = ranked(NO_OFFLOAD)
+        offload_may_win = self.searches_offload or _has_pooled_memory(problem.cluster)
+        first_try = {} if offload_may_win else NO_OFFLOAD
+        ranking = ranked(first_try)
         best = ranking.best(safe)
         if best:
             # Where memory is short, trials may find the prior wrong about which recipes need the
             # built-in trainer's low-memory loss or update. So every recipe gets them.
             is_short = axes["recompute"] is None and best.recompute != "none"
             if is_short and low_memory and self.for_trials and problem.framework.built_in:
-                return ranked(NO_OFFLOAD | low_memory)
+                return ranked(first_try | low_memory)
             return ranking
 
         ranking = ranked(low_memory)

@@ -86,9 +86,8 @@ def _name_cells(plan: Plan, entry: ClusterPlan) -> dict[str, str]:
         key.partition(".")[2]: typed_value(key, value) for key, value in entry.compared.items()
     }
     if any(map(is_figure, entry.compared)):
-        cells["hardware"] = "hypothetical" if entry.is_hypothetical else "its own"
-        if entry.is_refused:
-            cells["hardware"] = "-"
+        kind = "hypothetical" if entry.is_hypothetical else "as it is"
+        cells["hardware"] = "-" if entry.is_refused else kind
     if has_several_clusters(plan):
         is_a_stand_in = entry.is_refused and plan.fewest
         cells["cluster"] = entry.cluster.device if is_a_stand_in else entry.cluster.label

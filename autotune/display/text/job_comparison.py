@@ -16,6 +16,7 @@ from autotune.planning.plan import ClusterVerdict, Plan
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.units import counted, rounded
 
+TITLE = "Jobs side by side"
 MOST_NAMED = 3
 # The cost model cannot be sure of a smaller lead, so it is no reason to risk the model's quality.
 NOT_WORTH_QUALITY = 0.1
@@ -47,15 +48,19 @@ def job_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Sec
         + problem_sentence(chosen.request.problem),
         f"{recipes}. Speeds count real tokens, and no padding. {evidence_sentence(plan.answers)}",
     ]
-    lines = [("Fastest", _describe_verdict(plan, plan.fastest))]
+    lines = [*table_notes(plan), *quality_lines(plan)]
+    if plan.largest:  # Each speed is at its own size, so the section on those has the verdict.
+        table = compared_table(plan, plan.clusters, None)
+        return Section(title=TITLE, opening=opening, table=table, lines=lines)
+
+    winners = [("Fastest", _describe_verdict(plan, plan.fastest))]
     if plan.cheapest:
-        lines.append(("Cheapest", _describe_verdict(plan, plan.cheapest)))
-    lines += [*table_notes(plan), *quality_lines(plan), ("Verdict", _advice(plan, chosen))]
+        winners.append(("Cheapest", _describe_verdict(plan, plan.cheapest)))
     return Section(
-        title="Jobs side by side",
+        title=TITLE,
         opening=opening,
         table=compared_table(plan, plan.clusters, chosen),
-        lines=lines,
+        lines=[*winners, *lines, ("Verdict", _advice(plan, chosen))],
         next_commands=list(_next_commands(plan, chosen, words, command)),
     )
 
@@ -66,7 +71,8 @@ def quality_lines(plan: Plan) -> list[Line]:
     if not changes:
         return []
     return under_heading(
-        "Quality", ["it is not predicted, so speed alone does not choose:", *changes]
+        "Quality",
+        ["what each job learns is not predicted, so speed alone does not choose:", *changes],
     )
 
 

@@ -19,6 +19,8 @@ from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.figures import figure_of, is_size, kind_of
 from autotune.planning.plan import Plan
 from autotune.planning.what_if import LEAST_GAIN, WhatIf
+from autotune.priors.uncertainty import SAFE
+from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.units import counted, format_bytes
 
 
@@ -46,6 +48,9 @@ def what_if_section(plan: Plan, words: Sequence[str], command: Sequence[str]) ->
     ]
     entries = [entry for what_if in what_ifs for entry in what_if.entries]
     purpose = f"plan with {first.key}={_value(first, chosen)} alone"
+    offload = chosen.ranked[0].recipe.offload
+    if chosen.varies_the_host and chosen.request.axes["offload"] is None and offload != "none":
+        words = [*words, f"recipe.offload={offload}"]  # A plain plan may not search it.
     return Section(
         title="What if the hardware were different",
         opening=opening,
@@ -77,13 +82,13 @@ def _hypothetical_lines(plan: Plan) -> Iterator[Line]:
         return
     own_figures = []
     for key in filter(is_figure, plan.compared_keys):
-        for entry in plan.clusters:
+        for entry in (entry for entry in plan.clusters if not entry.is_refused):
             figure = figure_of(entry.own_cluster, key) if entry.own_cluster else None
             if figure is None:
-                own_figures.append(f"{kind_of(entry.cluster)} has no {key} of its own")
+                own_figures.append(f"{kind_of(entry.cluster)} states no single {key}")
             else:
-                text = format_bytes(figure) if is_size(key) else f"{figure:g}"
-                own_figures.append(f"{kind_of(entry.cluster)}'s own {key} is {text}")
+                text = format_bytes(figure).replace(" ", "") if is_size(key) else f"{figure:g}"
+                own_figures.append(f"{kind_of(entry.cluster)} has {key}={text}")
     yield (
         "Hardware",
         f"{', and '.join(dict.fromkeys(own_figures))}. A hypothetical row assumes that all other "
@@ -94,12 +99,12 @@ def _hypothetical_lines(plan: Plan) -> Iterator[Line]:
 def _recipe_changes(what_if: WhatIf) -> Iterator[str]:
     for lower, higher in what_if.recipe_changes:
         before, after = lower.ranked[0], higher.ranked[0]
-        fields = after.recipe.changes_from(before.recipe)
-        gain = after.tokens_per_s / before.tokens_per_s - 1
-        yield (
-            f"from {_value(what_if, lower)} to {_value(what_if, higher)}, the recipe takes "
-            f"{changes_in_words(after.problem, after.recipe, fields)} ({gain:+.0%} tokens/s)"
-        )
+        changes = after.recipe.changes_from(before.recipe)
+        fields = [field for field in changes if field not in STAGE_FIELDS]  # Those are long.
+        text = changes_in_words(after.problem, after.recipe, fields) or "other stages"
+        if what_if.goal == "speed":
+            text += f" ({after.tokens_per_s / before.tokens_per_s - 1:+.0%} tokens/s)"
+        yield f"from {_value(what_if, lower)} to {_value(what_if, higher)}, the recipe takes {text}"
 
 
 def _verdict(what_if: WhatIf) -> str:
@@ -118,11 +123,11 @@ def _verdict(what_if: WhatIf) -> str:
     rest = f"more, up to {_value(what_if, highest)}, gains under {LEAST_GAIN:.0%}"
     if what_if.goal == "devices":
         rest = f"more, up to {_value(what_if, highest)}, saves no device"
-    if enough is lowest:
-        return f"{setting} is enough: {rest}. {_what_binds(what_if, highest)}"
-    return f"{setting} is enough: it {_gain(what_if, lowest, enough)}, and {rest}. " + _what_binds(
-        what_if, highest
-    )
+    if enough is not lowest:
+        rest = f"it {_gain(what_if, lowest, enough)}, and {rest}"
+    elif lowest is not what_if.entries[0]:
+        rest = f"it is the least that has a recipe, and {rest}"
+    return f"{setting} is enough: {rest}. {_what_binds(what_if, highest)}"
 
 
 def _gain(what_if: WhatIf, lower: ClusterPlan, higher: ClusterPlan) -> str:
@@ -135,7 +140,8 @@ def _gain(what_if: WhatIf, lower: ClusterPlan, higher: ClusterPlan) -> str:
             f"fits {what_if.merit(higher):,} tokens, where {against} fits {what_if.merit(lower):,}"
         )
     gain = what_if.merit(higher) / what_if.merit(lower) - 1
-    if gain < LEAST_GAIN:  # The lower value was passed over for its risk alone.
+    lower_fit, higher_fit = (one.ranked[0].prediction.fit_probability for one in (lower, higher))
+    if lower_fit < SAFE <= higher_fit:
         return f"fits safely, where {against} is borderline"
     return f"is {gain:.0%} faster than {against}"
 
@@ -149,7 +155,7 @@ def _what_binds(what_if: WhatIf, highest: ClusterPlan) -> str:
     if name.startswith("link_") and cluster.devices == 1:
         return "This job is on one device, and uses no link."
     if name.startswith(("host_", "disk")) and not (best.host_bytes or best.disk_bytes):
-        return "The best recipe offloads nothing: set recipe.offload to see one that does."
+        return "The best recipe offloads nothing, so it does not use the host."
     if name.startswith("host_tiers") and best.host_bytes <= (cluster.host_memory_bytes or 0):
         return "What is offloaded fits in cluster.host_memory, so the tier is not used."
     precision = best.recipe.precision
