@@ -212,7 +212,10 @@ def test_history_is_read_as_runs_on_the_real_cluster(here):
     own, doubled = speeds(planned(f"{job} search.history=runs.csv cluster.bf16_tflops=[989,1978]"))
     assert own == pytest.approx(corrected)
     assert own < 0.9 * prior
-    assert doubled > 1.3 * own
+    prior_own, prior_doubled = speeds(planned(f"{job} cluster.bf16_tflops=[989,1978]"))
+    # Read as a run on the faster device, it would hold both rows to its own speed.
+    assert prior_doubled / prior_own > 1.2
+    assert doubled / own == pytest.approx(prior_doubled / prior_own, rel=0.1)
 
 
 @pytest.mark.heavy

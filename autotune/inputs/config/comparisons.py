@@ -76,7 +76,7 @@ def compared_requests(overrides: Overrides, load: Load) -> list[Request]:
 
 def refused(like: Request, mix: Mix, reason: str) -> RefusedRequest:
     """Return the request that keeps a mix's place in a comparison, on the cluster of `like`."""
-    return RefusedRequest(**_fields_of(like) | {"compared": mix, "notes": ()}, reason=reason)
+    return replace(RefusedRequest(**_fields_of(like), reason=reason), compared=mix, notes=())
 
 
 def typed_settings(settings: Mapping[str, Any]) -> list[str]:
