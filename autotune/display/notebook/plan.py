@@ -54,7 +54,7 @@ def _plan_summary(plan: Plan) -> str:
     entry, described = plan.entry_of(first), describe_estimate(first)
     if entry.compared:
         described = f"{row_name(plan, entry)}: {described}"
-    return f"{counted(len(plan.answers), 'answer')}; the first is {described}"
+    return f"{counted(len(plan.answers), 'answer')}; the fastest is {described}"
 
 
 @html_of.register
