@@ -69,6 +69,8 @@ def test_the_next_command_gives_the_same_cost_on_the_winner_alone(plan):
     done = plan(TABLE, *WHOLE_JOB)
     assert "One price for all the row's devices: line 4 (8 at $3.00)" in text(done)
     assert "Out: line 6, T4: Nothing fits" in text(done)
+    assert "plan.prices=offers.csv" in done.stdout.splitlines()[-1]
+    assert done.stdout.endswith(" cluster.devices=min\n")
     command = next(line for line in done.stdout.splitlines() if "cluster=rtx4090" in line)
     best = document(in_process(*shlex.split(command)[1:], "--json"))["ranked"][0]
     assert f"Rent: 1 x rtx4090 (Bolt): about ${best['cost']:.2f}" in text(done)

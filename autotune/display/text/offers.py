@@ -45,7 +45,7 @@ def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> 
         devices = counted(cheapest.entry.cluster.devices, "device")
         lines.append(("", f"have your command's launcher start on {devices}"))
         lines += edit_lines(cheapest.entry.edits)
-    next_commands = _next_commands(plan, offers, cheapest, words, command)
+    next_commands = _next_commands(plan, cheapest, words, command)
     return [*earlier, replace(last, lines=lines, next_commands=next_commands)]
 
 
@@ -153,7 +153,11 @@ def _advice(choice: Quote, currency: str | None) -> str:
     problem = choice.estimate.problem
     job = problem.job
     figures = f"about {money(choice.cost, currency)} and {_time(choice.hours)}"
+    if currency is None:
+        figures = f"about {_time(choice.hours)}, at a cost of {money(choice.cost)}"
     offer = _label(choice)
+    if choice.entry.is_hypothetical:
+        offer += ", which is hypothetical"
     if choice.entry.compared:
         offer = f"with {_compared_words(problem, choice.entry.compared)}, {offer}"
     if job.tokens is None:
@@ -167,13 +171,13 @@ def _advice(choice: Quote, currency: str | None) -> str:
 
 
 def _next_commands(
-    plan: Plan, offers: RankedOffers, choice: Quote, words: Sequence[str], command: Sequence[str]
+    plan: Plan, choice: Quote, words: Sequence[str], command: Sequence[str]
 ) -> list[tuple[str, str]]:
     after = ["--", *command] if command else []
     arguments = _with_settings(words, _settings_of(choice), without=PRICES_KEY)
     commands = [("see that offer's recipes", f"plan {shlex.join([*arguments, *after])}")]
-    needs_more = not choice.meets_deadline or any(job.out for job in offers.jobs)
-    if needs_more and not plan.fewest:
+    is_any_too_small = any(entry.recipes_scored and not entry.ranked for entry in plan.clusters)
+    if (is_any_too_small or not choice.meets_deadline) and not plan.fewest:
         arguments = _with_settings(words, {DEVICES_KEY: FEWEST})
         purpose = "give each offer as many devices as it needs"
         commands.append((purpose, f"plan {shlex.join([*arguments, *after])}"))
