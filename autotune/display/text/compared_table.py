@@ -19,7 +19,7 @@ from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.problem import Problem
 from autotune.schema.units import format_bytes, rounded
 
-SPEED_HEADER = f"tokens/s\n({INTERVAL:.0%} interval)"
+INTERVAL_HEADER = f"{INTERVAL:.0%} interval"
 RECIPE_HEADER = "best recipe"
 # A listed value may change these too. Each gets a column if it differs among the rows.
 SIDE_EFFECTS: dict[str, Callable[[Problem], object]] = {
@@ -46,7 +46,7 @@ def compared_table(
     return TextTable(
         headers=[*headers, RECIPE_HEADER],
         rows=rows,
-        text_columns=["cluster", RECIPE_HEADER],
+        text_columns=["cluster", "fit", RECIPE_HEADER],
         best_row=next((row for row, entry in enumerate(entries) if entry is chosen), None),
     )
 
@@ -105,7 +105,8 @@ def _figure_cells(entry: ClusterPlan, fastest: Estimate) -> dict[str, str]:
     low, high = map(rounded, best.uncertainty.interval(best.tokens_per_s))
     star = "*" if best.uncertainty.unlike else ""
     cells = {
-        SPEED_HEADER: f"{rounded(best.tokens_per_s)} ({low}-{high}){star}",
+        "tokens/s": rounded(best.tokens_per_s),
+        INTERVAL_HEADER: f"{low}-{high}{star}",
         "of the\nfastest": f"{best.tokens_per_s / fastest.tokens_per_s:.0%}",
     }
     if duration := best.duration:
@@ -118,8 +119,6 @@ def _figure_cells(entry: ClusterPlan, fastest: Estimate) -> dict[str, str]:
         cells["cost/Gtoken"] = rounded(best.cost_per_billion_tokens)
     cells["peak"] = format_bytes(best.prediction.peak_bytes)
     cells["fit"] = fit_cell(best)
-    if entry.limit:
-        cells["limit"] = entry.limit.name
     return cells
 
 

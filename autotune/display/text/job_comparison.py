@@ -118,7 +118,7 @@ def _advice(plan: Plan, chosen: ClusterPlan) -> str:
     if nearby and is_a_tie and all(entry.ranked for entry in plan.clusters):
         return "these jobs are equally fast, so take the one that your training needs."
 
-    reason = "the fastest that fits safely" if rivals else "the only job that fits"
+    reason = "the fastest that fits safely" if rivals else "the only job that has a recipe"
     if best.prediction.fit_probability < SAFE:
         reason = "the fastest, but is borderline to fit, so try it before you rely on it"
     if chosen is not fastest:
@@ -126,7 +126,9 @@ def _advice(plan: Plan, chosen: ClusterPlan) -> str:
             f"within {NOT_WORTH_QUALITY:.0%} of the speed of {row_name(plan, fastest)}, and is "
             "nearer to full fine-tuning"
         )
-    text = f"if it learns what you need, take {_settings_to_take(plan, chosen)}: it is {reason}."
+    text = f"take {_settings_to_take(plan, chosen)}: it is {reason}."
+    if quality_lines(plan):
+        text = f"if it learns what you need, {text}"
     if best.days:
         text += f" It takes about {rounded(24 * best.days)} hours."
     slower = [one for one in rivals if one.tokens_per_s < best.tokens_per_s]

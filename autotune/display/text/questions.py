@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from autotune.display.text.comparison import comparison_sections
 from autotune.display.text.dataset import dataset_sections
-from autotune.display.text.job_comparison import job_section
+from autotune.display.text.job_comparison import job_section, quality_lines
 from autotune.display.text.largest import largest_sections
 from autotune.display.text.offers import offer_sections
 from autotune.display.text.section import Section
-from autotune.display.text.what_if import what_if_section
+from autotune.display.text.what_if import hypothetical_lines, what_if_section
 from autotune.planning.plan import Plan
 
 
@@ -21,6 +21,8 @@ def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) 
     """Return all but that ranking. The commands to type next repeat the `words` and `command`."""
     sections = []
     if plan.offers:
+        if cautions := [*hypothetical_lines(plan), *quality_lines(plan)]:
+            sections.append(Section(title="What is compared", lines=cautions))
         sections += offer_sections(plan, words, command)
     elif plan.what_ifs:
         sections.append(what_if_section(plan, words, command))

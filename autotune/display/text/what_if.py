@@ -40,7 +40,7 @@ def what_if_section(plan: Plan, words: Sequence[str], command: Sequence[str]) ->
         opening[0] = f"The first is {opening[0]}"
     changes = [_prefix(plan, one) + text for one in what_ifs for text in _recipe_changes(one)]
     lines = [
-        *_hypothetical_lines(plan),
+        *hypothetical_lines(plan),
         *under_heading("Changes", changes),
         *table_notes(plan),
         *quality_lines(plan),
@@ -77,7 +77,8 @@ def _cluster_name(what_if: WhatIf) -> str:
     return kind_of(cluster) if what_if.goal == "devices" else cluster.label
 
 
-def _hypothetical_lines(plan: Plan) -> Iterator[Line]:
+def hypothetical_lines(plan: Plan) -> Iterator[Line]:
+    """Yield the clusters' own figures, if any listed value is not one of them."""
     if not any(entry.is_hypothetical for entry in plan.clusters):
         return
     own_figures = []
@@ -91,8 +92,8 @@ def _hypothetical_lines(plan: Plan) -> Iterator[Line]:
                 own_figures.append(f"{kind_of(entry.cluster)} has {key}={text}")
     yield (
         "Hardware",
-        f"{', and '.join(dict.fromkeys(own_figures))}. A hypothetical row assumes that all other "
-        "figures and efficiencies stay as they are",
+        f"{', and '.join(dict.fromkeys(own_figures))}. Other values are hypothetical, and assume "
+        "that all else stays as it is",
     )
 
 
