@@ -218,4 +218,8 @@ def _label(quote: Quote) -> str:
 
 
 def _time(hours: float) -> str:
-    return f"{rounded(hours)} h" if hours >= 1 else f"{rounded(60 * hours)} min"
+    """Return a time that stays in hours however long it is, since those are what is paid for."""
+    if hours >= 1:
+        return f"{rounded(hours)} h"
+    minutes = 60 * hours
+    return f"{rounded(minutes)} min" if minutes >= 1 else f"{rounded(60 * minutes)} s"
