@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from html import escape
+from textwrap import wrap
 from typing import Any
 
 from autotune.schema.units import GIB, MIB
@@ -11,6 +12,7 @@ PlotlyJson = dict[str, Any]
 """A figure, or any part of one, as plotly.js reads it."""
 
 GREEN, BLUE, ORANGE, GREY, RED = "#0a7d55", "#3b76c0", "#d9822b", "#8a94a3", "#b3362b"
+INK = "#1c2430"
 MARKERS_BY_ROLE = {
     "winner": {"color": GREEN, "size": 17, "symbol": "star"},
     "best": {"color": GREEN, "size": 17, "symbol": "star"},
@@ -34,12 +36,13 @@ DEFAULT_AXIS = {
 DEFAULT_LAYOUT = {
     "height": 340,
     "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
-    "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1c2430"},
+    "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
     "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
     "hovermode": "closest",
 }
 # A part that is a smaller share of every whole gets no bar.
 SMALLEST_SHARE = 0.002
+TOOLTIP_WIDTH = 72
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,8 @@ def speed_against_memory(
     low = 0.85 * min(capacity, *peaks)
     high = 1.06 * max(capacity, *peaks)
     front = [(point.x / unit_bytes, point.y) for point in _pareto_front(eligible)]
-    return _figure(
-        [_line(front, "Pareto front", shape="hv"), *_markers(points, x_unit=unit_bytes)],
+    return figure(
+        [dotted_line(front, "Pareto front", shape="hv"), *_markers(points, x_unit=unit_bytes)],
         x_axis={"title": f"peak memory, {unit_name}", "range": [low - 0.03 * (high - low), high]},
         y_axis=_speed_axis(points),
         **_capacity_marks(most_bytes / unit_bytes, capacity),
@@ -116,9 +119,9 @@ def best_so_far(
     points: Sequence[Point], best: Sequence[tuple[float, float]], failed: Sequence[Point]
 ) -> PlotlyJson:
     """Return a plot of speed by trial number, with a step line through `best`."""
-    series = [_line(best, "best so far", shape="hv"), *_markers(points, tagged=False)]
+    series = [dotted_line(best, "best so far", shape="hv"), *_markers(points, tagged=False)]
     if failed:
-        series.append(_scatter(failed, "no figures", FAILED_MARKER) | {"cliponaxis": False})
+        series.append(scatter_of(failed, "no figures", FAILED_MARKER) | {"cliponaxis": False})
     last_number = max(point.x for point in (*points, *failed))
     x_axis = {
         "title": "trial",
@@ -127,7 +130,7 @@ def best_so_far(
         "range": [-0.5, last_number + 0.5],
         "zeroline": False,
     }
-    return _figure(series, x_axis, _speed_axis(points))
+    return figure(series, x_axis, _speed_axis(points))
 
 
 def against_the_prediction(
@@ -136,8 +139,8 @@ def against_the_prediction(
     """Return a plot of the figures `y` against their predictions `x`, with the diagonal."""
     values = [point.x / unit for point in points] + [point.y / unit for point in points]
     low, high = 0.85 * min(values), 1.1 * max(values)
-    diagonal = _line([(low, low), (high, high)], "as predicted")
-    return _figure(
+    diagonal = dotted_line([(low, low), (high, high)], "as predicted")
+    return figure(
         [diagonal, *_markers(points, x_unit=unit, y_unit=unit)],
         x_axis={"title": f"predicted {name}", "range": [low, high]},
         y_axis={"title": f"{evidence} {name}", "range": [low, high]},
@@ -156,7 +159,7 @@ def breakdown_bars(
         if any(parts[name] >= SMALLEST_SHARE * sum(parts.values()) for parts in breakdowns)
     ]
     longest = max(max(parts.values()) for parts in breakdowns)
-    return _figure(
+    return figure(
         [_bars(role, parts, names, format_part) for role, parts in parts_by_role.items()],
         x_axis={"visible": False, "range": [0, 1.45 * longest]},
         y_axis={"autorange": "reversed", "ticksuffix": "  ", "showgrid": False},
@@ -174,7 +177,7 @@ def _bars(
         "type": "bar",
         "orientation": "h",
         "name": role,
-        "y": [escape(name) for name in names],
+        "y": [as_label(name) for name in names],
         "x": lengths,
         "text": [f"{format_part(length)}, {length / total:.0%}" for length in lengths],
         "textposition": "outside",
@@ -189,7 +192,8 @@ def _speed_axis(points: Sequence[Point]) -> PlotlyJson:
     return {"title": "tokens/s/device", "range": [0, 1.18 * top]}
 
 
-def _line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> PlotlyJson:
+def dotted_line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> PlotlyJson:
+    """Return a grey line through the corners, to compare the other series with."""
     return {
         "x": [x for x, _ in corners],
         "y": [y for _, y in corners],
@@ -208,33 +212,34 @@ def _markers(
     series = []
     for role in sorted(roles, key=lambda role: role in ("winner", "best")):
         members = [point for point in points if point.role == role]
-        scatter = _scatter(members, role, MARKERS_BY_ROLE.get(role, DEFAULT_MARKER), x_unit, y_unit)
+        scatter = scatter_of(members, role, MARKERS_BY_ROLE.get(role, DEFAULT_MARKER), x_unit, y_unit)
         if tagged:
             scatter["mode"] = "markers+text"
-            scatter["text"] = [escape(point.tag) for point in members]
+            scatter["text"] = [as_label(point.tag) for point in members]
             scatter["textposition"] = "top right" if "error_y" in scatter else "top center"
         series.append(scatter)
     return series
 
 
-def _scatter(
+def scatter_of(
     points: Sequence[Point], name: str, marker: PlotlyJson, x_unit: int = 1, y_unit: int = 1
 ) -> PlotlyJson:
+    """Return one series of markers, with the points' tooltips and error bars."""
     scatter = {
         "x": [point.x / x_unit for point in points],
         "y": [point.y / y_unit for point in points],
-        "hovertext": [_hover_text(point) for point in points],
+        "hovertext": [as_label(point.tooltip) for point in points],
         "hoverinfo": "text",
         "mode": "markers",
         "name": name,
         "marker": marker,
     }
     if any(point.y_interval for point in points):
-        scatter["error_y"] = _error_bars(points, y_unit) | {"color": marker["color"]}
+        scatter["error_y"] = error_bars(points, y_unit) | {"color": marker["color"]}
     return scatter
 
 
-def _error_bars(points: Sequence[Point], y_unit: int) -> PlotlyJson:
+def error_bars(points: Sequence[Point], y_unit: int = 1) -> PlotlyJson:
     """Return plotly's lengths above and below each point. None leaves a point without a bar."""
     above: list[float | None] = []
     below: list[float | None] = []
@@ -249,13 +254,19 @@ def _error_bars(points: Sequence[Point], y_unit: int) -> PlotlyJson:
     return {"array": above, "arrayminus": below, "symmetric": False, "thickness": 1, "width": 4}
 
 
-def _hover_text(point: Point) -> str:
-    return "<br>".join(escape(line, quote=False) for line in point.tooltip.splitlines())
+def as_label(text: str, width: int = TOOLTIP_WIDTH) -> str:
+    """Return any text so that plotly shows it as it is, in lines of at most `width` characters."""
+    lines = [
+        part for line in text.splitlines() for part in wrap(line, width, break_on_hyphens=False)
+    ]
+    # Plotly would show an escaped quotation mark as `&quot;`.
+    return "<br>".join(escape(line, quote=False) for line in lines)
 
 
-def _figure(
+def figure(
     series: list[PlotlyJson], x_axis: PlotlyJson, y_axis: PlotlyJson, **layout: Any
 ) -> PlotlyJson:
+    """Return a figure of these series, in the style that all charts share."""
     axes = {"xaxis": _axis(x_axis), "yaxis": _axis(y_axis)}
     return {"data": series, "layout": DEFAULT_LAYOUT | axes | layout}
 

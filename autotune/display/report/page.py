@@ -68,6 +68,15 @@ class Chart:
     title: str
     caption: str
     figure: PlotlyJson
+    is_wide: bool = False
+    """Whether it needs the page's whole width. Otherwise two charts share a row."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """This is a paragraph."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,7 @@ class Commands:
     commands: Sequence[NextCommand]
 
 
-Content = Table | Chart | Lines | Commands
+Content = Table | Chart | Text | Lines | Commands
 
 
 @dataclass(frozen=True, kw_only=True)

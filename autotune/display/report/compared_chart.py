@@ -1,0 +1,129 @@
+"""Draw the speeds of compared jobs or clusters, and the speed against a figure that is varied."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from autotune.display.report import charts
+from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
+from autotune.display.report.charts import BLUE, GREEN, INK, PlotlyJson, Point, as_label
+from autotune.display.report.names import estimate_tooltip, plan_name
+from autotune.display.report.page import Chart
+from autotune.inputs.sizes import parse_bytes
+from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.plan import Plan
+from autotune.priors.uncertainty import INTERVAL
+from autotune.schema.errors import BadInput
+from autotune.schema.recipe import as_typed
+from autotune.schema.units import rounded
+
+SPEED_TITLE = "tokens/s, on all devices"
+EVIDENCE = f"Predicted, with {INTERVAL:.0%} intervals. Each has its own best recipe."
+
+
+def what_if_chart(plan: Plan) -> Chart | None:
+    """Return the speed against a figure of the cluster, or None if no figure is varied."""
+    key = next((key for key, _ in plan.clusters[0].request.compared if _is_figure(plan, key)), None)
+    if key is None:
+        return None
+    values = [dict(planned.request.compared)[key] for planned in plan.clusters]
+    places = [_as_number(key, value) or 0.0 for value in values]
+    others = [_without(planned, key) for planned in plan.clusters]
+    points_by_name: dict[str, list[Point]] = {}
+    failed = []
+    for planned, other, place in zip(plan.clusters, others, places, strict=True):
+        point = _point(plan, planned, place)
+        if planned.ranked:
+            points_by_name.setdefault(plan_name(other, others), []).append(point)
+        else:
+            failed.append(point)
+
+    series = []
+    for index, (name, points) in enumerate(points_by_name.items()):
+        points.sort(key=lambda point: point.x)
+        marker = {"color": colour_of(index), "size": 9}
+        line = charts.scatter_of(points, as_label(name, LEGEND_WIDTH), marker)
+        series.append(line | {"mode": "lines+markers"})
+    if failed:
+        crosses = charts.scatter_of(failed, "no recipe", charts.FAILED_MARKER)
+        series.append(crosses | {"cliponaxis": False})
+    ticks = dict(zip(places, (as_label(as_typed(value)) for value in values), strict=True))
+    x_axis = log_axis(as_label(key), places, list(ticks)) | {"ticktext": list(ticks.values())}
+    y_axis = {"title": SPEED_TITLE, "rangemode": "tozero"}
+    figure = charts.figure(series, x_axis, y_axis, legend=SIDE_LEGEND, showlegend=True)
+    return Chart(f"Speed against {key}", f"{EVIDENCE} Hover to see it.", figure, is_wide=True)
+
+
+def speed_bars(plan: Plan) -> Chart:
+    """Return a bar for each job or cluster that is compared, the fastest on top."""
+    points = [_point(plan, planned, 0) for planned in plan.clusters]
+    points.sort(key=lambda point: -point.y)
+    intervals = [point.y_interval or (0, 0) for point in points]
+    rows = list(range(len(points)))
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "name": "speed",
+        "x": [point.y for point in points],
+        "y": rows,
+        "hovertext": [as_label(point.tooltip) for point in points],
+        "hoverinfo": "text",
+        "marker": {"color": [GREEN] + [BLUE] * (len(points) - 1), "opacity": 0.8},
+        "error_x": charts.error_bars(points) | {"color": INK},
+    }
+    figures: PlotlyJson = {
+        "name": "figures",
+        "x": [high for _, high in intervals],
+        "y": rows,
+        "mode": "text",
+        "text": [f"  {rounded(point.y) if point.y else 'no recipe'}" for point in points],
+        "textposition": "middle right",
+        "hoverinfo": "skip",
+    }
+    names = [as_label(point.tag, LEGEND_WIDTH) for point in points]
+    row_height = 18 + 14 * max(name.count("<br>") + 1 for name in names)
+    figure = charts.figure(
+        [bars, figures],
+        {"title": SPEED_TITLE, "range": [0, 1.12 * max(high for _, high in intervals)]},
+        {
+            "range": [len(rows) - 0.5, -0.5],
+            "tickvals": rows,
+            "ticktext": [f"{name}  " for name in names],
+            "showgrid": False,
+            "zeroline": False,
+        },
+        height=80 + row_height * len(rows),
+        showlegend=False,
+    )
+    return Chart("Speed, side by side", EVIDENCE, figure, is_wide=True)
+
+
+def _point(plan: Plan, planned: ClusterPlan, place: float) -> Point:
+    name = plan_name(planned, plan.clusters)
+    if not planned.ranked:
+        return Point(place, 0, tooltip=f"{name}\n{planned.problem}", tag=name)
+    best = planned.ranked[0]
+    low, high = best.uncertainty.interval(best.tokens_per_s)
+    heading = f"{name}\n{rounded(best.tokens_per_s)} tokens/s ({rounded(low)}-{rounded(high)})"
+    tooltip = estimate_tooltip(heading, best)
+    return Point(place, best.tokens_per_s, tooltip=tooltip, tag=name, y_interval=(low, high))
+
+
+def _is_figure(plan: Plan, key: str) -> bool:
+    """Return whether the key is the cluster's, and has a positive number in every plan."""
+    values = [dict(planned.request.compared).get(key) for planned in plan.clusters]
+    return key.startswith("cluster.") and all(_as_number(key, value) for value in values)
+
+
+def _as_number(key: str, value: object) -> float | None:
+    """Return a number as it is, and a size such as 80GiB in bytes."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        with suppress(BadInput):
+            return parse_bytes(key, value)
+    return None
+
+
+def _without(planned: ClusterPlan, key: str) -> ClusterPlan:
+    compared = tuple(setting for setting in planned.request.compared if setting[0] != key)
+    return replace(planned, request=replace(planned.request, compared=compared))

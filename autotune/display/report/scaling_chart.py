@@ -1,0 +1,87 @@
+"""Draw a job's throughput against its number of devices."""
+
+from collections.abc import Sequence
+
+from autotune.display.report import charts
+from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
+from autotune.display.report.charts import PlotlyJson, Point, as_label
+from autotune.display.report.names import estimate_tooltip, kind_name
+from autotune.display.report.page import Chart
+from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.estimate import Estimate
+from autotune.planning.plan import Plan
+from autotune.planning.scaling import scaling_efficiency, scaling_series, with_neighbours
+from autotune.priors.uncertainty import INTERVAL
+from autotune.schema.units import counted, rounded
+
+MOST_TAGGED_LINES = 2
+
+
+def scaling_chart(plan: Plan) -> Chart | None:
+    """Return the chart of the counts that were asked about, or of one cluster's neighbours."""
+    is_alone = len(plan.clusters) == 1
+    clusters = with_neighbours(plan.clusters[0]) if is_alone else plan.clusters
+    groups = scaling_series(clusters)
+    if not groups:
+        return None
+    series = []
+    speeds = []
+    for index, group in enumerate(groups):
+        name = kind_name(group[0])
+        bests = [planned.ranked[0] for planned in group]
+        points = [_point(best, bests[0]) for best in bests]
+        linear = [(point.x, points[0].y * point.x / points[0].x) for point in points]
+        series.append(charts.dotted_line(linear, "linear scaling") | {"showlegend": index == 0})
+        series.append(_line(points, name, colour_of(index), len(groups) <= MOST_TAGGED_LINES))
+        speeds += [speed for point in points for speed in point.y_interval or ()]
+        speeds.append(linear[-1][1])
+
+    counts = sorted({planned.cluster.devices for group in groups for planned in group})
+    figure = charts.figure(
+        series,
+        log_axis("devices", counts, ticks=counts),
+        log_axis("tokens/s, on all devices", speeds),
+        height=380,
+        legend=SIDE_LEGEND,
+    )
+    caption = (
+        f"Predicted, with {INTERVAL:.0%} intervals. Each count has its own best recipe for the "
+        "same global batch. Percentages are of linear scaling from the fewest devices."
+    )
+    if is_alone:
+        caption += f" The plan is for {plan.clusters[0].cluster.devices:,}."
+        caption += "".join(_why_missing(planned) for planned in clusters if not planned.ranked)
+    return Chart("Scaling against devices", caption, figure, is_wide=True)
+
+
+def _point(best: Estimate, fewest: Estimate) -> Point:
+    cluster = best.problem.cluster
+    low, high = best.uncertainty.interval(best.tokens_per_s)
+    efficiency = f"{scaling_efficiency(best, fewest):.0%}"
+    heading = (
+        f"{cluster.label}\n{rounded(best.tokens_per_s)} tokens/s ({rounded(low)}-{rounded(high)}), "
+        f"{efficiency} of linear scaling"
+    )
+    return Point(
+        cluster.devices,
+        best.tokens_per_s,
+        tooltip=estimate_tooltip(heading, best),
+        tag="" if best is fewest else efficiency,
+        y_interval=(low, high),
+    )
+
+
+def _line(points: Sequence[Point], name: str, colour: str, is_tagged: bool) -> PlotlyJson:
+    line = charts.scatter_of(points, as_label(name, LEGEND_WIDTH), {"color": colour, "size": 9})
+    return line | {
+        "mode": "lines+markers+text" if is_tagged else "lines+markers",
+        "line": {"color": colour},
+        "text": [f" {point.tag}" for point in points],
+        "textposition": "bottom right",
+        "textfont": {"color": colour},
+        "cliponaxis": False,
+    }
+
+
+def _why_missing(planned: ClusterPlan) -> str:
+    return f" On {counted(planned.cluster.devices, 'device')}, {planned.problem}."
