@@ -6,7 +6,7 @@ from dataclasses import replace
 from autotune.display.report import charts
 from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
 from autotune.display.report.charts import BLUE, GREEN, INK, PlotlyJson, Point, as_label
-from autotune.display.report.names import estimate_tooltip, plan_name
+from autotune.display.report.tooltips import estimate_tooltip, plan_name
 from autotune.display.report.page import Chart
 from autotune.inputs.sizes import parse_bytes
 from autotune.planning.cluster_plan import ClusterPlan

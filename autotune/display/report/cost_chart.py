@@ -7,7 +7,7 @@ from typing import NamedTuple
 from autotune.display.report import charts
 from autotune.display.report.axes import log_axis, note_at
 from autotune.display.report.charts import GREEN, GREY, INK, PlotlyJson, Point
-from autotune.display.report.names import estimate_tooltip, plan_name
+from autotune.display.report.tooltips import estimate_tooltip, plan_name
 from autotune.display.report.page import Chart
 from autotune.planning.cost_and_time import CostAndTime, costs_and_times, unbeaten
 from autotune.planning.plan import Plan

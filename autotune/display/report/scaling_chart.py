@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autotune.display.report import charts
 from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
 from autotune.display.report.charts import PlotlyJson, Point, as_label
-from autotune.display.report.names import estimate_tooltip, kind_name
+from autotune.display.report.tooltips import estimate_tooltip, kind_name
 from autotune.display.report.page import Chart
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate

@@ -1,0 +1,47 @@
+"""Find how far a plan's context could grow if its devices stay divided as they are.
+
+This is `job.seq_len=max` on a small part of the recipes, and so takes a small part of its time.
+"""
+
+from dataclasses import fields, replace
+
+from autotune.inputs.config.largest import OpenRequest, Settings
+from autotune.inputs.config.maximum import SEQ_LEN_KEY
+from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.ranking import PARALLEL_SIZES
+from autotune.planning.reach import Sizer, reach_of
+from autotune.planning.size_steps import Step, steps_up_to
+from autotune.schema.problem import Problem
+from autotune.schema.recipe import Axes
+from autotune.schema.request import Request
+
+PIPELINE_FIELDS = ("vpp", "pp_schedule", "stage_layers", "stage_devices")
+
+
+def at_length(problem: Problem, seq_len: int) -> Problem:
+    """Return the problem with rows of up to this length, or raise BadInput."""
+    job = problem.job
+    lengths = job.lengths.cut_at(seq_len) if job.lengths else None
+    return replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths))
+
+
+def steps_in_the_same_layout(entry: ClusterPlan) -> list[Step]:
+    """Return each technique that the plan searches, added in turn to its best recipe's layout."""
+    best = entry.ranked[0]
+    names = [*PARALLEL_SIZES, *(PIPELINE_FIELDS if best.recipe.pp > 1 else ())]
+    layout: Axes = {name: (getattr(best.recipe, name),) for name in names}
+    # With search.min_fit_probability=0, every length would count as fitting.
+    risk = entry.request.search.min_fit_probability or None
+    search = replace(entry.request.search, min_fit_probability=risk)
+    request = replace(entry.request, axes=entry.request.axes | layout, search=search)
+
+    def with_settings(settings: Settings) -> Request:
+        seq_len = settings.get(SEQ_LEN_KEY, best.problem.job.seq_len)
+        return replace(request, problem=at_length(best.problem, seq_len))
+
+    values = {part.name: getattr(request, part.name) for part in fields(Request)}
+    sizer = Sizer(
+        OpenRequest(**values, key=SEQ_LEN_KEY, with_settings=with_settings, has_own_batch=True)
+    )
+    reach = reach_of(sizer, {})
+    return steps_up_to(sizer, reach) if reach else []
