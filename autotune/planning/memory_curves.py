@@ -91,7 +91,9 @@ def memory_curves(plan: Plan, entries: Sequence[ClusterPlan]) -> list[MemoryCurv
         curves.append(tracer.curve(entry.yours))
     if answers:
         steps = _steps_that_matter(answers[0].steps, beyond=0)[:-1]
-        steps += [step for step in answers[0].further if _size(step) > LEAST_GAIN * curves[0].longest]
+        steps += [
+            step for step in answers[0].further if _size(step) > LEAST_GAIN * curves[0].longest
+        ]
     else:
         steps = _steps_that_matter(steps_in_the_same_layout(entry), beyond=curves[0].longest)
     for step in steps[: MOST_CURVES - len(curves)]:

@@ -20,17 +20,25 @@ MOST_EFFORT = 90_000
 def scaling_series(clusters: Sequence[ClusterPlan]) -> list[list[ClusterPlan]]:
     """Return the plans that differ only in their number of devices, in groups, the fewest first.
 
-    There is no group unless some kind of cluster has a recipe on two counts.
+    The fastest group is first. There is none unless some kind of cluster has a recipe on two counts.
     """
-    groups: dict[tuple[str, str | None, str], list[ClusterPlan]] = {}
+    groups: dict[tuple[object, ...], list[ClusterPlan]] = {}
     for planned in sorted(clusters, key=lambda planned: planned.cluster.devices):
         cluster = planned.cluster
         if planned.ranked and not cluster.pools:
-            kind = cluster.device, cluster.name, repr(planned.request.compared)
+            # With `max`, each count has a job of its own, and so is in a group of its own.
+            job = planned.request.problem.job
+            kind = (
+                cluster.device,
+                cluster.name,
+                planned.request.compared,
+                job.seq_len,
+                job.global_batch,
+            )
             groups.setdefault(kind, []).append(planned)
     for group in groups.values():
         if group[0].cluster.devices < group[-1].cluster.devices:
-            return list(groups.values())
+            return sorted(groups.values(), key=lambda group: -group[-1].ranked[0].tokens_per_s)
     return []
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from autotune.display.report.charts import BLUE, GREEN, ORANGE, PlotlyJson, as_label
+from autotune.display.report.charts import BLUE, GREEN, INK, ORANGE, PlotlyJson, as_label
 
 COLOURS = (GREEN, BLUE, ORANGE, "#8456b8", "#1596a8", "#c2508f", "#7d6a3c", "#4a5565")
 # Long names need a line each, so this legend stands beside the plot.
@@ -17,10 +17,12 @@ def colour_of(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def log_axis(title: str, values: Sequence[float], ticks: Sequence[float] = ()) -> PlotlyJson:
+def log_axis(
+    title: str, values: Sequence[float], ticks: Sequence[float] = (), padding: float = 0.06
+) -> PlotlyJson:
     """Return a logarithmic axis that holds the values. By default its ticks are round numbers."""
     low, high = math.log10(min(values)), math.log10(max(values))
-    margin = max(0.06 * (high - low), 0.02)
+    margin = max(padding * (high - low), 0.02)
     low, high = low - margin, high + margin
     ticks = ticks or _round_ticks(low, high)
     return {
@@ -30,6 +32,20 @@ def log_axis(title: str, values: Sequence[float], ticks: Sequence[float] = ()) -
         "tickvals": list(ticks),
         "ticktext": [f"{tick:,.10g}" for tick in ticks],
     }
+
+
+def length_axis(title: str, lengths: Sequence[float]) -> PlotlyJson:
+    """Return a logarithmic axis of sequence lengths, with ticks at powers of two."""
+    first, last = math.floor(math.log2(min(lengths))), math.ceil(math.log2(max(lengths)))
+    stride = 1 + (last - first) // 11
+    return log_axis(title, lengths, [2**power for power in range(first, last + 1, stride)], 0.01)
+
+
+def length_mark(length: int, text: str) -> tuple[PlotlyJson, PlotlyJson]:
+    """Return a dashed line at a length on that axis, and its label above the plot."""
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "x0": length, "x1": length}
+    label = note_at(math.log10(length), 1, text, INK, yref="paper", yanchor="bottom")
+    return line | {"line": {"color": INK, "width": 1, "dash": "dash"}}, label
 
 
 def note_at(x: float, y: float, text: str, colour: str, **placement: object) -> PlotlyJson:

@@ -19,6 +19,7 @@ MARKERS_BY_ROLE = {
     "tie": {"color": GREEN, "size": 11, "symbol": "diamond"},
     "unconfirmed": {"color": GREEN, "size": 10, "symbol": "diamond-open"},
     "baseline": {"color": ORANGE, "size": 11, "symbol": "square"},
+    "yours": {"color": ORANGE, "size": 11, "symbol": "square"},
     "on the front": {"color": GREY, "size": 7},
     "pruned": {"color": GREY, "size": 9},
     "dropped": {"color": RED, "size": 9, "symbol": "circle-open"},
@@ -192,7 +193,9 @@ def _speed_axis(points: Sequence[Point]) -> PlotlyJson:
     return {"title": "tokens/s/device", "range": [0, 1.18 * top]}
 
 
-def dotted_line(corners: Sequence[tuple[float, float]], name: str, shape: str = "linear") -> PlotlyJson:
+def dotted_line(
+    corners: Sequence[tuple[float, float]], name: str, shape: str = "linear"
+) -> PlotlyJson:
     """Return a grey line through the corners, to compare the other series with."""
     return {
         "x": [x for x, _ in corners],
@@ -212,7 +215,9 @@ def _markers(
     series = []
     for role in sorted(roles, key=lambda role: role in ("winner", "best")):
         members = [point for point in points if point.role == role]
-        scatter = scatter_of(members, role, MARKERS_BY_ROLE.get(role, DEFAULT_MARKER), x_unit, y_unit)
+        scatter = scatter_of(
+            members, role, MARKERS_BY_ROLE.get(role, DEFAULT_MARKER), x_unit, y_unit
+        )
         if tagged:
             scatter["mode"] = "markers+text"
             scatter["text"] = [as_label(point.tag) for point in members]

@@ -1,19 +1,17 @@
 """Draw the speeds of compared jobs or clusters, and the speed against a figure that is varied."""
 
-from contextlib import suppress
-from dataclasses import replace
-
 from autotune.display.report import charts
 from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
 from autotune.display.report.charts import BLUE, GREEN, INK, PlotlyJson, Point, as_label
-from autotune.display.report.tooltips import estimate_tooltip, plan_name
 from autotune.display.report.page import Chart
-from autotune.inputs.sizes import parse_bytes
+from autotune.display.report.tooltips import estimate_tooltip
+from autotune.display.text.row_names import row_name
+from autotune.inputs.config.comparisons import typed_settings, typed_value
+from autotune.inputs.config.keys import is_figure
 from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.figures import figure_of
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL
-from autotune.schema.errors import BadInput
-from autotune.schema.recipe import as_typed
 from autotune.schema.units import rounded
 
 SPEED_TITLE = "tokens/s, on all devices"
@@ -22,20 +20,24 @@ EVIDENCE = f"Predicted, with {INTERVAL:.0%} intervals. Each has its own best rec
 
 def what_if_chart(plan: Plan) -> Chart | None:
     """Return the speed against a figure of the cluster, or None if no figure is varied."""
-    key = next((key for key, _ in plan.clusters[0].request.compared if _is_figure(plan, key)), None)
+    key = next(filter(is_figure, plan.compared_keys), None)
     if key is None:
         return None
-    values = [dict(planned.request.compared)[key] for planned in plan.clusters]
-    places = [_as_number(key, value) or 0.0 for value in values]
-    others = [_without(planned, key) for planned in plan.clusters]
     points_by_name: dict[str, list[Point]] = {}
     failed = []
-    for planned, other, place in zip(plan.clusters, others, places, strict=True):
+    ticks = {}
+    for planned in plan.clusters:
+        place = None if planned.is_refused else figure_of(planned.cluster, key)
+        if not place:
+            continue
+        ticks[place] = as_label(typed_value(key, planned.compared[key]))
         point = _point(plan, planned, place)
         if planned.ranked:
-            points_by_name.setdefault(plan_name(other, others), []).append(point)
+            points_by_name.setdefault(_line_name(plan, planned, key), []).append(point)
         else:
             failed.append(point)
+    if len(ticks) < 2:
+        return None
 
     series = []
     for index, (name, points) in enumerate(points_by_name.items()):
@@ -46,11 +48,13 @@ def what_if_chart(plan: Plan) -> Chart | None:
     if failed:
         crosses = charts.scatter_of(failed, "no recipe", charts.FAILED_MARKER)
         series.append(crosses | {"cliponaxis": False})
-    ticks = dict(zip(places, (as_label(as_typed(value)) for value in values), strict=True))
-    x_axis = log_axis(as_label(key), places, list(ticks)) | {"ticktext": list(ticks.values())}
+    x_axis = log_axis(as_label(key), list(ticks), list(ticks)) | {"ticktext": list(ticks.values())}
     y_axis = {"title": SPEED_TITLE, "rangemode": "tozero"}
     figure = charts.figure(series, x_axis, y_axis, legend=SIDE_LEGEND, showlegend=True)
-    return Chart(f"Speed against {key}", f"{EVIDENCE} Hover to see it.", figure, is_wide=True)
+    caption = f"{EVIDENCE} Hover to see it."
+    if any(planned.is_hypothetical for planned in plan.clusters):
+        caption += " Hardware with a figure other than its own is hypothetical."
+    return Chart(f"Speed against {key}", caption, figure, is_wide=True)
 
 
 def speed_bars(plan: Plan) -> Chart:
@@ -98,7 +102,7 @@ def speed_bars(plan: Plan) -> Chart:
 
 
 def _point(plan: Plan, planned: ClusterPlan, place: float) -> Point:
-    name = plan_name(planned, plan.clusters)
+    name = row_name(plan, planned)
     if not planned.ranked:
         return Point(place, 0, tooltip=f"{name}\n{planned.problem}", tag=name)
     best = planned.ranked[0]
@@ -108,22 +112,7 @@ def _point(plan: Plan, planned: ClusterPlan, place: float) -> Point:
     return Point(place, best.tokens_per_s, tooltip=tooltip, tag=name, y_interval=(low, high))
 
 
-def _is_figure(plan: Plan, key: str) -> bool:
-    """Return whether the key is the cluster's, and has a positive number in every plan."""
-    values = [dict(planned.request.compared).get(key) for planned in plan.clusters]
-    return key.startswith("cluster.") and all(_as_number(key, value) for value in values)
-
-
-def _as_number(key: str, value: object) -> float | None:
-    """Return a number as it is, and a size such as 80GiB in bytes."""
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        with suppress(BadInput):
-            return parse_bytes(key, value)
-    return None
-
-
-def _without(planned: ClusterPlan, key: str) -> ClusterPlan:
-    compared = tuple(setting for setting in planned.request.compared if setting[0] != key)
-    return replace(planned, request=replace(planned.request, compared=compared))
+def _line_name(plan: Plan, planned: ClusterPlan, key: str) -> str:
+    """Return the name of a plan's cluster and compared settings, but for the figure on the axis."""
+    others = {name: value for name, value in planned.compared.items() if name != key}
+    return " ".join([planned.cluster.label, *typed_settings(others)])

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from autotune.display.report import charts
 from autotune.display.report.axes import log_axis, note_at
-from autotune.display.report.charts import GREEN, GREY, INK, PlotlyJson, Point
-from autotune.display.report.tooltips import estimate_tooltip, plan_name
+from autotune.display.report.charts import GREEN, GREY, INK, PlotlyJson, Point, as_label
 from autotune.display.report.page import Chart
-from autotune.planning.cost_and_time import CostAndTime, costs_and_times, unbeaten
+from autotune.display.report.tooltips import estimate_tooltip
+from autotune.display.text.row_names import row_name
+from autotune.planning.cluster_quotes import quotes_by_job
+from autotune.planning.offers import Quote
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, rounded
@@ -39,27 +41,35 @@ class Box(NamedTuple):
 
 def cost_chart(plan: Plan) -> Chart | None:
     """Return the chart, or None unless two clusters have a price and a recipe."""
-    priced = costs_and_times(plan.clusters)
-    if len(priced) < 2:
+    jobs = quotes_by_job(plan)
+    priced = [quote for job in jobs for quote in job.quotes]
+    if len({quote.entry.cluster.label for quote in priced}) < 2:
         return None
-    front = unbeaten(priced)
-    points = [_point(plan, figures, figures in front) for figures in priced]
-    intervals = [_interval(figures, figures in front) for figures in priced]
+    front = [quote for job in jobs for quote in job.worth_considering]
+    points = [_point(plan, quote, quote in front) for quote in priced]
+    intervals = [_interval(quote, quote in front) for quote in priced]
     series = [*intervals]
     for role in (BEATEN, UNBEATEN):
         if members := [point for point in points if point.role == role]:
             series.append(charts.scatter_of(members, role, MARKERS[role]))
 
-    tokens = priced[0].planned.request.problem.job.tokens
+    tokens = priced[0].estimate.problem.job.tokens
     amount = "the whole job" if tokens else "a billion tokens"
+    currency = (
+        f", {plan.offers.prices.currency}" if plan.offers and plan.offers.prices.currency else ""
+    )
     x_axis = log_axis(f"hours for {amount}", [x for line in intervals for x in line["x"]])
-    y_axis = log_axis(f"cost of {amount}", [y for line in intervals for y in line["y"]])
+    y_axis = log_axis(
+        as_label(f"cost of {amount}{currency}"), [y for line in intervals for y in line["y"]]
+    )
     labels = _labels(points, x_axis["range"], y_axis["range"])
 
     caption = (
         f"Predicted, at your prices. Each stroke is the {INTERVAL:.0%} interval: a run that takes "
         "longer also costs more."
     )
+    if len(jobs) > 1:
+        caption += " An offer is compared only with those for the same job."
     if not tokens:
         caption += " Add job.tokens for the whole job."
     if unlabelled := len(points) - len(labels):
@@ -70,27 +80,27 @@ def cost_chart(plan: Plan) -> Chart | None:
     return Chart("Cost against hours", caption, figure, is_wide=True)
 
 
-def _point(plan: Plan, figures: CostAndTime, is_unbeaten: bool) -> Point:
-    name = plan_name(figures.planned, plan.clusters)
-    low, high = figures.hours_interval
-    price = figures.price_per_hour
+def _point(plan: Plan, quote: Quote, is_unbeaten: bool) -> Point:
+    name = row_name(plan, quote.entry)
+    low, high = quote.hours_interval
+    price = quote.price_per_hour
     heading = (
-        f"{name}\n{rounded(figures.hours)} hours ({rounded(low)}-{rounded(high)}), "
-        f"cost {rounded(figures.cost)} ({rounded(price * low)}-{rounded(price * high)})"
+        f"{name}\n{rounded(quote.hours)} hours ({rounded(low)}-{rounded(high)}), "
+        f"cost {rounded(quote.cost)} ({rounded(price * low)}-{rounded(price * high)})"
     )
     return Point(
-        figures.hours,
-        figures.cost,
-        tooltip=estimate_tooltip(heading, figures.planned.ranked[0]),
+        quote.hours,
+        quote.cost,
+        tooltip=estimate_tooltip(heading, quote.estimate),
         tag=name if len(name) <= LONGEST_LABEL else f"{name[: LONGEST_LABEL - 1]}…",
         role=UNBEATEN if is_unbeaten else BEATEN,
     )
 
 
-def _interval(figures: CostAndTime, is_unbeaten: bool) -> PlotlyJson:
+def _interval(quote: Quote, is_unbeaten: bool) -> PlotlyJson:
     return {
-        "x": list(figures.hours_interval),
-        "y": [figures.price_per_hour * hours for hours in figures.hours_interval],
+        "x": list(quote.hours_interval),
+        "y": [quote.price_per_hour * hours for hours in quote.hours_interval],
         "name": "interval",
         "mode": "lines",
         "line": {"color": GREEN if is_unbeaten else GREY, "width": 1.5},

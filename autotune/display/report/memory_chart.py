@@ -13,11 +13,12 @@ from autotune.display.report.axes import (
     note_at,
 )
 from autotune.display.report.charts import RED, PlotlyJson, Point, as_label
-from autotune.display.report.tooltips import estimate_tooltip
 from autotune.display.report.page import Cell, Chart, Content, HtmlRow, Table
 from autotune.display.report.sections import figure_cell
+from autotune.display.report.tooltips import estimate_tooltip
 from autotune.display.text.largest import STEP_LABELS
 from autotune.display.text.row_names import row_name
+from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.memory_curves import (
@@ -162,7 +163,7 @@ def _table(curves: Sequence[MemoryCurve], names: Sequence[str]) -> Table:
             Cell(name),
             figure_cell(f"{curve.longest:,}" if curve.longest else "-"),
             figure_cell(rounded(speed) if speed else "-"),
-            Cell(curve.origin.label),
+            Cell(recipe_in_words(curve.origin.problem, curve.origin.recipe)),
         ]
         rows.append(HtmlRow(cells))
     caption = ""

@@ -105,6 +105,8 @@ class Page:
     kicker: str
     """The few words above the headline."""
     headline: str
+    recipe: str = ""
+    """The recipe behind the headline, if that is not itself the recipe."""
     tiles: Sequence[Tile]
     sections: Mapping[str, Sequence[Content]]
     """The blocks of each section, by its title. An empty section is left out."""

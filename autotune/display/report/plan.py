@@ -1,181 +1,98 @@
-"""Build a plan's page."""
+"""Build a plan's page: the answer to its question first, and then what lies behind it."""
 
-import re
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 
-from autotune.display.report import charts
-from autotune.display.report.page import (
-    Cell,
-    Chart,
-    Commands,
-    Content,
-    HtmlRow,
-    Lines,
-    Page,
-    Table,
-    Tile,
-)
+from autotune.display.report.compared_chart import speed_bars, what_if_chart
+from autotune.display.report.cost_chart import cost_chart
+from autotune.display.report.dataset_chart import lengths_chart
+from autotune.display.report.memory_chart import memory_blocks
+from autotune.display.report.page import Chart, Commands, Content, Lines, Page
+from autotune.display.report.plan_header import headed_page
+from autotune.display.report.plan_recipes import launch_section, recipes_section, summary_section
 from autotune.display.report.recipe import breakdown_section, findings_section
-from autotune.display.text.duration import days_range, duration_lines
-from autotune.display.text.lines import Line
-from autotune.display.text.pools import pool_lines
-from autotune.display.text.predictions import (
-    ESTIMATE_HEADERS,
-    caveat_lines,
-    clusters_without_recipe,
-    count_recipes,
-    describe_cluster_verdict,
-    estimate_cells,
-    evidence_sentence,
-    fit_cell,
-    limit_lines,
-    pinned_arguments,
-    risk_lines,
-    training_figures,
-    training_headers,
-)
-from autotune.display.text.problem import problem_sentence
-from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
-from autotune.planning.estimate import Estimate
+from autotune.display.report.scaling_chart import scaling_chart
+from autotune.display.report.sections import section_blocks
+from autotune.display.text.duration import fewest_sentence
+from autotune.display.text.lines import under_heading
+from autotune.display.text.questions import lists_recipes, question_sections
+from autotune.inputs.config.maximum import MAX, SEQ_LEN_KEY
 from autotune.planning.plan import Plan
-from autotune.priors.uncertainty import INTERVAL
-from autotune.schema.units import counted, format_bytes, format_seconds, rounded
 
 UNTESTED = "Everything", "`autotune sweep` runs trials. Saving and evaluation are not estimated"
+CONTEXT = "How long a context fits"
+
+Sections = dict[str, list[Content]]
 
 
-def plan_page(plan: Plan, words: Sequence[str]) -> Page:
-    """Return the page of a plan. The command to type next repeats the plan's `words`."""
-    best = plan.answers[0]
-    return Page(
-        subject=problem_sentence(best.problem),
-        kicker="Best by the prior: nothing was run",
-        headline=best.label,
-        tiles=list(_tiles(best)),
-        sections={
-            "Why it leads": [Lines(list(_summary_lines(plan)))],
-            "Launch it": _launch_section(plan, words),
-            "The best recipes": _recipes_section(plan),
-            "Where time and memory go": breakdown_section({"best": (best.problem, best.recipe)}),
-            "Sizing findings": findings_section(best.problem, best.recipe),
-            "Not tested": [Lines([UNTESTED])],
-        },
-    )
+def plan_page(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> Page:
+    """Return the page of a plan. The commands to type next repeat its `words` and `command`."""
+    page, best = headed_page(plan)
+    context = {CONTEXT: _context_section(plan, words, command)}
+    scaling = _as_list(scaling_chart(plan))
+
+    sections: Sections = {"The fewest devices": _fewest_section(plan)}
+    if lists_recipes(plan):
+        answer: Sections = {
+            "Why it leads": summary_section(plan),
+            "Launch it": launch_section(plan, words, command),
+        }
+        questions = _question_sections(plan, words, command)
+        sections |= (questions | context | answer) if plan.largest else (answer | questions)
+        sections["The best recipes"] = recipes_section(plan)
+    else:
+        sections |= _question_sections(plan, words, command)
+        sections["In pictures"] = _comparison_charts(plan, is_scaled=bool(scaling))
+    sections["How it scales"] = scaling
+    sections |= context
+
+    recipes = {"best": (best.problem, best.recipe)}
+    if lists_recipes(plan) and (yours := plan.clusters[0].yours):
+        recipes["yours"] = yours.problem, yours.recipe
+    sections["Where time and memory go"] = breakdown_section(recipes)
+    sections["Sizing findings"] = findings_section(best.problem, best.recipe)
+    if plan.notes and not lists_recipes(plan):
+        sections["Notes"] = [Lines([("Note", note) for note in plan.notes])]
+    sections["Not tested"] = [Lines([UNTESTED])]
+    return replace(page, sections=sections)
 
 
-def _tiles(best: Estimate) -> Iterator[Tile]:
-    problem, prediction = best.problem, best.prediction
-    low, high = map(rounded, best.speed_interval)
-    yield Tile(
-        rounded(prediction.tokens_per_s_per_device),
-        "tokens/s/device",
-        f"predicted, {INTERVAL:.0%} interval {low}-{high}",
-    )
-    yield Tile(
-        format_bytes(prediction.peak_bytes),
-        f"peak, of {problem.cluster.memory_in_words}",
-        f"predicted, {fit_cell(best)}",
-    )
-    step = format_seconds(prediction.step_time_s)
-    yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
-    if duration := best.duration:
-        yield Tile(
-            rounded(duration.days),
-            f"days, for {problem.job.tokens:.3g} tokens",
-            f"predicted, {INTERVAL:.0%} interval {days_range(duration)}",
-        )
+def _fewest_section(plan: Plan) -> list[Content]:
+    sentences = [fewest_sentence(answer) for answer in plan.fewest]
+    return [Lines(list(under_heading("Fewest", sentences)))] if sentences else []
 
 
-def _summary_lines(plan: Plan) -> Iterator[Line]:
-    best = plan.answers[0]
-    best_cluster = next(cluster for cluster in plan.clusters if best in cluster.ranked)
-    compares_clusters = len(plan.clusters) > 1
-    yield "Ranked", count_recipes(best_cluster)
-    if close := plan.fastest.too_close_to_call:
-        others = counted(len(close), "other cluster" if compares_clusters else "other recipe")
-        yield "Close", f"too close to call against {others}: only trials can order them"
-    if best.duration:
-        yield from duration_lines(best.duration)
-    if compares_clusters and plan.cheapest:
-        yield "Cheapest", describe_cluster_verdict(plan.cheapest)
-    yield from pool_lines(best_cluster)
-    yield from risk_lines(best_cluster)
-    yield from limit_lines(best_cluster)
-    yield from caveat_lines(plan.answers)
-    for text in clusters_without_recipe(plan):
-        yield "No recipe", text
-    for note in plan.notes:
-        yield "Note", note
+def _question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Sections:
+    sections: Sections = {}
+    for section in question_sections(plan, words, command):
+        sections.setdefault(section.title, []).extend(section_blocks(section))
+    if plan.dataset:
+        sections["Its lengths"] = [lengths_chart(plan.dataset)]
+    return sections
 
 
-def _launch_section(plan: Plan, words: Sequence[str]) -> list[Content]:
-    best = plan.answers[0]
-    is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
-    if len(plan.clusters) > 1 or best.problem.framework.target is None or is_refused:
-        return []
-    command = f"autotune export {pinned_arguments(words, best)}"
-    return [Commands([("write its launch script", command)])]
+def _comparison_charts(plan: Plan, *, is_scaled: bool) -> list[Content]:
+    """Return the cost, and the speeds unless another chart has them."""
+    charts = _as_list(cost_chart(plan))
+    if plan.largest:  # Each speed is at another size, so a chart of them would mislead.
+        return charts
+    if what_if := what_if_chart(plan):
+        charts.append(what_if)
+    elif not (is_scaled or plan.offers):
+        charts.append(speed_bars(plan))
+    return charts
 
 
-def _recipes_section(plan: Plan) -> list[Content]:
-    table = _estimates_table(plan.answers)
-    if len(plan.clusters) > 1:
-        return [table]
-    return [_pareto_chart(plan.clusters[0]), table]
+def _context_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Content]:
+    blocks = memory_blocks(plan)
+    if not blocks or plan.largest or not lists_recipes(plan):
+        return blocks
+    others = [word for word in words if not word.lstrip("+").startswith(f"{SEQ_LEN_KEY}=")]
+    arguments = [*others, f"{SEQ_LEN_KEY}={MAX}", *(["--", *command] if command else [])]
+    purpose = "find the longest context of any recipe, and what would go further"
+    return [*blocks, Commands([(purpose, f"autotune plan {shlex.join(arguments)}")])]
 
 
-def _pareto_chart(plan: ClusterPlan) -> Chart:
-    roles = dict.fromkeys(plan.front, "on the front")
-    roles |= dict.fromkeys(plan.ranked, "listed")
-    roles[plan.ranked[0]] = "best"
-    points = [_point(estimate, role) for estimate, role in roles.items()]
-    capacity_bytes = plan.cluster.most_memory_bytes
-    return Chart(
-        "Throughput against memory",
-        "Predicted. The front is of all the recipes that should fit.",
-        charts.speed_against_memory(points, points, capacity_bytes, capacity_bytes),
-    )
-
-
-def _point(estimate: Estimate, role: str) -> charts.Point:
-    peak_bytes = estimate.prediction.peak_bytes
-    speed = estimate.prediction.tokens_per_s_per_device
-    tooltip = (
-        f"{estimate.label}\n"
-        f"{rounded(speed)} tokens/s/device, peak {format_bytes(peak_bytes)}, {fit_cell(estimate)}"
-    )
-    return charts.Point(peak_bytes, speed, tooltip=tooltip, role=role)
-
-
-def _estimates_table(ranked: Sequence[Estimate]) -> Table:
-    training_names = training_headers(ranked)
-    headers = ["#", "cluster", "recipe", *ESTIMATE_HEADERS, "tokens/s", *training_names]
-    rows = [_row(place, estimate, training_names) for place, estimate in enumerate(ranked, start=1)]
-    return Table(headers, rows, f"{evidence_sentence(ranked)} Click a heading to sort.")
-
-
-def _row(place: int, estimate: Estimate, training_names: Sequence[str]) -> HtmlRow:
-    prediction = estimate.prediction
-    sort_keys = (
-        prediction.tokens_per_s_per_device,
-        prediction.step_time_s,
-        estimate.mfu,
-        prediction.peak_bytes,
-        prediction.fit_probability,
-    )
-    training = training_figures(estimate)
-    cells = [
-        Cell(str(place), place),
-        Cell(estimate.problem.cluster.label),
-        Cell(estimate.label),
-        *map(Cell, estimate_cells(estimate), sort_keys),
-        _number_cell(rounded(estimate.tokens_per_s)),
-        *(_number_cell(training.get(name)) for name in training_names),
-    ]
-    return HtmlRow(cells, style="winner" if place == 1 else "")
-
-
-def _number_cell(text: str | None) -> Cell:
-    """Return a cell that sorts by the first number in its text, such as days before their range."""
-    number = re.search(r"\d[\d.]*(e[+-]\d+)?", (text or "").replace(",", ""))
-    return Cell(text, float(number[0])) if text and number else Cell("-")
+def _as_list(chart: Chart | None) -> list[Content]:
+    return [chart] if chart else []

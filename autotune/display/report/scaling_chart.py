@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from autotune.display.report import charts
-from autotune.display.report.axes import LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
+from autotune.display.report.axes import COLOURS, LEGEND_WIDTH, SIDE_LEGEND, colour_of, log_axis
 from autotune.display.report.charts import PlotlyJson, Point, as_label
-from autotune.display.report.tooltips import estimate_tooltip, kind_name
 from autotune.display.report.page import Chart
+from autotune.display.report.tooltips import estimate_tooltip
+from autotune.inputs.config.comparisons import typed_settings
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
@@ -15,19 +16,21 @@ from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, rounded
 
 MOST_TAGGED_LINES = 2
+MOST_LINES = len(COLOURS)
 
 
 def scaling_chart(plan: Plan) -> Chart | None:
     """Return the chart of the counts that were asked about, or of one cluster's neighbours."""
-    is_alone = len(plan.clusters) == 1
+    is_alone = len(plan.clusters) == 1 and not (plan.largest or plan.offers)
     clusters = with_neighbours(plan.clusters[0]) if is_alone else plan.clusters
-    groups = scaling_series(clusters)
+    all_groups = scaling_series(clusters)
+    groups = all_groups[:MOST_LINES]
     if not groups:
         return None
     series = []
     speeds = []
     for index, group in enumerate(groups):
-        name = kind_name(group[0])
+        name = _name(group[0])
         bests = [planned.ranked[0] for planned in group]
         points = [_point(best, bests[0]) for best in bests]
         linear = [(point.x, points[0].y * point.x / points[0].x) for point in points]
@@ -46,12 +49,21 @@ def scaling_chart(plan: Plan) -> Chart | None:
     )
     caption = (
         f"Predicted, with {INTERVAL:.0%} intervals. Each count has its own best recipe for the "
-        "same global batch. Percentages are of linear scaling from the fewest devices."
+        "same global batch. The dotted line and the percentages are of linear scaling from the "
+        "fewest devices."
     )
+    if len(all_groups) > len(groups):
+        caption += f" These are the {len(groups)} fastest of {len(all_groups)} kinds."
     if is_alone:
         caption += f" The plan is for {plan.clusters[0].cluster.devices:,}."
         caption += "".join(_why_missing(planned) for planned in clusters if not planned.ranked)
     return Chart("Scaling against devices", caption, figure, is_wide=True)
+
+
+def _name(planned: ClusterPlan) -> str:
+    cluster = planned.cluster
+    name = f"{cluster.device} ({cluster.name})" if cluster.name else cluster.device
+    return " ".join([name, *typed_settings(planned.compared)])
 
 
 def _point(best: Estimate, fewest: Estimate) -> Point:

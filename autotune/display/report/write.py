@@ -46,7 +46,7 @@ def write_report(
         words = with_the_size(with_the_number(words, result.fewest), result.largest)
         if config_dir:
             words = [*words, "--config-dir", str(config_dir)]
-        page = plan_page(result, words)
+        page = plan_page(result, words, command or ())
     else:
         folder = Path(words[0]) if words else _latest_sweep()
         if len(words) > 1:

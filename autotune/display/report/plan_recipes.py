@@ -1,0 +1,134 @@
+"""Show the ranked recipes of one job on one cluster, and how to run the best."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from autotune.display.report import charts
+from autotune.display.report.page import Cell, Chart, Commands, Content, HtmlRow, Lines, Table
+from autotune.display.report.sections import figure_cell
+from autotune.display.report.tooltips import estimate_tooltip
+from autotune.display.text.duration import duration_lines
+from autotune.display.text.lines import Line
+from autotune.display.text.pools import pool_lines
+from autotune.display.text.predictions import (
+    ESTIMATE_HEADERS,
+    caveat_lines,
+    count_recipes,
+    estimate_cells,
+    evidence_sentence,
+    fit_cell,
+    limit_lines,
+    pinned_arguments,
+    risk_lines,
+    training_figures,
+    training_headers,
+)
+from autotune.display.text.recipes import estimate_names
+from autotune.display.text.tuned import edit_lines
+from autotune.frameworks.vocabulary import recipe_in_words
+from autotune.inputs.commands.request import AXIS_GROUPS
+from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
+from autotune.planning.estimate import Estimate
+from autotune.planning.plan import Plan
+from autotune.schema.units import counted, format_bytes, rounded
+
+
+def summary_section(plan: Plan) -> list[Content]:
+    """Return why the best recipe leads, and what it assumes."""
+    return [Lines(list(_summary_lines(plan)))]
+
+
+def launch_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Content]:
+    """Return the edits to the user's command, or else the command that exports the best recipe."""
+    [entry] = plan.clusters
+    best = entry.ranked[0]
+    if entry.yours:
+        lines = list(edit_lines(entry.edits)) or [("Edit", "nothing: your command is the best")]
+        choices = [word for word in words if word.startswith(("recipe.", *AXIS_GROUPS))]
+        sweep = f"autotune sweep {shlex.join([*choices, '--', *command])}"
+        return [Lines(lines), Commands([("measure it, and write the edited files", sweep)])]
+    is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
+    if best.problem.framework.target is None or is_refused:
+        return []
+    export = f"autotune export {pinned_arguments(words, best)}"
+    return [Commands([("write its launch script", export)])]
+
+
+def recipes_section(plan: Plan) -> list[Content]:
+    """Return the chart of the Pareto front, and the table of the ranked recipes."""
+    return [_pareto_chart(plan.clusters[0]), _estimates_table(plan.answers)]
+
+
+def _summary_lines(plan: Plan) -> Iterator[Line]:
+    [entry] = plan.clusters
+    best = entry.ranked[0]
+    yield "Ranked", count_recipes(entry)
+    if close := plan.fastest.too_close_to_call:
+        others = counted(len(close), "other recipe")
+        yield "Close", f"too close to call against {others}: only trials can order them"
+    if entry.yours:
+        yield "Yours", _describe_yours(entry.yours, best)
+    if best.duration:
+        yield from duration_lines(best.duration)
+    yield from pool_lines(entry)
+    yield from risk_lines(entry)
+    yield from limit_lines(entry)
+    yield from caveat_lines(plan.answers, entry.yours)
+    for note in plan.notes:
+        yield "Note", note
+
+
+def _pareto_chart(entry: ClusterPlan) -> Chart:
+    roles = dict.fromkeys(entry.front, "on the front")
+    roles |= dict.fromkeys(entry.ranked, "listed")
+    roles[entry.ranked[0]] = "best"
+    points = [_point(estimate, role) for estimate, role in roles.items()]
+    yours = [_point(entry.yours, "yours")] if entry.yours else []
+    capacity_bytes = entry.cluster.most_memory_bytes
+    return Chart(
+        "Throughput against memory",
+        "Predicted. The front is of all the recipes that should fit.",
+        charts.speed_against_memory([*points, *yours], points, capacity_bytes, capacity_bytes),
+    )
+
+
+def _point(estimate: Estimate, role: str) -> charts.Point:
+    prediction = estimate.prediction
+    speed, tooltip = prediction.tokens_per_s_per_device, estimate_tooltip("", estimate)
+    return charts.Point(prediction.peak_bytes, speed, tooltip=tooltip, role=role)
+
+
+def _estimates_table(ranked: Sequence[Estimate]) -> Table:
+    training_names = training_headers(ranked)
+    shared, names = estimate_names(ranked)
+    rows = []
+    for place, (estimate, name) in enumerate(zip(ranked, names, strict=True), start=1):
+        prediction, training = estimate.prediction, training_figures(estimate)
+        sort_keys = (
+            prediction.tokens_per_s_per_device,
+            prediction.step_time_s,
+            estimate.mfu,
+            prediction.peak_bytes,
+            prediction.fit_probability,
+        )
+        cells = [
+            Cell(str(place), place),
+            *map(Cell, estimate_cells(estimate), sort_keys),
+            figure_cell(rounded(estimate.tokens_per_s)),
+            *(figure_cell(training.get(header, "-")) for header in training_names),
+            Cell(name),
+        ]
+        rows.append(HtmlRow(cells, style="winner" if place == 1 else ""))
+    caption = f"{shared} {evidence_sentence(ranked)} Click a heading to sort.".lstrip()
+    return Table(["#", *ESTIMATE_HEADERS, "tokens/s", *training_names, "recipe"], rows, caption)
+
+
+def _describe_yours(yours: Estimate, best: Estimate) -> str:
+    speed = rounded(yours.prediction.tokens_per_s_per_device)
+    text = (
+        f"{recipe_in_words(yours.problem, yours.recipe)}: {speed} tokens/s/device, "
+        f"peak {format_bytes(yours.prediction.peak_bytes)}, {fit_cell(yours)}"
+    )
+    if yours.prediction.fit_probability < 0.5:
+        return text
+    return f"{text}. The best is {best.tokens_per_s / yours.tokens_per_s:.2f}x as fast"
