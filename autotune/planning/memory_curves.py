@@ -103,7 +103,7 @@ def memory_curves(plan: Plan, entries: Sequence[ClusterPlan]) -> list[MemoryCurv
 
 
 def _steps_that_matter(steps: Sequence[Step], beyond: int) -> list[Step]:
-    """Return the steps that reach well beyond those before. The last is the one that goes furthest."""
+    """Return the steps that reach well beyond those before, and the one that goes furthest."""
     kept: list[Step] = []
     for step in steps:
         if step.name != "yours" and _size(step) > LEAST_GAIN * beyond:

@@ -20,7 +20,7 @@ MOST_EFFORT = 90_000
 def scaling_series(clusters: Sequence[ClusterPlan]) -> list[list[ClusterPlan]]:
     """Return the plans that differ only in their number of devices, in groups, the fewest first.
 
-    The fastest group is first. There is none unless some kind of cluster has a recipe on two counts.
+    The fastest group is first. There is none unless some group has two counts.
     """
     groups: dict[tuple[object, ...], list[ClusterPlan]] = {}
     for planned in sorted(clusters, key=lambda planned: planned.cluster.devices):

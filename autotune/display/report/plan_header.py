@@ -51,9 +51,9 @@ def _largest_page(plan: Plan) -> tuple[Page, Estimate]:
 
 def _without_offload_tiles(answer: Largest) -> Iterator[Tile]:
     """Yield the size that needs no offload, which many would rather run."""
-    if len(answer.steps) > 1 and answer.steps[-1].name == "offload":
-        if before := answer.steps[-2].reach:
-            yield Tile(f"{before.size:,}", "with no offload", "predicted")
+    steps = answer.steps
+    if len(steps) > 1 and steps[-1].name == "offload" and steps[-2].reach:
+        yield Tile(f"{steps[-2].reach.size:,}", "with no offload", "predicted")
 
 
 def _offers_page(plan: Plan, offers: RankedOffers) -> tuple[Page, Estimate]:
