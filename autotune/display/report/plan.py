@@ -14,13 +14,14 @@ from autotune.display.report.plan_recipes import launch_section, recipes_section
 from autotune.display.report.recipe import breakdown_section, findings_section
 from autotune.display.report.scaling_chart import scaling_chart
 from autotune.display.report.sections import section_blocks
-from autotune.display.text.duration import fewest_sentence
 from autotune.display.text.lines import under_heading
 from autotune.display.text.questions import lists_recipes, question_sections
+from autotune.display.text.row_names import fewest_sentences
 from autotune.inputs.config.maximum import MAX, SEQ_LEN_KEY
 from autotune.planning.plan import Plan
 
 UNTESTED = "Everything", "`autotune sweep` runs trials. Saving and evaluation are not estimated"
+DATASET = "Your data"
 CONTEXT = "How long a context fits"
 
 Sections = dict[str, list[Content]]
@@ -42,8 +43,11 @@ def plan_page(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> 
         sections |= (questions | context | answer) if plan.largest else (answer | questions)
         sections["The best recipes"] = recipes_section(plan)
     else:
-        sections |= _question_sections(plan, words, command)
-        sections["In pictures"] = _comparison_charts(plan, is_scaled=bool(scaling))
+        questions = _question_sections(plan, words, command)
+        # The charts go above the comparison's table, which is in the first section.
+        first = next(iter(questions.values()))
+        first[1:1] = _comparison_charts(plan, is_scaled=bool(scaling))
+        sections |= questions
     sections["How it scales"] = scaling
     sections |= context
 
@@ -59,7 +63,7 @@ def plan_page(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> 
 
 
 def _fewest_section(plan: Plan) -> list[Content]:
-    sentences = [fewest_sentence(answer) for answer in plan.fewest]
+    sentences = fewest_sentences(plan)
     return [Lines(list(under_heading("Fewest", sentences)))] if sentences else []
 
 
@@ -68,7 +72,7 @@ def _question_sections(plan: Plan, words: Sequence[str], command: Sequence[str])
     for section in question_sections(plan, words, command):
         sections.setdefault(section.title, []).extend(section_blocks(section))
     if plan.dataset:
-        sections["Its lengths"] = [lengths_chart(plan.dataset)]
+        sections.setdefault(DATASET, []).append(lengths_chart(plan.dataset))
     return sections
 
 

@@ -24,16 +24,20 @@ def headed_page(plan: Plan) -> tuple[Page, Estimate]:
         return _largest_page(plan)
     if plan.offers:
         return _offers_page(plan, plan.offers)
-    if plan.fewest:
+    if plan.fewest and not plan.what_ifs:
         return _fewest_page(plan)
     best = plan.answers[0]
     if len(plan.clusters) == 1:
         return _page("Best", _recipe(best), best, list(_tiles(best))), best
+    title = f"Fastest of {len(plan.clusters)}"
+    # More of a figure is never slower, so the answer is the least that is enough.
+    if len(plan.what_ifs) == 1 and (enough := plan.what_ifs[0].enough):
+        title, best = "The least that is enough", enough.ranked[0]
     name = row_name(plan, plan.entry_of(best))
     low, high = map(rounded, best.uncertainty.interval(best.tokens_per_s))
     total = Tile(rounded(best.tokens_per_s), "tokens/s in all", f"{PREDICTED_WITHIN} {low}-{high}")
     _, *others = _tiles(best)
-    return _page(f"Fastest of {len(plan.clusters)}", name, best, [total, *others]), best
+    return _page(title, name, best, [total, *others]), best
 
 
 def _largest_page(plan: Plan) -> tuple[Page, Estimate]:
@@ -87,7 +91,7 @@ def _fewest_page(plan: Plan) -> tuple[Page, Estimate]:
 def _page(title: str, headline: str, best: Estimate, tiles: list[Tile]) -> Page:
     recipe = _recipe(best)
     return Page(
-        kicker=f"{title} by the prior: nothing was run",
+        kicker=f"{title}, by the prior: nothing was run",
         headline=headline,
         recipe="" if headline == recipe else recipe,
         subject=problem_sentence(best.problem),

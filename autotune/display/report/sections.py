@@ -1,9 +1,8 @@
 """Lay out on a page the sections that the terminal also prints."""
 
 import re
-from collections.abc import Sequence
 
-from autotune.display.report.page import Cell, Chart, Commands, Content, HtmlRow, Lines, Table, Text
+from autotune.display.report.page import Cell, Commands, Content, HtmlRow, Lines, Table, Text
 from autotune.display.text.section import Section, TextTable
 from autotune.schema.units import GIB, MIB, TIB
 
@@ -12,8 +11,8 @@ FIGURE = re.compile(r"(?P<number>[+-]?\d+(\.\d+)?(e[+-]\d+)?) ?(?P<unit>[A-Za-z]
 UNIT_SIZES = {"MiB": MIB, "GiB": GIB, "TiB": TIB, "ms": 1e-3, "min": 60, "h": 3600, "days": 86_400}
 
 
-def section_blocks(section: Section, charts: Sequence[Chart] = ()) -> list[Content]:
-    """Return the blocks of a section, with the charts that illustrate it."""
+def section_blocks(section: Section) -> list[Content]:
+    """Return the blocks of a section. Its opening sentences are the first."""
     blocks: list[Content] = []
     if section.opening:
         blocks.append(Text(" ".join(section.opening)))
@@ -21,7 +20,6 @@ def section_blocks(section: Section, charts: Sequence[Chart] = ()) -> list[Conte
         blocks.append(_table(section.table))
     if section.lines:
         blocks.append(Lines(section.lines))
-    blocks += charts
     if section.next_commands:
         commands = [(purpose, f"autotune {rest}") for purpose, rest in section.next_commands]
         blocks.append(Commands(commands))
