@@ -14,14 +14,11 @@ from autotune.planning.plan import Plan
 from autotune.planning.ranking import Estimator
 from autotune.planning.reach import (
     FEW_STEPS,
-    FINE_STEP_TOKENS,
-    LONGEST_SEQ_LEN,
-    STEP_TOKENS,
-    Reach,
-)
+    STEP_TOKENS, Reach)
 from autotune.planning.same_layout import at_length, steps_in_the_same_layout
 from autotune.planning.size_search import last_that_fits
 from autotune.planning.size_steps import Step
+from autotune.planning.sizer import FINE_STEP_TOKENS, LONGEST_SEQ_LEN
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem

@@ -9,8 +9,9 @@ from autotune.inputs.config.largest import OpenRequest, Settings
 from autotune.inputs.config.maximum import SEQ_LEN_KEY
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.ranking import PARALLEL_SIZES
-from autotune.planning.reach import Sizer, reach_of
+from autotune.planning.reach import reach_of
 from autotune.planning.size_steps import Step, steps_up_to
+from autotune.planning.sizer import Sizer
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes
 from autotune.schema.request import Request
