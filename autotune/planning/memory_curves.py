@@ -12,9 +12,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
 from autotune.planning.plan import Plan
 from autotune.planning.ranking import Estimator
-from autotune.planning.reach import (
-    FEW_STEPS,
-    STEP_TOKENS, Reach)
+from autotune.planning.reach import FEW_STEPS, MANY_STEPS, STEP_TOKENS, Reach
 from autotune.planning.same_layout import at_length, steps_in_the_same_layout
 from autotune.planning.size_search import last_that_fits
 from autotune.planning.size_steps import Step
@@ -26,7 +24,7 @@ from autotune.schema.problem import Problem
 MOST_CURVES = 7
 LEAST_GAIN = 1.1  # A step that reaches no further than this would only crowd the chart.
 SHORTER_BY = 8  # The curves start at this fraction of the shortest length that matters.
-POINTS_PER_DOUBLING = 2
+MOST_COMPARED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +74,7 @@ def memory_curves(plan: Plan, entries: Sequence[ClusterPlan]) -> list[MemoryCurv
             shortest = min(shortest, step.reach.size)
 
     curves = []
-    for entry in entries[:MOST_CURVES]:
+    for entry in entries[:MOST_COMPARED]:
         request = replace(entry.request, problem=_on_real_hardware(entry))
         tracer = _Tracer(entry, estimator_for(request, lambda note: None, real), shortest)
         reach = next((answer.reach for answer in answers if answer.request is entry.request), None)
@@ -87,15 +85,20 @@ def memory_curves(plan: Plan, entries: Sequence[ClusterPlan]) -> list[MemoryCurv
     if entry.yours and entry.yours.recipe != entry.ranked[0].recipe:
         curves.append(tracer.curve(entry.yours))
     if answers:
-        steps = _steps_that_matter(answers[0].steps, beyond=0)[:-1]
+        up_to_answer = _steps_that_matter(answers[0].steps, beyond=0)
+        steps = [step for step in up_to_answer if _size(step) < answers[0].value]
         steps += [
             step for step in answers[0].further if _size(step) > LEAST_GAIN * curves[0].longest
         ]
     else:
         steps = _steps_that_matter(steps_in_the_same_layout(entry), beyond=curves[0].longest)
+    drawn = [(curve.origin.recipe, curve.longest) for curve in curves]
+    steps = [
+        step for step in steps if step.reach and (step.reach.best.recipe, _size(step)) not in drawn
+    ]
     for step in steps[: MOST_CURVES - len(curves)]:
-        if step.reach:
-            curves.append(replace(tracer.curve(step.reach.best, step.reach), step=step))
+        assert step.reach is not None
+        curves.append(replace(tracer.curve(step.reach.best, step.reach), step=step))
     return curves
 
 
@@ -156,7 +159,8 @@ class _Tracer:
             safe = [length for length in sorted(points) if fits(length)]
             longest = max(safe, default=0)
             failing = min((length for length in points if length > longest), default=0)
-            between = _lengths_between(longest, failing, _multiple(origin))
+            step = _step_tokens(origin, longest)
+            between = range((longest // step + 1) * step, failing, step)
             longest = last_that_fits(between, fits, (longest + failing) // 2) or longest
         return MemoryCurve(
             entry=self.entry,
@@ -168,21 +172,19 @@ class _Tracer:
     def _lengths(self, origin: Estimate) -> list[int]:
         """Return lengths that are about evenly spaced on a logarithmic axis."""
         last = origin.problem.model.learned_positions or LONGEST_SEQ_LEN
-        multiple = math.lcm(16, _multiple(origin))
-        first_power = int(math.log2(max(multiple, self.shortest / SHORTER_BY)))
-        powers = range(POINTS_PER_DOUBLING * first_power, POINTS_PER_DOUBLING * last.bit_length())
-        lengths = {2 ** (power / POINTS_PER_DOUBLING) for power in powers}
-        rounded = {multiple * math.ceil(length / multiple) for length in lengths}
-        return sorted({length for length in rounded if length < last} | {last})
+        first = max(FINE_STEP_TOKENS, self.shortest / SHORTER_BY)
+        lengths = {last}
+        for power in range(int(math.log2(first)), last.bit_length()):
+            for length in (2**power, 2**power * 3 // 2):
+                step = _step_tokens(origin, length)
+                lengths.add(min(last, step * math.ceil(length / step)))
+        return sorted(lengths)
 
 
-def _multiple(estimate: Estimate) -> int:
-    """Return a number that the recipe's ranks can split, as they must split a length."""
-    return 2 * estimate.recipe.cp * estimate.recipe.tp
-
-
-def _lengths_between(low: int, high: int, multiple: int) -> list[int]:
-    """Return the lengths that `job.seq_len=max` would try between these two."""
-    step = STEP_TOKENS if low >= FEW_STEPS * STEP_TOKENS else FINE_STEP_TOKENS
-    step = math.lcm(step, multiple)
-    return list(range((low // step + 1) * step, high, step))
+def _step_tokens(estimate: Estimate, length: int) -> int:
+    """Return the distance between the lengths that `job.seq_len=max` tries from this one on."""
+    step = STEP_TOKENS if length >= FEW_STEPS * STEP_TOKENS else FINE_STEP_TOKENS
+    while length >= MANY_STEPS * step:
+        step *= 2
+    # The recipe's ranks must be able to split each length.
+    return math.lcm(step, 2 * estimate.recipe.cp * estimate.recipe.tp)

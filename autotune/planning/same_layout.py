@@ -44,5 +44,5 @@ def steps_in_the_same_layout(entry: ClusterPlan) -> list[Step]:
     sizer = Sizer(
         OpenRequest(**values, key=SEQ_LEN_KEY, with_settings=with_settings, has_own_batch=True)
     )
-    reach = reach_of(sizer, {})
+    reach = reach_of(sizer, {}, exact=True)
     return steps_up_to(sizer, reach) if reach else []

@@ -13,8 +13,8 @@ from autotune.schema.request import Request
 # The other counts, as multiples of the planned one. The most useful comes first.
 NEIGHBOURS = (2, 0.5, 4, 0.25)
 # The effort is counted in recipes, so that the chart does not depend on the machine.
-EFFORT_OF_A_PLAN = 15_000
-MOST_EFFORT = 90_000
+EFFORT_OF_A_PLAN = 10_000
+MOST_EFFORT = 50_000
 
 
 def scaling_series(clusters: Sequence[ClusterPlan]) -> list[list[ClusterPlan]]:

@@ -16,7 +16,7 @@ from autotune.planning.memory_curves import length_of, memory_curves
 from autotune.planning.plan import plan
 from autotune.planning.scaling import with_neighbours
 from autotune.priors.uncertainty import SAFE
-from autotune.schema.units import GIB, rounded
+from autotune.schema.units import GIB
 from support.browser import Dom, opened
 
 TRL = "model=llama3-8b framework=trl"
@@ -158,11 +158,11 @@ def test_the_cheapest_offer_leads_and_the_unbeaten_stand_out(offers):
     page = plan_page(planned, shlex.split(offers))
     quotes = {quote.offer.name: quote for quote in planned.offers.quotes}
     assert page.headline == quotes["c"].entry.cluster.label
-    assert page.tiles[0].figure == rounded(quotes["c"].cost)
+    assert page.tiles[0].figure == f"{quotes['c'].cost:.2f}"
     chart = chart_of(page, "Cost against hours")
     unbeaten = {quotes[name].hours: quotes[name].cost for name in ("c", MARKUP)}
-    assert points_of(chart, "nothing is both cheaper and faster") == unbeaten
-    assert len(points_of(chart, "another is cheaper and faster")) == 2
+    assert points_of(chart, "nothing beats it on both") == unbeaten
+    assert len(points_of(chart, "beaten on both")) == 2
     assert chart.figure["data"][0]["y"] == list(quotes["c"].cost_interval)
 
     labels = chart.figure["layout"]["annotations"]
@@ -180,7 +180,7 @@ def test_clusters_with_their_own_price_are_drawn_by_the_billion_tokens():
     words = f"{TRL} job.adapter=lora cluster=h100,a100-80gb cluster.price_per_device_hour=2"
     planned = plan_of(words)
     chart = chart_of(plan_page(planned, words.split()), "Cost against hours")
-    [cost] = points_of(chart, "nothing is both cheaper and faster").values()
+    [cost] = points_of(chart, "nothing beats it on both").values()
     assert cost == pytest.approx(planned.cheapest.winner.cost_per_billion_tokens)
 
 
@@ -203,13 +203,15 @@ def test_the_report_of_a_command_has_its_edits_and_its_own_curve(tmp_path):
     words = ["model=llama3-8b", "cluster=h100", "cluster.devices=1", f"out={tmp_path}"]
     command = ["trl", "sft", "--config", str(config)]
     page = Dom(write_report(words, command=command).read_text())
-    assert "gradient_checkpointing: not set -> false" in page.texts
+    assert any(text.startswith("per_device_train_batch_size: 1 -> ") for text in page.texts)
     assert f"autotune sweep -- {shlex.join(command)}" in page.texts
     assert "your command" in [row[0] for row in page.rows]
     assert "mb1" not in page.text
 
 
-@pytest.mark.parametrize("texts", [("900.0 MiB", "1.50 GiB"), ("950.0 ms", "1.2 s"), ("$9", "$1,200")])
+@pytest.mark.parametrize(
+    "texts", [("900.0 MiB", "1.50 GiB"), ("950.0 ms", "1.2 s"), ("$9", "$1,200")]
+)
 def test_cells_sort_by_their_value_in_any_unit(texts):
     smaller, larger = map(figure_cell, texts)
     assert smaller.order < larger.order

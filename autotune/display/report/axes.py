@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from autotune.display.report.charts import BLUE, GREEN, INK, ORANGE, PlotlyJson, as_label
 
-COLOURS = (GREEN, BLUE, ORANGE, "#8456b8", "#1596a8", "#c2508f", "#7d6a3c", "#4a5565")
+COLOURS = (GREEN, ORANGE, BLUE, "#8456b8", "#1596a8", "#c2508f", "#7d6a3c", "#4a5565")
 # Long names need a line each, so this legend stands beside the plot.
 SIDE_LEGEND = {"x": 1.02, "y": 1, "yanchor": "top", "tracegroupgap": 6}
 LEGEND_WIDTH = 44
@@ -38,7 +38,7 @@ def length_axis(title: str, lengths: Sequence[float]) -> PlotlyJson:
     """Return a logarithmic axis of sequence lengths, with ticks at powers of two."""
     first, last = math.floor(math.log2(min(lengths))), math.ceil(math.log2(max(lengths)))
     stride = 1 + (last - first) // 11
-    return log_axis(title, lengths, [2**power for power in range(first, last + 1, stride)], 0.01)
+    return log_axis(title, lengths, [2**power for power in range(first, last + 1, stride)], 0.02)
 
 
 def length_mark(length: int, text: str) -> tuple[PlotlyJson, PlotlyJson]:

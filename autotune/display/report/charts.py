@@ -227,7 +227,7 @@ def _markers(
 
 
 def scatter_of(
-    points: Sequence[Point], name: str, marker: PlotlyJson, x_unit: int = 1, y_unit: int = 1
+    points: Sequence[Point], name: str, marker: PlotlyJson, x_unit: int = 1, y_unit: float = 1
 ) -> PlotlyJson:
     """Return one series of markers, with the points' tooltips and error bars."""
     scatter = {
@@ -244,7 +244,7 @@ def scatter_of(
     return scatter
 
 
-def error_bars(points: Sequence[Point], y_unit: int = 1) -> PlotlyJson:
+def error_bars(points: Sequence[Point], y_unit: float = 1) -> PlotlyJson:
     """Return plotly's lengths above and below each point. None leaves a point without a bar."""
     above: list[float | None] = []
     below: list[float | None] = []

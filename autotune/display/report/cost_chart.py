@@ -16,7 +16,7 @@ from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, rounded
 
-UNBEATEN, BEATEN = "nothing is both cheaper and faster", "another is cheaper and faster"
+UNBEATEN, BEATEN = "nothing beats it on both", "beaten on both"
 MARKERS = {UNBEATEN: {"color": GREEN, "size": 12}, BEATEN: {"color": GREY, "size": 9}}
 # Labels are placed by these sizes in pixels, which are about those of a page at its full width.
 PLOT_WIDTH, PLOT_HEIGHT, LETTER_WIDTH, LINE_HEIGHT, GAP = 1000, 370, 7, 15, 5

@@ -1,7 +1,7 @@
 """Draw peak memory against the context length, with the devices' limit."""
 
-import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from autotune.display.report import charts
 from autotune.display.report.axes import (
@@ -32,17 +32,16 @@ from autotune.schema.units import format_bytes, rounded
 
 TITLE = "Memory against context length"
 ROOM_ABOVE = 1.15
-MOST_LENGTHS_MARKED = 3
+LABEL_ROOM = 1.6  # The labels of lengths that are closer than this factor would collide.
 
 
 def memory_blocks(plan: Plan) -> list[Content]:
     """Return the chart, and a table of its recipes unless the plan shows them elsewhere."""
-    entries = _entries_by_rank(plan)
-    curves = memory_curves(plan, entries)
+    curves = memory_curves(plan, _entries_by_rank(plan))
     if not curves:
         return []
     names = [_name(plan, curve) for curve in curves]
-    chart = Chart(TITLE, _caption(plan, curves, len(entries)), _figure(curves, names), is_wide=True)
+    chart = Chart(TITLE, _caption(plan, curves), _figure(curves, names), is_wide=True)
     has_steps = any(curve.step for curve in curves)
     if has_steps and not any(answer.is_length for answer in plan.largest):
         return [chart, _table(curves, names)]
@@ -51,7 +50,13 @@ def memory_blocks(plan: Plan) -> list[Content]:
 
 def _entries_by_rank(plan: Plan) -> list[ClusterPlan]:
     if plan.offers:
-        return [quote.entry for quote in plan.offers.quotes]
+        # Offers of the same devices have the same curve, so only the cheapest gets one.
+        entries: dict[tuple[object, ...], ClusterPlan] = {}
+        for quote in plan.offers.quotes:
+            cluster = quote.entry.cluster
+            kind = cluster.device, cluster.devices, quote.entry.request.compared
+            entries.setdefault(kind, quote.entry)
+        return list(entries.values())
     if len(plan.clusters) == 1:
         return plan.clusters
     return [plan.entry_of(answer) for answer in plan.answers]
@@ -65,37 +70,46 @@ def _name(plan: Plan, curve: MemoryCurve) -> str:
         return "your command" if curve.origin is curve.entry.yours else "best recipe"
     if step.name == "more_devices":
         return f"on {curve.origin.problem.cluster.devices:,} devices"
-    return STEP_LABELS[step.name] if step.name == "plain" else f"with {STEP_LABELS[step.name]}"
+    if step.name == "plain":
+        is_asked = any(answer.is_length for answer in plan.largest)
+        return STEP_LABELS[step.name] if is_asked else "lower-memory recipe"
+    return f"with {STEP_LABELS[step.name]}"
 
 
 def _figure(curves: Sequence[MemoryCurve], names: Sequence[str]) -> PlotlyJson:
-    capacities = sorted({curve.entry.cluster.most_memory_bytes for curve in curves})
-    unit_name, unit_bytes = charts.size_unit(capacities[-1])
+    capacities = [curve.entry.cluster.most_memory_bytes for curve in curves]
+    if len(set(capacities)) == 1:
+        unit_name, unit_bytes = charts.size_unit(capacities[0])
+        units_bytes = [float(unit_bytes)] * len(curves)
+        limit_text = f"limit: {format_bytes(capacities[0])}"
+    else:  # As shares of their own devices, all the curves have one limit.
+        unit_name, limit_text = "% of the device's", "limit"
+        units_bytes = [capacity / 100 for capacity in capacities]
+    limit = capacities[0] / units_bytes[0]
     series = []
-    for index, (curve, name) in enumerate(zip(curves, names, strict=True)):
-        series += _series(curve, name, index, unit_bytes)
+    for index, curve in enumerate(curves):
+        series += _series(curve, names[index], index, units_bytes[index])
 
     planned = sorted({curve.entry.request.problem.job.seq_len for curve in curves})
     lengths = [length_of(point) for curve in curves for point in curve.points]
-    marks = [_limit_mark(capacity, unit_bytes, capacities) for capacity in capacities]
+    marks = [_limit_mark(limit, limit_text)]
     if len(planned) == 1:
         marks.append(length_mark(planned[0], f"planned: {planned[0]:,}"))
-    elif len(planned) <= MOST_LENGTHS_MARKED:
-        marks += [length_mark(length, "") for length in planned]
-    top = ROOM_ABOVE * capacities[-1] / unit_bytes
+    elif all(longer >= LABEL_ROOM * shorter for shorter, longer in pairwise(planned)):
+        marks += [length_mark(length, f"{length:,}") for length in planned]
     return charts.figure(
         series,
         length_axis("context length, tokens", [*lengths, *planned]),
-        {"title": f"peak memory, {unit_name}", "range": [0, top]},
+        {"title": f"peak memory, {unit_name}", "range": [0, ROOM_ABOVE * limit]},
         height=420,
         legend=SIDE_LEGEND,
         showlegend=True,
         shapes=[line for line, _ in marks],
-        annotations=[label for _, label in marks if label["text"]],
+        annotations=[label for _, label in marks],
     )
 
 
-def _series(curve: MemoryCurve, name: str, index: int, unit_bytes: int) -> list[PlotlyJson]:
+def _series(curve: MemoryCurve, name: str, index: int, unit_bytes: float) -> list[PlotlyJson]:
     """Return the line while it fits safely, the dotted rest of it, and a dot between them."""
     colour = colour_of(index)
     safe = [point for point in curve.points if length_of(point) <= curve.longest]
@@ -121,20 +135,13 @@ def _point(name: str, estimate: Estimate) -> Point:
     return Point(length, estimate.prediction.peak_bytes, tooltip=tooltip)
 
 
-def _limit_mark(
-    capacity_bytes: int, unit_bytes: int, capacities: Sequence[int]
-) -> tuple[PlotlyJson, PlotlyJson]:
-    """Return a line at a device's memory, and its label unless another lies just above it."""
-    height = capacity_bytes / unit_bytes
+def _limit_mark(height: float, text: str) -> tuple[PlotlyJson, PlotlyJson]:
     line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": height, "y1": height}
-    next_bytes = min((other for other in capacities if other > capacity_bytes), default=math.inf)
-    has_room = next_bytes - capacity_bytes > 0.05 * capacities[-1]
-    text = f"limit: {format_bytes(capacity_bytes)}" if has_room else ""
-    label = note_at(0, height, text, RED, xref="paper", xanchor="left", yanchor="bottom")
-    return line | {"line": {"color": RED, "width": 1.2}, "layer": "below"}, label
+    label = note_at(0.005, height, text, RED, xref="paper", xanchor="left", yanchor="bottom")
+    return line | {"line": {"color": RED, "width": 1.2}}, label
 
 
-def _caption(plan: Plan, curves: Sequence[MemoryCurve], entries_with_a_recipe: int) -> str:
+def _caption(plan: Plan, curves: Sequence[MemoryCurve]) -> str:
     chance = required_fit_probability(curves[0].entry)
     text = (
         "Predicted. Each curve keeps one recipe and one global batch, and its dot is the longest "
@@ -148,9 +155,10 @@ def _caption(plan: Plan, curves: Sequence[MemoryCurve], entries_with_a_recipe: i
         text += f" {model.name} has {model.learned_positions:,} positions."
     elif not plan.largest:
         text += " Only memory is judged, and not the context that the model was trained on."
-    if len(plan.clusters) > 1 and entries_with_a_recipe > len(curves):
-        text += f" These are the {len(curves)} {'cheapest' if plan.offers else 'fastest'}."
-    if without := len(plan.clusters) - entries_with_a_recipe:
+    with_a_recipe = sum(bool(entry.ranked) for entry in plan.clusters)
+    if with_a_recipe > len(curves):
+        text += f" Only the {'cheapest kinds of device' if plan.offers else 'fastest'} are drawn."
+    if without := len(plan.clusters) - with_a_recipe:
         text += f" Not drawn: {without} with no recipe."
     return text
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from autotune.display.report.page import Page, Tile
 from autotune.display.text.duration import days_range
 from autotune.display.text.predictions import fit_cell
+from autotune.display.text.price_list import money
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.row_names import row_name
 from autotune.frameworks.vocabulary import recipe_in_words
@@ -68,13 +69,12 @@ def _offers_page(plan: Plan, offers: RankedOffers) -> tuple[Page, Estimate]:
     if days := best.problem.job.days:
         title = f"{title} within {days:g} days" if in_time else "Fastest offer, though too slow"
     amount = "a billion tokens" if offers.is_per_billion_tokens else "the whole job"
-    costs, hours = (
-        "-".join(map(rounded, interval)) for interval in (quote.cost_interval, quote.hours_interval)
-    )
-    currency = offers.prices.currency or "cost"
+    costs = "-".join(map(money, quote.cost_interval))
+    hours = "-".join(map(rounded, quote.hours_interval))
+    cost = money(quote.cost, offers.prices.currency)
     speed, peak, *_ = _tiles(best)
     tiles = [
-        Tile(rounded(quote.cost), f"{currency} for {amount}", f"{PREDICTED_WITHIN} {costs}"),
+        Tile(cost, f"the cost of {amount}", f"{PREDICTED_WITHIN} {costs}"),
         Tile(rounded(quote.hours), f"hours for {amount}", f"{PREDICTED_WITHIN} {hours}"),
         speed,
         peak,

@@ -15,7 +15,6 @@ from autotune.planning.scaling import scaling_efficiency, scaling_series, with_n
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.units import counted, rounded
 
-MOST_TAGGED_LINES = 2
 MOST_LINES = len(COLOURS)
 
 
@@ -30,12 +29,14 @@ def scaling_chart(plan: Plan) -> Chart | None:
     series = []
     speeds = []
     for index, group in enumerate(groups):
-        name = _name(group[0])
         bests = [planned.ranked[0] for planned in group]
         points = [_point(best, bests[0]) for best in bests]
+        name = _name(group[0])
+        if len(groups) > 1 and len(group) > 1:  # Tags on several lines would collide.
+            name += f": {points[-1].tag} at {points[-1].x:,}"
         linear = [(point.x, points[0].y * point.x / points[0].x) for point in points]
         series.append(charts.dotted_line(linear, "linear scaling") | {"showlegend": index == 0})
-        series.append(_line(points, name, colour_of(index), len(groups) <= MOST_TAGGED_LINES))
+        series.append(_line(points, name, colour_of(index), len(groups) == 1))
         speeds += [speed for point in points for speed in point.y_interval or ()]
         speeds.append(linear[-1][1])
 
@@ -55,7 +56,7 @@ def scaling_chart(plan: Plan) -> Chart | None:
     if len(all_groups) > len(groups):
         caption += f" These are the {len(groups)} fastest of {len(all_groups)} kinds."
     if is_alone:
-        caption += f" The plan is for {plan.clusters[0].cluster.devices:,}."
+        caption += f" The plan is for {counted(plan.clusters[0].cluster.devices, 'device')}."
         caption += "".join(_why_missing(planned) for planned in clusters if not planned.ranked)
     return Chart("Scaling against devices", caption, figure, is_wide=True)
 
