@@ -156,7 +156,8 @@ def _speedups(best: Estimate) -> dict[str, float]:
     others = {}
     if job.task in ("lm", "mlm"):
         others["packing"] = replace(job, packing=True, group_by_length=False)
-    if not job.group_by_length:
+    # No order makes the two sequences of a pair alike.
+    if not job.group_by_length and job.sequences_per_example == 1:
         others["group_by_length"] = replace(job, group_by_length=True)
     as_it_is = tokens_per_s(job)
     return {name: tokens_per_s(other) / as_it_is for name, other in others.items()}

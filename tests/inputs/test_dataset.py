@@ -9,6 +9,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
+import datasets
 import pandas as pd
 import pytest
 import yaml
@@ -113,8 +114,16 @@ def test_every_format_gives_the_same_lengths(load):
     table.to_csv("python.csv")
     as_json = pd.DataFrame({"id": [1, 2], "Messages ": table.messages.map(json.dumps)})
     as_json.to_csv("excel.csv", sep=";", index=False, encoding="utf-8-sig")
+    Path("hinted.csv").write_text("sep=|\n" + as_json.to_csv(sep="|"))
     for path in Path().iterdir():
         assert load(path).dataset.counted == ((13,), (9,)), path
+
+
+def test_content_may_be_text_in_one_row_and_parts_in_the_next(load):
+    examples = [{"messages": [{"role": "user", "content": content}]} for content in ("w\nw", PARTS)]
+    Path("a.json").write_text(json.dumps(examples))
+    datasets.Dataset.from_list(examples, on_mixed_types="use_json").to_parquet("a.parquet")
+    assert load("a.json").dataset.counted == load("a.parquet").dataset.counted == ((5,), (8,))
 
 
 def test_a_csv_cell_stays_text_and_an_empty_one_is_reported(load):
@@ -253,6 +262,8 @@ def test_a_plan_reports_cuts_padding_and_an_epoch(tokenizer, texts):
     text = " ".join(in_process("plan", *settings, "framework=trl").stdout.split())
     assert "200 examples and 19,900 tokens" in text
     assert "train with max_length=128" in text
+    text = " ".join(in_process("plan", *settings, "job.seq_len=64").stdout.split())
+    assert "a plan with job.seq_len=128 would keep 99.5% whole" in text
 
 
 def test_compared_jobs_read_the_file_once_and_each_has_its_epoch(tokenizer, texts, asked):

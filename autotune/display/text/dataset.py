@@ -128,7 +128,7 @@ def _time_and_range(epoch: Epoch) -> tuple[str, str]:
 
 
 def _lines(epoch: Epoch, noun: str) -> list[Line]:
-    advice = [_length_advice(epoch, noun), *_longer_advice(epoch)]
+    advice = [_length_advice(epoch, noun), *_other_length_advice(epoch)]
     return [*_padding_lines(epoch), *_epoch_lines(epoch), *under_heading("Length", advice)]
 
 
@@ -184,14 +184,16 @@ def _length_advice(epoch: Epoch, noun: str) -> str:
     return text
 
 
-def _longer_advice(epoch: Epoch) -> Iterator[str]:
-    """Yield the settings that would hold nearly all, if the job's own length does not."""
+def _other_length_advice(epoch: Epoch) -> Iterator[str]:
+    """Yield the settings that suit the data, if the job's own length cuts much or is a guess."""
     job, covering = epoch.best.problem.job, epoch.dataset.covering_length
-    if epoch.cut.max_length >= covering or epoch.cut.examples_cut_share <= MOST_CUT_SHARE:
-        return
-    settings = f"job.seq_len={covering}"
-    if job.task == "grpo":
+    cuts_much = job.seq_len < covering and epoch.cut.examples_cut_share > MOST_CUT_SHARE
+    if job.task == "grpo" and job.prompt_len != covering:
         seq_len = covering + job.seq_len - job.prompt_len
         settings = f"job.prompt_len={covering} job.seq_len={seq_len}"
+    elif cuts_much:
+        settings = f"job.seq_len={covering}"
+    else:
+        return
     whole = precise_share(1 - epoch.dataset.cut_at(covering).examples_cut_share)
-    yield f"to keep {whole} whole, plan again with {settings}"
+    yield f"a plan with {settings} would keep {whole} whole"

@@ -62,7 +62,7 @@ def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
         vocab, has_template = len(counter.tokenizer), bool(counter.tokenizer.chat_template)
         lengths = _tokenised_lengths(untokenised, counter, progress)
 
-    read = [*layout.columns, *(name for name in layout.optional if name in columns)]
+    read = [name for name in columns if name in (*layout.columns, *layout.optional)]
     return {
         "tokenizer": tokenizer,
         "vocab": vocab,

@@ -117,11 +117,11 @@ def _csv_options(path: Path, header: str, encoding: str) -> dict[str, Any]:
     separator = max(",;\t", key=header.count)
     if path.suffix.lower() == ".tsv":
         separator = "\t"
-    columns = pd.read_csv(path, sep=separator, encoding=encoding, nrows=0, index_col=False).columns
-    return {
-        "sep": separator,
-        "encoding": encoding,
-        "index_col": False,
+    options: dict[str, Any] = {"sep": separator, "encoding": encoding, "index_col": False}
+    if header.startswith("sep=") and len(header) == len("sep=;"):  # Excel's hint
+        options |= {"sep": header[-1], "skiprows": 1}
+    columns = pd.read_csv(path, nrows=0, **options).columns
+    return options | {
         "chunksize": BATCH_ROWS,
         # Every cell is text, even 007 and None.
         "features": datasets.Features({name: datasets.Value("string") for name in columns}),
@@ -157,7 +157,7 @@ def _even_sample(tables: Iterator[pa.Table], builder: str) -> tuple[list[tuple[i
         rows_in_file += int(is_row.sum())
         ranks = numbers * GOLDEN_RATIO % 1
         [chosen] = np.nonzero(is_row & (ranks < rank_limit))
-        for index, row in zip(chosen, table.take(chosen).to_pylist(), strict=True):
+        for index, row in zip(chosen, _as_rows(table.take(chosen)), strict=True):
             row_bytes = min(len(repr(row)), MAX_BYTES_OF_A_ROW)
             heapq.heappush(kept, (-float(ranks[index]), int(numbers[index]), row_bytes, row))
             kept_bytes += row_bytes
@@ -166,6 +166,16 @@ def _even_sample(tables: Iterator[pa.Table], builder: str) -> tuple[list[tuple[i
             rank_limit = -negative_rank
             kept_bytes -= row_bytes
     return sorted((number, row) for _, number, _, row in kept), rows_in_file
+
+
+def _as_rows(table: pa.Table) -> list[Row]:
+    """Return the table's rows. The library holds a value whose type varies as JSON, to decode."""
+    rows: list[Row] = table.to_pylist()
+    with_json = [field for field in table.schema if "arrow.json" in str(field.type)]
+    if not with_json:
+        return rows
+    features = datasets.Features.from_arrow_schema(pa.schema(with_json))
+    return [row | features.decode_example({name: row[name] for name in features}) for row in rows]
 
 
 def _parse_line(number: int, line: str) -> Row:

@@ -91,7 +91,7 @@ def estimated_tokens(sequence: Untokenised) -> int:
         return _tokens_by_size(sequence.text) + int(sequence.ends_with_eos)
     tokens = 0
     for message in sequence.messages:
-        text = "".join(str(value) for key, value in message.items() if key != "role")
+        text = message["content"] + str(message.get("tool_calls", ""))
         tokens += _tokens_by_size(text) + TOKENS_AROUND_A_MESSAGE
     if isinstance(sequence, Chat) and sequence.options.get("tools"):
         tokens += _tokens_by_size(str(sequence.options["tools"]))
