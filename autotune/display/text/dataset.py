@@ -1,5 +1,6 @@
 """Put the lengths of `job.dataset` into words."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -38,14 +39,16 @@ def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
         lines = _lines(first, noun)
         return [Section(title="Your data", opening=opening, table=table, lines=lines)]
 
-    fastest = min(summary.epochs, key=lambda epoch: epoch.time_s)
+    chosen = min(summary.epochs, key=lambda epoch: epoch.time_s)
+    if plan.offers:
+        chosen = min(summary.epochs, key=lambda epoch: epoch.best.cost or math.inf)
     return [
         Section(title="Your data", opening=opening, table=table),
         Section(
             title="One epoch",
-            opening=[f"One epoch with each best recipe. The lines below are for {_name(fastest)}."],
-            table=_epochs_table(summary.epochs, fastest),
-            lines=_lines(fastest, noun),
+            opening=[f"One epoch with each best recipe. The lines below are for {_name(chosen)}."],
+            table=_epochs_table(summary.epochs, chosen),
+            lines=_lines(chosen, noun),
         ),
     ]
 
@@ -99,7 +102,7 @@ def _cuts_table(summary: DataSummary, noun: str) -> TextTable:
     )
 
 
-def _epochs_table(epochs: Sequence[Epoch], fastest: Epoch) -> TextTable:
+def _epochs_table(epochs: Sequence[Epoch], chosen: Epoch) -> TextTable:
     rows = []
     for epoch in epochs:
         padding = "" if epoch.padding_share is None else f"{epoch.padding_share:.0%}"
@@ -109,7 +112,7 @@ def _epochs_table(epochs: Sequence[Epoch], fastest: Epoch) -> TextTable:
         headers=("job", "epoch", f"{INTERVAL:.0%} interval", "steps", "cut", "padding"),
         rows=rows,
         text_columns=("job",),
-        best_row=next(index for index, epoch in enumerate(epochs) if epoch is fastest),
+        best_row=next(index for index, epoch in enumerate(epochs) if epoch is chosen),
     )
 
 
