@@ -71,7 +71,7 @@ class TokenCounter:
 
     def count(self, texts: Sequence[Rendered]) -> list[int]:
         """Return the number of tokens in each text."""
-        counts = {}
+        counts: dict[Rendered, int] = {}
         for adds_special_tokens in {rendered.adds_special_tokens for rendered in texts}:
             alike = [item for item in texts if item.adds_special_tokens == adds_special_tokens]
             encoded = self.tokenizer(
