@@ -96,10 +96,11 @@ def test_a_history_corrects_the_whole_curve(tmp_path):
     words += "recipe.micro_batch=8 recipe.recompute=none recipe.zero=0"
     plain = plan_of(words)
     table = tmp_path / "runs.csv"
-    peak_gib = 1.3 * plain.answers[0].prediction.peak_bytes / GIB
+    peak_gib = 1.5 * plain.answers[0].prediction.peak_bytes / GIB
     table.write_text(
-        "model,device,devices,seq_len,global_batch,micro_batch,precision,step_time_s,peak_gib\n"
-        f"gpt2,h100,1,512,8,8,bf16,0.03,{peak_gib}\n"
+        "layers,hidden,heads,ffn_hidden,vocab,gated_mlp,framework,device,devices,seq_len,"
+        "global_batch,micro_batch,precision,step_time_s,peak_reserved_gib\n"
+        f"12,768,12,3072,50257,false,native,h100,1,512,8,8,bf16,0.03,{peak_gib}\n"
     )
     corrected = plan_of(f"{words} search.history={table}")
     before, after = (
@@ -184,6 +185,7 @@ def test_clusters_with_their_own_price_are_drawn_by_the_billion_tokens():
     assert cost == pytest.approx(planned.cheapest.winner.cost_per_billion_tokens)
 
 
+@pytest.mark.heavy
 def test_a_datasets_bars_part_at_the_maximum_length(tmp_path):
     path = tmp_path / "data.jsonl"
     rows = [{"input_ids": [1] * length} for length in (10, 100, 256, 257, 5000)]

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from autotune.display.report.page import Page, Tile
-from autotune.display.text.duration import days_range
+from autotune.display.text.duration import TIME_UNITS
 from autotune.display.text.predictions import fit_cell
 from autotune.display.text.price_list import money
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.row_names import row_name
 from autotune.frameworks.vocabulary import recipe_in_words
+from autotune.planning.duration import DAY_S
 from autotune.planning.estimate import Estimate
 from autotune.planning.largest import Largest
 from autotune.planning.offers import RankedOffers
@@ -32,7 +33,8 @@ def headed_page(plan: Plan) -> tuple[Page, Estimate]:
         return _page("Best", _recipe(best), best, list(_tiles(best))), best
     title = f"Fastest of {len(plan.clusters)}"
     # More of a figure is never slower, so the answer is the least that is enough.
-    if len(plan.what_ifs) == 1 and (enough := plan.what_ifs[0].enough):
+    enough = plan.what_ifs[0].enough if len(plan.what_ifs) == 1 else None
+    if enough and enough is not plan.what_ifs[0].answered[-1]:
         title, best = "The least that is enough", enough.ranked[0]
     name = row_name(plan, plan.entry_of(best))
     low, high = map(rounded, best.uncertainty.interval(best.tokens_per_s))
@@ -117,8 +119,10 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     step = format_seconds(prediction.step_time_s)
     yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
     if duration := best.duration:
-        yield Tile(
-            rounded(duration.days),
-            f"days, for {problem.job.tokens:.3g} tokens",
-            f"{PREDICTED_WITHIN} {days_range(duration)}",
+        units = (unit for unit in TIME_UNITS if duration.days * DAY_S >= unit[1])
+        name, _, unit_s = next(units, TIME_UNITS[-1])
+        median, soonest, latest = (
+            rounded(days * DAY_S / unit_s) for days in (duration.days, *duration.days_interval)
         )
+        tokens = f"for {problem.job.tokens:.3g} tokens"
+        yield Tile(f"{median} {name}", tokens, f"{PREDICTED_WITHIN} {soonest}-{latest}")
