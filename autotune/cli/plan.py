@@ -11,7 +11,9 @@ examples:
   autotune plan model=qwen3-8b cluster=g5.12xlarge job.adapter=lora,qlora,full
   autotune plan model=llama3-8b cluster=h100 cluster.memory=40GiB,80GiB,160GiB
   autotune plan model=llama3-70b cluster=h100 cluster.devices=min job.tokens=2T job.days=30
-  autotune plan model=qwen3-8b cluster=offer-a.yaml,offer-b.yaml job.tokens=2e10 job.adapter=lora
+  autotune plan model=qwen3-8b job.adapter=lora job.tokens=200M plan.prices=offers.csv
+  autotune plan model=llama3-8b cluster=rtx4090 job.adapter=qlora job.seq_len=max
+  autotune plan model=Qwen/Qwen3-8B cluster=h100 job.adapter=lora job.dataset=chats.jsonl
 """
 
 import argparse

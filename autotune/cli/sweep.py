@@ -100,11 +100,13 @@ def _sweep(request: Request, started_s: float, *, as_json: bool) -> SweepResult:
 
 def _check_all_passed(request: Request, result: SweepResult) -> None:
     """Raise AutotuneError if a trial failed, or if one of the cases did not run."""
+    from autotune.display.text.recipes import trial_name
+
     if result.failed:
         lines = [f"{len(result.failed)} of {len(result.trials)} trials failed."]
         for trial in result.failed:
             ending = f"{trial.outcome.status}. {trial.outcome.message}"
-            lines.append(f"  trial {trial.number}, {result.label(trial)}: {ending}")
+            lines.append(f"  trial {trial.number}, {trial_name(result, trial)}: {ending}")
         raise AutotuneError("\n".join(lines))
     distinct_cases = {(case.model, case.recipe) for case in request.cases}
     if len(result.trials) < len(distinct_cases):

@@ -77,6 +77,9 @@ class Plan(Tabular):
     @property
     def cheapest(self) -> ClusterVerdict | None:
         """The answer with the cheapest token, among the clusters that have a price."""
+        if self.offers:
+            job = next(job for job in self.offers.jobs if self.offers.quotes[0] in job.quotes)
+            return ClusterVerdict(job.cheapest.estimate, [q.estimate for q in job.close_in_cost])
         priced = [estimate for estimate in self.answers if estimate.cost_per_billion_tokens]
         if not priced:
             return None

@@ -22,7 +22,8 @@ class Job:
     seq_len: int
     """The sequence length in tokens, or the longest row if lengths differ. `auto` is 128 on a CPU
     and 4,096 on a GPU, or the longest of `job.lengths`, or a round length that holds 99% of
-    `job.dataset`, or the model's limit if that is lower."""
+    `job.dataset`, or the model's limit if that is lower. With `max`, a plan finds the longest that
+    fits."""
     global_batch: int
     """The sequences in one optimizer step, over all devices. `auto` is 8 a device, or fewer to stay
     within 4M tokens; where one a device would pass 16M tokens, devices share sequences. It
@@ -65,7 +66,8 @@ class Job:
     """The folder or hub id of the tokenizer that counts `job.dataset`. By default it is the model's
     own, and a preset has none. `estimate` assumes 4 bytes a token."""
     adapter: Literal["none", "lora", "qlora", "dora"] = "none"
-    """The adapter to fine-tune over frozen weights. With `none`, all the weights are trained."""
+    """The adapter to fine-tune over frozen weights. With `none`, or `full`, all the weights are
+    trained."""
     lora_rank: int = 16
     """The rank of the adapter's matrices."""
     lora_targets: tuple[str, ...] = ()

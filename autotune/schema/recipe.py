@@ -94,7 +94,8 @@ class Recipe:
         1, Label("mb{}", 10, "always"), positive=True, last_resort=8, saves_memory=True
     )
     """The sequences that a rank runs at once. Gradient accumulation makes up the global batch.
-    Like that, it counts pairs for `dpo` and `reward`."""
+    Like that, it counts pairs for `dpo` and `reward`. With `max`, a plan finds the largest that
+    fits."""
 
     vpp: int = recipe_field(
         1, Label("x{}"), refines="pp", positive=True, costs=("weights",), changes_checkpoints=True

@@ -8,11 +8,10 @@ from autotune.display.terminal.console import print_line, print_lines
 from autotune.display.text.duration import duration_lines
 from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import training_figures
-from autotune.frameworks.legality import broken_limit, why_not_exported
+from autotune.frameworks.legality import broken_limit
 from autotune.frameworks.native.limits import beyond_the_trainer, untrainable
 from autotune.planning.estimate import Estimate
 from autotune.priors.findings import Finding
-from autotune.schema.request import Request
 from autotune.schema.units import format_bytes
 
 TRAINING_PHRASES = {
@@ -21,14 +20,6 @@ TRAINING_PHRASES = {
     "kWh": "{} kWh at the devices' rated power",
     "cost/Gtoken": "a cost of {} a billion tokens",
 }
-
-
-def notes_on_estimate(request: Request, estimate: Estimate, of_history: Sequence[str]) -> list[str]:
-    """Return the notes of a command that estimates one recipe."""
-    notes = [*request.notes, *of_history]
-    if reason := why_not_exported(request, estimate.recipe):
-        notes.append(f"This recipe has no export. {reason}")
-    return notes
 
 
 def print_training(console: Console, estimate: Estimate) -> None:

@@ -18,6 +18,7 @@ from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.axes import as_list
 from autotune.inputs.config.compose import compose_config
 from autotune.inputs.config.keys import check_override
+from autotune.inputs.config.maximum import refuse_max
 from autotune.inputs.config.overrides import Overrides, parse_overrides
 from autotune.inputs.config.presets import Presets, find_presets
 from autotune.inputs.config.request import load_requests, request_from, requests_from
@@ -86,7 +87,8 @@ class CommandSettings:
 
         Only a job in a queue has its real cluster, since it must ask for its nodes.
         """
-        for key in self.typed.values:
+        for key, value in self.typed.values.items():
+            refuse_max(key, value)
             if key.startswith(FROM_THE_COMMAND):
                 raise BadInput(f"{key} comes from the command after --. Change it there.")
         sizes = {}

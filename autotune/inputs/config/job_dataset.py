@@ -43,8 +43,8 @@ def dataset_of(section: Section, model: Model, task: TaskName) -> DatasetLengths
 
 
 def column_names(given: Any) -> tuple[str, ...]:
-    """Return the names in `job.dataset_columns`, which is a list or has + between them."""
-    names = given if isinstance(given, list) else str(given or "").split("+")
+    """Return the names in `job.dataset_columns`, which is a list or has + or , in between."""
+    names = given if isinstance(given, list) else str(given or "").replace(",", "+").split("+")
     return tuple(name for name in (str(name).strip() for name in names) if name)
 
 

@@ -18,7 +18,9 @@ from autotune.schema.launcher import TEXT_SETTINGS
 VERBATIM_KEYS = (
     "job.data",
     "job.dataset",
+    "job.dataset_columns",
     "job.lengths",
+    "job.tokenizer",
     "plan.prices",
     "cluster.disk_path",
     "out",
