@@ -106,7 +106,7 @@ def _stored_lengths(dataset: Any) -> list[tuple[int, ...]] | None:
     layout = _layout_for(columns)
     if layout is None or not hasattr(dataset, "_indices") or dataset.format["type"] == "custom":
         return None
-    import pyarrow.compute  # type: ignore[import-untyped]
+    import pyarrow.compute
 
     def lengths_in(column: str) -> Any:
         lengths = pyarrow.compute.list_value_length(dataset.data.column(column))
