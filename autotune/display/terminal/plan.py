@@ -1,6 +1,5 @@
 """Print a plan: one cluster's ranked recipes, or several clusters side by side."""
 
-import shlex
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -36,13 +35,12 @@ from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
 from autotune.display.text.recipes import estimate_names
 from autotune.display.text.tuned import edit_lines
+from autotune.display.text.yours import describe_yours, sweep_arguments
 from autotune.frameworks.vocabulary import uses_tool_keys
-from autotune.inputs.commands.request import AXIS_GROUPS
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
-from autotune.schema.units import format_bytes, rounded
 
 # A terminal that is too narrow for a fine-tuning tool's keys loses these columns, in this order.
 SPARE_COLUMNS = "dp", "MFU", "step"
@@ -77,7 +75,7 @@ def _print_recipes(console: Console, plan: Plan) -> None:
         text = f"the first {len(close) + 1} are too close to call: only trials can order them"
         print_line(console, "Close", text)
     if cluster.yours:
-        print_line(console, "Yours", _describe_yours(cluster.yours, best))
+        print_line(console, "Yours", describe_yours(cluster.yours, best))
         print_lines(console, edit_lines(cluster.edits))
     print_lines(console, pool_lines(cluster))
     print_lines(console, risk_lines(cluster))
@@ -93,27 +91,13 @@ def _next_commands(
     cluster: ClusterPlan, words: Sequence[str], command: Sequence[str]
 ) -> list[tuple[str, str]]:
     if cluster.yours:
-        choices = [word for word in words if word.startswith(("recipe.", *AXIS_GROUPS))]
-        commands = [("measure it", f"sweep {shlex.join([*choices, '--', *command])}")]
+        commands = [("measure it", f"sweep {sweep_arguments(words, command)}")]
     else:
         commands = [("", f"explain {pinned_arguments(words, cluster.ranked[0])}")]
     if alone := better_alone(cluster.pools_alone):
         arguments = arguments_alone(words, alone, command)
         commands.append((f"use {alone.pool} alone", f"plan {arguments}"))
     return commands
-
-
-def _describe_yours(yours: Estimate, best: Estimate) -> str:
-    prediction = yours.prediction
-    text = (
-        f"{yours.label}: {rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
-        f"peak {format_bytes(prediction.peak_bytes)}"
-    )
-    if prediction.fit_probability < 0.5:
-        return f"{text}, which is unlikely to fit"
-    return (
-        f"{text}. The best is {prediction.step_time_s / best.prediction.step_time_s:.2f}x as fast"
-    )
 
 
 def _print_ranked(console: Console, ranked: Sequence[Estimate]) -> None:
