@@ -79,6 +79,11 @@ class ClusterPlan:
         return dict(self.request.compared)
 
     @property
+    def fits_safely(self) -> bool:
+        """Whether there is a recommended recipe, and it is not borderline."""
+        return bool(self.ranked) and self.ranked[0].prediction.fit_probability >= SAFE
+
+    @property
     def is_refused(self) -> bool:
         """Whether those values gave no job and cluster to plan. The request is then a stand-in."""
         return isinstance(self.request, RefusedRequest)
@@ -94,7 +99,12 @@ class ClusterPlan:
         """Whether a listed figure is the host's, so that offload is always searched."""
         return _varies_the_host(self.request)
 
-    def compared_json(self) -> dict[str, Any]:
+    def estimate_json(self, estimate: Estimate) -> dict[str, Any]:
+        """Return one of this entry's estimates. It says if it is compared or hypothetical."""
+        marks = self._compared_json()
+        return estimate.to_json() | (marks if any(marks.values()) else {})
+
+    def _compared_json(self) -> dict[str, Any]:
         """Return the keys that tell this entry from the others. A size is in bytes."""
         settings = self.compared
         for key in () if self.is_refused else settings:
@@ -115,13 +125,13 @@ class ClusterPlan:
             "devices": self.cluster.devices,
             "name": self.cluster.name,
             "job": self._job_json(),
-            **self.compared_json(),
+            **self._compared_json(),
             "recipes_scored": self.recipes_scored,
             "recipes_fitting": self.recipes_fitting,
             "passed_over": self.passed_over,
-            "best": self.ranked[0].to_json() if self.ranked else None,
-            "safest": self.safest.to_json() if self.safest else None,
-            "borderline": self.borderline.to_json() if self.borderline else None,
+            "best": self.estimate_json(self.ranked[0]) if self.ranked else None,
+            "safest": self.estimate_json(self.safest) if self.safest else None,
+            "borderline": self.estimate_json(self.borderline) if self.borderline else None,
             "limit": asdict(self.limit) if self.limit else None,
             "lossy": [choice.to_json() for choice in self.lossy],
             "findings": [asdict(finding) for finding in self.findings],

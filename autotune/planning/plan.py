@@ -10,6 +10,7 @@ from autotune.planning.cluster_plan import ClusterPlan, plan_clusters
 from autotune.planning.data_summary import DataSummary, summarise_data
 from autotune.planning.estimate import Estimate
 from autotune.planning.fewest_devices import Fewest, with_fewest_devices
+from autotune.planning.job_choice import job_to_take
 from autotune.planning.largest import Largest, with_largest_sizes
 from autotune.planning.offers import RankedOffers, rank_offers
 from autotune.planning.what_if import WhatIf, what_ifs
@@ -65,6 +66,16 @@ class Plan(Tabular):
         return what_ifs(self.clusters, seeks_fewest=bool(self.fewest))
 
     @property
+    def recommended(self) -> ClusterPlan:
+        """The entry that a comparison of jobs, or of a figure's values, advises.
+
+        With a list on a figure it is the least that is enough, for the first job and cluster that
+        has a recipe. `largest` and `offers` have their own answers.
+        """
+        enough = (what_if.enough for what_if in self.what_ifs if what_if.enough)
+        return next(enough, None) or job_to_take(self.clusters)
+
+    @property
     def recipes_scored(self) -> int:
         """The number of legal recipes on all the clusters together."""
         return sum(cluster.recipes_scored for cluster in self.clusters)
@@ -96,7 +107,7 @@ class Plan(Tabular):
 
         return {
             "recipes_scored": self.recipes_scored,
-            "ranked": [one.to_json() | self.entry_of(one).compared_json() for one in answers],
+            "ranked": [self.entry_of(one).estimate_json(one) for one in answers],
             "fastest": as_indices(self.fastest),
             "cheapest": as_indices(self.cheapest) if self.cheapest else None,
             "clusters": [cluster.to_json() for cluster in self.clusters],

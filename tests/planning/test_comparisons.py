@@ -45,7 +45,9 @@ def test_each_job_is_planned_as_it_is_alone_and_one_that_fails_keeps_its_row():
     lora, qlora, full, typo = document["clusters"]
     for entry in (lora, qlora):
         alone = planned(f"{ONE_CARD} job.adapter={entry['job']['adapter']}")
-        assert entry["best"] == alone.answers[0].to_json()
+        marks = {"compared": {"job.adapter": entry["job"]["adapter"]}, "hypothetical": False}
+        assert entry["best"] == alone.answers[0].to_json() | marks
+        assert entry["best"] in document["ranked"]
     assert full["job"] == {"seq_len": 4096, "global_batch": 8, "adapter": "none", "task": "lm"}
     assert (full["best"], full["problem"]) == (None, "nothing fits")
     assert typo["job"]["adapter"] == "lroa"

@@ -12,15 +12,13 @@ from autotune.display.text.section import Section
 from autotune.frameworks.vocabulary import settings_in_words, uses_tool_keys
 from autotune.inputs.config.comparisons import typed_settings
 from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.job_choice import NOT_WORTH_QUALITY, fastest_safe
 from autotune.planning.plan import ClusterVerdict, Plan
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.units import counted, rounded
 
 TITLE = "Jobs side by side"
 MOST_NAMED = 3
-# The cost model cannot be sure of a smaller lead, so it is no reason to risk the model's quality.
-NOT_WORTH_QUALITY = 0.1
-ADAPTERS_FULLEST_FIRST = ("none", "dora", "lora", "qlora")
 WHAT_ELSE_CHANGES = {
     "job.adapter": (
         "full fine-tuning, LoRA and QLoRA learn differently: an adapter trains few weights, and "
@@ -40,7 +38,7 @@ WHAT_ELSE_CHANGES = {
 
 def job_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Section:
     """Return the best recipe of each job on each cluster, and the verdict among them."""
-    chosen = _job_to_take(plan)
+    chosen = plan.recommended
     jobs = counted(len({entry.request.compared for entry in plan.clusters}), "job")
     recipes = counted(plan.recipes_scored, "legal recipe")
     opening = [
@@ -76,29 +74,6 @@ def quality_lines(plan: Plan) -> list[Line]:
     )
 
 
-def _fastest_safe(plan: Plan) -> ClusterPlan:
-    """Return the entry of the fastest answer that fits safely, or else of the fastest."""
-    safe = [answer for answer in plan.answers if answer.prediction.fit_probability >= SAFE]
-    return plan.entry_of((safe or plan.answers)[0])
-
-
-def _job_to_take(plan: Plan) -> ClusterPlan:
-    """Return the fastest safe entry, or one about as fast that differs only by a fuller adapter."""
-    fastest = _fastest_safe(plan)
-    least_speed = (1 - NOT_WORTH_QUALITY) * fastest.ranked[0].tokens_per_s
-    candidates = [fastest]
-    for answer in plan.answers:
-        entry = plan.entry_of(answer)
-        differences = {key for key, _ in entry.compared.items() - fastest.compared.items()}
-        is_alike = differences == {"job.adapter"} and entry.cluster == fastest.cluster
-        is_safe = answer.prediction.fit_probability >= SAFE
-        if is_alike and is_safe and answer.tokens_per_s >= least_speed:
-            candidates.append(entry)
-    return min(
-        candidates, key=lambda one: ADAPTERS_FULLEST_FIRST.index(one.request.problem.job.adapter)
-    )
-
-
 def _describe_verdict(plan: Plan, verdict: ClusterVerdict) -> str:
     winner = row_name(plan, plan.entry_of(verdict.winner))
     close = [row_name(plan, plan.entry_of(other)) for other in verdict.too_close_to_call]
@@ -110,7 +85,7 @@ def _describe_verdict(plan: Plan, verdict: ClusterVerdict) -> str:
 
 
 def _advice(plan: Plan, chosen: ClusterPlan) -> str:
-    best, fastest = chosen.ranked[0], _fastest_safe(plan)
+    best, fastest = chosen.ranked[0], fastest_safe(plan.clusters)
     # The job's rivals are other jobs, and not the same job on other clusters.
     rivals = [one for one in plan.answers if plan.entry_of(one).compared != chosen.compared]
     nearby = [one for one in rivals if one.problem.cluster == chosen.cluster]

@@ -1,0 +1,30 @@
+"""Choose one of a plan's jobs or clusters, by its speed and its chance to fit."""
+
+from collections.abc import Sequence
+
+from autotune.planning.cluster_plan import ClusterPlan
+
+# The cost model cannot be sure of a smaller lead, so it is no reason to risk the model's quality.
+NOT_WORTH_QUALITY = 0.1
+ADAPTERS_FULLEST_FIRST = ("none", "dora", "lora", "qlora")
+
+
+def fastest_safe(entries: Sequence[ClusterPlan]) -> ClusterPlan:
+    """Return the fastest entry that fits safely, or else the fastest that has a recipe."""
+    answered = [entry for entry in entries if entry.ranked]
+    return max(answered, key=lambda entry: (entry.fits_safely, entry.ranked[0].tokens_per_s))
+
+
+def job_to_take(entries: Sequence[ClusterPlan]) -> ClusterPlan:
+    """Return the fastest safe entry, or one about as fast that differs only by a fuller adapter."""
+    fastest = fastest_safe(entries)
+    least_speed = (1 - NOT_WORTH_QUALITY) * fastest.ranked[0].tokens_per_s
+    candidates = [fastest]
+    for entry in entries:
+        differences = {key for key, _ in entry.compared.items() - fastest.compared.items()}
+        is_alike = differences == {"job.adapter"} and entry.cluster == fastest.cluster
+        if is_alike and entry.fits_safely and entry.ranked[0].tokens_per_s >= least_speed:
+            candidates.append(entry)
+    return min(
+        candidates, key=lambda one: ADAPTERS_FULLEST_FIRST.index(one.request.problem.job.adapter)
+    )
