@@ -101,10 +101,10 @@ class ClusterPlan:
 
     def estimate_json(self, estimate: Estimate) -> dict[str, Any]:
         """Return one of this entry's estimates. It says if it is compared or hypothetical."""
-        marks = self._compared_json()
+        marks = self.compared_json()
         return estimate.to_json() | (marks if any(marks.values()) else {})
 
-    def _compared_json(self) -> dict[str, Any]:
+    def compared_json(self) -> dict[str, Any]:
         """Return the keys that tell this entry from the others. A size is in bytes."""
         settings = self.compared
         for key in () if self.is_refused else settings:
@@ -125,7 +125,7 @@ class ClusterPlan:
             "devices": self.cluster.devices,
             "name": self.cluster.name,
             "job": self._job_json(),
-            **self._compared_json(),
+            **self.compared_json(),
             "recipes_scored": self.recipes_scored,
             "recipes_fitting": self.recipes_fitting,
             "passed_over": self.passed_over,
