@@ -10,9 +10,10 @@ from typing import Any
 from autotune.frameworks.transformers.job_words import job_setting_words
 from autotune.frameworks.transformers.recipe_words import RecipeWords
 from autotune.frameworks.transformers.tool_words import ToolWords, tool_of
+from autotune.schema.lossy_choices import choice_label, choice_of
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
-from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, Recipe, as_typed
+from autotune.schema.recipe import EXTRA_PREFIX, RECIPE_FIELDS, SIMPLEST, Recipe, as_typed
 from autotune.schema.request import Request
 
 SEPARATOR = ", "
@@ -80,6 +81,14 @@ def changes_in_words(problem: Problem, recipe: Recipe, fields: Iterable[str]) ->
     """Return some fields of a recipe, as `settings_in_words` does."""
     values = recipe.values
     return settings_in_words(problem, {field: values[field] for field in fields}, recipe)
+
+
+def choice_in_words(problem: Problem, recipe: Recipe) -> str:
+    """Return the name of the part of a recipe that the quality gate judges."""
+    if not uses_tool_keys(problem):
+        return choice_label(recipe)
+    choice = choice_of(recipe)
+    return changes_in_words(problem, choice, choice.changes_from(SIMPLEST))
 
 
 def typed_in_words(problem: Problem, typed: str, recipe: Recipe | None = None) -> str:

@@ -10,6 +10,12 @@ from autotune.frameworks.launch import LAUNCH, SLURM, Launch, launch_script, slu
 from autotune.frameworks.legality import check_exportable
 from autotune.frameworks.sbatch import slurm_script
 from autotune.frameworks.targets import Target, target_named
+from autotune.frameworks.vocabulary import (
+    changes_in_words,
+    settings_in_words,
+    typed_in_words,
+    uses_tool_keys,
+)
 from autotune.inputs.config.frameworks import named_framework
 from autotune.inputs.config.presets import find_presets
 from autotune.inputs.files import read_mapping, user_path
@@ -152,7 +158,8 @@ def _warnings(request: Request, estimate: Estimate, target_name: str) -> Iterato
     if request.kept:
         yield from _kept_warnings(request.kept, recipe, target)
     if recipe.lossy_choices:
-        yield f"It changes what is learned: {', '.join(recipe.lossy_choices)}."
+        lossy = [typed_in_words(request.problem, choice, recipe) for choice in recipe.lossy_choices]
+        yield f"It changes what is learned: {', '.join(lossy)}."
     if target.checkpoint_advice and (risk := _checkpoint_risk(request, recipe)):
         yield f"{risk}. {target.checkpoint_advice}."
 
@@ -169,14 +176,20 @@ def _checkpoint_risk(request: Request, recipe: Recipe) -> str | None:
     before, after = _baseline_values(request), recipe.values
     if not before:
         return "A checkpoint of another layout may not load"
-    changes = [
-        f"{field} {as_typed(before[field])} -> {as_typed(after[field])}"
-        for field in LAYOUT_FIELDS
-        if field in before and before[field] != after[field]
-    ]
-    if not changes:
+    fields = [field for field in LAYOUT_FIELDS if before.get(field, after[field]) != after[field]]
+    if not fields:
         return None
-    return f"A checkpoint of your baseline may not load, with {', '.join(changes)}"
+    problem = request.problem
+    if uses_tool_keys(problem):
+        old = settings_in_words(
+            problem, {field: before[field] for field in fields}, request.baseline
+        )
+        changes = f"{changes_in_words(problem, recipe, fields)} in the place of {old}"
+    else:
+        changes = ", ".join(
+            f"{field} {as_typed(before[field])} -> {as_typed(after[field])}" for field in fields
+        )
+    return f"A checkpoint of your baseline may not load, with {changes}"
 
 
 def _baseline_values(request: Request) -> dict[str, Choice]:

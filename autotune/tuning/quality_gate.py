@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from autotune.frameworks.native.limits import untrainable
+from autotune.frameworks.vocabulary import choice_in_words
 from autotune.schema.gate import Curve, GateResult
-from autotune.schema.lossy_choices import choice_label, choice_of, needs_the_gate
+from autotune.schema.lossy_choices import choice_of, needs_the_gate
 from autotune.schema.model import Model
 from autotune.schema.observer import Observer
 from autotune.schema.outcome import Outcome
@@ -69,7 +70,7 @@ class Gate:
         self, model: Model, recipe: Recipe, workers: GateWorkers, limit_s: float = math.inf
     ) -> Outcome | None:
         """Judge the recipe's lossy choice. If that fails, return the outcome for its trial."""
-        label = choice_label(recipe)
+        label = choice_in_words(self._request.problem, recipe)
         runs = gate_runs(self._request, model, recipe)
         self._train_missing(runs, label, workers, limit_s)
         lossy, *references = (self._outcomes[run] for run in runs)

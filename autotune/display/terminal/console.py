@@ -10,6 +10,7 @@ from textwrap import TextWrapper
 
 from rich import box
 from rich.console import Console
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -47,10 +48,15 @@ def print_table(console: Console, table: Table) -> None:
     """Print a table between blank lines, without spaces at the ends of its rows."""
     console.print()
     for cells in console.render_lines(table, pad=False):
-        line = Text.assemble(*((cell.text, cell.style or "") for cell in cells))
-        line.rstrip()
-        console.print(line)
+        print_rendered(console, cells)
     console.print()
+
+
+def print_rendered(console: Console, cells: Iterable[Segment]) -> None:
+    """Print one line of a rendered table, without spaces at its end."""
+    line = Text.assemble(*((cell.text, cell.style or "") for cell in cells))
+    line.rstrip()
+    console.print(line)
 
 
 def print_line(

@@ -10,7 +10,6 @@ from autotune.display.terminal.console import (
     print_line,
     print_lines,
     print_next,
-    print_table,
 )
 from autotune.display.terminal.estimates import (
     print_findings,
@@ -18,7 +17,7 @@ from autotune.display.terminal.estimates import (
     print_training,
     print_trial_limits,
 )
-from autotune.display.terminal.recipe_table import RECIPE, Row, recipe_table
+from autotune.display.terminal.recipe_table import RECIPE, print_recipe_table
 from autotune.display.terminal.section import print_section
 from autotune.display.text.pools import arguments_alone, pool_lines
 from autotune.display.text.predictions import (
@@ -34,16 +33,13 @@ from autotune.display.text.predictions import (
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
 from autotune.display.text.recipes import estimate_names
+from autotune.display.text.section import TextTable
 from autotune.display.text.tuned import edit_lines
 from autotune.display.text.yours import describe_yours, sweep_arguments
-from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
-
-# A terminal that is too narrow for a fine-tuning tool's keys loses these columns, in this order.
-SPARE_COLUMNS = "dp", "MFU", "step"
 
 
 def print_plan(plan: Plan, words: Sequence[str], command: Sequence[str] = ()) -> None:
@@ -102,13 +98,12 @@ def _next_commands(
 
 def _print_ranked(console: Console, ranked: Sequence[Estimate]) -> None:
     shared, names = estimate_names(ranked)
-    rows: list[Row] = []
-    for place, (estimate, name) in enumerate(zip(ranked, names, strict=True), start=1):
-        cells = {"#": str(place), RECIPE: name, "dp": str(estimate.problem.dp(estimate.recipe))}
-        cells.update(zip(ESTIMATE_HEADERS, estimate_cells(estimate), strict=True))
-        rows.append((cells, "bold green" if place == 1 else None))
-    in_tool_keys = uses_tool_keys(ranked[0].problem)
-    spare = SPARE_COLUMNS if in_tool_keys else ()
+    rows = [
+        [str(place), name, str(estimate.problem.dp(estimate.recipe)), *estimate_cells(estimate)]
+        for place, (estimate, name) in enumerate(zip(ranked, names, strict=True), start=1)
+    ]
+    headers = "#", RECIPE, "dp", *ESTIMATE_HEADERS
+    table = TextTable(headers=headers, rows=rows, text_columns=(RECIPE, "fit"), best_row=0)
     if shared:
         console.print(shared)
-    print_table(console, recipe_table(console, rows, in_tool_keys=in_tool_keys, spare=spare))
+    print_recipe_table(console, table)

@@ -2,7 +2,8 @@
 
 from rich.console import Console
 
-from autotune.display.terminal.console import new_table, print_lines, print_table
+from autotune.display.terminal.console import print_lines
+from autotune.display.terminal.recipe_table import print_recipe_table
 from autotune.display.text.section import Section
 
 
@@ -11,8 +12,5 @@ def print_section(console: Console, section: Section) -> None:
     for sentence in section.opening:
         console.print(sentence)
     if section.table:
-        table = new_table(*section.table.headers, text=section.table.text_columns)
-        for index, cells in enumerate(section.table.rows):
-            table.add_row(*cells, style="bold green" if index == section.table.best_row else None)
-        print_table(console, table)
+        print_recipe_table(console, section.table)
     print_lines(console, section.lines)

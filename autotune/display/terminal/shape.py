@@ -1,14 +1,11 @@
 """Print the model shapes that would train faster, above the one that was given."""
 
-from rich.table import Table
-
 from autotune.display.terminal.console import (
     new_console,
-    new_table,
     print_line,
     print_lines,
-    print_table,
 )
+from autotune.display.terminal.recipe_table import RECIPE, print_recipe_table
 from autotune.display.text.predictions import (
     SPEED_HEADER,
     caveat_lines,
@@ -17,7 +14,7 @@ from autotune.display.text.predictions import (
 )
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.recipes import estimate_names
-from autotune.frameworks.vocabulary import uses_tool_keys
+from autotune.display.text.section import TextTable
 from autotune.planning.shape import Shapes
 
 
@@ -33,7 +30,7 @@ def print_shapes(shapes: Shapes) -> None:
     shared, names = estimate_names([shape.estimate for shape in [*shapes.faster, shapes.original]])
     if shared:
         console.print(shared)
-    print_table(console, _shapes_table(shapes, names))
+    print_recipe_table(console, _shapes_table(shapes, names))
     if shapes.faster:
         overrides = [f"model.{name}={size}" for name, size in shapes.faster[0].changes.items()]
         print_line(console, "Fastest", " ".join(overrides))
@@ -44,22 +41,17 @@ def print_shapes(shapes: Shapes) -> None:
     print_lines(console, caveat_lines([original]))
 
 
-def _shapes_table(shapes: Shapes, recipe_names: list[str]) -> Table:
-    headers = "gain", "shape", "parameters", SPEED_HEADER, "MFU", "recipe"
-    table = new_table(*headers, text=["shape", "recipe"])
-    if uses_tool_keys(shapes.original.estimate.problem):  # Those keys need the room.
-        sizes = [
-            f"{name}={size}" for shape in shapes.faster for name, size in shape.changes.items()
-        ]
-        table.columns[headers.index("shape")].max_width = max(map(len, sizes), default=None)
-    for shape, recipe in zip([*shapes.faster, shapes.original], recipe_names, strict=True):
-        changes = " ".join(f"{name}={size}" for name, size in shape.changes.items())
-        table.add_row(
+def _shapes_table(shapes: Shapes, recipe_names: list[str]) -> TextTable:
+    headers = "gain", "shape", "parameters", SPEED_HEADER, "MFU", RECIPE
+    rows = [
+        [
             f"{shape.gain:+.1%}",
-            changes or "as given",
+            " ".join(f"{name}={size}" for name, size in shape.changes.items()) or "as given",
             f"{shape.parameter_change:+.1%}",
             speed_cell(shape.estimate),
             f"{shape.estimate.mfu:.1%}",
             recipe,
-        )
-    return table
+        ]
+        for shape, recipe in zip([*shapes.faster, shapes.original], recipe_names, strict=True)
+    ]
+    return TextTable(headers=headers, rows=rows, text_columns=["shape", RECIPE])

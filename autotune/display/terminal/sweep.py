@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from rich.console import Console
-from rich.table import Table
 
 from autotune.display.terminal.console import (
     autotune_command,
@@ -14,13 +13,14 @@ from autotune.display.terminal.console import (
     print_next,
     print_table,
 )
-from autotune.display.terminal.recipe_table import RECIPE, Row, recipe_table
+from autotune.display.terminal.recipe_table import RECIPE, print_recipe_table
 from autotune.display.text.launch import NextCommand, launch_commands
 from autotune.display.text.lessons import lesson_commands, lesson_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import GATE_HEADERS, gate_cells, gate_lines, gates_of
 from autotune.display.text.paths import shown_path
 from autotune.display.text.recipes import trial_name, trial_names
+from autotune.display.text.section import TextTable
 from autotune.display.text.speeds import INTERVAL_HEADER, interval_cell, pooling_caption
 from autotune.display.text.trials import TRIAL_HEADERS, footnote_lines, remarks_on, trial_cells
 from autotune.display.text.verdict import (
@@ -32,7 +32,6 @@ from autotune.display.text.verdict import (
     verdict_lines,
     winner_figures,
 )
-from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.schema.result import SweepResult, Verdict
 from autotune.schema.trial import Trial, current_trials, figures_of
 from autotune.schema.units import format_bytes
@@ -58,7 +57,7 @@ def print_summary(result: SweepResult) -> None:
     _print_gate(console, result)
     if verdict:
         if verdict.front:
-            print_table(console, _front_table(result, verdict.front))
+            print_recipe_table(console, _front_table(result, verdict.front))
         _print_lines(console, detail_lines(result, verdict))
     _print_lines(console, footnote_lines(result))
     _print_lines(console, lesson_lines(result))
@@ -99,19 +98,20 @@ def _print_trials(console: Console, result: SweepResult) -> None:
     if all(figures_of(trial).evidence == "measured" for trial in finished):
         spare.insert(1, "evidence")
     shared, names = trial_names(result, trials)
-    rows = [_trial_row(result, trial, name) for trial, name in zip(trials, names, strict=True)]
-    in_tool_keys = uses_tool_keys(result.problem)
-    print_table(console, recipe_table(console, rows, in_tool_keys=in_tool_keys, spare=spare))
+    rows = [
+        [str(trial.number), name, *trial_cells(result, trial), remarks_on(result, trial)]
+        for trial, name in zip(trials, names, strict=True)
+    ]
+    headers = "trial", RECIPE, *TRIAL_HEADERS, ""
+    table = TextTable(headers=headers, rows=rows, text_columns=(RECIPE, ""))
+    styles = [_trial_style(result, trial) for trial in trials]
+    print_recipe_table(console, table, styles=styles, spare=spare)
     if shared:
         console.print(shared)
 
 
-def _trial_row(result: SweepResult, trial: Trial, name: str) -> Row:
-    cells = {"trial": str(trial.number), RECIPE: name}
-    cells.update(zip(TRIAL_HEADERS, trial_cells(result, trial), strict=True))
-    cells[""] = remarks_on(result, trial)
-    style = STYLES_BY_PLACE.get(result.place_of(trial) or "")
-    return cells, style if trial.outcome.figures else "red"
+def _trial_style(result: SweepResult, trial: Trial) -> str | None:
+    return STYLES_BY_PLACE.get(result.place_of(trial) or "") if trial.outcome.figures else "red"
 
 
 def _print_gate(console: Console, result: SweepResult) -> None:
@@ -125,19 +125,19 @@ def _print_gate(console: Console, result: SweepResult) -> None:
     _print_lines(console, gate_lines(gates.values()))
 
 
-def _front_table(result: SweepResult, front: Iterable[Trial]) -> Table:
-    headers = "Pareto\nfront", "recipe", "tokens/s\n/device", INTERVAL_HEADER, "peak"
-    table = new_table(*headers, text=["recipe"])
-    for trial in front:
-        figures = figures_of(trial)
-        table.add_row(
+def _front_table(result: SweepResult, front: Iterable[Trial]) -> TextTable:
+    headers = "Pareto\nfront", RECIPE, "tokens/s\n/device", INTERVAL_HEADER, "peak"
+    rows = [
+        [
             str(trial.number),
             trial_name(result, trial),
-            f"{figures.tokens_per_s_per_device:,.0f}",
+            f"{figures_of(trial).tokens_per_s_per_device:,.0f}",
             interval_cell(result, trial),
-            format_bytes(figures.peak_bytes),
-        )
-    return table
+            format_bytes(figures_of(trial).peak_bytes),
+        ]
+        for trial in front
+    ]
+    return TextTable(headers=headers, rows=rows, text_columns=[RECIPE])
 
 
 def _print_verdict(console: Console, result: SweepResult, verdict: Verdict) -> None:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from autotune.display.text.lines import Line
+from autotune.frameworks.vocabulary import choice_in_words
 from autotune.schema.gate import CAVEAT, GateResult
-from autotune.schema.lossy_choices import choice_label
 from autotune.schema.problem import Problem
 from autotune.schema.quantised import kept_in_bf16
 from autotune.schema.recipe import Recipe
@@ -28,7 +28,8 @@ def gates_of(result: SweepResult) -> dict[str, GateResult]:
     gates = {}
     for trial in result.trials:
         if trial.gate:
-            label = f"{result.request.shape_label(trial.model)} {choice_label(trial.recipe)}"
+            choice = choice_in_words(result.problem, trial.recipe)
+            label = f"{result.request.shape_label(trial.model)} {choice}"
             gates[label.strip()] = trial.gate
     return gates
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.frameworks.transformers.configs import DTYPES, OPTIMIZERS
+from autotune.frameworks.transformers.keys import AXOLOTL, TRL
 from autotune.frameworks.transformers.libraries import library_of
 from autotune.frameworks.transformers.settings import (
     FUSED_ADAMW,
@@ -23,7 +24,6 @@ SETTING_BY_FIELD = {
     "compile": "compile",
     "expert_kernel": "expert_kernel",
     "sync_each_batch": "sync_each_batch",
-    "fused_loss": "chunked_loss",
 }
 # The plain words for a field's value, where the field's own name would not do.
 PHRASES = {
@@ -86,6 +86,7 @@ class RecipeWords:
             "dp_overlap": self._overlap,
             "attention_kernel": self._attention,
             "fused_norm": self._norm,
+            "fused_loss": self._fused_loss,
             "loss_kernel": self._loss_kernel,
             "optimizer": self._optimizer,
             "precision": self._precision,
@@ -100,6 +101,7 @@ class RecipeWords:
             return name
         settings = {**SETTING_BY_FIELD, **SWITCH_BY_FIELD, "recompute": "checkpointing"}
         settings["zero"] = f"{self._library}_stage"
+        settings["fused_loss"] = self._loss_setting() or "fused_loss"
         key = self._words.key(settings.get(name, name))
         return key.name if key else name.replace("_", " ")
 
@@ -171,6 +173,27 @@ class RecipeWords:
 
     def _norm(self, is_fused: bool) -> list[str]:
         return [self._words.say("fused_norm" if self._words.key("fused_norm") else LIGER, is_fused)]
+
+    def _fused_loss(self, is_fused: bool) -> list[str]:
+        setting, has_liger_norm = self._loss_setting(), self._values["fused_norm"]
+        if setting is None or (setting == LIGER and has_liger_norm and not is_fused):
+            return ["chunked loss" if is_fused else "full logits"]
+        words = self._words.say(setting, is_fused)
+        # Liger's one switch also turns on its other kernels, which the estimate then leaves out.
+        is_for_the_loss_alone = setting == LIGER and is_fused and not has_liger_norm
+        return [f"{words} for the loss" if is_for_the_loss_alone else words]
+
+    def _loss_setting(self) -> str | None:
+        """Return the setting that keeps the whole logits from being built, if there is one."""
+        problem, tool = self._problem, self._words.tool
+        if tool is AXOLOTL:
+            return "chunked_loss"
+        # Liger's acts only where the model computes the loss, and DPO's loss_type is another thing.
+        if problem.job.task != "lm":
+            return None
+        if tool is TRL:  # Only a command of an earlier release can start without it.
+            return None if problem.framework.default_recipe.fused_loss else "chunked_loss"
+        return LIGER
 
     def _loss_kernel(self, kernel: str | None) -> list[str]:
         if kernel == "in_place":

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from autotune.frameworks.vocabulary import choice_in_words
 from autotune.schema.errors import BadInput
-from autotune.schema.lossy_choices import choice_label
 from autotune.schema.result import StopReason
 from autotune.schema.trial import current_trials
 from autotune.search.candidates import Candidate
@@ -63,7 +63,7 @@ def _without_the_gate(sweep: SweepState, running: dict[int, Candidate]) -> Candi
         model, recipe = choice.candidate.problem.model, choice.candidate.recipe
         if not sweep.gate.is_due(model, recipe):
             break
-        left_out.append(choice_label(recipe))
+        left_out.append(choice_in_words(sweep.request.problem, recipe))
         if recipe == sweep.request.baseline:
             raise BadInput(_needs_the_gate(left_out))
         sweep.rule_out(model, recipe)
