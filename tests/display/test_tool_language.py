@@ -3,13 +3,17 @@
 import json
 import re
 import shutil
+from io import StringIO
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from autotune.display.report.sweep import sweep_page
+from autotune.display.terminal.recipe_table import print_recipe_table
 from autotune.display.terminal.sweep import print_summary
 from autotune.display.text.effects import effects
+from autotune.display.text.section import TextTable
 from support.commands import in_process
 from support.fine_tuning import PROJECT_FILES
 from support.outcomes import repeated_result
@@ -24,21 +28,58 @@ def printed(*words, status=0):
     return re.sub(r"\x1b\[[\d;]*m", "", done.stdout + done.stderr)
 
 
-@pytest.mark.parametrize("columns", [80, 120])
-def test_a_plan_wraps_between_keys(columns, monkeypatch):
+@pytest.mark.parametrize("columns", [60, 80, 200])
+def test_a_long_recipe_goes_under_its_row(columns, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", str(columns))
     text = printed("plan", *H100, "framework=trl", "recipe.recompute=full", "plan.top=3")
     _, table, lines, _ = text.split("\n\n")
-    assert max(map(len, table.splitlines())) <= columns
-    assert len(re.findall(r"per_device_train_batch_size=\d", table)) == 3
-    assert ("MFU" in table) == (columns == 120)
+    assert max(map(len, table.splitlines())) <= min(columns, 120)
+    assert len(re.findall(r"%\n    per_device_train_batch_size=\d", table)) == 3
+    assert ("dp" in table.split()) == (columns > 60)
     assert "Each of these recipes also has gradient_checkpointing=true" in text
     assert "gradient_checkpointing" not in table
-    assert re.match(r"Best: +per_device_train_batch_size=\d, gradient_checkpointing=true", lines)
+    assert re.match(r"Best: +per_device_train_batch_size=\d,\s+gradient_checkpointing=true", lines)
     assert "fp8 matmuls (recipe.precision=fp8)" in " ".join(lines.split())
     assert not SHORT_NAME.search(text)
+
+
+def test_a_recipe_follows_the_last_line_of_a_row_that_wraps():
+    table = TextTable(
+        headers=("offer", "cost", "best recipe"),
+        rows=[("one large machine", "12.50", "a_long_key=4, another_key=true"), ("small", "3", "")],
+        text_columns=("offer", "best recipe"),
+    )
+    console = Console(width=20, file=StringIO())
+    print_recipe_table(console, table)
+    assert console.file.getvalue().splitlines()[3:] == [
+        "one large      12.50",
+        "machine",
+        "    a_long_key=4,",
+        "    another_key=true",
+        "small              3",
+        "",
+    ]
+
+
+def test_a_table_in_a_pipe_is_no_wider_than_its_text():
+    text = printed("plan", *H100, "framework=transformers", "job.adapter=lora,none")
+    _, table, *_ = text.split("\n\n")
+    assert max(map(len, table.splitlines())) <= 120
+    assert table.count("\n    per_device_train_batch_size=") == 2
+
+
+def test_an_export_warns_in_the_keys_that_it_writes(here):
+    recipe = ["recipe.optimizer=adamw8bit", "recipe.zero=3", "recipe.fused_loss=true"]
+    text = printed("export", *H100, "framework=transformers", *recipe, "baseline.zero=2")
+    text = " ".join(text.split())
+    assert "use_liger_kernel=true for the loss" in text
+    assert "It changes what is learned: optim=adamw_torch_8bit." in text
+    assert "may not load, with fsdp=full_shard in the place of fsdp=shard_grad_op." in text
+    launch = Path("export/transformers/launch.sh").read_text()
+    assert "--use_liger_kernel True" in launch
+    assert "--optim adamw_torch_8bit" in launch
 
 
 def test_advice_can_still_be_typed():

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.frameworks.vocabulary import (
+    choice_in_words,
     field_in_words,
     recipe_in_words,
     recipes_in_words,
@@ -64,7 +65,7 @@ def test_each_tool_reads_its_own_keys(problems, framework, words):
             {"zero": 2, "sharding_backend": "deepspeed", "offload": "optimizer"},
             "zero_optimization.stage=2, zero_optimization.offload_optimizer.device=cpu",
         ),
-        ("trl", {"fused_loss": False, "compile": True}, "loss_type=nll, torch_compile=true"),
+        ("trl", {"fused_loss": False, "compile": True}, "full logits, torch_compile=true"),
         ("trl", {"master_weights": False}, "dtype=bfloat16"),
         (
             "trl",
@@ -75,7 +76,14 @@ def test_each_tool_reads_its_own_keys(problems, framework, words):
         ("axolotl", {"zero": 3, "master_weights": True}, "fsdp_config.reshard_after_forward=true"),
         ("axolotl", {"optimizer": "adamw8bit"}, "optimizer=adamw_torch_8bit"),
         ("llamafactory", {"attention_kernel": "math"}, "flash_attn=disabled, bf16=true"),
-        ("transformers", {"fused_loss": True}, "fused loss, bf16=true"),
+        ("transformers", {"fused_loss": True}, "use_liger_kernel=true for the loss, bf16=true"),
+        (
+            "transformers",
+            {"fused_loss": True, "fused_norm": True},
+            "use_liger_kernel=true, bf16=true",
+        ),
+        ("llamafactory", {"fused_loss": True}, "enable_liger_kernel=true for the loss, bf16=true"),
+        ("axolotl", {"fused_loss": True}, "chunked_cross_entropy=true"),
         (
             "swift",
             {"zero": 3, "sharding_backend": "deepspeed", "master_weights": True},
@@ -128,6 +136,25 @@ def test_a_setting_is_named_even_at_its_default(problems):
     assert settings_in_words(problems["trl"], settings) == (
         "gradient_checkpointing=true, no sharding, cluster.devices=2"
     )
+
+
+def test_the_loss_has_a_key_only_where_one_acts_on_it(problems):
+    trl = problems["trl"]
+    earlier = replace(trl, framework=replace(trl.framework, usual={"fused_loss": False}))
+    assert settings_in_words(earlier, {"fused_loss": True}) == "loss_type=chunked_nll"
+    assert settings_in_words(trl, {"fused_loss": True}) == "chunked loss"
+    for problem in (earlier, problems["swift"]):
+        dpo = replace(problem, job=replace(problem.job, task="dpo"))
+        assert settings_in_words(dpo, {"fused_loss": True}) == "chunked loss"
+
+
+def test_the_quality_gate_names_only_what_it_judges(problems):
+    for name, words in (
+        ("trl", "optim=adamw_torch_8bit, bf16=true"),
+        ("megatron", "adamw8bit bf16"),
+    ):
+        recipe = recipe_of(problems[name], optimizer="adamw8bit", micro_batch=4, compile=True)
+        assert choice_in_words(problems[name], recipe) == words
 
 
 def test_the_names_of_fields(problems):
