@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from autotune.display.terminal.console import print_line, print_lines
-from autotune.display.text.duration import duration_lines
+from autotune.display.text.duration import duration_lines, time_and_interval
 from autotune.display.text.lines import under_heading
 from autotune.display.text.predictions import training_figures
 from autotune.frameworks.legality import broken_limit
 from autotune.frameworks.native.limits import beyond_the_trainer, untrainable
 from autotune.planning.estimate import Estimate
 from autotune.priors.findings import Finding
-from autotune.schema.units import format_bytes
+from autotune.schema.units import format_bytes, rounded
 
 TRAINING_PHRASES = {
-    "days": "{} days",
+    "days": "{}",
     "cost": "a cost of {}",
     "kWh": "{} kWh at the devices' rated power",
     "cost/Gtoken": "a cost of {} a billion tokens",
@@ -23,14 +23,18 @@ TRAINING_PHRASES = {
 
 
 def print_training(console: Console, estimate: Estimate) -> None:
-    """Print the days, cost and energy of the whole training run, if any of them is known."""
+    """Print the time, cost and energy of the whole training run, if any of them is known."""
     figures = training_figures(estimate)
     figures.pop("deadline", None)  # It has a line of its own.
     if not figures:
         return
+    if estimate.duration:
+        time, interval = time_and_interval(estimate.duration)
+        figures["days"] = f"{time} ({interval})"
     text = ", ".join(TRAINING_PHRASES[name].format(figure) for name, figure in figures.items())
     if tokens := estimate.problem.job.tokens:
-        text = f"{tokens:.3g} tokens take {text}"
+        count = rounded(tokens) if tokens < 1e9 else f"{tokens:.3g}"
+        text = f"{count} tokens take {text}"
     print_line(console, "Training", text)
     if estimate.duration:
         print_lines(console, duration_lines(estimate.duration))

@@ -1,9 +1,9 @@
-"""Put a training's days, its deadline and the fewest devices into words."""
+"""Put a training's duration, its deadline and the fewest devices into words."""
 
 from collections.abc import Iterator, Sequence
 
 from autotune.display.text.lines import Line
-from autotune.planning.duration import Duration
+from autotune.planning.duration import DAY_S, Duration
 from autotune.planning.fewest_devices import Fewest
 from autotune.planning.goodput import HOUR_S
 from autotune.priors.uncertainty import INTERVAL
@@ -11,6 +11,26 @@ from autotune.schema.units import counted, format_bytes, rounded
 
 TIME_UNITS = (("days", 72 * HOUR_S, 24 * HOUR_S), ("h", 2 * HOUR_S, HOUR_S), ("min", 120, 60))
 """Each unit's name, the time from which it is used, and its seconds."""
+
+
+def time_unit(duration_s: float) -> tuple[str, float]:
+    """Return the name and the seconds of the unit that suits a duration."""
+    units = ((name, unit_s) for name, least_s, unit_s in TIME_UNITS if duration_s >= least_s)
+    return next(units, ("s", 1))
+
+
+def format_duration(duration_s: float) -> str:
+    """Return a duration in the unit that suits it, such as "2.22 min" or "31.4 days"."""
+    name, unit_s = time_unit(duration_s)
+    return f"{rounded(duration_s / unit_s)} {name}"
+
+
+def time_and_interval(duration: Duration) -> tuple[str, str]:
+    """Return a training's median time and its interval, such as "2.22 min" and "1.97-2.51 min"."""
+    median_s = duration.days * DAY_S
+    name, unit_s = time_unit(median_s)
+    interval = "-".join(rounded(days * DAY_S / unit_s) for days in duration.days_interval)
+    return format_duration(median_s), f"{interval} {name}"
 
 
 def days_range(duration: Duration) -> str:
@@ -26,36 +46,37 @@ def deadline_cell(duration: Duration) -> str:
 
 
 def duration_lines(duration: Duration) -> Iterator[Line]:
-    """Yield the deadline, and what the days include."""
+    """Yield the deadline, and what the time includes."""
     if duration.deadline_days:
         verdict, chance = deadline_cell(duration).split()
         text = f"job.days={duration.deadline_days:g} is {verdict} at the median"
         text += f", and the chance to finish in time is {chance}"
         _, latest = duration.days_interval
         if latest > duration.deadline_days:
-            text += f". With a chance of {0.5 + INTERVAL / 2:.0%} it takes {rounded(latest)} days"
-            text += " or fewer"
+            text += f". With a chance of {0.5 + INTERVAL / 2:.0%} it takes at most "
+            text += format_duration(latest * DAY_S)
         yield "Deadline", text
 
     stops = duration.interruptions
-    text = (
-        f"{duration.goodput:.1%} of the time trains. A failure comes every "
-        f"{_time(stops.between_failures_s)} and takes {_time(stops.restart_s)} to restart. "
-        f"A checkpoint of {format_bytes(stops.checkpoint_bytes)} takes {_time(stops.checkpoint_s)}"
-    )
+    text = f"{duration.goodput:.1%} of the time trains"
+    size, saving = format_bytes(stops.checkpoint_bytes), format_duration(stops.checkpoint_s)
     if duration.checkpoint_interval_s < duration.training_s:
-        text += f", and is best saved every {_time(duration.checkpoint_interval_s)}"
+        text += (
+            f". A failure comes every {format_duration(stops.between_failures_s)} and takes "
+            f"{format_duration(stops.restart_s)} to restart. A checkpoint of {size} takes "
+            f"{saving}, and is best saved every {format_duration(duration.checkpoint_interval_s)}"
+        )
     else:
-        text += ", and one at the end is enough"
+        text += f". One checkpoint at the end is enough, and its {size} take {saving}"
     yield "Goodput", text
 
 
 def assumed_lines(durations: Sequence[Duration]) -> Iterator[Line]:
-    """Yield the settings behind the days that were not stated, if there are any."""
+    """Yield the settings behind the time that were not stated, if there are any."""
     assumed = [name for duration in durations for name in duration.interruptions.assumed]
     if assumed:
         settings = ", ".join(f"cluster.{name}" for name in dict.fromkeys(assumed))
-        yield "Assumed", f"the days count failures and checkpoints at the defaults of {settings}"
+        yield "Assumed", f"the time counts failures and checkpoints at the defaults of {settings}"
 
 
 def fewest_sentence(fewest: Fewest) -> str:
@@ -76,10 +97,3 @@ def fewest_sentence(fewest: Fewest) -> str:
     if not fewest.has_own_batch:
         text += f". job.global_batch is not set, so it is that count's default, {job.global_batch}"
     return text
-
-
-def _time(duration_s: float) -> str:
-    for name, least_s, unit_s in TIME_UNITS:
-        if duration_s >= least_s:
-            return f"{rounded(duration_s / unit_s)} {name}"
-    return f"{rounded(duration_s)} s"
