@@ -140,7 +140,12 @@ def as_json(document: Mapping[str, object]) -> str:
 def steps_of(problem: Problem) -> int | None:
     """Return the steps that it takes to train on `job.tokens`, if that is set."""
     job = problem.job
-    return math.ceil(int(job.tokens) / job.tokens_per_step) if job.tokens else None
+    if not job.tokens:
+        return None
+    if job.padded:  # The tokens of a step are rounded, which would add a step to an exact epoch.
+        sequences = max(1, round(job.tokens / job.padded.mean))
+        return math.ceil(sequences / job.sequences_per_step)
+    return math.ceil(int(job.tokens) / job.tokens_per_step)
 
 
 def describe_batches(problem: Problem) -> str:

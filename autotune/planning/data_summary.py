@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from autotune.planning.cluster_plan import ClusterPlan
-from autotune.planning.duration import DAY_S
+from autotune.planning.duration import DAY_S, Duration
 from autotune.planning.estimate import Estimate
 from autotune.schema.dataset import ESTIMATED, Cut, DatasetLengths, epoch_tokens, round_length
 from autotune.schema.job import Job
@@ -23,8 +23,7 @@ class Epoch:
     dataset: DatasetLengths
     tokens: int
     steps: int
-    time_s: float
-    time_interval_s: tuple[float, float]
+    duration: Duration
     padding_share: float | None
     """The share of the micro-batches that is padding, or None if they are not padded at random."""
     speedups: dict[str, float]
@@ -34,6 +33,11 @@ class Epoch:
     def best(self) -> Estimate:
         """The recipe that the figures are for."""
         return self.planned.ranked[0]
+
+    @property
+    def time_s(self) -> float:
+        """The median time, with failures and checkpoints."""
+        return self.duration.days * DAY_S
 
     @property
     def cut(self) -> Cut:
@@ -50,7 +54,7 @@ class Epoch:
             "tokens": self.tokens,
             "steps": self.steps,
             "time_s": self.time_s,
-            "time_interval_s": list(self.time_interval_s),
+            "time_interval_s": [days * DAY_S for days in self.duration.days_interval],
             "micro_batch": self.best.recipe.micro_batch,
             "padding_share": self.padding_share,
             "speedups": self.speedups,
@@ -71,6 +75,7 @@ class DataSummary:
         dataset = self.dataset
         return {
             "path": dataset.path,
+            "files": dataset.files,
             "read_as": dataset.read_as,
             "tokenizer": dataset.tokenizer,
             "assumed": dataset.tokenizer == ESTIMATED,
@@ -126,7 +131,6 @@ def _epoch(planned: ClusterPlan, dataset: DatasetLengths) -> Epoch:
         best, problem=replace(best.problem, job=replace(job, tokens=tokens))
     ).duration
     assert duration is not None, "the job has its tokens"
-    soonest_days, latest_days = duration.days_interval
     padding_share = None
     if job.padded and not job.group_by_length:
         padding_share = dataset.padding_share(job.seq_len, best.recipe.micro_batch)
@@ -138,8 +142,7 @@ def _epoch(planned: ClusterPlan, dataset: DatasetLengths) -> Epoch:
         dataset=dataset,
         tokens=tokens,
         steps=steps,
-        time_s=duration.days * DAY_S,
-        time_interval_s=(soonest_days * DAY_S, latest_days * DAY_S),
+        duration=duration,
         padding_share=padding_share,
         speedups=_speedups(best),
     )

@@ -34,6 +34,8 @@ class DatasetLengths:
     """These are the lengths of a dataset's examples, or of an even sample of them."""
 
     path: str
+    files: int = 1
+    """The number of files, since the path may be a folder or a pattern."""
     tokenizer: str | None
     """The tokenizer's folder or hub id, `ESTIMATED`, or None if the file holds token ids."""
     read_as: str

@@ -12,6 +12,7 @@ from autotune.inputs.commands.stacks import logging_stack, stack_for
 from autotune.inputs.commands.trainer.stack import TrainerStack
 from autotune.inputs.commands.words import UserCommand, parse_command
 from autotune.inputs.config.frameworks import FORMER_PROFILES
+from autotune.inputs.config.job_dataset import refuse_dataset_beside_command
 from autotune.inputs.config.keys import check_nothing_to_compare
 from autotune.inputs.config.request import load_request
 from autotune.inputs.files import exists, read_mapping
@@ -92,6 +93,7 @@ class CommandSweep:
         self._words = words
         self._settings = CommandSettings(words, parse_command(command_words), config_dir)
         check_nothing_to_compare(self._settings.typed.values)  # before the first run is spent
+        refuse_dataset_beside_command(self._settings.typed.values)
         self.command = self._settings.command
         self.how_to_run = self._settings.first_run_request()
         refuse_secrets(self.how_to_run)

@@ -1,10 +1,9 @@
 """Put the lengths of `job.dataset` into words."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from autotune.display.text.duration import TIME_UNITS
+from autotune.display.text.duration import time_and_interval
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.section import Section, TextTable
 from autotune.frameworks.vocabulary import settings_in_words
@@ -31,34 +30,47 @@ def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
     summary = plan.dataset
     if summary is None:
         return []
-    first = summary.epochs[0]
-    noun = NOUNS.get(first.best.problem.job.task, "example")
+    chosen = _advised_epoch(plan, summary)
+    noun = NOUNS.get(summary.epochs[0].best.problem.job.task, "example")
     opening = [_file_sentence(summary.dataset, noun), _lengths_sentence(summary.dataset, noun)]
     table = _cuts_table(summary, noun)
+    names = _names(summary.epochs)
     if len(summary.epochs) == 1:
-        lines = _lines(first, noun)
-        return [Section(title="Your data", opening=opening, table=table, lines=lines)]
+        return [Section(title="Your data", opening=opening, table=table, lines=_lines(chosen))]
 
-    chosen = min(summary.epochs, key=lambda epoch: epoch.time_s)
-    if plan.offers:
-        chosen = min(summary.epochs, key=lambda epoch: epoch.best.cost or math.inf)
+    place = next(place for place, epoch in enumerate(summary.epochs) if epoch is chosen)
+    lines = [("With", names[place]), *_lines(chosen)]
+    if plan.offers:  # Their own table has the time of each.
+        return [Section(title="Your data", opening=opening, table=table, lines=lines)]
     return [
         Section(title="Your data", opening=opening, table=table),
         Section(
             title="One epoch",
-            opening=[f"One epoch with each best recipe. The lines below are for {_name(chosen)}."],
-            table=_epochs_table(summary.epochs, chosen),
-            lines=_lines(chosen, noun),
+            opening=["One epoch with each best recipe:"],
+            table=_epochs_table(summary.epochs, names, place),
+            lines=lines,
         ),
     ]
+
+
+def _advised_epoch(plan: Plan, summary: DataSummary) -> Epoch:
+    """Return the epoch of the offer to rent, or of the job or cluster that the plan advises."""
+    advised = plan.recommended
+    if plan.offers:
+        choices = [job.choice for job in plan.offers.jobs if job.quotes]
+        advised = min(choices, key=lambda quote: (not quote.meets_deadline, quote.cost)).entry
+    return next((epoch for epoch in summary.epochs if epoch.planned is advised), summary.epochs[0])
 
 
 def _file_sentence(dataset: DatasetLengths, noun: str) -> str:
     is_approximate = dataset.is_sampled or dataset.tokenizer == ESTIMATED
     tokens = f"about {rounded(dataset.tokens)}" if is_approximate else f"{dataset.tokens:,}"
+    name = Path(dataset.path).name
+    if dataset.files > 1:
+        name += f" ({dataset.files:,} files)"
     text = (
-        f"{Path(dataset.path).name} has {counted(dataset.examples, noun)} and {tokens} tokens, "
-        f"in {dataset.read_as}."
+        f"{name} has {counted(dataset.examples, noun)} and {tokens} tokens, "
+        f"read from {dataset.read_as}."
     )
     if dataset.tokenizer == ESTIMATED:
         text += f" The tokens are assumed, at {BYTES_PER_TOKEN} bytes each."
@@ -102,35 +114,34 @@ def _cuts_table(summary: DataSummary, noun: str) -> TextTable:
     )
 
 
-def _epochs_table(epochs: Sequence[Epoch], chosen: Epoch) -> TextTable:
+def _epochs_table(epochs: Sequence[Epoch], names: Sequence[str], best_row: int) -> TextTable:
     rows = []
-    for epoch in epochs:
-        padding = "" if epoch.padding_share is None else f"{epoch.padding_share:.0%}"
+    for name, epoch in zip(names, epochs, strict=True):
+        padding = "-" if epoch.padding_share is None else f"{epoch.padding_share:.0%}"
         cut = precise_share(epoch.cut.examples_cut_share)
-        rows.append((_name(epoch), *_time_and_range(epoch), f"{epoch.steps:,}", cut, padding))
+        rows.append((name, *time_and_interval(epoch.duration), f"{epoch.steps:,}", cut, padding))
     return TextTable(
         headers=("job", "epoch", f"{INTERVAL:.0%} interval", "steps", "cut", "padding"),
         rows=rows,
         text_columns=("job",),
-        best_row=next(index for index, epoch in enumerate(epochs) if epoch is chosen),
+        best_row=best_row,
     )
 
 
-def _name(epoch: Epoch) -> str:
-    request = epoch.planned.request
-    settings = settings_in_words(request.problem, dict(request.compared))
-    return ", ".join(filter(None, [request.problem.cluster.label, settings]))
+def _names(epochs: Sequence[Epoch]) -> list[str]:
+    """Return what sets each epoch apart: its cluster, its compared settings, or both."""
+    has_one_cluster = len({epoch.planned.cluster.label for epoch in epochs}) == 1
+    names = []
+    for epoch in epochs:
+        request = epoch.planned.request
+        settings = settings_in_words(request.problem, dict(request.compared))
+        cluster = "" if has_one_cluster and settings else request.problem.cluster.label
+        names.append(", ".join(filter(None, [cluster, settings])))
+    return names
 
 
-def _time_and_range(epoch: Epoch) -> tuple[str, str]:
-    """Return the epoch's time and its interval, in one unit."""
-    units = ((name, unit_s) for name, least_s, unit_s in TIME_UNITS if epoch.time_s >= least_s)
-    name, unit_s = next(units, ("s", 1))
-    interval = "-".join(rounded(bound_s / unit_s) for bound_s in epoch.time_interval_s)
-    return f"{rounded(epoch.time_s / unit_s)} {name}", f"{interval} {name}"
-
-
-def _lines(epoch: Epoch, noun: str) -> list[Line]:
+def _lines(epoch: Epoch) -> list[Line]:
+    noun = NOUNS.get(epoch.best.problem.job.task, "example")
     advice = [_length_advice(epoch, noun), *_other_length_advice(epoch)]
     return [*_padding_lines(epoch), *_epoch_lines(epoch), *under_heading("Length", advice)]
 
@@ -160,13 +171,14 @@ def _padding_lines(epoch: Epoch) -> list[Line]:
 
 def _epoch_lines(epoch: Epoch) -> Iterator[Line]:
     job = epoch.best.problem.job
-    time, interval = _time_and_range(epoch)
+    time, interval = time_and_interval(epoch.duration)
     text = (
         f"{time} ({INTERVAL:.0%} interval {interval}), "
         f"for {counted(epoch.steps, 'step')} and {rounded(epoch.tokens)} tokens"
     )
     if job.task == "grpo":
         text += f", if each prompt gets {GRPO_COMPLETIONS_PER_PROMPT} completions of full length"
+    text += ", without start-up, compilation or evaluation"
     if job.tokens and job.tokens != epoch.tokens:
         text += f". job.tokens is {rounded(job.tokens / epoch.tokens)} epochs"
     yield "Epoch", text

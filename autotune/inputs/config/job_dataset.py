@@ -1,6 +1,7 @@
 """Fill in the `job` section from `job.dataset`: its lengths, its maximum length and an epoch."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,7 @@ def dataset_of(section: Section, model: Model, task: TaskName) -> DatasetLengths
     if file is None:
         return None
     lengths = section.get("lengths")
-    # Those that a saved config or a command's first run holds give way to the dataset.
+    # Those that a saved config holds give way to the dataset.
     if lengths is not None and not (isinstance(lengths, dict) and "strata" in lengths):
         raise BadInput(
             f"job.dataset={file} and job.lengths both give the sequences' lengths. "
@@ -43,9 +44,22 @@ def dataset_of(section: Section, model: Model, task: TaskName) -> DatasetLengths
 
 
 def column_names(given: Any) -> tuple[str, ...]:
-    """Return the names in `job.dataset_columns`, which is a list or has + or , in between."""
-    names = given if isinstance(given, list) else str(given or "").replace(",", "+").split("+")
-    return tuple(name for name in (str(name).strip() for name in names) if name)
+    """Return the names in `job.dataset_columns`: a list, or text such as a+b, a,b or [a, b]."""
+    if not isinstance(given, list | tuple):
+        text = "" if given is None else str(given).strip()
+        if text.startswith("[") and text.endswith("]"):
+            text = text[1:-1]
+        given = [name.strip(" '\"") for name in re.split("[+,]", text)]
+    return tuple(name for name in (str(name).strip() for name in given) if name)
+
+
+def refuse_dataset_beside_command(typed: Mapping[str, Any]) -> None:
+    """Refuse `job.dataset` in the sweep of a command, whose trials train on its own data."""
+    if file := typed.get("job.dataset"):
+        raise BadInput(
+            f"job.dataset={file} cannot be used in a sweep of a command after --, which measures "
+            "the data that the command itself loads. Leave it out, or use `autotune plan`."
+        )
 
 
 def with_dataset(
@@ -59,6 +73,10 @@ def with_dataset(
     values = section | sizes | {"dataset": dataset.path}
     if values.get("tokens") is None:
         values["tokens"] = epoch_tokens(dataset, section["task"], sizes["seq_len"])
+        notes.append(
+            f"job.tokens is not set, so it is one epoch: {values['tokens']:,}. Times, costs and "
+            "an export's steps are for that. Set a multiple of it for more epochs."
+        )
     return values, [*dataset.notes, *_sample_notes(dataset), *notes]
 
 

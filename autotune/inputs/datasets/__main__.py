@@ -1,6 +1,8 @@
 """Answer the question on stdin. Each line of stdout is JSON: progress, and then the answer."""
 
+import gc
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -21,10 +23,14 @@ def _import_without_torch() -> None:
 def main() -> None:
     """Count the dataset's tokens, and print the answer or the reason why there is none."""
     question = Question(**json.load(sys.stdin))
+    gc.disable()  # A third of the imports' time would go to collecting.
     if not question.trust_remote_code:
         _import_without_torch()
     from autotune.inputs.datasets.counting import count_tokens
 
+    gc.freeze()
+    gc.enable()
+    gc.set_threshold(100_000)
     stdout = sys.stdout
 
     def send(message: dict[str, Any]) -> None:
@@ -39,3 +45,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # The answer is flushed, and unloading the libraries is slow.

@@ -1,6 +1,7 @@
 """Count the tokens of a dataset's examples. This runs in a process of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from autotune.inputs.datasets.layouts import (
     Tokenisable,
     Untokenised,
     column_name,
-    find_layout,
+    find_layouts,
+    layout_of,
 )
 from autotune.inputs.datasets.question import NAME_A_TOKENIZER, Question
 from autotune.inputs.datasets.rows import Progress, read_sample
@@ -32,7 +34,7 @@ Examples = Mapping[str, list[Tokenisable]]
 
 def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
     """Return the lengths and what they rest on. The answer holds none of the file's text."""
-    sample = read_sample(Path(question.path), progress)
+    sample = read_sample(list(map(Path, question.files)), progress)
     if not sample.rows:
         raise BadInput("it has no examples")
     rows = {
@@ -40,8 +42,8 @@ def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
         for place, row in sample.rows.items()
     }
     columns = list(dict.fromkeys(name for row in rows.values() for name in row))
-    layout = find_layout(columns, question.task, question.columns)
-    examples = _examples(rows, layout)
+    layouts = find_layouts(columns, question.task, question.columns)
+    examples, rows_by_layout = _examples(rows, layouts)
     sequences = [sequence for example in examples.values() for sequence in example]
 
     tokenizer, vocab, has_template = question.tokenizer, None, True
@@ -62,14 +64,20 @@ def count_tokens(question: Question, progress: Progress) -> dict[str, Any]:
         vocab, has_template = len(counter.tokenizer), bool(counter.tokenizer.chat_template)
         lengths = _tokenised_lengths(untokenised, counter, progress)
 
-    read = [name for name in columns if name in (*layout.columns, *layout.optional)]
+    if tokenizer:  # Only some of the rows may have been tokenised already.
+        lengths = [new or old for new, old in zip(lengths, examples.values(), strict=True)]
+
+    read = " or ".join(
+        " + ".join(name for name in columns if name in (*layout.columns, *layout.optional))
+        for layout in rows_by_layout
+    )
     return {
         "tokenizer": tokenizer,
         "vocab": vocab,
-        "read_as": f"{' + '.join(read)}, {_treatment(sequences, has_template)}",
+        "read_as": f"{read}, {_treatment(sequences, has_template)}",
         "examples": round(sample.rows_in_file * len(examples) / len(rows)),
         "counted": [[max(1, length) for length in example] for example in lengths],
-        "notes": list(_notes(rows, examples, layout)),
+        "notes": list(_notes(rows, examples, rows_by_layout)),
     }
 
 
@@ -81,17 +89,23 @@ def _naming(place: str) -> Iterator[None]:
         raise BadInput(f"in {place}, {error}") from error
 
 
-def _examples(rows: Mapping[str, Row], layout: Layout) -> Examples:
+def _examples(
+    rows: Mapping[str, Row], layouts: Sequence[Layout]
+) -> tuple[Examples, Counter[Layout]]:
+    """Return the examples, and how many of them have each layout. An empty row gives none."""
     examples = {}
+    rows_by_layout: Counter[Layout] = Counter()
     for place, row in rows.items():
-        with _naming(place):
-            if sequences := layout.sequences(row):
-                examples[place] = sequences
+        if layout := layout_of(row, layouts):
+            rows_by_layout[layout] += 1
+            with _naming(place):
+                examples[place] = layout.sequences(row)
     if not examples:
         raise BadInput(
-            f"`{layout.columns[0]}` is empty in every row. Name another with job.dataset_columns="
+            f"`{layouts[0].columns[0]}` is empty in every row. "
+            "Name another with job.dataset_columns="
         )
-    return examples
+    return examples, rows_by_layout
 
 
 def _tokenised_lengths(
@@ -114,6 +128,8 @@ def _tokenised_lengths(
 def _treatment(sequences: list[Tokenisable], has_template: bool) -> str:
     """Return how the sequences became tokens, in words."""
     kinds = set(map(type, sequences))
+    if len(kinds) > 1:
+        return "each in its own way"
     if Instruction in kinds:
         wording = "a chat of one turn" if has_template else "Alpaca's prompt"
         return f"assumed to be worded as {wording}"
@@ -122,7 +138,19 @@ def _treatment(sequences: list[Tokenisable], has_template: bool) -> str:
     return "as token ids" if int in kinds else "as plain text"
 
 
-def _notes(rows: Mapping[str, Row], examples: Examples, layout: Layout) -> Iterator[str]:
+def _notes(
+    rows: Mapping[str, Row], examples: Examples, rows_by_layout: Counter[Layout]
+) -> Iterator[str]:
+    [(layout, _)] = rows_by_layout.most_common(1)
+    if len(rows_by_layout) > 1:
+        shapes = ", ".join(
+            f"{count:,} with {' + '.join(shape.columns)}"
+            for shape, count in rows_by_layout.most_common()
+        )
+        yield (
+            f"The rows of job.dataset differ in shape: {shapes}. All are counted, but a tool may "
+            "need one shape. To count just one, name it with job.dataset_columns=."
+        )
     if empty := [place for place in rows if place not in examples]:
         yield (
             f"Left out: {len(empty):,} of the {counted(len(rows), 'row')} read from job.dataset, "

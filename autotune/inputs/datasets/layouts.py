@@ -60,10 +60,12 @@ class Layout:
     optional: tuple[str, ...] = ()
     """The other columns that are read if they are there."""
 
+    def is_in(self, row: Row) -> bool:
+        """Return whether the row has anything in these columns."""
+        return not all(is_empty(row.get(column)) for column in self.columns)
+
     def sequences(self, row: Row) -> list[Tokenisable]:
-        """Return the row's sequences. There are none if its cells are empty."""
-        if all(is_empty(row.get(column)) for column in self.columns):
-            return []
+        """Return the row's sequences."""
         for column in self.columns:
             if column not in row:
                 raise BadInput(f"it has no `{column}`")
@@ -137,7 +139,7 @@ PROMPTS_OF_A_PAIR = ("prompt", "conversations", "instruction", "question")
 OF_A_CHAT = ("system", "tools")
 OF_AN_INSTRUCTION = ("system", "input", "context")
 TOKEN_IDS = Layout(("input_ids",), _token_ids)
-# In each list, the first layout whose columns are all there is taken.
+# A row takes the first layout in its task's list that it fills.
 SFT_LAYOUTS = (
     TOKEN_IDS,
     Layout(("prompt", "completion"), _joined, ("tools",)),
@@ -173,17 +175,22 @@ def column_name(heading: str) -> str:
     return heading.strip().lower()
 
 
-def find_layout(columns: Sequence[str], task: TaskName, named: Sequence[str]) -> Layout:
-    """Return the layout of a file with these columns. `named` is `job.dataset_columns`."""
+def layout_of(row: Row, layouts: Sequence[Layout]) -> Layout | None:
+    """Return the first layout that the row fills, or else one that it fills in part, if any."""
+    filled = (one for one in layouts if not any(is_empty(row.get(name)) for name in one.columns))
+    return next(filled, None) or next((one for one in layouts if one.is_in(row)), None)
+
+
+def find_layouts(columns: Sequence[str], task: TaskName, named: Sequence[str]) -> list[Layout]:
+    """Return the layouts that a file's rows may have. `named` is `job.dataset_columns`."""
     listed = ", ".join(name[:40] for name in columns[:30])
     if named:
         for name in named:
             if column_name(name) not in columns:
                 raise BadInput(f"job.dataset_columns names {name}, but its columns are: {listed}")
-        return _named_layout(tuple(map(column_name, named)), task)
-    for layout in LAYOUTS[task]:
-        if set(layout.columns) <= set(columns):
-            return layout
+        return [_named_layout(tuple(map(column_name, named)), task)]
+    if layouts := [layout for layout in LAYOUTS[task] if set(layout.columns) <= set(columns)]:
+        return layouts
     known = ", ".join(" + ".join(layout.columns) for layout in LAYOUTS[task])
     way_out = "Name yours with job.dataset_columns="
     if {"chosen", "rejected"} <= set(columns):

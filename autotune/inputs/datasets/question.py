@@ -1,4 +1,4 @@
-"""A question says which file to count and how. The driver sends it to the counting process."""
+"""A question says which files to count and how. The driver sends it to the counting process."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ NAME_A_TOKENIZER = (
 class Question:
     """A question holds all that decides its answer, so it is also the key of the cache."""
 
-    path: str
+    files: tuple[str, ...]
     task: TaskName
     columns: tuple[str, ...] = ()
     """The columns that the user named."""

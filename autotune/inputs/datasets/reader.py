@@ -1,13 +1,12 @@
 """Read `job.dataset` with the model's tokenizer, and return the lengths of its examples."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from autotune.inputs.datasets.formats import file_format
+from autotune.inputs.datasets.formats import dataset_files
 from autotune.inputs.datasets.process import cached_answer
 from autotune.inputs.datasets.question import NAME_A_TOKENIZER, Question
 from autotune.inputs.files import exists, user_path
@@ -30,27 +29,20 @@ def read_dataset(
 ) -> DatasetLengths:
     """Return the lengths of the file's examples as the task would train on them."""
     path = user_path(file).absolute()
-    if not (exists(path) and path.is_file()):
-        state = "is not a file" if exists(path) else "does not exist"
-        raise BadInput(
-            f"job.dataset={file} {state}. Name one JSONL, JSON, Parquet or CSV file on this "
-            "machine. `Dataset.to_parquet` saves a dataset of the hub as one."
-        )
-    if not os.access(path, os.R_OK):
-        raise BadInput(f"job.dataset={file} cannot be read: Permission denied.")
-    file_format(path)
+    files = dataset_files(file)
     question = Question(
-        path=str(path),
+        files=tuple(map(str, files)),
         task="dpo" if task == "reward" else task,  # Their sequences are the same.
         columns=columns,
         trust_remote_code=model.trust_remote_code,
-        file_stamps=(_stamp(path),),
+        file_stamps=tuple(map(_stamp, files)),
     )
     answer = cached_answer(_with_tokenizer(question, tokenizer, model))
     if "refusal" in answer:
         raise BadInput(f"job.dataset={file} cannot be counted: {answer['refusal'].rstrip('.')}.")
     return DatasetLengths(
         path=str(path),
+        files=len(files),
         tokenizer=answer["tokenizer"] and tokenizer,
         read_as=answer["read_as"],
         examples=answer["examples"],
