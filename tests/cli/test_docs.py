@@ -135,6 +135,11 @@ def test_its_links_lead_somewhere(page):
             assert anchor in anchors(target)
 
 
+def test_the_readme_leads_to_every_page():
+    linked = re.findall(r"\]\(docs/([^)#]*\.md)", (ROOT / "README.md").read_text())
+    assert set(linked) == {page.name for page in ROOT.glob("docs/*.md")}
+
+
 @for_pages(PAGES)
 def test_the_source_files_that_it_names_exist(page):
     folders = "autotune|conf|scripts|tests|trainers"
