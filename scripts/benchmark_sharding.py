@@ -45,6 +45,7 @@ LONG = "job.seq_len=256"  # activations hold the peak, and not the weights' stat
 KEEP = "recipe.recompute=none"
 REENTRANT = f"framework.reentrant_recompute=true {LONG} {PURE}"
 LORA, QLORA = "job.adapter=lora", "job.adapter=qlora"
+FP32_LORA = f"{LORA} job.fp32_frozen_weights=true"
 # By default DeepSpeed would keep a billion parameters gathered, and step as many at once.
 SMALL = (
     "framework.deepspeed_max_reuse_distance=1000000 framework.deepspeed_sub_group=1000000 "
@@ -88,6 +89,7 @@ def _fsdp_cases(library: str) -> list[Case]:
         Case(library, "ZeRO-2, long rows", f"{zero2} {LONG}"),
         Case(library, "ZeRO-3, LoRA", f"{zero3} {LORA}", "wide"),
         Case(library, "ZeRO-3, LoRA, long rows", f"{zero3} {LORA} {LONG}"),
+        Case(library, "ZeRO-3, LoRA on fp32", f"{zero3} {FP32_LORA}", "wide"),
         Case(library, "ZeRO-2, LoRA", f"{zero2} {LORA} {PURE}"),
         Case(library, "ZeRO-3, QLoRA", f"{zero3} {QLORA} {PURE}"),
         Case(library, "ZeRO-3, 4 ranks", zero3, "wide", ranks=4),
@@ -131,12 +133,16 @@ def _deepspeed_cases() -> list[Case]:
 
 CASES = (
     _one_process("LoRA", LORA),
+    _one_process("LoRA on fp32", FP32_LORA, "wide"),
+    _one_process("LoRA on fp32, long rows", f"{FP32_LORA} {LONG}"),
+    _one_process("LoRA on fp32, no checkpointing", f"{FP32_LORA} {LONG} {KEEP}"),
     _one_process("QLoRA", QLORA),
     _one_process("QLoRA, long rows", f"{QLORA} {LONG} {KEEP}"),
     _one_process("QLoRA, upcast", f"{QLORA} job.kbit_upcast=true", "wide"),
     _one_process("QLoRA, upcast, long rows", f"{QLORA} job.kbit_upcast=true {LONG}"),
     _one_process("QLoRA, upcast, no checkpointing", f"{QLORA} job.kbit_upcast=true {LONG} {KEEP}"),
     Case("DDP", "Mixed BF16", ""),
+    Case("DDP", "LoRA on fp32", f"{FP32_LORA} {KEEP}"),
     Case("DDP", "Pure BF16, tied", PURE, "tied", micro_batches=1),
     Case("DDP", "Long rows", f"{LONG} {KEEP}"),
     Case("DDP", "LoRA", LORA),
@@ -189,6 +195,7 @@ def as_the_trainer_runs_it(problem: Problem, recipe: Recipe, folder: Path) -> di
     job, in_bf16 = problem.job, recipe.precision == "bf16"
     # Accelerate makes FSDP's master weights from 16-bit ones, and DeepSpeed makes its own.
     loads_fp32 = recipe.master_weights and job.adapter == "none" and not recipe.zero
+    loads_fp32 = loads_fp32 or problem.fp32_frozen_weights
     is_reentrant = problem.framework.reentrant_recompute
     arguments = {
         "per_device_train_batch_size": recipe.micro_batch,

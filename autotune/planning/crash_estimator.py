@@ -71,15 +71,11 @@ class CrashEstimator:
         factor = max(self.factor, self.room_share / self.memory_use)
         return replace(self, factor=factor, must_hold_less=True)
 
-    def in_16_bits(self, base: Estimator) -> Self:
-        """Return the estimator for a run that no longer has its frozen weights in fp32."""
-        return self if base is self.base else replace(self, base=base, must_hold_less=False)
-
     def __call__(self, problem: Problem, recipes: Recipes) -> PriorEstimates:
         """Return the corrected estimates of these recipes."""
         estimates = self.base(problem, recipes)
         more_bytes = (self.factor - 1) * estimates.allocated_bytes
-        estimates = with_memory_use(
+        estimates = _with_memory_use(
             problem,
             replace(estimates, reserved_bytes=estimates.reserved_bytes + more_bytes),
             estimates.memory_use * self.factor / self.room_share,
@@ -92,7 +88,7 @@ class CrashEstimator:
         return replace(estimates, fit_probability=estimates.fit_probability * is_less)
 
 
-def with_memory_use(
+def _with_memory_use(
     problem: Problem, estimates: PriorEstimates, memory_use: Column
 ) -> PriorEstimates:
     """Return the estimates with this higher need, and the chance of fitting that follows."""

@@ -8,7 +8,6 @@ from autotune.frameworks.transformers.keys import AXOLOTL, TOOLS
 from autotune.inputs.commands.stack import Stack
 from autotune.inputs.commands.trainer.stack import TrainerStack
 from autotune.planning.command_suggestions import PAGED_8_BIT_ADAMW
-from autotune.planning.fp32_weights import has_fp32_frozen_weights, loads_fp32
 from autotune.schema.pools import with_settings
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Choice, Recipe
@@ -72,9 +71,8 @@ def lossy_variants(problem: Problem, recipe: Recipe, stack: Stack | None) -> Ite
     if stack is not None and not isinstance(stack, TrainerStack):
         return  # Only its recipe can be edited.
     job = problem.job
-    if has_fp32_frozen_weights(stack, problem, recipe):
-        settings = {"dtype": _dtype_of_16_bits(problem)}
-        yield Variant(problem, tool_settings=settings, consequence="loads the weights in 16 bits")
+    if job.fp32_frozen_weights and job.adapter != "none":
+        yield _loaded_in_16_bits(problem)
     if job.adapter == "none":
         yield from _smaller_state(problem, recipe, stack)
         yield _with_adapter(problem, "lora", stack)
@@ -130,8 +128,14 @@ def _with_shorter_rows(problem: Problem, divisor: int) -> Variant:
     )
 
 
-def _dtype_of_16_bits(problem: Problem) -> str:
-    return "bfloat16" if "bf16" in problem.cluster.formats else "float16"
+def _loaded_in_16_bits(problem: Problem) -> Variant:
+    job = replace(problem.job, fp32_frozen_weights=False, kbit_upcast=None)
+    return Variant(
+        replace(problem, job=job),
+        job={"fp32_frozen_weights": False},
+        tool_settings={"dtype": "bfloat16" if "bf16" in problem.cluster.formats else "float16"},
+        consequence="loads the frozen weights in 16 bits",
+    )
 
 
 def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) -> Variant:
@@ -142,13 +146,13 @@ def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) ->
         consequence = "trains an adapter on 4-bit weights (QLoRA)"
         if stack and TOOLS[stack.setup.tool] is AXOLOTL:
             settings["adapter"] = "qlora"
-    job = replace(problem.job, adapter=adapter)
-    if loads_fp32(stack):
-        settings["dtype"] = _dtype_of_16_bits(problem)  # Frozen weights gain nothing from fp32.
-        job = replace(job, kbit_upcast=None)
-    return Variant(
-        replace(problem, job=job),
+    variant = Variant(
+        replace(problem, job=replace(problem.job, adapter=adapter)),
         job={"adapter": adapter},
         tool_settings=settings,
         consequence=consequence,
     )
+    if not problem.job.fp32_frozen_weights:
+        return variant
+    # Frozen weights gain next to nothing from fp32.
+    return variant.then(replace(_loaded_in_16_bits(variant.problem), consequence=None))

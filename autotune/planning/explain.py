@@ -14,12 +14,6 @@ from autotune.planning.crash_estimator import CrashEstimator
 from autotune.planning.diagnosis import Diagnosis, diagnose
 from autotune.planning.estimate import Estimate
 from autotune.planning.failed_allocation import disproves_fused_loss, failed_tensor
-from autotune.planning.fp32_weights import (
-    FP32_WEIGHTS_NOTE,
-    WithFp32Weights,
-    account_with_fp32_weights,
-    has_fp32_frozen_weights,
-)
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import with_step_in_backward
 from autotune.planning.ranking import Estimator, Ranking
@@ -129,18 +123,14 @@ def explain_settings(
         recipe = replace(recipe, fused_loss=False, loss_kernel=None)
         notes.append(WHOLE_LOGITS)
 
-    in_16_bits = estimator
-    if has_fp32_frozen_weights(explained.stack, problem, recipe):
-        estimator = WithFp32Weights(estimator)
-        notes.append(FP32_WEIGHTS_NOTE)
     explanation = _explanation(problem, recipe, estimator, notes)
     if crash:
         corrected = CrashEstimator.of(crash, problem, recipe, estimator)
         diagnosis = diagnose(crash, explained, explanation.estimate, tensor, corrected)
-        return _with_diagnosis(explanation, explained, diagnosis, corrected, in_16_bits)
+        return _with_diagnosis(explanation, explained, diagnosis, corrected)
     if explained.stack is None or explanation.estimate.prediction.fit_probability >= SAFE:
         return explanation
-    fixes = EditSearch(explained, problem, recipe, estimator, in_16_bits).fixes()
+    fixes = EditSearch(explained, problem, recipe, estimator).fixes()
     return replace(explanation, fixes=fixes)
 
 
@@ -158,12 +148,9 @@ def _explanation(
     problem: Problem, recipe: Recipe, estimator: Estimator, notes: list[str]
 ) -> Explanation:
     estimate = Estimate.of_recipe(problem, recipe, estimator)
-    account = estimate.account
-    if isinstance(estimator, WithFp32Weights):
-        account = account_with_fp32_weights(account, estimate.prediction.peak_bytes)
     return Explanation(
         estimate=estimate,
-        account=account,
+        account=estimate.account,
         findings=findings_of(problem, recipe),
         in_backward=_if_smaller(with_step_in_backward(estimate, estimator), estimate),
         notes=tuple(notes),
@@ -175,7 +162,6 @@ def _with_diagnosis(
     explained: Explained,
     diagnosis: Diagnosis,
     corrected: CrashEstimator,
-    in_16_bits: Estimator,
 ) -> Explanation:
     """Return the explanation with the cause of its crash, and the edits that it calls for."""
     problem, recipe = explanation.estimate.problem, explanation.estimate.recipe
@@ -186,7 +172,7 @@ def _with_diagnosis(
         corrected = corrected.knowing_it_does_not_fit()
     if diagnosis.allocator_setting and EXPANDABLE_SEGMENTS in diagnosis.allocator_setting:
         problem = replace(problem, framework=replace(problem.framework, expandable_segments=True))
-    search = EditSearch(explained, problem, recipe, corrected, corrected.in_16_bits(in_16_bits))
+    search = EditSearch(explained, problem, recipe, corrected)
     diagnosis = replace(diagnosis, correction=corrected.factor)
     return replace(explanation, diagnosis=diagnosis, fixes=search.fixes())
 

@@ -93,10 +93,7 @@ class EditSearch:
         problem: Problem,
         recipe: Recipe,
         estimator: Estimator,
-        in_16_bits: Estimator,
     ) -> None:
-        """`in_16_bits` is the estimator for an edit that has the weights loaded in 16 bits."""
-        self._in_16_bits = in_16_bits
         self._explained, self._stack = explained, explained.stack
         self._problem, self._recipe, self._estimator = problem, recipe, estimator
         self._ranker = Ranker.for_plan(explained.request)
@@ -157,14 +154,13 @@ class EditSearch:
         differs = self._differences(recipes)
         counts = differs.sum(axis=1)
         own_changes = len(variant.switches) + len(variant.tool_settings) if self._stack else 0
-        estimator = self._in_16_bits if "dtype" in variant.tool_settings else self._estimator
         most_count = MOST_CHANGED_FIELDS
         for count in np.unique(counts):
             if count > most_count:
                 return
             rows = np.flatnonzero(counts == count)
             changed = recipes.take(rows).with_values(variant.fields)
-            ranking = Ranking(variant.problem, changed, estimator(variant.problem, changed))
+            ranking = Ranking(variant.problem, changed, self._estimator(variant.problem, changed))
             safe = ranking.fastest_first(SAFE)
             if len(safe):  # One more field may yet be fewer keys, or much faster.
                 most_count = min(most_count, count + 1)

@@ -117,6 +117,18 @@ class Layouts:
         return np.where(self.has_master_weights & keeps_dtype, FP32_BYTES, self.compute_bytes)
 
     @cached_property
+    def stores_frozen_in_fp32(self) -> Column:
+        """Whether the frozen weights are stored in fp32, though the run computes in 16 bits."""
+        if not self.problem.fp32_frozen_weights:
+            return np.False_
+        return self.sharding.keeps_frozen_dtype & (self.compute_bytes < FP32_BYTES)
+
+    @cached_property
+    def autocasts_frozen(self) -> Column:
+        """Whether operators see those weights in fp32. FSDP gathers them in 16 bits."""
+        return self.stores_frozen_in_fp32 & (self.zero < 2)
+
+    @cached_property
     def sequence_shards(self) -> Column:
         """The ranks that split the residual stream."""
         return np.where(self.recipes.have("sequence_parallel", True), self.tp, 1.0)
@@ -236,6 +248,7 @@ class Layouts:
             lora_rank=job.lora_rank,
             dora=job.adapter == "dora",
             upcast=self.problem.kbit_upcast,
+            autocasts_frozen=self.autocasts_frozen,
         )
 
     @cached_property

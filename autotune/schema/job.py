@@ -77,6 +77,9 @@ class Job:
     kbit_upcast: bool | None = None
     """Whether PEFT's `prepare_model_for_kbit_training` runs under `qlora`, which casts the weights
     that are not quantised to fp32. `null` means the framework's habit."""
+    fp32_frozen_weights: bool = False
+    """Whether the weights under an adapter are loaded in fp32, as TRL loads them unless it is given
+    a `dtype`. A command after `--` sets it. Under `qlora` it implies `job.kbit_upcast`."""
     tf32: bool | None = None
     """Whether fp32 matmuls run in TF32. `null` means the framework's habit."""
     lengths: Lengths | None = None

@@ -49,7 +49,12 @@ class Problem:
         """Whether a quantised model's other weights are cast to fp32, by the job or by habit."""
         stated = self.job.kbit_upcast
         is_on = self.framework.kbit_upcast if stated is None else stated
-        return is_on and self.job.adapter == "qlora"
+        return (is_on or self.job.fp32_frozen_weights) and self.job.adapter == "qlora"
+
+    @property
+    def fp32_frozen_weights(self) -> bool:
+        """Whether the job has frozen weights that are not quantised, and loads them in fp32."""
+        return self.job.fp32_frozen_weights and self.job.adapter in ("lora", "dora")
 
     @property
     def tf32(self) -> bool:

@@ -33,6 +33,8 @@ class Settings:
     """Whether Accelerate mixes precisions, so that the weights need not be in `precision`."""
     has_fp32_weights: bool = True
     """Whether the trained weights were loaded in fp32."""
+    has_fp32_base: bool = False
+    """Whether the model's own weights, beneath any adapter, were. Earlier reports lack it."""
     sharded_loading: bool = True
     dp_overlap: bool = True
     """DeepSpeed's `overlap_comm`. The other libraries always overlap."""

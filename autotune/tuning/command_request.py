@@ -182,7 +182,15 @@ def first_setup(request: Request, command: UserCommand, folder: Path) -> Setup |
         )
     if _is_of_earlier_release(folder):
         from_files = replace(from_files, tool_version=None)
+    if from_files.settings and _was_stored_without_fp32_weights(folder):
+        from_files = replace(from_files, settings=replace(from_files.settings, has_fp32_base=False))
     return replace(from_files, ran_out_of_memory=True)
+
+
+def _was_stored_without_fp32_weights(folder: Path) -> bool:
+    """Return whether the folder has a sweep whose identity lacks `job.fp32_frozen_weights`."""
+    config = folder / CONFIG
+    return exists(config) and not read_mapping(config).get("job", {}).get("fp32_frozen_weights")
 
 
 def _is_of_earlier_release(folder: Path) -> bool:

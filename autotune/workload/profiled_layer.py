@@ -58,7 +58,8 @@ class ProfiledLayer(Layer):
     def input_bytes(self, shard: Shard, hidden: int) -> Figure:
         if self.measured_input_bytes is None or not shard.transformers_code or shard.upcast:
             return super().input_bytes(shard, hidden)
-        return self.measured_input_bytes.of(shard)
+        in_fp32 = super().input_bytes(shard, hidden)
+        return where(shard.autocasts_frozen, in_fp32, self.measured_input_bytes.of(shard))
 
 
 def _runs_eagerly(block: Block, eager: Eager | None, shard: Shard) -> Figure:

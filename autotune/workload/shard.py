@@ -85,6 +85,8 @@ class Shard:
     dora: bool = False
     upcast: bool = False
     """The weights that QLoRA does not quantise are fp32, and so is what the matrices return."""
+    autocasts_frozen: Figure = False
+    """The frozen weights are fp32, and autocast makes a 16-bit copy of each matrix."""
 
     @property
     def torch_fallback(self) -> bool:
@@ -107,7 +109,7 @@ class Shard:
     def stream_bytes(self) -> Figure:
         """The size of one element of the residual stream, which has the embedding's dtype."""
         if self.frozen:
-            return self.result_bytes
+            return where(self.autocasts_frozen, FP32_BYTES, self.result_bytes)
         return where(self.casts_inputs, FP32_BYTES, self.compute_bytes)
 
     @property

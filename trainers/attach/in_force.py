@@ -202,15 +202,16 @@ def settings_as_loaded(trainer: Any) -> dict[str, bool]:
     Ask before a library has wrapped it.
     """
     weights = list(trainer.model.parameters())
-    trained = (weight for weight in weights if weight.requires_grad)
-    unquantised = (
+    trained = [weight for weight in weights if weight.requires_grad]
+    unquantised = [
         weight
         for weight in weights
         if not weight.requires_grad and type(weight).__name__ != "Params4bit"
-    )
+    ]
     return {
         "has_fp32_weights": _commonest_format(trained) == "fp32",
         "kbit_upcast": _commonest_format(unquantised) == "fp32",
+        "has_fp32_base": _commonest_format(unquantised or trained) == "fp32",
         "sharded_loading": _is_loaded_in_shards(_sharding(trainer), weights),
     }
 

@@ -371,6 +371,7 @@ def _only_estimated(problem: Problem) -> list[str]:
         f"model.dropout={model.dropout}": model.dropout and STATED_DROPOUT in job.stated,
         "job.group_by_length=true": job.group_by_length and job.padded,
         "job.kbit_upcast=true": job.kbit_upcast and job.adapter == "qlora",
+        "job.fp32_frozen_weights=true": job.fp32_frozen_weights and job.adapter != "none",
         "job.tf32=true": job.tf32,
     }
     return [setting for setting, is_set in unsupported.items() if is_set]

@@ -35,6 +35,11 @@ class Sharding:
         return layouts.problem.framework.casts_weights & ~offloads_state
 
     @cached_property
+    def keeps_frozen_dtype(self) -> Column:
+        """Whether frozen weights are stored as they were loaded."""
+        return np.True_
+
+    @cached_property
     def stores_shards(self) -> Column:
         """Whether a rank stores only its shard of the weights."""
         return self._layouts.zero >= np.where(self.casts, 2, 3)
@@ -232,6 +237,10 @@ class DeepSpeed(BesideDdp):
         layouts = self._layouts
         is_ddp = (layouts.zero == 0) & ~layouts.offloads("optimizer")
         return layouts.problem.framework.casts_weights & is_ddp
+
+    @cached_property
+    def keeps_frozen_dtype(self) -> Column:
+        return self.casts  # Its engine casts the whole model to the run's precision.
 
     @cached_property
     def defers_reduction(self) -> Column:

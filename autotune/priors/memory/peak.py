@@ -116,11 +116,12 @@ def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tall
             yield in_flat_buffer, phase
 
     in_turn = ~pipelined & ~per_tensor & ~in_flat_buffer
+    casts = Tally(gathered=state.frozen_casts) if layouts.problem.fp32_frozen_weights else Tally()
     for kind, runs in _kinds_of_micro_batch(layouts, in_turn):
         for is_last, occurs in ((True, runs), (False, runs & (layouts.micro_batches > 1))):
             if np.any(occurs):
                 for phase in kind(held, state, gathered, is_last=is_last).all():
-                    yield occurs, phase
+                    yield occurs, phase + casts
 
 
 def _kinds_of_micro_batch(

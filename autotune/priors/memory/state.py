@@ -53,7 +53,8 @@ class State:
     def _stored_weights(self) -> Column:
         stage = self._stage
         count = self._held(stage.parameters, self._sharding.stores_shards)
-        element_bytes = np.where(self._stores_only_master, FP32_BYTES, stage.bytes_per_weight)
+        is_fp32 = self._stores_only_master | self._layouts.stores_frozen_in_fp32
+        element_bytes = np.where(is_fp32, FP32_BYTES, stage.bytes_per_weight)
         # DeepSpeed's second copy lasts, and FSDP's does not.
         second_copy = when(~self._sharding.casts, self._second_copy)
         return count * element_bytes + self._upcast + self._adapters + second_copy
@@ -67,6 +68,18 @@ class State:
         unquantised = Parameters(dense=stage.outside_layers, experts=0.0)
         count = self._held(unquantised, self._sharding.stores_shards)
         return count * (FP32_BYTES - layouts.compute_bytes)
+
+    @cached_property
+    def frozen_casts(self) -> Column:
+        """Autocast's copies of frozen fp32 matrices. Backward needs them, unless it recomputes."""
+        layouts, stage = self._layouts, self._stage
+        if not np.any(layouts.autocasts_frozen):
+            return 0.0
+        in_layers = stage.total(lambda layer: layer.cast_parameters)
+        saved = layouts.by_recompute(none=in_layers, full=0.0)
+        in_one_layer = stage.largest(lambda layer: layer.cast_parameters)
+        elements = np.maximum(saved + stage.head, in_one_layer)
+        return when(layouts.autocasts_frozen, elements * layouts.compute_bytes)
 
     @cached_property
     def _adapters(self) -> Column:

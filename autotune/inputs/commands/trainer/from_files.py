@@ -239,7 +239,7 @@ def _precision(
     elif stated.setting("bf16") or value_at(deepspeed, "bf16.enabled") is True:
         mixed = "bf16"
     # With "auto", the weights keep the checkpoint's dtype, which is nearly always BF16.
-    dtype = {"float32": "fp32", "float16": "fp16"}.get(stated.setting("dtype"), "bf16")
+    dtype = {"float32": "fp32", "float16": "fp16"}.get(_dtype(stated), "bf16")
     if mixed == "no" and stated.setting("dtype") == "auto":
         dtype = "fp32"  # Axolotl and ms-swift load fp32 if they are told not to mix.
     return {
@@ -249,6 +249,11 @@ def _precision(
     }
 
 
+def _dtype(stated: Stated) -> Any:
+    """Return the dtype that the model is loaded in. TRL's model_init_kwargs overrule its key."""
+    return value_at(stated.values, "model_init_kwargs.dtype") or stated.setting("dtype")
+
+
 def _kernels(stated: Stated) -> dict[str, Any]:
     """Return the fields of `Settings` that choose kernels, and the dtypes that they run in."""
     in_trl = value_at(stated.values, "model_init_kwargs.experts_implementation")
@@ -256,7 +261,7 @@ def _kernels(stated: Stated) -> dict[str, Any]:
     has_ligers = value_at(stated.values, "liger_kernel_config.cross_entropy")
     tf32 = stated.setting("tf32")
     # TRL calls no upcast, but it loads fp32 unless it is given a dtype.
-    is_loaded_in_fp32 = stated.tool.name == "trl" and stated.setting("dtype") == "float32"
+    is_loaded_in_fp32 = stated.tool.name == "trl" and _dtype(stated) == "float32"
     return {
         "expert_kernel": "loop" if is_looping else "grouped",
         "in_place_loss": bool(
@@ -264,6 +269,7 @@ def _kernels(stated: Stated) -> dict[str, Any]:
         ),
         "tf32": tf32 if isinstance(tf32, bool) else None,
         "kbit_upcast": True if is_loaded_in_fp32 else None,
+        "has_fp32_base": is_loaded_in_fp32,
     }
 
 

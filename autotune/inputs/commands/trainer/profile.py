@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autotune.frameworks.deepspeed.sizes import read_sizes
+from autotune.frameworks.transformers.keys import TRL
 from autotune.frameworks.transformers.settings import UNFUSED_ADAMW, has_master_weights
 from autotune.inputs.commands.workload import framework_section
 from autotune.schema.recipe import Choice
@@ -67,7 +68,22 @@ def job_keys(setup: Setup) -> dict[str, bool]:
         keys["tf32"] = settings.tf32
     if settings.kbit_upcast is not None and setup.adapter == "qlora":
         keys["kbit_upcast"] = settings.kbit_upcast
+    # TRL would load the same dtype under any adapter. The other tools choose it by the adapter.
+    if settings.has_fp32_base and (setup.tool == TRL.name or setup.adapter in ("lora", "dora")):
+        keys["fp32_frozen_weights"] = True
     return keys
+
+
+def fp32_notes(setup: Setup) -> list[str]:
+    """Return a note if TRL's default dtype doubles the frozen weights."""
+    settings = setup.settings
+    assert settings is not None, "only for the Trainer"
+    is_doubled = setup.adapter in ("lora", "dora") and settings.has_fp32_base
+    is_avoidable = settings.precision != "fp32" and settings.library != "deepspeed"
+    if not (is_doubled and is_avoidable and setup.tool == TRL.name):
+        return []
+    dtype = "float16" if settings.precision == "fp16" else "bfloat16"
+    return [f"TRL loads the frozen weights in fp32 here. Set dtype: {dtype} to halve their memory."]
 
 
 def _usual(

@@ -17,7 +17,7 @@ from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
 from autotune.inputs.commands.trainer.editor import Editor
 from autotune.inputs.commands.trainer.from_files import setup_from_files
-from autotune.inputs.commands.trainer.profile import command_profile, gains_master_weights, job_keys
+from autotune.inputs.commands.trainer.profile import command_profile, fp32_notes, gains_master_weights, job_keys
 from autotune.inputs.commands.trainer.sharding import (
     edit_sharding,
     is_sharded_by_accelerate,
@@ -103,7 +103,7 @@ class TrainerStack(Stack):
             trainer_fields=frozenset(of_the_libraries),
             axes=axes,
             editable=frozenset(choices),
-            notes=(*self._notes, *task_notes(setup), *model_notes),
+            notes=(*self._notes, *task_notes(setup), *fp32_notes(setup), *model_notes),
         )
 
     def edit(self, draft: Draft, problem: Problem, baseline: Recipe, recipe: Recipe) -> None:
