@@ -48,6 +48,9 @@ class CrashEstimator:
         estimates = base(problem, recipes)
         tensors_bytes = float(estimates.allocated_bytes[0])
         memory_use = float(estimates.memory_use[0])
+        if crash.fails_at_any_batch:
+            smallest = recipes.with_values({"micro_batch": 1})
+            memory_use = float(base(problem, smallest).memory_use[0])
         estimator = cls(base=base, predicted_tensors_bytes=tensors_bytes, memory_use=memory_use)
         if held := HELD_BY_PHASE.get(crash.phase or ""):
             estimator = replace(

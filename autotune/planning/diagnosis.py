@@ -115,6 +115,8 @@ def diagnose(
     if crash.is_on_the_host:
         return replace(diagnosis, cause="host")
     if memory is None:
+        if crash.is_refused_by_a_cap and diagnosis.fit_probability >= LIKELY:
+            return replace(diagnosis, cause="memory_cap")
         is_expected = crash.is_outside_training or estimate.prediction.fit_probability < SAFE
         return diagnosis if is_expected else replace(diagnosis, cause="unknown")
 

@@ -45,8 +45,17 @@ class Variant:
         )
 
 
-def with_kernels(variant: Variant, recipe: Recipe, stack: Stack | None) -> list[Variant]:
-    """Return the variant, and it with each of the Trainer's kernels that saves memory."""
+def lossless_variants(variant: Variant, recipe: Recipe, stack: Stack | None) -> list[Variant]:
+    """Return the variant, and it with the savings that change nothing but rounding."""
+    job = variant.problem.job
+    bases = [variant]
+    # Under mixed precision, the frozen matrices compute in 16 bits however they were loaded.
+    if job.fp32_frozen_weights and job.adapter != "none" and recipe.precision != "fp32":
+        bases.append(variant.then(_loaded_in_16_bits(variant.problem)))
+    return [found for base in bases for found in _with_kernels(base, recipe, stack)]
+
+
+def _with_kernels(variant: Variant, recipe: Recipe, stack: Stack | None) -> list[Variant]:
     variants = [variant]
     if not isinstance(stack, TrainerStack):
         return variants
@@ -71,8 +80,6 @@ def lossy_variants(problem: Problem, recipe: Recipe, stack: Stack | None) -> Ite
     if stack is not None and not isinstance(stack, TrainerStack):
         return  # Only its recipe can be edited.
     job = problem.job
-    if job.fp32_frozen_weights and job.adapter != "none":
-        yield _loaded_in_16_bits(problem)
     if job.adapter == "none":
         yield from _smaller_state(problem, recipe, stack)
         yield _with_adapter(problem, "lora", stack)
@@ -134,7 +141,6 @@ def _loaded_in_16_bits(problem: Problem) -> Variant:
         replace(problem, job=job),
         job={"fp32_frozen_weights": False},
         tool_settings={"dtype": "bfloat16" if "bf16" in problem.cluster.formats else "float16"},
-        consequence="loads the frozen weights in 16 bits",
     )
 
 
@@ -154,5 +160,4 @@ def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) ->
     )
     if not problem.job.fp32_frozen_weights:
         return variant
-    # Frozen weights gain next to nothing from fp32.
-    return variant.then(replace(_loaded_in_16_bits(variant.problem), consequence=None))
+    return variant.then(_loaded_in_16_bits(variant.problem))

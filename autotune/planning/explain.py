@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.frameworks.legality import why_not_exported
-from autotune.inputs.commands.explained import Explained, load_explained
+from autotune.inputs.commands.explained import Explained, load_explained, split_off_log
 from autotune.inputs.files import user_path
 from autotune.inputs.logs.crash import read_crash
 from autotune.inputs.logs.crash_device import as_the_log_shows
@@ -104,7 +104,8 @@ def explain_settings(
     With the `log` of its crash, or `-` for standard input, it also says why that came. A crash, or
     a command that does not safely fit, gets the smallest edit that does.
     """
-    crash = None if log is None else read_crash(user_path(str(log)))
+    words, log = split_off_log(words, log)
+    crash = None if log is None else read_crash(user_path(log))
     explained = load_explained(words, command, config_dir, crash)
     request = explained.request
     notes = list(request.notes)
@@ -115,10 +116,8 @@ def explain_settings(
     if explained.stack is None and (reason := why_not_exported(request, recipe)):
         notes.append(f"This recipe has no export. {reason}")
     explained = replace(explained, request=request)
-    problem, tensor = request.problem, None
-    # Evaluation has a batch of its own, and loading has none.
-    if crash and not crash.is_outside_training and crash.phase != "loading":
-        tensor = failed_tensor(problem, recipe, crash.requested_bytes)
+    problem = request.problem
+    tensor = failed_tensor(problem, recipe, crash) if crash else None
     if disproves_fused_loss(tensor, recipe):
         recipe = replace(recipe, fused_loss=False, loss_kernel=None)
         notes.append(WHOLE_LOGITS)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from autotune.inputs.logs.crash import Crash
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
 from autotune.schema.units import GIB, MIB
@@ -28,9 +29,13 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.element_bytes
 
 
-def failed_tensor(problem: Problem, recipe: Recipe, requested_bytes: float | None) -> Tensor | None:
+def failed_tensor(problem: Problem, recipe: Recipe, crash: Crash) -> Tensor | None:
     """Return the tensor that has the size of the failed request, unless none or several do."""
+    requested_bytes = crash.requested_bytes
     if requested_bytes is None or requested_bytes < SMALLEST_BYTES:
+        return None
+    # Evaluation has a batch of its own, and loading has none.
+    if crash.is_outside_training or crash.phase == "loading":
         return None
     slack_bytes = SEGMENT_BYTES + (PRINTED_GIB_BYTES if requested_bytes >= GIB else 0)
     matches = [
@@ -38,6 +43,8 @@ def failed_tensor(problem: Problem, recipe: Recipe, requested_bytes: float | Non
         for tensor in _large_tensors(problem, recipe)
         if abs(tensor.size_bytes - requested_bytes) <= slack_bytes
     ]
+    if crash.phase == "optimizer":  # It allocates no activations.
+        matches = [tensor for tensor in matches if tensor.name == "embedding"]
     return matches[0] if len({tensor.name for tensor in matches}) == 1 else None
 
 

@@ -11,7 +11,12 @@ import numpy as np
 from autotune.inputs.commands.explained import Explained
 from autotune.inputs.commands.stacks import edited
 from autotune.inputs.commands.trainer.stack import TrainerStack
-from autotune.planning.edit_variants import Variant, lossy_variants, on_more_devices, with_kernels
+from autotune.planning.edit_variants import (
+    Variant,
+    lossless_variants,
+    lossy_variants,
+    on_more_devices,
+)
 from autotune.planning.estimate import Estimate
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Estimator, Ranking
@@ -36,6 +41,7 @@ YIELDING_FIELDS = (
 MOST_CHANGED_FIELDS = 5
 MOST_EDITS_WRITTEN = 6  # Each reads the user's files again.
 NOTABLE_GAIN = 0.05
+MOST_KEYS_FOR_SPEED = 3  # `plan` gives the fastest recipe, however many keys it takes.
 
 
 @dataclass(frozen=True)
@@ -127,8 +133,8 @@ class EditSearch:
     def _fixes_with(self, variant: Variant) -> list[Fix]:
         candidates = [
             candidate
-            for with_kernel in with_kernels(variant, self._recipe, self._stack)
-            for candidate in self._candidates(with_kernel)
+            for lossless in lossless_variants(variant, self._recipe, self._stack)
+            for candidate in self._candidates(lossless)
         ]
         candidates.sort(key=lambda found: (found.changes, -found.estimate.tokens_per_s))
         fixes: list[Fix] = []
@@ -153,7 +159,9 @@ class EditSearch:
             recipes = recipes.take(recipes.rows_with({"zero": variant.fields["zero"]}))
         differs = self._differences(recipes)
         counts = differs.sum(axis=1)
-        own_changes = len(variant.switches) + len(variant.tool_settings) if self._stack else 0
+        own_changes = (
+            len(variant.switches) + len(variant.tool_settings) if self._stack else len(variant.job)
+        )
         most_count = MOST_CHANGED_FIELDS
         for count in np.unique(counts):
             if count > most_count:
@@ -204,6 +212,7 @@ def _smallest_and_faster(fixes: list[Fix]) -> Fixes:
     if not fixes:
         return Fixes()
     smallest = min(fixes, key=lambda fix: (len(fix.edits), -fix.estimate.tokens_per_s))
-    fastest = max(fixes, key=lambda fix: fix.estimate.tokens_per_s)
+    few_keys = [fix for fix in fixes if len(fix.edits) <= len(smallest.edits) + MOST_KEYS_FOR_SPEED]
+    fastest = max(few_keys, key=lambda fix: fix.estimate.tokens_per_s)
     gain = fastest.estimate.tokens_per_s / smallest.estimate.tokens_per_s - 1
     return Fixes(smallest, fastest if gain >= NOTABLE_GAIN else None)

@@ -210,6 +210,11 @@ class Framework:
                 )
 
     @property
+    def is_unsharded_command(self) -> bool:
+        """Whether it describes a user's own Trainer command, which as yet shards nothing."""
+        return bool(self.tool) and self.target is None and self.usual.get("zero") == 0
+
+    @property
     def built_in(self) -> bool:
         """Return whether this is the built-in trainer, which runs the trials."""
         return self.target == "native"

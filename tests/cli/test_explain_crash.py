@@ -77,7 +77,7 @@ def test_the_example_ends_with_one_key_to_change(capsys):
     [
         (LORA, "cluster=rtx4090", False),
         (LORA | {"dtype": "float32"}, "cluster=a100-40gb", False),
-        (LORA | {"dtype": "float32"}, "cluster=rtx4090", True),
+        (LORA | {"dtype": "float32"}, "cluster=rtx4090", False),
         pytest.param(FULL, "cluster=rtx4090", True, marks=pytest.mark.heavy),
         pytest.param(FULL, "cluster=rtx3060", True, marks=pytest.mark.heavy),
     ],
@@ -168,6 +168,63 @@ def test_a_crash_in_evaluation_gets_the_evaluations_key():
     assert result.fixes is None
 
 
+def test_one_gpu_is_not_advised_fsdp_which_the_trainer_refuses_there():
+    fixes = explained(FULL, crash_log(OPTIMIZER)).fixes
+    assert "fsdp" not in new_values(fixes.smallest)
+    assert "fsdp" in new_values(fixes.on_more_devices)
+
+
+def test_the_optimizer_is_not_said_to_allocate_activations():
+    assert explained(FITS, crash_log()).diagnosis.tensor.name == "MLP activations"
+    assert explained(FITS, crash_log(OPTIMIZER)).diagnosis.tensor is None
+
+
+def test_an_error_that_the_run_survived_is_said_to_be_one(capsys):
+    step = "{'loss': 1.2, 'epoch': 0.1}\n"
+    assert not explained(FITS, step + crash_log()).diagnosis.crash.has_later_steps
+    explained(FITS, crash_log() + step)
+    assert "the run caught this error" in printed(
+        capsys, "sft.yaml", "model=qwen3-8b", "log=crash.log"
+    )
+
+
+def test_a_smaller_batch_is_not_advised_after_auto_find_batch_size_gave_up():
+    log = "RuntimeError: No executable batch size found, reached zero."
+    fix = explained(FITS, log, "cluster=rtx4090", "cluster.devices=1").fixes.smallest
+    assert new_values(fix).keys() - {"per_device_train_batch_size", "gradient_accumulation_steps"}
+
+
+def test_a_request_that_a_cap_refuses_outright_is_blamed_on_the_cap():
+    log = (
+        "CUDA out of memory. Allocation was preemptively rejected because it would exceed "
+        "per_process_memory_fraction limit. Requested size: 2.00 GiB"
+    )
+    assert explained(FITS, log, "cluster=h100").diagnosis.cause == "memory_cap"
+
+
+def test_the_message_of_cuda_malloc_async_is_read():
+    log = (
+        "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+        "Currently allocated     : 22.81 GiB\nRequested               : 896.00 MiB\n"
+        "Device limit            : 23.64 GiB\nFree (according to CUDA): 12.00 MiB\n"
+        "PyTorch limit (set by user-supplied memory fraction)\n    : 17179869184.00 GiB\n"
+    )
+    result = explained(FITS, log)
+    assert result.estimate.problem.cluster.device == "rtx4090"
+    assert result.diagnosis.crash.least_need_bytes == pytest.approx((22.81 + 0.875) * GIB)
+    assert result.diagnosis.crash.memory.allowed_bytes is None
+
+
+def test_without_a_log_a_baseline_gives_only_the_job():
+    result = explained(LORA, None, "cluster=h100", "baseline=sft.yaml", command=None)
+    assert result.estimate.problem.job.adapter == "lora"
+    assert (result.estimate.problem.framework.name, result.estimate.recipe.micro_batch) == (
+        "native",
+        1,
+    )
+    assert any("name the file without baseline=" in note for note in result.notes)
+
+
 def test_a_killed_rank_is_blamed_on_the_host():
     result = explained(FITS, "exitcode  : -9 (pid: 3)", "cluster=h100")
     assert (result.diagnosis.cause, result.fixes) == ("host", None)
@@ -208,11 +265,14 @@ def test_a_tools_micro_batch_is_advised_with_its_accumulation_steps(capsys):
         (["crash.log", "model=qwen3-8b"], None, "write --log crash.log"),
         ([], "crash.log", "--log needs the run that crashed"),
         (["model=qwen3-8b"], "absent.log", "--log absent.log cannot be read"),
+        (["model=qwen3-8b", "log=crash.log"], "cublas.log", "takes one log"),
+        (["model=qwen3-8b"], "exabyte.log", "corrupt or negative size"),
         (["model=qwen3-8b"], "cublas.log", "does not give the GPU's capacity"),
     ],
 )
 def test_what_is_missing_is_named(words, log, error):
     Path("crash.log").write_text(crash_log())
     Path("cublas.log").write_text("RuntimeError: CUBLAS_STATUS_ALLOC_FAILED")
+    Path("exabyte.log").write_text("CUDA out of memory. Tried to allocate more than 1EB memory.")
     with pytest.raises(BadInput, match=error):
         explain_settings(words, log=log)

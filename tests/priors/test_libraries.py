@@ -28,7 +28,11 @@ FLAT_KEYS = {
 # The peaks in MiB that `scripts/benchmark_sharding.py` measured with the real libraries.
 MEASURED_MIB = {
     "One process: QLoRA, upcast, no checkpointing": 46.6,
+    "One process: LoRA on fp32": 46.4,
+    "One process: LoRA on fp32, no checkpointing": 63.3,
     "DDP: Mixed BF16": 116.4,
+    "DDP: LoRA on fp32": 41.8,
+    "FSDP2: ZeRO-3, LoRA on fp32": 29.8,
     "FSDP1: ZeRO-3, pure BF16": 57.3,
     "FSDP1: ZeRO-2, no_sync": 91.2,
     "FSDP1: ZeRO-3, reentrant, LoRA": 20.4,

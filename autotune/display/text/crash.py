@@ -54,6 +54,12 @@ def crash_lines(diagnosis: Diagnosis) -> Iterator[Line]:
         yield "", f"that is the size of {name}: {shape} x {tensor.element_bytes} bytes"
     if crash.messages > 1:
         yield "", f"of {crash.messages} such errors, this is the last on the GPU that needed most"
+    if crash.has_later_steps:
+        yield (
+            "",
+            "training steps follow it in the log. Unless they were only printed late, the run "
+            "caught this error or was restarted, and did not end of it",
+        )
     if crash.memory is None:
         yield "", "its message is cut short, and does not say what the GPU held"
 
@@ -141,6 +147,9 @@ def _cause(diagnosis: Diagnosis) -> str:
     if diagnosis.cause == "unknown":
         lack = "shows enough free memory" if memory else "has no figures"
         return f"unknown. The run is predicted to fit, and the log {lack}"
+    if diagnosis.cause == "memory_cap":
+        allowed = format_bytes(memory.allowed_bytes or 0) if memory else "a share"
+        return f"a cap. The process was allowed only {allowed} of the GPU"
     if memory is None:
         return "probably a real shortage. The log has no figures to prove it"
     if diagnosis.cause == "fragmentation":
@@ -152,9 +161,6 @@ def _cause(diagnosis: Diagnosis) -> str:
         return f"fragmentation. {unused}"
     if diagnosis.cause == "other_process":
         return f"another process. {_sentence(_others(diagnosis, memory))}"
-    if diagnosis.cause == "memory_cap":
-        allowed = format_bytes(memory.allowed_bytes or 0)
-        return f"a cap. The process was allowed only {allowed} of the GPU"
     return f"a real shortage. {_shortage(diagnosis, memory)}"
 
 
@@ -173,7 +179,7 @@ def _shortage(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
     peak_bytes = 0 if diagnosis.crash.is_outside_training else diagnosis.predicted_tensors_bytes
     if not diagnosis.is_proven_short and peak_bytes > least_bytes:
         predicted = format_bytes(peak_bytes)
-        need = f"The tensors are predicted to reach {predicted} later in the step"
+        need = f"The tensors are predicted to reach {predicted} at the peak of a step"
     text = f"{need}, and the GPU has room for {format_bytes(room_bytes)}"
     is_close = max(least_bytes, peak_bytes) < room_bytes
     if is_close:
@@ -186,7 +192,8 @@ def _shortage(diagnosis: Diagnosis, memory: DeviceMemory) -> str:
 
 def _steps_to_get_memory_back(diagnosis: Diagnosis) -> list[str]:
     steps = []
-    if diagnosis.crash.memory and diagnosis.crash.memory.allowed_bytes is not None:
+    crash = diagnosis.crash
+    if crash.is_refused_by_a_cap or (crash.memory and crash.memory.allowed_bytes is not None):
         steps.append("lift the cap of set_per_process_memory_fraction")
     if diagnosis.must_free_gpu and diagnosis.others_are_own_ranks:
         steps.append("have each rank call torch.cuda.set_device(local_rank) before it uses a GPU")

@@ -14,6 +14,7 @@ from autotune.schema.tuned import Edit
 from autotune.schema.units import format_bytes
 
 LIGER_KEY_PART = "liger"
+DTYPE_KEYS = ("dtype", "torch_dtype", "--dtype", "--torch_dtype")
 
 
 def fix_lines(fixes: Fixes) -> Iterator[Line]:
@@ -24,6 +25,8 @@ def fix_lines(fixes: Fixes) -> Iterator[Line]:
             yield from edit_lines(smallest.edits)
         if any(LIGER_KEY_PART in edit.key for edit in smallest.edits):
             yield "", "it needs the package liger-kernel"
+        if not smallest.consequence and any(edit.key in DTYPE_KEYS for edit in smallest.edits):
+            yield "", "the frozen matrices compute in 16 bits either way, so only rounding changes"
     if smallest and faster:
         gain = faster.estimate.tokens_per_s / smallest.estimate.tokens_per_s - 1
         edits = _fix_in_words(faster)

@@ -50,9 +50,9 @@ def load_explained(
 ) -> Explained:
     """Return the run that the words and the command describe. A crash may stand for `cluster=`."""
     _refuse_a_bare_log(words)
-    reading_notes: list[str] = []
+    notes: list[str] = []
     if command is None:
-        words, command = _with_config_as_command(words, reading_notes, has_crashed=bool(crash))
+        words, command = _with_config_as_command(words, notes, has_crashed=bool(crash))
     if crash and command is None and not (_saved_path(words) or _sets(words, "model", "baseline")):
         raise BadInput(
             "--log needs the run that crashed. Add its command after --, its config file, or "
@@ -60,13 +60,13 @@ def load_explained(
         )
 
     devices = None
-    notes: list[str] = []
+    assumed: list[str] = []
     if crash and not _names_a_cluster(words) and not crash.is_on_the_host and not host.gpus():
-        cluster_words, note = assumed_cluster(crash)
+        cluster_words = assumed_cluster(crash)
         # The user's own `cluster.memory` comes later, and so holds.
         first = 1 if _saved_path(words) else 0
         words = [*words[:first], *cluster_words, *words[first:]]
-        notes.append(note)
+        assumed += cluster_words
         # Only the ranks that failed need have written, and nodes have a power of two.
         devices = 1 << (crash.least_ranks - 1).bit_length()
     try:
@@ -75,15 +75,34 @@ def load_explained(
         else:
             explained = _of_command(words, command, config_dir, devices)
     except BadInput as error:
-        if not notes:
+        if not assumed:
             raise
-        raise BadInput(f"{error} Note that {notes[0]}") from error
+        raise BadInput(f"{error} {_assumed_note(assumed)}") from error
 
     request = explained.request
-    if devices == request.problem.cluster.devices and not _sets(words, "cluster.devices"):
-        notes.append(f"cluster.devices={devices} is assumed, unless your command says so itself.")
-    notes = [*reading_notes, *notes, *request.notes]
-    return replace(explained, request=replace(request, notes=tuple(notes)))
+    if assumed:
+        command_has_devices = explained.stack is not None and explained.stack.read().devices
+        if not (command_has_devices or _sets(words, "cluster.devices")):
+            assumed.append(f"cluster.devices={devices}")
+        notes.append(_assumed_note(assumed))
+    return replace(explained, request=replace(request, notes=(*notes, *request.notes)))
+
+
+def split_off_log(words: Sequence[str], log: Path | str | None) -> tuple[list[str], str | None]:
+    """Return the settings and the crash's log, which `log=FILE` names as well as --log does."""
+    logs = [word.removeprefix("log=") for word in words if word.startswith("log=")]
+    if log is not None:
+        logs.append(str(log))
+    if len(logs) > 1:
+        raise BadInput(
+            f"`explain` takes one log, but {' and '.join(logs)} are named. "
+            "To join them: cat FILE... | autotune explain --log - ..."
+        )
+    return [word for word in words if not word.startswith("log=")], next(iter(logs), None)
+
+
+def _assumed_note(words: Sequence[str]) -> str:
+    return f"{' '.join(words)} is assumed from the log. If the run had other GPUs, name them so."
 
 
 def _of_settings(
@@ -128,11 +147,18 @@ def _with_config_as_command(
     words: Sequence[str], notes: list[str], *, has_crashed: bool
 ) -> tuple[Sequence[str], Sequence[str] | None]:
     """Return the other words and the command that runs a tool's config, if a word names one."""
-    # Beside a recipe or a framework of the user's choice, a baseline only describes the job.
-    takes_baseline = not _sets(words, "framework") and (has_crashed or not _sets(words, "recipe"))
-    for index, word in enumerate(words):
-        name = word.removeprefix("baseline=") if takes_baseline else word
+    # A baseline only gives the job, unless it is all that can stand for a run that crashed.
+    names = [word.removeprefix("baseline=") for word in words]
+    has_other_run = _sets(words, "framework") or _saved_path(words)
+    for index, name in enumerate(names):
         if exists(user_path(name)) and (command := _command_that_runs(user_path(name))):
+            if name != words[index] and (has_other_run or not has_crashed):
+                if not (has_crashed or has_other_run or _sets(words, "recipe")):
+                    notes.append(
+                        f"baseline= gives only the job here. To explain the recipe in {name}, "
+                        "name the file without baseline=."
+                    )
+                continue
             if command[0] == TRL.name:
                 notes.append(f"{name} is read as for `trl sft`. Give any other command after --.")
             return [*words[:index], *words[index + 1 :]], command

@@ -1,7 +1,8 @@
 """Read the figures in the message that torch's caching allocator raises when it runs out.
 
 Up to torch 2.0, it goes on with `(GPU 0; 79.15 GiB total capacity; 70.00 GiB already allocated;`.
-From 2.1 it has sentences, and lists the processes on the GPU.
+From 2.1 it has sentences, and lists the processes on the GPU. With `backend:cudaMallocAsync` it is
+a table of four figures.
 """
 
 import re
@@ -13,7 +14,8 @@ from autotune.schema.units import GIB, MIB
 BYTES_BY_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": MIB, "GiB": GIB}
 # A terminal may have wrapped the message anywhere, so the patterns are for text without spaces.
 LAYOUT = re.compile(r"[\s│┃]+")
-START = re.compile(r"[\s│┃]*".join("Triedtoallocate"))
+OPENINGS = ("Triedtoallocate", "wouldexceedallowedmemory")
+START = re.compile("|".join(r"[\s│┃]*".join(opening) for opening in OPENINGS))
 SIZE = r"(\d{1,15}(?:\.\d+)?)(bytes|KiB|MiB|GiB)"
 MAX_MESSAGE_CHARS = 8000
 ROUNDING_BYTES = 0.02 * GIB  # Each figure has two decimals.
@@ -93,8 +95,30 @@ def allocator_messages(text: str, most: int) -> list[AllocatorMessage]:
     messages = []
     for before, after in pairwise(pieces):
         message = LAYOUT.sub("", after[:MAX_MESSAGE_CHARS])
-        messages.append(AllocatorMessage(_size("^{}", message), _memory(message), before))
+        if message.startswith(".(outofmemory)"):
+            requested_bytes, memory = _size("Requested:{}", message), _async_memory(message)
+        else:
+            requested_bytes, memory = _size("^{}", message), _memory(message)
+        messages.append(AllocatorMessage(requested_bytes, memory, before))
     return messages
+
+
+def _async_memory(message: str) -> DeviceMemory | None:
+    """Return the figures of cudaMallocAsync, which does not say what its pool held unused."""
+    capacity_bytes = _size("Devicelimit:{}", message)
+    allocated_bytes = _size("Currentlyallocated:{}", message)
+    free_bytes = _size(r"Free\(accordingtoCUDA\):{}", message)
+    if not capacity_bytes or allocated_bytes is None or free_bytes is None:
+        return None
+    limit_bytes = _size(r"memoryfraction\):{}", message)
+    return DeviceMemory(
+        gpu=None,
+        capacity_bytes=capacity_bytes,
+        free_bytes=free_bytes,
+        allocated_bytes=allocated_bytes,
+        unused_bytes=0,
+        allowed_bytes=limit_bytes if limit_bytes and limit_bytes < capacity_bytes else None,
+    )
 
 
 def _memory(message: str) -> DeviceMemory | None:

@@ -48,6 +48,11 @@ KILLED = re.compile(
 KILLED_FOR_MEMORY = re.compile(
     r"OOMKilled|Out of memory: Kill|task \d+: Out Of Memory|node running low on memory"
 )
+# Accelerate swallows each error as `auto_find_batch_size` lowers the batch, and then raises this.
+NO_BATCH_FITS = "No executable batch size found"
+IMPOSSIBLE_REQUEST = "Tried to allocate more than 1EB memory"
+# The Trainer logs these after a step, and at its end. The last is Megatron's and torchtitan's.
+TRAINING_STEP = re.compile(r"'(?:loss|train_runtime)': |\b(?:lm loss|step: +\d+ +loss): ")
 RANK = re.compile(r"\[rank(\d{1,5})\]|\brank +: (\d{1,5}) \(local_rank")
 
 
@@ -67,6 +72,8 @@ class Crash:
     """The number of the allocator's messages that were read."""
     gathers_predictions: bool = False
     """Whether it came as the Trainer joined the logits of an evaluation's batches."""
+    has_later_steps: bool = False
+    """Whether the log goes on to show training steps, as it does if the error was caught."""
     text: str = field(default="", repr=False)
     """The part of the log that was read."""
 
@@ -79,6 +86,16 @@ class Crash:
     def is_outside_training(self) -> bool:
         """Whether it came where no setting of the training steps reaches."""
         return self.phase in ("evaluation", "saving")
+
+    @property
+    def fails_at_any_batch(self) -> bool:
+        """Whether the run lowered its batch to one example, and still ran out."""
+        return NO_BATCH_FITS in self.text
+
+    @property
+    def is_refused_by_a_cap(self) -> bool:
+        """Whether torch refused the request outright, for the process's share of the GPU."""
+        return "exceed per_process_memory_fraction" in self.line
 
     @property
     def least_need_bytes(self) -> float | None:
@@ -112,6 +129,11 @@ class Crash:
 def read_crash(log: Path) -> Crash:
     """Return the crash in a log, or in standard input for `-`. Raise BadInput if it has none."""
     text = read_crash_text(log)
+    if IMPOSSIBLE_REQUEST in text:
+        raise BadInput(
+            f"--log {log} shows a request for more than an exabyte. That is a corrupt or negative "
+            "size, which no setting mends. Look at the shapes in its traceback."
+        )
     ranks = text_by_rank(text)
     messages = [found for rank in ranks for found in allocator_messages(rank, MESSAGES_PER_RANK)]
     if messages:
@@ -124,11 +146,18 @@ def read_crash(log: Path) -> Crash:
             phase=_phase(traceback),
             messages=len(messages),
             gathers_predictions=bool(GATHERS_PREDICTIONS.search(traceback)),
+            has_later_steps=_trains_on(text),
             text=text,
         )
     if crash := _other_failure(ranks, text):
         return crash
     raise _no_crash_error(log, text)
+
+
+def _trains_on(text: str) -> bool:
+    """Return whether a training step follows the last error."""
+    _, error, rest = text.rpartition("out of memory")
+    return bool(error and TRAINING_STEP.search(rest))
 
 
 def _most_telling(messages: list[AllocatorMessage]) -> AllocatorMessage:
@@ -147,6 +176,7 @@ def _other_failure(ranks: list[str], text: str) -> Crash | None:
     patterns: list[tuple[Kind, re.Pattern[str]]] = [
         ("host", KILLED_FOR_MEMORY),
         ("library", signs.DEVICE_OUT_OF_MEMORY),
+        ("library", re.compile(NO_BATCH_FITS)),
         ("host", signs.HOST_OUT_OF_MEMORY),
         ("killed", KILLED),
     ]
@@ -167,8 +197,8 @@ def _no_crash_error(log: Path, text: str) -> BadInput:
     if not output.cause:
         return BadInput(f"--log {log} is empty. Errors go to standard error, so save it with 2>&1.")
     return BadInput(
-        f"--log {log} shows no sign of running out of memory. The nearest to an error in it is: "
-        f"{output.cause!r}. If it lacks the run's standard error, save that too, with 2>&1."
+        f"--log {log} shows no sign of running out of memory. Its first error, or else its last "
+        f"line, is {output.cause!r}. If it lacks the run's standard error, save that with 2>&1."
     )
 
 

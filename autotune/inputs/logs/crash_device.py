@@ -45,8 +45,8 @@ def as_the_log_shows(request: Request, crash: Crash, notes: list[str]) -> Reques
     return replace(request, problem=replace(request.problem, cluster=cluster))
 
 
-def assumed_cluster(crash: Crash) -> tuple[list[str], str]:
-    """Return the settings of the device that the log points to, and a note that says so."""
+def assumed_cluster(crash: Crash) -> list[str]:
+    """Return the settings of the device that the log points to."""
     if crash.memory is None:
         raise BadInput(
             "The log does not give the GPU's capacity, and this machine has no GPU. "
@@ -66,17 +66,9 @@ def assumed_cluster(crash: Crash) -> tuple[list[str], str]:
     ]
     if alike:
         named = (name for name in alike if _is_named_in(name, crash.text))
-        words = [f"cluster={next(named, alike[0])}"]
-    else:
-        nearest = min(
-            memory_by_device, key=lambda name: abs(memory_by_device[name] - capacity_bytes)
-        )
-        words = [f"cluster={nearest}", f"cluster.memory={round(capacity_bytes / MIB)}MiB"]
-    note = (
-        f"{' '.join(words)} is assumed, from the capacity of {format_bytes(capacity_bytes)} in "
-        "the log. If the run had another GPU, name it with cluster=."
-    )
-    return words, note
+        return [f"cluster={next(named, alike[0])}"]
+    nearest = min(memory_by_device, key=lambda name: abs(memory_by_device[name] - capacity_bytes))
+    return [f"cluster={nearest}", f"cluster.memory={round(capacity_bytes / MIB)}MiB"]
 
 
 def _is_named_in(device: str, text: str) -> bool:

@@ -11,6 +11,8 @@ from autotune.schema.recipe import ShardingBackend
 
 RULES = RuleTable()
 
+NOT_DISTRIBUTED = "on one device the command is not distributed, and the Trainer then refuses FSDP"
+
 
 def _has_replicas(problem: Problem, tp: int, pp: int) -> bool:
     """Return whether several data-parallel or context-parallel ranks have the same weights."""
@@ -25,6 +27,10 @@ def _at_link_boundaries(problem: Problem, tp: int, groups: tuple[int, ...]) -> l
     return [ranks for ranks in groups if ranks * tp in boundaries]
 
 
+def _is_not_distributed(problem: Problem) -> bool:
+    return problem.cluster.devices == 1 and problem.framework.is_unsharded_command
+
+
 @RULES.add
 def _sharding_backend(problem: Problem) -> Legal:
     backends, own = get_args(ShardingBackend), problem.framework.sharding
@@ -36,6 +42,8 @@ def _offload(problem: Problem) -> Legal:
     cluster = problem.cluster
     if cluster.unified_memory or cluster.platform == "mps":
         return Legal(("none",), f"{cluster.device} shares one memory with its host")
+    if _is_not_distributed(problem):
+        return Legal(("none", "activations"), NOT_DISTRIBUTED)
     combinations: list[tuple[str, ...]] = [()]
     for part in get_args(OffloadPart):
         if part != "disk" or cluster.disk_bytes:
@@ -55,6 +63,8 @@ def _offload(problem: Problem) -> Legal:
 
 @RULES.add
 def _zero(problem: Problem, tp: int, pp: int, offload: str) -> Legal:
+    if _is_not_distributed(problem):
+        return Legal((0,), NOT_DISTRIBUTED)
     nothing_to_shard = not _has_replicas(problem, tp, pp)
     if "parameters" in offloaded(offload) and not nothing_to_shard:
         return Legal((3,), "streaming parameters needs zero=3")

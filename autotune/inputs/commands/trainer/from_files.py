@@ -37,6 +37,7 @@ SWIFT_ZERO_SECTIONS: dict[int, dict[str, Any]] = {
 SHIPPED_RANKS = 8  # in each of TRL's configs for several GPUs
 SWIFT_GLOBAL_BATCH = 16  # ms-swift accumulates up to this unless it is told otherwise
 DEEPSPEED_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+DTYPE_IN_KEYWORDS = "model_init_kwargs.dtype"
 ASSUMED_BATCH = (
     "The command does not state per_device_train_batch_size, so the Trainer's default is assumed. "
     "If your script sets such arguments itself, add them here as flags."
@@ -251,7 +252,7 @@ def _precision(
 
 def _dtype(stated: Stated) -> Any:
     """Return the dtype that the model is loaded in. TRL's model_init_kwargs overrule its key."""
-    return value_at(stated.values, "model_init_kwargs.dtype") or stated.setting("dtype")
+    return value_at(stated.values, DTYPE_IN_KEYWORDS) or stated.setting("dtype")
 
 
 def _kernels(stated: Stated) -> dict[str, Any]:

@@ -94,6 +94,8 @@ def _usual(
         "sync_each_batch": True,
         "master_weights": not gains_master_weights(setup, baseline, library),
     }
+    if setup.ranks is None and setup.settings and setup.settings.library == "none":
+        usual["zero"] = 0  # It takes all the devices that there are, which may be one.
     if baseline.get("sharding_backend") == "deepspeed":
         usual["grad_dtype"] = baseline.get("grad_dtype", baseline["precision"])
     return usual | {field: baseline[field] for field in USUAL_FIELDS if field in baseline}

@@ -12,12 +12,18 @@ from autotune.frameworks.transformers.settings import (
     recipe_fields,
     switches_of,
 )
+from autotune.inputs.commands.documents import value_at
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.stack import Reading, Stack
 from autotune.inputs.commands.trainer.axes import default_axes, editable_choices
 from autotune.inputs.commands.trainer.editor import Editor
-from autotune.inputs.commands.trainer.from_files import setup_from_files
-from autotune.inputs.commands.trainer.profile import command_profile, fp32_notes, gains_master_weights, job_keys
+from autotune.inputs.commands.trainer.from_files import DTYPE_IN_KEYWORDS, setup_from_files
+from autotune.inputs.commands.trainer.profile import (
+    command_profile,
+    fp32_notes,
+    gains_master_weights,
+    job_keys,
+)
 from autotune.inputs.commands.trainer.sharding import (
     edit_sharding,
     is_sharded_by_accelerate,
@@ -156,6 +162,8 @@ class TrainerStack(Stack):
 
     def change_setting(self, draft: Draft, setting: str, new: Any) -> None:
         """Change a setting of the tool's table that is no recipe field, and list the edit."""
+        if setting == "dtype" and value_at(self._stated.values, DTYPE_IN_KEYWORDS):
+            raise BadInput(f"{DTYPE_IN_KEYWORDS} overrules dtype. Change it there.")
         self._editor(draft).change(setting, self._stated.setting(setting), new)
 
     def isolate(self, draft: Draft, scratch: Path) -> None:
