@@ -194,4 +194,4 @@ def test_standard_input_is_read_up_to_the_limit(monkeypatch):
     ],
 )
 def test_the_device_is_assumed_from_its_capacity(read, capacity, more, words):
-    assert assumed_cluster(read(more + message(allocated=9, capacity=capacity)))[0] == words
+    assert assumed_cluster(read(more + message(allocated=9, capacity=capacity))) == words
