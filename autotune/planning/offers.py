@@ -169,14 +169,21 @@ def rank_offers(clusters: Sequence[ClusterPlan]) -> RankedOffers | None:
 
 
 def _job_quotes(entries: Sequence[ClusterPlan], prices: PriceList) -> JobQuotes:
-    quotes, out = [], []
+    quotes = []
+    without_recipe = {}
     for entry in entries:
         offer = entry.request.offer
         assert offer is not None, "every request of a price list has its offer"
         if entry.ranked:
             quotes.append(Quote(offer, entry))
         else:
-            out.append(LeftOut(line=offer.line, written=offer.written, reason=_why_out(entry)))
+            without_recipe[offer] = entry
+    # An offer is out only if no size of it will do. Its last size then says why.
+    out = [
+        LeftOut(line=offer.line, written=offer.written, reason=_why_out(entry))
+        for offer, entry in without_recipe.items()
+        if not any(quote.offer == offer for quote in quotes)
+    ]
     # The search for `min` or `max` drops a cluster that has no answer, and leaves a note.
     lines_seen = {row.line for row in (*out, *prices.left_out)} | {q.offer.line for q in quotes}
     out += [

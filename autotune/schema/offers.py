@@ -36,6 +36,11 @@ class Offer:
             return self.price_per_hour
         return self.price_per_hour / self.devices
 
+    @property
+    def is_pricing_assumed(self) -> bool:
+        """Whether the price could also be that of each of its devices."""
+        return self.devices > 1 and not (self.is_pricing_stated or self.is_machine)
+
     def devices_to_rent(self, wanted: int) -> int:
         """Return the fewest devices that can be rented to have so many."""
         return -(-wanted // self.devices) * self.devices

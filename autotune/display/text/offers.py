@@ -156,6 +156,9 @@ def _advice(choice: Quote, currency: str | None) -> str:
     if currency is None:
         figures = f"about {_time(choice.hours)}, at a cost of {money(choice.cost)}"
     offer = _label(choice)
+    if choice.offer.is_pricing_assumed:
+        price = money(choice.offer.price_per_hour, currency)
+        offer += f", if {price} an hour pays for all {choice.offer.devices}"
     if choice.entry.is_hypothetical:
         offer += ", which is hypothetical"
     if choice.entry.compared:
@@ -176,7 +179,9 @@ def _next_commands(
     after = ["--", *command] if command else []
     arguments = _with_settings(words, _settings_of(choice), without=PRICES_KEY)
     commands = [("see that offer's recipes", f"plan {shlex.join([*arguments, *after])}")]
-    is_any_too_small = any(entry.recipes_scored and not entry.ranked for entry in plan.clusters)
+    too_small = {entry.request.offer for entry in plan.clusters if entry.least_peak_bytes}
+    assert plan.offers is not None
+    is_any_too_small = bool(too_small - {quote.offer for quote in plan.offers.quotes})
     if (is_any_too_small or not choice.meets_deadline) and not plan.fewest:
         arguments = _with_settings(words, {DEVICES_KEY: FEWEST})
         purpose = "give each offer as many devices as it needs"

@@ -25,10 +25,9 @@ def reading_lines(prices: PriceList) -> Iterator[Line]:
 
 
 def _pricing_texts(prices: PriceList) -> Iterator[str]:
-    single = [offer for offer in prices.offers if offer.devices == 1]
     several = [offer for offer in prices.offers if offer.devices > 1]
-    if single:
-        yield f"One device, at its own price: {_lines(single)}"
+    if single := [offer for offer in prices.offers if offer.devices == 1]:
+        yield f"The price of one device: {_lines(single)}" if several else "A price is one device's"
     if by_device := [offer for offer in several if offer.priced_by == "device"]:
         yield f"A price for each of the row's devices, as the table says: {_lines(by_device)}"
     by_row = [offer for offer in several if offer.priced_by == "row"]
@@ -41,19 +40,19 @@ def _pricing_texts(prices: PriceList) -> Iterator[str]:
     if by_row[MOST_SPELT_OUT:]:
         shares.append(_lines(by_row[MOST_SPELT_OUT:]))
     text = f"One price for all the row's devices: {', '.join(shares)}"
-    if not all(offer.is_pricing_stated or offer.is_machine for offer in by_row):
+    if any(offer.is_pricing_assumed for offer in by_row):
         text += ". If it is for each, call the column price_per_device_hour"
     yield text
 
 
 def _name_texts(offers: Sequence[Offer]) -> Iterator[str]:
-    offers_by_reading: dict[str, list[Offer]] = {}
-    for offer in offers:
-        if offer.other_readings:
-            reading = f"The preset {offer.cluster}, and not {' or '.join(offer.other_readings)}"
-            offers_by_reading.setdefault(reading, []).append(offer)
-    for reading, alike in offers_by_reading.items():
-        yield f"{reading}: {_lines(alike)}"
+    readings = dict.fromkeys(
+        f"{offer.cluster} (not {' or '.join(offer.other_readings)})"
+        for offer in offers
+        if offer.other_readings
+    )
+    if readings:
+        yield f"The names mean {', '.join(readings)}"
 
 
 def _lines(offers: Sequence[Offer]) -> str:

@@ -22,8 +22,11 @@ COUNTED_NAMES = (
     re.compile(rf"(?P<count>\d{{1,6}}) ?{TIMES} ?(?P<name>.+)"),  # 8x H100
     re.compile(r"(?P<count>\d{1,2}) (?P<name>[A-Za-z].*\d.*)"),  # 8 H100
     re.compile(rf"(?P<name>.+?)(?: {TIMES} ?|:)(?P<count>\d{{1,3}})"),  # H100 x8, H100:8
+    re.compile(rf"(?P<name>.+\d){TIMES}(?P<count>\d{{1,2}})"),  # H100x8
+    re.compile(rf"(?P<name>.+) \(?(?P<count>\d{{1,2}})(?:{TIMES}| GPUs)\)?"),  # H100 (8x)
+    re.compile(r"(?:gpu_|On-demand )(?P<count>\d{1,2})x[_ ](?P<name>.+)"),  # gpu_8x_h100_sxm5
 )
-FILLER = re.compile(r"\b(gpus?|hgx|tensor core|vram)\b|[(),]", re.IGNORECASE)
+FILLER = re.compile(r"\b(gpus?|hgx|tensor core|vram|spot|on-demand)\b|[(),]", re.IGNORECASE)
 VRAM_CELL = re.compile(r"(\d{1,5})(?:[.,]\d+)? ?(?:gi?b?\b.*)?", re.IGNORECASE)
 
 
@@ -60,6 +63,8 @@ class HardwareFinder:
             cluster = self.cluster(choice)
             is_machine = cluster.device != choice
             devices = _devices(cluster.devices if is_machine else None, count, row.count)
+            if row.is_for_a_node and not (is_machine or count or row.count):
+                raise BadInput(f"Its price is a node's. Give the node's devices, as in 8x {name}.")
             machine = (cluster.name or choice) if is_machine else None
             return Hardware(written, choice, devices, machine, others)
         # The error for a name that several presets have is the one that offers a choice.
@@ -105,6 +110,8 @@ class HardwareFinder:
             return str(beside_the_table if exists(beside_the_table) else name), ()
         if name not in self.presets["cluster"]:
             name = " ".join(FILLER.sub(" ", name).split())
+        if row.form and entries_called(f"{name} {row.form}"):
+            name = f"{name} {row.form}"
         preset = cluster_called(name, self.presets)
         is_instance = preset is not None and self.section(preset)["device"] != preset
         if not is_instance and (sized := _with_vram(name, row, count)):

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +32,15 @@ KEYS_FROM_THE_TABLE = ("cluster.price_per_device_hour", "cluster.name", "cluster
 MOST_PLANS = 200
 DEVICES_BEHIND_AN_OPEN_BATCH = 8  # With cluster.devices=min, the default batch is a usual node's.
 MOST_BATCH_GROWTH = 4
+# A weight takes about this much with its gradient and Adam's state, or frozen under an adapter.
+BYTES_PER_WEIGHT = {"none": 16, "lora": 2, "dora": 2, "qlora": 0.6}
+MOST_SHARE_FOR_WEIGHTS = 0.75  # Above this share of the memory, the activations may not fit.
 
+SEVERAL_OF_A_ROW = (
+    f"Where the model is large for a row, several are rented. {DEVICES_KEY}= chooses how many"
+)
+
+SizesByOffer = Mapping[Offer, Sequence[int | str]]
 SizedRequest = Callable[[Composed, int, Offer, PriceList], Request]
 """It returns an offer's request in a config, on so many devices."""
 
@@ -89,10 +97,15 @@ def requests_on_offers(
         sized_request,
     )
     builder = builder.with_remarks(_rounding_remarks(prices.offers, sizes))
+    sizes_by_offer = dict.fromkeys(prices.offers, sizes)
+    if sizes == [AUTO]:
+        sizes_by_offer = _sizes_that_hold_the_model(builder)
+        if any(len(sizes) > 1 for sizes in sizes_by_offer.values()):
+            builder = builder.with_remarks([SEVERAL_OF_A_ROW])
     if composed.config["job"]["global_batch"] == AUTO:
-        builder = _with_one_batch(builder, sizes)
+        builder = _with_one_batch(builder, sizes_by_offer)
 
-    requests, failed = builder.requests(sizes)
+    requests, failed = builder.requests(sizes_by_offer)
     if not requests:
         # The same error on every offer is one in the job's settings.
         if len({row.reason for row in failed}) == 1:
@@ -101,8 +114,7 @@ def requests_on_offers(
 
     prices = replace(builder.prices, left_out=(*prices.left_out, *failed))
     if failed:  # Every request carries the table, which must now list those too.
-        requests, _ = replace(builder, prices=prices).requests(sizes)
-    requests[0] = replace(requests[0], notes=(*requests[0].notes, *_left_out_notes(prices)))
+        requests, _ = replace(builder, prices=prices).requests(sizes_by_offer)
     return requests
 
 
@@ -119,10 +131,10 @@ class _Builder:
         """Return the builder with more for the reader to know."""
         return replace(self, prices=replace(self.prices, remarks=(*self.prices.remarks, *remarks)))
 
-    def requests(self, sizes: Sequence[int | str]) -> tuple[list[Request], list[LeftOut]]:
+    def requests(self, sizes_by_offer: SizesByOffer) -> tuple[list[Request], list[LeftOut]]:
         """Return the request of each offer at each size, and why any has none."""
         requests, failed = [], []
-        for offer in self.prices.offers:
+        for offer, sizes in sizes_by_offer.items():
             for size in dict.fromkeys(_size_to_rent(offer, size) for size in sizes):
                 sized = partial(self.request, offer)
                 try:
@@ -234,10 +246,25 @@ def _rounding_remarks(offers: Sequence[Offer], sizes: Sequence[int | str]) -> li
     return remarks
 
 
-def _with_one_batch(builder: _Builder, sizes: Sequence[int | str]) -> _Builder:
+def _sizes_that_hold_the_model(builder: _Builder) -> SizesByOffer:
+    """Return each offer's own size, and two larger ones if the model is too large for that."""
+    sizes_by_offer: dict[Offer, list[int | str]] = {}
+    for offer in builder.prices.offers:
+        sizes_by_offer[offer] = [offer.devices]
+        with suppress(BadInput):  # The error is reported when that offer gets its request.
+            problem = builder.request(offer, offer.devices).problem
+            weights_bytes = problem.model.parameters * BYTES_PER_WEIGHT[problem.job.adapter]
+            rows = weights_bytes / (offer.devices * problem.cluster.memory_bytes)
+            if rows > MOST_SHARE_FOR_WEIGHTS:
+                fewest = offer.devices * 2 ** max(0, math.ceil(math.log2(rows)))
+                sizes_by_offer[offer] += [fewest, 2 * fewest]
+    return sizes_by_offer
+
+
+def _with_one_batch(builder: _Builder, sizes_by_offer: SizesByOffer) -> _Builder:
     """Return the builder with a global batch for all, since the default follows the devices."""
     candidates = []
-    for offer in builder.prices.offers:
+    for offer, sizes in sizes_by_offer.items():
         for size in sizes:
             count = DEVICES_BEHIND_AN_OPEN_BATCH if asks_for_fewest(size) else size
             candidates.append((int(_size_to_rent(offer, count)), offer))
@@ -269,8 +296,3 @@ def _with_only_safe_recipes(composed: Composed) -> Composed:
 def _with_value(composed: Composed, section: str, name: str, value: Any) -> Composed:
     config = composed.config
     return replace(composed, config=config | {section: config[section] | {name: value}})
-
-
-def _left_out_notes(prices: PriceList) -> list[str]:
-    rows = dict.fromkeys(f"line {row.line} ({row.written or 'no name'})" for row in prices.left_out)
-    return [f"Left out of {prices.title}: {', '.join(rows)}."] if rows else []

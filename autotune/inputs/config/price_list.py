@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import permutations
 from pathlib import Path
 
 from autotune.inputs.config.offer_hardware import HardwareFinder
@@ -13,6 +12,11 @@ from autotune.schema.errors import BadInput
 from autotune.schema.offers import LeftOut, Offer, PriceList
 
 LONGEST_NAME = 60
+# No device costs this much an hour, in dollars or in a currency of about their worth.
+MOST_FOR_AN_HOUR = 100
+LIKE_THE_DOLLAR = (None, "$", "USD", "EUR", "GBP", "CHF", "CAD", "AUD", "SGD", "NZD")
+# Honest prices of a FLOP differ by up to about this factor, between devices and providers.
+PRICE_SPREAD = 4
 
 
 def read_price_list(path: str, presets: Presets, config_dir: Path | None) -> PriceList:
@@ -30,7 +34,9 @@ def read_price_list(path: str, presets: Presets, config_dir: Path | None) -> Pri
     if not offers:
         raise no_offer_error(path, left_out)
     currency = _one_currency(path, priced_rows)
-    _check_prices_are_of_rows(path, offers)
+    if currency in LIKE_THE_DOLLAR:
+        _check_prices_are_hourly(path, offers, priced_rows)
+    _check_prices_are_of_rows(path, offers, finder)
     return PriceList(
         path=path,
         offers=tuple(offers),
@@ -86,17 +92,43 @@ def _one_currency(path: str, rows: Sequence[PriceRow]) -> str | None:
     return next(iter(line_by_currency), None)
 
 
-def _check_prices_are_of_rows(path: str, offers: Sequence[Offer]) -> None:
+def _check_prices_are_hourly(path: str, offers: Sequence[Offer], rows: Sequence[PriceRow]) -> None:
+    """Raise BadInput if a price that is taken for an hour's looks like that of a longer time."""
+    for offer, row in zip(offers, rows, strict=True):
+        if not row.is_period_stated and offer.price_per_device_hour > MOST_FOR_AN_HOUR:
+            raise BadInput(
+                f"{path}, line {offer.line}: {row.price_text} is high for an hour of "
+                f"{offer.written}, and the table does not say how long it pays for. Call the "
+                "column price_per_hour, price_per_day or price_per_month."
+            )
+
+
+def _check_prices_are_of_rows(path: str, offers: Sequence[Offer], finder: HardwareFinder) -> None:
     """Raise BadInput if a price that is taken for a whole row looks like that of one device."""
-    for many, few in permutations(offers, 2):
-        if many.is_pricing_stated or many.cluster != few.cluster or many.devices <= few.devices:
+    doubtful = [offer for offer in offers if offer.is_pricing_assumed]
+    if not doubtful:
+        return
+    cost_by_offer = {offer: _price_per_tflops(offer, finder) for offer in offers}
+    for many in doubtful:
+        fewer = [offer for offer in offers if offer.devices < many.devices]
+        alike = [offer for offer in fewer if offer.cluster == many.cluster]
+        if not fewer:
             continue
+        few = min(alike or fewer, key=cost_by_offer.__getitem__)
         # For 8 devices against 1, this is the middle between the same price and 8 times it.
-        least_per_device = few.price_per_device_hour / math.sqrt(many.devices / few.devices)
-        if many.price_per_device_hour < least_per_device:
+        factor = math.sqrt(many.devices / few.devices)
+        if not alike:
+            factor = max(factor, PRICE_SPREAD)
+        if factor * cost_by_offer[many] < cost_by_offer[few]:
             raise BadInput(
                 f"{path}, line {many.line}: {many.price_per_hour:g} may be the price of all "
                 f"{many.devices} devices or of each, since line {few.line} asks "
-                f"{few.price_per_hour:g} for {few.devices}. Call the column price_per_device_hour "
-                "or price_per_instance_hour, or write the price with /GPU or /instance after it."
+                f"{few.price_per_hour:g} for {few.devices} x {few.cluster}. Call the column "
+                "price_per_device_hour or price_per_instance_hour, or write the price with /GPU "
+                "or /instance after it."
             )
+
+
+def _price_per_tflops(offer: Offer, finder: HardwareFinder) -> float:
+    cluster = finder.cluster(offer.cluster)
+    return offer.price_per_device_hour / (cluster.bf16_tflops or cluster.fp32_tflops or 1)

@@ -31,20 +31,27 @@ CURRENCY = re.compile(
     rf"(?<![a-z])(?:{CODES}|euros?|rmb|dollars|zł)(?![a-z])"
     r"|(?<![a-z])(?:us|ca|c|au|a|s|hk|nz|r)\$|[$€£¥₹₩₽元円]"
 )
+PERIODS_BY_HOURS = {
+    1 / 3600: "s sec secs second seconds",
+    1 / 60: "minute minutes mins",
+    1: "h hr hrs hour hours hourly stunde heure hora",
+    24: "day days daily",
+    168: "wk week weeks weekly",
+    730: "mo mth month months monthly monat mois mes",
+    8760: "yr year years yearly annual annually annum jahr",
+}
 HOURS_BY_PERIOD = {
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours", "hourly"), 1.0),
-    **dict.fromkeys(("s", "sec", "second"), 1 / 3600),
-    "minute": 1 / 60,
-    **dict.fromkeys(("day", "daily"), 24.0),
-    **dict.fromkeys(("week", "weekly"), 168.0),
-    **dict.fromkeys(("mo", "month", "monthly"), 730.0),
+    word: hours for hours, words in PERIODS_BY_HOURS.items() for word in words.split()
 }
 DEVICE_WORDS = frozenset({"gpu", "device", "card", "chip", "accelerator", "each"})
 ROW_WORDS = frozenset({"instance", "node", "machine", "server", "vm", "total", "row", "cluster"})
 FILLER_WORDS = frozenset({"per", "an", "a"})
 AMOUNT = re.compile(rf"[.,]?\d(?:[\d.,{SPACERS}]*\d)?(?:e[+-]?\d+)?")
 # In "3-month reserved", the month is the length of a contract, and not what the price is for.
-CONTRACT_LENGTH = re.compile(r"\d+[ _-]?(?:month|mo|week|day)s?")
+CONTRACT_LENGTH = re.compile(r"\d+[ _-]?(?:month|mo|week|day|year|yr)s?")
+COUNTED_PERIOD = re.compile(r"(?:per|/)[ _]*([1-9]\d{0,3})[ _-]?([a-z]+)")  # per 30 days
+COUNTED_DEVICES = re.compile(r"(?<![a-z\d.])([1-9]\d?)[ _-]?(?:x(?![a-z])|gpus?|devices?)")
+PER_DEVICE = re.compile(r"(per|/)[ _]*(gpu|device|card|chip|accelerator)")
 
 
 class Units(NamedTuple):
@@ -58,8 +65,7 @@ class Units(NamedTuple):
 
 def words_in(text: str) -> list[str]:
     """Return the words of a text in lower case, whatever joins them, even in pricePerHour."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=GPU)(?=[A-Z][a-z])", " ", text)
-    return re.findall(r"[^\W\d_]+", spaced.lower())
+    return re.findall(r"[^\W\d_]+", _spaced(text))
 
 
 def units_in(text: str) -> Units:
@@ -68,17 +74,22 @@ def units_in(text: str) -> Units:
     currencies = {CODE_BY_SIGN.get(sign, sign.upper()) for sign in signs}
     words = _unit_words(text)
     priced_by: PricedBy | None = None
-    if ROW_WORDS.intersection(words):
+    if ROW_WORDS.intersection(words) or devices_in(text):
         priced_by = "row"
     # "Total GPU price" is the row's, and "instance price per GPU" is a device's.
-    says_per_device = re.search(r"(per|/)[ _]*(gpu|device)", text.lower())
-    if DEVICE_WORDS.intersection(words) and (says_per_device or priced_by is None):
+    if PER_DEVICE.search(_spaced(text)) or (DEVICE_WORDS.intersection(words) and not priced_by):
         priced_by = "device"
     return Units(
         currency=" and ".join(sorted(distinct_currencies(currencies))) or None,
-        hours=next((HOURS_BY_PERIOD[word] for word in words if word in HOURS_BY_PERIOD), None),
+        hours=_hours_in(text),
         priced_by=priced_by,
     )
+
+
+def devices_in(header: str) -> str:
+    """Return the count in a header such as "Price per 8-GPU node", or "" if it has none."""
+    count = COUNTED_DEVICES.search(_spaced(header))
+    return count[1] if count else ""
 
 
 def amount_in(cell: str) -> str:
@@ -102,7 +113,23 @@ def distinct_currencies(currencies: set[str]) -> set[str]:
     return currencies - explained
 
 
+def _hours_in(text: str) -> float | None:
+    counted = COUNTED_PERIOD.search(_spaced(text))
+    if counted and counted[2] in HOURS_BY_PERIOD:
+        return int(counted[1]) * HOURS_BY_PERIOD[counted[2]]
+    periods = [word for word in _unit_words(text) if word in HOURS_BY_PERIOD]
+    # In "annual plan, per hour", the period after "per" is the one that the price is for.
+    after_per = [word for word in periods if re.search(rf"(per|/)[ _]*{word}", _spaced(text))]
+    return min((HOURS_BY_PERIOD[word] for word in after_per or periods), default=None)
+
+
+def _spaced(text: str) -> str:
+    """Return the text in lower case, with the words of pricePerGPUHour apart."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=GPU)(?=[A-Z][a-z])", " ", text).lower()
+    spaced = spaced.replace("(s)", "s").replace("'s", "")  # Neither s is a second.
+    # Alone, "min" is the least price.
+    return re.sub(r"((?:per|/)[ _\d]*)min\b", r"\1minute", spaced)
+
+
 def _unit_words(text: str) -> list[str]:
-    spaced = " ".join(re.split(r"(?<=[a-z])(?=[A-Z])", text)).lower()
-    spaced = re.sub(r"(per|/)[ _]*min\b", " minute", spaced)  # Alone, "min" is the least price.
-    return words_in(CURRENCY.sub(" ", CONTRACT_LENGTH.sub(" ", spaced)))
+    return words_in(CURRENCY.sub(" ", CONTRACT_LENGTH.sub(" ", _spaced(text))))

@@ -15,17 +15,32 @@ from autotune.inputs.tables.csv_file import (
     table_under_header,
 )
 from autotune.inputs.tables.number_formats import possible_values
-from autotune.inputs.tables.price_cells import amount_in, distinct_currencies, units_in
-from autotune.inputs.tables.price_columns import NAMING_ROLES, Role, role_of
+from autotune.inputs.tables.price_cells import (
+    Units,
+    amount_in,
+    devices_in,
+    distinct_currencies,
+    units_in,
+    words_in,
+)
+from autotune.inputs.tables.price_columns import (
+    INTERRUPTIBLE,
+    NAMING_ROLES,
+    Role,
+    preference,
+    role_of,
+)
 from autotune.schema.errors import BadInput
 from autotune.schema.offers import PricedBy
 
 MOST_ROWS = 100
 LONGEST_CELL = 300
+HOURS_IN_A_WEEK = 168
 # A comma comes last, since it is also a decimal mark.
 DELIMITERS = "\t;|,"
 COUNT_CELL = re.compile(r"[x×]? ?(\d{1,6})(?:[.,]0)? ?(?:[x×]|gpus?)?", re.IGNORECASE)  # noqa: RUF001
 MOST_DEVICES_IN_A_NAME_COLUMN = 1024  # Above this a number is a name, as 4090 is.
+FORM_CELL = re.compile(r"(sxm|pcie)\d?", re.IGNORECASE)
 MARKDOWN_RULE = re.compile(r"[\s:-]*|```\w*")
 
 
@@ -39,50 +54,79 @@ class PriceRow:
     labels: tuple[str, ...]
     count: str
     vram: str
+    form: str
+    """SXM or PCIe, if a column says which."""
     price_text: str
     price_per_hour: float | None
+    is_period_stated: bool
+    """Whether the table says for how long the price pays. Otherwise it is taken to be an hour."""
     priced_by: PricedBy | None
-    """What the price pays for, if its cell or its header says."""
+    """What the price pays for, if the table says."""
+    is_for_a_node: bool
+    """Whether the price is said to be a node's, so that the row must give its devices."""
     currencies: frozenset[str]
 
 
 def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
     """Return the rows of a table of prices, and remarks on how it was read."""
-    table = _read_table(path)
+    lines = read_lines(path)
+    table = _read_table(path, lines)
     roles = [_role_by_content(table, index) for index in range(len(table.header))]
     column, remarks = _price_column(table, roles)
     unused = [name for name, role in zip(table.header, roles, strict=True) if name and not role]
     if unused:
         remarks.append(f"These columns are not used: {', '.join(unused)}")
-    of_header = units_in(table.header[column])
-    prices = _amounts(path, table, column)
+    header = table.header[column]
+    title = _units_in_titles(lines[: table.lines[0] - 1], header)
+    if is_in_cents := not {"cent", "cents"}.isdisjoint(words_in(header)) or "¢" in header:
+        remarks.append("The prices are in cents, and are divided by 100")
+    texts = [amount_in(row[column]) for row in table.rows]
 
     rows = []
-    for cells, line, price in zip(table.rows, table.lines, prices, strict=True):
+    all_values = possible_values(texts, table.delimiter)
+    for cells, line, values in zip(table.rows, table.lines, all_values, strict=True):
         by_role: dict[Role | None, list[str]] = {}
         for role, cell in zip(roles, cells, strict=True):
             if cell:
                 by_role.setdefault(role, []).append(cell)
-        of_cell = units_in(cells[column])
-        hours = of_cell.hours or of_header.hours or 1
-        if price and hours != 1:
+        # What stands nearest to the price counts first.
+        around = [cells[column], *by_role.get("unit", []), header]
+        units = [*map(units_in, around), title]
+        hours = next((unit.hours for unit in units if unit.hours), None)
+        priced_by = next((unit.priced_by for unit in units if unit.priced_by), None)
+        price = _one_amount(values, hours, f"{path}, line {line}: the price {cells[column]}")
+        if price and hours and hours != 1:
             remarks.append(_conversion_remark(hours))
+        if price and is_in_cents:
+            price /= 100
+        if INTERRUPTIBLE.intersection(words_in(" ".join([header, *cells]))):
+            remarks.append("A spot price is taken as it is: preemptions are not counted")
         stated = [units_in(cell).currency or cell.upper() for cell in by_role.get("currency", [])]
-        currencies = {of_cell.currency, of_header.currency, *stated}
+        currencies = {*(unit.currency for unit in units), *stated}
         rows.append(
             PriceRow(
                 line=line,
                 names=tuple(cell for role in NAMING_ROLES for cell in by_role.get(role, [])),
                 labels=tuple(by_role.get("label", [])),
-                count=by_role.get("count", [""])[0],
+                count=by_role.get("count", [devices_in(header)])[0],
                 vram=by_role.get("vram", [""])[0],
+                form=next(filter(FORM_CELL.fullmatch, by_role.get("form", [])), ""),
                 price_text=cells[column],
-                price_per_hour=price / hours if price else None,
-                priced_by=of_cell.priced_by or of_header.priced_by,
+                price_per_hour=price / (hours or 1) if price else None,
+                is_period_stated=hours is not None,
+                priced_by=priced_by,
+                is_for_a_node=priced_by == "row" and "node" in words_in(" ".join(around)),
                 currencies=frozenset(distinct_currencies(set(filter(None, currencies)))),
             )
         )
     return rows, list(dict.fromkeys(remarks))
+
+
+def _units_in_titles(lines: list[str], header: str) -> Units:
+    """Return the units in a title such as "All prices are per GPU per month"."""
+    titles = [line for line in lines[:-1] if header not in line]
+    phrases = re.findall(r"\bper (?:gpu[ /-](?!per))?\w+", " ".join(titles), re.IGNORECASE)
+    return units_in(" ".join(phrases))
 
 
 def _conversion_remark(hours: float) -> str:
@@ -91,16 +135,17 @@ def _conversion_remark(hours: float) -> str:
     return f"A price for less than an hour is multiplied by {1 / hours:g}"
 
 
-def _read_table(path: Path) -> CsvTable:
+def _read_table(path: Path, lines: list[str]) -> CsvTable:
     """Return the rows that hold something, with tidy cells."""
-    lines = read_lines(path)
-    # Text from a page may have its columns lined up with spaces.
+    # Text from a page may have its columns lined up with spaces, or be a list of "H100: $2.49".
     aligned = [re.sub(r" {2,}", "\t", line.strip(" ")) for line in lines[: 10 * MOST_ROWS]]
+    listed = [re.sub(r":? (?=[$€£])|: ", "\t", line, count=1) for line in aligned]
     table = (
         _under_a_header(path, lines)
         or _without_a_header(path, lines)
         or _under_a_header(path, aligned)
         or _without_a_header(path, aligned)
+        or _without_a_header(path, listed)
     )
     if table is None:
         raise BadInput(
@@ -173,34 +218,38 @@ def _role_by_content(table: CsvTable, column: int) -> Role | None:
         return "count" if max(counts, default=0) <= MOST_DEVICES_IN_A_NAME_COLUMN else role
     if role == "count" and not counts and any(re.search(r"[A-Za-z] ?\d", cell) for cell in cells):
         return "device"
+    if role in ("name", "unit") and cells and len(counts) == len(cells):
+        # Under "Size", 8x is a count. Under "Name", 8 may be anything.
+        is_marked = role == "unit" or not any(cell.isdigit() for cell in cells)
+        return "count" if is_marked else role
+    if role is None and any(map(FORM_CELL.fullmatch, cells)):
+        return "form"
+    if role is None and words_in(table.header[column])[:1] == ["memory"]:
+        # A table of instances has the host's memory there, and its vCPUs beside it.
+        return None if any("cpu" in name.lower() for name in table.header) else "vram"
     return role
 
 
 def _price_column(table: CsvTable, roles: list[Role | None]) -> tuple[int, list[str]]:
-    """Return the first column with prices by the hour, and a remark if there are others."""
+    """Return the column of on-demand prices by the hour, and a remark if there are others."""
     columns = [index for index, role in enumerate(roles) if role == "price"]
     filled = [index for index in columns if any(amount_in(row[index]) for row in table.rows)]
-    hourly = [index for index in filled if units_in(table.header[index]).hours in (None, 1)]
-    chosen = (hourly or filled or columns)[0]
+    chosen = min(filled or columns, key=lambda index: preference(table.header[index]))
     unused = ", ".join(f"`{table.header[index]}`" for index in filled if index != chosen)
     if not unused:
         return chosen, []
     return chosen, [
         f"The prices are those under `{table.header[chosen]}`, and not {unused}. "
-        "To use another column, put it first"
+        "To use another column, keep only that one"
     ]
 
 
-def _amounts(path: Path, table: CsvTable, column: int) -> list[float | None]:
-    """Return the number in each row's price, or None where there is none above zero."""
-    texts = [amount_in(row[column]) for row in table.rows]
-    amounts = []
-    all_values = possible_values(texts, table.delimiter)
-    for line, text, values in zip(table.lines, texts, all_values, strict=True):
-        if len(values) > 1:
-            raise BadInput(
-                f"{path}, line {line}: the price {text} may be {values[0]:g} or {values[1]:g}. "
-                "Write it without a thousands separator, or with two or four decimals."
-            )
-        amounts.append(values[0] if values and 0 < values[0] < math.inf else None)
-    return amounts
+def _one_amount(values: list[float], hours: float | None, price: str) -> float | None:
+    """Return the reading of a price if it is above zero. Raise BadInput if it has two."""
+    # Nobody rents a GPU for 1.8 a month, so 1,800 is in thousands.
+    if len(values) > 1 and (hours or 1) < HOURS_IN_A_WEEK:
+        raise BadInput(
+            f"{price} may be {values[0]:g} or {values[1]:g}. "
+            "Write it without a thousands separator, or with two or four decimals."
+        )
+    return values[-1] if values and 0 < values[-1] < math.inf else None
