@@ -11,6 +11,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.goodput import HOUR_S
 from autotune.planning.history import estimator_for
 from autotune.planning.ranker import Ranker
+from autotune.schema.cluster import Cluster
 from autotune.schema.offers import LeftOut, Offer, PriceList
 from autotune.schema.request import Request, SearchSettings
 
@@ -18,6 +19,8 @@ TOKENS_WITHOUT_A_JOB = 1e9
 NO_SIZE = "The search found no size that will do. Its note says why."
 # Two figures that agree this closely differ only by rounding.
 SAME = 1 + 1e-9
+# No prediction is sure of a smaller saving, so it is no reason to wait longer.
+NOT_WORTH_WAITING = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,8 +102,13 @@ class JobQuotes:
 
     @property
     def choice(self) -> Quote:
-        """The cheapest quote that meets `job.days`, or the fastest if none does."""
-        return next((quote for quote in self.quotes if quote.meets_deadline), self.fastest)
+        """The quote to rent: the cheapest that meets `job.days`, or the fastest if none does.
+
+        A faster one that costs about the same is taken in its place.
+        """
+        in_time = [quote for quote in self.quotes if quote.meets_deadline] or [self.fastest]
+        most = (1 + NOT_WORTH_WAITING) * in_time[0].cost
+        return min((quote for quote in in_time if quote.cost <= most), key=lambda one: one.hours)
 
     @property
     def close_in_cost(self) -> list[Quote]:
@@ -139,6 +147,12 @@ class RankedOffers:
         return sorted((quote for job in self.jobs for quote in job.quotes), key=_cost_then_hours)
 
     @property
+    def choice(self) -> Quote:
+        """The cheapest of the jobs' choices, among those that meet `job.days` if any does."""
+        choices = [job.choice for job in self.jobs if job.quotes]
+        return min(choices, key=lambda quote: (not quote.meets_deadline, quote.cost))
+
+    @property
     def is_per_billion_tokens(self) -> bool:
         """Whether the costs and the hours are for a billion tokens, since `job.tokens` is unset."""
         return self.quotes[0].estimate.duration is None
@@ -169,21 +183,18 @@ def rank_offers(clusters: Sequence[ClusterPlan]) -> RankedOffers | None:
 
 
 def _job_quotes(entries: Sequence[ClusterPlan], prices: PriceList) -> JobQuotes:
-    quotes = []
-    without_recipe = {}
+    quotes, out = [], []
+    too_small: dict[Offer, list[Cluster]] = {}
     for entry in entries:
         offer = entry.request.offer
         assert offer is not None, "every request of a price list has its offer"
         if entry.ranked:
             quotes.append(Quote(offer, entry))
+        elif reason := _why_out(entry):
+            out.append(LeftOut(line=offer.line, written=offer.written, reason=reason))
         else:
-            without_recipe[offer] = entry
-    # An offer is out only if no size of it will do. Its last size then says why.
-    out = [
-        LeftOut(line=offer.line, written=offer.written, reason=_why_out(entry))
-        for offer, entry in without_recipe.items()
-        if not any(quote.offer == offer for quote in quotes)
-    ]
+            too_small.setdefault(offer, []).append(entry.cluster)
+    out += [_too_small(offer, clusters) for offer, clusters in too_small.items()]
     # The search for `min` or `max` drops a cluster that has no answer, and leaves a note.
     lines_seen = {row.line for row in (*out, *prices.left_out)} | {q.offer.line for q in quotes}
     out += [
@@ -194,7 +205,7 @@ def _job_quotes(entries: Sequence[ClusterPlan], prices: PriceList) -> JobQuotes:
     return JobQuotes(
         compared=dict(entries[0].request.compared),
         quotes=sorted(quotes, key=_cost_then_hours),
-        out=out,
+        out=sorted(out, key=lambda row: row.line),
     )
 
 
@@ -202,16 +213,25 @@ def _cost_then_hours(quote: Quote) -> tuple[float, float]:
     return quote.cost, quote.hours
 
 
-def _why_out(entry: ClusterPlan) -> str:
+def _too_small(offer: Offer, clusters: Sequence[Cluster]) -> LeftOut:
+    counts = " or ".join(str(cluster.devices) for cluster in clusters)
+    device, memory = clusters[0].device, clusters[0].memory_in_words
+    reason = f"Nothing fits on {counts} x {device}, with {memory} each."
+    return LeftOut(line=offer.line, written=offer.written, reason=reason)
+
+
+def _why_out(entry: ClusterPlan) -> str | None:
+    """Return why an entry has no recipe, or None if it plainly has too little memory."""
     cluster = entry.cluster
     devices = f"{cluster.devices} x {cluster.device}"
     if entry.is_refused:
         return str(entry.problem)
     if not entry.recipes_scored:
         return f"On {devices}: {entry.problem}"
-    chance = _best_chance_to_fit(entry.request)
+    is_far_too_small = (entry.least_peak_bytes or 0) > cluster.memory_bytes
+    chance = 0 if is_far_too_small else _best_chance_to_fit(entry.request)
     if chance < SearchSettings().likely_to_fit:
-        return f"Nothing fits on {devices}, with {cluster.memory_in_words} each."
+        return None
     return (
         f"It is only borderline on {devices}: at best {int(100 * chance)}% to fit. "
         "search.min_fit_probability=0.5 takes that risk."
@@ -244,6 +264,7 @@ def _quote_json(quote: Quote, job: JobQuotes) -> dict[str, Any]:
         "fit_probability": quote.estimate.prediction.fit_probability,
         "cheapest": quote is job.cheapest,
         "fastest": quote is job.fastest,
+        "recommended": quote is job.choice,
         "close_in_cost": quote in job.close_in_cost,
         "close_in_hours": quote in job.close_in_hours,
         "worth_considering": quote in job.worth_considering,

@@ -16,8 +16,6 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes
 from autotune.schema.request import Request
 
-PIPELINE_FIELDS = ("vpp", "pp_schedule", "stage_layers", "stage_devices")
-
 
 def at_length(problem: Problem, seq_len: int) -> Problem:
     """Return the problem with rows of up to this length, or raise BadInput."""
@@ -29,8 +27,9 @@ def at_length(problem: Problem, seq_len: int) -> Problem:
 def steps_in_the_same_layout(entry: ClusterPlan) -> list[Step]:
     """Return each technique that the plan searches, added in turn to its best recipe's layout."""
     best = entry.ranked[0]
-    names = [*PARALLEL_SIZES, *(PIPELINE_FIELDS if best.recipe.pp > 1 else ())]
-    layout: Axes = {name: (getattr(best.recipe, name),) for name in names}
+    if best.recipe.pp > 1:  # Solving its stages at each length would take twice the plan's time.
+        return []
+    layout: Axes = {name: (getattr(best.recipe, name),) for name in PARALLEL_SIZES}
     # With search.min_fit_probability=0, every length would count as fitting.
     risk = entry.request.search.min_fit_probability or None
     search = replace(entry.request.search, min_fit_probability=risk)

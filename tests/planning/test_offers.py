@@ -61,8 +61,8 @@ def test_offers_are_ranked_by_the_cost_of_one_job(plan):
 
     reasons = {row["line"]: row["reason"] for row in offers["left_out"]}
     assert reasons.keys() == {6, 7}
-    assert reasons[6].startswith("Nothing fits on 1 x t4")
-    assert "line 7 (A100, Bolt)" in done.stderr
+    assert reasons[6].startswith("Nothing fits on 1 or 2 or 4 x t4")
+    assert done.stderr == ""
 
 
 def test_the_next_command_gives_the_same_cost_on_the_winner_alone(plan):
@@ -136,10 +136,11 @@ def test_the_default_batch_suits_every_count_and_a_stated_one_is_kept(plan):
 
 def test_one_rented_device_has_only_its_share_of_the_host(plan):
     words = ["model=llama3-70b", "job.seq_len=1024", "job.global_batch=1", "recipe.compile=false"]
+    words.append("cluster.devices=1")
     table = "H100,2\n8x B300,60\n"
     assert 1 not in by_line(document(plan(table, *words, "--json"))["offers"])
     done = plan("H100,2\n", *words, "cluster.host_memory=2TiB")
-    assert "Offload: check that a node has this much host memory" in text(done)
+    assert "Offload: check that a node has up to" in text(done)
 
 
 def test_each_job_of_a_list_has_its_own_ranking(plan):
@@ -158,6 +159,35 @@ def test_a_command_keeps_its_batch_on_an_instance_with_more_devices(plan):
     quotes = by_line(result["offers"])
     assert [quotes[line]["cluster"]["devices"] for line in (1, 2)] == [2, 8]
     assert {entry["job"]["global_batch"] for entry in result["ranked"]} == {16}
+
+
+def test_the_plans_cheapest_is_the_cheapest_offer_with_its_checkpoints(plan):
+    words = [*JOB, "job.tokens=20M", "cluster.checkpoint_s=120", "--json"]
+    result = document(plan("H100,2\n8x H100,15\n", *words))
+    by_steps_alone = min(result["ranked"], key=lambda entry: entry["cost_per_billion_tokens"])
+    assert by_steps_alone["cluster"]["devices"] == 8
+    assert result["offers"]["ranked"][0]["cluster"]["devices"] == 1
+    assert result["ranked"][result["cheapest"]["index"]]["cluster"]["devices"] == 1
+
+
+def test_a_model_too_large_for_one_device_gets_several_of_it(plan):
+    words = ["model=llama3-70b", "framework=trl", "job.adapter=lora", "recipe.offload=none"]
+    offers = document(plan("H100,2\nB300,6\n", *words, "job.tokens=200M", "--json"))["offers"]
+    rented = {(q["line"], q["cluster"]["devices"], q["price_per_hour"]) for q in offers["ranked"]}
+    assert rented == {(1, 4, 8), (2, 1, 6)}
+
+
+def test_a_faster_offer_at_about_the_same_cost_is_the_one_to_rent(plan):
+    done = plan("H100,2\n", *WHOLE_JOB, "cluster.devices=1,2")
+    assert "Cheapest: 1 x h100" in text(done)
+    assert "Rent: 2 x h100: about" in text(done)
+    assert "faster than the cheapest for under 2% more" in text(done)
+
+
+def test_the_advice_says_what_it_took_a_rows_price_to_pay_for(plan):
+    assert "Rent: 8 x h100, if $2.49 an hour pays for all 8: " in text(
+        plan("GPU,Count,$/hr\nH100,8,2.49\n", *WHOLE_JOB)
+    )
 
 
 @pytest.mark.parametrize(

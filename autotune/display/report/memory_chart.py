@@ -155,6 +155,8 @@ def _caption(plan: Plan, curves: Sequence[MemoryCurve]) -> str:
         text += f" {model.name} has {model.learned_positions:,} positions."
     elif not plan.largest:
         text += " Only memory is judged, and not the context that the model was trained on."
+    if len(plan.clusters) > 1 and not plan.largest:
+        text += " Slower recipes may reach further, and job.seq_len=max finds them."
     with_a_recipe = sum(bool(entry.ranked) for entry in plan.clusters)
     if with_a_recipe > len(curves):
         text += f" Only the {'cheapest kinds of device' if plan.offers else 'fastest'} are drawn."
@@ -176,5 +178,5 @@ def _table(curves: Sequence[MemoryCurve], names: Sequence[str]) -> Table:
         rows.append(HtmlRow(cells))
     caption = ""
     if curves[0].entry.cluster.devices > 1:
-        caption = "The steps keep the best recipe's tp, cp, pp and ep. Others may reach further."
+        caption = "The steps keep the best recipe's tp, cp and ep. Others may reach further."
     return Table(["curve", "fits safely up to", "tokens/s/device there", "recipe"], rows, caption)

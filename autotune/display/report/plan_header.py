@@ -32,10 +32,9 @@ def headed_page(plan: Plan) -> tuple[Page, Estimate]:
     if len(plan.clusters) == 1:
         return _page("Best", _recipe(best), best, list(_tiles(best))), best
     title = f"Fastest of {len(plan.clusters)}"
-    # More of a figure is never slower, so the answer is the least that is enough.
-    enough = plan.what_ifs[0].enough if len(plan.what_ifs) == 1 else None
-    if enough and enough is not plan.what_ifs[0].answered[-1]:
-        title, best = "The least that is enough", enough.ranked[0]
+    if plan.compared_keys and plan.recommended.ranked[0] is not best:
+        best = plan.recommended.ranked[0]
+        title = "The least that is enough" if plan.what_ifs else f"Best of {len(plan.clusters)}"
     name = row_name(plan, plan.entry_of(best))
     low, high = map(rounded, best.uncertainty.interval(best.tokens_per_s))
     total = Tile(rounded(best.tokens_per_s), "tokens/s in all", f"{PREDICTED_WITHIN} {low}-{high}")
@@ -64,12 +63,11 @@ def _without_offload_tiles(answer: Largest) -> Iterator[Tile]:
 
 
 def _offers_page(plan: Plan, offers: RankedOffers) -> tuple[Page, Estimate]:
-    in_time = [quote for quote in offers.quotes if quote.meets_deadline]
-    quote = in_time[0] if in_time else min(offers.quotes, key=lambda quote: quote.hours)
+    quote = offers.choice
     best = quote.estimate
-    title = "Cheapest offer"
+    title = "Cheapest offer" if quote is offers.quotes[0] else "The offer to rent"
     if days := best.problem.job.days:
-        title = f"{title} within {days:g} days" if in_time else "Fastest offer, though too slow"
+        title += f", within {days:g} days" if quote.meets_deadline else ", though it is too slow"
     amount = "a billion tokens" if offers.is_per_billion_tokens else "the whole job"
     costs = "-".join(map(money, quote.cost_interval))
     hours = "-".join(map(rounded, quote.hours_interval))

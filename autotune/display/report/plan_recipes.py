@@ -1,6 +1,5 @@
 """Show the ranked recipes of one job on one cluster, and how to run the best."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from autotune.display.report import charts
@@ -16,7 +15,6 @@ from autotune.display.text.predictions import (
     count_recipes,
     estimate_cells,
     evidence_sentence,
-    fit_cell,
     limit_lines,
     pinned_arguments,
     risk_lines,
@@ -25,12 +23,11 @@ from autotune.display.text.predictions import (
 )
 from autotune.display.text.recipes import estimate_names
 from autotune.display.text.tuned import edit_lines
-from autotune.frameworks.vocabulary import recipe_in_words
-from autotune.inputs.commands.request import AXIS_GROUPS
+from autotune.display.text.yours import describe_yours, sweep_arguments
 from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
-from autotune.schema.units import counted, format_bytes, rounded
+from autotune.schema.units import counted, rounded
 
 
 def summary_section(plan: Plan) -> list[Content]:
@@ -44,8 +41,7 @@ def launch_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> 
     best = entry.ranked[0]
     if entry.yours:
         lines = list(edit_lines(entry.edits)) or [("Edit", "nothing: your command is the best")]
-        choices = [word for word in words if word.startswith(("recipe.", *AXIS_GROUPS))]
-        sweep = f"autotune sweep {shlex.join([*choices, '--', *command])}"
+        sweep = f"autotune sweep {sweep_arguments(words, command)}"
         return [Lines(lines), Commands([("measure it, and write the edited files", sweep)])]
     is_refused = any(note.startswith(NO_EXPORT) for note in plan.notes)
     if best.problem.framework.target is None or is_refused:
@@ -67,7 +63,7 @@ def _summary_lines(plan: Plan) -> Iterator[Line]:
         others = counted(len(close), "other recipe")
         yield "Close", f"too close to call against {others}: only trials can order them"
     if entry.yours:
-        yield "Yours", _describe_yours(entry.yours, best)
+        yield "Yours", describe_yours(entry.yours, best)
     if best.duration:
         yield from duration_lines(best.duration)
     yield from pool_lines(entry)
@@ -121,14 +117,3 @@ def _estimates_table(ranked: Sequence[Estimate]) -> Table:
         rows.append(HtmlRow(cells, style="winner" if place == 1 else ""))
     caption = f"{shared} {evidence_sentence(ranked)} Click a heading to sort.".lstrip()
     return Table(["#", *ESTIMATE_HEADERS, "tokens/s", *training_names, "recipe"], rows, caption)
-
-
-def _describe_yours(yours: Estimate, best: Estimate) -> str:
-    speed = rounded(yours.prediction.tokens_per_s_per_device)
-    text = (
-        f"{recipe_in_words(yours.problem, yours.recipe)}: {speed} tokens/s/device, "
-        f"peak {format_bytes(yours.prediction.peak_bytes)}, {fit_cell(yours)}"
-    )
-    if yours.prediction.fit_probability < 0.5:
-        return text
-    return f"{text}. The best is {best.tokens_per_s / yours.tokens_per_s:.2f}x as fast"

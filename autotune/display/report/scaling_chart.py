@@ -23,6 +23,8 @@ def scaling_chart(plan: Plan) -> Chart | None:
     is_alone = len(plan.clusters) == 1 and not (plan.largest or plan.offers)
     clusters = with_neighbours(plan.clusters[0]) if is_alone else plan.clusters
     all_groups = scaling_series(clusters)
+    if plan.offers:  # Offers of one size are already in the chart of costs.
+        all_groups = [group for group in all_groups if len(group) > 1]
     groups = all_groups[:MOST_LINES]
     if not groups:
         return None

@@ -17,7 +17,7 @@ from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.offer_requests import PRICES_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY, FEWEST
 from autotune.inputs.sizes import format_exact_bytes
-from autotune.planning.offers import JobQuotes, Quote, RankedOffers
+from autotune.planning.offers import NOT_WORTH_WAITING, JobQuotes, Quote, RankedOffers
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL, SAFE
 from autotune.schema.problem import Problem
@@ -31,21 +31,21 @@ def offer_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> 
     offers = plan.offers
     assert offers is not None
     *earlier, last = [_job_section(job, offers) for job in offers.jobs]
-    choices = [job.choice for job in offers.jobs if job.quotes]
-    cheapest = min(choices, key=lambda quote: (not quote.meets_deadline, quote.cost))
+    jobs = [job for job in offers.jobs if job.quotes]
+    choice = offers.choice
     lines = [
         *last.lines,
         *reading_lines(offers.prices),
-        *caveat_lines([quote.estimate for quote in offers.quotes], cheapest.entry.yours),
-        *under_heading("Rent", [_advice(choice, offers.prices.currency) for choice in choices]),
+        *caveat_lines([quote.estimate for quote in offers.quotes], choice.entry.yours),
+        *under_heading("Rent", [_advice(job, offers.prices.currency) for job in jobs]),
     ]
     if offers.is_per_billion_tokens:
         lines.append(("", "for the whole job, add job.tokens=, such as 200M, or job.dataset="))
-    if cheapest.entry.yours and len(choices) == 1:
-        devices = counted(cheapest.entry.cluster.devices, "device")
+    if choice.entry.yours and len(jobs) == 1:
+        devices = counted(choice.entry.cluster.devices, "device")
         lines.append(("", f"have your command's launcher start on {devices}"))
-        lines += edit_lines(cheapest.entry.edits)
-    next_commands = _next_commands(plan, cheapest, words, command)
+        lines += edit_lines(choice.entry.edits)
+    next_commands = _next_commands(plan, choice, words, command)
     return [*earlier, replace(last, lines=lines, next_commands=next_commands)]
 
 
@@ -129,27 +129,30 @@ def _verdict_lines(job: JobQuotes, currency: str | None) -> Iterator[Line]:
 
 def _offload_lines(job: JobQuotes) -> Iterator[Line]:
     """Yield the host memory that recipes need, since a table of prices does not give it."""
-    needs = [
-        f"{format_bytes(quote.estimate.host_bytes)} on {_label(quote)}"
-        for quote in job.quotes
-        if quote.estimate.host_bytes
-    ]
-    if needs:
-        text = f"check that a node has this much host memory to spare: {', '.join(needs)}"
+    offloading = [quote for quote in job.quotes if quote.estimate.host_bytes]
+    if offloading:
+        most = format_bytes(max(quote.estimate.host_bytes for quote in offloading))
+        names = _some_labels(offloading)
+        text = f"check that a node has up to {most} of host memory to spare, for {names}"
         yield "Offload", f"{text}. recipe.offload=none leaves such recipes out"
 
 
 def _with_close(winner: Quote, close: Sequence[Quote]) -> str:
     if not close:
         return _label(winner)
-    names = ", ".join(map(_label, close[:MOST_NAMED]))
-    if len(close) > MOST_NAMED:
-        names += f" and {len(close) - MOST_NAMED} more"
-    return f"{_label(winner)}, but too close to call against {names}"
+    return f"{_label(winner)}, but too close to call against {_some_labels(close)}"
 
 
-def _advice(choice: Quote, currency: str | None) -> str:
+def _some_labels(quotes: Sequence[Quote]) -> str:
+    names = ", ".join(map(_label, quotes[:MOST_NAMED]))
+    if len(quotes) > MOST_NAMED:
+        names += f" and {len(quotes) - MOST_NAMED} more"
+    return names
+
+
+def _advice(quotes: JobQuotes, currency: str | None) -> str:
     """Return what to rent for one job, and what to expect of it."""
+    choice = quotes.choice
     problem = choice.estimate.problem
     job = problem.job
     figures = f"about {money(choice.cost, currency)} and {_time(choice.hours)}"
@@ -164,11 +167,15 @@ def _advice(choice: Quote, currency: str | None) -> str:
     if choice.entry.compared:
         offer = f"with {_compared_words(problem, choice.entry.compared)}, {offer}"
     if job.tokens is None:
-        return f"{offer}: {figures} for each billion tokens"
+        figures += " for each billion tokens"
     if not choice.meets_deadline:
         return f"{offer} comes nearest, at {figures}, but no offer meets job.days={job.days:g}"
-    if job.days:
+    if choice is not next(quote for quote in quotes.quotes if quote.meets_deadline):
+        figures += f", which is faster than the cheapest for under {NOT_WORTH_WAITING:.0%} more"
+    elif job.days:
         figures += f", the cheapest that meets job.days={job.days:g}"
+    if job.tokens is None:
+        return f"{offer}: {figures}"
     _, most = choice.cost_interval
     return f"{offer}: {figures}. Budget {money(most, currency)}, plus set-up and evaluation"
 

@@ -40,6 +40,8 @@ class CsvTable:
     delimiter: str = ","
     notes: tuple[str, ...] = ()
     """What the user should know was read under another name, assumed, or not used."""
+    titles: tuple[str, ...] = ()
+    """The lines above the header, if the reader keeps them."""
 
 
 def read_table(path: Path, known: Collection[str]) -> CsvTable:

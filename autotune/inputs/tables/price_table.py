@@ -4,6 +4,7 @@ import csv
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,15 +70,14 @@ class PriceRow:
 
 def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
     """Return the rows of a table of prices, and remarks on how it was read."""
-    lines = read_lines(path)
-    table = _read_table(path, lines)
+    table = _read_table(path)
     roles = [_role_by_content(table, index) for index in range(len(table.header))]
     column, remarks = _price_column(table, roles)
     unused = [name for name, role in zip(table.header, roles, strict=True) if name and not role]
     if unused:
         remarks.append(f"These columns are not used: {', '.join(unused)}")
     header = table.header[column]
-    title = _units_in_titles(lines[: table.lines[0] - 1], header)
+    title = _units_in_titles(table.titles)
     if is_in_cents := not {"cent", "cents"}.isdisjoint(words_in(header)) or "¢" in header:
         remarks.append("The prices are in cents, and are divided by 100")
     texts = [amount_in(row[column]) for row in table.rows]
@@ -122,9 +122,8 @@ def read_price_rows(path: Path) -> tuple[list[PriceRow], list[str]]:
     return rows, list(dict.fromkeys(remarks))
 
 
-def _units_in_titles(lines: list[str], header: str) -> Units:
+def _units_in_titles(titles: Sequence[str]) -> Units:
     """Return the units in a title such as "All prices are per GPU per month"."""
-    titles = [line for line in lines[:-1] if header not in line]
     phrases = re.findall(r"\bper (?:gpu[ /-](?!per))?\w+", " ".join(titles), re.IGNORECASE)
     return units_in(" ".join(phrases))
 
@@ -135,8 +134,9 @@ def _conversion_remark(hours: float) -> str:
     return f"A price for less than an hour is multiplied by {1 / hours:g}"
 
 
-def _read_table(path: Path, lines: list[str]) -> CsvTable:
+def _read_table(path: Path) -> CsvTable:
     """Return the rows that hold something, with tidy cells."""
+    lines = read_lines(path)
     # Text from a page may have its columns lined up with spaces, or be a list of "H100: $2.49".
     aligned = [re.sub(r" {2,}", "\t", line.strip(" ")) for line in lines[: 10 * MOST_ROWS]]
     listed = [re.sub(r":? (?=[$€£])|: ", "\t", line, count=1) for line in aligned]
@@ -180,7 +180,8 @@ def _under_a_header(path: Path, lines: list[str]) -> CsvTable | None:
             cells = [cell for cell in _cells(line, delimiter) if not amount_in(cell)]
             roles = {role_of(cell) for cell in cells}
             if "price" in roles and roles & {*NAMING_ROLES, "count"}:
-                return table_under_header(path, lines[index:], delimiter, header_line=index + 1)
+                table = table_under_header(path, lines[index:], delimiter, header_line=index + 1)
+                return replace(table, titles=tuple(lines[:index]))
     return None
 
 
