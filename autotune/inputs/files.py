@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,7 @@ def read_mapping(path: Path, *, is_foreign: bool = False) -> dict[str, Any]:
         document = (
             json.loads(text)
             if path.suffix.lower() == ".json"
-            else _parse_yaml(path, text, is_foreign)
+            else deepcopy(_parse_yaml(path, text, is_foreign))
         )
     except json.JSONDecodeError as error:
         raise BadInput(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from error
@@ -119,6 +121,7 @@ def _read_text(path: Path) -> str:
     return decode(content)
 
 
+@lru_cache(maxsize=64)  # A search reads the same presets again for each size that it tries.
 def _parse_yaml(path: Path, text: str, is_foreign: bool) -> Any:
     _check_yaml_size(path, text)
     if is_foreign:

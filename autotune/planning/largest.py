@@ -16,7 +16,7 @@ from autotune.planning.sizer import Sizer, low_memory_space
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.request import Request
 
-MOST_ANSWERS_WITH_STEPS = 4  # A longer list gets its sizes alone, to stay quick and readable.
+MOST_ANSWERS_WITH_STEPS = 4  # The JSON of a longer list has its sizes alone, to stay quick.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Largest:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """The plain recipe, and each technique that the plan adds to it to reach the answer."""
+        """The default recipe, and each technique that the plan adds to it to reach the answer."""
         return steps_up_to(self.sizer, self.reach) if self.has_steps else []
 
     @cached_property

@@ -13,6 +13,7 @@ import numpy as np
 from autotune.frameworks.legality import unlaunchable
 from autotune.planning.estimate import Estimate
 from autotune.planning.history import estimator_for
+from autotune.planning.ranking import PARALLEL_SIZES
 from autotune.planning.size_search import last_that_fits, last_within_capacity, thinned
 from autotune.planning.sizer import FINE_STEP_TOKENS, Limit, Sizer, low_memory_space
 from autotune.priors.predict import estimate_recipes
@@ -186,9 +187,9 @@ class _Search:
         return float(loads.min())
 
     def _check_export(self, request: Request, recipe: Recipe) -> None:
-        """Raise BadInput if this size has left a plan only recipes that the framework lacks."""
+        """Raise BadInput if this size has left a plan only layouts that the export lacks."""
         problem = request.problem
-        if self._sizer.has_an_export and unlaunchable(problem, recipe):
+        if self._sizer.has_an_export and unlaunchable(problem, recipe, PARALLEL_SIZES):
             raise BadInput(
                 f"job.global_batch={problem.job.global_batch} leaves no layout on "
                 f"{problem.cluster.label} that the export to {problem.framework.name} can write."

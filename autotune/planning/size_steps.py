@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from autotune.frameworks.legality import stays_expressible
+from autotune.frameworks.transformers.limits import can_offload_activations
 from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.maximum import GLOBAL_BATCH_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY
@@ -13,7 +14,8 @@ from autotune.planning.reach import Reach, reach_of
 from autotune.planning.sizer import Sizer, low_memory_space, searched_axes
 from autotune.planning.suggestions import MOST_DEVICES
 from autotune.schema.errors import BadInput
-from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Axes, Recipe
+from autotune.schema.offload import offloaded
+from autotune.schema.recipe import RECIPE_FIELDS, SIMPLEST, Axes, Choice, Recipe
 
 StepName = Literal[
     "yours",
@@ -22,6 +24,7 @@ StepName = Literal[
     "chunked_loss",
     "model_parallelism",
     "offload",
+    "activation_offload",
     "lora",
     "qlora",
     "more_devices",
@@ -39,6 +42,7 @@ SMALLER_ADAPTERS: dict[str, tuple[StepName, ...]] = {
     "lora": ("qlora",),
     "dora": ("qlora",),
 }
+SMALLEST_GAIN = 1.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,11 @@ class Step:
     """What to add to the command, for a step that the plan does not take by itself."""
     changes_learning: bool = False
     without_offload: int | None = None
-    """How far a change of the job or the cluster goes with no offload, if its recipe has one."""
+    """How far a change goes with no offload, if it gains nothing on an answer that offloads."""
+
+    def gains_on(self, answer: Reach) -> bool:
+        """Return whether it goes notably further than the answer."""
+        return self.reach is not None and self.reach.size >= SMALLEST_GAIN * answer.size
 
     def to_json(self) -> dict[str, Any]:
         """Return one entry of `steps` or `further`."""
@@ -69,7 +77,7 @@ class Step:
 
 
 def steps_up_to(sizer: Sizer, answer: Reach) -> list[Step]:
-    """Return the plain recipe, and then each technique that the plan searches, added in turn."""
+    """Return the default recipe, and then each technique that the plan searches, added in turn."""
     request = sizer.stand_in
     axes = searched_axes(sizer.ranker, request.axes)
     steps = []
@@ -101,6 +109,7 @@ def further_steps(sizer: Sizer, answer: Reach) -> list[Step]:
     steps = list(_another_global_batch(sizer, answer))
     if answer.limit == "memory" or not steps:
         steps += _closed_techniques(sizer, answer)
+        steps += _activation_offload(sizer, answer)
         steps += _smaller_adapters(sizer, answer)
         steps += _more_devices(sizer, answer)
     return steps
@@ -119,6 +128,20 @@ def _closed_techniques(sizer: Sizer, answer: Reach) -> Iterator[Step]:
         if name in _choices(sizer, axes | opened):
             settings = {f"recipe.{field}": AUTO for field in fields}
             yield Step(name=name, reach=reach_of(sizer, opened, answer.size), settings=settings)
+
+
+def _activation_offload(sizer: Sizer, answer: Reach) -> Iterator[Step]:
+    """Yield a tool's own activation offloading, which a plan leaves out for want of an export."""
+    if sizer.ranker.own_command or not can_offload_activations(sizer.stand_in.problem):
+        return
+    if "activations" in offloaded(answer.best.recipe.offload):
+        return
+    values: dict[str, Choice] = {"offload": "activations"}
+    if sizer.stand_in.problem.cluster.devices > 1:  # With no export to keep to, these would open.
+        values |= {"tp": answer.best.recipe.tp, "cp": answer.best.recipe.cp}
+    if reach := reach_of(sizer, {name: (value,) for name, value in values.items()}, answer.size):
+        settings = {f"recipe.{name}": value for name, value in values.items()}
+        yield Step(name="activation_offload", reach=reach, settings=settings)
 
 
 def _smaller_adapters(sizer: Sizer, answer: Reach) -> Iterator[Step]:
@@ -178,17 +201,15 @@ def _step_with(
     reach = reach_of(changed, {}, answer.size)
     if reach is None:
         return None
-    on_device = None
+    changes_learning = any(key.startswith("job.") for key in settings)
+    step = Step(name=name, reach=reach, settings=settings, changes_learning=changes_learning)
     axes = searched_axes(sizer.ranker, changed.stand_in.axes)
-    if reach.best.recipe.offload != "none" and _may_be_off(axes, "offload"):
-        on_device = reach_of(changed, {"fused_loss": axes["fused_loss"]} | NO_OFFLOAD, reach.size)
-    return Step(
-        name=name,
-        reach=reach,
-        settings=settings,
-        changes_learning=any(key.startswith("job.") for key in settings),
-        without_offload=on_device.size if on_device else None,
-    )
+    offloads = answer.best.recipe.offload != "none" and _may_be_off(axes, "offload")
+    if step.gains_on(answer) or not offloads:
+        return step
+    # Offload hides what the change saves, since it has moved the same bytes already.
+    on_device = reach_of(changed, {"fused_loss": axes["fused_loss"]} | NO_OFFLOAD, reach.size)
+    return replace(step, without_offload=on_device.size if on_device else None)
 
 
 def _choices(sizer: Sizer, axes: Axes) -> list[StepName]:

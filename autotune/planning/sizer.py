@@ -106,9 +106,11 @@ class Sizer:
 
 def searched_axes(ranker: Ranker, axes: Axes) -> Axes:
     """Return the axes with the fields opened that a plan searches unasked if memory is short."""
-    if axes["offload"] is None or (ranker.refines and axes["recompute"] is None):
-        return axes | {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
-    return axes
+    if axes["offload"] is not None and not (ranker.refines and axes["recompute"] is None):
+        return axes
+    # Under FSDP, gradients stay unsharded between micro-batches unless each one is synced.
+    opened = (*LOW_MEMORY_FIELDS, "sync_each_batch") if ranker.refines else LOW_MEMORY_FIELDS
+    return axes | {field: None for field in opened if axes[field] == ()}
 
 
 def low_memory_space(ranker: Ranker, request: Request, axes: Axes) -> Space:

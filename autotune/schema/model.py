@@ -279,6 +279,13 @@ class Model:
         return profile if profile and not profile.changed_keys(Model, vars(self)) else None
 
     @property
+    def max_position_embeddings(self) -> int | None:
+        """The longest context that its config.json states. A preset has none."""
+        config = self.profiled.config if self.profiled else {}
+        stated = (config.get("text_config") or config).get("max_position_embeddings")
+        return stated if isinstance(stated, int) and stated > 0 else None
+
+    @property
     def kind(self) -> ModelKind:
         """Whether it is a decoder, an encoder, both, or a model of images."""
         return self.profiled.kind if self.profiled else "decoder"

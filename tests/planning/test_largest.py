@@ -6,6 +6,7 @@ import math
 import pytest
 
 from autotune.cli.main import main
+from autotune.display.text.largest import largest_sections
 from autotune.inputs.config.request import load_requests
 from autotune.planning.largest import Largest
 from autotune.planning.plan import plan
@@ -108,8 +109,6 @@ def test_each_step_reaches_what_a_plan_with_its_settings_does():
         settings = f"{lora} {pins.get(step.name, '')} {typed(step.settings)}"
         assert fits(f"{settings} job.seq_len={step.reach.size}"), step.name
         assert not fits(f"{settings} job.seq_len={step.reach.next_size}"), step.name
-    on_device = answer_to(f"{QLORA} recipe.offload=none {LENGTH}")
-    assert answer.further[0].without_offload == on_device.value
 
 
 @pytest.mark.parametrize(
@@ -150,6 +149,76 @@ def test_no_longer_length_fits_on_several_devices(settings):
     for steps in (1, 2, 32):
         longer = reach.size + steps * (reach.next_size - reach.size)
         assert not fits(f"{settings} job.seq_len={longer}")
+
+
+@pytest.mark.heavy
+def test_each_step_of_a_full_fine_tuning_is_the_last_length_that_a_plan_fits():
+    full = "model=llama3-8b cluster=h100 cluster.devices=2 framework=transformers"
+    answer = answer_to(f"{full} {LENGTH}")
+    steps = {step.name: step for step in (*answer.steps[2:], *answer.further)}
+    assert list(steps) == ["chunked_loss", "offload", "lora", "qlora", "more_devices"]
+    for name, step in steps.items():
+        pin = "recipe.offload=none" if name == "chunked_loss" else ""
+        settings = f"{full} {pin} {typed(step.settings)}"
+        assert fits(f"{settings} job.seq_len={step.reach.size}"), name
+        assert not fits(f"{settings} job.seq_len={step.reach.next_size}"), name
+    on_device = answer_to(f"{full} job.adapter=qlora recipe.offload=none {LENGTH}")
+    assert steps["qlora"].without_offload == on_device.value
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"{QLORA} framework=trl",
+        pytest.param(f"{QLORA} cluster.devices=2 framework=axolotl", marks=pytest.mark.heavy),
+    ],
+)
+def test_a_tools_activation_offloading_is_a_step_that_a_plan_confirms(settings):
+    answer = answer_to(f"{settings} {LENGTH}")
+    step = answer.further[0]
+    assert step.name == "activation_offload"
+    assert "activation_offloading=true" in step.reach.best.label
+    assert step.reach.size > answer.value
+    assert answer_to(f"{settings} {typed(step.settings)} {LENGTH}").value == step.reach.size
+
+
+@pytest.mark.parametrize("settings", ["framework=transformers", "framework=trl job.task=grpo"])
+def test_activation_offloading_is_refused_where_no_trainer_has_it(settings, capsys):
+    assert main(["plan", *f"{QLORA} {settings} recipe.offload=activations".split()]) == 2
+    assert "recipe.offload=activations is illegal" in capsys.readouterr().err
+
+
+def test_the_answer_says_what_fsdp_needs_and_why_more_devices_do_not_help():
+    result = plan(load_requests([*QLORA.split(), "framework=trl", LENGTH]))
+    [section] = largest_sections(result, [], [])
+    rows, lines = {row[0]: row[-1] for row in section.table.rows}, dict(section.lines)
+    assert rows["+ offload"] == "fsdp=full_shard, fsdp_config.cpu_offload=true"
+    assert "torchrun" in lines["Launch"]
+    assert "bnb_4bit_quant_storage" in lines["Launch"]
+    assert lines["No gain"].startswith("2 devices: each device holds as many activations")
+    assert lines["Bound by"].startswith("memory")
+
+
+def test_a_small_host_is_named_as_the_limit():
+    words = [*QLORA.split(), "cluster.host_memory=16GiB", "recipe.offload=activations", LENGTH]
+    [section] = largest_sections(plan(load_requests(words)), [], [])
+    assert dict(section.lines)["Bound by"].startswith("the host's memory of 16.00 GiB")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("positions", "is_beyond"), [(2048, True), (2**24, False)])
+def test_the_caution_has_the_context_that_the_config_states(positions, is_beyond, tmp_path):
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
+    config = {"model_type": "llama", "max_position_embeddings": positions, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = plan(load_requests([f"model={tmp_path}", "cluster=rtx4090", "memory=none", LENGTH]))
+    assert result.largest[0].value > 8192
+    [section] = largest_sections(result, [], [])
+    caution = dict(section.lines).get("Caution")
+    if is_beyond:
+        assert "has max_position_embeddings=2048" in caution
+    else:
+        assert caution is None
 
 
 def test_the_default_batch_does_not_cap_the_micro_batch():
@@ -237,6 +306,8 @@ def test_each_of_a_list_gets_its_own_answer():
     alone = [answer_to(f"{settings} job.adapter={name}").value for name in ("lora", "qlora")]
     assert [answer.value for answer in result.largest] == alone
     assert "not even job.seq_len=64 fits" in result.clusters[0].problem
+    [section] = largest_sections(result, [], [])
+    assert section.table.rows[-1][:2] == ("1 x rtx4090 job.adapter=full", "none")
 
 
 def test_the_next_command_has_the_number(capsys):

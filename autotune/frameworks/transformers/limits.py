@@ -8,10 +8,17 @@ from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS
 
 
+def can_offload_activations(problem: Problem) -> bool:
+    """Return whether the tool has `activation_offloading`. The Trainer and GRPO's trainer do not."""
+    return problem.framework.tool in ("trl", "axolotl") and problem.job.task != "grpo"
+
+
 def _can_offload(problem: Problem, sharding_backend: str | None, offload: str) -> bool:
     parts = offloaded(offload)
     if is_deepspeed(problem, sharding_backend):
         return "activations" not in parts
+    if can_offload_activations(problem):
+        parts -= {"activations"}
     return parts in (set(), {"optimizer", "parameters"})
 
 
@@ -68,6 +75,11 @@ LIMITS = (
         _can_offload,
     ),
     Limit(
+        "the export does not write activation_offloading=true, so add that to your own config",
+        lambda _, offload: "activations" not in offloaded(offload),
+        export_only=True,
+    ),
+    Limit(
         "DDP is zero=0, and FSDP is 2 or 3. Only sharding_backend=deepspeed has zero=1",
         lambda problem, sharding_backend, zero: (
             zero != 1 or is_deepspeed(problem, sharding_backend)
@@ -76,7 +88,7 @@ LIMITS = (
     STREAMING_NEEDS_ZERO_3,
     Limit(
         "only a sharded optimizer is offloaded",
-        lambda _, offload, zero: zero > 0 or offload == "none",
+        lambda _, offload, zero: zero > 0 or offload in ("none", "activations"),
     ),
     Limit(
         "only FSDP2 shards in groups of any size, and FSDP1's group is a node", _can_shard_in_groups
@@ -129,7 +141,7 @@ LIMITS = (
     ),
     Limit(
         "8-bit AdamW is not offloaded",
-        lambda _, offload, optimizer: optimizer == "adamw" or offload == "none",
+        lambda _, offload, optimizer: optimizer == "adamw" or offload in ("none", "activations"),
     ),
     Limit(
         "only GaLore steps in backward, and only on one device",
