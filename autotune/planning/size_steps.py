@@ -94,7 +94,8 @@ def steps_up_to(sizer: Sizer, answer: Reach) -> list[Step]:
         still_off = [field for later in added[count:] for field in TECHNIQUES[later]]
         changes = {field: axes[field] for name in added for field in TECHNIQUES[name]}
         changes |= {field: _off(field) for field in still_off if _may_be_off(axes, field)}
-        reach = reach_of(sizer, changes, start) if still_off else answer
+        needs_more = _uses(answer.best.recipe, tuple(still_off))
+        reach = reach_of(sizer, changes, start) if needs_more else answer
         steps.append(Step(name=name, reach=reach))
         if reach and reach.size >= answer.size:
             break

@@ -99,7 +99,7 @@ def _title(answer: Largest) -> str:
 
 
 def _name(request: Request) -> str:
-    return " ".join([request.problem.cluster.label, *typed_settings(request.compared)])
+    return " ".join([request.problem.cluster.label, *typed_settings(dict(request.compared))])
 
 
 def _headers(answer: Largest) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from autotune.schema.recipe import LOW_PRECISIONS
 
 
 def can_offload_activations(problem: Problem) -> bool:
-    """Return whether the tool has `activation_offloading`. The Trainer and GRPO's trainer do not."""
+    """Return whether the tool has `activation_offloading`, which the Trainer itself lacks."""
     return problem.framework.tool in ("trl", "axolotl") and problem.job.task != "grpo"
 
 
