@@ -17,6 +17,7 @@ from autotune.planning.estimate import Estimate
 from autotune.planning.figures import figure_of, has_own_figure, own_cluster
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
+from autotune.planning.memory_needed import MemorySuggester
 from autotune.planning.nothing_fits import explain_nothing_fits
 from autotune.planning.pools_alone import PoolAlone, better_alone, pools_alone
 from autotune.planning.ranker import Ranker
@@ -25,12 +26,14 @@ from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
-from autotune.schema.errors import BadInput, NothingFits
+from autotune.schema.errors import AutotuneError, BadInput, NothingFits
+from autotune.schema.offers import Offer, PriceList
 from autotune.schema.request import Request
 from autotune.schema.tuned import Edit
 from autotune.schema.units import GIB
 
 JOB_KEYS_IN_JSON = ("seq_len", "global_batch", "adapter", "task")
+MOST_ROWS_WITH_ADVICE = 12  # Each that does not fit takes another search.
 NO_EXPORT = "The best recipe has no export."
 UNUSED_BASELINE = (
     "`plan` does not estimate a baseline. `plan -- COMMAND` does, and `sweep` measures it."
@@ -70,6 +73,8 @@ class ClusterPlan:
     """What each pool of a mixed cluster does alone, the fastest first."""
     least_peak_bytes: float | None = None
     """The lowest peak of any recipe, if none fits."""
+    would_fit_with: str | None = None
+    """The setting of the host's or the device's memory with which a compared job would fit."""
     own_cluster: Cluster | None = field(default=None, repr=False)
     """The cluster as its preset or file has it, if the plan lists values of a figure."""
 
@@ -137,6 +142,7 @@ class ClusterPlan:
             "findings": [asdict(finding) for finding in self.findings],
             "problem": self.problem,
             "least_peak_gib": self.least_peak_bytes and self.least_peak_bytes / GIB,
+            "would_fit_with": self.would_fit_with,
             **self._command_json(),
             **self._pools_json(),
         }
@@ -204,7 +210,9 @@ def plan_clusters(
         # Earlier runs were on the real hardware. Read as runs on a what-if, they would undo it.
         estimator = estimator_for(_on_own_cluster(request, references), notes.append, real_problems)
         try:
-            planned = _plan_cluster(request, estimator, notes, with_front)
+            planned = _plan_cluster(
+                request, estimator, notes, with_front, advises=len(valid) <= MOST_ROWS_WITH_ADVICE
+            )
         except BadInput as error:
             planned = ClusterPlan(request=request, problem=str(error))
             if request is largest:
@@ -220,10 +228,21 @@ def plan_clusters(
     if largest.compared:
         settings = " ".join(typed_settings(dict(largest.compared)))
         failure = type(failure)(f"None of the listed values has a plan. With {settings}: {failure}")
+    if largest.offer and largest.price_list:
+        failure = type(failure)(_no_offer_message(largest.offer, largest.price_list, failure))
     if alone := better_alone(clusters[requests.index(largest)].pools_alone):
         settings = " ".join(alone.settings)
         raise type(failure)(f"{failure}\nThe pool {alone.pool} alone can run it: add {settings}.")
     raise failure
+
+
+def _no_offer_message(largest: Offer, prices: PriceList, failure: AutotuneError) -> str:
+    lines = [
+        f"No offer in {prices.title} can run this job. The one with the most memory is "
+        f"line {largest.line}, {largest.written}.",
+        str(failure),
+    ]
+    return "\n".join([*lines, *(f"Left out: {row}" for row in prices.left_out)])
 
 
 def _varies_the_host(request: Request) -> bool:
@@ -236,7 +255,7 @@ def _on_own_cluster(request: Request, references: Sequence[Cluster]) -> Request:
 
 
 def _plan_cluster(
-    request: Request, estimator: Estimator, notes: list[str], with_front: bool
+    request: Request, estimator: Estimator, notes: list[str], with_front: bool, *, advises: bool
 ) -> ClusterPlan:
     problem = request.problem
     likely = request.search.likely_to_fit
@@ -246,11 +265,16 @@ def _plan_cluster(
     order = ranking.fastest_first(likely)
     if not len(order):
         smallest = Estimate.of(ranking, int(np.argmin(ranking.estimates.memory_use)))
+        would_fit_with = None
+        # The advice is by the prior alone, which earlier runs may have overruled.
+        if advises and request.compared and not (request.offer or request.search.history):
+            would_fit_with = MemorySuggester(request, ranker).least_memory(smallest)
         return ClusterPlan(
             request=request,
             recipes_scored=len(ranking.recipes),
             problem="nothing fits",
             least_peak_bytes=smallest.prediction.peak_bytes,
+            would_fit_with=would_fit_with,
         )
 
     fit_probability = ranking.estimates.fit_probability[order]

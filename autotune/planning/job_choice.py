@@ -3,16 +3,30 @@
 from collections.abc import Sequence
 
 from autotune.planning.cluster_plan import ClusterPlan
+from autotune.planning.data_summary import max_length_of
+from autotune.schema.dataset import MOST_CUT_SHARE
 
 # The cost model cannot be sure of a smaller lead, so it is no reason to risk the model's quality.
 NOT_WORTH_QUALITY = 0.1
 ADAPTERS_FULLEST_FIRST = ("none", "dora", "lora", "qlora")
 
 
+def cut_share(entry: ClusterPlan) -> float:
+    """Return the share of the examples of `job.dataset` that the entry's length cuts, or 0."""
+    dataset, job = entry.request.dataset, entry.request.problem.job
+    return dataset.cut_at(max_length_of(job)).examples_cut_share if dataset else 0
+
+
 def fastest_safe(entries: Sequence[ClusterPlan]) -> ClusterPlan:
-    """Return the fastest entry that fits safely, or else the fastest that has a recipe."""
+    """Return the fastest entry that fits safely, or else the fastest that has a recipe.
+
+    A length that is faster because it cuts the dataset's examples does not count.
+    """
     answered = [entry for entry in entries if entry.ranked]
-    return max(answered, key=lambda entry: (entry.fits_safely, entry.ranked[0].tokens_per_s))
+    safe = [entry for entry in answered if entry.fits_safely] or answered
+    most_cut = max(MOST_CUT_SHARE, min(map(cut_share, safe)))
+    whole = [entry for entry in safe if cut_share(entry) <= most_cut]
+    return max(whole, key=lambda entry: entry.ranked[0].tokens_per_s)
 
 
 def job_to_take(entries: Sequence[ClusterPlan]) -> ClusterPlan:

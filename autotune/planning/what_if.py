@@ -9,7 +9,6 @@ from typing import Any, Literal
 from autotune.inputs.config.keys import is_figure
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.figures import figure_of, kind_of
-from autotune.priors.uncertainty import SAFE
 
 # A smaller gain than this is not worth other hardware.
 LEAST_GAIN = 0.02
@@ -52,7 +51,7 @@ class WhatIf:
 
         A borderline recipe counts only if no entry has a safe one.
         """
-        safe = [one for one in self.answered if one.ranked[0].prediction.fit_probability >= SAFE]
+        safe = [one for one in self.answered if one.fits_safely]
         entries = safe or self.answered
         best = max(map(self.merit, entries), default=0)
         return next((one for one in entries if (1 + LEAST_GAIN) * self.merit(one) >= best), None)

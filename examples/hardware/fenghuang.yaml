@@ -1,8 +1,7 @@
-# HYPOTHETICAL: no such hardware exists. Its GPUs have little memory of their own and share a pool of
-# remote memory, after FengHuang (arXiv 2511.10753).
+# HYPOTHETICAL: this describes no product. Its GPUs have little memory of their own and share a pool
+# of remote memory, which is the idea known as FengHuang.
 #
-# Only the idea and a bridge of about 4 TB/s a GPU are the paper's, which studies inference. No
-# figure here was checked against it. Each is our h200 preset's, or is our own assumption.
+# No figure here is from that work. Each is our h200 preset's, or is our own assumption.
 # The pool is described as the host's memory, so a recipe uses it by offloading. The cost model
 # leaves out paging of single tensors, the pool's latency, and collectives through the pool.
 device: fenghuang
@@ -13,11 +12,12 @@ blockwise_fp8: true
 devices: 8
 devices_per_node: 8
 
-# Assumed: 24 GiB on each GPU, and a pool about as large as the memory of eight H200s.
+# Assumed: 24 GiB on each GPU, and a pool about as large as the memory of eight H200s, which each
+# GPU reaches at 4 TB/s.
 memory: 24GiB
 host_memory: 1152GiB
 host_link_gb_per_s: 4000
-# Assumed: an offloaded optimizer steps at half of the eight bridges' rate, as it could if the GPUs
+# Assumed: an offloaded optimizer steps at half of the eight links' rate, as it could if the GPUs
 # ran it. With a host's CPUs it would be far slower: try cluster.host_memory_gb_per_s=[200,16000].
 host_memory_gb_per_s: 16000
 

@@ -1,9 +1,8 @@
-# HYPOTHETICAL: no such hardware exists. It is a cluster of small dies, after "Good things come in
-# small packages: Should we build AI clusters with Lite-GPUs?" (Canakci et al., arXiv 2501.10187).
+# HYPOTHETICAL: this describes no product. It is a cluster of small dies, which is the idea known as
+# Lite-GPU.
 #
-# Only the idea is the paper's, which studies inference: a die is a quarter of an H100. No figure
-# here was checked against it. Each is derived from our h100 preset, or is our own assumption.
-# The cost model leaves out what the idea is for: yield, price, cooling and smaller failures.
+# No figure here is from that work. Each is derived from our h100 preset, or is our own assumption.
+# The cost model leaves out yield, price, cooling and the smaller reach of a failure.
 device: lite-gpu
 name: hypothetical small dies
 platform: cuda
@@ -14,7 +13,7 @@ blockwise_fp8: true
 devices: 32
 devices_per_node: 32
 
-# A quarter of an H100.
+# Assumed: a quarter of an H100.
 memory: 20390MiB
 memory_gb_per_s: 837.5
 compute_units: 33

@@ -15,6 +15,7 @@ from autotune.inputs.tables.problem_columns import problem_columns
 from autotune.planning.plan import plan
 from autotune.schema.errors import BadInput, NothingFits
 from autotune.schema.units import GIB
+from support.own_data import words, write_jsonl
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ONE_CARD = "model=llama3-8b cluster=rtx4090"
@@ -121,15 +122,74 @@ def test_a_small_lead_does_not_win_qlora_the_verdict():
     )
     section = section_of(settings)
     lines = dict(section.lines)
-    assert lines["Fastest"].startswith("adapter=qlora")
-    assert "take LoRA" in lines["Verdict"]
-    assert "speed alone does not choose" in lines["Quality"]
+    assert lines["Fastest"].startswith("QLoRA, but too close")
+    assert lines["Verdict"].startswith("take LoRA. It has 92% of the speed of QLoRA")
+    assert "is not predicted" in lines["Quality"]
     assert "hours" in section.table.headers
-    assert section.table.rows[2][-1].startswith("nothing fits: the lowest peak is")
+    assert section.table.rows[2][-1].startswith("nothing fits: it would with cluster.memory=")
     assert [shlex.split(command)[-1] for _, command in section.next_commands] == [
         "job.adapter=lora",
         "job.adapter=full",
     ]
+
+
+@pytest.mark.parametrize(
+    ("job", "key"),
+    [
+        (ONE_CARD, "cluster.host_memory"),
+        (f"{ONE_CARD} recipe.offload=none", "cluster.memory"),
+    ],
+)
+def test_a_job_that_does_not_fit_names_a_memory_with_which_it_does(job, key):
+    _, full = planned(f"{job} job.adapter=qlora,full").to_json()["clusters"]
+    assert full["would_fit_with"].startswith(f"{key}=")
+    assert planned(f"{job} {full['would_fit_with']}").clusters[0].fits_safely
+
+
+def test_a_length_does_not_win_by_cutting_the_dataset(here):
+    # At four bytes a token, one example in four has 900 tokens and the others have 100.
+    write_jsonl("data.jsonl", [{"text": words(count)} for count in [200, 200, 200, 1800] * 8])
+    settings = (
+        f"{ONE_CARD} job.adapter=lora framework=trl job.dataset=data.jsonl job.tokenizer=estimate "
+        "job.seq_len=[128,1024]"
+    )
+    result = planned(settings)
+    assert result.fastest.winner.problem.job.seq_len == 128
+    assert result.recommended.compared == {"job.seq_len": 1024}
+    verdict = verdict_of(question_sections(result, [], [])[0])
+    assert verdict.endswith("max_length=128 is faster, but cuts 25% of the examples.")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("listed", ["cluster=rtx4090,l4", "cluster=l4 job.lora_rank=[8,64]"])
+def test_no_row_is_called_the_fastest_among_different_lengths(listed):
+    result = planned(
+        f"model=qwen3-0.6b {listed} cluster.devices=1 job.adapter=lora job.seq_len=max"
+    )
+    sections = question_sections(result, [], [])
+    assert not {"Fastest", "Verdict"} & {name for one in sections for name, _ in one.lines}
+
+
+@pytest.mark.heavy
+def test_the_error_names_its_offer_and_the_rows_left_out_if_none_fits(here):
+    (here / "offers.csv").write_text("GPU,$/hr\nT4,0.2\nRTX 4090,0.3\nZorg 9,1\n")
+    message = r"(?s)No offer in offers.csv .* line 3, RTX 4090.*Left out: line 4, Zorg 9"
+    with pytest.raises(NothingFits, match=message):
+        planned("model=llama3-70b framework=trl plan.prices=offers.csv")
+
+
+def test_memory_is_not_called_enough_while_it_is_still_the_limit():
+    job = "model=qwen3-8b cluster=l40s job.adapter=lora framework=trl"
+    verdict = verdict_of(section_of(f"{job} cluster.memory=24GiB,48GiB"))
+    assert "is enough" not in verdict
+    assert "memory is still the limit at 48GiB" in verdict
+    listed, larger = speeds(planned(f"{job} cluster.memory=48GiB,64GiB"))
+    assert larger > 1.2 * listed
+
+
+def test_only_the_clusters_very_figure_is_called_as_it_is():
+    section = section_of(f"{ONE_H100} job.adapter=lora cluster.memory=81559MiB,80GiB,96GiB")
+    assert [row[1] for row in section.table.rows] == ["as it is", "within 1%", "hypothetical"]
 
 
 def test_jobs_of_equal_speed_have_no_winner():

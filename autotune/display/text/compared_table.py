@@ -6,7 +6,8 @@ from typing import Any
 
 from autotune.display.text.duration import deadline_cell
 from autotune.display.text.lines import Line, under_heading
-from autotune.display.text.predictions import caveat_lines, fit_cell, riskier
+from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, riskier
+from autotune.display.text.problem import problem_sentence
 from autotune.display.text.row_names import has_several_clusters, row_name
 from autotune.display.text.section import TextTable
 from autotune.frameworks.vocabulary import recipe_in_words, recipes_in_words
@@ -14,6 +15,7 @@ from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.keys import is_figure
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
+from autotune.planning.figures import SAME_FIGURE, figure_of
 from autotune.planning.plan import Plan
 from autotune.priors.uncertainty import INTERVAL
 from autotune.schema.problem import Problem
@@ -60,13 +62,25 @@ def table_notes(plan: Plan) -> Iterator[Line]:
     yield from caveat_lines(answers, plan.entry_of(answers[0]).yours)
 
 
+def opening_sentences(plan: Plan, entries: Sequence[ClusterPlan]) -> list[str]:
+    """Return the first row that has a recipe in full, and what the other rows change."""
+    first = next(entry for entry in entries if entry.ranked)
+    varied = [*plan.compared_keys, *(["the cluster"] if has_several_clusters(plan) else [])]
+    text = f"The rows vary {' and '.join(varied)}."
+    if any(answer.problem.job.lengths for answer in plan.answers):
+        text += " Speeds count real tokens, and no padding."
+    return [problem_sentence(first.request.problem), f"{text} {evidence_sentence(plan.answers)}"]
+
+
 def why_no_recipe(entry: ClusterPlan) -> str:
-    """Return in one line why an entry has no recipe."""
+    """Return in one line why an entry has no recipe, and what would help if that is known."""
     if entry.least_peak_bytes is None:
         return str(entry.problem).splitlines()[0]
-    peak = f"{format_bytes(entry.least_peak_bytes)} of {entry.cluster.memory_in_words}"
+    if entry.would_fit_with:
+        return f"nothing fits: it would with {entry.would_fit_with}"
     if entry.least_peak_bytes < 0.9 * entry.cluster.memory_bytes:
-        return f"nothing fits: what would fit the device, at {peak}, offloads too much for the host"
+        return "nothing fits: the host has no room for what must be offloaded"
+    peak = f"{format_bytes(entry.least_peak_bytes)} of {entry.cluster.memory_in_words}"
     return f"nothing fits: the lowest peak is {peak}"
 
 
@@ -86,8 +100,7 @@ def _name_cells(plan: Plan, entry: ClusterPlan) -> dict[str, str]:
         key.partition(".")[2]: typed_value(key, value) for key, value in entry.compared.items()
     }
     if any(map(is_figure, entry.compared)):
-        kind = "hypothetical" if entry.is_hypothetical else "as it is"
-        cells["hardware"] = "-" if entry.is_refused else kind
+        cells["hardware"] = _hardware_cell(entry)
     if has_several_clusters(plan):
         is_a_stand_in = entry.is_refused and plan.fewest
         cells["cluster"] = entry.cluster.device if is_a_stand_in else entry.cluster.label
@@ -96,6 +109,17 @@ def _name_cells(plan: Plan, entry: ClusterPlan) -> dict[str, str]:
         if differs and name not in cells:
             cells[name] = "-" if entry.is_refused else str(value_of(entry.request.problem))
     return cells
+
+
+def _hardware_cell(entry: ClusterPlan) -> str:
+    if entry.is_refused:
+        return "-"
+    if entry.is_hypothetical or entry.own_cluster is None:
+        return "hypothetical"
+    keys = filter(is_figure, entry.compared)
+    own = entry.own_cluster
+    is_exact = all(figure_of(entry.cluster, key) == figure_of(own, key) for key in keys)
+    return "as it is" if is_exact else f"within {SAME_FIGURE:.0%}"
 
 
 def _figure_cells(entry: ClusterPlan, fastest: Estimate) -> dict[str, str]:
@@ -110,7 +134,10 @@ def _figure_cells(entry: ClusterPlan, fastest: Estimate) -> dict[str, str]:
         "of the\nfastest": f"{best.tokens_per_s / fastest.tokens_per_s:.0%}",
     }
     if duration := best.duration:
-        cells["hours"] = rounded(24 * duration.days)
+        if 24 * (fastest.days or 0) < 1:
+            cells["minutes"] = rounded(24 * 60 * duration.days)
+        else:
+            cells["hours"] = rounded(24 * duration.days)
         if duration.deadline_days:
             cells["deadline"] = deadline_cell(duration)
     if best.cost:

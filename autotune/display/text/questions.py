@@ -8,7 +8,12 @@ from autotune.display.text.job_comparison import job_section, quality_lines
 from autotune.display.text.largest import largest_sections
 from autotune.display.text.offers import offer_sections
 from autotune.display.text.section import Section
-from autotune.display.text.what_if import hypothetical_lines, what_if_section
+from autotune.display.text.what_if import (
+    WHAT_IF_TITLE,
+    hypothetical_lines,
+    verdict_lines,
+    what_if_section,
+)
 from autotune.planning.plan import Plan
 
 
@@ -20,10 +25,11 @@ def lists_recipes(plan: Plan) -> bool:
 def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
     """Return all but that ranking. The commands to type next repeat the `words` and `command`."""
     sections = []
-    if plan.offers:
+    if plan.offers or plan.largest:  # Their own tables set the rows side by side.
         if cautions := [*hypothetical_lines(plan), *quality_lines(plan)]:
             sections.append(Section(title="What is compared", lines=cautions))
-        sections += offer_sections(plan, words, command)
+        if plan.offers:
+            sections += offer_sections(plan, words, command)
     elif plan.what_ifs:
         sections.append(what_if_section(plan, words, command))
     elif plan.compared_keys:
@@ -32,4 +38,6 @@ def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) 
         sections += comparison_sections(plan, words, command)
     sections += dataset_sections(plan, words, command)
     sections += largest_sections(plan, words, command)
+    if plan.largest and any(what_if.goal == "seq_len" for what_if in plan.what_ifs):
+        sections.append(Section(title=WHAT_IF_TITLE, lines=verdict_lines(plan)))
     return sections

@@ -4,47 +4,38 @@ from collections.abc import Iterator, Sequence
 
 from autotune.display.text.compared_table import (
     compared_table,
+    opening_sentences,
     plan_command,
     table_notes,
 )
 from autotune.display.text.job_comparison import quality_lines
 from autotune.display.text.lines import Line, under_heading
-from autotune.display.text.predictions import evidence_sentence
-from autotune.display.text.problem import describe_framework, describe_job
 from autotune.display.text.section import Section
 from autotune.frameworks.vocabulary import changes_in_words
 from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.keys import is_figure
 from autotune.planning.cluster_plan import ClusterPlan
-from autotune.planning.figures import figure_of, is_size, kind_of
+from autotune.planning.figures import SAME_FIGURE, figure_of, is_size, kind_of
 from autotune.planning.plan import Plan
 from autotune.planning.what_if import LEAST_GAIN, WhatIf
-from autotune.priors.uncertainty import SAFE
 from autotune.schema.stages import STAGE_FIELDS
 from autotune.schema.units import counted, format_bytes
+
+WHAT_IF_TITLE = "What if the hardware were different"
 
 
 def what_if_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Section:
     """Return a row for each value in the figure's order, and where more of it stops helping."""
     what_ifs = plan.what_ifs
+    chosen = plan.recommended
     first = next(what_if for what_if in what_ifs if what_if.enough)
-    chosen = first.enough
-    assert chosen is not None
-    problem = chosen.request.problem
-    opening = [
-        f"{describe_job(problem)}, on {problem.cluster.label}, "
-        f"in {describe_framework(problem.framework)}.",
-        f"What if {first.key} were different? {evidence_sentence(plan.answers)}",
-    ]
-    if len(what_ifs) > 1:
-        opening[0] = f"The first is {opening[0]}"
     changes = [_prefix(plan, one) + text for one in what_ifs for text in _recipe_changes(one)]
     lines = [
         *hypothetical_lines(plan),
         *under_heading("Changes", changes),
         *table_notes(plan),
         *quality_lines(plan),
-        *under_heading("Verdict", [_prefix(plan, one) + _verdict(one) for one in what_ifs]),
+        *verdict_lines(plan),
     ]
     entries = [entry for what_if in what_ifs for entry in what_if.entries]
     purpose = f"plan with {first.key}={_value(first, chosen)} alone"
@@ -52,12 +43,17 @@ def what_if_section(plan: Plan, words: Sequence[str], command: Sequence[str]) ->
     if chosen.varies_the_host and chosen.request.axes["offload"] is None and offload != "none":
         words = [*words, f"recipe.offload={offload}"]  # A plain plan may not search it.
     return Section(
-        title="What if the hardware were different",
-        opening=opening,
+        title=WHAT_IF_TITLE,
+        opening=opening_sentences(plan, entries),
         table=compared_table(plan, entries, chosen if len(what_ifs) == 1 else None),
         lines=lines,
         next_commands=[(purpose, plan_command(words, chosen.compared, command))],
     )
+
+
+def verdict_lines(plan: Plan) -> list[Line]:
+    """Return where more of the figure stops helping, for each job and cluster."""
+    return under_heading("Verdict", [_prefix(plan, one) + _verdict(one) for one in plan.what_ifs])
 
 
 def _value(what_if: WhatIf, entry: ClusterPlan) -> str:
@@ -86,14 +82,17 @@ def hypothetical_lines(plan: Plan) -> Iterator[Line]:
         for entry in (entry for entry in plan.clusters if not entry.is_refused):
             figure = figure_of(entry.own_cluster, key) if entry.own_cluster else None
             if figure is None:
-                own_figures.append(f"{kind_of(entry.cluster)} states no single {key}")
+                own_figures.append(f"{kind_of(entry.cluster)} has no {key} of its own")
             else:
                 text = format_bytes(figure).replace(" ", "") if is_size(key) else f"{figure:g}"
                 own_figures.append(f"{kind_of(entry.cluster)} has {key}={text}")
+    which = f"Values more than {SAME_FIGURE:.0%} from that are"
+    if all(entry.is_hypothetical or entry.is_refused for entry in plan.clusters):
+        which = "Every row is"
     yield (
         "Hardware",
-        f"{', and '.join(dict.fromkeys(own_figures))}. Other values are hypothetical, and assume "
-        "that all else stays as it is",
+        f"{', and '.join(dict.fromkeys(own_figures))}. {which} hypothetical, with all other "
+        "figures unchanged",
     )
 
 
@@ -104,7 +103,7 @@ def _recipe_changes(what_if: WhatIf) -> Iterator[str]:
         fields = [field for field in changes if field not in STAGE_FIELDS]  # Those are long.
         text = changes_in_words(after.problem, after.recipe, fields) or "other stages"
         if what_if.goal == "speed":
-            text += f" ({after.tokens_per_s / before.tokens_per_s - 1:+.0%} tokens/s)"
+            text += f" ({after.tokens_per_s / before.tokens_per_s - 1:+.1%} tokens/s)"
         yield f"from {_value(what_if, lower)} to {_value(what_if, higher)}, the recipe takes {text}"
 
 
@@ -121,13 +120,22 @@ def _verdict(what_if: WhatIf) -> str:
             f"more still helps: {setting} {_gain(what_if, answered[-2], highest)}. "
             "List larger values to find where that ends."
         )
-    rest = f"more, up to {_value(what_if, highest)}, gains under {LEAST_GAIN:.0%}"
+    rest = f"{_value(what_if, highest)} would add less than {LEAST_GAIN:.0%}"
     if what_if.goal == "devices":
-        rest = f"more, up to {_value(what_if, highest)}, saves no device"
+        rest = f"{_value(what_if, highest)} would save no device"
     if enough is not lowest:
         rest = f"it {_gain(what_if, lowest, enough)}, and {rest}"
     elif lowest is not what_if.entries[0]:
         rest = f"it is the least that has a recipe, and {rest}"
+    if what_if.goal != "speed":
+        return f"{setting} is enough: {rest}."
+    limit = highest.limit
+    if what_if.key == "cluster.memory" and limit and limit.name == "memory":
+        # Speed rises with memory in steps, and the next step is beyond the list.
+        return (
+            f"of these, take {setting}: {rest}. List larger values, since memory is still the "
+            f"limit at {_value(what_if, highest)}: {limit.message}."
+        )
     return f"{setting} is enough: {rest}. {_what_binds(what_if, highest)}"
 
 
@@ -140,11 +148,10 @@ def _gain(what_if: WhatIf, lower: ClusterPlan, higher: ClusterPlan) -> str:
         return (
             f"fits {what_if.merit(higher):,} tokens, where {against} fits {what_if.merit(lower):,}"
         )
-    gain = what_if.merit(higher) / what_if.merit(lower) - 1
-    lower_fit, higher_fit = (one.ranked[0].prediction.fit_probability for one in (lower, higher))
-    if lower_fit < SAFE <= higher_fit:
+    ratio = what_if.merit(higher) / what_if.merit(lower)
+    if higher.fits_safely and not lower.fits_safely:
         return f"fits safely, where {against} is borderline"
-    return f"is {gain:.0%} faster than {against}"
+    return f"is {ratio:.2f}x as fast as {against}"
 
 
 def _what_binds(what_if: WhatIf, highest: ClusterPlan) -> str:
@@ -159,8 +166,12 @@ def _what_binds(what_if: WhatIf, highest: ClusterPlan) -> str:
         return "The best recipe offloads nothing, so it does not use the host."
     if name.startswith("host_tiers") and best.host_bytes <= (cluster.host_memory_bytes or 0):
         return "What is offloaded fits in cluster.host_memory, so the tier is not used."
-    precision = best.recipe.precision
     figure = figure_of(cluster, what_if.key) or 0
+    host_link = cluster.host_link_gb_per_s
+    is_tier_rate = name.startswith("host_tiers") and not is_size(what_if.key)
+    if is_tier_rate and host_link and figure > host_link:
+        return f"The tier is then faster than the host's link, at {host_link:g} GB/s."
+    precision = best.recipe.precision
     if name.endswith("_tflops") and cluster.peak_flops_per_s(precision) != figure * 1e12:
         return f"The best recipe computes in {precision}, which has another peak."
     assert highest.limit is not None, "every entry with a recipe has a bottleneck"

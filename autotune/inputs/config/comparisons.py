@@ -143,8 +143,9 @@ def _with_notes_on_mix(request: Request, loaded: Mapping[Mix, Sequence[Request]]
     for note in request.notes:
         holders = [mix for mix, others in loaded.items() if any(note in r.notes for r in others)]
         shared = [setting for setting in holders[0] if all(setting in mix for mix in holders)]
-        if shared and len(holders) < len(loaded):
-            notes.append(f"With {' '.join(typed_settings(dict(shared)))}: {note}")
+        settings = " ".join(typed_settings(dict(shared)))
+        if len(holders) < len(loaded) and not note.startswith(settings):
+            notes.append(f"With {settings}: {note}")
         else:
             notes.append(note)
     return replace(request, notes=tuple(notes))
