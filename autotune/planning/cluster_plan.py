@@ -286,7 +286,9 @@ def _plan_cluster(
     best = ranked[0]
     yours, edits = _of_the_command(request, ranking, best)
     if yours is None and (reason := why_not_exported(request, best.recipe)):
-        notes.append(f"{NO_EXPORT} {reason}")
+        settings = " ".join(typed_settings(dict(request.compared)))
+        note = f"{NO_EXPORT} {reason}"
+        notes.append(f"With {settings}: {note}" if settings else note)
     front_rows = ranking.pareto_front(likely) if with_front else ()
     return ClusterPlan(
         request=request,

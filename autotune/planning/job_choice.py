@@ -8,7 +8,7 @@ from autotune.schema.dataset import MOST_CUT_SHARE
 
 # The cost model cannot be sure of a smaller lead, so it is no reason to risk the model's quality.
 NOT_WORTH_QUALITY = 0.1
-ADAPTERS_FULLEST_FIRST = ("none", "dora", "lora", "qlora")
+STEPS_FROM_FULL_TUNING = {"none": 0, "lora": 1, "dora": 1, "qlora": 2}
 
 
 def cut_share(entry: ClusterPlan) -> float:
@@ -39,6 +39,8 @@ def job_to_take(entries: Sequence[ClusterPlan]) -> ClusterPlan:
         is_alike = differences == {"job.adapter"} and entry.cluster == fastest.cluster
         if is_alike and entry.fits_safely and entry.ranked[0].tokens_per_s >= least_speed:
             candidates.append(entry)
-    return min(
-        candidates, key=lambda one: ADAPTERS_FULLEST_FIRST.index(one.request.problem.job.adapter)
-    )
+    return min(candidates, key=_fullest_then_fastest)
+
+
+def _fullest_then_fastest(entry: ClusterPlan) -> tuple[int, float]:
+    return STEPS_FROM_FULL_TUNING[entry.request.problem.job.adapter], -entry.ranked[0].tokens_per_s

@@ -8,6 +8,7 @@ from autotune.display.text.compared_table import (
     opening_sentences,
     plan_command,
     table_notes,
+    why_no_recipe,
 )
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.row_names import has_several_clusters
@@ -41,9 +42,11 @@ WHAT_ELSE_CHANGES = {
 def job_section(plan: Plan, words: Sequence[str], command: Sequence[str]) -> Section:
     """Return the best recipe of each job on each cluster, and the verdict among them."""
     chosen = plan.recommended
-    winners = [("Fastest", _describe_verdict(plan, plan.fastest))]
-    if plan.cheapest:
-        winners.append(("Cheapest", _describe_verdict(plan, plan.cheapest)))
+    winners = []
+    if len(plan.answers) > 1:
+        winners.append(("Fastest", _describe_verdict(plan, plan.fastest)))
+        if plan.cheapest:
+            winners.append(("Cheapest", _describe_verdict(plan, plan.cheapest)))
     verdict = "Verdict", _advice(plan, chosen)
     return Section(
         title="Jobs side by side",
@@ -105,6 +108,10 @@ def _advice(plan: Plan, chosen: ClusterPlan) -> str:
         return "these jobs are equally fast, so take the one that your training needs."
     if rivals and plan.compared_keys == ["job.task"]:
         return "one task cannot replace another, so take the one that your training needs."
+
+    refused = [entry for entry in plan.clusters if entry.is_refused]
+    if refused and not rivals and not plan.fewest:
+        return f"only {_job_name(plan, chosen)} could be planned. {why_no_recipe(refused[0])}"
 
     take = f"take {_job_name(plan, chosen, with_tool_keys=True)}"
     if chosen is not fastest:

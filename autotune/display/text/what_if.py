@@ -126,7 +126,7 @@ def _verdict(what_if: WhatIf) -> str:
     if enough is not lowest:
         rest = f"it {_gain(what_if, lowest, enough)}, and {rest}"
     elif lowest is not what_if.entries[0]:
-        rest = f"it is the least that has a recipe, and {rest}"
+        rest = f"it is the least listed that has a recipe, and {rest}"
     if what_if.goal != "speed":
         return f"{setting} is enough: {rest}."
     limit = highest.limit

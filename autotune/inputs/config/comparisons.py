@@ -144,7 +144,7 @@ def _with_notes_on_mix(request: Request, loaded: Mapping[Mix, Sequence[Request]]
         holders = [mix for mix, others in loaded.items() if any(note in r.notes for r in others)]
         shared = [setting for setting in holders[0] if all(setting in mix for mix in holders)]
         settings = " ".join(typed_settings(dict(shared)))
-        if len(holders) < len(loaded) and not note.startswith(settings):
+        if len(holders) < len(loaded) and settings not in note:
             notes.append(f"With {settings}: {note}")
         else:
             notes.append(note)
