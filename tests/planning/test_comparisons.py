@@ -82,6 +82,7 @@ def test_full_is_no_adapter_and_a_list_of_targets_is_one_value():
         ("job.seq_len=2048,4096", r"job.seq_len=\[2048,4096\].*without commas"),
         ("job.learning_rate=1e-4,2e-4", "needs brackets"),
         ("cluster.link_gb_per_s=100,200", "is ambiguous"),
+        ("cluster.memory=40,80", "such as cluster.memory=40GiB,80GiB"),
         ("job.seq_len=[]", "has no values"),
         ("job.seq_len=[[1],[2]]", "plain values"),
         ("job.seed=range(11) job.adapter=lora,qlora,full", "33 combinations"),
@@ -146,6 +147,7 @@ def test_a_job_that_does_not_fit_names_a_memory_with_which_it_does(job, key):
     assert planned(f"{job} {full['would_fit_with']}").clusters[0].fits_safely
 
 
+@pytest.mark.heavy
 def test_a_length_does_not_win_by_cutting_the_dataset(here):
     # At four bytes a token, one example in four has 900 tokens and the others have 100.
     write_jsonl("data.jsonl", [{"text": words(count)} for count in [200, 200, 200, 1800] * 8])
@@ -190,6 +192,18 @@ def test_memory_is_not_called_enough_while_it_is_still_the_limit():
 def test_only_the_clusters_very_figure_is_called_as_it_is():
     section = section_of(f"{ONE_H100} job.adapter=lora cluster.memory=81559MiB,80GiB,96GiB")
     assert [row[1] for row in section.table.rows] == ["as it is", "within 1%", "hypothetical"]
+
+
+def test_pack_or_pad_without_lengths_asks_for_them():
+    verdict = verdict_of(section_of(f"{ONE_H100} job.adapter=lora job.packing=false,true"))
+    assert "needs job.lengths or job.dataset" in verdict
+
+
+def test_dora_is_not_taken_to_learn_better_than_lora():
+    result = planned(f"{ONE_H100} framework=axolotl job.adapter=dora,lora")
+    dora, lora = speeds(result)
+    assert 0.9 * lora < dora < lora
+    assert result.recommended.compared == {"job.adapter": "lora"}
 
 
 def test_jobs_of_equal_speed_have_no_winner():

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from autotune.inputs.config.keys import is_comparable
+from autotune.inputs.config.keys import SIZE_FIGURES, is_comparable
 from autotune.schema.errors import BadInput
 
 NUMBERS_WITH_COMMAS = re.compile(r"(?P<digits>\d{1,18}(?:,\d{1,18})+)(\.\d+)? ?[A-Za-z]*")
@@ -50,6 +50,11 @@ def _check_has_brackets(key: str, text: str) -> None:
     is_enclosed = any(mark in text for mark in "[('\"")
     if len(items) == 1 or is_enclosed or not any(map(BARE_NUMBER.fullmatch, items)):
         return
+    if key.removeprefix("cluster.") in SIZE_FIGURES:
+        raise BadInput(
+            f"{key}={text} is ambiguous: each size of a list needs its unit, such as "
+            f"{key}=40GiB,80GiB. Write one size without commas."
+        )
     in_brackets = f"To compare several values in `autotune plan`, write {key}=[{text}]."
     match = NUMBERS_WITH_COMMAS.fullmatch(text)
     if match and NUMBER_WITH_SEPARATORS.fullmatch(match["digits"]):
