@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import product
@@ -86,6 +87,8 @@ def texts():
         ({"instruction": words(2), "input": words(1), "output": words(5)}, "", (14,)),
         ({"input_ids": [5, 6, 7]}, "", (3,)),
         ({"Q": words(2), "A": words(5), "text": "w"}, "job.dataset_columns=Q+A", (9,)),
+        ({"Q": words(2), "my A": words(5)}, "job.dataset_columns=['Q']", (4,)),
+        (chat(2, 5), "", (13,)),
         ({"prompt": words(2), "chosen": words(5), "rejected": "w"}, "job.task=dpo", (9, 5)),
         ({"prompt": chat(2), **ANSWERS}, "job.task=dpo", (13, 9)),
         (
@@ -155,6 +158,56 @@ def test_a_fault_is_named(load, name, content, settings, message):
     Path(name).write_text(content)
     with pytest.raises(BadInput, match=message):
         load(name, *settings.split())
+
+
+def test_rows_of_each_shape_are_counted_and_empty_ones_reported(load):
+    mixed = [{"text": words(5)}, {"messages": chat(2, 5)}, None, {"input_ids": [1]}, {"text": "w"}]
+    request = load(write_jsonl("a.jsonl", mixed))
+    assert request.dataset.counted == ((7,), (13,), (1,), (3,))
+    notes = " ".join(request.notes)
+    assert "2 with text, 1 with messages, 1 with input_ids" in notes
+    assert "Left out: 1 of the 5 rows" in notes
+    assert load("a.jsonl", "job.dataset_columns=messages").dataset.counted == ((13,),)
+    request = load(write_jsonl("b.jsonl", [{"prompt": "w", "completion": None}]))
+    assert "`completion` is empty in 1 row" in " ".join(request.notes)
+
+
+def test_shards_are_one_dataset_without_their_test_split(load):
+    Path("data").mkdir()
+    Path("data/README.md").touch()
+    for shard in (1, 2):
+        pd.DataFrame({"text": [words(shard)] * 2}).to_parquet(f"data/train-{shard}.parquet")
+    assert load("data").dataset.counted == ((3,), (3,), (4,), (4,))
+    Path("data/test-1.parquet").write_text("broken")
+    with pytest.raises(BadInput, match=r"splits.*'job\.dataset=data/train\*'"):
+        load("data")
+    dataset = load("data/train*").dataset
+    assert (dataset.files, dataset.examples) == (2, 4)
+    with pytest.raises(BadInput, match=r"test-1\.parquet is not valid"):
+        load("data/*.parquet")
+
+
+def test_an_export_says_that_its_steps_are_one_epoch(tokenizer):
+    # A step has 83.2 tokens, which rounded down would make a sixth step.
+    write_jsonl("a.jsonl", [{"input_ids": [1] * length} for length in [10, 10, 10, 11, 11] * 8])
+    done = in_process("export", *PROBLEM, *ONE_RECIPE, "framework=trl", "job.dataset=a.jsonl")
+    assert "so it is one epoch: 416." in done.stderr
+    assert "--max_steps 5 " in Path("export/transformers/launch.sh").read_text()
+
+
+def test_the_sweep_of_a_command_refuses_a_dataset_before_it_runs(texts):
+    done = in_process("sweep", f"job.dataset={texts}", "--", "touch", "ran", status=2)
+    assert "the data that the command itself loads" in done.stderr
+    assert not Path("ran").exists()
+
+
+def test_the_advice_is_for_the_offer_to_rent(tokenizer, texts):
+    Path("offers.csv").write_text("device,price per hour\na100-80gb,0.1\nh100,9\n")
+    settings = ["model=llama3-8b", "job.adapter=lora", *ONE_RECIPE, "plan.prices=offers.csv"]
+    settings += [f"job.dataset={texts}", f"job.tokenizer={tokenizer}"]
+    assert "With: 1 x a100-80gb" in " ".join(in_process("plan", *settings).stdout.split())
+    hurried = in_process("plan", *settings, "job.days=1e-6").stdout
+    assert "With: 1 x h100" in " ".join(hurried.split())
 
 
 def test_the_other_keys_for_files_point_to_this_one(texts):
@@ -264,6 +317,9 @@ def test_a_plan_reports_cuts_padding_and_an_epoch(tokenizer, texts):
     assert "train with max_length=128" in text
     text = " ".join(in_process("plan", *settings, "job.seq_len=64").stdout.split())
     assert "a plan with job.seq_len=128 would keep 99.5% whole" in text
+    assert re.search(r"Training: 11,400 tokens take [\d.]+ s \(", text)
+    text = " ".join(in_process("plan", *settings, "job.seq_len=1024").stdout.split())
+    assert "few examples need so much memory: a plan with job.seq_len=128" in text
 
 
 def test_compared_jobs_read_the_file_once_and_each_has_its_epoch(tokenizer, texts, asked):
@@ -307,28 +363,37 @@ TRL_LENGTHS = """
 import json, sys
 from datasets import load_dataset
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=1, num_hidden_layers=1)
+options = dict(max_length=None, use_cpu=True, bf16=False, report_to=[])
 for file in sys.argv[2:]:
-    trainer = SFTTrainer(
-        LlamaForCausalLM(LlamaConfig(**sizes)),
-        SFTConfig("out", max_length=None, use_cpu=True, bf16=False, report_to=[], loss_type="nll"),
-        train_dataset=load_dataset("json", data_files=file, split="train", cache_dir="cache"),
-        processing_class=tokenizer,
-    )
-    print(json.dumps([[len(ids)] for ids in trainer.train_dataset["input_ids"]]))
+    rows = load_dataset("json", data_files=file, split="train", cache_dir="cache")
+    model, reference = (LlamaForCausalLM(LlamaConfig(**sizes)) for _ in range(2))
+    data = dict(train_dataset=rows, processing_class=tokenizer)
+    if "chosen" in rows.column_names:
+        pairs = DPOTrainer(model, reference, DPOConfig("out", **options), **data).train_dataset
+        sides = ("chosen_ids", "rejected_ids")
+        print(json.dumps([[len(row["prompt_ids"] + row[side]) for side in sides] for row in pairs]))
+    else:
+        trainer = SFTTrainer(model, SFTConfig("out", loss_type="nll", **options), **data)
+        print(json.dumps([[len(ids)] for ids in trainer.train_dataset["input_ids"]]))
 """
 
 
 @pytest.mark.heavy
-def test_the_counts_are_those_of_trls_own_trainer(load, tokenizer, tmp_path):
+def test_the_counts_are_those_of_trls_own_trainers(load, tokenizer, tmp_path):
     shapes = [
         [{"text": words(5)}, {"text": "w </s>"}],
         [{"messages": chat(2, 5, 1, 1), "tools": '[{"name": "f"}]'}],
         [{"prompt": "w w", "completion": "w w"}],
         [{"prompt": chat(2), "completion": ANSWERS["chosen"]}],
+        [{"prompt": words(2), "chosen": words(5), "rejected": "w </s>"}],
+        [{"chosen": words(5), "rejected": words(2) + "other"}],
+        [{"prompt": chat(2), **ANSWERS}],
+        [{"chosen": chat(2, 5), "rejected": chat(2, 1)}],
     ]
+    tasks = ["job.task=dpo" if "chosen" in shape[0] else "job.task=lm" for shape in shapes]
     files = [write_jsonl(tmp_path / f"{i}.jsonl", shape) for i, shape in enumerate(shapes)]
     done = subprocess.run(
         [sys.executable, "-c", TRL_LENGTHS, tokenizer, *files],
@@ -339,4 +404,5 @@ def test_the_counts_are_those_of_trls_own_trainer(load, tokenizer, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     of_trl = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[[")]
-    assert [list(map(list, load(file).dataset.counted)) for file in files] == of_trl
+    ours = [load(file, task).dataset.counted for file, task in zip(files, tasks, strict=True)]
+    assert [list(map(list, counted)) for counted in ours] == of_trl

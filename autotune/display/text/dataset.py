@@ -15,6 +15,7 @@ from autotune.schema.dataset import (
     ESTIMATED,
     GRPO_COMPLETIONS_PER_PROMPT,
     MOST_CUT_SHARE,
+    OUTLIER_RATIO,
     DatasetLengths,
     precise_share,
 )
@@ -142,7 +143,7 @@ def _names(epochs: Sequence[Epoch]) -> list[str]:
 
 def _lines(epoch: Epoch) -> list[Line]:
     noun = NOUNS.get(epoch.best.problem.job.task, "example")
-    advice = [_length_advice(epoch, noun), *_other_length_advice(epoch)]
+    advice = [_length_advice(epoch, noun), *_other_length_advice(epoch, noun)]
     return [*_padding_lines(epoch), *_epoch_lines(epoch), *under_heading("Length", advice)]
 
 
@@ -199,16 +200,20 @@ def _length_advice(epoch: Epoch, noun: str) -> str:
     return text
 
 
-def _other_length_advice(epoch: Epoch) -> Iterator[str]:
-    """Yield the settings that suit the data, if the job's own length cuts much or is a guess."""
+def _other_length_advice(epoch: Epoch, noun: str) -> Iterator[str]:
+    """Yield the settings that suit the data, if the job's length is far from it or is a guess."""
     job, covering = epoch.best.problem.job, epoch.dataset.covering_length
     cuts_much = job.seq_len < covering and epoch.cut.examples_cut_share > MOST_CUT_SHARE
+    reason = ""
     if job.task == "grpo" and job.prompt_len != covering:
         seq_len = covering + job.seq_len - job.prompt_len
         settings = f"job.prompt_len={covering} job.seq_len={seq_len}"
     elif cuts_much:
         settings = f"job.seq_len={covering}"
+    elif job.padded and job.seq_len > OUTLIER_RATIO * covering:
+        settings = f"job.seq_len={covering}"
+        reason = f"few {noun}s need so much memory: "
     else:
         return
     whole = precise_share(1 - epoch.dataset.cut_at(covering).examples_cut_share)
-    yield f"a plan with {settings} would keep {whole} whole"
+    yield f"{reason}a plan with {settings} would keep {whole} whole"

@@ -156,6 +156,13 @@ def _notes(
             f"Left out: {len(empty):,} of the {counted(len(rows), 'row')} read from job.dataset, "
             f"with nothing in `{layout.columns[0]}`. The first is {empty[0]}."
         )
+    if len(rows_by_layout) == 1:
+        for column in layout.columns:
+            if partly := [place for place in examples if is_empty(rows[place].get(column))]:
+                yield (
+                    f"`{column}` is empty in {counted(len(partly), 'row')} of job.dataset, whose "
+                    f"other columns are counted. The first is {partly[0]}."
+                )
     for column in IMAGE_COLUMNS:
         if any(not is_empty(row.get(column)) for row in rows.values()):
             yield f"Only the text of job.dataset is counted, and not what is in `{column}`."
