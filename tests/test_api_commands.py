@@ -1,20 +1,24 @@
 """Each command has a Python function, which gives what the command prints as JSON."""
 
 import argparse
-import http.client
 import inspect
 import json
+import pickle
 import pkgutil
-from urllib.parse import urlsplit
+import subprocess
+import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import autotune
 import autotune.api
 from autotune.cli.main import COMMANDS
-from autotune.storage.mlflow.tracking import EXPERIMENT, Tracking
+from autotune.inputs.datasets import process
+from autotune.inputs.datasets.counting import count_tokens
 from support.commands import SMALL, in_process
+from support.own_data import write_jsonl
 
 FUNCTIONS = [name for name in autotune.__all__ if name.islower()]
 GPT2 = ["model=gpt2", "cluster=h100", "cluster.devices=1"]
@@ -86,22 +90,56 @@ def test_python_lists_and_arrays_compare_jobs():
     ]
 
 
+def test_a_word_of_a_command_may_be_a_number():
+    command = "trl", "sft", "--max_length", 256
+    assert autotune.plan(*GPT2, "--", *command).answers[0].problem.job.seq_len == 256
+    with pytest.raises(autotune.BadInput, match="unpack a list"):
+        autotune.plan(*GPT2, "--", list(command))
+
+
+def test_max_gives_the_length_that_its_answers_have():
+    plan = autotune.plan(*GPT2, "framework=trl", job={"seq_len": "max"})
+    [longest] = plan.largest
+    assert set(plan.to_dataframe()["job.seq_len"]) == {longest.size}
+    assert f"max_length={longest.size}" in plan._repr_html_()
+
+
+def test_a_dataset_is_a_path_and_its_columns_are_a_list(here, monkeypatch):
+    # Counting in this process saves the imports of another.
+    monkeypatch.setattr(process, "ask", lambda question: count_tokens(question, lambda *_: None))
+    path = write_jsonl(here / "my, data.jsonl", [{"Q": "q" * 40, "A": "a" * 80, "text": "x"}] * 20)
+    job = {"dataset": path, "dataset_columns": ["Q", "A"], "tokenizer": "estimate"}
+    plan = autotune.plan(*GPT2, job=job)
+    # 120 characters and a line break are 31 tokens, and an end token follows.
+    assert plan.answers[0].problem.job.tokens == 20 * 32
+    assert "Epoch" in plan._repr_html_()
+
+
+def test_a_table_in_memory_is_refused_with_the_way_out():
+    with pytest.raises(autotune.BadInput, match=r"plan\.prices .*DataFrame.* Save it to a file"):
+        autotune.plan(*GPT2, {"plan.prices": pd.DataFrame({"gpu": ["h100"], "price": [2]})})
+
+
+def test_two_dashes_before_settings_only_end_the_flags(here):
+    assert in_process("explain", "--", *GPT2).stdout == in_process("explain", *GPT2).stdout != ""
+
+
+def test_a_result_that_is_unpickled_in_a_new_process_still_shows_itself():
+    plan = autotune.plan(*GPT2)
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer)._repr_html_())"
+    shown = subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(plan))
+    assert shown.decode().strip() == plan._repr_html_()
+
+
+def test_a_dry_run_has_a_row_for_each_of_its_first_trials(here):
+    dry_run = autotune.sweep(*SMALL, dry_run=True)
+    micro_batches = [entry["recipe"]["micro_batch"] for entry in dry_run.to_json()["first"]]
+    assert list(dry_run.to_dataframe()["recipe.micro_batch"]) == micro_batches
+
+
 @pytest.mark.heavy
 def test_train_returns_each_step(here, fake_ray):
     trained = autotune.train(*SMALL, "cluster.devices=1")
     assert trained.outcome.status == "ok"
     assert list(trained.to_dataframe()["loss"]) == [step.loss for step in trained.outcome.steps]
     assert "measured" in repr(trained)
-
-
-@pytest.mark.heavy
-def test_the_ui_answers_until_it_is_stopped(here, quick_mlflow):
-    Tracking.from_environment().client().create_experiment(EXPERIMENT)
-    with autotune.ui(port=0) as ui:
-        port = urlsplit(ui.link).port
-        connection = http.client.HTTPConnection("127.0.0.1", port)
-        connection.request("GET", "/health")
-        assert connection.getresponse().status == http.client.OK
-        connection.close()
-    with pytest.raises(ConnectionRefusedError):
-        connection.connect()

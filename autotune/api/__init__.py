@@ -1,7 +1,7 @@
 """Each command is a function that takes the command line's settings, and prints nothing."""
 
-import autotune.display.notebook  # noqa: F401 (it gives the results their tables)
 from autotune.api.predictions import explain, export, plan, predict, replay, shape
+from autotune.api.settings import Settings as Settings
 from autotune.api.trials import ask, calibrate, sweep, tell, train
 from autotune.api.viewing import Report, config, presets, report, ui
 from autotune.inputs.config.preset_listing import PresetListing

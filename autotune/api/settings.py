@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -23,7 +24,7 @@ def words_and_command(
     if "--" not in settings:
         return _words(*settings, named), None
     index = settings.index("--")
-    return _words(*settings[:index], named), _words(*settings[index + 1 :])
+    return _words(*settings[:index], named), [*map(_command_word, settings[index + 1 :])]
 
 
 def words_alone(settings: Sequence[Settings], named: Mapping[str, object]) -> list[str]:
@@ -40,6 +41,17 @@ def words_alone(settings: Sequence[Settings], named: Mapping[str, object]) -> li
 def optional_path(path: AnyPath | None) -> Path | None:
     """Return the path as a `Path`, if there is one."""
     return None if path is None else Path(path)
+
+
+def _command_word(word: object) -> str:
+    if isinstance(word, str | os.PathLike):
+        return os.fspath(word)
+    if isinstance(word, Number):
+        return str(word)
+    raise BadInput(
+        f'{word!r} follows "--", where each argument is one word of your command. '
+        'Put settings before "--", and unpack a list of words with *.'
+    )
 
 
 def _words(*settings: Settings) -> list[str]:
@@ -64,6 +76,11 @@ def _overrides(values: Mapping[str, object], prefix: str = "") -> Iterator[str]:
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
             yield from _overrides(value, f"{key}.")
+        elif len(getattr(value, "shape", ())) > 1:  # such as a DataFrame, or a loaded dataset
+            raise BadInput(
+                f"{key} cannot take a table in memory ({type(value).__name__}). "
+                "Save it to a file, and give that file's path."
+            )
         elif key == "trainer.command" and isinstance(value, list | tuple):
             yield f"{key}={shlex.join(map(str, value))}"
         elif isinstance(value, Iterable) and not isinstance(value, str):

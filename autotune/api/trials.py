@@ -55,7 +55,6 @@ def sweep(
     Ctrl-C returns the trials so far, and the result's `best` is None if none finished. BadInput
     and NothingFits are raised before any trial.
     """
-    import autotune.display.notebook.preparation  # noqa: F401 (it gives a dry run its table)
     from autotune.display.report.sweep import write_sweep_report
     from autotune.tuning import dry_run as dry_runs
     from autotune.tuning.command_request import load_sweep_request
@@ -171,7 +170,6 @@ def calibrate(
 
     request = load_calibration_request(words_alone(settings, named), optional_path(config_dir))
 
-    import autotune.display.notebook.preparation  # noqa: F401 (it gives the result its table)
     from autotune.tuning.calibrate import calibrate
 
     return calibrate(request, observer, quick=quick)

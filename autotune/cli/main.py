@@ -1,12 +1,15 @@
 """Choose the subcommand of `autotune`, and turn the way that it ends into an exit status."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
 import stat
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType
 
 from autotune import __version__
@@ -50,10 +53,14 @@ COMMANDS = {
     "completion": completion,
 }
 TAKE_A_COMMAND = ("sweep", "plan", "ask", "explain", "report")  # the user's own, after --
+QUICK_COMMANDS = ("plan", "explain", "shape", "export", "report", "config")
+ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and return its exit status."""
+    if argv is None and sys.argv[1:] and sys.argv[1] in QUICK_COMMANDS:
+        _collect_garbage_rarely()
     _stop_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         # A name may have letters that the locale lacks.
@@ -71,6 +78,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A reader such as `head` has left. Python would complain again when it flushes at exit.
         _discard_output(sys.stdout.fileno())
         return AutotuneError.exit_status
+
+
+def _collect_garbage_rarely() -> None:
+    """Keep a short process from walking its imported modules again and again, and at its exit."""
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def _stop_on_signals() -> None:
@@ -110,11 +123,21 @@ def _dispatch(words: list[str]) -> int:
     users_command = None
     if name in TAKE_A_COMMAND and "--" in rest:
         rest, users_command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+        if name in ("explain", "report") and _are_settings(users_command):
+            # Scripts rely on `--` only ending the flags of these two, as in `report -- "$folder"`.
+            rest, users_command = [*rest, "--", *users_command], None
     # Asking the subcommand's own parser lets flags stand between overrides.
     arguments = command_parsers[name].parse_intermixed_args(rest)
     arguments.command = users_command
     status: int = COMMANDS[name].run(arguments)
     return status
+
+
+def _are_settings(words: Sequence[str]) -> bool:
+    """Return whether the words are only settings, folders and configs, and so name no program."""
+    return bool(words) and all(
+        "=" in word or word.endswith((".yaml", ".yml")) or Path(word).is_dir() for word in words
+    )
 
 
 def _build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from autotune.display.mlflow_ui import MlflowUi
+    from autotune import api
 
     print("Opening MLflow. The link follows when it is ready.", file=sys.stderr)
-    with MlflowUi(arguments.sweep, arguments.port) as ui:
+    with api.ui(arguments.sweep, port=arguments.port) as ui:
         print(ui.link, flush=True)
         ui.wait()
     return 0

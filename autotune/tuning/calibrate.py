@@ -34,6 +34,8 @@ HEADER = "# Written by `autotune calibrate`"
 class Calibrated(Tabular):
     """This is what `autotune calibrate` found, and where it wrote it."""
 
+    _display_module = "autotune.display.notebook.preparation"
+
     out: Path
     catalogue: Cluster  # as it was described before
     rates: dict[str, float]  # the settings that were fitted

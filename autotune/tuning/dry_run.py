@@ -30,6 +30,8 @@ FIRST_TRIALS = 3
 class DryRun(Tabular):
     """This is what a sweep that has not begun would do."""
 
+    _display_module = "autotune.display.notebook.preparation"
+
     first: list[tuple[Candidate, Command | None]]
     """The first trials, with their commands. All but the very first may change with the results."""
     searched: list[str]

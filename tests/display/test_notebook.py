@@ -81,6 +81,29 @@ def test_a_compared_size_is_a_number_with_its_unit_and_may_be_hypothetical():
     assert frame["hypothetical"].all()
 
 
+def test_an_entry_with_no_recipe_comes_last_with_its_reason():
+    frame = autotune.plan(*GPT2, {"cluster.memory": ["1GiB", "40GiB"]}).to_dataframe()
+    assert list(frame["cluster.memory_gib"]) == [40, 1]
+    assert list(frame["problem"].fillna("")) == ["", "nothing fits"]
+    assert list(frame["peak_gib"].isna()) == [False, True]
+
+
+@pytest.mark.parametrize("tokens", [None, 2e10])
+def test_the_offers_frame_has_the_order_costs_and_hours_of_their_table(here, tokens):
+    (here / "my offers.csv").write_text("gpu,price\nH100,9\nabacus,1\nRTX 4090,0.4\n")
+    settings = {"plan.prices": here / "my offers.csv", "job.tokens": tokens}
+    plan = autotune.plan(settings, model="gpt2", framework="trl")
+    frame = plan.to_dataframe()
+    assert list(frame["line"]) == [4, 2, 3]
+    assert "abacus" in frame["problem"][2]
+    assert "the cheapest is gpt2 on 1 x rtx4090" in repr(plan)
+    for row, cells in zip(frame[:2].itertuples(), body_rows(plan), strict=True):
+        assert row.hours == pytest.approx((tokens or 1e9) / row.tokens_per_s / 3600, rel=0.05)
+        assert row.cost == pytest.approx(row.price_per_hour * row.hours)
+        cost, hours = (float(cell.split()[0].replace(",", "")) for cell in cells if "-" in cell)
+        assert (cost, hours) == pytest.approx((row.cost, row.hours), rel=0.01)
+
+
 def test_a_sweep_has_a_row_for_each_trial_and_names_its_winner(here):
     folder = shutil.copytree(STORED, here / "old")
     with closing(sqlite3.connect(folder / "study.db")) as database:

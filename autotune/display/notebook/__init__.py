@@ -3,6 +3,6 @@
 Importing this package registers them with the functions of autotune/schema/tabular.py.
 """
 
-from autotune.display.notebook import plain_tables, plan, recipes, sweep
+from autotune.display.notebook import plain_tables, plan, plan_rows, recipes, sweep
 
-__all__ = ["plain_tables", "plan", "recipes", "sweep"]
+__all__ = ["plain_tables", "plan", "plan_rows", "recipes", "sweep"]

@@ -29,8 +29,8 @@ def speed_columns(entry: Mapping[str, Any]) -> Row:
     }
 
 
-def setting_columns(problem: Problem, recipe: Recipe) -> Row:
-    """Return what is trained, where and how."""
+def problem_columns(problem: Problem) -> Row:
+    """Return what is trained, and where."""
     cluster = problem.cluster
     return {
         "model": problem.model.name,
@@ -39,6 +39,13 @@ def setting_columns(problem: Problem, recipe: Recipe) -> Row:
         "cluster.device": cluster.device,
         "cluster.devices": cluster.devices,
         **{f"job.{name}": getattr(problem.job, name) for name in JOB_FIELDS},
+    }
+
+
+def setting_columns(problem: Problem, recipe: Recipe) -> Row:
+    """Return what is trained, where and how."""
+    return {
+        **problem_columns(problem),
         "dp": problem.dp(recipe),
         "accumulation_steps": problem.accumulation_steps(recipe),
         **{f"recipe.{name}": value for name, value in recipe.values.items()},

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from autotune.display.text.lines import under_heading
+from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.section import Section, TextTable
 from autotune.schema.tabular import Row
 
@@ -13,6 +13,7 @@ MOST_ROWS_SHOWN = 60
 OPENING_TAG = '<div class="tex2jax_ignore mathjax_ignore">'
 TEXT_STYLE = "text-align: left; overflow-wrap: break-word"
 FIGURE_STYLE = "text-align: right; white-space: nowrap"
+LINES_STYLE = "display: grid; grid-template-columns: max-content 1fr; gap: 0.2em 1em; margin: 1em 0"
 
 
 def sections_html(sections: Iterable[Section], notes: Iterable[str] = ()) -> str:
@@ -42,10 +43,18 @@ def _section_parts(section: Section) -> list[str]:
     parts = [f"<p>{escape(sentence)}</p>" for sentence in section.opening if sentence]
     if section.table and section.table.rows:
         parts.append(_table_html(section.table))
-    for heading, text in section.lines:
-        lead = f"<b>{escape(heading)}:</b> " if heading else ""
-        parts.append(f"<div>{lead}{escape(text)}</div>")
+    if section.lines:
+        parts.append(_lines_html(section.lines))
     return parts
+
+
+def _lines_html(lines: Sequence[Line]) -> str:
+    """Return the lines in two columns, so that one with no heading stands under the one before."""
+    parts = [f'<div style="{LINES_STYLE}">']
+    for heading, text in lines:
+        lead = f"{escape(heading)}:" if heading else ""
+        parts.append(f'<b>{lead}</b><span style="white-space: pre-wrap">{escape(text)}</span>')
+    return "\n".join([*parts, "</div>"])
 
 
 def _table_html(table: TextTable) -> str:

@@ -1,9 +1,10 @@
-"""Show a plan in a notebook, with a row of its DataFrame for each answer."""
+"""Show a plan in a notebook."""
 
-from autotune.display.notebook.columns import estimate_row
+from collections.abc import Iterator
+
 from autotune.display.notebook.markup import sections_html
-from autotune.display.text.duration import fewest_sentence
-from autotune.display.text.lines import under_heading
+from autotune.display.text.duration import duration_lines
+from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.pools import pool_lines
 from autotune.display.text.predictions import (
     ESTIMATE_HEADERS,
@@ -19,50 +20,34 @@ from autotune.display.text.predictions import (
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
 from autotune.display.text.recipes import estimate_names
-from autotune.display.text.row_names import row_name
+from autotune.display.text.row_names import fewest_sentences
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
 from autotune.frameworks.vocabulary import recipe_in_words
-from autotune.planning.cluster_plan import ClusterPlan
+from autotune.inputs.config.comparisons import typed_settings
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
-from autotune.schema.tabular import Row, html_of, rows_of, summary_of
-from autotune.schema.units import GIB, counted, rounded
-
-
-@rows_of.register
-def _plan_rows(plan: Plan) -> list[Row]:
-    """Return a row for each answer, which starts with the settings that were compared."""
-    return [_compared_columns(plan.entry_of(one)) | estimate_row(one) for one in plan.answers]
-
-
-def _compared_columns(entry: ClusterPlan) -> Row:
-    document = entry.compared_json()
-    columns: Row = {}
-    for key, value in document["compared"].items():
-        is_size = hasattr(entry.cluster, f"{key.removeprefix('cluster.')}_bytes")
-        if is_size:
-            columns[f"{key}_gib"] = None if value is None else value / GIB
-        else:
-            columns[key] = value
-    return columns | {"hypothetical": document["hypothetical"]} if columns else {}
+from autotune.schema.tabular import html_of, summary_of
+from autotune.schema.units import counted, rounded
 
 
 @summary_of.register
 def _plan_summary(plan: Plan) -> str:
-    first = plan.answers[0]
-    entry, described = plan.entry_of(first), describe_estimate(first)
+    superlative, verdict = "fastest", plan.fastest
+    if plan.offers and plan.cheapest:
+        superlative, verdict = "cheapest", plan.cheapest
+    entry, described = plan.entry_of(verdict.winner), describe_estimate(verdict.winner)
     if entry.compared:
-        described = f"{row_name(plan, entry)}: {described}"
-    return f"{counted(len(plan.answers), 'answer')}; the fastest is {described}"
+        described = f"{' '.join(typed_settings(entry.compared))}: {described}"
+    return f"{counted(len(plan.answers), 'answer')}; the {superlative} is {described}"
 
 
 @html_of.register
 def _plan_html(plan: Plan) -> str:
-    fewest = under_heading("Fewest", map(fewest_sentence, plan.fewest))
+    fewest = under_heading("Fewest", fewest_sentences(plan))
     sections = [Section(title="Fewest devices", lines=fewest)]
     if lists_recipes(plan):
-        sections.append(_recipes_section(plan.clusters[0]))
+        sections.append(_recipes_section(plan))
     return sections_html([*sections, *question_sections(plan, (), ())], plan.notes)
 
 
@@ -76,8 +61,9 @@ def describe_estimate(estimate: Estimate) -> str:
     )
 
 
-def _recipes_section(cluster: ClusterPlan) -> Section:
+def _recipes_section(plan: Plan) -> Section:
     """Return the ranked recipes of one cluster, above that of the user's own command."""
+    [cluster] = plan.clusters
     ranked = cluster.ranked
     by_place = {str(place): estimate for place, estimate in enumerate(ranked, start=1)}
     if cluster.yours:
@@ -97,11 +83,22 @@ def _recipes_section(cluster: ClusterPlan) -> Section:
             shared,
         ],
         table=TextTable(headers=headers, rows=rows, text_columns=["recipe"], best_row=0),
-        lines=[
-            *(edit_lines(cluster.edits) if cluster.yours else ()),
-            *pool_lines(cluster),
-            *risk_lines(cluster),
-            *limit_lines(cluster),
-            *caveat_lines(ranked, cluster.yours),
-        ],
+        lines=list(_advice_lines(plan)),
     )
+
+
+def _advice_lines(plan: Plan) -> Iterator[Line]:
+    [cluster] = plan.clusters
+    best = cluster.ranked[0]
+    yield "Best", recipe_in_words(best.problem, best.recipe)
+    if close := plan.fastest.too_close_to_call:
+        yield "Close", f"only trials can order the first {len(close) + 1}"
+    if cluster.yours:
+        yield from edit_lines(cluster.edits)
+    yield from pool_lines(cluster)
+    yield from risk_lines(cluster)
+    if best.duration:
+        yield from duration_lines(best.duration)
+    yield from limit_lines(cluster)
+    yield from under_heading("Findings", (finding.message for finding in cluster.findings))
+    yield from caveat_lines(cluster.ranked, cluster.yours)

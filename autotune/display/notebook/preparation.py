@@ -1,6 +1,6 @@
 """Show a calibration and a dry run in a notebook.
 
-Their modules are slow to import, so only the functions that return them import this one.
+Their modules are slow to import, so this one is loaded only when either is shown.
 """
 
 from dataclasses import asdict

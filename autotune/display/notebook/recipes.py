@@ -37,7 +37,8 @@ def _explanation_rows(explanation: Explanation) -> list[Row]:
 def _explanation_summary(explanation: Explanation) -> str:
     estimate = explanation.estimate
     peak = format_bytes(estimate.prediction.peak_bytes)
-    return f"{describe_estimate(estimate)} and a peak of {peak}: {fit_cell(estimate)}"
+    fit, _, chance = fit_cell(estimate).rpartition(" ")
+    return f"{describe_estimate(estimate)} and a peak of {peak}: {fit} ({chance} to fit)"
 
 
 @html_of.register

@@ -28,6 +28,10 @@ class ResolvedConfig:
         """Return the text of a config file, which any command takes as its first setting."""
         return f"# {self.parameters:,} parameters\n{OmegaConf.to_yaml(self.sections)}"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Have a notebook show the YAML, and not every setting on one line."""
+        printer.text(self.to_yaml())
+
 
 def resolve_config(words: Sequence[str], config_dir: Path | None) -> ResolvedConfig:
     """Return the config that a sweep with these settings would have."""
