@@ -100,8 +100,8 @@ def test_a_word_of_a_command_may_be_a_number():
 def test_max_gives_the_length_that_its_answers_have():
     plan = autotune.plan(*GPT2, "framework=trl", job={"seq_len": "max"})
     [longest] = plan.largest
-    assert set(plan.to_dataframe()["job.seq_len"]) == {longest.size}
-    assert f"max_length={longest.size}" in plan._repr_html_()
+    assert set(plan.to_dataframe()["job.seq_len"]) == {longest.value}
+    assert f"max_length={longest.value}" in plan._repr_html_()
 
 
 def test_a_dataset_is_a_path_and_its_columns_are_a_list(here, monkeypatch):
@@ -110,8 +110,8 @@ def test_a_dataset_is_a_path_and_its_columns_are_a_list(here, monkeypatch):
     path = write_jsonl(here / "my, data.jsonl", [{"Q": "q" * 40, "A": "a" * 80, "text": "x"}] * 20)
     job = {"dataset": path, "dataset_columns": ["Q", "A"], "tokenizer": "estimate"}
     plan = autotune.plan(*GPT2, job=job)
-    # 120 characters and a line break are 31 tokens, and an end token follows.
-    assert plan.answers[0].problem.job.tokens == 20 * 32
+    # The two columns are 30 tokens of four characters, and an end token follows.
+    assert plan.answers[0].problem.job.tokens == 20 * 31
     assert "Epoch" in plan._repr_html_()
 
 

@@ -92,6 +92,8 @@ def _settings(prefix: str, presets: Presets) -> list[str]:
     """Return the whole word, with each value that its last item may be."""
     typed_key, _, text = prefix.partition("=")
     key = typed_key.lstrip("+")
+    if key in KEYS_OF_PATHS and (paths := _paths(text)):  # A file's name may hold a comma or plus.
+        return [f"{typed_key}={value}" for value in (*values_of(key), *paths)]
     pattern = BEFORE_THE_LAST_DEVICE if key == "cluster" else BEFORE_THE_LAST_ITEM
     item = pattern.sub("", text, count=1)
     before = text.removesuffix(item)

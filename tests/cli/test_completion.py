@@ -26,7 +26,7 @@ def after_tab(tmp_path_factory):
     """Yield a function that types a line and Tab, and returns the line that results."""
     folder = tmp_path_factory.mktemp("shell")
     (folder / "mine/model").mkdir(parents=True)
-    for name in ("mine/model/ours-7b.yaml", "sft.yaml", "my chats.jsonl"):
+    for name in ("mine/model/ours-7b.yaml", "sft.yaml", "my chats.jsonl", "a+b,c.csv"):
         (folder / name).touch()
     (folder / ".bashrc").write_text(BASHRC)
     keyboard, terminal = pty.openpty()
@@ -76,9 +76,11 @@ def after_tab(tmp_path_factory):
         ("plan model=llama3-7", "0b "),
         ("plan --config-dir mine model=ou", "rs-7b "),
         ("plan model=gpt2 --json job.packing=t", "rue "),
-        ("plan job.adapter=lora,q", "lora "),
+        ("plan job.adapter=lora,f", "ull "),
         ("plan cluster=8xh100+8xmi300", "x "),
         ("plan job.dataset=my", "\\ chats.jsonl "),
+        ("plan plan.prices=a+b,", "c.csv "),
+        ("plan job.tokenizer=e", "stimate "),
         ("plan cluster=sf", "t.yaml "),
         ("plan -- trl sft --config sf", "t.yaml "),
         ("plan -- trl sft --con", ""),

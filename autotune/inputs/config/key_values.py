@@ -26,9 +26,11 @@ KEYS_NOT_TYPED = "cluster.device", "cluster.pools", "job.stated", "recipe.extra"
 # A field's type does not name these words, since they are resolved or checked as it is read.
 UNTYPED_VALUES = {
     "cluster.devices": ("auto", "min"),
+    "job.adapter": ("full",),
     "job.global_batch": ("auto",),
     "job.seq_len": ("auto", "max"),
     "job.task": ("auto",),
+    "job.tokenizer": ("estimate",),
     "model.reduced": ("false", "true"),
     "recipe.micro_batch": ("max",),
     "recipe.offload": ("none", *offload.WORDS),
