@@ -82,7 +82,13 @@ def test_a_compared_size_is_a_number_with_its_unit_and_may_be_hypothetical():
 
 
 def test_an_entry_with_no_recipe_comes_last_with_its_reason():
-    frame = autotune.plan(*GPT2, {"cluster.memory": ["1GiB", "40GiB"]}, "memory=none", "recipe.offload=none", "recipe.micro_batch=8").to_dataframe()
+    frame = autotune.plan(
+        *GPT2,
+        {"cluster.memory": ["1GiB", "40GiB"]},
+        "memory=none",
+        "recipe.offload=none",
+        "recipe.micro_batch=8",
+    ).to_dataframe()
     assert list(frame["cluster.memory_gib"]) == [40, 1]
     assert list(frame["problem"].fillna("")) == ["", "nothing fits"]
     assert list(frame["peak_gib"].isna()) == [False, True]
