@@ -115,7 +115,7 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
     if recipe.master_weights and recipe.precision == "bf16" and not (stack and recipe.zero):
         in_bf16 = Variant(
             problem,
-            {"master_weights": False} | ({"zero": 0} if stack else {"grad_dtype": "bf16"}),
+            {"master_weights": False, "grad_dtype": "bf16"} | ({"zero": 0} if stack else {}),
             tool_settings={"dtype": "bfloat16"},
             consequence="steps the weights in BF16",
         )
@@ -144,6 +144,15 @@ def _loaded_in_16_bits(problem: Problem) -> Variant:
     )
 
 
+def _missing_axolotl_lora_keys(stack: TrainerStack) -> dict[str, Choice]:
+    """Return the keys that the config lacks, of those for which Axolotl has no default."""
+    rank = stack.setup.lora_rank
+    needed: dict[str, Choice] = {"lora_r": rank, "lora_alpha": 2 * rank}
+    if not stack.setup.lora_targets:
+        needed["lora_target_linear"] = True
+    return {key: value for key, value in needed.items() if stack.switch_value(key) is None}
+
+
 def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) -> Variant:
     settings: dict[str, Any] = {"adapter": "lora"}
     consequence = "trains a LoRA adapter and not the model"
@@ -152,8 +161,18 @@ def _with_adapter(problem: Problem, adapter: Any, stack: TrainerStack | None) ->
         consequence = "trains an adapter on 4-bit weights (QLoRA)"
         if stack and TOOLS[stack.setup.tool] is AXOLOTL:
             settings["adapter"] = "qlora"
+    job = replace(problem.job, adapter=adapter)
+    fields: dict[str, Choice] = {}
+    switches: dict[str, Choice] = {}
+    if stack and problem.job.adapter == "none":
+        job = replace(job, lora_rank=stack.setup.lora_rank)
+        fields = {"master_weights": True, "grad_dtype": "fp32"}  # PEFT keeps adapters in fp32.
+        if TOOLS[stack.setup.tool] is AXOLOTL:
+            switches = _missing_axolotl_lora_keys(stack)
     variant = Variant(
-        replace(problem, job=replace(problem.job, adapter=adapter)),
+        replace(problem, job=job),
+        fields,
+        switches=switches,
         job={"adapter": adapter},
         tool_settings=settings,
         consequence=consequence,

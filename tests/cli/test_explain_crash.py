@@ -78,6 +78,7 @@ def test_the_example_ends_with_one_key_to_change(capsys):
         (LORA, "cluster=rtx4090", False),
         (LORA | {"dtype": "float32"}, "cluster=a100-40gb", False),
         (LORA | {"dtype": "float32"}, "cluster=rtx4090", False),
+        (FULL, "cluster=h100", True),
         pytest.param(FULL, "cluster=rtx4090", True, marks=pytest.mark.heavy),
         pytest.param(FULL, "cluster=rtx3060", True, marks=pytest.mark.heavy),
     ],
@@ -223,6 +224,21 @@ def test_without_a_log_a_baseline_gives_only_the_job():
         1,
     )
     assert any("name the file without baseline=" in note for note in result.notes)
+
+
+def test_a_crash_on_a_t4_is_explained_though_it_only_emulates_bf16():
+    result = explained(FITS, crash_log(allocated=13.6, capacity=14.74))
+    assert result.estimate.problem.cluster.device == "t4"
+    assert new_values(result.fixes.smallest)["load_in_4bit"]
+
+
+def test_axolotl_is_given_all_the_keys_that_its_lora_needs():
+    config = {"base_model": "", "sequence_len": 1024, "micro_batch_size": 1}
+    words = ("sft.yaml", "cluster=rtx4090", "cluster.devices=1")
+    fix = explained(config, None, *words, command=None).fixes.smallest
+    assert new_values(fix).keys() >= {"adapter", "lora_r", "lora_alpha", "lora_target_linear"}
+    after = explained(config | new_values(fix), None, *words, command=None)
+    assert after.estimate.prediction.peak_bytes == pytest.approx(fix.estimate.prediction.peak_bytes)
 
 
 def test_a_killed_rank_is_blamed_on_the_host():

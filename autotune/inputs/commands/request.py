@@ -24,6 +24,7 @@ from autotune.inputs.config.presets import Presets, find_presets
 from autotune.inputs.config.request import load_requests, request_from, requests_from
 from autotune.inputs.config.values import escaped
 from autotune.inputs.machine import host
+from autotune.inputs.machine.catalogue import device_names, entry_of
 from autotune.inputs.machine.gpus import Gpu
 from autotune.inputs.machine.local import NodeFinder
 from autotune.schema.environment import EXPANDABLE_SEGMENTS_KEY, states_expandable_segments
@@ -134,8 +135,16 @@ class CommandSettings:
         """Return the request whose baseline is the command, on the one cluster that is named."""
         reading = stack.read()
         reading = replace(reading, devices=reading.devices or default_devices)
-        request = self._request(self._overrides(stack, reading))
-        return replace(request, notes=(*reading.notes, *request.notes))
+        overrides = self._overrides(stack, reading)
+        notes = list(reading.notes)
+        device = overrides.groups.get("cluster")
+        if reading.baseline["precision"] == "bf16" and device in device_names():
+            formats = entry_of(device).get("formats", ["bf16"])
+            if "bf16" not in formats:  # Torch emulates it, so such a run does start.
+                overrides.values.setdefault("cluster.formats", [*formats, "bf16"])
+                notes.append(f"{device} only emulates bf16, which is slower than estimated here.")
+        request = self._request(overrides)
+        return replace(request, notes=(*notes, *request.notes))
 
     def _names_a_queue(self) -> bool:
         groups = {name: choice for name, choice in self.typed.groups.items() if name == "launcher"}
