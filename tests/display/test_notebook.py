@@ -62,6 +62,8 @@ def test_a_plans_table_is_escaped_and_in_the_frameworks_words(plan):
     assert "Every figure is predicted" in page
     assert len(rows) == len(plan.answers)
     assert f"per_device_train_batch_size={plan.answers[0].recipe.micro_batch}" in rows[0][-1]
+    [hours] = [cell.partition(" h (")[0] for cell in rows[0] if " h (" in cell]
+    assert float(hours) == pytest.approx(24 * plan.answers[0].days, rel=0.01)
     assert len(repr(plan)) < 400
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from autotune.display.notebook.markup import sections_html
-from autotune.display.text.duration import duration_lines
+from autotune.display.text.duration import duration_lines, time_and_interval
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.pools import pool_lines
 from autotune.display.text.predictions import (
@@ -15,7 +15,6 @@ from autotune.display.text.predictions import (
     limit_lines,
     risk_lines,
     training_figures,
-    training_headers,
 )
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.questions import lists_recipes, question_sections
@@ -23,12 +22,13 @@ from autotune.display.text.recipes import estimate_names
 from autotune.display.text.row_names import fewest_sentences
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
+from autotune.display.text.yours import describe_yours
 from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.inputs.config.comparisons import typed_settings
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.schema.tabular import html_of, summary_of
-from autotune.schema.units import counted, rounded
+from autotune.schema.units import counted, format_bytes, rounded
 
 
 @summary_of.register
@@ -68,11 +68,11 @@ def _recipes_section(plan: Plan) -> Section:
     by_place = {str(place): estimate for place, estimate in enumerate(ranked, start=1)}
     if cluster.yours:
         by_place["yours"] = cluster.yours
-    of_training = training_headers(ranked)
+    of_training = list(_training_cells(ranked[0]))
     rows = []
     shared, names = estimate_names(list(by_place.values()))
     for (place, estimate), recipe in zip(by_place.items(), names, strict=True):
-        training = [training_figures(estimate).get(name, "") for name in of_training]
+        training = [_training_cells(estimate).get(name, "") for name in of_training]
         rows.append([place, *estimate_cells(estimate), *training, recipe])
     headers = ["#", *ESTIMATE_HEADERS, *of_training, "recipe"]
     return Section(
@@ -82,9 +82,19 @@ def _recipes_section(plan: Plan) -> Section:
             f"{count_recipes(cluster)}. {evidence_sentence(ranked)}",
             shared,
         ],
-        table=TextTable(headers=headers, rows=rows, text_columns=["recipe"], best_row=0),
+        table=TextTable(headers=headers, rows=rows, text_columns=["fit", "recipe"], best_row=0),
         lines=list(_advice_lines(plan)),
     )
+
+
+def _training_cells(estimate: Estimate) -> dict[str, str]:
+    """Return the figures of the whole training, with its time in the unit that suits it."""
+    cells = training_figures(estimate)
+    if estimate.duration is None:
+        return cells
+    del cells["days"]
+    time, interval = time_and_interval(estimate.duration)
+    return {"time": f"{time} ({interval})", **cells}
 
 
 def _advice_lines(plan: Plan) -> Iterator[Line]:
@@ -94,9 +104,12 @@ def _advice_lines(plan: Plan) -> Iterator[Line]:
     if close := plan.fastest.too_close_to_call:
         yield "Close", f"only trials can order the first {len(close) + 1}"
     if cluster.yours:
+        yield "Yours", describe_yours(cluster.yours, best)
         yield from edit_lines(cluster.edits)
     yield from pool_lines(cluster)
     yield from risk_lines(cluster)
+    if best.host_bytes:
+        yield "Offload", f"each node holds {format_bytes(best.host_bytes)} in its host memory"
     if best.duration:
         yield from duration_lines(best.duration)
     yield from limit_lines(cluster)
