@@ -17,9 +17,9 @@ LINES_STYLE = "display: grid; grid-template-columns: max-content 1fr; gap: 0.2em
 
 
 def sections_html(sections: Iterable[Section], notes: Iterable[str] = ()) -> str:
-    """Return the sections, and then the notes. Commands to type next are for a terminal."""
-    closing = Section(title="", lines=under_heading("Notes", notes))
-    parts = [part for section in (*sections, closing) for part in _section_parts(section)]
+    """Return the notes, and then the sections. Commands to type next are for a terminal."""
+    preface = Section(title="", lines=under_heading("Notes", notes))
+    parts = [part for section in (preface, *sections) for part in _section_parts(section)]
     return "\n".join([OPENING_TAG, *parts, "</div>"])
 
 

@@ -82,7 +82,7 @@ def _recipes_section(plan: Plan) -> Section:
             f"{count_recipes(cluster)}. {evidence_sentence(ranked)}",
             shared,
         ],
-        table=TextTable(headers=headers, rows=rows, text_columns=["fit", "recipe"], best_row=0),
+        table=TextTable(headers=headers, rows=rows, text_columns=["recipe"], best_row=0),
         lines=list(_advice_lines(plan)),
     )
 

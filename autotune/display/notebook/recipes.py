@@ -1,6 +1,6 @@
 """Show the results of `explain` and `shape` in a notebook."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from autotune.display.notebook.columns import estimate_row
 from autotune.display.notebook.markup import sections_html, table_of_rows
@@ -9,12 +9,12 @@ from autotune.display.text.crash import answer_lines, crash_lines, measured_part
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell
 from autotune.display.text.problem import problem_sentence
-from autotune.display.text.section import Section
+from autotune.display.text.section import Section, TextTable
 from autotune.planning.explain import Explanation
 from autotune.planning.shape import Shapes
 from autotune.priors.shapes import SHAPE_FIELDS
 from autotune.schema.tabular import Row, html_of, rows_of, summary_of
-from autotune.schema.units import GIB, counted, format_bytes
+from autotune.schema.units import GIB, counted, format_bytes, format_seconds
 
 
 @rows_of.register
@@ -47,14 +47,21 @@ def _explanation_html(explanation: Explanation) -> str:
     section = Section(
         title="Memory and time",
         opening=[f"{summary_of(explanation)}."],
-        table=table_of_rows([row for row in rows_of(explanation) if _is_shown(row)]),
+        table=_parts_table(rows_of(explanation)),
         lines=[*caveat_lines([estimate]), *_advice_lines(explanation)],
     )
     return sections_html([section], explanation.notes)
 
 
-def _is_shown(part: Row) -> bool:
-    return bool(part.get("predicted_gib") or part.get("predicted_s"))
+def _parts_table(parts: Iterable[Row]) -> TextTable:
+    """Return the parts that are not zero, each with its unit."""
+    rows = []
+    for part in parts:
+        if size_gib := part.get("predicted_gib"):
+            rows.append(["memory", part["part"], format_bytes(size_gib * GIB)])
+        elif time_s := part.get("predicted_s"):
+            rows.append(["time", part["part"], format_seconds(time_s)])
+    return TextTable(headers=["of", "part", "predicted"], rows=rows, text_columns=["of", "part"])
 
 
 def _advice_lines(explanation: Explanation) -> Iterator[Line]:
