@@ -18,7 +18,7 @@ from autotune.planning.figures import figure_of, has_own_figure, own_cluster
 from autotune.planning.history import estimator_for
 from autotune.planning.lossy import LossyChoice, lossy_gains
 from autotune.planning.memory_needed import MemorySuggester
-from autotune.planning.nothing_fits import explain_nothing_fits
+from autotune.planning.no_plan import no_plan_error
 from autotune.planning.pools_alone import PoolAlone, better_alone, pools_alone
 from autotune.planning.ranker import Ranker
 from autotune.planning.ranking import Estimator, Ranking
@@ -26,8 +26,7 @@ from autotune.priors.columns import Recipes
 from autotune.priors.findings import Finding, findings_of
 from autotune.priors.uncertainty import SAFE
 from autotune.schema.cluster import Cluster
-from autotune.schema.errors import AutotuneError, BadInput, NothingFits
-from autotune.schema.offers import Offer, PriceList
+from autotune.schema.errors import BadInput
 from autotune.schema.request import Request
 from autotune.schema.tuned import Edit
 from autotune.schema.units import GIB
@@ -222,27 +221,8 @@ def plan_clusters(
         clusters.append(replace(planned, pools_alone=compared, own_cluster=own))
     if any(cluster.ranked for cluster in clusters):
         return clusters, list(dict.fromkeys(notes))
-    failure = error_of_largest or NothingFits(
-        explain_nothing_fits(largest, Ranker.for_plan(largest))
-    )
-    if largest.compared:
-        settings = " ".join(typed_settings(dict(largest.compared)))
-        failure = type(failure)(f"None of the listed values has a plan. With {settings}: {failure}")
-    if largest.offer and largest.price_list:
-        failure = type(failure)(_no_offer_message(largest.offer, largest.price_list, failure))
-    if alone := better_alone(clusters[requests.index(largest)].pools_alone):
-        settings = " ".join(alone.settings)
-        raise type(failure)(f"{failure}\nThe pool {alone.pool} alone can run it: add {settings}.")
-    raise failure
-
-
-def _no_offer_message(largest: Offer, prices: PriceList, failure: AutotuneError) -> str:
-    lines = [
-        f"No offer in {prices.title} can run this job. The one with the most memory is "
-        f"line {largest.line}, {largest.written}.",
-        str(failure),
-    ]
-    return "\n".join([*lines, *(f"Left out: {row}" for row in prices.left_out)])
+    alone = better_alone(clusters[requests.index(largest)].pools_alone)
+    raise no_plan_error(largest, error_of_largest, alone)
 
 
 def _varies_the_host(request: Request) -> bool:

@@ -175,9 +175,9 @@ def test_no_row_is_called_the_fastest_among_different_lengths(listed):
 @pytest.mark.heavy
 def test_the_error_names_its_offer_and_the_rows_left_out_if_none_fits(here):
     (here / "offers.csv").write_text("GPU,$/hr\nT4,0.2\nRTX 4090,0.3\nZorg 9,1\n")
-    message = r"(?s)No offer in offers.csv .* line 3, RTX 4090.*Left out: line 4, Zorg 9"
+    message = r"(?s)No offer in offers.csv .* 1 x rtx4090, from line 3.*Left out: line 4, Zorg 9"
     with pytest.raises(NothingFits, match=message):
-        planned("model=llama3-70b framework=trl plan.prices=offers.csv")
+        planned("model=llama3-70b framework=trl cluster.devices=1 plan.prices=offers.csv")
 
 
 def test_memory_is_not_called_enough_while_it_is_still_the_limit():
