@@ -113,9 +113,12 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
         variants.append(in_8_bits)
     # A sharding library keeps fp32 weights of its own, whatever a command loads.
     if recipe.master_weights and recipe.precision == "bf16" and not (stack and recipe.zero):
+        fields: dict[str, Choice] = {"master_weights": False, "grad_dtype": "bf16"}
+        if stack:
+            fields["zero"] = 0
         in_bf16 = Variant(
             problem,
-            {"master_weights": False, "grad_dtype": "bf16"} | ({"zero": 0} if stack else {}),
+            fields,
             tool_settings={"dtype": "bfloat16"},
             consequence="steps the weights in BF16",
         )
