@@ -157,6 +157,11 @@ def test_the_quality_gate_names_only_what_it_judges(problems):
         assert choice_in_words(problems[name], recipe) == words
 
 
+def test_a_share_of_the_offload_is_deepspeeds_ratio(problems):
+    words = settings_in_words(problems["trl"], {"offload_share": 0.25})
+    assert words == "zero_optimization.offload_optimizer.ratio=0.25"
+
+
 def test_the_names_of_fields(problems):
     fields = ("micro_batch", "recompute", "offload", "extra.optim", "extra.my_flag")
     assert [field_in_words(problems["axolotl"], field) for field in fields] == [

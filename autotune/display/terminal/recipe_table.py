@@ -59,8 +59,8 @@ def _print_with_recipes_under(
 ) -> None:
     table = _laid_out(figures, styles)
     # A row may take several lines, so its style is marked to tell which lines are its own.
-    for index, row in enumerate(table.rows):
-        row.style = Style.parse(styles[index] or "none") + Style.from_meta({"row": index})
+    for number, row in enumerate(table.rows):
+        row.style = Style.parse(styles[number] or "none") + Style.from_meta({"row": number})
     lines = console.render_lines(table, pad=False)
     row_of_line = [_marked_row(line) for line in lines]
     console.print()

@@ -62,6 +62,7 @@ SHARDING_KEYS = {
     "deepspeed_stage": Key("zero_optimization.stage"),
     "deepspeed_optimizer": Key("zero_optimization.offload_optimizer.device", None, OFFLOAD_DEVICES),
     "deepspeed_parameters": Key("zero_optimization.offload_param.device", None, OFFLOAD_DEVICES),
+    "deepspeed_share": Key("zero_optimization.offload_optimizer.ratio"),
     "deepspeed_overlap": Key("zero_optimization.overlap_comm"),
     "fsdp1_stage": Key("fsdp", spellings=FSDP_STRATEGIES),
     "fsdp2_stage": Key("fsdp", spellings=FSDP_STRATEGIES),

@@ -24,13 +24,13 @@ SETTING_BY_FIELD = {
     "compile": "compile",
     "expert_kernel": "expert_kernel",
     "sync_each_batch": "sync_each_batch",
+    "offload_share": "deepspeed_share",
 }
 # The plain words for a field's value, where the field's own name would not do.
 PHRASES = {
     "tp": "tensor parallel over {}",
     "cp": "context parallel over {}",
     "shard_group": "sharded in groups of {}",
-    "offload_share": "{:.0%} offloaded",
     "expert_kernel": "{} experts",
     "loss_kernel": "{} loss",
     "scaling": "{} scaling",
