@@ -1,7 +1,7 @@
 """Rank the rows of `plan.prices` by what the job costs on each, and by how long it takes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -175,9 +175,14 @@ class RankedOffers:
 
 def rank_offers(clusters: Sequence[ClusterPlan]) -> RankedOffers | None:
     """Return the clusters as offers, or None if they are not from `plan.prices`."""
-    prices = next(entry.request.price_list for entry in clusters if entry.ranked)
-    if prices is None:
+    tables = [entry.request.price_list for entry in clusters if entry.request.price_list]
+    if not tables:
         return None
+    # Each job of a list sizes the offers for itself, and may have remarks of its own.
+    remarks = dict.fromkeys(remark for table in tables for remark in table.remarks)
+    prices = next(entry.request.price_list for entry in clusters if entry.ranked)
+    assert prices is not None
+    prices = replace(prices, remarks=tuple(remarks))
     by_job = groupby(clusters, key=lambda entry: entry.request.compared)
     return RankedOffers(prices, [_job_quotes(list(entries), prices) for _, entries in by_job])
 

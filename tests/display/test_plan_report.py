@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pytest
 
+from autotune.display.report.charts import BLUE, GREEN
 from autotune.display.report.page import Chart, Commands, Table
 from autotune.display.report.plan import plan_page
 from autotune.display.report.sections import figure_cell
@@ -123,6 +124,16 @@ def test_compared_jobs_get_a_bar_and_a_curve_each_and_their_table_once():
     assert sorted(names) == ["adapter=lora", "adapter=qlora"]
     assert len(blocks_of(page, Table)) == 1
     assert blocks_of(page, Commands)[0].commands[0][1].startswith("autotune plan ")
+
+
+def test_the_headline_and_the_green_bar_are_the_verdicts_job_and_not_the_fastest():
+    words = f"{TRL} cluster=h100 cluster.devices=1 job.adapter=dora,lora job.seq_len=16384"
+    planned = plan_of(words)
+    page = plan_page(planned, words.split())
+    assert planned.answers[0].problem.job.adapter == "lora"
+    assert "dora" in page.headline
+    bars = chart_of(page, "Speed, side by side").figure["data"][0]
+    assert bars["marker"]["color"] == [BLUE, GREEN]
 
 
 def test_a_what_if_draws_the_speed_against_its_figure_and_marks_what_does_not_fit():

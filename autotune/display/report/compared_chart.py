@@ -59,8 +59,10 @@ def what_if_chart(plan: Plan) -> Chart | None:
 
 def speed_bars(plan: Plan) -> Chart:
     """Return a bar for each job or cluster that is compared, the fastest on top."""
-    points = [_point(plan, planned, 0) for planned in plan.clusters]
-    points.sort(key=lambda point: -point.y)
+    entries = sorted(plan.clusters, key=lambda entry: -_point(plan, entry, 0).y)
+    points = [_point(plan, entry, 0) for entry in entries]
+    chosen = plan.recommended if plan.compared_keys else entries[0]
+    colours = [GREEN if entry is chosen else BLUE for entry in entries]
     intervals = [point.y_interval or (0, 0) for point in points]
     rows = list(range(len(points)))
     bars = {
@@ -71,7 +73,7 @@ def speed_bars(plan: Plan) -> Chart:
         "y": rows,
         "hovertext": [as_label(point.tooltip) for point in points],
         "hoverinfo": "text",
-        "marker": {"color": [GREEN] + [BLUE] * (len(points) - 1), "opacity": 0.8},
+        "marker": {"color": colours, "opacity": 0.8},
         "error_x": charts.error_bars(points) | {"color": INK},
     }
     figures: PlotlyJson = {

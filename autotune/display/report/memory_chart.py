@@ -155,7 +155,7 @@ def _caption(plan: Plan, curves: Sequence[MemoryCurve]) -> str:
         text += f" {model.name} has {model.learned_positions:,} positions."
     elif not plan.largest:
         text += " Only memory is judged, and not the context that the model was trained on."
-    if len(plan.clusters) > 1 and not plan.largest:
+    if len(plan.clusters) > 1 and not (plan.largest or plan.offers):
         text += " Slower recipes may reach further, and job.seq_len=max finds them."
     with_a_recipe = sum(bool(entry.ranked) for entry in plan.clusters)
     if with_a_recipe > len(curves):

@@ -276,13 +276,12 @@ def _with_one_batch(builder: _Builder, sizes_by_offer: SizesByOffer) -> _Builder
         return builder
 
     batch = largest.problem.job.global_batch
-    source = f"as it would be on {devices} devices" if devices > 1 else "as it is on one device"
+    remark = "job.global_batch is not set, so every offer has the default of the largest"
     common = math.lcm(*(count for count, _ in candidates))
     if batch % common and common <= MOST_BATCH_GROWTH * batch and largest.baseline is None:
         batch = common * math.ceil(batch / common)
-        source = "which each offer's devices divide"
+        remark += ", rounded up for their devices to divide it"
     composed = _with_value(builder.composed, "job", "global_batch", batch)
-    remark = f"job.global_batch is not set, so on every offer it is {batch}, {source}"
     return replace(builder, composed=composed).with_remarks([remark])
 
 
