@@ -17,7 +17,7 @@ from autotune.planning.memory_curves import length_of, memory_curves
 from autotune.planning.plan import plan
 from autotune.planning.scaling import with_neighbours
 from autotune.priors.uncertainty import SAFE
-from autotune.schema.units import GIB
+from autotune.schema.units import GIB, rounded
 from support.browser import Dom, opened
 
 TRL = "model=llama3-8b framework=trl"
@@ -134,6 +134,15 @@ def test_the_headline_and_the_green_bar_are_the_verdicts_job_and_not_the_fastest
     assert "dora" in page.headline
     bars = chart_of(page, "Speed, side by side").figure["data"][0]
     assert bars["marker"]["color"] == [BLUE, GREEN]
+
+
+def test_a_short_job_has_its_time_in_seconds():
+    planned = plan_of(f"{ONE_GPU} job.tokens=100000")
+    page = plan_page(planned, [])
+    seconds = f"{rounded(86_400 * planned.answers[0].days)} s"
+    assert (page.tiles[-1].figure, page.tiles[-1].name) == (seconds, "for 100,000 tokens")
+    table = blocks_of(page, Table)[0]
+    assert table.rows[0].cells[table.headers.index("time")].text == seconds
 
 
 def test_a_what_if_draws_the_speed_against_its_figure_and_marks_what_does_not_fit():

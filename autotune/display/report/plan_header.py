@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from autotune.display.report.page import Page, Tile
-from autotune.display.text.duration import TIME_UNITS
+from autotune.display.text.duration import time_and_interval
 from autotune.display.text.predictions import fit_cell
 from autotune.display.text.price_list import money
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.row_names import row_name
 from autotune.frameworks.vocabulary import recipe_in_words
-from autotune.planning.duration import DAY_S
 from autotune.planning.estimate import Estimate
 from autotune.planning.largest import Largest
 from autotune.planning.offers import RankedOffers
@@ -117,10 +116,6 @@ def _tiles(best: Estimate) -> Iterator[Tile]:
     step = format_seconds(prediction.step_time_s)
     yield Tile(f"{best.mfu:.1%}", f"MFU, at {step} a step", "predicted")
     if duration := best.duration:
-        units = (unit for unit in TIME_UNITS if duration.days * DAY_S >= unit[1])
-        name, _, unit_s = next(units, TIME_UNITS[-1])
-        median, soonest, latest = (
-            rounded(days * DAY_S / unit_s) for days in (duration.days, *duration.days_interval)
-        )
-        tokens = f"for {problem.job.tokens:.3g} tokens"
-        yield Tile(f"{median} {name}", tokens, f"{PREDICTED_WITHIN} {soonest}-{latest}")
+        median, interval = time_and_interval(duration)
+        tokens = f"for {problem.job.tokens:,.0f} tokens"
+        yield Tile(median, tokens, f"{PREDICTED_WITHIN} {interval}")

@@ -6,7 +6,7 @@ from autotune.display.report import charts
 from autotune.display.report.page import Cell, Chart, Commands, Content, HtmlRow, Lines, Table
 from autotune.display.report.sections import figure_cell
 from autotune.display.report.tooltips import estimate_tooltip
-from autotune.display.text.duration import duration_lines
+from autotune.display.text.duration import duration_lines, format_duration
 from autotune.display.text.lines import Line
 from autotune.display.text.pools import pool_lines
 from autotune.display.text.predictions import (
@@ -19,12 +19,12 @@ from autotune.display.text.predictions import (
     pinned_arguments,
     risk_lines,
     training_figures,
-    training_headers,
 )
 from autotune.display.text.recipes import estimate_names
 from autotune.display.text.tuned import edit_lines
 from autotune.display.text.yours import describe_yours, sweep_arguments
 from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
+from autotune.planning.duration import DAY_S
 from autotune.planning.estimate import Estimate
 from autotune.planning.plan import Plan
 from autotune.schema.units import counted, rounded
@@ -95,11 +95,12 @@ def _point(estimate: Estimate, role: str) -> charts.Point:
 
 
 def _estimates_table(ranked: Sequence[Estimate]) -> Table:
-    training_names = training_headers(ranked)
+    all_totals = list(map(_totals, ranked))
+    total_names = list(dict.fromkeys(name for totals in all_totals for name in totals))
     shared, names = estimate_names(ranked)
     rows = []
     for place, (estimate, name) in enumerate(zip(ranked, names, strict=True), start=1):
-        prediction, training = estimate.prediction, training_figures(estimate)
+        prediction, totals = estimate.prediction, all_totals[place - 1]
         sort_keys = (
             prediction.tokens_per_s_per_device,
             prediction.step_time_s,
@@ -110,10 +111,22 @@ def _estimates_table(ranked: Sequence[Estimate]) -> Table:
         cells = [
             Cell(str(place), place),
             *map(Cell, estimate_cells(estimate), sort_keys),
-            figure_cell(rounded(estimate.tokens_per_s)),
-            *(figure_cell(training.get(header, "-")) for header in training_names),
+            *(figure_cell(totals.get(header, "-")) for header in total_names),
             Cell(name),
         ]
         rows.append(HtmlRow(cells, style="winner" if place == 1 else ""))
     caption = f"{shared} {evidence_sentence(ranked)} Click a heading to sort.".lstrip()
-    return Table(["#", *ESTIMATE_HEADERS, "tokens/s", *training_names, "recipe"], rows, caption)
+    return Table(["#", *ESTIMATE_HEADERS, *total_names, "recipe"], rows, caption)
+
+
+def _totals(estimate: Estimate) -> dict[str, str]:
+    """Return the figures of all the devices and of the whole job, by their headers."""
+    totals = {}
+    if estimate.problem.cluster.devices > 1:
+        totals["tokens/s"] = rounded(estimate.tokens_per_s)
+    others = training_figures(estimate)
+    if estimate.duration:
+        # A tile has the best one's interval. Here it would leave no room for the recipe.
+        totals["time"] = format_duration(estimate.duration.days * DAY_S)
+        del others["days"]
+    return totals | others

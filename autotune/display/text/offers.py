@@ -82,7 +82,7 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
     )
     lines = [*_verdict_lines(job, currency), *_offload_lines(job), *out]
     if common:
-        lines.insert(0, ("In all", common))
+        lines.insert(0, ("All have", common))
     return Section(title=title, opening=opening, table=table, lines=lines)
 
 

@@ -10,35 +10,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from autotune.inputs.config.axes import AUTO, as_list
+from autotune.inputs.config.axes import AUTO
 from autotune.inputs.config.compose import Composed, compose_config
 from autotune.inputs.config.error_locations import locating_errors
 from autotune.inputs.config.maximum import SEQ_LEN_KEY, is_max
 from autotune.inputs.config.offer_hardware import HardwareFinder
+from autotune.inputs.config.offer_sizes import (
+    SEVERAL_OF_A_ROW,
+    asked_sizes,
+    rounding_remarks,
+    size_to_rent,
+    sizes_for_the_model,
+)
 from autotune.inputs.config.overrides import Overrides
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.price_list import no_offer_error, read_price_list
-from autotune.inputs.config.typed import convert
 from autotune.inputs.config.unsized import DEVICES_KEY, asks_for_fewest, unsized_request
 from autotune.inputs.files import read_mapping
 from autotune.inputs.sizes import format_exact_bytes, parse_bytes
-from autotune.schema.errors import BadInput, require_positive
+from autotune.schema.errors import BadInput
 from autotune.schema.offers import LeftOut, Offer, PriceList
 from autotune.schema.prediction import SAFE_TO_FIT
 from autotune.schema.request import Request
 
 PRICES_KEY = "plan.prices"
 KEYS_FROM_THE_TABLE = ("cluster.price_per_device_hour", "cluster.name", "cluster.pools")
-MOST_PLANS = 200
 DEVICES_BEHIND_AN_OPEN_BATCH = 8  # With cluster.devices=min, the default batch is a usual node's.
 MOST_BATCH_GROWTH = 4
-# A weight takes about this much with its gradient and Adam's state, or frozen under an adapter.
-BYTES_PER_WEIGHT = {"none": 16, "lora": 2, "dora": 2, "qlora": 0.6}
-MOST_SHARE_FOR_WEIGHTS = 0.75  # Above this share of the memory, the activations may not fit.
-
-SEVERAL_OF_A_ROW = (
-    f"Where the model is large for a row, several are rented. {DEVICES_KEY}= chooses how many"
-)
 
 SizesByOffer = Mapping[Offer, Sequence[int | str]]
 SizedRequest = Callable[[Composed, int, Offer, PriceList], Request]
@@ -78,7 +76,7 @@ def requests_on_offers(
     sized_request: SizedRequest,
 ) -> list[Request]:
     """Return a request for each offer, at each size that `cluster.devices` asks for."""
-    sizes = _sizes(overrides.values.get(DEVICES_KEY, AUTO), prices)
+    sizes = asked_sizes(overrides.values.get(DEVICES_KEY, AUTO), prices)
     prices = _with_distinct_names(prices, are_resized=sizes != [AUTO])
     values = {key: value for key, value in overrides.values.items() if key != DEVICES_KEY}
     with locating_errors(overrides):
@@ -96,8 +94,8 @@ def requests_on_offers(
         HardwareFinder(presets, config_dir),
         sized_request,
     )
-    builder = builder.with_remarks(_rounding_remarks(prices.offers, sizes))
-    sizes_by_offer = dict.fromkeys(prices.offers, sizes)
+    builder = builder.with_remarks(rounding_remarks(prices.offers, sizes))
+    sizes_by_offer: SizesByOffer = dict.fromkeys(prices.offers, sizes)
     if sizes == [AUTO]:
         sizes_by_offer = _sizes_that_hold_the_model(builder)
         if any(len(sizes) > 1 for sizes in sizes_by_offer.values()):
@@ -135,7 +133,7 @@ class _Builder:
         """Return the request of each offer at each size, and why any has none."""
         requests, failed = [], []
         for offer, sizes in sizes_by_offer.items():
-            for size in dict.fromkeys(_size_to_rent(offer, size) for size in sizes):
+            for size in dict.fromkeys(size_to_rent(offer, size) for size in sizes):
                 sized = partial(self.request, offer)
                 try:
                     if isinstance(size, int):
@@ -192,26 +190,6 @@ def _names_a_model(overrides: Overrides) -> bool:
     return has_group or "model" in overrides.found or overrides.sets_any("model.")
 
 
-def _sizes(given: Any, prices: PriceList) -> list[int | str]:
-    """Return the values of `cluster.devices`: numbers, `min`, or `auto` for each offer's own."""
-    sizes: list[int | str] = []
-    for size in as_list(given):
-        if size == AUTO or asks_for_fewest(size):
-            sizes.append(size)
-        else:
-            devices = convert(DEVICES_KEY, size, int)
-            require_positive("cluster", devices=devices)
-            sizes.append(devices)
-    if not sizes:
-        raise BadInput(f"{DEVICES_KEY} has no values.")
-    if len(sizes) * len(prices.offers) > MOST_PLANS:
-        raise BadInput(
-            f"{len(prices.offers)} offers at the {len(sizes)} sizes of {DEVICES_KEY} are more than "
-            f"the {MOST_PLANS} that a plan compares. List fewer sizes, or use {DEVICES_KEY}=min."
-        )
-    return sizes
-
-
 def _with_distinct_names(prices: PriceList, *, are_resized: bool) -> PriceList:
     """Return the table with the line in the name of each offer that would look like another."""
     looks = [(one.cluster, one.name, 0 if are_resized else one.devices) for one in prices.offers]
@@ -223,41 +201,15 @@ def _with_distinct_names(prices: PriceList, *, are_resized: bool) -> PriceList:
     return replace(prices, offers=tuple(offers))
 
 
-def _size_to_rent(offer: Offer, size: int | str) -> int | str:
-    if size == AUTO:
-        return offer.devices
-    return offer.devices_to_rent(size) if isinstance(size, int) else size
-
-
-def _rounding_remarks(offers: Sequence[Offer], sizes: Sequence[int | str]) -> list[str]:
-    remarks = []
-    for size in sizes:
-        if isinstance(size, int):
-            rounded_up = dict.fromkeys(
-                f"{offer.devices_to_rent(size)} on line {offer.line}"
-                for offer in offers
-                if size % offer.devices
-            )
-            if rounded_up:
-                remarks.append(
-                    f"A row is rented whole, and all its devices train, so {DEVICES_KEY}={size} "
-                    f"becomes {', '.join(rounded_up)}"
-                )
-    return remarks
-
-
 def _sizes_that_hold_the_model(builder: _Builder) -> SizesByOffer:
     """Return each offer's own size, and two larger ones if the model is too large for that."""
-    sizes_by_offer: dict[Offer, list[int | str]] = {}
+    sizes_by_offer: dict[Offer, list[int]] = {}
     for offer in builder.prices.offers:
-        sizes_by_offer[offer] = [offer.devices]
-        with suppress(BadInput):  # The error is reported when that offer gets its request.
+        try:
             problem = builder.request(offer, offer.devices).problem
-            weights_bytes = problem.model.parameters * BYTES_PER_WEIGHT[problem.job.adapter]
-            rows = weights_bytes / (offer.devices * problem.cluster.memory_bytes)
-            if rows > MOST_SHARE_FOR_WEIGHTS:
-                fewest = offer.devices * 2 ** max(0, math.ceil(math.log2(rows)))
-                sizes_by_offer[offer] += [fewest, 2 * fewest]
+            sizes_by_offer[offer] = sizes_for_the_model(problem)
+        except BadInput:  # The error is reported when that offer gets its request.
+            sizes_by_offer[offer] = [offer.devices]
     return sizes_by_offer
 
 
@@ -267,7 +219,7 @@ def _with_one_batch(builder: _Builder, sizes_by_offer: SizesByOffer) -> _Builder
     for offer, sizes in sizes_by_offer.items():
         for size in sizes:
             count = DEVICES_BEHIND_AN_OPEN_BATCH if asks_for_fewest(size) else size
-            candidates.append((int(_size_to_rent(offer, count)), offer))
+            candidates.append((int(size_to_rent(offer, count)), offer))
     for devices, offer in sorted(candidates, key=lambda candidate: -candidate[0]):
         with suppress(BadInput):  # The error is reported when that offer gets its request.
             largest = builder.request(offer, devices)
