@@ -127,10 +127,10 @@ def test_compared_jobs_get_a_bar_and_a_curve_each_and_their_table_once():
 
 
 def test_the_headline_and_the_green_bar_are_the_verdicts_job_and_not_the_fastest():
-    words = f"{TRL} cluster=h100 cluster.devices=1 job.adapter=dora,lora job.seq_len=16384"
+    words = f"{TRL} cluster=h100 cluster.devices=1 job.adapter=dora,qlora job.seq_len=16384"
     planned = plan_of(words)
     page = plan_page(planned, words.split())
-    assert planned.answers[0].problem.job.adapter == "lora"
+    assert planned.answers[0].problem.job.adapter == "qlora"
     assert "dora" in page.headline
     bars = chart_of(page, "Speed, side by side").figure["data"][0]
     assert bars["marker"]["color"] == [BLUE, GREEN]
