@@ -74,7 +74,7 @@ def _side_by_side(plan: Plan) -> Section:
     for entry in plan.clusters:
         if entry.problem:
             reason, _, _ = entry.problem.partition(". ")
-            rows.append((_name(entry.request), "none", "", "", "", reason.rstrip(".")))
+            rows.append((_name(entry.request), "none", "", "", reason.rstrip(".")))
     heading, text = _verdict(most)
     return Section(
         title=_title(most),
@@ -103,15 +103,13 @@ def _name(request: Request) -> str:
 
 
 def _headers(answer: Largest) -> tuple[str, ...]:
-    return "length" if answer.is_length else "micro-batch", "tokens/s/device", "peak"
+    return "length" if answer.is_length else "micro-batch", "tokens/s/device"
 
 
 def _cells(reach: Reach | None) -> tuple[str, ...]:
     if reach is None:
-        return "none", "", ""
-    prediction = reach.best.prediction
-    speed = rounded(prediction.tokens_per_s_per_device)
-    return f"{reach.size:,}", speed, format_bytes(prediction.peak_bytes)
+        return "none", ""
+    return f"{reach.size:,}", rounded(reach.best.prediction.tokens_per_s_per_device)
 
 
 def _label(step: Step) -> str:
@@ -245,7 +243,7 @@ def _further_lines(answer: Largest) -> Iterator[Line]:
     """Yield why the answer lacks activation offloading, if that goes further on these devices."""
     for step in answer.further:
         if step.name == "activation_offload" and step.gains_on(answer.reach):
-            yield "Further", "set activation_offloading=true yourself, since no export writes it"
+            yield "Further", "activation offload goes further, but no export writes its setting"
 
 
 def _faster_lines(answer: Largest) -> Iterator[Line]:
