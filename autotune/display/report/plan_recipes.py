@@ -23,6 +23,7 @@ from autotune.display.text.predictions import (
 from autotune.display.text.recipes import estimate_names
 from autotune.display.text.tuned import edit_lines
 from autotune.display.text.yours import describe_yours, sweep_arguments
+from autotune.frameworks.vocabulary import uses_tool_keys
 from autotune.planning.cluster_plan import NO_EXPORT, ClusterPlan
 from autotune.planning.duration import DAY_S
 from autotune.planning.estimate import Estimate
@@ -129,4 +130,8 @@ def _totals(estimate: Estimate) -> dict[str, str]:
         # A tile has the best one's interval. Here it would leave no room for the recipe.
         totals["time"] = format_duration(estimate.duration.days * DAY_S)
         del others["days"]
-    return totals | others
+    totals |= others
+    if uses_tool_keys(estimate.problem):  # Its long keys need the room.
+        totals.pop("tokens/s", None)
+        totals.pop("kWh", None)
+    return totals
