@@ -112,6 +112,13 @@ def test_a_command_is_shown_in_the_keys_of_its_own_files(here):
     assert document["clusters"][0]["yours"]["recipe"]["recompute"] == "full"
 
 
+def test_an_edit_adds_the_key_that_the_recipe_is_named_in(here):
+    Path("sft.yaml").write_text("per_device_train_batch_size: 1\nuse_peft: true\n")
+    text = printed("plan", *H100, "cluster.devices=1", "--", "trl", "sft", "--config", "sft.yaml")
+    assert "gradient_checkpointing: true -> false" in text
+    assert "activation_checkpointing" not in text
+
+
 def test_a_sweeps_summary_and_page(here, capsys):
     result = repeated_result(RUNS, "framework=axolotl")
     print_summary(result)

@@ -20,7 +20,12 @@ class Key:
     older: "Key | None" = None
     """The key that earlier releases, or a plugin, have in its place."""
     is_known_by_older: bool = False
-    """The older key still works and is the one that users know, so recipes are shown in it."""
+    """The older key still works and is the one that users know, so it is written and shown."""
+
+    @property
+    def best_known(self) -> "Key":
+        """The key to use where neither the user's files nor their release call for another."""
+        return self.older if self.older and self.is_known_by_older else self
 
     @property
     def with_older(self) -> list["Key"]:

@@ -46,7 +46,7 @@ class ToolWords:
             for candidate in key.with_older:
                 if candidate.name in self._command_keys:
                     return candidate
-        return key.older if key.is_known_by_older else key
+        return key.best_known
 
     def default(self, setting: str) -> Any:
         """Return the setting's value, in our terms, where it is not stated."""

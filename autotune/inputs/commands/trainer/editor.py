@@ -54,7 +54,11 @@ class Editor:
 
     def has_key_for(self, setting: str) -> bool:
         """Return whether `change` can change the setting."""
-        return bool(self._parsed_key(setting) or self._argument(setting))
+        return self.key_for(setting) is not None
+
+    def key_for(self, setting: str) -> Key | None:
+        """Return the key that `change` sets."""
+        return self._parsed_key(setting) or self._argument(setting)
 
     def set(self, key: str, old: Any, new: Any) -> None:
         """Set one of the tool's keys, and list the edit. None removes the key."""
@@ -126,7 +130,7 @@ class Editor:
             return None
         # An older key for the attention back end can name only one of them.
         stated = None if setting == "attn_implementation" else self.stated.key_for(setting)
-        key = stated or self._in_this_release(keys[setting]) or keys[setting]
+        key = stated or self._in_this_release(keys[setting]) or keys[setting].best_known
         return key if self.is_parsed(key.name) else None
 
     def _argument(self, setting: str) -> Key | None:
@@ -145,7 +149,8 @@ class Editor:
         ]
         script = Path((self.setup.origin.line or "").rpartition(":")[0])
         text = script.read_text(errors="replace") if len(known) > 1 and script.is_file() else ""
-        return min(known, key=lambda candidate: candidate.name not in text, default=None)
+        named = [candidate for candidate in known if candidate.name in text] or known
+        return key.best_known if key.best_known in named else next(iter(named), None)
 
     def _in_code(self, key: str, value: Any) -> str:
         self.set_by_hook(key, value)

@@ -173,9 +173,13 @@ class TrainerStack(Stack):
         return Editor(draft, self._stated, self.setup, takes_keys=self._takes_keys)
 
     def _command_keys(self, editor: Editor) -> list[str]:
-        """Return the keys that the user wrote, for the settings that have more than one."""
+        """Return the keys that the user wrote or an edit would, for settings that have several."""
         stated = self._stated
-        keys = [stated.key_for(setting) for setting, key in stated.tool.keys.items() if key.older]
+        keys = [
+            stated.key_for(setting) or editor.key_for(setting)
+            for setting, key in stated.tool.keys.items()
+            if key.older
+        ]
         if is_sharded_by_accelerate(editor, self._settings):
             keys += ACCELERATE_KEYS.values()
         return [key.name for key in keys if key]
