@@ -144,6 +144,8 @@ class Ranker:
             return ranked({})
         safe = max(min_fit_probability, SAFE) if min_fit_probability else 0
         low_memory: Axes = {field: None for field in LOW_MEMORY_FIELDS if axes[field] == ()}
+        if problem.framework.usual.get("fused_loss"):  # Such a tool may have no other loss.
+            low_memory.pop("fused_loss", None)
 
         offload_may_win = self.searches_offload or _has_pooled_memory(problem.cluster)
         first_try = {} if offload_may_win else NO_OFFLOAD

@@ -119,6 +119,13 @@ def test_an_edit_adds_the_key_that_the_recipe_is_named_in(here):
     assert "activation_checkpointing" not in text
 
 
+def test_trl_is_never_planned_with_a_loss_that_it_lacks():
+    words = ["model=llama3-70b", "cluster=h100", "cluster.devices=2", "framework=trl"]
+    text = printed("plan", *words)
+    assert "cpu_offload=true" in text
+    assert "full logits" not in text
+
+
 def test_a_sweeps_summary_and_page(here, capsys):
     result = repeated_result(RUNS, "framework=axolotl")
     print_summary(result)
