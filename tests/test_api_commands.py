@@ -102,6 +102,7 @@ def test_max_gives_the_length_that_its_answers_have():
     [longest] = plan.largest
     assert set(plan.to_dataframe()["job.seq_len"]) == {longest.value}
     assert f"max_length={longest.value}" in plan._repr_html_()
+    assert pickle.loads(pickle.dumps(plan)).to_json() == plan.to_json()
 
 
 def test_a_dataset_is_a_path_and_its_columns_are_a_list(here, monkeypatch):

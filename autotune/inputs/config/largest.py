@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from autotune.inputs.config.axes import AUTO, as_list
@@ -35,10 +36,7 @@ def with_open_size(composed: Composed, assemble: Callable[[Composed], Request]) 
         return assemble(composed)
     config = composed.config
     stand_in = {key: _stand_in_seq_len(config["job"]) if key == SEQ_LEN_KEY else AUTO}
-
-    def with_settings(settings: Settings) -> Request:
-        return assemble(_changed(composed, {**stand_in, **settings}))
-
+    with_settings = partial(_assembled, composed, assemble, stand_in)  # It can be pickled.
     request = with_settings({})
     if request.search.min_fit_probability == 0:
         raise BadInput(
@@ -51,6 +49,15 @@ def with_open_size(composed: Composed, assemble: Callable[[Composed], Request]) 
         config["job"]["global_batch"] != AUTO or "accumulation_steps" in config["baseline"]
     )
     return OpenRequest(**values, key=key, with_settings=with_settings, has_own_batch=has_own_batch)
+
+
+def _assembled(
+    composed: Composed,
+    assemble: Callable[[Composed], Request],
+    stand_in: Settings,
+    settings: Settings,
+) -> Request:
+    return assemble(_changed(composed, {**stand_in, **settings}))
 
 
 def _open_key(composed: Composed) -> str | None:

@@ -217,14 +217,26 @@ def _sized_request(
     price_list: PriceList | None = None,
 ) -> Request:
     sized_overrides, sized_config = _with_devices(overrides, composed, devices)
+    marks = {
+        "compared": tuple(overrides.compared.items()),
+        "offer": offer,
+        "price_list": price_list,
+    }
+    # A plan for `max` keeps this function, and a closure could not be pickled.
+    return with_open_size(
+        sized_config, partial(_assembled, sized_overrides, presets, finder, marks)
+    )
 
-    def assemble(config: Composed) -> Request:
-        with locating_errors(sized_overrides):
-            request = assemble_request(config, presets, finder)
-        compared = tuple(overrides.compared.items())
-        return replace(request, compared=compared, offer=offer, price_list=price_list)
 
-    return with_open_size(sized_config, assemble)
+def _assembled(
+    overrides: Overrides,
+    presets: Presets,
+    finder: NodeFinder,
+    marks: dict[str, Any],
+    config: Composed,
+) -> Request:
+    with locating_errors(overrides):
+        return replace(assemble_request(config, presets, finder), **marks)
 
 
 def _with_devices(
