@@ -95,6 +95,7 @@ class Suggester:
     def other_changes(self) -> list[Suggestion]:
         """Return a suggestion of each other kind that helps. Those that change the job are last."""
         suggestions = [
+            self._frozen_weights_in_16_bits(),
             self._low_memory_recipe(),
             self._offloadable_optimizer(),
             self._offload(),
@@ -271,6 +272,13 @@ class Suggester:
         if changes == STEP_IN_BACKWARD:
             return Suggestion(overrides, "which frees each gradient at once", found)
         return Suggestion(overrides, CHANGES_THE_TRAINING, found)
+
+    def _frozen_weights_in_16_bits(self) -> Suggestion | None:
+        if not self._problem.fp32_frozen_weights:
+            return None
+        found = self._best(self._with_job(fp32_frozen_weights=False))
+        remark = "which halves the frozen weights"
+        return Suggestion("job.fp32_frozen_weights=false", remark, found) if found else None
 
     def _adapter(self) -> Suggestion | None:
         for adapter in ("lora", "qlora"):

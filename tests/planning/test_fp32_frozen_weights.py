@@ -49,7 +49,7 @@ def test_plan_and_explain_count_the_weights_as_they_are_loaded(here, keys, bytes
 
 
 def test_plan_finds_nothing_safe_on_24_gib_until_the_dtype_is_set(here):
-    with pytest.raises(NothingFits, match=r"weights 29\.9"):
+    with pytest.raises(NothingFits, match=r"(?s)weights 29\.9.*dtype=bfloat16"):
         plan(load_plan_requests(words_for(LORA, "rtx4090"), TRL, None))
     fix = explain_settings(words_for(LORA, "rtx4090"), TRL).fixes.smallest
     assert [(edit.key, edit.new) for edit in fix.edits] == [("dtype", "bfloat16")]

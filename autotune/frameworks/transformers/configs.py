@@ -74,7 +74,7 @@ def liger_config(recipe: Recipe) -> dict[str, bool] | None:
 def model_keywords(problem: Problem, recipe: Recipe) -> dict[str, str]:
     """Return the keywords of from_pretrained."""
     # Frozen weights need no master copy, and DeepSpeed makes its own.
-    in_fp32 = (
+    in_fp32 = problem.fp32_frozen_weights or (
         recipe.master_weights
         and problem.job.adapter == "none"
         and not is_deepspeed(problem, recipe.sharding_backend)

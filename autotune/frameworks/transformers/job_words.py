@@ -18,6 +18,9 @@ def job_setting_words(problem: Problem, words: ToolWords, key: str, value: Any) 
         return [words.say("max_length", value)]
     if key == "job.adapter":
         return _adapter_words(words, value)
+    if key == "job.fp32_frozen_weights":
+        in_16_bits = "bfloat16" if "bf16" in problem.cluster.formats else "float16"
+        return [words.say("dtype", "float32" if value else in_16_bits)]
     if key == "job.lora_rank":
         return [words.say("lora_rank", value, f"LoRA rank {value}")]
     if key in ("job.packing", "job.group_by_length", "job.tf32"):

@@ -35,6 +35,7 @@ JOB_COLUMNS = (
     "packing",
     "group_by_length",
     "kbit_upcast",
+    "fp32_frozen_weights",
     "tf32",
     *TASK_COLUMNS,
 )

@@ -32,6 +32,7 @@ def problem_columns(problem: Problem) -> dict[str, Any]:
         "packing": job.packing,
         "group_by_length": job.group_by_length,
         "kbit_upcast": job.kbit_upcast,
+        "fp32_frozen_weights": job.fp32_frozen_weights or None,
         "tf32": job.tf32,
         **{column: getattr(job, column) for column in TASK_COLUMNS},
         "expert_imbalance": problem.routing_json.get("expert_imbalance"),
