@@ -143,6 +143,7 @@ def test_bad_input_ends_early_and_leaves_nothing(here, bare_process, words, stat
         ),
     ],
 )
+@pytest.mark.heavy
 def test_each_suggestion_makes_the_job_fit(words, kinds):
     words = f"{words} recipe.offload=none"
     with pytest.raises(NothingFits) as raised:

@@ -134,6 +134,7 @@ def test_a_resume_from_another_folder_moves_nothing(project):
     assert not (project / "out/earlier").exists()
 
 
+@pytest.mark.heavy
 def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noticed(project):
     def with_version(version, **variables):
         metadata = project / "site/deepspeed-0.dist-info/METADATA"
@@ -149,6 +150,7 @@ def test_a_new_version_in_the_commands_python_and_a_new_network_setting_are_noti
     assert "is now NCCL_P2P_DISABLE=1" in with_version("2.0", NCCL_P2P_DISABLE="1")
 
 
+@pytest.mark.heavy
 def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypatch):
     first, _ = run_sweep(*MADE_UP)
     monkeypatch.setattr("autotune.inputs.machine.cache.version", lambda name: "99.0")
@@ -158,6 +160,7 @@ def test_a_new_torch_is_noticed_by_the_built_in_trainer(here, fake_ray, monkeypa
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["current manifest", "first release's"])
+@pytest.mark.heavy
 def test_a_projection_depends_on_the_links(here, fake_ray, recorded):
     words = ["sweep", *SMALL, "cluster=h100", "cluster.devices=16", "job.global_batch=16"]
     words += ["parallelism=none", "memory=none", "recipe.micro_batch=1", "trainer=trace", "--json"]
@@ -175,6 +178,7 @@ def test_a_measurement_does_not_depend_on_the_links(here, fake_ray):
     assert run_sweep(*MADE_UP, "cluster.link_gb_per_s=0.5")[0] == first
 
 
+@pytest.mark.heavy
 def test_an_axis_that_a_later_release_opens_orphans_no_sweep(here, fake_ray, monkeypatch):
     first, _ = run_sweep(*MADE_UP)
     opened = [*MADE_UP, "recipe.fused_loss=auto"]

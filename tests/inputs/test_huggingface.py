@@ -26,6 +26,7 @@ def test_a_file_and_its_folder_give_the_same_model_and_take_overrides(here):
 
 
 @pytest.mark.parametrize("name", DEEP_CONFIGS)
+@pytest.mark.heavy
 def test_parameters_and_windows_equal_transformers(here, name):
     (here / "config.json").write_text(json.dumps(DEEP_CONFIGS[name]))
     model = load("config.json").problem.model

@@ -179,6 +179,7 @@ def test_a_saved_config_gives_the_same_request_and_takes_overrides(here):
         load("saved.yaml model=tiny")
 
 
+@pytest.mark.heavy
 def test_every_preset_loads_and_describes_itself():
     for group, presets in find_presets().items():
         for name, preset in presets.items():

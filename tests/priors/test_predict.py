@@ -89,6 +89,7 @@ def test_a_recipe_costs_the_same_alone_as_among_others_and_its_account_adds_up(w
 
 
 @pytest.mark.parametrize("device", find_presets()["cluster"])
+@pytest.mark.heavy
 def test_every_device_gives_finite_positive_figures(device):
     request = request_of(f"model=llama3.2-1b cluster={device} precision=all parallelism=data")
     estimates = estimate_recipes(

@@ -74,6 +74,7 @@ def test_only_a_devices_oom_makes_other_recipes_less_likely_to_fit(here, of_host
         assert sweep.next_trial().candidate.recipe != candidate.recipe
 
 
+@pytest.mark.heavy
 def test_the_baseline_follows_the_favourite_and_nothing_that_cannot_fit_is_tried(here):
     with sweep_in(here, "search.trials=500") as sweep:
         order = sweep.run()

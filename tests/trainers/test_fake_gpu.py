@@ -139,6 +139,7 @@ def test_the_ten_recipes_that_plan_ranks_first_take_a_step(gpu_called, name, pla
     assert_caches_were_emptied_around_the_communicator(record)
 
 
+@pytest.mark.heavy
 def test_a_deep_fp8_model_compiles_once_and_then_has_timed_steps(h100):
     record = h100.run(small_run(model=replace(SMALL, layers=DEPTH), zero=3, compile=True, **FP8))
     assert_ran_on_its_gpu(record)

@@ -52,6 +52,7 @@ WHOLE, PART = 8, 2
         ),
     ],
 )
+@pytest.mark.heavy
 def test_each_collective_is_recognised_with_its_input_and_group(kind, elements, call):
     with fake_process_group(0, 4), Spy() as spy:
         call(torch.ones(WHOLE), torch.ones(PART))

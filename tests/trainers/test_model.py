@@ -116,6 +116,7 @@ def their_renamed_weight(theirs, parts):
 
 @pytest.mark.parametrize("name", CONFIGS | OF_OTHER_LAYERS)
 @torch.no_grad()
+@pytest.mark.heavy
 def test_decoder_equals_transformers(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps((CONFIGS | OF_OTHER_LAYERS)[name]))
     model = load_request([f"model={tmp_path}", "cluster=cpu"]).problem.model

@@ -110,6 +110,7 @@ def judge(ranks, words, *recipes):
     return [gate.result_for(model, recipe) for recipe in recipes]
 
 
+@pytest.mark.heavy
 def test_even_a_few_real_steps_learn_and_show_the_floors_clipping(ranks):
     up, floor = judge(
         ranks,

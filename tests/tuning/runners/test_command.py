@@ -377,6 +377,7 @@ def test_the_callback_logs_optimizer_steps_of_the_real_trainer_and_shows_a_nan(h
         (f"print({OOM!r}); os.kill(os.getpid(), signal.SIGKILL)", False),
     ],
 )
+@pytest.mark.heavy
 def test_which_endings_are_infrastructure_failures(here, code, expected):
     outcome = outcome_of(here, code, timeout_s=3 if "sleep" in code else 120)
     assert outcome.of_machine == expected
