@@ -122,15 +122,23 @@ def _dispatch(words: list[str]) -> int:
         raise BadInput(f"{name} is not a command. {suggest(name, COMMANDS)}")
     users_command = None
     if name in TAKE_A_COMMAND and "--" in rest:
-        rest, users_command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+        rest, users_command = rest[: rest.index("--")], _after_dashes(rest)
         if name in ("explain", "report") and _are_settings(users_command):
             # Scripts rely on `--` only ending the flags of these two, as in `report -- "$folder"`.
             rest, users_command = [*rest, "--", *users_command], None
+    elif name in ("export", "shape") and "--" in rest and not _are_settings(_after_dashes(rest)):
+        raise BadInput(
+            f"`autotune {name}` takes no command after --. These do: {', '.join(TAKE_A_COMMAND)}."
+        )
     # Asking the subcommand's own parser lets flags stand between overrides.
     arguments = command_parsers[name].parse_intermixed_args(rest)
     arguments.command = users_command
     status: int = COMMANDS[name].run(arguments)
     return status
+
+
+def _after_dashes(words: list[str]) -> list[str]:
+    return words[words.index("--") + 1 :]
 
 
 def _are_settings(words: Sequence[str]) -> bool:

@@ -48,7 +48,7 @@ def bottleneck_of(ranking: Ranking, best: Estimate) -> Bottleneck:
     step_s, larger_step_s = best.prediction.step_time_s, larger.prediction.step_time_s
     by_share[1 - larger_step_s / step_s] = Bottleneck(
         "memory",
-        f"{larger.label} would be {step_s / larger_step_s - 1:.0%} faster, "
+        f"{larger.name} would be {step_s / larger_step_s - 1:.0%} faster, "
         f"but peaks at {format_bytes(larger.prediction.peak_bytes)}",
     )
 

@@ -62,7 +62,12 @@ class Estimate:
 
     @property
     def label(self) -> str:
-        """The recipe's name for a reader: "mb4 zero3 bf16", or a fine-tuning tool's own keys."""
+        """The recipe's short name, such as "mb4 zero3 bf16"."""
+        return self.problem.label(self.recipe)
+
+    @property
+    def name(self) -> str:
+        """The recipe's name for a reader: its label, or a fine-tuning tool's own keys."""
         return recipe_in_words(self.problem, self.recipe)
 
     @property

@@ -239,7 +239,7 @@ def _explain_too_slow(best: Estimate, has_own_batch: bool) -> str:
     assert duration is not None and job.tokens and job.days, "only a deadline can be missed"
     lines = [
         f"No number of devices trains {job.tokens:.3g} tokens within job.days={job.days:g}. About "
-        f"the soonest is {best.problem.cluster.label}, with {best.label}: "
+        f"the soonest is {best.problem.cluster.label}, with {best.name}: "
         f"{rounded(duration.days)} days, predicted."
     ]
     batch = f"job.global_batch={job.global_batch}"

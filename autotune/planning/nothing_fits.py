@@ -55,7 +55,7 @@ def _lines(request: Request, ranker: Ranker) -> Iterator[str]:
     if len(fit_device_only):
         least_row = fit_device_only[np.argmin(estimates.host_bytes[fit_device_only])]
         offloading = Estimate.of(ranking, int(least_row))
-        yield f"{offloading.label} would fit the device, but offloads {_offloads(offloading)}."
+        yield f"{offloading.name} would fit the device, but offloads {_offloads(offloading)}."
     elif overflows_host[row]:
         yield f"It also offloads {_offloads(smallest)}."
 
@@ -92,7 +92,7 @@ def _headline(smallest: Estimate, which: str) -> str:
         if size_bytes
     ]
     return (
-        f"Nothing fits in {capacity}. The lowest-memory recipe {which}, {smallest.label}, is "
+        f"Nothing fits in {capacity}. The lowest-memory recipe {which}, {smallest.name}, is "
         f"predicted to peak at {format_bytes(peak_bytes)}: {', '.join(parts)}."
     )
 

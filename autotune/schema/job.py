@@ -57,8 +57,9 @@ class Job:
     is the language reference that Python ships. Only the built-in trainers' trials read it. To
     plan for your own examples, use `job.dataset`."""
     dataset: str | None = field(default=None, compare=False)
-    """A JSONL, JSON, Parquet or CSV file of your examples. Their tokens are counted, which gives
-    `job.lengths`, and one epoch as the default of `job.tokens`."""
+    """A JSONL, JSON, Parquet or CSV file of your examples, or a folder or pattern of shards.
+    Their tokens are counted, which gives `job.lengths`, and one epoch as the default of
+    `job.tokens`."""
     dataset_columns: tuple[str, ...] = field(default=(), compare=False)
     """The columns of `job.dataset` that make an example, such as `title+body`, if they have no
     usual names. For `dpo` and `reward`, the last two are the chosen and the rejected answer."""

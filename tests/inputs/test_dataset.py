@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from autotune.inputs.commands.request import load_plan_requests
 from autotune.inputs.config.request import load_request
 from autotune.inputs.config.saved_config import to_config
 from autotune.inputs.datasets import process, rows
@@ -24,6 +25,7 @@ from autotune.schema.errors import BadInput
 from autotune.storage.identity import differences, identity_of
 from support.commands import BIN, in_process
 from support.exports import targets_environment
+from support.launches import LLAMA_FLAGS, TORCHRUN
 from support.network import WHAT_TRACING_NEEDS, addresses_in, can_trace, traced
 from support.own_data import chat, words, write_jsonl, write_tokenizer
 
@@ -406,3 +408,13 @@ def test_the_counts_are_those_of_trls_own_trainers(load, tokenizer, tmp_path):
     of_trl = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[[")]
     ours = [load(file, task).dataset.counted for file, task in zip(files, tasks, strict=True)]
     assert [list(map(list, counted)) for counted in ours] == of_trl
+
+
+def test_a_pretraining_command_packs_the_dataset(tokenizer, texts):
+    command = f"{TORCHRUN} pretrain_gpt.py {LLAMA_FLAGS} --micro-batch-size 1".split()
+    data = [f"job.dataset={texts}", f"job.tokenizer={tokenizer}"]
+    [with_data] = load_plan_requests(["cluster=h100", *data], command, None)
+    [without] = load_plan_requests(["cluster=h100"], command, None)
+    assert with_data.problem.job.packing
+    assert with_data.problem.job.tokens_per_step == without.problem.job.tokens_per_step
+    assert not without.problem.job.packing

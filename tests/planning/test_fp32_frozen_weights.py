@@ -15,6 +15,7 @@ from autotune.priors.predict import estimate_recipes
 from autotune.schema.errors import NothingFits
 from autotune.schema.reports import Settings, Setup
 from autotune.schema.units import GIB
+from support.commands import in_process
 
 TRL = ["trl", "sft", "--config", "sft.yaml"]
 LORA = {"max_length": 2048, "use_peft": True, "per_device_train_batch_size": 1}
@@ -70,3 +71,10 @@ def test_a_first_run_that_did_not_report_the_dtype_keeps_its_job():
     assert job_keys(stored) == {}
     reported = replace(stored, settings=replace(settings, has_fp32_base=True))
     assert job_keys(reported) == {"fp32_frozen_weights": True}
+
+
+def test_a_plan_with_no_command_says_which_dtype_it_assumes(here):
+    words = ["model=llama3-8b", "cluster=h100", "cluster.devices=1", "job.adapter=lora"]
+    advice = "set dtype=bfloat16"
+    assert advice in in_process("plan", *words, "framework=trl").stdout
+    assert advice not in in_process("plan", *words, "framework=axolotl").stdout

@@ -7,6 +7,7 @@ import pytest
 
 from autotune.cli.main import main
 from autotune.display.text.largest import largest_sections
+from autotune.display.text.predictions import caveat_lines
 from autotune.inputs.config.request import load_requests
 from autotune.planning.largest import Largest
 from autotune.planning.plan import plan
@@ -177,7 +178,7 @@ def test_a_tools_activation_offloading_is_a_step_that_a_plan_confirms(settings):
     answer = answer_to(f"{settings} {LENGTH}")
     step = answer.further[0]
     assert step.name == "activation_offload"
-    assert "activation_offloading=true" in step.reach.best.label
+    assert "activation_offloading=true" in step.reach.best.name
     assert step.reach.size > answer.value
     assert answer_to(f"{settings} {typed(step.settings)} {LENGTH}").value == step.reach.size
 
@@ -193,8 +194,9 @@ def test_the_answer_says_what_fsdp_needs_and_why_more_devices_do_not_help():
     [section] = largest_sections(result, [], [])
     rows, lines = {row[0]: row[-1] for row in section.table.rows}, dict(section.lines)
     assert rows["+ offload"] == "fsdp=full_shard, fsdp_config.cpu_offload=true"
-    assert "torchrun" in lines["Launch"]
-    assert "bnb_4bit_quant_storage" in lines["Launch"]
+    launch = dict(caveat_lines(result.answers))["Launch"]
+    assert "torchrun" in launch
+    assert "bnb_4bit_quant_storage" in launch
     assert lines["No gain"].startswith("2 devices: each device holds as many activations")
     assert lines["Bound by"].startswith("memory")
 

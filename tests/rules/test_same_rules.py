@@ -91,6 +91,7 @@ def accepted(generator, framework, command, more=()):
     "seed", [*SEEDS[:4], *(pytest.param(seed, marks=pytest.mark.heavy) for seed in SEEDS[4:])]
 )
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.heavy
 def test_what_explain_accepts_and_advises_is_exported(framework, seed):
     words, request, explanation = accepted(random.Random(seed), framework, explain)
     estimate = explanation.estimate
@@ -125,6 +126,7 @@ def candidates_within_the_limits(request):
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.heavy
 def test_what_a_sweep_may_try_is_exported(framework, seed):
     generator, trainer = random.Random(seed), OWN_SCRIPT if seed % 4 else ["trainer=trace"]
     _, request, candidates = accepted(generator, framework, candidates_within_the_limits, trainer)
@@ -141,7 +143,7 @@ def advice_of(request):
         if "would have no export" in str(error):
             raise BadInput("The settings themselves cannot be exported.") from error
         return [
-            re.findall(r"[\w.]+=[^\s,]+", line)
+            re.findall(r"\b(?:cluster|job|model|recipe|search)\.\w+=[^\s,)]+", line)
             for line in str(error).splitlines()
             if line.startswith("  ")
         ]
@@ -150,6 +152,7 @@ def advice_of(request):
 
 @pytest.mark.parametrize("seed", SEEDS[::8])
 @pytest.mark.parametrize("framework", TARGET_NAMES)
+@pytest.mark.heavy
 def test_what_nothing_fits_advises_is_exported(here, framework, seed):
     cramped = (
         ["cluster.memory=2GiB"] if seed % 16 else ["cluster.memory=6GiB", "recipe.offload=none"]

@@ -17,7 +17,7 @@ def print_export(exported: Exported) -> None:
     estimate = exported.estimate
     problem, prediction = estimate.problem, estimate.prediction
     console.print(f"{describe_problem(problem)}.\n")
-    print_line(console, "Recipe", f"{estimate.label}, for {exported.release}", "bold green")
+    print_line(console, "Recipe", f"{estimate.name}, for {exported.release}", "bold green")
     predicted = (
         f"{rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
         f"peak {format_bytes(prediction.peak_bytes)}, in {describe_framework(problem.framework)}"

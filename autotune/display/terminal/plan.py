@@ -66,7 +66,7 @@ def _print_recipes(console: Console, plan: Plan) -> None:
     console.print(f"{count_recipes(cluster)}. {evidence_sentence(cluster.ranked)}")
     _print_ranked(console, cluster.ranked)
 
-    print_line(console, "Best", best.label, "bold green")
+    print_line(console, "Best", best.name, "bold green")
     if close := plan.fastest.too_close_to_call:
         text = f"the first {len(close) + 1} are too close to call: only trials can order them"
         print_line(console, "Close", text)

@@ -57,7 +57,6 @@ def _with_steps(answer: Largest) -> Section:
         *_further_lines(answer),
         *_faster_lines(answer),
         *_context_lines(answer),
-        *launch_lines(answer.best),
         _verdict(answer),
     ]
     return Section(title=_title(answer), opening=[opening], table=table, lines=lines)
@@ -70,7 +69,7 @@ def _side_by_side(plan: Plan) -> Section:
     for answer in plan.largest:
         value, *cells = _cells(answer.reach)
         limit = answer.reach.limit.replace("_", " ")
-        rows.append((_name(answer.request), value, limit, *cells, answer.best.label))
+        rows.append((_name(answer.request), value, limit, *cells, answer.best.name))
     for entry in plan.clusters:
         if entry.problem:
             reason, _, _ = entry.problem.partition(". ")
@@ -145,8 +144,8 @@ def _further_row(step: Step, answer: Largest) -> tuple[str, ...]:
 def _changes(estimate: Estimate, earlier: Estimate | None) -> list[str]:
     """Return the parts of a recipe's name that are new, and then those that it has dropped."""
     separator = _separator(estimate)
-    parts = estimate.label.split(separator)
-    earlier_parts = earlier.label.split(separator) if earlier else []
+    parts = estimate.name.split(separator)
+    earlier_parts = earlier.name.split(separator) if earlier else []
     kinds = set(map(_kind, parts))
     changes = [part for part in parts if part not in earlier_parts]
     if dropped := [part for part in earlier_parts if _kind(part) not in kinds]:
@@ -253,7 +252,7 @@ def _faster_lines(answer: Largest) -> Iterator[Line]:
         gain = fastest.prediction.tokens_per_s_per_device / speed
         if gain >= SMALLEST_GAIN and fastest.recipe.micro_batch < answer.value:
             text = f"a micro-batch of {fastest.recipe.micro_batch:,} is {gain:.2f}x as fast"
-            yield "Faster", f"{text}, with {fastest.label}"
+            yield "Faster", f"{text}, with {fastest.name}"
 
 
 def _context_lines(answer: Largest) -> Iterator[Line]:
@@ -272,9 +271,9 @@ def _context_lines(answer: Largest) -> Iterator[Line]:
 
 def _verdict(answer: Largest) -> Line:
     if not answer.is_length:  # The recipe names its key.
-        return "Largest", f"a micro-batch of {answer.value:,} fits, with {answer.best.label}"
+        return "Largest", f"a micro-batch of {answer.value:,} fits, with {answer.best.name}"
     setting = settings_in_words(answer.best.problem, {answer.key: answer.value})
-    text = f"{setting} fits, with {answer.best.label}"
+    text = f"{setting} fits, with {answer.best.name}"
     if answer.request.trainer.capabilities.edits_command:
         text += ". Set that length in your command before you measure it"
     return "Longest", text

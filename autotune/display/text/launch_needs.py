@@ -9,8 +9,13 @@ from autotune.planning.estimate import Estimate
 
 
 def launch_lines(estimate: Estimate) -> Iterator[Line]:
-    """Yield what FSDP needs on one device, and for 4-bit weights."""
+    """Yield the settings that the estimate assumes, and that its recipe's name does not show."""
     problem = estimate.problem
+    # A command's own dtype is read from it, and its profile has no target.
+    is_trl_by_name = problem.framework.tool == "trl" and problem.framework.target is not None
+    has_16_bit_base = estimate.recipe.precision != "fp32" and not problem.job.fp32_frozen_weights
+    if is_trl_by_name and problem.job.adapter in ("lora", "dora") and has_16_bit_base:
+        yield "Launch", "set dtype=bfloat16, or TRL loads the frozen weights in fp32"
     if not (uses_tool_keys(problem) and uses_fsdp(problem, estimate.recipe)):
         return
     needs = []

@@ -53,7 +53,7 @@ def _describe_alone(compared: Sequence[PoolAlone]) -> str:
     if alone.best is None:
         return "no pool alone has a recipe of those asked for that safely fits"
     pool = alone.best.problem.cluster.label
-    step = f"{format_seconds(alone.best.prediction.step_time_s)} a step with {alone.best.label}"
+    step = f"{format_seconds(alone.best.prediction.step_time_s)} a step with {alone.best.name}"
     if alone.speedup is None:
         return f"{pool} alone is better: it safely fits the job, at {step}"
     close = ". That is too close to call" if alone.is_too_close_to_call else ""

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from autotune.display.text.duration import assumed_lines, days_range, deadline_cell
+from autotune.display.text.launch_needs import launch_lines
 from autotune.display.text.lines import Line
 from autotune.display.text.numerics import emulated_line
 from autotune.display.text.problem import describe_routing
@@ -84,7 +85,7 @@ def risk_lines(cluster: ClusterPlan) -> Iterator[Line]:
     best, safest = cluster.ranked[0], cluster.safest
     if safest and safest != best:
         slowdown = 1 - best.prediction.step_time_s / safest.prediction.step_time_s
-        yield "Safer", f"{safest.label} is {slowdown:.1%} slower, and not borderline"
+        yield "Safer", f"{safest.name} is {slowdown:.1%} slower, and not borderline"
     if safest is None:
         yield "Risk", "no recipe fits safely, so try the best before you rely on it"
     if borderline := riskier(cluster):
@@ -113,7 +114,7 @@ def riskier_on_clusters(plan: Plan) -> list[str]:
 def _describe_riskier(borderline: Estimate, best: Estimate) -> str:
     peak = format_bytes(borderline.prediction.peak_bytes)
     text = (
-        f"{borderline.label} is {_gain(borderline, best):.0%} faster, but peaks at {peak}: "
+        f"{borderline.name} is {_gain(borderline, best):.0%} faster, but peaks at {peak}: "
         f"{fit_cell(borderline)} to fit"
     )
     unseen = [name for name in _unseen_features(borderline) if name not in _unseen_features(best)]
@@ -157,6 +158,7 @@ def caveat_lines(estimates: Sequence[Estimate], yours: Estimate | None = None) -
     yield from nested_key_lines(estimates)
     if routing := describe_routing(estimates[0].problem):
         yield "Routing", routing
+    yield from launch_lines(estimates[0])
     durations = [estimate.duration for estimate in estimates if estimate.duration]
     yield from assumed_lines(durations)
     yield from _lossy_lines(estimates, yours.recipe.lossy_choices if yours else [])

@@ -30,7 +30,7 @@ def trial_names(result: SweepResult, trials: Sequence[Trial]) -> tuple[str, list
 
 def nested_key_lines(estimates: Sequence[Estimate]) -> Iterator[Line]:
     """Yield where a key belongs whose whole path would not fit in a table."""
-    if any("sync_each_batch=" in estimate.label for estimate in estimates):
+    if any("sync_each_batch=" in estimate.name for estimate in estimates):
         yield "Keys", "sync_each_batch is in accelerator_config.gradient_accumulation_kwargs"
 
 

@@ -12,7 +12,7 @@ def describe_yours(yours: Estimate, best: Estimate) -> str:
     """Return how the command is expected to run as it stands, beside the best recipe."""
     prediction = yours.prediction
     text = (
-        f"{yours.label}: {rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
+        f"{yours.name}: {rounded(prediction.tokens_per_s_per_device)} tokens/s/device, "
         f"peak {format_bytes(prediction.peak_bytes)}"
     )
     if prediction.fit_probability < 0.5:

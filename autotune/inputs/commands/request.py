@@ -15,6 +15,7 @@ from autotune.inputs.commands.stacks import logging_stack, unrun_stack
 from autotune.inputs.commands.traced import traced_reading
 from autotune.inputs.commands.unproven import without_unproven_knobs
 from autotune.inputs.commands.words import UserCommand, parse_command
+from autotune.inputs.commands.workload import UNREADABLE_MODEL
 from autotune.inputs.config.axes import as_list
 from autotune.inputs.config.compose import compose_config
 from autotune.inputs.config.keys import check_override
@@ -128,7 +129,7 @@ class CommandSettings:
         """Return a request for each cluster that is asked about."""
         reading = without_unproven_knobs(stack.read(), self.typed.values)
         requests = requests_from(self._overrides(stack, reading), self._presets, self._config_dir)
-        requests[0] = replace(requests[0], notes=(*reading.notes, *requests[0].notes))
+        requests[0] = replace(requests[0], notes=(*_notes_of(reading), *requests[0].notes))
         return requests
 
     def explained_request(self, stack: Stack, default_devices: int | None) -> Request:
@@ -136,7 +137,7 @@ class CommandSettings:
         reading = stack.read()
         reading = replace(reading, devices=reading.devices or default_devices)
         overrides = self._overrides(stack, reading)
-        notes = list(reading.notes)
+        notes = _notes_of(reading)
         device = overrides.groups.get("cluster")
         if reading.baseline["precision"] == "bf16" and device in device_names():
             formats = entry_of(device).get("formats", ["bf16"])
@@ -280,6 +281,11 @@ def load_plan_requests(
         return load_requests(words, config_dir=config_dir)
     settings = CommandSettings(words, parse_command(command_words), config_dir)
     return settings.plan_requests(unrun_stack(settings.command))
+
+
+def _notes_of(reading: Reading) -> list[str]:
+    """Return a reading's notes, for a request that has its model from there or from model=."""
+    return [note for note in reading.notes if not note.startswith(UNREADABLE_MODEL)]
 
 
 def _why_not_editable(field: str, value: Any, reading: Reading) -> str:

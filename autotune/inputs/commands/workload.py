@@ -27,6 +27,7 @@ SIZE_KEYS = {
 }
 MATRICES_IN_A_LAYER = 12  # of hidden x hidden, in a plain transformer
 HEAD_DIM = 64
+UNREADABLE_MODEL = "The command's model cannot be read."
 
 
 def model_section(setup: Setup) -> tuple[dict[str, Any] | None, list[str]]:
@@ -39,7 +40,7 @@ def model_section(setup: Setup) -> tuple[dict[str, Any] | None, list[str]]:
         try:
             config, name = read_model_config(setup.model_name)
         except BadInput as error:
-            return None, [f"The command's model cannot be read. {error}"]
+            return None, [f"{UNREADABLE_MODEL} {error}"]
     try:
         section, notes = section_of(config, name, setup.model_name)
         build_model(section)

@@ -236,7 +236,8 @@ def _recipe_choices(
     choices = _RecipeChoices(axes, extra_axes, baseline, notes)
     if trainer.capabilities.edits_command:
         return choices
-    if problem.workload.objective == "log_probs" and True not in (axes["fused_loss"] or ()):
+    fused_losses = axes["fused_loss"] or (problem.framework.default_recipe.fused_loss,)
+    if problem.workload.objective == "log_probs" and True not in fused_losses:
         notes.append(
             "Without recipe.fused_loss=true all the logits are held, as in TRL before 1.20. "
             "Set it for a later release, which always fuses the head."

@@ -144,9 +144,8 @@ def _context_limits(model: Model) -> Iterator[int]:
     """Yield the longest context that the model is built for, if that is known."""
     if model.learned_positions:
         yield model.learned_positions
-    stated = model.profiled.config.get("max_position_embeddings") if model.profiled else None
-    if isinstance(stated, int) and stated > 0:
-        yield stated
+    if model.max_position_embeddings:
+        yield model.max_position_embeddings
 
 
 def _sample_notes(dataset: DatasetLengths) -> Iterator[str]:

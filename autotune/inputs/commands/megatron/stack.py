@@ -204,6 +204,7 @@ class MegatronStack(Stack):
         sequences = arguments["train_samples"] or (arguments["train_iters"] or 0) * (batch or 0)
         job = {
             "seq_len": seq_len,
+            "packing": "auto",  # It packs documents into rows, if a job.dataset is given.
             "global_batch": batch,
             "learning_rate": arguments["lr"],
             "adam_eps": arguments["adam_eps"],
