@@ -179,7 +179,7 @@ def _epoch_lines(epoch: Epoch) -> Iterator[Line]:
     )
     if job.task == "grpo":
         text += f", if each prompt gets {GRPO_COMPLETIONS_PER_PROMPT} completions of full length"
-    text += ", without start-up, compilation or evaluation"
+    text += ", with checkpoints but no start-up, compilation or evaluation"
     if job.tokens and job.tokens != epoch.tokens:
         text += f". job.tokens is {rounded(job.tokens / epoch.tokens)} epochs"
     yield "Epoch", text

@@ -29,6 +29,7 @@ STEP_LABELS = {
     "qlora": "QLoRA",
     "other_global_batch": "another global batch",
 }
+CHANGES = "changes to the recipe"
 USUAL_CONTEXT_TOKENS = 8192  # Many models were trained on no more.
 
 
@@ -45,9 +46,9 @@ def _with_steps(answer: Largest) -> Section:
         opening += " Each `or` is one change to the answer."
     rows = list(_rows_up_to(answer))
     table = TextTable(
-        headers=("with", *_headers(answer), "changes"),
+        headers=("with", *_headers(answer), CHANGES),
         rows=[*rows, *(_further_row(step, answer) for step in answer.further)],
-        text_columns=("with", "changes"),
+        text_columns=("with", CHANGES),
         best_row=len(rows) - 1,
     )
     lines = [
