@@ -86,7 +86,7 @@ def test_a_sweep_says_when_its_trials_cannot_run_the_plans_recipe(monkeypatch):
     observer.note = notes.append
     find_candidates(load_request(FINE_TUNING.split()), observer)
     [note] = [note for note in notes if "`autotune plan` recommends" in note]
-    assert "fused-loss" in note
+    assert "use_liger_kernel=true" in note
     assert "pip install liger-kernel" in note
 
 

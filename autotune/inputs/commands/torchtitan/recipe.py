@@ -66,7 +66,6 @@ def job_section(config: TitanConfig, tree: Tree | None, dp: int | None) -> dict[
         batch = config.get(keys.LOCAL_BATCH) * (dp or 0)
     job = {
         "seq_len": seq_len,
-        "packing": "auto",  # It packs documents into rows, if a job.dataset is given.
         "global_batch": batch,
         "tokens": batch * seq_len * config.get("training.steps"),
         "learning_rate": config.get("optimizer.lr"),

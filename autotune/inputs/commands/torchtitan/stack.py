@@ -94,6 +94,7 @@ class TorchtitanStack(Stack):
         fields = recipe_fields(config, tree, model["layers"] if model else None, devices)
         dp = devices // (fields["tp"] * fields["cp"] * fields["pp"]) if devices else None
         job = job_section(config, tree, dp)
+        job["packing"] = "auto"  # It packs documents into rows, if a job.dataset is given.
         baseline = dict(fields)
         if "global_batch" not in job:
             baseline["accumulation_steps"] = config.get(LOCAL_BATCH) // max(
