@@ -121,7 +121,7 @@ def test_compared_jobs_get_a_bar_and_a_curve_each_and_their_table_once():
     assert bars["x"] == [answer.tokens_per_s for answer in planned.answers]
     traces = chart_of(page, "Memory against context length").figure["data"]
     names = [trace["name"].partition(":")[0] for trace in traces if trace["showlegend"]]
-    assert sorted(names) == ["adapter=lora", "adapter=qlora"]
+    assert sorted(names) == ["LoRA", "QLoRA"]
     assert len(blocks_of(page, Table)) == 1
     assert blocks_of(page, Commands)[0].commands[0][1].startswith("autotune plan ")
 
@@ -131,7 +131,7 @@ def test_the_headline_and_the_green_bar_are_the_verdicts_job_and_not_the_fastest
     planned = plan_of(words)
     page = plan_page(planned, words.split())
     assert planned.answers[0].problem.job.adapter == "qlora"
-    assert "dora" in page.headline
+    assert page.headline == "DoRA"
     bars = chart_of(page, "Speed, side by side").figure["data"][0]
     assert bars["marker"]["color"] == [BLUE, GREEN]
 

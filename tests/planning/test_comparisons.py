@@ -306,3 +306,8 @@ def test_the_hypothetical_clusters_are_marked_and_come_near_an_h100_node():
     assert pooled.ranked[0].host_bytes > 0
     node, *others = speeds(result)
     assert all(0.7 * node < speed < 1.2 * node for speed in others)
+
+
+def test_a_row_is_named_in_the_tools_keys():
+    result = planned(f"{ONE_H100} framework=axolotl job.adapter=lora,qlora job.seq_len=1k,2k")
+    assert row_name(result, result.clusters[1]) == "LoRA sequence_len=2048"

@@ -11,7 +11,7 @@ from autotune.display.text.compared_table import (
     why_no_recipe,
 )
 from autotune.display.text.lines import Line, under_heading
-from autotune.display.text.row_names import has_several_clusters
+from autotune.display.text.row_names import compared_settings, has_several_clusters
 from autotune.display.text.section import Section
 from autotune.frameworks.transformers.job_words import ADAPTERS
 from autotune.frameworks.vocabulary import settings_in_words, uses_tool_keys
@@ -71,11 +71,7 @@ def quality_lines(plan: Plan) -> list[Line]:
 def _job_name(plan: Plan, entry: ClusterPlan, *, with_tool_keys: bool = False) -> str:
     """Return a name such as "QLoRA with max_length=2048", for an entry that has a recipe."""
     problem = entry.request.problem
-    settings = entry.compared
-    if uses_tool_keys(problem):
-        # The job holds each value as the tool needs it, such as 8192 for 8k.
-        for key in settings:
-            settings[key] = getattr(problem.job, key.removeprefix("job."), settings[key])
+    settings = compared_settings(entry)
     parts = []
     if settings.pop("job.adapter", None):
         name = ADAPTERS[problem.job.adapter]
