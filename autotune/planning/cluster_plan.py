@@ -111,9 +111,8 @@ class ClusterPlan:
     def compared_json(self) -> dict[str, Any]:
         """Return the keys that tell this entry from the others. A size is in bytes."""
         settings = self.compared
-        for key in () if self.is_refused else settings:
-            if is_figure(key):
-                settings[key] = figure_of(self.cluster, key)
+        if not self.is_refused:
+            settings |= {key: figure_of(self.cluster, key) for key in settings if is_figure(key)}
         is_named_so = "hypothetical" in self.cluster.label.lower()
         return {"compared": settings, "hypothetical": self.is_hypothetical or is_named_so}
 

@@ -127,11 +127,9 @@ def _smaller_state(problem: Problem, recipe: Recipe, stack: TrainerStack | None)
 
 
 def _with_shorter_rows(problem: Problem, divisor: int) -> Variant:
-    job = problem.job
-    seq_len = max(1, job.seq_len // divisor)
-    lengths = job.lengths.cut_at(seq_len) if job.lengths else None
+    seq_len = max(1, problem.job.seq_len // divisor)
     return Variant(
-        replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths)),
+        problem.at_length(seq_len),
         job={"seq_len": seq_len},
         tool_settings={"max_length": seq_len},
         consequence=f"cuts rows at {seq_len:,} tokens",

@@ -13,7 +13,7 @@ from autotune.planning.history import estimator_for
 from autotune.planning.plan import Plan
 from autotune.planning.ranking import Estimator
 from autotune.planning.reach import FEW_STEPS, MANY_STEPS, STEP_TOKENS, Reach
-from autotune.planning.same_layout import at_length, steps_in_the_same_layout
+from autotune.planning.same_layout import steps_in_the_same_layout
 from autotune.planning.size_search import last_that_fits
 from autotune.planning.size_steps import Step
 from autotune.planning.sizer import FINE_STEP_TOKENS, LONGEST_SEQ_LEN
@@ -140,7 +140,7 @@ class _Tracer:
         @cache
         def fits(length: int) -> bool:
             try:
-                changed = at_length(problem, length)
+                changed = problem.at_length(length)
                 check_recipe(changed, recipe)
             except BadInput:  # For example, the length cannot hold the prompt.
                 return False

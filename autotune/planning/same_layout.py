@@ -12,16 +12,8 @@ from autotune.planning.ranking import PARALLEL_SIZES
 from autotune.planning.reach import reach_of
 from autotune.planning.size_steps import Step, steps_up_to
 from autotune.planning.sizer import Sizer
-from autotune.schema.problem import Problem
 from autotune.schema.recipe import Axes
 from autotune.schema.request import Request
-
-
-def at_length(problem: Problem, seq_len: int) -> Problem:
-    """Return the problem with rows of up to this length, or raise BadInput."""
-    job = problem.job
-    lengths = job.lengths.cut_at(seq_len) if job.lengths else None
-    return replace(problem, job=replace(job, seq_len=seq_len, lengths=lengths))
 
 
 def steps_in_the_same_layout(entry: ClusterPlan) -> list[Step]:
@@ -37,7 +29,7 @@ def steps_in_the_same_layout(entry: ClusterPlan) -> list[Step]:
 
     def with_settings(settings: Settings) -> Request:
         seq_len = settings.get(SEQ_LEN_KEY, best.problem.job.seq_len)
-        return replace(request, problem=at_length(best.problem, seq_len))
+        return replace(request, problem=best.problem.at_length(seq_len))
 
     values = {part.name: getattr(request, part.name) for part in fields(Request)}
     sizer = Sizer(

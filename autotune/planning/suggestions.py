@@ -288,11 +288,9 @@ class Suggester:
         return None
 
     def _shorter_sequences(self) -> Suggestion | None:
-        job = self._problem.job
-        seq_len = job.seq_len // 2
+        seq_len = self._problem.job.seq_len // 2
         while seq_len >= SHORTEST_SEQ_LEN:
-            lengths = job.lengths.cut_at(seq_len) if job.lengths else None
-            if found := self._best(self._with_job(seq_len=seq_len, lengths=lengths)):
+            if found := self._best(self._problem.at_length(seq_len)):
                 return Suggestion(f"job.seq_len={seq_len}", CHANGES_THE_TRAINING, found)
             seq_len //= 2
         return None

@@ -140,6 +140,11 @@ class Problem:
         """Return the format of the built-in trainer's matmuls. MFU is a share of its peak."""
         return "fp32" if self.emulates(recipe) else recipe.precision
 
+    def at_length(self, seq_len: int) -> "Problem":
+        """Return the problem with rows of up to this length, or raise BadInput."""
+        lengths = self.job.lengths.cut_at(seq_len) if self.job.lengths else None
+        return replace(self, job=replace(self.job, seq_len=seq_len, lengths=lengths))
+
     def label(self, recipe: Recipe) -> str:
         """Return the recipe's short name, beside the framework's default recipe."""
         default = self.framework.default_recipe

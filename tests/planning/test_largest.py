@@ -191,7 +191,7 @@ def test_activation_offloading_is_refused_where_no_trainer_has_it(settings, caps
 
 def test_the_answer_says_what_fsdp_needs_and_why_more_devices_do_not_help():
     result = plan(load_requests([*QLORA.split(), "framework=trl", LENGTH]))
-    [section] = largest_sections(result, [], [])
+    [section] = largest_sections(result)
     rows, lines = {row[0]: row[-1] for row in section.table.rows}, dict(section.lines)
     assert rows["+ offload"] == "fsdp=full_shard, fsdp_config.cpu_offload=true"
     launch = dict(caveat_lines(result.answers))["Launch"]
@@ -203,7 +203,7 @@ def test_the_answer_says_what_fsdp_needs_and_why_more_devices_do_not_help():
 
 def test_a_small_host_is_named_as_the_limit():
     words = [*QLORA.split(), "cluster.host_memory=16GiB", "recipe.offload=activations", LENGTH]
-    [section] = largest_sections(plan(load_requests(words)), [], [])
+    [section] = largest_sections(plan(load_requests(words)))
     assert dict(section.lines)["Bound by"].startswith("the host's memory of 16.00 GiB")
 
 
@@ -215,7 +215,7 @@ def test_the_caution_has_the_context_that_the_config_states(positions, is_beyond
     (tmp_path / "config.json").write_text(json.dumps(config))
     result = plan(load_requests([f"model={tmp_path}", "cluster=rtx4090", "memory=none", LENGTH]))
     assert result.largest[0].value > 8192
-    [section] = largest_sections(result, [], [])
+    [section] = largest_sections(result)
     caution = dict(section.lines).get("Caution")
     if is_beyond:
         assert "has max_position_embeddings=2048" in caution
@@ -308,7 +308,7 @@ def test_each_of_a_list_gets_its_own_answer():
     alone = [answer_to(f"{settings} job.adapter={name}").value for name in ("lora", "qlora")]
     assert [answer.value for answer in result.largest] == alone
     assert "not even job.seq_len=64 fits" in result.clusters[0].problem
-    [section] = largest_sections(result, [], [])
+    [section] = largest_sections(result)
     assert section.table.rows[-1][:2] == ("1 x rtx4090 job.adapter=full", "none")
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.estimate import Estimate
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -56,7 +55,7 @@ def estimate_row(estimate: Estimate) -> Row:
     """Return a predicted recipe's name, its figures and its settings."""
     entry = estimate.to_json()
     return {
-        "recipe": recipe_in_words(estimate.problem, estimate.recipe),
+        "recipe": estimate.name,
         **speed_columns(entry),
         "tokens_per_s": estimate.tokens_per_s,
         **figures(entry, "peak_gib", "host_gib_per_node", "disk_gib_per_node", "fit_probability"),

@@ -100,7 +100,7 @@ def _training_cells(estimate: Estimate) -> dict[str, str]:
 def _advice_lines(plan: Plan) -> Iterator[Line]:
     [cluster] = plan.clusters
     best = cluster.ranked[0]
-    yield "Best", recipe_in_words(best.problem, best.recipe)
+    yield "Best", best.name
     if close := plan.fastest.too_close_to_call:
         yield "Close", f"only trials can order the first {len(close) + 1}"
     if cluster.yours:

@@ -18,7 +18,6 @@ from autotune.display.report.sections import figure_cell
 from autotune.display.report.tooltips import estimate_tooltip
 from autotune.display.text.largest import STEP_LABELS
 from autotune.display.text.row_names import row_name
-from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.cluster_plan import ClusterPlan
 from autotune.planning.estimate import Estimate
 from autotune.planning.memory_curves import (
@@ -173,7 +172,7 @@ def _table(curves: Sequence[MemoryCurve], names: Sequence[str]) -> Table:
             Cell(name),
             figure_cell(f"{curve.longest:,}" if curve.longest else "-"),
             figure_cell(rounded(speed) if speed else "-"),
-            Cell(recipe_in_words(curve.origin.problem, curve.origin.recipe)),
+            Cell(curve.origin.name),
         ]
         rows.append(HtmlRow(cells))
     caption = ""

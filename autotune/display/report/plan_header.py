@@ -8,7 +8,6 @@ from autotune.display.text.predictions import fit_cell
 from autotune.display.text.price_list import money
 from autotune.display.text.problem import problem_sentence
 from autotune.display.text.row_names import row_name
-from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.estimate import Estimate
 from autotune.planning.largest import Largest
 from autotune.planning.offers import RankedOffers
@@ -29,7 +28,7 @@ def headed_page(plan: Plan) -> tuple[Page, Estimate]:
         return _fewest_page(plan)
     best = plan.answers[0]
     if len(plan.clusters) == 1:
-        return _page("Best", _recipe(best), best, list(_tiles(best))), best
+        return _page("Best", best.name, best, list(_tiles(best))), best
     title = f"Fastest of {len(plan.clusters)}"
     if plan.compared_keys and plan.recommended.ranked[0] is not best:
         best = plan.recommended.ranked[0]
@@ -88,7 +87,7 @@ def _fewest_page(plan: Plan) -> tuple[Page, Estimate]:
 
 
 def _page(title: str, headline: str, best: Estimate, tiles: list[Tile]) -> Page:
-    recipe = _recipe(best)
+    recipe = best.name
     return Page(
         kicker=f"{title}, by the prior: nothing was run",
         headline=headline,
@@ -97,10 +96,6 @@ def _page(title: str, headline: str, best: Estimate, tiles: list[Tile]) -> Page:
         tiles=tiles,
         sections={},
     )
-
-
-def _recipe(estimate: Estimate) -> str:
-    return recipe_in_words(estimate.problem, estimate.recipe)
 
 
 def _tiles(best: Estimate) -> Iterator[Tile]:

@@ -1,7 +1,6 @@
 """Describe a plan's recipes in the tooltips of its charts."""
 
 from autotune.display.text.predictions import fit_cell, speed_cell
-from autotune.frameworks.vocabulary import recipe_in_words
 from autotune.planning.estimate import Estimate
 from autotune.schema.units import format_bytes
 
@@ -10,5 +9,5 @@ def estimate_tooltip(heading: str, estimate: Estimate) -> str:
     """Return the lines of a tooltip: the heading, then the recipe and its figures."""
     peak = format_bytes(estimate.prediction.peak_bytes)
     figures = f"{speed_cell(estimate)} tokens/s/device, peak {peak}, {fit_cell(estimate)}"
-    recipe = recipe_in_words(estimate.problem, estimate.recipe)
+    recipe = estimate.name
     return "\n".join(filter(None, [heading, recipe, figures]))

@@ -8,9 +8,9 @@ from autotune.display.text.duration import deadline_cell
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell, riskier
 from autotune.display.text.problem import problem_sentence
+from autotune.display.text.recipes import split_names
 from autotune.display.text.row_names import has_several_clusters, row_name
 from autotune.display.text.section import TextTable
-from autotune.frameworks.vocabulary import recipe_in_words, recipes_in_words
 from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.keys import is_figure
 from autotune.planning.cluster_plan import ClusterPlan
@@ -39,7 +39,7 @@ def compared_table(
     names = [_name_cells(plan, entry) for entry in entries]
     figures = [_figure_cells(entry, fastest) for entry in entries]
     headers = list(dict.fromkeys(header for cells in names + figures for header in cells))
-    recipes = iter(_recipe_names([entry.ranked[0] for entry in entries if entry.ranked])[1])
+    recipes = iter(split_names([entry.ranked[0] for entry in entries if entry.ranked])[1])
     rows = []
     for entry, name_cells, figure_cells in zip(entries, names, figures, strict=True):
         cells = name_cells | figure_cells
@@ -55,7 +55,7 @@ def compared_table(
 
 def table_notes(plan: Plan) -> Iterator[Line]:
     """Yield what the table's recipes share, which faster ones are risky, and what is assumed."""
-    if common := _recipe_names(plan.answers)[0]:
+    if common := split_names(plan.answers)[0]:
         yield "All have", common
     yield from under_heading("Riskier", _riskier_recipes(plan))
     answers = plan.answers
@@ -89,10 +89,6 @@ def plan_command(words: Sequence[str], settings: Mapping[str, Any], command: Seq
     pinned = dict(zip(settings, typed_settings(settings), strict=True))
     arguments = [pinned.get(word.lstrip("+").partition("=")[0], word) for word in words]
     return shlex.join(["plan", *arguments, *(["--", *command] if command else [])])
-
-
-def _recipe_names(estimates: Sequence[Estimate]) -> tuple[str, list[str]]:
-    return recipes_in_words([(estimate.problem, estimate.recipe) for estimate in estimates])
 
 
 def _name_cells(plan: Plan, entry: ClusterPlan) -> dict[str, str]:
@@ -153,8 +149,7 @@ def _riskier_recipes(plan: Plan) -> Iterator[str]:
     for entry in plan.clusters:
         if borderline := riskier(entry):
             gain = borderline.tokens_per_s / entry.ranked[0].tokens_per_s - 1
-            recipe = recipe_in_words(borderline.problem, borderline.recipe)
             yield (
-                f"{row_name(plan, entry)} is {gain:.0%} faster with {recipe}, "
+                f"{row_name(plan, entry)} is {gain:.0%} faster with {borderline.name}, "
                 f"but that is {fit_cell(borderline)} to fit"
             )

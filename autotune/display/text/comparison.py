@@ -1,6 +1,6 @@
 """Set a plan's clusters side by side."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.pools import pool_lines
@@ -16,14 +16,14 @@ from autotune.display.text.predictions import (
     training_headers,
 )
 from autotune.display.text.problem import describe_framework, describe_job
+from autotune.display.text.recipes import split_names
 from autotune.display.text.section import Section, TextTable
-from autotune.frameworks.vocabulary import recipes_in_words
 from autotune.planning.plan import Plan
 from autotune.planning.pools_alone import better_alone
 from autotune.schema.units import counted, rounded
 
 
-def comparison_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+def comparison_sections(plan: Plan) -> list[Section]:
     """Return the best recipe of each of several clusters, and the verdict among them."""
     problem = plan.answers[0].problem
     recipes = counted(plan.recipes_scored, "legal recipe")
@@ -46,22 +46,18 @@ def _lines(plan: Plan) -> Iterator[Line]:
             yield from pool_lines(entry)
         if alone := better_alone(entry.pools_alone):
             yield "", f"name this cluster alone, and add {' '.join(alone.settings)}"
-    if common := _recipe_names(plan)[0]:
+    if common := split_names(plan.answers)[0]:
         yield "All have", common
     yield from under_heading("Riskier", riskier_on_clusters(plan))
     yield from under_heading("No recipe", clusters_without_recipe(plan))
     yield from caveat_lines(plan.answers)
 
 
-def _recipe_names(plan: Plan) -> tuple[str, list[str]]:
-    return recipes_in_words([(answer.problem, answer.recipe) for answer in plan.answers])
-
-
 def _table(plan: Plan) -> TextTable:
     training_names = training_headers(plan.answers)
     headers = "cluster", "tokens/s", *ESTIMATE_HEADERS, "limit", *training_names, "best recipe"
     rows = []
-    for estimate, recipe in zip(plan.answers, _recipe_names(plan)[1], strict=True):
+    for estimate, recipe in zip(plan.answers, split_names(plan.answers)[1], strict=True):
         entry = plan.entry_of(estimate)
         training = training_figures(estimate)
         rows.append(

@@ -26,7 +26,7 @@ LEAST_SPEEDUP = 1.05  # that is worth a change
 NOUNS: dict[TaskName, str] = {"dpo": "pair", "reward": "pair", "grpo": "prompt"}
 
 
-def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+def dataset_sections(plan: Plan) -> list[Section]:
     """Return the dataset's lengths and cuts, and then an epoch of each job that is compared."""
     summary = plan.dataset
     if summary is None:
@@ -56,10 +56,7 @@ def dataset_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -
 
 def _advised_epoch(plan: Plan, summary: DataSummary) -> Epoch:
     """Return the epoch of the offer to rent, or of the job or cluster that the plan advises."""
-    advised = plan.recommended
-    if plan.offers:
-        choices = [job.choice for job in plan.offers.jobs if job.quotes]
-        advised = min(choices, key=lambda quote: (not quote.meets_deadline, quote.cost)).entry
+    advised = plan.offers.choice.entry if plan.offers else plan.recommended
     return next((epoch for epoch in summary.epochs if epoch.planned is advised), summary.epochs[0])
 
 

@@ -1,6 +1,6 @@
 """Put the longest context or the largest micro-batch into words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from autotune.display.text.launch_needs import launch_lines
 from autotune.display.text.lines import Line, under_heading
@@ -33,7 +33,7 @@ CHANGES = "changes to the recipe"
 USUAL_CONTEXT_TOKENS = 8192  # Many models were trained on no more.
 
 
-def largest_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) -> list[Section]:
+def largest_sections(plan: Plan) -> list[Section]:
     """Return the steps of the answer to `max`, or the answers side by side if there is a list."""
     if not plan.largest:
         return []

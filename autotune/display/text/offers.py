@@ -10,9 +10,10 @@ from autotune.display.text.lines import Line, under_heading
 from autotune.display.text.predictions import caveat_lines, evidence_sentence, fit_cell
 from autotune.display.text.price_list import money, reading_lines
 from autotune.display.text.problem import describe_framework, describe_job
+from autotune.display.text.recipes import split_names
 from autotune.display.text.section import Section, TextTable
 from autotune.display.text.tuned import edit_lines
-from autotune.frameworks.vocabulary import recipes_in_words, settings_in_words, uses_tool_keys
+from autotune.frameworks.vocabulary import settings_in_words, uses_tool_keys
 from autotune.inputs.config.comparisons import typed_settings, typed_value
 from autotune.inputs.config.offer_requests import PRICES_KEY
 from autotune.inputs.config.unsized import DEVICES_KEY, FEWEST
@@ -69,7 +70,7 @@ def _job_section(job: JobQuotes, offers: RankedOffers) -> Section:
     if settings:
         opening.insert(0, f"With {settings}:")
     currency = offers.prices.currency
-    common, names = recipes_in_words([(q.estimate.problem, q.estimate.recipe) for q in job.quotes])
+    common, names = split_names([quote.estimate for quote in job.quotes])
     rows = [
         _cells(quote, job, currency) | {"best recipe": name}
         for quote, name in zip(job.quotes, names, strict=True)

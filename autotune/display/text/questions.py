@@ -35,9 +35,9 @@ def question_sections(plan: Plan, words: Sequence[str], command: Sequence[str]) 
     elif plan.compared_keys:
         sections.append(job_section(plan, words, command))
     elif not lists_recipes(plan):
-        sections += comparison_sections(plan, words, command)
-    sections += dataset_sections(plan, words, command)
-    sections += largest_sections(plan, words, command)
+        sections += comparison_sections(plan)
+    sections += dataset_sections(plan)
+    sections += largest_sections(plan)
     if plan.largest and any(what_if.goal == "seq_len" for what_if in plan.what_ifs):
         sections.append(Section(title=WHAT_IF_TITLE, lines=verdict_lines(plan)))
     return sections

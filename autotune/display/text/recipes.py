@@ -14,9 +14,14 @@ def trial_name(result: SweepResult, trial: Trial) -> str:
     return trial_in_words(result.request, trial.model, trial.recipe)
 
 
+def split_names(estimates: Sequence[Estimate]) -> tuple[str, list[str]]:
+    """Return the words that a table's recipes share, and the rest of each one's name."""
+    return recipes_in_words([(row.problem, row.recipe) for row in estimates])
+
+
 def estimate_names(estimates: Sequence[Estimate]) -> tuple[str, list[str]]:
     """Return a sentence on what a table's recipes share, which may be empty, and their cells."""
-    shared, names = recipes_in_words([(row.problem, row.recipe) for row in estimates])
+    shared, names = split_names(estimates)
     return _shared_sentence(shared), names
 
 
