@@ -34,7 +34,9 @@ from .parallel.data import apply_dp, prepare_micro_batch
 from .parallel.expert import apply_ep, routed_positions
 from .parallel.meshes import Meshes
 from .parallel.pipeline import Pipeline, build_chunks
+from .parallel.quantised import apply_quantised_collectives
 from .parallel.tensor import apply_tp
+from .plugins.model import apply_technique
 from .precision.layers import apply_precision
 from .precision.loss_scale import LossScale
 from .recompute import apply_recompute
@@ -70,6 +72,7 @@ class Training:
         model, and `host` stands in for the real one.
         """
         problem, recipe = run.problem, run.recipe
+        self._run = run
         self._problem = problem
         self._recipe = recipe
         self._device = device
@@ -108,6 +111,7 @@ class Training:
         apply_routing(chunk, job, recipe, routed_S)
         apply_kernels(chunk, recipe)
         apply_fused_loss(chunk, recipe)
+        apply_technique(chunk, self._run)
         apply_tp(chunk, recipe, meshes.tp)
         apply_cp(chunk, meshes.cp, self._positions)
         apply_ep(chunk, recipe, meshes.ep, meshes.expert_tp)
@@ -117,6 +121,7 @@ class Training:
         apply_compile(chunk, recipe, meshes.tp)
         apply_activation_offload(chunk, recipe, self.host, self._device)
         apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)
+        apply_quantised_collectives(chunk, recipe)
 
     def materialize(self) -> None:
         """Give the model its initial weights, and build the optimizer."""

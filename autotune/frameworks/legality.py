@@ -8,6 +8,7 @@ from autotune.frameworks.limits import FieldLimit
 from autotune.frameworks.native.limits import TRAINER_LIMITS, TRAINER_RUNS, check_trainable
 from autotune.frameworks.targets import target_of
 from autotune.frameworks.transformers.trials import TRIAL_LIMITS, check_trainable_in_transformers
+from autotune.rules.fields.plugins import within_technique
 from autotune.rules.jobs import check_job
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES
@@ -33,6 +34,8 @@ def fields_read(problem: Problem, field: str, *, limited: bool = False) -> tuple
     """Return the earlier fields that decide what is legal for this one."""
     names = list(fields_read_by_rule(RULES[field]))
     names += [switch for switch, needs in problem.framework.needs.items() if field in needs]
+    if problem.plugins and field != "technique":
+        names.append("technique")
     if limited:
         if field in TRAINER_LIMITS:
             names += TRAINER_LIMITS[field].reads
@@ -57,7 +60,7 @@ def legal_values(
         limited: Also keep to the limits of the framework's target.
         unexportable: Of those limits, skip the ones that only the export has.
     """
-    legal = apply_rule(RULES[field], problem, earlier)
+    legal = within_technique(apply_rule(RULES[field], problem, earlier), problem, field, earlier)
     if legal.values == (getattr(SIMPLEST, field),) and not legal.broken_rule:
         return legal  # the technique does not apply, so there is nothing to narrow
     legal = _within_profile(legal, problem.framework, field, earlier)

@@ -5,18 +5,33 @@ They are written in `fields/`. A field that has no rule there may have any value
 
 from typing import Literal, get_args, get_origin, get_type_hints
 
-from autotune.rules.fields import experts, kernels, parallelism, precision, sharding, stages
+from autotune.rules.fields import (
+    attention,
+    collectives,
+    experts,
+    kernels,
+    muon,
+    parallelism,
+    plugins,
+    precision,
+    sharding,
+    stages,
+)
 from autotune.rules.fields.table import Rule
 from autotune.rules.legal import Legal
 from autotune.schema.recipe import RECIPE_FIELDS, Recipe
 
 _WRITTEN_RULES = (
-    parallelism.RULES
+    plugins.RULES
+    | parallelism.RULES
     | stages.RULES
     | experts.RULES
     | sharding.RULES
     | kernels.RULES
+    | attention.RULES
+    | muon.RULES
     | precision.RULES
+    | collectives.RULES
 )
 
 

@@ -8,6 +8,7 @@ from autotune.schema.framework import Framework
 from autotune.schema.job import Job
 from autotune.schema.model import Model
 from autotune.schema.placement import Placement, placement_of
+from autotune.schema.plugin import Description, Plugin
 from autotune.schema.recipe import LAST_RESORTS_FIRST, Precision, Recipe, Recompute, Scaling
 from autotune.schema.stages import stage_counts
 from autotune.schema.strategies import recomputed_layers
@@ -28,6 +29,16 @@ class Problem:
     """Formats that the device lacks are legal, and their numerics are worked out in fp32."""
     trials_in_transformers: bool = False
     """Trials train transformers' own model, and so keep to other limits than the built-in ones."""
+    plugins: tuple[Plugin, ...] = ()
+    """The plug-ins that the user has named in `recipe.technique`."""
+
+    def plugin(self, name: str) -> Plugin:
+        """Return the plug-in of this name."""
+        return {plugin.name: plugin for plugin in self.plugins}[name]
+
+    def technique(self, name: str) -> Description:
+        """Return what the plug-in of this name says of the problem."""
+        return self.plugin(name).describe(self)
 
     @property
     def workload(self) -> Workload:

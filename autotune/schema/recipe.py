@@ -17,7 +17,7 @@ Precision = Literal["fp32", "bf16", "fp16", "fp8", "mxfp8", "mxfp4", "nvfp4"]
 Scaling = Literal["tensorwise", "rowwise", "blockwise", "floor"]
 Recompute = Literal["none", "attention", "mlp", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
-AttentionKernel = Literal["flash", "flash1", "math"]
+AttentionKernel = Literal["flash", "flash1", "flash2", "flash3", "flash4", "cudnn", "flex", "math"]
 Optimizer = Literal["adamw", "adamw8bit", "galore", "galore8bit", "muon"]
 ShardingBackend = Literal["fsdp1", "fsdp2", "deepspeed"]
 LossKernel = Literal["fp32", "bf16", "in_place", "chunked"]
@@ -52,6 +52,12 @@ class Recipe:
     The defaults are the simplest choices. What is legal for a field depends only on the fields
     above it.
     """
+
+    technique: str | None = recipe_field(
+        None, Label("{}", 210), may_always_be_off=True, changes_checkpoints=True
+    )
+    """A technique from a plug-in: the file NAME.py in `--config-dir`, or an entry point. Naming it
+    runs its code."""
 
     tp: int = recipe_field(
         1,
@@ -238,7 +244,8 @@ class Recipe:
         Label("{}-attention", 120, "when_not_default"),
         costs=("layer",),
     )
-    """FlashAttention, its first version, or unfused attention that keeps its scores."""
+    """`flash` is the fused kernel that the framework picks, and `math` is unfused attention that
+    keeps its scores. The others name FlashAttention 1 to 4, cuDNN's kernel and FlexAttention."""
 
     recompute_modules: str | None = recipe_field(
         None, Label("({})", 102), implies="recompute", costs=("layer",)
@@ -307,6 +314,12 @@ class Recipe:
     )
     """The optimizer. All but AdamW keep less state, and change what is learned."""
 
+    balanced_muon: bool = recipe_field(
+        False, Label("balanced", 152), may_always_be_off=True, costs=("weights",)
+    )
+    """Each of Muon's matrices is orthogonalised by one rank, and the ranks get equal work, as in
+    Canzona. It does not change what is learned."""
+
     optimizer_in_backward: bool = recipe_field(
         False,
         Label("step-in-backward", 160),
@@ -358,6 +371,16 @@ class Recipe:
         "fp32", Label("{}-grads", 180, labels.has_other_gradients), costs=("weights",)
     )
     """The format in which gradients are added up and reduced."""
+
+    collective_dtype: Literal["int8"] | None = recipe_field(
+        None,
+        Label("{}-collectives", 91),
+        may_always_be_off=True,
+        lossy=("int8",),
+        costs=("weights",),
+    )
+    """With `int8`, weights are gathered and gradients exchanged in blocks of low precision, as in
+    ZeRO++. Null sends them in the formats of `precision` and `grad_dtype`."""
 
     optimizer_state_dtype: StateDtype = recipe_field(
         "fp32",

@@ -28,6 +28,7 @@ from autotune.inputs.config.kernel_packages import kernel_package_notes
 from autotune.inputs.config.keys import POOL_PREFIX, Config
 from autotune.inputs.config.launcher import build_launcher, queue_cluster_section
 from autotune.inputs.config.models import build_models, listed_fields
+from autotune.inputs.config.plugins import named_plugins
 from autotune.inputs.config.presets import Presets
 from autotune.inputs.config.profiles import runs_transformers_code
 from autotune.inputs.config.search import build_search
@@ -96,7 +97,8 @@ def assemble_request(
     job, dataset, job_notes = build_job(job_section, models[0], rated.cluster)
     if "job.tokenizer" in composed.typed and dataset is None:
         job_notes.append("job.tokenizer changes nothing without job.dataset.")
-    problem = Problem(model=models[0], job=job, cluster=rated.cluster)
+    plugins = named_plugins(config, composed.config_dir)
+    problem = Problem(model=models[0], job=job, cluster=rated.cluster, plugins=plugins)
     framework, framework_notes = framework_for(composed, problem, presets)
     framework = with_own_allocator(framework, composed)
     problem = replace(problem, framework=framework, emulate=trainer.emulate and framework.built_in)

@@ -44,6 +44,7 @@ class Composed:
     """It is a sweep's own config, which must open whatever it holds."""
     names_framework: bool = True
     """The user chose the framework, in a group, a file or a key."""
+    config_dir: Path | None = None
 
 
 def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | None) -> Composed:
@@ -85,6 +86,7 @@ def compose_config(overrides: Overrides, presets: Presets, config_dir: Path | No
         notes=[*notes, *baseline_notes, *pool_notes],
         typed=frozenset(overrides.values),
         is_stored=overrides.saved is not None and exists(overrides.saved.with_name(MANIFEST)),
+        config_dir=config_dir,
         names_framework=(
             "framework" in groups | overrides.found | saved or overrides.sets_any("framework.")
         ),
