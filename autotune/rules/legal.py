@@ -65,6 +65,10 @@ class Legal:
             self, values=values, allows_any=False, broken_rule=None, rule=rule, wider=self
         )
 
+    def without(self, refused: Choice, rule: str) -> "Legal":
+        """Return the values but for one, which a further rule refuses."""
+        return self.narrowed([value for value in self.values if value != refused], rule)
+
     def where(self, test: Callable[[Choice], object], rule: str) -> "Legal":
         """Return the values that pass a further rule's test too, be they listed or not."""
         narrowed = self.narrowed(list(filter(test, self.values)), rule)

@@ -11,6 +11,7 @@ from autotune.schema.units import format_bytes
 
 Platform = Literal["cpu", "cuda", "rocm", "hpu", "mps"]
 Fabric = Literal["infiniband", "roce", "efa", "tcpxo", "tcpx", "tcp"]
+AttentionPackage = Literal["flash-attn", "flash-attn-3", "flash-attn-4"]
 
 RATE_ENDINGS = (
     *("_tflops", "_gb_per_s", "_gbps_per_node", "_efficiency", "_us"),
@@ -65,6 +66,12 @@ class Cluster:
     """An AMD device's architecture, such as gfx942. It identifies one that has no name."""
     platform: Platform
     """The kind of device. Trials run on `cpu`, `cuda` and `rocm`; the rest are for planning."""
+    compute_capability: float | None = None
+    """An NVIDIA GPU's compute capability, such as 9.0, which decides its attention kernels. By
+    default its generation is taken from `cluster.formats` and `cluster.blockwise_fp8`."""
+    attention_packages: tuple[AttentionPackage, ...] | None = None
+    """The packages of attention kernels that are installed, which `cluster=local` finds out. Null
+    assumes that a recipe has the one that it needs."""
     devices: int
     """The number of devices in one job. A CPU device is one process on one core, and a CPU
     cluster has 2 by default."""

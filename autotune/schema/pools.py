@@ -52,6 +52,7 @@ def join_pools(
         name=name,
         driver_names=(),
         architecture=None,
+        compute_capability=None,
         devices=sum(pool.devices for pool in named),
         devices_per_node=gcd(*(pool.devices_on_a_node for pool in named)),
         memory_bytes=min(pool.memory_bytes for pool in named),

@@ -5,6 +5,7 @@
 device: a100-40gb-pcie
 driver_names: [NVIDIA A100-PCIE-40GB]
 platform: cuda
+compute_capability: 8.0
 devices: 8
 devices_per_node: 8
 memory: 40GiB

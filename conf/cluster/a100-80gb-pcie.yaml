@@ -6,6 +6,7 @@
 device: a100-80gb-pcie
 driver_names: [NVIDIA A100 80GB PCIe]
 platform: cuda
+compute_capability: 8.0
 devices: 8
 devices_per_node: 8
 memory: 80GiB

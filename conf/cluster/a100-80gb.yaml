@@ -4,6 +4,7 @@
 device: a100-80gb
 driver_names: [NVIDIA A100-SXM4-80GB]
 platform: cuda
+compute_capability: 8.0
 devices: 8
 devices_per_node: 8
 memory: 80GiB

@@ -5,6 +5,7 @@
 device: a10g
 driver_names: [NVIDIA A10G]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 8
 memory: 23028MiB

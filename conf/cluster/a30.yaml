@@ -4,6 +4,7 @@
 device: a30
 driver_names: [NVIDIA A30]
 platform: cuda
+compute_capability: 8.0
 devices: 1
 devices_per_node: 8
 memory: 24GiB

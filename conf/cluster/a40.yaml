@@ -5,6 +5,7 @@
 device: a40
 driver_names: [NVIDIA A40]
 platform: cuda
+compute_capability: 8.6
 devices: 8
 devices_per_node: 8
 memory: 46068MiB

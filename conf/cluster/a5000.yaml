@@ -5,6 +5,7 @@
 device: a5000
 driver_names: [NVIDIA RTX A5000]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 8
 memory: 24564MiB

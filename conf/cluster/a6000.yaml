@@ -6,6 +6,7 @@
 device: a6000
 driver_names: [NVIDIA RTX A6000]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 8
 memory: 49140MiB

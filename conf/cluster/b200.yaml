@@ -4,6 +4,7 @@
 device: b200
 driver_names: [NVIDIA B200]
 platform: cuda
+compute_capability: 10.0
 devices: 8
 devices_per_node: 8
 memory: 183359MiB

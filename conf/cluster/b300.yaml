@@ -4,6 +4,7 @@
 device: b300
 driver_names: [NVIDIA B300, NVIDIA B300 SXM6 AC]
 platform: cuda
+compute_capability: 10.3
 devices: 8
 devices_per_node: 8
 memory: 275040MiB

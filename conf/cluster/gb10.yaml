@@ -5,6 +5,7 @@
 device: gb10
 driver_names: [NVIDIA GB10]
 platform: cuda
+compute_capability: 12.1
 devices: 1
 devices_per_node: 1
 memory: 124610MiB

@@ -5,6 +5,7 @@
 device: gb200
 driver_names: [NVIDIA GB200]
 platform: cuda
+compute_capability: 10.0
 devices: 4
 devices_per_node: 4
 memory: 189471MiB

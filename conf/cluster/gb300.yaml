@@ -5,6 +5,7 @@
 device: gb300
 driver_names: [NVIDIA GB300]
 platform: cuda
+compute_capability: 10.3
 devices: 4
 devices_per_node: 4
 memory: 284208MiB

@@ -6,6 +6,7 @@
 device: gh200
 driver_names: [NVIDIA GH200 480GB]
 platform: cuda
+compute_capability: 9.0
 devices: 1
 devices_per_node: 1
 memory: 97871MiB

@@ -5,6 +5,7 @@
 device: h100-nvl
 driver_names: [NVIDIA H100 NVL]
 platform: cuda
+compute_capability: 9.0
 devices: 2
 devices_per_node: 8
 memory: 95830MiB

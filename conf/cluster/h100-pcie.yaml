@@ -5,6 +5,7 @@
 device: h100-pcie
 driver_names: [NVIDIA H100 PCIe]
 platform: cuda
+compute_capability: 9.0
 devices: 8
 devices_per_node: 8
 memory: 81559MiB

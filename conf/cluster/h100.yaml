@@ -3,6 +3,7 @@
 device: h100
 driver_names: [NVIDIA H100 80GB HBM3]
 platform: cuda
+compute_capability: 9.0
 devices: 8
 devices_per_node: 8
 memory: 81559MiB

@@ -3,6 +3,7 @@
 device: h200
 driver_names: [NVIDIA H200]
 platform: cuda
+compute_capability: 9.0
 devices: 8
 devices_per_node: 8
 memory: 143771MiB

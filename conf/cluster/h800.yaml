@@ -5,6 +5,7 @@
 device: h800
 driver_names: [NVIDIA H800]
 platform: cuda
+compute_capability: 9.0
 devices: 8
 devices_per_node: 8
 memory: 81559MiB

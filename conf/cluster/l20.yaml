@@ -4,6 +4,7 @@
 device: l20
 driver_names: [NVIDIA L20]
 platform: cuda
+compute_capability: 8.9
 devices: 8
 devices_per_node: 8
 memory: 46068MiB

@@ -5,6 +5,7 @@
 device: l4
 driver_names: [NVIDIA L4]
 platform: cuda
+compute_capability: 8.9
 devices: 1
 devices_per_node: 8
 memory: 23034MiB

@@ -5,6 +5,7 @@
 device: l40
 driver_names: [NVIDIA L40]
 platform: cuda
+compute_capability: 8.9
 devices: 8
 devices_per_node: 8
 memory: 46068MiB

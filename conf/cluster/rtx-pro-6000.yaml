@@ -7,6 +7,7 @@ driver_names:
   - NVIDIA RTX PRO 6000 Blackwell Workstation Edition
   - NVIDIA RTX PRO 6000 Blackwell Server Edition
 platform: cuda
+compute_capability: 12.0
 devices: 1
 devices_per_node: 8
 memory: 97887MiB

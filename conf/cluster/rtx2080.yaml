@@ -5,6 +5,7 @@
 device: rtx2080
 driver_names: [NVIDIA GeForce RTX 2080]
 platform: cuda
+compute_capability: 7.5
 devices: 1
 devices_per_node: 8
 memory: 8GiB

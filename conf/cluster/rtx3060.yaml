@@ -5,6 +5,7 @@
 device: rtx3060
 driver_names: [NVIDIA GeForce RTX 3060]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 2
 memory: 12GiB

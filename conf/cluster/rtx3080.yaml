@@ -4,6 +4,7 @@
 device: rtx3080
 driver_names: [NVIDIA GeForce RTX 3080]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 8
 memory: 10GiB

@@ -3,6 +3,7 @@
 device: rtx3090
 driver_names: [NVIDIA GeForce RTX 3090]
 platform: cuda
+compute_capability: 8.6
 devices: 1
 devices_per_node: 8
 memory: 24GiB

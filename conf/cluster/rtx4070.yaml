@@ -4,6 +4,7 @@
 device: rtx4070
 driver_names: [NVIDIA GeForce RTX 4070]
 platform: cuda
+compute_capability: 8.9
 devices: 1
 devices_per_node: 2
 memory: 12282MiB

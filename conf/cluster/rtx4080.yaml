@@ -4,6 +4,7 @@
 device: rtx4080
 driver_names: [NVIDIA GeForce RTX 4080]
 platform: cuda
+compute_capability: 8.9
 devices: 1
 devices_per_node: 8
 memory: 16376MiB

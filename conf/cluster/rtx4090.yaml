@@ -5,6 +5,7 @@
 device: rtx4090
 driver_names: [NVIDIA GeForce RTX 4090]
 platform: cuda
+compute_capability: 8.9
 devices: 1
 devices_per_node: 8
 memory: 24564MiB

@@ -5,6 +5,7 @@
 device: rtx5060ti
 driver_names: [NVIDIA GeForce RTX 5060 Ti]
 platform: cuda
+compute_capability: 12.0
 devices: 1
 devices_per_node: 2
 memory: 16311MiB

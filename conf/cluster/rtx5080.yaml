@@ -4,6 +4,7 @@
 device: rtx5080
 driver_names: [NVIDIA GeForce RTX 5080]
 platform: cuda
+compute_capability: 12.0
 devices: 1
 devices_per_node: 8
 memory: 16303MiB

@@ -5,6 +5,7 @@
 device: rtx5090
 driver_names: [NVIDIA GeForce RTX 5090]
 platform: cuda
+compute_capability: 12.0
 devices: 1
 devices_per_node: 8
 memory: 32607MiB

@@ -5,6 +5,7 @@
 device: rtx6000-ada
 driver_names: [NVIDIA RTX 6000 Ada Generation]
 platform: cuda
+compute_capability: 8.9
 devices: 1
 devices_per_node: 8
 memory: 49140MiB

@@ -4,6 +4,7 @@
 device: t4
 driver_names: [Tesla T4]
 platform: cuda
+compute_capability: 7.5
 devices: 1
 devices_per_node: 4
 memory: 15GiB

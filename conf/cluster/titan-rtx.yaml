@@ -5,6 +5,7 @@
 device: titan-rtx
 driver_names: [NVIDIA TITAN RTX]
 platform: cuda
+compute_capability: 7.5
 devices: 1
 devices_per_node: 8
 memory: 24GiB

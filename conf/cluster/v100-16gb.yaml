@@ -5,6 +5,7 @@
 device: v100-16gb
 driver_names: [Tesla V100-SXM2-16GB]
 platform: cuda
+compute_capability: 7.0
 devices: 8
 devices_per_node: 8
 memory: 16GiB

@@ -9,10 +9,12 @@ from typing import get_args
 
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS, unbuilt_parts
 from autotune.frameworks.limits import FieldLimit
+from autotune.frameworks.native.attention import why_trainer_lacks
 from autotune.rules.counts import divisors, micro_batches_of
 from autotune.rules.legal import Legal, apply_rule, fields_read_by_rule
 from autotune.rules.recipes import RULES
 from autotune.schema.adapters import targets_beyond_default
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.errors import BadInput
 from autotune.schema.formats import FORMATS, computing_format
 from autotune.schema.job import STATED_DROPOUT
@@ -22,6 +24,7 @@ from autotune.schema.quantised import matrices, passed_over
 from autotune.schema.recipe import (
     LOW_PRECISIONS,
     RECIPE_FIELDS,
+    AttentionKernel,
     Choice,
     Precision,
     Recipe,
@@ -40,7 +43,7 @@ TRAINER_RUNS: dict[str, tuple[Choice, ...] | None] = {
     "sync_each_batch": (True,),
     "sharded_loading": (True,),
     "dp_overlap": (True,),
-    "attention_kernel": ("flash", "math"),
+    "attention_kernel": ("flash", *NAMED_KERNELS, "math"),
     "recompute_modules": (None,),
     "loss_kernel": (None, "fp32", "chunked"),
     "fp8_param_gather": (False,),
@@ -78,9 +81,14 @@ class TrainerLimit(FieldLimit):
             return legal
         if allowed.broken_rule:  # the field's values are tested, and not listed
             return legal.where(allowed.allows, allowed.rule)
-        if allowed.wider:
-            legal = legal.narrowed(allowed.wider.values, allowed.wider.rule)
-        return legal.narrowed(allowed.values, allowed.rule)
+        return _narrowed_in_turn(legal, allowed)
+
+
+def _narrowed_in_turn(legal: Legal, allowed: Legal) -> Legal:
+    """Return what is left by each of the rules that made `allowed`, so that each can be quoted."""
+    if allowed.wider:
+        legal = _narrowed_in_turn(legal, allowed.wider)
+    return legal.narrowed(allowed.values, allowed.rule)
 
 
 TRAINER_LIMITS: dict[str, TrainerLimit] = {}
@@ -194,6 +202,18 @@ def _secondary_shard_group(problem: Problem, tp: int, pp: int, offload: str) -> 
         rule = "a pipeline keeps its gathered weights, and has no use for a second copy"
         return Legal((None,), rule)
     return None
+
+
+@_limit
+def _attention_kernel(problem: Problem, pp_schedule: str) -> Legal:
+    legal = Legal(get_args(AttentionKernel))
+    for kernel in NAMED_KERNELS:
+        refusal = why_trainer_lacks(problem, kernel)
+        if kernel == "flex" and pp_schedule == "zero_bubble":
+            refusal = "flex is compiled, and zero_bubble cannot split a compiled backward"
+        if refusal:
+            legal = legal.without(kernel, refusal)
+    return legal
 
 
 @_limit

@@ -5,6 +5,7 @@ from typing import get_args
 
 from autotune.rules.fields.table import RuleTable, is_gpu, switch
 from autotune.rules.legal import Legal
+from autotune.schema.attention_kernels import SIXTEEN_BIT_KERNELS
 from autotune.schema.formats import computing_format
 from autotune.schema.offload import offloaded
 from autotune.schema.problem import Problem
@@ -23,7 +24,7 @@ RULES = RuleTable()
 
 
 @RULES.add
-def _precision(problem: Problem) -> Legal:
+def _precision(problem: Problem, attention_kernel: str) -> Legal:
     cluster = problem.cluster
     runnable = {"fp32", *cluster.formats}
     if cluster.platform == "cpu":
@@ -33,7 +34,11 @@ def _precision(problem: Problem) -> Legal:
     if problem.framework.built_in:
         rule += ", and trainer.emulate is off"
     values = tuple(name for name in get_args(Precision) if name in runnable or problem.emulate)
-    return Legal(values, rule)
+    legal = Legal(values, rule)
+    if attention_kernel in SIXTEEN_BIT_KERNELS:
+        rule = f"attention_kernel={attention_kernel} takes only 16-bit inputs"
+        return legal.narrowed([name for name in values if name != "fp32"], rule)
+    return legal
 
 
 @RULES.add
