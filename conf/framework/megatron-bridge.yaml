@@ -14,6 +14,7 @@ usual:
   fp8_param_gather: true
   moe_overlap: true
   cuda_graphs: true
+  balanced_muon: false  # Bridge's default is the compact layout
 expandable_segments: true
 
 # Written by scripts/fit_priors.py.

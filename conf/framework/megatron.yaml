@@ -8,6 +8,7 @@ choices:
   pp_schedule: [1f1b, interleaved]
   offload: [none, activations, optimizer, activations+optimizer]
   secondary_shard_group: [null]
+  attention_kernel: [flash, flash1, flash2, flash3, flash4, cudnn, math]
   recompute: [none, attention, mlp, full]
   optimizer: [adamw, muon]
   optimizer_in_backward: [false]
@@ -18,6 +19,7 @@ choices:
   sharding_backend: [fsdp2]
   sync_each_batch: [true]
   loss_kernel: [in_place]
+  collective_dtype: [null]
   token_rounding: [false]
 needs:
   pp: {zero: [0, 1]}
@@ -26,6 +28,7 @@ needs:
 usual:
   sequence_parallel: true
   zero: 1
+  balanced_muon: true  # the padded layout of its layer-wise optimizer
 replicates_kv: true
 vocab_multiple: 128
 fused_elementwise: true

@@ -10,7 +10,7 @@ choices:
   offload: [none]
   zero: [0, 1]
   shard_group: [null]
-  attention_kernel: [flash]
+  attention_kernel: [flash, flash2]  # it calls flash-attn 2 either way
   recompute: [none, full]
   recompute_share: [1.0]
   fused_loss: [false]
@@ -30,6 +30,7 @@ choices:
   moe_overlap: [false]
   cuda_graphs: [false]
   loss_kernel: [in_place]
+  collective_dtype: [null]
   token_rounding: [false]
 usual:
   sequence_parallel: true

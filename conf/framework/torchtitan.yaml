@@ -10,7 +10,7 @@ choices:
   offload: [none, parameters, optimizer+parameters]
   zero: [0, 2, 3]
   secondary_shard_group: [null]
-  attention_kernel: [flash]
+  attention_kernel: [flash, flash2, flash3, flash4, flex]
   recompute: [none, selective, full]
   recompute_share: [1.0]
   fused_norm: [true]
@@ -30,6 +30,7 @@ choices:
   precision_aware_optimizer: [false]
   moe_overlap: [false]
   loss_kernel: [fp32, chunked]
+  collective_dtype: [null]
   token_rounding: [false]
 needs:
   tp_overlap: {compile: [true]}

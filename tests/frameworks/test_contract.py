@@ -122,11 +122,24 @@ def meaning(problem, recipe):
         "expert_tp": expert_tp_size(recipe.tp, recipe.ep, recipe.expert_tp),
         "loss_kernel": recipe.loss_kernel == "in_place" and recipe.fused_loss,
         "offload": offloaded(recipe.offload),
+        "offload_share": share_meant(problem, recipe),
         "shard_group": shard_group,
+        "attention_kernel": kernel_meant(problem, recipe),
         "sync_each_batch": recipe.sync_each_batch or recipe.zero < 2,
         "sharded_loading": recipe.sharded_loading or recipe.zero < 2,
         "sharding_backend": library_meant(problem, recipe),
     }
+
+
+def share_meant(problem, recipe):
+    if problem.framework.target.startswith("megatron") and not recipe.steps_on_host:
+        return min(recipe.offload_share, 1 - 1 / problem.model.layers)  # The last never offloads.
+    return recipe.offload_share
+
+
+def kernel_meant(problem, recipe):
+    picks_flex = problem.framework.target == "torchtitan" and (recipe.cp > 1 or recipe.cuda_graphs)
+    return "flex" if picks_flex and recipe.attention_kernel == "flash" else recipe.attention_kernel
 
 
 def library_meant(problem, recipe):

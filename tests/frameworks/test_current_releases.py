@@ -145,6 +145,8 @@ def assert_model(model, recipe, found):
     recompute = {"none": "NoneType", "selective": "Activation", "full": "FullActivation"}
     assert found["recompute"].startswith(recompute[recipe.recompute])
     assert found["loss"].startswith("Chunked") == recipe.fused_loss
+    is_flex = recipe.attention_kernel == "flex" or recipe.cp > 1 or recipe.cuda_graphs
+    assert found["is_varlen"] != is_flex
     assert found["compiled"] == recipe.compile
     assert set(found["norm_eps"]) <= {model.norm_eps}
     assert found["rope_theta"] == model.rope_theta

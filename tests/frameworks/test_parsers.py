@@ -4,6 +4,7 @@ from itertools import chain, cycle
 
 import pytest
 
+from autotune.frameworks.megatron.attention import lacks_dropout
 from autotune.frameworks.megatron.limits import needs_no_dropout
 from autotune.schema.offload import offloaded
 from autotune.schema.recipe import LOW_PRECISIONS
@@ -63,7 +64,10 @@ def test_megatron(tmp_path):
         fp8_recipe = {"fp8": recipe.scaling, "mxfp8": "mxfp8"}.get(recipe.precision)
         assert (found["fp8"] and found["fp8_recipe"]) == fp8_recipe
         assert (found["fp4"] and found["fp4_recipe"]) == {"nvfp4": "nvfp4"}.get(recipe.precision)
-        assert ("unfused" in found["attention_backend"]) == (recipe.attention_kernel == "math")
+        backend = found["attention_backend"].removeprefix("AttnBackend.")
+        kernel = f"{backend}{found['flash_attention_version'] or ''}"
+        names = {"auto": "flash", "fused": "cudnn", "unfused": "math"}
+        assert names.get(kernel, kernel) == recipe.attention_kernel
         if found["layout"]:
             chunks = list(chain(*zip(*found["layout"], strict=True)))
             assert chunks == [len(chunk) for chunk in problem.chunks(recipe)]
@@ -141,7 +145,8 @@ def megatron_dropout(model, recipe):
     replays_masks = needs_no_dropout(
         recipe.recompute, recipe.recompute_modules, recipe.moe_overlap, recipe.cuda_graphs
     )
-    dropout = model.dropout or (0 if replays_masks else 0.1)  # Megatron's own default
+    has_none = replays_masks or lacks_dropout(model, recipe.attention_kernel)
+    dropout = model.dropout or (0 if has_none else 0.1)  # Megatron's own default
     return {"hidden_dropout": dropout, "attention_dropout": dropout}
 
 
@@ -281,6 +286,7 @@ def assert_torchtitan_model(model, recipe, found):
         "parameters": model.parameters if is_built else None,
         "norm_eps": [model.norm_eps],
         "rope_theta": model.rope_theta,
+        "is_varlen": recipe.attention_kernel not in ("flash", "flex"),
     }
     assert_has(found, expected, recipe)
     if recipe.moe_dispatcher != "alltoall":

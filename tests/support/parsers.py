@@ -132,7 +132,7 @@ def torchtitan(launch):
     from torchtitan.components.quantization import float8, mx, nvfp4
     from torchtitan.config import ConfigManager
     from torchtitan.distributed import ParallelDims
-    from torchtitan.models.common import Linear, RMSNorm
+    from torchtitan.models.common import Linear, RMSNorm, VarlenAttention
     from torchtitan.models.common.token_dispatcher import LocalTokenDispatcher
 
     ranks, words = under_torchrun(launch)
@@ -169,6 +169,7 @@ def torchtitan(launch):
         "loss": type(config.loss).__qualname__,
         "linears": linears,
         "dispatchers": dispatchers,
+        "is_varlen": any(model.traverse(VarlenAttention.Config)),
         "parameters": parameters,
         "norm_eps": list({norm.eps for _, norm, *_ in model.traverse(RMSNorm.Config)}),
         "rope_theta": model.layers[-1].attention.rope.theta,

@@ -65,7 +65,7 @@ def as_plain(section):
 
 
 def _model(model):
-    from torchtitan.models.common import Linear, RMSNorm
+    from torchtitan.models.common import Linear, RMSNorm, VarlenInnerAttention
     from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
 
     def kinds(part):
@@ -81,6 +81,7 @@ def _model(model):
     return {
         "linears": linears,
         "dispatchers": dispatchers,
+        "is_varlen": bool(kinds(VarlenInnerAttention)),
         "parameters": parameters,
         "compiled": bool(model.local_compile_regions),
         "norm_eps": list({norm.eps for _, norm, *_ in model.traverse(RMSNorm.Config)}),

@@ -3,6 +3,7 @@
 import math
 from typing import Any, get_args
 
+from autotune.frameworks.megatron.attention import kernel_of
 from autotune.frameworks.megatron.experts import expert_fields
 from autotune.frameworks.megatron.keys import FLAGS, SHARDING_STRATEGIES, Arguments
 from autotune.frameworks.megatron.stages import stage_layers
@@ -24,7 +25,6 @@ ARGUMENT_BY_FIELD = {
 def recipe_fields(arguments: Arguments) -> dict[str, Any]:
     """Return the recipe fields that the arguments stand for. An absent one is None."""
     vpp = _vpp(arguments)
-    has_unfused_attention = "unfused" in str(arguments.get("attention_backend"))
     return {
         **{field: arguments.get(name) for field, name in ARGUMENT_BY_FIELD.items()},
         **_sharding(arguments),
@@ -38,7 +38,7 @@ def recipe_fields(arguments: Arguments) -> dict[str, Any]:
         "stage_layers": stage_layers(arguments),
         "offload": _offload(arguments),
         **_optimizer_state(arguments),
-        "attention_kernel": "math" if has_unfused_attention else "flash",
+        "attention_kernel": kernel_of(arguments),
         "optimizer": OPTIMIZER_NAMES.get(arguments["optimizer"], arguments["optimizer"]),
     }
 
@@ -70,7 +70,15 @@ def zero_stage(arguments: Arguments) -> int:
         return 3 if arguments.get("torch_fsdp2_reshard_after_forward", True) else 2
     if uses_megatron_fsdp(arguments):
         return ZERO_BY_STRATEGY[arguments["data_parallel_sharding_strategy"]]
-    return int(arguments["use_distributed_optimizer"])
+    return int(arguments["use_distributed_optimizer"] or deals_out_matrices(arguments))
+
+
+def deals_out_matrices(arguments: Arguments) -> bool:
+    """Return whether Muon runs in the layer-wise optimizer, where one rank steps each matrix."""
+    if arguments.get("optimizer") == "dist_muon":
+        return True
+    switches = ("use_distributed_optimizer", "use_layer_wise_distributed_optimizer")
+    return arguments.get("optimizer") == "muon" and any(map(arguments.get, switches))
 
 
 def _sharding(arguments: Arguments) -> dict[str, Any]:
@@ -82,6 +90,8 @@ def _sharding(arguments: Arguments) -> dict[str, Any]:
         fields["dp_overlap"] = True
     else:
         fields["dp_overlap"] = arguments.get("overlap_grad_reduce")
+    if fields["zero"] == 1 and deals_out_matrices(arguments):
+        fields["balanced_muon"] = arguments.get("layer_wise_param_layout") == "padded"
     replicas = arguments.get("num_distributed_optimizer_instances") or 1
     if replicas > 1:
         ranks = arguments["data_parallel_size"] * arguments.get("context_parallel_size", 1)

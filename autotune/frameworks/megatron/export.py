@@ -2,6 +2,7 @@
 
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS
 from autotune.frameworks.hyperparameters import left_to_the_user, stated_values
+from autotune.frameworks.kernel_package import kernel_installation
 from autotune.frameworks.launch import (
     SCRIPT,
     Launch,
@@ -11,6 +12,7 @@ from autotune.frameworks.launch import (
     tf32_environment,
     torchrun,
 )
+from autotune.frameworks.megatron.attention import lacks_dropout
 from autotune.frameworks.megatron.experts import (
     FLEX_BACKEND,
     OVERLAP,
@@ -38,7 +40,7 @@ from autotune.workload.blocks.multi_token import MtpProjection
 
 WRITTEN_FIELDS = (
     *FLAGS,
-    *("vpp", "pp_schedule", "offload", "zero", "shard_group", "optimizer"),
+    *("vpp", "pp_schedule", "offload", "zero", "shard_group", "optimizer", "balanced_muon"),
     *("stage_devices", "stage_layers", "stage_recompute"),
     *("attention_kernel", "recompute", "recompute_share"),
     *("precision", "scaling", "bf16_last_layers", "grad_dtype", "fp8_param_gather"),
@@ -128,7 +130,7 @@ def graph_environment(values: Flags) -> dict[str, str]:
 
 def packages_to_install(problem: Problem, recipe: Recipe, values: Flags) -> list[str]:
     """Return a sentence for each package that the run needs besides Megatron's usual ones."""
-    sentences = []
+    sentences = kernel_installation(problem, recipe)
     if recipe.moe_dispatcher not in ("alltoall", "allgather"):
         package = "DeepEP's hybrid-ep branch" if values[FLEX_BACKEND] == "hybridep" else "DeepEP"
         sentences.append(f"Install {package} for recipe.moe_dispatcher={recipe.moe_dispatcher}.")
@@ -181,7 +183,7 @@ def _changes(problem: Problem, recipe: Recipe, values: Flags) -> list[str]:
 def _dropout(problem: Problem, recipe: Recipe) -> Flags:
     """Return the dropouts, unless the user has said nothing and the recipe suits any."""
     dropout = problem.model.dropout
-    is_needed = needs_no_dropout(
+    is_needed = lacks_dropout(problem.model, recipe.attention_kernel) or needs_no_dropout(
         recipe.recompute, recipe.recompute_modules, recipe.moe_overlap, recipe.cuda_graphs
     )
     if not (dropout or is_needed or STATED_DROPOUT in problem.job.stated):

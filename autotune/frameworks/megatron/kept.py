@@ -16,11 +16,13 @@ from autotune.frameworks.megatron.arguments import (
     uses_megatron_fsdp,
     zero_stage,
 )
+from autotune.frameworks.megatron.attention import BACKEND, VERSION, is_held_by_the_kernel
 from autotune.frameworks.megatron.experts import dispatcher_of
 from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, PATTERN
 from autotune.frameworks.megatron.keys import (
     LAYOUT,
     OFF_SWITCHES,
+    TARGET_NAME,
     VIRTUAL_STAGES,
     Arguments,
     Flags,
@@ -35,8 +37,6 @@ from autotune.frameworks.megatron.stages import (
 from autotune.schema.kept import KeptSettings
 from autotune.schema.recipe import SIMPLEST, Recipe
 from autotune.schema.recompute_modules import recomputed_modules
-
-TARGET_NAME = "megatron"
 
 
 @dataclass(frozen=True)
@@ -273,8 +273,13 @@ GROUPS = (
         replaces=("cuda-graph-impl", "cuda-graph-modules"),
     ),
     Group(
-        {"attention_backend": "auto"},
-        matters=lambda arguments: arguments.get("attention_backend") != "unfused",
+        {BACKEND: "auto"},
+        matters=lambda arguments: not is_held_by_the_kernel(BACKEND, arguments),
+        tied_to=("attention_kernel",),
+    ),
+    Group(  # Without --attention-backend flash, Transformer Engine may still pick cuDNN.
+        _unset(VERSION),
+        matters=lambda arguments: not is_held_by_the_kernel(VERSION, arguments),
         tied_to=("attention_kernel",),
     ),
     Group(

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+TARGET_NAME = "megatron"
+
 FLAGS = {
     "micro_batch": "micro-batch-size",
     "tp": "tensor-model-parallel-size",
@@ -45,6 +47,7 @@ OFF_SWITCHES = {
 LAYOUT = "pipeline-model-parallel-layout"
 VIRTUAL_STAGES = "num-virtual-stages-per-pipeline-rank"
 EXPERT_TP = "expert-tensor-parallel-size"
+MUON_LAYOUT = "layer-wise-param-layout"
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 

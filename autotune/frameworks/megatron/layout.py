@@ -5,6 +5,7 @@ from autotune.frameworks.megatron.hybrid import PATTERN, written_pattern
 from autotune.frameworks.megatron.keys import (
     FLAGS,
     LAYOUT,
+    MUON_LAYOUT,
     SHARDING_STRATEGIES,
     VIRTUAL_STAGES,
     Flags,
@@ -60,6 +61,9 @@ def sharding_flags(problem: Problem, recipe: Recipe) -> Flags:
         }
     values["use-distributed-optimizer"] = recipe.zero > 0
     values["overlap-param-gather"] = recipe.zero > 0 and recipe.dp_overlap
+    if recipe.optimizer == "muon" and recipe.zero == 1 and not recipe.balanced_muon:
+        # This deals out the matrices in turn. The default, padded, deals them by their cost.
+        values[MUON_LAYOUT] = "compact"
     if recipe.shard_group:
         copies = problem.dp(recipe) * recipe.cp // recipe.shard_group
         values["num-distributed-optimizer-instances"] = copies

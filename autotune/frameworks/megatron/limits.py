@@ -1,6 +1,7 @@
 """These are the recipes, models and jobs that Megatron cannot be told to run."""
 
-from autotune.frameworks.limits import NO_FLASH_1, Limit
+from autotune.frameworks.limits import Limit
+from autotune.frameworks.megatron import attention
 from autotune.frameworks.nodes import WHOLE_NODES
 from autotune.schema.layer_pattern import MAMBA, MLP
 from autotune.schema.model import Model
@@ -129,11 +130,7 @@ LIMITS = (
         "experts are sharded over all their ranks",
         lambda problem, shard_group: not (shard_group and problem.model.experts),
     ),
-    NO_FLASH_1,
-    Limit(
-        "cp needs a fused attention kernel",
-        lambda _, cp, attention_kernel: cp == 1 or attention_kernel == "flash",
-    ),
+    *attention.LIMITS,
     Limit(
         "recomputing moe_act needs expert_kernel=grouped",
         lambda _, expert_kernel, recompute_modules: (
@@ -158,6 +155,10 @@ LIMITS = (
         lambda _, offload, zero, shard_group, optimizer: (
             optimizer == "adamw" or (zero <= 1 and not shard_group and "optimizer" not in offload)
         ),
+    ),
+    Limit(
+        "the rank that orthogonalises a matrix also holds its state, so that needs zero=1",
+        lambda _, zero, balanced_muon: zero == 1 or not balanced_muon,
     ),
     Limit(
         NEEDS_DISTRIBUTED_OPTIMIZER,

@@ -1,5 +1,6 @@
 """These flags choose Megatron's kernels and formats, and what it recomputes or offloads."""
 
+from autotune.frameworks.megatron.attention import attention_flags
 from autotune.frameworks.megatron.hybrid import layers_in_megatron
 from autotune.frameworks.megatron.keys import FLAGS, Flags
 from autotune.frameworks.megatron.limits import selective_modules
@@ -32,9 +33,7 @@ def technique_flags(problem: Problem, recipe: Recipe) -> Flags:
 
 
 def _kernels(recipe: Recipe) -> Flags:
-    values: Flags = {FLAGS["fused_loss"]: recipe.fused_loss}
-    if recipe.attention_kernel == "math":
-        values["attention-backend"] = "unfused"
+    values: Flags = {FLAGS["fused_loss"]: recipe.fused_loss, **attention_flags(recipe)}
     if recipe.fused_loss and recipe.loss_kernel == "in_place":
         values["cross-entropy-fusion-impl"] = "te"
     return values

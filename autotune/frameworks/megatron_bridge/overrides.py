@@ -7,7 +7,7 @@ import math
 import re
 
 from autotune.frameworks.launch import CommandLine
-from autotune.frameworks.megatron.keys import VIRTUAL_STAGES, Flags
+from autotune.frameworks.megatron.keys import MUON_LAYOUT, VIRTUAL_STAGES, Flags
 from autotune.schema.formats import computing_format
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -52,9 +52,10 @@ NEGATED_KEYS = {
     "no-create-attention-mask-in-dataloader": "dataset.create_attention_mask",
     "no-gradient-accumulation-fusion": "model.gradient_accumulation_fusion",
 }
-# Other keys say the same as the first three, and a limit keeps the last off.
+# Other keys say the same as the first four, and a limit keeps the last off.
 UNNEEDED_FLAGS = (
     *("no-moe-grouped-gemm", "grad-reduce-in-bf16", "megatron-fsdp-main-grads-dtype"),
+    MUON_LAYOUT,
     "torch-fsdp2-no-reshard-after-forward",
 )
 WHEN_ABSENT: Flags = {
@@ -118,6 +119,8 @@ def _derived(problem: Problem, recipe: Recipe, values: Flags) -> Overrides:
         # Bridge reads a name as a dtype only in a field that holds one, and this one is null.
         gradients = {"_target_": TORCH_DTYPES[recipe.grad_dtype], "_call_": False}
         derived["ddp.megatron_fsdp_main_grads_dtype"] = gradients
+    if recipe.optimizer == "muon" and recipe.zero == 1:
+        derived["optimizer.use_layer_wise_param_layout"] = recipe.balanced_muon
     if problem.model.experts:
         derived["model.moe_shared_expert_overlap"] = False
     return derived

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autotune.frameworks.blocks import TRANSFORMER_BLOCKS
 from autotune.frameworks.hyperparameters import left_to_the_user
+from autotune.frameworks.kernel_package import kernel_installation
 from autotune.frameworks.launch import (
     Launch,
     describe_batches,
@@ -32,7 +33,7 @@ WRITTEN_FIELDS = (
     *("stage_devices", "stage_layers", "optimizer_state_dtype"),
     *("sequence_parallel", "tp_overlap", "offload", "zero", "shard_group"),
     *("recompute", "fused_loss", "compile", "precision", "scaling", "bf16_last_layers"),
-    *("moe_dispatcher", "sharding_backend", "loss_kernel", "cuda_graphs"),
+    *("moe_dispatcher", "sharding_backend", "loss_kernel", "cuda_graphs", "attention_kernel"),
 )
 WRITTEN_BLOCKS: tuple[type[Block], ...] = (*TRANSFORMER_BLOCKS, GatedDeltaNet)
 # The limits refuse each of these in a family that does not have it.
@@ -131,6 +132,7 @@ def _changes(problem: Problem, recipe: Recipe, releases: list[str]) -> list[str]
         )
     if recipe.moe_dispatcher != "alltoall":
         changes.append(f"Install DeepEP for recipe.moe_dispatcher={recipe.moe_dispatcher}.")
+    changes += kernel_installation(problem, recipe)
     if CURRENT in releases and recipe.pp > 1:
         changes.append("For a pipeline in release 0.4, install torch 2.15.")
     if CURRENT in releases and recipe.precision in LOW_PRECISIONS:

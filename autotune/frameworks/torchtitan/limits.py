@@ -3,6 +3,7 @@
 from autotune.frameworks.blocks import variations
 from autotune.frameworks.limits import Limit
 from autotune.frameworks.nodes import WHOLE_NODES
+from autotune.frameworks.torchtitan import attention
 from autotune.frameworks.torchtitan.families import (
     DEEPSEEK_V3,
     GPT_OSS,
@@ -87,6 +88,7 @@ LIMITS = (
             not shard_group or (shard_group % cp == 0 and shard_group * tp % ep == 0)
         ),
     ),
+    *attention.LIMITS,
     Limit(
         "the export has no layout for Muon's matrices",
         lambda _, optimizer: optimizer == "adamw",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from autotune.frameworks.hyperparameters import stated_values
 from autotune.frameworks.source import Code, call
 from autotune.frameworks.torchtitan import families
+from autotune.frameworks.torchtitan.attention import backend_in_0_3
 from autotune.frameworks.torchtitan.keys import (
     DISPATCHER_BACKENDS,
     MODULES_BY_CHUNK,
@@ -78,7 +79,7 @@ def _layers(model: Model, seq_len: int, recipe: Recipe) -> Code:
         f"family.{families.layers_builder(model)}",
         Code("**LAYERS"),
         rope=families.rope(model, max_seq_len=seq_len),
-        attn_backend="flex",
+        attn_backend=backend_in_0_3(recipe),
         moe_comm_backend=DISPATCHER_BACKENDS[recipe.moe_dispatcher] if model.experts else None,
         router_score_func=model.router if is_deepseek else None,
         non_blocking_capacity_factor=Code("None") if is_deepseek else None,

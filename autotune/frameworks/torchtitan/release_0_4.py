@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from autotune.frameworks.hyperparameters import stated_values
 from autotune.frameworks.source import Code, call, nested
 from autotune.frameworks.torchtitan import families
+from autotune.frameworks.torchtitan.attention import backend_in_0_4
 from autotune.schema.model import Model
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import LOW_PRECISIONS, Recipe
@@ -79,13 +80,11 @@ def _layers(model: Model, seq_len: int, recipe: Recipe) -> Code:
         own["load_balance_coeff"] = Code("None")
     elif family is families.QWEN3_5:
         own["has_vision_encoder"] = False
-    # Its default, varlen, has no balanced cp, and under graphs it must be told the documents.
-    needs_flex = recipe.cp > 1 or recipe.cuda_graphs
     return call(
         f"family.{families.layers_builder(model)}",
         Code("**LAYERS"),
         rope=families.rope(model, max_context_length=seq_len),
-        attn_backend="flex" if needs_flex else "varlen",
+        attn_backend=backend_in_0_4(recipe),
         enable_sp=recipe.sequence_parallel,
         enable_ep=recipe.ep > 1 if model.experts else None,
         **own,

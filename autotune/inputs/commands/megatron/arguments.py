@@ -28,6 +28,7 @@ RECIPE_DEFAULTS: Arguments = {
     "recompute_method": None,
     "recompute_num_layers": None,
     "optimizer": "adam",
+    "layer_wise_param_layout": "padded",
     "main_grads_dtype": "fp32",
     "fp8": None,
     "fp8_recipe": "delayed",

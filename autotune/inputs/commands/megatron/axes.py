@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from autotune.frameworks.megatron.arguments import MOMENT_DTYPES
+from autotune.frameworks.megatron.attention import ARGUMENTS_BY_KERNEL, VERSION
 from autotune.frameworks.megatron.experts import FLEX_BACKEND, OVERLAP
 from autotune.frameworks.megatron.hybrid import OLDER_PATTERN
 from autotune.frameworks.megatron.kept import GROUPS
-from autotune.frameworks.megatron.keys import CONNECTIONS, LAYOUT, Arguments, flag_of
+from autotune.frameworks.megatron.keys import CONNECTIONS, LAYOUT, MUON_LAYOUT, Arguments, flag_of
 from autotune.inputs.commands.megatron.edits import FOLLOWERS
 from autotune.inputs.commands.megatron.flags import MegatronFlags
 from autotune.schema.recipe import SIMPLEST, Dispatcher
@@ -55,6 +56,9 @@ def search_axes(
             axes[field] = "auto"
     if fields["zero"] == 0:  # Unlike FSDP, this keeps the checkpoint's format.
         axes["zero"] = [0, 1]
+    if "balanced_muon" in fields and flags.exists(MUON_LAYOUT):
+        # Both layouts load the same checkpoints. Null is Megatron's own, which yields to zero=0.
+        axes["balanced_muon"] = None if fields["balanced_muon"] else [False, True]
 
     notes = []
     for pinned, reason in _pinned_fields(fields, arguments, flags):
@@ -105,7 +109,7 @@ def _pinned_fields(
 
 
 def forbidden_choices(
-    fields: dict[str, Any], arguments: Arguments
+    fields: dict[str, Any], arguments: Arguments, flags: MegatronFlags
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the profile's keys that rule out what Megatron refuses beside the command's flags.
 
@@ -131,5 +135,20 @@ def forbidden_choices(
     if pads_to_capacity and fields.get("moe_dispatcher") != "deepep":
         choices["moe_dispatcher"] = [name for name in get_args(Dispatcher) if name != "deepep"]
         notes.append("Not searched, since it cannot pad to the capacity: moe_dispatcher=deepep.")
+    kernels = [*_kernels(arguments, flags), fields["attention_kernel"]]
+    choices["attention_kernel"] = list(dict.fromkeys(kernels))
+    if not flags.exists(MUON_LAYOUT):
+        choices["balanced_muon"] = [False]
     keys = {"choices": choices, "needs": needs}
     return {key: value for key, value in keys.items() if value}, notes
+
+
+def _kernels(arguments: Arguments, flags: MegatronFlags) -> tuple[str, ...]:
+    """Return the attention kernels that the command can be told."""
+    if flags.has("batch-invariant-mode"):
+        return ("flash3", "flash4")
+    if arguments["transformer_impl"] == "local":  # The others are Transformer Engine's.
+        return ("flash", "math")
+    if not flags.is_in_model_config(VERSION):
+        return ("flash", "cudnn", "math")
+    return ("flash", *ARGUMENTS_BY_KERNEL)

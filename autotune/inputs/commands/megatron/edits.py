@@ -1,5 +1,6 @@
 """Change a Megatron command from one recipe to another."""
 
+from autotune.frameworks.megatron.attention import BACKEND, engine_variables
 from autotune.frameworks.megatron.experts import OVERLAP, dispatcher_environment
 from autotune.frameworks.megatron.export import (
     WRITTEN_FIELDS,
@@ -12,7 +13,9 @@ from autotune.frameworks.megatron.keys import (
     CONNECTIONS,
     EXPERT_TP,
     FLAGS,
+    MUON_LAYOUT,
     Flags,
+    flag_of,
 )
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.megatron.flags import MegatronFlags
@@ -72,6 +75,12 @@ def edit_flags(
     to_settle += [flag for field in changes for flag in FOLLOWERS.get(field, ())]
     if baseline.zero >= 2 > recipe.zero:  # FSDP overlaps with or without them.
         to_settle += OVERLAP_FLAGS
+    if "zero" in changes and flags.value_of("optimizer") == "dist_muon":  # It implies zero=1.
+        to_settle.append("optimizer")
+    if "attention_kernel" in changes and flags.is_fixed(BACKEND):  # A flag can only be overruled.
+        new.setdefault(flag_of(BACKEND), "auto")
+    if recipe.balanced_muon and flags.is_fixed(MUON_LAYOUT):
+        new[MUON_LAYOUT] = "padded"
     # Unless they are stated, these two follow from other flags.
     if "tp" in changes and EXPERT_TP in new and new[EXPERT_TP] != recipe.tp:
         to_settle.append(EXPERT_TP)
@@ -89,6 +98,10 @@ def edit_flags(
             # A command that has HybridEP already may leave these to the library's defaults.
             if recipe.moe_dispatcher != baseline.moe_dispatcher or flags.variable(name):
                 flags.change_variable(draft, name, value)
+    if "attention_kernel" in changes:
+        for name, value in engine_variables(new).items():
+            if flags.variable(name) not in (None, value):
+                flags.change_variable(draft, name, value)
     if recipe.cuda_graphs and not baseline.cuda_graphs:
         for name, value in graph_environment(new).items():
             flags.change_variable(draft, name, value)
@@ -101,6 +114,8 @@ def _flags_of(
     values = with_kept_flags(recipe_flags(problem, recipe), kept, recipe)
     if flags.has("overlap-grad-reduce") and not flags.has("overlap-param-gather"):
         values.pop("overlap-param-gather", None)
+    if not problem.framework.usual.get("balanced_muon"):  # The release or the sweep predates it.
+        values.pop(MUON_LAYOUT, None)
     # Megatron refuses to capture the part of its all-to-all that then waits for the host.
     waits_for_host = any(map(flags.has, ("moe-expert-capacity-factor", *ROUTER_PADDING)))
     modules = values.get(GRAPH_MODULES)

@@ -14,6 +14,8 @@ from autotune.schema.tuned import IN_THE_COMMAND, Edit
 
 # Megatron declares its flags in these files, beside the script that trains.
 DECLARING_FILES = ("megatron/arguments.py", "megatron/training/**/*.py")
+# It also makes a flag of each field that this file declares.
+MODEL_CONFIG = "megatron/core/transformer/transformer_config.py"
 
 
 class MegatronFlags:
@@ -34,6 +36,11 @@ class MegatronFlags:
     def exists(self, flag: str) -> bool:
         """Return whether the user's release has a flag, or True if its source is not found."""
         return not self._source or flag in self._source or flag_name(flag) in self._source
+
+    def is_in_model_config(self, flag: str) -> bool:
+        """Return whether the user's release has a flag's field, or True if that is not found."""
+        source = self._text_of(MODEL_CONFIG)
+        return not source or flag_name(flag) in source
 
     def value_of(self, flag: str) -> object:
         """Return the value that is in force for a flag. A switch's is whether it is given."""
@@ -84,6 +91,9 @@ class MegatronFlags:
 
     @cached_property
     def _source(self) -> str:
+        return self._text_of(*DECLARING_FILES)
+
+    def _text_of(self, *patterns: str) -> str:
         folder = user_path(self._call.command.program).parent
-        paths = [path for pattern in DECLARING_FILES for path in folder.glob(pattern)]
+        paths = [path for pattern in patterns for path in folder.glob(pattern)]
         return "".join(path.read_text(errors="replace") for path in paths if path.is_file())

@@ -10,7 +10,7 @@ from typing import Any
 from autotune.frameworks.megatron.arguments import recipe_fields
 from autotune.frameworks.megatron.hybrid import CHUNK_SEPARATOR, MTP_SEPARATOR
 from autotune.frameworks.megatron.kept import kept_settings, with_kept_settings
-from autotune.frameworks.megatron.keys import LAYOUT, OFF_SWITCHES, flag_of
+from autotune.frameworks.megatron.keys import LAYOUT, MUON_LAYOUT, OFF_SWITCHES, flag_of
 from autotune.frameworks.megatron.log import EVERY_STEP_FLAGS
 from autotune.frameworks.megatron.stages import uneven_text
 from autotune.inputs.commands.draft import Draft
@@ -80,6 +80,8 @@ class MegatronStack(Stack):
         self._ranks = launched_ranks(call.command)
         self._arguments = final_arguments(stated, self._ranks.total)
         self._flags = MegatronFlags(call, stated)
+        if not self._flags.exists(MUON_LAYOUT):
+            self._arguments["layer_wise_param_layout"] = None
         self._fields = self._recipe_fields()
 
     @staticmethod
@@ -93,7 +95,7 @@ class MegatronStack(Stack):
         """Return what the command trains, and what is worth searching."""
         reading = self.read_baseline()
         axes, notes = search_axes(self._fields, self._arguments, self._flags)
-        forbidden, reasons = forbidden_choices(self._fields, self._arguments)
+        forbidden, reasons = forbidden_choices(self._fields, self._arguments, self._flags)
         return replace(
             reading,
             framework={**reading.framework, **forbidden},
@@ -113,6 +115,8 @@ class MegatronStack(Stack):
         layers, pp = self._arguments["num_layers"] or 0, self._fields["pp"]
         if not self._flags.exists(LAYOUT) and layers % (pp * self._fields["vpp"]) == 0:
             framework["stage_split"] = "even"
+        if not self._flags.exists(MUON_LAYOUT):  # Such a release deals out matrices in turn.
+            framework["usual"] = {"balanced_muon": False}
         model = model_section(self._arguments, self._call.command.name) if is_told else None
         if model and not model["dropout"]:
             job["stated"] = [STATED_DROPOUT]  # or an export would leave Megatron's own

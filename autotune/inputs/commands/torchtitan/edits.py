@@ -4,8 +4,10 @@ import math
 from typing import Any
 
 from autotune.frameworks.torchtitan import keys
+from autotune.frameworks.torchtitan.attention import check_kernel
 from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.torchtitan import release_0_4
+from autotune.inputs.commands.torchtitan.attention import Attention
 from autotune.inputs.commands.torchtitan.config import TitanConfig, TomlConfig
 from autotune.inputs.commands.torchtitan.recipe import (
     DEFAULT_CHUNKS,
@@ -46,7 +48,17 @@ FIELDS_BY_KEY = {
 """A key is edited only if one of these fields changes."""
 
 
-def editable_fields(config: TitanConfig) -> tuple[frozenset[str], list[str]]:
+def editable_fields(
+    config: TitanConfig, attention: Attention | None
+) -> tuple[frozenset[str], list[str]]:
+    """Return the fields that can be edited, and notes on the others."""
+    fields, notes = _fields_with_keys(config)
+    if attention and attention.is_editable:
+        fields |= {"attention_kernel"}
+    return fields, notes
+
+
+def _fields_with_keys(config: TitanConfig) -> tuple[frozenset[str], list[str]]:
     """Return the fields that the user's release has keys for, and notes on the others."""
     if isinstance(config, release_0_4.WrappedConfig):
         return release_0_4.EDITABLE, [release_0_4.NOT_EDITABLE]
@@ -72,20 +84,30 @@ def search_axes(fields: dict[str, Any], editable: frozenset[str]) -> dict[str, A
         "vpp": [1, DEFAULT_CHUNKS],  # No layers_per_stage need give any other number.
         "pp_schedule": sorted({"1f1b", "interleaved", fields["pp_schedule"]}),
     }
-    return {field: axes[field] for field in sorted(editable) if field not in LOSSY_FIELDS}
+    # Another kernel may need a package, so that too is searched only if the user asks.
+    searched = editable - {*LOSSY_FIELDS, "attention_kernel"}
+    return {field: axes[field] for field in sorted(searched)}
 
 
 def edit_config(
-    draft: Draft, config: TitanConfig, problem: Problem, baseline: Recipe, recipe: Recipe
+    draft: Draft,
+    config: TitanConfig,
+    attention: Attention | None,
+    problem: Problem,
+    baseline: Recipe,
+    recipe: Recipe,
 ) -> None:
     """Change the keys of the fields that differ, and those that must follow."""
     changes = recipe.changes_from(baseline)
-    editable, _ = editable_fields(config)
+    editable, _ = editable_fields(config, attention)
     if others := [field for field in changes if field not in editable and "." not in field]:
         raise BadInput(
             f"This torchtitan config has no key for recipe.{others[0]}="
             f"{as_typed(changes[others[0]])}. Leave it as the config has it."
         )
+    if attention and "attention_kernel" in changes:
+        check_kernel(problem, recipe)
+        attention.edit(draft, recipe)
     for key, value in _wanted_values(config, problem, baseline, recipe).items():
         old = config.get(key)
         if value != old and not changes.keys().isdisjoint(FIELDS_BY_KEY[key]):

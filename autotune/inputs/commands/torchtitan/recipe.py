@@ -56,6 +56,8 @@ def recipe_fields(
         "cuda_graphs": tree is not None and not config.get(keys.NO_CUDA_GRAPHS),
         "optimizer": "muon" if "Muon" in str(config.get("optimizer.name")) else "adamw",
         "optimizer_state_dtype": _state_dtype(config),
+        # Up to 0.2 the flavor names the attention, as in 8B_flex.
+        **({"attention_kernel": "flex"} if "_flex" in str(config.get("model.flavor")) else {}),
     }
 
 

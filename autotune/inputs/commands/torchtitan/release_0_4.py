@@ -4,7 +4,6 @@ Release 0.4 takes no dotted flags, and it builds the layout into the model's con
 """
 
 import math
-import os
 import re
 from typing import Any
 
@@ -16,7 +15,7 @@ from autotune.inputs.commands.torchtitan.config import TitanConfig, flattened
 from autotune.inputs.commands.torchtitan.model import Tree, parts_of
 from autotune.inputs.commands.torchtitan.probe import TYPE
 from autotune.inputs.commands.torchtitan.recipe import IMPLEMENTATION, IMPLEMENTATIONS
-from autotune.inputs.commands.words import UserCommand, flag_values
+from autotune.inputs.commands.torchtitan.wrapper import Wrapper
 from autotune.schema.errors import BadInput
 from autotune.schema.problem import Problem
 from autotune.schema.recipe import Recipe
@@ -51,17 +50,6 @@ UNDERSTOOD = re.compile(
     re.VERBOSE,
 )
 
-WRAPPER = '''"""Your torchtitan config, with the edits of autotune."""
-
-from torchtitan.distributed import activation_remat as remat
-
-import {module} as yours
-
-
-def {function}():
-    config = yours.{function}()
-'''
-WRAPPER_END = "    return config\n"
 SET_CAPACITY = """\
     from torchtitan.models.common.moe.token_dispatcher import LocalTokenDispatcher
 
@@ -79,9 +67,8 @@ def is_release_0_4(tree: Tree) -> bool:
 class WrappedConfig(TitanConfig):
     """This is a config of 0.4. It has its own keys, and those of 0.3 that are read."""
 
-    def __init__(self, tree: Tree, command: UserCommand) -> None:
-        flags = flag_values(command.arguments)
-        self._module, self._function = flags["module"][0], flags["config"][0]
+    def __init__(self, tree: Tree, wrapper: Wrapper) -> None:
+        self._wrapper = wrapper
         sections = {name: section for name, section in tree.items() if name != "model"}
         values = dict(flattened(sections))
         values |= {**_batches(values), **_techniques(tree), **_optimizer(values)}
@@ -94,23 +81,14 @@ class WrappedConfig(TitanConfig):
         super().__init__(
             values, {key: value for key, value in changed if not UNDERSTOOD.fullmatch(key)}
         )
-        self.tree = sections | {"model_spec": _model_spec(tree["model"], self._function)}
+        self.tree = sections | {"model_spec": _model_spec(tree["model"], wrapper.function)}
         """The tree, with the model as 0.3 has it."""
 
     def set(self, draft: Draft, key: str, value: object) -> str:
-        wrapper = f"{self._module.rpartition('.')[2]}_edited"
-        text = draft.files.get(f"{wrapper}.py")
-        if text is None:
-            text = WRAPPER.format(module=self._module, function=self._function)
-            users_path = {**os.environ, **draft.command.environment}.get("PYTHONPATH")
-            paths = filter(None, [str(draft.folder), users_path])
-            draft.set_variable("PYTHONPATH", os.pathsep.join(paths))
-            draft.set_flag("--module", wrapper)
         lines = f"    config.{key} = {value!r}\n"
         if key == DISPATCHER_CAPACITY:
             lines = SET_CAPACITY.format(value)
-        draft.set_file(f"{wrapper}.py", text.removesuffix(WRAPPER_END) + lines + WRAPPER_END)
-        return f"{self._module}.{self._function}"
+        return self._wrapper.add(draft, lines)
 
     def isolate(self, draft: Draft, scratch: str) -> None:
         """Keep a trial from saving, resuming and evaluating."""

@@ -12,6 +12,7 @@ from autotune.inputs.commands.draft import Draft
 from autotune.inputs.commands.launchers import launched_ranks, show_every_rank
 from autotune.inputs.commands.shell_script import trainer_call
 from autotune.inputs.commands.stack import Reading, Stack
+from autotune.inputs.commands.torchtitan.attention import Attention
 from autotune.inputs.commands.torchtitan.config import (
     CONFIG_FILE,
     TitanConfig,
@@ -25,6 +26,7 @@ from autotune.inputs.commands.torchtitan.notes import config_notes
 from autotune.inputs.commands.torchtitan.recipe import device_count, job_section, recipe_fields
 from autotune.inputs.commands.torchtitan.release_0_4 import WrappedConfig, is_release_0_4
 from autotune.inputs.commands.torchtitan.resolve import resolved_config
+from autotune.inputs.commands.torchtitan.wrapper import START_IN_0_3, START_IN_0_4, Wrapper
 from autotune.inputs.commands.words import UserCommand, flag_values
 from autotune.inputs.shell.unresolved import is_unresolved
 from autotune.schema.errors import BadInput
@@ -78,7 +80,7 @@ class TorchtitanStack(Stack):
     def read(self) -> Reading:
         """Return what the command trains, and what is worth searching."""
         reading = self.read_baseline()
-        editable, notes = editable_fields(self._config_and_tree[0])
+        editable, notes = editable_fields(self._config_and_tree[0], self._attention)
         axes = search_axes(reading.baseline, editable)
         return replace(reading, axes=axes, editable=editable, notes=(*reading.notes, *notes))
 
@@ -92,6 +94,8 @@ class TorchtitanStack(Stack):
         ranks = launched_ranks(self._call.command)
         devices = ranks.total or device_count(config)
         fields = recipe_fields(config, tree, model["layers"] if model else None, devices)
+        if self._attention and self._attention.is_flex_by_choice(fields):
+            fields["attention_kernel"] = "flex"
         dp = devices // (fields["tp"] * fields["cp"] * fields["pp"]) if devices else None
         job = job_section(config, tree, dp)
         job["packing"] = "auto"  # It packs documents into rows, if a job.dataset is given.
@@ -115,7 +119,7 @@ class TorchtitanStack(Stack):
         """Change the keys of the fields that differ, and those that must follow."""
         config, _ = self._config_and_tree
         with self._call.editing(draft) as edited:
-            edit_config(edited, config, problem, baseline, recipe)
+            edit_config(edited, config, self._attention, problem, baseline, recipe)
 
     def isolate(self, draft: Draft, scratch: Path) -> None:
         """Make the draft a trial's. It starts from random weights."""
@@ -123,9 +127,10 @@ class TorchtitanStack(Stack):
         config, tree = self._config_and_tree
         if isinstance(config, WrappedConfig):
             config.isolate(draft, str(scratch))
-            _require_wrapped(draft)
         else:
             config.set(draft, "dump_folder" if tree else "job.dump_folder", str(scratch))
+        if tree and draft.files:
+            _require_wrapped(draft)
         config.set(draft, "metrics.log_freq", 1)
         # A key that is on is one that the user's release has.
         for key in filter(config.get, OFF_IN_TRIALS):
@@ -149,12 +154,22 @@ class TorchtitanStack(Stack):
         tree = resolved_config(command)
         if not is_release_0_4(tree):
             return python_config(tree), tree
-        config = WrappedConfig(tree, command)
+        config = WrappedConfig(tree, Wrapper(command, START_IN_0_4))
         return config, config.tree
+
+    @cached_property
+    def _attention(self) -> Attention | None:
+        """The attention of a config that is Python code."""
+        config, tree = self._config_and_tree
+        if tree is None:
+            return None
+        is_0_4 = isinstance(config, WrappedConfig)
+        wrapper = Wrapper(self._call.command, START_IN_0_4 if is_0_4 else START_IN_0_3)
+        return Attention(tree, wrapper, is_release_0_4=is_0_4)
 
 
 def _require_wrapped(trial: Draft) -> None:
-    """Raise BadInput if the user's script would undo the edits that release 0.4 needs."""
+    """Raise BadInput if the user's script would undo the edits that are in a wrapping module."""
     call = trainer_call(trial.command, is_torchtitan)
     assert call is not None, "the edits leave it a torchtitan command"
     place = call.script or "the command"
