@@ -244,6 +244,12 @@ class Tally(dict[str, Column]):
     def __mul__(self, factor: Column) -> "Tally":
         return Tally({category: part * factor for category, part in self.items()})
 
+    def at_least(self, other: Mapping[str, Column]) -> "Tally":
+        """Return the larger of the two figures in each category."""
+        return Tally(
+            {name: np.maximum(self.get(name, 0), other.get(name, 0)) for name in {**self, **other}}
+        )
+
     def when(self, condition: Column) -> "Tally":
         """Return these figures for the recipes that meet the condition, and 0 for the others."""
         return Tally({category: when(condition, part) for category, part in self.items()})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
@@ -108,15 +109,16 @@ def predict(problem: Problem, recipes: Sequence[Recipe]) -> dict[Recipe, Predict
 
 
 def batches(recipes: Recipes) -> Iterator[Indices]:
-    """Yield the rows in batches, each of which has one sharding library."""
+    """Yield the rows in batches, each of which has one sharding library and one technique."""
     count = len(recipes)
     stages = np.broadcast_to(recipes.number("pp"), count)
     # Where stages are stated, or under zero-bubble, any stage may be the fullest. Such recipes
     # would slow the others of their batch, so they go apart.
     is_deep = recipes.have("pp_schedule", "zero_bubble") & (stages > FEW_STAGES)
     is_slow = states_its_stages(recipes) | (is_deep & (count > BATCH_SIZE))
-    for backend in recipes.values_of("sharding_backend"):
-        rows = recipes.rows_with({"sharding_backend": backend})
+    backends, techniques = recipes.values_of("sharding_backend"), recipes.values_of("technique")
+    for backend, technique in product(backends, techniques):
+        rows = recipes.rows_with({"sharding_backend": backend, "technique": technique})
         # Recipes with as many stages go together, since fewer stages take less work.
         rows = rows[np.argsort(stages[rows], kind="stable")]
         for alike in (rows[~is_slow[rows]], rows[is_slow[rows]]):

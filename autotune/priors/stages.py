@@ -1,6 +1,6 @@
 """What one pipeline stage holds. Without a pipeline, the only stage is the first and the last."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
@@ -10,12 +10,15 @@ import numpy as np
 from autotune.priors.columns import Column, when
 from autotune.priors.holdings import Holding
 from autotune.priors.layouts import Layouts
+from autotune.priors.techniques import cost_of, technique_of, weight_share
 from autotune.schema.adapters import (
     adapter_parameters,
     expert_adapter_parameters,
     head_adapter_parameters,
 )
 from autotune.schema.cluster import Cluster
+from autotune.schema.plugin import Description
+from autotune.schema.technique_cost import Cost
 from autotune.workload.blocks.experts import EXPERTS_PATH
 from autotune.workload.stack import Layer
 
@@ -62,6 +65,16 @@ class Stage:
         """Return the largest value of a figure among the stage's layers, or 0 if it has none."""
         figures = (when(holding.layers > 0, figure(holding.layer)) for holding in self.holdings)
         return reduce(np.maximum, figures)
+
+    @cached_property
+    def technique(self) -> Description | None:
+        """The technique of a plug-in that the recipes name, if any."""
+        return technique_of(self.layouts)
+
+    @property
+    def cost(self) -> Cost:
+        """What that technique changes."""
+        return cost_of(self.technique)
 
     @cached_property
     def first(self) -> Column:
@@ -181,15 +194,31 @@ class Stage:
         return self.largest_layer * (NF4_BYTES if is_quantised else self.layouts.compute_bytes)
 
     def _dense_parameters(self, layer: Layer) -> Column:
-        return (layer.parameters - layer.expert_parameters) / self.layouts.tp
+        count = layer.parameters - layer.expert_parameters
+        if self.technique:
+            count += self._added_weights(layer, layer.matrices.keys() - {EXPERTS_PATH})
+        return count / self.layouts.tp
 
     def _expert_parameters(self, layer: Layer) -> Column:
         if not layer.expert_parameters:
             return 0.0
-        return layer.expert_parameters / (self.layouts.ep * self.layouts.expert_tp)
+        count = layer.expert_parameters + self._added_weights(layer, {EXPERTS_PATH})
+        return count / (self.layouts.ep * self.layouts.expert_tp)
+
+    def _added_weights(self, layer: Layer, paths: Collection[str]) -> Column:
+        """Return what the technique adds to these matrices of a layer. A saving is negative."""
+        return sum(
+            (weight_share(self.technique, path) - 1) * matrix.elements * matrix.copies
+            for path, matrix in layer.matrices.items()
+            if path in paths
+        )
 
     def _largest_matrix_of(self, layer: Layer) -> Column:
-        dense = (matrix for path, matrix in layer.matrices.items() if path != EXPERTS_PATH)
-        largest_dense = max((matrix.elements for matrix in dense), default=0) / self.layouts.tp
+        dense = (
+            matrix.elements * weight_share(self.technique, path)
+            for path, matrix in layer.matrices.items()
+            if path != EXPERTS_PATH
+        )
+        largest_dense = max(dense, default=0) / self.layouts.tp
         matrices_per_expert = self.layouts.problem.model.mlp_inputs + 1
         return np.maximum(largest_dense, self._expert_parameters(layer) / matrices_per_expert)

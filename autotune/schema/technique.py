@@ -45,8 +45,20 @@ class Technique:
         return Cost()
 
     def matmul(self, inputs: Any, weight: Any) -> Any:
-        """Return what takes the place of `inputs @ weight.T` in each of its `matrices`."""
+        """Return what takes the place of `inputs @ weight.T` in each of its `matrices`.
+
+        The inputs have one row for each token. Autograd follows it, unless `gradients` is given.
+        """
         return inputs @ weight.T
+
+    def saved_for_backward(self, inputs: Any, weight: Any) -> tuple[Any, ...]:
+        """Return the tensors that a matmul keeps for `gradients`."""
+        return inputs, weight
+
+    def gradients(self, output_gradient: Any, *saved: Any) -> tuple[Any, Any]:
+        """Return the gradients of a matmul's inputs and of its weight."""
+        inputs, weight = saved
+        return output_gradient @ weight, output_gradient.T @ inputs
 
     def change_model(self, model: Any, run: "Run") -> None:
         """Change the model in any other way. It is on the meta device, and not yet sharded."""

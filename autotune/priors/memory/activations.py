@@ -10,8 +10,10 @@ import numpy as np
 from autotune.priors.columns import Column, Tally, take, when
 from autotune.priors.layouts import Layouts
 from autotune.priors.memory.low_precision import saved_input_bytes
+from autotune.priors.memory.techniques import saved_by_technique
 from autotune.priors.rates import overheads
 from autotune.priors.stages import Stage
+from autotune.priors.techniques import cost_of, technique_of
 from autotune.workload.blocks.block import Block, Saved
 from autotune.workload.matrices import weights_of
 from autotune.workload.shard import FP32_BYTES, Shard
@@ -71,12 +73,16 @@ def _saved_by_blocks(layouts: Layouts, layer: Layer) -> dict[Block, Tally]:
         elif tensor.role in ("scores", "attention_output"):
             parts[tensor.role] = size_bytes
         sizes[block] += parts
+    if technique := technique_of(layouts):
+        for block, of_block in sizes.items():
+            added_bytes = saved_by_technique(technique, block, shard)
+            of_block["whole"] = np.maximum(0, of_block["whole"] + added_bytes)
     return sizes
 
 
 def layer_bytes(layouts: Layouts, layer: Layer) -> LayerBytes:
     """Return a layer's activations, from the tensors that its blocks declare."""
-    if not layer.is_trained:
+    if not (layer.is_trained and cost_of(technique_of(layouts)).has_backward):
         return LayerBytes(0.0, 0.0, 0.0, 0.0)
     hidden = (layer.tower or layouts.problem.workload.stack).hidden
     if layer.tower:

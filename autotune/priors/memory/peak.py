@@ -13,6 +13,7 @@ from autotune.priors.memory.activations import Activations, StageActivations
 from autotune.priors.memory.allocator import capacity_bytes, estimated_reserve
 from autotune.priors.memory.autograd import AutogradPhases
 from autotune.priors.memory.flat_buffer import FlatBufferPhases
+from autotune.priors.memory.forward_only import forward_only_phases
 from autotune.priors.memory.gathered import GatheredWeights
 from autotune.priors.memory.generation import GenerationPhases
 from autotune.priors.memory.libraries.deepspeed import DeepSpeedPhases
@@ -85,6 +86,10 @@ def _other_models(stage: Stage) -> Tally:
 
 def _phases(held: StageActivations, state: State) -> Iterator[tuple[Column, Tally]]:
     """Yield each phase of a step, with whether a recipe goes through it."""
+    if not held.stage.cost.has_backward:
+        yield from ((np.True_, phase) for phase in forward_only_phases(held, state))
+        return
+
     layouts = held.stage.layouts
     gathered = GatheredWeights(held.stage, state)
     optimizer_scratch = state.step_scratch + state.matrix_scratch

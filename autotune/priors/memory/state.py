@@ -47,7 +47,15 @@ class State:
     @cached_property
     def weights(self) -> Column:
         """The weights that stay on the device."""
-        return when(~self._layouts.offloads("parameters"), self._stored_weights)
+        stays = ~self._layouts.offloads("parameters")
+        return when(stays, self._stored_weights - self._streamed_by_technique)
+
+    @cached_property
+    def _streamed_by_technique(self) -> Column:
+        """The layers that a plug-in's technique keeps on the host."""
+        if self._stage.cost.resident_layers is None:
+            return 0.0
+        return self._stored_weights * self._stage.share_in_layers
 
     @cached_property
     def _stored_weights(self) -> Column:
@@ -115,6 +123,8 @@ class State:
     def gradients(self) -> Column:
         """The gradients that are on the device once backward is over."""
         layouts, trained = self._layouts, self._stage.trained
+        if not self._stage.cost.has_backward:
+            return 0.0
         count = self._held(trained, layouts.zero >= 2)
         # A pipeline adds up whole gradients until the end of the step.
         adds_up_whole = (layouts.zero >= 2) & (layouts.pp > 1) & (layouts.shards > 1)
@@ -179,12 +189,11 @@ class State:
         # GaLore's basis has `rank` values for each row of a matrix's shorter side.
         basis_share = GALORE_RANK_SHARE * mean_matrix(self._layouts.problem.workload.stack).aspect
         basis = when(recipes.have("optimizer", "galore", "galore8bit"), in_matrices * basis_share)
+        own_bytes = moments * self._bytes_per_moment + basis * self._bytes_per_value
+        if self._stage.cost.optimizer_bytes_per_weight is not None:
+            own_bytes = (in_matrices + others) * self._stage.cost.optimizer_bytes_per_weight
         master_weights = when(~self._stores_only_master, in_matrices + others)
-        return (
-            moments * self._bytes_per_moment
-            + basis * self._bytes_per_value
-            + master_weights * (self._master_bytes - saved_master_bytes(self._layouts))
-        )
+        return own_bytes + master_weights * (self._master_bytes - saved_master_bytes(self._layouts))
 
     @cached_property
     def step_scratch(self) -> Column:
@@ -193,13 +202,11 @@ class State:
             return 0.0
         elements = sum(self._stepped)
         if self._layouts.on_cpu:  # Torch steps one tensor at a time there, in two operators.
-            elements = np.minimum(
-                elements, when(not self._layouts.frozen, 2 * self._largest_tensor)
-            )
+            elements = np.minimum(elements, when(not self._layouts.frozen, 2 * self.largest_tensor))
         return self._device_share * elements * self._bytes_per_moment
 
     @cached_property
-    def _largest_tensor(self) -> Column:
+    def largest_tensor(self) -> Column:
         """The size of the largest weight, which may be a table of positions."""
         stage, embedding = self._stage, self._layouts.problem.workload.stack.embedding
         at_the_ends = np.maximum(stage.larger_end, embedding.other_parameters)
@@ -237,7 +244,8 @@ class State:
         largest_tensor = np.maximum(stage.larger_end, stage.largest_matrix)
         in_transit = np.where(layouts.offloads_per_tensor, largest_tensor, 4 * stage.largest_layer)
         in_transit_bytes = np.minimum(self._offloaded, ADAMW_STATE_BYTES * in_transit)
-        return HOST_STAGING * np.where(layouts.offloads("disk"), in_transit_bytes, self._offloaded)
+        in_memory = np.where(layouts.offloads("disk"), in_transit_bytes, self._offloaded)
+        return HOST_STAGING * in_memory + self._streamed_by_technique
 
     def _held(self, parameters: Parameters, is_sharded: Column) -> Column:
         return np.where(is_sharded, parameters.sharded(self._layouts), parameters.whole)

@@ -10,6 +10,7 @@ from autotune.priors.kernels import TILE, alignment, gemm_s, power_of_two_in
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.stages import NF4_BYTES
+from autotune.priors.techniques import changed_shares, cost_of, technique_of
 from autotune.priors.time.costs import PassCosts
 from autotune.schema.adapters import HEAD_PATH
 from autotune.schema.formats import Format, bits_of, computing_format, format_of
@@ -41,6 +42,8 @@ class MatmulShape(NamedTuple):
     outputs: Column
     batch: Column = 1
     is_grouped: bool = False
+    changed_share: float = 0
+    """The share of the outputs whose matrices a plug-in's technique changes."""
 
 
 class MatmulCosts:
@@ -50,6 +53,7 @@ class MatmulCosts:
         self._layouts = layouts
         self._rates = rates
         self._trains_weights = one_pass.trains_weights
+        self._technique = technique_of(layouts)
         self._adapted_paths = frozenset() if one_pass.is_reference else layouts.shard.adapted_paths
         recipes, formats = layouts.recipes, ("precision", "scaling")
         self._is_low = recipes.have("precision", *LOW_PRECISIONS)
@@ -71,12 +75,17 @@ class MatmulCosts:
         paths = tuple(kernel.matrices) if kernel.paths is None else kernel.paths
         adapted_paths = self._adapted_paths.intersection(paths)
         total = PassCosts()
-        for matrix in fused(kernel.matrices):
+        for matrix, changed_share in zip(
+            fused(kernel.matrices), changed_shares(self._technique, kernel), strict=True
+        ):
             inputs, outputs = matrix.sides(kernel.tp)
-            shape = MatmulShape(self._padded_tokens(kernel), inputs, outputs)
+            tokens = self._padded_tokens(kernel)
+            shape = MatmulShape(tokens, inputs, outputs, changed_share=changed_share)
             if kernel.experts is not None:
                 shape = shape._replace(batch=kernel.experts, is_grouped=True)
             total += self._products_with_casts(shape, paths, quantised)
+            if changed_share:
+                total += self._technique_traffic(shape)
             if layouts.problem.job.adapter == "qlora":
                 total += self._unpacking(shape)
             if adapted_paths and kernel.experts is not None and layouts.shard.transformers_code:
@@ -92,7 +101,7 @@ class MatmulCosts:
 
     def products(self, shape: MatmulShape, *, quantised: bool = False) -> PassCosts:
         """Return the cost of the forward product and of those for the two gradients."""
-        tokens, inputs, outputs, batch, is_grouped = shape
+        tokens, inputs, outputs, batch, is_grouped, changed_share = shape
         peak = self._quantised_flops_per_s if quantised else self.unquantised_flops_per_s
         if is_grouped:
             peak = peak * self._rates.cluster.grouped_share
@@ -103,10 +112,25 @@ class MatmulCosts:
             element_bytes=QUANTISED_ELEMENT_BYTES if quantised else self._layouts.compute_bytes,
             batch=batch,
         )
-        backward_s = product_s(tokens, inputs, outputs)
+        cost = cost_of(self._technique)
+        forward, input_gradient, weight_gradient = (
+            1 + changed_share * (share - 1)
+            for share in (cost.forward_share, cost.input_gradient_share, cost.weight_gradient_share)
+        )
+        forward_s = forward * product_s(tokens, outputs, inputs)
+        backward_s = input_gradient * product_s(tokens, inputs, outputs)
         if self._trains_weights:
-            backward_s = backward_s + product_s(inputs, outputs, tokens)
-        return PassCosts(Tally(matmul=product_s(tokens, outputs, inputs)), Tally(matmul=backward_s))
+            backward_s = backward_s + weight_gradient * product_s(inputs, outputs, tokens)
+        return PassCosts(Tally(matmul=forward_s), Tally(matmul=backward_s))
+
+    def _technique_traffic(self, shape: MatmulShape) -> PassCosts:
+        """Return the cost of a technique's casts and masks, with half of it in each pass."""
+        cost, outputs = cost_of(self._technique), shape.changed_share * shape.outputs
+        of_weights = shape.inputs * outputs * cost.moved_bytes_per_weight
+        of_activations = shape.tokens * (shape.inputs + outputs) * cost.moved_bytes_per_activation
+        moved_s = shape.batch * (of_weights + of_activations) / self._rates.memory_bytes_per_s
+        half = Tally(memory_bound=moved_s / 2, operators=when(moved_s > 0, OPERATORS_PER_CAST))
+        return PassCosts(half, half)
 
     def _padded_tokens(self, kernel: Matmuls) -> Column:
         """Return the rows that a GPU works on. Without rounding, an expert wastes half a tile."""

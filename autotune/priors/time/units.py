@@ -10,6 +10,7 @@ from autotune.priors.columns import Column, Tally, when
 from autotune.priors.holdings import Holding
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import achieved_rates
+from autotune.priors.techniques import passes_of
 from autotune.priors.time.costs import filed_under
 from autotune.priors.time.hooks import hook_operators
 from autotune.priors.time.layer import LayerCosts
@@ -49,7 +50,7 @@ def unit_counts(
 
 def unit_costs(layouts: Layouts, units: Sequence[Unit]) -> list[Tally]:
     """Return what one micro-batch costs in each unit, over all its passes."""
-    passes = layouts.problem.workload.passes
+    passes = passes_of(layouts)
 
     @cache
     def costs_of_passes(cluster: Cluster, seen_as: Layouts) -> list[LayerCosts]:

@@ -14,11 +14,13 @@ from autotune.priors.network import Group
 from autotune.priors.pipeline import heaviest_candidates, layers_by_pool, pools_of
 from autotune.priors.rates import achieved_rates
 from autotune.priors.stages import Stage
+from autotune.priors.techniques import technique_of
 from autotune.priors.time.data_parallel import DataParallel
 from autotune.priors.time.generation import generation_work
 from autotune.priors.time.interleaving import BACKWARD_SHARE, stalled_micro_batches
 from autotune.priors.time.offload import host_link_s, host_step_s, streaming_s
 from autotune.priors.time.optimizer import optimizer_s
+from autotune.priors.time.techniques import with_technique
 from autotune.priors.time.units import Unit, unit_costs, unit_counts
 from autotune.schema.cluster import Cluster
 from autotune.schema.placement import placement_of
@@ -87,7 +89,7 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
         model_units |= unit_counts(pool, holdings, has_head)
     units = list(dict.fromkeys(unit for held in (model_units, *stage_units) for unit in held))
 
-    weights = _weight_work(layouts)
+    costs, weights = _costs(layouts, units)
     node_link_bytes_per_s = rates.host_bytes_per_s * cluster.devices_on_a_node
     link_slowdown = rates.slowdown_by_tiers(host_bytes, node_link_bytes_per_s)
     step_slowdown = rates.slowdown_by_tiers(host_bytes, rates.host_step_bytes_per_s)
@@ -98,7 +100,7 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
     # An interleaved stage has another chunk to work on meanwhile, which hides most of a send.
     exposed_chunks = np.where(layouts.vpp > 1, layouts.vpp / 4, 1)
     return StepWork(
-        unit_costs=unit_costs(layouts, units),
+        unit_costs=costs,
         stage_counts=[[held.get(unit, 0) for unit in units] for held in stage_units],
         model_counts=[model_units.get(unit, 0) for unit in units],
         micro_batches=layouts.micro_batches,
@@ -116,11 +118,24 @@ def step_work(layouts: Layouts, stages: Sequence[Stage], host_bytes: Column = 0)
         generation_s=generation.device_s,
         generation_operators=generation.operators,
         generation_network_s=generation.network_s,
-        streaming_s=(weights["streaming"] + _activation_streaming_s(layouts)) * link_slowdown,
+        streaming_s=weights["streaming"] * link_slowdown,
         host_step_s=weights["host_link"] + weights["host_step"] * step_slowdown,
         host_step_window=when(layouts.steps_in_backward & rates.asynchronous, BACKWARD_SHARE),
         asynchronous=rates.asynchronous,
     )
+
+
+def _costs(layouts: Layouts, units: Sequence[Unit]) -> tuple[list[Tally], Tally]:
+    """Return each unit's cost and the work on the weights. An emulated technique saves on none."""
+    costs = unit_costs(layouts, units)
+    weights = _weight_work(layouts) + {"streaming": _activation_streaming_s(layouts)}
+    technique = technique_of(layouts)
+    if technique is None or not technique.is_emulated:
+        return costs, weights
+    problem, recipes = layouts.problem, layouts.recipes.with_values({"technique": None})
+    plain = Layouts(problem, recipes, typical=bool(problem.job.lengths))
+    plain_costs, plain_weights = _costs(plain, units)
+    return list(map(Tally.at_least, costs, plain_costs)), weights.at_least(plain_weights)
 
 
 def _weight_work(layouts: Layouts) -> Tally:
@@ -128,7 +143,7 @@ def _weight_work(layouts: Layouts) -> Tally:
     mixed, mixes = layouts.distinct(fields_read_by("weights"))
     longest, *others = map(_weight_work_of, heaviest_candidates(mixed))
     for work in others:
-        longest = Tally({name: np.maximum(longest[name], work[name]) for name in work})
+        longest = longest.at_least(work)
     return longest.take(mixes)
 
 
@@ -144,7 +159,7 @@ def _weight_work_of(stage: Stage) -> Tally:
             part = replace(across, devices=math.gcd(int(devices), across.devices_on_a_node))
             across_s = DataParallel(replace(stage, cluster=part)).collectives_s()
             collectives_s = np.where(part_devices == devices, across_s, collectives_s)
-    return Tally(
+    work = Tally(
         dp=collectives_s,
         copying=data_parallel.copying_s(),
         optimizer=optimizer_s(stage, data_parallel.dense_group),
@@ -152,6 +167,7 @@ def _weight_work_of(stage: Stage) -> Tally:
         host_link=host_link_s(stage),
         host_step=host_step_s(stage),
     )
+    return with_technique(stage, work)
 
 
 def _activation_streaming_s(layouts: Layouts) -> Column:
