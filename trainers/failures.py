@@ -16,11 +16,10 @@ def diverged(step: Step) -> Failure | None:
     """Return a failure if the step's loss or gradient norm is not finite, and else None."""
     if math.isfinite((step.loss or 0) + (step.grad_norm or 0)):
         return None
-    message = (
-        f"At step {step.number} the loss is {step.loss:.4g} "
-        f"and the gradient norm {step.grad_norm:.4g}."
-    )
-    return Failure(status="rejected", message=message)
+    message = f"At step {step.number} the loss is {step.loss:.4g}"
+    if step.grad_norm is not None:
+        message += f" and the gradient norm {step.grad_norm:.4g}"
+    return Failure(status="rejected", message=f"{message}.")
 
 
 def failure_of(error: Exception, shortage_at_start: Shortage | None = None) -> Failure:

@@ -64,7 +64,7 @@ def _measure(run: Run, device: torch.device) -> Iterator[Event]:
         step = Step(
             number=number,
             loss=losses.mean().item(),
-            grad_norm=grad_norm.item(),
+            grad_norm=None if grad_norm is None else grad_norm.item(),
             time_s=times_s.max().item(),
             warmup=warmup or bool(new_graphs.any()),  # a step that compiles is never timed
             peak_bytes=int(peaks_bytes.max()),

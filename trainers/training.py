@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,7 @@ from .parallel.pipeline import Pipeline, build_chunks
 from .parallel.quantised import apply_quantised_collectives
 from .parallel.tensor import apply_tp
 from .plugins.model import apply_technique
+from .plugins.optimizer import ForwardOnlyOptimizer, GradientOptimizer, cost_of, gradient_optimizer
 from .precision.layers import apply_precision
 from .precision.loss_scale import LossScale
 from .recompute import apply_recompute
@@ -78,6 +80,7 @@ class Training:
         self._device = device
         self._warmup_steps = run.warmup_steps
         self._tokens = tokenize(run.text, problem.model.vocab)
+        self.has_backward = cost_of(run).has_backward
         self.loss_scale = LossScale(recipe)
         self.overflowed_s = 0.0  # the time that the last step lost to attempts that overflowed
         self.host = host or Host(cluster_of_rank(problem, recipe, dist.get_rank()))
@@ -120,21 +123,24 @@ class Training:
         apply_recompute(chunk, recipe, recomputed)
         apply_compile(chunk, recipe, meshes.tp)
         apply_activation_offload(chunk, recipe, self.host, self._device)
-        apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)
+        if self.has_backward:  # or else there are no gradients to reduce
+            apply_dp(chunk, recipe, meshes.dense.weights, meshes.dense.secondary, meshes.experts)
         apply_quantised_collectives(chunk, recipe)
 
     def materialize(self) -> None:
         """Give the model its initial weights, and build the optimizer."""
         torch.manual_seed(self._problem.job.seed + dist.get_rank())  # for stochastic rounding
-        self._optimizer: HostOptimizer | DeviceOptimizer
-        if self._recipe.steps_on_host:
+        self._optimizer: HostOptimizer | DeviceOptimizer | GradientOptimizer | ForwardOnlyOptimizer
+        if not self.has_backward:
+            self._optimizer = ForwardOnlyOptimizer(self.decoder, self._run, self.host, self._device)
+        elif self._recipe.steps_on_host:
             self._optimizer = HostOptimizer(
                 self.decoder, self._problem, self._recipe, self.host, self._device
             )
         else:
             self._optimizer = self._materialize_on_device()
 
-    def _materialize_on_device(self) -> DeviceOptimizer:
+    def _materialize_on_device(self) -> DeviceOptimizer | GradientOptimizer:
         job, meshes = self._problem.job, self.meshes
         parameters: list[nn.Parameter] = []
         matrices: dict[nn.Parameter, int] = {}
@@ -142,6 +148,8 @@ class Training:
             materialize(chunk, self._device, job.seed)
             parameters += chunk.parameters()
             matrices |= hidden_matrices(chunk)
+        if of_plugin := gradient_optimizer(self.decoder, self._run):
+            return of_plugin
         experts = None
         if meshes.experts is not None:
             experts = self.expert_parameters(), meshes.experts.optimizer_state
@@ -179,12 +187,16 @@ class Training:
             rows, job, recipe.micro_batch, step=step, dp_rank=dp_rank, longest=longest
         )
 
-    def step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def step(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Train one optimizer step, and return this rank's loss and the gradient's norm.
 
         The mean of the ranks' losses is the job's. An fp16 step that overflows is done again and
-        not skipped, so that every recipe trains on the same tokens.
+        not skipped, so that every recipe trains on the same tokens. A step without backward has no
+        gradient, and so no norm.
         """
+        if isinstance(self._optimizer, ForwardOnlyOptimizer):
+            parts = as_micro_batches(batch, self._recipe.micro_batch)
+            return self._optimizer.step(partial(self._accumulate, parts, 1.0)), None
         self.overflowed_s = 0.0
         start_s = time.perf_counter()
         while True:
@@ -216,7 +228,7 @@ class Training:
             return loss / scale
 
     def _accumulate(self, parts: list[MicroBatch], scale: float) -> Tensor:
-        """Accumulate the micro-batches' gradients, and return their scaled mean loss."""
+        """Accumulate the micro-batches' gradients, if any, and return their scaled mean loss."""
         mean_loss = torch.zeros((), device=self._device)
         for number, part in enumerate(parts, start=1):
             prepare_micro_batch(self.decoder, self._recipe, last=number == len(parts))
@@ -224,6 +236,7 @@ class Training:
                 for core in self.decoder.modules_of(CoreAttention):
                     core.documents = part.documents
             loss = self.decoder(part.tokens_BS, part.targets_BS) * (part.share * scale)
-            loss.backward()
+            if self.has_backward:
+                loss.backward()
             mean_loss += local_shard(loss)
         return mean_loss

@@ -64,5 +64,10 @@ class Technique:
         """Change the model in any other way. It is on the meta device, and not yet sharded."""
 
     def optimizer(self, model: Any, run: "Run") -> Any:
-        """Return the `torch.optim.Optimizer` that steps the model, or None for the recipe's own."""
+        """Return the optimizer that steps the model, or None for the recipe's own.
+
+        Its `step()` finds the gradients reduced and clipped. If the cost has no backward pass, it
+        gets `step(closure)` instead, and each call of the closure returns the whole batch's loss.
+        With `resident_layers`, the layers lie on the host, and it must bring each to the device.
+        """
         return None
