@@ -11,6 +11,7 @@ from autotune.schema.run import Event, Failure, Rank, Run
 from .device import claim_device
 from .failures import failure_of, out_of_memory_cause
 from .internals.caches import clear_dtensor_caches_of_backward, release_cached_gpu_memory
+from .kernels import flash_replaced
 from .occupancy import shortage_before_run
 from .precision.widened import widened_if_lacking
 
@@ -45,9 +46,11 @@ def run_on_device(
         stack.enter_context(widened_if_lacking(run.recipe, cluster))
         if device.type == "cuda":
             stack.callback(clear_dtensor_caches_of_backward, device)
-        if run.recipe.compile:
+        if run.recipe.compile or run.recipe.attention_kernel == "flex":
             stack.callback(torch.compiler.reset)  # compiled code holds this run's process groups
         try:
+            if not run.problem.trials_in_transformers:  # it calls the packages itself
+                stack.enter_context(flash_replaced(run.recipe.attention_kernel))
             yield from work(run, device)
         except Exception as error:
             # Reported before the group is torn down: that can hang, and it makes the other ranks

@@ -23,7 +23,7 @@ from .blocks.core import CoreAttention
 from .blocks.experts import SparseMLP
 from .blocks.mlp import MLP
 from .blocks.rope import Rotation
-from .internals.kernels import BLOCK_SCALED_MATMUL, MX_MATMUL
+from .internals.kernels import BLOCK_SCALED_MATMUL, FLEX_ATTENTION, MX_MATMUL
 from .model import Decoder, Layer
 from .precision.emulated import EMULATED_MATMUL
 from .subclassing import change_class
@@ -44,6 +44,7 @@ ATTENTION_KERNELS = {
     aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
+    *FLEX_ATTENTION,
 }
 
 

@@ -26,6 +26,7 @@ from autotune.workload.shard import FP32_BYTES, Shard
 from autotune.workload.towers import Tower
 
 # These send a token once to each node, however many of its experts lie there.
+MASKLESS_KERNELS = ("flash2", "flash3", "flash4", "flex")
 FUSED_DISPATCHERS = ("deepep", "hybridep", "flex")
 CHUNK_FIELDS = ("pp", "vpp", "stage_layers")
 PIPELINE_FIELDS = ("pp", "vpp", "pp_schedule", "bf16_last_layers", *STAGE_FIELDS)
@@ -229,6 +230,9 @@ class Layouts:
             fused_elementwise=self.compiled | framework.fused_elementwise,
             fused_norm=self.compiled | recipes.have("fused_norm", True) | always_fuses_norm,
             math_attention=recipes.have("attention_kernel", "math"),
+            flex_attention=recipes.have("attention_kernel", "flex"),
+            cudnn_attention=recipes.have("attention_kernel", "cudnn"),
+            maskless_attention=recipes.have("attention_kernel", *MASKLESS_KERNELS),
             recomputes_attention=recipes.have("recompute", "attention"),
             gathers_tokens=recipes.have("moe_dispatcher", "allgather"),
             fused_dispatch=recipes.have("moe_dispatcher", *FUSED_DISPATCHERS) & (self.ep > 1),

@@ -9,10 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from autotune.frameworks.legality import legal_values
 from autotune.frameworks.vocabulary import changes_in_words
 from autotune.priors.kernels import TILE
 from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
+from autotune.rules.fields.attention import attention_calls
+from autotune.schema.attention_kernels import NAMED_KERNELS, package_of
+from autotune.schema.attention_rates import KernelRate, kernel_rate
 from autotune.schema.formats import format_of
 from autotune.schema.layer_pattern import ATTENTION
 from autotune.schema.model import Model
@@ -25,6 +29,8 @@ ALIGNED = 64  # elements
 FAST_HEAD_SIZES = (64, 128)
 SCAN_HEAD_SIZES = (32, 64, 128)
 LONG_SEQUENCE = 8192
+# Two benchmarks of one kernel on one kind of device often differ by a tenth.
+CLEARLY_FASTER = 1.15
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Proposal:
     """The fix in words, where the settings do not speak for themselves."""
     model: dict[str, Any] = field(default_factory=dict)
     recipe: dict[str, Any] = field(default_factory=dict)
+    is_for_plans: bool = False
+    """A plan shows it too, since no default axis searches the setting that it changes."""
 
 
 Proposals = Iterator[Proposal]
@@ -314,10 +322,41 @@ def needless_recompute(problem: Problem, recipe: Recipe) -> Proposals:
 
 @sizing_rule
 def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
-    """Use FlashAttention."""
-    if recipe.attention_kernel != "flash":
+    """Use a fused kernel, or one that is clearly faster on this device than the recipe's."""
+    current = recipe.attention_kernel
+    if current in ("flash1", "math"):
         kernel = changes_in_words(problem, recipe, ["attention_kernel"])
         yield Proposal(f"{kernel} is not the fastest", recipe={"attention_kernel": "flash"})
+    elif faster := _clearly_faster_kernel(problem, recipe):
+        fault = f"{faster} is a faster attention kernel on {problem.cluster.device}"
+        package = package_of(faster, problem.framework)
+        if package and problem.cluster.attention_packages is None:
+            fault += f", if {package.name} is installed"
+        yield Proposal(fault, recipe={"attention_kernel": faster}, is_for_plans=current == "flash")
+
+
+def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
+    """Return the fastest legal kernel, if its published rate is well above the recipe's."""
+    if recipe.precision == "fp32":
+        return None
+    has_dropout = any(call.dropout for call in attention_calls(problem.model))
+    pools = problem.cluster.pools or [problem.cluster]
+
+    def rates(kernel: str) -> list[KernelRate]:
+        return [kernel_rate(kernel, problem.framework, pool, dropout=has_dropout) for pool in pools]
+
+    def share(kernel: str) -> float:
+        return min(rate.backward for rate in rates(kernel))
+
+    legal = legal_values(problem, "attention_kernel", recipe.values, limited=True)
+    candidates = [
+        kernel
+        for kernel in ("flash", *NAMED_KERNELS)
+        if legal.allows(kernel)
+        and not any(rate.is_assumed for rate in rates(kernel))
+        and share(kernel) >= CLEARLY_FASTER * share(recipe.attention_kernel)
+    ]
+    return max(candidates, key=share, default=None)
 
 
 @sizing_rule

@@ -66,6 +66,7 @@ class AttentionCall(NamedTuple):
         # Transformers repeats the keys and values for every head whenever it passes a mask.
         has_window = self.window is not None and self.window <= shard.seq_len
         has_mask = self.masked or has_window or (shard.padded and self.keys is None)
+        has_mask = has_mask & (shard.maskless_attention == 0)
         kv_width = self.qk_head_dim + self.v_head_dim
         repeats = (self.heads - self.kv_heads) * kv_width
         # Torch's own unfused kernel works on fp32 copies of its inputs.

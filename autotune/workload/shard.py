@@ -51,6 +51,10 @@ class Shard:
     fused_norm: Figure = True
     math_attention: Figure = False
     """Attention is unfused, and keeps its scores."""
+    flex_attention: Figure = False
+    cudnn_attention: Figure = False
+    maskless_attention: Figure = False
+    """The kernel is told of windows and lengths, and is not handed a mask of every score."""
     recomputes_attention: Figure = False
     gathers_tokens: Figure = False
     """Every rank of an expert group gets every token, as with Megatron's allgather dispatcher."""

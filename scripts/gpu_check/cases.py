@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from autotune.frameworks.legality import check_recipe
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.cluster import Cluster
 from autotune.schema.errors import BadInput
 from autotune.schema.model import Model
@@ -48,6 +49,7 @@ def all_cases(cluster: Cluster) -> list[Case]:
         Case(name="qlora", work="trial", run=sizing.with_job(baseline, adapter="qlora")),
         Case(name="sharded-slice", work="slice", run=sharded),
         Case(name="transformers", work="transformers", run=in_transformers),
+        *(trial(f"attention-{name}", attention_kernel=name) for name in NAMED_KERNELS),
         trial("fp8-rowwise", precision="fp8", scaling="rowwise"),
         trial("fp8-blockwise", precision="fp8", scaling="blockwise"),
         trial("mxfp8-compile", precision="mxfp8", compile=True),
@@ -62,7 +64,8 @@ def _why_skipped(case: Case) -> str | None:
     cluster = problem.cluster
     if cluster.emulates(recipe.precision, recipe.scaling):
         return f"torch has no {recipe.format_name} kernels for {cluster.device}"
-    needs_gpu = recipe.compile or case.work in ("trial_on_full_cache", "kernels")
+    has_gpu_kernels = recipe.compile or recipe.attention_kernel in NAMED_KERNELS
+    needs_gpu = has_gpu_kernels or case.work in ("trial_on_full_cache", "kernels")
     if needs_gpu and cluster.platform == "cpu":
         return "it is for a GPU"
     if case.work == "kernels" and not set(LOW_PRECISIONS) & set(cluster.formats):
@@ -80,7 +83,7 @@ def _why_skipped(case: Case) -> str | None:
 def _packages_needed(case: Case) -> list[str]:
     needs = {
         "torchao": case.run.recipe.precision in LOW_PRECISIONS or case.work == "kernels",
-        "triton": case.run.recipe.compile,
+        "triton": case.run.recipe.compile or case.run.recipe.attention_kernel == "flex",
         "transformers": case.work == "transformers",
     }
     return [package for package, is_needed in needs.items() if is_needed]

@@ -9,7 +9,7 @@ import yaml
 
 from autotune.inputs.machine.gpu_drivers import driver_gpus
 from autotune.inputs.machine.gpus import Gpu
-from autotune.inputs.machine.host import host_memory_bytes
+from autotune.inputs.machine.host import attention_packages, host_memory_bytes
 from autotune.inputs.machine.torch_builds import why_unusable
 from autotune.inputs.machine.torch_probe import TorchReport, ask_torch
 from autotune.schema.cluster import Cluster
@@ -58,6 +58,8 @@ def gpu_cluster(gpu: Gpu) -> Cluster:
         "host_memory_bytes": host_memory_bytes(),
         "formats": tuple(name for name in entry.get("formats", gpu.formats) if name in gpu.formats),
         "blockwise_fp8": gpu.has_blockwise_fp8,
+        "compute_capability": gpu.compute_capability,
+        "attention_packages": attention_packages(),
     }
     rates = {key: value for key, value in entry.items() if key not in ("memory", "host_memory")}
     return Cluster(**rates | found)

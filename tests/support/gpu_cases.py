@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from autotune.frameworks.legality import completed
+from autotune.frameworks.legality import completed, legal_values
+from autotune.schema.attention_kernels import NAMED_KERNELS
 from autotune.schema.lengths import Lengths
 from autotune.schema.model import Model
 from autotune.schema.recipe import FP8_SCALINGS
@@ -15,6 +16,13 @@ GPU_MODELS = {
     "mistral": replace(MODELS["qwen"], layers=4, head_dim=16, sliding_window=5),
     "deepseek": replace(DEEPSEEK, hidden=64, head_dim=16, rope_head_dim=8, expert_ffn_hidden=32),
     "gpt-oss": replace(GPT_OSS, hidden=64, head_dim=16, expert_ffn_hidden=32, sliding_window=8),
+}
+GROUPED = Model(layers=2, hidden=256, heads=4, kv_heads=2, head_dim=64, ffn_hidden=256, vocab=256)
+ATTENTION_MODELS = {
+    "grouped": GROUPED,
+    "windowed": replace(GROUPED, sliding_window=48),
+    "sinks": replace(GROUPED, sliding_window=48, attention_sinks=True),
+    "latent": replace(GROUPED, kv_heads=4, head_dim=128, rope_head_dim=64, kv_lora_rank=64),
 }
 LOSS_TOLERANCES = {"fp32": 1e-4, "bf16": 1e-2}
 PARITY_JOB = {**JOB, "expert_imbalance": 1.5}
@@ -44,6 +52,13 @@ class Case:
             return "NVLink"
         if self.fields.get("compile") and "bf16" not in node.formats:
             return "a GPU with BF16"
+        if kernel := self.fields.get("attention_kernel"):
+            run = self.run(node)
+            legal = legal_values(
+                run.problem, "attention_kernel", run.recipe.values, for_trials=True
+            )
+            if not legal.allows(kernel):
+                return f"another machine, since {legal.refusal('attention_kernel', kernel)}"
         return None
 
     def run(self, node):
@@ -110,6 +125,21 @@ def _fine_tuning():
             )
 
 
+def _attention_kernels():
+    job = {"adam_eps": 1e-3, "seq_len": 200}
+    packed = {**job, "lengths": Lengths.assumed(40, 200), "packing": True}
+    for kernel in NAMED_KERNELS:
+        fields = {"precision": "bf16", "attention_kernel": kernel}
+        tolerance = LOSS_TOLERANCES["bf16"]
+        for name, model in ATTENTION_MODELS.items():
+            if kernel == "flex" or not model.attention_sinks:
+                yield Case(name, model, fields, tolerance, job=job)
+        for layout in ({"recompute": "selective"}, {"compile": True}):
+            yield Case("grouped", GROUPED, fields | layout, tolerance, job=job)
+        if kernel != "cudnn":
+            yield Case("packed", GROUPED, fields, tolerance, job=packed)
+
+
 DENSE_LAYOUTS = [
     (1, {"recompute": "selective"}),
     (1, {"recompute": "full", "zero": 3}),
@@ -132,6 +162,7 @@ CASES = [
     *_formats(),
     *_memory_strategies(),
     *_fine_tuning(),
+    *_attention_kernels(),
 ]
 # These two are for the test of the memory limit.
 LARGE = Case(

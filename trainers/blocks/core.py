@@ -1,10 +1,11 @@
 """Core attention is the part between the projections: scores, softmax and weighted values.
 
 Sliding windows, sinks and narrow values are all expressed through torch's fused kernels. Those run
-on every device, forward and backward, and never hold the scores.
+on every device, forward and backward, and never hold the scores. A kernel that the recipe names is
+the only one that torch may choose, so torch raises an error where it would fall back.
 """
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 
 import torch
@@ -12,12 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from autotune.schema.attention_kernels import AMPERE as AMPERE
+from autotune.schema.attention_kernels import NAMED_KERNELS
+from autotune.schema.errors import BadInput
 from autotune.schema.model import Model
 from autotune.workload.blocks.attention import SINK_CHANNELS, window_block
 
 from ..internals.kernels import flash_by_document, flash_with_window
+from .flex import flex
 
-AMPERE = 8  # the first major compute capability that has FlashAttention and BF16
+# `flash_replaced` decides which version of FlashAttention is behind torch's operators.
+GPU_BACKENDS = {
+    "flash2": SDPBackend.FLASH_ATTENTION,
+    "flash3": SDPBackend.FLASH_ATTENTION,
+    "flash4": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
 
 
 class CoreAttention(nn.Module):
@@ -27,7 +38,7 @@ class CoreAttention(nn.Module):
         super().__init__()
         self.window = window
         self.flash_takes_window = model.suits_flash_window and not torch.version.hip
-        self.keeps_scores = False  # `attention_kernel=math`
+        self.kernel = "flash"  # `recipe.attention_kernel`
         # The lengths of the documents in packed rows. A token attends only within its own.
         self.documents: list[int] | None = None
 
@@ -35,10 +46,22 @@ class CoreAttention(nn.Module):
         self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None
     ) -> Tensor:
         """Return each query's weighted sum of values, by head."""
-        with sdpa_kernel(SDPBackend.MATH) if self.keeps_scores else nullcontext():
+        if self.kernel in NAMED_KERNELS and not gpu_generation(q_BSHK):
+            raise BadInput(f"recipe.attention_kernel={self.kernel} trains only on a GPU.")
+        if self.kernel == "flex":
+            return flex(q_BSHK, k_BSHK, v_BSHK, sinks_H, self.window, self.documents)
+        with self._backend(q_BSHK):
             if self.documents is None:
                 return self._attend(q_BSHK, k_BSHK, v_BSHK, sinks_H)
             return self._attend_by_document(q_BSHK, k_BSHK, v_BSHK, sinks_H, self.documents)
+
+    def _backend(self, q_BSHK: Tensor) -> AbstractContextManager[object]:
+        if self.kernel == "math":
+            return sdpa_kernel(SDPBackend.MATH)
+        # A trace's fake tensors are on the CPU, whose fused kernel saves what a GPU's does.
+        if self.kernel in GPU_BACKENDS and q_BSHK.is_cuda:
+            return sdpa_kernel(GPU_BACKENDS[self.kernel])
+        return nullcontext()
 
     def _attend_by_document(
         self,
@@ -61,7 +84,8 @@ class CoreAttention(nn.Module):
         return mixed_THK.view(*q_BSHK.shape[:3], -1)
 
     def _has_flash_for(self, q_BSHK: Tensor) -> bool:
-        return self.flash_takes_window and not self.keeps_scores and _suits_gpu_flash(q_BSHK)
+        is_flash = self.kernel not in ("math", "cudnn")
+        return is_flash and self.flash_takes_window and _suits_gpu_flash(q_BSHK)
 
     def _attend(
         self, q_BSHK: Tensor, k_BSHK: Tensor, v_BSHK: Tensor, sinks_H: Tensor | None
@@ -75,7 +99,9 @@ class CoreAttention(nn.Module):
             scores_HK = F.pad(sinks_H[:, None] / scale, (SINK_CHANNELS - 1, 0))
             q_BSHK = torch.cat([q_BSHK, scores_HK.expand(*q_BSHK.shape[:-1], -1)], -1)
             sink_key_K = F.pad(q_BSHK.new_ones(1), (q_BSHK.shape[-1] - 1, 0))
-        k_BSHK, v_BSHK = (_widened(x, q_BSHK.shape[-1]) for x in (k_BSHK, v_BSHK))
+        k_BSHK = _widened(k_BSHK, q_BSHK.shape[-1])
+        if self.kernel != "cudnn" or not q_BSHK.is_cuda:  # it alone takes MLA's narrower values
+            v_BSHK = _widened(v_BSHK, q_BSHK.shape[-1])
         if not self.window or self.window >= q_BSHK.shape[1]:
             mixed_BSHK = _causal(q_BSHK, k_BSHK, v_BSHK, scale, sink_key_K)
         elif self._has_flash_for(q_BSHK):
@@ -170,8 +196,8 @@ def _fused(
     queries_per_key = q_BSHK.shape[2] // k_BSHK.shape[2]
     is_grouped_on_gpu = queries_per_key > 1 and gpu_generation(q_BSHK) > 0
     if is_grouped_on_gpu and (not _suits_gpu_flash(q_BSHK) or visible is not None):
-        # On a GPU only FlashAttention takes grouped queries, it takes no mask, and the fallback
-        # holds every score.
+        # The GPU's default kernel for a mask or for fp32 takes no grouped queries, and the
+        # fallback holds every score.
         k_BSHK, v_BSHK = (x.repeat_interleave(queries_per_key, dim=2) for x in (k_BSHK, v_BSHK))
     return F.scaled_dot_product_attention(
         q_BSHK.transpose(1, 2),

@@ -38,7 +38,13 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     """Choose a kernel by torch's rules, but never fall back to the one that holds every score."""
-    if not torch.backends.cuda.flash_sdp_enabled():
+    backends = torch.backends.cuda
+    if backends.cudnn_sdp_enabled() and not backends.flash_sdp_enabled():
+        assert query.dtype != torch.float32, "No available kernel: cuDNN takes only 16 bits."
+        return aten._scaled_dot_product_cudnn_attention(
+            query, key, value, _bias(attn_mask, query), True, dropout_p, is_causal, scale=scale
+        )[0]
+    if not backends.flash_sdp_enabled():
         return aten._scaled_dot_product_attention_math(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
@@ -47,13 +53,20 @@ def _attention(
         return aten._scaled_dot_product_flash_attention(
             query, key, value, dropout_p, is_causal, scale=scale
         )[0]
+    assert backends.mem_efficient_sdp_enabled(), (
+        "No available kernel: FlashAttention cannot run it."
+    )
     assert query.shape[1] == key.shape[1], "Only FlashAttention takes grouped queries."
-    bias = None
-    if attn_mask is not None:
-        bias = torch.zeros_like(attn_mask, dtype=query.dtype).expand(-1, query.shape[1], -1, -1)
     return aten._scaled_dot_product_efficient_attention(
-        query, key, value, bias, True, dropout_p, is_causal, scale=scale
+        query, key, value, _bias(attn_mask, query), True, dropout_p, is_causal, scale=scale
     )[0]
+
+
+def _bias(attn_mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """Return a mask as the kernels take it, which is as a term to add to each head's scores."""
+    if attn_mask is None:
+        return None
+    return torch.zeros_like(attn_mask, dtype=query.dtype).expand(-1, query.shape[1], -1, -1)
 
 
 def tracing_backend(note_operator: Callable[[str], None]) -> Any:

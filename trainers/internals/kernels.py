@@ -5,6 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._higher_order_ops import flex_attention
+from torch._higher_order_ops.wrap import inductor_compiled_code
+
+# FlexAttention is the first inside a compiled layer, and the second when it is compiled alone.
+FLEX_ATTENTION = (flex_attention, inductor_compiled_code)
 
 
 def flash_with_window(

@@ -43,6 +43,11 @@ class Gpu:
         return formats
 
     @property
+    def compute_capability(self) -> float | None:
+        """Its capability as `cluster.compute_capability` has it, such as 8.6."""
+        return float(f"{self.capability[0]}.{self.capability[1]}") if self.capability else None
+
+    @property
     def is_hopper(self) -> bool:
         """Whether it is of the H100's generation."""
         return bool(self.capability and self.capability[0] == 9)

@@ -7,7 +7,9 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
@@ -16,7 +18,7 @@ from autotune.inputs.machine.gpus import Gpu
 from autotune.inputs.machine.torch_builds import why_unusable
 from autotune.inputs.machine.torch_probe import UnusableGpu, ask_torch
 from autotune.schema.cgroups import cpu_quota_cores
-from autotune.schema.cluster import Cluster
+from autotune.schema.cluster import AttentionPackage, Cluster
 from autotune.schema.units import GIB, MIB, counted
 
 GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
@@ -34,11 +36,22 @@ class Node:
 
     gpus: tuple[Gpu, ...]
     host_memory_bytes: int
+    attention_packages: tuple[AttentionPackage, ...] | None = None
+    """Those that its Python has, if that is known."""
 
 
 def this_node() -> Node:
     """Return the machine that this process runs on."""
-    return Node(gpus=gpus(), host_memory_bytes=host_memory_bytes())
+    return Node(
+        gpus=gpus(),
+        host_memory_bytes=host_memory_bytes(),
+        attention_packages=attention_packages() if gpus() else None,
+    )
+
+
+def attention_packages() -> tuple[AttentionPackage, ...]:
+    """Return the packages of attention kernels that this Python has. None of them is imported."""
+    return tuple(name for name in get_args(AttentionPackage) if any(distributions(name=name)))
 
 
 @cache

@@ -82,7 +82,8 @@ RELATED_BY_COLUMN = {
         "distributed_optimizer"
     ),
     "attention_kernel": (
-        "attention attention_backend attn_implementation flash_attention flash_attn"
+        "attention attention_backend attn_implementation flash_attention flash_attn "
+        "attn_backend attn_impl flash_attention_version flex_attention fused_attention"
     ),
     "recompute": (
         "ac checkpointing recompute_granularity recompute_activations checkpoint_activations "

@@ -1,5 +1,7 @@
 """The time of one layer's attention, fused or not."""
 
+from functools import partial
+
 import numpy as np
 
 from autotune.priors.columns import Column, Tally
@@ -7,13 +9,12 @@ from autotune.priors.kernels import FLASH_BACKWARD_COST, alignment, flash_forwar
 from autotune.priors.layouts import Layouts
 from autotune.priors.rates import Rates
 from autotune.priors.time.costs import PassCosts
+from autotune.schema.attention_rates import kernel_rate
 from autotune.workload.blocks.attention import window_block
 from autotune.workload.kernels import DotProductAttention
 
 # A kernel's rate inside a training step, as a share of its rate alone.
 SHARE_IN_A_STEP = 0.9
-# FlashAttention-1's rate, as a share of FlashAttention-2's. It is assumed.
-FLASH1_SHARE = 0.5
 # What unfused attention's mask, softmax and dropout read and write for each score, in elements.
 SOFTMAX_ELEMENTS_PER_SCORE = 6.5
 
@@ -35,22 +36,42 @@ def _flash_cost(
     seq_len = layouts.problem.job.seq_len
     window = min(kernel.window or seq_len, seq_len)
     kernel_len = layouts.context_parallel.kernel_len(layouts.cp, layouts.attended_len)
-    # FlashAttention-3 and -4 have no dropout. What does have it is assumed to be as slow as -2.
-    has_best_kernel = layouts.problem.framework.vendor_attention and not kernel.dropout
-    kernel_share = 1.0 if has_best_kernel else rates.cluster.flash2_share
-    forward_s = flash_forward_s(
-        rates,
-        queries=layouts.tokens * kernel.heads,
-        keys=_keys_per_query(layouts, kernel, window),
-        span=np.minimum(window, kernel_len),
-        qk_dim=kernel.padded_head_dim or kernel.qk_head_dim,
-        v_dim=kernel.padded_head_dim or kernel.v_head_dim,
-        flops_per_s=flops_per_s * SHARE_IN_A_STEP * kernel_share,
-        element_bytes=layouts.compute_bytes,
+    rate_of = partial(
+        kernel_rate,
+        framework=layouts.problem.framework,
+        cluster=rates.cluster,
+        dropout=kernel.dropout,
     )
-    is_flash1 = layouts.recipes.have("attention_kernel", "flash1")
-    forward_s = forward_s / np.where(is_flash1, FLASH1_SHARE, 1)
-    return PassCosts(Tally(attention=forward_s), Tally(attention=FLASH_BACKWARD_COST * forward_s))
+    # The default's rate goes into the formula, and each kernel is set against that.
+    default = rate_of("flash")
+
+    def default_s(qk_dim: int, v_dim: int) -> Column:
+        return flash_forward_s(
+            rates,
+            queries=layouts.tokens * kernel.heads,
+            keys=_keys_per_query(layouts, kernel, window),
+            span=np.minimum(window, kernel_len),
+            qk_dim=qk_dim,
+            v_dim=v_dim,
+            flops_per_s=flops_per_s * SHARE_IN_A_STEP * default.forward,
+            element_bytes=layouts.compute_bytes,
+        )
+
+    recipes, padded_dim = layouts.recipes, kernel.padded_head_dim
+    base_s = default_s(padded_dim or kernel.qk_head_dim, padded_dim or kernel.v_head_dim)
+    is_cudnn, is_flex = (recipes.have("attention_kernel", name) for name in ("cudnn", "flex"))
+    if np.any(is_cudnn):
+        base_s = np.where(is_cudnn, default_s(kernel.qk_head_dim, kernel.v_head_dim), base_s)
+    if np.any(is_flex):  # Triton rounds each side of a head up to a power of two
+        dims = (1 << (dim - 1).bit_length() for dim in (kernel.qk_head_dim, kernel.v_head_dim))
+        base_s = np.where(is_flex, default_s(*dims), base_s)
+    forward = recipes.map("attention_kernel", lambda name: rate_of(name).forward / default.forward)
+    backward = recipes.map(
+        "attention_kernel", lambda name: rate_of(name).backward / default.backward
+    )
+    return PassCosts(
+        Tally(attention=base_s / forward), Tally(attention=FLASH_BACKWARD_COST * base_s / backward)
+    )
 
 
 def _keys_per_query(layouts: Layouts, kernel: DotProductAttention, window: int) -> Column:

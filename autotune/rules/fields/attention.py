@@ -53,10 +53,10 @@ def _legal_kernels(problem: Problem) -> Legal:
 def _is_the_default(problem: Problem, kernel: str) -> bool:
     """Return whether the kernel is what `flash` runs anyway, so that one name is enough."""
     job, framework = problem.job, problem.framework
-    if framework.model_code == "transformers" and not job.packing:
-        # Transformers hands SDPA a mask for padding or a window, which FlashAttention cannot take.
-        if job.padded or has_window(problem):
-            return False
+    # Transformers hands SDPA a mask for padding or a window, which FlashAttention cannot take.
+    runs_sdpa = framework.model_code == "transformers" and not job.packing
+    if runs_sdpa and (job.padded or has_window(problem)):
+        return False
     pools = problem.cluster.pools or [problem.cluster]
     return all(kernel == default_kernel(framework, pool) for pool in pools)
 

@@ -265,26 +265,30 @@ class Attention(Block):
         """Return whether the built-in trainer masks blocks of keys, for want of a window kernel."""
         if not shard.native_code:
             return False
-        return shard.has_flash_window == 0 if self.suits_flash_window else True
+        lacks_kernel = shard.has_flash_window == 0 if self.suits_flash_window else True
+        return (lacks_kernel | shard.cudnn_attention) & (shard.flex_attention == 0)
 
     def _saved_by_native_code(self, shard: Shard) -> list[Saved]:
         """Return what the built-in trainer's kernel and the projection after it save."""
-        queries = self.heads / shard.tp * self.padded_head_dim
+        takes_any_heads = shard.flex_attention | shard.cudnn_attention
+        qk_dim = where(takes_any_heads, self.qk_head_dim, self.padded_head_dim)
+        v_dim = where(takes_any_heads, self.value_dim, self.padded_head_dim)
+        queries, outputs = self.heads / shard.tp * qk_dim, self.heads / shard.tp * v_dim
         kv_heads = self.local_kv_heads(shard)
-        keys_and_values = 2 * kv_heads * self.padded_head_dim
+        keys_and_values = kv_heads * (qk_dim + v_dim)
         kv_copies = shard.kv_copies(kv_heads)
         masks_window = self._masks_window(shard)
         # Unless it is recomputed, torch's unfused attention saves fp32 copies of its inputs only.
         saves_inputs = where(shard.math_attention, shard.recomputes_attention, True)
-        # The output is copied when cp trades it back, padding is cut off, or packed sequences that
-        # went through the kernel one by one are joined.
-        is_padded = self.padded_head_dim > self.value_dim
+        # The output is copied when cp trades it back, padding is cut off, a sink rescales it, or
+        # packed sequences that went through the kernel one by one are joined.
+        is_padded = (v_dim > self.value_dim) | self.sinks
         copies_output = (shard.cp > 1) | is_padded | (shard.packed & masks_window)
         saved = [
             Saved("queries, keys and values", queries + keys_and_values, when=saves_inputs),
             Saved("their fp32 copies", 3 * queries, FP32_BYTES, shard.math_attention, "scores"),
             Saved("keys and values that cp repeats", (kv_copies - 1) * keys_and_values),
-            Saved("output", queries, role="attention_output"),
+            Saved("output", outputs, role="attention_output"),
             Saved("the output's copy", self.widths(shard).output, when=copies_output),
             self.saved_by_adapters(shard),
         ]
@@ -294,7 +298,7 @@ class Attention(Block):
             # A GPU's kernel also repeats the keys and values for every head.
             block = window_block(window, shard.seq_len)
             stored = kv_copies * keys_and_values
-            in_kernel = (stored if shard.on_cpu else 2 * queries) * (1 + window / block)
+            in_kernel = (stored if shard.on_cpu else queries + outputs) * (1 + window / block)
             saved.append(Saved("copies of the window", in_kernel - stored, when=masks_window))
             saved.append(Saved("mask", (window + block) * shard.cp, when=masks_window))
         return saved

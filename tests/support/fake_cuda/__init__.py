@@ -9,6 +9,7 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -35,12 +36,23 @@ GPUS = {
 }
 
 
+class AttentionCall(NamedTuple):
+    """The shapes and the strides are those of the queries, the keys and the values."""
+
+    operator: str
+    flash_version: str | None
+    shapes: list
+    strides: list
+
+
 @dataclass
 class Record(records.Record):
     """A record says what one rank did in one run."""
 
     events: list = field(default_factory=list)
     graphs: int = 0
+    attention: list = field(default_factory=list)
+    """The `AttentionCall` of each forward pass through a fused kernel, outside compiled code."""
 
     @property
     def steps(self):

@@ -1,6 +1,12 @@
-"""These context managers plant bugs in the trainer, to show that the fake GPU's checks can fail."""
+"""These context managers plant bugs in the trainer, to show that the fake GPU's checks can fail.
 
+The last one stands in for packages instead.
+"""
+
+import sys
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -101,3 +107,20 @@ def mxfp4_refused():
 
 def _raise(error, *_, **__):
     raise type(error)(*error.args)
+
+
+@contextmanager
+def flash_packages_installed():
+    """Stand in for FlashAttention 3 and 4, with what torch looks for when it activates them."""
+    library = torch.library.Library("flash_attn_3", "FRAGMENT")
+    library.define("fwd(Tensor q) -> Tensor")
+    library.define("bwd(Tensor q) -> Tensor")
+    cute = SimpleNamespace(_flash_attn_fwd=None, _flash_attn_bwd=None)
+    modules = {"flash_attn_interface": SimpleNamespace(), "flash_attn.cute.interface": cute}
+    sys.modules.update(modules)
+    try:
+        yield
+    finally:
+        for name in modules:
+            del sys.modules[name]
+        library._destroy()

@@ -8,7 +8,23 @@ from torch._dynamo.utils import counters
 
 from autotune.trainers.fake_gpu.driver import state
 from autotune.trainers.fake_gpu.tensors import FAKE_MODE, Gpu
-from support.fake_cuda import Record, faults
+from support.fake_cuda import AttentionCall, Record, faults
+
+
+class WatchedGpu(Gpu):
+    """This GPU also notes what each attention kernel is given."""
+
+    def _on_gpu(self, func, args, kwargs, tensors):
+        if "attention" in str(func) and "backward" not in str(func):
+            inputs = args[:3]
+            call = AttentionCall(
+                func.__name__.removesuffix(".default"),
+                torch.nn.attention.current_flash_attention_impl(),
+                [tuple(x.shape) for x in inputs],
+                [x.stride() for x in inputs],
+            )
+            self.record.attention.append(call)
+        return super()._on_gpu(func, args, kwargs, tensors)
 
 
 def shorten_timing_loops():
@@ -27,7 +43,7 @@ def record(run, entry, rank, steps, held_bytes, fault):
     device = torch.device("cuda", rank.device_index)
     if device != state.gpu.device:
         FAKE_MODE.cache_clear()  # it remembers which GPU a bare "cuda" meant
-    state.gpu = Gpu(found, device)
+    state.gpu = WatchedGpu(found, device)
     state.held_bytes = held_bytes
     graphs_before = counters["stats"]["unique_graphs"]
     planted = getattr(faults, fault)() if fault else nullcontext()
