@@ -15,7 +15,7 @@ from autotune.priors.kernels import TILE
 from autotune.priors.layouts import FUSED_DISPATCHERS
 from autotune.rules.counts import divisors
 from autotune.rules.fields.attention import attention_calls
-from autotune.schema.attention_kernels import NAMED_KERNELS, package_of
+from autotune.schema.attention_kernels import NAMED_KERNELS, default_varies, package_of
 from autotune.schema.attention_rates import KernelRate, kernel_rate
 from autotune.schema.formats import format_of
 from autotune.schema.layer_pattern import ATTENTION
@@ -337,7 +337,8 @@ def slow_attention_kernel(problem: Problem, recipe: Recipe) -> Proposals:
 
 def _clearly_faster_kernel(problem: Problem, recipe: Recipe) -> str | None:
     """Return the fastest legal kernel, if its published rate is well above the recipe's."""
-    if recipe.precision == "fp32":
+    may_be_the_fastest = recipe.attention_kernel == "flash" and default_varies(problem.framework)
+    if recipe.precision == "fp32" or may_be_the_fastest:
         return None
     has_dropout = any(call.dropout for call in attention_calls(problem.model))
     pools = problem.cluster.pools or [problem.cluster]

@@ -54,6 +54,14 @@ def generation_of(cluster: Cluster) -> int:
     return AMPERE if "bf16" in cluster.formats else AMPERE - 1
 
 
+def default_varies(framework: Framework) -> bool:
+    """Return whether the release and the recipe decide which named kernel `flash` runs.
+
+    In torchtitan it is FlexAttention or the device's version of FlashAttention.
+    """
+    return framework.target == "torchtitan"
+
+
 def default_kernel(framework: Framework, cluster: Cluster) -> str | None:
     """Return the named kernel that `flash` is taken to run, or None if it is the vendor's own."""
     if not framework.vendor_attention:

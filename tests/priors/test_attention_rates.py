@@ -86,6 +86,7 @@ def test_a_window_is_masked_in_cudnn_and_not_in_flex():
         ("cluster=b200", ["recipe.attention_kernel=flash4"]),
         ("cluster=a100-80gb", []),
         ("cluster=h100 framework=automodel", []),
+        ("cluster=h100 framework=torchtitan", []),
     ],
 )
 def test_a_clearly_faster_kernel_is_a_finding(words, expected):

@@ -12,6 +12,7 @@ from support.requests import problem_of, request_of
 
 ONE_LAYOUT = "model=llama3-8b parallelism=none memory=none recipe.micro_batch=1"
 GENERIC = "model=llama3-8b framework=generic"
+WINDOW = "model.sliding_window=64 job.seq_len=8192"
 
 
 def named_kernels(words):
@@ -38,7 +39,7 @@ def searched(words, **options):
         (f"{GENERIC} cluster=h100 model.head_dim=132", "flash2 flex"),
         (f"{GENERIC} cluster=h100 model.head_dim=512", "flex"),
         (f"{GENERIC} cluster=h100 model.dropout=0.1", "flash2 cudnn"),
-        (f"{GENERIC} cluster=b200 model.head_dim=256 model.sliding_window=64", "flash2 cudnn flex"),
+        (f"{GENERIC} cluster=b200 model.head_dim=256 {WINDOW}", "flash2 cudnn flex"),
         # Torch's operators have limits that the kernels themselves lack.
         (f"{GENERIC} cluster=rtx5090", "flash2 flash4 cudnn flex"),
         ("model=llama3-8b cluster=rtx5090", "flash2 cudnn flex"),
@@ -46,7 +47,7 @@ def searched(words, **options):
         ("model=deepseek-v3 cluster=b200", "flash2 cudnn flex"),
         ("model=gpt-oss-20b cluster=h100 framework=generic", "flash4 cudnn flex"),
         ("model=gpt-oss-20b cluster=h100", "flex"),
-        ("model=llama3-8b cluster=mi300x model.sliding_window=64", "flex"),
+        (f"model=llama3-8b cluster=mi300x {WINDOW}", "flex"),
         ("model=llama3-8b cluster=a100-80gb job.lengths=600,2048", "flash2"),
         ("model=llama3-8b cluster=a100-80gb job.lengths=600,2048 job.packing=true", "flash2 flex"),
     ],
@@ -75,6 +76,8 @@ def test_auto_tries_no_kernel_under_two_names():
     in_engine = searched("cluster=h100 framework=automodel recipe.attention_kernel=auto")
     assert {"flash", "flash2"} <= in_engine
     assert "cudnn" not in in_engine
+    in_torchtitan = searched("cluster=h100 framework=torchtitan recipe.attention_kernel=auto")
+    assert in_torchtitan == {"flash3", "flex"}
 
 
 def test_only_flex_takes_fp32():

@@ -5,7 +5,7 @@ Transformer Engine 2.22. That a kernel takes only 16 bits is in the rule of `pre
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import get_args
 
 from autotune.rules.fields.table import RuleTable
@@ -16,6 +16,7 @@ from autotune.schema.attention_kernels import (
     HOPPER,
     NAMED_KERNELS,
     default_kernel,
+    default_varies,
     generation_of,
     package_of,
 )
@@ -41,8 +42,7 @@ def _attention_kernel(problem: Problem) -> Legal:
 @lru_cache(maxsize=64)
 def _legal_kernels(problem: Problem) -> Legal:
     kernels = get_args(AttentionKernel)
-    searched = tuple(kernel for kernel in kernels if not _is_the_default(problem, kernel))
-    legal = Legal(kernels, searched=searched)
+    legal = Legal(kernels, searched=tuple(filter(partial(_is_searched, problem), kernels)))
     for kernel in NAMED_KERNELS:
         refusal = why_unsuited(problem, kernel) or why_missing(problem, kernel)
         if refusal:
@@ -50,15 +50,17 @@ def _legal_kernels(problem: Problem) -> Legal:
     return legal
 
 
-def _is_the_default(problem: Problem, kernel: str) -> bool:
-    """Return whether the kernel is what `flash` runs anyway, so that one name is enough."""
+def _is_searched(problem: Problem, kernel: str) -> bool:
+    """Return whether `auto` tries the value. It tries only one of a kernel's two names."""
     job, framework = problem.job, problem.framework
+    if default_varies(framework):
+        return kernel != "flash" or why_unsuited(problem, "flex") is not None
     # Transformers hands SDPA a mask for padding or a window, which FlashAttention cannot take.
     runs_sdpa = framework.model_code == "transformers" and not job.packing
     if runs_sdpa and (job.padded or has_window(problem)):
-        return False
+        return True
     pools = problem.cluster.pools or [problem.cluster]
-    return all(kernel == default_kernel(framework, pool) for pool in pools)
+    return any(kernel != default_kernel(framework, pool) for pool in pools)
 
 
 @lru_cache(maxsize=64)
