@@ -42,6 +42,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="with --heavy, every case of the trainer's large grids",
     )
+    parser.addoption(
+        "--technique",
+        action="append",
+        type=Path,
+        help="a plug-in's file, which the contract suite tests in place of the examples",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -16,7 +16,7 @@ NOISE_LEVELS = 2**11
 
 
 def walsh_waves(count, device):
-    """Return the first rows of an orthonormal Hadamard matrix, in which row k flips sign k times."""
+    """Return the first rows of an orthonormal Hadamard matrix. Row k changes sign k times."""
     import torch
 
     wave = torch.arange(count, device=device)[:, None]

@@ -31,8 +31,11 @@ def basis_of(wide):
 class LowRank(Technique):
     name = "low_rank"
     lossy = True
-    matrices = ("mlp.*",)
+    matrices = ("mlp.gate", "mlp.up", "mlp.down")
     needs = {"compile": (False,)}  # torch cannot compile the making of a generator
+
+    def refusal(self, problem):
+        return None if problem.model.ffn_hidden else "the model has no dense MLP"
 
     def cost(self, problem):
         shorter, longer = sorted((problem.model.hidden, problem.model.ffn_hidden))

@@ -56,7 +56,7 @@ def sparse_matmul(inputs, masked):
 class Sparse24(Technique):
     name = "sparse24"
     lossy = True
-    matrices = ("mlp.*",)
+    matrices = ("mlp.gate", "mlp.up", "mlp.down")
     needs = {"compile": (False,)}  # torch cannot trace the packing of a weight
 
     def refusal(self, problem):
